@@ -1,0 +1,61 @@
+#include "base/patience.h"
+
+#include <sched.h>
+
+#define SPINS 64
+#define YIELD_PERIOD (300 * MICROSECOND)
+#define SHARED_YIELD (1500)             /* nanoseconds: another task ran */
+#define SLOW_YIELD (1000 * MICROSECOND) /* it ran for a whole time slice */
+#define SHORTEST_BAN (2 * MILLISECOND)
+#define LONGEST_BAN (512 * MILLISECOND)
+#define SPIN_WHILE_BANNED (20 * MICROSECOND)
+
+/* What this thread has learnt about its core. */
+static _Thread_local struct {
+    bool shared;           /* whoever we wait for may need this core, so do not spin */
+    uint64_t banned_until; /* a busy process takes the core when we yield */
+    uint64_t ban;
+} core;
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static void yield(struct patience *patience)
+{
+    uint64_t before = patience->now;
+    sched_yield();
+    patience->now = clock_now();
+    core.shared = patience->now - before > SHARED_YIELD;
+    if (patience->now - before < SLOW_YIELD)
+        return;
+    bool again = before < core.banned_until + core.ban + SHORTEST_BAN;
+    core.ban = again ? min_u64(core.ban * 4, LONGEST_BAN) : SHORTEST_BAN;
+    core.banned_until = patience->now + core.ban;
+}
+
+bool patience_pause(struct patience *patience)
+{
+    if (patience->spins < SPINS && !core.shared) {
+        patience->spins++;
+        relax();
+        return true;
+    }
+    patience->now = clock_now();
+    if (!patience->since)
+        patience->since = patience->now;
+    uint64_t waited = patience->now - patience->since;
+    if (patience->now < core.banned_until) {
+        relax();
+        return waited < SPIN_WHILE_BANNED;
+    }
+    if (waited >= YIELD_PERIOD)
+        return false;
+    yield(patience);
+    return true;
+}

@@ -1,0 +1,18 @@
+/*
+ * How a thread waits for memory that another process writes: spin briefly, yield while yields
+ * return quickly, then sleep. Pure spinning costs a time slice per call when processes outnumber
+ * cores; pure yielding costs one beside a busy process.
+ */
+#pragma once
+
+#include "base/util.h"
+
+/* One wait. Zero it to start, and again whenever there was progress. */
+struct patience {
+    uint32_t spins;
+    uint64_t since; /* when spinning ended */
+    uint64_t now;   /* the last clock reading, 0 while still spinning */
+};
+
+/* Lets a moment pass. Returns false, at once, when it is time to sleep instead. */
+bool patience_pause(struct patience *patience);

@@ -1,0 +1,86 @@
+#include "base/text.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void text_append(char *buffer, size_t size, const char *format, ...)
+{
+    size_t used = strlen(buffer);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(buffer + used, size - used, format, arguments);
+    va_end(arguments);
+}
+
+void text_append_ranks(char *buffer, size_t size, const uint32_t *ranks, size_t count)
+{
+    enum { MOST_RUNS = 8 };
+    text_append(buffer, size, count == 1 ? "rank" : "ranks");
+    for (size_t first = 0, runs = 0; first < count; runs++) {
+        if (runs == MOST_RUNS) {
+            text_append(buffer, size, " and %zu more", count - first);
+            return;
+        }
+        size_t last = first;
+        while (last + 1 < count && ranks[last + 1] == ranks[last] + 1)
+            last++;
+        text_append(buffer, size, "%s %u", runs ? "," : "", ranks[first]);
+        if (last > first)
+            text_append(buffer, size, "-%u", ranks[last]);
+        first = last + 1;
+    }
+}
+
+/* The length of the printable UTF-8 character at text, or 0. */
+static size_t printable_length(const unsigned char *text)
+{
+    static const uint32_t least[] = {0, 0, 0xa0, 0x800, 0x10000};
+    if (text[0] < 0x80)
+        return text[0] >= 0x20 && text[0] != 0x7f;
+    size_t length = (size_t)__builtin_clz(~((uint32_t)text[0] << 24));
+    if (length < 2 || length > 4)
+        return 0;
+    uint32_t point = text[0] & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((text[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (text[i] & 0x3fU);
+    }
+    bool surrogate = point >= 0xd800 && point <= 0xdfff;
+    bool reorders = (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
+    return point < least[length] || point > 0x10ffff || surrogate || reorders ? 0 : length;
+}
+
+const char *text_escape(char *buffer, size_t size, const char *text)
+{
+    size_t used = 0;
+    for (const unsigned char *at = (const unsigned char *)text; *at;) {
+        size_t length = printable_length(at);
+        if (used + (length ? length : 4) >= size)
+            break;
+        if (length) {
+            memcpy(buffer + used, at, length);
+            used += length;
+            at += length;
+        } else {
+            used += (size_t)snprintf(buffer + used, size - used, "\\x%02x", *at++);
+        }
+    }
+    buffer[used] = '\0';
+    return buffer;
+}
+
+bool text_to_number(const char *text, uint64_t max, uint64_t *value)
+{
+    if (*text < '0' || *text > '9')
+        return false;
+    char *end;
+    errno = 0;
+    unsigned long long parsed = strtoull(text, &end, 10);
+    if (errno || *end || parsed > max)
+        return false;
+    *value = parsed;
+    return true;
+}

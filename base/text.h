@@ -1,0 +1,16 @@
+/* Bounded string building, and making users' text safe to show. */
+#pragma once
+
+#include "base/util.h"
+
+/* Appends to the string in buffer, cutting it at size - 1 bytes. */
+void text_append(char *buffer, size_t size, const char *format, ...) PRINTF_LIKE(3);
+
+/* Appends ascending ranks as "rank 3" or "ranks 0-2, 5". */
+void text_append_ranks(char *buffer, size_t size, const uint32_t *ranks, size_t count);
+
+/* Copies text, writing control characters and invalid UTF-8 as \xNN. Returns buffer. */
+const char *text_escape(char *buffer, size_t size, const char *text);
+
+/* Parses all of text as a decimal number that is at most max. */
+bool text_to_number(const char *text, uint64_t max, uint64_t *value);

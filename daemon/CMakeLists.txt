@@ -1,0 +1,5 @@
+add_subdirectory(device)
+add_subdirectory(net)
+add_subdirectory(engine)
+add_subdirectory(service)
+add_subdirectory(ctl)

@@ -1,0 +1,129 @@
+/*
+ * What colld needs of a GPU driver, for the daemon, the library and the tools alike. Drivers are
+ * loaded at run time, so nothing links them and no vendor header is needed.
+ *
+ * Functions that return int return 0 or the vendor's error number. Those that take no device act
+ * on the calling thread's current one.
+ */
+#pragma once
+
+#include "base/fault.h"
+
+#define GPU_UUID_BYTES 16
+#define GPU_HANDLE_BYTES 64
+#define GPU_NOT_READY 600 /* from the query functions; both vendors use this number */
+
+enum gpu_vendor { GPU_CUDA, GPU_HIP, GPU_VENDOR_COUNT };
+
+struct gpu_info {
+    uint8_t uuid[GPU_UUID_BYTES];
+    char name[64];
+    char pci_address[16];  /* "0000:3b:00.0" */
+    char architecture[16]; /* "sm_90", "gfx942" */
+    uint64_t memory_bytes;
+    bool concurrent; /* this process's kernels run beside those of others, as under MPS */
+};
+
+enum gpu_memory {
+    GPU_MEMORY_UNKNOWN, /* plain host memory */
+    GPU_MEMORY_PINNED,  /* host memory that the driver knows */
+    GPU_MEMORY_MANAGED,
+    GPU_MEMORY_DEVICE,
+};
+
+struct gpu_pointer {
+    enum gpu_memory memory;
+    /* The rest is set for managed and device memory. */
+    int device;
+    char *base; /* the allocation; where ranges are mapped side by side, the whole reservation */
+    size_t bytes;
+    uint64_t id;     /* never repeats in a process, unlike the address */
+    bool exportable; /* ipc_export() takes it */
+};
+
+/* What enter() replaced. */
+struct gpu_scope {
+    void *context;
+    int device;
+    int capture_mode;
+};
+
+struct gpu_driver {
+    enum gpu_vendor vendor;
+    const char *name; /* "cuda", "hip" */
+    int version;
+    const char *(*error_name)(int error);
+
+    int (*device_count)(int *count);
+    int (*device_describe)(int device, struct gpu_info *info); /* opens no context */
+    int (*device_current)(void);                               /* -1 if the thread has none */
+    int (*device_reaches)(int device, int peer, bool *reaches);
+    /*
+     * Makes the device current until leave(). If it is not already, that means its primary
+     * context, which is opened on first use and kept. In between, this thread may allocate and
+     * register memory even while a stream captures.
+     */
+    int (*enter)(int device, struct gpu_scope *scope);
+    void (*leave)(const struct gpu_scope *scope);
+
+    /* Needs no current device, and is cheap. Says GPU_MEMORY_UNKNOWN if the driver cannot tell. */
+    void (*pointer_describe)(const void *pointer, struct gpu_pointer *description);
+    int (*memory_alloc)(size_t bytes, void **pointer);
+    int (*memory_free)(void *pointer);
+    int (*memory_fill)(void *pointer, uint8_t value, size_t bytes, void *stream);
+    /* Pins host memory for every device; *mapped is its address for kernels and stream flags. */
+    int (*host_register)(void *pointer, size_t bytes, void **mapped);
+    int (*host_unregister)(void *pointer);
+    int (*ipc_export)(void *base, uint8_t handle[GPU_HANDLE_BYTES]);
+    /* *bytes is the driver's word for the size, not the exporter's. */
+    int (*ipc_open)(const uint8_t handle[GPU_HANDLE_BYTES], void **base, size_t *bytes);
+    int (*ipc_close)(void *base);
+
+    int (*stream_create)(void **stream); /* does not synchronize with the default stream */
+    int (*stream_destroy)(void *stream);
+    int (*stream_query)(void *stream);
+    int (*stream_synchronize)(void *stream);
+    int (*stream_device)(void *stream, int *device); /* works while it captures */
+    int (*stream_copy)(void *stream, void *to, const void *from, size_t bytes); /* any to any */
+    /* Writes after all earlier work on the stream is visible. */
+    int (*stream_write32)(void *stream, void *mapped, uint32_t value);
+    int (*stream_wait64)(void *stream, void *mapped, uint64_t at_least); /* both below 2^63 */
+    int (*stream_wait_event)(void *stream, void *event);
+
+    int (*event_create)(void **event); /* without timing */
+    int (*event_destroy)(void *event);
+    int (*event_record)(void *event, void *stream);
+    int (*event_query)(void *event);
+
+    /* *id is 0 unless the stream captures, and then unique in the process. */
+    int (*capture_describe)(void *stream, uint64_t *id, void **graph);
+    /* Calls released, on a driver thread, once the graph and all made from it are gone. */
+    int (*graph_on_release)(void *graph, void (*released)(void *), void *argument);
+    int (*capture_begin)(void *stream);
+    int (*capture_end)(void *stream, void **executable); /* ends and instantiates */
+    int (*graph_launch)(void *executable, void *stream);
+    int (*graph_destroy)(void *executable);
+
+    int (*module_load)(const void *image, void **module);
+    int (*module_unload)(void *module);
+    int (*module_function)(void *module, const char *name, void **function); /* fully loaded */
+    int (*launch)(void *function, unsigned blocks, unsigned threads, void *argument,
+                  size_t argument_bytes, void *stream);
+};
+
+/* Loads and initializes a driver, once. Returns NULL and says why if it or its GPUs are missing. */
+const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct fault *fault);
+
+/*
+ * The driver that this process has itself loaded and initialized, or NULL. Never loads or
+ * initializes one, and takes some tens of nanoseconds, so it may run on every call.
+ */
+const struct gpu_driver *gpu_driver_in_use(void);
+
+/* Sets COLL_ERR_DEVICE or COLL_ERR_NO_MEMORY with "cannot <action>: <error name>". */
+coll_status gpu_fault(struct fault *fault, const struct gpu_driver *driver, int error,
+                      const char *action);
+
+/* "GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx" */
+#define GPU_UUID_TEXT_SIZE 41
+const char *gpu_uuid_format(char text[GPU_UUID_TEXT_SIZE], const uint8_t uuid[GPU_UUID_BYTES]);

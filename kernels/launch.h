@@ -1,0 +1,30 @@
+/* The embedded GPU kernels, and how a job becomes a launch. Calls no driver. */
+#pragma once
+
+#include "kernels/reduce.h"
+
+#define KERNEL_MAX_OPERANDS 32
+#define KERNEL_MAX_COUNT 64
+#define KERNEL_ARGUMENT_BYTES 1024
+
+/*
+ * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an AMD
+ * architecture such as "gfx942". NULL if this build has none.
+ */
+const void *kernel_image(const char *architecture);
+
+/* The name of each kernel in a module; NULL past the last. */
+const char *kernel_name(unsigned kernel);
+
+struct kernel_launch {
+    unsigned kernel;
+    unsigned blocks, threads;
+    size_t argument_bytes;
+    _Alignas(16) unsigned char argument[KERNEL_ARGUMENT_BYTES]; /* the kernel's one parameter */
+};
+
+/*
+ * The job has at least one element and at most KERNEL_MAX_OPERANDS inputs and outputs, at addresses
+ * that the GPU can use. A copy is a COLL_BOR of one COLL_UINT8 input.
+ */
+void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job *job);

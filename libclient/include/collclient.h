@@ -1,0 +1,263 @@
+/*
+ * libcollclient: collective communication through the node's colld.
+ *
+ * Every function that can fail returns a status and leaves an explanation for coll_last_error().
+ * Option structs start with their size, and zero means the default in every other field:
+ *
+ *     coll_call call = {.size = sizeof call, .flags = COLL_ON_STREAM, .stream = stream};
+ *
+ * A client may be shared by threads. One thread at a time uses a communicator and its requests,
+ * coll_comm_abort() and coll_comm_error() aside. Handles are void in a forked child.
+ */
+#ifndef COLLCLIENT_H
+#define COLLCLIENT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#pragma GCC visibility push(default)
+#endif
+
+typedef struct coll_client coll_client;
+typedef struct coll_comm coll_comm;
+typedef struct coll_request coll_request;
+
+typedef enum coll_status {
+    COLL_OK = 0,
+    COLL_ERR_INVALID = 1,     /* a bad argument; nothing was written */
+    COLL_ERR_MISMATCH = 2,    /* ranks disagree about a call or a join */
+    COLL_ERR_TIMEOUT = 3,     /* some rank did not arrive in time */
+    COLL_ERR_PEER_LOST = 4,   /* a rank or its node died, or left too early */
+    COLL_ERR_DAEMON = 5,      /* this node's daemon cannot be reached */
+    COLL_ERR_ABORTED = 6,     /* a rank called coll_comm_abort() */
+    COLL_ERR_NO_MEMORY = 7,   /* memory or another resource ran out */
+    COLL_ERR_LIMIT = 8,       /* a documented limit was reached */
+    COLL_ERR_DEVICE = 9,      /* a GPU or its driver is missing or failed */
+    COLL_ERR_NETWORK = 10,    /* another daemon cannot be reached */
+    COLL_ERR_UNSUPPORTED = 11 /* the library or the daemon is too old for this */
+} coll_status;
+
+typedef enum coll_dtype {
+    COLL_INT8 = 0,
+    COLL_UINT8 = 1,
+    COLL_INT16 = 2,
+    COLL_UINT16 = 3,
+    COLL_INT32 = 4,
+    COLL_UINT32 = 5,
+    COLL_INT64 = 6,
+    COLL_UINT64 = 7,
+    COLL_FLOAT16 = 8,
+    COLL_BFLOAT16 = 9,
+    COLL_FLOAT32 = 10,
+    COLL_FLOAT64 = 11,
+    COLL_FLOAT8_E4M3 = 12,
+    COLL_FLOAT8_E5M2 = 13
+} coll_dtype;
+
+typedef enum coll_op {
+    COLL_SUM = 0,
+    COLL_PROD = 1,
+    COLL_MIN = 2,
+    COLL_MAX = 3,
+    COLL_AVG = 4,
+    COLL_BAND = 5, /* the bitwise ops take integer types only */
+    COLL_BOR = 6,
+    COLL_BXOR = 7,
+    COLL_PREMUL_SUM = 8 /* each rank's input times its own coll_call.factor, summed */
+} coll_op;
+
+/* The device number of host memory. */
+#define COLL_HOST (-1)
+
+/* --- Names and errors --- */
+
+const char *coll_version(void);
+
+/* This thread's last failure: what, which rank, what to do. Valid until its next failure. */
+const char *coll_last_error(void);
+
+/* These return NULL, or 0, for a value that is not in the enumeration. */
+const char *coll_status_name(coll_status status); /* "COLL_ERR_TIMEOUT" */
+const char *coll_dtype_name(coll_dtype dtype);    /* "float32" */
+const char *coll_op_name(coll_op op);             /* "sum" */
+size_t coll_dtype_size(coll_dtype dtype);
+
+/* --- Clients --- */
+
+/* A NULL socket_path means $COLLD_SOCKET, then /run/colld/colld.sock. */
+coll_status coll_connect(const char *socket_path, coll_client **client);
+
+/* Leaves the client's communicators and frees its memory. Takes NULL. */
+void coll_disconnect(coll_client *client);
+
+/*
+ * Zeroed memory that collectives use without copying. device is COLL_HOST or the caller's own GPU
+ * ordinal. coll_mem_free() takes NULL.
+ */
+coll_status coll_mem_alloc(coll_client *client, size_t bytes, int device, void **ptr);
+coll_status coll_mem_free(coll_client *client, void *ptr);
+
+/* --- Communicators --- */
+
+/* coll_comm_options.flags. All ranks must agree on the first two. */
+#define COLL_ORDER_ANY 0x1u        /* ask only for the same bits on every rank */
+#define COLL_FLOAT32_PARTIALS 0x2u /* narrow floats cross the network as float32 */
+#define COLL_ON_DEVICE 0x4u        /* .device is set, since 0 is a valid ordinal */
+
+typedef struct coll_comm_options {
+    size_t size;
+    uint32_t flags;
+    int device;          /* this rank's GPU, or COLL_HOST; default: the caller's current one */
+    uint64_t timeout_ms; /* of the join and of calls; default: $COLL_TIMEOUT_MS, then 10 minutes */
+    const char *token;   /* only ranks with one token meet; default: $COLL_TOKEN */
+    uint32_t weight;     /* share of a busy daemon, 1 to 100; default: 1 */
+    uint32_t reserved;
+} coll_comm_options;
+
+/*
+ * Returns once all ranks have joined. name is "job" for ranks on this node, or "job@host[:port]"
+ * when that daemon coordinates ranks on several. options may be NULL.
+ */
+coll_status coll_comm_join(coll_client *client, const char *name, int rank, int size,
+                           const coll_comm_options *options, coll_comm **comm);
+
+/* The colour of a rank that joins no part of a split; it gets a NULL communicator. */
+#define COLL_NO_COLOR (-1)
+
+/*
+ * A collective call. Ranks with one colour form a communicator, ordered by key and then by their
+ * old rank. NULL options inherit the parent's.
+ */
+coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm_options *options,
+                            coll_comm **part);
+
+/* -1 for NULL. */
+int coll_comm_rank(const coll_comm *comm);
+int coll_comm_size(const coll_comm *comm);
+
+/* The sticky error, or COLL_OK. Sets coll_last_error(). */
+coll_status coll_comm_error(coll_comm *comm);
+
+/* Fails the communicator on every rank. From any thread; waits for nobody. Leave it afterwards. */
+coll_status coll_comm_abort(coll_comm *comm);
+
+/*
+ * Waits for this rank's calls in flight, then frees the handle, failed or not. Other ranks finish
+ * the calls that this one took part in. Takes NULL.
+ */
+coll_status coll_comm_leave(coll_comm *comm);
+
+/* --- Ways to call --- */
+
+/* coll_call.flags */
+#define COLL_ON_STREAM 0x1u /* order on .stream, which may be capturing; COLL_OK means enqueued */
+
+/* A NULL call, or one with neither a stream nor a request, blocks until the operation is done. */
+typedef struct coll_call {
+    size_t size;
+    uint32_t flags;
+    uint32_t reserved;
+    void *stream;           /* a CUstream, cudaStream_t or hipStream_t */
+    coll_request **request; /* return at once, and put a request here; not with a stream */
+    uint64_t timeout_ms;    /* default: the communicator's */
+    /*
+     * For COLL_PREMUL_SUM: one element of the call's type. In host memory it is read during the
+     * call; in GPU memory, when the operation runs.
+     */
+    const void *factor;
+} coll_call;
+
+/*
+ * Requests progress on their own. Both functions return the operation's status once it is done and
+ * then free the request; coll_request_test() returns COLL_OK with *done = 0 until then.
+ */
+coll_status coll_request_test(coll_request *request, int *done);
+coll_status coll_request_wait(coll_request *request);
+
+/* A descriptor that turns readable when the request is done. The request owns it. */
+coll_status coll_request_fd(coll_request *request, int *fd);
+
+/*
+ * This thread's calls between the two only take note of their arguments; coll_group_end() starts
+ * them together, and waits for the blocking ones. Groups nest and may span communicators.
+ */
+coll_status coll_group_start(void);
+coll_status coll_group_end(void);
+
+/*
+ * --- Operations ---
+ *
+ * Any pointer works: malloc, stack, any GPU allocator, coll_mem_alloc(). Counts and offsets are in
+ * elements. A buffer that only the root uses is ignored on other ranks. Buffers may overlap only
+ * in the in-place form given with each operation.
+ */
+
+/* In place: send == recv. */
+coll_status coll_allreduce(coll_comm *comm, const void *send, void *recv, size_t count,
+                           coll_dtype dtype, coll_op op, const coll_call *call);
+coll_status coll_reduce(coll_comm *comm, const void *send, void *recv, size_t count,
+                        coll_dtype dtype, coll_op op, int root, const coll_call *call);
+coll_status coll_broadcast(coll_comm *comm, const void *send, void *recv, size_t count,
+                           coll_dtype dtype, int root, const coll_call *call);
+
+/* In place: recv is this rank's block of send. */
+coll_status coll_reduce_scatter(coll_comm *comm, const void *send, void *recv,
+                                size_t count_per_rank, coll_dtype dtype, coll_op op,
+                                const coll_call *call);
+coll_status coll_scatter(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                         coll_dtype dtype, int root, const coll_call *call);
+
+/* In place: send is this rank's block of recv. */
+coll_status coll_allgather(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                           coll_dtype dtype, const coll_call *call);
+coll_status coll_gather(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                        coll_dtype dtype, int root, const coll_call *call);
+
+/* No in-place form. */
+coll_status coll_alltoall(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                          coll_dtype dtype, const coll_call *call);
+
+/*
+ * The variable-count forms. Each array has an entry per rank and is read during the call. NULL
+ * offsets mean that the blocks follow each other in rank order. In place as above.
+ */
+coll_status coll_allgatherv(coll_comm *comm, const void *send, void *recv, const size_t *counts,
+                            const size_t *offsets, coll_dtype dtype, const coll_call *call);
+coll_status coll_reduce_scatterv(coll_comm *comm, const void *send, void *recv,
+                                 const size_t *counts, const size_t *offsets, coll_dtype dtype,
+                                 coll_op op, const coll_call *call);
+coll_status coll_gatherv(coll_comm *comm, const void *send, size_t send_count, void *recv,
+                         const size_t *recv_counts, const size_t *recv_offsets, coll_dtype dtype,
+                         int root, const coll_call *call);
+coll_status coll_scatterv(coll_comm *comm, const void *send, const size_t *send_counts,
+                          const size_t *send_offsets, void *recv, size_t recv_count,
+                          coll_dtype dtype, int root, const coll_call *call);
+coll_status coll_alltoallv(coll_comm *comm, const void *send, const size_t *send_counts,
+                           const size_t *send_offsets, void *recv, const size_t *recv_counts,
+                           const size_t *recv_offsets, coll_dtype dtype, const coll_call *call);
+
+/*
+ * Sends and receives match first in, first out per ordered pair, and must agree on count and type.
+ * A send waits for its receive, so exchanges and sends to oneself need a group or requests.
+ */
+coll_status coll_send(coll_comm *comm, const void *buf, size_t count, coll_dtype dtype, int peer,
+                      const coll_call *call);
+coll_status coll_recv(coll_comm *comm, void *buf, size_t count, coll_dtype dtype, int peer,
+                      const coll_call *call);
+
+coll_status coll_barrier(coll_comm *comm, const coll_call *call);
+
+#if defined(__GNUC__)
+#pragma GCC visibility pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
