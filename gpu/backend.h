@@ -1,0 +1,18 @@
+/* What the loader needs of each vendor. */
+#pragma once
+
+#include "gpu/gpu.h"
+
+struct gpu_backend {
+    const struct gpu_driver *driver;
+    const char *title;            /* "CUDA driver" */
+    const char *const *libraries; /* best first, up to a NULL */
+    /* Looks the functions up and calls none. One that is missing fails as not supported. */
+    void (*bind)(void *library);
+    /* Whether anyone in this process has initialized the library. Cheap, and does not do so. */
+    bool (*started)(void);
+    /* Initializes the library, and says why if colld cannot use it. */
+    coll_status (*start)(struct fault *fault);
+};
+
+extern const struct gpu_backend gpu_cuda_backend;

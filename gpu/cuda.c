@@ -1,0 +1,210 @@
+/* The driver table on NVIDIA's CUDA driver API. */
+#include "gpu/backend.h"
+#include "gpu/cuda_api.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+static struct cuda_api api;
+#define VENDOR_LAUNCH_END CUDA_LAUNCH_END
+#define VENDOR_IPC_FLAGS CUDA_IPC_LAZY_PEER_ACCESS
+#include "gpu/shared.h"
+
+/* Before CUDA 11.7, stream flags need an option of the kernel module and cannot be captured. */
+#define OLDEST_VERSION 11070
+#define MAX_DEVICES 256
+
+static const char *error_name(int error)
+{
+    const char *name = NULL;
+    return !CALL(error_name, error, &name) && name ? name : "an unknown CUDA error";
+}
+
+static int device_describe(int device, struct gpu_info *info)
+{
+    int major = 0;
+    int minor = 0;
+    int error = device_describe_shared(device, info);
+    if (!error)
+        error = CALL(device_attribute, &major, CUDA_DEVICE_MAJOR, device);
+    if (!error)
+        error = CALL(device_attribute, &minor, CUDA_DEVICE_MINOR, device);
+    snprintf(info->architecture, sizeof info->architecture, "sm_%d", major * 10 + minor);
+
+    /* Older drivers refuse the question. Assuming that processes take turns is always safe. */
+    int mps = 0;
+    info->concurrent = !CALL(device_attribute, &mps, CUDA_DEVICE_MPS_ENABLED, device) && mps;
+    return error;
+}
+
+static int device_current(void)
+{
+    int device = -1;
+    return CALL(context_device, &device) ? -1 : device;
+}
+
+static int primary_context(int device, api_context *context)
+{
+    static _Atomic(api_context) retained[MAX_DEVICES];
+    if (device < 0 || device >= MAX_DEVICES)
+        return API_INVALID_DEVICE;
+    *context = atomic_load(&retained[device]);
+    if (*context)
+        return 0;
+    /* Threads that race here get the same context, and it is never released. */
+    int error = CALL(context_retain, context, device);
+    if (!error)
+        atomic_store(&retained[device], *context);
+    return error;
+}
+
+/* In a scope, device is -1 if the context was left in place. */
+static int context_switch(int device, struct gpu_scope *scope)
+{
+    scope->device = -1;
+    int error = CALL(context_get, &scope->context);
+    if (error || (scope->context && device >= 0 && device_current() == device))
+        return error;
+    api_context primary = NULL;
+    error = primary_context(device, &primary);
+    if (!error)
+        error = CALL(context_set, primary);
+    if (!error)
+        scope->device = device;
+    return error;
+}
+
+static void context_restore(const struct gpu_scope *scope)
+{
+    if (scope->device >= 0)
+        (void)CALL(context_set, scope->context);
+}
+
+static int enter(int device, struct gpu_scope *scope)
+{
+    int error = context_switch(device, scope);
+    if (!error)
+        error = capture_mode_relax(scope);
+    if (error)
+        context_restore(scope);
+    return error;
+}
+
+static void leave(const struct gpu_scope *scope)
+{
+    capture_mode_restore(scope);
+    context_restore(scope);
+}
+
+static void pointer_describe(const void *pointer, struct gpu_pointer *description)
+{
+    /* The driver documents no width for its booleans, so they get room and start as zero. */
+    uint64_t managed = 0;
+    uint64_t exportable = 0;
+    unsigned type = 0;
+    struct gpu_pointer found = {0};
+    api_pointer_attribute attributes[] = {
+        CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_IS_MANAGED,  CUDA_POINTER_IS_EXPORTABLE,
+        CUDA_POINTER_DEVICE,      CUDA_POINTER_RANGE_START, CUDA_POINTER_RANGE_SIZE,
+        CUDA_POINTER_BUFFER_ID,
+    };
+    void *values[] = {&type,       &managed,     &exportable, &found.device,
+                      &found.base, &found.bytes, &found.id};
+
+    *description = (struct gpu_pointer){.memory = GPU_MEMORY_UNKNOWN, .device = -1};
+    if (CALL(pointer_attributes, ARRAY_SIZE(attributes), attributes, values, (void *)pointer))
+        return;
+    if (managed || type == CUDA_MEMORY_DEVICE) {
+        found.memory = managed ? GPU_MEMORY_MANAGED : GPU_MEMORY_DEVICE;
+        found.exportable = exportable && !managed;
+        *description = found;
+    } else if (type == CUDA_MEMORY_HOST) {
+        description->memory = GPU_MEMORY_PINNED;
+    }
+}
+
+/* By way of the context, because cuStreamGetDevice is refused while the stream captures. */
+static int stream_device(void *stream, int *device)
+{
+    if (stream_is_default(stream))
+        return CALL(context_device, device);
+    api_context context = NULL;
+    int error = CALL(stream_context, stream, &context);
+    if (!error)
+        error = CALL(context_push, context);
+    if (error)
+        return error;
+    error = CALL(context_device, device);
+    (void)CALL(context_pop, &context);
+    return error;
+}
+
+static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
+{
+    return CALL(stream_copy, to, (void *)from, bytes, stream);
+}
+
+static int stream_wait64(void *stream, void *mapped, uint64_t at_least)
+{
+    return CALL(stream_wait64, stream, mapped, at_least, API_WAIT_AT_LEAST);
+}
+
+/* A function that is loaded lazily, at its first launch, can deadlock with a waiting stream. */
+static int module_function(void *module, const char *name, void **function)
+{
+    int error = CALL(module_function, function, module, name);
+    /* Drivers without this call load a function when it is looked up. */
+    return !error && api.function_load ? api.function_load(*function) : error;
+}
+
+static struct gpu_driver driver = {
+    .vendor = GPU_CUDA,
+    .name = "cuda",
+    .error_name = error_name,
+    .device_describe = device_describe,
+    .device_current = device_current,
+    .enter = enter,
+    .leave = leave,
+    .pointer_describe = pointer_describe,
+    .stream_device = stream_device,
+    .stream_copy = stream_copy,
+    .stream_wait64 = stream_wait64,
+    .module_function = module_function,
+    SHARED_ENTRIES,
+};
+
+static void backend_bind(void *library)
+{
+    CUDA_SYMBOLS(BIND)
+    (void)CALL(version, &driver.version);
+}
+
+static bool backend_started(void)
+{
+    int count = 0;
+    return !device_count(&count) && count > 0;
+}
+
+static coll_status backend_start(struct fault *fault)
+{
+    int error = CALL(init, 0);
+    if (error == API_NO_DEVICE || (!error && !backend_started()))
+        return fault_set(fault, COLL_ERR_DEVICE, "the CUDA driver finds no GPU");
+    if (error)
+        return gpu_fault(fault, &driver, error, "initialize the CUDA driver");
+    if (driver.version < OLDEST_VERSION)
+        return fault_set(fault, COLL_ERR_DEVICE,
+                         "the NVIDIA driver offers CUDA %d.%d, but stream flags need 11.7: "
+                         "install driver 515 or later",
+                         driver.version / 1000, driver.version % 1000 / 10);
+    return COLL_OK;
+}
+
+const struct gpu_backend gpu_cuda_backend = {
+    .driver = &driver,
+    .title = "CUDA driver",
+    .libraries = (const char *const[]){"libcuda.so.1", NULL},
+    .bind = backend_bind,
+    .started = backend_started,
+    .start = backend_start,
+};

@@ -1,0 +1,101 @@
+/* The part of the CUDA driver API that colld uses. */
+#pragma once
+
+#include "gpu/api.h"
+
+enum {
+    CUDA_DEVICE_MAJOR = 75,
+    CUDA_DEVICE_MINOR = 76,
+    CUDA_DEVICE_MPS_ENABLED = 133,
+    CUDA_POINTER_MEMORY_TYPE = 2,
+    CUDA_POINTER_BUFFER_ID = 7,
+    CUDA_POINTER_IS_MANAGED = 8,
+    CUDA_POINTER_DEVICE = 9,
+    CUDA_POINTER_IS_EXPORTABLE = 10,
+    CUDA_POINTER_RANGE_START = 11,
+    CUDA_POINTER_RANGE_SIZE = 12,
+    CUDA_MEMORY_HOST = 1,
+    CUDA_MEMORY_DEVICE = 2,
+    CUDA_IPC_LAZY_PEER_ACCESS = 1,
+    CUDA_LAUNCH_END = 0,
+};
+
+struct cuda_api {
+    API_SHARED_MEMBERS
+    api_result (*error_name)(api_result error, const char **name);
+    api_result (*device_attribute)(int *value, api_device_attribute, int device);
+    api_result (*context_retain)(api_context *primary, int device);
+    api_result (*context_get)(api_context *current);
+    api_result (*context_set)(api_context);
+    api_result (*context_push)(api_context);
+    api_result (*context_pop)(api_context *popped);
+    api_result (*context_device)(int *device);
+    api_result (*pointer_attributes)(unsigned count, api_pointer_attribute *attributes,
+                                     void **values, api_address address);
+    api_result (*stream_context)(api_stream, api_context *context);
+    api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
+    api_result (*stream_wait64)(api_stream, api_address address, uint64_t value, unsigned flags);
+    api_result (*function_load)(api_function);
+};
+
+/*
+ * X(member, symbol). The driver keeps every old version of a function under its old symbol, so the
+ * suffix matters. Without _ptsz, the NULL stream is the legacy default stream.
+ */
+#define CUDA_SYMBOLS(X)                                                                            \
+    X(init, cuInit)                                                                                \
+    X(version, cuDriverGetVersion)                                                                 \
+    X(error_name, cuGetErrorName)                                                                  \
+    X(device_count, cuDeviceGetCount)                                                              \
+    X(device_name, cuDeviceGetName)                                                                \
+    X(device_uuid, cuDeviceGetUuid_v2) /* tells MIG instances apart */                             \
+    X(device_pci_address, cuDeviceGetPCIBusId)                                                     \
+    X(device_memory, cuDeviceTotalMem_v2)                                                          \
+    X(device_reaches, cuDeviceCanAccessPeer)                                                       \
+    X(device_attribute, cuDeviceGetAttribute)                                                      \
+    X(context_retain, cuDevicePrimaryCtxRetain)                                                    \
+    X(context_get, cuCtxGetCurrent)                                                                \
+    X(context_set, cuCtxSetCurrent)                                                                \
+    X(context_push, cuCtxPushCurrent_v2)                                                           \
+    X(context_pop, cuCtxPopCurrent_v2)                                                             \
+    X(context_device, cuCtxGetDevice)                                                              \
+    X(pointer_attributes, cuPointerGetAttributes)                                                  \
+    X(memory_alloc, cuMemAlloc_v2)                                                                 \
+    X(memory_free, cuMemFree_v2)                                                                   \
+    X(memory_fill, cuMemsetD8Async)                                                                \
+    X(memory_range, cuMemGetAddressRange_v2)                                                       \
+    X(host_register, cuMemHostRegister_v2)                                                         \
+    X(host_address, cuMemHostGetDevicePointer_v2)                                                  \
+    X(host_unregister, cuMemHostUnregister)                                                        \
+    X(ipc_export, cuIpcGetMemHandle)                                                               \
+    X(ipc_open, cuIpcOpenMemHandle_v2)                                                             \
+    X(ipc_close, cuIpcCloseMemHandle)                                                              \
+    X(stream_create, cuStreamCreate)                                                               \
+    X(stream_destroy, cuStreamDestroy_v2)                                                          \
+    X(stream_query, cuStreamQuery)                                                                 \
+    X(stream_synchronize, cuStreamSynchronize)                                                     \
+    X(stream_context, cuStreamGetCtx)                                                              \
+    X(stream_copy, cuMemcpyAsync)                                                                  \
+    X(stream_write32, cuStreamWriteValue32_v2)                                                     \
+    X(stream_wait64, cuStreamWaitValue64_v2)                                                       \
+    X(stream_wait_event, cuStreamWaitEvent)                                                        \
+    X(event_create, cuEventCreate)                                                                 \
+    X(event_destroy, cuEventDestroy_v2)                                                            \
+    X(event_record, cuEventRecord)                                                                 \
+    X(event_query, cuEventQuery)                                                                   \
+    X(capture_mode_exchange, cuThreadExchangeStreamCaptureMode)                                    \
+    X(capture_begin, cuStreamBeginCapture_v2)                                                      \
+    X(capture_end, cuStreamEndCapture)                                                             \
+    X(capture_describe, cuStreamGetCaptureInfo_v2)                                                 \
+    X(graph_destroy, cuGraphDestroy)                                                               \
+    X(graph_instantiate, cuGraphInstantiateWithFlags)                                              \
+    X(graph_retain, cuGraphRetainUserObject)                                                       \
+    X(executable_launch, cuGraphLaunch)                                                            \
+    X(executable_destroy, cuGraphExecDestroy)                                                      \
+    X(object_create, cuUserObjectCreate)                                                           \
+    X(object_release, cuUserObjectRelease)                                                         \
+    X(module_load, cuModuleLoadData)                                                               \
+    X(module_unload, cuModuleUnload)                                                               \
+    X(module_function, cuModuleGetFunction)                                                        \
+    X(function_load, cuFuncLoad) /* from CUDA 12.4 */                                              \
+    X(launch, cuLaunchKernel)

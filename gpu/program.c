@@ -1,0 +1,81 @@
+#include "gpu/program.h"
+
+#include <string.h>
+
+#define OLDEST_PTX_TARGET 70
+
+struct gpu_program {
+    const struct gpu_driver *driver;
+    void *module;
+    void *functions[KERNEL_MAX_COUNT];
+};
+
+static coll_status image_find(const struct gpu_driver *driver, int device, const void **image,
+                              struct fault *fault)
+{
+    struct gpu_info info;
+    int error = driver->device_describe(device, &info);
+    if (error)
+        return gpu_fault(fault, driver, error, "describe the GPU");
+
+    bool nvidia = strncmp(info.architecture, "sm_", 3) == 0;
+    if (nvidia && strtol(info.architecture + 3, NULL, 10) < OLDEST_PTX_TARGET)
+        return fault_set(fault, COLL_ERR_DEVICE,
+                         "%s is %s, but colld's kernels need sm_%d or later", info.name,
+                         info.architecture, OLDEST_PTX_TARGET);
+    *image = kernel_image(nvidia ? "ptx" : info.architecture);
+    if (!*image)
+        return fault_set(fault, COLL_ERR_DEVICE, "this build of colld has no kernels for %s (%s)",
+                         info.name, info.architecture);
+    return COLL_OK;
+}
+
+static int program_fill(struct gpu_program *program, const void *image)
+{
+    const struct gpu_driver *driver = program->driver;
+    void *module = NULL;
+    int error = driver->module_load(image, &module);
+    if (!error)
+        program->module = module;
+    for (unsigned i = 0; !error && i < KERNEL_MAX_COUNT && kernel_name(i); i++)
+        error = driver->module_function(module, kernel_name(i), &program->functions[i]);
+    return error;
+}
+
+coll_status gpu_program_load(const struct gpu_driver *driver, int device,
+                             struct gpu_program **program, struct fault *fault)
+{
+    *program = NULL;
+    const void *image = NULL;
+    coll_status status = image_find(driver, device, &image, fault);
+    if (status)
+        return status;
+
+    struct gpu_program *loaded = calloc(1, sizeof *loaded);
+    if (!loaded)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
+    loaded->driver = driver;
+    int error = program_fill(loaded, image);
+    if (error) {
+        gpu_program_free(loaded);
+        return gpu_fault(fault, driver, error, "load the GPU kernels");
+    }
+    *program = loaded;
+    return COLL_OK;
+}
+
+void gpu_program_free(struct gpu_program *program)
+{
+    if (!program)
+        return;
+    program->driver->module_unload(program->module);
+    free(program);
+}
+
+int gpu_program_reduce(struct gpu_program *program, const struct reduce_job *job, void *stream)
+{
+    struct kernel_launch launch;
+    kernel_launch_prepare(&launch, job);
+    return program->driver->launch(program->functions[launch.kernel], launch.blocks, launch.threads,
+                                   launch.argument, launch.argument_bytes, stream);
+}
