@@ -1,0 +1,10 @@
+/* The GPU kernels' own source, compiled for the host (target colld_kernels_emulated). */
+#pragma once
+
+#include <stdbool.h>
+
+/*
+ * Runs every thread of a launch, one after another, in the calling thread. The name comes from
+ * kernel_name() and the rest from kernel_launch_prepare(). Returns false for an unknown name.
+ */
+bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
