@@ -1,0 +1,187 @@
+# Finds out which CPU variants and GPU modules can be built, and says so.
+#
+# For the rest of the tree, in the cache:
+#   COLLD_HAVE_CUDA, COLLD_HAVE_HIP   ON where that vendor's kernels are built
+#   COLLD_GPU_ARCHITECTURES           the modules, such as "ptx;gfx900;gfx90a"
+#   COLLD_CPU_VARIANTS                such as "avx512;avx2;portable"
+include(CheckCSourceCompiles)
+include(CMakePushCheckState)
+
+set(COLLD_CUDA AUTO CACHE STRING "Build kernels for NVIDIA GPUs: AUTO, ON or OFF")
+set(COLLD_HIP AUTO CACHE STRING "Build kernels for AMD GPUs: AUTO, ON or OFF")
+set_property(CACHE COLLD_CUDA COLLD_HIP PROPERTY STRINGS AUTO ON OFF)
+set(COLLD_HIP_ARCHITECTURES "gfx900;gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1201"
+    CACHE STRING "AMD architectures to build, of those that the compiler knows")
+
+# --- CPU ---
+
+# The arithmetic contract holds whatever flags the builder chose.
+set(kernel_host_flags -O3 -fno-fast-math -ffp-contract=off)
+
+set(cpu_flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -DVECTOR_BYTES=64
+                     -DNATIVE_FLOAT16=1)
+set(cpu_flags_avx2 -mavx2 -mf16c -DVECTOR_BYTES=32 -DNATIVE_FLOAT16=1)
+set(cpu_flags_neon -DNATIVE_FLOAT16=1)
+set(cpu_flags_portable "")
+
+function(colld_probe_cpu_variants)
+  set(variants "")
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    set(candidates avx512 avx2)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+    set(candidates neon)
+  endif()
+  foreach(variant IN LISTS candidates)
+    cmake_push_check_state(RESET)
+    list(JOIN cpu_flags_${variant} " " CMAKE_REQUIRED_FLAGS)
+    set(CMAKE_REQUIRED_INCLUDES "${PROJECT_SOURCE_DIR}")
+    set(CMAKE_REQUIRED_QUIET ON)
+    check_c_source_compiles("
+      #include \"kernels/float16.h\"
+      int main(int count, char **words)
+      {
+          vector low, high;
+          float16_widen(vector_of((u32)count), &low, &high);
+          return words && float16_narrow(low, high)[0];
+      }" COLLD_COMPILES_${variant})
+    cmake_pop_check_state()
+    if(COLLD_COMPILES_${variant})
+      list(APPEND variants ${variant})
+    else()
+      message(STATUS "CPU kernels: no ${variant}, which ${CMAKE_C_COMPILER} cannot compile")
+    endif()
+  endforeach()
+  list(APPEND variants portable)
+  set(COLLD_CPU_VARIANTS "${variants}" CACHE INTERNAL "")
+  list(JOIN variants ", " text)
+  message(STATUS "CPU kernels: ${text}")
+endfunction()
+
+# --- GPU ---
+
+# Sets `flags` to all that the GPU compiler is given. None of it comes from the host's flags.
+function(colld_gpu_flags architecture)
+  set(flags -std=c11 -O3 -ffreestanding -nostdinc -ffp-contract=off -fdenormal-fp-math=ieee
+            -Wall -Wextra -Werror=unknown-attributes)
+  if(COLLD_WERROR)
+    list(APPEND flags -Werror)
+  endif()
+  if(architecture STREQUAL "ptx")
+    list(APPEND flags --target=nvptx64-nvidia-cuda -march=sm_70 --cuda-feature=+ptx70 -S
+                      -DNATIVE_FLOAT16=1)
+  else()
+    # Version 4 is the newest that ROCm 5 loads.
+    list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -nogpulib
+                      -mcode-object-version=4)
+  endif()
+  set(flags "${flags}" PARENT_SCOPE)
+endfunction()
+
+# Sets `clang_major`, to 0 unless COLLD_GPU_CLANG is a clang.
+function(colld_find_gpu_clang)
+  find_program(COLLD_GPU_CLANG NAMES clang-22 clang-21 clang-20 clang-19 clang
+               NO_CMAKE_FIND_ROOT_PATH DOC "clang 19 or newer, which compiles the GPU kernels")
+  set(clang_major 0 PARENT_SCOPE)
+  if(COLLD_GPU_CLANG)
+    execute_process(COMMAND "${COLLD_GPU_CLANG}" --version OUTPUT_VARIABLE text ERROR_QUIET)
+    if(text MATCHES "clang version ([0-9]+)")
+      set(clang_major ${CMAKE_MATCH_1} PARENT_SCOPE)
+    endif()
+  endif()
+endfunction()
+
+# Sets `built` to those of the architectures for which a trivial module builds, and `problem` to
+# why the first of the others does not.
+function(colld_probe_gpu_architectures)
+  set(built "")
+  set(problem "")
+  set(probe "${CMAKE_CURRENT_BINARY_DIR}/probe")
+  file(WRITE "${probe}.c" "int probe;\n")
+  foreach(architecture IN LISTS ARGN)
+    colld_gpu_flags(${architecture})
+    execute_process(COMMAND "${COLLD_GPU_CLANG}" ${flags} "${probe}.c" -o "${probe}.out"
+                    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE errors)
+    if(NOT failed)
+      list(APPEND built ${architecture})
+    elseif(NOT problem)
+      string(REGEX MATCH "[^\n;]+" problem "${errors}\n${failed}")
+    endif()
+  endforeach()
+  set(built "${built}" PARENT_SCOPE)
+  set(problem "${problem}" PARENT_SCOPE)
+endfunction()
+
+# Sets COLLD_HAVE_<vendor>, and adds to COLLD_GPU_ARCHITECTURES.
+function(colld_probe_gpu_vendor vendor packages)
+  set(COLLD_HAVE_${vendor} OFF CACHE INTERNAL "")
+  string(TOUPPER "${COLLD_${vendor}}" wanted)
+  if(NOT wanted MATCHES "^(AUTO|ON|OFF)$")
+    message(FATAL_ERROR "COLLD_${vendor} is \"${COLLD_${vendor}}\": use AUTO, ON or OFF")
+  elseif(wanted STREQUAL "OFF")
+    message(STATUS "${vendor} kernels: left out, since COLLD_${vendor} is OFF")
+    return()
+  endif()
+
+  colld_find_gpu_clang()
+  if(clang_major LESS 19)
+    set(built "")
+    set(problem "clang 19 or newer was not found")
+    # Search again next time, when it may have been installed.
+    unset(COLLD_GPU_CLANG CACHE)
+  else()
+    colld_probe_gpu_architectures(${ARGN})
+  endif()
+  if(NOT built AND wanted STREQUAL "ON")
+    message(FATAL_ERROR "${vendor} kernels cannot be built (${problem}): install ${packages}, "
+                        "or name a compiler with -DCOLLD_GPU_CLANG=PATH")
+  elseif(NOT built)
+    message(STATUS "${vendor} kernels: left out (${problem}); to have them, install ${packages}")
+    return()
+  endif()
+
+  set(COLLD_HAVE_${vendor} ON CACHE INTERNAL "")
+  set(architectures ${COLLD_GPU_ARCHITECTURES} ${built})
+  set(COLLD_GPU_ARCHITECTURES "${architectures}" CACHE INTERNAL "")
+  list(JOIN built ", " text)
+  message(STATUS "${vendor} kernels: ${text}, by ${COLLD_GPU_CLANG}")
+  set(missing ${ARGN})
+  list(REMOVE_ITEM missing ${built})
+  if(missing)
+    list(JOIN missing ", " text)
+    message(STATUS "${vendor} kernels: no ${text} (${problem})")
+  endif()
+endfunction()
+
+# Builds a module for each architecture, and writes the header that lists them for `embedder`.
+function(colld_add_gpu_modules source embedder)
+  cmake_parse_arguments(arg "" "" "HEADERS" ${ARGN})
+  set(check "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckModule.cmake")
+  set(modules "")
+  set(list "")
+  foreach(architecture IN LISTS COLLD_GPU_ARCHITECTURES)
+    set(module "${CMAKE_CURRENT_BINARY_DIR}/module.${architecture}")
+    colld_gpu_flags(${architecture})
+    add_custom_command(
+      OUTPUT "${module}"
+      COMMAND "${COLLD_GPU_CLANG}" ${flags} -I "${PROJECT_SOURCE_DIR}"
+              "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}.unchecked"
+      COMMAND "${CMAKE_COMMAND}" "-DMODULE=${module}.unchecked"
+              "-DKERNEL_LIST=${PROJECT_SOURCE_DIR}/kernels/gpu_job.h" -P "${check}"
+      COMMAND "${CMAKE_COMMAND}" -E rename "${module}.unchecked" "${module}"
+      DEPENDS "${source}" ${arg_HEADERS} "${check}"
+      COMMENT "Building the GPU kernels for ${architecture}"
+      VERBATIM)
+    list(APPEND modules "${module}")
+    string(APPEND list " \\\n    X(${architecture}, \"${module}\")")
+  endforeach()
+  file(CONFIGURE OUTPUT kernel_images.h CONTENT "#define FOR_EACH_IMAGE(X)@list@\n" @ONLY)
+  # Link-time optimization would hide the assembler's symbols from the archive's index.
+  set_source_files_properties("${embedder}" PROPERTIES OBJECT_DEPENDS "${modules}"
+                              INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}"
+                              COMPILE_OPTIONS -fno-lto)
+endfunction()
+
+colld_probe_cpu_variants()
+set(COLLD_GPU_ARCHITECTURES "" CACHE INTERNAL "")
+colld_probe_gpu_vendor(CUDA "clang-19" ptx)
+colld_probe_gpu_vendor(HIP "clang-19 and lld-19" ${COLLD_HIP_ARCHITECTURES})
