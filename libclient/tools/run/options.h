@@ -1,0 +1,16 @@
+/* colld-run's command line. */
+#pragma once
+
+#include "libclient/tools/run/binding.h"
+
+struct run_options {
+    unsigned ranks;
+    unsigned nodes;     /* private daemons; 0 to use the running one */
+    const char *socket; /* from --socket, or NULL */
+    enum binding_policy binding;
+    unsigned startup_seconds;
+    char **command;
+};
+
+/* Returns false, with the status to exit with, if there is nothing to run. */
+bool run_options_parse(struct run_options *options, int argc, char **argv, int *status);
