@@ -1,0 +1,18 @@
+set(generated "${PROJECT_BINARY_DIR}/generated/proto")
+file(MAKE_DIRECTORY "${generated}")
+
+# The two protocols are separate libraries: clients carry only their own.
+foreach(name client peer)
+  add_custom_command(
+    OUTPUT "${generated}/${name}.pb-c.c" "${generated}/${name}.pb-c.h"
+    COMMAND "${PROTOC_C}" "--c_out=${generated}" ${name}.proto
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    DEPENDS ${name}.proto
+    VERBATIM)
+  add_library(colld_${name}_protocol STATIC "${generated}/${name}.pb-c.c")
+  target_include_directories(colld_${name}_protocol SYSTEM PUBLIC "${PROJECT_BINARY_DIR}/generated")
+  target_link_libraries(colld_${name}_protocol PUBLIC PkgConfig::PROTOBUF_C)
+endforeach()
+
+add_library(colld_proto STATIC board.c collective.c dial.c frame.c request.c)
+target_link_libraries(colld_proto PUBLIC colld_base colld_client_protocol)

@@ -1,0 +1,43 @@
+/* Plans that ranks run themselves: one node's collectives, and staging for the daemon. */
+#pragma once
+
+#include "plan/plan.h"
+
+enum direct_algorithm {
+    /* Each rank computes its own output from what the senders show. Any collective. */
+    DIRECT_PULL,
+    /* Each rank reduces one part and writes it to every receiver. allreduce and reduce. */
+    DIRECT_PUSH,
+    /* Each rank reduces one part and the others fetch it, so less is staged. allreduce only. */
+    DIRECT_SPLIT,
+};
+
+/* What the ranks show each other. */
+enum direct_access {
+    ACCESS_POSTED,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
+    ACCESS_SHARED,  /* their buffers; an allreduce or a reduce must not pull, as it may be in place
+                     */
+    ACCESS_STAGED,  /* rings or buffers, as each can; with the same restriction */
+    ACCESS_WINDOWS, /* rings, and reductions touch nothing else */
+};
+
+struct direct_shape {
+    uint32_t members, self, root;
+    uint8_t collective, algorithm, access, reserved;
+};
+
+/*
+ * With DIRECT_PULL nobody else looks at a rank's BUFFER_SHOWN_OUTPUT, so the rank binds it to its
+ * output wherever a reduction can write there.
+ */
+bool plan_direct(struct plan *plan, const struct direct_shape *shape);
+
+/* Chooses the algorithm for a call whose blocks have at most block_bytes. */
+enum direct_algorithm direct_choose(enum collective collective, enum direct_access access,
+                                    uint64_t block_bytes);
+
+/*
+ * A rank's part in the daemon lane: fill the input's rings and drain the output's. It signals
+ * COUNTER_FILLED and waits for the daemon's COUNTER_DONE. blocks is 0 for a buffer not staged.
+ */
+bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT]);

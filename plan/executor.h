@@ -1,0 +1,92 @@
+/*
+ * Runs a plan over real buffers, round after round, without ever blocking. The daemon, a rank's
+ * thread and a rank's GPU stream differ only in the backend that carries out the steps.
+ */
+#pragma once
+
+#include "plan/plan.h"
+
+#define EXECUTOR_MAX_DEPTH 4
+
+/* Where a symbolic buffer lies. */
+struct view {
+    char *base;
+    struct shape shape;
+    uint64_t ring_bytes; /* of each block, a power of two; 0 if base is the buffer itself */
+    int16_t device;
+};
+
+/* One member's, by enum buffer. */
+struct views {
+    struct view of[BUFFER_SCRATCH];
+};
+
+struct arithmetic {
+    coll_dtype dtype;
+    coll_op op;
+    uint32_t ranks;
+    bool wide_partials;      /* the communicator asks for float32 */
+    const uint64_t *factors; /* [member], for COLL_PREMUL_SUM */
+};
+
+/* A step of one round, with its operands found. */
+struct work {
+    const struct step *step;
+    uint64_t round;
+    struct reduce_job job; /* for all but reductions, only the operands are set */
+    size_t bytes;          /* of a copy or a transfer */
+    /* A backend that finishes the work later adds one to this, and takes it off then. */
+    uint32_t *pending;
+};
+
+/* Starts the work. Returns false to be asked again later, as for a wait that is not over. */
+typedef bool executor_backend(void *context, const struct work *work);
+
+/* The state of rounds in flight. Zero it once; it is ready again whenever a run has finished. */
+struct pipeline {
+    uint32_t pending[EXECUTOR_MAX_DEPTH][PLAN_MAX_STAGES];
+};
+
+struct execution {
+    const struct plan *plan;
+    const struct views *views; /* [member] */
+    struct arithmetic arithmetic;
+    uint64_t count;       /* elements in the longest block */
+    uint64_t chunk_bytes; /* a power of two */
+    bool streaming;       /* see reduce_job */
+    /* Without a pipeline, rounds run one at a time and the backend must keep work in order. */
+    struct pipeline *pipeline;
+    char *scratch; /* executor_scratch_bytes(); may be set after executor_start() */
+    executor_backend *backend;
+    void *context;
+};
+
+struct executor {
+    struct execution run;
+    uint64_t chunk;         /* elements */
+    uint64_t rounds;        /* that have data */
+    uint64_t oldest, fresh; /* rounds in flight; those after `rounds` serve lagging steps */
+    uint32_t depth;
+    struct cursor {
+        uint32_t step;
+        uint32_t settled; /* all earlier stages have finished */
+    } cursors[EXECUTOR_MAX_DEPTH];
+};
+
+/* executor->run is filled in. */
+void executor_start(struct executor *executor);
+size_t executor_scratch_bytes(const struct executor *executor);
+
+/* Does what it can, but opens at most one round. Returns whether anything moved. */
+bool executor_advance(struct executor *executor);
+
+static inline bool executor_done(const struct executor *executor)
+{
+    return !executor->rounds || executor->oldest == executor->rounds + executor->run.plan->most_lag;
+}
+
+/* Whether a node's partial result differs from the plain reduction of its ranks. */
+bool arithmetic_alters_partials(const struct arithmetic *arithmetic);
+
+/* Carries out a copy or a reduction whose operands lie in host memory. */
+void work_run_on_cpu(const struct work *work);

@@ -1,0 +1,57 @@
+#include "plan/value.h"
+#include "proto/board.h"
+
+/* The table of algorithms: NODE_BANDWIDTH from these sizes on. */
+#define PARTS_FROM_BYTES_PER_NODE (32 * KIB)
+#define CHAIN_FROM_BYTES_PER_NODE (512 * KIB)
+
+enum node_algorithm node_choose(enum collective collective, uint32_t node_count,
+                                uint64_t block_bytes)
+{
+    /* Two nodes that swap their partials move no more bytes than two that divide the work. */
+    if (collective == COLLECTIVE_ALLREDUCE && node_count == 2 && block_bytes < 256 * KIB)
+        return NODE_LOGARITHMIC;
+    uint64_t from =
+        collective == COLLECTIVE_BROADCAST ? CHAIN_FROM_BYTES_PER_NODE : PARTS_FROM_BYTES_PER_NODE;
+    return block_bytes >= from * node_count ? NODE_BANDWIDTH : NODE_LOGARITHMIC;
+}
+
+static void add_algorithm(struct node_builder *b)
+{
+    const struct collective_traits *traits = b->traits;
+    if (traits->reduces)
+        (traits->per_rank[SIDE_INPUT] ? node_reduce_scatter : node_reduce)(b);
+    else if (traits->per_rank[SIDE_INPUT] || traits->party[SIDE_OUTPUT] != PARTY_ALL)
+        node_exchange(b);
+    else
+        (traits->per_rank[SIDE_OUTPUT] ? node_allgather : node_broadcast)(b);
+}
+
+bool plan_node(struct plan *plan, const struct node_shape *shape)
+{
+    struct node_builder b = {.plan = plan,
+                             .shape = shape,
+                             .traits = &collective_traits[shape->collective],
+                             .nodes = shape->placement->node_count,
+                             .self = shape->self,
+                             .members = placement_members(shape->placement, shape->self),
+                             .ranks = placement_ranks(shape->placement, shape->self)};
+    plan_reset(plan);
+    struct step wait = {.kind = STEP_WAIT, .flags = STEP_EVERY_ROUND, .tag = COUNTER_FILLED};
+    plan_add(plan, &wait, NULL, NULL);
+    add_algorithm(&b);
+    struct step signal = {.kind = STEP_SIGNAL, .flags = STEP_EVERY_ROUND, .tag = COUNTER_DONE};
+    signal.stage = signal.due = b.last_stage + 1;
+    plan_add(plan, &signal, NULL, NULL);
+    return plan_finish(plan);
+}
+
+bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self)
+{
+    static const int16_t host = PLAN_HOST;
+    struct node_shape shape = {.devices = {&host, &host}};
+    struct node_builder b = {.plan = plan, .shape = &shape, .nodes = node_count, .self = self};
+    plan_reset(plan);
+    node_agree(&b);
+    return plan_finish(plan);
+}

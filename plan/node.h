@@ -1,0 +1,34 @@
+/* Plans that a daemon runs for all of its node's ranks. */
+#pragma once
+
+#include "plan/placement.h"
+#include "plan/plan.h"
+
+enum node_algorithm {
+    NODE_LOGARITHMIC, /* the fewest steps: recursive doubling, binomial trees */
+    NODE_BANDWIDTH,   /* the fewest bytes: a part per node, chains */
+};
+
+struct node_shape {
+    const struct placement *placement;
+    uint32_t self; /* the node */
+    uint32_t root;
+    enum collective collective;
+    enum node_algorithm algorithm;
+    /* A lone rank's input is its node's partial result as it stands: no scaling, no widening. */
+    bool input_is_partial;
+    const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
+};
+
+/*
+ * Members' buffers appear as BUFFER_SHOWN_INPUT and BUFFER_SHOWN_OUTPUT. A round starts by waiting
+ * for COUNTER_FILLED and ends by signalling COUNTER_DONE; both stand for all members that stage.
+ */
+bool plan_node(struct plan *plan, const struct node_shape *shape);
+
+/* An allreduce of one value per node, from member 0's shown input to its shown output. */
+bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self);
+
+/* Every node must make the same choice, so it depends only on what they agree on. */
+enum node_algorithm node_choose(enum collective collective, uint32_t node_count,
+                                uint64_t block_bytes);

@@ -1,0 +1,238 @@
+/*
+ * Reductions across nodes. Each node first reduces its ranks, in rank order, to a partial result.
+ * All algorithms then combine the partials in one tree, so that they give the same bits: with
+ * 2^k + r nodes, the first 2r pair up, and the 2^k results are the leaves of a perfect binary tree.
+ */
+#include "kernels/launch.h"
+#include "plan/value.h"
+
+#define PARTIAL STEP_TO_PARTIAL
+
+enum { TAG_FOLD, TAG_RESULT, TAG_LEVEL };
+
+static uint32_t tree_leaves(const struct node_builder *b)
+{
+    return (uint32_t)power_of_two_floor(b->nodes);
+}
+
+static uint32_t tree_pairs(const struct node_builder *b)
+{
+    return b->nodes - tree_leaves(b);
+}
+
+/* The node that holds a leaf: of a pair, the second. */
+static uint32_t leaf_node(const struct node_builder *b, uint32_t leaf)
+{
+    return leaf < tree_pairs(b) ? 2 * leaf + 1 : leaf + tree_pairs(b);
+}
+
+/*
+ * Finds where the members' inputs can be reduced, and brings them there. Ranks that share a GPU get
+ * one fused kernel. A rank alone on its GPU would wait for the daemon's kernel to take its turn
+ * there, but not for a copy, so all other cases go to the CPU.
+ */
+static int16_t gather_inputs(struct node_builder *b, uint32_t block, struct value *inputs)
+{
+    int16_t device = b->shape->devices[SIDE_INPUT][0];
+    if (b->members >= KERNEL_MAX_OPERANDS || (b->members == 1 && b->nodes > 1))
+        device = PLAN_HOST;
+    for (uint32_t member = 0; member < b->members; member++) {
+        inputs[member] = value_input(b, member, block);
+        if (inputs[member].device != device)
+            device = PLAN_HOST;
+    }
+    for (uint32_t member = 0; device == PLAN_HOST && member < b->members; member++)
+        inputs[member] = value_on_host(b, inputs[member]);
+    return device;
+}
+
+/* Reduces straight into the sinks on the device, and through scratch into the others. */
+static void reduce_into(struct node_builder *b, int16_t device, const struct value *inputs,
+                        uint32_t count, const struct sinks *sinks, uint8_t flags)
+{
+    struct value outputs[MAX_LOCAL_RANKS + 1];
+    struct sinks others = {.count = 0};
+    uint32_t near = 0;
+    for (uint32_t i = 0; i < sinks->count; i++) {
+        if (sinks->values[i].device == device)
+            outputs[1 + near++] = sinks->values[i];
+        else
+            others.values[others.count++] = sinks->values[i];
+    }
+    if (others.count) {
+        outputs[0] = value_scratch(b);
+        value_deliver(b, value_reduce(b, device, inputs, count, outputs, near + 1, flags), &others);
+    } else if (near) {
+        value_reduce(b, device, inputs, count, outputs + 1, near, flags);
+    }
+}
+
+static void reduce_locally(struct node_builder *b, uint32_t block, const struct sinks *sinks)
+{
+    struct value inputs[MAX_LOCAL_RANKS];
+    int16_t device = gather_inputs(b, block, inputs);
+    reduce_into(b, device, inputs, b->members, sinks, 0);
+}
+
+static struct value node_partial(struct node_builder *b, uint32_t block)
+{
+    struct value inputs[MAX_LOCAL_RANKS];
+    int16_t device = gather_inputs(b, block, inputs);
+    if (b->members == 1 && b->shape->input_is_partial)
+        return inputs[0];
+    struct value partial = value_scratch(b);
+    return value_reduce(b, device, inputs, b->members, &partial, 1, PARTIAL);
+}
+
+static struct value combine(struct node_builder *b, const struct value pair[2])
+{
+    struct value sum = value_scratch(b);
+    return value_reduce(b, PLAN_HOST, pair, 2, &sum, 1, STEP_FROM_PARTIALS | PARTIAL);
+}
+
+static struct value combine_last(struct node_builder *b, const struct value pair[2],
+                                 struct value into)
+{
+    return value_reduce(b, PLAN_HOST, pair, 2, &into, 1, STEP_FROM_PARTIALS);
+}
+
+static struct value receive_partial(struct node_builder *b, uint32_t node, uint32_t tag)
+{
+    return value_receive(b, value_scratch(b), node, tag, PARTIAL);
+}
+
+/* Recursive doubling: at each level, two subtrees swap their sums. Every node gets the result. */
+static struct value allreduce_doubling(struct node_builder *b, struct value partial,
+                                       struct value landing)
+{
+    bool paired = b->self < 2 * tree_pairs(b);
+    if (paired && b->self % 2 == 0) {
+        value_send(b, partial, b->self + 1, TAG_FOLD, PARTIAL);
+        return value_receive(b, landing, b->self + 1, TAG_RESULT, 0);
+    }
+    if (paired)
+        partial = combine(b, (struct value[]){receive_partial(b, b->self - 1, TAG_FOLD), partial});
+    uint32_t leaf = paired ? b->self / 2 : b->self - tree_pairs(b);
+    for (uint32_t bit = 1; bit < tree_leaves(b); bit *= 2) {
+        uint32_t partner = leaf_node(b, leaf ^ bit);
+        bool right = leaf & bit;
+        struct value pair[2];
+        value_send(b, partial, partner, TAG_LEVEL + bit, PARTIAL);
+        pair[right] = partial;
+        pair[!right] = receive_partial(b, partner, TAG_LEVEL + bit);
+        partial = 2 * bit < tree_leaves(b) ? combine(b, pair) : combine_last(b, pair, landing);
+    }
+    if (paired)
+        value_send(b, partial, b->self - 1, TAG_RESULT, 0);
+    return partial;
+}
+
+static struct value partial_of(struct node_builder *b, uint32_t node, struct value own,
+                               uint32_t tag)
+{
+    return node == b->self ? own : receive_partial(b, node, tag);
+}
+
+/* Receives every other node's partial and evaluates the tree here, up to the root's two halves. */
+static void collect_halves(struct node_builder *b, struct value own, uint32_t tag,
+                           struct value halves[2])
+{
+    struct value stack[32];
+    uint32_t depth = 0;
+    for (uint32_t leaf = 0; leaf < tree_leaves(b); leaf++) {
+        uint32_t node = leaf_node(b, leaf);
+        if (leaf < tree_pairs(b)) {
+            struct value left = partial_of(b, node - 1, own, tag);
+            stack[depth++] = combine(b, (struct value[]){left, partial_of(b, node, own, tag)});
+        } else {
+            stack[depth++] = partial_of(b, node, own, tag);
+        }
+        for (uint32_t bit = 1; (leaf & bit) && 2 * bit < tree_leaves(b); bit *= 2) {
+            depth--;
+            stack[depth - 1] = combine(b, &stack[depth - 1]);
+        }
+    }
+    halves[0] = stack[0];
+    halves[1] = stack[1];
+}
+
+static struct value part_of(struct node_builder *b, struct value value, uint32_t part)
+{
+    b->measure.part = value.ref.part = part;
+    return value;
+}
+
+static bool node_receives(const struct node_builder *b, uint32_t node)
+{
+    return b->traits->party[SIDE_OUTPUT] == PARTY_ALL ||
+           b->shape->placement->node_of[b->shape->root] == node;
+}
+
+/* Each node reduces one part and hands it out, so it sends and receives under twice the message. */
+static struct value allreduce_parts(struct node_builder *b, struct value partial,
+                                    struct value landing)
+{
+    b->plan->parts = b->nodes;
+    for (uint32_t i = 1; i < b->nodes; i++) {
+        uint32_t node = (b->self + i) % b->nodes;
+        value_send(b, part_of(b, partial, node), node, TAG_FOLD, PARTIAL);
+    }
+    struct value halves[2];
+    collect_halves(b, part_of(b, partial, b->self), TAG_FOLD, halves);
+    struct value result = combine_last(b, halves, part_of(b, landing, b->self));
+    for (uint32_t i = 1; i < b->nodes; i++)
+        if (node_receives(b, (b->self + i) % b->nodes))
+            value_send(b, result, (b->self + i) % b->nodes, TAG_RESULT, 0);
+
+    landing.ready = result.ready;
+    for (uint32_t node = 0; node_receives(b, b->self) && node < b->nodes; node++) {
+        if (node == b->self)
+            continue;
+        struct value part = value_receive(b, part_of(b, landing, node), node, TAG_RESULT, 0);
+        landing.ready = (uint8_t)max_u64(landing.ready, part.ready);
+    }
+    b->measure.part = PLAN_WHOLE;
+    return landing;
+}
+
+void node_reduce(struct node_builder *b)
+{
+    struct sinks sinks;
+    sinks_of_all(b, &sinks, 0);
+    if (b->nodes == 1) {
+        reduce_locally(b, 0, &sinks);
+        return;
+    }
+    struct value partial = node_partial(b, 0);
+    struct value landing = value_landing(b, &sinks);
+    bool doubling = b->shape->algorithm == NODE_LOGARITHMIC;
+    value_deliver(b, (doubling ? allreduce_doubling : allreduce_parts)(b, partial, landing),
+                  &sinks);
+}
+
+void node_agree(struct node_builder *b)
+{
+    allreduce_doubling(b, value_input(b, 0, 0), value_output(b, 0, 0));
+}
+
+void node_reduce_scatter(struct node_builder *b)
+{
+    const struct placement *placement = b->shape->placement;
+    for (uint32_t i = 1; i < b->nodes; i++) {
+        uint32_t node = (b->self + i) % b->nodes;
+        for (uint32_t member = 0; member < placement_members(placement, node); member++)
+            value_send(b, node_partial(b, placement_ranks(placement, node)[member]), node, member,
+                       PARTIAL);
+    }
+    for (uint32_t member = 0; member < b->members; member++) {
+        struct sinks sinks;
+        struct value halves[2];
+        sinks_of_one(b, &sinks, member, 0);
+        if (b->nodes == 1) {
+            reduce_locally(b, b->ranks[member], &sinks);
+        } else {
+            collect_halves(b, node_partial(b, b->ranks[member]), member, halves);
+            reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+/*
+ * The vocabulary of a node's plans. Algorithms pass values around, and these functions add the
+ * steps that bring them where they are needed, whatever memory they lie in. Scratch is written
+ * once per round, so a step's stage follows from its inputs alone, and every receive can be posted
+ * at the round's start.
+ *
+ * A receive holds up only steps that come after all sends added before it. So plans cannot deadlock
+ * if every algorithm proceeds in levels, and adds a level's sends before its receives.
+ */
+#pragma once
+
+#include "plan/node.h"
+#include "proto/limits.h"
+
+struct value {
+    struct ref ref;
+    int16_t device;
+    uint8_t ready; /* the first stage that may read it */
+};
+
+/* The members' outputs that a result is meant for. */
+struct sinks {
+    uint32_t count;
+    struct value values[MAX_LOCAL_RANKS];
+};
+
+struct node_builder {
+    struct plan *plan;
+    const struct node_shape *shape;
+    const struct collective_traits *traits;
+    uint32_t nodes, self, members;
+    const uint32_t *ranks; /* [member] */
+
+    struct measure measure; /* of the steps added from now on */
+    uint8_t last_send_stage, last_stage;
+    struct ref next_part; /* of the scratch block that is being handed out in parts */
+};
+
+#define FIRST_STAGE 1
+
+/* These two also make the block the measure. */
+struct value value_input(struct node_builder *b, uint32_t member, uint32_t block);
+struct value value_output(struct node_builder *b, uint32_t member, uint32_t block);
+
+/* That block of every member who has an output. */
+void sinks_of_all(struct node_builder *b, struct sinks *sinks, uint32_t block);
+void sinks_of_one(struct node_builder *b, struct sinks *sinks, uint32_t member, uint32_t block);
+
+/* Fresh scratch, as long as the measure. */
+struct value value_scratch(struct node_builder *b);
+
+/* Host memory for a result: a sink, which is then removed, or else scratch. */
+struct value value_landing(struct node_builder *b, struct sinks *sinks);
+
+/* The value in host memory: itself, or a copy. */
+struct value value_on_host(struct node_builder *b, struct value value);
+
+void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks);
+
+/* Runs on the device. Returns the first output, once it is written. */
+struct value value_reduce(struct node_builder *b, int16_t device, const struct value *inputs,
+                          uint32_t input_count, const struct value *outputs, uint32_t output_count,
+                          uint8_t flags);
+
+/* The value lies in host memory. flags is STEP_TO_PARTIAL for a partial result, else 0. */
+void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag,
+                uint8_t flags);
+struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag,
+                           uint8_t flags);
+
+/* The algorithms. */
+void node_reduce(struct node_builder *b);
+void node_reduce_scatter(struct node_builder *b);
+void node_agree(struct node_builder *b);
+void node_broadcast(struct node_builder *b);
+void node_allgather(struct node_builder *b);
+void node_exchange(struct node_builder *b);

@@ -1,0 +1,36 @@
+/* The versions and limits that the daemon and its clients share. docs/limits.md lists them. */
+#pragma once
+
+#include "base/util.h"
+
+#define DEFAULT_SOCKET "/run/colld/colld.sock"
+#define DEFAULT_PORT 7457
+
+/* Raised when a message changes meaning; new fields and messages need no new version. */
+#define CLIENT_PROTOCOL 1
+#define PEER_PROTOCOL 1
+/* The layout in board.h, and the meaning of a request. */
+#define BOARD_VERSION 1
+/* The direct lane's plans and rings. Ranks that differ in this use the daemon lane. */
+#define DIRECT_VERSION 1
+
+#define MAX_RANKS 16384
+#define MAX_LOCAL_RANKS 256
+#define MAX_NAME_BYTES 255
+#define MAX_WEIGHT 100
+#define MAX_BUFFER_BYTES ((uint64_t)1 << 42)
+#define MAX_TIMEOUT_MS ((uint64_t)1 << 40)
+#define DEFAULT_TIMEOUT_MS ((uint64_t)10 * 60 * 1000)
+
+/* Per client. */
+#define MAX_COMMUNICATORS 4096
+#define MAX_REGIONS 16384
+/* Per rank: calls captured in live graphs. */
+#define MAX_CAPTURED_CALLS 65536
+
+#define MAX_GREETING_BYTES (4 * KIB)
+#define MAX_MESSAGE_BYTES (1 * MIB)
+#define MAX_REPLY_BYTES (64 * MIB)
+
+/* The flags that all ranks of a communicator must agree on. */
+#define SHARED_COMM_FLAGS (COLL_ORDER_ANY | COLL_FLOAT32_PARTIALS)

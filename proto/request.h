@@ -1,0 +1,85 @@
+/* What a rank asks of the daemon for one call, through the board or the socket alike. */
+#pragma once
+
+#include "proto/client.pb-c.h"
+#include "proto/collective.h"
+
+/*
+ * A track is one order of calls. Track 0 holds a rank's collectives; it has one more for its sends
+ * to each peer, and one for its receives from each.
+ */
+#define COLLECTIVE_TRACK 0
+
+static inline uint32_t track_count(uint32_t size)
+{
+    return 1 + 2 * size;
+}
+
+static inline uint32_t track_with(uint32_t peer, bool receives)
+{
+    return 1 + 2 * peer + receives;
+}
+
+static inline uint32_t track_peer(uint32_t track)
+{
+    return (track - 1) / 2;
+}
+
+static inline bool track_receives(uint32_t track)
+{
+    return (track - 1) % 2;
+}
+
+/* The same pair's track, as the peer of `rank` knows it. */
+static inline uint32_t track_opposite(uint32_t track, uint32_t rank)
+{
+    return track_with(rank, !track_receives(track));
+}
+
+/*
+ * A buffer as others reach it. Private memory is staged: its rank moves each block through a ring
+ * of RING_SLOTS slots, and the rings lie one after another at the offset.
+ */
+#define RING_SLOTS 2
+
+struct placed_buffer {
+    uint64_t region;     /* 0 if the call has no bytes there */
+    uint64_t offset;     /* bytes */
+    uint64_t slot_bytes; /* a power of two if staged, else 0 */
+    uint64_t count;      /* the shape's */
+};
+
+enum request_flag {
+    REQUEST_ON_STREAM = 1 << 0,      /* it starts when its id appears in the gate */
+    REQUEST_PERSISTENT = 1 << 1,     /* and does so again on each replay of a graph */
+    REQUEST_GPU_DIRECT = 1 << 2,     /* the ranks move the data; the daemon lets them start */
+    REQUEST_FACTOR_IN_GATE = 1 << 3, /* the stream copies the factor there before it arrives */
+    REQUEST_FLAGS = (1 << 4) - 1,
+};
+
+struct request {
+    struct signature signature;
+    struct placed_buffer buffers[SIDE_COUNT];
+    uint64_t ticket; /* its place among the track's calls, replays aside */
+    uint64_t timeout_ms;
+    uint64_t factor;
+    uint32_t track, gate, id, flags;
+};
+
+static inline bool request_is_staged(const struct request *request)
+{
+    return request->buffers[SIDE_INPUT].slot_bytes || request->buffers[SIDE_OUTPUT].slot_bytes;
+}
+
+/* A Submit message and what it points to. */
+struct request_message {
+    Colld__Submit submit;
+    Colld__Buffer buffers[SIDE_COUNT];
+};
+
+/* The message borrows the shapes' extents. */
+void request_encode(struct request_message *message, const struct request *request,
+                    const struct shape shapes[SIDE_COUNT]);
+
+/* Checks nothing but keeps invalid values invalid. The extents stay in the message. */
+void request_decode(struct request *request, const Colld__Submit *submit);
