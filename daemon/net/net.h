@@ -51,7 +51,10 @@ struct net_transfer {
 /* Loads libfabric and listens on the interface with this address, on any free port. Slow. */
 coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault);
 
-/* Cuts all links and completes all transfers. Takes NULL. */
+/*
+ * Gives peers up to half a second to read what was reported as delivered, then cuts all links,
+ * completes all transfers and frees the channels that are still open. Takes NULL.
+ */
 void net_close(struct net *net);
 
 const struct net_card *net_card(const struct net *net);
@@ -74,7 +77,10 @@ coll_status net_channel_open(struct net *net, uint64_t id, const struct net_card
  */
 void net_channel_close(struct net_channel *channel);
 
-/* Never fail and never block: trouble is reported through lost() and done(). */
+/*
+ * Never fail and never block: trouble is reported through lost(), and after it through done() of
+ * the transfers with that node. The node must not be this one.
+ */
 void net_send(struct net_channel *channel, struct net_transfer *transfer);
 void net_receive(struct net_channel *channel, struct net_transfer *transfer);
 

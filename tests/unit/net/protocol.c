@@ -1,0 +1,284 @@
+/* The wire format, and what a net does with bytes that break it. */
+#include "tests/unit/net/harness.h"
+
+#include <poll.h>
+#include <string.h>
+#include <sys/wait.h>
+
+/* A bare port that stands in for node 2, and sends to node 0 whatever a test likes. */
+static struct mock {
+    struct link_port *port;
+    struct link *link;
+    bool up;
+    uint8_t refusal;
+    unsigned packets, frames;
+    struct frame last;
+} mock;
+
+static uint8_t mock_called(UNUSED void *context, UNUSED struct link *link,
+                           UNUSED const uint8_t greeting[LINK_GREETING_BYTES])
+{
+    return REFUSAL_BUSY;
+}
+
+static void mock_up(UNUSED void *owner)
+{
+    mock.up = true;
+}
+
+static void mock_received(UNUSED void *owner, const uint8_t *packet, size_t bytes)
+{
+    mock.packets++;
+    for (size_t at = 0, length; at < bytes; at += length, mock.frames++) {
+        length = frame_decode(packet + at, bytes - at, &mock.last);
+        assert_int_not_equal(length, 0);
+    }
+}
+
+static void mock_sent(UNUSED void *owner, UNUSED void *cookie, UNUSED const char *error)
+{
+}
+
+static void mock_down(UNUSED void *owner, UNUSED const char *why, uint8_t refusal)
+{
+    mock.link = NULL;
+    mock.up = false;
+    mock.refusal = refusal;
+}
+
+#define mock_until(condition) poll_until((mock.port->functions->poll(mock.port), (condition)))
+
+static void mock_call(uint16_t version, uint64_t id)
+{
+    static const struct link_events events = {mock_called, mock_up,   mock_received,
+                                              NULL,        mock_sent, mock_down};
+    struct sockaddr_storage address = address_of("127.0.0.1");
+    struct fault fault;
+    if (!mock.port &&
+        connected_open((struct sockaddr *)&address, &events, NULL, &mock.port, &fault))
+        abort();
+
+    struct greeting greeting = {.version = version, .id = id};
+    uint8_t encoded[LINK_GREETING_BYTES];
+    memcpy(greeting.ticket, nets[0]->card.ticket, sizeof(greeting.ticket));
+    greeting_encode(&greeting, encoded);
+    mock.link = mock.port->functions->connect(mock.port, &nets[0]->card.address, encoded, &mock);
+    mock_until(mock.up || !mock.link);
+    settle();
+}
+
+static struct end *mock_link(uint64_t channel)
+{
+    mock_call(WIRE_VERSION, nets[2]->card.id);
+    assert_true(mock.up);
+    return end_open(channel, NODES, 0);
+}
+
+static void mock_send(const uint8_t *bytes, size_t length)
+{
+    memcpy(mock.port->functions->claim(mock.link), bytes, length);
+    mock.port->functions->send(mock.link, length);
+}
+
+static int mock_teardown(void **state)
+{
+    if (mock.port)
+        mock.port->functions->close(mock.port);
+    mock = (struct mock){0};
+    return harness_teardown(state);
+}
+
+#define mock_test(function) cmocka_unit_test_setup_teardown(function, harness_setup, mock_teardown)
+
+static void frames_have_the_documented_layout(UNUSED void **state)
+{
+    struct frame frame = {
+        FRAME_CREDIT, 0x0102, {3, 4, 5, 6}, 7, {.notice = 8, .address = 9, .key = 10}, NULL};
+    const uint8_t expected[WIRE_HEADER_BYTES] = {
+        2, 2, 1, [9] = 3, [17] = 4, [25] = 5, [29] = 6, [33] = 7, [41] = 8, [49] = 9, [57] = 10};
+    uint8_t packet[WIRE_HEADER_BYTES];
+    assert_int_equal(frame_encode(&frame, packet, sizeof(packet)), sizeof(packet));
+    assert_memory_equal(packet, expected, sizeof(packet));
+    for (size_t length = 0; length < sizeof(packet); length++)
+        assert_int_equal(frame_decode(packet, length, &frame), 0);
+}
+
+static void small_frames_share_a_packet(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    for (uint64_t label = 0; label < 50; label++) {
+        send_to(end, 2, label, 8);
+        receive_from(end, 2, label, NET_EAGER_BYTES + 1);
+    }
+    mock_until(mock.frames == 100);
+    assert_int_equal(mock.packets, 1);
+}
+
+static void malformed_frames_cut_only_that_link(UNUSED void **state)
+{
+    static const struct {
+        size_t length;
+        uint8_t bytes[NET_EAGER_BYTES + 64];
+        const char *why;
+    } packets[] = {
+        {0, {0}, "malformed"},
+        {1, {99}, "malformed"},
+        {3, {FRAME_PROBE, FRAME_REVOKE}, "malformed"},
+        {41, {FRAME_EAGER}, "malformed"},
+        {48, {FRAME_EAGER, [33] = 8}, "malformed"},
+        {48, {FRAME_EAGER, [33] = 1, [40] = 0xff}, "malformed"},
+        {41 + NET_EAGER_BYTES + 1, {FRAME_EAGER, [33] = 1, [34] = 0x40}, "malformed"},
+        {65, {FRAME_CREDIT}, "malformed"},
+        {9, {FRAME_DECLINE, 1}, "not given"},
+    };
+    struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
+    for (size_t i = 0; i < ARRAY_SIZE(packets); i++) {
+        struct end *end = mock_link(i);
+        struct parcel *receive = receive_from(end, 2, 1, LARGE);
+        mock_send(packets[i].bytes, packets[i].length);
+        mock_until(!mock.link);
+        expect_undelivered(receive);
+        expect_lost(end, 2, packets[i].why);
+        expect_working(zero, one);
+    }
+}
+
+static void write_beyond_the_credit_cuts_the_link(UNUSED void **state)
+{
+    static uint8_t data[LARGE + 1];
+    struct end *end = mock_link(1);
+    struct parcel *receive = receive_from(end, 2, 1, LARGE);
+    mock_until(mock.frames == 1);
+    assert_int_equal(
+        mock.port->functions->write(mock.link, data, sizeof(data), &mock.last.target, data), 0);
+    mock_until(!mock.link);
+    expect_undelivered(receive);
+    assert_true(parcel_is_untouched(receive));
+}
+
+static void unread_declines_are_bounded(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    uint8_t packet[100 * WIRE_HEADER_BYTES];
+    for (size_t at = 0; at < sizeof(packet);)
+        at += frame_encode(&(struct frame){.type = FRAME_CREDIT, .channel = 2, .bytes = 1},
+                           packet + at, sizeof(packet) - at);
+    mock_send(packet, sizeof(packet));
+    mock_until(mock.frames == 100);
+    assert_int_equal(mock.last.type, FRAME_DECLINE);
+
+    nets[0]->limits.control_frames = 99;
+    receive_from(end, 2, 1, 8);
+    mock_send(packet, sizeof(packet));
+    expect_lost(end, 2, "does not read");
+}
+
+static void other_versions_and_second_links_are_refused(UNUSED void **state)
+{
+    mock_call(WIRE_VERSION + 1, 1);
+    assert_int_equal(mock.refusal, REFUSAL_VERSION);
+
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    mock_call(WIRE_VERSION, nets[1]->card.id);
+    assert_int_equal(mock.refusal, REFUSAL_BUSY);
+    expect_working(zero, one);
+}
+
+static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
+{
+    mock_call(WIRE_VERSION + 1, 1);
+    struct card card = nets[2]->card;
+    card.address = mock.port->address;
+    card_encode(&card, &cards[1]);
+    nets[0]->limits.connect_time = 100 * MILLISECOND;
+    uint64_t start = clock_now();
+    struct end *end = end_open(1, 2, 0);
+    struct parcel *send = send_to(end, 1, 1, 8);
+    mock_until(send->done_count > 0);
+    assert_true(clock_now() - start >= nets[0]->limits.connect_time);
+    expect_lost(end, 1, "cannot link");
+}
+
+/* The tcp provider's own connection request, with the length of what follows in bytes 2 and 3. */
+enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
+
+static int stray_connect(const void *bytes, size_t length)
+{
+    const struct link_address *address = &nets[0]->card.address;
+    struct sockaddr_storage name;
+    memcpy(&name, address->bytes, address->length);
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    if (fd < 0 || connect(fd, (struct sockaddr *)&name, address->length) < 0 ||
+        write(fd, bytes, length) != (ssize_t)length)
+        abort();
+    return fd;
+}
+
+static void stray_connections_disturb_nothing(UNUSED void **state)
+{
+    static const uint8_t empty[REQUEST_BYTES] = {REQUEST_VERSION};
+    static const uint8_t zeros[2 * REQUEST_BYTES] = {REQUEST_VERSION, 0, 0, REQUEST_BYTES};
+    static const char junk[] = "GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n";
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    settle();
+    size_t before = descriptor_count();
+
+    close(stray_connect("", 0));
+    close(stray_connect(junk, 3));
+    int silent = stray_connect("", 0);
+    int talkers[] = {stray_connect(junk, 3), stray_connect(junk, sizeof(junk)),
+                     stray_connect(empty, sizeof(empty)), stray_connect(zeros, sizeof(zeros))};
+    expect_working(zero, one);
+    for (size_t i = 0; i < ARRAY_SIZE(talkers); i++) {
+        poll_until(poll(&(struct pollfd){.fd = talkers[i], .events = POLLRDHUP}, 1, 0) == 1);
+        close(talkers[i]);
+    }
+    settle();
+    assert_int_equal(descriptor_count(), before + 1);
+    assert_true(net_may_sleep(nets[0]) == UINT64_MAX);
+    assert_int_equal(poll(&(struct pollfd){.fd = net_fd(nets[0]), .events = POLLIN}, 1, 0), 0);
+
+    struct end *caller = end_open(2, 3, 2), *callee = end_open(2, 3, 0);
+    expect_delivered(send_to(caller, 0, 1, 8));
+    expect_delivered(receive_from(callee, 2, 1, 8));
+    close(silent);
+    settle();
+}
+
+/* In a child, since a failure is a hang, and since the provider may never close that socket. */
+static void unfinished_request_blocks_nothing(UNUSED void **state)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(20);
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        memset((void *)nets, 0, sizeof(nets));
+        node_open(0, "127.0.0.1");
+        node_open(1, "127.0.0.1");
+        stray_connect((uint8_t[REQUEST_BYTES]){REQUEST_VERSION, 0, 0, 32}, REQUEST_BYTES);
+        settle();
+        expect_working(end_open(1, 2, 0), end_open(1, 2, 1));
+        _exit(0);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(frames_have_the_documented_layout),
+        mock_test(small_frames_share_a_packet),
+        mock_test(malformed_frames_cut_only_that_link),
+        mock_test(write_beyond_the_credit_cuts_the_link),
+        mock_test(unread_declines_are_bounded),
+        mock_test(other_versions_and_second_links_are_refused),
+        mock_test(busy_callee_is_called_again_until_time_is_up),
+        net_test(stray_connections_disturb_nothing),
+        net_test(unfinished_request_blocks_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
