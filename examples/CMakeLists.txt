@@ -1,0 +1,4 @@
+if(TARGET collclient)
+add_executable(example-allreduce allreduce.c)
+target_link_libraries(example-allreduce PRIVATE collclient)
+endif()
