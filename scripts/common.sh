@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing this moves to the top of the source tree.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+build_dir=${COLLD_BUILD_DIR:-build}
+
+build_packages=(
+    build-essential cmake ninja-build pkg-config clang-19 lld-19 protobuf-c-compiler
+    libuv1-dev libprotobuf-c-dev libfabric-dev libsystemd-dev libhwloc-dev libjansson-dev
+    libcmocka-dev
+)
+
+heading() {
+    printf '\n== %s\n' "$*"
+}
+
+# Installs those of the Debian packages that are missing. Elsewhere CMake names what it lacks.
+install_packages() {
+    command -v dpkg-query >/dev/null || return 0
+    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+
+    heading "Installing ${missing[*]}"
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            echo "There is no sudo. As root, run: apt-get install ${missing[*]}" >&2
+            return 1
+        fi
+        apt=(sudo "${apt[@]}")
+    fi
+    "${apt[@]}" update
+    "${apt[@]}" -o DPkg::Lock::Timeout=120 install -y --no-install-recommends "${missing[@]}"
+}
+
+# Builds in $build_dir. The arguments go to CMake.
+build() {
+    install_packages "${build_packages[@]}"
+    heading "Building in $build_dir"
+    local generator=()
+    if [[ ! -e $build_dir/CMakeCache.txt ]] && command -v ninja >/dev/null; then
+        generator=(-G Ninja)
+    fi
+    cmake -S . -B "$build_dir" --log-level=WARNING "${generator[@]}" "$@"
+    cmake --build "$build_dir" --parallel "$(nproc)"
+}
