@@ -9,6 +9,7 @@ function(colld_test name)
 endfunction()
 
 add_subdirectory(unit)
+add_subdirectory(driver)
 add_subdirectory(sim)
 add_subdirectory(e2e)
 add_subdirectory(gpu)

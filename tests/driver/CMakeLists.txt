@@ -1,0 +1,50 @@
+# The simulated driver. A program uses it with LD_LIBRARY_PATH=<build>/simulated.
+set(COLLD_SIMULATED_DIRECTORY "${PROJECT_BINARY_DIR}/simulated" CACHE INTERNAL "")
+add_library(colld_simulated_cuda SHARED capture.c context.c device.c event.c graph.c ipc.c memory.c
+                                        module.c region.c stream.c virtual.c work.c)
+target_link_libraries(colld_simulated_cuda PRIVATE colld_base colld_kernels_emulated)
+target_link_options(colld_simulated_cuda PRIVATE LINKER:-Bsymbolic,-z,nodelete)
+set_target_properties(colld_simulated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY "${COLLD_SIMULATED_DIRECTORY}")
+
+# Runs a test on the simulator, on a machine of its own. Further arguments are NAME=value.
+function(colld_test_simulated name)
+  set(environment "LD_LIBRARY_PATH=${COLLD_SIMULATED_DIRECTORY}" "SIMULATED_MACHINE=${name}"
+                  ${ARGN})
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ${environment})
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)
+endfunction()
+
+# The same program on a real GPU and on the simulator.
+colld_test(driver SOURCES test_driver.c fixture.c LIBRARIES colld_gpu colld_reference LABEL gpu)
+add_test(NAME driver-simulated COMMAND test-driver)
+set_tests_properties(driver-simulated PROPERTIES LABELS unit TIMEOUT 240)
+colld_test_simulated(driver-simulated SIMULATED_GPUS=2)
+
+colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
+colld_test_simulated(simulator)
+add_dependencies(test-driver colld_simulated_cuda)
+add_dependencies(test-simulator colld_simulated_cuda)
+
+# check_<vendor>.c compares our declarations with the vendor's header, where that is installed.
+function(colld_check_declarations vendor include_directory missing)
+  set(name ${vendor}-declarations)
+  if(include_directory)
+    add_executable(test-${name} check_${vendor}.c)
+    target_include_directories(test-${name} SYSTEM PRIVATE "${include_directory}")
+    add_test(NAME ${name} COMMAND test-${name})
+  else()
+    add_test(NAME ${name} COMMAND sh -c "echo 'skipped: ${missing}'; exit 77")
+  endif()
+  set_tests_properties(${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77)
+endfunction()
+
+find_path(COLLD_CUDA_HEADERS cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+set(cuda_headers "")
+if(COLLD_CUDA_HEADERS)
+  file(STRINGS "${COLLD_CUDA_HEADERS}/cuda.h" newest_function REGEX "CUDAAPI cuFuncLoad\\(")
+  if(newest_function)
+    set(cuda_headers "${COLLD_CUDA_HEADERS}")
+  endif()
+endif()
+colld_check_declarations(cuda "${cuda_headers}" "no cuda.h of CUDA 12.4 or later was found")

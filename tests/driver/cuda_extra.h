@@ -1,0 +1,135 @@
+/* The CUDA driver calls that tests make and colld does not, declared as in gpu/cuda_api.h. */
+#pragma once
+
+#include "gpu/cuda_api.h"
+
+#include <dlfcn.h>
+#include <stdbool.h>
+
+struct cuda_location {
+    int type, device;
+};
+
+struct cuda_physical_properties {
+    int type, handle_types;
+    struct cuda_location location;
+    void *windows_only;
+    unsigned char flags[8];
+};
+
+struct cuda_access {
+    struct cuda_location location;
+    int flags;
+};
+
+#ifndef API_VENDOR_TYPES
+typedef int api_granularity_kind;
+typedef struct cuda_physical_properties api_physical_properties;
+typedef struct cuda_access api_access;
+#endif
+
+enum {
+    CUDA_NOT_INITIALIZED = 3,
+    CUDA_DEVICE_UNAVAILABLE = 46,
+    CUDA_INVALID_IMAGE = 200,
+    CUDA_INVALID_CONTEXT = 201,
+    CUDA_PEER_ACCESS_UNSUPPORTED = 217,
+    CUDA_INVALID_HANDLE = 400,
+    CUDA_ILLEGAL_STATE = 401,
+    CUDA_NOT_FOUND = 500,
+    CUDA_ILLEGAL_ADDRESS = 700,
+    CUDA_ALREADY_REGISTERED = 712,
+    CUDA_NOT_REGISTERED = 713,
+    CUDA_CAPTURE_UNSUPPORTED = 900,
+    CUDA_CAPTURE_MERGE = 902,
+    CUDA_CAPTURE_UNMATCHED = 903,
+    CUDA_CAPTURE_UNJOINED = 904,
+    CUDA_CAPTURE_ISOLATION = 905,
+    CUDA_CAPTURE_IMPLICIT = 906,
+    CUDA_CAPTURED_EVENT = 907,
+    CUDA_CAPTURE_WRONG_THREAD = 908,
+};
+
+enum {
+    CUDA_STREAM_LEGACY = 1,
+    CUDA_CAPTURE_STATUS_INVALIDATED = 2,
+    CUDA_ATTACH_GLOBAL = 1,
+    CUDA_PHYSICAL_PINNED = 1,
+    CUDA_LOCATION_DEVICE = 1,
+    CUDA_ACCESS_READ_WRITE = 3,
+};
+
+struct cuda_extra {
+    api_result (*device_get)(int *device, int ordinal);
+    api_result (*context_create)(api_context *context, unsigned flags, int device);
+    api_result (*context_destroy)(api_context);
+    api_result (*context_release)(int device);
+    api_result (*context_synchronize)(void);
+    api_result (*memory_info)(size_t *free, size_t *total);
+    api_result (*managed_alloc)(api_address *address, size_t bytes, unsigned flags);
+    api_result (*pinned_alloc)(void **pointer, size_t bytes);
+    api_result (*pinned_free)(void *pointer);
+    api_result (*pool_alloc)(api_address *address, size_t bytes, api_stream);
+    api_result (*pool_free)(api_address address, api_stream);
+    api_result (*physical_granularity)(size_t *bytes, const api_physical_properties *,
+                                       api_granularity_kind);
+    api_result (*physical_create)(unsigned long long *physical, size_t bytes,
+                                  const api_physical_properties *, unsigned long long flags);
+    api_result (*physical_release)(unsigned long long physical);
+    api_result (*address_reserve)(api_address *address, size_t bytes, size_t alignment,
+                                  api_address hint, unsigned long long flags);
+    api_result (*address_free)(api_address address, size_t bytes);
+    api_result (*address_map)(api_address address, size_t bytes, size_t offset,
+                              unsigned long long physical, unsigned long long flags);
+    api_result (*address_unmap)(api_address address, size_t bytes);
+    api_result (*address_allow)(api_address address, size_t bytes, const api_access *,
+                                size_t count);
+    api_result (*copy)(api_address to, api_address from, size_t bytes);
+    api_result (*copy_to_device)(api_address to, const void *from, size_t bytes);
+    api_result (*copy_to_host)(void *to, api_address from, size_t bytes);
+    api_result (*fill)(api_address address, unsigned char value, size_t bytes);
+    api_result (*stream_call)(api_stream, void (*function)(void *), void *argument);
+    api_result (*event_synchronize)(api_event);
+};
+
+#define CUDA_EXTRA_SYMBOLS(X)                                                                      \
+    X(device_get, cuDeviceGet)                                                                     \
+    X(context_create, cuCtxCreate_v2)                                                              \
+    X(context_destroy, cuCtxDestroy_v2)                                                            \
+    X(context_release, cuDevicePrimaryCtxRelease_v2)                                               \
+    X(context_synchronize, cuCtxSynchronize)                                                       \
+    X(memory_info, cuMemGetInfo_v2)                                                                \
+    X(managed_alloc, cuMemAllocManaged)                                                            \
+    X(pinned_alloc, cuMemAllocHost_v2)                                                             \
+    X(pinned_free, cuMemFreeHost)                                                                  \
+    X(pool_alloc, cuMemAllocAsync)                                                                 \
+    X(pool_free, cuMemFreeAsync)                                                                   \
+    X(physical_granularity, cuMemGetAllocationGranularity)                                         \
+    X(physical_create, cuMemCreate)                                                                \
+    X(physical_release, cuMemRelease)                                                              \
+    X(address_reserve, cuMemAddressReserve)                                                        \
+    X(address_free, cuMemAddressFree)                                                              \
+    X(address_map, cuMemMap)                                                                       \
+    X(address_unmap, cuMemUnmap)                                                                   \
+    X(address_allow, cuMemSetAccess)                                                               \
+    X(copy, cuMemcpy)                                                                              \
+    X(copy_to_device, cuMemcpyHtoD_v2)                                                             \
+    X(copy_to_host, cuMemcpyDtoH_v2)                                                               \
+    X(fill, cuMemsetD8_v2)                                                                         \
+    X(stream_call, cuLaunchHostFunc)                                                               \
+    X(event_synchronize, cuEventSynchronize)
+
+/* Fills both tables from the driver, real or simulated. Returns false if there is none. */
+static inline bool cuda_extra_load(struct cuda_api *api, struct cuda_extra *extra)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!library)
+        return false;
+#define X(member, symbol) api->member = (__typeof__(api->member))dlsym(library, #symbol);
+    CUDA_SYMBOLS(X)
+#undef X
+#define X(member, symbol) extra->member = (__typeof__(extra->member))dlsym(library, #symbol);
+    CUDA_EXTRA_SYMBOLS(X)
+#undef X
+    return true;
+}
