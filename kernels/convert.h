@@ -53,10 +53,10 @@ INLINE vector magnitude_above(vector magnitude, vector limit)
     return (vector)((i32s)magnitude > (i32s)limit);
 }
 
-/* Drops the low bits, rounding to nearest even. */
+/* Adds what makes cutting off the low bits round to nearest even. */
 INLINE vector bits_round(vector bits, unsigned dropped)
 {
-    return (bits + ((1U << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
+    return bits + ((1U << (dropped - 1)) - 1) + (bits >> dropped & 1);
 }
 
 /* Right for normal numbers only. */
@@ -95,7 +95,7 @@ INLINE vector minifloat_encode(struct minifloat type, vector value)
 {
     unsigned dropped = FLOAT32_FRACTION_BITS - type.fraction_bits;
     vector magnitude = value & ~FLOAT32_SIGN;
-    vector normal = bits_round(magnitude - float32_power_of_two(0, type.bias), dropped);
+    vector normal = bits_round(magnitude - float32_power_of_two(0, type.bias), dropped) >> dropped;
 
     /* Floats from this one up are as far apart as our subnormals, so adding it rounds. */
     vector anchor = float32_power_of_two(dropped + 1, type.bias);
@@ -109,10 +109,17 @@ INLINE vector minifloat_encode(struct minifloat type, vector value)
     return bits | (value & FLOAT32_SIGN) >> (32 - type.bits);
 }
 
-INLINE vector bfloat16_encode(vector value)
+/* Rounding would turn a NaN with a payload in its low half into an infinity or a zero. */
+INLINE vector float32_plain_nan(vector value)
 {
     vector is_nan = (vector)((f32s)value != (f32s)value); // NOLINT(misc-redundant-expression)
-    return bits_round(vector_select(is_nan, vector_of(FLOAT32_NAN), value), 16);
+    return vector_select(is_nan, vector_of(FLOAT32_NAN), value);
+}
+
+/* The low half of any NaN is zero. */
+INLINE vector bfloat16_narrow(vector even, vector odd)
+{
+    return bits_round(even, 16) >> 16 | (bits_round(odd, 16) & 0xffff0000U);
 }
 
 INLINE struct parts pack_widen(enum format format, vector pack)
@@ -140,7 +147,7 @@ INLINE vector pack_narrow(enum format format, struct parts parts, _Bool saturate
     if (!format_is_narrow(format))
         return parts.part[0];
     if (format == FORMAT_BFLOAT16)
-        return bfloat16_encode(parts.part[0]) | bfloat16_encode(parts.part[1]) << 16;
+        return bfloat16_narrow(float32_plain_nan(parts.part[0]), float32_plain_nan(parts.part[1]));
 
     struct minifloat type = minifloat_of(format);
     if (saturate || format != FORMAT_FLOAT16) {

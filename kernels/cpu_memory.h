@@ -5,12 +5,14 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __x86_64__
-#if VECTOR_BYTES > 16
+#if defined(__x86_64__) && VECTOR_BYTES == 64
 #include <immintrin.h>
-#else
+#define WHOLE_STREAM(address, pack) _mm512_stream_si512(address, (__m512i)(pack))
+#elif defined(__x86_64__) && VECTOR_BYTES == 32
+#include <immintrin.h>
+#define WHOLE_STREAM(address, pack) _mm256_stream_si256(address, (__m256i)(pack))
+#elif defined(__x86_64__)
 #include <emmintrin.h>
-#endif
 #endif
 
 INLINE u64 word_load(const char *address, unsigned bytes)
@@ -23,7 +25,7 @@ INLINE u64 word_load(const char *address, unsigned bytes)
 /* Short packs are built in registers: a wide load of narrower stores would stall. */
 INLINE vector pack_load(const char *address, unsigned bytes)
 {
-    if (__builtin_expect(bytes == VECTOR_BYTES, 1)) {
+    if (bytes == VECTOR_BYTES) {
         vector pack;
         memcpy(&pack, address, VECTOR_BYTES);
         return pack;
@@ -41,38 +43,33 @@ INLINE vector pack_load(const char *address, unsigned bytes)
 }
 
 /*
- * Stores a whole pack past the cache, if its alignment allows. ARM cores need no such help: they
- * stop allocating lines once they see a run of whole ones written.
+ * Stores whole packs past the cache, at a multiple of 16. ARM cores need no such help: they stop
+ * allocating lines once they see a run of whole ones written.
  */
-INLINE _Bool pack_stream(char *address, vector pack)
+INLINE void packs_stream(char *address, const vector *packs, size_t count)
 {
-#ifdef __x86_64__
-    if ((uintptr_t)address % 16 != 0)
-        return 0;
-#if VECTOR_BYTES == 64
-    if ((uintptr_t)address % 64 == 0) {
-        _mm512_stream_si512((void *)address, (__m512i)pack);
-        return 1;
-    }
-#elif VECTOR_BYTES == 32
-    if ((uintptr_t)address % 32 == 0) {
-        _mm256_stream_si256((void *)address, (__m256i)pack);
-        return 1;
+#ifdef WHOLE_STREAM
+    if ((uintptr_t)address % VECTOR_BYTES == 0) {
+        UNROLLED
+        for (size_t p = 0; p < count; p++)
+            WHOLE_STREAM((void *)(address + p * VECTOR_BYTES), packs[p]);
+        return;
     }
 #endif
-    union {
-        vector whole;
-        __m128i pieces[VECTOR_BYTES / 16];
-    } split = {pack};
     UNROLLED
-    for (unsigned i = 0; i < VECTOR_BYTES / 16; i++)
-        _mm_stream_si128((__m128i *)(void *)address + i, split.pieces[i]);
-    return 1;
+    for (size_t p = 0; p < count; p++) {
+#ifdef __x86_64__
+        union {
+            vector whole;
+            __m128i pieces[VECTOR_BYTES / 16];
+        } split = {packs[p]};
+        UNROLLED
+        for (size_t i = 0; i < VECTOR_BYTES / 16; i++)
+            _mm_stream_si128((__m128i *)(void *)(address + p * VECTOR_BYTES) + i, split.pieces[i]);
 #else
-    (void)address;
-    (void)pack;
-    return 0;
+        memcpy(address + p * VECTOR_BYTES, &packs[p], VECTOR_BYTES);
 #endif
+    }
 }
 
 /* Orders streamed stores before later ones, such as the flag that announces them. */
@@ -86,8 +83,10 @@ INLINE void stream_fence(void)
 INLINE void pack_store(char *address, unsigned bytes, vector pack, _Bool streaming)
 {
     u64 word = ((u64s)pack)[0];
-    if (__builtin_expect(bytes == VECTOR_BYTES, 1)) {
-        if (!streaming || !pack_stream(address, pack))
+    if (bytes == VECTOR_BYTES) {
+        if (__builtin_expect(streaming, 0) && (uintptr_t)address % 16 == 0)
+            packs_stream(address, &pack, 1);
+        else
             memcpy(address, &pack, VECTOR_BYTES);
     } else if (bytes == 8) {
         memcpy(address, &word, 8);

@@ -2,17 +2,19 @@
  * The CPU's loops. The build compiles this file once for each instruction set, and names the
  * result with VARIANT_FUNCTION.
  *
- * The middle of a plain sum runs in tiles of several packs, which spreads the cost of walking the
- * operands. Its edges, and all other jobs, take the general path.
+ * The middle of a job runs in tiles of several packs, which spreads the cost of walking the
+ * operands. Its edges, and the rarer kinds of job, go through fold.h a pack at a time.
  */
 #include "kernels/cpu.h"
 #include "kernels/cpu_memory.h"
 #include "kernels/describe.h"
 
 #define CACHE_LINE 64
-#define TILE_PACKS 4
-#define TILE_BYTES ((size_t)TILE_PACKS * VECTOR_BYTES)
+#define MAX_TILE_PACKS 4
 #define WORTH_ALIGNING_BYTES 4096
+
+/* Streaming parts of lines to more outputs than this exhausts the write-combining buffers. */
+#define MAX_PARTIAL_STREAMS 2
 
 /* A private copy, which the compiler knows that no output can overwrite. */
 INLINE struct fold job_fold(const struct reduce_job *job)
@@ -20,95 +22,168 @@ INLINE struct fold job_fold(const struct reduce_job *job)
     return (struct fold){job_recipe(job), job->inputs, job->outputs, job->factors};
 }
 
-INLINE void range_fold(enum format format, const struct reduce_job *job, size_t first, size_t end)
+/* Whole packs, and then ever smaller powers of two. */
+INLINE void range_fold(enum format format, struct fold fold, size_t first, size_t end)
 {
-    struct fold fold = job_fold(job);
+    fold.recipe.streaming &= fold.recipe.output_count <= MAX_PARTIAL_STREAMS;
     unsigned count = VECTOR_BYTES / format_size(format);
     for (; first < end; first += count) {
-        if (__builtin_expect(end - first < count, 0))
+        if (end - first < count)
             count = 1U << (31 - __builtin_clz((unsigned)(end - first)));
         fold_pack(format, &fold, first, count);
     }
 }
 
-INLINE struct parts tile_read(enum format format, const char *tile, size_t pack)
+/* The same for the end of a plain sum. Every branch shows in its latency, so sizes are constants.
+ */
+INLINE void range_sum(enum format format, struct fold fold, size_t first, size_t end)
 {
-    return pack_widen(format, pack_load(tile + pack * VECTOR_BYTES, VECTOR_BYTES));
-}
-
-INLINE void tile_write(char *tile, const vector packs[TILE_PACKS], bool streaming)
-{
+    recipe_assume_plain_sum(&fold.recipe);
+    fold.recipe.streaming = false;
+    unsigned whole = VECTOR_BYTES / format_size(format);
+    for (; end - first >= whole; first += whole)
+        fold_pack(format, &fold, first, whole);
     UNROLLED
-    for (size_t p = 0; p < TILE_PACKS; p++)
-        pack_store(tile + p * VECTOR_BYTES, VECTOR_BYTES, packs[p], streaming);
+    for (int bit = __builtin_ctz(whole) - 1; bit >= 0; bit--) {
+        if ((end - first) >> bit) {
+            fold_pack(format, &fold, first, 1U << bit);
+            first += 1U << bit;
+        }
+    }
 }
 
-INLINE void tile_sum(enum format format, const struct fold *fold, size_t offset)
+struct tile {
+    struct parts packs[MAX_TILE_PACKS];
+};
+
+/* AVX2 lacks the registers for four widened packs. A tile is a cache line at least. */
+INLINE size_t tile_packs(enum format format)
+{
+    return VECTOR_BYTES == 32 && format_is_narrow(format) ? 2 : MAX_TILE_PACKS;
+}
+
+/* A CPU's NaN has an operand's payload or none, so those of bfloat16 inputs need no attention. */
+INLINE vector tile_narrow(enum format format, struct parts parts, bool saturate)
+{
+    if (format == FORMAT_BFLOAT16)
+        return bfloat16_narrow(parts.part[0], parts.part[1]);
+    return pack_narrow(format, parts, saturate);
+}
+
+INLINE struct parts tile_read(enum format format, const void *input, size_t offset, size_t pack)
+{
+    const char *address = (const char *)input + offset + pack * VECTOR_BYTES;
+    return pack_widen(format, pack_load(address, VECTOR_BYTES));
+}
+
+INLINE void tile_add(enum format format, const struct fold *fold, size_t offset, struct tile *tile)
+{
+    NOT_UNROLLED
+    for (u32 i = 1; i < fold->recipe.input_count; i++) {
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            tile->packs[p] =
+                parts_add(format, tile->packs[p], tile_read(format, fold->inputs[i], offset, p));
+    }
+    if (!format_is_integer(format) && fold->recipe.divisor) {
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            tile->packs[p] = parts_divide(format, &fold->recipe, tile->packs[p]);
+    }
+}
+
+INLINE void tile_combine(enum format format, const struct fold *fold, size_t offset,
+                         struct tile *tile)
+{
+    NOT_UNROLLED
+    for (u32 i = 1; i < fold->recipe.input_count; i++) {
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            tile->packs[p] = parts_combine(format, &fold->recipe, tile->packs[p],
+                                           tile_read(format, fold->inputs[i], offset, p));
+    }
+}
+
+INLINE void tile_write(enum format format, const struct fold *fold, size_t offset,
+                       const struct tile *tile)
 {
     const struct recipe *recipe = &fold->recipe;
-    struct parts sums[TILE_PACKS];
+    vector packs[MAX_TILE_PACKS];
     UNROLLED
-    for (size_t p = 0; p < TILE_PACKS; p++)
-        sums[p] = tile_read(format, (const char *)fold->inputs[0] + offset, p);
-    NOT_UNROLLED
-    for (u32 i = 1; i < recipe->input_count; i++) {
-        const char *tile = (const char *)fold->inputs[i] + offset;
-        UNROLLED
-        for (size_t p = 0; p < TILE_PACKS; p++)
-            sums[p] = parts_add(format, sums[p], tile_read(format, tile, p));
-    }
-    if (!format_is_integer(format) && recipe->divisor) {
-        UNROLLED
-        for (size_t p = 0; p < TILE_PACKS; p++)
-            sums[p] = parts_divide(format, recipe, sums[p]);
-    }
+    for (size_t p = 0; p < tile_packs(format); p++)
+        packs[p] = tile_narrow(format, tile->packs[p], recipe->saturate);
 
-    vector packs[TILE_PACKS];
-    UNROLLED
-    for (size_t p = 0; p < TILE_PACKS; p++)
-        packs[p] = pack_narrow(format, sums[p], recipe->saturate);
+    uintptr_t unaligned = (recipe->output_count <= MAX_PARTIAL_STREAMS ? 16 : CACHE_LINE) - 1;
     NOT_UNROLLED
     for (u32 i = 0; i < recipe->output_count; i++) {
-        if (recipe->streaming)
-            tile_write((char *)fold->outputs[i] + offset, packs, true);
-        else
-            tile_write((char *)fold->outputs[i] + offset, packs, false);
+        char *address = (char *)fold->outputs[i] + offset;
+        if (__builtin_expect(recipe->streaming, 0) && ((uintptr_t)address & unaligned) == 0) {
+            packs_stream(address, packs, tile_packs(format));
+            continue;
+        }
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            pack_store(address + p * VECTOR_BYTES, VECTOR_BYTES, packs[p], false);
     }
 }
 
-/* Sums as many whole tiles as fit, and returns the element after them. */
-INLINE size_t tiles_sum(enum format format, const struct reduce_job *job, size_t first)
+/* Computes as many whole tiles as fit, if the job suits them, and returns the next element. */
+INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size_t end)
 {
-    /* The 8-bit floats spend their time converting, so tiles would only add code. */
-    if (format_parts(format) == 4 || (format_is_integer(format) && job->divisor))
+    /* The 8-bit floats and integer averages are bound by arithmetic, so they would gain nothing. */
+    const struct recipe *recipe = &fold.recipe;
+    if (format_parts(format) == 4 || (format_is_integer(format) && recipe->divisor) ||
+        recipe->has_factors || recipe->wide_inputs || recipe->wide_outputs)
         return first;
 
-    struct fold fold = job_fold(job);
-    if (!recipe_is_plain_sum(&fold.recipe))
-        return first;
     size_t size = format_size(format);
     size_t offset = first * size;
-    for (size_t end = job->count * size; end - offset >= TILE_BYTES; offset += TILE_BYTES)
-        tile_sum(format, &fold, offset);
+    size_t bytes = tile_packs(format) * VECTOR_BYTES;
+    for (; end * size - offset >= bytes; offset += bytes) {
+        struct tile tile;
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            tile.packs[p] = tile_read(format, fold.inputs[0], offset, p);
+        if (__builtin_expect(recipe->operation == OPERATION_SUM, 1))
+            tile_add(format, &fold, offset, &tile);
+        else
+            tile_combine(format, &fold, offset, &tile);
+        tile_write(format, &fold, offset, &tile);
+    }
     return offset / size;
 }
 
 #define DEFINE_LOOPS(name, format)                                                                 \
+    static size_t tiles_##name(const struct reduce_job *job, size_t first)                         \
+    {                                                                                              \
+        return tiles_run(format, job_fold(job), first, job->count);                                \
+    }                                                                                              \
     static void fold_##name(const struct reduce_job *job, size_t first, size_t end)                \
     {                                                                                              \
-        range_fold(format, job, first, end);                                                       \
+        range_fold(format, job_fold(job), first, end);                                             \
     }                                                                                              \
-    static size_t sum_##name(const struct reduce_job *job, size_t first)                           \
+    static void sum_##name(const struct reduce_job *job, size_t first, size_t end)                 \
     {                                                                                              \
-        return tiles_sum(format, job, first);                                                      \
+        if (format == FORMAT_INT16 || format_size(format) == 1)                                    \
+            fold_##name(job, first, end);                                                          \
+        else                                                                                       \
+            range_sum(format, job_fold(job), first, end);                                          \
     }
 FOR_EACH_FORMAT(DEFINE_LOOPS)
 
-#define LIST_LOOPS(name, format) [format] = {fold_##name, sum_##name},
+#define LIST_LOOPS(name, format) [format] = {tiles_##name, fold_##name, sum_##name},
 static const struct loops {
+    size_t (*tiles)(const struct reduce_job *job, size_t first);
     void (*fold)(const struct reduce_job *job, size_t first, size_t end);
-    size_t (*sum)(const struct reduce_job *job, size_t first);
+    void (*sum)(const struct reduce_job *job, size_t first, size_t end);
 } loops_by_format[FORMAT_COUNT] = {FOR_EACH_FORMAT(LIST_LOOPS)};
+
+INLINE void packs_run(const struct loops *loops, const struct reduce_job *job, size_t first,
+                      size_t end)
+{
+    struct recipe recipe = job_recipe(job);
+    (recipe_is_plain_sum(&recipe) ? loops->sum : loops->fold)(job, first, end);
+}
 
 /* The elements before the first output reaches a cache line, if the job is long enough to gain. */
 static size_t job_head(const struct reduce_job *job)
@@ -119,18 +194,24 @@ static size_t job_head(const struct reduce_job *job)
     return -(uintptr_t)job->outputs[0] % CACHE_LINE / size;
 }
 
+static __attribute__((noinline)) void long_job_run(const struct loops *loops,
+                                                   const struct reduce_job *job)
+{
+    size_t head = job_head(job);
+    if (head)
+        packs_run(loops, job, 0, head);
+    size_t done = loops->tiles(job, head);
+    if (done < job->count)
+        packs_run(loops, job, done, job->count);
+}
+
 void VARIANT_FUNCTION(const struct reduce_job *job)
 {
     const struct loops *loops = &loops_by_format[job_format(job)];
-    size_t done = 0;
-    if (job->count * dtype_size(job->dtype) >= TILE_BYTES) {
-        size_t head = job_head(job);
-        if (head)
-            loops->fold(job, 0, head);
-        done = loops->sum(job, head);
-    }
-    if (done < job->count)
-        loops->fold(job, done, job->count);
+    if (job->count * dtype_size(job->dtype) < (size_t)MAX_TILE_PACKS * VECTOR_BYTES)
+        packs_run(loops, job, 0, job->count);
+    else
+        long_job_run(loops, job);
     if (job->streaming)
         stream_fence();
 }

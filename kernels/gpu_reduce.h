@@ -57,21 +57,22 @@ INLINE void packs_copy(enum format format, const struct gpu_job *job, u64 pack, 
     }
 }
 
-/* All loads are in flight before the first addition, which is what fills the memory bus. */
+/*
+ * All loads are in flight before the first addition, which is what fills the memory bus. The loops
+ * end early, rather than skip steps, or ptxas moves loads down between the additions.
+ */
 INLINE void pack_sum(enum format format, unsigned max_inputs, const struct gpu_job *job, u64 offset)
 {
     const struct recipe *recipe = &job->recipe;
     vector packs[8] = {{0}};
     UNROLLED
-    for (unsigned i = 0; i < max_inputs; i++)
-        if (i < 2 || i < recipe->input_count)
-            packs[i] = aligned_load((const char *)job->inputs[i] + offset);
+    for (unsigned i = 0; i < max_inputs && (i < 2 || i < recipe->input_count); i++)
+        packs[i] = aligned_load((const char *)job->inputs[i] + offset);
 
     struct parts sum = pack_widen(format, packs[0]);
     UNROLLED
-    for (unsigned i = 1; i < max_inputs; i++)
-        if (i < 2 || i < recipe->input_count)
-            sum = parts_add(format, sum, pack_widen(format, packs[i]));
+    for (unsigned i = 1; i < max_inputs && (i < 2 || i < recipe->input_count); i++)
+        sum = parts_add(format, sum, pack_widen(format, packs[i]));
     if (recipe->divisor)
         sum = parts_divide(format, recipe, sum);
 
@@ -85,11 +86,8 @@ INLINE void pack_sum(enum format format, unsigned max_inputs, const struct gpu_j
 INLINE void packs_sum(enum format format, unsigned max_inputs, const struct gpu_job *job, u64 pack,
                       u64 stride)
 {
-    /* Stating what the recipe is known to hold leaves little of the general path for the edges. */
     struct fold edge = job_fold(job);
-    edge.recipe.operation = OPERATION_SUM;
-    edge.recipe.has_factors = edge.recipe.wide_inputs = edge.recipe.wide_outputs = 0;
-
+    recipe_assume_plain_sum(&edge.recipe);
     for (struct span span; pack_span(format, job, pack, &span); pack += stride) {
         if (__builtin_expect(span.count * format_size(format) == VECTOR_BYTES, 1))
             pack_sum(format, max_inputs, job, span.first * format_size(format));
@@ -98,7 +96,7 @@ INLINE void packs_sum(enum format format, unsigned max_inputs, const struct gpu_
     }
 }
 
-/* Two inputs need every thread that fits on the GPU, so they cannot spare registers for eight. */
+/* Two loads a thread fill the bus only at full occupancy: keep this within 32 registers. */
 INLINE void packs_sum2(enum format format, const struct gpu_job *job, u64 pack, u64 stride)
 {
     packs_sum(format, 2, job, pack, stride);

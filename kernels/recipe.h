@@ -81,3 +81,10 @@ INLINE _Bool recipe_is_plain_sum(const struct recipe *recipe)
     return recipe->operation == OPERATION_SUM && !recipe->has_factors && !recipe->wide_inputs &&
            !recipe->wide_outputs;
 }
+
+/* For a recipe that is a plain sum. Saying so lets the compiler drop the code for all others. */
+INLINE void recipe_assume_plain_sum(struct recipe *recipe)
+{
+    recipe->operation = OPERATION_SUM;
+    recipe->has_factors = recipe->wide_inputs = recipe->wide_outputs = 0;
+}

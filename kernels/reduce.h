@@ -38,7 +38,7 @@ struct reduce_job {
     coll_op op; /* never COLL_AVG or COLL_PREMUL_SUM: those are COLL_SUM with the next two */
     /* COLL_SUM only, or NULL: what to multiply each input by, as an element in the low bytes. */
     const uint64_t *factors;
-    uint32_t divisor; /* COLL_SUM only, or 0: divides the sum before it is rounded */
+    uint32_t divisor;               /* COLL_SUM only, or 0: divides the sum before it is rounded */
     bool wide_inputs, wide_outputs; /* narrow types only: these operands hold float32 */
     bool saturate;  /* float16 only: a finite result rounds to 65504 at most, not to infinity */
     bool streaming; /* a hint: nobody reads the outputs soon, so bypass the cache */

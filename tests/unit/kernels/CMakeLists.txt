@@ -5,3 +5,17 @@ target_link_libraries(colld_reference PUBLIC m)
 add_library(colld_kernels_emulated STATIC emulated.c)
 target_compile_options(colld_kernels_emulated PRIVATE -O2 -g1 -fno-fast-math -ffp-contract=off)
 target_link_libraries(colld_kernels_emulated PRIVATE m)
+
+add_library(colld_kernel_suite STATIC fences.c suite_cases.c suite_conversions.c suite_jobs.c
+            trial.c)
+target_link_libraries(colld_kernel_suite PUBLIC colld_reference PkgConfig::CMOCKA)
+
+colld_test(kernels-cpu SOURCES on_cpu.c LIBRARIES colld_kernel_suite colld_kernels LABEL unit)
+
+colld_test(kernels-emulated SOURCES on_emulator.c
+           LIBRARIES colld_kernel_suite colld_kernels_emulated colld_kernels LABEL unit)
+list(JOIN COLLD_GPU_ARCHITECTURES " " architectures)
+target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${architectures}\"")
+
+colld_test(kernels-gpu SOURCES on_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels
+           LABEL gpu)

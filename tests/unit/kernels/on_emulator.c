@@ -1,0 +1,202 @@
+/* The GPU kernels' logic and their launches, run on the host, and the embedded modules. */
+#include "kernels/gpu_job.h"
+#include "kernels/launch.h"
+#include "tests/unit/kernels/emulated.h"
+#include "tests/unit/kernels/fences.h"
+#include "tests/unit/kernels/suite.h"
+
+#include <elf.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static bool launched[KERNEL_MAX_COUNT];
+
+static void launch_run(const struct kernel_launch *launch)
+{
+    assert_true(kernel_emulate(kernel_name(launch->kernel), launch->blocks, launch->threads,
+                               launch->argument));
+    launched[launch->kernel] = true;
+}
+
+static void grid_run(const struct reduce_job *job, UNUSED char *arena, UNUSED size_t bytes)
+{
+    struct kernel_launch launch;
+    kernel_launch_prepare(&launch, job);
+    launch_run(&launch);
+}
+
+/* Runs only the first threads of a launch, with the given distance between a thread's packs. */
+static void strided_run(const struct reduce_job *job, unsigned threads, uint64_t stride)
+{
+    struct kernel_launch launch;
+    kernel_launch_prepare(&launch, job);
+    memcpy(launch.argument + offsetof(struct gpu_job, grid_threads), &stride, sizeof stride);
+    launch.blocks = 1;
+    launch.threads = threads;
+    launch_run(&launch);
+}
+
+static void few_threads_run(const struct reduce_job *job, UNUSED char *arena, UNUSED size_t bytes)
+{
+    strided_run(job, 3, 3);
+}
+
+static const struct runner grid = {"emulated GPU", KERNEL_MAX_OPERANDS, grid_run};
+static const struct runner few_threads = {"three GPU threads", KERNEL_MAX_OPERANDS,
+                                          few_threads_run};
+
+static void test_the_suite_reached_every_kernel(UNUSED void **state)
+{
+    for (unsigned kernel = 0; kernel_name(kernel); kernel++)
+        if (!launched[kernel])
+            fail_msg("no job ran %s", kernel_name(kernel));
+    assert_false(kernel_emulate("colld_unknown", 1, 1, &(struct gpu_job){0}));
+}
+
+static void test_nothing_outside_is_read(UNUSED void **state)
+{
+    fences_check(&grid);
+}
+
+static const char *kernel_for(uint32_t inputs, size_t input_shift, size_t output_shift)
+{
+    _Alignas(16) static char memory[64];
+    const void *sources[KERNEL_MAX_OPERANDS];
+    for (uint32_t i = 0; i < inputs; i++)
+        sources[i] = memory + input_shift;
+    struct kernel_launch launch;
+    kernel_launch_prepare(&launch,
+                          &(struct reduce_job){.inputs = sources,
+                                               .outputs = (void *[]){memory + output_shift},
+                                               .input_count = inputs,
+                                               .output_count = 1,
+                                               .count = 1,
+                                               .dtype = COLL_FLOAT32});
+    return kernel_name(launch.kernel);
+}
+
+static void test_alignable_sums_get_the_fast_kernels(UNUSED void **state)
+{
+    assert_string_equal(kernel_for(1, 0, 3), "colld_copy");
+    assert_string_equal(kernel_for(2, 0, 16), "colld_sum2_float32");
+    assert_string_equal(kernel_for(8, 4, 20), "colld_sum8_float32");
+    assert_string_equal(kernel_for(9, 0, 0), "colld_fold_float32");
+    assert_string_equal(kernel_for(2, 4, 8), "colld_fold_float32");
+    assert_string_equal(kernel_for(2, 1, 1), "colld_fold_float32");
+}
+
+/* One thread takes the first pack and the one after element 2^32; the rest is never touched. */
+static void test_counts_have_64_bits(UNUSED void **state)
+{
+    size_t far = (size_t)1 << 32;
+    size_t bytes = (far + 8) * sizeof(uint16_t);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    uint16_t *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (data == MAP_FAILED)
+        skip();
+    struct reduce_job job = {.inputs = (const void *[]){data, data},
+                             .outputs = (void *[]){data},
+                             .input_count = 2,
+                             .output_count = 1,
+                             .count = far + 8,
+                             .dtype = COLL_BFLOAT16};
+    data[far + 7] = (uint16_t)reference_encode(3, COLL_BFLOAT16);
+    strided_run(&job, 1, far / 8);
+    job.op = COLL_PROD;
+    strided_run(&job, 1, far / 8);
+    assert_true(reference_decode(data[far + 7], COLL_BFLOAT16) == 36);
+
+    struct kernel_launch launch;
+    job.count = (size_t)1 << 45;
+    kernel_launch_prepare(&launch, &job);
+    assert_in_range((uint64_t)launch.blocks * launch.threads, 1 << 20, UINT32_MAX);
+    munmap(data, bytes);
+}
+
+/* ptxas fuses arithmetic that names no rounding, and a local array means a spilled parameter. */
+static void test_ptx_keeps_the_contract(UNUSED void **state)
+{
+    static const char *const banned[] = {".ftz",    ".approx", "fma.",    "mad.rn",  "div.full",
+                                         "add.f32", "mul.f32", "add.f64", "mul.f64", ".local"};
+    const char *ptx = kernel_image("ptx");
+    assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
+    if (!ptx)
+        skip();
+    for (size_t i = 0; i < ARRAY_SIZE(banned); i++)
+        if (strstr(ptx, banned[i]))
+            fail_msg("the PTX contains %s", banned[i]);
+    for (unsigned kernel = 0; kernel_name(kernel); kernel++) {
+        char parameter[96];
+        snprintf(parameter, sizeof parameter, "%s_param_0[%zu]", kernel_name(kernel),
+                 sizeof(struct gpu_job));
+        assert_non_null(strstr(ptx, parameter));
+    }
+}
+
+/* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */
+struct descriptor {
+    uint32_t shared_bytes, private_bytes, argument_bytes;
+    uint32_t unused[9];
+    uint32_t resources; /* COMPUTE_PGM_RSRC1 */
+};
+
+static const struct descriptor *descriptor_find(const char *image, const char *kernel)
+{
+    char name[96];
+    snprintf(name, sizeof name, "%s.kd", kernel);
+    const Elf64_Ehdr *header = (const void *)image;
+    const Elf64_Shdr *sections = (const void *)(image + header->e_shoff);
+    for (const Elf64_Shdr *table = sections; table < sections + header->e_shnum; table++) {
+        const Elf64_Sym *symbols = (const void *)(image + table->sh_offset);
+        for (size_t i = 0; table->sh_type == SHT_DYNSYM && i < table->sh_size / sizeof *symbols;
+             i++) {
+            const Elf64_Shdr *home = &sections[symbols[i].st_shndx];
+            if (strcmp(image + sections[table->sh_link].sh_offset + symbols[i].st_name, name) == 0)
+                return (const void *)(image + home->sh_offset + symbols[i].st_value -
+                                      home->sh_addr);
+        }
+    }
+    return NULL;
+}
+
+static void code_object_check(const char *image)
+{
+    assert_non_null(image);
+    assert_memory_equal(image, ELFMAG, SELFMAG);
+    for (unsigned kernel = 0; kernel_name(kernel); kernel++) {
+        const struct descriptor *descriptor = descriptor_find(image, kernel_name(kernel));
+        assert_non_null(descriptor);
+        assert_int_equal(descriptor->argument_bytes, sizeof(struct gpu_job));
+        assert_true(descriptor->private_bytes < sizeof(struct gpu_job)); /* it was not copied */
+        /* Round to nearest even, and keep subnormals, at every precision. */
+        assert_int_equal(descriptor->resources >> 12 & 0xff, 0xf0);
+    }
+}
+
+static void test_code_objects_keep_the_contract(UNUSED void **state)
+{
+    assert_null(kernel_image("gfx1"));
+    char architectures[] = GPU_ARCHITECTURES;
+    char *rest = strstr(architectures, "gfx");
+    if (!rest)
+        skip();
+    while (rest)
+        code_object_check(kernel_image(strsep(&rest, " ")));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_the_suite_reached_every_kernel),
+        cmocka_unit_test(test_nothing_outside_is_read),
+        cmocka_unit_test(test_alignable_sums_get_the_fast_kernels),
+        cmocka_unit_test(test_counts_have_64_bits),
+        cmocka_unit_test(test_ptx_keeps_the_contract),
+        cmocka_unit_test(test_code_objects_keep_the_contract),
+    };
+    int failures = suite_run(&grid);
+    failures += suite_run_jobs(&few_threads);
+    failures += cmocka_run_group_tests_name("launches", tests, NULL, NULL);
+    return failures != 0;
+}
