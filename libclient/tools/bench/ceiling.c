@@ -1,24 +1,33 @@
 #include "libclient/tools/bench/ceiling.h"
 
 #define COPY_BYTES (256 * MIB) /* several times any GPU's cache */
-#define COPIES 20
-#define SAMPLES 7
+#define BATCH_TIME (20 * MILLISECOND)
+#define SAMPLES 5
+
+static bool copies_time(const struct buffer *buffer, uint64_t copies, double *nanoseconds_each)
+{
+    const struct rank *rank = buffer->rank;
+    uint64_t start = clock_now();
+    int error = 0;
+    for (uint64_t i = 0; i < copies && !error; i++)
+        error = rank->gpu->stream_copy(rank->stream, buffer->data + COPY_BYTES, buffer->data,
+                                       COPY_BYTES);
+    bool copied = rank_check_gpu(rank, error, "copy") && rank_synchronize(rank);
+    *nanoseconds_each = (double)(clock_now() - start) / (double)copies;
+    return copied;
+}
 
 static bool copy_rate_measure(const struct rank *rank, double *rate)
 {
     CLEANUP(buffer_release) struct buffer buffer = {0};
-    if (!buffer_alloc(&buffer, rank, MEMORY_GPU, 2 * COPY_BYTES))
+    double estimate, samples[SAMPLES];
+    if (!buffer_alloc(&buffer, rank, MEMORY_GPU, 2 * COPY_BYTES) ||
+        !copies_time(&buffer, 1, &estimate))
         return false;
-    double samples[SAMPLES];
-    for (size_t sample = 0; sample < SAMPLES; sample++) {
-        uint64_t start = clock_now();
-        int error = 0;
-        for (int i = 0; i < COPIES && !error; i++)
-            error = rank->gpu->stream_copy(rank->stream, buffer.data + COPY_BYTES, buffer.data,
-                                           COPY_BYTES);
-        if (!rank_check_gpu(rank, error, "copy") || !rank_synchronize(rank))
+    for (size_t i = 0; i < SAMPLES; i++) {
+        if (!copies_time(&buffer, 1 + (uint64_t)(BATCH_TIME / estimate), &samples[i]))
             return false;
-        samples[sample] = (double)(clock_now() - start) / COPIES;
+        estimate = samples[i];
     }
     struct measurement nanoseconds;
     measurement_summarize(&nanoseconds, samples, SAMPLES);

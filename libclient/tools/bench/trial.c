@@ -188,21 +188,22 @@ static bool trial_run_blocking(void *context, uint64_t calls)
     return rank_check(trial->rank, status);
 }
 
-static bool trial_capture(struct trial *trial)
-{
-    const struct rank *rank = trial->rank;
-    if (!rank_check_gpu(rank, rank->gpu->capture_begin(rank->stream), "start a capture"))
-        return false;
-    bool captured = trial_enqueue(trial);
-    int error = rank->gpu->capture_end(rank->stream, &trial->graph);
-    return captured && rank_check_gpu(rank, error, "end the capture");
-}
-
 static void trial_drop_graph(struct trial *trial)
 {
     if (trial->graph)
         trial->rank->gpu->graph_destroy(trial->graph);
     trial->graph = NULL;
+}
+
+static bool trial_capture(struct trial *trial)
+{
+    const struct rank *rank = trial->rank;
+    trial_drop_graph(trial);
+    if (!rank_check_gpu(rank, rank->gpu->capture_begin(rank->stream), "start a capture"))
+        return false;
+    bool captured = trial_enqueue(trial);
+    int error = rank->gpu->capture_end(rank->stream, &trial->graph);
+    return captured && rank_check_gpu(rank, error, "end the capture");
 }
 
 static bool trial_barrier(void *context)
@@ -271,7 +272,6 @@ bool trial_measure(struct trial *trial, struct measurement *measurement)
     trial_lay_out(trial);
     trial->operation.send = trial->send.buffer->data + trial->send.offset;
     trial->operation.recv = trial->recv.buffer->data + trial->recv.offset;
-    trial_drop_graph(trial);
     if (on_stream && trial->options->graph && !trial_capture(trial))
         return false;
     struct subject subject = {.context = trial,
