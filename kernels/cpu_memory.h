@@ -65,7 +65,7 @@ INLINE void packs_stream(char *address, const vector *packs, size_t count)
         } split = {packs[p]};
         UNROLLED
         for (size_t i = 0; i < VECTOR_BYTES / 16; i++)
-            _mm_stream_si128((__m128i *)(void *)(address + p * VECTOR_BYTES) + i, split.pieces[i]);
+            _mm_stream_si128((void *)(address + p * VECTOR_BYTES + 16 * i), split.pieces[i]);
 #else
         memcpy(address + p * VECTOR_BYTES, &packs[p], VECTOR_BYTES);
 #endif

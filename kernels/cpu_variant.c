@@ -52,6 +52,12 @@ INLINE void range_sum(enum format format, struct fold fold, size_t first, size_t
     }
 }
 
+/* The rarer formats are not worth that much code. */
+INLINE bool format_has_short_sums(enum format format)
+{
+    return format != FORMAT_INT16 && format_size(format) > 1;
+}
+
 struct tile {
     struct parts packs[MAX_TILE_PACKS];
 };
@@ -164,7 +170,7 @@ INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size
     }                                                                                              \
     static void sum_##name(const struct reduce_job *job, size_t first, size_t end)                 \
     {                                                                                              \
-        if (format == FORMAT_INT16 || format_size(format) == 1)                                    \
+        if (!format_has_short_sums(format))                                                        \
             fold_##name(job, first, end);                                                          \
         else                                                                                       \
             range_sum(format, job_fold(job), first, end);                                          \

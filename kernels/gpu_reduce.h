@@ -66,13 +66,19 @@ INLINE void pack_sum(enum format format, unsigned max_inputs, const struct gpu_j
     const struct recipe *recipe = &job->recipe;
     vector packs[8] = {{0}};
     UNROLLED
-    for (unsigned i = 0; i < max_inputs && (i < 2 || i < recipe->input_count); i++)
+    for (unsigned i = 0; i < max_inputs; i++) {
+        if (i >= 2 && i >= recipe->input_count)
+            break;
         packs[i] = aligned_load((const char *)job->inputs[i] + offset);
+    }
 
     struct parts sum = pack_widen(format, packs[0]);
     UNROLLED
-    for (unsigned i = 1; i < max_inputs && (i < 2 || i < recipe->input_count); i++)
+    for (unsigned i = 1; i < max_inputs; i++) {
+        if (i >= 2 && i >= recipe->input_count)
+            break;
         sum = parts_add(format, sum, pack_widen(format, packs[i]));
+    }
     if (recipe->divisor)
         sum = parts_divide(format, recipe, sum);
 

@@ -57,13 +57,13 @@ static void element_set(void *data, size_t index, coll_dtype dtype, uint64_t bit
 
 static int layout_bias(const struct layout *layout)
 {
-    return (1 << (layout->exponent_bits - 1)) - 1;
+    return (int)(low_bits(layout->exponent_bits) / 2);
 }
 
 static double narrow_magnitude(uint64_t bits, const struct layout *layout)
 {
-    uint64_t fraction = bits & low_bits(layout->fraction_bits);
     uint64_t exponent = bits >> layout->fraction_bits & low_bits(layout->exponent_bits);
+    uint64_t fraction = bits & low_bits(layout->fraction_bits);
     if (exponent == low_bits(layout->exponent_bits)) {
         if (layout->has_infinity)
             return fraction ? NAN : INFINITY;

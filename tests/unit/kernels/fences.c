@@ -25,8 +25,7 @@ static void page_check(const struct runner *runner, struct reduce_job job, char 
 void fences_check(const struct runner *runner)
 {
     static const size_t counts[] = {1, 3, 4, 7, 16, 31, 67, 255};
-    if (!runner->run)
-        skip();
+    skip_unless(runner->run);
     size_t size = (size_t)sysconf(_SC_PAGESIZE);
     char *pages = mmap(NULL, 3 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     assert_true(pages != MAP_FAILED);

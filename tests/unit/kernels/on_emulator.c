@@ -93,8 +93,7 @@ static void test_counts_have_64_bits(UNUSED void **state)
     size_t bytes = (far + 8) * sizeof(uint16_t);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     uint16_t *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (data == MAP_FAILED)
-        skip();
+    skip_unless(data != MAP_FAILED);
     struct reduce_job job = {.inputs = (const void *[]){data, data},
                              .outputs = (void *[]){data},
                              .input_count = 2,
@@ -121,8 +120,7 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
                                          "add.f32", "mul.f32", "add.f64", "mul.f64", ".local"};
     const char *ptx = kernel_image("ptx");
     assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
-    if (!ptx)
-        skip();
+    skip_unless(ptx);
     for (size_t i = 0; i < ARRAY_SIZE(banned); i++)
         if (strstr(ptx, banned[i]))
             fail_msg("the PTX contains %s", banned[i]);
@@ -179,8 +177,7 @@ static void test_code_objects_keep_the_contract(UNUSED void **state)
     assert_null(kernel_image("gfx1"));
     char architectures[] = GPU_ARCHITECTURES;
     char *rest = strstr(architectures, "gfx");
-    if (!rest)
-        skip();
+    skip_unless(rest);
     while (rest)
         code_object_check(kernel_image(strsep(&rest, " ")));
 }

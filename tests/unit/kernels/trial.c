@@ -73,8 +73,7 @@ static unsigned long long element_bits(const void *data, size_t index, coll_dtyp
 const void *trial_run(const struct runner *runner, const struct reduce_job *job,
                       struct placement placement)
 {
-    if (!runner->run)
-        skip();
+    skip_unless(runner->run);
     arena_fill(&actual, job, placement);
     arena_fill(&expected, job, placement);
     runner->run(&actual.job, actual.bytes, actual.used);

@@ -8,6 +8,15 @@
 
 #include <cmocka.h>
 
+/* skip() does not return, but CMocka does not tell the analyser. */
+#define skip_unless(condition)                                                                     \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            skip();                                                                                \
+            abort();                                                                               \
+        }                                                                                          \
+    } while (0)
+
 #define ARENA_ALIGNMENT 256
 #define ARENA_BYTES (8 * MIB)
 
