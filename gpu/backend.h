@@ -7,6 +7,8 @@ struct gpu_backend {
     const struct gpu_driver *driver;
     const char *title;            /* "CUDA driver" */
     const char *const *libraries; /* best first, up to a NULL */
+    /* Says why loading the library would be in vain. May be NULL. */
+    coll_status (*probe)(struct fault *fault);
     /* Looks the functions up and calls none. One that is missing fails as not supported. */
     void (*bind)(void *library);
     /* Whether anyone in this process has initialized the library. Cheap, and does not do so. */
@@ -15,4 +17,4 @@ struct gpu_backend {
     coll_status (*start)(struct fault *fault);
 };
 
-extern const struct gpu_backend gpu_cuda_backend;
+extern const struct gpu_backend gpu_cuda_backend, gpu_hip_backend;

@@ -144,6 +144,11 @@ static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
     return CALL(stream_copy, to, (void *)from, bytes, stream);
 }
 
+static int stream_write32(void *stream, void *mapped, uint32_t value)
+{
+    return CALL(stream_write32, stream, mapped, value, 0);
+}
+
 static int stream_wait64(void *stream, void *mapped, uint64_t at_least)
 {
     return CALL(stream_wait64, stream, mapped, at_least, API_WAIT_AT_LEAST);
@@ -168,6 +173,7 @@ static struct gpu_driver driver = {
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .stream_copy = stream_copy,
+    .stream_write32 = stream_write32,
     .stream_wait64 = stream_wait64,
     .module_function = module_function,
     SHARED_ENTRIES,

@@ -10,6 +10,7 @@
 
 static const struct gpu_backend *const backends[GPU_VENDOR_COUNT] = {
     [GPU_CUDA] = &gpu_cuda_backend,
+    [GPU_HIP] = &gpu_hip_backend,
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* over bind() and start() */
@@ -37,6 +38,16 @@ static bool backend_open(enum gpu_vendor vendor, int flags, struct fault *fault)
     return atomic_load(&bound[vendor]);
 }
 
+static coll_status backend_load(enum gpu_vendor vendor, struct fault *fault)
+{
+    coll_status status = backends[vendor]->probe ? backends[vendor]->probe(fault) : COLL_OK;
+    struct fault missing = {0};
+    if (status || backend_open(vendor, 0, &missing))
+        return status;
+    *fault = missing;
+    return COLL_ERR_DEVICE;
+}
+
 static coll_status backend_start(enum gpu_vendor vendor, struct fault *fault)
 {
     pthread_mutex_lock(&lock);
@@ -47,16 +58,9 @@ static coll_status backend_start(enum gpu_vendor vendor, struct fault *fault)
 
 const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct fault *fault)
 {
-    if (!backends[vendor]) {
-        fault_format(fault, COLL_ERR_DEVICE, "this build has no HIP back end");
-        return NULL;
-    }
     /* The application's own copy comes first: its pointers and streams mean nothing to another. */
-    struct fault missing = {0};
-    if (!backend_open(vendor, RTLD_NOLOAD, NULL) && !backend_open(vendor, 0, &missing)) {
-        *fault = missing;
+    if (!backend_open(vendor, RTLD_NOLOAD, NULL) && backend_load(vendor, fault))
         return NULL;
-    }
     return backend_start(vendor, fault) ? NULL : backends[vendor]->driver;
 }
 
@@ -81,8 +85,7 @@ static void backends_notice(void)
     if (loads == atomic_load(&loads_seen))
         return;
     for (int vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++)
-        if (backends[vendor])
-            backend_open(vendor, RTLD_NOLOAD, NULL);
+        backend_open(vendor, RTLD_NOLOAD, NULL);
     atomic_store(&loads_seen, loads);
 }
 

@@ -35,10 +35,12 @@ struct gpu_pointer {
     enum gpu_memory memory;
     /* The rest is set for managed and device memory. */
     int device;
-    char *base; /* the allocation; where ranges are mapped side by side, the whole reservation */
+    /* The allocation. Where ranges are mapped side by side, CUDA gives the whole reservation, and
+     * HIP the one range. */
+    char *base;
     size_t bytes;
     uint64_t id;     /* never repeats in a process, unlike the address */
-    bool exportable; /* ipc_export() takes it */
+    bool exportable; /* ipc_export() takes it; on HIP, it may still refuse */
 };
 
 /* What enter() replaced. */
@@ -83,9 +85,10 @@ struct gpu_driver {
     int (*stream_destroy)(void *stream);
     int (*stream_query)(void *stream);
     int (*stream_synchronize)(void *stream);
-    int (*stream_device)(void *stream, int *device); /* works while it captures */
+    /* Works while it captures. A default stream's is the current device, and fails without one. */
+    int (*stream_device)(void *stream, int *device);
     int (*stream_copy)(void *stream, void *to, const void *from, size_t bytes); /* any to any */
-    /* Writes after all earlier work on the stream is visible. */
+    /* Writes after all earlier work on the stream is visible. HIP cannot capture these two. */
     int (*stream_write32)(void *stream, void *mapped, uint32_t value);
     int (*stream_wait64)(void *stream, void *mapped, uint64_t at_least); /* both below 2^63 */
     int (*stream_wait_event)(void *stream, void *event);
@@ -97,7 +100,10 @@ struct gpu_driver {
 
     /* *id is 0 unless the stream captures, and then unique in the process. */
     int (*capture_describe)(void *stream, uint64_t *id, void **graph);
-    /* Calls released, on a driver thread, once the graph and all made from it are gone. */
+    /*
+     * Calls released, on any thread, once the graph and all made from it are gone; never, if this
+     * fails. It must not call the driver or block.
+     */
     int (*graph_on_release)(void *graph, void (*released)(void *), void *argument);
     int (*capture_begin)(void *stream);
     int (*capture_end)(void *stream, void **executable); /* ends and instantiates */

@@ -155,11 +155,6 @@ static bool stream_is_default(const void *stream)
     return (uintptr_t)stream <= API_STREAM_PER_THREAD;
 }
 
-static int stream_write32(void *stream, void *mapped, uint32_t value)
-{
-    return CALL(stream_write32, stream, mapped, value, 0);
-}
-
 static int stream_wait_event(void *stream, void *event)
 {
     return CALL(stream_wait_event, stream, event, 0);
@@ -287,9 +282,9 @@ static int launch(void *function, unsigned blocks, unsigned threads, void *argum
     .host_unregister = host_unregister, .ipc_export = ipc_export, .ipc_open = ipc_open,            \
     .ipc_close = ipc_close, .stream_create = stream_create, .stream_destroy = stream_destroy,      \
     .stream_query = stream_query, .stream_synchronize = stream_synchronize,                        \
-    .stream_write32 = stream_write32, .stream_wait_event = stream_wait_event,                      \
-    .event_create = event_create, .event_destroy = event_destroy, .event_record = event_record,    \
-    .event_query = event_query, .capture_describe = capture_describe,                              \
-    .graph_on_release = graph_on_release, .capture_begin = capture_begin,                          \
-    .capture_end = capture_end, .graph_launch = graph_launch, .graph_destroy = graph_destroy,      \
-    .module_load = module_load, .module_unload = module_unload, .launch = launch
+    .stream_wait_event = stream_wait_event, .event_create = event_create,                          \
+    .event_destroy = event_destroy, .event_record = event_record, .event_query = event_query,      \
+    .capture_describe = capture_describe, .graph_on_release = graph_on_release,                    \
+    .capture_begin = capture_begin, .capture_end = capture_end, .graph_launch = graph_launch,      \
+    .graph_destroy = graph_destroy, .module_load = module_load, .module_unload = module_unload,    \
+    .launch = launch

@@ -48,3 +48,7 @@ if(COLLD_CUDA_HEADERS)
   endif()
 endif()
 colld_check_declarations(cuda "${cuda_headers}" "no cuda.h of CUDA 12.4 or later was found")
+
+find_path(COLLD_HIP_HEADERS hip/hip_runtime_api.h PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include)
+colld_check_declarations(hip "${COLLD_HIP_HEADERS}" "no HIP headers were found (libamdhip64-dev)")
+colld_test(hip-runtime SOURCES test_hip_runtime.c LIBRARIES colld_gpu LABEL unit)

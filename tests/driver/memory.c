@@ -97,16 +97,16 @@ static int memory_alloc(enum region_kind kind, size_t bytes, void **address)
     if (!bytes)
         return API_INVALID_VALUE;
     bool host = kind == REGION_MANAGED || kind == REGION_PINNED;
-    CLEANUP(close_fd) int fd = host ? -1 : physical_create(context_current()->device, bytes);
+    int fd = host ? -1 : physical_create(context_current()->device, bytes);
     struct region *region = host || fd >= 0 ? region_create(kind, bytes, 0) : NULL;
     if (!region || !region_back(region, fd)) {
         region_destroy(region);
+        close_fd(&fd);
         return API_OUT_OF_MEMORY;
     }
     if (host)
         memset(region->backing, POISON, bytes);
     region->fd = fd;
-    fd = -1;
     *address = region->address;
     return 0;
 }

@@ -13,10 +13,10 @@
 #include <pthread.h>
 
 #pragma GCC visibility push(default)
-#define X(member, symbol) __typeof__(*((struct cuda_api *)0)->member) symbol;
+#define X(member, symbol) __typeof__ (*((struct cuda_api *)0)->member)(symbol);
 CUDA_SYMBOLS(X)
 #undef X
-#define X(member, symbol) __typeof__(*((struct cuda_extra *)0)->member) symbol;
+#define X(member, symbol) __typeof__ (*((struct cuda_extra *)0)->member)(symbol);
 CUDA_EXTRA_SYMBOLS(X)
 #undef X
 #pragma GCC visibility pop

@@ -1,0 +1,248 @@
+/*
+ * The driver table on AMD's HIP runtime. It follows HIP's headers and source, and has not run on an
+ * AMD GPU.
+ */
+#include "gpu/backend.h"
+#include "gpu/hip_api.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+static struct hip_api api;
+static struct gpu_driver driver;
+#define IS_ROCM5 (driver.version < HIP_RELEASE(6, 0))
+#define VENDOR_LAUNCH_END HIP_LAUNCH_END
+#define VENDOR_IPC_FLAGS (IS_ROCM5 ? HIP5_IPC_LAZY_PEER_ACCESS : HIP6_IPC_LAZY_PEER_ACCESS)
+#include "gpu/shared.h"
+
+static void *runtime;
+static int (*hsa_system_info)(int attribute, void *value);
+
+static const char *error_name(int error)
+{
+    return api.error_name ? api.error_name(error) : "an unknown HIP error";
+}
+
+static int device_describe(int device, struct gpu_info *info)
+{
+    _Alignas(8) char properties[HIP6_PROPERTIES_BYTES] = {0};
+    int error = device_describe_shared(device, info);
+    if (!error)
+        error = CALL(device_properties, properties, device);
+    /* Such as "gfx90a:sramecc+:xnack-". The kernels are built for any setting of the features. */
+    const char *name =
+        properties + (IS_ROCM5 ? HIP5_ARCHITECTURE_OFFSET : HIP6_ARCHITECTURE_OFFSET);
+    snprintf(info->architecture, sizeof info->architecture, "%.*s", (int)strcspn(name, ":"), name);
+
+    /* A UUID is the card's serial number as text. Cards that have none all say "XX". */
+    if (memcmp(info->uuid, "XX", 3) == 0)
+        memcpy(info->uuid, info->pci_address, GPU_UUID_BYTES);
+    info->concurrent = true; /* The hardware schedules the queues of all processes together. */
+    return error;
+}
+
+/* Every thread has one, which starts as device 0. */
+static int device_current(void)
+{
+    int device = -1;
+    return CALL(device_get, &device) ? -1 : device;
+}
+
+/* In a scope, device is -1 if it was left as it was. */
+static void device_restore(const struct gpu_scope *scope)
+{
+    if (scope->device >= 0)
+        (void)CALL(device_set, scope->device);
+}
+
+static int enter(int device, struct gpu_scope *scope)
+{
+    int current = device_current();
+    bool stays = device >= 0 && device == current;
+    *scope = (struct gpu_scope){.device = stays ? -1 : current};
+    int error = stays ? 0 : CALL(device_set, device);
+    if (!error)
+        error = capture_mode_relax(scope);
+    if (error)
+        device_restore(scope);
+    return error;
+}
+
+static void leave(const struct gpu_scope *scope)
+{
+    capture_mode_restore(scope);
+    device_restore(scope);
+}
+
+/* The range is asked for apart, because its attribute cuts the size to 32 bits. */
+static void allocation_describe(const void *pointer, struct gpu_pointer *found)
+{
+    static _Atomic uint64_t last_made_up = (uint64_t)1 << 63;
+    void *base = NULL;
+    if (CALL(memory_range, &base, &found->bytes, (void *)pointer)) {
+        if (api.error_clear)
+            api.error_clear(); /* or the application would take the error for its own */
+        base = (void *)pointer;
+        found->bytes = UINTPTR_MAX - (uintptr_t)pointer;
+        found->exportable = false;
+    }
+    found->base = base;
+    if (!found->id) { /* Without one, nobody could tell that an import is stale. */
+        found->id = ++last_made_up;
+        found->exportable = false;
+    }
+}
+
+static void pointer_describe(const void *pointer, struct gpu_pointer *description)
+{
+    /* HIP writes values of several widths, and skips the attributes that it does not know. */
+    uint64_t managed = 0;
+    uint64_t exportable = 1;
+    unsigned type = 0;
+    struct gpu_pointer found = {.device = -1};
+    api_pointer_attribute attributes[] = {HIP_POINTER_MEMORY_TYPE, HIP_POINTER_IS_MANAGED,
+                                          HIP_POINTER_IS_EXPORTABLE, HIP_POINTER_DEVICE,
+                                          HIP_POINTER_BUFFER_ID};
+    void *values[] = {&type, &managed, &exportable, &found.device, &found.id};
+
+    *description = (struct gpu_pointer){.memory = GPU_MEMORY_UNKNOWN, .device = -1};
+    if (!pointer ||
+        CALL(pointer_attributes, ARRAY_SIZE(attributes), attributes, values, (void *)pointer))
+        return;
+    if (managed || type == (IS_ROCM5 ? HIP5_MEMORY_DEVICE : HIP6_MEMORY_DEVICE)) {
+        found.memory = managed ? GPU_MEMORY_MANAGED : GPU_MEMORY_DEVICE;
+        found.exportable = exportable && !managed;
+        allocation_describe(pointer, &found);
+        *description = found;
+    } else if (found.device >= 0) { /* ROCm 5 gives pinned and plain memory the same type. */
+        description->memory = GPU_MEMORY_PINNED;
+    }
+}
+
+static int stream_device(void *stream, int *device)
+{
+    if (stream_is_default(stream))
+        return CALL(device_get, device);
+    if (!api.stream_device)
+        return API_NOT_SUPPORTED;
+    *device = api.stream_device(stream);
+    return *device < 0 ? API_INVALID_VALUE : 0;
+}
+
+static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
+{
+    return CALL(stream_copy, to, from, bytes, HIP_COPY_ANY, stream);
+}
+
+/* HIP does not capture stream flags. It would run them at once, and leave them out of the graph. */
+static int stream_takes_flags(void *stream)
+{
+    uint64_t capture = 0;
+    int error = stream ? capture_describe(stream, &capture, NULL) : 0;
+    return capture ? API_NOT_SUPPORTED : error;
+}
+
+static int stream_write32(void *stream, void *mapped, uint32_t value)
+{
+    int error = stream_takes_flags(stream);
+    return error ? error : CALL(stream_write32, stream, mapped, value, 0);
+}
+
+static int stream_wait64(void *stream, void *mapped, uint64_t at_least)
+{
+    int error = stream_takes_flags(stream);
+    return error ? error
+                 : CALL(stream_wait64, stream, mapped, at_least, API_WAIT_AT_LEAST, UINT64_MAX);
+}
+
+/* HIP loads all of a module's functions with it. */
+static int module_function(void *module, const char *name, void **function)
+{
+    return CALL(module_function, function, module, name);
+}
+
+static struct gpu_driver driver = {
+    .vendor = GPU_HIP,
+    .name = "hip",
+    .error_name = error_name,
+    .device_describe = device_describe,
+    .device_current = device_current,
+    .enter = enter,
+    .leave = leave,
+    .pointer_describe = pointer_describe,
+    .stream_device = stream_device,
+    .stream_copy = stream_copy,
+    .stream_write32 = stream_write32,
+    .stream_wait64 = stream_wait64,
+    .module_function = module_function,
+    SHARED_ENTRIES,
+};
+
+/* The runtime takes about 50 MB even where it finds no GPU. The second file is WSL's. */
+static coll_status backend_probe(struct fault *fault)
+{
+    if (access("/dev/kfd", F_OK) && access("/dev/dxg", F_OK))
+        return fault_set(fault, COLL_ERR_DEVICE, "there is no AMD GPU driver: /dev/kfd is missing");
+    return COLL_OK;
+}
+
+static void backend_bind(void *library)
+{
+    HIP_SYMBOLS(BIND)
+    runtime = library;
+    hsa_system_info = (__typeof__(hsa_system_info))dlsym(library, "hsa_system_get_info");
+}
+
+/*
+ * Any HIP call starts the runtime, so the question goes to the HSA library beneath it. Where there
+ * is none, starting HIP needlessly is better than taking its memory for the host's.
+ */
+static bool backend_started(void)
+{
+    uint16_t hsa_major_version = 0;
+    int count = 0;
+    if (hsa_system_info && hsa_system_info(0, &hsa_major_version))
+        return false;
+    return !device_count(&count) && count > 0;
+}
+
+/* Asking for the version starts the runtime too, so this cannot be part of backend_bind(). */
+static void release_adopt(void *library)
+{
+    if (driver.version || CALL(version, &driver.version) || IS_ROCM5)
+        return;
+    HIP6_SYMBOLS(BIND)
+    /* Until then an executable graph does not hold its user objects, which would go too early. */
+    if (driver.version < HIP_RELEASE(6, 2))
+        api.object_create = NULL;
+}
+
+static coll_status backend_start(struct fault *fault)
+{
+    int error = CALL(init, 0);
+    release_adopt(runtime);
+    int count = 0;
+    if (!error)
+        error = device_count(&count);
+    if (error == API_NO_DEVICE || error == API_INVALID_DEVICE || (!error && !count))
+        return fault_set(fault, COLL_ERR_DEVICE, "the HIP runtime finds no GPU");
+    if (error)
+        return gpu_fault(fault, &driver, error, "initialize the HIP runtime");
+    if (driver.version < HIP_RELEASE(5, 2) || driver.version >= HIP_RELEASE(8, 0))
+        return fault_set(fault, COLL_ERR_DEVICE,
+                         "the HIP runtime is version %d.%d, but colld knows only 5.2 to 7",
+                         driver.version / HIP_RELEASE(1, 0),
+                         driver.version / HIP_RELEASE(0, 1) % 100);
+    return COLL_OK;
+}
+
+const struct gpu_backend gpu_hip_backend = {
+    .driver = &driver,
+    .title = "HIP runtime",
+    .libraries = (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
+                                       "libamdhip64.so", NULL},
+    .probe = backend_probe,
+    .bind = backend_bind,
+    .started = backend_started,
+    .start = backend_start,
+};
