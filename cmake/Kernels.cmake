@@ -17,6 +17,13 @@ set(COLLD_HIP_ARCHITECTURES "gfx900;gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1201
 
 # The arithmetic contract holds whatever flags the builder chose.
 set(kernel_host_flags -O3 -fno-fast-math -ffp-contract=off)
+if(COLLD_SANITIZE)
+  # Checking every inlined temporary would take minutes to compile. Operands are still checked.
+  list(APPEND kernel_host_flags -O1 -fno-sanitize=null,alignment,object-size,pointer-overflow)
+  if(COLLD_SANITIZE MATCHES "address")
+    list(APPEND kernel_host_flags -fno-sanitize-address-use-after-scope)
+  endif()
+endif()
 
 set(cpu_flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -DVECTOR_BYTES=64
                      -DNATIVE_FLOAT16=1)

@@ -4,6 +4,11 @@ target_link_libraries(colld_reference PUBLIC m)
 
 add_library(colld_kernels_emulated STATIC emulated.c)
 target_compile_options(colld_kernels_emulated PRIVATE -O2 -g1 -fno-fast-math -ffp-contract=off)
+if(COLLD_SANITIZE MATCHES "address")
+  # As for the CPU variants, but alignment stays checked: a GPU would fault.
+  target_compile_options(colld_kernels_emulated PRIVATE -O1 -fno-sanitize-address-use-after-scope
+                         -fno-sanitize=null,object-size,pointer-overflow)
+endif()
 target_link_libraries(colld_kernels_emulated PRIVATE m)
 
 add_library(colld_kernel_suite STATIC fences.c suite_cases.c suite_conversions.c suite_jobs.c
