@@ -6,7 +6,7 @@
  * which some providers write and others do not. So its operations live until the queue has been
  * seen empty. fi_shutdown() is never used, since tcp's blocks while the other side does not read.
  *
- * Run with the tcp and sockets providers only; verbs has never been tried on hardware.
+ * Tested with the tcp provider. It has never run with verbs or on RDMA hardware.
  */
 #include "daemon/net/connected.h"
 

@@ -3,7 +3,7 @@
 
 struct item *item_init(struct net_transfer *transfer, struct peer *peer, struct member *member)
 {
-    struct item *item = (struct item *)(void *)transfer->state;
+    struct item *item = (struct item *)transfer->state;
     *item = (struct item){.peer = peer, .member = member};
     list_init(&item->in_owner);
     list_init(&item->in_queue);

@@ -103,8 +103,8 @@ int net_fd(const struct net *net)
 static bool net_flush(struct net *net)
 {
     bool active = !list_empty(&net->busy_peers);
-    while (!list_empty(&net->busy_peers))
-        outbox_flush(list_first(&net->busy_peers, struct peer, in_busy));
+    for (struct peer *peer; (peer = list_first(&net->busy_peers, struct peer, in_busy));)
+        outbox_flush(peer);
     return active;
 }
 
@@ -125,8 +125,8 @@ static bool net_expire(struct net *net)
 
 static void net_report_losses(struct net *net)
 {
-    while (!list_empty(&net->losses)) {
-        struct net_channel *channel = list_first(&net->losses, struct net_channel, in_losses);
+    struct net_channel *channel = NULL;
+    while ((channel = list_first(&net->losses, struct net_channel, in_losses))) {
         char why[sizeof(channel->why)]; /* the callback may free the channel */
         memcpy(why, channel->why, sizeof(why));
         list_remove(&channel->in_losses);
@@ -144,8 +144,8 @@ static void net_report(struct net *net)
 {
     net_report_losses(net);
     const struct list *last = net->finished.previous;
-    for (bool more = !list_empty(&net->finished); more;) {
-        struct item *item = list_first(&net->finished, struct item, in_queue);
+    struct item *item = NULL;
+    for (bool more = true; more && (item = list_first(&net->finished, struct item, in_queue));) {
         struct net_transfer *transfer = item_transfer(item);
         more = &item->in_queue != last;
         list_remove(&item->in_queue);

@@ -61,9 +61,10 @@ const struct net_card *net_card(const struct net *net);
 const char *net_provider(const struct net *net);
 
 /*
- * All nodes pass the same id and cards, and open the channel before any posts on it. lost() runs at
- * most once: when a link that this channel still needs fails, or cannot be made. A node that closes
- * its end is not lost; transfers with it just stay pending.
+ * All nodes pass the same id and cards, and open the channel before any posts on it. An id is never
+ * used again, since frames of the old channel may be on their way. lost() runs at most once: when a
+ * link that this channel still needs fails, or cannot be made. A node that closes its end is not
+ * lost; transfers with it just stay pending.
  */
 coll_status net_channel_open(struct net *net, uint64_t id, const struct net_card *cards,
                              uint32_t node_count, uint32_t self,

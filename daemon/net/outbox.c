@@ -92,8 +92,8 @@ static void outbox_flush_frames(struct peer *peer)
 
 static void outbox_flush_writes(struct peer *peer)
 {
-    while (peer->state == PEER_UP && !list_empty(&peer->writes)) {
-        struct item *item = list_first(&peer->writes, struct item, in_queue);
+    struct item *item = NULL;
+    while (peer->state == PEER_UP && (item = list_first(&peer->writes, struct item, in_queue))) {
         struct net_transfer *transfer = item_transfer(item);
         int error = peer->net->link->write(peer->link, transfer->data, transfer->bytes,
                                            &item->target, item);

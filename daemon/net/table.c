@@ -9,7 +9,7 @@ static struct list *table_bucket(const struct table *table, uint64_t hash)
 
 static bool table_resize(struct table *table, size_t bucket_count)
 {
-    struct list *buckets = calloc(bucket_count, sizeof(*buckets));
+    struct list *buckets = reallocarray(NULL, bucket_count, sizeof(*buckets));
     if (!buckets)
         return false;
     for (size_t i = 0; i < bucket_count; i++)
@@ -39,10 +39,10 @@ void table_destroy(struct table *table)
 
 void table_insert(struct table *table, struct table_node *node, uint64_t hash)
 {
-    if (table->node_count++ == table->bucket_count)
-        table_resize(table, 2 * table->bucket_count);
     node->hash = hash;
     list_append(table_bucket(table, hash), &node->chain);
+    if (table->node_count++ == table->bucket_count)
+        table_resize(table, 2 * table->bucket_count);
 }
 
 void table_remove(struct table *table, struct table_node *node)

@@ -31,7 +31,7 @@ static inline void walk_bytes(struct walk *walk, void *field, size_t bytes)
         return;
     if (walk->input)
         memcpy(field, walk->input + at, bytes);
-    else
+    else if (walk->output)
         memcpy(walk->output + at, field, bytes);
 }
 
@@ -93,7 +93,7 @@ static void walk_data(struct walk *walk, struct frame *frame)
         return;
     if (walk->input)
         frame->data = walk->input + at;
-    else
+    else if (walk->output)
         memcpy(walk->output + at, frame->data, frame->bytes);
 }
 

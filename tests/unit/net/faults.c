@@ -31,6 +31,7 @@ static void child_run(int fd, bool leaves)
         last = send_to(ends[0], 0, label, NET_EAGER_BYTES);
     expect_delivered(last);
     if (leaves) {
+        nets[1]->limits.linger_time = 20 * SECOND; /* the parent may be slow to read */
         net_close(nets[1]);
         _exit(0);
     }

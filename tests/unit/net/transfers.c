@@ -121,10 +121,10 @@ static void equal_labels_meet_in_order(UNUSED void **state)
 }
 
 /* The other end stays pending and is not lost, and the link survives for another channel. */
-static void close_with_transfers_pending(bool closer_sends, bool polled)
+static void close_with_transfers_pending(uint64_t id, bool closer_sends, bool polled)
 {
-    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
-    struct end *closer = end_open(2, 2, 0), *stayer = end_open(2, 2, 1);
+    struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
+    struct end *closer = end_open(id + 1, 2, 0), *stayer = end_open(id + 1, 2, 1);
     expect_working(zero, one);
     struct parcel *gone[] = {(closer_sends ? send_to : receive_from)(closer, 1, 1, LARGE),
                              receive_from(closer, 1, 2, 8)};
@@ -152,8 +152,8 @@ static void close_with_transfers_pending(bool closer_sends, bool polled)
 
 static void either_side_may_close_first(UNUSED void **state)
 {
-    for (int i = 0; i < 4; i++)
-        close_with_transfers_pending(i & 1, i & 2);
+    for (uint64_t i = 0; i < 4; i++)
+        close_with_transfers_pending(2 * i, i & 1, i & 2);
 }
 
 static void closing_waits_for_writes_under_way(UNUSED void **state)
@@ -269,8 +269,9 @@ static void crossing_calls_leave_one_link(UNUSED void **state)
 static void ipv6_works(UNUSED void **state)
 {
     struct sockaddr_storage address = address_of("::1");
-    CLEANUP(close_fd) int fd = socket(AF_INET6, SOCK_STREAM, 0);
-    bool available = bind(fd, (struct sockaddr *)&address, sizeof(struct sockaddr_in6)) == 0;
+    int fd = socket(AF_INET6, SOCK_STREAM, 0);
+    bool available =
+        fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(struct sockaddr_in6)) == 0;
     close_fd(&fd);
     if (!available)
         skip();
