@@ -15,15 +15,18 @@ function(colld_test_simulated name)
   set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)
 endfunction()
 
-# The same program on a real GPU and on the simulator.
-colld_test(driver SOURCES test_driver.c fixture.c LIBRARIES colld_gpu colld_reference LABEL gpu)
-add_test(NAME driver-simulated COMMAND test-driver)
-set_tests_properties(driver-simulated PROPERTIES LABELS unit TIMEOUT 240)
-colld_test_simulated(driver-simulated SIMULATED_GPUS=2)
+# The same programs on a real GPU and on the simulator.
+foreach(name driver driver-program)
+  string(REPLACE "driver-" "" source ${name})
+  colld_test(${name} SOURCES test_${source}.c fixture.c LIBRARIES colld_gpu colld_reference LABEL gpu)
+  add_dependencies(test-${name} colld_simulated_cuda)
+  add_test(NAME ${name}-simulated COMMAND test-${name})
+  set_tests_properties(${name}-simulated PROPERTIES LABELS unit TIMEOUT 240)
+  colld_test_simulated(${name}-simulated SIMULATED_GPUS=2)
+endforeach()
 
 colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
 colld_test_simulated(simulator)
-add_dependencies(test-driver colld_simulated_cuda)
 add_dependencies(test-simulator colld_simulated_cuda)
 
 # check_<vendor>.c compares our declarations with the vendor's header, where that is installed.
