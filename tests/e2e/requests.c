@@ -1,0 +1,217 @@
+/* Calls that do not block: requests and groups. */
+#include "tests/support/suite.h"
+#include "tests/support/sweep.h"
+
+#include <poll.h>
+
+static const struct palette request_palette = {
+    MEMORIES(&memory_heap, &memory_shared, &memory_stack, &memory_heap),
+    WAYS(&way_request, &way_request_tested, &way_request_polled)};
+
+static bool fd_is_readable(int fd)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
+}
+
+static void test_pending_until_peers_arrive(struct team *team)
+{
+    for (enum operation operation = 0; operation < OPERATION_COUNT; operation++) {
+        struct trial trial;
+        trial_prepare(&trial, team,
+                      &(struct recipe){operation, COLL_INT32, .count = 100,
+                                       .root = operation == SHIFT, .way = &way_request_polled});
+        if (team->rank == 0) {
+            int done = 1;
+            int fd = -1;
+            CHECK_OK(trial_start(&trial));
+            CHECK_OK(coll_request_fd(trial.requests[SEND], &fd));
+            usleep(2000);
+            CHECK(!fd_is_readable(fd));
+            CHECK_OK(coll_request_test(trial.requests[SEND], &done));
+            CHECK(!done);
+        }
+        team_meet(team);
+        if (team->rank != 0)
+            CHECK_OK(trial_start(&trial));
+        trial_finish(&trial);
+    }
+}
+
+/* Rank 0 stays out of the library until the others have finished their blocking calls. */
+static void test_progress_without_the_caller(struct team *team)
+{
+    const struct memory *const kinds[] = {&memory_heap, &memory_shared};
+    for (size_t turn = 0; turn < 2 * OPERATION_COUNT; turn++) {
+        const struct memory *memory = kinds[turn % 2];
+        struct trial trial;
+        trial_prepare(&trial, team,
+                      &(struct recipe){(enum operation)(turn / 2), COLL_FLOAT32,
+                                       .count = turn % 3 ? 300000 : 10, .root = 1,
+                                       .memory = {memory, memory},
+                                       .way = team->rank ? &way_blocking : &way_request});
+        CHECK_OK(trial_start(&trial));
+        team_meet(team);
+        trial_finish(&trial);
+    }
+}
+
+/* More than a rank's queue holds. */
+static void test_many_in_flight(struct team *team)
+{
+    enum { COUNT = 700 };
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(COUNT);
+    for (size_t i = 0; i < COUNT; i++) {
+        struct recipe recipe = recipe_any(team, &request_palette, i % 50 ? 256 : 300 * KIB);
+        recipe.way = i % 10 ? &way_request : recipe.way;
+        if (i % 8)
+            recipe.memory[SEND] = recipe.memory[RECV] = &memory_heap;
+        trial_prepare(&trials[i], team, &recipe);
+    }
+    if (team->rank == team->size - 1)
+        usleep(50 * 1000);
+    trials_run(trials, COUNT, false);
+}
+
+static void test_leave_finishes_requests(struct team *team)
+{
+    struct trial trial;
+    trial_prepare(&trial, team,
+                  &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 400000, .way = &way_request});
+    CHECK_OK(trial_start(&trial));
+    CHECK_OK(coll_comm_leave(team->comm));
+    team->comm = NULL;
+    trial_check(&trial);
+    trial_release(&trial);
+}
+
+static void opposite_orders_run(struct team *team, const struct palette *palette, bool grouped)
+{
+    struct team other = team_another(team, "other", NULL);
+    struct team *teams[] = {team, &other};
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(4);
+    for (int turn = 0; turn < 12; turn++) {
+        for (int i = 0; i < 4; i++) {
+            struct recipe recipe = recipe_any(teams[i / 2], palette, 600 * KIB);
+            trial_prepare(&trials[(i + 2 * team->rank) % 4], teams[i / 2], &recipe);
+        }
+        trials_run(trials, 4, grouped);
+    }
+    team_leave(&other);
+}
+
+static void test_opposite_orders(struct team *team)
+{
+    opposite_orders_run(team, &request_palette, false);
+}
+
+static void test_group_across_communicators(struct team *team)
+{
+    opposite_orders_run(team, &host_palette, true);
+}
+
+/* Every rank sends to every rank, itself too, twice over, and starts with another peer. */
+static void test_group_of_transfers(struct team *team)
+{
+    size_t size = (size_t)team->size;
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(2 * size);
+    for (size_t bytes = 4; bytes < MIB; bytes *= 60) {
+        for (size_t i = 0; i < 2 * size; i++) {
+            struct recipe recipe = recipe_random(team, &host_palette, SHIFT, bytes + i);
+            recipe.root = (int)(i % size);
+            size_t place = i / size * size + (i + (size_t)team->rank) % size;
+            trial_prepare(&trials[place], team, &recipe);
+        }
+        trials_run(trials, 2 * size, true);
+    }
+}
+
+/* Runs of one type and op, which may be fused, between calls that may not be. */
+static void test_group_of_small_allreduces(struct team *team)
+{
+    enum { COUNT = 150 };
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(COUNT);
+    for (int turn = 0; turn < 4; turn++) {
+        const struct palette *palette = turn % 2 ? &request_palette : &host_palette;
+        struct recipe recipe = {0};
+        for (size_t i = 0; i < COUNT; i++) {
+            if (i == 0 || (turn > 0 && random_below(&team->common, 12) == 0))
+                recipe = recipe_random(team, palette, ALLREDUCE, 0);
+            recipe.count = random_below(&team->common, i % 40 == 39 ? 30000 : 200);
+            recipe_vary(&recipe, team, palette);
+            trial_prepare(&trials[i], team, &recipe);
+        }
+        trials_run(trials, COUNT, true);
+    }
+}
+
+static void test_groups_nest(struct team *team)
+{
+    struct trial trial;
+    trial_prepare(&trial, team, &(struct recipe){ALLREDUCE, COLL_INT64, .count = 100});
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_group_start());
+    CHECK_OK(trial_start(&trial));
+    CHECK_OK(coll_group_end());
+    team_meet(team);
+    trial_check_untouched(&trial);
+    team_meet(team);
+    CHECK_OK(coll_group_end());
+    trial_finish(&trial);
+
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_group_end());
+}
+
+/* A token goes round through blocking calls, while the ranks that wait for it are in none. */
+static void test_blocking_transfers(struct team *team)
+{
+    int next = (team->rank + 1) % team->size;
+    int previous = (team->rank + team->size - 1) % team->size;
+    for (int lap = 0; lap < 20; lap++) {
+        int token = lap * team->size;
+        if (team->rank == 0)
+            CHECK_OK(coll_send(team->comm, &token, 1, COLL_INT32, next, NULL));
+        CHECK_OK(coll_recv(team->comm, &token, 1, COLL_INT32, previous, NULL));
+        CHECK(token == lap * team->size + previous);
+        token++;
+        if (team->rank != 0)
+            CHECK_OK(coll_send(team->comm, &token, 1, COLL_INT32, next, NULL));
+    }
+}
+
+/* Transfers have their own order, so one that is pending holds up no collective. */
+static void test_transfer_spans_collectives(struct team *team)
+{
+    int value = team->rank == 0 ? 42 : 0;
+    coll_request *request = NULL;
+    coll_call call = {.size = sizeof call, .request = &request};
+    if (team->rank == 0)
+        CHECK_OK(coll_send(team->comm, &value, 1, COLL_INT32, 1, &call));
+    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 50000});
+    if (team->rank == 1)
+        CHECK_OK(coll_recv(team->comm, &value, 1, COLL_INT32, 0, &call));
+    if (team->rank < 2) {
+        CHECK_OK(coll_request_wait(request));
+        CHECK(value == 42);
+    }
+}
+
+static const struct test tests[] = {
+    {"pending-until-peers-arrive", test_pending_until_peers_arrive, "aa AA aba", 0},
+    {"progress-without-the-caller", test_progress_without_the_caller, "aa AAA ab", 0},
+    {"many-in-flight", test_many_in_flight, "aa aAa AA ab", 0},
+    {"leave-finishes-requests", test_leave_finishes_requests, "aa AA ab", 0},
+    {"opposite-orders", test_opposite_orders, "aa AA ab aabb", 0},
+    {"group-across-communicators", test_group_across_communicators, "aaa AA abc", 0},
+    {"group-of-transfers", test_group_of_transfers, "a aa aaaa AAA abab abc", 0},
+    {"group-of-small-allreduces", test_group_of_small_allreduces, "a aaa AA aab", 0},
+    {"groups-nest", test_groups_nest, "aa ab", 0},
+    {"blocking-transfers", test_blocking_transfers, "aa aaaa AAA abac", 0},
+    {"transfer-spans-collectives", test_transfer_spans_collectives, "aaa AA aba", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}

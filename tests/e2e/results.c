@@ -1,0 +1,75 @@
+/* The arithmetic contract from outside: known results, and bits that depend on nothing else. */
+#include "tests/support/results.h"
+#include "tests/support/suite.h"
+#include "tests/support/sweep.h"
+
+#include <fenv.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+static void test_known_results(struct team *team)
+{
+    results_check(team, &memory_heap);
+    results_check(team, &memory_shared);
+}
+
+static void test_same_bits(struct team *team)
+{
+    struct team daemon_lane = *team;
+    setenv("COLL_LANE", "daemon", 1);
+    CHECK_OK(coll_connect(team_daemon(team)->socket, &daemon_lane.client));
+    CHECK_OK(team_join(&daemon_lane, "daemon-lane", NULL));
+    results_check_same_bits(team, &daemon_lane, MEMORIES(&memory_heap, &memory_shared), 3 * MIB);
+    coll_disconnect(daemon_lane.client);
+}
+
+/* With 1 + 2^-24, rounding upward shows. With subnormals, flushing does. */
+static void test_callers_float_mode(struct team *team)
+{
+    static const uint32_t inputs[2][2] = {{0x3f800000, 1}, {0x33800000, 1}};
+    fesetround(FE_UPWARD);
+#ifdef __x86_64__
+    _mm_setcsr(_mm_getcsr() | 0x8040);
+#endif
+    for (size_t count = 2; count < MIB; count *= 300) {
+        check_case("%zu float32", count);
+        uint32_t values[2] = {inputs[team->rank][0], inputs[team->rank][1]};
+        struct reduction_call call = {&memory_heap, COLL_FLOAT32, COLL_SUM, .count = count};
+        values_allreduce(team, &call, values, 2);
+        CHECK(values[0] == 0x3f800000 && values[1] == 2);
+        CHECK(fegetround() == FE_UPWARD);
+    }
+}
+
+/* Integers are exact in any order; floats need only agree between the ranks. */
+static void test_any_order(struct team *team)
+{
+    CHECK_OK(team_join(team, "any", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
+    for (size_t count = 50; count < MIB; count *= 100) {
+        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = count});
+        float values[50];
+        float all[MAX_TEAM][50];
+        for (size_t i = 0; i < ARRAY_SIZE(values); i++)
+            values[i] = 1 + (float)random_below(&team->own, 1000000) / 7;
+        struct reduction_call call = {&memory_heap, COLL_FLOAT32, COLL_SUM, .count = count};
+        values_allreduce(team, &call, values, ARRAY_SIZE(values));
+        CHECK_OK(coll_allgather(team->comm, values, all, ARRAY_SIZE(values), COLL_FLOAT32, NULL));
+        for (int rank = 0; rank < team->size; rank++)
+            for (size_t i = 0; i < ARRAY_SIZE(values); i++)
+                CHECK(all[rank][i] == values[i]);
+    }
+}
+
+static const struct test tests[] = {
+    {"known-results", test_known_results, "aa AA ab aaaa AAAA aabb abac aaaaa AAAAA", 0},
+    {"same-bits", test_same_bits, "aaa aaaaa aab abcab", 0},
+    {"callers-float-mode", test_callers_float_mode, "aa AA ab", 0},
+    {"any-order", test_any_order, "aaa abca", TEST_UNJOINED},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}

@@ -1,0 +1,16 @@
+/* The rank processes, which run the test that the world names. */
+#pragma once
+
+#include "tests/support/suite.h"
+
+enum outcome { OUTCOME_PASSED, OUTCOME_FAILED, OUTCOME_SKIPPED };
+
+/* Starts the processes that are missing. Unless the test passes, none is left. */
+enum outcome job_run(const struct suite *suite, uint64_t timeout);
+
+/* Ends the processes, which must exit with 0. */
+bool job_dismiss(void);
+
+/* Ends the current and all later runs. Safe in a signal handler. */
+void job_interrupt(int signal_number);
+bool job_interrupted(void);

@@ -1,0 +1,166 @@
+#include "tests/support/sweep.h"
+
+#include "kernels/reduce.h"
+
+#define MOST_IN_A_STEP 6
+
+const struct palette host_palette = {
+    MEMORIES(&memory_heap, &memory_shared, &memory_stack, &memory_shared, &memory_read_only),
+    WAYS(&way_blocking, &way_request, &way_blocking, &way_request_tested, &way_blocking,
+         &way_request_polled)};
+
+static const struct memory *memory_choose(const struct palette *palette, uint64_t *state)
+{
+    size_t count = 1;
+    while (palette->memories[count])
+        count++;
+    return palette->memories[random_below(state, count)];
+}
+
+static const struct way *way_choose(const struct palette *palette, uint64_t *state)
+{
+    size_t count = 1;
+    while (palette->ways[count])
+        count++;
+    return palette->ways[random_below(state, count)];
+}
+
+static unsigned misalignment_choose(coll_dtype dtype, uint64_t *state)
+{
+    uint64_t unit = random_below(state, 2) ? dtype_size(dtype) : 1;
+    return random_below(state, 2) ? (unsigned)(random_below(state, 17) * unit) : 0;
+}
+
+void recipe_vary(struct recipe *recipe, struct team *team, const struct palette *palette)
+{
+    bool alike = random_below(&team->common, 2);
+    uint64_t state = ~random_next(alike ? &team->common : &team->own);
+    recipe->memory[SEND] = memory_choose(palette, &state);
+    recipe->memory[RECV] = alike ? recipe->memory[SEND] : memory_choose(palette, &state);
+    for (enum role role = SEND; role < ROLE_COUNT; role++)
+        recipe->misalignment[role] = misalignment_choose(recipe->dtype, &state);
+    recipe->way = way_choose(palette, &state);
+    recipe->in_place = random_below(&state, 3) == 0;
+    recipe->scattered = random_below(&state, 2);
+    recipe->null_if_unused = random_below(&state, 2);
+}
+
+static bool dtype_has_op(coll_dtype dtype, coll_op op)
+{
+    return !dtype_is_float(dtype) || (op != COLL_BAND && op != COLL_BOR && op != COLL_BXOR);
+}
+
+struct recipe recipe_random(struct team *team, const struct palette *palette,
+                            enum operation operation, size_t bytes)
+{
+    struct recipe recipe = {.operation = operation};
+    recipe.dtype = (coll_dtype)random_below(&team->common, DTYPE_COUNT);
+    coll_op op = (coll_op)random_below(&team->common, OP_COUNT);
+    recipe.op = operations[operation].reduces && dtype_has_op(recipe.dtype, op) ? op : COLL_SUM;
+    recipe.count = divide_up(bytes, dtype_size(recipe.dtype));
+    recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
+    recipe_vary(&recipe, team, palette);
+    return recipe;
+}
+
+/* Each order of magnitude is as likely as any other. */
+static size_t bytes_choose(struct team *team, size_t most)
+{
+    uint64_t halvings = random_below(&team->common, (uint64_t)(64 - __builtin_clzll(most)));
+    return random_below(&team->common, (most >> halvings) + 1);
+}
+
+struct recipe recipe_any(struct team *team, const struct palette *palette, size_t most_bytes)
+{
+    enum operation operation = (enum operation)random_below(&team->common, OPERATION_COUNT);
+    return recipe_random(team, palette, operation, bytes_choose(team, most_bytes));
+}
+
+static void sweep_count(struct team *team, const struct palette *palette, enum operation operation,
+                        size_t bytes, int more_elements)
+{
+    static const coll_dtype dtypes[] = {COLL_FLOAT32, COLL_BFLOAT16, COLL_INT32, COLL_FLOAT64,
+                                        COLL_UINT8};
+    struct recipe recipe = {.operation = operation};
+    recipe.dtype = dtypes[random_below(&team->common, ARRAY_SIZE(dtypes))];
+    recipe.count = bytes / dtype_size(recipe.dtype) + (size_t)more_elements;
+    recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
+    recipe_vary(&recipe, team, palette);
+    trial_run(team, &recipe);
+}
+
+void sweep_sizes(struct team *team, const struct palette *palette, enum operation operation,
+                 size_t most_bytes)
+{
+    static const int counts[] = {1, 2, 3, 7, 64, 257};
+    static const size_t edges[] = {8 * KIB,   16 * KIB, 64 * KIB, 128 * KIB,
+                                   256 * KIB, MIB,      4 * MIB,  32 * MIB};
+    for (size_t i = 0; i < ARRAY_SIZE(counts); i++)
+        sweep_count(team, palette, operation, 0, counts[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(edges) && edges[i] <= most_bytes; i++)
+        for (int more = edges[i] < MIB ? -1 : 0; more <= 1; more++)
+            sweep_count(team, palette, operation, edges[i], more);
+    /* Enough rounds to go around every ring of slots. */
+    sweep_count(team, palette, operation, 3 * most_bytes, 77);
+}
+
+void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,
+                      size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        for (enum operation operation = 0; operation < OPERATION_COUNT; operation++) {
+            struct recipe recipe = recipe_random(team, palette, operation, bytes[i]);
+            trial_run(team, &recipe);
+        }
+    }
+}
+
+void sweep_arithmetic(struct team *team, const struct palette *palette, size_t most_bytes)
+{
+    static const enum operation turns[] = {ALLREDUCE, REDUCE, ALLREDUCE, REDUCE_SCATTER,
+                                           REDUCE_SCATTERV};
+    size_t turn = random_below(&team->common, ARRAY_SIZE(turns));
+    for (coll_dtype dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+        for (coll_op op = 0; op < OP_COUNT; op++) {
+            if (!dtype_has_op(dtype, op))
+                continue;
+            struct recipe recipe = {turns[turn++ % ARRAY_SIZE(turns)], .dtype = dtype, .op = op};
+            size_t most = random_below(&team->common, 3) ? KIB : most_bytes;
+            recipe.count = 100 + random_below(&team->common, most / dtype_size(dtype));
+            recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
+            recipe_vary(&recipe, team, palette);
+            trial_run(team, &recipe);
+        }
+    }
+}
+
+void trials_run(struct trial *trials, size_t count, bool grouped)
+{
+    if (grouped)
+        CHECK_OK(coll_group_start());
+    for (size_t i = 0; i < count; i++)
+        CHECK_OK(trial_start(&trials[i]));
+    if (grouped)
+        CHECK_OK(coll_group_end());
+    /* Freeing GPU memory waits for the device, so nothing is freed while a call is in flight. */
+    for (size_t i = count; i-- > 0;) {
+        CHECK_OK(trial_wait(&trials[i]));
+        trial_check(&trials[i]);
+    }
+    for (size_t i = 0; i < count; i++)
+        trial_release(&trials[i]);
+}
+
+void sweep_random(struct team *team, const struct palette *palette, size_t steps, size_t most_bytes)
+{
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(MOST_IN_A_STEP);
+    for (size_t step = 0; step < steps; step++) {
+        uint64_t kind = random_below(&team->common, 4);
+        size_t count = kind < 2 ? 1 : 2 + random_below(&team->common, MOST_IN_A_STEP - 1);
+        for (size_t i = 0; i < count; i++) {
+            struct recipe recipe = recipe_any(team, palette, most_bytes);
+            trial_prepare(&trials[i], team, &recipe);
+        }
+        trials_run(trials, count, kind == 3);
+    }
+}

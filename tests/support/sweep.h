@@ -1,0 +1,43 @@
+/* Series of trials, on whatever kinds of memory and ways to call a palette offers. */
+#pragma once
+
+#include "tests/support/trial.h"
+
+/* Both lists end with NULL. Ranks may have different palettes. */
+struct palette {
+    const struct memory *const *memories;
+    const struct way *const *ways;
+};
+
+#define MEMORIES(...) ((const struct memory *const[]){__VA_ARGS__, NULL})
+#define WAYS(...) ((const struct way *const[]){__VA_ARGS__, NULL})
+
+extern const struct palette host_palette;
+
+/* Sets each rank's own choices. Half of the time all choose alike, as the fastest paths need. */
+void recipe_vary(struct recipe *recipe, struct team *team, const struct palette *palette);
+
+/* A varied recipe with a random type, op and root, whose blocks have about this many bytes. */
+struct recipe recipe_random(struct team *team, const struct palette *palette,
+                            enum operation operation, size_t bytes);
+
+/* The same, of any operation and any size up to the limit. */
+struct recipe recipe_any(struct team *team, const struct palette *palette, size_t most_bytes);
+
+/* Tiny counts, and those on both sides of each size at which colld changes its method. */
+void sweep_sizes(struct team *team, const struct palette *palette, enum operation operation,
+                 size_t most_bytes);
+
+/* Every operation, at each of the sizes. */
+void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,
+                      size_t count);
+
+/* Every type with every op that it has, through the reducing operations in turn. */
+void sweep_arithmetic(struct team *team, const struct palette *palette, size_t most_bytes);
+
+/* Single calls, calls in flight together, and groups, at random. */
+void sweep_random(struct team *team, const struct palette *palette, size_t steps,
+                  size_t most_bytes);
+
+/* Starts prepared trials in order, or as a group, and finishes them last to first. */
+void trials_run(struct trial *trials, size_t count, bool grouped);

@@ -1,0 +1,64 @@
+/*
+ * Runs a recipe and checks every byte: inputs are random and must not change, outputs start as
+ * poison and must match the reference bit for bit, and guards and gaps must stay poison.
+ */
+#pragma once
+
+#include "tests/support/recipe.h"
+
+struct trial;
+
+/* A way to call. */
+struct way {
+    const char *name;
+    void (*fill)(struct trial *trial, enum role role, coll_call *call);
+    coll_status (*wait)(struct trial *trial); /* or NULL */
+};
+
+extern const struct way way_blocking;
+extern const struct way way_request;        /* and coll_request_wait() */
+extern const struct way way_request_tested; /* and coll_request_test() */
+extern const struct way way_request_polled; /* and poll() on its descriptor */
+
+struct trial {
+    const struct team *team;
+    struct recipe recipe;
+    uint64_t data_seed, factor_seed;
+    struct blocks blocks[ROLE_COUNT];
+    struct buffer *homes[ROLE_COUNT]; /* in place, both are the same */
+    size_t starts[ROLE_COUNT];        /* bytes into the home */
+    coll_request *requests[ROLE_COUNT];
+    uint64_t timeout_ms;
+    void *stream; /* for ways that use one; NULL lets them choose */
+    struct buffer buffers[ROLE_COUNT], factor;
+};
+
+/* Allocates and fills the buffers. */
+void trial_prepare(struct trial *trial, struct team *team, const struct recipe *recipe);
+void trial_release(struct trial *trial);
+
+/* New inputs and poison in the same buffers. All ranks must do it equally often. */
+void trial_refill(struct trial *trial);
+
+coll_status trial_start(struct trial *trial);
+coll_status trial_wait(struct trial *trial);
+void trial_check(struct trial *trial);
+void trial_check_untouched(struct trial *trial);
+
+/* Waits, checks and releases. */
+void trial_finish(struct trial *trial);
+
+/* All of it, from the stack. */
+void trial_run(struct team *team, const struct recipe *recipe);
+
+/* The same for a call that should fail: returns its status, and checks nothing. */
+coll_status trial_attempt(struct team *team, const struct recipe *recipe);
+
+/* Room for many; free() it. */
+struct trial *trials_allocate(size_t count);
+
+/* The pointer that the call gets. */
+void *trial_pointer(const struct trial *trial, enum role role);
+
+/* Makes this the case that a failure is reported with. */
+void trial_announce(const struct trial *trial);
