@@ -84,64 +84,28 @@ static void test_leave_finishes_requests(struct team *team)
     trial_release(&trial);
 }
 
-static void opposite_orders_run(struct team *team, const struct palette *palette, bool grouped)
-{
-    struct team other = team_another(team, "other", NULL);
-    struct team *teams[] = {team, &other};
-    CLEANUP(free_pointer) struct trial *trials = trials_allocate(4);
-    for (int turn = 0; turn < 12; turn++) {
-        for (int i = 0; i < 4; i++) {
-            struct recipe recipe = recipe_any(teams[i / 2], palette, 600 * KIB);
-            trial_prepare(&trials[(i + 2 * team->rank) % 4], teams[i / 2], &recipe);
-        }
-        trials_run(trials, 4, grouped);
-    }
-    team_leave(&other);
-}
-
 static void test_opposite_orders(struct team *team)
 {
-    opposite_orders_run(team, &request_palette, false);
+    sweep_opposite_orders(team, (struct palette[]){request_palette, request_palette}, 12, false);
 }
 
 static void test_group_across_communicators(struct team *team)
 {
-    opposite_orders_run(team, &host_palette, true);
+    sweep_opposite_orders(team, (struct palette[]){host_palette, host_palette}, 12, true);
 }
 
-/* Every rank sends to every rank, itself too, twice over, and starts with another peer. */
 static void test_group_of_transfers(struct team *team)
 {
-    size_t size = (size_t)team->size;
-    CLEANUP(free_pointer) struct trial *trials = trials_allocate(2 * size);
-    for (size_t bytes = 4; bytes < MIB; bytes *= 60) {
-        for (size_t i = 0; i < 2 * size; i++) {
-            struct recipe recipe = recipe_random(team, &host_palette, SHIFT, bytes + i);
-            recipe.root = (int)(i % size);
-            size_t place = i / size * size + (i + (size_t)team->rank) % size;
-            trial_prepare(&trials[place], team, &recipe);
-        }
-        trials_run(trials, 2 * size, true);
-    }
+    for (size_t bytes = 4; bytes < MIB; bytes *= 60)
+        sweep_transfers(team, &host_palette, bytes);
 }
 
-/* Runs of one type and op, which may be fused, between calls that may not be. */
 static void test_group_of_small_allreduces(struct team *team)
 {
-    enum { COUNT = 150 };
-    CLEANUP(free_pointer) struct trial *trials = trials_allocate(COUNT);
-    for (int turn = 0; turn < 4; turn++) {
-        const struct palette *palette = turn % 2 ? &request_palette : &host_palette;
-        struct recipe recipe = {0};
-        for (size_t i = 0; i < COUNT; i++) {
-            if (i == 0 || (turn > 0 && random_below(&team->common, 12) == 0))
-                recipe = recipe_random(team, palette, ALLREDUCE, 0);
-            recipe.count = random_below(&team->common, i % 40 == 39 ? 30000 : 200);
-            recipe_vary(&recipe, team, palette);
-            trial_prepare(&trials[i], team, &recipe);
-        }
-        trials_run(trials, COUNT, true);
-    }
+    sweep_small_allreduces(team, &(struct palette){MEMORIES(&memory_heap), WAYS(&way_blocking)},
+                           300);
+    sweep_small_allreduces(team, &request_palette, 100);
+    sweep_small_allreduces(team, &host_palette, 100);
 }
 
 static void test_groups_nest(struct team *team)

@@ -1,0 +1,21 @@
+if(NOT TARGET collclient)
+  return()
+endif()
+
+colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
+           SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
+                   test_memory.c test_streams.c)
+add_dependencies(test-gpu colld colld_simulated_cuda)
+
+# The same program on a simulated machine, where a skip is a failure.
+function(colld_gpu_topology name)
+  add_test(NAME simulated-${name} COMMAND test-gpu)
+  set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)
+  colld_test_simulated(simulated-${name} ${ARGN})
+endfunction()
+
+colld_gpu_topology(shared-gpu)
+colld_gpu_topology(mps SIMULATED_MPS=1)
+colld_gpu_topology(peer-access SIMULATED_GPUS=8 COLLD_TEST_ROTATE_GPUS=8)
+colld_gpu_topology(no-peer-access SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0)
+colld_gpu_topology(closed-gpu COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1)

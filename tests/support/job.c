@@ -17,9 +17,12 @@ bool job_interrupted(void)
     return interrupted;
 }
 
-static void rank_run_test(int rank)
+static void rank_run_test(const struct suite *suite, int rank)
 {
     struct team team;
+    check_case("preparing");
+    if (suite->prepare && !(world->test->flags & TEST_UNPREPARED))
+        suite->prepare(rank);
     team_connect(&team, rank);
     if (!(world->test->flags & TEST_UNJOINED))
         CHECK_OK(team_join(&team, "all", NULL));
@@ -34,15 +37,12 @@ static _Noreturn void rank_serve(const struct suite *suite, int rank)
 {
     struct world_rank *self = &world->ranks[rank];
     check_bind(rank, self->case_text);
-    check_case("starting");
-    if (suite->prepare)
-        suite->prepare(rank);
     for (;;) {
         if (sem_wait(&self->go))
             continue;
         if (!world->test)
             exit(EXIT_SUCCESS);
-        rank_run_test(rank);
+        rank_run_test(suite, rank);
         atomic_store(&self->done, true);
     }
 }

@@ -109,7 +109,8 @@ static enum outcome test_run(const struct suite *suite, const struct test *test)
     enum outcome outcome = job_run(suite, suite_setting("COLLD_TEST_SECONDS", 60) * SECOND);
     if (!daemons_reap_killed())
         outcome = OUTCOME_FAILED;
-    if (outcome == OUTCOME_PASSED && !((suite->prepare || job_dismiss()) && daemons_await_empty()))
+    if (outcome == OUTCOME_PASSED &&
+        !((suite->keeps_ranks || job_dismiss()) && daemons_await_empty()))
         outcome = OUTCOME_FAILED;
     if (outcome == OUTCOME_FAILED)
         daemons_stop();

@@ -16,6 +16,7 @@
 enum test_flag {
     TEST_UNJOINED = 1 << 0,      /* the team is connected, but has no communicator */
     TEST_FRESH_DAEMONS = 1 << 1, /* that have served nobody */
+    TEST_UNPREPARED = 1 << 2,    /* the suite's prepare() does not run */
 };
 
 struct test {
@@ -27,8 +28,8 @@ struct test {
 
 struct suite {
     const struct test *const *lists; /* ends with NULL */
-    /* If set, runs once in each rank process, which then serves many tests. */
-    void (*prepare)(int rank);
+    void (*prepare)(int rank);       /* or NULL; runs before the rank connects */
+    bool keeps_ranks;                /* rank processes serve one test after another */
 };
 
 int suite_main(const struct suite *suite, int argc, char **argv);

@@ -164,3 +164,45 @@ void sweep_random(struct team *team, const struct palette *palette, size_t steps
         trials_run(trials, count, kind == 3);
     }
 }
+
+void sweep_opposite_orders(struct team *team, const struct palette palettes[2], size_t turns,
+                           bool grouped)
+{
+    struct team other = team_another(team, "other", NULL);
+    struct team *teams[] = {team, &other};
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(4);
+    for (size_t turn = 0; turn < turns; turn++) {
+        for (int i = 0; i < 4; i++) {
+            struct recipe recipe = recipe_any(teams[i / 2], &palettes[i / 2], 600 * KIB);
+            trial_prepare(&trials[(i + 2 * team->rank) % 4], teams[i / 2], &recipe);
+        }
+        trials_run(trials, 4, grouped);
+    }
+    team_leave(&other);
+}
+
+void sweep_transfers(struct team *team, const struct palette *palette, size_t bytes)
+{
+    size_t size = (size_t)team->size;
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(2 * size);
+    for (size_t i = 0; i < 2 * size; i++) {
+        struct recipe recipe = recipe_random(team, palette, SHIFT, bytes + i);
+        recipe.root = (int)(i % size);
+        trial_prepare(&trials[i / size * size + (i + (size_t)team->rank) % size], team, &recipe);
+    }
+    trials_run(trials, 2 * size, true);
+}
+
+void sweep_small_allreduces(struct team *team, const struct palette *palette, size_t count)
+{
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(count);
+    struct recipe recipe = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (i == 0 || (i > count / 2 && random_below(&team->common, 6) == 0))
+            recipe = recipe_random(team, palette, ALLREDUCE, 0);
+        recipe.count = random_below(&team->common, i == 3 * count / 4 ? 30000 : 200);
+        recipe_vary(&recipe, team, palette);
+        trial_prepare(&trials[i], team, &recipe);
+    }
+    trials_run(trials, count, true);
+}

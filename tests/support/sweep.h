@@ -39,5 +39,15 @@ void sweep_arithmetic(struct team *team, const struct palette *palette, size_t m
 void sweep_random(struct team *team, const struct palette *palette, size_t steps,
                   size_t most_bytes);
 
+/* Calls on two communicators, which odd and even ranks start in opposite orders. */
+void sweep_opposite_orders(struct team *team, const struct palette palettes[2], size_t turns,
+                           bool grouped);
+
+/* In a group, every rank sends twice to every rank, itself too, starting with a different peer. */
+void sweep_transfers(struct team *team, const struct palette *palette, size_t bytes);
+
+/* A group of small allreduces: runs of one type and op, which may be fused, and others between. */
+void sweep_small_allreduces(struct team *team, const struct palette *palette, size_t count);
+
 /* Starts prepared trials in order, or as a group, and finishes them last to first. */
 void trials_run(struct trial *trials, size_t count, bool grouped);

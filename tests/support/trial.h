@@ -29,7 +29,7 @@ struct trial {
     size_t starts[ROLE_COUNT];        /* bytes into the home */
     coll_request *requests[ROLE_COUNT];
     uint64_t timeout_ms;
-    void *stream; /* for ways that use one; NULL lets them choose */
+    void *stream; /* set by ways that use one */
     struct buffer buffers[ROLE_COUNT], factor;
 };
 
