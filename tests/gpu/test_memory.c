@@ -128,7 +128,7 @@ static void test_placement_shown(struct team *team)
     bool shares = device.count < team->size;
     const char *expected = !daemon_opens_gpus() ? "through-host"
                            : !shares            ? "ranks"
-                           : device.concurrent  ? "ranks-small"
+                           : device.concurrent  ? "ranks-and-daemon"
                                                 : "daemon";
     trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
                                      .memory = {&memory_device, &memory_device}});

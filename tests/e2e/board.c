@@ -1,0 +1,180 @@
+/* A member that sends bad requests, or writes over its board, harms only its own communicator. */
+#include "tests/e2e/raw.h"
+#include "tests/support/suite.h"
+#include "tests/support/trial.h"
+
+#include <stdio.h>
+
+/* Overwrites one field of a valid request. */
+struct damage {
+    size_t offset, size;
+    uint64_t value;
+    const char *word;
+};
+
+#define FIELD(path) offsetof(struct request, path), sizeof((struct request *)0)->path
+
+static const struct damage damages[] = {
+    {FIELD(buffers[SIDE_INPUT].region), 0, "buffer"},
+    {FIELD(buffers[SIDE_OUTPUT].region), UINT64_MAX, "buffer"},
+    {FIELD(buffers[SIDE_INPUT].offset), RAW_REGION_BYTES - 399, "allocation"},
+    {FIELD(buffers[SIDE_OUTPUT].offset), UINT64_MAX - 7, "allocation"},
+    {FIELD(buffers[SIDE_INPUT].slot_bytes), 3, "slots"},
+    {FIELD(buffers[SIDE_OUTPUT].slot_bytes), 16 * MIB, "allocation"},
+    {FIELD(signature.count), ((uint64_t)1 << 62) + 100, "count"},
+    {FIELD(signature.collective), 200, "collective"},
+    {FIELD(signature.collective), COLLECTIVE_TRANSFER, "track"},
+    {FIELD(signature.collective), COLLECTIVE_ALLTOALLV, "counts"},
+    {FIELD(signature.dtype), 14, "dtype"},
+    {FIELD(signature.op), COLL_BXOR, "bxor"},
+    {FIELD(signature.root), 2, "root"},
+    {FIELD(track), 5, "track"},
+    {FIELD(gate), BOARD_GATES, "gate"},
+    {FIELD(flags), 1 << 20, "flags"},
+};
+
+static void request_send(struct raw_rank *raw, const struct request *request)
+{
+    struct fault fault;
+    struct request_message message;
+    request_encode(&message, request, (struct shape[SIDE_COUNT]){{0}});
+    message.submit.handle = raw->handle;
+    Colld__Ask *ask = ASK(SUBMIT, submit, &message.submit);
+    ask->id = 0;
+    CHECK(!dial_tell(&raw->dial, ask, &fault));
+}
+
+static void request_queue(struct raw_rank *raw, uint32_t member, const struct request *request)
+{
+    struct desk *desk = &raw->board.desks[member];
+    desk->queue[atomic_load(&desk->submitted) % BOARD_QUEUE] = *request;
+    atomic_fetch_add(&desk->submitted, 1);
+    raw_rank_wake_daemon(raw);
+}
+
+/* Rank 1 goes without the library. Returns what rank 0's call of the matching allreduce gives. */
+static coll_status pair_run(struct team *team, const struct damage *damage, bool through_board)
+{
+    char label[16];
+    char name[TEAM_NAME_SIZE];
+    snprintf(label, sizeof label, "pair%08x", (unsigned)random_next(&team->common));
+    coll_status status = COLL_OK;
+    if (team->rank == 0) {
+        float values[100] = {1};
+        CHECK_OK(team_join(team, label, NULL));
+        check_case("a request with a bad %s, on the %s", damage->word,
+                   through_board ? "board" : "socket");
+        status = coll_allreduce(team->comm, values, values, 100, COLL_FLOAT32, COLL_SUM, NULL);
+        team_meet(team);
+        team_leave(team);
+        return status;
+    }
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message(team_name(name, label), 1, 2);
+    raw_rank_join(&raw, team_daemon(team), &join);
+    struct request request = raw_rank_request(&raw);
+    memcpy((char *)&request + damage->offset, &damage->value, damage->size);
+    if (through_board)
+        request_queue(&raw, 1, &request);
+    else
+        request_send(&raw, &request);
+    team_meet(team);
+    raw_rank_close(&raw);
+    return status;
+}
+
+static void test_bad_requests(struct team *team)
+{
+    for (int through_board = 0; through_board < 2; through_board++) {
+        CHECK_OK(pair_run(team, &(struct damage){.word = "nothing"}, through_board));
+        for (size_t i = 0; i < ARRAY_SIZE(damages); i++) {
+            coll_status status = pair_run(team, &damages[i], through_board);
+            if (team->rank == 0)
+                CHECK_FAILS(status, status == COLL_ERR_UNSUPPORTED ? status : COLL_ERR_INVALID,
+                            "rank 1", damages[i].word);
+        }
+    }
+}
+
+static void test_overrun_queue(struct team *team)
+{
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("overrun", 0, 1);
+    raw_rank_join(&raw, team_daemon(team), &join);
+    atomic_store(&raw.board.desks[0].submitted, 1U << 31);
+    raw_rank_wake_daemon(&raw);
+    CHECK_EVENTUALLY(atomic_load(&raw.board.header->status) == COLL_ERR_INVALID);
+    CHECK(strstr(raw.board.header->text, "board"));
+    raw_rank_close(&raw);
+}
+
+/* Small numbers get further into the daemon than large ones, which the first check stops. */
+static void words_scribble(struct team *team, void *start, size_t bytes, unsigned count)
+{
+    for (; count > 0; count--) {
+        uint32_t value = (uint32_t)random_next(&team->own) >> random_below(&team->own, 32);
+        value = random_below(&team->own, 2) ? value : value % 16;
+        memcpy((uint32_t *)start + random_below(&team->own, bytes / 4), &value, sizeof value);
+    }
+}
+
+static void board_scribble(struct team *team, struct raw_rank *raw)
+{
+    const struct board *board = &raw->board;
+    switch (random_below(&team->own, 8)) {
+    case 0:
+        words_scribble(team, board->header, board->bytes, 20000);
+        break;
+    case 1:
+        words_scribble(team, board->desks, offsetof(struct desk, queue), 100);
+        break;
+    case 2:
+        words_scribble(team, board->seats, sizeof *board->seats, 4);
+        break;
+    case 3:
+        words_scribble(team, board->gates, sizeof *board->gates, 4);
+        break;
+    case 4:
+        words_scribble(team, board->posts, 128, 8);
+        break;
+    default:
+        break;
+    }
+}
+
+/* Each process is the only local member of its victims, so nobody trusts what it writes. */
+static void test_scribbler(struct team *team)
+{
+    for (int turn = 0; turn < 150; turn++) {
+        char name[16];
+        snprintf(name, sizeof name, "victim%d", turn);
+        struct raw_rank raw;
+        Colld__Join join = raw_join_message(name, (uint32_t)team->rank, (uint32_t)team->size);
+        join.coordinator = team->size > 1 ? world->daemons[0].address : "";
+        check_case("scribbling on %s", name);
+        raw_rank_join(&raw, team_daemon(team), &join);
+        for (uint64_t ticket = 0; ticket < 3; ticket++) {
+            struct request request = raw_rank_request(&raw);
+            request.ticket = ticket;
+            words_scribble(team, &request, sizeof request, (unsigned)random_below(&team->own, 3));
+            request_queue(&raw, 0, &request);
+            board_scribble(team, &raw);
+        }
+        raw_rank_wake_daemon(&raw);
+        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 100});
+        CHECK(daemon_communicators(team_daemon(team)) >= 2);
+        raw_rank_close(&raw);
+    }
+}
+
+static const struct test tests[] = {
+    {"bad-requests", test_bad_requests, "aa", TEST_UNJOINED},
+    {"overrun-queue", test_overrun_queue, "a", TEST_UNJOINED},
+    {"scribbler", test_scribbler, "A AB", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}

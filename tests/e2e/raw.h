@@ -1,0 +1,43 @@
+/* A client that goes without the library, so that it can send what the library never would. */
+#pragma once
+
+#include "proto/board.h"
+#include "proto/dial.h"
+#include "tests/support/team.h"
+
+#define ASK(body, member, value)                                                                   \
+    (&(Colld__Ask){PROTOBUF_C_MESSAGE_INIT(&colld__ask__descriptor), .id = 1,                      \
+                   .body_case = COLLD__ASK__BODY_##body, .member = (value)})
+#define MESSAGE(Type, type, ...)                                                                   \
+    (&(Colld__##Type){PROTOBUF_C_MESSAGE_INIT(&colld__##type##__descriptor), __VA_ARGS__})
+
+/* Plain sockets to the test's own daemon: its client socket, and the port that it listens on. */
+int raw_connect(const struct daemon *daemon);
+int raw_connect_to_port(const struct daemon *daemon);
+
+/* Returns false once the daemon has hung up. */
+bool raw_send(int socket, const void *bytes, size_t size);
+bool raw_send_message(int socket, const Colld__Ask *ask);
+
+/* Reads until the daemon hangs up. What it said by then must hold the word. */
+void raw_check_dropped(int socket, const char *word);
+
+#define RAW_REGION_BYTES (64 * KIB)
+
+/* A rank with one region of memory. */
+struct raw_rank {
+    struct dial dial;
+    struct answer joined; /* holds the board's descriptor, and the one that wakes the daemon */
+    struct board board;
+    uint64_t handle, region;
+};
+
+void raw_dial(struct dial *dial, const struct daemon *daemon);
+Colld__Join raw_join_message(const char *name, uint32_t rank, uint32_t size);
+
+void raw_rank_join(struct raw_rank *raw, const struct daemon *daemon, Colld__Join *join);
+void raw_rank_close(struct raw_rank *raw);
+
+/* A valid first call: the sum of 100 float32, from the region's start to its middle. */
+struct request raw_rank_request(const struct raw_rank *raw);
+void raw_rank_wake_daemon(const struct raw_rank *raw);
