@@ -212,7 +212,12 @@ void node_reduce(struct node_builder *b)
 
 void node_agree(struct node_builder *b)
 {
-    allreduce_doubling(b, value_input(b, 0, 0), value_output(b, 0, 0));
+    struct sinks sinks;
+    sinks_of_one(b, &sinks, 0, 0);
+    if (b->nodes == 1)
+        value_deliver(b, value_input(b, 0, 0), &sinks);
+    else
+        allreduce_doubling(b, value_input(b, 0, 0), sinks.values[0]);
 }
 
 void node_reduce_scatter(struct node_builder *b)
