@@ -18,7 +18,7 @@
 
 enum buffer {
     BUFFER_INPUT = SIDE_INPUT,
-    BUFFER_OUTPUT = SIDE_OUTPUT,
+    BUFFER_OUTPUT,
     /* What a rank shows to other actors: the buffer itself if they can reach it, else its rings. */
     BUFFER_SHOWN_INPUT,
     BUFFER_SHOWN_OUTPUT,
