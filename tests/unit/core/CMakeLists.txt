@@ -1,0 +1,8 @@
+foreach(name text util)
+  colld_test(${name} SOURCES test_${name}.c LABEL unit)
+endforeach()
+foreach(name board collective frame request)
+  colld_test(${name} SOURCES test_${name}.c LIBRARIES colld_proto LABEL unit)
+endforeach()
+colld_test(dial SOURCES test_dial.c fake_daemon.c LIBRARIES colld_proto LABEL unit)
+colld_test(placement SOURCES test_placement.c LIBRARIES colld_plan LABEL unit)
