@@ -204,11 +204,12 @@ static void test_abort(struct team *team)
 {
     pthread_t thread;
     struct team bystander = team_another(team, "bystander", NULL);
-    if (team->rank == 0)
+    bool aborts = team->rank == 0;
+    if (aborts)
         CHECK(pthread_create(&thread, NULL, abort_soon, team->comm) == 0);
     if (team->rank != 1)
         CHECK_FAILS(trial_attempt(team, &large), COLL_ERR_ABORTED, "rank 0");
-    if (team->rank == 0)
+    if (aborts)
         CHECK(pthread_join(thread, NULL) == 0);
     CHECK_EVENTUALLY(coll_comm_error(team->comm));
     check_sticky(team, COLL_ERR_ABORTED, "rank 0");

@@ -7,9 +7,15 @@
 
 static volatile sig_atomic_t interrupted;
 
-void job_interrupt(UNUSED int signal_number)
+static void on_interrupt(UNUSED int signal_number)
 {
     interrupted = true;
+}
+
+void job_catch_interrupts(void)
+{
+    signal(SIGINT, on_interrupt);
+    signal(SIGTERM, on_interrupt);
 }
 
 bool job_interrupted(void)

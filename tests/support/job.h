@@ -11,6 +11,6 @@ enum outcome job_run(const struct suite *suite, uint64_t timeout);
 /* Ends the processes, which must exit with 0. */
 bool job_dismiss(void);
 
-/* Ends the current and all later runs. Safe in a signal handler. */
-void job_interrupt(int signal_number);
+/* From now on, SIGINT and SIGTERM end the current run, so that the program can clean up. */
+void job_catch_interrupts(void);
 bool job_interrupted(void);

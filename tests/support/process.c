@@ -67,12 +67,6 @@ const char *process_locate(char path[PATH_MAX], const char *name)
     return path;
 }
 
-static void close_file(FILE **file)
-{
-    if (*file)
-        fclose(*file);
-}
-
 static void close_folder(DIR **folder)
 {
     if (*folder)
@@ -88,12 +82,16 @@ static const char *proc_path(char path[PATH_MAX], pid_t pid, const char *name)
 int64_t process_figure(pid_t pid, const char *key)
 {
     char line[PATH_MAX];
-    CLEANUP(close_file) FILE *file = fopen(proc_path(line, pid, "status"), "re");
+    FILE *file = fopen(proc_path(line, pid, "status"), "re");
+    if (!file)
+        return -1;
+    int64_t figure = -1;
     size_t length = strlen(key);
-    while (file && fgets(line, sizeof line, file))
+    while (fgets(line, sizeof line, file))
         if (strncmp(line, key, length) == 0 && line[length] == ':')
-            return strtoll(line + length + 1, NULL, 10);
-    return -1;
+            figure = strtoll(line + length + 1, NULL, 10);
+    fclose(file);
+    return figure;
 }
 
 int64_t process_context_switches(pid_t pid)
@@ -135,9 +133,12 @@ int process_count_fds(pid_t pid, const char *text)
 int process_count_mappings(pid_t pid, const char *text)
 {
     char line[PATH_MAX];
-    CLEANUP(close_file) FILE *file = fopen(proc_path(line, pid, "maps"), "re");
+    FILE *file = fopen(proc_path(line, pid, "maps"), "re");
+    if (!file)
+        return -1;
     int count = 0;
-    while (file && fgets(line, sizeof line, file))
+    while (fgets(line, sizeof line, file))
         count += strstr(line, text) != NULL;
+    fclose(file);
     return count;
 }

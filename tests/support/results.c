@@ -137,7 +137,7 @@ static void same_bits_check(struct team *teams[2], const struct memory *const *m
     values_allreduce(teams[0], &call, alone, SAMPLE_COUNT);
 
     const struct memory *const *memory = memories;
-    for (size_t more = most_bytes, turn = 0; more; more /= 6, turn++) {
+    for (size_t more = most_bytes; more; more /= 6) {
         call.count = SAMPLE_COUNT + more / coll_dtype_size(call.dtype);
         call.position = random_below(&teams[0]->common, call.count - SAMPLE_COUNT + 1);
         call.memory = *memory;

@@ -159,8 +159,7 @@ int suite_main(const struct suite *suite, int argc, char **argv)
         return EXIT_FAILURE;
     }
     prctl(PR_SET_CHILD_SUBREAPER, 1); /* for the children of ranks that die */
-    signal(SIGINT, job_interrupt);
-    signal(SIGTERM, job_interrupt);
+    job_catch_interrupts();
 
     struct tally tally = {0};
     for (const struct test *const *list = suite->lists; *list; list++)
