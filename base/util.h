@@ -9,8 +9,7 @@
 #include <unistd.h>
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
-#define CONTAINER_OF(pointer, type, member)                                                        \
-    ((type *)(void *)((char *)(pointer) - offsetof(type, member)))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 #define CLEANUP(function) __attribute__((cleanup(function)))
 #define PRINTF_LIKE(index) __attribute__((format(printf, index, (index) + 1)))
 #define UNUSED __attribute__((unused))

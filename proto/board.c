@@ -84,7 +84,8 @@ bool desk_last_call(const struct desk *desk, uint32_t track, struct record *reco
     uint64_t calls = atomic_load(&desk->calls);
     for (uint64_t back = 1; back <= min_u64(calls, BOARD_HISTORY); back++) {
         *record = *(const volatile struct record *)&desk->history[(calls - back) % BOARD_HISTORY];
-        if (record->track == track && record->signature.collective < COLLECTIVE_COUNT)
+        if ((track == ANY_TRACK || record->track == track) &&
+            record->signature.collective < COLLECTIVE_COUNT)
             return true;
     }
     return false;

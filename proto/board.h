@@ -29,6 +29,7 @@ enum lane { LANE_DIRECT, LANE_DAEMON, LANE_GPU_DIRECT, LANE_COUNT };
 
 /* Where a communicator's GPU reductions run. */
 enum gpu_placement {
+    GPU_PLACEMENT_NONE,
     GPU_PLACEMENT_DAEMON,       /* in the daemon: fused on a shared GPU, else on the CPU */
     GPU_PLACEMENT_RANKS,        /* on each rank's own stream */
     GPU_PLACEMENT_RANKS_SMALL,  /* small ones there, large ones fused in the daemon */
@@ -53,6 +54,12 @@ struct counters {
         APART struct flag flag;
     } of[COUNTER_COUNT];
 };
+
+static inline void counters_reset(struct counters *counters)
+{
+    for (int counter = 0; counter < COUNTER_COUNT; counter++)
+        atomic_store_explicit(&counters->of[counter].flag.value, 0, memory_order_relaxed);
+}
 
 /* gate.go: 0, GO_START, one more for each staged slot that is done, and at last GO_DONE. */
 #define GO_START 1U
@@ -192,6 +199,8 @@ static inline void post_publish(struct post *post, uint64_t turn, const struct s
 
 /* Adds a call to the member's history. Returns the entry, whose lane may be corrected later. */
 struct record *desk_record(struct desk *desk, const struct record *record, uint64_t bytes);
+
+#define ANY_TRACK UINT32_MAX
 
 /* Copies the member's latest call on the track, if the history still holds one. */
 bool desk_last_call(const struct desk *desk, uint32_t track, struct record *record);

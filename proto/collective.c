@@ -40,6 +40,19 @@ const char *op_name(unsigned op)
     return op < OP_COUNT ? names[op] : NULL;
 }
 
+uint64_t shapes_bytes(const struct shape shapes[SIDE_COUNT], coll_dtype dtype)
+{
+    uint64_t most = 0;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const struct shape *shape = &shapes[side];
+        uint64_t count = shape->extents ? 0 : shape->blocks * shape->count;
+        for (uint32_t block = 0; shape->extents && block < shape->blocks; block++)
+            count += shape->extents[block].count;
+        most = max_u64(most, count);
+    }
+    return most * dtype_size(dtype);
+}
+
 uint64_t shape_span(const struct shape *shape, coll_dtype dtype)
 {
     const uint64_t most = MAX_BUFFER_BYTES;

@@ -125,6 +125,14 @@ static inline uint64_t shape_offset(const struct shape *shape, uint32_t block)
     return shape->extents ? shape->extents[block].offset : block * shape->count;
 }
 
+static inline uint64_t shapes_longest(const struct shape shapes[SIDE_COUNT])
+{
+    return max_u64(shapes[SIDE_INPUT].count, shapes[SIDE_OUTPUT].count);
+}
+
+/* The size of a call, for statistics: the data in its larger buffer. */
+uint64_t shapes_bytes(const struct shape shapes[SIDE_COUNT], coll_dtype dtype);
+
 /* The bytes from a buffer's start to the end of its last block, or UINT64_MAX if far too many. */
 uint64_t shape_span(const struct shape *shape, coll_dtype dtype);
 

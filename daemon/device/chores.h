@@ -1,0 +1,14 @@
+/*
+ * The thread for whatever may take long: opening a GPU, importing and freeing memory, loading
+ * libfabric. It keeps such work away from the control loop and the engine.
+ */
+#pragma once
+
+#include "base/mailbox.h"
+
+bool chores_start(void);
+
+/* Runs what was posted, then ends the thread. */
+void chores_stop(void);
+
+void chores_post(struct message *message, void (*run)(struct message *));

@@ -1,0 +1,60 @@
+/* Whatever holds memory and can copy and reduce it: the host, or a GPU of either vendor. */
+#pragma once
+
+#include "gpu/gpu.h"
+#include "plan/executor.h"
+
+struct device;
+struct region;
+struct scratch;
+
+/* Told when work that a device left pending has ended; with a fault, if the device failed. */
+struct device_user {
+    void (*finished)(struct device_user *user, const struct fault *fault);
+    struct scratch *scratch; /* that its work may name */
+};
+
+enum device_start { DEVICE_DONE, DEVICE_PENDING, DEVICE_FULL, DEVICE_FAILED };
+
+struct device_table {
+    /* On the engine's thread. */
+    enum device_start (*start)(struct device *device, const struct work *work,
+                               struct device_user *user, struct fault *fault);
+    /* On the chores' thread. */
+    void (*unmap)(struct device *device, struct region *region);
+};
+
+struct device {
+    const struct device_table *table;
+    int16_t number; /* in plans */
+};
+
+extern struct device host_device;
+
+/* Creates a sealed memfd of zeroes. Its size is fixed, so no client can make a mapping fault. */
+coll_status host_create_file(const char *name, size_t bytes, int *fd, struct fault *fault);
+
+/* Fills in the region's memory. */
+coll_status host_allocate(struct region *region, size_t bytes, struct fault *fault);
+
+/* --- GPUs --- */
+
+/* On the chores' thread. Opens the GPU if need be, and fills in the region's memory. */
+coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
+                        const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
+                        struct fault *fault);
+
+/* On any thread. GPUs are numbered as they are opened, and stay open. NULL past the last. */
+struct device *gpus_find(int number);
+const struct gpu_info *gpu_device_info(const struct device *device);
+const char *gpu_device_vendor(const struct device *device);
+bool gpu_device_failed(const struct device *device);
+
+/* On the engine's thread. Reports finished work, and returns whether there was any. */
+bool gpus_poll(void);
+bool gpus_busy(void);
+
+static inline struct device *device_find(int number)
+{
+    return number == PLAN_HOST ? &host_device : gpus_find(number);
+}

@@ -1,0 +1,321 @@
+/*
+ * A GPU as a device. Work goes to one of three streams, so that copies in each direction overlap
+ * with kernels. After each batch a stream writes its count to pinned memory, which the engine polls
+ * without calling the driver. Nothing here waits for a rank, so the streams always drain.
+ */
+#include "daemon/device/device.h"
+#include "daemon/device/region.h"
+#include "daemon/device/scratch.h"
+#include "gpu/program.h"
+
+#include <sys/mman.h>
+
+#define MAX_GPUS 64
+/* Below the depth at which a driver's own queue blocks the caller. */
+#define QUEUE_DEPTH 256
+#define COUNTS_BYTES (64 * KIB)
+#define HEALTH_INTERVAL (10 * MILLISECOND)
+
+enum { QUEUE_KERNELS, QUEUE_TO_HOST, QUEUE_FROM_HOST, QUEUE_COUNT };
+
+struct count {
+    _Alignas(128) _Atomic uint32_t value;
+};
+
+struct queue {
+    void *stream;
+    uint32_t started, marked, reported;
+    struct entry {
+        struct device_user *user;
+        uint32_t *pending;
+    } entries[QUEUE_DEPTH];
+};
+
+struct gpu {
+    struct device device;
+    const struct gpu_driver *driver;
+    int ordinal;
+    struct gpu_info info;
+    struct gpu_program *program;
+    struct count *counts, *mapped_counts; /* [QUEUE_COUNT] */
+    struct queue queues[QUEUE_COUNT];
+    uint32_t pending;
+    uint64_t checked;
+    _Atomic int error; /* sticky: only a new process recovers */
+};
+
+static struct gpu *gpus[MAX_GPUS];
+static _Atomic int gpu_count;
+
+static struct gpu *gpu_of(const struct device *device)
+{
+    return CONTAINER_OF(device, struct gpu, device);
+}
+
+struct device *gpus_find(int number)
+{
+    return number < gpu_count ? &gpus[number]->device : NULL;
+}
+
+const struct gpu_info *gpu_device_info(const struct device *device)
+{
+    return &gpu_of(device)->info;
+}
+
+const char *gpu_device_vendor(const struct device *device)
+{
+    return gpu_of(device)->driver->name;
+}
+
+bool gpu_device_failed(const struct device *device)
+{
+    return gpu_of(device)->error;
+}
+
+static coll_status gpu_failure(const struct gpu *gpu, int error, struct fault *fault)
+{
+    char uuid[GPU_UUID_TEXT_SIZE];
+    return fault_set(fault, COLL_ERR_DEVICE, "%s failed in colld with %s",
+                     gpu_uuid_format(uuid, gpu->info.uuid), gpu->driver->error_name(error));
+}
+
+static bool in_scratch(const struct scratch *scratch, const void *address)
+{
+    return scratch && (uintptr_t)address - (uintptr_t)scratch->base < scratch->bytes;
+}
+
+static void *for_kernel(const struct gpu *gpu, const struct scratch *scratch, const void *address)
+{
+    if (!in_scratch(scratch, address))
+        return (void *)address;
+    return scratch->pins[gpu->driver->vendor].mapped + ((const char *)address - scratch->base);
+}
+
+static int gpu_launch(struct gpu *gpu, const struct work *work, const struct scratch *scratch)
+{
+    const void *inputs[KERNEL_MAX_OPERANDS];
+    void *outputs[KERNEL_MAX_OPERANDS];
+    struct reduce_job job = work->job;
+    if (work->step->kind == STEP_COPY)
+        job = (struct reduce_job){.input_count = 1,
+                                  .output_count = job.output_count,
+                                  .count = work->bytes,
+                                  .dtype = COLL_UINT8,
+                                  .op = COLL_BOR};
+    for (uint32_t i = 0; i < job.input_count; i++)
+        inputs[i] = for_kernel(gpu, scratch, work->job.inputs[i]);
+    for (uint32_t i = 0; i < job.output_count; i++)
+        outputs[i] = for_kernel(gpu, scratch, work->job.outputs[i]);
+    job.inputs = inputs;
+    job.outputs = outputs;
+    return gpu_program_reduce(gpu->program, &job, gpu->queues[QUEUE_KERNELS].stream);
+}
+
+static int gpu_enqueue(struct gpu *gpu, struct queue *queue, const struct work *work,
+                       struct scratch *scratch)
+{
+    struct gpu_scope scope;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (error)
+        return error;
+    if (scratch)
+        error = scratch_pin(scratch, gpu->driver, gpu->ordinal);
+    if (!error && work->step->kind == STEP_COPY && work->job.output_count == 1)
+        error = gpu->driver->stream_copy(queue->stream, work->job.outputs[0], work->job.inputs[0],
+                                         work->bytes);
+    else if (!error)
+        error = gpu_launch(gpu, work, scratch);
+    gpu->driver->leave(&scope);
+    return error;
+}
+
+static enum device_start gpu_start(struct device *device, const struct work *work,
+                                   struct device_user *user, struct fault *fault)
+{
+    struct gpu *gpu = gpu_of(device);
+    struct queue *queue = &gpu->queues[QUEUE_KERNELS];
+    if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.outputs[0]))
+        queue = &gpu->queues[QUEUE_TO_HOST];
+    else if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.inputs[0]))
+        queue = &gpu->queues[QUEUE_FROM_HOST];
+    if (queue->started - queue->reported == QUEUE_DEPTH)
+        return DEVICE_FULL;
+    int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
+    if (error) {
+        gpu_failure(gpu, error, fault);
+        return DEVICE_FAILED;
+    }
+    queue->entries[queue->started++ % QUEUE_DEPTH] = (struct entry){user, work->pending};
+    ++*work->pending;
+    gpu->pending++;
+    return DEVICE_PENDING;
+}
+
+/* Has the stream report the work started since the last call; or else asks if it is still well. */
+static void queue_mark(struct gpu *gpu, int index)
+{
+    struct queue *queue = &gpu->queues[index];
+    struct gpu_scope scope;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (!error) {
+        error = queue->marked == queue->started
+                    ? gpu->driver->stream_query(queue->stream)
+                    : gpu->driver->stream_write32(queue->stream, &gpu->mapped_counts[index].value,
+                                                  queue->started);
+        gpu->driver->leave(&scope);
+    }
+    queue->marked = queue->started;
+    if (error && error != GPU_NOT_READY)
+        gpu->error = error;
+}
+
+static bool gpu_poll(struct gpu *gpu)
+{
+    uint64_t now = clock_now();
+    uint32_t before = gpu->pending;
+    for (int index = 0; index < QUEUE_COUNT; index++) {
+        struct queue *queue = &gpu->queues[index];
+        if (queue->marked != queue->started) {
+            queue_mark(gpu, index);
+            gpu->checked = now;
+        } else if (queue->reported != queue->started && now - gpu->checked > HEALTH_INTERVAL) {
+            queue_mark(gpu, index);
+            gpu->checked = now;
+        }
+        struct fault fault;
+        bool failed = gpu->error && gpu_failure(gpu, gpu->error, &fault);
+        uint32_t finished = failed ? queue->started : gpu->counts[index].value;
+        while (queue->reported != finished) {
+            struct entry entry = queue->entries[queue->reported++ % QUEUE_DEPTH];
+            --*entry.pending;
+            gpu->pending--;
+            entry.user->finished(entry.user, failed ? &fault : NULL);
+        }
+    }
+    return gpu->pending != before;
+}
+
+bool gpus_poll(void)
+{
+    bool moved = false;
+    for (int number = 0; number < gpu_count; number++)
+        moved |= gpus[number]->pending && gpu_poll(gpus[number]);
+    return moved;
+}
+
+bool gpus_busy(void)
+{
+    for (int number = 0; number < gpu_count; number++)
+        if (gpus[number]->pending)
+            return true;
+    return false;
+}
+
+static void gpu_unmap(struct device *device, struct region *region)
+{
+    struct gpu *gpu = gpu_of(device);
+    struct gpu_scope scope;
+    if (!gpu->driver->enter(gpu->ordinal, &scope)) {
+        gpu->driver->ipc_close(region->base);
+        gpu->driver->leave(&scope);
+    }
+}
+
+static const struct device_table gpu_table = {gpu_start, gpu_unmap};
+
+/* The GPU is current, here and in gpu_equip(). */
+static void gpu_strip(struct gpu *gpu)
+{
+    for (int index = 0; index < QUEUE_COUNT; index++)
+        if (gpu->queues[index].stream)
+            gpu->driver->stream_destroy(gpu->queues[index].stream);
+    if (gpu->mapped_counts)
+        gpu->driver->host_unregister(gpu->counts);
+    free(gpu->counts);
+    gpu_program_free(gpu->program);
+}
+
+static coll_status gpu_equip(struct gpu *gpu, struct fault *fault)
+{
+    if (gpu_program_load(gpu->driver, gpu->ordinal, &gpu->program, fault))
+        return fault->status;
+    gpu->counts = aligned_alloc(COUNTS_BYTES, COUNTS_BYTES);
+    if (!gpu->counts)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld is out of memory");
+    memset(gpu->counts, 0, COUNTS_BYTES);
+    void *mapped = NULL;
+    int error = gpu->driver->host_register(gpu->counts, COUNTS_BYTES, &mapped);
+    gpu->mapped_counts = error ? NULL : mapped;
+    for (int index = 0; !error && index < QUEUE_COUNT; index++)
+        error = gpu->driver->stream_create(&gpu->queues[index].stream);
+    return error ? gpu_fault(fault, gpu->driver, error, "set up the GPU in colld") : COLL_OK;
+}
+
+static coll_status gpu_identify(struct gpu *gpu, const uint8_t uuid[GPU_UUID_BYTES],
+                                struct fault *fault)
+{
+    int count = 0;
+    gpu->driver->device_count(&count);
+    for (gpu->ordinal = 0; gpu->ordinal < count; gpu->ordinal++)
+        if (!gpu->driver->device_describe(gpu->ordinal, &gpu->info) &&
+            !memcmp(gpu->info.uuid, uuid, GPU_UUID_BYTES))
+            return COLL_OK;
+    char text[GPU_UUID_TEXT_SIZE];
+    return fault_set(fault, COLL_ERR_DEVICE, "colld does not see %s", gpu_uuid_format(text, uuid));
+}
+
+static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_BYTES],
+                            struct fault *fault)
+{
+    for (int number = 0; number < gpu_count; number++)
+        if (gpus[number]->driver->vendor == vendor &&
+            !memcmp(gpus[number]->info.uuid, uuid, GPU_UUID_BYTES))
+            return gpus[number];
+    CLEANUP(free_pointer) struct gpu *gpu = gpu_count < MAX_GPUS ? calloc(1, sizeof *gpu) : NULL;
+    if (!gpu) {
+        fault_format(fault, COLL_ERR_LIMIT, "colld cannot open another GPU");
+        return NULL;
+    }
+    gpu->device = (struct device){&gpu_table, (int16_t)gpu_count};
+    gpu->driver = gpu_driver_load(vendor, fault);
+    if (!gpu->driver || gpu_identify(gpu, uuid, fault))
+        return NULL;
+    struct gpu_scope scope;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (error) {
+        gpu_fault(fault, gpu->driver, error, "open the GPU in colld");
+        return NULL;
+    }
+    coll_status status = gpu_equip(gpu, fault);
+    if (status)
+        gpu_strip(gpu);
+    gpu->driver->leave(&scope);
+    if (status)
+        return NULL;
+    gpus[gpu_count] = gpu;
+    gpu = NULL;
+    return gpus[gpu_count++];
+}
+
+coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
+                        const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
+                        struct fault *fault)
+{
+    struct gpu *gpu = gpu_open(vendor, uuid, fault);
+    if (!gpu)
+        return fault->status;
+    if (gpu->error)
+        return gpu_failure(gpu, gpu->error, fault);
+    struct gpu_scope scope;
+    void *base = NULL;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (!error) {
+        error = gpu->driver->ipc_open(handle, &base, &region->bytes);
+        gpu->driver->leave(&scope);
+    }
+    if (error)
+        return gpu_fault(fault, gpu->driver, error, "import GPU memory into colld");
+    region->device = &gpu->device;
+    region->base = base;
+    return COLL_OK;
+}

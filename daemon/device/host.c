@@ -1,0 +1,58 @@
+#include "daemon/device/device.h"
+#include "daemon/device/region.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+
+static enum device_start host_start(UNUSED struct device *device, const struct work *work,
+                                    UNUSED struct device_user *user, UNUSED struct fault *fault)
+{
+    work_run_on_cpu(work);
+    return DEVICE_DONE;
+}
+
+static void host_unmap(UNUSED struct device *device, struct region *region)
+{
+    /* Other ranks may still map it. Only memory that its owner gave up is taken from under them. */
+    if (region->discard)
+        fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
+    munmap(region->base, region->bytes);
+}
+
+static const struct device_table host_table = {host_start, host_unmap};
+struct device host_device = {&host_table, PLAN_HOST};
+
+coll_status host_create_file(const char *name, size_t bytes, int *fd, struct fault *fault)
+{
+    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd >= 0 && !ftruncate(*fd, (off_t)bytes) &&
+        !fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        return COLL_OK;
+    fault_format(fault, COLL_ERR_NO_MEMORY, "colld cannot create %zu bytes of shared memory: %s",
+                 bytes, strerror(errno));
+    close_fd(fd);
+    return COLL_ERR_NO_MEMORY;
+}
+
+coll_status host_allocate(struct region *region, size_t bytes, struct fault *fault)
+{
+    /* Pages come only when touched, too late to refuse, so refuse what can never fit. */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), all = (size_t)sysconf(_SC_PHYS_PAGES) * page;
+    if (bytes > all)
+        return fault_set(fault, COLL_ERR_NO_MEMORY,
+                         "cannot allocate %zu bytes: this node has %zu bytes of memory", bytes,
+                         all);
+    bytes = round_up(bytes, page);
+    if (host_create_file("colld-memory", bytes, &region->fd, fault))
+        return fault->status;
+    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, 0);
+    if (base == MAP_FAILED)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld cannot map %zu bytes: %s", bytes,
+                         strerror(errno));
+    madvise(base, bytes, MADV_DONTDUMP);
+    region->device = &host_device;
+    region->base = base;
+    region->bytes = bytes;
+    return COLL_OK;
+}

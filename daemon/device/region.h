@@ -1,0 +1,37 @@
+/* A client's memory that the daemon has mapped. Any thread may find and hold a region. */
+#pragma once
+
+#include "base/fault.h"
+#include "base/mailbox.h"
+
+struct region {
+    struct device *device; /* NULL until it has memory */
+    char *base;
+    size_t bytes;
+    int fd;       /* of host memory */
+    bool discard; /* its owner has freed it */
+
+    uint64_t id, owner;
+    _Atomic uint32_t holders;
+    struct list of_owner;
+    struct message release;
+};
+
+struct region_totals {
+    uint64_t regions, host_bytes, gpu_bytes;
+};
+
+/* The caller holds it. NULL if memory runs out. */
+struct region *region_new(uint64_t owner);
+
+/* Gives the region an id by which it can be found, until it is withdrawn. */
+coll_status region_publish(struct region *region, struct fault *fault);
+void region_withdraw(struct region *region);
+
+/* Returns it held, or NULL if that owner has none with the id. */
+struct region *region_find(uint64_t id, uint64_t owner);
+
+/* The last to let go has it unmapped on the chores' thread. Takes NULL. */
+void region_drop(struct region *region);
+
+struct region_totals region_totals(void);

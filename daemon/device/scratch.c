@@ -1,0 +1,93 @@
+#include "daemon/device/scratch.h"
+
+#include "daemon/device/chores.h"
+
+#include <sys/mman.h>
+
+#define SMALLEST (64 * KIB)
+#define KEPT_FOR (5 * SECOND)
+
+static struct list idle = {&idle, &idle}; /* the longest idle first */
+static _Atomic uint64_t total_bytes;
+
+struct scratch *scratch_take(size_t bytes)
+{
+    bytes = power_of_two_floor(2 * max_u64(bytes, SMALLEST) - 1);
+    for (struct list *node = idle.previous; node != &idle; node = node->previous) {
+        struct scratch *scratch = CONTAINER_OF(node, struct scratch, node);
+        if (scratch->bytes == bytes) {
+            list_remove(node);
+            return scratch;
+        }
+    }
+    struct scratch *scratch = calloc(1, sizeof *scratch);
+    void *base = scratch
+                     ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : MAP_FAILED;
+    if (base == MAP_FAILED) {
+        free(scratch);
+        return NULL;
+    }
+    madvise(base, bytes, MADV_HUGEPAGE);
+    scratch->base = base;
+    scratch->bytes = bytes;
+    total_bytes += bytes;
+    return scratch;
+}
+
+void scratch_return(struct scratch *scratch)
+{
+    if (!scratch)
+        return;
+    scratch->idle_since = 0; /* The next trim reads the clock for it. */
+    list_append(&idle, &scratch->node);
+}
+
+int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device)
+{
+    struct pin *pin = &scratch->pins[driver->vendor];
+    if (pin->driver)
+        return 0;
+    void *mapped;
+    int error = driver->host_register(scratch->base, scratch->bytes, &mapped);
+    if (!error)
+        *pin = (struct pin){driver, device, mapped};
+    return error;
+}
+
+static void scratch_release(struct message *message)
+{
+    struct scratch *scratch = CONTAINER_OF(message, struct scratch, release);
+    for (int vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++) {
+        const struct pin *pin = &scratch->pins[vendor];
+        struct gpu_scope scope;
+        if (pin->driver && !pin->driver->enter(pin->device, &scope)) {
+            pin->driver->host_unregister(scratch->base);
+            pin->driver->leave(&scope);
+        }
+    }
+    munmap(scratch->base, scratch->bytes);
+    total_bytes -= scratch->bytes;
+    free(scratch);
+}
+
+uint64_t scratch_trim(uint64_t now)
+{
+    uint64_t next = UINT64_MAX;
+    list_for_each(struct scratch, scratch, &idle, node) {
+        if (!scratch->idle_since)
+            scratch->idle_since = now;
+        if (now == UINT64_MAX || now - scratch->idle_since >= KEPT_FOR) {
+            list_remove(&scratch->node);
+            chores_post(&scratch->release, scratch_release);
+        } else {
+            next = min_u64(next, scratch->idle_since + KEPT_FOR);
+        }
+    }
+    return next;
+}
+
+uint64_t scratch_total_bytes(void)
+{
+    return total_bytes;
+}

@@ -1,0 +1,35 @@
+/*
+ * The engine's working memory. No client ever maps it, and plans write it before they read it, so
+ * all jobs share one pool. An operation holds a piece only while it runs.
+ */
+#pragma once
+
+#include "base/mailbox.h"
+#include "gpu/gpu.h"
+
+struct scratch {
+    char *base;
+    size_t bytes;
+
+    struct pin {
+        const struct gpu_driver *driver;
+        int device;
+        char *mapped;
+    } pins[GPU_VENDOR_COUNT];
+    uint64_t idle_since;
+    struct list node;
+    struct message release;
+};
+
+/* NULL if memory runs out. */
+struct scratch *scratch_take(size_t bytes);
+void scratch_return(struct scratch *scratch);
+
+/* Returns the driver's error. The device is current. */
+int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device);
+
+/* Frees the pieces that have lain idle for a while. Returns when to call again, or UINT64_MAX. */
+uint64_t scratch_trim(uint64_t now);
+
+/* On any thread. */
+uint64_t scratch_total_bytes(void);

@@ -1,0 +1,17 @@
+/*
+ * The thread that moves data. It runs every communicator's daemon lane, and it alone uses the
+ * network. The control loop talks to it only through messages.
+ */
+#pragma once
+
+#include "base/mailbox.h"
+#include "daemon/net/net.h"
+
+/* What the engine has to say goes to the control loop's mailbox. */
+bool engine_start(struct mailbox *control);
+
+/* All teams have closed. */
+void engine_stop(void);
+
+/* Hands over the net, once, before the first team of several nodes. */
+void engine_adopt_net(struct net *net);

@@ -1,0 +1,207 @@
+#include "daemon/engine/run.h"
+
+#include "daemon/device/scratch.h"
+#include "daemon/engine/agreement.h"
+
+#define SPARE_TRANSFERS 1024
+
+struct transfer {
+    struct net_transfer net;
+    struct run *run;
+    uint32_t *pending;
+    struct transfer *next_spare;
+};
+
+static struct transfer *spare_transfers;
+static uint32_t spare_count;
+
+static void transfer_done(struct net_transfer *net, bool delivered)
+{
+    struct transfer *transfer = CONTAINER_OF(net, struct transfer, net);
+    struct team *team = transfer->run->track->team;
+    --*transfer->pending;
+    transfer->run->outstanding--;
+    /* The net says why in a moment, and no call may succeed meanwhile. */
+    if (!delivered)
+        transfer->run->broken = true;
+    engine_wake(team);
+    if (spare_count == SPARE_TRANSFERS) {
+        free(transfer);
+        return;
+    }
+    transfer->next_spare = spare_transfers;
+    spare_transfers = transfer;
+    spare_count++;
+}
+
+static bool run_transfer(struct run *run, const struct work *work)
+{
+    const struct track *track = run->track;
+    struct transfer *transfer = spare_transfers;
+    if (transfer) {
+        spare_transfers = transfer->next_spare;
+        spare_count--;
+    } else if (!(transfer = malloc(sizeof *transfer))) {
+        team_fail_with(track->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        return false;
+    }
+    bool sends = work->step->kind == STEP_SEND;
+    uint32_t node = work->step->peer;
+    uint64_t pair = (uint64_t)1 << 63 | (uint64_t)track->pair[0] << 32 | track->pair[1];
+    transfer->run = run;
+    transfer->pending = work->pending;
+    transfer->net = (struct net_transfer){
+        .node = track->is_pair ? track->team->roster->placement.node_of[track->pair[node]] : node,
+        .label = {.operation = track->operations * PURPOSE_COUNT + run->purpose,
+                  .track = track->is_pair ? pair : 0,
+                  .round = (uint32_t)work->round,
+                  .tag = work->step->tag},
+        .data = sends ? (void *)work->job.inputs[0] : work->job.outputs[0],
+        .bytes = work->bytes,
+        /* No node gets two operations ahead of another, so first rounds cannot pile up. */
+        .eager = work->round == 0 && work->bytes <= NET_EAGER_BYTES,
+        .done = transfer_done};
+    ++*work->pending;
+    run->outstanding++;
+    (sends ? net_send : net_receive)(track->team->channel, &transfer->net);
+    return true;
+}
+
+static void device_finished(struct device_user *user, const struct fault *fault)
+{
+    struct run *run = CONTAINER_OF(user, struct run, user);
+    struct team *team = run->track->team;
+    run->outstanding--;
+    team->device_work--;
+    engine_wake(team);
+    if (fault)
+        team_fail(team, fault);
+}
+
+static bool run_compute(struct run *run, const struct work *work)
+{
+    struct team *team = run->track->team;
+    if (run->purpose == PURPOSE_AGREEMENT) {
+        agreement_merge(work->job.outputs[0], work->job.inputs[0], work->job.inputs[1]);
+        return true;
+    }
+    struct fault fault;
+    struct device *device = device_find(work->step->device);
+    enum device_start start = device->table->start(device, work, &run->user, &fault);
+    if (start == DEVICE_PENDING) {
+        run->outstanding++;
+        team->device_work++;
+    } else if (start == DEVICE_FULL) {
+        team->polling = true;
+    } else if (start == DEVICE_FAILED) {
+        team_fail(team, &fault);
+    }
+    return start == DEVICE_DONE || start == DEVICE_PENDING;
+}
+
+/* A member's slots may be larger than a round, and it may have fewer than the others. */
+static uint64_t call_slots_before(const struct call *call, uint64_t bytes, bool begun)
+{
+    const struct placed_buffer *buffers = call->request.buffers;
+    uint64_t slot = 0, longest = 0;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        if (buffers[side].slot_bytes) {
+            slot = buffers[side].slot_bytes;
+            longest = max_u64(longest, call->shapes[side].count);
+        }
+    }
+    if (!slot)
+        return 0;
+    longest *= dtype_size(call->request.signature.dtype);
+    if (bytes >= longest)
+        return divide_up(longest, slot);
+    return begun ? divide_up(bytes, slot) : bytes / slot;
+}
+
+static bool run_await_stagers(const struct run *run, uint64_t round)
+{
+    uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
+    for (uint32_t i = 0; i < run->track->chair_count; i++) {
+        const struct call *call = run->track->chairs[i].current;
+        uint64_t slots = call_slots_before(call, end, true);
+        if (slots && atomic_load_explicit(&call->gate->filled, memory_order_acquire) < slots)
+            return false;
+    }
+    return true;
+}
+
+static void run_signal_stagers(const struct run *run, uint64_t round)
+{
+    uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
+    uint32_t members = 0;
+    for (uint32_t i = 0; i < run->track->chair_count; i++) {
+        const struct call *call = run->track->chairs[i].current;
+        uint64_t slots = call_slots_before(call, end, false);
+        if (!slots)
+            continue;
+        atomic_store_explicit(&call->gate->go.value, GO_START + (uint32_t)slots,
+                              memory_order_release);
+        members |= member_bit(call->member->index);
+    }
+    if (members)
+        board_wake(run->track->team->board, members);
+}
+
+static bool run_step(void *context, const struct work *work)
+{
+    struct run *run = context;
+    if (run->track->team->failed || run->broken)
+        return false;
+    switch (work->step->kind) {
+    case STEP_WAIT:
+        return run->purpose != PURPOSE_DATA || run_await_stagers(run, work->round);
+    case STEP_SIGNAL:
+        if (run->purpose == PURPOSE_DATA)
+            run_signal_stagers(run, work->round);
+        return true;
+    case STEP_SEND:
+    case STEP_RECEIVE:
+        return run_transfer(run, work);
+    default:
+        return run_compute(run, work);
+    }
+}
+
+void run_start(struct run *run, struct track *track, enum purpose purpose, bool planned,
+               const struct execution *execution)
+{
+    run->track = track;
+    run->purpose = purpose;
+    run->user = (struct device_user){.finished = device_finished};
+    struct execution *own = &run->executor.run;
+    *own = *execution;
+    own->plan = &run->plan;
+    own->pipeline = &run->pipeline;
+    own->backend = run_step;
+    own->context = run;
+    executor_start(&run->executor);
+    size_t bytes = planned ? executor_scratch_bytes(&run->executor) : 0;
+    if (!planned || (bytes && !(run->user.scratch = scratch_take(bytes)))) {
+        team_fail_with(track->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        return;
+    }
+    own->scratch = bytes ? run->user.scratch->base : NULL;
+    run->started = true;
+}
+
+void run_stop(struct run *run)
+{
+    scratch_return(run->user.scratch);
+    run->user.scratch = NULL;
+    run->started = run->broken = false;
+}
+
+void runs_clear(void)
+{
+    while (spare_transfers) {
+        struct transfer *transfer = spare_transfers;
+        spare_transfers = transfer->next_spare;
+        free(transfer);
+    }
+    spare_count = 0;
+}

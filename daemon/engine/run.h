@@ -1,0 +1,42 @@
+/* One plan being executed for a track: the executor's backend in the daemon. */
+#pragma once
+
+#include "daemon/engine/internal.h"
+
+/* An operation may have one run of each, and their transfers never meet. */
+enum purpose { PURPOSE_DATA, PURPOSE_AGREEMENT, PURPOSE_AUDIT, PURPOSE_COUNT };
+
+struct run {
+    struct track *track;
+    enum purpose purpose;
+    bool started;
+    bool broken;          /* a transfer was not delivered */
+    uint32_t outstanding; /* transfers and device work */
+    struct plan plan;
+    struct pipeline pipeline;
+    struct executor executor;
+    struct device_user user;
+};
+
+/*
+ * Starts run->plan, if planning it succeeded, with the execution's views, arithmetic and sizes.
+ * Fails the team if memory runs out.
+ */
+void run_start(struct run *run, struct track *track, enum purpose purpose, bool planned,
+               const struct execution *execution);
+
+static inline bool run_advance(struct run *run)
+{
+    return run->started && executor_advance(&run->executor);
+}
+
+static inline bool run_done(const struct run *run)
+{
+    return run->started && !run->broken && executor_done(&run->executor);
+}
+
+/* Nothing is outstanding. The run may then start again. */
+void run_stop(struct run *run);
+
+/* Frees the transfers that are kept for reuse. */
+void runs_clear(void);

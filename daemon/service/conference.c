@@ -1,0 +1,274 @@
+/* A formed communicator at its coordinator, which relays what one node must tell all others. */
+#include "base/text.h"
+#include "daemon/service/coordinator.h"
+
+#define CENSUS_MS 1000
+
+struct attendee {
+    struct list of_downlink;
+    struct downlink *downlink; /* NULL once the node is through */
+    struct conference *conference;
+    bool prepared, counted;
+};
+
+struct census {
+    char text[FAULT_TEXT_SIZE], first[FAULT_TEXT_SIZE];
+    uint32_t lowest;
+    uint32_t absent[]; /* [rank]: whether it is */
+};
+
+struct conference {
+    uv_timer_t timer;
+    uint64_t id;
+    char name[SHOWN_NAME_SIZE];
+    struct placement placement;
+    uint32_t present, prepared;
+    bool failed;
+    struct census *census;
+    struct attendee attendees[]; /* [node] */
+};
+
+static void conference_tell(struct conference *conference, const struct attendee *except,
+                            Colld__Peer__Message__BodyCase body_case, const void *body)
+{
+    for (uint32_t node = 0; node < conference->placement.node_count; node++) {
+        struct attendee *attendee = &conference->attendees[node];
+        if (attendee != except && attendee->downlink)
+            peer_send(&attendee->downlink->peer, conference->id, body_case, body);
+    }
+}
+
+static void conference_fail(struct conference *conference, const struct fault *fault)
+{
+    for (uint32_t node = 0; !conference->failed && node < conference->placement.node_count; node++)
+        if (conference->attendees[node].downlink)
+            peer_send_failure(&conference->attendees[node].downlink->peer, conference->id, fault);
+    conference->failed = true;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    struct conference *conference = CONTAINER_OF(handle, struct conference, timer);
+    placement_clear(&conference->placement);
+    free(conference->census);
+    free(conference);
+}
+
+static void attendee_leave(struct attendee *attendee)
+{
+    list_remove(&attendee->of_downlink);
+    attendee->downlink = NULL;
+    if (!--attendee->conference->present)
+        uv_close((uv_handle_t *)&attendee->conference->timer, on_closed);
+}
+
+/* What a Form message is built from. */
+struct draft {
+    uint32_t node_count, own_node;
+    struct downlink *downlinks[MAX_RANKS];
+    uint32_t node_of[MAX_RANKS], pids[MAX_RANKS];
+    Colld__Peer__Node nodes[MAX_RANKS], *node_pointers[MAX_RANKS];
+};
+
+static void draft_fill(struct draft *draft, const struct enrolment *enrolments, uint32_t size)
+{
+    draft->node_count = 0;
+    draft->own_node = MAX_RANKS;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        struct downlink *downlink = enrolments[rank].downlink;
+        uint32_t node = draft->node_count;
+        while (node && draft->downlinks[node - 1] != downlink)
+            node--;
+        if (!node) {
+            node = ++draft->node_count;
+            draft->downlinks[node - 1] = downlink;
+            Colld__Peer__Node *entry = draft->node_pointers[node - 1] = &draft->nodes[node - 1];
+            if (downlink->peer.daemon == service.id)
+                draft->own_node = node - 1;
+            colld__peer__node__init(entry);
+            entry->name = downlink->peer.name;
+            entry->card = (ProtobufCBinaryData){NET_CARD_BYTES, downlink->card.bytes};
+        }
+        draft->node_of[rank] = node - 1;
+        draft->pids[rank] = enrolments[rank].pid;
+    }
+}
+
+static void conference_invite(struct conference *conference, struct draft *draft,
+                              const struct enrolment *enrolments, uint32_t node)
+{
+    const struct placement *placement = &conference->placement;
+    struct attendee *attendee = &conference->attendees[node];
+    *attendee = (struct attendee){.downlink = draft->downlinks[node], .conference = conference};
+    list_append(&attendee->downlink->attendees, &attendee->of_downlink);
+    conference->present++;
+
+    uint64_t tickets[MAX_LOCAL_RANKS];
+    Colld__Peer__Form form = COLLD__PEER__FORM__INIT;
+    form.n_nodes = draft->node_count;
+    form.nodes = draft->node_pointers;
+    form.n_node_of_rank = form.n_pid_of_rank = placement->size;
+    form.node_of_rank = draft->node_of;
+    form.pid_of_rank = draft->pids;
+    form.self = node;
+    form.coordinator = draft->own_node;
+    form.n_tickets = placement_members(placement, node);
+    form.tickets = tickets;
+    for (size_t member = 0; member < form.n_tickets; member++)
+        tickets[member] = enrolments[placement_ranks(placement, node)[member]].ticket;
+    peer_send(&attendee->downlink->peer, conference->id, PEER_BODY(FORM), &form);
+}
+
+coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
+                            struct fault *fault)
+{
+    static struct draft draft; /* Only the pages that it needs are ever touched. */
+    draft_fill(&draft, enrolments, size);
+    struct conference *conference =
+        calloc(1, sizeof *conference + draft.node_count * sizeof *conference->attendees);
+    if (!conference)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
+    if (!placement_init(&conference->placement, draft.node_of, size)) {
+        free(conference);
+        return fault_set(fault, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
+                         name, MAX_LOCAL_RANKS);
+    }
+    uv_timer_init(&service.loop, &conference->timer);
+    conference->id = random_id();
+    snprintf(conference->name, sizeof conference->name, "%s", name);
+    for (uint32_t node = 0; node < draft.node_count; node++)
+        conference_invite(conference, &draft, enrolments, node);
+    return COLL_OK;
+}
+
+static void census_conclude(uv_timer_t *timer)
+{
+    struct conference *conference = CONTAINER_OF(timer, struct conference, timer);
+    struct census *census = conference->census;
+    uv_timer_stop(timer);
+    size_t count = 0;
+    for (uint32_t rank = 0; rank < conference->placement.size; rank++)
+        if (census->absent[rank])
+            census->absent[count++] = rank;
+    struct fault fault;
+    fault_format(&fault, COLL_ERR_TIMEOUT, "%s: ", census->text);
+    if (count) {
+        text_append_ranks(fault.text, sizeof fault.text, census->absent, count);
+        text_append(fault.text, sizeof fault.text, " never arrived; %s", census->first);
+    }
+    for (uint32_t node = 0; !count && node < conference->placement.node_count; node++) {
+        const struct attendee *attendee = &conference->attendees[node];
+        if (attendee->downlink && !attendee->counted && ++count)
+            text_append(fault.text, sizeof fault.text, "node %s, with rank %u, does not answer",
+                        attendee->downlink->peer.name,
+                        placement_ranks(&conference->placement, node)[0]);
+    }
+    if (!count)
+        text_append(fault.text, sizeof fault.text,
+                    "all ranks arrived, so one is stopped or the time-out is too short");
+    conference_fail(conference, &fault);
+}
+
+static void census_begin(struct conference *conference, const Colld__Peer__Stalled *stalled)
+{
+    if (conference->census || conference->failed)
+        return;
+    struct fault fault;
+    fault_from_peer(&fault, COLL_ERR_TIMEOUT, stalled->text);
+    struct census *census = conference->census =
+        calloc(1, sizeof *census + conference->placement.size * sizeof *census->absent);
+    if (!census) {
+        conference_fail(conference, &fault);
+        return;
+    }
+    memcpy(census->text, fault.text, sizeof census->text);
+    census->lowest = UINT32_MAX;
+    Colld__Peer__Census question = COLLD__PEER__CENSUS__INIT;
+    question.turn = stalled->turn;
+    conference_tell(conference, NULL, PEER_BODY(CENSUS), &question);
+    uv_timer_start(&conference->timer, census_conclude, CENSUS_MS, 0);
+}
+
+static bool census_count(struct attendee *attendee, const Colld__Peer__Absent *absent)
+{
+    struct conference *conference = attendee->conference;
+    struct census *census = conference->census;
+    if (!census || conference->failed)
+        return true;
+    for (size_t i = 0; i < absent->n_ranks; i++) {
+        if (absent->ranks[i] >= conference->placement.size)
+            return false;
+        census->absent[absent->ranks[i]] = true;
+    }
+    if (absent->n_ranks && absent->ranks[0] < census->lowest) {
+        census->lowest = absent->ranks[0];
+        text_escape(census->first, sizeof census->first, absent->first);
+    }
+    attendee->counted = true;
+    for (uint32_t node = 0; node < conference->placement.node_count; node++)
+        if (conference->attendees[node].downlink && !conference->attendees[node].counted)
+            return true;
+    census_conclude(&conference->timer);
+    return true;
+}
+
+static bool attendee_receive(struct attendee *attendee, const Colld__Peer__Message *message)
+{
+    struct conference *conference = attendee->conference;
+    const struct placement *placement = &conference->placement;
+    struct fault fault;
+    switch (message->body_case) {
+    case PEER_BODY(PREPARED):
+        if (!attendee->prepared && ++conference->prepared == placement->node_count &&
+            !conference->failed)
+            conference_tell(conference, NULL, PEER_BODY(START),
+                            &(Colld__Peer__Start)COLLD__PEER__START__INIT);
+        attendee->prepared = true;
+        return true;
+    case PEER_BODY(FAILURE):
+        fault_from_peer(&fault, message->failure->status, message->failure->text);
+        conference_fail(conference, &fault);
+        return true;
+    case PEER_BODY(DEPARTURE):
+        if (message->departure->rank >= placement->size ||
+            &conference->attendees[placement->node_of[message->departure->rank]] != attendee ||
+            message->departure->n_tracks != message->departure->n_finished)
+            return false;
+        conference_tell(conference, attendee, PEER_BODY(DEPARTURE), message->departure);
+        return true;
+    case PEER_BODY(STALLED):
+        census_begin(conference, message->stalled);
+        return true;
+    case PEER_BODY(ABSENT):
+        return census_count(attendee, message->absent);
+    case PEER_BODY(CLOSED):
+        attendee_leave(attendee);
+        return true;
+    default:
+        return true; /* from a later release */
+    }
+}
+
+bool conference_receive(struct downlink *downlink, const Colld__Peer__Message *message)
+{
+    list_for_each(struct attendee, attendee, &downlink->attendees, of_downlink)
+        if (attendee->conference->id == message->communicator)
+            return attendee_receive(attendee, message);
+    return true;
+}
+
+void conferences_lose(struct downlink *downlink, const char *why)
+{
+    list_for_each(struct attendee, attendee, &downlink->attendees, of_downlink) {
+        struct conference *conference = attendee->conference;
+        uint32_t node = (uint32_t)(attendee - conference->attendees);
+        char ranks[160] = "";
+        text_append_ranks(ranks, sizeof ranks, placement_ranks(&conference->placement, node),
+                          placement_members(&conference->placement, node));
+        struct fault fault;
+        fault_format(&fault, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
+                     conference->name, downlink->peer.name, ranks, why);
+        conference_fail(conference, &fault);
+        attendee_leave(attendee);
+    }
+}

@@ -1,0 +1,40 @@
+/*
+ * The coordinator's part. Ranks that enrol under one user, name and token are a *gathering*. Once
+ * it is complete it becomes a *conference* of their nodes, and the name is free again.
+ */
+#pragma once
+
+#include "daemon/service/peer.h"
+
+/* A node, as its coordinator sees it. */
+struct downlink {
+    struct peer peer;
+    struct list node;
+    struct list enrolments, attendees;
+    size_t enrolment_count;
+    struct net_card card;
+};
+
+/* These take the socket. */
+bool coordinator_accept(int socket);
+void coordinator_accept_remote(int socket);
+void coordinator_close(void);
+
+struct enrolment {
+    struct list of_downlink;
+    struct downlink *downlink; /* NULL until the rank has enrolled */
+    struct gathering *gathering;
+    uint64_t ticket;
+    uint32_t pid;
+};
+
+/* gathering.c */
+bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol);
+void gathering_withdraw(struct downlink *downlink, const Colld__Peer__Withdraw *withdraw);
+void gatherings_lose(struct downlink *downlink, const char *why);
+
+/* conference.c; enrolments is indexed by rank */
+coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
+                            struct fault *fault);
+bool conference_receive(struct downlink *downlink, const Colld__Peer__Message *message);
+void conferences_lose(struct downlink *downlink, const char *why);

@@ -1,0 +1,168 @@
+#include "daemon/service/listener.h"
+
+#include "daemon/service/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <netdb.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <systemd/sd-daemon.h>
+
+#define ACCEPTS_PER_TURN 64
+
+/* Given up for a moment to turn a connection away when no descriptor is left. */
+static int spare_fd = -1;
+
+static void on_connection(uv_poll_t *poll, UNUSED int status, UNUSED int events)
+{
+    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
+    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+        if (spare_fd < 0)
+            spare_fd = fcntl(listener->socket, F_DUPFD_CLOEXEC, 0);
+        int socket = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (socket >= 0) {
+            listener->accepted(socket);
+            continue;
+        }
+        if (errno != EMFILE && errno != ENFILE)
+            return;
+        close_fd(&spare_fd);
+        socket = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC);
+        if (socket < 0)
+            return;
+        close(socket);
+        log_line(LOG_WARNING, "turned a connection away: the limit on open files is reached");
+    }
+}
+
+static coll_status listener_fail(struct listener *listener, const char *why, struct fault *fault)
+{
+    close_fd(&listener->socket);
+    return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: %s", listener->name, why);
+}
+
+static coll_status listener_start(struct listener *listener, uv_loop_t *loop,
+                                  void (*accepted)(int socket), struct fault *fault)
+{
+    int error = uv_poll_init(loop, &listener->poll, listener->socket);
+    if (error)
+        return listener_fail(listener, uv_strerror(error), fault);
+    listener->accepted = accepted;
+    uv_poll_start(&listener->poll, UV_READABLE, on_connection);
+    return COLL_OK;
+}
+
+static coll_status listener_inherit(struct listener *listener, int count, struct fault *fault)
+{
+    struct sockaddr_un address = {0};
+    socklen_t length = sizeof address - 1;
+    listener->socket = SD_LISTEN_FDS_START;
+    if (count != 1 || sd_is_socket_unix(listener->socket, SOCK_STREAM, 1, NULL, 0) <= 0 ||
+        getsockname(listener->socket, (struct sockaddr *)&address, &length))
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "socket activation must pass one listening Unix stream socket");
+    memcpy(listener->name, address.sun_path, sizeof address.sun_path);
+    return COLL_OK;
+}
+
+/* Returns why the path cannot be taken over, or NULL once it is free. */
+static const char *path_reclaim(const struct sockaddr_un *address)
+{
+    struct stat file;
+    if (lstat(address->sun_path, &file))
+        return NULL;
+    if (!S_ISSOCK(file.st_mode))
+        return "it exists and is not a socket";
+    CLEANUP(close_fd) int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (probe < 0)
+        return strerror(errno);
+    if (!connect(probe, (const struct sockaddr *)address, sizeof *address) || errno == EAGAIN)
+        return "another daemon already listens there";
+    return errno != ECONNREFUSED || unlink(address->sun_path) ? strerror(errno) : NULL;
+}
+
+static coll_status listener_bind(struct listener *listener, const char *path, struct fault *fault)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX}, parent;
+    if (!*path || strlen(path) >= sizeof address.sun_path)
+        return fault_set(fault, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
+                         sizeof address.sun_path - 1, path);
+    memcpy(address.sun_path, path, strlen(path) + 1);
+    memcpy(listener->name, path, strlen(path) + 1);
+    parent = address;
+    mkdir(dirname(parent.sun_path), 0755);
+    const char *why = path_reclaim(&address);
+    if (why)
+        return listener_fail(listener, why, fault);
+    listener->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    /* Every user may connect; the folder's permissions decide who gets that far. */
+    mode_t mask = umask(0111);
+    bool bound = listener->socket >= 0 &&
+                 !bind(listener->socket, (const struct sockaddr *)&address, sizeof address);
+    umask(mask);
+    if (!bound || listen(listener->socket, SOMAXCONN))
+        return listener_fail(listener, strerror(errno), fault);
+    listener->owns_path = true;
+    return COLL_OK;
+}
+
+coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
+                               void (*accepted)(int socket), struct fault *fault)
+{
+    *listener = (struct listener){.socket = -1};
+    int passed = sd_listen_fds(true);
+    if (passed > 0 ? listener_inherit(listener, passed, fault)
+                   : listener_bind(listener, path, fault))
+        return fault->status;
+    return listener_start(listener, loop, accepted, fault);
+}
+
+static const char *listener_bind_tcp(struct listener *listener, const struct addrinfo *found)
+{
+    if (!address_is_loopback(found->ai_addr))
+        return "daemons do not authenticate each other, so only loopback addresses are allowed";
+    struct sockaddr_storage bound = {0};
+    socklen_t length = sizeof bound;
+    listener->socket = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (listener->socket < 0 ||
+        setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
+        bind(listener->socket, found->ai_addr, found->ai_addrlen) ||
+        listen(listener->socket, SOMAXCONN) ||
+        getsockname(listener->socket, (struct sockaddr *)&bound, &length))
+        return strerror(errno);
+    address_format(listener->name, (struct sockaddr *)&bound);
+    return NULL;
+}
+
+coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
+                              void (*accepted)(int socket), struct fault *fault)
+{
+    *listener = (struct listener){.socket = -1};
+    snprintf(listener->name, sizeof listener->name, "%s", address);
+    struct endpoint endpoint;
+    if (endpoint_parse(&endpoint, address, fault))
+        return fault->status;
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
+    int error = getaddrinfo(endpoint.host, endpoint.port, &hints, &found);
+    if (error)
+        return listener_fail(listener, gai_strerror(error), fault);
+    const char *why = listener_bind_tcp(listener, found);
+    freeaddrinfo(found);
+    return why ? listener_fail(listener, why, fault)
+               : listener_start(listener, loop, accepted, fault);
+}
+
+void listener_close(struct listener *listener)
+{
+    if (!listener->accepted)
+        return;
+    listener->accepted = NULL;
+    if (listener->owns_path)
+        unlink(listener->name);
+    uv_close((uv_handle_t *)&listener->poll, NULL);
+    close_fd(&listener->socket);
+    close_fd(&spare_fd);
+}

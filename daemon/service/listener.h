@@ -1,0 +1,23 @@
+/* The sockets that the daemon listens on. */
+#pragma once
+
+#include "daemon/service/address.h"
+
+#include <uv.h>
+
+struct listener {
+    uv_poll_t poll;
+    int socket;
+    void (*accepted)(int socket); /* NULL unless it is listening */
+    char name[112];
+    bool owns_path;
+};
+
+/* Uses the socket that systemd passed, if any; else binds the path, replacing a stale socket. */
+coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
+                               void (*accepted)(int socket), struct fault *fault);
+
+coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
+                              void (*accepted)(int socket), struct fault *fault);
+
+void listener_close(struct listener *listener);

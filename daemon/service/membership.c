@@ -1,0 +1,183 @@
+#include "daemon/service/membership.h"
+
+#include "base/text.h"
+#include "daemon/service/communicator.h"
+
+/* How long the coordinator has to say who is missing, once a join has timed out. */
+#define VERDICT_MS 3000
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(CONTAINER_OF(handle, struct membership, timer));
+}
+
+static void membership_withdraw(struct membership *membership, uint64_t timeout_ms)
+{
+    Colld__Peer__Withdraw withdraw = COLLD__PEER__WITHDRAW__INIT;
+    withdraw.ticket = membership->handle;
+    withdraw.timeout_ms = timeout_ms;
+    if (membership->uplink && membership->enrolled && !membership->withdrawn)
+        peer_send(&membership->uplink->peer, 0, PEER_BODY(WITHDRAW), &withdraw);
+    membership->withdrawn = true;
+}
+
+void membership_end(struct membership *membership, bool died)
+{
+    membership_withdraw(membership, 0);
+    membership_attach(membership, NULL);
+    list_remove(&membership->of_session);
+    membership->session->membership_count--;
+    uv_close((uv_handle_t *)&membership->timer, on_closed);
+    if (membership->communicator)
+        communicator_remove(membership->communicator, membership->member, died);
+}
+
+void membership_refuse(struct membership *membership, const struct fault *fault)
+{
+    session_refuse(membership->session, membership->ask, fault);
+    membership->withdrawn = true;
+    membership_end(membership, false);
+}
+
+void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2])
+{
+    uv_timer_stop(&membership->timer);
+    membership->joined = true;
+    joined->handle = membership->handle;
+    Colld__Reply reply = COLLD__REPLY__INIT;
+    reply.body_case = COLLD__REPLY__BODY_JOINED;
+    reply.joined = joined;
+    session_reply(membership->session, membership->ask, &reply, fds, 2);
+}
+
+void membership_enrol(struct membership *membership)
+{
+    struct uplink *uplink = membership->uplink;
+    if (membership->enrolled || !uplink_is_ready(uplink))
+        return;
+    membership->enrolled = true;
+    Colld__Peer__Enrol enrol = COLLD__PEER__ENROL__INIT;
+    enrol.ticket = membership->handle;
+    enrol.user = membership->session->user;
+    enrol.name = membership->name;
+    enrol.token = membership->token;
+    enrol.rank = membership->rank;
+    enrol.size = membership->size;
+    enrol.flags = membership->flags;
+    enrol.pid = (uint32_t)membership->session->pid;
+    if (uplink->peer.remote)
+        enrol.card = (ProtobufCBinaryData){NET_CARD_BYTES, (uint8_t *)uplinks_card()->bytes};
+    peer_send(&uplink->peer, 0, PEER_BODY(ENROL), &enrol);
+}
+
+void membership_attach(struct membership *membership, struct uplink *uplink)
+{
+    list_remove(&membership->of_uplink);
+    membership->uplink = uplink;
+    if (!uplink)
+        return;
+    list_append(&uplink->memberships, &membership->of_uplink);
+    membership_enrol(membership);
+}
+
+static void on_timeout(uv_timer_t *timer)
+{
+    struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
+    if (membership->enrolled && !membership->withdrawn) {
+        membership_withdraw(membership, membership->timeout_ms);
+        return;
+    }
+    char name[SHOWN_NAME_SIZE];
+    struct fault fault;
+    fault_format(&fault, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
+                 text_escape(name, sizeof name, membership->name),
+                 (unsigned long long)membership->timeout_ms,
+                 membership->communicator ? "a node did not get ready"
+                                          : "the coordinator was not reached or did not answer");
+    if (membership->communicator)
+        communicator_fail(membership->communicator, &fault, true);
+    else
+        membership_refuse(membership, &fault);
+}
+
+static coll_status join_check(const struct session *session, const Colld__Join *join,
+                              struct fault *fault)
+{
+    if (join->board_version != BOARD_VERSION)
+        return fault_set(fault, COLL_ERR_UNSUPPORTED,
+                         "the library uses board version %u, and colld %s only %d: upgrade colld",
+                         join->board_version, COLLD_VERSION, BOARD_VERSION);
+    if (!*join->name || strlen(join->name) > MAX_NAME_BYTES)
+        return fault_set(fault, COLL_ERR_INVALID, "name must have 1 to %d bytes", MAX_NAME_BYTES);
+    if (strlen(join->token) > MAX_NAME_BYTES)
+        return fault_set(fault, COLL_ERR_INVALID, "token must have at most %d bytes",
+                         MAX_NAME_BYTES);
+    uint32_t most = *join->coordinator ? MAX_RANKS : MAX_LOCAL_RANKS;
+    if (!join->size || join->size > most)
+        return fault_set(fault, COLL_ERR_INVALID, "size %d is not from 1 to %u%s", (int)join->size,
+                         most, *join->coordinator ? "" : ", the limit for one node");
+    if (join->rank >= join->size)
+        return fault_set(fault, COLL_ERR_INVALID, "rank %d is out of range for size %u",
+                         (int)join->rank, join->size);
+    if (join->flags & ~SHARED_COMM_FLAGS)
+        return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
+                         join->flags & ~SHARED_COMM_FLAGS);
+    if (join->weight > MAX_WEIGHT)
+        return fault_set(fault, COLL_ERR_INVALID, "weight %u is not from 1 to %d", join->weight,
+                         MAX_WEIGHT);
+    if (session->membership_count >= MAX_COMMUNICATORS)
+        return fault_set(fault, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
+                         MAX_COMMUNICATORS);
+    return COLL_OK;
+}
+
+void membership_join(struct session *session, uint64_t ask, const Colld__Join *join)
+{
+    static uint64_t last_handle;
+    struct fault fault = out_of_memory;
+    struct uplink *uplink =
+        join_check(session, join, &fault) ? NULL : uplink_get(join->coordinator, &fault);
+    struct membership *membership = uplink ? malloc(sizeof *membership) : NULL;
+    if (!membership) {
+        session_refuse(session, ask, &fault);
+        return;
+    }
+    *membership = (struct membership){
+        .handle = ++last_handle,
+        .session = session,
+        .ask = ask,
+        .rank = join->rank,
+        .size = join->size,
+        .flags = join->flags,
+        .weight = join->weight,
+        .direct_version = join->direct_version,
+        .timeout_ms =
+            join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
+        .has_gpu = join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES};
+    memcpy(membership->name, join->name, strlen(join->name) + 1);
+    memcpy(membership->token, join->token, strlen(join->token) + 1);
+    if (membership->has_gpu)
+        memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
+    list_append(&session->memberships, &membership->of_session);
+    session->membership_count++;
+    uv_timer_init(&service.loop, &membership->timer);
+    uv_timer_start(&membership->timer, on_timeout, membership->timeout_ms, VERDICT_MS);
+    list_init(&membership->of_uplink);
+    membership_attach(membership, uplink);
+}
+
+struct membership *membership_find(const struct session *session, uint64_t handle)
+{
+    list_for_each(struct membership, membership, &session->memberships, of_session)
+        if (membership->handle == handle && membership->joined)
+            return membership;
+    return NULL;
+}
+
+struct membership *membership_find_ticket(const struct uplink *uplink, uint64_t ticket)
+{
+    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
+        if (membership->handle == ticket && membership->enrolled)
+            return membership;
+    return NULL;
+}

@@ -1,0 +1,44 @@
+/* One rank's place in a communicator, from its Join until it leaves or its session ends. */
+#pragma once
+
+#include "daemon/service/session.h"
+#include "daemon/service/uplink.h"
+#include "gpu/gpu.h"
+
+struct membership {
+    uv_timer_t timer;
+    uint64_t handle; /* also its ticket with the coordinator */
+    struct session *session;
+    struct list of_session;
+
+    uint64_t ask; /* the Join that is still to be answered */
+    bool joined;
+    char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
+    uint32_t rank, size, flags, weight, direct_version;
+    uint64_t timeout_ms;
+    bool has_gpu;
+    uint8_t gpu[GPU_UUID_BYTES];
+
+    struct uplink *uplink; /* until the communicator has formed */
+    struct list of_uplink;
+    bool enrolled, withdrawn;
+
+    struct communicator *communicator;
+    uint32_t member;
+};
+
+void membership_join(struct session *session, uint64_t ask, const Colld__Join *join);
+
+/* Has it wait on the uplink, and enrols it if that is ready. NULL only detaches it. */
+void membership_attach(struct membership *membership, struct uplink *uplink);
+void membership_enrol(struct membership *membership);
+
+/* These answer the Join. Refusing frees the membership. */
+void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);
+void membership_refuse(struct membership *membership, const struct fault *fault);
+
+void membership_end(struct membership *membership, bool died);
+
+/* The first finds only those that have joined; the second only those that wait. */
+struct membership *membership_find(const struct session *session, uint64_t handle);
+struct membership *membership_find_ticket(const struct uplink *uplink, uint64_t ticket);

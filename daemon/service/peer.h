@@ -1,0 +1,46 @@
+/* A control connection between a node and a coordinator: its greeting and its heartbeat. */
+#pragma once
+
+#include "daemon/service/connection.h"
+#include "daemon/service/service.h"
+#include "proto/peer.pb-c.h"
+
+struct peer;
+
+struct peer_handler {
+    const char *role; /* of the other end */
+    void (*greeted)(struct peer *peer);
+    /* Returns false if the message is invalid, which ends the connection. */
+    bool (*message)(struct peer *peer, const Colld__Peer__Message *message);
+    void (*lost)(struct peer *peer, const char *why); /* must call peer_close() */
+    bool (*in_use)(const struct peer *peer);          /* silence matters now */
+};
+
+struct peer {
+    struct list node;
+    const struct peer_handler *handler;
+    struct connection *connection;
+    bool remote, greeted;
+    uint64_t daemon;
+    char name[SHOWN_NAME_SIZE];
+    char address[ADDRESS_TEXT_SIZE];
+    unsigned silent_beats;
+};
+
+void peers_init(void);
+const struct list *peers_all(void);
+
+/* Takes the socket, also if it fails. */
+bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler);
+void peer_close(struct peer *peer);
+
+/* body is the member of the oneof that the case names. Does nothing on a closed peer. */
+void peer_send(struct peer *peer, uint64_t communicator, Colld__Peer__Message__BodyCase body_case,
+               const void *body);
+
+void peer_send_failure(struct peer *peer, uint64_t communicator, const struct fault *fault);
+
+/* A status and a text from another daemon, made safe to pass on. */
+void fault_from_peer(struct fault *fault, uint32_t status, const char *text);
+
+#define PEER_BODY(name) COLLD__PEER__MESSAGE__BODY_##name

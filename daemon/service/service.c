@@ -1,0 +1,158 @@
+#include "daemon/service/service.h"
+
+#include "base/text.h"
+#include "daemon/device/chores.h"
+#include "daemon/engine/engine.h"
+#include "daemon/service/communicator.h"
+#include "daemon/service/coordinator.h"
+#include "daemon/service/log.h"
+#include "daemon/service/session.h"
+#include "daemon/service/uplink.h"
+
+#include <errno.h>
+#include <systemd/sd-daemon.h>
+
+/* A driver that hangs must not keep the daemon from ending. */
+#define SECONDS_TO_STOP 15
+
+struct service service;
+const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
+
+static uv_poll_t mail;
+static uv_signal_t signals[2];
+static unsigned holds;
+
+uint64_t random_id(void)
+{
+    uint64_t id;
+    arc4random_buf(&id, sizeof id);
+    return id | 1;
+}
+
+void service_hold(void)
+{
+    if (!holds++)
+        uv_ref((uv_handle_t *)&mail);
+}
+
+void service_release(void)
+{
+    if (!--holds)
+        uv_unref((uv_handle_t *)&mail);
+}
+
+static void errand_return(struct message *message)
+{
+    struct errand *errand = CONTAINER_OF(message, struct errand, message);
+    errand->done(errand);
+    service_release();
+}
+
+static void errand_run(struct message *message)
+{
+    struct errand *errand = CONTAINER_OF(message, struct errand, message);
+    errand->run(errand);
+    mailbox_post(&service.mailbox, message, errand_return);
+}
+
+void errand_start(struct errand *errand, void (*run)(struct errand *),
+                  void (*done)(struct errand *))
+{
+    errand->run = run;
+    errand->done = done;
+    service_hold();
+    chores_post(&errand->message, errand_run);
+}
+
+static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
+{
+    mailbox_drain(&service.mailbox);
+}
+
+static void service_stop(void)
+{
+    service.stopping = true;
+    alarm(SECONDS_TO_STOP);
+    listener_close(&service.clients);
+    listener_close(&service.nodes);
+    uplinks_close();
+    sessions_close();
+    coordinator_close();
+}
+
+static void on_signal(UNUSED uv_signal_t *handle, UNUSED int number)
+{
+    if (service.stopping)
+        return;
+    sd_notify(false, "STOPPING=1");
+    log_line(LOG_INFO, "stopping");
+    service_stop();
+}
+
+static bool service_init(void)
+{
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    text_escape(service.node, sizeof service.node, host);
+    service.id = random_id();
+    service.started = clock_now();
+    if (uv_loop_init(&service.loop) || !mailbox_init(&service.mailbox) ||
+        uv_poll_init(&service.loop, &mail, service.mailbox.fd) || !chores_start() ||
+        !engine_start(&service.mailbox))
+        return false;
+    uv_poll_start(&mail, UV_READABLE, on_mail);
+    uv_unref((uv_handle_t *)&mail);
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
+        uv_signal_init(&service.loop, &signals[i]);
+        uv_signal_start(&signals[i], on_signal, i ? SIGINT : SIGTERM);
+        uv_unref((uv_handle_t *)&signals[i]);
+    }
+    peers_init();
+    return true;
+}
+
+static coll_status service_listen(const struct service_options *options, struct fault *fault)
+{
+    /* The client socket comes last: whoever sees it may take the daemon for ready. */
+    if ((options->listen && listener_open_tcp(&service.nodes, &service.loop, options->listen,
+                                              coordinator_accept_remote, fault)) ||
+        listener_open_unix(&service.clients, &service.loop, options->socket_path, session_accept,
+                           fault))
+        return fault->status;
+    if (options->listen)
+        sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
+    else
+        sd_notify(false, "READY=1");
+    log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
+             options->listen ? " and " : "", service.nodes.name);
+    return COLL_OK;
+}
+
+static void close_handle(uv_handle_t *handle, UNUSED void *argument)
+{
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+int service_run(const struct service_options *options)
+{
+    if (!service_init()) {
+        log_line(LOG_ERR, "cannot start: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    struct fault fault;
+    coll_status status = service_listen(options, &fault);
+    if (status) {
+        log_line(LOG_ERR, "%s", fault.text);
+        service_stop();
+    }
+    uv_run(&service.loop, UV_RUN_DEFAULT);
+
+    engine_stop();
+    chores_stop();
+    uv_walk(&service.loop, close_handle, NULL);
+    uv_run(&service.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&service.loop);
+    mailbox_clear(&service.mailbox);
+    return status ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,26 @@
+/* A node's connection to one coordinator. It is made on demand, shared by all jobs, and kept. */
+#pragma once
+
+#include "daemon/service/peer.h"
+
+struct uplink {
+    struct peer peer;
+    struct list node;
+    char *coordinator; /* as a client wrote it; empty for this daemon's own */
+    struct dialer *dialer;
+    struct sockaddr_storage local;
+    struct list memberships; /* that are still joining */
+    struct list communicators;
+};
+
+/* Finds or starts one. Waiting memberships are enrolled when it is ready, or else refused. */
+struct uplink *uplink_get(const char *coordinator, struct fault *fault);
+
+/* Whether ranks can enrol now. */
+bool uplink_is_ready(const struct uplink *uplink);
+
+void uplinks_close(void);
+
+/* NULL until a communicator has needed the network. */
+const struct net_card *uplinks_card(void);
+const char *uplinks_provider(void);
