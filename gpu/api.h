@@ -25,6 +25,8 @@ typedef struct {
 } api_ipc_handle;
 #endif
 
+#define API_MAX_DEVICES 256
+
 enum {
     API_INVALID_VALUE = 1,
     API_OUT_OF_MEMORY = 2,

@@ -7,6 +7,7 @@ struct gpu_backend {
     const struct gpu_driver *driver;
     const char *title;            /* "CUDA driver" */
     const char *const *libraries; /* best first, up to a NULL */
+    const char *variable;         /* names a library to load instead, with no probe; may be NULL */
     /* Says why loading the library would be in vain. May be NULL. */
     coll_status (*probe)(struct fault *fault);
     /* Looks the functions up and calls none. One that is missing fails as not supported. */

@@ -8,11 +8,11 @@
 static struct cuda_api api;
 #define VENDOR_LAUNCH_END CUDA_LAUNCH_END
 #define VENDOR_IPC_FLAGS CUDA_IPC_LAZY_PEER_ACCESS
+#define VENDOR_RESULT(error) (error)
 #include "gpu/shared.h"
 
 /* Before CUDA 11.7, stream flags need an option of the kernel module and cannot be captured. */
 #define OLDEST_VERSION 11070
-#define MAX_DEVICES 256
 
 static const char *error_name(int error)
 {
@@ -45,8 +45,8 @@ static int device_current(void)
 
 static int primary_context(int device, api_context *context)
 {
-    static _Atomic(api_context) retained[MAX_DEVICES];
-    if (device < 0 || device >= MAX_DEVICES)
+    static _Atomic(api_context) retained[API_MAX_DEVICES];
+    if (device < 0 || device >= API_MAX_DEVICES)
         return API_INVALID_DEVICE;
     *context = atomic_load(&retained[device]);
     if (*context)

@@ -18,12 +18,21 @@ static atomic_bool bound[GPU_VENDOR_COUNT];
 static _Atomic(const struct gpu_driver *) in_use;
 static atomic_ullong loads_seen; /* libraries_loaded() at the last search */
 
+/* The library that the environment names, or NULL. */
+static const char *backend_override(const struct gpu_backend *backend)
+{
+    const char *path = backend->variable ? secure_getenv(backend->variable) : NULL;
+    return path && *path ? path : NULL;
+}
+
 /* Binds the first of the vendor's libraries that opens with these flags. */
 static bool backend_open(enum gpu_vendor vendor, int flags, struct fault *fault)
 {
     const struct gpu_backend *backend = backends[vendor];
-    for (size_t i = 0; !atomic_load(&bound[vendor]) && backend->libraries[i]; i++) {
-        void *library = dlopen(backend->libraries[i], RTLD_LAZY | RTLD_LOCAL | flags);
+    const char *const override[] = {backend_override(backend), NULL};
+    const char *const *libraries = override[0] ? override : backend->libraries;
+    for (size_t i = 0; !atomic_load(&bound[vendor]) && libraries[i]; i++) {
+        void *library = dlopen(libraries[i], RTLD_LAZY | RTLD_LOCAL | flags);
         if (library) {
             pthread_mutex_lock(&lock);
             if (!atomic_load(&bound[vendor]))
@@ -40,7 +49,9 @@ static bool backend_open(enum gpu_vendor vendor, int flags, struct fault *fault)
 
 static coll_status backend_load(enum gpu_vendor vendor, struct fault *fault)
 {
-    coll_status status = backends[vendor]->probe ? backends[vendor]->probe(fault) : COLL_OK;
+    const struct gpu_backend *backend = backends[vendor];
+    coll_status status =
+        backend->probe && !backend_override(backend) ? backend->probe(fault) : COLL_OK;
     struct fault missing = {0};
     if (status || backend_open(vendor, 0, &missing))
         return status;

@@ -1,15 +1,27 @@
 /*
- * The driver table on AMD's HIP runtime. It follows HIP's headers and source, and has not run on an
- * AMD GPU.
+ * The driver table on AMD's HIP runtime. It follows HIP's headers and source, and has run only on
+ * the stand-in in tests/driver/hip, never on an AMD GPU.
  */
 #include "gpu/backend.h"
 #include "gpu/hip_api.h"
+#include "gpu/program.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 
 static struct hip_api api;
 static struct gpu_driver driver;
+
+/* HIP keeps each thread's last error, and the application would take ours for its own. */
+static int error_take(int error)
+{
+    if (error && api.error_clear)
+        api.error_clear();
+    return error;
+}
+
+#define VENDOR_RESULT error_take
 #define IS_ROCM5 (driver.version < HIP_RELEASE(6, 0))
 #define VENDOR_LAUNCH_END HIP_LAUNCH_END
 #define VENDOR_IPC_FLAGS (IS_ROCM5 ? HIP5_IPC_LAZY_PEER_ACCESS : HIP6_IPC_LAZY_PEER_ACCESS)
@@ -80,8 +92,6 @@ static void allocation_describe(const void *pointer, struct gpu_pointer *found)
     static _Atomic uint64_t last_made_up = (uint64_t)1 << 63;
     void *base = NULL;
     if (CALL(memory_range, &base, &found->bytes, (void *)pointer)) {
-        if (api.error_clear)
-            api.error_clear(); /* or the application would take the error for its own */
         base = (void *)pointer;
         found->bytes = UINTPTR_MAX - (uintptr_t)pointer;
         found->exportable = false;
@@ -126,7 +136,7 @@ static int stream_device(void *stream, int *device)
     if (!api.stream_device)
         return API_NOT_SUPPORTED;
     *device = api.stream_device(stream);
-    return *device < 0 ? API_INVALID_VALUE : 0;
+    return error_take(*device < 0 ? API_INVALID_VALUE : 0);
 }
 
 static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
@@ -134,25 +144,59 @@ static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
     return CALL(stream_copy, to, from, bytes, HIP_COPY_ANY, stream);
 }
 
-/* HIP does not capture stream flags. It would run them at once, and leave them out of the graph. */
-static int stream_takes_flags(void *stream)
+/* Loaded at the first capture on a device, which is current, and kept: graphs refer to it. */
+static struct gpu_program *flag_program(int device)
 {
-    uint64_t capture = 0;
-    int error = stream ? capture_describe(stream, &capture, NULL) : 0;
-    return capture ? API_NOT_SUPPORTED : error;
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct gpu_program *programs[API_MAX_DEVICES];
+    if (device >= API_MAX_DEVICES)
+        return NULL;
+    struct fault ignored;
+    pthread_mutex_lock(&lock);
+    if (!programs[device])
+        gpu_program_load(&driver, device, &programs[device], &ignored);
+    struct gpu_program *program = programs[device];
+    pthread_mutex_unlock(&lock);
+    return program;
+}
+
+/* HIP would run its own stream flags at once and leave them out of the graph, so ours go in. */
+static int flag_capture(void *stream, struct kernel_launch *kernel)
+{
+    int device = -1;
+    struct gpu_scope scope;
+    int error = stream_device(stream, &device);
+    if (!error)
+        error = enter(device, &scope);
+    if (error)
+        return error;
+    struct gpu_program *program = flag_program(device);
+    error = program ? gpu_program_launch(program, kernel, stream) : API_NOT_SUPPORTED;
+    leave(&scope);
+    return error;
 }
 
 static int stream_write32(void *stream, void *mapped, uint32_t value)
 {
-    int error = stream_takes_flags(stream);
-    return error ? error : CALL(stream_write32, stream, mapped, value, 0);
+    uint64_t capture = 0;
+    int error = stream ? capture_describe(stream, &capture, NULL) : 0;
+    if (!capture)
+        return error ? error : CALL(stream_write32, stream, mapped, value, 0);
+    struct kernel_launch kernel;
+    kernel_launch_prepare_write32(&kernel, mapped, value);
+    return flag_capture(stream, &kernel);
 }
 
 static int stream_wait64(void *stream, void *mapped, uint64_t at_least)
 {
-    int error = stream_takes_flags(stream);
-    return error ? error
-                 : CALL(stream_wait64, stream, mapped, at_least, API_WAIT_AT_LEAST, UINT64_MAX);
+    uint64_t capture = 0;
+    int error = stream ? capture_describe(stream, &capture, NULL) : 0;
+    if (!capture)
+        return error ? error
+                     : CALL(stream_wait64, stream, mapped, at_least, API_WAIT_AT_LEAST, UINT64_MAX);
+    struct kernel_launch kernel;
+    kernel_launch_prepare_wait64(&kernel, mapped, at_least);
+    return flag_capture(stream, &kernel);
 }
 
 /* HIP loads all of a module's functions with it. */
@@ -240,7 +284,8 @@ const struct gpu_backend gpu_hip_backend = {
     .driver = &driver,
     .title = "HIP runtime",
     .libraries = (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
-                                       "libamdhip64.so", NULL},
+                                       "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so", NULL},
+    .variable = "COLL_HIP_LIBRARY",
     .probe = backend_probe,
     .bind = backend_bind,
     .started = backend_started,

@@ -10,24 +10,30 @@ struct gpu_program {
     void *functions[KERNEL_MAX_COUNT];
 };
 
-static coll_status image_find(const struct gpu_driver *driver, int device, const void **image,
-                              struct fault *fault)
+static bool is_nvidia(const struct gpu_info *info)
 {
-    struct gpu_info info;
-    int error = driver->device_describe(device, &info);
-    if (error)
-        return gpu_fault(fault, driver, error, "describe the GPU");
+    return strncmp(info->architecture, "sm_", 3) == 0;
+}
 
-    bool nvidia = strncmp(info.architecture, "sm_", 3) == 0;
-    if (nvidia && strtol(info.architecture + 3, NULL, 10) < OLDEST_PTX_TARGET)
+static const void *image_find(const struct gpu_info *info)
+{
+    return kernel_image(is_nvidia(info) ? "ptx" : info->architecture);
+}
+
+coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault)
+{
+    if (is_nvidia(info) && strtol(info->architecture + 3, NULL, 10) < OLDEST_PTX_TARGET)
         return fault_set(fault, COLL_ERR_DEVICE,
-                         "%s is %s, but colld's kernels need sm_%d or later", info.name,
-                         info.architecture, OLDEST_PTX_TARGET);
-    *image = kernel_image(nvidia ? "ptx" : info.architecture);
-    if (!*image)
-        return fault_set(fault, COLL_ERR_DEVICE, "this build of colld has no kernels for %s (%s)",
-                         info.name, info.architecture);
-    return COLL_OK;
+                         "%s is %s, but colld's kernels need sm_%d or later", info->name,
+                         info->architecture, OLDEST_PTX_TARGET);
+    if (image_find(info))
+        return COLL_OK;
+    return fault_set(fault, COLL_ERR_DEVICE,
+                     "this build of colld has no kernels for %s (%s): build it with %s%s",
+                     info->name, info->architecture,
+                     is_nvidia(info) ? "-DCOLLD_CUDA=ON"
+                                     : "-DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=",
+                     is_nvidia(info) ? "" : info->architecture);
 }
 
 static int program_fill(struct gpu_program *program, const void *image)
@@ -46,8 +52,11 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
                              struct gpu_program **program, struct fault *fault)
 {
     *program = NULL;
-    const void *image = NULL;
-    coll_status status = image_find(driver, device, &image, fault);
+    struct gpu_info info;
+    int error = driver->device_describe(device, &info);
+    if (error)
+        return gpu_fault(fault, driver, error, "describe the GPU");
+    coll_status status = gpu_program_check(&info, fault);
     if (status)
         return status;
 
@@ -55,7 +64,7 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
     if (!loaded)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
     loaded->driver = driver;
-    int error = program_fill(loaded, image);
+    error = program_fill(loaded, image_find(&info));
     if (error) {
         gpu_program_free(loaded);
         return gpu_fault(fault, driver, error, "load the GPU kernels");
@@ -72,10 +81,16 @@ void gpu_program_free(struct gpu_program *program)
     free(program);
 }
 
+int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)
+{
+    return program->driver->launch(program->functions[launch->kernel], launch->blocks,
+                                   launch->threads, launch->argument, launch->argument_bytes,
+                                   stream);
+}
+
 int gpu_program_reduce(struct gpu_program *program, const struct reduce_job *job, void *stream)
 {
     struct kernel_launch launch;
     kernel_launch_prepare(&launch, job);
-    return program->driver->launch(program->functions[launch.kernel], launch.blocks, launch.threads,
-                                   launch.argument, launch.argument_bytes, stream);
+    return gpu_program_launch(program, &launch, stream);
 }

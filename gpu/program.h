@@ -6,10 +6,15 @@
 
 struct gpu_program;
 
+/* Says why this build cannot run on such a GPU. Calls no driver. */
+coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault);
+
 /* Slow, and may wait for the GPU's streams: keep it off hot paths. */
 coll_status gpu_program_load(const struct gpu_driver *driver, int device,
                              struct gpu_program **program, struct fault *fault);
 void gpu_program_free(struct gpu_program *program);
+
+int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 
 /* Enqueues the job, within the limits of kernel_launch_prepare(). Returns the driver's error. */
 int gpu_program_reduce(struct gpu_program *program, const struct reduce_job *job, void *stream);

@@ -1,7 +1,8 @@
 /*
  * The entries of the driver table that are the same for both vendors. Entries take no object, so
  * each vendor's file includes this one and gets its own copy. Before that it defines `api`, its
- * table of functions, and VENDOR_LAUNCH_END and VENDOR_IPC_FLAGS.
+ * table of functions, VENDOR_LAUNCH_END, VENDOR_IPC_FLAGS, and VENDOR_RESULT(), which sees every
+ * call's result.
  */
 #pragma once
 
@@ -12,7 +13,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#define CALL(member, ...) (api.member ? api.member(__VA_ARGS__) : API_NOT_SUPPORTED)
+#define CALL(member, ...) (api.member ? VENDOR_RESULT(api.member(__VA_ARGS__)) : API_NOT_SUPPORTED)
 #define BIND(member, symbol) api.member = (__typeof__(api.member))dlsym(library, #symbol);
 
 _Static_assert(sizeof(api_uuid) == GPU_UUID_BYTES, "a UUID is copied whole");

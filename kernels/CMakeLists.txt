@@ -16,4 +16,4 @@ if(COLLD_CPU_VARIANTS STREQUAL "portable")
 endif()
 
 colld_add_gpu_modules(gpu_kernels.c images.c HEADERS arithmetic.h convert.h float16.h fold.h
-                      gpu_job.h gpu_memory.h gpu_reduce.h recipe.h vector.h)
+                      gpu_flag.h gpu_job.h gpu_memory.h gpu_reduce.h recipe.h vector.h)

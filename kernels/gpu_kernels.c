@@ -1,4 +1,5 @@
 /* The GPU module. clang compiles it to PTX and to amdgcn, with no header of any SDK or host. */
+#include "kernels/gpu_flag.h"
 #include "kernels/gpu_reduce.h"
 
 #if defined(__NVPTX__)

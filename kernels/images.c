@@ -1,6 +1,7 @@
 /* The compiled GPU modules. Alone in this file, so that only programs that load them carry them. */
 #include "kernels/launch.h"
 
+#include "base/util.h"
 #include "kernel_images.h" /* generated: FOR_EACH_IMAGE(X), with X(architecture, "path") */
 #include <string.h>
 
@@ -29,4 +30,9 @@ const void *kernel_image(const char *architecture)
     while (image->architecture && strcmp(image->architecture, architecture) != 0)
         image++;
     return image->data;
+}
+
+const char *kernel_architecture(unsigned module)
+{
+    return module < ARRAY_SIZE(images) ? images[module].architecture : NULL;
 }

@@ -88,3 +88,23 @@ void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job
     launch->argument_bytes = sizeof argument;
     memcpy(launch->argument, &argument, sizeof argument);
 }
+
+static void flag_launch_prepare(struct kernel_launch *launch, enum kernel kernel, void *flag,
+                                uint64_t value)
+{
+    struct gpu_job argument = {
+        .recipe.output_count = 1, .count = 1, .outputs = {flag}, .factors = {value}};
+    *launch = (struct kernel_launch){
+        .kernel = kernel, .blocks = 1, .threads = 1, .argument_bytes = sizeof argument};
+    memcpy(launch->argument, &argument, sizeof argument);
+}
+
+void kernel_launch_prepare_write32(struct kernel_launch *launch, void *flag, uint32_t value)
+{
+    flag_launch_prepare(launch, KERNEL_colld_flag_write32, flag, value);
+}
+
+void kernel_launch_prepare_wait64(struct kernel_launch *launch, void *flag, uint64_t at_least)
+{
+    flag_launch_prepare(launch, KERNEL_colld_flag_wait64, flag, at_least);
+}

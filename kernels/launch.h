@@ -13,6 +13,9 @@
  */
 const void *kernel_image(const char *architecture);
 
+/* The architecture of each module in this build; NULL past the last. */
+const char *kernel_architecture(unsigned module);
+
 /* The name of each kernel in a module; NULL past the last. */
 const char *kernel_name(unsigned kernel);
 
@@ -28,3 +31,7 @@ struct kernel_launch {
  * that the GPU can use. A copy is a COLL_BOR of one COLL_UINT8 input.
  */
 void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job *job);
+
+/* Stream flags as kernels of one thread, with the meaning that they have in gpu/gpu.h. */
+void kernel_launch_prepare_write32(struct kernel_launch *launch, void *flag, uint32_t value);
+void kernel_launch_prepare_wait64(struct kernel_launch *launch, void *flag, uint64_t at_least);

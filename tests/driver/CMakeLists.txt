@@ -15,6 +15,15 @@ function(colld_test_simulated name)
   set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)
 endfunction()
 
+function(colld_test_skipped name label reason)
+  add_test(NAME ${name} COMMAND sh -c "echo 'skipped: ${reason}'; exit 77")
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77)
+endfunction()
+
+find_path(COLLD_CUDA_HEADERS cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+find_path(COLLD_HIP_HEADERS hip/hip_runtime_api.h PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include)
+add_subdirectory(hip)
+
 # The same programs on a real GPU and on the simulator.
 foreach(name driver driver-program)
   string(REPLACE "driver-" "" source ${name})
@@ -23,11 +32,18 @@ foreach(name driver driver-program)
   add_test(NAME ${name}-simulated COMMAND test-${name})
   set_tests_properties(${name}-simulated PROPERTIES LABELS unit TIMEOUT 240)
   colld_test_simulated(${name}-simulated SIMULATED_GPUS=2)
+  colld_test_on_standin(${name}-hip test-${name})
+  foreach(release 502 603 701)
+    colld_test_on_simulated_hip(${name}-simulated-hip-${release} test-${name} SIMULATED_GPUS=2
+                                SIMULATED_HIP_VERSION=${release})
+  endforeach()
 endforeach()
 
 colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
 colld_test_simulated(simulator)
-add_dependencies(test-simulator colld_simulated_cuda)
+add_dependencies(test-simulator colld_simulated_cuda colld_simulated_hip)
+target_compile_definitions(test-simulator PRIVATE
+                           "SIMULATED_HIP=\"$<TARGET_FILE:colld_simulated_hip>\"")
 
 # check_<vendor>.c compares our declarations with the vendor's header, where that is installed.
 function(colld_check_declarations vendor include_directory missing)
@@ -36,13 +52,12 @@ function(colld_check_declarations vendor include_directory missing)
     add_executable(test-${name} check_${vendor}.c)
     target_include_directories(test-${name} SYSTEM PRIVATE "${include_directory}")
     add_test(NAME ${name} COMMAND test-${name})
+    set_tests_properties(${name} PROPERTIES LABELS unit)
   else()
-    add_test(NAME ${name} COMMAND sh -c "echo 'skipped: ${missing}'; exit 77")
+    colld_test_skipped(${name} unit "${missing}")
   endif()
-  set_tests_properties(${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77)
 endfunction()
 
-find_path(COLLD_CUDA_HEADERS cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 set(cuda_headers "")
 if(COLLD_CUDA_HEADERS)
   file(STRINGS "${COLLD_CUDA_HEADERS}/cuda.h" newest_function REGEX "CUDAAPI cuFuncLoad\\(")
@@ -52,6 +67,5 @@ if(COLLD_CUDA_HEADERS)
 endif()
 colld_check_declarations(cuda "${cuda_headers}" "no cuda.h of CUDA 12.4 or later was found")
 
-find_path(COLLD_HIP_HEADERS hip/hip_runtime_api.h PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include)
 colld_check_declarations(hip "${COLLD_HIP_HEADERS}" "no HIP headers were found (libamdhip64-dev)")
 colld_test(hip-runtime SOURCES test_hip_runtime.c LIBRARIES colld_gpu LABEL unit)

@@ -13,7 +13,7 @@ void *stream;
 bool fixture_open(void)
 {
     struct fault fault;
-    gpu = gpu_driver_load(GPU_CUDA, &fault);
+    gpu = gpu_driver_load(getenv("COLL_HIP_LIBRARY") ? GPU_HIP : GPU_CUDA, &fault);
     if (!gpu) {
         printf("skipped: %s\n", fault.text);
         return false;

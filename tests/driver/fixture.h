@@ -16,7 +16,10 @@ extern void *stream; /* on device 0 */
 
 #define OK(call) assert_string_equal(gpu->error_name(call), gpu->error_name(0))
 
-/* Sets the above, and leaves device 0 current. Says why and returns false if there is no GPU. */
+/*
+ * Sets the above, and leaves device 0 current. Says why and returns false if there is no GPU. The
+ * driver is HIP where COLL_HIP_LIBRARY names a stand-in, and `cuda` is then what lies beneath it.
+ */
 bool fixture_open(void);
 
 void *device_alloc(size_t bytes);

@@ -1,4 +1,5 @@
 /* The driver table, modules aside. The same tests serve a real GPU and the simulator. */
+#include "gpu/hip_api.h"
 #include "tests/driver/fixture.h"
 #include "tests/support/reference.h"
 
@@ -25,7 +26,10 @@ static void devices_are_described(UNUSED void **state)
         char uuid[GPU_UUID_TEXT_SIZE];
         printf("%s, %s, %s, %s, concurrent: %d\n", info.name, info.architecture, info.pci_address,
                gpu_uuid_format(uuid, info.uuid), info.concurrent);
-        assert_memory_equal(info.architecture, "sm_", 3);
+        if (gpu->vendor == GPU_HIP)
+            assert_string_equal(info.architecture, "gfx942");
+        else
+            assert_memory_equal(info.architecture, "sm_", 3);
         assert_int_equal(strspn(info.pci_address, "0123456789abcdef:."), strlen("0000:3b:00.0"));
         assert_true(info.name[0] && info.memory_bytes >= 256 * MIB);
         assert_int_equal(memcmp(info.uuid, first.uuid, GPU_UUID_BYTES) == 0, device == 0);
@@ -45,7 +49,8 @@ static void faults_name_the_error(UNUSED void **state)
     assert_int_equal(gpu_fault(&fault, gpu, error, "allocate"), COLL_ERR_NO_MEMORY);
     assert_string_equal(fault.text, "cannot allocate: CUDA_ERROR_OUT_OF_MEMORY");
     assert_int_equal(gpu_fault(&fault, gpu, 123456, "guess"), COLL_ERR_DEVICE);
-    assert_string_equal(fault.text, "cannot guess: an unknown CUDA error");
+    assert_string_equal(fault.text, gpu->vendor == GPU_HIP ? "cannot guess: hipErrorUnknown"
+                                                           : "cannot guess: an unknown CUDA error");
 
     char text[GPU_UUID_TEXT_SIZE];
     const uint8_t uuid[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 0xff};
@@ -94,6 +99,32 @@ static void enter_keeps_the_applications_context(UNUSED void **state)
     OK(extra.context_destroy(own));
 }
 
+static void enter_sets_the_threads_device(UNUSED void **state)
+{
+    int count = 0;
+    struct gpu_scope outer;
+    struct gpu_scope inner;
+    OK(gpu->device_count(&count));
+    assert_int_equal(gpu->enter(count, &outer), API_INVALID_DEVICE);
+    assert_int_equal(gpu->enter(-1, &outer), API_INVALID_DEVICE);
+    OK(gpu->enter(count - 1, &outer));
+    OK(gpu->enter(0, &inner));
+    assert_int_equal(gpu->device_current(), 0);
+    gpu->leave(&inner);
+    assert_int_equal(gpu->device_current(), count - 1);
+    gpu->leave(&outer);
+    assert_int_equal(gpu->device_current(), 0);
+}
+
+static void the_application_sees_none_of_our_errors(UNUSED void **state)
+{
+    void *runtime = dlopen(getenv("COLL_HIP_LIBRARY"), RTLD_LAZY | RTLD_NOLOAD);
+    int (*last_error)(void) = (int (*)(void))dlsym(runtime, "hipGetLastError");
+    uint8_t handle[GPU_HANDLE_BYTES];
+    assert_int_not_equal(gpu->ipc_export(handle, handle), 0);
+    assert_int_equal(last_error(), 0);
+}
+
 /* As a thread with no context sees it. */
 static struct gpu_pointer describe(const void *pointer)
 {
@@ -113,7 +144,9 @@ static void expect_range(const void *pointer, enum gpu_memory memory, void *base
     assert_int_equal(found.device, 0);
     assert_ptr_equal(found.base, base);
     assert_int_equal(found.bytes, bytes);
-    assert_int_equal(found.exportable, exportable);
+    /* HIP knows only that managed memory cannot be exported. */
+    assert_int_equal(found.exportable,
+                     gpu->vendor == GPU_HIP ? memory == GPU_MEMORY_DEVICE : exportable);
     uint8_t handle[GPU_HANDLE_BYTES];
     assert_int_equal(gpu->ipc_export(base, handle) == 0, exportable);
 }
@@ -134,7 +167,10 @@ static void other_device_memory_is_described(UNUSED void **state)
 {
     size_t granule = 0;
     char *segments = segments_map(&granule);
-    expect_range(segments + granule + 1, GPU_MEMORY_DEVICE, segments, 4 * granule, false);
+    if (gpu->vendor == GPU_HIP)
+        expect_range(segments + granule + 1, GPU_MEMORY_DEVICE, segments + granule, granule, false);
+    else
+        expect_range(segments + granule + 1, GPU_MEMORY_DEVICE, segments, 4 * granule, false);
     segments_unmap(segments, granule);
 
     void *pointer = NULL;
@@ -251,7 +287,8 @@ static void streams_know_their_device(UNUSED void **state)
     OK(cuda.context_set(NULL));
     OK(gpu->stream_device(far, &device));
     assert_int_equal(device, count - 1);
-    assert_int_equal(gpu->stream_device(NULL, &device), CUDA_INVALID_CONTEXT);
+    assert_int_equal(gpu->stream_device(NULL, &device),
+                     gpu->vendor == GPU_HIP ? 0 : CUDA_INVALID_CONTEXT);
     assert_null(context_now());
     OK(cuda.context_set(context));
     OK(gpu->stream_destroy(far));
@@ -265,6 +302,10 @@ static void thread_note(void *flag)
 static void graphs_are_released_after_their_last_replay(UNUSED void **state)
 {
     static _Atomic uint64_t released_on;
+    if (gpu->vendor == GPU_HIP && gpu->version < HIP_RELEASE(6, 2)) {
+        assert_int_equal(gpu->graph_on_release(NULL, thread_note, &released_on), API_NOT_SUPPORTED);
+        return;
+    }
     struct flags flags = flags_create();
     uint64_t id = 0;
     void *graph = NULL;
@@ -354,13 +395,11 @@ static void memory_is_shared_with_another_process(UNUSED void **state)
     OK(gpu->memory_free(memory));
 }
 
-int main(void)
+static int tests_run(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(devices_are_described),
         cmocka_unit_test(faults_name_the_error),
-        cmocka_unit_test(enter_is_undone_by_leave),
-        cmocka_unit_test(enter_keeps_the_applications_context),
         cmocka_unit_test(allocations_are_described),
         cmocka_unit_test(other_device_memory_is_described),
         cmocka_unit_test(host_memory_is_described),
@@ -372,6 +411,21 @@ int main(void)
         cmocka_unit_test(graphs_are_released_after_their_last_replay),
         cmocka_unit_test(a_scope_may_allocate_during_capture),
     };
+    const struct CMUnitTest of_cuda[] = {
+        cmocka_unit_test(enter_is_undone_by_leave),
+        cmocka_unit_test(enter_keeps_the_applications_context),
+    };
+    const struct CMUnitTest of_hip[] = {
+        cmocka_unit_test(enter_sets_the_threads_device),
+        cmocka_unit_test(the_application_sees_none_of_our_errors),
+    };
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    return failures + (gpu->vendor == GPU_HIP ? cmocka_run_group_tests(of_hip, NULL, NULL)
+                                              : cmocka_run_group_tests(of_cuda, NULL, NULL));
+}
+
+int main(void)
+{
     int sockets[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets))
         return 1;
@@ -380,7 +434,7 @@ int main(void)
     if (importer == 0)
         _exit(importer_run(sockets[0]));
     importer_socket = sockets[1];
-    int status = fixture_open() ? cmocka_run_group_tests(tests, NULL, NULL) : 77;
+    int status = fixture_open() ? tests_run() : 77;
     close(importer_socket);
     waitpid(importer, NULL, 0);
     return status;

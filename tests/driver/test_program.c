@@ -93,7 +93,7 @@ static void kernels_run(UNUSED void **state)
     void *module = NULL;
     void *function = NULL;
     assert_int_not_equal(gpu->module_load("not a module", &module), 0);
-    OK(gpu->module_load(kernel_image("ptx"), &module));
+    OK(gpu->module_load(kernel_image(gpu->vendor == GPU_HIP ? "gfx942" : "ptx"), &module));
     assert_int_equal(gpu->module_function(module, "absent", &function), CUDA_NOT_FOUND);
     OK(gpu->module_unload(module));
 }

@@ -84,6 +84,51 @@ static void an_old_driver_is_explained(void)
     assert_non_null(strstr(fault.text, "offers CUDA 11.4, but stream flags need 11.7"));
 }
 
+static void a_missing_runtime_is_explained(void)
+{
+    struct fault fault;
+    setenv("COLL_HIP_LIBRARY", "/nonexistent/libamdhip64.so", 1);
+    assert_null(gpu_driver_load(GPU_HIP, &fault));
+    assert_non_null(strstr(fault.text, "cannot load the HIP runtime: /nonexistent/libamdhip64.so"));
+    assert_non_null(gpu_driver_load(GPU_CUDA, &fault));
+}
+
+static void an_old_runtime_is_explained(void)
+{
+    struct fault fault;
+    setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
+    setenv("SIMULATED_HIP_VERSION", "405", 1);
+    assert_null(gpu_driver_load(GPU_HIP, &fault));
+    assert_string_equal(fault.text,
+                        "the HIP runtime is version 4.5, but colld knows only 5.2 to 7");
+}
+
+static void an_unknown_architecture_is_explained(void)
+{
+    struct fault fault;
+    struct gpu_program *program = NULL;
+    setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
+    open_with("SIMULATED_HIP_ARCHITECTURE", "gfx600");
+    assert_int_equal(gpu_program_load(gpu, 0, &program, &fault), COLL_ERR_DEVICE);
+    assert_string_equal(fault.text,
+                        "this build of colld has no kernels for Simulated GPU (gfx600): "
+                        "build it with -DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=gfx600");
+
+    const struct gpu_info old = {.name = "Tesla P100", .architecture = "sm_60"};
+    assert_int_equal(gpu_program_check(&old, &fault), COLL_ERR_DEVICE);
+    assert_string_equal(fault.text, "Tesla P100 is sm_60, but colld's kernels need sm_70 or later");
+}
+
+static void a_runtime_is_noticed_once_started(void)
+{
+    setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
+    void *runtime = dlopen(SIMULATED_HIP, RTLD_LAZY);
+    assert_null(gpu_driver_in_use());
+    assert_int_equal(((int (*)(unsigned))dlsym(runtime, "hipInit"))(0), 0);
+    const struct gpu_driver *driver = gpu_driver_in_use();
+    assert_true(driver && driver->vendor == GPU_HIP);
+}
+
 static void a_context_can_be_refused(void)
 {
     struct fault fault;
@@ -302,6 +347,10 @@ int main(void)
         CASE(isolated_run, a_driver_is_noticed_once_started),
         CASE(isolated_run, no_gpu_is_explained),
         CASE(isolated_run, an_old_driver_is_explained),
+        CASE(isolated_run, a_missing_runtime_is_explained),
+        CASE(isolated_run, an_old_runtime_is_explained),
+        CASE(isolated_run, an_unknown_architecture_is_explained),
+        CASE(isolated_run, a_runtime_is_noticed_once_started),
         CASE(isolated_run, a_context_can_be_refused),
         CASE(isolated_run, visible_devices_keep_their_identity),
         CASE(isolated_run, device_memory_is_out_of_the_cpus_reach),

@@ -18,7 +18,8 @@ target_link_libraries(colld_kernel_suite PUBLIC colld_reference PkgConfig::CMOCK
 colld_test(kernels-cpu SOURCES on_cpu.c LIBRARIES colld_kernel_suite colld_kernels LABEL unit)
 
 colld_test(kernels-emulated SOURCES on_emulator.c
-           LIBRARIES colld_kernel_suite colld_kernels_emulated colld_kernels LABEL unit)
+           LIBRARIES colld_kernel_suite colld_kernels_emulated colld_kernels Threads::Threads
+           LABEL unit)
 list(JOIN COLLD_GPU_ARCHITECTURES " " architectures)
 target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${architectures}\"")
 

@@ -9,6 +9,7 @@ static _Thread_local unsigned block_index, thread_index;
 #define KERNEL static
 #define BLOCK_INDEX block_index
 #define THREAD_INDEX thread_index
+#define FLAG_PAUSE() usleep(50)
 #include "kernels/gpu_kernels.c" // NOLINT(bugprone-suspicious-include)
 
 #define LIST_KERNEL(name, function, format) {#name, name},

@@ -6,6 +6,7 @@
 #include "tests/unit/kernels/suite.h"
 
 #include <elf.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -45,6 +46,29 @@ static void few_threads_run(const struct reduce_job *job, UNUSED char *arena, UN
 static const struct runner grid = {"emulated GPU", KERNEL_MAX_OPERANDS, grid_run};
 static const struct runner few_threads = {"three GPU threads", KERNEL_MAX_OPERANDS,
                                           few_threads_run};
+
+static void *flag_wait(void *flags)
+{
+    struct kernel_launch launch;
+    kernel_launch_prepare_wait64(&launch, flags, (uint64_t)1 << 40);
+    launch_run(&launch);
+    kernel_launch_prepare_write32(&launch, (uint64_t *)flags + 1, 7);
+    launch_run(&launch);
+    return NULL;
+}
+
+static void test_flags(UNUSED void **state)
+{
+    _Atomic uint64_t flags[] = {((uint64_t)1 << 40) - 1, UINT64_MAX};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, flag_wait, flags), 0);
+    usleep(10000);
+    uint64_t early = flags[1];
+    flags[0]++;
+    pthread_join(thread, NULL);
+    assert_int_equal(early, UINT64_MAX);
+    assert_int_equal(flags[1], 0xffffffff00000007);
+}
 
 static void test_the_suite_reached_every_kernel(UNUSED void **state)
 {
@@ -185,6 +209,7 @@ static void test_code_objects_keep_the_contract(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_flags),
         cmocka_unit_test(test_the_suite_reached_every_kernel),
         cmocka_unit_test(test_nothing_outside_is_read),
         cmocka_unit_test(test_alignable_sums_get_the_fast_kernels),
