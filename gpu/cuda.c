@@ -58,6 +58,17 @@ static int primary_context(int device, api_context *context)
     return error;
 }
 
+static int device_enable_peer(int peer)
+{
+    if (peer >= 0 && peer == device_current())
+        return 0;
+    api_context context = NULL;
+    int error = primary_context(peer, &context);
+    if (!error)
+        error = CALL(context_enable_peer, context, 0);
+    return error == API_PEER_ALREADY_ENABLED ? 0 : error;
+}
+
 /* In a scope, device is -1 if the context was left in place. */
 static int context_switch(int device, struct gpu_scope *scope)
 {
@@ -168,6 +179,7 @@ static struct gpu_driver driver = {
     .error_name = error_name,
     .device_describe = device_describe,
     .device_current = device_current,
+    .device_enable_peer = device_enable_peer,
     .enter = enter,
     .leave = leave,
     .pointer_describe = pointer_describe,

@@ -30,6 +30,7 @@ struct cuda_api {
     api_result (*context_push)(api_context);
     api_result (*context_pop)(api_context *popped);
     api_result (*context_device)(int *device);
+    api_result (*context_enable_peer)(api_context peer, unsigned flags);
     api_result (*pointer_attributes)(unsigned count, api_pointer_attribute *attributes,
                                      void **values, api_address address);
     api_result (*stream_context)(api_stream, api_context *context);
@@ -59,6 +60,7 @@ struct cuda_api {
     X(context_push, cuCtxPushCurrent_v2)                                                           \
     X(context_pop, cuCtxPopCurrent_v2)                                                             \
     X(context_device, cuCtxGetDevice)                                                              \
+    X(context_enable_peer, cuCtxEnablePeerAccess)                                                  \
     X(pointer_attributes, cuPointerGetAttributes)                                                  \
     X(memory_alloc, cuMemAlloc_v2)                                                                 \
     X(memory_free, cuMemFree_v2)                                                                   \

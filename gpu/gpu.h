@@ -60,6 +60,8 @@ struct gpu_driver {
     int (*device_describe)(int device, struct gpu_info *info); /* opens no context */
     int (*device_current)(void);                               /* -1 if the thread has none */
     int (*device_reaches)(int device, int peer, bool *reaches);
+    /* Lets the current device use what this process allocates on another; 0 if it already may. */
+    int (*device_enable_peer)(int peer);
     /*
      * Makes the device current until leave(). If it is not already, that means its primary
      * context, which is opened on first use and kept. In between, this thread may allocate and

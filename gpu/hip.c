@@ -60,6 +60,12 @@ static int device_current(void)
     return CALL(device_get, &device) ? -1 : device;
 }
 
+static int device_enable_peer(int peer)
+{
+    int error = peer >= 0 && peer == device_current() ? 0 : CALL(device_enable_peer, peer, 0);
+    return error == API_PEER_ALREADY_ENABLED ? 0 : error;
+}
+
 /* In a scope, device is -1 if it was left as it was. */
 static void device_restore(const struct gpu_scope *scope)
 {
@@ -211,6 +217,7 @@ static struct gpu_driver driver = {
     .error_name = error_name,
     .device_describe = device_describe,
     .device_current = device_current,
+    .device_enable_peer = device_enable_peer,
     .enter = enter,
     .leave = leave,
     .pointer_describe = pointer_describe,

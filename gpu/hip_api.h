@@ -38,6 +38,7 @@ struct hip_api {
     api_result (*error_clear)(void);
     api_result (*device_get)(int *device);
     api_result (*device_set)(int device);
+    api_result (*device_enable_peer)(int peer, unsigned flags);
     api_result (*device_properties)(api_properties *properties, int device);
     api_result (*pointer_attributes)(unsigned count, api_pointer_attribute *attributes,
                                      void **values, api_address address);
@@ -61,6 +62,7 @@ struct hip_api {
     X(device_reaches, hipDeviceCanAccessPeer)                                                      \
     X(device_get, hipGetDevice)                                                                    \
     X(device_set, hipSetDevice)                                                                    \
+    X(device_enable_peer, hipDeviceEnablePeerAccess)                                               \
     X(device_properties, hipGetDeviceProperties) /* always with ROCm 5's layout */                 \
     X(pointer_attributes, hipDrvPointerGetAttributes)                                              \
     X(memory_alloc, hipMalloc)                                                                     \

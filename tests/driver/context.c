@@ -154,6 +154,21 @@ int cuCtxGetDevice(int *device)
     return 0;
 }
 
+int cuCtxEnablePeerAccess(api_context peer, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    if (!peer || flags)
+        return API_INVALID_VALUE;
+    int device = context_current()->device;
+    int other = ((struct context *)peer)->device;
+    if (!machine.peer_access || other == device)
+        return CUDA_PEER_ACCESS_UNSUPPORTED;
+    if (machine.enabled_peers[device] >> other & 1)
+        return API_PEER_ALREADY_ENABLED;
+    machine.enabled_peers[device] |= 1U << other;
+    return 0;
+}
+
 int cuCtxSynchronize(void)
 {
     ENTER(NEEDS_CONTEXT);

@@ -127,11 +127,18 @@ struct region *region_at(enum region_kind kind, const void *address)
     return NULL;
 }
 
+static bool region_admits(const struct region *region, int device)
+{
+    if (device == ANY_DEVICE)
+        return region->access;
+    return (region->access >> device & 1) ||
+           (region->kind == REGION_DEVICE && (machine.enabled_peers[device] >> region->device & 1));
+}
+
 char *region_translate(const void *address, size_t bytes, int device)
 {
     const struct region *first = region_find(address);
-    uint32_t needed = device == ANY_DEVICE ? UINT32_MAX : 1U << device;
-    for (const struct region *region = first; region && (region->access & needed);) {
+    for (const struct region *region = first; region && region_admits(region, device);) {
         const char *end = region->address + region->bytes;
         if (bytes <= (size_t)(end - (const char *)address))
             return first->backing + ((const char *)address - first->address);

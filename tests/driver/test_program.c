@@ -98,6 +98,31 @@ static void kernels_run(UNUSED void **state)
     OK(gpu->module_unload(module));
 }
 
+static void kernels_reach_an_enabled_peer(UNUSED void **state)
+{
+    int count = 0;
+    bool reaches = false;
+    OK(gpu->device_count(&count));
+    OK(gpu->device_enable_peer(0));
+    assert_int_equal(gpu->device_enable_peer(count), API_INVALID_DEVICE);
+    OK(gpu->device_reaches(0, count - 1, &reaches));
+    if (count == 1 || !reaches)
+        skip();
+
+    struct sum sum = sum_create();
+    struct gpu_scope scope;
+    OK(gpu->memory_free(sum.rows));
+    OK(gpu->enter(count - 1, &scope));
+    sum.rows = device_alloc(3 * SUM_BYTES);
+    gpu->leave(&scope);
+    OK(gpu->device_enable_peer(count - 1));
+    OK(gpu->device_enable_peer(count - 1));
+    sum_prepare(&sum, 3);
+    sum_enqueue(&sum, stream);
+    sum_check(&sum);
+    sum_destroy(&sum);
+}
+
 /* A kernel that was not fully loaded would wait for the other stream at its first launch. */
 static void a_first_launch_passes_a_waiting_stream(UNUSED void **state)
 {
@@ -153,6 +178,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_run),
+        cmocka_unit_test(kernels_reach_an_enabled_peer),
         cmocka_unit_test(a_first_launch_passes_a_waiting_stream),
         cmocka_unit_test(graphs_replay_on_fresh_inputs),
     };

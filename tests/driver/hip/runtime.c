@@ -212,6 +212,18 @@ int hipSetDevice(int device)
     RETURN(device_set(device));
 }
 
+static int peer_enable(int peer, unsigned flags)
+{
+    api_context context = NULL;
+    int error = cuda.context_retain(&context, peer);
+    return error ? error : cuda.context_enable_peer(context, flags);
+}
+
+int hipDeviceEnablePeerAccess(int peer, unsigned flags)
+{
+    RETURN_ON_DEVICE(peer_enable(peer, flags));
+}
+
 int hipGetDevice(int *device)
 {
     *device = current_device;
