@@ -1,3 +1,4 @@
+add_subdirectory(config)
 add_subdirectory(device)
 add_subdirectory(net)
 add_subdirectory(engine)
@@ -5,5 +6,5 @@ add_subdirectory(service)
 add_subdirectory(ctl)
 
 add_executable(colld main.c)
-target_link_libraries(colld PRIVATE colld_service)
+target_link_libraries(colld PRIVATE colld_service colld_program)
 install(TARGETS colld)

@@ -1,26 +1,96 @@
 #include "daemon/service/log.h"
 #include "daemon/service/service.h"
 #include "kernels/launch.h"
+#include "libclient/tools/program.h"
 
 #include <getopt.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/resource.h>
 
-#define EXIT_USAGE 2
-
 static const char usage[] =
-    "Usage: colld [--socket PATH] [--listen ADDR:PORT] [--quiet]\n"
+    "Usage: colld [OPTION...]\n"
     "Runs this node's collective communication daemon in the foreground.\n"
     "\n"
-    "  --socket PATH       where clients connect (default " DEFAULT_SOCKET ")\n"
-    "  --listen ADDR:PORT  coordinate jobs of several daemons there; loopback only\n"
-    "  --quiet             log only warnings and errors\n"
-    "  --version           show the version and the back ends built in\n";
+    "      --config FILE       read the settings there (default: " DEFAULT_CONFIG_FILE ")\n"
+    "      --check-config      validate the settings, print those in force, and exit\n"
+    "      --socket PATH       where clients connect (default: " DEFAULT_SOCKET ");\n"
+    "                          without --config, such a daemon reads nothing in /etc/colld\n"
+    "      --listen ADDR:PORT  where other daemons connect; loopback only without a cluster key\n"
+    "      --set NAME=VALUE    override any setting\n"
+    "      --quiet             log only warnings and errors\n"
+    "  -h, --help              show this help\n"
+    "      --version           show the version and the back ends built in\n"
+    "\n"
+    "SIGHUP reloads the settings; SIGTERM and SIGINT stop the daemon.\n"
+    "\n"
+    "Examples:\n"
+    "  colld --socket /tmp/colld.sock\n"
+    "  colld --config new.conf --check-config\n";
+
+enum { CONFIG = CHAR_MAX + 1, CHECK_CONFIG, SOCKET, LISTEN, SET, QUIET, VERSION };
+
+static const struct option known[] = {
+    {"config", required_argument, NULL, CONFIG},
+    {"check-config", no_argument, NULL, CHECK_CONFIG},
+    {"socket", required_argument, NULL, SOCKET},
+    {"listen", required_argument, NULL, LISTEN},
+    {"set", required_argument, NULL, SET},
+    {"quiet", no_argument, NULL, QUIET},
+    {"help", no_argument, NULL, 'h'},
+    {"version", no_argument, NULL, VERSION},
+    {0},
+};
+
+static bool source_override(struct config_source *source, const char *name, const char *value)
+{
+    if (source->override_count == MAX_OVERRIDES)
+        return program_fail("at most %d settings can be given as options", MAX_OVERRIDES);
+    snprintf(source->overrides[source->override_count].name, CONFIG_NAME_SIZE, "%.*s",
+             (int)strcspn(name, "="), name);
+    source->overrides[source->override_count++].value = value;
+    return true;
+}
+
+static bool option_apply(struct config_source *source, int option, char **argv)
+{
+    switch (option) {
+    case CONFIG:
+        source->file = optarg;
+        return true;
+    case SOCKET:
+        source->system = false;
+        return source_override(source, "socket", optarg);
+    case LISTEN:
+        return source_override(source, "listen", optarg);
+    case QUIET:
+        return source_override(source, "log_level", "warning");
+    case SET:
+        return strchr(optarg, '=') ? source_override(source, optarg, strchr(optarg, '=') + 1)
+                                   : program_fail("--set takes NAME=VALUE, not \"%s\"", optarg);
+    default:
+        program_refuse_option(option, argv);
+        return false;
+    }
+}
+
+static void version_print(void)
+{
+    bool hip = false;
+    for (unsigned module = 0; kernel_architecture(module); module++)
+        hip |= !strncmp(kernel_architecture(module), "gfx", strlen("gfx"));
+    printf("colld %s\nback ends: host%s%s\n", COLLD_VERSION, kernel_image("ptx") ? " cuda" : "",
+           hip ? " hip" : "");
+}
 
 static void prepare_process(void)
 {
     /* Keeps libraries that libfabric loads from installing their own signal handlers. */
     setenv("IPATH_NO_BACKTRACE", "1", 1);
+    /* The tcp provider would otherwise reserve room for 65,536 receives on each link. */
+    setenv("FI_TCP_MAX_RX_SIZE", "128", 0);
+    /* hwloc's plug-ins would load GPU and X11 libraries; sysfs tells all that is shown. */
+    setenv("HWLOC_PLUGINS_PATH", "", 0);
     signal(SIGPIPE, SIG_IGN);
     struct rlimit files;
     if (!getrlimit(RLIMIT_NOFILE, &files)) {
@@ -29,35 +99,45 @@ static void prepare_process(void)
     }
 }
 
+static int daemon_run(const struct config_source *source, bool only_check)
+{
+    struct config config;
+    struct fault fault;
+    log_init();
+    if (config_load(&config, source, &fault)) {
+        log_line(LOG_ERR, "%s", fault.text);
+        return EXIT_FAILURE;
+    }
+    if (only_check) {
+        config_print(&config, stdout);
+        return fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
+    }
+    prepare_process();
+    return service_run(&config, source);
+}
+
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"socket", required_argument, NULL, 's'}, {"listen", required_argument, NULL, 'l'},
-        {"quiet", no_argument, NULL, 'q'},        {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'},         {0}};
-    struct service_options chosen = {.socket_path = DEFAULT_SOCKET};
-    bool quiet = false;
-    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
-        if (option == 's') {
-            chosen.socket_path = optarg;
-        } else if (option == 'l') {
-            chosen.listen = optarg;
-        } else if (option == 'q') {
-            quiet = true;
-        } else if (option == 'v') {
-            printf("colld %s\nback ends: host%s%s\n", COLLD_VERSION,
-                   kernel_image("ptx") ? " cuda" : "", kernel_image("gfx90a") ? " hip" : "");
+    struct config_source source = {.system = true};
+    bool only_check = false;
+    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+        if (option == 'h') {
+            fputs(usage, stdout);
             return EXIT_SUCCESS;
-        } else {
-            fputs(usage, option == 'h' ? stdout : stderr);
-            return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
         }
+        if (option == VERSION) {
+            version_print();
+            return EXIT_SUCCESS;
+        }
+        if (option == CHECK_CONFIG)
+            only_check = true;
+        else if (!option_apply(&source, option, argv))
+            return EXIT_USAGE;
     }
     if (optind < argc) {
-        fprintf(stderr, "colld: unexpected argument '%s'\n%s", argv[optind], usage);
+        program_complain("unexpected argument \"%s\": see --help", argv[optind]);
         return EXIT_USAGE;
     }
-    log_init(quiet);
-    prepare_process();
-    return service_run(&chosen);
+    source.system |= source.file != NULL;
+    return daemon_run(&source, only_check);
 }

@@ -3,10 +3,12 @@
 #include "base/text.h"
 #include "proto/limits.h"
 
+#include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <string.h>
-#include <uv.h>
+
+#define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:%*"
 
 coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct fault *fault)
 {
@@ -21,32 +23,86 @@ coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct f
         length = strlen(text);
     }
     uint64_t port = DEFAULT_PORT;
-    if (!length || length >= sizeof endpoint->host ||
-        (rest && *rest && (*rest != ':' || !text_to_number(rest + 1, UINT16_MAX, &port))))
+    if (!length || length >= sizeof endpoint->host || strspn(host, HOST_CHARACTERS) < length ||
+        (rest && *rest && (*rest != ':' || !text_to_number(rest + 1, UINT16_MAX, &port)))) {
+        char shown[ENDPOINT_TEXT_SIZE];
         return fault_set(fault, COLL_ERR_INVALID,
-                         "'%s' is not an address: write host, host:port or [IPv6]:port", text);
+                         "'%s' is not an address: write host, host:port or [IPv6]:port",
+                         text_escape(shown, sizeof shown, text));
+    }
     snprintf(endpoint->host, sizeof endpoint->host, "%.*s", (int)length, host);
     snprintf(endpoint->port, sizeof endpoint->port, "%u", (uint16_t)port);
+    endpoint->has_port = rest && *rest;
     return COLL_OK;
+}
+
+const char *endpoint_format(char text[ENDPOINT_TEXT_SIZE], const struct endpoint *endpoint)
+{
+    snprintf(text, ENDPOINT_TEXT_SIZE, strchr(endpoint->host, ':') ? "[%s]:%s" : "%s:%s",
+             endpoint->host, endpoint->port);
+    return text;
+}
+
+bool endpoint_may_be_loopback(const char *text)
+{
+    struct endpoint endpoint;
+    struct addrinfo *found;
+    if (endpoint_parse(&endpoint, text, &(struct fault){0}) || !strcmp(endpoint.host, "*"))
+        return false;
+    if (getaddrinfo(endpoint.host, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &found))
+        return true;
+    bool loopback = address_is_loopback(found->ai_addr);
+    freeaddrinfo(found);
+    return loopback;
+}
+
+size_t address_bytes(const struct sockaddr *address, const uint8_t **bytes)
+{
+    *bytes = (const uint8_t *)&((const struct sockaddr_in *)address)->sin_addr;
+    if (address->sa_family != AF_INET6)
+        return address->sa_family == AF_INET ? sizeof(struct in_addr) : 0;
+    const struct in6_addr *host = &((const struct sockaddr_in6 *)address)->sin6_addr;
+    size_t length = IN6_IS_ADDR_V4MAPPED(host) ? sizeof(struct in_addr) : sizeof *host;
+    *bytes = host->s6_addr + sizeof *host - length;
+    return length;
+}
+
+socklen_t address_length(const struct sockaddr *address)
+{
+    return address->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6)
+                                          : sizeof(struct sockaddr_in);
+}
+
+void endpoint_from_address(struct endpoint *endpoint, const struct sockaddr *address)
+{
+    static const char mapped[] = "::ffff:";
+    *endpoint = (struct endpoint){"?", "0", true};
+    getnameinfo(address, address_length(address), endpoint->host, sizeof endpoint->host,
+                endpoint->port, sizeof endpoint->port, NI_NUMERICHOST | NI_NUMERICSERV);
+    if (!strncmp(endpoint->host, mapped, strlen(mapped)) && strchr(endpoint->host, '.'))
+        memmove(endpoint->host, endpoint->host + strlen(mapped), INET_ADDRSTRLEN);
 }
 
 const char *address_format(char text[ADDRESS_TEXT_SIZE], const struct sockaddr *address)
 {
-    char host[INET6_ADDRSTRLEN] = "?";
-    uv_ip_name(address, host, sizeof host);
-    if (address->sa_family == AF_INET6)
-        snprintf(text, ADDRESS_TEXT_SIZE, "[%s]:%u", host,
-                 ntohs(((const struct sockaddr_in6 *)address)->sin6_port));
-    else
-        snprintf(text, ADDRESS_TEXT_SIZE, "%s:%u", host,
-                 ntohs(((const struct sockaddr_in *)address)->sin_port));
-    return text;
+    struct endpoint endpoint;
+    char whole[ENDPOINT_TEXT_SIZE];
+    endpoint_from_address(&endpoint, address);
+    return text_escape(text, ADDRESS_TEXT_SIZE, endpoint_format(whole, &endpoint));
 }
 
 bool address_is_loopback(const struct sockaddr *address)
 {
-    if (address->sa_family == AF_INET6)
-        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
-    return address->sa_family == AF_INET &&
-           ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    const uint8_t *bytes;
+    size_t length = address_bytes(address, &bytes);
+    if (length == sizeof(struct in_addr))
+        return bytes[0] == IN_LOOPBACKNET;
+    return length && !memcmp(bytes, &in6addr_loopback, length);
+}
+
+bool address_is_wildcard(const struct sockaddr *address)
+{
+    const uint8_t *bytes;
+    size_t length = address_bytes(address, &bytes);
+    return length && !memcmp(bytes, &in6addr_any, length);
 }

@@ -1,5 +1,6 @@
 #include "daemon/service/coordinator.h"
 
+#include "daemon/service/interface.h"
 #include "daemon/service/log.h"
 
 static struct list downlinks = {&downlinks, &downlinks};
@@ -66,4 +67,25 @@ void coordinator_close(void)
         peer_close(&downlink->peer);
     list_for_each(struct downlink, downlink, &downlinks, node)
         downlink_free(downlink, "the coordinator is stopping");
+}
+
+const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE])
+{
+    const struct sockaddr *bound = (const struct sockaddr *)&service.nodes.address;
+    struct endpoint listening, told;
+    struct interface best;
+    *text = '\0';
+    if (!service.nodes.accepted)
+        return text;
+    endpoint_from_address(&listening, bound);
+    if (!endpoint_parse(&told, service.config.advertise, &(struct fault){0})) {
+        if (told.has_port)
+            return endpoint_format(text, &told);
+    } else if (address_is_wildcard(bound) && interfaces_list(&best, 1)) {
+        endpoint_from_address(&told, (const struct sockaddr *)&best.address);
+    } else {
+        told = listening;
+    }
+    memcpy(told.port, listening.port, sizeof told.port);
+    return endpoint_format(text, &told);
 }

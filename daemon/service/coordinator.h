@@ -20,6 +20,9 @@ bool coordinator_accept(int socket);
 void coordinator_accept_remote(int socket);
 void coordinator_close(void);
 
+/* "host:port" by which other nodes reach this daemon; empty if it does not listen. */
+const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE]);
+
 struct enrolment {
     struct list of_downlink;
     struct downlink *downlink; /* NULL until the rank has enrolled */

@@ -122,34 +122,45 @@ coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const
 
 static const char *listener_bind_tcp(struct listener *listener, const struct addrinfo *found)
 {
-    if (!address_is_loopback(found->ai_addr))
-        return "daemons do not authenticate each other, so only loopback addresses are allowed";
-    struct sockaddr_storage bound = {0};
-    socklen_t length = sizeof bound;
+    struct sockaddr *bound = (struct sockaddr *)&listener->address;
+    close_fd(&listener->socket);
     listener->socket = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (listener->socket < 0 ||
         setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
+        (found->ai_family == AF_INET6 &&
+         setsockopt(listener->socket, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int))) ||
         bind(listener->socket, found->ai_addr, found->ai_addrlen) ||
         listen(listener->socket, SOMAXCONN) ||
-        getsockname(listener->socket, (struct sockaddr *)&bound, &length))
+        getsockname(listener->socket, bound, &(socklen_t){sizeof listener->address}))
         return strerror(errno);
-    address_format(listener->name, (struct sockaddr *)&bound);
+    address_format(listener->name, bound);
     return NULL;
 }
 
+static const char *wildcard_host(void)
+{
+    CLEANUP(close_fd) int probe = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    return probe >= 0 ? "::" : "0.0.0.0";
+}
+
 coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
-                              void (*accepted)(int socket), struct fault *fault)
+                              bool beyond_loopback, void (*accepted)(int socket),
+                              struct fault *fault)
 {
     *listener = (struct listener){.socket = -1};
-    snprintf(listener->name, sizeof listener->name, "%s", address);
+    snprintf(listener->name, sizeof listener->name, "%.100s", address);
     struct endpoint endpoint;
     if (endpoint_parse(&endpoint, address, fault))
         return fault->status;
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
-    int error = getaddrinfo(endpoint.host, endpoint.port, &hints, &found);
+    const char *host = strcmp(endpoint.host, "*") ? endpoint.host : wildcard_host();
+    int error = getaddrinfo(host, endpoint.port, &hints, &found);
     if (error)
         return listener_fail(listener, gai_strerror(error), fault);
-    const char *why = listener_bind_tcp(listener, found);
+    const char *why = LOOPBACK_ONLY;
+    for (const struct addrinfo *next = found; next && why; next = next->ai_next)
+        if (beyond_loopback || address_is_loopback(next->ai_addr))
+            why = listener_bind_tcp(listener, next);
     freeaddrinfo(found);
     return why ? listener_fail(listener, why, fault)
                : listener_start(listener, loop, accepted, fault);

@@ -10,6 +10,7 @@ struct listener {
     int socket;
     void (*accepted)(int socket); /* NULL unless it is listening */
     char name[112];
+    struct sockaddr_storage address; /* of a TCP socket */
     bool owns_path;
 };
 
@@ -17,7 +18,9 @@ struct listener {
 coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
                                void (*accepted)(int socket), struct fault *fault);
 
+/* The host "*" stands for all addresses of both families. */
 coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
-                              void (*accepted)(int socket), struct fault *fault);
+                              bool beyond_loopback, void (*accepted)(int socket),
+                              struct fault *fault);
 
 void listener_close(struct listener *listener);

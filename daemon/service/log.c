@@ -15,9 +15,13 @@ static struct {
     uint64_t second, lines;
 } state = {.least_urgent = LOG_INFO};
 
-void log_init(bool quiet)
+void log_set_level(int least_urgent)
 {
-    state.least_urgent = quiet ? LOG_WARNING : LOG_INFO;
+    state.least_urgent = least_urgent;
+}
+
+void log_init(void)
+{
     const char *stream = getenv("JOURNAL_STREAM");
     struct stat file;
     char own[64];

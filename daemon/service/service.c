@@ -10,6 +10,7 @@
 #include "daemon/service/uplink.h"
 
 #include <errno.h>
+#include <sodium.h>
 #include <systemd/sd-daemon.h>
 
 /* A driver that hangs must not keep the daemon from ending. */
@@ -19,7 +20,8 @@ struct service service;
 const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
 
 static uv_poll_t mail;
-static uv_signal_t signals[2];
+static uv_signal_t signals[3];
+static const struct config_source *config_source;
 static unsigned holds;
 
 uint64_t random_id(void)
@@ -80,10 +82,37 @@ static void service_stop(void)
     coordinator_close();
 }
 
-static void on_signal(UNUSED uv_signal_t *handle, UNUSED int number)
+static void service_reload(void)
+{
+    struct config fresh;
+    struct fault fault;
+    if (config_load(&fresh, config_source, &fault)) {
+        log_line(LOG_ERR, "keeping the old settings: %s", fault.text);
+        return;
+    }
+    if (service.config.key.present && !fresh.key.present) {
+        log_line(LOG_ERR, "keeping the old settings: only a restart removes the cluster key");
+        return;
+    }
+    char ignored[256];
+    config_update(&service.config, &fresh, ignored, sizeof ignored);
+    log_set_level((int)service.config.log_level);
+    log_line(LOG_INFO, "reloaded the settings");
+    if (*ignored)
+        log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);
+}
+
+static void on_signal(UNUSED uv_signal_t *handle, int number)
 {
     if (service.stopping)
         return;
+    if (number == SIGHUP) {
+        sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%llu",
+                   (unsigned long long)(clock_now() / MICROSECOND));
+        service_reload();
+        sd_notify(false, "READY=1");
+        return;
+    }
     sd_notify(false, "STOPPING=1");
     log_line(LOG_INFO, "stopping");
     service_stop();
@@ -91,12 +120,12 @@ static void on_signal(UNUSED uv_signal_t *handle, UNUSED int number)
 
 static bool service_init(void)
 {
-    char host[256] = "";
-    gethostname(host, sizeof host - 1);
-    text_escape(service.node, sizeof service.node, host);
+    static const int awaited[ARRAY_SIZE(signals)] = {SIGTERM, SIGINT, SIGHUP};
+    log_set_level((int)service.config.log_level);
+    text_escape(service.node, sizeof service.node, service.config.node_name);
     service.id = random_id();
     service.started = clock_now();
-    if (uv_loop_init(&service.loop) || !mailbox_init(&service.mailbox) ||
+    if (sodium_init() < 0 || uv_loop_init(&service.loop) || !mailbox_init(&service.mailbox) ||
         uv_poll_init(&service.loop, &mail, service.mailbox.fd) || !chores_start() ||
         !engine_start(&service.mailbox))
         return false;
@@ -104,27 +133,28 @@ static bool service_init(void)
     uv_unref((uv_handle_t *)&mail);
     for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
         uv_signal_init(&service.loop, &signals[i]);
-        uv_signal_start(&signals[i], on_signal, i ? SIGINT : SIGTERM);
+        uv_signal_start(&signals[i], on_signal, awaited[i]);
         uv_unref((uv_handle_t *)&signals[i]);
     }
     peers_init();
     return true;
 }
 
-static coll_status service_listen(const struct service_options *options, struct fault *fault)
+static coll_status service_listen(struct fault *fault)
 {
+    const struct config *config = &service.config;
     /* The client socket comes last: whoever sees it may take the daemon for ready. */
-    if ((options->listen && listener_open_tcp(&service.nodes, &service.loop, options->listen,
-                                              coordinator_accept_remote, fault)) ||
-        listener_open_unix(&service.clients, &service.loop, options->socket_path, session_accept,
-                           fault))
+    if ((*config->listen &&
+         listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
+                           coordinator_accept_remote, fault)) ||
+        listener_open_unix(&service.clients, &service.loop, config->socket, session_accept, fault))
         return fault->status;
-    if (options->listen)
+    if (*config->listen)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
     else
         sd_notify(false, "READY=1");
     log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
-             options->listen ? " and " : "", service.nodes.name);
+             *config->listen ? " and " : "", service.nodes.name);
     return COLL_OK;
 }
 
@@ -134,14 +164,16 @@ static void close_handle(uv_handle_t *handle, UNUSED void *argument)
         uv_close(handle, NULL);
 }
 
-int service_run(const struct service_options *options)
+int service_run(const struct config *config, const struct config_source *source)
 {
+    service.config = *config;
+    config_source = source;
     if (!service_init()) {
         log_line(LOG_ERR, "cannot start: %s", strerror(errno));
         return EXIT_FAILURE;
     }
     struct fault fault;
-    coll_status status = service_listen(options, &fault);
+    coll_status status = service_listen(&fault);
     if (status) {
         log_line(LOG_ERR, "%s", fault.text);
         service_stop();

@@ -8,21 +8,19 @@
 #pragma once
 
 #include "base/mailbox.h"
+#include "daemon/config/config.h"
 #include "daemon/engine/team.h"
 #include "daemon/service/listener.h"
 
-struct service_options {
-    const char *socket_path;
-    const char *listen; /* or NULL */
-};
-
-/* Serves until SIGTERM or SIGINT. Returns the exit status. */
-int service_run(const struct service_options *options);
+/* Serves until SIGTERM or SIGINT, and reloads from the source on SIGHUP. Returns the exit status.
+ */
+int service_run(const struct config *config, const struct config_source *source);
 
 struct service {
     uv_loop_t loop;
     struct mailbox mailbox;
-    uint64_t id; /* random */
+    struct config config; /* may change between turns of the loop */
+    uint64_t id;          /* random */
     uint64_t started;
     char node[SHOWN_NAME_SIZE];
     struct listener clients, nodes;

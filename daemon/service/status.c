@@ -1,33 +1,21 @@
 /* What colld-ctl shows, as JSON. Keys are only ever added; docs/programs.md describes them. */
-#include "base/text.h"
 #include "daemon/device/device.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/service/communicator.h"
+#include "daemon/service/coordinator.h"
+#include "daemon/service/json.h"
 #include "daemon/service/topology.h"
 
 #define STATUS_FORMAT 1
-
-static json_int_t number(uint64_t value)
-{
-    return (json_int_t)min_u64(value, INT64_MAX);
-}
-
-/* JSON must be valid UTF-8, which a name or a cut text need not be. */
-static json_t *string(const char *text)
-{
-    char safe[4 * FAULT_TEXT_SIZE];
-    json_t *value = json_string(text);
-    return value ? value : json_string(text_escape(safe, sizeof safe, text));
-}
 
 static json_t *describe_call(const struct record *record)
 {
     static const char *const lanes[LANE_COUNT] = {"direct", "daemon", "gpu-direct"};
     const struct signature *signature = &record->signature;
     return json_pack("{s:s, s:I, s:I, s:s?, s:s?}", "collective", signature_traits(signature)->name,
-                     "number", number(record->turn + signature->refused), "count",
-                     number(signature->count), "type", dtype_name(signature->dtype), "lane",
+                     "number", json_count(record->turn + signature->refused), "count",
+                     json_count(signature->count), "type", dtype_name(signature->dtype), "lane",
                      record->lane < LANE_COUNT ? lanes[record->lane] : NULL);
 }
 
@@ -43,10 +31,10 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
     json_t *call = desk_last_call(desk, ANY_TRACK, &record) ? describe_call(&record) : NULL;
     char uuid[GPU_UUID_TEXT_SIZE];
     return json_pack(
-        "{s:I, s:I, s:b, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", number(rank), "pid",
-        number(roster->pids[rank]), "left", !membership, "calls", number(atomic_load(&desk->calls)),
-        "bytes", number(atomic_load(&desk->bytes)), "lane", json_object_get(call, "lane"),
-        "last_call", call, "gpu",
+        "{s:I, s:I, s:b, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
+        json_count(roster->pids[rank]), "left", !membership, "calls",
+        json_count(atomic_load(&desk->calls)), "bytes", json_count(atomic_load(&desk->bytes)),
+        "lane", json_object_get(call, "lane"), "last_call", call, "gpu",
         membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,
         "gpu_placement", placement < GPU_PLACEMENT_COUNT ? placements[placement] : NULL);
 }
@@ -61,11 +49,11 @@ static json_t *describe_communicator(const struct communicator *communicator)
     snprintf(id, sizeof id, "%016llx", (unsigned long long)roster->id);
     bool failed = communicator->fault.status;
     const char *state = communicator->started ? "running" : "forming";
-    return json_pack("{s:o, s:s, s:I, s:I, s:I, s:s, s:o?, s:o}", "name",
-                     string(communicator->name), "id", id, "user", number(communicator->user),
-                     "size", number(roster->placement.size), "nodes",
-                     number(roster->placement.node_count), "state", failed ? "failed" : state,
-                     "error", failed ? string(communicator->fault.text) : NULL, "ranks", ranks);
+    return json_pack(
+        "{s:o, s:s, s:I, s:I, s:I, s:s, s:o?, s:o}", "name", json_text(communicator->name), "id",
+        id, "user", json_count(communicator->user), "size", json_count(roster->placement.size),
+        "nodes", json_count(roster->placement.node_count), "state", failed ? "failed" : state,
+        "error", failed ? json_text(communicator->fault.text) : NULL, "ranks", ranks);
 }
 
 static bool session_may_see(const struct session *session, uid_t user)
@@ -89,9 +77,10 @@ static json_t *describe_joining(const struct session *asker)
         list_for_each(struct membership, membership, &session->memberships, of_session)
             if (!membership->communicator && session_may_see(asker, session->user))
                 json_array_append_new(
-                    all, json_pack("{s:o, s:I, s:I, s:I, s:i}", "name", string(membership->name),
-                                   "user", number(session->user), "rank", number(membership->rank),
-                                   "size", number(membership->size), "pid", session->pid));
+                    all, json_pack("{s:o, s:I, s:I, s:I, s:i}", "name", json_text(membership->name),
+                                   "user", json_count(session->user), "rank",
+                                   json_count(membership->rank), "size",
+                                   json_count(membership->size), "pid", session->pid));
     }
     return all;
 }
@@ -105,7 +94,7 @@ static json_t *describe_gpus(void)
         char uuid[GPU_UUID_TEXT_SIZE];
         json_array_append_new(
             all, json_pack("{s:s, s:s, s:o, s:b, s:b}", "uuid", gpu_uuid_format(uuid, info->uuid),
-                           "vendor", gpu_device_vendor(device), "name", string(info->name),
+                           "vendor", gpu_device_vendor(device), "name", json_text(info->name),
                            "concurrent", info->concurrent, "failed", gpu_device_failed(device)));
     }
     return all;
@@ -125,22 +114,33 @@ static json_t *status_describe(const struct session *session)
 {
     size_t resident = 0;
     uv_resident_set_memory(&resident);
-    json_t *daemon = json_pack("{s:s, s:i, s:s, s:I, s:o, s:s?, s:s?, s:s, s:I, s:I}", "version",
-                               COLLD_VERSION, "pid", getpid(), "node", service.node,
-                               "uptime_seconds", number((clock_now() - service.started) / SECOND),
-                               "socket", string(service.clients.name), "listen",
-                               service.nodes.accepted ? service.nodes.name : NULL, "provider",
-                               uplinks_provider(), "cpu_kernels", reduce_cpu_name(), "clients",
-                               number(sessions_count() - 1), "resident_bytes", number(resident));
+    char key[FINGERPRINT_SIZE];
+    json_t *daemon = json_pack(
+        "{s:s, s:i, s:s, s:I, s:o, s:s?, s:s?, s:s?, s:s, s:I, s:I}", "version", COLLD_VERSION,
+        "pid", getpid(), "node", service.node, "uptime_seconds",
+        json_count((clock_now() - service.started) / SECOND), "socket",
+        json_text(service.clients.name), "listen",
+        service.nodes.accepted ? service.nodes.name : NULL, "key",
+        service.config.key.present ? cluster_key_fingerprint(key, &service.config.key) : NULL,
+        "provider", uplinks_provider(), "cpu_kernels", reduce_cpu_name(), "clients",
+        json_count(sessions_count() - 1), "resident_bytes", json_count(resident));
     struct region_totals totals = region_totals();
     json_t *memory =
-        json_pack("{s:I, s:I, s:I, s:I}", "regions", number(totals.regions), "host_bytes",
-                  number(totals.host_bytes), "gpu_bytes", number(totals.gpu_bytes), "scratch_bytes",
-                  number(scratch_total_bytes()));
+        json_pack("{s:I, s:I, s:I, s:I}", "regions", json_count(totals.regions), "host_bytes",
+                  json_count(totals.host_bytes), "gpu_bytes", json_count(totals.gpu_bytes),
+                  "scratch_bytes", json_count(scratch_total_bytes()));
     return json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:o}", "format", STATUS_FORMAT, "daemon",
                      daemon, "memory", memory, "gpus", describe_gpus(), "peers", describe_peers(),
                      "communicators", describe_communicators(session), "joining",
                      describe_joining(session));
+}
+
+static void reply_with_text(struct session *session, uint64_t ask, const char *text)
+{
+    Colld__Reply reply = COLLD__REPLY__INIT;
+    reply.body_case = COLLD__REPLY__BODY_JSON;
+    reply.json = (char *)text;
+    session_reply(session, ask, &reply, NULL, 0);
 }
 
 /* Takes the value. */
@@ -148,14 +148,10 @@ static void reply_with(struct session *session, uint64_t ask, json_t *value)
 {
     CLEANUP(free_pointer) char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
     json_decref(value);
-    if (!text) {
+    if (text)
+        reply_with_text(session, ask, text);
+    else
         session_refuse(session, ask, &out_of_memory);
-        return;
-    }
-    Colld__Reply reply = COLLD__REPLY__INIT;
-    reply.body_case = COLLD__REPLY__BODY_JSON;
-    reply.json = text;
-    session_reply(session, ask, &reply, NULL, 0);
 }
 
 struct survey {
@@ -178,14 +174,43 @@ static void survey_done(struct errand *errand)
     session_errand_free(&survey->base);
 }
 
+static void query_status(struct session *session, uint64_t ask, UNUSED const char *argument)
+{
+    reply_with(session, ask, status_describe(session));
+}
+
+static void query_topology(struct session *session, uint64_t ask, UNUSED const char *argument)
+{
+    struct survey *survey = session_errand_new(session, ask, sizeof *survey);
+    if (survey)
+        errand_start(&survey->base.errand, survey_run, survey_done);
+}
+
+/* Plain text, so that the library needs no JSON parser. */
+static void query_coordinator(struct session *session, uint64_t ask, UNUSED const char *argument)
+{
+    char address[ENDPOINT_TEXT_SIZE];
+    reply_with_text(session, ask, coordinator_address(address));
+}
+
+/* A topic is a name, and for some a space and an argument. */
 void status_query(struct session *session, uint64_t ask, const Colld__Query *query)
 {
-    struct survey *survey;
-    if (!strcmp(query->topic, "status"))
-        reply_with(session, ask, status_describe(session));
-    else if (strcmp(query->topic, "topology") != 0)
-        session_refuse(session, ask,
-                       &(struct fault){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
-    else if ((survey = session_errand_new(session, ask, sizeof *survey)))
-        errand_start(&survey->base.errand, survey_run, survey_done);
+    static const struct {
+        const char *name;
+        void (*answer)(struct session *session, uint64_t ask, const char *argument);
+    } topics[] = {
+        {"status", query_status},
+        {"topology", query_topology},
+        {"coordinator", query_coordinator},
+    };
+    size_t length = strcspn(query->topic, " ");
+    for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
+        if (strlen(topics[i].name) == length && !strncmp(query->topic, topics[i].name, length)) {
+            topics[i].answer(session, ask, query->topic + length + (query->topic[length] != 0));
+            return;
+        }
+    }
+    session_refuse(session, ask,
+                   &(struct fault){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
 }

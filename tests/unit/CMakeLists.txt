@@ -1,4 +1,5 @@
 add_subdirectory(core)
+add_subdirectory(ctl)
 add_subdirectory(kernels)
 add_subdirectory(net)
 add_subdirectory(tools)

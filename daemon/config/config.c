@@ -1,0 +1,160 @@
+#include "base/text.h"
+#include "daemon/config/setting.h"
+#include "daemon/service/address.h"
+#include "proto/limits.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/un.h>
+#include <syslog.h>
+
+#define LONGEST_NODE_NAME 64
+#define CREDENTIAL "cluster.key"
+#define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+
+static bool is_printable(const char *text)
+{
+    char shown[CONFIG_TEXT_SIZE];
+    return !strcmp(text, text_escape(shown, sizeof shown, text));
+}
+
+static bool is_socket_path(const char *text)
+{
+    return strlen(text) < sizeof((struct sockaddr_un *)0)->sun_path;
+}
+
+static bool is_node_name(const char *text)
+{
+    return strlen(text) <= LONGEST_NODE_NAME && is_printable(text);
+}
+
+static bool is_address(const char *text)
+{
+    return !endpoint_parse(&(struct endpoint){0}, text, &(struct fault){0});
+}
+
+static bool is_interface_list(const char *text)
+{
+    return strspn(text, WORD "*?[]^:, ") == strlen(text) && strpbrk(text, WORD "*?");
+}
+
+static bool is_provider(const char *text)
+{
+    return strspn(text, WORD ";") == strlen(text);
+}
+
+static const char *const levels[] = {
+    [LOG_ERR] = "error", [LOG_WARNING] = "warning", [LOG_NOTICE] = "notice", [LOG_INFO] = "info"};
+
+#define NAMED(field) .name = #field, .offset = offsetof(struct config, field)
+#define TIMEOUT                                                                                    \
+    .units = units_of_milliseconds, .least = 100, .most = 60 * 60 * 1000,                          \
+    .expected = "a time from 100 ms to 1 h, with its unit"
+
+/* docs/configuration.md and colld.conf describe each. */
+const struct setting settings[] = {
+    {NAMED(socket), .fallback = DEFAULT_SOCKET, .accepts = is_socket_path,
+     .expected = "a path of 1 to 107 bytes"},
+    {NAMED(node_name), .fallback = AUTOMATIC, .accepts = is_node_name,
+     .expected = "a printable name of up to 64 bytes"},
+    {NAMED(log_level), .fallback = "info", .reloads = true, .choices = levels, .least = LOG_ERR,
+     .most = LOG_INFO, .expected = "error, warning, notice or info"},
+    {NAMED(memory_limit), .fallback = "none", .reloads = true, .nothing = "none",
+     .units = units_of_bytes, .least = MIB, .most = INT64_MAX,
+     .expected = "none, or a size of at least 1M, such as 64M or 1.5G"},
+    {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
+     .accepts = is_printable, .expected = "a path, auto or none"},
+    {NAMED(listen), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_address,
+     .expected = "host, host:port, [IPv6]:port, *:port, auto or none"},
+    {NAMED(advertise), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .accepts = is_address, .expected = "host, host:port, [IPv6]:port or auto"},
+    {NAMED(connect_timeout), .fallback = "10 s", .reloads = true, TIMEOUT},
+    {NAMED(peer_timeout), .fallback = "5 s", .reloads = true, TIMEOUT},
+    {NAMED(interfaces), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_interface_list,
+     .expected = "auto, or names, patterns or addresses, such as eth0, ib*, ^docker*"},
+    {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_provider,
+     .expected = "auto, or a libfabric provider such as tcp or verbs"},
+    {0},
+};
+
+/* One that cannot be examined counts, so that reading it says why. */
+static bool may_exist(const char *path)
+{
+    return !access(path, F_OK) || errno != ENOENT;
+}
+
+static void key_locate(char path[CONFIG_TEXT_SIZE], bool system)
+{
+    const char *credentials = getenv("CREDENTIALS_DIRECTORY");
+    snprintf(path, CONFIG_TEXT_SIZE, "%s/" CREDENTIAL, credentials ? credentials : "");
+    if (!credentials || !may_exist(path))
+        snprintf(path, CONFIG_TEXT_SIZE, DEFAULT_KEY_FILE);
+    if (!system || !may_exist(path))
+        *path = '\0';
+}
+
+static coll_status config_complete(struct config *config, bool system, struct fault *fault)
+{
+    char host[LONGEST_NODE_NAME + 1] = "";
+    if (!strcmp(config->node_name, AUTOMATIC) && !gethostname(host, sizeof host))
+        text_escape(config->node_name, LONGEST_NODE_NAME + 1, host);
+    if (!strcmp(config->key_file, AUTOMATIC))
+        key_locate(config->key_file, system);
+    if (*config->key_file && cluster_key_read(&config->key, config->key_file, fault))
+        return fault->status;
+    if (!strcmp(config->listen, AUTOMATIC))
+        snprintf(config->listen, CONFIG_TEXT_SIZE, config->key.present ? "*:%d" : "", DEFAULT_PORT);
+    if (*config->listen && !config->key.present && !endpoint_may_be_loopback(config->listen))
+        return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: " LOOPBACK_ONLY,
+                         config->listen);
+    return COLL_OK;
+}
+
+coll_status config_load(struct config *config, const struct config_source *source,
+                        struct fault *fault)
+{
+    *config = (struct config){0};
+    for (const struct setting *setting = settings; setting->name; setting++)
+        if (setting_parse(setting, config, setting->fallback, fault))
+            return fault->status;
+    const char *file = source->file;
+    if (!file && source->system && may_exist(DEFAULT_CONFIG_FILE))
+        file = DEFAULT_CONFIG_FILE;
+    if (file && config_read_file(config, file, fault))
+        return fault->status;
+    for (size_t i = 0; i < source->override_count; i++) {
+        const struct setting *setting = setting_find(source->overrides[i].name, fault);
+        if (!setting || setting_parse(setting, config, source->overrides[i].value, fault))
+            return fault->status;
+    }
+    return config_complete(config, source->system, fault);
+}
+
+void config_update(struct config *config, const struct config *fresh, char *ignored, size_t size)
+{
+    *ignored = '\0';
+    for (const struct setting *setting = settings; setting->name; setting++) {
+        char before[CONFIG_TEXT_SIZE], after[CONFIG_TEXT_SIZE];
+        if (setting->reloads)
+            memcpy((char *)config + setting->offset, (const char *)fresh + setting->offset,
+                   setting->accepts ? CONFIG_TEXT_SIZE : sizeof(uint64_t));
+        else if (strcmp(setting_format(before, setting, config),
+                        setting_format(after, setting, fresh)) != 0)
+            text_append(ignored, size, "%s%s", *ignored ? ", " : "", setting->name);
+    }
+    config->key = fresh->key;
+}
+
+void config_print(const struct config *config, FILE *stream)
+{
+    for (const struct setting *setting = settings; setting->name; setting++) {
+        char text[CONFIG_TEXT_SIZE], shown[4 * CONFIG_TEXT_SIZE];
+        text_escape(shown, sizeof shown, setting_format(text, setting, config));
+        const char *quote = strpbrk(shown, "#;'") ? "\"" : "";
+        fprintf(stream, "%s = %s%s%s\n", setting->name, quote, shown, quote);
+    }
+    char fingerprint[FINGERPRINT_SIZE];
+    if (config->key.present)
+        fprintf(stream, "# The key's fingerprint is %s.\n",
+                cluster_key_fingerprint(fingerprint, &config->key));
+}

@@ -1,0 +1,48 @@
+/* The daemon's settings: defaults, then the file, then the command line. config.c has the table. */
+#pragma once
+
+#include "daemon/config/key.h"
+
+#include <stdio.h>
+
+#define DEFAULT_CONFIG_FILE "/etc/colld/colld.conf"
+#define CONFIG_NAME_SIZE 64
+#define CONFIG_TEXT_SIZE 256
+#define MAX_OVERRIDES 64
+
+/* Empty text means that there is none, or that the daemon chooses. */
+struct config {
+    char socket[CONFIG_TEXT_SIZE];
+    char node_name[CONFIG_TEXT_SIZE];
+    uint64_t log_level;    /* a syslog priority */
+    uint64_t memory_limit; /* bytes; 0 for none */
+
+    char key_file[CONFIG_TEXT_SIZE];
+    char listen[CONFIG_TEXT_SIZE];
+    char advertise[CONFIG_TEXT_SIZE];
+    uint64_t connect_timeout, peer_timeout; /* ms */
+    char interfaces[CONFIG_TEXT_SIZE];      /* patterns, separated by commas */
+    char provider[CONFIG_TEXT_SIZE];
+
+    struct cluster_key key; /* what key_file holds */
+};
+
+/* Where the settings come from. */
+struct config_source {
+    const char *file; /* or NULL */
+    bool system;      /* the default file and key count, if they exist */
+    struct {
+        char name[CONFIG_NAME_SIZE];
+        const char *value;
+    } overrides[MAX_OVERRIDES];
+    size_t override_count;
+};
+
+coll_status config_load(struct config *config, const struct config_source *source,
+                        struct fault *fault);
+
+/* Takes over what can change while the daemon runs, and names the other changes in `ignored`. */
+void config_update(struct config *config, const struct config *fresh, char *ignored, size_t size);
+
+/* In the file's own format. */
+void config_print(const struct config *config, FILE *stream);

@@ -1,0 +1,37 @@
+/* One row of the table of settings, and how its value is read and written. */
+#pragma once
+
+#include "daemon/config/config.h"
+#include "daemon/config/quantity.h"
+
+/* In a text setting, until config_load() has worked out what it stands for. */
+#define AUTOMATIC "auto"
+
+struct setting {
+    const char *name;
+    size_t offset; /* in struct config */
+    const char *fallback;
+    bool reloads;
+    const char *expected; /* completes "NAME takes ..." */
+    const char *nothing;  /* the word for the empty text, or for 0; or NULL */
+
+    /* One of these three says what kind it is. */
+    bool (*accepts)(const char *text);
+    const char *const *choices; /* indexed by value, with gaps */
+    const struct unit *units;
+    uint64_t least, most;
+};
+
+/* Ends with a NULL name. */
+extern const struct setting settings[];
+
+/* Ignores letter case, and takes - or a space for _. An unknown name gets a suggestion. */
+const struct setting *setting_find(const char *name, struct fault *fault);
+
+coll_status setting_parse(const struct setting *setting, struct config *config, const char *text,
+                          struct fault *fault);
+const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *setting,
+                           const struct config *config);
+
+/* file.c */
+coll_status config_read_file(struct config *config, const char *path, struct fault *fault);

@@ -1,0 +1,38 @@
+#include "daemon/ctl/command.h"
+
+#include "proto/dial.h"
+
+int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
+                  json_t **document)
+{
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = (char *)topic;
+    Colld__Ask ask = COLLD__ASK__INIT;
+    ask.body_case = COLLD__ASK__BODY_QUERY;
+    ask.query = &query;
+
+    struct fault fault;
+    CLEANUP(dial_close) struct dial dial;
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    if (dial_open(&dial, invocation->socket, &fault) ||
+        dial_ask(&dial, &ask, timeout, COLLD__REPLY__BODY_JSON, &answer, &fault)) {
+        program_complain("%s", fault.text);
+        return fault.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
+    }
+    json_error_t error;
+    *document = json_loads(answer.reply->json, 0, &error);
+    if (*document)
+        return EXIT_SUCCESS;
+    program_complain("cannot read the answer of colld at %s: %s", dial.path, error.text);
+    return EXIT_FAILURE;
+}
+
+int command_show(const struct invocation *invocation, const char *topic,
+                 void (*show)(const json_t *document))
+{
+    json_auto_t *document = NULL;
+    int status = command_query(invocation, topic, DIAL_TIMEOUT, &document);
+    if (!status)
+        (invocation->json ? output_json : show)(document);
+    return status;
+}

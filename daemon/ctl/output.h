@@ -1,0 +1,30 @@
+/* What colld-ctl's commands print with. All text that goes through here is escaped. */
+#pragma once
+
+#include "base/util.h"
+
+#include <jansson.h>
+
+enum style { STYLE_PLAIN, STYLE_BOLD, STYLE_DIM, STYLE_GOOD, STYLE_WARNING, STYLE_BAD };
+
+/* In colour only on a terminal, and unless NO_COLOR is set. A newline would be escaped too. */
+void output_text(enum style style, const char *format, ...) PRINTF_LIKE(2);
+
+/* A blank line and a title. */
+void output_heading(const char *title);
+void output_json(const json_t *document);
+
+/* Members of an object. The daemon may be older, so a missing one gives "-" or 0. */
+const char *text_at(const json_t *object, const char *key);
+long long count_at(const json_t *object, const char *key);
+bool is_set_at(const json_t *object, const char *key); /* neither null nor false */
+
+/* Returned by value, so that several can be arguments of one call. */
+struct words {
+    char text[40];
+};
+
+struct words words_for_bytes(long long bytes);     /* "1.5 MiB" */
+struct words words_for_seconds(long long seconds); /* "3 h 20 min" */
+struct words words_for_user(long long uid);
+struct words words_at(const json_t *object, const char *key); /* a number, or "-" */

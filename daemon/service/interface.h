@@ -1,0 +1,19 @@
+/* This node's network interfaces that have an IP address. */
+#pragma once
+
+#include "daemon/service/address.h"
+
+#include <net/if.h>
+
+struct interface {
+    char name[IF_NAMESIZE];
+    struct sockaddr_storage address; /* its first, IPv4 before IPv6 */
+    unsigned prefix;                 /* bits of the subnet */
+    uint64_t megabits;               /* per second; 0 if unknown */
+};
+
+/*
+ * Fills in up to `most` that are up, and returns how many. The likeliest to lead to other nodes
+ * come first: cards, the fastest first; then virtual interfaces, bridges and loopback.
+ */
+size_t interfaces_list(struct interface *chosen, size_t most);

@@ -1,0 +1,199 @@
+/* The configuration file as people save it, and the cluster key. */
+#include "daemon/config/setting.h"
+
+#include <fcntl.h>
+#include <setjmp.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <syslog.h>
+
+#include <cmocka.h>
+
+static char folder[] = "/tmp/colld-config.XXXXXX";
+static struct config config;
+static struct fault fault;
+
+static void file_write(const char *name, const char *bytes, size_t size)
+{
+    CLEANUP(close_fd) int fd = open(name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    assert_int_equal(write(fd, bytes, size), size);
+}
+
+static coll_status load_file(const char *path)
+{
+    return config_load(&config, &(struct config_source){.file = path}, &fault);
+}
+
+static void load(const char *text)
+{
+    file_write("a.conf", text, strlen(text));
+    if (load_file("a.conf"))
+        fail_msg("%s, in:\n%s", fault.text, text);
+}
+
+static void assert_said(const char *part)
+{
+    if (!strstr(fault.text, part))
+        fail_msg("\"%s\" is not in \"%s\"", part, fault.text);
+}
+
+static void assert_refused(const char *text, const char *part)
+{
+    file_write("a.conf", text, strlen(text));
+    if (!load_file("a.conf"))
+        fail_msg("accepted:\n%s", text);
+    assert_said(part);
+}
+
+static void every_spelling_gives_the_same_values(UNUSED void **state)
+{
+    static const char *const files[] = {
+        "[colld]\nmemory_limit = 1536M\nlog_level = notice\nsocket = /a b/c#d\n",
+        "\xef\xbb\xbf[colld]\r\nmemory_limit=1.5G\r\nlog_level=notice\r\nsocket=/a b/c#d",
+        "\xef\xbb\xbf# mine\n[ COLLD ]\nMemory-Limit = 1.5 gib\nLOG LEVEL = Notice\n"
+        "Socket = \"/a b/c#d\"\n",
+        "memory_limit = 1536 MiB # it's enough\n\n\t log_level\t= 'notice'; why not\n"
+        "    socket = '/a b/c#d'  # \"x\"\n\n",
+        "; old\nmemory_limit: 1610612736\nlog_level:\u00a0notice  \nsocket: /a b/c#d ;\n",
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
+        load(files[i]);
+        assert_int_equal(config.memory_limit, 1610612736);
+        assert_int_equal(config.log_level, LOG_NOTICE);
+        assert_string_equal(config.socket, "/a b/c#d");
+    }
+    load("provider = tcp;ofi_rxm\npeer_timeout = 2.5s\nconnect_timeout = 2 Minutes\nlisten = NONE");
+    assert_string_equal(config.provider, "tcp;ofi_rxm");
+    assert_int_equal(config.peer_timeout, 2500);
+    assert_int_equal(config.connect_timeout, 120000);
+    assert_string_equal(config.listen, "");
+}
+
+static void mistakes_are_named_with_file_and_line(UNUSED void **state)
+{
+    static const char *const cases[][2] = {
+        {"\n\npeer_timout = 1s",
+         "a.conf:3: unknown setting \"peer_timout\"; the nearest is \"peer_t"},
+        {"key = x", "the nearest is \"key_file\""},
+        {"listen_address = x", "the nearest is \"listen\""},
+        {"# one\npeer_timeout = 5", "a.conf:2: peer_timeout takes a time"},
+        {"peer_timeout = 1ms", "from 100 ms"},
+        {"memory_limit = 1,5G", "not \"1,5G\""},
+        {"memory_limit = -1G", "memory_limit takes"},
+        {"memory_limit = 1e3M", "memory_limit takes"},
+        {"memory_limit = 99999999999T", "memory_limit takes"},
+        {"log_level = loud", "error, warning, notice or info"},
+        {"listen = a:65536", "listen takes"},
+        {"listen = a:1 b:2", "listen takes"},
+        {"socket =", "socket takes"},
+        {"socket = \"/a", "closing quote"},
+        {"socket = /a\nSocket = /b", "a.conf:2: socket is already set on line 1"},
+        {"socket = /a\njust words\nbad = 1", "a.conf:2: expected \"name = value\""},
+        {"[colld\nsocket = /a", "a.conf:1: expected"},
+        {"[net]\nsocket = /a", "unknown section [net]"},
+        {"# old\rsocket = /a\r", "not CR"},
+        {"listen = 192.0.2.1", "without a cluster key only loopback"},
+        {"listen = *:1", "without a cluster key only loopback"},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
+        assert_refused(cases[i][0], cases[i][1]);
+    char line[1024];
+    snprintf(line, sizeof line, "#%0400d\nkey_file = /%0400d", 0, 0);
+    assert_refused(line, "a.conf:2: a line may have");
+    file_write("a.conf", "\xff\xfes\0o\0", 6);
+    assert_true(load_file("a.conf"));
+    assert_said("not UTF-8");
+    assert_true(load_file("missing.conf"));
+    assert_said("cannot read missing.conf: No such file");
+    assert_true(load_file("."));
+    assert_said("not a regular file");
+}
+
+static char *printed(void)
+{
+    char *text = NULL;
+    FILE *stream = open_memstream(&text, &(size_t){0});
+    config_print(&config, stream);
+    fclose(stream);
+    return text;
+}
+
+static void what_is_printed_reads_back_the_same(UNUSED void **state)
+{
+    load("memory_limit = 1.5G\npeer_timeout = 1500ms\nnode_name = \"a #1\"\nlisten = [::1]:5");
+    CLEANUP(free_pointer) char *first = printed();
+    assert_non_null(strstr(first, "memory_limit = 1536 MiB\n"));
+    load(first);
+    CLEANUP(free_pointer) char *second = printed();
+    assert_string_equal(first, second);
+    assert_string_equal(config.node_name, "a #1");
+}
+
+static char *file_read(const char *path)
+{
+    char *text = calloc(1, 64 * KIB);
+    CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC);
+    assert_true(read(fd, text, 64 * KIB - 1) > 0);
+    return text;
+}
+
+static void the_sample_and_the_manual_give_every_default(UNUSED void **state)
+{
+    CLEANUP(free_pointer) char *sample = file_read(SOURCE_DIR "/daemon/config/colld.conf");
+    CLEANUP(free_pointer) char *manual = file_read(SOURCE_DIR "/docs/configuration.md");
+    for (const struct setting *setting = settings; setting->name; setting++) {
+        char line[256];
+        snprintf(line, sizeof line, "\n#%s = %s\n", setting->name, setting->fallback);
+        if (!strstr(sample, line))
+            fail_msg("the sample lacks %s", line);
+        snprintf(line, sizeof line, "| `%s` | `%s` | %s |", setting->name, setting->fallback,
+                 setting->reloads ? "yes" : "no");
+        if (!strstr(manual, line))
+            fail_msg("the manual lacks %s", line);
+    }
+    load(sample);
+}
+
+static void a_key_must_be_whole_and_private(UNUSED void **state)
+{
+    assert_int_equal(cluster_key_create("key", &fault), COLL_OK);
+    assert_true(cluster_key_create("key", &fault));
+    assert_said("never replaced");
+    load("key_file = key");
+    assert_true(config.key.present);
+    assert_string_equal(config.listen, "*:7457");
+
+    static const mode_t open_modes[] = {0604, 0602, 0620};
+    for (size_t i = 0; i < ARRAY_SIZE(open_modes); i++) {
+        chmod("key", open_modes[i]);
+        assert_refused("key_file = key", "other users can read or change it");
+    }
+    chmod("key", 0600);
+    static const char known[] = " AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA=\r\n\n";
+    file_write("key", known, strlen(known));
+    load("key_file = key");
+    for (int i = 0; i < CLUSTER_KEY_BYTES; i++)
+        assert_int_equal(config.key.bytes[i], i + 1);
+    for (size_t length = 0; length < 44; length++) {
+        file_write("key", known, length);
+        assert_refused("key_file = key", "does not hold a key");
+    }
+    assert_refused("key_file = nowhere", "cluster key nowhere: No such file");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_spelling_gives_the_same_values),
+        cmocka_unit_test(mistakes_are_named_with_file_and_line),
+        cmocka_unit_test(what_is_printed_reads_back_the_same),
+        cmocka_unit_test(the_sample_and_the_manual_give_every_default),
+        cmocka_unit_test(a_key_must_be_whole_and_private),
+    };
+    if (!mkdtemp(folder) || chdir(folder))
+        return EXIT_FAILURE;
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    unlink("a.conf");
+    unlink("key");
+    return rmdir(folder) || failed;
+}
