@@ -10,6 +10,7 @@ static const struct command *const commands[] = {
     &status_command,
     &topology_command,
     &keygen_command,
+    &selftest_command,
 };
 
 static const char usage_end[] =
