@@ -102,8 +102,11 @@ static coll_status config_complete(struct config *config, bool system, struct fa
         key_locate(config->key_file, system);
     if (*config->key_file && cluster_key_read(&config->key, config->key_file, fault))
         return fault->status;
-    if (!strcmp(config->listen, AUTOMATIC))
-        snprintf(config->listen, CONFIG_TEXT_SIZE, config->key.present ? "*:%d" : "", DEFAULT_PORT);
+    if (!strcmp(config->listen, AUTOMATIC)) {
+        config->listen[0] = '\0';
+        if (config->key.present)
+            snprintf(config->listen, CONFIG_TEXT_SIZE, "*:%d", DEFAULT_PORT);
+    }
     if (*config->listen && !config->key.present && !endpoint_may_be_loopback(config->listen))
         return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: " LOOPBACK_ONLY,
                          config->listen);
