@@ -9,6 +9,8 @@
 #define SHORTEST_BAN (2 * MILLISECOND)
 #define LONGEST_BAN (512 * MILLISECOND)
 #define SPIN_WHILE_BANNED (20 * MICROSECOND)
+#define NAP_FRACTION 16
+#define LONGEST_NAP (1 * MILLISECOND)
 
 /* What this thread has learnt about its core. */
 static _Thread_local struct {
@@ -58,4 +60,9 @@ bool patience_pause(struct patience *patience)
         return false;
     yield(patience);
     return true;
+}
+
+uint64_t patience_nap(const struct patience *patience)
+{
+    return min_u64((patience->now - patience->since) / NAP_FRACTION, LONGEST_NAP);
 }

@@ -1,4 +1,2 @@
-if(TARGET collclient)
 add_executable(example-allreduce allreduce.c)
 target_link_libraries(example-allreduce PRIVATE collclient)
-endif()

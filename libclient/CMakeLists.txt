@@ -1,1 +1,29 @@
+add_library(collclient SHARED
+  arguments.c call.c capture.c client.c comm.c device.c direct.c error.c fusion.c gates.c group.c
+  helper.c join.c launcher.c mapping.c memory.c operations.c progress.c relay.c request.c split.c
+  stream.c track.c window.c)
+add_library(collclient::collclient ALIAS collclient)
+target_include_directories(collclient INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(collclient PRIVATE colld_gpu colld_plan)
+# nodelete: the driver may call into the library for as long as a captured graph lives.
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/collclient.map")
+target_link_options(collclient PRIVATE "LINKER:--version-script=${exports}"
+                    LINKER:-z,nodelete,-Bsymbolic-functions)
+set_target_properties(collclient PROPERTIES VERSION 1.0.0 SOVERSION 1 LINK_DEPENDS "${exports}"
+                      PUBLIC_HEADER include/collclient.h)
+
+install(TARGETS collclient EXPORT collclient)
+set(package_directory "${CMAKE_INSTALL_LIBDIR}/cmake/collclient")
+install(EXPORT collclient FILE collclientConfig.cmake NAMESPACE collclient::
+        DESTINATION "${package_directory}")
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(collclientConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclientConfigVersion.cmake"
+        DESTINATION "${package_directory}")
+
+file(RELATIVE_PATH lib_to_include "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+configure_file(collclient.pc.in collclient.pc @ONLY)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclient.pc"
+        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+
 add_subdirectory(tools)

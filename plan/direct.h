@@ -8,15 +8,17 @@ enum direct_algorithm {
     DIRECT_PULL,
     /* Each rank reduces one part and writes it to every receiver. allreduce and reduce. */
     DIRECT_PUSH,
-    /* Each rank reduces one part and the others fetch it, so less is staged. allreduce only. */
+    /*
+     * Each rank reduces one part and the others fetch it, so less is staged. allreduce only, and
+     * only with ACCESS_SHARED or ACCESS_STAGED.
+     */
     DIRECT_SPLIT,
 };
 
 /* What the ranks show each other. */
 enum direct_access {
     ACCESS_POSTED,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
-    ACCESS_SHARED,  /* their buffers; an allreduce or a reduce must not pull, as it may be in place
-                     */
+    ACCESS_SHARED,  /* their buffers; allreduce and reduce may be in place, so must not pull */
     ACCESS_STAGED,  /* rings or buffers, as each can; with the same restriction */
     ACCESS_WINDOWS, /* rings, and reductions touch nothing else */
 };

@@ -103,9 +103,22 @@ struct record {
     uint32_t track, lane;
 };
 
+#define INTRODUCTION_STAGES 4
+
+/* What ranks on GPUs tell each other while they join, to set up their windows. */
+struct introduction {
+    _Atomic uint32_t answers[INTRODUCTION_STAGES];
+    uint64_t process; /* random */
+    uint32_t vendor, ordinal;
+    uint8_t uuid[16];
+    uint64_t address; /* of the window, in its own process */
+    uint8_t handle[64];
+};
+
 struct desk {
     APART _Atomic uint32_t left;
     _Atomic uint32_t gpu_placement;
+    struct introduction introduction;
 
     APART _Atomic uint64_t calls; /* started, on all tracks; indexes the history */
     _Atomic uint64_t bytes;

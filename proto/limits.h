@@ -27,6 +27,9 @@
 #define MAX_REGIONS 16384
 /* Per rank: calls captured in live graphs. */
 #define MAX_CAPTURED_CALLS 65536
+#define MAX_GROUP_CALLS 65536
+/* Per track: a further request waits until the oldest is done. */
+#define MAX_QUEUED_REQUESTS 4096
 
 #define MAX_GREETING_BYTES (4 * KIB)
 #define MAX_MESSAGE_BYTES (1 * MIB)

@@ -42,7 +42,14 @@ void memory_allocate(struct session *session, uint64_t ask, const Colld__Allocat
 {
     struct fault fault;
     struct region *region = region_for(session, &fault);
-    if (region)
+    uint64_t limit = service.config.memory_limit, used = region_totals().host_bytes;
+    if (limit && !range_fits(used, allocate->bytes, limit))
+        fault_format(
+            &fault, COLL_ERR_LIMIT,
+            "cannot allocate %llu bytes: clients hold %llu, and colld's memory_limit is %llu",
+            (unsigned long long)allocate->bytes, (unsigned long long)used,
+            (unsigned long long)limit);
+    else if (region)
         host_allocate(region, max_u64(allocate->bytes, 1), &fault);
     memory_conclude(session, ask, region, &fault);
 }

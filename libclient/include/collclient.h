@@ -2,7 +2,7 @@
  * libcollclient: collective communication through the node's colld.
  *
  * Every function that can fail returns a status and leaves an explanation for coll_last_error().
- * Option structs start with their size, and zero means the default in every other field:
+ * Option structs start with their size, and zero means the default in every field:
  *
  *     coll_call call = {.size = sizeof call, .flags = COLL_ON_STREAM, .stream = stream};
  *
@@ -126,6 +126,25 @@ typedef struct coll_comm_options {
 coll_status coll_comm_join(coll_client *client, const char *name, int rank, int size,
                            const coll_comm_options *options, coll_comm **comm);
 
+/*
+ * Joins with the rank, the size and the coordinator that the launcher put in the environment:
+ * colld-run, torchrun, Open MPI, MPICH or Slurm. name tells a job's communicators apart, and may be
+ * NULL.
+ */
+coll_status coll_comm_join_env(coll_client *client, const char *name,
+                               const coll_comm_options *options, coll_comm **comm);
+
+/* For programs that pass bytes round by their own means: one rank creates it, and all join by it.
+ */
+#define COLL_ID_BYTES 128
+typedef struct coll_id {
+    char opaque[COLL_ID_BYTES];
+} coll_id;
+
+coll_status coll_id_create(coll_client *client, coll_id *id);
+coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, int size,
+                              const coll_comm_options *options, coll_comm **comm);
+
 /* The colour of a rank that joins no part of a split; it gets a NULL communicator. */
 #define COLL_NO_COLOR (-1)
 
@@ -147,8 +166,9 @@ coll_status coll_comm_error(coll_comm *comm);
 coll_status coll_comm_abort(coll_comm *comm);
 
 /*
- * Waits for this rank's calls in flight, then frees the handle, failed or not. Other ranks finish
- * the calls that this one took part in. Takes NULL.
+ * Waits for this rank's calls in flight, then frees the handle and its requests, failed or not.
+ * Other ranks finish the calls that this one took part in. Graphs that captured its calls must not
+ * run afterwards. Takes NULL.
  */
 coll_status coll_comm_leave(coll_comm *comm);
 
@@ -184,7 +204,9 @@ coll_status coll_request_fd(coll_request *request, int *fd);
 
 /*
  * This thread's calls between the two only take note of their arguments; coll_group_end() starts
- * them together, and waits for the blocking ones. Groups nest and may span communicators.
+ * them together, and waits for the blocking ones. Groups nest and may span communicators. No call
+ * in a group may use another's output. Small allreduces that follow each other are fused, so all
+ * ranks must group them alike.
  */
 coll_status coll_group_start(void);
 coll_status coll_group_end(void);

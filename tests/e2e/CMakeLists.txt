@@ -1,6 +1,3 @@
-if(NOT TARGET collclient)
-  return()
-endif()
 add_subdirectory(../support support)
 
 function(colld_e2e_test name)

@@ -1,7 +1,3 @@
-if(NOT TARGET collclient)
-  return()
-endif()
-
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
                    test_memory.c test_streams.c)
@@ -19,3 +15,9 @@ colld_gpu_topology(mps SIMULATED_MPS=1)
 colld_gpu_topology(peer-access SIMULATED_GPUS=8 COLLD_TEST_ROTATE_GPUS=8)
 colld_gpu_topology(no-peer-access SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0)
 colld_gpu_topology(closed-gpu COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1)
+
+# Through the HIP back end, and with CUDA and HIP ranks in turn.
+colld_test_on_standin(gpu-hip test-gpu COLLD_TEST_HIP_EVERY=1)
+colld_test_on_standin(gpu-mixed-vendors test-gpu COLLD_TEST_HIP_EVERY=2)
+colld_test_on_simulated_hip(simulated-hip test-gpu COLLD_TEST_HIP_EVERY=1 SIMULATED_GPUS=2)
+colld_test_on_simulated_hip(simulated-mixed-vendors test-gpu COLLD_TEST_HIP_EVERY=2)

@@ -26,7 +26,9 @@ void device_open(int rank)
     if (rotated)
         gpus_rotate(rotated, (uint64_t)rank);
     struct fault fault;
-    device.driver = gpu_driver_load(GPU_CUDA, &fault);
+    uint64_t every = suite_setting("COLLD_TEST_HIP_EVERY", 0);
+    device.driver =
+        gpu_driver_load(every && (uint64_t)rank % every == 0 ? GPU_HIP : GPU_CUDA, &fault);
     if (!device.driver)
         check_skip(fault.text);
     CHECK(cuda_extra_load(&device.api, &device.cuda));

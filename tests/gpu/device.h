@@ -1,6 +1,7 @@
 /*
  * A rank's GPU: the rank's number, modulo the number of GPUs. With COLLD_TEST_ROTATE_GPUS=n, each
- * rank sees n GPUs in an order of its own, and takes the first.
+ * rank sees n GPUs in an order of its own, and takes the first. With COLLD_TEST_HIP_EVERY=n, every
+ * n-th rank uses a HIP stand-in.
  */
 #pragma once
 

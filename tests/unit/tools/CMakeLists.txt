@@ -8,11 +8,9 @@ colld_test(run SOURCES test_run.c LIBRARIES colld_shell LABEL e2e)
 colld_test(bench SOURCES test_bench.c LIBRARIES colld_shell PkgConfig::JANSSON LABEL e2e)
 target_compile_definitions(test-bench PRIVATE SIMULATED_DIR="${PROJECT_BINARY_DIR}/simulated")
 
-if(TARGET collclient)
 add_executable(test-faulty-bench faulty_allreduce.c)
 target_link_libraries(test-faulty-bench PRIVATE colld_bench)
 target_link_options(test-faulty-bench PRIVATE LINKER:--wrap=coll_allreduce)
 
 add_dependencies(test-run colld colld-run example-allreduce)
 add_dependencies(test-bench colld colld-run colld-bench test-faulty-bench colld_simulated_cuda)
-endif()

@@ -1,0 +1,10 @@
+/* Makes one call of a group's small allreduces, which then pay for one exchange between them. */
+#pragma once
+
+#include "libclient/call.h"
+
+/*
+ * Replaces runs of calls in the list, whose communicators are locked. Ranks must find the same
+ * runs, so nothing counts but the calls' signatures and where the caller changes streams.
+ */
+void fuse_calls(struct list *calls);

@@ -1,0 +1,30 @@
+/* Which of this member's gates are in use. */
+#pragma once
+
+#include "libclient/track.h"
+
+#define NO_GATE UINT32_MAX
+
+/* Sets *gate to NO_GATE if all are taken for now. */
+coll_status gate_take(struct coll_comm *comm, uint32_t *gate, struct fault *fault);
+
+/* Waits for a stream to give one back if need be. */
+coll_status gate_await(struct coll_comm *comm, uint64_t timeout_ms, uint32_t *gate,
+                       struct fault *fault);
+
+void gate_return(struct coll_comm *comm, uint32_t gate);
+
+/* The gate returns by itself, once the call with this ticket is done and its stream has passed. */
+void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track, uint64_t ticket);
+
+/* The gates' address for streams; pins them on first use. */
+coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate **mapped,
+                      struct fault *fault);
+
+/* After a failure: gives the daemon a moment to stop using the buffers of the call at the gate. */
+void gate_await_release(struct coll_comm *comm, const struct gate *gate);
+
+/* Waits until the streams have passed every lent gate, or the communicator fails. */
+void gates_await_streams(struct coll_comm *comm);
+
+void gates_clear(struct coll_comm *comm);

@@ -1,0 +1,237 @@
+/* Joining and leaving. */
+#include "base/text.h"
+#include "libclient/capture.h"
+
+#include "libclient/gates.h"
+#include "libclient/launcher.h"
+#include "libclient/mapping.h"
+#include "libclient/progress.h"
+#include "libclient/window.h"
+
+#define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, reserved) + sizeof(uint32_t))
+/* The daemon times a join, and then needs a moment to say who is missing. */
+#define JOIN_GRACE (10 * SECOND)
+
+static coll_status invitation_copy(char field[MAX_NAME_BYTES + 1], const char *text, size_t length,
+                                   const char *what, struct fault *fault)
+{
+    if (length > MAX_NAME_BYTES)
+        return fault_set(fault, COLL_ERR_INVALID, "%s must have at most %d bytes", what,
+                         MAX_NAME_BYTES);
+    memcpy(field, text, length);
+    field[length] = '\0';
+    return COLL_OK;
+}
+
+static coll_status options_default_timeout(coll_comm_options *options, struct fault *fault)
+{
+    const char *text = getenv("COLL_TIMEOUT_MS");
+    if (!options->timeout_ms && text && *text &&
+        !text_to_number(text, UINT64_MAX, &options->timeout_ms))
+        return fault_set(fault, COLL_ERR_INVALID, "COLL_TIMEOUT_MS is not a number");
+    options->timeout_ms =
+        options->timeout_ms ? min_u64(options->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS;
+    return COLL_OK;
+}
+
+coll_status invitation_init(struct invitation *invitation, const coll_comm_options *given,
+                            struct fault *fault)
+{
+    coll_comm_options *options = &invitation->options;
+    *invitation = (struct invitation){0};
+    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", fault) ||
+        options_default_timeout(options, fault))
+        return fault->status;
+    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE) || options->reserved)
+        return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
+                         options->flags);
+    if (!(options->flags & COLL_ON_DEVICE) && !options->device) {
+        const struct gpu_driver *driver = gpu_driver_in_use();
+        options->device = driver ? driver->device_current() : COLL_HOST;
+    }
+    options->flags |= COLL_ON_DEVICE;
+    const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
+    options->token = NULL;
+    if (token && *token)
+        return invitation_copy(invitation->token, token, strlen(token), "token", fault);
+    launcher_token(invitation->token, sizeof invitation->token);
+    return COLL_OK;
+}
+
+coll_status invitation_address(struct invitation *invitation, const char *name, struct fault *fault)
+{
+    if (!name)
+        return fault_set(fault, COLL_ERR_INVALID, "name is NULL");
+    const char *at = strrchr(name, '@'), *host = getenv("COLL_COORDINATOR");
+    size_t length = at ? (size_t)(at - name) : strlen(name);
+    if (invitation_copy(invitation->name, name, length, "name", fault) || !at)
+        return length > MAX_NAME_BYTES ? fault->status : COLL_OK;
+    host = host && *host ? host : at + 1;
+    if (!*host)
+        return fault_set(fault, COLL_ERR_INVALID, "name has no host after its '@'");
+    return invitation_copy(invitation->coordinator, host, strlen(host), "the coordinator", fault);
+}
+
+static struct coll_comm *comm_new(struct coll_client *client, const struct invitation *invitation)
+{
+    struct coll_comm *comm = malloc(sizeof *comm);
+    if (!comm)
+        return NULL;
+    *comm = (struct coll_comm){.client = client,
+                               .rank = (uint32_t)invitation->rank,
+                               .size = (uint32_t)invitation->size,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .fault_lock = PTHREAD_MUTEX_INITIALIZER,
+                               .doorbell = -1,
+                               .invitation = *invitation};
+    struct list *lists[] = {&comm->all_tracks,  &comm->active_tracks, &comm->calls,
+                            &comm->spare_calls, &comm->mappings,      &comm->captures,
+                            &comm->node};
+    for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
+        list_init(lists[i]);
+    text_escape(comm->name, sizeof comm->name, invitation->name);
+    return comm;
+}
+
+static void comm_free(struct coll_comm *comm)
+{
+    pthread_mutex_lock(&comm->client->comms_lock);
+    list_remove(&comm->node);
+    pthread_mutex_unlock(&comm->client->comms_lock);
+    Colld__Leave leave = COLLD__LEAVE__INIT;
+    leave.handle = comm->handle;
+    if (comm->handle)
+        client_tell(comm->client, ASK(LEAVE), &leave, NULL);
+    calls_clear(comm);
+    captures_clear(comm);
+    gates_clear(comm);
+    window_clear(comm);
+    tracks_clear(comm);
+    mappings_clear(comm);
+    board_unmap(&comm->board);
+    close_fd(&comm->doorbell);
+    free(comm->local_ranks);
+    free(comm);
+}
+
+static coll_status comm_ask_to_join(struct coll_comm *comm, struct answer *answer,
+                                    struct fault *fault)
+{
+    struct invitation *invitation = &comm->invitation;
+    Colld__GpuId gpu;
+    Colld__Join join = COLLD__JOIN__INIT;
+    if (comm->device) {
+        gpu = device_id(comm->device);
+        join.gpu = &gpu;
+    }
+    join.name = invitation->name;
+    join.coordinator = invitation->coordinator;
+    join.token = invitation->token;
+    join.rank = comm->rank;
+    join.size = comm->size;
+    join.flags = invitation->options.flags & SHARED_COMM_FLAGS;
+    join.timeout_ms = invitation->options.timeout_ms;
+    join.weight = invitation->options.weight;
+    join.board_version = BOARD_VERSION;
+    join.direct_version = comm->client->daemon_lane_only ? 0 : DIRECT_VERSION;
+    return client_ask(comm->client, ASK(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
+                      REPLY(JOINED), answer, fault);
+}
+
+static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer,
+                                   struct fault *fault)
+{
+    const Colld__Joined *joined = answer->reply->joined;
+    uint32_t members = (uint32_t)joined->n_local_ranks;
+    comm->handle = joined->handle;
+    comm->id = joined->communicator;
+    comm->round_bytes = joined->round_bytes;
+    comm->direct = joined->direct;
+    comm->doorbell = answer->fds[1];
+    answer->fds[1] = -1;
+    if (board_map(&comm->board, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size,
+                  fault))
+        return fault->status;
+    comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
+    comm->tracks = calloc(track_count(comm->size), sizeof(struct track *));
+    if (!comm->local_ranks || !comm->tracks)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
+    comm->member = comm_member_of(comm, comm->rank);
+    comm->desk = &comm->board.desks[comm->member];
+
+    struct coll_client *client = comm->client;
+    pthread_mutex_lock(&client->comms_lock);
+    list_append(&client->comms, &comm->node);
+    pthread_mutex_unlock(&client->comms_lock);
+    if (client->lost)
+        return dial_lost(&client->dial, fault);
+    return joined->all_on_gpus ? window_set_up(comm, fault) : COLL_OK;
+}
+
+/* The others have been told that all joined, so they must hear that this one could not. */
+static void comm_report_failed_join(struct coll_comm *comm, const struct fault *fault)
+{
+    struct fault said;
+    fault_format(&said, fault->status, "could not join: %s", fault->text);
+    Colld__Report report = COLLD__REPORT__INIT;
+    report.handle = comm->handle;
+    report.status = said.status;
+    report.text = said.text;
+    client_tell(comm->client, ASK(REPORT), &report, NULL);
+}
+
+coll_status comm_join(struct coll_client *client, const struct invitation *invitation,
+                      struct coll_comm **result, struct fault *fault)
+{
+    struct coll_comm *comm = comm_new(client, invitation);
+    if (!comm)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    int ordinal = invitation->options.device;
+    if ((ordinal != COLL_HOST && device_get(client, ordinal, &comm->device, fault)) ||
+        comm_ask_to_join(comm, &answer, fault) || comm_take_place(comm, &answer, fault)) {
+        if (comm->handle)
+            comm_report_failed_join(comm, fault);
+        comm_free(comm);
+        return fault->status;
+    }
+    *result = comm;
+    return COLL_OK;
+}
+
+coll_status coll_comm_join(coll_client *client, const char *name, int rank, int size,
+                           const coll_comm_options *options, coll_comm **comm)
+{
+    if (!comm)
+        return error_null("coll_comm_join", "comm");
+    *comm = NULL;
+    if (client_check(client, "coll_comm_join"))
+        return COLL_ERR_INVALID;
+    struct fault fault;
+    struct invitation invitation;
+    if (invitation_init(&invitation, options, &fault) ||
+        invitation_address(&invitation, name, &fault))
+        return error_publish(&fault);
+    invitation.rank = rank;
+    invitation.size = size;
+    return comm_join(client, &invitation, comm, &fault) ? error_publish(&fault) : COLL_OK;
+}
+
+void comm_leave(struct coll_comm *comm)
+{
+    comm_lock(comm);
+    comm_drive(comm, NULL);
+    gates_await_streams(comm);
+    comm_unlock(comm);
+    comm_free(comm);
+}
+
+coll_status coll_comm_leave(coll_comm *comm)
+{
+    if (comm && comm_check(comm, "coll_comm_leave"))
+        return COLL_ERR_INVALID;
+    if (comm)
+        comm_leave(comm);
+    return COLL_OK;
+}

@@ -1,0 +1,202 @@
+#include "libclient/launcher.h"
+
+#include "base/text.h"
+#include "libclient/comm.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <sys/random.h>
+
+#define ID_PREFIX "colld-id-1 "
+
+/* Each field names an environment variable. */
+struct launcher {
+    const char *rank, *size;
+    const char *local_size;
+    const char *job[3];
+    const char *host;
+    void (*read_host)(char *host, size_t size, const char *value);
+};
+
+static void read_plain(char *host, size_t size, const char *value)
+{
+    text_append(host, size, strchr(value, ':') && *value != '[' ? "[%s]" : "%s", value);
+}
+
+/* The first of a list such as "gpu[07-09,12]-ib,cpu3". */
+static void read_host_list(char *host, size_t size, const char *value)
+{
+    while (*value && *value != ',') {
+        bool range = *value == '[';
+        value += range;
+        int length = (int)strcspn(value, range ? "-,]" : "[,");
+        text_append(host, size, "%.*s", length, value);
+        value += range ? strcspn(value, "]") : (size_t)length;
+        value += range && *value;
+    }
+}
+
+/* The first address of "123.0;tcp://10.0.0.1,192.168.0.1:4000". */
+static void read_uri(char *host, size_t size, const char *value)
+{
+    const char *address = strstr(value, "://");
+    if (address)
+        text_append(host, size, "%.*s", (int)strcspn(address + 3, ",:"), address + 3);
+}
+
+/* The innermost comes first, since one may start another. */
+static const struct launcher launchers[] = {
+    {"COLL_RANK", "COLL_SIZE", NULL, {NULL}, NULL, NULL},
+    {"RANK",
+     "WORLD_SIZE",
+     "LOCAL_WORLD_SIZE",
+     {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"},
+     "MASTER_ADDR",
+     read_plain},
+    {"OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE"},
+     "OMPI_MCA_orte_hnp_uri",
+     read_uri},
+    {"SLURM_PROCID",
+     "SLURM_STEP_NUM_TASKS",
+     NULL,
+     {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
+     "SLURM_STEP_NODELIST",
+     read_host_list},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"SLURM_JOB_ID"}, NULL, NULL},
+};
+
+static const char *variable(const char *name)
+{
+    const char *value = name ? getenv(name) : NULL;
+    return value && *value ? value : NULL;
+}
+
+static const struct launcher *launcher_find(void)
+{
+    const struct launcher *found = NULL;
+    for (size_t i = 0; !found && i < ARRAY_SIZE(launchers); i++)
+        if (variable(launchers[i].rank) && variable(launchers[i].size))
+            found = &launchers[i];
+    /* Under Slurm, MPICH's ranks inherit the variables of the step that runs its proxies. */
+    bool hydra = found && found->read_host == read_host_list && variable("MPI_LOCALNRANKS");
+    return hydra ? found + 1 : found;
+}
+
+void launcher_token(char *token, size_t size)
+{
+    const struct launcher *launcher = launcher_find();
+    *token = '\0';
+    for (size_t i = 0; launcher && i < ARRAY_SIZE(launcher->job); i++)
+        if (variable(launcher->job[i]))
+            text_append(token, size, "%s;", variable(launcher->job[i]));
+}
+
+static coll_status variable_number(const char *name, int *number, struct fault *fault)
+{
+    uint64_t value;
+    if (!variable(name) || !text_to_number(variable(name), INT_MAX, &value))
+        return fault_set(fault, COLL_ERR_INVALID, "%s is not a number", name);
+    *number = (int)value;
+    return COLL_OK;
+}
+
+static bool launcher_is_local(const struct launcher *launcher)
+{
+    const char *nodes =
+        launcher->read_host == read_host_list ? variable("SLURM_STEP_NUM_NODES") : "";
+    const char *local = variable(launcher->local_size), *size = variable(launcher->size);
+    return (nodes && !strcmp(nodes, "1")) || (size && !strcmp(size, local ? local : "1"));
+}
+
+/* Gives "job" or "job@host". */
+static coll_status launcher_name(const struct launcher *launcher, const char *own, char *name,
+                                 size_t size, struct fault *fault)
+{
+    const char *job = launcher == launchers ? variable("COLL_JOB") : NULL;
+    if (own)
+        text_append(name, size, "%s%s", own, job ? "/" : "");
+    if (job || !own)
+        text_append(name, size, "%s", job ? job : "world");
+    if (job || launcher_is_local(launcher))
+        return COLL_OK;
+    text_append(name, size, "@");
+    size_t length = strlen(name);
+    if (variable(launcher->host))
+        launcher->read_host(name, size, variable(launcher->host));
+    if (strlen(name) == length && !variable("COLL_COORDINATOR"))
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "the launcher names no node to meet at: set COLL_COORDINATOR to one of "
+                         "the job's hosts");
+    return COLL_OK;
+}
+
+coll_status coll_comm_join_env(coll_client *client, const char *name,
+                               const coll_comm_options *options, coll_comm **comm)
+{
+    if (comm)
+        *comm = NULL;
+    const struct launcher *launcher = launcher_find();
+    if (!launcher)
+        return error_set(COLL_ERR_INVALID, "no launcher gives this process a rank: start it with "
+                                           "colld-run, srun, torchrun or mpirun");
+    if (name && strchr(name, '@'))
+        return error_set(COLL_ERR_INVALID, "name must have no '@': the launcher names the host");
+    struct fault fault;
+    char whole[3 * MAX_NAME_BYTES] = "";
+    int rank, size;
+    if (variable_number(launcher->rank, &rank, &fault) ||
+        variable_number(launcher->size, &size, &fault) ||
+        launcher_name(launcher, name, whole, sizeof whole, &fault))
+        return error_publish(&fault);
+    return coll_comm_join(client, whole, rank, size, options, comm);
+}
+
+/* An id is a name: the prefix, a random job, and the creator's daemon if others can reach that. */
+coll_status coll_id_create(coll_client *client, coll_id *id)
+{
+    if (!id)
+        return error_null("coll_id_create", "id");
+    if (client_check(client, "coll_id_create"))
+        return COLL_ERR_INVALID;
+    struct fault fault;
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = "coordinator";
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    if (client_ask(client, ASK(QUERY), &query, DIAL_TIMEOUT, REPLY(JSON), &answer, &fault))
+        return error_publish(&fault);
+    unsigned long long random;
+    if (getrandom(&random, sizeof random, 0) != sizeof random)
+        return error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
+    const char *host = answer.reply->json;
+    *id = (coll_id){{0}};
+    if (snprintf(id->opaque, sizeof id->opaque, ID_PREFIX "%016llx%s%s", random, *host ? "@" : "",
+                 host) >= (int)sizeof id->opaque)
+        return error_set(COLL_ERR_LIMIT, "this node's address is too long for an id: %s", host);
+    return COLL_OK;
+}
+
+coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, int size,
+                              const coll_comm_options *options, coll_comm **comm)
+{
+    if (comm)
+        *comm = NULL;
+    if (!id || !comm)
+        return error_null("coll_comm_join_id", id ? "comm" : "id");
+    if (client_check(client, "coll_comm_join_id"))
+        return COLL_ERR_INVALID;
+    if (strncmp(id->opaque, ID_PREFIX, strlen(ID_PREFIX)) != 0 || id->opaque[COLL_ID_BYTES - 1])
+        return error_set(COLL_ERR_INVALID, "id is not from coll_id_create()");
+    struct fault fault;
+    struct invitation invitation;
+    if (invitation_init(&invitation, options, &fault) ||
+        invitation_address(&invitation, id->opaque + strlen(ID_PREFIX), &fault))
+        return error_publish(&fault);
+    /* The id is unique already, and its ranks may come from different launchers. */
+    invitation.token[0] = '\0';
+    invitation.rank = rank;
+    invitation.size = size;
+    return comm_join(client, &invitation, comm, &fault) ? error_publish(&fault) : COLL_OK;
+}

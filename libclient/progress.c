@@ -1,0 +1,161 @@
+#include "libclient/progress.h"
+
+#include "libclient/direct.h"
+#include "libclient/relay.h"
+#include "libclient/window.h"
+
+static enum lane call_lane(const struct call *call)
+{
+    if (call_touches_gpu(call))
+        return window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    return call->comm->direct && call->track->peers ? LANE_DIRECT : LANE_DAEMON;
+}
+
+static enum progress phase_seat(struct call *call)
+{
+    struct track *track = call->track;
+    const struct order *order = &call->order;
+    if (!(call->turn = seat_take(track->seat, call->ticket)))
+        return PROGRESS_NONE;
+    enum lane lane = call_lane(call);
+    struct fault fault;
+    if (track->peers) {
+        struct post *post = &track->peers[track->self].posts[call->turn % 2];
+        if (lane == LANE_DIRECT && direct_offer(call, post, &fault)) {
+            comm_fail(call->comm, &fault);
+            return PROGRESS_NONE;
+        }
+        post_publish(post, call->turn, &order->signature, order->factor, lane);
+        call->comm->owes_wake = true;
+    }
+    struct record record = {order->signature, call->turn, track->number, lane};
+    call->record =
+        desk_record(call->comm->desk, &record, shapes_bytes(order->shapes, order->signature.dtype));
+    return lane == LANE_DIRECT ? direct_begin(call) : relay_begin(call, lane);
+}
+
+static bool call_fetch_factor(struct call *call)
+{
+    struct order *order = &call->order;
+    struct device *device = order->factor_device;
+    VISIT(visit, device);
+    int error = visit.error;
+    if (!error)
+        error = visit.driver->stream_copy(device->stream, &order->factor, order->device_factor,
+                                          dtype_size(order->signature.dtype));
+    if (!error)
+        error = visit.driver->stream_synchronize(device->stream);
+    return call_gpu_ok(call, device, error, "read the factor");
+}
+
+static enum progress phase_default_streams(struct call *call)
+{
+    if (!call_events_passed(call) || (call->order.device_factor && !call_fetch_factor(call)))
+        return PROGRESS_NONE;
+    return call_enter(call, phase_seat);
+}
+
+static void call_follow_default_streams(struct call *call)
+{
+    const struct order *order = &call->order;
+    struct device *devices[CALL_EVENTS] = {order->operands[SIDE_INPUT].device,
+                                           order->operands[SIDE_OUTPUT].device,
+                                           order->factor_device};
+    for (int i = 0; i < CALL_EVENTS; i++) {
+        if (!devices[i] || (i && devices[i] == devices[i - 1]))
+            continue;
+        call->phase = phase_default_streams;
+        call_gpu_ok(call, devices[i], call_record_event(call, i, devices[i], NULL),
+                    "follow the default stream");
+    }
+}
+
+void call_start(struct call *call)
+{
+    struct coll_comm *comm = call->comm;
+    struct track *track = call->track;
+    call->phase = phase_seat;
+    call->rings = true;
+    call_follow_default_streams(call);
+    struct fault fault;
+    if (board_halted(&comm->board)) {
+        comm_verdict(comm, &fault);
+        call_complete(call, &fault);
+        return;
+    }
+    call->ticket = track->tickets++;
+    list_append(&track->queue, &call->in_queue);
+    if (list_empty(&track->in_active))
+        list_append(&comm->active_tracks, &track->in_active);
+}
+
+/* A call that has all it needs succeeds even if the communicator has failed since. */
+static bool track_progress(struct coll_comm *comm, struct track *track)
+{
+    struct call *call = list_first(&track->queue, struct call, in_queue);
+    enum progress progress = call->phase(call);
+    if (progress == PROGRESS_DONE) {
+        seat_release(track->seat, call->ticket);
+        call_complete(call, NULL);
+    } else if (progress == PROGRESS_NONE && board_halted(&comm->board)) {
+        struct fault fault;
+        comm_verdict(comm, &fault);
+        while ((call = list_first(&track->queue, struct call, in_queue)))
+            call_complete(call, &fault);
+    } else {
+        return progress;
+    }
+    if (list_empty(&track->queue))
+        list_remove(&track->in_active);
+    return true;
+}
+
+bool comm_progress(struct coll_comm *comm)
+{
+    bool moved = false;
+    list_for_each(struct track, track, &comm->active_tracks, in_active)
+        moved |= track_progress(comm, track);
+    if (comm->owes_wake) {
+        comm->owes_wake = false;
+        board_wake(&comm->board, EVERY_MEMBER);
+    }
+    return moved;
+}
+
+/* A call's time starts when it first has to wait, which spares quick calls the clock. */
+uint64_t comm_watch_deadlines(struct coll_comm *comm)
+{
+    uint64_t now = clock_now(), next = UINT64_MAX;
+    list_for_each(struct track, track, &comm->active_tracks, in_active) {
+        struct call *call = list_first(&track->queue, struct call, in_queue);
+        if (call->phase == phase_default_streams)
+            continue;
+        if (!call->deadline)
+            call->deadline = now + call->order.timeout_ms * MILLISECOND;
+        if (now > call->deadline)
+            comm_report_timeout(comm, track->number, call->order.timeout_ms);
+        next = min_u64(next, now > call->deadline ? comm->verdict_by : call->deadline);
+    }
+    return next;
+}
+
+static bool comm_will_be_woken(const struct coll_comm *comm)
+{
+    list_for_each(struct track, track, &comm->active_tracks, in_active)
+        if (!list_first(&track->queue, struct call, in_queue)->rings)
+            return false;
+    return true;
+}
+
+void comm_drive(struct coll_comm *comm, const bool *done)
+{
+    struct wait wait = {0};
+    while (done ? !*done : comm_is_busy(comm)) {
+        if (comm_progress(comm))
+            wait = (struct wait){0};
+        else if (wait.prepared)
+            comm_pause(comm, &wait, comm_watch_deadlines(comm), comm_will_be_woken(comm));
+        else
+            comm_pause(comm, &wait, 0, true);
+    }
+}

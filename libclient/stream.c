@@ -1,0 +1,229 @@
+/*
+ * A stream arrives at a call's gate, does the rank's part in moving the data, waits until the gate
+ * opens and closes it again. It blocks at each wait, so a group's calls all arrive first, and those
+ * that stage take turns round by round, in an order that is the same on every rank.
+ */
+#include "libclient/stream.h"
+
+#include "libclient/capture.h"
+#include "libclient/gates.h"
+#include "libclient/relay.h"
+#include "libclient/window.h"
+
+static bool stream_ok(struct call *call, int error)
+{
+    return call_gpu_ok(call, call->device, error, "enqueue on the stream");
+}
+
+static bool call_is_live(const struct call *call)
+{
+    return !board_halted(&call->comm->board);
+}
+
+static coll_status stream_find_device(struct call *call, struct fault *fault)
+{
+    const struct operand *operands = call->order.operands;
+    int ordinal;
+    if (!gpu_driver_in_use()->stream_device(call->order.stream, &ordinal))
+        return device_get(call->comm->client, ordinal, &call->device, fault);
+    /* A default stream, on a thread with no current device. */
+    call->device = operands[operands[SIDE_INPUT].device == NULL].device;
+    if (!call->device && !(call->device = call->comm->device))
+        return fault_set(fault, COLL_ERR_DEVICE, "the stream belongs to no GPU");
+    return COLL_OK;
+}
+
+static coll_status stream_find_capture(struct call *call, struct fault *fault)
+{
+    VISIT(visit, call->device);
+    if (device_check(call->device, visit.error, "use the stream's GPU", fault))
+        return fault->status;
+    return capture_enter(call, &call->capture, fault);
+}
+
+void stream_reserve(struct call *call)
+{
+    struct fault fault;
+    if (!call_is_live(call))
+        return;
+    if (stream_find_device(call, &fault) || stream_find_capture(call, &fault))
+        comm_fail(call->comm, &fault);
+    else if (!call->capture)
+        call->ticket = call->track->tickets++;
+}
+
+static coll_status stream_take_gate(struct call *call, struct fault *fault)
+{
+    struct coll_comm *comm = call->comm;
+    struct request *request = &call->request;
+    request->flags |= REQUEST_ON_STREAM | (call->order.device_factor ? REQUEST_FACTOR_IN_GATE : 0);
+    request->id = ++comm->last_id ? comm->last_id : ++comm->last_id;
+    if (call->capture) {
+        request->flags |= REQUEST_PERSISTENT;
+        return capture_take_gate(call, call->capture, &request->gate, fault);
+    }
+    return gate_await(comm, call->order.timeout_ms, &request->gate, fault);
+}
+
+static coll_status stream_submit(struct call *call, struct fault *fault)
+{
+    struct coll_comm *comm = call->comm;
+    enum lane lane = window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    if (lane == LANE_GPU_DIRECT && call->device != comm->device)
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "the stream is on device %d, but the communicator on device %d",
+                         call->device->ordinal, comm->device->ordinal);
+    VISIT(visit, call->device);
+    struct gate *mapped;
+    if (device_check(call->device, visit.error, "use the stream's GPU", fault) ||
+        gates_map(comm, call->device, &mapped, fault) || relay_prepare(call, lane, fault) ||
+        stream_take_gate(call, fault) || relay_submit(call, fault))
+        return fault->status;
+    call->gate = &mapped[call->request.gate];
+    return COLL_OK;
+}
+
+static void stream_arrive(struct call *call)
+{
+    const struct order *order = &call->order;
+    struct gate *own = board_gate(&call->comm->board, call->comm->member, call->request.gate);
+    VISIT(visit, call->device);
+    int error = visit.error;
+    if (!error && order->device_factor)
+        error = visit.driver->stream_copy(order->stream, &own->factor, order->device_factor,
+                                          dtype_size(order->signature.dtype));
+    if (!error)
+        error = visit.driver->stream_write32(order->stream, &call->gate->arrived, call->request.id);
+    stream_ok(call, error);
+}
+
+static bool stream_step(void *context, const struct work *work)
+{
+    struct call *call = context;
+    const struct gpu_driver *driver = call->device->driver;
+    if (work->step->kind == STEP_COPY || work->step->kind == STEP_REDUCE)
+        return stream_ok(call, relay_move(call, work));
+    const struct window *window = call->comm->window;
+    struct relay_flag flag =
+        relay_flag(call, work, call->gate, window ? window->mapped_counters : NULL);
+    if (work->step->kind == STEP_WAIT)
+        return stream_ok(call, driver->stream_wait64(call->order.stream, flag.word, flag.value));
+    return stream_ok(call, driver->stream_write32(call->order.stream, flag.word, flag.value));
+}
+
+static bool call_moves_data(const struct call *call)
+{
+    return call->request.flags & REQUEST_GPU_DIRECT || request_is_staged(&call->request);
+}
+
+static void stream_begin_rounds(struct call *call)
+{
+    struct fault fault;
+    bool windows = call->request.flags & REQUEST_GPU_DIRECT;
+    VISIT(visit, call->device);
+    if (relay_plan(call, &call->track->on_stream, stream_step, &fault))
+        comm_fail(call->comm, &fault);
+    else
+        stream_ok(call, visit.error
+                            ? visit.error
+                            : visit.driver->stream_wait64(call->order.stream, &call->gate->go,
+                                                          windows ? GO_DONE : GO_START));
+}
+
+static bool stream_add_round(struct call *call)
+{
+    VISIT(visit, call->device);
+    return stream_ok(call, visit.error) && executor_advance(&call->track->on_stream.executor);
+}
+
+static void stream_pass(struct call *call)
+{
+    void *stream = call->order.stream;
+    VISIT(visit, call->device);
+    int error = visit.error;
+    if (!error && !(call->request.flags & REQUEST_GPU_DIRECT))
+        error = visit.driver->stream_wait64(stream, &call->gate->go, GO_DONE);
+    if (stream_ok(call, error ? error : visit.driver->stream_write32(stream, &call->gate->go, 0)) &&
+        !call->capture)
+        gate_lend(call->comm, call->request.gate, call->track, call->request.ticket);
+}
+
+/* A wave holds at most one call of each track. */
+static void stream_add_wave(struct call **calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+            stream_begin_rounds(calls[i]);
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (size_t i = 0; i < count; i++)
+            moved |=
+                call_is_live(calls[i]) && call_moves_data(calls[i]) && stream_add_round(calls[i]);
+    }
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+            stream_pass(calls[i]);
+}
+
+/* Transfers come first, across communicators; then collectives, one communicator at a time. */
+static int compare_waves(const void *left, const void *right)
+{
+    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
+    uint64_t keys[2][3];
+    for (int i = 0; i < 2; i++) {
+        const struct call *call = i ? b : a;
+        keys[i][0] = call->track->number == COLLECTIVE_TRACK;
+        keys[i][1] = keys[i][0] ? call->comm->id : 0;
+        keys[i][2] = call->wave;
+    }
+    for (int k = 0; k < 3; k++)
+        if (keys[0][k] != keys[1][k])
+            return keys[0][k] < keys[1][k] ? -1 : 1;
+    return 0;
+}
+
+static void stream_add_waves(struct call **calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        calls[i]->track->waves = 0;
+    for (size_t i = 0; i < count; i++)
+        calls[i]->wave = calls[i]->track->waves++;
+    qsort(calls, count, sizeof(struct call *), compare_waves);
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && !compare_waves(&calls[first], &calls[end]))
+            end++;
+        stream_add_wave(calls + first, end - first);
+    }
+}
+
+static void stream_leave_capture(struct call *call)
+{
+    VISIT(visit, call->device);
+    stream_ok(call, visit.error ? visit.error : capture_leave(call, call->capture));
+}
+
+coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault)
+{
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]) && stream_submit(calls[i], fault))
+            comm_fail(calls[i]->comm, fault);
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]))
+            stream_arrive(calls[i]);
+    stream_add_waves(calls, count);
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]) && !call_moves_data(calls[i]))
+            stream_pass(calls[i]);
+    coll_status status = COLL_OK;
+    for (size_t i = 0; i < count; i++) {
+        struct call *call = calls[i];
+        if (call_is_live(call) && call->capture)
+            stream_leave_capture(call);
+        if (!status && !call_is_live(call))
+            status = comm_verdict(call->comm, fault);
+        list_for_each(struct call, piece, &call->pieces, in_queue)
+            call_free(piece);
+        call_free(call);
+    }
+    return status;
+}

@@ -1,0 +1,207 @@
+#include "libclient/window.h"
+
+#define SLOT_BYTES (2 * MIB)
+#define SIDE_BYTES (RING_SLOTS * SLOT_BYTES)
+#define MOST_BYTES_BESIDE_DAEMON (64 * KIB)
+
+enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
+enum answer_bit { ANSWERED = 1, ANSWER_YES = 2, ANSWER_CONCURRENT = 4 };
+
+struct poll {
+    const struct board *board;
+    enum stage stage;
+    uint32_t all; /* the bits that every member has set */
+};
+
+static bool poll_is_complete(void *context)
+{
+    struct poll *poll = context;
+    poll->all = UINT32_MAX;
+    for (uint32_t member = 0; member < poll->board->members; member++)
+        poll->all &= poll->board->desks[member].introduction.answers[poll->stage];
+    return poll->all & ANSWERED;
+}
+
+static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool yes, bool concurrent,
+                               uint32_t *all, struct fault *fault)
+{
+    struct poll poll = {&comm->board, stage, 0};
+    comm->desk->introduction.answers[stage] =
+        ANSWERED | (yes ? ANSWER_YES : 0) | (concurrent ? ANSWER_CONCURRENT : 0);
+    board_wake(&comm->board, EVERY_MEMBER);
+    bool complete = comm_await(comm, poll_is_complete, &poll,
+                               deadline_after(comm->invitation.options.timeout_ms), true);
+    *all = poll.all;
+    if (complete)
+        return COLL_OK;
+    if (board_halted(&comm->board))
+        return comm_verdict(comm, fault);
+    uint32_t late = 0;
+    while (late + 1 < comm->size && comm->board.desks[late].introduction.answers[stage])
+        late++;
+    return fault_set(fault, COLL_ERR_TIMEOUT, "join \"%s\": rank %u did not set up its GPU in time",
+                     comm->name, late);
+}
+
+/* Streams of one process may share a hardware queue, so they must not wait for each other. */
+static bool members_can_pair(const struct board *board, bool *share_gpus)
+{
+    *share_gpus = false;
+    for (uint32_t i = 0; i < board->members; i++) {
+        for (uint32_t j = 0; j < i; j++) {
+            const struct introduction *a = &board->desks[i].introduction;
+            const struct introduction *b = &board->desks[j].introduction;
+            bool same_gpu = !memcmp(a->uuid, b->uuid, sizeof a->uuid);
+            if (a->vendor != b->vendor || (same_gpu && a->process == b->process))
+                return false;
+            *share_gpus |= same_gpu;
+        }
+    }
+    return true;
+}
+
+/* Sets *most_bytes to 0 if windows do not pay. */
+static coll_status window_decide(struct coll_comm *comm, uint64_t *most_bytes, struct fault *fault)
+{
+    struct device *device = comm->device;
+    struct introduction *own = &comm->desk->introduction;
+    own->process = process_identity();
+    own->vendor = device->driver->vendor;
+    own->ordinal = (uint32_t)device->ordinal;
+    memcpy(own->uuid, device->info.uuid, sizeof own->uuid);
+    uint32_t ranks, daemon;
+    bool share_gpus;
+    *most_bytes = 0;
+    if (window_poll(comm, STAGE_IDENTITY, true, device->info.concurrent, &ranks, fault))
+        return fault->status;
+    if (!members_can_pair(&comm->board, &share_gpus))
+        return COLL_OK;
+    *most_bytes = UINT64_MAX;
+    if (!share_gpus)
+        return COLL_OK;
+    if (memory_probe(comm->client, device, fault) ||
+        window_poll(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, fault))
+        return fault->status;
+    if (daemon & ANSWER_YES && !(ranks & ANSWER_CONCURRENT))
+        *most_bytes = 0;
+    else if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT)
+        *most_bytes = MOST_BYTES_BESIDE_DAEMON;
+    return COLL_OK;
+}
+
+static bool window_export(struct coll_comm *comm)
+{
+    struct window *window = comm->window;
+    struct introduction *own = &comm->desk->introduction;
+    struct fault ignored;
+    void *base = NULL, *mapped = NULL;
+    VISIT(visit, comm->device);
+    if (visit.error || !window || device_load_program(comm->client, comm->device, &ignored) ||
+        visit.driver->memory_alloc(SIDE_COUNT * SIDE_BYTES, &base))
+        return false;
+    window->bases[comm->member] = base;
+    own->address = (uintptr_t)base;
+    size_t bytes = (size_t)((char *)comm->board.gates - (char *)comm->board.gpu_counters);
+    if (visit.driver->host_register(comm->board.gpu_counters, bytes, &mapped))
+        return false;
+    window->mapped_counters = mapped;
+    return comm->size == 1 || !visit.driver->ipc_export(base, own->handle);
+}
+
+/* This fails where the GPUs have no peer access. */
+static bool window_import(struct coll_comm *comm)
+{
+    struct window *window = comm->window;
+    VISIT(visit, comm->device);
+    int error = visit.error;
+    for (uint32_t member = 0; !error && member < comm->size; member++) {
+        const struct introduction *other = &comm->board.desks[member].introduction;
+        size_t bytes;
+        if (member == comm->member)
+            continue;
+        if (other->process == comm->desk->introduction.process) {
+            window->bases[member] = (char *)(uintptr_t)other->address;
+            error = visit.driver->device_enable_peer((int)other->ordinal);
+        } else if (!(error = visit.driver->ipc_open(other->handle, (void **)&window->bases[member],
+                                                    &bytes))) {
+            window->opened |= 1U << member;
+        }
+    }
+    return !error;
+}
+
+coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
+{
+    uint64_t most_bytes;
+    uint32_t all;
+    if (!comm->direct || comm->board.members != comm->size || comm->size > KERNEL_MAX_OPERANDS)
+        return COLL_OK;
+    coll_status status = window_decide(comm, &most_bytes, fault);
+    if (status || !most_bytes)
+        return status;
+    comm->window = calloc(1, sizeof *comm->window);
+    if (window_poll(comm, STAGE_EXPORT, window_export(comm), false, &all, fault) ||
+        (all & ANSWER_YES &&
+         window_poll(comm, STAGE_IMPORT, window_import(comm), false, &all, fault)))
+        return fault->status;
+    if (!(all & ANSWER_YES) || !comm->window) {
+        window_clear(comm);
+        return COLL_OK;
+    }
+    comm->window->most_bytes = most_bytes;
+    comm->desk->gpu_placement =
+        most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
+    return COLL_OK;
+}
+
+void window_clear(struct coll_comm *comm)
+{
+    CLEANUP(free_pointer) struct window *window = comm->window;
+    if (!window)
+        return;
+    comm->window = NULL;
+    VISIT(visit, comm->device);
+    if (visit.error)
+        return;
+    if (window->mapped_counters)
+        visit.driver->host_unregister(comm->board.gpu_counters);
+    for (uint32_t member = 0; member < comm->size; member++)
+        if (window->opened >> member & 1)
+            visit.driver->ipc_close(window->bases[member]);
+    if (window->bases[comm->member])
+        visit.driver->memory_free(window->bases[comm->member]);
+}
+
+bool window_suits(const struct call *call)
+{
+    const struct window *window = call->comm->window;
+    const struct signature *signature = &call->order.signature;
+    if (!window || call->track->number != COLLECTIVE_TRACK || signature->op == COLL_PREMUL_SUM)
+        return false;
+    if (signature_traits(signature)->counts == COUNTS_PRIVATE)
+        return window->most_bytes == UINT64_MAX;
+    uint64_t blocks = signature_most_blocks(signature, call->track->size);
+    return signature->count &&
+           blocks * signature->count * dtype_size(signature->dtype) <= window->most_bytes;
+}
+
+bool window_plan(struct call *call, struct runner *runner)
+{
+    const struct coll_comm *comm = call->comm;
+    const struct signature *signature = &call->order.signature;
+    struct execution *run = &runner->executor.run;
+    run->count = shapes_longest(call->order.shapes);
+    run->chunk_bytes = plan_chunk_bytes(signature, comm->size, SLOT_BYTES);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        runner->views[comm->member].of[side] = call_own_view(call, side);
+        for (uint32_t member = 0; member < comm->size; member++)
+            runner->views[member].of[BUFFER_SHOWN_INPUT + side] =
+                (struct view){.base = comm->window->bases[member] + side * SIDE_BYTES,
+                              .ring_bytes = RING_SLOTS * run->chunk_bytes};
+    }
+    enum direct_algorithm algorithm = direct_choose(signature->collective, ACCESS_WINDOWS,
+                                                    run->count * dtype_size(signature->dtype));
+    return runner_plan(runner, &(struct direct_shape){comm->size, comm->member, signature->root,
+                                                      signature->collective, (uint8_t)algorithm,
+                                                      ACCESS_WINDOWS, 0});
+}
