@@ -40,10 +40,15 @@ foreach(name driver driver-program)
 endforeach()
 
 colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
-colld_test_simulated(simulator)
-add_dependencies(test-simulator colld_simulated_cuda colld_simulated_hip)
-target_compile_definitions(test-simulator PRIVATE
-                           "SIMULATED_HIP=\"$<TARGET_FILE:colld_simulated_hip>\"")
+colld_test(selftest SOURCES test_selftest.c LIBRARIES colld_shell colld_kernels PkgConfig::JANSSON
+           LABEL simulated)
+add_dependencies(test-selftest colld-ctl)
+foreach(name simulator selftest)
+  colld_test_simulated(${name})
+  add_dependencies(test-${name} colld_simulated_cuda colld_simulated_hip)
+  target_compile_definitions(test-${name} PRIVATE
+                             "SIMULATED_HIP=\"$<TARGET_FILE:colld_simulated_hip>\"")
+endforeach()
 
 # check_<vendor>.c compares our declarations with the vendor's header, where that is installed.
 function(colld_check_declarations vendor include_directory missing)

@@ -122,6 +122,20 @@ static void *operand_translate(const struct kernel *kernel, const struct gpu_job
     return backing;
 }
 
+/* Spoils a kernel on the machine's first GPU, as SIMULATED_DEFECT asks. */
+static void defect_strike(const struct kernel *kernel, const struct gpu_job *job, int device)
+{
+    const char *defect = getenv("SIMULATED_DEFECT");
+    if (!defect || machine.cards[device] != 0)
+        return;
+    if (strcmp(defect, "wrong") == 0)
+        ((char *)job->outputs[0])[(job->count - 1) * format_size(kernel->format)] ^= 1;
+    else if (strcmp(defect, "hang") == 0)
+        pause();
+    else
+        abort();
+}
+
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
@@ -138,5 +152,6 @@ void kernel_run(struct work *work, int device)
     pthread_mutex_unlock(&simulator_lock);
     if (!kernel_emulate(kernel->name, work->launch.blocks, work->launch.threads, &job))
         abort();
+    defect_strike(kernel, &job, device);
     pthread_mutex_lock(&simulator_lock);
 }
