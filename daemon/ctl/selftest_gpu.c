@@ -159,7 +159,9 @@ static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct f
     if (flag_await(gpu, &page->done, fault) || words_expect(page, seed, 4, fault))
         return fault->status;
     TRY(gpu->driver->stream_synchronize(gpu->stream), "run the stream");
-    page->go = page->reached = page->done = 0;
+    page->go = 0;
+    page->reached = 0;
+    page->done = 0;
     return COLL_OK;
 }
 

@@ -1,4 +1,4 @@
-/* What a real HIP runtime can show without a GPU. LD_LIBRARY_PATH chooses among several. */
+/* What a real HIP runtime can show without a GPU. COLL_HIP_LIBRARY chooses among several. */
 #include "gpu/backend.h"
 #include "gpu/hip_api.h"
 
@@ -29,7 +29,7 @@ static void no_gpu_is_explained(UNUSED void **state)
     assert_null(gpu_driver_in_use());
 
     const struct gpu_driver *hip = gpu_hip_backend.driver;
-    struct gpu_pointer pointer;
+    struct gpu_pointer pointer = {0};
     struct gpu_scope scope;
     hip->pointer_describe(&pointer, &pointer);
     assert_int_equal(pointer.memory, GPU_MEMORY_UNKNOWN);
@@ -65,7 +65,9 @@ int main(void)
         cmocka_unit_test(every_symbol_resolves),
     };
     setenv("HIP_VISIBLE_DEVICES", "-1", 1);
-    for (const char *const *name = gpu_hip_backend.libraries; !library && *name; name++)
+    const char *const chosen[] = {getenv(gpu_hip_backend.variable), NULL};
+    for (const char *const *name = chosen[0] ? chosen : gpu_hip_backend.libraries;
+         !library && *name; name++)
         library = dlopen(*name, RTLD_LAZY);
     if (!library) {
         puts("skipped: no HIP runtime was found (libamdhip64-5)");

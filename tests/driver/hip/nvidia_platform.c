@@ -8,6 +8,11 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#pragma GCC diagnostic ignored "-Wimplicit-int" /* the header uses auto as C++ does */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wmicrosoft-anon-tag"
+#endif
+
 #define cudaBindTexture(...) cudaErrorNotSupported
 #define cudaBindTexture2D(...) cudaErrorNotSupported
 #define cudaGetTextureAlignmentOffset(...) cudaErrorNotSupported
