@@ -5,6 +5,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
 include(CTest)
 include(Options)
+include(Summary)
 include(Dependencies)
 
 add_subdirectory(base)
@@ -19,3 +20,5 @@ add_subdirectory(systemd)
 if(BUILD_TESTING)
   add_subdirectory(tests)
 endif()
+
+colld_print_summary()

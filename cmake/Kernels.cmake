@@ -1,4 +1,4 @@
-# Finds out which CPU variants and GPU modules can be built, and says so.
+# Finds out which CPU variants and GPU modules can be built, and tells the summary.
 #
 # For the rest of the tree, in the cache:
 #   COLLD_HAVE_CUDA, COLLD_HAVE_HIP   ON where that vendor's kernels are built
@@ -10,8 +10,9 @@ include(CMakePushCheckState)
 set(COLLD_CUDA AUTO CACHE STRING "Build kernels for NVIDIA GPUs: AUTO, ON or OFF")
 set(COLLD_HIP AUTO CACHE STRING "Build kernels for AMD GPUs: AUTO, ON or OFF")
 set_property(CACHE COLLD_CUDA COLLD_HIP PROPERTY STRINGS AUTO ON OFF)
-set(COLLD_HIP_ARCHITECTURES "gfx900;gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1201"
-    CACHE STRING "AMD architectures to build, of those that the compiler knows")
+set(COLLD_GPU_CLANG "" CACHE STRING "clang 19 or newer for the GPU kernels, instead of the newest")
+set(usual_architectures gfx900 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)
+set(COLLD_HIP_ARCHITECTURES "${usual_architectures}" CACHE STRING "AMD architectures to build")
 
 # --- CPU ---
 
@@ -55,13 +56,13 @@ function(colld_probe_cpu_variants)
     if(COLLD_COMPILES_${variant})
       list(APPEND variants ${variant})
     else()
-      message(STATUS "CPU kernels: no ${variant}, which ${CMAKE_C_COMPILER} cannot compile")
+      colld_summarize(${variant} "out: ${CMAKE_C_COMPILER} cannot compile it")
     endif()
   endforeach()
   list(APPEND variants portable)
   set(COLLD_CPU_VARIANTS "${variants}" CACHE INTERNAL "")
   list(JOIN variants ", " text)
-  message(STATUS "CPU kernels: ${text}")
+  colld_summarize(host "in: ${text}, chosen at run time")
 endfunction()
 
 # --- GPU ---
@@ -84,17 +85,27 @@ function(colld_gpu_flags architecture)
   set(flags "${flags}" PARENT_SCOPE)
 endfunction()
 
-# Sets `clang_major`, to 0 unless COLLD_GPU_CLANG is a clang.
+# Sets `gpu_clang`, and `clang_problem` unless that is a clang that marks kernels.
 function(colld_find_gpu_clang)
-  find_program(COLLD_GPU_CLANG NAMES clang-22 clang-21 clang-20 clang-19 clang
-               NO_CMAKE_FIND_ROOT_PATH DOC "clang 19 or newer, which compiles the GPU kernels")
-  set(clang_major 0 PARENT_SCOPE)
-  if(COLLD_GPU_CLANG)
-    execute_process(COMMAND "${COLLD_GPU_CLANG}" --version OUTPUT_VARIABLE text ERROR_QUIET)
-    if(text MATCHES "clang version ([0-9]+)")
-      set(clang_major ${CMAKE_MATCH_1} PARENT_SCOPE)
-    endif()
+  set(gpu_clang "${COLLD_GPU_CLANG}")
+  if(NOT gpu_clang)
+    # Not cached, so that one which is installed later is found.
+    unset(gpu_clang)
+    find_program(gpu_clang NAMES clang-22 clang-21 clang-20 clang-19 clang NO_CACHE
+                 NO_CMAKE_FIND_ROOT_PATH)
   endif()
+  set(gpu_clang "${gpu_clang}" PARENT_SCOPE)
+  execute_process(COMMAND "${gpu_clang}" --version OUTPUT_VARIABLE text ERROR_QUIET)
+  if(NOT gpu_clang)
+    set(problem "no clang was found")
+  elseif(NOT text MATCHES "clang version ([0-9]+)")
+    set(problem "${gpu_clang} is not a clang")
+  elseif(CMAKE_MATCH_1 LESS 19)
+    set(problem "${gpu_clang} is clang ${CMAKE_MATCH_1}, not 19 or newer")
+  else()
+    set(problem "")
+  endif()
+  set(clang_problem "${problem}" PARENT_SCOPE)
 endfunction()
 
 # Sets `built` to those of the architectures for which a trivial module builds, and `problem` to
@@ -106,7 +117,7 @@ function(colld_probe_gpu_architectures)
   file(WRITE "${probe}.c" "int probe;\n")
   foreach(architecture IN LISTS ARGN)
     colld_gpu_flags(${architecture})
-    execute_process(COMMAND "${COLLD_GPU_CLANG}" ${flags} "${probe}.c" -o "${probe}.out"
+    execute_process(COMMAND "${gpu_clang}" ${flags} "${probe}.c" -o "${probe}.out"
                     RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE errors)
     if(NOT failed)
       list(APPEND built ${architecture})
@@ -121,28 +132,30 @@ endfunction()
 # Sets COLLD_HAVE_<vendor>, and adds to COLLD_GPU_ARCHITECTURES.
 function(colld_probe_gpu_vendor vendor packages)
   set(COLLD_HAVE_${vendor} OFF CACHE INTERNAL "")
+  string(TOLOWER ${vendor} part)
   string(TOUPPER "${COLLD_${vendor}}" wanted)
   if(NOT wanted MATCHES "^(AUTO|ON|OFF)$")
     message(FATAL_ERROR "COLLD_${vendor} is \"${COLLD_${vendor}}\": use AUTO, ON or OFF")
   elseif(wanted STREQUAL "OFF")
-    message(STATUS "${vendor} kernels: left out, since COLLD_${vendor} is OFF")
+    colld_summarize(${part} "out: COLLD_${vendor} is OFF")
     return()
   endif()
 
-  colld_find_gpu_clang()
-  if(clang_major LESS 19)
-    set(built "")
-    set(problem "clang 19 or newer was not found")
-    # Search again next time, when it may have been installed.
-    unset(COLLD_GPU_CLANG CACHE)
-  else()
+  # Architectures that the builder chose are required; the usual ones are built where possible.
+  set(chosen OFF)
+  if(vendor STREQUAL "HIP" AND NOT "${ARGN}" STREQUAL "${usual_architectures}")
+    set(chosen ON)
+  endif()
+  set(built "")
+  set(problem "${clang_problem}")
+  if(NOT problem)
     colld_probe_gpu_architectures(${ARGN})
   endif()
-  if(NOT built AND wanted STREQUAL "ON")
+  if(NOT built AND (wanted STREQUAL "ON" OR chosen))
     message(FATAL_ERROR "${vendor} kernels cannot be built (${problem}): install ${packages}, "
                         "or name a compiler with -DCOLLD_GPU_CLANG=PATH")
   elseif(NOT built)
-    message(STATUS "${vendor} kernels: left out (${problem}); to have them, install ${packages}")
+    colld_summarize(${part} "out: ${problem}; install ${packages}")
     return()
   endif()
 
@@ -150,13 +163,17 @@ function(colld_probe_gpu_vendor vendor packages)
   set(architectures ${COLLD_GPU_ARCHITECTURES} ${built})
   set(COLLD_GPU_ARCHITECTURES "${architectures}" CACHE INTERNAL "")
   list(JOIN built ", " text)
-  message(STATUS "${vendor} kernels: ${text}, by ${COLLD_GPU_CLANG}")
+  colld_summarize(${part} "in: ${text}, by ${gpu_clang}")
   set(missing ${ARGN})
   list(REMOVE_ITEM missing ${built})
-  if(missing)
-    list(JOIN missing ", " text)
-    message(STATUS "${vendor} kernels: no ${text} (${problem})")
-  endif()
+  foreach(architecture IN LISTS missing)
+    if(chosen)
+      message(FATAL_ERROR "${architecture} cannot be built (${problem}): check its name, or "
+                          "install a newer clang, such as clang-22 and lld-22")
+    endif()
+    colld_summarize(${architecture}
+                    "out: ${gpu_clang} does not know it; install clang-22 and lld-22")
+  endforeach()
 endfunction()
 
 # Builds a module for each architecture, and writes the header that lists them for `embedder`.
@@ -170,7 +187,7 @@ function(colld_add_gpu_modules source embedder)
     colld_gpu_flags(${architecture})
     add_custom_command(
       OUTPUT "${module}"
-      COMMAND "${COLLD_GPU_CLANG}" ${flags} -I "${PROJECT_SOURCE_DIR}"
+      COMMAND "${gpu_clang}" ${flags} -I "${PROJECT_SOURCE_DIR}"
               "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}.unchecked"
       COMMAND "${CMAKE_COMMAND}" "-DMODULE=${module}.unchecked"
               "-DKERNEL_LIST=${PROJECT_SOURCE_DIR}/kernels/gpu_job.h" -P "${check}"
@@ -189,6 +206,7 @@ function(colld_add_gpu_modules source embedder)
 endfunction()
 
 colld_probe_cpu_variants()
+colld_find_gpu_clang()
 set(COLLD_GPU_ARCHITECTURES "" CACHE INTERNAL "")
 colld_probe_gpu_vendor(CUDA "clang-19" ptx)
 colld_probe_gpu_vendor(HIP "clang-19 and lld-19" ${COLLD_HIP_ARCHITECTURES})
