@@ -47,3 +47,44 @@ build() {
     cmake -S . -B "$build_dir" --log-level=WARNING "${generator[@]}" "$@"
     cmake --build "$build_dir" --parallel "$(nproc)"
 }
+
+# What CI checks fetch is kept here between runs.
+tools_dir=$(realpath -m "$build_dir/tools")
+
+# Installs packages from conda-forge in $tools_dir/$1, once.
+install_conda() {
+    local name=$1
+    shift
+    [[ ! -e $tools_dir/$name/installed ]] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "micromamba was not found: it is needed to install $* from conda-forge" >&2
+        return 1
+    fi
+    rm -rf "${tools_dir:?}/$name"
+    micromamba create --quiet --yes --prefix "$tools_dir/$name" --channel conda-forge "$@"
+    touch "$tools_dir/$name/installed"
+}
+
+# Runs the stages that the arguments name, or all in the array `stages`, and says how long each took.
+run_stages() {
+    local stage start
+    # shellcheck disable=SC2154 # the script that calls this sets it
+    (($#)) || set -- "${stages[@]}"
+    for stage; do
+        if [[ " ${stages[*]} " != *" $stage "* ]]; then
+            echo "There is no stage \"$stage\": choose from ${stages[*]}" >&2
+            return 2
+        fi
+    done
+    for stage; do
+        heading "$stage"
+        start=$SECONDS
+        "check_${stage//-/_}"
+        echo "$stage passed in $((SECONDS - start)) s"
+    done
+}
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
