@@ -126,6 +126,15 @@ static bool private_counts_match(const struct call *call)
     return true;
 }
 
+/* A peer waits only for the ranks that use its buffer, so for the others it may be gone. */
+static bool call_uses_buffer_of(const struct call *call, uint32_t peer)
+{
+    const struct shape *output = &call->order.shapes[SIDE_OUTPUT];
+    const struct collective_traits *traits = signature_traits(&call->order.signature);
+    return !call_pulls(call) ||
+           (output->blocks && shape_count(output, collective_block(traits, SIDE_OUTPUT, peer)));
+}
+
 static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, struct view *view,
                               struct fault *fault)
 {
@@ -135,7 +144,7 @@ static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, 
     if (peer == call->track->self) {
         view->base = buffer->slot_bytes ? call->ring->memory.base + buffer->offset
                                         : call->order.operands[side].base;
-    } else if (buffer->region) {
+    } else if (buffer->region && call_uses_buffer_of(call, peer)) {
         struct peer *other = &call->track->peers[peer];
         if (mapping_hold(call->comm, other->member, buffer->region, &other->mappings[side], fault))
             return fault->status;

@@ -24,7 +24,7 @@ coll_status allocation_map(struct allocation *allocation, const struct answer *a
     *allocation = (struct allocation){.bytes = region->bytes, .region = region->id};
     if (answer->fds[0] < 0)
         return fault_set(fault, COLL_ERR_NO_MEMORY,
-                         "shared memory did not arrive: is the open file limit reached?");
+                         "shared memory did not arrive: out of file descriptors?");
     void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, answer->fds[0], 0);
     if (base == MAP_FAILED)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,

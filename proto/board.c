@@ -43,9 +43,8 @@ coll_status board_map(struct board *board, int fd, uint32_t members, uint32_t si
     struct layout at = layout_for(members, size);
     struct stat file;
     if (fstat(fd, &file) || (uint64_t)file.st_size != at.end)
-        return fault_set(
-            fault, COLL_ERR_NO_MEMORY,
-            "the communicator's board did not arrive: is the open file limit reached?");
+        return fault_set(fault, COLL_ERR_NO_MEMORY,
+                         "the communicator's board did not arrive: out of file descriptors?");
     char *base = mmap(NULL, at.end, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (base == MAP_FAILED)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot map the communicator's board: %s",

@@ -110,6 +110,7 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
         .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
         .streaming = track->placement->node_count == 1 &&
                      longest * dtype_size(signature->dtype) >= STREAMING_BYTES};
+    plan_reset(&operation->runs[PURPOSE_DATA].plan);
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);
     execution.chunk_bytes = operation_chunk_bytes(operation);

@@ -87,13 +87,15 @@ static void on_timeout(uv_timer_t *timer)
         membership_withdraw(membership, membership->timeout_ms);
         return;
     }
-    char name[SHOWN_NAME_SIZE];
+    char name[SHOWN_NAME_SIZE], where[SHOWN_NAME_SIZE];
+    char why[2 * SHOWN_NAME_SIZE] = "a node did not get ready";
+    if (membership->uplink)
+        snprintf(why, sizeof why, "the coordinator %s was not reached or did not answer",
+                 text_escape(where, sizeof where, membership->uplink->coordinator));
     struct fault fault;
     fault_format(&fault, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
                  text_escape(name, sizeof name, membership->name),
-                 (unsigned long long)membership->timeout_ms,
-                 membership->communicator ? "a node did not get ready"
-                                          : "the coordinator was not reached or did not answer");
+                 (unsigned long long)membership->timeout_ms, why);
     if (membership->communicator)
         communicator_fail(membership->communicator, &fault, true);
     else

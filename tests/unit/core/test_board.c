@@ -94,7 +94,7 @@ static void wrong_files_are_refused(void **state UNUSED)
     CLEANUP(close_fd) int fd = descriptor_marked((off_t)board_bytes(MEMBERS, SIZE) - 1);
     assert_int_equal(board_map(&board, fd, MEMBERS, SIZE, &fault), COLL_ERR_NO_MEMORY);
     assert_int_equal(board_map(&board, -1, MEMBERS, SIZE, &fault), COLL_ERR_NO_MEMORY);
-    assert_contains(fault.text, "open file limit");
+    assert_contains(fault.text, "file descriptors");
     board_unmap(&board);
 }
 
