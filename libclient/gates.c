@@ -1,5 +1,7 @@
 #include "libclient/gates.h"
 
+#include "libclient/progress.h"
+
 #define RELEASE_TIME (1 * SECOND)
 
 struct gates {
@@ -67,8 +69,11 @@ coll_status gate_take(struct coll_comm *comm, uint32_t *gate, struct fault *faul
     return COLL_OK;
 }
 
+/* The streams' calls may be behind ones that the host drives. */
 static bool some_gate_is_free(void *comm)
 {
+    while (comm_progress(comm))
+        continue;
     return gates_reap(comm, true);
 }
 

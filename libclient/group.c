@@ -59,39 +59,40 @@ static void launch_collect(struct launch *launch)
     }
 }
 
-static coll_status launch_start(struct launch *launch, struct fault *fault)
+static void launch_start(struct launch *launch)
 {
-    coll_status status = COLL_OK;
     fuse_calls(&group.calls);
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
-        if (call->order.way != WAY_STREAM) {
+        if (call->order.way == WAY_STREAM) {
+            stream_start(call);
+            launch->on_streams[launch->stream_count++] = call;
+        } else {
             call_start(call);
-            continue;
         }
-        stream_reserve(call);
-        launch->on_streams[launch->stream_count++] = call;
     }
-    if (launch->stream_count)
-        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
     for (size_t i = 0; i < launch->comm_count; i++)
         comm_progress(launch->comms[i]);
-    return status;
 }
 
 /* While this thread drives one communicator, the helper drives the others. */
-static coll_status launch_finish(struct launch *launch, coll_status status, struct fault *fault)
+static coll_status launch_finish(struct launch *launch, struct fault *fault)
 {
-    struct coll_comm *held = launch->blocking_count ? launch->blocking[0]->comm : NULL;
+    bool only_waits = launch->blocking_count && !launch->stream_count;
+    struct coll_comm *held = only_waits ? launch->blocking[0]->comm : NULL;
     for (size_t i = 0; i < launch->comm_count; i++) {
         launch->comms[i]->in_launch = false;
         if (launch->comms[i] != held)
             comm_unlock(launch->comms[i]);
     }
+    coll_status status = COLL_OK;
+    if (launch->stream_count)
+        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
     for (size_t i = 0; i < launch->blocking_count; i++) {
         struct call *call = launch->blocking[i];
         if (call->comm != held) {
-            comm_unlock(held);
+            if (held)
+                comm_unlock(held);
             comm_lock(held = call->comm);
         }
         comm_drive(held, &call->done);
@@ -132,7 +133,8 @@ static coll_status group_launch(struct fault *fault)
                             .blocking = (struct call **)room + count,
                             .comms = (struct coll_comm **)room + 2 * count};
     launch_collect(&launch);
-    return launch_finish(&launch, launch_start(&launch, fault), fault);
+    launch_start(&launch);
+    return launch_finish(&launch, fault);
 }
 
 coll_status coll_group_end(void)

@@ -53,8 +53,11 @@ static coll_status start_alone(struct call *call)
     call->started = true;
     if (call->order.way == WAY_STREAM) {
         struct fault fault;
-        stream_reserve(call);
-        return stream_enqueue(&call, 1, &fault) ? error_publish(&fault) : COLL_OK;
+        stream_start(call);
+        comm_unlock(comm);
+        coll_status status = stream_enqueue(&call, 1, &fault) ? error_publish(&fault) : COLL_OK;
+        comm_lock(comm);
+        return status;
     }
     if (call->order.way == WAY_REQUEST) {
         await_room(call->track, comm);

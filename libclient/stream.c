@@ -33,25 +33,6 @@ static coll_status stream_find_device(struct call *call, struct fault *fault)
     return COLL_OK;
 }
 
-static coll_status stream_find_capture(struct call *call, struct fault *fault)
-{
-    VISIT(visit, call->device);
-    if (device_check(call->device, visit.error, "use the stream's GPU", fault))
-        return fault->status;
-    return capture_enter(call, &call->capture, fault);
-}
-
-void stream_reserve(struct call *call)
-{
-    struct fault fault;
-    if (!call_is_live(call))
-        return;
-    if (stream_find_device(call, &fault) || stream_find_capture(call, &fault))
-        comm_fail(call->comm, &fault);
-    else if (!call->capture)
-        call->ticket = call->track->tickets++;
-}
-
 static coll_status stream_take_gate(struct call *call, struct fault *fault)
 {
     struct coll_comm *comm = call->comm;
@@ -62,6 +43,7 @@ static coll_status stream_take_gate(struct call *call, struct fault *fault)
         request->flags |= REQUEST_PERSISTENT;
         return capture_take_gate(call, call->capture, &request->gate, fault);
     }
+    request->ticket = call->track->tickets++;
     return gate_await(comm, call->order.timeout_ms, &request->gate, fault);
 }
 
@@ -69,6 +51,8 @@ static coll_status stream_submit(struct call *call, struct fault *fault)
 {
     struct coll_comm *comm = call->comm;
     enum lane lane = window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    if (stream_find_device(call, fault))
+        return fault->status;
     if (lane == LANE_GPU_DIRECT && call->device != comm->device)
         return fault_set(fault, COLL_ERR_INVALID,
                          "the stream is on device %d, but the communicator on device %d",
@@ -76,11 +60,19 @@ static coll_status stream_submit(struct call *call, struct fault *fault)
     VISIT(visit, call->device);
     struct gate *mapped;
     if (device_check(call->device, visit.error, "use the stream's GPU", fault) ||
-        gates_map(comm, call->device, &mapped, fault) || relay_prepare(call, lane, fault) ||
+        gates_map(comm, call->device, &mapped, fault) ||
+        capture_enter(call, &call->capture, fault) || relay_prepare(call, lane, fault) ||
         stream_take_gate(call, fault) || relay_submit(call, fault))
         return fault->status;
     call->gate = &mapped[call->request.gate];
     return COLL_OK;
+}
+
+void stream_start(struct call *call)
+{
+    struct fault fault;
+    if (call_is_live(call) && stream_submit(call, &fault))
+        comm_fail(call->comm, &fault);
 }
 
 static void stream_arrive(struct call *call)
@@ -143,9 +135,7 @@ static void stream_pass(struct call *call)
     int error = visit.error;
     if (!error && !(call->request.flags & REQUEST_GPU_DIRECT))
         error = visit.driver->stream_wait64(stream, &call->gate->go, GO_DONE);
-    if (stream_ok(call, error ? error : visit.driver->stream_write32(stream, &call->gate->go, 0)) &&
-        !call->capture)
-        gate_lend(call->comm, call->request.gate, call->track, call->request.ticket);
+    stream_ok(call, error ? error : visit.driver->stream_write32(stream, &call->gate->go, 0));
 }
 
 /* A wave holds at most one call of each track. */
@@ -196,17 +186,24 @@ static void stream_add_waves(struct call **calls, size_t count)
     }
 }
 
-static void stream_leave_capture(struct call *call)
+static void stream_finish(struct call *call)
 {
-    VISIT(visit, call->device);
-    stream_ok(call, visit.error ? visit.error : capture_leave(call, call->capture));
+    struct coll_comm *comm = call->comm;
+    comm_lock(comm);
+    if (call_is_live(call) && call->capture) {
+        VISIT(visit, call->device);
+        stream_ok(call, visit.error ? visit.error : capture_leave(call, call->capture));
+    } else if (call_is_live(call)) {
+        gate_lend(comm, call->request.gate, call->track, call->request.ticket);
+    }
+    list_for_each(struct call, piece, &call->pieces, in_queue)
+        call_free(piece);
+    call_free(call);
+    comm_unlock(comm);
 }
 
 coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault)
 {
-    for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]) && stream_submit(calls[i], fault))
-            comm_fail(calls[i]->comm, fault);
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]))
             stream_arrive(calls[i]);
@@ -216,14 +213,10 @@ coll_status stream_enqueue(struct call **calls, size_t count, struct fault *faul
             stream_pass(calls[i]);
     coll_status status = COLL_OK;
     for (size_t i = 0; i < count; i++) {
-        struct call *call = calls[i];
-        if (call_is_live(call) && call->capture)
-            stream_leave_capture(call);
-        if (!status && !call_is_live(call))
-            status = comm_verdict(call->comm, fault);
-        list_for_each(struct call, piece, &call->pieces, in_queue)
-            call_free(piece);
-        call_free(call);
+        struct coll_comm *comm = calls[i]->comm;
+        stream_finish(calls[i]);
+        if (!status && board_halted(&comm->board))
+            status = comm_verdict(comm, fault);
     }
     return status;
 }

@@ -1,13 +1,13 @@
-/* Calls that are ordered on a GPU stream. */
+/* Calls that are ordered on a GPU stream. One that cannot be enqueued fails its communicator. */
 #pragma once
 
 #include "libclient/call.h"
 
-/* Gives the call its place in its track, as call_start() does for the others. */
-void stream_reserve(struct call *call);
+/* Gives the call its place in its track, and tells the daemon. The communicator is locked. */
+void stream_start(struct call *call);
 
 /*
- * Enqueues the calls, which start together, and then frees them. Their communicators are locked. A
- * call that cannot be enqueued fails its communicator. The array is reordered.
+ * Enqueues started calls, which run together, and frees them. The driver may block here until the
+ * stream moves, and that may take the helper, so no communicator is locked. Reorders the array.
  */
 coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault);
