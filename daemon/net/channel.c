@@ -38,7 +38,8 @@ static void channel_lose(struct net_channel *channel, uint32_t node, const char 
 
 static void member_lose(struct member *member)
 {
-    channel_lose(member->channel, (uint32_t)(member - member->channel->members), member->why);
+    channel_lose(member->channel, (uint32_t)(member - member->channel->members),
+                 member->why ? member->why : "the link ended");
 }
 
 void member_decline_credits(struct member *member)
@@ -46,7 +47,7 @@ void member_decline_credits(struct member *member)
     list_for_each(struct item, note, &member->notes, in_owner) {
         if (note->state != ITEM_HELD_CREDIT)
             continue;
-        uint64_t notice = note->target.notice;
+        uint64_t notice = note->credit.target.notice;
         note_free(note);
         outbox_control(member->peer, FRAME_DECLINE, notice);
     }
@@ -59,11 +60,17 @@ void member_abandon(struct member *member)
     bool credits_out = false;
     member->broken = true;
     member_decline_credits(member);
+    list_for_each(struct piece, piece, &peer->pieces, in_peer) {
+        if (piece->item->member != member)
+            continue;
+        credits_out |= piece->state == PIECE_CREDITED;
+        if (piece->state == PIECE_QUEUED) {
+            outbox_control(peer, FRAME_DECLINE, piece->target.notice);
+            piece_free(piece);
+        }
+    }
     list_for_each(struct item, item, &member->transfers, in_owner) {
-        if (item->state == ITEM_QUEUED_WRITE)
-            outbox_control(peer, FRAME_DECLINE, item->target.notice);
-        credits_out |= item->state == ITEM_CREDITED;
-        if (peer->link && (item->state == ITEM_CREDITED || item->state == ITEM_WRITING))
+        if (item->piece_count > 0)
             peer_adopt(peer, item);
         else
             item_finish(peer->net, item, false);
@@ -75,7 +82,7 @@ void member_abandon(struct member *member)
 static void member_break(struct member *member, const char *why)
 {
     if (!member->broken)
-        snprintf(member->why, sizeof(member->why), "%s", why);
+        member->why = strdup(why);
     member_abandon(member);
 }
 
@@ -109,7 +116,7 @@ static coll_status card_check(const struct net *net, const struct net_card *enco
     if (strcmp(card->provider, net->card.provider) != 0)
         return fault_set(fault, COLL_ERR_NETWORK,
                          "node %u uses libfabric's provider \"%s\", this daemon \"%s\": set "
-                         "FI_PROVIDER alike on all nodes",
+                         "`provider` alike on all nodes",
                          node, text_escape(provider, sizeof(provider), card->provider),
                          net->card.provider);
     return COLL_OK;
@@ -214,6 +221,7 @@ void net_channel_close(struct net_channel *channel)
             note_free(note);
         table_remove(&channel->net->members, &member->in_table);
         list_remove(&member->in_peer);
+        free(member->why);
         peer_release(member->peer);
     }
     list_remove(&channel->in_losses);
@@ -229,6 +237,8 @@ static struct item *channel_admit(struct net_channel *channel, struct net_transf
         flaw = "a transfer names no other node of the channel";
     else if (transfer->bytes == 0 || (transfer->eager && transfer->bytes > NET_EAGER_BYTES))
         flaw = "a transfer is empty, or too long to be eager";
+    else if (transfer->memory != NET_MEMORY_HOST && transfer->eager)
+        flaw = "a transfer of GPU memory is eager";
     if (flaw) {
         channel_lose(channel, transfer->node, flaw);
         item_finish(channel->net, item_init(transfer, NULL, NULL), false);
@@ -249,24 +259,33 @@ static void member_need_link(struct member *member)
         peer_demand(member->peer);
 }
 
+static void send_use_held_credits(struct item *send)
+{
+    const struct net_transfer *transfer = item_transfer(send);
+    struct item *note = NULL;
+    while (send->state == ITEM_AWAITS_CREDIT &&
+           (note = item_find_waiting(send->member, ITEM_HELD_CREDIT, &transfer->label,
+                                     transfer->bytes))) {
+        struct credit credit = note->credit;
+        note_free(note);
+        if (!piece_queue(send, &credit))
+            outbox_control(send->peer, FRAME_DECLINE, credit.target.notice);
+    }
+}
+
 void net_send(struct net_channel *channel, struct net_transfer *transfer)
 {
     struct item *send = channel_admit(channel, transfer);
     if (!send)
         return;
-    struct item *credit = transfer->eager ? NULL
-                                          : item_find_waiting(send->member, ITEM_HELD_CREDIT,
-                                                              &transfer->label, transfer->bytes);
-    if (credit) {
-        send->target = credit->target;
-        note_free(credit);
-        item_queue(send, ITEM_QUEUED_WRITE);
-    } else if (transfer->eager) {
+    struct member *member = send->member;
+    if (transfer->eager) {
         item_queue(send, ITEM_QUEUED_DATA);
     } else {
         item_wait(send, ITEM_AWAITS_CREDIT);
+        send_use_held_credits(send);
     }
-    member_need_link(send->member);
+    member_need_link(member);
 }
 
 void net_receive(struct net_channel *channel, struct net_transfer *transfer)

@@ -15,12 +15,12 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 #define POLLS_PER_EVENT_READ 64
 #define EVENTS_PER_POLL 16
 #define READS_TO_DRAIN 64
 #define PRIVATE_DATA_BYTES 256
-#define STALL_RETRY (100 * MICROSECOND)
 
 static struct connection *connection_new(struct connected_port *port)
 {
@@ -39,15 +39,15 @@ static struct connection *connection_new(struct connected_port *port)
 
 static int connection_open_endpoint(struct connection *connection, struct fi_info *info)
 {
-    struct fabric *fabric = &connection->port->fabric;
+    struct connected_port *port = connection->port;
     struct fid_ep *endpoint = NULL;
-    int error = fi_endpoint(fabric->domain, info, &endpoint, NULL);
+    int error = fi_endpoint(port->fabric.domain, info, &endpoint, NULL);
     if (error)
         return error;
     connection->endpoint = endpoint;
-    error = fi_ep_bind(endpoint, &fabric->events->fid, 0);
+    error = fi_ep_bind(endpoint, &port->event_queue->fid, 0);
     if (!error)
-        error = fi_ep_bind(endpoint, &fabric->completions->fid, FI_TRANSMIT | FI_RECV);
+        error = fi_ep_bind(endpoint, &port->completions->fid, FI_TRANSMIT | FI_RECV);
     if (!error)
         error = fi_enable(endpoint);
     return error ? error : connection_start_receiving(connection);
@@ -73,7 +73,6 @@ void connection_end(struct connection *connection, const char *why)
         connection->port->handshakes--;
     snprintf(connection->why, sizeof(connection->why), "%s", why);
     fabric_release(connection->endpoint);
-    connection->endpoint = NULL;
     list_remove(&connection->in_stalled);
     list_remove(&connection->in_port);
     list_append(&connection->port->ended, &connection->in_port);
@@ -81,7 +80,7 @@ void connection_end(struct connection *connection, const char *why)
 
 void connection_fail(struct connection *connection, int error)
 {
-    connection_end(connection, connection->port->fabric.describe(abs(error)));
+    connection_end(connection, libfabric.describe(abs(error)));
 }
 
 static void connection_free(struct connection *connection)
@@ -100,7 +99,7 @@ static int connection_dial(struct connection *connection, const struct link_addr
     struct fabric *fabric = &connection->port->fabric;
     if (address->length != connection->port->base.address.length)
         return -EAFNOSUPPORT;
-    struct fi_info *info = fabric->copy_info(fabric->info);
+    struct fi_info *info = libfabric.copy_info(fabric->info);
     if (!info)
         return -FI_ENOMEM;
 
@@ -112,7 +111,7 @@ static int connection_dial(struct connection *connection, const struct link_addr
     info->dest_addrlen = address->length;
     int error = connection_open_endpoint(connection, info);
     info->dest_addr = NULL;
-    fabric->free_info(info);
+    libfabric.free_info(info);
     if (error)
         return error;
     return fi_connect(connection->endpoint, destination, greeting, LINK_GREETING_BYTES);
@@ -172,7 +171,7 @@ static bool connected_read_event_error(struct connected_port *port)
 {
     uint8_t data[PRIVATE_DATA_BYTES] = {0};
     struct fi_eq_err_entry entry = {.err_data = data, .err_data_size = sizeof(data)};
-    if (fi_eq_readerr(port->fabric.events, &entry, 0) < 0)
+    if (fi_eq_readerr(port->event_queue, &entry, 0) < 0)
         return false;
     struct connection *connection = connected_find(port, entry.fid);
     if (!connection)
@@ -192,7 +191,7 @@ static bool connected_read_event(struct connected_port *port)
 
     /* tcp 1.17 blames a stale EAGAIN for a caller's hang-up, and then spins on that socket. */
     errno = 0;
-    ssize_t bytes = fi_eq_read(port->fabric.events, &event, entry, sizeof(buffer), 0);
+    ssize_t bytes = fi_eq_read(port->event_queue, &event, entry, sizeof(buffer), 0);
     if (bytes == -FI_EAVAIL)
         return connected_read_event_error(port);
     if (bytes < (ssize_t)sizeof(*entry))
@@ -200,7 +199,7 @@ static bool connected_read_event(struct connected_port *port)
 
     if (event == FI_CONNREQ) {
         connected_answer(port, entry->info, entry->data, (size_t)bytes - sizeof(*entry));
-        port->fabric.free_info(entry->info);
+        libfabric.free_info(entry->info);
         return true;
     }
     struct connection *connection = connected_find(port, entry->fid);
@@ -257,10 +256,11 @@ static uint64_t connected_may_sleep(struct link_port *base)
 {
     struct connected_port *port = connected_port_of(base);
     port->polls_until_events = 0;
-    if (!list_empty(&port->ended) || !fabric_may_sleep(&port->fabric))
+    struct fid *queues[] = {&port->event_queue->fid, &port->completions->fid};
+    if (!list_empty(&port->ended) ||
+        fi_trywait(port->fabric.fabric, queues, ARRAY_SIZE(queues)) != FI_SUCCESS)
         return 0;
-    /* No completion need follow when the provider finds room again. */
-    return list_empty(&port->stalled) ? UINT64_MAX : STALL_RETRY;
+    return list_empty(&port->stalled) ? UINT64_MAX : FABRIC_RETRY_TIME;
 }
 
 static void connected_close(struct link_port *base)
@@ -274,6 +274,8 @@ static void connected_close(struct link_port *base)
     }
     connected_free_spares(port);
     fabric_release(port->listener);
+    fabric_release(port->completions);
+    fabric_release(port->event_queue);
     fabric_close(&port->fabric);
     free(port);
 }
@@ -291,33 +293,38 @@ static const struct link_functions connected_functions = {
     .close = connected_close,
 };
 
-static coll_status connected_listen(struct connected_port *port, struct fault *fault)
+static int connected_listen(struct connected_port *port)
 {
     struct fabric *fabric = &port->fabric;
+    struct fi_eq_attr attributes = {.wait_obj = FI_WAIT_FD};
     size_t length = sizeof(port->base.address.bytes);
     int error = fabric->info->ep_attr->max_msg_size < LINK_PACKET_BYTES ? -FI_EMSGSIZE : 0;
     if (!error)
+        error = fi_eq_open(fabric->fabric, &attributes, &port->event_queue, NULL);
+    if (!error)
+        error = fabric_watch(fabric, &port->event_queue->fid, EPOLL_CTL_ADD);
+    if (!error)
+        error = fabric_open_completions(fabric, FI_WAIT_FD, &port->completions);
+    if (!error)
         error = fi_passive_ep(fabric->fabric, fabric->info, &port->listener, NULL);
     if (!error)
-        error = fi_pep_bind(port->listener, &fabric->events->fid, 0);
+        error = fi_pep_bind(port->listener, &port->event_queue->fid, 0);
     if (!error)
         error = fi_listen(port->listener);
     if (!error)
         error = fi_getname(&port->listener->fid, port->base.address.bytes, &length);
     if (error)
-        return fault_set(fault, COLL_ERR_NETWORK,
-                         "cannot listen for links with libfabric's provider \"%s\": %s",
-                         fabric->info->fabric_attr->prov_name, fabric->describe(-error));
+        return error;
 
     port->base.address.length = (uint16_t)length;
-    port->base.provider = fabric->info->fabric_attr->prov_name;
+    port->base.fabric = fabric;
     port->base.notice_bytes = min_u64(fabric->info->domain_attr->cq_data_size, sizeof(uint64_t));
     port->base.fd = fabric->fd;
     listener_guard(&port->base.address);
-    return COLL_OK;
+    return 0;
 }
 
-coll_status connected_open(const struct sockaddr *local, const struct link_events *events,
+coll_status connected_open(const struct fi_info *info, const struct link_events *events,
                            void *context, struct link_port **port, struct fault *fault)
 {
     struct connected_port *opened = calloc(1, sizeof(*opened));
@@ -332,12 +339,10 @@ coll_status connected_open(const struct sockaddr *local, const struct link_event
     list_init(&opened->spare_packets);
     list_init(&opened->spare_writes);
 
-    coll_status status = fabric_open(&opened->fabric, local, FI_EP_MSG, fault);
-    if (status == COLL_OK)
-        status = connected_listen(opened, fault);
-    if (status != COLL_OK) {
+    int error = fabric_open(&opened->fabric, info);
+    if (error || (error = connected_listen(opened))) {
         connected_close(&opened->base);
-        return status;
+        return fabric_explain(info, error, fault);
     }
     *port = &opened->base;
     return COLL_OK;

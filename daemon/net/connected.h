@@ -8,6 +8,8 @@
 struct connected_port {
     struct link_port base;
     struct fabric fabric;
+    struct fid_eq *event_queue;
+    struct fid_cq *completions;
     struct fid_pep *listener;
     const struct link_events *events;
     void *context;
@@ -30,7 +32,7 @@ struct connection {
     bool up, ended;
     bool deaf; /* cut: packets that have arrived are dropped too */
     uint8_t refusal;
-    char why[LINK_WHY_BYTES];
+    char why[NET_WHY_BYTES];
 
     /* Every operation is on one of these lists, or is the claimed packet. */
     struct list waiting_receives, waiting_transmits, posted;
@@ -62,10 +64,10 @@ bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);
 void connected_free_spares(struct connected_port *port);
 
-int connected_expose(struct link *link, void *data, size_t bytes, struct link_target *target,
-                     struct link_region **region);
+int connected_expose(struct link *link, const struct link_buffer *buffer,
+                     struct link_target *target, struct link_region **region);
 void connected_conceal(struct link_port *port, struct link_region *region);
 uint8_t *connected_claim(struct link *link);
 void connected_send(struct link *link, size_t bytes);
-int connected_write(struct link *link, void *data, size_t bytes, const struct link_target *target,
-                    void *cookie);
+int connected_write(struct link *link, const struct link_buffer *buffer,
+                    const struct link_target *target, void *cookie);

@@ -8,12 +8,8 @@
 
 #define RECEIVES_PER_LINK 8
 #define PACKETS_PER_LINK 8
-#define WRITES_PER_LINK 32
-#define WRITE_BYTES_PER_LINK (4 * MIB)
-#define PIECE_BYTES (4 * MIB)
 #define INJECTS_PER_COMPLETION 64
 #define SPARE_PACKETS 64
-#define COMPLETIONS_PER_READ 32
 
 enum operation_kind { OPERATION_RECEIVE, OPERATION_PACKET, OPERATION_WRITE };
 
@@ -22,11 +18,11 @@ struct operation {
     struct list in_list;
     struct connection *connection;
     enum operation_kind kind;
-    struct fid_mr *region; /* NULL unless FI_MR_LOCAL */
+    struct fid_mr *region; /* NULL if the provider needs none */
     uint8_t *data;
     size_t bytes;
 
-    /* A write goes in pieces, one at a time. */
+    /* A write goes in steps, one at a time. */
     size_t offset;
     struct link_target target;
     void *cookie;
@@ -49,7 +45,9 @@ static struct operation *packet_take(struct connection *connection, enum operati
         port->spare_packet_count--;
     } else {
         packet = malloc(sizeof(*packet) + LINK_PACKET_BYTES);
-        if (!packet || fabric_register_local(&port->fabric, packet->buffer, LINK_PACKET_BYTES,
+        if (!packet || fabric_register_local(&port->fabric, NULL,
+                                             &(struct link_buffer){.data = packet->buffer,
+                                                                   .bytes = LINK_PACKET_BYTES},
                                              FI_SEND | FI_RECV, &packet->region)) {
             free(packet);
             return NULL;
@@ -71,7 +69,6 @@ static void operation_recycle(struct operation *operation)
     /* Spares go to the front, where the next taker finds them still in the cache. */
     if (operation->kind == OPERATION_WRITE) {
         fabric_release(operation->region);
-        operation->region = NULL;
         list_append(port->spare_writes.next, &operation->in_list);
     } else if (port->spare_packet_count < SPARE_PACKETS) {
         port->spare_packet_count++;
@@ -89,28 +86,27 @@ void connected_free_spares(struct connected_port *port)
         operation_free(operation);
 }
 
-static size_t write_piece_bytes(const struct operation *write)
+static size_t write_step_bytes(const struct operation *write)
 {
-    size_t limit = write->connection->port->fabric.info->ep_attr->max_msg_size;
-    return min_u64(write->bytes - write->offset, min_u64(limit, PIECE_BYTES));
+    return fabric_write_step(&write->connection->port->fabric, write->bytes - write->offset);
 }
 
 static ssize_t operation_issue(struct operation *operation)
 {
     struct fid_ep *endpoint = operation->connection->endpoint;
-    void *descriptor = operation->region ? fi_mr_desc(operation->region) : NULL;
+    void *descriptor = fabric_descriptor(operation->region);
     if (operation->kind == OPERATION_RECEIVE)
         return fi_recv(endpoint, operation->data, operation->bytes, descriptor, 0, operation);
     if (operation->kind == OPERATION_PACKET)
         return fi_send(endpoint, operation->data, operation->bytes, descriptor, 0, operation);
 
     const struct link_target *target = &operation->target;
-    const uint8_t *piece = operation->data + operation->offset;
+    const uint8_t *data = operation->data + operation->offset;
     uint64_t address = target->address + operation->offset;
-    size_t bytes = write_piece_bytes(operation);
+    size_t bytes = write_step_bytes(operation);
     if (operation->offset + bytes < operation->bytes)
-        return fi_write(endpoint, piece, bytes, descriptor, 0, address, target->key, operation);
-    return fi_writedata(endpoint, piece, bytes, descriptor, target->notice, 0, address, target->key,
+        return fi_write(endpoint, data, bytes, descriptor, 0, address, target->key, operation);
+    return fi_writedata(endpoint, data, bytes, descriptor, target->notice, 0, address, target->key,
                         operation);
 }
 
@@ -161,7 +157,7 @@ static void operation_fail(struct operation *operation, int error)
 {
     struct connection *connection = operation->connection;
     if (operation->kind != OPERATION_RECEIVE) {
-        transmit_finish(operation, connection->port->fabric.describe(error));
+        transmit_finish(operation, libfabric.describe(error));
         return;
     }
     operation_recycle(operation);
@@ -242,7 +238,7 @@ static void operation_complete(struct operation *operation, size_t received_byte
         return;
     }
     if (operation->kind == OPERATION_WRITE) {
-        operation->offset += write_piece_bytes(operation);
+        operation->offset += write_step_bytes(operation);
         if (operation->offset < operation->bytes) {
             operation_submit(operation);
             return;
@@ -275,15 +271,15 @@ static void connected_complete(struct connected_port *port, const struct fi_cq_d
 
 bool connected_read_completions(struct connected_port *port)
 {
-    struct fi_cq_data_entry entries[COMPLETIONS_PER_READ];
-    ssize_t count = fi_cq_read(port->fabric.completions, entries, ARRAY_SIZE(entries));
+    struct fi_cq_data_entry entries[FABRIC_COMPLETIONS_PER_READ];
+    ssize_t count = fi_cq_read(port->completions, entries, ARRAY_SIZE(entries));
     for (ssize_t i = 0; i < count; i++)
         connected_complete(port, &entries[i]);
     if (count != -FI_EAVAIL)
         return count > 0;
 
     struct fi_cq_err_entry entry = {0};
-    while (fi_cq_readerr(port->fabric.completions, &entry, 0) > 0) {
+    while (fi_cq_readerr(port->completions, &entry, 0) > 0) {
         struct operation *operation = completion_operation(port, entry.flags, entry.op_context);
         if (operation)
             operation_fail(operation, entry.err);
@@ -292,23 +288,19 @@ bool connected_read_completions(struct connected_port *port)
     return true;
 }
 
-int connected_expose(struct link *link, void *data, size_t bytes, struct link_target *target,
-                     struct link_region **region)
+int connected_expose(struct link *link, const struct link_buffer *buffer,
+                     struct link_target *target, struct link_region **region)
 {
-    struct fabric *fabric = &connection_of(link)->port->fabric;
     struct fid_mr *registered = NULL;
-    int error = fabric_register(fabric, data, bytes, FI_REMOTE_WRITE, &registered);
-    if (error)
-        return error;
-    target->address = fabric->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)data : 0;
-    target->key = fi_mr_key(registered);
+    int error =
+        fabric_expose(&connection_of(link)->port->fabric, NULL, buffer, target, &registered);
     *region = (struct link_region *)registered;
-    return 0;
+    return error;
 }
 
 void connected_conceal(UNUSED struct link_port *port, struct link_region *region)
 {
-    fabric_release((struct fid_mr *)region);
+    fi_close(&((struct fid_mr *)region)->fid);
 }
 
 uint8_t *connected_claim(struct link *link)
@@ -346,13 +338,13 @@ void connected_send(struct link *link, size_t bytes)
     operation_submit(packet);
 }
 
-int connected_write(struct link *link, void *data, size_t bytes, const struct link_target *target,
-                    void *cookie)
+int connected_write(struct link *link, const struct link_buffer *buffer,
+                    const struct link_target *target, void *cookie)
 {
     struct connection *connection = connection_of(link);
     struct connected_port *port = connection->port;
-    if (connection->ended || connection->writes >= WRITES_PER_LINK ||
-        connection->write_bytes >= WRITE_BYTES_PER_LINK)
+    if (connection->ended || connection->writes >= LINK_WRITES ||
+        connection->write_bytes >= LINK_WRITE_BYTES)
         return -EAGAIN;
 
     struct operation *write = list_first(&port->spare_writes, struct operation, in_list);
@@ -364,18 +356,18 @@ int connected_write(struct link *link, void *data, size_t bytes, const struct li
         return -ENOMEM;
     *write = (struct operation){.connection = connection,
                                 .kind = OPERATION_WRITE,
-                                .data = data,
-                                .bytes = bytes,
+                                .data = buffer->data,
+                                .bytes = buffer->bytes,
                                 .target = *target,
                                 .cookie = cookie};
     list_init(&write->in_list);
-    int error = fabric_register_local(&port->fabric, data, bytes, FI_WRITE, &write->region);
+    int error = fabric_register_local(&port->fabric, NULL, buffer, FI_WRITE, &write->region);
     if (error) {
         operation_recycle(write);
-        return error == -EAGAIN ? -ENOMEM : error;
+        return error;
     }
     connection->writes++;
-    connection->write_bytes += bytes;
+    connection->write_bytes += buffer->bytes;
     operation_submit(write);
     return 0;
 }

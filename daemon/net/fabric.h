@@ -1,8 +1,7 @@
-/* What a port needs of libfabric whatever its kind of endpoint: a domain, queues and memory keys.
- */
+/* What a port needs of libfabric whatever its kind of endpoint: a domain, queues, memory keys. */
 #pragma once
 
-#include "base/fault.h"
+#include "daemon/net/link.h"
 #include "daemon/net/random.h"
 
 #include <rdma/fabric.h>
@@ -11,40 +10,77 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
-#include <sys/socket.h>
 
-struct fabric {
-    /* The library's exports. The rest of its API is inline calls through the objects. */
+/* No completion need follow when a provider that said -FI_EAGAIN finds room again. */
+#define FABRIC_RETRY_TIME (100 * MICROSECOND)
+#define FABRIC_COMPLETIONS_PER_READ 32
+
+/* The library's exports. The rest of its API is inline calls through the objects. */
+extern struct libfabric {
+    __typeof__(fi_version) *version;
     __typeof__(fi_getinfo) *get_info;
     __typeof__(fi_dupinfo) *copy_info;
     __typeof__(fi_freeinfo) *free_info;
     __typeof__(fi_fabric) *open_fabric;
     __typeof__(fi_strerror) *describe;
+} libfabric;
 
+coll_status libfabric_load(struct fault *fault);
+
+struct fabric {
     struct fi_info *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
-    struct fid_eq *events;
-    struct fid_cq *completions;
-    int fd; /* an epoll set of both queues */
+    int fd; /* an epoll set of the queues */
     struct random random;
 };
 
+/* Those that return int give 0 or a negative error of libfabric's. */
+
 /* fabric_close() must follow, after a failure too. */
-coll_status fabric_open(struct fabric *fabric, const struct sockaddr *local, enum fi_ep_type type,
-                        struct fault *fault);
+int fabric_open(struct fabric *fabric, const struct fi_info *info);
 void fabric_close(struct fabric *fabric);
+coll_status fabric_explain(const struct fi_info *info, int error, struct fault *fault);
 
-/* Registers memory, under an unguessable key if the provider lets us choose. */
-int fabric_register(struct fabric *fabric, void *data, size_t bytes, uint64_t access,
-                    struct fid_mr **region);
+int fabric_open_completions(struct fabric *fabric, enum fi_wait_obj wait, struct fid_cq **queue);
 
-/* The same for memory that only this side names. Leaves NULL if the provider needs no region. */
-int fabric_register_local(struct fabric *fabric, void *data, size_t bytes, uint64_t access,
+/* Adds a queue to fd, or takes it out: operation is EPOLL_CTL_ADD or EPOLL_CTL_DEL. */
+int fabric_watch(struct fabric *fabric, struct fid *queue, int operation);
+
+static inline bool fabric_needs(const struct fabric *fabric, int memory_mode)
+{
+    return fabric->info->domain_attr->mr_mode & memory_mode;
+}
+
+/*
+ * Opens memory to writes through an endpoint, which matters only with FI_MR_ENDPOINT. The key is
+ * unguessable if the provider lets us choose.
+ */
+int fabric_expose(struct fabric *fabric, struct fid_ep *endpoint, const struct link_buffer *buffer,
+                  struct link_target *target, struct fid_mr **region);
+
+/* The same under a key that we chose before. */
+int fabric_expose_again(struct fabric *fabric, struct fid_ep *endpoint,
+                        const struct link_buffer *buffer, uint64_t key, struct fid_mr **region);
+
+/* Registers memory that only this side names. Leaves NULL if the provider needs no region. */
+int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,
+                          const struct link_buffer *buffer, uint64_t access,
                           struct fid_mr **region);
 
-/* Whether both queues are empty and fd will tell when they no longer are. */
-bool fabric_may_sleep(struct fabric *fabric);
+bool fabric_reaches(struct fabric *fabric, const struct link_buffer *buffer);
 
-/* Closes any libfabric object. Takes NULL. */
-#define fabric_release(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
+/* How much of a write of `left` bytes the provider gets at a time. */
+static inline size_t fabric_write_step(const struct fabric *fabric, size_t left)
+{
+    return min_u64(left, min_u64(fabric->info->ep_attr->max_msg_size, LINK_WRITE_BYTES));
+}
+
+static inline void *fabric_descriptor(struct fid_mr *region)
+{
+    return region ? fi_mr_desc(region) : NULL;
+}
+
+/* Closes any libfabric object, and forgets it. Takes NULL. */
+#define fabric_release(object)                                                                     \
+    ((object) ? (void)(fi_close(&(object)->fid), (object) = NULL) : (void)0)

@@ -19,7 +19,7 @@ static bool inbox_hold(struct member *member, const struct frame *frame)
     struct net_transfer *held = item_transfer(note);
     held->label = frame->label;
     held->bytes = frame->bytes;
-    note->target = frame->target;
+    note->credit = frame->credit;
     if (eager)
         memcpy(held->data, frame->data, frame->bytes);
     item_wait(note, eager ? ITEM_HELD_DATA : ITEM_HELD_CREDIT);
@@ -47,25 +47,21 @@ static bool inbox_credit(struct peer *peer, const struct frame *frame)
     if (!member || member->broken)
         return false;
     struct item *send = item_find_waiting(member, ITEM_AWAITS_CREDIT, &frame->label, frame->bytes);
-    if (!send)
-        return inbox_hold(member, frame);
-    item_loosen(send);
-    send->target = frame->target;
-    item_queue(send, ITEM_QUEUED_WRITE);
-    return true;
+    return send ? piece_queue(send, &frame->credit) : inbox_hold(member, frame);
 }
 
 static void inbox_decline(struct peer *peer, uint64_t notice)
 {
-    struct item *receive = item_find_credited(peer->net, notice);
-    if (receive && receive->peer == peer)
-        peer_settle(peer, receive, false);
+    struct piece *piece = piece_find_credited(peer->net, notice);
+    if (piece && piece->path->peer == peer)
+        piece_settle(piece, false);
     else
         peer_cut(peer, "it declined a credit that it was not given");
 }
 
-static void inbox_frame(struct peer *peer, const struct frame *frame)
+static void inbox_frame(struct path *path, const struct frame *frame)
 {
+    struct peer *peer = path->peer;
     struct member *member = NULL;
     switch (frame->type) {
     case FRAME_EAGER:
@@ -73,10 +69,10 @@ static void inbox_frame(struct peer *peer, const struct frame *frame)
         break;
     case FRAME_CREDIT:
         if (!inbox_credit(peer, frame))
-            outbox_control(peer, FRAME_DECLINE, frame->target.notice);
+            outbox_control(peer, FRAME_DECLINE, frame->credit.target.notice);
         break;
     case FRAME_DECLINE:
-        inbox_decline(peer, frame->target.notice);
+        inbox_decline(peer, frame->credit.target.notice);
         break;
     case FRAME_REVOKE:
         member = member_find(peer, frame->channel);
@@ -84,7 +80,7 @@ static void inbox_frame(struct peer *peer, const struct frame *frame)
             member_decline_credits(member);
         break;
     case FRAME_FAREWELL:
-        peer_cut(peer, "its daemon has shut down");
+        path_cut(path, "its daemon has shut down");
         break;
     default:
         break;
@@ -93,7 +89,9 @@ static void inbox_frame(struct peer *peer, const struct frame *frame)
 
 void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
 {
-    struct peer *peer = owner;
+    struct path *path = owner;
+    struct peer *peer = path->peer;
+    path->used = true;
     size_t at = 0;
     do {
         struct frame frame;
@@ -102,7 +100,7 @@ void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
             peer_cut(peer, "it sent a malformed frame");
             return;
         }
-        inbox_frame(peer, &frame);
+        inbox_frame(path, &frame);
         at += length;
     } while (at < bytes && peer->state != PEER_CUT);
 }
@@ -110,7 +108,8 @@ void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
 /* An unknown notice names no peer to blame, and needed a valid key to get here. */
 void inbox_written(void *context, uint64_t notice)
 {
-    struct item *receive = item_find_credited(context, notice);
-    if (receive)
-        peer_settle(receive->peer, receive, true);
+    const struct rail *rail = context;
+    struct piece *piece = piece_find_credited(rail->context, notice);
+    if (piece)
+        piece_settle(piece, true);
 }

@@ -52,34 +52,10 @@ void item_queue(struct item *item, enum item_state state)
 {
     struct peer *peer = item->peer;
     item->state = state;
-    list_append(state == ITEM_QUEUED_WRITE ? &peer->writes : &peer->frames, &item->in_queue);
+    list_append(&peer->frames, &item->in_queue);
     if (state == ITEM_QUEUED_CONTROL)
         peer->control_frames++;
     peer_mark_busy(peer);
-}
-
-/* Notices are random, so they serve as their own hashes, and no peer can guess another's. */
-struct item *item_find_credited(const struct net *net, uint64_t notice)
-{
-    struct table_node *node = table_find(&net->credited, notice, NULL);
-    return node ? CONTAINER_OF(node, struct item, in_table) : NULL;
-}
-
-/* Opens a loose receive's buffer to its peer. */
-int item_credit(struct item *item)
-{
-    struct net *net = item->peer->net;
-    struct net_transfer *transfer = item_transfer(item);
-    int error = net->link->expose(item->peer->link, transfer->data, transfer->bytes, &item->target,
-                                  &item->region);
-    if (error)
-        return error;
-    do
-        item->target.notice = random_take(&net->random, net->port->notice_bytes);
-    while (item_find_credited(net, item->target.notice));
-    item->state = ITEM_CREDITED;
-    table_insert(&net->credited, &item->in_table, item->target.notice);
-    return 0;
 }
 
 void item_loosen(struct item *item)
@@ -92,15 +68,8 @@ void item_loosen(struct item *item)
     case ITEM_HELD_CREDIT:
         table_remove(&peer->net->waiting, &item->in_table);
         break;
-    case ITEM_CREDITED:
-        table_remove(&peer->net->credited, &item->in_table);
-        peer->net->link->conceal(peer->net->port, item->region);
-        break;
     case ITEM_QUEUED_CONTROL:
         peer->control_frames--;
-        break;
-    case ITEM_WRITING:
-        peer->writes_under_way--;
         break;
     default:
         break;

@@ -1,25 +1,31 @@
 /*
  * The network as a table of functions. A port is this daemon's place on one network. A link joins
- * it to one other port, and carries packets and writes to registered memory, reliably and in order.
- *
- * Nothing here implies a connection in the provider: a connectionless port would carry the greeting
- * and the refusal in messages of its own, and keep an address-vector entry per link.
+ * it to one other port, and reliably carries packets, in order, and writes to registered memory.
+ * Whether the provider has connections makes no difference here.
  */
 #pragma once
 
-#include "base/fault.h"
-
-#include <sys/socket.h>
+#include "daemon/net/net.h"
 
 #define LINK_ADDRESS_BYTES 64
-#define LINK_GREETING_BYTES 32
+#define LINK_GREETING_BYTES 48
 #define LINK_PACKET_BYTES (32 * KIB)
-#define LINK_WHY_BYTES 128
+
+/* What one link may have under way, so that a small packet never queues behind much bulk data. */
+#define LINK_WRITES 32
+#define LINK_WRITE_BYTES (4 * MIB)
 
 /* In the provider's own format, padded with zeros. */
 struct link_address {
     uint16_t length;
     uint8_t bytes[LINK_ADDRESS_BYTES];
+};
+
+struct link_buffer {
+    uint8_t *data;
+    size_t bytes;
+    enum net_memory memory;
+    int device;
 };
 
 /* Where a write goes, and the number that its arrival shows to the receiver. */
@@ -33,6 +39,8 @@ struct link {
     void *owner; /* passed to the events; NULL silences them */
 };
 
+struct fabric;
+struct fi_info;
 struct link_region;
 
 /* These run only inside poll(), and may call anything but poll() and close(). */
@@ -42,7 +50,7 @@ struct link_events {
                       const uint8_t greeting[LINK_GREETING_BYTES]);
     void (*up)(void *owner);
     void (*received)(void *owner, const uint8_t *packet, size_t bytes);
-    /* A write has landed. Providers do not tell over which link. */
+    /* A write has landed, over whichever link. */
     void (*written)(void *context, uint64_t notice);
     /*
      * There is room again, since a packet (cookie NULL) or a write is over. After an error nothing
@@ -55,10 +63,11 @@ struct link_events {
 
 struct link_port {
     const struct link_functions *functions;
-    const char *provider;
+    struct fabric *fabric;
     struct link_address address;
     size_t notice_bytes; /* how much of a notice arrives: 4 to 8 */
     int fd;              /* readable when poll() has work, if may_sleep() was the last call */
+    uint64_t beat_time;  /* between signs of life, where the provider reports no deaths */
 };
 
 /* None of them blocks. Those that return int give 0 or a negative errno. */
@@ -70,16 +79,17 @@ struct link_functions {
     void (*cut)(struct link *link, const char *why);
 
     /* Opens memory to writes, and fills in the target's address and key. */
-    int (*expose)(struct link *link, void *data, size_t bytes, struct link_target *target,
+    int (*expose)(struct link *link, const struct link_buffer *buffer, struct link_target *target,
                   struct link_region **region);
+    /* Only after the write has landed or been declined, or the link is down. */
     void (*conceal)(struct link_port *port, struct link_region *region);
 
-    /* LINK_PACKET_BYTES to fill for the next send(), or NULL until sent() or down() has run. */
+    /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
     uint8_t *(*claim)(struct link *link);
     void (*send)(struct link *link, size_t bytes);
-    /* -EAGAIN until sent() or down() has run. Later packets may overtake a write. */
-    int (*write)(struct link *link, void *data, size_t bytes, const struct link_target *target,
-                 void *cookie);
+    /* -EAGAIN until sent() or down() has run. Packets may overtake a write until it is sent(). */
+    int (*write)(struct link *link, const struct link_buffer *buffer,
+                 const struct link_target *target, void *cookie);
 
     bool (*poll)(struct link_port *port);
     /* As net_may_sleep(). */
@@ -88,6 +98,7 @@ struct link_functions {
     void (*close)(struct link_port *port);
 };
 
-/* A port of libfabric's connected endpoints, listening on the interface with this address. */
-coll_status connected_open(const struct sockaddr *local, const struct link_events *events,
-                           void *context, struct link_port **port, struct fault *fault);
+/* The two kinds of port, for FI_EP_MSG and FI_EP_RDM. They copy info. */
+typedef coll_status link_opener(const struct fi_info *info, const struct link_events *events,
+                                void *context, struct link_port **port, struct fault *fault);
+link_opener connected_open, connectionless_open;

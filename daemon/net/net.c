@@ -1,16 +1,22 @@
 /* Opening, driving and closing a net. state.h describes the design. */
 #include "daemon/net/state.h"
 
+#include "daemon/net/fabric.h"
+
 #include <errno.h>
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 /* Callbacks that keep posting must not keep net_poll() from returning. */
 #define ROUNDS_PER_POLL 4
+/* What a tunnel claims says nothing of the network beneath it, so it counts as the slowest. */
+#define TUNNEL_MEGABITS 1
 
 static const struct net_limits default_limits = {
     .connect_time = 10 * SECOND,
+    .spare_time = 250 * MILLISECOND,
+    .straggle_time = 2 * SECOND,
     .answer_time = 5 * SECOND,
     .linger_time = 500 * MILLISECOND,
     .held_bytes = 256 * MIB,
@@ -19,8 +25,10 @@ static const struct net_limits default_limits = {
 
 static void net_free(struct net *net)
 {
-    if (net->port)
-        net->link->close(net->port);
+    close_fd(&net->fd);
+    rails_close(&net->rails);
+    locality_free(net->topology);
+    piece_free_spares(net);
     note_free_spares(net);
     table_destroy(&net->peers);
     table_destroy(&net->members);
@@ -35,6 +43,8 @@ static struct net *net_new(void)
     if (!net)
         return NULL;
     net->limits = default_limits;
+    net->fd = -1;
+    list_init(&net->spare_pieces);
     list_init(&net->channels);
     list_init(&net->all_peers);
     list_init(&net->busy_peers);
@@ -50,33 +60,62 @@ static struct net *net_new(void)
     return NULL;
 }
 
-static coll_status net_start(struct net *net, const struct sockaddr *local, struct fault *fault)
+/* Rails that do not fit on the card can still call, though nobody calls them. */
+static void net_fill_card(struct net *net)
 {
-    if (!random_refill(&net->random))
-        return fault_set(fault, COLL_ERR_NETWORK, "cannot get random numbers: %s", strerror(errno));
-    coll_status status = connected_open(local, &peer_events, net, &net->port, fault);
-    if (status != COLL_OK)
-        return status;
-    net->link = net->port->functions;
-    net->seed = random_take(&net->random, sizeof(net->seed));
-
+    const struct net_info *info = &net->rails.info;
     struct card *card = &net->card;
     card->version = WIRE_VERSION;
     card->id = random_take(&net->random, sizeof(card->id));
     for (size_t i = 0; i < sizeof(card->ticket); i++)
         card->ticket[i] = (uint8_t)random_take(&net->random, 1);
-    snprintf(card->provider, sizeof(card->provider), "%s", net->port->provider);
-    card->address = net->port->address;
-    card_encode(card, &net->encoded_card);
+    memcpy(card->provider, info->provider, sizeof(card->provider) - 1);
+    card->rail_count = (uint8_t)info->rail_count;
+    for (uint32_t i = 0; i < info->rail_count; i++) {
+        const struct rail *rail = &net->rails.of[i];
+        bool is_tunnel = rail->interface.flags & IFF_POINTOPOINT;
+        card->rails[i] = (struct card_rail){is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits,
+                                            rail->port->address};
+    }
+    while (!card_encode(card, &net->encoded_card))
+        card->rail_count--;
+}
+
+static bool net_watch_rails(struct net *net)
+{
+    if (net->rails.info.rail_count == 1)
+        return true;
+    net->fd = epoll_create1(EPOLL_CLOEXEC);
+    for (uint32_t i = 0; i < net->rails.info.rail_count; i++)
+        if (net->fd < 0 || epoll_ctl(net->fd, EPOLL_CTL_ADD, net->rails.of[i].port->fd,
+                                     &(struct epoll_event){.events = EPOLLIN}) < 0)
+            return false;
+    return true;
+}
+
+static coll_status net_start(struct net *net, const struct net_options *options,
+                             struct fault *fault)
+{
+    if (!random_refill(&net->random))
+        return fault_set(fault, COLL_ERR_NETWORK, "cannot get random numbers: %s", strerror(errno));
+    coll_status status = rails_open(&net->rails, options, &peer_events, net, fault);
+    if (status != COLL_OK)
+        return status;
+    if (!net_watch_rails(net))
+        return fault_set(fault, COLL_ERR_NETWORK, "cannot watch the rails: %s", strerror(errno));
+    net->link = net->rails.of[0].port->functions;
+    net->topology = locality_load(&net->rails.info);
+    net->seed = random_take(&net->random, sizeof(net->seed));
+    net_fill_card(net);
     return COLL_OK;
 }
 
-coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault)
+coll_status net_create(const struct net_options *options, struct net **net, struct fault *fault)
 {
     struct net *opened = net_new();
     if (!opened)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory for the network");
-    coll_status status = net_start(opened, local, fault);
+    coll_status status = net_start(opened, options, fault);
     if (status != COLL_OK) {
         net_free(opened);
         return status;
@@ -85,19 +124,46 @@ coll_status net_open(const struct sockaddr *local, struct net **net, struct faul
     return COLL_OK;
 }
 
+coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault)
+{
+    char address[NET_NAME_BYTES];
+    struct host host = host_from(local, local->sa_family == AF_INET ? 16 : 28);
+    host_show(&host, address);
+    return net_create(&(struct net_options){.interfaces = address}, net, fault);
+}
+
 const struct net_card *net_card(const struct net *net)
 {
     return &net->encoded_card;
 }
 
+const struct net_info *net_info(const struct net *net)
+{
+    return &net->rails.info;
+}
+
 const char *net_provider(const struct net *net)
 {
-    return net->port->provider;
+    return net->rails.info.provider;
+}
+
+uint32_t net_rails_near(const struct net *net, const char *pci_address)
+{
+    return locality_nearest(net->topology, &net->rails.info, pci_address);
+}
+
+bool net_reaches(struct net *net, enum net_memory memory, int device, void *data, size_t bytes)
+{
+    struct link_buffer buffer = {data, bytes, memory, device};
+    for (uint32_t i = 0; i < net->rails.info.rail_count; i++)
+        if (!fabric_reaches(net->rails.of[i].port->fabric, &buffer))
+            return false;
+    return true;
 }
 
 int net_fd(const struct net *net)
 {
-    return net->port->fd;
+    return net->fd >= 0 ? net->fd : net->rails.of[0].port->fd;
 }
 
 static bool net_flush(struct net *net)
@@ -115,8 +181,8 @@ static bool net_expire(struct net *net)
     bool active = false;
     uint64_t now = clock_now();
     list_for_each(struct peer, peer, &net->timed_peers, in_timed) {
-        if (peer->deadline <= now) {
-            peer_expire(peer);
+        if (peer_next_deadline(peer) <= now) {
+            peer_expire(peer, now);
             active = true;
         }
     }
@@ -156,7 +222,8 @@ static void net_report(struct net *net)
 bool net_poll(struct net *net)
 {
     bool active = net_flush(net);
-    active |= net->link->poll(net->port);
+    for (uint32_t i = 0; i < net->rails.info.rail_count; i++)
+        active |= net->link->poll(net->rails.of[i].port);
     active |= net_expire(net);
     for (int round = 0; round < ROUNDS_PER_POLL; round++) {
         if (!net_has_reports(net) && list_empty(&net->busy_peers))
@@ -172,17 +239,19 @@ uint64_t net_may_sleep(struct net *net)
 {
     if (net_has_reports(net) || !list_empty(&net->busy_peers))
         return 0;
-    uint64_t time = net->link->may_sleep(net->port);
+    uint64_t time = UINT64_MAX;
+    for (uint32_t i = 0; i < net->rails.info.rail_count && time > 0; i++)
+        time = min_u64(time, net->link->may_sleep(net->rails.of[i].port));
     uint64_t now = clock_now();
     list_for_each(struct peer, peer, &net->timed_peers, in_timed)
-        time = min_u64(time, peer->deadline > now ? peer->deadline - now : 0);
+        time = min_u64(time, max_u64(peer_next_deadline(peer), now) - now);
     return time;
 }
 
 static bool net_has_links(const struct net *net)
 {
     list_for_each(struct peer, peer, &net->all_peers, in_net)
-        if (peer->link)
+        if (peer->link_count > 0)
             return true;
     return false;
 }
@@ -197,7 +266,7 @@ static void net_take_leave(struct net *net)
         list_for_each(struct member, member, &peer->members, in_peer)
             member_abandon(member);
         list_remove(&peer->in_timed);
-        peer->farewell_due = true;
+        peer->deadline = peer->path_deadline = UINT64_MAX;
         peer_mark_busy(peer);
         if (peer->state != PEER_UP)
             peer_cut(peer, "closing");

@@ -3,7 +3,10 @@
  * are made on demand and shared by all channels. A send meets the receive that has the same
  * channel, pair of nodes and label, whichever is posted first.
  *
- * net_open() may run on any thread; after it, one thread makes all calls. Callbacks run only
+ * A rail is one network interface of this node. A path joins a rail to one of another node's, and
+ * is found to work by trying it. Large transfers are striped over the paths that do.
+ *
+ * net_create() may run on any thread; after it, one thread makes all calls. Callbacks run only
  * inside net_poll() and net_close(), and may post transfers and close channels.
  */
 #pragma once
@@ -13,13 +16,68 @@
 
 #include <sys/socket.h>
 
-#define NET_CARD_BYTES 128
+#define NET_CARD_BYTES 768
 #define NET_EAGER_BYTES (16 * KIB)
+#define NET_MAX_RAILS 16
+#define NET_NAME_BYTES 64
+#define NET_WHY_BYTES 128
 
 struct net;
 struct net_channel;
 
-/* All that another daemon needs to link to this one. It holds a secret: never show it. */
+/* Zero is the default of every field. */
+struct net_options {
+    /* As libfabric names it. Else $FI_PROVIDER, else the first of efa, cxi, verbs, tcp to open. */
+    const char *provider;
+    /*
+     * Names, patterns ("ib*") or addresses of the rails, with commas between them; one that starts
+     * with '^' excludes. Else all that are up, and loopback only if there is no other.
+     */
+    const char *interfaces;
+    bool gpu_memory; /* ask the provider for FI_HMEM, and do without if it has none */
+};
+
+struct net_rail {
+    char name[NET_NAME_BYTES];    /* "eth0", "mlx5_0" */
+    char address[NET_NAME_BYTES]; /* to show */
+    char pci_address[16];         /* "0000:3b:00.0", or empty */
+    uint32_t megabits;            /* per second; 0 if unknown */
+};
+
+/* What a net uses. It never changes, so any thread may read it until net_close(). */
+struct net_info {
+    char provider[NET_NAME_BYTES];
+    uint32_t fabric_major, fabric_minor; /* libfabric's version */
+    bool connected;                      /* the kind of endpoint */
+    bool gpu_memory;                     /* the provider has FI_HMEM; see net_reaches() */
+    uint32_t rail_count;
+    struct net_rail rails[NET_MAX_RAILS];
+};
+
+enum net_path_state {
+    NET_PATH_TRYING,
+    NET_PATH_UP,
+    NET_PATH_SPARE,      /* not tried, since a much faster one works */
+    NET_PATH_NO_ROUTE,   /* no rail of this node leads to that address */
+    NET_PATH_UNANSWERED, /* the call failed, or nothing came back in time */
+    NET_PATH_REFUSED,    /* a daemon answered, but turned the call down */
+    NET_PATH_ENDED,      /* it was up */
+};
+
+struct net_path {
+    enum net_path_state state;
+    uint32_t rail;                /* ours; means nothing with NET_PATH_NO_ROUTE */
+    char address[NET_NAME_BYTES]; /* of the other node's rail, to show */
+    char why[NET_WHY_BYTES];      /* if it failed */
+    uint64_t bytes_written;       /* by this node, eager data aside */
+};
+
+enum net_memory { NET_MEMORY_HOST, NET_MEMORY_CUDA, NET_MEMORY_HIP };
+
+/*
+ * All that another daemon needs to link to this one. It holds a secret: never show it. Only the
+ * first net_card_length() bytes need travel; the rest are zeros.
+ */
 struct net_card {
     uint8_t bytes[NET_CARD_BYTES];
 };
@@ -45,10 +103,19 @@ struct net_transfer {
     bool eager;
     void (*done)(struct net_transfer *transfer, bool delivered);
 
-    _Alignas(16) unsigned char state[128]; /* the net's own */
+    /* GPU memory only where net_reaches() says so, and never eager. The two ends may differ. */
+    enum net_memory memory;
+    int device; /* the vendor's ordinal */
+    /* A bit for each rail that is near the data; 0 for all. The receiver's choice counts. */
+    uint32_t rails;
+
+    _Alignas(16) unsigned char state[160]; /* the net's own */
 };
 
-/* Loads libfabric and listens on the interface with this address, on any free port. Slow. */
+/* Loads libfabric and listens on each rail, on any free port. Slow. */
+coll_status net_create(const struct net_options *options, struct net **net, struct fault *fault);
+
+/* The same, with the one interface that has this address. */
 coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault);
 
 /*
@@ -58,7 +125,15 @@ coll_status net_open(const struct sockaddr *local, struct net **net, struct faul
 void net_close(struct net *net);
 
 const struct net_card *net_card(const struct net *net);
+size_t net_card_length(const struct net_card *card);
+const struct net_info *net_info(const struct net *net);
 const char *net_provider(const struct net *net);
+
+/* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
+uint32_t net_rails_near(const struct net *net, const char *pci_address);
+
+/* Whether transfers may name this GPU memory. Tries to register it, so ask once for each GPU. */
+bool net_reaches(struct net *net, enum net_memory memory, int device, void *data, size_t bytes);
 
 /*
  * All nodes pass the same id and cards, and open the channel before any posts on it. An id is never
@@ -77,6 +152,13 @@ coll_status net_channel_open(struct net *net, uint64_t id, const struct net_card
  * data. If a node keeps that waiting for seconds, its link is cut. Takes NULL.
  */
 void net_channel_close(struct net_channel *channel);
+
+/*
+ * The paths to a node as they stand, or as they ended; lost() may call this. Returns how many: 0
+ * before the first attempt to link.
+ */
+uint32_t net_channel_paths(const struct net_channel *channel, uint32_t node,
+                           struct net_path paths[NET_MAX_RAILS]);
 
 /*
  * Never fail and never block: trouble is reported through lost(), and after it through done() of

@@ -1,49 +1,10 @@
-/* Each layout is written once, as a walk that either encodes or decodes. */
 #include "daemon/net/wire.h"
 
-#include <endian.h>
-#include <string.h>
+#include "daemon/net/walk.h"
 
 #define MAGIC 0x6b6e6c63 /* "clnk" */
 
 _Static_assert(WIRE_HEADER_BYTES + NET_EAGER_BYTES <= LINK_PACKET_BYTES, "a frame fits a packet");
-
-struct walk {
-    uint8_t *output;      /* when encoding */
-    const uint8_t *input; /* when decoding */
-    size_t at, size;
-    bool failed;
-};
-
-static inline bool walk_advance(struct walk *walk, size_t bytes)
-{
-    if (!range_fits(walk->at, bytes, walk->size))
-        walk->failed = true;
-    if (!walk->failed)
-        walk->at += bytes;
-    return !walk->failed;
-}
-
-static inline void walk_bytes(struct walk *walk, void *field, size_t bytes)
-{
-    size_t at = walk->at;
-    if (!walk_advance(walk, bytes))
-        return;
-    if (walk->input)
-        memcpy(field, walk->input + at, bytes);
-    else if (walk->output)
-        memcpy(walk->output + at, field, bytes);
-}
-
-static inline uint64_t walk_value(struct walk *walk, uint64_t value, size_t bytes)
-{
-    uint64_t little = htole64(value);
-    walk_bytes(walk, &little, bytes);
-    return le64toh(little);
-}
-
-#define walk_number(walk, field)                                                                   \
-    ((field) = (__typeof__(field))walk_value(walk, field, sizeof(field)))
 
 /* Returns whether the rest is in a layout that we know. */
 static bool walk_preamble(struct walk *walk, uint16_t *version)
@@ -61,8 +22,12 @@ static void walk_card(struct walk *walk, struct card *card)
     walk_number(walk, card->id);
     walk_bytes(walk, card->ticket, sizeof(card->ticket));
     walk_bytes(walk, card->provider, sizeof(card->provider));
-    walk_number(walk, card->address.length);
-    walk_bytes(walk, card->address.bytes, sizeof(card->address.bytes));
+    if (walk_number(walk, card->rail_count) == 0 || card->rail_count > NET_MAX_RAILS)
+        walk->failed = true;
+    for (size_t i = 0; i < card->rail_count && !walk->failed; i++) {
+        walk_number(walk, card->rails[i].megabits);
+        walk_address(walk, &card->rails[i].address);
+    }
 }
 
 static void walk_greeting(struct walk *walk, struct greeting *greeting)
@@ -71,6 +36,10 @@ static void walk_greeting(struct walk *walk, struct greeting *greeting)
         return;
     walk_number(walk, greeting->id);
     walk_bytes(walk, greeting->ticket, sizeof(greeting->ticket));
+    walk_number(walk, greeting->session);
+    walk_number(walk, greeting->megabits);
+    if (walk_number(walk, greeting->rail) >= NET_MAX_RAILS)
+        walk->failed = true;
 }
 
 static void walk_envelope(struct walk *walk, struct frame *frame, uint64_t max_bytes)
@@ -97,6 +66,16 @@ static void walk_data(struct walk *walk, struct frame *frame)
         memcpy(walk->output + at, frame->data, frame->bytes);
 }
 
+static void walk_credit(struct walk *walk, struct credit *credit)
+{
+    walk_number(walk, credit->target.notice);
+    walk_number(walk, credit->target.address);
+    walk_number(walk, credit->target.key);
+    walk_number(walk, credit->bytes);
+    if (walk_number(walk, credit->path) >= NET_MAX_RAILS || credit->bytes == 0)
+        walk->failed = true;
+}
+
 static size_t walk_frame(struct walk *walk, struct frame *frame)
 {
     switch (walk_number(walk, frame->type)) {
@@ -106,12 +85,10 @@ static size_t walk_frame(struct walk *walk, struct frame *frame)
         break;
     case FRAME_CREDIT:
         walk_envelope(walk, frame, SIZE_MAX);
-        walk_number(walk, frame->target.notice);
-        walk_number(walk, frame->target.address);
-        walk_number(walk, frame->target.key);
+        walk_credit(walk, &frame->credit);
         break;
     case FRAME_DECLINE:
-        walk_number(walk, frame->target.notice);
+        walk_number(walk, frame->credit.target.notice);
         break;
     case FRAME_REVOKE:
         walk_number(walk, frame->channel);
@@ -125,11 +102,21 @@ static size_t walk_frame(struct walk *walk, struct frame *frame)
     return walk->failed ? 0 : walk->at;
 }
 
-void card_encode(const struct card *card, struct net_card *encoded)
+bool card_encode(const struct card *card, struct net_card *encoded)
 {
     struct card copy = *card;
+    struct walk walk = {.output = encoded->bytes, .size = sizeof(encoded->bytes)};
     *encoded = (struct net_card){0};
-    walk_card(&(struct walk){.output = encoded->bytes, .size = sizeof(encoded->bytes)}, &copy);
+    walk_card(&walk, &copy);
+    return !walk.failed;
+}
+
+size_t net_card_length(const struct net_card *card)
+{
+    size_t length = sizeof(card->bytes);
+    while (length > 1 && card->bytes[length - 1] == 0)
+        length--;
+    return length;
 }
 
 bool card_decode(const struct net_card *encoded, struct card *card)
@@ -137,8 +124,7 @@ bool card_decode(const struct net_card *encoded, struct card *card)
     struct walk walk = {.input = encoded->bytes, .size = sizeof(encoded->bytes)};
     *card = (struct card){0};
     walk_card(&walk, card);
-    return !walk.failed && card->address.length <= LINK_ADDRESS_BYTES &&
-           card->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
+    return !walk.failed && card->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
 }
 
 void greeting_encode(const struct greeting *greeting, uint8_t encoded[LINK_GREETING_BYTES])

@@ -1,6 +1,21 @@
-add_library(colld_net_harness STATIC harness.c)
-target_link_libraries(colld_net_harness PUBLIC colld_net PkgConfig::CMOCKA)
+add_library(colld_net_harness STATIC harness.c strict.c)
+target_link_libraries(colld_net_harness PUBLIC colld_net PkgConfig::CMOCKA PkgConfig::HWLOC)
 
-foreach(topic transfers faults protocol)
+foreach(topic transfers faults processes protocol options rails)
   colld_test(net-${topic} SOURCES ${topic}.c LIBRARIES colld_net_harness LABEL unit)
 endforeach()
+
+# A cross-section of what every-provider runs.
+function(net_test_over name provider manner)
+  string(REPLACE ";" "\\;" provider "${provider}")
+  foreach(topic ${ARGN})
+    add_test(NAME net-${topic}-${name} COMMAND test-net-${topic})
+    set_tests_properties(net-${topic}-${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77 TIMEOUT 240
+                         ENVIRONMENT "FI_PROVIDER=${provider};COLLD_TEST_MANNER=${manner}")
+  endforeach()
+endfunction()
+net_test_over(rxm "tcp;ofi_rxm" "" processes protocol)
+net_test_over(shm shm "" processes)
+net_test_over(like-verbs tcp verbs transfers options)
+net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
+net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)

@@ -1,135 +1,56 @@
-/* Peers that die, stop or leave, and callers who pass nonsense. */
+/* Links that fail, and callers who pass nonsense. */
 #include "tests/unit/net/harness.h"
 
-#include <signal.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
-#define CHILD_CHANNELS 3
-#define CHILD_SENDS 300
-
-static pid_t child;
-
-/* Node 1. Offers to receive on channel 1 and sends on channel 0; then leaves, or polls for ever. */
-static void child_run(int fd, bool leaves)
+/* Nodes 0 and 2 have credits out, writes under way and writes to come when node 1 is lost. */
+static void losing_one_peer_spares_the_others(UNUSED void **state)
 {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    setenv("CMOCKA_TEST_ABORT", "1", 1);
-    memset((void *)nets, 0, sizeof(nets));
-    node_open(1, "127.0.0.1");
-    struct end *ends[CHILD_CHANNELS];
-    for (uint64_t id = 0; id < CHILD_CHANNELS; id++)
-        ends[id] = end_open(id, 2, 1);
-    char go = 0;
-    if (write(fd, &cards[1], sizeof(cards[1])) < 0 || read(fd, &go, 1) != 1)
-        _exit(1);
-
-    receive_from(ends[1], 0, 1, ENORMOUS);
-    struct parcel *last = NULL;
-    for (uint64_t label = 0; label < CHILD_SENDS; label++)
-        last = send_to(ends[0], 0, label, NET_EAGER_BYTES);
-    expect_delivered(last);
-    if (leaves) {
-        nets[1]->limits.linger_time = 20 * SECOND; /* the parent may be slow to read */
-        net_close(nets[1]);
-        _exit(0);
+    struct end *zero = end_open(1, 3, 0), *two = end_open(1, 3, 2);
+    struct end *doomed = end_open(2, 2, 0), *one = end_open(2, 2, 1);
+    struct parcel *all[3 * 8];
+    size_t count = 0;
+    for (uint64_t round = 0; round < 3; round++) {
+        expect_working(doomed, one);
+        struct parcel *lost = receive_from(doomed, 1, 1, LARGE);
+        all[count++] = receive_from(zero, 2, 1, LARGE);
+        all[count++] = receive_from(two, 0, 1, LARGE);
+        all[count++] = receive_from(zero, 2, 2, 5 * MIB);
+        all[count++] = receive_from(two, 0, 2, 5 * MIB);
+        settle();
+        all[count++] = send_to(zero, 2, 2, 5 * MIB);
+        all[count++] = send_to(two, 0, 2, 5 * MIB);
+        for (uint64_t polls = 0; polls < round; polls++)
+            harness_poll();
+        peer_cut(doomed->channel->members[1].peer, "test");
+        expect_undelivered(lost);
+        /* Node 2's rxm may be calling the endpoint that node 0 replaces. */
+        sockets_left_by_provider += provider_is("tcp;ofi_rxm");
+        all[count++] = send_to(zero, 2, 1, LARGE);
+        all[count++] = send_to(two, 0, 1, LARGE);
+        for (size_t i = 0; i < count; i++)
+            expect_delivered(all[i]);
+        poll_until(one->channel->members[0].broken);
+        doomed = end_open(3 + round, 2, 0);
+        one = end_open(3 + round, 2, 1);
     }
-    for (;;)
+    assert_int_equal(zero->lost_count + two->lost_count, 0);
+}
+
+/* Nor is the time in which a daemon itself did not run held against its peers. */
+static void idle_links_stay_up(UNUSED void **state)
+{
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    node_set_beat(0, QUICK_BEAT);
+    node_set_beat(1, QUICK_BEAT);
+    usleep(12 * QUICK_BEAT / MICROSECOND);
+    for (uint64_t end = clock_now() + 15 * QUICK_BEAT; clock_now() < end;)
         if (!harness_poll())
-            usleep(100);
-}
-
-/* Replaces node 1 by a process, and opens this side's ends of its channels. */
-static void child_start(struct end *ends[CHILD_CHANNELS], bool leaves)
-{
-    int fds[2];
-    net_close(nets[1]);
-    nets[1] = NULL;
-    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, fds), 0);
-    child = fork();
-    assert_true(child >= 0);
-    if (child == 0)
-        child_run(fds[1], leaves);
-    close(fds[1]);
-    assert_int_equal(read(fds[0], &cards[1], sizeof(cards[1])), sizeof(cards[1]));
-    for (uint64_t id = 0; id < CHILD_CHANNELS; id++)
-        ends[id] = end_open(id, 2, 0);
-    assert_int_equal(write(fds[0], "", 1), 1);
-    close(fds[0]);
-}
-
-static void child_signal(int signal)
-{
-    assert_int_equal(kill(child, signal), 0);
-    assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
-}
-
-static void killed_peer_fails_those_who_need_it(UNUSED void **state)
-{
-    struct end *ends[CHILD_CHANNELS];
-    child_start(ends, false);
-    expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
-    struct parcel *pending[] = {send_to(ends[1], 1, 1, ENORMOUS), send_to(ends[1], 1, 2, LARGE),
-                                receive_from(ends[1], 1, 3, LARGE), receive_from(ends[1], 1, 4, 8)};
-    child_signal(SIGSTOP);
-    settle();
-    child_signal(SIGKILL);
-    for (size_t i = 0; i < ARRAY_SIZE(pending); i++) {
-        expect_undelivered(pending[i]);
-        assert_int_equal(ends[1]->lost_count, 1);
-    }
-    expect_lost(ends[1], 1, "the link ended");
-
-    expect_delivered(receive_from(ends[0], 1, 0, NET_EAGER_BYTES));
-    assert_int_equal(ends[0]->lost_count + ends[2]->lost_count, 0);
-    expect_undelivered(send_to(ends[2], 1, 1, 8));
-    expect_undelivered(receive_from(ends[2], 1, 1, 8));
-    expect_lost(ends[2], 1, "the link ended");
-
-    struct end *later = end_open(9, 2, 0);
-    expect_undelivered(receive_from(later, 1, 1, 8));
-    expect_lost(later, 1, "cannot link: Connection refused");
-}
-
-static void leaving_peer_delivers_what_it_sent(UNUSED void **state)
-{
-    struct end *ends[CHILD_CHANNELS];
-    child_start(ends, true);
-    int status = -1;
-    poll_until(waitpid(child, &status, WNOHANG) == child);
-    assert_int_equal(status, 0);
-    settle();
-    for (uint64_t label = 0; label < CHILD_SENDS; label++)
-        expect_delivered(receive_from(ends[0], 1, label, NET_EAGER_BYTES));
-    assert_int_equal(ends[0]->lost_count + ends[1]->lost_count, 0);
-    expect_undelivered(receive_from(ends[0], 1, CHILD_SENDS, 8));
-    expect_lost(ends[0], 1, "has shut down");
-}
-
-static void stopped_peer_cannot_hold_a_closed_channel(UNUSED void **state)
-{
-    struct end *ends[CHILD_CHANNELS];
-    nets[0]->limits.answer_time = 50 * MILLISECOND;
-    child_start(ends, false);
-    expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
-    child_signal(SIGSTOP);
-    struct parcel *credited = receive_from(ends[1], 1, 2, LARGE);
-    struct parcel *writing = send_to(ends[1], 1, 1, ENORMOUS);
-    struct parcel *bystander = receive_from(ends[2], 1, 1, 8);
-    settle();
-    end_close(ends[1]);
-    assert_true(net_may_sleep(nets[0]) <= 50 * MILLISECOND);
-    expect_undelivered(credited);
-    expect_undelivered(writing);
-    expect_undelivered(bystander);
-    expect_lost(ends[2], 1, "did not answer");
-
-    nets[0]->limits.connect_time = 50 * MILLISECOND;
-    struct end *later = end_open(9, 2, 0);
-    expect_undelivered(send_to(later, 1, 1, 8));
-    expect_lost(later, 1, "cannot link: no answer in time");
-    child_signal(SIGKILL);
+            usleep(200);
+    node_set_beat(0, SECOND);
+    node_set_beat(1, SECOND);
+    expect_working(zero, one);
 }
 
 static void closing_the_net_completes_everything(UNUSED void **state)
@@ -142,11 +63,11 @@ static void closing_the_net_completes_everything(UNUSED void **state)
                                 receive_from(zero, 2, 3, 8), send_to(zero, 1, 4, LARGE)};
     net_poll(nets[0]);
     nets[0]->limits.linger_time = 20 * MILLISECOND;
-    net_close(nets[0]);
-    nets[0] = NULL;
+    node_close(0);
     for (size_t i = 0; i < ARRAY_SIZE(pending); i++)
         assert_true(pending[i]->done_count == 1 && !pending[i]->delivered);
     assert_int_equal(zero->lost_count, 0);
+    node_set_beat(1, QUICK_BEAT);
     expect_lost(one, 0, "the link ended");
 }
 
@@ -231,9 +152,14 @@ static void invalid_channels_are_refused(UNUSED void **state)
     expect_refused(2, 0, "node 2 has a malformed");
 
     struct card card = nets[2]->card;
-    card.address.length = LINK_ADDRESS_BYTES + 1;
+    card.rails[0].address.length = LINK_ADDRESS_BYTES + 1;
     card_encode(&card, &cards[2]);
     expect_refused(2, 0, "node 2 has a malformed");
+    for (card.rail_count = 0; card.rail_count <= NET_MAX_RAILS + 1;
+         card.rail_count += NET_MAX_RAILS + 1) {
+        card_encode(&card, &cards[2]);
+        expect_refused(2, 0, "node 2 has a malformed");
+    }
     card = nets[2]->card;
     strcpy(card.provider, "other");
     card_encode(&card, &cards[2]);
@@ -243,28 +169,17 @@ static void invalid_channels_are_refused(UNUSED void **state)
     expect_refused(2, 0, "node 2 speaks version");
 }
 
-static void wildcard_address_is_refused(UNUSED void **state)
-{
-    struct sockaddr_storage address = address_of("0.0.0.0");
-    struct net *net = NULL;
-    struct fault fault;
-    assert_int_equal(net_open((struct sockaddr *)&address, &net, &fault), COLL_ERR_INVALID);
-    assert_non_null(strstr(fault.text, "wildcard"));
-}
-
-int main(void)
+int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
-        net_test(killed_peer_fails_those_who_need_it),
-        net_test(leaving_peer_delivers_what_it_sent),
-        net_test(stopped_peer_cannot_hold_a_closed_channel),
+        net_test(losing_one_peer_spares_the_others),
+        net_test(idle_links_stay_up),
         net_test(closing_the_net_completes_everything),
         net_test(failed_link_is_made_again),
         net_test(wrong_ticket_is_refused),
         net_test(unclaimed_data_is_bounded),
         net_test(invalid_transfers_fail_their_channel),
         net_test(invalid_channels_are_refused),
-        net_test(wildcard_address_is_refused),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return harness_run(tests, argv);
 }

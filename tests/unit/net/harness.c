@@ -1,41 +1,74 @@
 #include "tests/unit/net/harness.h"
 
-#include <arpa/inet.h>
+#include "daemon/net/fabric.h"
+#include "tests/unit/net/strict.h"
+
 #include <dirent.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 
 #define POISON 0xa5
 #define PATIENCE (30 * SECOND)
 #define QUIET_ROUNDS 300
+#define SHM_ENDPOINT_BYTES (16 * MIB)
 
 struct net *nets[NODES];
 struct net_card cards[NODES];
+void (*node_enter)(uint32_t node);
+size_t sockets_left_by_provider;
 
 static struct parcel *parcels[1 << 17];
 static struct end ends[1 << 10];
 static size_t parcel_count, end_count, descriptors_before;
 static uint64_t deadline;
+static bool keep_shm_mapped;
 
-struct sockaddr_storage address_of(const char *host)
+static uint8_t *data_of(const struct net_transfer *transfer)
 {
-    struct sockaddr_storage address = {.ss_family = strchr(host, ':') ? AF_INET6 : AF_INET};
-    void *field = address.ss_family == AF_INET
-                      ? (void *)&((struct sockaddr_in *)&address)->sin_addr
-                      : (void *)&((struct sockaddr_in6 *)&address)->sin6_addr;
-    assert_int_equal(inet_pton(address.ss_family, host, field), 1);
-    return address;
+    return (uint8_t *)((uintptr_t)transfer->data & ~STRICT_GPU_BIT);
 }
 
-void node_open(uint32_t node, const char *host)
+static struct net *net_of(uint32_t node)
 {
-    struct sockaddr_storage address = address_of(host);
-    struct fault fault;
-    net_close(nets[node]);
+    if (node_enter)
+        node_enter(node);
+    return nets[node];
+}
+
+void node_close(uint32_t node)
+{
+    net_close(net_of(node));
     nets[node] = NULL;
-    if (net_open((struct sockaddr *)&address, &nets[node], &fault) != COLL_OK)
+}
+
+void node_open_with(uint32_t node, const struct net_options *options)
+{
+    struct fault fault;
+    node_close(node);
+    if (net_create(options, &nets[node], &fault) != COLL_OK)
         fail_msg("%s", fault.text);
-    cards[node] = *net_card(nets[node]);
+    cards[node] = (struct net_card){0};
+    memcpy(&cards[node], net_card(nets[node]), net_card_length(net_card(nets[node])));
+}
+
+void node_open(uint32_t node, const char *interfaces)
+{
+    node_open_with(node, &(struct net_options){.interfaces = interfaces});
+}
+
+bool provider_is(const char *name)
+{
+    const char *chosen = getenv("FI_PROVIDER");
+    return strcmp(chosen ? chosen : "tcp", name) == 0;
+}
+
+void node_set_beat(uint32_t node, uint64_t time)
+{
+    for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
+        nets[node]->rails.of[i].port->beat_time = time;
 }
 
 size_t descriptor_count(void)
@@ -50,17 +83,58 @@ size_t descriptor_count(void)
     return count;
 }
 
-int harness_setup(UNUSED void **state)
+void harness_start(const char *pattern)
 {
-    if (descriptors_before == 0) {
-        /* Loading libfabric opens descriptors for good. */
-        setenv("IPATH_NO_BACKTRACE", "1", 1);
-        node_open(0, "127.0.0.1");
-        net_close(nets[0]);
-        nets[0] = NULL;
+    if (pattern)
+        cmocka_set_test_filter(pattern);
+    setenv("IPATH_NO_BACKTRACE", "1", 1);
+    /* Else rxm fills 90 MB of buffers for each endpoint, and takes in calls only every 10 ms. */
+    setenv("FI_OFI_RXM_MSG_RX_SIZE", "32", 0);
+    setenv("FI_OFI_RXM_BUFFER_SIZE", "1024", 0);
+    setenv("FI_OFI_RXM_EAGER_LIMIT", "16384", 0);
+    setenv("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "100", 0);
+    const char *manner = getenv("COLLD_TEST_MANNER");
+    if (manner && *manner)
+        strict_install(manner);
+
+    /* Loading libfabric opens descriptors for good. */
+    node_open(0, "127.0.0.1");
+    const struct net_info *info = net_info(nets[0]);
+    print_message("libfabric %u.%u, provider %s\n", info->fabric_major, info->fabric_minor,
+                  info->provider);
+    assert_true(provider_is(info->provider));
+    node_close(0);
+}
+
+/* shm's endpoints in one process use each other's mappings, even after those have closed. */
+__attribute__((visibility("default"))) int munmap(void *address, size_t bytes)
+{
+    if (keep_shm_mapped && bytes == SHM_ENDPOINT_BYTES)
+        return 0;
+    return (int)syscall(SYS_munmap, address, bytes);
+}
+
+void harness_need_one_process(void)
+{
+    keep_shm_mapped = provider_is("shm");
+    if (provider_is("shm") && FI_MAJOR(libfabric.version()) >= 2) {
+        puts("skipped: libfabric 2.x's shm crashes when endpoints in one process write to each "
+             "other");
+        exit(EXIT_SKIPPED);
     }
+}
+
+int harness_setup_bare(UNUSED void **state)
+{
     descriptors_before = descriptor_count();
+    sockets_left_by_provider = 0;
     deadline = clock_now() + PATIENCE;
+    return 0;
+}
+
+int harness_setup(void **state)
+{
+    harness_setup_bare(state);
     for (uint32_t node = 0; node < NODES; node++)
         node_open(node, "127.0.0.1");
     return 0;
@@ -72,8 +146,25 @@ static void *close_net(void *net)
     return NULL;
 }
 
+static bool nets_are_linking(void)
+{
+    for (size_t node = 0; node < NODES; node++) {
+        if (!nets[node])
+            continue;
+        list_for_each(struct peer, peer, &nets[node]->all_peers, in_net)
+            if (peer->state == PEER_CALLING || peer->state == PEER_ANSWERING)
+                return true;
+    }
+    return false;
+}
+
 int harness_teardown(UNUSED void **state)
 {
+    /* Or the provider would leave their sockets. */
+    for (uint64_t end = clock_now() + SECOND; nets_are_linking() && clock_now() < end;)
+        harness_poll();
+    settle();
+
     /* All at once, since each waits for the others to answer its farewell. */
     pthread_t threads[NODES];
     for (size_t node = 0; node < NODES; node++)
@@ -87,12 +178,12 @@ int harness_teardown(UNUSED void **state)
     while (parcel_count > 0) {
         struct parcel *parcel = parcels[--parcel_count];
         not_done_once += parcel->done_count != 1;
-        free(parcel->transfer.data);
+        free(data_of(&parcel->transfer));
         free(parcel);
     }
     end_count = 0;
     assert_int_equal(not_done_once, 0);
-    assert_int_equal(descriptor_count(), descriptors_before);
+    assert_in_range(descriptor_count() - descriptors_before, 0, sockets_left_by_provider);
     return 0;
 }
 
@@ -109,8 +200,8 @@ struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self)
     assert_true(end_count < ARRAY_SIZE(ends));
     struct end *end = &ends[end_count++];
     struct fault fault;
-    *end = (struct end){0};
-    if (net_channel_open(nets[self], id, cards, node_count, self, end_lost, end, &end->channel,
+    *end = (struct end){.self = self};
+    if (net_channel_open(net_of(self), id, cards, node_count, self, end_lost, end, &end->channel,
                          &fault) != COLL_OK)
         fail_msg("%s", fault.text);
     return end;
@@ -125,7 +216,7 @@ void end_close(struct end *end)
 /* Writes the data that belongs to the transfer's label and length, or compares with it. */
 static bool pattern_apply(const struct net_transfer *transfer, bool write)
 {
-    uint8_t *data = transfer->data;
+    uint8_t *data = data_of(transfer);
     uint64_t seed = hash_mix(transfer->label.operation, transfer->bytes);
     for (size_t at = 0; at < transfer->bytes; at += sizeof(uint64_t)) {
         uint64_t word = hash_mix(seed, at);
@@ -145,7 +236,7 @@ static void parcel_done(struct net_transfer *transfer, bool delivered)
     parcel->done_count++;
     parcel->delivered = delivered;
     if (parcel->is_send)
-        memset(transfer->data, POISON, transfer->bytes);
+        memset(data_of(transfer), POISON, transfer->bytes);
 }
 
 struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eager, bool is_send)
@@ -154,9 +245,13 @@ struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eage
     void *data = malloc(max_u64(bytes, 1));
     if (!parcel || !data || parcel_count == ARRAY_SIZE(parcels))
         abort();
-    *parcel = (struct parcel){
-        .transfer = {node, {.operation = label}, data, bytes, eager, parcel_done, {0}},
-        .is_send = is_send};
+    *parcel = (struct parcel){.transfer = {.node = node,
+                                           .label = {.operation = label},
+                                           .data = data,
+                                           .bytes = bytes,
+                                           .eager = eager,
+                                           .done = parcel_done},
+                              .is_send = is_send};
     memset(parcel->transfer.state, POISON, sizeof(parcel->transfer.state));
     if (is_send)
         pattern_apply(&parcel->transfer, true);
@@ -168,6 +263,7 @@ struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eage
 struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t bytes)
 {
     struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, true);
+    net_of(end->self);
     net_send(end->channel, &parcel->transfer);
     return parcel;
 }
@@ -175,6 +271,7 @@ struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t by
 struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size_t bytes)
 {
     struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, false);
+    net_of(end->self);
     net_receive(end->channel, &parcel->transfer);
     return parcel;
 }
@@ -186,7 +283,7 @@ bool parcel_is_intact(const struct parcel *parcel)
 
 bool parcel_is_untouched(const struct parcel *parcel)
 {
-    const uint8_t *data = parcel->transfer.data;
+    const uint8_t *data = data_of(&parcel->transfer);
     return data[0] == POISON && memcmp(data, data + 1, parcel->transfer.bytes - 1) == 0;
 }
 
@@ -195,8 +292,8 @@ bool harness_poll(void)
     if (clock_now() > deadline)
         fail_msg("the test is stuck");
     bool active = false;
-    for (size_t node = 0; node < NODES; node++)
-        active |= nets[node] && net_poll(nets[node]);
+    for (uint32_t node = 0; node < NODES; node++)
+        active |= nets[node] && net_poll(net_of(node));
     return active;
 }
 

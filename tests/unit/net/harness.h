@@ -1,4 +1,7 @@
-/* A few nets in one process, and transfers that check themselves. */
+/*
+ * A few nets in one process, and transfers that check themselves. FI_PROVIDER chooses the provider,
+ * and COLLD_TEST_MANNER makes it strict (see strict.h).
+ */
 #pragma once
 
 #include "daemon/net/state.h"
@@ -8,11 +11,12 @@
 
 #include <cmocka.h>
 
+#define EXIT_SKIPPED 77
 #define NODES 3
+#define QUICK_BEAT (10 * MILLISECOND)
 #define LARGE (256 * KIB)
-#define ENORMOUS                                                                                   \
-    (24 * MIB) /* more than sockets buffer, so it stays under way while nobody reads               \
-                */
+/* More than sockets buffer, so it stays under way while nobody reads. */
+#define ENORMOUS (24 * MIB)
 
 /* The same bits are a send's data and a receive's expectation, given equal label and length. */
 struct parcel {
@@ -25,24 +29,47 @@ struct parcel {
 /* One node's end of a channel. */
 struct end {
     struct net_channel *channel;
+    uint32_t self;
     unsigned lost_count;
     uint32_t lost_node;
-    char why[LINK_WHY_BYTES];
+    char why[LOSS_WHY_BYTES];
 };
 
 /* A NULL net is not polled. */
 extern struct net *nets[NODES];
 extern struct net_card cards[NODES];
 
-/* Opens all nets; closes them, and checks that no descriptor leaked and each done() ran once. */
+/* If set, runs before a node's net is used. */
+extern void (*node_enter)(uint32_t node);
+
+/* Runs the tests, or those that match the program's argument, with all nets in this process. */
+#define harness_run(tests, argv)                                                                   \
+    (harness_start((argv)[1]), harness_need_one_process(),                                         \
+     cmocka_run_group_tests(tests, NULL, NULL))
+void harness_need_one_process(void);
+void harness_start(const char *pattern);
+
+/* Opens all nets, or none; closes them, and checks that no descriptor leaked and each done() ran
+ * once. */
 int harness_setup(void **state);
+int harness_setup_bare(void **state);
 int harness_teardown(void **state);
 #define net_test(function)                                                                         \
     cmocka_unit_test_setup_teardown(function, harness_setup, harness_teardown)
+#define bare_test(function)                                                                        \
+    cmocka_unit_test_setup_teardown(function, harness_setup_bare, harness_teardown)
 
-struct sockaddr_storage address_of(const char *host);
-void node_open(uint32_t node, const char *host);
+void node_open_with(uint32_t node, const struct net_options *options);
+void node_open(uint32_t node, const char *interfaces);
+void node_close(uint32_t node);
+bool provider_is(const char *name);
+
+/* Makes a connectionless net beat that often. Its peers must beat in time, too. */
+void node_set_beat(uint32_t node, uint64_t time);
 size_t descriptor_count(void);
+
+/* The tcp provider leaks the socket of a call that it has taken, but not read, when it closes. */
+extern size_t sockets_left_by_provider;
 
 struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self);
 void end_close(struct end *end);

@@ -1,6 +1,8 @@
 /* The wire format, and what a net does with bytes that break it. */
 #include "tests/unit/net/harness.h"
 
+#include "daemon/net/fabric.h"
+
 #include <poll.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -52,17 +54,19 @@ static void mock_call(uint16_t version, uint64_t id)
 {
     static const struct link_events events = {mock_called, mock_up,   mock_received,
                                               NULL,        mock_sent, mock_down};
-    struct sockaddr_storage address = address_of("127.0.0.1");
+    static uint64_t sessions;
     struct fault fault;
+    link_opener *open = net_info(nets[0])->connected ? connected_open : connectionless_open;
     if (!mock.port &&
-        connected_open((struct sockaddr *)&address, &events, NULL, &mock.port, &fault))
+        open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &fault))
         abort();
 
-    struct greeting greeting = {.version = version, .id = id};
+    struct greeting greeting = {.version = version, .id = id, .session = ++sessions};
     uint8_t encoded[LINK_GREETING_BYTES];
     memcpy(greeting.ticket, nets[0]->card.ticket, sizeof(greeting.ticket));
     greeting_encode(&greeting, encoded);
-    mock.link = mock.port->functions->connect(mock.port, &nets[0]->card.address, encoded, &mock);
+    mock.link =
+        mock.port->functions->connect(mock.port, &nets[0]->card.rails[0].address, encoded, &mock);
     mock_until(mock.up || !mock.link);
     settle();
 }
@@ -93,9 +97,11 @@ static int mock_teardown(void **state)
 static void frames_have_the_documented_layout(UNUSED void **state)
 {
     struct frame frame = {
-        FRAME_CREDIT, 0x0102, {3, 4, 5, 6}, 7, {.notice = 8, .address = 9, .key = 10}, NULL};
+        FRAME_CREDIT, 0x0102, {3, 4, 5, 6}, 7, {{.notice = 8, .address = 9, .key = 10}, 11, 12},
+        NULL};
     const uint8_t expected[WIRE_HEADER_BYTES] = {
-        2, 2, 1, [9] = 3, [17] = 4, [25] = 5, [29] = 6, [33] = 7, [41] = 8, [49] = 9, [57] = 10};
+        2,        2,        1,        [9] = 3,   [17] = 4,  [25] = 5, [29] = 6,
+        [33] = 7, [41] = 8, [49] = 9, [57] = 10, [65] = 11, [73] = 12};
     uint8_t packet[WIRE_HEADER_BYTES];
     assert_int_equal(frame_encode(&frame, packet, sizeof(packet)), sizeof(packet));
     assert_memory_equal(packet, expected, sizeof(packet));
@@ -128,7 +134,9 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
         {48, {FRAME_EAGER, [33] = 8}, "malformed"},
         {48, {FRAME_EAGER, [33] = 1, [40] = 0xff}, "malformed"},
         {41 + NET_EAGER_BYTES + 1, {FRAME_EAGER, [33] = 1, [34] = 0x40}, "malformed"},
-        {65, {FRAME_CREDIT}, "malformed"},
+        {74, {FRAME_CREDIT, [65] = 1}, "malformed"},
+        {74, {FRAME_CREDIT, [33] = 1}, "malformed"},
+        {74, {FRAME_CREDIT, [33] = 1, [65] = 1, [73] = NET_MAX_RAILS}, "malformed"},
         {9, {FRAME_DECLINE, 1}, "not given"},
     };
     struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
@@ -145,15 +153,37 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
 
 static void write_beyond_the_credit_cuts_the_link(UNUSED void **state)
 {
-    static uint8_t data[LARGE + 1];
+    static uint8_t data[NET_EAGER_BYTES + 2];
+    if (provider_is("shm"))
+        skip(); /* it drops such a write, and tells neither side */
     struct end *end = mock_link(1);
-    struct parcel *receive = receive_from(end, 2, 1, LARGE);
+    struct parcel *receive = receive_from(end, 2, 1, sizeof(data) - 1);
     mock_until(mock.frames == 1);
-    assert_int_equal(
-        mock.port->functions->write(mock.link, data, sizeof(data), &mock.last.target, data), 0);
+    assert_int_equal(mock.port->functions->write(
+                         mock.link, &(struct link_buffer){.data = data, .bytes = sizeof(data)},
+                         &mock.last.credit.target, data),
+                     0);
     mock_until(!mock.link);
     expect_undelivered(receive);
     assert_true(parcel_is_untouched(receive));
+}
+
+static void credits_that_do_not_fit_cut_the_link(UNUSED void **state)
+{
+    for (uint8_t path = 0; path < 2; path++) {
+        struct end *end = mock_link(path);
+        struct parcel *send = send_to(end, 2, 1, LARGE);
+        struct frame frame = {.type = FRAME_CREDIT,
+                              .channel = path,
+                              .label = {.operation = 1},
+                              .bytes = LARGE,
+                              .credit = {.bytes = LARGE + 1 - path, .path = path}};
+        uint8_t packet[WIRE_HEADER_BYTES];
+        mock_send(packet, frame_encode(&frame, packet, sizeof(packet)));
+        mock_until(!mock.link);
+        expect_undelivered(send);
+        expect_lost(end, 2, path ? "a path that is down" : "beyond the end");
+    }
 }
 
 static void unread_declines_are_bounded(UNUSED void **state)
@@ -161,8 +191,9 @@ static void unread_declines_are_bounded(UNUSED void **state)
     struct end *end = mock_link(1);
     uint8_t packet[100 * WIRE_HEADER_BYTES];
     for (size_t at = 0; at < sizeof(packet);)
-        at += frame_encode(&(struct frame){.type = FRAME_CREDIT, .channel = 2, .bytes = 1},
-                           packet + at, sizeof(packet) - at);
+        at += frame_encode(
+            &(struct frame){.type = FRAME_CREDIT, .channel = 2, .bytes = 1, .credit = {.bytes = 1}},
+            packet + at, sizeof(packet) - at);
     mock_send(packet, sizeof(packet));
     mock_until(mock.frames == 100);
     assert_int_equal(mock.last.type, FRAME_DECLINE);
@@ -170,6 +201,7 @@ static void unread_declines_are_bounded(UNUSED void **state)
     nets[0]->limits.control_frames = 99;
     receive_from(end, 2, 1, 8);
     mock_send(packet, sizeof(packet));
+    mock_until(end->lost_count > 0);
     expect_lost(end, 2, "does not read");
 }
 
@@ -185,11 +217,28 @@ static void other_versions_and_second_links_are_refused(UNUSED void **state)
     expect_working(zero, one);
 }
 
+static void a_peer_that_keeps_calling_gets_a_new_session(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    struct parcel *receive = receive_from(end, 2, 1, 8);
+    mock.link->owner = NULL; /* as if its end of the link had vanished */
+    for (int calls = 0; calls < 3; calls++) {
+        assert_int_equal(end->lost_count, 0);
+        mock.up = false;
+        mock_call(WIRE_VERSION, nets[2]->card.id);
+        assert_int_equal(mock.refusal, REFUSAL_BUSY);
+    }
+    expect_undelivered(receive);
+    expect_lost(end, 2, "started over");
+    mock_call(WIRE_VERSION, nets[2]->card.id);
+    assert_true(mock.up);
+}
+
 static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
 {
     mock_call(WIRE_VERSION + 1, 1);
     struct card card = nets[2]->card;
-    card.address = mock.port->address;
+    card.rails[0].address = mock.port->address;
     card_encode(&card, &cards[1]);
     nets[0]->limits.connect_time = 100 * MILLISECOND;
     uint64_t start = clock_now();
@@ -205,7 +254,7 @@ enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
 
 static int stray_connect(const void *bytes, size_t length)
 {
-    const struct link_address *address = &nets[0]->card.address;
+    const struct link_address *address = &nets[0]->card.rails[0].address;
     struct sockaddr_storage name;
     memcpy(&name, address->bytes, address->length);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -220,6 +269,8 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     static const uint8_t empty[REQUEST_BYTES] = {REQUEST_VERSION};
     static const uint8_t zeros[2 * REQUEST_BYTES] = {REQUEST_VERSION, 0, 0, REQUEST_BYTES};
     static const char junk[] = "GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n";
+    if (provider_is("shm"))
+        skip(); /* it has no sockets */
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
     settle();
@@ -237,7 +288,7 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     }
     settle();
     assert_int_equal(descriptor_count(), before + 1);
-    assert_true(net_may_sleep(nets[0]) == UINT64_MAX);
+    assert_true(net_may_sleep(nets[0]) == UINT64_MAX || !net_info(nets[0])->connected);
     assert_int_equal(poll(&(struct pollfd){.fd = net_fd(nets[0]), .events = POLLIN}, 1, 0), 0);
 
     struct end *caller = end_open(2, 3, 2), *callee = end_open(2, 3, 0);
@@ -250,6 +301,8 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
 /* In a child, since a failure is a hang, and since the provider may never close that socket. */
 static void unfinished_request_blocks_nothing(UNUSED void **state)
 {
+    if (provider_is("shm"))
+        skip();
     pid_t child = fork();
     if (child == 0) {
         alarm(20);
@@ -267,18 +320,20 @@ static void unfinished_request_blocks_nothing(UNUSED void **state)
     assert_int_equal(status, 0);
 }
 
-int main(void)
+int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(frames_have_the_documented_layout),
         mock_test(small_frames_share_a_packet),
         mock_test(malformed_frames_cut_only_that_link),
         mock_test(write_beyond_the_credit_cuts_the_link),
+        mock_test(credits_that_do_not_fit_cut_the_link),
         mock_test(unread_declines_are_bounded),
         mock_test(other_versions_and_second_links_are_refused),
+        mock_test(a_peer_that_keeps_calling_gets_a_new_session),
         mock_test(busy_callee_is_called_again_until_time_is_up),
         net_test(stray_connections_disturb_nothing),
         net_test(unfinished_request_blocks_nothing),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return harness_run(tests, argv);
 }

@@ -163,7 +163,7 @@ static void closing_waits_for_writes_under_way(UNUSED void **state)
     struct parcel *send = send_to(sender, 1, 1, ENORMOUS), *queued = send_to(sender, 1, 2, LARGE);
     struct parcel *receive = receive_from(receiver, 0, 1, ENORMOUS);
     struct parcel *declined = receive_from(receiver, 0, 2, LARGE);
-    poll_until(!parcel_is_untouched(receive));
+    poll_until(sender->channel->members[1].peer->writes_under_way > 0);
     end_close(sender);
     end_close(receiver);
     expect_delivered(send);
@@ -261,19 +261,20 @@ static void crossing_calls_leave_one_link(UNUSED void **state)
     expect_working(zero, one);
     settle();
     size_t with_link = descriptor_count();
-    assert_int_equal(with_link, before + 2);
+    if (net_info(nets[0])->connected)
+        assert_int_equal(with_link, before + 2);
+    assert_int_equal(zero->channel->members[1].peer->link_count, 1);
     expect_working(end_open(2, 2, 0), end_open(2, 2, 1));
     assert_int_equal(descriptor_count(), with_link);
 }
 
 static void ipv6_works(UNUSED void **state)
 {
-    struct sockaddr_storage address = address_of("::1");
+    struct sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
     int fd = socket(AF_INET6, SOCK_STREAM, 0);
-    bool available =
-        fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(struct sockaddr_in6)) == 0;
+    bool available = fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0;
     close_fd(&fd);
-    if (!available)
+    if (!available || provider_is("shm"))
         skip();
     node_open(0, "::1");
     node_open(1, "::1");
@@ -281,7 +282,7 @@ static void ipv6_works(UNUSED void **state)
 
     struct end *mixed = end_open(2, 3, 0);
     expect_undelivered(send_to(mixed, 2, 1, 8));
-    expect_lost(mixed, 2, "Address family");
+    expect_lost(mixed, 2, "no rail of this node leads there (127.0.0.1)");
 }
 
 /* Polls a net only when it has asked for that or its descriptor is readable, as an engine would. */
@@ -321,7 +322,8 @@ static void sleepers_are_woken(UNUSED void **state)
     }
 
     settle();
-    assert_true(net_may_sleep(nets[0]) == UINT64_MAX && net_may_sleep(nets[1]) == UINT64_MAX);
+    for (uint32_t node = 0; node < 2; node++)
+        assert_true(net_may_sleep(nets[node]) == UINT64_MAX || !net_info(nets[node])->connected);
     assert_int_equal(epoll_wait(epoll, &(struct epoll_event){0}, 1, 20), 0);
 }
 
@@ -336,8 +338,9 @@ static void memory_stays_flat(UNUSED void **state)
     size_t warm = 0;
     for (uint64_t id = 0; id < 400; id++) {
         struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
-        struct net_transfer send = {1, {0}, data[0], 100, true, count_done, {0}};
-        struct net_transfer receive = {0, {0}, data[1], 100, false, count_done, {0}};
+        struct net_transfer send = {
+            .node = 1, .data = data[0], .bytes = 100, .eager = true, .done = count_done};
+        struct net_transfer receive = {.data = data[1], .bytes = 100, .done = count_done};
         net_send(zero->channel, &send);
         net_receive(one->channel, &receive);
         poll_until(zero->channel->held_bytes > 0 && one->channel->held_bytes > 0);
@@ -352,7 +355,7 @@ static void memory_stays_flat(UNUSED void **state)
     assert_in_range(mallinfo2().uordblks, 0, warm + 4 * KIB);
 }
 
-int main(void)
+int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         net_test(either_may_be_posted_first),
@@ -369,5 +372,5 @@ int main(void)
         net_test(sleepers_are_woken),
         net_test(memory_stays_flat),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return harness_run(tests, argv);
 }

@@ -1,0 +1,262 @@
+#include "daemon/net/rails.h"
+
+#include "base/text.h"
+#include "daemon/net/provider.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+
+#define MAX_PATTERNS 64
+#define BITS_PER_MEGABIT 1000000
+
+static const struct provider preferred[] = {
+    {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}};
+
+/* One attempt to open a provider's rails. */
+struct search {
+    struct rails *rails;
+    const struct link_events *events;
+    void *context;
+    bool gpu_memory;
+
+    char text[KIB]; /* that the patterns point into */
+    const char *included[MAX_PATTERNS], *excluded[MAX_PATTERNS];
+    size_t included_count, excluded_count;
+
+    char seen[200];     /* the rails that were passed over */
+    struct fault fault; /* why the last one would not open */
+};
+
+static coll_status search_parse(struct search *search, const char *interfaces, struct fault *fault)
+{
+    if ((size_t)snprintf(search->text, sizeof(search->text), "%s", interfaces) >=
+        sizeof(search->text))
+        return fault_set(fault, COLL_ERR_LIMIT, "`interfaces` is longer than %zu bytes",
+                         sizeof(search->text) - 1);
+    char *rest = NULL;
+    for (char *word = strtok_r(search->text, ", ", &rest); word;
+         word = strtok_r(NULL, ", ", &rest)) {
+        struct host host;
+        if (search->included_count + search->excluded_count == MAX_PATTERNS)
+            return fault_set(fault, COLL_ERR_LIMIT, "`interfaces` has more than %d entries",
+                             MAX_PATTERNS);
+        if (host_parse(word, &host) && host_is_wildcard(&host))
+            return fault_set(fault, COLL_ERR_INVALID,
+                             "`interfaces` takes the addresses of interfaces, not the wildcard %s",
+                             word);
+        if (*word == '^')
+            search->excluded[search->excluded_count++] = word + 1;
+        else
+            search->included[search->included_count++] = word;
+    }
+    return COLL_OK;
+}
+
+static bool patterns_match(const char *const *patterns, size_t count, const struct fi_info *info,
+                           const struct interface *interface)
+{
+    char address[NET_NAME_BYTES];
+    host_show(&interface->host, address);
+    const char *names[] = {info->domain_attr->name, interface->name, address};
+    for (size_t i = 0; i < count; i++)
+        for (size_t j = 0; j < ARRAY_SIZE(names); j++)
+            if (*names[j] && fnmatch(patterns[i], names[j], 0) == 0)
+                return true;
+    return false;
+}
+
+static bool info_uses_ip(const struct fi_info *info)
+{
+    return info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
+           info->addr_format == FI_SOCKADDR_IN6;
+}
+
+/* An interface is one rail however many addresses it has, unless they were named. */
+static bool rails_have(const struct rails *rails, const struct fi_info *info,
+                       const struct interface *interface, bool named)
+{
+    for (uint32_t i = 0; i < rails->info.rail_count; i++) {
+        const struct interface *other = &rails->of[i].interface;
+        if (strcmp(rails->info.rails[i].name, info->domain_attr->name) == 0 &&
+            strcmp(other->name, interface->name) == 0 &&
+            (!named || host_equal(&other->host, &interface->host)))
+            return true;
+    }
+    return false;
+}
+
+static void rail_describe(const struct rails *rails, const struct rail *rail,
+                          const struct fi_info *info, struct net_rail *shown)
+{
+    const struct fid_nic *nic = info->nic;
+    snprintf(shown->name, sizeof(shown->name), "%s", info->domain_attr->name);
+    rails_show(rails, &rail->port->address, shown->address);
+    memcpy(shown->pci_address, rail->interface.pci_address, sizeof(shown->pci_address));
+    shown->megabits = rail->interface.megabits;
+    if (nic && nic->link_attr && nic->link_attr->speed)
+        shown->megabits = (uint32_t)(nic->link_attr->speed / BITS_PER_MEGABIT);
+    if (nic && nic->bus_attr && nic->bus_attr->bus_type == FI_BUS_PCI) {
+        const struct fi_pci_attr *pci = &nic->bus_attr->attr.pci;
+        snprintf(shown->pci_address, sizeof(shown->pci_address), "%04x:%02x:%02x.%x",
+                 pci->domain_id, pci->bus_id, pci->device_id, pci->function_id);
+    }
+}
+
+static void search_open(struct search *search, const struct fi_info *info,
+                        const struct interface *interface)
+{
+    struct rails *rails = search->rails;
+    struct net_info *all = &rails->info;
+    const char *provider = info->fabric_attr->prov_name;
+    if (all->rail_count == NET_MAX_RAILS ||
+        (all->rail_count > 0 && strcmp(all->provider, provider) != 0))
+        return;
+    struct rail *rail = &rails->of[all->rail_count];
+    *rail = (struct rail){search->context, all->rail_count, NULL, *interface};
+    all->connected = info->ep_attr->type == FI_EP_MSG;
+    link_opener *open = all->connected ? connected_open : connectionless_open;
+    if (open(info, search->events, rail, &rail->port, &search->fault) != COLL_OK)
+        return;
+    snprintf(all->provider, sizeof(all->provider), "%s", provider);
+    all->gpu_memory = info->caps & FI_HMEM;
+    rails->use_ip = info_uses_ip(info);
+    rail_describe(rails, rail, info, &all->rails[all->rail_count++]);
+}
+
+enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_LOOPBACK };
+
+static bool search_wants(const struct search *search, const struct fi_info *info,
+                         const struct interface *interface, enum pass pass)
+{
+    /* It has no interfaces to choose from, and nothing leaves the node. */
+    if (strcmp(info->fabric_attr->prov_name, "shm") == 0)
+        return pass == PASS_OTHERS;
+    if (patterns_match(search->excluded, search->excluded_count, info, interface))
+        return false;
+    if (pass == PASS_NAMED)
+        return interface->name[0] != '\0';
+    if ((pass == PASS_IPV4 && interface->host.family != AF_INET) ||
+        (info_uses_ip(info) &&
+         (!(interface->flags & IFF_RUNNING) || host_is_link_local(&interface->host))))
+        return false;
+    if (search->included_count > 0)
+        return patterns_match(search->included, search->included_count, info, interface);
+    return pass == PASS_LOOPBACK || !(interface->flags & IFF_LOOPBACK);
+}
+
+static void search_pass(struct search *search, const struct fi_info *list, enum pass pass)
+{
+    for (const struct fi_info *info = list; info; info = info->next) {
+        struct interface interface;
+        struct host host = host_from(info_uses_ip(info) ? info->src_addr : NULL, info->src_addrlen);
+        interface_find(&host, &interface);
+        if (!provider_suits(info) ||
+            rails_have(search->rails, info, &interface, pass == PASS_NAMED))
+            continue;
+        if (search_wants(search, info, &interface, pass))
+            search_open(search, info, &interface);
+        else if (pass == PASS_OTHERS && !strstr(search->seen, info->domain_attr->name))
+            text_append(search->seen, sizeof(search->seen), "%s%s", *search->seen ? ", " : "",
+                        info->domain_attr->name);
+    }
+}
+
+static bool search_provider(struct search *search, const struct provider *provider)
+{
+    struct fi_info *list = provider_query(provider, NULL, search->gpu_memory);
+    if (!list)
+        return false;
+    for (size_t i = 0; i < search->included_count && info_uses_ip(list); i++) {
+        struct host host;
+        struct fi_info *named =
+            host_parse(search->included[i], &host)
+                ? provider_query(provider, search->included[i], search->gpu_memory)
+                : NULL;
+        search_pass(search, named, PASS_NAMED);
+        libfabric.free_info(named);
+    }
+    search_pass(search, list, PASS_IPV4);
+    search_pass(search, list, PASS_OTHERS);
+    if (search->rails->info.rail_count == 0)
+        search_pass(search, list, PASS_LOOPBACK);
+    libfabric.free_info(list);
+    return search->rails->info.rail_count > 0;
+}
+
+static bool search_providers(struct search *search, const char *name)
+{
+    if (name)
+        return search_provider(search, &(struct provider){name, FI_EP_MSG}) ||
+               search_provider(search, &(struct provider){name, FI_EP_RDM});
+    for (size_t i = 0; i < ARRAY_SIZE(preferred); i++)
+        if (search_provider(search, &preferred[i]))
+            return true;
+    return false;
+}
+
+/* A list in FI_PROVIDER names no one provider, but libfabric hides the others by itself. */
+static const char *provider_name(const struct net_options *options)
+{
+    if (options->provider && *options->provider)
+        return options->provider;
+    const char *name = getenv("FI_PROVIDER");
+    return name && *name && !strpbrk(name, ",^") ? name : NULL;
+}
+
+static coll_status search_explain(const struct search *search, const char *provider,
+                                  const char *interfaces, struct fault *fault)
+{
+    char shown[128];
+    if (search->fault.status != COLL_OK)
+        return fault_set(fault, COLL_ERR_NETWORK, "%s", search->fault.text);
+    if (*search->seen)
+        return fault_set(
+            fault, COLL_ERR_NETWORK,
+            "no interface that is up matches `interfaces` (\"%s\"): libfabric offers %s",
+            text_escape(shown, sizeof(shown), interfaces), search->seen);
+    return fault_set(fault, COLL_ERR_NETWORK,
+                     "libfabric has no provider \"%s\" with messages and RMA here: see `fi_info`, "
+                     "and check `provider` and FI_PROVIDER",
+                     text_escape(shown, sizeof(shown), provider ? provider : "tcp"));
+}
+
+coll_status rails_open(struct rails *rails, const struct net_options *options,
+                       const struct link_events *events, void *context, struct fault *fault)
+{
+    const char *interfaces = options->interfaces ? options->interfaces : "";
+    const char *provider = provider_name(options);
+    struct search search = {
+        .rails = rails, .events = events, .context = context, .gpu_memory = options->gpu_memory};
+    *rails = (struct rails){0};
+    coll_status status = search_parse(&search, interfaces, fault);
+    if (status != COLL_OK || (status = libfabric_load(fault)) != COLL_OK)
+        return status;
+    rails->info.fabric_major = FI_MAJOR(libfabric.version());
+    rails->info.fabric_minor = FI_MINOR(libfabric.version());
+    if (search_providers(&search, provider))
+        return COLL_OK;
+    return search_explain(&search, provider, interfaces, fault);
+}
+
+void rails_close(struct rails *rails)
+{
+    while (rails->info.rail_count > 0) {
+        struct link_port *port = rails->of[--rails->info.rail_count].port;
+        port->functions->close(port);
+    }
+}
+
+struct host rails_host(const struct rails *rails, const struct link_address *address)
+{
+    return host_from(rails->use_ip ? address->bytes : NULL, address->length);
+}
+
+void rails_show(const struct rails *rails, const struct link_address *address,
+                char text[NET_NAME_BYTES])
+{
+    struct host host = rails_host(rails, address);
+    host_show(&host, text);
+    for (size_t i = 0; host.family == AF_UNSPEC && i < address->length; i++)
+        text_append(text, NET_NAME_BYTES, "%02x", address->bytes[i]);
+}

@@ -1,0 +1,16 @@
+/*
+ * Makes a software provider demand what hardware ones do, as their man pages tell, and aborts when
+ * it is not given: memory modes, contexts, size limits, -FI_EAGAIN and completions out of order.
+ * It shows that we keep those rules, not that the hardware works.
+ */
+#pragma once
+
+#include "base/util.h"
+
+/* Marks an address as GPU memory. The processor cannot follow it, but the provider can. */
+#define STRICT_GPU_BIT ((uintptr_t)1 << 62)
+#define STRICT_GPU_DEVICE 3
+
+/* manner is "verbs", "efa" or "cxi". */
+void strict_install(const char *manner);
+bool strict_is_installed(void);
