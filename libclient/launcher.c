@@ -44,6 +44,23 @@ static void read_uri(char *host, size_t size, const char *value)
         text_append(host, size, "%.*s", (int)strcspn(address + 3, ",:"), address + 3);
 }
 
+/* The host in "prterun-gpu-07-4711@1", which is how Open MPI 5 names a job after its mpirun. */
+static void read_namespace(char *host, size_t size, const char *value)
+{
+    const char *first = strchr(value, '-'), *last = strrchr(value, '-');
+    if (first != last)
+        text_append(host, size, "%.*s", (int)(last - first - 1), first + 1);
+}
+
+static void read_open_mpi(char *host, size_t size, const char *value)
+{
+    const char *uri = getenv("OMPI_MCA_orte_hnp_uri"); /* up to version 4 */
+    if (uri)
+        read_uri(host, size, uri);
+    else
+        read_namespace(host, size, value);
+}
+
 /* The innermost comes first, since one may start another. */
 static const struct launcher launchers[] = {
     {"COLL_RANK", "COLL_SIZE", NULL, {NULL}, NULL, NULL},
@@ -57,8 +74,8 @@ static const struct launcher launchers[] = {
      "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_SIZE",
      {"PMIX_NAMESPACE"},
-     "OMPI_MCA_orte_hnp_uri",
-     read_uri},
+     "PMIX_NAMESPACE",
+     read_open_mpi},
     {"SLURM_PROCID",
      "SLURM_STEP_NUM_TASKS",
      NULL,

@@ -126,10 +126,15 @@ static void test_allocation_is_zeroed(struct team *team)
 static void test_placement_shown(struct team *team)
 {
     bool shares = device.count < team->size;
-    const char *expected = !daemon_opens_gpus() ? "through-host"
-                           : !shares            ? "ranks"
-                           : device.concurrent  ? "ranks-and-daemon"
-                                                : "daemon";
+    bool reaches = shares;
+    if (!shares)
+        CHECK_GPU(device.driver->device_reaches(device.ordinal, !device.ordinal, &reaches));
+    /* Ranks of different vendors cannot map each other's windows. */
+    bool windows = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
+    const char *expected = !windows ? (daemon_opens_gpus() ? "daemon" : "through-host")
+                           : !shares || !daemon_opens_gpus() ? "ranks"
+                           : device.concurrent               ? "ranks-and-daemon"
+                                                             : "daemon";
     trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
                                      .memory = {&memory_device, &memory_device}});
     team_check_shown(team, "gpu_placement", expected);

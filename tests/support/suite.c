@@ -117,12 +117,25 @@ static enum outcome test_run(const struct suite *suite, const struct test *test)
     return outcome;
 }
 
-static void test_report(const struct suite *suite, const struct test *test, const char *filter,
+static bool filters_admit(char *const *filters, const char *name)
+{
+    bool asked = false, named = false;
+    for (; *filters; filters++) {
+        bool excludes = **filters == '-', matches = strstr(name, *filters + excludes);
+        if (excludes && matches)
+            return false;
+        asked |= !excludes;
+        named |= matches;
+    }
+    return named || !asked;
+}
+
+static void test_report(const struct suite *suite, const struct test *test, char *const *filters,
                         struct tally *tally)
 {
     char name[128];
     int length = snprintf(name, sizeof name, "%s/%s$", test->name, world->layout) - 1;
-    if (!strstr(name, filter) || tally->skipped || job_interrupted())
+    if (!filters_admit(filters, name) || tally->skipped || job_interrupted())
         return;
     world->seed = suite_setting("COLLD_TEST_SEED", 1);
     for (int i = 0; i < length; i++)
@@ -138,14 +151,19 @@ static void test_report(const struct suite *suite, const struct test *test, cons
                (double)(clock_now() - start) / SECOND);
 }
 
-static void list_run(const struct suite *suite, const struct test *test, const char *filter,
+static void list_run(const struct suite *suite, const struct test *test, char *const *filters,
                      struct tally *tally)
 {
+    uint64_t only = suite_setting("COLLD_TEST_LAYOUT", 0);
     for (; test->name; test++) {
+        uint64_t count = 1, index = 0;
+        for (const char *letter = test->layouts; *letter; letter++)
+            count += *letter == ' ';
         for (const char *rest = test->layouts; *rest; rest += strspn(rest, " ")) {
             int size = (int)strcspn(rest, " ");
             snprintf(world->layout, sizeof world->layout, "%.*s", size, rest);
-            test_report(suite, test, filter, tally);
+            if (!only || (only - 1) % count == index++)
+                test_report(suite, test, filters, tally);
             rest += size;
         }
     }
@@ -163,7 +181,7 @@ int suite_main(const struct suite *suite, int argc, char **argv)
 
     struct tally tally = {0};
     for (const struct test *const *list = suite->lists; *list; list++)
-        list_run(suite, *list, argc > 1 ? argv[1] : "", &tally);
+        list_run(suite, *list, argv + (argc > 0), &tally);
     tally.failed += !job_dismiss();
     tally.failed += !daemons_stop();
     while (waitpid(-1, NULL, WNOHANG) > 0)

@@ -5,7 +5,9 @@
  * Daemons serve one test after another. After each they must hold nothing, and in the end they
  * must exit with 0. The program's own process calls neither the library nor a GPU driver.
  *
- *     test-NAME [FILTER]    runs the tests whose name holds FILTER; a final $ matches its end
+ *     test-NAME [FILTER...] runs the tests whose name holds a FILTER, and none that starts with -;
+ *                           a final $ matches the name's end
+ *     COLLD_TEST_LAYOUT     n runs only each test's n-th layout, counted round and round
  *     COLLD_TEST_SEED       changes all random choices and data
  *     COLLD_TEST_SECONDS    how long one test may take; 60
  */
