@@ -44,8 +44,8 @@ struct call {
 
     /* A phase that fails halts the communicator, and makes no progress. */
     enum progress (*phase)(struct call *call);
-    bool rings; /* what it waits for will wake it */
-    bool started, done;
+    bool rings;         /* what it waits for will wake it */
+    bool started, done; /* a freed call stays done until this thread takes it again */
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
@@ -53,7 +53,8 @@ struct call {
     struct request request;
     struct gate *gate; /* for a call on a stream, as the GPU sees it */
     struct capture *capture;
-    uint32_t wave; /* how many calls of its group precede it on its track */
+    struct call *leader; /* that must be done before this one is enqueued */
+    uint32_t wave;       /* how many calls of its group precede it on its track */
     struct ring *ring;
     struct device *device; /* whose stream copies for it, or NULL for the CPU */
     bool unfinished;       /* that stream has work that no event follows yet */

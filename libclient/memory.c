@@ -59,6 +59,7 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
 {
     struct device *device = allocation->device;
     const struct gpu_driver *driver = device->driver;
+    allocation->bytes = gpu_allocation_size(allocation->bytes);
     VISIT(visit, device);
     int error = visit.error;
     if (!error)

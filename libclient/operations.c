@@ -41,9 +41,7 @@ static void await_room(struct track *track, struct coll_comm *comm)
 {
     while (!list_empty(&track->queue) &&
            track->tickets - atomic_load(&track->seat->retired) >= MAX_QUEUED_REQUESTS) {
-        struct call *oldest = list_first(&track->queue, struct call, in_queue);
-        /* A fused call is freed as it ends, but stays done until this thread reuses it. */
-        comm_drive(comm, &oldest->done);
+        comm_drive(comm, &list_first(&track->queue, struct call, in_queue)->done);
     }
 }
 

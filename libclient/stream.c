@@ -7,6 +7,7 @@
 
 #include "libclient/capture.h"
 #include "libclient/gates.h"
+#include "libclient/progress.h"
 #include "libclient/relay.h"
 #include "libclient/window.h"
 
@@ -68,9 +69,30 @@ static coll_status stream_submit(struct call *call, struct fault *fault)
     return COLL_OK;
 }
 
+/*
+ * A stream that waits holds one of the GPU's hardware queues, of which MPS gives a process two. An
+ * earlier request may still need one for its copies, so only one stream may wait behind it.
+ */
+static void stream_find_leader(struct call *call)
+{
+    struct track *track = call->track;
+    call->leader = NULL;
+    list_for_each(struct call, earlier, &track->queue, in_queue)
+        if (call_touches_gpu(earlier) || call->comm->window)
+            call->leader = earlier;
+    if (!call->leader) {
+        track->has_follower = false;
+    } else if (!track->has_follower || track->follower == call->order.stream) {
+        track->has_follower = true;
+        track->follower = call->order.stream;
+        call->leader = NULL;
+    }
+}
+
 void stream_start(struct call *call)
 {
     struct fault fault;
+    stream_find_leader(call);
     if (call_is_live(call) && stream_submit(call, &fault))
         comm_fail(call->comm, &fault);
 }
@@ -202,7 +224,7 @@ static void stream_finish(struct call *call)
     comm_unlock(comm);
 }
 
-coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault)
+static coll_status stream_add_together(struct call **calls, size_t count, struct fault *fault)
 {
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]))
@@ -217,6 +239,28 @@ coll_status stream_enqueue(struct call **calls, size_t count, struct fault *faul
         stream_finish(calls[i]);
         if (!status && board_halted(&comm->board))
             status = comm_verdict(comm, fault);
+    }
+    return status;
+}
+
+static void stream_await_leader(struct call *call)
+{
+    comm_lock(call->comm);
+    comm_drive(call->comm, &call->leader->done);
+    comm_unlock(call->comm);
+}
+
+coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault)
+{
+    coll_status status = COLL_OK;
+    struct fault later;
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && !calls[end]->leader)
+            end++;
+        if (calls[first]->leader)
+            stream_await_leader(calls[first]);
+        coll_status own = stream_add_together(calls + first, end - first, status ? &later : fault);
+        status = status ? status : own;
     }
     return status;
 }

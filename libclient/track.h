@@ -36,6 +36,8 @@ struct track {
     uint32_t size, self; /* in the track's own numbering, where a sender is 0 */
     struct seat *seat;
     uint64_t tickets;
+    bool has_follower; /* a stream waits behind a call in the queue */
+    void *follower;
     uint32_t waves; /* these two only while a group starts */
     struct call *open_run;
     struct list queue, in_active, in_comm;

@@ -35,5 +35,14 @@
 #define MAX_MESSAGE_BYTES (1 * MIB)
 #define MAX_REPLY_BYTES (64 * MIB)
 
+/*
+ * An importer gets large pages only for an allocation that is a whole number of them. With small
+ * ones, a kernel over more than half a gigabyte runs at half speed.
+ */
+static inline uint64_t gpu_allocation_size(uint64_t bytes)
+{
+    return bytes > MIB ? round_up(bytes, 2 * MIB) : bytes;
+}
+
 /* The flags that all ranks of a communicator must agree on. */
 #define SHARED_COMM_FLAGS (COLL_ORDER_ANY | COLL_FLOAT32_PARTIALS)

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "libclient/tools/program.h"
+#include "proto/limits.h"
 #include <inttypes.h>
 #include <string.h>
 
@@ -122,6 +123,8 @@ bool buffer_alloc(struct buffer *buffer, const struct rank *rank, enum memory_ki
 {
     *buffer = (struct buffer){.rank = rank, .kind = kind};
     bytes = round_up(max_u64(bytes, 1), PAGE);
+    if (kind == MEMORY_GPU) /* as a framework's allocator would */
+        bytes = gpu_allocation_size(bytes);
     if (kind != MEMORY_SHARED && !(buffer->view = aligned_alloc(PAGE, bytes)))
         return program_fail("rank %d: cannot allocate %zu bytes", rank->index, bytes);
     void *data = kind == MEMORY_MALLOC ? buffer->view : NULL;
