@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <syslog.h>
 
@@ -83,14 +84,17 @@ static bool may_exist(const char *path)
     return !access(path, F_OK) || errno != ENOENT;
 }
 
-static void key_locate(char path[CONFIG_TEXT_SIZE], bool system)
+/*
+ * The file comes first, since systemd's copy of it follows no reload and hides its mode. The unit
+ * passes a blank line where there is no file.
+ */
+static void key_locate(char path[CONFIG_TEXT_SIZE])
 {
     const char *credentials = getenv("CREDENTIALS_DIRECTORY");
+    struct stat copy;
     snprintf(path, CONFIG_TEXT_SIZE, "%s/" CREDENTIAL, credentials ? credentials : "");
-    if (!credentials || !may_exist(path))
-        snprintf(path, CONFIG_TEXT_SIZE, DEFAULT_KEY_FILE);
-    if (!system || !may_exist(path))
-        *path = '\0';
+    if (!credentials || !access(DEFAULT_KEY_FILE, R_OK) || stat(path, &copy) || copy.st_size <= 1)
+        snprintf(path, CONFIG_TEXT_SIZE, "%s", may_exist(DEFAULT_KEY_FILE) ? DEFAULT_KEY_FILE : "");
 }
 
 static coll_status config_complete(struct config *config, bool system, struct fault *fault)
@@ -98,8 +102,11 @@ static coll_status config_complete(struct config *config, bool system, struct fa
     char host[LONGEST_NODE_NAME + 1] = "";
     if (!strcmp(config->node_name, AUTOMATIC) && !gethostname(host, sizeof host))
         text_escape(config->node_name, LONGEST_NODE_NAME + 1, host);
-    if (!strcmp(config->key_file, AUTOMATIC))
-        key_locate(config->key_file, system);
+    if (!strcmp(config->key_file, AUTOMATIC)) {
+        config->key_file[0] = '\0';
+        if (system)
+            key_locate(config->key_file);
+    }
     if (*config->key_file && cluster_key_read(&config->key, config->key_file, fault))
         return fault->status;
     if (!strcmp(config->listen, AUTOMATIC)) {

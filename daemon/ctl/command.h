@@ -27,7 +27,8 @@ struct command {
     int (*run)(const struct invocation *invocation); /* returns the exit status */
 };
 
-extern const struct command status_command, topology_command, keygen_command, selftest_command;
+extern const struct command status_command, topology_command, ping_command, keygen_command,
+    selftest_command;
 
 /* Asks the daemon. Returns 0 and the document, or complains and returns the exit status. */
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,

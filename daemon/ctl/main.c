@@ -7,10 +7,7 @@
 #include <string.h>
 
 static const struct command *const commands[] = {
-    &status_command,
-    &topology_command,
-    &keygen_command,
-    &selftest_command,
+    &status_command, &topology_command, &ping_command, &keygen_command, &selftest_command,
 };
 
 static const char usage_end[] =

@@ -78,17 +78,36 @@ static void show_nics(const json_t *nics)
     table_finish(&table);
 }
 
+static void show_network(const json_t *network)
+{
+    struct table table = {.headings = {"NAME", "ADDRESS"}};
+    size_t i;
+    const json_t *interface;
+    json_array_foreach(json_object_get(network, "interfaces"), i, interface) {
+        table_add(&table, "%s", text_at(interface, "name"));
+        table_add(&table, "%s", text_at(interface, "address"));
+    }
+    if (table.count)
+        output_heading("Open for data");
+    table_finish(&table);
+}
+
 static void show(const json_t *topology)
 {
+    const json_t *network = json_object_get(topology, "network");
     output_text(STYLE_BOLD, "Node %s", text_at(topology, "node"));
     if (is_set_at(topology, "provider"))
-        output_text(STYLE_PLAIN, ": provider %s", text_at(topology, "provider"));
+        output_text(STYLE_PLAIN, ": provider %s of libfabric %s, %s endpoints%s",
+                    text_at(topology, "provider"), text_at(network, "libfabric"),
+                    text_at(network, "endpoints"),
+                    is_set_at(network, "gpu_memory") ? ", reaches GPU memory" : "");
     else
         printf(": no job has needed the network yet");
     putchar('\n');
     show_processors(topology);
     show_gpus(topology);
     show_nics(json_object_get(topology, "nics"));
+    show_network(network);
     status_show_peers(json_object_get(topology, "peers"));
 }
 

@@ -46,7 +46,7 @@ static void unsent_free(struct connection *connection, struct unsent *unsent)
     free(unsent);
 }
 
-static void connection_break(struct connection *connection, const char *why)
+void connection_break(struct connection *connection, const char *why)
 {
     connection->broken = why;
     shutdown(connection->socket, SHUT_RDWR);
@@ -63,7 +63,7 @@ static void connection_flush(struct connection *connection)
         else if (errno == EPIPE || errno == ECONNRESET)
             unsent->sent = unsent->size; /* What it sent before it hung up still counts. */
         else if (errno != EAGAIN && errno != EINTR)
-            connection_break(connection, strerror(errno));
+            connection_break(connection, strerrordesc_np(errno));
         if (unsent->sent < unsent->size)
             break;
         unsent_free(connection, unsent);
@@ -215,7 +215,6 @@ static void on_closed(uv_handle_t *handle)
     struct connection *connection = CONTAINER_OF(handle, struct connection, poll);
     list_for_each(struct unsent, unsent, &connection->unsent, node)
         unsent_free(connection, unsent);
-    close(connection->socket);
     free(connection->input);
     free(connection);
 }
@@ -226,4 +225,5 @@ void connection_close(struct connection *connection)
         return;
     connection->handler = NULL;
     uv_close((uv_handle_t *)&connection->poll, on_closed);
+    close_fd(&connection->socket);
 }

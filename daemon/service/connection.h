@@ -24,6 +24,9 @@ void connection_allow(struct connection *connection, size_t frame_bytes);
 void connection_send(struct connection *connection, const ProtobufCMessage *message, const int *fds,
                      size_t fd_count);
 
+/* Gives up on it. lost() follows from the loop, with this reason, which must stay valid. */
+void connection_break(struct connection *connection, const char *why);
+
 /* Handles all that has already arrived. The handler may close the connection meanwhile. */
 void connection_drain(struct connection *connection);
 

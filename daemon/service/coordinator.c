@@ -1,13 +1,37 @@
 #include "daemon/service/coordinator.h"
 
-#include "daemon/service/interface.h"
+#include "base/text.h"
 #include "daemon/service/log.h"
+#include "daemon/service/nic.h"
+#include "daemon/service/ping.h"
 
-static struct list downlinks = {&downlinks, &downlinks};
+#define MOST_LISTED 16
+#define LONGEST_LIST 96 /* what an id has room for */
+
+/* Connections that have not proved the key yet. A new one displaces the oldest. */
+#define MAX_STRANGERS 4096
+/* Of the limit on open files, so that strangers cannot shut clients out. */
+#define STRANGERS_SHARE 4
+
+static struct list downlinks = {&downlinks, &downlinks}, strangers = {&strangers, &strangers};
+static uint64_t stranger_count;
+
+static void downlink_unlist_stranger(struct downlink *downlink)
+{
+    stranger_count -= !list_empty(&downlink->stranger);
+    list_remove(&downlink->stranger);
+}
+
+static void on_greeted(struct peer *peer)
+{
+    downlink_unlist_stranger(CONTAINER_OF(peer, struct downlink, peer));
+}
 
 static void downlink_free(struct downlink *downlink, const char *why)
 {
     peer_close(&downlink->peer);
+    downlink_unlist_stranger(downlink);
+    echo_free(downlink->echo);
     gatherings_lose(downlink, why);
     conferences_lose(downlink, why);
     list_remove(&downlink->node);
@@ -17,7 +41,10 @@ static void downlink_free(struct downlink *downlink, const char *why)
 static void on_lost(struct peer *peer, const char *why)
 {
     if (!peer->greeted)
-        log_line(LOG_INFO, "dropped a connection from %s: %s", peer->address, why);
+        log_line(*peer->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
+                 peer->address, why);
+    else if (why != peer_hung_up)
+        log_line(LOG_NOTICE, "dropped node %s (%s): %s", peer->name, peer->address, why);
     downlink_free(CONTAINER_OF(peer, struct downlink, peer), why);
 }
 
@@ -26,6 +53,8 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
     struct downlink *downlink = CONTAINER_OF(peer, struct downlink, peer);
     if (message->body_case == PEER_BODY(ENROL))
         return gathering_enrol(downlink, message->enrol);
+    if (message->body_case == PEER_BODY(PING))
+        return echo_start(&downlink->echo, peer, message);
     if (message->body_case != PEER_BODY(WITHDRAW))
         return conference_receive(downlink, message);
     gathering_withdraw(downlink, message->withdraw);
@@ -35,12 +64,14 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
 static bool in_use(const struct peer *peer)
 {
     const struct downlink *downlink = CONTAINER_OF(peer, struct downlink, peer);
-    return !list_empty(&downlink->enrolments) || !list_empty(&downlink->attendees);
+    return downlink->echo || !list_empty(&downlink->enrolments) ||
+           !list_empty(&downlink->attendees);
 }
 
 bool coordinator_accept(int socket)
 {
-    static const struct peer_handler handler = {"node", NULL, on_message, on_lost, in_use};
+    static const struct peer_handler handler = {"node",     false,   on_greeted,
+                                                on_message, on_lost, in_use};
     struct downlink *downlink = calloc(1, sizeof *downlink);
     if (!downlink)
         close(socket);
@@ -51,11 +82,19 @@ bool coordinator_accept(int socket)
     list_init(&downlink->enrolments);
     list_init(&downlink->attendees);
     list_append(&downlinks, &downlink->node);
+    list_init(&downlink->stranger);
+    if (downlink->peer.remote) {
+        list_append(&strangers, &downlink->stranger);
+        stranger_count++;
+    }
     return true;
 }
 
 void coordinator_accept_remote(int socket)
 {
+    if (stranger_count >= min_u64(MAX_STRANGERS, (uint64_t)getdtablesize() / STRANGERS_SHARE))
+        on_lost(&list_first(&strangers, struct downlink, stranger)->peer,
+                "too many connections wait to be greeted");
     if (!coordinator_accept(socket))
         log_line(LOG_WARNING, "turned a daemon away: out of memory");
 }
@@ -69,23 +108,40 @@ void coordinator_close(void)
         downlink_free(downlink, "the coordinator is stopping");
 }
 
+/* Every interface's address, the likeliest first: only the caller can find out which one works. */
+static void addresses_append(char *text, struct endpoint listening, sa_family_t family)
+{
+    struct nic interfaces[MOST_LISTED];
+    size_t count = nics_list(interfaces, ARRAY_SIZE(interfaces));
+    for (const struct nic *at = interfaces; at < interfaces + count; at++) {
+        const struct sockaddr *address = (const struct sockaddr *)&at->address;
+        if ((*text && address_is_loopback(address)) ||
+            (family == AF_INET && address->sa_family != AF_INET))
+            continue;
+        struct endpoint endpoint;
+        char item[ENDPOINT_TEXT_SIZE];
+        endpoint_from_address(&endpoint, address);
+        memcpy(endpoint.port, listening.port, sizeof endpoint.port);
+        if (strlen(text) + 1 + strlen(endpoint_format(item, &endpoint)) <= LONGEST_LIST)
+            text_append(text, ENDPOINT_TEXT_SIZE, "%s%s", *text ? "," : "", item);
+    }
+}
+
 const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE])
 {
     const struct sockaddr *bound = (const struct sockaddr *)&service.nodes.address;
     struct endpoint listening, told;
-    struct interface best;
     *text = '\0';
     if (!service.nodes.accepted)
         return text;
     endpoint_from_address(&listening, bound);
     if (!endpoint_parse(&told, service.config.advertise, &(struct fault){0})) {
-        if (told.has_port)
-            return endpoint_format(text, &told);
-    } else if (address_is_wildcard(bound) && interfaces_list(&best, 1)) {
-        endpoint_from_address(&told, (const struct sockaddr *)&best.address);
-    } else {
-        told = listening;
+        if (!told.has_port)
+            memcpy(told.port, listening.port, sizeof told.port);
+        return endpoint_format(text, &told);
     }
-    memcpy(told.port, listening.port, sizeof told.port);
-    return endpoint_format(text, &told);
+    if (!address_is_wildcard(bound))
+        return endpoint_format(text, &listening);
+    addresses_append(text, listening, bound->sa_family);
+    return text;
 }

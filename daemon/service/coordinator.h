@@ -10,9 +10,11 @@
 struct downlink {
     struct peer peer;
     struct list node;
+    struct list stranger; /* until it has greeted */
     struct list enrolments, attendees;
     size_t enrolment_count;
     struct net_card card;
+    struct echo *echo; /* if the connection serves a ping */
 };
 
 /* These take the socket. */
@@ -20,7 +22,7 @@ bool coordinator_accept(int socket);
 void coordinator_accept_remote(int socket);
 void coordinator_close(void);
 
-/* "host:port" by which other nodes reach this daemon; empty if it does not listen. */
+/* How other nodes reach this daemon, as a dialer takes it; empty if it does not listen. */
 const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE]);
 
 struct enrolment {

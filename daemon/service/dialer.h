@@ -1,15 +1,31 @@
-/* Resolves a coordinator's name and connects to it, trying each of its addresses. */
+/* Resolves another daemon's name and connects to it, trying each of its addresses. */
 #pragma once
 
 #include "base/fault.h"
 
 struct dialer;
 
-/* Runs once, from the loop, with a socket or else -1 and the reason. The dialer is gone by then. */
-typedef void dialer_done(void *context, int socket, const char *why);
+struct dialled {
+    int socket; /* or -1 */
+    bool resolved;
+    const char *why; /* it failed */
+};
 
-coll_status dialer_start(struct dialer **dialer, const char *address, dialer_done *done,
-                         void *context, struct fault *fault);
+/* Runs once, from the loop. The dialer is gone by then. */
+typedef void dialer_done(void *context, const struct dialled *result);
+
+/*
+ * address is one endpoint, or IP addresses of one daemon with commas between them. It goes round
+ * them again and again for `patience` milliseconds, and at least once.
+ */
+coll_status dialer_start(struct dialer **dialer, const char *address, uint64_t patience,
+                         dialer_done *done, void *context, struct fault *fault);
+
+/* Starts its patience anew. Takes NULL. */
+void dialer_renew(struct dialer *dialer);
+
+/* Why it has not got through yet. */
+const char *dialer_trouble(const struct dialer *dialer);
 
 /* Takes NULL. */
 void dialer_cancel(struct dialer *dialer);

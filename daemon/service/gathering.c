@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/network.h"
 
 #define MAX_ENROLMENTS_PER_NODE 65536
 /* The sum of the sizes of all incomplete communicators, which bounds their memory. */
@@ -95,10 +96,9 @@ bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
 {
     if (enrol->size > MAX_RANKS || enrol->rank >= enrol->size ||
         strlen(enrol->name) > MAX_NAME_BYTES || strlen(enrol->token) > MAX_NAME_BYTES ||
-        enrol->card.len != (downlink->peer.remote ? NET_CARD_BYTES : 0))
+        (enrol->card.len != 0) != downlink->peer.remote ||
+        !card_from_wire(&downlink->card, &enrol->card))
         return false;
-    if (enrol->card.len)
-        memcpy(downlink->card.bytes, enrol->card.data, NET_CARD_BYTES);
 
     struct fault fault = {COLL_ERR_LIMIT, "the coordinator has too many joins waiting"};
     struct gathering *gathering =

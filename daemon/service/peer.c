@@ -4,10 +4,20 @@
 
 #include <netinet/tcp.h>
 
-#define BEAT_MS 1000
-/* Beats are counted, not timed, so that a daemon that was itself stopped blames nobody. */
-#define MOST_SILENT_BEATS 4
+/*
+ * Silence is counted in ticks, not timed, so that a daemon that was itself stopped blames nobody.
+ * The last tick of peer_timeout is left for the news to reach the ranks.
+ */
+#define TICKS_PER_TIMEOUT 10
+#define TICKS_BEFORE_ASKING 2
+
+/* Connections that no job uses get no beats; the kernel clears away those whose host has gone. */
+#define KEEPALIVE_SECONDS 15
+#define KEEPALIVE_PROBES 3
+
 #define MAX_PEER_MESSAGE_BYTES (16 * MIB)
+
+const char peer_hung_up[] = "it closed the connection";
 
 static struct list peers = {&peers, &peers};
 static uv_timer_t heart;
@@ -23,34 +33,56 @@ const struct list *peers_all(void)
     return &peers;
 }
 
+/* --- The heartbeat --- */
+
 static bool peer_is_watched(const struct peer *peer)
 {
     return peer->remote && (!peer->greeted || peer->handler->in_use(peer));
 }
 
-static void on_beat(UNUSED uv_timer_t *timer)
+static void heart_start(void);
+
+static void on_tick(UNUSED uv_timer_t *timer)
 {
-    bool any = false;
     list_for_each(struct peer, peer, &peers, node) {
         if (!peer_is_watched(peer)) {
-            peer->silent_beats = 0;
+            peer->silent_ticks = 0;
             continue;
         }
-        any = true;
-        if (++peer->silent_beats > MOST_SILENT_BEATS)
-            peer->handler->lost(peer, "it has stopped answering");
-        else if (peer->greeted)
+        heart_start();
+        if (++peer->silent_ticks >= TICKS_PER_TIMEOUT - 1)
+            peer->handler->lost(peer, peer->greeted ? "it has stopped answering"
+                                                    : "it took the connection, but stays silent");
+        else if (peer->greeted && peer->silent_ticks > TICKS_BEFORE_ASKING)
             peer_send(peer, 0, PEER_BODY(BEAT), &(Colld__Peer__Beat)COLLD__PEER__BEAT__INIT);
     }
-    if (!any)
-        uv_timer_stop(&heart);
 }
 
-/* Any message may be the one that puts the connection in use. */
-static void peer_touch(const struct peer *peer)
+static void heart_start(void)
 {
-    if (peer->remote && !uv_is_active((uv_handle_t *)&heart))
-        uv_timer_start(&heart, on_beat, BEAT_MS, BEAT_MS);
+    if (!uv_is_active((uv_handle_t *)&heart))
+        uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
+}
+
+/* --- Sending --- */
+
+static Colld__Peer__Message message_with(uint64_t communicator,
+                                         Colld__Peer__Message__BodyCase body_case, const void *body)
+{
+    Colld__Peer__Message message = COLLD__PEER__MESSAGE__INIT;
+    message.communicator = communicator;
+    message.body_case = body_case;
+    message.hello = (void *)body; /* All members of the union are pointers. */
+    return message;
+}
+
+static void peer_send_plain(struct peer *peer, Colld__Peer__Message__BodyCase body_case,
+                            const void *body)
+{
+    Colld__Peer__Message message = message_with(0, body_case, body);
+    connection_send(peer->connection, &message.base, NULL, 0);
+    if (peer->remote) /* Any message may be the one that puts the connection in use. */
+        heart_start();
 }
 
 void peer_send(struct peer *peer, uint64_t communicator, Colld__Peer__Message__BodyCase body_case,
@@ -58,12 +90,18 @@ void peer_send(struct peer *peer, uint64_t communicator, Colld__Peer__Message__B
 {
     if (!peer || !peer->connection)
         return;
-    Colld__Peer__Message message = COLLD__PEER__MESSAGE__INIT;
-    message.communicator = communicator;
-    message.body_case = body_case;
-    message.hello = (void *)body; /* All members of the union are pointers. */
-    connection_send(peer->connection, &message.base, NULL, 0);
-    peer_touch(peer);
+    Colld__Peer__Message message = message_with(communicator, body_case, body);
+    size_t size = colld__peer__message__get_packed_size(&message) + SEAL_TAG_BYTES;
+    CLEANUP(free_pointer) uint8_t *box = malloc(size);
+    if (!box) {
+        connection_break(peer->connection, out_of_memory.text);
+        return;
+    }
+    colld__peer__message__pack(&message, box);
+    seal_close_box(&peer->seal, box, size);
+    Colld__Peer__Sealed sealed = COLLD__PEER__SEALED__INIT;
+    sealed.box = (ProtobufCBinaryData){size, box};
+    peer_send_plain(peer, PEER_BODY(SEALED), &sealed);
 }
 
 void peer_send_failure(struct peer *peer, uint64_t communicator, const struct fault *fault)
@@ -80,37 +118,77 @@ void fault_from_peer(struct fault *fault, uint32_t status, const char *text)
     text_escape(fault->text, sizeof fault->text, text);
 }
 
-static void peer_greet(struct peer *peer, const Colld__Peer__Message *message)
+/* --- The greeting --- */
+
+static Colld__Peer__Hello hello_for(struct peer *peer)
 {
-    if (message->body_case != PEER_BODY(HELLO)) {
-        peer->handler->lost(peer, "it is not a colld");
-        return;
-    }
+    Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
+    hello.oldest_protocol = hello.protocol = PEER_PROTOCOL;
+    hello.daemon = service.id;
+    hello.node = service.node;
+    hello.offer = (ProtobufCBinaryData){sizeof peer->seal.offer, peer->seal.offer};
+    hello.has_key = peer->has_key;
+    return hello;
+}
+
+static coll_status peer_check_hello(struct peer *peer, const Colld__Peer__Message *message,
+                                    struct fault *fault)
+{
+    if (message->body_case != PEER_BODY(HELLO))
+        return fault_set(fault, COLL_ERR_NETWORK, "it is not a colld");
     const Colld__Peer__Hello *hello = message->hello;
-    if (hello->oldest_protocol > PEER_PROTOCOL || hello->protocol < PEER_PROTOCOL) {
-        char why[96];
-        snprintf(why, sizeof why, "it speaks protocols %u to %u, and this daemon %u",
-                 hello->oldest_protocol, hello->protocol, PEER_PROTOCOL);
-        peer->handler->lost(peer, why);
+    text_escape(peer->name, sizeof peer->name, hello->node);
+    if (hello->oldest_protocol > PEER_PROTOCOL || hello->protocol < PEER_PROTOCOL)
+        return fault_set(fault, COLL_ERR_NETWORK,
+                         "node %s speaks protocol versions %u to %u, and node %s version %d; "
+                         "upgrade the older colld",
+                         peer->name, hello->oldest_protocol, hello->protocol, service.node,
+                         PEER_PROTOCOL);
+    if (!hello->has_key != !peer->has_key)
+        return fault_set(fault, COLL_ERR_NETWORK,
+                         "node %s has a cluster key, and node %s has none; copy it there",
+                         peer->has_key ? service.node : peer->name,
+                         peer->has_key ? peer->name : service.node);
+    return COLL_OK;
+}
+
+/* The first Hello, which anyone could have sent. The answer is ours again, sealed, as the proof. */
+static void peer_take_offer(struct peer *peer, const Colld__Peer__Message *message)
+{
+    struct fault fault;
+    if (peer_check_hello(peer, message, &fault)) {
+        peer->handler->lost(peer, fault.text);
+    } else if (!seal_agree(&peer->seal, message->hello->offer.data, message->hello->offer.len)) {
+        peer->handler->lost(peer, "it sent an invalid greeting");
+    } else {
+        peer->sealed = true;
+        Colld__Peer__Hello hello = hello_for(peer);
+        peer_send(peer, 0, PEER_BODY(HELLO), &hello);
+    }
+}
+
+static void peer_take_proof(struct peer *peer, const Colld__Peer__Message *message)
+{
+    struct fault fault;
+    if (peer_check_hello(peer, message, &fault)) {
+        peer->handler->lost(peer, fault.text);
         return;
     }
     peer->greeted = true;
-    peer->daemon = hello->daemon;
-    text_escape(peer->name, sizeof peer->name, hello->node);
+    peer->silent_ticks = 0;
+    peer->daemon = message->hello->daemon;
     connection_allow(peer->connection, MAX_PEER_MESSAGE_BYTES);
-    if (peer->handler->greeted)
-        peer->handler->greeted(peer);
+    peer->handler->greeted(peer);
 }
 
-static void on_message(void *context, const ProtobufCMessage *base)
+/* --- Receiving --- */
+
+static void peer_take(struct peer *peer, const Colld__Peer__Message *message)
 {
-    struct peer *peer = context;
-    const Colld__Peer__Message *message = (const void *)base;
-    peer->silent_beats = 0;
-    peer_touch(peer);
-    if (!peer->greeted) {
-        peer_greet(peer, message);
-    } else if (message->body_case != PEER_BODY(BEAT)) {
+    peer->silent_ticks = 0;
+    if (peer->remote)
+        heart_start();
+    if (message->body_case != PEER_BODY(BEAT)) {
         if (!peer->handler->message(peer, message))
             peer->handler->lost(peer, "it sent an invalid message");
     } else if (!message->beat->answer) {
@@ -120,10 +198,57 @@ static void on_message(void *context, const ProtobufCMessage *base)
     }
 }
 
+static void peer_refuse_box(struct peer *peer)
+{
+    struct fault fault;
+    fault_format(&fault, COLL_ERR_NETWORK,
+                 "nodes %s and %s have different cluster keys; `colld-ctl status` shows their "
+                 "fingerprints",
+                 peer->name, service.node);
+    peer->handler->lost(peer, peer->greeted || !peer->has_key
+                                  ? "a message from it was changed, repeated or lost on the way"
+                                  : fault.text);
+}
+
+static void on_message(void *context, const ProtobufCMessage *base)
+{
+    struct peer *peer = context;
+    const Colld__Peer__Message *outer = (const void *)base;
+    if (!peer->sealed) {
+        peer_take_offer(peer, outer);
+        return;
+    }
+    const ProtobufCBinaryData *box =
+        outer->body_case == PEER_BODY(SEALED) ? &outer->sealed->box : NULL;
+    if (!box || !seal_open_box(&peer->seal, box->data, box->len)) {
+        peer_refuse_box(peer);
+        return;
+    }
+    Colld__Peer__Message *message =
+        colld__peer__message__unpack(NULL, box->len - SEAL_TAG_BYTES, box->data);
+    if (!message) {
+        peer->handler->lost(peer, "it sent a malformed message");
+        return;
+    }
+    (peer->greeted ? peer_take : peer_take_proof)(peer, message);
+    colld__peer__message__free_unpacked(message, NULL);
+}
+
 static void on_lost(void *context, const char *why)
 {
     struct peer *peer = context;
-    peer->handler->lost(peer, why ? why : "it closed the connection");
+    peer->handler->lost(peer, why ? why : peer_hung_up);
+}
+
+/* --- Life --- */
+
+static void socket_tune(int socket)
+{
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){KEEPALIVE_SECONDS}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &(int){KEEPALIVE_SECONDS}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPCNT, &(int){KEEPALIVE_PROBES}, sizeof(int));
 }
 
 bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler)
@@ -132,20 +257,20 @@ bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler
                                                      on_lost, 256 * MIB};
     struct sockaddr_storage address = {0};
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
-    *peer = (struct peer){.handler = handler, .remote = address.ss_family != AF_UNIX};
+    *peer = (struct peer){.handler = handler,
+                          .remote = address.ss_family != AF_UNIX,
+                          .has_key = service.config.key.present};
     if (peer->remote) {
         address_format(peer->address, (struct sockaddr *)&address);
-        setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+        socket_tune(socket);
     }
     peer->connection = connection_new(&service.loop, socket, &frames, peer);
     if (!peer->connection)
         return false;
     list_append(&peers, &peer->node);
-    Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
-    hello.oldest_protocol = hello.protocol = PEER_PROTOCOL;
-    hello.daemon = service.id;
-    hello.node = service.node;
-    peer_send(peer, 0, PEER_BODY(HELLO), &hello);
+    seal_init(&peer->seal, &service.config.key, handler->calls);
+    Colld__Peer__Hello hello = hello_for(peer);
+    peer_send_plain(peer, PEER_BODY(HELLO), &hello);
     return true;
 }
 
@@ -155,5 +280,6 @@ void peer_close(struct peer *peer)
         return;
     connection_close(peer->connection);
     peer->connection = NULL;
+    seal_clear(&peer->seal);
     list_remove(&peer->node);
 }

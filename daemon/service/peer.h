@@ -1,14 +1,16 @@
-/* A control connection between a node and a coordinator: its greeting and its heartbeat. */
+/* A control connection between a node and a coordinator: its greeting, seal and heartbeat. */
 #pragma once
 
 #include "daemon/service/connection.h"
+#include "daemon/service/seal.h"
 #include "daemon/service/service.h"
 #include "proto/peer.pb-c.h"
 
 struct peer;
 
 struct peer_handler {
-    const char *role; /* of the other end */
+    const char *role; /* of the other end; NULL keeps it out of the status */
+    bool calls;       /* this end made the connection */
     void (*greeted)(struct peer *peer);
     /* Returns false if the message is invalid, which ends the connection. */
     bool (*message)(struct peer *peer, const Colld__Peer__Message *message);
@@ -20,12 +22,18 @@ struct peer {
     struct list node;
     const struct peer_handler *handler;
     struct connection *connection;
-    bool remote, greeted;
+    struct seal seal;
+    bool remote, has_key;
+    bool sealed;  /* keys are agreed */
+    bool greeted; /* it has proved that it holds the cluster key; until then its name is a claim */
     uint64_t daemon;
     char name[SHOWN_NAME_SIZE];
     char address[ADDRESS_TEXT_SIZE];
-    unsigned silent_beats;
+    unsigned silent_ticks;
 };
+
+/* The reason for a loss that is no fault in itself. */
+extern const char peer_hung_up[];
 
 void peers_init(void);
 const struct list *peers_all(void);

@@ -6,6 +6,7 @@
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/log.h"
+#include "daemon/service/ping.h"
 #include "daemon/service/session.h"
 #include "daemon/service/uplink.h"
 
@@ -77,6 +78,7 @@ static void service_stop(void)
     alarm(SECONDS_TO_STOP);
     listener_close(&service.clients);
     listener_close(&service.nodes);
+    pings_close();
     uplinks_close();
     sessions_close();
     coordinator_close();

@@ -1,10 +1,13 @@
 /* What colld-ctl shows, as JSON. Keys are only ever added; docs/programs.md describes them. */
+#include "daemon/service/status.h"
+
 #include "daemon/device/device.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/json.h"
+#include "daemon/service/ping.h"
 #include "daemon/service/topology.h"
 
 #define STATUS_FORMAT 1
@@ -104,10 +107,31 @@ static json_t *describe_peers(void)
 {
     json_t *all = json_array();
     list_for_each(struct peer, peer, peers_all(), node)
-        if (peer->greeted && peer->daemon != service.id)
+        if (peer->greeted && peer->daemon != service.id && peer->handler->role)
             json_array_append_new(all, json_pack("{s:s, s:s, s:s}", "node", peer->name, "address",
                                                  peer->address, "role", peer->handler->role));
     return all;
+}
+
+static const char *provider_name(void)
+{
+    return network_info() ? network_info()->provider : NULL;
+}
+
+/* NULL until it is open. */
+static json_t *describe_network(void)
+{
+    const struct net_info *info = network_info();
+    if (!info)
+        return json_null();
+    json_t *rails = json_array();
+    for (const struct net_rail *rail = info->rails; rail < info->rails + info->rail_count; rail++)
+        json_array_append_new(rails, json_pack("{s:o, s:o}", "name", json_text(rail->name),
+                                               "address", json_text(rail->address)));
+    return json_pack("{s:o, s:s, s:b, s:o}", "libfabric",
+                     json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",
+                     info->connected ? "connected" : "connectionless", "gpu_memory",
+                     info->gpu_memory, "interfaces", rails);
 }
 
 static json_t *status_describe(const struct session *session)
@@ -122,7 +146,7 @@ static json_t *status_describe(const struct session *session)
         json_text(service.clients.name), "listen",
         service.nodes.accepted ? service.nodes.name : NULL, "key",
         service.config.key.present ? cluster_key_fingerprint(key, &service.config.key) : NULL,
-        "provider", uplinks_provider(), "cpu_kernels", reduce_cpu_name(), "clients",
+        "provider", provider_name(), "cpu_kernels", reduce_cpu_name(), "clients",
         json_count(sessions_count() - 1), "resident_bytes", json_count(resident));
     struct region_totals totals = region_totals();
     json_t *memory =
@@ -143,8 +167,7 @@ static void reply_with_text(struct session *session, uint64_t ask, const char *t
     session_reply(session, ask, &reply, NULL, 0);
 }
 
-/* Takes the value. */
-static void reply_with(struct session *session, uint64_t ask, json_t *value)
+void status_reply(struct session *session, uint64_t ask, json_t *value)
 {
     CLEANUP(free_pointer) char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
     json_decref(value);
@@ -168,15 +191,16 @@ static void survey_done(struct errand *errand)
 {
     struct survey *survey = CONTAINER_OF(errand, struct survey, base.errand);
     json_object_set_new(survey->topology, "node", json_string(service.node));
-    json_object_set_new(survey->topology, "provider", json_pack("s?", uplinks_provider()));
+    json_object_set_new(survey->topology, "provider", json_pack("s?", provider_name()));
+    json_object_set_new(survey->topology, "network", describe_network());
     json_object_set_new(survey->topology, "peers", describe_peers());
-    reply_with(survey->base.session, survey->base.ask, survey->topology);
+    status_reply(survey->base.session, survey->base.ask, survey->topology);
     session_errand_free(&survey->base);
 }
 
 static void query_status(struct session *session, uint64_t ask, UNUSED const char *argument)
 {
-    reply_with(session, ask, status_describe(session));
+    status_reply(session, ask, status_describe(session));
 }
 
 static void query_topology(struct session *session, uint64_t ask, UNUSED const char *argument)
@@ -203,6 +227,7 @@ void status_query(struct session *session, uint64_t ask, const Colld__Query *que
         {"status", query_status},
         {"topology", query_topology},
         {"coordinator", query_coordinator},
+        {"ping", ping_start},
     };
     size_t length = strcspn(query->topic, " ");
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {

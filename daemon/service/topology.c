@@ -1,7 +1,7 @@
 #include "daemon/service/topology.h"
 
-#include "daemon/service/interface.h"
 #include "daemon/service/json.h"
+#include "daemon/service/nic.h"
 #include "gpu/program.h"
 
 #include <hwloc.h>
@@ -93,7 +93,7 @@ static json_t *describe_driver(hwloc_topology_t topology, enum gpu_vendor vendor
 }
 
 static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_obj_t device,
-                            const struct interface *interface)
+                            const struct nic *interface)
 {
     hwloc_obj_t card = device;
     while (card && card->type != HWLOC_OBJ_PCI_DEVICE)
@@ -116,10 +116,10 @@ static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_o
 
 static json_t *describe_nics(hwloc_topology_t topology)
 {
-    struct interface interfaces[MOST_NICS];
-    size_t count = interfaces_list(interfaces, ARRAY_SIZE(interfaces));
+    struct nic interfaces[MOST_NICS];
+    size_t count = nics_list(interfaces, ARRAY_SIZE(interfaces));
     json_t *all = json_array();
-    for (const struct interface *interface = interfaces; count--; interface++) {
+    for (const struct nic *interface = interfaces; count--; interface++) {
         hwloc_obj_t device = hwloc_get_next_osdev(topology, NULL);
         while (device && (!device->name || strcmp(device->name, interface->name) != 0))
             device = hwloc_get_next_osdev(topology, device);

@@ -1,9 +1,10 @@
 #include "daemon/service/uplink.h"
 
-#include "daemon/engine/engine.h"
+#include "base/text.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/dialer.h"
+#include "daemon/service/log.h"
 #include "daemon/service/membership.h"
 
 #include <errno.h>
@@ -13,36 +14,28 @@
 static struct list uplinks = {&uplinks, &uplinks};
 static unsigned uplink_count;
 
-/* The network is opened on the interface that first reached a coordinator. */
-static struct {
-    struct errand errand;
-    enum { NET_CLOSED, NET_OPENING, NET_OPEN } state;
-    struct sockaddr_storage local;
-    struct net *net;
-    struct fault fault;
-    struct net_card card;
-    char provider[64];
-} network;
-
-const struct net_card *uplinks_card(void)
-{
-    return network.state == NET_OPEN ? &network.card : NULL;
-}
-
-const char *uplinks_provider(void)
-{
-    return network.state == NET_OPEN ? network.provider : NULL;
-}
-
 bool uplink_is_ready(const struct uplink *uplink)
 {
-    return uplink->peer.greeted && (!uplink->peer.remote || network.state == NET_OPEN);
+    return uplink->peer.greeted && (!uplink->peer.remote || network_card());
+}
+
+void uplink_explain(const struct uplink *uplink, char *text, size_t size)
+{
+    if (uplink->dialer)
+        text_append(text, size, "cannot reach the coordinator at %s: %s", uplink->coordinator,
+                    dialer_trouble(uplink->dialer));
+    else if (uplink->peer.greeted && !uplink_is_ready(uplink))
+        text_append(text, size, "node %s is still opening its network", service.node);
+    else
+        text_append(text, size, "the coordinator at %s does not answer",
+                    *uplink->coordinator ? uplink->coordinator : service.node);
 }
 
 static void uplink_free(struct uplink *uplink, const struct fault *fault)
 {
     peer_close(&uplink->peer);
     dialer_cancel(uplink->dialer);
+    list_remove(&uplink->waiter.node);
     list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
         membership_refuse(membership, fault);
     list_for_each(struct communicator, communicator, &uplink->communicators, of_uplink)
@@ -59,27 +52,13 @@ static void uplink_enrol_waiting(struct uplink *uplink)
         membership_enrol(membership);
 }
 
-static void network_open(UNUSED struct errand *errand)
+static void on_network(struct network_waiter *waiter, const struct fault *fault)
 {
-    if (net_open((struct sockaddr *)&network.local, &network.net, &network.fault)) {
-        network.net = NULL;
-        return;
-    }
-    network.card = *net_card(network.net);
-    snprintf(network.provider, sizeof network.provider, "%s", net_provider(network.net));
-}
-
-static void network_opened(UNUSED struct errand *errand)
-{
-    network.state = network.net ? NET_OPEN : NET_CLOSED;
-    if (network.net)
-        engine_adopt_net(network.net);
-    list_for_each(struct uplink, uplink, &uplinks, node) {
-        if (network.net)
-            uplink_enrol_waiting(uplink);
-        else if (uplink->peer.remote && uplink->peer.greeted)
-            uplink_free(uplink, &network.fault);
-    }
+    struct uplink *uplink = CONTAINER_OF(waiter, struct uplink, waiter);
+    if (fault)
+        uplink_free(uplink, fault);
+    else
+        uplink_enrol_waiting(uplink);
 }
 
 /* Two names for one coordinator must not make this daemon two nodes. */
@@ -100,14 +79,10 @@ static bool uplink_merge(struct uplink *uplink)
 static void on_greeted(struct peer *peer)
 {
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    if (peer->remote && uplink_merge(uplink))
-        return;
-    if (peer->remote && network.state == NET_CLOSED) {
-        network.state = NET_OPENING;
-        network.local = uplink->local;
-        errand_start(&network.errand, network_open, network_opened);
-    }
-    uplink_enrol_waiting(uplink);
+    if (!peer->remote)
+        uplink_enrol_waiting(uplink);
+    else if (!uplink_merge(uplink))
+        network_await(&uplink->waiter, on_network);
 }
 
 static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
@@ -136,10 +111,10 @@ static void uplink_fail(struct uplink *uplink, const char *why)
         fault_format(&fault, COLL_ERR_PEER_LOST, "lost the coordinating daemon on node %s (%s): %s",
                      uplink->peer.name, uplink->peer.address, why);
     else
-        fault_format(
-            &fault, COLL_ERR_NETWORK,
-            "cannot reach the coordinator at %s: %s; is colld running there with --listen?",
-            uplink->coordinator, why);
+        fault_format(&fault, COLL_ERR_NETWORK, "cannot reach the coordinator at %s: %s",
+                     uplink->coordinator, why);
+    if (!list_empty(&uplink->memberships)) /* Communicators log their own failures. */
+        log_line(LOG_NOTICE, "%s", fault.text);
     uplink_free(uplink, &fault);
 }
 
@@ -154,25 +129,24 @@ static bool in_use(const struct peer *peer)
     return !list_empty(&uplink->memberships) || !list_empty(&uplink->communicators);
 }
 
-static const struct peer_handler handler = {"coordinator", on_greeted, on_message, on_lost, in_use};
+static const struct peer_handler handler = {"coordinator", true,    on_greeted,
+                                            on_message,    on_lost, in_use};
 
-static void on_dialled(void *context, int socket, const char *why)
+static void on_dialled(void *context, const struct dialled *result)
 {
     struct uplink *uplink = context;
     uplink->dialer = NULL;
-    if (socket < 0) {
-        uplink_fail(uplink, why);
-        return;
-    }
-    getsockname(socket, (struct sockaddr *)&uplink->local, &(socklen_t){sizeof uplink->local});
-    if (!peer_open(&uplink->peer, socket, &handler))
+    if (result->socket < 0)
+        uplink_fail(uplink, result->why);
+    else if (!peer_open(&uplink->peer, result->socket, &handler))
         uplink_free(uplink, &out_of_memory);
 }
 
 static coll_status uplink_connect(struct uplink *uplink, struct fault *fault)
 {
     if (*uplink->coordinator)
-        return dialer_start(&uplink->dialer, uplink->coordinator, on_dialled, uplink, fault);
+        return dialer_start(&uplink->dialer, uplink->coordinator, service.config.connect_timeout,
+                            on_dialled, uplink, fault);
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair))
         return fault_set(fault, COLL_ERR_NO_MEMORY, "colld cannot create a socket: %s",
@@ -184,12 +158,28 @@ static coll_status uplink_connect(struct uplink *uplink, struct fault *fault)
     return fault->status;
 }
 
+/* Drops the oldest that no job uses. */
+static bool uplinks_make_room(void)
+{
+    list_for_each(struct uplink, uplink, &uplinks, node) {
+        if (*uplink->coordinator && !in_use(&uplink->peer)) {
+            uplink_free(uplink, NULL);
+            return true;
+        }
+    }
+    return false;
+}
+
 struct uplink *uplink_get(const char *coordinator, struct fault *fault)
 {
-    list_for_each(struct uplink, uplink, &uplinks, node)
-        if (!strcmp(uplink->coordinator, coordinator))
-            return uplink;
-    if (*coordinator && uplink_count >= MAX_UPLINKS) {
+    list_for_each(struct uplink, uplink, &uplinks, node) {
+        if (strcmp(uplink->coordinator, coordinator) != 0)
+            continue;
+        if (list_empty(&uplink->memberships))
+            dialer_renew(uplink->dialer);
+        return uplink;
+    }
+    if (*coordinator && uplink_count >= MAX_UPLINKS && !uplinks_make_room()) {
         fault_format(fault, COLL_ERR_LIMIT, "colld already talks to %d coordinators", MAX_UPLINKS);
         return NULL;
     }
@@ -199,6 +189,7 @@ struct uplink *uplink_get(const char *coordinator, struct fault *fault)
         *fault = out_of_memory;
         return NULL;
     }
+    list_init(&uplink->waiter.node);
     list_init(&uplink->memberships);
     list_init(&uplink->communicators);
     list_append(&uplinks, &uplink->node);

@@ -1,6 +1,7 @@
 /* A node's connection to one coordinator. It is made on demand, shared by all jobs, and kept. */
 #pragma once
 
+#include "daemon/service/network.h"
 #include "daemon/service/peer.h"
 
 struct uplink {
@@ -8,7 +9,7 @@ struct uplink {
     struct list node;
     char *coordinator; /* as a client wrote it; empty for this daemon's own */
     struct dialer *dialer;
-    struct sockaddr_storage local;
+    struct network_waiter waiter;
     struct list memberships; /* that are still joining */
     struct list communicators;
 };
@@ -19,8 +20,12 @@ struct uplink *uplink_get(const char *coordinator, struct fault *fault);
 /* Whether ranks can enrol now. */
 bool uplink_is_ready(const struct uplink *uplink);
 
+/* Appends what a join on it is waiting for, other than more ranks. */
+void uplink_explain(const struct uplink *uplink, char *text, size_t size);
+
 void uplinks_close(void);
 
-/* NULL until a communicator has needed the network. */
-const struct net_card *uplinks_card(void);
-const char *uplinks_provider(void);
+static inline const struct net_card *uplinks_card(void)
+{
+    return network_card();
+}

@@ -144,8 +144,10 @@ static bool job_wait(struct job *job, struct node *starting, uint64_t deadline)
 static bool job_start_daemons(struct job *job, const char *folder)
 {
     unsigned count = job->options->nodes, seconds = job->options->startup_seconds;
+    if (count > 1 && !node_folder_add_key(folder))
+        return false;
     for (unsigned index = 0; index < count; index++, job->daemons_running++)
-        if (!node_start(&job->nodes[index], folder, index, count > 1 && index == 0))
+        if (!node_start(&job->nodes[index], folder, index, count > 1))
             return false;
     uint64_t deadline = clock_now() + seconds * SECOND;
     for (unsigned index = 0; index < count; index++)

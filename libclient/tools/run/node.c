@@ -1,5 +1,6 @@
 #include "libclient/tools/run/node.h"
 
+#include "daemon/config/key.h"
 #include "libclient/tools/program.h"
 #include "libclient/tools/run/process.h"
 #include <dirent.h>
@@ -12,6 +13,7 @@
 
 #define FOLDER_PATTERN "/colld-run.XXXXXX"
 #define LONGEST_ENTRY "/4096.notify"
+#define KEY_ENTRY "/key"
 #define LISTEN_KEY "X_COLLD_LISTEN="
 
 int node_probe(const char *path)
@@ -53,6 +55,14 @@ void node_folder_remove(const char *folder)
         program_complain("cannot remove %s: %s", folder, strerror(errno));
 }
 
+bool node_folder_add_key(const char *folder)
+{
+    char path[NODE_PATH_SIZE];
+    struct fault fault;
+    snprintf(path, sizeof path, "%s" KEY_ENTRY, folder);
+    return !cluster_key_create(path, &fault) || program_fail("%s", fault.text);
+}
+
 static void daemon_prepare(const void *notify_path)
 {
     /* Out of the terminal's reach, so that Ctrl-C ends the ranks before their daemon. */
@@ -63,7 +73,7 @@ static void daemon_prepare(const void *notify_path)
     unsetenv("LISTEN_FDS");
 }
 
-bool node_start(struct node *node, const char *folder, unsigned index, bool coordinates)
+bool node_start(struct node *node, const char *folder, unsigned index, bool clustered)
 {
     struct sockaddr_un notify = {.sun_family = AF_UNIX};
     snprintf(notify.sun_path, sizeof notify.sun_path, "%s/%u.notify", folder, index);
@@ -72,10 +82,12 @@ bool node_start(struct node *node, const char *folder, unsigned index, bool coor
     if (node->notify < 0 || bind(node->notify, (struct sockaddr *)&notify, sizeof notify) < 0)
         return program_fail("cannot create %s: %s", notify.sun_path, strerror(errno));
 
-    char path[PATH_MAX];
+    char path[PATH_MAX], key[NODE_PATH_SIZE + 32], name[32];
+    snprintf(key, sizeof key, "--set=key_file=%s" KEY_ENTRY, folder);
+    snprintf(name, sizeof name, "--set=node_name=%u", index);
     char *command[] = {
-        (char *)program_locate("colld", path), "--quiet",     "--socket", node->socket,
-        coordinates ? "--listen" : NULL,       "127.0.0.1:0", NULL};
+        (char *)program_locate("colld", path),     "--quiet", "--socket", node->socket,
+        clustered ? "--listen=127.0.0.1:0" : NULL, key,       name,       NULL};
     pid_t pid = process_start(&(struct process_recipe){.command = command,
                                                        .orphan_signal = SIGTERM,
                                                        .prepare = daemon_prepare,

@@ -1,4 +1,4 @@
-#include "daemon/service/interface.h"
+#include "daemon/service/nic.h"
 
 #include "base/text.h"
 
@@ -11,7 +11,7 @@
 #define MOST_INTERFACES 256
 
 struct candidate {
-    struct interface interface;
+    struct nic interface;
     enum { KIND_DEVICE, KIND_VIRTUAL, KIND_BRIDGE, KIND_LOOPBACK } kind;
 };
 
@@ -50,7 +50,7 @@ static bool candidate_init(struct candidate *candidate, const struct ifaddrs *en
          IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr)))
         return false;
     *candidate = (struct candidate){.kind = KIND_DEVICE};
-    struct interface *interface = &candidate->interface;
+    struct nic *interface = &candidate->interface;
     snprintf(interface->name, sizeof interface->name, "%s", entry->ifa_name);
     memcpy(&interface->address, address, address_length(address));
     for (size_t i = address_bytes(entry->ifa_netmask, &bytes); i--;)
@@ -76,7 +76,7 @@ static int candidate_compare(const void *first, const void *second)
     return order ? order : a->interface.address.ss_family - b->interface.address.ss_family;
 }
 
-size_t interfaces_list(struct interface *chosen, size_t most)
+size_t nics_list(struct nic *chosen, size_t most)
 {
     CLEANUP(free_pointer) struct candidate *all = calloc(MOST_INTERFACES, sizeof *all);
     struct ifaddrs *entries;

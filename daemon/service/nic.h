@@ -5,7 +5,7 @@
 
 #include <net/if.h>
 
-struct interface {
+struct nic {
     char name[IF_NAMESIZE];
     struct sockaddr_storage address; /* its first, IPv4 before IPv6 */
     unsigned prefix;                 /* bits of the subnet */
@@ -16,4 +16,4 @@ struct interface {
  * Fills in up to `most` that are up, and returns how many. The likeliest to lead to other nodes
  * come first: cards, the fastest first; then virtual interfaces, bridges and loopback.
  */
-size_t interfaces_list(struct interface *chosen, size_t most);
+size_t nics_list(struct nic *chosen, size_t most);

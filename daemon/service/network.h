@@ -1,0 +1,23 @@
+/* The daemon's one net. It is opened when first needed, off the loop, and handed to the engine. */
+#pragma once
+
+#include "daemon/service/service.h"
+
+#include <protobuf-c/protobuf-c.h>
+
+struct network_waiter {
+    struct list node; /* remove it to stop waiting */
+    void (*done)(struct network_waiter *waiter, const struct fault *fault); /* NULL if it is open */
+};
+
+/* done() runs once, and at once if the net is open. After a failure, the next waiter tries anew. */
+void network_await(struct network_waiter *waiter,
+                   void (*done)(struct network_waiter *, const struct fault *));
+
+/* NULL until it is open. */
+const struct net_card *network_card(void);
+const struct net_info *network_info(void);
+
+/* A card on the control connection: without its final zeros. */
+ProtobufCBinaryData card_to_wire(const struct net_card *card);
+bool card_from_wire(struct net_card *card, const ProtobufCBinaryData *wire);

@@ -1,0 +1,9 @@
+/* Answers to colld-ctl's queries. status.c has the table of topics. */
+#pragma once
+
+#include "daemon/service/session.h"
+
+#include <jansson.h>
+
+/* Takes the value. NULL stands for a lack of memory. */
+void status_reply(struct session *session, uint64_t ask, json_t *value);

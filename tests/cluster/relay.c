@@ -1,0 +1,123 @@
+/*
+ * test-cluster-relay FAULT PORT: a faulty network between two of a test's daemons.
+ *
+ * It prints a loopback port, and relays one connection from there to PORT, frame by frame. What
+ * each end sent is kept in the files "caller" and "callee". The fault hits what the callee sends,
+ * whose frames are its greeting, its proof, and then the first real message.
+ */
+#include "proto/frame.h"
+#include "proto/peer.pb-c.h"
+
+#include <err.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { GREETING = 1, PROOF, FIRST_MESSAGE };
+
+struct end {
+    int socket, record;
+    unsigned frames;
+    size_t size; /* of the latest frame */
+    uint8_t frame[64 * KIB];
+};
+
+static struct end caller, callee;
+
+static void end_read(struct end *end)
+{
+    if (recv(end->socket, end->frame, FRAME_HEADER_BYTES, MSG_WAITALL) != FRAME_HEADER_BYTES)
+        exit(EXIT_SUCCESS);
+    size_t payload = frame_payload_size(end->frame);
+    end->size = FRAME_HEADER_BYTES + payload;
+    end->frames++;
+    if (end->size > sizeof end->frame ||
+        recv(end->socket, end->frame + FRAME_HEADER_BYTES, payload, MSG_WAITALL) !=
+            (ssize_t)payload ||
+        write(end->record, end->frame, end->size) < 0)
+        errx(EXIT_FAILURE, "cannot relay a frame of %zu bytes", end->size);
+}
+
+static void end_pass(const struct end *from, const struct end *to)
+{
+    send(to->socket, from->frame, from->size, MSG_NOSIGNAL);
+}
+
+static void greeting_postdate(struct end *end)
+{
+    Colld__Peer__Message *message = colld__peer__message__unpack(
+        NULL, end->size - FRAME_HEADER_BYTES, end->frame + FRAME_HEADER_BYTES);
+    message->hello->oldest_protocol = 98;
+    message->hello->protocol = 99;
+    end->size = frame_size(&message->base);
+    frame_pack(&message->base, end->frame);
+    colld__peer__message__free_unpacked(message, NULL);
+}
+
+static void callee_pass(const char *fault)
+{
+    if (!strcmp(fault, "silence"))
+        return;
+    if (!strcmp(fault, "version") && callee.frames == GREETING)
+        greeting_postdate(&callee);
+    if (!strcmp(fault, "reflect") && callee.frames == GREETING) {
+        end_pass(&callee, &caller);
+        while (caller.frames < PROOF)
+            end_read(&caller);
+        end_pass(&caller, &caller);
+        return;
+    }
+    if (callee.frames != FIRST_MESSAGE)
+        fault = "none";
+    if (!strcmp(fault, "flip"))
+        callee.frame[callee.size / 2] ^= 1;
+    if (!strcmp(fault, "repeat"))
+        end_pass(&callee, &caller);
+    if (!strcmp(fault, "oversize"))
+        memset(callee.frame, 0x7f, FRAME_HEADER_BYTES);
+    if (!strcmp(fault, "truncate"))
+        callee.size = FRAME_HEADER_BYTES + 1;
+    end_pass(&callee, &caller);
+    if (!strcmp(fault, "truncate"))
+        shutdown(caller.socket, SHUT_WR);
+}
+
+static void ends_open(uint16_t port)
+{
+    struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) ||
+        listen(listener, 1) ||
+        getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}))
+        err(EXIT_FAILURE, "cannot listen");
+    printf("%u\n", ntohs(address.sin_port));
+    fflush(stdout);
+    caller.socket = accept(listener, NULL, NULL);
+    callee.socket = socket(AF_INET, SOCK_STREAM, 0);
+    address.sin_port = htons(port);
+    if (caller.socket < 0 || callee.socket < 0 ||
+        connect(callee.socket, (struct sockaddr *)&address, sizeof address))
+        err(EXIT_FAILURE, "cannot connect");
+    caller.record = creat("caller", 0600);
+    callee.record = creat("callee", 0600);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3)
+        errx(EXIT_FAILURE, "usage: test-cluster-relay FAULT PORT");
+    ends_open((uint16_t)strtoul(argv[2], NULL, 10));
+    for (;;) {
+        struct pollfd ready[] = {{caller.socket, POLLIN, 0}, {callee.socket, POLLIN, 0}};
+        poll(ready, ARRAY_SIZE(ready), -1);
+        if (ready[0].revents) {
+            end_read(&caller);
+            end_pass(&caller, &callee);
+        } else if (ready[1].revents) {
+            end_read(&callee);
+            callee_pass(argv[1]);
+        }
+    }
+}
