@@ -10,6 +10,10 @@
 #include "kernels/float16.h"
 #include "kernels/vector.h"
 
+#if defined(__AVX512BW__) && VECTOR_BYTES == 64
+#include <immintrin.h>
+#endif
+
 #define FLOAT32_SIGN 0x80000000U
 #define FLOAT32_INFINITY 0x7f800000U
 #define FLOAT32_NAN 0x7fc00000U
@@ -119,8 +123,63 @@ INLINE vector float32_plain_nan(vector value)
 /* The low half of any NaN is zero. */
 INLINE vector bfloat16_narrow(vector even, vector odd)
 {
+#if defined(__AVX512BW__) && VECTOR_BYTES == 64
+    /* Gathers the high halves and the low halves, and rounds both parts at once. */
+    __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+    __m512i high = _mm512_mask_shuffle_epi8((__m512i)odd, 0x3333333333333333U, (__m512i)even, swap);
+    __m512i low = _mm512_mask_shuffle_epi8((__m512i)even, 0xccccccccccccccccU, (__m512i)odd, swap);
+    __m512i one = _mm512_set1_epi16(1);
+    __mmask32 up = _mm512_cmpgt_epu16_mask(low | (high & one), _mm512_set1_epi16(-0x8000));
+    return (vector)_mm512_mask_add_epi16(high, up, high, one);
+#else
     return bits_round(even, 16) >> 16 | (bits_round(odd, 16) & 0xffff0000U);
+#endif
 }
+
+#if FLOAT8_THROUGH_FLOAT16
+/*
+ * e5m2 is the high byte of a float16, and e4m3 nearly that of one that is 256 times smaller. So the
+ * processor converts, and the rest is done in 16-bit lanes. The even bytes of a pack are its parts
+ * 0 and 2, and the odd ones 1 and 3.
+ */
+INLINE void float8_widen(enum format format, u16s high_bytes, vector *low, vector *high)
+{
+    u16s halves = high_bytes;
+    if (format == FORMAT_E4M3) {
+        halves = (u16s)((i16s)halves >> 1) & 0xbf80;
+        halves |= ((halves & 0x3f80) + 0x80) & 0x4000; /* carries only for NaN */
+    }
+    float16_widen((vector)halves, low, high);
+    if (format == FORMAT_E4M3) {
+        *low = (vector)((f32s)*low * 256);
+        *high = (vector)((f32s)*high * 256);
+    }
+}
+
+/* Rounds to odd, at so few bits that float16 holds whatever does not end as zero. */
+INLINE vector float8_prepare(enum format format, vector value)
+{
+    if (format == FORMAT_E4M3)
+        value = (vector)((f32s)value * (1.0F / 256));
+    else if (!FLOAT16_TRUNCATES)
+        value = minifloat_saturate(minifloat_of(format), value);
+    return (value | ((value & 0x1ffff) + 0x1ffff)) & ~0x1ffffU;
+}
+
+/* Gives the results in the high bytes. */
+INLINE u16s float8_narrow(enum format format, vector low, vector high)
+{
+    u16s halves = (u16s)float16_shorten(float8_prepare(format, low), float8_prepare(format, high));
+    i16s magnitude = (i16s)(halves & 0x7fff);
+    u16s bits = (u16s)halves_min(magnitude, format == FORMAT_E4M3 ? 0x3f00 : 0x7b00);
+    if (format == FORMAT_E4M3)
+        bits += bits;
+    else
+        bits += (u16s)(magnitude > 0x7bff) & 0x100; /* an infinity stays one */
+    bits += 0x7f + (bits >> 8 & 1);
+    return bits | ((u16s)(magnitude > 0x7c00) & 0x7f00) | (halves & 0x8000);
+}
+#endif
 
 INLINE struct parts pack_widen(enum format format, vector pack)
 {
@@ -131,6 +190,11 @@ INLINE struct parts pack_widen(enum format format, vector pack)
 #if NATIVE_FLOAT16
     } else if (format == FORMAT_FLOAT16) {
         float16_widen(pack, &parts.part[0], &parts.part[1]);
+#endif
+#if FLOAT8_THROUGH_FLOAT16
+    } else if (format_parts(format) == 4) {
+        float8_widen(format, (u16s)pack << 8, &parts.part[0], &parts.part[2]);
+        float8_widen(format, (u16s)pack & 0xff00, &parts.part[1], &parts.part[3]);
 #endif
     } else if (format_is_narrow(format)) {
         struct minifloat type = minifloat_of(format);
@@ -148,6 +212,11 @@ INLINE vector pack_narrow(enum format format, struct parts parts, _Bool saturate
         return parts.part[0];
     if (format == FORMAT_BFLOAT16)
         return bfloat16_narrow(float32_plain_nan(parts.part[0]), float32_plain_nan(parts.part[1]));
+#if FLOAT8_THROUGH_FLOAT16
+    if (format_parts(format) == 4)
+        return (vector)(float8_narrow(format, parts.part[0], parts.part[2]) >> 8 |
+                        (float8_narrow(format, parts.part[1], parts.part[3]) & 0xff00));
+#endif
 
     struct minifloat type = minifloat_of(format);
     if (saturate || format != FORMAT_FLOAT16) {
@@ -172,8 +241,10 @@ INLINE struct parts parts_from_memory_order(enum format format, struct parts par
     if (format_parts(format) == 4) {
         vector_unzip(&parts.part[0], &parts.part[1]);
         vector_unzip(&parts.part[2], &parts.part[3]);
-        vector_unzip(&parts.part[0], &parts.part[2]);
-        vector_unzip(&parts.part[1], &parts.part[3]);
+        if (!FLOAT8_THROUGH_FLOAT16) {
+            vector_unzip(&parts.part[0], &parts.part[2]);
+            vector_unzip(&parts.part[1], &parts.part[3]);
+        }
     } else if (!(NATIVE_FLOAT16 && format == FORMAT_FLOAT16)) {
         vector_unzip(&parts.part[0], &parts.part[1]);
     }
@@ -183,8 +254,10 @@ INLINE struct parts parts_from_memory_order(enum format format, struct parts par
 INLINE struct parts parts_to_memory_order(enum format format, struct parts parts)
 {
     if (format_parts(format) == 4) {
-        vector_zip(&parts.part[0], &parts.part[2]);
-        vector_zip(&parts.part[1], &parts.part[3]);
+        if (!FLOAT8_THROUGH_FLOAT16) {
+            vector_zip(&parts.part[0], &parts.part[2]);
+            vector_zip(&parts.part[1], &parts.part[3]);
+        }
         vector_zip(&parts.part[0], &parts.part[1]);
         vector_zip(&parts.part[2], &parts.part[3]);
     } else if (!(NATIVE_FLOAT16 && format == FORMAT_FLOAT16)) {

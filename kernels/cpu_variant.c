@@ -79,6 +79,12 @@ INLINE vector tile_narrow(enum format format, struct parts parts, bool saturate)
 INLINE struct parts tile_read(enum format format, const void *input, size_t offset, size_t pack)
 {
     const char *address = (const char *)input + offset + pack * VECTOR_BYTES;
+#if NATIVE_FLOAT16 && defined(__x86_64__)
+    /* Converting straight from memory saves splitting the pack. */
+    if (format == FORMAT_FLOAT16)
+        return (struct parts){
+            {float16_load_half(address), float16_load_half(address + VECTOR_BYTES / 2)}};
+#endif
     return pack_widen(format, pack_load(address, VECTOR_BYTES));
 }
 

@@ -25,3 +25,6 @@ target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${
 
 colld_test(kernels-gpu SOURCES on_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels
            LABEL gpu)
+
+add_executable(kernel-speed speed.c)
+target_link_libraries(kernel-speed PRIVATE colld_kernels colld_reference)
