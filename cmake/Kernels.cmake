@@ -11,6 +11,7 @@ set(COLLD_CUDA AUTO CACHE STRING "Build kernels for NVIDIA GPUs: AUTO, ON or OFF
 set(COLLD_HIP AUTO CACHE STRING "Build kernels for AMD GPUs: AUTO, ON or OFF")
 set_property(CACHE COLLD_CUDA COLLD_HIP PROPERTY STRINGS AUTO ON OFF)
 set(COLLD_GPU_CLANG "" CACHE STRING "clang 19 or newer for the GPU kernels, instead of the newest")
+set(COLLD_CUDA_ARCHITECTURES "" CACHE STRING "NVIDIA architectures to assemble with ptxas, such as sm_90")
 set(usual_architectures gfx900 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)
 set(COLLD_HIP_ARCHITECTURES "${usual_architectures}" CACHE STRING "AMD architectures to build")
 
@@ -176,6 +177,26 @@ function(colld_probe_gpu_vendor vendor packages)
   endforeach()
 endfunction()
 
+# Machine code spares the driver compiling the PTX. Only this option needs a vendor's tool.
+function(colld_probe_ptxas)
+  if(NOT COLLD_CUDA_ARCHITECTURES)
+    return()
+  endif()
+  find_program(COLLD_PTXAS ptxas PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT COLLD_PTXAS OR NOT COLLD_HAVE_CUDA)
+    message(FATAL_ERROR "COLLD_CUDA_ARCHITECTURES needs the CUDA kernels and ptxas: install "
+                        "clang-19 and the CUDA toolkit, or leave it empty")
+  endif()
+  foreach(architecture IN LISTS COLLD_CUDA_ARCHITECTURES)
+    if(NOT architecture MATCHES "^sm_[0-9]+$")
+      message(FATAL_ERROR "COLLD_CUDA_ARCHITECTURES has \"${architecture}\": use names like sm_90")
+    endif()
+    colld_summarize(${architecture} "in: by ${COLLD_PTXAS}")
+  endforeach()
+  set(architectures ${COLLD_GPU_ARCHITECTURES} ${COLLD_CUDA_ARCHITECTURES})
+  set(COLLD_GPU_ARCHITECTURES "${architectures}" CACHE INTERNAL "")
+endfunction()
+
 # Builds a module for each architecture, and writes the header that lists them for `embedder`.
 function(colld_add_gpu_modules source embedder)
   cmake_parse_arguments(arg "" "" "HEADERS" ${ARGN})
@@ -184,6 +205,14 @@ function(colld_add_gpu_modules source embedder)
   set(list "")
   foreach(architecture IN LISTS COLLD_GPU_ARCHITECTURES)
     set(module "${CMAKE_CURRENT_BINARY_DIR}/module.${architecture}")
+    list(APPEND modules "${module}")
+    string(APPEND list " \\\n    X(${architecture}, \"${module}\")")
+    if(architecture MATCHES "^sm_")
+      add_custom_command(OUTPUT "${module}" DEPENDS "${CMAKE_CURRENT_BINARY_DIR}/module.ptx"
+                         COMMAND "${COLLD_PTXAS}" -arch ${architecture} module.ptx -o "${module}"
+                         COMMENT "Assembling the GPU kernels for ${architecture}" VERBATIM)
+      continue()
+    endif()
     colld_gpu_flags(${architecture})
     add_custom_command(
       OUTPUT "${module}"
@@ -195,8 +224,6 @@ function(colld_add_gpu_modules source embedder)
       DEPENDS "${source}" ${arg_HEADERS} "${check}"
       COMMENT "Building the GPU kernels for ${architecture}"
       VERBATIM)
-    list(APPEND modules "${module}")
-    string(APPEND list " \\\n    X(${architecture}, \"${module}\")")
   endforeach()
   file(CONFIGURE OUTPUT kernel_images.h CONTENT "#define FOR_EACH_IMAGE(X)@list@\n" @ONLY)
   # Link-time optimization would hide the assembler's symbols from the archive's index.
@@ -209,4 +236,5 @@ colld_probe_cpu_variants()
 colld_find_gpu_clang()
 set(COLLD_GPU_ARCHITECTURES "" CACHE INTERNAL "")
 colld_probe_gpu_vendor(CUDA "clang-19" ptx)
+colld_probe_ptxas()
 colld_probe_gpu_vendor(HIP "clang-19 and lld-19" ${COLLD_HIP_ARCHITECTURES})

@@ -23,6 +23,9 @@ include_directories(BEFORE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/libcli
 add_compile_definitions(_GNU_SOURCE COLLD_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2
                     -Wundef -Wvla -fstack-protector-strong)
+if(CMAKE_C_COMPILER_ID STREQUAL "Clang" AND CMAKE_C_COMPILER_VERSION VERSION_LESS 15)
+  add_compile_options(-Wno-unused-variable) # it does not count a cleanup function as a use
+endif()
 add_link_options(LINKER:--as-needed LINKER:-z,relro,-z,now)
 if(COLLD_WERROR)
   add_compile_options(-Werror)

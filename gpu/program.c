@@ -36,11 +36,20 @@ coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault)
                      is_nvidia(info) ? "" : info->architecture);
 }
 
-static int program_fill(struct gpu_program *program, const void *image)
+/* Machine code for an NVIDIA GPU is optional, and may be too new for the driver. */
+static int module_load(const struct gpu_driver *driver, const struct gpu_info *info, void **module)
+{
+    const void *assembled = is_nvidia(info) ? kernel_image(info->architecture) : NULL;
+    if (assembled && !driver->module_load(assembled, module))
+        return 0;
+    return driver->module_load(image_find(info), module);
+}
+
+static int program_fill(struct gpu_program *program, const struct gpu_info *info)
 {
     const struct gpu_driver *driver = program->driver;
     void *module = NULL;
-    int error = driver->module_load(image, &module);
+    int error = module_load(driver, info, &module);
     if (!error)
         program->module = module;
     for (unsigned i = 0; !error && i < KERNEL_MAX_COUNT && kernel_name(i); i++)
@@ -64,7 +73,7 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
     if (!loaded)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
     loaded->driver = driver;
-    error = program_fill(loaded, image_find(&info));
+    error = program_fill(loaded, &info);
     if (error) {
         gpu_program_free(loaded);
         return gpu_fault(fault, driver, error, "load the GPU kernels");

@@ -8,8 +8,8 @@
 #define KERNEL_ARGUMENT_BYTES 1024
 
 /*
- * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an AMD
- * architecture such as "gfx942". NULL if this build has none.
+ * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
+ * architecture such as "gfx942" or "sm_90". NULL if this build has none.
  */
 const void *kernel_image(const char *architecture);
 
