@@ -19,3 +19,6 @@ struct gpu_backend {
 };
 
 extern const struct gpu_backend gpu_cuda_backend, gpu_hip_backend;
+
+/* Whether another vendor's driver is loaded, and knows the memory as pinned. */
+bool gpu_pinned_by_another(enum gpu_vendor vendor, const void *pointer);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 static struct cuda_api api;
+static struct gpu_driver driver;
 #define VENDOR_LAUNCH_END CUDA_LAUNCH_END
 #define VENDOR_IPC_FLAGS CUDA_IPC_LAZY_PEER_ACCESS
 #define VENDOR_RESULT(error) (error)

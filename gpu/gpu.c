@@ -119,6 +119,15 @@ const struct gpu_driver *gpu_driver_in_use(void)
     return atomic_load(&in_use);
 }
 
+bool gpu_pinned_by_another(enum gpu_vendor vendor, const void *pointer)
+{
+    struct gpu_pointer found = {.memory = GPU_MEMORY_UNKNOWN};
+    for (enum gpu_vendor other = 0; other < GPU_VENDOR_COUNT && !found.memory; other++)
+        if (other != vendor && atomic_load(&bound[other]))
+            backends[other]->driver->pointer_describe(pointer, &found);
+    return found.memory == GPU_MEMORY_PINNED;
+}
+
 coll_status gpu_fault(struct fault *fault, const struct gpu_driver *driver, int error,
                       const char *action)
 {

@@ -1,13 +1,13 @@
 /*
  * The entries of the driver table that are the same for both vendors. Entries take no object, so
- * each vendor's file includes this one and gets its own copy. Before that it defines `api`, its
- * table of functions, VENDOR_LAUNCH_END, VENDOR_IPC_FLAGS, and VENDOR_RESULT(), which sees every
- * call's result.
+ * each vendor's file includes this one and gets its own copy. Before that it declares `driver`, and
+ * defines `api`, its table of functions, VENDOR_LAUNCH_END, VENDOR_IPC_FLAGS, and VENDOR_RESULT(),
+ * which sees every call's result.
  */
 #pragma once
 
 #include "gpu/api.h"
-#include "gpu/gpu.h"
+#include "gpu/backend.h"
 
 #include <ctype.h>
 #include <dlfcn.h>
@@ -87,6 +87,9 @@ static int host_unregister(void *pointer)
 static int host_register(void *pointer, size_t bytes, void **mapped)
 {
     int error = CALL(host_register, pointer, bytes, API_REGISTER_PORTABLE | API_REGISTER_MAPPED);
+    /* Where HIP runs on CUDA, the two share their registrations. */
+    if (error == API_ALREADY_REGISTERED && gpu_pinned_by_another(driver.vendor, pointer))
+        return CALL(host_address, mapped, pointer, 0);
     if (error)
         return error;
     error = CALL(host_address, mapped, pointer, 0);

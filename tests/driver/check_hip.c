@@ -58,6 +58,7 @@ SAME(API_NO_DEVICE, hipErrorNoDevice);
 SAME(API_INVALID_DEVICE, hipErrorInvalidDevice);
 SAME(GPU_NOT_READY, hipErrorNotReady);
 SAME(API_PEER_ALREADY_ENABLED, hipErrorPeerAccessAlreadyEnabled);
+SAME(API_ALREADY_REGISTERED, hipErrorHostMemoryAlreadyRegistered);
 SAME(API_NOT_SUPPORTED, hipErrorNotSupported);
 SAME(API_CAPTURE_INVALIDATED, hipErrorStreamCaptureInvalidated);
 SAME(API_REGISTER_PORTABLE, hipHostRegisterPortable);

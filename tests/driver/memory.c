@@ -200,7 +200,7 @@ int cuMemHostRegister_v2(void *pointer, size_t bytes, UNUSED unsigned flags)
     char *start = pointer;
     list_for_each(struct region, other, &regions, node)
         if (other->backing < start + bytes && start < other->backing + other->bytes)
-            return CUDA_ALREADY_REGISTERED;
+            return API_ALREADY_REGISTERED;
     size_t skew = (uintptr_t)pointer % (size_t)getpagesize();
     struct region *region = region_create(REGION_REGISTERED, bytes + skew, 0);
     if (!region)

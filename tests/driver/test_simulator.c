@@ -129,6 +129,18 @@ static void a_runtime_is_noticed_once_started(void)
     assert_true(driver && driver->vendor == GPU_HIP);
 }
 
+static void memory_is_pinned_once_for_each_vendor(void)
+{
+    struct fault fault;
+    void *mapped = NULL;
+    assert_true(fixture_open());
+    struct flags flags = flags_create();
+    assert_int_equal(gpu->host_register(flags.host, 64, &mapped), API_ALREADY_REGISTERED);
+    setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
+    OK(gpu_driver_load(GPU_HIP, &fault)->host_register(flags.host, 64, &mapped));
+    assert_ptr_equal(mapped, flags.mapped);
+}
+
 static void a_context_can_be_refused(void)
 {
     struct fault fault;
@@ -351,6 +363,7 @@ int main(void)
         CASE(isolated_run, an_old_runtime_is_explained),
         CASE(isolated_run, an_unknown_architecture_is_explained),
         CASE(isolated_run, a_runtime_is_noticed_once_started),
+        CASE(isolated_run, memory_is_pinned_once_for_each_vendor),
         CASE(isolated_run, a_context_can_be_refused),
         CASE(isolated_run, visible_devices_keep_their_identity),
         CASE(isolated_run, device_memory_is_out_of_the_cpus_reach),
