@@ -12,7 +12,7 @@ struct echo {
 
 static unsigned echo_count;
 
-static void on_opened(void *context)
+static void on_ready(void *context)
 {
     struct echo *echo = context;
     Colld__Peer__Ping answer = COLLD__PEER__PING__INIT;
@@ -30,7 +30,7 @@ static void on_ended(void *context, const struct probe_report *report)
 
 static void on_network(struct network_waiter *waiter, const struct fault *fault)
 {
-    static const struct probe_listener listener = {on_opened, on_ended};
+    static const struct probe_listener listener = {on_ready, on_ended};
     struct echo *echo = CONTAINER_OF(waiter, struct echo, waiter);
     if (!fault) {
         echo->cards[1] = *network_card();

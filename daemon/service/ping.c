@@ -94,17 +94,19 @@ static void ping_finish(struct ping *ping, const struct probe_report *report, co
     uv_close((uv_handle_t *)&ping->timer, on_closed);
 }
 
+static void on_linked(void *context)
+{
+    ((struct ping *)context)->step = STEP_MEASURE;
+}
+
 static void on_measured(void *context, const struct probe_report *report)
 {
-    struct ping *ping = context;
-    if (report->link_time)
-        ping->step = STEP_MEASURE;
-    ping_finish(ping, report, report->fault.status ? report->fault.text : NULL);
+    ping_finish(context, report, report->fault.status ? report->fault.text : NULL);
 }
 
 static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
 {
-    static const struct probe_listener listener = {NULL, on_measured};
+    static const struct probe_listener listener = {on_linked, on_measured};
     struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
     /* Once the link is being tried, this end's own account of it says more. */
     if (message->body_case == PEER_BODY(FAILURE) && !ping->probe) {

@@ -18,7 +18,7 @@ struct probe_transfer {
 struct probe {
     const struct probe_listener *listener; /* the control loop's own; NULL once closed */
     void *context;
-    struct message open, close, opened, ended, closed;
+    struct message open, close, ready, ended, closed;
 
     uint64_t id;
     struct net_card cards[2];
@@ -38,11 +38,11 @@ struct probe {
 
 /* --- On the control loop --- */
 
-static void tell_opened(struct message *message)
+static void tell_ready(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, opened);
-    if (probe->listener && probe->listener->opened)
-        probe->listener->opened(probe->context);
+    struct probe *probe = CONTAINER_OF(message, struct probe, ready);
+    if (probe->listener)
+        probe->listener->ready(probe->context);
 }
 
 static void tell_ended(struct message *message)
@@ -129,8 +129,8 @@ static bool leader_advance(struct probe *probe)
         probe->size = min_u64(2 * probe->size, PROBE_MOST_BYTES);
         return now - probe->phase_began < BANDWIDTH_TIME;
     }
-    if (!report->link_time) {
-        report->link_time = took;
+    if (probe->round == 1) { /* It has made the link. */
+        engine_tell_control(&probe->ready, tell_ready);
         probe->phase_began = now;
         return true;
     }
@@ -180,7 +180,8 @@ static void run_open(struct message *message)
         probe_end(probe);
         return;
     }
-    engine_tell_control(&probe->opened, tell_opened);
+    if (!probe->leads)
+        engine_tell_control(&probe->ready, tell_ready);
     round_begin(probe);
 }
 

@@ -11,8 +11,7 @@
 
 struct probe_report {
     struct fault fault;  /* COLL_OK if all went well */
-    uint64_t link_time;  /* of the first round; 0 if that never ended */
-    uint64_t round_trip; /* the median; nanoseconds, like link_time */
+    uint64_t round_trip; /* the median, in nanoseconds */
     double bytes_per_second;
     uint32_t path_count;
     struct net_path paths[NET_MAX_RAILS];
@@ -21,7 +20,8 @@ struct probe_report {
 struct probe;
 
 struct probe_listener {
-    void (*opened)(void *context); /* the other end may now send */
+    /* The follower is ready for the first round; or the leader has finished that. */
+    void (*ready)(void *context);
     /* The leader is through, or the link has failed. Close the probe. */
     void (*ended)(void *context, const struct probe_report *report);
 };

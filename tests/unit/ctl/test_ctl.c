@@ -179,6 +179,17 @@ static void a_reload_takes_what_it_can_and_a_bad_one_nothing(void **state)
     assert_contains(shell->out, " on a: ");
 }
 
+static void clients_are_held_to_the_memory_limit(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 1,
+              WITH_DAEMON("--set memory_limit=64M",
+                          "bench='colld-bench allreduce --memory shared --iterations 1 --sizes'\n"
+                          "$bench 1M; $bench 65M"));
+    assert_contains(shell->out, "All values are right");
+    assert_contains(shell->err, "memory_limit");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -191,6 +202,7 @@ int main(void)
         shell_test(exit_statuses_tell_failures_apart),
         shell_test(check_config_prints_what_is_in_force),
         shell_test(a_reload_takes_what_it_can_and_a_bad_one_nothing),
+        shell_test(clients_are_held_to_the_memory_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
