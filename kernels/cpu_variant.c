@@ -65,6 +65,8 @@ struct tile {
 /* AVX2 lacks the registers for four widened packs. A tile is a cache line at least. */
 INLINE size_t tile_packs(enum format format)
 {
+    if (format_parts(format) == 4)
+        return CACHE_LINE / VECTOR_BYTES;
     return VECTOR_BYTES == 32 && format_is_narrow(format) ? 2 : MAX_TILE_PACKS;
 }
 
@@ -142,10 +144,11 @@ INLINE void tile_write(enum format format, const struct fold *fold, size_t offse
 /* Computes as many whole tiles as fit, if the job suits them, and returns the next element. */
 INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size_t end)
 {
-    /* The 8-bit floats and integer averages are bound by arithmetic, so they would gain nothing. */
+    /* Software 8-bit floats and integer averages are bound by arithmetic, and would not gain. */
     const struct recipe *recipe = &fold.recipe;
-    if (format_parts(format) == 4 || (format_is_integer(format) && recipe->divisor) ||
-        recipe->has_factors || recipe->wide_inputs || recipe->wide_outputs)
+    if ((format_parts(format) == 4 && !FLOAT8_THROUGH_FLOAT16) ||
+        (format_is_integer(format) && recipe->divisor) || recipe->has_factors ||
+        recipe->wide_inputs || recipe->wide_outputs)
         return first;
 
     size_t size = format_size(format);
