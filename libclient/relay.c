@@ -132,13 +132,13 @@ coll_status relay_plan(struct call *call, struct runner *runner, executor_backen
                        struct fault *fault)
 {
     const struct signature *signature = &call->order.signature;
-    runner->executor.run =
-        (struct execution){.plan = &runner->plan,
-                           .views = runner->views,
-                           .arithmetic = {signature->dtype, signature->op, call->track->size},
-                           .chunk_bytes = call->comm->round_bytes,
-                           .backend = backend,
-                           .context = call};
+    runner->executor.run = (struct execution){
+        .plan = &runner->plan,
+        .views = runner->views,
+        .arithmetic = {.dtype = signature->dtype, .op = signature->op, .ranks = call->track->size},
+        .chunk_bytes = call->comm->round_bytes,
+        .backend = backend,
+        .context = call};
     bool planned = true;
     if (call->request.flags & REQUEST_GPU_DIRECT)
         planned = window_plan(call, runner);

@@ -110,5 +110,5 @@ static inline uint64_t plan_chunk_bytes(const struct signature *signature, uint3
                                         uint64_t round_bytes)
 {
     uint32_t blocks = signature_most_blocks(signature, size);
-    return power_of_two_floor(blocks == 1 ? round_bytes : round_bytes / blocks);
+    return power_of_two_floor(blocks <= 1 ? round_bytes : round_bytes / blocks);
 }

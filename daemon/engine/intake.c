@@ -35,8 +35,10 @@ void member_intake(struct member *member, struct call *call)
         call_destroy(call);
     } else if (call_check(call, &fault)) {
         call_free(call);
-        team_fail_with(team, fault.status, "\"%s\": colld refused a request of rank %u: %s",
-                       team->roster->name, member->rank, fault.text);
+        /* A dead rank's memory may go before its last request is read; its death says more. */
+        if (!member->died)
+            team_fail_with(team, fault.status, "\"%s\": colld refused a request of rank %u: %s",
+                           team->roster->name, member->rank, fault.text);
     } else if (call->request.flags & REQUEST_PERSISTENT) {
         member_keep(member, call);
     } else {

@@ -68,7 +68,8 @@ struct member {
     struct chair **chairs; /* [track number], filled on demand */
     struct list watches, spare_calls;
     _Atomic size_t call_bytes; /* what its calls cost the daemon */
-    bool gone, died;
+    bool gone;
+    _Atomic bool died; /* set by the control loop */
     struct departure *departure;
     struct message leave, departed;
 };

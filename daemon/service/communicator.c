@@ -217,7 +217,7 @@ static coll_status roster_fill(struct roster *roster, const Colld__Peer__Form *f
     memcpy(roster->pids, form->pid_of_rank, size * sizeof *roster->pids);
     for (size_t node = 0; node < form->n_nodes; node++) {
         text_escape(roster->nodes[node].name, SHOWN_NAME_SIZE, form->nodes[node]->name);
-        memcpy(roster->cards[node].bytes, form->nodes[node]->card.data, NET_CARD_BYTES);
+        card_from_wire(&roster->cards[node], &form->nodes[node]->card);
     }
     return COLL_OK;
 }
@@ -276,7 +276,7 @@ static coll_status communicator_open(struct communicator *communicator,
 static bool form_is_valid(const struct uplink *uplink, const Colld__Peer__Form *form)
 {
     for (size_t node = 0; node < form->n_nodes; node++)
-        if (form->nodes[node]->card.len != NET_CARD_BYTES)
+        if (form->nodes[node]->card.len > NET_CARD_BYTES)
             return false;
     return uplink_is_ready(uplink) && form->self < form->n_nodes && form->n_tickets &&
            form->n_tickets <= MAX_LOCAL_RANKS && form->n_node_of_rank &&

@@ -1,6 +1,7 @@
 /* A formed communicator at its coordinator, which relays what one node must tell all others. */
 #include "base/text.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/network.h"
 
 #define CENSUS_MS 1000
 
@@ -87,7 +88,7 @@ static void draft_fill(struct draft *draft, const struct enrolment *enrolments, 
                 draft->own_node = node - 1;
             colld__peer__node__init(entry);
             entry->name = downlink->peer.name;
-            entry->card = (ProtobufCBinaryData){NET_CARD_BYTES, downlink->card.bytes};
+            entry->card = card_to_wire(&downlink->card);
         }
         draft->node_of[rank] = node - 1;
         draft->pids[rank] = enrolments[rank].pid;

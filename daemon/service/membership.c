@@ -66,7 +66,7 @@ void membership_enrol(struct membership *membership)
     enrol.flags = membership->flags;
     enrol.pid = (uint32_t)membership->session->pid;
     if (uplink->peer.remote)
-        enrol.card = (ProtobufCBinaryData){NET_CARD_BYTES, (uint8_t *)uplinks_card()->bytes};
+        enrol.card = card_to_wire(network_card());
     peer_send(&uplink->peer, 0, PEER_BODY(ENROL), &enrol);
 }
 
@@ -87,19 +87,18 @@ static void on_timeout(uv_timer_t *timer)
         membership_withdraw(membership, membership->timeout_ms);
         return;
     }
-    char name[SHOWN_NAME_SIZE], where[SHOWN_NAME_SIZE];
-    char why[2 * SHOWN_NAME_SIZE] = "a node did not get ready";
-    if (membership->uplink)
-        snprintf(why, sizeof why, "the coordinator %s was not reached or did not answer",
-                 text_escape(where, sizeof where, membership->uplink->coordinator));
+    char name[SHOWN_NAME_SIZE];
     struct fault fault;
     fault_format(&fault, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
                  text_escape(name, sizeof name, membership->name),
-                 (unsigned long long)membership->timeout_ms, why);
-    if (membership->communicator)
+                 (unsigned long long)membership->timeout_ms,
+                 membership->communicator ? "a node did not get ready" : "");
+    if (membership->communicator) {
         communicator_fail(membership->communicator, &fault, true);
-    else
-        membership_refuse(membership, &fault);
+        return;
+    }
+    uplink_explain(membership->uplink, fault.text, sizeof fault.text);
+    membership_refuse(membership, &fault);
 }
 
 static coll_status join_check(const struct session *session, const Colld__Join *join,

@@ -24,8 +24,3 @@ bool uplink_is_ready(const struct uplink *uplink);
 void uplink_explain(const struct uplink *uplink, char *text, size_t size);
 
 void uplinks_close(void);
-
-static inline const struct net_card *uplinks_card(void)
-{
-    return network_card();
-}
