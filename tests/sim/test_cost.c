@@ -1,0 +1,137 @@
+/* The bounds on what collectives cost on the network. */
+#include "tests/sim/cost.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define RANKS 8
+#define LARGE (1024 * MIB)
+
+static const uint32_t node_counts[] = {2, 3, 4, 5, 6, 7, 8, 9, 12, 17, 31, 64, 100, 1023, 1024};
+
+/* Beyond this, plans with a step for every pair of ranks take too long for a test. */
+#define FEW_NODES 100
+
+#define for_each_count(nodes, most)                                                                \
+    for (const uint32_t *at = node_counts, *end = at + ARRAY_SIZE(node_counts);                    \
+         at < end && ((nodes) = *at) <= (most); at++)
+
+static struct cost cost_of(enum collective collective, uint32_t nodes, uint64_t block_bytes)
+{
+    return cost_measure(&(struct cost_case){collective, nodes, RANKS, block_bytes});
+}
+
+static uint32_t log2_up(uint32_t nodes)
+{
+    return 32 - (uint32_t)__builtin_clz(nodes - 1);
+}
+
+/* Nodes beyond a power of two hand their part in first, and get the result last. */
+static void small_reductions_are_logarithmic(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, 1024)
+    {
+        for (enum collective c = COLLECTIVE_ALLREDUCE; c <= COLLECTIVE_REDUCE; c++) {
+            struct cost cost = cost_of(c, nodes, KIB);
+            assert_in_range(cost.steps, log2_up(nodes),
+                            log2_up(nodes) + (nodes & (nodes - 1) ? 1 : 0));
+            assert_in_range(cost.links, 1, log2_up(nodes));
+            assert_in_range(cost.messages, 1, log2_up(nodes));
+        }
+    }
+}
+
+static void small_broadcasts_and_allgathers_are_logarithmic(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, 1024)
+    {
+        struct cost cost = cost_of(COLLECTIVE_BROADCAST, nodes, KIB);
+        assert_in_range(cost.steps, log2_up(nodes) - 1, log2_up(nodes));
+        assert_in_range(cost.links, 1, log2_up(nodes));
+    }
+    for_each_count(nodes, FEW_NODES)
+    {
+        struct cost cost = cost_of(COLLECTIVE_ALLGATHER, nodes, 8);
+        assert_in_range(cost.steps, log2_up(nodes) - 1, log2_up(nodes));
+        assert_in_range(cost.links, 1, 2 * log2_up(nodes));
+    }
+}
+
+/* No allreduce can send less than 2 (N - 1) / N of the message from every node. */
+static void large_allreduces_send_the_least_possible(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, 1024)
+    {
+        struct cost cost = cost_of(COLLECTIVE_ALLREDUCE, nodes, LARGE);
+        uint64_t least = 2 * LARGE * (nodes - 1) / nodes;
+        uint64_t padding = cost.rounds * (nodes - 1) * PLAN_PART_ALIGNMENT * sizeof(float);
+        assert_int_equal(cost.total_bytes, 2 * LARGE * (nodes - 1));
+        assert_in_range(cost.sent_bytes, least, least + (nodes & (nodes - 1) ? padding : 0));
+        assert_int_equal(cost.received_bytes, cost.sent_bytes);
+    }
+}
+
+static void large_broadcasts_leave_each_node_once(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, 1024)
+    {
+        struct cost cost = cost_of(COLLECTIVE_BROADCAST, nodes, LARGE);
+        assert_int_equal(cost.sent_bytes, LARGE);
+        assert_int_equal(cost.received_bytes, LARGE);
+        assert_int_equal(cost.total_bytes, LARGE * (nodes - 1));
+        assert_int_equal(cost.steps, nodes - 1);
+    }
+}
+
+static void blocks_cross_once_for_each_node_that_needs_them(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, 31)
+    {
+        for (uint64_t block = 8; block <= MIB; block *= MIB / 8) {
+            uint64_t others = block * RANKS * (nodes - 1);
+            assert_int_equal(cost_of(COLLECTIVE_ALLGATHER, nodes, block).total_bytes,
+                             nodes * others);
+            assert_int_equal(cost_of(COLLECTIVE_ALLGATHER, nodes, block).sent_bytes, others);
+            assert_int_equal(cost_of(COLLECTIVE_REDUCE_SCATTER, nodes, block).sent_bytes, others);
+            assert_int_equal(cost_of(COLLECTIVE_GATHER, nodes, block).total_bytes, others);
+            assert_int_equal(cost_of(COLLECTIVE_SCATTER, nodes, block).total_bytes, others);
+            assert_int_equal(cost_of(COLLECTIVE_ALLTOALL, nodes, block).sent_bytes, RANKS * others);
+        }
+    }
+}
+
+static void more_ranks_on_a_node_cost_no_more(UNUSED void **state)
+{
+    uint32_t nodes = 0;
+    for_each_count(nodes, FEW_NODES)
+    {
+        for (enum collective c = COLLECTIVE_ALLREDUCE; c <= COLLECTIVE_BROADCAST; c++) {
+            for (uint64_t block = KIB; block <= LARGE; block *= KIB) {
+                struct cost alone = cost_measure(&(struct cost_case){c, nodes, 1, block});
+                struct cost many = cost_of(c, nodes, block);
+                assert_int_equal(many.total_bytes, alone.total_bytes);
+                assert_int_equal(many.steps, alone.steps);
+            }
+        }
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(small_reductions_are_logarithmic),
+        cmocka_unit_test(small_broadcasts_and_allgathers_are_logarithmic),
+        cmocka_unit_test(large_allreduces_send_the_least_possible),
+        cmocka_unit_test(large_broadcasts_leave_each_node_once),
+        cmocka_unit_test(blocks_cross_once_for_each_node_that_needs_them),
+        cmocka_unit_test(more_ranks_on_a_node_cost_no_more),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
