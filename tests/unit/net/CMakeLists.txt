@@ -19,3 +19,6 @@ net_test_over(shm shm "" processes)
 net_test_over(like-verbs tcp verbs transfers options)
 net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
 net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
+
+add_executable(net-speed speed.c)
+target_link_libraries(net-speed PRIVATE colld_net)
