@@ -170,14 +170,11 @@ int connectionless_expose(struct link *link, const struct link_buffer *buffer,
 {
     struct association *association = association_of(link);
     struct connectionless_port *port = association->port;
+    if (!association_is_live(association))
+        return -ENOTCONN;
     struct link_region *exposed = calloc(1, sizeof(*exposed));
     if (!exposed)
         return -ENOMEM;
-    list_init(&exposed->in_association);
-    *region = exposed;
-    /* The credit will never leave, and there may be no endpoint. */
-    if (!association_is_live(association))
-        return 0;
     int error =
         fabric_expose(&port->fabric, port->bulk.endpoint, buffer, target, &exposed->registered);
     if (error) {
@@ -188,6 +185,7 @@ int connectionless_expose(struct link *link, const struct link_buffer *buffer,
     exposed->key = target->key;
     list_append(&association->regions, &exposed->in_association);
     port->bulk_users++;
+    *region = exposed;
     return 0;
 }
 

@@ -36,7 +36,7 @@ struct link_target {
 };
 
 struct link {
-    void *owner; /* passed to the events; NULL silences them */
+    void *owner; /* passed to the events; NULL silences a link that is cut */
 };
 
 struct fabric;

@@ -7,6 +7,8 @@ struct hwloc_topology *locality_load(const struct net_info *info)
     hwloc_topology_t topology = NULL;
     if (info->rail_count < 2 || hwloc_topology_init(&topology))
         return NULL;
+    hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED |
+                                           HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
     if (!hwloc_topology_set_type_filter(topology, HWLOC_OBJ_BRIDGE, HWLOC_TYPE_FILTER_KEEP_ALL) &&
         !hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE,
                                         HWLOC_TYPE_FILTER_KEEP_ALL) &&

@@ -124,14 +124,6 @@ coll_status net_create(const struct net_options *options, struct net **net, stru
     return COLL_OK;
 }
 
-coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault)
-{
-    char address[NET_NAME_BYTES];
-    struct host host = host_from(local, local->sa_family == AF_INET ? 16 : 28);
-    host_show(&host, address);
-    return net_create(&(struct net_options){.interfaces = address}, net, fault);
-}
-
 const struct net_card *net_card(const struct net *net)
 {
     return &net->encoded_card;
@@ -140,11 +132,6 @@ const struct net_card *net_card(const struct net *net)
 const struct net_info *net_info(const struct net *net)
 {
     return &net->rails.info;
-}
-
-const char *net_provider(const struct net *net)
-{
-    return net->rails.info.provider;
 }
 
 uint32_t net_rails_near(const struct net *net, const char *pci_address)

@@ -115,9 +115,6 @@ struct net_transfer {
 /* Loads libfabric and listens on each rail, on any free port. Slow. */
 coll_status net_create(const struct net_options *options, struct net **net, struct fault *fault);
 
-/* The same, with the one interface that has this address. */
-coll_status net_open(const struct sockaddr *local, struct net **net, struct fault *fault);
-
 /*
  * Gives peers up to half a second to read what was reported as delivered, then cuts all links,
  * completes all transfers and frees the channels that are still open. Takes NULL.
@@ -127,7 +124,6 @@ void net_close(struct net *net);
 const struct net_card *net_card(const struct net *net);
 size_t net_card_length(const struct net_card *card);
 const struct net_info *net_info(const struct net *net);
-const char *net_provider(const struct net *net);
 
 /* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
 uint32_t net_rails_near(const struct net *net, const char *pci_address);

@@ -110,7 +110,8 @@ static void search_open(struct search *search, const struct fi_info *info,
     struct net_info *all = &rails->info;
     const char *provider = info->fabric_attr->prov_name;
     if (all->rail_count == NET_MAX_RAILS ||
-        (all->rail_count > 0 && strcmp(all->provider, provider) != 0))
+        (all->rail_count > 0 &&
+         (strcmp(all->provider, provider) != 0 || rails->use_ip != info_uses_ip(info))))
         return;
     struct rail *rail = &rails->of[all->rail_count];
     *rail = (struct rail){search->context, all->rail_count, NULL, *interface};

@@ -28,7 +28,8 @@ static uint32_t rails_of_family(const struct rails *rails, const struct host *ho
 {
     uint32_t found = 0;
     for (uint32_t i = 0; i < rails->info.rail_count; i++)
-        found |= (uint32_t)(rails->of[i].interface.host.family == host->family) << i;
+        if (rails->of[i].interface.host.family == host->family)
+            found |= 1U << i;
     return found;
 }
 

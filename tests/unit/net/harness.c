@@ -87,7 +87,8 @@ void harness_start(const char *pattern)
 {
     if (pattern)
         cmocka_set_test_filter(pattern);
-    setenv("IPATH_NO_BACKTRACE", "1", 1);
+    setenv("IPATH_NO_BACKTRACE", "1", 1); /* both as in the daemon */
+    setenv("HWLOC_PLUGINS_PATH", "", 1);
     /* Else rxm fills 90 MB of buffers for each endpoint, and takes in calls only every 10 ms. */
     setenv("FI_OFI_RXM_MSG_RX_SIZE", "32", 0);
     setenv("FI_OFI_RXM_BUFFER_SIZE", "1024", 0);
