@@ -14,6 +14,11 @@ heading() {
     printf '\n== %s\n' "$*"
 }
 
+# Runs a command while no other script runs one in this way, since CI runs two side by side.
+exclusively() {
+    flock --close scripts "$@"
+}
+
 # Installs those of the Debian packages that are missing. Elsewhere CMake names what it lacks.
 install_packages() {
     command -v dpkg-query >/dev/null || return 0
@@ -32,8 +37,9 @@ install_packages() {
         fi
         apt=(sudo "${apt[@]}")
     fi
-    "${apt[@]}" update
-    "${apt[@]}" -o DPkg::Lock::Timeout=120 install -y --no-install-recommends "${missing[@]}"
+    exclusively "${apt[@]}" update
+    exclusively "${apt[@]}" -o DPkg::Lock::Timeout=120 install -y --no-install-recommends \
+        "${missing[@]}"
 }
 
 # Builds in $build_dir. The arguments go to CMake.
@@ -44,8 +50,8 @@ build() {
     if [[ ! -e $build_dir/CMakeCache.txt ]] && command -v ninja >/dev/null; then
         generator=(-G Ninja)
     fi
-    cmake -S . -B "$build_dir" --log-level=WARNING "${generator[@]}" "$@"
-    cmake --build "$build_dir" --parallel "$(nproc)"
+    exclusively cmake -S . -B "$build_dir" --log-level=WARNING "${generator[@]}" "$@"
+    exclusively cmake --build "$build_dir" --parallel "$(nproc)"
 }
 
 # What CI checks fetch is kept here between runs.
