@@ -1,19 +1,13 @@
 #include "plan/value.h"
 #include "proto/board.h"
 
-/* The table of algorithms: NODE_BANDWIDTH from these sizes on. */
-#define PARTS_FROM_BYTES_PER_NODE (32 * KIB)
-#define CHAIN_FROM_BYTES_PER_NODE (512 * KIB)
-
-enum node_algorithm node_choose(enum collective collective, uint32_t node_count,
-                                uint64_t block_bytes)
+enum node_algorithm node_choose(const struct node_table *table, enum collective collective,
+                                uint32_t node_count, uint64_t block_bytes)
 {
+    uint64_t from = collective == COLLECTIVE_BROADCAST ? table->broadcast_from : table->reduce_from;
     /* Two nodes that swap their partials move no more bytes than two that divide the work. */
-    if (collective == COLLECTIVE_ALLREDUCE && node_count == 2 && block_bytes < 256 * KIB)
-        return NODE_LOGARITHMIC;
-    uint64_t from =
-        collective == COLLECTIVE_BROADCAST ? CHAIN_FROM_BYTES_PER_NODE : PARTS_FROM_BYTES_PER_NODE;
-    return block_bytes >= from * node_count ? NODE_BANDWIDTH : NODE_LOGARITHMIC;
+    uint32_t shares = collective == COLLECTIVE_ALLREDUCE && node_count == 2 ? 8 : node_count;
+    return block_bytes / shares >= from ? NODE_BANDWIDTH : NODE_LOGARITHMIC;
 }
 
 static void add_algorithm(struct node_builder *b)

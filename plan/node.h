@@ -3,6 +3,7 @@
 
 #include "plan/placement.h"
 #include "plan/plan.h"
+#include "plan/table.h"
 
 enum node_algorithm {
     NODE_LOGARITHMIC, /* the fewest steps: recursive doubling, binomial trees */
@@ -30,5 +31,5 @@ bool plan_node(struct plan *plan, const struct node_shape *shape);
 bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self);
 
 /* Every node must make the same choice, so it depends only on what they agree on. */
-enum node_algorithm node_choose(enum collective collective, uint32_t node_count,
-                                uint64_t block_bytes);
+enum node_algorithm node_choose(const struct node_table *table, enum collective collective,
+                                uint32_t node_count, uint64_t block_bytes);

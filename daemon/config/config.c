@@ -47,6 +47,8 @@ static bool is_provider(const char *text)
 static const char *const levels[] = {
     [LOG_ERR] = "error", [LOG_WARNING] = "warning", [LOG_NOTICE] = "notice", [LOG_INFO] = "info"};
 
+#define THRESHOLD                                                                                  \
+    .units = units_of_bytes, .least = 1, .most = INT64_MAX, .expected = "a size, such as 64K"
 #define NAMED(field) .name = #field, .offset = offsetof(struct config, field)
 #define TIMEOUT                                                                                    \
     .units = units_of_milliseconds, .least = 100, .most = 60 * 60 * 1000,                          \
@@ -76,6 +78,8 @@ const struct setting settings[] = {
     {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_provider,
      .expected = "auto, or a libfabric provider such as tcp or verbs"},
     {0},
+    {NAMED(large_reduce), .fallback = "32 KiB", .reloads = true, THRESHOLD},
+    {NAMED(large_broadcast), .fallback = "512 KiB", .reloads = true, THRESHOLD},
 };
 
 /* One that cannot be examined counts, so that reading it says why. */

@@ -15,3 +15,10 @@ void engine_stop(void);
 
 /* Hands over the net, once, before the first team of several nodes. */
 void engine_adopt_net(struct net *net);
+
+/* Messages to the engine's thread, and from it. */
+void engine_post(struct message *message, void (*run)(struct message *));
+void engine_tell_control(struct message *message, void (*run)(struct message *));
+
+/* On the engine's thread. */
+struct net *engine_net(void);

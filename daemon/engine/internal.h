@@ -9,6 +9,7 @@
 
 #include "base/mailbox.h"
 #include "daemon/device/device.h"
+#include "daemon/engine/engine.h"
 #include "daemon/engine/team.h"
 
 struct call {
@@ -112,9 +113,6 @@ struct team {
 };
 
 /* engine.c */
-void engine_post(struct message *message, void (*run)(struct message *));
-void engine_tell_control(struct message *message, void (*run)(struct message *));
-struct net *engine_net(void);
 bool engine_watch(struct team *team);
 void engine_unwatch(struct team *team);
 void engine_wake(struct team *team);

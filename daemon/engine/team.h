@@ -6,6 +6,7 @@
 
 #include "daemon/net/net.h"
 #include "plan/placement.h"
+#include "plan/table.h"
 #include "proto/board.h"
 
 /* One slot of a round of the daemon lane, over all of a buffer's blocks. Nodes must agree on it. */
@@ -22,6 +23,7 @@ struct roster {
     uint64_t id;
     char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
     uint32_t flags, weight;
+    struct node_table table;
     struct placement placement;
     uint32_t self; /* this node */
     struct roster_node *nodes;

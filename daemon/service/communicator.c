@@ -203,6 +203,7 @@ static coll_status roster_fill(struct roster *roster, const Colld__Peer__Form *f
 {
     uint32_t size = (uint32_t)form->n_node_of_rank;
     roster->self = form->self;
+    roster->table = (struct node_table){form->reduce_from, form->broadcast_from};
     roster->nodes = calloc(form->n_nodes, sizeof *roster->nodes);
     roster->cards = calloc(form->n_nodes, sizeof *roster->cards);
     roster->pids = calloc(size, sizeof *roster->pids);

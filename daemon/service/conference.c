@@ -112,6 +112,8 @@ static void conference_invite(struct conference *conference, struct draft *draft
     form.node_of_rank = draft->node_of;
     form.pid_of_rank = draft->pids;
     form.self = node;
+    form.reduce_from = service.config.large_reduce;
+    form.broadcast_from = service.config.large_broadcast;
     form.coordinator = draft->own_node;
     form.n_tickets = placement_members(placement, node);
     form.tickets = tickets;

@@ -1,6 +1,6 @@
 #include "daemon/service/probe.h"
 
-#include "daemon/engine/internal.h"
+#include "daemon/engine/engine.h"
 #include "daemon/service/service.h"
 
 #define LATENCY_ROUNDS 1000

@@ -180,12 +180,12 @@ static void test_socket_from_the_environment(struct team *team)
 }
 
 /* Rooted operations let some ranks finish long before others. */
-static struct recipe last_recipe(struct team *team)
+static struct recipe last_recipe(struct team *team, bool transfers)
 {
     static const enum operation choices[] = {ALLREDUCE, BROADCAST, REDUCE, GATHER, SCATTER, SHIFT};
     static const size_t sizes[] = {16, 12 * KIB, 3 * MIB};
     return recipe_random(team, &host_palette,
-                         choices[random_below(&team->common, ARRAY_SIZE(choices))],
+                         choices[random_below(&team->common, ARRAY_SIZE(choices) - !transfers)],
                          sizes[random_below(&team->common, ARRAY_SIZE(sizes))]);
 }
 
@@ -198,7 +198,7 @@ static void test_leave_after_last_call(struct team *team)
         struct team brief = *team;
         CHECK_OK(coll_connect(team_daemon(team)->socket, &brief.client));
         CHECK_OK(team_join(&brief, label, NULL));
-        struct recipe recipe = last_recipe(&brief);
+        struct recipe recipe = last_recipe(&brief, true);
         struct trial trial;
         trial_prepare(&trial, &brief, &recipe);
         CHECK_OK(trial_start(&trial));
@@ -214,7 +214,8 @@ static void test_leave_after_last_call(struct team *team)
 
 static void test_exit_after_last_call(struct team *team)
 {
-    struct recipe recipe = last_recipe(team);
+    /* An exit fails the transfers between other ranks too. */
+    struct recipe recipe = last_recipe(team, team->size == 2);
     struct trial trial;
     trial_prepare(&trial, team, &recipe);
     CHECK_OK(trial_start(&trial));

@@ -42,6 +42,8 @@ void device_open(int rank)
     /* Not enter(), which would also relax the rules of capture. */
     CHECK_GPU(device.api.context_retain(&context, device.ordinal));
     CHECK_GPU(device.api.context_set(context));
+    if (device.driver->vendor == GPU_HIP) /* which has a current device of its own */
+        CHECK_GPU(device.driver->enter(device.ordinal, &(struct gpu_scope){0}));
     CHECK_GPU(device.driver->stream_create(&device.streams[0]));
     CHECK_GPU(device.driver->stream_create(&device.streams[1]));
     CHECK_GPU(device.driver->stream_create(&device.chores));
