@@ -8,9 +8,6 @@
 
 #include <errno.h>
 
-/* Unused, the endpoint has only peers that come and go to attend to. */
-#define POLLS_PER_IDLE_READ 64
-
 struct write {
     struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
     struct list in_list;
@@ -354,15 +351,12 @@ void bulk_tick(struct connectionless_port *port)
             association_end(association, "its writes did not finish in time");
 }
 
-bool bulk_poll(struct connectionless_port *port)
+/* Unused, the endpoint has only peers that come and go to attend to. */
+bool bulk_poll(struct connectionless_port *port, bool busy)
 {
-    bool active = false;
-    if (port->bulk_users == 0 && list_empty(&port->stalled) && port->polls_until_bulk > 0) {
-        port->polls_until_bulk--;
-    } else if (port->bulk.endpoint) {
-        port->polls_until_bulk = POLLS_PER_IDLE_READ;
-        active = station_poll(&port->bulk, write_complete);
-    }
+    bool due = port->bulk_users > 0 || !list_empty(&port->stalled) ||
+               fabric_read_is_due(&port->polls_since_bulk, busy);
+    bool active = due && port->bulk.endpoint && station_poll(&port->bulk, write_complete);
     return (port->renewing && bulk_try_renewal(port)) || active;
 }
 

@@ -109,15 +109,16 @@ static coll_status card_check(const struct net *net, const struct net_card *enco
     if (!card_decode(encoded, card))
         return fault_set(fault, COLL_ERR_INVALID, "node %u has a malformed network card", node);
     if (card->version != WIRE_VERSION)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED,
-                         "node %u speaks version %u of the link protocol, this daemon version %u: "
-                         "run the same release of colld on all nodes",
-                         node, card->version, WIRE_VERSION);
+        return fault_set(
+            fault, COLL_ERR_UNSUPPORTED,
+            "another node speaks version %u of the link protocol, this daemon version %u: "
+            "run the same release of colld on all nodes",
+            card->version, WIRE_VERSION);
     if (strcmp(card->provider, net->card.provider) != 0)
         return fault_set(fault, COLL_ERR_NETWORK,
-                         "node %u uses libfabric's provider \"%s\", this daemon \"%s\": set "
+                         "another node uses libfabric's provider \"%s\", this daemon \"%s\": set "
                          "`provider` alike on all nodes",
-                         node, text_escape(provider, sizeof(provider), card->provider),
+                         text_escape(provider, sizeof(provider), card->provider),
                          net->card.provider);
     return COLL_OK;
 }

@@ -17,7 +17,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define POLLS_PER_EVENT_READ 64
 #define EVENTS_PER_POLL 16
 #define READS_TO_DRAIN 64
 #define PRIVATE_DATA_BYTES 256
@@ -210,17 +209,16 @@ static bool connected_read_event(struct connected_port *port)
     return true;
 }
 
-/* Each read costs a system call, and an established link shows its failure in its receives. */
-static bool connected_read_events(struct connected_port *port)
+/* An established link shows its failure in its receives, so events can wait. */
+static bool connected_read_events(struct connected_port *port, bool busy)
 {
-    if (port->handshakes == 0 && port->polls_until_events > 0) {
-        port->polls_until_events--;
+    if (port->handshakes == 0 && !fabric_read_is_due(&port->polls_since_events, busy))
         return false;
-    }
     int count = 0;
     while (count < EVENTS_PER_POLL && connected_read_event(port))
         count++;
-    port->polls_until_events = count > 0 ? 0 : POLLS_PER_EVENT_READ;
+    if (count > 0)
+        port->polls_since_events = FABRIC_IDLE_POLLS;
     return count > 0;
 }
 
@@ -245,7 +243,7 @@ static bool connected_poll(struct link_port *base)
     bool active = connected_retry(port);
     if (!list_empty(&port->open))
         active |= connected_read_completions(port);
-    active |= connected_read_events(port);
+    active |= connected_read_events(port, active);
     if (list_empty(&port->ended))
         return active;
     connected_reap(port);
@@ -255,7 +253,7 @@ static bool connected_poll(struct link_port *base)
 static uint64_t connected_may_sleep(struct link_port *base)
 {
     struct connected_port *port = connected_port_of(base);
-    port->polls_until_events = 0;
+    port->polls_since_events = FABRIC_IDLE_POLLS;
     struct fid *queues[] = {&port->event_queue->fid, &port->completions->fid};
     if (!list_empty(&port->ended) ||
         fi_trywait(port->fabric.fabric, queues, ARRAY_SIZE(queues)) != FI_SUCCESS)

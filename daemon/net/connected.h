@@ -18,7 +18,7 @@ struct connected_port {
     struct list ended;   /* connections that the completion queue may still name */
     struct list stalled; /* connections with operations that the provider had no room for */
     size_t handshakes;   /* open connections that are not yet up */
-    unsigned polls_until_events;
+    unsigned polls_since_events;
 
     struct list spare_packets, spare_writes;
     size_t spare_packet_count;

@@ -238,7 +238,7 @@ static bool connectionless_poll(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
     bool active = messages_poll(port);
-    active |= bulk_poll(port);
+    active |= bulk_poll(port, active);
     uint64_t now = clock_now();
     if (!list_empty(&port->stalled))
         active |= connectionless_retry(port, now);
@@ -255,7 +255,7 @@ static bool connectionless_poll(struct link_port *base)
 static uint64_t connectionless_may_sleep(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    port->polls_until_bulk = 0;
+    port->polls_since_bulk = FABRIC_IDLE_POLLS;
     if ((!list_empty(&port->ended) && !port->renewing) || !station_may_sleep(&port->messages) ||
         !station_may_sleep(&port->bulk))
         return 0;

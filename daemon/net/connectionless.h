@@ -56,7 +56,7 @@ struct connectionless_port {
 
     struct list spare_writes;
     size_t bulk_users; /* regions and posted writes */
-    unsigned polls_until_bulk;
+    unsigned polls_since_bulk;
     bool renewing;
     unsigned renewal_ticks;
 
@@ -141,7 +141,7 @@ void connectionless_send(struct link *link, size_t bytes);
 int bulk_open(struct connectionless_port *port);
 void bulk_close(struct connectionless_port *port);
 void bulk_free_spares(struct connectionless_port *port);
-bool bulk_poll(struct connectionless_port *port);
+bool bulk_poll(struct connectionless_port *port, bool busy);
 void bulk_tick(struct connectionless_port *port);
 void bulk_welcome(struct association *association);
 void bulk_hear(struct association *association, enum message_type type, struct walk *body);

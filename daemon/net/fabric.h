@@ -14,6 +14,7 @@
 /* No completion need follow when a provider that said -FI_EAGAIN finds room again. */
 #define FABRIC_RETRY_TIME (100 * MICROSECOND)
 #define FABRIC_COMPLETIONS_PER_READ 32
+#define FABRIC_IDLE_POLLS 64
 
 /* The library's exports. The rest of its API is inline calls through the objects. */
 extern struct libfabric {
@@ -79,6 +80,19 @@ static inline size_t fabric_write_step(const struct fabric *fabric, size_t left)
 static inline void *fabric_descriptor(struct fid_mr *region)
 {
     return region ? fi_mr_desc(region) : NULL;
+}
+
+/*
+ * Whether to read a queue that is seldom used, at the cost of system calls: now and then, and
+ * preferably not while a message that has just come waits for its answer. FABRIC_IDLE_POLLS in
+ * *polls makes it due.
+ */
+static inline bool fabric_read_is_due(unsigned *polls, bool busy)
+{
+    if (++*polls < (busy ? 2 : 1) * FABRIC_IDLE_POLLS)
+        return false;
+    *polls = 0;
+    return true;
 }
 
 /* Closes any libfabric object, and forgets it. Takes NULL. */

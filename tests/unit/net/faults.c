@@ -166,7 +166,7 @@ static void invalid_channels_are_refused(UNUSED void **state)
     expect_refused(2, 0, "provider \"other\"");
     card.version++;
     card_encode(&card, &cards[2]);
-    expect_refused(2, 0, "node 2 speaks version");
+    expect_refused(2, 0, "speaks version");
 }
 
 int main(UNUSED int argc, char **argv)

@@ -160,9 +160,12 @@ int main(void)
         if (child == 0)
             peer_run(node, fds[node][1]);
         close(fds[node][1]);
-        if (child < 0 || read(fds[node][0], &cards[node], sizeof(cards[node])) <= 0)
+        if (child < 0)
             give_up("cannot start a peer");
     }
+    for (uint32_t node = 1; node <= IDLE_PEERS; node++)
+        if (read(fds[node][0], &cards[node], sizeof(cards[node])) <= 0)
+            give_up("a peer did not start");
     node_start(0, -1);
     for (uint32_t node = 1; node <= IDLE_PEERS; node++)
         if (write(fds[node][0], cards, sizeof(cards)) < 0)
