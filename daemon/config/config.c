@@ -77,9 +77,9 @@ const struct setting settings[] = {
      .expected = "auto, or names, patterns or addresses, such as eth0, ib*, ^docker*"},
     {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_provider,
      .expected = "auto, or a libfabric provider such as tcp or verbs"},
-    {0},
     {NAMED(large_reduce), .fallback = "32 KiB", .reloads = true, THRESHOLD},
     {NAMED(large_broadcast), .fallback = "512 KiB", .reloads = true, THRESHOLD},
+    {0},
 };
 
 /* One that cannot be examined counts, so that reading it says why. */
