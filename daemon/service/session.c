@@ -249,7 +249,7 @@ static void session_watch_process(struct session *session)
         uv_poll_start(&session->exit_watch, UV_READABLE, on_process_exit);
 }
 
-void session_accept(int socket)
+static void session_open(int socket, bool admin)
 {
     static const struct connection_handler handler = {&colld__ask__descriptor, on_message, on_lost,
                                                       16 * MIB};
@@ -262,8 +262,11 @@ void session_accept(int socket)
         close(socket);
         return;
     }
-    *session = (struct session){
-        .id = ++last_id, .user = credentials.uid, .pid = credentials.pid, .holders = 1};
+    *session = (struct session){.id = ++last_id,
+                                .user = credentials.uid,
+                                .pid = credentials.pid,
+                                .admin = admin,
+                                .holders = 1};
     session->connection = connection_new(&service.loop, socket, &handler, session);
     if (!session->connection) {
         free(session);
@@ -273,6 +276,16 @@ void session_accept(int socket)
     list_init(&session->regions);
     list_append(&sessions, &session->node);
     session_watch_process(session);
-    if (++session_count > MAX_SESSIONS)
+    if (++session_count > MAX_SESSIONS && !admin)
         session_expel(session, COLL_ERR_LIMIT, "there are too many clients");
+}
+
+void session_accept(int socket)
+{
+    session_open(socket, false);
+}
+
+void session_accept_admin(int socket)
+{
+    session_open(socket, true);
 }

@@ -9,6 +9,7 @@ struct session {
     uint64_t id;
     uid_t user; /* from the socket, never from the client */
     pid_t pid;
+    bool admin;                    /* it came through the administration socket */
     struct connection *connection; /* NULL once it has ended */
     bool greeted;
     uv_poll_t exit_watch;
@@ -19,9 +20,16 @@ struct session {
 };
 
 void session_accept(int socket);
+void session_accept_admin(int socket);
 void sessions_close(void);
 size_t sessions_count(void);
 const struct list *sessions_all(void);
+
+/* Whether it may inspect or abort that user's jobs. Root is a user like any other. */
+static inline bool session_may_see(const struct session *session, uid_t user)
+{
+    return session->admin || session->user == user;
+}
 
 /* These do nothing if the session has ended, or the ask wants no reply. */
 void session_reply(struct session *session, uint64_t ask, Colld__Reply *reply, const int *fds,

@@ -59,11 +59,6 @@ static json_t *describe_communicator(const struct communicator *communicator)
         "error", failed ? json_text(communicator->fault.text) : NULL, "ranks", ranks);
 }
 
-static bool session_may_see(const struct session *session, uid_t user)
-{
-    return session->user == user || session->user == 0 || session->user == geteuid();
-}
-
 static json_t *describe_communicators(const struct session *session)
 {
     json_t *all = json_array();
