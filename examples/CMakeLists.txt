@@ -1,2 +1,4 @@
-add_executable(example-allreduce allreduce.c)
-target_link_libraries(example-allreduce PRIVATE collclient)
+foreach(name allreduce elastic)
+  add_executable(example-${name} ${name}.c)
+  target_link_libraries(example-${name} PRIVATE collclient)
+endforeach()

@@ -3,6 +3,8 @@
  *
  *     cc allreduce.c $(pkg-config --cflags --libs collclient) -o allreduce
  *     colld-run -n 4 -- ./allreduce
+ *
+ * srun, mpirun and torchrun start it just as well.
  */
 #include <collclient.h>
 #include <stdio.h>
@@ -18,18 +20,11 @@ static void check(coll_status status)
 
 int main(void)
 {
-    const char *job = getenv("COLL_JOB");
-    const char *rank_text = getenv("COLL_RANK"), *size_text = getenv("COLL_SIZE");
-    if (!job || !rank_text || !size_text) {
-        fprintf(stderr, "start this program with colld-run\n");
-        return EXIT_FAILURE;
-    }
-    int rank = (int)strtol(rank_text, NULL, 10), size = (int)strtol(size_text, NULL, 10);
-
     coll_client *client;
     coll_comm *comm;
     check(coll_connect(NULL, &client));
-    check(coll_comm_join(client, job, rank, size, NULL, &comm));
+    check(coll_comm_join_env(client, NULL, NULL, &comm));
+    int rank = coll_comm_rank(comm), size = coll_comm_size(comm);
 
     float values[3] = {1, (float)rank, (float)(rank * rank)};
     check(coll_allreduce(comm, values, values, 3, COLL_FLOAT32, COLL_SUM, NULL));

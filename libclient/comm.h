@@ -17,6 +17,13 @@ struct invitation {
     coll_comm_options options; /* with the defaults filled in, and no token */
 };
 
+/* What a join asks for besides. Zero for an ordinary one. */
+struct admission {
+    Colld__Shrink *shrink;
+    bool spare;
+    uint32_t vacancies;
+};
+
 struct coll_comm {
     struct coll_client *client;
     struct board board;
@@ -59,7 +66,7 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
 coll_status invitation_address(struct invitation *invitation, const char *name,
                                struct fault *fault);
 coll_status comm_join(struct coll_client *client, const struct invitation *invitation,
-                      struct coll_comm **comm, struct fault *fault);
+                      struct admission admission, struct coll_comm **comm, struct fault *fault);
 void comm_leave(struct coll_comm *comm);
 
 /* Sets the thread's error unless the communicator can be used. */

@@ -8,7 +8,9 @@
 #include "libclient/progress.h"
 #include "libclient/window.h"
 
-#define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, reserved) + sizeof(uint32_t))
+#include <stdio.h>
+
+#define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, join_timeout_ms) + sizeof(uint64_t))
 /* The daemon times a join, and then needs a moment to say who is missing. */
 #define JOIN_GRACE (10 * SECOND)
 
@@ -31,6 +33,9 @@ static coll_status options_default_timeout(coll_comm_options *options, struct fa
         return fault_set(fault, COLL_ERR_INVALID, "COLL_TIMEOUT_MS is not a number");
     options->timeout_ms =
         options->timeout_ms ? min_u64(options->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS;
+    options->join_timeout_ms = options->join_timeout_ms
+                                   ? min_u64(options->join_timeout_ms, MAX_TIMEOUT_MS)
+                                   : options->timeout_ms;
     return COLL_OK;
 }
 
@@ -114,8 +119,8 @@ static void comm_free(struct coll_comm *comm)
     free(comm);
 }
 
-static coll_status comm_ask_to_join(struct coll_comm *comm, struct answer *answer,
-                                    struct fault *fault)
+static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission admission,
+                                    struct answer *answer, struct fault *fault)
 {
     struct invitation *invitation = &comm->invitation;
     Colld__GpuId gpu;
@@ -130,7 +135,10 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct answer *answe
     join.rank = comm->rank;
     join.size = comm->size;
     join.flags = invitation->options.flags & SHARED_COMM_FLAGS;
-    join.timeout_ms = invitation->options.timeout_ms;
+    join.timeout_ms = invitation->options.join_timeout_ms;
+    join.shrink = admission.shrink;
+    join.spare = admission.spare;
+    join.vacancies = admission.vacancies;
     join.weight = invitation->options.weight;
     join.board_version = BOARD_VERSION;
     join.direct_version = comm->client->daemon_lane_only ? 0 : DIRECT_VERSION;
@@ -144,6 +152,13 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     const Colld__Joined *joined = answer->reply->joined;
     uint32_t members = (uint32_t)joined->n_local_ranks;
     comm->handle = joined->handle;
+    comm->rank = joined->rank;
+    comm->size = joined->size;
+    comm->invitation.options.join_timeout_ms = comm->invitation.options.timeout_ms; /* for heirs */
+    comm->invitation.rank = (int)comm->rank;
+    comm->invitation.size = (int)comm->size;
+    snprintf(comm->invitation.coordinator, sizeof comm->invitation.coordinator, "%s",
+             joined->coordinator);
     comm->id = joined->communicator;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
@@ -166,7 +181,11 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     pthread_mutex_unlock(&client->comms_lock);
     if (client->lost)
         return dial_lost(&client->dial, fault);
-    return joined->all_on_gpus ? window_set_up(comm, fault) : COLL_OK;
+    if (!joined->all_on_gpus || !window_set_up(comm, fault))
+        return COLL_OK;
+    /* Others may have their handle already. With one too, this rank can join them in a shrink. */
+    window_clear(comm);
+    return fault->status == COLL_ERR_PEER_LOST ? COLL_OK : fault->status;
 }
 
 /* The others have been told that all joined, so they must hear that this one could not. */
@@ -182,7 +201,7 @@ static void comm_report_failed_join(struct coll_comm *comm, const struct fault *
 }
 
 coll_status comm_join(struct coll_client *client, const struct invitation *invitation,
-                      struct coll_comm **result, struct fault *fault)
+                      struct admission admission, struct coll_comm **result, struct fault *fault)
 {
     struct coll_comm *comm = comm_new(client, invitation);
     if (!comm)
@@ -190,7 +209,8 @@ coll_status comm_join(struct coll_client *client, const struct invitation *invit
     CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
     int ordinal = invitation->options.device;
     if ((ordinal != COLL_HOST && device_get(client, ordinal, &comm->device, fault)) ||
-        comm_ask_to_join(comm, &answer, fault) || comm_take_place(comm, &answer, fault)) {
+        comm_ask_to_join(comm, admission, &answer, fault) ||
+        comm_take_place(comm, &answer, fault)) {
         if (comm->handle)
             comm_report_failed_join(comm, fault);
         comm_free(comm);
@@ -215,15 +235,30 @@ coll_status coll_comm_join(coll_client *client, const char *name, int rank, int 
         return error_publish(&fault);
     invitation.rank = rank;
     invitation.size = size;
-    return comm_join(client, &invitation, comm, &fault) ? error_publish(&fault) : COLL_OK;
+    return comm_join(client, &invitation, (struct admission){0}, comm, &fault)
+               ? error_publish(&fault)
+               : COLL_OK;
 }
 
-void comm_leave(struct coll_comm *comm)
+static void comm_flush(struct coll_comm *comm)
 {
     comm_lock(comm);
     comm_drive(comm, NULL);
     gates_await_streams(comm);
     comm_unlock(comm);
+}
+
+coll_status coll_comm_flush(coll_comm *comm)
+{
+    if (comm_check(comm, "coll_comm_flush"))
+        return COLL_ERR_INVALID;
+    comm_flush(comm);
+    return coll_comm_error(comm);
+}
+
+void comm_leave(struct coll_comm *comm)
+{
+    comm_flush(comm);
     comm_free(comm);
 }
 

@@ -215,5 +215,7 @@ coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, 
     invitation.token[0] = '\0';
     invitation.rank = rank;
     invitation.size = size;
-    return comm_join(client, &invitation, comm, &fault) ? error_publish(&fault) : COLL_OK;
+    return comm_join(client, &invitation, (struct admission){0}, comm, &fault)
+               ? error_publish(&fault)
+               : COLL_OK;
 }

@@ -11,6 +11,8 @@
 #include "libclient/relay.h"
 #include "libclient/window.h"
 
+#define LAST_DEFAULT_STREAM 2 /* both vendors: the null, legacy and per-thread ones */
+
 static bool stream_ok(struct call *call, int error)
 {
     return call_gpu_ok(call, call->device, error, "enqueue on the stream");
@@ -21,17 +23,18 @@ static bool call_is_live(const struct call *call)
     return !board_halted(&call->comm->board);
 }
 
+/* A default stream is that of the buffers' GPU or else the communicator's, not the current one. */
 static coll_status stream_find_device(struct call *call, struct fault *fault)
 {
     const struct operand *operands = call->order.operands;
+    struct device *own = operands[operands[SIDE_INPUT].device == NULL].device;
+    call->device = own ? own : call->comm->device;
+    if (call->device && (uintptr_t)call->order.stream <= LAST_DEFAULT_STREAM)
+        return COLL_OK;
     int ordinal;
-    if (!gpu_driver_in_use()->stream_device(call->order.stream, &ordinal))
-        return device_get(call->comm->client, ordinal, &call->device, fault);
-    /* A default stream, on a thread with no current device. */
-    call->device = operands[operands[SIDE_INPUT].device == NULL].device;
-    if (!call->device && !(call->device = call->comm->device))
+    if (gpu_driver_in_use()->stream_device(call->order.stream, &ordinal))
         return fault_set(fault, COLL_ERR_DEVICE, "the stream belongs to no GPU");
-    return COLL_OK;
+    return device_get(call->comm->client, ordinal, &call->device, fault);
 }
 
 static coll_status stream_take_gate(struct call *call, struct fault *fault)

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/device/device.h"
 #include "daemon/service/log.h"
+#include "daemon/service/petition.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>
@@ -24,6 +25,7 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
 static void communicator_free(struct communicator *communicator)
 {
     struct roster *roster = &communicator->roster;
+    petition_free(communicator->petition);
     board_unmap(&roster->board);
     close_fd(&communicator->board_fd);
     close_fd(&roster->doorbell);
@@ -44,6 +46,7 @@ void communicator_fail(struct communicator *communicator, const struct fault *fa
     team_order_failure(communicator->team, fault);
     if (spread && communicator->uplink)
         peer_send_failure(&communicator->uplink->peer, communicator->roster.id, fault);
+    petition_send(communicator->petition);
     for (uint32_t member = 0; member < communicator->roster.board.members; member++)
         if (!communicator->started && communicator->memberships[member])
             membership_refuse(communicator->memberships[member], fault);
@@ -82,6 +85,7 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
         fault_exited_while_joining(&fault, &communicator->roster, member);
         communicator_fail(communicator, &fault, true);
     }
+    petition_send(communicator->petition);
     team_order_leave(communicator->team, member, died);
 }
 
@@ -121,6 +125,8 @@ static void on_departed(void *context, const struct departure *departure)
     list_remove(&communicator->node);
     communicator->uplink = NULL;
     communicator->closing = true;
+    petition_free(communicator->petition);
+    communicator->petition = NULL;
     team_order_close(communicator->team);
 }
 
@@ -142,6 +148,8 @@ static void communicator_start(struct communicator *communicator)
     joined.n_local_ranks = members;
     joined.local_ranks = (uint32_t *)placement_ranks(&roster->placement, roster->self);
     joined.round_bytes = ROUND_BYTES;
+    joined.size = roster->placement.size;
+    joined.coordinator = communicator->uplink->coordinator;
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
         const struct membership *membership = communicator->memberships[member];
@@ -230,6 +238,10 @@ static coll_status communicator_seat_members(struct communicator *communicator,
     for (uint32_t member = 0; member < form->n_tickets; member++) {
         struct membership *membership = communicator->memberships[member] =
             membership_find_ticket(communicator->uplink, form->tickets[member]);
+        if (membership && membership->takes_any_rank) {
+            membership->rank = roster_rank(roster, member);
+            membership->size = roster->placement.size;
+        }
         if (!membership || membership->rank != roster_rank(roster, member) ||
             membership->size != roster->placement.size) {
             fault_exited_while_joining(fault, roster, member);
@@ -258,7 +270,9 @@ static coll_status communicator_open(struct communicator *communicator,
         board_map(&roster->board, communicator->board_fd, members, size, fault))
         return fault->status;
     roster->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (roster->doorbell < 0 || !(communicator->team = team_open(roster, &listener, communicator)))
+    communicator->petition = petition_new(communicator, form);
+    if (roster->doorbell < 0 || !communicator->petition ||
+        !(communicator->team = team_open(roster, &listener, communicator)))
         return fault_set(fault, COLL_ERR_NO_MEMORY,
                          "colld on node %s cannot hold another communicator: %s", service.node,
                          strerror(errno));
@@ -271,6 +285,7 @@ static coll_status communicator_open(struct communicator *communicator,
         communicator->memberships[member]->communicator = communicator;
         communicator->memberships[member]->member = member;
     }
+    petition_attach(communicator->petition, communicator->uplink);
     return COLL_OK;
 }
 

@@ -9,6 +9,7 @@ struct communicator {
     struct uplink *uplink; /* NULL once that is lost */
     struct roster roster;
     struct team *team;
+    struct petition *petition;
     char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
     uid_t user;
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */

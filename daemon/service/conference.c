@@ -1,6 +1,7 @@
 /* A formed communicator at its coordinator, which relays what one node must tell all others. */
 #include "base/text.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/council.h"
 #include "daemon/service/network.h"
 
 #define CENSUS_MS 1000
@@ -88,6 +89,7 @@ static void draft_fill(struct draft *draft, const struct enrolment *enrolments, 
                 draft->own_node = node - 1;
             colld__peer__node__init(entry);
             entry->name = downlink->peer.name;
+            entry->address = downlink->address;
             entry->card = card_to_wire(&downlink->card);
         }
         draft->node_of[rank] = node - 1;
@@ -136,8 +138,13 @@ coll_status conference_form(const char *name, const struct enrolment *enrolments
         return fault_set(fault, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
                          name, MAX_LOCAL_RANKS);
     }
-    uv_timer_init(&service.loop, &conference->timer);
     conference->id = random_id();
+    if (!council_convene(conference->id, enrolments, size)) {
+        placement_clear(&conference->placement);
+        free(conference);
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
+    }
+    uv_timer_init(&service.loop, &conference->timer);
     snprintf(conference->name, sizeof conference->name, "%s", name);
     for (uint32_t node = 0; node < draft.node_count; node++)
         conference_invite(conference, &draft, enrolments, node);

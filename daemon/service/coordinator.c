@@ -1,7 +1,9 @@
 #include "daemon/service/coordinator.h"
 
 #include "base/text.h"
+#include "daemon/service/council.h"
 #include "daemon/service/log.h"
+#include "daemon/service/network.h"
 #include "daemon/service/nic.h"
 #include "daemon/service/ping.h"
 
@@ -27,6 +29,23 @@ static void on_greeted(struct peer *peer)
     downlink_unlist_stranger(CONTAINER_OF(peer, struct downlink, peer));
 }
 
+bool downlink_introduce(struct downlink *downlink, const ProtobufCBinaryData *card,
+                        const char *address)
+{
+    return (card->len != 0) == downlink->peer.remote && card_from_wire(&downlink->card, card) &&
+           snprintf(downlink->address, sizeof downlink->address, "%s", address) <
+               (int)sizeof downlink->address;
+}
+
+void downlink_refuse(struct downlink *downlink, uint64_t ticket, const struct fault *fault)
+{
+    Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
+    message.ticket = ticket;
+    message.status = fault->status;
+    message.text = (char *)fault->text;
+    peer_send(&downlink->peer, 0, PEER_BODY(REFUSE), &message);
+}
+
 static void downlink_free(struct downlink *downlink, const char *why)
 {
     peer_close(&downlink->peer);
@@ -34,6 +53,7 @@ static void downlink_free(struct downlink *downlink, const char *why)
     echo_free(downlink->echo);
     gatherings_lose(downlink, why);
     conferences_lose(downlink, why);
+    councils_lose(downlink, peer_has_died(&downlink->peer, why));
     list_remove(&downlink->node);
     free(downlink);
 }
@@ -43,7 +63,7 @@ static void on_lost(struct peer *peer, const char *why)
     if (!peer->greeted)
         log_line(*peer->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
                  peer->address, why);
-    else if (why != peer_hung_up)
+    else if (why != peer_hung_up && why != peer_left)
         log_line(LOG_NOTICE, "dropped node %s (%s): %s", peer->name, peer->address, why);
     downlink_free(CONTAINER_OF(peer, struct downlink, peer), why);
 }
@@ -55,6 +75,10 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
         return gathering_enrol(downlink, message->enrol);
     if (message->body_case == PEER_BODY(PING))
         return echo_start(&downlink->echo, peer, message);
+    if (message->body_case == PEER_BODY(STANDING))
+        return council_hear(downlink, message->communicator, message->standing);
+    if (message->body_case == PEER_BODY(CLOSED))
+        council_dismiss(downlink, message->communicator);
     if (message->body_case != PEER_BODY(WITHDRAW))
         return conference_receive(downlink, message);
     gathering_withdraw(downlink, message->withdraw);
@@ -65,7 +89,7 @@ static bool in_use(const struct peer *peer)
 {
     const struct downlink *downlink = CONTAINER_OF(peer, struct downlink, peer);
     return downlink->echo || !list_empty(&downlink->enrolments) ||
-           !list_empty(&downlink->attendees);
+           !list_empty(&downlink->attendees) || !list_empty(&downlink->delegates);
 }
 
 bool coordinator_accept(int socket)
@@ -81,6 +105,7 @@ bool coordinator_accept(int socket)
     }
     list_init(&downlink->enrolments);
     list_init(&downlink->attendees);
+    list_init(&downlink->delegates);
     list_append(&downlinks, &downlink->node);
     list_init(&downlink->stranger);
     if (downlink->peer.remote) {

@@ -11,11 +11,19 @@ struct downlink {
     struct peer peer;
     struct list node;
     struct list stranger; /* until it has greeted */
-    struct list enrolments, attendees;
+    struct list enrolments, attendees, delegates;
     size_t enrolment_count;
     struct net_card card;
-    struct echo *echo; /* if the connection serves a ping */
+    char address[ENDPOINT_TEXT_SIZE]; /* where it would coordinate */
+    struct echo *echo;                /* if the connection serves a ping */
 };
+
+/* Takes note of how to reach the node. Returns false if that is invalid. */
+bool downlink_introduce(struct downlink *downlink, const ProtobufCBinaryData *card,
+                        const char *address);
+
+/* Answers the wish with this ticket. */
+void downlink_refuse(struct downlink *downlink, uint64_t ticket, const struct fault *fault);
 
 /* These take the socket. */
 bool coordinator_accept(int socket);

@@ -1,6 +1,5 @@
 #include "base/text.h"
 #include "daemon/service/coordinator.h"
-#include "daemon/service/network.h"
 
 #define MAX_ENROLMENTS_PER_NODE 65536
 /* The sum of the sizes of all incomplete communicators, which bounds their memory. */
@@ -10,23 +9,15 @@ struct gathering {
     struct list node;
     uint32_t user;
     bool remote;
+    bool spare; /* it holds one spare, and is never complete */
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
     char shown[SHOWN_NAME_SIZE];
-    uint32_t size, flags, first_rank, enrolled;
+    uint32_t size, flags, vacancies, first_rank, enrolled;
     struct enrolment enrolments[]; /* [rank] */
 };
 
 static struct list gatherings = {&gatherings, &gatherings};
 static uint64_t awaited_ranks;
-
-static void refuse(struct downlink *downlink, uint64_t ticket, const struct fault *fault)
-{
-    Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
-    message.ticket = ticket;
-    message.status = fault->status;
-    message.text = (char *)fault->text;
-    peer_send(&downlink->peer, 0, PEER_BODY(REFUSE), &message);
-}
 
 /* With a fault, all who wait are refused. */
 static void gathering_free(struct gathering *gathering, const struct fault *fault)
@@ -36,7 +27,7 @@ static void gathering_free(struct gathering *gathering, const struct fault *faul
         if (!enrolment->downlink)
             continue;
         if (fault)
-            refuse(enrolment->downlink, enrolment->ticket, fault);
+            downlink_refuse(enrolment->downlink, enrolment->ticket, fault);
         enrolment->downlink->enrolment_count--;
         list_remove(&enrolment->of_downlink);
     }
@@ -45,13 +36,24 @@ static void gathering_free(struct gathering *gathering, const struct fault *faul
     free(gathering);
 }
 
+/* The oldest with the enrolment's name. */
+static struct gathering *gathering_find(const struct downlink *downlink,
+                                        const Colld__Peer__Enrol *enrol, bool spare)
+{
+    list_for_each(struct gathering, gathering, &gatherings, node)
+        if (gathering->spare == spare && gathering->user == enrol->user &&
+            gathering->remote == downlink->peer.remote && !strcmp(gathering->name, enrol->name) &&
+            !strcmp(gathering->token, enrol->token))
+            return gathering;
+    return NULL;
+}
+
 static struct gathering *gathering_for(const struct downlink *downlink,
                                        const Colld__Peer__Enrol *enrol)
 {
-    list_for_each(struct gathering, gathering, &gatherings, node)
-        if (gathering->user == enrol->user && gathering->remote == downlink->peer.remote &&
-            !strcmp(gathering->name, enrol->name) && !strcmp(gathering->token, enrol->token))
-            return gathering;
+    struct gathering *found = enrol->spare ? NULL : gathering_find(downlink, enrol, false);
+    if (found)
+        return found;
     if (awaited_ranks + enrol->size > MAX_AWAITED_RANKS)
         return NULL;
     struct gathering *gathering =
@@ -65,6 +67,8 @@ static struct gathering *gathering_for(const struct downlink *downlink,
     text_escape(gathering->shown, sizeof gathering->shown, enrol->name);
     gathering->size = enrol->size;
     gathering->flags = enrol->flags;
+    gathering->spare = enrol->spare;
+    gathering->vacancies = enrol->vacancies;
     gathering->first_rank = enrol->rank;
     awaited_ranks += enrol->size;
     list_append(&gatherings, &gathering->node);
@@ -74,7 +78,7 @@ static struct gathering *gathering_for(const struct downlink *downlink,
 static coll_status gathering_check(const struct gathering *gathering,
                                    const Colld__Peer__Enrol *enrol, struct fault *fault)
 {
-    if (enrol->size != gathering->size)
+    if (enrol->size != gathering->size || enrol->vacancies != gathering->vacancies)
         return fault_set(fault, COLL_ERR_MISMATCH,
                          "join \"%s\": rank %u passed size %u, but rank %u passed size %u",
                          gathering->shown, enrol->rank, enrol->size, gathering->first_rank,
@@ -92,33 +96,61 @@ static coll_status gathering_check(const struct gathering *gathering,
     return COLL_OK;
 }
 
+static void gathering_seat(struct gathering *gathering, uint32_t rank, struct enrolment wish)
+{
+    struct enrolment *enrolment = &gathering->enrolments[rank];
+    *enrolment = wish;
+    enrolment->gathering = gathering;
+    list_append(&wish.downlink->enrolments, &enrolment->of_downlink);
+    wish.downlink->enrolment_count++;
+    gathering->enrolled++;
+}
+
+/* Spares are taken only once all others are there, so that a failed attempt costs them nothing. */
+static void gathering_complete(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
+{
+    struct gathering *gathering = gathering_find(downlink, enrol, false), *spare;
+    if (!gathering || gathering->enrolled < gathering->size - gathering->vacancies)
+        return;
+    struct fault fault;
+    while (gathering->enrolled < gathering->size &&
+           (spare = gathering_find(downlink, enrol, true))) {
+        bool suits = spare->flags == gathering->flags;
+        if (suits)
+            gathering_seat(gathering, gathering->enrolled, spare->enrolments[0]);
+        fault_format(&fault, COLL_ERR_MISMATCH,
+                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags %#x",
+                     spare->shown, spare->flags, gathering->flags);
+        gathering_free(spare, suits ? NULL : &fault);
+    }
+    if (gathering->enrolled < gathering->size)
+        return;
+    coll_status status =
+        conference_form(gathering->shown, gathering->enrolments, gathering->size, &fault);
+    gathering_free(gathering, status ? &fault : NULL);
+}
+
 bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
 {
-    if (enrol->size > MAX_RANKS || enrol->rank >= enrol->size ||
+    if (enrol->size > MAX_RANKS || enrol->vacancies >= enrol->size ||
+        enrol->rank >= enrol->size - enrol->vacancies || (enrol->spare && enrol->size != 1) ||
         strlen(enrol->name) > MAX_NAME_BYTES || strlen(enrol->token) > MAX_NAME_BYTES ||
-        (enrol->card.len != 0) != downlink->peer.remote ||
-        !card_from_wire(&downlink->card, &enrol->card))
+        !downlink_introduce(downlink, &enrol->card, enrol->address))
         return false;
 
     struct fault fault = {COLL_ERR_LIMIT, "the coordinator has too many joins waiting"};
     struct gathering *gathering =
         downlink->enrolment_count < MAX_ENROLMENTS_PER_NODE ? gathering_for(downlink, enrol) : NULL;
     if (!gathering || gathering_check(gathering, enrol, &fault)) {
-        refuse(downlink, enrol->ticket, &fault);
+        downlink_refuse(downlink, enrol->ticket, &fault);
         if (fault.status == COLL_ERR_MISMATCH) /* Nobody can tell which of them is right. */
             gathering_free(gathering, &fault);
         return true;
     }
-    struct enrolment *enrolment = &gathering->enrolments[enrol->rank];
-    *enrolment = (struct enrolment){
-        .downlink = downlink, .gathering = gathering, .ticket = enrol->ticket, .pid = enrol->pid};
-    list_append(&downlink->enrolments, &enrolment->of_downlink);
-    downlink->enrolment_count++;
-    if (++gathering->enrolled == gathering->size) {
-        coll_status status =
-            conference_form(gathering->shown, gathering->enrolments, gathering->size, &fault);
-        gathering_free(gathering, status ? &fault : NULL);
-    }
+    gathering_seat(
+        gathering, enrol->rank,
+        (struct enrolment){.downlink = downlink, .ticket = enrol->ticket, .pid = enrol->pid});
+    gathering_complete(downlink, enrol);
     return true;
 }
 
@@ -136,6 +168,10 @@ static void gathering_time_out(struct gathering *gathering, uint64_t timeout_ms)
                  "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
                  "same user, name and token",
                  gathering->shown, (unsigned long long)timeout_ms, ranks, gathering->size);
+    if (gathering->spare)
+        fault_format(&fault, COLL_ERR_TIMEOUT,
+                     "join \"%s\" timed out after %llu ms: no communicator grew by this spare",
+                     gathering->shown, (unsigned long long)timeout_ms);
     gathering_free(gathering, &fault);
 }
 

@@ -2,13 +2,28 @@
 
 #include "base/text.h"
 #include "daemon/service/communicator.h"
+#include "daemon/service/coordinator.h"
+#include "daemon/service/petition.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
 #define VERDICT_MS 3000
 
 static void on_closed(uv_handle_t *handle)
 {
-    free(CONTAINER_OF(handle, struct membership, timer));
+    struct membership *membership = CONTAINER_OF(handle, struct membership, timer);
+    free(membership->exclude);
+    free(membership);
+}
+
+static void membership_end_shrink(struct membership *membership)
+{
+    struct membership *predecessor = membership->predecessor;
+    if (!predecessor)
+        return;
+    membership->predecessor = predecessor->successor = NULL;
+    if (membership->joined)
+        petition_note_move(predecessor->communicator->petition, predecessor->member);
+    petition_send(predecessor->communicator->petition);
 }
 
 static void membership_withdraw(struct membership *membership, uint64_t timeout_ms)
@@ -23,6 +38,10 @@ static void membership_withdraw(struct membership *membership, uint64_t timeout_
 
 void membership_end(struct membership *membership, bool died)
 {
+    if (membership->successor)
+        membership_refuse(membership->successor,
+                          &(struct fault){COLL_ERR_INVALID, "the rank left while it shrank"});
+    membership_end_shrink(membership);
     membership_withdraw(membership, 0);
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);
@@ -43,7 +62,9 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
 {
     uv_timer_stop(&membership->timer);
     membership->joined = true;
+    membership_end_shrink(membership);
     joined->handle = membership->handle;
+    joined->rank = membership->rank;
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JOINED;
     reply.joined = joined;
@@ -65,6 +86,10 @@ void membership_enrol(struct membership *membership)
     enrol.size = membership->size;
     enrol.flags = membership->flags;
     enrol.pid = (uint32_t)membership->session->pid;
+    enrol.spare = membership->spare;
+    enrol.vacancies = membership->vacancies;
+    char address[ENDPOINT_TEXT_SIZE];
+    enrol.address = (char *)coordinator_address(address);
     if (uplink->peer.remote)
         enrol.card = card_to_wire(network_card());
     peer_send(&uplink->peer, 0, PEER_BODY(ENROL), &enrol);
@@ -83,6 +108,11 @@ void membership_attach(struct membership *membership, struct uplink *uplink)
 static void on_timeout(uv_timer_t *timer)
 {
     struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
+    if (membership->predecessor && !membership->impatient) {
+        membership->impatient = true;
+        petition_send(membership->predecessor->communicator->petition);
+        return;
+    }
     if (membership->enrolled && !membership->withdrawn) {
         membership_withdraw(membership, membership->timeout_ms);
         return;
@@ -97,7 +127,8 @@ static void on_timeout(uv_timer_t *timer)
         communicator_fail(membership->communicator, &fault, true);
         return;
     }
-    uplink_explain(membership->uplink, fault.text, sizeof fault.text);
+    if (membership->uplink)
+        uplink_explain(membership->uplink, fault.text, sizeof fault.text);
     membership_refuse(membership, &fault);
 }
 
@@ -120,6 +151,9 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (join->rank >= join->size)
         return fault_set(fault, COLL_ERR_INVALID, "rank %d is out of range for size %u",
                          (int)join->rank, join->size);
+    if (join->vacancies > join->size - 1 - join->rank || (join->spare && join->size != 1))
+        return fault_set(fault, COLL_ERR_INVALID, "rank %u of %u leaves no %u vacancies",
+                         join->rank, join->size, join->vacancies);
     if (join->flags & ~SHARED_COMM_FLAGS)
         return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
                          join->flags & ~SHARED_COMM_FLAGS);
@@ -132,13 +166,51 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     return COLL_OK;
 }
 
+static coll_status shrink_check(const struct membership *predecessor, const Colld__Shrink *shrink,
+                                struct fault *fault)
+{
+    if (!predecessor || predecessor->successor)
+        return fault_set(fault, COLL_ERR_INVALID, "the client has no such communicator to shrink");
+    if (shrink->n_exclude > MAX_RANKS)
+        return fault_set(fault, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
+    for (size_t i = 0; i < shrink->n_exclude; i++)
+        if (shrink->exclude[i] >= predecessor->size || shrink->exclude[i] == predecessor->rank)
+            return fault_set(fault, COLL_ERR_INVALID,
+                             "exclude has %d, which is not another rank from 0 to %u",
+                             (int)shrink->exclude[i], predecessor->size - 1);
+    return COLL_OK;
+}
+
+/* Its wish travels in the old communicator's petition, so it neither enrols nor withdraws. */
+static void membership_shrink(struct membership *membership, const Colld__Shrink *shrink)
+{
+    struct membership *predecessor = membership_find(membership->session, shrink->handle);
+    struct fault fault = out_of_memory;
+    membership->enrolled = membership->withdrawn = membership->takes_any_rank = true;
+    if (shrink_check(predecessor, shrink, &fault) ||
+        !(membership->exclude = calloc(shrink->n_exclude + 1, sizeof *shrink->exclude))) {
+        membership_refuse(membership, &fault);
+        return;
+    }
+    for (; membership->exclude_count < shrink->n_exclude; membership->exclude_count++)
+        membership->exclude[membership->exclude_count] = shrink->exclude[membership->exclude_count];
+    membership->allow_minority = shrink->allow_minority;
+    membership->flags = predecessor->flags;
+    membership->predecessor = predecessor;
+    predecessor->successor = membership;
+    struct petition *petition = predecessor->communicator->petition;
+    membership_attach(membership, petition->uplink);
+    petition_send(petition);
+}
+
 void membership_join(struct session *session, uint64_t ask, const Colld__Join *join)
 {
     static uint64_t last_handle;
     struct fault fault = out_of_memory;
-    struct uplink *uplink =
-        join_check(session, join, &fault) ? NULL : uplink_get(join->coordinator, &fault);
-    struct membership *membership = uplink ? malloc(sizeof *membership) : NULL;
+    struct uplink *uplink = NULL;
+    bool valid = !join_check(session, join, &fault) &&
+                 (join->shrink || (uplink = uplink_get(join->coordinator, &fault)));
+    struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
         session_refuse(session, ask, &fault);
         return;
@@ -151,6 +223,9 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
         .size = join->size,
         .flags = join->flags,
         .weight = join->weight,
+        .spare = join->spare,
+        .takes_any_rank = join->spare,
+        .vacancies = join->vacancies,
         .direct_version = join->direct_version,
         .timeout_ms =
             join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
@@ -164,7 +239,10 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     uv_timer_init(&service.loop, &membership->timer);
     uv_timer_start(&membership->timer, on_timeout, membership->timeout_ms, VERDICT_MS);
     list_init(&membership->of_uplink);
-    membership_attach(membership, uplink);
+    if (join->shrink)
+        membership_shrink(membership, join->shrink);
+    else
+        membership_attach(membership, uplink);
 }
 
 struct membership *membership_find(const struct session *session, uint64_t handle)

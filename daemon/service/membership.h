@@ -19,6 +19,15 @@ struct membership {
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
 
+    bool spare, takes_any_rank;
+    uint32_t vacancies;
+
+    /* While a shrink runs, the rank's old and new memberships point at each other. */
+    struct membership *predecessor, *successor;
+    uint32_t *exclude;
+    size_t exclude_count;
+    bool allow_minority, impatient;
+
     struct uplink *uplink; /* until the communicator has formed */
     struct list of_uplink;
     bool enrolled, withdrawn;

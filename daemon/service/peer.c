@@ -18,6 +18,7 @@
 #define MAX_PEER_MESSAGE_BYTES (16 * MIB)
 
 const char peer_hung_up[] = "it closed the connection";
+const char peer_left[] = "it gave up the connection";
 
 static struct list peers = {&peers, &peers};
 static uv_timer_t heart;
@@ -38,6 +39,12 @@ const struct list *peers_all(void)
 static bool peer_is_watched(const struct peer *peer)
 {
     return peer->remote && (!peer->greeted || peer->handler->in_use(peer));
+}
+
+/* After a long silence, the other end may have given up, and its farewell have been lost. */
+bool peer_has_died(const struct peer *peer, const char *why)
+{
+    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2;
 }
 
 static void heart_start(void);
@@ -188,7 +195,9 @@ static void peer_take(struct peer *peer, const Colld__Peer__Message *message)
     peer->silent_ticks = 0;
     if (peer->remote)
         heart_start();
-    if (message->body_case != PEER_BODY(BEAT)) {
+    if (message->body_case == PEER_BODY(FAREWELL)) {
+        peer->handler->lost(peer, peer_left);
+    } else if (message->body_case != PEER_BODY(BEAT)) {
         if (!peer->handler->message(peer, message))
             peer->handler->lost(peer, "it sent an invalid message");
     } else if (!message->beat->answer) {
@@ -278,6 +287,9 @@ void peer_close(struct peer *peer)
 {
     if (!peer->connection)
         return;
+    if (peer->greeted && !service.stopping)
+        peer_send(peer, 0, PEER_BODY(FAREWELL),
+                  &(Colld__Peer__Farewell)COLLD__PEER__FAREWELL__INIT);
     connection_close(peer->connection);
     peer->connection = NULL;
     seal_clear(&peer->seal);

@@ -32,8 +32,11 @@ struct peer {
     unsigned silent_ticks;
 };
 
-/* The reason for a loss that is no fault in itself. */
-extern const char peer_hung_up[];
+/* The reasons for a loss that are no fault in themselves. */
+extern const char peer_hung_up[], peer_left[];
+
+/* Whether a loss for this reason proves that the daemon has ended, rather than been cut off. */
+bool peer_has_died(const struct peer *peer, const char *why);
 
 void peers_init(void);
 const struct list *peers_all(void);

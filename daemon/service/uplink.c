@@ -6,6 +6,7 @@
 #include "daemon/service/dialer.h"
 #include "daemon/service/log.h"
 #include "daemon/service/membership.h"
+#include "daemon/service/petition.h"
 
 #include <errno.h>
 
@@ -36,12 +37,14 @@ static void uplink_free(struct uplink *uplink, const struct fault *fault)
     peer_close(&uplink->peer);
     dialer_cancel(uplink->dialer);
     list_remove(&uplink->waiter.node);
+    list_remove(&uplink->node);
+    uplink_count--;
+    while (!list_empty(&uplink->petitions))
+        petition_move_on(list_first(&uplink->petitions, struct petition, of_uplink));
     list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
         membership_refuse(membership, fault);
     list_for_each(struct communicator, communicator, &uplink->communicators, of_uplink)
         communicator_lose_uplink(communicator, fault);
-    list_remove(&uplink->node);
-    uplink_count--;
     free(uplink->coordinator);
     free(uplink);
 }
@@ -50,6 +53,8 @@ static void uplink_enrol_waiting(struct uplink *uplink)
 {
     list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
         membership_enrol(membership);
+    list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
+        petition_send(petition);
 }
 
 static void on_network(struct network_waiter *waiter, const struct fault *fault)
@@ -70,6 +75,8 @@ static bool uplink_merge(struct uplink *uplink)
             continue;
         list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
             membership_attach(membership, other);
+        list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
+            petition_attach(petition, other);
         uplink_free(uplink, NULL);
         return true;
     }
@@ -120,13 +127,18 @@ static void uplink_fail(struct uplink *uplink, const char *why)
 
 static void on_lost(struct peer *peer, const char *why)
 {
-    uplink_fail(CONTAINER_OF(peer, struct uplink, peer), why);
+    struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
+    list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
+        if (peer->greeted && peer_has_died(peer, why))
+            petition_note_death(petition);
+    uplink_fail(uplink, why);
 }
 
 static bool in_use(const struct peer *peer)
 {
     const struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    return !list_empty(&uplink->memberships) || !list_empty(&uplink->communicators);
+    return !list_empty(&uplink->memberships) || !list_empty(&uplink->communicators) ||
+           !list_empty(&uplink->petitions);
 }
 
 static const struct peer_handler handler = {"coordinator", true,    on_greeted,
@@ -192,6 +204,7 @@ struct uplink *uplink_get(const char *coordinator, struct fault *fault)
     list_init(&uplink->waiter.node);
     list_init(&uplink->memberships);
     list_init(&uplink->communicators);
+    list_init(&uplink->petitions);
     list_append(&uplinks, &uplink->node);
     uplink_count++;
     if (!uplink_connect(uplink, fault))

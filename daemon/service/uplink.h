@@ -11,7 +11,7 @@ struct uplink {
     struct dialer *dialer;
     struct network_waiter waiter;
     struct list memberships; /* that are still joining */
-    struct list communicators;
+    struct list communicators, petitions;
 };
 
 /* Finds or starts one. Waiting memberships are enrolled when it is ready, or else refused. */

@@ -29,17 +29,18 @@ typedef struct coll_request coll_request;
 
 typedef enum coll_status {
     COLL_OK = 0,
-    COLL_ERR_INVALID = 1,     /* a bad argument; nothing was written */
-    COLL_ERR_MISMATCH = 2,    /* ranks disagree about a call or a join */
-    COLL_ERR_TIMEOUT = 3,     /* some rank did not arrive in time */
-    COLL_ERR_PEER_LOST = 4,   /* a rank or its node died, or left too early */
-    COLL_ERR_DAEMON = 5,      /* this node's daemon cannot be reached */
-    COLL_ERR_ABORTED = 6,     /* a rank called coll_comm_abort() */
-    COLL_ERR_NO_MEMORY = 7,   /* memory or another resource ran out */
-    COLL_ERR_LIMIT = 8,       /* a documented limit was reached */
-    COLL_ERR_DEVICE = 9,      /* a GPU or its driver is missing or failed */
-    COLL_ERR_NETWORK = 10,    /* another daemon cannot be reached */
-    COLL_ERR_UNSUPPORTED = 11 /* the library or the daemon is too old for this */
+    COLL_ERR_INVALID = 1,      /* a bad argument; nothing was written */
+    COLL_ERR_MISMATCH = 2,     /* ranks disagree about a call or a join */
+    COLL_ERR_TIMEOUT = 3,      /* some rank did not arrive in time */
+    COLL_ERR_PEER_LOST = 4,    /* a rank or its node died, or left too early */
+    COLL_ERR_DAEMON = 5,       /* this node's daemon cannot be reached */
+    COLL_ERR_ABORTED = 6,      /* a rank called coll_comm_abort() */
+    COLL_ERR_NO_MEMORY = 7,    /* memory or another resource ran out */
+    COLL_ERR_LIMIT = 8,        /* a documented limit was reached */
+    COLL_ERR_DEVICE = 9,       /* a GPU or its driver is missing or failed */
+    COLL_ERR_NETWORK = 10,     /* another daemon cannot be reached */
+    COLL_ERR_UNSUPPORTED = 11, /* the library or the daemon is too old for this */
+    COLL_ERR_NO_QUORUM = 12    /* a shrink left this rank out, or found too few others */
 } coll_status;
 
 typedef enum coll_dtype {
@@ -117,6 +118,7 @@ typedef struct coll_comm_options {
     const char *token;   /* only ranks with one token meet; default: $COLL_TOKEN */
     uint32_t weight;     /* share of a busy daemon, 1 to 100; default: 1 */
     uint32_t reserved;
+    uint64_t join_timeout_ms; /* if the join is to have another */
 } coll_comm_options;
 
 /*
@@ -155,6 +157,36 @@ coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, 
 coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm_options *options,
                             coll_comm **part);
 
+/* coll_shrink_options.flags: go on without a majority, if all who do have set this. */
+#define COLL_ALLOW_MINORITY 0x1u
+
+typedef struct coll_shrink_options {
+    size_t size;
+    uint32_t flags;
+    uint32_t reserved;
+    const int *exclude; /* ranks not to wait for; any one caller can leave a rank out */
+    size_t exclude_count;
+    uint64_t timeout_ms; /* who has not called by then is left out; default: the communicator's */
+} coll_shrink_options;
+
+/*
+ * Gives the ranks that call it a new communicator, in their old order. It waits for every rank that
+ * is not dead, cut off or excluded. The callers must be a majority of the ranks not known to be
+ * dead, or half of them with the lowest. comm may have failed or not, and must still be left.
+ */
+coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *options,
+                             coll_comm **survivors);
+
+/*
+ * All ranks call this to get a communicator in which so many spares follow them. Spares wait under
+ * the same name and token, and are taken oldest first. name is as for coll_comm_join(). NULL
+ * options inherit comm's. comm must still be left.
+ */
+coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
+                           const coll_comm_options *options, coll_comm **grown);
+coll_status coll_comm_join_spare(coll_client *client, const char *name,
+                                 const coll_comm_options *options, coll_comm **comm);
+
 /* -1 for NULL. */
 int coll_comm_rank(const coll_comm *comm);
 int coll_comm_size(const coll_comm *comm);
@@ -164,6 +196,9 @@ coll_status coll_comm_error(coll_comm *comm);
 
 /* Fails the communicator on every rank. From any thread; waits for nobody. Leave it afterwards. */
 coll_status coll_comm_abort(coll_comm *comm);
+
+/* Waits for this rank's calls in flight, on streams too. Returns as coll_comm_error() does. */
+coll_status coll_comm_flush(coll_comm *comm);
 
 /*
  * Waits for this rank's calls in flight, then frees the handle and its requests, failed or not.

@@ -12,7 +12,7 @@
 #define DAEMON_TIMEOUT (15 * SECOND)
 #define LISTEN_KEY "X_COLLD_LISTEN="
 
-static _Noreturn void daemon_exec(const struct daemon *daemon, const char *notify, bool listens)
+static _Noreturn void daemon_exec(const struct daemon *daemon, const char *notify)
 {
     char *setting = getenv("COLLD_TEST_DAEMON_ENV");
     if (setting && *setting)
@@ -20,7 +20,7 @@ static _Noreturn void daemon_exec(const struct daemon *daemon, const char *notif
     setenv("NOTIFY_SOCKET", notify, 1);
     char path[PATH_MAX];
     execl(process_locate(path, "bin/colld"), "colld", "--quiet", "--socket", daemon->socket,
-          listens ? "--listen" : NULL, "127.0.0.1:0", NULL);
+          "--listen", "127.0.0.1:0", NULL);
     perror(path);
     _exit(EXIT_FAILURE);
 }
@@ -57,7 +57,7 @@ static bool daemon_await_ready(struct daemon *daemon, int notify)
     return false;
 }
 
-bool daemon_start(struct daemon *daemon, const char *folder, char name, bool listens)
+bool daemon_start(struct daemon *daemon, const char *folder, char name)
 {
     *daemon = (struct daemon){0};
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -71,7 +71,7 @@ bool daemon_start(struct daemon *daemon, const char *folder, char name, bool lis
     }
     pid_t pid = process_fork();
     if (!pid)
-        daemon_exec(daemon, address.sun_path, listens);
+        daemon_exec(daemon, address.sun_path);
     daemon->pid = pid;
     return daemon_await_ready(daemon, notify);
 }

@@ -9,11 +9,11 @@
 struct daemon {
     pid_t pid; /* 0 unless it runs */
     char socket[sizeof((struct sockaddr_un *)0)->sun_path];
-    char address[64]; /* "127.0.0.1:PORT", if it listens */
+    char address[64]; /* "127.0.0.1:PORT" */
 };
 
 /* Returns once it is ready. $COLLD_TEST_DAEMON_ENV, as NAME=VALUE, is set for it alone. */
-bool daemon_start(struct daemon *daemon, const char *folder, char name, bool listens);
+bool daemon_start(struct daemon *daemon, const char *folder, char name);
 
 /* It must exit with 0, which it does not after a sanitizer's finding. */
 bool daemon_stop(struct daemon *daemon);

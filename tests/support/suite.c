@@ -52,7 +52,6 @@ static int entry_remove(const char *path, UNUSED const struct stat *status, UNUS
     return remove(path);
 }
 
-/* Only node a listens, as only a coordinator has to. */
 static bool daemons_start(void)
 {
     for (int node = 0; node < MAX_NODES; node++) {
@@ -60,8 +59,7 @@ static bool daemons_start(void)
         for (int rank = 0; world->layout[rank]; rank++)
             needed |= layout_node(world->layout, rank) == node;
         struct daemon *daemon = &world->daemons[node];
-        if (needed && !daemon->pid &&
-            !daemon_start(daemon, world->folder, (char)('a' + node), node == 0))
+        if (needed && !daemon->pid && !daemon_start(daemon, world->folder, (char)('a' + node)))
             return false;
     }
     return true;

@@ -1,0 +1,24 @@
+/*
+ * Decides who survives a shrink. A communicator's council sits at its coordinator or, once that is
+ * lost, at whichever node the others turn to; after a partition there may be one on each side.
+ *
+ * A rank asks at one council at a time, and a council goes on only with a majority of the ranks
+ * that it does not know to be dead, so at most one side does. For that, "dead" must be true: only a
+ * rank's own daemon can say so, or the clean end of that daemon's connection. A rank that an
+ * earlier shrink took along never counts as dead, or the ranks that it left behind would be a
+ * majority.
+ */
+#pragma once
+
+#include "daemon/service/coordinator.h"
+
+/* For a communicator that forms here; enrolments is indexed by rank. False if memory runs out. */
+bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t size);
+
+/* Returns false if the message is invalid. */
+bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Standing *standing);
+
+/* The node has no ranks left. */
+void council_dismiss(struct downlink *downlink, uint64_t id);
+
+void councils_lose(struct downlink *downlink, bool died);
