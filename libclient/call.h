@@ -6,6 +6,7 @@
 #pragma once
 
 #include "libclient/track.h"
+#include "proto/ledger.h"
 
 enum way { WAY_BLOCKING, WAY_REQUEST, WAY_STREAM };
 
@@ -49,6 +50,9 @@ struct call {
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
+    bool direct; /* all ranks chose that lane, so the daemon does not see it */
+    uint64_t bytes;
+    struct timing timing;
 
     struct request request;
     struct gate *gate; /* for a call on a stream, as the GPU sees it */

@@ -234,6 +234,9 @@ static enum progress phase_posts(struct call *call)
     }
     if (signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call))
         return relay_begin(call, LANE_DAEMON);
+    call->direct = true;
+    if (call->timing.started)
+        call->timing.met = clock_now();
     if (signature->collective == COLLECTIVE_BARRIER)
         return PROGRESS_DONE;
     struct fault fault;

@@ -11,6 +11,13 @@ static enum lane call_lane(const struct call *call)
     return call->comm->direct && call->track->peers ? LANE_DIRECT : LANE_DAEMON;
 }
 
+/* From its start. Others are timed once they have had to wait. */
+static bool call_is_timed(const struct call *call)
+{
+    return call->bytes > POST_BYTES || call->order.way != WAY_BLOCKING ||
+           board_is_traced(&call->comm->board);
+}
+
 static enum progress phase_seat(struct call *call)
 {
     struct track *track = call->track;
@@ -18,6 +25,10 @@ static enum progress phase_seat(struct call *call)
     if (!(call->turn = seat_take(track->seat, call->ticket)))
         return PROGRESS_NONE;
     enum lane lane = call_lane(call);
+    call->bytes = shapes_bytes(order->shapes, order->signature.dtype);
+    call->direct = false;
+    call->timing =
+        (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
     struct fault fault;
     if (track->peers) {
         struct post *post = &track->peers[track->self].posts[call->turn % 2];
@@ -29,8 +40,7 @@ static enum progress phase_seat(struct call *call)
         call->comm->owes_wake = true;
     }
     struct record record = {order->signature, call->turn, track->number, lane};
-    call->record =
-        desk_record(call->comm->desk, &record, shapes_bytes(order->shapes, order->signature.dtype));
+    call->record = desk_record(call->comm->desk, &record, call->bytes);
     return lane == LANE_DIRECT ? direct_begin(call) : relay_begin(call, lane);
 }
 
@@ -96,6 +106,11 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
     enum progress progress = call->phase(call);
     if (progress == PROGRESS_DONE) {
         seat_release(track->seat, call->ticket);
+        if (call->direct)
+            ledger_enter(
+                &comm->board, comm->member,
+                &(struct record){call->order.signature, call->turn, track->number, LANE_DIRECT},
+                call->bytes, call->timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && board_halted(&comm->board)) {
         struct fault fault;
@@ -147,6 +162,15 @@ static bool comm_will_be_woken(const struct coll_comm *comm)
     return true;
 }
 
+static void comm_note_wait(struct coll_comm *comm, uint64_t since)
+{
+    list_for_each(struct track, track, &comm->active_tracks, in_active) {
+        struct call *call = list_first(&track->queue, struct call, in_queue);
+        if (!call->timing.started)
+            call->timing.started = since;
+    }
+}
+
 void comm_drive(struct coll_comm *comm, const bool *done)
 {
     struct wait wait = {0};
@@ -157,5 +181,7 @@ void comm_drive(struct coll_comm *comm, const bool *done)
             comm_pause(comm, &wait, comm_watch_deadlines(comm), comm_will_be_woken(comm));
         else
             comm_pause(comm, &wait, 0, true);
+        if (wait.patience.since)
+            comm_note_wait(comm, wait.patience.since);
     }
 }

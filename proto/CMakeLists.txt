@@ -14,5 +14,5 @@ foreach(name client peer)
   target_link_libraries(colld_${name}_protocol PUBLIC PkgConfig::PROTOBUF_C)
 endforeach()
 
-add_library(colld_proto STATIC board.c collective.c dial.c frame.c request.c)
+add_library(colld_proto STATIC board.c collective.c dial.c frame.c ledger.c request.c)
 target_link_libraries(colld_proto PUBLIC colld_base colld_client_protocol)

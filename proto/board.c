@@ -1,5 +1,7 @@
 #include "proto/board.h"
 
+#include "proto/ledger.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
@@ -17,7 +19,7 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                "a new layout needs a new BOARD_VERSION");
 
 struct layout {
-    size_t gpu_counters, gates, desks, seats, posts, end;
+    size_t gpu_counters, gates, desks, seats, posts, ledgers, end;
 };
 
 static struct layout layout_for(size_t members, uint32_t size)
@@ -28,7 +30,8 @@ static struct layout layout_for(size_t members, uint32_t size)
     at.seats = at.desks + round_up(members * sizeof(struct desk), SECTION);
     at.posts = at.seats + round_up(members * track_count(size) * sizeof(struct seat), SECTION);
     size_t posts = 2 * members * track_count((uint32_t)members);
-    at.end = at.posts + round_up(posts * sizeof(struct post), SECTION);
+    at.ledgers = at.posts + round_up(posts * sizeof(struct post), SECTION);
+    at.end = at.ledgers + round_up(members * KEEPER_COUNT * sizeof(struct ledger), SECTION);
     return at;
 }
 
@@ -56,6 +59,7 @@ coll_status board_map(struct board *board, int fd, uint32_t members, uint32_t si
                             .desks = (void *)(base + at.desks),
                             .seats = (void *)(base + at.seats),
                             .posts = (void *)(base + at.posts),
+                            .ledgers = (void *)(base + at.ledgers),
                             .bytes = at.end,
                             .members = members,
                             .size = size};

@@ -134,6 +134,7 @@ struct board_header {
     APART _Atomic uint32_t halted;
     _Atomic uint32_t status; /* the daemon's verdict, written after its text */
     _Atomic uint32_t daemon_asleep;
+    _Atomic uint32_t traced; /* by the daemon */
 
     APART _Atomic uint32_t sleepers; /* a bit per member, modulo 32 */
     _Atomic uint32_t bell;           /* the futex that they sleep on */
@@ -149,6 +150,7 @@ struct board {
     struct desk *desks;            /* [member] */
     struct seat *seats;            /* [member][track] */
     struct post *posts;            /* [track, with members for peers][member][2] */
+    struct ledger *ledgers;        /* see ledger.h */
     size_t bytes;
     uint32_t members, size;
 };
