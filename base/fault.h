@@ -15,3 +15,6 @@ void fault_format(struct fault *fault, coll_status status, const char *format, .
 
 /* Fills in the fault and yields its status. A macro, so that analysers see which. */
 #define fault_set(fault, status, ...) (fault_format(fault, status, __VA_ARGS__), (status))
+
+/* "COLL_ERR_TIMEOUT"; NULL for an unknown one. */
+const char *status_name(coll_status status);

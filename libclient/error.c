@@ -48,13 +48,7 @@ const char *coll_version(void)
 
 const char *coll_status_name(coll_status status)
 {
-    static const char *const names[] = {
-        "COLL_OK",           "COLL_ERR_INVALID",   "COLL_ERR_MISMATCH",
-        "COLL_ERR_TIMEOUT",  "COLL_ERR_PEER_LOST", "COLL_ERR_DAEMON",
-        "COLL_ERR_ABORTED",  "COLL_ERR_NO_MEMORY", "COLL_ERR_LIMIT",
-        "COLL_ERR_DEVICE",   "COLL_ERR_NETWORK",   "COLL_ERR_UNSUPPORTED",
-        "COLL_ERR_NO_QUORUM"};
-    return (unsigned)status < ARRAY_SIZE(names) ? names[status] : NULL;
+    return status_name(status);
 }
 
 const char *coll_dtype_name(coll_dtype dtype)
