@@ -126,7 +126,7 @@ static uint64_t ring_slot_bytes(const struct coll_comm *comm, const struct track
     if (kind == RING_GPU_LARGE && track->number != COLLECTIVE_TRACK)
         bytes = TRANSFER_SLOT_BYTES;
     else if (kind == RING_GPU_LARGE)
-        bytes = device->closed ? LARGE_PINNED_SLOT_BYTES : LARGE_SLOT_BYTES;
+        bytes = device && device->closed ? LARGE_PINNED_SLOT_BYTES : LARGE_SLOT_BYTES;
     return max_u64(bytes, comm->round_bytes);
 }
 

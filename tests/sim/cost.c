@@ -122,14 +122,15 @@ static void tally_round(struct tally *tally, const struct node_shape *shape, str
                 .device = PLAN_HOST};
     }
     require(plan_node(plan, shape));
-    struct executor executor = {.run = {.plan = plan,
-                                        .views = views,
-                                        .arithmetic = {COLL_FLOAT32, COLL_SUM, placement->size},
-                                        .count = count,
-                                        .chunk_bytes = chunk_bytes,
-                                        .scratch = nowhere,
-                                        .backend = tally_work,
-                                        .context = tally}};
+    struct executor executor = {
+        .run = {.plan = plan,
+                .views = views,
+                .arithmetic = {COLL_FLOAT32, COLL_SUM, placement->size, false},
+                .count = count,
+                .chunk_bytes = chunk_bytes,
+                .scratch = nowhere,
+                .backend = tally_work,
+                .context = tally}};
     executor_start(&executor);
     while (!executor_done(&executor))
         require(executor_advance(&executor));

@@ -167,8 +167,9 @@ static void job_stop_daemons(struct job *job)
     for (unsigned index = 0; index < job->node_count; index++) {
         const struct node *node = &job->nodes[index];
         if (node->pid) {
-            kill(node->pid, node->notify >= 0 ? SIGKILL : SIGTERM);
+            /* In this order: a later SIGCONT would cancel the stop that LeakSanitizer awaits. */
             kill(node->pid, SIGCONT);
+            kill(node->pid, node->notify >= 0 ? SIGKILL : SIGTERM);
         }
     }
     uint64_t deadline = clock_now() + GRACE_SECONDS * SECOND;

@@ -4,7 +4,7 @@
 
 static void append_cuts_at_the_end(void **state UNUSED)
 {
-    char text[12] = "ab\0........#";
+    char text[] = "ab\0........#";
     text_append(text, 8, "%d", 12);
     assert_string_equal(text, "ab12");
     text_append(text, 8, "%s", "3456");
