@@ -46,4 +46,14 @@ struct gpu_job {
     u64 factors[GPU_MAX_OPERANDS];
 };
 
-_Static_assert(sizeof(struct gpu_job) == 808, "every compiler lays the parameter out alike");
+/* The host's compiler and each GPU's see these, so all lay the parameter out alike. */
+#define GPU_JOB_AT(member, offset)                                                                 \
+    _Static_assert(__builtin_offsetof(struct gpu_job, member) == (offset), #member)
+GPU_JOB_AT(recipe.operation, 12);
+GPU_JOB_AT(recipe.streaming, 18);
+GPU_JOB_AT(skew, 20);
+GPU_JOB_AT(count, 24);
+GPU_JOB_AT(inputs, 40);
+GPU_JOB_AT(outputs, 296);
+GPU_JOB_AT(factors, 552);
+_Static_assert(sizeof(struct gpu_job) == 808, "the parameter's size");

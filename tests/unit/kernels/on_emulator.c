@@ -182,10 +182,16 @@ static const struct descriptor *descriptor_find(const char *image, const char *k
     return NULL;
 }
 
-static void code_object_check(const char *image)
+static void code_object_check(const char *architecture)
 {
+    const char *image = kernel_image(architecture);
     assert_non_null(image);
     assert_memory_equal(image, ELFMAG, SELFMAG);
+    const Elf64_Ehdr *header = (const void *)image;
+    char target[64];
+    int length = snprintf(target, sizeof target, "amdgcn-amd-amdhsa--%s", architecture);
+    assert_non_null(memmem(image, header->e_shoff, target, (size_t)length));
+    assert_int_equal(header->e_ident[EI_ABIVERSION], 2); /* code object version 4, for ROCm 5 */
     for (unsigned kernel = 0; kernel_name(kernel); kernel++) {
         const struct descriptor *descriptor = descriptor_find(image, kernel_name(kernel));
         assert_non_null(descriptor);
@@ -203,7 +209,7 @@ static void test_code_objects_keep_the_contract(UNUSED void **state)
     char *rest = strstr(architectures, "gfx");
     skip_unless(rest);
     while (rest)
-        code_object_check(kernel_image(strsep(&rest, " ")));
+        code_object_check(strsep(&rest, " "));
 }
 
 int main(void)
