@@ -4,18 +4,18 @@
 static struct value receive_and_deliver(struct node_builder *b, struct sinks *sinks, uint32_t node,
                                         uint32_t tag)
 {
-    struct value value = value_receive(b, value_landing(b, sinks), node, tag, 0);
+    struct value value = value_receive(b, value_mooring(b, sinks), node, tag, 0);
     value_deliver(b, value, sinks);
     return value;
 }
 
-/* Returns the block in host memory if other nodes will need it. */
+/* Returns the block where the network reaches it, if other nodes will need it. */
 static struct value deliver_input(struct node_builder *b, uint32_t member,
                                   const struct sinks *sinks)
 {
     struct value input = value_input(b, member, 0);
     value_deliver(b, input, sinks);
-    return b->nodes > 1 ? value_on_host(b, input) : input;
+    return b->nodes > 1 ? value_in_reach(b, input) : input;
 }
 
 /* Down a binomial tree, or down a chain, which rounds turn into a pipeline. */
@@ -91,7 +91,7 @@ static void exchange_send(struct node_builder *b, uint32_t member, uint32_t rece
     uint32_t node = placement->node_of[receiver], there = placement->member_of[receiver];
     struct value input = value_input(b, member, collective_block(b->traits, SIDE_INPUT, receiver));
     if (node != b->self) {
-        value_send(b, value_on_host(b, input), node, member * MAX_LOCAL_RANKS + there, 0);
+        value_send(b, value_in_reach(b, input), node, member * MAX_LOCAL_RANKS + there, 0);
         return;
     }
     struct sinks sinks;

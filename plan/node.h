@@ -19,6 +19,8 @@ struct node_shape {
     /* A lone rank's input is its node's partial result as it stands: no scaling, no widening. */
     bool input_is_partial;
     const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
+    /* A bit for each GPU whose memory transfers may name. Other nodes cannot tell. */
+    uint64_t reached_gpus;
 };
 
 /*

@@ -84,6 +84,14 @@ static struct value node_partial(struct node_builder *b, uint32_t block)
     return value_reduce(b, device, inputs, b->members, &partial, 1, PARTIAL);
 }
 
+/* For a partial result that is only sent: a lone rank's can stay on its GPU. */
+static struct value node_partial_in_reach(struct node_builder *b, uint32_t block)
+{
+    if (b->members == 1 && b->shape->input_is_partial)
+        return value_in_reach(b, value_input(b, 0, block));
+    return node_partial(b, block);
+}
+
 static struct value combine(struct node_builder *b, const struct value pair[2])
 {
     struct value sum = value_scratch(b);
@@ -168,6 +176,20 @@ static bool node_receives(const struct node_builder *b, uint32_t node)
            b->shape->placement->node_of[b->shape->root] == node;
 }
 
+/* Finishes this node's part. Returns it in host memory, and makes the landing wait for it. */
+static struct value combine_part(struct node_builder *b, const struct value halves[2],
+                                 struct value *landing)
+{
+    /* Scratch is a whole block, since the partials that share theirs may have wider elements. */
+    b->measure.part = PLAN_WHOLE;
+    bool on_host = landing->device == PLAN_HOST;
+    struct value into = part_of(b, on_host ? *landing : value_scratch(b), b->self);
+    struct value result = combine_last(b, halves, into);
+    landing->ready =
+        (on_host ? result : value_copy(b, result, part_of(b, *landing, b->self))).ready;
+    return result;
+}
+
 /* Each node reduces one part and hands it out, so it sends and receives under twice the message. */
 static struct value allreduce_parts(struct node_builder *b, struct value partial,
                                     struct value landing)
@@ -178,13 +200,12 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
         value_send(b, part_of(b, partial, node), node, TAG_FOLD, PARTIAL);
     }
     struct value halves[2];
-    collect_halves(b, part_of(b, partial, b->self), TAG_FOLD, halves);
-    struct value result = combine_last(b, halves, part_of(b, landing, b->self));
+    collect_halves(b, value_on_host(b, part_of(b, partial, b->self)), TAG_FOLD, halves);
+    struct value result = combine_part(b, halves, &landing);
     for (uint32_t i = 1; i < b->nodes; i++)
         if (node_receives(b, (b->self + i) % b->nodes))
             value_send(b, result, (b->self + i) % b->nodes, TAG_RESULT, 0);
 
-    landing.ready = result.ready;
     for (uint32_t node = 0; node_receives(b, b->self) && node < b->nodes; node++) {
         if (node == b->self)
             continue;
@@ -203,9 +224,9 @@ void node_reduce(struct node_builder *b)
         reduce_locally(b, 0, &sinks);
         return;
     }
-    struct value partial = node_partial(b, 0);
-    struct value landing = value_landing(b, &sinks);
     bool doubling = b->shape->algorithm == NODE_LOGARITHMIC;
+    struct value partial = (doubling ? node_partial : node_partial_in_reach)(b, 0);
+    struct value landing = (doubling ? value_landing : value_mooring)(b, &sinks);
     value_deliver(b, (doubling ? allreduce_doubling : allreduce_parts)(b, partial, landing),
                   &sinks);
 }
@@ -226,8 +247,8 @@ void node_reduce_scatter(struct node_builder *b)
     for (uint32_t i = 1; i < b->nodes; i++) {
         uint32_t node = (b->self + i) % b->nodes;
         for (uint32_t member = 0; member < placement_members(placement, node); member++)
-            value_send(b, node_partial(b, placement_ranks(placement, node)[member]), node, member,
-                       PARTIAL);
+            value_send(b, node_partial_in_reach(b, placement_ranks(placement, node)[member]), node,
+                       member, PARTIAL);
     }
     for (uint32_t member = 0; member < b->members; member++) {
         struct sinks sinks;

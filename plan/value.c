@@ -49,16 +49,44 @@ struct value value_scratch(struct node_builder *b)
     return value;
 }
 
+bool value_is_reached(const struct node_builder *b, struct value value)
+{
+    return value.device == PLAN_HOST ||
+           (value.device < 64 && (b->shape->reached_gpus >> value.device & 1));
+}
+
+static struct value sinks_take(struct sinks *sinks, uint32_t index)
+{
+    struct value sink = sinks->values[index];
+    sinks->values[index] = sinks->values[--sinks->count];
+    return sink;
+}
+
+/* Returns their count if none is on the host. */
+static uint32_t sinks_find_host(const struct sinks *sinks)
+{
+    uint32_t index = 0;
+    while (index < sinks->count && sinks->values[index].device != PLAN_HOST)
+        index++;
+    return index;
+}
+
 struct value value_landing(struct node_builder *b, struct sinks *sinks)
 {
-    for (uint32_t i = 0; i < sinks->count; i++) {
-        struct value sink = sinks->values[i];
-        if (sink.device == PLAN_HOST) {
-            sinks->values[i] = sinks->values[--sinks->count];
-            return sink;
-        }
+    uint32_t index = sinks_find_host(sinks);
+    return index < sinks->count ? sinks_take(sinks, index) : value_scratch(b);
+}
+
+/* Blocks take turns among the GPUs, and so among the network cards beside them. */
+struct value value_mooring(struct node_builder *b, struct sinks *sinks)
+{
+    bool any_gpu = b->shape->reached_gpus && sinks_find_host(sinks) == sinks->count;
+    for (uint32_t i = 0; any_gpu && i < sinks->count; i++) {
+        uint32_t index = (sinks->values[0].ref.block + i) % sinks->count;
+        if (value_is_reached(b, sinks->values[index]))
+            return sinks_take(sinks, index);
     }
-    return value_scratch(b);
+    return value_landing(b, sinks);
 }
 
 /* Adds the step at the first stage that its inputs allow. Returns the stage after it is due. */
@@ -88,18 +116,27 @@ static struct value add_copy(struct node_builder *b, struct value from, const st
     return (struct value){to[0].ref, to[0].device, add(b, step, &from, to)};
 }
 
+struct value value_copy(struct node_builder *b, struct value from, struct value to)
+{
+    return add_copy(b, from, &to, 1);
+}
+
 /* Only scratch is pinned, so whatever moves between a GPU and the host passes through it. */
 static struct value value_in_scratch(struct node_builder *b, struct value value)
 {
     if (value.ref.buffer == BUFFER_SCRATCH)
         return value;
-    struct value scratch = value_scratch(b);
-    return add_copy(b, value, &scratch, 1);
+    return value_copy(b, value, value_scratch(b));
 }
 
 struct value value_on_host(struct node_builder *b, struct value value)
 {
     return value.device == PLAN_HOST ? value : value_in_scratch(b, value);
+}
+
+struct value value_in_reach(struct node_builder *b, struct value value)
+{
+    return value_is_reached(b, value) ? value : value_in_scratch(b, value);
 }
 
 void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks)

@@ -49,11 +49,21 @@ void sinks_of_one(struct node_builder *b, struct sinks *sinks, uint32_t member, 
 /* Fresh scratch, as long as the measure. */
 struct value value_scratch(struct node_builder *b);
 
+/* Whether transfers may name the value where it lies. */
+bool value_is_reached(const struct node_builder *b, struct value value);
+
 /* Host memory for a result: a sink, which is then removed, or else scratch. */
 struct value value_landing(struct node_builder *b, struct sinks *sinks);
 
-/* The value in host memory: itself, or a copy. */
+/* The same for what only the network writes, which may be a sink on a GPU too. */
+struct value value_mooring(struct node_builder *b, struct sinks *sinks);
+
+/* The value in host memory, or where the network reaches it: itself, or a copy. */
 struct value value_on_host(struct node_builder *b, struct value value);
+struct value value_in_reach(struct node_builder *b, struct value value);
+
+/* One of the two is scratch. Returns the copy, once it is written. */
+struct value value_copy(struct node_builder *b, struct value from, struct value to);
 
 void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks);
 
@@ -62,7 +72,7 @@ struct value value_reduce(struct node_builder *b, int16_t device, const struct v
                           uint32_t input_count, const struct value *outputs, uint32_t output_count,
                           uint8_t flags);
 
-/* The value lies in host memory. flags is STEP_TO_PARTIAL for a partial result, else 0. */
+/* The network reaches the value. flags is STEP_TO_PARTIAL for a partial result, else 0. */
 void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag,
                 uint8_t flags);
 struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag,

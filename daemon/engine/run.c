@@ -4,6 +4,7 @@
 #include "daemon/engine/agreement.h"
 
 #define SPARE_TRANSFERS 1024
+#define KNOWN_GPUS 64
 
 struct transfer {
     struct net_transfer net;
@@ -14,6 +15,103 @@ struct transfer {
 
 static struct transfer *spare_transfers;
 static uint32_t spare_count;
+
+/* How the network stands to each GPU, found out when first needed. */
+static struct berth {
+    bool placed, tried, reached;
+    uint32_t rails;
+    enum net_memory memory;
+    int ordinal;
+} berths[KNOWN_GPUS];
+
+static uint32_t gpu_rails(int16_t gpu)
+{
+    if (gpu == PLAN_HOST || gpu >= KNOWN_GPUS)
+        return 0;
+    struct berth *berth = &berths[gpu];
+    if (!berth->placed)
+        berth->rails = net_rails_near(engine_net(), gpu_device_info(gpus_find(gpu))->pci_address);
+    berth->placed = true;
+    return berth->rails;
+}
+
+static bool view_is_reached(const struct view *view)
+{
+    if (!view->base || view->device == PLAN_HOST || view->device >= KNOWN_GPUS)
+        return false;
+    struct berth *berth = &berths[view->device];
+    if (berth->tried)
+        return berth->reached;
+    struct fault fault;
+    struct gpu_pointer pointer;
+    bool is_cuda = !strcmp(gpu_device_vendor(gpus_find(view->device)), "cuda");
+    gpu_driver_load(is_cuda ? GPU_CUDA : GPU_HIP, &fault)->pointer_describe(view->base, &pointer);
+    berth->tried = true;
+    berth->memory = is_cuda ? NET_MEMORY_CUDA : NET_MEMORY_HIP;
+    berth->ordinal = pointer.device;
+    berth->reached = pointer.memory == GPU_MEMORY_DEVICE &&
+                     net_reaches(engine_net(), berth->memory, berth->ordinal, view->base, 1);
+    return berth->reached;
+}
+
+/* Sizes alone decide that, since both ends must agree. */
+static bool call_may_have_eager_transfers(const struct node_shape *shape,
+                                          const struct signature *signature, uint64_t count)
+{
+    uint64_t element = dtype_size(signature->dtype), nodes = shape->placement->node_count;
+    uint64_t first =
+        min_u64(count * element, plan_chunk_bytes(signature, shape->placement->size, ROUND_BYTES));
+    const struct collective_traits *traits = signature_traits(signature);
+    if (traits->counts != COUNTS_UNIFORM)
+        return true;
+    if (!traits->reduces || traits->per_rank[SIDE_INPUT])
+        return first <= NET_EAGER_BYTES;
+    /* The last part gives up what the others gain by rounding. */
+    return first / nodes <= NET_EAGER_BYTES + nodes * PLAN_PART_ALIGNMENT * element;
+}
+
+uint64_t run_reached_gpus(const struct node_shape *shape, const struct signature *signature,
+                          const struct execution *execution)
+{
+    if (shape->placement->node_count == 1 || !net_info(engine_net())->gpu_memory ||
+        call_may_have_eager_transfers(shape, signature, execution->count))
+        return 0;
+    uint64_t gpus = 0;
+    for (uint32_t member = 0; member < placement_members(shape->placement, shape->self); member++) {
+        for (int side = 0; side < SIDE_COUNT; side++) {
+            const struct view *view = &execution->views[member].of[BUFFER_SHOWN_INPUT + side];
+            if (view_is_reached(view))
+                gpus |= (uint64_t)1 << view->device;
+        }
+    }
+    return gpus;
+}
+
+static int16_t run_device_of(const struct run *run, const struct ref *ref)
+{
+    if (ref->buffer == BUFFER_SCRATCH)
+        return PLAN_HOST;
+    return run->executor.run.views[ref->member].of[ref->buffer].device;
+}
+
+/*
+ * Data that is staged for one GPU prefers that GPU's rails too. What all of a node's GPUs have a
+ * part in must not crowd on the rails of one.
+ */
+static void transfer_place(struct net_transfer *transfer, const struct run *run,
+                           const struct step *step)
+{
+    int16_t gpu = run_device_of(run, step_inputs(&run->plan, step)); /* its only operand */
+    const struct collective_traits *traits =
+        signature_traits(&run->track->chairs[0].current->request.signature);
+    if (gpu != PLAN_HOST) {
+        transfer->memory = berths[gpu].memory;
+        transfer->device = berths[gpu].ordinal;
+    } else if (run->track->chair_count == 1 || (!traits->reduces && traits->per_rank[SIDE_INPUT])) {
+        gpu = run_device_of(run, &step->measure.ref);
+    }
+    transfer->rails = gpu_rails(gpu);
+}
 
 static void transfer_done(struct net_transfer *net, bool delivered)
 {
@@ -61,6 +159,8 @@ static bool run_transfer(struct run *run, const struct work *work)
         /* No node gets two operations ahead of another, so first rounds cannot pile up. */
         .eager = work->round == 0 && work->bytes <= NET_EAGER_BYTES,
         .done = transfer_done};
+    if (!transfer->net.eager)
+        transfer_place(&transfer->net, run, work->step);
     ++*work->pending;
     run->outstanding++;
     (sends ? net_send : net_receive)(track->team->channel, &transfer->net);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/engine/internal.h"
+#include "plan/node.h"
 
 /* An operation may have one run of each, and their transfers never meet. */
 enum purpose { PURPOSE_DATA, PURPOSE_AGREEMENT, PURPOSE_AUDIT, PURPOSE_COUNT };
@@ -34,6 +35,10 @@ static inline bool run_done(const struct run *run)
 {
     return run->started && !run->broken && executor_done(&run->executor);
 }
+
+/* For node_shape.reached_gpus, given the rest of the shape. */
+uint64_t run_reached_gpus(const struct node_shape *shape, const struct signature *signature,
+                          const struct execution *execution);
 
 /* Nothing is outstanding. The run may then start again. */
 void run_stop(struct run *run);
