@@ -23,6 +23,7 @@ struct config {
     uint64_t connect_timeout, peer_timeout; /* ms */
     char interfaces[CONFIG_TEXT_SIZE];      /* patterns, separated by commas */
     char provider[CONFIG_TEXT_SIZE];
+    uint64_t gpu_transfers;                 /* 1 for direct */
     uint64_t large_reduce, large_broadcast; /* a struct node_table */
 
     struct cluster_key key; /* what key_file holds */
