@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "daemon/config/admin.h"
 #include "daemon/config/setting.h"
 #include "daemon/service/address.h"
 #include "proto/limits.h"
@@ -6,7 +7,6 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <syslog.h>
 
 #define LONGEST_NODE_NAME 64
@@ -21,7 +21,7 @@ static bool is_printable(const char *text)
 
 static bool is_socket_path(const char *text)
 {
-    return strlen(text) < sizeof((struct sockaddr_un *)0)->sun_path;
+    return strlen(text) < SOCKET_PATH_SIZE;
 }
 
 static bool is_node_name(const char *text)
@@ -58,6 +58,8 @@ static const char *const levels[] = {
 const struct setting settings[] = {
     {NAMED(socket), .fallback = DEFAULT_SOCKET, .accepts = is_socket_path,
      .expected = "a path of 1 to 107 bytes"},
+    {NAMED(admin_socket), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_socket_path,
+     .expected = "a path of 1 to 107 bytes, auto or none"},
     {NAMED(node_name), .fallback = AUTOMATIC, .accepts = is_node_name,
      .expected = "a printable name of up to 64 bytes"},
     {NAMED(log_level), .fallback = "info", .reloads = true, .choices = levels, .least = LOG_ERR,
@@ -109,6 +111,8 @@ static coll_status config_complete(struct config *config, bool system, struct fa
     char host[LONGEST_NODE_NAME + 1] = "";
     if (!strcmp(config->node_name, AUTOMATIC) && !gethostname(host, sizeof host))
         text_escape(config->node_name, LONGEST_NODE_NAME + 1, host);
+    if (!strcmp(config->admin_socket, AUTOMATIC))
+        admin_socket_for(config->admin_socket, config->socket);
     if (!strcmp(config->key_file, AUTOMATIC)) {
         config->key_file[0] = '\0';
         if (system)

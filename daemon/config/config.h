@@ -13,6 +13,7 @@
 /* Empty text means that there is none, or that the daemon chooses. */
 struct config {
     char socket[CONFIG_TEXT_SIZE];
+    char admin_socket[CONFIG_TEXT_SIZE];
     char node_name[CONFIG_TEXT_SIZE];
     uint64_t log_level;    /* a syslog priority */
     uint64_t memory_limit; /* bytes; 0 for none */

@@ -1,6 +1,37 @@
 #include "daemon/ctl/command.h"
 
+#include "daemon/config/admin.h"
 #include "proto/dial.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+/* In a shared folder, another user could have made a socket of that name. */
+static bool is_twin(const char *admin_socket, const char *client_socket)
+{
+    struct stat admin, client;
+    return !stat(admin_socket, &admin) && !stat(client_socket, &client) &&
+           admin.st_uid == client.st_uid;
+}
+
+/* As an administrator, if the caller may be one. */
+static coll_status command_dial(struct dial *dial, const char *socket, struct fault *fault)
+{
+    if (!socket) {
+        socket = getenv("COLLD_SOCKET");
+        socket = socket && *socket ? socket : DEFAULT_SOCKET;
+    }
+    char admin_socket[SOCKET_PATH_SIZE];
+    admin_socket_for(admin_socket, socket);
+    if (is_twin(admin_socket, socket)) {
+        coll_status status = dial_open(dial, admin_socket, fault);
+        struct sockaddr_un peer;
+        if (!getpeername(dial->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
+            return status;
+        dial_close(dial);
+    }
+    return dial_open(dial, socket, fault);
+}
 
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
                   json_t **document)
@@ -14,7 +45,7 @@ int command_query(const struct invocation *invocation, const char *topic, uint64
     struct fault fault;
     CLEANUP(dial_close) struct dial dial;
     CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (dial_open(&dial, invocation->socket, &fault) ||
+    if (command_dial(&dial, invocation->socket, &fault) ||
         dial_ask(&dial, &ask, timeout, COLLD__REPLY__BODY_JSON, &answer, &fault)) {
         program_complain("%s", fault.text);
         return fault.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;

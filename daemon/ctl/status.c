@@ -156,7 +156,7 @@ const struct command status_command = {
     .name = "status",
     .synopsis = "[--json]",
     .summary = "Show the daemon, its peers, and each communicator's ranks on this node",
-    .help = "Root and the daemon's own user see all communicators; other users see theirs.\n"
+    .help = "Administrators see all communicators; other users see theirs.\n"
             "\n"
             "Examples:\n"
             "  colld-ctl status\n"

@@ -12,6 +12,7 @@
 #include <systemd/sd-daemon.h>
 
 #define ACCEPTS_PER_TURN 64
+#define ADMIN_NAME "admin" /* as in colld-admin.socket */
 
 /* Given up for a moment to turn a connection away when no descriptor is left. */
 static int spare_fd = -1;
@@ -55,17 +56,34 @@ static coll_status listener_start(struct listener *listener, uv_loop_t *loop,
     return COLL_OK;
 }
 
-static coll_status listener_inherit(struct listener *listener, int count, struct fault *fault)
+coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fault *fault)
 {
-    struct sockaddr_un address = {0};
-    socklen_t length = sizeof address - 1;
-    listener->socket = SD_LISTEN_FDS_START;
-    if (count != 1 || sd_is_socket_unix(listener->socket, SOCK_STREAM, 1, NULL, 0) <= 0 ||
-        getsockname(listener->socket, (struct sockaddr *)&address, &length))
+    *sockets = (struct inherited_sockets){-1, -1};
+    CLEANUP(free_pointer) char **names = NULL;
+    int count = sd_listen_fds_with_names(true, &names);
+    bool valid = true;
+    for (int i = 0; i < count; i++) {
+        int *socket = strcmp(names[i], ADMIN_NAME) ? &sockets->clients : &sockets->admins;
+        valid &= *socket < 0;
+        *socket = SD_LISTEN_FDS_START + i;
+        valid &= sd_is_socket_unix(*socket, SOCK_STREAM, 1, NULL, 0) > 0;
+        free(names[i]);
+    }
+    if (count > 0 && (!valid || sockets->clients < 0))
         return fault_set(fault, COLL_ERR_INVALID,
-                         "socket activation must pass one listening Unix stream socket");
-    memcpy(listener->name, address.sun_path, sizeof address.sun_path);
+                         "socket activation must pass one listening Unix stream socket, and may "
+                         "pass another named \"" ADMIN_NAME "\"");
     return COLL_OK;
+}
+
+coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int socket,
+                             void (*accepted)(int socket), struct fault *fault)
+{
+    *listener = (struct listener){.socket = socket};
+    struct sockaddr_un address = {0};
+    getsockname(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address - 1});
+    memcpy(listener->name, address.sun_path, sizeof address.sun_path);
+    return listener_start(listener, loop, accepted, fault);
 }
 
 /* Returns why the path cannot be taken over, or NULL once it is free. */
@@ -84,8 +102,10 @@ static const char *path_reclaim(const struct sockaddr_un *address)
     return errno != ECONNREFUSED || unlink(address->sun_path) ? strerror(errno) : NULL;
 }
 
-static coll_status listener_bind(struct listener *listener, const char *path, struct fault *fault)
+coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
+                               mode_t mode, void (*accepted)(int socket), struct fault *fault)
 {
+    *listener = (struct listener){.socket = -1};
     struct sockaddr_un address = {.sun_family = AF_UNIX}, parent;
     if (!*path || strlen(path) >= sizeof address.sun_path)
         return fault_set(fault, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
@@ -98,25 +118,13 @@ static coll_status listener_bind(struct listener *listener, const char *path, st
     if (why)
         return listener_fail(listener, why, fault);
     listener->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    /* Every user may connect; the folder's permissions decide who gets that far. */
-    mode_t mask = umask(0111);
+    mode_t mask = umask(~mode & 0777);
     bool bound = listener->socket >= 0 &&
                  !bind(listener->socket, (const struct sockaddr *)&address, sizeof address);
     umask(mask);
     if (!bound || listen(listener->socket, SOMAXCONN))
         return listener_fail(listener, strerror(errno), fault);
     listener->owns_path = true;
-    return COLL_OK;
-}
-
-coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
-                               void (*accepted)(int socket), struct fault *fault)
-{
-    *listener = (struct listener){.socket = -1};
-    int passed = sd_listen_fds(true);
-    if (passed > 0 ? listener_inherit(listener, passed, fault)
-                   : listener_bind(listener, path, fault))
-        return fault->status;
     return listener_start(listener, loop, accepted, fault);
 }
 

@@ -14,9 +14,18 @@ struct listener {
     bool owns_path;
 };
 
-/* Uses the socket that systemd passed, if any; else binds the path, replacing a stale socket. */
+/* What systemd passed, or -1. It passes the clients' socket if it passes any. */
+struct inherited_sockets {
+    int clients, admins;
+};
+
+coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fault *fault);
+coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int socket,
+                             void (*accepted)(int socket), struct fault *fault);
+
+/* Replaces a stale socket. The mode says who may connect. */
 coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
-                               void (*accepted)(int socket), struct fault *fault);
+                               mode_t mode, void (*accepted)(int socket), struct fault *fault);
 
 /* The host "*" stands for all addresses of both families. */
 coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,

@@ -77,6 +77,7 @@ static void service_stop(void)
     service.stopping = true;
     alarm(SECONDS_TO_STOP);
     listener_close(&service.clients);
+    listener_close(&service.admins);
     listener_close(&service.nodes);
     pings_close();
     uplinks_close();
@@ -142,14 +143,34 @@ static bool service_init(void)
     return true;
 }
 
+static coll_status service_listen_locally(struct fault *fault)
+{
+    const struct config *config = &service.config;
+    uv_loop_t *loop = &service.loop;
+    struct inherited_sockets passed;
+    if (listener_find_inherited(&passed, fault) ||
+        (passed.admins >= 0 &&
+         listener_inherit(&service.admins, loop, passed.admins, session_accept_admin, fault)))
+        return fault->status;
+    if (passed.clients >= 0)
+        return listener_inherit(&service.clients, loop, passed.clients, session_accept, fault);
+    /* Every user may connect; the folder's permissions decide who gets that far. */
+    if (listener_open_unix(&service.clients, loop, config->socket, 0666, session_accept, fault))
+        return fault->status;
+    if (!*config->admin_socket)
+        return COLL_OK;
+    return listener_open_unix(&service.admins, loop, config->admin_socket, 0600,
+                              session_accept_admin, fault);
+}
+
 static coll_status service_listen(struct fault *fault)
 {
     const struct config *config = &service.config;
-    /* The client socket comes last: whoever sees it may take the daemon for ready. */
+    /* The Unix sockets come last: whoever sees them may take the daemon for ready. */
     if ((*config->listen &&
          listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
                            coordinator_accept_remote, fault)) ||
-        listener_open_unix(&service.clients, &service.loop, config->socket, session_accept, fault))
+        service_listen_locally(fault))
         return fault->status;
     if (*config->listen)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);

@@ -23,7 +23,7 @@ struct service {
     uint64_t id;          /* random */
     uint64_t started;
     char node[SHOWN_NAME_SIZE];
-    struct listener clients, nodes;
+    struct listener clients, admins, nodes;
     bool stopping;
 };
 

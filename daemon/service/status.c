@@ -148,10 +148,10 @@ static json_t *status_describe(const struct session *session)
         json_pack("{s:I, s:I, s:I, s:I}", "regions", json_count(totals.regions), "host_bytes",
                   json_count(totals.host_bytes), "gpu_bytes", json_count(totals.gpu_bytes),
                   "scratch_bytes", json_count(scratch_total_bytes()));
-    return json_pack("{s:i, s:o, s:o, s:o, s:o, s:o, s:o}", "format", STATUS_FORMAT, "daemon",
-                     daemon, "memory", memory, "gpus", describe_gpus(), "peers", describe_peers(),
-                     "communicators", describe_communicators(session), "joining",
-                     describe_joining(session));
+    return json_pack("{s:i, s:b, s:o, s:o, s:o, s:o, s:o, s:o}", "format", STATUS_FORMAT,
+                     "administrator", session->admin, "daemon", daemon, "memory", memory, "gpus",
+                     describe_gpus(), "peers", describe_peers(), "communicators",
+                     describe_communicators(session), "joining", describe_joining(session));
 }
 
 static void reply_with_text(struct session *session, uint64_t ask, const char *text)

@@ -39,6 +39,19 @@ static void status_describes_a_live_daemon(void **state)
     assert_int_equal(clients, 0);
 }
 
+static void only_the_second_socket_makes_an_administrator(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              WITH_DAEMON("",
+                          "stat -c %%a colld.sock colld.sock.admin; ln colld.sock mounted\n"
+                          "colld-ctl status --json; colld-ctl --socket mounted status --json >&2"));
+    assert_contains(shell->out, "666\n600\n");
+    assert_contains(shell->out, "\"administrator\": true");
+    assert_contains(shell->err, "\"administrator\": false");
+    shell_run(shell, 0, "test ! -e colld.sock.admin");
+}
+
 static void topology_shows_the_machine(void **state)
 {
     struct shell *shell = *state;
@@ -194,6 +207,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         shell_test(status_describes_a_live_daemon),
+        shell_test(only_the_second_socket_makes_an_administrator),
         shell_test(topology_shows_the_machine),
         shell_test(topology_says_why_a_driver_is_not_used),
         shell_test(ranks_are_shown_with_lane_and_placement),
