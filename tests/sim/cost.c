@@ -125,7 +125,7 @@ static void tally_round(struct tally *tally, const struct node_shape *shape, str
     struct executor executor = {
         .run = {.plan = plan,
                 .views = views,
-                .arithmetic = {COLL_FLOAT32, COLL_SUM, placement->size, false},
+                .arithmetic = {.dtype = COLL_FLOAT32, .op = COLL_SUM, .ranks = placement->size},
                 .count = count,
                 .chunk_bytes = chunk_bytes,
                 .scratch = nowhere,

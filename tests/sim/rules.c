@@ -123,6 +123,14 @@ static void check_on_host(const struct actor *actor, const struct work *work)
             work_fail(actor, work, VERDICT_UNREACHABLE, "runs on the host but names GPU memory");
 }
 
+static void check_transfer(const struct actor *actor, const struct work *work)
+{
+    int device = operand_region(actor, &work->job, 0)->device;
+    uint64_t reached = scenario_reached_gpus(actor->world->scenario, actor->index);
+    if (device != PLAN_HOST && (device >= 64 || !(reached >> device & 1)))
+        work_fail(actor, work, VERDICT_UNREACHABLE, "names a GPU that the network does not reach");
+}
+
 static void check_in_windows(const struct actor *actor, const struct work *work)
 {
     const struct view *shown = &actor->node->views[actor->index].of[BUFFER_SHOWN_OUTPUT];
@@ -139,8 +147,10 @@ void rules_check_work(const struct actor *actor, const struct work *work)
 {
     const struct step *step = work->step;
     bool transfer = step->kind == STEP_SEND || step->kind == STEP_RECEIVE;
-    if (actor->role == ROLE_DAEMON)
-        (transfer || step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);
+    if (actor->role == ROLE_DAEMON && transfer)
+        check_transfer(actor, work);
+    else if (actor->role == ROLE_DAEMON)
+        (step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);
     else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_WINDOWS)
         check_in_windows(actor, work);
 }

@@ -120,6 +120,14 @@ int16_t scenario_device(const struct scenario *scenario, const struct placement 
     }
 }
 
+uint64_t scenario_reached_gpus(const struct scenario *scenario, uint32_t node)
+{
+    if (scenario->mutation)
+        return 0;
+    const uint64_t choices[] = {0, UINT64_MAX, scenario_pick(scenario, "gpus", node, UINT64_MAX)};
+    return choices[scenario_pick(scenario, "reach", node, ARRAY_SIZE(choices))];
+}
+
 static uint64_t uneven_count(const struct scenario *scenario, uint64_t index)
 {
     uint64_t kind = scenario_pick(scenario, "kind", index, 5);

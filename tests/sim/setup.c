@@ -91,7 +91,8 @@ static bool daemon_make_plan(struct actor *actor)
         .collective = world->scenario->collective,
         .algorithm = world->scenario->algorithm,
         .input_is_partial = !arithmetic_alters_partials(&arithmetic),
-        .devices = {actor->node->devices[SIDE_INPUT], actor->node->devices[SIDE_OUTPUT]}};
+        .devices = {actor->node->devices[SIDE_INPUT], actor->node->devices[SIDE_OUTPUT]},
+        .reached_gpus = scenario_reached_gpus(world->scenario, actor->index)};
     return plan_node(&actor->plan, &shape);
 }
 
