@@ -26,4 +26,5 @@ configure_file(collclient.pc.in collclient.pc @ONLY)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclient.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
+add_subdirectory(nccl)
 add_subdirectory(tools)

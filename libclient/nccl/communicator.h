@@ -1,0 +1,62 @@
+/*
+ * What an ncclComm_t points to. Any thread may abort a communicator, which also frees it, while
+ * others are inside a call. So every call looks the handle up and holds a reference, as do groups
+ * and tasks, and the last to let go leaves the communicator.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "libclient/nccl/result.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct ncclComm {
+    struct list node; /* among the valid handles */
+    atomic_uint references;
+    int device;
+    bool blocking;
+
+    _Atomic(coll_comm *) joined; /* NULL until the join has succeeded */
+    atomic_bool finalized, revoked;
+
+    /* Its tasks run in the order of their tickets. */
+    pthread_mutex_t lock;
+    pthread_cond_t task_done;
+    atomic_uint tickets, turn;
+    ncclResult_t failure; /* of a task; set before the turn moves on */
+    char failure_text[FAULT_TEXT_SIZE];
+
+    /* Under the lock. */
+    struct list factors, registrations;
+};
+
+/* The new handle is valid, and has the reference that communicator_close() drops. */
+ncclComm_t communicator_new(int device, bool blocking);
+void communicator_close(ncclComm_t comm);
+
+/* These take a reference. The last two give NULL for a handle that is not valid. */
+ncclComm_t communicator_hold(ncclComm_t comm);
+ncclComm_t communicator_find(ncclComm_t handle);
+ncclComm_t communicator_get(ncclComm_t handle, const char *function); /* and explains */
+void communicator_drop(ncclComm_t *comm);
+
+/* Holds the handle `comm` until the function ends, or returns from it. */
+#define HOLD_OR_RETURN(comm)                                                                       \
+    CLEANUP(communicator_drop) ncclComm_t held = communicator_get(comm, __func__);                 \
+    if (!held)                                                                                     \
+    return ncclInvalidArgument
+
+/* ncclInProgress, the sticky error with its explanation, or ncclSuccess. */
+ncclResult_t communicator_state(ncclComm_t comm);
+
+/* Fails unless the communicator has joined and no task is using it. */
+ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function);
+
+/* Stops what it is doing, on every rank, even if it has yet to join. */
+void communicator_revoke(ncclComm_t comm);
+void communicator_set_joined(ncclComm_t comm, coll_comm *joined);
+
+void communicator_await_turn(ncclComm_t comm, unsigned ticket);
+void communicator_end_turn(ncclComm_t comm);
+void communicator_fail(ncclComm_t comm, ncclResult_t result, const char *text);

@@ -1,0 +1,236 @@
+/* Every way to get a communicator. */
+#include "libclient/nccl/group.h"
+#include "libclient/nccl/process.h"
+
+#include <string.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(coll_id), "an id is passed on as it is");
+
+static ncclResult_t config_read(const ncclConfig_t *config, bool *blocking)
+{
+    if (config && (config->size < sizeof *config || config->magic != CONFIG_MAGIC))
+        return result_set(ncclInvalidArgument, "config needs NCCL_CONFIG_INITIALIZER");
+    if (config && config->blocking != NCCL_CONFIG_UNDEF_INT) {
+        if (config->blocking != 0 && config->blocking != 1)
+            return result_set(ncclInvalidArgument, "config->blocking is %d, not 0 or 1",
+                              config->blocking);
+        *blocking = config->blocking;
+    }
+    const char *forced = getenv("NCCL_COMM_BLOCKING");
+    if (forced && (!strcmp(forced, "0") || !strcmp(forced, "1")))
+        *blocking = *forced == '1';
+    return ncclSuccess;
+}
+
+/* Consumes the task, which may be NULL. The handle is usable at once, if only to abort it. */
+static ncclResult_t task_submit(struct task *task, ncclComm_t *handle, int device,
+                                const ncclConfig_t *config)
+{
+    if (!task)
+        return result_no_memory();
+    bool blocking = config || task->blocking;
+    ncclResult_t result = config_read(config, &blocking);
+    if (!result && task->color != NCCL_SPLIT_NOCOLOR &&
+        !(task->made = communicator_hold(communicator_new(device, blocking))))
+        result = result_no_memory();
+    if (result) {
+        task_free(task);
+        return result;
+    }
+    if (!task->subject)
+        task->blocking = blocking;
+    task->handle = handle;
+    *handle = task->made;
+    return group_add_task(task);
+}
+
+/* --- Joining --- */
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    coll_client *client;
+    if (!id)
+        return result_null("uniqueId");
+    ncclResult_t result = process_client(&client);
+    return result ? result : result_from(coll_id_create(client, (coll_id *)id));
+}
+WITH_PROFILING_NAME(ncclGetUniqueId);
+
+static coll_status join_run(struct task *task)
+{
+    coll_comm *joined;
+    coll_comm_options options = {
+        .size = sizeof options, .flags = COLL_ON_DEVICE, .device = task->made->device};
+    coll_status status =
+        coll_comm_join_id(task->client, &task->id, task->rank, task->size, &options, &joined);
+    if (!status)
+        communicator_set_joined(task->made, joined);
+    return task_note(task, status);
+}
+
+static ncclResult_t join(ncclComm_t *comm, const ncclUniqueId *id, int rank, int size, int device,
+                         const ncclConfig_t *config)
+{
+    coll_client *client;
+    if (!comm)
+        return result_set(ncclInvalidArgument, "the place for the new communicator is NULL");
+    *comm = NULL;
+    if (rank < 0 || rank >= size)
+        return result_set(ncclInvalidArgument, "there is no rank %d among %d ranks", rank, size);
+    ncclResult_t result = process_client(&client);
+    if (result)
+        return result;
+    struct task *task = task_new(join_run, NULL, 0);
+    if (task) {
+        memcpy(&task->id, id, sizeof task->id);
+        task->client = client;
+        task->rank = rank;
+        task->size = size;
+    }
+    return task_submit(task, comm, device, config);
+}
+
+/* ncclInProgress never arises inside a group, so it is never noted. */
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
+{
+    return group_note(join(comm, &id, rank, size, process_device(), config));
+}
+WITH_PROFILING_NAME(ncclCommInitRankConfig);
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
+{
+    return ncclCommInitRankConfig(comm, size, id, rank, NULL);
+}
+WITH_PROFILING_NAME(ncclCommInitRank);
+
+/* Ranks reach the coordinator through their daemons, so one id serves any number. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int id_count,
+                                      ncclUniqueId *ids, ncclConfig_t *config)
+{
+    if (id_count < 1 || !ids)
+        return group_note(result_set(ncclInvalidArgument, "%s: there is no id", __func__));
+    return ncclCommInitRankConfig(comm, size, ids[0], rank, config);
+}
+WITH_PROFILING_NAME(ncclCommInitRankScalable);
+
+static ncclResult_t devices_check(const int *devices, int size, int available)
+{
+    for (int rank = 0; available && rank < size; rank++) {
+        int device = devices ? devices[rank] : rank;
+        if (device < 0 || device >= available)
+            return result_set(ncclInvalidArgument,
+                              "ncclCommInitAll: device %d does not exist: this process sees %d",
+                              device, available);
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
+{
+    if (!comms || size < 1)
+        return result_set(ncclInvalidArgument, "%s: comms is NULL or ndev is below 1", __func__);
+    ncclUniqueId id;
+    int available = process_device_count();
+    ncclResult_t result = devices_check(devices, size, available);
+    if (result || (result = ncclGetUniqueId(&id)))
+        return result;
+    ncclGroupStart();
+    for (int rank = 0; rank < size; rank++) {
+        int device = devices ? devices[rank] : rank;
+        group_note(join(&comms[rank], &id, rank, size, available ? device : COLL_HOST, NULL));
+    }
+    return ncclGroupEnd();
+}
+WITH_PROFILING_NAME(ncclCommInitAll);
+
+/* --- Splitting and shrinking --- */
+
+/* NCCL has no quorum, and leaves it to the caller to say who is gone. */
+static coll_status task_shrink(struct task *task, coll_comm **survivors)
+{
+    coll_comm *parent = task->subject->joined;
+    coll_shrink_options options = {.size = sizeof options,
+                                   .flags = COLL_ALLOW_MINORITY,
+                                   .exclude = task->exclude,
+                                   .exclude_count = (size_t)task->exclude_count};
+    if (task_note(task, coll_comm_shrink(parent, &options, survivors)))
+        return task->fault.status;
+    int lost = coll_comm_size(parent) - task->exclude_count - coll_comm_size(*survivors);
+    if (lost <= 0)
+        return COLL_OK;
+    coll_comm_leave(*survivors);
+    return fault_set(&task->fault, COLL_ERR_PEER_LOST,
+                     "%d of the ranks that were not excluded are gone: %s", lost,
+                     coll_comm_error(parent) ? coll_last_error() : "they did not arrive");
+}
+
+static coll_status shrink_run(struct task *task)
+{
+    coll_comm *survivors;
+    coll_status status = task_shrink(task, &survivors);
+    if (!status)
+        communicator_set_joined(task->made, survivors);
+    return status;
+}
+
+static coll_status split_run(struct task *task)
+{
+    /* To colld a revoked communicator has failed, and can only be shrunk. */
+    coll_comm *renewed = NULL, *part;
+    if (task->subject->revoked && task_shrink(task, &renewed))
+        return task->fault.status;
+    coll_comm *parent = renewed ? renewed : task->subject->joined;
+    if (!task_note(task, coll_comm_split(parent, task->color, task->key, NULL, &part)) && part)
+        communicator_set_joined(task->made, part);
+    coll_comm_leave(renewed);
+    return task->fault.status;
+}
+
+static ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const char *function)
+{
+    if (!child)
+        return result_set(ncclInvalidArgument, "%s: newcomm is NULL", function);
+    *child = NULL;
+    if (!parent)
+        return ncclInvalidArgument;
+    if (parent->finalized)
+        return result_set(ncclInvalidUsage, "%s: the communicator has been finalized", function);
+    return parent->joined ? ncclSuccess : communicator_check_ready(parent, function);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part,
+                           ncclConfig_t *config)
+{
+    CLEANUP(communicator_drop) ncclComm_t parent = communicator_get(comm, __func__);
+    ncclResult_t result = parent_check(parent, part, __func__);
+    if (result)
+        return group_note(result);
+    struct task *task = task_new(split_run, parent, 0);
+    if (task) {
+        task->color = color;
+        task->key = key;
+    }
+    return group_note(task_submit(task, part, parent->device, config));
+}
+WITH_PROFILING_NAME(ncclCommSplit);
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *exclude, int exclude_count, ncclComm_t *survivors,
+                            ncclConfig_t *config, int flags)
+{
+    CLEANUP(communicator_drop) ncclComm_t parent = communicator_get(comm, __func__);
+    ncclResult_t result = parent_check(parent, survivors, __func__);
+    if (!result && (!exclude || exclude_count < 1 || flags & ~NCCL_SHRINK_ABORT ||
+                    exclude_count >= coll_comm_size(parent->joined)))
+        result = result_set(ncclInvalidArgument,
+                            "%s: it needs known flags, and some of the ranks to exclude", __func__);
+    if (result)
+        return group_note(result);
+    if (flags & NCCL_SHRINK_ABORT)
+        communicator_revoke(parent);
+    struct task *task = task_new(shrink_run, parent, exclude_count);
+    if (task)
+        memcpy(task->exclude, exclude, (size_t)exclude_count * sizeof *exclude);
+    return group_note(task_submit(task, survivors, parent->device, config));
+}
+WITH_PROFILING_NAME(ncclCommShrink);

@@ -1,0 +1,54 @@
+#include "libclient/nccl/process.h"
+
+#include "gpu/gpu.h"
+
+#include <pthread.h>
+
+ncclResult_t process_client(coll_client **client)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static coll_client *shared;
+    static pid_t owner;
+    pthread_mutex_lock(&lock);
+    coll_status status = shared && owner == getpid() ? COLL_OK : coll_connect(NULL, &shared);
+    owner = getpid();
+    *client = shared;
+    pthread_mutex_unlock(&lock);
+    return result_from(status);
+}
+
+static const struct gpu_driver *first_driver;
+
+/* A program may call NCCL before any GPU function, and still means a GPU. */
+static void driver_load(void)
+{
+    struct fault ignored;
+    for (int vendor = 0; !first_driver && vendor < GPU_VENDOR_COUNT; vendor++)
+        first_driver = gpu_driver_load(vendor, &ignored);
+}
+
+static const struct gpu_driver *process_driver(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const struct gpu_driver *driver = gpu_driver_in_use();
+    if (driver)
+        return driver;
+    pthread_once(&once, driver_load);
+    return first_driver;
+}
+
+int process_device(void)
+{
+    const struct gpu_driver *driver = process_driver();
+    if (!driver)
+        return COLL_HOST;
+    int current = driver->device_current();
+    return current < 0 ? 0 : current;
+}
+
+int process_device_count(void)
+{
+    const struct gpu_driver *driver = process_driver();
+    int count = 0;
+    return driver && !driver->device_count(&count) ? count : 0;
+}

@@ -1,0 +1,110 @@
+#include "libclient/nccl/result.h"
+
+#include "libclient/nccl/communicator.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+/* As in NCCL, one for all threads: a watchdog asks about what another thread met. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char last[FAULT_TEXT_SIZE];
+
+static bool warnings_are_wanted(void)
+{
+    const char *level = getenv("NCCL_DEBUG");
+    return level && (!strcasecmp(level, "WARN") || !strcasecmp(level, "INFO") ||
+                     !strcasecmp(level, "TRACE"));
+}
+
+void result_explain(const char *format, ...)
+{
+    char text[FAULT_TEXT_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    pthread_mutex_lock(&lock);
+    bool news = strcmp(last, text) != 0; /* A failed communicator is polled. */
+    memcpy(last, text, sizeof last);
+    pthread_mutex_unlock(&lock);
+    if (news && warnings_are_wanted())
+        fprintf(stderr, "[%d] NCCL WARN colld: %s\n", getpid(), text);
+}
+
+static ncclResult_t result_translate(coll_status status, const char *text)
+{
+    if (!status)
+        return ncclSuccess;
+    result_explain("%s", text);
+    switch (status) {
+    case COLL_ERR_INVALID:
+        return ncclInvalidArgument;
+    case COLL_ERR_MISMATCH:
+    case COLL_ERR_LIMIT:
+    case COLL_ERR_UNSUPPORTED:
+        return ncclInvalidUsage;
+    case COLL_ERR_DEVICE:
+        return ncclUnhandledCudaError;
+    case COLL_ERR_DAEMON:
+    case COLL_ERR_NO_MEMORY:
+        return ncclSystemError;
+    default:
+        return ncclRemoteError;
+    }
+}
+
+ncclResult_t result_from(coll_status status)
+{
+    return result_translate(status, coll_last_error());
+}
+
+ncclResult_t result_from_fault(const struct fault *fault)
+{
+    return result_translate(fault->status, fault->text);
+}
+
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    static _Thread_local char copy[FAULT_TEXT_SIZE];
+    CLEANUP(communicator_drop) ncclComm_t held = communicator_find(comm);
+    if (held)
+        communicator_state(held);
+    pthread_mutex_lock(&lock);
+    memcpy(copy, last, sizeof copy);
+    pthread_mutex_unlock(&lock);
+    return copy;
+}
+WITH_PROFILING_NAME(ncclGetLastError);
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    static const char *const texts[ncclNumResults] = {
+        [ncclSuccess] = "no error",
+        [ncclUnhandledCudaError] = "a GPU or its driver failed (NCCL_DEBUG=WARN says how)",
+        [ncclSystemError] = "colld or a resource is missing (NCCL_DEBUG=WARN says which)",
+        [ncclInternalError] = "internal error",
+        [ncclInvalidArgument] = "invalid argument (NCCL_DEBUG=WARN says which)",
+        [ncclInvalidUsage] = "invalid usage (NCCL_DEBUG=WARN says why)",
+        [ncclRemoteError] = "another rank failed or is late (NCCL_DEBUG=WARN says which)",
+        [ncclInProgress] = "in progress",
+    };
+    return (unsigned)result < ncclNumResults ? texts[result] : "unknown result";
+}
+WITH_PROFILING_NAME(ncclGetErrorString);
+
+/* NCCL_DEBUG is read at each warning, so there is nothing to read again. */
+void ncclResetDebugInit(void)
+{
+}
+WITH_PROFILING_NAME(ncclResetDebugInit);
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    if (!version)
+        return result_null("version");
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclGetVersion);

@@ -1,0 +1,16 @@
+/* NCCL's results, and the process's last error. */
+#pragma once
+
+#include "base/fault.h"
+#include "libclient/nccl/functions.h"
+
+void result_explain(const char *format, ...) PRINTF_LIKE(1);
+
+/* Explains and yields the result. A macro, so that analysers see which. */
+#define result_set(result, ...) (result_explain(__VA_ARGS__), (result))
+#define result_null(name) result_set(ncclInvalidArgument, "%s: " name " is NULL", __func__)
+#define result_no_memory() result_set(ncclSystemError, "out of memory")
+
+/* Translates what libcollclient has just returned to this thread, and takes over its text. */
+ncclResult_t result_from(coll_status status);
+ncclResult_t result_from_fault(const struct fault *fault);

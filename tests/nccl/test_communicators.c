@@ -1,0 +1,170 @@
+#include "tests/nccl/fixture.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+static void test_ranks_in_one_thread(struct team *team)
+{
+    ncclComm_t comms[3], parts[3][2];
+    int values[] = {1, 20, 300};
+    fixture_connect(team);
+    CHECK_NCCL(ncclCommInitAll(comms, 3, NULL));
+    CHECK_NCCL(ncclGroupStart());
+    for (int rank = 0; rank < 3; rank++) {
+        CHECK_NCCL(ncclCommSplit(comms[rank], 0, -rank, &parts[rank][0], NULL));
+        CHECK_NCCL(ncclCommSplit(comms[rank], rank, 0, &parts[rank][1], NULL));
+    }
+    CHECK_NCCL(ncclGroupEnd());
+    CHECK_NCCL(ncclGroupStart());
+    for (int rank = 0; rank < 3; rank++)
+        CHECK_NCCL(ncclBcast(&values[rank], 1, ncclInt32, 0, parts[rank][0], NULL));
+    CHECK_NCCL(ncclGroupEnd());
+    for (int rank = 0; rank < 3; rank++) {
+        CHECK(values[rank] == 300);
+        fixture_check(parts[rank][1], 0, 1);
+        CHECK_NCCL(ncclCommFinalize(comms[rank]));
+        CHECK_NCCL(ncclCommDestroy(comms[rank]));
+        CHECK_NCCL(ncclCommDestroy(parts[rank][0]));
+        CHECK_NCCL(ncclCommDestroy(parts[rank][1]));
+    }
+}
+
+static void test_non_blocking(struct team *team)
+{
+    ncclComm_t comm, part;
+    ncclUniqueId ids[] = {fixture_id(team), fixture_id(team)};
+    if (team->rank)
+        team_meet(team);
+    CHECK_GIVES(ncclCommInitRankScalable(&comm, team->size, team->rank, 2, ids, CONFIG(0)),
+                ncclInProgress, "");
+    if (!team->rank) {
+        ncclResult_t state;
+        CHECK(!ncclCommGetAsyncError(comm, &state) && state == ncclInProgress);
+        CHECK_GIVES(ncclBcast(ids, 1, ncclInt8, 0, comm, NULL), ncclInvalidArgument, "not ready");
+        team_meet(team);
+    }
+    CHECK_NCCL(fixture_await(comm));
+    CHECK_GIVES(ncclCommSplit(comm, team->rank ? 7 : NCCL_SPLIT_NOCOLOR, 0, &part, NULL),
+                ncclInProgress, "");
+    CHECK_NCCL(fixture_await(comm));
+    CHECK(!part == !team->rank);
+    if (part)
+        fixture_check(part, team->rank - 1, team->size - 1);
+    CHECK_NCCL(ncclCommDestroy(part));
+    CHECK_GIVES(ncclCommFinalize(comm), ncclInProgress, "");
+    CHECK_NCCL(fixture_await(comm));
+    CHECK_GIVES(ncclBcast(ids, 1, ncclInt8, 0, comm, NULL), ncclInvalidUsage, "finalized");
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
+static void test_failed_joins(struct team *team)
+{
+    ncclComm_t comm;
+    ncclUniqueId id = {{0}};
+    char missing[sizeof world->folder + 8] = "";
+    snprintf(missing, sizeof missing, "%s/none", world->folder);
+    setenv("COLLD_SOCKET", missing, 1);
+    CHECK_GIVES(ncclGetUniqueId(&id), ncclSystemError, "colld-run");
+    fixture_connect(team);
+    CHECK_GIVES(ncclCommInitRank(&comm, 1, id, 0), ncclInvalidArgument, "id is not from");
+    CHECK(!comm);
+    CHECK_GIVES(ncclCommInitRank(&comm, 2, id, 2), ncclInvalidArgument, "no rank 2");
+    CHECK_GIVES(ncclCommInitRankConfig(&comm, 1, id, 0, &(ncclConfig_t){0}), ncclInvalidArgument,
+                "NCCL_CONFIG_INITIALIZER");
+
+    check_case("nobody else comes");
+    setenv("COLL_TIMEOUT_MS", "100", 1);
+    CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, fixture_id(team), 0, CONFIG(0)), ncclInProgress,
+                "");
+    CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 1");
+    CHECK_NCCL(ncclCommAbort(comm));
+}
+
+static void test_abort_while_joining(struct team *team)
+{
+    ncclComm_t comm;
+    ncclUniqueId id = fixture_id(team);
+    if (!team->rank) {
+        CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, id, 0, CONFIG(0)), ncclInProgress, "");
+        CHECK_NCCL(ncclCommAbort(comm));
+    }
+    team_meet(team);
+    if (team->rank && !ncclCommInitRank(&comm, 2, id, 1)) {
+        CHECK_GIVES(ncclBcast(&id, 1, ncclInt8, 0, comm, NULL), ncclRemoteError, "rank 0");
+        CHECK_NCCL(ncclCommAbort(comm));
+    }
+    team_meet(team);
+}
+
+static void *watchdog_run(void *comm)
+{
+    usleep(20000);
+    CHECK_NCCL(ncclCommAbort(comm));
+    return NULL;
+}
+
+/* Whichever comes first, the call must end and must not touch a freed communicator. */
+static void test_abort_from_a_watchdog(struct team *team)
+{
+    ncclComm_t comm = fixture_join(team);
+    int value = 0;
+    if (!team->rank) {
+        pthread_t watchdog;
+        CHECK(!pthread_create(&watchdog, NULL, watchdog_run, comm));
+        CHECK(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL) != ncclSuccess);
+        pthread_join(watchdog, NULL);
+        return;
+    }
+    CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
+    CHECK(strstr(ncclGetLastError(comm), "rank 0"));
+    CHECK_NCCL(ncclCommAbort(comm));
+}
+
+static void test_shrink_after_a_death(struct team *team)
+{
+    ncclComm_t comm = fixture_join(team), survivors;
+    int dead = 1, value = 0;
+    team_meet(team);
+    if (team->rank == dead)
+        team_die(team);
+    CHECK_GIVES(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL), ncclRemoteError,
+                "rank 1");
+    CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 1");
+    CHECK_NCCL(ncclCommShrink(comm, &dead, 1, &survivors, NULL, NCCL_SHRINK_ABORT));
+    CHECK_NCCL(ncclCommDestroy(comm));
+    fixture_check(survivors, team->rank / 2, 2);
+    CHECK_NCCL(ncclCommDestroy(survivors));
+}
+
+static void test_shrink_and_revoke(struct team *team)
+{
+    ncclComm_t comm = fixture_join(team), survivors = NULL, part;
+    if (team->rank) {
+        CHECK_NCCL(ncclCommShrink(comm, &(int){0}, 1, &survivors, NULL, 0));
+        fixture_check(survivors, team->rank - 1, 2);
+    }
+    team_meet(team);
+    CHECK_NCCL(ncclCommDestroy(comm));
+    if (!survivors)
+        return;
+    CHECK_NCCL(ncclCommRevoke(survivors, 0));
+    CHECK_NCCL(fixture_await(survivors));
+    CHECK_GIVES(ncclBcast(&part, 1, ncclInt8, 0, survivors, NULL), ncclInvalidUsage, "revoked");
+    CHECK_GIVES(ncclCommFinalize(survivors), ncclInvalidArgument, "revoked");
+    CHECK_NCCL(ncclCommSplit(survivors, 0, -team->rank, &part, NULL));
+    fixture_check(part, 2 - team->rank, 2);
+    CHECK_NCCL(ncclCommDestroy(part));
+    CHECK_NCCL(ncclCommDestroy(survivors));
+}
+
+const struct test communicator_tests[] = {
+    {"ranks-in-one-thread", test_ranks_in_one_thread, "a", 0},
+    {"non-blocking", test_non_blocking, "aab", 0},
+    {"failed-joins", test_failed_joins, "a", 0},
+    {"abort-while-joining", test_abort_while_joining, "aa", 0},
+    {"abort-from-a-watchdog", test_abort_from_a_watchdog, "aa", 0},
+    {"shrink-after-a-death", test_shrink_after_a_death, "aab", 0},
+    {"shrink-and-revoke", test_shrink_and_revoke, "aab", 0},
+    {0},
+};

@@ -1,0 +1,151 @@
+/* One thread drives a rank on each of two GPUs, or two ranks on the only one. */
+#include "gpu/gpu.h"
+#include "tests/nccl/fixture.h"
+
+#include <string.h>
+
+#define RANKS 2
+#define COUNT 1000
+
+struct rank {
+    ncclComm_t comm;
+    int device;
+    void *stream;
+    int *values, *factor;
+    ncclRedOp_t op;
+};
+
+static const struct gpu_driver *driver;
+
+#define ON_DEVICE(rank, call)                                                                      \
+    do {                                                                                           \
+        struct gpu_scope scope;                                                                    \
+        CHECK(!driver->enter((rank)->device, &scope));                                             \
+        CHECK(!(call));                                                                            \
+        driver->leave(&scope);                                                                     \
+    } while (0)
+
+static void ranks_open(struct team *team, struct rank ranks[RANKS])
+{
+    struct fault fault;
+    int count, devices[RANKS];
+    ncclComm_t comms[RANKS];
+    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
+        check_skip(fault.text);
+    fixture_connect(team);
+    CHECK(!driver->device_count(&count));
+    CHECK_GIVES(ncclCommInitAll(comms, 2, (int[]){0, count}), ncclInvalidArgument, "not exist");
+    for (int i = 0; i < RANKS; i++)
+        devices[i] = (i + 1) % count;
+    CHECK_NCCL(ncclCommInitAll(comms, RANKS, devices));
+    for (int i = 0; i < RANKS; i++) {
+        struct rank *rank = &ranks[i];
+        rank->comm = comms[i];
+        CHECK(!ncclCommCuDevice(rank->comm, &rank->device) && rank->device == devices[i]);
+        ON_DEVICE(rank, driver->stream_create(&rank->stream));
+        ON_DEVICE(rank, ncclMemAlloc((void **)&rank->values, (COUNT + 1) * sizeof(int)));
+        struct gpu_pointer where;
+        driver->pointer_describe(rank->values, &where);
+        CHECK(where.memory == GPU_MEMORY_DEVICE && where.device == rank->device);
+        rank->factor = rank->values + COUNT;
+        CHECK_NCCL(ncclRedOpCreatePreMulSum(&rank->op, rank->factor, ncclInt32, ncclScalarDevice,
+                                            rank->comm));
+    }
+}
+
+static void ranks_close(struct rank ranks[RANKS])
+{
+    for (int i = 0; i < RANKS; i++) {
+        CHECK_NCCL(ncclCommFinalize(ranks[i].comm));
+        CHECK_NCCL(ncclCommDestroy(ranks[i].comm));
+        CHECK_NCCL(ncclMemFree(ranks[i].values));
+    }
+}
+
+static void rank_copy(struct rank *rank, void *to, const void *from, size_t bytes)
+{
+    ON_DEVICE(rank, driver->stream_copy(rank->stream, to, from, bytes) ||
+                        driver->stream_synchronize(rank->stream));
+}
+
+static void ranks_fill(struct team *team, struct rank ranks[RANKS], int expected[COUNT])
+{
+    memset(expected, 0, COUNT * sizeof *expected);
+    for (int i = 0; i < RANKS; i++) {
+        int values[COUNT + 1];
+        for (int j = 0; j <= COUNT; j++)
+            values[j] = (int)random_below(&team->own, 1000);
+        for (int j = 0; j < COUNT; j++)
+            expected[j] += values[j] * values[COUNT];
+        rank_copy(&ranks[i], ranks[i].values, values, sizeof values);
+    }
+}
+
+static void ranks_reduce(struct rank ranks[RANKS], bool on_default_stream)
+{
+    CHECK_NCCL(ncclGroupStart());
+    for (struct rank *rank = ranks; rank < ranks + RANKS; rank++)
+        CHECK_NCCL(ncclAllReduce(rank->values, rank->values, COUNT, ncclInt32, rank->op, rank->comm,
+                                 on_default_stream ? NULL : rank->stream));
+    CHECK_NCCL(ncclGroupEnd());
+}
+
+static void ranks_check(struct rank ranks[RANKS], const int expected[COUNT])
+{
+    for (int i = 0; i < RANKS; i++) {
+        int values[COUNT];
+        rank_copy(&ranks[i], values, ranks[i].values, sizeof values);
+        CHECK(!memcmp(values, expected, sizeof values));
+    }
+}
+
+static void test_streams(struct team *team)
+{
+    struct rank ranks[RANKS];
+    int expected[COUNT];
+    ranks_open(team, ranks);
+    for (int on_default_stream = 0; on_default_stream < 2; on_default_stream++) {
+        check_case("on %s", on_default_stream ? "default streams" : "streams");
+        ranks_fill(team, ranks, expected);
+        struct gpu_scope current; /* The communicator's device counts, not the thread's. */
+        CHECK(!driver->enter(0, &current));
+        ranks_reduce(ranks, on_default_stream);
+        driver->leave(&current);
+        for (int i = 0; on_default_stream && i < RANKS; i++)
+            ON_DEVICE(&ranks[i], driver->stream_synchronize(NULL));
+        ranks_check(ranks, expected);
+    }
+    ranks_close(ranks);
+}
+
+static void test_graphs(struct team *team)
+{
+    struct rank ranks[RANKS];
+    int expected[COUNT];
+    void *graphs[RANKS];
+    ranks_open(team, ranks);
+    for (int i = 0; i < RANKS; i++)
+        ON_DEVICE(&ranks[i], driver->capture_begin(ranks[i].stream));
+    ranks_reduce(ranks, false);
+    for (int i = 0; i < RANKS; i++)
+        ON_DEVICE(&ranks[i], driver->capture_end(ranks[i].stream, &graphs[i]));
+    for (int replay = 0; replay < 3; replay++) {
+        ranks_fill(team, ranks, expected);
+        for (int i = 0; i < RANKS; i++)
+            ON_DEVICE(&ranks[i], driver->graph_launch(graphs[i], ranks[i].stream));
+        ranks_check(ranks, expected);
+    }
+    for (int i = 0; i < RANKS; i++)
+        ON_DEVICE(&ranks[i], driver->graph_destroy(graphs[i]));
+    ranks_close(ranks);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        {"streams", test_streams, "a", TEST_UNJOINED},
+        {"graphs", test_graphs, "a", TEST_UNJOINED},
+        {0},
+    };
+    return tests_main(tests, argc, argv);
+}
