@@ -1,7 +1,11 @@
 # Build options and the flags that all host code shares.
 option(COLLD_WERROR "Treat warnings as errors" OFF)
+option(COLLD_CLIENT_ONLY "Build only the libraries, and no programs or tests" OFF)
 set(COLLD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
+if(COLLD_CLIENT_ONLY)
+  set(BUILD_TESTING OFF)
+endif()
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
 endif()

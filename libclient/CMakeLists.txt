@@ -27,4 +27,7 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclient.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
 add_subdirectory(nccl)
-add_subdirectory(tools)
+add_subdirectory(python)
+if(NOT COLLD_CLIENT_ONLY)
+  add_subdirectory(tools)
+endif()

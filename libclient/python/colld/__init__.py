@@ -1,0 +1,29 @@
+"""Collective communication through the node's colld.
+
+    with colld.join_env() as comm:
+        comm.allreduce(gradients)
+
+Installing the package also gives PyTorch the backend "colld".
+"""
+
+from colld._buffer import Buffer
+from colld._communicator import CallOptions, Communicator
+from colld._join import JoinOptions, allocate, create_id, join, join_env, join_id
+from colld._library import HOST, Error, Status
+from colld._request import Request
+
+__all__ = [
+    "HOST",
+    "Buffer",
+    "CallOptions",
+    "Communicator",
+    "Error",
+    "JoinOptions",
+    "Request",
+    "Status",
+    "allocate",
+    "create_id",
+    "join",
+    "join_env",
+    "join_id",
+]

@@ -1,0 +1,166 @@
+"""A communicator's life: its locks, its requests, its failure and its end."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_int, c_void_p
+from typing import Self
+
+from colld import _library
+from colld._library import Call, Error, check, library, milliseconds
+from colld._request import Request
+
+_EXIT_PATIENCE_SECONDS = 1.0
+
+
+class Handle:
+    """Threads may share it, but all ranks must make their collective calls in one order."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self.rank: int = library().coll_comm_rank(handle)
+        self.size: int = library().coll_comm_size(handle)
+        self._handle = handle
+        self._lock = threading.RLock()  # the library takes one thread at a time
+        self._life = threading.Lock()  # abort() and check() need only that the handle stays
+        self._requests: dict[Request, None] = {}  # oldest first
+        self._deferred: list[Request] | None = None  # the waits of an open group
+        _joined.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and not all(request.done() for request in list(self._requests)):
+            self.abort()
+        self.leave()
+
+    def check(self) -> None:
+        """Raises the Error that the communicator has failed with, if it has."""
+        with self._life:
+            if self._handle:
+                check(library().coll_comm_error(self._handle))
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, and waits for nobody."""
+        with self._life:
+            if self._handle:
+                check(library().coll_comm_abort(self._handle))
+
+    def leave(self) -> None:
+        """Waits for this rank's operations, and frees the communicator, failed or not."""
+        with self._lock:
+            if not self._handle:
+                return
+            library().coll_comm_flush(self._handle)
+            for request in self._requests:
+                request.done()
+            self._requests.clear()
+            with self._life:
+                check(library().coll_comm_leave(self._handle))
+                self._handle = c_void_p()
+            _joined.discard(self)
+
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """Ranks with one colour form a communicator, in the order of their keys."""
+        return self._split(_library.NO_COLOR if color is None else color, key, None)
+
+    def shrink(
+        self,
+        exclude: Sequence[int] = (),
+        *,
+        allow_minority: bool = False,
+        timeout: float | None = None,
+    ) -> Self:
+        """A communicator of the ranks that are alive and not excluded."""
+        options = _library.ShrinkOptions(
+            size=ctypes.sizeof(_library.ShrinkOptions),
+            flags=_library.ALLOW_MINORITY * allow_minority,
+            exclude=(c_int * len(exclude))(*exclude),
+            exclude_count=len(exclude),
+            timeout_ms=milliseconds(timeout),
+        )
+        survivors = c_void_p()
+        with self._lock:
+            check(library().coll_comm_shrink(self._open(), byref(options), byref(survivors)))
+        return type(self)(survivors)
+
+    @contextlib.contextmanager
+    def group(self) -> Iterator[None]:
+        """The calls inside start together at the end, which waits for those that would wait."""
+        with self._lock:
+            outer = self._deferred
+            waits = self._deferred = [] if outer is None else outer
+            library().coll_group_start()
+            try:
+                yield
+            finally:
+                self._deferred = outer
+                status = library().coll_group_end()
+            check(status)
+        for request in waits if outer is None else ():
+            request.wait()
+
+    def _open(self) -> c_void_p:
+        if not self._handle:
+            raise Error("this rank has left the communicator")
+        return self._handle
+
+    def _split(self, color: int, key: int, options: _library.CommOptions | None) -> Self | None:
+        part = c_void_p()
+        with self._lock:
+            given = byref(options) if options else None
+            check(library().coll_comm_split(self._open(), color, key, given, byref(part)))
+        return type(self)(part) if part else None
+
+    def _count_refusal(self) -> None:
+        """Has the library refuse a call too, so that the peers' does not pair with the next."""
+        with self._lock:
+            library().coll_barrier(self._handle, byref(Call(ctypes.sizeof(Call), reserved=1)))
+
+    def _start(
+        self, name: str, arguments: Sequence[object], call: Call, arrays: object, wait: bool
+    ) -> Request:
+        request = Request(self._lock, arrays)
+        if not call.flags & _library.ON_STREAM:
+            call.request = ctypes.pointer(request._handle)
+        with self._lock:
+            if self._deferred is None:
+                self._forget_finished()
+            check(getattr(library(), name)(self._open(), *arguments, byref(call)))
+            if request._handle:
+                self._requests[request] = None
+            if wait and self._deferred is not None:
+                self._deferred.append(request)
+                return request
+        if wait:
+            request.wait()
+        return request
+
+    def _forget_finished(self) -> None:
+        # Those that go on move to the back, so that one slow receive hides no others.
+        while self._requests:
+            oldest = next(iter(self._requests))
+            del self._requests[oldest]
+            if not oldest.done():
+                self._requests[oldest] = None
+                return
+
+
+_joined: set[Handle] = set()
+os.register_at_fork(after_in_child=_joined.clear)
+
+
+@atexit.register
+def _leave_all() -> None:
+    """To its peers, a rank that ends without leaving has died. So has one with an exception."""
+    if hasattr(sys, "last_value"):
+        return
+    with contextlib.suppress(Error, TimeoutError):
+        for handle in list(_joined):
+            for request in list(handle._requests):
+                request.wait(_EXIT_PATIENCE_SECONDS)
+            handle.leave()

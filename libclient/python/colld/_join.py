@@ -1,0 +1,93 @@
+"""The process's one connection to colld, and what is made through it."""
+
+import ctypes
+import os
+import weakref
+from ctypes import byref, c_void_p
+from typing import TypedDict, Unpack
+
+from colld import _library
+from colld._communicator import Communicator
+from colld._library import CommOptions, check, library
+
+
+class JoinOptions(TypedDict, total=False):
+    device: int  # this rank's GPU, or HOST; the thread's current one by default
+    timeout: float | None  # seconds, of the join and of calls
+    join_timeout: float | None  # of the join alone
+    token: str
+    weight: int
+    order_any: bool
+    float32_partials: bool
+
+
+_clients: dict[int, c_void_p] = {}  # by process, since a forked child needs its own
+
+
+def _client() -> c_void_p:
+    if os.getpid() not in _clients:
+        client = c_void_p()
+        check(library().coll_connect(None, byref(client)))
+        if _clients.setdefault(os.getpid(), client) is not client:
+            library().coll_disconnect(client)
+    return _clients[os.getpid()]
+
+
+def _text(text: str | None) -> bytes | None:
+    if text and "\0" in text:
+        raise ValueError(f"{text!r} has a null character")
+    return None if text is None else text.encode()
+
+
+def comm_options(options: JoinOptions) -> CommOptions:
+    if unknown := options.keys() - JoinOptions.__optional_keys__:
+        raise TypeError(f"there is no option {unknown.pop()!r}")
+    return CommOptions(
+        size=ctypes.sizeof(CommOptions),
+        flags=_library.ORDER_ANY * options.get("order_any", False)
+        | _library.FLOAT32_PARTIALS * options.get("float32_partials", False)
+        | _library.ON_DEVICE * ("device" in options),
+        device=options.get("device", 0),
+        timeout_ms=_library.milliseconds(options.get("timeout")),
+        token=_text(options.get("token")),
+        weight=options.get("weight", 0),
+        join_timeout_ms=_library.milliseconds(options.get("join_timeout")),
+    )
+
+
+def _join(function: str, options: JoinOptions, *arguments: object) -> Communicator:
+    handle, given = c_void_p(), comm_options(options)
+    check(getattr(library(), function)(_client(), *arguments, byref(given), byref(handle)))
+    return Communicator(handle)
+
+
+def join(name: str, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
+    """Returns once all ranks have joined "job", or "job@host[:port]" across nodes."""
+    return _join("coll_comm_join", options, _text(name), rank, size)
+
+
+def join_env(name: str | None = None, **options: Unpack[JoinOptions]) -> Communicator:
+    """Joins as the rank that colld-run, torchrun, mpirun or srun has made this process."""
+    return _join("coll_comm_join_env", options, _text(name))
+
+
+def create_id() -> bytes:
+    """One rank creates it, and passes it to the others for join_id()."""
+    identity = ctypes.create_string_buffer(_library.ID_BYTES)
+    check(library().coll_id_create(_client(), identity))
+    return identity.raw
+
+
+def join_id(identity: bytes, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
+    if not isinstance(identity, bytes) or len(identity) != _library.ID_BYTES:
+        raise ValueError("the id is not from create_id()")
+    return _join("coll_comm_join_id", options, identity, rank, size)
+
+
+def allocate(size: int) -> memoryview:
+    """Zeroed bytes on the host that operations use without copying, freed with their last view."""
+    address = c_void_p()
+    check(library().coll_mem_alloc(_client(), size, _library.HOST, byref(address)))
+    memory = (ctypes.c_ubyte * size).from_address(address.value or 0)
+    weakref.finalize(memory, library().coll_mem_free, _client(), address).atexit = False
+    return memoryview(memory).cast("B")

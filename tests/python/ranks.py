@@ -1,0 +1,49 @@
+"""Runs a module's tests on every rank that colld-run has started, in the order of their text."""
+
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from unittest import SkipTest
+
+RANK = int(os.environ["COLL_RANK"])
+SIZE = int(os.environ["COLL_SIZE"])
+LAST = SIZE - 1
+
+
+def allow_death() -> None:
+    """Goes on in a child, so that colld-run does not take the last rank's SIGKILL for a failure."""
+    if RANK == LAST and (child := os.fork()):
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(0 if status == -signal.SIGKILL else status)
+
+
+def die() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def raises(kind: type[BaseException], pattern: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        assert re.search(pattern, str(error)), f"{error!r} does not say {pattern!r}"
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
+
+
+def run(names: Mapping[str, Callable[[], None]]) -> None:
+    """Arguments choose tests by a part of their names."""
+    for name, test in list(names.items()):
+        if name.startswith("test_") and any(word in name for word in sys.argv[1:] or [""]):
+            faulthandler.dump_traceback_later(int(os.getenv("COLLD_TEST_SECONDS", "60")), exit=True)
+            try:
+                test()
+                outcome = f"passed: {name}"
+            except SkipTest as reason:
+                outcome = f"skipped: {name}: {reason}"
+            if RANK == 0:
+                print(outcome, flush=True)

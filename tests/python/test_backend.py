@@ -1,0 +1,298 @@
+"""The PyTorch backend: colld-run -n 3 python3 test_backend.py
+
+COLLD_TEST_STORE names a file that does not exist yet. COLLD_TEST_DEVICE may be cuda.
+"""
+
+import os
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+from unittest import SkipTest
+
+from ranks import LAST, RANK, SIZE, allow_death, die, raises, run
+
+allow_death()
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+import torch.distributed._functional_collectives as functional  # noqa: E402
+import train  # noqa: E402
+from torch.distributed import DistBackendError, ReduceOp  # noqa: E402
+from torch.nn.parallel import DistributedDataParallel  # noqa: E402
+
+DEVICE = torch.device(os.getenv("COLLD_TEST_DEVICE", "cpu"))
+if DEVICE.type == "cuda":
+    DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
+    torch.cuda.set_device(DEVICE)
+torch.set_num_threads(1)
+store = dist.FileStore(os.environ["COLLD_TEST_STORE"], SIZE)
+dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
+AFTER, BEFORE = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+
+
+def data(rank: int, rows: int = 6) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-3, 4, (rows, 5), generator=generator).float().to(DEVICE)
+
+
+def everyone(rows: int = 6) -> torch.Tensor:
+    return torch.stack([data(rank, rows) for rank in range(SIZE)])
+
+
+def poison(rows: int = 6) -> torch.Tensor:
+    return torch.full((rows, 5), 99.0, device=DEVICE)
+
+
+def spread(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, with a stride of 2."""
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def same(got: object, expected: object) -> None:
+    torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
+
+
+def settle(group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
+    """On a stream, an error shows at the wait after it has happened."""
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if tensor.is_cuda:
+        torch.cuda.synchronize()
+    work.wait()
+
+
+def test_types_and_ops() -> None:
+    ops = {ReduceOp.SUM: torch.sum, ReduceOp.PRODUCT: torch.prod}
+    ops |= {ReduceOp.MIN: torch.amin, ReduceOp.MAX: torch.amax}
+    integers = (torch.int8, torch.int16, torch.int32, torch.int64, torch.bool)
+    for dtype in (*integers, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        for op, function in ops.items():
+            dist.all_reduce(got := data(RANK).to(dtype), op)
+            same(got, function(everyone().to(dtype).double(), 0).to(dtype))
+    dist.all_reduce(got := data(RANK).to(torch.float8_e4m3fn))
+    same(got.float(), everyone().sum(0))
+    dist.all_reduce(got := data(RANK) * (1 + 2j))
+    same(got, everyone().sum(0) * (1 + 2j))
+    dist.all_reduce(got := data(RANK), ReduceOp.AVG)
+    same(got, everyone().mean(0))
+    dist.all_reduce(got := torch.tensor(1 << RANK, device=DEVICE), ReduceOp.BXOR)
+    assert got == 2**SIZE - 1
+    for factor in (0.5, torch.tensor([0.5], device=DEVICE)):
+        dist.all_reduce(got := data(RANK), dist._make_nccl_premul_sum(factor))
+        same(got, everyone().sum(0) / 2)
+
+
+def check_collectives(lay: Any, async_op: bool) -> None:  # noqa: ANN401
+    def call(function: Any, *args: object) -> None:  # noqa: ANN401
+        if work := function(*args, async_op=async_op):
+            work.wait()
+
+    call(dist.all_reduce, got := lay(data(RANK)))
+    same(got, everyone().sum(0))
+    call(dist.reduce, got := lay(data(RANK)), LAST)
+    same(got, everyone().sum(0) if RANK == LAST else data(RANK))
+    call(dist.broadcast, got := lay(data(RANK)), LAST)
+    same(got, data(LAST))
+    call(dist.all_gather_into_tensor, got := lay(poison(6 * SIZE)), lay(data(RANK)))
+    same(got, everyone().flatten(0, 1))
+    call(dist.reduce_scatter_tensor, got := lay(poison(1)), lay(data(RANK, SIZE)))
+    same(got[0], everyone(SIZE).sum(0)[RANK])
+    call(dist.all_to_all_single, got := lay(poison(SIZE)), lay(data(RANK, SIZE)))
+    same(got, everyone(SIZE)[:, RANK])
+    parts = [lay(poison()) for _ in range(SIZE)]
+    call(dist.gather, lay(data(RANK)), parts if RANK == LAST else None, LAST)
+    same(parts, list(everyone()) if RANK == LAST else [poison()] * SIZE)
+    call(dist.scatter, got := lay(poison()), parts if RANK == LAST else None, LAST)
+    same(got, data(RANK))
+    for rows in ([2] * SIZE, list(range(SIZE))):
+        blocks = [data(rank, sum(rows)).split(rows) for rank in range(SIZE)]
+        own, mine = [lay(block) for block in blocks[RANK]], [of[RANK] for of in blocks]
+        call(dist.all_gather, parts := [lay(poison(count)) for count in rows], own[RANK])
+        same(parts, [blocks[rank][rank] for rank in range(SIZE)])
+        call(dist.reduce_scatter, got := lay(poison(rows[RANK])), own)
+        same(got, sum(mine))
+        call(dist.all_to_all, parts := [lay(poison(rows[RANK])) for _ in rows], own)
+        same(parts, mine)
+        got = lay(poison(SIZE * rows[RANK]))
+        call(dist.all_to_all_single, got, lay(torch.cat(own)), [rows[RANK]] * SIZE, rows)
+        same(got, torch.cat(mine))
+    call(dist.barrier)
+
+
+def test_collectives() -> None:
+    for lay in (torch.clone, spread):
+        for async_op in (False, True):
+            check_collectives(lay, async_op)
+
+
+def test_coalesced_and_functional() -> None:
+    tensors = [data(RANK), spread(data(RANK, 2))]
+    with dist._coalescing_manager():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+    same(tensors, [everyone().sum(0), everyone(2).sum(0)])
+    world = dist.group.WORLD
+    same(functional.all_reduce(data(RANK), "max", world) + 0, everyone().amax(0))
+    same(functional.all_gather_tensor(data(RANK), 0, world) + 0, everyone().flatten(0, 1))
+    got = functional.reduce_scatter_tensor(data(RANK, SIZE), "sum", 0, world)
+    same(got[0] + 0, everyone(SIZE).sum(0)[RANK])
+
+
+def test_transfers() -> None:
+    for lay in (torch.clone, spread):
+        got = lay(poison(50_000))
+        steps = [(dist.isend, lay(data(RANK, 50_000)), AFTER), (dist.irecv, got, BEFORE)]
+        for work in dist.batch_isend_irecv([dist.P2POp(*step) for step in steps]):
+            work.wait()
+        same(got, data(BEFORE, 50_000))
+    if RANK == 0:
+        dist.send(data(0), 1, tag=4)
+        dist.send(data(0).cpu(), 1, tag=5)
+    if RANK == 1:
+        dist.recv(got := poison(), 0, tag=4)
+        same(got, data(0))
+        with raises(DistBackendError, "rank 0 sent tag 5"):
+            dist.recv(poison().cpu(), 0, tag=6)
+
+
+def test_objects_and_subgroups() -> None:
+    dist.all_gather_object(names := [""] * SIZE, "x" * RANK)
+    assert names == ["x" * rank for rank in range(SIZE)]
+    dist.broadcast_object_list(objects := [{"from": RANK}], LAST)
+    assert objects == [{"from": LAST}]
+    dist.gather_object(RANK, gathered := [-1] * SIZE if RANK == 0 else None)
+    dist.scatter_object_list(own := [-1], gathered)
+    assert own == [RANK]
+    ends = dist.new_group([0, LAST])
+    if RANK in (0, LAST):
+        dist.broadcast(got := data(RANK), LAST, group=ends)
+        same(got, data(LAST))
+        assert dist.get_backend(ends) == "colld"
+        dist.destroy_process_group(ends)
+
+
+def test_futures() -> None:
+    def again(future: torch.futures.Future) -> torch.Tensor:
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    if RANK == LAST:
+        time.sleep(0.05)  # so that the others' futures are not ready at once
+    work = dist.all_reduce(spread(data(RANK)), async_op=True)
+    same(work.get_future().then(again).wait(), SIZE * everyone().sum(0))
+    assert work.is_completed() and work.is_success()
+
+
+def test_order_on_streams() -> None:
+    if DEVICE.type != "cuda":
+        raise SkipTest("it needs a GPU")
+    expected, values = everyone().sum(0), data(RANK)
+    for async_op in (False, True):
+        tensor, received = poison(), poison()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            if work := dist.all_reduce(tensor.copy_(values), async_op=async_op):
+                work.wait()
+            doubled = 2 * tensor
+            torch.cuda._sleep(20_000_000)
+            for work in [dist.isend(3 * tensor, AFTER), dist.irecv(received, BEFORE)]:
+                work.wait()
+            same([doubled, received], [2 * expected, 3 * expected])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            if work := dist.all_reduce(tensor, async_op=async_op):
+                work.wait()
+        for scale in (1, 2):
+            tensor.copy_(scale * values)
+            graph.replay()
+            same(tensor, scale * expected)
+
+
+def test_gpu_arrays() -> None:
+    if DEVICE.type != "cuda":
+        raise SkipTest("it needs a GPU")
+    import colld  # not at the top, since PyTorch must find the backend without that
+
+    with colld.join_env("arrays") as comm:
+        for stream in (None, torch.cuda.Stream()):
+            handle = stream and stream.cuda_stream
+            comm.allreduce(got := data(RANK).bfloat16(), stream=handle)  # through DLPack
+            other = data(RANK)
+            torch.cuda.synchronize()
+            interface = SimpleNamespace(__cuda_array_interface__=other.__cuda_array_interface__)
+            comm.allreduce(interface, stream=handle)
+            torch.cuda.synchronize()
+            same([got.float(), other], [everyone().sum(0)] * 2)
+
+
+def test_training() -> None:
+    losses = train.verify("ddp", 12, DEVICE)
+    train.verify("fsdp2", 12, DEVICE)
+    gloo = train.verify("ddp", 12, DEVICE, dist.new_group(backend="gloo"))
+    torch.testing.assert_close(losses, gloo, rtol=1e-5, atol=0)
+
+
+def test_forked_workers() -> None:
+    loader = torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork")
+    for index, batch in enumerate(loader):
+        dist.all_reduce(total := batch.to(DEVICE))
+        assert total == SIZE * index
+    dist.barrier()
+
+
+def test_refusals() -> None:
+    with raises(TypeError, "sparse_coo"):
+        dist.all_reduce(data(0).to_sparse())
+    with raises(TypeError, "float8_e4m3fnuz"):
+        dist.all_reduce(torch.empty(1, dtype=torch.float8_e4m3fnuz, device=DEVICE))
+    with raises(TypeError, "bool has no AVG"):
+        dist.all_reduce(data(0).bool(), ReduceOp.AVG)
+    with raises(ValueError, "recv has 30 elements"):
+        dist.all_gather_into_tensor(poison(), data(0))
+    with raises(ValueError, "any source"):
+        dist.recv(poison())
+    settle(group := dist.new_group(), data(0))
+    if RANK == LAST:
+        with raises(TypeError, "sparse_coo"):
+            dist.all_reduce(data(0).to_sparse(), group=group)
+    with raises(DistBackendError, f"rank {LAST}"):
+        settle(group, data(0))
+
+
+def test_mismatch() -> None:
+    with raises(DistBackendError, f"rank {LAST}.* 35 float32"):
+        settle(dist.new_group(), data(0, 7 if RANK == LAST else 6))
+
+
+def test_timeout() -> None:
+    settle(group := dist.new_group(), data(0))
+    group.set_timeout(timedelta(seconds=0.2))
+    if RANK != LAST:
+        with raises(DistBackendError, f"rank {LAST}"):
+            settle(group, data(0))
+    dist.barrier()
+
+
+def test_starting_again() -> None:
+    dist.destroy_process_group()
+    dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
+    dist.all_reduce(got := data(RANK))
+    same(got, everyone().sum(0))
+
+
+def test_death_under_ddp() -> None:
+    model = DistributedDataParallel(torch.nn.Linear(5, 5).to(DEVICE))
+    for _ in range(2):  # After the first step, DDP agrees on its buckets.
+        model(data(RANK)).sum().backward()
+    dist.barrier()
+    if RANK == LAST:
+        time.sleep(0.05)
+        die()
+    start = time.monotonic()
+    with raises(RuntimeError, f"rank {LAST}"):
+        for _ in range(2):
+            model(data(RANK)).sum().backward()
+            model.module.weight.grad.cpu()
+    print(f"the death was an exception after {time.monotonic() - start:.2f} s")
+
+
+run(globals())
