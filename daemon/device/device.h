@@ -1,6 +1,7 @@
 /* Whatever holds memory and can copy and reduce it: the host, or a GPU of either vendor. */
 #pragma once
 
+#include "base/mailbox.h"
 #include "gpu/gpu.h"
 #include "plan/executor.h"
 
@@ -12,6 +13,13 @@ struct scratch;
 struct device_user {
     void (*finished)(struct device_user *user, const struct fault *fault);
     struct scratch *scratch; /* that its work may name */
+
+    /* The bytes that the CPU may still read and write in this turn. It may overdraw a little. */
+    int64_t *allowance;
+    struct {
+        const struct step *step; /* or NULL */
+        uint64_t round, done;
+    } interrupted; /* the work during which that ran out */
 };
 
 enum device_start { DEVICE_DONE, DEVICE_PENDING, DEVICE_FULL, DEVICE_FAILED };
@@ -49,6 +57,9 @@ struct device *gpus_find(int number);
 const struct gpu_info *gpu_device_info(const struct device *device);
 const char *gpu_device_vendor(const struct device *device);
 bool gpu_device_failed(const struct device *device);
+
+/* Before the first import. run() is posted once, when a GPU first fails for good. */
+void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *));
 
 /* On the engine's thread. Reports finished work, and returns whether there was any. */
 bool gpus_poll(void);

@@ -47,6 +47,12 @@ struct gpu {
 static struct gpu *gpus[MAX_GPUS];
 static _Atomic int gpu_count;
 
+static struct {
+    struct mailbox *_Atomic mailbox; /* until the message has gone */
+    void (*run)(struct message *);
+    struct message message;
+} report;
+
 static struct gpu *gpu_of(const struct device *device)
 {
     return CONTAINER_OF(device, struct gpu, device);
@@ -70,6 +76,36 @@ const char *gpu_device_vendor(const struct device *device)
 bool gpu_device_failed(const struct device *device)
 {
     return gpu_of(device)->error;
+}
+
+void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *))
+{
+    report.run = run;
+    report.mailbox = mailbox;
+}
+
+/* Takes the answer to a call on one of its streams. */
+static void gpu_heed(struct gpu *gpu, int error)
+{
+    if (!error || error == GPU_NOT_READY)
+        return;
+    gpu->error = error;
+    struct mailbox *mailbox = atomic_exchange(&report.mailbox, NULL);
+    if (mailbox)
+        mailbox_post(mailbox, &report.message, report.run);
+}
+
+/* After a call that failed, which is either its caller's trouble or the first sign of everyone's.
+ */
+static void gpu_examine(struct gpu *gpu)
+{
+    struct gpu_scope scope;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (!error) {
+        error = gpu->driver->stream_query(gpu->queues[QUEUE_KERNELS].stream);
+        gpu->driver->leave(&scope);
+    }
+    gpu_heed(gpu, error);
 }
 
 static coll_status gpu_failure(const struct gpu *gpu, int error, struct fault *fault)
@@ -142,6 +178,7 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         return DEVICE_FULL;
     int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
     if (error) {
+        gpu_examine(gpu);
         gpu_failure(gpu, error, fault);
         return DEVICE_FAILED;
     }
@@ -165,8 +202,7 @@ static void queue_mark(struct gpu *gpu, int index)
         gpu->driver->leave(&scope);
     }
     queue->marked = queue->started;
-    if (error && error != GPU_NOT_READY)
-        gpu->error = error;
+    gpu_heed(gpu, error);
 }
 
 static bool gpu_poll(struct gpu *gpu)
@@ -189,6 +225,8 @@ static bool gpu_poll(struct gpu *gpu)
             struct entry entry = queue->entries[queue->reported++ % QUEUE_DEPTH];
             --*entry.pending;
             gpu->pending--;
+            if (failed && entry.user->scratch)
+                entry.user->scratch->spoiled = true;
             entry.user->finished(entry.user, failed ? &fault : NULL);
         }
     }
@@ -313,8 +351,10 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
         error = gpu->driver->ipc_open(handle, &base, &region->bytes);
         gpu->driver->leave(&scope);
     }
-    if (error)
+    if (error) {
+        gpu_examine(gpu);
         return gpu_fault(fault, gpu->driver, error, "import GPU memory into colld");
+    }
     region->device = &gpu->device;
     region->base = base;
     return COLL_OK;

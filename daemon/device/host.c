@@ -5,10 +5,50 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-static enum device_start host_start(UNUSED struct device *device, const struct work *work,
-                                    UNUSED struct device_user *user, UNUSED struct fault *fault)
+/* In elements. Slices keep the operands' alignment, and are long enough to run at full speed. */
+#define SLICE_UNIT 1024
+
+/* Runs the elements after the first `done`, as far as the allowance goes. Returns those left. */
+static uint64_t host_run_slice(const struct work *work, uint64_t *done, int64_t *allowance)
 {
-    work_run_on_cpu(work);
+    const struct reduce_job *job = &work->job;
+    size_t input_size = job->wide_inputs ? sizeof(float) : dtype_size(job->dtype);
+    size_t output_size = job->wide_outputs ? sizeof(float) : dtype_size(job->dtype);
+    uint64_t cost = job->input_count * input_size + job->output_count * output_size;
+    const void *inputs[REDUCE_MAX_OPERANDS];
+    void *outputs[REDUCE_MAX_OPERANDS + 1];
+    for (uint32_t i = 0; i < job->input_count; i++)
+        inputs[i] = (const char *)job->inputs[i] + *done * input_size;
+    for (uint32_t i = 0; i < job->output_count; i++)
+        outputs[i] = (char *)job->outputs[i] + *done * output_size;
+
+    struct work slice = *work;
+    slice.job.inputs = inputs;
+    slice.job.outputs = outputs;
+    slice.job.count =
+        min_u64(job->count - *done, round_up(divide_up((uint64_t)*allowance, cost), SLICE_UNIT));
+    slice.bytes = slice.job.count * output_size;
+    work_run_on_cpu(&slice);
+    *allowance -= (int64_t)(slice.job.count * cost);
+    *done += slice.job.count;
+    return job->count - *done;
+}
+
+/* The executor offers refused work again, and that is when interrupted work goes on. */
+static enum device_start host_start(UNUSED struct device *device, const struct work *work,
+                                    struct device_user *user, UNUSED struct fault *fault)
+{
+    if (*user->allowance <= 0)
+        return DEVICE_FULL;
+    if (!user->interrupted.step) {
+        user->interrupted.step = work->step;
+        user->interrupted.round = work->round;
+        user->interrupted.done = 0;
+    }
+    if (user->interrupted.step != work->step || user->interrupted.round != work->round ||
+        host_run_slice(work, &user->interrupted.done, user->allowance))
+        return DEVICE_FULL;
+    user->interrupted.step = NULL;
     return DEVICE_DONE;
 }
 

@@ -91,6 +91,8 @@ static void region_release(struct message *message)
     if (region->device)
         region->device->table->unmap(region->device, region);
     close_fd(&region->fd);
+    charge_refund(&region->for_itself);
+    charge_refund(&region->for_bytes);
     if (region->id) {
         pthread_mutex_lock(&table.lock);
         table.totals.regions--;

@@ -1,8 +1,8 @@
 /* A client's memory that the daemon has mapped. Any thread may find and hold a region. */
 #pragma once
 
-#include "base/fault.h"
 #include "base/mailbox.h"
+#include "daemon/device/account.h"
 
 struct region {
     struct device *device; /* NULL until it has memory */
@@ -12,6 +12,7 @@ struct region {
     bool discard; /* its owner has freed it */
 
     uint64_t id, owner;
+    struct charge for_itself, for_bytes;
     _Atomic uint32_t holders;
     struct list of_owner;
     struct message release;

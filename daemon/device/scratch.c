@@ -6,9 +6,14 @@
 
 #define SMALLEST (64 * KIB)
 #define KEPT_FOR (5 * SECOND)
+/* No user is charged for idle pieces. */
+#define MOST_IDLE_BYTES (1024 * MIB)
 
 static struct list idle = {&idle, &idle}; /* the longest idle first */
+static uint64_t idle_bytes;
 static _Atomic uint64_t total_bytes;
+
+static void scratch_release(struct message *message);
 
 struct scratch *scratch_take(size_t bytes)
 {
@@ -17,6 +22,7 @@ struct scratch *scratch_take(size_t bytes)
         struct scratch *scratch = CONTAINER_OF(node, struct scratch, node);
         if (scratch->bytes == bytes) {
             list_remove(node);
+            idle_bytes -= bytes;
             return scratch;
         }
     }
@@ -39,7 +45,12 @@ void scratch_return(struct scratch *scratch)
 {
     if (!scratch)
         return;
+    if (scratch->spoiled) {
+        chores_post(&scratch->release, scratch_release);
+        return;
+    }
     scratch->idle_since = 0; /* The next trim reads the clock for it. */
+    idle_bytes += scratch->bytes;
     list_append(&idle, &scratch->node);
 }
 
@@ -73,18 +84,21 @@ static void scratch_release(struct message *message)
 
 uint64_t scratch_trim(uint64_t now)
 {
-    uint64_t next = UINT64_MAX;
-    list_for_each(struct scratch, scratch, &idle, node) {
-        if (!scratch->idle_since)
-            scratch->idle_since = now;
-        if (now == UINT64_MAX || now - scratch->idle_since >= KEPT_FOR) {
-            list_remove(&scratch->node);
-            chores_post(&scratch->release, scratch_release);
-        } else {
-            next = min_u64(next, scratch->idle_since + KEPT_FOR);
-        }
+    for (struct list *node = idle.previous; node != &idle; node = node->previous) {
+        struct scratch *scratch = CONTAINER_OF(node, struct scratch, node);
+        if (scratch->idle_since)
+            break;
+        scratch->idle_since = now;
     }
-    return next;
+    list_for_each(struct scratch, scratch, &idle, node) {
+        if (now != UINT64_MAX && now - scratch->idle_since < KEPT_FOR &&
+            idle_bytes <= MOST_IDLE_BYTES)
+            return scratch->idle_since + KEPT_FOR;
+        list_remove(&scratch->node);
+        idle_bytes -= scratch->bytes;
+        chores_post(&scratch->release, scratch_release);
+    }
+    return UINT64_MAX;
 }
 
 uint64_t scratch_total_bytes(void)

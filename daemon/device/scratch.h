@@ -10,6 +10,7 @@
 struct scratch {
     char *base;
     size_t bytes;
+    bool spoiled; /* a GPU that failed may yet write to it, so it serves nobody else */
 
     struct pin {
         const struct gpu_driver *driver;
@@ -28,7 +29,8 @@ void scratch_return(struct scratch *scratch);
 /* Returns the driver's error. The device is current. */
 int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device);
 
-/* Frees the pieces that have lain idle for a while. Returns when to call again, or UINT64_MAX. */
+/* Frees the pieces that have lain idle for a while, or are too many. Returns when to call again, or
+ * UINT64_MAX. */
 uint64_t scratch_trim(uint64_t now);
 
 /* On any thread. */

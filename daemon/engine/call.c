@@ -24,9 +24,12 @@ struct call *call_new(struct member *member, size_t extent_count, struct fault *
         return NULL;
     }
     *call = (struct call){.member = member};
-    list_init(&call->in_queue);
-    list_init(&call->in_watch);
-    return call;
+    list_init(&call->in_list);
+    if (!charge_take(&call->charge, member->team->roster->account, QUOTA_HOST_MEMORY, cost, fault))
+        return call;
+    atomic_fetch_sub(&member->call_bytes, cost);
+    free(call);
+    return NULL;
 }
 
 struct call *call_decode(struct member *member, const Colld__Submit *submit, struct fault *fault)
@@ -50,8 +53,7 @@ struct call *call_decode(struct member *member, const Colld__Submit *submit, str
 
 static void call_let_go(struct call *call)
 {
-    list_remove(&call->in_queue);
-    list_remove(&call->in_watch);
+    list_remove(&call->in_list);
     call->watch = NULL;
     for (int side = 0; side < SIDE_COUNT; side++) {
         region_drop(call->regions[side]);
@@ -62,6 +64,7 @@ static void call_let_go(struct call *call)
 void call_destroy(struct call *call)
 {
     call_let_go(call);
+    charge_refund(&call->charge);
     atomic_fetch_sub(&call->member->call_bytes,
                      call_cost(call->extent_counts[SIDE_INPUT] + call->extent_counts[SIDE_OUTPUT]));
     free(call);
@@ -75,7 +78,7 @@ void call_free(struct call *call)
         return;
     }
     call_let_go(call);
-    list_append(&call->member->spare_calls, &call->in_queue);
+    list_append(&call->member->spare_calls, &call->in_list);
 }
 
 void call_describe(const struct call *call, char *text, size_t size)
@@ -116,7 +119,8 @@ static coll_status call_check_buffer(struct call *call, enum side side, uint32_t
     uint64_t slot = buffer->slot_bytes, other_slot = request->buffers[!side].slot_bytes;
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
-            slot < plan_chunk_bytes(&request->signature, size, ROUND_BYTES) ||
+            slot < plan_chunk_bytes(&request->signature, size,
+                                    roster_round_bytes(call->member->team->roster)) ||
             (other_slot && other_slot != slot))
             return fault_set(fault, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;

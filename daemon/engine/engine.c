@@ -3,6 +3,10 @@
  * board then tells ranks to ring the doorbell. With all teams parked the thread sleeps, so idle
  * communicators cost nothing. A GPU's write rings no bell, so teams that expect one stay awake, and
  * the thread naps for a fraction of the time that it has already waited.
+ *
+ * Teams share the thread by deficit round robin over the bytes that it reads and writes for them.
+ * Of those that used up their last turn, the heaviest gets a whole one and the others a part, so no
+ * weight and no size of message makes a turn long.
  */
 #include "daemon/engine/engine.h"
 
@@ -14,6 +18,7 @@
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 
+#define TURN_BYTES ((int64_t)(512 * KIB))
 #define SWEEP_INTERVAL (20 * MICROSECOND)
 #define SWEEPS_BEFORE_PARKING 64
 #define NAP_FRACTION 16
@@ -27,6 +32,7 @@ static struct {
     struct net *net, *offered_net;
     struct list awake;
     uint32_t teams, parked;
+    uint32_t heaviest; /* the greatest weight that used up its turn in this pass */
     uint64_t swept;
     bool stopping;
 } engine;
@@ -114,20 +120,33 @@ static void engine_sweep(uint64_t now)
     scratch_trim(now);
 }
 
+static bool engine_give_turn(struct team *team, uint32_t heaviest)
+{
+    uint32_t weight = team->roster->weight;
+    team->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
+    team->allowance = team->allowance < TURN_BYTES ? team->allowance : TURN_BYTES;
+    int64_t before = team->allowance;
+    enum progress progress = team_progress(team);
+    /* A round that ended within the turn leaves some of it for the next round. */
+    if (progress == PROGRESS_SOME && team->allowance > 0 && team->allowance < before)
+        progress = team_progress(team) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
+    if (progress == PROGRESS_CLOSED)
+        return true;
+    if (team->allowance <= 0)
+        engine.heaviest = (uint32_t)max_u64(engine.heaviest, weight);
+    else if (progress == PROGRESS_NONE)
+        return false;
+    team->idle_for = 0;
+    return true;
+}
+
 static bool engine_work(void)
 {
     bool moved = mailbox_drain(&engine.mailbox);
-    list_for_each(struct team, team, &engine.awake, in_awake) {
-        uint32_t turns = team->roster->weight;
-        enum progress progress;
-        while ((progress = team_progress(team)) == PROGRESS_SOME) {
-            moved = true;
-            team->idle_for = 0;
-            if (!--turns)
-                break;
-        }
-        moved |= progress == PROGRESS_CLOSED;
-    }
+    uint32_t heaviest = engine.heaviest;
+    engine.heaviest = 0;
+    list_for_each(struct team, team, &engine.awake, in_awake)
+        moved |= engine_give_turn(team, heaviest);
     moved |= gpus_poll();
     return (engine.net && net_poll(engine.net)) || moved;
 }

@@ -1,30 +1,39 @@
 /* How calls reach their chairs: from the board, from the socket, or from a graph's replay. */
 #include "daemon/engine/internal.h"
 
-static struct watch *member_find_watch(struct member *member, uint32_t gate)
+#include <search.h>
+
+#define LOOKS_PER_TURN 4
+
+static int call_compare(const void *left, const void *right)
 {
-    list_for_each(struct watch, watch, &member->watches, node)
-        if (watch->gate == gate)
-            return watch;
-    return NULL;
+    const struct call *a = left, *b = right;
+    return (a->request.id > b->request.id) - (a->request.id < b->request.id);
+}
+
+static struct watch *member_watch(struct member *member, uint32_t gate)
+{
+    if (!member->watch_at && !(member->watch_at = calloc(BOARD_GATES, sizeof(struct watch *))))
+        return NULL;
+    struct watch *watch = member->watch_at[gate];
+    if (!watch && (watch = member->watch_at[gate] = calloc(1, sizeof *watch))) {
+        watch->gate = gate;
+        list_init(&watch->calls);
+        list_append(&member->watches, &watch->node);
+    }
+    return watch;
 }
 
 static void member_keep(struct member *member, struct call *call)
 {
-    struct watch *watch = member_find_watch(member, call->request.gate);
-    if (!watch) {
-        watch = calloc(1, sizeof *watch);
-        if (!watch) {
-            call_free(call);
-            team_fail_with(member->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
-            return;
-        }
-        watch->gate = call->request.gate;
-        list_init(&watch->calls);
-        list_append(&member->watches, &watch->node);
+    struct watch *watch = member_watch(member, call->request.gate);
+    if (!watch || !tsearch(call, &watch->calls_by_id, call_compare)) {
+        call_free(call);
+        team_fail_with(member->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        return;
     }
     call->watch = watch;
-    list_append(&watch->calls, &call->in_watch);
+    list_append(&watch->calls, &call->in_list);
 }
 
 void member_intake(struct member *member, struct call *call)
@@ -57,12 +66,12 @@ static bool member_read_board(struct member *member)
                        member->team->roster->name, member->rank);
     while (member->accepted != submitted && !member->team->failed) {
         struct fault fault;
-        struct call *call = list_first(&member->spare_calls, struct call, in_queue);
+        struct call *call = list_first(&member->spare_calls, struct call, in_list);
         if (!call && !(call = call_new(member, 0, &fault))) {
             team_fail(member->team, &fault);
             break;
         }
-        list_remove(&call->in_queue);
+        list_remove(&call->in_list);
         call->from_board = true;
         memcpy(&call->request, &desk->queue[member->accepted++ % BOARD_QUEUE],
                sizeof call->request);
@@ -80,16 +89,13 @@ static bool watch_poll(struct watch *watch, const struct gate *gate)
     uint32_t id = watch->arrived ? 0 : atomic_load_explicit(&gate->arrived, memory_order_acquire);
     if (!id)
         return false;
-    list_for_each(struct call, call, &watch->calls, in_watch) {
-        if (call->request.id != id)
-            continue;
-        list_remove(&call->in_watch);
-        list_append(&watch->calls, &call->in_watch);
-        watch->arrived = call;
-        track_enqueue(call);
-        return true;
-    }
-    return false;
+    struct call **found =
+        tfind(&(struct call){.request.id = id}, &watch->calls_by_id, call_compare);
+    if (!found)
+        return false;
+    watch->arrived = *found;
+    track_enqueue(*found);
+    return true;
 }
 
 static bool member_poll_watches(struct member *member)
@@ -107,16 +113,23 @@ bool member_progress(struct member *member)
         return false;
     bool moved = member_read_board(member);
     /* A group arrives at several gates in turn; looking again keeps its calls in order. */
-    while (member_poll_watches(member))
-        moved = true;
+    int looks = 0;
+    while (looks < LOOKS_PER_TURN && member_poll_watches(member))
+        looks++;
+    member->team->arriving |= looks == LOOKS_PER_TURN;
     member->team->polling |= !list_empty(&member->watches);
-    return moved;
+    return moved || looks;
+}
+
+static void keep(UNUSED void *call)
+{
 }
 
 static void watch_free(struct watch *watch)
 {
-    list_for_each(struct call, call, &watch->calls, in_watch) {
-        list_remove(&call->in_watch);
+    tdestroy(watch->calls_by_id, keep);
+    list_for_each(struct call, call, &watch->calls, in_list) {
+        list_remove(&call->in_list);
         call->watch = NULL;
         if (!call->seated)
             call_free(call);
@@ -127,17 +140,20 @@ static void watch_free(struct watch *watch)
 
 void member_forget(struct member *member, uint32_t gate)
 {
-    struct watch *watch = member_find_watch(member, gate);
-    if (watch)
-        watch_free(watch);
+    if (gate >= BOARD_GATES || !member->watch_at || !member->watch_at[gate])
+        return;
+    watch_free(member->watch_at[gate]);
+    member->watch_at[gate] = NULL;
 }
 
 void member_clear(struct member *member)
 {
     list_for_each(struct watch, watch, &member->watches, node)
         watch_free(watch);
-    list_for_each(struct call, call, &member->spare_calls, in_queue)
+    list_for_each(struct call, call, &member->spare_calls, in_list)
         call_destroy(call);
+    free(member->watch_at);
+    member->watch_at = NULL;
     free(member->chairs);
     member->chairs = NULL;
 }

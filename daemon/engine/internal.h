@@ -21,8 +21,10 @@ struct call {
     uint64_t turn, deadline, factor; /* set when it is admitted */
     struct watch *watch;             /* of a persistent call, until it is forgotten */
     bool from_board;
-    bool seated; /* a chair has it, waiting or admitted */
-    struct list in_queue, in_watch;
+    bool seated;               /* a chair has it, waiting or admitted */
+    struct call *left, *right; /* in its chair's heap */
+    struct list in_list;       /* of its watch, or of the spare calls */
+    struct charge charge;
     struct message message;
     size_t extent_counts[SIDE_COUNT];
     struct extent extents[];
@@ -32,7 +34,8 @@ struct call {
 struct watch {
     struct list node;
     uint32_t gate;
-    struct list calls; /* the one that arrived longest ago first */
+    struct list calls;
+    void *calls_by_id; /* a tsearch() tree */
     struct call *arrived;
 };
 
@@ -41,8 +44,8 @@ struct chair {
     struct member *member;
     uint32_t number; /* the track, as this member knows it */
     struct seat *seat;
-    struct post *posts; /* NULL if no other member would read them */
-    struct list queue;
+    struct post *posts;   /* NULL if no other member would read them */
+    struct call *waiting; /* the first of a heap */
     struct call *current;
     bool draining; /* current is done, but its stream still uses the member's rings */
 };
@@ -68,9 +71,11 @@ struct member {
     uint32_t accepted;
     struct chair **chairs; /* [track number], filled on demand */
     struct list watches, spare_calls;
+    struct watch **watch_at;   /* [gate], once there is one */
     _Atomic size_t call_bytes; /* what its calls cost the daemon */
     bool gone;
     _Atomic bool died; /* set by the control loop */
+    bool timed_out;    /* the control loop's own */
     struct departure *departure;
     struct message leave, departed;
 };
@@ -85,6 +90,8 @@ struct team {
 
     struct list in_awake;
     bool polling;      /* it awaits something that rings no doorbell */
+    bool arriving;     /* replays still come in, so their order is not yet known */
+    int64_t allowance; /* see device_user */
     uint64_t idle_for; /* the engine's sweeps since it last moved */
 
     struct departure **departures;      /* [rank], once there is one */

@@ -4,6 +4,7 @@
  * agreement first, because it tells how many rounds there are.
  */
 #include "daemon/device/region.h"
+#include "daemon/device/scratch.h"
 #include "daemon/engine/agreement.h"
 #include "daemon/engine/run.h"
 #include "plan/node.h"
@@ -17,6 +18,7 @@ struct operation {
     struct operation *next_spare;
     struct agreement own, all;
     bool agreed;
+    struct charge charge;
     struct run runs[PURPOSE_COUNT];
     struct views agreement_views;
     uint64_t *audit; /* [chair][side][rank] */
@@ -74,7 +76,8 @@ static uint64_t operation_chunk_bytes(const struct operation *operation)
 {
     const struct track *track = operation->track;
     const struct signature *signature = &first_request(operation)->signature;
-    uint64_t usual = plan_chunk_bytes(signature, track->placement->size, ROUND_BYTES);
+    uint64_t usual = plan_chunk_bytes(signature, track->placement->size,
+                                      roster_round_bytes(track->team->roster));
     uint64_t longest = plan_chunk_bytes(signature, track->placement->size, GPU_ROUND_BYTES);
     if (track->placement->node_count > 1 || operation->runs[PURPOSE_DATA].plan.scratch_blocks)
         return usual;
@@ -88,6 +91,32 @@ static uint64_t operation_chunk_bytes(const struct operation *operation)
         }
     }
     return longest;
+}
+
+static uint64_t operation_cost(const struct operation *operation)
+{
+    uint64_t bytes = sizeof *operation;
+    for (const struct run *run = operation->runs; run < operation->runs + PURPOSE_COUNT; run++)
+        if (run->started)
+            bytes += (run->user.scratch ? run->user.scratch->bytes : 0) +
+                     run->plan.step_count * sizeof(struct step) +
+                     run->plan.ref_count * sizeof(struct ref);
+    return bytes;
+}
+
+/* Fresh scratch costs nothing until the run's first step, which a failed team never starts. */
+static void operation_run(struct operation *operation, enum purpose purpose, bool planned,
+                          const struct execution *execution)
+{
+    struct team *team = operation->track->team;
+    struct run *run = &operation->runs[purpose];
+    run_start(run, operation->track, purpose, planned, execution);
+    run->user.allowance = &team->allowance;
+    struct fault fault;
+    if (charge_take(&operation->charge, team->roster->account, QUOTA_HOST_MEMORY,
+                    operation_cost(operation), &fault))
+        team_fail_with(team, fault.status, "\"%s\": no working memory for a call: %s",
+                       team->roster->name, fault.text);
 }
 
 static void operation_start_data(struct operation *operation, uint64_t longest)
@@ -115,7 +144,7 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);
     execution.chunk_bytes = operation_chunk_bytes(operation);
-    run_start(&operation->runs[PURPOSE_DATA], track, PURPOSE_DATA, planned, &execution);
+    operation_run(operation, PURPOSE_DATA, planned, &execution);
 }
 
 static struct view view_of(void *base, uint32_t blocks, uint64_t count)
@@ -133,9 +162,10 @@ static void operation_start_agreement(struct operation *operation)
     struct execution execution = {.views = &operation->agreement_views,
                                   .arithmetic = {.dtype = COLL_UINT8},
                                   .count = sizeof operation->own,
-                                  .chunk_bytes = ROUND_BYTES};
-    run_start(run, track, PURPOSE_AGREEMENT,
-              plan_agreement(&run->plan, track->placement->node_count, track->self), &execution);
+                                  .chunk_bytes = roster_round_bytes(track->team->roster)};
+    operation_run(operation, PURPOSE_AGREEMENT,
+                  plan_agreement(&run->plan, track->placement->node_count, track->self),
+                  &execution);
 }
 
 static uint64_t *audit_counts(const struct operation *operation, uint32_t chair, enum side side)
@@ -161,10 +191,10 @@ static void operation_start_audit(struct operation *operation)
     struct execution execution = {.views = operation->views,
                                   .arithmetic = {.dtype = COLL_UINT64},
                                   .count = 1,
-                                  .chunk_bytes = ROUND_BYTES};
+                                  .chunk_bytes = roster_round_bytes(track->team->roster)};
     bool planned =
         operation->audit && operation_plan(operation, PURPOSE_AUDIT, &signature, &execution);
-    run_start(&operation->runs[PURPOSE_AUDIT], track, PURPOSE_AUDIT, planned, &execution);
+    operation_run(operation, PURPOSE_AUDIT, planned, &execution);
 }
 
 /* The node that finds the fault tells the others, which just wait. */
@@ -185,10 +215,12 @@ static void operation_conclude(struct operation *operation)
     if (!agreement_conclude(&operation->all, operation->track))
         return;
     operation->agreed = !operation->all.balance;
+    /* Scratch is sized by this, and another node may have sent anything. */
+    uint64_t longest = max_u64(operation->all.longest, operation->own.longest);
     if (!operation->agreed)
         operation_start_audit(operation);
     else if (!operation->runs[PURPOSE_DATA].started)
-        operation_start_data(operation, min_u64(operation->all.longest, MAX_BUFFER_BYTES));
+        operation_start_data(operation, min_u64(longest, MAX_BUFFER_BYTES));
 }
 
 /* No member is in a call, so their counters can start again from zero. */
@@ -269,6 +301,7 @@ void operation_free(struct operation *operation)
         return;
     for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         run_stop(&operation->runs[purpose]);
+    charge_refund(&operation->charge);
     free(operation->audit);
     operation->audit = NULL;
     if (spare_count == SPARE_OPERATIONS) {

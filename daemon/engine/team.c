@@ -113,14 +113,20 @@ static enum progress team_wind_down(struct team *team)
 
 enum progress team_progress(struct team *team)
 {
-    team->polling = false;
+    team->polling = team->arriving = false;
     if (team->failed || team->closing)
         return team_wind_down(team);
     bool moved = false;
     for (uint32_t member = 0; member < team->member_count; member++)
         moved |= member_progress(&team->members[member]);
     list_for_each(struct track, track, &team->active_tracks, in_active)
-        moved |= !team->failed && track_progress(track);
+        moved |= !team->failed && !team->arriving && track_progress(track);
+    /* The first track may have used up the allowance, so another comes first next time. */
+    if (team->allowance <= 0 && !list_empty(&team->active_tracks)) {
+        struct list *first = team->active_tracks.next;
+        list_remove(first);
+        list_append(&team->active_tracks, first);
+    }
     if (team->dead)
         team_check_dead(team);
     return moved || team->failed ? PROGRESS_SOME : PROGRESS_NONE;
@@ -283,6 +289,13 @@ void team_order_leave(struct team *team, uint32_t member, bool died)
 {
     team->members[member].died = died;
     engine_post(&team->members[member].leave, run_leave);
+}
+
+bool team_first_timeout(struct team *team, uint32_t member)
+{
+    bool first = !team->members[member].timed_out;
+    team->members[member].timed_out = true;
+    return first;
 }
 
 void team_order_close(struct team *team)

@@ -4,13 +4,11 @@
  */
 #pragma once
 
+#include "daemon/device/account.h"
 #include "daemon/net/net.h"
 #include "plan/placement.h"
 #include "plan/table.h"
 #include "proto/board.h"
-
-/* One slot of a round of the daemon lane, over all of a buffer's blocks. Nodes must agree on it. */
-#define ROUND_BYTES (1 * MIB)
 
 #define SHOWN_NAME_SIZE 96
 
@@ -23,6 +21,7 @@ struct roster {
     uint64_t id;
     char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
     uint32_t flags, weight;
+    struct account *account; /* pays for its calls and their working memory */
     struct node_table table;
     struct placement placement;
     uint32_t self; /* this node */
@@ -42,6 +41,16 @@ static inline uint32_t roster_rank(const struct roster *roster, uint32_t member)
 static inline bool roster_is_local(const struct roster *roster, uint32_t rank)
 {
     return roster->placement.node_of[rank] == roster->self;
+}
+
+/*
+ * One slot of a round of the daemon lane, over all of a buffer's blocks. Nodes must agree on it.
+ * Across nodes it grows with the ranks, or a large job's transfers would be tiny.
+ */
+static inline uint64_t roster_round_bytes(const struct roster *roster)
+{
+    uint64_t wanted = roster->placement.node_count > 1 ? 64 * KIB * roster->placement.size : 0;
+    return power_of_two_floor(min_u64(max_u64(wanted, MIB), 16 * MIB));
 }
 
 /* Appends "rank 3 (node b, pid 4711)". */
@@ -88,6 +97,9 @@ void team_order_departure(struct team *team, struct departure *departure);
 
 /* Only the first counts. */
 void team_order_failure(struct team *team, const struct fault *fault);
+
+/* True only once for each member, whose first time-out is enough to end the communicator. */
+bool team_first_timeout(struct team *team, uint32_t member);
 
 /* The last order. */
 void team_order_close(struct team *team);

@@ -23,7 +23,6 @@ static bool track_add_chair(struct track *track, uint32_t rank, uint32_t number)
                             .member = member,
                             .number = number,
                             .seat = board_seat(team->board, member->index, number)};
-    list_init(&chair->queue);
     if (track->placement->node_count == 1) {
         uint32_t local = number;
         if (track->is_pair)
@@ -82,10 +81,32 @@ static bool call_precedes(const struct call *a, const struct call *b)
     return class_a == 1 ? a->request.id < b->request.id : a->request.ticket < b->request.ticket;
 }
 
+/* Skew heaps, since the order in which calls come is the client's choice. */
+static struct call *heaps_merge(struct call *a, struct call *b)
+{
+    struct call *root = NULL, **place = &root;
+    while (a && b) {
+        struct call *first = call_precedes(b, a) ? b : a;
+        b = first == a ? b : a;
+        a = first->right;
+        first->right = first->left;
+        *place = first;
+        place = &first->left;
+    }
+    *place = a ? a : b;
+    return root;
+}
+
+static struct call *chair_take_first(struct chair *chair)
+{
+    struct call *call = chair->waiting;
+    chair->waiting = heaps_merge(call->left, call->right);
+    return call;
+}
+
 static void call_unseat(struct call *call)
 {
     call->seated = false;
-    list_remove(&call->in_queue);
     if (call->watch)
         call->watch->arrived = NULL;
     else
@@ -102,11 +123,8 @@ void track_enqueue(struct call *call)
         return;
     }
     struct chair *chair = member->chairs[number];
-    struct list *before = &chair->queue;
-    while (before->previous != &chair->queue &&
-           call_precedes(call, CONTAINER_OF(before->previous, struct call, in_queue)))
-        before = before->previous;
-    list_append(before, &call->in_queue);
+    call->left = call->right = NULL;
+    chair->waiting = heaps_merge(chair->waiting, call);
     call->seated = true;
     if (list_empty(&chair->track->in_active))
         list_append(&member->team->active_tracks, &chair->track->in_active);
@@ -142,7 +160,7 @@ static bool chair_take_seat(struct chair *chair, struct call *call)
 
 static bool chair_admit(struct chair *chair)
 {
-    struct call *call = list_first(&chair->queue, struct call, in_queue);
+    struct call *call = chair->waiting;
     if (!call || chair->member->gone)
         return false;
     if (!call_is(call, REQUEST_ON_STREAM))
@@ -151,8 +169,7 @@ static bool chair_admit(struct chair *chair)
         return false;
     call->factor = call_is(call, REQUEST_FACTOR_IN_GATE) ? atomic_load(&call->gate->factor)
                                                          : call->request.factor;
-    list_remove(&call->in_queue);
-    chair->current = call;
+    chair->current = chair_take_first(chair);
     return true;
 }
 
@@ -195,8 +212,8 @@ static bool chair_progress(struct chair *chair)
     /* Ranks time the calls that they drive. */
     if (call && call_is(call, REQUEST_ON_STREAM) && clock_now() > call->deadline)
         team_stall(team, call);
-    team->polling |= !chair->member->gone &&
-                     (!list_empty(&chair->queue) || (call && call_is(call, REQUEST_ON_STREAM)));
+    team->polling |=
+        !chair->member->gone && (chair->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
     return moved;
 }
 
@@ -219,7 +236,7 @@ bool track_progress(struct track *track)
         struct chair *chair = &track->chairs[i];
         moved |= chair_progress(chair);
         all_ready &= chair->current && !chair->draining;
-        any_calls |= chair->current || !list_empty(&chair->queue);
+        any_calls |= chair->current || chair->waiting;
     }
     if (!any_calls)
         list_remove(&track->in_active);
@@ -247,8 +264,8 @@ void track_free(struct track *track)
         struct chair *chair = &track->chairs[i];
         if (chair->current)
             call_unseat(chair->current);
-        list_for_each(struct call, call, &chair->queue, in_queue)
-            call_unseat(call);
+        while (chair->waiting)
+            call_unseat(chair_take_first(chair));
     }
     list_remove(&track->in_team);
     list_remove(&track->in_active);

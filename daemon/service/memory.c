@@ -15,20 +15,27 @@ static void reply_with(struct session *session, uint64_t ask, const struct regio
     session_reply(session, ask, &reply, &region->fd, region->fd >= 0);
 }
 
+/* Returns the region, which has paid for itself, or NULL. */
 static struct region *region_for(struct session *session, struct fault *fault)
 {
+    if (session->region_count >= MAX_REGIONS) {
+        fault_format(fault, COLL_ERR_LIMIT, "a client may share at most %d allocations",
+                     MAX_REGIONS);
+        return NULL;
+    }
     *fault = out_of_memory;
-    if (session->region_count < MAX_REGIONS)
-        return region_new(session->id);
-    fault_format(fault, COLL_ERR_LIMIT, "a client may share at most %d allocations", MAX_REGIONS);
+    struct region *region = region_new(session->id);
+    if (!region || !charge_take(&region->for_itself, session->account, QUOTA_REGIONS, 1, fault))
+        return region;
+    region_drop(region);
     return NULL;
 }
 
-/* Takes the region, which has its memory unless there is a fault. */
+/* Takes the region, which is NULL if there is a fault. */
 static void memory_conclude(struct session *session, uint64_t ask, struct region *region,
                             struct fault *fault)
 {
-    if (!region || !region->device || !session->connection || region_publish(region, fault)) {
+    if (!region || !session->connection || region_publish(region, fault)) {
         session_refuse(session, ask, fault);
         region_drop(region);
         return;
@@ -38,20 +45,57 @@ static void memory_conclude(struct session *session, uint64_t ask, struct region
     reply_with(session, ask, region);
 }
 
+static struct region *region_allocate(struct session *session, uint64_t bytes, struct fault *fault)
+{
+    uint64_t limit = service.config.memory_limit, used = region_totals().host_bytes;
+    if (limit && !range_fits(used, bytes, limit)) {
+        fault_format(
+            fault, COLL_ERR_LIMIT,
+            "cannot allocate %llu bytes: clients hold %llu, and colld's memory_limit is %llu",
+            (unsigned long long)bytes, (unsigned long long)used, (unsigned long long)limit);
+        return NULL;
+    }
+    struct region *region = region_for(session, fault);
+    if (!region || (!host_allocate(region, max_u64(bytes, 1), fault) &&
+                    !charge_take(&region->for_bytes, session->account, QUOTA_HOST_MEMORY,
+                                 region->bytes, fault)))
+        return region;
+    region_drop(region);
+    return NULL;
+}
+
+struct retry {
+    struct session_errand base;
+    uint64_t bytes;
+};
+
+static void retry_wait(UNUSED struct errand *errand)
+{
+}
+
+static void retry_done(struct errand *errand)
+{
+    struct retry *retry = CONTAINER_OF(errand, struct retry, base.errand);
+    struct fault fault;
+    struct region *region = region_allocate(retry->base.session, retry->bytes, &fault);
+    memory_conclude(retry->base.session, retry->base.ask, region, &fault);
+    session_errand_free(&retry->base);
+}
+
 void memory_allocate(struct session *session, uint64_t ask, const Colld__Allocate *allocate)
 {
     struct fault fault;
-    struct region *region = region_for(session, &fault);
-    uint64_t limit = service.config.memory_limit, used = region_totals().host_bytes;
-    if (limit && !range_fits(used, allocate->bytes, limit))
-        fault_format(
-            &fault, COLL_ERR_LIMIT,
-            "cannot allocate %llu bytes: clients hold %llu, and colld's memory_limit is %llu",
-            (unsigned long long)allocate->bytes, (unsigned long long)used,
-            (unsigned long long)limit);
-    else if (region)
-        host_allocate(region, max_u64(allocate->bytes, 1), &fault);
-    memory_conclude(session, ask, region, &fault);
+    struct region *region = region_allocate(session, allocate->bytes, &fault);
+    if (region || fault.status != COLL_ERR_LIMIT) {
+        memory_conclude(session, ask, region, &fault);
+        return;
+    }
+    /* What was just freed is refunded on the chores' thread, so queue behind that. */
+    struct retry *retry = session_errand_new(session, ask, sizeof *retry);
+    if (!retry)
+        return;
+    retry->bytes = allocate->bytes;
+    errand_start(&retry->base.errand, retry_wait, retry_done);
 }
 
 struct import {
@@ -62,11 +106,18 @@ struct import {
     struct fault fault;
 };
 
+/* Only the driver knows the size, so that is paid for afterwards. */
 static void import_run(struct errand *errand)
 {
     struct import *import = CONTAINER_OF(errand, struct import, base.errand);
-    if (import->region)
-        gpus_import(import->region, import->vendor, import->uuid, import->handle, &import->fault);
+    struct region *region = import->region;
+    if (!region ||
+        (!gpus_import(region, import->vendor, import->uuid, import->handle, &import->fault) &&
+         !charge_take(&region->for_bytes, import->base.session->account, QUOTA_GPU_MEMORY,
+                      region->bytes, &import->fault)))
+        return;
+    region_drop(region);
+    import->region = NULL;
 }
 
 static void import_done(struct errand *errand)

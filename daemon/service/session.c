@@ -8,6 +8,8 @@
 
 #define MAX_SESSIONS 32768
 #define MAX_ERRANDS 256
+/* Of one turn of the loop, for one user: heartbeats must get through. */
+#define MOST_QUERY_TIME (100 * MILLISECOND)
 
 static struct list sessions = {&sessions, &sessions};
 static size_t session_count;
@@ -45,6 +47,7 @@ static void session_end(struct session *session)
     memory_clear(session);
     list_remove(&session->node);
     session_count--;
+    charge_refund(&session->charge);
     if (session->pidfd >= 0)
         uv_close((uv_handle_t *)&session->exit_watch, on_watch_closed);
     else
@@ -141,7 +144,10 @@ static void membership_report(struct membership *membership, const Colld__Report
 {
     struct communicator *communicator = membership->communicator;
     if (!*report->text) {
-        communicator_stalled(communicator, membership->member, report->track, report->timeout_ms);
+        /* Each is a message on a connection that other users' jobs depend on. */
+        if (team_first_timeout(communicator->team, membership->member))
+            communicator_stalled(communicator, membership->member, report->track,
+                                 report->timeout_ms);
         return;
     }
     struct fault said, fault;
@@ -171,6 +177,32 @@ static void session_order(struct session *session, const Colld__Ask *ask, uint64
     else
         membership_end(membership, false);
     session_reply(session, ask->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+}
+
+static uint64_t thread_time(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+/* A query is a few bytes, and its answer may take milliseconds. */
+static void session_query(struct session *session, const Colld__Ask *ask)
+{
+    static const struct fault too_many = {COLL_ERR_LIMIT,
+                                          "this user has sent colld too many queries at once"};
+    struct account *account = session->account;
+    if (account->turn != uv_now(&service.loop)) {
+        account->turn = uv_now(&service.loop);
+        account->query_time = 0;
+    }
+    if (account->query_time > MOST_QUERY_TIME && !session->admin) {
+        session_refuse(session, ask->id, &too_many);
+        return;
+    }
+    uint64_t start = thread_time();
+    status_query(session, ask->id, ask->query);
+    account->query_time += thread_time() - start;
 }
 
 static void session_dispatch(struct session *session, const Colld__Ask *ask)
@@ -205,7 +237,7 @@ static void session_dispatch(struct session *session, const Colld__Ask *ask)
         memory_map_peer(session, ask->id, ask->map_peer);
         break;
     case COLLD__ASK__BODY_QUERY:
-        status_query(session, ask->id, ask->query);
+        session_query(session, ask);
         break;
     case COLLD__ASK__BODY_HELLO:
         session_expel(session, COLL_ERR_INVALID, "it said hello twice");
@@ -267,6 +299,7 @@ static void session_open(int socket, bool admin)
                                 .pid = credentials.pid,
                                 .admin = admin,
                                 .holders = 1};
+    session->account = account_of(credentials.uid);
     session->connection = connection_new(&service.loop, socket, &handler, session);
     if (!session->connection) {
         free(session);
@@ -276,8 +309,14 @@ static void session_open(int socket, bool admin)
     list_init(&session->regions);
     list_append(&sessions, &session->node);
     session_watch_process(session);
+    struct fault fault;
     if (++session_count > MAX_SESSIONS && !admin)
         session_expel(session, COLL_ERR_LIMIT, "there are too many clients");
+    else if (!session->account)
+        session_expel(session, out_of_memory.status, out_of_memory.text);
+    else if (!admin &&
+             charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &fault))
+        session_expel(session, fault.status, fault.text);
 }
 
 void session_accept(int socket)

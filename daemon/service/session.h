@@ -9,6 +9,8 @@ struct session {
     uint64_t id;
     uid_t user; /* from the socket, never from the client */
     pid_t pid;
+    struct account *account;
+    struct charge charge;
     bool admin;                    /* it came through the administration socket */
     struct connection *connection; /* NULL once it has ended */
     bool greeted;
