@@ -11,6 +11,7 @@
 #include "daemon/device/device.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/team.h"
+#include "proto/ledger.h"
 
 struct call {
     struct request request;
@@ -47,7 +48,8 @@ struct chair {
     struct post *posts;   /* NULL if no other member would read them */
     struct call *waiting; /* the first of a heap */
     struct call *current;
-    bool draining; /* current is done, but its stream still uses the member's rings */
+    struct timing timing; /* of current */
+    bool draining;        /* current is done, but its stream still uses the member's rings */
 };
 
 struct track {
@@ -153,6 +155,7 @@ void member_clear(struct member *member);
 
 /* track.c */
 void track_enqueue(struct call *call);
+void track_note_meeting(struct track *track); /* every rank has arrived */
 bool track_progress(struct track *track);
 bool track_is_quiet(struct track *track);
 void track_free(struct track *track);

@@ -214,6 +214,7 @@ static void operation_conclude(struct operation *operation)
     run_stop(&operation->runs[PURPOSE_AGREEMENT]);
     if (!agreement_conclude(&operation->all, operation->track))
         return;
+    track_note_meeting(operation->track);
     operation->agreed = !operation->all.balance;
     /* Scratch is sized by this, and another node may have sent anything. */
     uint64_t longest = max_u64(operation->all.longest, operation->own.longest);
@@ -256,7 +257,9 @@ struct operation *operation_start(struct track *track)
     operation->own = own;
     operation->agreed = track->placement->node_count == 1;
     track->operations++;
-    if (!operation->agreed)
+    if (operation->agreed)
+        track_note_meeting(track);
+    else
         operation_start_agreement(operation);
     if (operation->agreed || signature_traits(&own.first.signature)->counts != COUNTS_PRIVATE)
         operation_start_data(operation, own.longest);

@@ -135,6 +135,12 @@ static uint64_t call_ticket(const struct call *call)
     return call_is(call, REQUEST_PERSISTENT) ? NO_TICKET : call->request.ticket;
 }
 
+static struct record call_record(const struct call *call)
+{
+    return (struct record){call->request.signature, call->turn, call->request.track,
+                           call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON};
+}
+
 /* Does for a stream what a rank does for the calls that it drives itself. */
 static bool chair_take_seat(struct chair *chair, struct call *call)
 {
@@ -146,13 +152,13 @@ static bool chair_take_seat(struct chair *chair, struct call *call)
         request->signature.refused = atomic_load(&chair->seat->refused);
     call->deadline = clock_now() + min_u64(request->timeout_ms, MAX_TIMEOUT_MS) * MILLISECOND;
 
-    enum lane lane = call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    struct record record = {request->signature, call->turn, request->track, lane};
+    struct record record = call_record(call);
     desk_record(chair->member->desk, &record, shapes_bytes(call->shapes, request->signature.dtype));
     if (request_is_staged(request))
         atomic_store_explicit(&call->gate->go.value, GO_START, memory_order_release);
     if (chair->posts) {
-        post_publish(&chair->posts[call->turn % 2], call->turn, &request->signature, 0, lane);
+        post_publish(&chair->posts[call->turn % 2], call->turn, &request->signature, 0,
+                     record.lane);
         board_wake(chair->member->team->board, EVERY_MEMBER);
     }
     return true;
@@ -170,6 +176,7 @@ static bool chair_admit(struct chair *chair)
     call->factor = call_is(call, REQUEST_FACTOR_IN_GATE) ? atomic_load(&call->gate->factor)
                                                          : call->request.factor;
     chair->current = chair_take_first(chair);
+    chair->timing = (struct timing){.started = clock_now()};
     return true;
 }
 
@@ -178,6 +185,9 @@ static void chair_retire(struct chair *chair)
     struct call *call = chair->current;
     if (call_is(call, REQUEST_ON_STREAM))
         seat_release(chair->seat, call_ticket(call));
+    struct record record = call_record(call);
+    ledger_enter(chair->member->team->board, chair->member->index, &record,
+                 shapes_bytes(call->shapes, record.signature.dtype), chair->timing);
     chair->current = NULL;
     chair->draining = false;
     call_unseat(call);
@@ -227,6 +237,13 @@ static void track_finish(struct track *track)
         chair_finish(&track->chairs[i]);
     }
     board_wake(track->team->board, members);
+}
+
+void track_note_meeting(struct track *track)
+{
+    uint64_t now = clock_now();
+    for (uint32_t i = 0; i < track->chair_count; i++)
+        track->chairs[i].timing.met = now;
 }
 
 bool track_progress(struct track *track)
