@@ -68,6 +68,7 @@ static bool operation_plan(struct operation *operation, enum purpose purpose,
                                  execution->count * dtype_size(signature->dtype)),
         .input_is_partial = !arithmetic_alters_partials(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
+    shape.reached_gpus = run_reached_gpus(&shape, signature, execution);
     return plan_node(&operation->runs[purpose].plan, &shape);
 }
 
