@@ -160,6 +160,7 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     snprintf(comm->invitation.coordinator, sizeof comm->invitation.coordinator, "%s",
              joined->coordinator);
     comm->id = joined->communicator;
+    comm->last_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
     comm->doorbell = answer->fds[1];

@@ -14,6 +14,9 @@
 /* The direct lane's plans and rings. Ranks that differ in this use the daemon lane. */
 #define DIRECT_VERSION 1
 
+/* Counters of 32 bits start just below their wrap, so that every job and every test crosses it. */
+#define COUNTER_START ((uint32_t)-100)
+
 #define MAX_RANKS 16384
 #define MAX_LOCAL_RANKS 256
 #define MAX_NAME_BYTES 255

@@ -7,6 +7,7 @@
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "gpu/program.h"
+#include "proto/limits.h"
 
 #include <sys/mman.h>
 
@@ -281,6 +282,10 @@ static coll_status gpu_equip(struct gpu *gpu, struct fault *fault)
     if (!gpu->counts)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "colld is out of memory");
     memset(gpu->counts, 0, COUNTS_BYTES);
+    for (int index = 0; index < QUEUE_COUNT; index++) {
+        struct queue *queue = &gpu->queues[index];
+        gpu->counts[index].value = queue->started = queue->marked = queue->reported = COUNTER_START;
+    }
     void *mapped = NULL;
     int error = gpu->driver->host_register(gpu->counts, COUNTS_BYTES, &mapped);
     gpu->mapped_counts = error ? NULL : mapped;

@@ -120,7 +120,7 @@ static coll_status call_check_buffer(struct call *call, enum side side, uint32_t
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
             slot < plan_chunk_bytes(&request->signature, size,
-                                    roster_round_bytes(call->member->team->roster)) ||
+                                    round_bytes(&call->member->team->roster->placement)) ||
             (other_slot && other_slot != slot))
             return fault_set(fault, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;

@@ -78,7 +78,7 @@ static uint64_t operation_chunk_bytes(const struct operation *operation)
     const struct track *track = operation->track;
     const struct signature *signature = &first_request(operation)->signature;
     uint64_t usual = plan_chunk_bytes(signature, track->placement->size,
-                                      roster_round_bytes(track->team->roster));
+                                      round_bytes(&track->team->roster->placement));
     uint64_t longest = plan_chunk_bytes(signature, track->placement->size, GPU_ROUND_BYTES);
     if (track->placement->node_count > 1 || operation->runs[PURPOSE_DATA].plan.scratch_blocks)
         return usual;
@@ -163,7 +163,7 @@ static void operation_start_agreement(struct operation *operation)
     struct execution execution = {.views = &operation->agreement_views,
                                   .arithmetic = {.dtype = COLL_UINT8},
                                   .count = sizeof operation->own,
-                                  .chunk_bytes = roster_round_bytes(track->team->roster)};
+                                  .chunk_bytes = round_bytes(&track->team->roster->placement)};
     operation_run(operation, PURPOSE_AGREEMENT,
                   plan_agreement(&run->plan, track->placement->node_count, track->self),
                   &execution);
@@ -192,7 +192,7 @@ static void operation_start_audit(struct operation *operation)
     struct execution execution = {.views = operation->views,
                                   .arithmetic = {.dtype = COLL_UINT64},
                                   .count = 1,
-                                  .chunk_bytes = roster_round_bytes(track->team->roster)};
+                                  .chunk_bytes = round_bytes(&track->team->roster->placement)};
     bool planned =
         operation->audit && operation_plan(operation, PURPOSE_AUDIT, &signature, &execution);
     operation_run(operation, PURPOSE_AUDIT, planned, &execution);

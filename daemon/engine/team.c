@@ -220,6 +220,7 @@ struct team *team_open(const struct roster *roster, const struct team_listener *
     team->listener = listener;
     team->context = context;
     team->member_count = count;
+    team->board->header->bell = COUNTER_START;
     list_init(&team->tracks);
     list_init(&team->active_tracks);
     for (uint32_t index = 0; index < count; index++) {
@@ -228,6 +229,7 @@ struct team *team_open(const struct roster *roster, const struct team_listener *
         member->index = index;
         member->rank = roster_rank(roster, index);
         member->desk = &roster->board.desks[index];
+        member->desk->submitted = member->desk->accepted = member->accepted = COUNTER_START;
         list_init(&member->watches);
         list_init(&member->spare_calls);
     }

@@ -10,6 +10,9 @@
 #include "plan/table.h"
 #include "proto/board.h"
 
+/* The least that round_bytes() gives. */
+#define ROUND_BYTES (1 * MIB)
+
 #define SHOWN_NAME_SIZE 96
 
 struct roster_node {
@@ -47,10 +50,10 @@ static inline bool roster_is_local(const struct roster *roster, uint32_t rank)
  * One slot of a round of the daemon lane, over all of a buffer's blocks. Nodes must agree on it.
  * Across nodes it grows with the ranks, or a large job's transfers would be tiny.
  */
-static inline uint64_t roster_round_bytes(const struct roster *roster)
+static inline uint64_t round_bytes(const struct placement *placement)
 {
-    uint64_t wanted = roster->placement.node_count > 1 ? 64 * KIB * roster->placement.size : 0;
-    return power_of_two_floor(min_u64(max_u64(wanted, MIB), 16 * MIB));
+    uint64_t wanted = placement->node_count > 1 ? 64 * KIB * placement->size : 0;
+    return power_of_two_floor(min_u64(max_u64(wanted, ROUND_BYTES), 16 * MIB));
 }
 
 /* Appends "rank 3 (node b, pid 4711)". */

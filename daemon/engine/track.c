@@ -78,7 +78,8 @@ static bool call_precedes(const struct call *a, const struct call *b)
     int class_b = call_is(b, REQUEST_ON_STREAM) ? 2 - call_is(b, REQUEST_PERSISTENT) : 0;
     if (class_a != class_b)
         return class_a < class_b;
-    return class_a == 1 ? a->request.id < b->request.id : a->request.ticket < b->request.ticket;
+    return class_a == 1 ? (int32_t)(a->request.id - b->request.id) < 0
+                        : a->request.ticket < b->request.ticket;
 }
 
 /* Skew heaps, since the order in which calls come is the client's choice. */

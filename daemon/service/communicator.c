@@ -147,7 +147,7 @@ static void communicator_start(struct communicator *communicator)
     joined.communicator = roster->id;
     joined.n_local_ranks = members;
     joined.local_ranks = (uint32_t *)placement_ranks(&roster->placement, roster->self);
-    joined.round_bytes = roster_round_bytes(roster);
+    joined.round_bytes = round_bytes(&roster->placement);
     joined.size = roster->placement.size;
     joined.coordinator = communicator->uplink->coordinator;
     joined.direct = joined.all_on_gpus = true;

@@ -4,6 +4,7 @@
 #include "tests/support/trial.h"
 
 #include <stdio.h>
+#include <sys/mman.h>
 
 /* Overwrites one field of a valid request. */
 struct damage {
@@ -108,6 +109,59 @@ static void test_overrun_queue(struct team *team)
     raw_rank_close(&raw);
 }
 
+static void gate_await(struct raw_rank *raw, uint32_t number)
+{
+    struct gate *gate = board_gate(&raw->board, 0, number);
+    CHECK_EVENTUALLY(atomic_load(&gate->go.value) == GO_DONE || board_halted(&raw->board));
+    CHECK_THAT(!board_halted(&raw->board), "%s", raw->board.header->text);
+    atomic_store(&gate->go.value, 0);
+}
+
+static void test_queue_wraps(struct team *team)
+{
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("wraps", 0, 1);
+    raw_rank_join(&raw, team_daemon(team), &join);
+    CLEANUP(answer_clear) struct answer region = ANSWER_INIT;
+    CHECK(!dial_ask(&raw.dial,
+                    ASK(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, raw.region)),
+                    DIAL_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &(struct fault){0}));
+    float *memory =
+        mmap(NULL, RAW_REGION_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, region.fds[0], 0);
+    CHECK(memory != MAP_FAILED);
+    uint32_t first = atomic_load(&raw.board.desks[0].submitted);
+    for (int turn = 0; turn < 200; turn++) {
+        float value = memory[99] = (float)random_below(&team->own, 1000000);
+        struct request request = raw_rank_request(&raw);
+        request_queue(&raw, 0, &request);
+        gate_await(&raw, 0);
+        CHECK(memory[RAW_REGION_BYTES / 2 / sizeof(float) + 99] == value);
+    }
+    CHECK(atomic_load(&raw.board.desks[0].submitted) < first);
+    munmap(memory, RAW_REGION_BYTES);
+    raw_rank_close(&raw);
+}
+
+/* Calls on streams run by their tickets, however many came before them with later ones. */
+static void test_calls_in_reverse(struct team *team)
+{
+    enum { CALLS = 100000, RUN = 20 };
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("reverse", 0, 1);
+    raw_rank_join(&raw, team_daemon(team), &join);
+    struct request request = raw_rank_request(&raw);
+    request.flags = REQUEST_ON_STREAM;
+    for (request.id = CALLS; request.id; request.id--) {
+        request.ticket = request.id - 1;
+        request_send(&raw, &request);
+    }
+    for (uint32_t id = 1; id <= RUN; id++) {
+        atomic_store(&board_gate(&raw.board, 0, 0)->arrived, id);
+        gate_await(&raw, 0);
+    }
+    raw_rank_close(&raw);
+}
+
 /* Small numbers get further into the daemon than large ones, which the first check stops. */
 static void words_scribble(struct team *team, void *start, size_t bytes, unsigned count)
 {
@@ -170,6 +224,8 @@ static void test_scribbler(struct team *team)
 static const struct test tests[] = {
     {"bad-requests", test_bad_requests, "aa", TEST_UNJOINED},
     {"overrun-queue", test_overrun_queue, "a", TEST_UNJOINED},
+    {"queue-wraps", test_queue_wraps, "a", TEST_UNJOINED},
+    {"calls-in-reverse", test_calls_in_reverse, "a", TEST_UNJOINED},
     {"scribbler", test_scribbler, "A AB", 0},
     {0},
 };
