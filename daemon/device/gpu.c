@@ -212,10 +212,8 @@ static bool gpu_poll(struct gpu *gpu)
     uint32_t before = gpu->pending;
     for (int index = 0; index < QUEUE_COUNT; index++) {
         struct queue *queue = &gpu->queues[index];
-        if (queue->marked != queue->started) {
-            queue_mark(gpu, index);
-            gpu->checked = now;
-        } else if (queue->reported != queue->started && now - gpu->checked > HEALTH_INTERVAL) {
+        if (queue->marked != queue->started ||
+            (queue->reported != queue->started && now - gpu->checked > HEALTH_INTERVAL)) {
             queue_mark(gpu, index);
             gpu->checked = now;
         }

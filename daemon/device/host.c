@@ -22,11 +22,11 @@ static uint64_t host_run_slice(const struct work *work, uint64_t *done, int64_t 
     for (uint32_t i = 0; i < job->output_count; i++)
         outputs[i] = (char *)job->outputs[i] + *done * output_size;
 
+    uint64_t affordable = divide_up((uint64_t)*allowance, max_u64(cost, 1));
     struct work slice = *work;
     slice.job.inputs = inputs;
     slice.job.outputs = outputs;
-    slice.job.count =
-        min_u64(job->count - *done, round_up(divide_up((uint64_t)*allowance, cost), SLICE_UNIT));
+    slice.job.count = min_u64(job->count - *done, round_up(affordable, SLICE_UNIT));
     slice.bytes = slice.job.count * output_size;
     work_run_on_cpu(&slice);
     *allowance -= (int64_t)(slice.job.count * cost);

@@ -118,7 +118,8 @@ void track_enqueue(struct call *call)
 {
     struct member *member = call->member;
     uint32_t number = call->request.track;
-    if ((!member->chairs || !member->chairs[number]) && !track_create(member, number)) {
+    if (((!member->chairs || !member->chairs[number]) && !track_create(member, number)) ||
+        !member->chairs) {
         call_unseat(call);
         team_fail_with(member->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
