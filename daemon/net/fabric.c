@@ -6,7 +6,9 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define LIBRARY "libfabric.so.1"
+#ifndef FABRIC_LIBRARY
+#define FABRIC_LIBRARY "libfabric.so.1"
+#endif
 #define COMPLETION_QUEUE_SIZE 8192
 #define KEY_ATTEMPTS 8
 
@@ -23,7 +25,7 @@ static bool symbol_load(void *library, const char *name, void *function)
 /* The library stays loaded: providers leave threads and exit handlers behind. */
 static void libfabric_load_once(void)
 {
-    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(FABRIC_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library || !symbol_load(library, "fi_version", (void *)&libfabric.version) ||
         !symbol_load(library, "fi_getinfo", (void *)&libfabric.get_info) ||
         !symbol_load(library, "fi_dupinfo", (void *)&libfabric.copy_info) ||

@@ -58,7 +58,8 @@ static void network_opened(UNUSED struct errand *errand)
 static struct net_options options_choose(const struct config *config)
 {
     struct net_options options = {.provider = *config->provider ? config->provider : NULL,
-                                  .interfaces = *config->interfaces ? config->interfaces : NULL};
+                                  .interfaces = *config->interfaces ? config->interfaces : NULL,
+                                  .gpu_memory = config->gpu_transfers};
     bool local = service.nodes.accepted &&
                  address_is_loopback((const struct sockaddr *)&service.nodes.address);
     if (!config->key.present || (local && !options.interfaces))

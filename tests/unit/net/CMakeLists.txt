@@ -22,3 +22,15 @@ net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
 
 add_executable(net-speed speed.c)
 target_link_libraries(net-speed PRIVATE colld_net)
+
+add_library(colld_strict_fabric MODULE strict_library.c strict.c
+            "${PROJECT_SOURCE_DIR}/daemon/net/fabric.c" "${PROJECT_SOURCE_DIR}/daemon/net/random.c")
+target_compile_definitions(colld_strict_fabric PRIVATE "FABRIC_LIBRARY=\"${pkgcfg_lib_FABRIC_fabric}\"")
+target_include_directories(colld_strict_fabric SYSTEM PRIVATE ${FABRIC_INCLUDE_DIRS})
+target_link_libraries(colld_strict_fabric PRIVATE colld_gpu)
+set_target_properties(colld_strict_fabric PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/strict")
+add_test(NAME simulated-gpu-transfers
+         COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/gpu-transfers" "${PROJECT_BINARY_DIR}")
+set_tests_properties(simulated-gpu-transfers PROPERTIES LABELS simulated TIMEOUT 240
+                     ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)

@@ -96,7 +96,7 @@ void harness_start(const char *pattern)
     setenv("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "100", 0);
     const char *manner = getenv("COLLD_TEST_MANNER");
     if (manner && *manner)
-        strict_install(manner);
+        strict_install(manner, NULL);
 
     /* Loading libfabric opens descriptors for good. */
     node_open(0, "127.0.0.1");

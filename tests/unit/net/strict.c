@@ -34,6 +34,7 @@ static struct tables {
     struct fi_ops_rma writes;
 } real, ours;
 static struct fi_domain_attr real_domain;
+static strict_locator *locate;
 
 #define replace(table, kind, ...)                                                                  \
     do {                                                                                           \
@@ -62,9 +63,22 @@ static void refuse(const char *rule)
     abort();
 }
 
+static void *locate_by_bit(const void *address, int *device)
+{
+    *device = (uintptr_t)address & STRICT_GPU_BIT ? STRICT_GPU_DEVICE : -1;
+    return (void *)((uintptr_t)address & ~STRICT_GPU_BIT);
+}
+
 static void *host_address(const void *address)
 {
-    return (void *)((uintptr_t)address & ~STRICT_GPU_BIT);
+    return locate(address, &(int){0});
+}
+
+static int device_of(const void *address)
+{
+    int device = -1;
+    locate(address, &device);
+    return device;
 }
 
 static bool is_full(void)
@@ -112,8 +126,8 @@ static int region_open(struct fid *domain, const struct fi_mr_attr *attributes, 
     uintptr_t base = (uintptr_t)attributes->mr_iov->iov_base;
     if (attributes->iface != FI_HMEM_SYSTEM && attributes->iface != FI_HMEM_CUDA)
         return -FI_ENOSYS;
-    require((attributes->iface == FI_HMEM_CUDA) == !!(base & STRICT_GPU_BIT));
-    require(attributes->iface == FI_HMEM_SYSTEM || attributes->device.cuda == STRICT_GPU_DEVICE);
+    require(device_of((void *)base) ==
+            (attributes->iface == FI_HMEM_CUDA ? attributes->device.cuda : -1));
     require(manner->key_bytes == 8 || attributes->requested_key >> 8 * manner->key_bytes == 0);
 
     struct iovec range = {host_address((void *)base), attributes->mr_iov->iov_len};
@@ -145,7 +159,7 @@ static bool operation_check(struct fid_ep *endpoint, const void *data, size_t by
                             const struct region *region, uint64_t access, void *context)
 {
     require(bytes <= manner->message_bytes);
-    require(region || !((manner->memory_mode & FI_MR_LOCAL) || ((uintptr_t)data & STRICT_GPU_BIT)));
+    require(region || !((manner->memory_mode & FI_MR_LOCAL) || device_of(data) >= 0));
     if (region) {
         require(region->enabled && (region->access & access));
         require(!region->endpoint || region->endpoint == &endpoint->fid);
@@ -336,7 +350,7 @@ static int strict_get_info(uint32_t version, const char *node, const char *servi
     return error;
 }
 
-void strict_install(const char *name)
+void strict_install(const char *name, strict_locator *locator)
 {
     struct fault fault;
     for (size_t i = 0; i < ARRAY_SIZE(manners); i++)
@@ -344,6 +358,7 @@ void strict_install(const char *name)
             manner = &manners[i];
     if (!manner || libfabric_load(&fault) != COLL_OK)
         abort();
+    locate = locator ? locator : locate_by_bit;
     real.library = libfabric;
     libfabric.get_info = strict_get_info;
     libfabric.open_fabric = strict_open_fabric;

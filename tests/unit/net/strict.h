@@ -11,6 +11,9 @@
 #define STRICT_GPU_BIT ((uintptr_t)1 << 62)
 #define STRICT_GPU_DEVICE 3
 
-/* manner is "verbs", "efa" or "cxi". */
-void strict_install(const char *manner);
+/* Where the provider finds an address. Sets *device to -1 for host memory. */
+typedef void *strict_locator(const void *address, int *device);
+
+/* manner is "verbs", "efa" or "cxi". Without a locator, STRICT_GPU_BIT marks GPU memory. */
+void strict_install(const char *manner, strict_locator *locator);
 bool strict_is_installed(void);
