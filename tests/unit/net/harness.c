@@ -230,6 +230,11 @@ static bool pattern_apply(const struct net_transfer *transfer, bool write)
     return true;
 }
 
+void parcel_poison(struct parcel *parcel)
+{
+    memset(data_of(&parcel->transfer), POISON, parcel->transfer.bytes);
+}
+
 /* A send's data is the caller's again, so spoil it. */
 static void parcel_done(struct net_transfer *transfer, bool delivered)
 {
@@ -237,7 +242,7 @@ static void parcel_done(struct net_transfer *transfer, bool delivered)
     parcel->done_count++;
     parcel->delivered = delivered;
     if (parcel->is_send)
-        memset(data_of(transfer), POISON, transfer->bytes);
+        parcel_poison(parcel);
 }
 
 struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eager, bool is_send)
@@ -257,7 +262,7 @@ struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eage
     if (is_send)
         pattern_apply(&parcel->transfer, true);
     else
-        memset(data, POISON, bytes);
+        parcel_poison(parcel);
     return parcels[parcel_count++] = parcel;
 }
 

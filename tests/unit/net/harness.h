@@ -77,6 +77,7 @@ void end_close(struct end *end);
 struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eager, bool is_send);
 struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t bytes);
 struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size_t bytes);
+void parcel_poison(struct parcel *parcel);
 bool parcel_is_intact(const struct parcel *parcel);
 bool parcel_is_untouched(const struct parcel *parcel);
 

@@ -98,7 +98,7 @@ static void child_start(struct end *ends[CHILD_CHANNELS], enum habit habit)
 static void child_stop(void)
 {
     assert_int_equal(kill(child, SIGUSR1), 0);
-    poll_until(waitpid(child, NULL, WUNTRACED | WNOHANG) == child);
+    assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
 }
 
 static void child_kill(void)
@@ -170,8 +170,13 @@ static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
     nets[0]->limits.answer_time = 50 * MILLISECOND;
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     expect_delivered(receive_from(ends[1], 1, 5, LARGE));
+    /* Its write is caught half way, except by shm, which copies all at once. */
+    struct parcel *receive = provider_is("shm") ? NULL : receive_from(ends[1], 1, 6, ENORMOUS);
+    poll_until(!receive ||
+               *(uint64_t *)receive->transfer.data != ((uint64_t *)receive->transfer.data)[1]);
     child_stop();
-    struct parcel *receive = receive_from(ends[1], 1, 6, ENORMOUS);
+    if (!receive)
+        receive = receive_from(ends[1], 1, 6, ENORMOUS);
     struct parcel *send = send_to(ends[1], 1, 1, ENORMOUS);
     settle();
     node_set_beat(0, QUICK_BEAT);
@@ -182,6 +187,7 @@ static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
     expect_undelivered(receive);
     expect_undelivered(send);
 
+    parcel_poison(receive);
     assert_int_equal(kill(child, SIGCONT), 0);
     for (uint64_t end = clock_now() + 100 * MILLISECOND; clock_now() < end;)
         harness_poll();

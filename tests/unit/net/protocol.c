@@ -1,7 +1,7 @@
 /* The wire format, and what a net does with bytes that break it. */
 #include "tests/unit/net/harness.h"
 
-#include "daemon/net/fabric.h"
+#include "daemon/net/connectionless.h"
 
 #include <poll.h>
 #include <string.h>
@@ -149,6 +149,49 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
         expect_lost(end, 2, packets[i].why);
         expect_working(zero, one);
     }
+}
+
+static void malformed_messages_end_only_that_association(UNUSED void **state)
+{
+    static const uint8_t body[2 * KIB] = {0xff};
+    static const struct {
+        enum message_type type;
+        size_t bytes;
+        unsigned repeats, skipped;
+        const char *why;
+    } cases[] = {
+        {99, 0, 1, 0, "malformed"},
+        {MESSAGE_ACCEPT, 1, 1, 0, "malformed"},
+        {MESSAGE_REFUSE, 1, 1, 0, "malformed"},
+        {MESSAGE_NOTICE, 7, 1, 0, "malformed"},
+        {MESSAGE_PAUSED, 0, 1, 0, "malformed"},
+        {MESSAGE_RESUME, 300, 1, 0, "malformed"},
+        {MESSAGE_PART, sizeof(body), (LINK_PACKET_BYTES / sizeof(body)) + 1, 0, "malformed"},
+        {MESSAGE_PAUSE, 0, 1, 1000, "out of turn"},
+        {MESSAGE_PAUSE, 0, 1, 1, "fallen silent"}, /* though its heartbeats go on */
+    };
+    if (net_info(nets[0])->connected)
+        skip();
+    struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct end *end = mock_link(i);
+        struct parcel *receive = receive_from(end, 2, 1, 8);
+        struct association *association = association_of(mock.link);
+        expect_working(zero, one);
+        association->sent += cases[i].skipped;
+        association->acknowledged = association->sent;
+        for (unsigned sent = 0; sent < cases[i].repeats; sent++)
+            messages_send(association, cases[i].type, body, cases[i].bytes);
+        if (cases[i].skipped == 1) {
+            mock.port->beat_time = QUICK_BEAT;
+            node_set_beat(0, QUICK_BEAT);
+            node_set_beat(1, QUICK_BEAT);
+        }
+        mock_until(!mock.link);
+        expect_undelivered(receive);
+        expect_lost(end, 2, cases[i].why);
+    }
+    expect_working(zero, one);
 }
 
 static void write_beyond_the_credit_cuts_the_link(UNUSED void **state)
@@ -326,6 +369,7 @@ int main(UNUSED int argc, char **argv)
         cmocka_unit_test(frames_have_the_documented_layout),
         mock_test(small_frames_share_a_packet),
         mock_test(malformed_frames_cut_only_that_link),
+        mock_test(malformed_messages_end_only_that_association),
         mock_test(write_beyond_the_credit_cuts_the_link),
         mock_test(credits_that_do_not_fit_cut_the_link),
         mock_test(unread_declines_are_bounded),
