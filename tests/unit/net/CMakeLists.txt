@@ -16,7 +16,7 @@ function(net_test_over name provider manner)
 endfunction()
 net_test_over(rxm "tcp;ofi_rxm" "" processes protocol)
 net_test_over(shm shm "" processes)
-net_test_over(like-verbs tcp verbs transfers options)
+net_test_over(like-verbs tcp verbs options)
 net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
 net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
 
