@@ -6,9 +6,11 @@
 /* Posted inputs are read whole by every receiver, which pays only while that is little. */
 #define MOST_POSTED_READ (16 * KIB)
 /* Staged data should still be in its writer's cache when it is read. */
-#define STAGED_BYTES_PER_RANK (64 * KIB)
+#define STAGED_BYTES_PER_RANK (128 * KIB)
 /* Between rounds a rank notices a failure, and serves its other calls. */
 #define SHARED_CHUNK_BYTES (16 * MIB)
+/* Beyond this, a ring for each pair of ranks would take too much memory if all of it were used. */
+#define MOST_MEMBERS_SPREAD 16
 
 static bool call_is_posted(const struct call *call)
 {
@@ -30,6 +32,20 @@ static uint64_t staged_chunk_bytes(const struct call *call)
 static bool call_pulls(const struct call *call)
 {
     return direct_choose(call->order.signature.collective, ACCESS_STAGED, 0) == DIRECT_PULL;
+}
+
+/*
+ * Writing lines that a reader still caches is slow. An input that is pulled has the whole ring to
+ * itself, so it goes round all of that, and the next call starts where this one ends.
+ */
+static void ring_spread(struct call *call, struct placed_buffer *buffer)
+{
+    const struct shape *shape = &call->order.shapes[SIDE_INPUT];
+    struct ring *ring = call->ring;
+    buffer->slot_bytes = power_of_two_floor(ring->slot_bytes / shape->blocks);
+    buffer->offset = ring->cursor;
+    uint64_t used = round_up(shape->count * dtype_size(call->order.signature.dtype), 128);
+    ring->cursor = (ring->cursor + used) % (RING_SLOTS * buffer->slot_bytes);
 }
 
 coll_status direct_offer(struct call *call, struct post *post, struct fault *fault)
@@ -60,6 +76,8 @@ coll_status direct_offer(struct call *call, struct post *post, struct fault *fau
         buffer->region = call->ring->memory.region;
         buffer->offset = ring_offset(call->ring, side);
         buffer->slot_bytes = staged_chunk_bytes(call);
+        if (call_pulls(call) && call->comm->board.members <= MOST_MEMBERS_SPREAD)
+            ring_spread(call, buffer);
     }
     return COLL_OK;
 }
@@ -155,16 +173,18 @@ static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, 
 
 static coll_status bind_buffers(struct call *call, struct direct_shape *shape, struct fault *fault)
 {
-    shape->access = ACCESS_SHARED;
+    bool any_ring = false, any_buffer = false;
     for (uint32_t peer = 0; peer < call->track->size; peer++) {
         for (int side = 0; side < SIDE_COUNT; side++) {
             struct view *view = &call->track->on_host.views[peer].of[BUFFER_SHOWN_INPUT + side];
             if (bind_shown(call, peer, side, view, fault))
                 return fault->status;
-            if (view->ring_bytes)
-                shape->access = ACCESS_STAGED;
+            const struct placed_buffer *buffer = &post_of(call, peer)->buffers[side];
+            any_ring |= buffer->slot_bytes != 0;
+            any_buffer |= buffer->region && !buffer->slot_bytes;
         }
     }
+    shape->access = !any_ring ? ACCESS_SHARED : any_buffer ? ACCESS_STAGED : ACCESS_RINGS;
     return COLL_OK;
 }
 
@@ -206,8 +226,9 @@ static coll_status direct_prepare(struct call *call, struct fault *fault)
         .views = runner->views,
         .arithmetic = {signature->dtype, signature->op, track->size, false, runner->factors},
         .count = count,
-        .chunk_bytes =
-            shape.access == ACCESS_STAGED ? staged_chunk_bytes(call) : SHARED_CHUNK_BYTES,
+        .chunk_bytes = shape.access == ACCESS_STAGED || shape.access == ACCESS_RINGS
+                           ? staged_chunk_bytes(call)
+                           : SHARED_CHUNK_BYTES,
         .streaming = bytes >= STREAMING_BYTES,
         .backend = direct_step,
         .context = call};

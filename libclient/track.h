@@ -10,6 +10,7 @@
 struct ring {
     struct allocation memory;
     uint64_t slot_bytes; /* over all of a buffer's blocks */
+    uint64_t cursor;     /* for the direct lane */
     struct device *pinned_for;
 };
 

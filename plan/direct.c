@@ -123,7 +123,7 @@ static void pull_copy(const struct builder *b, bool rings)
 
 static void plan_pull(const struct builder *b)
 {
-    bool rings = b->shape->access == ACCESS_STAGED || b->shape->access == ACCESS_WINDOWS;
+    bool rings = b->shape->access != ACCESS_POSTED && b->shape->access != ACCESS_SHARED;
     bool sends = has(b, SIDE_INPUT, b->self), receives = has(b, SIDE_OUTPUT, b->self);
     if (sends && rings)
         pull_fill(b);
@@ -165,6 +165,17 @@ static void plan_push(const struct builder *b)
                  measure_whole(input), 0);
 }
 
+/*
+ * Where a rank leaves its part for the others. Overwriting what it has just read is several times
+ * faster than writing lines that other cores still cache, but only a ring may be overwritten.
+ */
+static struct ref split_result(const struct builder *b, uint32_t part)
+{
+    if (b->shape->access == ACCESS_RINGS)
+        return ref_part(ref_to(BUFFER_SHOWN_INPUT, (part + 1) % b->shape->members, 0), part);
+    return ref_part(ref_to(BUFFER_SHOWN_OUTPUT, part, 0), part);
+}
+
 static void plan_split(const struct builder *b)
 {
     struct ref input = own(b, BUFFER_INPUT, 0), output = own(b, BUFFER_OUTPUT, 0);
@@ -176,16 +187,15 @@ static void plan_split(const struct builder *b)
     add_signal(b->plan, COUNTER_FILLED);
     wait_for_all(b, COUNTER_FILLED, input);
 
-    struct ref results[] = {ref_part(own(b, BUFFER_SHOWN_OUTPUT, 0), b->self),
-                            ref_part(output, b->self)};
+    struct ref results[] = {split_result(b, b->self), ref_part(output, b->self)};
     add_reduce(b, 0, (struct measure){input, b->self}, results, ARRAY_SIZE(results));
     add_signal(b->plan, COUNTER_REDUCED);
 
     for (uint32_t i = 1; i < b->shape->members; i++) {
         uint32_t part = other(b, i);
         add_wait(b->plan, part, COUNTER_REDUCED, input);
-        add_copy(b->plan, ref_part(ref_to(BUFFER_SHOWN_OUTPUT, part, 0), part),
-                 ref_part(output, part), (struct measure){input, part}, 0);
+        add_copy(b->plan, split_result(b, part), ref_part(output, part),
+                 (struct measure){input, part}, 0);
     }
     add_signal(b->plan, COUNTER_DONE);
     wait_for_all(b, COUNTER_DONE, input);
@@ -212,8 +222,8 @@ enum direct_algorithm direct_choose(enum collective collective, enum direct_acce
     if (!divides || access == ACCESS_POSTED ||
         (access == ACCESS_WINDOWS && block_bytes <= WINDOW_PULL_BYTES))
         return DIRECT_PULL;
-    return access == ACCESS_STAGED && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT
-                                                                         : DIRECT_PUSH;
+    bool staged = access == ACCESS_STAGED || access == ACCESS_RINGS;
+    return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;
 }
 
 bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT])

@@ -10,7 +10,7 @@ enum direct_algorithm {
     DIRECT_PUSH,
     /*
      * Each rank reduces one part and the others fetch it, so less is staged. allreduce only, and
-     * only with ACCESS_SHARED or ACCESS_STAGED.
+     * not with ACCESS_POSTED or ACCESS_WINDOWS.
      */
     DIRECT_SPLIT,
 };
@@ -20,6 +20,7 @@ enum direct_access {
     ACCESS_POSTED,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
     ACCESS_SHARED,  /* their buffers; allreduce and reduce may be in place, so must not pull */
     ACCESS_STAGED,  /* rings or buffers, as each can; with the same restriction */
+    ACCESS_RINGS,   /* the same, when all use rings */
     ACCESS_WINDOWS, /* rings, and reductions touch nothing else */
 };
 

@@ -96,7 +96,7 @@ static enum side deciding_side(const struct scenario *scenario, uint32_t rank, e
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side)
 {
     if (scenario->subject == SUBJECT_DIRECT && scenario->access != ACCESS_STAGED)
-        return scenario->access == ACCESS_WINDOWS;
+        return scenario->access == ACCESS_RINGS || scenario->access == ACCESS_WINDOWS;
     return share_includes(scenario, scenario->staged, "staged",
                           2 * rank + deciding_side(scenario, rank, side));
 }

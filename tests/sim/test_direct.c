@@ -10,7 +10,7 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
                      enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    bool shows_buffers = access == ACCESS_SHARED || access == ACCESS_STAGED;
+    bool shows_buffers = access != ACCESS_POSTED && access != ACCESS_WINDOWS;
     if (algorithm == DIRECT_PULL)
         return !(divides && shows_buffers);
     if (algorithm == DIRECT_PUSH)
