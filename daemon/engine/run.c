@@ -250,7 +250,7 @@ static void run_signal_stagers(const struct run *run, uint64_t round)
 static bool run_step(void *context, const struct work *work)
 {
     struct run *run = context;
-    if (run->track->team->failed || run->broken)
+    if (run->track->team->failed || run->broken || board_halted(run->track->team->board))
         return false;
     switch (work->step->kind) {
     case STEP_WAIT:
