@@ -18,6 +18,7 @@ if(NOT COLLD_CLIENT_ONLY)
   colld_require(JANSSON jansson libjansson-dev)
   colld_require(INIH inih libinih-dev)
   colld_require(SODIUM libsodium libsodium-dev)
+  pkg_check_modules(MICROHTTPD QUIET libmicrohttpd>=0.9.71) # optional, and loaded at run time
 endif()
 if(BUILD_TESTING)
   colld_require(CMOCKA cmocka "libcmocka-dev, or configure with -DBUILD_TESTING=OFF")

@@ -34,6 +34,12 @@ static bool is_address(const char *text)
     return !endpoint_parse(&(struct endpoint){0}, text, &(struct fault){0});
 }
 
+static bool is_address_with_port(const char *text)
+{
+    struct endpoint endpoint;
+    return !endpoint_parse(&endpoint, text, &(struct fault){0}) && endpoint.has_port;
+}
+
 static bool is_interface_list(const char *text)
 {
     return strspn(text, WORD "*?[]^:, ") == strlen(text) && strpbrk(text, WORD "*?");
@@ -67,6 +73,8 @@ const struct setting settings[] = {
     {NAMED(memory_limit), .fallback = "none", .reloads = true, .nothing = "none",
      .units = units_of_bytes, .least = MIB, .most = INT64_MAX,
      .expected = "none, or a size of at least 1M, such as 64M or 1.5G"},
+    {NAMED(metrics_listen), .fallback = "none", .nothing = "none", .accepts = is_address_with_port,
+     .expected = "host:port, [IPv6]:port, *:port or none"},
     {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
      .accepts = is_printable, .expected = "a path, auto or none"},
     {NAMED(listen), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_address,

@@ -17,6 +17,7 @@ struct config {
     char node_name[CONFIG_TEXT_SIZE];
     uint64_t log_level;    /* a syslog priority */
     uint64_t memory_limit; /* bytes; 0 for none */
+    char metrics_listen[CONFIG_TEXT_SIZE];
 
     char key_file[CONFIG_TEXT_SIZE];
     char listen[CONFIG_TEXT_SIZE];

@@ -1,8 +1,10 @@
 add_library(colld_ctl_output STATIC output.c table.c)
 target_link_libraries(colld_ctl_output PUBLIC colld_base PkgConfig::JANSSON)
 
-add_executable(colld-ctl command.c keygen.c main.c ping.c status.c topology.c topology_dot.c)
-target_link_libraries(colld-ctl PRIVATE colld_ctl_output colld_key colld_program colld_proto)
+add_executable(colld-ctl command.c drain.c keygen.c main.c metrics.c ping.c status.c top.c
+  topology.c topology_dot.c trace.c)
+target_link_libraries(colld-ctl PRIVATE colld_ctl_output colld_exposition colld_key colld_program
+  colld_proto colld_quantity)
 target_sources(colld-ctl PRIVATE selftest.c selftest_arithmetic.c selftest_gpu.c)
 target_link_libraries(colld-ctl PRIVATE colld_gpu)
 install(TARGETS colld-ctl)

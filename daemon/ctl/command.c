@@ -1,6 +1,7 @@
 #include "daemon/ctl/command.h"
 
 #include "daemon/config/admin.h"
+#include "daemon/config/quantity.h"
 #include "proto/dial.h"
 
 #include <sys/socket.h>
@@ -66,4 +67,13 @@ int command_show(const struct invocation *invocation, const char *topic,
     if (!status)
         (invocation->json ? output_json : show)(document);
     return status;
+}
+
+bool command_time(const char *option, const char *text, uint64_t least_ms, uint64_t *milliseconds)
+{
+    if (!text || (quantity_parse(units_of_milliseconds, text, milliseconds) &&
+                  *milliseconds >= least_ms && *milliseconds <= MAX_TIMEOUT_MS))
+        return true;
+    return program_fail("%s takes a time of at least %llu ms with its unit, such as 2s, not \"%s\"",
+                        option, (unsigned long long)least_ms, text);
 }

@@ -1,7 +1,7 @@
 /* A command of colld-ctl. Each has a file of its own, and a line in main.c. */
 #pragma once
 
-#include "daemon/ctl/output.h"
+#include "daemon/ctl/table.h"
 #include "libclient/tools/program.h"
 
 #define EXIT_NO_DAEMON 3
@@ -28,7 +28,7 @@ struct command {
 };
 
 extern const struct command status_command, topology_command, ping_command, keygen_command,
-    selftest_command;
+    selftest_command, top_command, metrics_command, trace_command, drain_command;
 
 /* Asks the daemon. Returns 0 and the document, or complains and returns the exit status. */
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
@@ -38,8 +38,13 @@ int command_query(const struct invocation *invocation, const char *topic, uint64
 int command_show(const struct invocation *invocation, const char *topic,
                  void (*show)(const json_t *document));
 
+/* Parses an option's time, such as "2s", if it is given. Complains about a bad one. */
+bool command_time(const char *option, const char *text, uint64_t least_ms, uint64_t *milliseconds);
+
 /* status.c */
+void status_show_title(const json_t *daemon);
 void status_show_peers(const json_t *peers);
+void status_add_last_call(struct table *table, const json_t *rank);
 
 /* topology_dot.c */
 void topology_draw(const json_t *topology);

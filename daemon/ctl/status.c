@@ -6,12 +6,21 @@
 /* "GPU-" and eight digits tell a node's GPUs apart. */
 #define SHORT_UUID 12
 
-static void show_daemon(const json_t *daemon, const json_t *memory)
+void status_show_title(const json_t *daemon)
 {
     output_text(STYLE_BOLD, "colld %s on %s", text_at(daemon, "version"), text_at(daemon, "node"));
     printf(": pid %lld, up %s, %lld client%s\n", count_at(daemon, "pid"),
            words_for_seconds(count_at(daemon, "uptime_seconds")).text, count_at(daemon, "clients"),
            count_at(daemon, "clients") == 1 ? "" : "s");
+    if (is_set_at(daemon, "draining")) {
+        output_text(STYLE_WARNING, "  draining: new jobs are refused");
+        putchar('\n');
+    }
+}
+
+static void show_daemon(const json_t *daemon, const json_t *memory)
+{
+    status_show_title(daemon);
     output_text(STYLE_PLAIN, "  socket   %s", text_at(daemon, "socket"));
     printf("\n  network  ");
     if (is_set_at(daemon, "listen"))
@@ -64,7 +73,7 @@ void status_show_peers(const json_t *peers)
     table_finish(&table);
 }
 
-static void add_last_call(struct table *table, const json_t *rank)
+void status_add_last_call(struct table *table, const json_t *rank)
 {
     const json_t *call = json_object_get(rank, "last_call");
     if (is_set_at(rank, "left"))
@@ -93,7 +102,7 @@ static void show_ranks(const json_t *ranks)
         table_add(&table, "%s", text_at(rank, "gpu_placement"));
         table_add(&table, "%lld", count_at(rank, "calls"));
         table_add(&table, "%s", words_for_bytes(count_at(rank, "bytes")).text);
-        add_last_call(&table, rank);
+        status_add_last_call(&table, rank);
     }
     table_finish(&table);
 }

@@ -3,7 +3,9 @@
 #include "base/text.h"
 #include "daemon/device/device.h"
 #include "daemon/service/log.h"
+#include "daemon/service/metrics.h"
 #include "daemon/service/petition.h"
+#include "daemon/service/trace.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>
@@ -42,7 +44,10 @@ void communicator_fail(struct communicator *communicator, const struct fault *fa
     if (communicator->fault.status || communicator->closing)
         return;
     communicator->fault = *fault;
-    log_line(LOG_NOTICE, "%s", fault->text);
+    struct log_subject subject = {communicator->name, communicator->roster.id, communicator->user,
+                                  fault->status};
+    log_about(LOG_NOTICE, &subject, "%s", fault->text);
+    metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, fault->status);
     team_order_failure(communicator->team, fault);
     if (spread && communicator->uplink)
         peer_send_failure(&communicator->uplink->peer, communicator->roster.id, fault);
@@ -123,6 +128,8 @@ static void on_departed(void *context, const struct departure *departure)
                       &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
     list_remove(&communicator->of_uplink);
     list_remove(&communicator->node);
+    metrics_retire(communicator);
+    traces_retire(communicator);
     communicator->uplink = NULL;
     communicator->closing = true;
     petition_free(communicator->petition);
@@ -279,6 +286,7 @@ static coll_status communicator_open(struct communicator *communicator,
     service_hold();
     communicator->staying = members;
     list_append(&communicators, &communicator->node);
+    traces_adopt(communicator);
     list_append(&communicator->uplink->communicators, &communicator->of_uplink);
     for (uint32_t member = 0; member < members; member++) {
         membership_attach(communicator->memberships[member], NULL);

@@ -6,6 +6,9 @@
 
 #include <jansson.h>
 
+/* Rises only if a key changes its meaning. */
+#define JSON_FORMAT 1
+
 static inline json_int_t json_count(uint64_t value)
 {
     return (json_int_t)min_u64(value, INT64_MAX);
@@ -17,4 +20,10 @@ static inline json_t *json_text(const char *text)
     char safe[4 * FAULT_TEXT_SIZE];
     json_t *value = text ? json_string(text) : json_null();
     return value || !text ? value : json_string(text_escape(safe, sizeof safe, text));
+}
+
+/* A communicator's. */
+static inline json_t *json_id(uint64_t id)
+{
+    return json_sprintf("%016llx", (unsigned long long)id);
 }

@@ -7,6 +7,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#define SD_JOURNAL_SUPPRESS_LOCATION /* It would always be this file. */
+#include <systemd/sd-journal.h>
+
+#define LINE_SIZE 1024
 #define LINES_PER_SECOND 100
 
 static struct {
@@ -32,7 +36,21 @@ void log_init(void)
     state.journal = !strcmp(stream, own);
 }
 
-void log_line(int priority, const char *format, ...)
+static bool journal_write(int priority, const struct log_subject *subject, const char *line)
+{
+    if (!subject)
+        return !sd_journal_send("MESSAGE=%s", line, "PRIORITY=%d", priority, NULL);
+    char name[LINE_SIZE];
+    const char *status = status_name(subject->status);
+    return !sd_journal_send("MESSAGE=%s", line, "PRIORITY=%d", priority, "COLLD_COMMUNICATOR=%s",
+                            text_escape(name, sizeof name, subject->name),
+                            "COLLD_COMMUNICATOR_ID=%016llx", (unsigned long long)subject->id,
+                            "COLLD_USER=%u", subject->user, "COLLD_STATUS=%s",
+                            status ? status : "unknown", NULL);
+}
+
+__attribute__((format(printf, 3, 0))) static void
+log_write(int priority, const struct log_subject *subject, const char *format, va_list arguments)
 {
     if (priority > state.least_urgent)
         return;
@@ -41,15 +59,30 @@ void log_line(int priority, const char *format, ...)
     state.second = second;
     if (state.lines > LINES_PER_SECOND + 1)
         return;
-    char line[1024] = "too many messages; dropping the rest of this second's", safe[1024];
-    va_list arguments;
-    va_start(arguments, format);
+    char line[LINE_SIZE] = "too many messages; dropping the rest of this second's", safe[LINE_SIZE];
     if (state.lines <= LINES_PER_SECOND)
         vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    text_escape(safe, sizeof safe, line);
-    if (state.journal)
-        fprintf(stderr, "<%d>%s\n", priority, safe);
     else
+        subject = NULL;
+    text_escape(safe, sizeof safe, line);
+    if (!state.journal)
         fprintf(stderr, "colld: %s\n", safe);
+    else if (!journal_write(priority, subject, safe))
+        fprintf(stderr, "<%d>%s\n", priority, safe);
+}
+
+void log_line(int priority, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_write(priority, NULL, format, arguments);
+    va_end(arguments);
+}
+
+void log_about(int priority, const struct log_subject *subject, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_write(priority, subject, format, arguments);
+    va_end(arguments);
 }

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/drain.h"
+#include "daemon/service/metrics.h"
 #include "daemon/service/petition.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
@@ -53,6 +55,7 @@ void membership_end(struct membership *membership, bool died)
 
 void membership_refuse(struct membership *membership, const struct fault *fault)
 {
+    metrics_count_error(membership->session->user, ERROR_IN_JOIN, fault->status);
     session_refuse(membership->session, membership->ask, fault);
     membership->withdrawn = true;
     membership_end(membership, false);
@@ -163,7 +166,7 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (session->membership_count >= MAX_COMMUNICATORS)
         return fault_set(fault, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
                          MAX_COMMUNICATORS);
-    return COLL_OK;
+    return drain_admit(session, fault);
 }
 
 static coll_status shrink_check(const struct membership *predecessor, const Colld__Shrink *shrink,
@@ -212,6 +215,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                  (join->shrink || (uplink = uplink_get(join->coordinator, &fault)));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
+        metrics_count_error(session->user, ERROR_IN_JOIN, fault.status);
         session_refuse(session, ask, &fault);
         return;
     }

@@ -5,9 +5,11 @@
 #include "daemon/engine/engine.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/http.h"
 #include "daemon/service/log.h"
 #include "daemon/service/ping.h"
 #include "daemon/service/session.h"
+#include "daemon/service/supervision.h"
 #include "daemon/service/uplink.h"
 
 #include <errno.h>
@@ -21,7 +23,8 @@ struct service service;
 const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
 
 static uv_poll_t mail;
-static uv_signal_t signals[3];
+static const int awaited[] = {SIGTERM, SIGINT, SIGHUP};
+static uv_signal_t signals[ARRAY_SIZE(awaited)];
 static const struct config_source *config_source;
 static unsigned holds;
 
@@ -74,11 +77,18 @@ static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events
 
 static void service_stop(void)
 {
+    /* Closing their handles brings back the default action, which must not cut the stop short. */
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
+        sigaddset(&blocked, awaited[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, NULL);
     service.stopping = true;
     alarm(SECONDS_TO_STOP);
     listener_close(&service.clients);
     listener_close(&service.admins);
     listener_close(&service.nodes);
+    http_close();
     pings_close();
     uplinks_close();
     sessions_close();
@@ -123,7 +133,6 @@ static void on_signal(UNUSED uv_signal_t *handle, int number)
 
 static bool service_init(void)
 {
-    static const int awaited[ARRAY_SIZE(signals)] = {SIGTERM, SIGINT, SIGHUP};
     log_set_level((int)service.config.log_level);
     text_escape(service.node, sizeof service.node, service.config.node_name);
     service.id = random_id();
@@ -170,6 +179,7 @@ static coll_status service_listen(struct fault *fault)
     if ((*config->listen &&
          listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
                            coordinator_accept_remote, fault)) ||
+        (*config->metrics_listen && http_open(config->metrics_listen, fault)) ||
         service_listen_locally(fault))
         return fault->status;
     if (*config->listen)
@@ -178,6 +188,7 @@ static coll_status service_listen(struct fault *fault)
         sd_notify(false, "READY=1");
     log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
              *config->listen ? " and " : "", service.nodes.name);
+    supervision_start();
     return COLL_OK;
 }
 

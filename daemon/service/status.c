@@ -6,20 +6,26 @@
 #include "daemon/device/scratch.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/drain.h"
 #include "daemon/service/json.h"
+#include "daemon/service/metrics.h"
 #include "daemon/service/ping.h"
 #include "daemon/service/topology.h"
+#include "daemon/service/trace.h"
 
-#define STATUS_FORMAT 1
+const char *status_lane_name(uint32_t lane)
+{
+    static const char *const lanes[LANE_COUNT] = {"direct", "daemon", "gpu-direct"};
+    return lane < LANE_COUNT ? lanes[lane] : NULL;
+}
 
 static json_t *describe_call(const struct record *record)
 {
-    static const char *const lanes[LANE_COUNT] = {"direct", "daemon", "gpu-direct"};
     const struct signature *signature = &record->signature;
     return json_pack("{s:s, s:I, s:I, s:s?, s:s?}", "collective", signature_traits(signature)->name,
                      "number", json_count(record->turn + signature->refused), "count",
                      json_count(signature->count), "type", dtype_name(signature->dtype), "lane",
-                     record->lane < LANE_COUNT ? lanes[record->lane] : NULL);
+                     status_lane_name(record->lane));
 }
 
 static json_t *describe_member(const struct communicator *communicator, uint32_t member)
@@ -34,9 +40,11 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
     json_t *call = desk_last_call(desk, ANY_TRACK, &record) ? describe_call(&record) : NULL;
     char uuid[GPU_UUID_TEXT_SIZE];
     return json_pack(
-        "{s:I, s:I, s:b, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
+        "{s:I, s:I, s:b, s:I, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
         json_count(roster->pids[rank]), "left", !membership, "calls",
         json_count(atomic_load(&desk->calls)), "bytes", json_count(atomic_load(&desk->bytes)),
+        "waited_us",
+        json_count(totals_of_member(&roster->board, member).nanoseconds_waited / MICROSECOND),
         "lane", json_object_get(call, "lane"), "last_call", call, "gpu",
         membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,
         "gpu_placement", placement < GPU_PLACEMENT_COUNT ? placements[placement] : NULL);
@@ -48,15 +56,14 @@ static json_t *describe_communicator(const struct communicator *communicator)
     json_t *ranks = json_array();
     for (uint32_t member = 0; member < roster->board.members; member++)
         json_array_append_new(ranks, describe_member(communicator, member));
-    char id[17];
-    snprintf(id, sizeof id, "%016llx", (unsigned long long)roster->id);
     bool failed = communicator->fault.status;
     const char *state = communicator->started ? "running" : "forming";
-    return json_pack(
-        "{s:o, s:s, s:I, s:I, s:I, s:s, s:o?, s:o}", "name", json_text(communicator->name), "id",
-        id, "user", json_count(communicator->user), "size", json_count(roster->placement.size),
-        "nodes", json_count(roster->placement.node_count), "state", failed ? "failed" : state,
-        "error", failed ? json_text(communicator->fault.text) : NULL, "ranks", ranks);
+    return json_pack("{s:o, s:o, s:I, s:I, s:I, s:s, s:o?, s:o}", "name",
+                     json_text(communicator->name), "id", json_id(roster->id), "user",
+                     json_count(communicator->user), "size", json_count(roster->placement.size),
+                     "nodes", json_count(roster->placement.node_count), "state",
+                     failed ? "failed" : state, "error",
+                     failed ? json_text(communicator->fault.text) : NULL, "ranks", ranks);
 }
 
 static json_t *describe_communicators(const struct session *session)
@@ -135,27 +142,32 @@ static json_t *status_describe(const struct session *session)
     uv_resident_set_memory(&resident);
     char key[FINGERPRINT_SIZE];
     json_t *daemon = json_pack(
-        "{s:s, s:i, s:s, s:I, s:o, s:s?, s:s?, s:s?, s:s, s:I, s:I}", "version", COLLD_VERSION,
+        "{s:s, s:i, s:s, s:I, s:o, s:s?, s:s?, s:s?, s:s, s:I, s:I, s:b}", "version", COLLD_VERSION,
         "pid", getpid(), "node", service.node, "uptime_seconds",
         json_count((clock_now() - service.started) / SECOND), "socket",
         json_text(service.clients.name), "listen",
         service.nodes.accepted ? service.nodes.name : NULL, "key",
         service.config.key.present ? cluster_key_fingerprint(key, &service.config.key) : NULL,
         "provider", provider_name(), "cpu_kernels", reduce_cpu_name(), "clients",
-        json_count(sessions_count() - 1), "resident_bytes", json_count(resident));
+        json_count(sessions_count() - 1), "resident_bytes", json_count(resident), "draining",
+        drain_is_on());
     struct region_totals totals = region_totals();
     json_t *memory =
         json_pack("{s:I, s:I, s:I, s:I}", "regions", json_count(totals.regions), "host_bytes",
                   json_count(totals.host_bytes), "gpu_bytes", json_count(totals.gpu_bytes),
                   "scratch_bytes", json_count(scratch_total_bytes()));
-    return json_pack("{s:i, s:b, s:o, s:o, s:o, s:o, s:o, s:o}", "format", STATUS_FORMAT,
+    return json_pack("{s:i, s:b, s:o, s:o, s:o, s:o, s:o, s:o}", "format", JSON_FORMAT,
                      "administrator", session->admin, "daemon", daemon, "memory", memory, "gpus",
                      describe_gpus(), "peers", describe_peers(), "communicators",
                      describe_communicators(session), "joining", describe_joining(session));
 }
 
-static void reply_with_text(struct session *session, uint64_t ask, const char *text)
+void status_reply_text(struct session *session, uint64_t ask, const char *text)
 {
+    if (!text) {
+        session_refuse(session, ask, &out_of_memory);
+        return;
+    }
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JSON;
     reply.json = (char *)text;
@@ -166,10 +178,7 @@ void status_reply(struct session *session, uint64_t ask, json_t *value)
 {
     CLEANUP(free_pointer) char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
     json_decref(value);
-    if (text)
-        reply_with_text(session, ask, text);
-    else
-        session_refuse(session, ask, &out_of_memory);
+    status_reply_text(session, ask, text);
 }
 
 struct survey {
@@ -198,6 +207,11 @@ static void query_status(struct session *session, uint64_t ask, UNUSED const cha
     status_reply(session, ask, status_describe(session));
 }
 
+static void query_metrics(struct session *session, uint64_t ask, UNUSED const char *argument)
+{
+    status_reply(session, ask, metrics_describe(session));
+}
+
 static void query_topology(struct session *session, uint64_t ask, UNUSED const char *argument)
 {
     struct survey *survey = session_errand_new(session, ask, sizeof *survey);
@@ -209,7 +223,7 @@ static void query_topology(struct session *session, uint64_t ask, UNUSED const c
 static void query_coordinator(struct session *session, uint64_t ask, UNUSED const char *argument)
 {
     char address[ENDPOINT_TEXT_SIZE];
-    reply_with_text(session, ask, coordinator_address(address));
+    status_reply_text(session, ask, coordinator_address(address));
 }
 
 /* A topic is a name, and for some a space and an argument. */
@@ -219,10 +233,9 @@ void status_query(struct session *session, uint64_t ask, const Colld__Query *que
         const char *name;
         void (*answer)(struct session *session, uint64_t ask, const char *argument);
     } topics[] = {
-        {"status", query_status},
-        {"topology", query_topology},
-        {"coordinator", query_coordinator},
-        {"ping", ping_start},
+        {"status", query_status}, {"topology", query_topology}, {"coordinator", query_coordinator},
+        {"ping", ping_start},     {"drain", drain_query},       {"metrics", query_metrics},
+        {"trace", trace_query},
     };
     size_t length = strcspn(query->topic, " ");
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {

@@ -1,0 +1,7 @@
+/* The daemon's document of metrics, in Prometheus's text format. */
+#pragma once
+
+#include <jansson.h>
+#include <stdio.h>
+
+void exposition_write(FILE *stream, const json_t *document);
