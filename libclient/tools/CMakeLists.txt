@@ -3,6 +3,7 @@ target_link_libraries(colld_program PUBLIC colld_base)
 
 add_executable(colld-run run/binding.c run/job.c run/main.c run/node.c run/options.c run/process.c)
 target_link_libraries(colld-run PRIVATE colld_key colld_program PkgConfig::HWLOC)
+target_compile_definitions(colld-run PRIVATE "NCCL_FROM_BIN=\"${bin_to_lib}/colld/libnccl.so.2\"")
 install(TARGETS colld-run)
 
 # The data and the timing method need no collective library: scripts/compare builds peers on them.

@@ -46,5 +46,5 @@ const char *program_locate(const char *name, char path[PATH_MAX])
         return name;
     slash[1] = '\0';
     text_append(path, PATH_MAX, "%s", name);
-    return access(path, X_OK) == 0 ? path : name;
+    return access(path, F_OK) == 0 ? path : name;
 }

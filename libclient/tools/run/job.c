@@ -195,6 +195,15 @@ static void environment_set_number(const char *name, uint64_t value)
     setenv(name, text, 1);
 }
 
+/* After the others, since a sanitizer's runtime must come first. */
+static void environment_preload(const char *library)
+{
+    const char *others = getenv("LD_PRELOAD");
+    CLEANUP(free_pointer) char *all = NULL;
+    bool joined = others && *others && asprintf(&all, "%s:%s", others, library) >= 0;
+    setenv("LD_PRELOAD", joined ? all : library, 1);
+}
+
 static void rank_prepare(const void *argument)
 {
     const struct rank_context *context = argument;
@@ -208,6 +217,8 @@ static void rank_prepare(const void *argument)
     environment_set_number("COLL_NODE", node);
     environment_set_number("COLL_LOCAL_RANK", rank - divide_up(node * size, job->node_count));
     unsetenv("COLL_COORDINATOR"); /* It would override the one in the job's name. */
+    if (*job->options->nccl)
+        environment_preload(job->options->nccl);
     if (job->group)
         setpgid(0, job->group);
     binding_apply(job->binding, context->rank);

@@ -15,6 +15,7 @@ static const char usage[] =
     "      --nodes K          start K private daemons on loopback, with the ranks in blocks\n"
     "      --private          start a private daemon even if one is running\n"
     "      --socket PATH      use the daemon at PATH, as COLLD_SOCKET does; it must be running\n"
+    "      --nccl             preload colld's libnccl.so.2, for programs written for NCCL or RCCL\n"
     "      --bind POLICY      share: divide the allowed CPUs evenly between the ranks, if there\n"
     "                         are enough (default); core: one CPU each; none: do not bind\n"
     "      --startup-timeout SECONDS\n"
@@ -33,13 +34,14 @@ static const char usage[] =
     "  colld-run -n 4 -- ./train --epochs 3\n"
     "  colld-run -n 4 --nodes 2 -- colld-bench allreduce\n";
 
-enum { NODES = CHAR_MAX + 1, PRIVATE, SOCKET, BIND, STARTUP_TIMEOUT, VERSION };
+enum { NODES = CHAR_MAX + 1, PRIVATE, SOCKET, NCCL, BIND, STARTUP_TIMEOUT, VERSION };
 
 static const struct option known[] = {
     {"ranks", required_argument, NULL, 'n'},
     {"nodes", required_argument, NULL, NODES},
     {"private", no_argument, NULL, PRIVATE},
     {"socket", required_argument, NULL, SOCKET},
+    {"nccl", no_argument, NULL, NCCL},
     {"bind", required_argument, NULL, BIND},
     {"startup-timeout", required_argument, NULL, STARTUP_TIMEOUT},
     {"help", no_argument, NULL, 'h'},
@@ -69,6 +71,20 @@ static bool policy_parse(enum binding_policy *policy)
     return program_fail("--bind takes share, core or none, not \"%s\"", optarg);
 }
 
+/* The loader would pass over a library that it cannot find, and the job would run on NCCL. */
+static bool nccl_locate(char library[PATH_MAX])
+{
+    char beside[PATH_MAX];
+    bool found = program_locate(NCCL_FROM_BIN, beside) == beside;
+    if (!found) /* A build tree's folder is lib, whatever the installed one is called. */
+        found = program_locate("../lib/colld/libnccl.so.2", beside) == beside;
+    if (!found || !realpath(beside, library))
+        return program_fail("--nccl: there is no " NCCL_FROM_BIN " beside colld-run");
+    if (strpbrk(library, " :"))
+        return program_fail("--nccl: LD_PRELOAD cannot hold the space or colon in %s", library);
+    return true;
+}
+
 static bool option_apply(struct run_options *options, int option, char **argv)
 {
     switch (option) {
@@ -82,6 +98,8 @@ static bool option_apply(struct run_options *options, int option, char **argv)
     case SOCKET:
         options->socket = optarg;
         return true;
+    case NCCL:
+        return nccl_locate(options->nccl);
     case BIND:
         return policy_parse(&options->binding);
     case STARTUP_TIMEOUT:

@@ -3,10 +3,13 @@
 
 #include "libclient/tools/run/binding.h"
 
+#include <limits.h>
+
 struct run_options {
     unsigned ranks;
-    unsigned nodes;     /* private daemons; 0 to use the running one */
-    const char *socket; /* from --socket, or NULL */
+    unsigned nodes;      /* private daemons; 0 to use the running one */
+    const char *socket;  /* from --socket, or NULL */
+    char nccl[PATH_MAX]; /* the library to preload, or empty */
     enum binding_policy binding;
     unsigned startup_seconds;
     char **command;

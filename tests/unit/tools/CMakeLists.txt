@@ -12,5 +12,5 @@ add_executable(test-faulty-bench faulty_allreduce.c)
 target_link_libraries(test-faulty-bench PRIVATE colld_bench)
 target_link_options(test-faulty-bench PRIVATE LINKER:--wrap=coll_allreduce)
 
-add_dependencies(test-run colld colld-run example-allreduce)
+add_dependencies(test-run colld colld-run colld_nccl example-allreduce)
 add_dependencies(test-bench colld colld-run colld-bench test-faulty-bench colld_simulated_cuda)

@@ -50,6 +50,18 @@ static void a_running_daemon_is_used_and_jobs_have_their_own_names(void **state)
     assert_string_equal(shell->out, "1\n1\n1\n2\n");
 }
 
+static void nccl_is_preloaded_or_missed(void **state)
+{
+    struct shell *shell = *state;
+    /* The last option lets a sanitized library be preloaded into a plain program. */
+    shell_run(shell, 0,
+              "ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 "
+              "colld-run -n 1 --private --nccl cat /proc/self/maps | grep -o 'colld/libnccl.*'");
+    assert_contains(shell->out, "colld/libnccl.so.2\n");
+    shell_run(shell, 2, "cp \"$(which colld-run)\" . && ./colld-run -n 1 --nccl true");
+    assert_contains(shell->err, "--nccl: there is no");
+}
+
 static void a_named_daemon_must_be_there(void **state)
 {
     struct shell *shell = *state;
@@ -242,6 +254,7 @@ int main(void)
         shell_test(ranks_get_their_place_in_blocks),
         shell_test(the_example_runs_on_one_daemon_and_on_two),
         shell_test(a_running_daemon_is_used_and_jobs_have_their_own_names),
+        shell_test(nccl_is_preloaded_or_missed),
         shell_test(a_named_daemon_must_be_there),
         shell_test(only_rank_0_reads_the_input),
         shell_test(ranks_divide_the_cpus),
