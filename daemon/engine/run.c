@@ -59,8 +59,8 @@ static bool call_may_have_eager_transfers(const struct node_shape *shape,
                                           const struct signature *signature, uint64_t count)
 {
     uint64_t element = dtype_size(signature->dtype), nodes = shape->placement->node_count;
-    uint64_t first =
-        min_u64(count * element, plan_chunk_bytes(signature, shape->placement->size, ROUND_BYTES));
+    uint64_t first = min_u64(count * element, plan_chunk_bytes(signature, shape->placement->size,
+                                                               round_bytes(shape->placement)));
     const struct collective_traits *traits = signature_traits(signature);
     if (traits->counts != COUNTS_UNIFORM)
         return true;

@@ -116,7 +116,10 @@ static void more_ranks_on_a_node_cost_no_more(UNUSED void **state)
             for (uint64_t block = KIB; block <= LARGE; block *= KIB) {
                 struct cost alone = cost_measure(&(struct cost_case){c, nodes, 1, block});
                 struct cost many = cost_of(c, nodes, block);
-                assert_int_equal(many.total_bytes, alone.total_bytes);
+                /* The root's part of a reduce stays home, and is rounded up in each round. */
+                uint64_t rounding =
+                    c == COLLECTIVE_REDUCE ? alone.rounds * PLAN_PART_ALIGNMENT * sizeof(float) : 0;
+                assert_in_range(many.total_bytes, alone.total_bytes, alone.total_bytes + rounding);
                 assert_int_equal(many.steps, alone.steps);
             }
         }
