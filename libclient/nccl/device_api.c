@@ -3,23 +3,11 @@
  * structures. colld cannot serve them, but programs that link these names must still load. Teams
  * are described truly: no rank can load from or store to another.
  */
-#include "libclient/nccl/communicator.h"
+#include "libclient/nccl/export.h"
 
 struct team {
     int size, rank, stride;
 };
-
-#define EXPORTED(type, name, ...)                                                                  \
-    __attribute__((visibility("default"))) type name(__VA_ARGS__);                                 \
-    WITH_PROFILING_NAME(name);                                                                     \
-    type name(__VA_ARGS__)
-
-/* It reads no argument, so it need not declare any. */
-#define UNSUPPORTED(name)                                                                          \
-    EXPORTED(ncclResult_t, name, void)                                                             \
-    {                                                                                              \
-        return result_set(ncclInvalidUsage, #name " is not supported by colld");                   \
-    }
 
 UNSUPPORTED(ncclDevCommCreate)
 UNSUPPORTED(ncclDevCommDestroy)

@@ -183,11 +183,34 @@ static void test_bad_arguments(struct team *team)
     CHECK_GIVES(ncclCommCount(comm, &x), ncclInvalidArgument, "has been destroyed");
 }
 
+/* As the device API's headers have them. */
+struct nccl_team {
+    int size, rank, stride;
+};
+struct nccl_team ncclTeamWorld(ncclComm_t comm);
+struct nccl_team ncclTeamLsa(ncclComm_t comm);
+int ncclTeamRankToWorld(ncclComm_t comm, struct nccl_team team, int rank);
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm);
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+
+static void test_what_is_not_supported(struct team *team)
+{
+    ncclComm_t comm = fixture_join(team);
+    CHECK_GIVES(ncclDevCommCreate(comm, NULL, NULL), ncclInvalidUsage, "ncclDevCommCreate is not");
+    CHECK_GIVES(ncclCommSuspend(comm, 0), ncclInvalidUsage, "ncclCommSuspend is not");
+    CHECK(ncclTeamWorld(comm).size == team->size && ncclTeamLsa(comm).size == 1);
+    CHECK(ncclTeamRankToWorld(comm, ncclTeamLsa(comm), 0) == team->rank);
+    CHECK(ncclTeamRankToWorld(comm, ncclTeamWorld(comm), 1) == 1);
+    fixture_check(comm, team->rank, team->size);
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
 const struct test operation_tests[] = {
     {"reductions", test_reductions, "aaa", 0},
     {"movements", test_movements, "aab", 0},
     {"groups", test_groups, "aab", 0},
     {"memory", test_memory, "aa", 0},
     {"bad-arguments", test_bad_arguments, "aa", 0},
+    {"not-supported", test_what_is_not_supported, "aa", 0},
     {0},
 };
