@@ -1,5 +1,6 @@
 #include "libclient/call.h"
 
+#include "libclient/direct.h"
 #include "libclient/gates.h"
 
 #include <sys/eventfd.h>
@@ -15,7 +16,7 @@ struct call *call_new(struct coll_comm *comm)
     list_init(&call->in_queue);
     list_init(&call->pieces);
     call->comm = comm;
-    call->started = call->done = call->unfinished = false;
+    call->offers_output = call->started = call->done = call->unfinished = false;
     call->deadline = 0;
     call->device = NULL;
     call->gate = NULL;
@@ -64,7 +65,9 @@ static void call_abandon(struct call *call)
         if (call->events[index].device)
             event_drop(&call->events[index]);
     if (call->gate)
-        gate_await_release(call->comm, call->gate);
+        gates_await_release(call->comm);
+    if (call->offers_output)
+        direct_await_writers(call);
     if (call->device) {
         VISIT(visit, call->device);
         if (!visit.error)

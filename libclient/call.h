@@ -50,7 +50,8 @@ struct call {
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
-    bool direct; /* all ranks chose that lane, so the daemon does not see it */
+    bool offers_output; /* other ranks may write to it */
+    bool direct;        /* all ranks chose that lane, so the daemon does not see it */
     uint64_t bytes;
     struct timing timing;
 
@@ -58,7 +59,9 @@ struct call {
     struct gate *gate; /* for a call on a stream, as the GPU sees it */
     struct capture *capture;
     struct call *leader; /* that must be done before this one is enqueued */
-    uint32_t wave;       /* how many calls of its group precede it on its track */
+    void *home;          /* its own stream, while it runs on a side stream */
+    bool aside;
+    uint32_t wave; /* how many calls of its group precede it on its track */
     struct ring *ring;
     struct device *device; /* whose stream copies for it, or NULL for the CPU */
     bool unfinished;       /* that stream has work that no event follows yet */

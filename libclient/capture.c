@@ -14,6 +14,7 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
     VISIT(visit, capture->device);
     if (!visit.error && capture->event)
         visit.driver->event_destroy(capture->event);
+    sides_clear(&capture->sides);
     comm->captured_calls -= capture->calls;
     free(capture->gates);
     list_remove(&capture->node);
@@ -94,7 +95,7 @@ coll_status capture_take_gate(struct call *call, struct capture *capture, uint32
         if (!gates)
             return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
         capture->gates = gates;
-        if (gate_await(comm, call->order.timeout_ms, &gates[capture->gate_count], fault))
+        if (gate_await(comm, &gates[capture->gate_count], fault))
             return fault->status;
         capture->gate_count++;
     }

@@ -10,6 +10,7 @@ struct capture {
     _Atomic int owners; /* the communicator and the graph */
     struct device *device;
     void *event, *stream; /* where its last call ended */
+    struct sides sides;   /* its own, since they stay in the capture until that ends */
     uint32_t calls;
     /* Its calls run one group at a time, so each group uses the same gates again. */
     uint32_t *gates, gate_count, gates_taken;

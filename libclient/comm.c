@@ -78,12 +78,38 @@ static coll_status comm_settle(struct coll_comm *comm, const struct fault *propo
     return fault->status;
 }
 
-void comm_halt(struct coll_comm *comm, const struct fault *fault)
+static void comm_halt(struct coll_comm *comm, const struct fault *fault)
 {
     struct fault settled;
     comm_settle(comm, fault, &settled);
     atomic_store(&comm->board.header->halted, 1);
-    board_release_waits(&comm->board, comm->member);
+    board_wake(&comm->board, EVERY_MEMBER);
+}
+
+static void comm_release(struct coll_comm *comm)
+{
+    if (!atomic_exchange(&comm->released, true))
+        board_release_waits(&comm->board, comm->member);
+}
+
+void comm_abandon(struct coll_comm *comm, const struct fault *fault)
+{
+    comm_halt(comm, fault);
+    comm_release(comm);
+}
+
+static uint64_t comm_halted_for(struct coll_comm *comm)
+{
+    uint64_t now = clock_now(), since = 0;
+    return atomic_compare_exchange_strong(&comm->halted_at, &since, now) || now < since
+               ? 0
+               : now - since;
+}
+
+void comm_release_if_overdue(struct coll_comm *comm)
+{
+    if (board_halted(&comm->board) && comm_halted_for(comm) >= RELEASE_TIME)
+        comm_release(comm);
 }
 
 static coll_status comm_report(struct coll_comm *comm, const char *verb, struct fault *fault)
@@ -113,20 +139,26 @@ static void comm_give_up_on_daemon(struct coll_comm *comm)
     fault_format(&fault, COLL_ERR_DAEMON,
                  "\"%s\": colld at %s does not answer: see `systemctl status colld`", comm->name,
                  comm->client->dial.path);
-    comm_halt(comm, &fault);
+    comm_abandon(comm, &fault);
+}
+
+bool comm_has_verdict(struct coll_comm *comm)
+{
+    struct fault fault;
+    if (comm_settle(comm, NULL, &fault))
+        return true;
+    if (comm_halted_for(comm) < VERDICT_TIME)
+        return false;
+    comm_give_up_on_daemon(comm);
+    return true;
 }
 
 coll_status comm_verdict(struct coll_comm *comm, struct fault *fault)
 {
     struct wait wait = {0};
-    uint64_t deadline = clock_now() + VERDICT_TIME;
-    while (!comm_settle(comm, NULL, fault)) {
-        if (wait.patience.now > deadline)
-            comm_give_up_on_daemon(comm);
-        else
-            comm_pause(comm, &wait, deadline, true);
-    }
-    return fault->status;
+    while (!comm_has_verdict(comm))
+        comm_pause(comm, &wait, comm->halted_at + VERDICT_TIME, true);
+    return comm_settle(comm, NULL, fault);
 }
 
 void comm_report_timeout(struct coll_comm *comm, uint32_t track, uint64_t timeout_ms)
@@ -159,13 +191,20 @@ coll_status coll_comm_error(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_error"))
         return COLL_ERR_INVALID;
-    return board_halted(&comm->board) ? comm_verdict(comm, error_of_thread()) : COLL_OK;
+    comm->visitors++;
+    coll_status status =
+        board_halted(&comm->board) ? comm_verdict(comm, error_of_thread()) : COLL_OK;
+    comm->visitors--;
+    return status;
 }
 
 coll_status coll_comm_abort(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_abort"))
         return COLL_ERR_INVALID;
-    comm_report(comm, "", &(struct fault){COLL_ERR_ABORTED, "aborted the communicator"});
+    comm->visitors++;
+    if (!board_halted(&comm->board)) /* Else it could overtake the real cause on another node. */
+        comm_report(comm, "", &(struct fault){COLL_ERR_ABORTED, "aborted the communicator"});
+    comm->visitors--;
     return COLL_OK;
 }

@@ -6,6 +6,7 @@
 
 #include "base/patience.h"
 #include "libclient/device.h"
+#include "libclient/sides.h"
 #include "proto/board.h"
 
 #define SHOWN_NAME_BYTES 96
@@ -47,12 +48,16 @@ struct coll_comm {
     int doorbell;
     struct device *device; /* or NULL */
     struct gates *gates;   /* on demand */
+    struct sides sides;
     struct window *window; /* NULL unless the ranks reduce on their own GPUs */
     struct list mappings, captures;
     uint32_t idle_mappings, captured_calls;
 
     pthread_mutex_t fault_lock;
     struct fault fault;
+    _Atomic uint64_t halted_at; /* when this rank first saw it */
+    _Atomic bool released;
+    _Atomic uint32_t visitors; /* other threads, which leaving waits for */
 
     struct list node;
     struct invitation invitation;
@@ -87,13 +92,21 @@ static inline bool comm_is_busy(const struct coll_comm *comm)
     return !list_empty(&comm->active_tracks);
 }
 
-/* Fails it without the daemon's help, and releases this rank's waits. The first failure stays. */
-void comm_halt(struct coll_comm *comm, const struct fault *fault);
+/* Fails it for a daemon that is dead or frozen, and releases the waits in its place. */
+void comm_abandon(struct coll_comm *comm, const struct fault *fault);
+
+/*
+ * After a failure the daemon releases the waits, once it has let go of the buffers. This does so if
+ * the daemon has not in RELEASE_TIME, counted from the first call.
+ */
+#define RELEASE_TIME (1 * SECOND)
+void comm_release_if_overdue(struct coll_comm *comm);
 
 /* Halts it for a reason of this rank's, and has the daemon tell the others. Returns the verdict. */
 coll_status comm_fail(struct coll_comm *comm, struct fault *fault);
 
-/* The board is halted. Gives the reason, for which it may have to wait a moment. */
+/* The board is halted. The first says whether the reason is known; the second waits for it. */
+bool comm_has_verdict(struct coll_comm *comm);
 coll_status comm_verdict(struct coll_comm *comm, struct fault *fault);
 
 /* Asks the daemon who is late. It is given until verdict_by to fail the communicator. */

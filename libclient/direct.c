@@ -69,6 +69,7 @@ coll_status direct_offer(struct call *call, struct post *post, struct fault *fau
         if (operand->region) {
             buffer->region = operand->region;
             buffer->offset = operand->offset;
+            call->offers_output |= side == SIDE_OUTPUT;
             continue;
         }
         if (track_ring(call->comm, call->track, RING_HOST, NULL, &call->ring, fault))
@@ -87,6 +88,30 @@ static struct post *post_of(const struct call *call, uint32_t peer)
     return &call->track->peers[peer].posts[call->turn % 2];
 }
 
+/* A rank that has failed halts the board and then reads `writing`, so one sees the other. */
+static bool direct_push(struct call *call, const struct work *work)
+{
+    _Atomic uint32_t *writing = &post_of(call, call->track->self)->writing;
+    atomic_store(writing, 1);
+    bool allowed = !atomic_load(&call->comm->board.header->halted);
+    if (allowed)
+        work_run_on_cpu(work);
+    atomic_store_explicit(writing, 0, memory_order_release);
+    return allowed;
+}
+
+void direct_await_writers(struct call *call)
+{
+    struct wait wait = {0};
+    uint64_t deadline = clock_now() + RELEASE_TIME;
+    atomic_thread_fence(memory_order_seq_cst);
+    for (uint32_t peer = 0; peer < call->track->size; peer++) {
+        const struct desk *desk = &call->comm->board.desks[call->track->peers[peer].member];
+        while (post_of(call, peer)->writing && !desk->left && wait.patience.now < deadline)
+            comm_pause(call->comm, &wait, deadline, false);
+    }
+}
+
 static bool direct_step(void *context, const struct work *work)
 {
     struct call *call = context;
@@ -95,6 +120,8 @@ static bool direct_step(void *context, const struct work *work)
         struct flag *flag = &post_of(call, step->peer)->counters.of[step->tag].flag;
         return atomic_load_explicit(&flag->value, memory_order_acquire) > work->round;
     }
+    if (step->kind == STEP_REDUCE && call->track->on_host.planned.algorithm == DIRECT_PUSH)
+        return direct_push(call, work);
     if (step->kind != STEP_SIGNAL) {
         work_run_on_cpu(work);
         return true;

@@ -53,6 +53,7 @@ static struct call *fused_new(struct call *first)
     }
     fused->packed_bytes = LARGEST_FUSED;
     fused->track = first->track;
+    fused->device = first->device;
     fused->order = first->order;
     fused->order.way = first->order.way == WAY_STREAM ? WAY_STREAM : WAY_REQUEST;
     fused->order.signature.count = 0;

@@ -2,8 +2,6 @@
 
 #include "libclient/progress.h"
 
-#define RELEASE_TIME (1 * SECOND)
-
 struct gates {
     struct list free, lent;
     uint32_t used; /* those beyond were never touched */
@@ -77,8 +75,7 @@ static bool some_gate_is_free(void *comm)
     return gates_reap(comm, true);
 }
 
-coll_status gate_await(struct coll_comm *comm, uint64_t timeout_ms, uint32_t *gate,
-                       struct fault *fault)
+coll_status gate_await(struct coll_comm *comm, uint32_t *gate, struct fault *fault)
 {
     if (gate_take(comm, gate, fault) || *gate != NO_GATE)
         return comm->gates ? COLL_OK : fault->status;
@@ -86,9 +83,8 @@ coll_status gate_await(struct coll_comm *comm, uint64_t timeout_ms, uint32_t *ga
         return fault_set(fault, COLL_ERR_LIMIT,
                          "a communicator can have at most %d graphs and grouped calls at once",
                          BOARD_GATES);
-    if (!comm_await(comm, some_gate_is_free, comm, deadline_after(timeout_ms), false))
-        return fault_set(fault, COLL_ERR_TIMEOUT, "its streams ran none of %d calls in %llu ms",
-                         BOARD_GATES, (unsigned long long)timeout_ms);
+    if (!comm_await(comm, some_gate_is_free, comm, UINT64_MAX, false))
+        return comm_verdict(comm, fault);
     return gate_take(comm, gate, fault);
 }
 
@@ -125,32 +121,32 @@ coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate
     return COLL_OK;
 }
 
-void gate_await_release(struct coll_comm *comm, const struct gate *gate)
+void gates_await_release(struct coll_comm *comm)
 {
+    const struct gate *last = board_gate(&comm->board, comm->member, BOARD_GATES - 1);
     struct wait wait = {0};
-    uint64_t deadline = clock_now() + RELEASE_TIME;
-    while (!(comm->board.header->status && gate->go.failed) && !comm->client->lost &&
-           wait.patience.now < deadline)
-        comm_pause(comm, &wait, deadline, true);
+    for (comm_release_if_overdue(comm); !last->go.failed; comm_release_if_overdue(comm))
+        comm_pause(comm, &wait, UINT64_MAX, false);
 }
 
+/* A replay shows only once it has arrived. */
 static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;
     gates_reap(comm, false);
-    return list_empty(&comm->gates->lent);
+    bool passed = list_empty(&comm->gates->lent);
+    for (uint32_t index = 0; passed && index < comm->gates->used; index++) {
+        const struct gate *gate = board_gate(&comm->board, comm->member, index);
+        passed = !gate->arrived && !gate->go.value;
+    }
+    return passed;
 }
 
 void gates_await_streams(struct coll_comm *comm)
 {
-    uint64_t timeout_ms = comm->invitation.options.timeout_ms;
-    /* The daemon times the calls that the streams have reached, and names the culprits. */
-    while (comm->gates && !board_halted(&comm->board) &&
-           !comm_await(comm, streams_have_passed, comm,
-                       comm->verdict_by ? comm->verdict_by : deadline_after(timeout_ms), false))
-        if (!board_halted(&comm->board))
-            comm_report_timeout(
-                comm, list_first(&comm->gates->lent, struct loan, node)->track->number, timeout_ms);
+    if (comm->gates && comm->gates->pinned_for &&
+        !comm_await(comm, streams_have_passed, comm, UINT64_MAX, false))
+        gates_await_release(comm);
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */

@@ -8,9 +8,11 @@
 /* Sets *gate to NO_GATE if all are taken for now. */
 coll_status gate_take(struct coll_comm *comm, uint32_t *gate, struct fault *fault);
 
-/* Waits for a stream to give one back if need be. */
-coll_status gate_await(struct coll_comm *comm, uint64_t timeout_ms, uint32_t *gate,
-                       struct fault *fault);
+/*
+ * Waits for a stream to give one back if need be. Like gates_await_streams() it has no deadline of
+ * its own: the daemon times each call from when its stream arrives.
+ */
+coll_status gate_await(struct coll_comm *comm, uint32_t *gate, struct fault *fault);
 
 void gate_return(struct coll_comm *comm, uint32_t gate);
 
@@ -21,8 +23,8 @@ void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track,
 coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate **mapped,
                       struct fault *fault);
 
-/* After a failure: gives the daemon a moment to stop using the buffers of the call at the gate. */
-void gate_await_release(struct coll_comm *comm, const struct gate *gate);
+/* After a failure: gives the daemon a moment to stop using this rank's buffers. */
+void gates_await_release(struct coll_comm *comm);
 
 /* Waits until the streams have passed every lent gate, or the communicator fails. */
 void gates_await_streams(struct coll_comm *comm);

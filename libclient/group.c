@@ -143,6 +143,9 @@ coll_status coll_group_end(void)
         return error_set(COLL_ERR_INVALID, "coll_group_end: no group is open");
     if (--group.depth)
         return COLL_OK;
+    const struct call *first = list_first(&group.calls, struct call, in_queue);
+    if (first && comm_check(first->comm, "coll_group_end"))
+        return COLL_ERR_INVALID;
     struct fault fault;
     /* A refusal is still this thread's last error. */
     return group_launch(&fault) ? error_publish(&fault) : group.refusal;

@@ -26,7 +26,7 @@ static void helper_mourn(struct coll_client *client)
     pthread_mutex_lock(&client->comms_lock);
     client->lost = true;
     list_for_each(struct coll_comm, comm, &client->comms, node)
-        comm_halt(comm, &fault);
+        comm_abandon(comm, &fault);
     pthread_mutex_unlock(&client->comms_lock);
 }
 
@@ -38,6 +38,8 @@ static enum load helper_work(struct coll_client *client, bool chores)
     enum load load = LOAD_NONE;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
+        if (chores)
+            comm_release_if_overdue(comm);
         if (!(comm->needs_helper || chores) || !comm_try_lock(comm))
             continue;
         if (chores)

@@ -8,6 +8,7 @@
 #include "libclient/progress.h"
 #include "libclient/window.h"
 
+#include <sched.h>
 #include <stdio.h>
 
 #define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, join_timeout_ms) + sizeof(uint64_t))
@@ -50,6 +51,9 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
     if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE) || options->reserved)
         return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
+    if (options->weight > MAX_WEIGHT)
+        return fault_set(fault, COLL_ERR_INVALID, "weight %u is not from 1 to %d", options->weight,
+                         MAX_WEIGHT);
     if (!(options->flags & COLL_ON_DEVICE) && !options->device) {
         const struct gpu_driver *driver = gpu_driver_in_use();
         options->device = driver ? driver->device_current() : COLL_HOST;
@@ -100,6 +104,8 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct invit
 
 static void comm_free(struct coll_comm *comm)
 {
+    while (comm->visitors) /* such as the abort that sent this thread here */
+        sched_yield();
     pthread_mutex_lock(&comm->client->comms_lock);
     list_remove(&comm->node);
     pthread_mutex_unlock(&comm->client->comms_lock);
@@ -110,6 +116,7 @@ static void comm_free(struct coll_comm *comm)
     calls_clear(comm);
     captures_clear(comm);
     gates_clear(comm);
+    sides_clear(&comm->sides);
     window_clear(comm);
     tracks_clear(comm);
     mappings_clear(comm);
@@ -154,7 +161,6 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     comm->handle = joined->handle;
     comm->rank = joined->rank;
     comm->size = joined->size;
-    comm->invitation.options.join_timeout_ms = comm->invitation.options.timeout_ms; /* for heirs */
     comm->invitation.rank = (int)comm->rank;
     comm->invitation.size = (int)comm->size;
     snprintf(comm->invitation.coordinator, sizeof comm->invitation.coordinator, "%s",
@@ -217,6 +223,7 @@ coll_status comm_join(struct coll_client *client, const struct invitation *invit
         comm_free(comm);
         return fault->status;
     }
+    comm->invitation.options.join_timeout_ms = comm->invitation.options.timeout_ms; /* for heirs */
     *result = comm;
     return COLL_OK;
 }

@@ -76,9 +76,10 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
     struct gpu_pointer where;
     driver->pointer_describe(allocation->base, &where);
     allocation->buffer_id = where.id;
+    fault->status = COLL_OK;
     if (allocation_export(client, allocation, fault))
         return fault->status;
-    if (!allocation->region)
+    if (!allocation->region && fault->status != COLL_ERR_LIMIT) /* A limit passes. */
         device->closed = true;
     return COLL_OK;
 }

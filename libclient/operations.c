@@ -83,6 +83,7 @@ static coll_status operate_locked(struct coll_comm *comm, const struct arguments
     coll_request **request = NULL;
     bool grouped = group_is_open();
     if (arguments_read(arguments, call, &request, &fault) ||
+        (call->order.way == WAY_STREAM && stream_check(call, &fault)) ||
         (grouped ? group_add(call, &fault) : check_self_transfer(call, &fault))) {
         call_free(call);
         return refuse(comm, arguments, &fault);

@@ -113,6 +113,8 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
                 call->bytes, call->timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && board_halted(&comm->board)) {
+        if (!(call->rings = comm_has_verdict(comm)))
+            return false;
         struct fault fault;
         comm_verdict(comm, &fault);
         while ((call = list_first(&track->queue, struct call, in_queue)))

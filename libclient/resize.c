@@ -61,7 +61,9 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
         return error_set(COLL_ERR_INVALID, "spares is %d, not from 1 to %d", spares, MAX_RANKS);
     struct fault fault;
     struct invitation invitation;
-    if (invitation_init(&invitation, options ? options : &comm->invitation.options, &fault) ||
+    coll_comm_options inherited = comm->invitation.options;
+    inherited.token = comm->invitation.token;
+    if (invitation_init(&invitation, options ? options : &inherited, &fault) ||
         invitation_address(&invitation, name, &fault))
         return error_publish(&fault);
     invitation.rank = (int)comm->rank;

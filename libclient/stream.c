@@ -33,8 +33,20 @@ static coll_status stream_find_device(struct call *call, struct fault *fault)
         return COLL_OK;
     int ordinal;
     if (gpu_driver_in_use()->stream_device(call->order.stream, &ordinal))
-        return fault_set(fault, COLL_ERR_DEVICE, "the stream belongs to no GPU");
+        return fault_set(fault, COLL_ERR_INVALID, "the stream belongs to no GPU");
     return device_get(call->comm->client, ordinal, &call->device, fault);
+}
+
+coll_status stream_check(struct call *call, struct fault *fault)
+{
+    const struct coll_comm *comm = call->comm;
+    if (stream_find_device(call, fault))
+        return fault->status;
+    if (comm->window && call->track->number == COLLECTIVE_TRACK && call->device != comm->device)
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "the stream is on device %d, but the communicator on device %d",
+                         call->device->ordinal, comm->device->ordinal);
+    return COLL_OK;
 }
 
 static coll_status stream_take_gate(struct call *call, struct fault *fault)
@@ -48,19 +60,13 @@ static coll_status stream_take_gate(struct call *call, struct fault *fault)
         return capture_take_gate(call, call->capture, &request->gate, fault);
     }
     request->ticket = call->track->tickets++;
-    return gate_await(comm, call->order.timeout_ms, &request->gate, fault);
+    return gate_await(comm, &request->gate, fault);
 }
 
 static coll_status stream_submit(struct call *call, struct fault *fault)
 {
     struct coll_comm *comm = call->comm;
     enum lane lane = window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    if (stream_find_device(call, fault))
-        return fault->status;
-    if (lane == LANE_GPU_DIRECT && call->device != comm->device)
-        return fault_set(fault, COLL_ERR_INVALID,
-                         "the stream is on device %d, but the communicator on device %d",
-                         call->device->ordinal, comm->device->ordinal);
     VISIT(visit, call->device);
     struct gate *mapped;
     if (device_check(call->device, visit.error, "use the stream's GPU", fault) ||
@@ -211,6 +217,48 @@ static void stream_add_waves(struct call **calls, size_t count)
     }
 }
 
+enum strand { STRAND_COLLECTIVES, STRAND_RECEIVES, STRAND_SENDS };
+
+static enum strand call_strand(const struct call *call)
+{
+    if (call->track->number == COLLECTIVE_TRACK)
+        return STRAND_COLLECTIVES;
+    return track_receives(call->track->number) ? STRAND_RECEIVES : STRAND_SENDS;
+}
+
+static struct sides *call_sides(struct call *call)
+{
+    return call->capture ? &call->capture->sides : &call->comm->sides;
+}
+
+/*
+ * A peer may finish its receive before it starts its send, so in one group, sends, receives and
+ * collectives must not take turns. All but one of these strands go to side streams.
+ */
+static void stream_fork(struct call **calls, size_t count)
+{
+    unsigned strands = 0;
+    for (size_t i = 0; i < count; i++)
+        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+            strands |= 1U << call_strand(calls[i]);
+    for (size_t i = 0; i < count; i++) {
+        struct call *call = calls[i];
+        call->home = call->order.stream;
+        call->aside = call_is_live(call) && call_moves_data(call) &&
+                      strands & ((1U << call_strand(call)) - 1);
+        if (call->aside)
+            stream_ok(call, sides_fork(call_sides(call), call->device, call_strand(call) - 1,
+                                       &call->order.stream));
+    }
+}
+
+static void stream_join(struct call *call)
+{
+    if (call->order.stream != call->home)
+        stream_ok(call, sides_join(call_sides(call), call->order.stream, call->home));
+    call->order.stream = call->home;
+}
+
 static void stream_finish(struct call *call)
 {
     struct coll_comm *comm = call->comm;
@@ -232,7 +280,11 @@ static coll_status stream_add_together(struct call **calls, size_t count, struct
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]))
             stream_arrive(calls[i]);
+    stream_fork(calls, count);
     stream_add_waves(calls, count);
+    for (size_t i = 0; i < count; i++)
+        if (calls[i]->aside)
+            stream_join(calls[i]);
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]) && !call_moves_data(calls[i]))
             stream_pass(calls[i]);

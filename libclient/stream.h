@@ -3,6 +3,9 @@
 
 #include "libclient/call.h"
 
+/* Finds the stream's GPU. A failure is only a refusal. */
+coll_status stream_check(struct call *call, struct fault *fault);
+
 /* Gives the call its place in its track, and tells the daemon. The communicator is locked. */
 void stream_start(struct call *call);
 

@@ -152,8 +152,9 @@ static coll_status ring_create(struct coll_comm *comm, const struct track *track
     struct device *place = device && !device->closed ? device : NULL;
     if (allocation_create(comm->client, place, ring_offset(ring, SIDE_COUNT), &ring->memory, fault))
         return fault->status;
-    if (!ring->memory.region)
-        return fault_set(fault, COLL_ERR_DEVICE, "colld cannot import staging memory of the GPU");
+    if (!ring->memory.region) /* The fault says why, if colld did. */
+        return fault->status ? fault->status
+                             : fault_set(fault, COLL_ERR_DEVICE, "cannot share memory of the GPU");
     return device && !place ? ring_pin(ring, device, fault) : COLL_OK;
 }
 

@@ -30,7 +30,7 @@ static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool ye
         ANSWERED | (yes ? ANSWER_YES : 0) | (concurrent ? ANSWER_CONCURRENT : 0);
     board_wake(&comm->board, EVERY_MEMBER);
     bool complete = comm_await(comm, poll_is_complete, &poll,
-                               deadline_after(comm->invitation.options.timeout_ms), true);
+                               deadline_after(comm->invitation.options.join_timeout_ms), true);
     *all = poll.all;
     if (complete)
         return COLL_OK;
@@ -89,18 +89,62 @@ static coll_status window_decide(struct coll_comm *comm, uint64_t *most_bytes, s
     return COLL_OK;
 }
 
+/* Members in one process use each other's windows without a mapping that would keep them alive. */
+struct window_memory {
+    _Atomic uint32_t users;
+    struct device device; /* a copy, since the owner's client may go first */
+    void *base;
+};
+
+static bool member_is_sibling(const struct coll_comm *comm, uint32_t member)
+{
+    return comm->board.desks[member].introduction.process == comm->desk->introduction.process;
+}
+
+static struct window_memory *window_memory_new(const struct coll_comm *comm)
+{
+    struct window_memory *memory = calloc(1, sizeof *memory);
+    if (!memory || comm->device->driver->memory_alloc(SIDE_COUNT * SIDE_BYTES, &memory->base)) {
+        free(memory);
+        return NULL;
+    }
+    memory->device.driver = comm->device->driver;
+    memory->device.ordinal = comm->device->ordinal;
+    for (uint32_t member = 0; member < comm->size; member++)
+        memory->users += member_is_sibling(comm, member);
+    return memory;
+}
+
+static void window_memory_drop(struct window_memory *memory)
+{
+    if (!memory || --memory->users)
+        return;
+    VISIT(visit, &memory->device);
+    if (!visit.error)
+        visit.driver->memory_free(memory->base);
+    free(memory);
+}
+
+static void window_find_siblings(const struct coll_comm *comm)
+{
+    for (uint32_t member = 0; comm->window && member < comm->size; member++)
+        if (member_is_sibling(comm, member))
+            comm->window->memories[member] =
+                (void *)(uintptr_t)comm->board.desks[member].introduction.address;
+}
+
 static bool window_export(struct coll_comm *comm)
 {
     struct window *window = comm->window;
     struct introduction *own = &comm->desk->introduction;
     struct fault ignored;
-    void *base = NULL, *mapped = NULL;
+    void *mapped = NULL;
     VISIT(visit, comm->device);
     if (visit.error || !window || device_load_program(comm->client, comm->device, &ignored) ||
-        visit.driver->memory_alloc(SIDE_COUNT * SIDE_BYTES, &base))
+        !(window->memories[comm->member] = window_memory_new(comm)))
         return false;
-    window->bases[comm->member] = base;
-    own->address = (uintptr_t)base;
+    void *base = window->bases[comm->member] = window->memories[comm->member]->base;
+    own->address = (uintptr_t)window->memories[comm->member];
     size_t bytes = (size_t)((char *)comm->board.gates - (char *)comm->board.gpu_counters);
     if (visit.driver->host_register(comm->board.gpu_counters, bytes, &mapped))
         return false;
@@ -119,8 +163,8 @@ static bool window_import(struct coll_comm *comm)
         size_t bytes;
         if (member == comm->member)
             continue;
-        if (other->process == comm->desk->introduction.process) {
-            window->bases[member] = (char *)(uintptr_t)other->address;
+        if (window->memories[member]) {
+            window->bases[member] = window->memories[member]->base;
             error = visit.driver->device_enable_peer((int)other->ordinal);
         } else if (!(error = visit.driver->ipc_open(other->handle, (void **)&window->bases[member],
                                                     &bytes))) {
@@ -140,9 +184,11 @@ coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
     if (status || !most_bytes)
         return status;
     comm->window = calloc(1, sizeof *comm->window);
-    if (window_poll(comm, STAGE_EXPORT, window_export(comm), false, &all, fault) ||
-        (all & ANSWER_YES &&
-         window_poll(comm, STAGE_IMPORT, window_import(comm), false, &all, fault)))
+    if (window_poll(comm, STAGE_EXPORT, window_export(comm), false, &all, fault))
+        return fault->status;
+    window_find_siblings(comm);
+    if (all & ANSWER_YES &&
+        window_poll(comm, STAGE_IMPORT, window_import(comm), false, &all, fault))
         return fault->status;
     if (!(all & ANSWER_YES) || !comm->window) {
         window_clear(comm);
@@ -168,8 +214,8 @@ void window_clear(struct coll_comm *comm)
     for (uint32_t member = 0; member < comm->size; member++)
         if (window->opened >> member & 1)
             visit.driver->ipc_close(window->bases[member]);
-    if (window->bases[comm->member])
-        visit.driver->memory_free(window->bases[comm->member]);
+    for (uint32_t member = 0; member < comm->size; member++)
+        window_memory_drop(window->memories[member]);
 }
 
 bool window_suits(const struct call *call)

@@ -9,8 +9,9 @@
 #include "libclient/call.h"
 
 struct window {
-    char *bases[KERNEL_MAX_OPERANDS]; /* [member] */
-    uint32_t opened;                  /* a bit for each that came through IPC */
+    char *bases[KERNEL_MAX_OPERANDS];                    /* [member] */
+    struct window_memory *memories[KERNEL_MAX_OPERANDS]; /* of the members in this process */
+    uint32_t opened;                                     /* a bit for each that came through IPC */
     struct counters *mapped_counters;
     uint64_t most_bytes; /* larger calls are faster in the daemon's one kernel */
 };

@@ -87,8 +87,8 @@ struct post {
     APART _Atomic uint64_t turn; /* written last */
     struct signature signature;
     uint64_t factor;
-    uint32_t lane; /* the one that this member would like */
-    uint32_t reserved;
+    uint32_t lane;            /* the one that this member would like */
+    _Atomic uint32_t writing; /* to the others' buffers */
     union {
         _Alignas(16) uint8_t input[POST_BYTES]; /* of a small call */
         struct placed_buffer buffers[SIDE_COUNT];
@@ -111,7 +111,7 @@ struct introduction {
     uint64_t process; /* random */
     uint32_t vendor, ordinal;
     uint8_t uuid[16];
-    uint64_t address; /* of the window, in its own process */
+    uint64_t address; /* by which members in the same process find the window */
     uint8_t handle[64];
 };
 

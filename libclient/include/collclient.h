@@ -197,11 +197,14 @@ coll_status coll_comm_error(coll_comm *comm);
 /* Fails the communicator on every rank. From any thread; waits for nobody. Leave it afterwards. */
 coll_status coll_comm_abort(coll_comm *comm);
 
-/* Waits for this rank's calls in flight, on streams too. Returns as coll_comm_error() does. */
+/*
+ * Waits for this rank's calls in flight, on streams too, but not for a graph's replay that has yet
+ * to reach its call. Returns as coll_comm_error() does.
+ */
 coll_status coll_comm_flush(coll_comm *comm);
 
 /*
- * Waits for this rank's calls in flight, then frees the handle and its requests, failed or not.
+ * Waits as coll_comm_flush() does, then frees the handle and its requests, failed or not.
  * Other ranks finish the calls that this one took part in. Graphs that captured its calls must not
  * run afterwards. Takes NULL.
  */
@@ -209,8 +212,12 @@ coll_status coll_comm_leave(coll_comm *comm);
 
 /* --- Ways to call --- */
 
-/* coll_call.flags */
-#define COLL_ON_STREAM 0x1u /* order on .stream, which may be capturing; COLL_OK means enqueued */
+/*
+ * coll_call.flags: order the call on .stream; COLL_OK then means enqueued. With pageable host
+ * memory it may block, as the driver's copies do. The stream may be capturing. A replay takes its
+ * place among the communicator's calls when it runs, so order it against them by streams or events.
+ */
+#define COLL_ON_STREAM 0x1u
 
 /* A NULL call, or one with neither a stream nor a request, blocks until the operation is done. */
 typedef struct coll_call {

@@ -189,15 +189,16 @@ static void test_grow(struct team *team)
 {
     char name[TEAM_NAME_SIZE];
     struct team core = *team;
+    coll_comm_options options = {.token = "which growing inherits"};
     core.size -= 2;
     team_name(name, "spares");
     for (int next = team->size - 2; next < team->size; next++) {
         coll_comm *comm = NULL;
         if (next == core.size && team->rank < next && !core.comm)
-            CHECK_OK(team_join(&core, "core", NULL));
+            CHECK_OK(team_join(&core, "core", &options));
         usleep((team->rank == next) == (next == team->size - 1) ? DOZE_US : 0);
         if (team->rank == next)
-            CHECK_OK(coll_comm_join_spare(team->client, name, NULL, &comm));
+            CHECK_OK(coll_comm_join_spare(team->client, name, &options, &comm));
         else if (team->rank < next)
             CHECK_OK(coll_comm_grow(core.comm, name, 1, NULL, &comm));
         team_leave(&core);

@@ -1,6 +1,6 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
-                   test_memory.c test_streams.c)
+                   test_memory.c test_overlap.c test_streams.c)
 add_dependencies(test-gpu colld colld_simulated_cuda)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,

@@ -47,5 +47,5 @@ extern const struct palette device_palette; /* memory that the daemon can import
 extern const struct palette staged_palette; /* GPU memory that it cannot */
 extern const struct palette mixed_palette;  /* every kind, on the host too */
 
-extern const struct test collective_tests[], memory_tests[], stream_tests[], graph_tests[],
-    fault_tests[];
+extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
+    graph_tests[], fault_tests[];

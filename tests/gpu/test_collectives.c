@@ -77,7 +77,7 @@ const struct test collective_tests[] = {
     {"operations", test_operations, "a aa aaaa AAA ab aabc", 0},
     {"arithmetic", test_arithmetic, "aaa aab", 0},
     {"float32-partials", test_float32_partials, "abac", TEST_UNJOINED},
-    {"known-results", test_known_results, "aa aaaa aaaaa ab", 0},
+    {"known-results", test_known_results, "aa aaaa aaaaa AA ab", 0},
     {"same-bits", test_same_bits, "aaa aab", 0},
     {"split", test_split, "aaab", 0},
     {"random", test_random, "aa aaa AA aba", 0},
