@@ -258,6 +258,7 @@ static coll_status communicator_seat_members(struct communicator *communicator,
         memcpy(communicator->name, membership->name, sizeof communicator->name);
         communicator->user = membership->session->user;
         roster->owners[member] = membership->session->id;
+        roster->account = membership->session->account;
         roster->flags = membership->flags;
         roster->weight = (uint32_t)max_u64(roster->weight, membership->weight);
     }

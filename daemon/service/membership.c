@@ -48,6 +48,7 @@ void membership_end(struct membership *membership, bool died)
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);
     membership->session->membership_count--;
+    charge_refund(&membership->charge);
     uv_close((uv_handle_t *)&membership->timer, on_closed);
     if (membership->communicator)
         communicator_remove(membership->communicator, membership->member, died);
@@ -211,17 +212,21 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     static uint64_t last_handle;
     struct fault fault = out_of_memory;
     struct uplink *uplink = NULL;
+    struct charge charge = {0};
     bool valid = !join_check(session, join, &fault) &&
+                 !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &fault) &&
                  (join->shrink || (uplink = uplink_get(join->coordinator, &fault)));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
         metrics_count_error(session->user, ERROR_IN_JOIN, fault.status);
+        charge_refund(&charge);
         session_refuse(session, ask, &fault);
         return;
     }
     *membership = (struct membership){
         .handle = ++last_handle,
         .session = session,
+        .charge = charge,
         .ask = ask,
         .rank = join->rank,
         .size = join->size,

@@ -10,6 +10,7 @@ struct membership {
     uint64_t handle; /* also its ticket with the coordinator */
     struct session *session;
     struct list of_session;
+    struct charge charge;
 
     uint64_t ask; /* the Join that is still to be answered */
     bool joined;
