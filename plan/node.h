@@ -21,6 +21,7 @@ struct node_shape {
     const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
     /* A bit for each GPU whose memory transfers may name. Other nodes cannot tell. */
     uint64_t reached_gpus;
+    uint64_t hip_gpus; /* a bit for each; one vendor's driver cannot copy to the other's GPU */
 };
 
 /*

@@ -139,20 +139,26 @@ struct value value_in_reach(struct node_builder *b, struct value value)
     return value_is_reached(b, value) ? value : value_in_scratch(b, value);
 }
 
+static int maker_of(const struct node_builder *b, int16_t device)
+{
+    return device == PLAN_HOST ? -1 : device < 64 && b->shape->hip_gpus >> device & 1;
+}
+
 void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks)
 {
     struct value beside[MAX_LOCAL_RANKS], hosts[MAX_LOCAL_RANKS], bounced = value;
     uint32_t beside_count = 0, host_count = 0;
     for (uint32_t i = 0; i < sinks->count; i++) {
         struct value sink = sinks->values[i];
-        if ((sink.device == PLAN_HOST) != (value.device == PLAN_HOST))
+        bool bounces = maker_of(b, sink.device) != maker_of(b, value.device);
+        if (bounces)
             bounced = value_in_scratch(b, bounced);
         if (sink.device == PLAN_HOST)
             hosts[host_count++] = sink;
         else if (sink.device == value.device && beside_count < KERNEL_MAX_OPERANDS)
             beside[beside_count++] = sink;
         else
-            add_copy(b, value.device == PLAN_HOST ? bounced : value, &sink, 1);
+            add_copy(b, bounces ? bounced : value, &sink, 1);
     }
     if (beside_count)
         add_copy(b, value, beside, beside_count);

@@ -54,6 +54,7 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
 
 /* On any thread. GPUs are numbered as they are opened, and stay open. NULL past the last. */
 struct device *gpus_find(int number);
+uint64_t gpus_of_vendor(enum gpu_vendor vendor); /* a bit for each */
 const struct gpu_info *gpu_device_info(const struct device *device);
 const char *gpu_device_vendor(const struct device *device);
 bool gpu_device_failed(const struct device *device);

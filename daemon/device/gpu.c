@@ -64,6 +64,14 @@ struct device *gpus_find(int number)
     return number < gpu_count ? &gpus[number]->device : NULL;
 }
 
+uint64_t gpus_of_vendor(enum gpu_vendor vendor)
+{
+    uint64_t bits = 0;
+    for (int number = 0; number < gpu_count; number++)
+        bits |= (uint64_t)(gpus[number]->driver->vendor == vendor) << number;
+    return bits;
+}
+
 const struct gpu_info *gpu_device_info(const struct device *device)
 {
     return &gpu_of(device)->info;

@@ -3,6 +3,7 @@
  * costs no latency, and the operation succeeds only when both are through. Private counts need the
  * agreement first, because it tells how many rounds there are.
  */
+#include "daemon/device/device.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/engine/agreement.h"
@@ -66,6 +67,7 @@ static bool operation_plan(struct operation *operation, enum purpose purpose,
         .algorithm = node_choose(&track->team->roster->table, signature->collective,
                                  track->placement->node_count,
                                  execution->count * dtype_size(signature->dtype)),
+        .hip_gpus = gpus_of_vendor(GPU_HIP),
         .input_is_partial = !arithmetic_alters_partials(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
     shape.reached_gpus = run_reached_gpus(&shape, signature, execution);

@@ -97,6 +97,11 @@ static void check_kernel(const struct actor *actor, const struct work *work)
     actor->world->outcome->tallies[TALLY_KERNELS]++;
 }
 
+static bool is_hip(const struct actor *actor, int device)
+{
+    return device < 64 && scenario_hip_gpus(actor->world->scenario) >> device & 1;
+}
+
 static void check_on_gpu(const struct actor *actor, const struct work *work)
 {
     const struct reduce_job *job = &work->job;
@@ -106,6 +111,9 @@ static void check_on_gpu(const struct actor *actor, const struct work *work)
         const struct region *region = operand_region(actor, job, i);
         if (region->device == PLAN_HOST && !region->pinned)
             work_fail(actor, work, VERDICT_UNREACHABLE, "gives a GPU memory that is not pinned");
+        if (region->device != PLAN_HOST &&
+            is_hip(actor, region->device) != is_hip(actor, work->step->device))
+            work_fail(actor, work, VERDICT_UNREACHABLE, "gives a GPU another vendor's memory");
         own += region->device == work->step->device;
         foreign += region->device != work->step->device && region->device != PLAN_HOST;
     }

@@ -120,6 +120,11 @@ int16_t scenario_device(const struct scenario *scenario, const struct placement 
     }
 }
 
+uint64_t scenario_hip_gpus(const struct scenario *scenario)
+{
+    return scenario_pick(scenario, "vendors", 0, 2) ? scenario_pick(scenario, "hip", 0, 256) : 0;
+}
+
 uint64_t scenario_reached_gpus(const struct scenario *scenario, uint32_t node)
 {
     if (scenario->mutation)

@@ -62,6 +62,9 @@ bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side s
 int16_t scenario_device(const struct scenario *scenario, const struct placement *placement,
                         uint32_t rank, enum side side);
 
+/* A bit for each GPU of the second vendor: none or some. */
+uint64_t scenario_hip_gpus(const struct scenario *scenario);
+
 /* The GPUs whose memory a node's network reaches: none, all or some. */
 uint64_t scenario_reached_gpus(const struct scenario *scenario, uint32_t node);
 

@@ -92,6 +92,7 @@ static bool daemon_make_plan(struct actor *actor)
         .algorithm = world->scenario->algorithm,
         .input_is_partial = !arithmetic_alters_partials(&arithmetic),
         .devices = {actor->node->devices[SIDE_INPUT], actor->node->devices[SIDE_OUTPUT]},
+        .hip_gpus = scenario_hip_gpus(world->scenario),
         .reached_gpus = scenario_reached_gpus(world->scenario, actor->index)};
     return plan_node(&actor->plan, &shape);
 }
