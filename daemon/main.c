@@ -3,6 +3,7 @@
 #include "kernels/launch.h"
 #include "libclient/tools/program.h"
 
+#include <errno.h>
 #include <getopt.h>
 #include <signal.h>
 #include <string.h>
@@ -99,6 +100,20 @@ static void prepare_process(void)
     }
 }
 
+/* Both the alarm and the mask of a daemon that has stopped would outlive exec. */
+static int daemon_run_again(char **argv)
+{
+    char path[PATH_MAX] = "";
+    sigset_t none;
+    sigemptyset(&none);
+    alarm(0);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    if (readlink("/proc/self/exe", path, sizeof path - 1) > 0)
+        execv(path, argv);
+    log_line(LOG_ERR, "cannot restart: %s", strerror(errno));
+    return SERVICE_START_AGAIN;
+}
+
 static int daemon_run(const struct config_source *source, bool only_check)
 {
     struct config config;
@@ -139,5 +154,6 @@ int main(int argc, char **argv)
         return EXIT_USAGE;
     }
     source.system |= source.file != NULL;
-    return daemon_run(&source, only_check);
+    int status = daemon_run(&source, only_check);
+    return status == SERVICE_RUN_AGAIN ? daemon_run_again(argv) : status;
 }

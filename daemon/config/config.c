@@ -55,6 +55,9 @@ static const char *const levels[] = {
 
 #define THRESHOLD                                                                                  \
     .units = units_of_bytes, .least = 1, .most = INT64_MAX, .expected = "a size, such as 64K"
+#define QUOTA                                                                                      \
+    .reloads = true, .units = units_of_things, .least = 1, .most = INT64_MAX,                      \
+    .expected = "a number, at least 1"
 #define NAMED(field) .name = #field, .offset = offsetof(struct config, field)
 #define TIMEOUT                                                                                    \
     .units = units_of_milliseconds, .least = 100, .most = 60 * 60 * 1000,                          \
@@ -75,6 +78,14 @@ const struct setting settings[] = {
      .expected = "none, or a size of at least 1M, such as 64M or 1.5G"},
     {NAMED(metrics_listen), .fallback = "none", .nothing = "none", .accepts = is_address_with_port,
      .expected = "host:port, [IPv6]:port, *:port or none"},
+    {NAMED(user_connections), .fallback = "4096", QUOTA},
+    {NAMED(user_communicators), .fallback = "16384", QUOTA},
+    {NAMED(user_regions), .fallback = "32768", QUOTA},
+    {NAMED(user_host_memory), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .units = units_of_bytes, .least = MIB, .most = INT64_MAX,
+     .expected = "auto, or a size of at least 1M, such as 64G"},
+    {NAMED(user_gpu_memory), .fallback = "4 TiB", .reloads = true, .units = units_of_bytes,
+     .least = MIB, .most = INT64_MAX, .expected = "a size of at least 1M, such as 64G"},
     {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
      .accepts = is_printable, .expected = "a path, auto or none"},
     {NAMED(listen), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_address,

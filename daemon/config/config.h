@@ -18,6 +18,8 @@ struct config {
     uint64_t log_level;    /* a syslog priority */
     uint64_t memory_limit; /* bytes; 0 for none */
     char metrics_listen[CONFIG_TEXT_SIZE];
+    uint64_t user_connections, user_communicators, user_regions;
+    uint64_t user_host_memory, user_gpu_memory; /* bytes; the first is 0 for the node's memory */
 
     char key_file[CONFIG_TEXT_SIZE];
     char listen[CONFIG_TEXT_SIZE];

@@ -7,6 +7,8 @@
 
 #define DIGITS "0123456789"
 
+const struct unit units_of_things[] = {{"", 1}, {0}};
+
 /* The empty name, between two spaces, lets a number stand alone. A duration has none, since "5"
  * could be s or ms. */
 const struct unit units_of_bytes[] = {
@@ -58,7 +60,7 @@ const char *quantity_format(char text[QUANTITY_TEXT_SIZE], const struct unit *un
     const struct unit *unit = units;
     while (value && unit[1].factor && value % unit[1].factor == 0)
         unit++;
-    snprintf(text, QUANTITY_TEXT_SIZE, "%" PRIu64 " %.*s", value / unit->factor,
-             (int)strcspn(unit->names, " "), unit->names);
+    snprintf(text, QUANTITY_TEXT_SIZE, "%" PRIu64 "%s%.*s", value / unit->factor,
+             *unit->names ? " " : "", (int)strcspn(unit->names, " "), unit->names);
     return text;
 }

@@ -8,6 +8,7 @@ struct unit {
     uint64_t factor;   /* ascending; 0 ends a list */
 };
 
+extern const struct unit units_of_things[];
 extern const struct unit units_of_bytes[];
 extern const struct unit units_of_milliseconds[];
 

@@ -25,6 +25,7 @@ add_library(colld_service STATIC
   petition.c
   ping.c
   probe.c
+  restart.c
   seal.c
   service.c
   session.c

@@ -8,6 +8,7 @@
 #include "daemon/service/http.h"
 #include "daemon/service/log.h"
 #include "daemon/service/ping.h"
+#include "daemon/service/restart.h"
 #include "daemon/service/session.h"
 #include "daemon/service/supervision.h"
 #include "daemon/service/uplink.h"
@@ -27,6 +28,7 @@ static const int awaited[] = {SIGTERM, SIGINT, SIGHUP};
 static uv_signal_t signals[ARRAY_SIZE(awaited)];
 static const struct config_source *config_source;
 static unsigned holds;
+static int exit_status;
 
 uint64_t random_id(void)
 {
@@ -95,6 +97,24 @@ static void service_stop(void)
     coordinator_close();
 }
 
+void service_restart(void)
+{
+    exit_status = service.clients.owns_path ? SERVICE_RUN_AGAIN : SERVICE_START_AGAIN;
+    service_stop();
+}
+
+static void service_apply_settings(void)
+{
+    const struct config *config = &service.config;
+    log_set_level((int)config->log_level);
+    quota_set(QUOTA_CONNECTIONS, config->user_connections);
+    quota_set(QUOTA_COMMUNICATORS, config->user_communicators);
+    quota_set(QUOTA_REGIONS, config->user_regions);
+    quota_set(QUOTA_HOST_MEMORY,
+              config->user_host_memory ? config->user_host_memory : uv_get_total_memory());
+    quota_set(QUOTA_GPU_MEMORY, config->user_gpu_memory);
+}
+
 static void service_reload(void)
 {
     struct config fresh;
@@ -109,7 +129,7 @@ static void service_reload(void)
     }
     char ignored[256];
     config_update(&service.config, &fresh, ignored, sizeof ignored);
-    log_set_level((int)service.config.log_level);
+    service_apply_settings();
     log_line(LOG_INFO, "reloaded the settings");
     if (*ignored)
         log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);
@@ -133,7 +153,7 @@ static void on_signal(UNUSED uv_signal_t *handle, int number)
 
 static bool service_init(void)
 {
-    log_set_level((int)service.config.log_level);
+    service_apply_settings();
     text_escape(service.node, sizeof service.node, service.config.node_name);
     service.id = random_id();
     service.started = clock_now();
@@ -149,6 +169,7 @@ static bool service_init(void)
         uv_unref((uv_handle_t *)&signals[i]);
     }
     peers_init();
+    restart_init();
     return true;
 }
 
@@ -220,5 +241,5 @@ int service_run(const struct config *config, const struct config_source *source)
     uv_run(&service.loop, UV_RUN_DEFAULT);
     uv_loop_close(&service.loop);
     mailbox_clear(&service.mailbox);
-    return status ? EXIT_FAILURE : EXIT_SUCCESS;
+    return status ? EXIT_FAILURE : exit_status;
 }

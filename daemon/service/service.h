@@ -12,6 +12,8 @@
 #include "daemon/engine/team.h"
 #include "daemon/service/listener.h"
 
+#include <sysexits.h>
+
 /* Serves until SIGTERM or SIGINT, and reloads from the source on SIGHUP. Returns the exit status.
  */
 int service_run(const struct config *config, const struct config_source *source);
@@ -28,6 +30,10 @@ struct service {
 };
 
 extern struct service service;
+
+/* Stops, and has service_run() return one of these. A process that systemd started just exits. */
+enum { SERVICE_RUN_AGAIN = -1, SERVICE_START_AGAIN = EX_TEMPFAIL };
+void service_restart(void);
 
 /* Keeps the loop running while another thread still owes it a message. */
 void service_hold(void);
