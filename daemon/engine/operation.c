@@ -13,6 +13,8 @@
 /* A round that stays on GPUs. Each costs a turn on the GPU, yet none should hog it. */
 #define GPU_ROUND_BYTES (1024 * MIB)
 #define SPARE_OPERATIONS 8
+/* How long a weight counts on the links after its team last had a long call there. */
+#define WEIGHT_LINGERS (100 * MILLISECOND)
 
 struct operation {
     struct track *track;
@@ -269,6 +271,24 @@ struct operation *operation_start(struct track *track)
     return operation;
 }
 
+/*
+ * A link serves what it is given in order, so teams share it by the rounds that they have in
+ * flight. The heaviest has a full pipeline, and the others their part of one, on average over the
+ * rounds.
+ */
+static void run_share_links(struct run *run)
+{
+    static uint64_t heaviest, seen;
+    struct executor *executor = &run->executor;
+    uint64_t weight = run->track->team->roster->weight, now = clock_now();
+    if (weight >= heaviest || now - seen > WEIGHT_LINGERS) {
+        heaviest = weight;
+        seen = now;
+    }
+    uint64_t part = executor->depth * weight;
+    executor->window = (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
+}
+
 bool operation_advance(struct operation *operation)
 {
     bool moved = run_advance(&operation->runs[PURPOSE_AGREEMENT]);
@@ -277,7 +297,12 @@ bool operation_advance(struct operation *operation)
     moved |= run_advance(&operation->runs[PURPOSE_AUDIT]);
     if (run_done(&operation->runs[PURPOSE_AUDIT]))
         operation_finish_audit(operation);
-    return run_advance(&operation->runs[PURPOSE_DATA]) || moved;
+    struct run *data = &operation->runs[PURPOSE_DATA];
+    if (!run_advance(data))
+        return moved;
+    if (operation->track->placement->node_count > 1 && data->executor.rounds > 1)
+        run_share_links(data);
+    return true;
 }
 
 bool operation_succeeded(const struct operation *operation)
