@@ -1,0 +1,16 @@
+# Every build compiles the targets, so that they keep up. Only one that ./run configures links them.
+add_library(colld_fuzzing OBJECT message.c rig.c ../e2e/raw.c)
+target_link_libraries(colld_fuzzing PUBLIC colld_service colld_harness)
+foreach(name dialer_start net_channel_open mmap munmap sigfillset _exit)
+  target_link_options(colld_fuzzing INTERFACE LINKER:--wrap=${name})
+endforeach()
+
+foreach(name board client config peer)
+  if(COLLD_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz-${name} ${name}.c)
+    target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz-${name} OBJECT ${name}.c)
+  endif()
+  target_link_libraries(fuzz-${name} PRIVATE colld_fuzzing)
+endforeach()

@@ -1,0 +1,134 @@
+/* The board: the ranks of one communicator make any requests, and write over any word of it. */
+#include "tests/fuzz/rig.h"
+
+#include <sched.h>
+
+#define MOST_MEMBERS 3
+
+struct job {
+    struct raw_rank raw; /* the last rank, whose client holds the others too */
+    uint32_t size;
+};
+
+static void job_join(struct job *job)
+{
+    struct raw_rank *raw = &job->raw;
+    struct fault fault;
+    CLEANUP(answer_clear) struct answer region = ANSWER_INIT;
+    *raw = (struct raw_rank){.joined = ANSWER_INIT};
+    raw_dial(&raw->dial, rig_daemon());
+    /* Large enough for rings. */
+    CHECK(!dial_ask(&raw->dial, ASK(ALLOCATE, allocate, MESSAGE(Allocate, allocate, 4 * MIB)),
+                    DIAL_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &fault));
+    for (uint32_t rank = 0; rank < job->size; rank++) {
+        Colld__Join join = raw_join_message("job", rank, job->size);
+        Colld__Ask *ask = ASK(JOIN, join, &join);
+        ask->id = 0;
+        CHECK(rank + 1 < job->size ? !dial_tell(&raw->dial, ask, &fault)
+                                   : !dial_ask(&raw->dial, ask, DIAL_TIMEOUT,
+                                               COLLD__REPLY__BODY_JOINED, &raw->joined, &fault));
+    }
+    raw->region = region.reply->region->id;
+    raw->handle = raw->joined.reply->joined->handle;
+    CHECK(!board_map(&raw->board, raw->joined.fds[0], job->size, job->size, &fault));
+}
+
+#define VARY(field) ((field) = (__typeof__(field))input_number(input, field))
+
+static void request_vary(struct request *request, struct input *input)
+{
+    VARY(request->signature.collective);
+    VARY(request->signature.dtype);
+    VARY(request->signature.op);
+    VARY(request->signature.count);
+    VARY(request->signature.root);
+    VARY(request->track);
+    VARY(request->flags);
+    VARY(request->id);
+    VARY(request->gate);
+    VARY(request->ticket);
+    VARY(request->timeout_ms);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        VARY(request->buffers[side].region);
+        VARY(request->buffers[side].offset);
+        VARY(request->buffers[side].slot_bytes);
+        VARY(request->buffers[side].count);
+    }
+}
+
+/* Arrays of counts need the socket. The daemon numbers one client's memberships in a row. */
+static void request_send(struct job *job, uint32_t member, const struct request *request,
+                         struct input *input)
+{
+    struct extent extents[SIDE_COUNT][MOST_MEMBERS];
+    struct shape shapes[SIDE_COUNT] = {{0}};
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        shapes[side] = (struct shape){input_byte(input) % 2 ? job->size : 0, 0, extents[side]};
+        for (uint32_t block = 0; block < shapes[side].blocks; block++) {
+            extents[side][block].offset = input_number(input, (uint64_t)100 * block);
+            extents[side][block].count = input_number(input, 100);
+        }
+    }
+    struct request_message message;
+    request_encode(&message, request, shapes);
+    message.submit.handle = job->raw.handle - (job->size - 1 - member);
+    CHECK(!dial_ask(&job->raw.dial, ASK(SUBMIT, submit, &message.submit), DIAL_TIMEOUT,
+                    COLLD__REPLY__BODY__NOT_SET, NULL, &(struct fault){0}));
+}
+
+/* All members start from one request, or they would seldom agree. */
+static void job_call(struct job *job, struct input *input)
+{
+    struct request common = raw_rank_request(&job->raw);
+    common.buffers[SIDE_OUTPUT].offset = 4 * MIB - 400; /* up against the guard */
+    common.id = 1;
+    request_vary(&common, input);
+    for (uint32_t member = 0; member < job->size; member++) {
+        struct request request = common;
+        struct desk *desk = &job->raw.board.desks[member];
+        uint8_t choice = input_byte(input);
+        if (choice & 1)
+            request_vary(&request, input);
+        if (choice & 2) {
+            request_send(job, member, &request, input);
+        } else {
+            desk->queue[atomic_load(&desk->submitted) % BOARD_QUEUE] = request;
+            atomic_fetch_add(&desk->submitted, 1);
+        }
+        struct gate *gate = board_gate(&job->raw.board, member, request.gate % BOARD_GATES);
+        atomic_store(&gate->filled, (uint32_t)input_number(input, 8));
+        atomic_store(&gate->arrived, (uint32_t)input_number(input, request.id));
+    }
+}
+
+static void job_scribble(struct job *job, struct input *input)
+{
+    const struct board *board = &job->raw.board;
+    void *const parts[] = {board->header, board->gates, board->desks, board->seats, board->posts};
+    uint32_t *part = parts[input_byte(input) % ARRAY_SIZE(parts)];
+    size_t word = input_number(input, 0) % (64 * KIB / sizeof *part);
+    part[word] = (uint32_t)input_number(input, 0);
+}
+
+/* The input may have spoilt whatever would show that the engine is through. */
+static void job_settle(struct job *job)
+{
+    raw_rank_wake_daemon(&job->raw);
+    for (int turn = 0; turn < 4 && !board_halted(&job->raw.board); turn++)
+        sched_yield();
+    CHECK(rig_await(&job->raw.dial));
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
+{
+    struct input input = {bytes, size};
+    struct job job = {.size = 1 + input_byte(&input) % MOST_MEMBERS};
+    job_join(&job);
+    while (input.size && !atomic_load(&job.raw.board.header->status)) {
+        (input_byte(&input) % 4 == 3 ? job_scribble : job_call)(&job, &input);
+        job_settle(&job);
+    }
+    rig_finish(job.raw.dial.socket, &(struct input){bytes, 0});
+    raw_rank_close(&job.raw);
+    return 0;
+}

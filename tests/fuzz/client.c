@@ -1,0 +1,31 @@
+/* The client protocol: a rank with a region and a communicator sends any messages, then junk. */
+#include "tests/fuzz/message.h"
+#include "tests/fuzz/rig.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
+{
+    struct input input = {bytes, size};
+    struct raw_rank raw;
+    Colld__Join join = raw_join_message("job", 0, 1);
+    raw_rank_join(&raw, rig_daemon(), &join);
+    const struct hint hints[] = {{"handle", .number = raw.handle},
+                                 {"region", .number = raw.region},
+                                 {"board_version", .number = BOARD_VERSION},
+                                 {"size", .number = 1},
+                                 {"count", .number = 100},
+                                 {"collective", .number = COLLECTIVE_ALLREDUCE},
+                                 {"name", .text = "other"},
+                                 {"topic", .text = "status"},
+                                 {"uuid", .text = "sixteen bytes..."},
+                                 {0}};
+    for (bool alive = true; alive && input_byte(&input) % 16;) {
+        struct fault fault;
+        Colld__Ask *ask = message_invent(&colld__ask__descriptor, &input, hints);
+        ask->id = ask->id ? UINT64_MAX : 0; /* not to be taken for one of the rig's */
+        alive = !dial_tell(&raw.dial, ask, &fault) && rig_await(&raw.dial);
+        colld__ask__free_unpacked(ask, NULL);
+    }
+    rig_finish(raw.dial.socket, &input);
+    raw_rank_close(&raw);
+    return 0;
+}
