@@ -103,7 +103,6 @@ struct team {
 
     bool failed, released, stalled, closing;
     bool failure_is_local; /* every node reaches it by itself, when its own ranks are through */
-    uint32_t device_work;
     struct fault fault;
     struct {
         uint32_t member, track;

@@ -172,7 +172,6 @@ static void device_finished(struct device_user *user, const struct fault *fault)
     struct run *run = CONTAINER_OF(user, struct run, user);
     struct team *team = run->track->team;
     run->outstanding--;
-    team->device_work--;
     engine_wake(team);
     if (fault)
         team_fail(team, fault);
@@ -190,7 +189,6 @@ static bool run_compute(struct run *run, const struct work *work)
     enum device_start start = device->table->start(device, work, &run->user, &fault);
     if (start == DEVICE_PENDING) {
         run->outstanding++;
-        team->device_work++;
     } else if (start == DEVICE_FULL) {
         team->polling = true;
     } else if (start == DEVICE_FAILED) {

@@ -10,9 +10,6 @@
 #include "plan/table.h"
 #include "proto/board.h"
 
-/* The least that round_bytes() gives. */
-#define ROUND_BYTES (1 * MIB)
-
 #define SHOWN_NAME_SIZE 96
 
 struct roster_node {
@@ -53,7 +50,7 @@ static inline bool roster_is_local(const struct roster *roster, uint32_t rank)
 static inline uint64_t round_bytes(const struct placement *placement)
 {
     uint64_t wanted = placement->node_count > 1 ? 64 * KIB * placement->size : 0;
-    return power_of_two_floor(min_u64(max_u64(wanted, ROUND_BYTES), 16 * MIB));
+    return power_of_two_floor(min_u64(max_u64(wanted, MIB), 16 * MIB));
 }
 
 /* Appends "rank 3 (node b, pid 4711)". */
