@@ -28,10 +28,12 @@ class Shape:
     layers: int
     length: int
     batch: int  # of each rank
+    activation: str
 
 
-SMALL = Shape(words=257, width=64, layers=2, length=16, batch=2)
-LARGE = Shape(words=10_000, width=768, layers=12, length=32, batch=1)
+# At ReLU's kink, one rounding can change a whole gradient, so the compared model has none.
+SMALL = Shape(words=257, width=64, layers=2, length=16, batch=2, activation="gelu")
+LARGE = Shape(words=10_000, width=768, layers=12, length=32, batch=1, activation="relu")
 
 
 def build(shape: Shape, device: torch.device) -> nn.Sequential:
@@ -39,7 +41,13 @@ def build(shape: Shape, device: torch.device) -> nn.Sequential:
     with device:
         blocks = [
             nn.TransformerEncoderLayer(
-                shape.width, 4, 4 * shape.width, dropout=0.0, batch_first=True, norm_first=True
+                shape.width,
+                4,
+                4 * shape.width,
+                dropout=0.0,
+                activation=shape.activation,
+                batch_first=True,
+                norm_first=True,
             )
             for _ in range(shape.layers)
         ]
