@@ -22,6 +22,7 @@ const char peer_left[] = "it gave up the connection";
 
 static struct list peers = {&peers, &peers};
 static uv_timer_t heart;
+static uint64_t heart_started, doubtful_until; /* by the clock of boot_time() */
 
 void peers_init(void)
 {
@@ -41,16 +42,36 @@ static bool peer_is_watched(const struct peer *peer)
     return peer->remote && (!peer->greeted || peer->handler->in_use(peer));
 }
 
-/* After a long silence, the other end may have given up, and its farewell have been lost. */
+/* Milliseconds, including those for which the machine was suspended. */
+static uint64_t boot_time(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / MILLISECOND;
+}
+
+/* Ticks do not count the time for which this daemon, or its whole machine, stood still. */
+static void heart_note_absence(void)
+{
+    uint64_t now = boot_time(), timeout = service.config.peer_timeout;
+    if (now - heart_started > timeout / 2)
+        doubtful_until = now + timeout;
+}
+
+/* After a long silence of either end, the other may have given up, and its farewell been lost. */
 bool peer_has_died(const struct peer *peer, const char *why)
 {
-    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2;
+    if (uv_is_active((uv_handle_t *)&heart))
+        heart_note_absence();
+    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2 &&
+           boot_time() >= doubtful_until;
 }
 
 static void heart_start(void);
 
 static void on_tick(UNUSED uv_timer_t *timer)
 {
+    heart_note_absence();
     list_for_each(struct peer, peer, &peers, node) {
         if (!peer_is_watched(peer)) {
             peer->silent_ticks = 0;
@@ -67,8 +88,10 @@ static void on_tick(UNUSED uv_timer_t *timer)
 
 static void heart_start(void)
 {
-    if (!uv_is_active((uv_handle_t *)&heart))
-        uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
+    if (uv_is_active((uv_handle_t *)&heart))
+        return;
+    heart_started = boot_time();
+    uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
 }
 
 /* --- Sending --- */
