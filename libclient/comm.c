@@ -46,6 +46,10 @@ void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool 
     }
     if (!rings)
         until = min_u64(until, wait->patience.now + patience_nap(&wait->patience));
+    struct dial *dial = &comm->client->dial;
+    if (wait->patience.now - wait->patience.since >= dial->pulse_interval)
+        dial_take_pulse(dial);
+    until = min_u64(until, wait->patience.now + dial->pulse_interval);
     board_sleep(&comm->board, comm->member, wait->bell, until);
     wait->prepared = false;
 }

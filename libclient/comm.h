@@ -23,6 +23,7 @@ struct admission {
     Colld__Shrink *shrink;
     bool spare;
     uint32_t vacancies;
+    uint64_t parent; /* its handle */
 };
 
 struct coll_comm {

@@ -129,6 +129,14 @@ void gates_await_release(struct coll_comm *comm)
         comm_pause(comm, &wait, UINT64_MAX, false);
 }
 
+bool gates_hold_a_stream(const struct coll_comm *comm)
+{
+    for (uint32_t gate = 0; comm->gates && gate < comm->gates->used; gate++)
+        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->arrived))
+            return !board_halted(&comm->board);
+    return false;
+}
+
 /* A replay shows only once it has arrived. */
 static bool streams_have_passed(void *context)
 {

@@ -26,6 +26,9 @@ coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate
 /* After a failure: gives the daemon a moment to stop using this rank's buffers. */
 void gates_await_release(struct coll_comm *comm);
 
+/* Whether a stream has reached a gate that the daemon has yet to open. */
+bool gates_hold_a_stream(const struct coll_comm *comm);
+
 /* Waits until the streams have passed every lent gate, or the communicator fails. */
 void gates_await_streams(struct coll_comm *comm);
 

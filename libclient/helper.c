@@ -1,17 +1,17 @@
 /*
  * The client's one thread. It moves requests along while their caller is elsewhere, notices the
- * daemon's death, and lets the daemon drop GPU memory and graphs that the application has freed.
+ * daemon's death or silence, and lets the daemon drop GPU memory and graphs that the application
+ * has freed.
  */
 #include "base/mailbox.h"
 #include "libclient/capture.h"
+#include "libclient/gates.h"
 #include "libclient/memory.h"
 #include "libclient/progress.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-
-#define CHORE_INTERVAL (500 * MILLISECOND)
 
 void helper_wake(struct coll_client *client)
 {
@@ -44,6 +44,8 @@ static enum load helper_work(struct coll_client *client, bool chores)
             continue;
         if (chores)
             captures_sweep(comm);
+        if (chores && gates_hold_a_stream(comm))
+            dial_take_pulse(&client->dial);
         if (comm_progress(comm))
             load = LOAD_MOVING;
         else if (comm_is_busy(comm))
@@ -78,7 +80,7 @@ static void *helper_run(void *argument)
     while (!client->helper.stopping) {
         uint64_t now = clock_now();
         bool chores = client->helper.has_chores && now >= chores_at;
-        chores_at = chores ? now + CHORE_INTERVAL : chores_at;
+        chores_at = chores ? now + client->dial.pulse_interval : chores_at;
         enum load load = helper_work(client, chores);
         if (load == LOAD_MOVING)
             patience = (struct patience){0};
@@ -87,7 +89,7 @@ static void *helper_run(void *argument)
         /* Says that it will sleep, and then looks once more. */
         if (!atomic_exchange(&client->helper.asleep, true))
             continue;
-        uint64_t idle = client->helper.has_chores ? CHORE_INTERVAL : UINT64_MAX;
+        uint64_t idle = client->helper.has_chores ? client->dial.pulse_interval : UINT64_MAX;
         helper_sleep(client, load == LOAD_WAITING ? patience_nap(&patience) : idle);
         if (!atomic_exchange(&client->helper.asleep, false))
             patience = (struct patience){0};

@@ -146,6 +146,7 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission adm
     join.shrink = admission.shrink;
     join.spare = admission.spare;
     join.vacancies = admission.vacancies;
+    join.parent = admission.parent;
     join.weight = invitation->options.weight;
     join.board_version = BOARD_VERSION;
     join.direct_version = comm->client->daemon_lane_only ? 0 : DIRECT_VERSION;

@@ -149,6 +149,9 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
             continue;
         if (!call->deadline)
             call->deadline = now + call->order.timeout_ms * MILLISECOND;
+        uint64_t began = call->deadline - call->order.timeout_ms * MILLISECOND;
+        if (now - began >= comm->client->dial.pulse_interval)
+            dial_take_pulse(&comm->client->dial);
         if (now > call->deadline)
             comm_report_timeout(comm, track->number, call->order.timeout_ms);
         next = min_u64(next, now > call->deadline ? comm->verdict_by : call->deadline);

@@ -33,7 +33,7 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *given,
     shrink.handle = comm->handle;
     shrink.n_exclude = options.exclude_count;
     shrink.exclude = (uint32_t *)options.exclude;
-    shrink.allow_minority = options.flags & COLL_ALLOW_MINORITY;
+    shrink.allow_minority = (options.flags & COLL_ALLOW_MINORITY) != 0;
     struct invitation invitation = comm->invitation;
     uint64_t *timeout_ms = &invitation.options.join_timeout_ms;
     *timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS) : *timeout_ms;
@@ -60,6 +60,8 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     if (spares < 1 || spares > MAX_RANKS)
         return error_set(COLL_ERR_INVALID, "spares is %d, not from 1 to %d", spares, MAX_RANKS);
     struct fault fault;
+    if (board_halted(&comm->board))
+        return coll_comm_error(comm);
     struct invitation invitation;
     coll_comm_options inherited = comm->invitation.options;
     inherited.token = comm->invitation.token;
@@ -68,7 +70,7 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
         return error_publish(&fault);
     invitation.rank = (int)comm->rank;
     invitation.size = (int)comm->size + spares;
-    struct admission admission = {.vacancies = (uint32_t)spares};
+    struct admission admission = {.vacancies = (uint32_t)spares, .parent = comm->handle};
     return comm_join(comm->client, &invitation, admission, grown, &fault) ? error_publish(&fault)
                                                                           : COLL_OK;
 }

@@ -64,7 +64,8 @@ coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm
     if (status || color == COLL_NO_COLOR)
         return status;
     invitation_place(&invitation, comm, choices);
-    return comm_join(comm->client, &invitation, (struct admission){0}, part, &fault)
+    return comm_join(comm->client, &invitation, (struct admission){.parent = comm->handle}, part,
+                     &fault)
                ? error_publish(&fault)
                : COLL_OK;
 }

@@ -1,11 +1,17 @@
 #include "proto/dial.h"
 
+#include "base/text.h"
 #include "proto/limits.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
+
+#define DEFAULT_SILENCE_MS 5000
+#define LEAST_SILENCE_MS 100
+#define LONGEST_PULSE_INTERVAL (500 * MILLISECOND)
+#define FEWEST_PULSES 10
 
 struct asker {
     struct list node;
@@ -24,6 +30,11 @@ void answer_clear(struct answer *answer)
 
 coll_status dial_lost(const struct dial *dial, struct fault *fault)
 {
+    if (dial->silent)
+        return fault_set(fault, COLL_ERR_DAEMON,
+                         "colld at %s has stopped answering: see `systemctl status colld`, and "
+                         "connect again once it is back",
+                         dial->path);
     return fault_set(fault, COLL_ERR_DAEMON,
                      "lost colld at %s: see `systemctl status colld`, and connect again once it "
                      "is back",
@@ -52,20 +63,23 @@ static coll_status dial_wait(struct dial *dial, short events, uint64_t deadline,
 static coll_status dial_write(struct dial *dial, const uint8_t *frame, size_t size,
                               struct fault *fault)
 {
-    uint64_t deadline = 0;
+    uint64_t missed = 0;
     for (size_t sent = 0; sent < size;) {
         ssize_t result = frame_send(dial->socket, frame + sent, size - sent, NULL, 0);
         if (result >= 0) {
             sent += (size_t)result;
+            missed = 0;
             continue;
         }
         if (errno != EAGAIN && errno != EINTR)
             return dial_break(dial, fault);
-        deadline = deadline ? deadline : clock_now() + DIAL_TIMEOUT;
-        if (dial_wait(dial, POLLOUT, deadline, fault)) {
-            shutdown(dial->socket, SHUT_RDWR);
-            return fault->status;
+        if (missed > dial->pulses_allowed) {
+            dial->silent = true;
+            return dial_break(dial, fault);
         }
+        uint64_t until = clock_now() + dial->pulse_interval;
+        dial_wait(dial, POLLOUT, until, fault);
+        missed += clock_now() >= until;
     }
     return COLL_OK;
 }
@@ -127,6 +141,7 @@ static coll_status dial_read_for_all(struct dial *dial, uint64_t deadline, struc
     coll_status status = dial_read(dial, deadline, &answer, fault);
     pthread_mutex_lock(&dial->lock);
     dial->reading = false;
+    dial->pulse_sent &= !answer.reply;
     pthread_cond_broadcast(&dial->changed);
     list_for_each(struct asker, asker, &dial->askers, node) {
         /* A reply without an id is the daemon's last word, such as why it turns us away. */
@@ -139,18 +154,73 @@ static coll_status dial_read_for_all(struct dial *dial, uint64_t deadline, struc
     return status;
 }
 
+/* A frame this small is sent whole or not at all. A full socket counts as silence. */
+static void dial_send_pulse(struct dial *dial)
+{
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = "pulse";
+    Colld__Ask ask = COLLD__ASK__INIT;
+    ask.id = ++dial->last_id;
+    ask.body_case = COLLD__ASK__BODY_QUERY;
+    ask.query = &query;
+    uint8_t frame[64];
+    frame_pack(&ask.base, frame);
+    struct timespec soon;
+    clock_gettime(CLOCK_REALTIME, &soon);
+    soon = timespec_from((uint64_t)soon.tv_sec * SECOND + (uint64_t)soon.tv_nsec +
+                         dial->pulse_interval / 8);
+    if (pthread_mutex_timedlock(&dial->write_lock, &soon))
+        return;
+    frame_send(dial->socket, frame, frame_size(&ask.base), NULL, 0);
+    pthread_mutex_unlock(&dial->write_lock);
+}
+
+/*
+ * Called and returns with the lock held. Silence is counted in pulses, not timed, so that a process
+ * that was itself stopped blames nobody.
+ */
+static void dial_pulse(struct dial *dial)
+{
+    uint64_t now = clock_now();
+    if (now < dial->pulse_due)
+        return;
+    dial->pulse_due = now + dial->pulse_interval - dial->pulse_interval / 16;
+    struct fault ignored;
+    while (!dial->reading && !dial_read_for_all(dial, 0, &ignored))
+        continue;
+    dial->missed_pulses = dial->pulse_sent ? dial->missed_pulses + 1 : 0;
+    if (dial->missed_pulses < dial->pulses_allowed) {
+        dial->pulse_sent = true;
+        dial_send_pulse(dial);
+        return;
+    }
+    dial->silent = true;
+    shutdown(dial->socket, SHUT_RDWR);
+}
+
+void dial_take_pulse(struct dial *dial)
+{
+    pthread_mutex_lock(&dial->lock);
+    dial_pulse(dial);
+    pthread_mutex_unlock(&dial->lock);
+}
+
 static coll_status dial_await(struct dial *dial, struct asker *asker, uint64_t deadline,
                               struct fault *fault)
 {
-    struct timespec until = timespec_from(deadline);
     while (!asker->answer.reply) {
-        if (!dial->reading) {
-            if (dial_read_for_all(dial, deadline, fault))
-                return fault->status;
-        } else if (pthread_cond_clockwait(&dial->changed, &dial->lock, CLOCK_MONOTONIC, &until) &&
-                   !asker->answer.reply && dial_wait(dial, 0, deadline, fault)) {
-            return fault->status;
-        }
+        uint64_t until = min_u64(deadline, clock_now() + dial->pulse_interval);
+        struct timespec time = timespec_from(until);
+        coll_status status = COLL_OK;
+        if (!dial->reading)
+            status = dial_read_for_all(dial, until, fault);
+        else if (pthread_cond_clockwait(&dial->changed, &dial->lock, CLOCK_MONOTONIC, &time))
+            status = dial_wait(dial, 0, until, fault);
+        if (!status || asker->answer.reply)
+            continue;
+        if (until == deadline || clock_now() < until)
+            return status;
+        dial_pulse(dial);
     }
     return COLL_OK;
 }
@@ -204,6 +274,21 @@ static coll_status dial_connect(struct dial *dial, struct fault *fault)
                      dial->path, strerror(errno));
 }
 
+static coll_status dial_read_patience(struct dial *dial, struct fault *fault)
+{
+    uint64_t silence_ms = DEFAULT_SILENCE_MS;
+    const char *text = getenv("COLL_DAEMON_TIMEOUT_MS");
+    if (text && *text &&
+        (!text_to_number(text, MAX_TIMEOUT_MS, &silence_ms) || silence_ms < LEAST_SILENCE_MS))
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "COLL_DAEMON_TIMEOUT_MS must be a number from %d up", LEAST_SILENCE_MS);
+    uint64_t silence = silence_ms * MILLISECOND;
+    dial->pulse_interval = min_u64(silence / FEWEST_PULSES, LONGEST_PULSE_INTERVAL);
+    /* One interval passes before the first pulse, and one is left for the news to spread. */
+    dial->pulses_allowed = silence / dial->pulse_interval - 2;
+    return COLL_OK;
+}
+
 coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
 {
     *dial = (struct dial){.socket = -1,
@@ -220,7 +305,7 @@ coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
         return fault_set(fault, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
                          sizeof dial->path - 1, path);
     memcpy(dial->path, path, strlen(path) + 1);
-    if (dial_connect(dial, fault))
+    if (dial_read_patience(dial, fault) || dial_connect(dial, fault))
         return fault->status;
 
     Colld__Hello hello = COLLD__HELLO__INIT;

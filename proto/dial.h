@@ -7,6 +7,7 @@
 #include "proto/frame.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/un.h>
 
 /* How long a daemon may take over a question that waits for no other rank. */
@@ -28,7 +29,11 @@ struct dial {
     pthread_cond_t changed;
     struct list askers;
     uint64_t last_id;
-    bool reading; /* one asker at a time reads for all, and owns what follows */
+    uint64_t pulse_interval, pulses_allowed; /* these two never change */
+    uint64_t pulse_due, missed_pulses;
+    bool pulse_sent;     /* and nothing has been heard since */
+    _Atomic bool silent; /* that is why the connection was given up */
+    bool reading;        /* one asker at a time reads for all, and owns what follows */
 
     uint8_t header[FRAME_HEADER_BYTES];
     uint8_t *payload;
@@ -46,6 +51,13 @@ coll_status dial_tell(struct dial *dial, const Colld__Ask *ask, struct fault *fa
 /* Fails unless the reply is a success with the expected body. The answer may be NULL. */
 coll_status dial_ask(struct dial *dial, Colld__Ask *ask, uint64_t timeout,
                      Colld__Reply__BodyCase expected, struct answer *answer, struct fault *fault);
+
+/*
+ * A stopped daemon closes no socket. So whoever has waited for pulse_interval, on anything, calls
+ * this, and again at that interval. It waits for no reply, and breaks the connection if the daemon
+ * stays silent for $COLL_DAEMON_TIMEOUT_MS.
+ */
+void dial_take_pulse(struct dial *dial);
 
 /* The fault for a daemon that has gone. */
 coll_status dial_lost(const struct dial *dial, struct fault *fault);

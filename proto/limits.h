@@ -24,6 +24,8 @@
 #define MAX_BUFFER_BYTES ((uint64_t)1 << 42)
 #define MAX_TIMEOUT_MS ((uint64_t)1 << 40)
 #define DEFAULT_TIMEOUT_MS ((uint64_t)10 * 60 * 1000)
+/* Of `colld-ctl doctor`. */
+#define MAX_WATCH_SECONDS 300
 
 /* Per client. */
 #define MAX_COMMUNICATORS 4096

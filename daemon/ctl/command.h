@@ -28,7 +28,8 @@ struct command {
 };
 
 extern const struct command status_command, topology_command, ping_command, keygen_command,
-    selftest_command, top_command, metrics_command, trace_command, drain_command;
+    selftest_command, top_command, metrics_command, trace_command, drain_command, doctor_command,
+    history_command, abort_command;
 
 /* Asks the daemon. Returns 0 and the document, or complains and returns the exit status. */
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
@@ -40,6 +41,10 @@ int command_show(const struct invocation *invocation, const char *topic,
 
 /* Parses an option's time, such as "2s", if it is given. Complains about a bad one. */
 bool command_time(const char *option, const char *text, uint64_t least_ms, uint64_t *milliseconds);
+
+/* doctor.c: command_query() for a topic that takes a number and the command's argument, if any. */
+int command_inquire(const struct invocation *invocation, const char *topic, uint64_t number,
+                    json_t **document);
 
 /* status.c */
 void status_show_title(const json_t *daemon);

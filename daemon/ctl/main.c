@@ -7,8 +7,9 @@
 #include <string.h>
 
 static const struct command *const commands[] = {
-    &status_command, &top_command,   &metrics_command, &trace_command,    &topology_command,
-    &ping_command,   &drain_command, &keygen_command,  &selftest_command,
+    &status_command, &top_command,     &doctor_command, &history_command,
+    &abort_command,  &metrics_command, &trace_command,  &topology_command,
+    &ping_command,   &drain_command,   &keygen_command, &selftest_command,
 };
 
 static const char usage_end[] =

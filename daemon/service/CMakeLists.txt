@@ -5,6 +5,9 @@ add_library(colld_exposition STATIC exposition.c)
 target_link_libraries(colld_exposition PUBLIC PkgConfig::JANSSON)
 
 add_library(colld_service STATIC
+  abort.c
+  archive.c
+  chart.c
   communicator.c
   conference.c
   connection.c
@@ -13,7 +16,9 @@ add_library(colld_service STATIC
   dialer.c
   drain.c
   echo.c
+  examination.c
   gathering.c
+  inquiry.c
   listener.c
   log.c
   membership.c

@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "daemon/device/device.h"
+#include "daemon/service/archive.h"
+#include "daemon/service/inquiry.h"
 #include "daemon/service/log.h"
 #include "daemon/service/metrics.h"
 #include "daemon/service/petition.h"
@@ -51,8 +53,18 @@ void communicator_fail(struct communicator *communicator, const struct fault *fa
     team_order_failure(communicator->team, fault);
     if (spread && communicator->uplink)
         peer_send_failure(&communicator->uplink->peer, communicator->roster.id, fault);
+    uint32_t members = communicator->roster.board.members;
+    for (uint32_t member = 0; member < members; member++) {
+        if (!communicator->memberships[member])
+            continue;
+        /* Other nodes may have started, and must not take those who are refused here for dead. */
+        if (communicator->started)
+            membership_orphan_joins(communicator->memberships[member]);
+        else
+            petition_note_move(communicator->petition, member);
+    }
     petition_send(communicator->petition);
-    for (uint32_t member = 0; member < communicator->roster.board.members; member++)
+    for (uint32_t member = 0; member < members; member++)
         if (!communicator->started && communicator->memberships[member])
             membership_refuse(communicator->memberships[member], fault);
 }
@@ -85,6 +97,7 @@ static void fault_exited_while_joining(struct fault *fault, const struct roster 
 void communicator_remove(struct communicator *communicator, uint32_t member, bool died)
 {
     communicator->memberships[member] = NULL;
+    communicator->notes.died[member] = died;
     if (!communicator->started) {
         struct fault fault;
         fault_exited_while_joining(&fault, &communicator->roster, member);
@@ -124,6 +137,7 @@ static void on_departed(void *context, const struct departure *departure)
     }
     if (--communicator->staying)
         return;
+    archive_add(communicator);
     communicator_tell(communicator, PEER_BODY(CLOSED),
                       &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
     list_remove(&communicator->of_uplink);
@@ -206,7 +220,16 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
     case PEER_BODY(DEPARTURE):
         return communicator_note_departure(communicator, message->departure);
     case PEER_BODY(CENSUS):
-        communicator_answer_census(communicator, message->census->turn);
+        communicator_answer_census(communicator, message->census);
+        return true;
+    case PEER_BODY(WARNING):
+        log_about(LOG_WARNING,
+                  &(struct log_subject){communicator->name, communicator->roster.id,
+                                        communicator->user, COLL_OK},
+                  "%s", message->warning->text);
+        return true;
+    case PEER_BODY(QUESTION):
+        inquiry_answer(communicator, message->question);
         return true;
     default:
         return true; /* from a later release */

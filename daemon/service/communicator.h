@@ -15,6 +15,7 @@ struct communicator {
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int board_fd;              /* until the members have it */
     bool started, closing;
+    struct communicator_notes notes;
     struct fault fault;               /* COLL_OK until it fails */
     uint32_t staying;                 /* members that the engine has not yet seen off */
     struct membership *memberships[]; /* [member]; NULL once gone */
@@ -37,4 +38,7 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
 /* stall.c: a member's current call on a track has timed out. */
 void communicator_stalled(struct communicator *communicator, uint32_t member, uint32_t track,
                           uint64_t timeout_ms);
-void communicator_answer_census(struct communicator *communicator, uint64_t turn);
+void communicator_answer_census(struct communicator *communicator,
+                                const Colld__Peer__Census *census);
+/* The topic with which a waiting client makes sure that the daemon still runs. */
+void stall_take_pulse(struct session *session, uint64_t ask, const char *argument);

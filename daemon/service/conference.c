@@ -14,7 +14,9 @@ struct attendee {
 };
 
 struct census {
-    char text[FAULT_TEXT_SIZE], first[FAULT_TEXT_SIZE];
+    struct attendee *reporter;
+    bool warning, of_pair;
+    char text[FAULT_TEXT_SIZE], first[FAULT_TEXT_SIZE], stopped[FAULT_TEXT_SIZE];
     uint32_t lowest;
     uint32_t absent[]; /* [rank]: whether it is */
 };
@@ -27,6 +29,7 @@ struct conference {
     uint32_t present, prepared;
     bool failed;
     struct census *census;
+    uint64_t censuses, warned_turn;
     struct attendee attendees[]; /* [node] */
 };
 
@@ -151,59 +154,121 @@ coll_status conference_form(const char *name, const struct enrolment *enrolments
     return COLL_OK;
 }
 
-static void census_conclude(uv_timer_t *timer)
+static void attendee_tell(struct attendee *attendee, Colld__Peer__Message__BodyCase body_case,
+                          const void *body)
 {
-    struct conference *conference = CONTAINER_OF(timer, struct conference, timer);
+    if (attendee->downlink)
+        peer_send(&attendee->downlink->peer, attendee->conference->id, body_case, body);
+}
+
+/* Returns the first node that the census still waits for, or NULL. */
+static const struct attendee *census_awaited(const struct conference *conference)
+{
+    for (uint32_t node = 0; node < conference->placement.node_count; node++)
+        if (conference->attendees[node].downlink && !conference->attendees[node].counted)
+            return &conference->attendees[node];
+    return NULL;
+}
+
+static void census_explain(const struct conference *conference, char *text, size_t size)
+{
     struct census *census = conference->census;
-    uv_timer_stop(timer);
+    const struct attendee *silent = census_awaited(conference);
     size_t count = 0;
     for (uint32_t rank = 0; rank < conference->placement.size; rank++)
         if (census->absent[rank])
             census->absent[count++] = rank;
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_TIMEOUT, "%s: ", census->text);
     if (count) {
-        text_append_ranks(fault.text, sizeof fault.text, census->absent, count);
-        text_append(fault.text, sizeof fault.text, " never arrived; %s", census->first);
+        text_append_ranks(text, size, census->absent, count);
+        const char *not_yet = count == 1 ? "has not" : "have not";
+        text_append(text, size, " %s arrived; %s", census->warning ? not_yet : "never",
+                    census->first);
+    } else if (*census->stopped) {
+        text_append(text, size, "%s", census->stopped);
+    } else if (silent) {
+        uint32_t node = (uint32_t)(silent - conference->attendees);
+        text_append(text, size, "node %s, with rank %u, does not answer",
+                    silent->downlink->peer.name, placement_ranks(&conference->placement, node)[0]);
+    } else {
+        text_append(text, size, "all ranks arrived, so a GPU or a link is slow%s",
+                    census->warning ? "" : ", or the time-out is too short");
     }
-    for (uint32_t node = 0; !count && node < conference->placement.node_count; node++) {
-        const struct attendee *attendee = &conference->attendees[node];
-        if (attendee->downlink && !attendee->counted && ++count)
-            text_append(fault.text, sizeof fault.text, "node %s, with rank %u, does not answer",
-                        attendee->downlink->peer.name,
-                        placement_ranks(&conference->placement, node)[0]);
-    }
-    if (!count)
-        text_append(fault.text, sizeof fault.text,
-                    "all ranks arrived, so one is stopped or the time-out is too short");
-    conference_fail(conference, &fault);
 }
 
-static void census_begin(struct conference *conference, const Colld__Peer__Stalled *stalled)
+static void census_conclude(uv_timer_t *timer)
 {
-    if (conference->census || conference->failed)
-        return;
+    struct conference *conference = CONTAINER_OF(timer, struct conference, timer);
+    CLEANUP(free_pointer) struct census *census = conference->census;
+    uv_timer_stop(timer);
+    struct fault fault;
+    fault_format(&fault, COLL_ERR_TIMEOUT, "%s: ", census->text);
+    census_explain(conference, fault.text, sizeof fault.text);
+    conference->census = NULL;
+    Colld__Peer__Warning warning = COLLD__PEER__WARNING__INIT;
+    warning.text = fault.text;
+    if (!census->warning)
+        conference_fail(conference, &fault);
+    else if (census->of_pair)
+        attendee_tell(census->reporter, PEER_BODY(WARNING), &warning);
+    else
+        conference_tell(conference, NULL, PEER_BODY(WARNING), &warning);
+}
+
+/* One at a time, but a time-out displaces a warning. All ranks report a collective; one is enough.
+ */
+static bool census_is_wanted(struct conference *conference, const Colld__Peer__Stalled *stalled)
+{
+    if (conference->failed ||
+        (conference->census && (stalled->warning || !conference->census->warning)))
+        return false;
+    if (!stalled->warning || stalled->track != COLLECTIVE_TRACK)
+        return true;
+    bool news = stalled->turn != conference->warned_turn;
+    conference->warned_turn = stalled->turn;
+    return news;
+}
+
+static bool census_begin(struct attendee *reporter, const Colld__Peer__Stalled *stalled)
+{
+    struct conference *conference = reporter->conference;
+    const struct placement *placement = &conference->placement;
+    if (stalled->rank >= placement->size)
+        return false;
+    if (!census_is_wanted(conference, stalled))
+        return true;
     struct fault fault;
     fault_from_peer(&fault, COLL_ERR_TIMEOUT, stalled->text);
-    struct census *census = conference->census =
-        calloc(1, sizeof *census + conference->placement.size * sizeof *census->absent);
+    struct census *census = calloc(1, sizeof *census + placement->size * sizeof *census->absent);
     if (!census) {
-        conference_fail(conference, &fault);
-        return;
+        if (!stalled->warning)
+            conference_fail(conference, &fault);
+        return true;
     }
+    free(conference->census);
+    conference->census = census;
+    *census = (struct census){reporter, stalled->warning, stalled->track != COLLECTIVE_TRACK,
+                              .lowest = UINT32_MAX};
     memcpy(census->text, fault.text, sizeof census->text);
-    census->lowest = UINT32_MAX;
     Colld__Peer__Census question = COLLD__PEER__CENSUS__INIT;
     question.turn = stalled->turn;
-    conference_tell(conference, NULL, PEER_BODY(CENSUS), &question);
+    question.track = stalled->track;
+    question.rank = stalled->rank;
+    question.number = ++conference->censuses;
+    for (uint32_t node = 0; node < placement->node_count; node++) {
+        struct attendee *attendee = &conference->attendees[node];
+        attendee->counted = census->of_pair && node != placement->node_of[stalled->rank];
+        if (!attendee->counted)
+            attendee_tell(attendee, PEER_BODY(CENSUS), &question);
+    }
     uv_timer_start(&conference->timer, census_conclude, CENSUS_MS, 0);
+    return true;
 }
 
 static bool census_count(struct attendee *attendee, const Colld__Peer__Absent *absent)
 {
     struct conference *conference = attendee->conference;
     struct census *census = conference->census;
-    if (!census || conference->failed)
+    if (!census || absent->number != conference->censuses)
         return true;
     for (size_t i = 0; i < absent->n_ranks; i++) {
         if (absent->ranks[i] >= conference->placement.size)
@@ -214,11 +279,34 @@ static bool census_count(struct attendee *attendee, const Colld__Peer__Absent *a
         census->lowest = absent->ranks[0];
         text_escape(census->first, sizeof census->first, absent->first);
     }
+    if (!*census->stopped)
+        text_escape(census->stopped, sizeof census->stopped, absent->stopped);
     attendee->counted = true;
-    for (uint32_t node = 0; node < conference->placement.node_count; node++)
-        if (conference->attendees[node].downlink && !conference->attendees[node].counted)
-            return true;
-    census_conclude(&conference->timer);
+    if (!census_awaited(conference))
+        census_conclude(&conference->timer);
+    return true;
+}
+
+/* The coordinator itself answers for nodes whose ranks have all gone. */
+static void question_relay(struct attendee *asker, Colld__Peer__Question question)
+{
+    struct conference *conference = asker->conference;
+    question.asker = (uint32_t)(asker - conference->attendees);
+    conference_tell(conference, asker, PEER_BODY(QUESTION), &question);
+    Colld__Peer__Answer nothing = COLLD__PEER__ANSWER__INIT;
+    nothing.id = question.id;
+    for (; nothing.node < conference->placement.node_count; nothing.node++)
+        if (!conference->attendees[nothing.node].downlink)
+            attendee_tell(asker, PEER_BODY(ANSWER), &nothing);
+}
+
+static bool answer_relay(struct attendee *attendee, Colld__Peer__Answer answer)
+{
+    struct conference *conference = attendee->conference;
+    if (answer.asker >= conference->placement.node_count)
+        return false;
+    answer.node = (uint32_t)(attendee - conference->attendees);
+    attendee_tell(&conference->attendees[answer.asker], PEER_BODY(ANSWER), &answer);
     return true;
 }
 
@@ -247,8 +335,12 @@ static bool attendee_receive(struct attendee *attendee, const Colld__Peer__Messa
         conference_tell(conference, attendee, PEER_BODY(DEPARTURE), message->departure);
         return true;
     case PEER_BODY(STALLED):
-        census_begin(conference, message->stalled);
+        return census_begin(attendee, message->stalled);
+    case PEER_BODY(QUESTION):
+        question_relay(attendee, *message->question);
         return true;
+    case PEER_BODY(ANSWER):
+        return answer_relay(attendee, *message->answer);
     case PEER_BODY(ABSENT):
         return census_count(attendee, message->absent);
     case PEER_BODY(CLOSED):

@@ -79,6 +79,10 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
         return council_hear(downlink, message->communicator, message->standing);
     if (message->body_case == PEER_BODY(CLOSED))
         council_dismiss(downlink, message->communicator);
+    if (message->body_case == PEER_BODY(QUESTION) && !message->communicator) {
+        gathering_answer(downlink, message->question);
+        return true;
+    }
     if (message->body_case != PEER_BODY(WITHDRAW))
         return conference_receive(downlink, message);
     gathering_withdraw(downlink, message->withdraw);

@@ -44,6 +44,7 @@ struct enrolment {
 /* gathering.c */
 bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol);
 void gathering_withdraw(struct downlink *downlink, const Colld__Peer__Withdraw *withdraw);
+void gathering_answer(struct downlink *downlink, const Colld__Peer__Question *question);
 void gatherings_lose(struct downlink *downlink, const char *why);
 
 /* conference.c; enrolments is indexed by rank */

@@ -8,6 +8,9 @@ struct voice {
     struct delegate *delegate; /* while it is present */
     enum presence presence;
     bool moved, allow_minority, impatient;
+    /* An earlier decision left it out. Were it to vote now, it could give a majority to ranks
+     * that missed the start of that communicator, while those that did not go on there. */
+    bool passed_over;
     uint32_t pid;
     uint64_t ticket, answered; /* it asks while these differ */
     uint32_t *exclude;
@@ -43,8 +46,10 @@ static bool voice_asks(const struct voice *voice)
 struct vote {
     bool excluded[MAX_RANKS];
     uint32_t survivors[MAX_RANKS], count;
+    uint32_t awaited[MAX_RANKS], awaited_count;
+    uint32_t votes;
     uint32_t alive; /* as far as anyone knows */
-    bool has_lowest, allow_minority, waits;
+    bool has_lowest, allow_minority;
 };
 
 static void vote_count(struct vote *vote, const struct council *council)
@@ -60,8 +65,8 @@ static void vote_count(struct vote *vote, const struct council *council)
         for (size_t i = 0; i < voice->exclude_count; i++)
             vote->excluded[voice->exclude[i]] = true;
     }
-    vote->count = vote->alive = 0;
-    vote->has_lowest = vote->waits = false;
+    vote->count = vote->votes = vote->awaited_count = vote->alive = 0;
+    vote->has_lowest = false;
     vote->allow_minority = true;
     for (uint32_t rank = 0; rank < council->size; rank++) {
         const struct voice *voice = &council->voices[rank];
@@ -72,10 +77,11 @@ static void vote_count(struct vote *vote, const struct council *council)
                                   uv_is_active((const uv_handle_t *)&council->timer);
         if (voice_asks(voice) && !vote->excluded[rank]) {
             vote->survivors[vote->count++] = rank;
-            vote->has_lowest |= !vote->alive;
+            vote->votes += !voice->passed_over;
+            vote->has_lowest |= !vote->alive && !voice->passed_over;
             vote->allow_minority &= voice->allow_minority;
-        } else {
-            vote->waits |= expected && !vote->excluded[rank] && !impatient;
+        } else if (expected && !vote->excluded[rank] && !impatient) {
+            vote->awaited[vote->awaited_count++] = rank;
         }
         vote->alive += voice->presence != RANK_GONE || voice->moved;
     }
@@ -86,7 +92,7 @@ static coll_status vote_conclude(const struct vote *vote, const struct council *
 {
     static struct enrolment enrolments[MAX_RANKS];
     if (!vote->count ||
-        !(vote->allow_minority || 2 * vote->count + vote->has_lowest > vote->alive)) {
+        !(vote->allow_minority || 2 * vote->votes + vote->has_lowest > vote->alive)) {
         char ranks[160] = "";
         text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
         return fault_set(fault, COLL_ERR_NO_QUORUM,
@@ -108,12 +114,14 @@ static void council_review(struct council *council)
     if (!council->askers)
         return;
     vote_count(&vote, council);
-    if (vote.waits)
+    if (vote.awaited_count)
         return;
     struct fault fault, left_out;
     bool refused = vote_conclude(&vote, council, &fault);
     for (uint32_t rank = 0; rank < council->size; rank++) {
         struct voice *voice = &council->voices[rank];
+        voice->passed_over |=
+            !refused && council->failed && (!voice_asks(voice) || vote.excluded[rank]);
         if (!voice_asks(voice))
             continue;
         if (vote.excluded[rank])
@@ -196,6 +204,16 @@ static void delegate_free(struct delegate *delegate, enum presence presence)
         council_close(council);
 }
 
+uint32_t *council_awaited(const struct downlink *downlink, uint64_t id, size_t *count)
+{
+    static struct vote vote;
+    const struct delegate *delegate = delegate_find(downlink, id);
+    if (delegate)
+        vote_count(&vote, delegate->council);
+    *count = delegate ? vote.awaited_count : 0;
+    return vote.awaited;
+}
+
 void council_dismiss(struct downlink *downlink, uint64_t id)
 {
     struct delegate *delegate = delegate_find(downlink, id);
@@ -214,8 +232,9 @@ bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t s
     struct council *council = council_new(id, size);
     for (uint32_t rank = 0; council && rank < size; rank++) {
         struct downlink *downlink = enrolments[rank].downlink;
-        struct delegate *delegate = list_first(&downlink->delegates, struct delegate, of_downlink);
-        if ((!delegate || delegate->council != council) &&
+        struct delegate *delegate =
+            CONTAINER_OF(downlink->delegates.next, struct delegate, of_downlink);
+        if ((list_empty(&downlink->delegates) || delegate->council != council) &&
             !(delegate = delegate_new(downlink, council))) {
             if (!rank)
                 council_close(council);
@@ -278,6 +297,7 @@ static bool voice_update(struct delegate *delegate, const Colld__Peer__Stand *st
                             .pid = stand->pid,
                             .ticket = stand->ticket,
                             .answered = voice->answered,
+                            .passed_over = voice->passed_over,
                             .exclude = exclude,
                             .exclude_count = stand->n_exclude};
     council->askers += voice_asks(voice);

@@ -22,3 +22,6 @@ bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Sta
 void council_dismiss(struct downlink *downlink, uint64_t id);
 
 void councils_lose(struct downlink *downlink, bool died);
+
+/* The ranks that a shrink of the communicator waits for. Valid until the next call. */
+uint32_t *council_awaited(const struct downlink *downlink, uint64_t id, size_t *count);

@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/council.h"
 
 #define MAX_ENROLMENTS_PER_NODE 65536
 /* The sum of the sizes of all incomplete communicators, which bounds their memory. */
@@ -154,13 +155,34 @@ bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
     return true;
 }
 
-static void gathering_time_out(struct gathering *gathering, uint64_t timeout_ms)
+/* Valid until the next call. */
+static uint32_t *gathering_missing(const struct gathering *gathering, size_t *count)
 {
     static uint32_t missing[MAX_RANKS];
-    size_t count = 0;
+    *count = 0;
     for (uint32_t rank = 0; rank < gathering->size; rank++)
         if (!gathering->enrolments[rank].downlink)
-            missing[count++] = rank;
+            missing[(*count)++] = rank;
+    return missing;
+}
+
+void gathering_answer(struct downlink *downlink, const Colld__Peer__Question *question)
+{
+    Colld__Peer__Answer answer = COLLD__PEER__ANSWER__INIT;
+    answer.id = question->id;
+    answer.ticket = question->ticket;
+    if (question->shrinks)
+        answer.missing = council_awaited(downlink, question->shrinks, &answer.n_missing);
+    list_for_each(struct enrolment, enrolment, &downlink->enrolments, of_downlink)
+        if (enrolment->ticket == question->ticket)
+            answer.missing = gathering_missing(enrolment->gathering, &answer.n_missing);
+    peer_send(&downlink->peer, 0, PEER_BODY(ANSWER), &answer);
+}
+
+static void gathering_time_out(struct gathering *gathering, uint64_t timeout_ms)
+{
+    size_t count;
+    const uint32_t *missing = gathering_missing(gathering, &count);
     char ranks[160] = "";
     text_append_ranks(ranks, sizeof ranks, missing, count);
     struct fault fault;
@@ -191,10 +213,15 @@ void gathering_withdraw(struct downlink *downlink, const Colld__Peer__Withdraw *
     list_for_each(struct enrolment, enrolment, &downlink->enrolments, of_downlink) {
         if (enrolment->ticket != withdraw->ticket)
             continue;
-        if (withdraw->timeout_ms)
+        struct fault fault;
+        if (withdraw->failure) {
+            fault_from_peer(&fault, withdraw->failure->status, withdraw->failure->text);
+            gathering_free(enrolment->gathering, &fault);
+        } else if (withdraw->timeout_ms) {
             gathering_time_out(enrolment->gathering, withdraw->timeout_ms);
-        else
+        } else {
             enrolment_lose(enrolment, "exited while it waited", "");
+        }
         return;
     }
 }

@@ -9,11 +9,14 @@
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
 #define VERDICT_MS 3000
+/* A rank that is through with a split may end the parent while the others' parts still form. */
+#define ORPHAN_MS 500
 
 static void on_closed(uv_handle_t *handle)
 {
     struct membership *membership = CONTAINER_OF(handle, struct membership, timer);
     free(membership->exclude);
+    free(membership->parent_fault);
     free(membership);
 }
 
@@ -38,11 +41,8 @@ static void membership_withdraw(struct membership *membership, uint64_t timeout_
     membership->withdrawn = true;
 }
 
-void membership_end(struct membership *membership, bool died)
+static void membership_close(struct membership *membership, bool died)
 {
-    if (membership->successor)
-        membership_refuse(membership->successor,
-                          &(struct fault){COLL_ERR_INVALID, "the rank left while it shrank"});
     membership_end_shrink(membership);
     membership_withdraw(membership, 0);
     membership_attach(membership, NULL);
@@ -54,12 +54,34 @@ void membership_end(struct membership *membership, bool died)
         communicator_remove(membership->communicator, membership->member, died);
 }
 
+void membership_end(struct membership *membership, bool died)
+{
+    if (membership->successor)
+        membership_refuse(membership->successor,
+                          &(struct fault){COLL_ERR_INVALID, "the rank left while it shrank"});
+    membership_close(membership, died);
+}
+
+/* One that has not joined has no successor. */
 void membership_refuse(struct membership *membership, const struct fault *fault)
 {
     metrics_count_error(membership->session->user, ERROR_IN_JOIN, fault->status);
     session_refuse(membership->session, membership->ask, fault);
     membership->withdrawn = true;
-    membership_end(membership, false);
+    membership_close(membership, false);
+}
+
+void membership_cancel(struct membership *membership, const struct fault *fault)
+{
+    Colld__Peer__Failure failure = COLLD__PEER__FAILURE__INIT;
+    failure.status = fault->status;
+    failure.text = (char *)fault->text;
+    Colld__Peer__Withdraw withdraw = COLLD__PEER__WITHDRAW__INIT;
+    withdraw.ticket = membership->handle;
+    withdraw.failure = &failure;
+    if (membership->uplink && membership->enrolled && !membership->withdrawn)
+        peer_send(&membership->uplink->peer, 0, PEER_BODY(WITHDRAW), &withdraw);
+    membership_refuse(membership, fault);
 }
 
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2])
@@ -112,6 +134,10 @@ void membership_attach(struct membership *membership, struct uplink *uplink)
 static void on_timeout(uv_timer_t *timer)
 {
     struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
+    if (membership->parent_fault && !membership->communicator) {
+        membership_cancel(membership, membership->parent_fault);
+        return;
+    }
     if (membership->predecessor && !membership->impatient) {
         membership->impatient = true;
         petition_send(membership->predecessor->communicator->petition);
@@ -134,6 +160,18 @@ static void on_timeout(uv_timer_t *timer)
     if (membership->uplink)
         uplink_explain(membership->uplink, fault.text, sizeof fault.text);
     membership_refuse(membership, &fault);
+}
+
+void membership_orphan_joins(const struct membership *parent)
+{
+    list_for_each(struct membership, child, &parent->session->memberships, of_session) {
+        if (child->parent != parent->handle || child->communicator || child->parent_fault ||
+            !(child->parent_fault = malloc(sizeof *child->parent_fault)))
+            continue;
+        *child->parent_fault = parent->communicator->fault;
+        uv_timer_start(&child->timer, on_timeout,
+                       min_u64(uv_timer_get_due_in(&child->timer), ORPHAN_MS), VERDICT_MS);
+    }
 }
 
 static coll_status join_check(const struct session *session, const Colld__Join *join,
@@ -235,6 +273,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
         .spare = join->spare,
         .takes_any_rank = join->spare,
         .vacancies = join->vacancies,
+        .parent = join->shrink ? 0 : join->parent,
         .direct_version = join->direct_version,
         .timeout_ms =
             join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
@@ -248,6 +287,9 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     uv_timer_init(&service.loop, &membership->timer);
     uv_timer_start(&membership->timer, on_timeout, membership->timeout_ms, VERDICT_MS);
     list_init(&membership->of_uplink);
+    const struct membership *parent = membership_find(session, membership->parent);
+    if (parent && parent->communicator->fault.status)
+        membership_orphan_joins(parent);
     if (join->shrink)
         membership_shrink(membership, join->shrink);
     else

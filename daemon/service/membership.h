@@ -1,6 +1,7 @@
 /* One rank's place in a communicator, from its Join until it leaves or its session ends. */
 #pragma once
 
+#include "daemon/service/notes.h"
 #include "daemon/service/session.h"
 #include "daemon/service/uplink.h"
 #include "gpu/gpu.h"
@@ -22,6 +23,8 @@ struct membership {
 
     bool spare, takes_any_rank;
     uint32_t vacancies;
+    uint64_t parent;            /* the handle that it splits or grows from, or 0 */
+    struct fault *parent_fault; /* once that has failed */
 
     /* While a shrink runs, the rank's old and new memberships point at each other. */
     struct membership *predecessor, *successor;
@@ -35,6 +38,7 @@ struct membership {
 
     struct communicator *communicator;
     uint32_t member;
+    struct member_notes notes;
 };
 
 void membership_join(struct session *session, uint64_t ask, const Colld__Join *join);
@@ -46,6 +50,12 @@ void membership_enrol(struct membership *membership);
 /* These answer the Join. Refusing frees the membership. */
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);
 void membership_refuse(struct membership *membership, const struct fault *fault);
+
+/* Refuses a join that still gathers, and all others that wait with it. */
+void membership_cancel(struct membership *membership, const struct fault *fault);
+
+/* Its communicator has failed, so the joins that split or grow it must not wait for long. */
+void membership_orphan_joins(const struct membership *parent);
 
 void membership_end(struct membership *membership, bool died);
 

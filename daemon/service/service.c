@@ -3,9 +3,12 @@
 #include "base/text.h"
 #include "daemon/device/chores.h"
 #include "daemon/engine/engine.h"
+#include "daemon/service/archive.h"
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
+#include "daemon/service/examination.h"
 #include "daemon/service/http.h"
+#include "daemon/service/inquiry.h"
 #include "daemon/service/log.h"
 #include "daemon/service/ping.h"
 #include "daemon/service/restart.h"
@@ -92,6 +95,7 @@ static void service_stop(void)
     listener_close(&service.nodes);
     http_close();
     pings_close();
+    inquiries_close();
     uplinks_close();
     sessions_close();
     coordinator_close();
@@ -170,6 +174,7 @@ static bool service_init(void)
     }
     peers_init();
     restart_init();
+    examinations_init();
     return true;
 }
 
@@ -235,6 +240,7 @@ int service_run(const struct config *config, const struct config_source *source)
     }
     uv_run(&service.loop, UV_RUN_DEFAULT);
 
+    archive_clear();
     engine_stop();
     chores_stop();
     uv_walk(&service.loop, close_handle, NULL);

@@ -4,9 +4,10 @@
 #include "daemon/device/device.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
-#include "daemon/service/communicator.h"
+#include "daemon/service/chart.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/drain.h"
+#include "daemon/service/inquiry.h"
 #include "daemon/service/json.h"
 #include "daemon/service/metrics.h"
 #include "daemon/service/ping.h"
@@ -19,15 +20,6 @@ const char *status_lane_name(uint32_t lane)
     return lane < LANE_COUNT ? lanes[lane] : NULL;
 }
 
-static json_t *describe_call(const struct record *record)
-{
-    const struct signature *signature = &record->signature;
-    return json_pack("{s:s, s:I, s:I, s:s?, s:s?}", "collective", signature_traits(signature)->name,
-                     "number", json_count(record->turn + signature->refused), "count",
-                     json_count(signature->count), "type", dtype_name(signature->dtype), "lane",
-                     status_lane_name(record->lane));
-}
-
 static json_t *describe_member(const struct communicator *communicator, uint32_t member)
 {
     static const char *const placements[GPU_PLACEMENT_COUNT] = {NULL, "daemon", "ranks",
@@ -37,7 +29,7 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
     const struct desk *desk = &roster->board.desks[member];
     uint32_t rank = roster_rank(roster, member), placement = atomic_load(&desk->gpu_placement);
     struct record record;
-    json_t *call = desk_last_call(desk, ANY_TRACK, &record) ? describe_call(&record) : NULL;
+    json_t *call = desk_last_call(desk, ANY_TRACK, &record) ? chart_describe_call(&record) : NULL;
     char uuid[GPU_UUID_TEXT_SIZE];
     return json_pack(
         "{s:I, s:I, s:b, s:I, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
@@ -233,9 +225,17 @@ void status_query(struct session *session, uint64_t ask, const Colld__Query *que
         const char *name;
         void (*answer)(struct session *session, uint64_t ask, const char *argument);
     } topics[] = {
-        {"status", query_status}, {"topology", query_topology}, {"coordinator", query_coordinator},
-        {"ping", ping_start},     {"drain", drain_query},       {"metrics", query_metrics},
+        {"status", query_status},
+        {"topology", query_topology},
+        {"coordinator", query_coordinator},
+        {"ping", ping_start},
+        {"drain", drain_query},
+        {"metrics", query_metrics},
         {"trace", trace_query},
+        {"pulse", stall_take_pulse},
+        {"examine", inquiry_examine},
+        {"history", inquiry_history},
+        {"abort", abort_selected},
     };
     size_t length = strcspn(query->topic, " ");
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {

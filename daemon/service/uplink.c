@@ -4,6 +4,7 @@
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/dialer.h"
+#include "daemon/service/inquiry.h"
 #include "daemon/service/log.h"
 #include "daemon/service/membership.h"
 #include "daemon/service/petition.h"
@@ -97,6 +98,10 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
     if (message->body_case == PEER_BODY(FORM))
         return communicator_form(uplink, message->communicator, message->form);
+    if (message->body_case == PEER_BODY(ANSWER)) {
+        inquiry_take_answer(message->communicator, message->answer);
+        return true;
+    }
     if (message->body_case == PEER_BODY(REFUSE)) {
         struct fault fault;
         fault_from_peer(&fault, message->refuse->status, message->refuse->text);

@@ -9,7 +9,7 @@ if (($$ != 1)); then
     exit 77
 fi
 # shellcheck source=tests/cluster/common.sh
-source "$(dirname "$0")/common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 declare -A holder
 
 on() {

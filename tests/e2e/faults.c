@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 
 #define SHORT_TIMEOUT_MS 150
@@ -292,6 +293,125 @@ static void test_daemon_stopped(struct team *team)
     daemon_loss_check(team, SIGTERM);
 }
 
+static void connect_impatiently(struct team *team)
+{
+    setenv("COLL_DAEMON_TIMEOUT_MS", "600", 1);
+    coll_disconnect(team->client);
+    team_connect(team, team->rank);
+}
+
+/* Rank 0 freezes the daemon while the others wait: in a call, behind a request, and in a join. */
+static void test_daemon_frozen(struct team *team)
+{
+    connect_impatiently(team);
+    CHECK_OK(team_join(team, "frozen", NULL));
+    struct recipe recipe = large;
+    recipe.way = team->rank == 1 ? &way_blocking : &way_request_polled;
+    coll_comm *other;
+    team_meet(team);
+    if (team->rank == 0) {
+        coll_client *late;
+        usleep(DOZE_US);
+        CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
+        CHECK_FAILS(coll_connect(team_daemon(team)->socket, &late), COLL_ERR_DAEMON,
+                    "stopped answering");
+    } else if (team->rank == 3) {
+        CHECK_FAILS(coll_comm_join(team->client, "alone", 0, 2, NULL, &other), COLL_ERR_DAEMON,
+                    "stopped answering");
+    } else {
+        CHECK_FAILS(trial_attempt(team, &recipe), COLL_ERR_DAEMON, "stopped answering");
+    }
+    team_meet(team);
+    if (team->rank == 0)
+        CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+    team_leave(team);
+    team_meet(team);
+    unsetenv("COLL_DAEMON_TIMEOUT_MS");
+    coll_disconnect(team->client);
+    team_connect(team, team->rank);
+    CHECK_OK(team_join(team, "thawed", NULL));
+    trial_run(team, &large);
+}
+
+/* Neither a long wait nor a pause of the client itself is the daemon's fault. */
+static void test_patient_client(struct team *team)
+{
+    connect_impatiently(team);
+    CHECK_OK(team_join(team, "patient", NULL));
+    if (team->rank == 1) {
+        usleep(400 * 1000);
+        CHECK(kill(world->ranks[0].pid, SIGSTOP) == 0);
+        usleep(700 * 1000);
+        CHECK(kill(world->ranks[0].pid, SIGCONT) == 0);
+        usleep(400 * 1000);
+    }
+    trial_run(team, &small);
+}
+
+static bool process_is_stopped(pid_t pid)
+{
+    char line[512];
+    snprintf(line, sizeof line, "/proc/%d/stat", pid);
+    FILE *file = fopen(line, "re");
+    CHECK(file && fgets(line, sizeof line, file));
+    fclose(file);
+    return strstr(line, ") T ");
+}
+
+static void test_stopped_rank_times_out(struct team *team)
+{
+    coll_call call = {.size = sizeof call, .timeout_ms = SHORT_TIMEOUT_MS};
+    char byte;
+    CHECK_OK(coll_barrier(team->comm, NULL));
+    team_meet(team);
+    if (team->rank == 1)
+        raise(SIGSTOP);
+    if (team->rank != 0)
+        return;
+    CHECK_EVENTUALLY(process_is_stopped(world->ranks[1].pid));
+    coll_status status = coll_recv(team->comm, &byte, 1, COLL_UINT8, 1, &call);
+    CHECK(kill(world->ranks[1].pid, SIGCONT) == 0);
+    CHECK_FAILS(status, COLL_ERR_TIMEOUT, "rank 1 never arrived", "is stopped", "barrier #1");
+}
+
+static void test_pending_transfers_fail(struct team *team)
+{
+    char byte = 0;
+    CHECK_EVENTUALLY(world->ranks[1].pid);
+    pid_t victim = world->ranks[1].pid;
+    team_meet(team);
+    if (team->rank == 1) {
+        usleep(DOZE_US);
+        team_die(team);
+    }
+    /* Rank 3 waits for a rank that lives. */
+    coll_status status = team->rank == 0
+                             ? coll_send(team->comm, &byte, 1, COLL_UINT8, 1, NULL)
+                             : coll_recv(team->comm, &byte, 1, COLL_UINT8, team->rank - 1, NULL);
+    char pid[32];
+    snprintf(pid, sizeof pid, "pid %d", victim);
+    CHECK_FAILS(status, COLL_ERR_PEER_LOST, "rank 1 (node ", pid);
+    team_meet(team);
+}
+
+/* The last rank takes the first half of a split, or none of a grow, and dies. */
+static void test_parent_fails_meanwhile(struct team *team)
+{
+    char name[TEAM_NAME_SIZE];
+    coll_comm *child;
+    struct team second = team_another(team, "second", NULL);
+    if (team->rank == team->size - 1) {
+        int32_t choices[MAX_TEAM][2];
+        CHECK_OK(coll_allgather(team->comm, (int32_t[]){0, 0}, choices, 2, COLL_INT32, NULL));
+        usleep(DOZE_US);
+        team_die(team);
+    }
+    CHECK_FAILS(coll_comm_split(team->comm, 0, 0, NULL, &child), COLL_ERR_PEER_LOST, "rank 2");
+    CHECK_FAILS(coll_comm_grow(second.comm, team_name(name, "more"), 1, NULL, &child),
+                COLL_ERR_PEER_LOST, "rank 2");
+    team_meet(team);
+}
+
 static void test_forked_child(struct team *team)
 {
     struct trial trial;
@@ -345,6 +465,11 @@ static const struct test tests[] = {
     {"child-outlives-rank", test_child_outlives_rank, "aa ab", 0},
     {"daemon-killed", test_daemon_killed, "aabb bbaa aaa AAA", 0},
     {"daemon-stopped", test_daemon_stopped, "aaa aab", 0},
+    {"daemon-frozen", test_daemon_frozen, "aaaa AAAA", TEST_UNJOINED},
+    {"patient-client", test_patient_client, "aa", TEST_UNJOINED},
+    {"stopped-rank-times-out", test_stopped_rank_times_out, "aa ab", 0},
+    {"pending-transfers-fail", test_pending_transfers_fail, "aaaa AAAA abca", 0},
+    {"parent-fails-meanwhile", test_parent_fails_meanwhile, "aaa abc", 0},
     {0},
 };
 

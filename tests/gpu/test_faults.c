@@ -130,6 +130,13 @@ static void harm_daemon(struct team *team)
     team_kill_daemon(team, SIGKILL);
 }
 
+static void harm_freeze(struct team *team)
+{
+    CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
+    CHECK_EVENTUALLY(atomic_load(&world->ranks[0].meetings) > 2);
+    CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+}
+
 static void test_abort(struct team *team)
 {
     harm_check(team, harm_abort, COLL_ERR_ABORTED, "rank 1");
@@ -147,6 +154,17 @@ static void test_killed_daemon(struct team *team)
                local ? "colld" : "rank");
 }
 
+/* No thread of the waiting ranks is in the library: only their streams wait. */
+static void test_frozen_daemon(struct team *team)
+{
+    setenv("COLL_DAEMON_TIMEOUT_MS", "1000", 1);
+    coll_disconnect(team->client);
+    team_connect(team, team->rank);
+    unsetenv("COLL_DAEMON_TIMEOUT_MS");
+    CHECK_OK(team_join(team, "frozen", NULL));
+    harm_check(team, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
+}
+
 const struct test fault_tests[] = {
     {"mismatch", test_mismatch, "aa AAA ab", TEST_UNJOINED},
     {"refused-before-a-replay", test_refused_before_a_replay, "aa", 0},
@@ -154,5 +172,6 @@ const struct test fault_tests[] = {
     {"abort", test_abort, "aaa", 0},
     {"killed-rank", test_killed_rank, "aa aab", 0},
     {"killed-daemon", test_killed_daemon, "abb aa", 0},
+    {"frozen-daemon", test_frozen_daemon, "aa", TEST_UNJOINED},
     {0},
 };

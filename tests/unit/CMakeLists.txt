@@ -1,5 +1,6 @@
 add_subdirectory(core)
 add_subdirectory(ctl)
+add_subdirectory(doctor)
 add_subdirectory(kernels)
 add_subdirectory(net)
 add_subdirectory(tools)

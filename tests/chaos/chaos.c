@@ -1,0 +1,152 @@
+/*
+ * Plays rounds of faults, and prints what came of them. The scripts beside this run it.
+ *
+ *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
+ *     COLLD_CHAOS_FAULTS         how many; the first 8 are set, and the rest come at random
+ *     COLLD_CHAOS_ONLY           the name of one kind
+ *     COLLD_CHAOS_MEASURE        1 for small calls and colld's default time-outs
+ *     COLLD_TEST_SEED            chooses placements, calls, faults and delays
+ */
+#include "tests/chaos/round.h"
+#include "tests/support/suite.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+#define MOST_FAULTS 100000
+
+static struct kind {
+    const char *name;
+    unsigned percent;
+    unsigned played, went_on, timed;
+    uint64_t *to_learn, *to_shrink;
+} kinds[FAULT_KINDS] = {
+    [KILL_RANK] = {"kill-rank", 18},
+    [KILL_TWO_RANKS] = {"kill-two-ranks", 14},
+    [KILL_JOINING_RANK] = {"kill-joining-rank", 6},
+    [KILL_DAEMON] = {"kill-daemon", 12},
+    [PAUSE_RANK] = {"pause-rank", 6},
+    [PAUSE_DAEMON] = {"pause-daemon", 6},
+    [PAUSE_LINK] = {"pause-link", 5},
+    [STOP_RANK] = {"stop-rank", 7},
+    [STOP_DAEMON] = {"stop-daemon", 6},
+    [CUT_LINK] = {"cut-link", 8},
+    [FREEZE_NODE] = {"freeze-node", 6},
+    [FLAP_LINK] = {"flap-link", 6},
+};
+
+static const enum fault_kind opening[] = {KILL_RANK,  KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON,
+                                          PAUSE_LINK, STOP_RANK,      CUT_LINK,    FREEZE_NODE};
+
+static enum fault_kind kind_choose(const char *name, uint64_t number, uint64_t seed)
+{
+    if (!name && number < ARRAY_SIZE(opening))
+        return opening[number];
+    uint64_t roll = random_below(&seed, 100);
+    for (enum fault_kind kind = 0; kind < FAULT_KINDS; roll -= kinds[kind++].percent)
+        if (name ? !strcmp(name, kinds[kind].name) : roll < kinds[kind].percent)
+            return kind;
+    FAIL("there is no fault called %s", name);
+}
+
+static int time_compare(const void *a, const void *b)
+{
+    return (*(const uint64_t *)a > *(const uint64_t *)b) -
+           (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+static void times_print(uint64_t *times, size_t count)
+{
+    qsort(times, count, sizeof *times, time_compare);
+    uint64_t median = times[count / 2], longest = times[count - 1];
+    printf(" %10.1f %8.1f", (double)median / MILLISECOND, (double)longest / MILLISECOND);
+}
+
+static void kinds_print(void)
+{
+    printf("%-18s %6s %7s %10s %8s %10s %8s\n", "fault", "rounds", "went on", "learn, ms", "worst",
+           "shrink, ms", "worst");
+    for (struct kind *kind = kinds; kind < kinds + FAULT_KINDS; kind++) {
+        if (!kind->played)
+            continue;
+        printf("%-18s %6u %7u", kind->name, kind->played, kind->went_on);
+        if (kind->timed) {
+            times_print(kind->to_learn, kind->timed);
+            times_print(kind->to_shrink, kind->timed);
+        }
+        putchar('\n');
+    }
+}
+
+/* Daemons keep their connections, so descriptors are counted when all of them are made. */
+static int cluster_warm_up(const struct cluster *cluster)
+{
+    for (uint64_t coordinator = 0; coordinator < NODES; coordinator++)
+        round_play(cluster, NO_FAULT, coordinator);
+    return process_count_fds(cluster->stage->daemons[0].pid, "");
+}
+
+static void faults_play(const struct cluster *cluster)
+{
+    static uint64_t times[FAULT_KINDS][2][MOST_FAULTS];
+    uint64_t faults =
+        min_u64(suite_setting("COLLD_CHAOS_FAULTS", ARRAY_SIZE(opening)), MOST_FAULTS);
+    uint64_t seed = suite_setting("COLLD_TEST_SEED", 1), random = seed, steps = 0, errors = 0;
+    for (uint64_t number = 0; number < faults; number++) {
+        enum fault_kind chosen =
+            kind_choose(getenv("COLLD_CHAOS_ONLY"), number, random_next(&random));
+        struct kind *kind = &kinds[chosen];
+        check_case("seed %llu, round %llu: %s", (unsigned long long)seed,
+                   (unsigned long long)number, kind->name);
+        struct round_result result = round_play(cluster, chosen, random_next(&random));
+        steps += result.steps;
+        errors += result.errors;
+        kind->played++;
+        kind->went_on += result.went_on;
+        kind->to_learn = times[chosen][0];
+        kind->to_shrink = times[chosen][1];
+        kind->to_learn[kind->timed] = result.to_learn;
+        kind->to_shrink[kind->timed] = result.to_shrink;
+        kind->timed += result.to_learn != 0;
+    }
+    kinds_print();
+    printf("%llu calls of a rank gave the right result, and %llu an error\n",
+           (unsigned long long)steps, (unsigned long long)errors);
+}
+
+int main(int argc, char **argv)
+{
+    static char case_text[CASE_TEXT_SIZE];
+    bool measures = suite_setting("COLLD_CHAOS_MEASURE", 0);
+    setlinebuf(stdout);
+    check_bind(-1, case_text);
+    CHECK_THAT(argc == 1 + NODES || (argc == 1 && measures), "cutting links needs %d nodes", NODES);
+    struct stage *stage =
+        mmap(NULL, sizeof *stage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(stage != MAP_FAILED);
+    stage->most_bytes = measures ? KIB : 256 * KIB;
+    struct cluster cluster = {stage, argc > 1 ? argv + 1 : NULL, !measures};
+    if (!measures)
+        setenv("COLL_DAEMON_TIMEOUT_MS", "1500", 1);
+    for (int node = 0; node < NODES; node++)
+        cluster_start(&cluster, node);
+
+    pid_t first = stage->daemons[0].pid;
+    int fds = cluster_warm_up(&cluster);
+    int64_t kib = process_figure(first, "RssAnon");
+    faults_play(&cluster);
+    check_case("counting descriptors");
+    cluster_warm_up(&cluster);
+    for (uint64_t deadline = clock_now() + 60 * SECOND; process_count_fds(first, "") > fds;
+         usleep(10000))
+        CHECK_THAT(clock_now() < deadline, "daemon a went from %d descriptors to %d", fds,
+                   process_count_fds(first, ""));
+    printf("daemon a went from %d descriptors to %d, and from %lld KiB of heap to %lld\n", fds,
+           process_count_fds(first, ""), (long long)kib,
+           (long long)process_figure(first, "RssAnon"));
+    check_case("using up the quotas");
+    cluster_check_quotas(&cluster, 0);
+    for (int node = 0; node < NODES; node++)
+        CHECK(daemon_stop(&stage->daemons[node]));
+    return EXIT_SUCCESS;
+}

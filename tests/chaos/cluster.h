@@ -1,0 +1,25 @@
+/* The daemons of the chaos test, on the nodes that its script has made. Failures end the program.
+ */
+#pragma once
+
+#include "tests/chaos/stage.h"
+
+#define PEER_TIMEOUT_MS 1000
+
+struct cluster {
+    struct stage *stage;
+    char *const *holders; /* [node]: a pid in its namespaces; NULL if all share loopback */
+    bool hasty;           /* it has PEER_TIMEOUT_MS, not the default */
+};
+
+void cluster_start(const struct cluster *cluster, int node);
+void cluster_link(int node, bool up);
+
+/* How the others reach the node's daemon. Valid until the next call. */
+const char *cluster_address(const struct cluster *cluster, int node);
+
+/* Waits until no daemon holds anything for clients. */
+void cluster_check_empty(const struct cluster *cluster);
+
+/* Each quota must be whole again: it takes all of it, and is refused more. */
+void cluster_check_quotas(const struct cluster *cluster, int node);

@@ -1,0 +1,326 @@
+#include "tests/chaos/round.h"
+
+#include <signal.h>
+#include <string.h>
+
+#define LONG_TIMEOUT_MS 20000
+#define SHORT_TIMEOUT_MS 700
+#define LONGEST_PAUSE_US (100 * 1000)
+#define STEPS_TO_SETTLE 3
+#define SETTLE_WITHIN (60 * SECOND)
+
+struct round {
+    const struct cluster *cluster;
+    struct stage *stage;
+    uint64_t random;
+    int coordinator, victim, node; /* the victim's, unless the fault chooses another */
+    unsigned everyone, killed, frozen;
+    unsigned excluded; /* these and the others must part company */
+    unsigned expected; /* exactly these must go on, unless it is left open */
+    bool open;
+    uint64_t struck;
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): player is a declarator
+#define for_each_player(round, player)                                                             \
+    for (struct player *player = (round)->stage->players;                                          \
+         (player) < (round)->stage->players + (round)->stage->size; (player)++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static unsigned player_bit(const struct round *round, const struct player *player)
+{
+    return 1U << (player - round->stage->players);
+}
+
+static _Noreturn void round_fail(const struct round *round, const char *why)
+{
+    printf("coordinator %c, victim %d or node %c, expected to go on: %#x\n",
+           'a' + round->coordinator, round->victim, 'a' + round->node, round->expected);
+    for_each_player(round, player)
+        printf("  player %d on %c: %s, company %#x, %u steps, %s%s\n",
+               (int)(player - round->stage->players), 'a' + player->node,
+               player->finished ? "finished" : (player->pid ? "runs" : "ended"), player->company,
+               player->steps, player->case_text, player->story);
+    FAIL("%s", why);
+}
+
+static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
+{
+    struct stage *stage = round->stage;
+    bool plain = kind == NO_FAULT;
+    stage->size = plain ? NODES : 3 + (int)random_below(&round->random, MAX_PLAYERS - 2);
+    round->coordinator = (int)(plain ? seed : random_below(&round->random, NODES));
+    round->everyone = round->expected = (1U << stage->size) - 1;
+    memset(stage->players, 0, sizeof stage->players);
+    uint64_t nodes = plain || random_below(&round->random, 6) ? NODES : 1;
+    bool daemon_lane = !random_below(&round->random, 3);
+    for (int index = 0; index < stage->size; index++) {
+        stage->players[index].node = plain ? index : (int)random_below(&round->random, nodes);
+        stage->players[index].daemon_lane = daemon_lane;
+    }
+    round->victim = (int)random_below(&round->random, (uint64_t)stage->size);
+    round->node = stage->players[round->victim].node;
+    if (kind == KILL_DAEMON && round->node == 0)
+        round->node = round->coordinator ? round->coordinator : 1;
+    snprintf(stage->name, sizeof stage->name, "chaos-%llx@%s", (unsigned long long)seed,
+             cluster_address(round->cluster, round->coordinator));
+    stage->seed = random_next(&round->random);
+    stage->timeout_ms = LONG_TIMEOUT_MS;
+    stage->join_timeout_ms = kind == KILL_JOINING_RANK ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
+    stage->finish = false;
+    for (int index = 0; index < stage->size; index++) {
+        pid_t pid = process_fork();
+        if (!pid)
+            player_run(stage, index);
+        stage->players[index].pid = pid;
+    }
+}
+
+static void round_reap(struct round *round)
+{
+    for_each_player(round, player)
+    {
+        int status = player->pid ? process_wait(player->pid, 0) : PROCESS_RUNNING;
+        if (status == PROCESS_RUNNING)
+            continue;
+        player->pid = 0;
+        if (status && !(round->killed & player_bit(round, player)))
+            round_fail(round, process_fate(status));
+    }
+}
+
+/* Waits until each player that can has ended, or unless the job is to finish, is at work again. */
+static void round_settle(struct round *round)
+{
+    unsigned goal[MAX_PLAYERS] = {0};
+    for (uint64_t deadline = clock_now() + SETTLE_WITHIN;; usleep(1000)) {
+        bool settled = true;
+        round_reap(round);
+        for_each_player(round, player)
+        {
+            unsigned *steps = &goal[player - round->stage->players], company = player->company;
+            bool rid = company && !(company & round->killed) &&
+                       (!(company & round->excluded) || !(company & ~round->excluded));
+            if (!rid || !*steps)
+                *steps = player->steps + STEPS_TO_SETTLE;
+            settled &= !player->pid || (round->frozen & player_bit(round, player)) ||
+                       (!round->stage->finish && player->steps >= *steps &&
+                        (!round->excluded || player->errors));
+        }
+        if (settled)
+            return;
+        if (clock_now() > deadline)
+            round_fail(round, "a player hangs");
+    }
+}
+
+static unsigned round_players_on(const struct round *round, int node)
+{
+    unsigned players = 0;
+    for_each_player(round, player) players |= player->node == node ? player_bit(round, player) : 0;
+    return players;
+}
+
+/* The side if it has a quorum among all players, else nobody. */
+static unsigned round_quorum(const struct round *round, unsigned side)
+{
+    return 2 * __builtin_popcount(side) + (int)(side & 1) > round->stage->size ? side : 0;
+}
+
+static void signal_send(pid_t pid, int number)
+{
+    CHECK(pid > 0 && kill(pid, number) == 0);
+}
+
+static void round_kill(struct round *round, int index)
+{
+    round->killed |= 1U << index;
+    round->expected &= ~round->killed;
+    signal_send(round->stage->players[index].pid, SIGKILL);
+}
+
+static void round_doze(struct round *round, uint64_t most_us)
+{
+    usleep((useconds_t)random_below(&round->random, most_us));
+}
+
+static void round_pause(struct round *round, pid_t pid)
+{
+    signal_send(pid, SIGSTOP);
+    round_doze(round, LONGEST_PAUSE_US);
+    signal_send(pid, SIGCONT);
+}
+
+/* The ranks of the node are apart from the rest. Returns the others. */
+static unsigned round_part(struct round *round)
+{
+    unsigned apart = round_players_on(round, round->node);
+    bool noticed = apart != round->everyone || round->coordinator != round->node;
+    round->excluded = noticed ? apart : 0;
+    return round->everyone & ~apart;
+}
+
+static void round_kill_daemon(struct round *round)
+{
+    process_kill(round->stage->daemons[round->node].pid);
+    round->expected = round_part(round);
+    round->frozen = round->everyone & ~round->expected;
+    round_settle(round);
+    cluster_start(round->cluster, round->node);
+}
+
+static void round_stop_rank(struct round *round)
+{
+    pid_t pid = round->stage->players[round->victim].pid;
+    signal_send(pid, SIGSTOP);
+    round->frozen = round->excluded = 1U << round->victim;
+    round->expected &= ~round->frozen;
+    round_settle(round);
+    signal_send(pid, SIGCONT);
+}
+
+static void round_stop_daemon(struct round *round)
+{
+    pid_t pid = round->stage->daemons[round->node].pid;
+    signal_send(pid, SIGSTOP);
+    round->expected = round_quorum(round, round_part(round));
+    round->excluded = round_players_on(round, round->node);
+    round_settle(round);
+    signal_send(pid, SIGCONT);
+}
+
+static void round_cut(struct round *round)
+{
+    cluster_link(round->node, false);
+    unsigned others = round_part(round);
+    round->expected = round_quorum(round, others) | round_quorum(round, round->everyone & ~others);
+    round_settle(round);
+    cluster_link(round->node, true);
+}
+
+/* Whether the daemons give up is a matter of chance, and of TCP's back-off. */
+static void round_cut_briefly(struct round *round, uint64_t least_us, uint64_t spread_us)
+{
+    cluster_link(round->node, false);
+    usleep((useconds_t)least_us);
+    round_doze(round, spread_us);
+    cluster_link(round->node, true);
+    round->open = true;
+}
+
+static void round_signal_node(const struct round *round, int number)
+{
+    signal_send(round->stage->daemons[round->node].pid, number);
+    for_each_player(round, player) if (player->node == round->node)
+        signal_send(player->pid, number);
+}
+
+static void round_freeze(struct round *round)
+{
+    cluster_link(round->node, false);
+    round_signal_node(round, SIGSTOP);
+    unsigned others = round_part(round);
+    round->frozen = round->everyone & ~others;
+    round->expected = round_quorum(round, others);
+    round->open = !round->expected;
+    round->excluded = others ? round->excluded : 0; /* Alone, it may be back before it is missed. */
+    round_settle(round);
+    cluster_link(round->node, true);
+    round_signal_node(round, SIGCONT);
+}
+
+static void round_strike(struct round *round, enum fault_kind kind)
+{
+    round->struck = clock_now();
+    switch (kind) {
+    case KILL_RANK:
+    case KILL_JOINING_RANK:
+        round_kill(round, round->victim);
+        round->open = kind == KILL_JOINING_RANK;
+        break;
+    case KILL_TWO_RANKS:
+        round_kill(round, round->victim);
+        round_doze(round, 4000);
+        round_kill(round, (round->victim + 1) % round->stage->size);
+        break;
+    case KILL_DAEMON:
+        round_kill_daemon(round);
+        break;
+    case PAUSE_RANK:
+        round_pause(round, round->stage->players[round->victim].pid);
+        break;
+    case PAUSE_DAEMON:
+        round_pause(round, round->stage->daemons[round->node].pid);
+        break;
+    case PAUSE_LINK:
+        round_cut_briefly(round, 0, LONGEST_PAUSE_US);
+        break;
+    case STOP_RANK:
+        round_stop_rank(round);
+        break;
+    case STOP_DAEMON:
+        round_stop_daemon(round);
+        break;
+    case CUT_LINK:
+        round_cut(round);
+        break;
+    case FREEZE_NODE:
+        round_freeze(round);
+        break;
+    case FLAP_LINK:
+        round_cut_briefly(round, PEER_TIMEOUT_MS * 500, PEER_TIMEOUT_MS * 600);
+        break;
+    case NO_FAULT:
+        break;
+    }
+    round->frozen = 0;
+}
+
+/* Those who finish must be one communicator, which is the rule for partitions. */
+static struct round_result round_judge(const struct round *round)
+{
+    struct round_result result = {0};
+    unsigned finished = 0;
+    uint64_t learnt = 0, shrunk = 0;
+    for_each_player(round, player)
+    {
+        result.steps += player->steps;
+        result.errors += player->errors;
+        if (!player->finished)
+            continue;
+        finished |= player_bit(round, player);
+        learnt = max_u64(learnt, player->learnt);
+        shrunk = max_u64(shrunk, player->shrunk);
+    }
+    for_each_player(round, player) if (player->finished && player->company != finished)
+        round_fail(round, "two parts of the job went on");
+    if (!round->open && finished != round->expected)
+        round_fail(round, "the wrong players went on");
+    result.went_on = finished;
+    if (learnt > round->struck && shrunk > learnt) {
+        result.to_learn = learnt - round->struck;
+        result.to_shrink = shrunk - learnt;
+    }
+    return result;
+}
+
+struct round_result round_play(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
+{
+    struct round round = {cluster, cluster->stage, .random = seed};
+    round_cast(&round, kind, seed);
+    if (kind != KILL_JOINING_RANK)
+        round_settle(&round);
+    if (kind == STOP_RANK) {
+        round.stage->timeout_ms = SHORT_TIMEOUT_MS;
+        round_settle(&round);
+    }
+    for_each_player(&round, player) if (!player->pid)
+        round_fail(&round, "a player ended before the fault");
+    round_doze(&round, 5000);
+    round_strike(&round, kind);
+    round_settle(&round);
+    round.stage->finish = true;
+    round_settle(&round);
+    cluster_check_empty(cluster);
+    return round_judge(&round);
+}

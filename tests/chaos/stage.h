@@ -1,0 +1,36 @@
+/* The memory that the chaos test shares with the players, the processes of the job under attack. */
+#pragma once
+
+#include "tests/support/team.h"
+
+#define NODES 3
+#define MAX_PLAYERS 6
+
+/* A set of players is a bit for each. */
+struct player {
+    pid_t pid; /* 0 once it is reaped */
+    int node;
+    bool daemon_lane;
+
+    atomic_uint company;     /* the players of its current communicator */
+    atomic_uint steps;       /* that it has checked */
+    atomic_uint errors;      /* of calls */
+    atomic_bool finished;    /* it was still in the job at the end */
+    _Atomic uint64_t learnt; /* when it got its first error */
+    _Atomic uint64_t shrunk; /* when its first shrink returned a communicator */
+    char case_text[CASE_TEXT_SIZE], story[2048];
+};
+
+struct stage {
+    struct daemon daemons[NODES];
+    char name[TEAM_NAME_SIZE];
+    uint64_t seed, join_timeout_ms;
+    size_t most_bytes;
+    int size;
+    _Atomic uint64_t timeout_ms; /* of calls and shrinks */
+    atomic_bool finish;
+    struct player players[MAX_PLAYERS];
+};
+
+/* Checks random calls, and shrinks after each error, until the end or until it is left out. */
+_Noreturn void player_run(struct stage *stage, int index);
