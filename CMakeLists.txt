@@ -18,8 +18,10 @@ if(NOT COLLD_CLIENT_ONLY)
   add_subdirectory(daemon)
   add_subdirectory(examples)
   add_subdirectory(systemd)
+  add_subdirectory(packaging)
 endif()
 if(BUILD_TESTING)
+  target_compile_options(collclient PRIVATE -g2) # scripts/check-abi reads its types
   add_subdirectory(tests)
 endif()
 
