@@ -165,6 +165,17 @@ void connection_drain(struct connection *connection)
     connection_read(connection, READS_TO_DRAIN);
 }
 
+bool connection_is_behind(const struct connection *connection)
+{
+    return !list_empty(&connection->unsent);
+}
+
+void connection_pump(struct connection *connection)
+{
+    connection_flush(connection);
+    connection_drain(connection);
+}
+
 static void on_ready(uv_poll_t *poll, int status, int events)
 {
     struct connection *connection = CONTAINER_OF(poll, struct connection, poll);

@@ -30,5 +30,11 @@ void connection_break(struct connection *connection, const char *why);
 /* Handles all that has already arrived. The handler may close the connection meanwhile. */
 void connection_drain(struct connection *connection);
 
+/* Whether something has yet to be sent. */
+bool connection_is_behind(const struct connection *connection);
+
+/* Sends what the socket takes now, and then drains. */
+void connection_pump(struct connection *connection);
+
 /* No handler runs after this. Takes NULL. */
 void connection_close(struct connection *connection);

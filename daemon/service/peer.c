@@ -21,11 +21,38 @@ const char peer_hung_up[] = "it closed the connection";
 const char peer_left[] = "it gave up the connection";
 
 static struct list peers = {&peers, &peers};
+static struct list locals = {&locals, &locals}; /* the ends of this daemon's own socket pair */
+static uv_prepare_t pump;
 static uv_timer_t heart;
 static uint64_t heart_started, doubtful_until; /* by the clock of boot_time() */
 
+static bool locals_are_behind(void)
+{
+    list_for_each(struct peer, peer, &locals, of_locals)
+        if (connection_is_behind(peer->connection))
+            return true;
+    return false;
+}
+
+/*
+ * All jobs of one node share that pair, and clients can feed it faster than it is read in fair
+ * turns. So it catches up before any client is read again.
+ */
+static void on_pump(UNUSED uv_prepare_t *handle)
+{
+    while (locals_are_behind()) {
+        struct peer *peer = list_first(&locals, struct peer, of_locals);
+        list_remove(&peer->of_locals);
+        list_append(&locals, &peer->of_locals);
+        connection_pump(peer->connection);
+    }
+}
+
 void peers_init(void)
 {
+    uv_prepare_init(&service.loop, &pump);
+    uv_prepare_start(&pump, on_pump);
+    uv_unref((uv_handle_t *)&pump);
     uv_timer_init(&service.loop, &heart);
     uv_unref((uv_handle_t *)&heart);
 }
@@ -300,6 +327,9 @@ bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler
     if (!peer->connection)
         return false;
     list_append(&peers, &peer->node);
+    list_init(&peer->of_locals);
+    if (!peer->remote)
+        list_append(&locals, &peer->of_locals);
     seal_init(&peer->seal, &service.config.key, handler->calls);
     Colld__Peer__Hello hello = hello_for(peer);
     peer_send_plain(peer, PEER_BODY(HELLO), &hello);
@@ -317,4 +347,5 @@ void peer_close(struct peer *peer)
     peer->connection = NULL;
     seal_clear(&peer->seal);
     list_remove(&peer->node);
+    list_remove(&peer->of_locals);
 }

@@ -19,7 +19,7 @@ struct peer_handler {
 };
 
 struct peer {
-    struct list node;
+    struct list node, of_locals;
     const struct peer_handler *handler;
     struct connection *connection;
     struct seal seal;
