@@ -24,7 +24,7 @@ static struct list peers = {&peers, &peers};
 static struct list locals = {&locals, &locals}; /* the ends of this daemon's own socket pair */
 static uv_prepare_t pump;
 static uv_timer_t heart;
-static uint64_t heart_started, doubtful_until; /* by the clock of boot_time() */
+static uint64_t heart_started; /* by the clock of boot_time() */
 
 static bool locals_are_behind(void)
 {
@@ -78,32 +78,31 @@ static uint64_t boot_time(void)
 }
 
 /* Ticks do not count the time for which this daemon, or its whole machine, stood still. */
-static void heart_note_absence(void)
+static bool heart_is_late(void)
 {
-    uint64_t now = boot_time(), timeout = service.config.peer_timeout;
-    if (now - heart_started > timeout / 2)
-        doubtful_until = now + timeout;
+    return boot_time() - heart_started > service.config.peer_timeout / 2;
 }
 
 /* After a long silence of either end, the other may have given up, and its farewell been lost. */
 bool peer_has_died(const struct peer *peer, const char *why)
 {
-    if (uv_is_active((uv_handle_t *)&heart))
-        heart_note_absence();
-    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2 &&
-           boot_time() >= doubtful_until;
+    bool absent = uv_is_active((uv_handle_t *)&heart) && heart_is_late();
+    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2 && !absent &&
+           boot_time() >= peer->doubtful_until;
 }
 
 static void heart_start(void);
 
 static void on_tick(UNUSED uv_timer_t *timer)
 {
-    heart_note_absence();
+    bool absent = heart_is_late();
     list_for_each(struct peer, peer, &peers, node) {
         if (!peer_is_watched(peer)) {
             peer->silent_ticks = 0;
             continue;
         }
+        if (absent)
+            peer->doubtful_until = boot_time() + service.config.peer_timeout;
         heart_start();
         if (++peer->silent_ticks >= TICKS_PER_TIMEOUT - 1)
             peer->handler->lost(peer, peer->greeted ? "it has stopped answering"

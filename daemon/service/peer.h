@@ -30,6 +30,7 @@ struct peer {
     char name[SHOWN_NAME_SIZE];
     char address[ADDRESS_TEXT_SIZE];
     unsigned silent_ticks;
+    uint64_t doubtful_until; /* it may have given this daemon up unnoticed */
 };
 
 /* The reasons for a loss that are no fault in themselves. */
