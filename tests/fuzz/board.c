@@ -1,9 +1,8 @@
 /* The board: the ranks of one communicator make any requests, and write over any word of it. */
 #include "tests/fuzz/rig.h"
 
-#include <sched.h>
-
 #define MOST_MEMBERS 3
+#define MOST_STEPS 8
 
 struct job {
     struct raw_rank raw; /* the last rank, whose client holds the others too */
@@ -33,26 +32,33 @@ static void job_join(struct job *job)
     CHECK(!board_map(&raw->board, raw->joined.fds[0], job->size, job->size, &fault));
 }
 
-#define VARY(field) ((field) = (__typeof__(field))input_number(input, field))
+#define FIELD(path) {offsetof(struct request, path), sizeof((struct request *)0)->path}
+#define FIELDS(side)                                                                               \
+    FIELD(buffers[side].region), FIELD(buffers[side].offset), FIELD(buffers[side].slot_bytes),     \
+        FIELD(buffers[side].count)
 
+/* Only a few fields, or hardly any request would pass the first check. */
 static void request_vary(struct request *request, struct input *input)
 {
-    VARY(request->signature.collective);
-    VARY(request->signature.dtype);
-    VARY(request->signature.op);
-    VARY(request->signature.count);
-    VARY(request->signature.root);
-    VARY(request->track);
-    VARY(request->flags);
-    VARY(request->id);
-    VARY(request->gate);
-    VARY(request->ticket);
-    VARY(request->timeout_ms);
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        VARY(request->buffers[side].region);
-        VARY(request->buffers[side].offset);
-        VARY(request->buffers[side].slot_bytes);
-        VARY(request->buffers[side].count);
+    static const struct {
+        size_t offset, size;
+    } fields[] = {FIELD(signature.collective),
+                  FIELD(signature.dtype),
+                  FIELD(signature.op),
+                  FIELD(signature.count),
+                  FIELD(signature.root),
+                  FIELD(track),
+                  FIELD(flags),
+                  FIELD(id),
+                  FIELD(gate),
+                  FIELD(ticket),
+                  FIELD(timeout_ms),
+                  FIELDS(SIDE_INPUT),
+                  FIELDS(SIDE_OUTPUT)};
+    for (int left = input_byte(input) % 5; left; left--) {
+        size_t field = input_byte(input) % ARRAY_SIZE(fields);
+        uint64_t value = input_number(input, input_byte(input) % 16);
+        memcpy((char *)request + fields[field].offset, &value, fields[field].size);
     }
 }
 
@@ -110,12 +116,11 @@ static void job_scribble(struct job *job, struct input *input)
     part[word] = (uint32_t)input_number(input, 0);
 }
 
-/* The input may have spoilt whatever would show that the engine is through. */
+/* The input may have spoilt whatever would show that the engine is through, so just give it time.
+ */
 static void job_settle(struct job *job)
 {
     raw_rank_wake_daemon(&job->raw);
-    for (int turn = 0; turn < 4 && !board_halted(&job->raw.board); turn++)
-        sched_yield();
     CHECK(rig_await(&job->raw.dial));
 }
 
@@ -124,7 +129,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct input input = {bytes, size};
     struct job job = {.size = 1 + input_byte(&input) % MOST_MEMBERS};
     job_join(&job);
-    while (input.size && !atomic_load(&job.raw.board.header->status)) {
+    for (int step = 0; step < MOST_STEPS && input.size && !board_halted(&job.raw.board); step++) {
         (input_byte(&input) % 4 == 3 ? job_scribble : job_call)(&job, &input);
         job_settle(&job);
     }

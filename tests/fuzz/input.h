@@ -22,11 +22,11 @@ static inline uint8_t input_byte(struct input *input)
 static inline uint64_t input_number(struct input *input, uint64_t usual)
 {
     uint8_t choice = input_byte(input);
-    if (choice < 128)
+    if (choice < 192)
         return usual;
-    if (choice < 208)
+    if (choice < 224)
         return choice % 16;
-    if (choice < 244)
+    if (choice < 251)
         return ((uint64_t)1 << input_byte(input) % 64) + choice % 3 - 1;
     uint64_t number = 0;
     for (int i = 0; i < 8; i++)
