@@ -16,6 +16,12 @@
 #define MEMORY_COUNTS true
 #endif
 
+#ifdef __SANITIZE_THREAD__
+#define SLEEP_COUNTS false
+#else
+#define SLEEP_COUNTS true
+#endif
+
 struct usage {
     int fds, shared_mappings;
     int64_t threads, heap_kib;
@@ -173,7 +179,10 @@ static void test_idle_daemon(struct team *team)
     pid_t daemon = team_daemon(team)->pid;
     int64_t kib = process_figure(daemon, "VmRSS");
     CHECK_THAT(kib > 0 && (!MEMORY_COUNTS || kib * 1024 < 30000000), "it holds %ld KiB", kib);
-    CHECK_EVENTUALLY(daemon_sleeps(daemon));
+    if (SLEEP_COUNTS)
+        CHECK_EVENTUALLY(daemon_sleeps(daemon));
+    else
+        puts("  not checked that the daemon sleeps, since TSan has a thread that does not");
 }
 
 static void test_idle_after_work(struct team *team)
