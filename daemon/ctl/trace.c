@@ -7,6 +7,7 @@
 #include "proto/limits.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <string.h>
 
 #define FIRST_THREAD 100000 /* above the processes, since viewers keep both in one range */
@@ -145,12 +146,25 @@ static void show(const json_t *summary, const char *path)
         printf("%lld calls came too fast to be collected.\n", count_at(summary, "missed"));
 }
 
+/* Asked first, so that no long trace is taken in vain. */
+static bool may_write(const char *path)
+{
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    if (!strcmp(path, "-") || !access(path, W_OK) ||
+        (errno == ENOENT && !access(dirname(copy), W_OK)))
+        return true;
+    return program_fail("cannot write %s: %s", path, strerror(errno));
+}
+
 static int run(const struct invocation *invocation)
 {
     uint64_t milliseconds = 2000;
     if (!command_time("--time", invocation->options[TIME], 1, &milliseconds))
         return EXIT_USAGE;
     const char *name = invocation->options[COMMUNICATOR], *path = invocation->arguments[0];
+    if (!may_write(path))
+        return EXIT_FAILURE;
     char topic[2 * MAX_NAME_BYTES];
     snprintf(topic, sizeof topic, "trace %llu %s", (unsigned long long)milliseconds,
              name ? name : "");

@@ -16,7 +16,7 @@ bool drain_is_on(void)
 
 coll_status drain_admit(const struct session *session, struct fault *fault)
 {
-    if (session->id <= last_admitted)
+    if (session->id <= last_admitted || session->membership_count)
         return COLL_OK;
     list_for_each(struct session, other, sessions_all(), node)
         if (other->id <= last_admitted && session->pid && other->pid == session->pid)
