@@ -83,8 +83,9 @@ static coll_status read_signature(const struct arguments *arguments, struct call
                            .collective = (uint8_t)arguments->collective,
                            .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),
                            .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
-    if (signature_check(&call->order.signature, comm->size, fault))
-        return fault->status;
+    coll_status status = signature_check(&call->order.signature, comm->size, fault);
+    if (status)
+        return status;
     call->track = track_get(comm, pair ? track_with((uint32_t)arguments->root, arguments->receives)
                                        : COLLECTIVE_TRACK);
     return call->track ? COLL_OK : fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");

@@ -8,9 +8,12 @@
 struct call *call_new(struct coll_comm *comm)
 {
     struct call *call = list_first(&comm->spare_calls, struct call, in_comm);
+    struct coll_request *fresh = call ? NULL : calloc(1, sizeof *fresh);
     if (call)
         list_remove(&call->in_comm);
-    else if (!(call = calloc(1, sizeof(struct coll_request))))
+    else if (fresh)
+        call = &fresh->call;
+    else
         return NULL;
     list_append(&comm->calls, &call->in_comm);
     list_init(&call->in_queue);
