@@ -35,7 +35,7 @@ static coll_status read_factor(struct call *call, const struct gpu_driver *drive
     if (order->factor_device)
         order->device_factor = factor;
     else
-        memcpy(&order->factor, factor, dtype_size(order->signature.dtype));
+        memcpy(&order->factor, factor, coll_dtype_size(order->signature.dtype));
     return COLL_OK;
 }
 
@@ -83,9 +83,8 @@ static coll_status read_signature(const struct arguments *arguments, struct call
                            .collective = (uint8_t)arguments->collective,
                            .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),
                            .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
-    coll_status status = signature_check(&call->order.signature, comm->size, fault);
-    if (status)
-        return status;
+    if (signature_check(&call->order.signature, comm->size, fault))
+        return fault->status;
     call->track = track_get(comm, pair ? track_with((uint32_t)arguments->root, arguments->receives)
                                        : COLLECTIVE_TRACK);
     return call->track ? COLL_OK : fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
