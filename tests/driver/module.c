@@ -128,6 +128,12 @@ static void defect_strike(const struct kernel *kernel, const struct gpu_job *job
     const char *defect = getenv("SIMULATED_DEFECT");
     if (!defect || machine.cards[device] != 0)
         return;
+    if (strcmp(defect, "trap") == 0) {
+        pthread_mutex_lock(&simulator_lock);
+        simulator_trap("%s traps, as SIMULATED_DEFECT asks", kernel->name);
+        pthread_mutex_unlock(&simulator_lock);
+        return;
+    }
     if (strcmp(defect, "wrong") == 0)
         ((char *)job->outputs[0])[(job->count - 1) * format_size(kernel->format)] ^= 1;
     else if (strcmp(defect, "hang") == 0)
