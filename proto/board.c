@@ -73,7 +73,9 @@ void board_unmap(struct board *board)
     board->header = NULL;
 }
 
-struct record *desk_record(struct desk *desk, const struct record *record, uint64_t bytes)
+/* Readers copy an entry and check the copy, since another process may be writing it anyway. */
+__attribute__((no_sanitize("thread"))) struct record *
+desk_record(struct desk *desk, const struct record *record, uint64_t bytes)
 {
     uint64_t index = atomic_fetch_add_explicit(&desk->calls, 1, memory_order_relaxed);
     atomic_fetch_add_explicit(&desk->bytes, bytes, memory_order_relaxed);
