@@ -6,8 +6,6 @@
 #include <errno.h>
 #include <netinet/tcp.h>
 
-#define TEAM_ID 4711
-
 enum role { STRANGER, NODE, COORDINATOR, ROLE_COUNT };
 
 struct talk {
@@ -137,12 +135,14 @@ static void talk_freely(struct talk *talk, struct input *input)
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
+    static uint64_t id; /* new each time, since the engine may still be at the last input's ping */
+    id = hash_mix(id, 1);
     struct input input = {bytes, size};
     enum role role = input_byte(&input) % ROLE_COUNT;
-    struct talk talk = {.communicator = TEAM_ID, .ticket = 1};
+    struct talk talk = {.communicator = id, .ticket = 1};
     struct dial dial;
     raw_dial(&dial, rig_daemon());
-    rig_admit_team(role == COORDINATOR ? TEAM_ID : 0);
+    rig_admit_team(role == COORDINATOR ? id : 0);
     if (role == COORDINATOR) {
         Colld__Join join = raw_join_message("job", 0, 1 + input_byte(&input) % 2);
         join.coordinator = (char *)rig_address();
