@@ -229,13 +229,14 @@ coll_status comm_join(struct coll_client *client, const struct invitation *invit
     return COLL_OK;
 }
 
-coll_status coll_comm_join(coll_client *client, const char *name, int rank, int size,
-                           const coll_comm_options *options, coll_comm **comm)
+static coll_status join_by_name(coll_client *client, const char *name, int rank, int size,
+                                bool spare, const coll_comm_options *options, coll_comm **comm)
 {
+    const char *function = spare ? "coll_comm_join_spare" : "coll_comm_join";
     if (!comm)
-        return error_null("coll_comm_join", "comm");
+        return error_null(function, "comm");
     *comm = NULL;
-    if (client_check(client, "coll_comm_join"))
+    if (client_check(client, function))
         return COLL_ERR_INVALID;
     struct fault fault;
     struct invitation invitation;
@@ -244,9 +245,21 @@ coll_status coll_comm_join(coll_client *client, const char *name, int rank, int 
         return error_publish(&fault);
     invitation.rank = rank;
     invitation.size = size;
-    return comm_join(client, &invitation, (struct admission){0}, comm, &fault)
-               ? error_publish(&fault)
-               : COLL_OK;
+    if (comm_join(client, &invitation, (struct admission){.spare = spare}, comm, &fault))
+        return error_publish(&fault);
+    return COLL_OK;
+}
+
+coll_status coll_comm_join(coll_client *client, const char *name, int rank, int size,
+                           const coll_comm_options *options, coll_comm **comm)
+{
+    return join_by_name(client, name, rank, size, false, options, comm);
+}
+
+coll_status coll_comm_join_spare(coll_client *client, const char *name,
+                                 const coll_comm_options *options, coll_comm **comm)
+{
+    return join_by_name(client, name, 0, 1, true, options, comm);
 }
 
 static void comm_flush(struct coll_comm *comm)

@@ -74,22 +74,3 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     return comm_join(comm->client, &invitation, admission, grown, &fault) ? error_publish(&fault)
                                                                           : COLL_OK;
 }
-
-coll_status coll_comm_join_spare(coll_client *client, const char *name,
-                                 const coll_comm_options *options, coll_comm **comm)
-{
-    if (!comm)
-        return error_null("coll_comm_join_spare", "comm");
-    *comm = NULL;
-    if (client_check(client, "coll_comm_join_spare"))
-        return COLL_ERR_INVALID;
-    struct fault fault;
-    struct invitation invitation;
-    if (invitation_init(&invitation, options, &fault) ||
-        invitation_address(&invitation, name, &fault))
-        return error_publish(&fault);
-    invitation.size = 1;
-    return comm_join(client, &invitation, (struct admission){.spare = true}, comm, &fault)
-               ? error_publish(&fault)
-               : COLL_OK;
-}
