@@ -7,6 +7,7 @@
 #define SHORT_TIMEOUT_MS 700
 #define LONGEST_PAUSE_US (100 * 1000)
 #define STEPS_TO_SETTLE 3
+#define MOST_FALSE_STARTS 3
 #define SETTLE_WITHIN (60 * SECOND)
 
 struct round {
@@ -78,8 +79,7 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
 
 static void round_reap(struct round *round)
 {
-    for_each_player(round, player)
-    {
+    for_each_player(round, player) {
         int status = player->pid ? process_wait(player->pid, 0) : PROCESS_RUNNING;
         if (status == PROCESS_RUNNING)
             continue;
@@ -89,6 +89,14 @@ static void round_reap(struct round *round)
     }
 }
 
+static bool round_is_whole(const struct round *round)
+{
+    for_each_player(round, player)
+        if (!player->pid)
+            return false;
+    return true;
+}
+
 /* Waits until each player that can has ended, or unless the job is to finish, is at work again. */
 static void round_settle(struct round *round)
 {
@@ -96,8 +104,7 @@ static void round_settle(struct round *round)
     for (uint64_t deadline = clock_now() + SETTLE_WITHIN;; usleep(1000)) {
         bool settled = true;
         round_reap(round);
-        for_each_player(round, player)
-        {
+        for_each_player(round, player) {
             unsigned *steps = &goal[player - round->stage->players], company = player->company;
             bool rid = company && !(company & round->killed) &&
                        (!(company & round->excluded) || !(company & ~round->excluded));
@@ -107,7 +114,7 @@ static void round_settle(struct round *round)
                        (!round->stage->finish && player->steps >= *steps &&
                         (!round->excluded || player->errors));
         }
-        if (settled)
+        if (settled || (!round->struck && !round_is_whole(round)))
             return;
         if (clock_now() > deadline)
             round_fail(round, "a player hangs");
@@ -117,7 +124,8 @@ static void round_settle(struct round *round)
 static unsigned round_players_on(const struct round *round, int node)
 {
     unsigned players = 0;
-    for_each_player(round, player) players |= player->node == node ? player_bit(round, player) : 0;
+    for_each_player(round, player)
+        players |= player->node == node ? player_bit(round, player) : 0;
     return players;
 }
 
@@ -211,8 +219,9 @@ static void round_cut_briefly(struct round *round, uint64_t least_us, uint64_t s
 static void round_signal_node(const struct round *round, int number)
 {
     signal_send(round->stage->daemons[round->node].pid, number);
-    for_each_player(round, player) if (player->node == round->node)
-        signal_send(player->pid, number);
+    for_each_player(round, player)
+        if (player->node == round->node)
+            signal_send(player->pid, number);
 }
 
 static void round_freeze(struct round *round)
@@ -282,8 +291,7 @@ static struct round_result round_judge(const struct round *round)
     struct round_result result = {0};
     unsigned finished = 0;
     uint64_t learnt = 0, shrunk = 0;
-    for_each_player(round, player)
-    {
+    for_each_player(round, player) {
         result.steps += player->steps;
         result.errors += player->errors;
         if (!player->finished)
@@ -292,8 +300,9 @@ static struct round_result round_judge(const struct round *round)
         learnt = max_u64(learnt, player->learnt);
         shrunk = max_u64(shrunk, player->shrunk);
     }
-    for_each_player(round, player) if (player->finished && player->company != finished)
-        round_fail(round, "two parts of the job went on");
+    for_each_player(round, player)
+        if (player->finished && player->company != finished)
+            round_fail(round, "two parts of the job went on");
     if (!round->open && finished != round->expected)
         round_fail(round, "the wrong players went on");
     result.went_on = finished;
@@ -304,17 +313,39 @@ static struct round_result round_judge(const struct round *round)
     return result;
 }
 
+/*
+ * A connection that lay unused through an earlier cut may turn out to be dead, and that fails the
+ * join which finds it so. Returns how often the job had to start again.
+ */
+static unsigned round_start(struct round *round, enum fault_kind kind, uint64_t seed)
+{
+    for (unsigned false_starts = 0;; false_starts++) {
+        round->random = seed;
+        round_cast(round, kind, seed);
+        if (kind == KILL_JOINING_RANK)
+            return 0;
+        round_settle(round);
+        if (round_is_whole(round))
+            return false_starts;
+        for_each_player(round, player)
+            if (player->company || !cluster_was_cut() || false_starts == MOST_FALSE_STARTS)
+                round_fail(round, "the job did not start");
+        for_each_player(round, player)
+            if (player->pid)
+                process_kill(player->pid);
+        cluster_check_empty(round->cluster);
+    }
+}
+
 struct round_result round_play(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
 {
-    struct round round = {cluster, cluster->stage, .random = seed};
-    round_cast(&round, kind, seed);
-    if (kind != KILL_JOINING_RANK)
-        round_settle(&round);
+    struct round round = {.cluster = cluster, .stage = cluster->stage};
+    unsigned false_starts = round_start(&round, kind, seed);
     if (kind == STOP_RANK) {
         round.stage->timeout_ms = SHORT_TIMEOUT_MS;
         round_settle(&round);
     }
-    for_each_player(&round, player) if (!player->pid)
+    if (!round_is_whole(&round))
         round_fail(&round, "a player ended before the fault");
     round_doze(&round, 5000);
     round_strike(&round, kind);
@@ -322,5 +353,7 @@ struct round_result round_play(const struct cluster *cluster, enum fault_kind ki
     round.stage->finish = true;
     round_settle(&round);
     cluster_check_empty(cluster);
-    return round_judge(&round);
+    struct round_result result = round_judge(&round);
+    result.false_starts = false_starts;
+    return result;
 }
