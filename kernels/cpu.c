@@ -100,8 +100,8 @@ void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input,
     for (size_t done = 0; done < bytes; done += block)
         for (uint32_t i = 0; i < output_count; i++)
             if (outputs[i] != input)
-                memcpy((char *)outputs[i] + done, (const char *)input + done,
-                       min_u64(block, bytes - done));
+                memmove((char *)outputs[i] + done, (const char *)input + done,
+                        min_u64(block, bytes - done));
 }
 
 const char *reduce_cpu_name(void)
