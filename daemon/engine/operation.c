@@ -15,6 +15,9 @@
 #define SPARE_OPERATIONS 8
 /* How long a weight counts on the links after its team last had a long call there. */
 #define WEIGHT_LINGERS (100 * MILLISECOND)
+/* For this long after a short call on the links, other teams keep the queues there short. */
+#define COURTESY_LINGERS (2 * MILLISECOND)
+#define COURTEOUS_ROUNDS 2
 
 struct operation {
     struct track *track;
@@ -278,14 +281,21 @@ struct operation *operation_start(struct track *track)
  */
 static void run_share_links(struct run *run)
 {
-    static uint64_t heaviest, seen;
+    static uint64_t heaviest, seen, short_team, short_seen;
     struct executor *executor = &run->executor;
-    uint64_t weight = run->track->team->roster->weight, now = clock_now();
+    const struct roster *roster = run->track->team->roster;
+    uint64_t weight = roster->weight, now = clock_now();
+    if (executor->rounds == 1) {
+        short_team = roster->id;
+        short_seen = now;
+        return;
+    }
     if (weight >= heaviest || now - seen > WEIGHT_LINGERS) {
         heaviest = weight;
         seen = now;
     }
-    uint64_t part = executor->depth * weight;
+    bool courteous = short_team != roster->id && now - short_seen < COURTESY_LINGERS;
+    uint64_t part = (courteous ? COURTEOUS_ROUNDS : executor->depth) * weight;
     executor->window = (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
 }
 
@@ -300,7 +310,7 @@ bool operation_advance(struct operation *operation)
     struct run *data = &operation->runs[PURPOSE_DATA];
     if (!run_advance(data))
         return moved;
-    if (operation->track->placement->node_count > 1 && data->executor.rounds > 1)
+    if (operation->track->placement->node_count > 1)
         run_share_links(data);
     return true;
 }
