@@ -16,7 +16,7 @@ struct operand {
     char *base;
     uint64_t span;            /* bytes; 0 if the call does not touch it */
     struct device *device;    /* NULL in host memory */
-    struct gpu_pointer where; /* set if device is */
+    struct gpu_pointer where; /* set if a driver is in use, and it has no host region */
     uint64_t region, offset;  /* 0 unless the daemon can reach it */
 };
 

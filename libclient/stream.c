@@ -78,6 +78,18 @@ static coll_status stream_submit(struct call *call, struct fault *fault)
     return COLL_OK;
 }
 
+/* A copy of pageable memory waits for its stream inside the driver, and keeps the helper out. */
+static bool call_may_block(const struct call *call)
+{
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const struct operand *operand = &call->order.operands[side];
+        if (operand->span && !operand->device &&
+            (operand->region || operand->where.memory != GPU_MEMORY_PINNED))
+            return true;
+    }
+    return false;
+}
+
 /*
  * A stream that waits holds one of the GPU's hardware queues, of which MPS gives a process two. An
  * earlier request may still need one for its copies, so only one stream may wait behind it.
@@ -91,7 +103,8 @@ static void stream_find_leader(struct call *call)
             call->leader = earlier;
     if (!call->leader) {
         track->has_follower = false;
-    } else if (!track->has_follower || track->follower == call->order.stream) {
+    } else if (!call_may_block(call) &&
+               (!track->has_follower || track->follower == call->order.stream)) {
         track->has_follower = true;
         track->follower = call->order.stream;
         call->leader = NULL;

@@ -17,7 +17,7 @@
 #define WEIGHT_LINGERS (100 * MILLISECOND)
 /* For this long after a short call on the links, other teams keep the queues there short. */
 #define COURTESY_LINGERS (2 * MILLISECOND)
-#define COURTEOUS_ROUNDS 2
+#define COURTEOUS_ROUNDS 1
 
 struct operation {
     struct track *track;

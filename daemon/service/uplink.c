@@ -96,6 +96,7 @@ static void on_greeted(struct peer *peer)
 static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
 {
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
+    uplink->woken = 0;
     if (message->body_case == PEER_BODY(FORM))
         return communicator_form(uplink, message->communicator, message->form);
     if (message->body_case == PEER_BODY(ANSWER)) {
@@ -130,9 +131,29 @@ static void uplink_fail(struct uplink *uplink, const char *why)
     uplink_free(uplink, &fault);
 }
 
+/* A connection that lay unused may have ended unnoticed. The joins that find that out call again.
+ */
+static void uplink_hand_over(struct uplink *uplink)
+{
+    struct fault ignored;
+    if (!uplink->woken || clock_now() - uplink->woken > service.config.peer_timeout * MILLISECOND ||
+        !list_empty(&uplink->communicators) || !list_empty(&uplink->petitions))
+        return;
+    list_remove(&uplink->node);
+    list_for_each(struct membership, membership, &uplink->memberships, of_uplink) {
+        struct uplink *fresh =
+            membership->withdrawn ? NULL : uplink_get(uplink->coordinator, &ignored);
+        if (fresh) {
+            membership->enrolled = false;
+            membership_attach(membership, fresh);
+        }
+    }
+}
+
 static void on_lost(struct peer *peer, const char *why)
 {
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
+    uplink_hand_over(uplink);
     list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
         if (peer->greeted && peer_has_died(peer, why))
             petition_note_death(petition);
@@ -194,6 +215,8 @@ struct uplink *uplink_get(const char *coordinator, struct fault *fault)
             continue;
         if (list_empty(&uplink->memberships))
             dialer_renew(uplink->dialer);
+        if (uplink->peer.greeted && uplink->peer.remote && !in_use(&uplink->peer))
+            uplink->woken = clock_now();
         return uplink;
     }
     if (*coordinator && uplink_count >= MAX_UPLINKS && !uplinks_make_room()) {

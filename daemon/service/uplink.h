@@ -9,6 +9,7 @@ struct uplink {
     struct list node;
     char *coordinator; /* as a client wrote it; empty for this daemon's own */
     struct dialer *dialer;
+    uint64_t woken; /* when a join last found it unused */
     struct network_waiter waiter;
     struct list memberships; /* that are still joining */
     struct list communicators, petitions;
