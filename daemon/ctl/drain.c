@@ -91,6 +91,8 @@ const struct command drain_command = {
             "\n"
             "Examples:\n"
             "  colld-ctl drain && systemctl restart colld\n",
-    .options = {[TIMEOUT] = {"timeout", true}, [IF_IDLE] = {"if-idle"}, [CANCEL] = {"cancel"}},
+    .options = {[TIMEOUT] = {"timeout", true},
+                [IF_IDLE] = {"if-idle", false},
+                [CANCEL] = {"cancel", false}},
     .run = run,
 };

@@ -19,8 +19,9 @@
     X(stop_daemon)                                                                                 \
     X(get_daemon_info)                                                                             \
     X(add_connection)                                                                              \
-    X(run) X(get_timeout) X(create_response_from_buffer) X(add_response_header) X(queue_response)  \
-        X(destroy_response)
+    X(run)                                                                                         \
+    X(get_timeout)                                                                                 \
+    X(create_response_from_buffer) X(add_response_header) X(queue_response) X(destroy_response)
 
 static struct {
 #define DECLARE(name) __typeof__(MHD_##name) *(name);

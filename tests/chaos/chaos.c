@@ -92,7 +92,6 @@ static void faults_play(const struct cluster *cluster)
     uint64_t faults =
         min_u64(suite_setting("COLLD_CHAOS_FAULTS", ARRAY_SIZE(opening)), MOST_FAULTS);
     uint64_t seed = suite_setting("COLLD_TEST_SEED", 1), random = seed, steps = 0, errors = 0;
-    unsigned false_starts = 0;
     for (uint64_t number = 0; number < faults; number++) {
         enum fault_kind chosen =
             kind_choose(getenv("COLLD_CHAOS_ONLY"), number, random_next(&random));
@@ -102,7 +101,6 @@ static void faults_play(const struct cluster *cluster)
         struct round_result result = round_play(cluster, chosen, random_next(&random));
         steps += result.steps;
         errors += result.errors;
-        false_starts += result.false_starts;
         kind->played++;
         kind->went_on += result.went_on;
         kind->to_learn = times[chosen][0];
@@ -112,7 +110,6 @@ static void faults_play(const struct cluster *cluster)
         kind->timed += result.to_learn != 0;
     }
     kinds_print();
-    printf("%u joins failed after a cut had healed\n", false_starts);
     printf("%llu calls of a rank gave the right result, and %llu an error\n",
            (unsigned long long)steps, (unsigned long long)errors);
 }

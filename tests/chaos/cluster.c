@@ -63,16 +63,8 @@ void cluster_start(const struct cluster *cluster, int node)
     CHECK_EVENTUALLY(daemon_communicators(daemon) == 0);
 }
 
-static bool was_cut;
-
-bool cluster_was_cut(void)
-{
-    return was_cut;
-}
-
 void cluster_link(int node, bool up)
 {
-    was_cut |= !up;
     char port[16];
     snprintf(port, sizeof port, "%c-eth0", node_letter(node));
     pid_t pid = process_fork();

@@ -14,7 +14,6 @@ struct cluster {
 
 void cluster_start(const struct cluster *cluster, int node);
 void cluster_link(int node, bool up);
-bool cluster_was_cut(void); /* ever */
 
 /* How the others reach the node's daemon. Valid until the next call. */
 const char *cluster_address(const struct cluster *cluster, int node);

@@ -7,7 +7,6 @@
 #define SHORT_TIMEOUT_MS 700
 #define LONGEST_PAUSE_US (100 * 1000)
 #define STEPS_TO_SETTLE 3
-#define MOST_FALSE_STARTS 3
 #define SETTLE_WITHIN (60 * SECOND)
 
 struct round {
@@ -313,34 +312,12 @@ static struct round_result round_judge(const struct round *round)
     return result;
 }
 
-/*
- * A connection that lay unused through an earlier cut may turn out to be dead, and that fails the
- * join which finds it so. Returns how often the job had to start again.
- */
-static unsigned round_start(struct round *round, enum fault_kind kind, uint64_t seed)
-{
-    for (unsigned false_starts = 0;; false_starts++) {
-        round->random = seed;
-        round_cast(round, kind, seed);
-        if (kind == KILL_JOINING_RANK)
-            return 0;
-        round_settle(round);
-        if (round_is_whole(round))
-            return false_starts;
-        for_each_player(round, player)
-            if (player->company || !cluster_was_cut() || false_starts == MOST_FALSE_STARTS)
-                round_fail(round, "the job did not start");
-        for_each_player(round, player)
-            if (player->pid)
-                process_kill(player->pid);
-        cluster_check_empty(round->cluster);
-    }
-}
-
 struct round_result round_play(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
 {
-    struct round round = {.cluster = cluster, .stage = cluster->stage};
-    unsigned false_starts = round_start(&round, kind, seed);
+    struct round round = {.cluster = cluster, .stage = cluster->stage, .random = seed};
+    round_cast(&round, kind, seed);
+    if (kind != KILL_JOINING_RANK)
+        round_settle(&round);
     if (kind == STOP_RANK) {
         round.stage->timeout_ms = SHORT_TIMEOUT_MS;
         round_settle(&round);
@@ -353,7 +330,5 @@ struct round_result round_play(const struct cluster *cluster, enum fault_kind ki
     round.stage->finish = true;
     round_settle(&round);
     cluster_check_empty(cluster);
-    struct round_result result = round_judge(&round);
-    result.false_starts = false_starts;
-    return result;
+    return round_judge(&round);
 }

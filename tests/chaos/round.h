@@ -22,7 +22,7 @@ enum fault_kind {
 #define FAULT_KINDS NO_FAULT
 
 struct round_result {
-    unsigned steps, errors, false_starts;
+    unsigned steps, errors;
     bool went_on;
     uint64_t to_learn;  /* from the fault until the last survivor had its error; 0 if none did */
     uint64_t to_shrink; /* from then until the last had a new communicator */
