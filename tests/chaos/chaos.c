@@ -21,18 +21,18 @@ static struct kind {
     unsigned played, went_on, timed;
     uint64_t *to_learn, *to_shrink;
 } kinds[FAULT_KINDS] = {
-    [KILL_RANK] = {"kill-rank", 18},
-    [KILL_TWO_RANKS] = {"kill-two-ranks", 14},
-    [KILL_JOINING_RANK] = {"kill-joining-rank", 6},
-    [KILL_DAEMON] = {"kill-daemon", 12},
-    [PAUSE_RANK] = {"pause-rank", 6},
-    [PAUSE_DAEMON] = {"pause-daemon", 6},
-    [PAUSE_LINK] = {"pause-link", 5},
-    [STOP_RANK] = {"stop-rank", 7},
-    [STOP_DAEMON] = {"stop-daemon", 6},
-    [CUT_LINK] = {"cut-link", 8},
-    [FREEZE_NODE] = {"freeze-node", 6},
-    [FLAP_LINK] = {"flap-link", 6},
+    [KILL_RANK] = {"kill-rank", .percent = 18},
+    [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 14},
+    [KILL_JOINING_RANK] = {"kill-joining-rank", .percent = 6},
+    [KILL_DAEMON] = {"kill-daemon", .percent = 12},
+    [PAUSE_RANK] = {"pause-rank", .percent = 6},
+    [PAUSE_DAEMON] = {"pause-daemon", .percent = 6},
+    [PAUSE_LINK] = {"pause-link", .percent = 5},
+    [STOP_RANK] = {"stop-rank", .percent = 7},
+    [STOP_DAEMON] = {"stop-daemon", .percent = 6},
+    [CUT_LINK] = {"cut-link", .percent = 8},
+    [FREEZE_NODE] = {"freeze-node", .percent = 6},
+    [FLAP_LINK] = {"flap-link", .percent = 6},
 };
 
 static const enum fault_kind opening[] = {KILL_RANK,  KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON,
