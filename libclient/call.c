@@ -22,7 +22,7 @@ struct call *call_new(struct coll_comm *comm)
     call->offers_output = call->started = call->done = call->unfinished = false;
     call->deadline = 0;
     call->device = NULL;
-    call->gate = NULL;
+    call->gate = call->held_gate = NULL;
     call->fd = -1;
     return call;
 }
@@ -94,7 +94,7 @@ void call_complete(struct call *call, const struct fault *fault)
     if (fault)
         call_abandon(call);
     call_mark_done(call, fault);
-    if (list_empty(&call->pieces))
+    if (list_empty(&call->pieces) && !call->held_gate)
         return;
     const char *packed = call->packed;
     list_for_each(struct call, piece, &call->pieces, in_queue) {

@@ -47,6 +47,7 @@ struct call {
     enum progress (*phase)(struct call *call);
     bool rings;         /* what it waits for will wake it */
     bool started, done; /* a freed call stays done until this thread takes it again */
+    uint64_t serial;    /* its place among all of the communicator's calls */
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
@@ -56,10 +57,11 @@ struct call {
     struct timing timing;
 
     struct request request;
-    struct gate *gate; /* for a call on a stream, as the GPU sees it */
+    struct gate *gate;      /* for a call on a stream, as the GPU sees it */
+    struct gate *held_gate; /* where its stream waits, if the host drives it for one */
     struct capture *capture;
-    struct call *leader; /* that must be done before this one is enqueued */
-    void *home;          /* its own stream, while it runs on a side stream */
+    unsigned yields; /* see queues.h */
+    void *home;      /* its own stream, while it runs on a side stream */
     bool aside;
     uint32_t wave; /* how many calls of its group precede it on its track */
     struct ring *ring;

@@ -65,8 +65,7 @@ static void launch_start(struct launch *launch)
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
         if (call->order.way == WAY_STREAM) {
-            stream_start(call);
-            launch->on_streams[launch->stream_count++] = call;
+            launch->on_streams[launch->stream_count++] = stream_start(call);
         } else {
             call_start(call);
         }

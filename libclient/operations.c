@@ -51,7 +51,7 @@ static coll_status start_alone(struct call *call)
     call->started = true;
     if (call->order.way == WAY_STREAM) {
         struct fault fault;
-        stream_start(call);
+        call = stream_start(call);
         comm_unlock(comm);
         coll_status status = stream_enqueue(&call, 1, &fault) ? error_publish(&fault) : COLL_OK;
         comm_lock(comm);

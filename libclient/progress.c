@@ -80,11 +80,27 @@ static void call_follow_default_streams(struct call *call)
     }
 }
 
+static enum progress phase_stream(struct call *call)
+{
+    call->rings = false;
+    if (!atomic_load_explicit(&call->held_gate->arrived, memory_order_acquire))
+        return PROGRESS_NONE;
+    return call_enter(call, phase_seat);
+}
+
+/* Before the ticket retires, as gates.c expects. */
+static void call_release_stream(struct call *call)
+{
+    atomic_store_explicit(&call->held_gate->arrived, 0, memory_order_relaxed);
+    atomic_store_explicit(&call->held_gate->go.value, GO_DONE, memory_order_release);
+}
+
 void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct track *track = call->track;
-    call->phase = phase_seat;
+    call->phase = call->held_gate ? phase_stream : phase_seat;
+    call->serial = ++comm->last_serial;
     call->rings = true;
     call_follow_default_streams(call);
     struct fault fault;
@@ -105,6 +121,8 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
     struct call *call = list_first(&track->queue, struct call, in_queue);
     enum progress progress = call->phase(call);
     if (progress == PROGRESS_DONE) {
+        if (call->held_gate)
+            call_release_stream(call);
         seat_release(track->seat, call->ticket);
         if (call->direct)
             ledger_enter(
@@ -145,7 +163,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
     uint64_t now = clock_now(), next = UINT64_MAX;
     list_for_each(struct track, track, &comm->active_tracks, in_active) {
         struct call *call = list_first(&track->queue, struct call, in_queue);
-        if (call->phase == phase_default_streams)
+        if (call->phase == phase_default_streams || call->phase == phase_stream)
             continue;
         if (!call->deadline)
             call->deadline = now + call->order.timeout_ms * MILLISECOND;

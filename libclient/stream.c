@@ -8,6 +8,7 @@
 #include "libclient/capture.h"
 #include "libclient/gates.h"
 #include "libclient/progress.h"
+#include "libclient/queues.h"
 #include "libclient/relay.h"
 #include "libclient/window.h"
 
@@ -63,60 +64,65 @@ static coll_status stream_take_gate(struct call *call, struct fault *fault)
     return gate_await(comm, &request->gate, fault);
 }
 
-static coll_status stream_submit(struct call *call, struct fault *fault)
+static bool call_needs_no_gpu(const struct call *call)
 {
+    return !call_touches_gpu(call) && !call->order.device_factor && !window_suits(call);
+}
+
+/*
+ * A copy of pageable memory would wait for its stream inside the driver, and so block the caller.
+ * Where it can, the host drives the call instead, while a stand-in holds the stream at a gate.
+ */
+static coll_status stream_hand_to_host(struct call **place, struct gate *mapped,
+                                       struct fault *fault)
+{
+    struct call *call = *place;
     struct coll_comm *comm = call->comm;
-    enum lane lane = window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    uint32_t gate;
+    if (gate_await(comm, &gate, fault))
+        return fault->status;
+    struct call *stand_in = call_new(comm);
+    if (!stand_in)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    stand_in->track = call->track;
+    stand_in->order = (struct order){.way = WAY_STREAM, .stream = call->order.stream};
+    stand_in->request = (struct request){.gate = gate, .id = 1, .ticket = call->track->tickets};
+    stand_in->device = call->device;
+    stand_in->gate = &mapped[gate];
+    stand_in->capture = NULL;
+    *place = stand_in;
+    call->held_gate = board_gate(&comm->board, comm->member, gate);
+    call->device = NULL;
+    call_start(call);
+    return COLL_OK;
+}
+
+static coll_status stream_submit(struct call **place, struct fault *fault)
+{
+    struct call *call = *place;
     VISIT(visit, call->device);
     struct gate *mapped;
     if (device_check(call->device, visit.error, "use the stream's GPU", fault) ||
-        gates_map(comm, call->device, &mapped, fault) ||
-        capture_enter(call, &call->capture, fault) || relay_prepare(call, lane, fault) ||
+        gates_map(call->comm, call->device, &mapped, fault) ||
+        capture_enter(call, &call->capture, fault))
+        return fault->status;
+    if (!call->capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
+        shapes_longest(call->order.shapes))
+        return stream_hand_to_host(place, mapped, fault);
+    if (relay_prepare(call, window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON, fault) ||
         stream_take_gate(call, fault) || relay_submit(call, fault))
         return fault->status;
     call->gate = &mapped[call->request.gate];
     return COLL_OK;
 }
 
-/* A copy of pageable memory waits for its stream inside the driver, and keeps the helper out. */
-static bool call_may_block(const struct call *call)
-{
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct operand *operand = &call->order.operands[side];
-        if (operand->span && !operand->device &&
-            (operand->region || operand->where.memory != GPU_MEMORY_PINNED))
-            return true;
-    }
-    return false;
-}
-
-/*
- * A stream that waits holds one of the GPU's hardware queues, of which MPS gives a process two. An
- * earlier request may still need one for its copies, so only one stream may wait behind it.
- */
-static void stream_find_leader(struct call *call)
-{
-    struct track *track = call->track;
-    call->leader = NULL;
-    list_for_each(struct call, earlier, &track->queue, in_queue)
-        if (call_touches_gpu(earlier) || call->comm->window)
-            call->leader = earlier;
-    if (!call->leader) {
-        track->has_follower = false;
-    } else if (!call_may_block(call) &&
-               (!track->has_follower || track->follower == call->order.stream)) {
-        track->has_follower = true;
-        track->follower = call->order.stream;
-        call->leader = NULL;
-    }
-}
-
-void stream_start(struct call *call)
+struct call *stream_start(struct call *call)
 {
     struct fault fault;
-    stream_find_leader(call);
-    if (call_is_live(call) && stream_submit(call, &fault))
+    if (call_is_live(call) && stream_submit(&call, &fault))
         comm_fail(call->comm, &fault);
+    queues_note(call);
+    return call;
 }
 
 static void stream_arrive(struct call *call)
@@ -311,22 +317,26 @@ static coll_status stream_add_together(struct call **calls, size_t count, struct
     return status;
 }
 
-static void stream_await_leader(struct call *call)
+/* The serial of the first of these calls on the call's communicator. */
+static uint64_t first_serial(struct call *const *calls, const struct call *call)
 {
-    comm_lock(call->comm);
-    comm_drive(call->comm, &call->leader->done);
-    comm_unlock(call->comm);
+    while ((*calls)->comm != call->comm)
+        calls++;
+    return (*calls)->serial;
 }
 
+/* A collective that yields starts a new batch. Transfers stay together, or they might not meet. */
 coll_status stream_enqueue(struct call **calls, size_t count, struct fault *fault)
 {
     coll_status status = COLL_OK;
     struct fault later;
     for (size_t first = 0, end = 1; first < count; first = end++) {
-        while (end < count && !calls[end]->leader)
+        while (end < count &&
+               !(calls[end]->yields && call_strand(calls[end]) == STRAND_COLLECTIVES))
             end++;
-        if (calls[first]->leader)
-            stream_await_leader(calls[first]);
+        for (size_t i = first; i < end; i++)
+            if (calls[i]->yields)
+                queues_yield(calls[i], first_serial(calls + first, calls[i]));
         coll_status own = stream_add_together(calls + first, end - first, status ? &later : fault);
         status = status ? status : own;
     }

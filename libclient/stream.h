@@ -6,8 +6,11 @@
 /* Finds the stream's GPU. A failure is only a refusal. */
 coll_status stream_check(struct call *call, struct fault *fault);
 
-/* Gives the call its place in its track, and tells the daemon. The communicator is locked. */
-void stream_start(struct call *call);
+/*
+ * Gives the call its place in its track, and tells the daemon. Returns what to enqueue in its
+ * stead. The communicator is locked.
+ */
+struct call *stream_start(struct call *call);
 
 /*
  * Enqueues started calls, which run together, and frees them. The driver may block here until the

@@ -213,9 +213,9 @@ coll_status coll_comm_leave(coll_comm *comm);
 /* --- Ways to call --- */
 
 /*
- * coll_call.flags: order the call on .stream; COLL_OK then means enqueued. With pageable host
- * memory it may block, as the driver's copies do. The stream may be capturing. A replay takes its
- * place among the communicator's calls when it runs, so order it against them by streams or events.
+ * coll_call.flags: order the call on .stream; COLL_OK then means enqueued. The stream may be
+ * capturing. A replay takes its place among the communicator's calls when it runs, so order it
+ * against them by streams or events.
  */
 #define COLL_ON_STREAM 0x1u
 

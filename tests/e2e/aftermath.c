@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
+#include <string.h>
 
 #define COUNT (256 * KIB)
 #define DOZE_US (30 * 1000)
@@ -14,6 +16,24 @@ static int *ones_allocate(const struct team *team)
     for (size_t i = 0; i < COUNT; i++)
         values[i] = 1;
     return values;
+}
+
+static bool process_is_stopped(pid_t pid)
+{
+    char path[32], line[256] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    CHECK(file && fgets(line, sizeof line, file));
+    fclose(file);
+    return strstr(line, ") T ");
+}
+
+/* The signal takes effect only once a thread of the process runs. */
+static void process_stop(pid_t pid)
+{
+    CHECK(kill(pid, SIGSTOP) == 0);
+    CHECK_EVENTUALLY(process_is_stopped(pid));
+    usleep(DOZE_US);
 }
 
 static coll_request *sum_start(const struct team *team, int *values, size_t count)
@@ -34,7 +54,7 @@ static void test_reused_input_reaches_nobody(struct team *team)
         CHECK_FAILS(coll_request_wait(sum_start(team, values, 1)), COLL_ERR_ABORTED, "rank 0");
         return;
     }
-    CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
+    process_stop(team_daemon(team)->pid);
     coll_request *request = sum_start(team, values, 1);
     CHECK_OK(coll_comm_abort(team->comm));
     CHECK_FAILS(coll_request_wait(request), COLL_ERR_ABORTED, "rank 0");
@@ -55,8 +75,7 @@ static void test_late_peer_writes_nothing(struct team *team)
         return;
     }
     team_meet(team);
-    CHECK(kill(world->ranks[1].pid, SIGSTOP) == 0);
-    usleep(DOZE_US);
+    process_stop(world->ranks[1].pid);
     CHECK_FAILS(coll_allreduce(team->comm, values, values, COUNT, COLL_INT32, COLL_SUM,
                                &(coll_call){.timeout_ms = 50}),
                 COLL_ERR_TIMEOUT, "timed out");

@@ -147,6 +147,17 @@ static void test_group_across_communicators(struct team *team)
                           true);
 }
 
+static void test_pageable_in_opposite_orders(struct team *team)
+{
+    const struct palette palettes[] = {
+        {MEMORIES(&memory_heap, &memory_pinned), WAYS(&way_stream)},
+        {MEMORIES(&memory_heap, &memory_shared), WAYS(&way_second_stream)}};
+    /* Windows would need the stream to copy. */
+    if (layout_forces_daemon_lane(world->layout, 0) || layout_spans_nodes(world->layout))
+        sweep_opposite_orders(team, palettes, 3, false);
+    sweep_small_allreduces(team, &palettes[0], 20);
+}
+
 static void test_groups(struct team *team)
 {
     sweep_transfers(team, &stream_palettes[0], 100);
@@ -208,6 +219,7 @@ const struct test stream_tests[] = {
     {"two-streams", test_two_streams, "aa aab", 0},
     {"opposite-orders", test_opposite_orders, "aa AA ab", 0},
     {"group-across-communicators", test_group_across_communicators, "aa aba", 0},
+    {"pageable-in-opposite-orders", test_pageable_in_opposite_orders, "AA aa ab", 0},
     {"groups", test_groups, "a aaa AA aab", 0},
     {"more-calls-than-the-queue", test_more_calls_than_the_queue, "aa AB", 0},
     {"timeout-starts-on-arrival", test_timeout_starts_on_arrival, "aa", 0},
