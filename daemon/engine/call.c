@@ -32,6 +32,13 @@ struct call *call_new(struct member *member, size_t extent_count, struct fault *
     return NULL;
 }
 
+static struct region *call_find_region(const struct call *call, enum side side)
+{
+    const struct member *member = call->member;
+    return region_find(call->request.buffers[side].region,
+                       member->team->roster->owners[member->index]);
+}
+
 struct call *call_decode(struct member *member, const Colld__Submit *submit, struct fault *fault)
 {
     const Colld__Buffer *buffers[SIDE_COUNT] = {submit->input, submit->output};
@@ -44,6 +51,8 @@ struct call *call_decode(struct member *member, const Colld__Submit *submit, str
     request_decode(&call->request, submit);
     struct extent *extents = call->extents;
     for (int side = 0; side < SIDE_COUNT; extents += counts[side++]) {
+        /* Now, in the socket's order: a graph that never ran may be followed by a Release. */
+        call->regions[side] = call_find_region(call, side);
         call->extent_counts[side] = counts[side];
         if (counts[side])
             memcpy(extents, buffers[side]->extents, counts[side] * sizeof *extents);
@@ -125,11 +134,12 @@ static coll_status call_check_buffer(struct call *call, enum side side, uint32_t
             return fault_set(fault, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;
     }
-    if (!span || request->flags & REQUEST_GPU_DIRECT)
+    if (!span || request->flags & REQUEST_GPU_DIRECT) {
+        region_drop(call->regions[side]);
+        call->regions[side] = NULL;
         return COLL_OK;
-    const struct member *member = call->member;
-    call->regions[side] = region_find(buffer->region, member->team->roster->owners[member->index]);
-    if (!call->regions[side])
+    }
+    if (!call->regions[side] && !(call->regions[side] = call_find_region(call, side)))
         return fault_set(fault, COLL_ERR_INVALID, "a buffer was freed, or never was this client's");
     if (!range_fits(buffer->offset, span, call->regions[side]->bytes))
         return fault_set(fault, COLL_ERR_INVALID, "a buffer reaches past its allocation");

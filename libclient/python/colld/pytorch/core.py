@@ -154,7 +154,9 @@ class Core(dist.ProcessGroup):
                     operation.work = RequestWork(
                         results, device, operation.requests, operation.finish
                     )
-            except (TypeError, ValueError):
+            except colld.Error:
+                raise
+            except Exception:  # such as running out of memory for a copy
                 comm._count_refusal()
                 raise
 
