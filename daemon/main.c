@@ -100,14 +100,11 @@ static void prepare_process(void)
     }
 }
 
-/* Both the alarm and the mask of a daemon that has stopped would outlive exec. */
+/* The alarm of a daemon that has stopped would outlive exec. */
 static int daemon_run_again(char **argv)
 {
     char path[PATH_MAX] = "";
-    sigset_t none;
-    sigemptyset(&none);
     alarm(0);
-    sigprocmask(SIG_SETMASK, &none, NULL);
     if (readlink("/proc/self/exe", path, sizeof path - 1) > 0)
         execv(path, argv);
     log_line(LOG_ERR, "cannot restart: %s", strerror(errno));

@@ -18,6 +18,7 @@
 
 #include <errno.h>
 #include <sodium.h>
+#include <sys/signalfd.h>
 #include <systemd/sd-daemon.h>
 
 /* A driver that hangs must not keep the daemon from ending. */
@@ -26,9 +27,8 @@
 struct service service;
 const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
 
-static uv_poll_t mail;
-static const int awaited[] = {SIGTERM, SIGINT, SIGHUP};
-static uv_signal_t signals[ARRAY_SIZE(awaited)];
+static uv_poll_t mail, signals;
+static int signal_fd = -1;
 static const struct config_source *config_source;
 static unsigned holds;
 static int exit_status;
@@ -82,12 +82,6 @@ static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events
 
 static void service_stop(void)
 {
-    /* Closing their handles brings back the default action, which must not cut the stop short. */
-    sigset_t blocked;
-    sigemptyset(&blocked);
-    for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
-        sigaddset(&blocked, awaited[i]);
-    pthread_sigmask(SIG_BLOCK, &blocked, NULL);
     service.stopping = true;
     alarm(SECONDS_TO_STOP);
     listener_close(&service.clients);
@@ -139,11 +133,12 @@ static void service_reload(void)
         log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);
 }
 
-static void on_signal(UNUSED uv_signal_t *handle, int number)
+static void on_signal(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
 {
-    if (service.stopping)
+    struct signalfd_siginfo signal;
+    if (read(signal_fd, &signal, sizeof signal) != sizeof signal || service.stopping)
         return;
-    if (number == SIGHUP) {
+    if (signal.ssi_signo == SIGHUP) {
         sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%llu",
                    (unsigned long long)(clock_now() / MICROSECOND));
         service_reload();
@@ -155,23 +150,38 @@ static void on_signal(UNUSED uv_signal_t *handle, int number)
     service_stop();
 }
 
+/*
+ * Blocked for good, before any thread starts. With libuv's handlers, the default action would be
+ * back while the daemon stops, and a second signal to any thread would cut the stop short.
+ */
+static bool signals_open(void)
+{
+    sigset_t awaited;
+    sigemptyset(&awaited);
+    sigaddset(&awaited, SIGTERM);
+    sigaddset(&awaited, SIGINT);
+    sigaddset(&awaited, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &awaited, NULL);
+    signal_fd = signalfd(-1, &awaited, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (signal_fd < 0 || uv_poll_init(&service.loop, &signals, signal_fd))
+        return false;
+    uv_poll_start(&signals, UV_READABLE, on_signal);
+    uv_unref((uv_handle_t *)&signals);
+    return true;
+}
+
 static bool service_init(void)
 {
     service_apply_settings();
     text_escape(service.node, sizeof service.node, service.config.node_name);
     service.id = random_id();
     service.started = clock_now();
-    if (sodium_init() < 0 || uv_loop_init(&service.loop) || !mailbox_init(&service.mailbox) ||
-        uv_poll_init(&service.loop, &mail, service.mailbox.fd) || !chores_start() ||
-        !engine_start(&service.mailbox))
+    if (sodium_init() < 0 || uv_loop_init(&service.loop) || !signals_open() ||
+        !mailbox_init(&service.mailbox) || uv_poll_init(&service.loop, &mail, service.mailbox.fd) ||
+        !chores_start() || !engine_start(&service.mailbox))
         return false;
     uv_poll_start(&mail, UV_READABLE, on_mail);
     uv_unref((uv_handle_t *)&mail);
-    for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
-        uv_signal_init(&service.loop, &signals[i]);
-        uv_signal_start(&signals[i], on_signal, awaited[i]);
-        uv_unref((uv_handle_t *)&signals[i]);
-    }
     peers_init();
     restart_init();
     examinations_init();
@@ -247,5 +257,6 @@ int service_run(const struct config *config, const struct config_source *source)
     uv_run(&service.loop, UV_RUN_DEFAULT);
     uv_loop_close(&service.loop);
     mailbox_clear(&service.mailbox);
+    close_fd(&signal_fd);
     return status ? EXIT_FAILURE : exit_status;
 }
