@@ -5,12 +5,13 @@
 static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list handles = {&handles, &handles};
 
-ncclComm_t communicator_new(int device, bool blocking)
+ncclComm_t communicator_new(struct connection *connection, int device, bool blocking)
 {
     ncclComm_t comm = malloc(sizeof *comm);
     if (!comm)
         return NULL;
     *comm = (struct ncclComm){.references = 1,
+                              .connection = connection_hold(connection),
                               .device = device,
                               .blocking = blocking,
                               .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -79,6 +80,7 @@ void communicator_drop(ncclComm_t *reference)
     if (!comm || --comm->references)
         return;
     coll_comm_leave(comm->joined);
+    connection_drop(&comm->connection);
     items_free(&comm->factors);
     items_free(&comm->registrations);
     free(comm);

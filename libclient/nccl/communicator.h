@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "libclient/nccl/result.h"
+#include "libclient/nccl/connection.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,6 +14,7 @@
 struct ncclComm {
     struct list node; /* among the valid handles */
     atomic_uint references;
+    struct connection *connection;
     int device;
     bool blocking;
 
@@ -32,7 +33,7 @@ struct ncclComm {
 };
 
 /* The new handle is valid, and has the reference that communicator_close() drops. */
-ncclComm_t communicator_new(int device, bool blocking);
+ncclComm_t communicator_new(struct connection *connection, int device, bool blocking);
 void communicator_close(ncclComm_t comm);
 
 /* These take a reference. The last two give NULL for a handle that is not valid. */

@@ -23,7 +23,8 @@ static ncclResult_t config_read(const ncclConfig_t *config, bool *blocking)
 }
 
 /* Consumes the task, which may be NULL. The handle is usable at once, if only to abort it. */
-static ncclResult_t task_submit(struct task *task, ncclComm_t *handle, int device,
+static ncclResult_t task_submit(struct task *task, ncclComm_t *handle,
+                                struct connection *connection, int device,
                                 const ncclConfig_t *config)
 {
     if (!task)
@@ -31,7 +32,7 @@ static ncclResult_t task_submit(struct task *task, ncclComm_t *handle, int devic
     bool blocking = config || task->blocking;
     ncclResult_t result = config_read(config, &blocking);
     if (!result && task->color != NCCL_SPLIT_NOCOLOR &&
-        !(task->made = communicator_hold(communicator_new(device, blocking))))
+        !(task->made = communicator_hold(communicator_new(connection, device, blocking))))
         result = result_no_memory();
     if (result) {
         task_free(task);
@@ -48,11 +49,11 @@ static ncclResult_t task_submit(struct task *task, ncclComm_t *handle, int devic
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
-    coll_client *client;
     if (!id)
         return result_null("uniqueId");
-    ncclResult_t result = process_client(&client);
-    return result ? result : result_from(coll_id_create(client, (coll_id *)id));
+    CLEANUP(connection_drop) struct connection *connection = NULL;
+    ncclResult_t result = connection_get(&connection);
+    return result ? result : result_from(coll_id_create(connection->client, (coll_id *)id));
 }
 WITH_PROFILING_NAME(ncclGetUniqueId);
 
@@ -61,8 +62,8 @@ static coll_status join_run(struct task *task)
     coll_comm *joined;
     coll_comm_options options = {
         .size = sizeof options, .flags = COLL_ON_DEVICE, .device = task->made->device};
-    coll_status status =
-        coll_comm_join_id(task->client, &task->id, task->rank, task->size, &options, &joined);
+    coll_status status = coll_comm_join_id(task->made->connection->client, &task->id, task->rank,
+                                           task->size, &options, &joined);
     if (!status)
         communicator_set_joined(task->made, joined);
     return task_note(task, status);
@@ -71,23 +72,22 @@ static coll_status join_run(struct task *task)
 static ncclResult_t join(ncclComm_t *comm, const ncclUniqueId *id, int rank, int size, int device,
                          const ncclConfig_t *config)
 {
-    coll_client *client;
     if (!comm)
         return result_set(ncclInvalidArgument, "the place for the new communicator is NULL");
     *comm = NULL;
     if (rank < 0 || rank >= size)
         return result_set(ncclInvalidArgument, "there is no rank %d among %d ranks", rank, size);
-    ncclResult_t result = process_client(&client);
+    CLEANUP(connection_drop) struct connection *connection = NULL;
+    ncclResult_t result = connection_get(&connection);
     if (result)
         return result;
     struct task *task = task_new(join_run, NULL, 0);
     if (task) {
         memcpy(&task->id, id, sizeof task->id);
-        task->client = client;
         task->rank = rank;
         task->size = size;
     }
-    return task_submit(task, comm, device, config);
+    return task_submit(task, comm, connection, device, config);
 }
 
 /* ncclInProgress never arises inside a group, so it is never noted. */
@@ -199,19 +199,28 @@ static ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const cha
     return parent->joined ? ncclSuccess : communicator_check_ready(parent, function);
 }
 
+/* A split is a collective, so the peers' must not pair with this rank's next. */
+static ncclResult_t split_refuse(ncclComm_t parent, ncclResult_t refusal)
+{
+    group_note(refusal);
+    if (parent && parent->joined && parent->turn == parent->tickets)
+        group_add_operation(&(struct operation){.comm = parent, .refused = true});
+    return refusal;
+}
+
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part,
                            ncclConfig_t *config)
 {
     CLEANUP(communicator_drop) ncclComm_t parent = communicator_get(comm, __func__);
     ncclResult_t result = parent_check(parent, part, __func__);
-    if (result)
-        return group_note(result);
+    if (result || (result = config_read(config, &(bool){true})))
+        return split_refuse(parent, result);
     struct task *task = task_new(split_run, parent, 0);
     if (task) {
         task->color = color;
         task->key = key;
     }
-    return group_note(task_submit(task, part, parent->device, config));
+    return group_note(task_submit(task, part, parent->connection, parent->device, config));
 }
 WITH_PROFILING_NAME(ncclCommSplit);
 
@@ -231,6 +240,6 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *exclude, int exclude_count, nc
     struct task *task = task_new(shrink_run, parent, exclude_count);
     if (task)
         memcpy(task->exclude, exclude, (size_t)exclude_count * sizeof *exclude);
-    return group_note(task_submit(task, survivors, parent->device, config));
+    return group_note(task_submit(task, survivors, parent->connection, parent->device, config));
 }
 WITH_PROFILING_NAME(ncclCommShrink);

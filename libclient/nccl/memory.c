@@ -2,26 +2,75 @@
 #include "libclient/nccl/communicator.h"
 #include "libclient/nccl/process.h"
 
+/* Memory goes with the connection that made it, which need not be the newest. */
+struct allocation {
+    struct list node;
+    void *pointer;
+    struct connection *connection;
+};
+
+static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list allocations = {&allocations, &allocations};
+
+static void allocation_free(struct allocation *allocation)
+{
+    connection_drop(&allocation->connection);
+    free(allocation);
+}
+
+static struct allocation *allocation_take(const void *pointer)
+{
+    struct allocation *found = NULL;
+    pthread_mutex_lock(&allocations_lock);
+    list_for_each(struct allocation, allocation, &allocations, node) {
+        if (allocation->pointer == pointer) {
+            list_remove(&allocation->node);
+            found = allocation;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&allocations_lock);
+    return found;
+}
+
 ncclResult_t ncclMemAlloc(void **pointer, size_t bytes)
 {
-    coll_client *client;
     if (!pointer)
         return result_null("ptr");
     *pointer = NULL;
     if (!bytes)
         return ncclSuccess;
-    ncclResult_t result = process_client(&client);
-    return result ? result : result_from(coll_mem_alloc(client, bytes, process_device(), pointer));
+    struct allocation *allocation = calloc(1, sizeof *allocation);
+    if (!allocation)
+        return result_no_memory();
+    ncclResult_t result = connection_get(&allocation->connection);
+    if (!result)
+        result = result_from(
+            coll_mem_alloc(allocation->connection->client, bytes, process_device(), pointer));
+    if (result) {
+        allocation_free(allocation);
+        return result;
+    }
+    allocation->pointer = *pointer;
+    pthread_mutex_lock(&allocations_lock);
+    list_append(&allocations, &allocation->node);
+    pthread_mutex_unlock(&allocations_lock);
+    return ncclSuccess;
 }
 WITH_PROFILING_NAME(ncclMemAlloc);
 
 ncclResult_t ncclMemFree(void *pointer)
 {
-    coll_client *client;
     if (!pointer)
         return ncclSuccess;
-    ncclResult_t result = process_client(&client);
-    return result ? result : result_from(coll_mem_free(client, pointer));
+    struct allocation *allocation = allocation_take(pointer);
+    if (!allocation)
+        return result_set(ncclInvalidArgument,
+                          "%s: ptr %p is not from ncclMemAlloc(), or has been freed", __func__,
+                          pointer);
+    ncclResult_t result = result_from(coll_mem_free(allocation->connection->client, pointer));
+    allocation_free(allocation);
+    return result;
 }
 WITH_PROFILING_NAME(ncclMemFree);
 

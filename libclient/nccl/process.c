@@ -4,19 +4,6 @@
 
 #include <pthread.h>
 
-ncclResult_t process_client(coll_client **client)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static coll_client *shared;
-    static pid_t owner;
-    pthread_mutex_lock(&lock);
-    coll_status status = shared && owner == getpid() ? COLL_OK : coll_connect(NULL, &shared);
-    owner = getpid();
-    *client = shared;
-    pthread_mutex_unlock(&lock);
-    return result_from(status);
-}
-
 static const struct gpu_driver *first_driver;
 
 /* A program may call NCCL before any GPU function, and still means a GPU. */

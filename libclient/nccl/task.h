@@ -20,7 +20,6 @@ struct task {
     bool blocking, has_thread;
     pthread_t thread;
 
-    coll_client *client;
     coll_id id;
     int rank, size, color, key;
     int exclude_count, exclude[];

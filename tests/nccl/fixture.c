@@ -1,5 +1,7 @@
 #include "tests/nccl/fixture.h"
 
+#include <glob.h>
+#include <stdio.h>
 #include <string.h>
 
 void check_result(const char *file, int line, const char *call, ncclResult_t result,
@@ -13,6 +15,24 @@ void check_result(const char *file, int line, const char *call, ncclResult_t res
 void fixture_connect(const struct team *team)
 {
     setenv("COLLD_SOCKET", team_daemon(team)->socket, 1);
+}
+
+/* Each client has one thread. */
+bool fixture_is_connected(void)
+{
+    glob_t threads;
+    int clients = 0;
+    CHECK(!glob("/proc/self/task/*/comm", 0, NULL, &threads));
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        char name[32];
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        if (!file)
+            continue;
+        clients += fgets(name, sizeof name, file) && !strcmp(name, "collclient\n");
+        fclose(file);
+    }
+    globfree(&threads);
+    return clients > 1;
 }
 
 ncclUniqueId fixture_id(const struct team *team)

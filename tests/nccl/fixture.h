@@ -19,6 +19,9 @@ void check_result(const char *file, int line, const char *call, ncclResult_t res
 /* Points the library at the rank's daemon. */
 void fixture_connect(const struct team *team);
 
+/* Whether the library has a connection. The team must have its own. */
+bool fixture_is_connected(void);
+
 /* The same on every rank. */
 ncclUniqueId fixture_id(const struct team *team);
 ncclComm_t fixture_join(const struct team *team);

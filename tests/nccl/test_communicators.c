@@ -158,6 +158,69 @@ static void test_shrink_and_revoke(struct team *team)
     CHECK_NCCL(ncclCommDestroy(survivors));
 }
 
+static void test_refused_splits(struct team *team)
+{
+    for (int bad_config = 0; bad_config < 2; bad_config++) {
+        ncclComm_t comm = fixture_join(team), part;
+        if (!team->rank)
+            CHECK_GIVES(ncclCommSplit(comm, 0, 0, bad_config ? &part : NULL, &(ncclConfig_t){0}),
+                        ncclInvalidArgument, bad_config ? "NCCL_CONFIG_INITIALIZER" : "newcomm");
+        CHECK_GIVES(ncclCommSplit(comm, 0, 0, &part, NULL), ncclInvalidUsage, "rank 0");
+        CHECK_NCCL(ncclCommDestroy(comm));
+    }
+}
+
+static void test_idle_process_lets_go(struct team *team)
+{
+    ncclComm_t comm, part;
+    ncclUniqueId id;
+    void *memory;
+    fixture_connect(team);
+    CHECK_NCCL(ncclGetUniqueId(&id));
+    CHECK_GIVES(ncclCommInitRank(&comm, 1, (ncclUniqueId){{0}}, 0), ncclInvalidArgument, "id is");
+    CHECK_GIVES(ncclMemAlloc(&memory, SIZE_MAX), ncclSystemError, "cannot allocate");
+    CHECK_EVENTUALLY(!fixture_is_connected());
+
+    CHECK_NCCL(ncclCommInitRank(&comm, 1, id, 0));
+    CHECK_NCCL(ncclCommSplit(comm, 0, 0, &part, NULL));
+    CHECK_NCCL(ncclCommDestroy(comm));
+    fixture_check(part, 0, 1);
+    CHECK_NCCL(ncclMemAlloc(&memory, 8));
+    CHECK_NCCL(ncclCommAbort(part));
+    CHECK(fixture_is_connected());
+    memset(memory, 1, 8);
+    CHECK_NCCL(ncclMemFree(memory));
+    CHECK_EVENTUALLY(!fixture_is_connected());
+}
+
+/* What is left of the first daemon's time must neither hold up the second's, nor be lost. */
+static void test_daemon_restart(UNUSED struct team *team)
+{
+    struct daemon daemon;
+    ncclComm_t old, comm;
+    int *kept, *fresh;
+    CHECK(daemon_start(&daemon, world->folder, 'r'));
+    setenv("COLLD_SOCKET", daemon.socket, 1);
+    CHECK_NCCL(ncclCommInitAll(&old, 1, NULL));
+    CHECK_NCCL(ncclMemAlloc((void **)&kept, sizeof *kept));
+    *kept = 7;
+    process_kill(daemon.pid);
+    CHECK_GIVES(ncclCommInitAll(&comm, 1, NULL), ncclSystemError, "colld");
+
+    CHECK(daemon_start(&daemon, world->folder, 'r'));
+    CHECK_NCCL(ncclCommInitAll(&comm, 1, NULL));
+    CHECK_NCCL(ncclMemAlloc((void **)&fresh, sizeof *fresh));
+    CHECK_NCCL(ncclAllReduce(kept, fresh, 1, ncclInt32, ncclSum, comm, NULL));
+    CHECK(*fresh == 7);
+    CHECK_EVENTUALLY(fixture_await(old) == ncclSystemError);
+    CHECK_NCCL(ncclCommDestroy(old));
+    CHECK_NCCL(ncclMemFree(kept));
+    fixture_check(comm, 0, 1);
+    CHECK_NCCL(ncclMemFree(fresh));
+    CHECK_NCCL(ncclCommDestroy(comm));
+    CHECK(daemon_stop(&daemon));
+}
+
 const struct test communicator_tests[] = {
     {"ranks-in-one-thread", test_ranks_in_one_thread, "a", 0},
     {"non-blocking", test_non_blocking, "aab", 0},
@@ -166,5 +229,8 @@ const struct test communicator_tests[] = {
     {"abort-from-a-watchdog", test_abort_from_a_watchdog, "aa", 0},
     {"shrink-after-a-death", test_shrink_after_a_death, "aab", 0},
     {"shrink-and-revoke", test_shrink_and_revoke, "aab", 0},
+    {"refused-splits", test_refused_splits, "aa", 0},
+    {"idle-process-lets-go", test_idle_process_lets_go, "a", TEST_UNJOINED},
+    {"daemon-restart", test_daemon_restart, "a", TEST_UNJOINED},
     {0},
 };

@@ -60,6 +60,7 @@ static void ranks_close(struct rank ranks[RANKS])
         CHECK_NCCL(ncclCommDestroy(ranks[i].comm));
         CHECK_NCCL(ncclMemFree(ranks[i].values));
     }
+    CHECK_EVENTUALLY(!fixture_is_connected());
 }
 
 static void rank_copy(struct rank *rank, void *to, const void *from, size_t bytes)
@@ -103,8 +104,8 @@ static void test_streams(struct team *team)
 {
     struct rank ranks[RANKS];
     int expected[COUNT];
-    ranks_open(team, ranks);
     for (int on_default_stream = 0; on_default_stream < 2; on_default_stream++) {
+        ranks_open(team, ranks); /* the second time, on a new connection */
         check_case("on %s", on_default_stream ? "default streams" : "streams");
         ranks_fill(team, ranks, expected);
         struct gpu_scope current; /* The communicator's device counts, not the thread's. */
@@ -114,8 +115,8 @@ static void test_streams(struct team *team)
         for (int i = 0; on_default_stream && i < RANKS; i++)
             ON_DEVICE(&ranks[i], driver->stream_synchronize(NULL));
         ranks_check(ranks, expected);
+        ranks_close(ranks);
     }
-    ranks_close(ranks);
 }
 
 static void test_graphs(struct team *team)

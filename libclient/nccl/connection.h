@@ -1,0 +1,21 @@
+/*
+ * The client that NCCL's API leaves implicit. Communicators and allocations hold it, and the last
+ * to let go disconnects, since a daemon neither drains nor restarts itself while it has a client.
+ */
+#pragma once
+
+#include "libclient/nccl/result.h"
+
+#include <sys/types.h>
+
+struct connection {
+    coll_client *client;
+    pid_t owner;
+    unsigned references;
+};
+
+/* Takes a reference to the process's connection, or to a new one if that has lost its daemon. */
+ncclResult_t connection_get(struct connection **connection);
+
+struct connection *connection_hold(struct connection *connection);
+void connection_drop(struct connection **connection);
