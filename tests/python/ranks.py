@@ -6,7 +6,9 @@ import os
 import re
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from unittest import SkipTest
 
 RANK = int(os.environ["COLL_RANK"])
@@ -23,6 +25,17 @@ def allow_death() -> None:
 
 def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def await_clients(count: int) -> None:
+    """Each client has one thread, which /proc may show for a moment after its end."""
+    for _ in range(500):
+        with contextlib.suppress(OSError):
+            names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+            if names.count("collclient\n") == count:
+                return
+        time.sleep(0.01)
+    raise AssertionError(f"the process does not have {count} connections")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The package without PyTorch: colld-run -n 3 python3 test_arrays.py"""
 
 import array
+import ctypes
 import gc
 import os
 import signal
@@ -9,7 +10,9 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import colld
 import numpy as np
@@ -87,6 +90,9 @@ def test_blocks() -> None:
         got, received = poison(SIZE * sizes[RANK]), counts and [sizes[RANK]] * SIZE
         comm.alltoall(data(RANK, sum(sizes)), got, send_counts=counts, recv_counts=received)
         same(got, everyone(sum(sizes))[:, own].flatten())
+    ones = np.ones(SIZE, "int64")
+    comm.alltoall(data(RANK, SIZE), got := poison(SIZE), send_counts=ones, recv_counts=ones)
+    same(got, everyone(SIZE)[:, RANK])
 
 
 class OnlyDLPack:
@@ -116,6 +122,8 @@ def test_protocols() -> None:
     assert gathered == bytes(range(SIZE))
     comm.allreduce(numbers := array.array("d", [1.5]))
     assert numbers[0] == 1.5 * SIZE
+    comm.allreduce(shorts := (ctypes.c_int16 * 1)(-2))
+    assert shorts[0] == -2 * SIZE
     shared = np.frombuffer(colld.allocate(48), "int32")
     gc.collect()
     shared += data(RANK)
@@ -173,8 +181,14 @@ def test_refusals() -> None:
         comm.barrier(async_op=True)  # type: ignore[call-arg]
     with raises(colld.Error, "root 9"):
         comm.broadcast(data(0), root=9)
-    with raises(Exception, "4294967296 is not from"):
+    with raises(Exception, "4294967296 is out of range"):
         comm.broadcast(data(0), root=2**32)
+    with raises(OverflowError, "4294967296"):
+        comm.shrink([2**32])
+    with raises(OverflowError, "4294967295"):
+        colld.join("none", 0, 1, device=2**32 - 1)
+    with raises(TypeError, "give both"):
+        comm.alltoall(data(0), data(0), send_counts=UNEVEN)
     with another() as part:
         if RANK == LAST:
             with raises(TypeError, "bool"):
@@ -184,6 +198,54 @@ def test_refusals() -> None:
         with raises(colld.Error, f"rank {LAST}"):
             part.check()
     with raises(colld.Error, "has left"):
+        part.barrier()
+
+
+class Raises:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    @property
+    def __array_interface__(self) -> object:
+        raise self.error
+
+
+def test_every_refusal_takes_one_place() -> None:
+    refusals: list[Callable[[colld.Communicator], object]] = [
+        lambda part: part.allreduce([1]),
+        lambda part: part.broadcast(data(0), root=9),
+        lambda part: part.broadcast(data(0), root=2**32),
+        lambda part: part.allreduce(Raises(colld.Error("no stream", colld.Status.DEVICE))),
+        lambda part: part.allreduce(Raises(KeyboardInterrupt())),
+        lambda part: part.split(2**32),
+        lambda part: part.split(-2),
+    ]
+    for refusal in refusals:
+        with another() as part:
+            with raises(BaseException, ""):
+                refusal(part) if RANK == LAST else part.broadcast(data(0), root=9)
+            part.barrier()
+    with raises(colld.Error, "in the group was refused"), comm.group():
+        with raises(TypeError, "not an array"):
+            comm.allreduce([1])
+        with raises(colld.Error, "inside its group"):
+            comm.leave()
+    comm.barrier()
+
+
+def test_an_interrupted_wait_takes_no_second_place() -> None:
+    def interrupt(*_: object) -> None:
+        raise RuntimeError("an alarm")
+
+    with another() as part:
+        if RANK == 0:
+            signal.signal(signal.SIGALRM, interrupt)
+            with raises(RuntimeError, "an alarm"):
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                part.barrier()
+        comm.barrier()
+        if RANK != 0:
+            part.barrier()
         part.barrier()
 
 
@@ -206,6 +268,40 @@ def test_no_daemon() -> None:
         command = [sys.executable, "-c", "import colld; colld.create_id()"]
         ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "colld-run" in ended.stderr, ended.stderr
+
+
+class OnlyCopies(OnlyDLPack):
+    def __dlpack__(self, **options: Any) -> object:  # noqa: ANN401
+        return self.values.__dlpack__(copy=True, **options)
+
+
+def test_read_only_inputs_on_a_stream() -> None:
+    """It follows the forks, which cannot use a driver that their parent has started."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise SkipTest("it needs a CUDA driver, real or simulated") from None
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not cuda.cuCtxPushCurrent_v2(context)
+    assert not cuda.cuStreamCreate(ctypes.byref(stream), 1)
+    with another() as part:
+        part.barrier(stream=stream.value)
+        for sent, length in ((bytes([RANK + 1]) * 600, 600), (np.uint8(RANK + 1), 1)):
+            got = poison(length * SIZE, "u1")
+            if RANK == LAST:  # The others' streams stand still until they have reused memory.
+                comm.barrier()
+            part.barrier(stream=stream.value)
+            part.allgather(sent, got, stream=stream.value)
+            litter = [(poison(length, "u1"), bytearray(b"x" * (length - 1))) for _ in range(100)]
+            if RANK != LAST:
+                comm.barrier()
+            assert not cuda.cuStreamSynchronize(stream)
+            del litter
+            part.check()
+            same(got, np.arange(1, SIZE + 1).repeat(length))
+        with raises(ValueError, "only a copy"):
+            part.allreduce(OnlyCopies(data(0)), poison(12), stream=stream.value)
 
 
 def test_death_and_shrink() -> None:

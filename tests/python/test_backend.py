@@ -5,12 +5,13 @@ COLLD_TEST_STORE names a file that does not exist yet. COLLD_TEST_DEVICE may be 
 
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
-from ranks import LAST, RANK, SIZE, allow_death, die, raises, run
+from ranks import LAST, RANK, SIZE, allow_death, await_clients, die, raises, run
 
 allow_death()
 
@@ -258,6 +259,46 @@ def test_refusals() -> None:
         settle(group, data(0))
 
 
+REFUSALS: dict[str, Callable[[dist.ProcessGroup], object]] = {
+    "one tensor for each rank": lambda group: group.allreduce([data(0), data(0)]),
+    "not 0": lambda group: group.broadcast([]),
+    "is empty": lambda group: group.allreduce_coalesced([]),
+    "on meta": lambda group: dist.all_reduce(data(0).to("meta"), group=group),
+    "no tensors on": lambda group: group.all_gather_single(data(0).to("meta"), data(0)),
+    "sparse_coo": lambda group: dist.all_reduce(data(0).to_sparse(), group=group),
+    "expanded": lambda group: dist.all_reduce(data(0, 1).expand(6, 5), group=group),
+    "recv has 30": lambda group: dist.all_gather_into_tensor(poison(), data(0), group=group),
+    "root 9": lambda group: group.broadcast([data(0)], 9),
+}
+
+
+def test_every_refusal_takes_one_place() -> None:
+    settle(group := dist.new_group(), data(0))
+    for words, refusal in REFUSALS.items():
+        with raises(Exception, words if RANK == LAST else "root 9"):
+            REFUSALS["root 9"](group) if RANK != LAST else refusal(group)
+        dist.all_reduce(got := data(RANK), group=group)
+        same(got, everyone().sum(0))
+        dist.barrier(group)
+
+
+def test_a_refusal_counts_on_both_communicators() -> None:
+    """A second communicator on the host stands in for the GPU's, so that no GPU is needed."""
+    group = dist.new_group()
+    second = group._host.split(0)
+    group._gpu = second, SimpleNamespace(device=torch.device("cuda", 0))
+    elsewhere = SimpleNamespace(device=torch.device("cuda", 1))
+    for words, tensor in (("uses cuda:0, not cuda:1", elsewhere), ("meta", data(0).to("meta"))):
+        if RANK == LAST:
+            with raises(Exception, words):
+                group.allreduce([tensor])
+        for comm in (group._host, second):
+            if RANK != LAST:
+                with raises(RuntimeError, "root 9"):
+                    comm.broadcast(bytearray(1), root=9)
+            comm.barrier()
+
+
 def test_mismatch() -> None:
     with raises(DistBackendError, f"rank {LAST}.* 35 float32"):
         settle(dist.new_group(), data(0, 7 if RANK == LAST else 6))
@@ -273,10 +314,18 @@ def test_timeout() -> None:
 
 
 def test_starting_again() -> None:
-    dist.destroy_process_group()
-    dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
-    dist.all_reduce(got := data(RANK))
-    same(got, everyone().sum(0))
+    for daemon_is_away in (True, False):
+        dist.destroy_process_group()
+        await_clients(0)
+        if daemon_is_away:
+            away = mock.patch.dict(os.environ, COLLD_SOCKET=f"{store.path}.none")
+            with away, raises(DistBackendError, "rank 0: .*colld-run"):
+                dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
+        elif RANK == 0:
+            time.sleep(0.05)  # so that the others would read what the failure has left
+        dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
+        dist.all_reduce(got := data(RANK))
+        same(got, everyone().sum(0))
 
 
 def test_death_under_ddp() -> None:

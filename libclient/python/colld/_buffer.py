@@ -1,4 +1,7 @@
-"""Finds an array's memory, whichever protocol it offers."""
+"""Finds an array's memory, whichever protocol it offers.
+
+It must be the array's own, and no copy: on a stream, the caller keeps only the array alive.
+"""
 
 import ctypes
 import math
@@ -43,6 +46,16 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+class _View(ctypes.Structure):
+    """Py_buffer, which is in Python's stable ABI."""
+
+    _fields_ = (("data", c_void_p), ("rest", c_void_p * 10))
+
+
+_view_get = ctypes.PYFUNCTYPE(c_int32, py_object, POINTER(_View), c_int32)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_view_release = ctypes.PYFUNCTYPE(None, POINTER(_View))(("PyBuffer_Release", ctypes.pythonapi))
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -113,6 +126,8 @@ def _from_dlpack(array: object, stream: int | None) -> Buffer:
         if versioned.version[0] != 1:
             raise TypeError(f"colld does not know DLPack {versioned.version[0]}")
         tensor, flags = versioned.tensor, versioned.flags
+    if flags & _DLPACK_COPIED and stream is not None:
+        raise ValueError("the array gives DLPack only a copy, which would not last for a stream")
     kind = _DLPACK_KINDS.get(tensor.code, f"DLPack's {tensor.code}:")
     dtype = _DLPACK_FP8.get(tensor.code, f"{kind}{tensor.bits}")
     strides = tensor.strides[: tensor.dimensions] if tensor.strides else None
@@ -130,20 +145,26 @@ def _from_memory(array: Any) -> Buffer:  # noqa: ANN401
         view = memoryview(array)
     except TypeError:
         raise TypeError(f"a {type(array).__name__} is not an array") from None
-    letter = view.format.removeprefix("@")
+    letter = view.format.lstrip("@=<" if sys.byteorder == "little" else "@=>!")
     kinds = [kind for letters, kind in _FORMAT_KINDS.items() if letter in tuple(letters)]
     dtype = f"{kinds[0]}{8 * view.itemsize}" if kinds else f'"{view.format}"'
     length = _length(view.shape or (), view.strides, view.itemsize)
-    # ctypes gives the address only of writable memory.
-    memory = ctypes.c_char * view.nbytes
-    owner = memory.from_buffer_copy(view) if view.readonly else memory.from_buffer(view)
-    return Buffer(ctypes.addressof(owner), length, dtype, not view.readonly, owner)
+    raw = _View()  # ctypes itself gives the address only of writable memory.
+    _view_get(view, raw, 0)
+    address = raw.data or 0
+    _view_release(raw)
+    return Buffer(address, length, dtype, not view.readonly, view)
+
+
+def _has_own_interface(interface: dict[str, Any]) -> bool:
+    """That of a NumPy scalar describes a copy, which it holds under "__ref"."""
+    return isinstance(interface.get("data"), tuple) and "__ref" not in interface
 
 
 def describe(array: object, stream: int | None, *, written: bool = False) -> Buffer:
     if isinstance(array, Buffer):
         buffer = array
-    elif isinstance((interface := getattr(array, "__array_interface__", {})).get("data"), tuple):
+    elif _has_own_interface(interface := getattr(array, "__array_interface__", {})):
         buffer = _from_interface(array, interface)
     elif hasattr(array, "__dlpack__"):
         buffer = _from_dlpack(array, stream)

@@ -1,14 +1,13 @@
 """The operations. They check what the C API cannot: that each array is as long as it must be."""
 
 import ctypes
-import functools
-from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
 
 from colld import _library
 from colld._buffer import Buffer, describe
-from colld._handle import Handle
-from colld._library import DTYPES, OPS, Call, Error
+from colld._handle import Handle, collective
+from colld._library import DTYPES, OPS, Call
 from colld._request import Request
 
 
@@ -17,29 +16,6 @@ class CallOptions(TypedDict, total=False):
     stream: int | None  # enqueue on this CUDA or HIP stream; the caller keeps the arrays alive
     timeout: float | None  # seconds; the communicator's by default
     factor: object  # of "premul_sum": an array with one element of the call's type
-
-
-_Parameters = ParamSpec("_Parameters")
-
-
-def _collective(
-    method: Callable[Concatenate["Communicator", _Parameters], Request],
-) -> Callable[Concatenate["Communicator", _Parameters], Request]:
-    """A call that is refused here still takes its place in the order of calls."""
-
-    @functools.wraps(method)
-    def counted(
-        self: "Communicator", /, *args: _Parameters.args, **kwargs: _Parameters.kwargs
-    ) -> Request:
-        try:
-            return method(self, *args, **kwargs)
-        except Error:
-            raise
-        except Exception:
-            self._count_refusal()
-            raise
-
-    return counted
 
 
 def _op(name: str) -> int:
@@ -104,7 +80,7 @@ class Communicator(Handle):
             raise ValueError(f"{list(counts)} are not the counts of {self.size} ranks")
         return (ctypes.c_size_t * self.size)(*counts)
 
-    @_collective
+    @collective
     def allreduce(
         self, send: object, recv: object = None, *, op: str = "sum", **how: Unpack[CallOptions]
     ) -> Request:
@@ -112,7 +88,7 @@ class Communicator(Handle):
         o.expect(o.send_length, o.send_length)
         return self._run("allreduce", o, o.send, o.recv, o.send_length, o.dtype, _op(op))
 
-    @_collective
+    @collective
     def reduce(
         self,
         send: object,
@@ -127,13 +103,13 @@ class Communicator(Handle):
         o.expect(o.send_length, o.send_length)
         return self._run("reduce", o, o.send, o.recv, o.send_length, o.dtype, _op(op), root)
 
-    @_collective
+    @collective
     def broadcast(self, array: object, *, root: int, **how: Unpack[CallOptions]) -> Request:
         o = _Operands(how, array, array, reads=self.rank == root, writes=self.rank != root)
         address, length = o.send or o.recv, o.send_length or o.recv_length
         return self._run("broadcast", o, address, address, length, o.dtype, root)
 
-    @_collective
+    @collective
     def allgather(
         self,
         send: object,
@@ -150,7 +126,7 @@ class Communicator(Handle):
         o.expect(counts[self.rank], sum(counts))
         return self._run("allgatherv", o, o.send, o.recv, array, None, o.dtype)
 
-    @_collective
+    @collective
     def reduce_scatter(
         self,
         send: object,
@@ -168,7 +144,7 @@ class Communicator(Handle):
         o.expect(sum(counts), counts[self.rank])
         return self._run("reduce_scatterv", o, o.send, o.recv, array, None, o.dtype, _op(op))
 
-    @_collective
+    @collective
     def gather(
         self,
         send: object,
@@ -186,7 +162,7 @@ class Communicator(Handle):
         o.expect(counts[self.rank], sum(counts))
         return self._run("gatherv", o, o.send, o.send_length, o.recv, array, None, o.dtype, root)
 
-    @_collective
+    @collective
     def scatter(
         self,
         send: object,
@@ -204,7 +180,7 @@ class Communicator(Handle):
         o.expect(sum(counts), counts[self.rank])
         return self._run("scatterv", o, o.send, array, None, o.recv, o.recv_length, o.dtype, root)
 
-    @_collective
+    @collective
     def alltoall(
         self,
         send: object,
@@ -219,12 +195,13 @@ class Communicator(Handle):
             count = o.send_length // self.size
             o.expect(count * self.size, count * self.size)
             return self._run("alltoall", o, o.send, o.recv, count, o.dtype)
-        send_counts, recv_counts = send_counts or (), recv_counts or ()
+        if send_counts is None or recv_counts is None:
+            raise TypeError("give both send_counts and recv_counts, or neither")
         sent, received = self._counts(send_counts), self._counts(recv_counts)
         o.expect(sum(send_counts), sum(recv_counts))
         return self._run("alltoallv", o, o.send, sent, None, o.recv, received, None, o.dtype)
 
-    @_collective
+    @collective
     def barrier(self, **how: Unpack[CallOptions]) -> Request:
         return self._run("barrier", _Operands(how, None, None, reads=False, writes=False))
 

@@ -3,24 +3,50 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_void_p
-from typing import Self
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from colld import _library
-from colld._library import Call, Error, check, library, milliseconds
+from colld._client import Client
+from colld._library import Call, Error, Status, check, fitted, library, milliseconds
 from colld._request import Request
 
 _EXIT_PATIENCE_SECONDS = 1.0
+
+_Handle = TypeVar("_Handle", bound="Handle")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def collective(
+    method: Callable[Concatenate[_Handle, _Parameters], _Result],
+) -> Callable[Concatenate[_Handle, _Parameters], _Result]:
+    """A call that ends before it reaches the library still takes its place in the order."""
+
+    @functools.wraps(method)
+    def counted(self: _Handle, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        places = self._places
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException:
+            if self._places == places:
+                self._count_refusal()
+            raise
+
+    return counted
 
 
 class Handle:
     """Threads may share it, but all ranks must make their collective calls in one order."""
 
-    def __init__(self, handle: c_void_p) -> None:
+    def __init__(self, handle: c_void_p, client: Client) -> None:
+        client.hold()
+        self._client = client
         self.rank: int = library().coll_comm_rank(handle)
         self.size: int = library().coll_comm_size(handle)
         self._handle = handle
@@ -28,6 +54,7 @@ class Handle:
         self._life = threading.Lock()  # abort() and check() need only that the handle stays
         self._requests: dict[Request, None] = {}  # oldest first
         self._deferred: list[Request] | None = None  # the waits of an open group
+        self._places = self._refusals = 0  # collectives so far, and those that did not start
         _joined.add(self)
 
     def __enter__(self) -> Self:
@@ -55,6 +82,8 @@ class Handle:
         with self._lock:
             if not self._handle:
                 return
+            if self._deferred is not None:
+                raise Error("cannot leave a communicator inside its group()")
             library().coll_comm_flush(self._handle)
             for request in self._requests:
                 request.done()
@@ -63,7 +92,9 @@ class Handle:
                 check(library().coll_comm_leave(self._handle))
                 self._handle = c_void_p()
             _joined.discard(self)
+            self._client.release()
 
+    @collective
     def split(self, color: int | None, key: int = 0) -> Self | None:
         """Ranks with one colour form a communicator, in the order of their keys."""
         return self._split(_library.NO_COLOR if color is None else color, key, None)
@@ -79,14 +110,14 @@ class Handle:
         options = _library.ShrinkOptions(
             size=ctypes.sizeof(_library.ShrinkOptions),
             flags=_library.ALLOW_MINORITY * allow_minority,
-            exclude=(c_int * len(exclude))(*exclude),
+            exclude=(c_int * len(exclude))(*(fitted(c_int, rank) for rank in exclude)),
             exclude_count=len(exclude),
             timeout_ms=milliseconds(timeout),
         )
         survivors = c_void_p()
         with self._lock:
             check(library().coll_comm_shrink(self._open(), byref(options), byref(survivors)))
-        return type(self)(survivors)
+            return type(self)(survivors, self._client)
 
     @contextlib.contextmanager
     def group(self) -> Iterator[None]:
@@ -94,12 +125,15 @@ class Handle:
         with self._lock:
             outer = self._deferred
             waits = self._deferred = [] if outer is None else outer
+            refusals = self._refusals
             library().coll_group_start()
             try:
                 yield
             finally:
                 self._deferred = outer
                 status = library().coll_group_end()
+            if status == Status.INVALID and self._refusals != refusals:
+                raise Error("a call in the group was refused")
             check(status)
         for request in waits if outer is None else ():
             request.wait()
@@ -113,13 +147,26 @@ class Handle:
         part = c_void_p()
         with self._lock:
             given = byref(options) if options else None
-            check(library().coll_comm_split(self._open(), color, key, given, byref(part)))
-        return type(self)(part) if part else None
+            self._submit("coll_comm_split", color, key, given, byref(part))
+            return type(self)(part, self._client) if part else None
+
+    def _submit(self, name: str, *arguments: object) -> None:
+        """The library gives a place to every collective that reaches it, even one it refuses."""
+        function, handle = getattr(library(), name), self._open()
+        takes_place = name not in ("coll_send", "coll_recv")
+        self._places += takes_place
+        try:
+            status = function(handle, *arguments)
+        except ctypes.ArgumentError:
+            self._places -= takes_place
+            raise
+        self._refusals += takes_place and status != 0
+        check(status)
 
     def _count_refusal(self) -> None:
         """Has the library refuse a call too, so that the peers' does not pair with the next."""
-        with self._lock:
-            library().coll_barrier(self._handle, byref(Call(ctypes.sizeof(Call), reserved=1)))
+        with self._lock, contextlib.suppress(Error):
+            self._submit("coll_barrier", byref(Call(ctypes.sizeof(Call), reserved=1)))
 
     def _start(
         self, name: str, arguments: Sequence[object], call: Call, arrays: object, wait: bool
@@ -130,7 +177,7 @@ class Handle:
         with self._lock:
             if self._deferred is None:
                 self._forget_finished()
-            check(getattr(library(), name)(self._open(), *arguments, byref(call)))
+            self._submit(name, *arguments, byref(call))
             if request._handle:
                 self._requests[request] = None
             if wait and self._deferred is not None:

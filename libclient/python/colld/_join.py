@@ -1,14 +1,14 @@
-"""The process's one connection to colld, and what is made through it."""
+"""What is made through the connection to colld: communicators, ids and memory."""
 
 import ctypes
-import os
 import weakref
-from ctypes import byref, c_void_p
+from ctypes import byref, c_int, c_uint32, c_void_p
 from typing import TypedDict, Unpack
 
 from colld import _library
+from colld._client import Client, connected
 from colld._communicator import Communicator
-from colld._library import CommOptions, check, library
+from colld._library import CommOptions, check, fitted, library
 
 
 class JoinOptions(TypedDict, total=False):
@@ -19,18 +19,6 @@ class JoinOptions(TypedDict, total=False):
     weight: int
     order_any: bool
     float32_partials: bool
-
-
-_clients: dict[int, c_void_p] = {}  # by process, since a forked child needs its own
-
-
-def _client() -> c_void_p:
-    if os.getpid() not in _clients:
-        client = c_void_p()
-        check(library().coll_connect(None, byref(client)))
-        if _clients.setdefault(os.getpid(), client) is not client:
-            library().coll_disconnect(client)
-    return _clients[os.getpid()]
 
 
 def _text(text: str | None) -> bytes | None:
@@ -47,18 +35,19 @@ def comm_options(options: JoinOptions) -> CommOptions:
         flags=_library.ORDER_ANY * options.get("order_any", False)
         | _library.FLOAT32_PARTIALS * options.get("float32_partials", False)
         | _library.ON_DEVICE * ("device" in options),
-        device=options.get("device", 0),
+        device=fitted(c_int, options.get("device", 0)),
         timeout_ms=_library.milliseconds(options.get("timeout")),
         token=_text(options.get("token")),
-        weight=options.get("weight", 0),
+        weight=fitted(c_uint32, options.get("weight", 0)),
         join_timeout_ms=_library.milliseconds(options.get("join_timeout")),
     )
 
 
 def _join(function: str, options: JoinOptions, *arguments: object) -> Communicator:
     handle, given = c_void_p(), comm_options(options)
-    check(getattr(library(), function)(_client(), *arguments, byref(given), byref(handle)))
-    return Communicator(handle)
+    with connected() as client:
+        check(getattr(library(), function)(client.handle, *arguments, byref(given), byref(handle)))
+        return Communicator(handle, client)
 
 
 def join(name: str, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
@@ -74,7 +63,8 @@ def join_env(name: str | None = None, **options: Unpack[JoinOptions]) -> Communi
 def create_id() -> bytes:
     """One rank creates it, and passes it to the others for join_id()."""
     identity = ctypes.create_string_buffer(_library.ID_BYTES)
-    check(library().coll_id_create(_client(), identity))
+    with connected() as client:
+        check(library().coll_id_create(client.handle, identity))
     return identity.raw
 
 
@@ -84,10 +74,17 @@ def join_id(identity: bytes, rank: int, size: int, **options: Unpack[JoinOptions
     return _join("coll_comm_join_id", options, identity, rank, size)
 
 
+def _free(client: Client, address: c_void_p) -> None:
+    library().coll_mem_free(client.handle, address)
+    client.release()
+
+
 def allocate(size: int) -> memoryview:
     """Zeroed bytes on the host that operations use without copying, freed with their last view."""
     address = c_void_p()
-    check(library().coll_mem_alloc(_client(), size, _library.HOST, byref(address)))
+    with connected() as client:
+        check(library().coll_mem_alloc(client.handle, size, _library.HOST, byref(address)))
+        client.hold()
     memory = (ctypes.c_ubyte * size).from_address(address.value or 0)
-    weakref.finalize(memory, library().coll_mem_free, _client(), address).atexit = False
+    weakref.finalize(memory, _free, client, address).atexit = False
     return memoryview(memory).cast("B")

@@ -85,24 +85,23 @@ class Call(ctypes.Structure):
     )
 
 
-def _checked(kind: Any, least: int, most: int) -> type:  # noqa: ANN401
+def fitted(kind: Any, value: int) -> Any:  # noqa: ANN401
     """ctypes would cut an integer that does not fit down to one that does."""
+    converted = kind(value)
+    if converted.value != value:
+        raise OverflowError(f"{value} is out of range for a {kind.__name__}")
+    return converted
 
-    def from_param(value: int) -> object:
-        if not least <= value <= most:
-            raise OverflowError(f"{value} is not from {least} to {most}")
-        return kind(value)
 
+def _checked(kind: type) -> type:
+    from_param = functools.partial(fitted, kind)
     return type(kind.__name__, (), {"from_param": staticmethod(from_param)})
 
 
-_ARGUMENTS = {
-    "p": c_void_p,
-    "i": _checked(c_int, -(2**31), 2**31 - 1),
-    "z": _checked(c_size_t, 0, 2**64 - 1),
-}
+_ARGUMENTS = {"p": c_void_p, "i": _checked(c_int), "z": _checked(c_size_t)}
 _FUNCTIONS = {
     "connect": "pp",
+    "disconnect": "p",
     "mem_alloc": "pzip",
     "mem_free": "pp",
     "id_create": "pp",

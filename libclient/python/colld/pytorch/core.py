@@ -6,9 +6,10 @@ program may choose its GPU later, so the first collective on a GPU splits off a 
 
 import array
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,34 @@ from colld.pytorch.staging import Staging
 from colld.pytorch.work import RequestWork, StreamWork, Work, backend_errors
 
 Options = Any  # one of PyTorch's AllreduceOptions and so on, or None
+
+_Group = TypeVar("_Group", bound="Core")
+_Parameters = ParamSpec("_Parameters")
+
+
+def collective(
+    method: Callable[Concatenate[_Group, _Parameters], Work],
+) -> Callable[Concatenate[_Group, _Parameters], Work]:
+    """A refused call takes one place on each communicator: its device may be what was wrong."""
+
+    @functools.wraps(method)
+    def counted(self: _Group, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Work:
+        before = {comm: comm._refusals for comm in self._comms()}
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException as error:
+            for comm in () if _is_failure(error) else self._comms():
+                if comm._refusals == before.get(comm, 0):
+                    comm._count_refusal()
+            raise
+
+    return counted
+
+
+def _is_failure(error: BaseException) -> bool:
+    """One communicator's failure leaves the other as it is."""
+    cause = error.__cause__
+    return isinstance(cause, colld.Error) and cause.status != colld.Status.INVALID
 
 
 class Operation(Staging):
@@ -36,28 +65,35 @@ class Operation(Staging):
         self.requests.append(method(*args, **kwargs, **self.how))
 
 
-def _exchange_id(store: dist.Store, rank: int) -> bytes:
+def _exchange_id(store: dist.Store, rank: int, size: int) -> bytes:
     """The others hear of it if rank 0 has no daemon."""
     if rank == 0:
         try:
             store.set("colld", b"+" + colld.create_id())
         except colld.Error as error:
             store.set("colld", f"-rank 0: {error}")
-            raise
     answer: bytes = store.get("colld")
-    if answer.startswith(b"-"):
-        raise colld.Error(answer[1:].decode(), colld.Status.PEER_LOST)
-    return answer[1:]
+    if answer.startswith(b"+"):
+        return answer[1:]
+    # The last to hear clears the key for a later group. The store may end with rank 0.
+    with contextlib.suppress(dist.DistError):
+        if store.add("colld-heard", 1) == size:
+            store.delete_key("colld")
+            store.delete_key("colld-heard")
+    raise colld.Error(answer[1:].decode(), colld.Status.DAEMON)
 
 
 def _join(store: dist.Store, rank: int, size: int, timeout: float) -> colld.Communicator:
-    identity = _exchange_id(store, rank)
-    try:
-        comm = colld.join_id(identity, rank, size, device=colld.HOST, timeout=timeout)
-    finally:
-        if rank == 0:  # A later group may use the same store and name, as after a restart.
-            store.delete_key("colld")
-    comm.barrier()
+    identity = _exchange_id(store, rank, size)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            comm = colld.join_id(identity, rank, size, device=colld.HOST, timeout=timeout)
+            on_failure.enter_context(comm)
+        finally:
+            if rank == 0:  # A later group may use the same store and name, as after a restart.
+                store.delete_key("colld")
+        comm.barrier()
+        on_failure.pop_all()
     return comm
 
 
@@ -146,19 +182,11 @@ class Core(dist.ProcessGroup):
         with backend_errors():
             comm = self._on_gpu(device)[0] if device.type == "cuda" else self._host
             operation = Operation(comm, device, self._seconds(options))
-            try:
-                if device.type == "cuda":
-                    yield from self._on_stream(operation, results, options)
-                else:
-                    yield operation
-                    operation.work = RequestWork(
-                        results, device, operation.requests, operation.finish
-                    )
-            except colld.Error:
-                raise
-            except Exception:  # such as running out of memory for a copy
-                comm._count_refusal()
-                raise
+            if device.type == "cuda":
+                yield from self._on_stream(operation, results, options)
+            else:
+                yield operation
+                operation.work = RequestWork(results, device, operation.requests, operation.finish)
 
     def _on_stream(
         self, operation: Operation, results: list[torch.Tensor], options: Options
@@ -168,13 +196,15 @@ class Core(dist.ProcessGroup):
             stream = self._on_gpu(operation.device)[1]
             stream.wait_stream(current)
         operation.how["stream"] = stream.cuda_stream
-        with torch.cuda.device(operation.device), torch.cuda.stream(stream):
-            yield operation
-            operation.finish()
-            operation.work = StreamWork(results, operation.comm)
-        if stream is not current:
-            for tensor in operation.given:
-                tensor.record_stream(stream)
+        try:
+            with torch.cuda.device(operation.device), torch.cuda.stream(stream):
+                yield operation
+                operation.finish()
+                operation.work = StreamWork(results, operation.comm)
+        finally:  # A refusal may come after copies, or after some calls of a coalesced operation.
+            if stream is not current:
+                for tensor in operation.given:
+                    tensor.record_stream(stream)
 
     def _transfer(self, tensor: torch.Tensor, peer: int, tag: int, *, sends: bool) -> Work:
         """A request even on a GPU: on a stream, a send would hold up the receive behind it."""
@@ -207,12 +237,12 @@ class Core(dist.ProcessGroup):
         return RequestWork([tensor], tensor.device, operation.requests, finish)
 
     def _barrier(self, options: Options) -> Work:
-        with backend_errors():
-            if self._gpu:  # As with NCCL, the GPU has arrived too.
-                comm, stream = self._gpu
-                torch.cuda.current_stream(stream.device).synchronize()
-                stream.synchronize()
-                comm.check()
+        if self._gpu:  # As with NCCL, the GPU has arrived too.
+            torch.cuda.current_stream(self._gpu[1].device).synchronize()
+            self._gpu[1].synchronize()
         with self._collective(torch.device("cpu"), [], options) as operation:
             operation.call(operation.comm.barrier)
+        if self._gpu:  # Only now, so that the barrier has taken its place.
+            with backend_errors():
+                self._gpu[0].check()
         return operation.work

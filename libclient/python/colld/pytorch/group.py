@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from colld.pytorch.core import Core, Operation, Options
+from colld.pytorch.core import Core, Operation, Options, collective
 from colld.pytorch.staging import length
 from colld.pytorch.work import Work
 
@@ -45,6 +45,12 @@ def _one(items: Any) -> Any:  # noqa: ANN401
     return items[0]
 
 
+def _device(tensors: Tensors) -> torch.device:
+    if not tensors:
+        raise ValueError("the list of tensors is empty")
+    return tensors[0].device
+
+
 def _uneven(tensors: Sequence[torch.Tensor], size: int) -> list[int] | None:
     counts = [length(tensor) for tensor in tensors]
     return None if counts == counts[:1] * size else counts
@@ -62,18 +68,21 @@ def _allreduce(o: Operation, tensor: torch.Tensor, opts: Options) -> None:
 
 
 class ProcessGroup(Core):
+    @collective
     def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:
         tensor = _one(tensors)
         with self._collective(tensor.device, [tensor], opts) as o:
             _allreduce(o, tensor, opts)
         return o.work
 
+    @collective
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
-        with self._collective(tensors[0].device, tensors, opts) as o, o.comm.group():
+        with self._collective(_device(tensors), tensors, opts) as o, o.comm.group():
             for tensor in tensors:
                 _allreduce(o, tensor, opts)
         return o.work
 
+    @collective
     def reduce(self, tensors: Tensors, opts: Options = None) -> Work:
         tensor, root = _one(tensors), _root(opts)
         with self._collective(tensor.device, [tensor], opts) as o:
@@ -81,6 +90,7 @@ class ProcessGroup(Core):
             o.call(o.comm.reduce, buffer, root=root, **_reduction(opts, tensor))
         return o.work
 
+    @collective
     def broadcast(self, tensors: Tensors, opts: Options = None) -> Work:
         tensor, root = _one(tensors), _root(opts)
         with self._collective(tensor.device, [tensor], opts) as o:
@@ -88,6 +98,7 @@ class ProcessGroup(Core):
             o.call(o.comm.broadcast, buffer, root=root)
         return o.work
 
+    @collective
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = None) -> Work:
         tensor = _one(inputs)
         parts = outputs if tensor is inputs else _one(outputs)
@@ -96,27 +107,31 @@ class ProcessGroup(Core):
             o.call(o.comm.allgather, o.input(tensor), o.outputs(parts), counts=counts)
         return o.work
 
+    @collective
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Options = None
     ) -> Work:
         parts = [tensor for tensors in outputs for tensor in tensors]
-        with self._collective(inputs[0].device, parts, opts) as o:
+        with self._collective(_device(inputs), parts, opts) as o:
             o.call(o.comm.allgather, o.inputs(inputs), o.outputs(parts))
         return o.work
 
+    @collective
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options = None
     ) -> Work:
-        with self._collective(inputs[0].device, outputs, opts) as o:
+        with self._collective(_device(inputs), outputs, opts) as o:
             for output, tensor in zip(outputs, inputs, strict=True):
                 o.call(o.comm.allgather, o.input(tensor), o.output(output))
         return o.work
 
+    @collective
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Options = None
     ) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
+    @collective
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = None) -> Work:
         output = _one(outputs)
         parts = inputs if output is outputs else _one(inputs)
@@ -125,20 +140,23 @@ class ProcessGroup(Core):
             o.call(o.comm.reduce_scatter, *buffers, counts=counts, **_reduction(opts, output))
         return o.work
 
+    @collective
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options = None
     ) -> Work:
-        with self._collective(inputs[0].device, outputs, opts) as o:
+        with self._collective(_device(inputs), outputs, opts) as o:
             for output, tensor in zip(outputs, inputs, strict=True):
                 buffers = o.input(tensor), o.output(output)
                 o.call(o.comm.reduce_scatter, *buffers, **_reduction(opts, output))
         return o.work
 
+    @collective
     def reduce_scatter_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Options = None
     ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
+    @collective
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = None) -> Work:
         tensor, root = _one(inputs), _root(opts)
         parts = _one(outputs) if self.rank() == root else []
@@ -147,6 +165,7 @@ class ProcessGroup(Core):
             o.call(o.comm.gather, o.input(tensor), o.outputs(parts) if parts else None, root=root)
         return o.work
 
+    @collective
     def gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Options = None
     ) -> Work:
@@ -156,6 +175,7 @@ class ProcessGroup(Core):
             o.call(o.comm.gather, o.input(tensor), o.output(output) if results else None, root=root)
         return o.work
 
+    @collective
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = None) -> Work:
         output, root = _one(outputs), _root(opts)
         parts = _one(inputs) if self.rank() == root else []
@@ -168,8 +188,9 @@ class ProcessGroup(Core):
         if self.rank() == root and (not parts or _uneven(parts, self.size())):
             raise ValueError(f"the root needs a list of {self.size()} tensors of one size")
 
+    @collective
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
-        with self._collective(inputs[0].device, outputs, opts) as o:
+        with self._collective(_device(inputs), outputs, opts) as o:
             o.call(
                 o.comm.alltoall,
                 o.inputs(inputs),
@@ -179,6 +200,7 @@ class ProcessGroup(Core):
             )
         return o.work
 
+    @collective
     def all_to_all_single(
         self,
         output: torch.Tensor,
@@ -199,12 +221,13 @@ class ProcessGroup(Core):
             )
         return o.work
 
+    @collective
     def barrier(self, opts: Options = None) -> Work:
         return self._barrier(opts)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every time-out of colld's names the ranks that are late."""
-        self._barrier(SimpleNamespace(timeout=timeout)).wait()
+        self.barrier(SimpleNamespace(timeout=timeout)).wait()
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         return self._transfer(_one(tensors), peer, tag, sends=True)

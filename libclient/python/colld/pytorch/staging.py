@@ -26,6 +26,13 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
+def _check_distinct(tensor: torch.Tensor) -> None:
+    """The copy back would refuse it, but only after the peers have succeeded."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and not stride for size, stride in steps):
+        raise ValueError("an expanded tensor cannot take a result: its elements share memory")
+
+
 class Staging:
     """The buffers of one operation, on one device. Its copies go to the current stream."""
 
@@ -44,6 +51,7 @@ class Staging:
         tensor = self._accept(tensor)
         if _is_plain(tensor):
             return self._buffer(tensor)
+        _check_distinct(tensor)
         staged = self._new(tensor, tensor.shape)
         self.copies.append((tensor, staged))
         return self._buffer(staged.copy_(tensor) if also_input else staged)
@@ -57,6 +65,8 @@ class Staging:
 
     def outputs(self, tensors: Sequence[torch.Tensor]) -> Buffer:
         whole, parts = self._join(tensors)
+        for tensor, _ in parts:
+            _check_distinct(tensor)
         self.copies += parts
         return whole
 
