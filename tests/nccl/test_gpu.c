@@ -141,11 +141,41 @@ static void test_graphs(struct team *team)
     ranks_close(ranks);
 }
 
+/* The last abort disconnects, which waits for the GPU's streams, so it must have released them. */
+static void test_abort_with_a_waiting_stream(struct team *team)
+{
+    struct fault fault;
+    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
+        check_skip(fault.text);
+    struct rank rank = {0};
+    ON_DEVICE(&rank, driver->stream_create(&rank.stream));
+    ON_DEVICE(&rank, driver->memory_alloc(COUNT * sizeof(int), (void **)&rank.values));
+    for (int peer_dies = 0; peer_dies < 2; peer_dies++) {
+        check_case("the peer %s", peer_dies ? "dies" : "is late");
+        ncclComm_t comm = fixture_join(team);
+        team_meet(team);
+        if (!team->rank)
+            CHECK_NCCL(ncclAllReduce(rank.values, rank.values, COUNT, ncclInt32, ncclSum, comm,
+                                     rank.stream));
+        team_meet(team);
+        if (team->rank && peer_dies)
+            team_die(team);
+        if (team->rank || peer_dies) {
+            CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
+            CHECK(strstr(ncclGetLastError(comm), team->rank ? "rank 0" : "rank 1"));
+        }
+        CHECK_NCCL(ncclCommAbort(comm));
+        CHECK_EVENTUALLY(!fixture_is_connected());
+        ON_DEVICE(&rank, driver->stream_synchronize(rank.stream));
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         {"streams", test_streams, "a", TEST_UNJOINED},
         {"graphs", test_graphs, "a", TEST_UNJOINED},
+        {"abort-with-a-waiting-stream", test_abort_with_a_waiting_stream, "aa ab", 0},
         {0},
     };
     return tests_main(tests, argc, argv);
