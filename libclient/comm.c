@@ -191,6 +191,11 @@ int coll_comm_size(const coll_comm *comm)
     return comm ? (int)comm->size : -1;
 }
 
+int coll_comm_node_count(const coll_comm *comm)
+{
+    return comm ? (int)comm->nodes : -1;
+}
+
 coll_status coll_comm_error(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_error"))

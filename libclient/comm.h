@@ -7,6 +7,7 @@
 #include "base/patience.h"
 #include "libclient/device.h"
 #include "libclient/sides.h"
+#include "plan/table.h"
 #include "proto/board.h"
 
 #define SHOWN_NAME_BYTES 96
@@ -15,7 +16,8 @@
 struct invitation {
     char name[MAX_NAME_BYTES + 1], coordinator[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
     int rank, size;
-    coll_comm_options options; /* with the defaults filled in, and no token */
+    coll_comm_options options; /* with the defaults filled in, and no texts */
+    struct table wishes;
 };
 
 /* What a join asks for besides. Zero for an ordinary one. */
@@ -30,8 +32,9 @@ struct coll_comm {
     struct coll_client *client;
     struct board board;
     struct desk *desk;
-    uint32_t rank, size, member;
+    uint32_t rank, size, member, nodes;
     bool direct; /* the members may run plans themselves */
+    struct table table;
 
     pthread_mutex_t lock;
     _Atomic bool wanted;       /* its own thread waits for the lock */

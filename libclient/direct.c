@@ -3,8 +3,6 @@
 #include "libclient/mapping.h"
 #include "libclient/relay.h"
 
-/* Posted inputs are read whole by every receiver, which pays only while that is little. */
-#define MOST_POSTED_READ (16 * KIB)
 /* Staged data should still be in its writer's cache when it is read. */
 #define STAGED_BYTES_PER_RANK (128 * KIB)
 /* Between rounds a rank notices a failure, and serves its other calls. */
@@ -12,6 +10,7 @@
 /* Beyond this, a ring for each pair of ranks would take too much memory if all of it were used. */
 #define MOST_MEMBERS_SPREAD 16
 
+/* Every rank reduces all posted inputs whole, which pays only while that is little. */
 static bool call_is_posted(const struct call *call)
 {
     const struct signature *signature = &call->order.signature;
@@ -19,7 +18,7 @@ static bool call_is_posted(const struct call *call)
     uint64_t block = signature->count * dtype_size(signature->dtype), size = call->track->size;
     return traits->counts == COUNTS_UNIFORM &&
            (traits->per_rank[SIDE_INPUT] ? block * size : block) <= POST_BYTES &&
-           (!traits->reduces || block * size <= MOST_POSTED_READ);
+           (!traits->reduces || !call_switches(call, SWITCH_LARGE_POST));
 }
 
 static uint64_t staged_chunk_bytes(const struct call *call)
@@ -256,7 +255,9 @@ static coll_status direct_prepare(struct call *call, struct fault *fault)
         .chunk_bytes = shape.access == ACCESS_STAGED || shape.access == ACCESS_RINGS
                            ? staged_chunk_bytes(call)
                            : SHARED_CHUNK_BYTES,
-        .streaming = bytes >= STREAMING_BYTES,
+        .streaming =
+            table_switches(&call->comm->table, SWITCH_LARGE_OUTPUT,
+                           &(struct call_size){signature->collective, track->size, 1, bytes}),
         .backend = direct_step,
         .context = call};
     executor_start(&runner->executor);

@@ -59,6 +59,9 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
         options->device = driver ? driver->device_current() : COLL_HOST;
     }
     options->flags |= COLL_ON_DEVICE;
+    if (options->tuning && table_parse(&invitation->wishes, options->tuning, fault))
+        return fault->status;
+    options->tuning = NULL;
     const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
     options->token = NULL;
     if (token && *token)
@@ -148,6 +151,8 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission adm
     join.vacancies = admission.vacancies;
     join.parent = admission.parent;
     join.weight = invitation->options.weight;
+    join.n_table = SWITCH_COUNT;
+    join.table = invitation->wishes.from;
     join.board_version = BOARD_VERSION;
     join.direct_version = comm->client->daemon_lane_only ? 0 : DIRECT_VERSION;
     return client_ask(comm->client, ASK(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
@@ -170,6 +175,9 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     comm->last_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
+    comm->nodes = joined->nodes;
+    table_complete(&comm->table, joined->table, joined->n_table);
+    table_complete(&comm->table, default_table.from, SWITCH_COUNT);
     comm->doorbell = answer->fds[1];
     answer->fds[1] = -1;
     if (board_map(&comm->board, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size,

@@ -12,7 +12,7 @@
 /* Each field names an environment variable. */
 struct launcher {
     const char *rank, *size;
-    const char *local_size;
+    const char *local_rank, *local_size;
     const char *job[3];
     const char *host;
     void (*read_host)(char *host, size_t size, const char *value);
@@ -63,26 +63,29 @@ static void read_open_mpi(char *host, size_t size, const char *value)
 
 /* The innermost comes first, since one may start another. */
 static const struct launcher launchers[] = {
-    {"COLL_RANK", "COLL_SIZE", NULL, {NULL}, NULL, NULL},
+    {"COLL_RANK", "COLL_SIZE", "COLL_LOCAL_RANK", NULL, {NULL}, NULL, NULL},
     {"RANK",
      "WORLD_SIZE",
+     "LOCAL_RANK",
      "LOCAL_WORLD_SIZE",
      {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"},
      "MASTER_ADDR",
      read_plain},
     {"OMPI_COMM_WORLD_RANK",
      "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE",
      {"PMIX_NAMESPACE"},
      "PMIX_NAMESPACE",
      read_open_mpi},
     {"SLURM_PROCID",
      "SLURM_STEP_NUM_TASKS",
+     "SLURM_LOCALID",
      NULL,
      {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
      "SLURM_STEP_NODELIST",
      read_host_list},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"SLURM_JOB_ID"}, NULL, NULL},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID"}, NULL, NULL},
 };
 
 static const char *variable(const char *name)
@@ -147,6 +150,22 @@ static coll_status launcher_name(const struct launcher *launcher, const char *ow
         return fault_set(fault, COLL_ERR_INVALID,
                          "the launcher names no node to meet at: set COLL_COORDINATOR to one of "
                          "the job's hosts");
+    return COLL_OK;
+}
+
+coll_status coll_env_place(int *rank, int *size, int *local_rank)
+{
+    const struct launcher *launcher = launcher_find();
+    struct fault fault;
+    int found[] = {0, 0, -1}, *results[] = {rank, size, local_rank};
+    if (launcher && (variable_number(launcher->rank, &found[0], &fault) ||
+                     variable_number(launcher->size, &found[1], &fault) ||
+                     (variable(launcher->local_rank) &&
+                      variable_number(launcher->local_rank, &found[2], &fault))))
+        return error_publish(&fault);
+    for (size_t i = 0; i < ARRAY_SIZE(results); i++)
+        if (results[i])
+            *results[i] = found[i];
     return COLL_OK;
 }
 

@@ -8,7 +8,8 @@ static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
         return window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    return call->comm->direct && call->track->peers ? LANE_DIRECT : LANE_DAEMON;
+    bool may = call->comm->direct && call->track->peers;
+    return may && !call_switches(call, SWITCH_DAEMON_LANE_HOST) ? LANE_DIRECT : LANE_DAEMON;
 }
 
 /* From its start. Others are timed once they have had to wait. */

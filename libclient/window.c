@@ -4,7 +4,6 @@
 #define SIDE_BYTES (RING_SLOTS * SLOT_BYTES)
 /* Each peer costs a stream two waits, so with more ranks a daemon that runs beside them is faster.
  */
-#define MOST_BYTES_BESIDE_DAEMON (64 * KIB)
 #define MOST_RANKS_BESIDE_DAEMON 2
 
 enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
@@ -88,7 +87,9 @@ static coll_status window_decide(struct coll_comm *comm, uint64_t *most_bytes, s
     if (daemon & ANSWER_YES && !(ranks & ANSWER_CONCURRENT))
         *most_bytes = 0;
     else if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT)
-        *most_bytes = comm->size <= MOST_RANKS_BESIDE_DAEMON ? MOST_BYTES_BESIDE_DAEMON : 0;
+        *most_bytes = comm->size <= MOST_RANKS_BESIDE_DAEMON
+                          ? comm->table.from[SWITCH_DAEMON_LANE_GPU] - 1
+                          : 0;
     return COLL_OK;
 }
 

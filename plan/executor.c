@@ -50,8 +50,9 @@ static size_t scratch_block_bytes(const struct executor *executor)
 {
     const struct execution *run = &executor->run;
     /* Any part may lie in the last position, and parts are rounded up. */
-    uint64_t count = round_up(min_u64(run->count, executor->chunk),
-                              (uint64_t)run->plan->parts * PLAN_PART_ALIGNMENT);
+    uint64_t count =
+        round_up(min_u64(run->count, executor->chunk),
+                 run->plan->packed ? 1 : (uint64_t)run->plan->parts * PLAN_PART_ALIGNMENT);
     return count * (partials_are_wide(&run->arithmetic) ? sizeof(float)
                                                         : dtype_size(run->arithmetic.dtype));
 }
@@ -92,8 +93,10 @@ static char *ref_address(const struct executor *executor, const struct ref *ref,
     const struct execution *run = &executor->run;
     uint64_t within = ref->part * range->part_count * element;
     if (ref->buffer == BUFFER_SCRATCH) {
-        uint64_t block = range->round % executor->depth * run->plan->scratch_blocks + ref->block;
-        return run->scratch + block * scratch_block_bytes(executor) + within;
+        size_t block = scratch_block_bytes(executor);
+        size_t slot = range->round % executor->depth * run->plan->scratch_blocks * block;
+        size_t stride = run->plan->packed ? range->count * element : block;
+        return run->scratch + slot + ref->block * stride + within;
     }
     const struct view *view = &run->views[ref->member].of[ref->buffer];
     uint64_t position = range->start * element + within;
@@ -136,7 +139,7 @@ static bool step_move_data(const struct executor *executor, struct work *work,
     job->inputs = inputs;
     job->outputs = outputs;
     job->count = range->count;
-    work->bytes = range->count * output_element;
+    work->bytes = range->count * output_element * max_u64(step->bundle, 1);
     bool started = run->backend(run->context, work);
     job->inputs = NULL;
     job->outputs = NULL;

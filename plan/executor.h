@@ -7,8 +7,6 @@
 #include "plan/plan.h"
 
 #define EXECUTOR_MAX_DEPTH 4
-/* Outputs of this size leave the cache before anyone reads them, so they had better bypass it. */
-#define STREAMING_BYTES (8 * MIB)
 
 /* Where a symbolic buffer lies. */
 struct view {

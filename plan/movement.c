@@ -1,13 +1,5 @@
-/* Collectives that only move data. Each block crosses the network once per node that needs it. */
+/* Collectives that give everyone the same blocks. Each crosses the network once per node. */
 #include "plan/value.h"
-
-static struct value receive_and_deliver(struct node_builder *b, struct sinks *sinks, uint32_t node,
-                                        uint32_t tag)
-{
-    struct value value = value_receive(b, value_mooring(b, sinks), node, tag, 0);
-    value_deliver(b, value, sinks);
-    return value;
-}
 
 /* Returns the block where the network reaches it, if other nodes will need it. */
 static struct value deliver_input(struct node_builder *b, uint32_t member,
@@ -18,38 +10,72 @@ static struct value deliver_input(struct node_builder *b, uint32_t member,
     return b->nodes > 1 ? value_in_reach(b, input) : input;
 }
 
-/* Down a binomial tree, or down a chain, which rounds turn into a pipeline. */
+static uint32_t root_node(const struct node_builder *b)
+{
+    return b->shape->placement->node_of[b->shape->root];
+}
+
+/* Positions count from the root's node. */
+static uint32_t node_at(const struct node_builder *b, uint32_t position)
+{
+    return (root_node(b) + position) % b->nodes;
+}
+
+static struct value root_deliver(struct node_builder *b, const struct sinks *sinks)
+{
+    return deliver_input(b, b->shape->placement->member_of[b->shape->root], sinks);
+}
+
+static void broadcast_tree(struct node_builder *b, uint32_t position, struct sinks *sinks)
+{
+    uint32_t up = position ? (uint32_t)power_of_two_floor(position) : 0;
+    struct value value = position ? value_receive_for(b, sinks, node_at(b, position - up), 0)
+                                  : root_deliver(b, sinks);
+    for (uint32_t down = up ? 2 * up : 1; position + down < b->nodes; down *= 2)
+        value_send(b, value, node_at(b, position + down), 0, 0);
+}
+
+/*
+ * The root gives each other node one part, which that passes to the rest. No node sends more than
+ * the message. Nor would it in a chain, but that takes as many rounds to fill as there are nodes.
+ */
+static void broadcast_parts(struct node_builder *b, uint32_t position, struct sinks *sinks)
+{
+    b->plan->parts = b->nodes - 1;
+    if (!position) {
+        struct value value = root_deliver(b, sinks);
+        for (uint32_t part = 0; part < b->plan->parts; part++)
+            value_send(b, value_part(b, value, part), node_at(b, part + 1), 0, 0);
+        return;
+    }
+    struct value landing = value_mooring(b, sinks);
+    struct value own = value_receive(b, value_part(b, landing, position - 1), root_node(b), 0, 0);
+    for (uint32_t i = 1; i < b->plan->parts; i++)
+        value_send(b, own, node_at(b, (position - 1 + i) % b->plan->parts + 1), 0, 0);
+    for (uint32_t part = 0; part < b->plan->parts; part++)
+        if (part != position - 1)
+            landing.ready =
+                value_receive(b, value_part(b, landing, part), node_at(b, part + 1), 0, 0).ready;
+    b->measure.part = PLAN_WHOLE;
+    value_deliver(b, landing, sinks);
+}
+
 void node_broadcast(struct node_builder *b)
 {
-    const struct placement *placement = b->shape->placement;
-    uint32_t root = placement->node_of[b->shape->root];
-    uint32_t position = (b->self + b->nodes - root) % b->nodes;
-    bool chain = b->shape->algorithm == NODE_BANDWIDTH;
-    uint32_t up = !position ? 0 : chain ? 1 : (uint32_t)power_of_two_floor(position);
-
     struct sinks sinks;
     sinks_of_all(b, &sinks, 0);
-    struct value value =
-        position ? receive_and_deliver(b, &sinks, (b->self + b->nodes - up) % b->nodes, 0)
-                 : deliver_input(b, placement->member_of[b->shape->root], &sinks);
-    for (uint32_t down = chain || !up ? 1 : 2 * up; position + down < b->nodes; down *= 2) {
-        value_send(b, value, (b->self + down) % b->nodes, 0, 0);
-        if (chain)
-            break;
-    }
+    bool divides = b->shape->algorithm == NODE_BANDWIDTH && b->nodes > 2;
+    (divides ? broadcast_parts : broadcast_tree)(b, (b->self + b->nodes - root_node(b)) % b->nodes,
+                                                 &sinks);
 }
 
 /* Bruck's algorithm: a node holds the blocks of a run of nodes, and doubles it at each level. */
 void node_allgather(struct node_builder *b)
 {
     const struct placement *placement = b->shape->placement;
-    struct value few[MAX_LOCAL_RANKS];
-    CLEANUP(free_pointer) struct value *many = NULL;
-    if (placement->size > ARRAY_SIZE(few) && !(many = calloc(placement->size, sizeof *many))) {
-        b->plan->out_of_memory = true;
+    struct value *held = values_keep(b, placement->size);
+    if (!held)
         return;
-    }
-    struct value *held = many ? many : few;
     struct sinks sinks;
     for (uint32_t member = 0; member < b->members; member++) {
         sinks_of_all(b, &sinks, b->ranks[member]);
@@ -67,57 +93,8 @@ void node_allgather(struct node_builder *b)
                     value_send(b, held[rank], (b->self + b->nodes - distance) % b->nodes, rank, 0);
                 else
                     held[rank] =
-                        receive_and_deliver(b, &sinks, (b->self + distance) % b->nodes, rank);
+                        value_receive_for(b, &sinks, (b->self + distance) % b->nodes, rank);
             }
         }
     }
-}
-
-static bool has(const struct node_builder *b, enum side side, uint32_t rank)
-{
-    return party_includes(b->traits->party[side], rank, b->shape->root);
-}
-
-/* Counts from this node's ranks, so that nodes do not all turn to the same peer at once. */
-static uint32_t rank_at(const struct node_builder *b, uint32_t index)
-{
-    const struct placement *placement = b->shape->placement;
-    return placement->ranks[(placement->first[b->self] + index) % placement->size];
-}
-
-static void exchange_send(struct node_builder *b, uint32_t member, uint32_t receiver)
-{
-    const struct placement *placement = b->shape->placement;
-    uint32_t node = placement->node_of[receiver], there = placement->member_of[receiver];
-    struct value input = value_input(b, member, collective_block(b->traits, SIDE_INPUT, receiver));
-    if (node != b->self) {
-        value_send(b, value_in_reach(b, input), node, member * MAX_LOCAL_RANKS + there, 0);
-        return;
-    }
-    struct sinks sinks;
-    sinks_of_one(b, &sinks, there, collective_block(b->traits, SIDE_OUTPUT, b->ranks[member]));
-    value_deliver(b, input, &sinks);
-}
-
-static void exchange_receive(struct node_builder *b, uint32_t member, uint32_t sender)
-{
-    const struct placement *placement = b->shape->placement;
-    struct sinks sinks;
-    sinks_of_one(b, &sinks, member, collective_block(b->traits, SIDE_OUTPUT, sender));
-    receive_and_deliver(b, &sinks, placement->node_of[sender],
-                        placement->member_of[sender] * MAX_LOCAL_RANKS + member);
-}
-
-/* Every block has one receiver and goes straight there: gather, scatter, alltoall, send. */
-void node_exchange(struct node_builder *b)
-{
-    uint32_t size = b->shape->placement->size;
-    for (uint32_t member = 0; member < b->members; member++)
-        for (uint32_t i = 0; has(b, SIDE_INPUT, b->ranks[member]) && i < size; i++)
-            if (has(b, SIDE_OUTPUT, rank_at(b, i)))
-                exchange_send(b, member, rank_at(b, i));
-    for (uint32_t member = 0; member < b->members; member++)
-        for (uint32_t i = b->members; has(b, SIDE_OUTPUT, b->ranks[member]) && i < size; i++)
-            if (has(b, SIDE_INPUT, rank_at(b, i)))
-                exchange_receive(b, member, rank_at(b, i));
 }

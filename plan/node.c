@@ -1,22 +1,24 @@
 #include "plan/value.h"
 #include "proto/board.h"
 
-enum node_algorithm node_choose(const struct node_table *table, enum collective collective,
-                                uint32_t node_count, uint64_t block_bytes)
+enum node_algorithm node_choose(const struct table *table, enum collective collective,
+                                const struct placement *placement, uint64_t block_bytes)
 {
-    uint64_t from = collective == COLLECTIVE_BROADCAST ? table->broadcast_from : table->reduce_from;
-    /* Two nodes that swap their partials move no more bytes than two that divide the work. */
-    uint32_t shares = collective == COLLECTIVE_ALLREDUCE && node_count == 2 ? 8 : node_count;
-    return block_bytes / shares >= from ? NODE_BANDWIDTH : NODE_LOGARITHMIC;
+    struct call_size call = {collective, placement->size, placement->node_count, block_bytes};
+    return table_switches(table, switch_between_nodes(collective), &call) ? NODE_BANDWIDTH
+                                                                          : NODE_LOGARITHMIC;
 }
 
 static void add_algorithm(struct node_builder *b)
 {
     const struct collective_traits *traits = b->traits;
+    bool relays = b->shape->algorithm == NODE_LOGARITHMIC && b->nodes > 1 &&
+                  traits->counts == COUNTS_UNIFORM &&
+                  (traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT]);
     if (traits->reduces)
         (traits->per_rank[SIDE_INPUT] ? node_reduce_scatter : node_reduce)(b);
     else if (traits->per_rank[SIDE_INPUT] || traits->party[SIDE_OUTPUT] != PARTY_ALL)
-        node_exchange(b);
+        (relays ? node_relay : node_exchange)(b);
     else
         (traits->per_rank[SIDE_OUTPUT] ? node_allgather : node_broadcast)(b);
 }

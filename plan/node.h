@@ -6,8 +6,8 @@
 #include "plan/table.h"
 
 enum node_algorithm {
-    NODE_LOGARITHMIC, /* the fewest steps: recursive doubling, binomial trees */
-    NODE_BANDWIDTH,   /* the fewest bytes: a part per node, chains */
+    NODE_LOGARITHMIC, /* the fewest steps: recursive doubling and halving, trees, Bruck's */
+    NODE_BANDWIDTH,   /* the fewest bytes: a part per node, direct transfers */
 };
 
 struct node_shape {
@@ -34,5 +34,5 @@ bool plan_node(struct plan *plan, const struct node_shape *shape);
 bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self);
 
 /* Every node must make the same choice, so it depends only on what they agree on. */
-enum node_algorithm node_choose(const struct node_table *table, enum collective collective,
-                                uint32_t node_count, uint64_t block_bytes);
+enum node_algorithm node_choose(const struct table *table, enum collective collective,
+                                const struct placement *placement, uint64_t block_bytes);

@@ -5,13 +5,14 @@ void plan_reset(struct plan *plan)
     plan->step_count = plan->ref_count = plan->scratch_blocks = 0;
     plan->parts = 1;
     plan->most_lag = 0;
-    plan->out_of_memory = false;
+    plan->packed = plan->out_of_memory = false;
 }
 
 void plan_clear(struct plan *plan)
 {
     free(plan->steps);
     free(plan->refs);
+    free(plan->workspace);
     *plan = (struct plan){0};
 }
 
@@ -27,6 +28,12 @@ static void *make_room(struct plan *plan, void *items, uint32_t *room, uint32_t 
     }
     *room = larger;
     return moved;
+}
+
+void *plan_workspace(struct plan *plan, uint32_t bytes)
+{
+    plan->workspace = make_room(plan, plan->workspace, &plan->workspace_room, bytes, 1);
+    return plan->out_of_memory ? NULL : plan->workspace;
 }
 
 void plan_add(struct plan *plan, const struct step *step, const struct ref *inputs,

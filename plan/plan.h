@@ -55,6 +55,7 @@ struct step {
     uint32_t first_ref; /* inputs, then outputs */
     uint32_t peer;      /* the node to send to or receive from, or the member to wait for */
     uint32_t tag;       /* tells a round's transfers with one node apart; or an enum counter */
+    uint32_t bundle;    /* a transfer covers so many blocks of packed scratch, if not 0 */
     struct measure measure;
 };
 
@@ -65,7 +66,10 @@ struct plan {
     uint32_t parts; /* how many a chunk divides into */
     uint32_t scratch_blocks;
     uint8_t most_lag;
+    bool packed; /* blocks of scratch follow each other without gaps, and all have one count */
     bool out_of_memory;
+    void *workspace;
+    uint32_t workspace_room;
 };
 
 /* Empties a plan, zeroed or used, and keeps its memory. */
@@ -75,6 +79,9 @@ void plan_clear(struct plan *plan);
 /* Appends a step, whose input_count and output_count are set. */
 void plan_add(struct plan *plan, const struct step *step, const struct ref *inputs,
               const struct ref *outputs);
+
+/* Memory for the planner's own use, until it asks again. NULL if there is none. */
+void *plan_workspace(struct plan *plan, uint32_t bytes);
 
 /* Orders the steps by stage. Returns false if memory ran out at any point since the reset. */
 bool plan_finish(struct plan *plan);

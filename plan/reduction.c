@@ -20,6 +20,16 @@ static uint32_t tree_pairs(const struct node_builder *b)
     return b->nodes - tree_leaves(b);
 }
 
+static bool node_is_paired(const struct node_builder *b, uint32_t node)
+{
+    return node < 2 * tree_pairs(b);
+}
+
+static uint32_t node_leaf(const struct node_builder *b, uint32_t node)
+{
+    return node_is_paired(b, node) ? node / 2 : node - tree_pairs(b);
+}
+
 /* The node that holds a leaf: of a pair, the second. */
 static uint32_t leaf_node(const struct node_builder *b, uint32_t leaf)
 {
@@ -113,14 +123,14 @@ static struct value receive_partial(struct node_builder *b, uint32_t node, uint3
 static struct value allreduce_doubling(struct node_builder *b, struct value partial,
                                        struct value landing)
 {
-    bool paired = b->self < 2 * tree_pairs(b);
+    bool paired = node_is_paired(b, b->self);
     if (paired && b->self % 2 == 0) {
         value_send(b, partial, b->self + 1, TAG_FOLD, PARTIAL);
         return value_receive(b, landing, b->self + 1, TAG_RESULT, 0);
     }
     if (paired)
         partial = combine(b, (struct value[]){receive_partial(b, b->self - 1, TAG_FOLD), partial});
-    uint32_t leaf = paired ? b->self / 2 : b->self - tree_pairs(b);
+    uint32_t leaf = node_leaf(b, b->self);
     for (uint32_t bit = 1; bit < tree_leaves(b); bit *= 2) {
         uint32_t partner = leaf_node(b, leaf ^ bit);
         bool right = leaf & bit;
@@ -164,12 +174,6 @@ static void collect_halves(struct node_builder *b, struct value own, uint32_t ta
     halves[1] = stack[1];
 }
 
-static struct value part_of(struct node_builder *b, struct value value, uint32_t part)
-{
-    b->measure.part = value.ref.part = part;
-    return value;
-}
-
 static bool node_receives(const struct node_builder *b, uint32_t node)
 {
     return b->traits->party[SIDE_OUTPUT] == PARTY_ALL ||
@@ -183,10 +187,10 @@ static struct value combine_part(struct node_builder *b, const struct value halv
     /* Scratch is a whole block, since the partials that share theirs may have wider elements. */
     b->measure.part = PLAN_WHOLE;
     bool on_host = landing->device == PLAN_HOST;
-    struct value into = part_of(b, on_host ? *landing : value_scratch(b), b->self);
+    struct value into = value_part(b, on_host ? *landing : value_scratch(b), b->self);
     struct value result = combine_last(b, halves, into);
     landing->ready =
-        (on_host ? result : value_copy(b, result, part_of(b, *landing, b->self))).ready;
+        (on_host ? result : value_copy(b, result, value_part(b, *landing, b->self))).ready;
     return result;
 }
 
@@ -197,10 +201,10 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
     b->plan->parts = b->nodes;
     for (uint32_t i = 1; i < b->nodes; i++) {
         uint32_t node = (b->self + i) % b->nodes;
-        value_send(b, part_of(b, partial, node), node, TAG_FOLD, PARTIAL);
+        value_send(b, value_part(b, partial, node), node, TAG_FOLD, PARTIAL);
     }
     struct value halves[2];
-    collect_halves(b, value_on_host(b, part_of(b, partial, b->self)), TAG_FOLD, halves);
+    collect_halves(b, value_on_host(b, value_part(b, partial, b->self)), TAG_FOLD, halves);
     struct value result = combine_part(b, halves, &landing);
     for (uint32_t i = 1; i < b->nodes; i++)
         if (node_receives(b, (b->self + i) % b->nodes))
@@ -209,7 +213,7 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
     for (uint32_t node = 0; node_receives(b, b->self) && node < b->nodes; node++) {
         if (node == b->self)
             continue;
-        struct value part = value_receive(b, part_of(b, landing, node), node, TAG_RESULT, 0);
+        struct value part = value_receive(b, value_part(b, landing, node), node, TAG_RESULT, 0);
         landing.ready = (uint8_t)max_u64(landing.ready, part.ready);
     }
     b->measure.part = PLAN_WHOLE;
@@ -241,7 +245,8 @@ void node_agree(struct node_builder *b)
         allreduce_doubling(b, value_input(b, 0, 0), sinks.values[0]);
 }
 
-void node_reduce_scatter(struct node_builder *b)
+/* Every node sends each partial straight to the rank's node, which evaluates the whole tree. */
+static void reduce_scatter_directly(struct node_builder *b)
 {
     const struct placement *placement = b->shape->placement;
     for (uint32_t i = 1; i < b->nodes; i++) {
@@ -254,11 +259,99 @@ void node_reduce_scatter(struct node_builder *b)
         struct sinks sinks;
         struct value halves[2];
         sinks_of_one(b, &sinks, member, 0);
-        if (b->nodes == 1) {
+        collect_halves(b, node_partial(b, b->ranks[member]), member, halves);
+        reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
+    }
+}
+
+/* The first of a pair leaves all the work to the second. */
+static void halving_hand_over(struct node_builder *b)
+{
+    for (uint32_t rank = 0; rank < b->shape->placement->size; rank++)
+        value_send(b, node_partial_in_reach(b, rank), b->self + 1, rank, PARTIAL);
+    for (uint32_t member = 0; member < b->members; member++) {
+        struct sinks sinks;
+        sinks_of_one(b, &sinks, member, 0);
+        value_receive_for(b, &sinks, b->self + 1, b->ranks[member]);
+    }
+}
+
+/* In which bits the leaf that finishes a rank's block differs from this node's. */
+static uint32_t leaf_difference(const struct node_builder *b, uint32_t rank)
+{
+    return node_leaf(b, b->shape->placement->node_of[rank]) ^ node_leaf(b, b->self);
+}
+
+static void halving_finish(struct node_builder *b, uint32_t rank, const struct value halves[2])
+{
+    const struct placement *placement = b->shape->placement;
+    if (placement->node_of[rank] != b->self) {
+        value_send(b, combine_last(b, halves, value_scratch(b)), b->self - 1, rank, 0);
+        return;
+    }
+    struct sinks sinks;
+    sinks_of_one(b, &sinks, placement->member_of[rank], 0);
+    reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
+}
+
+/* held has this subtree's sum of each block, and then the partner's of those that stay. */
+static void halving_level(struct node_builder *b, struct value (*held)[2], uint32_t bit)
+{
+    uint32_t size = b->shape->placement->size, leaf = node_leaf(b, b->self), mask = 2 * bit - 1;
+    uint32_t partner = leaf_node(b, leaf ^ bit);
+    bool right = leaf & bit;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        value_input(b, 0, rank);
+        if ((leaf_difference(b, rank) & mask) == bit)
+            value_send(b, held[rank][0], partner, rank, PARTIAL);
+    }
+    for (uint32_t rank = 0; rank < size; rank++) {
+        if (leaf_difference(b, rank) & mask)
+            continue;
+        value_input(b, 0, rank);
+        held[rank][right] = held[rank][0];
+        held[rank][!right] = receive_partial(b, partner, rank);
+        if (2 * bit < tree_leaves(b))
+            held[rank][0] = combine(b, held[rank]);
+    }
+}
+
+/* Recursive halving: at each level, two subtrees divide the blocks that both still hold. */
+static void reduce_scatter_halving(struct node_builder *b)
+{
+    uint32_t size = b->shape->placement->size;
+    struct value(*held)[2] = (void *)values_keep(b, 2 * size);
+    if (!held)
+        return;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        struct value own = node_partial(b, rank);
+        held[rank][0] =
+            node_is_paired(b, b->self)
+                ? combine(b, (struct value[]){receive_partial(b, b->self - 1, rank), own})
+                : own;
+    }
+    for (uint32_t bit = 1; bit < tree_leaves(b); bit *= 2)
+        halving_level(b, held, bit);
+    for (uint32_t rank = 0; rank < size; rank++) {
+        value_input(b, 0, rank);
+        if (!leaf_difference(b, rank))
+            halving_finish(b, rank, held[rank]);
+    }
+}
+
+void node_reduce_scatter(struct node_builder *b)
+{
+    if (b->nodes == 1) {
+        for (uint32_t member = 0; member < b->members; member++) {
+            struct sinks sinks;
+            sinks_of_one(b, &sinks, member, 0);
             reduce_locally(b, b->ranks[member], &sinks);
-        } else {
-            collect_halves(b, node_partial(b, b->ranks[member]), member, halves);
-            reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
         }
+    } else if (b->shape->algorithm == NODE_BANDWIDTH) {
+        reduce_scatter_directly(b);
+    } else if (node_is_paired(b, b->self) && b->self % 2 == 0) {
+        halving_hand_over(b);
+    } else {
+        reduce_scatter_halving(b);
     }
 }

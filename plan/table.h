@@ -1,11 +1,55 @@
-/* Which algorithm runs between nodes. */
+/*
+ * The sizes at which one algorithm or lane gives way to another. A communicator takes its
+ * coordinator's table. Results do not depend on it.
+ */
 #pragma once
 
-#include "base/util.h"
+#include "proto/collective.h"
 
-/* NODE_BANDWIDTH from so many bytes per node on. A communicator uses its coordinator's table. */
-struct node_table {
-    uint64_t reduce_from, broadcast_from;
+/* Name, and default in bytes. The order is part of the protocols, so add at the end. */
+#define SWITCH_POINTS(X)                                                                           \
+    X(LARGE_REDUCE, large_reduce, 32 * KIB)                                                        \
+    X(LARGE_BROADCAST, large_broadcast, 64 * KIB)                                                  \
+    X(LARGE_EXCHANGE, large_exchange, 2 * KIB)                                                     \
+    X(LARGE_POST, large_post, 17 * KIB)                                                            \
+    X(LARGE_OUTPUT, large_output, 8 * MIB)                                                         \
+    X(DAEMON_LANE_HOST, daemon_lane_host, SWITCH_NEVER)                                            \
+    X(DAEMON_LANE_GPU, daemon_lane_gpu, 65 * KIB)
+
+#define SWITCH_NEVER ((uint64_t)1 << 50)
+
+#define SWITCH_ENUMERATOR(constant, name, fallback) SWITCH_##constant,
+enum switch_point { SWITCH_POINTS(SWITCH_ENUMERATOR) SWITCH_COUNT };
+
+/* 0 leaves a point to the next table in line. */
+struct table {
+    uint64_t from[SWITCH_COUNT];
 };
 
-#define NODE_TABLE_DEFAULT ((struct node_table){32 * KIB, 512 * KIB})
+extern const struct table default_table;
+extern const char *const switch_names[SWITCH_COUNT];
+
+/* Sets the points that are 0 to those of the list, which may be of another release's length. */
+void table_complete(struct table *table, const uint64_t *from, size_t count);
+
+/* Takes "name=bytes", with commas between. */
+coll_status table_parse(struct table *table, const char *text, struct fault *fault);
+
+/* A call, as far as switch points care. */
+struct call_size {
+    enum collective collective;
+    uint32_t ranks, nodes;
+    uint64_t block_bytes;
+};
+
+/* The point that chooses the algorithm between nodes. */
+enum switch_point switch_between_nodes(enum collective collective);
+
+/* What the point is compared with. */
+uint64_t switch_measure(enum switch_point point, const struct call_size *call);
+
+static inline bool table_switches(const struct table *table, enum switch_point point,
+                                  const struct call_size *call)
+{
+    return switch_measure(point, call) >= table->from[point];
+}

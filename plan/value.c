@@ -103,6 +103,7 @@ static uint8_t add(struct node_builder *b, struct step step, const struct value 
         to[i] = outputs[i].ref;
     step.due = (uint8_t)max_u64(step.due, step.stage);
     step.measure = b->measure;
+    step.bundle = step.kind == STEP_SEND || step.kind == STEP_RECEIVE ? b->bundle : 0;
     b->last_stage = (uint8_t)max_u64(b->last_stage, step.due);
     plan_add(b->plan, &step, from, to);
     return step.due + 1;
@@ -197,4 +198,12 @@ struct value value_receive(struct node_builder *b, struct value into, uint32_t n
                         .tag = tag};
     into.ready = add(b, step, NULL, &into);
     return into;
+}
+
+struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
+                               uint32_t tag)
+{
+    struct value value = value_receive(b, value_mooring(b, sinks), node, tag, 0);
+    value_deliver(b, value, sinks);
+    return value;
 }

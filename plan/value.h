@@ -32,6 +32,7 @@ struct node_builder {
     const uint32_t *ranks; /* [member] */
 
     struct measure measure; /* of the steps added from now on */
+    uint32_t bundle;        /* of the transfers */
     uint8_t last_send_stage, last_stage;
     struct ref next_part; /* of the scratch block that is being handed out in parts */
 };
@@ -42,9 +43,22 @@ struct node_builder {
 struct value value_input(struct node_builder *b, uint32_t member, uint32_t block);
 struct value value_output(struct node_builder *b, uint32_t member, uint32_t block);
 
+/* Also makes the part the measure. */
+static inline struct value value_part(struct node_builder *b, struct value value, uint32_t part)
+{
+    b->measure.part = value.ref.part = part;
+    return value;
+}
+
 /* That block of every member who has an output. */
 void sinks_of_all(struct node_builder *b, struct sinks *sinks, uint32_t block);
 void sinks_of_one(struct node_builder *b, struct sinks *sinks, uint32_t member, uint32_t block);
+
+/* Room to keep so many values while planning. NULL if memory runs out. */
+static inline struct value *values_keep(struct node_builder *b, uint32_t count)
+{
+    return plan_workspace(b->plan, count * (uint32_t)sizeof(struct value));
+}
 
 /* Fresh scratch, as long as the measure. */
 struct value value_scratch(struct node_builder *b);
@@ -67,6 +81,10 @@ struct value value_copy(struct node_builder *b, struct value from, struct value 
 
 void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks);
 
+/* Receives a block, and delivers it. */
+struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
+                               uint32_t tag);
+
 /* Runs on the device. Returns the first output, once it is written. */
 struct value value_reduce(struct node_builder *b, int16_t device, const struct value *inputs,
                           uint32_t input_count, const struct value *outputs, uint32_t output_count,
@@ -85,3 +103,4 @@ void node_agree(struct node_builder *b);
 void node_broadcast(struct node_builder *b);
 void node_allgather(struct node_builder *b);
 void node_exchange(struct node_builder *b);
+void node_relay(struct node_builder *b);

@@ -53,8 +53,18 @@ static bool is_provider(const char *text)
 static const char *const levels[] = {
     [LOG_ERR] = "error", [LOG_WARNING] = "warning", [LOG_NOTICE] = "notice", [LOG_INFO] = "info"};
 
-#define THRESHOLD                                                                                  \
-    .units = units_of_bytes, .least = 1, .most = INT64_MAX, .expected = "a size, such as 64K"
+#define SWITCH_SETTING(constant, key, unused)                                                      \
+    {.name = #key,                                                                                 \
+     .offset = offsetof(struct config, table.from[SWITCH_##constant]),                             \
+     .fallback = AUTOMATIC,                                                                        \
+     .nothing = AUTOMATIC,                                                                         \
+     .highest = "never",                                                                           \
+     .reloads = true,                                                                              \
+     .tunes = true,                                                                                \
+     .units = units_of_bytes,                                                                      \
+     .least = 1,                                                                                   \
+     .most = SWITCH_NEVER,                                                                         \
+     .expected = "a size, such as 64K, never or auto"},
 #define QUOTA                                                                                      \
     .reloads = true, .units = units_of_things, .least = 1, .most = INT64_MAX,                      \
     .expected = "a number, at least 1"
@@ -101,8 +111,9 @@ const struct setting settings[] = {
     {NAMED(gpu_transfers), .fallback = "staged",
      .choices = (const char *const[]){"staged", "direct"}, .most = 1,
      .expected = "staged or direct"},
-    {NAMED(large_reduce), .fallback = "32 KiB", .reloads = true, THRESHOLD},
-    {NAMED(large_broadcast), .fallback = "512 KiB", .reloads = true, THRESHOLD},
+    {NAMED(tuning_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
+     .accepts = is_printable, .expected = "a path, auto or none"},
+    SWITCH_POINTS(SWITCH_SETTING) // each with its comma
     {0},
 };
 
@@ -123,6 +134,20 @@ static void key_locate(char path[CONFIG_TEXT_SIZE])
     snprintf(path, CONFIG_TEXT_SIZE, "%s/" CREDENTIAL, credentials ? credentials : "");
     if (!credentials || !access(DEFAULT_KEY_FILE, R_OK) || stat(path, &copy) || copy.st_size <= 1)
         snprintf(path, CONFIG_TEXT_SIZE, "%s", may_exist(DEFAULT_KEY_FILE) ? DEFAULT_KEY_FILE : "");
+}
+
+/* The tuning file has what the settings leave open, and the defaults the rest. */
+static coll_status table_load(struct config *config, bool system, struct fault *fault)
+{
+    struct config tuned = {0};
+    if (!strcmp(config->tuning_file, AUTOMATIC))
+        snprintf(config->tuning_file, CONFIG_TEXT_SIZE, "%s",
+                 system && may_exist(DEFAULT_TUNING_FILE) ? DEFAULT_TUNING_FILE : "");
+    if (*config->tuning_file && config_read_file(&tuned, config->tuning_file, true, fault))
+        return fault->status;
+    table_complete(&config->table, tuned.table.from, SWITCH_COUNT);
+    table_complete(&config->table, default_table.from, SWITCH_COUNT);
+    return COLL_OK;
 }
 
 static coll_status config_complete(struct config *config, bool system, struct fault *fault)
@@ -147,7 +172,7 @@ static coll_status config_complete(struct config *config, bool system, struct fa
     if (*config->listen && !config->key.present && !endpoint_may_be_loopback(config->listen))
         return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: " LOOPBACK_ONLY,
                          config->listen);
-    return COLL_OK;
+    return table_load(config, system, fault);
 }
 
 coll_status config_load(struct config *config, const struct config_source *source,
@@ -160,7 +185,7 @@ coll_status config_load(struct config *config, const struct config_source *sourc
     const char *file = source->file;
     if (!file && source->system && may_exist(DEFAULT_CONFIG_FILE))
         file = DEFAULT_CONFIG_FILE;
-    if (file && config_read_file(config, file, fault))
+    if (file && config_read_file(config, file, false, fault))
         return fault->status;
     for (size_t i = 0; i < source->override_count; i++) {
         const struct setting *setting = setting_find(source->overrides[i].name, fault);

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "daemon/config/key.h"
+#include "plan/table.h"
 
 #include <stdio.h>
 
 #define DEFAULT_CONFIG_FILE "/etc/colld/colld.conf"
+#define DEFAULT_TUNING_FILE "/etc/colld/tuning.conf"
 #define CONFIG_NAME_SIZE 64
 #define CONFIG_TEXT_SIZE 256
 #define MAX_OVERRIDES 64
@@ -27,8 +29,9 @@ struct config {
     uint64_t connect_timeout, peer_timeout; /* ms */
     char interfaces[CONFIG_TEXT_SIZE];      /* patterns, separated by commas */
     char provider[CONFIG_TEXT_SIZE];
-    uint64_t gpu_transfers;                 /* 1 for direct */
-    uint64_t large_reduce, large_broadcast; /* a struct node_table */
+    uint64_t gpu_transfers; /* 1 for direct */
+    char tuning_file[CONFIG_TEXT_SIZE];
+    struct table table;
 
     struct cluster_key key; /* what key_file holds */
 };

@@ -15,6 +15,7 @@
 struct reader {
     struct config *config;
     FILE *stream;
+    bool only_tuning;
     unsigned line;
     unsigned set_on[MOST_SETTINGS]; /* the line */
     struct fault fault;
@@ -84,6 +85,9 @@ static coll_status reader_set(struct reader *reader, const char *section, const 
     const struct setting *setting = setting_find(name, &reader->fault);
     if (!setting)
         return reader->fault.status;
+    if (reader->only_tuning && !setting->tunes)
+        return fault_set(&reader->fault, COLL_ERR_INVALID,
+                         "%s is no switch point: move it to the configuration file", setting->name);
     unsigned *set_on = &reader->set_on[setting - settings];
     if (*set_on)
         return fault_set(&reader->fault, COLL_ERR_INVALID, "%s is already set on line %u",
@@ -120,10 +124,12 @@ static FILE *file_open(const char *path, const char **why)
     return stream;
 }
 
-coll_status config_read_file(struct config *config, const char *path, struct fault *fault)
+coll_status config_read_file(struct config *config, const char *path, bool only_tuning,
+                             struct fault *fault)
 {
     const char *why = NULL;
-    struct reader reader = {.config = config, .stream = file_open(path, &why)};
+    struct reader reader = {
+        .config = config, .stream = file_open(path, &why), .only_tuning = only_tuning};
     if (!reader.stream)
         return fault_set(fault, COLL_ERR_INVALID, "cannot read %s: %s", path, why);
     int line = ini_parse_stream(next_line, &reader, on_pair, &reader);

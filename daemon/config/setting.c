@@ -46,6 +46,9 @@ const struct setting *setting_find(const char *name, struct fault *fault)
 
 static bool number_parse(const struct setting *setting, const char *text, uint64_t *value)
 {
+    *value = setting->most;
+    if (setting->highest && !strcasecmp(text, setting->highest))
+        return true;
     if (setting->units)
         return quantity_parse(setting->units, text, value) && *value >= setting->least &&
                *value <= setting->most;
@@ -84,5 +87,7 @@ const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *se
     memcpy(&value, field, sizeof value);
     if (setting->choices)
         return setting->choices[value];
+    if (setting->highest && value == setting->most)
+        return setting->highest;
     return value ? quantity_format(text, setting->units, value) : setting->nothing;
 }

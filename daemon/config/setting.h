@@ -12,8 +12,10 @@ struct setting {
     size_t offset; /* in struct config */
     const char *fallback;
     bool reloads;
+    bool tunes;           /* a tuning file may hold it */
     const char *expected; /* completes "NAME takes ..." */
     const char *nothing;  /* the word for the empty text, or for 0; or NULL */
+    const char *highest;  /* the word for the most; or NULL */
 
     /* One of these three says what kind it is. */
     bool (*accepts)(const char *text);
@@ -34,4 +36,5 @@ const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *se
                            const struct config *config);
 
 /* file.c */
-coll_status config_read_file(struct config *config, const char *path, struct fault *fault);
+coll_status config_read_file(struct config *config, const char *path, bool only_tuning,
+                             struct fault *fault);

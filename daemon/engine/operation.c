@@ -70,8 +70,7 @@ static bool operation_plan(struct operation *operation, enum purpose purpose,
         .root = signature->root,
         .collective = signature->collective,
         .algorithm = node_choose(&track->team->roster->table, signature->collective,
-                                 track->placement->node_count,
-                                 execution->count * dtype_size(signature->dtype)),
+                                 track->placement, execution->count * dtype_size(signature->dtype)),
         .hip_gpus = gpus_of_vendor(GPU_HIP),
         .input_is_partial = !arithmetic_alters_partials(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
@@ -138,6 +137,8 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
         for (int side = 0; side < SIDE_COUNT; side++)
             operation_bind(operation, chair, side, call_view(call, side));
     }
+    struct call_size size = {signature->collective, track->placement->size,
+                             track->placement->node_count, longest * dtype_size(signature->dtype)};
     struct execution execution = {
         .views = operation->views,
         .arithmetic = {.dtype = signature->dtype,
@@ -146,8 +147,8 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
                        .wide_partials = track->team->roster->flags & COLL_FLOAT32_PARTIALS,
                        .factors = operation->factors},
         .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
-        .streaming = track->placement->node_count == 1 &&
-                     longest * dtype_size(signature->dtype) >= STREAMING_BYTES};
+        .streaming = size.nodes == 1 &&
+                     table_switches(&track->team->roster->table, SWITCH_LARGE_OUTPUT, &size)};
     plan_reset(&operation->runs[PURPOSE_DATA].plan);
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);

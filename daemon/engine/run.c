@@ -64,7 +64,10 @@ static bool call_may_have_eager_transfers(const struct node_shape *shape,
     const struct collective_traits *traits = signature_traits(signature);
     if (traits->counts != COUNTS_UNIFORM)
         return true;
-    if (!traits->reduces || traits->per_rank[SIDE_INPUT])
+    bool divides = signature->collective == COLLECTIVE_BROADCAST
+                       ? nodes > 2
+                       : traits->reduces && !traits->per_rank[SIDE_INPUT];
+    if (!divides)
         return first <= NET_EAGER_BYTES;
     /* The last part gives up what the others gain by rounding. */
     return first / nodes <= NET_EAGER_BYTES + nodes * PLAN_PART_ALIGNMENT * element;

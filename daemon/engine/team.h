@@ -22,7 +22,7 @@ struct roster {
     char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
     uint32_t flags, weight;
     struct account *account; /* pays for its calls and their working memory */
-    struct node_table table;
+    struct table table;
     struct placement placement;
     uint32_t self; /* this node */
     struct roster_node *nodes;

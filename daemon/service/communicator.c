@@ -170,6 +170,9 @@ static void communicator_start(struct communicator *communicator)
     joined.local_ranks = (uint32_t *)placement_ranks(&roster->placement, roster->self);
     joined.round_bytes = round_bytes(&roster->placement);
     joined.size = roster->placement.size;
+    joined.nodes = roster->placement.node_count;
+    joined.n_table = SWITCH_COUNT;
+    joined.table = (uint64_t *)roster->table.from;
     joined.coordinator = communicator->uplink->coordinator;
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
@@ -241,7 +244,8 @@ static coll_status roster_fill(struct roster *roster, const Colld__Peer__Form *f
 {
     uint32_t size = (uint32_t)form->n_node_of_rank;
     roster->self = form->self;
-    roster->table = (struct node_table){form->reduce_from, form->broadcast_from};
+    table_complete(&roster->table, form->table, form->n_table);
+    table_complete(&roster->table, default_table.from, SWITCH_COUNT);
     roster->nodes = calloc(form->n_nodes, sizeof *roster->nodes);
     roster->cards = calloc(form->n_nodes, sizeof *roster->cards);
     roster->pids = calloc(size, sizeof *roster->pids);

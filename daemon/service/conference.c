@@ -69,6 +69,7 @@ static void attendee_leave(struct attendee *attendee)
 
 /* What a Form message is built from. */
 struct draft {
+    struct table table;
     uint32_t node_count, own_node;
     struct downlink *downlinks[MAX_RANKS];
     uint32_t node_of[MAX_RANKS], pids[MAX_RANKS];
@@ -117,8 +118,8 @@ static void conference_invite(struct conference *conference, struct draft *draft
     form.node_of_rank = draft->node_of;
     form.pid_of_rank = draft->pids;
     form.self = node;
-    form.reduce_from = service.config.large_reduce;
-    form.broadcast_from = service.config.large_broadcast;
+    form.n_table = SWITCH_COUNT;
+    form.table = draft->table.from;
     form.coordinator = draft->own_node;
     form.n_tickets = placement_members(placement, node);
     form.tickets = tickets;
@@ -128,10 +129,12 @@ static void conference_invite(struct conference *conference, struct draft *draft
 }
 
 coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
-                            struct fault *fault)
+                            struct table wishes, struct fault *fault)
 {
     static struct draft draft; /* Only the pages that it needs are ever touched. */
     draft_fill(&draft, enrolments, size);
+    draft.table = wishes;
+    table_complete(&draft.table, service.config.table.from, SWITCH_COUNT);
     struct conference *conference =
         calloc(1, sizeof *conference + draft.node_count * sizeof *conference->attendees);
     if (!conference)

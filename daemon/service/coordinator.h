@@ -49,6 +49,6 @@ void gatherings_lose(struct downlink *downlink, const char *why);
 
 /* conference.c; enrolments is indexed by rank */
 coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
-                            struct fault *fault);
+                            struct table wishes, struct fault *fault);
 bool conference_receive(struct downlink *downlink, const Colld__Peer__Message *message);
 void conferences_lose(struct downlink *downlink, const char *why);

@@ -105,7 +105,7 @@ static coll_status vote_conclude(const struct vote *vote, const struct council *
         enrolments[i] = (struct enrolment){
             .downlink = voice->delegate->downlink, .ticket = voice->ticket, .pid = voice->pid};
     }
-    return conference_form(council->name, enrolments, vote->count, fault);
+    return conference_form(council->name, enrolments, vote->count, (struct table){0}, fault);
 }
 
 static void council_review(struct council *council)

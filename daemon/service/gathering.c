@@ -14,6 +14,7 @@ struct gathering {
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
     char shown[SHOWN_NAME_SIZE];
     uint32_t size, flags, vacancies, first_rank, enrolled;
+    struct table wishes;
     struct enrolment enrolments[]; /* [rank] */
 };
 
@@ -126,8 +127,8 @@ static void gathering_complete(struct downlink *downlink, const Colld__Peer__Enr
     }
     if (gathering->enrolled < gathering->size)
         return;
-    coll_status status =
-        conference_form(gathering->shown, gathering->enrolments, gathering->size, &fault);
+    coll_status status = conference_form(gathering->shown, gathering->enrolments, gathering->size,
+                                         gathering->wishes, &fault);
     gathering_free(gathering, status ? &fault : NULL);
 }
 
@@ -148,6 +149,7 @@ bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
             gathering_free(gathering, &fault);
         return true;
     }
+    table_complete(&gathering->wishes, enrol->table, enrol->n_table);
     gathering_seat(
         gathering, enrol->rank,
         (struct enrolment){.downlink = downlink, .ticket = enrol->ticket, .pid = enrol->pid});

@@ -114,6 +114,8 @@ void membership_enrol(struct membership *membership)
     enrol.pid = (uint32_t)membership->session->pid;
     enrol.spare = membership->spare;
     enrol.vacancies = membership->vacancies;
+    enrol.table = membership->wishes.from;
+    enrol.n_table = membership->rank == 0 ? SWITCH_COUNT : 0;
     char address[ENDPOINT_TEXT_SIZE];
     enrol.address = (char *)coordinator_address(address);
     if (uplink->peer.remote)
@@ -280,6 +282,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
         .has_gpu = join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES};
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->token, join->token, strlen(join->token) + 1);
+    table_complete(&membership->wishes, join->table, join->n_table);
     if (membership->has_gpu)
         memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
     list_append(&session->memberships, &membership->of_session);

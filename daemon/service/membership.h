@@ -5,6 +5,7 @@
 #include "daemon/service/session.h"
 #include "daemon/service/uplink.h"
 #include "gpu/gpu.h"
+#include "plan/table.h"
 
 struct membership {
     uv_timer_t timer;
@@ -18,6 +19,7 @@ struct membership {
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
     uint32_t rank, size, flags, weight, direct_version;
     uint64_t timeout_ms;
+    struct table wishes;
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
 

@@ -119,6 +119,8 @@ typedef struct coll_comm_options {
     uint32_t weight;     /* share of a busy daemon, 1 to 100; default: 1 */
     uint32_t reserved;
     uint64_t join_timeout_ms; /* if the join is to have another */
+    const char
+        *tuning; /* "name=bytes,...": switch points instead of the daemon's; rank 0's count */
 } coll_comm_options;
 
 /*
@@ -135,6 +137,12 @@ coll_status coll_comm_join(coll_client *client, const char *name, int rank, int 
  */
 coll_status coll_comm_join_env(coll_client *client, const char *name,
                                const coll_comm_options *options, coll_comm **comm);
+
+/*
+ * What coll_comm_join_env() would join as, for a program that must first choose its GPU. Without a
+ * launcher, size is 0. local_rank is -1 where the launcher gives none. Each may be NULL.
+ */
+coll_status coll_env_place(int *rank, int *size, int *local_rank);
 
 /* For programs that pass bytes round by their own means: one rank creates it, and all join by it.
  */
@@ -190,6 +198,7 @@ coll_status coll_comm_join_spare(coll_client *client, const char *name,
 /* -1 for NULL. */
 int coll_comm_rank(const coll_comm *comm);
 int coll_comm_size(const coll_comm *comm);
+int coll_comm_node_count(const coll_comm *comm);
 
 /* The sticky error, or COLL_OK. Sets coll_last_error(). */
 coll_status coll_comm_error(coll_comm *comm);

@@ -105,6 +105,36 @@ static void test_lane_shown(struct team *team)
     team_meet(team);
 }
 
+/* Each algorithm at the sizes that would go to the other. */
+static void test_tuning(struct team *team)
+{
+    static const char *const tables[] = {
+        "large_reduce=1,large_broadcast=1,large_exchange=1,large_post=1,large_output=1",
+        "large_reduce=9999999999,large_exchange=9999999999,large_post=9999999999"};
+    const size_t bytes[] = {1, 500, 8 * KIB, (2 * MIB + 999) / (size_t)team->size};
+    for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
+        CHECK_OK(team_join(team, i ? "never" : "always",
+                           &(coll_comm_options){.tuning = tables[(i + (size_t)team->rank) % 2]}));
+        int nodes = 0;
+        for (int rank = 0; rank < team->size; rank++)
+            nodes = team->nodes[rank] >= nodes ? team->nodes[rank] + 1 : nodes;
+        CHECK(coll_comm_node_count(team->comm) == nodes);
+        sweep_operations(team, &host_palette, bytes, ARRAY_SIZE(bytes));
+        team_leave(team);
+    }
+}
+
+static void test_lane_switch(struct team *team)
+{
+    const char *tuning = team->rank == 0 ? "daemon_lane_host=4000" : "daemon_lane_host=1";
+    CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = tuning}));
+    for (size_t count = 999; count <= 1000; count++) {
+        trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = count});
+        team_check_shown(team, "lane", count < 1000 ? "direct" : "daemon");
+        team_meet(team);
+    }
+}
+
 static void test_random(struct team *team)
 {
     sweep_random(team, &host_palette, suite_setting("COLLD_TEST_STEPS", 100), 600 * KIB);
@@ -125,6 +155,8 @@ static const struct test tests[] = {
     {"reused-addresses", test_reused_addresses, "aa AA aab", 0},
     {"same-buffers-again", test_same_buffers_again, "aaa AA aba", 0},
     {"lane-shown", test_lane_shown, "aa AA aA", 0},
+    {"tuning", test_tuning, "aaa abcab edcbaabc", TEST_UNJOINED},
+    {"lane-switch", test_lane_switch, "aa", TEST_UNJOINED},
     {"random", test_random, "aa aaaa AAA aAa ab abab AABC", 0},
     {0},
 };

@@ -86,6 +86,9 @@ static void test_bad_join(struct team *team)
     REFUSED(coll_comm_join(client, "job@127.0.0.1:99999", 0, 2, NULL, &comm), "port|99999");
     REFUSED(coll_comm_join(client, "job", 0, 1, &(coll_comm_options){.size = 1}, &comm), "size");
     REFUSED(team_join(team, "job", &(coll_comm_options){.weight = 101}), "weight");
+    static const char *const tunings[] = {"large_post", "large_post=0", "large_post=1,", "lane=1"};
+    for (size_t i = 0; i < ARRAY_SIZE(tunings); i++)
+        REFUSED(team_join(team, "job", &(coll_comm_options){.tuning = tunings[i]}), "tuning");
     REFUSED(team_join(team, "job", &(coll_comm_options){.flags = 1U << 30}), "flags");
     CHECK(!comm && !team->comm);
     CHECK_OK(team_join(team, "job", NULL));

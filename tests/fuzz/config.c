@@ -28,7 +28,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct config config;
     struct fault fault;
     CHECK(!config_load(&config, &(struct config_source){0}, &fault));
-    if (config_read_file(&config, path, &fault))
+    if (config_read_file(&config, path, false, &fault))
         CHECK(strstr(fault.text, path));
     else
         settings_check(&config);

@@ -171,9 +171,9 @@ struct cost cost_measure(const struct cost_case *call)
     uint64_t chunk_bytes = min_u64(
         call->block_bytes, plan_chunk_bytes(&(struct signature){.collective = call->collective},
                                             placement.size, round_bytes(&placement)));
-    struct cost cost = {.algorithm = node_choose(&NODE_TABLE_DEFAULT, call->collective, call->nodes,
-                                                 call->block_bytes),
-                        .rounds = call->block_bytes / chunk_bytes};
+    struct cost cost = {
+        .algorithm = node_choose(&default_table, call->collective, &placement, call->block_bytes),
+        .rounds = call->block_bytes / chunk_bytes};
     struct node_shape shape = {.placement = &placement,
                                .collective = call->collective,
                                .algorithm = cost.algorithm,

@@ -18,6 +18,7 @@ static const struct {
     {COLLECTIVE_ALLGATHER, 8},      {COLLECTIVE_ALLGATHER, MIB},
     {COLLECTIVE_REDUCE_SCATTER, 8}, {COLLECTIVE_REDUCE_SCATTER, MIB},
     {COLLECTIVE_GATHER, 8},         {COLLECTIVE_ALLTOALL, 8},
+    {COLLECTIVE_ALLTOALL, 2 * KIB},
 };
 
 static void print_size(uint64_t bytes)

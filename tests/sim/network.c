@@ -28,6 +28,19 @@ static struct label *label_find(const struct event *event)
     return *bucket;
 }
 
+static size_t event_blocks(const struct event *event)
+{
+    return max_u64(event->step->bundle, 1);
+}
+
+static void send_read(struct event *send)
+{
+    size_t bytes = send->bytes / event_blocks(send);
+    send->terms = world_allocate(send->actor->world, event_blocks(send), sizeof *send->terms);
+    for (size_t block = 0; block < event_blocks(send); block++)
+        send->terms[block] = memory_read(send, (const char *)send->data + block * bytes, bytes);
+}
+
 static void deliver(struct event *send, struct event *receive)
 {
     struct world *world = send->actor->world;
@@ -36,7 +49,13 @@ static void deliver(struct event *send, struct event *receive)
                    event_name(send).text, send->bytes, event_name(receive).text, receive->bytes);
     send->match = receive;
     receive->match = send;
-    memory_write(receive, receive->data, receive->bytes, send->term);
+    if (send->step->bundle != receive->step->bundle)
+        world_fail(world, VERDICT_UNMATCHED, "%s and %s differ in their blocks",
+                   event_name(send).text, event_name(receive).text);
+    size_t bytes = send->bytes / event_blocks(send);
+    for (size_t block = 0; block < event_blocks(send); block++)
+        memory_write(receive, (const char *)receive->data + block * bytes, bytes,
+                     send->terms[block]);
     world_schedule(world, send->actor, send);
     world_schedule(world, receive->actor, receive);
     world->outcome->tallies[TALLY_TRANSFERS]++;
@@ -50,7 +69,7 @@ void network_post(struct event *event, const struct work *work)
     event->next = event->actor->transfers;
     event->actor->transfers = event;
     if (sends)
-        event->term = memory_read(event, event->data, event->bytes);
+        send_read(event);
 
     struct label *label = label_find(event);
     struct event **end = sends ? &label->send : &label->receive;

@@ -32,7 +32,7 @@ struct event {
     struct event *match, *next;
     const void *data;
     size_t bytes;
-    struct term term;
+    struct term *terms; /* one for each block */
 };
 
 void order_add_actor(struct actor *actor);

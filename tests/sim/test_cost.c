@@ -61,6 +61,23 @@ static void small_broadcasts_and_allgathers_are_logarithmic(UNUSED void **state)
     }
 }
 
+static void small_exchanges_are_logarithmic(UNUSED void **state)
+{
+    static const enum collective collectives[] = {COLLECTIVE_REDUCE_SCATTER, COLLECTIVE_GATHER,
+                                                  COLLECTIVE_SCATTER, COLLECTIVE_ALLTOALL};
+    uint32_t nodes = 0;
+    for_each_count(nodes, FEW_NODES)
+    {
+        for (size_t i = 0; i < ARRAY_SIZE(collectives); i++) {
+            struct cost cost = cost_of(collectives[i], nodes, 8);
+            bool folds = collectives[i] == COLLECTIVE_REDUCE_SCATTER && nodes & (nodes - 1);
+            assert_in_range(cost.steps, log2_up(nodes) - 1, log2_up(nodes) + folds);
+            assert_in_range(cost.links, 1,
+                            (collectives[i] == COLLECTIVE_ALLTOALL ? 2 : 1) * log2_up(nodes));
+        }
+    }
+}
+
 /* No allreduce can send less than 2 (N - 1) / N of the message from every node. */
 static void large_allreduces_send_the_least_possible(UNUSED void **state)
 {
@@ -82,10 +99,11 @@ static void large_broadcasts_leave_each_node_once(UNUSED void **state)
     for_each_count(nodes, 1024)
     {
         struct cost cost = cost_of(COLLECTIVE_BROADCAST, nodes, LARGE);
-        assert_int_equal(cost.sent_bytes, LARGE);
+        uint64_t padding = cost.rounds * nodes * nodes * PLAN_PART_ALIGNMENT * sizeof(float);
+        assert_in_range(cost.sent_bytes, LARGE, LARGE + (nodes > 3 ? padding : 0));
         assert_int_equal(cost.received_bytes, LARGE);
         assert_int_equal(cost.total_bytes, LARGE * (nodes - 1));
-        assert_int_equal(cost.steps, nodes - 1);
+        assert_int_equal(cost.steps, nodes > 2 ? 2 : 1);
     }
 }
 
@@ -94,7 +112,7 @@ static void blocks_cross_once_for_each_node_that_needs_them(UNUSED void **state)
     uint32_t nodes = 0;
     for_each_count(nodes, 31)
     {
-        for (uint64_t block = 8; block <= MIB; block *= MIB / 8) {
+        for (uint64_t block = KIB; block <= MIB; block *= KIB) {
             uint64_t others = block * RANKS * (nodes - 1);
             assert_int_equal(cost_of(COLLECTIVE_ALLGATHER, nodes, block).total_bytes,
                              nodes * others);
@@ -131,6 +149,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(small_reductions_are_logarithmic),
         cmocka_unit_test(small_broadcasts_and_allgathers_are_logarithmic),
+        cmocka_unit_test(small_exchanges_are_logarithmic),
         cmocka_unit_test(large_allreduces_send_the_least_possible),
         cmocka_unit_test(large_broadcasts_leave_each_node_once),
         cmocka_unit_test(blocks_cross_once_for_each_node_that_needs_them),

@@ -31,7 +31,8 @@ static const struct scenario scaled = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT
                                        .per_node = 2, .op = COLL_PREMUL_SUM};
 static const struct scenario wide = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
                                      .per_node = 2, .wide_partials = true};
-static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOUT_ONE_EACH};
+static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                         .algorithm = NODE_BANDWIDTH};
 static const struct scenario gpu_root = {CALL(BROADCAST, 2, 200), .layout = LAYOUT_ONE_EACH,
                                          .devices = DEVICES_ONE_GPU};
 static const struct scenario rings = {CALL(BROADCAST, 2, 2000),

@@ -1,6 +1,7 @@
 /* colld-bench: times a collective over a range of sizes, and checks every size's result. */
 #include "libclient/tools/bench/report.h"
 #include "libclient/tools/bench/trial.h"
+#include "libclient/tools/bench/tune.h"
 #include "libclient/tools/program.h"
 #include <errno.h>
 #include <inttypes.h>
@@ -37,7 +38,7 @@ static bool options_suit(const struct bench_options *options, int ranks)
                             ranks - 1);
     const char *refusal = pattern_refusal(
         &(struct pattern){.dtype = options->dtype, .op = options->op, .ranks = ranks});
-    if (refusal && collective_reduces(options->collective))
+    if (refusal && (options->tune || collective_reduces(options->collective)))
         return program_fail("cannot check %s of %s: %s", coll_op_name(options->op),
                             coll_dtype_name(options->dtype), refusal);
     return true;
@@ -86,5 +87,5 @@ int main(int argc, char **argv)
         return EXIT_USAGE;
     if (!rank_join(&rank, bench_options_memory(&options, rank.index)))
         return EXIT_FAILURE;
-    return bench_run(&options, &rank) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return (options.tune ? tune_run : bench_run)(&options, &rank) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

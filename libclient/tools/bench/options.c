@@ -13,13 +13,14 @@
 
 static const char usage[] =
     "Usage: colld-bench COLLECTIVE [OPTION...]\n"
+    "       colld-bench --tune [OPTION...] > tuning.conf\n"
     "Times a collective over a range of sizes, and checks every size's result.\n"
     "\n"
     "Collectives: allreduce, reduce, broadcast, allgather, reduce-scatter, alltoall, gather,\n"
     "scatter; allgatherv, reduce-scatterv, alltoallv, gatherv, scatterv (blocks in the ratio\n"
     "1:2:3); sendrecv (a ring); barrier.\n"
     "\n"
-    "Ranks (without -n: those of the colld-run that started it, else one):\n"
+    "Ranks (without -n: those of the launcher that started it, else one):\n"
     "  -n, --ranks N          start N ranks with colld-run\n"
     "      --nodes K, --private, --bind POLICY\n"
     "                         with -n, as for colld-run\n"
@@ -46,6 +47,9 @@ static const char usage[] =
     "      --warmup N         calls before those that size the batches (default: 1)\n"
     "      --seed N           of the random data (default: 1)\n"
     "      --json             print one JSON object instead of the table\n"
+    "      --tune             find the sizes at which algorithms and lanes should switch for "
+    "these\n"
+    "                         ranks and their memory, and print a tuning file for colld\n"
     "  -h, --help             show this help\n"
     "      --version          show the version\n"
     "\n"
@@ -55,7 +59,8 @@ static const char usage[] =
     "Examples:\n"
     "  colld-bench allreduce -n 2\n"
     "  colld-bench alltoall -n 4 --nodes 2 --sizes 64K,16M --memory shared\n"
-    "  colld-bench allreduce -n 2 --memory gpu --type bfloat16 -b 1M -e 256M --json\n";
+    "  colld-bench allreduce -n 2 --memory gpu --type bfloat16 -b 1M -e 256M --json\n"
+    "  srun -N 8 colld-bench --tune > tuning.conf\n";
 
 /* --- Values --- */
 
@@ -230,6 +235,7 @@ static const struct setting settings[] = {
     {"--warmup", 0, true, apply_number, FIELD(warmup), 0, 100000000},
     {"--seed", 0, true, apply_number, FIELD(seed), 0, INT64_MAX},
     {"--json", 0, false, apply_flag, FIELD(json), 0, 0},
+    {"--tune", 0, false, apply_flag, FIELD(tune), 0, 0},
 };
 
 enum { VERSION = CHAR_MAX + 1, FIRST_SETTING };
@@ -257,16 +263,27 @@ static bool option_apply(struct bench_options *options, int option, char **argv)
     return false;
 }
 
+const struct collective *bench_collective(const char *name)
+{
+    int index = name_parse("collective", name, collective_at);
+    return index < 0 ? NULL : &collectives[index];
+}
+
+static bool tuning_check(const struct bench_options *options, char **operands)
+{
+    return !(operands[0] || options->size_count || options->min || options->max ||
+             options->factor || options->json || options->in_place || options->graph) ||
+           program_fail("--tune chooses its own calls and sizes, and prints no JSON: see --help");
+}
+
 static bool collective_choose(struct bench_options *options, char **operands)
 {
     if (!operands[0])
         return program_fail("name a collective, such as allreduce: see --help");
     if (operands[1])
         return program_fail("unexpected argument \"%s\": see --help", operands[1]);
-    int index = name_parse("collective", operands[0], collective_at);
-    if (index < 0)
+    if (!(options->collective = bench_collective(operands[0])))
         return false;
-    options->collective = &collectives[index];
     if (options->in_place && !(options->collective->flags & COLLECTIVE_IN_PLACE))
         return program_fail("%s has no in-place form", options->collective->name);
     if ((options->graph || options->kernel_between) &&
@@ -324,5 +341,7 @@ bool bench_options_parse(struct bench_options *options, int argc, char **argv, i
         if (!option_apply(options, option, argv))
             return false;
     }
+    if (options->tune)
+        return tuning_check(options, argv + optind);
     return collective_choose(options, argv + optind) && sizes_choose(options);
 }

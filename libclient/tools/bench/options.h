@@ -33,10 +33,13 @@ struct bench_options {
     enum memory_kind memory[MOST_MEMORY_KINDS]; /* by rank, repeating */
     size_t memory_count;
     uint64_t seed, milliseconds, iterations, warmup;
-    bool in_place, fresh, graph, kernel_between, json;
+    bool in_place, fresh, graph, kernel_between, json, tune;
 
     struct words for_launcher, for_ranks; /* the arguments, sorted by who needs them */
 };
+
+/* NULL after a complaint. */
+const struct collective *bench_collective(const char *name);
 
 /* Returns false, with the status to exit with, if there is nothing to run. */
 bool bench_options_parse(struct bench_options *options, int argc, char **argv, int *status);

@@ -35,35 +35,18 @@ bool rank_combine(const struct rank *rank, double *values, size_t count, coll_op
                       coll_allreduce(rank->comm, values, values, count, COLL_FLOAT64, op, NULL));
 }
 
-static bool variable_read(const char *name, int least, int most, int *number)
-{
-    const char *text = getenv(name);
-    uint64_t value;
-    if (!text)
-        return program_fail("COLL_JOB is set, but %s is not", name);
-    if (!program_number(name, text, (uint64_t)least, (uint64_t)most, &value))
-        return false;
-    *number = (int)value;
-    return true;
-}
-
 bool rank_identify(struct rank *rank)
 {
-    const char *job = getenv("COLL_JOB");
-    if (!job) {
-        text_append(rank->job, sizeof rank->job, "bench-%d-%" PRIx64, getpid(), clock_now());
-        rank->count = 1;
-        return true;
-    }
-    if (strlen(job) >= sizeof rank->job)
-        return program_fail("COLL_JOB is longer than %zu bytes", sizeof rank->job - 1);
-    text_append(rank->job, sizeof rank->job, "%s", job);
-    if (!variable_read("COLL_SIZE", 1, 1 << 20, &rank->count) ||
-        !variable_read("COLL_RANK", 0, rank->count - 1, &rank->index))
-        return false;
-    rank->local_index = rank->index;
-    return !getenv("COLL_LOCAL_RANK") ||
-           variable_read("COLL_LOCAL_RANK", 0, rank->count - 1, &rank->local_index);
+    if (coll_env_place(&rank->index, &rank->count, &rank->local_index))
+        return program_fail("%s", coll_last_error());
+    rank->launched = rank->count > 0;
+    if (!rank->launched && getenv("COLL_JOB"))
+        return program_fail("COLL_JOB is set, but COLL_RANK or COLL_SIZE is not");
+    rank->count += !rank->launched;
+    if (rank->local_index < 0)
+        rank->local_index = rank->index;
+    return rank->index < rank->count ||
+           program_fail("the launcher gives rank %d of only %d", rank->index, rank->count);
 }
 
 static const struct gpu_driver *driver_find(const struct rank *rank, int *devices)
@@ -102,11 +85,14 @@ bool rank_join(struct rank *rank, enum memory_kind memory)
     rank->device = COLL_HOST;
     if (memory_kind_is_gpu(memory) && !rank_open_gpu(rank))
         return false;
-    coll_comm_options options = {
-        .size = sizeof options, .flags = COLL_ON_DEVICE, .device = rank->device};
-    return rank_check(rank, coll_connect(NULL, &rank->client)) &&
-           rank_check(rank, coll_comm_join(rank->client, rank->job, rank->index, rank->count,
-                                           &options, &rank->comm));
+    if (!rank_check(rank, coll_connect(NULL, &rank->client)))
+        return false;
+    coll_comm_options options = rank_comm_options(rank);
+    if (rank->launched)
+        return rank_check(rank, coll_comm_join_env(rank->client, NULL, &options, &rank->comm));
+    char name[64] = "";
+    text_append(name, sizeof name, "bench-%d-%" PRIx64, getpid(), clock_now());
+    return rank_check(rank, coll_comm_join(rank->client, name, 0, 1, &options, &rank->comm));
 }
 
 void rank_release(struct rank *rank)

@@ -6,7 +6,7 @@
 
 struct rank {
     int index, count, local_index;
-    char job[256];
+    bool launched; /* or it is on its own */
     enum memory_kind memory;
     coll_client *client;
     coll_comm *comm;
@@ -22,6 +22,12 @@ struct rank {
 bool rank_identify(struct rank *rank);
 bool rank_join(struct rank *rank, enum memory_kind memory);
 void rank_release(struct rank *rank);
+
+static inline coll_comm_options rank_comm_options(const struct rank *rank)
+{
+    return (coll_comm_options){
+        .size = sizeof(coll_comm_options), .flags = COLL_ON_DEVICE, .device = rank->device};
+}
 
 /* These complain about a failure, and return whether there was none. */
 bool rank_check(const struct rank *rank, coll_status status);

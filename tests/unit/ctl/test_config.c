@@ -154,6 +154,21 @@ static void the_sample_and_the_manual_give_every_default(UNUSED void **state)
     load(sample);
 }
 
+static void the_tuning_file_fills_what_the_settings_leave(UNUSED void **state)
+{
+    static const char tuned[] = "large_reduce = 1M\nlarge_post = never\nlarge_output = auto\n";
+    file_write("tuned", tuned, strlen(tuned));
+    load("large_reduce = 3K\ntuning_file = tuned");
+    assert_int_equal(config.table.from[SWITCH_LARGE_REDUCE], 3 * KIB);
+    assert_int_equal(config.table.from[SWITCH_LARGE_POST], SWITCH_NEVER);
+    assert_int_equal(config.table.from[SWITCH_LARGE_OUTPUT], 8 * MIB);
+    static const char other[] = "\nlisten = *:1";
+    file_write("tuned", other, strlen(other));
+    assert_refused("tuning_file = tuned", "tuned:2: listen is no switch point");
+    unlink("tuned");
+    assert_refused("tuning_file = tuned", "cannot read tuned: No such file");
+}
+
 static void a_key_must_be_whole_and_private(UNUSED void **state)
 {
     assert_int_equal(cluster_key_create("key", &fault), COLL_OK);
@@ -188,6 +203,7 @@ int main(void)
         cmocka_unit_test(mistakes_are_named_with_file_and_line),
         cmocka_unit_test(what_is_printed_reads_back_the_same),
         cmocka_unit_test(the_sample_and_the_manual_give_every_default),
+        cmocka_unit_test(the_tuning_file_fills_what_the_settings_leave),
         cmocka_unit_test(a_key_must_be_whole_and_private),
     };
     if (!mkdtemp(folder) || chdir(folder))

@@ -1,4 +1,5 @@
 colld_test(measure SOURCES test_measure.c LIBRARIES colld_measure colld_reference LABEL unit)
+colld_test(experiment SOURCES test_experiment.c LIBRARIES colld_experiment LABEL unit)
 
 add_library(colld_shell STATIC shell.c "${PROJECT_SOURCE_DIR}/libclient/tools/run/process.c")
 target_compile_definitions(colld_shell PRIVATE BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")

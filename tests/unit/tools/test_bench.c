@@ -114,7 +114,8 @@ static void alone_it_is_one_rank(void **state)
 {
     struct shell *shell = *state;
     shell_run(shell, 0,
-              "colld-run -n 1 --private env -u COLL_JOB colld-bench sendrecv --sizes 0,1K " QUICK);
+              "colld-run -n 1 --private env -u COLL_JOB -u COLL_RANK colld-bench sendrecv --sizes "
+              "0,1K " QUICK);
     assert_contains(shell->out, "sendrecv, 1 rank,");
     assert_contains(shell->out, " 1024         256     float32 ");
     assert_contains(shell->out, "# All values are right.");
@@ -176,6 +177,28 @@ static void wrong_values_fail_the_run(void **state)
     }
 }
 
+static void any_launcher_can_start_it(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              "colld-run -n 2 --private sh -c 'exec env -u COLL_JOB -u COLL_RANK RANK=$COLL_RANK "
+              "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 colld-bench allreduce --sizes 8 --json " QUICK "'");
+    assert_true(number_at(report_parse(shell), "ranks") == 2);
+}
+
+static void the_daemon_loads_what_tuning_prints(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              "colld-bench --tune -n 2 --nodes 2 " QUICK " >tuned && cat tuned && "
+              "colld --socket s --set tuning_file=tuned --check-config");
+    assert_contains(shell->out, "2 ranks on 2 nodes");
+    assert_contains(shell->out, "#    allreduce");
+    assert_contains(shell->out, "#     alltoall");
+    shell_run(shell, 1, "colld-bench --tune -n 1 --private");
+    assert_contains(shell->err, "needs the ranks of a usual job");
+}
+
 static void bad_usage_is_explained(void **state)
 {
     static const char *const cases[][2] = {
@@ -196,6 +219,7 @@ static void bad_usage_is_explained(void **state)
         {"alltoall --in-place", "alltoall has no in-place form"},
         {"reduce --root 1", "the last rank is 0"},
         {"allreduce -n 0", "-n takes a number"},
+        {"allreduce --tune", "--tune chooses its own calls"},
         {"allreduce --frobnicate", "unknown option --frobnicate"},
     };
     struct shell *shell = *state;
@@ -204,7 +228,7 @@ static void bad_usage_is_explained(void **state)
         assert_contains(shell->err, cases[i][1]);
     }
     shell_run(shell, 2, "COLL_JOB=job COLL_SIZE=2 COLL_RANK=2 colld-bench allreduce");
-    assert_contains(shell->err, "COLL_RANK takes a number from 0 to 1");
+    assert_contains(shell->err, "rank 2 of only 2");
     shell_run(shell, 2, "COLL_JOB=job colld-bench allreduce -n 2");
     assert_contains(shell->err, "this is one already");
     shell_run(shell, 0, "colld-bench --help && colld-bench --version");
@@ -215,11 +239,17 @@ static void bad_usage_is_explained(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        shell_test(every_collective_is_right), shell_test(a_barrier_has_one_row),
-        shell_test(json_describes_the_run),    shell_test(alone_it_is_one_rank),
-        shell_test(ops_reach_the_library),     shell_test(wrong_values_fail_the_run),
-        shell_test(bad_usage_is_explained),    shell_test(gpu_runs_are_held_against_the_copy_rate),
+        shell_test(every_collective_is_right),
+        shell_test(a_barrier_has_one_row),
+        shell_test(json_describes_the_run),
+        shell_test(alone_it_is_one_rank),
+        shell_test(ops_reach_the_library),
+        shell_test(wrong_values_fail_the_run),
+        shell_test(bad_usage_is_explained),
+        shell_test(gpu_runs_are_held_against_the_copy_rate),
         shell_test(host_and_gpu_ranks_mix),
+        shell_test(any_launcher_can_start_it),
+        shell_test(the_daemon_loads_what_tuning_prints),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
