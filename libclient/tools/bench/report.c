@@ -109,9 +109,10 @@ static json_t *gpu_to_json(const struct report *report)
     char name[4 * sizeof rank->gpu_info.name];
     if (!rank->gpu)
         return json_null();
-    return json_pack("{ss ss sf sb}", "driver", rank->gpu->name, "name",
+    return json_pack("{ss ss sf sb sb}", "driver", rank->gpu->name, "name",
                      text_escape(name, sizeof name, rank->gpu_info.name), "copy_gb_per_s",
-                     report->ceiling.copy_rate, "shared_by_all_ranks", report->ceiling.one_gpu);
+                     report->ceiling.copy_rate, "shared_by_all_ranks", report->ceiling.one_gpu,
+                     "concurrent", rank->gpu_info.concurrent);
 }
 
 static json_t *report_to_json(const struct report *report)
