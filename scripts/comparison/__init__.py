@@ -1,0 +1,1 @@
+"""The parts of scripts/compare, whose --help is the manual. main.py is the way in."""

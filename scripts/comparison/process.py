@@ -1,0 +1,71 @@
+"""Running other programs, and telling the user about it."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class CompareError(Exception):
+    """A failure whose message is all that the user needs. Its first line stands alone."""
+
+
+def note(text: str) -> None:
+    print(f"compare: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def started(
+    words: list[str], environment: Mapping[str, str], folder: Path | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    """Leaves nothing of the program's process group, which would slow whatever runs next."""
+    try:
+        process = subprocess.Popen(
+            words,
+            env={**os.environ, **environment},
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            process_group=0,
+        )
+    except OSError as error:
+        raise CompareError(f"cannot run {words[0]}: {error.strerror}") from None
+    with process:
+        try:
+            yield process
+        finally:
+            # Ask first, so that a launcher can take ranks in other groups with it.
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(
+    command: Sequence[str | Path],
+    timeout: float,
+    environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
+) -> str:
+    """Returns what the command prints."""
+    words = [str(word) for word in command]
+    name = Path(words[0]).name
+    with started(words, environment or {}, folder) as process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise CompareError(f"no result after {timeout} s\n{shlex.join(words)}") from None
+    if process.returncode:
+        tail = (errors.strip() or output.strip())[-2000:]
+        raise CompareError(f"status {process.returncode} from {name}\n{shlex.join(words)}\n{tail}")
+    return output
