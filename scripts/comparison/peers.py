@@ -1,9 +1,4 @@
-"""Each peer: where it comes from, how it is built, and the configurations in which it is fastest.
-
-Linux may share the processors between sessions first (autogroups), and a rank that yields then
-yields only to its own session. Hydra gives every rank a session, which makes ranks that share a
-core a hundred times slower, so those never start with Hydra.
-"""
+"""Each peer: its packages, its build, and the configurations in which it is fastest."""
 
 import re
 import shutil
@@ -70,12 +65,6 @@ def bound(options: Options) -> dict[str, str]:
     """Has the driver bind each rank to one CPU."""
     cpus = machine.list_cpus()
     return {"PEER_CPUS": ",".join(str(cpus[rank % len(cpus)]) for rank in range(options.ranks))}
-
-
-def colld_run(options: Options, builder: Builder, policy: str) -> list[str]:
-    """A launcher for libraries that bring none. Its daemon sleeps throughout."""
-    launcher = str(builder.programs / "colld-run")
-    return [launcher, "--private", "--bind", policy, "-n", str(options.ranks), "--"]
 
 
 # --- Open MPI and UCC ---
@@ -149,7 +138,11 @@ def mpich(options: Options, builder: Builder) -> tuple[str, list[Configuration]]
     prefix = packages.from_conda(options.cache / "mpich-5", "mpich=5")
     version = run([prefix / "bin/mpichversion", "--version"], 60).split()[2]
     program = builder.build("mpich", prefix / "bin/mpicc", "mpi.c", library_flags(prefix / "lib"))
-    command = [str(prefix / "bin/mpiexec.gforker"), "-n", str(options.ranks), program]
+    # Hydra gives each rank a session. Where Linux shares processors between sessions (autogroups),
+    # such a rank cannot yield to another, and ranks that share a core are a hundred times slower.
+    shares = crowded(options) or options.busy
+    launcher, *flags = ("gforker" if shares else "hydra -launcher fork -iface lo").split()
+    command = [f"{prefix}/bin/mpiexec.{launcher}", *flags, "-n", str(options.ranks), program]
     common = bound(options)
     if crowded(options):
         common |= {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}
@@ -179,7 +172,9 @@ def gloo(options: Options, builder: Builder) -> tuple[str, list[Configuration]]:
     # Its sums are in headers, so they are as fast as these flags make them.
     flags = ["-std=c++17", "-O3", "-march=native", "-isystem", str(prefix / "usr/include")]
     program = builder.build("gloo", CXX, "gloo.cc", [*flags, *library_flags(*folders), "-lgloo"])
-    command = [*colld_run(options, builder, "share"), program]
+    # It has no launcher. colld-run's daemon sleeps throughout.
+    launcher = str(builder.programs / "colld-run")
+    command = [launcher, "--private", "-n", str(options.ranks), "--", program]
     halving = {"PEER_ALGORITHM": "halving-doubling"}
     return f"Gloo {version.strip()}", [
         Configuration("", command),
@@ -198,6 +193,14 @@ ONECCL_PACKAGES = [
     "modified-libfabric==2.6.14",
     "intel-cmplr-lib-rt==2026.2.1",
 ]
+# The fastest of its own; "direct" is Intel MPI's. As a transport, Intel MPI beats libfabric.
+ONECCL_ALGORITHMS = {
+    "CCL_ALLREDUCE": "ring",
+    "CCL_ALLGATHER": "ring",
+    "CCL_REDUCE_SCATTER": "naive",
+    "CCL_BCAST": "naive",
+    "CCL_ALLTOALL": "scatter",
+}
 
 
 def oneccl(options: Options, builder: Builder) -> tuple[str, list[Configuration]]:
@@ -205,28 +208,33 @@ def oneccl(options: Options, builder: Builder) -> tuple[str, list[Configuration]
     flags = ["-std=c++17", "-isystem", str(prefix / "include"), *library_flags(prefix / "lib")]
     flags += [str(prefix / "lib/ccl/cpu/lib/libccl.a"), "-l:libintlc.so.5", "-lhwloc", "-pthread"]
     program = builder.build("oneccl", CXX, "oneccl.cc", flags)
+    hydra = f"-launcher fork -iface lo -localhost 127.0.0.1 -hosts 127.0.0.1 -n {options.ranks}"
+    command = [str(prefix / "bin/mpiexec.hydra"), *hydra.split(), program]
     common = bound(options) | {
         "CCL_ROOT": str(prefix),
-        "I_MPI_ROOT": str(prefix),
-        "FI_PROVIDER_PATH": str(prefix / "lib/libfabric"),
         "CCL_KVS_IFACE": "lo",
+        "CCL_ATL_TRANSPORT": "mpi",
+        "CCL_ATL_SYNC_COLL": "1",
         # A worker thread would have to share the rank's core.
         "CCL_WORKER_OFFLOAD": "0",
+        "I_MPI_ROOT": str(prefix),
+        "I_MPI_PIN": "0",
+        "I_MPI_FABRICS": "ofi" if options.tcp else "shm",
+        "FI_PROVIDER": "tcp",
+        "FI_PROVIDER_PATH": str(prefix / "lib/libfabric"),
     }
+    if options.tcp:
+        common |= {"I_MPI_COLL_INTRANODE": "pt2pt"}
     if crowded(options):
-        common |= {"CCL_YIELD": "sched_yield", "CCL_SPIN_COUNT": "1"}
-    ofi = common | {"CCL_ATL_TRANSPORT": "ofi", "CCL_PROCESS_LAUNCHER": "none"}
-    ofi |= {"FI_PROVIDER": "tcp"} if options.tcp else {"FI_PROVIDER": "shm", "CCL_ATL_SHM": "1"}
-    configurations = [
-        Configuration("libfabric", [*colld_run(options, builder, "none"), program], ofi)
-    ]
-    if not crowded(options):
-        hydra = f"-launcher fork -iface lo -localhost 127.0.0.1 -hosts 127.0.0.1 -n {options.ranks}"
-        command = [str(prefix / "bin/mpiexec.hydra"), *hydra.split(), program]
-        mpi = common | {"CCL_ATL_TRANSPORT": "mpi", "CCL_ATL_SYNC_COLL": "1", "I_MPI_PIN": "0"}
-        mpi |= {"I_MPI_FABRICS": "ofi" if options.tcp else "shm", "FI_PROVIDER": "tcp"}
-        mpi |= {"I_MPI_COLL_INTRANODE": "pt2pt"} if options.tcp else {}
-        configurations.append(Configuration("Intel MPI", command, mpi))
+        common |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    direct = dict.fromkeys(ONECCL_ALGORITHMS, "direct")
+    configurations = [Configuration("direct", command, common | direct, all_but("sendrecv"))]
+    if crowded(options):
+        # Outside Intel MPI's collectives, only its worker thread yields.
+        worker = {"CCL_WORKER_OFFLOAD": "1", "CCL_YIELD": "sched_yield", "CCL_SPIN_COUNT": "1"}
+        configurations.append(Configuration("worker", command, common | worker, ["sendrecv"]))
+    else:
+        configurations.append(Configuration("own algorithms", command, common | ONECCL_ALGORITHMS))
     return f"oneCCL {ONECCL}", configurations
 
 

@@ -177,11 +177,11 @@ static bool peer_allocate_and_sweep(struct peer *peer)
     peer->call.send = peer->call.kind == CALL_BROADCAST ? recv : send;
     peer->call.recv = recv;
     peer->original = original;
-    bool swept = peer_sweep(peer);
-    /* A library may still hold the buffers, so it stops first. */
-    if (swept)
-        backend_stop();
-    return swept;
+    /* A library holds the buffers until it stops, and cannot stop while other ranks call it. */
+    if (!peer_sweep(peer))
+        _exit(EXIT_FAILURE);
+    backend_stop();
+    return true;
 }
 
 /* --- Starting --- */

@@ -1,4 +1,4 @@
-/* oneCCL for CPUs. Hydra or colld-run starts the ranks. An exception ends the process. */
+/* oneCCL for CPUs. Intel MPI's launcher starts the ranks. An exception ends the process. */
 #include "scripts/peers/backend.h"
 #include <chrono>
 #include <cstdlib>
@@ -54,11 +54,8 @@ static ccl::shared_ptr_class<ccl::kvs> store_join(const std::string &path)
 
 void backend_start(const char *folder, int *rank, int *ranks)
 {
-    bool hydra = getenv("PMI_RANK") != nullptr;
-    *rank = variable(hydra ? "PMI_RANK" : "COLL_RANK");
-    *ranks = variable(hydra ? "PMI_SIZE" : "COLL_SIZE");
-    setenv("CCL_LOCAL_RANK", std::to_string(*rank).c_str(), 1);
-    setenv("CCL_LOCAL_SIZE", std::to_string(*ranks).c_str(), 1);
+    *rank = variable("PMI_RANK");
+    *ranks = variable("PMI_SIZE");
     ccl::init();
     std::string path = std::string(folder) + "/address";
     world = ccl::create_communicator(*ranks, *rank, *rank ? store_join(path) : store_create(path));
