@@ -3,6 +3,8 @@
 #include <sched.h>
 
 #define SPINS 64
+#define SPIN_PERIOD (50 * MICROSECOND)
+#define SHARED_PERIOD (20 * MILLISECOND)
 #define YIELD_PERIOD (300 * MICROSECOND)
 #define SHARED_YIELD (1500)             /* nanoseconds: another task ran */
 #define SLOW_YIELD (1000 * MICROSECOND) /* it ran for a whole time slice */
@@ -14,7 +16,8 @@
 
 /* What this thread has learnt about its core. */
 static _Thread_local struct {
-    bool shared;           /* whoever we wait for may need this core, so do not spin */
+    bool shared; /* whoever we wait for may need this core, so do not spin */
+    uint64_t shared_until;
     uint64_t banned_until; /* a busy process takes the core when we yield */
     uint64_t ban;
 } core;
@@ -33,7 +36,9 @@ static void yield(struct patience *patience)
     uint64_t before = patience->now;
     sched_yield();
     patience->now = clock_now();
-    core.shared = patience->now - before > SHARED_YIELD;
+    if (patience->now - before > SHARED_YIELD)
+        core.shared_until = patience->now + SHARED_PERIOD;
+    core.shared = patience->now < core.shared_until;
     if (patience->now - before < SLOW_YIELD)
         return;
     bool again = before < core.banned_until + core.ban + SHORTEST_BAN;
@@ -58,7 +63,10 @@ bool patience_pause(struct patience *patience)
     }
     if (waited >= YIELD_PERIOD)
         return false;
-    yield(patience);
+    if (core.shared || waited >= SPIN_PERIOD)
+        yield(patience);
+    else
+        relax();
     return true;
 }
 

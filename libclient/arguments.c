@@ -77,12 +77,7 @@ static coll_status read_signature(const struct arguments *arguments, struct call
     if (pair && (uint32_t)arguments->root >= comm->size)
         return fault_set(fault, COLL_ERR_INVALID, "peer %d is not a rank from 0 to %u",
                          arguments->root, comm->size - 1);
-    call->order.signature =
-        (struct signature){.refused = pair ? 0 : comm->refused,
-                           .root = pair ? 0 : (uint32_t)arguments->root,
-                           .collective = (uint8_t)arguments->collective,
-                           .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),
-                           .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
+    call->order.signature = arguments_signature(arguments, comm);
     if (signature_check(&call->order.signature, comm->size, fault))
         return fault->status;
     call->track = track_get(comm, pair ? track_with((uint32_t)arguments->root, arguments->receives)

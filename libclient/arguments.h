@@ -16,6 +16,18 @@ struct arguments {
     const coll_call *options;
 };
 
+/* Unchecked, and without the count. */
+static inline struct signature arguments_signature(const struct arguments *arguments,
+                                                   const struct coll_comm *comm)
+{
+    bool pair = arguments->collective == COLLECTIVE_TRANSFER;
+    return (struct signature){.refused = pair ? 0 : comm->refused,
+                              .root = pair ? 0 : (uint32_t)arguments->root,
+                              .collective = (uint8_t)arguments->collective,
+                              .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),
+                              .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
+}
+
 /* Sets the call's track and order, and where the caller wants a request, if at all. */
 coll_status arguments_read(const struct arguments *arguments, struct call *call,
                            coll_request ***request, struct fault *fault);

@@ -122,15 +122,6 @@ static inline bool call_touches_gpu(const struct call *call)
     return operands[SIDE_INPUT].device || operands[SIDE_OUTPUT].device;
 }
 
-/* Whether the call has reached a switch point of the direct lanes, by what all ranks know. */
-static inline bool call_switches(const struct call *call, enum switch_point point)
-{
-    const struct signature *signature = &call->order.signature;
-    struct call_size size = {signature->collective, call->track->size, 1,
-                             signature->count * dtype_size(signature->dtype)};
-    return table_switches(&call->comm->table, point, &size);
-}
-
 /* Otherwise a fused call's range only stands for its pieces, end to end. */
 static inline bool call_is_packed(const struct call *call)
 {

@@ -97,6 +97,15 @@ static inline bool comm_is_busy(const struct coll_comm *comm)
     return !list_empty(&comm->active_tracks);
 }
 
+/* Whether a call among so many of this node's ranks has reached a switch point. */
+static inline bool comm_switches(const struct coll_comm *comm, enum switch_point point,
+                                 const struct signature *signature, uint32_t size)
+{
+    struct call_size call = {signature->collective, size, 1,
+                             signature->count * dtype_size(signature->dtype)};
+    return comm->table.from[point] != SWITCH_NEVER && table_switches(&comm->table, point, &call);
+}
+
 /* Fails it for a daemon that is dead or frozen, and releases the waits in its place. */
 void comm_abandon(struct coll_comm *comm, const struct fault *fault);
 

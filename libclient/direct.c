@@ -1,6 +1,7 @@
 #include "libclient/direct.h"
 
 #include "libclient/mapping.h"
+#include "libclient/posted.h"
 #include "libclient/relay.h"
 
 /* Staged data should still be in its writer's cache when it is read. */
@@ -10,15 +11,9 @@
 /* Beyond this, a ring for each pair of ranks would take too much memory if all of it were used. */
 #define MOST_MEMBERS_SPREAD 16
 
-/* Every rank reduces all posted inputs whole, which pays only while that is little. */
 static bool call_is_posted(const struct call *call)
 {
-    const struct signature *signature = &call->order.signature;
-    const struct collective_traits *traits = signature_traits(signature);
-    uint64_t block = signature->count * dtype_size(signature->dtype), size = call->track->size;
-    return traits->counts == COUNTS_UNIFORM &&
-           (traits->per_rank[SIDE_INPUT] ? block * size : block) <= POST_BYTES &&
-           (!traits->reduces || !call_switches(call, SWITCH_LARGE_POST));
+    return posted_suits(call->comm, &call->order.signature, call->track->size);
 }
 
 static uint64_t staged_chunk_bytes(const struct call *call)
@@ -84,7 +79,7 @@ coll_status direct_offer(struct call *call, struct post *post, struct fault *fau
 
 static struct post *post_of(const struct call *call, uint32_t peer)
 {
-    return &call->track->peers[peer].posts[call->turn % 2];
+    return track_post(call->track, peer, call->turn);
 }
 
 /* A rank that has failed halts the board and then reads `writing`, so one sees the other. */
@@ -214,14 +209,6 @@ static coll_status bind_buffers(struct call *call, struct direct_shape *shape, s
     return COLL_OK;
 }
 
-static void bind_posts(struct call *call)
-{
-    for (uint32_t peer = 0; peer < call->track->size; peer++)
-        call->track->on_host.views[peer].of[BUFFER_SHOWN_INPUT] =
-            (struct view){.base = (char *)post_of(call, peer)->input,
-                          .shape = {.count = call->order.signature.count}};
-}
-
 static coll_status direct_prepare(struct call *call, struct fault *fault)
 {
     struct track *track = call->track;
@@ -237,7 +224,7 @@ static coll_status direct_prepare(struct call *call, struct fault *fault)
     uint64_t count = shapes_longest(call->order.shapes);
     uint64_t bytes = count * dtype_size(signature->dtype);
     if (call_is_posted(call))
-        bind_posts(call);
+        posted_bind(track, call->turn, signature->count);
     else if (bind_buffers(call, &shape, fault))
         return fault->status;
     for (int side = 0; side < SIDE_COUNT; side++)

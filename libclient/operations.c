@@ -68,6 +68,25 @@ static coll_status start_alone(struct call *call)
     return call_collect(call);
 }
 
+/* The others count on a call that has posted, so it can no longer be refused. */
+static coll_status resume(struct coll_comm *comm, const struct arguments *arguments,
+                          const struct claim *claim)
+{
+    struct fault fault = {COLL_ERR_NO_MEMORY, "out of memory"};
+    struct call *call = call_new(comm);
+    coll_request **request;
+    if (!call || arguments_read(arguments, call, &request, &fault)) {
+        if (call)
+            call_free(call);
+        comm_fail(comm, &fault);
+        return error_publish(&fault);
+    }
+    call->started = true;
+    call_resume(call, claim);
+    comm_drive(comm, &call->done);
+    return call_collect(call);
+}
+
 static coll_status operate_locked(struct coll_comm *comm, const struct arguments *arguments)
 {
     struct fault fault;
@@ -77,11 +96,16 @@ static coll_status operate_locked(struct coll_comm *comm, const struct arguments
             group_add(NULL, &fault);
         return error_publish(&fault);
     }
+    bool grouped = group_is_open();
+    struct claim claim = {0};
+    if (!grouped && posted_try(comm, arguments, &claim))
+        return COLL_OK;
+    if (claim.turn)
+        return resume(comm, arguments, &claim);
     struct call *call = call_new(comm);
     if (!call)
         return refuse(comm, arguments, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
     coll_request **request = NULL;
-    bool grouped = group_is_open();
     if (arguments_read(arguments, call, &request, &fault) ||
         (call->order.way == WAY_STREAM && stream_check(call, &fault)) ||
         (grouped ? group_add(call, &fault) : check_self_transfer(call, &fault))) {

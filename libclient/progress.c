@@ -8,8 +8,10 @@ static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
         return window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    bool may = call->comm->direct && call->track->peers;
-    return may && !call_switches(call, SWITCH_DAEMON_LANE_HOST) ? LANE_DIRECT : LANE_DAEMON;
+    bool direct = call->comm->direct && call->track->peers &&
+                  !comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->order.signature,
+                                 call->track->size);
+    return direct ? LANE_DIRECT : LANE_DAEMON;
 }
 
 /* From its start. Others are timed once they have had to wait. */
@@ -32,7 +34,7 @@ static enum progress phase_seat(struct call *call)
         (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
     struct fault fault;
     if (track->peers) {
-        struct post *post = &track->peers[track->self].posts[call->turn % 2];
+        struct post *post = track_post(track, track->self, call->turn);
         if (lane == LANE_DIRECT && direct_offer(call, post, &fault)) {
             comm_fail(call->comm, &fault);
             return PROGRESS_NONE;
@@ -114,6 +116,17 @@ void call_start(struct call *call)
     list_append(&track->queue, &call->in_queue);
     if (list_empty(&track->in_active))
         list_append(&comm->active_tracks, &track->in_active);
+}
+
+void call_resume(struct call *call, const struct claim *claim)
+{
+    call_start(call);
+    call->phase = direct_begin;
+    call->turn = claim->turn;
+    call->record = claim->record;
+    call->bytes = shapes_bytes(call->order.shapes, call->order.signature.dtype);
+    call->direct = false;
+    call->timing = (struct timing){.started = claim->waited_since};
 }
 
 /* A call that has all it needs succeeds even if the communicator has failed since. */

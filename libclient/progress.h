@@ -1,10 +1,13 @@
 /* Moves the calls that the host drives. The communicator's lock is held. */
 #pragma once
 
-#include "libclient/call.h"
+#include "libclient/posted.h"
 
 /* Gives the call its place in its track. It completes exactly once, if only as failed. */
 void call_start(struct call *call);
+
+/* The same for one that has taken its turn already. */
+void call_resume(struct call *call, const struct claim *claim);
 
 /* Does what can be done without waiting. Returns whether anything moved. */
 bool comm_progress(struct coll_comm *comm);

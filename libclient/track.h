@@ -59,6 +59,11 @@ static inline struct track *track_get(struct coll_comm *comm, uint32_t number)
     return comm->tracks[number] ? comm->tracks[number] : track_create(comm, number);
 }
 
+static inline struct post *track_post(const struct track *track, uint32_t peer, uint64_t turn)
+{
+    return &track->peers[peer].posts[turn % 2];
+}
+
 /* A collective that was refused still counts, so that the next cannot pair with the wrong call. */
 void comm_count_refusal(struct coll_comm *comm);
 
