@@ -51,7 +51,7 @@ def measure_all(options: Options, command: str) -> Iterator[Comparison]:
                 datetime.date.today().isoformat(),
             )
             if options.gpu:
-                nccl.add_recorded(comparison, ours[0].document["gpu"])
+                nccl.add_recorded(comparison, ours[0].gpu)
             yield comparison
 
 

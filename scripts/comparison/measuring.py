@@ -1,12 +1,14 @@
 """Runs contenders in interleaved repeats, and keeps the times of those whose results are right."""
 
+import contextlib
 import json
+import re
 import shlex
 import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from .process import CompareError, note, run
+from .process import CompareError, OverdueError, note, run
 from .results import Series, Times, format_size, is_time
 
 # For every contender: keep freed memory, so that temporary buffers do not fault on each call, and
@@ -22,42 +24,55 @@ STATISTICS = ("median_us", "p99_us", "mean_us")
 FOLDER = "FOLDER"
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     """A command that prints colld-bench's JSON, and the series that its times go to."""
 
     series: Series
     command: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
-    document: dict[str, Any] = field(default_factory=dict)  # the last that it printed
+    sizes: list[int] = field(default_factory=list)  # a peer's last arguments
+    gpu: dict[str, Any] = field(default_factory=dict)  # as colld-bench describes it
+
+
+def parse_rows(contender: Contender, output: str) -> list[dict[str, Any]]:
+    """Skips what is not JSON, since UCX and oneCCL write their warnings to the standard output."""
+    rows = []
+    for start in re.finditer(r"^\{", output, re.MULTILINE):
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            document, _ = json.JSONDecoder().raw_decode(output, start.start())
+            keys = ("bytes", "wrong", *STATISTICS)
+            rows += [{key: row[key] for key in keys} for row in document["results"]]
+            contender.gpu = document.get("gpu") or {}
+    return rows
 
 
 def run_once(contender: Contender, timeout: float) -> list[dict[str, Any]]:
+    """A peer that runs out of time keeps the sizes that it finished, and tries no others again."""
     environment = COMMON_ENVIRONMENT | contender.environment
     settings = [f"{name}={value}" for name, value in environment.items()]
-    contender.series.command = shlex.join(settings + contender.command)
+    command = contender.command + [str(size) for size in contender.sizes]
+    contender.series.command = shlex.join(settings + command)
     with tempfile.TemporaryDirectory(prefix="colld-compare.") as folder:
-        command = [folder if word == FOLDER else word for word in contender.command]
-        output = run(command, timeout, environment)
-    # UCX and oneCCL write their warnings to the standard output.
-    lines = output.splitlines()
-    try:
-        first = next(i for i, line in enumerate(lines) if line.startswith("{"))
-        contender.document, _ = json.JSONDecoder().raw_decode("\n".join(lines[first:]))
-        rows = [
-            {key: row[key] for key in ("bytes", "wrong", *STATISTICS)}
-            for row in contender.document["results"]
-        ]
-    except (StopIteration, ValueError, LookupError, TypeError):
-        rows = []
+        try:
+            output = run([folder if w == FOLDER else w for w in command], timeout, environment)
+        except OverdueError as error:
+            output = error.output
+            finished = len(parse_rows(contender, output))
+            if not 0 < finished < len(contender.sizes):
+                raise
+            size = format_size(contender.sizes[finished])
+            contender.series.remark = f"has no times from {size} up, where its {timeout} s ran out"
+            del contender.sizes[finished:], contender.series.results[finished:]
+    rows = parse_rows(contender, output)
     if not rows or not all(is_time(row[key]) for row in rows for key in STATISTICS):
         raise CompareError(f"it printed no times\n{output[-2000:]}")
     return rows
 
 
-def record(series: Series, rows: list[dict[str, Any]], reference: Series) -> None:
-    sizes = [row["bytes"] for row in rows]
-    if reference.results and sizes != [times.bytes for times in reference.results]:
+def record(contender: Contender, rows: list[dict[str, Any]]) -> None:
+    series, sizes = contender.series, [row["bytes"] for row in rows]
+    if sizes != (contender.sizes or [times.bytes for times in series.results] or sizes):
         raise CompareError("it measured other sizes than colld")
     for row in rows:
         if row["wrong"]:
@@ -79,8 +94,11 @@ def measure(ours: list[Contender], peers: list[Contender], repeats: int, timeout
                 continue
             name = f"colld, {series.name}, {series.lane} lane" if series.lane else series.name
             note(f"repeat {repeat + 1} of {repeats}: {name}")
+            if contender in peers and not contender.sizes:
+                # colld ran first, and rounded them to whole blocks.
+                contender.sizes = [times.bytes for times in ours[0].series.results]
             try:
-                record(series, run_once(contender, timeout), ours[0].series)
+                record(contender, run_once(contender, timeout))
             except CompareError as error:
                 if contender in ours:
                     raise CompareError(f"{name} failed: {error}") from None

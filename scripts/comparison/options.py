@@ -21,15 +21,18 @@ runs in its few best configurations, and the best peer is the fastest of them al
 
 EPILOG = """\
 peers, installed in the cache on first use:
-  openmpi   Open MPI 5, from conda-forge (needs micromamba)
+  openmpi   Open MPI 5, from conda-forge with micromamba; without that, the one on PATH
   ucc       UCC, through that Open MPI; it has no sendrecv
   mpich     MPICH 5, from conda-forge
   gloo      Gloo, from Debian; always over TCP, and its reduce-scatter works on a copy
   oneccl    oneCCL for CPUs, from PyPI (x86-64)
 
-  A peer that cannot be installed, fails, or gives a wrong value is left out and named. The saved
-  JSON has every contender's command and environment. All contenders run in a network namespace
-  that has only loopback, and on the CPUs that this script may use: choose them with taskset.
+  A peer that cannot be installed, fails, or gives a wrong value is left out and named. One that
+  reaches --timeout keeps the sizes that it finished; with --busy some would need many minutes. The
+  saved JSON has every contender's command and environment.
+
+  Peers and colld run in a network namespace that has only loopback, and on the CPUs that this
+  script may use: choose them with taskset. With --tcp, a peer's data must be seen on loopback.
 
 the work:
   Sizes are colld-bench's: the bytes of a rank's larger buffer, rounded to whole blocks. Broadcast
@@ -46,7 +49,7 @@ exit status:
 
 examples:
   scripts/compare --memory malloc,shared --lane default,daemon --json two.json
-  taskset -c 0,1 scripts/compare -n 4 --busy --json busy.json
+  taskset -c 0,1 scripts/compare -n 4 --busy --timeout 30 --json busy.json
   scripts/compare --tcp --memory shared --peers openmpi,mpich
   scripts/compare --collective all --sizes 64K,1M,16M
   scripts/compare --gpu -n 4

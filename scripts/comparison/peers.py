@@ -44,7 +44,7 @@ class Peer:
         contenders = [
             Contender(
                 Series(self.library, ", ".join(filter(None, [self.name, each.label]))),
-                [*each.command, *work, *map(str, options.sizes)],
+                [*each.command, *work],
                 each.environment | checks,
             )
             for each in self.configurations
@@ -70,15 +70,25 @@ def bound(options: Options) -> dict[str, str]:
 # --- Open MPI and UCC ---
 
 
+def find_open_mpi(options: Options) -> tuple[str, str]:
+    if options.mpicc and options.mpirun:
+        return options.mpicc, options.mpirun
+    try:
+        prefix = packages.from_conda(options.cache / "openmpi-5", "openmpi=5")
+    except CompareError as error:
+        if not (shutil.which("mpicc") and shutil.which("mpirun")):
+            raise
+        note(f"using the Open MPI on PATH, which may be older and slower: {error}")
+        return "mpicc", "mpirun"
+    return str(prefix / "bin/mpicc"), str(prefix / "bin/mpirun")
+
+
 class OpenMpi:
     PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 
     def __init__(self, options: Options, builder: Builder) -> None:
         self.options = options
-        mpicc, self.mpirun = options.mpicc, options.mpirun or ""
-        if not mpicc:
-            prefix = packages.from_conda(options.cache / "openmpi-5", "openmpi=5")
-            mpicc, self.mpirun = str(prefix / "bin/mpicc"), str(prefix / "bin/mpirun")
+        mpicc, self.mpirun = find_open_mpi(options)
         version = run([self.mpirun, "--version"], 60)
         found = re.search(r"\((?:Open MPI|OpenRTE)\) ((\d+)\S*)", version)
         if not found:
@@ -153,8 +163,9 @@ def mpich(options: Options, builder: Builder) -> tuple[str, list[Configuration]]
             "libfabric": {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"},
         }
     else:
+        ofi = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "shm"}
         # Its own shared-memory collectives never yield, so ranks that share a core take seconds.
-        variants = {} if crowded(options) else {"": {}}
+        variants = {} if crowded(options) else {"": ofi}
         variants["point-to-point"] = {"MPIR_CVAR_DEVICE_COLLECTIVES": "none"}
     return f"MPICH {version}", [
         Configuration(label, command, common | settings) for label, settings in variants.items()
@@ -219,6 +230,7 @@ def oneccl(options: Options, builder: Builder) -> tuple[str, list[Configuration]
         "CCL_WORKER_OFFLOAD": "0",
         "I_MPI_ROOT": str(prefix),
         "I_MPI_PIN": "0",
+        "I_MPI_MALLOC": "0",  # glibc's, which is told to keep freed memory
         "I_MPI_FABRICS": "ofi" if options.tcp else "shm",
         "FI_PROVIDER": "tcp",
         "FI_PROVIDER_PATH": str(prefix / "lib/libfabric"),

@@ -16,6 +16,12 @@ class CompareError(Exception):
     """A failure whose message is all that the user needs. Its first line stands alone."""
 
 
+class OverdueError(CompareError):
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output  # until then
+
+
 def note(text: str) -> None:
     print(f"compare: {text}", file=sys.stderr, flush=True)
 
@@ -63,8 +69,9 @@ def run(
     with started(words, environment or {}, folder) as process:
         try:
             output, errors = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            raise CompareError(f"no result after {timeout} s\n{shlex.join(words)}") from None
+        except subprocess.TimeoutExpired as late:
+            message = f"no result after {timeout} s\n{shlex.join(words)}"
+            raise OverdueError(message, (late.stdout or b"").decode(errors="replace")) from None
     if process.returncode:
         tail = (errors.strip() or output.strip())[-2000:]
         raise CompareError(f"status {process.returncode} from {name}\n{shlex.join(words)}\n{tail}")

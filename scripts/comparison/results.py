@@ -45,6 +45,7 @@ class Series:
     lane: str = ""
     command: str = ""
     left_out: str = ""  # why, as the rest of a sentence that starts with the name
+    remark: str = ""  # in the same form, about times that still count
     results: list[Times] = field(default_factory=list)
 
     def at(self, size: int) -> Times | None:

@@ -67,6 +67,7 @@ def format_comparison(comparison: Comparison) -> str:
         f"{comparison.machine}; {repeats} repeat{'s' * (repeats > 1)}, on {comparison.date}.",
         f"    {comparison.command}",
         *comparison.notes,
+        *(f"{peer.name} {peer.remark}." for peer in comparison.rivals if peer.remark),
         *(f"**Left out:** {p.name} {p.left_out}." for p in comparison.peers if p.left_out),
     ]
     for title, ours in comparison.views():

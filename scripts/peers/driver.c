@@ -1,7 +1,7 @@
 /*
  * One rank of a peer's benchmark, for scripts/compare. The sizes of the buffers, the data, the
  * checks and the timing are colld-bench's own code, and backend.h is all that a library adds. Rank
- * 0 prints the part of colld-bench's JSON that the script reads.
+ * 0 prints the part of colld-bench's JSON that the script reads, as one object after each size.
  *
  * Usage: PROGRAM FOLDER COLLECTIVE reused|fresh MILLISECONDS BYTES...
  *
@@ -115,7 +115,7 @@ static uint64_t loopback_bytes(void)
     return bytes;
 }
 
-static bool peer_measure(struct peer *peer, const char *separator)
+static bool peer_measure(struct peer *peer)
 {
     struct subject subject = {.context = peer,
                               .load = peer_load,
@@ -138,11 +138,11 @@ static bool peer_measure(struct peer *peer, const char *separator)
         return program_fail("calls of %zu bytes did not go through TCP",
                             peer->operation.total * sizeof(float));
     if (peer->operation.rank == 0)
-        printf("%s{\"bytes\": %zu, \"median_us\": %g, \"p99_us\": %g, \"mean_us\": %g, "
-               "\"wrong\": %" PRIu64 "}",
-               separator, peer->operation.total * sizeof(float), result.median, result.p99,
-               result.mean, result.wrong);
-    return true;
+        printf("{\"results\": [{\"bytes\": %zu, \"median_us\": %g, \"p99_us\": %g, "
+               "\"mean_us\": %g, \"wrong\": %" PRIu64 "}]}\n",
+               peer->operation.total * sizeof(float), result.median, result.p99, result.mean,
+               result.wrong);
+    return fflush(stdout) == 0;
 }
 
 static bool peer_sweep(struct peer *peer)
@@ -154,12 +154,10 @@ static bool peer_sweep(struct peer *peer)
         if (peer->operation.total == previous) /* Small sizes may round to the same. */
             continue;
         previous = peer->operation.total;
-        if (!peer_measure(peer, i ? ", " : "{\"results\": ["))
+        if (!peer_measure(peer))
             return false;
     }
-    if (peer->operation.rank == 0)
-        puts("]}");
-    return fflush(stdout) == 0;
+    return true;
 }
 
 /* Pages that a rank never touches cost nothing, so every buffer can hold a whole message. */

@@ -104,11 +104,15 @@ class CompareTest(unittest.TestCase):
         self.assertIn("**Left out:** Gloo failed: no such package.\n", output)
         self.assertRegex(output, r"1 KiB \| Peer, good .* 2.00 \|\n.*1 MiB \| Peer, good .* 3.00")
 
-    def test_a_peer_that_hangs_is_ended(self) -> None:
+    def test_a_peer_that_hangs_keeps_the_sizes_that_it_finished(self) -> None:
+        script = f"""echo '{document({KIB: 4})}'; case "$*" in *{MIB}) sleep 600 & wait; esac"""
+        slow = Configuration("slow", ["sh", "-c", script])
         hung = Configuration("hung", ["sh", "-c", "sleep 600 & wait"])
-        output = self.compare("--timeout 2", hung, status=1)
-        self.assertIn("Peer, hung failed: no result after 2 s", output)
-        self.assertIn("| 1 MiB | 100 | 200 |", output)
+        output = self.compare("--timeout 2 --repeats 2", slow, hung)
+        self.assertIn("**Left out:** Peer, hung failed: no result after 2 s.", output)
+        self.assertIn("Peer, slow has no times from 1 MiB up, where its 2 s ran out.", output)
+        self.assertIn("| 1 KiB | Peer, slow | 4.00 (4.00-4.00) |", output)
+        self.assertIn("| 1 MiB |  |  |  | 100 (100-100) | 200 |  |", output)
 
     def test_a_peer_is_left_out_of_a_collective_that_it_lacks(self) -> None:
         peer = self.program("some", document({KIB: 4, MIB: 300}))
