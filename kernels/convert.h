@@ -10,7 +10,7 @@
 #include "kernels/float16.h"
 #include "kernels/vector.h"
 
-#if defined(__AVX512BW__) && VECTOR_BYTES == 64
+#if defined(__AVX2__) && VECTOR_BYTES >= 32
 #include <immintrin.h>
 #endif
 
@@ -131,6 +131,11 @@ INLINE vector bfloat16_narrow(vector even, vector odd)
     __m512i one = _mm512_set1_epi16(1);
     __mmask32 up = _mm512_cmpgt_epu16_mask(low | (high & one), _mm512_set1_epi16(-0x8000));
     return (vector)_mm512_mask_add_epi16(high, up, high, one);
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+    /* The same. A low half's top bit rounds up, once ties are lowered where the high is even. */
+    u16s high = (u16s)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xaa);
+    __m256i low = _mm256_blend_epi16((__m256i)even, (__m256i)(odd << 16), 0xaa);
+    return (vector)(high + ((u16s)_mm256_subs_epu16(low, (__m256i)(~high & 1)) >> 15));
 #else
     return bits_round(even, 16) >> 16 | (bits_round(odd, 16) & 0xffff0000U);
 #endif

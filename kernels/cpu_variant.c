@@ -62,12 +62,10 @@ struct tile {
     struct parts packs[MAX_TILE_PACKS];
 };
 
-/* AVX2 lacks the registers for four widened packs. A tile is a cache line at least. */
+/* The accumulators must fit in registers. A tile is a cache line at least. */
 INLINE size_t tile_packs(enum format format)
 {
-    if (format_parts(format) == 4)
-        return CACHE_LINE / VECTOR_BYTES;
-    return VECTOR_BYTES == 32 && format_is_narrow(format) ? 2 : MAX_TILE_PACKS;
+    return format_parts(format) == 4 ? CACHE_LINE / VECTOR_BYTES : MAX_TILE_PACKS;
 }
 
 /* A CPU's NaN has an operand's payload or none, so those of bfloat16 inputs need no attention. */
@@ -90,14 +88,33 @@ INLINE struct parts tile_read(enum format format, const void *input, size_t offs
     return pack_widen(format, pack_load(address, VECTOR_BYTES));
 }
 
+/*
+ * AMD's cores convert float16 on the units that add, while those that multiply lie idle. So add
+ * there: a + b * 1 has the bits of a + b. It is assembly because compilers simplify the intrinsic.
+ * Not for bfloat16, which can widen to a subnormal: Intel's cores multiply those slowly.
+ */
+INLINE struct parts tile_parts_add(enum format format, struct parts a, struct parts b)
+{
+#if NATIVE_FLOAT16 && defined(__x86_64__)
+    if (format == FORMAT_FLOAT16) {
+        vector one = float32_power_of_two(0, 0);
+        UNROLLED
+        for (unsigned k = 0; k < format_parts(format); k++)
+            __asm__("vfmadd231ps %2, %1, %0" : "+v"(a.part[k]) : "v"(b.part[k]), "v"(one));
+        return a;
+    }
+#endif
+    return parts_add(format, a, b);
+}
+
 INLINE void tile_add(enum format format, const struct fold *fold, size_t offset, struct tile *tile)
 {
     NOT_UNROLLED
     for (u32 i = 1; i < fold->recipe.input_count; i++) {
         UNROLLED
         for (size_t p = 0; p < tile_packs(format); p++)
-            tile->packs[p] =
-                parts_add(format, tile->packs[p], tile_read(format, fold->inputs[i], offset, p));
+            tile->packs[p] = tile_parts_add(format, tile->packs[p],
+                                            tile_read(format, fold->inputs[i], offset, p));
     }
     if (!format_is_integer(format) && fold->recipe.divisor) {
         UNROLLED
@@ -118,6 +135,19 @@ INLINE void tile_combine(enum format format, const struct fold *fold, size_t off
     }
 }
 
+INLINE void tile_store(enum format format, const struct recipe *recipe, char *address,
+                       const vector *packs)
+{
+    uintptr_t unaligned = (recipe->output_count <= MAX_PARTIAL_STREAMS ? 16 : CACHE_LINE) - 1;
+    if (__builtin_expect(recipe->streaming, 0) && ((uintptr_t)address & unaligned) == 0) {
+        packs_stream(address, packs, tile_packs(format));
+        return;
+    }
+    UNROLLED
+    for (size_t p = 0; p < tile_packs(format); p++)
+        pack_store(address + p * VECTOR_BYTES, VECTOR_BYTES, packs[p], false);
+}
+
 INLINE void tile_write(enum format format, const struct fold *fold, size_t offset,
                        const struct tile *tile)
 {
@@ -127,21 +157,67 @@ INLINE void tile_write(enum format format, const struct fold *fold, size_t offse
     for (size_t p = 0; p < tile_packs(format); p++)
         packs[p] = tile_narrow(format, tile->packs[p], recipe->saturate);
 
-    uintptr_t unaligned = (recipe->output_count <= MAX_PARTIAL_STREAMS ? 16 : CACHE_LINE) - 1;
+    tile_store(format, recipe, (char *)fold->outputs[0] + offset, packs);
     NOT_UNROLLED
-    for (u32 i = 0; i < recipe->output_count; i++) {
-        char *address = (char *)fold->outputs[i] + offset;
-        if (__builtin_expect(recipe->streaming, 0) && ((uintptr_t)address & unaligned) == 0) {
-            packs_stream(address, packs, tile_packs(format));
-            continue;
-        }
-        UNROLLED
-        for (size_t p = 0; p < tile_packs(format); p++)
-            pack_store(address + p * VECTOR_BYTES, VECTOR_BYTES, packs[p], false);
-    }
+    for (u32 i = 1; i < recipe->output_count; i++)
+        tile_store(format, recipe, (char *)fold->outputs[i] + offset, packs);
 }
 
-/* Computes as many whole tiles as fit, if the job suits them, and returns the next element. */
+/* Computes as many whole tiles as fit, and returns the next element. */
+INLINE size_t tiles_loop(enum format format, const struct fold *fold, size_t first, size_t end)
+{
+    size_t size = format_size(format);
+    size_t bytes = tile_packs(format) * VECTOR_BYTES;
+    size_t limit = first * size + (end - first) * size / bytes * bytes;
+    for (size_t offset = first * size; offset < limit; offset += bytes) {
+        struct tile tile;
+        UNROLLED
+        for (size_t p = 0; p < tile_packs(format); p++)
+            tile.packs[p] = tile_read(format, fold->inputs[0], offset, p);
+        if (__builtin_expect(fold->recipe.operation == OPERATION_SUM, 1))
+            tile_add(format, fold, offset, &tile);
+        else
+            tile_combine(format, fold, offset, &tile);
+        tile_write(format, fold, offset, &tile);
+    }
+    return limit / size;
+}
+
+/* For two inputs and one or two outputs, whose addresses then stay in registers. */
+INLINE size_t tiles_loop_pair(enum format format, struct fold fold, u32 output_count, size_t first,
+                              size_t end)
+{
+    const void *inputs[] = {fold.inputs[0], fold.inputs[1]};
+    void *outputs[] = {fold.outputs[0], fold.outputs[output_count - 1]};
+    fold.inputs = inputs;
+    fold.outputs = outputs;
+    fold.recipe.input_count = 2;
+    fold.recipe.output_count = output_count;
+    fold.recipe.streaming = false;
+    return tiles_loop(format, &fold, first, end);
+}
+
+/* For sums and averages that need no saturating. Each constant makes a leaner copy of the loop. */
+INLINE size_t tiles_sum(enum format format, struct fold fold, u32 divisor, size_t first, size_t end)
+{
+    struct recipe *recipe = &fold.recipe;
+    recipe_assume_plain_sum(recipe);
+    recipe->divisor = divisor;
+    recipe->saturate = false;
+    if (recipe->input_count != 2 || recipe->output_count > 2 || recipe->streaming)
+        return tiles_loop(format, &fold, first, end);
+    if (recipe->output_count == 1)
+        return tiles_loop_pair(format, fold, 1, first, end);
+    return tiles_loop_pair(format, fold, 2, first, end);
+}
+
+/* The formats of most traffic. */
+INLINE bool format_has_long_sums(enum format format)
+{
+    return format == FORMAT_FLOAT32 || format == FORMAT_FLOAT16 || format == FORMAT_BFLOAT16;
+}
+
+/* Runs the job in tiles, if it suits them, and returns the next element. */
 INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size_t end)
 {
     /* Software 8-bit floats and integer averages are bound by arithmetic, and would not gain. */
@@ -151,21 +227,13 @@ INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size
         recipe->wide_inputs || recipe->wide_outputs)
         return first;
 
-    size_t size = format_size(format);
-    size_t offset = first * size;
-    size_t bytes = tile_packs(format) * VECTOR_BYTES;
-    for (; end * size - offset >= bytes; offset += bytes) {
-        struct tile tile;
-        UNROLLED
-        for (size_t p = 0; p < tile_packs(format); p++)
-            tile.packs[p] = tile_read(format, fold.inputs[0], offset, p);
-        if (__builtin_expect(recipe->operation == OPERATION_SUM, 1))
-            tile_add(format, &fold, offset, &tile);
-        else
-            tile_combine(format, &fold, offset, &tile);
-        tile_write(format, &fold, offset, &tile);
-    }
-    return offset / size;
+    /* A sum of n float16, divided by n or more, is too small to need saturating. */
+    bool saturates = recipe->saturate && recipe->divisor < recipe->input_count;
+    if (!format_has_long_sums(format) || recipe->operation != OPERATION_SUM || saturates)
+        return tiles_loop(format, &fold, first, end);
+    if (recipe->divisor)
+        return tiles_sum(format, fold, recipe->divisor, first, end);
+    return tiles_sum(format, fold, 0, first, end);
 }
 
 #define DEFINE_LOOPS(name, format)                                                                 \

@@ -111,6 +111,12 @@ static void test_overflow(UNUSED void **state)
     check_value(SUM(COLL_FLOAT16, 2, .saturate = true), VALUES(-65504, -65504), -65504);
     check_value(SUM(COLL_FLOAT16, 2, .saturate = true), VALUES(INFINITY, 1), INFINITY);
     check_value(SUM(COLL_FLOAT16, 2, .divisor = 2), VALUES(65504, 65504), 65504);
+    check_value(SUM(COLL_FLOAT16, 3, .divisor = 3, .saturate = true), VALUES(65504, 65504, 65504),
+                65504);
+    check_value(SUM(COLL_FLOAT16, 3, .divisor = 2, .saturate = true), VALUES(65504, 65504, 65504),
+                65504);
+    check_value(SUM(COLL_FLOAT16, 2, .divisor = 2, .saturate = true), VALUES(INFINITY, 1),
+                INFINITY);
     check_value(SUM(COLL_BFLOAT16, 2, ), VALUES(0x1.fep127, 0x1p119), INFINITY);
 }
 

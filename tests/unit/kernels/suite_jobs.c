@@ -190,6 +190,25 @@ static void test_every_number_of_operands(UNUSED void **state)
     }
 }
 
+/* Sums of two inputs into one or two outputs have loops of their own. */
+static void test_sums_of_pairs(UNUSED void **state)
+{
+    static const coll_dtype dtypes[] = {COLL_FLOAT16, COLL_BFLOAT16, COLL_FLOAT32};
+    for (size_t type = 0; type < ARRAY_SIZE(dtypes); type++) {
+        struct reduce_job job = {.dtype = dtypes[type], .input_count = 2};
+        for (job.output_count = 1; job.output_count <= 3; job.output_count++) {
+            for (unsigned shape = 0; shape < 16; shape++) {
+                job.count = 300 + random_below(300);
+                job.divisor = shape % 4;
+                job.saturate = job.dtype == COLL_FLOAT16 && (shape & 4);
+                struct placement placement = random_placement(job.dtype);
+                placement.in_place = shape & 8;
+                check(job, placement);
+            }
+        }
+    }
+}
+
 int suite_run_jobs(const struct runner *chosen)
 {
     const struct CMUnitTest tests[] = {
@@ -200,6 +219,7 @@ int suite_run_jobs(const struct runner *chosen)
         cmocka_unit_test(test_every_misalignment),
         cmocka_unit_test(test_copies),
         cmocka_unit_test(test_every_number_of_operands),
+        cmocka_unit_test(test_sums_of_pairs),
     };
     runner = chosen;
     return cmocka_run_group_tests_name("jobs", tests, pools_fill, NULL);
