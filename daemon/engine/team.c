@@ -143,6 +143,20 @@ static void link_lost(void *context, uint32_t node, const char *why)
                    roster->name, roster->nodes[node].name, ranks, why);
 }
 
+/* If a node's card was the trouble, names both nodes: the net cannot, and all nodes hear this. */
+static const struct fault *misfit_name(const struct roster *roster, struct fault *fault)
+{
+    char other[2 * SHOWN_NAME_SIZE], self[2 * SHOWN_NAME_SIZE];
+    snprintf(self, sizeof self, "node %s", roster->nodes[roster->self].name);
+    for (uint32_t node = 0; node < roster->placement.node_count; node++) {
+        snprintf(other, sizeof other, "node %s", roster->nodes[node].name);
+        if (node != roster->self &&
+            net_card_check(engine_net(), &roster->cards[node], other, self, fault))
+            break;
+    }
+    return fault;
+}
+
 static void run_open(struct message *message)
 {
     struct team *team = TEAM_OF(message, open);
@@ -153,7 +167,7 @@ static void run_open(struct message *message)
     else if (roster->placement.node_count > 1 &&
              net_channel_open(engine_net(), roster->id, roster->cards, roster->placement.node_count,
                               roster->self, link_lost, team, &team->channel, &fault))
-        team_fail(team, &fault);
+        team_fail(team, misfit_name(roster, &fault));
     else
         engine_tell_control(&team->opened, tell_opened);
 }

@@ -102,25 +102,31 @@ void member_unlink(struct member *member, const char *why)
         member_fail(member, why);
 }
 
-static coll_status card_check(const struct net *net, const struct net_card *encoded, uint32_t node,
-                              struct card *card, struct fault *fault)
+static coll_status card_check(const struct net *net, const struct card *card, const char *other,
+                              const char *self, struct fault *fault)
 {
     char provider[4 * WIRE_PROVIDER_BYTES];
-    if (!card_decode(encoded, card))
-        return fault_set(fault, COLL_ERR_INVALID, "node %u has a malformed network card", node);
     if (card->version != WIRE_VERSION)
-        return fault_set(
-            fault, COLL_ERR_UNSUPPORTED,
-            "another node speaks version %u of the link protocol, this daemon version %u: "
-            "run the same release of colld on all nodes",
-            card->version, WIRE_VERSION);
+        return fault_set(fault, COLL_ERR_UNSUPPORTED,
+                         "%s speaks version %u of the link protocol, %s version %u: run the same "
+                         "release of colld on all nodes",
+                         other, card->version, self, WIRE_VERSION);
     if (strcmp(card->provider, net->card.provider) != 0)
         return fault_set(fault, COLL_ERR_NETWORK,
-                         "another node uses libfabric's provider \"%s\", this daemon \"%s\": set "
-                         "`provider` alike on all nodes",
-                         text_escape(provider, sizeof(provider), card->provider),
+                         "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on "
+                         "all nodes",
+                         other, text_escape(provider, sizeof(provider), card->provider), self,
                          net->card.provider);
     return COLL_OK;
+}
+
+coll_status net_card_check(const struct net *net, const struct net_card *encoded, const char *other,
+                           const char *self, struct fault *fault)
+{
+    struct card card;
+    if (!card_decode(encoded, &card))
+        return fault_set(fault, COLL_ERR_INVALID, "%s has a malformed network card", other);
+    return card_check(net, &card, other, self, fault);
 }
 
 static coll_status channel_add_member(struct net_channel *channel, const struct net_card *encoded,
@@ -128,7 +134,9 @@ static coll_status channel_add_member(struct net_channel *channel, const struct 
 {
     struct net *net = channel->net;
     struct card card;
-    coll_status status = card_check(net, encoded, node, &card, fault);
+    if (!card_decode(encoded, &card))
+        return fault_set(fault, COLL_ERR_INVALID, "node %u has a malformed network card", node);
+    coll_status status = card_check(net, &card, "the other node", "this one", fault);
     if (status != COLL_OK)
         return status;
     if (card.id == net->card.id)

@@ -125,6 +125,10 @@ const struct net_card *net_card(const struct net *net);
 size_t net_card_length(const struct net_card *card);
 const struct net_info *net_info(const struct net *net);
 
+/* Whether a channel could include that node. The fault calls the two by these words. */
+coll_status net_card_check(const struct net *net, const struct net_card *encoded, const char *other,
+                           const char *self, struct fault *fault);
+
 /* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
 uint32_t net_rails_near(const struct net *net, const char *pci_address);
 
