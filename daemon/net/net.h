@@ -3,8 +3,9 @@
  * are made on demand and shared by all channels. A send meets the receive that has the same
  * channel, pair of nodes and label, whichever is posted first.
  *
- * A rail is one network interface of this node. A path joins a rail to one of another node's, and
- * is found to work by trying it. Large transfers are striped over the paths that do.
+ * A rail is one network interface of this node, in one IP family if it has both. A path joins a
+ * rail to one of another node's, and is found to work by trying it. Large transfers are striped
+ * over the paths that do.
  *
  * net_create() may run on any thread; after it, one thread makes all calls. Callbacks run only
  * inside net_poll() and net_close(), and may post transfers and close channels.
@@ -57,7 +58,7 @@ struct net_info {
 enum net_path_state {
     NET_PATH_TRYING,
     NET_PATH_UP,
-    NET_PATH_SPARE,      /* not tried, since a much faster one works */
+    NET_PATH_SPARE,      /* not tried, since a faster one or its twin works */
     NET_PATH_NO_ROUTE,   /* no rail of this node leads to that address */
     NET_PATH_UNANSWERED, /* the call failed, or nothing came back in time */
     NET_PATH_REFUSED,    /* a daemon answered, but turned the call down */

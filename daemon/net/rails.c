@@ -72,15 +72,30 @@ static bool info_uses_ip(const struct fi_info *info)
            info->addr_format == FI_SOCKADDR_IN6;
 }
 
-/* An interface is one rail however many addresses it has, unless they were named. */
-static bool rails_have(const struct rails *rails, const struct fi_info *info,
-                       const struct interface *interface, bool named)
+/* Twins come late, so that they never crowd out an interface. */
+enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_TWINS, PASS_LOOPBACK };
+
+/* As bits: the rails that are open on that interface. */
+static uint32_t rails_on(const struct rails *rails, const struct fi_info *info,
+                         const struct interface *interface)
 {
-    for (uint32_t i = 0; i < rails->info.rail_count; i++) {
-        const struct interface *other = &rails->of[i].interface;
+    uint32_t found = 0;
+    for (uint32_t i = 0; i < rails->info.rail_count; i++)
         if (strcmp(rails->info.rails[i].name, info->domain_attr->name) == 0 &&
-            strcmp(other->name, interface->name) == 0 &&
-            (!named || host_equal(&other->host, &interface->host)))
+            strcmp(rails->of[i].interface.name, interface->name) == 0)
+            found |= 1U << i;
+    return found;
+}
+
+/* An interface is one rail in each IP family, unless more of its addresses were named. */
+static bool rails_have(const struct rails *rails, const struct fi_info *info,
+                       const struct interface *interface, enum pass pass)
+{
+    uint32_t on = rails_on(rails, info, interface);
+    for (uint32_t i = 0; i < rails->info.rail_count; i++) {
+        const struct host *other = &rails->of[i].interface.host;
+        if ((on >> i & 1) && (pass != PASS_NAMED || host_equal(other, &interface->host)) &&
+            (pass != PASS_TWINS || other->family == interface->host.family))
             return true;
     }
     return false;
@@ -104,7 +119,7 @@ static void rail_describe(const struct rails *rails, const struct rail *rail,
 }
 
 static void search_open(struct search *search, const struct fi_info *info,
-                        const struct interface *interface)
+                        const struct interface *interface, uint32_t twins)
 {
     struct rails *rails = search->rails;
     struct net_info *all = &rails->info;
@@ -114,7 +129,7 @@ static void search_open(struct search *search, const struct fi_info *info,
          (strcmp(all->provider, provider) != 0 || rails->use_ip != info_uses_ip(info))))
         return;
     struct rail *rail = &rails->of[all->rail_count];
-    *rail = (struct rail){search->context, all->rail_count, NULL, *interface};
+    *rail = (struct rail){search->context, all->rail_count, NULL, *interface, twins};
     all->connected = info->ep_attr->type == FI_EP_MSG;
     link_opener *open = all->connected ? connected_open : connectionless_open;
     if (open(info, search->events, rail, &rail->port, &search->fault) != COLL_OK)
@@ -124,8 +139,6 @@ static void search_open(struct search *search, const struct fi_info *info,
     rails->use_ip = info_uses_ip(info);
     rail_describe(rails, rail, info, &all->rails[all->rail_count++]);
 }
-
-enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_LOOPBACK };
 
 static bool search_wants(const struct search *search, const struct fi_info *info,
                          const struct interface *interface, enum pass pass)
@@ -138,6 +151,7 @@ static bool search_wants(const struct search *search, const struct fi_info *info
     if (pass == PASS_NAMED)
         return interface->name[0] != '\0';
     if ((pass == PASS_IPV4 && interface->host.family != AF_INET) ||
+        (pass == PASS_TWINS && (interface->flags & IFF_LOOPBACK)) ||
         (info_uses_ip(info) &&
          (!(interface->flags & IFF_RUNNING) || host_is_link_local(&interface->host))))
         return false;
@@ -152,11 +166,11 @@ static void search_pass(struct search *search, const struct fi_info *list, enum 
         struct interface interface;
         struct host host = host_from(info_uses_ip(info) ? info->src_addr : NULL, info->src_addrlen);
         interface_find(&host, &interface);
-        if (!provider_suits(info) ||
-            rails_have(search->rails, info, &interface, pass == PASS_NAMED))
+        if (!provider_suits(info) || rails_have(search->rails, info, &interface, pass))
             continue;
         if (search_wants(search, info, &interface, pass))
-            search_open(search, info, &interface);
+            search_open(search, info, &interface,
+                        pass == PASS_TWINS ? rails_on(search->rails, info, &interface) : 0);
         else if (pass == PASS_OTHERS && !strstr(search->seen, info->domain_attr->name))
             text_append(search->seen, sizeof(search->seen), "%s%s", *search->seen ? ", " : "",
                         info->domain_attr->name);
@@ -179,6 +193,8 @@ static bool search_provider(struct search *search, const struct provider *provid
     }
     search_pass(search, list, PASS_IPV4);
     search_pass(search, list, PASS_OTHERS);
+    if (search->rails->use_ip)
+        search_pass(search, list, PASS_TWINS);
     if (search->rails->info.rail_count == 0)
         search_pass(search, list, PASS_LOOPBACK);
     libfabric.free_info(list);

@@ -8,6 +8,8 @@ struct rail {
     uint32_t index;
     struct link_port *port;
     struct interface interface;
+    /* As bits: the rails that this one stands in for, on its interface in the other IP family. */
+    uint32_t twins;
 };
 
 struct rails {

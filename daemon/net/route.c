@@ -44,14 +44,32 @@ static uint32_t rail_choose(uint32_t candidates, uint32_t loads[NET_MAX_RAILS])
     return best;
 }
 
+/* As bits: the paths in that state which are worth using beside the others. */
+static uint32_t route_worthy(const struct peer *peer, enum net_path_state state)
+{
+    uint32_t fastest = 0, rails = 0, worthy = 0;
+    for (uint32_t i = 0; i < peer->path_count; i++)
+        if (peer->paths[i].peer && peer->paths[i].state == state)
+            fastest = max_u64(fastest, peer->paths[i].megabits);
+    for (uint32_t i = 0; i < peer->path_count; i++) {
+        const struct path *path = &peer->paths[i];
+        if (path->peer && path->state == state && path_keeps_up(path, fastest)) {
+            worthy |= 1U << i;
+            rails |= 1U << path->rail->index;
+        }
+    }
+    /* A second IP family adds no cable. */
+    for (uint32_t i = 0; i < peer->path_count; i++)
+        if ((worthy >> i & 1) && (peer->paths[i].rail->twins & rails))
+            worthy &= ~(1U << i);
+    return worthy;
+}
+
 static void route_set_spares(struct peer *peer)
 {
-    uint32_t fastest = 0;
+    uint32_t worthy = route_worthy(peer, NET_PATH_TRYING);
     for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == NET_PATH_TRYING)
-            fastest = max_u64(fastest, peer->paths[i].megabits);
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == NET_PATH_TRYING && !path_keeps_up(&peer->paths[i], fastest))
+        if (peer->paths[i].state == NET_PATH_TRYING && !(worthy >> i & 1))
             peer->paths[i].state = NET_PATH_SPARE;
 }
 
@@ -69,7 +87,8 @@ void route_plan(struct peer *peer)
     paths_clear(peer);
     for (uint8_t i = 0; i < count; i++) {
         /* Not all networks are IP, and rules may route by source; then only trying tells. */
-        uint32_t usable = any ? candidates[i] : rails_of_family(&net->rails, &hosts[i]);
+        uint32_t family = rails_of_family(&net->rails, &hosts[i]);
+        uint32_t usable = any & family ? candidates[i] : family;
         uint32_t rail = rail_choose(usable, loads);
         uint32_t near = net->card.rails[rail].megabits, far = peer->card.rails[i].megabits;
         path_init(&peer->paths[i], peer, &net->rails.of[rail], i,
@@ -82,16 +101,10 @@ void route_plan(struct peer *peer)
 
 static uint32_t route_collect(struct peer *peer, uint32_t rails, struct path **paths)
 {
-    uint32_t fastest = 0, count = 0;
+    uint32_t worthy = route_worthy(peer, NET_PATH_UP), count = 0;
     for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == NET_PATH_UP)
-            fastest = max_u64(fastest, peer->paths[i].megabits);
-    for (uint32_t i = 0; i < peer->path_count; i++) {
-        struct path *path = &peer->paths[i];
-        if (path->state == NET_PATH_UP && (rails >> path->rail->index & 1) &&
-            path_keeps_up(path, fastest))
-            paths[count++] = path;
-    }
+        if ((worthy >> i & 1) && (rails >> peer->paths[i].rail->index & 1))
+            paths[count++] = &peer->paths[i];
     return count;
 }
 

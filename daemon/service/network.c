@@ -40,8 +40,8 @@ static void network_opened(UNUSED struct errand *errand)
     network.state = network.net ? NETWORK_OPEN : NETWORK_CLOSED;
     if (network.net) {
         engine_adopt_net(network.net);
-        log_line(LOG_INFO, "opened the network: provider %s, %u interface%s", network.info.provider,
-                 network.info.rail_count, network.info.rail_count == 1 ? "" : "s");
+        log_line(LOG_INFO, "opened the network: provider %s, %u address%s", network.info.provider,
+                 network.info.rail_count, network.info.rail_count == 1 ? "" : "es");
     } else {
         fault_format(&fault, network.fault.status, "node %s cannot open its network: %s",
                      service.node, network.fault.text);

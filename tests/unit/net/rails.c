@@ -272,6 +272,92 @@ static void routes_are_followed_between_subnets(UNUSED void **state)
     expect_paths_up(nodes_start("a,dock"), 1);
 }
 
+static void add_ipv6(uint32_t node, const char *name)
+{
+    ip(node, "address add fd00:%s::%u/64 dev %s nodad\n", name, node + 1, name);
+}
+
+/* Node 0 has both families on each cable, and node 1 has one. The caller lays out the paths. */
+static void expect_mixed_families_to_link(uint32_t caller)
+{
+    two_cables();
+    add_dead_ends();
+    add_ipv6(0, "a");
+    add_ipv6(1, "a");
+    add_ipv6(0, "b");
+    ip(1, "address del 10.1.0.2/24 dev a\n");
+    for (uint32_t node = 0; node < 2; node++) {
+        node_open(node, NULL);
+        nets[node]->limits.spare_time = 1000 * SECOND;
+    }
+    struct end *first = end_open(1, 2, caller);
+    peer_demand(first->channel->members[1 - caller].peer);
+    poll_until(paths_in(first, NET_PATH_UP) == 2);
+    struct end *second = end_open(1, 2, 1 - caller);
+    struct pair pair = {caller ? second : first, caller ? first : second};
+    expect_paths_up(pair, 2);
+    expect_shares(pair, 8 * MIB, 0, 4, 4);
+}
+
+static void a_node_with_both_families_calls_in_either(UNUSED void **state)
+{
+    expect_mixed_families_to_link(0);
+}
+
+static void a_node_with_both_families_answers_in_either(UNUSED void **state)
+{
+    expect_mixed_families_to_link(1);
+}
+
+static struct pair dual_stack_start(uint64_t spare_time)
+{
+    two_cables();
+    for (uint32_t node = 0; node < 2; node++) {
+        add_ipv6(node, "a");
+        node_open(node, NULL);
+        nets[node]->limits.spare_time = spare_time;
+    }
+    return pair_open(1);
+}
+
+static void a_second_family_is_only_a_spare(UNUSED void **state)
+{
+    struct pair pair = dual_stack_start(1000 * SECOND);
+    expect_paths_up(pair, 2);
+    assert_int_equal(paths_in(pair.zero, NET_PATH_SPARE) + paths_in(pair.one, NET_PATH_SPARE), 1);
+    expect_shares(pair, 8 * MIB, 0, 4, 4);
+}
+
+static void a_second_family_that_came_up_too_takes_no_share(UNUSED void **state)
+{
+    struct pair pair = dual_stack_start(0);
+    expect_paths_up(pair, 3);
+    expect_shares(pair, 8 * MIB, 0, 4, 4);
+}
+
+static void one_family_can_be_chosen(UNUSED void **state)
+{
+    static const char *const choices[][2] = {{"*:*", "fd00:a::1"}, {"^*:*", "10.1.0.1"}};
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    add_ipv6(0, "a");
+    for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
+        node_open(0, choices[i][0]);
+        assert_string_equal(net_info(nets[0])->rails[0].address, choices[i][1]);
+        for (uint32_t rail = 1; rail < net_info(nets[0])->rail_count; rail++)
+            assert_string_not_equal(net_info(nets[0])->rails[rail].name, "a");
+    }
+}
+
+static void a_second_family_serves_when_the_first_is_silent(UNUSED void **state)
+{
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    for (uint32_t node = 0; node < 2; node++) {
+        add_ipv6(node, "a");
+        ip(node, "neighbour add 10.1.0.%u lladdr 02:00:00:00:00:09 dev a\n", 2 - node);
+    }
+    expect_paths_up(nodes_start(NULL), 1);
+}
+
 /* veth has one speed, so the cards are forged. */
 static void claim_speeds(uint32_t node, const char *fast)
 {
@@ -334,6 +420,12 @@ int main(UNUSED int argc, char **argv)
         rails_test(dead_ends_are_skipped),
         rails_test(the_error_names_all_that_was_tried),
         rails_test(routes_are_followed_between_subnets),
+        rails_test(a_node_with_both_families_calls_in_either),
+        rails_test(a_node_with_both_families_answers_in_either),
+        rails_test(a_second_family_is_only_a_spare),
+        rails_test(a_second_family_that_came_up_too_takes_no_share),
+        rails_test(one_family_can_be_chosen),
+        rails_test(a_second_family_serves_when_the_first_is_silent),
         rails_test(slow_rails_are_only_spares),
         rails_test(a_rail_that_fails_is_left_out_next_time),
     };
