@@ -7,7 +7,6 @@
 #include "daemon/service/nic.h"
 #include "daemon/service/ping.h"
 
-#define MOST_LISTED 16
 #define LONGEST_LIST 96 /* what an id has room for */
 
 /* Connections that have not proved the key yet. A new one displaces the oldest. */
@@ -137,25 +136,6 @@ void coordinator_close(void)
         downlink_free(downlink, "the coordinator is stopping");
 }
 
-/* Every interface's address, the likeliest first: only the caller can find out which one works. */
-static void addresses_append(char *text, struct endpoint listening, sa_family_t family)
-{
-    struct nic interfaces[MOST_LISTED];
-    size_t count = nics_list(interfaces, ARRAY_SIZE(interfaces));
-    for (const struct nic *at = interfaces; at < interfaces + count; at++) {
-        const struct sockaddr *address = (const struct sockaddr *)&at->address;
-        if ((*text && address_is_loopback(address)) ||
-            (family == AF_INET && address->sa_family != AF_INET))
-            continue;
-        struct endpoint endpoint;
-        char item[ENDPOINT_TEXT_SIZE];
-        endpoint_from_address(&endpoint, address);
-        memcpy(endpoint.port, listening.port, sizeof endpoint.port);
-        if (strlen(text) + 1 + strlen(endpoint_format(item, &endpoint)) <= LONGEST_LIST)
-            text_append(text, ENDPOINT_TEXT_SIZE, "%s%s", *text ? "," : "", item);
-    }
-}
-
 const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE])
 {
     const struct sockaddr *bound = (const struct sockaddr *)&service.nodes.address;
@@ -171,6 +151,6 @@ const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE])
     }
     if (!address_is_wildcard(bound))
         return endpoint_format(text, &listening);
-    addresses_append(text, listening, bound->sa_family);
+    nics_spell(text, LONGEST_LIST + 1, listening.port, bound->sa_family == AF_INET6);
     return text;
 }

@@ -1,6 +1,7 @@
 #include "daemon/service/nic.h"
 
 #include "base/text.h"
+#include "proto/limits.h"
 
 #include <fcntl.h>
 #include <ifaddrs.h>
@@ -9,6 +10,7 @@
 #include <string.h>
 
 #define MOST_INTERFACES 256
+#define MOST_SPELLED 16
 
 struct candidate {
     struct nic interface;
@@ -76,7 +78,7 @@ static int candidate_compare(const void *first, const void *second)
     return order ? order : a->interface.address.ss_family - b->interface.address.ss_family;
 }
 
-size_t nics_list(struct nic *chosen, size_t most)
+static size_t nics_of_family(struct nic *chosen, size_t most, sa_family_t family)
 {
     CLEANUP(free_pointer) struct candidate *all = calloc(MOST_INTERFACES, sizeof *all);
     struct ifaddrs *entries;
@@ -84,7 +86,8 @@ size_t nics_list(struct nic *chosen, size_t most)
         return 0;
     size_t found = 0, count = 0;
     for (struct ifaddrs *entry = entries; entry && found < MOST_INTERFACES; entry = entry->ifa_next)
-        found += candidate_init(&all[found], entry);
+        found += candidate_init(&all[found], entry) &&
+                 (family == AF_UNSPEC || family == entry->ifa_addr->sa_family);
     freeifaddrs(entries);
     qsort(all, found, sizeof *all, candidate_compare);
     for (size_t i = 0; i < found && count < most; i++) {
@@ -95,4 +98,39 @@ size_t nics_list(struct nic *chosen, size_t most)
             chosen[count++] = all[i].interface;
     }
     return count;
+}
+
+size_t nics_list(struct nic *chosen, size_t most)
+{
+    return nics_of_family(chosen, most, AF_UNSPEC);
+}
+
+static void nic_spell(char *text, size_t size, const struct nic *interface, const char *port)
+{
+    struct endpoint endpoint;
+    char item[ENDPOINT_TEXT_SIZE];
+    uint64_t number = 0;
+    endpoint_from_address(&endpoint, (const struct sockaddr *)&interface->address);
+    snprintf(endpoint.port, sizeof endpoint.port, "%s", port);
+    endpoint_format(item, &endpoint);
+    if (text_to_number(port, UINT16_MAX, &number) && number == DEFAULT_PORT)
+        *strrchr(item, ':') = '\0';
+    if (strlen(text) + 1 + strlen(item) < size)
+        text_append(text, size, "%s%s", *text ? "," : "", item);
+}
+
+void nics_spell(char *text, size_t size, const char *port, bool ipv6)
+{
+    struct nic four[MOST_SPELLED], six[MOST_SPELLED];
+    size_t fours = nics_of_family(four, MOST_SPELLED, AF_INET);
+    size_t sixes = ipv6 ? nics_of_family(six, MOST_SPELLED, AF_INET6) : 0;
+    /* The best of each family is sure of its room, since a caller may have only that family. */
+    const struct nic *order[] = {four, six, four + 1, six + 1};
+    size_t counts[] = {fours > 0, sixes > 0, fours - (fours > 0), sixes - (sixes > 0)};
+    for (size_t run = 0; run < ARRAY_SIZE(order); run++)
+        for (const struct nic *at = order[run]; at < order[run] + counts[run]; at++)
+            if (!address_is_loopback((const struct sockaddr *)&at->address))
+                nic_spell(text, size, at, port);
+    if (!*text && fours + sixes)
+        nic_spell(text, size, fours ? four : six, port);
 }
