@@ -36,12 +36,19 @@ static void read_host_list(char *host, size_t size, const char *value)
     }
 }
 
-/* The first address of "123.0;tcp://10.0.0.1,192.168.0.1:4000". */
+/* The addresses in "123.0;tcp://10.0.0.1,192.168.0.1:4000" that fit. The daemon tries each. */
 static void read_uri(char *host, size_t size, const char *value)
 {
     const char *address = strstr(value, "://");
-    if (address)
-        text_append(host, size, "%.*s", (int)strcspn(address + 3, ",:"), address + 3);
+    if (!address)
+        return;
+    address += strlen("://");
+    size_t length = strcspn(address, ":;");
+    while (length > MAX_NAME_BYTES) {
+        const char *comma = memrchr(address, ',', length);
+        length = comma ? (size_t)(comma - address) : 0;
+    }
+    text_append(host, size, "%.*s", (int)length, address);
 }
 
 /* The host in "prterun-gpu-07-4711@1", which is how Open MPI 5 names a job after its mpirun. */
