@@ -4,8 +4,16 @@ add_executable(test-cluster-relay relay.c)
 target_link_libraries(test-cluster-relay PRIVATE colld_proto colld_peer_protocol)
 add_dependencies(test-cluster-rank colld colld-ctl example-elastic test-cluster-relay)
 
+# Slurm's daemons load this, and they have no sanitizer's runtime.
+add_library(test-cluster-groups MODULE groups.c)
+target_compile_options(test-cluster-groups PRIVATE -fno-sanitize=all)
+target_link_options(test-cluster-groups PRIVATE -fno-sanitize=all)
+set_target_properties(test-cluster-groups PROPERTIES PREFIX ""
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+add_dependencies(test-cluster-rank test-cluster-groups)
+
 # `benchmark` beside these is run by hand.
-foreach(name rendezvous trust namespaces launchers elastic)
+foreach(name rendezvous trust namespaces launchers slurm elastic)
   add_test(NAME cluster-${name}
            COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${name}" "${PROJECT_BINARY_DIR}")
   set_tests_properties(cluster-${name} PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIMEOUT 240)

@@ -47,3 +47,12 @@ plug() {
     done
     eventually is_running "$1" "$2"
 }
+
+# For launchers. The nodes share a file system, so "rank" tells each rank its node's socket.
+rank_script_write() {
+    cat >rank <<END
+#!/bin/sh
+COLLD_SOCKET=$folder/\$(hostname).sock exec $(command -v test-cluster-rank)
+END
+    chmod +x rank
+}
