@@ -88,6 +88,7 @@ struct team {
     const struct team_listener *listener;
     void *context;
     struct net_channel *channel;
+    size_t crowd_eager_bytes; /* see run.crowds */
     struct list tracks, active_tracks;
 
     struct list in_awake;

@@ -149,6 +149,8 @@ static bool run_transfer(struct run *run, const struct work *work)
     bool sends = work->step->kind == STEP_SEND;
     uint32_t node = work->step->peer;
     uint64_t pair = (uint64_t)1 << 63 | (uint64_t)track->pair[0] << 32 | track->pair[1];
+    size_t eager_bytes =
+        run->crowds && !work->step->bundle ? track->team->crowd_eager_bytes : NET_EAGER_BYTES;
     transfer->run = run;
     transfer->pending = work->pending;
     transfer->net = (struct net_transfer){
@@ -160,7 +162,7 @@ static bool run_transfer(struct run *run, const struct work *work)
         .data = sends ? (void *)work->job.inputs[0] : work->job.outputs[0],
         .bytes = work->bytes,
         /* No node gets two operations ahead of another, so first rounds cannot pile up. */
-        .eager = work->round == 0 && work->bytes <= NET_EAGER_BYTES,
+        .eager = work->round == 0 && work->bytes <= eager_bytes,
         .done = transfer_done};
     if (!transfer->net.eager)
         transfer_place(&transfer->net, run, work->step);

@@ -11,6 +11,7 @@ struct run {
     struct track *track;
     enum purpose purpose;
     bool started;
+    bool crowds;          /* every pair of ranks may have a transfer like its own */
     bool broken;          /* a transfer was not delivered */
     uint32_t outstanding; /* transfers and device work */
     struct plan plan;

@@ -157,6 +157,28 @@ static const struct fault *misfit_name(const struct roster *roster, struct fault
     return fault;
 }
 
+/* The pairs of a rank on one node and a rank elsewhere. All nodes must count alike. */
+static uint64_t most_pairs(const struct placement *placement)
+{
+    uint64_t most = 0;
+    for (uint32_t node = 0; node < placement->node_count; node++) {
+        uint64_t members = placement_members(placement, node);
+        most = max_u64(most, members * (placement->size - members));
+    }
+    return most;
+}
+
+static bool team_link(struct team *team, struct fault *fault)
+{
+    const struct roster *roster = team->roster;
+    if (net_channel_open(engine_net(), roster->id, roster->cards, roster->placement.node_count,
+                         roster->self, link_lost, team, &team->channel, fault))
+        return false;
+    team->crowd_eager_bytes =
+        net_channel_expect_crowd(team->channel, most_pairs(&roster->placement));
+    return true;
+}
+
 static void run_open(struct message *message)
 {
     struct team *team = TEAM_OF(message, open);
@@ -164,9 +186,7 @@ static void run_open(struct message *message)
     struct fault fault;
     if (!engine_watch(team))
         team_fail_with(team, COLL_ERR_NO_MEMORY, "colld cannot watch another communicator");
-    else if (roster->placement.node_count > 1 &&
-             net_channel_open(engine_net(), roster->id, roster->cards, roster->placement.node_count,
-                              roster->self, link_lost, team, &team->channel, &fault))
+    else if (roster->placement.node_count > 1 && !team_link(team, &fault))
         team_fail(team, misfit_name(roster, &fault));
     else
         engine_tell_control(&team->opened, tell_opened);

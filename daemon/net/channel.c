@@ -120,6 +120,16 @@ static coll_status card_check(const struct net *net, const struct card *card, co
     return COLL_OK;
 }
 
+const char *net_card_show(const struct net *net, const struct net_card *encoded,
+                          char text[NET_NAME_BYTES])
+{
+    struct card card;
+    *text = '\0';
+    if (card_decode(encoded, &card) && card.rail_count)
+        rails_show(&net->rails, &card.rails[0].address, text);
+    return text;
+}
+
 coll_status net_card_check(const struct net *net, const struct net_card *encoded, const char *other,
                            const char *self, struct fault *fault)
 {

@@ -7,7 +7,8 @@
 static bool inbox_hold(struct member *member, const struct frame *frame)
 {
     bool eager = frame->type == FRAME_EAGER;
-    if (member->channel->held_bytes >= member->channel->net->limits.held_bytes) {
+    const struct net_channel *channel = member->channel;
+    if (channel->held_bytes >= channel->net->limits.held_bytes + channel->crowd_bytes) {
         member_fail(member, "too much has arrived that no transfer was posted for");
         return false;
     }

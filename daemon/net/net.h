@@ -126,6 +126,10 @@ const struct net_card *net_card(const struct net *net);
 size_t net_card_length(const struct net_card *card);
 const struct net_info *net_info(const struct net *net);
 
+/* The first address on a card, or "" if it is malformed. Any thread may call this. */
+const char *net_card_show(const struct net *net, const struct net_card *encoded,
+                          char text[NET_NAME_BYTES]);
+
 /* Whether a channel could include that node. The fault calls the two by these words. */
 coll_status net_card_check(const struct net *net, const struct net_card *encoded, const char *other,
                            const char *self, struct fault *fault);
@@ -153,6 +157,12 @@ coll_status net_channel_open(struct net *net, uint64_t id, const struct net_card
  * data. If a node keeps that waiting for seconds, its link is cut. Takes NULL.
  */
 void net_channel_close(struct net_channel *channel);
+
+/*
+ * Makes room for a crowd of so many transfers, in a few rounds each, to arrive before this node
+ * posts its own. Returns the most bytes that each may have if it is eager.
+ */
+size_t net_channel_expect_crowd(struct net_channel *channel, uint64_t transfers);
 
 /*
  * The paths to a node as they stand, or as they ended; lost() may call this. Returns how many: 0

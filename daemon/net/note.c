@@ -3,6 +3,9 @@
 
 #define SMALLEST_DATA_BYTES ((size_t)64)
 #define SPARE_BYTES (8 * MIB)
+/* A collective and a send may each be two calls ahead, with credits for four rounds. */
+#define CROWD_EAGER_NOTES 4
+#define CROWD_SMALL_NOTES 16
 
 struct note {
     struct net_transfer transfer;
@@ -68,6 +71,16 @@ void note_free(struct item *item)
     }
     net->spare_bytes += bytes;
     list_append(net->spare_notes[note->size_class].next, &item->in_queue);
+}
+
+size_t net_channel_expect_crowd(struct net_channel *channel, uint64_t transfers)
+{
+    channel->crowd_bytes = transfers * CROWD_SMALL_NOTES * class_bytes(0);
+    unsigned size_class = NOTE_CLASSES - 1;
+    while (size_class && transfers * CROWD_EAGER_NOTES * class_bytes(size_class) >
+                             channel->net->limits.held_bytes)
+        size_class--;
+    return min_u64(class_bytes(size_class) - sizeof(struct note), NET_EAGER_BYTES);
 }
 
 void note_free_spares(struct net *net)

@@ -135,6 +135,7 @@ struct net_channel {
     uint32_t lost_node;
     char why[LOSS_WHY_BYTES];
     size_t held_bytes;
+    size_t crowd_bytes; /* that it may hold beyond the net's limit */
     uint32_t node_count;
     struct member members[];
 };

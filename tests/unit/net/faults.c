@@ -114,6 +114,22 @@ static void unclaimed_data_is_bounded(UNUSED void **state)
     assert_in_range(flooded->channel->held_bytes, MIB, MIB + 2 * NET_EAGER_BYTES);
 }
 
+static void a_crowd_may_wait_for_a_late_node(UNUSED void **state)
+{
+    enum { CROWD = 512, ROUNDS = 4 };
+    struct end *early = end_open(1, 2, 0), *late = end_open(1, 2, 1);
+    assert_int_equal(net_channel_expect_crowd(late->channel, CROWD), NET_EAGER_BYTES);
+    nets[1]->limits.held_bytes = 256 * KIB;
+    size_t bytes = net_channel_expect_crowd(late->channel, CROWD);
+    assert_in_range(bytes, 1, 256 * KIB / CROWD);
+    for (uint64_t label = 0; label < (uint64_t)CROWD * ROUNDS; label++)
+        send_to(early, 1, label, bytes);
+    poll_until(late->channel->held_bytes > 256 * KIB);
+    settle();
+    for (uint64_t label = 0; label < (uint64_t)CROWD * ROUNDS; label++)
+        expect_delivered(receive_from(late, 0, label, bytes));
+}
+
 static void invalid_transfers_fail_their_channel(UNUSED void **state)
 {
     struct parcel *parcels[] = {parcel_new(0, 1, 8, true, true), parcel_new(2, 1, 8, true, true),
@@ -178,6 +194,7 @@ int main(UNUSED int argc, char **argv)
         net_test(failed_link_is_made_again),
         net_test(wrong_ticket_is_refused),
         net_test(unclaimed_data_is_bounded),
+        net_test(a_crowd_may_wait_for_a_late_node),
         net_test(invalid_transfers_fail_their_channel),
         net_test(invalid_channels_are_refused),
     };
