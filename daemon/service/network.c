@@ -84,6 +84,11 @@ void network_await(struct network_waiter *waiter,
     errand_start(&network.errand, network_open, network_opened);
 }
 
+const char *network_show(const struct net_card *card, char text[NET_NAME_BYTES])
+{
+    return net_card_show(network.net, card, text);
+}
+
 ProtobufCBinaryData card_to_wire(const struct net_card *card)
 {
     return (ProtobufCBinaryData){net_card_length(card), (uint8_t *)card->bytes};

@@ -18,6 +18,9 @@ void network_await(struct network_waiter *waiter,
 const struct net_card *network_card(void);
 const struct net_info *network_info(void);
 
+/* The first address on another node's card. The net must be open. */
+const char *network_show(const struct net_card *card, char text[NET_NAME_BYTES]);
+
 /* A card on the control connection: without its final zeros. */
 ProtobufCBinaryData card_to_wire(const struct net_card *card);
 bool card_from_wire(struct net_card *card, const ProtobufCBinaryData *wire);

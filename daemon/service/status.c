@@ -97,13 +97,31 @@ static json_t *describe_gpus(void)
     return all;
 }
 
-static json_t *describe_peers(void)
+static void peer_append(json_t *all, json_t *names, const char *name, const char *address,
+                        const char *role)
 {
-    json_t *all = json_array();
+    json_object_set_new(names, name, json_true());
+    json_array_append_new(
+        all, json_pack("{s:s, s:s, s:s}", "node", name, "address", address, "role", role));
+}
+
+/* Those with a control connection, and then the other nodes of the asker's jobs. */
+static json_t *describe_peers(const struct session *asker)
+{
+    json_t *all = json_array(), *names = json_object();
     list_for_each(struct peer, peer, peers_all(), node)
         if (peer->greeted && peer->daemon != service.id && peer->handler->role)
-            json_array_append_new(all, json_pack("{s:s, s:s, s:s}", "node", peer->name, "address",
-                                                 peer->address, "role", peer->handler->role));
+            peer_append(all, names, peer->name, peer->address, peer->handler->role);
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        const struct roster *roster = &communicator->roster;
+        bool shown = network_info() && session_may_see(asker, communicator->user);
+        char address[NET_NAME_BYTES];
+        for (uint32_t node = 0; shown && node < roster->placement.node_count; node++)
+            if (node != roster->self && !json_object_get(names, roster->nodes[node].name))
+                peer_append(all, names, roster->nodes[node].name,
+                            network_show(&roster->cards[node], address), "partner");
+    }
+    json_decref(names);
     return all;
 }
 
@@ -150,7 +168,7 @@ static json_t *status_describe(const struct session *session)
                   "scratch_bytes", json_count(scratch_total_bytes()));
     return json_pack("{s:i, s:b, s:o, s:o, s:o, s:o, s:o, s:o}", "format", JSON_FORMAT,
                      "administrator", session->admin, "daemon", daemon, "memory", memory, "gpus",
-                     describe_gpus(), "peers", describe_peers(), "communicators",
+                     describe_gpus(), "peers", describe_peers(session), "communicators",
                      describe_communicators(session), "joining", describe_joining(session));
 }
 
@@ -189,7 +207,7 @@ static void survey_done(struct errand *errand)
     json_object_set_new(survey->topology, "node", json_string(service.node));
     json_object_set_new(survey->topology, "provider", json_pack("s?", provider_name()));
     json_object_set_new(survey->topology, "network", describe_network());
-    json_object_set_new(survey->topology, "peers", describe_peers());
+    json_object_set_new(survey->topology, "peers", describe_peers(survey->base.session));
     status_reply(survey->base.session, survey->base.ask, survey->topology);
     session_errand_free(&survey->base);
 }
