@@ -3,13 +3,17 @@
 #include "base/text.h"
 #include "libclient/comm.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 
 #define ID_PREFIX "colld-id-1 "
 
-/* Each field names an environment variable. */
+static const char hydra_control[] = "--control-port";
+
+/* Each field names an environment variable, or is hydra_control. */
 struct launcher {
     const char *rank, *size;
     const char *local_rank, *local_size;
@@ -68,6 +72,12 @@ static void read_open_mpi(char *host, size_t size, const char *value)
         read_namespace(host, size, value);
 }
 
+/* The host in "gpu07:4711". */
+static void read_host_and_port(char *host, size_t size, const char *value)
+{
+    text_append(host, size, "%.*s", (int)strcspn(value, ":"), value);
+}
+
 /* The innermost comes first, since one may start another. */
 static const struct launcher launchers[] = {
     {"COLL_RANK", "COLL_SIZE", "COLL_LOCAL_RANK", NULL, {NULL}, NULL, NULL},
@@ -92,12 +102,42 @@ static const struct launcher launchers[] = {
      {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
      "SLURM_STEP_NODELIST",
      read_host_list},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"SLURM_JOB_ID"}, NULL, NULL},
+    {"PMI_RANK",
+     "PMI_SIZE",
+     "MPI_LOCALRANKID",
+     "MPI_LOCALNRANKS",
+     {hydra_control, "I_MPI_HYDRA_UUID", "SLURM_JOB_ID"},
+     hydra_control,
+     read_host_and_port},
 };
+
+/*
+ * MPICH's variables name neither the job nor a host. But the proxy at the other end of PMI_FD has
+ * mpirun's host and port on its command line. Asking over that socket would disturb MPI's own use.
+ */
+static const char *hydra_control_find(void)
+{
+    static _Thread_local char line[512];
+    const char *number = getenv("PMI_FD");
+    uint64_t channel;
+    struct ucred proxy;
+    socklen_t length = sizeof proxy;
+    if (!number || !text_to_number(number, INT_MAX, &channel) ||
+        getsockopt((int)channel, SOL_SOCKET, SO_PEERCRED, &proxy, &length))
+        return NULL;
+    snprintf(line, sizeof line, "/proc/%d/cmdline", proxy.pid);
+    CLEANUP(close_fd) int fd = open(line, O_RDONLY | O_CLOEXEC);
+    ssize_t bytes = fd < 0 ? 0 : read(fd, line, sizeof line - 1);
+    if (bytes <= 0)
+        return NULL;
+    line[bytes] = '\0';
+    const char *option = memmem(line, (size_t)bytes, hydra_control, sizeof hydra_control);
+    return option ? option + sizeof hydra_control : NULL;
+}
 
 static const char *variable(const char *name)
 {
-    const char *value = name ? getenv(name) : NULL;
+    const char *value = name == hydra_control ? hydra_control_find() : name ? getenv(name) : NULL;
     return value && *value ? value : NULL;
 }
 
@@ -116,9 +156,11 @@ void launcher_token(char *token, size_t size)
 {
     const struct launcher *launcher = launcher_find();
     *token = '\0';
-    for (size_t i = 0; launcher && i < ARRAY_SIZE(launcher->job); i++)
-        if (variable(launcher->job[i]))
-            text_append(token, size, "%s;", variable(launcher->job[i]));
+    for (size_t i = 0; launcher && i < ARRAY_SIZE(launcher->job); i++) {
+        const char *value = variable(launcher->job[i]);
+        if (value)
+            text_append(token, size, "%s;", value);
+    }
 }
 
 static coll_status variable_number(const char *name, int *number, struct fault *fault)
@@ -151,8 +193,9 @@ static coll_status launcher_name(const struct launcher *launcher, const char *ow
         return COLL_OK;
     text_append(name, size, "@");
     size_t length = strlen(name);
-    if (variable(launcher->host))
-        launcher->read_host(name, size, variable(launcher->host));
+    const char *host = variable(launcher->host);
+    if (host)
+        launcher->read_host(name, size, host);
     if (strlen(name) == length && !variable("COLL_COORDINATOR"))
         return fault_set(fault, COLL_ERR_INVALID,
                          "the launcher names no node to meet at: set COLL_COORDINATOR to one of "
