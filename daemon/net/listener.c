@@ -4,7 +4,7 @@
  * also keeps a silent caller's socket for ever. libfabric has no option for either and does not
  * show its socket, so we find that by its address and set options which accepted sockets inherit.
  *
- * A withheld request still costs a descriptor: in 1.17 until the caller hangs up, in 2.6 for good.
+ * A withheld request still costs a descriptor, as docs/cluster.md warns.
  */
 #include "daemon/net/listener.h"
 
