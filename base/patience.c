@@ -74,3 +74,8 @@ uint64_t patience_nap(const struct patience *patience)
 {
     return min_u64((patience->now - patience->since) / NAP_FRACTION, LONGEST_NAP);
 }
+
+bool patience_core_is_shared(void)
+{
+    return core.shared;
+}

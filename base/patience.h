@@ -17,8 +17,11 @@ struct patience {
 /* Lets a moment pass. Returns false, at once, when it is time to sleep instead. */
 bool patience_pause(struct patience *patience);
 
+/* Whether this thread's yields have lately let others run. */
+bool patience_core_is_shared(void);
+
 /*
- * After that, how long to sleep when nobody will ring: a fraction of the time already waited, so
- * that the delay stays small beside the wait.
+ * Once patience has run out, how long to sleep when nobody will ring: a fraction of the time
+ * already waited, so that the delay stays small beside the wait.
  */
 uint64_t patience_nap(const struct patience *patience);

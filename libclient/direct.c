@@ -1,5 +1,6 @@
 #include "libclient/direct.h"
 
+#include "libclient/annex.h"
 #include "libclient/mapping.h"
 #include "libclient/posted.h"
 #include "libclient/relay.h"
@@ -50,6 +51,7 @@ coll_status direct_offer(struct call *call, struct post *post, struct fault *fau
             memcpy(post->input, order->operands[SIDE_INPUT].base, order->operands[SIDE_INPUT].span);
         return COLL_OK;
     }
+    post->annexed = annex_offer(call, post);
     counters_reset(&post->counters);
     for (int side = 0; side < SIDE_COUNT; side++) {
         const struct operand *operand = &order->operands[side];
@@ -106,6 +108,14 @@ void direct_await_writers(struct call *call)
     }
 }
 
+/* The other algorithms write to the same lines again in each round, and gain nothing. */
+static bool work_fills_pulled_ring(const struct call *call, const struct work *work)
+{
+    const struct runner *runner = &call->track->on_host;
+    return work->step->kind == STEP_COPY && runner->planned.algorithm == DIRECT_PULL &&
+           step_outputs(&runner->plan, work->step)->buffer == BUFFER_SHOWN_INPUT;
+}
+
 static bool direct_step(void *context, const struct work *work)
 {
     struct call *call = context;
@@ -116,6 +126,10 @@ static bool direct_step(void *context, const struct work *work)
     }
     if (step->kind == STEP_REDUCE && call->track->on_host.planned.algorithm == DIRECT_PUSH)
         return direct_push(call, work);
+    if (work_fills_pulled_ring(call, work)) {
+        filler_copy(&call->track->filler, work->job.outputs[0], work->job.inputs[0], work->bytes);
+        return true;
+    }
     if (step->kind != STEP_SIGNAL) {
         work_run_on_cpu(work);
         return true;
@@ -225,7 +239,7 @@ static coll_status direct_prepare(struct call *call, struct fault *fault)
     uint64_t bytes = count * dtype_size(signature->dtype);
     if (call_is_posted(call))
         posted_bind(track, call->turn, signature->count);
-    else if (bind_buffers(call, &shape, fault))
+    else if (!annex_bind(call) && bind_buffers(call, &shape, fault))
         return fault->status;
     for (int side = 0; side < SIDE_COUNT; side++)
         runner->views[track->self].of[side] = call_own_view(call, side);

@@ -4,6 +4,8 @@
 #include "libclient/arguments.h"
 
 /* Every rank reduces all posted inputs whole, which pays only while that is little. */
+#define POSTED_REDUCTION_BYTES (16 * KIB)
+
 static inline bool posted_suits(const struct coll_comm *comm, const struct signature *signature,
                                 uint32_t size)
 {
@@ -11,7 +13,8 @@ static inline bool posted_suits(const struct coll_comm *comm, const struct signa
     uint64_t block = signature->count * dtype_size(signature->dtype);
     return traits->counts == COUNTS_UNIFORM &&
            block * (traits->per_rank[SIDE_INPUT] ? size : 1) <= POST_BYTES &&
-           !(traits->reduces && comm_switches(comm, SWITCH_LARGE_POST, signature, size));
+           !(traits->reduces && (block * size > POSTED_REDUCTION_BYTES ||
+                                 comm_switches(comm, SWITCH_LARGE_POST, signature, size)));
 }
 
 /* Has the track's host runner find the ranks' inputs in their posts. */

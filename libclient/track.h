@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/comm.h"
+#include "libclient/filler.h"
 #include "libclient/memory.h"
 #include "plan/direct.h"
 #include "plan/executor.h"
@@ -45,6 +46,7 @@ struct track {
     struct peer *peers; /* NULL if some are on other nodes */
     struct runner on_host, on_stream;
     struct ring rings[RING_KIND_COUNT];
+    struct filler filler;
 };
 
 /* UINT32_MAX for a rank on another node. */

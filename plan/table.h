@@ -11,7 +11,7 @@
     X(LARGE_REDUCE, large_reduce, 32 * KIB)                                                        \
     X(LARGE_BROADCAST, large_broadcast, 64 * KIB)                                                  \
     X(LARGE_EXCHANGE, large_exchange, 2 * KIB)                                                     \
-    X(LARGE_POST, large_post, 17 * KIB)                                                            \
+    X(LARGE_POST, large_post, 33 * KIB)                                                            \
     X(LARGE_OUTPUT, large_output, 8 * MIB)                                                         \
     X(DAEMON_LANE_HOST, daemon_lane_host, SWITCH_NEVER)                                            \
     X(DAEMON_LANE_GPU, daemon_lane_gpu, 65 * KIB)

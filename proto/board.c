@@ -19,7 +19,7 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                "a new layout needs a new BOARD_VERSION");
 
 struct layout {
-    size_t gpu_counters, gates, desks, seats, posts, ledgers, end;
+    size_t gpu_counters, gates, desks, seats, posts, annexes, ledgers, end;
 };
 
 static struct layout layout_for(size_t members, uint32_t size)
@@ -30,7 +30,8 @@ static struct layout layout_for(size_t members, uint32_t size)
     at.seats = at.desks + round_up(members * sizeof(struct desk), SECTION);
     at.posts = at.seats + round_up(members * track_count(size) * sizeof(struct seat), SECTION);
     size_t posts = 2 * members * track_count((uint32_t)members);
-    at.ledgers = at.posts + round_up(posts * sizeof(struct post), SECTION);
+    at.annexes = at.posts + round_up(posts * sizeof(struct post), SECTION);
+    at.ledgers = at.annexes + (members <= MOST_MEMBERS_ANNEXED ? posts * ANNEX_BYTES : 0);
     at.end = at.ledgers + round_up(members * KEEPER_COUNT * sizeof(struct ledger), SECTION);
     return at;
 }
@@ -59,6 +60,7 @@ coll_status board_map(struct board *board, int fd, uint32_t members, uint32_t si
                             .desks = (void *)(base + at.desks),
                             .seats = (void *)(base + at.seats),
                             .posts = (void *)(base + at.posts),
+                            .annexes = at.annexes < at.ledgers ? base + at.annexes : NULL,
                             .ledgers = (void *)(base + at.ledgers),
                             .bytes = at.end,
                             .members = members,

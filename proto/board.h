@@ -24,6 +24,9 @@
 #define BOARD_GATES 4096
 #define BOARD_HISTORY 64
 #define POST_BYTES (8 * KIB)
+#define ANNEX_BYTES (256 * KIB)
+/* Posts grow with the square of the members, so a board with more has no annexes. */
+#define MOST_MEMBERS_ANNEXED 16
 
 enum lane { LANE_DIRECT, LANE_DAEMON, LANE_GPU_DIRECT, LANE_COUNT };
 
@@ -87,7 +90,8 @@ struct post {
     APART _Atomic uint64_t turn; /* written last */
     struct signature signature;
     uint64_t factor;
-    uint32_t lane;            /* the one that this member would like */
+    uint16_t lane;            /* the one that this member would like */
+    uint16_t annexed;         /* its input, if any, is in its annex too */
     _Atomic uint32_t writing; /* to the others' buffers */
     union {
         _Alignas(16) uint8_t input[POST_BYTES]; /* of a small call */
@@ -150,6 +154,7 @@ struct board {
     struct desk *desks;            /* [member] */
     struct seat *seats;            /* [member][track] */
     struct post *posts;            /* [track, with members for peers][member][2] */
+    char *annexes;                 /* ANNEX_BYTES for each post, or NULL */
     struct ledger *ledgers;        /* see ledger.h */
     size_t bytes;
     uint32_t members, size;
@@ -175,6 +180,12 @@ static inline struct post *board_posts(const struct board *board, uint32_t membe
                                        uint32_t local_track)
 {
     return &board->posts[2 * ((size_t)local_track * board->members + member)];
+}
+
+/* Room for an input that is too large for the post. It may be rewritten when the post may. */
+static inline char *board_annex(const struct board *board, const struct post *post)
+{
+    return board->annexes + (size_t)(post - board->posts) * ANNEX_BYTES;
 }
 
 static inline bool board_halted(const struct board *board)
@@ -208,7 +219,7 @@ static inline void post_publish(struct post *post, uint64_t turn, const struct s
 {
     post->signature = *signature;
     post->factor = factor;
-    post->lane = lane;
+    post->lane = (uint16_t)lane;
     atomic_store_explicit(&post->turn, turn, memory_order_release);
 }
 

@@ -95,6 +95,24 @@ static void test_same_buffers_again(struct team *team)
     }
 }
 
+/* A rank that is through may begin its next call while the others still read what it showed. */
+static void test_no_pause_between_calls(struct team *team)
+{
+    static const size_t counts[] = {1000, 4000, 20000, 70000};
+    enum { CALLS = 12 };
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
+    for (enum operation operation = 0; operation < BARRIER; operation++) {
+        for (size_t i = 0; i < CALLS; i++)
+            trial_prepare(&trials[i], team,
+                          &(struct recipe){operation, COLL_INT32, .root = 1,
+                                           .count = counts[i * ARRAY_SIZE(counts) / CALLS]});
+        for (size_t i = 0; i < CALLS; i++)
+            CHECK_OK(trial_start(&trials[i]));
+        for (size_t i = 0; i < CALLS; i++)
+            trial_finish(&trials[i]);
+    }
+}
+
 static void test_lane_shown(struct team *team)
 {
     bool direct = !layout_spans_nodes(world->layout);
@@ -154,6 +172,7 @@ static const struct test tests[] = {
     {"memory-pairs", test_memory_pairs, "aa aaa AA aab", 0},
     {"reused-addresses", test_reused_addresses, "aa AA aab", 0},
     {"same-buffers-again", test_same_buffers_again, "aaa AA aba", 0},
+    {"no-pause-between-calls", test_no_pause_between_calls, "aa aaaa", 0},
     {"lane-shown", test_lane_shown, "aa AA aA", 0},
     {"tuning", test_tuning, "aaa abcab edcbaabc", TEST_UNJOINED},
     {"lane-switch", test_lane_switch, "aa", TEST_UNJOINED},

@@ -6,3 +6,5 @@ foreach(name board collective frame request)
 endforeach()
 colld_test(dial SOURCES test_dial.c fake_daemon.c LIBRARIES colld_proto LABEL unit)
 colld_test(placement SOURCES test_placement.c LIBRARIES colld_plan LABEL unit)
+colld_test(filler SOURCES test_filler.c ../../../libclient/filler.c LIBRARIES colld_kernels
+           LABEL unit)

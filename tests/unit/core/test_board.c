@@ -37,6 +37,14 @@ static int unmap_both(void **state UNUSED)
 static void assert_layout(const struct board *board)
 {
     uint32_t last = board->members - 1;
+    const struct post *last_post = board_posts(board, last, track_count(board->members) - 1) + 1;
+    const void *annexes = board->ledgers, *annexes_end = annexes;
+    assert_int_equal(board->annexes != NULL, board->members <= MOST_MEMBERS_ANNEXED);
+    if (board->annexes) {
+        annexes = board_annex(board, board_posts(board, 0, 0));
+        annexes_end = board_annex(board, last_post) + ANNEX_BYTES;
+        assert_ptr_equal(annexes_end, board->ledgers);
+    }
     const void *bounds[] = {board->header,
                             board->header + 1,
                             board->gpu_counters,
@@ -48,7 +56,9 @@ static void assert_layout(const struct board *board)
                             board_seat(board, 0, 0),
                             board_seat(board, last, track_count(board->size) - 1) + 1,
                             board_posts(board, 0, 0),
-                            board_posts(board, last, track_count(board->members) - 1) + 2,
+                            last_post + 1,
+                            annexes,
+                            annexes_end,
                             (const char *)board->header + board->bytes};
     for (size_t i = 1; i < ARRAY_SIZE(bounds); i++) {
         assert_true((uintptr_t)bounds[i - 1] <= (uintptr_t)bounds[i]);
