@@ -108,14 +108,6 @@ void direct_await_writers(struct call *call)
     }
 }
 
-/* The other algorithms write to the same lines again in each round, and gain nothing. */
-static bool work_fills_pulled_ring(const struct call *call, const struct work *work)
-{
-    const struct runner *runner = &call->track->on_host;
-    return work->step->kind == STEP_COPY && runner->planned.algorithm == DIRECT_PULL &&
-           step_outputs(&runner->plan, work->step)->buffer == BUFFER_SHOWN_INPUT;
-}
-
 static bool direct_step(void *context, const struct work *work)
 {
     struct call *call = context;
@@ -126,12 +118,12 @@ static bool direct_step(void *context, const struct work *work)
     }
     if (step->kind == STEP_REDUCE && call->track->on_host.planned.algorithm == DIRECT_PUSH)
         return direct_push(call, work);
-    if (work_fills_pulled_ring(call, work)) {
-        filler_copy(&call->track->filler, work->job.outputs[0], work->job.inputs[0], work->bytes);
-        return true;
-    }
     if (step->kind != STEP_SIGNAL) {
-        work_run_on_cpu(work);
+        /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
+        if (call->track->on_host.planned.algorithm == DIRECT_PULL)
+            track_run_work(call->track, work);
+        else
+            work_run_on_cpu(work);
         return true;
     }
     /* A rank that failed may have changed what this one has just read. */

@@ -177,7 +177,7 @@ int relay_move(struct call *call, const struct work *work)
 static bool host_move(struct call *call, const struct work *work)
 {
     if (!call->device) {
-        work_run_on_cpu(work);
+        track_run_work(call->track, work);
         return true;
     }
     VISIT(visit, call->device);

@@ -119,6 +119,15 @@ void comm_count_refusal(struct coll_comm *comm)
                  ++comm->refused);
 }
 
+void track_run_work(struct track *track, const struct work *work)
+{
+    if (work->step->kind == STEP_COPY &&
+        step_outputs(&track->on_host.plan, work->step)->buffer == BUFFER_SHOWN_INPUT)
+        filler_copy(&track->filler, work->job.outputs[0], work->job.inputs[0], work->bytes);
+    else
+        work_run_on_cpu(work);
+}
+
 static uint64_t ring_slot_bytes(const struct coll_comm *comm, const struct track *track,
                                 enum ring_kind kind, const struct device *device)
 {

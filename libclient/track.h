@@ -66,6 +66,10 @@ static inline struct post *track_post(const struct track *track, uint32_t peer, 
     return &track->peers[peer].posts[turn % 2];
 }
 
+/* Like work_run_on_cpu(), for the host runner; the filler makes the copies that others will read.
+ */
+void track_run_work(struct track *track, const struct work *work);
+
 /* A collective that was refused still counts, so that the next cannot pair with the wrong call. */
 void comm_count_refusal(struct coll_comm *comm);
 
