@@ -7,9 +7,9 @@
 #include <limits.h>
 #include <stdio.h>
 #include <sys/random.h>
-#include <sys/socket.h>
 
 #define ID_PREFIX "colld-id-1 "
+#define MOST_WRAPPERS 32
 
 static const char hydra_control[] = "--control-port";
 
@@ -111,28 +111,36 @@ static const struct launcher launchers[] = {
      read_host_and_port},
 };
 
+/* Returns how many bytes it read, and ends them with a zero. */
+static size_t process_read(pid_t pid, const char *file, char *text, size_t size)
+{
+    snprintf(text, size, "/proc/%d/%s", pid, file);
+    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t got = fd < 0 ? 0 : read(fd, text, size - 1);
+    size_t bytes = got > 0 ? (size_t)got : 0;
+    text[bytes] = '\0';
+    return bytes;
+}
+
 /*
- * MPICH's variables name neither the job nor a host. But the proxy at the other end of PMI_FD has
- * mpirun's host and port on its command line. Asking over that socket would disturb MPI's own use.
+ * MPICH's variables name neither the job nor a host. But the proxy that started this rank has
+ * mpirun's host and port on its command line. Asking over PMI_FD would disturb MPI's own use of it.
  */
 static const char *hydra_control_find(void)
 {
-    static _Thread_local char line[512];
-    const char *number = getenv("PMI_FD");
-    uint64_t channel;
-    struct ucred proxy;
-    socklen_t length = sizeof proxy;
-    if (!number || !text_to_number(number, INT_MAX, &channel) ||
-        getsockopt((int)channel, SOL_SOCKET, SO_PEERCRED, &proxy, &length))
-        return NULL;
-    snprintf(line, sizeof line, "/proc/%d/cmdline", proxy.pid);
-    CLEANUP(close_fd) int fd = open(line, O_RDONLY | O_CLOEXEC);
-    ssize_t bytes = fd < 0 ? 0 : read(fd, line, sizeof line - 1);
-    if (bytes <= 0)
-        return NULL;
-    line[bytes] = '\0';
-    const char *option = memmem(line, (size_t)bytes, hydra_control, sizeof hydra_control);
-    return option ? option + sizeof hydra_control : NULL;
+    static _Thread_local char text[512];
+    static const char parent_key[] = "\nPPid:";
+    pid_t pid = getppid();
+    for (int wrappers = 0; pid > 0 && wrappers <= MOST_WRAPPERS; wrappers++) {
+        size_t bytes = process_read(pid, "cmdline", text, sizeof text);
+        const char *option = memmem(text, bytes, hydra_control, sizeof hydra_control);
+        if (option && strstr(text, "hydra_pmi_proxy"))
+            return option + sizeof hydra_control;
+        process_read(pid, "status", text, sizeof text);
+        const char *parent = strstr(text, parent_key);
+        pid = parent ? (pid_t)strtol(parent + strlen(parent_key), NULL, 10) : 0;
+    }
+    return NULL;
 }
 
 static const char *variable(const char *name)

@@ -149,9 +149,8 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
         .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
         .streaming = size.nodes == 1 &&
                      table_switches(&track->team->roster->table, SWITCH_LARGE_OUTPUT, &size)};
-    const bool *per_rank = signature_traits(signature)->per_rank;
     operation->runs[PURPOSE_DATA].crowds =
-        track->is_pair || (per_rank[SIDE_INPUT] && per_rank[SIDE_OUTPUT]);
+        track->is_pair || signature_traits(signature)->per_rank[SIDE_INPUT];
     plan_reset(&operation->runs[PURPOSE_DATA].plan);
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);

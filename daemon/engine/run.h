@@ -11,7 +11,7 @@ struct run {
     struct track *track;
     enum purpose purpose;
     bool started;
-    bool crowds;          /* every pair of ranks may have a transfer like its own */
+    bool crowds;          /* it may take a transfer for each pair of ranks */
     bool broken;          /* a transfer was not delivered */
     uint32_t outstanding; /* transfers and device work */
     struct plan plan;

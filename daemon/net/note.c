@@ -3,9 +3,8 @@
 
 #define SMALLEST_DATA_BYTES ((size_t)64)
 #define SPARE_BYTES (8 * MIB)
-/* A collective and a send may each be two calls ahead, with credits for four rounds. */
-#define CROWD_EAGER_NOTES 4
-#define CROWD_SMALL_NOTES 16
+/* A collective and a send may each be two calls ahead, with data and credits for four rounds. */
+#define CROWD_SMALL_NOTES 20
 
 struct note {
     struct net_transfer transfer;
@@ -76,11 +75,10 @@ void note_free(struct item *item)
 size_t net_channel_expect_crowd(struct net_channel *channel, uint64_t transfers)
 {
     channel->crowd_bytes = transfers * CROWD_SMALL_NOTES * class_bytes(0);
-    unsigned size_class = NOTE_CLASSES - 1;
-    while (size_class && transfers * CROWD_EAGER_NOTES * class_bytes(size_class) >
-                             channel->net->limits.held_bytes)
-        size_class--;
-    return min_u64(class_bytes(size_class) - sizeof(struct note), NET_EAGER_BYTES);
+    size_t bytes = NET_EAGER_BYTES;
+    while (bytes > SMALLEST_DATA_BYTES && transfers * bytes > WIRE_CROWD_BYTES)
+        bytes /= 4; /* a size class */
+    return bytes;
 }
 
 void note_free_spares(struct net *net)

@@ -19,6 +19,8 @@
 #define WIRE_VERSION 1
 #define WIRE_TICKET_BYTES 16
 #define WIRE_PROVIDER_BYTES 24
+/* A crowd's eager data, in all: a quarter of what a channel holds. Both ends must count alike. */
+#define WIRE_CROWD_BYTES (64 * MIB)
 #define WIRE_HEADER_BYTES 74 /* the longest frame, data aside */
 
 struct card {

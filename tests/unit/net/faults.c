@@ -118,10 +118,14 @@ static void a_crowd_may_wait_for_a_late_node(UNUSED void **state)
 {
     enum { CROWD = 512, ROUNDS = 4 };
     struct end *early = end_open(1, 2, 0), *late = end_open(1, 2, 1);
-    assert_int_equal(net_channel_expect_crowd(late->channel, CROWD), NET_EAGER_BYTES);
+    /* Nodes of different releases must agree on these. */
+    assert_int_equal(net_channel_expect_crowd(late->channel, 4096), 16 * KIB);
+    assert_int_equal(net_channel_expect_crowd(late->channel, 4097), 4 * KIB);
+    assert_int_equal(net_channel_expect_crowd(late->channel, 256 * 16384UL), 64);
+
+    const size_t bytes = 64;
     nets[1]->limits.held_bytes = 256 * KIB;
-    size_t bytes = net_channel_expect_crowd(late->channel, CROWD);
-    assert_in_range(bytes, 1, 256 * KIB / CROWD);
+    net_channel_expect_crowd(late->channel, CROWD);
     for (uint64_t label = 0; label < (uint64_t)CROWD * ROUNDS; label++)
         send_to(early, 1, label, bytes);
     poll_until(late->channel->held_bytes > 256 * KIB);
