@@ -1,12 +1,13 @@
 #include "base/patience.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #define SPINS 64
 #define SPIN_PERIOD (50 * MICROSECOND)
-#define SHARED_PERIOD (20 * MILLISECOND)
+#define REVIEW_PERIOD (1 * MILLISECOND)
 #define YIELD_PERIOD (300 * MICROSECOND)
-#define SHARED_YIELD (1500)             /* nanoseconds: another task ran */
+#define SHARED_YIELD (1500)             /* nanoseconds: another task may have run */
 #define SLOW_YIELD (1000 * MICROSECOND) /* it ran for a whole time slice */
 #define SHORTEST_BAN (2 * MILLISECOND)
 #define LONGEST_BAN (512 * MILLISECOND)
@@ -17,7 +18,8 @@
 /* What this thread has learnt about its core. */
 static _Thread_local struct {
     bool shared; /* whoever we wait for may need this core, so do not spin */
-    uint64_t shared_until;
+    uint64_t review_at;
+    long switches;         /* at the last review */
     uint64_t banned_until; /* a busy process takes the core when we yield */
     uint64_t ban;
 } core;
@@ -31,14 +33,25 @@ static void relax(void)
 #endif
 }
 
+/* Time cannot tell: a thread that yields all the time meets the timer's interrupts in its yields.
+ */
+static void core_review(uint64_t now)
+{
+    struct rusage usage;
+    if (getrusage(RUSAGE_THREAD, &usage))
+        return;
+    core.shared = usage.ru_nivcsw != core.switches;
+    core.switches = usage.ru_nivcsw;
+    core.review_at = now + REVIEW_PERIOD;
+}
+
 static void yield(struct patience *patience)
 {
     uint64_t before = patience->now;
     sched_yield();
     patience->now = clock_now();
-    if (patience->now - before > SHARED_YIELD)
-        core.shared_until = patience->now + SHARED_PERIOD;
-    core.shared = patience->now < core.shared_until;
+    if (patience->now >= core.review_at && (core.shared || patience->now - before > SHARED_YIELD))
+        core_review(patience->now);
     if (patience->now - before < SLOW_YIELD)
         return;
     bool again = before < core.banned_until + core.ban + SHORTEST_BAN;

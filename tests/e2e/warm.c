@@ -72,6 +72,7 @@ static void allow_only_waiting(void)
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         ALLOW(sched_yield),
+        ALLOW(getrusage),
         ALLOW(futex),
         ALLOW(clock_gettime),
         ALLOW(rt_sigreturn),

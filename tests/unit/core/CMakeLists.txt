@@ -1,4 +1,4 @@
-foreach(name text util)
+foreach(name patience text util)
   colld_test(${name} SOURCES test_${name}.c LABEL unit)
 endforeach()
 foreach(name board collective frame request)
