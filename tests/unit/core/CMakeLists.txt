@@ -1,6 +1,7 @@
 foreach(name patience text util)
   colld_test(${name} SOURCES test_${name}.c LABEL unit)
 endforeach()
+target_link_options(test-patience PRIVATE LINKER:--wrap=sched_yield,--wrap=getrusage)
 foreach(name board collective frame request)
   colld_test(${name} SOURCES test_${name}.c LIBRARIES colld_proto LABEL unit)
 endforeach()

@@ -2,13 +2,15 @@
 #include "base/patience.h"
 #include "tests/unit/core/unit.h"
 
-#include <sched.h>
 #include <sys/resource.h>
 
 static bool switching;
 static long switches;
 
-int sched_yield(void)
+int __wrap_sched_yield(void);
+int __wrap_getrusage(int who, struct rusage *usage);
+
+int __wrap_sched_yield(void)
 {
     switches += switching;
     for (uint64_t until = clock_now() + 5 * MICROSECOND; clock_now() < until;)
@@ -16,7 +18,7 @@ int sched_yield(void)
     return 0;
 }
 
-int getrusage(UNUSED int who, struct rusage *usage)
+int __wrap_getrusage(UNUSED int who, struct rusage *usage)
 {
     usage->ru_nivcsw = switches;
     return 0;
