@@ -52,8 +52,8 @@ static bool attempt_is_plain(struct attempt *attempt, const struct arguments *ar
     const struct coll_comm *comm = attempt->comm;
     const struct signature *signature = &attempt->signature;
     struct fault ignored;
-    if (signature->count > POST_BYTES || signature->op == COLL_PREMUL_SUM ||
-        signature_check(signature, comm->size, &ignored))
+    if (signature->count > POST_BYTES || signature->dtype >= DTYPE_COUNT ||
+        signature->op == COLL_PREMUL_SUM || signature_check(signature, comm->size, &ignored))
         return false;
     return posted_suits(comm, signature, comm->size) &&
            !comm_switches(comm, SWITCH_DAEMON_LANE_HOST, signature, comm->size) &&

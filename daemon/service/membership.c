@@ -278,13 +278,14 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
         .parent = join->shrink ? 0 : join->parent,
         .direct_version = join->direct_version,
         .timeout_ms =
-            join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
-        .has_gpu = join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES};
+            join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS};
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->token, join->token, strlen(join->token) + 1);
     table_complete(&membership->wishes, join->table, join->n_table);
-    if (membership->has_gpu)
+    if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
+        membership->has_gpu = true;
         memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
+    }
     list_append(&session->memberships, &membership->of_session);
     session->membership_count++;
     uv_timer_init(&service.loop, &membership->timer);
