@@ -332,11 +332,12 @@ static void count_done(struct net_transfer *transfer, UNUSED bool delivered)
     transfer->label.tag++;
 }
 
+/* A leak shows in both stretches. Over ofi_rxm the heap also grows once, at any moment. */
 static void memory_stays_flat(UNUSED void **state)
 {
     static uint8_t data[2][100];
-    size_t warm = 0;
-    for (uint64_t id = 0; id < 400; id++) {
+    size_t used[3] = {0};
+    for (uint64_t id = 0; id <= 500; id++) {
         struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
         struct net_transfer send = {
             .node = 1, .data = data[0], .bytes = 100, .eager = true, .done = count_done};
@@ -347,12 +348,12 @@ static void memory_stays_flat(UNUSED void **state)
         end_close(zero);
         end_close(one);
         poll_until(send.label.tag && receive.label.tag);
-        if (id == 200)
-            warm = mallinfo2().uordblks;
+        if (id % 200 == 100)
+            used[id / 200] = mallinfo2().uordblks;
     }
-    if (warm == 0)
+    if (used[0] == 0)
         skip(); /* a sanitizer has replaced malloc, and checks for leaks itself */
-    assert_in_range(mallinfo2().uordblks, 0, warm + 4 * KIB);
+    assert_true(used[1] <= used[0] + 4 * KIB || used[2] <= used[1] + 4 * KIB);
 }
 
 int main(UNUSED int argc, char **argv)
