@@ -263,22 +263,22 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
         session_refuse(session, ask, &fault);
         return;
     }
-    *membership = (struct membership){
-        .handle = ++last_handle,
-        .session = session,
-        .charge = charge,
-        .ask = ask,
-        .rank = join->rank,
-        .size = join->size,
-        .flags = join->flags,
-        .weight = join->weight,
-        .spare = join->spare,
-        .takes_any_rank = join->spare,
-        .vacancies = join->vacancies,
-        .parent = join->shrink ? 0 : join->parent,
-        .direct_version = join->direct_version,
-        .timeout_ms =
-            join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS};
+    *membership = (struct membership){.handle = ++last_handle,
+                                      .session = session,
+                                      .charge = charge,
+                                      .ask = ask,
+                                      .rank = join->rank,
+                                      .size = join->size,
+                                      .flags = join->flags,
+                                      .weight = join->weight,
+                                      .spare = join->spare,
+                                      .takes_any_rank = join->spare,
+                                      .vacancies = join->vacancies,
+                                      .parent = join->shrink ? 0 : join->parent,
+                                      .direct_version = join->direct_version,
+                                      .timeout_ms = join->timeout_ms
+                                                        ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS)
+                                                        : DEFAULT_TIMEOUT_MS};
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->token, join->token, strlen(join->token) + 1);
     table_complete(&membership->wishes, join->table, join->n_table);
