@@ -3,6 +3,18 @@
 
 #include <string.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#include <stdlib.h>
+
+/* The provider's record of a socket that it leaves is lost with it, and has no name to match. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void)
+{
+    const char *provider = getenv("FI_PROVIDER");
+    return provider && strstr(provider, "ofi_rxm") ? "leak:libfabric.so\n" : "";
+}
+#endif
+
 /* Nodes 0 and 2 have credits out, writes under way and writes to come when node 1 is lost. */
 static void losing_one_peer_spares_the_others(UNUSED void **state)
 {
