@@ -4,6 +4,11 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 build_dir=${COLLD_BUILD_DIR:-build}
 
+# Whether the checks should also do what is slow and seldom finds anything.
+thorough() {
+    [[ -n ${COLLD_THOROUGH:-} ]]
+}
+
 build_packages=(
     build-essential cmake ninja-build pkg-config clang-19 lld-19 protobuf-c-compiler
     libuv1-dev libprotobuf-c-dev libfabric-dev libsystemd-dev libhwloc-dev libjansson-dev
