@@ -77,7 +77,7 @@ function(colld_gpu_flags architecture)
   endif()
   if(architecture STREQUAL "ptx")
     list(APPEND flags --target=nvptx64-nvidia-cuda -march=sm_70 --cuda-feature=+ptx70 -S
-                      -DNATIVE_FLOAT16=1)
+                      -fconvergent-functions -DNATIVE_FLOAT16=1)
   else()
     # Version 4 is the newest that ROCm 5 loads.
     list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -nogpulib
@@ -197,33 +197,48 @@ function(colld_probe_ptxas)
   set(COLLD_GPU_ARCHITECTURES "${architectures}" CACHE INTERNAL "")
 endfunction()
 
-# Builds a module for each architecture, and writes the header that lists them for `embedder`.
-function(colld_add_gpu_modules source embedder)
+# Builds `source` as the image `prefix``architecture`, and adds that to `modules` and `list`. The
+# kernels are those that `kernel_list` names. Further arguments are scripts that rewrite the module.
+function(colld_add_gpu_module prefix architecture source kernel_list)
+  set(module "${CMAKE_CURRENT_BINARY_DIR}/module.${prefix}${architecture}")
+  set(modules ${modules} "${module}" PARENT_SCOPE)
+  set(list "${list} \\\n    X(${prefix}${architecture}, \"${module}\")" PARENT_SCOPE)
+  if(architecture MATCHES "^sm_")
+    set(ptx "${CMAKE_CURRENT_BINARY_DIR}/module.${prefix}ptx")
+    add_custom_command(OUTPUT "${module}" DEPENDS "${ptx}"
+                       COMMAND "${COLLD_PTXAS}" -arch ${architecture} "${ptx}" -o "${module}"
+                       COMMENT "Assembling ${source} for ${architecture}" VERBATIM)
+    return()
+  endif()
+  colld_gpu_flags(${architecture})
+  set(scripts ${ARGN} CheckModule.cmake)
+  list(TRANSFORM scripts PREPEND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/")
+  set(commands "")
+  foreach(script IN LISTS scripts)
+    list(APPEND commands COMMAND "${CMAKE_COMMAND}" "-DMODULE=${module}.unchecked"
+                         "-DKERNEL_LIST=${CMAKE_CURRENT_SOURCE_DIR}/${kernel_list}" -P "${script}")
+  endforeach()
+  add_custom_command(
+    OUTPUT "${module}"
+    COMMAND "${gpu_clang}" ${flags} -I "${PROJECT_SOURCE_DIR}"
+            "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}.unchecked"
+    ${commands}
+    COMMAND "${CMAKE_COMMAND}" -E rename "${module}.unchecked" "${module}"
+    DEPENDS "${source}" "${kernel_list}" ${arg_HEADERS} ${scripts}
+    COMMENT "Building ${source} for ${architecture}"
+    VERBATIM)
+endfunction()
+
+# Builds the modules for each architecture, and writes the header that lists them for `embedder`.
+function(colld_add_gpu_modules embedder)
   cmake_parse_arguments(arg "" "" "HEADERS" ${ARGN})
-  set(check "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CheckModule.cmake")
   set(modules "")
   set(list "")
   foreach(architecture IN LISTS COLLD_GPU_ARCHITECTURES)
-    set(module "${CMAKE_CURRENT_BINARY_DIR}/module.${architecture}")
-    list(APPEND modules "${module}")
-    string(APPEND list " \\\n    X(${architecture}, \"${module}\")")
-    if(architecture MATCHES "^sm_")
-      add_custom_command(OUTPUT "${module}" DEPENDS "${CMAKE_CURRENT_BINARY_DIR}/module.ptx"
-                         COMMAND "${COLLD_PTXAS}" -arch ${architecture} module.ptx -o "${module}"
-                         COMMENT "Assembling the GPU kernels for ${architecture}" VERBATIM)
-      continue()
+    colld_add_gpu_module("" ${architecture} gpu_kernels.c gpu_job.h)
+    if(NOT architecture MATCHES "^gfx")
+      colld_add_gpu_module(scripts_ ${architecture} gpu_scripts.c gpu_script.h BoundKernels.cmake)
     endif()
-    colld_gpu_flags(${architecture})
-    add_custom_command(
-      OUTPUT "${module}"
-      COMMAND "${gpu_clang}" ${flags} -I "${PROJECT_SOURCE_DIR}"
-              "${CMAKE_CURRENT_SOURCE_DIR}/${source}" -o "${module}.unchecked"
-      COMMAND "${CMAKE_COMMAND}" "-DMODULE=${module}.unchecked"
-              "-DKERNEL_LIST=${PROJECT_SOURCE_DIR}/kernels/gpu_job.h" -P "${check}"
-      COMMAND "${CMAKE_COMMAND}" -E rename "${module}.unchecked" "${module}"
-      DEPENDS "${source}" ${arg_HEADERS} "${check}"
-      COMMENT "Building the GPU kernels for ${architecture}"
-      VERBATIM)
   endforeach()
   file(CONFIGURE OUTPUT kernel_images.h CONTENT "#define FOR_EACH_IMAGE(X)@list@\n" @ONLY)
   # Link-time optimization would hide the assembler's symbols from the archive's index.

@@ -21,20 +21,33 @@ static const char *error_name(int error)
     return !CALL(error_name, error, &name) && name ? name : "an unknown CUDA error";
 }
 
+/* The driver does not say, but documents its default and the variable. */
+static uint32_t queue_count(bool mps)
+{
+    const char *text = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    uint64_t count = text ? strtoul(text, NULL, 10) : 0;
+    return (uint32_t)(count ? min_u64(max_u64(count, 2), 32) : mps ? 2 : 8);
+}
+
 static int device_describe(int device, struct gpu_info *info)
 {
     int major = 0;
     int minor = 0;
+    int processors = 0;
     int error = device_describe_shared(device, info);
     if (!error)
         error = CALL(device_attribute, &major, CUDA_DEVICE_MAJOR, device);
     if (!error)
         error = CALL(device_attribute, &minor, CUDA_DEVICE_MINOR, device);
+    if (!error)
+        error = CALL(device_attribute, &processors, CUDA_DEVICE_PROCESSORS, device);
+    info->processors = (uint32_t)processors;
     snprintf(info->architecture, sizeof info->architecture, "sm_%d", major * 10 + minor);
 
     /* Older drivers refuse the question. Assuming that processes take turns is always safe. */
     int mps = 0;
     info->concurrent = !CALL(device_attribute, &mps, CUDA_DEVICE_MPS_ENABLED, device) && mps;
+    info->queues = queue_count(info->concurrent);
     return error;
 }
 

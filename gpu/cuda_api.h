@@ -4,6 +4,7 @@
 #include "gpu/api.h"
 
 enum {
+    CUDA_DEVICE_PROCESSORS = 16,
     CUDA_DEVICE_MAJOR = 75,
     CUDA_DEVICE_MINOR = 76,
     CUDA_DEVICE_MPS_ENABLED = 133,

@@ -21,6 +21,8 @@ struct gpu_info {
     char pci_address[16];  /* "0000:3b:00.0" */
     char architecture[16]; /* "sm_90", "gfx942" */
     uint64_t memory_bytes;
+    /* For scripts, and 0 if it cannot run them. Streams beyond the queues share one. */
+    uint32_t processors, queues;
     bool concurrent; /* this process's kernels run beside those of others, as under MPS */
 };
 

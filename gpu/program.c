@@ -1,13 +1,18 @@
 #include "gpu/program.h"
 
+#include "gpu/api.h"
+
+#include <stdio.h>
 #include <string.h>
 
 #define OLDEST_PTX_TARGET 70
 
 struct gpu_program {
     const struct gpu_driver *driver;
-    void *module;
-    void *functions[KERNEL_MAX_COUNT];
+    struct module {
+        void *handle;
+        void *functions[KERNEL_MAX_COUNT];
+    } kernels, scripts;
 };
 
 static bool is_nvidia(const struct gpu_info *info)
@@ -36,24 +41,32 @@ coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault)
                      is_nvidia(info) ? "" : info->architecture);
 }
 
-/* Machine code for an NVIDIA GPU is optional, and may be too new for the driver. */
-static int module_load(const struct gpu_driver *driver, const struct gpu_info *info, void **module)
+static int image_load(const struct gpu_driver *driver, const char *prefix, const char *architecture,
+                      void **module)
 {
-    const void *assembled = is_nvidia(info) ? kernel_image(info->architecture) : NULL;
-    if (assembled && !driver->module_load(assembled, module))
-        return 0;
-    return driver->module_load(image_find(info), module);
+    char name[32];
+    snprintf(name, sizeof name, "%s%s", prefix, architecture);
+    const void *image = kernel_image(name);
+    return image ? driver->module_load(image, module) : API_NOT_SUPPORTED;
 }
 
-static int program_fill(struct gpu_program *program, const struct gpu_info *info)
+/* Machine code for an NVIDIA GPU is optional, and may be too new for the driver. */
+static int module_load(struct module *module, const struct gpu_driver *driver,
+                       const struct gpu_info *info, const char *prefix,
+                       const char *(*name_of)(unsigned kernel))
 {
-    const struct gpu_driver *driver = program->driver;
-    void *module = NULL;
-    int error = module_load(driver, info, &module);
-    if (!error)
-        program->module = module;
-    for (unsigned i = 0; !error && i < KERNEL_MAX_COUNT && kernel_name(i); i++)
-        error = driver->module_function(module, kernel_name(i), &program->functions[i]);
+    void *handle = NULL;
+    int error = image_load(driver, prefix, info->architecture, &handle);
+    if (error && is_nvidia(info))
+        error = image_load(driver, prefix, "ptx", &handle);
+    if (error)
+        return error;
+    for (unsigned i = 0; !error && i < KERNEL_MAX_COUNT && name_of(i); i++)
+        error = driver->module_function(handle, name_of(i), &module->functions[i]);
+    if (error)
+        driver->module_unload(handle);
+    else
+        module->handle = handle;
     return error;
 }
 
@@ -73,7 +86,7 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
     if (!loaded)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
     loaded->driver = driver;
-    error = program_fill(loaded, &info);
+    error = module_load(&loaded->kernels, driver, &info, "", kernel_name);
     if (error) {
         gpu_program_free(loaded);
         return gpu_fault(fault, driver, error, "load the GPU kernels");
@@ -86,13 +99,29 @@ void gpu_program_free(struct gpu_program *program)
 {
     if (!program)
         return;
-    program->driver->module_unload(program->module);
+    program->driver->module_unload(program->kernels.handle);
+    program->driver->module_unload(program->scripts.handle);
     free(program);
+}
+
+int gpu_program_load_scripts(struct gpu_program *program, const struct gpu_info *info)
+{
+    if (program->scripts.handle)
+        return 0;
+    return module_load(&program->scripts, program->driver, info, "scripts_", script_kernel_name);
+}
+
+int gpu_program_run_script(struct gpu_program *program, struct gpu_script *script,
+                           enum format format, void *stream)
+{
+    unsigned blocks = script->duty & SCRIPT_RUNS ? script->layouts[true].channels : 1;
+    return program->driver->launch(program->scripts.functions[format], blocks, script->threads,
+                                   script, sizeof *script, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)
 {
-    return program->driver->launch(program->functions[launch->kernel], launch->blocks,
+    return program->driver->launch(program->kernels.functions[launch->kernel], launch->blocks,
                                    launch->threads, launch->argument, launch->argument_bytes,
                                    stream);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/gpu.h"
+#include "kernels/gpu_script.h"
 #include "kernels/launch.h"
 
 struct gpu_program;
@@ -13,6 +14,11 @@ coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault);
 coll_status gpu_program_load(const struct gpu_driver *driver, int device,
                              struct gpu_program **program, struct fault *fault);
 void gpu_program_free(struct gpu_program *program);
+
+/* Adds the kernels that run scripts, unless it has them. As slow; only for NVIDIA GPUs. */
+int gpu_program_load_scripts(struct gpu_program *program, const struct gpu_info *info);
+int gpu_program_run_script(struct gpu_program *program, struct gpu_script *script,
+                           enum format format, void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

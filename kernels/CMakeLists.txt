@@ -15,5 +15,5 @@ if(COLLD_CPU_VARIANTS STREQUAL "portable")
   target_link_libraries(colld_kernels PRIVATE m) # for <fenv.h>, where float_mode.h needs it
 endif()
 
-colld_add_gpu_modules(gpu_kernels.c images.c HEADERS arithmetic.h convert.h float16.h fold.h
-                      gpu_flag.h gpu_job.h gpu_memory.h gpu_reduce.h recipe.h vector.h)
+colld_add_gpu_modules(images.c HEADERS arithmetic.h convert.h float16.h fold.h gpu_block.h gpu_flag.h
+                      gpu_job.h gpu_kernel.h gpu_memory.h gpu_move.h gpu_reduce.h recipe.h vector.h)

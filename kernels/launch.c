@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "kernels/describe.h"
 #include "kernels/gpu_job.h"
+#include "kernels/gpu_script.h"
 #include <string.h>
 
 /* A wave's accesses are cheapest from the start of a line of this size. */
@@ -23,6 +24,13 @@ const char *kernel_name(unsigned kernel)
 #define KERNEL_NAME(name, function, format) #name,
     static const char *const names[] = {FOR_EACH_KERNEL(KERNEL_NAME)};
     return kernel < KERNEL_COUNT ? names[kernel] : NULL;
+}
+
+const char *script_kernel_name(unsigned format)
+{
+#define SCRIPT_KERNEL_NAME(name, format) [format] = #name,
+    static const char *const names[] = {FOR_EACH_SCRIPT_KERNEL(SCRIPT_KERNEL_NAME)};
+    return format < FORMAT_COUNT ? names[format] : NULL;
 }
 
 static bool job_is_copy(const struct reduce_job *job)

@@ -5,19 +5,23 @@
 
 #define KERNEL_MAX_OPERANDS 32
 #define KERNEL_MAX_COUNT 64
-#define KERNEL_ARGUMENT_BYTES 1024
+#define KERNEL_ARGUMENT_BYTES 1200
 
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
- * architecture such as "gfx942" or "sm_90". NULL if this build has none.
+ * architecture such as "gfx942" or "sm_90". NULL if this build has none. For NVIDIA's there is also
+ * one that runs scripts, under "scripts_ptx" and so on.
  */
 const void *kernel_image(const char *architecture);
 
-/* The architecture of each module in this build; NULL past the last. */
+/* The name of each module in this build; NULL past the last. */
 const char *kernel_architecture(unsigned module);
 
 /* The name of each kernel in a module; NULL past the last. */
 const char *kernel_name(unsigned kernel);
+
+/* The same for the kernels that run scripts, by enum format. */
+const char *script_kernel_name(unsigned format);
 
 struct kernel_launch {
     unsigned kernel;

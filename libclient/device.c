@@ -59,7 +59,7 @@ coll_status device_get(struct coll_client *client, int ordinal, struct device **
     return status;
 }
 
-coll_status device_load_program(struct coll_client *client, struct device *device,
+coll_status device_load_program(struct coll_client *client, struct device *device, bool scripts,
                                 struct fault *fault)
 {
     VISIT(visit, device);
@@ -69,6 +69,9 @@ coll_status device_load_program(struct coll_client *client, struct device *devic
     if (!status && !device->program &&
         !(status = gpu_program_load(device->driver, device->ordinal, &program, fault)))
         device->program = program;
+    if (!status && scripts)
+        status = device_check(device, gpu_program_load_scripts(device->program, &device->info),
+                              "load the GPU kernels", fault);
     pthread_mutex_unlock(&client->devices_lock);
     return status;
 }

@@ -19,7 +19,7 @@ struct device {
 coll_status device_get(struct coll_client *client, int ordinal, struct device **device,
                        struct fault *fault);
 
-coll_status device_load_program(struct coll_client *client, struct device *device,
+coll_status device_load_program(struct coll_client *client, struct device *device, bool scripts,
                                 struct fault *fault);
 
 void devices_clear(struct coll_client *client);

@@ -235,7 +235,8 @@ static coll_status direct_prepare(struct call *call, struct fault *fault)
         return fault->status;
     for (int side = 0; side < SIDE_COUNT; side++)
         runner->views[track->self].of[side] = call_own_view(call, side);
-    shape.algorithm = (uint8_t)direct_choose(signature->collective, shape.access, bytes);
+    shape.algorithm =
+        (uint8_t)direct_choose(signature->collective, shape.access, bytes * (track->size - 1));
     if (!runner_plan(runner, &shape))
         return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
     for (uint32_t peer = 0; signature->op == COLL_PREMUL_SUM && peer < track->size; peer++)

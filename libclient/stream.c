@@ -10,6 +10,7 @@
 #include "libclient/progress.h"
 #include "libclient/queues.h"
 #include "libclient/relay.h"
+#include "libclient/script.h"
 #include "libclient/window.h"
 
 #define LAST_DEFAULT_STREAM 2 /* both vendors: the null, legacy and per-thread ones */
@@ -56,6 +57,7 @@ static coll_status stream_take_gate(struct call *call, struct fault *fault)
     struct request *request = &call->request;
     request->flags |= REQUEST_ON_STREAM | (call->order.device_factor ? REQUEST_FACTOR_IN_GATE : 0);
     request->id = ++comm->last_id ? comm->last_id : ++comm->last_id;
+    request->flags |= script_suits(call) ? REQUEST_SCRIPTED : 0;
     if (call->capture) {
         request->flags |= REQUEST_PERSISTENT;
         return capture_take_gate(call, call->capture, &request->gate, fault);
@@ -158,18 +160,31 @@ static bool call_moves_data(const struct call *call)
     return call->request.flags & REQUEST_GPU_DIRECT || request_is_staged(&call->request);
 }
 
+static bool call_is_scripted(const struct call *call)
+{
+    return call_is_live(call) && call->request.flags & REQUEST_SCRIPTED;
+}
+
+static bool call_has_rounds(const struct call *call)
+{
+    return call_is_live(call) && call_moves_data(call) && !call_is_scripted(call);
+}
+
+static void stream_await_go(struct call *call, uint32_t go)
+{
+    VISIT(visit, call->device);
+    stream_ok(call, visit.error
+                        ? visit.error
+                        : visit.driver->stream_wait64(call->order.stream, &call->gate->go, go));
+}
+
 static void stream_begin_rounds(struct call *call)
 {
     struct fault fault;
-    bool windows = call->request.flags & REQUEST_GPU_DIRECT;
-    VISIT(visit, call->device);
     if (relay_plan(call, &call->track->on_stream, stream_step, &fault))
         comm_fail(call->comm, &fault);
     else
-        stream_ok(call, visit.error
-                            ? visit.error
-                            : visit.driver->stream_wait64(call->order.stream, &call->gate->go,
-                                                          windows ? GO_DONE : GO_START));
+        stream_await_go(call, call->request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
 }
 
 static bool stream_add_round(struct call *call)
@@ -191,17 +206,19 @@ static void stream_pass(struct call *call)
 /* A wave holds at most one call of each track. */
 static void stream_add_wave(struct call **calls, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+    for (size_t i = 0; i < count; i++) {
+        if (call_is_scripted(calls[i]))
+            script_enqueue(calls[i], false);
+        else if (call_has_rounds(calls[i]))
             stream_begin_rounds(calls[i]);
+    }
     for (bool moved = true; moved;) {
         moved = false;
         for (size_t i = 0; i < count; i++)
-            moved |=
-                call_is_live(calls[i]) && call_moves_data(calls[i]) && stream_add_round(calls[i]);
+            moved |= call_has_rounds(calls[i]) && stream_add_round(calls[i]);
     }
     for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+        if (call_has_rounds(calls[i]))
             stream_pass(calls[i]);
 }
 
@@ -294,7 +311,7 @@ static void stream_finish(struct call *call)
     comm_unlock(comm);
 }
 
-static coll_status stream_add_together(struct call **calls, size_t count, struct fault *fault)
+static void stream_add_steps(struct call **calls, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]))
@@ -307,6 +324,14 @@ static coll_status stream_add_together(struct call **calls, size_t count, struct
     for (size_t i = 0; i < count; i++)
         if (call_is_live(calls[i]) && !call_moves_data(calls[i]))
             stream_pass(calls[i]);
+}
+
+static coll_status stream_add_together(struct call **calls, size_t count, struct fault *fault)
+{
+    if (count == 1 && call_is_scripted(calls[0]))
+        script_enqueue(calls[0], true);
+    else
+        stream_add_steps(calls, count);
     coll_status status = COLL_OK;
     for (size_t i = 0; i < count; i++) {
         struct coll_comm *comm = calls[i]->comm;

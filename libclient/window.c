@@ -1,10 +1,11 @@
 #include "libclient/window.h"
 
 #define SLOT_BYTES (2 * MIB)
-#define SIDE_BYTES (RING_SLOTS * SLOT_BYTES)
-/* Each peer costs a stream two waits, so with more ranks a daemon that runs beside them is faster.
+/* Enough to fill the links between GPUs, and few enough to leave most of each to the application.
  */
-#define MOST_RANKS_BESIDE_DAEMON 2
+#define MOST_CHANNELS_OF_A_LONE_RANK 64
+
+_Static_assert(WINDOW_SIDE_BYTES >= RING_SLOTS * SLOT_BYTES, "a side holds its rings");
 
 enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
 enum answer_bit { ANSWERED = 1, ANSWER_YES = 2, ANSWER_CONCURRENT = 4 };
@@ -45,6 +46,11 @@ static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool ye
                      comm->name, late);
 }
 
+static bool members_share_gpu(const struct introduction *a, const struct introduction *b)
+{
+    return !memcmp(a->uuid, b->uuid, sizeof a->uuid);
+}
+
 /* Streams of one process may share a hardware queue, so they must not wait for each other. */
 static bool members_can_pair(const struct board *board, bool *share_gpus)
 {
@@ -53,7 +59,7 @@ static bool members_can_pair(const struct board *board, bool *share_gpus)
         for (uint32_t j = 0; j < i; j++) {
             const struct introduction *a = &board->desks[i].introduction;
             const struct introduction *b = &board->desks[j].introduction;
-            bool same_gpu = !memcmp(a->uuid, b->uuid, sizeof a->uuid);
+            bool same_gpu = members_share_gpu(a, b);
             if (a->vendor != b->vendor || (same_gpu && a->process == b->process))
                 return false;
             *share_gpus |= same_gpu;
@@ -62,34 +68,65 @@ static bool members_can_pair(const struct board *board, bool *share_gpus)
     return true;
 }
 
-/* Sets *most_bytes to 0 if windows do not pay. */
-static coll_status window_decide(struct coll_comm *comm, uint64_t *most_bytes, struct fault *fault)
+/*
+ * Scripts wait for each other, so they must not keep each other off a GPU. A process may have as
+ * many calls under way as it has queues, and each may still lack one rank's blocks.
+ */
+static uint64_t member_channels(const struct introduction *member, uint64_t sharers)
+{
+    uint64_t room = (uint64_t)member->processors * SCRIPT_BLOCKS_PER_PROCESSOR;
+    if (sharers == 1)
+        return min_u64(room / member->queues, MOST_CHANNELS_OF_A_LONE_RANK);
+    return min_u64((room - 1) / (member->queues * (sharers - 1)), member->processors);
+}
+
+static void window_find_channels(const struct board *board, struct window *terms)
+{
+    uint64_t channels = WINDOW_MOST_CHANNELS, waiting = channels;
+    for (uint32_t i = 0; i < board->members; i++) {
+        const struct introduction *member = &board->desks[i].introduction;
+        if (!member->processors || !member->queues)
+            return;
+        uint64_t sharers = 1;
+        for (uint32_t j = 0; j < board->members; j++)
+            sharers += j != i && members_share_gpu(member, &board->desks[j].introduction);
+        channels = min_u64(channels, member_channels(member, sharers));
+        waiting = min_u64(waiting, member->processors / (2 * sharers * member->queues));
+        terms->one_gpu = sharers == board->members;
+    }
+    terms->channels = (uint32_t)channels;
+    terms->waiting_channels = (uint32_t)max_u64(waiting, 1);
+}
+
+/* Sets the terms of a window. Leaves most_bytes 0 if windows do not pay. */
+static coll_status window_decide(struct coll_comm *comm, struct window *terms, struct fault *fault)
 {
     struct device *device = comm->device;
     struct introduction *own = &comm->desk->introduction;
     own->process = process_identity();
-    own->vendor = device->driver->vendor;
-    own->ordinal = (uint32_t)device->ordinal;
+    own->vendor = (uint16_t)device->driver->vendor;
+    own->ordinal = (uint16_t)device->ordinal;
+    own->processors = (uint16_t)device->info.processors;
+    own->queues = (uint16_t)device->info.queues;
     memcpy(own->uuid, device->info.uuid, sizeof own->uuid);
     uint32_t ranks, daemon;
     bool share_gpus;
-    *most_bytes = 0;
     if (window_poll(comm, STAGE_IDENTITY, true, device->info.concurrent, &ranks, fault))
         return fault->status;
     if (!members_can_pair(&comm->board, &share_gpus))
         return COLL_OK;
-    *most_bytes = UINT64_MAX;
+    terms->most_bytes = UINT64_MAX;
+    if (comm->size <= SCRIPT_MAX_MEMBERS && (!share_gpus || ranks & ANSWER_CONCURRENT))
+        window_find_channels(&comm->board, terms);
     if (!share_gpus)
         return COLL_OK;
     if (memory_probe(comm->client, device, fault) ||
         window_poll(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, fault))
         return fault->status;
     if (daemon & ANSWER_YES && !(ranks & ANSWER_CONCURRENT))
-        *most_bytes = 0;
+        terms->most_bytes = 0;
     else if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT)
-        *most_bytes = comm->size <= MOST_RANKS_BESIDE_DAEMON
-                          ? comm->table.from[SWITCH_DAEMON_LANE_GPU] - 1
-                          : 0;
+        terms->most_bytes = terms->channels ? comm->table.from[SWITCH_DAEMON_LANE_GPU] - 1 : 0;
     return COLL_OK;
 }
 
@@ -108,7 +145,7 @@ static bool member_is_sibling(const struct coll_comm *comm, uint32_t member)
 static struct window_memory *window_memory_new(const struct coll_comm *comm)
 {
     struct window_memory *memory = calloc(1, sizeof *memory);
-    if (!memory || comm->device->driver->memory_alloc(SIDE_COUNT * SIDE_BYTES, &memory->base)) {
+    if (!memory || comm->device->driver->memory_alloc(WINDOW_BYTES, &memory->base)) {
         free(memory);
         return NULL;
     }
@@ -144,11 +181,17 @@ static bool window_export(struct coll_comm *comm)
     struct fault ignored;
     void *mapped = NULL;
     VISIT(visit, comm->device);
-    if (visit.error || !window || device_load_program(comm->client, comm->device, &ignored) ||
+    if (visit.error || !window ||
+        device_load_program(comm->client, comm->device, window->channels, &ignored) ||
         !(window->memories[comm->member] = window_memory_new(comm)))
         return false;
     void *base = window->bases[comm->member] = window->memories[comm->member]->base;
     own->address = (uintptr_t)window->memories[comm->member];
+    void *stream = comm->device->stream;
+    if (window->channels && (visit.driver->memory_fill(window_counters(window, comm->member), 0,
+                                                       WINDOW_COUNTERS_BYTES, stream) ||
+                             visit.driver->stream_synchronize(stream)))
+        return false;
     size_t bytes = (size_t)((char *)comm->board.gates - (char *)comm->board.gpu_counters);
     if (visit.driver->host_register(comm->board.gpu_counters, bytes, &mapped))
         return false;
@@ -180,14 +223,15 @@ static bool window_import(struct coll_comm *comm)
 
 coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
 {
-    uint64_t most_bytes;
+    struct window terms = {0};
     uint32_t all;
     if (!comm->direct || comm->board.members != comm->size || comm->size > KERNEL_MAX_OPERANDS)
         return COLL_OK;
-    coll_status status = window_decide(comm, &most_bytes, fault);
-    if (status || !most_bytes)
+    coll_status status = window_decide(comm, &terms, fault);
+    if (status || !terms.most_bytes)
         return status;
-    comm->window = calloc(1, sizeof *comm->window);
+    if ((comm->window = malloc(sizeof terms)))
+        *comm->window = terms;
     if (window_poll(comm, STAGE_EXPORT, window_export(comm), false, &all, fault))
         return fault->status;
     window_find_siblings(comm);
@@ -198,9 +242,8 @@ coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
         window_clear(comm);
         return COLL_OK;
     }
-    comm->window->most_bytes = most_bytes;
     comm->desk->gpu_placement =
-        most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
+        terms.most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
     return COLL_OK;
 }
 
@@ -235,23 +278,33 @@ bool window_suits(const struct call *call)
            blocks * signature->count * dtype_size(signature->dtype) <= window->most_bytes;
 }
 
+enum direct_algorithm window_algorithm(const struct call *call)
+{
+    const struct signature *signature = &call->order.signature;
+    return direct_choose(signature->collective, ACCESS_WINDOWS,
+                         signature->count * dtype_size(signature->dtype) * (call->comm->size - 1));
+}
+
+uint64_t window_chunk_bytes(const struct call *call)
+{
+    return plan_chunk_bytes(&call->order.signature, call->comm->size, SLOT_BYTES);
+}
+
 bool window_plan(struct call *call, struct runner *runner)
 {
     const struct coll_comm *comm = call->comm;
     const struct signature *signature = &call->order.signature;
     struct execution *run = &runner->executor.run;
     run->count = shapes_longest(call->order.shapes);
-    run->chunk_bytes = plan_chunk_bytes(signature, comm->size, SLOT_BYTES);
+    run->chunk_bytes = window_chunk_bytes(call);
     for (int side = 0; side < SIDE_COUNT; side++) {
         runner->views[comm->member].of[side] = call_own_view(call, side);
         for (uint32_t member = 0; member < comm->size; member++)
             runner->views[member].of[BUFFER_SHOWN_INPUT + side] =
-                (struct view){.base = comm->window->bases[member] + side * SIDE_BYTES,
+                (struct view){.base = window_side(comm->window, member, side),
                               .ring_bytes = RING_SLOTS * run->chunk_bytes};
     }
-    enum direct_algorithm algorithm = direct_choose(signature->collective, ACCESS_WINDOWS,
-                                                    run->count * dtype_size(signature->dtype));
-    return runner_plan(runner, &(struct direct_shape){comm->size, comm->member, signature->root,
-                                                      signature->collective, (uint8_t)algorithm,
-                                                      ACCESS_WINDOWS, 0});
+    return runner_plan(runner, &(struct direct_shape){
+                                   comm->size, comm->member, signature->root, signature->collective,
+                                   (uint8_t)window_algorithm(call), ACCESS_WINDOWS, 0});
 }

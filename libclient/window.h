@@ -8,13 +8,40 @@
 
 #include "libclient/call.h"
 
+/* A window has a side for the inputs' rings, one for the outputs', and then the scripts' counters.
+ */
+#define WINDOW_BYTES (14 * MIB)
+#define WINDOW_MOST_CHANNELS 256
+#define WINDOW_COUNTERS_BYTES                                                                      \
+    (WINDOW_MOST_CHANNELS * sizeof(struct script_counters) + BOARD_GATES * sizeof(uint64_t))
+#define WINDOW_SIDE_BYTES ((WINDOW_BYTES - WINDOW_COUNTERS_BYTES) / SIDE_COUNT)
+
 struct window {
     char *bases[KERNEL_MAX_OPERANDS];                    /* [member] */
     struct window_memory *memories[KERNEL_MAX_OPERANDS]; /* of the members in this process */
     uint32_t opened;                                     /* a bit for each that came through IPC */
     struct counters *mapped_counters;
-    uint64_t most_bytes; /* larger calls are faster in the daemon's one kernel */
+    uint64_t most_bytes;       /* larger calls are faster in the daemon's one kernel */
+    uint32_t channels;         /* the most that a script has; 0 if there are no scripts */
+    uint32_t waiting_channels; /* the most that may wait at a gate */
+    bool one_gpu;
 };
+
+static inline char *window_side(const struct window *window, uint32_t member, enum side side)
+{
+    return window->bases[member] + side * WINDOW_SIDE_BYTES;
+}
+
+static inline struct script_counters *window_counters(const struct window *window, uint32_t member)
+{
+    return (void *)window_side(window, member, SIDE_COUNT);
+}
+
+/* [gate] */
+static inline uint64_t *window_echoes(const struct window *window, uint32_t member)
+{
+    return (void *)(window_counters(window, member) + WINDOW_MOST_CHANNELS);
+}
 
 /* Every member does this as it joins. It leaves comm->window NULL on all of them, or on none. */
 coll_status window_set_up(struct coll_comm *comm, struct fault *fault);
@@ -22,6 +49,8 @@ void window_clear(struct coll_comm *comm);
 
 /* Depends only on what the ranks must agree on. */
 bool window_suits(const struct call *call);
+enum direct_algorithm window_algorithm(const struct call *call);
+uint64_t window_chunk_bytes(const struct call *call); /* unless all ranks have scripts */
 
 /* Completes runner->executor.run. Returns false if memory runs out. */
 bool window_plan(struct call *call, struct runner *runner);

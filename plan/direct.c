@@ -3,7 +3,7 @@
 #include "proto/board.h"
 
 /* Up to here a GPU reads every input rather than spend a second exchange of flags. */
-#define WINDOW_PULL_BYTES (256 * KIB)
+#define WINDOW_PULL_BYTES (3 * MIB)
 
 struct builder {
     struct plan *plan;
@@ -142,27 +142,48 @@ static void plan_pull(const struct builder *b)
     }
 }
 
+/* Copies the parts that others reduce. A reduction that stays in the windows needs the rest too. */
+static void copy_parts(const struct builder *b, enum buffer from, enum buffer to)
+{
+    struct ref input = own(b, BUFFER_INPUT, 0);
+    if (b->shape->access == ACCESS_WINDOWS) {
+        add_copy(b->plan, own(b, from, 0), own(b, to, 0), measure_whole(input), 0);
+        return;
+    }
+    for (uint32_t i = 1; i < b->shape->members; i++) {
+        uint32_t part = other(b, i);
+        add_copy(b->plan, ref_part(own(b, from, 0), part), ref_part(own(b, to, 0), part),
+                 (struct measure){input, part}, 0);
+    }
+}
+
+static void fill_parts(const struct builder *b)
+{
+    copy_parts(b, BUFFER_INPUT, BUFFER_SHOWN_INPUT);
+    add_signal(b->plan, COUNTER_FILLED);
+    wait_for_all(b, COUNTER_FILLED, own(b, BUFFER_INPUT, 0));
+}
+
 static void plan_push(const struct builder *b)
 {
     struct ref input = own(b, BUFFER_INPUT, 0), outputs[MAX_LOCAL_RANKS];
     bool rings = b->shape->access != ACCESS_SHARED;
-    if (rings) {
-        fill_block(b, 0);
-        add_signal(b->plan, COUNTER_FILLED);
-        wait_for_all(b, COUNTER_FILLED, input);
-    }
+    if (rings)
+        fill_parts(b);
     uint32_t count = 0;
-    for (uint32_t i = 0; i < b->shape->members; i++)
+    for (uint32_t i = 0; i < b->shape->members; i++) {
+        enum buffer to =
+            i || b->shape->access == ACCESS_WINDOWS ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
         if (has(b, SIDE_OUTPUT, other(b, i)))
-            outputs[count++] = ref_part(ref_to(BUFFER_SHOWN_OUTPUT, other(b, i), 0), b->self);
+            outputs[count++] = ref_part(ref_to(to, other(b, i), 0), b->self);
+    }
     if (count)
         add_reduce(b, 0, (struct measure){input, b->self}, outputs, count);
     enum counter counter = rings ? COUNTER_REDUCED : COUNTER_DONE;
     add_signal(b->plan, counter);
     wait_for_all(b, counter, input);
     if (rings && has(b, SIDE_OUTPUT, b->self))
-        add_copy(b->plan, own(b, BUFFER_SHOWN_OUTPUT, 0), own(b, BUFFER_OUTPUT, 0),
-                 measure_whole(input), 0);
+        copy_parts(b, BUFFER_SHOWN_OUTPUT, BUFFER_OUTPUT);
 }
 
 /*
@@ -179,13 +200,7 @@ static struct ref split_result(const struct builder *b, uint32_t part)
 static void plan_split(const struct builder *b)
 {
     struct ref input = own(b, BUFFER_INPUT, 0), output = own(b, BUFFER_OUTPUT, 0);
-    for (uint32_t i = 1; i < b->shape->members; i++) {
-        uint32_t part = other(b, i);
-        add_copy(b->plan, ref_part(input, part), ref_part(own(b, BUFFER_SHOWN_INPUT, 0), part),
-                 (struct measure){input, part}, 0);
-    }
-    add_signal(b->plan, COUNTER_FILLED);
-    wait_for_all(b, COUNTER_FILLED, input);
+    fill_parts(b);
 
     struct ref results[] = {split_result(b, b->self), ref_part(output, b->self)};
     add_reduce(b, 0, (struct measure){input, b->self}, results, ARRAY_SIZE(results));
@@ -216,11 +231,11 @@ bool plan_direct(struct plan *plan, const struct direct_shape *shape)
 }
 
 enum direct_algorithm direct_choose(enum collective collective, enum direct_access access,
-                                    uint64_t block_bytes)
+                                    uint64_t pulled_bytes)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
     if (!divides || access == ACCESS_POSTED ||
-        (access == ACCESS_WINDOWS && block_bytes <= WINDOW_PULL_BYTES))
+        (access == ACCESS_WINDOWS && pulled_bytes <= WINDOW_PULL_BYTES))
         return DIRECT_PULL;
     bool staged = access == ACCESS_STAGED || access == ACCESS_RINGS;
     return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;

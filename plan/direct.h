@@ -21,7 +21,7 @@ enum direct_access {
     ACCESS_SHARED,  /* their buffers; allreduce and reduce may be in place, so must not pull */
     ACCESS_STAGED,  /* rings or buffers, as each can; with the same restriction */
     ACCESS_RINGS,   /* the same, when all use rings */
-    ACCESS_WINDOWS, /* rings, and reductions touch nothing else */
+    ACCESS_WINDOWS, /* rings, and reductions touch nothing else; others may use ACCESS_RINGS */
 };
 
 struct direct_shape {
@@ -35,9 +35,9 @@ struct direct_shape {
  */
 bool plan_direct(struct plan *plan, const struct direct_shape *shape);
 
-/* Chooses the algorithm for a call whose blocks have at most block_bytes. */
+/* Chooses the algorithm for a call in which a rank that pulls would fetch so many bytes. */
 enum direct_algorithm direct_choose(enum collective collective, enum direct_access access,
-                                    uint64_t block_bytes);
+                                    uint64_t pulled_bytes);
 
 /*
  * A rank's part in the daemon lane: fill the input's rings and drain the output's. It signals

@@ -18,8 +18,7 @@ bool arithmetic_alters_partials(const struct arithmetic *arithmetic)
            divides_early(arithmetic);
 }
 
-static void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic,
-                               unsigned flags)
+void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic, unsigned flags)
 {
     bool first = !(flags & STEP_FROM_PARTIALS), last = !(flags & STEP_TO_PARTIAL);
     job->dtype = arithmetic->dtype;

@@ -86,6 +86,10 @@ static inline bool executor_done(const struct executor *executor)
     return !executor->rounds || executor->oldest == executor->rounds + executor->run.plan->most_lag;
 }
 
+/* Fills in how the job computes, for a step with these flags. */
+void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic,
+                        unsigned flags);
+
 /* Whether a node's partial result differs from the plain reduction of its ranks. */
 bool arithmetic_alters_partials(const struct arithmetic *arithmetic);
 

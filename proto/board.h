@@ -67,6 +67,7 @@ static inline void counters_reset(struct counters *counters)
 /* gate.go: 0, GO_START, one more for each staged slot that is done, and at last GO_DONE. */
 #define GO_START 1U
 #define GO_DONE 0x7fffffffU
+#define GO_SCRIPTED (GO_DONE + 1) /* instead, if all requests have REQUEST_SCRIPTED */
 
 struct gate {
     _Alignas(64) struct flag go; /* by the daemon; a stream zeroes it once it has passed */
@@ -113,7 +114,7 @@ struct record {
 struct introduction {
     _Atomic uint32_t answers[INTRODUCTION_STAGES];
     uint64_t process; /* random */
-    uint32_t vendor, ordinal;
+    uint16_t vendor, ordinal, processors, queues;
     uint8_t uuid[16];
     uint64_t address; /* by which members in the same process find the window */
     uint8_t handle[64];

@@ -54,7 +54,8 @@ enum request_flag {
     REQUEST_PERSISTENT = 1 << 1,     /* and does so again on each replay of a graph */
     REQUEST_GPU_DIRECT = 1 << 2,     /* the ranks move the data; the daemon lets them start */
     REQUEST_FACTOR_IN_GATE = 1 << 3, /* the stream copies the factor there before it arrives */
-    REQUEST_FLAGS = (1 << 4) - 1,
+    REQUEST_SCRIPTED = 1 << 4,       /* one kernel moves the data, and would like GO_SCRIPTED */
+    REQUEST_FLAGS = (1 << 5) - 1,
 };
 
 struct request {

@@ -158,7 +158,8 @@ coll_status call_check(struct call *call, struct fault *fault)
         return fault_set(fault, COLL_ERR_INVALID, "its track or gate does not exist");
     bool on_stream = request->flags & REQUEST_ON_STREAM;
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
-        (!on_stream && request->flags & REQUEST_PERSISTENT) ||
+        (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_SCRIPTED)) ||
+        (request->flags & REQUEST_SCRIPTED && !(request->flags & REQUEST_GPU_DIRECT)) ||
         (request->flags & REQUEST_GPU_DIRECT && member->team->roster->placement.node_count > 1))
         return fault_set(fault, COLL_ERR_INVALID, "its flags make no sense");
     if (signature_check(&request->signature, size, fault))

@@ -195,14 +195,14 @@ static void chair_retire(struct chair *chair)
     call_unseat(call);
 }
 
-static void chair_finish(struct chair *chair)
+static void chair_finish(struct chair *chair, uint32_t go)
 {
     struct call *call = chair->current;
     struct gate *gate = call->gate;
     /* A replay may come back to the gate at once, so it is reset before the stream is let go. */
     atomic_store_explicit(&gate->arrived, 0, memory_order_relaxed);
     atomic_store_explicit(&gate->filled, 0, memory_order_relaxed);
-    atomic_store_explicit(&gate->go.value, GO_DONE, memory_order_release);
+    atomic_store_explicit(&gate->go.value, go, memory_order_release);
     chair->draining = call_is(call, REQUEST_ON_STREAM) &&
                       (request_is_staged(&call->request) || call_is(call, REQUEST_GPU_DIRECT));
     if (!chair->draining)
@@ -212,7 +212,7 @@ static void chair_finish(struct chair *chair)
 static bool chair_progress(struct chair *chair)
 {
     struct team *team = chair->member->team;
-    bool moved = chair->draining && atomic_load(&chair->current->gate->go.value) != GO_DONE;
+    bool moved = chair->draining && atomic_load(&chair->current->gate->go.value) < GO_DONE;
     if (moved) {
         chair_retire(chair);
         board_wake(team->board, EVERY_MEMBER);
@@ -231,12 +231,15 @@ static bool chair_progress(struct chair *chair)
 
 static void track_finish(struct track *track)
 {
-    uint32_t members = 0;
+    uint32_t members = 0, go = GO_SCRIPTED;
     operation_free(track->operation);
     track->operation = NULL;
+    for (uint32_t i = 0; i < track->chair_count; i++)
+        if (!call_is(track->chairs[i].current, REQUEST_SCRIPTED))
+            go = GO_DONE;
     for (uint32_t i = 0; i < track->chair_count; i++) {
         members |= member_bit(track->chairs[i].member->index);
-        chair_finish(&track->chairs[i]);
+        chair_finish(&track->chairs[i], go);
     }
     board_wake(track->team->board, members);
 }

@@ -50,6 +50,7 @@ static int machine_start(void)
     devices_select((int)setting("SIMULATED_GPUS", 1, MAX_GPUS));
     if (!machine.device_count)
         return API_NO_DEVICE;
+    machine.script_threads = (unsigned)setting("SIMULATED_SCRIPT_THREADS", 2, 256);
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);
@@ -188,6 +189,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
     int error = device_check(device);
     if (attribute == CUDA_DEVICE_MAJOR)
         *value = 9;
+    else if (attribute == CUDA_DEVICE_PROCESSORS)
+        *value = 32;
     else if (attribute == CUDA_DEVICE_MINOR)
         *value = 0;
     else if (attribute == CUDA_DEVICE_MPS_ENABLED)

@@ -1,6 +1,7 @@
 /* Modules and launches. A module must be colld's PTX; what runs is its source, built for the CPU.
  */
 #include "kernels/gpu_job.h"
+#include "kernels/gpu_script.h"
 #include "tests/driver/simulator.h"
 #include "tests/unit/kernels/emulated.h"
 
@@ -9,11 +10,13 @@
 
 #define MAX_THREADS 1024
 
-#define LIST_KERNEL(name, function, format) {#name, format},
+#define LIST_KERNEL(name, function, format) {#name, format, false},
+#define LIST_SCRIPT_KERNEL(name, format) {#name, format, true},
 static const struct kernel {
     const char *name;
     enum format format;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL)};
+    bool runs_scripts;
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_SCRIPT_KERNEL(LIST_SCRIPT_KERNEL)};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -82,7 +85,9 @@ static bool argument_read(struct kernel_launch *launch, void **extra)
         else
             return false;
     }
-    if (!argument || launch->argument_bytes != sizeof(struct gpu_job))
+    bool script = kernels[launch->kernel].runs_scripts;
+    if (!argument ||
+        launch->argument_bytes != (script ? sizeof(struct gpu_script) : sizeof(struct gpu_job)))
         return false;
     memcpy(launch->argument, argument, launch->argument_bytes);
     return true;
@@ -145,6 +150,10 @@ static void defect_strike(const struct kernel *kernel, const struct gpu_job *job
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
+    if (kernel->runs_scripts) {
+        script_run(work, kernel->format, device);
+        return;
+    }
     struct gpu_job job;
     memcpy(&job, work->launch.argument, sizeof job);
     const struct recipe *recipe = &job.recipe;

@@ -8,6 +8,7 @@
 #include "base/list.h"
 #include "gpu/gpu.h"
 #include "kernels/launch.h"
+#include "kernels/recipe.h"
 #include "tests/driver/cuda_extra.h"
 
 #include <pthread.h>
@@ -28,6 +29,7 @@ CUDA_EXTRA_SYMBOLS(X)
 
 struct machine {
     int device_count;
+    unsigned script_threads;
     int cards[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
     bool mps, peer_access, refuse_context;
     uint32_t enabled_peers[MAX_GPUS]; /* bit n: this process lets the device use memory of n */
@@ -186,6 +188,7 @@ int device_wait(int device);
 /* These give up the lock while they run. */
 void work_run(struct work *work, int device);
 void kernel_run(struct work *work, int device);
+void script_run(struct work *work, enum format format, int device);
 
 /* capture.c */
 

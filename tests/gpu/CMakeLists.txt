@@ -1,12 +1,18 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
-                   test_memory.c test_overlap.c test_streams.c)
+                   test_memory.c test_overlap.c test_streams.c test_windows.c)
 add_dependencies(test-gpu colld colld_simulated_cuda)
 
+add_executable(gpu-join-benchmark join_benchmark.c)
+target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu)
+
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
-# and the others share them out.
+# and the others share them out. Only some have scripts.
 function(colld_gpu_topology name)
-  add_test(NAME simulated-${name} COMMAND test-gpu)
+  if(NOT name MATCHES "^(mps|peer-access)$")
+    set(filter -scripts-)
+  endif()
+  add_test(NAME simulated-${name} COMMAND test-gpu ${filter})
   set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)
   colld_test_simulated(simulated-${name} ${ARGN})
 endfunction()

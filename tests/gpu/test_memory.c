@@ -133,8 +133,9 @@ static void test_placement_shown(struct team *team)
     bool windows = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
     const char *expected = !windows ? (daemon_opens_gpus() ? "daemon" : "through-host")
                            : !shares || !daemon_opens_gpus() ? "ranks"
-                           : device.concurrent               ? "ranks-and-daemon"
-                                                             : "daemon";
+                           : device.concurrent && device.driver->vendor == GPU_CUDA
+                               ? "ranks-and-daemon"
+                               : "daemon";
     trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
                                      .memory = {&memory_device, &memory_device}});
     team_check_shown(team, "gpu_placement", expected);

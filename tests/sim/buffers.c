@@ -93,10 +93,15 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
     struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT + side];
     struct region region = region_for(
         world, rank, view, side == SIDE_INPUT ? "input rings of rank" : "output rings of rank");
-    region.bytes = view->shape.blocks * RING_SLOTS * slot_bytes;
+    /* Scripts that push have one slot. */
+    const struct scenario *scenario = world->scenario;
+    bool single = scenario->access == ACCESS_WINDOWS && scenario->scripted == SHARE_ALL &&
+                  scenario->algorithm == DIRECT_PUSH;
+    uint64_t ring_bytes = (single ? 1 : RING_SLOTS) * slot_bytes;
+    region.bytes = view->shape.blocks * ring_bytes;
     view->base = memory_add(world, &region, rank->keeper);
     memory_allow_writes(world, view->base, region.bytes);
-    view->ring_bytes = memory_region(world, view->base)->ring_bytes = RING_SLOTS * slot_bytes;
+    view->ring_bytes = memory_region(world, view->base)->ring_bytes = ring_bytes;
 }
 
 static void show_posted_input(struct world *world, struct rank *rank)
@@ -111,7 +116,8 @@ static void show_posted_input(struct world *world, struct rank *rank)
 static void show_pulled_output(struct world *world, struct rank *rank, uint64_t slot_bytes)
 {
     const struct scenario *scenario = world->scenario;
-    if (scenario->access != ACCESS_WINDOWS || scenario_pick(scenario, "ring", rank->number, 2))
+    if (scenario->access != ACCESS_WINDOWS || scenario_scripts(scenario, rank->number) ||
+        scenario_pick(scenario, "ring", rank->number, 2))
         return;
     show_rings(world, rank, SIDE_OUTPUT, slot_bytes);
     memory_region(world, rank->views->of[BUFFER_SHOWN_OUTPUT].base)->private_to = rank->keeper;

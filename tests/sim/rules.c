@@ -159,6 +159,7 @@ void rules_check_work(const struct actor *actor, const struct work *work)
         check_transfer(actor, work);
     else if (actor->role == ROLE_DAEMON)
         (step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);
-    else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_WINDOWS)
+    else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_WINDOWS &&
+             !scenario_scripts(actor->world->scenario, actor->index))
         check_in_windows(actor, work);
 }

@@ -93,6 +93,12 @@ static enum side deciding_side(const struct scenario *scenario, uint32_t rank, e
     return scenario_in_place(scenario, rank) ? SIDE_INPUT : side;
 }
 
+bool scenario_scripts(const struct scenario *scenario, uint32_t rank)
+{
+    return scenario->access == ACCESS_WINDOWS &&
+           share_includes(scenario, scenario->scripted, "script", rank);
+}
+
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side)
 {
     if (scenario->subject == SUBJECT_DIRECT && scenario->access != ACCESS_STAGED)

@@ -39,6 +39,7 @@ struct scenario {
     enum devices devices;
     enum share in_place; /* of the ranks, where the collective has such a form */
     enum share staged;   /* of the buffers, for SUBJECT_NODE and ACCESS_STAGED */
+    enum share scripted; /* of the ranks, for ACCESS_WINDOWS */
     coll_dtype dtype;
     coll_op op;
     bool wide_partials;
@@ -58,6 +59,8 @@ void scenario_draw_call(struct scenario *scenario);
 
 void scenario_place(const struct scenario *scenario, uint32_t *node_of);
 bool scenario_in_place(const struct scenario *scenario, uint32_t rank);
+/* Among windows, whether the rank has a script, which plans as ACCESS_RINGS. */
+bool scenario_scripts(const struct scenario *scenario, uint32_t rank);
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side);
 int16_t scenario_device(const struct scenario *scenario, const struct placement *placement,
                         uint32_t rank, enum side side);

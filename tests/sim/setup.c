@@ -106,7 +106,9 @@ static bool rank_make_plan(struct actor *actor)
                                      .root = scenario->root,
                                      .collective = (uint8_t)scenario->collective,
                                      .algorithm = (uint8_t)scenario->algorithm,
-                                     .access = (uint8_t)scenario->access};
+                                     .access = scenario_scripts(scenario, actor->index)
+                                                   ? ACCESS_RINGS
+                                                   : (uint8_t)scenario->access};
         return plan_direct(&actor->plan, &shape);
     }
     const struct rank *rank = actor_rank(actor);

@@ -18,7 +18,8 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
     return collective == COLLECTIVE_ALLREDUCE && shows_buffers;
 }
 
-/* A variant numbers the combinations of in_place and staged. Does nothing if it is illegal. */
+/* A variant numbers the combinations of in_place and staged or scripted. Does nothing if it is
+ * illegal. */
 static void prove(struct sweep *sweep, enum collective collective, uint32_t size, unsigned method,
                   unsigned variant)
 {
@@ -29,6 +30,7 @@ static void prove(struct sweep *sweep, enum collective collective, uint32_t size
                                 .size = size,
                                 .in_place = variant % SHARE_COUNT,
                                 .staged = SHARE_SOME - variant / SHARE_COUNT % SHARE_COUNT,
+                                .scripted = (variant / SHARE_COUNT + size) % SHARE_COUNT,
                                 .seed = sweep_seed(sweep)};
     if (!is_legal(collective, scenario.algorithm, scenario.access) ||
         (collective == COLLECTIVE_TRANSFER && size != 2))

@@ -2,14 +2,14 @@ add_library(colld_reference STATIC "${PROJECT_SOURCE_DIR}/tests/support/referenc
 target_compile_options(colld_reference PRIVATE -O2 -ffp-contract=off)
 target_link_libraries(colld_reference PUBLIC m)
 
-add_library(colld_kernels_emulated STATIC emulated.c)
+add_library(colld_kernels_emulated STATIC emulated.c emulated_script.c)
 target_compile_options(colld_kernels_emulated PRIVATE -O2 -g1 -fno-fast-math -ffp-contract=off)
 if(COLLD_SANITIZE MATCHES "address")
   # As for the CPU variants, but alignment stays checked: a GPU would fault.
   target_compile_options(colld_kernels_emulated PRIVATE -O1 -fno-sanitize-address-use-after-scope
                          -fno-sanitize=null,object-size,pointer-overflow)
 endif()
-target_link_libraries(colld_kernels_emulated PRIVATE m)
+target_link_libraries(colld_kernels_emulated PRIVATE m Threads::Threads)
 
 add_library(colld_kernel_suite STATIC fences.c suite_cases.c suite_conversions.c suite_jobs.c
             trial.c)

@@ -1,6 +1,8 @@
 /* The GPU kernels' own source, compiled for the host (target colld_kernels_emulated). */
 #pragma once
 
+#include "kernels/gpu_script.h"
+
 #include <stdbool.h>
 
 /*
@@ -8,3 +10,6 @@
  * kernel_name() and the rest from kernel_launch_prepare(). Returns false for an unknown name.
  */
 bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
+
+/* Runs a script, with as many threads as it says. */
+void script_emulate(enum format format, unsigned blocks, const struct gpu_script *script);

@@ -138,22 +138,30 @@ static void test_counts_have_64_bits(UNUSED void **state)
 }
 
 /* ptxas fuses arithmetic that names no rounding, and a local array means a spilled parameter. */
-static void test_ptx_keeps_the_contract(UNUSED void **state)
+static void ptx_check(const char *ptx, const char *(*name_of)(unsigned), size_t parameter_bytes,
+                      const char *bounds)
 {
     static const char *const banned[] = {".ftz",    ".approx", "fma.",    "mad.rn",  "div.full",
                                          "add.f32", "mul.f32", "add.f64", "mul.f64", ".local"};
-    const char *ptx = kernel_image("ptx");
-    assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
-    skip_unless(ptx);
     for (size_t i = 0; i < ARRAY_SIZE(banned); i++)
         if (strstr(ptx, banned[i]))
             fail_msg("the PTX contains %s", banned[i]);
-    for (unsigned kernel = 0; kernel_name(kernel); kernel++) {
-        char parameter[96];
-        snprintf(parameter, sizeof parameter, "%s_param_0[%zu]", kernel_name(kernel),
-                 sizeof(struct gpu_job));
+    for (unsigned kernel = 0; name_of(kernel); kernel++) {
+        char parameter[128];
+        snprintf(parameter, sizeof parameter, "%s_param_0[%zu]\n)%s", name_of(kernel),
+                 parameter_bytes, bounds);
         assert_non_null(strstr(ptx, parameter));
     }
+}
+
+static void test_ptx_keeps_the_contract(UNUSED void **state)
+{
+    const char *ptx = kernel_image("ptx");
+    assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
+    skip_unless(ptx);
+    ptx_check(ptx, kernel_name, sizeof(struct gpu_job), "");
+    ptx_check(kernel_image("scripts_ptx"), script_kernel_name, sizeof(struct gpu_script),
+              "\n.maxntid 256, 1, 1\n.minnctapersm 3");
 }
 
 /* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */

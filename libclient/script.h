@@ -1,0 +1,13 @@
+/*
+ * A call through windows as one kernel, which runs the whole plan (see kernels/gpu_script.h).
+ * Stream flags and a launch for each step cost several microseconds apiece, in every round.
+ */
+#pragma once
+
+#include "libclient/call.h"
+
+/* Depends on this rank alone. The daemon tells the kernel whether all ranks have one. */
+bool script_suits(const struct call *call);
+
+/* Enqueues it; with `arrives`, it also arrives at the gate. Fails the communicator if it cannot. */
+void script_enqueue(struct call *call, bool arrives);
