@@ -41,6 +41,7 @@ static const char usage[] =
     "                         copy on a GPU's stream\n"
     "      --graph            GPU: capture the call once, and replay it\n"
     "      --kernel-between   GPU: put a tiny fill on the stream before each call\n"
+    "      --busy-stream      GPU: keep other streams busy with large fills meanwhile\n"
     "The measurement:\n"
     "      --time MS          how long to time each size (default: 200)\n"
     "      --iterations N     time N calls instead, rounded up to whole batches\n"
@@ -230,6 +231,7 @@ static const struct setting settings[] = {
     {"--fresh", 0, false, apply_flag, FIELD(fresh), 0, 0},
     {"--graph", 0, false, apply_flag, FIELD(graph), 0, 0},
     {"--kernel-between", 0, false, apply_flag, FIELD(kernel_between), 0, 0},
+    {"--busy-stream", 0, false, apply_flag, FIELD(busy_stream), 0, 0},
     {"--time", 0, true, apply_number, FIELD(milliseconds), 1, 3600000},
     {"--iterations", 0, true, apply_number, FIELD(iterations), 1, 100000000},
     {"--warmup", 0, true, apply_number, FIELD(warmup), 0, 100000000},
@@ -286,9 +288,10 @@ static bool collective_choose(struct bench_options *options, char **operands)
         return false;
     if (options->in_place && !(options->collective->flags & COLLECTIVE_IN_PLACE))
         return program_fail("%s has no in-place form", options->collective->name);
-    if ((options->graph || options->kernel_between) &&
+    if ((options->graph || options->kernel_between || options->busy_stream) &&
         !bench_options_gpu_ranks(options, (int)options->memory_count))
-        return program_fail("--graph and --kernel-between need --memory gpu or gpu-shared");
+        return program_fail(
+            "--graph, --kernel-between and --busy-stream need --memory gpu or gpu-shared");
     return words_add(&options->for_ranks, operands[0]);
 }
 

@@ -33,7 +33,7 @@ struct bench_options {
     enum memory_kind memory[MOST_MEMORY_KINDS]; /* by rank, repeating */
     size_t memory_count;
     uint64_t seed, milliseconds, iterations, warmup;
-    bool in_place, fresh, graph, kernel_between, json, tune;
+    bool in_place, fresh, graph, kernel_between, busy_stream, json, tune;
 
     struct words for_launcher, for_ranks; /* the arguments, sorted by who needs them */
 };

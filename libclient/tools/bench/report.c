@@ -53,9 +53,10 @@ static void table_describe(const struct report *report)
     if (options->offset)
         printf(" at offset %" PRIu64, options->offset);
     char lane[32];
-    printf(", lane %s%s%s%s%s\n", lane_name(lane), options->in_place ? ", in place" : "",
+    printf(", lane %s%s%s%s%s%s\n", lane_name(lane), options->in_place ? ", in place" : "",
            options->fresh ? ", fresh inputs" : "", options->graph ? ", from a graph" : "",
-           options->kernel_between ? ", a kernel between calls" : "");
+           options->kernel_between ? ", a kernel between calls" : "",
+           options->busy_stream ? ", beside a busy stream" : "");
     if (report->rank->gpu)
         printf("# %s: device-to-device copy %.0f GB/s, read plus written\n",
                report->rank->gpu_info.name, report->ceiling.copy_rate);
@@ -125,7 +126,7 @@ static json_t *report_to_json(const struct report *report)
                               json_string(memory_kind_name(bench_options_memory(options, rank))));
     char lane[32];
     // clang-format off
-    return json_pack("{si ss ss si ss ss? so so ss sb sI sb sb sb sI so sI sO}",
+    return json_pack("{si ss ss si ss ss? so so ss sb sI sb sb sb sb sI so sI sO}",
         "version", JSON_VERSION,
         "library", coll_version(),
         "collective", collective->name,
@@ -140,6 +141,7 @@ static json_t *report_to_json(const struct report *report)
         "fresh", options->fresh,
         "graph", options->graph,
         "kernel_between", options->kernel_between,
+        "busy_stream", options->busy_stream,
         "seed", (json_int_t)options->seed,
         "gpu", gpu_to_json(report),
         "wrong", (json_int_t)report->wrong,

@@ -1,5 +1,6 @@
 #include "libclient/tools/bench/trial.h"
 
+#include "libclient/tools/bench/bustle.h"
 #include "libclient/tools/program.h"
 #include <inttypes.h>
 #include <string.h>
@@ -261,8 +262,8 @@ static struct method trial_method(const struct trial *trial)
                            .duration = options->milliseconds * MILLISECOND,
                            .iterations = options->iterations,
                            .warmup = options->warmup,
-                           .fresh = options->fresh && gpu_ranks < trial->rank->count,
-                           .on_stream = gpu_ranks > 0,
+                           .fresh = options->fresh &&
+                                    gpu_ranks<trial->rank->count, .on_stream = gpu_ranks> 0,
                            .spoils_input = options->in_place && !options->fresh};
 }
 
@@ -282,5 +283,9 @@ bool trial_measure(struct trial *trial, struct measurement *measurement)
                               .barrier = trial_barrier,
                               .combine = trial_combine};
     struct method method = trial_method(trial);
-    return measure(&subject, &method, measurement);
+    struct bustle bustle = {0};
+    bool busy = on_stream && trial->options->busy_stream;
+    bool measured =
+        (!busy || bustle_start(&bustle, trial->rank)) && measure(&subject, &method, measurement);
+    return bustle_stop(&bustle) && measured;
 }

@@ -136,6 +136,16 @@ static void ops_reach_the_library(void **state)
     "unset CUDA_VISIBLE_DEVICES; export SIMULATED_MACHINE=bench$$ SIMULATED_GPUS=1 "               \
     "LD_LIBRARY_PATH='" SIMULATED_DIR "'\n"
 
+static void a_busy_stream_changes_no_result(void **state)
+{
+    shell_run(*state, 0,
+              ON_SIMULATED_GPU "colld-bench allreduce -n 2 --private --memory gpu,malloc --json "
+                               "--sizes 4K --busy-stream " QUICK);
+    json_t *report = report_parse(*state);
+    assert_true(json_is_true(json_object_get(report, "busy_stream")));
+    json_decref(report);
+}
+
 static void gpu_runs_are_held_against_the_copy_rate(void **state)
 {
     shell_run(*state, 0,
@@ -247,6 +257,7 @@ int main(void)
         shell_test(wrong_values_fail_the_run),
         shell_test(bad_usage_is_explained),
         shell_test(gpu_runs_are_held_against_the_copy_rate),
+        shell_test(a_busy_stream_changes_no_result),
         shell_test(host_and_gpu_ranks_mix),
         shell_test(any_launcher_can_start_it),
         shell_test(the_daemon_loads_what_tuning_prints),
