@@ -8,6 +8,7 @@
 
 /* Small enough to stay in the first-level cache while it goes to each output. */
 #define COPY_BLOCK_BYTES (16 * KIB)
+#define LEAST_CLAIMING_BYTES (16 * KIB)
 
 #if defined(HAVE_VARIANT_avx2) || defined(HAVE_VARIANT_avx512)
 #include <cpuid.h>
@@ -76,8 +77,25 @@ void cpu_variant_reduce(const struct cpu_variant *variant, const struct reduce_j
         float_mode_restore(&saved);
 }
 
+/* Intel's cores gain from claiming lines, and those of Skylake's line more than from streaming. */
+static void job_suit_to_cpu(UNUSED struct reduce_job *job)
+{
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    job->streaming &= !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
+                      !__builtin_cpu_is("cooperlake");
+    job->claiming = !job->streaming && __builtin_cpu_is("intel");
+#endif
+}
+
 void reduce_on_cpu(const struct reduce_job *job)
 {
+    struct reduce_job suited;
+    if (job->count * dtype_size(job->dtype) >= LEAST_CLAIMING_BYTES) {
+        suited = *job;
+        job_suit_to_cpu(&suited);
+        job = &suited;
+    }
     cpu_variant_reduce(cpu_variant_best(), job);
 }
 

@@ -5,6 +5,7 @@
  * The middle of a job runs in tiles of several packs, which spreads the cost of walking the
  * operands. Its edges, and the rarer kinds of job, go through fold.h a pack at a time.
  */
+#include "base/util.h"
 #include "kernels/cpu.h"
 #include "kernels/cpu_memory.h"
 #include "kernels/describe.h"
@@ -12,6 +13,7 @@
 #define CACHE_LINE 64
 #define MAX_TILE_PACKS 4
 #define WORTH_ALIGNING_BYTES 4096
+#define CLAIM_AHEAD_BYTES 2048
 
 /* Streaming parts of lines to more outputs than this exhausts the write-combining buffers. */
 #define MAX_PARTIAL_STREAMS 2
@@ -163,6 +165,15 @@ INLINE void tile_write(enum format format, const struct fold *fold, size_t offse
         tile_store(format, recipe, (char *)fold->outputs[i] + offset, packs);
 }
 
+INLINE void tile_claim(enum format format, const struct fold *fold, size_t offset)
+{
+    for (u32 i = 0; i < fold->recipe.output_count; i++) {
+        UNROLLED
+        for (size_t at = 0; at < tile_packs(format) * VECTOR_BYTES; at += CACHE_LINE)
+            prefetch_for_writing((char *)fold->outputs[i] + offset + at);
+    }
+}
+
 /* Computes as many whole tiles as fit, and returns the next element. */
 INLINE size_t tiles_loop(enum format format, const struct fold *fold, size_t first, size_t end)
 {
@@ -170,6 +181,8 @@ INLINE size_t tiles_loop(enum format format, const struct fold *fold, size_t fir
     size_t bytes = tile_packs(format) * VECTOR_BYTES;
     size_t limit = first * size + (end - first) * size / bytes * bytes;
     for (size_t offset = first * size; offset < limit; offset += bytes) {
+        if (fold->recipe.claiming && offset + CLAIM_AHEAD_BYTES < limit)
+            tile_claim(format, fold, offset + CLAIM_AHEAD_BYTES);
         struct tile tile;
         UNROLLED
         for (size_t p = 0; p < tile_packs(format); p++)

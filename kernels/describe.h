@@ -38,5 +38,6 @@ INLINE struct recipe job_recipe(const struct reduce_job *job)
         .wide_outputs = job->wide_outputs,
         .saturate = job->saturate,
         .streaming = job->streaming,
+        .claiming = job->claiming,
     };
 }

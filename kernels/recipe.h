@@ -44,7 +44,7 @@ struct recipe {
     u32 input_count, output_count;
     u32 divisor;
     u8 operation;
-    _Bool is_signed, has_factors, wide_inputs, wide_outputs, saturate, streaming;
+    _Bool is_signed, has_factors, wide_inputs, wide_outputs, saturate, streaming, claiming;
 };
 
 INLINE _Bool format_is_integer(enum format format)

@@ -42,6 +42,7 @@ struct reduce_job {
     bool wide_inputs, wide_outputs; /* narrow types only: these operands hold float32 */
     bool saturate;  /* float16 only: a finite result rounds to 65504 at most, not to infinity */
     bool streaming; /* a hint: nobody reads the outputs soon, so bypass the cache */
+    bool claiming;  /* a hint: ask for the outputs' lines well before writing them */
 };
 
 /* Runs the job in the calling thread, whatever its floating-point mode, which is preserved. */
