@@ -14,6 +14,7 @@ static struct gpu_driver driver;
 
 /* Before CUDA 11.7, stream flags need an option of the kernel module and cannot be captured. */
 #define OLDEST_VERSION 11070
+#define SMALL_UPLOAD_BYTES (64 * KIB)
 
 static const char *error_name(int error)
 {
@@ -169,6 +170,29 @@ static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
     return CALL(stream_copy, to, (void *)from, bytes, stream);
 }
 
+static int stream_copy_two_rows(void *stream, char *to, const char *from, size_t width)
+{
+    struct cuda_rows rows = {.from = {.type = CUDA_MEMORY_ANY, .address = from, .pitch = width},
+                             .to = {.type = CUDA_MEMORY_ANY, .address = to, .pitch = width},
+                             .width = width,
+                             .height = 2};
+    return CALL(stream_copy_rows, &rows, stream);
+}
+
+/*
+ * Driver 580 gives an upload of under 32 KiB to the compute engine, where it waits a millisecond
+ * beside a busy process. One of two rows goes to a copy engine whatever its size.
+ */
+static int stream_upload(void *stream, void *to, const void *from, size_t bytes)
+{
+    if (bytes < 2 || bytes > SMALL_UPLOAD_BYTES)
+        return stream_copy(stream, to, from, bytes);
+    int error = stream_copy_two_rows(stream, to, from, bytes / 2);
+    if (error || bytes % 2 == 0)
+        return error;
+    return stream_copy_two_rows(stream, (char *)to + bytes - 2, (const char *)from + bytes - 2, 1);
+}
+
 static int stream_write32(void *stream, void *mapped, uint32_t value)
 {
     return CALL(stream_write32, stream, mapped, value, 0);
@@ -199,6 +223,7 @@ static struct gpu_driver driver = {
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .stream_copy = stream_copy,
+    .stream_upload = stream_upload,
     .stream_write32 = stream_write32,
     .stream_wait64 = stream_wait64,
     .module_function = module_function,

@@ -17,9 +17,25 @@ enum {
     CUDA_POINTER_RANGE_SIZE = 12,
     CUDA_MEMORY_HOST = 1,
     CUDA_MEMORY_DEVICE = 2,
+    CUDA_MEMORY_ANY = 4,
     CUDA_IPC_LAZY_PEER_ACCESS = 1,
     CUDA_LAUNCH_END = 0,
 };
+
+/* A copy in two dimensions. */
+struct cuda_rows {
+    struct cuda_rows_end {
+        size_t x, y;
+        int type;
+        const void *host, *address, *array;
+        size_t pitch;
+    } from, to;
+    size_t width, height;
+};
+
+#ifndef API_VENDOR_TYPES
+typedef struct cuda_rows api_rows;
+#endif
 
 struct cuda_api {
     API_SHARED_MEMBERS
@@ -36,6 +52,7 @@ struct cuda_api {
                                      void **values, api_address address);
     api_result (*stream_context)(api_stream, api_context *context);
     api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
+    api_result (*stream_copy_rows)(const api_rows *rows, api_stream);
     api_result (*stream_wait64)(api_stream, api_address address, uint64_t value, unsigned flags);
     api_result (*function_load)(api_function);
 };
@@ -79,6 +96,7 @@ struct cuda_api {
     X(stream_synchronize, cuStreamSynchronize)                                                     \
     X(stream_context, cuStreamGetCtx)                                                              \
     X(stream_copy, cuMemcpyAsync)                                                                  \
+    X(stream_copy_rows, cuMemcpy2DAsync_v2)                                                        \
     X(stream_write32, cuStreamWriteValue32_v2)                                                     \
     X(stream_wait64, cuStreamWaitValue64_v2)                                                       \
     X(stream_wait_event, cuStreamWaitEvent)                                                        \

@@ -92,6 +92,8 @@ struct gpu_driver {
     /* Works while it captures. A default stream's is the current device, and fails without one. */
     int (*stream_device)(void *stream, int *device);
     int (*stream_copy)(void *stream, void *to, const void *from, size_t bytes); /* any to any */
+    /* From pinned memory to the GPU, without waiting for the turn of other processes' kernels. */
+    int (*stream_upload)(void *stream, void *to, const void *from, size_t bytes);
     /* Writes after all earlier work on the stream is visible. These two can be captured. */
     int (*stream_write32)(void *stream, void *mapped, uint32_t value);
     int (*stream_wait64)(void *stream, void *mapped, uint64_t at_least); /* both below 2^63 */

@@ -223,6 +223,7 @@ static struct gpu_driver driver = {
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .stream_copy = stream_copy,
+    .stream_upload = stream_copy,
     .stream_write32 = stream_write32,
     .stream_wait64 = stream_wait64,
     .module_function = module_function,

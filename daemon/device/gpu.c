@@ -165,9 +165,10 @@ static int gpu_enqueue(struct gpu *gpu, struct queue *queue, const struct work *
         return error;
     if (scratch)
         error = scratch_pin(scratch, gpu->driver, gpu->ordinal);
+    bool uploads = queue == &gpu->queues[QUEUE_FROM_HOST];
     if (!error && work->step->kind == STEP_COPY && work->job.output_count == 1)
-        error = gpu->driver->stream_copy(queue->stream, work->job.outputs[0], work->job.inputs[0],
-                                         work->bytes);
+        error = (uploads ? gpu->driver->stream_upload : gpu->driver->stream_copy)(
+            queue->stream, work->job.outputs[0], work->job.inputs[0], work->bytes);
     else if (!error)
         error = gpu_launch(gpu, work, scratch);
     gpu->driver->leave(&scope);

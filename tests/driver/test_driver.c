@@ -224,6 +224,27 @@ static void copies_cross_every_kind_of_memory(UNUSED void **state)
     segments_unmap(segments, granule);
 }
 
+static void uploads_move_exactly_their_bytes(UNUSED void **state)
+{
+    enum { ROOM = 128 * KIB };
+    static const size_t sizes[] = {1, 2, 3, 1000, 1001, 64 * KIB - 1, 64 * KIB + 1};
+    static _Alignas(4096) unsigned char pinned[ROOM], seen[ROOM];
+    void *mapped;
+    char *memory = device_alloc(ROOM);
+    OK(gpu->host_register(pinned, ROOM, &mapped));
+    for (size_t i = 0; i < ROOM; i++)
+        pinned[i] = (unsigned char)(i % 251 + 1);
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+        OK(gpu->memory_fill(memory, 0, ROOM, stream));
+        OK(gpu->stream_upload(stream, memory + 1, pinned + i, sizes[i]));
+        device_read(seen, memory, ROOM);
+        assert_memory_equal(seen + 1, pinned + i, sizes[i]);
+        assert_int_equal(seen[0] | seen[1 + sizes[i]], 0);
+    }
+    OK(gpu->host_unregister(pinned));
+    OK(gpu->memory_free(memory));
+}
+
 static void flags_and_events_order_streams(UNUSED void **state)
 {
     struct flags flags = flags_create();
@@ -404,6 +425,7 @@ static int tests_run(void)
         cmocka_unit_test(other_device_memory_is_described),
         cmocka_unit_test(host_memory_is_described),
         cmocka_unit_test(copies_cross_every_kind_of_memory),
+        cmocka_unit_test(uploads_move_exactly_their_bytes),
         cmocka_unit_test(memory_is_shared_with_another_process),
         cmocka_unit_test(flags_and_events_order_streams),
         cmocka_unit_test(default_streams_work),

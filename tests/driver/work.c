@@ -117,6 +117,20 @@ int cuMemcpyAsync(api_address to, api_address from, size_t bytes, api_stream str
     return copy_submit(stream, to, from, bytes, false);
 }
 
+int cuMemcpy2DAsync_v2(const api_rows *rows, api_stream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    const struct cuda_rows_end *from = &rows->from, *to = &rows->to;
+    if (from->type != CUDA_MEMORY_ANY || to->type != CUDA_MEMORY_ANY || from->pitch < rows->width ||
+        to->pitch < rows->width)
+        return API_INVALID_VALUE;
+    int error = 0;
+    for (size_t row = 0; !error && row < rows->height; row++)
+        error = copy_submit(stream, (char *)to->address + row * to->pitch,
+                            (const char *)from->address + row * from->pitch, rows->width, false);
+    return error;
+}
+
 int cuMemcpy(api_address to, api_address from, size_t bytes)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
