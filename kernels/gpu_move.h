@@ -12,13 +12,13 @@
 #define COLUMN_GROUP 32
 
 struct crew {
-    u32 threads; /* a power of two */
-    u32 place;   /* of this thread: 0 is next in line for work */
+    u32 threads;
+    u32 place; /* of this thread: 0 is next in line for work */
 };
 
 INLINE void crew_rotate(struct crew *crew, u32 busy)
 {
-    crew->place = (crew->place - busy) & (crew->threads - 1);
+    crew->place = (crew->place + crew->threads - busy % crew->threads) % crew->threads;
 }
 
 /* Column c holds packs c, c + columns and so on. */

@@ -9,8 +9,8 @@
 #include "kernels/recipe.h"
 
 /* The build reads these two, and has the assembler keep to the registers that they leave. */
-#define SCRIPT_THREADS 256
-#define SCRIPT_BLOCKS_PER_PROCESSOR 3
+#define SCRIPT_THREADS 384
+#define SCRIPT_BLOCKS_PER_PROCESSOR 2
 
 #define SCRIPT_MAX_MEMBERS 8
 #define SCRIPT_MAX_STEPS 32
@@ -76,7 +76,7 @@ struct gpu_script {
     u32 id;          /* to arrive with */
     u32 go_least;    /* from this value on, the gate is open */
     u32 go_scripted; /* and with this one, all ranks run scripts */
-    u32 threads;     /* of a block, a power of two */
+    u32 threads;     /* of a block */
 
     /*
      * If another rank has no script, the first block alone goes its way: it uses the layout of the

@@ -171,7 +171,7 @@ INLINE void channel_run_round(struct channel *channel, enum format format, u32 r
             continue;
         } else if (step->action == SCRIPT_WAIT) {
             waited = 1;
-            if (THREAD_INDEX == (step->peer * COLUMN_GROUP & (script->threads - 1)))
+            if (THREAD_INDEX == (u32)step->peer * COLUMN_GROUP % script->threads)
                 channel_wait(channel, step, round);
         } else {
             if (waited)

@@ -289,6 +289,7 @@ coll_status coll_comm_flush(coll_comm *comm)
 void comm_leave(struct coll_comm *comm)
 {
     comm_flush(comm);
+    window_await_readers(comm);
     comm_free(comm);
 }
 

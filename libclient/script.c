@@ -155,6 +155,11 @@ void script_enqueue(struct call *call, bool arrives)
         comm_fail(comm, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
         return;
     }
+    if (runner->plan.step_count > SCRIPT_MAX_STEPS || runner->plan.ref_count > SCRIPT_MAX_REFS) {
+        comm_fail(comm,
+                  &(struct fault){COLL_ERR_LIMIT, "the call's plan is too long for a script"});
+        return;
+    }
     struct reduce_job job = {.input_count = comm->size};
     job_set_arithmetic(
         &job, &(struct arithmetic){signature->dtype, signature->op, comm->size, false, NULL}, 0);

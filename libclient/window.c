@@ -1,14 +1,21 @@
 #include "libclient/window.h"
 
+#include "libclient/channels.h"
+
 #define SLOT_BYTES (2 * MIB)
-/* Enough to fill the links between GPUs, and few enough to leave most of each to the application.
- */
-#define MOST_CHANNELS_OF_A_LONE_RANK 64
+#define ZEROING_TIME (1 * SECOND)
+/* Past this a reader has been stopped, and its import has to keep the window alive. */
+#define READING_TIME (5 * SECOND)
 
 _Static_assert(WINDOW_SIDE_BYTES >= RING_SLOTS * SLOT_BYTES, "a side holds its rings");
 
 enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
-enum answer_bit { ANSWERED = 1, ANSWER_YES = 2, ANSWER_CONCURRENT = 4 };
+enum answer_bit {
+    ANSWERED = 1,
+    ANSWER_YES = 2,
+    ANSWER_CONCURRENT = 4,
+    ANSWER_ZEROED = ANSWER_CONCURRENT, /* at STAGE_EXPORT */
+};
 
 struct poll {
     const struct board *board;
@@ -25,12 +32,12 @@ static bool poll_is_complete(void *context)
     return poll->all & ANSWERED;
 }
 
-static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool yes, bool concurrent,
+static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool yes, bool more,
                                uint32_t *all, struct fault *fault)
 {
     struct poll poll = {&comm->board, stage, 0};
     comm->desk->introduction.answers[stage] =
-        ANSWERED | (yes ? ANSWER_YES : 0) | (concurrent ? ANSWER_CONCURRENT : 0);
+        ANSWERED | (yes ? ANSWER_YES : 0) | (more ? ANSWER_CONCURRENT : 0);
     board_wake(&comm->board, EVERY_MEMBER);
     bool complete = comm_await(comm, poll_is_complete, &poll,
                                deadline_after(comm->invitation.options.join_timeout_ms), true);
@@ -44,11 +51,6 @@ static coll_status window_poll(struct coll_comm *comm, enum stage stage, bool ye
         late++;
     return fault_set(fault, COLL_ERR_TIMEOUT, "join \"%s\": rank %u did not set up its GPU in time",
                      comm->name, late);
-}
-
-static bool members_share_gpu(const struct introduction *a, const struct introduction *b)
-{
-    return !memcmp(a->uuid, b->uuid, sizeof a->uuid);
 }
 
 /* Streams of one process may share a hardware queue, so they must not wait for each other. */
@@ -66,36 +68,6 @@ static bool members_can_pair(const struct board *board, bool *share_gpus)
         }
     }
     return true;
-}
-
-/*
- * Scripts wait for each other, so they must not keep each other off a GPU. A process may have as
- * many calls under way as it has queues, and each may still lack one rank's blocks.
- */
-static uint64_t member_channels(const struct introduction *member, uint64_t sharers)
-{
-    uint64_t room = (uint64_t)member->processors * SCRIPT_BLOCKS_PER_PROCESSOR;
-    if (sharers == 1)
-        return min_u64(room / member->queues, MOST_CHANNELS_OF_A_LONE_RANK);
-    return min_u64((room - 1) / (member->queues * (sharers - 1)), member->processors);
-}
-
-static void window_find_channels(const struct board *board, struct window *terms)
-{
-    uint64_t channels = WINDOW_MOST_CHANNELS, waiting = channels;
-    for (uint32_t i = 0; i < board->members; i++) {
-        const struct introduction *member = &board->desks[i].introduction;
-        if (!member->processors || !member->queues)
-            return;
-        uint64_t sharers = 1;
-        for (uint32_t j = 0; j < board->members; j++)
-            sharers += j != i && members_share_gpu(member, &board->desks[j].introduction);
-        channels = min_u64(channels, member_channels(member, sharers));
-        waiting = min_u64(waiting, member->processors / (2 * sharers * member->queues));
-        terms->one_gpu = sharers == board->members;
-    }
-    terms->channels = (uint32_t)channels;
-    terms->waiting_channels = (uint32_t)max_u64(waiting, 1);
 }
 
 /* Sets the terms of a window. Leaves most_bytes 0 if windows do not pay. */
@@ -117,7 +89,7 @@ static coll_status window_decide(struct coll_comm *comm, struct window *terms, s
         return COLL_OK;
     terms->most_bytes = UINT64_MAX;
     if (comm->size <= SCRIPT_MAX_MEMBERS && (!share_gpus || ranks & ANSWER_CONCURRENT))
-        window_find_channels(&comm->board, terms);
+        channels_find(&comm->board, terms);
     if (!share_gpus)
         return COLL_OK;
     if (memory_probe(comm->client, device, fault) ||
@@ -187,16 +159,29 @@ static bool window_export(struct coll_comm *comm)
         return false;
     void *base = window->bases[comm->member] = window->memories[comm->member]->base;
     own->address = (uintptr_t)window->memories[comm->member];
-    void *stream = comm->device->stream;
-    if (window->channels && (visit.driver->memory_fill(window_counters(window, comm->member), 0,
-                                                       WINDOW_COUNTERS_BYTES, stream) ||
-                             visit.driver->stream_synchronize(stream)))
-        return false;
     size_t bytes = (size_t)((char *)comm->board.gates - (char *)comm->board.gpu_counters);
     if (visit.driver->host_register(comm->board.gpu_counters, bytes, &mapped))
         return false;
     window->mapped_counters = mapped;
     return comm->size == 1 || !visit.driver->ipc_export(base, own->handle);
+}
+
+static bool own_stream_has_drained(void *context)
+{
+    const struct device *device = context;
+    return device->driver->stream_query(device->stream) != GPU_NOT_READY;
+}
+
+/* The fill may share a hardware queue with a stream that waits for a rank which is joining this. */
+static bool window_zero_counters(struct coll_comm *comm)
+{
+    struct device *device = comm->device;
+    VISIT(visit, device);
+    return comm->window->channels && !visit.error &&
+           !visit.driver->memory_fill(window_counters(comm->window, comm->member), 0,
+                                      WINDOW_COUNTERS_BYTES, device->stream) &&
+           comm_await(comm, own_stream_has_drained, device, clock_now() + ZEROING_TIME, false) &&
+           !visit.driver->stream_query(device->stream);
 }
 
 /* This fails where the GPUs have no peer access. */
@@ -232,8 +217,12 @@ coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
         return status;
     if ((comm->window = malloc(sizeof terms)))
         *comm->window = terms;
-    if (window_poll(comm, STAGE_EXPORT, window_export(comm), false, &all, fault))
+    bool exported = window_export(comm);
+    if (window_poll(comm, STAGE_EXPORT, exported, exported && window_zero_counters(comm), &all,
+                    fault))
         return fault->status;
+    if (comm->window && !(all & ANSWER_ZEROED))
+        comm->window->channels = 0;
     window_find_siblings(comm);
     if (all & ANSWER_YES &&
         window_poll(comm, STAGE_IMPORT, window_import(comm), false, &all, fault))
@@ -245,6 +234,25 @@ coll_status window_set_up(struct coll_comm *comm, struct fault *fault)
     comm->desk->gpu_placement =
         terms.most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
     return COLL_OK;
+}
+
+static bool members_have_finished(void *context)
+{
+    const struct coll_comm *comm = context;
+    const struct board *board = &comm->board;
+    uint64_t last = board_seat(board, comm->member, COLLECTIVE_TRACK)->turn;
+    for (uint32_t member = 0; member < board->members; member++) {
+        const struct seat *seat = board_seat(board, member, COLLECTIVE_TRACK);
+        if (seat->taken && seat->turn == last && !board->desks[member].left)
+            return false;
+    }
+    return true;
+}
+
+void window_await_readers(struct coll_comm *comm)
+{
+    if (comm->window && comm->window->channels)
+        comm_await(comm, members_have_finished, comm, clock_now() + READING_TIME, false);
 }
 
 void window_clear(struct coll_comm *comm)

@@ -47,6 +47,9 @@ static inline uint64_t *window_echoes(const struct window *window, uint32_t memb
 coll_status window_set_up(struct coll_comm *comm, struct fault *fault);
 void window_clear(struct coll_comm *comm);
 
+/* A script ends without waiting for those who read its window, so a rank that leaves does. */
+void window_await_readers(struct coll_comm *comm);
+
 /* Depends only on what the ranks must agree on. */
 bool window_suits(const struct call *call);
 enum direct_algorithm window_algorithm(const struct call *call);

@@ -68,6 +68,29 @@ static void test_quick_sums(struct team *team)
                                          .in_place = i % 3 == 0});
 }
 
+/* With the most ranks, pushing makes the longest script. */
+static void test_longest_script(struct team *team)
+{
+    windows_join(team);
+    trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 120000, .way = &way_stream,
+                                     .memory = {&memory_device, &memory_device}});
+}
+
+/* The root's kernel ends first, and its window must outlast the others' kernels. */
+static void test_root_leaves_at_once(struct team *team)
+{
+    struct trial trial;
+    windows_join(team);
+    trial_prepare(&trial, team,
+                  &(struct recipe){BROADCAST, COLL_UINT8, .count = 4 * MIB, .way = &way_stream,
+                                   .memory = {&memory_device, &memory_device}});
+    CHECK_OK(trial_start(&trial));
+    team_leave(team);
+    CHECK_GPU(device.driver->stream_synchronize(trial.stream));
+    trial_check(&trial);
+    trial_release(&trial);
+}
+
 static void test_large_scripts(struct team *team)
 {
     windows_join(team);
@@ -105,7 +128,9 @@ static void test_sizes_in_turn(struct team *team)
 }
 
 const struct test window_tests[] = {
-    {"scripts-small", test_scripts, "aaa aaaaaaaa", TEST_UNJOINED},
+    {"scripts-small", test_scripts, "aaa aaaaa", TEST_UNJOINED},
+    {"scripts-longest", test_longest_script, "aaaaaaaa", TEST_UNJOINED},
+    {"scripts-root-leaves-at-once", test_root_leaves_at_once, "aaa", TEST_UNJOINED},
     {"scripts-quick-sums", test_quick_sums, "aa aaa", TEST_UNJOINED},
     {"windows-large", test_large_scripts, "aa aaa", TEST_UNJOINED},
     {"scripts-beside-a-blocking-rank", test_scripts_beside_a_blocking_rank, "aa", TEST_UNJOINED},

@@ -262,8 +262,8 @@ static struct method trial_method(const struct trial *trial)
                            .duration = options->milliseconds * MILLISECOND,
                            .iterations = options->iterations,
                            .warmup = options->warmup,
-                           .fresh = options->fresh &&
-                                    gpu_ranks<trial->rank->count, .on_stream = gpu_ranks> 0,
+                           .fresh = options->fresh && gpu_ranks < trial->rank->count,
+                           .on_stream = gpu_ranks > 0,
                            .spoils_input = options->in_place && !options->fresh};
 }
 

@@ -13,7 +13,7 @@ struct grid {
     unsigned blocks;
     _Atomic unsigned started;
     pthread_barrier_t barrier;
-    _Alignas(16) char shared[4096];
+    void *shared;
 };
 
 static _Thread_local struct grid *own_grid;
@@ -22,12 +22,10 @@ static _Thread_local unsigned block_index, thread_index;
 #define KERNEL static
 #define BLOCK_INDEX block_index
 #define THREAD_INDEX thread_index
-#define BLOCK_SHARED(type) ((type *)(void *)own_grid->shared)
+#define BLOCK_SHARED(type) ((type *)own_grid->shared)
 #define BLOCK_BARRIER() pthread_barrier_wait(&own_grid->barrier)
 #define FLAG_PAUSE() usleep(50)
 #include "kernels/gpu_scripts.c" // NOLINT(bugprone-suspicious-include)
-
-_Static_assert(sizeof(struct block_state) <= sizeof own_grid->shared, "the shared memory suffices");
 
 static void *thread_run(void *argument)
 {
@@ -37,7 +35,7 @@ static void *thread_run(void *argument)
     thread_index = grid->started++;
     for (block_index = 0; block_index < grid->blocks; block_index++) {
         if (thread_index == 0)
-            memset(grid->shared, 0xa5, sizeof grid->shared);
+            memset(grid->shared, 0xa5, sizeof(struct block_state));
         BLOCK_BARRIER();
         grid->kernel(*grid->script);
         BLOCK_BARRIER();
@@ -52,7 +50,8 @@ void script_emulate(enum format format, unsigned blocks, const struct gpu_script
 {
 #define LIST_KERNEL(name, format) [format] = (name),
     static void (*const kernels[])(struct gpu_script) = {FOR_EACH_SCRIPT_KERNEL(LIST_KERNEL)};
-    struct grid grid = {kernels[format], script, .blocks = blocks};
+    struct block_state shared;
+    struct grid grid = {kernels[format], script, .blocks = blocks, .shared = &shared};
     pthread_t threads[SCRIPT_THREADS];
     pthread_barrier_init(&grid.barrier, NULL, script->threads);
     for (unsigned i = 1; i < script->threads; i++)

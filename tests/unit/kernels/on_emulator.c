@@ -161,7 +161,7 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
     skip_unless(ptx);
     ptx_check(ptx, kernel_name, sizeof(struct gpu_job), "");
     ptx_check(kernel_image("scripts_ptx"), script_kernel_name, sizeof(struct gpu_script),
-              "\n.maxntid 256, 1, 1\n.minnctapersm 3");
+              "\n.maxntid 384, 1, 1\n.minnctapersm 2");
 }
 
 /* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */
