@@ -7,8 +7,9 @@
 #define SPIN_PERIOD (50 * MICROSECOND)
 #define REVIEW_PERIOD (1 * MILLISECOND)
 #define YIELD_PERIOD (300 * MICROSECOND)
-#define SHARED_YIELD (1500)             /* nanoseconds: another task may have run */
-#define SLOW_YIELD (1000 * MICROSECOND) /* it ran for a whole time slice */
+#define SLOWEST_WAKING (8 * MILLISECOND) /* of an idle core, on a busy VM host */
+#define SHARED_YIELD (1500)              /* nanoseconds: another task may have run */
+#define SLOW_YIELD (1000 * MICROSECOND)  /* it ran for a whole time slice */
 #define SHORTEST_BAN (2 * MILLISECOND)
 #define LONGEST_BAN (512 * MILLISECOND)
 #define SPIN_WHILE_BANNED (20 * MICROSECOND)
@@ -22,6 +23,7 @@ static _Thread_local struct {
     long switches;         /* at the last review */
     uint64_t banned_until; /* a busy process takes the core when we yield */
     uint64_t ban;
+    uint64_t awake_until; /* a thread that this one woke may take so long to come */
 } core;
 
 static void relax(void)
@@ -50,12 +52,15 @@ static void yield(struct patience *patience)
     uint64_t before = patience->now;
     sched_yield();
     patience->now = clock_now();
-    if (patience->now >= core.review_at && (core.shared || patience->now - before > SHARED_YIELD))
+    uint64_t took = patience->now - before;
+    if (took >= SLOW_YIELD ||
+        (patience->now >= core.review_at && (core.shared || took > SHARED_YIELD)))
         core_review(patience->now);
-    if (patience->now - before < SLOW_YIELD)
+    /* If no other task ran, a hypervisor took the time, and sleeping would not win it back. */
+    if (took < SLOW_YIELD || !core.shared)
         return;
     bool again = before < core.banned_until + core.ban + SHORTEST_BAN;
-    core.ban = again ? min_u64(core.ban * 4, LONGEST_BAN) : SHORTEST_BAN;
+    core.ban = again ? min_u64(core.ban * 2, LONGEST_BAN) : SHORTEST_BAN;
     core.banned_until = patience->now + core.ban;
 }
 
@@ -74,13 +79,18 @@ bool patience_pause(struct patience *patience)
         relax();
         return waited < SPIN_WHILE_BANNED;
     }
-    if (waited >= YIELD_PERIOD)
+    if (waited >= YIELD_PERIOD && (core.shared || patience->now >= core.awake_until))
         return false;
     if (core.shared || waited >= SPIN_PERIOD)
         yield(patience);
     else
         relax();
     return true;
+}
+
+void patience_note_waking(void)
+{
+    core.awake_until = clock_now() + SLOWEST_WAKING;
 }
 
 uint64_t patience_nap(const struct patience *patience)

@@ -17,6 +17,12 @@ struct patience {
 /* Lets a moment pass. Returns false, at once, when it is time to sleep instead. */
 bool patience_pause(struct patience *patience);
 
+/*
+ * After waking another thread. Where that takes longer than patience lasts, the two would go on to
+ * wake each other in every call, so this one stays awake for a while if its core is its own.
+ */
+void patience_note_waking(void);
+
 /* Whether this thread's yields have lately let others run. */
 bool patience_core_is_shared(void);
 

@@ -1,5 +1,6 @@
 #include "proto/board.h"
 
+#include "base/patience.h"
 #include "proto/ledger.h"
 
 #include <errno.h>
@@ -122,7 +123,8 @@ void board_wake(const struct board *board, uint32_t member_bits)
         return;
     atomic_fetch_and(&header->sleepers, ~member_bits);
     atomic_fetch_add(&header->bell, 1);
-    syscall(SYS_futex, &header->bell, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, member_bits);
+    if (syscall(SYS_futex, &header->bell, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, member_bits) > 0)
+        patience_note_waking();
 }
 
 void board_release_waits(const struct board *board, uint32_t member)

@@ -6,6 +6,8 @@
 
 static bool switching;
 static long switches;
+static uint64_t yield_time = 5 * MICROSECOND;
+static unsigned yields;
 
 int __wrap_sched_yield(void);
 int __wrap_getrusage(int who, struct rusage *usage);
@@ -13,7 +15,8 @@ int __wrap_getrusage(int who, struct rusage *usage);
 int __wrap_sched_yield(void)
 {
     switches += switching;
-    for (uint64_t until = clock_now() + 5 * MICROSECOND; clock_now() < until;)
+    yields++;
+    for (uint64_t until = clock_now() + yield_time; clock_now() < until;)
         continue;
     return 0;
 }
@@ -42,8 +45,47 @@ static void only_switches_keep_a_core_shared(void **state UNUSED)
     }
 }
 
+/* Returns how long it lasted. */
+static uint64_t wait_out_patience(void)
+{
+    uint64_t start = clock_now();
+    for (struct patience patience = {0}; patience_pause(&patience);)
+        continue;
+    return clock_now() - start;
+}
+
+static void settle_alone(void)
+{
+    switching = false;
+    wait_until_shared_is(false);
+    for (yields = 0; !yields;) /* until no ban is left */
+        wait_out_patience();
+}
+
+static void a_thread_outwaits_one_that_it_woke(void **state UNUSED)
+{
+    settle_alone();
+    uint64_t start = clock_now();
+    patience_note_waking();
+    wait_out_patience();
+    assert_true(clock_now() - start >= 8 * MILLISECOND);
+}
+
+/* A ban would end the wait at the first yield. */
+static void a_slow_yield_without_a_switch_is_no_reason_to_sleep(void **state UNUSED)
+{
+    settle_alone();
+    yield_time = 2 * MILLISECOND;
+    a_thread_outwaits_one_that_it_woke(NULL);
+    yield_time = 5 * MICROSECOND;
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(only_switches_keep_a_core_shared)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(only_switches_keep_a_core_shared),
+        cmocka_unit_test(a_thread_outwaits_one_that_it_woke),
+        cmocka_unit_test(a_slow_yield_without_a_switch_is_no_reason_to_sleep),
+    };
     return cmocka_run_group_tests_name("patience", tests, NULL, NULL);
 }
