@@ -66,7 +66,8 @@ def draw_line(axes: Axes, line: Line, label: str, style: tuple[str, str]) -> Non
 def mark_axes(axes: Axes, sizes: list[int]) -> None:
     axes.set_xscale("log", base=2)
     labelled = sizes[:: math.ceil(len(sizes) / MOST_SIZE_LABELS)]
-    axes.set_xticks(labelled, [format_size(size) for size in labelled], fontsize=8)
+    labels = [format_size(size).replace(" ", "\n") for size in labelled]
+    axes.set_xticks(labelled, labels, fontsize=8)
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     steps = (1, 1.5, 2, 3, 5, 7) if high / low < 12 else (1, 2, 5) if high / low < 500 else (1,)
