@@ -143,7 +143,6 @@ static void a_busy_stream_changes_no_result(void **state)
                                "--sizes 4K --busy-stream " QUICK);
     json_t *report = report_parse(*state);
     assert_true(json_is_true(json_object_get(report, "busy_stream")));
-    json_decref(report);
 }
 
 static void gpu_runs_are_held_against_the_copy_rate(void **state)
