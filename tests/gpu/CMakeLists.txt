@@ -7,10 +7,13 @@ add_executable(gpu-join-benchmark join_benchmark.c)
 target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
-# and the others share them out. Only some have scripts.
+# and the others share them out. Only some have windows, or scripts.
 function(colld_gpu_topology name)
   if(NOT name MATCHES "^(mps|peer-access)$")
     set(filter -scripts-)
+  endif()
+  if(name MATCHES "^(shared-gpu|no-peer-access)$")
+    list(APPEND filter -windows-)
   endif()
   add_test(NAME simulated-${name} COMMAND test-gpu ${filter})
   set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)

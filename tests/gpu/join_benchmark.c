@@ -42,7 +42,7 @@ static coll_comm *join_and_sum(coll_client *client, int number, uint8_t *buffer,
 
 static size_t memory_left(coll_comm *comm)
 {
-    size_t left, total;
+    size_t left = 0, total;
     require(!coll_barrier(comm, NULL) && !cuda.memory_info(&left, &total) &&
                 !coll_barrier(comm, NULL),
             "ask for the free memory");
@@ -58,7 +58,7 @@ int main(void)
 {
     struct fault fault;
     struct cuda_api api;
-    void *buffer, *stream;
+    void *buffer = NULL, *stream = NULL;
     coll_client *client;
     require(getenv("COLL_JOB"), "run without colld-run");
     gpu = gpu_driver_load(GPU_CUDA, &fault);
