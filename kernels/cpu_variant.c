@@ -224,12 +224,6 @@ INLINE size_t tiles_sum(enum format format, struct fold fold, u32 divisor, size_
     return tiles_loop_pair(format, fold, 2, first, end);
 }
 
-/* The formats of most traffic. */
-INLINE bool format_has_long_sums(enum format format)
-{
-    return format == FORMAT_FLOAT32 || format == FORMAT_FLOAT16 || format == FORMAT_BFLOAT16;
-}
-
 /* Runs the job in tiles, if it suits them, and returns the next element. */
 INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size_t end)
 {

@@ -127,15 +127,10 @@ INLINE void crew_copy(struct crew *crew, char *to, const char *from, u32 bytes)
     }
 }
 
-INLINE _Bool format_has_quick_sums(enum format format)
-{
-    return format == FORMAT_FLOAT32 || format == FORMAT_FLOAT16 || format == FORMAT_BFLOAT16;
-}
-
 INLINE void crew_reduce(struct crew *crew, enum format format, const struct fold *fold, u32 count)
 {
     u32 elements = VECTOR_BYTES / format_size(format), quick = 0;
-    if (format_has_quick_sums(format) && fold->recipe.operation == OPERATION_SUM &&
+    if (format_has_long_sums(format) && fold->recipe.operation == OPERATION_SUM &&
         fold->recipe.input_count >= 2 && fold_is_aligned(fold)) {
         quick = count / elements;
         crew_sum_packs(crew, format, fold, quick);

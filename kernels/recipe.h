@@ -57,6 +57,12 @@ INLINE _Bool format_is_narrow(enum format format)
     return format >= FORMAT_FLOAT16;
 }
 
+/* The formats of most traffic, whose sums have loops of their own. */
+INLINE _Bool format_has_long_sums(enum format format)
+{
+    return format == FORMAT_FLOAT32 || format == FORMAT_FLOAT16 || format == FORMAT_BFLOAT16;
+}
+
 INLINE unsigned format_size(enum format format)
 {
     switch (format) {

@@ -6,6 +6,7 @@
  * The memory is what the whole card lost, divided among the ranks, which must share it.
  */
 #include "gpu/gpu.h"
+#include "libclient/tools/bench/measure.h"
 #include "tests/driver/cuda_extra.h"
 
 #include <stdio.h>
@@ -49,11 +50,6 @@ static size_t memory_left(coll_comm *comm)
     return left;
 }
 
-static int double_compare(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 int main(void)
 {
     struct fault fault;
@@ -77,11 +73,12 @@ int main(void)
     }
     double used = ((double)before - (double)memory_left(first)) / MIB;
     double second = times[0];
-    qsort(times, COMMUNICATORS, sizeof *times, double_compare);
+    struct measurement all;
+    measurement_summarize(&all, times, COMMUNICATORS);
     if (coll_comm_rank(first) == 0)
-        printf("the second communicator: %.2f ms; of %d: median %.2f ms, most %.2f ms; "
+        printf("the second communicator: %.2f ms; of %d: median %.2f ms, p99 %.2f ms; "
                "%.1f MiB of GPU memory for each and each rank\n",
-               second, COMMUNICATORS, times[COMMUNICATORS / 2], times[COMMUNICATORS - 1],
+               second, COMMUNICATORS, all.median, all.p99,
                used / COMMUNICATORS / coll_comm_size(first));
     coll_disconnect(client);
 }
