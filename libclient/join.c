@@ -153,8 +153,7 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission adm
     join.weight = invitation->options.weight;
     join.n_table = SWITCH_COUNT;
     join.table = invitation->wishes.from;
-    join.board_version = BOARD_VERSION;
-    join.direct_version = comm->client->daemon_lane_only ? 0 : DIRECT_VERSION;
+    join.direct = !comm->client->daemon_lane_only;
     return client_ask(comm->client, ASK(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
                       REPLY(JOINED), answer, fault);
 }
@@ -177,7 +176,6 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     comm->direct = joined->direct;
     comm->nodes = joined->nodes;
     table_complete(&comm->table, joined->table, joined->n_table);
-    table_complete(&comm->table, default_table.from, SWITCH_COUNT);
     comm->doorbell = answer->fds[1];
     answer->fds[1] = -1;
     if (board_map(&comm->board, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size,

@@ -6,7 +6,7 @@
 
 #include "proto/collective.h"
 
-/* Name, and default in bytes. The order is part of the protocols, so add at the end. */
+/* Name, and default in bytes. The order is part of the protocols. */
 #define SWITCH_POINTS(X)                                                                           \
     X(LARGE_REDUCE, large_reduce, 32 * KIB)                                                        \
     X(LARGE_BROADCAST, large_broadcast, 64 * KIB)                                                  \
@@ -29,7 +29,7 @@ struct table {
 extern const struct table default_table;
 extern const char *const switch_names[SWITCH_COUNT];
 
-/* Sets the points that are 0 to those of the list, which may be of another release's length. */
+/* Sets the points that are 0 to those of the list, which may have any length. */
 void table_complete(struct table *table, const uint64_t *from, size_t count);
 
 /* Takes "name=bytes", with commas between. */

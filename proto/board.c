@@ -17,7 +17,7 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                    sizeof(struct gate) == 64 && sizeof(struct seat) == 64 &&
                    sizeof(struct post) == 16896 && sizeof(struct desk) == 35840 &&
                    sizeof(struct board_header) == 768,
-               "a new layout needs a new BOARD_VERSION");
+               "a new layout needs a new CLIENT_PROTOCOL");
 
 struct layout {
     size_t gpu_counters, gates, desks, seats, posts, annexes, ledgers, end;

@@ -309,7 +309,7 @@ coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
         return fault->status;
 
     Colld__Hello hello = COLLD__HELLO__INIT;
-    hello.oldest_protocol = hello.protocol = CLIENT_PROTOCOL;
+    hello.protocol = CLIENT_PROTOCOL;
     hello.version = COLLD_VERSION;
     Colld__Ask ask = COLLD__ASK__INIT;
     ask.body_case = COLLD__ASK__BODY_HELLO;

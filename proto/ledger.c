@@ -1,6 +1,6 @@
 #include "proto/ledger.h"
 
-_Static_assert(sizeof(struct ledger) == 133120, "a new layout needs a new BOARD_VERSION");
+_Static_assert(sizeof(struct ledger) == 133120, "a new layout needs a new CLIENT_PROTOCOL");
 
 const uint64_t latency_bounds[LATENCY_BUCKETS] = {
     10 * MICROSECOND, 30 * MICROSECOND, 100 * MICROSECOND, 300 * MICROSECOND, 1 * MILLISECOND,

@@ -6,13 +6,9 @@
 #define DEFAULT_SOCKET "/run/colld/colld.sock"
 #define DEFAULT_PORT 7457
 
-/* Raised when a message changes meaning; new fields and messages need no new version. */
-#define CLIENT_PROTOCOL 1
-#define PEER_PROTOCOL 1
-/* The layout in board.h, and the meaning of a request. */
-#define BOARD_VERSION 1
-/* The direct lane's plans and rings. Ranks that differ in this use the daemon lane. */
-#define DIRECT_VERSION 1
+/* Both ends must have the same number, so raise it in a release that changes what it covers. */
+#define CLIENT_PROTOCOL 2 /* client.proto, the board's layout, and the direct lane's plans */
+#define PEER_PROTOCOL 2   /* peer.proto, and the plans between nodes */
 
 /* Counters of 32 bits start just below their wrap, so that every job and every test crosses it. */
 #define COUNTER_START ((uint32_t)-100)

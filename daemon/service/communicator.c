@@ -177,8 +177,7 @@ static void communicator_start(struct communicator *communicator)
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
         const struct membership *membership = communicator->memberships[member];
-        joined.direct &= membership->direct_version &&
-                         membership->direct_version == communicator->memberships[0]->direct_version;
+        joined.direct &= membership->direct;
         joined.all_on_gpus &= membership->has_gpu;
     }
     for (uint32_t member = 0; member < members; member++)
@@ -235,7 +234,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
         inquiry_answer(communicator, message->question);
         return true;
     default:
-        return true; /* from a later release */
+        return false;
     }
 }
 

@@ -350,7 +350,7 @@ static bool attendee_receive(struct attendee *attendee, const Colld__Peer__Messa
         attendee_leave(attendee);
         return true;
     default:
-        return true; /* from a later release */
+        return false;
     }
 }
 

@@ -179,10 +179,6 @@ void membership_orphan_joins(const struct membership *parent)
 static coll_status join_check(const struct session *session, const Colld__Join *join,
                               struct fault *fault)
 {
-    if (join->board_version != BOARD_VERSION)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED,
-                         "the library uses board version %u, and colld %s only %d: upgrade colld",
-                         join->board_version, COLLD_VERSION, BOARD_VERSION);
     if (!*join->name || strlen(join->name) > MAX_NAME_BYTES)
         return fault_set(fault, COLL_ERR_INVALID, "name must have 1 to %d bytes", MAX_NAME_BYTES);
     if (strlen(join->token) > MAX_NAME_BYTES)
@@ -275,7 +271,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                                       .takes_any_rank = join->spare,
                                       .vacancies = join->vacancies,
                                       .parent = join->shrink ? 0 : join->parent,
-                                      .direct_version = join->direct_version,
+                                      .direct = join->direct,
                                       .timeout_ms = join->timeout_ms
                                                         ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS)
                                                         : DEFAULT_TIMEOUT_MS};

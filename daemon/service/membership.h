@@ -17,9 +17,10 @@ struct membership {
     uint64_t ask; /* the Join that is still to be answered */
     bool joined;
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
-    uint32_t rank, size, flags, weight, direct_version;
+    uint32_t rank, size, flags, weight;
     uint64_t timeout_ms;
     struct table wishes;
+    bool direct; /* it may use that lane */
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
 

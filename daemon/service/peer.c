@@ -179,7 +179,7 @@ void fault_from_peer(struct fault *fault, uint32_t status, const char *text)
 static Colld__Peer__Hello hello_for(struct peer *peer)
 {
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
-    hello.oldest_protocol = hello.protocol = PEER_PROTOCOL;
+    hello.protocol = PEER_PROTOCOL;
     hello.daemon = service.id;
     hello.node = service.node;
     hello.offer = (ProtobufCBinaryData){sizeof peer->seal.offer, peer->seal.offer};
@@ -194,12 +194,11 @@ static coll_status peer_check_hello(struct peer *peer, const Colld__Peer__Messag
         return fault_set(fault, COLL_ERR_NETWORK, "it is not a colld");
     const Colld__Peer__Hello *hello = message->hello;
     text_escape(peer->name, sizeof peer->name, hello->node);
-    if (hello->oldest_protocol > PEER_PROTOCOL || hello->protocol < PEER_PROTOCOL)
+    if (hello->protocol != PEER_PROTOCOL)
         return fault_set(fault, COLL_ERR_NETWORK,
-                         "node %s speaks protocol versions %u to %u, and node %s version %d; "
-                         "upgrade the older colld",
-                         peer->name, hello->oldest_protocol, hello->protocol, service.node,
-                         PEER_PROTOCOL);
+                         "node %s speaks protocol %u, and node %s protocol %d: run the same "
+                         "release of colld on all nodes",
+                         peer->name, hello->protocol, service.node, PEER_PROTOCOL);
     if (!hello->has_key != !peer->has_key)
         return fault_set(fault, COLL_ERR_NETWORK,
                          "node %s has a cluster key, and node %s has none; copy it there",

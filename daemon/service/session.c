@@ -122,17 +122,11 @@ static void session_greet(struct session *session, const Colld__Ask *ask)
         session_expel(session, COLL_ERR_INVALID, "its first message must be a hello");
         return;
     }
-    if (ask->hello->oldest_protocol > CLIENT_PROTOCOL || ask->hello->protocol < CLIENT_PROTOCOL) {
-        char why[128];
-        snprintf(why, sizeof why, "it speaks protocol versions %u to %u, and colld %s speaks %d",
-                 ask->hello->oldest_protocol, ask->hello->protocol, COLLD_VERSION, CLIENT_PROTOCOL);
-        session_expel(session, COLL_ERR_UNSUPPORTED, why);
-        return;
-    }
     session->greeted = true;
+    session->protocol = ask->hello->protocol;
     connection_allow(session->connection, MAX_MESSAGE_BYTES);
     Colld__Hello hello = COLLD__HELLO__INIT;
-    hello.oldest_protocol = hello.protocol = CLIENT_PROTOCOL;
+    hello.protocol = CLIENT_PROTOCOL;
     hello.version = COLLD_VERSION;
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
@@ -205,8 +199,24 @@ static void session_query(struct session *session, const Colld__Ask *ask)
     account->query_time += thread_time() - start;
 }
 
+static void session_refuse_release(struct session *session, uint64_t ask)
+{
+    struct fault fault;
+    fault_format(&fault, COLL_ERR_UNSUPPORTED,
+                 "libcollclient speaks protocol %u, and the running colld %s protocol %d: %s",
+                 session->protocol, COLLD_VERSION, CLIENT_PROTOCOL,
+                 session->protocol < CLIENT_PROTOCOL
+                     ? "upgrade the program's libcollclient to the daemon's release"
+                     : "upgrade colld to the library's release, and restart it");
+    session_refuse(session, ask, &fault);
+}
+
 static void session_dispatch(struct session *session, const Colld__Ask *ask)
 {
+    if (session->protocol != CLIENT_PROTOCOL && ask->body_case != COLLD__ASK__BODY_QUERY) {
+        session_refuse_release(session, ask->id);
+        return;
+    }
     switch (ask->body_case) {
     case COLLD__ASK__BODY_JOIN:
         membership_join(session, ask->id, ask->join);

@@ -14,6 +14,7 @@ struct session {
     bool admin;                    /* it came through the administration socket */
     struct connection *connection; /* NULL once it has ended */
     bool greeted;
+    uint32_t protocol; /* the client's */
     uv_poll_t exit_watch;
     int pidfd;
     struct list memberships, regions;

@@ -39,7 +39,7 @@ typedef enum coll_status {
     COLL_ERR_LIMIT = 8,        /* a documented limit was reached */
     COLL_ERR_DEVICE = 9,       /* a GPU or its driver is missing or failed */
     COLL_ERR_NETWORK = 10,     /* another daemon cannot be reached */
-    COLL_ERR_UNSUPPORTED = 11, /* the library or the daemon is too old for this */
+    COLL_ERR_UNSUPPORTED = 11, /* the library and the daemon differ in release, or lack this */
     COLL_ERR_NO_QUORUM = 12    /* a shrink left this rank out, or found too few others */
 } coll_status;
 

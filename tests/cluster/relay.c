@@ -49,7 +49,6 @@ static void greeting_postdate(struct end *end)
 {
     Colld__Peer__Message *message = colld__peer__message__unpack(
         NULL, end->size - FRAME_HEADER_BYTES, end->frame + FRAME_HEADER_BYTES);
-    message->hello->oldest_protocol = 98;
     message->hello->protocol = 99;
     end->size = frame_size(&message->base);
     frame_pack(&message->base, end->frame);

@@ -23,8 +23,7 @@ static void bytes_randomize(struct team *team, void *bytes, size_t size)
 static int greeted_connect(const struct team *team, uint32_t protocol)
 {
     int socket = raw_connect(team_daemon(team));
-    CHECK(raw_send_message(socket,
-                           ASK(HELLO, hello, MESSAGE(Hello, hello, protocol, protocol, "test"))));
+    CHECK(raw_send_message(socket, ASK(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
     return socket;
 }
 
@@ -66,12 +65,34 @@ static void test_out_of_order(struct team *team)
     raw_check_dropped(early, "hello");
 
     CLEANUP(close_fd) int twice = greeted_connect(team, CLIENT_PROTOCOL);
-    CHECK(raw_send_message(twice, ASK(HELLO, hello, MESSAGE(Hello, hello, 1, 1, "test"))));
+    CHECK(raw_send_message(twice, ASK(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
     raw_check_dropped(twice, "twice");
-
-    CLEANUP(close_fd) int newer = greeted_connect(team, 4711);
-    raw_check_dropped(newer, "4711");
     bystander_check(team);
+}
+
+/* A client of another release may ask for the status, which colld-ctl needs after an upgrade. */
+static void test_other_releases(struct team *team)
+{
+    static const struct {
+        uint32_t protocol;
+        bool joins;
+        const char *words;
+    } rows[] = {
+        {CLIENT_PROTOCOL - 1, true, "upgrade the program's libcollclient"},
+        {CLIENT_PROTOCOL + 1, true, "upgrade colld"},
+        {CLIENT_PROTOCOL + 1, false, "\"draining\""},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
+        check_case("row %zu", i);
+        CLEANUP(close_fd) int socket = greeted_connect(team, rows[i].protocol);
+        Colld__Join join = raw_join_message("job", 0, 1);
+        Colld__Ask *ask = rows[i].joins ? ASK(JOIN, join, &join)
+                                        : ASK(QUERY, query, MESSAGE(Query, query, "status"));
+        ask->id = 1;
+        CHECK(raw_send_message(socket, ask));
+        shutdown(socket, SHUT_WR);
+        raw_check_dropped(socket, rows[i].words);
+    }
 }
 
 static void refusal_check(struct dial *dial, Colld__Ask *ask, const char *word)
@@ -92,13 +113,11 @@ static void test_bad_joins(struct team *team)
         raw_join_message("", 0, 1),    raw_join_message(long_text, 0, 1),
         raw_join_message("job", 0, 0), raw_join_message("job", 0, UINT32_MAX),
         raw_join_message("job", 7, 7), raw_join_message("job", 0, 1),
-        raw_join_message("job", 0, 1), raw_join_message("job", 0, 1),
+        raw_join_message("job", 0, 1),
     };
     joins[5].token = long_text;
-    joins[6].board_version = 4711;
-    joins[7].flags = UINT32_MAX;
-    const char *const words[] = {"name",   "name",  "size", "size",
-                                 "rank 7", "token", "4711", "flags"};
+    joins[6].flags = UINT32_MAX;
+    const char *const words[] = {"name", "name", "size", "size", "rank 7", "token", "flags"};
     CLEANUP(dial_close) struct dial dial;
     raw_dial(&dial, team_daemon(team));
     for (size_t i = 0; i < ARRAY_SIZE(joins); i++)
@@ -209,6 +228,7 @@ static void test_junk_on_the_port(struct team *team)
 static const struct test tests[] = {
     {"bad-frames", test_bad_frames, "AA", 0},
     {"out-of-order", test_out_of_order, "AA", 0},
+    {"other-releases", test_other_releases, "A", 0},
     {"bad-joins", test_bad_joins, "AA", 0},
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},

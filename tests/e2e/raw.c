@@ -73,7 +73,6 @@ Colld__Join raw_join_message(const char *name, uint32_t rank, uint32_t size)
     join.rank = rank;
     join.size = size;
     join.timeout_ms = EVENTUALLY_WITHIN / MILLISECOND;
-    join.board_version = BOARD_VERSION;
     return join;
 }
 

@@ -10,7 +10,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     raw_rank_join(&raw, rig_daemon(), &join);
     const struct hint hints[] = {{"handle", .number = raw.handle},
                                  {"region", .number = raw.region},
-                                 {"board_version", .number = BOARD_VERSION},
                                  {"size", .number = 1},
                                  {"count", .number = 100},
                                  {"collective", .number = COLLECTIVE_ALLREDUCE},

@@ -98,7 +98,7 @@ static void talk_greet(struct talk *talk, bool caller)
 {
     seal_init(&talk->seal, &(struct cluster_key){0}, caller);
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
-    hello.oldest_protocol = hello.protocol = PEER_PROTOCOL;
+    hello.protocol = PEER_PROTOCOL;
     hello.daemon = 2;
     hello.offer = (ProtobufCBinaryData){sizeof talk->seal.offer, talk->seal.offer};
     talk_send(talk, PEER_MESSAGE(HELLO, hello, &hello));

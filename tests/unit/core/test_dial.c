@@ -105,7 +105,7 @@ static void greet(const char *path)
     fake_accept(&fake);
     Colld__Ask *ask = fake_read(&fake);
     assert_int_equal(ask->body_case, COLLD__ASK__BODY_HELLO);
-    assert_in_range(CLIENT_PROTOCOL, ask->hello->oldest_protocol, ask->hello->protocol);
+    assert_int_equal(ask->hello->protocol, CLIENT_PROTOCOL);
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.id = ask->id;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
