@@ -19,6 +19,7 @@ add_library(colld_service STATIC
   examination.c
   gathering.c
   inquiry.c
+  journal.c
   listener.c
   log.c
   membership.c
@@ -36,6 +37,7 @@ add_library(colld_service STATIC
   session.c
   stall.c
   status.c
+  successor.c
   supervision.c
   topology.c
   trace.c

@@ -164,6 +164,7 @@ static void communicator_start(struct communicator *communicator)
     if (communicator->started || communicator->fault.status)
         return;
     communicator->started = true;
+    petition_note_start(communicator->petition);
     Colld__Joined joined = COLLD__JOINED__INIT;
     joined.communicator = roster->id;
     joined.n_local_ranks = members;
@@ -217,6 +218,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
         return true;
     case PEER_BODY(FAILURE):
         fault_from_peer(&fault, message->failure->status, message->failure->text);
+        communicator->cancelled = !communicator->started && !communicator->fault.status;
         communicator_fail(communicator, &fault, false);
         return true;
     case PEER_BODY(DEPARTURE):
@@ -315,11 +317,8 @@ static coll_status communicator_open(struct communicator *communicator,
     list_append(&communicators, &communicator->node);
     traces_adopt(communicator);
     list_append(&communicator->uplink->communicators, &communicator->of_uplink);
-    for (uint32_t member = 0; member < members; member++) {
-        membership_attach(communicator->memberships[member], NULL);
-        communicator->memberships[member]->communicator = communicator;
-        communicator->memberships[member]->member = member;
-    }
+    for (uint32_t member = 0; member < members; member++)
+        membership_seat(communicator->memberships[member], communicator, member);
     petition_attach(communicator->petition, communicator->uplink);
     return COLL_OK;
 }

@@ -15,6 +15,7 @@ struct communicator {
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int board_fd;              /* until the members have it */
     bool started, closing;
+    bool cancelled; /* by its coordinator, so it has started nowhere */
     struct communicator_notes notes;
     struct fault fault;               /* COLL_OK until it fails */
     uint32_t staying;                 /* members that the engine has not yet seen off */

@@ -102,7 +102,7 @@ static void draft_fill(struct draft *draft, const struct enrolment *enrolments, 
 }
 
 static void conference_invite(struct conference *conference, struct draft *draft,
-                              const struct enrolment *enrolments, uint32_t node)
+                              const struct proposal *proposal, uint32_t node)
 {
     const struct placement *placement = &conference->placement;
     struct attendee *attendee = &conference->attendees[node];
@@ -121,39 +121,40 @@ static void conference_invite(struct conference *conference, struct draft *draft
     form.n_table = SWITCH_COUNT;
     form.table = draft->table.from;
     form.coordinator = draft->own_node;
+    form.n_left_out = proposal->left_out_count;
+    form.left_out = proposal->left_out;
     form.n_tickets = placement_members(placement, node);
     form.tickets = tickets;
     for (size_t member = 0; member < form.n_tickets; member++)
-        tickets[member] = enrolments[placement_ranks(placement, node)[member]].ticket;
+        tickets[member] = proposal->enrolments[placement_ranks(placement, node)[member]].ticket;
     peer_send(&attendee->downlink->peer, conference->id, PEER_BODY(FORM), &form);
 }
 
-coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
-                            struct table wishes, struct fault *fault)
+coll_status conference_form(const struct proposal *proposal, struct fault *fault)
 {
     static struct draft draft; /* Only the pages that it needs are ever touched. */
-    draft_fill(&draft, enrolments, size);
-    draft.table = wishes;
+    draft_fill(&draft, proposal->enrolments, proposal->size);
+    draft.table = proposal->wishes;
     table_complete(&draft.table, service.config.table.from, SWITCH_COUNT);
     struct conference *conference =
         calloc(1, sizeof *conference + draft.node_count * sizeof *conference->attendees);
     if (!conference)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
-    if (!placement_init(&conference->placement, draft.node_of, size)) {
+    if (!placement_init(&conference->placement, draft.node_of, proposal->size)) {
         free(conference);
         return fault_set(fault, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
-                         name, MAX_LOCAL_RANKS);
+                         proposal->name, MAX_LOCAL_RANKS);
     }
     conference->id = random_id();
-    if (!council_convene(conference->id, enrolments, size)) {
+    if (!council_convene(conference->id, proposal->enrolments, proposal->size)) {
         placement_clear(&conference->placement);
         free(conference);
         return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
     uv_timer_init(&service.loop, &conference->timer);
-    snprintf(conference->name, sizeof conference->name, "%s", name);
+    snprintf(conference->name, sizeof conference->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
-        conference_invite(conference, &draft, enrolments, node);
+        conference_invite(conference, &draft, proposal, node);
     return COLL_OK;
 }
 

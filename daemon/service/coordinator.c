@@ -6,6 +6,7 @@
 #include "daemon/service/network.h"
 #include "daemon/service/nic.h"
 #include "daemon/service/ping.h"
+#include "daemon/service/successor.h"
 
 #define LONGEST_LIST 96 /* what an id has room for */
 
@@ -52,7 +53,7 @@ static void downlink_free(struct downlink *downlink, const char *why)
     echo_free(downlink->echo);
     gatherings_lose(downlink, why);
     conferences_lose(downlink, why);
-    councils_lose(downlink, peer_has_died(&downlink->peer, why));
+    councils_lose(downlink);
     list_remove(&downlink->node);
     free(downlink);
 }
@@ -62,7 +63,7 @@ static void on_lost(struct peer *peer, const char *why)
     if (!peer->greeted)
         log_line(*peer->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
                  peer->address, why);
-    else if (why != peer_hung_up && why != peer_left)
+    else if (why != peer_hung_up)
         log_line(LOG_NOTICE, "dropped node %s (%s): %s", peer->name, peer->address, why);
     downlink_free(CONTAINER_OF(peer, struct downlink, peer), why);
 }
@@ -76,6 +77,10 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
         return echo_start(&downlink->echo, peer, message);
     if (message->body_case == PEER_BODY(STANDING))
         return council_hear(downlink, message->communicator, message->standing);
+    if (message->body_case == PEER_BODY(VOUCH)) {
+        successor_answer(peer, message);
+        return true;
+    }
     if (message->body_case == PEER_BODY(CLOSED))
         council_dismiss(downlink, message->communicator);
     if (message->body_case == PEER_BODY(QUESTION) && !message->communicator) {

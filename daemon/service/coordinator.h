@@ -47,8 +47,17 @@ void gathering_withdraw(struct downlink *downlink, const Colld__Peer__Withdraw *
 void gathering_answer(struct downlink *downlink, const Colld__Peer__Question *question);
 void gatherings_lose(struct downlink *downlink, const char *why);
 
-/* conference.c; enrolments is indexed by rank */
-coll_status conference_form(const char *name, const struct enrolment *enrolments, uint32_t size,
-                            struct table wishes, struct fault *fault);
+/* A communicator that is ready to form. */
+struct proposal {
+    const char *name;
+    const struct enrolment *enrolments; /* [rank] */
+    uint32_t size;
+    struct table wishes;
+    uint32_t *left_out; /* by a shrink, as ranks of the old communicator */
+    size_t left_out_count;
+};
+
+/* conference.c */
+coll_status conference_form(const struct proposal *proposal, struct fault *fault);
 bool conference_receive(struct downlink *downlink, const Colld__Peer__Message *message);
 void conferences_lose(struct downlink *downlink, const char *why);

@@ -2,15 +2,17 @@
 
 #include "base/text.h"
 
+/* While ranks ask, a node looks for the successors of lost daemons: soon, and then now and again.
+ */
+#define FIRST_SEARCH_MS 50
+#define SEARCHES_PER_TIMEOUT 10
+
 enum presence { RANK_UNHEARD, RANK_PRESENT, RANK_GONE, RANK_CUT_OFF };
 
 struct voice {
     struct delegate *delegate; /* while it is present */
     enum presence presence;
-    bool moved, allow_minority, impatient;
-    /* An earlier decision left it out. Were it to vote now, it could give a majority to ranks
-     * that missed the start of that communicator, while those that did not go on there. */
-    bool passed_over;
+    bool moved, passed_over, allow_minority, impatient;
     uint32_t pid;
     uint64_t ticket, answered; /* it asks while these differ */
     uint32_t *exclude;
@@ -25,12 +27,14 @@ struct delegate {
 };
 
 struct council {
-    uv_timer_t timer; /* runs while nodes may still be on their way here */
+    uv_timer_t timer; /* runs while ranks ask and nothing is decided */
+    /* By the loop's clock: until then, nodes may be on their way here, and daemons may restart. */
+    uint64_t arrivals_end, restarts_end;
     struct list node;
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
     bool failed;
-    uint32_t size, delegates, askers;
+    uint32_t size, spares, delegates, askers;
     struct voice voices[]; /* [rank] */
 };
 
@@ -43,96 +47,196 @@ static bool voice_asks(const struct voice *voice)
     return voice->presence == RANK_PRESENT && voice->ticket && voice->ticket != voice->answered;
 }
 
+static bool voice_is_missing(const struct voice *voice)
+{
+    return voice->presence == RANK_UNHEARD || voice->presence == RANK_CUT_OFF;
+}
+
 struct vote {
     bool excluded[MAX_RANKS];
     uint32_t survivors[MAX_RANKS], count;
+    uint32_t left_out[MAX_RANKS], left_out_count;
     uint32_t awaited[MAX_RANKS], awaited_count;
+    bool impatient, allow_minority;
+};
+
+struct tally {
     uint32_t votes;
     uint32_t alive; /* as far as anyone knows */
-    bool has_lowest, allow_minority;
+    bool has_lowest;
 };
+
+/* With `hopeful`, as if successors had vouched for all missing ranks. */
+static struct tally vote_tally(const struct vote *vote, const struct council *council, bool hopeful)
+{
+    struct tally tally = {0};
+    for (uint32_t rank = 0; rank < council->size; rank++) {
+        const struct voice *voice = &council->voices[rank];
+        bool votes = voice_asks(voice) && !vote->excluded[rank] && !voice->passed_over;
+        bool dead = voice->presence == RANK_GONE || (hopeful && voice_is_missing(voice));
+        tally.votes += votes;
+        tally.has_lowest |= votes && !tally.alive;
+        tally.alive += !dead || voice->moved;
+    }
+    tally.alive += council->spares;
+    return tally;
+}
+
+static bool vote_passes(const struct vote *vote, struct tally tally)
+{
+    return vote->count &&
+           (vote->allow_minority || 2 * tally.votes + tally.has_lowest > tally.alive);
+}
+
+static void vote_await_successors(struct vote *vote, const struct council *council)
+{
+    if (vote->awaited_count || vote->impatient || uv_now(&service.loop) >= council->restarts_end ||
+        vote_passes(vote, vote_tally(vote, council, false)) ||
+        !vote_passes(vote, vote_tally(vote, council, true)))
+        return;
+    for (uint32_t rank = 0; rank < council->size; rank++)
+        if (voice_is_missing(&council->voices[rank]))
+            vote->awaited[vote->awaited_count++] = rank;
+}
 
 static void vote_count(struct vote *vote, const struct council *council)
 {
-    bool impatient = false, any_moved = false;
+    bool any_moved = vote->impatient = false;
     memset(vote->excluded, 0, council->size);
     for (const struct voice *voice = council->voices; voice < council->voices + council->size;
          voice++) {
         if (!voice_asks(voice))
             continue;
-        impatient |= voice->impatient;
+        vote->impatient |= voice->impatient;
         any_moved |= voice->moved;
         for (size_t i = 0; i < voice->exclude_count; i++)
             vote->excluded[voice->exclude[i]] = true;
     }
-    vote->count = vote->votes = vote->awaited_count = vote->alive = 0;
-    vote->has_lowest = false;
+    vote->count = vote->left_out_count = vote->awaited_count = 0;
     vote->allow_minority = true;
     for (uint32_t rank = 0; rank < council->size; rank++) {
         const struct voice *voice = &council->voices[rank];
-        /* Who has moved on from a failed communicator will not come back for a straggler. */
-        bool expected = voice->presence == RANK_PRESENT
-                            ? !(voice->moved && council->failed && !any_moved)
-                            : voice->presence == RANK_UNHEARD &&
-                                  uv_is_active((const uv_handle_t *)&council->timer);
         if (voice_asks(voice) && !vote->excluded[rank]) {
             vote->survivors[vote->count++] = rank;
-            vote->votes += !voice->passed_over;
-            vote->has_lowest |= !vote->alive && !voice->passed_over;
             vote->allow_minority &= voice->allow_minority;
-        } else if (expected && !vote->excluded[rank] && !impatient) {
-            vote->awaited[vote->awaited_count++] = rank;
+            continue;
         }
-        vote->alive += voice->presence != RANK_GONE || voice->moved;
+        vote->left_out[vote->left_out_count++] = rank;
+        /* Who has moved on from a failed communicator will not come back for a straggler. */
+        bool expected =
+            voice->presence == RANK_PRESENT
+                ? !(voice->moved && council->failed && !any_moved)
+                : voice->presence == RANK_UNHEARD && uv_now(&service.loop) < council->arrivals_end;
+        if (expected && !vote->excluded[rank] && !vote->impatient)
+            vote->awaited[vote->awaited_count++] = rank;
     }
+    vote_await_successors(vote, council);
 }
 
-static coll_status vote_conclude(const struct vote *vote, const struct council *council,
+static coll_status vote_refuse(const struct vote *vote, const struct council *council,
+                               struct tally tally, struct fault *fault)
+{
+    char ranks[160] = "";
+    text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
+    fault_format(fault, COLL_ERR_NO_QUORUM,
+                 "shrink of \"%s\": only %u of the %u ranks that may be alive took part (%s)",
+                 council->name, vote->count, tally.alive, ranks);
+    if (tally.votes < vote->count)
+        text_append(fault->text, sizeof fault->text, ", and an earlier shrink left %u of them out",
+                    vote->count - tally.votes);
+    text_append(fault->text, sizeof fault->text, "; the others may have gone on without them");
+    if (vote_passes(vote, vote_tally(vote, council, true)))
+        text_append(fault->text, sizeof fault->text,
+                    "; if their colld has ended, start it again and repeat the shrink");
+    return fault->status;
+}
+
+static coll_status vote_conclude(struct vote *vote, const struct council *council,
                                  struct fault *fault)
 {
     static struct enrolment enrolments[MAX_RANKS];
-    if (!vote->count ||
-        !(vote->allow_minority || 2 * vote->votes + vote->has_lowest > vote->alive)) {
-        char ranks[160] = "";
-        text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
-        return fault_set(fault, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": only %u of the %u ranks that may be alive took part "
-                         "(%s); the others may have gone on without them",
-                         council->name, vote->count, vote->alive, ranks);
-    }
+    struct tally tally = vote_tally(vote, council, false);
+    if (!vote_passes(vote, tally))
+        return vote_refuse(vote, council, tally, fault);
     for (uint32_t i = 0; i < vote->count; i++) {
         const struct voice *voice = &council->voices[vote->survivors[i]];
         enrolments[i] = (struct enrolment){
             .downlink = voice->delegate->downlink, .ticket = voice->ticket, .pid = voice->pid};
     }
-    return conference_form(council->name, enrolments, vote->count, (struct table){0}, fault);
+    return conference_form(&(struct proposal){.name = council->name,
+                                              .enrolments = enrolments,
+                                              .size = vote->count,
+                                              .left_out = vote->left_out,
+                                              .left_out_count = vote->left_out_count},
+                           fault);
+}
+
+static void council_decide(struct council *council, struct vote *vote)
+{
+    struct fault fault, left_out;
+    bool refused = vote_conclude(vote, council, &fault);
+    for (uint32_t rank = 0; rank < council->size; rank++) {
+        struct voice *voice = &council->voices[rank];
+        if (!voice_asks(voice))
+            continue;
+        if (vote->excluded[rank])
+            fault_format(&left_out, COLL_ERR_NO_QUORUM,
+                         "shrink of \"%s\": another rank excluded rank %u", council->name, rank);
+        if (refused || vote->excluded[rank])
+            downlink_refuse(voice->delegate->downlink, voice->ticket,
+                            vote->excluded[rank] ? &left_out : &fault);
+        voice->answered = voice->ticket;
+    }
+    council->askers = 0;
+}
+
+/* The nodes know each other's addresses, so one whose rank asks does the search. */
+static void council_search(const struct council *council)
+{
+    static uint32_t ranks[MAX_RANKS];
+    Colld__Peer__Missing missing = COLLD__PEER__MISSING__INIT;
+    missing.ranks = ranks;
+    struct delegate *searcher = NULL;
+    for (uint32_t rank = 0; rank < council->size; rank++) {
+        const struct voice *voice = &council->voices[rank];
+        if (voice_is_missing(voice))
+            ranks[missing.n_ranks++] = rank;
+        else if (!searcher && voice_asks(voice))
+            searcher = voice->delegate;
+    }
+    if (searcher && missing.n_ranks)
+        peer_send(&searcher->downlink->peer, council->id, PEER_BODY(MISSING), &missing);
+}
+
+static void council_expect_restarts(struct council *council)
+{
+    council->restarts_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
+}
+
+static void council_review(struct council *council);
+
+static void on_tick(uv_timer_t *timer)
+{
+    struct council *council = CONTAINER_OF(timer, struct council, timer);
+    council_review(council);
+    council_search(council);
 }
 
 static void council_review(struct council *council)
 {
     static struct vote vote;
-    if (!council->askers)
-        return;
-    vote_count(&vote, council);
-    if (vote.awaited_count)
-        return;
-    struct fault fault, left_out;
-    bool refused = vote_conclude(&vote, council, &fault);
-    for (uint32_t rank = 0; rank < council->size; rank++) {
-        struct voice *voice = &council->voices[rank];
-        voice->passed_over |=
-            !refused && council->failed && (!voice_asks(voice) || vote.excluded[rank]);
-        if (!voice_asks(voice))
-            continue;
-        if (vote.excluded[rank])
-            fault_format(&left_out, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": another rank excluded rank %u", council->name, rank);
-        if (refused || vote.excluded[rank])
-            downlink_refuse(voice->delegate->downlink, voice->ticket,
-                            vote.excluded[rank] ? &left_out : &fault);
-        voice->answered = voice->ticket;
+    if (council->askers && !uv_is_active((uv_handle_t *)&council->timer)) {
+        council_expect_restarts(council);
+        uv_timer_start(&council->timer, on_tick, FIRST_SEARCH_MS,
+                       service.config.peer_timeout / SEARCHES_PER_TIMEOUT);
     }
-    council->askers = 0;
+    if (council->askers) {
+        vote_count(&vote, council);
+        if (vote.awaited_count)
+            return;
+        council_decide(council, &vote);
+    }
+    uv_timer_stop(&council->timer);
 }
 
 /* --- Who is there --- */
@@ -221,10 +325,12 @@ void council_dismiss(struct downlink *downlink, uint64_t id)
         delegate_free(delegate, RANK_GONE);
 }
 
-void councils_lose(struct downlink *downlink, bool died)
+void councils_lose(struct downlink *downlink)
 {
-    list_for_each(struct delegate, delegate, &downlink->delegates, of_downlink)
-        delegate_free(delegate, died ? RANK_GONE : RANK_CUT_OFF);
+    list_for_each(struct delegate, delegate, &downlink->delegates, of_downlink) {
+        council_expect_restarts(delegate->council);
+        delegate_free(delegate, RANK_CUT_OFF);
+    }
 }
 
 bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t size)
@@ -247,11 +353,6 @@ bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t s
     return council;
 }
 
-static void on_all_arrived(uv_timer_t *timer)
-{
-    council_review(CONTAINER_OF(timer, struct council, timer));
-}
-
 /* A node may take peer_timeout to miss the coordinator, and about as long to find its way here. */
 static struct delegate *delegate_admit(struct downlink *downlink, uint64_t id, uint32_t size)
 {
@@ -261,7 +362,7 @@ static struct delegate *delegate_admit(struct downlink *downlink, uint64_t id, u
     struct council *council = council_new(id, size);
     struct delegate *delegate = council ? delegate_new(downlink, council) : NULL;
     if (delegate)
-        uv_timer_start(&council->timer, on_all_arrived, 2 * service.config.peer_timeout, 0);
+        council->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
     else if (council)
         council_close(council);
     return delegate;
@@ -304,21 +405,38 @@ static bool voice_update(struct delegate *delegate, const Colld__Peer__Stand *st
     return true;
 }
 
+/* What a node knows of other nodes' ranks. Returns false if that is invalid. */
+static bool council_take_news(struct council *council, const Colld__Peer__Standing *standing)
+{
+    if (!ranks_are_valid(standing->dead, standing->n_dead, council->size) ||
+        !ranks_are_valid(standing->lost, standing->n_lost, council->size) ||
+        !ranks_are_valid(standing->passed_over, standing->n_passed_over, council->size) ||
+        standing->spares > MAX_RANKS)
+        return false;
+    for (size_t i = 0; i < standing->n_lost; i++)
+        if (council->voices[standing->lost[i]].presence == RANK_UNHEARD)
+            council->voices[standing->lost[i]].presence = RANK_CUT_OFF;
+    for (size_t i = 0; i < standing->n_dead; i++)
+        if (voice_is_missing(&council->voices[standing->dead[i]]))
+            council->voices[standing->dead[i]].presence = RANK_GONE;
+    for (size_t i = 0; i < standing->n_passed_over; i++)
+        council->voices[standing->passed_over[i]].passed_over = true;
+    council->spares = (uint32_t)max_u64(council->spares, standing->spares);
+    return true;
+}
+
 bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Standing *standing)
 {
-    if (standing->size > MAX_RANKS || standing->n_stands > MAX_LOCAL_RANKS ||
-        !ranks_are_valid(standing->dead, standing->n_dead, standing->size))
+    if (standing->size > MAX_RANKS || standing->n_stands > MAX_LOCAL_RANKS)
         return false;
     struct delegate *delegate = delegate_find(downlink, id);
     if ((!delegate && !(delegate = delegate_admit(downlink, id, standing->size))) ||
-        delegate->council->size != standing->size)
+        delegate->council->size != standing->size ||
+        !council_take_news(delegate->council, standing))
         return false;
     struct council *council = delegate->council;
     text_escape(council->name, sizeof council->name, standing->name);
     council->failed |= standing->failed;
-    for (size_t i = 0; i < standing->n_dead; i++)
-        if (council->voices[standing->dead[i]].presence == RANK_UNHEARD)
-            council->voices[standing->dead[i]].presence = RANK_GONE;
     bool asks = false, stays = false;
     for (size_t i = 0; i < standing->n_stands; i++) {
         asks |= standing->stands[i]->ticket != 0;

@@ -127,9 +127,11 @@ static void gathering_complete(struct downlink *downlink, const Colld__Peer__Enr
     }
     if (gathering->enrolled < gathering->size)
         return;
-    coll_status status = conference_form(gathering->shown, gathering->enrolments, gathering->size,
-                                         gathering->wishes, &fault);
-    gathering_free(gathering, status ? &fault : NULL);
+    struct proposal proposal = {.name = gathering->shown,
+                                .enrolments = gathering->enrolments,
+                                .size = gathering->size,
+                                .wishes = gathering->wishes};
+    gathering_free(gathering, conference_form(&proposal, &fault) ? &fault : NULL);
 }
 
 bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)

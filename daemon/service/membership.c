@@ -20,15 +20,47 @@ static void on_closed(uv_handle_t *handle)
     free(membership);
 }
 
-static void membership_end_shrink(struct membership *membership)
+static struct membership *membership_origin(const struct membership *membership)
 {
-    struct membership *predecessor = membership->predecessor;
-    if (!predecessor)
+    return membership->origin ? membership_find(membership->session, membership->origin) : NULL;
+}
+
+static void membership_note_move(const struct membership *membership)
+{
+    petition_note_move(membership->communicator->petition, membership->member);
+}
+
+/* Tells the old communicator's council how a shrink or a grow has ended for this rank. */
+static void membership_conclude(struct membership *membership)
+{
+    if (membership->predecessor)
+        membership->predecessor->successor = NULL;
+    membership->predecessor = NULL;
+    const struct membership *origin = membership_origin(membership);
+    if (!origin)
         return;
-    membership->predecessor = predecessor->successor = NULL;
+    const struct communicator *old = origin->communicator, *fresh = membership->communicator;
     if (membership->joined)
-        petition_note_move(predecessor->communicator->petition, predecessor->member);
-    petition_send(predecessor->communicator->petition);
+        membership_note_move(origin);
+    /* A program may shrink a healthy communicator again, to get another subset of its ranks. */
+    if (membership->joined ? old->fault.status : fresh && !fresh->cancelled)
+        petition_note_rival(old->petition, fresh->petition);
+    petition_send(old->petition);
+}
+
+void membership_seat(struct membership *membership, struct communicator *communicator,
+                     uint32_t member)
+{
+    membership_attach(membership, NULL);
+    membership->communicator = communicator;
+    membership->member = member;
+    const struct membership *origin = membership_origin(membership);
+    if (!origin)
+        return;
+    petition_note_proposal(origin->communicator->petition);
+    list_for_each(struct membership, earlier, &membership->session->memberships, of_session)
+        if (earlier->origin == membership->origin && earlier->joined)
+            membership_note_move(earlier);
 }
 
 static void membership_withdraw(struct membership *membership, uint64_t timeout_ms)
@@ -43,7 +75,10 @@ static void membership_withdraw(struct membership *membership, uint64_t timeout_
 
 static void membership_close(struct membership *membership, bool died)
 {
-    membership_end_shrink(membership);
+    if (!membership->joined)
+        membership_conclude(membership);
+    else if (!died && membership->communicator && membership_origin(membership))
+        membership_note_move(membership); /* It may go on from the old one. */
     membership_withdraw(membership, 0);
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);
@@ -88,7 +123,7 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
 {
     uv_timer_stop(&membership->timer);
     membership->joined = true;
-    membership_end_shrink(membership);
+    membership_conclude(membership);
     joined->handle = membership->handle;
     joined->rank = membership->rank;
     Colld__Reply reply = COLLD__REPLY__INIT;
@@ -236,6 +271,7 @@ static void membership_shrink(struct membership *membership, const Colld__Shrink
         membership->exclude[membership->exclude_count] = shrink->exclude[membership->exclude_count];
     membership->allow_minority = shrink->allow_minority;
     membership->flags = predecessor->flags;
+    membership->origin = predecessor->handle;
     membership->predecessor = predecessor;
     predecessor->successor = membership;
     struct petition *petition = predecessor->communicator->petition;
@@ -271,6 +307,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                                       .takes_any_rank = join->spare,
                                       .vacancies = join->vacancies,
                                       .parent = join->shrink ? 0 : join->parent,
+                                      .origin = join->vacancies ? join->parent : 0,
                                       .direct = join->direct,
                                       .timeout_ms = join->timeout_ms
                                                         ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS)

@@ -29,6 +29,7 @@ struct membership {
     uint64_t parent;            /* the handle that it splits or grows from, or 0 */
     struct fault *parent_fault; /* once that has failed */
 
+    uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
     /* While a shrink runs, the rank's old and new memberships point at each other. */
     struct membership *predecessor, *successor;
     uint32_t *exclude;
@@ -49,6 +50,10 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
 /* Has it wait on the uplink, and enrols it if that is ready. NULL only detaches it. */
 void membership_attach(struct membership *membership, struct uplink *uplink);
 void membership_enrol(struct membership *membership);
+
+/* Its communicator forms, and may start on other nodes from now on. */
+void membership_seat(struct membership *membership, struct communicator *communicator,
+                     uint32_t member);
 
 /* These answer the Join. Refusing frees the membership. */
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);

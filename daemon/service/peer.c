@@ -18,13 +18,11 @@
 #define MAX_PEER_MESSAGE_BYTES (16 * MIB)
 
 const char peer_hung_up[] = "it closed the connection";
-const char peer_left[] = "it gave up the connection";
 
 static struct list peers = {&peers, &peers};
 static struct list locals = {&locals, &locals}; /* the ends of this daemon's own socket pair */
 static uv_prepare_t pump;
 static uv_timer_t heart;
-static uint64_t heart_started; /* by the clock of boot_time() */
 
 static bool locals_are_behind(void)
 {
@@ -69,40 +67,15 @@ static bool peer_is_watched(const struct peer *peer)
     return peer->remote && (!peer->greeted || peer->handler->in_use(peer));
 }
 
-/* Milliseconds, including those for which the machine was suspended. */
-static uint64_t boot_time(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_BOOTTIME, &now);
-    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / MILLISECOND;
-}
-
-/* Ticks do not count the time for which this daemon, or its whole machine, stood still. */
-static bool heart_is_late(void)
-{
-    return boot_time() - heart_started > service.config.peer_timeout / 2;
-}
-
-/* After a long silence of either end, the other may have given up, and its farewell been lost. */
-bool peer_has_died(const struct peer *peer, const char *why)
-{
-    bool absent = uv_is_active((uv_handle_t *)&heart) && heart_is_late();
-    return why == peer_hung_up && peer->silent_ticks < TICKS_PER_TIMEOUT / 2 && !absent &&
-           boot_time() >= peer->doubtful_until;
-}
-
 static void heart_start(void);
 
 static void on_tick(UNUSED uv_timer_t *timer)
 {
-    bool absent = heart_is_late();
     list_for_each(struct peer, peer, &peers, node) {
         if (!peer_is_watched(peer)) {
             peer->silent_ticks = 0;
             continue;
         }
-        if (absent)
-            peer->doubtful_until = boot_time() + service.config.peer_timeout;
         heart_start();
         if (++peer->silent_ticks >= TICKS_PER_TIMEOUT - 1)
             peer->handler->lost(peer, peer->greeted ? "it has stopped answering"
@@ -114,10 +87,8 @@ static void on_tick(UNUSED uv_timer_t *timer)
 
 static void heart_start(void)
 {
-    if (uv_is_active((uv_handle_t *)&heart))
-        return;
-    heart_started = boot_time();
-    uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
+    if (!uv_is_active((uv_handle_t *)&heart))
+        uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
 }
 
 /* --- Sending --- */
@@ -243,9 +214,7 @@ static void peer_take(struct peer *peer, const Colld__Peer__Message *message)
     peer->silent_ticks = 0;
     if (peer->remote)
         heart_start();
-    if (message->body_case == PEER_BODY(FAREWELL)) {
-        peer->handler->lost(peer, peer_left);
-    } else if (message->body_case != PEER_BODY(BEAT)) {
+    if (message->body_case != PEER_BODY(BEAT)) {
         if (!peer->handler->message(peer, message))
             peer->handler->lost(peer, "it sent an invalid message");
     } else if (!message->beat->answer) {
@@ -338,9 +307,6 @@ void peer_close(struct peer *peer)
 {
     if (!peer->connection)
         return;
-    if (peer->greeted && !service.stopping)
-        peer_send(peer, 0, PEER_BODY(FAREWELL),
-                  &(Colld__Peer__Farewell)COLLD__PEER__FAREWELL__INIT);
     connection_close(peer->connection);
     peer->connection = NULL;
     seal_clear(&peer->seal);

@@ -30,14 +30,11 @@ struct peer {
     char name[SHOWN_NAME_SIZE];
     char address[ADDRESS_TEXT_SIZE];
     unsigned silent_ticks;
-    uint64_t doubtful_until; /* it may have given this daemon up unnoticed */
 };
 
-/* The reasons for a loss that are no fault in themselves. */
-extern const char peer_hung_up[], peer_left[];
-
-/* Whether a loss for this reason proves that the daemon has ended, rather than been cut off. */
-bool peer_has_died(const struct peer *peer, const char *why);
+/* The reason for a loss that is no fault in itself. It may be the network's doing, like any other.
+ */
+extern const char peer_hung_up[];
 
 void peers_init(void);
 const struct list *peers_all(void);

@@ -9,6 +9,7 @@
 #include "daemon/service/examination.h"
 #include "daemon/service/http.h"
 #include "daemon/service/inquiry.h"
+#include "daemon/service/journal.h"
 #include "daemon/service/log.h"
 #include "daemon/service/ping.h"
 #include "daemon/service/restart.h"
@@ -218,6 +219,7 @@ static coll_status service_listen(struct fault *fault)
         (*config->metrics_listen && http_open(config->metrics_listen, fault)) ||
         service_listen_locally(fault))
         return fault->status;
+    journal_open();
     if (*config->listen)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
     else
@@ -251,6 +253,7 @@ int service_run(const struct config *config, const struct config_source *source)
     uv_run(&service.loop, UV_RUN_DEFAULT);
 
     archive_clear();
+    journal_close();
     engine_stop();
     chores_stop();
     uv_walk(&service.loop, close_handle, NULL);

@@ -41,9 +41,11 @@ static void session_end(struct session *session)
 {
     connection_close(session->connection);
     session->connection = NULL;
-    /* Ending one membership may refuse, and so end, others. */
+    /* Ending one membership may refuse, and so end, others. The newest goes first, since the one
+     * that it grows from must tell its council what has become of it. */
     while (!list_empty(&session->memberships))
-        membership_end(list_first(&session->memberships, struct membership, of_session), true);
+        membership_end(CONTAINER_OF(session->memberships.previous, struct membership, of_session),
+                       true);
     memory_clear(session);
     list_remove(&session->node);
     session_count--;

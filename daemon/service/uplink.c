@@ -103,6 +103,12 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
         inquiry_take_answer(message->communicator, message->answer);
         return true;
     }
+    if (message->body_case == PEER_BODY(MISSING)) {
+        list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
+            if (petition->communicator->roster.id == message->communicator)
+                return petition_ask_successors(petition, message->missing);
+        return true;
+    }
     if (message->body_case == PEER_BODY(REFUSE)) {
         struct fault fault;
         fault_from_peer(&fault, message->refuse->status, message->refuse->text);
@@ -154,9 +160,6 @@ static void on_lost(struct peer *peer, const char *why)
 {
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
     uplink_hand_over(uplink);
-    list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
-        if (peer->greeted && peer_has_died(peer, why))
-            petition_note_death(petition);
     uplink_fail(uplink, why);
 }
 

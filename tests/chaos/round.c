@@ -170,8 +170,9 @@ static unsigned round_part(struct round *round)
 static void round_kill_daemon(struct round *round)
 {
     process_kill(round->stage->daemons[round->node].pid);
-    round->expected = round_part(round);
-    round->frozen = round->everyone & ~round->expected;
+    unsigned others = round_part(round);
+    round->expected = round_quorum(round, others);
+    round->frozen = round->everyone & ~others;
     round_settle(round);
     cluster_start(round->cluster, round->node);
 }

@@ -144,6 +144,16 @@ loop_finish() {
     job_succeeds "$1"
 }
 
+# relay_start FAULT: $relayed then leads to daemon a, for one connection.
+# shellcheck disable=SC2034 # for the tests
+relay_start() {
+    rm -f port
+    test-cluster-relay "$1" "${address[a]##*:}" >port &
+    relay=$!
+    eventually test -s port
+    relayed=127.0.0.1:$(<port)
+}
+
 # join_fails DAEMON HOST PATTERN...: a job of one rank cannot form there.
 join_fails() {
     job_start "refused@$2" "$1"

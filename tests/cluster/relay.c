@@ -3,7 +3,7 @@
  *
  * It prints a loopback port, and relays one connection from there to PORT, frame by frame. What
  * each end sent is kept in the files "caller" and "callee". The fault hits what the callee sends,
- * whose frames are its greeting, its proof, and then the first real message.
+ * whose frames are its greeting, its proof, and then the first real message. Beats do not count.
  */
 #include "proto/frame.h"
 #include "proto/peer.pb-c.h"
@@ -15,7 +15,9 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { GREETING = 1, PROOF, FIRST_MESSAGE };
+enum { GREETING = 1, PROOF, FIRST_MESSAGE, FIRST_START, SECOND_FORM, SECOND_START };
+
+#define MOST_BEAT_BYTES 26
 
 struct end {
     int socket, record;
@@ -32,7 +34,7 @@ static void end_read(struct end *end)
         exit(EXIT_SUCCESS);
     size_t payload = frame_payload_size(end->frame);
     end->size = FRAME_HEADER_BYTES + payload;
-    end->frames++;
+    end->frames += payload > MOST_BEAT_BYTES;
     if (end->size > sizeof end->frame ||
         recv(end->socket, end->frame + FRAME_HEADER_BYTES, payload, MSG_WAITALL) !=
             (ssize_t)payload ||
@@ -68,6 +70,8 @@ static void callee_pass(const char *fault)
         end_pass(&caller, &caller);
         return;
     }
+    if (!strcmp(fault, "second-start") && callee.frames == SECOND_START)
+        exit(EXIT_SUCCESS);
     if (callee.frames != FIRST_MESSAGE)
         fault = "none";
     if (!strcmp(fault, "flip"))

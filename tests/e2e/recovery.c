@@ -151,6 +151,24 @@ static void test_tie_goes_to_the_lowest(struct team *team)
     team_meet(team);
 }
 
+/* Ranks 1 and 2 take rank 3 along, and then go back to the old communicator without it. */
+static void test_ranks_that_go_back_are_alive(struct team *team)
+{
+    coll_comm *first = NULL, *second = NULL;
+    if (team->rank) {
+        coll_shrink_options options = {.exclude = &(int){0}, .exclude_count = 1};
+        CHECK_OK(coll_comm_shrink(team->comm, &options, &first));
+    }
+    team_meet(team);
+    if (team->rank != 3) {
+        CHECK_OK(coll_comm_leave(first));
+        shrink_check(team, (coll_shrink_options){.exclude = &(int){3}, .exclude_count = 1}, BIT(3));
+    }
+    team_meet(team);
+    if (team->rank == 3)
+        CHECK_FAILS(coll_comm_shrink(first, NULL, &second), COLL_ERR_NO_QUORUM, "1 of the 3");
+}
+
 static void test_excluded_caller_is_told(struct team *team)
 {
     coll_comm *comm = NULL;
@@ -213,11 +231,12 @@ static const struct test tests[] = {
     {"healthy", test_healthy, "aaa aab abc", 0},
     {"one-dies-after-another", test_one_dies_after_another, "aaaa AAA abcab", 0},
     {"death-meanwhile", test_death_meanwhile, "aaaa abca abbc", 0},
-    {"coordinator-dies", test_coordinator_dies, "ab aabc bacb", 0},
-    {"other-node-dies", test_other_node_dies, "ba abbc", 0},
+    {"coordinator-dies", test_coordinator_dies, "ba abbc bacb", 0},
+    {"other-node-dies", test_other_node_dies, "ab abbc", 0},
     {"stuck-rank-is-excluded", test_stuck_rank_is_excluded, "aa aaa abc", 0},
     {"stuck-rank-is-outwaited", test_stuck_rank_is_outwaited, "aab", 0},
     {"tie-goes-to-the-lowest", test_tie_goes_to_the_lowest, "aaaa abab", 0},
+    {"ranks-that-go-back-are-alive", test_ranks_that_go_back_are_alive, "aaaa abab", 0},
     {"excluded-caller-is-told", test_excluded_caller_is_told, "aaa aab", 0},
     {"bad-input", test_bad_input, "aa", 0},
     {"grow", test_grow, "aaa abcb", TEST_UNJOINED},
