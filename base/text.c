@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 void text_append(char *buffer, size_t size, const char *format, ...)
 {
@@ -83,4 +84,24 @@ bool text_to_number(const char *text, uint64_t max, uint64_t *value)
         return false;
     *value = parsed;
     return true;
+}
+
+char *text_trim(char *text)
+{
+    static const char spaces[] = " \t\n\v\f\r";
+    text += strspn(text, spaces);
+    for (char *end = text + strlen(text); end > text && strchr(spaces, end[-1]);)
+        *--end = '\0';
+    return text;
+}
+
+bool text_is_among(const char *text, const char *words)
+{
+    for (const char *at = words; at;) {
+        size_t length = strcspn(at, " ");
+        if (length == strlen(text) && !strncasecmp(at, text, length))
+            return true;
+        at = at[length] ? at + length + 1 : NULL;
+    }
+    return false;
 }

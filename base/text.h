@@ -14,3 +14,9 @@ const char *text_escape(char *buffer, size_t size, const char *text);
 
 /* Parses all of text as a decimal number that is at most max. */
 bool text_to_number(const char *text, uint64_t max, uint64_t *value);
+
+/* Cuts the spaces off its end, and returns what follows those at its start. */
+char *text_trim(char *text);
+
+/* Whether it is one of the words, which single spaces separate. Ignores letter case. Takes NULL. */
+bool text_is_among(const char *text, const char *words);

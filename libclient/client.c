@@ -1,5 +1,6 @@
 #include "libclient/client.h"
 
+#include "base/variable.h"
 #include "libclient/comm.h"
 #include "libclient/device.h"
 #include "libclient/memory.h"
@@ -77,16 +78,6 @@ coll_status client_ask(struct coll_client *client, Colld__Ask__BodyCase body_cas
     return dial_ask(&client->dial, &ask, timeout, expected, answer, fault);
 }
 
-static coll_status client_read_lane(struct coll_client *client, struct fault *fault)
-{
-    const char *lane = getenv("COLL_LANE");
-    client->daemon_lane_only = lane && !strcmp(lane, "daemon");
-    if (lane && *lane && !client->daemon_lane_only && strcmp(lane, "auto") != 0 &&
-        strcmp(lane, "direct") != 0)
-        return fault_set(fault, COLL_ERR_INVALID, "COLL_LANE must be auto or daemon");
-    return COLL_OK;
-}
-
 static void client_free(struct coll_client *client)
 {
     helper_stop(client);
@@ -117,7 +108,8 @@ coll_status coll_connect(const char *socket_path, coll_client **result)
     list_init(&client->comms);
     list_init(&client->allocations);
     struct fault fault;
-    if (dial_open(&client->dial, socket_path, &fault) || client_read_lane(client, &fault) ||
+    if (dial_open(&client->dial, socket_path, &fault) ||
+        variable_switch("COLL_LANE", "auto direct", "daemon", &client->daemon_lane_only, &fault) ||
         helper_start(client, &fault)) {
         client_free(client);
         return error_publish(&fault);

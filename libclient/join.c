@@ -1,5 +1,6 @@
 /* Joining and leaving. */
 #include "base/text.h"
+#include "base/variable.h"
 #include "libclient/capture.h"
 
 #include "libclient/gates.h"
@@ -28,10 +29,9 @@ static coll_status invitation_copy(char field[MAX_NAME_BYTES + 1], const char *t
 
 static coll_status options_default_timeout(coll_comm_options *options, struct fault *fault)
 {
-    const char *text = getenv("COLL_TIMEOUT_MS");
-    if (!options->timeout_ms && text && *text &&
-        !text_to_number(text, UINT64_MAX, &options->timeout_ms))
-        return fault_set(fault, COLL_ERR_INVALID, "COLL_TIMEOUT_MS is not a number");
+    if (!options->timeout_ms &&
+        variable_milliseconds("COLL_TIMEOUT_MS", 1, &options->timeout_ms, fault))
+        return fault->status;
     options->timeout_ms =
         options->timeout_ms ? min_u64(options->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS;
     options->join_timeout_ms = options->join_timeout_ms
@@ -45,8 +45,9 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
 {
     coll_comm_options *options = &invitation->options;
     *invitation = (struct invitation){0};
+    bool any_order = false;
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", fault) ||
-        options_default_timeout(options, fault))
+        options_default_timeout(options, fault) || variable_order_is_any(&any_order, fault))
         return fault->status;
     if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE) || options->reserved)
         return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
@@ -58,7 +59,7 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
         const struct gpu_driver *driver = gpu_driver_in_use();
         options->device = driver ? driver->device_current() : COLL_HOST;
     }
-    options->flags |= COLL_ON_DEVICE;
+    options->flags |= COLL_ON_DEVICE | (any_order ? COLL_ORDER_ANY : 0);
     if (options->tuning && table_parse(&invitation->wishes, options->tuning, fault))
         return fault->status;
     options->tuning = NULL;

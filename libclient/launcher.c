@@ -175,7 +175,8 @@ static coll_status variable_number(const char *name, int *number, struct fault *
 {
     uint64_t value;
     if (!variable(name) || !text_to_number(variable(name), INT_MAX, &value))
-        return fault_set(fault, COLL_ERR_INVALID, "%s is not a number", name);
+        return fault_set(fault, COLL_ERR_INVALID, "%s takes a whole number, not \"%.32s\"", name,
+                         variable(name) ? variable(name) : "");
     *number = (int)value;
     return COLL_OK;
 }

@@ -68,6 +68,8 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     if (invitation_init(&invitation, options ? options : &inherited, &fault) ||
         invitation_address(&invitation, name, &fault))
         return error_publish(&fault);
+    if (!options) /* whatever COLL_ORDER says by now */
+        invitation.options.flags = inherited.flags;
     invitation.rank = (int)comm->rank;
     invitation.size = (int)comm->size + spares;
     struct admission admission = {.vacancies = (uint32_t)spares, .parent = comm->handle};

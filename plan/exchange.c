@@ -19,7 +19,7 @@ static void exchange_send(struct node_builder *b, uint32_t member, uint32_t rece
     uint32_t node = placement->node_of[receiver], there = placement->member_of[receiver];
     struct value input = value_input(b, member, collective_block(b->traits, SIDE_INPUT, receiver));
     if (node != b->self) {
-        value_send(b, value_in_reach(b, input), node, member * MAX_LOCAL_RANKS + there, 0);
+        value_send(b, value_in_reach(b, input), node, member * MAX_LOCAL_RANKS + there);
         return;
     }
     struct sinks sinks;
@@ -99,12 +99,12 @@ static void relay_gather(struct node_builder *b, struct branch branch, struct va
             value_receive_for(b, &sinks, child_for(b, rank), rank);
         } else {
             value_input(b, 0, 0);
-            held[i] = value_receive(b, value_scratch(b), child_for(b, rank), rank, 0);
+            held[i] = value_receive(b, value_scratch(b), child_for(b, rank), rank);
         }
     }
     for (uint32_t i = 0; !branch.is_root && i < branch.ranks; i++)
         value_send(b, i < b->members ? value_in_reach(b, value_input(b, i, 0)) : held[i],
-                   branch.parent, rank_at(b, i), 0);
+                   branch.parent, rank_at(b, i));
 }
 
 static void relay_scatter(struct node_builder *b, struct branch branch, struct value *held)
@@ -115,7 +115,7 @@ static void relay_scatter(struct node_builder *b, struct branch branch, struct v
             sinks_of_one(b, &sinks, i, 0);
             value_receive_for(b, &sinks, branch.parent, rank_at(b, i));
         } else {
-            held[i] = value_receive(b, value_scratch(b), branch.parent, rank_at(b, i), 0);
+            held[i] = value_receive(b, value_scratch(b), branch.parent, rank_at(b, i));
         }
     }
     /* The farthest first, since they have the most hops to go. */
@@ -123,7 +123,7 @@ static void relay_scatter(struct node_builder *b, struct branch branch, struct v
     for (uint32_t i = branch.ranks; i-- > b->members;) {
         uint32_t rank = rank_at(b, i);
         value_send(b, branch.is_root ? value_in_reach(b, value_input(b, root, rank)) : held[i],
-                   child_for(b, rank), rank, 0);
+                   child_for(b, rank), rank);
     }
 }
 
@@ -170,13 +170,13 @@ static void relay_alltoall(struct node_builder *b, struct value *held)
     for (uint32_t bit = 1; bit < b->nodes; bit *= 2) {
         for (uint32_t distance = bit; distance < b->nodes; distance = (distance + 1) | bit) {
             b->bundle = bundle_blocks(b, node_after(b, b->nodes - distance % bit), distance);
-            value_send(b, held[distance], node_after(b, bit), distance, 0);
+            value_send(b, held[distance], node_after(b, bit), distance);
         }
         for (uint32_t distance = bit; distance < b->nodes; distance = (distance + 1) | bit) {
             b->bundle = bundle_blocks(b, node_after(b, b->nodes - distance % (2 * bit)), distance);
             struct value into = value_scratch(b);
             b->plan->scratch_blocks += b->bundle - 1;
-            held[distance] = value_receive(b, into, node_after(b, b->nodes - bit), distance, 0);
+            held[distance] = value_receive(b, into, node_after(b, b->nodes - bit), distance);
         }
     }
     for (uint32_t distance = 1; distance < b->nodes; distance++)

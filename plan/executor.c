@@ -1,21 +1,22 @@
 #include "plan/executor.h"
 
-static bool partials_are_wide(const struct arithmetic *arithmetic)
+/* A minimum or a maximum is one of the inputs, so their type holds it. */
+bool arithmetic_widens_partials(const struct arithmetic *arithmetic)
 {
-    return arithmetic->wide_partials && dtype_is_narrow(arithmetic->dtype);
+    return !arithmetic->narrow_partials && dtype_is_narrow(arithmetic->dtype) &&
+           arithmetic->op != COLL_MIN && arithmetic->op != COLL_MAX;
 }
 
 /* A sum in these types could overflow on its way to an average, so each node divides its share. */
 static bool divides_early(const struct arithmetic *arithmetic)
 {
     return arithmetic->op == COLL_AVG && dtype_is_narrow(arithmetic->dtype) &&
-           arithmetic->dtype != COLL_BFLOAT16 && !arithmetic->wide_partials;
+           arithmetic->dtype != COLL_BFLOAT16 && arithmetic->narrow_partials;
 }
 
-bool arithmetic_alters_partials(const struct arithmetic *arithmetic)
+bool arithmetic_scales_inputs(const struct arithmetic *arithmetic)
 {
-    return arithmetic->op == COLL_PREMUL_SUM || partials_are_wide(arithmetic) ||
-           divides_early(arithmetic);
+    return arithmetic->op == COLL_PREMUL_SUM || divides_early(arithmetic);
 }
 
 void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic, unsigned flags)
@@ -23,8 +24,8 @@ void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithme
     bool first = !(flags & STEP_FROM_PARTIALS), last = !(flags & STEP_TO_PARTIAL);
     job->dtype = arithmetic->dtype;
     job->op = arithmetic->op;
-    job->wide_inputs = !first && partials_are_wide(arithmetic);
-    job->wide_outputs = !last && partials_are_wide(arithmetic);
+    job->wide_inputs = !first && arithmetic_widens_partials(arithmetic);
+    job->wide_outputs = !last && arithmetic_widens_partials(arithmetic);
     if (arithmetic->op == COLL_PREMUL_SUM) {
         job->op = COLL_SUM;
         job->factors = first ? arithmetic->factors : NULL;
@@ -52,8 +53,7 @@ static size_t scratch_block_bytes(const struct executor *executor)
     uint64_t count =
         round_up(min_u64(run->count, executor->chunk),
                  run->plan->packed ? 1 : (uint64_t)run->plan->parts * PLAN_PART_ALIGNMENT);
-    return count * (partials_are_wide(&run->arithmetic) ? sizeof(float)
-                                                        : dtype_size(run->arithmetic.dtype));
+    return count * (run->plan->wide_scratch ? sizeof(float) : dtype_size(run->arithmetic.dtype));
 }
 
 size_t executor_scratch_bytes(const struct executor *executor)

@@ -25,7 +25,7 @@ struct arithmetic {
     coll_dtype dtype;
     coll_op op;
     uint32_t ranks;
-    bool wide_partials;      /* the communicator asks for float32 */
+    bool narrow_partials;    /* the communicator lets nodes round their partial results */
     const uint64_t *factors; /* [member], for COLL_PREMUL_SUM */
 };
 
@@ -90,8 +90,11 @@ static inline bool executor_done(const struct executor *executor)
 void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic,
                         unsigned flags);
 
-/* Whether a node's partial result differs from the plain reduction of its ranks. */
-bool arithmetic_alters_partials(const struct arithmetic *arithmetic);
+/* Whether partial results hold float32 in place of a narrower type. */
+bool arithmetic_widens_partials(const struct arithmetic *arithmetic);
+
+/* Whether a node multiplies or divides its ranks' inputs before it passes them on. */
+bool arithmetic_scales_inputs(const struct arithmetic *arithmetic);
 
 /* Carries out a copy or a reduction whose operands lie in host memory. */
 void work_run_on_cpu(const struct work *work);

@@ -32,7 +32,7 @@ static void broadcast_tree(struct node_builder *b, uint32_t position, struct sin
     struct value value = position ? value_receive_for(b, sinks, node_at(b, position - up), 0)
                                   : root_deliver(b, sinks);
     for (uint32_t down = up ? 2 * up : 1; position + down < b->nodes; down *= 2)
-        value_send(b, value, node_at(b, position + down), 0, 0);
+        value_send(b, value, node_at(b, position + down), 0);
 }
 
 /*
@@ -45,17 +45,17 @@ static void broadcast_parts(struct node_builder *b, uint32_t position, struct si
     if (!position) {
         struct value value = root_deliver(b, sinks);
         for (uint32_t part = 0; part < b->plan->parts; part++)
-            value_send(b, value_part(b, value, part), node_at(b, part + 1), 0, 0);
+            value_send(b, value_part(b, value, part), node_at(b, part + 1), 0);
         return;
     }
     struct value landing = value_mooring(b, sinks);
-    struct value own = value_receive(b, value_part(b, landing, position - 1), root_node(b), 0, 0);
+    struct value own = value_receive(b, value_part(b, landing, position - 1), root_node(b), 0);
     for (uint32_t i = 1; i < b->plan->parts; i++)
-        value_send(b, own, node_at(b, (position - 1 + i) % b->plan->parts + 1), 0, 0);
+        value_send(b, own, node_at(b, (position - 1 + i) % b->plan->parts + 1), 0);
     for (uint32_t part = 0; part < b->plan->parts; part++)
         if (part != position - 1)
             landing.ready =
-                value_receive(b, value_part(b, landing, part), node_at(b, part + 1), 0, 0).ready;
+                value_receive(b, value_part(b, landing, part), node_at(b, part + 1), 0).ready;
     b->measure.part = PLAN_WHOLE;
     value_deliver(b, landing, sinks);
 }
@@ -90,7 +90,7 @@ void node_allgather(struct node_builder *b)
                 uint32_t rank = placement_ranks(placement, owner)[member];
                 sinks_of_all(b, &sinks, rank);
                 if (sends)
-                    value_send(b, held[rank], (b->self + b->nodes - distance) % b->nodes, rank, 0);
+                    value_send(b, held[rank], (b->self + b->nodes - distance) % b->nodes, rank);
                 else
                     held[rank] =
                         value_receive_for(b, &sinks, (b->self + distance) % b->nodes, rank);

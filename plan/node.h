@@ -16,8 +16,7 @@ struct node_shape {
     uint32_t root;
     enum collective collective;
     enum node_algorithm algorithm;
-    /* A lone rank's input is its node's partial result as it stands: no scaling, no widening. */
-    bool input_is_partial;
+    bool wide_partials, scaled_inputs;  /* see arithmetic_widens_partials() and its neighbour */
     const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
     /* A bit for each GPU whose memory transfers may name. Other nodes cannot tell. */
     uint64_t reached_gpus;

@@ -5,7 +5,7 @@ void plan_reset(struct plan *plan)
     plan->step_count = plan->ref_count = plan->scratch_blocks = 0;
     plan->parts = 1;
     plan->most_lag = 0;
-    plan->packed = plan->out_of_memory = false;
+    plan->packed = plan->wide_scratch = plan->out_of_memory = false;
 }
 
 void plan_clear(struct plan *plan)

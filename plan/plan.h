@@ -67,6 +67,7 @@ struct plan {
     uint32_t scratch_blocks;
     uint8_t most_lag;
     bool packed; /* blocks of scratch follow each other without gaps, and all have one count */
+    bool wide_scratch; /* some of it holds float32 in place of a narrower type */
     bool out_of_memory;
     void *workspace;
     uint32_t workspace_room;

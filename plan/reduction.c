@@ -2,11 +2,12 @@
  * Reductions across nodes. Each node first reduces its ranks, in rank order, to a partial result.
  * All algorithms then combine the partials in one tree, so that they give the same bits: with
  * 2^k + r nodes, the first 2r pair up, and the 2^k results are the leaves of a perfect binary tree.
+ *
+ * Partials of narrow floats are usually wide: they hold float32, so that a result is rounded once.
+ * Inputs and finished values lose nothing in their own type, and travel in that.
  */
 #include "kernels/launch.h"
 #include "plan/value.h"
-
-#define PARTIAL STEP_TO_PARTIAL
 
 enum { TAG_FOLD, TAG_RESULT, TAG_LEVEL };
 
@@ -84,39 +85,75 @@ static void reduce_locally(struct node_builder *b, uint32_t block, const struct 
     reduce_into(b, device, inputs, b->members, sinks, 0);
 }
 
+/* Whether the node's partial result is the input of its only rank, as that stands. */
+static bool node_passes_input(const struct node_builder *b, uint32_t node)
+{
+    return !b->shape->scaled_inputs && placement_members(b->shape->placement, node) == 1;
+}
+
 static struct value node_partial(struct node_builder *b, uint32_t block)
 {
     struct value inputs[MAX_LOCAL_RANKS];
     int16_t device = gather_inputs(b, block, inputs);
-    if (b->members == 1 && b->shape->input_is_partial)
+    if (node_passes_input(b, b->self))
         return inputs[0];
-    struct value partial = value_scratch(b);
-    return value_reduce(b, device, inputs, b->members, &partial, 1, PARTIAL);
+    struct value partial = value_scratch_for_partial(b);
+    return value_reduce(b, device, inputs, b->members, &partial, 1, STEP_TO_PARTIAL);
 }
 
 /* For a partial result that is only sent: a lone rank's can stay on its GPU. */
 static struct value node_partial_in_reach(struct node_builder *b, uint32_t block)
 {
-    if (b->members == 1 && b->shape->input_is_partial)
+    if (node_passes_input(b, b->self))
         return value_in_reach(b, value_input(b, 0, block));
     return node_partial(b, block);
 }
 
-static struct value combine(struct node_builder *b, const struct value pair[2])
+/* A step's inputs have one width, so this widens the one that needs it. Returns the step's flags.
+ */
+static uint8_t pair_match_widths(struct node_builder *b, struct value pair[2])
 {
-    struct value sum = value_scratch(b);
-    return value_reduce(b, PLAN_HOST, pair, 2, &sum, 1, STEP_FROM_PARTIALS | PARTIAL);
+    if (pair[0].wide != pair[1].wide) {
+        struct value *narrow = &pair[pair[0].wide], wide = value_scratch_for_partial(b);
+        *narrow = value_reduce(b, PLAN_HOST, narrow, 1, &wide, 1, STEP_TO_PARTIAL);
+    }
+    return b->shape->wide_partials && !pair[0].wide ? 0 : STEP_FROM_PARTIALS;
 }
 
-static struct value combine_last(struct node_builder *b, const struct value pair[2],
-                                 struct value into)
+static struct value combine(struct node_builder *b, struct value pair[2])
 {
-    return value_reduce(b, PLAN_HOST, pair, 2, &into, 1, STEP_FROM_PARTIALS);
+    uint8_t flags = pair_match_widths(b, pair) | STEP_TO_PARTIAL;
+    struct value sum = value_scratch_for_partial(b);
+    return value_reduce(b, PLAN_HOST, pair, 2, &sum, 1, flags);
 }
 
+static struct value combine_last(struct node_builder *b, struct value pair[2], struct value into)
+{
+    uint8_t flags = pair_match_widths(b, pair);
+    return value_reduce(b, PLAN_HOST, pair, 2, &into, 1, flags);
+}
+
+static void combine_into_sinks(struct node_builder *b, struct value pair[2],
+                               const struct sinks *sinks)
+{
+    uint8_t flags = pair_match_widths(b, pair);
+    reduce_into(b, PLAN_HOST, pair, 2, sinks, flags);
+}
+
+/* The partial result of that node's own ranks. */
 static struct value receive_partial(struct node_builder *b, uint32_t node, uint32_t tag)
 {
-    return value_receive(b, value_scratch(b), node, tag, PARTIAL);
+    bool wide = b->shape->wide_partials && !node_passes_input(b, node);
+    return value_receive(b, wide ? value_scratch_for_partial(b) : value_scratch(b), node, tag);
+}
+
+/* That of the subtree with so many leaves, from a node that holds one of them. */
+static struct value receive_subtree(struct node_builder *b, uint32_t node, uint32_t leaves,
+                                    uint32_t tag)
+{
+    if (leaves == 1 && !node_is_paired(b, node))
+        return receive_partial(b, node, tag);
+    return value_receive(b, value_scratch_for_partial(b), node, tag);
 }
 
 /* Recursive doubling: at each level, two subtrees swap their sums. Every node gets the result. */
@@ -125,8 +162,8 @@ static struct value allreduce_doubling(struct node_builder *b, struct value part
 {
     bool paired = node_is_paired(b, b->self);
     if (paired && b->self % 2 == 0) {
-        value_send(b, partial, b->self + 1, TAG_FOLD, PARTIAL);
-        return value_receive(b, landing, b->self + 1, TAG_RESULT, 0);
+        value_send(b, partial, b->self + 1, TAG_FOLD);
+        return value_receive(b, landing, b->self + 1, TAG_RESULT);
     }
     if (paired)
         partial = combine(b, (struct value[]){receive_partial(b, b->self - 1, TAG_FOLD), partial});
@@ -135,13 +172,13 @@ static struct value allreduce_doubling(struct node_builder *b, struct value part
         uint32_t partner = leaf_node(b, leaf ^ bit);
         bool right = leaf & bit;
         struct value pair[2];
-        value_send(b, partial, partner, TAG_LEVEL + bit, PARTIAL);
+        value_send(b, partial, partner, TAG_LEVEL + bit);
         pair[right] = partial;
-        pair[!right] = receive_partial(b, partner, TAG_LEVEL + bit);
+        pair[!right] = receive_subtree(b, partner, bit, TAG_LEVEL + bit);
         partial = 2 * bit < tree_leaves(b) ? combine(b, pair) : combine_last(b, pair, landing);
     }
     if (paired)
-        value_send(b, partial, b->self - 1, TAG_RESULT, 0);
+        value_send(b, partial, b->self - 1, TAG_RESULT);
     return partial;
 }
 
@@ -181,13 +218,11 @@ static bool node_receives(const struct node_builder *b, uint32_t node)
 }
 
 /* Finishes this node's part. Returns it in host memory, and makes the landing wait for it. */
-static struct value combine_part(struct node_builder *b, const struct value halves[2],
+static struct value combine_part(struct node_builder *b, struct value halves[2],
                                  struct value *landing)
 {
-    /* Scratch is a whole block, since the partials that share theirs may have wider elements. */
-    b->measure.part = PLAN_WHOLE;
     bool on_host = landing->device == PLAN_HOST;
-    struct value into = value_part(b, on_host ? *landing : value_scratch(b), b->self);
+    struct value into = on_host ? value_part(b, *landing, b->self) : value_scratch(b);
     struct value result = combine_last(b, halves, into);
     landing->ready =
         (on_host ? result : value_copy(b, result, value_part(b, *landing, b->self))).ready;
@@ -201,19 +236,19 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
     b->plan->parts = b->nodes;
     for (uint32_t i = 1; i < b->nodes; i++) {
         uint32_t node = (b->self + i) % b->nodes;
-        value_send(b, value_part(b, partial, node), node, TAG_FOLD, PARTIAL);
+        value_send(b, value_part(b, partial, node), node, TAG_FOLD);
     }
     struct value halves[2];
     collect_halves(b, value_on_host(b, value_part(b, partial, b->self)), TAG_FOLD, halves);
     struct value result = combine_part(b, halves, &landing);
     for (uint32_t i = 1; i < b->nodes; i++)
         if (node_receives(b, (b->self + i) % b->nodes))
-            value_send(b, result, (b->self + i) % b->nodes, TAG_RESULT, 0);
+            value_send(b, result, (b->self + i) % b->nodes, TAG_RESULT);
 
     for (uint32_t node = 0; node_receives(b, b->self) && node < b->nodes; node++) {
         if (node == b->self)
             continue;
-        struct value part = value_receive(b, value_part(b, landing, node), node, TAG_RESULT, 0);
+        struct value part = value_receive(b, value_part(b, landing, node), node, TAG_RESULT);
         landing.ready = (uint8_t)max_u64(landing.ready, part.ready);
     }
     b->measure.part = PLAN_WHOLE;
@@ -253,14 +288,14 @@ static void reduce_scatter_directly(struct node_builder *b)
         uint32_t node = (b->self + i) % b->nodes;
         for (uint32_t member = 0; member < placement_members(placement, node); member++)
             value_send(b, node_partial_in_reach(b, placement_ranks(placement, node)[member]), node,
-                       member, PARTIAL);
+                       member);
     }
     for (uint32_t member = 0; member < b->members; member++) {
         struct sinks sinks;
         struct value halves[2];
         sinks_of_one(b, &sinks, member, 0);
         collect_halves(b, node_partial(b, b->ranks[member]), member, halves);
-        reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
+        combine_into_sinks(b, halves, &sinks);
     }
 }
 
@@ -268,7 +303,7 @@ static void reduce_scatter_directly(struct node_builder *b)
 static void halving_hand_over(struct node_builder *b)
 {
     for (uint32_t rank = 0; rank < b->shape->placement->size; rank++)
-        value_send(b, node_partial_in_reach(b, rank), b->self + 1, rank, PARTIAL);
+        value_send(b, node_partial_in_reach(b, rank), b->self + 1, rank);
     for (uint32_t member = 0; member < b->members; member++) {
         struct sinks sinks;
         sinks_of_one(b, &sinks, member, 0);
@@ -282,16 +317,16 @@ static uint32_t leaf_difference(const struct node_builder *b, uint32_t rank)
     return node_leaf(b, b->shape->placement->node_of[rank]) ^ node_leaf(b, b->self);
 }
 
-static void halving_finish(struct node_builder *b, uint32_t rank, const struct value halves[2])
+static void halving_finish(struct node_builder *b, uint32_t rank, struct value halves[2])
 {
     const struct placement *placement = b->shape->placement;
     if (placement->node_of[rank] != b->self) {
-        value_send(b, combine_last(b, halves, value_scratch(b)), b->self - 1, rank, 0);
+        value_send(b, combine_last(b, halves, value_scratch(b)), b->self - 1, rank);
         return;
     }
     struct sinks sinks;
     sinks_of_one(b, &sinks, placement->member_of[rank], 0);
-    reduce_into(b, PLAN_HOST, halves, 2, &sinks, STEP_FROM_PARTIALS);
+    combine_into_sinks(b, halves, &sinks);
 }
 
 /* held has this subtree's sum of each block, and then the partner's of those that stay. */
@@ -303,14 +338,14 @@ static void halving_level(struct node_builder *b, struct value (*held)[2], uint3
     for (uint32_t rank = 0; rank < size; rank++) {
         value_input(b, 0, rank);
         if ((leaf_difference(b, rank) & mask) == bit)
-            value_send(b, held[rank][0], partner, rank, PARTIAL);
+            value_send(b, held[rank][0], partner, rank);
     }
     for (uint32_t rank = 0; rank < size; rank++) {
         if (leaf_difference(b, rank) & mask)
             continue;
         value_input(b, 0, rank);
         held[rank][right] = held[rank][0];
-        held[rank][!right] = receive_partial(b, partner, rank);
+        held[rank][!right] = receive_subtree(b, partner, bit, rank);
         if (2 * bit < tree_leaves(b))
             held[rank][0] = combine(b, held[rank]);
     }

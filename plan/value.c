@@ -8,7 +8,7 @@ static struct value value_of(struct node_builder *b, enum side side, uint32_t me
     struct ref ref =
         ref_to(side == SIDE_INPUT ? BUFFER_SHOWN_INPUT : BUFFER_SHOWN_OUTPUT, member, block);
     b->measure = measure_whole(ref);
-    return (struct value){ref, b->shape->devices[side][member], FIRST_STAGE};
+    return (struct value){ref, b->shape->devices[side][member], FIRST_STAGE, false};
 }
 
 struct value value_input(struct node_builder *b, uint32_t member, uint32_t block)
@@ -35,18 +35,30 @@ void sinks_of_one(struct node_builder *b, struct sinks *sinks, uint32_t member, 
     sinks->values[0] = value_output(b, member, block);
 }
 
-struct value value_scratch(struct node_builder *b)
+static struct value scratch_take(struct node_builder *b, bool wide)
 {
-    struct value value = {.device = PLAN_HOST, .ready = FIRST_STAGE};
+    struct value value = {.device = PLAN_HOST, .ready = FIRST_STAGE, .wide = wide};
+    b->plan->wide_scratch |= wide;
     if (b->measure.part == PLAN_WHOLE) {
         value.ref = ref_to(BUFFER_SCRATCH, 0, b->plan->scratch_blocks++);
         return value;
     }
-    if (b->next_part.part == 0)
-        b->next_part = ref_to(BUFFER_SCRATCH, 0, b->plan->scratch_blocks++);
-    value.ref = b->next_part;
-    b->next_part.part = (b->next_part.part + 1) % b->plan->parts;
+    struct ref *next = &b->next_parts[wide];
+    if (next->part == 0)
+        *next = ref_to(BUFFER_SCRATCH, 0, b->plan->scratch_blocks++);
+    value.ref = *next;
+    next->part = (next->part + 1) % b->plan->parts;
     return value;
+}
+
+struct value value_scratch(struct node_builder *b)
+{
+    return scratch_take(b, false);
+}
+
+struct value value_scratch_for_partial(struct node_builder *b)
+{
+    return scratch_take(b, b->shape->wide_partials);
 }
 
 bool value_is_reached(const struct node_builder *b, struct value value)
@@ -114,7 +126,7 @@ static struct value add_copy(struct node_builder *b, struct value from, const st
 {
     struct step step = {.kind = STEP_COPY, .input_count = 1, .output_count = (uint16_t)count};
     step.device = (int16_t)(from.device != PLAN_HOST ? from.device : to[0].device);
-    return (struct value){to[0].ref, to[0].device, add(b, step, &from, to)};
+    return (struct value){to[0].ref, to[0].device, add(b, step, &from, to), false};
 }
 
 struct value value_copy(struct node_builder *b, struct value from, struct value to)
@@ -176,22 +188,25 @@ struct value value_reduce(struct node_builder *b, int16_t device, const struct v
                         .device = device,
                         .input_count = (uint16_t)input_count,
                         .output_count = (uint16_t)output_count};
-    return (struct value){outputs[0].ref, outputs[0].device, add(b, step, inputs, outputs)};
+    struct value result = outputs[0];
+    result.ready = add(b, step, inputs, outputs);
+    return result;
 }
 
-void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag,
-                uint8_t flags)
+void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag)
 {
-    struct step step = {
-        .kind = STEP_SEND, .flags = flags, .input_count = 1, .peer = node, .tag = tag};
+    struct step step = {.kind = STEP_SEND,
+                        .flags = value.wide ? STEP_TO_PARTIAL : 0,
+                        .input_count = 1,
+                        .peer = node,
+                        .tag = tag};
     b->last_send_stage = (uint8_t)max_u64(b->last_send_stage, add(b, step, &value, NULL) - 1U);
 }
 
-struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag,
-                           uint8_t flags)
+struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag)
 {
     struct step step = {.kind = STEP_RECEIVE,
-                        .flags = flags,
+                        .flags = into.wide ? STEP_TO_PARTIAL : 0,
                         .due = b->last_send_stage,
                         .output_count = 1,
                         .peer = node,
@@ -203,7 +218,7 @@ struct value value_receive(struct node_builder *b, struct value into, uint32_t n
 struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
                                uint32_t tag)
 {
-    struct value value = value_receive(b, value_mooring(b, sinks), node, tag, 0);
+    struct value value = value_receive(b, value_mooring(b, sinks), node, tag);
     value_deliver(b, value, sinks);
     return value;
 }

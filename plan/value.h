@@ -16,6 +16,7 @@ struct value {
     struct ref ref;
     int16_t device;
     uint8_t ready; /* the first stage that may read it */
+    bool wide;     /* a partial result that holds float32 in place of a narrower type */
 };
 
 /* The members' outputs that a result is meant for. */
@@ -34,7 +35,8 @@ struct node_builder {
     struct measure measure; /* of the steps added from now on */
     uint32_t bundle;        /* of the transfers */
     uint8_t last_send_stage, last_stage;
-    struct ref next_part; /* of the scratch block that is being handed out in parts */
+    /* [wide]: of the scratch block that is being handed out in parts, which have one width. */
+    struct ref next_parts[2];
 };
 
 #define FIRST_STAGE 1
@@ -62,6 +64,7 @@ static inline struct value *values_keep(struct node_builder *b, uint32_t count)
 
 /* Fresh scratch, as long as the measure. */
 struct value value_scratch(struct node_builder *b);
+struct value value_scratch_for_partial(struct node_builder *b);
 
 /* Whether transfers may name the value where it lies. */
 bool value_is_reached(const struct node_builder *b, struct value value);
@@ -90,11 +93,9 @@ struct value value_reduce(struct node_builder *b, int16_t device, const struct v
                           uint32_t input_count, const struct value *outputs, uint32_t output_count,
                           uint8_t flags);
 
-/* The network reaches the value. flags is STEP_TO_PARTIAL for a partial result, else 0. */
-void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag,
-                uint8_t flags);
-struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag,
-                           uint8_t flags);
+/* The network reaches the value. */
+void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag);
+struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag);
 
 /* The algorithms. */
 void node_reduce(struct node_builder *b);

@@ -1,6 +1,6 @@
 #include "proto/dial.h"
 
-#include "base/text.h"
+#include "base/variable.h"
 #include "proto/limits.h"
 
 #include <errno.h>
@@ -277,12 +277,9 @@ static coll_status dial_connect(struct dial *dial, struct fault *fault)
 static coll_status dial_read_patience(struct dial *dial, struct fault *fault)
 {
     uint64_t silence_ms = DEFAULT_SILENCE_MS;
-    const char *text = getenv("COLL_DAEMON_TIMEOUT_MS");
-    if (text && *text &&
-        (!text_to_number(text, MAX_TIMEOUT_MS, &silence_ms) || silence_ms < LEAST_SILENCE_MS))
-        return fault_set(fault, COLL_ERR_INVALID,
-                         "COLL_DAEMON_TIMEOUT_MS must be a number from %d up", LEAST_SILENCE_MS);
-    uint64_t silence = silence_ms * MILLISECOND;
+    if (variable_milliseconds("COLL_DAEMON_TIMEOUT_MS", LEAST_SILENCE_MS, &silence_ms, fault))
+        return fault->status;
+    uint64_t silence = min_u64(silence_ms, MAX_TIMEOUT_MS) * MILLISECOND;
     dial->pulse_interval = min_u64(silence / FEWEST_PULSES, LONGEST_PULSE_INTERVAL);
     /* One interval passes before the first pulse, and one is left for the news to spread. */
     dial->pulses_allowed = silence / dial->pulse_interval - 2;

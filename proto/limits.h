@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/util.h"
+#include <collclient.h>
 
 #define DEFAULT_SOCKET "/run/colld/colld.sock"
 #define DEFAULT_PORT 7457
@@ -47,3 +48,8 @@ static inline uint64_t gpu_allocation_size(uint64_t bytes)
 
 /* The flags that all ranks of a communicator must agree on. */
 #define SHARED_COMM_FLAGS (COLL_ORDER_ANY | COLL_FLOAT32_PARTIALS)
+
+static inline bool flags_allow_narrow_partials(uint32_t flags)
+{
+    return (flags & COLL_ORDER_ANY) && !(flags & COLL_FLOAT32_PARTIALS);
+}

@@ -1,11 +1,8 @@
 add_library(colld_key STATIC key.c)
 target_link_libraries(colld_key PUBLIC colld_base PkgConfig::SODIUM)
 
-add_library(colld_quantity STATIC quantity.c)
-target_link_libraries(colld_quantity PUBLIC colld_base)
-
 add_library(colld_config STATIC config.c file.c setting.c)
-target_link_libraries(colld_config PUBLIC colld_key colld_address colld_quantity colld_table
+target_link_libraries(colld_config PUBLIC colld_key colld_address colld_table
                       PRIVATE PkgConfig::INIH)
 
 install(FILES colld.conf DESTINATION "${CMAKE_INSTALL_DATADIR}/colld")

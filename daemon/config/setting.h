@@ -1,8 +1,8 @@
 /* One row of the table of settings, and how its value is read and written. */
 #pragma once
 
+#include "base/quantity.h"
 #include "daemon/config/config.h"
-#include "daemon/config/quantity.h"
 
 /* In a text setting, until config_load() has worked out what it stands for. */
 #define AUTOMATIC "auto"

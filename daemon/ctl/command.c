@@ -1,7 +1,7 @@
 #include "daemon/ctl/command.h"
 
+#include "base/quantity.h"
 #include "daemon/config/admin.h"
-#include "daemon/config/quantity.h"
 #include "proto/dial.h"
 
 #include <sys/socket.h>

@@ -72,7 +72,8 @@ static bool operation_plan(struct operation *operation, enum purpose purpose,
         .algorithm = node_choose(&track->team->roster->table, signature->collective,
                                  track->placement, execution->count * dtype_size(signature->dtype)),
         .hip_gpus = gpus_of_vendor(GPU_HIP),
-        .input_is_partial = !arithmetic_alters_partials(&execution->arithmetic),
+        .wide_partials = arithmetic_widens_partials(&execution->arithmetic),
+        .scaled_inputs = arithmetic_scales_inputs(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
     shape.reached_gpus = run_reached_gpus(&shape, signature, execution);
     return plan_node(&operation->runs[purpose].plan, &shape);
@@ -144,7 +145,7 @@ static void operation_start_data(struct operation *operation, uint64_t longest)
         .arithmetic = {.dtype = signature->dtype,
                        .op = signature->op,
                        .ranks = track->placement->size,
-                       .wide_partials = track->team->roster->flags & COLL_FLOAT32_PARTIALS,
+                       .narrow_partials = flags_allow_narrow_partials(track->team->roster->flags),
                        .factors = operation->factors},
         .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
         .streaming = size.nodes == 1 &&

@@ -87,7 +87,8 @@ static coll_status gathering_check(const struct gathering *gathering,
                          gathering->size);
     if (enrol->flags != gathering->flags)
         return fault_set(fault, COLL_ERR_MISMATCH,
-                         "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x",
+                         "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x: "
+                         "give all the same flags and COLL_ORDER",
                          gathering->shown, enrol->rank, enrol->flags, gathering->first_rank,
                          gathering->flags);
     const struct enrolment *holder = &gathering->enrolments[enrol->rank];
@@ -121,7 +122,8 @@ static void gathering_complete(struct downlink *downlink, const Colld__Peer__Enr
         if (suits)
             gathering_seat(gathering, gathering->enrolled, spare->enrolments[0]);
         fault_format(&fault, COLL_ERR_MISMATCH,
-                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags %#x",
+                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags %#x: "
+                     "give all the same flags and COLL_ORDER",
                      spare->shown, spare->flags, gathering->flags);
         gathering_free(spare, suits ? NULL : &fault);
     }

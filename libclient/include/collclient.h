@@ -105,9 +105,14 @@ coll_status coll_mem_free(coll_client *client, void *ptr);
 
 /* --- Communicators --- */
 
-/* coll_comm_options.flags. All ranks must agree on the first two. */
-#define COLL_ORDER_ANY 0x1u        /* ask only for the same bits on every rank */
-#define COLL_FLOAT32_PARTIALS 0x2u /* narrow floats cross the network as float32 */
+/*
+ * coll_comm_options.flags. All ranks must agree on the first two. By default a result's bits depend
+ * only on the ranks' placement, and floats narrower than float32 are rounded once, across nodes
+ * too. COLL_ORDER_ANY, which COLL_ORDER=any in the environment sets as well, asks only for the same
+ * bits on every rank. Nodes may then round their partial results, and so send fewer bytes.
+ */
+#define COLL_ORDER_ANY 0x1u
+#define COLL_FLOAT32_PARTIALS 0x2u /* partial results stay float32 even with COLL_ORDER_ANY */
 #define COLL_ON_DEVICE 0x4u        /* .device is set, since 0 is a valid ordinal */
 
 typedef struct coll_comm_options {

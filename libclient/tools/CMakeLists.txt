@@ -16,7 +16,7 @@ target_link_libraries(colld_experiment PUBLIC colld_table)
 add_library(colld_bench OBJECT bench/bustle.c bench/ceiling.c bench/collective.c bench/main.c
                                bench/options.c bench/rank.c bench/report.c bench/trial.c bench/tune.c)
 target_link_libraries(colld_bench PUBLIC colld_measure PkgConfig::JANSSON)
-target_link_libraries(colld_bench PUBLIC collclient colld_gpu colld_quantity colld_experiment)
+target_link_libraries(colld_bench PUBLIC collclient colld_gpu colld_experiment)
 add_executable(colld-bench)
 target_link_libraries(colld-bench PRIVATE colld_bench)
 install(TARGETS colld-bench)

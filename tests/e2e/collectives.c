@@ -38,9 +38,9 @@ static void test_arithmetic(struct team *team)
     sweep_arithmetic(team, &host_palette, 64 * KIB);
 }
 
-static void test_float32_partials(struct team *team)
+static void test_narrow_partials(struct team *team)
 {
-    CHECK_OK(team_join(team, "wide", &(coll_comm_options){.flags = COLL_FLOAT32_PARTIALS}));
+    CHECK_OK(team_join(team, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
     sweep_arithmetic(team, &host_palette, 64 * KIB);
     trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT8_E4M3, COLL_AVG, .count = 2 * MIB + 1});
 }
@@ -168,7 +168,7 @@ static const struct test tests[] = {
     {"sizes", test_sizes, "aaa AA aba", 0},
     {"every-root", test_every_root, "aaa AAA abca baab", 0},
     {"arithmetic", test_arithmetic, "a aa aaaaa A AAA ab aabb abc ABAC abcde", 0},
-    {"float32-partials", test_float32_partials, "aaa ab abcab", TEST_UNJOINED},
+    {"narrow-partials", test_narrow_partials, "aaa ab abcab", TEST_UNJOINED},
     {"memory-pairs", test_memory_pairs, "aa aaa AA aab", 0},
     {"reused-addresses", test_reused_addresses, "aa AA aab", 0},
     {"same-buffers-again", test_same_buffers_again, "aaa AA aba", 0},

@@ -72,7 +72,7 @@ static void test_split_inherits_and_outlives(struct team *team)
 {
     static const int same[MAX_TEAM] = {0};
     static const int reversed[MAX_TEAM] = {0, -1, -2, -3, -4, -5, -6, -7};
-    CHECK_OK(team_join(team, "wide", &(coll_comm_options){.flags = COLL_FLOAT32_PARTIALS}));
+    CHECK_OK(team_join(team, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
     struct team part = team_split(team, same, reversed);
     team_leave(team);
     team_exercise(&part, 3);

@@ -1,5 +1,6 @@
 /* The arithmetic contract from outside: known results, and bits that depend on nothing else. */
 #include "tests/support/results.h"
+#include "tests/support/reference.h"
 #include "tests/support/suite.h"
 #include "tests/support/sweep.h"
 
@@ -61,11 +62,50 @@ static void test_any_order(struct team *team)
     }
 }
 
+/* 256 + 1 + 1 + 1, where the first node's 257 becomes 256 if it is rounded. */
+static void sum_check(const struct team *team, coll_comm *comm, double expected)
+{
+    uint16_t value = (uint16_t)reference_encode(team->rank ? 1 : 256, COLL_BFLOAT16);
+    CHECK_OK(coll_allreduce(comm, &value, &value, 1, COLL_BFLOAT16, COLL_SUM, NULL));
+    CHECK(reference_decode(value, COLL_BFLOAT16) == expected);
+}
+
+static void test_order_variable(struct team *team)
+{
+    setenv("COLL_ORDER", "fast", 1);
+    CHECK_FAILS(team_join(team, "refused", NULL), COLL_ERR_INVALID, "COLL_ORDER", "fast");
+    setenv("COLL_ORDER", "any", 1);
+    CHECK_OK(team_join(team, "any", NULL));
+    sum_check(team, team->comm, 258);
+    struct team wide =
+        team_another(team, "wide", &(coll_comm_options){.flags = COLL_FLOAT32_PARTIALS});
+    sum_check(team, wide.comm, 260);
+
+    setenv("COLL_ORDER", "fixed", 1);
+    struct team fixed = team_another(team, "fixed", NULL);
+    sum_check(team, fixed.comm, 260);
+    coll_comm *part, *survivors, *grown;
+    CHECK_OK(coll_comm_split(team->comm, 0, 0, NULL, &part));
+    sum_check(team, part, 258);
+    CHECK_OK(coll_comm_shrink(part, NULL, &survivors));
+    sum_check(team, survivors, 258);
+
+    char name[TEAM_NAME_SIZE];
+    coll_comm_options any = {.size = sizeof any, .flags = COLL_ORDER_ANY};
+    if (team->rank < 3)
+        CHECK_OK(coll_comm_join(team->client, team_name(name, "few"), team->rank, 3, &any, &part));
+    team_name(name, "spares");
+    CHECK_OK(team->rank == 3 ? coll_comm_join_spare(team->client, name, &any, &grown)
+                             : coll_comm_grow(part, name, 1, NULL, &grown));
+    sum_check(team, grown, 258);
+}
+
 static const struct test tests[] = {
-    {"known-results", test_known_results, "aa AA ab aaaa AAAA aabb abac aaaaa AAAAA", 0},
+    {"known-results", test_known_results, "aa AA ab aaaa AAAA aabb abac abcd aaaaa AAAAA aabbc", 0},
     {"same-bits", test_same_bits, "aaa aaaaa aab abcab", 0},
     {"callers-float-mode", test_callers_float_mode, "aa AA ab", 0},
     {"any-order", test_any_order, "aaa abca", TEST_UNJOINED},
+    {"order-variable", test_order_variable, "aabb", TEST_UNJOINED},
     {0},
 };
 

@@ -31,11 +31,11 @@ static void test_arithmetic(struct team *team)
     sweep_arithmetic(team, &device_palette, 32 * KIB);
 }
 
-static void test_float32_partials(struct team *team)
+static void test_narrow_partials(struct team *team)
 {
     static const coll_dtype narrow[] = {COLL_FLOAT16, COLL_BFLOAT16, COLL_FLOAT8_E4M3,
                                         COLL_FLOAT8_E5M2};
-    CHECK_OK(team_join(team, "wide", &(coll_comm_options){.flags = COLL_FLOAT32_PARTIALS}));
+    CHECK_OK(team_join(team, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
     for (size_t i = 0; i < 2 * ARRAY_SIZE(narrow); i++) {
         struct recipe recipe = {ALLREDUCE, narrow[i / 2], i % 2 ? COLL_AVG : COLL_PREMUL_SUM,
                                 .count = i % 3 ? 1000 : 150000};
@@ -76,7 +76,7 @@ const struct test collective_tests[] = {
     {"allreduce", test_allreduce, "a aa aaa aaaa aaaaaaaa AA aAa ab abab abcabcab", 0},
     {"operations", test_operations, "a aa aaaa AAA ab aabc", 0},
     {"arithmetic", test_arithmetic, "aaa aab", 0},
-    {"float32-partials", test_float32_partials, "abac", TEST_UNJOINED},
+    {"narrow-partials", test_narrow_partials, "abac", TEST_UNJOINED},
     {"known-results", test_known_results, "aa aaaa aaaaa AA ab", 0},
     {"same-bits", test_same_bits, "aaa aab", 0},
     {"split", test_split, "aaab", 0},

@@ -12,7 +12,8 @@ static struct formula formula_at(const struct scenario *scenario, bool bottom, b
     coll_dtype dtype = scenario->dtype;
     bool short_range =
         dtype == COLL_FLOAT16 || dtype == COLL_FLOAT8_E4M3 || dtype == COLL_FLOAT8_E5M2;
-    bool wide = scenario->wide_partials && (short_range || dtype == COLL_BFLOAT16);
+    bool rounds = scenario->op != COLL_MIN && scenario->op != COLL_MAX;
+    bool wide = !scenario->narrow_partials && rounds && (short_range || dtype == COLL_BFLOAT16);
     bool average = scenario->op == COLL_AVG;
     struct formula formula = {.dtype = dtype,
                               .op = average || scenario->op == COLL_PREMUL_SUM ? COLL_SUM

@@ -1,7 +1,6 @@
 #include "tests/sim/cost.h"
 
 #include "daemon/engine/team.h"
-#include "plan/executor.h"
 #include "proto/limits.h"
 
 #include <stdio.h>
@@ -106,13 +105,13 @@ static uint32_t tally_steps(const struct tally *tally)
 }
 
 static void tally_round(struct tally *tally, const struct node_shape *shape, struct plan *plan,
-                        uint64_t chunk_bytes)
+                        const struct arithmetic *arithmetic, uint64_t chunk_bytes)
 {
     char *nowhere = (char *)MIB; /* addresses are worked out, but never followed */
     struct signature signature = {.collective = shape->collective};
     struct views views[MAX_LOCAL_RANKS];
     const struct placement *placement = shape->placement;
-    uint64_t count = chunk_bytes / sizeof(float);
+    uint64_t count = chunk_bytes / dtype_size(arithmetic->dtype);
     for (uint32_t member = 0; member < placement_members(placement, shape->self); member++) {
         uint32_t rank = placement_ranks(placement, shape->self)[member];
         for (int side = 0; side < SIDE_COUNT; side++)
@@ -122,15 +121,14 @@ static void tally_round(struct tally *tally, const struct node_shape *shape, str
                 .device = PLAN_HOST};
     }
     require(plan_node(plan, shape));
-    struct executor executor = {
-        .run = {.plan = plan,
-                .views = views,
-                .arithmetic = {.dtype = COLL_FLOAT32, .op = COLL_SUM, .ranks = placement->size},
-                .count = count,
-                .chunk_bytes = chunk_bytes,
-                .scratch = nowhere,
-                .backend = tally_work,
-                .context = tally}};
+    struct executor executor = {.run = {.plan = plan,
+                                        .views = views,
+                                        .arithmetic = *arithmetic,
+                                        .count = count,
+                                        .chunk_bytes = chunk_bytes,
+                                        .scratch = nowhere,
+                                        .backend = tally_work,
+                                        .context = tally}};
     executor_start(&executor);
     while (!executor_done(&executor))
         require(executor_advance(&executor));
@@ -174,10 +172,13 @@ struct cost cost_measure(const struct cost_case *call)
     struct cost cost = {
         .algorithm = node_choose(&default_table, call->collective, &placement, call->block_bytes),
         .rounds = call->block_bytes / chunk_bytes};
+    const struct arithmetic plain = {.dtype = COLL_FLOAT32, .op = COLL_SUM};
+    const struct arithmetic *arithmetic = call->arithmetic ? call->arithmetic : &plain;
     struct node_shape shape = {.placement = &placement,
                                .collective = call->collective,
                                .algorithm = cost.algorithm,
-                               .input_is_partial = true,
+                               .wide_partials = arithmetic_widens_partials(arithmetic),
+                               .scaled_inputs = arithmetic_scales_inputs(arithmetic),
                                .devices = {devices, devices}};
     struct tally tally = {.nodes = call->nodes,
                           .latest =
@@ -186,7 +187,7 @@ struct cost cost_measure(const struct cost_case *call)
     for (uint32_t node = 0; node < call->nodes; node++) {
         tally.self = shape.self = node;
         tally.messages[0] = tally.messages[1] = tally.bytes[0] = tally.bytes[1] = 0;
-        tally_round(&tally, &shape, &plan, chunk_bytes);
+        tally_round(&tally, &shape, &plan, arithmetic, chunk_bytes);
         cost_add_node(&cost, &tally);
     }
     cost.steps = tally_steps(&tally);

@@ -1,15 +1,17 @@
 /*
- * What a float32 collective costs on the network. The daemon's planner and executor run one round
+ * What a collective costs on the network. The daemon's planner and executor run one round
  * for every node, over a backend that only counts; all rounds of a call are alike.
  */
 #pragma once
 
+#include "plan/executor.h"
 #include "plan/node.h"
 
 struct cost_case {
     enum collective collective;
     uint32_t nodes, ranks_per_node;
-    uint64_t block_bytes; /* a power of two, from 4 */
+    uint64_t block_bytes;                /* a power of two, from 4 */
+    const struct arithmetic *arithmetic; /* or NULL, for a sum of float32 */
 };
 
 struct cost {

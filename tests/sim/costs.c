@@ -61,6 +61,6 @@ int main(int argc, char **argv)
         for (const char *const *count = counts; *count && text_to_number(*count, MAX_RANKS, &nodes);
              count++)
             print_row(&(struct cost_case){calls[i].collective, (uint32_t)nodes, RANKS_PER_NODE,
-                                          calls[i].block_bytes});
+                                          calls[i].block_bytes, NULL});
     return 0;
 }

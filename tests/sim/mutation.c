@@ -58,7 +58,9 @@ static void change_step(const struct mutation *mutation, struct plan *plan, stru
 
 bool mutation_apply(const struct mutation *mutation, struct plan *plan)
 {
-    struct plan mutant = {.parts = plan->parts, .scratch_blocks = plan->scratch_blocks};
+    struct plan mutant = {.parts = plan->parts,
+                          .scratch_blocks = plan->scratch_blocks,
+                          .wide_scratch = plan->wide_scratch};
     uint32_t seen = 0;
     for (uint32_t i = 0; i < plan->step_count; i++) {
         struct step *step = &plan->steps[i];

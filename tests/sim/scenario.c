@@ -18,7 +18,7 @@ static void draw_arithmetic(struct scenario *scenario)
                                         COLL_BFLOAT16, COLL_FLOAT32, COLL_FLOAT8_E4M3};
     static const coll_op ops[] = {COLL_SUM, COLL_MAX, COLL_AVG, COLL_AVG, COLL_PREMUL_SUM};
     scenario->dtype = dtypes[scenario_pick(scenario, "dtype", 0, ARRAY_SIZE(dtypes))];
-    scenario->wide_partials = scenario_pick(scenario, "wide", 0, 3) == 0;
+    scenario->narrow_partials = scenario_pick(scenario, "narrow", 0, 3) == 0;
     if (collective_traits[scenario->collective].reduces)
         scenario->op = ops[scenario_pick(scenario, "op", 0, ARRAY_SIZE(ops))];
 }
@@ -164,12 +164,12 @@ void scenario_describe(const struct scenario *scenario, char *text, size_t size)
     static const char *const subjects[] = {"node", "agreement", "direct"};
     text_append(text, size,
                 "%s %s, algorithm %u, access %d, size %u, root %u, layout %d, per node %u, "
-                "devices %d, in place %d, staged %d, %s %s, wide %d, count %llu, chunk %llu, "
+                "devices %d, in place %d, staged %d, %s %s, narrow %d, count %llu, chunk %llu, "
                 "seed %llu",
                 subjects[scenario->subject], collective_traits[scenario->collective].name,
                 scenario->algorithm, scenario->access, scenario->size, scenario->root,
                 scenario->layout, scenario->per_node, scenario->devices, scenario->in_place,
                 scenario->staged, dtype_name(scenario->dtype), op_name(scenario->op),
-                scenario->wide_partials, (unsigned long long)scenario->count,
+                scenario->narrow_partials, (unsigned long long)scenario->count,
                 (unsigned long long)scenario->chunk, (unsigned long long)scenario->seed);
 }

@@ -42,7 +42,7 @@ struct scenario {
     enum share scripted; /* of the ranks, for ACCESS_WINDOWS */
     coll_dtype dtype;
     coll_op op;
-    bool wide_partials;
+    bool narrow_partials;
     uint64_t count; /* elements in a block; the most, if they vary */
     uint64_t chunk; /* elements, a power of two */
     uint64_t seed;  /* decides the schedule and all that the fields above leave open */

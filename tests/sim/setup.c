@@ -75,7 +75,7 @@ static struct arithmetic actor_arithmetic(const struct actor *actor)
 {
     const struct scenario *scenario = actor->world->scenario;
     return (struct arithmetic){scenario->dtype, scenario->op, scenario->size,
-                               scenario->wide_partials, actor->node->factors};
+                               scenario->narrow_partials, actor->node->factors};
 }
 
 static bool daemon_make_plan(struct actor *actor)
@@ -90,7 +90,8 @@ static bool daemon_make_plan(struct actor *actor)
         .root = world->scenario->root,
         .collective = world->scenario->collective,
         .algorithm = world->scenario->algorithm,
-        .input_is_partial = !arithmetic_alters_partials(&arithmetic),
+        .wide_partials = arithmetic_widens_partials(&arithmetic),
+        .scaled_inputs = arithmetic_scales_inputs(&arithmetic),
         .devices = {actor->node->devices[SIDE_INPUT], actor->node->devices[SIDE_OUTPUT]},
         .hip_gpus = scenario_hip_gpus(world->scenario),
         .reached_gpus = scenario_reached_gpus(world->scenario, actor->index)};

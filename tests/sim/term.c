@@ -18,8 +18,13 @@ static uint64_t formula_hash(const struct formula *formula)
 
 struct term term_reduce(const struct term *inputs, uint32_t count, const struct formula *formula)
 {
-    if (count == 1 && !formula->factors && !formula->divisor && formula->width == inputs[0].width)
-        return inputs[0];
+    /* Widening changes no value. */
+    if (count == 1 && !formula->factors && !formula->divisor && formula->width >= inputs[0].width) {
+        struct term same = inputs[0];
+        same.position = same.position / same.width * formula->width;
+        same.width = formula->width;
+        return same;
+    }
     struct term result = {.arithmetic = formula_hash(formula),
                           .position = inputs[0].position / inputs[0].width * formula->width,
                           .width = formula->width};

@@ -20,7 +20,7 @@ static const uint32_t node_counts[] = {2, 3, 4, 5, 6, 7, 8, 9, 12, 17, 31, 64, 1
 
 static struct cost cost_of(enum collective collective, uint32_t nodes, uint64_t block_bytes)
 {
-    return cost_measure(&(struct cost_case){collective, nodes, RANKS, block_bytes});
+    return cost_measure(&(struct cost_case){collective, nodes, RANKS, block_bytes, NULL});
 }
 
 static uint32_t log2_up(uint32_t nodes)
@@ -132,7 +132,7 @@ static void more_ranks_on_a_node_cost_no_more(UNUSED void **state)
     {
         for (enum collective c = COLLECTIVE_ALLREDUCE; c <= COLLECTIVE_BROADCAST; c++) {
             for (uint64_t block = KIB; block <= LARGE; block *= KIB) {
-                struct cost alone = cost_measure(&(struct cost_case){c, nodes, 1, block});
+                struct cost alone = cost_measure(&(struct cost_case){c, nodes, 1, block, NULL});
                 struct cost many = cost_of(c, nodes, block);
                 /* The root's part of a reduce stays home, and is rounded up in each round. */
                 uint64_t rounding =
@@ -141,6 +141,49 @@ static void more_ranks_on_a_node_cost_no_more(UNUSED void **state)
                 assert_int_equal(many.steps, alone.steps);
             }
         }
+    }
+}
+
+/* Each row has the most that a node sends, in quarters of a byte for each element of a block. */
+static void only_partial_results_travel_as_float32(UNUSED void **state)
+{
+    static const struct {
+        enum collective collective;
+        uint32_t nodes, ranks_per_node;
+        uint64_t block_bytes;
+        struct arithmetic arithmetic;
+        uint64_t quarter_bytes;
+    } rows[] = {
+        /* Half of the block goes out as a partial, and the other half as the result. */
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_BFLOAT16, .op = COLL_SUM}, 2 * (4 + 2)},
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_FLOAT16, .op = COLL_PROD}, 2 * (4 + 2)},
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_FLOAT8_E4M3, .op = COLL_AVG}, 2 * (4 + 1)},
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_BFLOAT16, .op = COLL_MIN}, 2 * (2 + 2)},
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_FLOAT8_E5M2, .op = COLL_MAX}, 2 * (1 + 1)},
+        {COLLECTIVE_ALLREDUCE, 2, 2, LARGE, {COLL_BFLOAT16, .narrow_partials = true}, 2 * (2 + 2)},
+        {COLLECTIVE_ALLREDUCE, 4, 8, LARGE, {COLL_BFLOAT16, .op = COLL_SUM}, 3 * (4 + 2)},
+        /* A lone rank's input is no partial result, unless it has been multiplied. */
+        {COLLECTIVE_ALLREDUCE, 2, 1, LARGE, {COLL_BFLOAT16, .op = COLL_SUM}, 2 * (2 + 2)},
+        {COLLECTIVE_ALLREDUCE, 4, 1, LARGE, {COLL_FLOAT16, .op = COLL_AVG}, 3 * (2 + 2)},
+        {COLLECTIVE_ALLREDUCE, 2, 1, LARGE, {COLL_BFLOAT16, .op = COLL_PREMUL_SUM}, 2 * (4 + 2)},
+        {COLLECTIVE_REDUCE, 2, 1, LARGE, {COLL_BFLOAT16, .op = COLL_SUM}, 2 * (2 + 2)},
+        {COLLECTIVE_REDUCE, 2, 2, LARGE, {COLL_BFLOAT16, .op = COLL_SUM}, 2 * (4 + 2)},
+        {COLLECTIVE_REDUCE_SCATTER, 4, 1, MIB, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * 3 * 2},
+        {COLLECTIVE_REDUCE_SCATTER, 4, 2, MIB, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * 6 * 4},
+        /* Small calls go level by level, and only the first level has inputs. */
+        {COLLECTIVE_ALLREDUCE, 2, 1, KIB, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * 2},
+        {COLLECTIVE_ALLREDUCE, 2, 2, KIB, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * 4},
+        {COLLECTIVE_ALLREDUCE, 4, 1, KIB, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * (2 + 4)},
+        {COLLECTIVE_REDUCE_SCATTER, 4, 1, 8, {COLL_BFLOAT16, .op = COLL_SUM}, 4 * (2 * 2 + 4)},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
+        struct cost cost = cost_measure(
+            &(struct cost_case){rows[i].collective, rows[i].nodes, rows[i].ranks_per_node,
+                                rows[i].block_bytes, &rows[i].arithmetic});
+        uint64_t count = rows[i].block_bytes / dtype_size(rows[i].arithmetic.dtype);
+        if (4 * cost.sent_bytes != rows[i].quarter_bytes * count)
+            fail_msg("row %zu sends %g bytes for each element", i,
+                     (double)cost.sent_bytes / (double)count);
     }
 }
 
@@ -154,6 +197,7 @@ int main(void)
         cmocka_unit_test(large_broadcasts_leave_each_node_once),
         cmocka_unit_test(blocks_cross_once_for_each_node_that_needs_them),
         cmocka_unit_test(more_ranks_on_a_node_cost_no_more),
+        cmocka_unit_test(only_partial_results_travel_as_float32),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

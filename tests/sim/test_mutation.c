@@ -26,11 +26,12 @@ static const struct scenario parts = {CALL(ALLREDUCE, 2, 256), .layout = LAYOUT_
 static const struct scenario short_parts = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH,
                                             .algorithm = NODE_BANDWIDTH};
 static const struct scenario average = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
-                                        .per_node = 2, .op = COLL_AVG};
+                                        .per_node = 2, .op = COLL_AVG, .narrow_partials = true};
 static const struct scenario scaled = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
-                                       .per_node = 2, .op = COLL_PREMUL_SUM};
+                                       .per_node = 2, .op = COLL_PREMUL_SUM,
+                                       .narrow_partials = true};
 static const struct scenario wide = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
-                                     .per_node = 2, .wide_partials = true};
+                                     .per_node = 2};
 static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOUT_ONE_EACH,
                                          .algorithm = NODE_BANDWIDTH};
 static const struct scenario gpu_root = {CALL(BROADCAST, 2, 200), .layout = LAYOUT_ONE_EACH,

@@ -80,20 +80,21 @@ static void every_root(void **state UNUSED)
 static void every_arithmetic(void **state UNUSED)
 {
     static const enum collective reductions[] = {COLLECTIVE_ALLREDUCE, COLLECTIVE_REDUCE,
-                                                 COLLECTIVE_REDUCE_SCATTER};
+                                                 COLLECTIVE_REDUCE_SCATTER,
+                                                 COLLECTIVE_REDUCE_SCATTERV};
     struct sweep sweep = {0};
     for (unsigned pair = 0; pair < DTYPE_COUNT * OP_COUNT; pair++) {
         struct signature signature = {.dtype = pair % DTYPE_COUNT, .op = pair / DTYPE_COUNT};
         struct fault fault;
         if (signature_check(&signature, 1, &fault))
             continue;
-        for (unsigned i = 0; i < 12 * ARRAY_SIZE(reductions); i++) {
-            struct scenario scenario = draw(&sweep, reductions[i / 12], 5);
+        for (unsigned i = 0; i < 4 * LAYOUT_COUNT * ARRAY_SIZE(reductions); i++) {
+            struct scenario scenario = draw(&sweep, reductions[i / 4 / LAYOUT_COUNT], 5);
             scenario.dtype = signature.dtype;
             scenario.op = signature.op;
             scenario.algorithm = i % 2;
-            scenario.wide_partials = i / 2 % 2;
-            scenario.layout = i / 4 % 3;
+            scenario.narrow_partials = i / 2 % 2;
+            scenario.layout = i / 4 % LAYOUT_COUNT;
             sweep_prove(&sweep, &scenario);
         }
     }

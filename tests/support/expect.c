@@ -15,7 +15,8 @@ static struct rules rules_for(const struct team *team, const struct reduction *r
 {
     coll_dtype dtype = reduction->dtype;
     bool sums = reduction->op == COLL_AVG || reduction->op == COLL_PREMUL_SUM;
-    bool wide = dtype_is_narrow(dtype) && (team->flags & COLL_FLOAT32_PARTIALS);
+    bool rounds_early = (team->flags & COLL_ORDER_ANY) && !(team->flags & COLL_FLOAT32_PARTIALS);
+    bool wide = dtype_is_narrow(dtype) && !rounds_early;
     /* A sum of these types may overflow though its average would not. */
     bool early = dtype_is_narrow(dtype) && dtype != COLL_BFLOAT16 && !wide;
     uint32_t divisor = reduction->op == COLL_AVG ? (uint32_t)team->size : 0;

@@ -9,7 +9,6 @@
 
 struct known_result {
     int size;
-    bool one_node_only;
     coll_dtype dtype;
     coll_op op;
     double inputs[5];
@@ -17,24 +16,35 @@ struct known_result {
 };
 
 static const struct known_result known_results[] = {
-    {5, true, COLL_BFLOAT16, COLL_SUM, {256, 1, 1, 1, 1}, 260},
-    {2, false, COLL_BFLOAT16, COLL_PREMUL_SUM, {1, 2}, 1.5}, /* by 0.5 */
-    {2, false, COLL_FLOAT8_E4M3, COLL_SUM, {448, 18}, 448},
-    {2, false, COLL_FLOAT8_E5M2, COLL_SUM, {57344, 4096}, 57344},
-    {2, false, COLL_FLOAT8_E5M2, COLL_SUM, {INFINITY, 1}, INFINITY},
-    {2, false, COLL_INT32, COLL_AVG, {3, 4}, 3},
-    {2, false, COLL_INT8, COLL_AVG, {-3, -4}, -3},
-    {2, false, COLL_INT8, COLL_SUM, {127, 1}, -128},
-    {2, false, COLL_FLOAT32, COLL_SUM, {0x1p-149, 0x1p-149}, 0x1p-148},
-    {2, false, COLL_FLOAT32, COLL_MIN, {0.0, -0.0}, -0.0},
-    {2, false, COLL_FLOAT64, COLL_MAX, {-0.0, 0.0}, 0.0},
-    {4, false, COLL_FLOAT16, COLL_AVG, {65504, 65504, 65504, 65504}, 65504},
-    {4, false, COLL_FLOAT8_E4M3, COLL_AVG, {256, 256, 256, 256}, 256},
-    {4, false, COLL_FLOAT32, COLL_MIN, {NAN, 1, 3, 4}, NAN},
-    {4, false, COLL_FLOAT32, COLL_MIN, {1, NAN, 3, 4}, NAN},
-    {4, false, COLL_FLOAT32, COLL_MIN, {1, 3, NAN, 4}, NAN},
-    {4, false, COLL_FLOAT32, COLL_MIN, {1, 3, 4, NAN}, NAN},
-    {4, false, COLL_BFLOAT16, COLL_MAX, {1, 3, NAN, 4}, NAN},
+    /* These are wrong if a node rounds its partial result, or lets it overflow. */
+    {5, COLL_BFLOAT16, COLL_SUM, {256, 1, 1, 1, 1}, 260},
+    {4, COLL_BFLOAT16, COLL_SUM, {256, 1, 1, 1}, 260},
+    {4, COLL_BFLOAT16, COLL_AVG, {256, 1, 1, 1}, 65},
+    {4, COLL_BFLOAT16, COLL_PREMUL_SUM, {256, 1, 1, 1}, 130}, /* by 0.5 */
+    {4, COLL_FLOAT16, COLL_SUM, {60000, 60000, -60000, -59008}, 992},
+    {4, COLL_FLOAT16, COLL_SUM, {60000, -60000, 60000, -59008}, 992},
+    {4, COLL_FLOAT16, COLL_PROD, {1024, 1024, 0x1p-10, 0x1p-9}, 2},
+    {4, COLL_FLOAT16, COLL_AVG, {0x1p-24, 0x1p-24, 0x1p-24, 0x1p-24}, 0x1p-24},
+    {4, COLL_FLOAT8_E4M3, COLL_SUM, {448, 448, -448, -416}, 32},
+    {4, COLL_FLOAT8_E5M2, COLL_SUM, {8, 1, 1, 1}, 12},
+
+    {2, COLL_BFLOAT16, COLL_PREMUL_SUM, {1, 2}, 1.5}, /* by 0.5 */
+    {2, COLL_FLOAT8_E4M3, COLL_SUM, {448, 18}, 448},
+    {2, COLL_FLOAT8_E5M2, COLL_SUM, {57344, 4096}, 57344},
+    {2, COLL_FLOAT8_E5M2, COLL_SUM, {INFINITY, 1}, INFINITY},
+    {2, COLL_INT32, COLL_AVG, {3, 4}, 3},
+    {2, COLL_INT8, COLL_AVG, {-3, -4}, -3},
+    {2, COLL_INT8, COLL_SUM, {127, 1}, -128},
+    {2, COLL_FLOAT32, COLL_SUM, {0x1p-149, 0x1p-149}, 0x1p-148},
+    {2, COLL_FLOAT32, COLL_MIN, {0.0, -0.0}, -0.0},
+    {2, COLL_FLOAT64, COLL_MAX, {-0.0, 0.0}, 0.0},
+    {4, COLL_FLOAT16, COLL_AVG, {65504, 65504, 65504, 65504}, 65504},
+    {4, COLL_FLOAT8_E4M3, COLL_AVG, {256, 256, 256, 256}, 256},
+    {4, COLL_FLOAT32, COLL_MIN, {NAN, 1, 3, 4}, NAN},
+    {4, COLL_FLOAT32, COLL_MIN, {1, NAN, 3, 4}, NAN},
+    {4, COLL_FLOAT32, COLL_MIN, {1, 3, NAN, 4}, NAN},
+    {4, COLL_FLOAT32, COLL_MIN, {1, 3, 4, NAN}, NAN},
+    {4, COLL_BFLOAT16, COLL_MAX, {1, 3, NAN, 4}, NAN},
 };
 
 void values_allreduce(struct team *team, const struct reduction_call *call, void *values,
@@ -118,8 +128,7 @@ void results_check(struct team *team, const struct memory *memory)
 
         for (size_t row = 0; row < ARRAY_SIZE(known_results); row++) {
             const struct known_result *known = &known_results[row];
-            if (known->size == team->size &&
-                !(known->one_node_only && layout_spans_nodes(world->layout)))
+            if (known->size == team->size)
                 known_result_check(team, memory, known, counts[i]);
         }
     }

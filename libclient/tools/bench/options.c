@@ -1,6 +1,7 @@
 #include "libclient/tools/bench/options.h"
 
 #include "base/text.h"
+#include "base/variable.h"
 #include "libclient/tools/program.h"
 #include <ctype.h>
 #include <getopt.h>
@@ -32,6 +33,8 @@ static const char usage[] =
     "The call:\n"
     "      --type TYPE        such as int32 or bfloat16 (default: float32)\n"
     "      --op OP            such as max or avg (default: sum)\n"
+    "      --order ORDER      fixed, or any: nodes may round partial sums of narrow floats\n"
+    "                         (default: $COLL_ORDER, then fixed)\n"
     "      --root RANK        (default: 0)\n"
     "      --memory KIND,...  malloc (default), shared (coll_mem_alloc), gpu (the driver's own\n"
     "                         allocation) or gpu-shared; a list is dealt to the ranks in turn\n"
@@ -210,6 +213,12 @@ static bool apply_op(struct bench_options *options, UNUSED const struct setting 
     return index >= 0;
 }
 
+static bool apply_order(UNUSED struct bench_options *options, const struct setting *setting)
+{
+    return (text_is_among(optarg, "fixed any") && !setenv("COLL_ORDER", optarg, 1)) ||
+           program_fail("%s takes fixed or any, not \"%s\"", setting->name, optarg);
+}
+
 #define FIELD(name) offsetof(struct bench_options, name)
 
 /* Those with nothing to apply are colld-run's. */
@@ -224,6 +233,7 @@ static const struct setting settings[] = {
     {"--sizes", 0, true, apply_sizes, 0, 0, 0},
     {"--type", 0, true, apply_type, 0, 0, 0},
     {"--op", 0, true, apply_op, 0, 0, 0},
+    {"--order", 0, true, apply_order, 0, 0, 0},
     {"--root", 0, true, apply_number, FIELD(root), 0, INT_MAX},
     {"--memory", 0, true, apply_memory, 0, 0, 0},
     {"--in-place", 0, false, apply_flag, FIELD(in_place), 0, 0},
@@ -344,6 +354,9 @@ bool bench_options_parse(struct bench_options *options, int argc, char **argv, i
         if (!option_apply(options, option, argv))
             return false;
     }
+    struct fault fault;
+    if (variable_order_is_any(&options->any_order, &fault))
+        return program_fail("%s", fault.text);
     if (options->tune)
         return tuning_check(options, argv + optind);
     return collective_choose(options, argv + optind) && sizes_choose(options);

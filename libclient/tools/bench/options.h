@@ -29,6 +29,7 @@ struct bench_options {
     size_t size_count;
     coll_dtype dtype;
     coll_op op;
+    bool any_order;
     uint64_t root, offset;
     enum memory_kind memory[MOST_MEMORY_KINDS]; /* by rank, repeating */
     size_t memory_count;

@@ -1,12 +1,14 @@
 /*
  * All values are integers. Integer types take any bits, since they wrap. Floating-point types take
- * values so small that every partial result fits their significand.
+ * values so small that every partial result fits their significand, or float32's if the
+ * result is rounded once.
  *
  * Inputs repeat with a prime period, so large buffers fill and check at memory speed, while data
  * that a library moves by some number of its chunks still lands out of step.
  */
 #include "libclient/tools/bench/pattern.h"
 
+#include <float.h>
 #include <string.h>
 
 #define PERIOD 8191
@@ -43,12 +45,22 @@ static uint64_t integer_wrap(const struct format *format, uint64_t value)
                              : value << spare >> spare;
 }
 
-/* The bits of an integer that the format holds exactly. */
+/* To nearest even. */
+static uint64_t magnitude_round(const struct format *format, uint64_t magnitude)
+{
+    int dropped = 63 - __builtin_clzll(magnitude) - (int)format->fraction_bits;
+    if (dropped <= 0)
+        return magnitude;
+    uint64_t step = (uint64_t)1 << dropped;
+    return (magnitude + step / 2 - 1 + (magnitude >> dropped & 1)) & -step;
+}
+
+/* The bits of an integer that lies within the format's range. */
 static uint64_t format_encode(const struct format *format, uint64_t value)
 {
     if (!format->fraction_bits || !value)
         return value;
-    uint64_t negative = value >> 63, magnitude = negative ? -value : value;
+    uint64_t negative = value >> 63, magnitude = magnitude_round(format, negative ? -value : value);
     unsigned sign_bit = 8 * format->bytes - 1, zeros = (unsigned)__builtin_clzll(magnitude);
     uint64_t bias = ((uint64_t)1 << (sign_bit - format->fraction_bits - 1)) - 1;
     uint64_t fraction = magnitude << zeros << 1 >> (64 - format->fraction_bits);
@@ -62,6 +74,9 @@ static uint64_t float_budget(const struct pattern *pattern)
     uint64_t exact = (uint64_t)2 << format->fraction_bits, ranks = (uint64_t)pattern->ranks;
     if (pattern->op == COLL_AVG)
         return min_u64(exact / (ranks >> __builtin_ctzll(ranks)), format->largest / ranks);
+    bool sums = pattern->op == COLL_SUM || pattern->op == COLL_PREMUL_SUM;
+    if (sums && pattern->rounds_once && format->bytes < sizeof(float))
+        exact = min_u64(min_u64(exact * ranks, format->largest), 1 << FLT_MANT_DIG);
     return pattern->op == COLL_PREMUL_SUM ? exact / 2 : exact;
 }
 

@@ -16,6 +16,8 @@ struct pattern {
     coll_op op;
     int ranks;
     uint64_t seed;
+    /* Sums of narrow floats are exact only in float32, so rounding before the end shows. */
+    bool rounds_once;
 };
 
 /* Elements [first, first + count) of a rank's input, or of the reduction. */

@@ -45,7 +45,7 @@ static void table_describe(const struct report *report)
     printf("# colld-bench %s: %s, %d rank%s", COLLD_VERSION, options->collective->name,
            report->rank->count, report->rank->count == 1 ? "" : "s");
     if (collective_reduces(options->collective))
-        printf(", %s", coll_op_name(options->op));
+        printf(", %s%s", coll_op_name(options->op), options->any_order ? " in any order" : "");
     if (collective_has_root(options->collective))
         printf(", root %" PRIu64, options->root);
     for (size_t i = 0; i < options->memory_count; i++)
@@ -126,13 +126,14 @@ static json_t *report_to_json(const struct report *report)
                               json_string(memory_kind_name(bench_options_memory(options, rank))));
     char lane[32];
     // clang-format off
-    return json_pack("{si ss ss si ss ss? so so ss sb sI sb sb sb sb sI so sI sO}",
+    return json_pack("{si ss ss si ss ss? ss so so ss sb sI sb sb sb sb sI so sI sO}",
         "version", JSON_VERSION,
         "library", coll_version(),
         "collective", collective->name,
         "ranks", report->rank->count,
         "type", coll_dtype_name(options->dtype),
         "op", collective_reduces(collective) ? coll_op_name(options->op) : NULL,
+        "order", options->any_order ? "any" : "fixed",
         "root", collective_has_root(collective) ? json_integer((int)options->root) : json_null(),
         "memory", memory,
         "lane", lane_name(lane),

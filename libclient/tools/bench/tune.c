@@ -1,6 +1,6 @@
 #include "libclient/tools/bench/tune.h"
 
-#include "daemon/config/quantity.h"
+#include "base/quantity.h"
 #include "libclient/tools/bench/experiment.h"
 #include "libclient/tools/bench/trial.h"
 #include "libclient/tools/program.h"

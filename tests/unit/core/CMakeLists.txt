@@ -1,4 +1,4 @@
-foreach(name patience text util)
+foreach(name patience text util variable)
   colld_test(${name} SOURCES test_${name}.c LABEL unit)
 endforeach()
 target_link_options(test-patience PRIVATE LINKER:--wrap=sched_yield,--wrap=getrusage)

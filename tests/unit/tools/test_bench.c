@@ -69,6 +69,20 @@ static void every_collective_is_right(void **state)
     }
 }
 
+static void either_order_is_checked_across_nodes(void **state)
+{
+    static const char *const orders[] = {"fixed", "any"};
+    for (size_t i = 0; i < ARRAY_SIZE(orders); i++) {
+        shell_run(*state, 0,
+                  "colld-bench allreduce -n 4 --nodes 2 --type bfloat16 --order %s "
+                  "--sizes 1K,1M --json " QUICK,
+                  orders[i]);
+        json_t *report = report_parse(*state);
+        assert_string_equal(json_string_value(json_object_get(report, "order")), orders[i]);
+        assert_int_equal(number_at(report, "wrong"), 0);
+    }
+}
+
 static void a_barrier_has_one_row(void **state)
 {
     shell_run(*state, 0, "colld-bench barrier -n 2 --private --json " QUICK);
@@ -87,7 +101,8 @@ static void json_describes_the_run(void **state)
     json_t *report = report_parse(*state);
     json_auto_t *expected = json_loads(
         "{\"version\": 1, \"collective\": \"allreduce\", \"ranks\": 3, \"type\": \"bfloat16\","
-        " \"op\": \"max\", \"root\": null, \"memory\": [\"malloc\", \"shared\", \"malloc\"],"
+        " \"op\": \"max\", \"order\": \"fixed\","
+        " \"root\": null, \"memory\": [\"malloc\", \"shared\", \"malloc\"],"
         " \"lane\": \"daemon\", \"in_place\": false, \"offset\": 2, \"fresh\": true,"
         " \"graph\": false, \"kernel_between\": false, \"seed\": 5, \"gpu\": null, \"wrong\": 0}",
         0, NULL);
@@ -249,6 +264,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         shell_test(every_collective_is_right),
+        shell_test(either_order_is_checked_across_nodes),
         shell_test(a_barrier_has_one_row),
         shell_test(json_describes_the_run),
         shell_test(alone_it_is_one_rank),

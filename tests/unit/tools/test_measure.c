@@ -59,7 +59,7 @@ static void reductions_are_exact_in_any_order(UNUSED void **state)
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
         for (int op = 0; op < OP_COUNT; op++) {
             for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-                struct pattern pattern = {(coll_dtype)dtype, (coll_op)op, sizes[i], 7};
+                struct pattern pattern = {(coll_dtype)dtype, (coll_op)op, sizes[i], 7, false};
                 if (pattern_refusal(&pattern))
                     refused++;
                 else
@@ -71,12 +71,30 @@ static void reductions_are_exact_in_any_order(UNUSED void **state)
     assert_int_equal(refused, ARRAY_SIZE(sizes) * 3 * 6 + 2);
 }
 
+static void rounding_a_partial_sum_is_noticed(UNUSED void **state)
+{
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+        for (int ranks = 4; dtype_is_narrow((coll_dtype)dtype) && ranks <= MOST_RANKS;
+             ranks += 29) {
+            struct pattern pattern = {(coll_dtype)dtype, COLL_SUM, ranks, 7, true};
+            struct pattern_span reduced = {PATTERN_REDUCED, 0, COUNT};
+            for (int rank = 0; rank < ranks; rank++)
+                pattern_fill(&pattern, (struct pattern_span){rank, 0, COUNT}, inputs[rank]);
+            reduce_backwards(&pattern, 0, ranks, output);
+            assert_int_equal(pattern_count_wrong(&pattern, reduced, output), 0);
+            reduce_backwards(&pattern, 1, ranks - 1, inputs[1]);
+            reduce_backwards(&pattern, 0, 2, output);
+            assert_true(pattern_count_wrong(&pattern, reduced, output));
+        }
+    }
+}
+
 static void the_checker_counts_each_wrong_element(UNUSED void **state)
 {
     enum { LONG = 20000 };
     static unsigned char buffer[LONG * sizeof(uint64_t)];
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
-        struct pattern pattern = {(coll_dtype)dtype, COLL_SUM, 3, 7};
+        struct pattern pattern = {(coll_dtype)dtype, COLL_SUM, 3, 7, false};
         struct pattern_span span = {PATTERN_REDUCED, 5, LONG};
         size_t element = dtype_size(pattern.dtype);
         pattern_poison(&pattern, span, buffer);
@@ -92,7 +110,7 @@ static void the_checker_counts_each_wrong_element(UNUSED void **state)
 static void misplaced_data_is_noticed(UNUSED void **state)
 {
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
-        struct pattern pattern = {(coll_dtype)dtype, COLL_SUM, 4, 7}, reseeded = pattern;
+        struct pattern pattern = {(coll_dtype)dtype, COLL_SUM, 4, 7, false}, reseeded = pattern;
         reseeded.seed++;
         pattern_fill(&pattern, (struct pattern_span){1, 0, COUNT}, output);
         assert_true(pattern_count_wrong(&pattern, (struct pattern_span){2, 0, COUNT}, output));
@@ -192,6 +210,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reductions_are_exact_in_any_order),
+        cmocka_unit_test(rounding_a_partial_sum_is_noticed),
         cmocka_unit_test(the_checker_counts_each_wrong_element),
         cmocka_unit_test(misplaced_data_is_noticed),
         cmocka_unit_test(statistics_are_the_usual_ones),
