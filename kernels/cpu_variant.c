@@ -224,14 +224,45 @@ INLINE size_t tiles_sum(enum format format, struct fold fold, u32 divisor, size_
     return tiles_loop_pair(format, fold, 2, first, end);
 }
 
+/* Whole packs of a sum with one output, whose widths are constants. */
+INLINE size_t packs_sum_widths(enum format format, struct fold fold, bool wide_inputs,
+                               bool wide_outputs, size_t first, size_t end)
+{
+    void *output = fold.outputs[0];
+    fold.outputs = &output;
+    recipe_assume_plain_sum(&fold.recipe);
+    fold.recipe.output_count = 1;
+    fold.recipe.streaming = false;
+    fold.recipe.wide_inputs = wide_inputs;
+    fold.recipe.wide_outputs = wide_outputs;
+    for (unsigned whole = VECTOR_BYTES / format_size(format); end - first >= whole; first += whole)
+        fold_pack(format, &fold, first, whole);
+    return first;
+}
+
+/* The sums that make and combine the nodes' float32 partials. Returns the next element. */
+INLINE size_t packs_sum_partials(enum format format, struct fold fold, size_t first, size_t end)
+{
+    const struct recipe *recipe = &fold.recipe;
+    if (format_parts(format) != 2 || recipe->operation != OPERATION_SUM || recipe->has_factors ||
+        recipe->output_count != 1)
+        return first;
+    if (!recipe->wide_inputs)
+        return packs_sum_widths(format, fold, false, true, first, end);
+    if (!recipe->wide_outputs)
+        return packs_sum_widths(format, fold, true, false, first, end);
+    return packs_sum_widths(format, fold, true, true, first, end);
+}
+
 /* Runs the job in tiles, if it suits them, and returns the next element. */
 INLINE size_t tiles_run(enum format format, struct fold fold, size_t first, size_t end)
 {
-    /* Software 8-bit floats and integer averages are bound by arithmetic, and would not gain. */
     const struct recipe *recipe = &fold.recipe;
+    if (recipe->wide_inputs || recipe->wide_outputs)
+        return packs_sum_partials(format, fold, first, end);
+    /* Software 8-bit floats and integer averages are bound by arithmetic, and would not gain. */
     if ((format_parts(format) == 4 && !FLOAT8_THROUGH_FLOAT16) ||
-        (format_is_integer(format) && recipe->divisor) || recipe->has_factors ||
-        recipe->wide_inputs || recipe->wide_outputs)
+        (format_is_integer(format) && recipe->divisor) || recipe->has_factors)
         return first;
 
     /* A sum of n float16, divided by n or more, is too small to need saturating. */

@@ -131,6 +131,8 @@ static void test_wide_operands(UNUSED void **state)
                 job.divisor = random_below(2) ? random_divisor() : 0;
                 job.factors = random_below(2) ? random_factors(dtype) : NULL;
             }
+            if (round % 4 == 1) /* as the nodes' partials have */
+                job.output_count = 1;
             check(job, random_placement(random_below(2) ? dtype : COLL_FLOAT32));
         }
     }
