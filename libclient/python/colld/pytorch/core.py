@@ -133,6 +133,10 @@ class Core(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        # While it sets a group up, PyTorch takes one with devices for one with a C++ backend, and
+        # attaches a flight recorder that cannot work without that.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: torch.device) -> "Core":
