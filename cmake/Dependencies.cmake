@@ -16,7 +16,6 @@ if(NOT COLLD_CLIENT_ONLY)
   colld_require(SYSTEMD libsystemd libsystemd-dev)
   colld_require(HWLOC hwloc libhwloc-dev)
   colld_require(JANSSON jansson libjansson-dev)
-  colld_require(INIH inih libinih-dev)
   colld_require(SODIUM libsodium libsodium-dev)
   pkg_check_modules(MICROHTTPD QUIET libmicrohttpd>=0.9.71) # optional, and loaded at run time
 endif()

@@ -5,6 +5,6 @@ add_subdirectory(engine)
 add_subdirectory(service)
 add_subdirectory(ctl)
 
-add_executable(colld main.c)
+add_executable(colld main.c preflight.c)
 target_link_libraries(colld PRIVATE colld_service colld_program)
 install(TARGETS colld)

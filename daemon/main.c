@@ -1,3 +1,4 @@
+#include "daemon/preflight.h"
 #include "daemon/service/log.h"
 #include "daemon/service/service.h"
 #include "kernels/launch.h"
@@ -14,7 +15,7 @@ static const char usage[] =
     "Runs this node's collective communication daemon in the foreground.\n"
     "\n"
     "      --config FILE       read the settings there (default: " DEFAULT_CONFIG_FILE ")\n"
-    "      --check-config      validate the settings, print those in force, and exit\n"
+    "      --check-config      try the settings on this node, print those in force, and exit\n"
     "      --socket PATH       where clients connect (default: " DEFAULT_SOCKET ");\n"
     "                          without --config, such a daemon reads nothing in /etc/colld\n"
     "      --listen ADDR:PORT  where other daemons connect; loopback only without a cluster key\n"
@@ -111,26 +112,30 @@ static int daemon_run_again(char **argv)
     return SERVICE_START_AGAIN;
 }
 
+static void problem_log(int priority, const char *text)
+{
+    log_line(priority, "%s", text);
+}
+
 static int daemon_run(const struct config_source *source, bool only_check)
 {
     struct config config;
-    struct fault fault;
     log_init();
-    if (config_load(&config, source, &fault)) {
-        log_line(LOG_ERR, "%s", fault.text);
-        return EXIT_FAILURE;
-    }
-    if (only_check) {
-        config_print(&config, stdout);
-        return fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
-    }
+    coll_status status = config_load(&config, source, &(struct fault){0});
     prepare_process();
-    return service_run(&config, source);
+    if (!only_check)
+        return status ? EXIT_FAILURE : service_run(&config, source);
+    struct problems problems = {.report = problem_log};
+    preflight_check(&config, &problems);
+    if (status || problems.errors)
+        return EXIT_FAILURE;
+    config_print(&config, stdout);
+    return fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 int main(int argc, char **argv)
 {
-    struct config_source source = {.system = true};
+    struct config_source source = {.system = true, .report = problem_log};
     bool only_check = false;
     for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (option == 'h') {

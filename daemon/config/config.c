@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "daemon/config/admin.h"
 #include "daemon/config/setting.h"
+#include "daemon/config/syntax.h"
 #include "daemon/service/address.h"
 #include "proto/limits.h"
 
@@ -9,56 +10,20 @@
 #include <sys/stat.h>
 #include <syslog.h>
 
-#define LONGEST_NODE_NAME 64
 #define CREDENTIAL "cluster.key"
-#define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
-static bool is_printable(const char *text)
-{
-    char shown[CONFIG_TEXT_SIZE];
-    return !strcmp(text, text_escape(shown, sizeof shown, text));
-}
-
-static bool is_socket_path(const char *text)
-{
-    return strlen(text) < SOCKET_PATH_SIZE;
-}
-
-static bool is_node_name(const char *text)
-{
-    return strlen(text) <= LONGEST_NODE_NAME && is_printable(text);
-}
-
-static bool is_address(const char *text)
-{
-    return !endpoint_parse(&(struct endpoint){0}, text, &(struct fault){0});
-}
-
-static bool is_address_with_port(const char *text)
-{
-    struct endpoint endpoint;
-    return !endpoint_parse(&endpoint, text, &(struct fault){0}) && endpoint.has_port;
-}
-
-static bool is_interface_list(const char *text)
-{
-    return strspn(text, WORD "*?[]^:, ") == strlen(text) && strpbrk(text, WORD "*?");
-}
-
-static bool is_provider(const char *text)
-{
-    return strspn(text, WORD ";") == strlen(text);
-}
-
-static const char *const levels[] = {
-    [LOG_ERR] = "error", [LOG_WARNING] = "warning", [LOG_NOTICE] = "notice", [LOG_INFO] = "info"};
+/* There is no level below info, so that is the most that "debug" can ask for. */
+static const char *const levels[] = {[LOG_ERR] = "error err",
+                                     [LOG_WARNING] = "warning warn",
+                                     [LOG_NOTICE] = "notice",
+                                     [LOG_INFO] = "info debug"};
 
 #define SWITCH_SETTING(constant, key, unused)                                                      \
     {.name = #key,                                                                                 \
      .offset = offsetof(struct config, table.from[SWITCH_##constant]),                             \
      .fallback = AUTOMATIC,                                                                        \
      .nothing = AUTOMATIC,                                                                         \
-     .highest = "never",                                                                           \
+     .highest = "never off",                                                                       \
      .reloads = true,                                                                              \
      .tunes = true,                                                                                \
      .units = units_of_bytes,                                                                      \
@@ -67,7 +32,7 @@ static const char *const levels[] = {
      .expected = "a size, such as 64K, never or auto"},
 #define QUOTA                                                                                      \
     .reloads = true, .units = units_of_things, .least = 1, .most = INT64_MAX,                      \
-    .expected = "a number, at least 1"
+    .highest = "unlimited", .expected = "a whole number, at least 1, or unlimited"
 #define NAMED(field) .name = #field, .offset = offsetof(struct config, field)
 #define TIMEOUT                                                                                    \
     .units = units_of_milliseconds, .least = 100, .most = 60 * 60 * 1000,                          \
@@ -75,44 +40,50 @@ static const char *const levels[] = {
 
 /* docs/configuration.md and colld.conf describe each. */
 const struct setting settings[] = {
-    {NAMED(socket), .fallback = DEFAULT_SOCKET, .accepts = is_socket_path,
+    {NAMED(socket), .fallback = DEFAULT_SOCKET, .accepts = syntax_socket_path,
      .expected = "a path of 1 to 107 bytes"},
-    {NAMED(admin_socket), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_socket_path,
-     .expected = "a path of 1 to 107 bytes, auto or none"},
-    {NAMED(node_name), .fallback = AUTOMATIC, .accepts = is_node_name,
+    {NAMED(admin_socket), .fallback = AUTOMATIC, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_socket_path, .expected = "a path of 1 to 107 bytes, auto or none"},
+    {NAMED(node_name), .fallback = AUTOMATIC, .accepts = syntax_node_name,
      .expected = "a printable name of up to 64 bytes"},
     {NAMED(log_level), .fallback = "info", .reloads = true, .choices = levels, .least = LOG_ERR,
      .most = LOG_INFO, .expected = "error, warning, notice or info"},
-    {NAMED(memory_limit), .fallback = "none", .reloads = true, .nothing = "none",
-     .units = units_of_bytes, .least = MIB, .most = INT64_MAX,
-     .expected = "none, or a size of at least 1M, such as 64M or 1.5G"},
-    {NAMED(metrics_listen), .fallback = "none", .nothing = "none", .accepts = is_address_with_port,
+    {NAMED(memory_limit), .fallback = "none", .reloads = true,
+     .nothing = WORDS_FOR_NONE " unlimited", .takes_percent = true, .units = units_of_bytes,
+     .least = MIB, .most = INT64_MAX,
+     .expected = "none, or a size of at least 1M, such as 64M, 1.5G or 80%"},
+    {NAMED(metrics_listen), .fallback = "none", .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_listen_address_with_port,
      .expected = "host:port, [IPv6]:port, *:port or none"},
     {NAMED(user_connections), .fallback = "4096", QUOTA},
     {NAMED(user_communicators), .fallback = "16384", QUOTA},
     {NAMED(user_regions), .fallback = "32768", QUOTA},
     {NAMED(user_host_memory), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
-     .units = units_of_bytes, .least = MIB, .most = INT64_MAX,
-     .expected = "auto, or a size of at least 1M, such as 64G"},
+     .units = units_of_bytes, .least = MIB, .most = INT64_MAX, .highest = "unlimited none",
+     .takes_percent = true,
+     .expected = "auto, unlimited, or a size of at least 1M, such as 64G or 80%"},
     {NAMED(user_gpu_memory), .fallback = "4 TiB", .reloads = true, .units = units_of_bytes,
-     .least = MIB, .most = INT64_MAX, .expected = "a size of at least 1M, such as 64G"},
-    {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
-     .accepts = is_printable, .expected = "a path, auto or none"},
-    {NAMED(listen), .fallback = AUTOMATIC, .nothing = "none", .accepts = is_address,
+     .least = MIB, .most = INT64_MAX, .highest = "unlimited",
+     .expected = "unlimited, or a size of at least 1M, such as 64G"},
+    {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_path, .expected = "a path, auto or none"},
+    {NAMED(listen), .fallback = AUTOMATIC, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_listen_address,
      .expected = "host, host:port, [IPv6]:port, *:port, auto or none"},
     {NAMED(advertise), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
-     .accepts = is_address, .expected = "host, host:port, [IPv6]:port or auto"},
+     .accepts = syntax_public_address, .expected = "host, host:port, [IPv6]:port or auto"},
     {NAMED(connect_timeout), .fallback = "10 s", .reloads = true, TIMEOUT},
     {NAMED(peer_timeout), .fallback = "5 s", .reloads = true, TIMEOUT},
-    {NAMED(interfaces), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_interface_list,
-     .expected = "auto, or names, patterns or addresses, such as eth0, ib*, ^docker*"},
-    {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = is_provider,
+    {NAMED(interfaces), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = syntax_interfaces,
+     .is_list = true,
+     .expected = "auto, or names, patterns, addresses or subnets, such as eth0, ib*, ^docker*"},
+    {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = syntax_provider,
      .expected = "auto, or a libfabric provider such as tcp or verbs"},
     {NAMED(gpu_transfers), .fallback = "staged",
      .choices = (const char *const[]){"staged", "direct"}, .most = 1,
      .expected = "staged or direct"},
-    {NAMED(tuning_file), .fallback = AUTOMATIC, .reloads = true, .nothing = "none",
-     .accepts = is_printable, .expected = "a path, auto or none"},
+    {NAMED(tuning_file), .fallback = AUTOMATIC, .reloads = true, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_path, .expected = "a path, auto or none"},
     SWITCH_POINTS(SWITCH_SETTING) // each with its comma
     {0},
 };
@@ -137,21 +108,45 @@ static void key_locate(char path[CONFIG_TEXT_SIZE])
 }
 
 /* The tuning file has what the settings leave open, and the defaults the rest. */
-static coll_status table_load(struct config *config, bool system, struct fault *fault)
+static void table_load(struct config *config, bool system, struct problems *problems)
 {
     struct config tuned = {0};
     if (!strcmp(config->tuning_file, AUTOMATIC))
         snprintf(config->tuning_file, CONFIG_TEXT_SIZE, "%s",
                  system && may_exist(DEFAULT_TUNING_FILE) ? DEFAULT_TUNING_FILE : "");
-    if (*config->tuning_file && config_read_file(&tuned, config->tuning_file, true, fault))
-        return fault->status;
+    if (*config->tuning_file)
+        config_read_file(&tuned, config->tuning_file, true, problems);
     table_complete(&config->table, tuned.table.from, SWITCH_COUNT);
     table_complete(&config->table, default_table.from, SWITCH_COUNT);
-    return COLL_OK;
 }
 
-static coll_status config_complete(struct config *config, bool system, struct fault *fault)
+static bool addresses_collide(const char *first, const char *second)
 {
+    struct endpoint a, b;
+    struct fault ignored;
+    return !endpoint_parse(&a, first, &ignored) && !endpoint_parse(&b, second, &ignored) &&
+           !strcmp(a.port, b.port) && strcmp(a.port, "0") != 0 &&
+           (!strcmp(a.host, b.host) || text_is_among(a.host, "* ::") ||
+            text_is_among(b.host, "* ::"));
+}
+
+static void conflicts_find(struct config *config, struct problems *problems)
+{
+    if (*config->listen && !*config->key_file && !endpoint_may_be_loopback(config->listen)) {
+        problems_error(problems, "cannot listen on %s: " LOOPBACK_ONLY, config->listen);
+        config->listen[0] = '\0'; /* so that no later check says it again */
+    }
+    if (addresses_collide(config->listen, config->metrics_listen))
+        problems_error(problems, "listen (%s) and metrics_listen (%s) need different ports",
+                       config->listen, config->metrics_listen);
+    if (!strcmp(config->socket, config->admin_socket))
+        problems_error(problems, "socket and admin_socket need different paths, not both %s",
+                       config->socket);
+}
+
+static void config_complete(struct config *config, bool system, struct problems *problems)
+{
+    struct fault fault;
     char host[LONGEST_NODE_NAME + 1] = "";
     if (!strcmp(config->node_name, AUTOMATIC) && !gethostname(host, sizeof host))
         text_escape(config->node_name, LONGEST_NODE_NAME + 1, host);
@@ -162,17 +157,15 @@ static coll_status config_complete(struct config *config, bool system, struct fa
         if (system)
             key_locate(config->key_file);
     }
-    if (*config->key_file && cluster_key_read(&config->key, config->key_file, fault))
-        return fault->status;
+    if (*config->key_file && cluster_key_read(&config->key, config->key_file, &fault))
+        problems_error(problems, "%s", fault.text);
     if (!strcmp(config->listen, AUTOMATIC)) {
         config->listen[0] = '\0';
         if (config->key.present)
             snprintf(config->listen, CONFIG_TEXT_SIZE, "*:%d", DEFAULT_PORT);
     }
-    if (*config->listen && !config->key.present && !endpoint_may_be_loopback(config->listen))
-        return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: " LOOPBACK_ONLY,
-                         config->listen);
-    return table_load(config, system, fault);
+    conflicts_find(config, problems);
+    table_load(config, system, problems);
 }
 
 coll_status config_load(struct config *config, const struct config_source *source,
@@ -185,14 +178,17 @@ coll_status config_load(struct config *config, const struct config_source *sourc
     const char *file = source->file;
     if (!file && source->system && may_exist(DEFAULT_CONFIG_FILE))
         file = DEFAULT_CONFIG_FILE;
-    if (file && config_read_file(config, file, false, fault))
-        return fault->status;
+    struct problems problems = {.report = source->report};
+    if (file)
+        config_read_file(config, file, false, &problems);
     for (size_t i = 0; i < source->override_count; i++) {
         const struct setting *setting = setting_find(source->overrides[i].name, fault);
         if (!setting || setting_parse(setting, config, source->overrides[i].value, fault))
-            return fault->status;
+            problems_error(&problems, "%s", fault->text);
     }
-    return config_complete(config, source->system, fault);
+    config_complete(config, source->system, &problems);
+    *fault = problems.first;
+    return fault->status;
 }
 
 void config_update(struct config *config, const struct config *fresh, char *ignored, size_t size)
@@ -202,7 +198,7 @@ void config_update(struct config *config, const struct config *fresh, char *igno
         char before[CONFIG_TEXT_SIZE], after[CONFIG_TEXT_SIZE];
         if (setting->reloads)
             memcpy((char *)config + setting->offset, (const char *)fresh + setting->offset,
-                   setting->accepts ? CONFIG_TEXT_SIZE : sizeof(uint64_t));
+                   setting_size(setting));
         else if (strcmp(setting_format(before, setting, config),
                         setting_format(after, setting, fresh)) != 0)
             text_append(ignored, size, "%s%s", *ignored ? ", " : "", setting->name);
@@ -213,7 +209,7 @@ void config_update(struct config *config, const struct config *fresh, char *igno
 void config_print(const struct config *config, FILE *stream)
 {
     for (const struct setting *setting = settings; setting->name; setting++) {
-        char text[CONFIG_TEXT_SIZE], shown[4 * CONFIG_TEXT_SIZE];
+        char text[CONFIG_TEXT_SIZE], shown[CONFIG_LIST_SIZE];
         text_escape(shown, sizeof shown, setting_format(text, setting, config));
         const char *quote = strpbrk(shown, "#;'") ? "\"" : "";
         fprintf(stream, "%s = %s%s%s\n", setting->name, quote, shown, quote);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/config/key.h"
+#include "daemon/config/problems.h"
 #include "plan/table.h"
 
 #include <stdio.h>
@@ -10,6 +11,7 @@
 #define DEFAULT_TUNING_FILE "/etc/colld/tuning.conf"
 #define CONFIG_NAME_SIZE 64
 #define CONFIG_TEXT_SIZE 256
+#define CONFIG_LIST_SIZE 32768
 #define MAX_OVERRIDES 64
 
 /* Empty text means that there is none, or that the daemon chooses. */
@@ -27,7 +29,7 @@ struct config {
     char listen[CONFIG_TEXT_SIZE];
     char advertise[CONFIG_TEXT_SIZE];
     uint64_t connect_timeout, peer_timeout; /* ms */
-    char interfaces[CONFIG_TEXT_SIZE];      /* patterns, separated by commas */
+    char interfaces[CONFIG_LIST_SIZE];      /* see interface_list.h */
     char provider[CONFIG_TEXT_SIZE];
     uint64_t gpu_transfers; /* 1 for direct */
     char tuning_file[CONFIG_TEXT_SIZE];
@@ -45,8 +47,10 @@ struct config_source {
         const char *value;
     } overrides[MAX_OVERRIDES];
     size_t override_count;
+    problem_reporter *report; /* gets every error and warning; or NULL */
 };
 
+/* The fault is the first error. A setting with an error keeps its earlier value. */
 coll_status config_load(struct config *config, const struct config_source *source,
                         struct fault *fault);
 

@@ -1,10 +1,10 @@
-/* The INI file. inih splits lines into sections, names and values; the rest is here. */
+/* The file of "name = value" lines. INI libraries limit a line's length, or stop at one error. */
+#include "base/text.h"
 #include "daemon/config/setting.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ini.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -14,21 +14,13 @@
 
 struct reader {
     struct config *config;
-    FILE *stream;
+    struct problems *problems;
+    const char *path;
     bool only_tuning;
     unsigned line;
+    char section[CONFIG_NAME_SIZE];
     unsigned set_on[MOST_SETTINGS]; /* the line */
-    struct fault fault;
 };
-
-static char *trim(char *text)
-{
-    while (isspace((unsigned char)*text))
-        text++;
-    for (char *end = text + strlen(text); end > text && isspace((unsigned char)end[-1]);)
-        *--end = '\0';
-    return text;
-}
 
 /* A comment starts with # or ;, outside quotes, and first on the line or after a space. */
 static void cut_comment(char *line)
@@ -48,61 +40,93 @@ static void cut_comment(char *line)
     }
 }
 
-/* Hands inih one line without its comment, and without the indent that would continue a value. */
-static char *next_line(char *line, int size, void *context)
+/* Takes the curly quotes of word processors too. Returns NULL if the closing one is missing. */
+static char *unquote(char *value)
 {
-    static const char mark[] = "\xef\xbb\xbf", no_break_space[] = "\xc2\xa0";
-    struct reader *reader = context;
-    CLEANUP(free_pointer) char *whole = NULL;
-    ssize_t length = reader->fault.status ? -1 : getline(&whole, &(size_t){0}, reader->stream);
-    if (length < 0)
-        return NULL;
-    reader->line++;
-    bool binary = strlen(whole) != (size_t)length;
-    for (char *at = whole; (at = strstr(at, no_break_space));) /* from a web page */
-        at[0] = at[1] = ' ';
-    char *text = trim(whole + (strncmp(whole, mark, strlen(mark)) ? 0 : strlen(mark)));
-    bool unsplit = strchr(text, '\r');
-    cut_comment(text);
-    if (binary)
-        fault_format(&reader->fault, COLL_ERR_INVALID, "this is not UTF-8 text: save it as such");
-    else if (unsplit)
-        fault_format(&reader->fault, COLL_ERR_INVALID, "lines must end in LF or CRLF, not CR");
-    else if (snprintf(line, (size_t)size, "%s", trim(text)) >= size)
-        fault_format(&reader->fault, COLL_ERR_INVALID, "a line may have %d bytes", size - 1);
-    return reader->fault.status ? NULL : line;
+    static const char *const quotes[][2] = {
+        {"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}};
+    for (size_t i = 0; i < ARRAY_SIZE(quotes); i++) {
+        size_t size = strlen(quotes[i][0]), length = strlen(value);
+        if (strncmp(value, quotes[i][0], size) != 0)
+            continue;
+        if (length < 2 * size || strcmp(value + length - size, quotes[i][1]) != 0)
+            return NULL;
+        value[length - size] = '\0';
+        return value + size;
+    }
+    return value;
 }
 
-static coll_status reader_set(struct reader *reader, const char *section, const char *name,
-                              const char *value)
+static coll_status reader_set(struct reader *reader, const char *name, char *value,
+                              struct fault *fault)
 {
-    char text[2 * CONFIG_TEXT_SIZE];
-    snprintf(text, sizeof text, "%s", section);
-    if (*section && strcasecmp(trim(text), SECTION) != 0)
-        return fault_set(&reader->fault, COLL_ERR_INVALID,
+    if (*reader->section && strcasecmp(reader->section, SECTION) != 0)
+        return fault_set(fault, COLL_ERR_INVALID,
                          "%s is in the unknown section [%s]; use [" SECTION "], or none", name,
-                         section);
-    const struct setting *setting = setting_find(name, &reader->fault);
+                         reader->section);
+    const struct setting *setting = setting_find(name, fault);
     if (!setting)
-        return reader->fault.status;
+        return fault->status;
     if (reader->only_tuning && !setting->tunes)
-        return fault_set(&reader->fault, COLL_ERR_INVALID,
+        return fault_set(fault, COLL_ERR_INVALID,
                          "%s is no switch point: move it to the configuration file", setting->name);
     unsigned *set_on = &reader->set_on[setting - settings];
     if (*set_on)
-        return fault_set(&reader->fault, COLL_ERR_INVALID, "%s is already set on line %u",
-                         setting->name, *set_on);
+        return fault_set(fault, COLL_ERR_INVALID, "%s is already set on line %u", setting->name,
+                         *set_on);
     *set_on = reader->line;
-    int length = (int)strlen(value), quoted = *value && strchr("\"'", *value);
-    if (quoted && (length < 2 || value[length - 1] != *value))
-        return fault_set(&reader->fault, COLL_ERR_INVALID, "%s lacks its closing quote", value);
-    snprintf(text, sizeof text, "%.*s", length - 2 * quoted, value + quoted);
-    return setting_parse(setting, reader->config, text, &reader->fault);
+    const char *text = unquote(value);
+    if (!text && !setting->is_list) /* whose entries may each have their own */
+        return fault_set(fault, COLL_ERR_INVALID, "%s lacks its closing quote", value);
+    if (setting_parse(setting, reader->config, text ? text : value, fault))
+        return fault->status;
+    char shown[CONFIG_TEXT_SIZE];
+    if (text && setting->units && quantity_may_be_grouped(text))
+        problems_warn(reader->problems, "%s:%u: %s = %s is read as %s, with a decimal point",
+                      reader->path, reader->line, setting->name, text,
+                      setting_format(shown, setting, reader->config));
+    return COLL_OK;
 }
 
-static int on_pair(void *context, const char *section, const char *name, const char *value)
+static coll_status reader_take_line(struct reader *reader, char *line, struct fault *fault)
 {
-    return !reader_set(context, section, name, value);
+    static const char mark[] = "\xef\xbb\xbf", no_break_space[] = "\xc2\xa0";
+    for (char *at = line; (at = strstr(at, no_break_space));) /* from a web page */
+        at[0] = at[1] = ' ';
+    char *text = text_trim(line + (strncmp(line, mark, strlen(mark)) ? 0 : strlen(mark)));
+    if (strchr(text, '\r'))
+        return fault_set(fault, COLL_ERR_INVALID, "lines must end in LF or CRLF, not CR");
+    cut_comment(text);
+    text = text_trim(text);
+    if (!*text)
+        return COLL_OK;
+    char *end = strpbrk(text, *text == '[' ? "]" : "=:");
+    if (!end || (*text == '[' && end[1] && !strchr("#;", end[1])))
+        return fault_set(fault, COLL_ERR_INVALID, "expected \"name = value\", not \"%.60s\"", text);
+    *end = '\0';
+    if (*text != '[')
+        return reader_set(reader, text_trim(text), text_trim(end + 1), fault);
+    snprintf(reader->section, sizeof reader->section, "%s", text_trim(text + 1));
+    return COLL_OK;
+}
+
+static void reader_take_lines(struct reader *reader, FILE *stream)
+{
+    CLEANUP(free_pointer) char *line = NULL;
+    size_t room = 0;
+    for (ssize_t length; (length = getline(&line, &room, stream)) >= 0;) {
+        struct fault fault;
+        reader->line++;
+        if (strlen(line) != (size_t)length) {
+            problems_error(reader->problems, "%s:%u: this is not UTF-8 text: save it as such",
+                           reader->path, reader->line);
+            return;
+        }
+        if (reader_take_line(reader, line, &fault))
+            problems_error(reader->problems, "%s:%u: %s", reader->path, reader->line, fault.text);
+    }
+    if (!feof(stream))
+        problems_error(reader->problems, "cannot read %s: %s", reader->path, strerror(errno));
 }
 
 static FILE *file_open(const char *path, const char **why)
@@ -124,23 +148,17 @@ static FILE *file_open(const char *path, const char **why)
     return stream;
 }
 
-coll_status config_read_file(struct config *config, const char *path, bool only_tuning,
-                             struct fault *fault)
+void config_read_file(struct config *config, const char *path, bool only_tuning,
+                      struct problems *problems)
 {
     const char *why = NULL;
+    FILE *stream = file_open(path, &why);
+    if (!stream) {
+        problems_error(problems, "cannot read %s: %s", path, why);
+        return;
+    }
     struct reader reader = {
-        .config = config, .stream = file_open(path, &why), .only_tuning = only_tuning};
-    if (!reader.stream)
-        return fault_set(fault, COLL_ERR_INVALID, "cannot read %s: %s", path, why);
-    int line = ini_parse_stream(next_line, &reader, on_pair, &reader);
-    bool broken = line < 0 || ferror(reader.stream);
-    fclose(reader.stream);
-    if (broken)
-        return fault_set(fault, COLL_ERR_INVALID, "cannot read %s: %s", path, strerror(errno));
-    if (line && (!reader.fault.status || (unsigned)line < reader.line))
-        return fault_set(fault, COLL_ERR_INVALID, "%s:%d: expected \"name = value\"", path, line);
-    if (reader.fault.status)
-        return fault_set(fault, COLL_ERR_INVALID, "%s:%u: %s", path, reader.line,
-                         reader.fault.text);
-    return COLL_OK;
+        .config = config, .problems = problems, .path = path, .only_tuning = only_tuning};
+    reader_take_lines(&reader, stream);
+    fclose(stream);
 }

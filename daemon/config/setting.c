@@ -1,5 +1,7 @@
 #include "daemon/config/setting.h"
 
+#include "base/text.h"
+
 #include <ctype.h>
 #include <string.h>
 #include <strings.h>
@@ -39,42 +41,95 @@ const struct setting *setting_find(const char *name, struct fault *fault)
             nearest = setting;
         }
     }
-    fault_format(fault, COLL_ERR_INVALID, "unknown setting \"%.*s\"; the nearest is \"%s\"",
-                 CONFIG_NAME_SIZE, name, nearest->name);
+    fault_format(fault, COLL_ERR_INVALID, "unknown setting \"%.*s\"; ", CONFIG_NAME_SIZE, name);
+    if (*plain && least <= CONFIG_NAME_SIZE + strlen(plain) / 2)
+        text_append(fault->text, sizeof fault->text, "the nearest is \"%s\"", nearest->name);
+    else
+        text_append(fault->text, sizeof fault->text, "`man colld.conf` lists them");
     return NULL;
+}
+
+static bool percent_parse(const char *text, uint64_t *bytes)
+{
+    static const struct unit hundredths[] = {{"%", 100}, {0}};
+    uint64_t share, memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    if (!quantity_parse(hundredths, text, &share) || share > 100 * 100)
+        return false;
+    *bytes = memory * share / (100 * 100) / MIB * MIB;
+    return true;
 }
 
 static bool number_parse(const struct setting *setting, const char *text, uint64_t *value)
 {
     *value = setting->most;
-    if (setting->highest && !strcasecmp(text, setting->highest))
+    if (text_is_among(text, setting->highest))
         return true;
     if (setting->units)
-        return quantity_parse(setting->units, text, value) && *value >= setting->least &&
-               *value <= setting->most;
+        return (quantity_parse(setting->units, text, value) ||
+                (setting->takes_percent && percent_parse(text, value))) &&
+               *value >= setting->least && *value <= setting->most;
     for (*value = setting->least; *value <= setting->most; ++*value)
-        if (!strcasecmp(text, setting->choices[*value]))
+        if (text_is_among(text, setting->choices[*value]))
             return true;
     return false;
+}
+
+static bool number_set(const struct setting *setting, void *field, const char *text,
+                       struct fault *why)
+{
+    uint64_t value = 0;
+    if (text_is_among(text, setting->nothing) || number_parse(setting, text, &value)) {
+        memcpy(field, &value, sizeof value);
+        return true;
+    }
+    const char *after = text + strspn(text, "0123456789");
+    if (after > text && *after && strchr(",' _", *after) && isdigit((unsigned char)after[1]))
+        fault_format(why, COLL_ERR_INVALID,
+                     "write no thousands separator, and a fraction with a point");
+    else if (quantity_may_be_grouped(text))
+        fault_format(why, COLL_ERR_INVALID, "write no thousands separator");
+    return false;
+}
+
+static bool text_set(const struct setting *setting, char *field, const char *text,
+                     struct fault *why)
+{
+    size_t size = setting_size(setting);
+    char own[CONFIG_LIST_SIZE + 1];
+    if ((size_t)snprintf(own, size, "%s", text) >= size) {
+        fault_format(why, COLL_ERR_INVALID, "it may have %zu bytes", size - 1);
+        return false;
+    }
+    if (text_is_among(text, setting->nothing))
+        text = "";
+    else if (!strcmp(setting->fallback, AUTOMATIC) && !strcasecmp(text, AUTOMATIC))
+        text = AUTOMATIC;
+    else if (*text && setting->accepts(own, why))
+        text = own;
+    else
+        return false;
+    *(char *)mempcpy(field, text, strnlen(text, size - 1)) = '\0';
+    return true;
 }
 
 coll_status setting_parse(const struct setting *setting, struct config *config, const char *text,
                           struct fault *fault)
 {
-    void *field = (char *)config + setting->offset;
-    bool nothing = setting->nothing && !strcasecmp(text, setting->nothing);
-    if (!strcmp(setting->fallback, AUTOMATIC) && !strcasecmp(text, AUTOMATIC))
-        text = AUTOMATIC;
-    uint64_t value = 0;
-    if (!setting->accepts && (nothing || number_parse(setting, text, &value)))
-        memcpy(field, &value, sizeof value);
-    else if (setting->accepts && *text && strlen(text) < CONFIG_TEXT_SIZE &&
-             (nothing || setting->accepts(text)))
-        snprintf(field, CONFIG_TEXT_SIZE, "%s", nothing ? "" : text);
-    else
-        return fault_set(fault, COLL_ERR_INVALID, "%s takes %s, not \"%s\"", setting->name,
-                         setting->expected, text);
-    return COLL_OK;
+    enum { MOST_SHOWN = 120 };
+    char *field = (char *)config + setting->offset;
+    struct fault why = {0};
+    if (setting->accepts ? text_set(setting, field, text, &why)
+                         : number_set(setting, field, text, &why))
+        return COLL_OK;
+    return fault_set(fault, COLL_ERR_INVALID, "%s takes %s, not \"%.*s%s\"%s%s", setting->name,
+                     setting->expected, MOST_SHOWN, text, strlen(text) > MOST_SHOWN ? "..." : "",
+                     why.status ? ": " : "", why.text);
+}
+
+static const char *first_word(char text[CONFIG_TEXT_SIZE], const char *words)
+{
+    snprintf(text, CONFIG_TEXT_SIZE, "%.*s", (int)strcspn(words, " "), words);
+    return text;
 }
 
 const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *setting,
@@ -82,12 +137,13 @@ const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *se
 {
     const char *field = (const char *)config + setting->offset;
     if (setting->accepts)
-        return *field ? field : setting->nothing;
+        return *field ? field : first_word(text, setting->nothing);
     uint64_t value;
     memcpy(&value, field, sizeof value);
     if (setting->choices)
-        return setting->choices[value];
+        return first_word(text, setting->choices[value]);
     if (setting->highest && value == setting->most)
-        return setting->highest;
-    return value ? quantity_format(text, setting->units, value) : setting->nothing;
+        return first_word(text, setting->highest);
+    return value ? quantity_format(text, setting->units, value)
+                 : first_word(text, setting->nothing);
 }

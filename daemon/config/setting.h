@@ -14,20 +14,31 @@ struct setting {
     bool reloads;
     bool tunes;           /* a tuning file may hold it */
     const char *expected; /* completes "NAME takes ..." */
-    const char *nothing;  /* the word for the empty text, or for 0; or NULL */
-    const char *highest;  /* the word for the most; or NULL */
+
+    /* Words that mean the same have spaces between them, and the first is printed. */
+    const char *nothing; /* for the empty text, or for 0; or NULL */
+    const char *highest; /* for the most; or NULL */
 
     /* One of these three says what kind it is. */
-    bool (*accepts)(const char *text);
-    const char *const *choices; /* indexed by value, with gaps */
+    bool (*accepts)(char *text, struct fault *why); /* see syntax.h */
+    const char *const *choices;                     /* indexed by value, with gaps */
     const struct unit *units;
     uint64_t least, most;
+    bool is_list;
+    bool takes_percent; /* of the node's memory */
 };
+
+static inline size_t setting_size(const struct setting *setting)
+{
+    if (!setting->accepts)
+        return sizeof(uint64_t);
+    return setting->is_list ? CONFIG_LIST_SIZE : CONFIG_TEXT_SIZE;
+}
 
 /* Ends with a NULL name. */
 extern const struct setting settings[];
 
-/* Ignores letter case, and takes - or a space for _. An unknown name gets a suggestion. */
+/* Ignores letter case, and takes - or a space for _. A misspelt name gets a suggestion. */
 const struct setting *setting_find(const char *name, struct fault *fault);
 
 coll_status setting_parse(const struct setting *setting, struct config *config, const char *text,
@@ -36,5 +47,5 @@ const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *se
                            const struct config *config);
 
 /* file.c */
-coll_status config_read_file(struct config *config, const char *path, bool only_tuning,
-                             struct fault *fault);
+void config_read_file(struct config *config, const char *path, bool only_tuning,
+                      struct problems *problems);

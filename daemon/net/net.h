@@ -30,10 +30,7 @@ struct net_channel;
 struct net_options {
     /* As libfabric names it. Else $FI_PROVIDER, else the first of efa, cxi, verbs, tcp to open. */
     const char *provider;
-    /*
-     * Names, patterns ("ib*") or addresses of the rails, with commas between them; one that starts
-     * with '^' excludes. Else all that are up, and loopback only if there is no other.
-     */
+    /* See interface_list.h. Else all that are up, and loopback only if there is no other. */
     const char *interfaces;
     bool gpu_memory; /* ask the provider for FI_HMEM, and do without if it has none */
 };
@@ -53,6 +50,7 @@ struct net_info {
     bool gpu_memory;                     /* the provider has FI_HMEM; see net_reaches() */
     uint32_t rail_count;
     struct net_rail rails[NET_MAX_RAILS];
+    char warning[FAULT_TEXT_SIZE]; /* which interfaces are wanted but not used; or empty */
 };
 
 enum net_path_state {

@@ -1,9 +1,43 @@
 #include "daemon/net/provider.h"
 
+#include "base/text.h"
+
+#include <stdio.h>
 #include <string.h>
 
 #define API_VERSION FI_VERSION(1, 11)
 #define MEMORY_MODES (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED)
+
+const struct provider preferred_providers[] = {
+    {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}, {0}};
+
+static void name_add(char names[FAULT_TEXT_SIZE], const char *name)
+{
+    if (!text_is_among(name, names))
+        text_append(names, FAULT_TEXT_SIZE, "%s%s", *names ? " " : "", name);
+}
+
+coll_status provider_check_name(const char *name, struct fault *fault)
+{
+    char known[FAULT_TEXT_SIZE] = "", parts[FAULT_TEXT_SIZE];
+    struct fi_info *all = NULL;
+    if (libfabric_load(fault))
+        return fault->status;
+    for (const struct provider *provider = preferred_providers; provider->name; provider++)
+        name_add(known, provider->name);
+    if (libfabric.get_info(API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &all))
+        all = NULL;
+    for (const struct fi_info *info = all; info; info = info->next)
+        if (!strstr(info->fabric_attr->prov_name, "hook"))
+            name_add(known, info->fabric_attr->prov_name);
+    libfabric.free_info(all);
+    snprintf(parts, sizeof parts, "%s", name);
+    for (char *rest = parts, *part; (part = strsep(&rest, ";"));)
+        if (*part && !text_is_among(part, known))
+            return fault_set(fault, COLL_ERR_INVALID, "there is no provider \"%s\"; choose from %s",
+                             part, known);
+    return COLL_OK;
+}
 
 static void hints_fill(struct fi_info *hints, enum fi_ep_type type)
 {

@@ -1,17 +1,14 @@
 #include "daemon/net/rails.h"
 
 #include "base/text.h"
+#include "daemon/net/interface_list.h"
 #include "daemon/net/provider.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
-#define MAX_PATTERNS 64
 #define BITS_PER_MEGABIT 1000000
-
-static const struct provider preferred[] = {
-    {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}};
+#define NAMES_BYTES 160
 
 /* One attempt to open a provider's rails. */
 struct search {
@@ -19,51 +16,23 @@ struct search {
     const struct link_events *events;
     void *context;
     bool gpu_memory;
+    const char *interfaces;
 
-    char text[KIB]; /* that the patterns point into */
-    const char *included[MAX_PATTERNS], *excluded[MAX_PATTERNS];
-    size_t included_count, excluded_count;
-
-    char seen[200];     /* the rails that were passed over */
-    struct fault fault; /* why the last one would not open */
+    char seen[NAMES_BYTES];    /* the rails that were passed over */
+    char surplus[NAMES_BYTES]; /* those that were wanted after the last place had been taken */
+    struct fault fault;        /* why the last one would not open */
 };
 
-static coll_status search_parse(struct search *search, const char *interfaces, struct fault *fault)
+/* Adds it once, or an ellipsis when there is no more room. */
+static void names_add(char names[NAMES_BYTES], const char *name)
 {
-    if ((size_t)snprintf(search->text, sizeof(search->text), "%s", interfaces) >=
-        sizeof(search->text))
-        return fault_set(fault, COLL_ERR_LIMIT, "`interfaces` is longer than %zu bytes",
-                         sizeof(search->text) - 1);
-    char *rest = NULL;
-    for (char *word = strtok_r(search->text, ", ", &rest); word;
-         word = strtok_r(NULL, ", ", &rest)) {
-        struct host host;
-        if (search->included_count + search->excluded_count == MAX_PATTERNS)
-            return fault_set(fault, COLL_ERR_LIMIT, "`interfaces` has more than %d entries",
-                             MAX_PATTERNS);
-        if (host_parse(word, &host) && host_is_wildcard(&host))
-            return fault_set(fault, COLL_ERR_INVALID,
-                             "`interfaces` takes the addresses of interfaces, not the wildcard %s",
-                             word);
-        if (*word == '^')
-            search->excluded[search->excluded_count++] = word + 1;
-        else
-            search->included[search->included_count++] = word;
-    }
-    return COLL_OK;
-}
-
-static bool patterns_match(const char *const *patterns, size_t count, const struct fi_info *info,
-                           const struct interface *interface)
-{
-    char address[NET_NAME_BYTES];
-    host_show(&interface->host, address);
-    const char *names[] = {info->domain_attr->name, interface->name, address};
-    for (size_t i = 0; i < count; i++)
-        for (size_t j = 0; j < ARRAY_SIZE(names); j++)
-            if (*names[j] && fnmatch(patterns[i], names[j], 0) == 0)
-                return true;
-    return false;
+    size_t length = strlen(name);
+    for (const char *at = names; *at; at += strcspn(at, ","), at += strspn(at, ", "))
+        if (strcspn(at, ",") == length && strncmp(at, name, length) == 0)
+            return;
+    bool fits = strlen(names) + length + sizeof(", , ...") <= NAMES_BYTES;
+    if (!strstr(names, "..."))
+        text_append(names, NAMES_BYTES, "%s%s", *names ? ", " : "", fits ? name : "...");
 }
 
 static bool info_uses_ip(const struct fi_info *info)
@@ -124,10 +93,14 @@ static void search_open(struct search *search, const struct fi_info *info,
     struct rails *rails = search->rails;
     struct net_info *all = &rails->info;
     const char *provider = info->fabric_attr->prov_name;
-    if (all->rail_count == NET_MAX_RAILS ||
-        (all->rail_count > 0 &&
-         (strcmp(all->provider, provider) != 0 || rails->use_ip != info_uses_ip(info))))
+    if (all->rail_count > 0 &&
+        (strcmp(all->provider, provider) != 0 || rails->use_ip != info_uses_ip(info)))
         return;
+    if (all->rail_count == NET_MAX_RAILS) {
+        if (!twins)
+            names_add(search->surplus, info->domain_attr->name);
+        return;
+    }
     struct rail *rail = &rails->of[all->rail_count];
     *rail = (struct rail){search->context, all->rail_count, NULL, *interface, twins};
     all->connected = info->ep_attr->type == FI_EP_MSG;
@@ -146,7 +119,9 @@ static bool search_wants(const struct search *search, const struct fi_info *info
     /* It has no interfaces to choose from, and nothing leaves the node. */
     if (strcmp(info->fabric_attr->prov_name, "shm") == 0)
         return pass == PASS_OTHERS;
-    if (patterns_match(search->excluded, search->excluded_count, info, interface))
+    enum interface_choice choice =
+        interface_list_choose(search->interfaces, info->domain_attr->name, interface);
+    if (choice == INTERFACE_EXCLUDED)
         return false;
     if (pass == PASS_NAMED)
         return interface->name[0] != '\0';
@@ -155,8 +130,8 @@ static bool search_wants(const struct search *search, const struct fi_info *info
         (info_uses_ip(info) &&
          (!(interface->flags & IFF_RUNNING) || host_is_link_local(&interface->host))))
         return false;
-    if (search->included_count > 0)
-        return patterns_match(search->included, search->included_count, info, interface);
+    if (choice != INTERFACE_ALLOWED)
+        return choice == INTERFACE_LISTED;
     return pass == PASS_LOOPBACK || !(interface->flags & IFF_LOOPBACK);
 }
 
@@ -171,9 +146,26 @@ static void search_pass(struct search *search, const struct fi_info *list, enum 
         if (search_wants(search, info, &interface, pass))
             search_open(search, info, &interface,
                         pass == PASS_TWINS ? rails_on(search->rails, info, &interface) : 0);
-        else if (pass == PASS_OTHERS && !strstr(search->seen, info->domain_attr->name))
-            text_append(search->seen, sizeof(search->seen), "%s%s", *search->seen ? ", " : "",
-                        info->domain_attr->name);
+        else if (pass == PASS_OTHERS)
+            names_add(search->seen, info->domain_attr->name);
+    }
+}
+
+/* An interface's further addresses are offered only to a query that names them. */
+static void search_named(struct search *search, const struct provider *provider)
+{
+    struct interface_entry entry;
+    for (const char *rest = search->interfaces; interface_list_next(&rest, &entry);) {
+        struct host host;
+        struct interface interface;
+        if (entry.excludes || !host_parse(entry.text, &host))
+            continue;
+        /* A cluster's one file may list every node's address, and a query takes milliseconds. */
+        interface_find(&host, &interface);
+        struct fi_info *named =
+            *interface.name ? provider_query(provider, entry.text, search->gpu_memory) : NULL;
+        search_pass(search, named, PASS_NAMED);
+        libfabric.free_info(named);
     }
 }
 
@@ -182,15 +174,8 @@ static bool search_provider(struct search *search, const struct provider *provid
     struct fi_info *list = provider_query(provider, NULL, search->gpu_memory);
     if (!list)
         return false;
-    for (size_t i = 0; i < search->included_count && info_uses_ip(list); i++) {
-        struct host host;
-        struct fi_info *named =
-            host_parse(search->included[i], &host)
-                ? provider_query(provider, search->included[i], search->gpu_memory)
-                : NULL;
-        search_pass(search, named, PASS_NAMED);
-        libfabric.free_info(named);
-    }
+    if (info_uses_ip(list))
+        search_named(search, provider);
     search_pass(search, list, PASS_IPV4);
     search_pass(search, list, PASS_OTHERS);
     if (search->rails->use_ip)
@@ -206,8 +191,8 @@ static bool search_providers(struct search *search, const char *name)
     if (name)
         return search_provider(search, &(struct provider){name, FI_EP_MSG}) ||
                search_provider(search, &(struct provider){name, FI_EP_RDM});
-    for (size_t i = 0; i < ARRAY_SIZE(preferred); i++)
-        if (search_provider(search, &preferred[i]))
+    for (const struct provider *provider = preferred_providers; provider->name; provider++)
+        if (search_provider(search, provider))
             return true;
     return false;
 }
@@ -221,8 +206,36 @@ static const char *provider_name(const struct net_options *options)
     return name && *name && !strpbrk(name, ",^") ? name : NULL;
 }
 
+static bool rails_match(const struct rails *rails, const struct interface_entry *entry)
+{
+    for (uint32_t i = 0; i < rails->info.rail_count; i++)
+        if (interface_entry_matches(entry, rails->info.rails[i].name, &rails->of[i].interface))
+            return true;
+    return false;
+}
+
+static void search_warn(const struct search *search, struct net_info *info)
+{
+    if (*search->surplus) {
+        snprintf(info->warning, sizeof(info->warning),
+                 "colld uses at most %d network interfaces, and leaves out %s: choose with "
+                 "`interfaces`",
+                 NET_MAX_RAILS, search->surplus);
+        return;
+    }
+    char unused[NAMES_BYTES] = "";
+    struct interface_entry entry;
+    for (const char *rest = search->interfaces; interface_list_next(&rest, &entry);)
+        if (!entry.excludes && !rails_match(search->rails, &entry))
+            names_add(unused, entry.text);
+    if (*unused && strcmp(info->provider, "shm") != 0)
+        snprintf(info->warning, sizeof(info->warning),
+                 "`interfaces` lists %s, but provider %s has no such interface up on this node",
+                 unused, info->provider);
+}
+
 static coll_status search_explain(const struct search *search, const char *provider,
-                                  const char *interfaces, struct fault *fault)
+                                  struct fault *fault)
 {
     char shown[128];
     if (search->fault.status != COLL_OK)
@@ -231,7 +244,7 @@ static coll_status search_explain(const struct search *search, const char *provi
         return fault_set(
             fault, COLL_ERR_NETWORK,
             "no interface that is up matches `interfaces` (\"%s\"): libfabric offers %s",
-            text_escape(shown, sizeof(shown), interfaces), search->seen);
+            text_escape(shown, sizeof(shown), search->interfaces), search->seen);
     return fault_set(fault, COLL_ERR_NETWORK,
                      "libfabric has no provider \"%s\" with messages and RMA here: see `fi_info`, "
                      "and check `provider` and FI_PROVIDER",
@@ -241,19 +254,22 @@ static coll_status search_explain(const struct search *search, const char *provi
 coll_status rails_open(struct rails *rails, const struct net_options *options,
                        const struct link_events *events, void *context, struct fault *fault)
 {
-    const char *interfaces = options->interfaces ? options->interfaces : "";
     const char *provider = provider_name(options);
-    struct search search = {
-        .rails = rails, .events = events, .context = context, .gpu_memory = options->gpu_memory};
+    struct search search = {.rails = rails,
+                            .events = events,
+                            .context = context,
+                            .gpu_memory = options->gpu_memory,
+                            .interfaces = options->interfaces ? options->interfaces : ""};
     *rails = (struct rails){0};
-    coll_status status = search_parse(&search, interfaces, fault);
+    coll_status status = interface_list_check(search.interfaces, fault);
     if (status != COLL_OK || (status = libfabric_load(fault)) != COLL_OK)
         return status;
     rails->info.fabric_major = FI_MAJOR(libfabric.version());
     rails->info.fabric_minor = FI_MINOR(libfabric.version());
-    if (search_providers(&search, provider))
-        return COLL_OK;
-    return search_explain(&search, provider, interfaces, fault);
+    if (!search_providers(&search, provider))
+        return search_explain(&search, provider, fault);
+    search_warn(&search, &rails->info);
+    return COLL_OK;
 }
 
 void rails_close(struct rails *rails)

@@ -3,12 +3,27 @@
 #include "base/text.h"
 #include "proto/limits.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <string.h>
 
 #define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:%*"
+
+/* The resolver takes 7457 for 0.0.29.33, 10.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8. */
+static bool host_is_misread(const char *host)
+{
+    struct in_addr read;
+    if (host[strspn(host, "0123456789.")])
+        return strchr(host, '*') && host[1];
+    if (!inet_aton(host, &read))
+        return true;
+    uint32_t address = ntohl(read.s_addr), meant = 0, parts = 0;
+    for (char *end = (char *)host; *end; end += *end == '.', parts++)
+        meant = meant << 8 | (uint32_t)strtoul(end, &end, 10);
+    return parts == 4 ? meant != address : address != INADDR_ANY && address != INADDR_LOOPBACK;
+}
 
 coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct fault *fault)
 {
@@ -23,14 +38,15 @@ coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct f
         length = strlen(text);
     }
     uint64_t port = DEFAULT_PORT;
+    snprintf(endpoint->host, sizeof endpoint->host, "%.*s", (int)length, host);
     if (!length || length >= sizeof endpoint->host || strspn(host, HOST_CHARACTERS) < length ||
+        host_is_misread(endpoint->host) ||
         (rest && *rest && (*rest != ':' || !text_to_number(rest + 1, UINT16_MAX, &port)))) {
         char shown[ENDPOINT_TEXT_SIZE];
         return fault_set(fault, COLL_ERR_INVALID,
                          "'%s' is not an address: write host, host:port or [IPv6]:port",
                          text_escape(shown, sizeof shown, text));
     }
-    snprintf(endpoint->host, sizeof endpoint->host, "%.*s", (int)length, host);
     snprintf(endpoint->port, sizeof endpoint->port, "%u", (uint16_t)port);
     endpoint->has_port = rest && *rest;
     return COLL_OK;

@@ -108,13 +108,20 @@ static void on_accepted(int socket)
     http_run(&http.timer);
 }
 
-coll_status http_open(const char *address, struct fault *fault)
+coll_status http_load(struct fault *fault)
 {
-    static char refusal[] = "There is only GET /metrics.\n";
     if (!library_load())
         return fault_set(fault, COLL_ERR_UNSUPPORTED,
                          "metrics_listen needs libmicrohttpd, which cannot be loaded: %s",
                          dlerror());
+    return COLL_OK;
+}
+
+coll_status http_open(const char *address, struct fault *fault)
+{
+    static char refusal[] = "There is only GET /metrics.\n";
+    if (http_load(fault))
+        return fault->status;
     http.refusal = response_new(refusal, strlen(refusal));
     struct MHD_Daemon *daemon =
         mhd.start_daemon(MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET, 0, NULL, NULL, on_request, NULL,

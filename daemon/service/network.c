@@ -42,6 +42,8 @@ static void network_opened(UNUSED struct errand *errand)
         engine_adopt_net(network.net);
         log_line(LOG_INFO, "opened the network: provider %s, %u address%s", network.info.provider,
                  network.info.rail_count, network.info.rail_count == 1 ? "" : "es");
+        if (*network.info.warning)
+            log_line(LOG_WARNING, "%s", network.info.warning);
     } else {
         fault_format(&fault, network.fault.status, "node %s cannot open its network: %s",
                      service.node, network.fault.text);
@@ -54,15 +56,12 @@ static void network_opened(UNUSED struct errand *errand)
     }
 }
 
-/* The settings used here change only at a restart, so the chores' thread may read them. */
-static struct net_options options_choose(const struct config *config)
+struct net_options network_options(const struct config *config, bool on_loopback)
 {
     struct net_options options = {.provider = *config->provider ? config->provider : NULL,
                                   .interfaces = *config->interfaces ? config->interfaces : NULL,
                                   .gpu_memory = config->gpu_transfers};
-    bool local = service.nodes.accepted &&
-                 address_is_loopback((const struct sockaddr *)&service.nodes.address);
-    if (!config->key.present || (local && !options.interfaces))
+    if (!config->key.present || (on_loopback && !options.interfaces))
         options.interfaces = "lo";
     return options;
 }
@@ -80,7 +79,10 @@ void network_await(struct network_waiter *waiter,
     if (network.state == NETWORK_OPENING)
         return;
     network.state = NETWORK_OPENING;
-    network.options = options_choose(&service.config);
+    bool on_loopback = service.nodes.accepted &&
+                       address_is_loopback((const struct sockaddr *)&service.nodes.address);
+    /* These settings change only at a restart, so the chores' thread may read them. */
+    network.options = network_options(&service.config, on_loopback);
     errand_start(&network.errand, network_open, network_opened);
 }
 

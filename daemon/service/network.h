@@ -18,6 +18,9 @@ void network_await(struct network_waiter *waiter,
 const struct net_card *network_card(void);
 const struct net_info *network_info(void);
 
+/* They point into the settings. `on_loopback` is whether the daemon listens there. */
+struct net_options network_options(const struct config *config, bool on_loopback);
+
 /* The first address on another node's card. The net must be open. */
 const char *network_show(const struct net_card *card, char text[NET_NAME_BYTES]);
 

@@ -28,9 +28,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct config config;
     struct fault fault;
     CHECK(!config_load(&config, &(struct config_source){0}, &fault));
-    if (config_read_file(&config, path, false, &fault))
-        CHECK(strstr(fault.text, path));
-    else
-        settings_check(&config);
+    struct problems problems = {0};
+    config_read_file(&config, path, false, &problems);
+    CHECK(!problems.errors || strstr(problems.first.text, path));
+    settings_check(&config);
     return 0;
 }

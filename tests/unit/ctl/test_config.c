@@ -1,4 +1,5 @@
 /* The configuration file as people save it, and the cluster key. */
+#include "base/text.h"
 #include "daemon/config/setting.h"
 
 #include <fcntl.h>
@@ -8,6 +9,8 @@
 #include <syslog.h>
 
 #include <cmocka.h>
+
+#define VERSION_1 SOURCE_DIR "/tests/unit/ctl/version-1/"
 
 static char folder[] = "/tmp/colld-config.XXXXXX";
 static struct config config;
@@ -19,9 +22,17 @@ static void file_write(const char *name, const char *bytes, size_t size)
     assert_int_equal(write(fd, bytes, size), size);
 }
 
+static char reported[8 * KIB];
+
+static void report(UNUSED int priority, const char *text)
+{
+    text_append(reported, sizeof reported, "%s\n", text);
+}
+
 static coll_status load_file(const char *path)
 {
-    return config_load(&config, &(struct config_source){.file = path}, &fault);
+    reported[0] = '\0';
+    return config_load(&config, &(struct config_source){.file = path, .report = report}, &fault);
 }
 
 static void load(const char *text)
@@ -94,12 +105,52 @@ static void mistakes_are_named_with_file_and_line(UNUSED void **state)
         {"# old\rsocket = /a\r", "not CR"},
         {"listen = 192.0.2.1", "without a cluster key only loopback"},
         {"listen = *:1", "without a cluster key only loopback"},
+        {"peers = a, b", "`man colld.conf` lists them"},
+        {"[colld] socket = /a", "expected \"name = value\""},
+        {"user_connections = 4.096", "no thousands separator"},
+        {"user_connections = 4.000", "no thousands separator"},
+        {"user_connections = 4,096", "no thousands separator"},
+        {"user_connections = 4.5", "a whole number"},
+        {"large_reduce = 32.768", "no thousands separator"},
+        {"large_reduce = 1.5", "large_reduce takes"},
+        {"memory_limit = 4.096 MB", "no thousands separator"},
+        {"memory_limit = 101%", "memory_limit takes"},
+        {"peer_timeout = 120.000 ms", "no thousands separator"},
+        {"user_gpu_memory = none", "unlimited"},
+        {"socket = off", "put ./ before it"},
+        {"socket = ~/colld.sock", "expands no ~"},
+        {"socket = /a;", "the path alone"},
+        {"socket == /a", "one = only"},
+        {"admin_socket = yes", "put ./ before it"},
+        {"socket = /a\nadmin_socket = /a", "different paths"},
+        {"node_name = $HOSTNAME", "expands no"},
+        {"node_name = none", "every node has a name"},
+        {"listen = 7457", "a port needs its host"},
+        {"listen = on", "listen takes"},
+        {"listen = 127.0.0.010", "listen takes"},
+        {"listen = 10.1:7457", "listen takes"},
+        {"listen = 127.0.0.*", "listen takes"},
+        {"listen = 127.0.0.1:9\nmetrics_listen = *:9", "different ports"},
+        {"advertise = none", "advertise takes"},
+        {"advertise = 0.0.0.0", "wildcard"},
+        {"provider = none", "provider takes"},
+        {"interfaces = all", "auto, by itself"},
+        {"interfaces = ,", "interfaces takes"},
+        {"interfaces = eth0;eth1", "put commas between"},
+        {"interfaces = ^ eth0", "needs a name"},
+        {"interfaces = eth0, 10.0.0.256", "\"10.0.0.256\" is no address"},
+        {"interfaces = 10.0.0.0/33", "no address or subnet"},
+        {"interfaces = 0.0.0.0", "wildcard"},
+        {"interfaces = ib[0-3", "closing ]"},
+        {"interfaces = ^*", "excludes every interface"},
+        {"interfaces = eth0, ^eth*", "excludes every interface"},
     };
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
         assert_refused(cases[i][0], cases[i][1]);
     char line[1024];
     snprintf(line, sizeof line, "#%0400d\nkey_file = /%0400d", 0, 0);
-    assert_refused(line, "a.conf:2: a line may have");
+    assert_refused(line, "a.conf:2: key_file takes");
+    assert_said("it may have 255 bytes");
     file_write("a.conf", "\xff\xfes\0o\0", 6);
     assert_true(load_file("a.conf"));
     assert_said("not UTF-8");
@@ -116,6 +167,75 @@ static char *printed(void)
     config_print(&config, stream);
     fclose(stream);
     return text;
+}
+
+static void plain_meanings_are_taken(UNUSED void **state)
+{
+    static const char *const cases[][2] = {
+        {"admin_socket = Off", "admin_socket = none"},
+        {"admin_socket = ./off", "admin_socket = ./off"},
+        {"listen = off", "listen = none"},
+        {"metrics_listen = false", "metrics_listen = none"},
+        {"metrics_listen = :9100", "metrics_listen = *:9100"},
+        {"key_file = no", "key_file = none"},
+        {"tuning_file = disabled", "tuning_file = none"},
+        {"node_name = \u201ca b\u201d", "node_name = a b"},
+        {"log_level = warn", "log_level = warning"},
+        {"memory_limit = 64Gi", "memory_limit = 64 GiB"},
+        {"memory_limit = .5G", "memory_limit = 512 MiB"},
+        {"memory_limit = unlimited", "memory_limit = none"},
+        {"user_host_memory = none", "user_host_memory = unlimited"},
+        {"user_regions = unlimited", "user_regions = unlimited"},
+        {"peer_timeout = 10 secs", "peer_timeout = 10 s"},
+        {"large_post = off", "large_post = never"},
+        {"interfaces = \"eth0\", \"eth1\"", "interfaces = eth0, eth1"},
+        {"interfaces = 'eth0', eth1", "interfaces = eth0, eth1"},
+        {"interfaces = [\"eth0\", \"eth1\"]", "interfaces = eth0, eth1"},
+        {"interfaces = [ab]0, ib[01]", "interfaces = [ab]0, ib[01]"},
+        {"interfaces = 10.1.0.0/16, ib*, ^ib?", "interfaces = 10.1.0.0/16, ib*, ^ib?"},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        char line[128];
+        load(cases[i][0]);
+        CLEANUP(free_pointer) char *text = printed();
+        snprintf(line, sizeof line, "\n%s\n", cases[i][1]);
+        if (!strstr(text, line) || *reported)
+            fail_msg("%s gave:\n%s%s", cases[i][0], reported, text);
+    }
+    load("memory_limit = 50%");
+    uint64_t half = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
+    assert_in_range(config.memory_limit, half - MIB, half);
+    load("memory_limit = 1.500 MB");
+    assert_non_null(
+        strstr(reported, "warning: a.conf:1: memory_limit = 1.500 MB is read as 1536 KiB"));
+}
+
+static void hundreds_of_interfaces_fit_on_a_line(UNUSED void **state)
+{
+    char line[16 * KIB] = "interfaces = ";
+    size_t start = strlen(line);
+    for (int i = 0; i < 1000; i++)
+        text_append(line, sizeof line, "%senp%ds0f0np0", i ? ", " : "", i);
+    load(line);
+    assert_string_equal(config.interfaces, line + start);
+    CLEANUP(free_pointer) char *text = printed();
+    assert_non_null(strstr(text, line));
+}
+
+static void every_error_is_reported(UNUSED void **state)
+{
+    static const char tuned[] = "large_post = 32.768\nlarge_reduce = big\n";
+    static const char *const parts[] = {"a.conf:1: listen",    "a.conf:2: expected",
+                                        "a.conf:5: log_level", "cluster key nowhere",
+                                        "tuned:1: large_post", "tuned:2: large_reduce"};
+    file_write("tuned", tuned, strlen(tuned));
+    assert_refused("listen = 7457\nwords\nkey_file = nowhere\ntuning_file = tuned\nlog_level = 3",
+                   parts[0]);
+    unlink("tuned");
+    const char *line = reported;
+    for (size_t i = 0; i < ARRAY_SIZE(parts); i++, line = strchr(line, '\n') + 1)
+        assert_in_range(strstr(line, parts[i]), line, strchr(line, '\n'));
+    assert_string_equal(line, "");
 }
 
 static void what_is_printed_reads_back_the_same(UNUSED void **state)
@@ -135,6 +255,29 @@ static char *file_read(const char *path)
     CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC);
     assert_true(read(fd, text, 64 * KIB - 1) > 0);
     return text;
+}
+
+/* Settings that came later may be in force too. */
+static void the_files_of_version_1_keep_their_meaning(UNUSED void **state)
+{
+    CLEANUP(free_pointer) char *key = file_read(VERSION_1 "cluster.key");
+    CLEANUP(free_pointer) char *tuning = file_read(VERSION_1 "tuning.conf");
+    CLEANUP(free_pointer) char *expected = file_read(VERSION_1 "in-force");
+    file_write("cluster.key", key, strlen(key));
+    file_write("tuning.conf", tuning, strlen(tuning));
+    coll_status status = load_file(VERSION_1 "colld.conf");
+    unlink("cluster.key");
+    unlink("tuning.conf");
+    if (status)
+        fail_msg("%s", reported);
+    char text[4 * KIB] = "\n", line[CONFIG_TEXT_SIZE];
+    CLEANUP(free_pointer) char *all = printed();
+    text_append(text, sizeof text, "%s", all);
+    for (char *rest = expected; *rest;) {
+        snprintf(line, sizeof line, "\n%s\n", strsep(&rest, "\n"));
+        if (!strstr(text, line))
+            fail_msg("%sis not in force, but:%s", line, text);
+    }
 }
 
 static void the_sample_and_the_manual_give_every_default(UNUSED void **state)
@@ -201,6 +344,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_spelling_gives_the_same_values),
         cmocka_unit_test(mistakes_are_named_with_file_and_line),
+        cmocka_unit_test(plain_meanings_are_taken),
+        cmocka_unit_test(hundreds_of_interfaces_fit_on_a_line),
+        cmocka_unit_test(every_error_is_reported),
+        cmocka_unit_test(the_files_of_version_1_keep_their_meaning),
         cmocka_unit_test(what_is_printed_reads_back_the_same),
         cmocka_unit_test(the_sample_and_the_manual_give_every_default),
         cmocka_unit_test(the_tuning_file_fills_what_the_settings_leave),

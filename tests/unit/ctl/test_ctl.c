@@ -160,16 +160,38 @@ static void exit_statuses_tell_failures_apart(void **state)
 static void check_config_prints_what_is_in_force(void **state)
 {
     struct shell *shell = *state;
-    shell_run(shell, 0,
-              "colld-ctl keygen key | grep -o '[0-9a-f]\\{16\\}' >print; stat -c %%a key\n"
-              "printf 'key_file = key\\nmemory_limit = 64M\\nlog_level = info' >conf\n"
-              "colld --config conf --quiet --check-config | tee all; grep -qf print all");
+    shell_run(
+        shell, 0,
+        "colld-ctl keygen key | grep -o '[0-9a-f]\\{16\\}' >print; stat -c %%a key\n"
+        "printf 'key_file = key\\nmemory_limit = 64M\\nlog_level = info\\ninterfaces = lo' >conf\n"
+        "colld --config conf --quiet --check-config | tee all; grep -qf print all");
     assert_contains(shell->out, "600\n");
     assert_contains(shell->out, "log_level = warning\nmemory_limit = 64 MiB\n");
     shell_run(shell, 1, "echo lisen = x >conf; colld --config conf --check-config");
     assert_string_equal(shell->err,
                         "colld: conf:1: unknown setting \"lisen\"; the nearest is \"listen\"\n");
     shell_run(shell, 1, "colld-ctl keygen key");
+}
+
+static void check_config_tries_the_settings_on_this_node(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 1,
+              "colld-ctl keygen key; touch file\n"
+              "printf 'key_file = key\\nlog_level = 3\\nlisten = 192.0.2.1\\nprovider = tpc\\n"
+              "socket = file\\nadmin_socket = no/such/socket' >conf\n"
+              "colld --config conf --check-config");
+    assert_contains(shell->err, "conf:2: log_level takes");
+    assert_contains(shell->err, "192.0.2.1: this node has no such address");
+    assert_contains(shell->err, "no provider \"tpc\"; choose from efa");
+    assert_contains(shell->err, "file exists and is not a socket");
+    assert_contains(shell->err, "the folder no does not exist");
+
+    const char *check = "colld --socket s --set key_file=key --check-config --set";
+    shell_run(shell, 1, "%s interfaces=no-such0", check);
+    assert_contains(shell->err, "no interface that is up matches");
+    shell_run(shell, 0, "%s interfaces=lo,no-such0 --set provider=TCP", check);
+    assert_contains(shell->err, "warning: `interfaces` lists no-such0, but");
 }
 
 static void a_reload_takes_what_it_can_and_a_bad_one_nothing(void **state)
@@ -215,6 +237,7 @@ int main(void)
         shell_test(colour_is_for_terminals),
         shell_test(exit_statuses_tell_failures_apart),
         shell_test(check_config_prints_what_is_in_force),
+        shell_test(check_config_tries_the_settings_on_this_node),
         shell_test(a_reload_takes_what_it_can_and_a_bad_one_nothing),
         shell_test(clients_are_held_to_the_memory_limit),
     };

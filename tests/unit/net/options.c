@@ -17,25 +17,21 @@ static void expect_refused(struct net_options options, coll_status status, const
 
 static void bad_options_are_explained(UNUSED void **state)
 {
-    char many[2 * KIB] = "";
     expect_refused((struct net_options){.provider = "no\nsuch"}, COLL_ERR_NETWORK,
                    "no provider \"no\\x0asuch\"");
     expect_refused((struct net_options){.interfaces = "lo,0.0.0.0"}, COLL_ERR_INVALID, "wildcard");
-    for (size_t i = 0; i < sizeof(many) - 1; i++)
-        many[i] = i % 2 ? ',' : 'x';
-    expect_refused((struct net_options){.interfaces = many}, COLL_ERR_LIMIT, "longer than");
-    many[200] = '\0';
-    expect_refused((struct net_options){.interfaces = many}, COLL_ERR_LIMIT, "more than 64");
     if (provider_is("shm"))
         return;
     expect_refused((struct net_options){.interfaces = "no-such"}, COLL_ERR_NETWORK,
                    "matches `interfaces` (\"no-such\"): libfabric offers ");
-    expect_refused((struct net_options){.interfaces = "lo,^l*"}, COLL_ERR_NETWORK, "no interface");
+    expect_refused((struct net_options){.interfaces = "127.0.0.*,^lo"}, COLL_ERR_NETWORK,
+                   "no interface");
 }
 
 static void loopback_has_many_names(UNUSED void **state)
 {
-    static const char *const names[] = {"lo", "l[o]", "127.0.0.*", "no-such, lo", "127.0.0.1,lo"};
+    static const char *const names[] = {"lo",          "l[o]",         "127.0.0.*",
+                                        "no-such, lo", "127.0.0.1,lo", "127.0.0.0/8"};
     if (provider_is("shm"))
         skip(); /* it has no interfaces */
     for (size_t i = 0; i < ARRAY_SIZE(names); i++) {

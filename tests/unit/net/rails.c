@@ -4,6 +4,8 @@
  */
 #include "tests/unit/net/harness.h"
 
+#include "base/text.h"
+
 #include <fcntl.h>
 #include <sched.h>
 #include <stdio.h>
@@ -202,7 +204,8 @@ static void transfers_are_striped_or_follow_their_hint(UNUSED void **state)
 
 static void interfaces_can_be_chosen(UNUSED void **state)
 {
-    static const char *const choices[] = {"b", "^a", "10.2.*", "?,^10.1.*"};
+    static const char *const choices[] = {"b",         "^a",          "10.2.*",
+                                          "?,^10.1.*", "10.2.0.0/15", "^10.0.0.0/15"};
     two_cables();
     for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
         node_open(0, choices[i]);
@@ -213,6 +216,29 @@ static void interfaces_can_be_chosen(UNUSED void **state)
     struct pair pair = pair_open(1);
     expect_paths_up(pair, 1);
     expect_shares(pair, 8 * MIB, 0, 0, 8);
+}
+
+static void interfaces_that_are_not_used_are_named(UNUSED void **state)
+{
+    char list[8 * KIB] = "";
+    for (int i = 0; i < NET_MAX_RAILS + 2; i++) {
+        char name[8], address[32];
+        snprintf(name, sizeof(name), "n%d", i);
+        snprintf(address, sizeof(address), "10.%d.0.1/24", i);
+        dead_end(0, name, address);
+    }
+    node_open(0, "n*");
+    assert_int_equal(net_info(nets[0])->rail_count, NET_MAX_RAILS);
+    assert_non_null(
+        strstr(net_info(nets[0])->warning, "at most 16 network interfaces, and leaves out n"));
+    node_open(0, "n?");
+    assert_string_equal(net_info(nets[0])->warning, "");
+    for (int i = 0; i < 500; i++)
+        text_append(list, sizeof(list), "n%d, ", 516 - i);
+    node_open(0, list);
+    assert_int_equal(net_info(nets[0])->rail_count, 1);
+    assert_string_equal(net_info(nets[0])->rails[0].name, "n17");
+    assert_non_null(strstr(net_info(nets[0])->warning, "lists n516, n515, "));
 }
 
 static void loopback_serves_when_there_is_nothing_else(UNUSED void **state)
@@ -416,6 +442,7 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         rails_test(transfers_are_striped_or_follow_their_hint),
         rails_test(interfaces_can_be_chosen),
+        rails_test(interfaces_that_are_not_used_are_named),
         rails_test(loopback_serves_when_there_is_nothing_else),
         rails_test(dead_ends_are_skipped),
         rails_test(the_error_names_all_that_was_tried),

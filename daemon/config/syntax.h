@@ -1,0 +1,21 @@
+/*
+ * What each kind of text setting may be. These return whether they accept the text, which they may
+ * put in its usual form, one byte longer at most. They may say why not.
+ */
+#pragma once
+
+#include "base/fault.h"
+
+#define LONGEST_NODE_NAME 64
+
+/* The first is the one that colld prints. */
+#define WORDS_FOR_NONE "none off no false disabled disable never"
+
+bool syntax_path(char *text, struct fault *why);
+bool syntax_socket_path(char *text, struct fault *why);
+bool syntax_node_name(char *text, struct fault *why);
+bool syntax_listen_address(char *text, struct fault *why);
+bool syntax_listen_address_with_port(char *text, struct fault *why);
+bool syntax_public_address(char *text, struct fault *why);
+bool syntax_interfaces(char *text, struct fault *why);
+bool syntax_provider(char *text, struct fault *why);
