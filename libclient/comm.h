@@ -15,6 +15,7 @@
 /* Where, and as whom, to join. */
 struct invitation {
     char name[MAX_NAME_BYTES + 1], coordinator[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
+    bool token_is_given; /* and not the launcher's */
     int rank, size;
     coll_comm_options options; /* with the defaults filled in, and no texts */
     struct table wishes;
@@ -25,7 +26,9 @@ struct admission {
     Colld__Shrink *shrink;
     bool spare;
     uint32_t vacancies;
-    uint64_t parent; /* its handle */
+    uint64_t parent;        /* its handle */
+    enum identity identity; /* these three as in peer.proto */
+    uint64_t launch, together;
 };
 
 struct coll_comm {

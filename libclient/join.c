@@ -65,7 +65,8 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
     options->tuning = NULL;
     const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
     options->token = NULL;
-    if (token && *token)
+    invitation->token_is_given = token && *token;
+    if (invitation->token_is_given)
         return invitation_copy(invitation->token, token, strlen(token), "token", fault);
     launcher_token(invitation->token, sizeof invitation->token);
     return COLL_OK;
@@ -151,6 +152,9 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission adm
     join.spare = admission.spare;
     join.vacancies = admission.vacancies;
     join.parent = admission.parent;
+    join.identity = admission.identity;
+    join.launch = admission.launch;
+    join.together = admission.together;
     join.weight = invitation->options.weight;
     join.n_table = SWITCH_COUNT;
     join.table = invitation->wishes.from;
@@ -252,8 +256,16 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
         return error_publish(&fault);
     invitation.rank = rank;
     invitation.size = size;
-    if (comm_join(client, &invitation, (struct admission){.spare = spare}, comm, &fault))
+    static _Atomic uint64_t together;
+    struct admission admission = {.spare = spare};
+    if (!spare && !invitation.token_is_given)
+        admission.identity = launcher_identify(size, &admission.launch);
+    if (admission.identity == IDENTITY_AMBIGUOUS)
+        admission.together = together;
+    if (comm_join(client, &invitation, admission, comm, &fault))
         return error_publish(&fault);
+    if (admission.identity == IDENTITY_AMBIGUOUS)
+        together = (*comm)->id;
     return COLL_OK;
 }
 

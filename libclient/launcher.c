@@ -18,6 +18,7 @@ struct launcher {
     const char *rank, *size;
     const char *local_rank, *local_size;
     const char *job[3];
+    size_t job_ids; /* any of the first so many names the job by itself */
     const char *host;
     void (*read_host)(char *host, size_t size, const char *value);
 };
@@ -80,12 +81,13 @@ static void read_host_and_port(char *host, size_t size, const char *value)
 
 /* The innermost comes first, since one may start another. */
 static const struct launcher launchers[] = {
-    {"COLL_RANK", "COLL_SIZE", "COLL_LOCAL_RANK", NULL, {NULL}, NULL, NULL},
+    {"COLL_RANK", "COLL_SIZE", "COLL_LOCAL_RANK", NULL, {NULL}, 0, NULL, NULL},
     {"RANK",
      "WORLD_SIZE",
      "LOCAL_RANK",
      "LOCAL_WORLD_SIZE",
      {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"},
+     1,
      "MASTER_ADDR",
      read_plain},
     {"OMPI_COMM_WORLD_RANK",
@@ -93,6 +95,7 @@ static const struct launcher launchers[] = {
      "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE",
      {"PMIX_NAMESPACE"},
+     1,
      "PMIX_NAMESPACE",
      read_open_mpi},
     {"SLURM_PROCID",
@@ -100,6 +103,7 @@ static const struct launcher launchers[] = {
      "SLURM_LOCALID",
      NULL,
      {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
+     1,
      "SLURM_STEP_NODELIST",
      read_host_list},
     {"PMI_RANK",
@@ -107,6 +111,7 @@ static const struct launcher launchers[] = {
      "MPI_LOCALRANKID",
      "MPI_LOCALNRANKS",
      {hydra_control, "I_MPI_HYDRA_UUID", "SLURM_JOB_ID"},
+     2,
      hydra_control,
      read_host_and_port},
 };
@@ -187,6 +192,71 @@ static bool launcher_is_local(const struct launcher *launcher)
         launcher->read_host == read_host_list ? variable("SLURM_STEP_NUM_NODES") : "";
     const char *local = variable(launcher->local_size), *size = variable(launcher->size);
     return (nodes && !strcmp(nodes, "1")) || (size && !strcmp(size, local ? local : "1"));
+}
+
+static uint64_t hash_text(uint64_t hash, const char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        hash = hash_mix(hash, (uint8_t)text[i]);
+    return length ? hash_mix(hash, length) : hash;
+}
+
+static uint64_t hash_variable(uint64_t hash, const char *name)
+{
+    const char *value = variable(name);
+    return value ? hash_text(hash, value, strlen(value)) : hash;
+}
+
+/* Each torchrun makes a folder with a random name, and one in it for each local rank. */
+static uint64_t torchrun_folder_hash(void)
+{
+    const char *path = variable("TORCHELASTIC_ERROR_FILE");
+    const char *attempt = path ? strstr(path, "/attempt_") : NULL;
+    return attempt ? hash_text(0, path, (size_t)(attempt - path)) : 0;
+}
+
+/* torchrun's own id is "none" by default, and ranks that a script starts have not even that. */
+static bool launcher_names_job(const struct launcher *launcher)
+{
+    for (size_t i = 0; i < launcher->job_ids; i++) {
+        const char *id = variable(launcher->job[i]);
+        if (id && strcmp(id, "none") != 0)
+            return true;
+    }
+    return false;
+}
+
+/* Ranks on several nodes may be of several torchruns and batch jobs, but those on one are not. */
+static enum identity torchrun_identify(const struct launcher *launcher, uint64_t *launch)
+{
+    static const char *const batch_jobs[] = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"};
+    const char *host = variable(launcher->host);
+    bool local = launcher_is_local(launcher);
+    uint64_t folder = *launch = local ? torchrun_folder_hash() : 0;
+    if (local || text_is_among(host, "localhost 127.0.0.1 ::1"))
+        for (size_t i = 0; i < ARRAY_SIZE(batch_jobs); i++)
+            *launch = hash_variable(*launch, batch_jobs[i]);
+    return folder || launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_AMBIGUOUS;
+}
+
+enum identity launcher_identify(int size, uint64_t *launch)
+{
+    const struct launcher *launcher = launcher_find();
+    int job_size = 0;
+    *launch = 0;
+    if (!launcher || variable_number(launcher->size, &job_size, &(struct fault){0}) ||
+        size != job_size)
+        return launcher && launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_NAMED;
+    if (launcher == launchers) { /* colld-run sets COLL_NODE, and makes up a name. */
+        *launch = variable("COLL_NODE") ? hash_variable(0, "COLL_JOB") : 0;
+        return *launch ? IDENTITY_UNIQUE : IDENTITY_NAMED;
+    }
+    if (launcher->read_host == read_plain)
+        return torchrun_identify(launcher, launch);
+    /* Open MPI names a job after a host and a pid, which containers repeat. This key is random. */
+    if (launcher->read_host == read_open_mpi)
+        *launch = hash_variable(0, "OMPI_MCA_orte_precondition_transports");
+    return launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_AMBIGUOUS;
 }
 
 /* Gives "job" or "job@host". */

@@ -72,7 +72,8 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
         invitation.options.flags = inherited.flags;
     invitation.rank = (int)comm->rank;
     invitation.size = (int)comm->size + spares;
-    struct admission admission = {.vacancies = (uint32_t)spares, .parent = comm->handle};
+    struct admission admission = {
+        .vacancies = (uint32_t)spares, .parent = comm->handle, .launch = comm->id};
     return comm_join(comm->client, &invitation, admission, grown, &fault) ? error_publish(&fault)
                                                                           : COLL_OK;
 }

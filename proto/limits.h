@@ -11,6 +11,13 @@
 #define CLIENT_PROTOCOL 2 /* client.proto, the board's layout, and the direct lane's plans */
 #define PEER_PROTOCOL 2   /* peer.proto, and the plans between nodes */
 
+/* How well a join tells its job from the same user's others. */
+enum identity {
+    IDENTITY_UNIQUE,    /* by a token, an id, a parent or a launcher's job id */
+    IDENTITY_NAMED,     /* only by a name that the user chose */
+    IDENTITY_AMBIGUOUS, /* by a launcher's variables that two jobs may well share */
+};
+
 /* Counters of 32 bits start just below their wrap, so that every job and every test crosses it. */
 #define COUNTER_START ((uint32_t)-100)
 

@@ -8,6 +8,7 @@ add_library(colld_service STATIC
   abort.c
   archive.c
   chart.c
+  claim.c
   communicator.c
   conference.c
   connection.c

@@ -1,6 +1,6 @@
 /* A formed communicator at its coordinator, which relays what one node must tell all others. */
 #include "base/text.h"
-#include "daemon/service/coordinator.h"
+#include "daemon/service/claim.h"
 #include "daemon/service/council.h"
 #include "daemon/service/network.h"
 
@@ -23,15 +23,19 @@ struct census {
 
 struct conference {
     uv_timer_t timer;
+    struct list node;
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
     struct placement placement;
     uint32_t present, prepared;
     bool failed;
+    struct claim *claim;
     struct census *census;
     uint64_t censuses, warned_turn;
     struct attendee attendees[]; /* [node] */
 };
+
+static struct list conferences = {&conferences, &conferences};
 
 static void conference_tell(struct conference *conference, const struct attendee *except,
                             Colld__Peer__Message__BodyCase body_case, const void *body)
@@ -63,8 +67,12 @@ static void attendee_leave(struct attendee *attendee)
 {
     list_remove(&attendee->of_downlink);
     attendee->downlink = NULL;
-    if (!--attendee->conference->present)
-        uv_close((uv_handle_t *)&attendee->conference->timer, on_closed);
+    struct conference *conference = attendee->conference;
+    if (--conference->present)
+        return;
+    claim_free(conference->claim);
+    list_remove(&conference->node);
+    uv_close((uv_handle_t *)&conference->timer, on_closed);
 }
 
 /* What a Form message is built from. */
@@ -146,16 +154,30 @@ coll_status conference_form(const struct proposal *proposal, struct fault *fault
                          proposal->name, MAX_LOCAL_RANKS);
     }
     conference->id = random_id();
-    if (!council_convene(conference->id, proposal->enrolments, proposal->size)) {
+    if ((proposal->claims && !(conference->claim = claim_new(conference->id, proposal))) ||
+        !council_convene(conference->id, proposal->enrolments, proposal->size)) {
+        claim_free(conference->claim);
         placement_clear(&conference->placement);
         free(conference);
         return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
     uv_timer_init(&service.loop, &conference->timer);
+    list_append(&conferences, &conference->node);
     snprintf(conference->name, sizeof conference->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
         conference_invite(conference, &draft, proposal, node);
     return COLL_OK;
+}
+
+bool conference_contest(uint64_t id, const struct fault *fault)
+{
+    list_for_each(struct conference, conference, &conferences, node) {
+        if (conference->id == id && !conference->failed && council_contest(id)) {
+            conference_fail(conference, fault);
+            return true;
+        }
+    }
+    return false;
 }
 
 static void attendee_tell(struct attendee *attendee, Colld__Peer__Message__BodyCase body_case,

@@ -33,7 +33,7 @@ struct council {
     struct list node;
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
-    bool failed;
+    bool failed, contested;
     uint32_t size, spares, delegates, askers;
     struct voice voices[]; /* [rank] */
 };
@@ -156,6 +156,9 @@ static coll_status vote_conclude(struct vote *vote, const struct council *counci
 {
     static struct enrolment enrolments[MAX_RANKS];
     struct tally tally = vote_tally(vote, council, false);
+    if (council->contested)
+        return fault_set(fault, COLL_ERR_NO_QUORUM,
+                         "shrink of \"%s\": its ranks may belong to two jobs", council->name);
     if (!vote_passes(vote, tally))
         return vote_refuse(vote, council, tally, fault);
     for (uint32_t i = 0; i < vote->count; i++) {
@@ -267,6 +270,23 @@ static struct council *council_new(uint64_t id, uint32_t size)
     return council;
 }
 
+static struct council *council_find(uint64_t id)
+{
+    list_for_each(struct council, council, &councils, node)
+        if (council->id == id)
+            return council;
+    return NULL;
+}
+
+bool council_contest(uint64_t id)
+{
+    struct council *council = council_find(id);
+    for (uint32_t rank = 0; council && rank < council->size; rank++)
+        if (council->voices[rank].presence != RANK_PRESENT)
+            return false;
+    return council && (council->contested = true);
+}
+
 static struct delegate *delegate_find(const struct downlink *downlink, uint64_t id)
 {
     list_for_each(struct delegate, delegate, &downlink->delegates, of_downlink)
@@ -356,10 +376,10 @@ bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t s
 /* A node may take peer_timeout to miss the coordinator, and about as long to find its way here. */
 static struct delegate *delegate_admit(struct downlink *downlink, uint64_t id, uint32_t size)
 {
-    list_for_each(struct council, council, &councils, node)
-        if (council->id == id)
-            return delegate_new(downlink, council);
-    struct council *council = council_new(id, size);
+    struct council *council = council_find(id);
+    if (council)
+        return delegate_new(downlink, council);
+    council = council_new(id, size);
     struct delegate *delegate = council ? delegate_new(downlink, council) : NULL;
     if (delegate)
         council->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;

@@ -24,6 +24,10 @@ bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t s
 /* Returns false if the message is invalid. */
 bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Standing *standing);
 
+/* Its ranks may be of two jobs, so no shrink is to succeed. False, and no change, if one has gone.
+ */
+bool council_contest(uint64_t id);
+
 /* The node has no ranks left. */
 void council_dismiss(struct downlink *downlink, uint64_t id);
 

@@ -191,7 +191,7 @@ static bool same_join(const struct membership *a, const struct membership *b)
     if (a->predecessor || b->predecessor)
         return a->predecessor && b->predecessor &&
                a->predecessor->communicator == b->predecessor->communicator;
-    return a->session->user == b->session->user && a->spare == b->spare &&
+    return a->session->user == b->session->user && a->spare == b->spare && a->launch == b->launch &&
            !strcmp(a->name, b->name) && !strcmp(a->token, b->token);
 }
 

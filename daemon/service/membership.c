@@ -143,6 +143,9 @@ void membership_enrol(struct membership *membership)
     enrol.user = membership->session->user;
     enrol.name = membership->name;
     enrol.token = membership->token;
+    enrol.identity = membership->identity;
+    enrol.launch = membership->launch;
+    enrol.together = membership->together;
     enrol.rank = membership->rank;
     enrol.size = membership->size;
     enrol.flags = membership->flags;
@@ -232,6 +235,8 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (join->flags & ~SHARED_COMM_FLAGS)
         return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
                          join->flags & ~SHARED_COMM_FLAGS);
+    if (join->identity > IDENTITY_AMBIGUOUS)
+        return fault_set(fault, COLL_ERR_INVALID, "identity %u is unknown", join->identity);
     if (join->weight > MAX_WEIGHT)
         return fault_set(fault, COLL_ERR_INVALID, "weight %u is not from 1 to %d", join->weight,
                          MAX_WEIGHT);
@@ -302,6 +307,9 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                                       .rank = join->rank,
                                       .size = join->size,
                                       .flags = join->flags,
+                                      .identity = join->identity,
+                                      .launch = join->launch,
+                                      .together = join->together,
                                       .weight = join->weight,
                                       .spare = join->spare,
                                       .takes_any_rank = join->spare,

@@ -18,6 +18,8 @@ struct membership {
     bool joined;
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
     uint32_t rank, size, flags, weight;
+    uint32_t identity; /* these three as in Enrol */
+    uint64_t launch, together;
     uint64_t timeout_ms;
     struct table wishes;
     bool direct; /* it may use that lane */

@@ -4,7 +4,7 @@ add_executable(test-cluster-survivor survivor.c)
 target_link_libraries(test-cluster-survivor PRIVATE collclient)
 add_executable(test-cluster-relay relay.c)
 target_link_libraries(test-cluster-relay PRIVATE colld_proto colld_peer_protocol)
-add_dependencies(test-cluster-rank colld colld-ctl example-elastic test-cluster-relay
+add_dependencies(test-cluster-rank colld colld-ctl colld-run example-elastic test-cluster-relay
                  test-cluster-survivor)
 
 # Slurm's daemons load this, and they have no sanitizer's runtime.
@@ -16,7 +16,7 @@ set_target_properties(test-cluster-groups PROPERTIES PREFIX ""
 add_dependencies(test-cluster-rank test-cluster-groups)
 
 # `benchmark` beside these is run by hand.
-foreach(name rendezvous trust namespaces launchers slurm elastic quorum)
+foreach(name rendezvous trust namespaces launchers slurm elastic quorum two-jobs)
   add_test(NAME cluster-${name}
            COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${name}" "${PROJECT_BINARY_DIR}")
   set_tests_properties(cluster-${name} PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIMEOUT 240)

@@ -94,18 +94,14 @@ static void test_bad_join(struct team *team)
     CHECK_OK(team_join(team, "job", NULL));
 }
 
-/* Whichever of the two the daemon hears second is the one at fault. The other may just wait. */
+/* Nobody can tell which of the two is at fault, so both are told. */
 static void conflict_check(struct team *team, struct team *claim, uint32_t flags, const char *word)
 {
-    coll_comm_options options = {.flags = flags, .timeout_ms = 700};
-    team_meet(team);
+    coll_comm_options options = {.flags = flags, .timeout_ms = 20000};
     coll_status status = team_join(claim, word, &options);
-    CHECK(status && !claim->comm);
-    int told = status != COLL_ERR_TIMEOUT;
-    if (told)
-        CHECK_FAILS(status, status == COLL_ERR_INVALID ? status : COLL_ERR_MISMATCH, word);
-    CHECK_OK(coll_allreduce(team->comm, &told, &told, 1, COLL_INT32, COLL_SUM, NULL));
-    CHECK(told > 0);
+    CHECK(!claim->comm);
+    CHECK_FAILS(status, status == COLL_ERR_INVALID ? status : COLL_ERR_MISMATCH, word);
+    team_meet(team);
 }
 
 static void test_conflicting_joins(struct team *team)

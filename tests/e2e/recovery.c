@@ -227,6 +227,26 @@ static void test_grow(struct team *team)
     team_leave(&core);
 }
 
+/* Ranks 0 and 1 are one job, 2 and 3 another, and 4 is a spare. Rank 0 and rank 3 grow first. */
+static void test_two_jobs_grow_under_one_name(struct team *team)
+{
+    char name[TEAM_NAME_SIZE];
+    struct team pair = {team->client, .rank = team->rank % 2, .size = 2};
+    coll_comm *comm = NULL;
+    team_name(name, "spares");
+    if (team->rank < 4)
+        CHECK_OK(team_join(&pair, team->rank < 2 ? "first" : "second", NULL));
+    team_meet(team);
+    usleep(team->rank == 1 || team->rank == 2 ? DOZE_US : 0);
+    for (int turn = 0; turn < (pair.comm ? 1 : 2); turn++) {
+        CHECK_OK(pair.comm ? coll_comm_grow(pair.comm, name, 1, NULL, &comm)
+                           : coll_comm_join_spare(team->client, name, NULL, &comm));
+        int ranks[3];
+        CHECK_OK(coll_allgather(comm, &team->rank, ranks, 1, COLL_INT32, NULL));
+        CHECK(ranks[1] == ranks[0] + 1 && ranks[2] == 4);
+    }
+}
+
 static const struct test tests[] = {
     {"healthy", test_healthy, "aaa aab abc", 0},
     {"one-dies-after-another", test_one_dies_after_another, "aaaa AAA abcab", 0},
@@ -240,6 +260,7 @@ static const struct test tests[] = {
     {"excluded-caller-is-told", test_excluded_caller_is_told, "aaa aab", 0},
     {"bad-input", test_bad_input, "aa", 0},
     {"grow", test_grow, "aaa abcb", TEST_UNJOINED},
+    {"two-jobs-grow-under-one-name", test_two_jobs_grow_under_one_name, "aaaaa", TEST_UNJOINED},
     {0},
 };
 

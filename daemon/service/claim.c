@@ -1,0 +1,70 @@
+#include "daemon/service/claim.h"
+
+#define CLAIM_MS 5000
+
+struct holder {
+    uint64_t daemon;
+    uint32_t pid;
+};
+
+struct claim {
+    struct list node;
+    uint64_t communicator, expires;
+    struct rendezvous rendezvous;
+    uint32_t size;
+    struct holder holders[]; /* [rank] */
+};
+
+static struct list claims = {&claims, &claims}; /* the recent ones */
+
+struct claim *claim_new(uint64_t communicator, const struct proposal *proposal)
+{
+    const struct enrolment *enrolments = proposal->enrolments;
+    uint32_t size = proposal->size;
+    struct claim *claim = malloc(sizeof *claim + size * sizeof *claim->holders);
+    if (!claim)
+        return NULL;
+    *claim = (struct claim){.communicator = communicator,
+                            .expires = uv_now(&service.loop) + CLAIM_MS,
+                            .rendezvous = *proposal->claims,
+                            .size = size};
+    for (uint32_t rank = 0; rank < size; rank++)
+        claim->holders[rank] =
+            (struct holder){enrolments[rank].downlink->peer.daemon, enrolments[rank].pid};
+    list_append(&claims, &claim->node);
+    return claim;
+}
+
+void claim_free(struct claim *claim)
+{
+    if (claim)
+        list_remove(&claim->node);
+    free(claim);
+}
+
+/* A job's own processes may use a name again at any time, in any order. */
+static bool claim_includes(const struct claim *claim, struct holder process, uint32_t likely_rank)
+{
+    for (uint32_t i = 0; i < claim->size; i++) {
+        const struct holder *holder = &claim->holders[(likely_rank + i) % claim->size];
+        if (holder->daemon == process.daemon && holder->pid == process.pid)
+            return true;
+    }
+    return false;
+}
+
+uint64_t claim_contested(const struct rendezvous *rendezvous, const struct downlink *downlink,
+                         const Colld__Peer__Enrol *enrol)
+{
+    struct holder process = {downlink->peer.daemon, enrol->pid};
+    list_for_each(struct claim, claim, &claims, node) {
+        if (uv_now(&service.loop) >= claim->expires) {
+            list_remove(&claim->node);
+        } else if (claim->size == enrol->size && rendezvous_equal(&claim->rendezvous, rendezvous) &&
+                   !claim_includes(claim, process, enrol->rank)) {
+            list_remove(&claim->node);
+            return claim->communicator;
+        }
+    }
+    return 0;
+}
