@@ -72,6 +72,8 @@ const struct setting settings[] = {
      .expected = "host, host:port, [IPv6]:port, *:port, auto or none"},
     {NAMED(advertise), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
      .accepts = syntax_public_address, .expected = "host, host:port, [IPv6]:port or auto"},
+    {NAMED(peer_ports), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .accepts = syntax_ports, .expected = "auto, or ports and ranges, such as 7000, 8000-8009"},
     {NAMED(connect_timeout), .fallback = "10 s", .reloads = true, TIMEOUT},
     {NAMED(peer_timeout), .fallback = "5 s", .reloads = true, TIMEOUT},
     {NAMED(interfaces), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = syntax_interfaces,

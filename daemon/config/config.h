@@ -28,6 +28,7 @@ struct config {
     char key_file[CONFIG_TEXT_SIZE];
     char listen[CONFIG_TEXT_SIZE];
     char advertise[CONFIG_TEXT_SIZE];
+    char peer_ports[CONFIG_TEXT_SIZE];
     uint64_t connect_timeout, peer_timeout; /* ms */
     char interfaces[CONFIG_LIST_SIZE];      /* see interface_list.h */
     char provider[CONFIG_TEXT_SIZE];

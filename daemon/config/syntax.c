@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/config/admin.h"
 #include "daemon/config/config.h"
+#include "daemon/config/ports.h"
 #include "daemon/net/interface_list.h"
 #include "daemon/service/address.h"
 
@@ -106,6 +107,12 @@ static void list_unquote(char *text)
         if (!strchr("\"'", text[i]))
             *to++ = text[i];
     *to = '\0';
+}
+
+bool syntax_ports(char *text, UNUSED struct fault *why)
+{
+    list_unquote(text);
+    return ports_are_valid(text);
 }
 
 bool syntax_interfaces(char *text, struct fault *why)

@@ -17,5 +17,6 @@ bool syntax_node_name(char *text, struct fault *why);
 bool syntax_listen_address(char *text, struct fault *why);
 bool syntax_listen_address_with_port(char *text, struct fault *why);
 bool syntax_public_address(char *text, struct fault *why);
+bool syntax_ports(char *text, struct fault *why);
 bool syntax_interfaces(char *text, struct fault *why);
 bool syntax_provider(char *text, struct fault *why);

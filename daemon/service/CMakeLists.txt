@@ -17,6 +17,7 @@ add_library(colld_service STATIC
   dialer.c
   drain.c
   echo.c
+  egress.c
   examination.c
   gathering.c
   inquiry.c
@@ -28,6 +29,7 @@ add_library(colld_service STATIC
   metrics.c
   network.c
   nic.c
+  owner.c
   peer.c
   petition.c
   ping.c

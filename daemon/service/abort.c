@@ -22,7 +22,7 @@ static struct membership *join_find(const struct session *asker, const char *nam
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership->uplink && session->user == asker->user &&
+            if (membership_is_gathering(membership) && session->user == asker->user &&
                 !strcmp(membership->name, name))
                 return membership;
     return NULL;

@@ -125,7 +125,9 @@ bool coordinator_accept(int socket)
 
 void coordinator_accept_remote(int socket)
 {
-    if (stranger_count >= min_u64(MAX_STRANGERS, (uint64_t)getdtablesize() / STRANGERS_SHARE))
+    uint64_t descriptors_each = service.config.key.present ? 1 : 2;
+    if (stranger_count >=
+        min_u64(MAX_STRANGERS, (uint64_t)getdtablesize() / STRANGERS_SHARE / descriptors_each))
         on_lost(&list_first(&strangers, struct downlink, stranger)->peer,
                 "too many connections wait to be greeted");
     if (!coordinator_accept(socket))

@@ -23,7 +23,7 @@ struct dialer {
     uv_timer_t timer;
     uv_tcp_t tcp;
     uv_connect_t connect;
-    bool connecting, glancing;
+    bool connecting, glancing, tried;
     unsigned holders;                   /* libuv's requests and handles */
     uint64_t patience, deadline, pause; /* in the loop's milliseconds */
     char why[320];                      /* each address of the latest round, and its fate */
@@ -80,7 +80,7 @@ static void dialer_finish(struct dialer *dialer, int socket, const char *why)
 {
     dialer_done *done = dialer->done;
     dialer_cancel(dialer);
-    done(dialer->context, &(struct dialled){socket, dialer->count != 0, why});
+    done(dialer->context, &(struct dialled){socket, dialer->count != 0, dialer->tried, why});
 }
 
 static void on_connected(uv_connect_t *connect, int status)
@@ -140,7 +140,7 @@ static void dialer_try(struct dialer *dialer)
     if (dialer->next < dialer->count) {
         uv_tcp_init(&service.loop, &dialer->tcp);
         dialer->holders++;
-        dialer->connecting = true;
+        dialer->connecting = dialer->tried = true;
         uv_timer_start(&dialer->timer, on_timer, dialer->glancing ? GLANCE_MS : ATTEMPT_MS, 0);
         int error =
             uv_tcp_connect(&dialer->connect, &dialer->tcp,

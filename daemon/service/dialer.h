@@ -7,7 +7,7 @@ struct dialer;
 
 struct dialled {
     int socket; /* or -1 */
-    bool resolved;
+    bool resolved, tried;
     const char *why; /* it failed */
 };
 

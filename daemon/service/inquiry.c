@@ -196,21 +196,40 @@ static bool same_join(const struct membership *a, const struct membership *b)
 }
 
 /* A join is described once, for the first of its ranks here. */
-static void inquiry_ask_about_join(struct inquiry *inquiry, const struct membership *membership)
+static bool join_is_described(const struct membership *membership)
 {
-    struct uplink *uplink = membership->uplink;
-    list_for_each(struct membership, other, &uplink->memberships, of_uplink) {
+    list_for_each(struct membership, other, &membership->uplink->memberships, of_uplink) {
         if (other == membership)
             break;
         if (same_join(other, membership))
-            return;
+            return true;
     }
+    return false;
+}
+
+static bool json_array_holds(const json_t *array, const json_t *value)
+{
+    for (size_t i = 0; i < json_array_size(array); i++)
+        if (json_equal(json_array_get(array, i), value))
+            return true;
+    return false;
+}
+
+static void inquiry_ask_about_join(struct inquiry *inquiry, const struct membership *membership)
+{
+    struct uplink *uplink = membership->uplink;
+    if (!membership_is_unanswered(membership) && join_is_described(membership))
+        return;
     char obstacle[FAULT_TEXT_SIZE] = "";
-    uplink_explain(uplink, obstacle, sizeof obstacle);
+    membership_explain(membership, obstacle, sizeof obstacle);
     json_t *join =
         json_pack("{s:o, s:b, s:I, s:I, s:o}", "name", json_text(membership->name), "shrink",
                   membership->predecessor != NULL, "user", json_count(membership->session->user),
                   "size", json_count(membership->size), "obstacle", json_text(obstacle));
+    if (membership_is_unanswered(membership) && json_array_holds(inquiry->joins, join)) {
+        json_decref(join);
+        return;
+    }
     if (json_array_append_new(inquiry->joins, join) || !membership->enrolled ||
         !inquiry_await(inquiry, (struct summons){0, membership->handle, join, NULL, 1}))
         return;
@@ -225,7 +244,8 @@ static void inquiry_ask_about_joins(struct inquiry *inquiry, const char *selecto
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership->uplink && session_may_see(inquiry->base.session, session->user) &&
+            if (membership_is_gathering(membership) &&
+                session_may_see(inquiry->base.session, session->user) &&
                 selector_matches(selector, membership->name, 0))
                 inquiry_ask_about_join(inquiry, membership);
 }

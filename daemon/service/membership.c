@@ -4,6 +4,8 @@
 #include "daemon/service/communicator.h"
 #include "daemon/service/coordinator.h"
 #include "daemon/service/drain.h"
+#include "daemon/service/egress.h"
+#include "daemon/service/log.h"
 #include "daemon/service/metrics.h"
 #include "daemon/service/petition.h"
 
@@ -16,6 +18,7 @@ static void on_closed(uv_handle_t *handle)
 {
     struct membership *membership = CONTAINER_OF(handle, struct membership, timer);
     free(membership->exclude);
+    free(membership->unreached);
     free(membership->parent_fault);
     free(membership);
 }
@@ -171,6 +174,29 @@ void membership_attach(struct membership *membership, struct uplink *uplink)
     membership_enrol(membership);
 }
 
+void membership_miss_coordinator(struct membership *membership, const struct fault *fault)
+{
+    if (membership->unreached)
+        membership_attach(membership, NULL);
+    else
+        membership_refuse(membership, fault);
+}
+
+bool membership_is_unanswered(const struct membership *membership)
+{
+    return membership->unreached && !membership->communicator &&
+           !(membership->uplink && membership->uplink->peer.is_daemon);
+}
+
+void membership_explain(const struct membership *membership, char *text, size_t size)
+{
+    if (membership_is_unanswered(membership))
+        text_append(text, size, "cannot reach the coordinator at %s: " NO_DAEMON_ANSWERS,
+                    membership->unreached);
+    else if (membership->uplink)
+        uplink_explain(membership->uplink, text, size);
+}
+
 static void on_timeout(uv_timer_t *timer)
 {
     struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
@@ -197,9 +223,43 @@ static void on_timeout(uv_timer_t *timer)
         communicator_fail(membership->communicator, &fault, true);
         return;
     }
-    if (membership->uplink)
-        uplink_explain(membership->uplink, fault.text, sizeof fault.text);
+    membership_explain(membership, fault.text, sizeof fault.text);
     membership_refuse(membership, &fault);
+}
+
+static void on_connect_timeout(uv_timer_t *timer)
+{
+    struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
+    if (membership_is_unanswered(membership)) {
+        struct fault fault = {COLL_ERR_NETWORK, ""};
+        if (membership->uplink) { /* One that has failed has logged why. */
+            char cause[FAULT_TEXT_SIZE] = "";
+            uplink_explain(membership->uplink, cause, sizeof cause);
+            log_line(LOG_NOTICE, "%s", cause);
+        }
+        membership_explain(membership, fault.text, sizeof fault.text);
+        membership_refuse(membership, &fault);
+        return;
+    }
+    free(membership->unreached);
+    membership->unreached = NULL;
+    uint64_t now = uv_now(&service.loop);
+    uv_timer_start(timer, on_timeout, max_u64(membership->deadline, now) - now, VERDICT_MS);
+}
+
+static bool join_is_restricted(const struct session *session, const Colld__Join *join)
+{
+    return !join->shrink && *join->coordinator && egress_is_restricted(session);
+}
+
+static void membership_start_timer(struct membership *membership)
+{
+    uv_timer_init(&service.loop, &membership->timer);
+    membership->deadline = uv_now(&service.loop) + membership->timeout_ms;
+    if (membership->unreached && service.config.connect_timeout < membership->timeout_ms)
+        uv_timer_start(&membership->timer, on_connect_timeout, service.config.connect_timeout, 0);
+    else
+        uv_timer_start(&membership->timer, on_timeout, membership->timeout_ms, VERDICT_MS);
 }
 
 void membership_orphan_joins(const struct membership *parent)
@@ -290,13 +350,20 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     struct fault fault = out_of_memory;
     struct uplink *uplink = NULL;
     struct charge charge = {0};
+    bool restricted = join_is_restricted(session, join);
+    char *unreached = NULL;
+    /* A split follows its parent's coordinator, which a shrink may have moved to any daemon. */
     bool valid = !join_check(session, join, &fault) &&
+                 (!restricted || uplink_is_known(join->coordinator) ||
+                  !egress_check(join->coordinator, &fault)) &&
+                 (!restricted || (unreached = strdup(join->coordinator))) &&
                  !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &fault) &&
                  (join->shrink || (uplink = uplink_get(join->coordinator, &fault)));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
         metrics_count_error(session->user, ERROR_IN_JOIN, fault.status);
         charge_refund(&charge);
+        free(unreached);
         session_refuse(session, ask, &fault);
         return;
     }
@@ -304,6 +371,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                                       .session = session,
                                       .charge = charge,
                                       .ask = ask,
+                                      .unreached = unreached,
                                       .rank = join->rank,
                                       .size = join->size,
                                       .flags = join->flags,
@@ -329,8 +397,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     }
     list_append(&session->memberships, &membership->of_session);
     session->membership_count++;
-    uv_timer_init(&service.loop, &membership->timer);
-    uv_timer_start(&membership->timer, on_timeout, membership->timeout_ms, VERDICT_MS);
+    membership_start_timer(membership);
     list_init(&membership->of_uplink);
     const struct membership *parent = membership_find(session, membership->parent);
     if (parent && parent->communicator->fault.status)

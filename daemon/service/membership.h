@@ -41,6 +41,9 @@ struct membership {
     struct uplink *uplink; /* until the communicator has formed */
     struct list of_uplink;
     bool enrolled, withdrawn;
+    /* For a restricted client (egress.h): the coordinator, until a colld has answered there. */
+    char *unreached;
+    uint64_t deadline; /* by the loop's clock */
 
     struct communicator *communicator;
     uint32_t member;
@@ -60,6 +63,20 @@ void membership_seat(struct membership *membership, struct communicator *communi
 /* These answer the Join. Refusing frees the membership. */
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);
 void membership_refuse(struct membership *membership, const struct fault *fault);
+
+/* No colld has answered. A restricted client hears of that only when its time is up. */
+void membership_miss_coordinator(struct membership *membership, const struct fault *fault);
+
+bool membership_is_unanswered(const struct membership *membership);
+
+/* Whether it waits for its coordinator to answer, or for other ranks. */
+static inline bool membership_is_gathering(const struct membership *membership)
+{
+    return membership->uplink || membership_is_unanswered(membership);
+}
+
+/* Appends what its join is waiting for, other than more ranks. */
+void membership_explain(const struct membership *membership, char *text, size_t size);
 
 /* Refuses a join that still gathers, and all others that wait with it. */
 void membership_cancel(struct membership *membership, const struct fault *fault);

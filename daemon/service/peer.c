@@ -1,6 +1,7 @@
 #include "daemon/service/peer.h"
 
 #include "base/text.h"
+#include "daemon/service/owner.h"
 
 #include <netinet/tcp.h>
 
@@ -164,6 +165,7 @@ static coll_status peer_check_hello(struct peer *peer, const Colld__Peer__Messag
     if (message->body_case != PEER_BODY(HELLO))
         return fault_set(fault, COLL_ERR_NETWORK, "it is not a colld");
     const Colld__Peer__Hello *hello = message->hello;
+    peer->is_daemon = true;
     text_escape(peer->name, sizeof peer->name, hello->node);
     if (hello->protocol != PEER_PROTOCOL)
         return fault_set(fault, COLL_ERR_NETWORK,
@@ -186,6 +188,9 @@ static void peer_take_offer(struct peer *peer, const Colld__Peer__Message *messa
         peer->handler->lost(peer, fault.text);
     } else if (!seal_agree(&peer->seal, message->hello->offer.data, message->hello->offer.len)) {
         peer->handler->lost(peer, "it sent an invalid greeting");
+    } else if (peer->owner_socket >= 0 && !owner_is_same(message->hello->offer.data)) {
+        peer->handler->lost(peer, "it does not run as the same user; daemons of different users "
+                                  "need a cluster key, from `colld-ctl keygen`");
     } else {
         peer->sealed = true;
         Colld__Peer__Hello hello = hello_for(peer);
@@ -201,6 +206,7 @@ static void peer_take_proof(struct peer *peer, const Colld__Peer__Message *messa
         return;
     }
     peer->greeted = true;
+    close_fd(&peer->owner_socket);
     peer->silent_ticks = 0;
     peer->daemon = message->hello->daemon;
     connection_allow(peer->connection, MAX_PEER_MESSAGE_BYTES);
@@ -285,7 +291,8 @@ bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
     *peer = (struct peer){.handler = handler,
                           .remote = address.ss_family != AF_UNIX,
-                          .has_key = service.config.key.present};
+                          .has_key = service.config.key.present,
+                          .owner_socket = -1};
     if (peer->remote) {
         address_format(peer->address, (struct sockaddr *)&address);
         socket_tune(socket);
@@ -298,6 +305,11 @@ bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler
     if (!peer->remote)
         list_append(&locals, &peer->of_locals);
     seal_init(&peer->seal, &service.config.key, handler->calls);
+    if (peer->remote && !peer->has_key &&
+        (peer->owner_socket = owner_publish(peer->seal.offer)) < 0) {
+        peer_close(peer);
+        return false;
+    }
     Colld__Peer__Hello hello = hello_for(peer);
     peer_send_plain(peer, PEER_BODY(HELLO), &hello);
     return true;
@@ -309,6 +321,7 @@ void peer_close(struct peer *peer)
         return;
     connection_close(peer->connection);
     peer->connection = NULL;
+    close_fd(&peer->owner_socket);
     seal_clear(&peer->seal);
     list_remove(&peer->node);
     list_remove(&peer->of_locals);

@@ -24,7 +24,9 @@ struct peer {
     struct connection *connection;
     struct seal seal;
     bool remote, has_key;
-    bool sealed;  /* keys are agreed */
+    int owner_socket; /* see owner.h; or -1 */
+    bool is_daemon;   /* it has sent a colld's greeting, whether that suits or not */
+    bool sealed;      /* keys are agreed */
     bool greeted; /* it has proved that it holds the cluster key; until then its name is a claim */
     uint64_t daemon;
     char name[SHOWN_NAME_SIZE];

@@ -1,13 +1,15 @@
 #include "daemon/service/ping.h"
 
 #include "daemon/service/dialer.h"
+#include "daemon/service/egress.h"
 #include "daemon/service/json.h"
 #include "daemon/service/network.h"
 #include "daemon/service/probe.h"
 #include "daemon/service/status.h"
 
 #define PING_FORMAT 1
-#define PING_MS 25000 /* less than a client waits */
+#define PING_MS 25000  /* less than a client waits */
+#define ANSWER_MS 3000 /* of that, for a restricted client: until a colld has answered */
 
 enum step { STEP_RESOLVE, STEP_CONNECT, STEP_AUTHENTICATE, STEP_OPEN, STEP_LINK, STEP_MEASURE };
 
@@ -18,7 +20,8 @@ struct ping {
     struct session_errand base;
     struct list node;
     uv_timer_t timer;
-    enum step step; /* under way */
+    enum step step;  /* under way */
+    bool restricted; /* see egress.h */
     struct dialer *dialer;
     struct peer peer;
     struct network_waiter waiter;
@@ -154,7 +157,11 @@ static void on_greeted(struct peer *peer)
 
 static void on_lost(struct peer *peer, const char *why)
 {
-    ping_finish(CONTAINER_OF(peer, struct ping, peer), NULL, why);
+    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
+    if (ping->restricted && !peer->is_daemon)
+        peer_close(peer);
+    else
+        ping_finish(ping, NULL, why);
 }
 
 static bool in_use(UNUSED const struct peer *peer)
@@ -169,6 +176,8 @@ static void on_dialled(void *context, const struct dialled *result)
     struct ping *ping = context;
     ping->dialer = NULL;
     ping->step = result->resolved ? STEP_CONNECT : STEP_RESOLVE;
+    if (result->socket < 0 && result->tried && ping->restricted)
+        return;
     if (result->socket < 0)
         ping_finish(ping, NULL, result->why);
     else if (!peer_open(&ping->peer, result->socket, &handler))
@@ -182,13 +191,26 @@ static void on_timeout(uv_timer_t *timer)
     ping_finish(CONTAINER_OF(timer, struct ping, timer), NULL, "it timed out");
 }
 
+static void on_answer_timeout(uv_timer_t *timer)
+{
+    struct ping *ping = CONTAINER_OF(timer, struct ping, timer);
+    if (ping->peer.is_daemon) {
+        uv_timer_start(timer, on_timeout, PING_MS - ANSWER_MS, 0);
+        return;
+    }
+    ping->step = STEP_CONNECT;
+    *ping->peer.address = '\0';
+    ping_finish(ping, NULL, NO_DAEMON_ANSWERS);
+}
+
 void ping_start(struct session *session, uint64_t ask, const char *address)
 {
     struct fault fault = {COLL_ERR_LIMIT, "colld already runs too many pings"};
     struct ping *ping = session_errand_new(session, ask, sizeof *ping);
     if (!ping)
         return;
-    if (ping_count == MAX_PINGS ||
+    ping->restricted = egress_is_restricted(session);
+    if (ping_count == MAX_PINGS || (ping->restricted && egress_check(address, &fault)) ||
         dialer_start(&ping->dialer, address, 0, on_dialled, ping, &fault)) {
         session_refuse(session, ask, &fault);
         session_errand_free(&ping->base);
@@ -198,7 +220,10 @@ void ping_start(struct session *session, uint64_t ask, const char *address)
     list_append(&pings, &ping->node);
     list_init(&ping->waiter.node);
     uv_timer_init(&service.loop, &ping->timer);
-    uv_timer_start(&ping->timer, on_timeout, PING_MS, 0);
+    if (ping->restricted)
+        uv_timer_start(&ping->timer, on_answer_timeout, ANSWER_MS, 0);
+    else
+        uv_timer_start(&ping->timer, on_timeout, PING_MS, 0);
 }
 
 void pings_close(void)

@@ -21,6 +21,14 @@ bool uplink_is_ready(const struct uplink *uplink)
     return uplink->peer.greeted && (!uplink->peer.remote || network_card());
 }
 
+bool uplink_is_known(const char *coordinator)
+{
+    list_for_each(struct uplink, uplink, &uplinks, node)
+        if (uplink->peer.greeted && !strcmp(uplink->coordinator, coordinator))
+            return true;
+    return false;
+}
+
 void uplink_explain(const struct uplink *uplink, char *text, size_t size)
 {
     if (uplink->dialer)
@@ -123,7 +131,8 @@ static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
     return true;
 }
 
-static void uplink_fail(struct uplink *uplink, const char *why)
+/* `tried` is false if no packet was sent, so that the reason tells nothing of the network. */
+static void uplink_fail(struct uplink *uplink, const char *why, bool tried)
 {
     struct fault fault;
     if (uplink->peer.greeted)
@@ -134,6 +143,9 @@ static void uplink_fail(struct uplink *uplink, const char *why)
                      uplink->coordinator, why);
     if (!list_empty(&uplink->memberships)) /* Communicators log their own failures. */
         log_line(LOG_NOTICE, "%s", fault.text);
+    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
+        if (tried && !uplink->peer.is_daemon && !membership->predecessor)
+            membership_miss_coordinator(membership, &fault);
     uplink_free(uplink, &fault);
 }
 
@@ -160,7 +172,7 @@ static void on_lost(struct peer *peer, const char *why)
 {
     struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
     uplink_hand_over(uplink);
-    uplink_fail(uplink, why);
+    uplink_fail(uplink, why, true);
 }
 
 static bool in_use(const struct peer *peer)
@@ -178,7 +190,7 @@ static void on_dialled(void *context, const struct dialled *result)
     struct uplink *uplink = context;
     uplink->dialer = NULL;
     if (result->socket < 0)
-        uplink_fail(uplink, result->why);
+        uplink_fail(uplink, result->why, result->tried);
     else if (!peer_open(&uplink->peer, result->socket, &handler))
         uplink_free(uplink, &out_of_memory);
 }

@@ -18,6 +18,9 @@ struct uplink {
 /* Finds or starts one. Waiting memberships are enrolled when it is ready, or else refused. */
 struct uplink *uplink_get(const char *coordinator, struct fault *fault);
 
+/* Whether a daemon has proved itself at that address, and is still connected. */
+bool uplink_is_known(const char *coordinator);
+
 /* Whether ranks can enrol now. */
 bool uplink_is_ready(const struct uplink *uplink);
 

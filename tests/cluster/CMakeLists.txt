@@ -16,7 +16,7 @@ set_target_properties(test-cluster-groups PROPERTIES PREFIX ""
 add_dependencies(test-cluster-rank test-cluster-groups)
 
 # `benchmark` beside these is run by hand.
-foreach(name rendezvous trust namespaces launchers slurm elastic quorum two-jobs)
+foreach(name rendezvous trust namespaces launchers slurm elastic quorum two-jobs users)
   add_test(NAME cluster-${name}
            COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${name}" "${PROJECT_BINARY_DIR}")
   set_tests_properties(cluster-${name} PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIMEOUT 240)

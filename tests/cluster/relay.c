@@ -61,6 +61,8 @@ static void callee_pass(const char *fault)
 {
     if (!strcmp(fault, "silence"))
         return;
+    if (!strcmp(fault, "garbage"))
+        memset(callee.frame, 0x7f, callee.size);
     if (!strcmp(fault, "version") && callee.frames == GREETING)
         greeting_postdate(&callee);
     if (!strcmp(fault, "reflect") && callee.frames == GREETING) {

@@ -1,5 +1,6 @@
 /* The protocol between daemons, from a stranger, from a node and from a coordinator. */
 #include "daemon/service/peer.h"
+#include "daemon/service/owner.h"
 #include "tests/fuzz/message.h"
 #include "tests/fuzz/rig.h"
 
@@ -9,7 +10,7 @@
 enum role { STRANGER, NODE, COORDINATOR, ROLE_COUNT };
 
 struct talk {
-    int socket;
+    int socket, owner_socket;
     struct seal seal;
     bool sealed;
     uint64_t communicator, ticket; /* the last that the daemon named */
@@ -97,6 +98,8 @@ static bool talk_await(struct talk *talk, Colld__Peer__Message__BodyCase awaited
 static void talk_greet(struct talk *talk, bool caller)
 {
     seal_init(&talk->seal, &(struct cluster_key){0}, caller);
+    talk->owner_socket = owner_publish(talk->seal.offer);
+    CHECK(talk->owner_socket >= 0);
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
     hello.protocol = PEER_PROTOCOL;
     hello.daemon = 2;
@@ -139,7 +142,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     id = hash_mix(id, 1);
     struct input input = {bytes, size};
     enum role role = input_byte(&input) % ROLE_COUNT;
-    struct talk talk = {.communicator = id, .ticket = 1};
+    struct talk talk = {.communicator = id, .ticket = 1, .owner_socket = -1};
     struct dial dial;
     raw_dial(&dial, rig_daemon());
     rig_admit_team(role == COORDINATOR ? id : 0);
@@ -158,6 +161,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         CHECK(talk_await(&talk, PEER_BODY(ENROL)));
     talk_freely(&talk, &input);
     close(talk.socket);
+    close_fd(&talk.owner_socket);
     rig_finish(dial.socket, &(struct input){bytes, 0});
     dial_close(&dial);
     return 0;

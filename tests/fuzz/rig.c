@@ -82,6 +82,9 @@ static void *rig_serve(UNUSED void *argument)
 
 static void rig_remove(void)
 {
+    char journal[PATH_MAX];
+    snprintf(journal, sizeof journal, "%s.journal", rig.daemon.socket);
+    unlink(journal);
     unlink(rig.daemon.socket);
     rmdir(rig.folder);
 }

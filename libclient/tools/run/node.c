@@ -85,9 +85,17 @@ bool node_start(struct node *node, const char *folder, unsigned index, bool clus
     char path[PATH_MAX], key[NODE_PATH_SIZE + 32], name[32];
     snprintf(key, sizeof key, "--set=key_file=%s" KEY_ENTRY, folder);
     snprintf(name, sizeof name, "--set=node_name=%u", index);
-    char *command[] = {
-        (char *)program_locate("colld", path),     "--quiet", "--socket", node->socket,
-        clustered ? "--listen=127.0.0.1:0" : NULL, key,       name,       NULL};
+    /* Only this user reaches the daemons, whose ports are not known yet. */
+    char any_port[] = "--set=peer_ports=1024-65535";
+    char *command[] = {(char *)program_locate("colld", path),
+                       "--quiet",
+                       "--socket",
+                       node->socket,
+                       clustered ? "--listen=127.0.0.1:0" : NULL,
+                       key,
+                       name,
+                       any_port,
+                       NULL};
     pid_t pid = process_start(&(struct process_recipe){.command = command,
                                                        .orphan_signal = SIGTERM,
                                                        .prepare = daemon_prepare,

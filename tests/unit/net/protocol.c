@@ -341,8 +341,8 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     settle();
 }
 
-/* In a child, since a failure is a hang, and since the provider may never close that socket. */
-static void unfinished_request_blocks_nothing(UNUSED void **state)
+/* In a child, since a failure may be a hang. */
+static void unfinished_requests_are_turned_away(UNUSED void **state)
 {
     if (provider_is("shm"))
         skip();
@@ -353,8 +353,13 @@ static void unfinished_request_blocks_nothing(UNUSED void **state)
         memset((void *)nets, 0, sizeof(nets));
         node_open(0, "127.0.0.1");
         node_open(1, "127.0.0.1");
-        stray_connect((uint8_t[REQUEST_BYTES]){REQUEST_VERSION, 0, 0, 32}, REQUEST_BYTES);
-        settle();
+        size_t before = descriptor_count();
+        for (size_t bytes = REQUEST_BYTES - 1; bytes <= REQUEST_BYTES + 1; bytes++) {
+            int fd = stray_connect((uint8_t[2 *REQUEST_BYTES]){REQUEST_VERSION, 0, 0, 32}, bytes);
+            poll_until(poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) == 1);
+            close(fd);
+        }
+        assert_int_equal(descriptor_count(), before);
         expect_working(end_open(1, 2, 0), end_open(1, 2, 1));
         _exit(0);
     }
@@ -377,7 +382,7 @@ int main(UNUSED int argc, char **argv)
         mock_test(a_peer_that_keeps_calling_gets_a_new_session),
         mock_test(busy_callee_is_called_again_until_time_is_up),
         net_test(stray_connections_disturb_nothing),
-        net_test(unfinished_request_blocks_nothing),
+        net_test(unfinished_requests_are_turned_away),
     };
     return harness_run(tests, argv);
 }
