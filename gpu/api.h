@@ -48,6 +48,7 @@ enum {
     API_CAPTURE_MODE_RELAXED = 2,
     API_CAPTURE_STATUS_NONE = 0,
     API_CAPTURE_STATUS_ACTIVE = 1,
+    API_CAPTURE_SET_DEPENDENCIES = 1,
     API_USER_OBJECT_NO_SYNC = 1,
     API_USER_OBJECT_MOVE = 1,
     API_LAUNCH_BUFFER = 1,
@@ -81,6 +82,7 @@ enum {
     api_result (*stream_synchronize)(api_stream);                                                  \
     api_result (*stream_write32)(api_stream, api_address address, uint32_t value, unsigned flags); \
     api_result (*stream_wait_event)(api_stream, api_event, unsigned flags);                        \
+    api_result (*stream_call)(api_stream, void (*function)(void *), void *argument);               \
     api_result (*event_create)(api_event * event, unsigned flags);                                 \
     api_result (*event_destroy)(api_event);                                                        \
     api_result (*event_record)(api_event, api_stream);                                             \
@@ -90,6 +92,16 @@ enum {
     api_result (*capture_end)(api_stream, api_graph * graph);                                      \
     api_result (*capture_describe)(api_stream, api_capture_status * status, api_capture_id * id,   \
                                    api_graph * graph, const api_graph_node **last, size_t *count); \
+    api_result (*capture_follow)(api_stream, api_graph_node * nodes, size_t count,                 \
+                                 unsigned flags);                                                  \
+    api_result (*graph_add_wait)(api_graph_node * node, api_graph, const api_graph_node *after,    \
+                                 size_t count, api_event);                                         \
+    api_result (*graph_add_record)(api_graph_node * node, api_graph, const api_graph_node *after,  \
+                                   size_t count, api_event);                                       \
+    api_result (*graph_add_edges)(api_graph, const api_graph_node *from, const api_graph_node *to, \
+                                  size_t count);                                                   \
+    api_result (*graph_remove_edges)(api_graph, const api_graph_node *from,                        \
+                                     const api_graph_node *to, size_t count);                      \
     api_result (*graph_destroy)(api_graph);                                                        \
     api_result (*graph_instantiate)(api_executable * executable, api_graph,                        \
                                     unsigned long long flags);                                     \

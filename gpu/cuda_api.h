@@ -100,6 +100,7 @@ struct cuda_api {
     X(stream_write32, cuStreamWriteValue32_v2)                                                     \
     X(stream_wait64, cuStreamWaitValue64_v2)                                                       \
     X(stream_wait_event, cuStreamWaitEvent)                                                        \
+    X(stream_call, cuLaunchHostFunc)                                                               \
     X(event_create, cuEventCreate)                                                                 \
     X(event_destroy, cuEventDestroy_v2)                                                            \
     X(event_record, cuEventRecord)                                                                 \
@@ -108,6 +109,11 @@ struct cuda_api {
     X(capture_begin, cuStreamBeginCapture_v2)                                                      \
     X(capture_end, cuStreamEndCapture)                                                             \
     X(capture_describe, cuStreamGetCaptureInfo_v2)                                                 \
+    X(capture_follow, cuStreamUpdateCaptureDependencies)                                           \
+    X(graph_add_wait, cuGraphAddEventWaitNode)                                                     \
+    X(graph_add_record, cuGraphAddEventRecordNode)                                                 \
+    X(graph_add_edges, cuGraphAddDependencies)                                                     \
+    X(graph_remove_edges, cuGraphRemoveDependencies)                                               \
     X(graph_destroy, cuGraphDestroy)                                                               \
     X(graph_instantiate, cuGraphInstantiateWithFlags)                                              \
     X(graph_retain, cuGraphRetainUserObject)                                                       \

@@ -52,6 +52,11 @@ struct gpu_scope {
     int capture_mode;
 };
 
+/* The one node by which a graph records an event, and the node that it follows. Starts as zero. */
+struct gpu_record_node {
+    void *node, *after;
+};
+
 struct gpu_driver {
     enum gpu_vendor vendor;
     const char *name; /* "cuda", "hip" */
@@ -98,6 +103,8 @@ struct gpu_driver {
     int (*stream_write32)(void *stream, void *mapped, uint32_t value);
     int (*stream_wait64)(void *stream, void *mapped, uint64_t at_least); /* both below 2^63 */
     int (*stream_wait_event)(void *stream, void *event);
+    /* The function runs on a thread of the driver's, and must not call the driver. */
+    int (*stream_call)(void *stream, void (*function)(void *), void *argument);
 
     int (*event_create)(void **event); /* without timing */
     int (*event_destroy)(void *event);
@@ -111,6 +118,13 @@ struct gpu_driver {
      * fails. It must not call the driver or block.
      */
     int (*graph_on_release)(void *graph, void (*released)(void *), void *argument);
+    /*
+     * These make each launch of the graph wait for, or record, an event outside it, as if the
+     * launching thread did so. The second directly follows one operation on the stream. Called
+     * again, it moves the record there: one node costs a replay far less than many.
+     */
+    int (*capture_wait_event)(void *stream, void *event);
+    int (*capture_record_event)(void *stream, void *event, struct gpu_record_node *record);
     int (*capture_begin)(void *stream);
     int (*capture_end)(void *stream, void **executable); /* ends and instantiates */
     int (*graph_launch)(void *executable, void *stream);

@@ -84,6 +84,7 @@ struct hip_api {
     X(stream_write32, hipStreamWriteValue32)                                                       \
     X(stream_wait64, hipStreamWaitValue64)                                                         \
     X(stream_wait_event, hipStreamWaitEvent)                                                       \
+    X(stream_call, hipLaunchHostFunc)                                                              \
     X(event_create, hipEventCreateWithFlags)                                                       \
     X(event_destroy, hipEventDestroy)                                                              \
     X(event_record, hipEventRecord)                                                                \
@@ -92,6 +93,11 @@ struct hip_api {
     X(capture_begin, hipStreamBeginCapture)                                                        \
     X(capture_end, hipStreamEndCapture)                                                            \
     X(capture_describe, hipStreamGetCaptureInfo_v2)                                                \
+    X(capture_follow, hipStreamUpdateCaptureDependencies)                                          \
+    X(graph_add_wait, hipGraphAddEventWaitNode)                                                    \
+    X(graph_add_record, hipGraphAddEventRecordNode)                                                \
+    X(graph_add_edges, hipGraphAddDependencies)                                                    \
+    X(graph_remove_edges, hipGraphRemoveDependencies)                                              \
     X(graph_destroy, hipGraphDestroy)                                                              \
     X(graph_instantiate, hipGraphInstantiateWithFlags)                                             \
     X(executable_launch, hipGraphLaunch)                                                           \

@@ -164,6 +164,11 @@ static int stream_wait_event(void *stream, void *event)
     return CALL(stream_wait_event, stream, event, 0);
 }
 
+static int stream_call(void *stream, void (*function)(void *), void *argument)
+{
+    return CALL(stream_call, stream, function, argument);
+}
+
 static int event_create(void **event)
 {
     return CALL(event_create, event, API_EVENT_NO_TIMING);
@@ -184,21 +189,56 @@ static int event_query(void *event)
     return CALL(event_query, event);
 }
 
+struct capture_state {
+    api_capture_status status;
+    api_capture_id id;
+    api_graph graph;
+    const api_graph_node *last; /* what the stream's next operation will follow */
+    size_t count;
+};
+
+static int capture_read(void *stream, struct capture_state *state)
+{
+    *state = (struct capture_state){.status = API_CAPTURE_STATUS_NONE};
+    return CALL(capture_describe, stream, &state->status, &state->id, &state->graph, &state->last,
+                &state->count);
+}
+
 static int capture_describe(void *stream, uint64_t *id, void **graph)
 {
-    api_capture_status status = API_CAPTURE_STATUS_NONE;
-    api_capture_id capture = 0;
-    api_graph captured = NULL;
-    const api_graph_node *last = NULL;
-    size_t count = 0;
-    int error = CALL(capture_describe, stream, &status, &capture, &captured, &last, &count);
-    bool active = !error && status == API_CAPTURE_STATUS_ACTIVE;
-    *id = active ? capture + 1 : 0; /* No vendor promises to start from 1. */
+    struct capture_state state;
+    int error = capture_read(stream, &state);
+    bool active = !error && state.status == API_CAPTURE_STATUS_ACTIVE;
+    *id = active ? state.id + 1 : 0; /* No vendor promises to start from 1. */
     if (graph)
-        *graph = active ? captured : NULL;
-    if (!error && !active && status != API_CAPTURE_STATUS_NONE)
+        *graph = active ? state.graph : NULL;
+    if (!error && !active && state.status != API_CAPTURE_STATUS_NONE)
         return API_CAPTURE_INVALIDATED;
     return error;
+}
+
+static int capture_wait_event(void *stream, void *event)
+{
+    struct capture_state state;
+    api_graph_node wait = NULL;
+    int error = capture_read(stream, &state);
+    if (!error)
+        error = CALL(graph_add_wait, &wait, state.graph, state.last, state.count, event);
+    return error ? error : CALL(capture_follow, stream, &wait, 1, API_CAPTURE_SET_DEPENDENCIES);
+}
+
+static int capture_record_event(void *stream, void *event, struct gpu_record_node *record)
+{
+    struct capture_state state;
+    int error = capture_read(stream, &state);
+    if (error || state.count != 1)
+        return error ? error : API_CAPTURE_INVALIDATED;
+    api_graph_node before = record->after;
+    record->after = state.last[0];
+    if (!record->node)
+        return CALL(graph_add_record, &record->node, state.graph, &record->after, 1, event);
+    error = CALL(graph_remove_edges, state.graph, &before, &record->node, 1);
+    return error ? error : CALL(graph_add_edges, state.graph, &record->after, &record->node, 1);
 }
 
 /* Lets a failed graph_on_release() give its object back without the caller being called. */
@@ -286,9 +326,10 @@ static int launch(void *function, unsigned blocks, unsigned threads, void *argum
     .host_unregister = host_unregister, .ipc_export = ipc_export, .ipc_open = ipc_open,            \
     .ipc_close = ipc_close, .stream_create = stream_create, .stream_destroy = stream_destroy,      \
     .stream_query = stream_query, .stream_synchronize = stream_synchronize,                        \
-    .stream_wait_event = stream_wait_event, .event_create = event_create,                          \
-    .event_destroy = event_destroy, .event_record = event_record, .event_query = event_query,      \
-    .capture_describe = capture_describe, .graph_on_release = graph_on_release,                    \
-    .capture_begin = capture_begin, .capture_end = capture_end, .graph_launch = graph_launch,      \
-    .graph_destroy = graph_destroy, .module_load = module_load, .module_unload = module_unload,    \
-    .launch = launch
+    .stream_wait_event = stream_wait_event, .stream_call = stream_call,                            \
+    .event_create = event_create, .event_destroy = event_destroy, .event_record = event_record,    \
+    .event_query = event_query, .capture_describe = capture_describe,                              \
+    .graph_on_release = graph_on_release, .capture_wait_event = capture_wait_event,                \
+    .capture_record_event = capture_record_event, .capture_begin = capture_begin,                  \
+    .capture_end = capture_end, .graph_launch = graph_launch, .graph_destroy = graph_destroy,      \
+    .module_load = module_load, .module_unload = module_unload, .launch = launch

@@ -8,8 +8,8 @@
 #define GPU_PACK_BYTES 16
 
 /*
- * X(name, function, format), where the function is in gpu_reduce.h or gpu_flag.h. The build reads
- * the names from here, and checks that every module has them all.
+ * X(name, function, format), where the function is in gpu_reduce.h, gpu_flag.h or gpu_poison.h. The
+ * build reads the names from here, and checks that every module has them all.
  */
 #define FOR_EACH_KERNEL(X)                                                                         \
     X(colld_fold_int8, packs_fold, FORMAT_INT8)                                                    \
@@ -30,7 +30,8 @@
     X(colld_sum8_bfloat16, packs_sum8, FORMAT_BFLOAT16)                                            \
     X(colld_copy, packs_copy, FORMAT_INT8)                                                         \
     X(colld_flag_write32, flag_write32, FORMAT_INT32)                                              \
-    X(colld_flag_wait64, flag_wait64, FORMAT_INT64)
+    X(colld_flag_wait64, flag_wait64, FORMAT_INT64)                                                \
+    X(colld_poison, outputs_poison, FORMAT_INT32)
 
 /*
  * A thread works on one pack at a time. Pack p of n elements starts at element p * n - skew, and

@@ -1,6 +1,7 @@
 /* The GPU module. clang compiles it to PTX and to amdgcn, with no header of any SDK or host. */
 #include "kernels/gpu_flag.h"
 #include "kernels/gpu_kernel.h"
+#include "kernels/gpu_poison.h"
 #include "kernels/gpu_reduce.h"
 
 #define DEFINE_KERNEL(name, function, format)                                                      \

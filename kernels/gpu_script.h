@@ -66,12 +66,14 @@ struct script_layout {
     u32 channels;
     u32 slots; /* of a ring, 1 or 2 */
     u32 chunk; /* elements */
+    u32 first; /* bytes: where its rings start in a side of the window */
     _Bool one_gpu;
 };
 
 struct gpu_script {
     u32 *arrived; /* the gate's words */
     u64 *go;
+    u64 *intact;     /* the member's flag on the board */
     u64 *echo;       /* of go, in the window; 0 between calls */
     u32 id;          /* to arrive with */
     u32 go_least;    /* from this value on, the gate is open */
@@ -94,4 +96,4 @@ struct gpu_script {
     struct script_ref refs[SCRIPT_MAX_REFS];
 };
 
-_Static_assert(sizeof(struct gpu_script) == 1192, "the parameter's size");
+_Static_assert(sizeof(struct gpu_script) == 1216, "the parameter's size");

@@ -2,11 +2,13 @@
  * The module that runs scripts: the executor of plan/executor.c, for one block of a GPU. It is
  * built only as PTX, since its ranks need memory that stays coherent while their kernels run.
  *
- * A failure works as it does for a stream: all waits pass, and the outputs are undefined.
+ * Once the gate has been released after a failure, a wait that is not met fails its block. That
+ * block signals no more, so no rank takes its data for a result, and the output is poisoned.
  */
 #include "kernels/gpu_block.h"
 #include "kernels/gpu_kernel.h"
 #include "kernels/gpu_move.h"
+#include "kernels/gpu_poison.h"
 #include "kernels/gpu_script.h"
 
 /* A counter holds the channel's calls, and below them the rounds of the last one. */
@@ -15,6 +17,8 @@
 #define SPINS_BETWEEN_LOOKS 4096
 /* Threads may still be in the last round while others prepare the next. */
 #define TABLES 3
+/* blocks_done also counts the blocks that failed, in its high half. */
+#define ONE_FAILED (1U << 16)
 
 /* One round's operands, and the elements that each step covers in it. */
 struct round_table {
@@ -25,11 +29,12 @@ struct round_table {
 struct block_state {
     struct gpu_script script; /* the parameter is slow to read at first, and to index */
     u64 go, base;
+    u32 failed, poisons;
     struct round_table tables[TABLES];
 };
 
 struct channel {
-    _Bool scripted, failed;
+    _Bool scripted;
     u32 rounds;
     struct crew crew;
 };
@@ -92,7 +97,7 @@ INLINE char *ref_address(const struct channel *channel, u32 index, u32 round, un
     u64 first = ref.ring == SCRIPT_OWN_BUFFER
                     ? round_start(channel, round)
                     : (ring * layout->slots + (round & (layout->slots - 1))) * layout->chunk;
-    return state()->script.bases[index] +
+    return state()->script.bases[index] + (ref.ring == SCRIPT_OWN_BUFFER ? 0 : layout->first) +
            (first + (u64)ref.part * round_part(channel, round)) * size;
 }
 
@@ -112,15 +117,18 @@ INLINE void round_prepare(const struct channel *channel, u32 round, unsigned siz
     }
 }
 
-INLINE void channel_wait(struct channel *channel, const struct script_step *step, u32 round)
+INLINE void channel_wait(const struct channel *channel, const struct script_step *step, u32 round)
 {
     const u64 *counter = &channel_counters(channel, step->peer)->of[step->tag].value;
     u64 wanted = state()->base + round - step->lag + 1;
-    for (u32 spins = 1; !channel->failed; spins++) {
+    for (u32 spins = 1;; spins++) {
         if ((__INT64_TYPE__)(load_acquire(counter, channel_layout(channel)->one_gpu) - wanted) >= 0)
             return;
+        if (FLAG_LOAD(&state()->failed))
+            return;
         if (spins % SPINS_BETWEEN_LOOKS == 0) {
-            channel->failed = FLAG_LOAD((global_u64 *)state()->script.go) >> 32;
+            if (FLAG_LOAD((global_u64 *)state()->script.go) >> 32)
+                FLAG_STORE(&state()->failed, 1);
             FLAG_PAUSE();
         }
     }
@@ -165,7 +173,7 @@ INLINE void channel_run_round(struct channel *channel, enum format format, u32 r
         if (step->action == SCRIPT_SIGNAL && round < channel->rounds) {
             BLOCK_BARRIER();
             waited = 0;
-            if (THREAD_INDEX == script->threads - 1)
+            if (THREAD_INDEX == script->threads - 1 && !FLAG_LOAD(&state()->failed))
                 channel_signal(channel, step, round);
         } else if (!table->counts[i] || (last && step->lag)) {
             continue;
@@ -215,29 +223,96 @@ INLINE void gate_await(const struct channel *channel)
     while (!go && !(go = load_acquire(script->echo, 1)))
         FLAG_PAUSE();
     state()->go = go;
-    state()->base = 0;
+    state()->base = state()->failed = 0;
     if (go == script->go_scripted)
         state()->base = FLAG_LOAD((global_u64 *)&channel_counters(channel, script->self)->calls)
                         << ROUND_BITS;
 }
 
-/* On one thread. The last block to get here closes the gate, since all have seen it open. */
-INLINE void gate_pass(const struct channel *channel)
+/* On one thread. Ranks without a script signal whatever they hold once their streams are released.
+ */
+INLINE _Bool peers_were_intact(void)
+{
+    u64 intact;
+    fence(0);
+    while (!(intact = load_acquire(state()->script.intact, 0)))
+        FLAG_PAUSE();
+    return (u32)intact;
+}
+
+/*
+ * On one thread. Returns whether this block is the last of a call that failed. Else the last
+ * closes the gate, since all have seen it open.
+ */
+INLINE _Bool gate_pass(const struct channel *channel)
 {
     const struct gpu_script *script = &state()->script;
     struct script_counters *own = script->layouts[1].counters[script->self];
+    _Bool failed =
+        state()->failed || (!channel->scripted && channel->rounds && !peers_were_intact());
     if (channel->scripted)
         FLAG_STORE((global_u64 *)&own[BLOCK_INDEX].calls, (state()->base >> ROUND_BITS) + 1);
     if (script->layouts[1].channels > 1) {
         fence(channel_layout(channel)->one_gpu);
-        u32 done = __atomic_fetch_add((global_u32 *)&own->blocks_done, 1, __ATOMIC_RELAXED) + 1;
-        if (done != script->layouts[1].channels)
-            return;
+        u32 done = 1 + failed * ONE_FAILED;
+        done += __atomic_fetch_add((global_u32 *)&own->blocks_done, done, __ATOMIC_RELAXED);
+        if (done % ONE_FAILED != script->layouts[1].channels)
+            return 0;
         FLAG_STORE((global_u32 *)&own->blocks_done, 0);
+        failed = done >= ONE_FAILED;
     }
     FLAG_STORE((global_u64 *)script->echo, 0);
     fence(channel_layout(channel)->one_gpu);
     FLAG_STORE((global_u32 *)script->go, 0);
+    return failed;
+}
+
+/* Each block of the output is written by a reduction or by a copy of the whole. */
+INLINE void script_poison(enum format format)
+{
+    const struct gpu_script *script = &state()->script;
+    NOT_UNROLLED
+    for (u32 i = 0; i < script->step_count; i++) {
+        const struct script_step *step = &script->steps[i];
+        _Bool reduces = step->action == SCRIPT_REDUCE;
+        u32 output = step->first_ref + (reduces ? script->recipe.input_count : 1);
+        if ((reduces || (step->action == SCRIPT_COPY && step->part == SCRIPT_WHOLE)) &&
+            script->refs[output].ring == SCRIPT_OWN_BUFFER)
+            bytes_poison(script->bases[output], step->count * format_size(format), THREAD_INDEX,
+                         script->threads);
+    }
+}
+
+/* Returns whether this block is to poison the output. */
+INLINE _Bool script_run_block(enum format format)
+{
+    const struct gpu_script *script = &state()->script;
+    struct channel channel = {.crew = {.threads = script->threads, .place = THREAD_INDEX}};
+    channel_choose(&channel, 1);
+    round_prepare(&channel, 0, format_size(format));
+    if (THREAD_INDEX == script->threads - 1)
+        gate_await(&channel);
+    BLOCK_BARRIER();
+    if (state()->go >> 32)
+        return BLOCK_INDEX == 0;
+    if (state()->go != script->go_scripted) {
+        channel_choose(&channel, 0);
+        round_prepare(&channel, 0, format_size(format));
+        BLOCK_BARRIER();
+    }
+
+    u32 rounds = channel.rounds + (channel.rounds && !channel.scripted ? script->most_lag : 0);
+    NOT_UNROLLED
+    for (u32 round = 0; round < rounds; round++) {
+        if (round + 1 < rounds)
+            round_prepare(&channel, round + 1, format_size(format));
+        channel_run_round(&channel, format, round);
+    }
+    BLOCK_BARRIER();
+    if (THREAD_INDEX == 0)
+        state()->poisons = gate_pass(&channel);
+    BLOCK_BARRIER();
+    return state()->poisons;
 }
 
 INLINE void script_run(enum format format, const struct gpu_script *parameter)
@@ -254,32 +329,8 @@ INLINE void script_run(enum format format, const struct gpu_script *parameter)
     for (u32 i = THREAD_INDEX; i < sizeof *parameter / sizeof(word); i += parameter->threads)
         ((word *)&state()->script)[i] = ((const word *)parameter)[i];
     BLOCK_BARRIER();
-
-    const struct gpu_script *script = &state()->script;
-    struct channel channel = {.crew = {.threads = script->threads, .place = THREAD_INDEX}};
-    channel_choose(&channel, 1);
-    round_prepare(&channel, 0, format_size(format));
-    if (THREAD_INDEX == script->threads - 1)
-        gate_await(&channel);
-    BLOCK_BARRIER();
-    if (state()->go >> 32)
-        return;
-    if (state()->go != script->go_scripted) {
-        channel_choose(&channel, 0);
-        round_prepare(&channel, 0, format_size(format));
-        BLOCK_BARRIER();
-    }
-
-    u32 rounds = channel.rounds + (channel.rounds && !channel.scripted ? script->most_lag : 0);
-    NOT_UNROLLED
-    for (u32 round = 0; round < rounds; round++) {
-        if (round + 1 < rounds)
-            round_prepare(&channel, round + 1, format_size(format));
-        channel_run_round(&channel, format, round);
-    }
-    BLOCK_BARRIER();
-    if (THREAD_INDEX == 0)
-        gate_pass(&channel);
+    if (script_run_block(format))
+        script_poison(format);
 }
 
 #define DEFINE_SCRIPT_KERNEL(name, format)                                                         \

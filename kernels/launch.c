@@ -9,6 +9,7 @@
 
 /* A wave's accesses are cheapest from the start of a line of this size. */
 #define LINE_BYTES 128
+#define WARP_THREADS 32
 /* HIP counts a grid's threads in 32 bits. Beyond this, each thread takes several packs. */
 #define MAX_BLOCKS ((uint64_t)1 << 22)
 
@@ -97,14 +98,21 @@ void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job
     memcpy(launch->argument, &argument, sizeof argument);
 }
 
+/* For a kernel of one block. */
+static void launch_fill(struct kernel_launch *launch, enum kernel kernel, unsigned threads,
+                        const struct gpu_job *argument)
+{
+    *launch = (struct kernel_launch){
+        .kernel = kernel, .blocks = 1, .threads = threads, .argument_bytes = sizeof *argument};
+    memcpy(launch->argument, argument, sizeof *argument);
+}
+
 static void flag_launch_prepare(struct kernel_launch *launch, enum kernel kernel, void *flag,
                                 uint64_t value)
 {
     struct gpu_job argument = {
         .recipe.output_count = 1, .count = 1, .outputs = {flag}, .factors = {value}};
-    *launch = (struct kernel_launch){
-        .kernel = kernel, .blocks = 1, .threads = 1, .argument_bytes = sizeof argument};
-    memcpy(launch->argument, &argument, sizeof argument);
+    launch_fill(launch, kernel, 1, &argument);
 }
 
 void kernel_launch_prepare_write32(struct kernel_launch *launch, void *flag, uint32_t value)
@@ -115,4 +123,20 @@ void kernel_launch_prepare_write32(struct kernel_launch *launch, void *flag, uin
 void kernel_launch_prepare_wait64(struct kernel_launch *launch, void *flag, uint64_t at_least)
 {
     flag_launch_prepare(launch, KERNEL_colld_flag_wait64, flag, at_least);
+}
+
+/* One warp, which reads the word in one access: that is all it does for a call that succeeds. */
+void kernel_launch_prepare_poison(struct kernel_launch *launch, const void *word, uint32_t least,
+                                  const struct byte_range *ranges, uint32_t count)
+{
+    struct gpu_job argument = {.recipe = {.input_count = 1, .output_count = count},
+                               .skew = least,
+                               .count = 1,
+                               .grid_threads = WARP_THREADS,
+                               .inputs = {word}};
+    for (uint32_t i = 0; i < count; i++) {
+        argument.outputs[i] = ranges[i].start;
+        argument.factors[i] = ranges[i].bytes;
+    }
+    launch_fill(launch, KERNEL_colld_poison, WARP_THREADS, &argument);
 }

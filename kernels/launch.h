@@ -5,7 +5,7 @@
 
 #define KERNEL_MAX_OPERANDS 32
 #define KERNEL_MAX_COUNT 64
-#define KERNEL_ARGUMENT_BYTES 1200
+#define KERNEL_ARGUMENT_BYTES 1216
 
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
@@ -39,3 +39,12 @@ void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job
 /* Stream flags as kernels of one thread, with the meaning that they have in gpu/gpu.h. */
 void kernel_launch_prepare_write32(struct kernel_launch *launch, void *flag, uint32_t value);
 void kernel_launch_prepare_wait64(struct kernel_launch *launch, void *flag, uint64_t at_least);
+
+struct byte_range {
+    char *start;
+    uint64_t bytes;
+};
+
+/* Sets all bits of up to KERNEL_MAX_OPERANDS ranges, if by then the word is below `least`. */
+void kernel_launch_prepare_poison(struct kernel_launch *launch, const void *word, uint32_t least,
+                                  const struct byte_range *ranges, uint32_t count);

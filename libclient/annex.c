@@ -10,7 +10,7 @@ static bool annex_suits(const struct call *call)
     const struct signature *signature = &call->order.signature;
     const struct operand *input = &call->order.operands[SIDE_INPUT];
     if (!call->comm->board.annexes || signature_traits(signature)->counts != COUNTS_UNIFORM ||
-        input->span > ANNEX_BYTES || (input->span && input->region))
+        input->span > ANNEX_BYTES || (input->span && input->region && !call->order.overwrites))
         return false;
     if (direct_choose(signature->collective, ACCESS_STAGED, 0) == DIRECT_PULL)
         return true;

@@ -208,16 +208,20 @@ static bool ranges_overlap(struct range a, struct range b)
     return max_u64(a.start, b.start) < min_u64(a.end, b.end);
 }
 
-static bool buffers_overlap_illegally(const struct call *call)
+/* Also notes how the call is in place. */
+static bool buffers_overlap_illegally(struct call *call)
 {
-    const struct order *order = &call->order;
+    struct order *order = &call->order;
     const struct collective_traits *traits = signature_traits(&order->signature);
     struct range spans[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++) {
         spans[side].start = (uintptr_t)order->operands[side].base;
         spans[side].end = spans[side].start + order->operands[side].span;
     }
-    if (!ranges_overlap(spans[SIDE_INPUT], spans[SIDE_OUTPUT]))
+    order->overwrites = order->signature.collective == COLLECTIVE_ALLTOALL &&
+                        spans[SIDE_INPUT].start == spans[SIDE_OUTPUT].start;
+    order->kept = order->overwrites ? call->track->self : NO_BLOCK;
+    if (order->overwrites || !ranges_overlap(spans[SIDE_INPUT], spans[SIDE_OUTPUT]))
         return false;
     bool has_in_place = !traits->per_rank[SIDE_INPUT] || !traits->per_rank[SIDE_OUTPUT];
     for (uint32_t i = 0; i < order->shapes[SIDE_INPUT].blocks; i++) {
@@ -229,6 +233,8 @@ static bool buffers_overlap_illegally(const struct call *call)
                             j == collective_block(traits, SIDE_OUTPUT, call->track->self);
             if (!in_place && ranges_overlap(input, output))
                 return true;
+            if (in_place && !traits->reduces)
+                order->kept = j;
         }
     }
     return false;

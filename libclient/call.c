@@ -1,7 +1,6 @@
 #include "libclient/call.h"
 
-#include "libclient/direct.h"
-#include "libclient/gates.h"
+#include "libclient/release.h"
 
 #include <sys/eventfd.h>
 
@@ -19,7 +18,9 @@ struct call *call_new(struct coll_comm *comm)
     list_init(&call->in_queue);
     list_init(&call->pieces);
     call->comm = comm;
-    call->offers_output = call->started = call->done = call->unfinished = false;
+    call->lent[SIDE_INPUT] = call->lent[SIDE_OUTPUT] = false;
+    call->started = call->done = call->unfinished = false;
+    call->failure = FAILURE_FRESH;
     call->deadline = 0;
     call->device = NULL;
     call->gate = call->held_gate = NULL;
@@ -61,21 +62,11 @@ static void event_drop(struct call_event *entry)
     *entry = (struct call_event){0};
 }
 
-/* The caller must get its buffers back with nothing of ours still writing to them. */
-static void call_abandon(struct call *call)
+void call_drop_events(struct call *call)
 {
     for (int index = 0; index < CALL_EVENTS; index++)
         if (call->events[index].device)
             event_drop(&call->events[index]);
-    if (call->gate)
-        gates_await_release(call->comm);
-    if (call->offers_output)
-        direct_await_writers(call);
-    if (call->device) {
-        VISIT(visit, call->device);
-        if (!visit.error)
-            visit.driver->stream_synchronize(call->device->stream);
-    }
 }
 
 static void call_mark_done(struct call *call, const struct fault *fault)
@@ -92,8 +83,10 @@ static void call_mark_done(struct call *call, const struct fault *fault)
 void call_complete(struct call *call, const struct fault *fault)
 {
     if (fault)
-        call_abandon(call);
+        call_drop_events(call);
     call_mark_done(call, fault);
+    if (call->held_gate)
+        release_drop_hold(call->comm);
     if (list_empty(&call->pieces) && !call->held_gate)
         return;
     const char *packed = call->packed;
@@ -158,11 +151,25 @@ int call_record_event(struct call *call, int index, struct device *device, void 
     return visit.driver->event_record(entry->event, stream);
 }
 
-static bool event_passed(struct call *call, struct call_event *entry)
+static int event_query(const struct call_event *entry)
 {
     VISIT(visit, entry->device);
-    int error = visit.error ? visit.error : visit.driver->event_query(entry->event);
+    return visit.error ? visit.error : visit.driver->event_query(entry->event);
+}
+
+static bool event_passed(struct call *call, const struct call_event *entry)
+{
+    int error = event_query(entry);
     return error != GPU_NOT_READY && call_gpu_ok(call, entry->device, error, "run on the GPU");
+}
+
+bool call_events_ended(struct call *call)
+{
+    for (int index = 0; index < CALL_EVENTS; index++)
+        if (call->events[index].device && event_query(&call->events[index]) == GPU_NOT_READY)
+            return false;
+    call_drop_events(call);
+    return true;
 }
 
 bool call_events_passed(struct call *call)

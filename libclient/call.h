@@ -20,14 +20,16 @@ struct operand {
     uint64_t region, offset;  /* 0 unless the daemon can reach it */
 };
 
-/* The default streams that a call may have to follow: of both buffers, and of the factor. */
-#define CALL_EVENTS 3
+/* A call may have to follow the default streams of both buffers and of the factor, and replays. */
+enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = CALL_DEFAULT_STREAMS, CALL_EVENTS };
 
 /* What the caller asked for. */
 struct order {
     struct signature signature;
     struct shape shapes[SIDE_COUNT];
     struct operand operands[SIDE_COUNT];
+    uint32_t kept;   /* a block of the output that is the input in place, and is only read */
+    bool overwrites; /* an alltoall in place, whose input must be staged */
     uint64_t factor, timeout_ms;
     const void *device_factor; /* instead of factor */
     struct device *factor_device;
@@ -51,15 +53,19 @@ struct call {
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
-    bool offers_output; /* other ranks may write to it */
-    bool direct;        /* all ranks chose that lane, so the daemon does not see it */
+    bool lent[SIDE_COUNT]; /* see loan.h */
+    enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
+    bool direct; /* all ranks chose that lane, so the daemon does not see it */
     uint64_t bytes;
     struct timing timing;
 
     struct request request;
     struct gate *gate;      /* for a call on a stream, as the GPU sees it */
     struct gate *held_gate; /* where its stream waits, if the host drives it for one */
+    bool enqueues;          /* it is on a stream, and started before any failure */
+    bool ordered;           /* against replays */
     struct capture *capture;
+    struct poison *poison;
     unsigned yields; /* see queues.h */
     void *home;      /* its own stream, while it runs on a side stream */
     bool aside;
@@ -90,7 +96,7 @@ struct call *call_new(struct coll_comm *comm);
 void call_free(struct call *call);
 void calls_clear(struct coll_comm *comm);
 
-/* Ends a call that the host drives, and its pieces; with a fault, if it failed. */
+/* Ends a call that the host drives, and its pieces; with a fault, if it failed. See failure.h. */
 void call_complete(struct call *call, const struct fault *fault);
 
 /* Frees a call that is done. Returns its status, and sets the thread's error. */
@@ -102,6 +108,9 @@ int call_copy(struct call *call, void *to, const void *from, size_t bytes);
 /* Events that the host polls. */
 int call_record_event(struct call *call, int index, struct device *device, void *stream);
 bool call_events_passed(struct call *call);
+void call_drop_events(struct call *call);
+/* For a call that has failed, to which a GPU's error is as good as an event. */
+bool call_events_ended(struct call *call);
 /* Whether the copies and kernels that the call has put on its device's stream are done. */
 bool call_work_finished(struct call *call);
 

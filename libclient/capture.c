@@ -2,6 +2,13 @@
 
 #include "libclient/gates.h"
 
+struct captured_track {
+    struct list node;
+    struct track *track;
+    struct gpu_record_node record;
+    const struct call *arrived; /* its last call in the group that is being enqueued, or NULL */
+};
+
 static void capture_drop(void *argument)
 {
     struct capture *capture = argument;
@@ -15,6 +22,10 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
     if (!visit.error && capture->event)
         visit.driver->event_destroy(capture->event);
     sides_clear(&capture->sides);
+    list_for_each(struct captured_track, entry, &capture->tracks, node) {
+        entry->track->replays.graphs--;
+        free(entry);
+    }
     comm->captured_calls -= capture->calls;
     free(capture->gates);
     list_remove(&capture->node);
@@ -50,7 +61,8 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
     struct capture *capture = malloc(sizeof *capture);
     if (!capture)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
-    *capture = (struct capture){.id = id, .owners = 2, .device = call->device};
+    *capture = (struct capture){.id = id, .owners = 2, .device = call->device, .graph = graph};
+    list_init(&capture->tracks);
     int error = driver->graph_on_release(graph, capture_drop, capture);
     if (error) {
         free(capture);
@@ -63,7 +75,29 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
                         fault);
 }
 
-coll_status capture_enter(struct call *call, struct capture **result, struct fault *fault)
+static struct captured_track *capture_find_track(const struct capture *capture,
+                                                 const struct track *track)
+{
+    list_for_each(struct captured_track, entry, &capture->tracks, node)
+        if (entry->track == track)
+            return entry;
+    return NULL;
+}
+
+static coll_status capture_add_track(struct call *call, struct capture *capture,
+                                     struct fault *fault)
+{
+    if (capture_find_track(capture, call->track))
+        return COLL_OK;
+    struct captured_track *entry = calloc(1, sizeof *entry);
+    if (!entry)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    entry->track = call->track;
+    list_append(&capture->tracks, &entry->node);
+    return device_check(call->device, replays_add_graph(call), "order a graph's replays", fault);
+}
+
+static coll_status capture_find(struct call *call, struct capture **result, struct fault *fault)
 {
     const struct gpu_driver *driver = call->device->driver;
     void *stream = call->order.stream, *graph;
@@ -81,6 +115,32 @@ coll_status capture_enter(struct call *call, struct capture **result, struct fau
         return device_check(call->device, error, "order calls in a graph", fault);
     }
     return capture_new(call, id, graph, result, fault);
+}
+
+coll_status capture_enter(struct call *call, struct capture **result, struct fault *fault)
+{
+    if (capture_find(call, result, fault))
+        return fault->status;
+    return *result ? capture_add_track(call, *result, fault) : COLL_OK;
+}
+
+int capture_arrive(struct call *call)
+{
+    struct captured_track *entry = capture_find_track(call->capture, call->track);
+    const struct call *earlier = entry->arrived;
+    entry->arrived = call;
+    if (!earlier || earlier->order.stream == call->order.stream)
+        return 0;
+    return sides_join(&call->capture->sides, earlier->device, earlier->order.stream,
+                      call->order.stream);
+}
+
+int capture_pass(struct call *call)
+{
+    struct captured_track *entry = capture_find_track(call->capture, call->track);
+    entry->arrived = NULL;
+    return call->device->driver->capture_record_event(call->order.stream,
+                                                      call->track->replays.event, &entry->record);
 }
 
 coll_status capture_take_gate(struct call *call, struct capture *capture, uint32_t *gate,

@@ -22,6 +22,7 @@ struct coll_client {
     void *allocation_tree;
     struct list allocations;
     _Atomic size_t allocation_count;
+    _Atomic bool has_revoked; /* set before any range is */
 
     pthread_mutex_t devices_lock;
     _Atomic(struct device *) devices[MAX_DEVICES];

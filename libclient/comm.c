@@ -1,6 +1,8 @@
 /* A communicator's lock, its waits and its failure. */
 #include "libclient/comm.h"
 
+#include "libclient/release.h"
+
 #include <sys/eventfd.h>
 
 /* Longer than the daemons take to ask each other who is late. */
@@ -82,7 +84,7 @@ static coll_status comm_settle(struct coll_comm *comm, const struct fault *propo
     return fault->status;
 }
 
-static void comm_halt(struct coll_comm *comm, const struct fault *fault)
+void comm_halt(struct coll_comm *comm, const struct fault *fault)
 {
     struct fault settled;
     comm_settle(comm, fault, &settled);
@@ -90,19 +92,7 @@ static void comm_halt(struct coll_comm *comm, const struct fault *fault)
     board_wake(&comm->board, EVERY_MEMBER);
 }
 
-static void comm_release(struct coll_comm *comm)
-{
-    if (!atomic_exchange(&comm->released, true))
-        board_release_waits(&comm->board, comm->member);
-}
-
-void comm_abandon(struct coll_comm *comm, const struct fault *fault)
-{
-    comm_halt(comm, fault);
-    comm_release(comm);
-}
-
-static uint64_t comm_halted_for(struct coll_comm *comm)
+uint64_t comm_halted_for(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), since = 0;
     return atomic_compare_exchange_strong(&comm->halted_at, &since, now) || now < since
@@ -110,10 +100,11 @@ static uint64_t comm_halted_for(struct coll_comm *comm)
                : now - since;
 }
 
-void comm_release_if_overdue(struct coll_comm *comm)
+bool comm_daemon_has_let_go(const struct coll_comm *comm, enum daemon_use use)
 {
-    if (board_halted(&comm->board) && comm_halted_for(comm) >= RELEASE_TIME)
-        comm_release(comm);
+    atomic_thread_fence(memory_order_seq_cst);
+    return !atomic_load(&comm->board.header->in_use[use]) ||
+           dial_daemon_has_exited(&comm->client->dial);
 }
 
 static coll_status comm_report(struct coll_comm *comm, const char *verb, struct fault *fault)
@@ -143,7 +134,7 @@ static void comm_give_up_on_daemon(struct coll_comm *comm)
     fault_format(&fault, COLL_ERR_DAEMON,
                  "\"%s\": colld at %s does not answer: see `systemctl status colld`", comm->name,
                  comm->client->dial.path);
-    comm_abandon(comm, &fault);
+    comm_halt(comm, &fault);
 }
 
 bool comm_has_verdict(struct coll_comm *comm)
@@ -214,6 +205,8 @@ coll_status coll_comm_abort(coll_comm *comm)
     comm->visitors++;
     if (!board_halted(&comm->board)) /* Else it could overtake the real cause on another node. */
         comm_report(comm, "", &(struct fault){COLL_ERR_ABORTED, "aborted the communicator"});
+    comm->aborted = true;
+    release_end_hold(comm);
     comm->visitors--;
     return COLL_OK;
 }

@@ -36,7 +36,8 @@ struct coll_comm {
     struct board board;
     struct desk *desk;
     uint32_t rank, size, member, nodes;
-    bool direct; /* the members may run plans themselves */
+    bool direct;      /* the members may run plans themselves */
+    bool gpus_shared; /* by some members */
     struct table table;
 
     pthread_mutex_t lock;
@@ -54,8 +55,9 @@ struct coll_comm {
     uint64_t handle, id, round_bytes, splits;
     uint32_t *local_ranks;
     int doorbell;
-    struct device *device; /* or NULL */
-    struct gates *gates;   /* on demand */
+    struct device *device;               /* or NULL */
+    struct gates *gates;                 /* on demand */
+    _Atomic(struct gate *) mapped_gates; /* for streams, once one has used them */
     struct sides sides;
     struct window *window; /* NULL unless the ranks reduce on their own GPUs */
     struct list mappings, captures;
@@ -64,7 +66,8 @@ struct coll_comm {
     pthread_mutex_t fault_lock;
     struct fault fault;
     _Atomic uint64_t halted_at; /* when this rank first saw it */
-    _Atomic bool released;
+    _Atomic bool holding;       /* COLL_HOLD_STREAMS, until it is aborted or left */
+    _Atomic bool released, aborted;
     _Atomic uint32_t visitors; /* other threads, which leaving waits for */
 
     struct list node;
@@ -109,15 +112,19 @@ static inline bool comm_switches(const struct coll_comm *comm, enum switch_point
     return comm->table.from[point] != SWITCH_NEVER && table_switches(&comm->table, point, &call);
 }
 
-/* Fails it for a daemon that is dead or frozen, and releases the waits in its place. */
-void comm_abandon(struct coll_comm *comm, const struct fault *fault);
+/* Halts it without a word to the daemon, which is dead or frozen. */
+void comm_halt(struct coll_comm *comm, const struct fault *fault);
 
-/*
- * After a failure the daemon releases the waits, once it has let go of the buffers. This does so if
- * the daemon has not in RELEASE_TIME, counted from the first call.
- */
-#define RELEASE_TIME (1 * SECOND)
-void comm_release_if_overdue(struct coll_comm *comm);
+/* Counted from the first time that it is asked. */
+uint64_t comm_halted_for(struct coll_comm *comm);
+
+/* The board is halted. Whether the daemon has stopped using the buffers in that way, for good. */
+bool comm_daemon_has_let_go(const struct coll_comm *comm, enum daemon_use use);
+
+static inline bool comm_poisons(const struct coll_comm *comm)
+{
+    return !(comm->invitation.options.flags & COLL_HOLD_STREAMS);
+}
 
 /* Halts it for a reason of this rank's, and has the daemon tell the others. Returns the verdict. */
 coll_status comm_fail(struct coll_comm *comm, struct fault *fault);

@@ -1,9 +1,12 @@
 #include "libclient/direct.h"
 
 #include "libclient/annex.h"
+#include "libclient/loan.h"
 #include "libclient/mapping.h"
 #include "libclient/posted.h"
 #include "libclient/relay.h"
+
+#include <errno.h>
 
 /* Staged data should still be in its writer's cache when it is read. */
 #define STAGED_BYTES_PER_RANK (128 * KIB)
@@ -62,10 +65,9 @@ coll_status direct_offer(struct call *call, struct post *post, struct fault *fau
             memcpy(post->extents[side], shape->extents, shape->blocks * sizeof *shape->extents);
         if (!operand->span || (side == SIDE_OUTPUT && call_pulls(call)))
             continue;
-        if (operand->region) {
+        if (!order->overwrites && loan_open(call, side)) {
             buffer->region = operand->region;
             buffer->offset = operand->offset;
-            call->offers_output |= side == SIDE_OUTPUT;
             continue;
         }
         if (track_ring(call->comm, call->track, RING_HOST, NULL, &call->ring, fault))
@@ -84,28 +86,44 @@ static struct post *post_of(const struct call *call, uint32_t peer)
     return track_post(call->track, peer, call->turn);
 }
 
-/* A rank that has failed halts the board and then reads `writing`, so one sees the other. */
-static bool direct_push(struct call *call, const struct work *work)
+static void direct_move(struct call *call, const struct work *work)
 {
-    _Atomic uint32_t *writing = &post_of(call, call->track->self)->writing;
-    atomic_store(writing, 1);
-    bool allowed = !atomic_load(&call->comm->board.header->halted);
-    if (allowed)
+    /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
+    if (call->track->on_host.planned.algorithm == DIRECT_PULL)
+        track_run_work(call->track, work);
+    else
         work_run_on_cpu(work);
-    atomic_store_explicit(writing, 0, memory_order_release);
+}
+
+/* A rank that has failed halts the board and then tries the lock, so one sees the other. */
+static bool direct_move_borrowed(struct call *call, const struct work *work)
+{
+    pthread_mutex_t *access = &post_of(call, call->track->self)->access;
+    if (pthread_mutex_trylock(access))
+        return false;
+    bool allowed = !board_halted(&call->comm->board);
+    if (allowed)
+        direct_move(call, work);
+    pthread_mutex_unlock(access);
     return allowed;
 }
 
-void direct_await_writers(struct call *call)
+/* A peer that has yet to post will find the board halted. */
+bool direct_peers_have_let_go(struct call *call)
 {
-    struct wait wait = {0};
-    uint64_t deadline = clock_now() + RELEASE_TIME;
     atomic_thread_fence(memory_order_seq_cst);
     for (uint32_t peer = 0; peer < call->track->size; peer++) {
-        const struct desk *desk = &call->comm->board.desks[call->track->peers[peer].member];
-        while (post_of(call, peer)->writing && !desk->left && wait.patience.now < deadline)
-            comm_pause(call->comm, &wait, deadline, false);
+        struct post *post = post_of(call, peer);
+        if (atomic_load(&post->turn) != call->turn || post->lane != LANE_DIRECT)
+            continue;
+        int error = pthread_mutex_trylock(&post->access);
+        if (error == EBUSY)
+            return false;
+        if (error == EOWNERDEAD)
+            pthread_mutex_consistent(&post->access);
+        pthread_mutex_unlock(&post->access);
     }
+    return true;
 }
 
 static bool direct_step(void *context, const struct work *work)
@@ -116,19 +134,16 @@ static bool direct_step(void *context, const struct work *work)
         struct flag *flag = &post_of(call, step->peer)->counters.of[step->tag].flag;
         return atomic_load_explicit(&flag->value, memory_order_acquire) > work->round;
     }
-    if (step->kind == STEP_REDUCE && call->track->on_host.planned.algorithm == DIRECT_PUSH)
-        return direct_push(call, work);
     if (step->kind != STEP_SIGNAL) {
-        /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
-        if (call->track->on_host.planned.algorithm == DIRECT_PULL)
-            track_run_work(call->track, work);
-        else
-            work_run_on_cpu(work);
+        enum direct_access access = call->track->on_host.planned.access;
+        if (access == ACCESS_SHARED || access == ACCESS_STAGED)
+            return direct_move_borrowed(call, work);
+        direct_move(call, work);
         return true;
     }
     /* A rank that failed may have changed what this one has just read. */
     atomic_thread_fence(memory_order_acquire);
-    if (board_halted(&call->comm->board))
+    if (board_halted(&call->comm->board) || !loan_check(call))
         return false;
     struct flag *flag = &post_of(call, call->track->self)->counters.of[step->tag].flag;
     atomic_store_explicit(&flag->value, (uint32_t)work->round + 1, memory_order_release);
@@ -275,7 +290,8 @@ static enum progress phase_posts(struct call *call)
         if (post->lane != LANE_DIRECT)
             return relay_begin(call, post->lane == LANE_GPU_DIRECT ? LANE_GPU_DIRECT : LANE_DAEMON);
     }
-    if (signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call))
+    if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
+        comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, signature, track->size))
         return relay_begin(call, LANE_DAEMON);
     call->direct = true;
     if (call->timing.started)

@@ -6,7 +6,6 @@ struct gates {
     struct list free, lent;
     uint32_t used; /* those beyond were never touched */
     struct device *pinned_for;
-    struct gate *mapped;
     struct loan {
         struct list node;
         const struct track *track;
@@ -60,6 +59,7 @@ coll_status gate_take(struct coll_comm *comm, uint32_t *gate, struct fault *faul
         list_remove(&gates->loans[*gate].node);
     } else if (gates->used < BOARD_GATES) {
         *gate = gates->used++;
+        atomic_store(&comm->desk->gates_used, gates->used);
         list_init(&gates->loans[*gate].node);
     } else {
         *gate = NO_GATE;
@@ -103,58 +103,55 @@ void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track,
     list_append(&comm->gates->lent, &loan->node);
 }
 
-coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate **mapped,
-                      struct fault *fault)
+coll_status gates_map(struct coll_comm *comm, struct device *device, struct fault *fault)
 {
     if (gates_create(comm, fault))
         return fault->status;
-    struct gates *gates = comm->gates;
-    if (!gates->pinned_for) {
-        int error = device->driver->host_register(board_gate(&comm->board, comm->member, 0),
-                                                  BOARD_GATES * sizeof(struct gate),
-                                                  (void **)&gates->mapped);
-        if (device_check(device, error, "pin the communicator's board", fault))
-            return fault->status;
-        gates->pinned_for = device;
-    }
-    *mapped = gates->mapped;
+    if (comm->gates->pinned_for)
+        return COLL_OK;
+    void *mapped;
+    int error = device->driver->host_register(board_gate(&comm->board, comm->member, 0),
+                                              comm->board.gates_bytes, &mapped);
+    if (device_check(device, error, "pin the communicator's board", fault))
+        return fault->status;
+    comm->gates->pinned_for = device;
+    comm->mapped_gates = mapped;
     return COLL_OK;
 }
 
-void gates_await_release(struct coll_comm *comm)
+static bool gates_have_arrival(const struct coll_comm *comm)
 {
-    const struct gate *last = board_gate(&comm->board, comm->member, BOARD_GATES - 1);
-    struct wait wait = {0};
-    for (comm_release_if_overdue(comm); !last->go.failed; comm_release_if_overdue(comm))
-        comm_pause(comm, &wait, UINT64_MAX, false);
+    for (uint32_t gate = 0; gate < comm->gates->used; gate++)
+        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->arrived))
+            return true;
+    return false;
 }
 
 bool gates_hold_a_stream(const struct coll_comm *comm)
 {
-    for (uint32_t gate = 0; comm->gates && gate < comm->gates->used; gate++)
-        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->arrived))
-            return !board_halted(&comm->board);
-    return false;
+    return comm->gates && !board_halted(&comm->board) && gates_have_arrival(comm);
 }
 
-/* A replay shows only once it has arrived. */
+/* A replay shows only once it has arrived: then at its gate, in its seat, and at its gate again. */
 static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;
     gates_reap(comm, false);
-    bool passed = list_empty(&comm->gates->lent);
-    for (uint32_t index = 0; passed && index < comm->gates->used; index++) {
-        const struct gate *gate = board_gate(&comm->board, comm->member, index);
-        passed = !gate->arrived && !gate->go.value;
-    }
-    return passed;
+    if (!list_empty(&comm->gates->lent) || gates_have_arrival(comm))
+        return false;
+    list_for_each(struct track, track, &comm->all_tracks, in_comm)
+        if (atomic_load(&track->seat->taken))
+            return false;
+    for (uint32_t gate = 0; gate < comm->gates->used; gate++)
+        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->go.value))
+            return false;
+    return true;
 }
 
 void gates_await_streams(struct coll_comm *comm)
 {
-    if (comm->gates && comm->gates->pinned_for &&
-        !comm_await(comm, streams_have_passed, comm, UINT64_MAX, false))
-        gates_await_release(comm);
+    if (comm->mapped_gates)
+        comm_await(comm, streams_have_passed, comm, UINT64_MAX, false);
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */
@@ -163,8 +160,6 @@ void gates_clear(struct coll_comm *comm)
     struct gates *gates = comm->gates;
     if (gates && gates->pinned_for) {
         struct gate *first = board_gate(&comm->board, comm->member, 0);
-        if (board_halted(&comm->board))
-            board_release_waits(&comm->board, comm->member);
         for (uint32_t gate = 0; gate < gates->used; gate++)
             atomic_store(&first[gate].go.failed, 1);
         VISIT(visit, gates->pinned_for);

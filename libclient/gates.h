@@ -19,12 +19,8 @@ void gate_return(struct coll_comm *comm, uint32_t gate);
 /* The gate returns by itself, once the call with this ticket is done and its stream has passed. */
 void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track, uint64_t ticket);
 
-/* The gates' address for streams; pins them on first use. */
-coll_status gates_map(struct coll_comm *comm, struct device *device, struct gate **mapped,
-                      struct fault *fault);
-
-/* After a failure: gives the daemon a moment to stop using this rank's buffers. */
-void gates_await_release(struct coll_comm *comm);
+/* Sets comm->mapped_gates, pinning them on first use. */
+coll_status gates_map(struct coll_comm *comm, struct device *device, struct fault *fault);
 
 /* Whether a stream has reached a gate that the daemon has yet to open. */
 bool gates_hold_a_stream(const struct coll_comm *comm);

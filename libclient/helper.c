@@ -8,6 +8,7 @@
 #include "libclient/gates.h"
 #include "libclient/memory.h"
 #include "libclient/progress.h"
+#include "libclient/release.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -26,7 +27,7 @@ static void helper_mourn(struct coll_client *client)
     pthread_mutex_lock(&client->comms_lock);
     client->lost = true;
     list_for_each(struct coll_comm, comm, &client->comms, node)
-        comm_abandon(comm, &fault);
+        comm_halt(comm, &fault);
     pthread_mutex_unlock(&client->comms_lock);
 }
 
@@ -38,8 +39,8 @@ static enum load helper_work(struct coll_client *client, bool chores)
     enum load load = LOAD_NONE;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
-        if (chores)
-            comm_release_if_overdue(comm);
+        if (!release_progress(comm, true))
+            load = (enum load)max_u64(load, LOAD_WAITING);
         if (!(comm->needs_helper || chores) || !comm_try_lock(comm))
             continue;
         if (chores)

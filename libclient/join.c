@@ -7,6 +7,7 @@
 #include "libclient/launcher.h"
 #include "libclient/mapping.h"
 #include "libclient/progress.h"
+#include "libclient/release.h"
 #include "libclient/window.h"
 
 #include <sched.h>
@@ -49,7 +50,8 @@ coll_status invitation_init(struct invitation *invitation, const coll_comm_optio
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", fault) ||
         options_default_timeout(options, fault) || variable_order_is_any(&any_order, fault))
         return fault->status;
-    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE) || options->reserved)
+    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS) ||
+        options->reserved)
         return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
     if (options->weight > MAX_WEIGHT)
@@ -179,6 +181,7 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     comm->last_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
+    comm->gpus_shared = joined->gpus_shared;
     comm->nodes = joined->nodes;
     table_complete(&comm->table, joined->table, joined->n_table);
     comm->doorbell = answer->fds[1];
@@ -193,6 +196,8 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->desk = &comm->board.desks[comm->member];
+    if ((comm->holding = !comm_poisons(comm)))
+        release_add_hold(comm);
 
     struct coll_client *client = comm->client;
     pthread_mutex_lock(&client->comms_lock);
@@ -219,6 +224,20 @@ static void comm_report_failed_join(struct coll_comm *comm, const struct fault *
     client_tell(comm->client, ASK(REPORT), &report, NULL);
 }
 
+/* Loading kernels may wait for the GPU's streams, so it is not left to the first call on one. */
+static coll_status comm_open_device(struct coll_comm *comm, struct fault *fault)
+{
+    int ordinal = comm->invitation.options.device;
+    if (ordinal == COLL_HOST)
+        return COLL_OK;
+    if (device_get(comm->client, ordinal, &comm->device, fault))
+        return fault->status;
+    struct fault later;
+    if (comm_poisons(comm))
+        device_load_program(comm->client, comm->device, false, &later);
+    return COLL_OK;
+}
+
 coll_status comm_join(struct coll_client *client, const struct invitation *invitation,
                       struct admission admission, struct coll_comm **result, struct fault *fault)
 {
@@ -226,9 +245,7 @@ coll_status comm_join(struct coll_client *client, const struct invitation *invit
     if (!comm)
         return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
     CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    int ordinal = invitation->options.device;
-    if ((ordinal != COLL_HOST && device_get(client, ordinal, &comm->device, fault)) ||
-        comm_ask_to_join(comm, admission, &answer, fault) ||
+    if (comm_open_device(comm, fault) || comm_ask_to_join(comm, admission, &answer, fault) ||
         comm_take_place(comm, &answer, fault)) {
         if (comm->handle)
             comm_report_failed_join(comm, fault);
@@ -287,6 +304,7 @@ static void comm_flush(struct coll_comm *comm)
     comm_drive(comm, NULL);
     gates_await_streams(comm);
     comm_unlock(comm);
+    release_await(comm);
 }
 
 coll_status coll_comm_flush(coll_comm *comm)
@@ -299,6 +317,7 @@ coll_status coll_comm_flush(coll_comm *comm)
 
 void comm_leave(struct coll_comm *comm)
 {
+    release_end_hold(comm);
     comm_flush(comm);
     window_await_readers(comm);
     comm_free(comm);

@@ -17,18 +17,24 @@ static void region_release(struct coll_client *client, uint64_t region)
         client_tell(client, ASK(RELEASE), &release, NULL);
 }
 
+static coll_status allocation_unmappable(const struct allocation *allocation, struct fault *fault)
+{
+    return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
+                     strerror(errno));
+}
+
 coll_status allocation_map(struct allocation *allocation, const struct answer *answer,
                            struct fault *fault)
 {
     const Colld__Region *region = answer->reply->region;
-    *allocation = (struct allocation){.bytes = region->bytes, .region = region->id};
+    allocation->bytes = region->bytes;
+    allocation->region = region->id;
     if (answer->fds[0] < 0)
         return fault_set(fault, COLL_ERR_NO_MEMORY,
                          "shared memory did not arrive: out of file descriptors?");
     void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, answer->fds[0], 0);
     if (base == MAP_FAILED)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
-                         strerror(errno));
+        return allocation_unmappable(allocation, fault);
     allocation->base = base;
     return COLL_OK;
 }
@@ -92,19 +98,30 @@ static coll_status allocation_create_on_host(struct coll_client *client,
     CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
     if (client_ask(client, ASK(ALLOCATE), &allocate, DIAL_TIMEOUT, REPLY(REGION), &answer, fault))
         return fault->status;
-    return allocation_map(allocation, &answer, fault);
+    if (allocation_map(allocation, &answer, fault))
+        return fault->status;
+    if (allocation->owner == OWNER_MEM_ALLOC &&
+        !revocation_init(&allocation->revocation, answer.fds[0], allocation->bytes))
+        return allocation_unmappable(allocation, fault);
+    return COLL_OK;
+}
+
+static coll_status allocation_fill(struct coll_client *client, struct allocation *allocation,
+                                   struct fault *fault)
+{
+    coll_status status =
+        (allocation->device ? allocation_create_on_gpu
+                            : allocation_create_on_host)(client, allocation, fault);
+    if (status)
+        allocation_destroy(client, allocation);
+    return status;
 }
 
 coll_status allocation_create(struct coll_client *client, struct device *device, size_t bytes,
                               struct allocation *allocation, struct fault *fault)
 {
-    *allocation = (struct allocation){.bytes = bytes, .device = device};
-    coll_status status =
-        (device ? allocation_create_on_gpu : allocation_create_on_host)(client, allocation, fault);
-    allocation->owner = OWNER_LIBRARY;
-    if (status)
-        allocation_destroy(client, allocation);
-    return status;
+    *allocation = (struct allocation){.bytes = bytes, .device = device, .owner = OWNER_LIBRARY};
+    return allocation_fill(client, allocation, fault);
 }
 
 /* Freeing GPU memory waits for the streams, so by then the daemon has seen every call on it. */
@@ -112,6 +129,7 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
 {
     if (allocation->base && !allocation->device) {
         munmap(allocation->base, allocation->bytes);
+        revocation_clear(&allocation->revocation, allocation->bytes);
     } else if (allocation->base && allocation->owner != OWNER_APPLICATION) {
         VISIT(visit, allocation->device);
         if (!visit.error)
@@ -206,6 +224,44 @@ bool memory_find_host(struct coll_client *client, const void *address, struct al
     return table_copy(client, address, found) && !found->device;
 }
 
+static struct byte_range allocation_range(const struct allocation *allocation)
+{
+    return (struct byte_range){allocation->base, allocation->bytes};
+}
+
+/* NULL if the caller has freed the memory under its call. */
+static struct allocation *table_find_revocable(struct coll_client *client, struct byte_range range)
+{
+    struct allocation *found = table_find(client, range.start, 1);
+    return found && found->revocation.twin &&
+                   range_fits((uint64_t)(range.start - found->base), range.bytes, found->bytes)
+               ? found
+               : NULL;
+}
+
+bool memory_revoke(struct coll_client *client, struct byte_range range)
+{
+    client->has_revoked = true;
+    pthread_mutex_lock(&client->memory_lock);
+    struct allocation *found = table_find_revocable(client, range);
+    bool remapped = found && revocation_remap(&found->revocation, allocation_range(found), range);
+    pthread_mutex_unlock(&client->memory_lock);
+    if (remapped)
+        revocation_copy(range);
+    return remapped || !found;
+}
+
+bool memory_is_revoked(struct coll_client *client, struct byte_range range)
+{
+    if (!client->has_revoked)
+        return false;
+    pthread_mutex_lock(&client->memory_lock);
+    const struct allocation *found = table_find_revocable(client, range);
+    bool revoked = found && revocation_touches(&found->revocation, allocation_range(found), range);
+    pthread_mutex_unlock(&client->memory_lock);
+    return revoked;
+}
+
 coll_status memory_import(struct coll_client *client, struct device *device,
                           const struct gpu_pointer *where, uint64_t *region, struct fault *fault)
 {
@@ -278,13 +334,9 @@ coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void 
         return error_set(COLL_ERR_NO_MEMORY, "cannot allocate %zu bytes: the limit is %zu", bytes,
                          (size_t)MAX_BUFFER_BYTES);
     struct fault fault;
-    struct device *device = NULL;
-    struct allocation allocation;
-    if ((ordinal != COLL_HOST && device_get(client, ordinal, &device, &fault)) ||
-        allocation_create(client, device, max_u64(bytes, 1), &allocation, &fault))
-        return error_publish(&fault);
-    allocation.owner = OWNER_MEM_ALLOC;
-    if (table_add(client, &allocation, &fault))
+    struct allocation allocation = {.bytes = max_u64(bytes, 1), .owner = OWNER_MEM_ALLOC};
+    if ((ordinal != COLL_HOST && device_get(client, ordinal, &allocation.device, &fault)) ||
+        allocation_fill(client, &allocation, &fault) || table_add(client, &allocation, &fault))
         return error_publish(&fault);
     *ptr = allocation.base;
     return COLL_OK;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/device.h"
+#include "libclient/revocation.h"
 
 struct allocation {
     struct list node;
@@ -11,6 +12,7 @@ struct allocation {
     struct device *device; /* NULL for host memory */
     uint64_t buffer_id;    /* the driver's, for GPU memory */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
+    struct revocation revocation; /* for host memory from coll_mem_alloc() */
 };
 
 /* Zeroed memory, known to the daemon if it can be. These are in no table. */
@@ -24,6 +26,13 @@ coll_status allocation_map(struct allocation *allocation, const struct answer *a
 
 /* Copies the entry for host memory from coll_mem_alloc(), if the address lies in any. */
 bool memory_find_host(struct coll_client *client, const void *address, struct allocation *found);
+
+/*
+ * Takes a range of such memory away from everyone else who has mapped it. It cannot be shared
+ * again. Returns false, for now, if the system has no memory for that.
+ */
+bool memory_revoke(struct coll_client *client, struct byte_range range);
+bool memory_is_revoked(struct coll_client *client, struct byte_range range);
 
 /* Imports the allocation, once. *region is 0 if the memory must be staged instead. */
 coll_status memory_import(struct coll_client *client, struct device *device,

@@ -1,6 +1,8 @@
 #include "libclient/progress.h"
 
 #include "libclient/direct.h"
+#include "libclient/failure.h"
+#include "libclient/loan.h"
 #include "libclient/relay.h"
 #include "libclient/window.h"
 
@@ -8,9 +10,12 @@ static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
         return window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    /* Ranks on GPUs choose windows without a look at the posts, so this one must see theirs first.
+     */
     bool direct = call->comm->direct && call->track->peers &&
-                  !comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->order.signature,
-                                 call->track->size);
+                  (!comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->order.signature,
+                                  call->track->size) ||
+                   window_suits(call));
     return direct ? LANE_DIRECT : LANE_DAEMON;
 }
 
@@ -61,7 +66,7 @@ static bool call_fetch_factor(struct call *call)
     return call_gpu_ok(call, device, error, "read the factor");
 }
 
-static enum progress phase_default_streams(struct call *call)
+static enum progress phase_earlier_work(struct call *call)
 {
     if (!call_events_passed(call) || (call->order.device_factor && !call_fetch_factor(call)))
         return PROGRESS_NONE;
@@ -71,16 +76,25 @@ static enum progress phase_default_streams(struct call *call)
 static void call_follow_default_streams(struct call *call)
 {
     const struct order *order = &call->order;
-    struct device *devices[CALL_EVENTS] = {order->operands[SIDE_INPUT].device,
-                                           order->operands[SIDE_OUTPUT].device,
-                                           order->factor_device};
-    for (int i = 0; i < CALL_EVENTS; i++) {
+    struct device *devices[CALL_DEFAULT_STREAMS] = {order->operands[SIDE_INPUT].device,
+                                                    order->operands[SIDE_OUTPUT].device,
+                                                    order->factor_device};
+    for (int i = 0; i < CALL_DEFAULT_STREAMS; i++) {
         if (!devices[i] || (i && devices[i] == devices[i - 1]))
             continue;
-        call->phase = phase_default_streams;
+        call->phase = phase_earlier_work;
         call_gpu_ok(call, devices[i], call_record_event(call, i, devices[i], NULL),
                     "follow the default stream");
     }
+}
+
+static void call_follow_replays(struct call *call)
+{
+    const struct replays *replays = &call->track->replays;
+    if (!replays->graphs || call->held_gate)
+        return;
+    call->phase = phase_earlier_work;
+    call_gpu_ok(call, replays->device, replays_claim(call), "follow a graph's replays");
 }
 
 static enum progress phase_stream(struct call *call)
@@ -106,6 +120,7 @@ void call_start(struct call *call)
     call->serial = ++comm->last_serial;
     call->rings = true;
     call_follow_default_streams(call);
+    call_follow_replays(call);
     struct fault fault;
     if (board_halted(&comm->board)) {
         comm_verdict(comm, &fault);
@@ -129,12 +144,31 @@ void call_resume(struct call *call, const struct claim *claim)
     call->timing = (struct timing){.started = claim->waited_since};
 }
 
+/* Each call ends by itself, since one may wait for a hardware queue that another's stream holds. */
+static bool track_fail(struct coll_comm *comm, struct track *track)
+{
+    struct fault fault;
+    comm_verdict(comm, &fault);
+    bool moved = false;
+    list_for_each(struct call, call, &track->queue, in_queue) {
+        call->phase = phase_failed;
+        call->rings = false;
+        if (failure_settle(call)) {
+            call_complete(call, &fault);
+            moved = true;
+        }
+    }
+    return moved;
+}
+
 /* A call that has all it needs succeeds even if the communicator has failed since. */
 static bool track_progress(struct coll_comm *comm, struct track *track)
 {
     struct call *call = list_first(&track->queue, struct call, in_queue);
     enum progress progress = call->phase(call);
-    if (progress == PROGRESS_DONE) {
+    if (progress == PROGRESS_DONE && !loan_check(call)) {
+        call->phase = phase_failed;
+    } else if (progress == PROGRESS_DONE) {
         if (call->held_gate)
             call_release_stream(call);
         seat_release(track->seat, call->ticket);
@@ -145,12 +179,8 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
                 call->bytes, call->timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && board_halted(&comm->board)) {
-        if (!(call->rings = comm_has_verdict(comm)))
+        if (!(call->rings = comm_has_verdict(comm)) || !track_fail(comm, track))
             return false;
-        struct fault fault;
-        comm_verdict(comm, &fault);
-        while ((call = list_first(&track->queue, struct call, in_queue)))
-            call_complete(call, &fault);
     } else {
         return progress;
     }
@@ -177,7 +207,8 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
     uint64_t now = clock_now(), next = UINT64_MAX;
     list_for_each(struct track, track, &comm->active_tracks, in_active) {
         struct call *call = list_first(&track->queue, struct call, in_queue);
-        if (call->phase == phase_default_streams || call->phase == phase_stream)
+        if (call->phase == phase_earlier_work || call->phase == phase_stream ||
+            call->phase == phase_failed)
             continue;
         if (!call->deadline)
             call->deadline = now + call->order.timeout_ms * MILLISECOND;

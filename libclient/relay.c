@@ -1,22 +1,24 @@
 #include "libclient/relay.h"
 
+#include "libclient/failure.h"
 #include "libclient/gates.h"
+#include "libclient/loan.h"
 #include "libclient/window.h"
 
 /* Returns with *staged set if the buffer cannot be shared. */
 static coll_status relay_share(struct call *call, enum side side, bool *staged, struct fault *fault)
 {
     struct operand *operand = &call->order.operands[side];
-    struct placed_buffer *buffer = &call->request.buffers[side];
-    if (operand->device && list_empty(&call->pieces)) {
+    bool may_share = list_empty(&call->pieces) && !(side == SIDE_INPUT && call->order.overwrites);
+    if (may_share && operand->device) {
         if (memory_import(call->comm->client, operand->device, &operand->where, &operand->region,
                           fault))
             return fault->status;
         operand->offset = (uint64_t)(operand->base - operand->where.base);
     }
-    buffer->region = operand->region;
-    buffer->offset = operand->offset;
-    *staged = !operand->region;
+    *staged = !may_share || !(operand->device ? operand->region : loan_open(call, side));
+    call->request.buffers[side].region = operand->region;
+    call->request.buffers[side].offset = operand->offset;
     if (*staged && !call->device)
         call->device = operand->device;
     return COLL_OK;
@@ -125,7 +127,7 @@ static bool relay_plan_staging(struct call *call, struct runner *runner)
                           .ring_bytes = buffer->slot_bytes * RING_SLOTS};
     }
     runner->planned = (struct direct_shape){0};
-    return plan_staging(&runner->plan, blocks);
+    return plan_staging(&runner->plan, blocks, call->order.kept);
 }
 
 coll_status relay_plan(struct call *call, struct runner *runner, executor_backend *backend,
@@ -231,11 +233,6 @@ static enum progress phase_agreement(struct call *call)
     return gate_is_open(call) ? call_enter(call, phase_move) : PROGRESS_NONE;
 }
 
-static enum progress phase_failed(UNUSED struct call *call)
-{
-    return PROGRESS_NONE;
-}
-
 static enum progress relay_fail(struct call *call, struct fault *fault)
 {
     comm_fail(call->comm, fault);
@@ -262,6 +259,7 @@ enum progress relay_begin(struct call *call, enum lane lane)
 {
     struct fault fault;
     call->record->lane = lane;
+    call->lent[SIDE_INPUT] = call->lent[SIDE_OUTPUT] = false; /* No rank used what it offered. */
     if (lane == LANE_GPU_DIRECT)
         call->device = call->comm->device;
     if (relay_prepare(call, lane, &fault))

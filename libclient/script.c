@@ -34,7 +34,7 @@ static struct script_layout script_divide(const struct call *call)
     uint64_t rings =
         (uint64_t)window->channels * signature_most_blocks(signature, call->comm->size);
     uint64_t element = dtype_size(signature->dtype);
-    uint64_t chunk = WINDOW_SIDE_BYTES / rings / CHUNK_UNIT_BYTES * CHUNK_UNIT_BYTES;
+    uint64_t chunk = WINDOW_SCRIPT_BYTES / rings / CHUNK_UNIT_BYTES * CHUNK_UNIT_BYTES;
     uint64_t channels = window->channels;
     if (signature_traits(signature)->counts != COUNTS_PRIVATE) {
         uint64_t bytes = signature->count * element;
@@ -45,6 +45,7 @@ static struct script_layout script_divide(const struct call *call)
     return (struct script_layout){.channels = (uint32_t)channels,
                                   .slots = pushes ? 1 : RING_SLOTS,
                                   .chunk = (uint32_t)(chunk / element),
+                                  .first = WINDOW_STEP_BYTES,
                                   .one_gpu = window->one_gpu};
 }
 
@@ -100,6 +101,7 @@ static void script_write(struct gpu_script *script, const struct call *call,
     *script = (struct gpu_script){
         .arrived = (u32 *)&call->gate->arrived,
         .go = (u64 *)&call->gate->go,
+        .intact = (u64 *)comm->window->mapped_intact,
         .echo = window_echoes(comm->window, comm->member) + call->request.gate,
         .id = call->request.id,
         .go_least = GO_DONE,
@@ -138,7 +140,7 @@ static int script_launch(struct gpu_script *script, const struct call *call, enu
     return gpu_program_run_script(program, script, format, call->order.stream);
 }
 
-void script_enqueue(struct call *call, bool arrives)
+bool script_enqueue(struct call *call, bool arrives)
 {
     struct coll_comm *comm = call->comm;
     struct runner *runner = &call->track->on_stream;
@@ -153,20 +155,18 @@ void script_enqueue(struct call *call, bool arrives)
                                  0};
     if (!runner_plan(runner, &shape)) {
         comm_fail(comm, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
-        return;
+        return false;
     }
     if (runner->plan.step_count > SCRIPT_MAX_STEPS || runner->plan.ref_count > SCRIPT_MAX_REFS) {
         comm_fail(comm,
                   &(struct fault){COLL_ERR_LIMIT, "the call's plan is too long for a script"});
-        return;
+        return false;
     }
     struct reduce_job job = {.input_count = comm->size};
     job_set_arithmetic(
         &job, &(struct arithmetic){signature->dtype, signature->op, comm->size, false, NULL}, 0);
     struct gpu_script script;
     script_write(&script, call, &runner->plan, &job);
-    VISIT(visit, call->device);
-    call_gpu_ok(call, call->device,
-                visit.error ? visit.error : script_launch(&script, call, job_format(&job), arrives),
-                "enqueue on the stream");
+    return call_gpu_ok(call, call->device, script_launch(&script, call, job_format(&job), arrives),
+                       "enqueue on the stream");
 }

@@ -9,5 +9,8 @@
 /* Depends on this rank alone. The daemon tells the kernel whether all ranks have one. */
 bool script_suits(const struct call *call);
 
-/* Enqueues it; with `arrives`, it also arrives at the gate. Fails the communicator if it cannot. */
-void script_enqueue(struct call *call, bool arrives);
+/*
+ * Enqueues it on the current GPU; with `arrives`, it also arrives at the gate. Returns false, and
+ * fails the communicator, if it cannot.
+ */
+bool script_enqueue(struct call *call, bool arrives);

@@ -1,36 +1,63 @@
 #include "libclient/sides.h"
 
-int sides_join(struct sides *sides, void *side, void *stream)
+#include "gpu/api.h"
+
+struct gpu_sides {
+    struct gpu_sides *next;
+    struct device *device;
+    void *streams[SIDE_STREAMS];
+    void *event;
+};
+
+/* NULL if memory runs out. */
+static struct gpu_sides *sides_on(struct sides *sides, struct device *device)
 {
-    VISIT(visit, sides->device);
-    int error = visit.error ? visit.error : visit.driver->event_record(sides->event, side);
-    return error ? error : visit.driver->stream_wait_event(stream, sides->event);
+    struct gpu_sides **place = &sides->first;
+    while (*place && (*place)->device != device)
+        place = &(*place)->next;
+    if (!*place && (*place = calloc(1, sizeof **place)))
+        (*place)->device = device;
+    return *place;
 }
 
-int sides_fork(struct sides *sides, struct device *device, unsigned index, void **stream)
+static int sides_record(struct gpu_sides *own, void *leader)
 {
-    if (sides->device && sides->device != device)
-        return 0;
-    sides->device = device;
-    VISIT(visit, device);
+    VISIT(visit, own->device);
     int error = visit.error;
-    if (!error && !sides->event)
-        error = visit.driver->event_create(&sides->event);
-    if (!error && !sides->streams[index])
-        error = visit.driver->stream_create(&sides->streams[index]);
-    if (!error && !(error = sides_join(sides, *stream, sides->streams[index])))
-        *stream = sides->streams[index];
+    if (!error && !own->event)
+        error = visit.driver->event_create(&own->event);
+    return error ? error : visit.driver->event_record(own->event, leader);
+}
+
+int sides_join(struct sides *sides, struct device *device, void *leader, void *follower)
+{
+    struct gpu_sides *own = sides_on(sides, device);
+    int error = own ? sides_record(own, leader) : API_OUT_OF_MEMORY;
+    return error ? error : device->driver->stream_wait_event(follower, own->event);
+}
+
+int sides_fork(struct sides *sides, struct device *home, struct device *device,
+               enum side_stream which, void **stream)
+{
+    struct gpu_sides *own = sides_on(sides, device);
+    VISIT(visit, device);
+    int error = own ? visit.error : API_OUT_OF_MEMORY;
+    if (!error && !own->streams[which])
+        error = visit.driver->stream_create(&own->streams[which]);
+    if (!error && !(error = sides_join(sides, home, *stream, own->streams[which])))
+        *stream = own->streams[which];
     return error;
 }
 
 void sides_clear(struct sides *sides)
 {
-    if (!sides->device)
-        return;
-    VISIT(visit, sides->device);
-    if (!visit.error && sides->event)
-        visit.driver->event_destroy(sides->event);
-    for (unsigned index = 0; !visit.error && index < SIDE_STREAMS; index++)
-        if (sides->streams[index])
-            visit.driver->stream_destroy(sides->streams[index]);
+    while (sides->first) {
+        CLEANUP(free_pointer) struct gpu_sides *own = sides->first;
+        sides->first = own->next;
+        VISIT(visit, own->device);
+        if (!visit.error)
+            visit.driver->event_destroy(own->event);
+        for (int which = 0; !visit.error && which < SIDE_STREAMS; which++)
+            visit.driver->stream_destroy(own->streams[which]);
+    }
 }

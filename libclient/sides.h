@@ -3,20 +3,22 @@
 
 #include "libclient/device.h"
 
-#define SIDE_STREAMS 2
+enum side_stream { SIDE_RECEIVES, SIDE_SENDS, SIDE_POISON, SIDE_STREAMS };
 
-/* Zero it to start. It serves the GPU that it is first used on. */
+/* Zero it to start. */
 struct sides {
-    struct device *device;
-    void *streams[SIDE_STREAMS];
-    void *event;
+    struct gpu_sides *first; /* a list, with an entry for each GPU that has been used */
 };
 
 /*
- * Replaces *stream with a side stream that follows it, unless they are on different GPUs. These two
- * return the driver's error.
+ * Replaces *stream, which is on the GPU `home`, with a side stream on `device` that follows it.
+ * These two return the driver's error.
  */
-int sides_fork(struct sides *sides, struct device *device, unsigned index, void **stream);
-int sides_join(struct sides *sides, void *side, void *stream);
+int sides_fork(struct sides *sides, struct device *home, struct device *device,
+               enum side_stream which, void **stream);
+
+/* Makes `follower` wait for what is on `leader`, a stream of that GPU. The follower's GPU is
+ * current. */
+int sides_join(struct sides *sides, struct device *device, void *leader, void *follower);
 
 void sides_clear(struct sides *sides);

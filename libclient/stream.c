@@ -2,14 +2,19 @@
  * A stream arrives at a call's gate, does the rank's part in moving the data, waits until the gate
  * opens and closes it again. It blocks at each wait, so a group's calls all arrive first, and those
  * that stage take turns round by round, in an order that is the same on every rank.
+ *
+ * A call that started before a failure is enqueued whole: once its stream has arrived, only its
+ * waits keep the stream from moving on while the daemon still uses the buffers.
  */
 #include "libclient/stream.h"
 
 #include "libclient/capture.h"
 #include "libclient/gates.h"
+#include "libclient/poison.h"
 #include "libclient/progress.h"
 #include "libclient/queues.h"
 #include "libclient/relay.h"
+#include "libclient/release.h"
 #include "libclient/script.h"
 #include "libclient/window.h"
 
@@ -18,11 +23,6 @@
 static bool stream_ok(struct call *call, int error)
 {
     return call_gpu_ok(call, call->device, error, "enqueue on the stream");
-}
-
-static bool call_is_live(const struct call *call)
-{
-    return !board_halted(&call->comm->board);
 }
 
 /* A default stream is that of the buffers' GPU or else the communicator's, not the current one. */
@@ -75,8 +75,7 @@ static bool call_needs_no_gpu(const struct call *call)
  * A copy of pageable memory would wait for its stream inside the driver, and so block the caller.
  * Where it can, the host drives the call instead, while a stand-in holds the stream at a gate.
  */
-static coll_status stream_hand_to_host(struct call **place, struct gate *mapped,
-                                       struct fault *fault)
+static coll_status stream_hand_to_host(struct call **place, struct fault *fault)
 {
     struct call *call = *place;
     struct coll_comm *comm = call->comm;
@@ -90,9 +89,15 @@ static coll_status stream_hand_to_host(struct call **place, struct gate *mapped,
     stand_in->order = (struct order){.way = WAY_STREAM, .stream = call->order.stream};
     stand_in->request = (struct request){.gate = gate, .id = 1, .ticket = call->track->tickets};
     stand_in->device = call->device;
-    stand_in->gate = &mapped[gate];
+    stand_in->gate = &comm->mapped_gates[gate];
     stand_in->capture = NULL;
+    stand_in->poison = NULL;
     *place = stand_in;
+    if (poison_prepare(stand_in, call, fault)) {
+        call_free(call);
+        return fault->status;
+    }
+    release_add_hold(comm);
     call->held_gate = board_gate(&comm->board, comm->member, gate);
     call->device = NULL;
     call_start(call);
@@ -103,28 +108,47 @@ static coll_status stream_submit(struct call **place, struct fault *fault)
 {
     struct call *call = *place;
     VISIT(visit, call->device);
-    struct gate *mapped;
     if (device_check(call->device, visit.error, "use the stream's GPU", fault) ||
-        gates_map(call->comm, call->device, &mapped, fault) ||
-        capture_enter(call, &call->capture, fault))
+        gates_map(call->comm, call->device, fault) || capture_enter(call, &call->capture, fault))
         return fault->status;
     if (!call->capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
         shapes_longest(call->order.shapes))
-        return stream_hand_to_host(place, mapped, fault);
+        return stream_hand_to_host(place, fault);
     if (relay_prepare(call, window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON, fault) ||
-        stream_take_gate(call, fault) || relay_submit(call, fault))
+        stream_take_gate(call, fault) || poison_prepare(call, call, fault))
         return fault->status;
-    call->gate = &mapped[call->request.gate];
-    return COLL_OK;
+    call->gate = &call->comm->mapped_gates[call->request.gate];
+    return relay_submit(call, fault);
 }
 
+/* Whoever releases the streams halts the board first, and so sees the gate of a call that goes on.
+ */
 struct call *stream_start(struct call *call)
 {
+    struct coll_comm *comm = call->comm;
     struct fault fault;
-    if (call_is_live(call) && stream_submit(&call, &fault))
-        comm_fail(call->comm, &fault);
+    call->poison = NULL;
+    if (!board_halted(&comm->board) && stream_submit(&call, &fault))
+        comm_fail(comm, &fault);
+    atomic_thread_fence(memory_order_seq_cst);
+    call->enqueues = !board_halted(&comm->board);
+    call->ordered = call->enqueues && !call->capture && call->track->replays.graphs;
+    if (!call->enqueues && call->gate)
+        atomic_store(&board_poison_order(&comm->board, comm->member, call->request.gate)->state,
+                     POISON_NONE);
     queues_note(call);
     return call;
+}
+
+/* Puts the call in its track's order. Its GPU is current. */
+static int stream_queue_up(struct call *call)
+{
+    return call->capture ? capture_arrive(call) : call->ordered ? replays_follow(call) : 0;
+}
+
+static int stream_make_way(struct call *call)
+{
+    return call->capture ? capture_pass(call) : call->ordered ? replays_precede(call) : 0;
 }
 
 static void stream_arrive(struct call *call)
@@ -132,7 +156,7 @@ static void stream_arrive(struct call *call)
     const struct order *order = &call->order;
     struct gate *own = board_gate(&call->comm->board, call->comm->member, call->request.gate);
     VISIT(visit, call->device);
-    int error = visit.error;
+    int error = visit.error ? visit.error : stream_queue_up(call);
     if (!error && order->device_factor)
         error = visit.driver->stream_copy(order->stream, &own->factor, order->device_factor,
                                           dtype_size(order->signature.dtype));
@@ -162,12 +186,12 @@ static bool call_moves_data(const struct call *call)
 
 static bool call_is_scripted(const struct call *call)
 {
-    return call_is_live(call) && call->request.flags & REQUEST_SCRIPTED;
+    return call->enqueues && call->request.flags & REQUEST_SCRIPTED;
 }
 
 static bool call_has_rounds(const struct call *call)
 {
-    return call_is_live(call) && call_moves_data(call) && !call_is_scripted(call);
+    return call->enqueues && call_moves_data(call) && !call_is_scripted(call);
 }
 
 static void stream_await_go(struct call *call, uint32_t go)
@@ -181,10 +205,11 @@ static void stream_await_go(struct call *call, uint32_t go)
 static void stream_begin_rounds(struct call *call)
 {
     struct fault fault;
-    if (relay_plan(call, &call->track->on_stream, stream_step, &fault))
+    if (relay_plan(call, &call->track->on_stream, stream_step, &fault)) {
+        call->track->on_stream.executor.rounds = 0;
         comm_fail(call->comm, &fault);
-    else
-        stream_await_go(call, call->request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
+    }
+    stream_await_go(call, call->request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
 }
 
 static bool stream_add_round(struct call *call)
@@ -193,14 +218,41 @@ static bool stream_add_round(struct call *call)
     return stream_ok(call, visit.error) && executor_advance(&call->track->on_stream.executor);
 }
 
+/*
+ * Waits for the verdict on the call. In the daemon lane, the gate opens only for a success. Through
+ * windows, the data is right if no rank's stream had been released by the time that it was read.
+ */
+static int stream_conclude(struct call *call)
+{
+    struct coll_comm *comm = call->comm;
+    struct flag *flag = &board_gate(&comm->board, comm->member, call->request.gate)->go;
+    struct flag *mapped = &call->gate->go;
+    uint32_t least = GO_DONE;
+    if (call->request.flags & REQUEST_GPU_DIRECT) {
+        flag = &comm->board.intact[comm->member];
+        mapped = comm->window->mapped_intact;
+        least = 1;
+    }
+    int error = call->device->driver->stream_wait64(call->order.stream, mapped, least);
+    return error ? error : poison_enqueue(call, &flag->value, mapped, least);
+}
+
 static void stream_pass(struct call *call)
 {
-    void *stream = call->order.stream;
     VISIT(visit, call->device);
-    int error = visit.error;
-    if (!error && !(call->request.flags & REQUEST_GPU_DIRECT))
-        error = visit.driver->stream_wait64(stream, &call->gate->go, GO_DONE);
-    stream_ok(call, error ? error : visit.driver->stream_write32(stream, &call->gate->go, 0));
+    int error = visit.error ? visit.error : stream_conclude(call);
+    if (!error)
+        error = visit.driver->stream_write32(call->order.stream, &call->gate->go, 0);
+    stream_ok(call, error ? error : stream_make_way(call));
+}
+
+/* A script that is alone in its group arrives by itself. */
+static void stream_add_script(struct call *call, bool arrives)
+{
+    VISIT(visit, call->device);
+    if (stream_ok(call, visit.error || !arrives ? visit.error : stream_queue_up(call)) &&
+        script_enqueue(call, arrives))
+        stream_ok(call, stream_make_way(call));
 }
 
 /* A wave holds at most one call of each track. */
@@ -208,7 +260,7 @@ static void stream_add_wave(struct call **calls, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         if (call_is_scripted(calls[i]))
-            script_enqueue(calls[i], false);
+            stream_add_script(calls[i], false);
         else if (call_has_rounds(calls[i]))
             stream_begin_rounds(calls[i]);
     }
@@ -262,11 +314,6 @@ static enum strand call_strand(const struct call *call)
     return track_receives(call->track->number) ? STRAND_RECEIVES : STRAND_SENDS;
 }
 
-static struct sides *call_sides(struct call *call)
-{
-    return call->capture ? &call->capture->sides : &call->comm->sides;
-}
-
 /*
  * A peer may finish its receive before it starts its send, so in one group, sends, receives and
  * collectives must not take turns. All but one of these strands go to side streams.
@@ -275,23 +322,28 @@ static void stream_fork(struct call **calls, size_t count)
 {
     unsigned strands = 0;
     for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]) && call_moves_data(calls[i]))
+        if (calls[i]->enqueues && call_moves_data(calls[i]))
             strands |= 1U << call_strand(calls[i]);
     for (size_t i = 0; i < count; i++) {
         struct call *call = calls[i];
         call->home = call->order.stream;
-        call->aside = call_is_live(call) && call_moves_data(call) &&
-                      strands & ((1U << call_strand(call)) - 1);
+        call->aside =
+            call->enqueues && call_moves_data(call) && strands & ((1U << call_strand(call)) - 1);
         if (call->aside)
-            stream_ok(call, sides_fork(call_sides(call), call->device, call_strand(call) - 1,
-                                       &call->order.stream));
+            stream_ok(call,
+                      sides_fork(call_sides(call), call->device, call->device,
+                                 call_strand(call) == STRAND_SENDS ? SIDE_SENDS : SIDE_RECEIVES,
+                                 &call->order.stream));
     }
 }
 
 static void stream_join(struct call *call)
 {
+    VISIT(visit, call->device);
     if (call->order.stream != call->home)
-        stream_ok(call, sides_join(call_sides(call), call->order.stream, call->home));
+        stream_ok(call, visit.error ? visit.error
+                                    : sides_join(call_sides(call), call->device, call->order.stream,
+                                                 call->home));
     call->order.stream = call->home;
 }
 
@@ -299,14 +351,15 @@ static void stream_finish(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     comm_lock(comm);
-    if (call_is_live(call) && call->capture) {
+    if (call->enqueues && call->capture) {
         VISIT(visit, call->device);
         stream_ok(call, visit.error ? visit.error : capture_leave(call, call->capture));
-    } else if (call_is_live(call)) {
+    } else if (call->enqueues) {
         gate_lend(comm, call->request.gate, call->track, call->request.ticket);
     }
     list_for_each(struct call, piece, &call->pieces, in_queue)
         call_free(piece);
+    free(call->poison);
     call_free(call);
     comm_unlock(comm);
 }
@@ -314,7 +367,7 @@ static void stream_finish(struct call *call)
 static void stream_add_steps(struct call **calls, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]))
+        if (calls[i]->enqueues)
             stream_arrive(calls[i]);
     stream_fork(calls, count);
     stream_add_waves(calls, count);
@@ -322,14 +375,14 @@ static void stream_add_steps(struct call **calls, size_t count)
         if (calls[i]->aside)
             stream_join(calls[i]);
     for (size_t i = 0; i < count; i++)
-        if (call_is_live(calls[i]) && !call_moves_data(calls[i]))
+        if (calls[i]->enqueues && !call_moves_data(calls[i]))
             stream_pass(calls[i]);
 }
 
 static coll_status stream_add_together(struct call **calls, size_t count, struct fault *fault)
 {
     if (count == 1 && call_is_scripted(calls[0]))
-        script_enqueue(calls[0], true);
+        stream_add_script(calls[0], true);
     else
         stream_add_steps(calls, count);
     coll_status status = COLL_OK;

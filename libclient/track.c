@@ -39,6 +39,17 @@ static bool track_find_peers(struct coll_comm *comm, struct track *track)
     return true;
 }
 
+static void posts_init(struct post posts[2])
+{
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    for (int parity = 0; parity < 2; parity++)
+        pthread_mutex_init(&posts[parity].access, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
+
 static bool runner_init(struct runner *runner, uint32_t peers)
 {
     runner->views = calloc(peers, sizeof *runner->views);
@@ -77,6 +88,7 @@ static void track_free(struct coll_comm *comm, struct track *track)
 {
     for (int kind = 0; kind < RING_KIND_COUNT; kind++)
         ring_clear(comm->client, &track->rings[kind]);
+    replays_clear(&track->replays);
     runner_clear(&track->on_host);
     runner_clear(&track->on_stream);
     free(track->peers);
@@ -102,6 +114,8 @@ struct track *track_create(struct coll_comm *comm, uint32_t number)
         track_free(comm, track);
         return NULL;
     }
+    if (track->peers && comm->direct)
+        posts_init(track->peers[track->self].posts);
     list_append(&comm->all_tracks, &track->in_comm);
     return comm->tracks[number] = track;
 }

@@ -4,6 +4,7 @@
 #include "libclient/comm.h"
 #include "libclient/filler.h"
 #include "libclient/memory.h"
+#include "libclient/replays.h"
 #include "plan/direct.h"
 #include "plan/executor.h"
 
@@ -47,6 +48,7 @@ struct track {
     struct runner on_host, on_stream;
     struct ring rings[RING_KIND_COUNT];
     struct filler filler;
+    struct replays replays;
 };
 
 /* UINT32_MAX for a rank on another node. */

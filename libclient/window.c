@@ -2,12 +2,9 @@
 
 #include "libclient/channels.h"
 
-#define SLOT_BYTES (2 * MIB)
 #define ZEROING_TIME (1 * SECOND)
 /* Past this a reader has been stopped, and its import has to keep the window alive. */
 #define READING_TIME (5 * SECOND)
-
-_Static_assert(WINDOW_SIDE_BYTES >= RING_SLOTS * SLOT_BYTES, "a side holds its rings");
 
 enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
 enum answer_bit {
@@ -163,6 +160,8 @@ static bool window_export(struct coll_comm *comm)
     if (visit.driver->host_register(comm->board.gpu_counters, bytes, &mapped))
         return false;
     window->mapped_counters = mapped;
+    window->mapped_intact = (struct flag *)&window->mapped_counters[comm->size] + comm->member;
+    comm->board.intact[comm->member].value = 1;
     return comm->size == 1 || !visit.driver->ipc_export(base, own->handle);
 }
 
@@ -295,7 +294,7 @@ enum direct_algorithm window_algorithm(const struct call *call)
 
 uint64_t window_chunk_bytes(const struct call *call)
 {
-    return plan_chunk_bytes(&call->order.signature, call->comm->size, SLOT_BYTES);
+    return plan_chunk_bytes(&call->order.signature, call->comm->size, WINDOW_SLOT_BYTES);
 }
 
 bool window_plan(struct call *call, struct runner *runner)

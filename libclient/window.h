@@ -8,9 +8,15 @@
 
 #include "libclient/call.h"
 
-/* A window has a side for the inputs' rings, one for the outputs', and then the scripts' counters.
+/*
+ * A window has a side for the inputs' rings, one for the outputs', and then the scripts' counters.
+ * Calls that go step by step have a part of each side to themselves: a failure releases their
+ * waits, and another rank's script may still be reading.
  */
-#define WINDOW_BYTES (14 * MIB)
+#define WINDOW_BYTES (22 * MIB)
+#define WINDOW_SLOT_BYTES (2 * MIB)
+#define WINDOW_STEP_BYTES (RING_SLOTS * WINDOW_SLOT_BYTES)
+#define WINDOW_SCRIPT_BYTES (WINDOW_SIDE_BYTES - WINDOW_STEP_BYTES)
 #define WINDOW_MOST_CHANNELS 256
 #define WINDOW_COUNTERS_BYTES                                                                      \
     (WINDOW_MOST_CHANNELS * sizeof(struct script_counters) + BOARD_GATES * sizeof(uint64_t))
@@ -21,9 +27,10 @@ struct window {
     struct window_memory *memories[KERNEL_MAX_OPERANDS]; /* of the members in this process */
     uint32_t opened;                                     /* a bit for each that came through IPC */
     struct counters *mapped_counters;
-    uint64_t most_bytes;       /* larger calls are faster in the daemon's one kernel */
-    uint32_t channels;         /* the most that a script has; 0 if there are no scripts */
-    uint32_t waiting_channels; /* the most that may wait at a gate */
+    struct flag *mapped_intact; /* this member's */
+    uint64_t most_bytes;        /* larger calls are faster in the daemon's one kernel */
+    uint32_t channels;          /* the most that a script has; 0 if there are no scripts */
+    uint32_t waiting_channels;  /* the most that may wait at a gate */
     bool one_gpu;
 };
 

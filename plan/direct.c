@@ -241,7 +241,7 @@ enum direct_algorithm direct_choose(enum collective collective, enum direct_acce
     return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;
 }
 
-bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT])
+bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT], uint32_t kept)
 {
     const uint8_t lag = RING_SLOTS - 1;
     plan_reset(plan);
@@ -255,7 +255,9 @@ bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT])
     plan_add(plan, &wait, NULL, NULL);
     for (uint32_t block = 0; block < blocks[SIDE_OUTPUT]; block++) {
         struct ref output = ref_to(BUFFER_OUTPUT, 0, block);
-        add_copy(plan, ref_to(BUFFER_SHOWN_OUTPUT, 0, block), output, measure_whole(output), lag);
+        if (block != kept)
+            add_copy(plan, ref_to(BUFFER_SHOWN_OUTPUT, 0, block), output, measure_whole(output),
+                     lag);
     }
     return plan_finish(plan);
 }

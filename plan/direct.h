@@ -42,5 +42,6 @@ enum direct_algorithm direct_choose(enum collective collective, enum direct_acce
 /*
  * A rank's part in the daemon lane: fill the input's rings and drain the output's. It signals
  * COUNTER_FILLED and waits for the daemon's COUNTER_DONE. blocks is 0 for a buffer not staged.
+ * One block of the output may be `kept`, since it is the rank's input too.
  */
-bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT]);
+bool plan_staging(struct plan *plan, const uint32_t blocks[SIDE_COUNT], uint32_t kept);

@@ -15,19 +15,25 @@
 
 _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &&
                    sizeof(struct gate) == 64 && sizeof(struct seat) == 64 &&
-                   sizeof(struct post) == 16896 && sizeof(struct desk) == 35840 &&
-                   sizeof(struct board_header) == 768,
+                   sizeof(struct post) == 17024 && sizeof(struct desk) == 35968 &&
+                   sizeof(struct board_header) == 896,
                "a new layout needs a new CLIENT_PROTOCOL");
 
 struct layout {
-    size_t gpu_counters, gates, desks, seats, posts, annexes, ledgers, end;
+    size_t gpu_counters, intact, gates, gates_bytes, poison_orders, desks, seats, posts, annexes,
+        ledgers, end;
 };
 
 static struct layout layout_for(size_t members, uint32_t size)
 {
     struct layout at = {.gpu_counters = SECTION};
-    at.gates = at.gpu_counters + round_up(members * sizeof(struct counters), SECTION);
-    at.desks = at.gates + members * BOARD_GATES * sizeof(struct gate);
+    at.intact = at.gpu_counters + members * sizeof(struct counters);
+    at.gates = round_up(at.intact + members * sizeof(struct flag), SECTION);
+    at.gates_bytes =
+        round_up(BOARD_GATES * sizeof(struct gate) + track_count(size) * sizeof(uint32_t), SECTION);
+    at.poison_orders = at.gates + members * at.gates_bytes;
+    at.desks =
+        at.poison_orders + round_up(members * BOARD_GATES * sizeof(struct poison_order), SECTION);
     at.seats = at.desks + round_up(members * sizeof(struct desk), SECTION);
     at.posts = at.seats + round_up(members * track_count(size) * sizeof(struct seat), SECTION);
     size_t posts = 2 * members * track_count((uint32_t)members);
@@ -57,7 +63,10 @@ coll_status board_map(struct board *board, int fd, uint32_t members, uint32_t si
     madvise(base, at.end, MADV_DONTDUMP); /* A core dump would fill in all the holes. */
     *board = (struct board){.header = (void *)base,
                             .gpu_counters = (void *)(base + at.gpu_counters),
+                            .intact = (void *)(base + at.intact),
                             .gates = (void *)(base + at.gates),
+                            .gates_bytes = at.gates_bytes,
+                            .poison_orders = (void *)(base + at.poison_orders),
                             .desks = (void *)(base + at.desks),
                             .seats = (void *)(base + at.seats),
                             .posts = (void *)(base + at.posts),
@@ -127,12 +136,24 @@ void board_wake(const struct board *board, uint32_t member_bits)
         patience_note_waking();
 }
 
-void board_release_waits(const struct board *board, uint32_t member)
+void board_release_gate(const struct board *board, uint32_t member, uint32_t gate)
 {
-    for (uint32_t gate = 0; gate < BOARD_GATES; gate++)
-        atomic_store_explicit(&board_gate(board, member, gate)->go.failed, 1, memory_order_release);
+    atomic_store(&board_gate(board, member, gate)->go.failed, 1);
+    atomic_store(&board_poison_order(board, member, gate)->state, POISON_NONE);
+}
+
+void board_release_streams(const struct board *board, uint32_t member)
+{
+    uint32_t used = board_gates_used(board, member);
+    if (!used)
+        return;
+    for (uint32_t other = 0; other < board->members; other++)
+        atomic_store(&board->intact[other].value, 0);
+    atomic_store(&board->intact[member].failed, 1);
     for (uint32_t other = 0; other < board->members; other++)
         for (int counter = 0; counter < COUNTER_COUNT; counter++)
             atomic_store(&board->gpu_counters[other].of[counter].flag.failed, 1);
-    board_wake(board, EVERY_MEMBER);
+    for (uint32_t gate = 0; gate < used; gate++)
+        if (!atomic_load(&board_poison_order(board, member, gate)->state))
+            atomic_store(&board_gate(board, member, gate)->go.failed, 1);
 }

@@ -15,6 +15,7 @@
 #include "proto/limits.h"
 #include "proto/request.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 /* Twice the cache line, which keeps prefetchers from pairing two writers' lines. */
@@ -76,6 +77,26 @@ struct gate {
     _Atomic uint64_t factor;
 };
 
+/*
+ * A call on a stream usually ends with a kernel that poisons its output if it has failed. Where
+ * that kernel would cost a turn on a shared GPU, the rank leaves this order instead. If the call
+ * fails, its gate stays shut until the stream has arrived and the order has been carried out.
+ */
+enum poison_state {
+    POISON_NONE,
+    POISON_DUE,
+    POISON_BY_DAEMON, /* under way */
+    POISON_REFUSED,   /* the daemon cannot, so the rank must */
+    POISON_BY_RANK,
+};
+
+struct poison_order {
+    _Atomic uint32_t state;
+    uint64_t region;
+    uint64_t address;        /* the region's, in the rank */
+    struct extent ranges[2]; /* in bytes: before and after a block that is in place */
+};
+
 struct seat {
     _Alignas(64) _Atomic uint32_t taken;
     _Atomic uint32_t refused; /* by the rank: signature.refused for a graph's next replay */
@@ -91,15 +112,16 @@ struct post {
     APART _Atomic uint64_t turn; /* written last */
     struct signature signature;
     uint64_t factor;
-    uint16_t lane;            /* the one that this member would like */
-    uint16_t annexed;         /* its input, if any, is in its annex too */
-    _Atomic uint32_t writing; /* to the others' buffers */
+    uint16_t lane;    /* the one that this member would like */
+    uint16_t annexed; /* its input, if any, is in its annex too */
     union {
         _Alignas(16) uint8_t input[POST_BYTES]; /* of a small call */
         struct placed_buffer buffers[SIDE_COUNT];
     };
     struct counters counters;
-    struct extent extents[SIDE_COUNT][MAX_LOCAL_RANKS];
+    /* Held while the member uses the others' buffers. It is robust, so a death lets go of it. */
+    APART pthread_mutex_t access;
+    APART struct extent extents[SIDE_COUNT][MAX_LOCAL_RANKS];
 };
 
 struct record {
@@ -123,6 +145,8 @@ struct introduction {
 struct desk {
     APART _Atomic uint32_t left;
     _Atomic uint32_t gpu_placement;
+    _Atomic uint32_t gates_used; /* those beyond were never taken */
+    _Atomic uint32_t holds;      /* reasons not to release the member's streams after a failure */
     struct introduction introduction;
 
     APART _Atomic uint64_t calls; /* started, on all tracks; indexes the history */
@@ -132,6 +156,13 @@ struct desk {
     APART _Atomic uint32_t submitted; /* by the rank */
     APART _Atomic uint32_t accepted;  /* by the daemon */
     struct request queue[BOARD_QUEUE];
+};
+
+/* What the daemon may be doing with the ranks' buffers. */
+enum daemon_use {
+    USE_HOST, /* an operation is under way */
+    USE_GPU,  /* work on GPU memory is, or gates are being opened */
+    USE_COUNT
 };
 
 struct board_header {
@@ -144,6 +175,12 @@ struct board_header {
     APART _Atomic uint32_t sleepers; /* a bit per member, modulo 32 */
     _Atomic uint32_t bell;           /* the futex that they sleep on */
 
+    /*
+     * The daemon sets a word and then reads `halted`; a rank halts and then reads the word. So if
+     * the rank finds it clear, that use has ended for good, however long the daemon is stopped.
+     */
+    APART _Atomic uint32_t in_use[USE_COUNT];
+
     APART char text[FAULT_TEXT_SIZE];
 };
 
@@ -151,12 +188,19 @@ struct board_header {
 struct board {
     struct board_header *header;
     struct counters *gpu_counters; /* [member]; these and the gates start on page boundaries */
-    struct gate *gates;            /* [member][BOARD_GATES] */
-    struct desk *desks;            /* [member] */
-    struct seat *seats;            /* [member][track] */
-    struct post *posts;            /* [track, with members for peers][member][2] */
-    char *annexes;                 /* ANNEX_BYTES for each post, or NULL */
-    struct ledger *ledgers;        /* see ledger.h */
+    /*
+     * [member]. 1 until any member's streams are released, which then signal whatever their windows
+     * hold. Only the member's own release sets `failed`.
+     */
+    struct flag *intact;
+    struct gate *gates;                 /* for each member BOARD_GATES, and then its claims */
+    size_t gates_bytes;                 /* of one member */
+    struct poison_order *poison_orders; /* [member][BOARD_GATES] */
+    struct desk *desks;                 /* [member] */
+    struct seat *seats;                 /* [member][track] */
+    struct post *posts;                 /* [track, with members for peers][member][2] */
+    char *annexes;                      /* ANNEX_BYTES for each post, or NULL */
+    struct ledger *ledgers;             /* see ledger.h */
     size_t bytes;
     uint32_t members, size;
 };
@@ -168,7 +212,28 @@ void board_unmap(struct board *board);
 
 static inline struct gate *board_gate(const struct board *board, uint32_t member, uint32_t gate)
 {
-    return &board->gates[(size_t)member * BOARD_GATES + gate];
+    return &board->gates[member * (board->gates_bytes / sizeof(struct gate)) + gate];
+}
+
+/*
+ * A replay that arrives must follow the track's calls up to this ticket, modulo 2^32. A stream may
+ * write it, so it lies with the gates. See libclient/replays.h.
+ */
+static inline _Atomic uint32_t *board_claim(const struct board *board, uint32_t member,
+                                            uint32_t track)
+{
+    return (_Atomic uint32_t *)board_gate(board, member, BOARD_GATES) + track;
+}
+
+static inline struct poison_order *board_poison_order(const struct board *board, uint32_t member,
+                                                      uint32_t gate)
+{
+    return &board->poison_orders[(size_t)member * BOARD_GATES + gate];
+}
+
+static inline uint32_t board_gates_used(const struct board *board, uint32_t member)
+{
+    return (uint32_t)min_u64(atomic_load(&board->desks[member].gates_used), BOARD_GATES);
 }
 
 static inline struct seat *board_seat(const struct board *board, uint32_t member, uint32_t track)
@@ -248,5 +313,11 @@ uint32_t board_prepare_sleep(const struct board *board, uint32_t member);
 void board_sleep(const struct board *board, uint32_t member, uint32_t bell, uint64_t deadline);
 void board_wake(const struct board *board, uint32_t member_bits);
 
-/* Lets every wait of the member's streams and calls pass, now and later. */
-void board_release_waits(const struct board *board, uint32_t member);
+/*
+ * After a failure, once USE_GPU has ended and the member has no holds: lets the waits of its
+ * streams pass, now and in later replays. Gates with a poison order stay shut.
+ */
+void board_release_streams(const struct board *board, uint32_t member);
+
+/* Releases a gate whose poison order has been carried out, or given up. */
+void board_release_gate(const struct board *board, uint32_t member, uint32_t gate);

@@ -60,6 +60,8 @@ struct signature {
     uint8_t collective, dtype, op, reserved;
 };
 
+#define NO_BLOCK UINT32_MAX
+
 /* Where a block of a variable-count buffer lies, in elements. */
 struct extent {
     uint64_t offset, count;

@@ -289,6 +289,7 @@ static coll_status dial_read_patience(struct dial *dial, struct fault *fault)
 coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
 {
     *dial = (struct dial){.socket = -1,
+                          .daemon = -1,
                           .write_lock = PTHREAD_MUTEX_INITIALIZER,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .changed = PTHREAD_COND_INITIALIZER,
@@ -311,12 +312,23 @@ coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
     Colld__Ask ask = COLLD__ASK__INIT;
     ask.body_case = COLLD__ASK__BODY_HELLO;
     ask.hello = &hello;
-    return dial_ask(dial, &ask, DIAL_TIMEOUT, COLLD__REPLY__BODY_HELLO, NULL, fault);
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    coll_status status =
+        dial_ask(dial, &ask, DIAL_TIMEOUT, COLLD__REPLY__BODY_HELLO, &answer, fault);
+    dial->daemon = answer.fds[0];
+    answer.fds[0] = -1;
+    return status;
+}
+
+bool dial_daemon_has_exited(const struct dial *dial)
+{
+    return poll(&(struct pollfd){.fd = dial->daemon, .events = POLLIN}, 1, 0) > 0;
 }
 
 void dial_close(struct dial *dial)
 {
     close_fd(&dial->socket);
+    close_fd(&dial->daemon);
     for (int i = 0; i < FRAME_MAX_FDS; i++)
         close_fd(&dial->fds[i]);
     free(dial->payload);

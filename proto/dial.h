@@ -22,6 +22,7 @@ struct answer {
 
 struct dial {
     int socket;
+    int daemon; /* readable once that process has exited */
     char path[sizeof((struct sockaddr_un *)0)->sun_path];
     pthread_mutex_t write_lock;
 
@@ -58,6 +59,9 @@ coll_status dial_ask(struct dial *dial, Colld__Ask *ask, uint64_t timeout,
  * stays silent for $COLL_DAEMON_TIMEOUT_MS.
  */
 void dial_take_pulse(struct dial *dial);
+
+/* Unlike a closed socket, this proves that the daemon touches no memory any more. */
+bool dial_daemon_has_exited(const struct dial *dial);
 
 /* The fault for a daemon that has gone. */
 coll_status dial_lost(const struct dial *dial, struct fault *fault);

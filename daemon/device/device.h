@@ -59,6 +59,10 @@ const struct gpu_info *gpu_device_info(const struct device *device);
 const char *gpu_device_vendor(const struct device *device);
 bool gpu_device_failed(const struct device *device);
 
+/* On the engine's thread. Starts to set all bits of the range, as pending work, if it can. */
+bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct device_user *user,
+                       uint32_t *pending);
+
 /* Before the first import. run() is posted once, when a GPU first fails for good. */
 void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *));
 

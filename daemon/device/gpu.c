@@ -175,6 +175,18 @@ static int gpu_enqueue(struct gpu *gpu, struct queue *queue, const struct work *
     return error;
 }
 
+static bool queue_is_full(const struct queue *queue)
+{
+    return queue->started - queue->reported == QUEUE_DEPTH;
+}
+
+static void queue_add(struct gpu *gpu, struct queue *queue, struct entry entry)
+{
+    queue->entries[queue->started++ % QUEUE_DEPTH] = entry;
+    ++*entry.pending;
+    gpu->pending++;
+}
+
 static enum device_start gpu_start(struct device *device, const struct work *work,
                                    struct device_user *user, struct fault *fault)
 {
@@ -184,7 +196,7 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         queue = &gpu->queues[QUEUE_TO_HOST];
     else if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.inputs[0]))
         queue = &gpu->queues[QUEUE_FROM_HOST];
-    if (queue->started - queue->reported == QUEUE_DEPTH)
+    if (queue_is_full(queue))
         return DEVICE_FULL;
     int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
     if (error) {
@@ -192,10 +204,23 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         gpu_failure(gpu, error, fault);
         return DEVICE_FAILED;
     }
-    queue->entries[queue->started++ % QUEUE_DEPTH] = (struct entry){user, work->pending};
-    ++*work->pending;
-    gpu->pending++;
+    queue_add(gpu, queue, (struct entry){user, work->pending});
     return DEVICE_PENDING;
+}
+
+bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct device_user *user,
+                       uint32_t *pending) // NOLINT(readability-non-const-parameter)
+{
+    struct gpu *gpu = gpu_of(device);
+    struct queue *queue = &gpu->queues[QUEUE_KERNELS];
+    struct gpu_scope scope;
+    if (gpu->error || queue_is_full(queue) || gpu->driver->enter(gpu->ordinal, &scope))
+        return false;
+    int error = gpu->driver->memory_fill(start, UINT8_MAX, bytes, queue->stream);
+    gpu->driver->leave(&scope);
+    if (!error)
+        queue_add(gpu, queue, (struct entry){user, pending});
+    return !error;
 }
 
 /* Has the stream report the work started since the last call; or else asks if it is still well. */

@@ -83,6 +83,16 @@ static bool member_read_board(struct member *member)
     return true;
 }
 
+/* A replay follows the calls that have finished, and those that were issued before its launch. */
+static uint64_t replay_ticket(const struct call *call)
+{
+    const struct board *board = call->member->team->board;
+    uint32_t member = call->member->index, track = call->request.track;
+    uint64_t retired = atomic_load(&board_seat(board, member, track)->retired);
+    int32_t ahead = (int32_t)(atomic_load(board_claim(board, member, track)) - (uint32_t)retired);
+    return retired + (ahead > 0 ? (uint64_t)ahead : 0);
+}
+
 /* An unknown id is no error: its request may still be on the socket. */
 static bool watch_poll(struct watch *watch, const struct gate *gate)
 {
@@ -94,6 +104,7 @@ static bool watch_poll(struct watch *watch, const struct gate *gate)
     if (!found)
         return false;
     watch->arrived = *found;
+    watch->arrived->request.ticket = replay_ticket(*found);
     track_enqueue(*found);
     return true;
 }

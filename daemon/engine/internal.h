@@ -66,6 +66,15 @@ struct track {
     struct chair chairs[];
 };
 
+/* How far a member's streams have been released since the team failed. */
+struct release {
+    enum { RELEASE_HELD, RELEASE_POISONING, RELEASE_DONE } stage;
+    struct device_user user;
+    struct region *region; /* of the poison order under way, or NULL */
+    uint32_t gate, fills;
+    bool refused;
+};
+
 struct member {
     struct team *team;
     uint32_t index, rank;
@@ -79,6 +88,7 @@ struct member {
     _Atomic bool died; /* set by the control loop */
     bool timed_out;    /* the control loop's own */
     struct departure *departure;
+    struct release release;
     struct message leave, departed;
 };
 
@@ -102,7 +112,9 @@ struct team {
     const struct departure *dead;
     uint64_t fail_by;
 
-    bool failed, released, stalled, closing;
+    uint32_t uses[USE_COUNT];
+
+    bool failed, stalled, closing;
     bool failure_is_local; /* every node reaches it by itself, when its own ranks are through */
     struct fault fault;
     struct {
@@ -132,6 +144,16 @@ enum progress team_progress(struct team *team);
 void team_fail(struct team *team, const struct fault *fault);
 void team_fail_with(struct team *team, coll_status status, const char *format, ...) PRINTF_LIKE(3);
 void team_stall(struct team *team, const struct call *call);
+
+/* release.c */
+
+/* Returns false if the board has halted: then nothing may touch a buffer. End the use either way.
+ */
+bool team_begin_use(struct team *team, enum daemon_use use);
+void team_end_use(struct team *team, enum daemon_use use);
+
+/* For a team that has failed. Returns false while it has work on a GPU. */
+bool team_release_streams(struct team *team);
 
 /* departure.c */
 void member_depart(struct member *member);

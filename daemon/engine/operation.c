@@ -266,6 +266,7 @@ struct operation *operation_start(struct track *track)
         return NULL;
     }
     operation->track = track;
+    team_begin_use(track->team, USE_HOST); /* Each step looks whether the board has halted. */
     operation->own = own;
     operation->agreed = track->placement->node_count == 1;
     track->operations++;
@@ -346,6 +347,7 @@ void operation_free(struct operation *operation)
         return;
     for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         run_stop(&operation->runs[purpose]);
+    team_end_use(operation->track->team, USE_HOST);
     charge_refund(&operation->charge);
     free(operation->audit);
     operation->audit = NULL;

@@ -122,6 +122,8 @@ static void transfer_done(struct net_transfer *net, bool delivered)
     struct team *team = transfer->run->track->team;
     --*transfer->pending;
     transfer->run->outstanding--;
+    if (net->memory != NET_MEMORY_HOST)
+        team_end_use(team, USE_GPU);
     /* The net says why in a moment, and no call may succeed meanwhile. */
     if (!delivered)
         transfer->run->broken = true;
@@ -168,6 +170,10 @@ static bool run_transfer(struct run *run, const struct work *work)
         transfer_place(&transfer->net, run, work->step);
     ++*work->pending;
     run->outstanding++;
+    if (transfer->net.memory != NET_MEMORY_HOST && !team_begin_use(track->team, USE_GPU)) {
+        transfer_done(&transfer->net, false);
+        return false;
+    }
     (sends ? net_send : net_receive)(track->team->channel, &transfer->net);
     return true;
 }
@@ -177,9 +183,10 @@ static void device_finished(struct device_user *user, const struct fault *fault)
     struct run *run = CONTAINER_OF(user, struct run, user);
     struct team *team = run->track->team;
     run->outstanding--;
-    engine_wake(team);
     if (fault)
         team_fail(team, fault);
+    team_end_use(team, USE_GPU);
+    engine_wake(team);
 }
 
 static bool run_compute(struct run *run, const struct work *work)
@@ -191,7 +198,12 @@ static bool run_compute(struct run *run, const struct work *work)
     }
     struct fault fault;
     struct device *device = device_find(work->step->device);
-    enum device_start start = device->table->start(device, work, &run->user, &fault);
+    bool on_gpu = device != &host_device;
+    enum device_start start = DEVICE_FULL;
+    if (!on_gpu || team_begin_use(team, USE_GPU))
+        start = device->table->start(device, work, &run->user, &fault);
+    if (on_gpu && start != DEVICE_PENDING)
+        team_end_use(team, USE_GPU);
     if (start == DEVICE_PENDING) {
         run->outstanding++;
     } else if (start == DEVICE_FULL) {

@@ -87,25 +87,17 @@ void team_stall(struct team *team, const struct call *call)
     engine_tell_control(&team->has_stalled, tell_stalled);
 }
 
-/* Ranks get their buffers back only once no GPU and no transfer of ours can touch them. */
 static enum progress team_wind_down(struct team *team)
 {
-    enum progress progress = PROGRESS_NONE;
     list_for_each(struct track, track, &team->tracks, in_team)
         if (track_is_quiet(track))
             track_free(track);
-    if (!list_empty(&team->tracks))
-        return progress;
-    if (team->failed && !team->released) {
-        team->released = true;
-        for (uint32_t member = 0; member < team->member_count; member++)
-            board_release_waits(team->board, member);
-        progress = PROGRESS_SOME;
-    }
+    if ((team->failed && !team_release_streams(team)) || !list_empty(&team->tracks))
+        return PROGRESS_NONE;
     for (uint32_t member = 0; member < team->member_count; member++)
         member_clear(&team->members[member]);
     if (!team->closing)
-        return progress;
+        return PROGRESS_NONE;
     engine_unwatch(team);
     engine_tell_control(&team->closed, tell_closed);
     return PROGRESS_CLOSED;

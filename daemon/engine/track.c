@@ -69,17 +69,18 @@ static bool call_is(const struct call *call, enum request_flag flag)
 }
 
 /*
- * A call that its rank drives already holds the seat. A replay that has arrived is ahead of the
- * other calls on streams, or they would have been admitted.
+ * A call that its rank drives already holds the seat. A replay comes before the call whose ticket
+ * it was given as it arrived.
  */
 static bool call_precedes(const struct call *a, const struct call *b)
 {
-    int class_a = call_is(a, REQUEST_ON_STREAM) ? 2 - call_is(a, REQUEST_PERSISTENT) : 0;
-    int class_b = call_is(b, REQUEST_ON_STREAM) ? 2 - call_is(b, REQUEST_PERSISTENT) : 0;
-    if (class_a != class_b)
-        return class_a < class_b;
-    return class_a == 1 ? (int32_t)(a->request.id - b->request.id) < 0
-                        : a->request.ticket < b->request.ticket;
+    if (call_is(a, REQUEST_ON_STREAM) != call_is(b, REQUEST_ON_STREAM))
+        return call_is(b, REQUEST_ON_STREAM);
+    if (a->request.ticket != b->request.ticket)
+        return a->request.ticket < b->request.ticket;
+    if (call_is(a, REQUEST_PERSISTENT) != call_is(b, REQUEST_PERSISTENT))
+        return call_is(a, REQUEST_PERSISTENT);
+    return (int32_t)(a->request.id - b->request.id) < 0;
 }
 
 /* Skew heaps, since the order in which calls come is the client's choice. */
@@ -148,6 +149,7 @@ static bool chair_take_seat(struct chair *chair, struct call *call)
 {
     struct request *request = &call->request;
     if (atomic_load_explicit(&call->gate->arrived, memory_order_acquire) != request->id ||
+        atomic_load_explicit(&chair->seat->retired, memory_order_acquire) < request->ticket ||
         !(call->turn = seat_take(chair->seat, call_ticket(call))))
         return false;
     if (call_is(call, REQUEST_PERSISTENT))
@@ -202,6 +204,11 @@ static void chair_finish(struct chair *chair, uint32_t go)
     /* A replay may come back to the gate at once, so it is reset before the stream is let go. */
     atomic_store_explicit(&gate->arrived, 0, memory_order_relaxed);
     atomic_store_explicit(&gate->filled, 0, memory_order_relaxed);
+    if (call_is(call, REQUEST_ON_STREAM))
+        atomic_store_explicit(&board_poison_order(chair->member->team->board, chair->member->index,
+                                                  call->request.gate)
+                                   ->state,
+                              POISON_NONE, memory_order_relaxed);
     atomic_store_explicit(&gate->go.value, go, memory_order_release);
     chair->draining = call_is(call, REQUEST_ON_STREAM) &&
                       (request_is_staged(&call->request) || call_is(call, REQUEST_GPU_DIRECT));
@@ -267,10 +274,14 @@ bool track_progress(struct track *track)
     if (!track->operation && !(track->operation = operation_start(track)))
         return true;
     moved |= operation_advance(track->operation);
-    if (!operation_succeeded(track->operation) || board_halted(track->team->board))
+    if (!operation_succeeded(track->operation))
         return moved;
-    track_finish(track);
-    return true;
+    /* A gate must not open for a call that its stream has already taken for failed. */
+    bool live = team_begin_use(track->team, USE_GPU);
+    if (live)
+        track_finish(track);
+    team_end_use(track->team, USE_GPU);
+    return moved || live;
 }
 
 /* Returns whether nothing uses the track's buffers any more. */

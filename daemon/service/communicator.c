@@ -180,6 +180,9 @@ static void communicator_start(struct communicator *communicator)
         const struct membership *membership = communicator->memberships[member];
         joined.direct &= membership->direct;
         joined.all_on_gpus &= membership->has_gpu;
+        for (uint32_t other = 0; membership->has_gpu && other < member; other++)
+            joined.gpus_shared |=
+                !memcmp(communicator->memberships[other]->gpu, membership->gpu, GPU_UUID_BYTES);
     }
     for (uint32_t member = 0; member < members; member++)
         membership_accept(communicator->memberships[member], &joined,

@@ -179,7 +179,7 @@ static bool service_init(void)
     service.started = clock_now();
     if (sodium_init() < 0 || uv_loop_init(&service.loop) || !signals_open() ||
         !mailbox_init(&service.mailbox) || uv_poll_init(&service.loop, &mail, service.mailbox.fd) ||
-        !chores_start() || !engine_start(&service.mailbox))
+        !sessions_init() || !chores_start() || !engine_start(&service.mailbox))
         return false;
     uv_poll_start(&mail, UV_READABLE, on_mail);
     uv_unref((uv_handle_t *)&mail);

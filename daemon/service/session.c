@@ -4,6 +4,7 @@
 #include "daemon/service/communicator.h"
 #include "daemon/service/log.h"
 
+#include <fcntl.h>
 #include <sys/syscall.h>
 
 #define MAX_SESSIONS 32768
@@ -13,6 +14,17 @@
 
 static struct list sessions = {&sessions, &sessions};
 static size_t session_count;
+static int own_process = -1;
+
+/* Before Linux 5.3, a pipe that nothing writes to ends with the process too. */
+bool sessions_init(void)
+{
+    int ends[2];
+    own_process = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    if (own_process < 0 && !pipe2(ends, O_CLOEXEC))
+        own_process = ends[0];
+    return own_process >= 0;
+}
 
 const struct list *sessions_all(void)
 {
@@ -133,7 +145,7 @@ static void session_greet(struct session *session, const Colld__Ask *ask)
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
     reply.hello = &hello;
-    session_reply(session, ask->id, &reply, NULL, 0);
+    session_reply(session, ask->id, &reply, &own_process, 1);
 }
 
 static void membership_report(struct membership *membership, const Colld__Report *report)

@@ -22,6 +22,7 @@ struct session {
     unsigned holders;
 };
 
+bool sessions_init(void);
 void session_accept(int socket);
 void session_accept_admin(int socket);
 void sessions_close(void);

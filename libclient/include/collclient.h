@@ -115,6 +115,12 @@ coll_status coll_mem_free(coll_client *client, void *ptr);
 #define COLL_FLOAT32_PARTIALS 0x2u /* partial results stay float32 even with COLL_ORDER_ANY */
 #define COLL_ON_DEVICE 0x4u        /* .device is set, since 0 is a valid ordinal */
 
+/*
+ * After a failure, streams stay at the failed call until coll_comm_abort() or coll_comm_leave(), as
+ * NCCL's do, and no output is poisoned. The program must watch coll_comm_error() while it waits.
+ */
+#define COLL_HOLD_STREAMS 0x100u
+
 typedef struct coll_comm_options {
     size_t size;
     uint32_t flags;
@@ -228,8 +234,9 @@ coll_status coll_comm_leave(coll_comm *comm);
 
 /*
  * coll_call.flags: order the call on .stream; COLL_OK then means enqueued. The stream may be
- * capturing. A replay takes its place among the communicator's calls when it runs, so order it
- * against them by streams or events.
+ * capturing. A replay takes its place among the communicator's calls when the graph is launched.
+ * If the call fails, coll_comm_error() says so before the stream moves on, and its output has all
+ * bits set, in later replays too.
  */
 #define COLL_ON_STREAM 0x1u
 
@@ -272,7 +279,8 @@ coll_status coll_group_end(void);
  *
  * Any pointer works: malloc, stack, any GPU allocator, coll_mem_alloc(). Counts and offsets are in
  * elements. A buffer that only the root uses is ignored on other ranks. Buffers may overlap only
- * in the in-place form given with each operation.
+ * in the in-place form given with each operation. Once a call has returned, or its stream has moved
+ * on, its buffers are the caller's again, after an error too.
  */
 
 /* In place: send == recv. */
@@ -296,13 +304,14 @@ coll_status coll_allgather(coll_comm *comm, const void *send, void *recv, size_t
 coll_status coll_gather(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
                         coll_dtype dtype, int root, const coll_call *call);
 
-/* No in-place form. */
+/* In place: send == recv. */
 coll_status coll_alltoall(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
                           coll_dtype dtype, const coll_call *call);
 
 /*
  * The variable-count forms. Each array has an entry per rank and is read during the call. NULL
- * offsets mean that the blocks follow each other in rank order. In place as above.
+ * offsets mean that the blocks follow each other in rank order. In place as above, but for
+ * alltoallv.
  */
 coll_status coll_allgatherv(coll_comm *comm, const void *send, void *recv, const size_t *counts,
                             const size_t *offsets, coll_dtype dtype, const coll_call *call);

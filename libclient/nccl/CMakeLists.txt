@@ -1,6 +1,6 @@
 add_library(colld_nccl_objects OBJECT communicator.c connection.c creation.c device_api.c ending.c
                                       factor.c group.c later_releases.c memory.c operation.c
-                                      process.c result.c task.c)
+                                      process.c result.c task.c watchdog.c)
 
 # One library under NCCL's name and RCCL's, in a folder where no loader finds it by accident.
 function(colld_compatible_library name version)

@@ -1,5 +1,7 @@
 #include "libclient/nccl/communicator.h"
 
+#include "libclient/nccl/watchdog.h"
+
 #include <stdio.h>
 
 static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -18,6 +20,11 @@ ncclComm_t communicator_new(struct connection *connection, int device, bool bloc
                               .task_done = PTHREAD_COND_INITIALIZER};
     list_init(&comm->factors);
     list_init(&comm->registrations);
+    if (!watchdog_add(comm)) {
+        connection_drop(&comm->connection);
+        free(comm);
+        return NULL;
+    }
     pthread_mutex_lock(&handles_lock);
     list_append(&handles, &comm->node);
     pthread_mutex_unlock(&handles_lock);
@@ -79,11 +86,26 @@ void communicator_drop(ncclComm_t *reference)
     *reference = NULL;
     if (!comm || --comm->references)
         return;
+    watchdog_remove(comm);
+    /* Leaving releases the streams, so a failure until then must not go untold. */
+    if (comm->joined && comm->connection->owner == getpid() && coll_comm_flush(comm->joined))
+        communicator_verdict(comm);
     coll_comm_leave(comm->joined);
     connection_drop(&comm->connection);
     items_free(&comm->factors);
     items_free(&comm->registrations);
     free(comm);
+}
+
+coll_status communicator_verdict(ncclComm_t comm)
+{
+    /* A peer's leaving is no error once this rank has finished too. */
+    if (!comm->joined || comm->revoked || comm->finalized)
+        return COLL_OK;
+    coll_status status = coll_comm_error(comm->joined);
+    if (status && !atomic_exchange(&comm->announced, true))
+        result_announce(coll_last_error());
+    return status;
 }
 
 ncclResult_t communicator_state(ncclComm_t comm)
@@ -93,10 +115,7 @@ ncclResult_t communicator_state(ncclComm_t comm)
     if (result && result != ncclInProgress)
         result_explain("%s", comm->failure_text);
     pthread_mutex_unlock(&comm->lock);
-    /* A peer's leaving is no error once this rank has finished too. */
-    if (result || !comm->joined || comm->revoked || comm->finalized)
-        return result;
-    return result_from(coll_comm_error(comm->joined));
+    return result ? result : result_from(communicator_verdict(comm));
 }
 
 ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function)
@@ -111,9 +130,9 @@ ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function)
 
 void communicator_revoke(ncclComm_t comm)
 {
+    communicator_verdict(comm);
     comm->revoked = true;
-    /* Programs abort whatever has failed, and the peers should hear of the first cause. */
-    if (comm->joined && !comm->finalized && !coll_comm_error(comm->joined))
+    if (comm->joined && !comm->finalized)
         coll_comm_abort(comm->joined);
 }
 

@@ -13,13 +13,14 @@
 
 struct ncclComm {
     struct list node; /* among the valid handles */
+    struct list in_watchdog;
     atomic_uint references;
     struct connection *connection;
     int device;
     bool blocking;
 
     _Atomic(coll_comm *) joined; /* NULL until the join has succeeded */
-    atomic_bool finalized, revoked;
+    atomic_bool finalized, revoked, announced;
 
     /* Its tasks run in the order of their tickets. */
     pthread_mutex_t lock;
@@ -47,6 +48,9 @@ void communicator_drop(ncclComm_t *comm);
     CLEANUP(communicator_drop) ncclComm_t held = communicator_get(comm, __func__);                 \
     if (!held)                                                                                     \
     return ncclInvalidArgument
+
+/* As coll_comm_error(), unless this rank is done with it. The first to see an error prints it. */
+coll_status communicator_verdict(ncclComm_t comm);
 
 /* ncclInProgress, the sticky error with its explanation, or ncclSuccess. */
 ncclResult_t communicator_state(ncclComm_t comm);

@@ -1,6 +1,8 @@
 /* Every way to get a communicator. */
+#include "base/variable.h"
 #include "libclient/nccl/group.h"
 #include "libclient/nccl/process.h"
+#include "proto/limits.h"
 
 #include <string.h>
 
@@ -57,11 +59,23 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 }
 WITH_PROFILING_NAME(ncclGetUniqueId);
 
+/* As in NCCL, an operation has no time-out unless one is asked for. Zero leaves it to the variable.
+ */
+static uint64_t timeout_unless_set(uint64_t timeout_ms)
+{
+    uint64_t asked = 0;
+    struct fault fault;
+    return variable_milliseconds("COLL_TIMEOUT_MS", 1, &asked, &fault) || asked ? 0 : timeout_ms;
+}
+
 static coll_status join_run(struct task *task)
 {
     coll_comm *joined;
-    coll_comm_options options = {
-        .size = sizeof options, .flags = COLL_ON_DEVICE, .device = task->made->device};
+    coll_comm_options options = {.size = sizeof options,
+                                 .flags = COLL_ON_DEVICE | COLL_HOLD_STREAMS,
+                                 .device = task->made->device,
+                                 .timeout_ms = timeout_unless_set(MAX_TIMEOUT_MS),
+                                 .join_timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
     coll_status status = coll_comm_join_id(task->made->connection->client, &task->id, task->rank,
                                            task->size, &options, &joined);
     if (!status)
@@ -153,7 +167,8 @@ static coll_status task_shrink(struct task *task, coll_comm **survivors)
     coll_shrink_options options = {.size = sizeof options,
                                    .flags = COLL_ALLOW_MINORITY,
                                    .exclude = task->exclude,
-                                   .exclude_count = (size_t)task->exclude_count};
+                                   .exclude_count = (size_t)task->exclude_count,
+                                   .timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
     if (task_note(task, coll_comm_shrink(parent, &options, survivors)))
         return task->fault.status;
     int lost = coll_comm_size(parent) - task->exclude_count - coll_comm_size(*survivors);

@@ -2,21 +2,6 @@
 
 #include "libclient/nccl/group.h"
 
-/* NCCL takes an all-to-all in place without promising a result, and nccl-tests makes that call. */
-static coll_status alltoall_in_place(const struct operation *o, const coll_call *call)
-{
-    coll_comm *comm = o->comm->joined;
-    coll_group_start();
-    for (int peer = 0; peer < coll_comm_size(comm); peer++) {
-        if (peer == coll_comm_rank(comm))
-            continue;
-        char *block = (char *)o->recv + (size_t)peer * o->count * coll_dtype_size(o->dtype);
-        coll_send(comm, block, o->count, o->dtype, peer, call);
-        coll_recv(comm, block, o->count, o->dtype, peer, call);
-    }
-    return coll_group_end();
-}
-
 static coll_status operation_call(const struct operation *o, const coll_call *call)
 {
     coll_comm *comm = o->comm->joined;
@@ -32,8 +17,6 @@ static coll_status operation_call(const struct operation *o, const coll_call *ca
     case KIND_ALLGATHER:
         return coll_allgather(comm, o->send, o->recv, o->count, o->dtype, call);
     case KIND_ALLTOALL:
-        if (o->send == o->recv && o->recv && o->count && !o->refused)
-            return alltoall_in_place(o, call);
         return coll_alltoall(comm, o->send, o->recv, o->count, o->dtype, call);
     case KIND_ALLTOALLV:
         return coll_alltoallv(comm, o->send, o->arrays[SEND_COUNTS], o->arrays[SEND_OFFSETS],

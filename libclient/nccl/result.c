@@ -18,6 +18,16 @@ static bool warnings_are_wanted(void)
                      !strcasecmp(level, "TRACE"));
 }
 
+static void result_note(const char text[FAULT_TEXT_SIZE], bool warns)
+{
+    pthread_mutex_lock(&lock);
+    bool news = strcmp(last, text) != 0; /* A failed communicator is polled. */
+    memcpy(last, text, sizeof last);
+    pthread_mutex_unlock(&lock);
+    if (warnings_are_wanted() ? news : warns)
+        fprintf(stderr, "[%d] NCCL WARN colld: %s\n", getpid(), text);
+}
+
 void result_explain(const char *format, ...)
 {
     char text[FAULT_TEXT_SIZE];
@@ -25,12 +35,14 @@ void result_explain(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    pthread_mutex_lock(&lock);
-    bool news = strcmp(last, text) != 0; /* A failed communicator is polled. */
-    memcpy(last, text, sizeof last);
-    pthread_mutex_unlock(&lock);
-    if (news && warnings_are_wanted())
-        fprintf(stderr, "[%d] NCCL WARN colld: %s\n", getpid(), text);
+    result_note(text, false);
+}
+
+void result_announce(const char *verdict)
+{
+    char text[FAULT_TEXT_SIZE];
+    snprintf(text, sizeof text, "%s", verdict);
+    result_note(text, true);
 }
 
 static ncclResult_t result_translate(coll_status status, const char *text)

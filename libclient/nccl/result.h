@@ -6,6 +6,9 @@
 
 void result_explain(const char *format, ...) PRINTF_LIKE(1);
 
+/* The same, but prints it whatever NCCL_DEBUG says. */
+void result_announce(const char *verdict);
+
 /* Explains and yields the result. A macro, so that analysers see which. */
 #define result_set(result, ...) (result_explain(__VA_ARGS__), (result))
 #define result_null(name) result_set(ncclInvalidArgument, "%s: " name " is NULL", __func__)

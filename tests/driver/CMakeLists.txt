@@ -1,7 +1,7 @@
 # The simulated driver. A program uses it with LD_LIBRARY_PATH=<build>/simulated.
 set(COLLD_SIMULATED_DIRECTORY "${PROJECT_BINARY_DIR}/simulated" CACHE INTERNAL "")
 add_library(colld_simulated_cuda SHARED capture.c context.c device.c event.c graph.c ipc.c memory.c
-                                        module.c region.c script.c stream.c virtual.c work.c)
+                                        module.c node.c region.c script.c stream.c virtual.c work.c)
 target_link_libraries(colld_simulated_cuda PRIVATE colld_base colld_kernels_emulated)
 target_link_options(colld_simulated_cuda PRIVATE LINKER:-Bsymbolic,-z,nodelete)
 set_target_properties(colld_simulated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1

@@ -73,6 +73,7 @@ static int capture_join(struct graph *capture, struct stream *stream)
         return capture_invalidate(capture, API_NOT_SUPPORTED);
     stream->capture = capture;
     stream->lane = capture->lane_count++;
+    capture->contexts[stream->lane] = stream->context;
     stream->clock = (struct clock){0};
     return 0;
 }
@@ -168,7 +169,7 @@ int cuStreamEndCapture(api_stream handle, api_graph *graph)
 }
 
 int cuStreamGetCaptureInfo_v2(api_stream handle, int *status, api_capture_id *id, api_graph *graph,
-                              UNUSED const api_graph_node **last, size_t *count)
+                              const api_graph_node **last, size_t *count)
 {
     ENTER(NEEDS_INIT);
     struct stream *stream = NULL;
@@ -185,7 +186,12 @@ int cuStreamGetCaptureInfo_v2(api_stream handle, int *status, api_capture_id *id
         *id = capture->id;
     if (graph)
         *graph = capture;
+    static _Thread_local api_graph_node point;
+    if (last) {
+        point = node_add(capture, (struct node){.clock = stream->clock});
+        *last = &point;
+    }
     if (count)
-        *count = 0; /* Nodes have no handles here. */
+        *count = capture->work_count > 0;
     return 0;
 }

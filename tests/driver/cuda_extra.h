@@ -87,7 +87,6 @@ struct cuda_extra {
     api_result (*copy_to_device)(api_address to, const void *from, size_t bytes);
     api_result (*copy_to_host)(void *to, api_address from, size_t bytes);
     api_result (*fill)(api_address address, unsigned char value, size_t bytes);
-    api_result (*stream_call)(api_stream, void (*function)(void *), void *argument);
     api_result (*event_synchronize)(api_event);
 };
 
@@ -115,7 +114,6 @@ struct cuda_extra {
     X(copy_to_device, cuMemcpyHtoD_v2)                                                             \
     X(copy_to_host, cuMemcpyDtoH_v2)                                                               \
     X(fill, cuMemsetD8_v2)                                                                         \
-    X(stream_call, cuLaunchHostFunc)                                                               \
     X(event_synchronize, cuEventSynchronize)
 
 /* Fills both tables from the driver, real or simulated. Returns false if there is none. */

@@ -1,13 +1,6 @@
 /* Events: each remembers a point in a stream, or in a capture. */
 #include "tests/driver/simulator.h"
 
-struct event {
-    struct context *context;
-    struct mark mark;
-    uint64_t capture; /* its id, or 0 */
-    struct clock clock;
-};
-
 int cuEventCreate(api_event *handle, UNUSED unsigned flags)
 {
     ENTER(NEEDS_CONTEXT);

@@ -10,6 +10,7 @@ struct user_object {
 struct executable {
     struct graph *graph;             /* its own copy */
     struct stream *lanes[MAX_LANES]; /* but the first, which is the stream it is launched on */
+    struct stream *recorder;         /* gathers what each record node follows */
     struct mark last_launch;
 };
 
@@ -59,6 +60,7 @@ struct graph *graph_create(void)
     struct graph *graph = simulator_alloc(sizeof *graph);
     graph->id = ++last_id;
     list_init(&graph->works);
+    list_init(&graph->nodes);
     return graph;
 }
 
@@ -86,6 +88,8 @@ void graph_free(struct graph *graph)
 {
     list_for_each(struct work, work, &graph->works, node)
         free(work);
+    list_for_each(struct node, node, &graph->nodes, in_graph)
+        free(node);
     for (size_t i = 0; i < graph->object_count; i++)
         object_release(graph->objects[i], 1);
     free(graph->objects);
@@ -124,10 +128,15 @@ int cuGraphInstantiateWithFlags(api_executable *handle, api_graph original,
     executable->graph = graph_create();
     list_for_each(struct work, work, &graph->works, node)
         graph_append(executable->graph, work->lane, work);
+    list_for_each(struct node, node, &graph->nodes, in_graph)
+        if (node->kind == NODE_RECORD)
+            node_add(executable->graph, *node);
     for (size_t i = 0; i < graph->object_count; i++)
         graph_retain(executable->graph, graph->objects[i]);
     for (unsigned lane = 1; lane < graph->lane_count; lane++)
-        executable->lanes[lane] = stream_create(context_current(), false);
+        executable->lanes[lane] = stream_create(graph->contexts[lane], false);
+    if (!list_empty(&executable->graph->nodes))
+        executable->recorder = stream_create(context_current(), false);
     *handle = executable;
     return 0;
 }
@@ -146,8 +155,15 @@ static void executable_replay(struct executable *executable, struct stream *stre
         struct stream *lane = work->lane ? executable->lanes[work->lane] : stream;
         if (work->kind == WORK_AFTER)
             stream_append_after(lane, marks[work->after.ticket]);
+        else if (work->kind == WORK_EVENT)
+            marks[work->ticket] = stream_append_after(lane, ((struct event *)work->to)->mark);
         else
             marks[work->ticket] = stream_append(lane, work);
+    }
+    list_for_each(struct node, record, &graph->nodes, in_graph) {
+        for (unsigned lane = 0; lane < MAX_LANES; lane++)
+            stream_append_after(executable->recorder, marks[record->clock.lanes[lane]]);
+        record->event->mark = stream_mark(executable->recorder);
     }
     executable->last_launch = stream_mark(stream);
 }
@@ -172,6 +188,8 @@ static void executable_free(void *argument)
     pthread_mutex_lock(&simulator_lock);
     for (unsigned lane = 1; lane < MAX_LANES && executable->lanes[lane]; lane++)
         stream_destroy(executable->lanes[lane]);
+    if (executable->recorder)
+        stream_destroy(executable->recorder);
     graph_free(executable->graph);
     free(executable);
     pthread_mutex_unlock(&simulator_lock);

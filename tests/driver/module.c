@@ -114,12 +114,15 @@ int cuLaunchKernel(api_function handle, unsigned blocks_x, unsigned blocks_y, un
     return stream_submit(stream, &work);
 }
 
-static void *operand_translate(const struct kernel *kernel, const struct gpu_job *job,
-                               const void *address, bool wide, int device)
+static size_t operand_bytes(const struct kernel *kernel, const struct gpu_job *job, bool wide)
 {
     bool counts_bytes = strcmp(kernel->name, "colld_copy") == 0;
-    size_t bytes =
-        job->count * (wide && !counts_bytes ? sizeof(float) : format_size(kernel->format));
+    return job->count * (wide && !counts_bytes ? sizeof(float) : format_size(kernel->format));
+}
+
+static void *operand_translate(const struct kernel *kernel, const void *address, size_t bytes,
+                               int device)
+{
     void *backing = region_translate(address, bytes, device);
     if (!backing)
         simulator_trap("%s on device %d cannot reach %zu bytes at %p", kernel->name, device, bytes,
@@ -157,11 +160,14 @@ void kernel_run(struct work *work, int device)
     struct gpu_job job;
     memcpy(&job, work->launch.argument, sizeof job);
     const struct recipe *recipe = &job.recipe;
+    bool poisons = strcmp(kernel->name, "colld_poison") == 0;
     for (u32 i = 0; i < recipe->input_count; i++)
-        job.inputs[i] = operand_translate(kernel, &job, job.inputs[i], recipe->wide_inputs, device);
-    for (u32 i = 0; i < recipe->output_count; i++)
-        job.outputs[i] =
-            operand_translate(kernel, &job, job.outputs[i], recipe->wide_outputs, device);
+        job.inputs[i] = operand_translate(kernel, job.inputs[i],
+                                          operand_bytes(kernel, &job, recipe->wide_inputs), device);
+    for (u32 i = 0; i < recipe->output_count; i++) {
+        size_t bytes = poisons ? job.factors[i] : operand_bytes(kernel, &job, recipe->wide_outputs);
+        job.outputs[i] = operand_translate(kernel, job.outputs[i], bytes, device);
+    }
     if (sticky_error)
         return;
     pthread_mutex_unlock(&simulator_lock);

@@ -22,12 +22,13 @@ static void *script_translate(const void *address, size_t bytes, int device)
     return backing;
 }
 
-/* The elements of one side of a window that the script may use. */
-static uint64_t script_ring_span(const struct gpu_script *script)
+/* The bytes of one side of a window that the script may use. */
+static uint64_t script_ring_span(const struct gpu_script *script, size_t size)
 {
     uint64_t most = 0;
     for (const struct script_layout *in = script->layouts; in < script->layouts + 2; in++)
-        most = max_u64(most, (uint64_t)in->channels * script->rings * in->slots * in->chunk);
+        most =
+            max_u64(most, in->first + size * in->channels * script->rings * in->slots * in->chunk);
     return most;
 }
 
@@ -38,7 +39,7 @@ static void script_translate_step(struct gpu_script *script, const struct script
     for (uint32_t i = step->first_ref; i < step->first_ref + inputs + step->output_count; i++) {
         bool own = script->refs[i].ring == SCRIPT_OWN_BUFFER;
         script->bases[i] = script_translate(
-            script->bases[i], (own ? step->count : script_ring_span(script)) * size, device);
+            script->bases[i], own ? step->count * size : script_ring_span(script, size), device);
     }
 }
 
@@ -51,6 +52,7 @@ void script_run(struct work *work, enum format format, int device)
     script.threads = machine.script_threads;
     script.arrived = script_translate(script.arrived, sizeof *script.arrived, device);
     script.go = script_translate(script.go, sizeof *script.go, device);
+    script.intact = script_translate(script.intact, sizeof *script.intact, device);
     script.echo = script_translate(script.echo, sizeof *script.echo, device);
     for (struct script_layout *in = script.layouts; in < script.layouts + 2; in++)
         for (uint32_t member = 0; member < script.recipe.input_count; member++)

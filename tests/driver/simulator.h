@@ -131,7 +131,16 @@ struct mark {
     uint64_t stream, ticket;
 };
 
-enum work_kind { WORK_AFTER, WORK_COPY, WORK_FILL, WORK_WRITE, WORK_WAIT, WORK_KERNEL, WORK_CALL };
+enum work_kind {
+    WORK_AFTER,
+    WORK_EVENT /* only in a graph: waits for `to` */,
+    WORK_COPY,
+    WORK_FILL,
+    WORK_WRITE,
+    WORK_WAIT,
+    WORK_KERNEL,
+    WORK_CALL
+};
 
 struct work {
     struct list node;
@@ -183,6 +192,15 @@ bool mark_reached(struct mark mark);
 int mark_wait(struct mark mark);
 int device_wait(int device);
 
+/* event.c */
+
+struct event {
+    struct context *context;
+    struct mark mark;
+    uint64_t capture; /* its id, or 0 */
+    struct clock clock;
+};
+
 /* work.c, module.c */
 
 /* These give up the lock while they run. */
@@ -200,6 +218,8 @@ struct graph {
     struct list works;
     uint64_t work_count;
     unsigned lane_count;
+    struct context *contexts[MAX_LANES];
+    struct list nodes;
     struct user_object **objects;
     size_t object_count;
     pthread_t thread;
@@ -215,6 +235,19 @@ int capture_forbid_legacy(const struct stream *stream);
 int capture_append(struct stream *stream, const struct work *work);
 /* Orders the stream after a captured event, joining its capture if need be. */
 int capture_follow(struct stream *stream, uint64_t capture, const struct clock *clock);
+
+/* node.c */
+
+/* What a handle of a node stands for: a point in a capture, or an event node that follows one. */
+struct node {
+    struct list in_graph;
+    enum { NODE_POINT, NODE_WAIT, NODE_RECORD } kind;
+    struct clock clock;
+    const struct node *after;
+    struct event *event;
+};
+
+struct node *node_add(struct graph *graph, struct node node);
 
 /* graph.c */
 

@@ -5,8 +5,8 @@ function(colld_e2e_test name)
   add_dependencies(test-e2e-${name} colld)
 endfunction()
 
-foreach(name collectives results huge requests communicators recovery aftermath faults input
-        resources warm)
+foreach(name collectives results huge requests communicators recovery aftermath loans faults
+        input resources warm)
   colld_e2e_test(${name})
 endforeach()
 colld_e2e_test(protocol raw.c)

@@ -1,13 +1,12 @@
 /* A rank that has got its error owns its buffers again, and may leave at once. */
+#include "tests/support/process.h"
 #include "tests/support/suite.h"
+#include "tests/support/sweep.h"
 
 #include <pthread.h>
 #include <signal.h>
-#include <stdio.h>
-#include <string.h>
 
 #define COUNT (256 * KIB)
-#define DOZE_US (30 * 1000)
 
 static int *ones_allocate(const struct team *team)
 {
@@ -16,24 +15,6 @@ static int *ones_allocate(const struct team *team)
     for (size_t i = 0; i < COUNT; i++)
         values[i] = 1;
     return values;
-}
-
-static bool process_is_stopped(pid_t pid)
-{
-    char path[32], line[256] = "";
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *file = fopen(path, "re");
-    CHECK(file && fgets(line, sizeof line, file));
-    fclose(file);
-    return strstr(line, ") T ");
-}
-
-/* The signal takes effect only once a thread of the process runs. */
-static void process_stop(pid_t pid)
-{
-    CHECK(kill(pid, SIGSTOP) == 0);
-    CHECK_EVENTUALLY(process_is_stopped(pid));
-    usleep(DOZE_US);
 }
 
 static coll_request *sum_start(const struct team *team, int *values, size_t count)
@@ -87,6 +68,31 @@ static void test_late_peer_writes_nothing(struct team *team)
         CHECK(values[i] == -5);
 }
 
+/* The last rank never makes the call. */
+static void test_outputs_are_poisoned(struct team *team)
+{
+    for (size_t turn = 0; turn < 2 * OPERATION_COUNT; turn++) {
+        struct recipe recipe =
+            recipe_random(team, &host_palette, turn / 2, turn % 2 ? 300 * KIB : 100);
+        struct trial trial;
+        recipe.way = &way_request;
+        CHECK_OK(team_join(team, "poisoned", NULL));
+        trial_prepare(&trial, team, &recipe);
+        bool calls = team->rank < team->size - 1 && recipe.operation != SHIFT;
+        if (calls)
+            CHECK_OK(trial_start(&trial));
+        team_meet(team);
+        if (team->rank == team->size - 1)
+            CHECK_OK(coll_comm_abort(team->comm));
+        if (calls) {
+            CHECK_FAILS(trial_wait(&trial), COLL_ERR_ABORTED, "aborted");
+            trial_check_poisoned(&trial);
+        }
+        trial_release(&trial);
+        team_leave(team);
+    }
+}
+
 static void *abort_now(void *comm)
 {
     CHECK_OK(coll_comm_abort(comm));
@@ -109,6 +115,7 @@ static void test_leave_while_abort_returns(struct team *team)
 static const struct test tests[] = {
     {"reused-input-reaches-nobody", test_reused_input_reaches_nobody, "ba", 0},
     {"late-peer-writes-nothing", test_late_peer_writes_nothing, "aa", 0},
+    {"outputs-are-poisoned", test_outputs_are_poisoned, "aaa AAA aab", TEST_UNJOINED},
     {"leave-while-abort-returns", test_leave_while_abort_returns, "a", TEST_UNJOINED},
     {0},
 };

@@ -158,6 +158,12 @@ static void test_random(struct team *team)
     sweep_random(team, &host_palette, suite_setting("COLLD_TEST_STEPS", 100), 600 * KIB);
 }
 
+static void test_inputs_in_place(struct team *team)
+{
+    sweep_in_place(team, &memory_read_only, &way_blocking);
+    sweep_in_place(team, &memory_shared, &way_request);
+}
+
 static const struct test tests[] = {
     {"allreduce", test_allreduce,
      "a aa aaa aaaa aaaaaaaa A AA AAA AAAA AAAAAAAA aA AaaA "
@@ -170,6 +176,7 @@ static const struct test tests[] = {
     {"arithmetic", test_arithmetic, "a aa aaaaa A AAA ab aabb abc ABAC abcde", 0},
     {"narrow-partials", test_narrow_partials, "aaa ab abcab", TEST_UNJOINED},
     {"memory-pairs", test_memory_pairs, "aa aaa AA aab", 0},
+    {"inputs-in-place", test_inputs_in_place, "a aaa AAA aab abc", 0},
     {"reused-addresses", test_reused_addresses, "aa AA aab", 0},
     {"same-buffers-again", test_same_buffers_again, "aaa AA aba", 0},
     {"no-pause-between-calls", test_no_pause_between_calls, "aa aaaa", 0},

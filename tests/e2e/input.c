@@ -244,7 +244,7 @@ static void test_overlapping_buffers(struct team *team)
     REFUSED(coll_gather(comm, wrong_block, in, 4, F32, team->rank, NULL), "overlap");
     REFUSED(coll_reduce_scatter(comm, in, wrong_block, 4, F32, COLL_SUM, NULL), "overlap");
     REFUSED(coll_scatter(comm, in, wrong_block, 4, F32, team->rank, NULL), "overlap");
-    REFUSED(coll_alltoall(comm, in, in, 4, F32, NULL), "overlap");
+    REFUSED(coll_alltoall(comm, in, in + 4, 4, F32, NULL), "overlap");
     REFUSED(coll_alltoallv(comm, in, fours, NULL, in + 7, fours, NULL, F32, NULL), "overlap");
     REFUSED(coll_allgatherv(comm, in, out, fours, (size_t[]){0, 3}, F32, NULL), "overlap");
     check_unharmed(team);

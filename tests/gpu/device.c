@@ -56,7 +56,7 @@ static void doze(void *milliseconds)
 
 void stream_delay(void *stream, unsigned milliseconds)
 {
-    CHECK_GPU(device.cuda.stream_call(stream, doze, (void *)(uintptr_t)milliseconds));
+    CHECK_GPU(device.api.stream_call(stream, doze, (void *)(uintptr_t)milliseconds));
 }
 
 static void stream_fill(struct trial *trial, UNUSED enum role role, coll_call *call)

@@ -1,7 +1,7 @@
 #include "tests/gpu/graph.h"
 
-void graph_capture(struct graph *graph, struct team *team, const struct recipe *recipes,
-                   size_t count, bool grouped)
+void graph_prepare(struct graph *graph, struct team *team, const struct recipe *recipes,
+                   size_t count)
 {
     *graph = (struct graph){trials_allocate(count), count, NULL};
     for (size_t i = 0; i < count; i++) {
@@ -9,14 +9,25 @@ void graph_capture(struct graph *graph, struct team *team, const struct recipe *
         recipe.way = &way_stream;
         trial_prepare(&graph->trials[i], team, &recipe);
     }
+}
+
+void graph_record(struct graph *graph, bool grouped)
+{
     CHECK_GPU(device.driver->capture_begin(device.streams[0]));
     if (grouped)
         CHECK_OK(coll_group_start());
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < graph->count; i++)
         CHECK_OK(trial_start(&graph->trials[i]));
     if (grouped)
         CHECK_OK(coll_group_end());
     CHECK_GPU(device.driver->capture_end(device.streams[0], &graph->executable));
+}
+
+void graph_capture(struct graph *graph, struct team *team, const struct recipe *recipes,
+                   size_t count, bool grouped)
+{
+    graph_prepare(graph, team, recipes, count);
+    graph_record(graph, grouped);
     for (size_t i = 0; i < count; i++)
         trial_check_untouched(&graph->trials[i]);
 }

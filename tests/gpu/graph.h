@@ -12,6 +12,12 @@ struct graph {
 /* Captures the recipes on the first stream, which must leave their buffers untouched. */
 void graph_capture(struct graph *graph, struct team *team, const struct recipe *recipes,
                    size_t count, bool grouped);
+
+/* The same in two steps, of which only the first waits for the GPU. */
+void graph_prepare(struct graph *graph, struct team *team, const struct recipe *recipes,
+                   size_t count);
+void graph_record(struct graph *graph, bool grouped);
+
 void graph_destroy(struct graph *graph);
 
 void graph_refill(struct graph *graph);

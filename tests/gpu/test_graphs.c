@@ -96,6 +96,76 @@ static void test_replay_meets_eager_call(struct team *team)
     trial_run(team, &recipe);
 }
 
+/*
+ * A replay and another call have the same signature, and are issued in one order. On one rank the
+ * first of them is held up, and on the other the second.
+ */
+static void order_check(struct team *team, struct graph *graph, const struct way *way,
+                        bool replay_first)
+{
+    struct recipe recipe = graph->trials[0].recipe;
+    struct trial other;
+    recipe.seed = 0;
+    recipe.way = way;
+    trial_prepare(&other, team, &recipe);
+    graph_refill(graph);
+    /* A call that the host drives follows the default stream. */
+    void *others_stream = way == &way_second_stream ? device.streams[1] : NULL;
+    stream_delay(team->rank % 2 ? device.streams[0] : others_stream, 20);
+    if (replay_first)
+        graph_launch(graph);
+    CHECK_OK(trial_start(&other));
+    if (!replay_first)
+        graph_launch(graph);
+    graph_check(graph);
+    trial_finish(&other);
+}
+
+static void test_order_of_issue(struct team *team)
+{
+    const struct way *const ways[] = {&way_second_stream, &way_request, &way_blocking};
+    for (int transfers = 0; transfers < 2; transfers++) {
+        struct graph graph;
+        graph_capture(&graph, team,
+                      &(struct recipe){transfers ? SHIFT : ALLREDUCE, COLL_INT32, .count = 3000,
+                                       .root = 1, .memory = {&memory_device, &memory_device}},
+                      1, false);
+        for (size_t i = 0; i < 2 * ARRAY_SIZE(ways); i++)
+            order_check(team, &graph, ways[i / 2], i % 2);
+        graph_destroy(&graph);
+    }
+}
+
+static void test_order_of_replays(struct team *team)
+{
+    struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .way = &way_second_stream,
+                            .memory = {&memory_device, &memory_device}};
+    struct graph graphs[2];
+    struct trial before;
+    trial_run(team, &recipe);
+    trial_prepare(&before, team, &recipe);
+    graph_prepare(&graphs[0], team, &recipe, 1);
+    graph_prepare(&graphs[1], team, &recipe, 1);
+    /* This call is issued while no graph exists. */
+    stream_delay(device.streams[1], team->rank % 2 * 50);
+    CHECK_OK(trial_start(&before));
+    graph_record(&graphs[0], false);
+    graph_record(&graphs[1], false);
+    graph_launch(&graphs[0]);
+    graph_check(&graphs[0]);
+    trial_finish(&before);
+
+    graph_refill(&graphs[0]);
+    stream_delay(device.streams[team->rank % 2], 20);
+    graph_launch(&graphs[0]);
+    CHECK_GPU(device.driver->graph_launch(graphs[1].executable, device.streams[1]));
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[1]));
+    for (int i = 0; i < 2; i++) {
+        graph_check(&graphs[i]);
+        graph_destroy(&graphs[i]);
+    }
+}
+
 /* Each replay reads a factor in GPU memory anew, and keeps one from the host as it was. */
 static void test_factors(struct team *team)
 {
@@ -126,6 +196,8 @@ const struct test graph_tests[] = {
     {"two-graphs-mixed", test_two_graphs_mixed, "aaa ab", 0},
     {"graphs-made-again", test_graphs_made_again, "aa aab", 0},
     {"replay-meets-eager-call", test_replay_meets_eager_call, "aa ab", 0},
+    {"order-of-issue", test_order_of_issue, "aa AA ab", 0},
+    {"order-of-replays", test_order_of_replays, "aa ab", 0},
     {"factors", test_factors, "aa aab", 0},
     {0},
 };

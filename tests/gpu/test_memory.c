@@ -123,6 +123,23 @@ static void test_allocation_is_zeroed(struct team *team)
     }
 }
 
+static void test_inputs_in_place(struct team *team)
+{
+    sweep_in_place(team, &memory_device, &way_stream);
+    sweep_in_place(team, &memory_pooled, &way_request);
+}
+
+/* A rank on host memory would like the daemon lane, and one on a GPU the windows. */
+static void test_host_rank_meets_gpu_rank(struct team *team)
+{
+    CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
+    for (int on_host = 0; on_host < 4; on_host++) {
+        const struct memory *memory = on_host >> team->rank & 1 ? &memory_heap : &memory_device;
+        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 3000,
+                                         .memory = {memory, memory}});
+    }
+}
+
 static void test_placement_shown(struct team *team)
 {
     bool shares = device.count < team->size;
@@ -150,6 +167,8 @@ const struct test memory_tests[] = {
     {"freed-memory-is-dropped", test_freed_memory_is_dropped, "AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},
     {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
+    {"inputs-in-place", test_inputs_in_place, "aaa AA aab", 0},
+    {"host-rank-meets-gpu-rank", test_host_rank_meets_gpu_rank, "aa", TEST_UNJOINED},
     {"placement-shown", test_placement_shown, "aa", 0},
     {0},
 };

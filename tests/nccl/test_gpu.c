@@ -3,6 +3,7 @@
 #include "tests/nccl/fixture.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 #define RANKS 2
 #define COUNT 1000
@@ -164,10 +165,59 @@ static void test_abort_with_a_waiting_stream(struct team *team)
             CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
             CHECK(strstr(ncclGetLastError(comm), team->rank ? "rank 0" : "rank 1"));
         }
+        if (peer_dies) {
+            usleep(50 * 1000);
+            ON_DEVICE(&rank, driver->stream_query(rank.stream) != GPU_NOT_READY);
+        }
         CHECK_NCCL(ncclCommAbort(comm));
         CHECK_EVENTUALLY(!fixture_is_connected());
         ON_DEVICE(&rank, driver->stream_synchronize(rank.stream));
     }
+}
+
+static size_t verdicts_count(int log)
+{
+    char text[4096] = "";
+    size_t count = 0;
+    CHECK(pread(log, text, sizeof text - 1, 0) >= 0);
+    for (const char *at = text; (at = strstr(at, "rank 1")); at++)
+        count++;
+    return count;
+}
+
+/* The program only replays, and never asks for the error. */
+static void test_replay_after_a_death(struct team *team)
+{
+    struct fault fault;
+    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
+        check_skip(fault.text);
+    struct rank rank = {0};
+    void *graph;
+    ON_DEVICE(&rank, driver->stream_create(&rank.stream));
+    ON_DEVICE(&rank, driver->memory_alloc(COUNT * sizeof(int), (void **)&rank.values));
+    ncclComm_t comm = fixture_join(team);
+    ON_DEVICE(&rank, driver->capture_begin(rank.stream));
+    CHECK_NCCL(
+        ncclAllReduce(rank.values, rank.values, COUNT, ncclInt32, ncclSum, comm, rank.stream));
+    ON_DEVICE(&rank, driver->capture_end(rank.stream, &graph));
+    ON_DEVICE(&rank,
+              driver->graph_launch(graph, rank.stream) || driver->stream_synchronize(rank.stream));
+    int log = memfd_create("log", 0), errors = dup(STDERR_FILENO);
+    CHECK(dup2(log, STDERR_FILENO) >= 0);
+    team_meet(team);
+    if (team->rank)
+        team_die(team);
+    for (uint64_t end = clock_now() + EVENTUALLY_WITHIN; !verdicts_count(log) && clock_now() < end;)
+        usleep(1000);
+    ON_DEVICE(&rank, driver->graph_launch(graph, rank.stream));
+    usleep(500 * 1000);
+    ncclResult_t state = fixture_await(comm);
+    CHECK(dup2(errors, STDERR_FILENO) >= 0);
+    CHECK(state == ncclRemoteError && verdicts_count(log) == 1);
+    ON_DEVICE(&rank, driver->stream_query(rank.stream) != GPU_NOT_READY);
+    CHECK_NCCL(ncclCommRevoke(comm, 0));
+    ON_DEVICE(&rank, driver->stream_synchronize(rank.stream) || driver->graph_destroy(graph));
+    CHECK_NCCL(ncclCommDestroy(comm));
 }
 
 int main(int argc, char **argv)
@@ -176,6 +226,7 @@ int main(int argc, char **argv)
         {"streams", test_streams, "a", TEST_UNJOINED},
         {"graphs", test_graphs, "a", TEST_UNJOINED},
         {"abort-with-a-waiting-stream", test_abort_with_a_waiting_stream, "aa ab", 0},
+        {"replay-after-a-death", test_replay_after_a_death, "aa ab", 0},
         {0},
     };
     return tests_main(tests, argc, argv);

@@ -77,7 +77,8 @@ static void test_movements(struct team *team)
     CHECK_ALIKE(ncclScatter(NCCL_BUFFERS, 1, comm, NULL), coll_scatter(COLL_BUFFERS, 1, NULL));
     CHECK_ALIKE(ncclAlltoAll(NCCL_BUFFERS, comm, NULL), coll_alltoall(COLL_BUFFERS, NULL));
     CHECK_ALIKE(ncclAllToAll(NCCL_BUFFERS, comm, NULL), coll_alltoall(COLL_BUFFERS, NULL));
-    CHECK_NCCL(ncclAlltoAll(b.got, b.got, COUNT, type, comm, NULL));
+    CHECK_ALIKE(ncclAlltoAll(b.got, b.got, COUNT, type, comm, NULL),
+                coll_alltoall(team->comm, b.expected, b.expected, COUNT, dtype, NULL));
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 

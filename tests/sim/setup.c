@@ -116,7 +116,7 @@ static bool rank_make_plan(struct actor *actor)
     uint32_t blocks[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++)
         blocks[side] = rank->staged[side] ? rank->views->of[side].shape.blocks : 0;
-    return plan_staging(&actor->plan, blocks);
+    return plan_staging(&actor->plan, blocks, NO_BLOCK);
 }
 
 void actor_make_plan(struct actor *actor)

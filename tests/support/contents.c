@@ -10,7 +10,7 @@
 #include <string.h>
 
 #define PERIOD 1021
-#define POISON 0xa5
+#define UNWRITTEN 0xa5
 
 typedef uint64_t pattern[PERIOD];
 
@@ -71,6 +71,13 @@ static int segment_compare(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
+/* In place, the call leaves a block that it would only copy to itself. */
+static bool trial_keeps_input(const struct trial *trial, int block)
+{
+    return !operations[trial->recipe.operation].reduces &&
+           (trial->recipe.operation != ALLTOALL || block == trial->team->rank);
+}
+
 /* Lists the buffer's blocks by address. In place, an output takes its input's entry. */
 static size_t segments_list(const struct trial *trial, const struct buffer *buffer,
                             bool with_outputs, struct segment segments[2 * MAX_TEAM])
@@ -86,7 +93,8 @@ static size_t segments_list(const struct trial *trial, const struct buffer *buff
             size_t entry = 0;
             while (entry < count && segments[entry].start != start)
                 entry++;
-            segments[entry] = (struct segment){start, blocks->counts[block], role, block};
+            if (entry == count || !trial_keeps_input(trial, block))
+                segments[entry] = (struct segment){start, blocks->counts[block], role, block};
             count += entry == count;
         }
     }
@@ -100,7 +108,7 @@ static void buffer_write(const struct trial *trial, struct buffer *buffer)
     struct segment segments[2 * MAX_TEAM];
     size_t count = segments_list(trial, buffer, false, segments);
     buffer_begin_writing(buffer);
-    memset(buffer->image, POISON, buffer->bytes);
+    memset(buffer->image, UNWRITTEN, buffer->bytes);
     for (const struct segment *segment = segments; segment < segments + count; segment++) {
         pattern values;
         segment_pattern(trial, segment, values);
@@ -149,30 +157,53 @@ static void segment_check(const struct trial *trial, const struct buffer *buffer
     }
 }
 
-static void poison_check(const struct trial *trial, enum role role, size_t from, size_t to)
+static void unwritten_check(const struct trial *trial, enum role role, size_t from, size_t to)
 {
     const uint8_t *image = trial->buffers[role].image;
     for (size_t at = from; at < to; at++)
-        CHECK_THAT(image[at] == POISON, "byte %td from %s, outside the result, became %#x",
+        CHECK_THAT(image[at] == UNWRITTEN, "byte %td from %s, outside the result, became %#x",
                    (ptrdiff_t)(at - trial->starts[role]), role == SEND ? "send" : "recv",
                    image[at]);
 }
 
-void contents_check(struct trial *trial, bool after_the_call)
+static bool segment_is_poisoned(const struct trial *trial, const struct buffer *buffer,
+                                const struct segment *segment)
+{
+    size_t bytes = segment->count * coll_dtype_size(trial->recipe.dtype);
+    const uint8_t *image = buffer->image + segment->start;
+    return image[0] == UINT8_MAX && !memcmp(image, image + 1, bytes - 1);
+}
+
+bool contents_look_poisoned(struct trial *trial)
+{
+    struct segment segments[2 * MAX_TEAM];
+    size_t count = segments_list(trial, trial->homes[RECV], true, segments);
+    buffer_read(trial->homes[RECV]);
+    for (const struct segment *segment = segments; segment < segments + count; segment++)
+        if (segment->role == RECV)
+            return segment_is_poisoned(trial, trial->homes[RECV], segment);
+    return false;
+}
+
+void contents_check(struct trial *trial, enum contents expected)
 {
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
         struct buffer *buffer = &trial->buffers[role];
         if (!buffer->memory)
             continue;
         struct segment segments[2 * MAX_TEAM];
-        size_t count = segments_list(trial, buffer, after_the_call, segments);
+        size_t count = segments_list(trial, buffer, expected != CONTENTS_UNTOUCHED, segments);
         size_t end = 0;
         buffer_read(buffer);
         for (const struct segment *segment = segments; segment < segments + count; segment++) {
-            poison_check(trial, role, end, segment->start);
-            segment_check(trial, buffer, segment);
+            unwritten_check(trial, role, end, segment->start);
+            if (expected == CONTENTS_POISONED && segment->role == RECV)
+                CHECK_THAT(segment_is_poisoned(trial, buffer, segment),
+                           "recv block %d is not poisoned", segment->block);
+            else
+                segment_check(trial, buffer, segment);
             end = segment->start + segment->count * coll_dtype_size(trial->recipe.dtype);
         }
-        poison_check(trial, role, end, buffer->bytes);
+        unwritten_check(trial, role, end, buffer->bytes);
     }
 }

@@ -1,6 +1,7 @@
 #include "tests/support/process.h"
 
 #include "base/text.h"
+#include "tests/support/check.h"
 
 #include <dirent.h>
 #include <signal.h>
@@ -141,4 +142,22 @@ int process_count_mappings(pid_t pid, const char *text)
         count += strstr(line, text) != NULL;
     fclose(file);
     return count;
+}
+
+static bool process_is_stopped(pid_t pid)
+{
+    char path[32], line[256] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    CHECK(file && fgets(line, sizeof line, file));
+    fclose(file);
+    return strstr(line, ") T ");
+}
+
+/* Each of its threads stops only once it runs. */
+void process_stop(pid_t pid)
+{
+    CHECK(kill(pid, SIGSTOP) == 0);
+    CHECK_EVENTUALLY(process_is_stopped(pid));
+    usleep(30 * 1000);
 }

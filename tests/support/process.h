@@ -31,3 +31,6 @@ uint64_t process_cpu_time(pid_t pid);
 /* How many descriptors, or mappings, have a path that holds the text. "" counts all. */
 int process_count_fds(pid_t pid, const char *text);
 int process_count_mappings(pid_t pid, const char *text);
+
+/* Returns once SIGSTOP has taken effect. */
+void process_stop(pid_t pid);

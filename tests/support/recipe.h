@@ -55,7 +55,7 @@ struct recipe {
     const struct way *way; /* NULL blocks */
     bool in_place;         /* where the operation has such a form */
     bool scattered;        /* blocks that vary lie in reverse order, with gaps */
-    bool null_if_unused;   /* pass NULL, not poisoned memory, for a buffer that is ignored */
+    bool null_if_unused;   /* pass NULL, not guarded memory, for a buffer that is ignored */
 };
 
 /* The blocks of one rank's buffer, in elements. */

@@ -104,6 +104,16 @@ void sweep_sizes(struct team *team, const struct palette *palette, enum operatio
     sweep_count(team, palette, operation, 3 * most_bytes, 77);
 }
 
+void sweep_in_place(struct team *team, const struct memory *memory, const struct way *way)
+{
+    static const enum operation chosen[] = {BROADCAST, SCATTER, SCATTERV, ALLTOALL};
+    for (size_t i = 0; i < ARRAY_SIZE(chosen); i++)
+        for (size_t count = 25; count < MIB; count *= 150)
+            trial_run(team, &(struct recipe){
+                                chosen[i], COLL_INT32, .count = count, .root = (int)i % team->size,
+                                .memory = {memory, memory}, .way = way, .in_place = true});
+}
+
 void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,
                       size_t count)
 {

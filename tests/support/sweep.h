@@ -32,6 +32,9 @@ void sweep_sizes(struct team *team, const struct palette *palette, enum operatio
 void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,
                       size_t count);
 
+/* Inputs that are in place: a root's in that memory, which may be read-only, and an alltoall's. */
+void sweep_in_place(struct team *team, const struct memory *memory, const struct way *way);
+
 /* Every type with every op that it has, through the reducing operations in turn. */
 void sweep_arithmetic(struct team *team, const struct palette *palette, size_t most_bytes);
 

@@ -84,8 +84,9 @@ static struct recipe recipe_complete(struct team *team, const struct recipe *giv
     recipe.in_place &= operations[recipe.operation].has_in_place_form;
     recipe.way = recipe.way ? recipe.way : &way_blocking;
     recipe.factor_memory = recipe.factor_memory ? recipe.factor_memory : &memory_stack;
+    bool only_sends = operations[recipe.operation].root_only[SEND] && team->rank == recipe.root;
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
-        bool written = role == RECV || recipe.in_place;
+        bool written = recipe.in_place ? !only_sends : role == RECV;
         if (!recipe.memory[role] || (written && recipe.memory[role]->read_only))
             recipe.memory[role] = &memory_heap;
     }
@@ -108,7 +109,10 @@ static void trial_allocate_in_place(struct trial *trial)
 {
     enum role outer = trial->blocks[RECV].count > trial->blocks[SEND].count ? RECV : SEND;
     enum role inner = outer == SEND ? RECV : SEND;
-    int block = operations[trial->recipe.operation].per_rank[outer] ? trial->team->rank : 0;
+    int block =
+        trial->recipe.operation != ALLTOALL && operations[trial->recipe.operation].per_rank[outer]
+            ? trial->team->rank
+            : 0;
     trial_allocate(trial, outer);
     trial->homes[inner] = trial->homes[outer];
     trial->starts[inner] = trial->starts[outer] + trial->blocks[outer].offsets[block] *
@@ -186,12 +190,25 @@ coll_status trial_wait(struct trial *trial)
 void trial_check(struct trial *trial)
 {
     trial_announce(trial);
-    contents_check(trial, true);
+    contents_check(trial, CONTENTS_RESULT);
 }
 
 void trial_check_untouched(struct trial *trial)
 {
-    contents_check(trial, false);
+    contents_check(trial, CONTENTS_UNTOUCHED);
+}
+
+void trial_check_poisoned(struct trial *trial)
+{
+    trial_announce(trial);
+    contents_check(trial, CONTENTS_POISONED);
+}
+
+bool trial_check_whole(struct trial *trial)
+{
+    bool poisoned = contents_look_poisoned(trial);
+    (poisoned ? trial_check_poisoned : trial_check)(trial);
+    return !poisoned;
 }
 
 void trial_finish(struct trial *trial)

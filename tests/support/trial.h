@@ -1,6 +1,6 @@
 /*
- * Runs a recipe and checks every byte: inputs are random and must not change, outputs start as
- * poison and must match the reference bit for bit, and guards and gaps must stay poison.
+ * Runs a recipe and checks every byte: inputs are random and must not change, outputs must
+ * match the reference bit for bit, and guards and gaps must stay unwritten.
  */
 #pragma once
 
@@ -37,13 +37,17 @@ struct trial {
 void trial_prepare(struct trial *trial, struct team *team, const struct recipe *recipe);
 void trial_release(struct trial *trial);
 
-/* New inputs and poison in the same buffers. All ranks must do it equally often. */
+/* New inputs and unwritten outputs in the same buffers. All ranks must do it equally often. */
 void trial_refill(struct trial *trial);
 
 coll_status trial_start(struct trial *trial);
 coll_status trial_wait(struct trial *trial);
 void trial_check(struct trial *trial);
 void trial_check_untouched(struct trial *trial);
+void trial_check_poisoned(struct trial *trial);
+
+/* The output must be all right or all poisoned. Returns whether it is right. */
+bool trial_check_whole(struct trial *trial);
 
 /* Waits, checks and releases. */
 void trial_finish(struct trial *trial);

@@ -151,6 +151,20 @@ ON_DEVICE(hipStreamEndCapture, capture_end, (void *stream, void **graph), (strea
 ON_DEVICE(hipStreamGetCaptureInfo_v2, capture_describe,
           (void *stream, int *status, uint64_t *id, void **graph, void *const **last, size_t *count),
           (stream, status, id, graph, last, count))
+ON_DEVICE(hipLaunchHostFunc, stream_call, (void *stream, void (*function)(void *), void *argument),
+          (stream, function, argument))
+ON_DEVICE(hipStreamUpdateCaptureDependencies, capture_follow,
+          (void *stream, void **nodes, size_t count, unsigned flags), (stream, nodes, count, flags))
+ON_DEVICE(hipGraphAddEventWaitNode, graph_add_wait,
+          (void **node, void *graph, void *const *after, size_t count, void *event),
+          (node, graph, after, count, event))
+ON_DEVICE(hipGraphAddEventRecordNode, graph_add_record,
+          (void **node, void *graph, void *const *after, size_t count, void *event),
+          (node, graph, after, count, event))
+ON_DEVICE(hipGraphAddDependencies, graph_add_edges,
+          (void *graph, void *const *from, void *const *to, size_t count), (graph, from, to, count))
+ON_DEVICE(hipGraphRemoveDependencies, graph_remove_edges,
+          (void *graph, void *const *from, void *const *to, size_t count), (graph, from, to, count))
 ON_DEVICE(hipGraphDestroy, graph_destroy, (void *graph), (graph))
 ON_DEVICE(hipGraphInstantiateWithFlags, graph_instantiate,
           (void **executable, void *graph, unsigned long long flags), (executable, graph, flags))

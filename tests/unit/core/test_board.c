@@ -209,12 +209,6 @@ static void no_wake_up_is_lost(void **state UNUSED)
     assert_true(served && returned);
 }
 
-static void *await_release(void *succeeded)
-{
-    *(bool *)succeeded = sleep_until_set(&theirs, 1, &board_gate(&theirs, 1, 9)->go.failed, 1);
-    return NULL;
-}
-
 /* As a stream reads it. */
 static uint64_t flag_word(const struct flag *flag)
 {
@@ -225,24 +219,27 @@ static uint64_t flag_word(const struct flag *flag)
 
 static void release_passes_one_members_waits(void **state UNUSED)
 {
-    pthread_t thread;
-    bool released = false;
-    assert_false(pthread_create(&thread, NULL, await_release, &released));
-    for (uint64_t end = clock_now() + LONG_SLEEP; !mine.header->sleepers && clock_now() < end;)
-        sched_yield();
-    board_release_waits(&mine, 1);
-    pthread_join(thread, NULL);
-    assert_true(released);
+    enum { USED = 20, ORDERED = 9 };
+    for (uint32_t member = 0; member < MEMBERS; member++) {
+        theirs.desks[member].gates_used = USED;
+        theirs.intact[member].value = 1;
+    }
+    board_poison_order(&theirs, 1, ORDERED)->state = POISON_DUE;
+    board_release_streams(&mine, 1);
 
     for (uint32_t member = 0; member < MEMBERS; member++) {
         for (uint32_t gate = 0; gate < BOARD_GATES; gate++) {
             struct flag *go = &board_gate(&theirs, member, gate)->go;
             go->value = 0; /* A stream that passes resets it. */
-            assert_int_equal(flag_word(go) > UINT32_MAX, member == 1);
+            assert_int_equal(flag_word(go) > UINT32_MAX,
+                             member == 1 && gate < USED && gate != ORDERED);
         }
         for (int counter = 0; counter < COUNTER_COUNT; counter++)
             assert_true(flag_word(&theirs.gpu_counters[member].of[counter].flag) > UINT32_MAX);
+        assert_int_equal(flag_word(&theirs.intact[member]), (uint64_t)(member == 1) << 32);
     }
+    board_release_gate(&mine, 1, ORDERED);
+    assert_true(flag_word(&board_gate(&theirs, 1, ORDERED)->go) > UINT32_MAX);
 }
 
 #define board_test(test) cmocka_unit_test_setup_teardown(test, map_both, unmap_both)

@@ -70,6 +70,25 @@ static void test_flags(UNUSED void **state)
     assert_int_equal(flags[1], 0xffffffff00000007);
 }
 
+static void test_poison_covers_exactly_its_ranges(UNUSED void **state)
+{
+    enum { HALF = 1024, LEAST = 7 };
+    _Alignas(16) char memory[2 * HALF];
+    for (size_t start = 0; start < 17; start++) {
+        for (size_t bytes = 0; bytes < HALF - start; bytes += 1 + bytes / 8) {
+            uint32_t word = LEAST - (start + bytes) % 2;
+            struct byte_range ranges[] = {{memory + start, bytes}, {memory + HALF + start, bytes}};
+            struct kernel_launch launch;
+            memset(memory, 0, sizeof memory);
+            kernel_launch_prepare_poison(&launch, &word, LEAST, ranges, ARRAY_SIZE(ranges));
+            launch_run(&launch);
+            for (size_t at = 0; at < sizeof memory; at++)
+                assert_int_equal((uint8_t)memory[at],
+                                 word < LEAST && at % HALF - start < bytes ? UINT8_MAX : 0);
+        }
+    }
+}
+
 static void test_the_suite_reached_every_kernel(UNUSED void **state)
 {
     for (unsigned kernel = 0; kernel_name(kernel); kernel++)
@@ -224,6 +243,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_flags),
+        cmocka_unit_test(test_poison_covers_exactly_its_ranges),
         cmocka_unit_test(test_the_suite_reached_every_kernel),
         cmocka_unit_test(test_nothing_outside_is_read),
         cmocka_unit_test(test_alignable_sums_get_the_fast_kernels),

@@ -1,0 +1,13 @@
+/* What a call that the host drives must do between its communicator's failure and its return. */
+#pragma once
+
+#include "libclient/call.h"
+
+/* The phase of a call that will make no more progress. */
+enum progress phase_failed(struct call *call);
+
+/*
+ * Waits, without blocking, until nothing touches the call's buffers any more, and poisons its
+ * output. Returns whether the call may now complete.
+ */
+bool failure_settle(struct call *call);

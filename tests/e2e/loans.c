@@ -1,0 +1,233 @@
+/* Memory from coll_mem_alloc() comes back whole, wherever the process that used it has stalled. */
+#include "tests/support/process.h"
+#include "tests/support/suite.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define COUNT (256 * KIB)
+#define LONG_COUNT (16 * MIB)
+#define SETTLING_US (200 * 1000)
+#define REUSED (-5)
+
+static void values_fill(int *values, size_t count, int value)
+{
+    for (size_t i = 0; i < count; i++)
+        values[i] = value;
+}
+
+static void values_check(const int *values, size_t count, int value)
+{
+    for (size_t i = 0; i < count; i++)
+        CHECK_THAT(values[i] == value, "element %zu is %d, not %d", i, values[i], value);
+}
+
+static int *values_allocate(const struct team *team, size_t count, int value)
+{
+    int *values = NULL;
+    CHECK_OK(coll_mem_alloc(team->client, count * sizeof *values, COLL_HOST, (void **)&values));
+    values_fill(values, count, value);
+    return values;
+}
+
+static bool is_shared(const void *address)
+{
+    char line[512];
+    bool shared = false;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    while (fgets(line, sizeof line, maps)) {
+        char *rest;
+        uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
+        shared |= start <= (uintptr_t)address && (uintptr_t)address < end && rest[4] == 's';
+    }
+    fclose(maps);
+    return shared;
+}
+
+static coll_status sum(const struct team *team, int *values, size_t count, const coll_call *call)
+{
+    return coll_allreduce(team->comm, values, values, count, COLL_INT32, COLL_SUM, call);
+}
+
+/* A page fault holds a rank in the middle of a step, for as long as the test likes. */
+static struct {
+    struct team *team;
+    void *page;
+    bool dies;
+} trap;
+
+static void trap_spring(UNUSED int signal_number)
+{
+    team_meet(trap.team);
+    if (trap.dies)
+        team_die(trap.team);
+    team_meet(trap.team);
+    mprotect(trap.page, 1, PROT_READ | PROT_WRITE);
+}
+
+static void trap_set(struct team *team, int *values, bool dies)
+{
+    trap.team = team;
+    trap.page = values + COUNT * 3 / 4;
+    trap.dies = dies;
+    CHECK(signal(SIGSEGV, trap_spring) != SIG_ERR && mprotect(trap.page, 1, PROT_NONE) == 0);
+}
+
+/* Rank 0's call fails while rank 1, which has to write the second half of its output, is trapped.
+ */
+static void sum_fail_in_step(struct team *team, int *values, size_t count, bool peer_dies)
+{
+    if (team->rank == 1) {
+        trap_set(team, values, peer_dies);
+        CHECK_FAILS(sum(team, values, count, NULL), COLL_ERR_ABORTED, "rank 0");
+        return;
+    }
+    coll_request *request;
+    CHECK_OK(sum(team, values, count, &(coll_call){sizeof(coll_call), .request = &request}));
+    team_meet(team);
+    if (!peer_dies)
+        CHECK_OK(coll_comm_abort(team->comm));
+    CHECK(coll_request_wait(request) == (peer_dies ? COLL_ERR_PEER_LOST : COLL_ERR_ABORTED));
+}
+
+static atomic_bool counting;
+
+static void *count_up(void *argument)
+{
+    volatile int *counter = argument;
+    intptr_t added = 0;
+    for (; counting; usleep(10), added++)
+        ++*counter;
+    return (void *)added;
+}
+
+/* Another thread writes to the rest of the buffer's last page all the while. */
+static void test_rank_stalls_in_a_step(struct team *team)
+{
+    int *values = values_allocate(team, COUNT, 0);
+    pthread_t thread;
+    void *added;
+    counting = true;
+    CHECK(pthread_create(&thread, NULL, count_up, &values[COUNT - 1]) == 0);
+    sum_fail_in_step(team, values, COUNT - 1, false);
+    values_fill(values, COUNT - 1, REUSED);
+    if (team->rank == 0)
+        team_meet(team);
+    team_meet(team);
+    counting = false;
+    CHECK(pthread_join(thread, &added) == 0 && values[COUNT - 1] == (intptr_t)added);
+    values_check(values, COUNT - 1, REUSED);
+    CHECK(is_shared(values) == (team->rank == 1));
+
+    team_leave(team);
+    CHECK_OK(team_join(team, "afterwards", NULL));
+    CHECK_OK(sum(team, values, COUNT - 1, NULL));
+    values_check(values, COUNT - 1, 2 * REUSED);
+    CHECK_OK(coll_mem_free(team->client, values));
+}
+
+static void test_rank_dies_in_a_step(struct team *team)
+{
+    int *values = values_allocate(team, COUNT, 1);
+    sum_fail_in_step(team, values, COUNT, true);
+    CHECK(is_shared(values));
+}
+
+/* The second call's buffer starts in the page where that of the first ends. */
+static void test_neighbour_of_a_revoked_buffer(struct team *team)
+{
+    const size_t first = COUNT - 100, second = COUNT;
+    struct team other = team_another(team, "neighbour", NULL);
+    int *values = values_allocate(team, first + second, 1);
+    coll_request *request;
+    coll_call call = {sizeof call, .request = &request};
+    if (team->rank == 0)
+        CHECK_OK(sum(&other, values + first, second, &call));
+    sum_fail_in_step(team, values, first, false);
+    if (team->rank == 0)
+        team_meet(team);
+    coll_status status =
+        team->rank ? sum(&other, values + first, second, NULL) : coll_request_wait(request);
+    CHECK_FAILS(status, COLL_ERR_ABORTED, "shares a page");
+    team_leave(&other);
+}
+
+/*
+ * Rank 0 sends to rank 1. Once the first bytes are there, one rank stops a daemon, and the other
+ * gives up and reuses its buffer.
+ */
+static bool transfer_interrupt(struct team *team, int *values, int stopped, int quitter)
+{
+    coll_request *request;
+    coll_call call = {sizeof call, .request = &request};
+    values_fill(values, LONG_COUNT, 7 * (team->rank == 0));
+    team_meet(team);
+    CHECK_OK(team->rank ? coll_recv(team->comm, values, LONG_COUNT, COLL_INT32, 0, &call)
+                        : coll_send(team->comm, values, LONG_COUNT, COLL_INT32, 1, &call));
+    pid_t daemon = world->daemons[team->nodes[stopped]].pid;
+    if (team->rank == 1) {
+        CHECK_EVENTUALLY(*(volatile int *)values == 7);
+        process_stop(daemon);
+    }
+    team_meet(team);
+    coll_status status = COLL_OK;
+    if (team->rank == quitter) {
+        CHECK_OK(coll_comm_abort(team->comm));
+        status = coll_request_wait(request);
+        values_fill(values, LONG_COUNT, REUSED);
+        CHECK(kill(daemon, SIGCONT) == 0);
+        usleep(SETTLING_US);
+        values_check(values, LONG_COUNT, REUSED);
+    } else if (!coll_request_wait(request)) {
+        values_check(values, LONG_COUNT, 7);
+    }
+    return status;
+}
+
+/* The transfer may be through before the daemon stops, and then it is tried again. */
+static void stall_check(struct team *team, int stopped, int quitter)
+{
+    for (int interrupted = 0, tries = 0; !interrupted; tries++) {
+        CHECK(tries < 20);
+        struct team brief = team_another(team, "stall", NULL);
+        int *values = values_allocate(team, LONG_COUNT, 0);
+        interrupted = transfer_interrupt(&brief, values, stopped, quitter) && !is_shared(values);
+        team_leave(&brief);
+        CHECK_OK(coll_mem_free(team->client, values));
+        CHECK_OK(sum(team, &interrupted, 1, NULL));
+    }
+}
+
+static void test_own_daemon_stalls_while_writing(struct team *team)
+{
+    stall_check(team, 1, 1);
+}
+
+static void test_own_daemon_stalls_while_reading(struct team *team)
+{
+    stall_check(team, 0, 0);
+}
+
+static void test_sending_daemon_stalls(struct team *team)
+{
+    stall_check(team, 0, 1);
+}
+
+static const struct test tests[] = {
+    {"rank-stalls-in-a-step", test_rank_stalls_in_a_step, "aa", 0},
+    {"rank-dies-in-a-step", test_rank_dies_in_a_step, "aa", 0},
+    {"neighbour-of-a-revoked-buffer", test_neighbour_of_a_revoked_buffer, "aa", 0},
+    {"own-daemon-stalls-while-writing", test_own_daemon_stalls_while_writing, "AA ab", 0},
+    {"own-daemon-stalls-while-reading", test_own_daemon_stalls_while_reading, "ba", 0},
+    {"sending-daemon-stalls", test_sending_daemon_stalls, "ba", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}
