@@ -27,6 +27,13 @@ def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def await_true(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 40
+    while not condition():
+        assert time.monotonic() < deadline, "the condition has not come true"
+        time.sleep(0.01)
+
+
 def await_clients(count: int) -> None:
     """Each client has one thread, which /proc may show for a moment after its end."""
     for _ in range(500):

@@ -3,7 +3,11 @@
 COLLD_TEST_STORE names a file that does not exist yet. COLLD_TEST_DEVICE may be cuda.
 """
 
+import contextlib
+import copy
+import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import SkipTest, mock
 
-from ranks import LAST, RANK, SIZE, allow_death, await_clients, die, raises, run
+from ranks import LAST, RANK, SIZE, allow_death, await_clients, await_true, die, raises, run
 
 allow_death()
 
@@ -20,12 +24,16 @@ import torch.distributed as dist  # noqa: E402
 import torch.distributed._functional_collectives as functional  # noqa: E402
 import train  # noqa: E402
 from torch.distributed import DistBackendError, ReduceOp  # noqa: E402
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 DEVICE = torch.device(os.getenv("COLLD_TEST_DEVICE", "cpu"))
 if DEVICE.type == "cuda":
     DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
     torch.cuda.set_device(DEVICE)
+os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = (
+    "2"  # or the tests of failures would end the process
+)
 torch.set_num_threads(1)
 store = dist.FileStore(os.environ["COLLD_TEST_STORE"], SIZE)
 dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
@@ -183,6 +191,125 @@ def test_futures() -> None:
     assert work.is_completed() and work.is_success()
 
 
+def start_and_drop() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Every collective that copies its output out. Returns the outputs and their right values."""
+    got: list[torch.Tensor] = []
+    expected: list[torch.Tensor] = []
+
+    def out(value: torch.Tensor, first: torch.Tensor | None = None) -> torch.Tensor:
+        got.append(spread(poison(len(value)) if first is None else first))
+        expected.append(value)
+        return got[-1]
+
+    def start(function: Any, *args: object) -> None:  # noqa: ANN401
+        function(*args, async_op=True)
+
+    if RANK == LAST:
+        time.sleep(0.05)  # so that the others' calls cannot end at once
+    total, rows, is_root = everyone().sum(0), everyone(SIZE), RANK == LAST
+    start(dist.all_reduce, out(total, data(RANK)))
+    start(dist.all_reduce_coalesced, [out(total, data(RANK)) for _ in range(2)])
+    start(dist.reduce, out(total if is_root else data(RANK), data(RANK)), LAST)
+    start(dist.broadcast, out(data(LAST), data(RANK)), LAST)
+    start(dist.all_gather, [out(part) for part in everyone()], data(RANK))
+    start(dist.all_gather_into_tensor, out(everyone().flatten(0, 1)), data(RANK))
+    start(dist.gather, data(RANK), [out(part) for part in everyone()] if is_root else None, LAST)
+    start(dist.scatter, out(data(RANK)), list(everyone()) if is_root else None, LAST)
+    start(dist.reduce_scatter, out(rows.sum(0)[RANK, None]), list(rows[RANK].split(1)))
+    start(dist.reduce_scatter_tensor, out(rows.sum(0)[RANK, None]), rows[RANK])
+    start(dist.all_to_all, [out(row) for row in rows[:, RANK].split(1)], list(rows[RANK].split(1)))
+    start(dist.all_to_all_single, out(rows[:, RANK]), rows[RANK])
+    return got, expected
+
+
+def test_a_later_collective_brings_earlier_outputs() -> None:
+    laters: list[Callable[[], object]] = [
+        dist.barrier,
+        lambda: dist.all_reduce(data(0)),
+        lambda: dist.all_reduce(data(0), async_op=True).wait(),
+        lambda: dist.all_reduce(data(0), async_op=True).get_future().wait(),
+    ]
+    for later in laters:
+        got, expected = start_and_drop()
+        later()
+        same([tensor.clone() for tensor in got], expected)
+
+
+def test_outputs_arrive_unasked() -> None:
+    got, expected = start_and_drop()
+    received = spread(poison())
+    dist.irecv(received, BEFORE)
+    dist.isend(data(RANK), AFTER)
+    await_true(lambda: all(map(torch.equal, [received, *got], [data(BEFORE), *expected])))
+    dist.barrier()
+
+
+def test_a_collective_on_an_earlier_output() -> None:
+    if RANK == LAST:
+        time.sleep(0.05)
+    parts, square = [poison() for _ in range(SIZE)], data(RANK, 5)
+    dist.all_gather(parts, data(RANK), async_op=True)
+    dist.all_reduce(parts[LAST])
+    dist.all_reduce(square, async_op=True)
+    dist.all_reduce(square.t(), async_op=True)
+    dist.all_reduce(square)
+    same([parts[LAST], square], [SIZE * data(LAST), SIZE**2 * everyone(5).sum(0)])
+
+
+def test_a_dropped_work_keeps_its_tensors() -> None:
+    dist.all_gather(
+        [poison(50_000) for _ in range(SIZE)], poison(50_000)
+    )  # A first call may block.
+    dist.barrier()
+    if RANK == LAST:
+        dist.recv(torch.zeros(1), 0)
+    parts, tensor = [poison(50_000) for _ in range(SIZE)], data(RANK, 50_000)
+    storages = [StorageWeakRef(one.untyped_storage()) for one in (tensor, parts[0])]
+    dist.all_gather(parts, tensor, async_op=True)
+    kept = parts[1:]
+    del parts, tensor
+    litter = [poison(50_000) for _ in range(8)]  # in their memory, if that is free
+    if RANK == 0:
+        assert DEVICE.type == "cuda" or not any(storage.expired() for storage in storages)
+        dist.send(torch.zeros(1), LAST)
+    dist.barrier()
+    same([kept, litter], [list(everyone(50_000)[1:]), [poison(50_000)] * 8])
+    await_true(lambda: all(storage.expired() for storage in storages))
+
+
+def test_compiled_functions() -> None:
+    def function(x: torch.Tensor) -> list[torch.Tensor]:
+        total, first, parts = x + 1, x + 2, [x * 0 for _ in range(SIZE)]
+        dist.barrier()
+        dist.all_reduce(total, async_op=True).wait()
+        dist.broadcast(first, 0)
+        dist.all_gather(parts, x, async_op=True).get_future().wait()
+        received = x * 0
+        for work in [dist.isend(x, AFTER), dist.irecv(received, BEFORE)]:
+            work.wait()
+        return [total - SIZE, first - 2, received * 1, torch.stack(parts)]
+
+    compiled = torch.compile(function, backend="aot_eager")
+    for _ in range(2):
+        same(compiled(data(RANK)), [everyone().sum(0), data(0), data(BEFORE), everyone()])
+
+
+def test_compiled_ddp() -> None:
+    torch.manual_seed(0)
+    alone = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 1)).to(DEVICE)
+    ddp = DistributedDataParallel(copy.deepcopy(alone))
+    for model, batch in (
+        (alone, everyone()),
+        (torch.compile(ddp, backend="aot_eager"), data(RANK)),
+    ):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(list(ddp.parameters()), list(alone.parameters()))
+
+
 def test_order_on_streams() -> None:
     if DEVICE.type != "cuda":
         raise SkipTest("it needs a GPU")
@@ -286,7 +413,7 @@ def test_a_refusal_counts_on_both_communicators() -> None:
     """A second communicator on the host stands in for the GPU's, so that no GPU is needed."""
     group = dist.new_group()
     second = group._host.split(0)
-    group._gpu = second, SimpleNamespace(device=torch.device("cuda", 0))
+    group._gpu = SimpleNamespace(comm=second, device=torch.device("cuda", 0))
     elsewhere = SimpleNamespace(device=torch.device("cuda", 1))
     for words, tensor in (("uses cuda:0, not cuda:1", elsewhere), ("meta", data(0).to("meta"))):
         if RANK == LAST:
@@ -297,6 +424,8 @@ def test_a_refusal_counts_on_both_communicators() -> None:
                 with raises(RuntimeError, "root 9"):
                     comm.broadcast(bytearray(1), root=9)
             comm.barrier()
+    group._gpu = None
+    second.leave()
 
 
 def test_mismatch() -> None:
@@ -313,6 +442,70 @@ def test_timeout() -> None:
     dist.barrier()
 
 
+def test_the_groups_timeout() -> None:
+    dist.barrier()
+    settle(group := dist.new_group(timeout=timedelta(seconds=2)), data(0))
+    if RANK != LAST:
+        with raises(DistBackendError, f"timed out.*rank {LAST}"):
+            settle(group, data(0))
+    dist.barrier()
+
+
+def test_destroying_after_an_exception() -> None:
+    """A wait for what is pending would last for the group's time-out of 30 minutes."""
+    reduce = functools.partial(dist.all_reduce, async_op=True)
+    cases: list[tuple[Any, Any, bool]] = [
+        (lambda group: dist.irecv(poison(), 1, group), dist.barrier, False),
+        (lambda group: dist.irecv(poison(), 1, group), dist.barrier, True),
+        (lambda group: dist.isend(data(0), 1, group), dist.barrier, False),
+        (lambda group: reduce(data(0), group=group), lambda g: dist.recv(poison(), 0, g), False),
+    ]
+    for start, of_peers, is_caught in cases:
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups:
+            settle(group, data(0))
+        dist.barrier()
+        if RANK == 0:
+            works = [start(group) for group in groups]
+            with contextlib.suppress(ValueError):
+                try:
+                    raise ValueError("a bad batch")
+                finally:
+                    for group in [] if is_caught else groups:
+                        dist.destroy_process_group(group)
+            for group in groups if is_caught else []:
+                dist.destroy_process_group(group)
+            for work in works:
+                with raises(DistBackendError, "aborted"):
+                    work.wait()
+            continue
+        for group in groups:
+            with raises(DistBackendError, "rank 0"):
+                of_peers(group)
+        for group in groups:
+            dist.destroy_process_group(group)
+
+
+def test_a_clean_destroy_lets_the_peers_finish() -> None:
+    for exits in (False, True):
+        settle(group := dist.new_group(), data(0))
+        if RANK == LAST:
+            time.sleep(1)  # longer than a group waits for what it has given up
+        dist.all_gather(parts := [poison() for _ in range(SIZE)], data(RANK), group, async_op=True)
+        if RANK == 0:
+            dist.isend(data(0), LAST, group)
+        if RANK == LAST:
+            dist.recv(got := poison(), 0, group)
+            same(got, data(0))
+        with contextlib.suppress(SystemExit):
+            try:
+                if exits:
+                    sys.exit(0)
+            finally:
+                dist.destroy_process_group(group)
+        same(parts, list(everyone()))
+
+
 def test_starting_again() -> None:
     for daemon_is_away in (True, False):
         dist.destroy_process_group()
@@ -324,6 +517,7 @@ def test_starting_again() -> None:
         elif RANK == 0:
             time.sleep(0.05)  # so that the others would read what the failure has left
         dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
+        assert {device.type for device in dist.group.WORLD._device_types} == {"cpu", "cuda"}
         dist.all_reduce(got := data(RANK))
         same(got, everyone().sum(0))
 

@@ -54,6 +54,7 @@ class Handle:
         self._life = threading.Lock()  # abort() and check() need only that the handle stays
         self._requests: dict[Request, None] = {}  # oldest first
         self._deferred: list[Request] | None = None  # the waits of an open group
+        self._last_error: Error | None = None  # what it had failed with when it was left
         self._places = self._refusals = 0  # collectives so far, and those that did not start
         _joined.add(self)
 
@@ -70,6 +71,14 @@ class Handle:
         with self._life:
             if self._handle:
                 check(library().coll_comm_error(self._handle))
+            elif self._last_error:
+                raise self._last_error
+
+    def flush(self) -> None:
+        """Waits for this rank's operations, on streams too. check() says how they ended."""
+        with self._lock:
+            if self._handle:
+                library().coll_comm_flush(self._handle)
 
     def abort(self) -> None:
         """Fails the communicator on every rank, and waits for nobody."""
@@ -84,7 +93,8 @@ class Handle:
                 return
             if self._deferred is not None:
                 raise Error("cannot leave a communicator inside its group()")
-            library().coll_comm_flush(self._handle)
+            if status := library().coll_comm_flush(self._handle):
+                self._last_error = _library.last_error(status)
             for request in self._requests:
                 request.done()
             self._requests.clear()

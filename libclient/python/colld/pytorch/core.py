@@ -15,9 +15,13 @@ import torch
 import torch.distributed as dist
 
 import colld
-from colld._join import comm_options
-from colld.pytorch.staging import Staging
-from colld.pytorch.work import RequestWork, StreamWork, Work, backend_errors
+from colld.pytorch import ending
+from colld.pytorch.backlog import Backlog, Pending
+from colld.pytorch.eager import never_compiled
+from colld.pytorch.gpu import Gpu
+from colld.pytorch.operation import Operation
+from colld.pytorch.staging import copy_out
+from colld.pytorch.work import RequestWork, Work, backend_errors
 
 Options = Any  # one of PyTorch's AllreduceOptions and so on, or None
 
@@ -48,21 +52,6 @@ def _is_failure(error: BaseException) -> bool:
     """One communicator's failure leaves the other as it is."""
     cause = error.__cause__
     return isinstance(cause, colld.Error) and cause.status != colld.Status.INVALID
-
-
-class Operation(Staging):
-    """Calls that end together."""
-
-    work: Work
-
-    def __init__(self, comm: colld.Communicator, device: torch.device, timeout: float) -> None:
-        super().__init__(device)
-        self.comm = comm
-        self.how: colld.CallOptions = {"wait": False, "timeout": timeout}
-        self.requests: list[colld.Request] = []
-
-    def call(self, method: Callable[..., colld.Request], *args: object, **kwargs: object) -> None:
-        self.requests.append(method(*args, **kwargs, **self.how))
 
 
 def _exchange_id(store: dist.Store, rank: int, size: int) -> bytes:
@@ -97,6 +86,7 @@ def _join(store: dist.Store, rank: int, size: int, timeout: float) -> colld.Comm
     return comm
 
 
+@never_compiled
 class Core(dist.ProcessGroup):
     # PyTorch asks the group for its backend, and that for what it supports.
     supports_splitting = supports_coalescing = supports_shrinking = False
@@ -107,9 +97,10 @@ class Core(dist.ProcessGroup):
         self._store = store
         self._name = self._description = ""
         self._timeout = timeout.total_seconds()
-        self._gpu: tuple[colld.Communicator, torch.cuda.Stream] | None = None
+        self._gpu: Gpu | None = None
         with backend_errors():
             self._host = _join(store, rank, size, self._timeout)
+        self._backlog = Backlog()
 
     # --- What PyTorch expects of a group, under its C++ and its Python names ---
 
@@ -149,18 +140,17 @@ class Core(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
+        if self._gpu:
+            self._gpu.watchdog.timeout = self._timeout
 
     def _comms(self) -> list[colld.Communicator]:
-        return [self._gpu[0], self._host] if self._gpu else [self._host]
+        return [self._gpu.comm, self._host] if self._gpu else [self._host]
 
     def abort(self) -> None:
-        for comm in self._comms():
-            comm.abort()
-        self.shutdown()
+        ending.abort(self._host, self._backlog, self._gpu)
 
     def shutdown(self) -> None:
-        for comm in self._comms():
-            comm.leave()
+        ending.shut_down(self._host, self._backlog, self._gpu)
 
     # --- Operations ---
 
@@ -168,14 +158,11 @@ class Core(dist.ProcessGroup):
         own: float = getattr(options, "timeout", timedelta()).total_seconds()
         return own if own > 0 else self._timeout
 
-    def _on_gpu(self, device: torch.device) -> tuple[colld.Communicator, torch.cuda.Stream]:
+    def _on_gpu(self, device: torch.device) -> Gpu:
         if not self._gpu:
-            options = comm_options({"device": device.index, "timeout": self._timeout})
-            comm = self._host._split(0, 0, options)
-            assert comm
-            self._gpu = comm, torch.cuda.Stream(device)
-        if self._gpu[1].device != device:
-            raise ValueError(f"this rank of the group uses {self._gpu[1].device}, not {device}")
+            self._gpu = Gpu(self._host, device, self._timeout)
+        if self._gpu.device != device:
+            raise ValueError(f"this rank of the group uses {self._gpu.device}, not {device}")
         return self._gpu
 
     @contextlib.contextmanager
@@ -183,36 +170,28 @@ class Core(dist.ProcessGroup):
         self, device: torch.device, results: list[torch.Tensor], options: Options
     ) -> Iterator[Operation]:
         """The body makes the calls. Afterwards, the operation has its work."""
+        seconds = self._seconds(options)
         with backend_errors():
-            comm = self._on_gpu(device)[0] if device.type == "cuda" else self._host
-            operation = Operation(comm, device, self._seconds(options))
             if device.type == "cuda":
-                yield from self._on_stream(operation, results, options)
+                is_async = getattr(options, "asyncOp", True)
+                yield from self._on_gpu(device).collective(results, seconds, is_async=is_async)
             else:
-                yield operation
-                operation.work = RequestWork(results, device, operation.requests, operation.finish)
+                yield from self._on_host(device, results, seconds)
 
-    def _on_stream(
-        self, operation: Operation, results: list[torch.Tensor], options: Options
+    def _on_host(
+        self, device: torch.device, results: list[torch.Tensor], timeout: float
     ) -> Iterator[Operation]:
-        stream = current = torch.cuda.current_stream(operation.device)
-        if getattr(options, "asyncOp", True):
-            stream = self._on_gpu(operation.device)[1]
-            stream.wait_stream(current)
-        operation.how["stream"] = stream.cuda_stream
-        try:
-            with torch.cuda.device(operation.device), torch.cuda.stream(stream):
-                yield operation
-                operation.finish()
-                operation.work = StreamWork(results, operation.comm)
-        finally:  # A refusal may come after copies, or after some calls of a coalesced operation.
-            if stream is not current:
-                for tensor in operation.given:
-                    tensor.record_stream(stream)
+        operation = Operation(self._host, device, timeout, self._backlog.make_way)
+        yield operation
+        finish = functools.partial(copy_out, operation.copies)
+        staged = bool(operation.copies)
+        pending = Pending(operation.requests, operation.written, finish, staged=staged)
+        self._backlog.add_collective(pending)
+        operation.work = RequestWork(results, device, self._backlog, pending)
 
     def _transfer(self, tensor: torch.Tensor, peer: int, tag: int, *, sends: bool) -> Work:
         """A request even on a GPU: on a stream, a send would hold up the receive behind it."""
-        operation = Operation(self._host, tensor.device, self._timeout)
+        operation = Operation(self._host, tensor.device, self._timeout, None)
         buffer = operation.input(tensor) if sends else operation.output(tensor)
         method = self._host.send if sends else self._host.recv
         if tensor.is_cuda:
@@ -226,6 +205,8 @@ class Core(dist.ProcessGroup):
             operation.call(method, tags, peer)
             operation.call(method, buffer, peer)
 
+        copies = operation.copies
+
         def finish() -> None:
             if tags[0] != tag and not tensor.is_cuda:  # NCCL ignores tags, but Gloo does not.
                 raise colld.Error(
@@ -233,20 +214,20 @@ class Core(dist.ProcessGroup):
                     "receive in the order of the sends",
                     colld.Status.MISMATCH,
                 )
-            copies = bool(operation.copies)
-            operation.finish()
+            copy_out(copies)
             if copies and tensor.is_cuda:
                 torch.cuda.current_stream(tensor.device).synchronize()
 
-        return RequestWork([tensor], tensor.device, operation.requests, finish)
+        pending = Pending(operation.requests, [], finish, staged=bool(copies))
+        self._backlog.add_transfer(pending, sends=sends)
+        return RequestWork([tensor], tensor.device, self._backlog, pending)
 
     def _barrier(self, options: Options) -> Work:
         if self._gpu:  # As with NCCL, the GPU has arrived too.
-            torch.cuda.current_stream(self._gpu[1].device).synchronize()
-            self._gpu[1].synchronize()
+            self._gpu.synchronize()
         with self._collective(torch.device("cpu"), [], options) as operation:
             operation.call(operation.comm.barrier)
         if self._gpu:  # Only now, so that the barrier has taken its place.
             with backend_errors():
-                self._gpu[0].check()
+                self._gpu.comm.check()
         return operation.work

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from colld.pytorch.core import Core, Operation, Options, collective
+from colld.pytorch.core import Core, Options, collective
+from colld.pytorch.eager import never_compiled
+from colld.pytorch.operation import Operation
 from colld.pytorch.staging import length
 from colld.pytorch.work import Work
 
@@ -67,6 +69,7 @@ def _allreduce(o: Operation, tensor: torch.Tensor, opts: Options) -> None:
     o.call(o.comm.allreduce, o.output(tensor, also_input=True), **_reduction(opts, tensor))
 
 
+@never_compiled
 class ProcessGroup(Core):
     @collective
     def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:

@@ -1,6 +1,6 @@
 """Turns tensors into contiguous buffers, through copies where it must."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -33,50 +33,70 @@ def _check_distinct(tensor: torch.Tensor) -> None:
         raise ValueError("an expanded tensor cannot take a result: its elements share memory")
 
 
-class Staging:
-    """The buffers of one operation, on one device. Its copies go to the current stream."""
+Copies = list[tuple[torch.Tensor, torch.Tensor]]  # to, from
+MakeWay = Callable[[torch.Tensor, bool], None]
 
-    def __init__(self, device: torch.device) -> None:
+
+def copy_out(copies: Copies) -> None:
+    if copies:
+        with torch.inference_mode():  # The tensors may be from that mode, and this thread not.
+            for tensor, staged in copies:
+                tensor.copy_(staged)
+
+
+class Staging:
+    """The buffers of one operation, on one device. Its copies go to the current stream.
+
+    `make_way` is told of each tensor before that is copied in (True) or given to the library.
+    """
+
+    def __init__(self, device: torch.device, make_way: MakeWay | None) -> None:
         self.device = device
+        self._make_way = make_way
         self.given: list[torch.Tensor] = []
-        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # to, from
+        self.written: list[torch.Tensor] = []
+        self.copies: Copies = []
 
     def input(self, tensor: torch.Tensor) -> Buffer:
         tensor = self._accept(tensor)
-        if not _is_plain(tensor):
-            tensor = self._new(tensor, tensor.shape).copy_(tensor)
-        return self._buffer(tensor)
+        if _is_plain(tensor):
+            return self._in_place(tensor)
+        return self._buffer(self._copy_in(self._new(tensor, tensor.shape), tensor))
 
     def output(self, tensor: torch.Tensor, *, also_input: bool = False) -> Buffer:
         tensor = self._accept(tensor)
+        self.written.append(tensor)
         if _is_plain(tensor):
-            return self._buffer(tensor)
+            return self._in_place(tensor)
         _check_distinct(tensor)
         staged = self._new(tensor, tensor.shape)
         self.copies.append((tensor, staged))
-        return self._buffer(staged.copy_(tensor) if also_input else staged)
+        return self._buffer(self._copy_in(staged, tensor) if also_input else staged)
 
     def inputs(self, tensors: Sequence[torch.Tensor]) -> Buffer:
         """The tensors, end to end."""
         whole, parts = self._join(tensors)
         for tensor, part in parts:
-            part.copy_(tensor)
+            self._copy_in(part, tensor)
         return whole
 
     def outputs(self, tensors: Sequence[torch.Tensor]) -> Buffer:
         whole, parts = self._join(tensors)
         for tensor, _ in parts:
             _check_distinct(tensor)
+            self.written.append(tensor)
         self.copies += parts
         return whole
 
-    def finish(self) -> None:
-        """Brings the results home."""
-        if self.copies:
-            with torch.inference_mode():  # The tensors may be from that mode, and this thread not.
-                for tensor, staged in self.copies:
-                    tensor.copy_(staged)
-            self.copies.clear()
+    def _in_place(self, tensor: torch.Tensor) -> Buffer:
+        if self._make_way:
+            self._make_way(tensor, False)
+        return self._buffer(tensor)
+
+    def _copy_in(self, staged: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        if self._make_way:
+            self._make_way(tensor, True)
+        return staged.copy_(tensor)
 
     def _accept(self, tensor: torch.Tensor) -> torch.Tensor:
         if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
@@ -102,9 +122,7 @@ class Staging:
         name, parts = _DTYPES[tensor.dtype]
         return Buffer(tensor.data_ptr(), tensor.numel() * parts, name, True, tensor)
 
-    def _join(
-        self, tensors: Sequence[torch.Tensor]
-    ) -> tuple[Buffer, list[tuple[torch.Tensor, torch.Tensor]]]:
+    def _join(self, tensors: Sequence[torch.Tensor]) -> tuple[Buffer, Copies]:
         tensors = [self._accept(tensor) for tensor in tensors]
         if len({tensor.dtype for tensor in tensors}) != 1:
             raise TypeError(f"a list needs one type, not {[tensor.dtype for tensor in tensors]}")

@@ -1,17 +1,17 @@
 """What an operation returns: something to wait for."""
 
-import atexit
 import contextlib
-import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 import colld
+from colld.pytorch import threads
+from colld.pytorch.backlog import Backlog, Pending
+from colld.pytorch.eager import never_compiled
 
 
 @contextlib.contextmanager
@@ -23,6 +23,7 @@ def backend_errors() -> Iterator[None]:
         raise dist.DistBackendError(f"colld: {error}") from error
 
 
+@never_compiled
 class Work(dist.Work):
     def __init__(self, results: list[torch.Tensor], device: torch.device) -> None:
         super().__init__()
@@ -75,31 +76,36 @@ def _unwrap(trigger: torch.futures.Future) -> object:
     return outcome
 
 
+@never_compiled
 class StreamWork(Work):
     """On a GPU stream. As with NCCL, waiting orders the current stream after it and returns."""
 
-    def __init__(self, results: list[torch.Tensor], comm: colld.Communicator) -> None:
+    def __init__(
+        self, results: list[torch.Tensor], comm: colld.Communicator, *, blocks: bool
+    ) -> None:
         self._stream = torch.cuda.current_stream()
         super().__init__(results, self._stream.device)
         self._comm = comm
-        self._event = self._stream.record_event()
+        self._blocks = blocks
+        self.event = self._stream.record_event()
 
     def is_completed(self) -> bool:
-        return bool(self._event.query())
+        return bool(self.event.query())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        torch.cuda.current_stream(self._stream.device).wait_event(self.event)
         with backend_errors():
-            if timeout:
-                self._block(timeout.total_seconds())
+            if timeout or self._blocks:
+                self._block(timeout)
             self._comm.check()
         return True
 
-    def _block(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._event.query():
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the operation has not ended after {seconds} s")
+    def _block(self, timeout: timedelta | None) -> None:
+        start = time.monotonic()
+        while not self.event.query():
+            self._comm.check()  # A failed call holds its stream.
+            if timeout and time.monotonic() - start > timeout.total_seconds():
+                raise TimeoutError(f"the operation has not ended after {timeout.total_seconds()} s")
             time.sleep(100e-6)
 
     def _settle(self, trigger: torch.futures.Future) -> None:
@@ -107,52 +113,32 @@ class StreamWork(Work):
             self._deliver(trigger)
 
 
+@never_compiled
 class RequestWork(Work):
     """Driven by the host. Waiting blocks the thread."""
 
     def __init__(
-        self,
-        results: list[torch.Tensor],
-        device: torch.device,
-        requests: Sequence[colld.Request],
-        finish: Callable[[], None],
+        self, results: list[torch.Tensor], device: torch.device, backlog: Backlog, pending: Pending
     ) -> None:
         super().__init__(results, device)
-        self._requests = requests
-        self._finish = finish
-        self._lock = threading.Lock()
+        self._backlog = backlog
+        self._pending = pending
 
     def is_completed(self) -> bool:
-        done = all(request.done() for request in self._requests)
+        done = self._pending.done()
         if done:
-            with contextlib.suppress(dist.DistBackendError):
-                self.wait()
+            self._backlog.finish(self._pending)
         return done
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         with backend_errors():
-            for request in self._requests:
-                request.wait(timeout.total_seconds() if timeout else None)
-            with self._lock:
-                self._finish()
+            self._backlog.finish(self._pending, timeout.total_seconds() if timeout else None)
+            if self._pending.error:
+                raise self._pending.error
         return True
 
     def _settle(self, trigger: torch.futures.Future) -> None:
         if self.is_completed():
             self._deliver(trigger)
-            return
-        # A thread each, since one future's callback may wait for another future.
-        thread = threading.Thread(target=self._deliver, args=[trigger], name="colld", daemon=True)
-        _deliverers.add(thread)
-        thread.start()
-
-
-_deliverers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-
-
-@atexit.register
-def _await_deliverers() -> None:
-    """A thread that is still in PyTorch's C++ when Python ends would abort the process."""
-    deadline = time.monotonic() + 1
-    for thread in list(_deliverers):
-        thread.join(max(0, deadline - time.monotonic()))
+        else:  # A thread each, since one future's callback may wait for another future.
+            threads.start(lambda: self._deliver(trigger))
