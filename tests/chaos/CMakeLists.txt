@@ -1,7 +1,7 @@
 colld_test(doctor SOURCES doctor.c LIBRARIES colld_harness LABEL e2e)
 add_dependencies(test-doctor colld colld-ctl)
 
-add_executable(test-chaos chaos.c cluster.c player.c round.c)
+add_executable(test-chaos chaos.c cluster.c player.c pool.c round.c)
 target_link_libraries(test-chaos PRIVATE colld_harness m)
 add_dependencies(test-chaos colld colld-ctl test-cluster-rank)
 

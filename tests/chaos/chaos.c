@@ -2,7 +2,7 @@
  * Plays rounds of faults, and prints what came of them. The scripts beside this run it.
  *
  *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
- *     COLLD_CHAOS_FAULTS         how many; the first 8 are set, and the rest come at random
+ *     COLLD_CHAOS_FAULTS         how many; the first 12 are set, and the rest come at random
  *     COLLD_CHAOS_ONLY           the name of one kind
  *     COLLD_CHAOS_MEASURE        1 for small calls and colld's default time-outs
  *     COLLD_TEST_SEED            chooses placements, calls, faults and delays
@@ -18,25 +18,31 @@
 static struct kind {
     const char *name;
     unsigned percent;
-    unsigned played, went_on, timed;
+    unsigned played, felt, went_on, timed;
     uint64_t *to_learn, *to_shrink;
 } kinds[FAULT_KINDS] = {
-    [KILL_RANK] = {"kill-rank", .percent = 18},
-    [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 14},
-    [KILL_JOINING_RANK] = {"kill-joining-rank", .percent = 6},
-    [KILL_DAEMON] = {"kill-daemon", .percent = 12},
-    [PAUSE_RANK] = {"pause-rank", .percent = 6},
-    [PAUSE_DAEMON] = {"pause-daemon", .percent = 6},
-    [PAUSE_LINK] = {"pause-link", .percent = 5},
-    [STOP_RANK] = {"stop-rank", .percent = 7},
-    [STOP_DAEMON] = {"stop-daemon", .percent = 6},
-    [CUT_LINK] = {"cut-link", .percent = 8},
-    [FREEZE_NODE] = {"freeze-node", .percent = 6},
-    [FLAP_LINK] = {"flap-link", .percent = 6},
+    [KILL_RANK] = {"kill-rank", .percent = 12},
+    [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 10},
+    [KILL_JOINING_RANK] = {"kill-joining-rank", .percent = 4},
+    [KILL_DAEMON] = {"kill-daemon", .percent = 8},
+    [PAUSE_RANK] = {"pause-rank", .percent = 4},
+    [PAUSE_DAEMON] = {"pause-daemon", .percent = 4},
+    [PAUSE_LINK] = {"pause-link", .percent = 4},
+    [STOP_RANK] = {"stop-rank", .percent = 4},
+    [STOP_DAEMON] = {"stop-daemon", .percent = 4},
+    [CUT_LINK] = {"cut-link", .percent = 6},
+    [FREEZE_NODE] = {"freeze-node", .percent = 4},
+    [FLAP_LINK] = {"flap-link", .percent = 5},
+    [RESET_CONTROL] = {"reset-control", .percent = 7},
+    [RESET_DATA] = {"reset-data", .percent = 6},
+    [STALL_RANK] = {"stall-rank", .percent = 6},
+    [STALL_DAEMON] = {"stall-daemon", .percent = 6},
+    [STALL_LINK] = {"stall-link", .percent = 6},
 };
 
-static const enum fault_kind opening[] = {KILL_RANK,  KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON,
-                                          PAUSE_LINK, STOP_RANK,      CUT_LINK,    FREEZE_NODE};
+static const enum fault_kind opening[] = {KILL_RANK,  KILL_TWO_RANKS, KILL_DAEMON,  PAUSE_DAEMON,
+                                          PAUSE_LINK, CUT_LINK,       FREEZE_NODE,  RESET_CONTROL,
+                                          RESET_DATA, STALL_RANK,     STALL_DAEMON, STALL_LINK};
 
 static enum fault_kind kind_choose(const char *name, uint64_t number, uint64_t seed)
 {
@@ -64,12 +70,12 @@ static void times_print(uint64_t *times, size_t count)
 
 static void kinds_print(void)
 {
-    printf("%-18s %6s %7s %10s %8s %10s %8s\n", "fault", "rounds", "went on", "learn, ms", "worst",
-           "shrink, ms", "worst");
+    printf("%-18s %6s %6s %7s %10s %8s %10s %8s\n", "fault", "rounds", "errors", "went on",
+           "learn, ms", "worst", "shrink, ms", "worst");
     for (struct kind *kind = kinds; kind < kinds + FAULT_KINDS; kind++) {
         if (!kind->played)
             continue;
-        printf("%-18s %6u %7u", kind->name, kind->played, kind->went_on);
+        printf("%-18s %6u %6u %7u", kind->name, kind->played, kind->felt, kind->went_on);
         if (kind->timed) {
             times_print(kind->to_learn, kind->timed);
             times_print(kind->to_shrink, kind->timed);
@@ -102,6 +108,7 @@ static void faults_play(const struct cluster *cluster)
         steps += result.steps;
         errors += result.errors;
         kind->played++;
+        kind->felt += result.errors != 0;
         kind->went_on += result.went_on;
         kind->to_learn = times[chosen][0];
         kind->to_shrink = times[chosen][1];

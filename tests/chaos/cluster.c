@@ -1,5 +1,6 @@
 #include "tests/chaos/cluster.h"
 
+#include <stdarg.h>
 #include <string.h>
 
 /* Quotas: enough for any round, and small enough to be used up. */
@@ -63,17 +64,40 @@ void cluster_start(const struct cluster *cluster, int node)
     CHECK_EVENTUALLY(daemon_communicators(daemon) == 0);
 }
 
+PRINTF_LIKE(1) static void command_run(const char *format, ...)
+{
+    char command[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(command, sizeof command, format, arguments);
+    va_end(arguments);
+    pid_t pid = process_fork();
+    if (!pid) {
+        execlp("sh", "sh", "-c", command, NULL);
+        FAIL("cannot run sh");
+    }
+    CHECK_THAT(process_wait(pid, EVENTUALLY_WITHIN) == 0, "%s failed", command);
+}
+
+/* Off the switch, its packets vanish: neither end sees the link go down. */
 void cluster_link(int node, bool up)
 {
-    char port[16];
-    snprintf(port, sizeof port, "%c-eth0", node_letter(node));
-    pid_t pid = process_fork();
-    if (!pid) { /* Off the switch, its packets vanish: neither end sees the link go down. */
-        execlp("ip", "ip", "link", "set", port, up ? "master" : "nomaster", up ? "switch" : NULL,
-               NULL);
-        FAIL("cannot run ip");
-    }
-    CHECK(process_wait(pid, EVENTUALLY_WITHIN) == 0);
+    command_run("ip link set %c-eth0 %s", node_letter(node), up ? "master switch" : "nomaster");
+}
+
+void cluster_throttle(bool on)
+{
+    for (int node = 0; node < NODES; node++)
+        command_run("tc qdisc %s dev %c-eth0 root %s", on ? "add" : "del", node_letter(node),
+                    on ? "tbf rate 4mbit burst 128k latency 50ms" : "");
+}
+
+void cluster_reset(const struct cluster *cluster, int node, int other, bool control)
+{
+    command_run(
+        "nsenter --target %s --net ss -HKtn state established dst 10.1.0.%d '%s' >/dev/null",
+        cluster->holders[node], other + 1,
+        control ? "( sport = 7457 or dport = 7457 )" : "sport != 7457 dport != 7457");
 }
 
 static bool status_is_empty(const json_t *status)

@@ -15,6 +15,12 @@ struct cluster {
 void cluster_start(const struct cluster *cluster, int node);
 void cluster_link(int node, bool up);
 
+/* Lets only a trickle through to each node, or everything again. */
+void cluster_throttle(bool on);
+
+/* Resets the control or the data connections between two nodes, at the first one's end. */
+void cluster_reset(const struct cluster *cluster, int node, int other, bool control);
+
 /* How the others reach the node's daemon. Valid until the next call. */
 const char *cluster_address(const struct cluster *cluster, int node);
 

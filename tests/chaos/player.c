@@ -1,27 +1,18 @@
 #include "base/text.h"
+#include "tests/chaos/pool.h"
 #include "tests/chaos/stage.h"
 #include "tests/support/sweep.h"
 
 #define MOST_SHRINKS 8
+#define BUSY_BYTES (4 * MIB)
+#define BUSY_REPEATS 6
+/* For guards and gaps. */
+#define SLACK_BYTES (64 * KIB)
 
-/* The daemon may be gone, and then the call that follows says so. */
-static void shared_allocate(struct buffer *buffer)
-{
-    if (!coll_mem_alloc(buffer->client, buffer->bytes, COLL_HOST, (void **)&buffer->base))
-        return;
-    buffer->memory = &memory_heap;
-    memory_heap.allocate(buffer);
-}
-
-static void shared_release(struct buffer *buffer)
-{
-    coll_mem_free(buffer->client, buffer->base);
-}
-
-static const struct memory memory_shared_if_possible = {"coll_mem_alloc", shared_allocate,
-                                                        shared_release, NULL, false};
-static const struct palette palette = {MEMORIES(&memory_heap, &memory_shared_if_possible),
+static const struct palette palette = {MEMORIES(&memory_heap, &memory_reused),
                                        WAYS(&way_blocking, &way_request, &way_request_polled)};
+static const struct palette busy_palette = {MEMORIES(&memory_reused),
+                                            WAYS(&way_blocking, &way_request)};
 
 struct part {
     struct stage *stage;
@@ -71,18 +62,37 @@ static coll_status part_introduce(struct part *part)
     return COLL_OK;
 }
 
+static struct recipe part_choose(struct part *part)
+{
+    struct team *team = &part->team;
+    if (!part->stage->busy)
+        return recipe_any(team, &palette, part->stage->most_bytes);
+    static const enum operation chosen[] = {ALLREDUCE, ALLREDUCE, BROADCAST,
+                                            ALLGATHER, ALLTOALL,  SHIFT};
+    struct recipe recipe = {chosen[random_below(&team->common, ARRAY_SIZE(chosen))], COLL_INT32,
+                            .root = 1 % team->size};
+    recipe.count = BUSY_BYTES / sizeof(int32_t) /
+                   (operations[recipe.operation].per_rank[RECV] ? MAX_PLAYERS : 1);
+    recipe_vary(&recipe, team, &busy_palette);
+    recipe.in_place = false;
+    return recipe;
+}
+
 static coll_status part_step(struct part *part, int32_t *finish)
 {
     struct trial trial;
-    struct recipe recipe = recipe_any(&part->team, &palette, part->stage->most_bytes);
+    struct recipe recipe = part_choose(part);
+    coll_status status = COLL_OK;
     trial_prepare(&trial, &part->team, &recipe);
     trial.timeout_ms = part->stage->timeout_ms;
-    coll_status status = trial_start(&trial);
-    status = status ? status : trial_wait(&trial);
-    if (!status) {
-        trial_check(&trial);
-        part->self->steps++;
+    for (int left = part->stage->busy ? BUSY_REPEATS : 1; left && !status; left--) {
+        status = trial_start(&trial);
+        status = status ? status : trial_wait(&trial);
+        /* A success may rest on what a rank that has failed wrote to its input since. */
+        if (!status && (left == 1 || coll_comm_error(part->team.comm)))
+            trial_check(&trial);
     }
+    part->self->steps += !status;
     trial_release(&trial);
     *finish = part->stage->finish;
     coll_call call = call_timed(part);
@@ -127,8 +137,10 @@ static void part_play(struct part *part, int index)
     coll_comm_options options = {.size = sizeof options, .join_timeout_ms = stage->join_timeout_ms};
     check_case("joining");
     if (part_note(part, "connect",
-                  coll_connect(stage->daemons[part->self->node].socket, &team->client)) ||
-        part_note(
+                  coll_connect(stage->daemons[part->self->node].socket, &team->client)))
+        return;
+    pool_open(team->client, max_u64(BUSY_BYTES, MAX_PLAYERS * stage->most_bytes) + SLACK_BYTES);
+    if (part_note(
             part, "join",
             coll_comm_join(team->client, stage->name, index, stage->size, &options, &team->comm)))
         return;
@@ -144,8 +156,15 @@ void player_run(struct stage *stage, int index)
         stage, &stage->players[index], {.own = hash_mix(stage->seed, ~(uint64_t)index)}};
     check_bind(index, part.self->case_text);
     setenv("COLL_LANE", part.self->daemon_lane ? "daemon" : "auto", 1);
+    if (stage->impatient)
+        setenv("COLL_DAEMON_TIMEOUT_MS", "300", 1);
     int fds = process_count_fds(getpid(), "");
     part_play(&part, index);
+    check_case("watching its buffers");
+    team_leave(&part.team);
+    for (part.self->idle = true; !stage->dismiss;)
+        usleep(1000);
+    pool_check();
     check_case("disconnecting");
     coll_disconnect(part.team.client);
     CHECK_THAT(process_count_fds(getpid(), "") == fds, "the library kept a descriptor");

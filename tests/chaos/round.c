@@ -6,6 +6,10 @@
 #define LONG_TIMEOUT_MS 20000
 #define SHORT_TIMEOUT_MS 700
 #define LONGEST_PAUSE_US (100 * 1000)
+/* Longer than a failed call waits for the network to let go. */
+#define LONGEST_STALL_US (1400 * 1000)
+/* For a write that is on its way to land. */
+#define LANDING_US (100 * 1000)
 #define STEPS_TO_SETTLE 3
 #define SETTLE_WITHIN (60 * SECOND)
 
@@ -54,6 +58,10 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     memset(stage->players, 0, sizeof stage->players);
     uint64_t nodes = plain || random_below(&round->random, 6) ? NODES : 1;
     bool daemon_lane = !random_below(&round->random, 3);
+    if (kind == STALL_RANK) { /* Only in the direct lane do ranks use each other's memory. */
+        nodes = 1;
+        daemon_lane = false;
+    }
     for (int index = 0; index < stage->size; index++) {
         stage->players[index].node = plain ? index : (int)random_below(&round->random, nodes);
         stage->players[index].daemon_lane = daemon_lane;
@@ -62,12 +70,16 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     round->node = stage->players[round->victim].node;
     if (kind == KILL_DAEMON && round->node == 0)
         round->node = round->coordinator ? round->coordinator : 1;
+    if (kind == RESET_CONTROL && round->node == round->coordinator)
+        round->coordinator = (round->node + 1) % NODES;
     snprintf(stage->name, sizeof stage->name, "chaos-%llx@%s", (unsigned long long)seed,
              cluster_address(round->cluster, round->coordinator));
     stage->seed = random_next(&round->random);
     stage->timeout_ms = LONG_TIMEOUT_MS;
     stage->join_timeout_ms = kind == KILL_JOINING_RANK ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
-    stage->finish = false;
+    stage->finish = stage->dismiss = false;
+    stage->busy = kind == STALL_RANK || kind == STALL_DAEMON || kind == STALL_LINK;
+    stage->impatient = kind == STALL_DAEMON;
     for (int index = 0; index < stage->size; index++) {
         pid_t pid = process_fork();
         if (!pid)
@@ -91,7 +103,7 @@ static void round_reap(struct round *round)
 static bool round_is_whole(const struct round *round)
 {
     for_each_player(round, player)
-        if (!player->pid)
+        if (!player->pid || player->idle)
             return false;
     return true;
 }
@@ -108,8 +120,9 @@ static void round_settle(struct round *round)
             bool rid = company && !(company & round->killed) &&
                        (!(company & round->excluded) || !(company & ~round->excluded));
             if (!rid || !*steps)
-                *steps = player->steps + STEPS_TO_SETTLE;
-            settled &= !player->pid || (round->frozen & player_bit(round, player)) ||
+                *steps = player->steps + (round->stage->busy ? 1 : STEPS_TO_SETTLE);
+            settled &= !player->pid || (player->idle && !round->stage->dismiss) ||
+                       (round->frozen & player_bit(round, player)) ||
                        (!round->stage->finish && player->steps >= *steps &&
                         (!round->excluded || player->errors));
         }
@@ -238,6 +251,40 @@ static void round_freeze(struct round *round)
     round_signal_node(round, SIGCONT);
 }
 
+/* The connection ends though both daemons live, so neither side may take the other for dead. */
+static void round_reset(struct round *round, bool control)
+{
+    int ends[] = {round->node, round->coordinator};
+    if (!control)
+        ends[1] = (round->node + 1 + (int)random_below(&round->random, NODES - 1)) % NODES;
+    uint64_t first = random_below(&round->random, 2);
+    cluster_reset(round->cluster, ends[first], ends[!first], control);
+    round->open = control;
+}
+
+/* Its ranks give up, and reuse their buffers, while the other nodes still wait for it. */
+static void round_stall_daemon(struct round *round)
+{
+    pid_t pid = round->stage->daemons[round->node].pid;
+    signal_send(pid, SIGSTOP);
+    round->frozen = round->everyone & ~round_players_on(round, round->node);
+    usleep(PEER_TIMEOUT_MS * 500);
+    if (random_below(&round->random, 2)) /* or for as long as they take */
+        round_settle(round);
+    signal_send(pid, SIGCONT);
+    round->open = true;
+}
+
+static void round_stall_link(struct round *round)
+{
+    cluster_throttle(true);
+    round_doze(round, LONGEST_PAUSE_US);
+    round_kill(round, round->victim);
+    usleep(LONGEST_STALL_US);
+    cluster_throttle(false);
+    round->open = true;
+}
+
 static void round_strike(struct round *round, enum fault_kind kind)
 {
     round->struck = clock_now();
@@ -265,6 +312,7 @@ static void round_strike(struct round *round, enum fault_kind kind)
         round_cut_briefly(round, 0, LONGEST_PAUSE_US);
         break;
     case STOP_RANK:
+    case STALL_RANK:
         round_stop_rank(round);
         break;
     case STOP_DAEMON:
@@ -278,6 +326,16 @@ static void round_strike(struct round *round, enum fault_kind kind)
         break;
     case FLAP_LINK:
         round_cut_briefly(round, PEER_TIMEOUT_MS * 500, PEER_TIMEOUT_MS * 600);
+        break;
+    case RESET_CONTROL:
+    case RESET_DATA:
+        round_reset(round, kind == RESET_CONTROL);
+        break;
+    case STALL_DAEMON:
+        round_stall_daemon(round);
+        break;
+    case STALL_LINK:
+        round_stall_link(round);
         break;
     case NO_FAULT:
         break;
@@ -319,16 +377,19 @@ struct round_result round_play(const struct cluster *cluster, enum fault_kind ki
     round_cast(&round, kind, seed);
     if (kind != KILL_JOINING_RANK)
         round_settle(&round);
-    if (kind == STOP_RANK) {
+    if (kind == STOP_RANK || kind == STALL_RANK) {
         round.stage->timeout_ms = SHORT_TIMEOUT_MS;
         round_settle(&round);
     }
     if (!round_is_whole(&round))
         round_fail(&round, "a player ended before the fault");
-    round_doze(&round, 5000);
+    round_doze(&round, round.stage->busy ? 50000 : 5000);
     round_strike(&round, kind);
     round_settle(&round);
     round.stage->finish = true;
+    round_settle(&round);
+    usleep(round.stage->busy ? LANDING_US : 0);
+    round.stage->dismiss = true;
     round_settle(&round);
     cluster_check_empty(cluster);
     return round_judge(&round);

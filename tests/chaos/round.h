@@ -14,8 +14,13 @@ enum fault_kind {
     STOP_RANK, /* and these only once the others have decided what to do */
     STOP_DAEMON,
     CUT_LINK,
-    FREEZE_NODE, /* as when a virtual machine is paused: its link, its daemon and its ranks */
-    FLAP_LINK,   /* it is back about when the daemons give up */
+    FREEZE_NODE,   /* as when a virtual machine is paused: its link, its daemon and its ranks */
+    FLAP_LINK,     /* it is back about when the daemons give up */
+    RESET_CONTROL, /* one node's connections of that kind with one other */
+    RESET_DATA,
+    STALL_RANK, /* these three strike in mid-transfer, and end after the buffers are reused */
+    STALL_DAEMON,
+    STALL_LINK, /* it crawls, and a rank dies */
     NO_FAULT
 };
 

@@ -16,6 +16,7 @@ struct player {
     atomic_uint steps;       /* that it has checked */
     atomic_uint errors;      /* of calls */
     atomic_bool finished;    /* it was still in the job at the end */
+    atomic_bool idle;        /* it has left the job, and only watches its buffers */
     _Atomic uint64_t learnt; /* when it got its first error */
     _Atomic uint64_t shrunk; /* when its first shrink returned a communicator */
     char case_text[CASE_TEXT_SIZE], story[2048];
@@ -26,9 +27,11 @@ struct stage {
     char name[TEAM_NAME_SIZE];
     uint64_t seed, join_timeout_ms;
     size_t most_bytes;
+    bool busy;      /* its calls are large and repeated, so that a fault strikes in mid-transfer */
+    bool impatient; /* it gives up on a daemon before the other daemons do */
     int size;
     _Atomic uint64_t timeout_ms; /* of calls and shrinks */
-    atomic_bool finish;
+    atomic_bool finish, dismiss;
     struct player players[MAX_PLAYERS];
 };
 

@@ -17,7 +17,7 @@ on() {
 }
 
 node_create() {
-    unshare --net --mount --uts sh -c "mount -t sysfs none /sys; hostname $1; touch $1.made; exec sleep 600" &
+    unshare --net --mount --uts sh -c "mount -t sysfs none /sys; hostname $1; touch $1.made; exec sleep infinity" &
     holder[$1]=$!
     enter[$1]="nsenter --target $! --net --mount --uts --wd=$folder"
     eventually test -e "$1.made"
