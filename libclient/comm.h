@@ -29,6 +29,7 @@ struct admission {
     uint64_t parent;        /* its handle */
     enum identity identity; /* these three as in peer.proto */
     uint64_t launch, together;
+    char *token; /* for this join alone: a later grow needs the job's own */
 };
 
 struct coll_comm {

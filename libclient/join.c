@@ -145,7 +145,7 @@ static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission adm
     }
     join.name = invitation->name;
     join.coordinator = invitation->coordinator;
-    join.token = invitation->token;
+    join.token = admission.token ? admission.token : invitation->token;
     join.rank = comm->rank;
     join.size = comm->size;
     join.flags = invitation->options.flags & SHARED_COMM_FLAGS;

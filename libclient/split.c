@@ -23,8 +23,6 @@ static void invitation_place(struct invitation *invitation, const struct coll_co
     memcpy(invitation->coordinator, parent->invitation.coordinator, sizeof invitation->coordinator);
     snprintf(invitation->name, sizeof invitation->name, "%.200s/%d", parent->invitation.name,
              own->color);
-    snprintf(invitation->token, sizeof invitation->token, "split %llu of %016llx",
-             (unsigned long long)parent->splits, (unsigned long long)parent->id);
 }
 
 static coll_status split_check(int color, const coll_comm_options *options, coll_comm **part,
@@ -64,8 +62,10 @@ coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm
     if (status || color == COLL_NO_COLOR)
         return status;
     invitation_place(&invitation, comm, choices);
-    return comm_join(comm->client, &invitation, (struct admission){.parent = comm->handle}, part,
-                     &fault)
-               ? error_publish(&fault)
-               : COLL_OK;
+    char token[64];
+    snprintf(token, sizeof token, "split %llu of %016llx", (unsigned long long)comm->splits,
+             (unsigned long long)comm->id);
+    struct admission admission = {.parent = comm->handle, .token = token};
+    return comm_join(comm->client, &invitation, admission, part, &fault) ? error_publish(&fault)
+                                                                         : COLL_OK;
 }

@@ -227,6 +227,26 @@ static void test_grow(struct team *team)
     team_leave(&core);
 }
 
+static void test_a_part_grows(struct team *team)
+{
+    char name[TEAM_NAME_SIZE];
+    coll_comm_options options = {.token = "which the part inherits"};
+    struct team core = *team;
+    coll_comm *part = NULL, *grown = NULL;
+    team_name(name, "spares");
+    if (team->rank == --core.size) {
+        CHECK_OK(coll_comm_join_spare(team->client, name, &options, &grown));
+    } else {
+        CHECK_OK(team_join(&core, "core", &options));
+        CHECK_OK(coll_comm_split(core.comm, 0, 0, NULL, &part));
+        CHECK_OK(coll_comm_grow(part, name, 1, NULL, &grown));
+        CHECK_OK(coll_comm_leave(part));
+        team_leave(&core);
+    }
+    core = survivors_check(team, grown, ~0U << team->size);
+    team_leave(&core);
+}
+
 /* Ranks 0 and 1 are one job, 2 and 3 another, and 4 is a spare. Rank 0 and rank 3 grow first. */
 static void test_two_jobs_grow_under_one_name(struct team *team)
 {
@@ -260,6 +280,7 @@ static const struct test tests[] = {
     {"excluded-caller-is-told", test_excluded_caller_is_told, "aaa aab", 0},
     {"bad-input", test_bad_input, "aa", 0},
     {"grow", test_grow, "aaa abcb", TEST_UNJOINED},
+    {"a-part-grows", test_a_part_grows, "aaa aba", TEST_UNJOINED},
     {"two-jobs-grow-under-one-name", test_two_jobs_grow_under_one_name, "aaaaa", TEST_UNJOINED},
     {0},
 };
