@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(colld VERSION 0.1.0 LANGUAGES C DESCRIPTION "Collective communication as a service")
+project(colld VERSION 0.2.0 LANGUAGES C DESCRIPTION "Collective communication as a service")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
