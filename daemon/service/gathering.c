@@ -11,6 +11,7 @@
 
 #define TWO_JOBS_ADVICE                                                                            \
     "if two jobs use this name, or an earlier run still does, give each its own COLL_TOKEN"
+#define FLAGS_ADVICE "give all the same flags and COLL_ORDER"
 
 struct gathering {
     uv_timer_t timer; /* runs during the grace period, and after a conflict */
@@ -116,10 +117,10 @@ static coll_status gathering_check(const struct gathering *gathering,
             "join \"%s\": rank %u passed size %u, but rank %u passed size %u; " TWO_JOBS_ADVICE,
             gathering->shown, enrol->rank, enrol->size, gathering->first_rank, gathering->size);
     if (enrol->flags != gathering->flags)
-        return fault_set(fault, COLL_ERR_MISMATCH,
-                         "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x",
-                         gathering->shown, enrol->rank, enrol->flags, gathering->first_rank,
-                         gathering->flags);
+        return fault_set(
+            fault, COLL_ERR_MISMATCH,
+            "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x; " FLAGS_ADVICE,
+            gathering->shown, enrol->rank, enrol->flags, gathering->first_rank, gathering->flags);
     const struct enrolment *holder = &gathering->enrolments[enrol->rank];
     if (holder->downlink)
         return fault_set(
@@ -203,7 +204,8 @@ static void gathering_complete(struct gathering *gathering)
             gathering_seat(gathering, gathering->enrolled, spare->enrolments[0]);
         struct fault fault;
         fault_format(&fault, COLL_ERR_MISMATCH,
-                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags %#x",
+                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
+                     "%#x; " FLAGS_ADVICE,
                      spare->shown, spare->flags, gathering->flags);
         gathering_free(spare, suits ? NULL : &fault);
     }

@@ -79,6 +79,29 @@ static void test_split_inherits_and_outlives(struct team *team)
     team_leave(&part);
 }
 
+static void test_flags_differ(struct team *team)
+{
+    static const char advice[] = "give all the same flags and COLL_ORDER";
+    char name[TEAM_NAME_SIZE];
+    coll_comm *comm;
+    coll_comm_options options = {.size = sizeof options, .flags = team->rank ? COLL_ORDER_ANY : 0};
+    CHECK_FAILS(team_join(team, "flags", &options), COLL_ERR_MISMATCH, advice);
+
+    check_case("a spare");
+    team_name(name, "spares");
+    if (team->rank) {
+        CHECK_FAILS(coll_comm_join_spare(team->client, name, &options, &comm), COLL_ERR_MISMATCH,
+                    advice);
+        CHECK_OK(coll_comm_join_spare(team->client, name, NULL, &comm));
+    } else {
+        struct team alone = {team->client, .size = 1};
+        CHECK_OK(team_join(&alone, "alone", NULL));
+        CHECK_OK(coll_comm_grow(alone.comm, name, 1, NULL, &comm));
+        team_leave(&alone);
+    }
+    CHECK_OK(coll_comm_leave(comm));
+}
+
 static void threads_run(void *(*run)(void *), struct team teams[THREADS])
 {
     pthread_t threads[THREADS];
@@ -238,6 +261,7 @@ static const struct test tests[] = {
     {"leave-after-last-call", test_leave_after_last_call, "aaaa AAA abc abba", TEST_UNJOINED},
     {"exit-after-last-call", test_exit_after_last_call,
      "aa aaa aaaa aaaaa aaaaaa AA AAA AAAA aA ab ba aab abb abc cba abab abcc AABB aabbcc", 0},
+    {"flags-differ", test_flags_differ, "aa", TEST_UNJOINED},
     {0},
 };
 
