@@ -1,6 +1,7 @@
 #include "daemon/service/claim.h"
 
 #define CLAIM_MS 5000
+#define REMEMBERED_COMMUNICATORS 4096
 
 struct holder {
     uint64_t daemon;
@@ -67,4 +68,43 @@ uint64_t claim_contested(const struct rendezvous *rendezvous, const struct downl
         }
     }
     return 0;
+}
+
+/* A ring, since a process may have left its last communicator long before it joins the next. */
+static struct lineage {
+    uint64_t communicator;
+    struct job job;
+} lineages[REMEMBERED_COMMUNICATORS];
+static uint64_t lineage_count;
+
+struct job job_of(const Colld__Peer__Enrol *enrol)
+{
+    uint64_t kept = enrol->together ? min_u64(lineage_count, ARRAY_SIZE(lineages)) : 0;
+    for (uint64_t age = 1; age <= kept; age++) {
+        const struct lineage *lineage = &lineages[(lineage_count - age) % ARRAY_SIZE(lineages)];
+        /* What is too small to fill this communicator was only a part of the job. */
+        if (lineage->communicator == enrol->together)
+            return lineage->job.size < enrol->size ? (struct job){0} : lineage->job;
+    }
+    /* In doubt ranks stay apart: a time-out is better than a mixed sum. */
+    return (struct job){enrol->together, enrol->size};
+}
+
+/* Named after its processes, so that first joins made by several threads at once give one job. */
+static struct job job_new(const struct proposal *proposal)
+{
+    struct job job = {.size = proposal->size};
+    for (uint32_t rank = 0; rank < proposal->size; rank++) {
+        const struct enrolment *enrolment = &proposal->enrolments[rank];
+        /* A daemon sees no pid for a process outside its namespace. */
+        job.id += hash_mix(enrolment->downlink->peer.daemon,
+                           enrolment->pid ? enrolment->pid : proposal->id);
+    }
+    return job;
+}
+
+void job_note(const struct proposal *proposal, struct job job)
+{
+    lineages[lineage_count++ % ARRAY_SIZE(lineages)] =
+        (struct lineage){proposal->id, job.id ? job : job_new(proposal)};
 }

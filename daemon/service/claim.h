@@ -16,3 +16,22 @@ void claim_free(struct claim *claim);
 /* The communicator whose claim the enrolment contests, or 0. Each is returned once. */
 uint64_t claim_contested(const struct rendezvous *rendezvous, const struct downlink *downlink,
                          const Colld__Peer__Enrol *enrol);
+
+/*
+ * Ambiguous ranks that have formed a communicator are one job from then on, whatever subgroups they
+ * join. Ranks of different jobs do not meet.
+ */
+struct job {
+    uint64_t id; /* 0 if it is not known */
+    uint32_t size;
+};
+
+static inline bool jobs_differ(struct job first, struct job second)
+{
+    return first.id && second.id && first.id != second.id;
+}
+
+struct job job_of(const Colld__Peer__Enrol *enrol);
+
+/* The communicator is that job's. If the job is not known, its ranks become one. */
+void job_note(const struct proposal *proposal, struct job job);

@@ -153,7 +153,7 @@ coll_status conference_form(const struct proposal *proposal, struct fault *fault
         return fault_set(fault, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
                          proposal->name, MAX_LOCAL_RANKS);
     }
-    conference->id = random_id();
+    conference->id = proposal->id;
     if ((proposal->claims && !(conference->claim = claim_new(conference->id, proposal))) ||
         !council_convene(conference->id, proposal->enrolments, proposal->size)) {
         claim_free(conference->claim);

@@ -71,6 +71,7 @@ void gatherings_lose(struct downlink *downlink, const char *why);
 
 /* A communicator that is ready to form. */
 struct proposal {
+    uint64_t id;
     const char *name;
     const struct enrolment *enrolments; /* [rank] */
     uint32_t size;

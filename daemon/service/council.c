@@ -166,7 +166,8 @@ static coll_status vote_conclude(struct vote *vote, const struct council *counci
         enrolments[i] = (struct enrolment){
             .downlink = voice->delegate->downlink, .ticket = voice->ticket, .pid = voice->pid};
     }
-    return conference_form(&(struct proposal){.name = council->name,
+    return conference_form(&(struct proposal){.id = random_id(),
+                                              .name = council->name,
                                               .enrolments = enrolments,
                                               .size = vote->count,
                                               .left_out = vote->left_out,

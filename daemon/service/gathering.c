@@ -21,7 +21,8 @@ struct gathering {
     char shown[SHOWN_NAME_SIZE];
     uint32_t size, flags, vacancies, first_rank, enrolled;
     uint32_t identity;     /* the weakest among its ranks */
-    uint64_t together;     /* as in Enrol, if all its ranks say the same */
+    struct job job;        /* of the ranks that are known to have one */
+    bool has_newcomers;    /* ranks that are not */
     struct fault conflict; /* with this, it is empty and refuses the two jobs' other ranks */
     struct table wishes;
     struct enrolment enrolments[]; /* [rank] */
@@ -76,17 +77,16 @@ static struct gathering *gathering_new(const struct rendezvous *rendezvous,
     gathering->spare = enrol->spare;
     gathering->vacancies = enrol->vacancies;
     gathering->first_rank = enrol->rank;
-    gathering->together = enrol->together;
     awaited_ranks += enrol->size;
     list_append(&gatherings, &gathering->node);
     return gathering;
 }
 
-static struct gathering *gathering_for(const struct rendezvous *rendezvous,
+static struct gathering *gathering_for(const struct rendezvous *rendezvous, struct job job,
                                        const Colld__Peer__Enrol *enrol)
 {
     list_for_each(struct gathering, gathering, &gatherings, node)
-        if (!enrol->spare && !gathering->spare &&
+        if (!enrol->spare && !gathering->spare && !jobs_differ(gathering->job, job) &&
             rendezvous_equal(&gathering->rendezvous, rendezvous))
             return gathering;
     return gathering_new(rendezvous, enrol);
@@ -164,12 +164,15 @@ static void gathering_form(struct gathering *gathering)
 {
     struct fault fault;
     bool sure =
-        gathering->identity == IDENTITY_UNIQUE || gathering->together || gathering->size == 1;
-    struct proposal proposal = {.name = gathering->shown,
+        gathering->identity == IDENTITY_UNIQUE || !gathering->has_newcomers || gathering->size == 1;
+    struct proposal proposal = {.id = random_id(),
+                                .name = gathering->shown,
                                 .enrolments = gathering->enrolments,
                                 .size = gathering->size,
                                 .wishes = gathering->wishes,
                                 .claims = sure ? NULL : &gathering->rendezvous};
+    if (gathering->identity == IDENTITY_AMBIGUOUS)
+        job_note(&proposal, gathering->job);
     gathering_free(gathering, conference_form(&proposal, &fault) ? &fault : NULL);
 }
 
@@ -211,19 +214,22 @@ static void gathering_complete(struct gathering *gathering)
     }
     if (gathering->enrolled < gathering->size)
         return;
-    if (gathering->identity == IDENTITY_AMBIGUOUS && !gathering->together && gathering->size > 1)
+    if (gathering->identity == IDENTITY_AMBIGUOUS && gathering->has_newcomers &&
+        gathering->size > 1)
         uv_timer_start(&gathering->timer, on_grace_over, GRACE_MS, 0);
     else
         gathering_form(gathering);
 }
 
-static void gathering_admit(struct gathering *gathering, struct downlink *downlink,
+static void gathering_admit(struct gathering *gathering, struct downlink *downlink, struct job job,
                             const Colld__Peer__Enrol *enrol)
 {
     struct fault fault;
     gathering->identity = (uint32_t)max_u64(gathering->identity, enrol->identity);
-    if (gathering->together != enrol->together)
-        gathering->together = 0;
+    if (job.id)
+        gathering->job = job;
+    else
+        gathering->has_newcomers = true;
     if (gathering_check(gathering, downlink, enrol, &fault)) {
         downlink_refuse(downlink, enrol->ticket, &fault);
         gathering_fail(gathering, &fault);
@@ -252,13 +258,14 @@ bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
         .launch = enrol->launch, .user = enrol->user, .remote = downlink->peer.remote};
     memcpy(rendezvous.name, enrol->name, strlen(enrol->name) + 1);
     memcpy(rendezvous.token, enrol->token, strlen(enrol->token) + 1);
+    struct job job = job_of(enrol);
     struct gathering *gathering = downlink->enrolment_count < MAX_ENROLMENTS_PER_NODE
-                                      ? gathering_for(&rendezvous, enrol)
+                                      ? gathering_for(&rendezvous, job, enrol)
                                       : NULL;
     if (!gathering || gathering->conflict.status)
         downlink_refuse(downlink, enrol->ticket, gathering ? &gathering->conflict : &too_many);
     else
-        gathering_admit(gathering, downlink, enrol);
+        gathering_admit(gathering, downlink, job, enrol);
     return true;
 }
 
@@ -297,6 +304,9 @@ static void gathering_time_out(struct gathering *gathering, uint64_t timeout_ms)
                  "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
                  "same user, name and token",
                  gathering->shown, (unsigned long long)timeout_ms, ranks, gathering->size);
+    if (gathering->job.id)
+        text_append(fault.text, sizeof fault.text,
+                    "; ranks that first joined apart meet only if COLL_TOKEN is set");
     if (gathering->spare)
         fault_format(&fault, COLL_ERR_TIMEOUT,
                      "join \"%s\" timed out after %llu ms: no communicator grew by this spare",

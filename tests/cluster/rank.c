@@ -5,6 +5,7 @@
  *     loop       does so again and again, until some rank gets SIGTERM
  *     id FILE    checks a communicator whose id rank 0 passes on in FILE
  *     form N     forms N more communicators, and prints the median time
+ *     steps ...  checks, and then joins more communicators: see steps()
  */
 #include "base/util.h"
 
@@ -126,6 +127,28 @@ static coll_comm *join_by_id(coll_client *client, const char *path)
     return comm;
 }
 
+/* "NAME:RANK:SIZE" joins, checks and leaves. Any other step is a file to wait for. */
+static void steps(coll_client *client, char **step)
+{
+    for (; *step; step++) {
+        char name[32], rank[8], size[8];
+        if (sscanf(*step, "%31[^:]:%7[^:]:%7s", name, rank, size) != 3) {
+            printf("awaits %s\n", *step);
+            while (access(*step, F_OK))
+                usleep(2000);
+            continue;
+        }
+        setenv("RANK", rank, 1);
+        setenv("WORLD_SIZE", size, 1);
+        setenv("LOCAL_WORLD_SIZE", size, 1);
+        coll_comm *comm;
+        must(coll_comm_join_env(client, name, NULL, &comm));
+        const char *job = getenv("TEST_JOB");
+        check_count(comm, job ? strtoul(job, NULL, 10) : 0, 1);
+        must(coll_comm_leave(comm));
+    }
+}
+
 int main(int argc, char **argv)
 {
     const char *mode = argc > 1 ? argv[1] : "check", *argument = argc > 2 ? argv[2] : "";
@@ -143,6 +166,8 @@ int main(int argc, char **argv)
         form(client, comm, strtoul(argument, NULL, 10));
     else
         check(comm);
+    if (!strcmp(mode, "steps"))
+        steps(client, argv + 2);
     printf("rank %d of %d is right\n", coll_comm_rank(comm), coll_comm_size(comm));
     must(coll_comm_leave(comm));
     coll_disconnect(client);
