@@ -1,5 +1,6 @@
 #include "libclient/nccl/communicator.h"
 
+#include "libclient/nccl/process.h"
 #include "libclient/nccl/watchdog.h"
 
 #include <stdio.h>
@@ -16,6 +17,7 @@ ncclComm_t communicator_new(struct connection *connection, int device, bool bloc
                               .connection = connection_hold(connection),
                               .device = device,
                               .blocking = blocking,
+                              .fp8_is_fnuz = process_fp8_is_fnuz(device),
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .task_done = PTHREAD_COND_INITIALIZER};
     list_init(&comm->factors);

@@ -17,7 +17,7 @@ struct ncclComm {
     atomic_uint references;
     struct connection *connection;
     int device;
-    bool blocking;
+    bool blocking, fp8_is_fnuz;
 
     _Atomic(coll_comm *) joined; /* NULL until the join has succeeded */
     atomic_bool finalized, revoked, announced;

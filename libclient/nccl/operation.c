@@ -56,6 +56,11 @@ static ncclResult_t operation_translate(struct operation *operation, ncclDataTyp
     ncclResult_t result = type_translate(type, &operation->dtype, function);
     if (result || operation->kind > KIND_REDUCE_SCATTER)
         return result;
+    if (operation->comm->fp8_is_fnuz && (type == ncclFloat8e4m3 || type == ncclFloat8e5m2))
+        return result_set(ncclInvalidArgument,
+                          "%s: on this GPU RCCL's fp8 types are the FNUZ formats, which colld "
+                          "cannot reduce; convert the data to float16 or bfloat16",
+                          function);
     if ((unsigned)op < ncclNumOps) {
         operation->op = ops[op];
         return ncclSuccess;

@@ -3,6 +3,7 @@
 #include "gpu/gpu.h"
 
 #include <pthread.h>
+#include <string.h>
 
 static const struct gpu_driver *first_driver;
 
@@ -38,4 +39,16 @@ int process_device_count(void)
     const struct gpu_driver *driver = process_driver();
     int count = 0;
     return driver && !driver->device_count(&count) ? count : 0;
+}
+
+/* RCCL uses OCP's only where the hardware has them. A GPU that cannot be asked counts as FNUZ. */
+bool process_fp8_is_fnuz(int device)
+{
+    const struct gpu_driver *driver = device == COLL_HOST ? NULL : process_driver();
+    struct gpu_info info;
+    if (!driver || driver->vendor != GPU_HIP)
+        return false;
+    return driver->device_describe(device, &info) ||
+           (strcmp(info.architecture, "gfx950") != 0 &&
+            strncmp(info.architecture, "gfx12", strlen("gfx12")) != 0);
 }

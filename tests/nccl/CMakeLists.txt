@@ -11,6 +11,12 @@ foreach(gpus 1 2)
   colld_test_simulated(nccl-simulated-${gpus} SIMULATED_GPUS=${gpus})
 endforeach()
 
+# It runs no kernel, so unlike the stand-in's other tests it needs none to be built.
+colld_test(nccl-amd SOURCES fixture.c test_amd.c LIBRARIES colld_harness colld_rccl colld_gpu
+           LABEL simulated)
+add_dependencies(test-nccl-amd colld colld_simulated_cuda colld_simulated_hip)
+colld_test_simulated(nccl-amd "COLL_HIP_LIBRARY=$<TARGET_FILE:colld_simulated_hip>")
+
 find_path(COLLD_NCCL_HEADERS nccl.h HINTS "${COLLD_CUDA_HEADERS}" PATHS ENV NCCL_HOME
           PATH_SUFFIXES include)
 if(COLLD_NCCL_HEADERS AND COLLD_CUDA_HEADERS)
