@@ -6,6 +6,10 @@
 
 #include <string.h>
 
+/* Between the tries of a shrink that lacks a quorum. */
+#define FIRST_PAUSE_US 20000
+#define LAST_PAUSE_US 2000000
+
 _Static_assert(sizeof(ncclUniqueId) == sizeof(coll_id), "an id is passed on as it is");
 
 static ncclResult_t config_read(const ncclConfig_t *config, bool *blocking)
@@ -160,16 +164,56 @@ WITH_PROFILING_NAME(ncclCommInitAll);
 
 /* --- Splitting and shrinking --- */
 
-/* NCCL has no quorum, and leaves it to the caller to say who is gone. */
-static coll_status task_shrink(struct task *task, coll_comm **survivors)
+static coll_status task_ask_to_shrink(const struct task *task, uint32_t flags,
+                                      coll_comm **survivors)
 {
-    coll_comm *parent = task->subject->joined;
     coll_shrink_options options = {.size = sizeof options,
-                                   .flags = COLL_ALLOW_MINORITY,
+                                   .flags = flags,
                                    .exclude = task->exclude,
                                    .exclude_count = (size_t)task->exclude_count,
                                    .timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
-    if (task_note(task, coll_comm_shrink(parent, &options, survivors)))
+    return coll_comm_shrink(task->subject->joined, &options, survivors);
+}
+
+/* Whether all ranks asked as for a planned shrink, and a failure came while they waited. */
+static bool shrink_needs_quorum(coll_comm *parent, coll_comm *survivors, uint32_t flags)
+{
+    enum { HEALTHY, FAILED_MEANWHILE, HAD_QUORUM };
+    int32_t state = !flags ? HAD_QUORUM : coll_comm_error(parent) ? FAILED_MEANWHILE : HEALTHY;
+    /* If this fails, so has the new communicator, and the program will see that. */
+    return !coll_allreduce(survivors, &state, &state, 1, COLL_INT32, COLL_MAX, NULL) &&
+           state == FAILED_MEANWHILE;
+}
+
+/* NCCL lets any ranks go on. After a failure that could be both sides, so it takes a quorum. */
+static coll_status task_find_survivors(const struct task *task, coll_comm **survivors)
+{
+    coll_comm *parent = task->subject->joined;
+    int size = coll_comm_size(parent);
+    coll_status status;
+    if (2 * task->exclude_count >= size) {
+        /* One rank that has seen a failure makes it take a quorum for all. */
+        uint32_t flags = coll_comm_error(parent) ? 0 : COLL_ALLOW_MINORITY;
+        status = task_ask_to_shrink(task, flags, survivors);
+        if (status && status != COLL_ERR_NO_QUORUM)
+            return status;
+        if (!status && !shrink_needs_quorum(parent, *survivors, flags))
+            return COLL_OK;
+        coll_comm_leave(*survivors);
+    }
+    /* Excluded ranks may be about to end. Tries are counted, so that all ranks give up together. */
+    for (useconds_t pause = FIRST_PAUSE_US;; pause *= 10) {
+        status = task_ask_to_shrink(task, 0, survivors);
+        if (status != COLL_ERR_NO_QUORUM || pause > LAST_PAUSE_US)
+            return status;
+        usleep(pause);
+    }
+}
+
+static coll_status task_shrink(struct task *task, coll_comm **survivors)
+{
+    coll_comm *parent = task->subject->joined;
+    if (task_note(task, task_find_survivors(task, survivors)))
         return task->fault.status;
     int lost = coll_comm_size(parent) - task->exclude_count - coll_comm_size(*survivors);
     if (lost <= 0)

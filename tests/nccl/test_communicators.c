@@ -1,6 +1,7 @@
 #include "tests/nccl/fixture.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -158,6 +159,69 @@ static void test_shrink_and_revoke(struct team *team)
     CHECK_NCCL(ncclCommDestroy(survivors));
 }
 
+static void test_one_half_goes_on(struct team *team)
+{
+    ncclComm_t comm = fixture_join(team), half;
+    team_meet(team);
+    if (team->rank >= 2)
+        CHECK_GIVES(ncclCommShrink(comm, (int[]){0, 1}, 2, &half, NULL, NCCL_SHRINK_ABORT),
+                    ncclRemoteError, "may have gone on");
+    team_meet(team);
+    if (team->rank < 2) {
+        CHECK_NCCL(ncclCommShrink(comm, (int[]){2, 3}, 2, &half, NULL, NCCL_SHRINK_ABORT));
+        fixture_check(half, team->rank, 2);
+        CHECK_NCCL(ncclCommDestroy(half));
+    }
+    team_meet(team);
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
+static void last_rank_goes_on(ncclComm_t comm, int flags)
+{
+    ncclComm_t alone;
+    CHECK_NCCL(ncclCommShrink(comm, (int[]){0, 1}, 2, &alone, NULL, flags));
+    fixture_check(alone, 0, 1);
+    CHECK_NCCL(ncclCommDestroy(alone));
+}
+
+static void test_shrink_to_a_minority(struct team *team)
+{
+    check_case("planned");
+    ncclComm_t comm = fixture_join(team);
+    if (team->rank == 2)
+        last_rank_goes_on(comm, 0);
+    team_meet(team);
+
+    check_case("the others end only once the shrink has begun");
+    if (team->rank == 2)
+        last_rank_goes_on(comm, NCCL_SHRINK_ABORT);
+    else
+        CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
+    if (team->rank == 1)
+        team_die(team);
+    CHECK_NCCL(ncclCommAbort(comm));
+}
+
+/* To the last rank, the others may be alive behind a broken link. */
+static void test_planned_shrink_is_cut_off(struct team *team)
+{
+    setenv("COLL_TIMEOUT_MS", "1500", 1); /* shortens the waits for a restart of the daemon */
+    ncclComm_t comm = fixture_join(team), alone;
+    team_meet(team);
+    if (!team->rank)
+        team_kill_daemon(team, SIGSTOP);
+    team_meet(team);
+    if (team->rank == 2) {
+        CHECK_GIVES(ncclCommShrink(comm, (int[]){0, 1}, 2, &alone, NULL, 0), ncclRemoteError,
+                    "may have gone on");
+    } else if (!team->rank) {
+        usleep(300 * 1000);
+        team_kill_daemon(team, SIGKILL);
+    }
+    team_meet(team);
+    CHECK_NCCL(ncclCommAbort(comm));
+}
+
 static void test_refused_splits(struct team *team)
 {
     for (int bad_config = 0; bad_config < 2; bad_config++) {
@@ -229,6 +293,9 @@ const struct test communicator_tests[] = {
     {"abort-from-a-watchdog", test_abort_from_a_watchdog, "aa", 0},
     {"shrink-after-a-death", test_shrink_after_a_death, "aab", 0},
     {"shrink-and-revoke", test_shrink_and_revoke, "aab", 0},
+    {"shrink-one-half-goes-on", test_one_half_goes_on, "aabb", 0},
+    {"shrink-to-a-minority", test_shrink_to_a_minority, "aaa aab", 0},
+    {"planned-shrink-is-cut-off", test_planned_shrink_is_cut_off, "aab", TEST_FRESH_DAEMONS},
     {"refused-splits", test_refused_splits, "aa", 0},
     {"idle-process-lets-go", test_idle_process_lets_go, "a", TEST_UNJOINED},
     {"daemon-restart", test_daemon_restart, "a", TEST_UNJOINED},
