@@ -220,11 +220,34 @@ static void test_replay_after_a_death(struct team *team)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
+static void test_planned_shrink_to_half(struct team *team)
+{
+    struct fault fault;
+    ncclComm_t comms[4], halves[2];
+    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
+        check_skip(fault.text);
+    int count;
+    CHECK(!driver->device_count(&count));
+    fixture_connect(team);
+    CHECK_NCCL(ncclCommInitAll(comms, 4, (int[]){0, 0, 0, 1 % count}));
+    CHECK_NCCL(ncclGroupStart());
+    for (int i = 0; i < 2; i++)
+        CHECK_NCCL(ncclCommShrink(comms[2 + i], (int[]){0, 1}, 2, &halves[i], NULL, 0));
+    CHECK_NCCL(ncclGroupEnd());
+    for (int i = 0; i < 2; i++)
+        CHECK_NCCL(fixture_await(halves[i]));
+    for (int i = 0; i < 2; i++)
+        CHECK_NCCL(ncclCommDestroy(halves[i]));
+    for (int i = 0; i < 4; i++)
+        CHECK_NCCL(ncclCommDestroy(comms[i]));
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         {"streams", test_streams, "a", TEST_UNJOINED},
         {"graphs", test_graphs, "a", TEST_UNJOINED},
+        {"planned-shrink-to-half", test_planned_shrink_to_half, "a", TEST_UNJOINED},
         {"abort-with-a-waiting-stream", test_abort_with_a_waiting_stream, "aa ab", 0},
         {"replay-after-a-death", test_replay_after_a_death, "aa ab", 0},
         {0},
