@@ -82,7 +82,11 @@ static coll_status read_signature(const struct arguments *arguments, struct call
         return fault->status;
     call->track = track_get(comm, pair ? track_with((uint32_t)arguments->root, arguments->receives)
                                        : COLLECTIVE_TRACK);
-    return call->track ? COLL_OK : fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    if (!call->track)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    if (pair)
+        call->order.signature.refused = atomic_load(&call->track->seat->refused);
+    return COLL_OK;
 }
 
 static coll_status read_extents(struct call *call, enum side side, const size_t *counts,

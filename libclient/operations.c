@@ -16,6 +16,8 @@ static coll_status refuse(struct coll_comm *comm, const struct arguments *argume
 {
     if (arguments->collective != COLLECTIVE_TRANSFER)
         comm_count_refusal(comm);
+    else if ((uint32_t)arguments->root < comm->size)
+        track_count_refusal(comm, track_with((uint32_t)arguments->root, arguments->receives));
     if (group_is_open())
         group_add(NULL, fault);
     return error_set(fault->status, "%s on \"%s\": %s", operation_name(arguments), comm->name,

@@ -133,6 +133,14 @@ void comm_count_refusal(struct coll_comm *comm)
                  ++comm->refused);
 }
 
+void track_count_refusal(struct coll_comm *comm, uint32_t number)
+{
+    if (number == COLLECTIVE_TRACK)
+        comm_count_refusal(comm);
+    else
+        atomic_fetch_add(&board_seat(&comm->board, comm->member, number)->refused, 1);
+}
+
 void track_run_work(struct track *track, const struct work *work)
 {
     if (work->step->kind == STEP_COPY &&

@@ -74,6 +74,8 @@ void track_run_work(struct track *track, const struct work *work);
 
 /* A collective that was refused still counts, so that the next cannot pair with the wrong call. */
 void comm_count_refusal(struct coll_comm *comm);
+/* The same on any track, which need not exist yet. */
+void track_count_refusal(struct coll_comm *comm, uint32_t number);
 
 /* Allocates the ring on first use. device is NULL for RING_HOST. */
 coll_status track_ring(struct coll_comm *comm, struct track *track, enum ring_kind kind,

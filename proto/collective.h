@@ -55,7 +55,7 @@ extern const struct collective_traits collective_traits[COLLECTIVE_COUNT];
 struct signature {
     uint64_t count;   /* elements per block; for public counts the largest, for private ones 0 */
     uint32_t digest;  /* of the public counts, or of those of fused calls */
-    uint32_t refused; /* how many of this rank's collectives were refused before this one */
+    uint32_t refused; /* how many of this rank's calls on the track were refused before this one */
     uint32_t root;
     uint8_t collective, dtype, op, reserved;
 };

@@ -205,7 +205,8 @@ static void test_bad_types_and_ops(struct team *team)
     for (size_t i = 0; i < ARRAY_SIZE(unknown); i++) {
         REFUSED(coll_allreduce(comm, in, out, 4, (coll_dtype)unknown[i], COLL_SUM, NULL), "dtype");
         REFUSED(coll_allreduce(comm, in, out, 4, F32, (coll_op)unknown[i], NULL), "op");
-        REFUSED(coll_send(comm, in, 4, (coll_dtype)unknown[i], 0, NULL), "dtype");
+        REFUSED(coll_send(comm, in, 4, (coll_dtype)unknown[i], !team->rank, NULL), "dtype");
+        REFUSED(coll_recv(comm, out, 4, (coll_dtype)unknown[i], !team->rank, NULL), "dtype");
     }
     check_unharmed(team);
 }
@@ -222,7 +223,8 @@ static void test_overflowing_counts(struct team *team)
         REFUSED(coll_allreduce(comm, in, out, huge[i], F32, COLL_SUM, NULL), "count");
         REFUSED(coll_allgather(comm, in, out, huge[i], COLL_UINT8, NULL), "count");
         REFUSED(coll_alltoall(comm, in, out, huge[i], F32, NULL), "count");
-        REFUSED(coll_send(comm, in, huge[i], F32, 0, NULL), "count");
+        REFUSED(coll_send(comm, in, huge[i], F32, !team->rank, NULL), "count");
+        REFUSED(coll_recv(comm, out, huge[i], F32, !team->rank, NULL), "count");
         REFUSED(coll_allgatherv(comm, in, out, both, NULL, COLL_UINT8, NULL), "count");
         REFUSED(coll_allgatherv(comm, in, out, ones, (size_t[]){0, huge[i]}, F32, NULL), "offset");
         REFUSED(coll_alltoallv(comm, in, ones, NULL, out, both, NULL, F32, NULL), "count");
@@ -279,6 +281,22 @@ static void test_refused_in_a_group(struct team *team)
     check_unharmed(team);
 }
 
+static void test_refused_transfer_counts(struct team *team)
+{
+    for (int refuser = 0; refuser < 2; refuser++) {
+        struct team pair = team_another(team, refuser ? "receiver" : "sender", NULL);
+        coll_comm *comm = pair.comm;
+        if (team->rank == refuser)
+            REFUSED(refuser ? coll_recv(comm, NULL, 4, F32, 0, NULL)
+                            : coll_send(comm, NULL, 4, F32, 1, NULL),
+                    "NULL");
+        CHECK_FAILS(team->rank ? coll_recv(comm, out, 4, F32, 0, NULL)
+                               : coll_send(comm, in, 4, F32, 1, NULL),
+                    COLL_ERR_MISMATCH, "1 refused call");
+        team_leave(&pair);
+    }
+}
+
 static const struct test tests[] = {
     {"no-daemon", test_no_daemon, "a", TEST_UNJOINED},
     {"null-handles", test_null_handles, "a", TEST_UNJOINED},
@@ -293,6 +311,7 @@ static const struct test tests[] = {
     {"overlapping-buffers", test_overlapping_buffers, "aa AA", 0},
     {"bad-call-options", test_bad_call_options, "aa", 0},
     {"refused-in-a-group", test_refused_in_a_group, "aa", 0},
+    {"refused-transfer-counts", test_refused_transfer_counts, "aa AA ab", 0},
     {0},
 };
 

@@ -233,6 +233,25 @@ def test_every_refusal_takes_one_place() -> None:
     comm.barrier()
 
 
+def test_a_refused_transfer_takes_one_place() -> None:
+    with another() as part:
+        if RANK == 0:
+            with raises(TypeError, "not an array"):
+                part.send([1], 1)
+            part.send(data(0), 1)
+            with raises(TypeError, "not an array"):
+                part.send([1], 1)
+            with raises(colld.Error, "2 refused calls"):
+                part.send(data(0), 1)
+        elif RANK == 1:
+            with raises(colld.Error, "buf is NULL"):
+                part.recv(colld.Buffer(0, 12, "int32"), 0)
+            part.recv(poison(12), 0)
+            with raises(colld.Error, "2 refused calls"):
+                part.recv(poison(12), 0)
+        comm.barrier()
+
+
 def test_an_interrupted_wait_takes_no_second_place() -> None:
     def interrupt(*_: object) -> None:
         raise RuntimeError("an alarm")

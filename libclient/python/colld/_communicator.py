@@ -207,9 +207,11 @@ class Communicator(Handle):
 
     def send(self, array: object, peer: int, **how: Unpack[CallOptions]) -> Request:
         """Waits for its receive, so an exchange needs wait=False or a group."""
-        o = _Operands(how, array, None, reads=True, writes=False)
-        return self._run("send", o, o.send, o.send_length, o.dtype, peer)
+        with self._transfer("send", peer):
+            o = _Operands(how, array, None, reads=True, writes=False)
+            return self._run("send", o, o.send, o.send_length, o.dtype, peer)
 
     def recv(self, array: object, peer: int, **how: Unpack[CallOptions]) -> Request:
-        o = _Operands(how, None, array, reads=False, writes=True)
-        return self._run("recv", o, o.recv, o.recv_length, o.dtype, peer)
+        with self._transfer("recv", peer):
+            o = _Operands(how, None, array, reads=False, writes=True)
+            return self._run("recv", o, o.recv, o.recv_length, o.dtype, peer)

@@ -56,6 +56,7 @@ class Handle:
         self._deferred: list[Request] | None = None  # the waits of an open group
         self._last_error: Error | None = None  # what it had failed with when it was left
         self._places = self._refusals = 0  # collectives so far, and those that did not start
+        self._transfers = threading.local()  # .count: this thread's that reached the library
         _joined.add(self)
 
     def __enter__(self) -> Self:
@@ -161,17 +162,39 @@ class Handle:
             return type(self)(part, self._client) if part else None
 
     def _submit(self, name: str, *arguments: object) -> None:
-        """The library gives a place to every collective that reaches it, even one it refuses."""
+        """The library gives a place to every call that reaches it, even one it refuses."""
         function, handle = getattr(library(), name), self._open()
-        takes_place = name not in ("coll_send", "coll_recv")
-        self._places += takes_place
+        is_transfer = name in ("coll_send", "coll_recv")
+        self._take_places(1, is_transfer=is_transfer)
         try:
             status = function(handle, *arguments)
         except ctypes.ArgumentError:
-            self._places -= takes_place
+            self._take_places(-1, is_transfer=is_transfer)
             raise
-        self._refusals += takes_place and status != 0
+        self._refusals += not is_transfer and status != 0
         check(status)
+
+    def _take_places(self, count: int, *, is_transfer: bool) -> None:
+        if is_transfer:
+            self._transfers.count = self._transfer_places() + count
+        else:
+            self._places += count
+
+    def _transfer_places(self) -> int:
+        return getattr(self._transfers, "count", 0)
+
+    @contextlib.contextmanager
+    def _transfer(self, name: str, peer: int) -> Iterator[None]:
+        """What @collective does, for a send or a receive. Without a valid peer it has no place."""
+        places = self._transfer_places()
+        try:
+            yield
+        except BaseException:
+            if self._transfer_places() == places:
+                refused = Call(ctypes.sizeof(Call), reserved=1)
+                with self._lock, contextlib.suppress(Error, ctypes.ArgumentError):
+                    self._submit(f"coll_{name}", None, 0, 0, peer, byref(refused))
+            raise
 
     def _count_refusal(self) -> None:
         """Has the library refuse a call too, so that the peers' does not pair with the next."""

@@ -233,10 +233,12 @@ class ProcessGroup(Core):
         self.barrier(SimpleNamespace(timeout=timeout)).wait()
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(_one(tensors), peer, tag, sends=True)
+        with self._host._transfer("send", peer):
+            return self._transfer(_one(tensors), peer, tag, sends=True)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._transfer(_one(tensors), peer, tag, sends=False)
+        with self._host._transfer("recv", peer):
+            return self._transfer(_one(tensors), peer, tag, sends=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         raise ValueError("colld cannot receive from any source: name the rank with src")
