@@ -1,7 +1,8 @@
 add_library(collclient SHARED
   annex.c arguments.c call.c capture.c channels.c client.c comm.c device.c direct.c error.c failure.c
   filler.c fusion.c gates.c group.c helper.c join.c launcher.c loan.c mapping.c memory.c
-  operations.c poison.c posted.c progress.c queues.c relay.c release.c replays.c request.c resize.c
+  operations.c overlap.c
+  poison.c posted.c progress.c queues.c relay.c release.c replays.c request.c resize.c
   revocation.c script.c sides.c split.c stream.c track.c window.c)
 add_library(collclient::collclient ALIAS collclient)
 target_include_directories(collclient INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

@@ -1,5 +1,7 @@
 #include "libclient/arguments.h"
 
+#include "libclient/private.h"
+
 #define FIRST_CALL_SIZE (offsetof(coll_call, factor) + sizeof(void *))
 
 static const char *buffer_name(const struct arguments *arguments, enum side side)
@@ -47,7 +49,7 @@ static coll_status read_options(const coll_call *given, struct call *call,
     coll_call options = {0};
     if (given && options_read(&options, sizeof options, FIRST_CALL_SIZE, given, "call", fault))
         return fault->status;
-    if (options.flags & ~COLL_ON_STREAM || options.reserved)
+    if (options.flags & ~(COLL_ON_STREAM | CALL_MAY_SWAP) || options.reserved)
         return fault_set(fault, COLL_ERR_INVALID, "call->flags %#x or ->reserved is unknown",
                          options.flags);
     if (options.flags & COLL_ON_STREAM && options.request)
@@ -60,6 +62,7 @@ static coll_status read_options(const coll_call *given, struct call *call,
     order->stream = on_stream ? options.stream : NULL;
     order->timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS)
                                            : call->comm->invitation.options.timeout_ms;
+    order->may_swap = options.flags & CALL_MAY_SWAP;
     order->factor = 0;
     order->device_factor = NULL;
     order->factor_device = NULL;

@@ -35,6 +35,9 @@ struct order {
     struct device *factor_device;
     enum way way;
     void *stream;
+    bool may_swap; /* see CALL_MAY_SWAP */
+    /* In its group, from 1: its own place, and that of the last call whose memory it waits for. */
+    uint32_t place, after;
 };
 
 struct call {
@@ -69,7 +72,8 @@ struct call {
     unsigned yields; /* see queues.h */
     void *home;      /* its own stream, while it runs on a side stream */
     bool aside;
-    uint32_t wave; /* how many calls of its group precede it on its track */
+    uint32_t stage; /* see group.c */
+    uint32_t wave;  /* how many calls of its group precede it on its track */
     struct ring *ring;
     struct device *device; /* whose stream copies for it, or NULL for the CPU */
     bool unfinished;       /* that stream has work that no event follows yet */

@@ -19,7 +19,7 @@ static bool call_extends(const struct call *run, const struct call *call)
 {
     const struct order *a = &run->order, *b = &call->order;
     return a->signature.dtype == b->signature.dtype && a->signature.op == b->signature.op &&
-           a->signature.refused == b->signature.refused &&
+           a->signature.refused == b->signature.refused && b->after < a->place &&
            (a->way == WAY_STREAM) == (b->way == WAY_STREAM) && a->stream == b->stream &&
            piece_bytes(run) + piece_bytes(call) <= LARGEST_FUSED;
 }
@@ -32,6 +32,7 @@ static void fused_add(struct call *fused, struct call *piece)
     order->signature.count += piece->order.signature.count;
     order->signature.digest =
         (uint32_t)hash_mix(order->signature.digest, piece->order.signature.count) | 1;
+    order->after = (uint32_t)max_u64(order->after, piece->order.after);
     order->timeout_ms = min_u64(order->timeout_ms, piece->order.timeout_ms);
     for (int side = 0; side < SIDE_COUNT; side++) {
         order->shapes[side].count = order->signature.count;
@@ -64,10 +65,8 @@ static struct call *fused_new(struct call *first)
     return fused;
 }
 
-static void fused_pack(struct call *fused)
+void fused_pack(struct call *fused)
 {
-    if (!call_is_packed(fused))
-        return;
     char *packed = fused->packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue)
         packed = mempcpy(packed, piece->order.operands[SIDE_INPUT].base, piece_bytes(piece));
@@ -87,6 +86,4 @@ void fuse_calls(struct list *calls)
             comm_fail(call->comm, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
         }
     }
-    list_for_each(struct call, call, calls, in_queue)
-        fused_pack(call);
 }

@@ -8,3 +8,6 @@
  * runs, so nothing counts but the calls' signatures and where the caller changes streams.
  */
 void fuse_calls(struct list *calls);
+
+/* Gathers a packed call's inputs. Not before its turn, since earlier calls may write them. */
+void fused_pack(struct call *fused);

@@ -1,6 +1,7 @@
 #include "libclient/group.h"
 
 #include "libclient/fusion.h"
+#include "libclient/overlap.h"
 #include "libclient/progress.h"
 #include "libclient/stream.h"
 
@@ -18,7 +19,8 @@ bool group_is_open(void)
 coll_status group_add(struct call *call, struct fault *fault)
 {
     if (call && group.count < MAX_GROUP_CALLS) {
-        group.count++;
+        call->order.place = ++group.count;
+        call->order.after = 0;
         list_append(&group.calls, &call->in_queue);
         return COLL_OK;
     }
@@ -54,9 +56,53 @@ static void launch_collect(struct launch *launch)
             launch->comms[launch->comm_count++] = call->comm;
         }
         call->started = true;
+        call->track->stage = call->track->stage_place = 0;
         if (call->order.way == WAY_BLOCKING)
             launch->blocking[launch->blocking_count++] = call;
     }
+}
+
+/*
+ * A stream arrives at all calls of a stage at once, and the daemon may then start one while the
+ * stream still copies for another. So a collective that needs such a call's memory opens a new
+ * stage. Transfers stay in the first, or they might not meet.
+ */
+static struct call *launch_on_stream(struct call *call)
+{
+    struct track *track = call->track;
+    uint32_t place = call->order.place;
+    if (!track->stage_place) {
+        track->stage_place = place;
+    } else if (track->number == COLLECTIVE_TRACK && call->order.after >= track->stage_place) {
+        track->stage++;
+        track->stage_place = place;
+    }
+    call = stream_start(call); /* It may return a stand-in. */
+    call->order.place = place;
+    call->stage = track->stage;
+    return call;
+}
+
+static int compare_stages(const void *left, const void *right)
+{
+    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
+    if (a->stage != b->stage)
+        return a->stage < b->stage ? -1 : 1;
+    return (a->order.place > b->order.place) - (a->order.place < b->order.place);
+}
+
+static coll_status launch_enqueue(struct call **calls, size_t count, struct fault *fault)
+{
+    coll_status status = COLL_OK;
+    struct fault later;
+    qsort(calls, count, sizeof(struct call *), compare_stages);
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && calls[end]->stage == calls[first]->stage)
+            end++;
+        coll_status own = stream_enqueue(calls + first, end - first, status ? &later : fault);
+        status = status ? status : own;
+    }
+    return status;
 }
 
 static void launch_start(struct launch *launch)
@@ -65,7 +111,7 @@ static void launch_start(struct launch *launch)
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
         if (call->order.way == WAY_STREAM) {
-            launch->on_streams[launch->stream_count++] = stream_start(call);
+            launch->on_streams[launch->stream_count++] = launch_on_stream(call);
         } else {
             call_start(call);
         }
@@ -86,7 +132,7 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
     }
     coll_status status = COLL_OK;
     if (launch->stream_count)
-        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
+        status = launch_enqueue(launch->on_streams, launch->stream_count, fault);
     for (size_t i = 0; i < launch->blocking_count; i++) {
         struct call *call = launch->blocking[i];
         if (call->comm != held) {
@@ -104,20 +150,24 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
     return status;
 }
 
-/* Without memory to start the calls, their peers must not wait for them. */
+/* Refused calls keep their places. Without memory to start them, their peers must not wait. */
 static coll_status group_abandon(struct fault *fault)
 {
     list_for_each(struct call, call, &group.calls, in_queue) {
         struct coll_comm *comm = call->comm;
+        struct fault own = *fault;
         comm_lock(comm);
-        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
-        comm_fail(comm, fault);
-        call_complete(call, fault);
+        if (fault->status == COLL_ERR_INVALID)
+            track_count_refusal(comm, call->track->number);
+        else
+            comm_fail(comm, &own);
+        call->started = true;
+        call_complete(call, &own);
         if (call->order.way != WAY_REQUEST)
             call_free(call);
         comm_unlock(comm);
     }
-    return COLL_ERR_NO_MEMORY;
+    return fault->status;
 }
 
 static coll_status group_launch(struct fault *fault)
@@ -125,8 +175,12 @@ static coll_status group_launch(struct fault *fault)
     void *few[3 * 32];
     size_t count = group.count;
     CLEANUP(free_pointer) void **many = NULL;
-    if (3 * count > ARRAY_SIZE(few) && !(many = calloc(3 * count, sizeof *many)))
+    if (count > 1 && overlaps_check(&group.calls, fault))
         return group_abandon(fault);
+    if (3 * count > ARRAY_SIZE(few) && !(many = calloc(3 * count, sizeof *many))) {
+        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return group_abandon(fault);
+    }
     void **room = many ? many : few;
     struct launch launch = {.on_streams = (struct call **)room,
                             .blocking = (struct call **)room + count,

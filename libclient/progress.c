@@ -2,6 +2,7 @@
 
 #include "libclient/direct.h"
 #include "libclient/failure.h"
+#include "libclient/fusion.h"
 #include "libclient/loan.h"
 #include "libclient/relay.h"
 #include "libclient/window.h"
@@ -32,6 +33,8 @@ static enum progress phase_seat(struct call *call)
     const struct order *order = &call->order;
     if (!(call->turn = seat_take(track->seat, call->ticket)))
         return PROGRESS_NONE;
+    if (call_is_packed(call))
+        fused_pack(call);
     enum lane lane = call_lane(call);
     call->bytes = shapes_bytes(order->shapes, order->signature.dtype);
     call->direct = false;

@@ -1,6 +1,7 @@
 #include "libclient/nccl/operation.h"
 
 #include "libclient/nccl/group.h"
+#include "libclient/private.h"
 
 static coll_status operation_call(const struct operation *o, const coll_call *call)
 {
@@ -37,7 +38,7 @@ ncclResult_t operation_start(const struct operation *operation)
 {
     /* libcollclient must refuse it too, or the peers' call would pair with this rank's next. */
     coll_call call = {.size = sizeof call,
-                      .flags = COLL_ON_STREAM,
+                      .flags = COLL_ON_STREAM | (operation->kind == KIND_SEND ? CALL_MAY_SWAP : 0),
                       .reserved = operation->refused,
                       .stream = operation->stream,
                       .factor = scalar_address(&operation->factor)};

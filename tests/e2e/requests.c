@@ -160,6 +160,71 @@ static void test_transfer_spans_collectives(struct team *team)
     }
 }
 
+static void sum_start(struct team *team, const int *send, int *recv)
+{
+    CHECK_OK(coll_allreduce(team->comm, send, recv, 1, COLL_INT32, COLL_SUM, NULL));
+}
+
+static void test_group_runs_collectives_in_order(struct team *team)
+{
+    int size = team->size, a = 1, b = 0, c = 0;
+    CHECK_OK(coll_group_start());
+    sum_start(team, &a, &a);
+    sum_start(team, &a, &a);
+    sum_start(team, &a, &b);
+    CHECK_OK(coll_group_end());
+    CHECK(a == size * size && b == a * size);
+
+    /* The root's broadcast writes nothing, yet all ranks must fuse the sums alike. */
+    a = team->rank ? 0 : 5;
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_broadcast(team->comm, &a, &a, 1, COLL_INT32, 0, NULL));
+    sum_start(team, &a, &b);
+    sum_start(team, &a, &c);
+    CHECK_OK(coll_group_end());
+    CHECK(b == 5 * size && c == b);
+}
+
+static void test_group_refuses_races(struct team *team)
+{
+    struct team other = team_another(team, "other", NULL);
+    int peer = !team->rank, values[4] = {1, 2, 3, 4};
+    coll_request *request = NULL;
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_send(team->comm, values, 2, COLL_INT32, peer, NULL));
+    CHECK_OK(coll_recv(team->comm, values + 1, 2, COLL_INT32, peer,
+                       &(coll_call){sizeof(coll_call), .request = &request}));
+    CHECK_FAILS(coll_group_end(), COLL_ERR_INVALID, "output of call 2", "recv from",
+                "input of call 1", "send to");
+    CHECK_FAILS(coll_request_wait(request), COLL_ERR_INVALID, "overlaps");
+
+    CHECK_OK(coll_group_start());
+    sum_start(team, values, values + 3);
+    sum_start(&other, values + 1, values + 3);
+    CHECK_FAILS(coll_group_end(), COLL_ERR_INVALID, "output of call 1", "output of call 2");
+    CHECK(values[1] == 2 && values[2] == 3 && values[3] == 4);
+
+    /* An input may be shared, and the gap between two blocks is free. */
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_allgatherv(other.comm, values + 1, values, (size_t[]){1, 1}, (size_t[]){0, 2},
+                             COLL_INT32, NULL));
+    CHECK_OK(coll_send(team->comm, values + 1, 1, COLL_INT32, peer, NULL));
+    CHECK_OK(coll_recv(team->comm, values + 3, 1, COLL_INT32, peer, NULL));
+    CHECK_OK(coll_group_end());
+    CHECK(values[0] == 2 && values[2] == 2 && values[3] == 2);
+
+    /* The calls of a refused group keep their places. */
+    if (team->rank == 0) {
+        CHECK_OK(coll_group_start());
+        sum_start(&other, values, values);
+        sum_start(team, values, values);
+        CHECK_FAILS(coll_group_end(), COLL_ERR_INVALID, "overlaps");
+    }
+    CHECK_FAILS(coll_allreduce(other.comm, values, values, 1, COLL_INT32, COLL_SUM, NULL),
+                COLL_ERR_MISMATCH, "refused");
+    team_leave(&other);
+}
+
 static const struct test tests[] = {
     {"pending-until-peers-arrive", test_pending_until_peers_arrive, "aa AA aba", 0},
     {"progress-without-the-caller", test_progress_without_the_caller, "aa AAA ab", 0},
@@ -169,6 +234,8 @@ static const struct test tests[] = {
     {"group-across-communicators", test_group_across_communicators, "aaa AA abc", 0},
     {"group-of-transfers", test_group_of_transfers, "a aa aaaa AAA abab abc", 0},
     {"group-of-small-allreduces", test_group_of_small_allreduces, "a aaa AA aab", 0},
+    {"group-runs-collectives-in-order", test_group_runs_collectives_in_order, "aaa AA ab", 0},
+    {"group-refuses-races", test_group_refuses_races, "aa AA ab", 0},
     {"groups-nest", test_groups_nest, "aa ab", 0},
     {"blocking-transfers", test_blocking_transfers, "aa aaaa AAA abac", 0},
     {"transfer-spans-collectives", test_transfer_spans_collectives, "aaa AA aba", 0},

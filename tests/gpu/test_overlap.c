@@ -50,6 +50,32 @@ static void test_group_meets_single_calls(struct team *team)
     }
 }
 
+/* The first sum is fused and so staged, and the daemon may run the last in place. */
+static void test_group_chains_collectives(struct team *team)
+{
+    enum { BYTES = 64 * KIB };
+    static uint8_t sums[BYTES];
+    void *stream = device.streams[0];
+    const coll_call call = {sizeof call, COLL_ON_STREAM, .stream = stream};
+    const size_t starts[] = {0, 0, KIB, 0}, counts[] = {KIB, KIB, KIB, BYTES};
+    char *buffer;
+    CHECK_GPU(device.driver->memory_alloc(BYTES, (void **)&buffer));
+    for (int turn = 0; turn < 20; turn++) {
+        CHECK_GPU(device.driver->memory_fill(buffer, 1, BYTES, stream));
+        CHECK_OK(coll_group_start());
+        for (size_t i = 0; i < ARRAY_SIZE(starts); i++)
+            CHECK_OK(coll_allreduce(team->comm, buffer + starts[i], buffer + starts[i], counts[i],
+                                    COLL_UINT8, COLL_SUM, &call));
+        CHECK_OK(coll_group_end());
+        CHECK_GPU(device.driver->stream_copy(stream, sums, buffer, BYTES));
+        CHECK_GPU(device.driver->stream_synchronize(stream));
+        int n = team->size;
+        for (size_t i = 0; i < BYTES; i++)
+            CHECK(sums[i] == (uint8_t)(i < KIB ? n * n * n : i < 2 * KIB ? n * n : n));
+    }
+    CHECK_GPU(device.driver->memory_free(buffer));
+}
+
 static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
                                     .memory = {&memory_device, &memory_device}};
 
@@ -137,6 +163,7 @@ static void test_two_ranks_in_a_process(struct team *team)
 
 const struct test overlap_tests[] = {
     {"group-meets-single-calls", test_group_meets_single_calls, "aa ab", 0},
+    {"group-chains-collectives", test_group_chains_collectives, "aa ab", 0},
     {"flush-outwaits-a-busy-stream", test_flush_outwaits_a_busy_stream, "aa", TEST_UNJOINED},
     {"flush-waits-for-a-replay", test_flush_waits_for_a_replay, "aa", 0},
     {"two-ranks-in-a-process", test_two_ranks_in_a_process, "a", TEST_UNJOINED},

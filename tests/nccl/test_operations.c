@@ -125,6 +125,14 @@ static void test_groups(struct team *team)
     CHECK_ALIKE(outlive_arguments(team, comm, &b), coll_alltoall(COLL_BUFFERS, NULL));
     CHECK_GIVES(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
 
+    check_case("an exchange in place, as nccl-tests times it");
+    CHECK_NCCL(ncclGroupStart());
+    for (int peer = 0; peer < team->size; peer++) {
+        CHECK_NCCL(ncclSend(b.got + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
+        CHECK_NCCL(ncclRecv(b.got + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
+    }
+    CHECK_NCCL(ncclGroupEnd());
+
     check_case("a simulated group, on one rank alone");
     ncclSimInfo_t info = {sizeof info, SIM_INFO_MAGIC, NCCL_VERSION_CODE, 0};
     if (!team->rank) {
