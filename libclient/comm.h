@@ -46,6 +46,7 @@ struct coll_comm {
     _Atomic bool needs_helper; /* it has calls that nobody waits for */
     bool owes_wake;            /* it wrote something that another member may sleep on */
     uint32_t refused, last_id;
+    uint64_t calls_enqueued, calls_captured; /* see private.h */
     uint64_t last_serial;
     bool in_launch;        /* a group that is starting has locked it */
     struct track **tracks; /* [track number], filled on demand */

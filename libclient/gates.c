@@ -1,5 +1,6 @@
 #include "libclient/gates.h"
 
+#include "libclient/private.h"
 #include "libclient/progress.h"
 
 struct gates {
@@ -9,7 +10,7 @@ struct gates {
     struct loan {
         struct list node;
         const struct track *track;
-        uint64_t ticket;
+        uint64_t ticket, mark;
     } loans[BOARD_GATES];
 };
 
@@ -100,7 +101,39 @@ void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track,
     struct loan *loan = &comm->gates->loans[gate];
     loan->track = track;
     loan->ticket = ticket;
+    loan->mark = ++comm->calls_enqueued;
     list_append(&comm->gates->lent, &loan->node);
+}
+
+int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return true;
+    comm_lock(comm);
+    *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
+    comm_unlock(comm);
+    return board_halted(&comm->board);
+}
+
+static bool loans_are_over(const struct coll_comm *comm, uint64_t after, uint64_t until)
+{
+    list_for_each(struct loan, loan, &comm->gates->lent, node) {
+        if (loan->mark > until)
+            break;
+        if (loan->mark > after && !loan_is_over(comm, loan))
+            return false;
+    }
+    return true;
+}
+
+int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return false;
+    comm_lock(comm);
+    bool passed = !comm->gates || loans_are_over(comm, after, until);
+    comm_unlock(comm);
+    return passed && !board_halted(&comm->board);
 }
 
 coll_status gates_map(struct coll_comm *comm, struct device *device, struct fault *fault)

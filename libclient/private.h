@@ -8,3 +8,21 @@
  * result undefined, but its benchmarks time such groups.
  */
 #define CALL_MAY_SWAP 0x80000000u
+
+#pragma GCC visibility push(default)
+
+/* Counts of a communicator's calls on streams so far. */
+struct stream_marks {
+    uint64_t enqueued, captured;
+};
+
+/* Returns whether the communicator has failed. */
+int colld_stream_marks(coll_comm *comm, struct stream_marks *marks);
+
+/*
+ * Whether the streams have passed the calls that were enqueued between two marks. It does not ask
+ * the driver, so it disturbs no capture. After a failure it says no: only leaving waits for them.
+ */
+int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until);
+
+#pragma GCC visibility pop

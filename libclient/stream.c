@@ -354,6 +354,7 @@ static void stream_finish(struct call *call)
     if (call->enqueues && call->capture) {
         VISIT(visit, call->device);
         stream_ok(call, visit.error ? visit.error : capture_leave(call, call->capture));
+        comm->calls_captured++;
     } else if (call->enqueues) {
         gate_lend(comm, call->request.gate, call->track, call->request.ticket);
     }

@@ -1,6 +1,7 @@
 """The package without PyTorch: colld-run -n 3 python3 test_arrays.py"""
 
 import array
+import contextlib
 import ctypes
 import gc
 import os
@@ -294,8 +295,8 @@ class OnlyCopies(OnlyDLPack):
         return self.values.__dlpack__(copy=True, **options)
 
 
-def test_read_only_inputs_on_a_stream() -> None:
-    """It follows the forks, which cannot use a driver that their parent has started."""
+def new_stream() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+    """Its tests follow the forks, which cannot use a driver that their parent has started."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -304,6 +305,48 @@ def test_read_only_inputs_on_a_stream() -> None:
     assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     assert not cuda.cuCtxPushCurrent_v2(context)
     assert not cuda.cuStreamCreate(ctypes.byref(stream), 1)
+    return cuda, stream
+
+
+def test_a_stream_keeps_its_arrays() -> None:
+    cuda, stream = new_stream()
+    with another() as part:
+        for grouped in (False, True):
+            sent, got = data(RANK), poison(12)
+            alive = weakref.ref(sent)
+            if RANK == LAST:  # The others' streams stand still meanwhile.
+                comm.barrier()
+            with part.group() if grouped else contextlib.nullcontext():
+                part.allreduce(sent, got, stream=stream.value)
+                del sent
+            part.barrier(stream=stream.value)
+            if RANK != LAST:
+                assert alive() is not None, "the stream has yet to read the array"
+                comm.barrier()
+            assert not cuda.cuStreamSynchronize(stream)
+            same(got, everyone().sum(0))
+            part.flush()
+            assert alive() is None
+        held = []
+        for _ in range(50):
+            held.append(weakref.ref(got := data(RANK)))
+            part.allreduce(got, stream=stream.value)
+            assert not cuda.cuStreamSynchronize(stream)
+        assert not any(alive() is not None for alive in held[:25]), "they pile up without a flush"
+
+        graph, alive = ctypes.c_void_p(), weakref.ref(got)
+        assert not cuda.cuStreamBeginCapture_v2(stream, 0)
+        part.allreduce(got, stream=stream.value)
+        assert not cuda.cuStreamEndCapture(stream, ctypes.byref(graph))
+        del got
+        part.flush()
+        assert alive() is not None, "the graph may be replayed"
+        assert not cuda.cuGraphDestroy(graph)
+    assert alive() is None
+
+
+def test_read_only_inputs_on_a_stream() -> None:
+    cuda, stream = new_stream()
     with another() as part:
         part.barrier(stream=stream.value)
         for sent, length in ((bytes([RANK + 1]) * 600, 600), (np.uint8(RANK + 1), 1)):

@@ -1,6 +1,6 @@
 """Finds an array's memory, whichever protocol it offers.
 
-It must be the array's own, and no copy: on a stream, the caller keeps only the array alive.
+It must be the array's own, and no copy, which would miss what a stream has yet to write.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ class Buffer(NamedTuple):
     length: int  # in elements
     dtype: str  # such as "float32"
     writable: bool = True
-    owner: object = None  # kept alive while a request uses the memory
+    owner: object = None  # kept alive while a call uses the memory
 
 
 class _Tensor(ctypes.Structure):
@@ -127,7 +127,7 @@ def _from_dlpack(array: object, stream: int | None) -> Buffer:
             raise TypeError(f"colld does not know DLPack {versioned.version[0]}")
         tensor, flags = versioned.tensor, versioned.flags
     if flags & _DLPACK_COPIED and stream is not None:
-        raise ValueError("the array gives DLPack only a copy, which would not last for a stream")
+        raise ValueError("the array gives DLPack only a copy, which a stream cannot use")
     kind = _DLPACK_KINDS.get(tensor.code, f"DLPack's {tensor.code}:")
     dtype = _DLPACK_FP8.get(tensor.code, f"{kind}{tensor.bits}")
     strides = tensor.strides[: tensor.dimensions] if tensor.strides else None

@@ -13,7 +13,7 @@ from colld._request import Request
 
 class CallOptions(TypedDict, total=False):
     wait: bool  # False returns at once; the request keeps the arrays alive
-    stream: int | None  # enqueue on this CUDA or HIP stream; the caller keeps the arrays alive
+    stream: int | None  # enqueue on this CUDA or HIP stream; the arrays live until it has run
     timeout: float | None  # seconds; the communicator's by default
     factor: object  # of "premul_sum": an array with one element of the call's type
 

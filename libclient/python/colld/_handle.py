@@ -13,6 +13,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from colld import _library
 from colld._client import Client
+from colld._held import HeldArrays
 from colld._library import Call, Error, Status, check, fitted, library, milliseconds
 from colld._request import Request
 
@@ -53,6 +54,8 @@ class Handle:
         self._lock = threading.RLock()  # the library takes one thread at a time
         self._life = threading.Lock()  # abort() and check() need only that the handle stays
         self._requests: dict[Request, None] = {}  # oldest first
+        self._held = HeldArrays(handle)
+        self._holds_arrays = True  # False if their allocator already follows the streams
         self._deferred: list[Request] | None = None  # the waits of an open group
         self._last_error: Error | None = None  # what it had failed with when it was left
         self._places = self._refusals = 0  # collectives so far, and those that did not start
@@ -80,6 +83,7 @@ class Handle:
         with self._lock:
             if self._handle:
                 library().coll_comm_flush(self._handle)
+                self._held.release()
 
     def abort(self) -> None:
         """Fails the communicator on every rank, and waits for nobody."""
@@ -102,6 +106,7 @@ class Handle:
             with self._life:
                 check(library().coll_comm_leave(self._handle))
                 self._handle = c_void_p()
+            self._held.clear()
             _joined.discard(self)
             self._client.release()
 
@@ -133,7 +138,7 @@ class Handle:
     @contextlib.contextmanager
     def group(self) -> Iterator[None]:
         """The calls inside start together at the end, which waits for those that would wait."""
-        with self._lock:
+        with self._lock, self._holding():
             outer = self._deferred
             waits = self._deferred = [] if outer is None else outer
             refusals = self._refusals
@@ -148,6 +153,10 @@ class Handle:
             check(status)
         for request in waits if outer is None else ():
             request.wait()
+
+    def _holding(self, *arrays: object) -> contextlib.AbstractContextManager[None]:
+        holds = self._holds_arrays and self._handle
+        return self._held.launch(*arrays) if holds else contextlib.nullcontext()
 
     def _open(self) -> c_void_p:
         if not self._handle:
@@ -204,9 +213,14 @@ class Handle:
     def _start(
         self, name: str, arguments: Sequence[object], call: Call, arrays: object, wait: bool
     ) -> Request:
+        if call.flags & _library.ON_STREAM:
+            with self._lock, self._holding(arrays):
+                if self._deferred is None:
+                    self._forget_finished()
+                self._submit(name, *arguments, byref(call))
+            return Request(self._lock, None)
         request = Request(self._lock, arrays)
-        if not call.flags & _library.ON_STREAM:
-            call.request = ctypes.pointer(request._handle)
+        call.request = ctypes.pointer(request._handle)
         with self._lock:
             if self._deferred is None:
                 self._forget_finished()

@@ -22,6 +22,7 @@ class Gpu:
     def __init__(self, host: colld.Communicator, device: torch.device, timeout: float) -> None:
         self.watchdog = Watchdog(host, device.index, timeout)
         self.comm = self.watchdog.comm
+        self.comm._holds_arrays = False  # PyTorch reuses memory in stream order.
         self.device = device
         self._stream = torch.cuda.Stream(device)  # of the asynchronous collectives
         self._followers: set[int] | None = None  # the streams that are behind the last of those
