@@ -89,14 +89,8 @@ void call_complete(struct call *call, const struct fault *fault)
         release_drop_hold(call->comm);
     if (list_empty(&call->pieces) && !call->held_gate)
         return;
-    const char *packed = call->packed;
-    list_for_each(struct call, piece, &call->pieces, in_queue) {
-        const struct operand *output = &piece->order.operands[SIDE_OUTPUT];
-        if (!fault && call_is_packed(call))
-            memcpy(output->base, packed, output->span);
-        packed += output->span;
+    list_for_each(struct call, piece, &call->pieces, in_queue)
         call_mark_done(piece, fault);
-    }
     call_free(call);
 }
 

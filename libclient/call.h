@@ -72,8 +72,7 @@ struct call {
     unsigned yields; /* see queues.h */
     void *home;      /* its own stream, while it runs on a side stream */
     bool aside;
-    uint32_t stage; /* see group.c */
-    uint32_t wave;  /* how many calls of its group precede it on its track */
+    uint32_t wave; /* how many calls of its group precede it on its track */
     struct ring *ring;
     struct device *device; /* whose stream copies for it, or NULL for the CPU */
     bool unfinished;       /* that stream has work that no event follows yet */

@@ -32,7 +32,6 @@ static void fused_add(struct call *fused, struct call *piece)
     order->signature.count += piece->order.signature.count;
     order->signature.digest =
         (uint32_t)hash_mix(order->signature.digest, piece->order.signature.count) | 1;
-    order->after = (uint32_t)max_u64(order->after, piece->order.after);
     order->timeout_ms = min_u64(order->timeout_ms, piece->order.timeout_ms);
     for (int side = 0; side < SIDE_COUNT; side++) {
         order->shapes[side].count = order->signature.count;
@@ -70,6 +69,15 @@ void fused_pack(struct call *fused)
     char *packed = fused->packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue)
         packed = mempcpy(packed, piece->order.operands[SIDE_INPUT].base, piece_bytes(piece));
+}
+
+void fused_unpack(struct call *fused)
+{
+    const char *packed = fused->packed;
+    list_for_each(struct call, piece, &fused->pieces, in_queue) {
+        memcpy(piece->order.operands[SIDE_OUTPUT].base, packed, piece_bytes(piece));
+        packed += piece_bytes(piece);
+    }
 }
 
 void fuse_calls(struct list *calls)

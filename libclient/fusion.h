@@ -11,3 +11,5 @@ void fuse_calls(struct list *calls);
 
 /* Gathers a packed call's inputs. Not before its turn, since earlier calls may write them. */
 void fused_pack(struct call *fused);
+/* Hands out its results, before its turn ends, since the next call may read them at once. */
+void fused_unpack(struct call *fused);

@@ -56,53 +56,9 @@ static void launch_collect(struct launch *launch)
             launch->comms[launch->comm_count++] = call->comm;
         }
         call->started = true;
-        call->track->stage = call->track->stage_place = 0;
         if (call->order.way == WAY_BLOCKING)
             launch->blocking[launch->blocking_count++] = call;
     }
-}
-
-/*
- * A stream arrives at all calls of a stage at once, and the daemon may then start one while the
- * stream still copies for another. So a collective that needs such a call's memory opens a new
- * stage. Transfers stay in the first, or they might not meet.
- */
-static struct call *launch_on_stream(struct call *call)
-{
-    struct track *track = call->track;
-    uint32_t place = call->order.place;
-    if (!track->stage_place) {
-        track->stage_place = place;
-    } else if (track->number == COLLECTIVE_TRACK && call->order.after >= track->stage_place) {
-        track->stage++;
-        track->stage_place = place;
-    }
-    call = stream_start(call); /* It may return a stand-in. */
-    call->order.place = place;
-    call->stage = track->stage;
-    return call;
-}
-
-static int compare_stages(const void *left, const void *right)
-{
-    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
-    if (a->stage != b->stage)
-        return a->stage < b->stage ? -1 : 1;
-    return (a->order.place > b->order.place) - (a->order.place < b->order.place);
-}
-
-static coll_status launch_enqueue(struct call **calls, size_t count, struct fault *fault)
-{
-    coll_status status = COLL_OK;
-    struct fault later;
-    qsort(calls, count, sizeof(struct call *), compare_stages);
-    for (size_t first = 0, end = 1; first < count; first = end++) {
-        while (end < count && calls[end]->stage == calls[first]->stage)
-            end++;
-        coll_status own = stream_enqueue(calls + first, end - first, status ? &later : fault);
-        status = status ? status : own;
-    }
-    return status;
 }
 
 static void launch_start(struct launch *launch)
@@ -111,7 +67,7 @@ static void launch_start(struct launch *launch)
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
         if (call->order.way == WAY_STREAM) {
-            launch->on_streams[launch->stream_count++] = launch_on_stream(call);
+            launch->on_streams[launch->stream_count++] = stream_start(call);
         } else {
             call_start(call);
         }
@@ -132,7 +88,7 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
     }
     coll_status status = COLL_OK;
     if (launch->stream_count)
-        status = launch_enqueue(launch->on_streams, launch->stream_count, fault);
+        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
     for (size_t i = 0; i < launch->blocking_count; i++) {
         struct call *call = launch->blocking[i];
         if (call->comm != held) {

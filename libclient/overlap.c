@@ -66,11 +66,10 @@ static int compare_places(const void *left, const void *right)
     return (first > second) - (first < second);
 }
 
-/* A track runs its calls in order, but a stream may still be copying when the next one starts. */
+/* A call keeps its track's seat until its output is in place, whoever drives it. */
 static bool calls_are_ordered(const struct call *a, const struct call *b)
 {
-    return a->track == b->track && a->order.stream == b->order.stream &&
-           (a->order.way == WAY_STREAM) == (b->order.way == WAY_STREAM);
+    return a->track == b->track;
 }
 
 /* The use that ends last, and the one that does among those which are not in order with it. */

@@ -172,6 +172,8 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
     if (progress == PROGRESS_DONE && !loan_check(call)) {
         call->phase = phase_failed;
     } else if (progress == PROGRESS_DONE) {
+        if (call_is_packed(call))
+            fused_unpack(call);
         if (call->held_gate)
             call_release_stream(call);
         seat_release(track->seat, call->ticket);

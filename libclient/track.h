@@ -41,7 +41,7 @@ struct track {
     uint64_t tickets;
     bool has_follower; /* a stream waits behind a call in the queue */
     void *follower;
-    uint32_t waves, stage, stage_place; /* these and the next only while a group starts */
+    uint32_t waves; /* these two only while a group starts */
     struct call *open_run;
     struct list queue, in_active, in_comm;
     struct peer *peers; /* NULL if some are on other nodes */

@@ -268,9 +268,9 @@ coll_status coll_request_fd(coll_request *request, int *fd);
 /*
  * This thread's calls between the two only take note of their arguments; coll_group_end() starts
  * them together, and waits for the blocking ones. Groups nest and may span communicators. A
- * communicator's collectives run in order and may share memory, if all are on one stream or on
- * none; so may the receives from one peer. Any other use of a call's output refuses the whole
- * group. Small allreduces that follow each other are fused, so all ranks must group them alike.
+ * communicator's collectives run in order and may share memory, and so may the receives from one
+ * peer. Any other use of a call's output refuses the whole group. Small allreduces that follow each
+ * other are fused, so all ranks must group them alike.
  */
 coll_status coll_group_start(void);
 coll_status coll_group_end(void);

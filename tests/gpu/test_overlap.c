@@ -50,28 +50,31 @@ static void test_group_meets_single_calls(struct team *team)
     }
 }
 
-/* The first sum is fused and so staged, and the daemon may run the last in place. */
+/* The last call runs in place: on the stream that copies out the fused sums, or on another. */
 static void test_group_chains_collectives(struct team *team)
 {
-    enum { BYTES = 64 * KIB };
+    enum { PIECE = 128, BYTES = 50 * PIECE };
     static uint8_t sums[BYTES];
+    const uint8_t one = 1;
     void *stream = device.streams[0];
-    const coll_call call = {sizeof call, COLL_ON_STREAM, .stream = stream};
-    const size_t starts[] = {0, 0, KIB, 0}, counts[] = {KIB, KIB, KIB, BYTES};
+    const coll_call call = {sizeof call, COLL_ON_STREAM, .stream = stream, .factor = &one};
+    coll_comm *comm = team->comm;
     char *buffer;
     CHECK_GPU(device.driver->memory_alloc(BYTES, (void **)&buffer));
-    for (int turn = 0; turn < 20; turn++) {
+    for (int turn = 0; turn < 4; turn++) {
+        coll_call last = call;
+        last.stream = device.streams[turn % 2];
         CHECK_GPU(device.driver->memory_fill(buffer, 1, BYTES, stream));
         CHECK_OK(coll_group_start());
-        for (size_t i = 0; i < ARRAY_SIZE(starts); i++)
-            CHECK_OK(coll_allreduce(team->comm, buffer + starts[i], buffer + starts[i], counts[i],
-                                    COLL_UINT8, COLL_SUM, &call));
+        CHECK_OK(coll_allreduce(comm, buffer, buffer, PIECE, COLL_UINT8, COLL_SUM, &call));
+        for (char *piece = buffer; piece < buffer + BYTES; piece += PIECE)
+            CHECK_OK(coll_allreduce(comm, piece, piece, PIECE, COLL_UINT8, COLL_SUM, &call));
+        CHECK_OK(coll_allreduce(comm, buffer, buffer, BYTES, COLL_UINT8, COLL_PREMUL_SUM, &last));
         CHECK_OK(coll_group_end());
-        CHECK_GPU(device.driver->stream_copy(stream, sums, buffer, BYTES));
-        CHECK_GPU(device.driver->stream_synchronize(stream));
-        int n = team->size;
+        CHECK_GPU(device.driver->stream_copy(last.stream, sums, buffer, BYTES));
+        CHECK_GPU(device.driver->stream_synchronize(last.stream));
         for (size_t i = 0; i < BYTES; i++)
-            CHECK(sums[i] == (uint8_t)(i < KIB ? n * n * n : i < 2 * KIB ? n * n : n));
+            CHECK(sums[i] == team->size * team->size * (i < PIECE ? team->size : 1));
     }
     CHECK_GPU(device.driver->memory_free(buffer));
 }
