@@ -56,7 +56,7 @@ struct call {
     uint64_t ticket, turn, deadline;
     struct record *record;
     uint32_t posts_seen;
-    bool lent[SIDE_COUNT]; /* see loan.h */
+    bool lent[SIDE_COUNT], holds_streams; /* see loan.h */
     enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
     bool direct; /* all ranks chose that lane, so the daemon does not see it */
     uint64_t bytes;

@@ -22,6 +22,7 @@ static bool call_reclaim(struct call *call)
         return false;
     if (!loan_reclaim(call))
         return false;
+    loan_close(call);
     call_drop_events(call);
     if (call->device && call_record_event(call, 0, call->device, call->device->stream))
         call_drop_events(call);
@@ -47,10 +48,15 @@ static void call_poison(struct call *call)
         poison_now(call);
 }
 
-bool failure_settle(struct call *call)
+bool failure_reclaim(struct call *call)
 {
     if (call->failure == FAILURE_FRESH && call_reclaim(call))
         call->failure = FAILURE_DRAINING;
+    return call->failure != FAILURE_FRESH;
+}
+
+bool failure_settle(struct call *call)
+{
     if (call->failure == FAILURE_DRAINING && call_events_ended(call)) {
         call_poison(call);
         call->failure = FAILURE_POISONING;

@@ -6,8 +6,11 @@
 /* The phase of a call that will make no more progress. */
 enum progress phase_failed(struct call *call);
 
+/* Returns whether no other process uses the call's buffers any more. It does not block. */
+bool failure_reclaim(struct call *call);
+
 /*
- * Waits, without blocking, until nothing touches the call's buffers any more, and poisons its
- * output. Returns whether the call may now complete.
+ * Then waits, without blocking, for the call's own GPU work, and poisons its output. Returns
+ * whether the call may now complete.
  */
 bool failure_settle(struct call *call);

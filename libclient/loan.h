@@ -10,6 +10,9 @@
 /* Returns false if the buffer must be staged instead. */
 bool loan_open(struct call *call, enum side side);
 
+/* Once nobody uses the buffers any more. */
+void loan_close(struct call *call);
+
 /*
  * The output may share a page with a buffer that another call has revoked. Then the borrowers no
  * longer see this rank's page, so this fails the communicator and returns false.

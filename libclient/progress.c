@@ -147,16 +147,20 @@ void call_resume(struct call *call, const struct claim *claim)
     call->timing = (struct timing){.started = claim->waited_since};
 }
 
-/* Each call ends by itself, since one may wait for a hardware queue that another's stream holds. */
+/*
+ * A call's output may be an earlier call's input, so none is poisoned while others may still read
+ * those. Then each ends by itself: one may wait for a hardware queue that another's stream holds.
+ */
 static bool track_fail(struct coll_comm *comm, struct track *track)
 {
     struct fault fault;
     comm_verdict(comm, &fault);
-    bool moved = false;
+    bool moved = false, reclaimed = true;
     list_for_each(struct call, call, &track->queue, in_queue) {
         call->phase = phase_failed;
         call->rings = false;
-        if (failure_settle(call)) {
+        reclaimed = reclaimed && failure_reclaim(call);
+        if (reclaimed && failure_settle(call)) {
             call_complete(call, &fault);
             moved = true;
         }
@@ -174,6 +178,7 @@ static bool track_progress(struct coll_comm *comm, struct track *track)
     } else if (progress == PROGRESS_DONE) {
         if (call_is_packed(call))
             fused_unpack(call);
+        loan_close(call);
         if (call->held_gate)
             call_release_stream(call);
         seat_release(track->seat, call->ticket);

@@ -161,7 +161,7 @@ struct desk {
 /* What the daemon may be doing with the ranks' buffers. */
 enum daemon_use {
     USE_HOST, /* an operation is under way */
-    USE_GPU,  /* work on GPU memory is, or gates are being opened */
+    USE_GPU,  /* work on memory that streams write is, or gates are being opened */
     USE_COUNT
 };
 

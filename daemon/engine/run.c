@@ -10,6 +10,7 @@ struct transfer {
     struct net_transfer net;
     struct run *run;
     uint32_t *pending;
+    bool holds_streams; /* it uses memory that a rank's stream would overwrite once released */
     struct transfer *next_spare;
 };
 
@@ -122,7 +123,7 @@ static void transfer_done(struct net_transfer *net, bool delivered)
     struct team *team = transfer->run->track->team;
     --*transfer->pending;
     transfer->run->outstanding--;
-    if (net->memory != NET_MEMORY_HOST)
+    if (transfer->holds_streams)
         team_end_use(team, USE_GPU);
     /* The net says why in a moment, and no call may succeed meanwhile. */
     if (!delivered)
@@ -135,6 +136,13 @@ static void transfer_done(struct net_transfer *net, bool delivered)
     transfer->next_spare = spare_transfers;
     spare_transfers = transfer;
     spare_count++;
+}
+
+static bool run_reads_a_streams_ring(const struct run *run, const struct work *work)
+{
+    const struct ref *ref = step_inputs(&run->plan, work->step);
+    return run->purpose == PURPOSE_DATA && ref->buffer != BUFFER_SCRATCH &&
+           run->track->chairs[ref->member].current->request.flags & REQUEST_ON_STREAM;
 }
 
 static bool run_transfer(struct run *run, const struct work *work)
@@ -170,7 +178,9 @@ static bool run_transfer(struct run *run, const struct work *work)
         transfer_place(&transfer->net, run, work->step);
     ++*work->pending;
     run->outstanding++;
-    if (transfer->net.memory != NET_MEMORY_HOST && !team_begin_use(track->team, USE_GPU)) {
+    transfer->holds_streams =
+        transfer->net.memory != NET_MEMORY_HOST || (sends && run_reads_a_streams_ring(run, work));
+    if (transfer->holds_streams && !team_begin_use(track->team, USE_GPU)) {
         transfer_done(&transfer->net, false);
         return false;
     }

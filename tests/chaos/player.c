@@ -4,6 +4,8 @@
 #include "tests/support/sweep.h"
 
 #define MOST_SHRINKS 8
+/* A rank whose buffer a stopped peer holds comes to the shrink this much later. */
+#define REVOCATION_MS 1000
 #define BUSY_BYTES (4 * MIB)
 #define BUSY_REPEATS 6
 /* For guards and gaps. */
@@ -114,7 +116,7 @@ static bool part_shrink(struct part *part)
     for (int attempt = 0; attempt < MOST_SHRINKS; attempt++) {
         coll_comm *survivors;
         coll_shrink_options options = {.size = sizeof options,
-                                       .timeout_ms = part->stage->timeout_ms};
+                                       .timeout_ms = part->stage->timeout_ms + REVOCATION_MS};
         check_case("shrinking");
         coll_status status =
             part_note(part, "shrink", coll_comm_shrink(part->team.comm, &options, &survivors));

@@ -217,7 +217,35 @@ static void test_sending_daemon_stalls(struct team *team)
     stall_check(team, 0, 1);
 }
 
+/* The allreduce never starts, and its output is what the broadcast is sending. */
+static void test_queued_call_spares_an_input(struct team *team)
+{
+    enum { TURNS = 600 };
+    for (int turn = 0; turn < TURNS; turn++) {
+        struct team brief = team_another(team, "queued", NULL);
+        coll_request *first, *second;
+        int *values = values_allocate(team, COUNT, team->rank ? 0 : 7);
+        CHECK_OK(coll_barrier(brief.comm, NULL));
+        CHECK_OK(coll_broadcast(brief.comm, values, values, COUNT, COLL_INT32, 0,
+                                &(coll_call){sizeof(coll_call), .request = &first}));
+        team_meet(team);
+        if (team->rank == 0) {
+            CHECK_OK(
+                sum(&brief, values, COUNT, &(coll_call){sizeof(coll_call), .request = &second}));
+            usleep((useconds_t)random_below(&team->own, 600));
+            CHECK_OK(coll_comm_abort(brief.comm));
+            CHECK_FAILS(coll_request_wait(second), COLL_ERR_ABORTED, "aborted");
+        }
+        if (!coll_request_wait(first) && team->rank)
+            values_check(values, COUNT, 7);
+        team_meet(team);
+        team_leave(&brief);
+        CHECK_OK(coll_mem_free(team->client, values));
+    }
+}
+
 static const struct test tests[] = {
+    {"queued-call-spares-an-input", test_queued_call_spares_an_input, "ab", 0},
     {"rank-stalls-in-a-step", test_rank_stalls_in_a_step, "aa", 0},
     {"rank-dies-in-a-step", test_rank_dies_in_a_step, "aa", 0},
     {"neighbour-of-a-revoked-buffer", test_neighbour_of_a_revoked_buffer, "aa", 0},

@@ -100,7 +100,29 @@ static void test_order_variable(struct team *team)
     sum_check(team, grown, 258);
 }
 
+/* The group's calls are fused, and one reads what the request before it has yet to write. */
+static void test_fused_calls_follow_a_request(struct team *team)
+{
+    int32_t first = 1, second = 1;
+    coll_request *request;
+    if (team->rank) {
+        team_meet(team);
+        usleep(20000);
+    }
+    CHECK_OK(coll_allreduce(team->comm, &first, &first, 1, COLL_INT32, COLL_SUM,
+                            &(coll_call){sizeof(coll_call), .request = &request}));
+    if (!team->rank)
+        team_meet(team);
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_allreduce(team->comm, &first, &first, 1, COLL_INT32, COLL_SUM, NULL));
+    CHECK_OK(coll_allreduce(team->comm, &second, &second, 1, COLL_INT32, COLL_SUM, NULL));
+    CHECK_OK(coll_group_end());
+    CHECK_OK(coll_request_wait(request));
+    CHECK_THAT(first == 4 && second == 2, "the sums are %d and %d", first, second);
+}
+
 static const struct test tests[] = {
+    {"fused-calls-follow-a-request", test_fused_calls_follow_a_request, "aa AA ab", 0},
     {"known-results", test_known_results, "aa AA ab aaaa AAAA aabb abac abcd aaaaa AAAAA aabbc", 0},
     {"same-bits", test_same_bits, "aaa aaaaa aab abcab", 0},
     {"callers-float-mode", test_callers_float_mode, "aa AA ab", 0},

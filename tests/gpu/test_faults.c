@@ -3,7 +3,9 @@
 #include "tests/gpu/graph.h"
 #include "tests/support/process.h"
 
+#include <sched.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 #define DOZE_US (30 * 1000)
 
@@ -313,6 +315,62 @@ static void test_results_are_whole(struct team *team)
     free(trials);
 }
 
+/* Once released, the root's stream stages the second broadcast where the first is being sent. */
+static void test_released_stream_spares_a_send(struct team *team)
+{
+    enum { CALLS = 2, TURNS = 200 };
+    const struct memory *memory = team->rank ? &memory_shared : &memory_device;
+    struct trial *trials = trials_allocate(CALLS);
+    for (int turn = 0; turn < TURNS; turn++) {
+        CHECK_OK(team_join(team, "sending", NULL));
+        CHECK_OK(coll_barrier(team->comm, NULL));
+        for (int i = 0; i < CALLS; i++)
+            trial_prepare(&trials[i], team,
+                          &(struct recipe){BROADCAST, COLL_INT32, .count = 256 * KIB,
+                                           .way = team->rank ? &way_request : &way_stream,
+                                           .in_place = true, .memory = {memory, memory}});
+        CHECK_OK(team->rank ? trial_start(&trials[0]) : COLL_OK);
+        team_meet(team);
+        for (int i = 0; !team->rank && i < CALLS; i++)
+            CHECK_OK(trial_start(&trials[i]));
+        usleep((useconds_t)random_below(&team->own, 1500));
+        CHECK_OK(team->rank ? COLL_OK : coll_comm_abort(team->comm));
+        trial_wait(&trials[0]);
+        trial_check_whole(&trials[0]);
+        team_meet(team);
+        for (int i = 0; i < CALLS; i++)
+            trial_release(&trials[i]);
+        team_leave(team);
+    }
+    free(trials);
+}
+
+/* The GPU would go on using pages that were revoked. Only shared pages can be removed. */
+static void test_pinned_pages_stay(struct team *team)
+{
+    size_t bytes = 64 * MIB;
+    char *data;
+    void *mapped;
+    coll_request *request;
+    CHECK_OK(coll_mem_alloc(team->client, bytes, COLL_HOST, (void **)&data));
+    CHECK_GPU(device.driver->host_register(data, bytes, &mapped));
+    memset(data, !team->rank, bytes);
+    team_meet(team);
+    CHECK_OK(coll_broadcast(team->comm, data, data, bytes, COLL_UINT8, 0,
+                            &(coll_call){sizeof(coll_call), .request = &request}));
+    if (team->rank) {
+        while (!*(volatile char *)data)
+            sched_yield();
+        process_stop(world->daemons[1].pid);
+        CHECK_OK(coll_comm_abort(team->comm));
+    }
+    coll_request_wait(request);
+    if (team->rank)
+        kill(world->daemons[1].pid, SIGCONT);
+    CHECK_GPU(device.driver->host_unregister(data));
+    CHECK(madvise(data, bytes, MADV_REMOVE) == 0);
+}
+
 static void test_held_streams(struct team *team)
 {
     const struct memory *const memories[] = {&memory_device, &memory_managed, &memory_pinned};
@@ -378,6 +436,8 @@ const struct test fault_tests[] = {
     {"output-elsewhere-is-poisoned", test_output_elsewhere_is_poisoned, "aa AA", TEST_UNJOINED},
     {"requests-are-poisoned", test_requests_are_poisoned, "aa ab", 0},
     {"results-are-whole", test_results_are_whole, "aaa aab", TEST_UNJOINED},
+    {"released-stream-spares-a-send", test_released_stream_spares_a_send, "ab", TEST_UNJOINED},
+    {"pinned-pages-stay", test_pinned_pages_stay, "ab", 0},
     {"held-streams", test_held_streams, "aa AA ab", TEST_UNJOINED},
     {"daemon-stalls-in-a-call", test_daemon_stalls_in_a_call, "AA ab", 0},
     {"mismatch", test_mismatch, "aa AAA ab", TEST_UNJOINED},
