@@ -179,11 +179,9 @@ static void test_frozen_daemon(struct team *team)
     harm_check(team, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
 }
 
-/* Copies of pageable memory would block the caller, so they are left to graphs. */
-static const struct palette unblocking = {MEMORIES(&memory_device, &memory_device,
-                                                   &memory_shared_gpu, &memory_pooled,
-                                                   &memory_managed, &memory_pinned),
-                                          WAYS(&way_stream)};
+static const struct palette unblocking = {
+    MEMORIES(&memory_device, &memory_device, &memory_shared_gpu, &memory_pooled, &memory_managed),
+    WAYS(&way_stream)};
 
 /* The last rank never makes the calls. The first is late, and its earlier work must not be
  * overtaken. */
@@ -236,10 +234,35 @@ static void test_outputs_are_poisoned(struct team *team)
                  &(struct recipe){ALLGATHER, COLL_INT32, .count = 3000, .way = &way_stream,
                                   .memory = {&memory_device, &memory_device}, .in_place = true},
                  1, false);
-    poison_check(team,
-                 &(struct recipe){ALLREDUCE, COLL_INT32, .count = 3000, .way = &way_stream,
-                                  .memory = {&memory_pinned, &memory_pinned}},
-                 1, false);
+}
+
+/* The driver may block a copy of host memory until its stream moves, so a time-out ends these. */
+static void test_host_memory_is_poisoned(struct team *team)
+{
+    const struct memory *const pairs[][ROLE_COUNT] = {{&memory_pinned, &memory_pinned},
+                                                      {&memory_device, &memory_pinned},
+                                                      {&memory_pinned, &memory_device}};
+    for (size_t i = 0; i < ARRAY_SIZE(pairs); i++) {
+        struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .way = &way_stream,
+                                .memory = {pairs[i][SEND], pairs[i][RECV]}};
+        struct graph graph;
+        struct trial trial;
+        CHECK_OK(team_join(team, "poisoned", NULL));
+        if (team->rank == 0) {
+            graph_capture(&graph, team, &recipe, 1, false);
+            trial_prepare(&trial, team, &recipe);
+            trial.timeout_ms = 100;
+            trial_start(&trial);
+            graph_launch(&graph);
+            CHECK_FAILS(trial_wait(&trial), COLL_ERR_TIMEOUT, "rank 1");
+            trial_check_poisoned(&trial);
+            trial_check_poisoned(&graph.trials[0]);
+            trial_release(&trial);
+            graph_destroy(&graph);
+        }
+        team_meet(team);
+        team_leave(team);
+    }
 }
 
 static void elsewhere_allocate(struct buffer *buffer)
@@ -433,6 +456,7 @@ static void test_daemon_stalls_in_a_call(struct team *team)
 
 const struct test fault_tests[] = {
     {"outputs-are-poisoned", test_outputs_are_poisoned, "aa AAA aab", TEST_UNJOINED},
+    {"host-memory-is-poisoned", test_host_memory_is_poisoned, "aa AA ab", TEST_UNJOINED},
     {"output-elsewhere-is-poisoned", test_output_elsewhere_is_poisoned, "aa AA", TEST_UNJOINED},
     {"requests-are-poisoned", test_requests_are_poisoned, "aa ab", 0},
     {"results-are-whole", test_results_are_whole, "aaa aab", TEST_UNJOINED},
