@@ -29,12 +29,12 @@ typedef struct coll_request coll_request;
 
 typedef enum coll_status {
     COLL_OK = 0,
-    COLL_ERR_INVALID = 1,      /* a bad argument; nothing was written */
+    COLL_ERR_INVALID = 1,      /* a bad argument, or two jobs that use one name */
     COLL_ERR_MISMATCH = 2,     /* ranks disagree about a call or a join */
     COLL_ERR_TIMEOUT = 3,      /* some rank did not arrive in time */
     COLL_ERR_PEER_LOST = 4,    /* a rank or its node died, or left too early */
     COLL_ERR_DAEMON = 5,       /* this node's daemon cannot be reached */
-    COLL_ERR_ABORTED = 6,      /* a rank called coll_comm_abort() */
+    COLL_ERR_ABORTED = 6,      /* by a rank, or by an operator with colld-ctl */
     COLL_ERR_NO_MEMORY = 7,    /* memory or another resource ran out */
     COLL_ERR_LIMIT = 8,        /* a documented limit was reached */
     COLL_ERR_DEVICE = 9,       /* a GPU or its driver is missing or failed */
@@ -97,8 +97,9 @@ coll_status coll_connect(const char *socket_path, coll_client **client);
 void coll_disconnect(coll_client *client);
 
 /*
- * Zeroed memory that collectives use without copying. device is COLL_HOST or the caller's own GPU
- * ordinal. coll_mem_free() takes NULL.
+ * Zeroed memory that collectives use in place where they can. device is COLL_HOST or the caller's
+ * own GPU ordinal. A failed call may replace host pages with copies at the same address: see
+ * failures.md. coll_mem_free() takes NULL.
  */
 coll_status coll_mem_alloc(coll_client *client, size_t bytes, int device, void **ptr);
 coll_status coll_mem_free(coll_client *client, void *ptr);
@@ -219,7 +220,8 @@ coll_status coll_comm_abort(coll_comm *comm);
 
 /*
  * Waits for this rank's calls in flight, on streams too, but not for a graph's replay that has yet
- * to reach its call. Returns as coll_comm_error() does.
+ * to reach its call. After a failure, it waits until the daemon has let go of their GPU memory.
+ * Returns as coll_comm_error() does.
  */
 coll_status coll_comm_flush(coll_comm *comm);
 
@@ -281,7 +283,8 @@ coll_status coll_group_end(void);
  * Any pointer works: malloc, stack, any GPU allocator, coll_mem_alloc(). Counts and offsets are in
  * elements. A buffer that only the root uses is ignored on other ranks. Buffers may overlap only
  * in the in-place form given with each operation. Once a call has returned, or its stream has moved
- * on, its buffers are the caller's again, after an error too.
+ * on, its buffers are the caller's again, after an error too. A call that starts and then fails
+ * sets all bits of its output; one that is refused writes nothing.
  */
 
 /* In place: send == recv. */
