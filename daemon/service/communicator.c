@@ -101,7 +101,11 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
     if (!communicator->started) {
         struct fault fault;
         fault_exited_while_joining(&fault, &communicator->roster, member);
-        communicator_fail(communicator, &fault, true);
+        /* Once prepared, only the coordinator decides, so that all nodes start or none does. */
+        if (communicator->prepared && communicator->uplink)
+            peer_send_failure(&communicator->uplink->peer, communicator->roster.id, &fault);
+        else
+            communicator_fail(communicator, &fault, true);
     }
     petition_send(communicator->petition);
     team_order_leave(communicator->team, member, died);
@@ -109,7 +113,9 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
 
 static void on_opened(void *context)
 {
-    communicator_tell(context, PEER_BODY(PREPARED),
+    struct communicator *communicator = context;
+    communicator->prepared = true;
+    communicator_tell(communicator, PEER_BODY(PREPARED),
                       &(Colld__Peer__Prepared)COLLD__PEER__PREPARED__INIT);
 }
 
@@ -178,15 +184,19 @@ static void communicator_start(struct communicator *communicator)
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
         const struct membership *membership = communicator->memberships[member];
+        if (!membership)
+            continue;
         joined.direct &= membership->direct;
         joined.all_on_gpus &= membership->has_gpu;
         for (uint32_t other = 0; membership->has_gpu && other < member; other++)
             joined.gpus_shared |=
+                communicator->memberships[other] &&
                 !memcmp(communicator->memberships[other]->gpu, membership->gpu, GPU_UUID_BYTES);
     }
     for (uint32_t member = 0; member < members; member++)
-        membership_accept(communicator->memberships[member], &joined,
-                          (int[]){communicator->board_fd, roster->doorbell});
+        if (communicator->memberships[member])
+            membership_accept(communicator->memberships[member], &joined,
+                              (int[]){communicator->board_fd, roster->doorbell});
     close_fd(&communicator->board_fd);
 }
 

@@ -14,7 +14,7 @@ struct communicator {
     uid_t user;
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int board_fd;              /* until the members have it */
-    bool started, closing;
+    bool prepared, started, closing;
     bool cancelled; /* by its coordinator, so it has started nowhere */
     struct communicator_notes notes;
     struct fault fault;               /* COLL_OK until it fails */

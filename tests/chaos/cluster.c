@@ -7,7 +7,7 @@
 #define CONNECTIONS 16
 #define COMMUNICATORS 32
 #define REGIONS 256
-#define HOST_MIB 256
+#define HOST_MIB 512
 
 static char node_letter(int node)
 {
