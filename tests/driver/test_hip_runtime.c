@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -40,7 +41,9 @@ static void no_gpu_is_explained(UNUSED void **state)
 
 static void symbol_expect(const char *name)
 {
-    if (!dlsym(library, name))
+    bool is_later =
+        !strcmp(name, "hipLaunchHostFunc") && gpu_hip_backend.driver->version < HIP_RELEASE(6, 0);
+    if (!is_later && !dlsym(library, name))
         fail_msg("the runtime lacks %s", name);
 }
 

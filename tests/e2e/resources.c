@@ -222,7 +222,8 @@ static unsigned section_check(const char *image, const Elf64_Shdr *section, cons
         } else if (section->sh_type == SHT_DYNSYM && symbol->st_shndx != SHN_UNDEF &&
                    symbol->st_shndx != SHN_ABS && ELF64_ST_BIND(symbol->st_info) != STB_LOCAL) {
             const char *name = strings + symbol->st_name;
-            CHECK_THAT(strncmp(name, "coll_", 5) == 0, "the library exports %s", name);
+            CHECK_THAT(!strncmp(name, "coll_", 5) || !strncmp(name, "colld_", 6),
+                       "the library exports %s", name);
             judged++;
         }
     }
