@@ -1,2 +1,1 @@
-add_library(colld_base STATIC fault.c mailbox.c patience.c quantity.c text.c variable.c)
-target_link_libraries(colld_base PUBLIC Threads::Threads)
+colld_layer(base LINKS Threads::Threads)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 
 /* A number of milliseconds, or a time with its unit. */
 coll_status variable_milliseconds(const char *name, uint64_t least, uint64_t *milliseconds,

@@ -46,7 +46,7 @@ function(colld_probe_cpu_variants)
     set(CMAKE_REQUIRED_INCLUDES "${PROJECT_SOURCE_DIR}")
     set(CMAKE_REQUIRED_QUIET ON)
     check_c_source_compiles("
-      #include \"kernels/float16.h\"
+      #include \"kernels/arithmetic/float16.h\"
       int main(int count, char **words)
       {
           vector low, high;
@@ -235,9 +235,10 @@ function(colld_add_gpu_modules embedder)
   set(modules "")
   set(list "")
   foreach(architecture IN LISTS COLLD_GPU_ARCHITECTURES)
-    colld_add_gpu_module("" ${architecture} gpu_kernels.c gpu_job.h)
+    colld_add_gpu_module("" ${architecture} gpu/kernels.c gpu/job.h)
     if(NOT architecture MATCHES "^gfx")
-      colld_add_gpu_module(scripts_ ${architecture} gpu_scripts.c gpu_script.h BoundKernels.cmake)
+      colld_add_gpu_module(plans_ ${architecture} gpu/plan_kernels.c gpu/device_plan.h
+                           BoundKernels.cmake)
     endif()
   endforeach()
   file(CONFIGURE OUTPUT kernel_images.h CONTENT "#define FOR_EACH_IMAGE(X)@list@\n" @ONLY)

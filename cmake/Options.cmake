@@ -23,7 +23,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
 set(CMAKE_INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 
-include_directories(BEFORE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/libclient/include")
+include_directories(BEFORE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
 add_compile_definitions(_GNU_SOURCE COLLD_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2
                     -Wundef -Wvla -fstack-protector-strong)

@@ -1,10 +1,29 @@
-add_subdirectory(config)
-add_subdirectory(device)
-add_subdirectory(net)
-add_subdirectory(engine)
-add_subdirectory(service)
-add_subdirectory(ctl)
+# From the bottom up. docs/architecture.md says what each folder is for.
 
-add_executable(colld main.c preflight.c)
-target_link_libraries(colld PRIVATE colld_service colld_program)
+# libfabric is loaded when first needed, so only its headers are used.
+add_library(colld_fabric_headers INTERFACE)
+target_include_directories(colld_fabric_headers SYSTEM INTERFACE ${FABRIC_INCLUDE_DIRS})
+colld_layer(daemon/net/protocol ALSO daemon/net daemon/net/ofi daemon/net/rails USES base
+            LINKS colld_fabric_headers PkgConfig::HWLOC ${CMAKE_DL_LIBS})
+
+colld_layer(daemon/config USES daemon/net/protocol plan proto/admin)
+colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
+colld_layer(daemon/device USES daemon/core gpu plan)
+colld_layer(daemon/engine USES daemon/device daemon/net/protocol plan/node)
+
+if(MICROHTTPD_FOUND)
+  colld_summarize(http "in: metrics, by libmicrohttpd ${MICROHTTPD_VERSION}")
+  set(unused_http http_absent.c)
+else()
+  colld_summarize(http "out: for the setting metrics_listen, install libmicrohttpd-dev")
+  set(unused_http http.c)
+endif()
+colld_layer(daemon ALSO daemon/cluster daemon/coordinator daemon/session daemon/comm daemon/ras
+            daemon/ping daemon/telemetry USES daemon/engine LINKS colld_peer_protocol
+            EXCLUDE main.c telemetry/${unused_http})
+target_include_directories(colld_daemon SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})
+
+add_executable(colld main.c)
+target_link_libraries(colld PRIVATE colld_daemon)
 install(TARGETS colld)
+install(FILES config/colld.conf DESTINATION "${CMAKE_INSTALL_DATADIR}/colld")

@@ -1,8 +1,8 @@
+#include "base/program.h"
+#include "daemon/core/log.h"
 #include "daemon/preflight.h"
-#include "daemon/service/log.h"
-#include "daemon/service/service.h"
-#include "kernels/launch.h"
-#include "libclient/tools/program.h"
+#include "daemon/service.h"
+#include "kernels/launch/launch.h"
 
 #include <errno.h>
 #include <getopt.h>

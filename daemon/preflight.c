@@ -1,9 +1,9 @@
 #include "daemon/preflight.h"
 
-#include "daemon/net/provider.h"
-#include "daemon/service/address.h"
-#include "daemon/service/http.h"
-#include "daemon/service/network.h"
+#include "daemon/cluster/network.h"
+#include "daemon/config/address.h"
+#include "daemon/net/ofi/provider.h"
+#include "daemon/telemetry/http.h"
 
 #include <errno.h>
 #include <libgen.h>

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 
 #define GPU_UUID_BYTES 16
 #define GPU_HANDLE_BYTES 64

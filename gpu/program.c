@@ -108,7 +108,7 @@ int gpu_program_load_scripts(struct gpu_program *program, const struct gpu_info 
 {
     if (program->scripts.handle)
         return 0;
-    return module_load(&program->scripts, program->driver, info, "scripts_", script_kernel_name);
+    return module_load(&program->scripts, program->driver, info, "plans_", script_kernel_name);
 }
 
 int gpu_program_run_script(struct gpu_program *program, struct gpu_script *script,

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/gpu.h"
-#include "kernels/gpu_script.h"
-#include "kernels/launch.h"
+#include "kernels/gpu/device_plan.h"
+#include "kernels/launch/launch.h"
 
 struct gpu_program;
 

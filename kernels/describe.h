@@ -1,7 +1,7 @@
 /* From a job to the terms of the arithmetic core. */
 #pragma once
 
-#include "kernels/recipe.h"
+#include "kernels/arithmetic/recipe.h"
 #include "kernels/reduce.h"
 
 _Static_assert(OPERATION_SUM == (int)COLL_SUM && OPERATION_PRODUCT == (int)COLL_PROD &&

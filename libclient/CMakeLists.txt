@@ -1,9 +1,11 @@
-add_library(collclient SHARED
-  annex.c arguments.c call.c capture.c channels.c client.c comm.c device.c direct.c error.c failure.c
-  filler.c fusion.c gates.c group.c helper.c join.c launcher.c loan.c mapping.c memory.c
-  operations.c overlap.c
-  poison.c posted.c progress.c queues.c relay.c release.c replays.c request.c resize.c
-  revocation.c script.c sides.c split.c stream.c track.c window.c)
+# From the bottom up. docs/architecture.md says what each folder is for.
+if(BUILD_TESTING)
+  add_compile_options(-g2) # scripts/check-abi reads the library's types
+endif()
+colld_layer(libclient/api ALSO libclient/client libclient/comm libclient/call libclient/p2p libclient/proxy
+            libclient/direct libclient/progress libclient/stream libclient/join USES gpu plan)
+
+add_library(collclient SHARED $<TARGET_OBJECTS:colld_libclient_api>)
 add_library(collclient::collclient ALIAS collclient)
 target_include_directories(collclient INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(collclient PRIVATE colld_gpu colld_plan)
@@ -12,7 +14,7 @@ set(exports "${CMAKE_CURRENT_SOURCE_DIR}/collclient.map")
 target_link_options(collclient PRIVATE "LINKER:--version-script=${exports}"
                     LINKER:-z,nodelete,-Bsymbolic-functions)
 set_target_properties(collclient PROPERTIES VERSION 1.0.0 SOVERSION 1 LINK_DEPENDS "${exports}"
-                      PUBLIC_HEADER include/collclient.h)
+                      PUBLIC_HEADER "${PROJECT_SOURCE_DIR}/include/collclient.h")
 
 install(TARGETS collclient EXPORT collclient)
 set(package_directory "${CMAKE_INSTALL_LIBDIR}/cmake/collclient")
@@ -30,6 +32,3 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclient.pc"
 
 add_subdirectory(nccl)
 add_subdirectory(python)
-if(NOT COLLD_CLIENT_ONLY)
-  add_subdirectory(tools)
-endif()

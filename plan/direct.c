@@ -1,6 +1,6 @@
 #include "plan/direct.h"
 
-#include "proto/board.h"
+#include "proto/shm.h"
 
 /* Up to here a GPU reads every input rather than spend a second exchange of flags. */
 #define WINDOW_PULL_BYTES (3 * MIB)

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 #include "kernels/reduce.h"
 
 #include <string.h>

@@ -1,8 +1,8 @@
 #include "base/text.h"
-#include "daemon/config/admin.h"
+#include "daemon/config/address.h"
 #include "daemon/config/setting.h"
 #include "daemon/config/syntax.h"
-#include "daemon/service/address.h"
+#include "proto/admin/admin.h"
 #include "proto/limits.h"
 
 #include <errno.h>

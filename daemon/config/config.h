@@ -1,9 +1,9 @@
 /* The daemon's settings: defaults, then the file, then the command line. config.c has the table. */
 #pragma once
 
-#include "daemon/config/key.h"
 #include "daemon/config/problems.h"
-#include "plan/table.h"
+#include "plan/tuning.h"
+#include "proto/admin/cluster_key.h"
 
 #include <stdio.h>
 

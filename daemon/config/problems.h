@@ -1,7 +1,7 @@
 /* What is wrong with the settings. Reading goes on after an error, so that one run shows all. */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 
 /* Gets LOG_ERR or LOG_WARNING. */
 typedef void problem_reporter(int priority, const char *text);

@@ -1,11 +1,11 @@
 #include "daemon/config/syntax.h"
 
 #include "base/text.h"
-#include "daemon/config/admin.h"
+#include "daemon/config/address.h"
 #include "daemon/config/config.h"
 #include "daemon/config/ports.h"
-#include "daemon/net/interface_list.h"
-#include "daemon/service/address.h"
+#include "daemon/net/rails/interface_list.h"
+#include "proto/admin/admin.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 
 #define LONGEST_NODE_NAME 64
 

@@ -1,6 +1,6 @@
 #include "daemon/device/region.h"
 
-#include "daemon/device/chores.h"
+#include "daemon/core/worker.h"
 #include "daemon/device/device.h"
 
 /* An id is a slot in the table, under a serial number that never repeats. */

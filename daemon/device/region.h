@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/mailbox.h"
-#include "daemon/device/account.h"
+#include "daemon/core/quota.h"
 
 struct region {
     struct device *device; /* NULL until it has memory */

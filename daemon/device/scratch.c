@@ -1,6 +1,6 @@
 #include "daemon/device/scratch.h"
 
-#include "daemon/device/chores.h"
+#include "daemon/core/worker.h"
 
 #include <sys/mman.h>
 

@@ -10,7 +10,7 @@
  */
 #include "daemon/engine/engine.h"
 
-#include "base/patience.h"
+#include "base/backoff.h"
 #include "daemon/device/scratch.h"
 #include "daemon/engine/internal.h"
 

@@ -10,8 +10,8 @@
 #include "base/mailbox.h"
 #include "daemon/device/device.h"
 #include "daemon/engine/engine.h"
-#include "daemon/engine/team.h"
-#include "proto/ledger.h"
+#include "daemon/engine/engine_comm.h"
+#include "proto/stats.h"
 
 struct call {
     struct request request;

@@ -6,9 +6,9 @@
 #include "daemon/device/device.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
-#include "daemon/engine/agreement.h"
 #include "daemon/engine/run.h"
-#include "plan/node.h"
+#include "daemon/engine/signature_check.h"
+#include "plan/node/node.h"
 
 /* A round that stays on GPUs. Each costs a turn on the GPU, yet none should hog it. */
 #define GPU_ROUND_BYTES (1024 * MIB)

@@ -1,7 +1,7 @@
 #include "daemon/engine/run.h"
 
 #include "daemon/device/scratch.h"
-#include "daemon/engine/agreement.h"
+#include "daemon/engine/signature_check.h"
 
 #define SPARE_TRANSFERS 1024
 #define KNOWN_GPUS 64

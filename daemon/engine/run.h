@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/engine/internal.h"
-#include "plan/node.h"
+#include "plan/node/node.h"
 
 /* An operation may have one run of each, and their transfers never meet. */
 enum purpose { PURPOSE_DATA, PURPOSE_AGREEMENT, PURPOSE_AUDIT, PURPOSE_COUNT };

@@ -12,7 +12,7 @@
  */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 #include "base/list.h"
 
 #include <sys/socket.h>

@@ -1,10 +1,8 @@
-add_library(colld_nccl_objects OBJECT communicator.c connection.c creation.c device_api.c ending.c
-                                      factor.c group.c later_releases.c memory.c operation.c
-                                      process.c result.c task.c watchdog.c)
+colld_layer(libclient/nccl USES gpu proto LINKS collclient)
 
 # One library under NCCL's name and RCCL's, in a folder where no loader finds it by accident.
 function(colld_compatible_library name version)
-  add_library(colld_${name} SHARED $<TARGET_OBJECTS:colld_nccl_objects>)
+  add_library(colld_${name} SHARED $<TARGET_OBJECTS:colld_libclient_nccl>)
   target_link_libraries(colld_${name} PRIVATE collclient colld_gpu)
   # nodelete: a non-blocking join may outlast its communicator.
   target_link_options(colld_${name} PRIVATE LINKER:-z,nodelete,-Bsymbolic-functions)

@@ -1,7 +1,7 @@
 #include "libclient/nccl/operation.h"
 
 #include "libclient/nccl/group.h"
-#include "libclient/private.h"
+#include <collclient_private.h>
 
 static coll_status operation_call(const struct operation *o, const coll_call *call)
 {

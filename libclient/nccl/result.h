@@ -1,7 +1,7 @@
 /* NCCL's results, and the process's last error. */
 #pragma once
 
-#include "base/fault.h"
+#include "base/error.h"
 #include "libclient/nccl/functions.h"
 
 void result_explain(const char *format, ...) PRINTF_LIKE(1);

@@ -1,6 +1,6 @@
 /* A peer of one rank, for which every collective is a copy. DEFECT names what it gets wrong. */
 #include "base/util.h"
-#include "scripts/peers/backend.h"
+#include "benchmarks/peers/backend.h"
 #include <string.h>
 
 static struct call prepared;

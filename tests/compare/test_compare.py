@@ -1,4 +1,4 @@
-"""scripts/compare, with stand-ins for the peers, and for colld where the times must be known."""
+"""benchmarks/compare, with stand-ins for the peers, and for colld where the times must be known."""
 
 import contextlib
 import io

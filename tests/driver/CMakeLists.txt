@@ -40,7 +40,7 @@ foreach(name driver driver-program)
 endforeach()
 
 colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
-colld_test(selftest SOURCES test_selftest.c LIBRARIES colld_shell colld_kernels PkgConfig::JANSSON
+colld_test(selftest SOURCES test_selftest.c LIBRARIES colld_shell colld_kernels_cpu colld_kernels_launch PkgConfig::JANSSON
            LABEL simulated)
 add_dependencies(test-selftest colld-ctl)
 foreach(name simulator selftest)

@@ -1,7 +1,7 @@
 /* Modules and launches. A module must be colld's PTX; what runs is its source, built for the CPU.
  */
-#include "kernels/gpu_job.h"
-#include "kernels/gpu_script.h"
+#include "kernels/gpu/device_plan.h"
+#include "kernels/gpu/job.h"
 #include "tests/driver/simulator.h"
 #include "tests/unit/kernels/emulated.h"
 

@@ -7,8 +7,8 @@
 
 #include "base/list.h"
 #include "gpu/gpu.h"
-#include "kernels/launch.h"
-#include "kernels/recipe.h"
+#include "kernels/arithmetic/recipe.h"
+#include "kernels/launch/launch.h"
 #include "tests/driver/cuda_extra.h"
 
 #include <pthread.h>

@@ -1,5 +1,5 @@
 /* `colld-ctl selftest` on simulated machines, sound and defective. */
-#include "kernels/launch.h"
+#include "kernels/launch/launch.h"
 #include "tests/unit/tools/shell.h"
 
 #include <jansson.h>

@@ -1,5 +1,5 @@
 /* Copies, fills and stream flags. Addresses are looked up when the work runs, as a GPU's are. */
-#include "base/patience.h"
+#include "base/backoff.h"
 #include "tests/driver/simulator.h"
 
 #include <string.h>

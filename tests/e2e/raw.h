@@ -1,8 +1,8 @@
 /* A client that goes without the library, so that it can send what the library never would. */
 #pragma once
 
-#include "proto/board.h"
-#include "proto/dial.h"
+#include "proto/rpc.h"
+#include "proto/shm.h"
 #include "tests/support/team.h"
 
 #define ASK(body, member, value)                                                                   \

@@ -1,7 +1,7 @@
 #include "tests/fuzz/rig.h"
 
-#include "daemon/service/dialer.h"
-#include "daemon/service/service.h"
+#include "daemon/cluster/connector.h"
+#include "daemon/service.h"
 
 #include <errno.h>
 #include <sys/mman.h>

@@ -4,7 +4,7 @@ colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
 add_dependencies(test-gpu colld colld_simulated_cuda)
 
 add_executable(gpu-join-benchmark join_benchmark.c)
-target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu colld_measure)
+target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu colld_cli_bench)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
 # and the others share them out. Only some have windows, or scripts.

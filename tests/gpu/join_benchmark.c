@@ -5,8 +5,8 @@
  *
  * The memory is what the whole card lost, divided among the ranks, which must share it.
  */
+#include "cli/bench/measure.h"
 #include "gpu/gpu.h"
-#include "libclient/tools/bench/measure.h"
 #include "tests/driver/cuda_extra.h"
 
 #include <stdio.h>

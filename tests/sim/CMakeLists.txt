@@ -1,14 +1,14 @@
 add_library(colld_simulator STATIC backend.c buffers.c contract.c expect.c memory.c mutation.c
                                    network.c order.c rules.c scenario.c setup.c simulator.c term.c
                                    world.c)
-target_link_libraries(colld_simulator PUBLIC colld_plan PkgConfig::CMOCKA)
+target_link_libraries(colld_simulator PUBLIC colld_plan_node PkgConfig::CMOCKA)
 
 foreach(name direct large mutation node)
   colld_test(sim-${name} SOURCES test_${name}.c LIBRARIES colld_simulator LABEL sim)
 endforeach()
 
 add_library(colld_cost STATIC cost.c)
-target_link_libraries(colld_cost PUBLIC colld_plan)
+target_link_libraries(colld_cost PUBLIC colld_plan_node)
 colld_test(sim-cost SOURCES test_cost.c LIBRARIES colld_cost LABEL sim)
 add_executable(plan-costs costs.c)
 target_link_libraries(plan-costs PRIVATE colld_cost)

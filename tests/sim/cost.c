@@ -1,6 +1,6 @@
 #include "tests/sim/cost.h"
 
-#include "daemon/engine/team.h"
+#include "daemon/engine/engine_comm.h"
 #include "proto/limits.h"
 
 #include <stdio.h>

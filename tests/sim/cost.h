@@ -5,7 +5,7 @@
 #pragma once
 
 #include "plan/executor.h"
-#include "plan/node.h"
+#include "plan/node/node.h"
 
 struct cost_case {
     enum collective collective;

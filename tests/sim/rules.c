@@ -1,5 +1,5 @@
 /* What a plan may say, and what each kind of hardware may be asked to do. */
-#include "kernels/launch.h"
+#include "kernels/launch/launch.h"
 #include "tests/sim/memory.h"
 
 static bool ref_is_valid(const struct actor *actor, const struct ref *ref)

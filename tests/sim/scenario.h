@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/direct.h"
-#include "plan/node.h"
+#include "plan/node/node.h"
 #include "tests/sim/mutation.h"
 
 enum subject { SUBJECT_NODE, SUBJECT_AGREEMENT, SUBJECT_DIRECT };

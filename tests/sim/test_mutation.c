@@ -1,5 +1,5 @@
 /* The simulator can fail: each spoilt plan gets its verdict, under every schedule that is tried. */
-#include "proto/board.h"
+#include "proto/shm.h"
 #include "tests/sim/expect.h"
 
 #define SCHEDULES 24

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/executor.h"
-#include "proto/board.h"
+#include "proto/shm.h"
 #include "tests/sim/simulator.h"
 #include "tests/sim/term.h"
 

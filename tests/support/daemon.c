@@ -1,6 +1,6 @@
 #include "tests/support/daemon.h"
 
-#include "proto/dial.h"
+#include "proto/rpc.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,6 +1,6 @@
 # Stand-ins for AMD's HIP runtime. A program uses one with COLL_HIP_LIBRARY=<its path>.
 add_library(colld_simulated_hip MODULE runtime.c)
-target_link_libraries(colld_simulated_hip PRIVATE colld_base colld_kernels ${CMAKE_DL_LIBS})
+target_link_libraries(colld_simulated_hip PRIVATE colld_base colld_kernels_cpu colld_kernels_launch ${CMAKE_DL_LIBS})
 set_target_properties(colld_simulated_hip PROPERTIES OUTPUT_NAME simulated-hip
                       LIBRARY_OUTPUT_DIRECTORY "${COLLD_SIMULATED_DIRECTORY}")
 
@@ -14,7 +14,7 @@ if(COLLD_CUDA_RUNTIME AND EXISTS "${COLLD_CUDA_HEADERS}/crt/host_defines.h"
                              "${COLLD_HIP_HEADERS}")
   target_compile_options(colld_standin_hip PRIVATE -fms-extensions)
   # The simulated driver only lends its name and symbols: the real one is found at run time.
-  target_link_libraries(colld_standin_hip PRIVATE colld_base colld_kernels colld_simulated_cuda
+  target_link_libraries(colld_standin_hip PRIVATE colld_base colld_kernels_cpu colld_kernels_launch colld_simulated_cuda
                         "${COLLD_CUDA_RUNTIME}" Threads::Threads rt ${CMAKE_DL_LIBS})
   target_link_options(colld_standin_hip PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(colld_standin_hip PROPERTIES OUTPUT_NAME standin-hip SKIP_BUILD_RPATH ON)

@@ -4,7 +4,7 @@
  */
 #include "base/text.h"
 #include "gpu/gpu.h"
-#include "kernels/launch.h"
+#include "kernels/launch/launch.h"
 #include "tests/driver/cuda_extra.h"
 #include "tests/driver/hip/platform.h"
 

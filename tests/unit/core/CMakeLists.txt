@@ -6,6 +6,6 @@ foreach(name board collective frame request)
   colld_test(${name} SOURCES test_${name}.c LIBRARIES colld_proto LABEL unit)
 endforeach()
 colld_test(dial SOURCES test_dial.c fake_daemon.c LIBRARIES colld_proto LABEL unit)
-colld_test(placement SOURCES test_placement.c LIBRARIES colld_plan LABEL unit)
-colld_test(filler SOURCES test_filler.c ../../../libclient/filler.c LIBRARIES colld_kernels
+colld_test(placement SOURCES test_placement.c LIBRARIES colld_plan_node LABEL unit)
+colld_test(filler SOURCES test_filler.c ../../../libclient/call/adaptive_copy.c LIBRARIES colld_kernels_cpu colld_kernels_launch
            LABEL unit)

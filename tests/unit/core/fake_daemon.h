@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/dial.h"
+#include "proto/rpc.h"
 
 struct fake_daemon {
     char folder[32], path[48];

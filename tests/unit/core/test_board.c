@@ -1,4 +1,4 @@
-#include "proto/board.h"
+#include "proto/shm.h"
 #include "tests/unit/core/descriptor.h"
 #include "tests/unit/core/unit.h"
 

@@ -1,4 +1,4 @@
-#include "libclient/filler.h"
+#include "libclient/call/adaptive_copy.h"
 #include "tests/unit/core/unit.h"
 
 #define FILL_BYTES (128 * KIB)

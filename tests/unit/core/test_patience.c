@@ -1,5 +1,5 @@
 /* The scheduler here is make-believe: every yield is slow, and it switches only when told to. */
-#include "base/patience.h"
+#include "base/backoff.h"
 #include "tests/unit/core/unit.h"
 
 #include <sys/resource.h>

@@ -1,4 +1,4 @@
-#include "base/fault.h"
+#include "base/error.h"
 #include "base/text.h"
 #include "tests/unit/core/unit.h"
 

@@ -1,4 +1,4 @@
-colld_test(config SOURCES test_config.c LIBRARIES colld_config LABEL unit)
+colld_test(config SOURCES test_config.c LIBRARIES colld_daemon_config LABEL unit)
 target_compile_definitions(test-config PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 colld_test(ctl SOURCES test_ctl.c canned.c LIBRARIES colld_shell colld_proto PkgConfig::JANSSON

@@ -1,6 +1,6 @@
 #include "tests/unit/ctl/canned.h"
 
-#include "proto/dial.h"
+#include "proto/rpc.h"
 
 #include <stdio.h>
 #include <sys/socket.h>

@@ -1,1 +1,1 @@
-colld_test(diagnosis SOURCES test_diagnosis.c LIBRARIES colld_diagnosis LABEL unit)
+colld_test(diagnosis SOURCES test_diagnosis.c LIBRARIES colld_cli_ctl_doctor LABEL unit)

@@ -1,5 +1,5 @@
 /* The diagnosis, on made-up facts. Each process is alone on a node that bears its pid. */
-#include "daemon/ctl/diagnosis.h"
+#include "cli/ctl/doctor/diagnosis.h"
 #include "proto/limits.h"
 #include "tests/unit/core/unit.h"
 

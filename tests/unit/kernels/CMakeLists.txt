@@ -15,16 +15,16 @@ add_library(colld_kernel_suite STATIC fences.c suite_cases.c suite_conversions.c
             trial.c)
 target_link_libraries(colld_kernel_suite PUBLIC colld_reference PkgConfig::CMOCKA)
 
-colld_test(kernels-cpu SOURCES on_cpu.c LIBRARIES colld_kernel_suite colld_kernels LABEL unit)
+colld_test(kernels-cpu SOURCES on_cpu.c LIBRARIES colld_kernel_suite colld_kernels_cpu colld_kernels_launch LABEL unit)
 
 colld_test(kernels-emulated SOURCES on_emulator.c
-           LIBRARIES colld_kernel_suite colld_kernels_emulated colld_kernels Threads::Threads
+           LIBRARIES colld_kernel_suite colld_kernels_emulated colld_kernels_cpu colld_kernels_launch Threads::Threads
            LABEL unit)
 list(JOIN COLLD_GPU_ARCHITECTURES " " architectures)
 target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${architectures}\"")
 
-colld_test(kernels-gpu SOURCES on_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels
+colld_test(kernels-gpu SOURCES on_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels_cpu colld_kernels_launch
            LABEL gpu)
 
 add_executable(kernel-speed speed.c)
-target_link_libraries(kernel-speed PRIVATE colld_kernels colld_reference)
+target_link_libraries(kernel-speed PRIVATE colld_kernels_cpu colld_kernels_launch colld_reference)

@@ -1,7 +1,7 @@
 #include "tests/unit/kernels/emulated.h"
 
 #include "base/util.h"
-#include "kernels/float_mode.h"
+#include "kernels/cpu/float_mode.h"
 #include <string.h>
 
 static _Thread_local unsigned block_index, thread_index;
@@ -10,7 +10,7 @@ static _Thread_local unsigned block_index, thread_index;
 #define BLOCK_INDEX block_index
 #define THREAD_INDEX thread_index
 #define FLAG_PAUSE() usleep(50)
-#include "kernels/gpu_kernels.c" // NOLINT(bugprone-suspicious-include)
+#include "kernels/gpu/kernels.c" // NOLINT(bugprone-suspicious-include)
 
 #define LIST_KERNEL(name, function, format) {#name, name},
 static const struct kernel {

@@ -1,7 +1,7 @@
 /* The GPU kernels' own source, compiled for the host (target colld_kernels_emulated). */
 #pragma once
 
-#include "kernels/gpu_script.h"
+#include "kernels/gpu/device_plan.h"
 
 #include <stdbool.h>
 

@@ -3,7 +3,7 @@
 #include "tests/unit/kernels/emulated.h"
 
 #include "base/util.h"
-#include "kernels/float_mode.h"
+#include "kernels/cpu/float_mode.h"
 #include <pthread.h>
 #include <string.h>
 
@@ -25,7 +25,7 @@ static _Thread_local unsigned block_index, thread_index;
 #define BLOCK_SHARED(type) ((type *)own_grid->shared)
 #define BLOCK_BARRIER() pthread_barrier_wait(&own_grid->barrier)
 #define FLAG_PAUSE() usleep(50)
-#include "kernels/gpu_scripts.c" // NOLINT(bugprone-suspicious-include)
+#include "kernels/gpu/plan_kernels.c" // NOLINT(bugprone-suspicious-include)
 
 static void *thread_run(void *argument)
 {

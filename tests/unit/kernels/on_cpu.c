@@ -1,5 +1,5 @@
 /* Every CPU variant in this build, and what only the CPU has: a caller's mode, and copies. */
-#include "kernels/cpu.h"
+#include "kernels/cpu/cpu.h"
 #include "tests/unit/kernels/fences.h"
 #include "tests/unit/kernels/suite.h"
 

@@ -1,6 +1,6 @@
 /* The GPU kernels' logic and their launches, run on the host, and the embedded modules. */
-#include "kernels/gpu_job.h"
-#include "kernels/launch.h"
+#include "kernels/gpu/job.h"
+#include "kernels/launch/launch.h"
 #include "tests/unit/kernels/emulated.h"
 #include "tests/unit/kernels/fences.h"
 #include "tests/unit/kernels/suite.h"

@@ -1,6 +1,6 @@
 /* Prints how fast each CPU variant sums, and how that compares with its float32. Not a test. */
 #include "base/util.h"
-#include "kernels/cpu.h"
+#include "kernels/cpu/cpu.h"
 #include "tests/support/reference.h"
 
 #include <stdio.h>

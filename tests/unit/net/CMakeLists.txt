@@ -1,5 +1,5 @@
 add_library(colld_net_harness STATIC harness.c strict.c)
-target_link_libraries(colld_net_harness PUBLIC colld_net PkgConfig::CMOCKA PkgConfig::HWLOC)
+target_link_libraries(colld_net_harness PUBLIC colld_daemon_net_protocol PkgConfig::CMOCKA PkgConfig::HWLOC)
 
 foreach(topic transfers faults processes protocol options rails)
   colld_test(net-${topic} SOURCES ${topic}.c LIBRARIES colld_net_harness LABEL unit)
@@ -21,10 +21,10 @@ net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
 net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
 
 add_executable(net-speed speed.c)
-target_link_libraries(net-speed PRIVATE colld_net)
+target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
 
 add_library(colld_strict_fabric MODULE strict_library.c strict.c
-            "${PROJECT_SOURCE_DIR}/daemon/net/fabric.c" "${PROJECT_SOURCE_DIR}/daemon/net/random.c")
+            "${PROJECT_SOURCE_DIR}/daemon/net/ofi/fabric.c" "${PROJECT_SOURCE_DIR}/daemon/net/random.c")
 target_compile_definitions(colld_strict_fabric PRIVATE "FABRIC_LIBRARY=\"${pkgcfg_lib_FABRIC_fabric}\"")
 target_include_directories(colld_strict_fabric SYSTEM PRIVATE ${FABRIC_INCLUDE_DIRS})
 target_link_libraries(colld_strict_fabric PRIVATE colld_gpu)

@@ -1,6 +1,6 @@
 #include "tests/unit/net/harness.h"
 
-#include "daemon/net/fabric.h"
+#include "daemon/net/ofi/fabric.h"
 #include "tests/unit/net/strict.h"
 
 #include <dirent.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/net/state.h"
+#include "daemon/net/protocol/state.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 /* The wire format, and what a net does with bytes that break it. */
 #include "tests/unit/net/harness.h"
 
-#include "daemon/net/connectionless.h"
+#include "daemon/net/ofi/connectionless.h"
 
 #include <poll.h>
 #include <string.h>

@@ -2,7 +2,7 @@
  * Measures the network layer alone, on loopback: what an idle peer costs, and round trips between
  * two processes that wait as the daemon does. FI_PROVIDER chooses the provider.
  */
-#include "base/patience.h"
+#include "base/backoff.h"
 #include "daemon/net/net.h"
 
 #include <poll.h>

@@ -1,6 +1,6 @@
 #include "tests/unit/net/strict.h"
 
-#include "daemon/net/fabric.h"
+#include "daemon/net/ofi/fabric.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
  * for the simulated CUDA driver's memory. It creates the file $COLLD_TEST_WITNESS when it is given
  * such memory for transfers, not just on trial.
  */
-#include "daemon/net/fabric.h"
+#include "daemon/net/ofi/fabric.h"
 #include "gpu/gpu.h"
 #include "tests/unit/net/strict.h"
 

@@ -1,6 +1,6 @@
 #include "tests/unit/tools/shell.h"
 
-#include "libclient/tools/run/process.h"
+#include "cli/run/process.h"
 #include <fcntl.h>
 #include <ftw.h>
 #include <signal.h>

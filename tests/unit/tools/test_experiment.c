@@ -1,5 +1,5 @@
 /* What colld-bench --tune tries, and concludes from given times. */
-#include "libclient/tools/bench/experiment.h"
+#include "cli/bench/experiment.h"
 
 #include "base/text.h"
 #include <setjmp.h>

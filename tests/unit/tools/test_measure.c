@@ -1,6 +1,6 @@
 /* colld-bench's data, its checker and its timing method. */
-#include "libclient/tools/bench/measure.h"
-#include "libclient/tools/bench/pattern.h"
+#include "cli/bench/measure.h"
+#include "cli/bench/pattern.h"
 #include "tests/support/reference.h"
 #include <setjmp.h>
 #include <stdarg.h>

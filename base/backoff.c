@@ -1,0 +1,104 @@
+#include "base/backoff.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+
+#define SPINS 64
+#define SPIN_PERIOD (50 * MICROSECOND)
+#define REVIEW_PERIOD (1 * MILLISECOND)
+#define YIELD_PERIOD (300 * MICROSECOND)
+#define SLOWEST_WAKING (8 * MILLISECOND) /* of an idle core, on a busy VM host */
+#define SHARED_YIELD (1500)              /* nanoseconds: another task may have run */
+#define SLOW_YIELD (1000 * MICROSECOND)  /* it ran for a whole time slice */
+#define SHORTEST_BAN (2 * MILLISECOND)
+#define LONGEST_BAN (512 * MILLISECOND)
+#define SPIN_WHILE_BANNED (20 * MICROSECOND)
+#define NAP_FRACTION 16
+#define LONGEST_NAP (1 * MILLISECOND)
+
+/* What this thread has learnt about its core. */
+static _Thread_local struct {
+    bool shared; /* whoever we wait for may need this core, so do not spin */
+    uint64_t review_at;
+    long switches;         /* at the last review */
+    uint64_t banned_until; /* a busy process takes the core when we yield */
+    uint64_t ban;
+    uint64_t awake_until; /* a thread that this one woke may take so long to come */
+} core;
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Time cannot tell: a thread that yields all the time meets the timer's interrupts in its yields.
+ */
+static void core_review(uint64_t now)
+{
+    struct rusage usage;
+    if (getrusage(RUSAGE_THREAD, &usage))
+        return;
+    core.shared = usage.ru_nivcsw != core.switches;
+    core.switches = usage.ru_nivcsw;
+    core.review_at = now + REVIEW_PERIOD;
+}
+
+static void yield(struct patience *patience)
+{
+    uint64_t before = patience->now;
+    sched_yield();
+    patience->now = clock_now();
+    uint64_t took = patience->now - before;
+    if (took >= SLOW_YIELD ||
+        (patience->now >= core.review_at && (core.shared || took > SHARED_YIELD)))
+        core_review(patience->now);
+    /* If no other task ran, a hypervisor took the time, and sleeping would not win it back. */
+    if (took < SLOW_YIELD || !core.shared)
+        return;
+    bool again = before < core.banned_until + core.ban + SHORTEST_BAN;
+    core.ban = again ? min_u64(core.ban * 2, LONGEST_BAN) : SHORTEST_BAN;
+    core.banned_until = patience->now + core.ban;
+}
+
+bool patience_pause(struct patience *patience)
+{
+    if (patience->spins < SPINS && !core.shared) {
+        patience->spins++;
+        relax();
+        return true;
+    }
+    patience->now = clock_now();
+    if (!patience->since)
+        patience->since = patience->now;
+    uint64_t waited = patience->now - patience->since;
+    if (patience->now < core.banned_until) {
+        relax();
+        return waited < SPIN_WHILE_BANNED;
+    }
+    if (waited >= YIELD_PERIOD && (core.shared || patience->now >= core.awake_until))
+        return false;
+    if (core.shared || waited >= SPIN_PERIOD)
+        yield(patience);
+    else
+        relax();
+    return true;
+}
+
+void patience_note_waking(void)
+{
+    core.awake_until = clock_now() + SLOWEST_WAKING;
+}
+
+uint64_t patience_nap(const struct patience *patience)
+{
+    return min_u64((patience->now - patience->since) / NAP_FRACTION, LONGEST_NAP);
+}
+
+bool patience_core_is_shared(void)
+{
+    return core.shared;
+}

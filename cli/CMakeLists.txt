@@ -1,0 +1,17 @@
+colld_layer(cli/ctl/common USES proto/admin)
+colld_layer(cli/ctl/commands USES cli/ctl/common)
+colld_layer(cli/ctl/doctor USES cli/ctl/common)
+colld_layer(cli/ctl/selftest USES cli/ctl/common gpu kernels/cpu)
+colld_layer(cli/ctl USES cli/ctl/commands cli/ctl/doctor cli/ctl/selftest EXCLUDE main.c)
+
+colld_layer(cli/run USES proto/admin LINKS PkgConfig::HWLOC EXCLUDE main.c)
+target_compile_definitions(colld_cli_run PRIVATE
+                           "NCCL_FROM_BIN=\"${bin_to_lib}/colld/libnccl.so.2\"")
+
+colld_layer(cli/bench USES gpu plan LINKS collclient PkgConfig::JANSSON EXCLUDE main.c)
+
+foreach(name bench ctl run)
+  add_executable(colld-${name} ${name}/main.c)
+  target_link_libraries(colld-${name} PRIVATE colld_cli_${name})
+  install(TARGETS colld-${name})
+endforeach()

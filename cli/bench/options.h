@@ -1,0 +1,54 @@
+/* colld-bench's command line. */
+#pragma once
+
+#include "cli/bench/collective.h"
+#include "cli/bench/measure.h"
+
+#define MOST_SIZES 1024
+#define MOST_MEMORY_KINDS 64
+
+enum memory_kind { MEMORY_MALLOC, MEMORY_SHARED, MEMORY_GPU, MEMORY_GPU_SHARED };
+
+const char *memory_kind_name(enum memory_kind kind);
+
+static inline bool memory_kind_is_gpu(enum memory_kind kind)
+{
+    return kind == MEMORY_GPU || kind == MEMORY_GPU_SHARED;
+}
+
+/* A NULL-terminated command line under construction. */
+struct words {
+    const char *words[128];
+    size_t count;
+};
+
+struct bench_options {
+    const struct collective *collective;
+    uint64_t min, max, factor; /* of the sweep that gives the sizes, unless they are listed */
+    uint64_t sizes[MOST_SIZES];
+    size_t size_count;
+    coll_dtype dtype;
+    coll_op op;
+    bool any_order;
+    uint64_t root, offset;
+    enum memory_kind memory[MOST_MEMORY_KINDS]; /* by rank, repeating */
+    size_t memory_count;
+    uint64_t seed, milliseconds, iterations, warmup;
+    bool in_place, fresh, graph, kernel_between, busy_stream, json, tune;
+
+    struct words for_launcher, for_ranks; /* the arguments, sorted by who needs them */
+};
+
+/* NULL after a complaint. */
+const struct collective *bench_collective(const char *name);
+
+/* Returns false, with the status to exit with, if there is nothing to run. */
+bool bench_options_parse(struct bench_options *options, int argc, char **argv, int *status);
+
+static inline enum memory_kind bench_options_memory(const struct bench_options *options, int rank)
+{
+    return options->memory[(size_t)rank % options->memory_count];
+}
+
+/* How many of the first ranks use GPU memory. */
+int bench_options_gpu_ranks(const struct bench_options *options, int ranks);

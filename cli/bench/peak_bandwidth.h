@@ -1,0 +1,12 @@
+/* How fast the GPU moves memory at best, to hold a collective's rate against. */
+#pragma once
+
+#include "cli/bench/rank.h"
+
+struct ceiling {
+    double copy_rate; /* GB/s read plus written; 0 but on rank 0, and there without a GPU */
+    bool one_gpu;     /* there are several ranks, and all use the same GPU */
+};
+
+/* All ranks call this. Rank 0 measures while the others wait. */
+bool ceiling_measure(struct ceiling *ceiling, const struct rank *rank);

@@ -1,0 +1,18 @@
+/* The results, as a table that grows or as one JSON object at the end. Only rank 0 prints. */
+#pragma once
+
+#include "cli/bench/peak_bandwidth.h"
+
+struct report {
+    const struct bench_options *options;
+    const struct rank *rank;
+    struct ceiling ceiling;
+    struct json_t *results;
+    uint64_t wrong;
+};
+
+bool report_begin(struct report *report);
+bool report_add(struct report *report, const struct operation *operation,
+                const struct measurement *measurement);
+bool report_end(struct report *report);
+void report_release(struct report *report);

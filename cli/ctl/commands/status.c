@@ -1,0 +1,174 @@
+#include "cli/ctl/common/command.h"
+#include "cli/ctl/common/text_table.h"
+
+#include <string.h>
+
+/* "GPU-" and eight digits tell a node's GPUs apart. */
+#define SHORT_UUID 12
+
+void status_show_title(const json_t *daemon)
+{
+    output_text(STYLE_BOLD, "colld %s on %s", text_at(daemon, "version"), text_at(daemon, "node"));
+    printf(": pid %lld, up %s, %lld client%s\n", count_at(daemon, "pid"),
+           words_for_seconds(count_at(daemon, "uptime_seconds")).text, count_at(daemon, "clients"),
+           count_at(daemon, "clients") == 1 ? "" : "s");
+    if (is_set_at(daemon, "draining")) {
+        output_text(STYLE_WARNING, "  draining: new jobs are refused");
+        putchar('\n');
+    }
+}
+
+static void show_daemon(const json_t *daemon, const json_t *memory)
+{
+    status_show_title(daemon);
+    output_text(STYLE_PLAIN, "  socket   %s", text_at(daemon, "socket"));
+    printf("\n  network  ");
+    if (is_set_at(daemon, "listen"))
+        output_text(STYLE_PLAIN, "listens on %s", text_at(daemon, "listen"));
+    else
+        printf("does not listen");
+    if (is_set_at(daemon, "key"))
+        output_text(STYLE_PLAIN, ", key %s", text_at(daemon, "key"));
+    if (is_set_at(daemon, "provider"))
+        output_text(STYLE_PLAIN, ", provider %s", text_at(daemon, "provider"));
+    printf("\n  memory   %s resident, %s shared, %s on GPUs, %s scratch\n",
+           words_for_bytes(count_at(daemon, "resident_bytes")).text,
+           words_for_bytes(count_at(memory, "host_bytes")).text,
+           words_for_bytes(count_at(memory, "gpu_bytes")).text,
+           words_for_bytes(count_at(memory, "scratch_bytes")).text);
+    output_text(STYLE_PLAIN, "  kernels  %s", text_at(daemon, "cpu_kernels"));
+    putchar('\n');
+}
+
+static void show_gpus(const json_t *gpus)
+{
+    struct table table = {.headings = {"UUID", "VENDOR", "NAME", "KERNELS", "STATE"}};
+    size_t i;
+    const json_t *gpu;
+    json_array_foreach(gpus, i, gpu) {
+        table_add(&table, "%.*s", SHORT_UUID, text_at(gpu, "uuid"));
+        table_add(&table, "%s", text_at(gpu, "vendor"));
+        table_add(&table, "%s", text_at(gpu, "name"));
+        table_add(&table, "%s", is_set_at(gpu, "concurrent") ? "concurrent" : "take turns");
+        table_add(&table, "%s", is_set_at(gpu, "failed") ? "failed" : "ok");
+        table_style(&table, is_set_at(gpu, "failed") ? STYLE_BAD : STYLE_GOOD);
+    }
+    if (table.count)
+        output_heading("Open GPUs");
+    table_finish(&table);
+}
+
+void status_show_peers(const json_t *peers)
+{
+    struct table table = {.headings = {"NODE", "ROLE", "ADDRESS"}};
+    size_t i;
+    const json_t *peer;
+    json_array_foreach(peers, i, peer) {
+        table_add(&table, "%s", text_at(peer, "node"));
+        table_add(&table, "%s", text_at(peer, "role"));
+        table_add(&table, "%s", text_at(peer, "address"));
+    }
+    if (table.count)
+        output_heading("Peers");
+    table_finish(&table);
+}
+
+void status_add_last_call(struct table *table, const json_t *rank)
+{
+    const json_t *call = json_object_get(rank, "last_call");
+    if (is_set_at(rank, "left"))
+        table_add(table, "(has left)");
+    else if (!json_is_object(call))
+        table_add(table, "-");
+    else if (!count_at(call, "count"))
+        table_add(table, "%s #%lld", text_at(call, "collective"), count_at(call, "number"));
+    else
+        table_add(table, "%s #%lld, %lld %s", text_at(call, "collective"), count_at(call, "number"),
+                  count_at(call, "count"), text_at(call, "type"));
+}
+
+static void show_ranks(const json_t *ranks)
+{
+    struct table table = {
+        .headings = {">RANK", ">PID", "LANE", "GPU", "PLACEMENT", ">CALLS", ">BYTES", "LAST CALL"},
+        .indent = 1};
+    size_t i;
+    const json_t *rank;
+    json_array_foreach(ranks, i, rank) {
+        table_add(&table, "%lld", count_at(rank, "rank"));
+        table_add(&table, "%lld", count_at(rank, "pid"));
+        table_add(&table, "%s", text_at(rank, "lane"));
+        table_add(&table, "%.*s", SHORT_UUID, text_at(rank, "gpu"));
+        table_add(&table, "%s", text_at(rank, "gpu_placement"));
+        table_add(&table, "%lld", count_at(rank, "calls"));
+        table_add(&table, "%s", words_for_bytes(count_at(rank, "bytes")).text);
+        status_add_last_call(&table, rank);
+    }
+    table_finish(&table);
+}
+
+static void show_communicator(const json_t *communicator)
+{
+    const char *state = text_at(communicator, "state");
+    bool failed = is_set_at(communicator, "error");
+    long long size = count_at(communicator, "size"), nodes = count_at(communicator, "nodes");
+    output_text(STYLE_BOLD, "  \"%s\" ", text_at(communicator, "name"));
+    enum style style = strcmp(state, "running") ? STYLE_WARNING : STYLE_GOOD;
+    output_text(failed ? STYLE_BAD : style, "%s", state);
+    output_text(STYLE_PLAIN, ": user %s, %lld rank%s on %lld node%s, id %s",
+                words_for_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
+                nodes, nodes == 1 ? "" : "s", text_at(communicator, "id"));
+    putchar('\n');
+    if (failed) {
+        output_text(STYLE_BAD, "    %s", text_at(communicator, "error"));
+        putchar('\n');
+    }
+    show_ranks(json_object_get(communicator, "ranks"));
+}
+
+static void show_joining(const json_t *joining)
+{
+    struct table table = {.headings = {"NAME", "USER", ">RANK", ">SIZE", ">PID"}};
+    size_t i;
+    const json_t *rank;
+    json_array_foreach(joining, i, rank) {
+        table_add(&table, "%s", text_at(rank, "name"));
+        table_add(&table, "%s", words_for_user(count_at(rank, "user")).text);
+        table_add(&table, "%lld", count_at(rank, "rank"));
+        table_add(&table, "%lld", count_at(rank, "size"));
+        table_add(&table, "%lld", count_at(rank, "pid"));
+    }
+    if (table.count)
+        output_heading("Waiting to join");
+    table_finish(&table);
+}
+
+static void show(const json_t *status)
+{
+    show_daemon(json_object_get(status, "daemon"), json_object_get(status, "memory"));
+    show_gpus(json_object_get(status, "gpus"));
+    status_show_peers(json_object_get(status, "peers"));
+    const json_t *communicators = json_object_get(status, "communicators"), *communicator;
+    output_heading(json_array_size(communicators) ? "Communicators" : "No communicators");
+    size_t i;
+    json_array_foreach(communicators, i, communicator)
+        show_communicator(communicator);
+    show_joining(json_object_get(status, "joining"));
+}
+
+static int run(const struct invocation *invocation)
+{
+    return command_show(invocation, "status", show);
+}
+
+const struct command status_command = {
+    .name = "status",
+    .synopsis = "[--json]",
+    .summary = "Show the daemon, its peers, and each communicator's ranks on this node",
+    .help = "Administrators see all communicators; other users see theirs.\n"
+            "\n"
+            "Examples:\n"
+            "  colld-ctl status\n"
+            "  colld-ctl status --json | jq -r '.communicators[].name'\n",
+    .run = run,
+};

@@ -1,0 +1,136 @@
+#include "cli/ctl/common/command.h"
+#include "cli/ctl/common/text_table.h"
+
+enum { OPTION_DOT };
+
+static void show_processors(const json_t *topology)
+{
+    struct table packages = {.headings = {">INDEX", ">CORES", "CPUS", "MODEL"}};
+    struct table nodes = {.headings = {">INDEX", ">PACKAGE", ">CORES", "CPUS", ">MEMORY"}};
+    size_t i;
+    const json_t *item;
+    json_array_foreach(json_object_get(topology, "packages"), i, item) {
+        table_add(&packages, "%lld", count_at(item, "index"));
+        table_add(&packages, "%lld", count_at(item, "cores"));
+        table_add(&packages, "%s", text_at(item, "cpus"));
+        table_add(&packages, "%s", text_at(item, "model"));
+    }
+    json_array_foreach(json_object_get(topology, "numa_nodes"), i, item) {
+        table_add(&nodes, "%lld", count_at(item, "index"));
+        table_add(&nodes, "%s", words_at(item, "package").text);
+        table_add(&nodes, "%lld", count_at(item, "cores"));
+        table_add(&nodes, "%s", text_at(item, "cpus"));
+        table_add(&nodes, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+    }
+    output_heading("Packages");
+    table_finish(&packages);
+    output_heading("NUMA nodes");
+    table_finish(&nodes);
+}
+
+static void show_errors(const json_t *items, const char *label, enum style style)
+{
+    size_t i;
+    const json_t *item;
+    json_array_foreach(items, i, item) {
+        if (!is_set_at(item, "error"))
+            continue;
+        output_text(style, "  %s: %s", text_at(item, label), text_at(item, "error"));
+        putchar('\n');
+    }
+}
+
+static void show_gpus(const json_t *topology)
+{
+    struct table table = {
+        .headings = {"DEVICE", "NAME", "ARCH", ">MEMORY", "PCI", ">NUMA", "UUID"}};
+    size_t i;
+    const json_t *item;
+    json_array_foreach(json_object_get(topology, "gpus"), i, item) {
+        table_add(&table, "%s:%lld", text_at(item, "vendor"), count_at(item, "index"));
+        table_add(&table, "%s", text_at(item, "name"));
+        table_add(&table, "%s", text_at(item, "architecture"));
+        table_add(&table, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+        table_add(&table, "%s", text_at(item, "pci"));
+        table_add(&table, "%s", words_at(item, "numa_node").text);
+        table_add(&table, "%s", text_at(item, "uuid"));
+    }
+    output_heading(table.count ? "GPUs" : "No GPUs");
+    table_finish(&table);
+    show_errors(json_object_get(topology, "gpus"), "uuid", STYLE_WARNING);
+    show_errors(json_object_get(topology, "drivers"), "vendor", STYLE_DIM);
+}
+
+static void show_nics(const json_t *nics)
+{
+    struct table table = {.headings = {"NAME", "KIND", "ADDRESS", ">MBIT/S", "PCI", ">NUMA"}};
+    size_t i;
+    const json_t *nic;
+    json_array_foreach(nics, i, nic) {
+        table_add(&table, "%s", text_at(nic, "name"));
+        table_add(&table, "%s", text_at(nic, "kind"));
+        table_add(&table, "%s", text_at(nic, "address"));
+        table_add(&table, "%s", words_at(nic, "megabits_per_s").text);
+        table_add(&table, "%s", text_at(nic, "pci"));
+        table_add(&table, "%s", words_at(nic, "numa_node").text);
+    }
+    output_heading(table.count ? "NICs" : "No NICs");
+    table_finish(&table);
+}
+
+static void show_network(const json_t *network)
+{
+    struct table table = {.headings = {"NAME", "ADDRESS"}};
+    size_t i;
+    const json_t *interface;
+    json_array_foreach(json_object_get(network, "interfaces"), i, interface) {
+        table_add(&table, "%s", text_at(interface, "name"));
+        table_add(&table, "%s", text_at(interface, "address"));
+    }
+    if (table.count)
+        output_heading("Open for data");
+    table_finish(&table);
+}
+
+static void show(const json_t *topology)
+{
+    const json_t *network = json_object_get(topology, "network");
+    output_text(STYLE_BOLD, "Node %s", text_at(topology, "node"));
+    if (is_set_at(topology, "provider"))
+        output_text(STYLE_PLAIN, ": provider %s of libfabric %s, %s endpoints%s",
+                    text_at(topology, "provider"), text_at(network, "libfabric"),
+                    text_at(network, "endpoints"),
+                    is_set_at(network, "gpu_memory") ? ", reaches GPU memory" : "");
+    else
+        printf(": no job has needed the network yet");
+    putchar('\n');
+    show_processors(topology);
+    show_gpus(topology);
+    show_nics(json_object_get(topology, "nics"));
+    show_network(network);
+    status_show_peers(json_object_get(topology, "peers"));
+}
+
+static int run(const struct invocation *invocation)
+{
+    bool dot = invocation->options[OPTION_DOT];
+    if (!dot || !invocation->json)
+        return command_show(invocation, "topology", dot ? topology_draw : show);
+    program_complain("give either --dot or --json");
+    return EXIT_USAGE;
+}
+
+const struct command topology_command = {
+    .name = "topology",
+    .synopsis = "[--json | --dot]",
+    .summary = "Show this node's processors, GPUs, NICs and peers",
+    .help = "  --dot  print a graph for Graphviz\n"
+            "\n"
+            "Where a vendor has no GPUs here, it says why. No GPU context is opened.\n"
+            "\n"
+            "Examples:\n"
+            "  colld-ctl topology\n"
+            "  colld-ctl topology --dot | dot -Tsvg >node.svg\n",
+    .options = {[OPTION_DOT] = {"dot", false}},
+    .run = run,
+};

@@ -1,0 +1,79 @@
+#include "cli/ctl/common/command.h"
+
+#include "base/quantity.h"
+#include "proto/admin/admin.h"
+#include "proto/rpc.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+/* In a shared folder, another user could have made a socket of that name. */
+static bool is_twin(const char *admin_socket, const char *client_socket)
+{
+    struct stat admin, client;
+    return !stat(admin_socket, &admin) && !stat(client_socket, &client) &&
+           admin.st_uid == client.st_uid;
+}
+
+/* As an administrator, if the caller may be one. */
+static coll_status command_dial(struct dial *dial, const char *socket, struct fault *fault)
+{
+    if (!socket) {
+        socket = getenv("COLLD_SOCKET");
+        socket = socket && *socket ? socket : DEFAULT_SOCKET;
+    }
+    char admin_socket[SOCKET_PATH_SIZE];
+    admin_socket_for(admin_socket, socket);
+    if (is_twin(admin_socket, socket)) {
+        coll_status status = dial_open(dial, admin_socket, fault);
+        struct sockaddr_un peer;
+        if (!getpeername(dial->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
+            return status;
+        dial_close(dial);
+    }
+    return dial_open(dial, socket, fault);
+}
+
+int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
+                  json_t **document)
+{
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = (char *)topic;
+    Colld__Ask ask = COLLD__ASK__INIT;
+    ask.body_case = COLLD__ASK__BODY_QUERY;
+    ask.query = &query;
+
+    struct fault fault;
+    CLEANUP(dial_close) struct dial dial;
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    if (command_dial(&dial, invocation->socket, &fault) ||
+        dial_ask(&dial, &ask, timeout, COLLD__REPLY__BODY_JSON, &answer, &fault)) {
+        program_complain("%s", fault.text);
+        return fault.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
+    }
+    json_error_t error;
+    *document = json_loads(answer.reply->json, 0, &error);
+    if (*document)
+        return EXIT_SUCCESS;
+    program_complain("cannot read the answer of colld at %s: %s", dial.path, error.text);
+    return EXIT_FAILURE;
+}
+
+int command_show(const struct invocation *invocation, const char *topic,
+                 void (*show)(const json_t *document))
+{
+    json_auto_t *document = NULL;
+    int status = command_query(invocation, topic, DIAL_TIMEOUT, &document);
+    if (!status)
+        (invocation->json ? output_json : show)(document);
+    return status;
+}
+
+bool command_time(const char *option, const char *text, uint64_t least_ms, uint64_t *milliseconds)
+{
+    if (!text || (quantity_parse(units_of_milliseconds, text, milliseconds) &&
+                  *milliseconds >= least_ms && *milliseconds <= MAX_TIMEOUT_MS))
+        return true;
+    return program_fail("%s takes a time of at least %llu ms with its unit, such as 2s, not \"%s\"",
+                        option, (unsigned long long)least_ms, text);
+}

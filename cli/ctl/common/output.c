@@ -1,0 +1,108 @@
+#include "cli/ctl/common/output.h"
+
+#include "base/text.h"
+
+#include <pwd.h>
+#include <stdarg.h>
+#include <string.h>
+
+static bool colour_is_wanted(void)
+{
+    const char *refused = getenv("NO_COLOR"), *terminal = getenv("TERM");
+    return isatty(STDOUT_FILENO) && !(refused && *refused) && terminal &&
+           strcmp(terminal, "dumb") != 0;
+}
+
+void output_text(enum style style, const char *format, ...)
+{
+    static const int codes[] = {[STYLE_BOLD] = 1,
+                                [STYLE_DIM] = 2,
+                                [STYLE_GOOD] = 32,
+                                [STYLE_WARNING] = 33,
+                                [STYLE_BAD] = 31};
+    char text[2048], safe[4 * sizeof text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    text_escape(safe, sizeof safe, text);
+    if (style != STYLE_PLAIN && colour_is_wanted())
+        printf("\033[%dm%s\033[0m", codes[style], safe);
+    else
+        fputs(safe, stdout);
+}
+
+void output_heading(const char *title)
+{
+    putchar('\n');
+    output_text(STYLE_BOLD, "%s", title);
+    putchar('\n');
+}
+
+void output_json(const json_t *document)
+{
+    /* ASCII, since JSON itself lets the control characters above 0x7f through. */
+    json_dumpf(document, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+    putchar('\n');
+}
+
+const char *text_at(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "-";
+}
+
+long long count_at(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
+bool is_set_at(const json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+    return value && !json_is_null(value) && !json_is_false(value);
+}
+
+static struct words words_format(const char *format, ...) PRINTF_LIKE(1);
+
+static struct words words_format(const char *format, ...)
+{
+    struct words words;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(words.text, sizeof words.text, format, arguments);
+    va_end(arguments);
+    return words;
+}
+
+struct words words_for_bytes(long long bytes)
+{
+    if (bytes < (long long)KIB)
+        return words_format("%lld B", bytes);
+    double amount = (double)bytes / KIB;
+    const char *prefix = "KMGTPE";
+    for (; amount >= KIB - 0.05; prefix++)
+        amount /= KIB;
+    return words_format("%.1f %ciB", amount, *prefix);
+}
+
+struct words words_for_seconds(long long seconds)
+{
+    long long minutes = seconds / 60, hours = minutes / 60;
+    if (hours >= 24)
+        return words_format("%lld d %lld h", hours / 24, hours % 24);
+    if (hours)
+        return words_format("%lld h %lld min", hours, minutes % 60);
+    return minutes ? words_format("%lld min", minutes) : words_format("%lld s", seconds);
+}
+
+struct words words_for_user(long long uid)
+{
+    const struct passwd *user = getpwuid((uid_t)uid);
+    return user ? words_format("%s", user->pw_name) : words_format("%lld", uid);
+}
+
+struct words words_at(const json_t *object, const char *key)
+{
+    return is_set_at(object, key) ? words_format("%lld", count_at(object, key)) : words_format("-");
+}

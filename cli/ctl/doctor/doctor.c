@@ -1,0 +1,119 @@
+#include "base/text.h"
+#include "cli/ctl/common/command.h"
+#include "cli/ctl/common/text_table.h"
+#include "cli/ctl/doctor/diagnosis.h"
+#include "proto/limits.h"
+#include "proto/rpc.h"
+
+#include <string.h>
+
+#define DEFAULT_WATCH_MS 1000
+#define LEAST_WATCH_MS 100
+/* Sampling must go on while the first answers are awaited. */
+#define SLACK_MS 2000
+#define MOST_FINDINGS_SHOWN 50
+
+enum { WATCH };
+
+static void show_findings(const json_t *findings)
+{
+    size_t i, j;
+    const json_t *finding, *detail;
+    output_heading(json_array_size(findings) ? "Findings" : "Nothing is stuck");
+    json_array_foreach(findings, i, finding) {
+        if (i == MOST_FINDINGS_SHOWN) {
+            printf("  and %zu more, which --json lists\n", json_array_size(findings) - i);
+            return;
+        }
+        const char *kind = text_at(finding, "kind");
+        bool mild =
+            !strcmp(kind, "waiting") || !strcmp(kind, "joining") || !strcmp(kind, "straggler");
+        output_text(mild ? STYLE_WARNING : STYLE_BAD, "  %s", text_at(finding, "text"));
+        putchar('\n');
+        json_array_foreach(json_object_get(finding, "details"), j, detail) {
+            output_text(STYLE_PLAIN, "    %s", json_string_value(detail));
+            putchar('\n');
+        }
+    }
+}
+
+static void show(const json_t *diagnosis)
+{
+    struct table table = {
+        .headings = {"NAME", "ID", "USER", ">RANKS", ">NODES", "ACTIVITY", ">COLLECTIVES"}};
+    size_t i;
+    const json_t *communicator;
+    json_array_foreach(json_object_get(diagnosis, "communicators"), i, communicator) {
+        table_add(&table, "%s", text_at(communicator, "name"));
+        table_add(&table, "%s", text_at(communicator, "id"));
+        table_add(&table, "%s", words_for_user(count_at(communicator, "user")).text);
+        table_add(&table, "%lld", count_at(communicator, "size"));
+        table_add(&table, "%lld", count_at(communicator, "nodes"));
+        table_add(&table, "%s", text_at(communicator, "activity"));
+        table_add(&table, "%lld", count_at(communicator, "collectives"));
+    }
+    if (table.count)
+        output_text(STYLE_BOLD, "Communicators, watched for %g s from %s",
+                    (double)count_at(diagnosis, "watched_ms") / 1000, text_at(diagnosis, "node"));
+    else
+        output_text(STYLE_BOLD, "No communicators on %s; `colld-ctl history` has those that ended",
+                    text_at(diagnosis, "node"));
+    putchar('\n');
+    table_finish(&table);
+    show_findings(json_object_get(diagnosis, "findings"));
+}
+
+static int run(const struct invocation *invocation)
+{
+    uint64_t watch_ms = DEFAULT_WATCH_MS;
+    if (!command_time("--watch", invocation->options[WATCH], LEAST_WATCH_MS, &watch_ms))
+        return EXIT_USAGE;
+    if (watch_ms > MAX_WATCH_SECONDS * 1000) {
+        program_complain("--watch takes at most %d s", MAX_WATCH_SECONDS);
+        return EXIT_USAGE;
+    }
+    json_auto_t *before = NULL, *now = NULL;
+    int status = command_inquire(invocation, "examine", watch_ms + SLACK_MS, &before);
+    if (status)
+        return status;
+    if (!json_array_size(json_object_get(before, "charts")) &&
+        !json_array_size(json_object_get(before, "joins")))
+        watch_ms = 0;
+    struct timespec pause = timespec_from(watch_ms * MILLISECOND);
+    nanosleep(&pause, NULL);
+    if ((status = command_inquire(invocation, "examine", 0, &now)))
+        return status;
+    json_auto_t *diagnosis = diagnose(before, now);
+    json_object_set_new(diagnosis, "watched_ms", json_integer((json_int_t)watch_ms));
+    (invocation->json ? output_json : show)(diagnosis);
+    return EXIT_SUCCESS;
+}
+
+int command_inquire(const struct invocation *invocation, const char *topic, uint64_t number,
+                    json_t **document)
+{
+    char text[2 * MAX_NAME_BYTES];
+    const char *selector = invocation->arguments[0];
+    snprintf(text, sizeof text, "%s %llu %s", topic, (unsigned long long)number,
+             selector ? selector : "");
+    return command_query(invocation, text, DIAL_TIMEOUT, document);
+}
+
+const struct command doctor_command = {
+    .name = "doctor",
+    .synopsis = "[NAME|ID] [--watch TIME] [--json]",
+    .summary = "Say why a job is stuck or slow, from any one of its nodes",
+    .help = "It watches the communicators that have ranks on this node, on all their nodes, and\n"
+            "names who waits for whom, stopped processes, deadlocks, silent nodes, incomplete\n"
+            "joins, and ranks that are always last.\n"
+            "\n"
+            "Options:\n"
+            "      --watch TIME  for how long (default: 1s); cover three steps of a slow job\n"
+            "\n"
+            "Examples:\n"
+            "  colld-ctl doctor\n"
+            "  colld-ctl doctor train --watch 10s --json | jq -r '.findings[].text'\n",
+    .options = {[WATCH] = {"watch", true}},
+    .most_arguments = 1,
+    .run = run,
+};

@@ -1,0 +1,159 @@
+#include "base/text.h"
+#include "cli/ctl/common/command.h"
+#include "cli/ctl/common/text_table.h"
+#include "cli/ctl/doctor/snapshot_index.h"
+#include "proto/shm.h"
+
+#include <string.h>
+
+#define HISTORY_FORMAT 1
+#define DEFAULT_CALLS 8
+
+enum { CALLS };
+
+static int rank_compare(const void *a, const void *b)
+{
+    long long first = count_at(*(json_t *const *)a, "rank");
+    long long second = count_at(*(json_t *const *)b, "rank");
+    return (first > second) - (first < second);
+}
+
+static void ranks_sort(json_t *ranks)
+{
+    size_t count = json_array_size(ranks);
+    CLEANUP(free_pointer) json_t **entries = ward_allocate(count, sizeof(json_t *));
+    for (size_t i = 0; i < count; i++)
+        entries[i] = json_incref(json_array_get(ranks, i));
+    qsort(entries, count, sizeof(json_t *), rank_compare);
+    for (size_t i = 0; i < count; i++)
+        json_array_set_new(ranks, i, entries[i]);
+}
+
+/* Each node's chart has its own ranks; the result has one entry for each communicator. */
+static json_t *history_merge(const json_t *answer)
+{
+    json_t *communicators = json_array(), *chart, *rank;
+    json_auto_t *by_id = json_object();
+    size_t i, j;
+    json_array_foreach(json_object_get(answer, "charts"), i, chart) {
+        json_array_foreach(json_object_get(chart, "ranks"), j, rank)
+            json_object_set(rank, "node", json_object_get(chart, "node"));
+        json_object_del(chart, "node");
+        json_object_del(chart, "daemon");
+        const json_t *first = json_object_get(by_id, text_at(chart, "id"));
+        if (first) {
+            json_array_extend(json_object_get(first, "ranks"), json_object_get(chart, "ranks"));
+        } else {
+            json_object_set(by_id, text_at(chart, "id"), chart);
+            json_array_append(communicators, chart);
+        }
+    }
+    json_array_foreach(communicators, i, chart)
+        ranks_sort(json_object_get(chart, "ranks"));
+    return json_pack("{s:i, s:s, s:o}", "format", HISTORY_FORMAT, "node", text_at(answer, "node"),
+                     "communicators", communicators);
+}
+
+static void show_calls(const json_t *calls)
+{
+    struct table table = {.headings = {"CALL", ">COUNT", "TYPE", "OP", ">ROOT", "LANE", "STATE"},
+                          .indent = 1};
+    size_t i;
+    const json_t *call;
+    json_array_foreach(calls, i, call) {
+        char text[SENTENCE_SIZE] = "";
+        say_call(text, call);
+        table_add(&table, "%s", text);
+        table_add(&table, "%lld", count_at(call, "count"));
+        table_add(&table, "%s", count_at(call, "count") ? text_at(call, "type") : "-");
+        table_add(&table, "%s", text_at(call, "op"));
+        table_add(&table, "%s", words_at(call, "root").text);
+        table_add(&table, "%s", text_at(call, "lane"));
+        table_add(&table, "%s", is_set_at(call, "finished") ? "done" : "unfinished");
+        table_style(&table, is_set_at(call, "finished") ? STYLE_PLAIN : STYLE_WARNING);
+    }
+    table_finish(&table);
+}
+
+static void show_rank(const json_t *rank)
+{
+    const json_t *calls = json_object_get(rank, "calls");
+    const char *gone = is_set_at(rank, "died") ? ", died" : ", left";
+    output_text(STYLE_PLAIN, "  rank %lld (node %s, pid %lld)%s%s", count_at(rank, "rank"),
+                text_at(rank, "node"), count_at(rank, "pid"), is_set_at(rank, "left") ? gone : "",
+                json_array_size(calls) ? "" : ": no calls");
+    putchar('\n');
+    show_calls(calls);
+}
+
+static void show_communicator(const json_t *communicator)
+{
+    const json_t *ranks = json_object_get(communicator, "ranks"), *rank;
+    long long size = count_at(communicator, "size");
+    output_text(STYLE_BOLD, "\"%s\" %s", text_at(communicator, "name"),
+                text_at(communicator, "state"));
+    if (is_set_at(communicator, "ended_seconds_ago"))
+        printf(" %s ago", words_for_seconds(count_at(communicator, "ended_seconds_ago")).text);
+    output_text(STYLE_PLAIN, ": user %s, %lld rank%s, id %s",
+                words_for_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
+                text_at(communicator, "id"));
+    putchar('\n');
+    if (is_set_at(communicator, "error")) {
+        output_text(STYLE_BAD, "  %s", text_at(communicator, "error"));
+        putchar('\n');
+    }
+    size_t i;
+    json_array_foreach(ranks, i, rank)
+        show_rank(rank);
+    if ((long long)json_array_size(ranks) < size)
+        puts("  The other ranks' calls are kept on their own nodes.");
+}
+
+static void show(const json_t *history)
+{
+    const json_t *communicators = json_object_get(history, "communicators"), *communicator;
+    if (!json_array_size(communicators))
+        puts("No communicators");
+    size_t i;
+    json_array_foreach(communicators, i, communicator) {
+        if (i)
+            putchar('\n');
+        show_communicator(communicator);
+    }
+}
+
+static int run(const struct invocation *invocation)
+{
+    uint64_t calls = DEFAULT_CALLS;
+    const char *given = invocation->options[CALLS];
+    if (given && (!text_to_number(given, BOARD_HISTORY, &calls) || !calls)) {
+        program_complain("--calls takes a number from 1 to %d", BOARD_HISTORY);
+        return EXIT_USAGE;
+    }
+    json_auto_t *answer = NULL;
+    int status = command_inquire(invocation, "history", calls, &answer);
+    if (status)
+        return status;
+    json_auto_t *history = history_merge(answer);
+    (invocation->json ? output_json : show)(history);
+    return EXIT_SUCCESS;
+}
+
+const struct command history_command = {
+    .name = "history",
+    .synopsis = "[NAME|ID] [--calls N] [--json]",
+    .summary = "Show each rank's last calls, also after its job has ended",
+    .help =
+        "A live communicator's ranks are shown from all its nodes. Once it has ended, each node\n"
+        "keeps the calls of its own ranks for up to an hour.\n"
+        "\n"
+        "Options:\n"
+        "      --calls N  how many of each rank, up to 64 (default: 8)\n"
+        "\n"
+        "Examples:\n"
+        "  colld-ctl history\n"
+        "  colld-ctl history train --calls 64 --json\n",
+    .options = {[CALLS] = {"calls", true}},
+    .most_arguments = 1,
+    .run = run,
+};

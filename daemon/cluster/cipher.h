@@ -1,0 +1,32 @@
+/*
+ * The secrecy and integrity of one control connection.
+ *
+ * Each end offers a fresh X25519 key. Each direction's key is the exchange's result, hashed under
+ * the cluster key, so only a holder of that can make or read a box, and a later theft of it opens
+ * no recorded traffic. A box is ChaCha20-Poly1305 with the count of boxes as its nonce: one that is
+ * changed, repeated, left out, reflected or taken from another connection does not open.
+ */
+#pragma once
+
+#include "proto/admin/cluster_key.h"
+
+#define SEAL_KEY_BYTES 32
+#define SEAL_TAG_BYTES 16
+
+struct seal {
+    bool caller;
+    uint8_t offer[SEAL_KEY_BYTES];                              /* to send in the clear */
+    uint8_t secret[SEAL_KEY_BYTES], cluster[CLUSTER_KEY_BYTES]; /* until the keys are agreed */
+    uint8_t sending[SEAL_KEY_BYTES], receiving[SEAL_KEY_BYTES];
+    uint64_t sent, received;
+};
+
+void seal_init(struct seal *seal, const struct cluster_key *key, bool caller);
+void seal_clear(struct seal *seal);
+
+/* Takes the other end's offer. False if that is no valid key. */
+bool seal_agree(struct seal *seal, const uint8_t *offer, size_t size);
+
+/* In place. A box is its contents and then SEAL_TAG_BYTES; size is that of the whole box. */
+void seal_close_box(struct seal *seal, uint8_t *box, size_t size);
+bool seal_open_box(struct seal *seal, uint8_t *box, size_t size);

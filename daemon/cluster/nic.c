@@ -1,0 +1,136 @@
+#include "daemon/cluster/nic.h"
+
+#include "base/text.h"
+#include "proto/limits.h"
+
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+
+#define MOST_INTERFACES 256
+#define MOST_SPELLED 16
+
+struct candidate {
+    struct nic interface;
+    enum { KIND_DEVICE, KIND_VIRTUAL, KIND_BRIDGE, KIND_LOOPBACK } kind;
+};
+
+static int attribute_open(const char *interface, const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/sys/class/net/%.*s/%s", IF_NAMESIZE, interface, name);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+static bool attribute_exists(const char *interface, const char *name)
+{
+    CLEANUP(close_fd) int fd = attribute_open(interface, name);
+    return fd >= 0;
+}
+
+static uint64_t speed_read(const char *interface)
+{
+    char text[24] = "";
+    uint64_t megabits = 0;
+    CLEANUP(close_fd) int fd = attribute_open(interface, "speed");
+    if (fd >= 0 && read(fd, text, sizeof text - 1) > 0) {
+        text[strcspn(text, "\n")] = '\0';
+        text_to_number(text, INT32_MAX, &megabits);
+    }
+    return megabits;
+}
+
+static bool candidate_init(struct candidate *candidate, const struct ifaddrs *entry)
+{
+    const uint8_t *bytes;
+    const struct sockaddr *address = entry->ifa_addr;
+    if (!address || !entry->ifa_netmask || !(entry->ifa_flags & IFF_RUNNING) ||
+        !address_bytes(address, &bytes) ||
+        (address->sa_family == AF_INET6 &&
+         IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr)))
+        return false;
+    *candidate = (struct candidate){.kind = KIND_DEVICE};
+    struct nic *interface = &candidate->interface;
+    snprintf(interface->name, sizeof interface->name, "%s", entry->ifa_name);
+    memcpy(&interface->address, address, address_length(address));
+    for (size_t i = address_bytes(entry->ifa_netmask, &bytes); i--;)
+        interface->prefix += (unsigned)__builtin_popcount(bytes[i]);
+    interface->megabits = speed_read(interface->name);
+    if (entry->ifa_flags & IFF_LOOPBACK)
+        candidate->kind = KIND_LOOPBACK;
+    else if (attribute_exists(interface->name, "bridge"))
+        candidate->kind = KIND_BRIDGE;
+    else if (!attribute_exists(interface->name, "device") && !(entry->ifa_flags & IFF_MASTER))
+        candidate->kind = KIND_VIRTUAL;
+    return true;
+}
+
+static int candidate_compare(const void *first, const void *second)
+{
+    const struct candidate *a = first, *b = second;
+    if (a->kind != b->kind)
+        return a->kind < b->kind ? -1 : 1;
+    if (a->interface.megabits != b->interface.megabits)
+        return a->interface.megabits > b->interface.megabits ? -1 : 1;
+    int order = strverscmp(a->interface.name, b->interface.name);
+    return order ? order : a->interface.address.ss_family - b->interface.address.ss_family;
+}
+
+static size_t nics_of_family(struct nic *chosen, size_t most, sa_family_t family)
+{
+    CLEANUP(free_pointer) struct candidate *all = calloc(MOST_INTERFACES, sizeof *all);
+    struct ifaddrs *entries;
+    if (!all || getifaddrs(&entries))
+        return 0;
+    size_t found = 0, count = 0;
+    for (struct ifaddrs *entry = entries; entry && found < MOST_INTERFACES; entry = entry->ifa_next)
+        found += candidate_init(&all[found], entry) &&
+                 (family == AF_UNSPEC || family == entry->ifa_addr->sa_family);
+    freeifaddrs(entries);
+    qsort(all, found, sizeof *all, candidate_compare);
+    for (size_t i = 0; i < found && count < most; i++) {
+        bool seen = false;
+        for (size_t j = 0; j < count; j++)
+            seen |= !strcmp(chosen[j].name, all[i].interface.name);
+        if (!seen)
+            chosen[count++] = all[i].interface;
+    }
+    return count;
+}
+
+size_t nics_list(struct nic *chosen, size_t most)
+{
+    return nics_of_family(chosen, most, AF_UNSPEC);
+}
+
+static void nic_spell(char *text, size_t size, const struct nic *interface, const char *port)
+{
+    struct endpoint endpoint;
+    char item[ENDPOINT_TEXT_SIZE];
+    uint64_t number = 0;
+    endpoint_from_address(&endpoint, (const struct sockaddr *)&interface->address);
+    snprintf(endpoint.port, sizeof endpoint.port, "%s", port);
+    endpoint_format(item, &endpoint);
+    if (text_to_number(port, UINT16_MAX, &number) && number == DEFAULT_PORT)
+        *strrchr(item, ':') = '\0';
+    if (strlen(text) + 1 + strlen(item) < size)
+        text_append(text, size, "%s%s", *text ? "," : "", item);
+}
+
+void nics_spell(char *text, size_t size, const char *port, bool ipv6)
+{
+    struct nic four[MOST_SPELLED], six[MOST_SPELLED];
+    size_t fours = nics_of_family(four, MOST_SPELLED, AF_INET);
+    size_t sixes = ipv6 ? nics_of_family(six, MOST_SPELLED, AF_INET6) : 0;
+    /* The best of each family is sure of its room, since a caller may have only that family. */
+    const struct nic *order[] = {four, six, four + 1, six + 1};
+    size_t counts[] = {fours > 0, sixes > 0, fours - (fours > 0), sixes - (sixes > 0)};
+    for (size_t run = 0; run < ARRAY_SIZE(order); run++)
+        for (const struct nic *at = order[run]; at < order[run] + counts[run]; at++)
+            if (!address_is_loopback((const struct sockaddr *)&at->address))
+                nic_spell(text, size, at, port);
+    if (!*text && fours + sixes)
+        nic_spell(text, size, fours ? four : six, port);
+}

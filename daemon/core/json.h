@@ -1,0 +1,29 @@
+/* JSON values from numbers and text of any origin. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <jansson.h>
+
+/* Rises only if a key changes its meaning. */
+#define JSON_FORMAT 1
+
+static inline json_int_t json_count(uint64_t value)
+{
+    return (json_int_t)min_u64(value, INT64_MAX);
+}
+
+/* JSON must be valid UTF-8, which a name or a cut text need not be. NULL gives null. */
+static inline json_t *json_text(const char *text)
+{
+    char safe[4 * FAULT_TEXT_SIZE];
+    json_t *value = text ? json_string(text) : json_null();
+    return value || !text ? value : json_string(text_escape(safe, sizeof safe, text));
+}
+
+/* A communicator's. */
+static inline json_t *json_id(uint64_t id)
+{
+    return json_sprintf("%016llx", (unsigned long long)id);
+}

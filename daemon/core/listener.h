@@ -1,0 +1,35 @@
+/* The sockets that the daemon listens on. */
+#pragma once
+
+#include "daemon/config/address.h"
+
+#include <uv.h>
+
+struct listener {
+    uv_poll_t poll;
+    int socket;
+    void (*accepted)(int socket); /* NULL unless it is listening */
+    char name[112];
+    struct sockaddr_storage address; /* of a TCP socket */
+    bool owns_path;
+};
+
+/* What systemd passed, or -1. It passes the clients' socket if it passes any. */
+struct inherited_sockets {
+    int clients, admins;
+};
+
+coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fault *fault);
+coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int socket,
+                             void (*accepted)(int socket), struct fault *fault);
+
+/* Replaces a stale socket. The mode says who may connect. */
+coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
+                               mode_t mode, void (*accepted)(int socket), struct fault *fault);
+
+/* The host "*" stands for all addresses of both families. */
+coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
+                              bool beyond_loopback, void (*accepted)(int socket),
+                              struct fault *fault);
+
+void listener_close(struct listener *listener);

@@ -1,0 +1,23 @@
+/* Lines on standard error, or entries with fields if that is the journal. Control loop only. */
+#pragma once
+
+#include "base/error.h"
+
+#include <syslog.h>
+
+void log_init(void);
+void log_set_level(int least_urgent);
+
+/* Escapes the whole line, so users' text may be passed as it is. Drops lines past 100 a second. */
+void log_line(int priority, const char *format, ...) PRINTF_LIKE(2);
+
+/* The job that a line is about. In the journal these become fields, to filter by. */
+struct log_subject {
+    const char *name;
+    uint64_t id;
+    uid_t user;
+    coll_status status; /* or COLL_OK */
+};
+
+void log_about(int priority, const struct log_subject *subject, const char *format, ...)
+    PRINTF_LIKE(3);

@@ -1,0 +1,73 @@
+/* Links over FI_EP_MSG: what connected.c (their life) and connected_io.c (their traffic) share. */
+#pragma once
+
+#include "base/list.h"
+#include "daemon/net/link.h"
+#include "daemon/net/ofi/fabric.h"
+
+struct connected_port {
+    struct link_port base;
+    struct fabric fabric;
+    struct fid_eq *event_queue;
+    struct fid_cq *completions;
+    struct fid_pep *listener;
+    const struct link_events *events;
+    void *context;
+
+    struct list open;    /* connections with an endpoint */
+    struct list ended;   /* connections that the completion queue may still name */
+    struct list stalled; /* connections with operations that the provider had no room for */
+    size_t handshakes;   /* open connections that are not yet up */
+    unsigned polls_since_events;
+
+    struct list spare_packets, spare_writes;
+    size_t spare_packet_count;
+};
+
+struct connection {
+    struct link base;
+    struct connected_port *port;
+    struct fid_ep *endpoint;
+    struct list in_port, in_stalled;
+    bool up, ended;
+    bool deaf; /* cut: packets that have arrived are dropped too */
+    uint8_t refusal;
+    char why[NET_WHY_BYTES];
+
+    /* Every operation is on one of these lists, or is the claimed packet. */
+    struct list waiting_receives, waiting_transmits, posted;
+    struct operation *claimed;
+    unsigned packets, writes; /* under way */
+    size_t write_bytes;
+    unsigned injected; /* packets since the last one that had a completion */
+};
+
+static inline struct connected_port *connected_port_of(struct link_port *port)
+{
+    return CONTAINER_OF(port, struct connected_port, base);
+}
+
+static inline struct connection *connection_of(struct link *link)
+{
+    return CONTAINER_OF(link, struct connection, base);
+}
+
+/* connected.c */
+void connection_mark_up(struct connection *connection);
+void connection_end(struct connection *connection, const char *why);
+void connection_fail(struct connection *connection, int error);
+
+/* connected_io.c */
+int connection_start_receiving(struct connection *connection);
+void connection_drop_operations(struct connection *connection);
+bool connected_retry(struct connected_port *port);
+bool connected_read_completions(struct connected_port *port);
+void connected_free_spares(struct connected_port *port);
+
+int connected_expose(struct link *link, const struct link_buffer *buffer,
+                     struct link_target *target, struct link_region **region);
+void connected_conceal(struct link_port *port, struct link_region *region);
+uint8_t *connected_claim(struct link *link);
+void connected_send(struct link *link, size_t bytes);
+int connected_write(struct link *link, const struct link_buffer *buffer,
+                    const struct link_target *target, void *cookie);

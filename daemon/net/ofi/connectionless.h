@@ -1,0 +1,154 @@
+/*
+ * Links over FI_EP_RDM. Such a provider has no calls, no order that we could count on, and no word
+ * of a peer's death, so an association supplies them with messages of its own.
+ *
+ * Nor can it cancel: the only promise that it has let go of a buffer is a closed endpoint. So a
+ * port has two. The message endpoint has the port's address and sees only memory of ours, which can
+ * wait for ever. Callers' memory goes through the bulk endpoint alone. When an association ends
+ * with any of that at stake, the others let their writes run out, and the bulk endpoint is
+ * replaced.
+ *
+ * A message is token:8 sequence:2 acknowledged:2 type:1, little-endian, and then what its type
+ * says.
+ *
+ * Tested with tcp;ofi_rxm and shm. It has never run with efa or cxi.
+ */
+#pragma once
+
+#include "base/hash_table.h"
+#include "daemon/net/ofi/endpoint.h"
+#include "daemon/net/serializer.h"
+
+/* An association ends after this many beats' time without a sign of life. */
+#define SILENT_BEATS 10
+
+enum message_type {
+    /* Outside the sequence. */
+    MESSAGE_CALL = 1, /* address, bulk address, greeting */
+    MESSAGE_REFUSE,   /* refusal:1 */
+    MESSAGE_BEAT,
+    MESSAGE_END,
+
+    MESSAGE_ACCEPT, /* bulk address */
+    MESSAGE_PART,   /* of a packet, with more to come */
+    MESSAGE_PACKET, /* the last part */
+    MESSAGE_NOTICE, /* notice:8 of a write that has been delivered */
+    MESSAGE_PAUSE,  /* start no write, and answer when the last is over */
+    MESSAGE_PAUSED,
+    MESSAGE_RESUME, /* bulk address */
+};
+
+struct connectionless_port {
+    struct link_port base;
+    struct fabric fabric;
+    struct station messages, bulk;
+    const struct link_events *events;
+    void *context;
+
+    struct table by_token;
+    struct list live, ended; /* associations */
+    struct list stalled;     /* associations with something that the provider had no room for */
+    uint64_t last_tick, last_active, last_retry;
+
+    size_t message_bytes;
+    struct list posted, unposted, spare_messages;
+    size_t spare_message_count;
+
+    struct list spare_writes;
+    size_t bulk_users; /* regions and posted writes */
+    unsigned polls_since_bulk;
+    bool renewing;
+    unsigned renewal_ticks;
+
+    uint8_t packet[LINK_PACKET_BYTES]; /* the claimed one */
+};
+
+enum association_state {
+    ASSOCIATION_CALLING,
+    ASSOCIATION_ANSWERING,
+    ASSOCIATION_UP,
+    ASSOCIATION_ENDED, /* down() is due */
+    ASSOCIATION_GONE,  /* it only has its last message left to send */
+};
+
+struct association {
+    struct link base;
+    struct connectionless_port *port;
+    struct table_node in_table; /* the hash is the token, which the caller drew */
+    struct list in_port, in_stalled;
+    enum association_state state;
+    struct contact *contact;
+    unsigned silent_ticks;
+    bool has_spoken; /* since the last tick */
+    bool is_known;   /* a message has left, or come */
+    uint8_t refusal;
+    char why[NET_WHY_BYTES];
+
+    /* Messages wait for the window in `backlog`, and then for the provider in `ready`. */
+    struct list backlog, ready, early;
+    uint16_t sent, acknowledged; /* of ours */
+    uint16_t expected, answered; /* of theirs */
+    uint8_t *packet;             /* that is being put together */
+    size_t packet_bytes;
+
+    struct link_address bulk_address;
+    struct contact *bulk_contact; /* NULL until a write needs it */
+    struct list waiting_writes, posted_writes, regions;
+    unsigned writes;
+    size_t write_bytes;
+    bool paused;
+    unsigned pauses_to_answer, pauses_unanswered;
+};
+
+static inline struct connectionless_port *connectionless_port_of(struct link_port *port)
+{
+    return CONTAINER_OF(port, struct connectionless_port, base);
+}
+
+static inline struct association *association_of(struct link *link)
+{
+    return CONTAINER_OF(link, struct association, base);
+}
+
+static inline bool association_is_live(const struct association *association)
+{
+    return association->state < ASSOCIATION_ENDED;
+}
+
+/* connectionless.c */
+struct association *association_find(const struct connectionless_port *port, uint64_t token);
+void association_answer(struct connectionless_port *port, uint64_t token, struct walk *body);
+void association_mark_up(struct association *association);
+void association_stall(struct association *association);
+void association_hear(struct association *association, enum message_type type, struct walk *body);
+void association_end(struct association *association, const char *why);
+void association_fail(struct association *association, int error);
+
+/* messages.c */
+int messages_open(struct connectionless_port *port);
+void messages_close(struct connectionless_port *port);
+bool messages_poll(struct connectionless_port *port);
+void messages_send(struct association *association, enum message_type type, const void *body,
+                   size_t bytes);
+void messages_send_address(struct association *association, enum message_type type,
+                           struct link_address address);
+bool messages_issue(struct association *association);
+void messages_drop(struct association *association);
+uint8_t *connectionless_claim(struct link *link);
+void connectionless_send(struct link *link, size_t bytes);
+
+/* bulk.c */
+int bulk_open(struct connectionless_port *port);
+void bulk_close(struct connectionless_port *port);
+void bulk_free_spares(struct connectionless_port *port);
+bool bulk_poll(struct connectionless_port *port, bool busy);
+void bulk_tick(struct connectionless_port *port);
+void bulk_welcome(struct association *association);
+void bulk_hear(struct association *association, enum message_type type, struct walk *body);
+bool bulk_issue(struct association *association);
+bool bulk_let_go(struct association *association);
+int connectionless_expose(struct link *link, const struct link_buffer *buffer,
+                          struct link_target *target, struct link_region **region);
+void connectionless_conceal(struct link_port *port, struct link_region *region);
+int connectionless_write(struct link *link, const struct link_buffer *buffer,
+                         const struct link_target *target, void *cookie);

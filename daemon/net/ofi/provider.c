@@ -1,0 +1,109 @@
+#include "daemon/net/ofi/provider.h"
+
+#include "base/text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define API_VERSION FI_VERSION(1, 11)
+#define MEMORY_MODES (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED)
+
+const struct provider preferred_providers[] = {
+    {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}, {0}};
+
+static void name_add(char names[FAULT_TEXT_SIZE], const char *name)
+{
+    if (!text_is_among(name, names))
+        text_append(names, FAULT_TEXT_SIZE, "%s%s", *names ? " " : "", name);
+}
+
+coll_status provider_check_name(const char *name, struct fault *fault)
+{
+    char known[FAULT_TEXT_SIZE] = "", parts[FAULT_TEXT_SIZE];
+    struct fi_info *all = NULL;
+    if (libfabric_load(fault))
+        return fault->status;
+    for (const struct provider *provider = preferred_providers; provider->name; provider++)
+        name_add(known, provider->name);
+    if (libfabric.get_info(API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &all))
+        all = NULL;
+    for (const struct fi_info *info = all; info; info = info->next)
+        if (!strstr(info->fabric_attr->prov_name, "hook"))
+            name_add(known, info->fabric_attr->prov_name);
+    libfabric.free_info(all);
+    snprintf(parts, sizeof parts, "%s", name);
+    for (char *rest = parts, *part; (part = strsep(&rest, ";"));)
+        if (*part && !text_is_among(part, known))
+            return fault_set(fault, COLL_ERR_INVALID, "there is no provider \"%s\"; choose from %s",
+                             part, known);
+    return COLL_OK;
+}
+
+static void hints_fill(struct fi_info *hints, enum fi_ep_type type)
+{
+    hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = type;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    if (type == FI_EP_RDM) {
+        hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+        return;
+    }
+    hints->mode |= FI_RX_CQ_DATA;
+    hints->tx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
+    hints->rx_attr->msg_order = hints->tx_attr->msg_order;
+    hints->domain_attr->cq_data_size = sizeof(uint32_t);
+}
+
+static struct fi_info *query(const struct provider *provider, const char *source, bool gpu_memory,
+                             int memory_mode)
+{
+    struct fi_info *hints = libfabric.copy_info(NULL), *found = NULL;
+    if (!hints)
+        return NULL;
+    hints_fill(hints, provider->type);
+    hints->domain_attr->mr_mode = MEMORY_MODES | memory_mode;
+    if (gpu_memory) {
+        hints->caps |= FI_HMEM;
+        hints->domain_attr->mr_mode |= FI_MR_HMEM;
+    }
+    hints->fabric_attr->prov_name = strdup(provider->name);
+    if (!hints->fabric_attr->prov_name ||
+        libfabric.get_info(API_VERSION, source, NULL, source ? FI_SOURCE : 0, hints, &found))
+        found = NULL;
+    libfabric.free_info(hints);
+    return found;
+}
+
+/*
+ * A connectionless port moves exposed memory to a new endpoint under the keys that peers already
+ * hold. So it can have regions tied to an endpoint, or keys from the provider, but not both.
+ */
+static struct fi_info *query_modes(const struct provider *provider, const char *source,
+                                   bool gpu_memory)
+{
+    struct fi_info *found = query(provider, source, gpu_memory, FI_MR_PROV_KEY);
+    if (!found && provider->type == FI_EP_RDM)
+        found = query(provider, source, gpu_memory, FI_MR_ENDPOINT);
+    return found;
+}
+
+struct fi_info *provider_query(const struct provider *provider, const char *source, bool gpu_memory)
+{
+    struct fi_info *found = gpu_memory ? query_modes(provider, source, true) : NULL;
+    if (!found)
+        found = query_modes(provider, source, false);
+    /* Only writes wait for delivery, and they say so one by one. */
+    for (struct fi_info *info = found; info; info = info->next)
+        info->tx_attr->op_flags &= ~FI_DELIVERY_COMPLETE;
+    return found;
+}
+
+bool provider_suits(const struct fi_info *info)
+{
+    if (info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN)
+        return false;
+    /* Its messages are shorter than max_msg_size says. The same cards come as "efa" too. */
+    return strcmp(info->fabric_attr->name, "efa-direct") != 0;
+}

@@ -1,0 +1,26 @@
+/* Asks libfabric which endpoints could carry links. */
+#pragma once
+
+#include "daemon/net/ofi/fabric.h"
+
+struct provider {
+    const char *name;
+    enum fi_ep_type type;
+};
+
+/* Those that colld tries if none is named, best first. Ends with a NULL name. */
+extern const struct provider preferred_providers[];
+
+/* Refuses a name that neither colld nor libfabric knows. Whether this node can use it is not asked.
+ */
+coll_status provider_check_name(const char *name, struct fault *fault);
+
+/*
+ * The provider's endpoints, on the interface with the numeric address `source` or, if that is NULL,
+ * on all. Returns NULL if it has none; else the caller frees the list.
+ */
+struct fi_info *provider_query(const struct provider *provider, const char *source,
+                               bool gpu_memory);
+
+/* Whether links can use this one of them. */
+bool provider_suits(const struct fi_info *info);

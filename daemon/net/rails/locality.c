@@ -1,0 +1,46 @@
+#include "daemon/net/rails/locality.h"
+
+#include <hwloc.h>
+
+struct hwloc_topology *locality_load(const struct net_info *info)
+{
+    hwloc_topology_t topology = NULL;
+    if (info->rail_count < 2 || hwloc_topology_init(&topology))
+        return NULL;
+    hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED |
+                                           HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    if (!hwloc_topology_set_type_filter(topology, HWLOC_OBJ_BRIDGE, HWLOC_TYPE_FILTER_KEEP_ALL) &&
+        !hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE,
+                                        HWLOC_TYPE_FILTER_KEEP_ALL) &&
+        !hwloc_topology_load(topology))
+        return topology;
+    hwloc_topology_destroy(topology);
+    return NULL;
+}
+
+void locality_free(struct hwloc_topology *topology)
+{
+    if (topology)
+        hwloc_topology_destroy(topology);
+}
+
+static bool object_lies_under(const struct hwloc_obj *object, const struct hwloc_obj *ancestor)
+{
+    while (object && object != ancestor)
+        object = object->parent;
+    return object != NULL;
+}
+
+uint32_t locality_nearest(struct hwloc_topology *topology, const struct net_info *info,
+                          const char *pci_address)
+{
+    uint32_t near = 0, all = (1U << info->rail_count) - 1;
+    const struct hwloc_obj *above =
+        topology ? hwloc_get_pcidev_by_busidstring(topology, pci_address) : NULL;
+    for (; above && above->parent && !near; above = above->parent)
+        for (uint32_t i = 0; i < info->rail_count; i++)
+            if (object_lies_under(
+                    hwloc_get_pcidev_by_busidstring(topology, info->rails[i].pci_address), above))
+                near |= 1U << i;
+    return near == all ? 0 : near;
+}

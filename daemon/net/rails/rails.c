@@ -1,0 +1,295 @@
+#include "daemon/net/rails/rails.h"
+
+#include "base/text.h"
+#include "daemon/net/ofi/provider.h"
+#include "daemon/net/rails/interface_list.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define BITS_PER_MEGABIT 1000000
+#define NAMES_BYTES 160
+
+/* One attempt to open a provider's rails. */
+struct search {
+    struct rails *rails;
+    const struct link_events *events;
+    void *context;
+    bool gpu_memory;
+    const char *interfaces;
+
+    char seen[NAMES_BYTES];    /* the rails that were passed over */
+    char surplus[NAMES_BYTES]; /* those that were wanted after the last place had been taken */
+    struct fault fault;        /* why the last one would not open */
+};
+
+/* Adds it once, or an ellipsis when there is no more room. */
+static void names_add(char names[NAMES_BYTES], const char *name)
+{
+    size_t length = strlen(name);
+    for (const char *at = names; *at; at += strcspn(at, ","), at += strspn(at, ", "))
+        if (strcspn(at, ",") == length && strncmp(at, name, length) == 0)
+            return;
+    bool fits = strlen(names) + length + sizeof(", , ...") <= NAMES_BYTES;
+    if (!strstr(names, "..."))
+        text_append(names, NAMES_BYTES, "%s%s", *names ? ", " : "", fits ? name : "...");
+}
+
+static bool info_uses_ip(const struct fi_info *info)
+{
+    return info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
+           info->addr_format == FI_SOCKADDR_IN6;
+}
+
+/* Twins come late, so that they never crowd out an interface. */
+enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_TWINS, PASS_LOOPBACK };
+
+/* As bits: the rails that are open on that interface. */
+static uint32_t rails_on(const struct rails *rails, const struct fi_info *info,
+                         const struct interface *interface)
+{
+    uint32_t found = 0;
+    for (uint32_t i = 0; i < rails->info.rail_count; i++)
+        if (strcmp(rails->info.rails[i].name, info->domain_attr->name) == 0 &&
+            strcmp(rails->of[i].interface.name, interface->name) == 0)
+            found |= 1U << i;
+    return found;
+}
+
+/* An interface is one rail in each IP family, unless more of its addresses were named. */
+static bool rails_have(const struct rails *rails, const struct fi_info *info,
+                       const struct interface *interface, enum pass pass)
+{
+    uint32_t on = rails_on(rails, info, interface);
+    for (uint32_t i = 0; i < rails->info.rail_count; i++) {
+        const struct host *other = &rails->of[i].interface.host;
+        if ((on >> i & 1) && (pass != PASS_NAMED || host_equal(other, &interface->host)) &&
+            (pass != PASS_TWINS || other->family == interface->host.family))
+            return true;
+    }
+    return false;
+}
+
+static void rail_describe(const struct rails *rails, const struct rail *rail,
+                          const struct fi_info *info, struct net_rail *shown)
+{
+    const struct fid_nic *nic = info->nic;
+    snprintf(shown->name, sizeof(shown->name), "%s", info->domain_attr->name);
+    rails_show(rails, &rail->port->address, shown->address);
+    memcpy(shown->pci_address, rail->interface.pci_address, sizeof(shown->pci_address));
+    shown->megabits = rail->interface.megabits;
+    if (nic && nic->link_attr && nic->link_attr->speed)
+        shown->megabits = (uint32_t)(nic->link_attr->speed / BITS_PER_MEGABIT);
+    if (nic && nic->bus_attr && nic->bus_attr->bus_type == FI_BUS_PCI) {
+        const struct fi_pci_attr *pci = &nic->bus_attr->attr.pci;
+        snprintf(shown->pci_address, sizeof(shown->pci_address), "%04x:%02x:%02x.%x",
+                 pci->domain_id, pci->bus_id, pci->device_id, pci->function_id);
+    }
+}
+
+static void search_open(struct search *search, const struct fi_info *info,
+                        const struct interface *interface, uint32_t twins)
+{
+    struct rails *rails = search->rails;
+    struct net_info *all = &rails->info;
+    const char *provider = info->fabric_attr->prov_name;
+    if (all->rail_count > 0 &&
+        (strcmp(all->provider, provider) != 0 || rails->use_ip != info_uses_ip(info)))
+        return;
+    if (all->rail_count == NET_MAX_RAILS) {
+        if (!twins)
+            names_add(search->surplus, info->domain_attr->name);
+        return;
+    }
+    struct rail *rail = &rails->of[all->rail_count];
+    *rail = (struct rail){search->context, all->rail_count, NULL, *interface, twins};
+    all->connected = info->ep_attr->type == FI_EP_MSG;
+    link_opener *open = all->connected ? connected_open : connectionless_open;
+    if (open(info, search->events, rail, &rail->port, &search->fault) != COLL_OK)
+        return;
+    snprintf(all->provider, sizeof(all->provider), "%s", provider);
+    all->gpu_memory = info->caps & FI_HMEM;
+    rails->use_ip = info_uses_ip(info);
+    rail_describe(rails, rail, info, &all->rails[all->rail_count++]);
+}
+
+static bool search_wants(const struct search *search, const struct fi_info *info,
+                         const struct interface *interface, enum pass pass)
+{
+    /* It has no interfaces to choose from, and nothing leaves the node. */
+    if (strcmp(info->fabric_attr->prov_name, "shm") == 0)
+        return pass == PASS_OTHERS;
+    enum interface_choice choice =
+        interface_list_choose(search->interfaces, info->domain_attr->name, interface);
+    if (choice == INTERFACE_EXCLUDED)
+        return false;
+    if (pass == PASS_NAMED)
+        return interface->name[0] != '\0';
+    if ((pass == PASS_IPV4 && interface->host.family != AF_INET) ||
+        (pass == PASS_TWINS && (interface->flags & IFF_LOOPBACK)) ||
+        (info_uses_ip(info) &&
+         (!(interface->flags & IFF_RUNNING) || host_is_link_local(&interface->host))))
+        return false;
+    if (choice != INTERFACE_ALLOWED)
+        return choice == INTERFACE_LISTED;
+    return pass == PASS_LOOPBACK || !(interface->flags & IFF_LOOPBACK);
+}
+
+static void search_pass(struct search *search, const struct fi_info *list, enum pass pass)
+{
+    for (const struct fi_info *info = list; info; info = info->next) {
+        struct interface interface;
+        struct host host = host_from(info_uses_ip(info) ? info->src_addr : NULL, info->src_addrlen);
+        interface_find(&host, &interface);
+        if (!provider_suits(info) || rails_have(search->rails, info, &interface, pass))
+            continue;
+        if (search_wants(search, info, &interface, pass))
+            search_open(search, info, &interface,
+                        pass == PASS_TWINS ? rails_on(search->rails, info, &interface) : 0);
+        else if (pass == PASS_OTHERS)
+            names_add(search->seen, info->domain_attr->name);
+    }
+}
+
+/* An interface's further addresses are offered only to a query that names them. */
+static void search_named(struct search *search, const struct provider *provider)
+{
+    struct interface_entry entry;
+    for (const char *rest = search->interfaces; interface_list_next(&rest, &entry);) {
+        struct host host;
+        struct interface interface;
+        if (entry.excludes || !host_parse(entry.text, &host))
+            continue;
+        /* A cluster's one file may list every node's address, and a query takes milliseconds. */
+        interface_find(&host, &interface);
+        struct fi_info *named =
+            *interface.name ? provider_query(provider, entry.text, search->gpu_memory) : NULL;
+        search_pass(search, named, PASS_NAMED);
+        libfabric.free_info(named);
+    }
+}
+
+static bool search_provider(struct search *search, const struct provider *provider)
+{
+    struct fi_info *list = provider_query(provider, NULL, search->gpu_memory);
+    if (!list)
+        return false;
+    if (info_uses_ip(list))
+        search_named(search, provider);
+    search_pass(search, list, PASS_IPV4);
+    search_pass(search, list, PASS_OTHERS);
+    if (search->rails->use_ip)
+        search_pass(search, list, PASS_TWINS);
+    if (search->rails->info.rail_count == 0)
+        search_pass(search, list, PASS_LOOPBACK);
+    libfabric.free_info(list);
+    return search->rails->info.rail_count > 0;
+}
+
+static bool search_providers(struct search *search, const char *name)
+{
+    if (name)
+        return search_provider(search, &(struct provider){name, FI_EP_MSG}) ||
+               search_provider(search, &(struct provider){name, FI_EP_RDM});
+    for (const struct provider *provider = preferred_providers; provider->name; provider++)
+        if (search_provider(search, provider))
+            return true;
+    return false;
+}
+
+/* A list in FI_PROVIDER names no one provider, but libfabric hides the others by itself. */
+static const char *provider_name(const struct net_options *options)
+{
+    if (options->provider && *options->provider)
+        return options->provider;
+    const char *name = getenv("FI_PROVIDER");
+    return name && *name && !strpbrk(name, ",^") ? name : NULL;
+}
+
+static bool rails_match(const struct rails *rails, const struct interface_entry *entry)
+{
+    for (uint32_t i = 0; i < rails->info.rail_count; i++)
+        if (interface_entry_matches(entry, rails->info.rails[i].name, &rails->of[i].interface))
+            return true;
+    return false;
+}
+
+static void search_warn(const struct search *search, struct net_info *info)
+{
+    if (*search->surplus) {
+        snprintf(info->warning, sizeof(info->warning),
+                 "colld uses at most %d network interfaces, and leaves out %s: choose with "
+                 "`interfaces`",
+                 NET_MAX_RAILS, search->surplus);
+        return;
+    }
+    char unused[NAMES_BYTES] = "";
+    struct interface_entry entry;
+    for (const char *rest = search->interfaces; interface_list_next(&rest, &entry);)
+        if (!entry.excludes && !rails_match(search->rails, &entry))
+            names_add(unused, entry.text);
+    if (*unused && strcmp(info->provider, "shm") != 0)
+        snprintf(info->warning, sizeof(info->warning),
+                 "`interfaces` lists %s, but provider %s has no such interface up on this node",
+                 unused, info->provider);
+}
+
+static coll_status search_explain(const struct search *search, const char *provider,
+                                  struct fault *fault)
+{
+    char shown[128];
+    if (search->fault.status != COLL_OK)
+        return fault_set(fault, COLL_ERR_NETWORK, "%s", search->fault.text);
+    if (*search->seen)
+        return fault_set(
+            fault, COLL_ERR_NETWORK,
+            "no interface that is up matches `interfaces` (\"%s\"): libfabric offers %s",
+            text_escape(shown, sizeof(shown), search->interfaces), search->seen);
+    return fault_set(fault, COLL_ERR_NETWORK,
+                     "libfabric has no provider \"%s\" with messages and RMA here: see `fi_info`, "
+                     "and check `provider` and FI_PROVIDER",
+                     text_escape(shown, sizeof(shown), provider ? provider : "tcp"));
+}
+
+coll_status rails_open(struct rails *rails, const struct net_options *options,
+                       const struct link_events *events, void *context, struct fault *fault)
+{
+    const char *provider = provider_name(options);
+    struct search search = {.rails = rails,
+                            .events = events,
+                            .context = context,
+                            .gpu_memory = options->gpu_memory,
+                            .interfaces = options->interfaces ? options->interfaces : ""};
+    *rails = (struct rails){0};
+    coll_status status = interface_list_check(search.interfaces, fault);
+    if (status != COLL_OK || (status = libfabric_load(fault)) != COLL_OK)
+        return status;
+    rails->info.fabric_major = FI_MAJOR(libfabric.version());
+    rails->info.fabric_minor = FI_MINOR(libfabric.version());
+    if (!search_providers(&search, provider))
+        return search_explain(&search, provider, fault);
+    search_warn(&search, &rails->info);
+    return COLL_OK;
+}
+
+void rails_close(struct rails *rails)
+{
+    while (rails->info.rail_count > 0) {
+        struct link_port *port = rails->of[--rails->info.rail_count].port;
+        port->functions->close(port);
+    }
+}
+
+struct host rails_host(const struct rails *rails, const struct link_address *address)
+{
+    return host_from(rails->use_ip ? address->bytes : NULL, address->length);
+}
+
+void rails_show(const struct rails *rails, const struct link_address *address,
+                char text[NET_NAME_BYTES])
+{
+    struct host host = rails_host(rails, address);
+    host_show(&host, text);
+    for (size_t i = 0; host.family == AF_UNSPEC && i < address->length; i++)
+        text_append(text, NET_NAME_BYTES, "%02x", address->bytes[i]);
+}

@@ -1,0 +1,29 @@
+/* Chooses a provider and this node's rails, and opens a port on each. */
+#pragma once
+
+#include "daemon/net/rails/interface.h"
+
+struct rail {
+    void *context;
+    uint32_t index;
+    struct link_port *port;
+    struct interface interface;
+    /* As bits: the rails that this one stands in for, on its interface in the other IP family. */
+    uint32_t twins;
+};
+
+struct rails {
+    struct net_info info;
+    struct rail of[NET_MAX_RAILS];
+    bool use_ip; /* addresses are socket addresses */
+};
+
+/* Each port's events get its rail as their context. Leaves nothing open after a failure. */
+coll_status rails_open(struct rails *rails, const struct net_options *options,
+                       const struct link_events *events, void *context, struct fault *fault);
+void rails_close(struct rails *rails);
+
+/* For an address of any node with this provider. */
+struct host rails_host(const struct rails *rails, const struct link_address *address);
+void rails_show(const struct rails *rails, const struct link_address *address,
+                char text[NET_NAME_BYTES]);

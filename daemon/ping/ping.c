@@ -1,0 +1,233 @@
+#include "daemon/ping/ping.h"
+
+#include "daemon/cluster/connector.h"
+#include "daemon/cluster/network.h"
+#include "daemon/core/json.h"
+#include "daemon/ping/link_test.h"
+#include "daemon/session/egress.h"
+#include "daemon/telemetry/status.h"
+
+#define PING_FORMAT 1
+#define PING_MS 25000  /* less than a client waits */
+#define ANSWER_MS 3000 /* of that, for a restricted client: until a colld has answered */
+
+enum step { STEP_RESOLVE, STEP_CONNECT, STEP_AUTHENTICATE, STEP_OPEN, STEP_LINK, STEP_MEASURE };
+
+static const char *const step_names[] = {"resolve", "connect", "authenticate",
+                                         "open",    "link",    "measure"};
+
+struct ping {
+    struct session_errand base;
+    struct list node;
+    uv_timer_t timer;
+    enum step step;  /* under way */
+    bool restricted; /* see egress.h */
+    struct dialer *dialer;
+    struct peer peer;
+    struct network_waiter waiter;
+    uint64_t id;
+    struct probe *probe;
+};
+
+static struct list pings = {&pings, &pings};
+static unsigned ping_count;
+
+static json_t *describe_paths(const struct probe_report *report)
+{
+    static const char *const states[] = {[NET_PATH_TRYING] = "trying",
+                                         [NET_PATH_UP] = "up",
+                                         [NET_PATH_SPARE] = "spare",
+                                         [NET_PATH_NO_ROUTE] = "no-route",
+                                         [NET_PATH_UNANSWERED] = "unanswered",
+                                         [NET_PATH_REFUSED] = "refused",
+                                         [NET_PATH_ENDED] = "ended"};
+    json_t *all = json_array();
+    for (const struct net_path *path = report->paths; path < report->paths + report->path_count;
+         path++) {
+        const char *rail =
+            path->state == NET_PATH_NO_ROUTE ? NULL : network_info()->rails[path->rail].name;
+        json_array_append_new(all, json_pack("{s:o, s:o, s:s, s:o, s:I}", "interface",
+                                             json_text(rail), "address", json_text(path->address),
+                                             "state", states[path->state], "error",
+                                             json_text(*path->why ? path->why : NULL), "sent_bytes",
+                                             json_count(path->bytes_written)));
+    }
+    return all;
+}
+
+static json_t *describe_figure(double value)
+{
+    return value > 0 ? json_real(value) : json_null();
+}
+
+static json_t *ping_describe(const struct ping *ping, const struct probe_report *report,
+                             const char *why)
+{
+    json_t *passed = json_array();
+    for (size_t step = 0; step < ping->step + !why; step++)
+        json_array_append_new(passed, json_string(step_names[step]));
+    const struct peer *peer = &ping->peer;
+    return json_pack("{s:i, s:s?, s:s?, s:b, s:o, s:s?, s:o, s:s?, s:o, s:o, s:o}", "format",
+                     PING_FORMAT, "node", *peer->name ? peer->name : NULL, "address",
+                     *peer->address ? peer->address : NULL, "self", peer->daemon == service.id,
+                     "passed", passed, "failed", why ? step_names[ping->step] : NULL, "error",
+                     json_text(why), "provider", network_info() ? network_info()->provider : NULL,
+                     "round_trip_us", describe_figure((double)report->round_trip / MICROSECOND),
+                     "gb_per_s", describe_figure(report->bytes_per_second / 1e9), "paths",
+                     describe_paths(report));
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    session_errand_free(&CONTAINER_OF(handle, struct ping, timer)->base);
+}
+
+/* why is NULL if the step under way has succeeded; report is NULL if nothing was measured. */
+static void ping_finish(struct ping *ping, const struct probe_report *report, const char *why)
+{
+    static const struct probe_report nothing;
+    status_reply(ping->base.session, ping->base.ask,
+                 ping_describe(ping, report ? report : &nothing, why));
+    dialer_cancel(ping->dialer);
+    peer_close(&ping->peer);
+    list_remove(&ping->waiter.node);
+    probe_close(ping->probe);
+    list_remove(&ping->node);
+    ping_count--;
+    uv_close((uv_handle_t *)&ping->timer, on_closed);
+}
+
+static void on_linked(void *context)
+{
+    ((struct ping *)context)->step = STEP_MEASURE;
+}
+
+static void on_measured(void *context, const struct probe_report *report)
+{
+    ping_finish(context, report, report->fault.status ? report->fault.text : NULL);
+}
+
+static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
+{
+    static const struct probe_listener listener = {on_linked, on_measured};
+    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
+    /* Once the link is being tried, this end's own account of it says more. */
+    if (message->body_case == PEER_BODY(FAILURE) && !ping->probe) {
+        struct fault fault;
+        fault_from_peer(&fault, message->failure->status, message->failure->text);
+        ping_finish(ping, NULL, fault.text);
+        return true;
+    }
+    if (message->body_case != PEER_BODY(PING))
+        return true;
+    struct net_card cards[2];
+    if (!ping->id || ping->probe || !card_from_wire(&cards[1], &message->ping->card))
+        return false;
+    cards[0] = *network_card();
+    ping->step = STEP_LINK;
+    ping->probe = probe_open(ping->id, cards, true, &listener, ping);
+    if (!ping->probe)
+        ping_finish(ping, NULL, out_of_memory.text);
+    return true;
+}
+
+static void on_network(struct network_waiter *waiter, const struct fault *fault)
+{
+    struct ping *ping = CONTAINER_OF(waiter, struct ping, waiter);
+    if (fault) {
+        ping_finish(ping, NULL, fault->text);
+        return;
+    }
+    Colld__Peer__Ping question = COLLD__PEER__PING__INIT;
+    question.card = card_to_wire(network_card());
+    ping->id = random_id();
+    peer_send(&ping->peer, ping->id, PEER_BODY(PING), &question);
+}
+
+static void on_greeted(struct peer *peer)
+{
+    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
+    if (peer->daemon == service.id) { /* A daemon has no link to itself. */
+        ping_finish(ping, NULL, NULL);
+        return;
+    }
+    ping->step = STEP_OPEN;
+    network_await(&ping->waiter, on_network);
+}
+
+static void on_lost(struct peer *peer, const char *why)
+{
+    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
+    if (ping->restricted && !peer->is_daemon)
+        peer_close(peer);
+    else
+        ping_finish(ping, NULL, why);
+}
+
+static bool in_use(UNUSED const struct peer *peer)
+{
+    return true;
+}
+
+static void on_dialled(void *context, const struct dialled *result)
+{
+    static const struct peer_handler handler = {NULL,       true,    on_greeted,
+                                                on_message, on_lost, in_use};
+    struct ping *ping = context;
+    ping->dialer = NULL;
+    ping->step = result->resolved ? STEP_CONNECT : STEP_RESOLVE;
+    if (result->socket < 0 && result->tried && ping->restricted)
+        return;
+    if (result->socket < 0)
+        ping_finish(ping, NULL, result->why);
+    else if (!peer_open(&ping->peer, result->socket, &handler))
+        ping_finish(ping, NULL, out_of_memory.text);
+    else
+        ping->step = STEP_AUTHENTICATE;
+}
+
+static void on_timeout(uv_timer_t *timer)
+{
+    ping_finish(CONTAINER_OF(timer, struct ping, timer), NULL, "it timed out");
+}
+
+static void on_answer_timeout(uv_timer_t *timer)
+{
+    struct ping *ping = CONTAINER_OF(timer, struct ping, timer);
+    if (ping->peer.is_daemon) {
+        uv_timer_start(timer, on_timeout, PING_MS - ANSWER_MS, 0);
+        return;
+    }
+    ping->step = STEP_CONNECT;
+    *ping->peer.address = '\0';
+    ping_finish(ping, NULL, NO_DAEMON_ANSWERS);
+}
+
+void ping_start(struct session *session, uint64_t ask, const char *address)
+{
+    struct fault fault = {COLL_ERR_LIMIT, "colld already runs too many pings"};
+    struct ping *ping = session_errand_new(session, ask, sizeof *ping);
+    if (!ping)
+        return;
+    ping->restricted = egress_is_restricted(session);
+    if (ping_count == MAX_PINGS || (ping->restricted && egress_check(address, &fault)) ||
+        dialer_start(&ping->dialer, address, 0, on_dialled, ping, &fault)) {
+        session_refuse(session, ask, &fault);
+        session_errand_free(&ping->base);
+        return;
+    }
+    ping_count++;
+    list_append(&pings, &ping->node);
+    list_init(&ping->waiter.node);
+    uv_timer_init(&service.loop, &ping->timer);
+    if (ping->restricted)
+        uv_timer_start(&ping->timer, on_answer_timeout, ANSWER_MS, 0);
+    else
+        uv_timer_start(&ping->timer, on_timeout, PING_MS, 0);
+}
+
+void pings_close(void)
+{
+    list_for_each(struct ping, ping, &pings, node)
+        ping_finish(ping, NULL, "this node's colld was stopped");
+}

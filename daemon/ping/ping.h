@@ -1,0 +1,19 @@
+/* `colld-ctl ping`: takes each step that a job would, on a control connection of its own. */
+#pragma once
+
+#include "daemon/cluster/control_conn.h"
+#include "daemon/session/session.h"
+
+/* In each direction. */
+#define MAX_PINGS 16
+
+/* ping.c: the asking side. It answers the ask with JSON, also where a step fails. */
+void ping_start(struct session *session, uint64_t ask, const char *address);
+void pings_close(void);
+
+/* echo.c: the other side. It lasts as long as the connection. */
+struct echo;
+
+/* Returns false if the message is invalid. *echo stays NULL if it has refused. */
+bool echo_start(struct echo **echo, struct peer *peer, const Colld__Peer__Message *message);
+void echo_free(struct echo *echo); /* takes NULL */

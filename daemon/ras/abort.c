@@ -1,0 +1,75 @@
+/* `colld-ctl abort`: fails one communicator on all its nodes, or the joins that wait for it. */
+#include "daemon/core/json.h"
+#include "daemon/ras/query.h"
+#include "daemon/ras/snapshot.h"
+#include "daemon/telemetry/status.h"
+
+static void fault_aborted(struct fault *fault, const struct session *asker, const char *name)
+{
+    char shown[SHOWN_NAME_SIZE];
+    fault_format(fault, COLL_ERR_ABORTED, "\"%s\": aborted with colld-ctl by uid %u on node %s",
+                 text_escape(shown, sizeof shown, name), asker->user, service.node);
+}
+
+static json_t *abort_describe(const char *name, const char *id, uid_t user, const char *earlier)
+{
+    return json_pack("{s:i, s:o, s:s?, s:I, s:o}", "format", JSON_FORMAT, "name", json_text(name),
+                     "id", id, "user", json_count(user), "earlier_error", json_text(earlier));
+}
+
+/* Only the asker's own, since a join has no id that would tell users' names apart. */
+static struct membership *join_find(const struct session *asker, const char *name)
+{
+    list_for_each(struct session, session, sessions_all(), node)
+        list_for_each(struct membership, membership, &session->memberships, of_session)
+            if (membership_is_gathering(membership) && session->user == asker->user &&
+                !strcmp(membership->name, name))
+                return membership;
+    return NULL;
+}
+
+static void abort_joins(struct session *session, uint64_t ask, const char *name)
+{
+    struct fault fault;
+    struct membership *membership = join_find(session, name);
+    if (!membership) {
+        char shown[SHOWN_NAME_SIZE];
+        fault_format(&fault, COLL_ERR_INVALID,
+                     "this node has no communicator \"%s\": see `colld-ctl status`",
+                     text_escape(shown, sizeof shown, name));
+        session_refuse(session, ask, &fault);
+        return;
+    }
+    fault_aborted(&fault, session, name);
+    for (; membership; membership = join_find(session, name))
+        membership_cancel(membership, &fault);
+    status_reply(session, ask, abort_describe(name, NULL, session->user, NULL));
+}
+
+void abort_selected(struct session *session, uint64_t ask, const char *selector)
+{
+    struct fault fault = {COLL_ERR_INVALID, "several communicators have that name; give an id:"};
+    struct communicator *chosen = NULL;
+    char id[ID_TEXT_SIZE];
+    unsigned matches = 0;
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        if (*selector && session_may_see(session, communicator->user) &&
+            selector_matches(selector, communicator->name, communicator->roster.id)) {
+            text_append(fault.text, sizeof fault.text, " %s",
+                        id_format(id, communicator->roster.id));
+            chosen = communicator;
+            matches++;
+        }
+    }
+    if (!chosen) {
+        abort_joins(session, ask, selector);
+    } else if (matches > 1) {
+        session_refuse(session, ask, &fault);
+    } else {
+        json_t *reply = abort_describe(chosen->name, id, chosen->user,
+                                       chosen->fault.status ? chosen->fault.text : NULL);
+        fault_aborted(&fault, session, chosen->name);
+        communicator_fail(chosen, &fault, true);
+        status_reply(session, ask, reply);
+    }
+}

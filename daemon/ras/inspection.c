@@ -1,0 +1,164 @@
+#include "daemon/ras/inspection.h"
+
+#include "daemon/core/json.h"
+
+#include <fcntl.h>
+
+#define MOST_PENDING 64
+/* Samples are this far apart on average, at random, so that they keep in step with no job. */
+#define SAMPLE_MS 3
+
+static uv_timer_t sampler;
+
+const char *process_state(uint32_t pid)
+{
+    static const char key[] = "\nState:\t";
+    char text[256];
+    /* Unlike "stat", this file takes no lock that a hung process could hold. */
+    snprintf(text, sizeof text, "/proc/%u/status", pid);
+    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    text[length > 0 ? length : 0] = '\0';
+    const char *line = strstr(text, key);
+    switch (line ? line[sizeof key - 1] : '\0') {
+    case '\0':
+        return NULL;
+    case 'T':
+        return "stopped";
+    case 't':
+        return "traced";
+    case 'D':
+        return "uninterruptible";
+    default:
+        return "running";
+    }
+}
+
+void examinations_init(void)
+{
+    uv_timer_init(&service.loop, &sampler);
+    uv_unref((uv_handle_t *)&sampler);
+}
+
+static void communicator_sample(struct communicator *communicator)
+{
+    const struct board *board = &communicator->roster.board;
+    for (uint32_t member = 0; member < board->members; member++) {
+        struct membership *membership = communicator->memberships[member];
+        if (!membership)
+            continue;
+        membership->notes.samples++;
+        membership->notes.samples_in_call +=
+            board_turn_under_way(board, member, COLLECTIVE_TRACK) != 0;
+    }
+}
+
+static void on_sample(uv_timer_t *timer)
+{
+    uint64_t now = clock_now();
+    bool wanted = false;
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        if (now < communicator->notes.sample_until) {
+            communicator_sample(communicator);
+            wanted = true;
+        }
+    }
+    if (wanted)
+        uv_timer_start(timer, on_sample, 1 + arc4random_uniform(2 * SAMPLE_MS - 1), 0);
+}
+
+static json_t *describe_pending(const struct membership *membership, uint32_t track, uint64_t turn)
+{
+    const struct member_notes *notes = &membership->notes;
+    const struct desk *desk = &membership->communicator->roster.board.desks[membership->member];
+    struct record record;
+    bool known = desk_last_call(desk, track, &record) && record.turn == turn;
+    if (!known)
+        record = (struct record){.turn = turn, .track = track, .lane = LANE_COUNT};
+    json_t *call = chart_describe_call(&record);
+    if (!known && track == COLLECTIVE_TRACK)
+        json_object_set_new(call, "collective", json_string("collective"));
+    json_object_set_new(call, "turn", json_integer(json_count(turn)));
+    if (notes->track == track && notes->turn == turn)
+        json_object_set_new(call, "waited_ms",
+                            json_integer(json_count((clock_now() - notes->since) / MILLISECOND)));
+    return call;
+}
+
+static json_t *describe_all_pending(const struct membership *membership)
+{
+    const struct board *board = &membership->communicator->roster.board;
+    json_t *all = json_array();
+    for (uint32_t track = 0;
+         track < track_count(board->size) && json_array_size(all) < MOST_PENDING; track++) {
+        uint64_t turn = board_turn_under_way(board, membership->member, track);
+        if (turn)
+            json_array_append_new(all, describe_pending(membership, track, turn));
+    }
+    return all;
+}
+
+static const char *session_joining(const struct session *session)
+{
+    list_for_each(struct membership, membership, &session->memberships, of_session)
+        if (!membership->joined)
+            return membership->name;
+    return NULL;
+}
+
+static json_t *describe_member(const struct membership *membership)
+{
+    const struct board *board = &membership->communicator->roster.board;
+    uint64_t turn = atomic_load(&board_seat(board, membership->member, COLLECTIVE_TRACK)->turn);
+    return json_pack("{s:s?, s:I, s:o, s:I, s:o, s:I, s:I}", "process",
+                     process_state((uint32_t)membership->session->pid), "client",
+                     json_count(membership->session->id), "joining",
+                     json_text(session_joining(membership->session)), "turn", json_count(turn),
+                     "pending", describe_all_pending(membership), "samples",
+                     json_count(membership->notes.samples), "samples_in_call",
+                     json_count(membership->notes.samples_in_call));
+}
+
+static void communicator_examine(struct communicator *communicator, uint64_t question,
+                                 uint64_t until, json_t *charts)
+{
+    if (communicator->notes.question == question)
+        return;
+    communicator->notes.question = question;
+    communicator->notes.sample_until = max_u64(communicator->notes.sample_until, until);
+    CLEANUP(free_pointer) struct chart *chart = chart_take(communicator, 1);
+    json_t *described = chart ? chart_describe(chart, 1) : NULL;
+    for (uint32_t member = 0; described && member < chart->members; member++)
+        if (communicator->memberships[member])
+            json_object_update_new(json_array_get(json_object_get(described, "ranks"), member),
+                                   describe_member(communicator->memberships[member]));
+    json_array_append_new(charts, described);
+}
+
+static bool communicator_has_process(const struct communicator *communicator,
+                                     const struct session *session)
+{
+    for (uint32_t member = 0; member < communicator->roster.board.members; member++) {
+        const struct membership *membership = communicator->memberships[member];
+        if (membership && (membership->session == session ||
+                           (session->pid && membership->session->pid == session->pid)))
+            return true;
+    }
+    return false;
+}
+
+void examination_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
+                     json_t *charts)
+{
+    uint64_t until = clock_now() + min_u64(watch_ms, MAX_WATCH_SECONDS * 1000) * MILLISECOND;
+    communicator_examine(communicator, question, until, charts);
+    list_for_each(struct session, session, sessions_all(), node) {
+        if (session->user != communicator->user || !communicator_has_process(communicator, session))
+            continue;
+        list_for_each(struct membership, membership, &session->memberships, of_session)
+            if (membership->communicator)
+                communicator_examine(membership->communicator, question, until, charts);
+    }
+    if (watch_ms && !uv_is_active((uv_handle_t *)&sampler))
+        on_sample(&sampler);
+}

@@ -1,0 +1,40 @@
+/* A copy of what a communicator's board says about its ranks' last calls. It can outlive both. */
+#pragma once
+
+#include "daemon/comm/communicator.h"
+
+#include <jansson.h>
+
+#define ID_TEXT_SIZE 17
+
+struct chart {
+    struct list node;
+    size_t bytes;
+    uint64_t id;
+    uint64_t ended; /* 0 while the communicator exists */
+    uid_t user;
+    char name[MAX_NAME_BYTES + 1];
+    uint32_t size, node_count, members;
+    bool started, troubled; /* it has failed, or a rank died */
+    struct fault fault;
+    struct chart_rank {
+        uint32_t rank, pid;
+        bool left, died;
+        uint32_t count;
+        struct chart_call {
+            struct record record;
+            bool finished;
+        } *calls; /* the oldest first */
+    } ranks[];
+};
+
+/* One block for free(), with so many calls of each rank. NULL if memory runs out. */
+struct chart *chart_take(const struct communicator *communicator, uint32_t most_calls);
+
+json_t *chart_describe(const struct chart *chart, uint32_t most_calls);
+json_t *chart_describe_call(const struct record *record);
+
+const char *id_format(char text[ID_TEXT_SIZE], uint64_t id);
+
+/* Whether the selector is that name or that id. An empty one selects all. */
+bool selector_matches(const char *selector, const char *name, uint64_t id);

@@ -1,0 +1,45 @@
+#include "daemon/restart.h"
+
+#include "daemon/cluster/control_conn.h"
+#include "daemon/core/log.h"
+#include "daemon/device/device.h"
+#include "daemon/session/drain.h"
+#include "daemon/session/session.h"
+
+#define INTERVAL_MS 100
+
+static uv_timer_t timer;
+
+/* A client between two communicators is a job too, and so is one that this daemon coordinates. */
+static bool daemon_is_needed(void)
+{
+    list_for_each(struct session, session, sessions_all(), node)
+        if (!session->admin)
+            return true;
+    list_for_each(struct peer, peer, peers_all(), node)
+        if (peer->greeted && peer->handler->in_use(peer))
+            return true;
+    return false;
+}
+
+static void on_tick(UNUSED uv_timer_t *handle)
+{
+    /* A restart would end the drain. */
+    if (service.stopping || drain_is_on() || daemon_is_needed())
+        return;
+    log_line(LOG_NOTICE, "restarting, to use the failed GPU again");
+    service_restart();
+}
+
+static void on_failure(UNUSED struct message *message)
+{
+    log_line(LOG_ERR, "a GPU has failed; colld will restart once its last client has gone");
+    uv_timer_start(&timer, on_tick, 0, INTERVAL_MS);
+}
+
+void restart_init(void)
+{
+    uv_timer_init(&service.loop, &timer);
+    uv_unref((uv_handle_t *)&timer);
+    gpus_report_failure(&service.mailbox, on_failure);
+}

@@ -1,0 +1,265 @@
+#include "daemon/service.h"
+
+#include "base/text.h"
+#include "daemon/cluster/journal.h"
+#include "daemon/comm/communicator.h"
+#include "daemon/comm/coord_conn.h"
+#include "daemon/coordinator/coordinator.h"
+#include "daemon/core/log.h"
+#include "daemon/core/worker.h"
+#include "daemon/engine/engine.h"
+#include "daemon/ping/ping.h"
+#include "daemon/ras/history.h"
+#include "daemon/ras/inspection.h"
+#include "daemon/ras/query.h"
+#include "daemon/restart.h"
+#include "daemon/session/session.h"
+#include "daemon/telemetry/http.h"
+#include "daemon/watchdog.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <sys/signalfd.h>
+#include <systemd/sd-daemon.h>
+
+/* A driver that hangs must not keep the daemon from ending. */
+#define SECONDS_TO_STOP 15
+
+struct service service;
+const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
+
+static uv_poll_t mail, signals;
+static int signal_fd = -1;
+static const struct config_source *config_source;
+static unsigned holds;
+static int exit_status;
+
+uint64_t random_id(void)
+{
+    uint64_t id;
+    arc4random_buf(&id, sizeof id);
+    return id | 1;
+}
+
+void service_hold(void)
+{
+    if (!holds++)
+        uv_ref((uv_handle_t *)&mail);
+}
+
+void service_release(void)
+{
+    if (!--holds)
+        uv_unref((uv_handle_t *)&mail);
+}
+
+static void errand_return(struct message *message)
+{
+    struct errand *errand = CONTAINER_OF(message, struct errand, message);
+    errand->done(errand);
+    service_release();
+}
+
+static void errand_run(struct message *message)
+{
+    struct errand *errand = CONTAINER_OF(message, struct errand, message);
+    errand->run(errand);
+    mailbox_post(&service.mailbox, message, errand_return);
+}
+
+void errand_start(struct errand *errand, void (*run)(struct errand *),
+                  void (*done)(struct errand *))
+{
+    errand->run = run;
+    errand->done = done;
+    service_hold();
+    chores_post(&errand->message, errand_run);
+}
+
+static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
+{
+    mailbox_drain(&service.mailbox);
+}
+
+static void service_stop(void)
+{
+    service.stopping = true;
+    alarm(SECONDS_TO_STOP);
+    listener_close(&service.clients);
+    listener_close(&service.admins);
+    listener_close(&service.nodes);
+    http_close();
+    pings_close();
+    inquiries_close();
+    uplinks_close();
+    sessions_close();
+    coordinator_close();
+}
+
+void service_restart(void)
+{
+    exit_status = service.clients.owns_path ? SERVICE_RUN_AGAIN : SERVICE_START_AGAIN;
+    service_stop();
+}
+
+static void service_apply_settings(void)
+{
+    const struct config *config = &service.config;
+    log_set_level((int)config->log_level);
+    quota_set(QUOTA_CONNECTIONS, config->user_connections);
+    quota_set(QUOTA_COMMUNICATORS, config->user_communicators);
+    quota_set(QUOTA_REGIONS, config->user_regions);
+    quota_set(QUOTA_HOST_MEMORY,
+              config->user_host_memory ? config->user_host_memory : uv_get_total_memory());
+    quota_set(QUOTA_GPU_MEMORY, config->user_gpu_memory);
+}
+
+static void service_reload(void)
+{
+    struct config fresh;
+    struct fault fault;
+    if (config_load(&fresh, config_source, &fault)) {
+        log_line(LOG_ERR, "keeping the old settings: %s", fault.text);
+        return;
+    }
+    if (service.config.key.present && !fresh.key.present) {
+        log_line(LOG_ERR, "keeping the old settings: only a restart removes the cluster key");
+        return;
+    }
+    char ignored[256];
+    config_update(&service.config, &fresh, ignored, sizeof ignored);
+    service_apply_settings();
+    log_line(LOG_INFO, "reloaded the settings");
+    if (*ignored)
+        log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);
+}
+
+static void on_signal(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
+{
+    struct signalfd_siginfo signal;
+    if (read(signal_fd, &signal, sizeof signal) != sizeof signal || service.stopping)
+        return;
+    if (signal.ssi_signo == SIGHUP) {
+        sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%llu",
+                   (unsigned long long)(clock_now() / MICROSECOND));
+        service_reload();
+        sd_notify(false, "READY=1");
+        return;
+    }
+    sd_notify(false, "STOPPING=1");
+    log_line(LOG_INFO, "stopping");
+    service_stop();
+}
+
+/*
+ * Blocked for good, before any thread starts. With libuv's handlers, the default action would be
+ * back while the daemon stops, and a second signal to any thread would cut the stop short.
+ */
+static bool signals_open(void)
+{
+    sigset_t awaited;
+    sigemptyset(&awaited);
+    sigaddset(&awaited, SIGTERM);
+    sigaddset(&awaited, SIGINT);
+    sigaddset(&awaited, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &awaited, NULL);
+    signal_fd = signalfd(-1, &awaited, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (signal_fd < 0 || uv_poll_init(&service.loop, &signals, signal_fd))
+        return false;
+    uv_poll_start(&signals, UV_READABLE, on_signal);
+    uv_unref((uv_handle_t *)&signals);
+    return true;
+}
+
+static bool service_init(void)
+{
+    service_apply_settings();
+    text_escape(service.node, sizeof service.node, service.config.node_name);
+    service.id = random_id();
+    service.started = clock_now();
+    if (sodium_init() < 0 || uv_loop_init(&service.loop) || !signals_open() ||
+        !mailbox_init(&service.mailbox) || uv_poll_init(&service.loop, &mail, service.mailbox.fd) ||
+        !sessions_init() || !chores_start() || !engine_start(&service.mailbox))
+        return false;
+    uv_poll_start(&mail, UV_READABLE, on_mail);
+    uv_unref((uv_handle_t *)&mail);
+    peers_init();
+    restart_init();
+    examinations_init();
+    return true;
+}
+
+static coll_status service_listen_locally(struct fault *fault)
+{
+    const struct config *config = &service.config;
+    uv_loop_t *loop = &service.loop;
+    struct inherited_sockets passed;
+    if (listener_find_inherited(&passed, fault) ||
+        (passed.admins >= 0 &&
+         listener_inherit(&service.admins, loop, passed.admins, session_accept_admin, fault)))
+        return fault->status;
+    if (passed.clients >= 0)
+        return listener_inherit(&service.clients, loop, passed.clients, session_accept, fault);
+    /* Every user may connect; the folder's permissions decide who gets that far. */
+    if (listener_open_unix(&service.clients, loop, config->socket, 0666, session_accept, fault))
+        return fault->status;
+    if (!*config->admin_socket)
+        return COLL_OK;
+    return listener_open_unix(&service.admins, loop, config->admin_socket, 0600,
+                              session_accept_admin, fault);
+}
+
+static coll_status service_listen(struct fault *fault)
+{
+    const struct config *config = &service.config;
+    /* The Unix sockets come last: whoever sees them may take the daemon for ready. */
+    if ((*config->listen &&
+         listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
+                           coordinator_accept_remote, fault)) ||
+        (*config->metrics_listen && http_open(config->metrics_listen, fault)) ||
+        service_listen_locally(fault))
+        return fault->status;
+    journal_open();
+    if (*config->listen)
+        sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
+    else
+        sd_notify(false, "READY=1");
+    log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
+             *config->listen ? " and " : "", service.nodes.name);
+    supervision_start();
+    return COLL_OK;
+}
+
+static void close_handle(uv_handle_t *handle, UNUSED void *argument)
+{
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+int service_run(const struct config *config, const struct config_source *source)
+{
+    service.config = *config;
+    config_source = source;
+    if (!service_init()) {
+        log_line(LOG_ERR, "cannot start: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    struct fault fault;
+    coll_status status = service_listen(&fault);
+    if (status) {
+        log_line(LOG_ERR, "%s", fault.text);
+        service_stop();
+    }
+    uv_run(&service.loop, UV_RUN_DEFAULT);
+
+    archive_clear();
+    journal_close();
+    engine_stop();
+    chores_stop();
+    uv_walk(&service.loop, close_handle, NULL);
+    uv_run(&service.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&service.loop);
+    mailbox_clear(&service.mailbox);
+    close_fd(&signal_fd);
+    return status ? EXIT_FAILURE : exit_status;
+}

@@ -1,0 +1,94 @@
+#include "daemon/session/drain.h"
+
+#include "daemon/cluster/control_conn.h"
+#include "daemon/core/json.h"
+#include "daemon/core/log.h"
+#include "daemon/telemetry/status.h"
+
+#define NOT_DRAINING UINT64_MAX
+
+static uint64_t last_admitted = NOT_DRAINING; /* a session's id */
+
+bool drain_is_on(void)
+{
+    return last_admitted != NOT_DRAINING;
+}
+
+coll_status drain_admit(const struct session *session, struct fault *fault)
+{
+    if (session->id <= last_admitted || session->membership_count)
+        return COLL_OK;
+    list_for_each(struct session, other, sessions_all(), node)
+        if (other->id <= last_admitted && session->pid && other->pid == session->pid)
+            return COLL_OK;
+    return fault_set(fault, COLL_ERR_DAEMON,
+                     "colld on node %s is being drained and takes no new jobs: use another node, "
+                     "or ask its administrator",
+                     service.node);
+}
+
+/* A client between two communicators counts too, since a restart would break it. */
+static size_t clients_left(void)
+{
+    size_t count = 0;
+    list_for_each(struct session, session, sessions_all(), node)
+        count += session->membership_count || (!session->admin && session->id <= last_admitted);
+    return count;
+}
+
+/* A daemon may coordinate a job that has no rank on its node. */
+static size_t peers_left(void)
+{
+    size_t count = 0;
+    list_for_each(struct peer, peer, peers_all(), node)
+        count +=
+            peer->remote && peer->greeted && !peer->handler->calls && peer->handler->in_use(peer);
+    return count;
+}
+
+static void drain_start(const struct session *asker)
+{
+    if (drain_is_on())
+        return;
+    last_admitted = CONTAINER_OF(sessions_all()->previous, struct session, node)->id;
+    log_line(LOG_NOTICE, "draining, as user %u asked: new jobs are refused", asker->user);
+}
+
+static void drain_cancel(const struct session *asker)
+{
+    if (drain_is_on())
+        log_line(LOG_NOTICE, "taking jobs again, as user %u asked", asker->user);
+    last_admitted = NOT_DRAINING;
+}
+
+static coll_status drain_order(const struct session *asker, const char *order, struct fault *fault)
+{
+    if (!asker->admin)
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "only an administrator may drain colld: that takes access to its "
+                         "administration socket, as root has on the host");
+    if (!strcmp(order, "cancel")) {
+        drain_cancel(asker);
+    } else if (!strcmp(order, "if-idle")) {
+        if (!clients_left() && !peers_left())
+            drain_start(asker);
+    } else if (!strcmp(order, "start")) {
+        drain_start(asker);
+    } else if (*order) {
+        return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know this way to drain");
+    }
+    return COLL_OK;
+}
+
+void drain_query(struct session *session, uint64_t ask, const char *argument)
+{
+    struct fault fault;
+    if (drain_order(session, argument, &fault)) {
+        session_refuse(session, ask, &fault);
+        return;
+    }
+    status_reply(session, ask,
+                 json_pack("{s:i, s:b, s:I, s:I}", "format", JSON_FORMAT, "draining", drain_is_on(),
+                           "clients", json_count(clients_left()), "peers",
+                           json_count(peers_left())));
+}

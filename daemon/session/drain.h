@@ -1,0 +1,13 @@
+/*
+ * Emptying a node. Processes that were connected when the drain began carry on, and may form new
+ * communicators, as frameworks do in mid-run. No other process may join.
+ */
+#pragma once
+
+#include "daemon/session/session.h"
+
+bool drain_is_on(void);
+coll_status drain_admit(const struct session *session, struct fault *fault);
+
+/* The topic "drain". Its argument is "start", "if-idle", "cancel", or nothing to only look. */
+void drain_query(struct session *session, uint64_t ask, const char *argument);

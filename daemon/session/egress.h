@@ -1,0 +1,19 @@
+/*
+ * Where a client may have the daemon connect, and what it learns if that fails. The daemon may see
+ * networks that the client cannot, so it must not serve as a port scanner. A client is held to the
+ * ports on which daemons listen, and until a colld has answered there, every failure has the same
+ * text and takes the same time.
+ */
+#pragma once
+
+#include "daemon/session/session.h"
+
+#define NO_DAEMON_ANSWERS                                                                          \
+    "no colld answers there; it must run, with the cluster key or --listen, and the network must " \
+    "let it through; `colld-ctl ping` tells an administrator more"
+
+/* All but an administrator, and the daemon's own user in the daemon's network namespace. */
+bool egress_is_restricted(const struct session *session);
+
+/* address is as a dialer takes it. */
+coll_status egress_check(const char *address, struct fault *fault);

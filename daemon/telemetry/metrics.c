@@ -1,0 +1,235 @@
+/* Ranks can write their ledgers, so sums are kept by user: nobody can falsify another's. */
+#include "daemon/telemetry/metrics.h"
+
+#include "daemon/core/json.h"
+#include "daemon/device/region.h"
+#include "daemon/device/scratch.h"
+#include "daemon/session/drain.h"
+
+#define MAX_USERS 1024
+#define OTHER_USERS ((uid_t) - 1) /* share the last entry */
+#define STATUS_ROOM 32
+
+struct usage {
+    uid_t user;
+    uint64_t errors[ERROR_STAGES][STATUS_ROOM];
+    struct totals retired[COLLECTIVE_COUNT];
+    struct totals current[COLLECTIVE_COUNT]; /* with live communicators, as of the last look */
+};
+
+static struct usage usages[MAX_USERS]; /* Only those in use are ever touched. */
+static size_t usage_count;
+
+static struct usage *usage_of(uid_t user)
+{
+    for (size_t i = 0; i < usage_count; i++)
+        if (usages[i].user == user || usages[i].user == OTHER_USERS)
+            return &usages[i];
+    usages[usage_count].user = usage_count + 1 < MAX_USERS ? user : OTHER_USERS;
+    return &usages[usage_count++];
+}
+
+static void totals_add(struct totals *totals, const struct board *board, uint32_t member,
+                       int collective)
+{
+    for (int keeper = 0; keeper < KEEPER_COUNT; keeper++) {
+        const struct tally *tally = &board_ledger(board, member, keeper)->tallies[collective];
+        for (int bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
+            uint64_t calls = atomic_load(&tally->calls[bucket]);
+            totals->buckets[bucket] += calls;
+            totals->calls += calls;
+        }
+        totals->bytes += atomic_load(&tally->bytes);
+        totals->nanoseconds += atomic_load(&tally->nanoseconds);
+        totals->nanoseconds_waited += atomic_load(&tally->nanoseconds_waited);
+    }
+}
+
+struct totals totals_of_member(const struct board *board, uint32_t member)
+{
+    struct totals totals = {0};
+    for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
+        totals_add(&totals, board, member, collective);
+    return totals;
+}
+
+static void totals_add_board(struct totals totals[COLLECTIVE_COUNT], const struct board *board)
+{
+    for (uint32_t member = 0; member < board->members; member++)
+        for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
+            totals_add(&totals[collective], board, member, collective);
+}
+
+void metrics_count_error(uid_t user, enum error_stage stage, coll_status status)
+{
+    if ((unsigned)status < STATUS_ROOM && status_name(status))
+        usage_of(user)->errors[stage][status]++;
+}
+
+void metrics_retire(const struct communicator *communicator)
+{
+    totals_add_board(usage_of(communicator->user)->retired, &communicator->roster.board);
+}
+
+static void usages_update(void)
+{
+    for (size_t i = 0; i < usage_count; i++)
+        memcpy(usages[i].current, usages[i].retired, sizeof usages[i].current);
+    list_for_each(struct communicator, communicator, communicators_all(), node)
+        totals_add_board(usage_of(communicator->user)->current, &communicator->roster.board);
+}
+
+/* Returns its array of samples, which it owns. */
+static json_t *metric_add(json_t *metrics, const char *name, const char *type, const char *help)
+{
+    json_t *metric =
+        json_pack("{s:s, s:s, s:s, s:[]}", "name", name, "type", type, "help", help, "samples");
+    return json_array_append_new(metrics, metric) ? NULL : json_object_get(metric, "samples");
+}
+
+/* Takes the value, and shares the labels. */
+static void sample_add(json_t *samples, json_t *labels, json_t *value)
+{
+    json_array_append_new(samples, json_pack("{s:O, s:o}", "labels", labels, "value", value));
+}
+
+static json_t *json_whole(uint64_t value)
+{
+    return json_integer(json_count(value));
+}
+
+static json_t *json_seconds(uint64_t nanoseconds)
+{
+    return json_real((double)nanoseconds / SECOND);
+}
+
+static json_t *json_user(uid_t user)
+{
+    return user == OTHER_USERS ? json_string("other") : json_sprintf("%u", user);
+}
+
+static void gauge_add(json_t *metrics, const char *name, uint64_t value, const char *help)
+{
+    json_auto_t *labels = json_object();
+    sample_add(metric_add(metrics, name, "gauge", help), labels, json_whole(value));
+}
+
+static void describe_daemon(json_t *metrics)
+{
+    json_auto_t *labels = json_pack("{s:s, s:s}", "version", COLLD_VERSION, "node", service.node);
+    sample_add(metric_add(metrics, "colld_info", "gauge", "The daemon's version and node."), labels,
+               json_whole(1));
+    size_t resident = 0, communicators = 0;
+    uv_resident_set_memory(&resident);
+    list_for_each(struct communicator, communicator, communicators_all(), node)
+        communicators++;
+    struct region_totals regions = region_totals();
+    gauge_add(metrics, "colld_uptime_seconds", (clock_now() - service.started) / SECOND,
+              "Time since the daemon started.");
+    gauge_add(metrics, "colld_draining", drain_is_on(), "1 while new jobs are refused.");
+    gauge_add(metrics, "colld_clients", sessions_count(), "Open connections of clients.");
+    gauge_add(metrics, "colld_communicators", communicators, "Communicators on this node.");
+    gauge_add(metrics, "colld_resident_bytes", resident, "The daemon's resident memory.");
+    gauge_add(metrics, "colld_shared_host_bytes", regions.host_bytes,
+              "Host memory shared with clients.");
+    gauge_add(metrics, "colld_shared_gpu_bytes", regions.gpu_bytes,
+              "GPU memory shared with clients.");
+    gauge_add(metrics, "colld_scratch_bytes", scratch_total_bytes(), "Memory for partial results.");
+}
+
+static json_t *describe_histogram(const struct totals *totals)
+{
+    json_t *buckets = json_array();
+    uint64_t calls = 0;
+    for (int bucket = 0; bucket < LATENCY_BUCKETS - 1; bucket++) {
+        calls += totals->buckets[bucket];
+        json_array_append_new(buckets,
+                              json_pack("{s:o, s:o}", "le", json_seconds(latency_bounds[bucket]),
+                                        "count", json_whole(calls)));
+    }
+    return json_pack("{s:o, s:o, s:o}", "buckets", buckets, "sum",
+                     json_seconds(totals->nanoseconds), "count", json_whole(totals->calls));
+}
+
+static bool is_visible(const struct session *session, uid_t user)
+{
+    return !session || session_may_see(session, user);
+}
+
+static void describe_calls(json_t *metrics, const struct session *session)
+{
+    json_t *calls = metric_add(metrics, "colld_calls_total", "counter",
+                               "Calls that ranks on this node have finished.");
+    json_t *bytes = metric_add(metrics, "colld_bytes_total", "counter", "Bytes of those calls.");
+    json_t *durations = metric_add(metrics, "colld_call_duration_seconds", "histogram",
+                                   "Time from a call's start to its end.");
+    for (const struct usage *usage = usages; usage < usages + usage_count; usage++) {
+        for (int collective = 0; collective < COLLECTIVE_COUNT; collective++) {
+            const struct totals *totals = &usage->current[collective];
+            if (!totals->calls || !is_visible(session, usage->user))
+                continue;
+            json_auto_t *labels = json_pack("{s:o, s:s}", "user", json_user(usage->user),
+                                            "collective", collective_traits[collective].name);
+            sample_add(calls, labels, json_whole(totals->calls));
+            sample_add(bytes, labels, json_whole(totals->bytes));
+            sample_add(durations, labels, describe_histogram(totals));
+        }
+    }
+}
+
+static void describe_errors_of(json_t *samples, const struct usage *usage)
+{
+    static const char *const stages[ERROR_STAGES] = {"join", "communicator"};
+    for (int stage = 0; stage < ERROR_STAGES; stage++) {
+        for (int status = 0; status < STATUS_ROOM; status++) {
+            if (!usage->errors[stage][status])
+                continue;
+            json_auto_t *labels =
+                json_pack("{s:o, s:s, s:s}", "user", json_user(usage->user), "stage", stages[stage],
+                          "status", status_name((coll_status)status));
+            sample_add(samples, labels, json_whole(usage->errors[stage][status]));
+        }
+    }
+}
+
+static void describe_errors(json_t *metrics, const struct session *session)
+{
+    json_t *samples = metric_add(metrics, "colld_errors_total", "counter",
+                                 "Ranks whose join failed, and communicators that failed.");
+    for (const struct usage *usage = usages; usage < usages + usage_count; usage++)
+        if (is_visible(session, usage->user))
+            describe_errors_of(samples, usage);
+}
+
+static void describe_ranks(json_t *metrics, const struct session *session)
+{
+    json_t *calls = metric_add(metrics, "colld_rank_calls_total", "counter",
+                               "Calls that a rank of a live communicator has finished.");
+    json_t *waits = metric_add(metrics, "colld_rank_wait_seconds_total", "counter",
+                               "Time that those calls waited for the other ranks to arrive.");
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        const struct roster *roster = &communicator->roster;
+        if (!is_visible(session, communicator->user))
+            continue;
+        for (uint32_t member = 0; member < roster->board.members; member++) {
+            json_auto_t *labels =
+                json_pack("{s:o, s:s*, s:o, s:o}", "user", json_user(communicator->user),
+                          "communicator", session ? roster->name : NULL, "id", json_id(roster->id),
+                          "rank", json_sprintf("%u", roster_rank(roster, member)));
+            struct totals totals = totals_of_member(&roster->board, member);
+            sample_add(calls, labels, json_whole(totals.calls));
+            sample_add(waits, labels, json_seconds(totals.nanoseconds_waited));
+        }
+    }
+}
+
+json_t *metrics_describe(const struct session *session)
+{
+    json_t *metrics = json_array();
+    usages_update();
+    describe_daemon(metrics);
+    describe_calls(metrics, session);
+    describe_errors(metrics, session);
+    describe_ranks(metrics, session);
+    return json_pack("{s:i, s:o}", "format", JSON_FORMAT, "metrics", metrics);
+}

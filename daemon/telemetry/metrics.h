@@ -1,0 +1,25 @@
+/* Counters for monitoring, from the boards' ledgers. docs/operating.md lists them. */
+#pragma once
+
+#include "daemon/comm/communicator.h"
+#include "proto/stats.h"
+
+#include <jansson.h>
+
+/* A sum of tallies. */
+struct totals {
+    uint64_t calls, buckets[LATENCY_BUCKETS];
+    uint64_t bytes, nanoseconds, nanoseconds_waited;
+};
+
+struct totals totals_of_member(const struct board *board, uint32_t member);
+
+enum error_stage { ERROR_IN_JOIN, ERROR_IN_COMMUNICATOR, ERROR_STAGES };
+
+void metrics_count_error(uid_t user, enum error_stage stage, coll_status status);
+
+/* Keeps the counts of a communicator that is leaving communicators_all(). */
+void metrics_retire(const struct communicator *communicator);
+
+/* What the session may see. Without one: all users' figures, but none of their text. */
+json_t *metrics_describe(const struct session *session);

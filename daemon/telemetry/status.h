@@ -1,0 +1,13 @@
+/* Answers to colld-ctl's queries. status.c has the table of topics. */
+#pragma once
+
+#include "daemon/session/session.h"
+
+#include <jansson.h>
+
+/* Takes the value. NULL stands for a lack of memory. */
+void status_reply(struct session *session, uint64_t ask, json_t *value);
+void status_reply_text(struct session *session, uint64_t ask, const char *text);
+
+/* NULL for an unknown one. */
+const char *status_lane_name(uint32_t lane);

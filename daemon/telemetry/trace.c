@@ -1,0 +1,256 @@
+#include "daemon/telemetry/trace.h"
+
+#include "daemon/core/json.h"
+#include "daemon/telemetry/status.h"
+#include "proto/stats.h"
+
+#define COLLECT_INTERVAL_MS 4
+#define LONGEST_TRACE_MS ((uint64_t)60 * 60 * 1000)
+/* Together these keep the answer within what a session may have unsent. */
+#define MAX_TRACED_CALLS 65536
+#define MAX_TRACED_COMMUNICATORS 2048
+#define MAX_TRACES 8 /* one a user; an administrator's is never turned away for others' */
+
+struct traced_call {
+    struct span span;
+    uint32_t communicator, rank, pid;
+};
+
+/* A live communicator that a trace follows. */
+struct subject {
+    struct list node;
+    const struct roster *roster;
+    uint32_t index;
+    uint64_t collected[]; /* [member][keeper] */
+};
+
+struct trace {
+    struct session_errand base;
+    struct list node, subjects;
+    uv_timer_t timer;
+    char name[MAX_NAME_BYTES + 1]; /* empty for all */
+    uint64_t started, until, missed;
+    bool full;
+    json_t *communicators;
+    char *answer;
+    size_t count;
+    struct traced_call calls[MAX_TRACED_CALLS];
+};
+
+static struct list traces = {&traces, &traces};
+
+static struct subject *trace_find(const struct trace *trace, const struct roster *roster)
+{
+    list_for_each(struct subject, subject, &trace->subjects, node)
+        if (subject->roster == roster)
+            return subject;
+    return NULL;
+}
+
+static void trace_adopt(struct trace *trace, const struct communicator *communicator)
+{
+    const struct roster *roster = &communicator->roster;
+    if (!session_may_see(trace->base.session, communicator->user) ||
+        (*trace->name && strcmp(trace->name, communicator->name) != 0))
+        return;
+    size_t ledgers = (size_t)roster->board.members * KEEPER_COUNT;
+    size_t index = json_array_size(trace->communicators);
+    struct subject *subject = malloc(sizeof *subject + ledgers * sizeof(uint64_t));
+    if (!subject || index == MAX_TRACED_COMMUNICATORS ||
+        json_array_append_new(trace->communicators,
+                              json_pack("{s:s, s:o, s:I}", "name", roster->name, "id",
+                                        json_id(roster->id), "user",
+                                        json_count(communicator->user)))) {
+        free(subject);
+        trace->full = true;
+        return;
+    }
+    subject->roster = roster;
+    subject->index = (uint32_t)index;
+    for (size_t i = 0; i < ledgers; i++)
+        subject->collected[i] = atomic_load(&roster->board.ledgers[i].span_count);
+    list_append(&trace->subjects, &subject->node);
+    atomic_store(&roster->board.header->traced, 1);
+}
+
+static bool span_is_valid(const struct span *span, const struct board *board)
+{
+    return span->record.signature.collective < COLLECTIVE_COUNT && span->record.lane < LANE_COUNT &&
+           span->record.track < track_count(board->size) &&
+           span->timing.started <= span->timing.met && span->timing.met <= span->ended;
+}
+
+/* The writer never waits, so a span counts only if it has not been lapped once it is copied. */
+static void trace_collect_ledger(struct trace *trace, struct subject *subject, uint32_t index)
+{
+    const struct roster *roster = subject->roster;
+    const struct ledger *ledger = &roster->board.ledgers[index];
+    uint32_t rank = roster_rank(roster, index / KEEPER_COUNT);
+    uint64_t end = atomic_load(&ledger->span_count), due = end - subject->collected[index];
+    subject->collected[index] = end;
+    trace->missed += due - min_u64(due, LEDGER_SPANS);
+    for (uint64_t next = end - min_u64(due, LEDGER_SPANS); next != end; next++) {
+        if (trace->count == MAX_TRACED_CALLS) {
+            trace->full = true;
+            return;
+        }
+        struct span span = *(const volatile struct span *)&ledger->spans[next % LEDGER_SPANS];
+        atomic_thread_fence(memory_order_acquire);
+        if (atomic_load(&ledger->span_count) - next < LEDGER_SPANS &&
+            span_is_valid(&span, &roster->board))
+            trace->calls[trace->count++] =
+                (struct traced_call){span, subject->index, rank, roster->pids[rank]};
+        else
+            trace->missed++;
+    }
+}
+
+static void trace_collect(struct trace *trace, struct subject *subject)
+{
+    for (uint32_t index = 0; index < subject->roster->board.members * KEEPER_COUNT; index++)
+        trace_collect_ledger(trace, subject, index);
+}
+
+static void subject_free(struct subject *subject)
+{
+    bool wanted = false;
+    list_remove(&subject->node);
+    list_for_each(struct trace, trace, &traces, node)
+        wanted |= trace_find(trace, subject->roster) != NULL;
+    atomic_store(&subject->roster->board.header->traced, wanted);
+    free(subject);
+}
+
+void traces_adopt(const struct communicator *communicator)
+{
+    list_for_each(struct trace, trace, &traces, node)
+        if (!uv_is_closing((uv_handle_t *)&trace->timer))
+            trace_adopt(trace, communicator);
+}
+
+void traces_retire(const struct communicator *communicator)
+{
+    list_for_each(struct trace, trace, &traces, node) {
+        struct subject *subject = trace_find(trace, &communicator->roster);
+        if (subject) {
+            trace_collect(trace, subject);
+            subject_free(subject);
+        }
+    }
+}
+
+/* A row, for brevity; cli/ctl/commands/trace.c names the columns. New ones go at the end. */
+static json_t *describe_call(const struct trace *trace, const struct traced_call *call)
+{
+    const struct record *record = &call->span.record;
+    const struct signature *signature = &record->signature;
+    const struct timing *timing = &call->span.timing;
+    const char *transfer = track_receives(record->track) ? "recv" : "send";
+    bool pair = record->track != COLLECTIVE_TRACK;
+    return json_pack("[i, i, i, i, s, I, I, s?, s, I, I, I]", call->communicator, call->rank,
+                     call->pid, pair ? (int)track_peer(record->track) : -1,
+                     pair ? transfer : signature_traits(signature)->name,
+                     json_count(record->turn + signature->refused), json_count(signature->count),
+                     dtype_name(signature->dtype), status_lane_name(record->lane),
+                     (json_int_t)(timing->started - trace->started),
+                     json_count(timing->met - timing->started),
+                     json_count(call->span.ended - timing->started));
+}
+
+/* It may take a tenth of a second, so not on the control loop. */
+static void trace_write_answer(struct errand *errand)
+{
+    struct trace *trace = CONTAINER_OF(errand, struct trace, base.errand);
+    json_t *calls = json_array();
+    for (size_t i = 0; i < trace->count; i++)
+        json_array_append_new(calls, describe_call(trace, &trace->calls[i]));
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t unix_time = (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+    json_auto_t *document = json_pack(
+        "{s:s, s:I, s:b, s:I, s:O, s:o}", "node", service.node, "started_unix_us",
+        json_count((unix_time - (clock_now() - trace->started)) / MICROSECOND), "full", trace->full,
+        "missed", json_count(trace->missed), "communicators", trace->communicators, "calls", calls);
+    trace->answer = document ? json_dumps(document, JSON_COMPACT) : NULL;
+}
+
+static void trace_answer(struct errand *errand)
+{
+    struct trace *trace = CONTAINER_OF(errand, struct trace, base.errand);
+    status_reply_text(trace->base.session, trace->base.ask, trace->answer);
+    free(trace->answer);
+    json_decref(trace->communicators);
+    list_remove(&trace->node);
+    session_errand_free(&trace->base);
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    struct trace *trace = CONTAINER_OF(handle, struct trace, timer);
+    list_for_each(struct subject, subject, &trace->subjects, node)
+        subject_free(subject);
+    errand_start(&trace->base.errand, trace_write_answer, trace_answer);
+}
+
+static void on_tick(uv_timer_t *timer)
+{
+    struct trace *trace = CONTAINER_OF(timer, struct trace, timer);
+    list_for_each(struct subject, subject, &trace->subjects, node)
+        trace_collect(trace, subject);
+    if (trace->full || clock_now() >= trace->until || !trace->base.session->connection)
+        uv_close((uv_handle_t *)timer, on_closed);
+}
+
+static bool trace_may_start(const struct session *session)
+{
+    size_t count = 0;
+    list_for_each(struct trace, trace, &traces, node) {
+        const struct session *other = trace->base.session;
+        if (other->user == session->user && other->admin == session->admin)
+            return false;
+        count++;
+    }
+    return count < MAX_TRACES || session->admin;
+}
+
+static coll_status trace_check(const struct session *session, const char *argument,
+                               uint64_t *milliseconds, const char **name, struct fault *fault)
+{
+    char number[24];
+    size_t length = strcspn(argument, " ");
+    snprintf(number, sizeof number, "%.*s", (int)length, argument);
+    *name = argument + length + (argument[length] != 0);
+    if (!text_to_number(number, LONGEST_TRACE_MS, milliseconds) || strlen(*name) > MAX_NAME_BYTES)
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "a trace takes a time of up to 1 h, and a name of up to %d bytes",
+                         MAX_NAME_BYTES);
+    if (!trace_may_start(session))
+        return fault_set(fault, COLL_ERR_LIMIT,
+                         "colld takes one trace a user and %d in all at a time: try again later",
+                         MAX_TRACES);
+    return COLL_OK;
+}
+
+void trace_query(struct session *session, uint64_t ask, const char *argument)
+{
+    uint64_t milliseconds = 0;
+    const char *name;
+    struct fault fault;
+    if (trace_check(session, argument, &milliseconds, &name, &fault)) {
+        session_refuse(session, ask, &fault);
+        return;
+    }
+    struct trace *trace = session_errand_new(session, ask, sizeof *trace);
+    if (!trace)
+        return;
+    memcpy(trace->name, name, strlen(name) + 1);
+    trace->started = clock_now();
+    trace->until = trace->started + milliseconds * MILLISECOND;
+    trace->communicators = json_array();
+    list_init(&trace->subjects);
+    list_append(&traces, &trace->node);
+    list_for_each(struct communicator, communicator, communicators_all(), node)
+        trace_adopt(trace, communicator);
+    uv_timer_init(&service.loop, &trace->timer);
+    uv_timer_start(&trace->timer, on_tick, COLLECT_INTERVAL_MS, COLLECT_INTERVAL_MS);
+}

@@ -1,0 +1,80 @@
+#include "daemon/watchdog.h"
+
+#include "daemon/comm/communicator.h"
+#include "daemon/core/log.h"
+#include "daemon/engine/engine.h"
+#include "daemon/session/drain.h"
+
+#include <systemd/sd-daemon.h>
+
+#define STATUS_INTERVAL_MS 2000
+#define FEEDS_PER_TIMEOUT 4
+
+static uv_timer_t status_timer, watchdog_timer;
+
+/*
+ * The watchdog is fed when this message has been through the engine and back, so a hang of either
+ * thread starves it. A job that waits for its own ranks holds up neither.
+ */
+static struct {
+    struct message message;
+    bool away, missed;
+} pulse;
+
+static void pulse_return(UNUSED struct message *message)
+{
+    pulse.away = pulse.missed = false;
+    sd_notify(false, "WATCHDOG=1");
+    service_release();
+}
+
+static void pulse_turn(struct message *message)
+{
+    engine_tell_control(message, pulse_return);
+}
+
+static void on_watchdog_due(UNUSED uv_timer_t *timer)
+{
+    if (pulse.away && !pulse.missed)
+        log_line(LOG_WARNING, "the engine does not answer, so the watchdog is not fed");
+    pulse.missed = pulse.away;
+    if (pulse.away || service.stopping)
+        return;
+    pulse.away = true;
+    service_hold();
+    engine_post(&pulse.message, pulse_turn);
+}
+
+static void on_status_due(uv_timer_t *timer)
+{
+    static char last[128];
+    size_t communicators = 0, ranks = 0, failed = 0;
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        communicators++;
+        ranks += communicator->staying;
+        failed += communicator->fault.status != COLL_OK;
+    }
+    char line[sizeof last];
+    snprintf(line, sizeof line, "STATUS=%s: %zu communicator%s (%zu failed), %zu rank%s",
+             drain_is_on() ? "Draining" : "Serving", communicators, communicators == 1 ? "" : "s",
+             failed, ranks, ranks == 1 ? "" : "s");
+    if (strcmp(line, last) != 0 && sd_notify(false, line) <= 0)
+        uv_timer_stop(timer);
+    memcpy(last, line, sizeof last);
+}
+
+static void timer_start(uv_timer_t *timer, uv_timer_cb due, uint64_t interval_ms)
+{
+    uv_timer_init(&service.loop, timer);
+    uv_timer_start(timer, due, 0, interval_ms);
+    uv_unref((uv_handle_t *)timer);
+}
+
+void supervision_start(void)
+{
+    uint64_t microseconds;
+    timer_start(&status_timer, on_status_due, STATUS_INTERVAL_MS);
+    if (sd_watchdog_enabled(false, &microseconds) > 0)
+        timer_start(&watchdog_timer, on_watchdog_due,
+                    max_u64(microseconds / 1000 / FEEDS_PER_TIMEOUT, 1));
+}

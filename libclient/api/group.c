@@ -1,0 +1,161 @@
+#include "libclient/api/group.h"
+
+#include "libclient/api/overlap.h"
+#include "libclient/progress/fusion.h"
+#include "libclient/progress/progress.h"
+#include "libclient/stream/stream.h"
+
+static _Thread_local struct {
+    uint32_t depth, count;
+    coll_status refusal;
+    struct list calls;
+} group;
+
+bool group_is_open(void)
+{
+    return group.depth;
+}
+
+coll_status group_add(struct call *call, struct fault *fault)
+{
+    if (call && group.count < MAX_GROUP_CALLS) {
+        call->order.place = ++group.count;
+        call->order.after = 0;
+        list_append(&group.calls, &call->in_queue);
+        return COLL_OK;
+    }
+    if (call)
+        fault_format(fault, COLL_ERR_LIMIT, "a group may have at most %d calls", MAX_GROUP_CALLS);
+    group.refusal = group.refusal ? group.refusal : fault->status;
+    return fault->status;
+}
+
+coll_status coll_group_start(void)
+{
+    if (!group.depth++) {
+        group.count = 0;
+        group.refusal = COLL_OK;
+        list_init(&group.calls);
+    }
+    return COLL_OK;
+}
+
+/* A group's calls and communicators. Fusion can only make the calls fewer. */
+struct launch {
+    struct call **on_streams, **blocking;
+    struct coll_comm **comms;
+    size_t stream_count, blocking_count, comm_count;
+};
+
+static void launch_collect(struct launch *launch)
+{
+    list_for_each(struct call, call, &group.calls, in_queue) {
+        if (!call->comm->in_launch) {
+            comm_lock(call->comm);
+            call->comm->in_launch = true;
+            launch->comms[launch->comm_count++] = call->comm;
+        }
+        call->started = true;
+        if (call->order.way == WAY_BLOCKING)
+            launch->blocking[launch->blocking_count++] = call;
+    }
+}
+
+static void launch_start(struct launch *launch)
+{
+    fuse_calls(&group.calls);
+    list_for_each(struct call, call, &group.calls, in_queue) {
+        list_remove(&call->in_queue);
+        if (call->order.way == WAY_STREAM) {
+            launch->on_streams[launch->stream_count++] = stream_start(call);
+        } else {
+            call_start(call);
+        }
+    }
+    for (size_t i = 0; i < launch->comm_count; i++)
+        comm_progress(launch->comms[i]);
+}
+
+/* While this thread drives one communicator, the helper drives the others. */
+static coll_status launch_finish(struct launch *launch, struct fault *fault)
+{
+    bool only_waits = launch->blocking_count && !launch->stream_count;
+    struct coll_comm *held = only_waits ? launch->blocking[0]->comm : NULL;
+    for (size_t i = 0; i < launch->comm_count; i++) {
+        launch->comms[i]->in_launch = false;
+        if (launch->comms[i] != held)
+            comm_unlock(launch->comms[i]);
+    }
+    coll_status status = COLL_OK;
+    if (launch->stream_count)
+        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
+    for (size_t i = 0; i < launch->blocking_count; i++) {
+        struct call *call = launch->blocking[i];
+        if (call->comm != held) {
+            if (held)
+                comm_unlock(held);
+            comm_lock(held = call->comm);
+        }
+        comm_drive(held, &call->done);
+        if (!status && (status = call->fault.status))
+            *fault = call->fault;
+        call_free(call);
+    }
+    if (held)
+        comm_unlock(held);
+    return status;
+}
+
+/* Refused calls keep their places. Without memory to start them, their peers must not wait. */
+static coll_status group_abandon(struct fault *fault)
+{
+    list_for_each(struct call, call, &group.calls, in_queue) {
+        struct coll_comm *comm = call->comm;
+        struct fault own = *fault;
+        comm_lock(comm);
+        if (fault->status == COLL_ERR_INVALID)
+            track_count_refusal(comm, call->track->number);
+        else
+            comm_fail(comm, &own);
+        call->started = true;
+        call_complete(call, &own);
+        if (call->order.way != WAY_REQUEST)
+            call_free(call);
+        comm_unlock(comm);
+    }
+    return fault->status;
+}
+
+static coll_status group_launch(struct fault *fault)
+{
+    void *few[3 * 32];
+    size_t count = group.count;
+    CLEANUP(free_pointer) void **many = NULL;
+    if (count > 1 && overlaps_check(&group.calls, fault))
+        return group_abandon(fault);
+    if (3 * count > ARRAY_SIZE(few) && !(many = calloc(3 * count, sizeof *many))) {
+        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return group_abandon(fault);
+    }
+    void **room = many ? many : few;
+    struct launch launch = {.on_streams = (struct call **)room,
+                            .blocking = (struct call **)room + count,
+                            .comms = (struct coll_comm **)room + 2 * count};
+    launch_collect(&launch);
+    launch_start(&launch);
+    return launch_finish(&launch, fault);
+}
+
+coll_status coll_group_end(void)
+{
+    if (!group.depth)
+        return error_set(COLL_ERR_INVALID, "coll_group_end: no group is open");
+    if (--group.depth)
+        return COLL_OK;
+    const struct call *first = list_first(&group.calls, struct call, in_queue);
+    if (first && comm_check(first->comm, "coll_group_end"))
+        return COLL_ERR_INVALID;
+    struct fault fault;
+    /* A refusal is still this thread's last error. */
+    return group_launch(&fault) ? error_publish(&fault) : group.refusal;
+}

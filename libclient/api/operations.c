@@ -1,0 +1,245 @@
+/* The operations' entry points. */
+#include "libclient/api/arguments.h"
+#include "libclient/api/group.h"
+#include "libclient/progress/progress.h"
+#include "libclient/stream/stream.h"
+
+static const char *operation_name(const struct arguments *arguments)
+{
+    if (arguments->collective == COLLECTIVE_TRANSFER)
+        return arguments->receives ? "recv" : "send";
+    return collective_traits[arguments->collective].name;
+}
+
+static coll_status refuse(struct coll_comm *comm, const struct arguments *arguments,
+                          struct fault *fault)
+{
+    if (arguments->collective != COLLECTIVE_TRANSFER)
+        comm_count_refusal(comm);
+    else if ((uint32_t)arguments->root < comm->size)
+        track_count_refusal(comm, track_with((uint32_t)arguments->root, arguments->receives));
+    if (group_is_open())
+        group_add(NULL, fault);
+    return error_set(fault->status, "%s on \"%s\": %s", operation_name(arguments), comm->name,
+                     fault->text);
+}
+
+/* Only this thread could make the other half, so the call would wait for its whole time-out. */
+static coll_status check_self_transfer(const struct call *call, struct fault *fault)
+{
+    const struct coll_comm *comm = call->comm;
+    uint32_t number = call->track->number;
+    if (number == COLLECTIVE_TRACK || track_peer(number) != comm->rank ||
+        call->order.way != WAY_BLOCKING)
+        return COLL_OK;
+    const struct track *other = comm->tracks[track_opposite(number, comm->rank)];
+    if (other && other->tickets > call->track->tickets)
+        return COLL_OK;
+    return fault_set(fault, COLL_ERR_INVALID,
+                     "peer is this rank, so the call needs a group or a request");
+}
+
+static void await_room(struct track *track, struct coll_comm *comm)
+{
+    while (!list_empty(&track->queue) &&
+           track->tickets - atomic_load(&track->seat->retired) >= MAX_QUEUED_REQUESTS) {
+        comm_drive(comm, &list_first(&track->queue, struct call, in_queue)->done);
+    }
+}
+
+static coll_status start_alone(struct call *call)
+{
+    struct coll_comm *comm = call->comm;
+    call->started = true;
+    if (call->order.way == WAY_STREAM) {
+        struct fault fault;
+        call = stream_start(call);
+        comm_unlock(comm);
+        coll_status status = stream_enqueue(&call, 1, &fault) ? error_publish(&fault) : COLL_OK;
+        comm_lock(comm);
+        return status;
+    }
+    if (call->order.way == WAY_REQUEST) {
+        await_room(call->track, comm);
+        call_start(call);
+        comm_progress(comm);
+        return COLL_OK;
+    }
+    call_start(call);
+    comm_drive(comm, &call->done);
+    return call_collect(call);
+}
+
+/* The others count on a call that has posted, so it can no longer be refused. */
+static coll_status resume(struct coll_comm *comm, const struct arguments *arguments,
+                          const struct claim *claim)
+{
+    struct fault fault = {COLL_ERR_NO_MEMORY, "out of memory"};
+    struct call *call = call_new(comm);
+    coll_request **request;
+    if (!call || arguments_read(arguments, call, &request, &fault)) {
+        if (call)
+            call_free(call);
+        comm_fail(comm, &fault);
+        return error_publish(&fault);
+    }
+    call->started = true;
+    call_resume(call, claim);
+    comm_drive(comm, &call->done);
+    return call_collect(call);
+}
+
+static coll_status operate_locked(struct coll_comm *comm, const struct arguments *arguments)
+{
+    struct fault fault;
+    if (board_halted(&comm->board)) {
+        comm_verdict(comm, &fault);
+        if (group_is_open())
+            group_add(NULL, &fault);
+        return error_publish(&fault);
+    }
+    bool grouped = group_is_open();
+    struct claim claim = {0};
+    if (!grouped && posted_try(comm, arguments, &claim))
+        return COLL_OK;
+    if (claim.turn)
+        return resume(comm, arguments, &claim);
+    struct call *call = call_new(comm);
+    if (!call)
+        return refuse(comm, arguments, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
+    coll_request **request = NULL;
+    if (arguments_read(arguments, call, &request, &fault) ||
+        (call->order.way == WAY_STREAM && stream_check(call, &fault)) ||
+        (grouped ? group_add(call, &fault) : check_self_transfer(call, &fault))) {
+        call_free(call);
+        return refuse(comm, arguments, &fault);
+    }
+    if (request)
+        *request = CONTAINER_OF(call, struct coll_request, call);
+    return grouped ? COLL_OK : start_alone(call);
+}
+
+static coll_status operate(struct coll_comm *comm, const struct arguments *arguments)
+{
+    if (!comm || comm->client->inherited)
+        return comm_check(comm, operation_name(arguments));
+    comm_lock(comm);
+    coll_status status = operate_locked(comm, arguments);
+    comm_unlock(comm);
+    return status;
+}
+
+#define OPERATE(name, ...)                                                                         \
+    operate(comm, &(struct arguments){COLLECTIVE_##name, .options = call, __VA_ARGS__})
+
+coll_status coll_barrier(coll_comm *comm, const coll_call *call)
+{
+    return OPERATE(BARRIER, .count = 0);
+}
+
+coll_status coll_allreduce(coll_comm *comm, const void *send, void *recv, size_t count,
+                           coll_dtype dtype, coll_op op, const coll_call *call)
+{
+    return OPERATE(ALLREDUCE, .buffers = {send, recv}, .count = count, .dtype = dtype, .op = op);
+}
+
+coll_status coll_reduce(coll_comm *comm, const void *send, void *recv, size_t count,
+                        coll_dtype dtype, coll_op op, int root, const coll_call *call)
+{
+    return OPERATE(REDUCE, .buffers = {send, recv}, .count = count, .dtype = dtype, .op = op,
+                   .root = root);
+}
+
+coll_status coll_broadcast(coll_comm *comm, const void *send, void *recv, size_t count,
+                           coll_dtype dtype, int root, const coll_call *call)
+{
+    return OPERATE(BROADCAST, .buffers = {send, recv}, .count = count, .dtype = dtype,
+                   .root = root);
+}
+
+coll_status coll_reduce_scatter(coll_comm *comm, const void *send, void *recv,
+                                size_t count_per_rank, coll_dtype dtype, coll_op op,
+                                const coll_call *call)
+{
+    return OPERATE(REDUCE_SCATTER, .buffers = {send, recv}, .count = count_per_rank, .dtype = dtype,
+                   .op = op);
+}
+
+coll_status coll_scatter(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                         coll_dtype dtype, int root, const coll_call *call)
+{
+    return OPERATE(SCATTER, .buffers = {send, recv}, .count = count_per_rank, .dtype = dtype,
+                   .root = root);
+}
+
+coll_status coll_allgather(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                           coll_dtype dtype, const coll_call *call)
+{
+    return OPERATE(ALLGATHER, .buffers = {send, recv}, .count = count_per_rank, .dtype = dtype);
+}
+
+coll_status coll_gather(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                        coll_dtype dtype, int root, const coll_call *call)
+{
+    return OPERATE(GATHER, .buffers = {send, recv}, .count = count_per_rank, .dtype = dtype,
+                   .root = root);
+}
+
+coll_status coll_alltoall(coll_comm *comm, const void *send, void *recv, size_t count_per_rank,
+                          coll_dtype dtype, const coll_call *call)
+{
+    return OPERATE(ALLTOALL, .buffers = {send, recv}, .count = count_per_rank, .dtype = dtype);
+}
+
+coll_status coll_allgatherv(coll_comm *comm, const void *send, void *recv, const size_t *counts,
+                            const size_t *offsets, coll_dtype dtype, const coll_call *call)
+{
+    return OPERATE(ALLGATHERV, .buffers = {send, recv}, .counts = counts, .offsets = offsets,
+                   .dtype = dtype);
+}
+
+coll_status coll_reduce_scatterv(coll_comm *comm, const void *send, void *recv,
+                                 const size_t *counts, const size_t *offsets, coll_dtype dtype,
+                                 coll_op op, const coll_call *call)
+{
+    return OPERATE(REDUCE_SCATTERV, .buffers = {send, recv}, .counts = counts, .offsets = offsets,
+                   .dtype = dtype, .op = op);
+}
+
+coll_status coll_gatherv(coll_comm *comm, const void *send, size_t send_count, void *recv,
+                         const size_t *recv_counts, const size_t *recv_offsets, coll_dtype dtype,
+                         int root, const coll_call *call)
+{
+    return OPERATE(GATHERV, .buffers = {send, recv}, .count = send_count, .counts = recv_counts,
+                   .offsets = recv_offsets, .dtype = dtype, .root = root);
+}
+
+coll_status coll_scatterv(coll_comm *comm, const void *send, const size_t *send_counts,
+                          const size_t *send_offsets, void *recv, size_t recv_count,
+                          coll_dtype dtype, int root, const coll_call *call)
+{
+    return OPERATE(SCATTERV, .buffers = {send, recv}, .count = recv_count, .counts = send_counts,
+                   .offsets = send_offsets, .dtype = dtype, .root = root);
+}
+
+coll_status coll_alltoallv(coll_comm *comm, const void *send, const size_t *send_counts,
+                           const size_t *send_offsets, void *recv, const size_t *recv_counts,
+                           const size_t *recv_offsets, coll_dtype dtype, const coll_call *call)
+{
+    return OPERATE(ALLTOALLV, .buffers = {send, recv}, .counts = send_counts,
+                   .offsets = send_offsets, .recv_counts = recv_counts,
+                   .recv_offsets = recv_offsets, .dtype = dtype);
+}
+
+coll_status coll_send(coll_comm *comm, const void *buf, size_t count, coll_dtype dtype, int peer,
+                      const coll_call *call)
+{
+    return OPERATE(TRANSFER, .buffers = {buf, NULL}, .count = count, .dtype = dtype, .root = peer);
+}
+
+coll_status coll_recv(coll_comm *comm, void *buf, size_t count, coll_dtype dtype, int peer,
+                      const coll_call *call)
+{
+    return OPERATE(TRANSFER, .buffers = {NULL, buf}, .count = count, .dtype = dtype, .root = peer,
+                   .receives = true);
+}

@@ -1,0 +1,188 @@
+#include "libclient/api/overlap.h"
+
+#include <stdio.h>
+
+struct use {
+    uintptr_t start, end;
+    struct call *call;
+    bool writes;
+};
+
+struct uses {
+    struct use *items;
+    size_t count;
+};
+
+static void uses_add(struct uses *uses, struct use use)
+{
+    struct use *last = uses->count ? &uses->items[uses->count - 1] : NULL;
+    if (last && last->call == use.call && last->writes == use.writes && last->end == use.start)
+        last->end = use.end;
+    else if (use.start != use.end)
+        uses->items[uses->count++] = use;
+}
+
+/* Blocks of one size lie end to end, and only a kept one divides them. */
+static size_t call_most_uses(const struct call *call)
+{
+    size_t count = 1;
+    for (int side = 0; side < SIDE_COUNT; side++)
+        count += call->order.shapes[side].extents ? call->order.shapes[side].blocks : 2;
+    return count;
+}
+
+static void uses_add_call(struct uses *uses, struct call *call)
+{
+    const struct order *order = &call->order;
+    size_t element = dtype_size(order->signature.dtype);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const struct shape *shape = &order->shapes[side];
+        bool writes = side == SIDE_OUTPUT;
+        for (uint32_t block = 0; block < shape->blocks; block++) {
+            uintptr_t start =
+                (uintptr_t)order->operands[side].base + shape_offset(shape, block) * element;
+            uintptr_t end = start + shape_count(shape, block) * element;
+            if (!writes || block != order->kept)
+                uses_add(uses, (struct use){start, end, call, writes});
+        }
+    }
+    uintptr_t factor = (uintptr_t)order->device_factor;
+    if (factor)
+        uses_add(uses, (struct use){factor, factor + element, call, false});
+}
+
+static int compare_addresses(const void *left, const void *right)
+{
+    const struct use *a = left, *b = right;
+    if (a->start != b->start)
+        return a->start < b->start ? -1 : 1;
+    return b->writes - a->writes;
+}
+
+static int compare_places(const void *left, const void *right)
+{
+    const struct use *a = left, *b = right;
+    uint32_t first = a->call->order.place, second = b->call->order.place;
+    return (first > second) - (first < second);
+}
+
+/* A call keeps its track's seat until its output is in place, whoever drives it. */
+static bool calls_are_ordered(const struct call *a, const struct call *b)
+{
+    return a->track == b->track;
+}
+
+/* The use that ends last, and the one that does among those which are not in order with it. */
+struct reach {
+    const struct use *first, *second;
+};
+
+static void reach_extend(struct reach *reach, const struct use *use)
+{
+    bool alike = reach->first && calls_are_ordered(reach->first->call, use->call);
+    if (!reach->first || use->end > reach->first->end) {
+        reach->second = alike ? reach->second : reach->first;
+        reach->first = use;
+    } else if (!alike && (!reach->second || use->end > reach->second->end)) {
+        reach->second = use;
+    }
+}
+
+static const struct use *reach_find_rival(const struct reach *reach, const struct use *use)
+{
+    const struct use *rival = reach->first;
+    if (rival && calls_are_ordered(rival->call, use->call))
+        rival = reach->second;
+    return rival && rival->end > use->start ? rival : NULL;
+}
+
+static bool uses_swap(const struct use *send, const struct use *receive)
+{
+    return send->call->order.may_swap && !send->writes &&
+           receive->call->track->number != COLLECTIVE_TRACK && send->start == receive->start &&
+           send->end == receive->end;
+}
+
+static void call_describe(const struct call *call, char *text, size_t size)
+{
+    uint32_t number = call->track->number, place = call->order.place;
+    if (number == COLLECTIVE_TRACK)
+        snprintf(text, size, "call %u (%s on \"%.60s\")", place,
+                 signature_traits(&call->order.signature)->name, call->comm->name);
+    else
+        snprintf(text, size, "call %u (%s rank %u on \"%.60s\")", place,
+                 track_receives(number) ? "recv from" : "send to", track_peer(number),
+                 call->comm->name);
+}
+
+static coll_status race_report(const struct use *writer, const struct use *other,
+                               struct fault *fault)
+{
+    char names[2][128];
+    call_describe(writer->call, names[0], sizeof names[0]);
+    call_describe(other->call, names[1], sizeof names[1]);
+    return fault_set(fault, COLL_ERR_INVALID,
+                     "the group was refused: the output of %s overlaps the %s of %s, and they "
+                     "would run at once; put them in separate groups",
+                     names[0], other->writes ? "output" : "input", names[1]);
+}
+
+static coll_status uses_find_race(const struct uses *uses, struct fault *fault)
+{
+    struct reach writes = {0}, reads = {0};
+    for (const struct use *use = uses->items; use < uses->items + uses->count; use++) {
+        const struct use *rival = reach_find_rival(&writes, use);
+        if (rival && !uses_swap(use, rival))
+            return race_report(rival, use, fault);
+        if (use->writes && (rival = reach_find_rival(&reads, use)))
+            return race_report(use, rival, fault);
+        reach_extend(use->writes ? &writes : &reads, use);
+    }
+    return COLL_OK;
+}
+
+/* Treats a chain of overlapping uses as one buffer, which at worst orders calls without need. */
+static void chain_order(struct use *uses, size_t count)
+{
+    qsort(uses, count, sizeof *uses, compare_places);
+    uint32_t last_use = 0, last_write = 0;
+    for (size_t first = 0, end; first < count; first = end) {
+        struct order *order = &uses[first].call->order;
+        bool writes = false;
+        for (end = first; end < count && uses[end].call == uses[first].call; end++)
+            writes |= uses[end].writes;
+        order->after = (uint32_t)max_u64(order->after, writes ? last_use : last_write);
+        last_use = order->place;
+        last_write = writes ? order->place : last_write;
+    }
+}
+
+static void uses_order(struct uses *uses)
+{
+    for (size_t first = 0, end; first < uses->count; first = end) {
+        uintptr_t reach = uses->items[first].end;
+        for (end = first + 1; end < uses->count && uses->items[end].start < reach; end++)
+            reach = max_u64(reach, uses->items[end].end);
+        if (end - first > 1)
+            chain_order(uses->items + first, end - first);
+    }
+}
+
+coll_status overlaps_check(struct list *calls, struct fault *fault)
+{
+    size_t most = 0;
+    list_for_each(struct call, call, calls, in_queue)
+        most += call_most_uses(call);
+    struct use few[160];
+    CLEANUP(free_pointer) struct use *many = NULL;
+    if (most > ARRAY_SIZE(few) && !(many = malloc(most * sizeof *many)))
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    struct uses uses = {many ? many : few, 0};
+    list_for_each(struct call, call, calls, in_queue)
+        uses_add_call(&uses, call);
+    qsort(uses.items, uses.count, sizeof *uses.items, compare_addresses);
+    if (uses_find_race(&uses, fault))
+        return fault->status;
+    uses_order(&uses);
+    return COLL_OK;
+}

@@ -1,0 +1,192 @@
+#include "libclient/call/call.h"
+
+#include "libclient/comm/release.h"
+
+#include <sys/eventfd.h>
+
+struct call *call_new(struct coll_comm *comm)
+{
+    struct call *call = list_first(&comm->spare_calls, struct call, in_comm);
+    struct coll_request *fresh = call ? NULL : calloc(1, sizeof *fresh);
+    if (call)
+        list_remove(&call->in_comm);
+    else if (fresh)
+        call = &fresh->call;
+    else
+        return NULL;
+    list_append(&comm->calls, &call->in_comm);
+    list_init(&call->in_queue);
+    list_init(&call->pieces);
+    call->comm = comm;
+    call->lent[SIDE_INPUT] = call->lent[SIDE_OUTPUT] = false;
+    call->started = call->done = call->unfinished = false;
+    call->failure = FAILURE_FRESH;
+    call->deadline = 0;
+    call->device = NULL;
+    call->gate = call->held_gate = NULL;
+    call->fd = -1;
+    return call;
+}
+
+void call_free(struct call *call)
+{
+    close_fd(&call->fd);
+    list_remove(&call->in_queue);
+    list_remove(&call->in_comm);
+    list_append(call->comm->spare_calls.next, &call->in_comm); /* first, while it is in cache */
+}
+
+coll_status call_collect(struct call *call)
+{
+    coll_status status = call->fault.status ? error_publish(&call->fault) : COLL_OK;
+    call_free(call);
+    return status;
+}
+
+void calls_clear(struct coll_comm *comm)
+{
+    list_for_each(struct call, call, &comm->calls, in_comm)
+        call_free(call);
+    list_for_each(struct call, call, &comm->spare_calls, in_comm) {
+        free(call->extents);
+        free(call->packed);
+        free(call);
+    }
+}
+
+static void event_drop(struct call_event *entry)
+{
+    VISIT(visit, entry->device);
+    if (!visit.error)
+        visit.driver->event_destroy(entry->event);
+    *entry = (struct call_event){0};
+}
+
+void call_drop_events(struct call *call)
+{
+    for (int index = 0; index < CALL_EVENTS; index++)
+        if (call->events[index].device)
+            event_drop(&call->events[index]);
+}
+
+static void call_mark_done(struct call *call, const struct fault *fault)
+{
+    list_remove(&call->in_queue);
+    call->done = true;
+    call->fault.status = COLL_OK;
+    if (fault)
+        call->fault = *fault;
+    if (call->fd >= 0)
+        eventfd_write(call->fd, 1);
+}
+
+void call_complete(struct call *call, const struct fault *fault)
+{
+    if (fault)
+        call_drop_events(call);
+    call_mark_done(call, fault);
+    if (call->held_gate)
+        release_drop_hold(call->comm);
+    if (list_empty(&call->pieces) && !call->held_gate)
+        return;
+    list_for_each(struct call, piece, &call->pieces, in_queue)
+        call_mark_done(piece, fault);
+    call_free(call);
+}
+
+static int call_copy_pieces(struct call *call, enum side side, size_t start, char *other,
+                            size_t bytes)
+{
+    const struct gpu_driver *driver = call->device->driver;
+    int error = 0;
+    list_for_each(struct call, piece, &call->pieces, in_queue) {
+        const struct operand *operand = &piece->order.operands[side];
+        size_t skipped = min_u64(start, operand->span);
+        size_t length = min_u64(operand->span - skipped, bytes);
+        char *own = operand->base + skipped;
+        if (length && !error)
+            error = side == SIDE_INPUT ? driver->stream_copy(call_stream(call), other, own, length)
+                                       : driver->stream_copy(call_stream(call), own, other, length);
+        start -= skipped;
+        other += length;
+        bytes -= length;
+    }
+    return error;
+}
+
+int call_copy(struct call *call, void *to, const void *from, size_t bytes)
+{
+    call->unfinished = true;
+    if (list_empty(&call->pieces) || call_is_packed(call))
+        return call->device->driver->stream_copy(call_stream(call), to, from, bytes);
+    size_t read_at = (uintptr_t)from - (uintptr_t)call->packed;
+    if (read_at < call->packed_bytes)
+        return call_copy_pieces(call, SIDE_INPUT, read_at, to, bytes);
+    return call_copy_pieces(call, SIDE_OUTPUT, (uintptr_t)to - (uintptr_t)call->packed,
+                            (char *)from, bytes);
+}
+
+bool call_gpu_ok(struct call *call, const struct device *device, int error, const char *action)
+{
+    struct fault fault;
+    if (device_check(device, error, action, &fault))
+        comm_fail(call->comm, &fault);
+    return !error;
+}
+
+int call_record_event(struct call *call, int index, struct device *device, void *stream)
+{
+    struct call_event *entry = &call->events[index];
+    VISIT(visit, device);
+    int error = visit.error ? visit.error : visit.driver->event_create(&entry->event);
+    if (error)
+        return error;
+    entry->device = device;
+    return visit.driver->event_record(entry->event, stream);
+}
+
+static int event_query(const struct call_event *entry)
+{
+    VISIT(visit, entry->device);
+    return visit.error ? visit.error : visit.driver->event_query(entry->event);
+}
+
+static bool event_passed(struct call *call, const struct call_event *entry)
+{
+    int error = event_query(entry);
+    return error != GPU_NOT_READY && call_gpu_ok(call, entry->device, error, "run on the GPU");
+}
+
+bool call_events_ended(struct call *call)
+{
+    for (int index = 0; index < CALL_EVENTS; index++)
+        if (call->events[index].device && event_query(&call->events[index]) == GPU_NOT_READY)
+            return false;
+    call_drop_events(call);
+    return true;
+}
+
+bool call_events_passed(struct call *call)
+{
+    for (int index = 0; index < CALL_EVENTS; index++) {
+        struct call_event *entry = &call->events[index];
+        if (!entry->device)
+            continue;
+        call->rings = event_passed(call, entry);
+        if (!call->rings)
+            return false;
+        event_drop(entry);
+    }
+    return true;
+}
+
+bool call_work_finished(struct call *call)
+{
+    if (call->unfinished) {
+        call->unfinished = false;
+        int error = call_record_event(call, 0, call->device, call->device->stream);
+        if (!call_gpu_ok(call, call->device, error, "record an event"))
+            return false;
+    }
+    return call_events_passed(call);
+}

@@ -1,0 +1,75 @@
+#include "libclient/call/lease.h"
+
+#include "libclient/comm/release.h"
+#include "libclient/direct/direct.h"
+
+/* Revoked pages are staged from then on, so borrowers get this long to let go by themselves. */
+#define PATIENCE (1 * SECOND)
+
+static struct byte_range operand_range(const struct call *call, enum side side)
+{
+    return (struct byte_range){call->order.operands[side].base, call->order.operands[side].span};
+}
+
+/* Revocation would leave the GPU with the old pages. */
+static bool range_is_pinned(struct byte_range range)
+{
+    const struct gpu_driver *driver = gpu_driver_in_use();
+    struct gpu_pointer first, last;
+    if (!driver || !range.bytes)
+        return false;
+    driver->pointer_describe(range.start, &first);
+    driver->pointer_describe(range.start + range.bytes - 1, &last);
+    return first.memory == GPU_MEMORY_PINNED || last.memory == GPU_MEMORY_PINNED;
+}
+
+bool loan_open(struct call *call, enum side side)
+{
+    struct byte_range range = operand_range(call, side);
+    call->lent[side] = call->order.operands[side].region &&
+                       (call->order.way != WAY_STREAM || call->held_gate) &&
+                       !memory_is_revoked(call->comm->client, range) && !range_is_pinned(range);
+    /* A later call on a stream may write to this buffer as soon as a failure releases it. */
+    if (call->lent[side] && call->order.way == WAY_REQUEST && !call->holds_streams) {
+        call->holds_streams = true;
+        release_add_hold(call->comm);
+    }
+    return call->lent[side];
+}
+
+void loan_close(struct call *call)
+{
+    if (call->holds_streams)
+        release_drop_hold(call->comm);
+    call->holds_streams = false;
+}
+
+bool loan_check(struct call *call)
+{
+    if (!call->lent[SIDE_OUTPUT] ||
+        !memory_is_revoked(call->comm->client, operand_range(call, SIDE_OUTPUT)))
+        return true;
+    comm_fail(call->comm,
+              &(struct fault){COLL_ERR_ABORTED, "its output shares a page with a buffer of a call "
+                                                "that failed on another communicator"});
+    return false;
+}
+
+static bool borrowers_have_let_go(struct call *call)
+{
+    if (call->gate)
+        return comm_daemon_has_let_go(call->comm, USE_HOST);
+    return !call->track->peers || direct_peers_have_let_go(call);
+}
+
+bool loan_reclaim(struct call *call)
+{
+    if (!(call->lent[SIDE_INPUT] || call->lent[SIDE_OUTPUT]) || borrowers_have_let_go(call))
+        return true;
+    if (comm_halted_for(call->comm) < PATIENCE)
+        return false;
+    for (int side = 0; side < SIDE_COUNT; side++)
+        if (call->lent[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
+            return false;
+    return true;
+}

@@ -1,0 +1,23 @@
+/*
+ * A call lends host memory from coll_mem_alloc() to the daemon or to other ranks, which use it in
+ * place. If the call fails, they confirm that they have let go, or else it is revoked. Only calls
+ * that the host drives lend, since no stream could revoke.
+ */
+#pragma once
+
+#include "libclient/call/call.h"
+
+/* Returns false if the buffer must be staged instead. */
+bool loan_open(struct call *call, enum side side);
+
+/* Once nobody uses the buffers any more. */
+void loan_close(struct call *call);
+
+/*
+ * The output may share a page with a buffer that another call has revoked. Then the borrowers no
+ * longer see this rank's page, so this fails the communicator and returns false.
+ */
+bool loan_check(struct call *call);
+
+/* For a call that has failed. Returns whether its buffers are the caller's again. */
+bool loan_reclaim(struct call *call);

@@ -1,0 +1,131 @@
+#include "libclient/client/client.h"
+
+#include "base/variable.h"
+#include "libclient/client/device.h"
+#include "libclient/client/memory.h"
+#include "libclient/comm/comm.h"
+
+#include <sys/auxv.h>
+
+static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list clients = {&clients, &clients};
+
+static void fork_prepare(void)
+{
+    pthread_mutex_lock(&clients_lock);
+}
+
+static void fork_in_parent(void)
+{
+    pthread_mutex_unlock(&clients_lock);
+}
+
+/* The child's copies stay as they are, since other threads may have been changing them. */
+static void fork_in_child(void)
+{
+    list_for_each(struct coll_client, client, &clients, node) {
+        client->inherited = true;
+        close_fd(&client->dial.socket);
+        close_fd(&client->helper.wakeup);
+    }
+    pthread_mutex_unlock(&clients_lock);
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(fork_prepare, fork_in_parent, fork_in_child);
+}
+
+uint64_t process_identity(void)
+{
+    /* The kernel's random bytes seed the stack guard, so they are folded until they tell little. */
+    uint64_t random[2];
+    memcpy(random, (const void *)getauxval(AT_RANDOM), sizeof random);
+    return hash_mix(hash_mix(0, random[0]) ^ random[1], (uint64_t)getpid());
+}
+
+coll_status client_check(const struct coll_client *client, const char *function)
+{
+    if (!client)
+        return error_null(function, "client");
+    if (client->inherited)
+        return error_set(COLL_ERR_INVALID, "%s: handles are void after fork(): connect again",
+                         function);
+    return COLL_OK;
+}
+
+static Colld__Ask ask_with(Colld__Ask__BodyCase body_case, void *body)
+{
+    Colld__Ask ask = COLLD__ASK__INIT;
+    ask.body_case = body_case;
+    ask.hello = body; /* All bodies are pointers in one union. */
+    return ask;
+}
+
+coll_status client_tell(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
+                        struct fault *fault)
+{
+    struct fault ignored;
+    Colld__Ask ask = ask_with(body_case, body);
+    return dial_tell(&client->dial, &ask, fault ? fault : &ignored);
+}
+
+coll_status client_ask(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
+                       uint64_t timeout, Colld__Reply__BodyCase expected, struct answer *answer,
+                       struct fault *fault)
+{
+    Colld__Ask ask = ask_with(body_case, body);
+    return dial_ask(&client->dial, &ask, timeout, expected, answer, fault);
+}
+
+static void client_free(struct coll_client *client)
+{
+    helper_stop(client);
+    memory_clear(client);
+    devices_clear(client);
+    pthread_mutex_lock(&clients_lock);
+    list_remove(&client->node);
+    pthread_mutex_unlock(&clients_lock);
+    dial_close(&client->dial);
+    free(client);
+}
+
+coll_status coll_connect(const char *socket_path, coll_client **result)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!result)
+        return error_null("coll_connect", "client");
+    *result = NULL;
+    pthread_once(&once, watch_forks);
+    struct coll_client *client = malloc(sizeof *client);
+    if (!client)
+        return error_set(COLL_ERR_NO_MEMORY, "coll_connect: out of memory");
+    *client = (struct coll_client){.comms_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .memory_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .devices_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .helper.wakeup = -1};
+    list_init(&client->node);
+    list_init(&client->comms);
+    list_init(&client->allocations);
+    struct fault fault;
+    if (dial_open(&client->dial, socket_path, &fault) ||
+        variable_switch("COLL_LANE", "auto direct", "daemon", &client->daemon_lane_only, &fault) ||
+        helper_start(client, &fault)) {
+        client_free(client);
+        return error_publish(&fault);
+    }
+    pthread_mutex_lock(&clients_lock);
+    list_append(&clients, &client->node);
+    pthread_mutex_unlock(&clients_lock);
+    *result = client;
+    return COLL_OK;
+}
+
+void coll_disconnect(coll_client *client)
+{
+    if (!client || client->inherited)
+        return;
+    list_for_each(struct coll_comm, comm, &client->comms, node)
+        comm_leave(comm);
+    client_free(client);
+}

@@ -1,0 +1,81 @@
+#include "libclient/comm/mapping.h"
+
+#include <sys/mman.h>
+
+/* The daemon empties a region that its owner frees, so a stale mapping costs only addresses. */
+#define MAX_IDLE_MAPPINGS 1024
+
+static void mapping_free(struct mapping *mapping)
+{
+    list_remove(&mapping->node);
+    munmap(mapping->memory.base, mapping->memory.bytes);
+    free(mapping);
+}
+
+static void mapping_let_go(struct coll_comm *comm, struct mapping *held)
+{
+    if (!held || --held->holders || ++comm->idle_mappings <= MAX_IDLE_MAPPINGS)
+        return;
+    list_for_each(struct mapping, mapping, &comm->mappings, node) {
+        if (!mapping->holders) {
+            mapping_free(mapping);
+            comm->idle_mappings--;
+            return;
+        }
+    }
+}
+
+static struct mapping *mapping_find(struct coll_comm *comm, uint64_t region)
+{
+    for (struct list *node = comm->mappings.previous; node != &comm->mappings;
+         node = node->previous) {
+        struct mapping *mapping = CONTAINER_OF(node, struct mapping, node);
+        if (mapping->memory.region == region) {
+            comm->idle_mappings -= !mapping->holders;
+            list_remove(node);
+            return mapping;
+        }
+    }
+    return NULL;
+}
+
+static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint64_t region,
+                                   struct fault *fault)
+{
+    Colld__MapPeer map = COLLD__MAP_PEER__INIT;
+    map.handle = comm->handle;
+    map.member = member;
+    map.region = region;
+    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    struct mapping *mapping = calloc(1, sizeof *mapping);
+    if (!mapping)
+        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    else if (!client_ask(comm->client, ASK(MAP_PEER), &map, DIAL_TIMEOUT, REPLY(REGION), &answer,
+                         fault) &&
+             !allocation_map(&mapping->memory, &answer, fault))
+        return mapping;
+    free(mapping);
+    if (fault->status == COLL_ERR_PEER_LOST)
+        fault_format(fault, COLL_ERR_PEER_LOST, "rank %u exited, or freed its buffer, in mid-call",
+                     comm->local_ranks[member]);
+    return NULL;
+}
+
+coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t region,
+                            struct mapping **held, struct fault *fault)
+{
+    struct mapping *mapping = mapping_find(comm, region);
+    if (!mapping && !(mapping = mapping_new(comm, member, region, fault)))
+        return fault->status;
+    list_append(&comm->mappings, &mapping->node);
+    mapping->holders++;
+    mapping_let_go(comm, *held);
+    *held = mapping;
+    return COLL_OK;
+}
+
+void mappings_clear(struct coll_comm *comm)
+{
+    list_for_each(struct mapping, mapping, &comm->mappings, node)
+        mapping_free(mapping);
+}

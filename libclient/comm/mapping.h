@@ -1,0 +1,25 @@
+/* Other members' host memory, mapped when a call first names it. */
+#pragma once
+
+#include "libclient/client/memory.h"
+#include "libclient/comm/comm.h"
+
+struct mapping {
+    struct list node; /* the last used is last */
+    struct allocation memory;
+    uint32_t holders;
+};
+
+coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t region,
+                            struct mapping **held, struct fault *fault);
+
+/* Makes *held, which may be NULL, a mapping of the region. */
+static inline coll_status mapping_hold(struct coll_comm *comm, uint32_t member, uint64_t region,
+                                       struct mapping **held, struct fault *fault)
+{
+    if (*held && (*held)->memory.region == region)
+        return COLL_OK;
+    return mapping_replace(comm, member, region, held, fault);
+}
+
+void mappings_clear(struct coll_comm *comm);

@@ -1,0 +1,25 @@
+/*
+ * When a failed communicator's streams may move on. The daemon releases them as soon as it can,
+ * since it needs no thread of this process for that. The library does the same, for when the daemon
+ * is gone. Either waits until the daemon's work on the GPU has ended, because GPU memory cannot be
+ * taken away from it. Any thread may call these, without the communicator's lock.
+ */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+/* Keeps the streams waiting after a failure, until release_drop_hold(). */
+void release_add_hold(struct coll_comm *comm);
+void release_drop_hold(struct coll_comm *comm);
+
+/* Drops the hold of COLL_HOLD_STREAMS, if it has that. */
+void release_end_hold(struct coll_comm *comm);
+
+/*
+ * Does what is due. Returns false if it should be called again soon. Only if it `may_block` does it
+ * call the GPU's driver, for the poison orders that the daemon leaves.
+ */
+bool release_progress(struct coll_comm *comm, bool may_block);
+
+/* Waits for the release, unless the streams are held. */
+void release_await(struct coll_comm *comm);

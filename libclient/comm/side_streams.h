@@ -1,0 +1,24 @@
+/* Streams of the library's own, for work that must run beside that on the caller's stream. */
+#pragma once
+
+#include "libclient/client/device.h"
+
+enum side_stream { SIDE_RECEIVES, SIDE_SENDS, SIDE_POISON, SIDE_STREAMS };
+
+/* Zero it to start. */
+struct sides {
+    struct gpu_sides *first; /* a list, with an entry for each GPU that has been used */
+};
+
+/*
+ * Replaces *stream, which is on the GPU `home`, with a side stream on `device` that follows it.
+ * These two return the driver's error.
+ */
+int sides_fork(struct sides *sides, struct device *home, struct device *device,
+               enum side_stream which, void **stream);
+
+/* Makes `follower` wait for what is on `leader`, a stream of that GPU. The follower's GPU is
+ * current. */
+int sides_join(struct sides *sides, struct device *device, void *leader, void *follower);
+
+void sides_clear(struct sides *sides);

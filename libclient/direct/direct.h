@@ -1,0 +1,13 @@
+/* The direct lane on the host: the ranks of one node run a plan over memory that they all map. */
+#pragma once
+
+#include "libclient/call/call.h"
+
+/* Fills in the post, but for what post_publish() writes. */
+coll_status direct_offer(struct call *call, struct post *post, struct fault *fault);
+
+/* The board is halted. Whether the other ranks have stopped using the call's buffers, for good. */
+bool direct_peers_have_let_go(struct call *call);
+
+/* Waits for the others' posts. Unless all agree on the call and the lane, the daemon takes over. */
+enum progress direct_begin(struct call *call);

@@ -1,0 +1,65 @@
+#include "libclient/progress/failure.h"
+
+#include "libclient/call/lease.h"
+#include "libclient/call/poison.h"
+
+enum progress phase_failed(UNUSED struct call *call)
+{
+    return PROGRESS_NONE;
+}
+
+static bool call_lends_gpu_memory(const struct call *call)
+{
+    for (int side = 0; call->gate && side < SIDE_COUNT; side++)
+        if (call->order.operands[side].device && call->order.operands[side].region)
+            return true;
+    return false;
+}
+
+static bool call_reclaim(struct call *call)
+{
+    if (call_lends_gpu_memory(call) && !comm_daemon_has_let_go(call->comm, USE_GPU))
+        return false;
+    if (!loan_reclaim(call))
+        return false;
+    loan_close(call);
+    call_drop_events(call);
+    if (call->device && call_record_event(call, 0, call->device, call->device->stream))
+        call_drop_events(call);
+    return true;
+}
+
+static bool pieces_have_ended(struct call *call)
+{
+    list_for_each(struct call, piece, &call->pieces, in_queue)
+        if (!call_events_ended(piece))
+            return false;
+    return call_events_ended(call);
+}
+
+/* A stream that waits for the call poisons the output itself, when it gets there. */
+static void call_poison(struct call *call)
+{
+    if (!comm_poisons(call->comm) || call->held_gate)
+        return;
+    list_for_each(struct call, piece, &call->pieces, in_queue)
+        poison_now(piece);
+    if (list_empty(&call->pieces))
+        poison_now(call);
+}
+
+bool failure_reclaim(struct call *call)
+{
+    if (call->failure == FAILURE_FRESH && call_reclaim(call))
+        call->failure = FAILURE_DRAINING;
+    return call->failure != FAILURE_FRESH;
+}
+
+bool failure_settle(struct call *call)
+{
+    if (call->failure == FAILURE_DRAINING && call_events_ended(call)) {
+        call_poison(call);
+        call->failure = FAILURE_POISONING;
+    }
+    return call->failure == FAILURE_POISONING && pieces_have_ended(call);
+}

@@ -1,0 +1,16 @@
+/* What a call that the host drives must do between its communicator's failure and its return. */
+#pragma once
+
+#include "libclient/call/call.h"
+
+/* The phase of a call that will make no more progress. */
+enum progress phase_failed(struct call *call);
+
+/* Returns whether no other process uses the call's buffers any more. It does not block. */
+bool failure_reclaim(struct call *call);
+
+/*
+ * Then waits, without blocking, for the call's own GPU work, and poisons its output. Returns
+ * whether the call may now complete.
+ */
+bool failure_settle(struct call *call);

@@ -1,0 +1,37 @@
+/* Plans that a daemon runs for all of its node's ranks. */
+#pragma once
+
+#include "plan/placement.h"
+#include "plan/plan.h"
+#include "plan/tuning.h"
+
+enum node_algorithm {
+    NODE_LOGARITHMIC, /* the fewest steps: recursive doubling and halving, trees, Bruck's */
+    NODE_BANDWIDTH,   /* the fewest bytes: a part per node, direct transfers */
+};
+
+struct node_shape {
+    const struct placement *placement;
+    uint32_t self; /* the node */
+    uint32_t root;
+    enum collective collective;
+    enum node_algorithm algorithm;
+    bool wide_partials, scaled_inputs;  /* see arithmetic_widens_partials() and its neighbour */
+    const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
+    /* A bit for each GPU whose memory transfers may name. Other nodes cannot tell. */
+    uint64_t reached_gpus;
+    uint64_t hip_gpus; /* a bit for each; one vendor's driver cannot copy to the other's GPU */
+};
+
+/*
+ * Members' buffers appear as BUFFER_SHOWN_INPUT and BUFFER_SHOWN_OUTPUT. A round starts by waiting
+ * for COUNTER_FILLED and ends by signalling COUNTER_DONE; both stand for all members that stage.
+ */
+bool plan_node(struct plan *plan, const struct node_shape *shape);
+
+/* An allreduce of one value per node, from member 0's shown input to its shown output. */
+bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self);
+
+/* Every node must make the same choice, so it depends only on what they agree on. */
+enum node_algorithm node_choose(const struct table *table, enum collective collective,
+                                const struct placement *placement, uint64_t block_bytes);

@@ -1,0 +1,78 @@
+#include "plan/tuning.h"
+
+#include "base/text.h"
+
+#define SWITCH_DEFAULT(constant, name, fallback) fallback,
+#define SWITCH_NAME(constant, name, fallback) #name,
+
+const struct table default_table = {{SWITCH_POINTS(SWITCH_DEFAULT)}};
+const char *const switch_names[SWITCH_COUNT] = {SWITCH_POINTS(SWITCH_NAME)};
+
+void table_complete(struct table *table, const uint64_t *from, size_t count)
+{
+    for (size_t point = 0; point < min_u64(count, SWITCH_COUNT); point++)
+        if (!table->from[point])
+            table->from[point] = from[point];
+}
+
+static bool table_parse_item(struct table *table, char *item)
+{
+    const char *name = strsep(&item, "=");
+    for (int point = 0; item && point < SWITCH_COUNT; point++)
+        if (!strcmp(name, switch_names[point]))
+            return text_to_number(item, SWITCH_NEVER, &table->from[point]) && table->from[point];
+    return false;
+}
+
+coll_status table_parse(struct table *table, const char *text, struct fault *fault)
+{
+    CLEANUP(free_pointer) char *list = strdup(text);
+    if (!list)
+        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    for (char *rest = *list ? list : NULL, *item; (item = strsep(&rest, ","));) {
+        char shown[64], known[256] = "";
+        text_escape(shown, sizeof shown, item);
+        if (table_parse_item(table, item))
+            continue;
+        for (int point = 0; point < SWITCH_COUNT; point++)
+            text_append(known, sizeof known, "%s%s", point ? ", " : "", switch_names[point]);
+        return fault_set(fault, COLL_ERR_INVALID,
+                         "tuning takes NAME=BYTES, from 1 to 2^50, not \"%s\"; the names are %s",
+                         shown, known);
+    }
+    return COLL_OK;
+}
+
+enum switch_point switch_between_nodes(enum collective collective)
+{
+    if (collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE)
+        return SWITCH_LARGE_REDUCE;
+    return collective == COLLECTIVE_BROADCAST ? SWITCH_LARGE_BROADCAST : SWITCH_LARGE_EXCHANGE;
+}
+
+uint64_t switch_measure(enum switch_point point, const struct call_size *call)
+{
+    const struct collective_traits *traits = &collective_traits[call->collective];
+    uint64_t bytes = call->block_bytes;
+    switch (point) {
+    case SWITCH_LARGE_REDUCE:
+        /* Two nodes that swap their partials move no more bytes than two that divide the work. */
+        return bytes /
+               (call->collective == COLLECTIVE_ALLREDUCE && call->nodes == 2 ? 8 : call->nodes);
+    case SWITCH_LARGE_BROADCAST:
+        return bytes / call->nodes;
+    case SWITCH_LARGE_EXCHANGE: { /* from one node to one other */
+        uint64_t members = divide_up(call->ranks, call->nodes);
+        bool pairs = traits->per_rank[SIDE_INPUT] && traits->per_rank[SIDE_OUTPUT];
+        return bytes * members * (pairs ? members : 1);
+    }
+    case SWITCH_LARGE_POST: /* about what a receiver reads more, if the ranks do not divide the work
+                             */
+        return call->ranks > 2 ? bytes * (call->ranks - 2) : bytes / 4;
+    case SWITCH_LARGE_OUTPUT:
+        return traits->per_rank[SIDE_OUTPUT] ? bytes * call->ranks : bytes;
+    default: /* the larger buffer */
+        return traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT] ? bytes * call->ranks
+                                                                             : bytes;
+    }
+}

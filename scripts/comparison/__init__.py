@@ -1,1 +1,0 @@
-"""The parts of scripts/compare, whose --help is the manual. main.py is the way in."""
