@@ -47,58 +47,58 @@ static void core_review(uint64_t now)
     core.review_at = now + REVIEW_PERIOD;
 }
 
-static void yield(struct patience *patience)
+static void yield(struct backoff *backoff)
 {
-    uint64_t before = patience->now;
+    uint64_t before = backoff->now;
     sched_yield();
-    patience->now = clock_now();
-    uint64_t took = patience->now - before;
+    backoff->now = clock_now();
+    uint64_t took = backoff->now - before;
     if (took >= SLOW_YIELD ||
-        (patience->now >= core.review_at && (core.shared || took > SHARED_YIELD)))
-        core_review(patience->now);
+        (backoff->now >= core.review_at && (core.shared || took > SHARED_YIELD)))
+        core_review(backoff->now);
     /* If no other task ran, a hypervisor took the time, and sleeping would not win it back. */
     if (took < SLOW_YIELD || !core.shared)
         return;
     bool again = before < core.banned_until + core.ban + SHORTEST_BAN;
     core.ban = again ? min_u64(core.ban * 2, LONGEST_BAN) : SHORTEST_BAN;
-    core.banned_until = patience->now + core.ban;
+    core.banned_until = backoff->now + core.ban;
 }
 
-bool patience_pause(struct patience *patience)
+bool backoff_pause(struct backoff *backoff)
 {
-    if (patience->spins < SPINS && !core.shared) {
-        patience->spins++;
+    if (backoff->spins < SPINS && !core.shared) {
+        backoff->spins++;
         relax();
         return true;
     }
-    patience->now = clock_now();
-    if (!patience->since)
-        patience->since = patience->now;
-    uint64_t waited = patience->now - patience->since;
-    if (patience->now < core.banned_until) {
+    backoff->now = clock_now();
+    if (!backoff->since)
+        backoff->since = backoff->now;
+    uint64_t waited = backoff->now - backoff->since;
+    if (backoff->now < core.banned_until) {
         relax();
         return waited < SPIN_WHILE_BANNED;
     }
-    if (waited >= YIELD_PERIOD && (core.shared || patience->now >= core.awake_until))
+    if (waited >= YIELD_PERIOD && (core.shared || backoff->now >= core.awake_until))
         return false;
     if (core.shared || waited >= SPIN_PERIOD)
-        yield(patience);
+        yield(backoff);
     else
         relax();
     return true;
 }
 
-void patience_note_waking(void)
+void backoff_note_waking(void)
 {
     core.awake_until = clock_now() + SLOWEST_WAKING;
 }
 
-uint64_t patience_nap(const struct patience *patience)
+uint64_t backoff_nap(const struct backoff *backoff)
 {
-    return min_u64((patience->now - patience->since) / NAP_FRACTION, LONGEST_NAP);
+    return min_u64((backoff->now - backoff->since) / NAP_FRACTION, LONGEST_NAP);
 }
 
-bool patience_core_is_shared(void)
+bool backoff_core_is_shared(void)
 {
     return core.shared;
 }

@@ -8,26 +8,26 @@
 #include "base/util.h"
 
 /* One wait. Zero it to start, and again whenever there was progress. */
-struct patience {
+struct backoff {
     uint32_t spins;
     uint64_t since; /* when spinning ended */
     uint64_t now;   /* the last clock reading, 0 while still spinning */
 };
 
 /* Lets a moment pass. Returns false, at once, when it is time to sleep instead. */
-bool patience_pause(struct patience *patience);
+bool backoff_pause(struct backoff *backoff);
 
 /*
  * After waking another thread. Where that takes longer than patience lasts, the two would go on to
  * wake each other in every call, so this one stays awake for a while if its core is its own.
  */
-void patience_note_waking(void);
+void backoff_note_waking(void);
 
 /* Whether this thread's yields have lately let others run. */
-bool patience_core_is_shared(void);
+bool backoff_core_is_shared(void);
 
 /*
  * Once patience has run out, how long to sleep when nobody will ring: a fraction of the time
  * already waited, so that the delay stays small beside the wait.
  */
-uint64_t patience_nap(const struct patience *patience);
+uint64_t backoff_nap(const struct backoff *backoff);

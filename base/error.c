@@ -4,15 +4,15 @@
 #include <stdio.h>
 #include <string.h>
 
-void fault_format(struct fault *fault, coll_status status, const char *format, ...)
+void error_format(struct error *err, coll_status status, const char *format, ...)
 {
-    char text[FAULT_TEXT_SIZE]; /* An argument may be the fault's own text. */
+    char text[ERROR_TEXT_SIZE]; /* An argument may be the fault's own text. */
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    memcpy(fault->text, text, strlen(text) + 1);
-    fault->status = status;
+    memcpy(err->text, text, strlen(text) + 1);
+    err->status = status;
 }
 
 const char *status_name(coll_status status)

@@ -4,17 +4,17 @@
 #include "base/util.h"
 #include <collclient.h>
 
-#define FAULT_TEXT_SIZE 512
+#define ERROR_TEXT_SIZE 512
 
-struct fault {
+struct error {
     coll_status status;
-    char text[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE];
 };
 
-void fault_format(struct fault *fault, coll_status status, const char *format, ...) PRINTF_LIKE(3);
+void error_format(struct error *err, coll_status status, const char *format, ...) PRINTF_LIKE(3);
 
 /* Fills in the fault and yields its status. A macro, so that analysers see which. */
-#define fault_set(fault, status, ...) (fault_format(fault, status, __VA_ARGS__), (status))
+#define error_set(err, status, ...) (error_format(err, status, __VA_ARGS__), (status))
 
 /* "COLL_ERR_TIMEOUT"; NULL for an unknown one. */
 const char *status_name(coll_status status);

@@ -18,7 +18,7 @@ static bool variable_read(const char *name, char value[VALUE_SIZE])
 }
 
 coll_status variable_milliseconds(const char *name, uint64_t least, uint64_t *milliseconds,
-                                  struct fault *fault)
+                                  struct error *err)
 {
     char value[VALUE_SIZE];
     if (!variable_read(name, value))
@@ -27,14 +27,14 @@ coll_status variable_milliseconds(const char *name, uint64_t least, uint64_t *mi
          quantity_parse(units_of_milliseconds, value, milliseconds)) &&
         *milliseconds >= least)
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_INVALID,
+    return error_set(err, COLL_ERR_INVALID,
                      "%s takes a whole number of milliseconds from %" PRIu64
                      " up, such as 30000, or a time such as 30s, not \"%s\"",
                      name, least, value);
 }
 
 coll_status variable_switch(const char *name, const char *off_words, const char *on_words, bool *on,
-                            struct fault *fault)
+                            struct error *err)
 {
     char value[VALUE_SIZE];
     if (!variable_read(name, value))
@@ -42,7 +42,7 @@ coll_status variable_switch(const char *name, const char *off_words, const char 
     *on = text_is_among(value, on_words);
     if (*on || text_is_among(value, off_words))
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_INVALID, "%s takes %.*s or %.*s, not \"%s\"", name,
+    return error_set(err, COLL_ERR_INVALID, "%s takes %.*s or %.*s, not \"%s\"", name,
                      (int)strcspn(off_words, " "), off_words, (int)strcspn(on_words, " "), on_words,
                      value);
 }

@@ -121,7 +121,7 @@ static int daemon_run(const struct config_source *source, bool only_check)
 {
     struct config config;
     log_init();
-    coll_status status = config_load(&config, source, &(struct fault){0});
+    coll_status status = config_load(&config, source, &(struct error){0});
     prepare_process();
     if (!only_check)
         return status ? EXIT_FAILURE : service_run(&config, source);

@@ -42,12 +42,12 @@ static const char *host_try(const struct addrinfo *found, bool beyond_loopback, 
 static bool address_check(const char *name, const char *address, bool beyond_loopback,
                           struct problems *problems)
 {
-    struct endpoint endpoint;
-    if (endpoint_parse(&endpoint, address, &(struct fault){0}) || !strcmp(endpoint.host, "*"))
+    struct host_port host_port;
+    if (host_port_parse(&host_port, address, &(struct error){0}) || !strcmp(host_port.host, "*"))
         return false;
     struct addrinfo *found = NULL;
     int error =
-        getaddrinfo(endpoint.host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+        getaddrinfo(host_port.host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     const char *why = gai_strerror(error);
     bool loopback = false;
     for (const struct addrinfo *next = found; next && why; next = next->ai_next)
@@ -61,9 +61,9 @@ static bool address_check(const char *name, const char *address, bool beyond_loo
 
 static void network_check(const struct config *config, bool on_loopback, struct problems *problems)
 {
-    struct fault fault;
-    if (*config->provider && provider_check_name(config->provider, &fault)) {
-        problems_error(problems, "provider: %s", fault.text);
+    struct error err;
+    if (*config->provider && provider_check_name(config->provider, &err)) {
+        problems_error(problems, "provider: %s", err.text);
         return;
     }
     if (*config->interfaces && !*config->key_file && strcmp(config->interfaces, "lo") != 0)
@@ -72,8 +72,8 @@ static void network_check(const struct config *config, bool on_loopback, struct 
         return;
     struct net *net;
     struct net_options options = network_options(config, on_loopback);
-    if (net_create(&options, &net, &fault)) {
-        problems_error(problems, "cannot open the network: %s", fault.text);
+    if (net_create(&options, &net, &err)) {
+        problems_error(problems, "cannot open the network: %s", err.text);
         return;
     }
     if (*net_info(net)->warning)
@@ -83,12 +83,12 @@ static void network_check(const struct config *config, bool on_loopback, struct 
 
 void preflight_check(const struct config *config, struct problems *problems)
 {
-    struct fault fault;
+    struct error err;
     socket_check("socket", config->socket, problems);
     if (*config->admin_socket)
         socket_check("admin_socket", config->admin_socket, problems);
-    if (*config->metrics_listen && http_load(&fault))
-        problems_error(problems, "%s", fault.text);
+    if (*config->metrics_listen && http_load(&err))
+        problems_error(problems, "%s", err.text);
     address_check("metrics_listen", config->metrics_listen, true, problems);
     network_check(config, address_check("listen", config->listen, *config->key_file, problems),
                   problems);

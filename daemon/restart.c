@@ -16,8 +16,8 @@ static bool daemon_is_needed(void)
     list_for_each(struct session, session, sessions_all(), node)
         if (!session->admin)
             return true;
-    list_for_each(struct peer, peer, peers_all(), node)
-        if (peer->greeted && peer->handler->in_use(peer))
+    list_for_each(struct control_conn, conn, control_conns_all(), node)
+        if (conn->greeted && conn->handler->in_use(conn))
             return true;
     return false;
 }

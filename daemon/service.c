@@ -26,7 +26,7 @@
 #define SECONDS_TO_STOP 15
 
 struct service service;
-const struct fault out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
+const struct error out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
 
 static uv_poll_t mail, signals;
 static int signal_fd = -1;
@@ -53,27 +53,27 @@ void service_release(void)
         uv_unref((uv_handle_t *)&mail);
 }
 
-static void errand_return(struct message *message)
+static void work_item_return(struct message *message)
 {
-    struct errand *errand = CONTAINER_OF(message, struct errand, message);
-    errand->done(errand);
+    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
+    work_item->done(work_item);
     service_release();
 }
 
-static void errand_run(struct message *message)
+static void work_item_run(struct message *message)
 {
-    struct errand *errand = CONTAINER_OF(message, struct errand, message);
-    errand->run(errand);
-    mailbox_post(&service.mailbox, message, errand_return);
+    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
+    work_item->run(work_item);
+    mailbox_post(&service.mailbox, message, work_item_return);
 }
 
-void errand_start(struct errand *errand, void (*run)(struct errand *),
-                  void (*done)(struct errand *))
+void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
+                     void (*done)(struct work_item *))
 {
-    errand->run = run;
-    errand->done = done;
+    work_item->run = run;
+    work_item->done = done;
     service_hold();
-    chores_post(&errand->message, errand_run);
+    worker_post(&work_item->message, work_item_run);
 }
 
 static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
@@ -90,8 +90,8 @@ static void service_stop(void)
     listener_close(&service.nodes);
     http_close();
     pings_close();
-    inquiries_close();
-    uplinks_close();
+    ras_queries_close();
+    coord_conns_close();
     sessions_close();
     coordinator_close();
 }
@@ -117,9 +117,9 @@ static void service_apply_settings(void)
 static void service_reload(void)
 {
     struct config fresh;
-    struct fault fault;
-    if (config_load(&fresh, config_source, &fault)) {
-        log_line(LOG_ERR, "keeping the old settings: %s", fault.text);
+    struct error err;
+    if (config_load(&fresh, config_source, &err)) {
+        log_line(LOG_ERR, "keeping the old settings: %s", err.text);
         return;
     }
     if (service.config.key.present && !fresh.key.present) {
@@ -179,46 +179,46 @@ static bool service_init(void)
     service.started = clock_now();
     if (sodium_init() < 0 || uv_loop_init(&service.loop) || !signals_open() ||
         !mailbox_init(&service.mailbox) || uv_poll_init(&service.loop, &mail, service.mailbox.fd) ||
-        !sessions_init() || !chores_start() || !engine_start(&service.mailbox))
+        !sessions_init() || !worker_start() || !engine_start(&service.mailbox))
         return false;
     uv_poll_start(&mail, UV_READABLE, on_mail);
     uv_unref((uv_handle_t *)&mail);
-    peers_init();
+    control_conns_init();
     restart_init();
-    examinations_init();
+    inspections_init();
     return true;
 }
 
-static coll_status service_listen_locally(struct fault *fault)
+static coll_status service_listen_locally(struct error *err)
 {
     const struct config *config = &service.config;
     uv_loop_t *loop = &service.loop;
     struct inherited_sockets passed;
-    if (listener_find_inherited(&passed, fault) ||
+    if (listener_find_inherited(&passed, err) ||
         (passed.admins >= 0 &&
-         listener_inherit(&service.admins, loop, passed.admins, session_accept_admin, fault)))
-        return fault->status;
+         listener_inherit(&service.admins, loop, passed.admins, session_accept_admin, err)))
+        return err->status;
     if (passed.clients >= 0)
-        return listener_inherit(&service.clients, loop, passed.clients, session_accept, fault);
+        return listener_inherit(&service.clients, loop, passed.clients, session_accept, err);
     /* Every user may connect; the folder's permissions decide who gets that far. */
-    if (listener_open_unix(&service.clients, loop, config->socket, 0666, session_accept, fault))
-        return fault->status;
+    if (listener_open_unix(&service.clients, loop, config->socket, 0666, session_accept, err))
+        return err->status;
     if (!*config->admin_socket)
         return COLL_OK;
     return listener_open_unix(&service.admins, loop, config->admin_socket, 0600,
-                              session_accept_admin, fault);
+                              session_accept_admin, err);
 }
 
-static coll_status service_listen(struct fault *fault)
+static coll_status service_listen(struct error *err)
 {
     const struct config *config = &service.config;
     /* The Unix sockets come last: whoever sees them may take the daemon for ready. */
     if ((*config->listen &&
          listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
-                           coordinator_accept_remote, fault)) ||
-        (*config->metrics_listen && http_open(config->metrics_listen, fault)) ||
-        service_listen_locally(fault))
-        return fault->status;
+                           coordinator_accept_remote, err)) ||
+        (*config->metrics_listen && http_open(config->metrics_listen, err)) ||
+        service_listen_locally(err))
+        return err->status;
     journal_open();
     if (*config->listen)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
@@ -226,7 +226,7 @@ static coll_status service_listen(struct fault *fault)
         sd_notify(false, "READY=1");
     log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
              *config->listen ? " and " : "", service.nodes.name);
-    supervision_start();
+    watchdog_start();
     return COLL_OK;
 }
 
@@ -244,18 +244,18 @@ int service_run(const struct config *config, const struct config_source *source)
         log_line(LOG_ERR, "cannot start: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    struct fault fault;
-    coll_status status = service_listen(&fault);
+    struct error err;
+    coll_status status = service_listen(&err);
     if (status) {
-        log_line(LOG_ERR, "%s", fault.text);
+        log_line(LOG_ERR, "%s", err.text);
         service_stop();
     }
     uv_run(&service.loop, UV_RUN_DEFAULT);
 
-    archive_clear();
+    history_clear();
     journal_close();
     engine_stop();
-    chores_stop();
+    worker_stop();
     uv_walk(&service.loop, close_handle, NULL);
     uv_run(&service.loop, UV_RUN_DEFAULT);
     uv_loop_close(&service.loop);

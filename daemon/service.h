@@ -1,9 +1,9 @@
 /*
  * The control loop: it talks to clients and other daemons, and never calls a GPU driver or
  * libfabric. Each daemon plays two parts. As a node it has sessions, their memberships and
- * communicators, and an uplink to each coordinator that they name. As a coordinator it gathers
- * ranks and then relays between the nodes of each conference. A communicator of one node uses its
- * own daemon as coordinator, over a socket pair, so there is one way to form and to fail.
+ * communicators, and a coordinator connection to each coordinator that they name. As a coordinator
+ * it gathers ranks and then relays between the nodes of each conference. A communicator of one node
+ * uses its own daemon as coordinator, over a socket pair, so there is one way to form and to fail.
  */
 #pragma once
 
@@ -39,16 +39,16 @@ void service_restart(void);
 void service_hold(void);
 void service_release(void);
 
-/* Slow work: run() on the chores' thread, then done() on the loop. */
-struct errand {
+/* Slow work: run() on the worker thread, then done() on the loop. */
+struct work_item {
     struct message message;
-    void (*run)(struct errand *errand);
-    void (*done)(struct errand *errand);
+    void (*run)(struct work_item *work_item);
+    void (*done)(struct work_item *work_item);
 };
 
-void errand_start(struct errand *errand, void (*run)(struct errand *),
-                  void (*done)(struct errand *));
+void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
+                     void (*done)(struct work_item *));
 
 uint64_t random_id(void);
 
-extern const struct fault out_of_memory;
+extern const struct error out_of_memory;

@@ -19,30 +19,30 @@ static uv_timer_t status_timer, watchdog_timer;
 static struct {
     struct message message;
     bool away, missed;
-} pulse;
+} heartbeat;
 
-static void pulse_return(UNUSED struct message *message)
+static void heartbeat_return(UNUSED struct message *message)
 {
-    pulse.away = pulse.missed = false;
+    heartbeat.away = heartbeat.missed = false;
     sd_notify(false, "WATCHDOG=1");
     service_release();
 }
 
-static void pulse_turn(struct message *message)
+static void heartbeat_turn(struct message *message)
 {
-    engine_tell_control(message, pulse_return);
+    engine_tell_control(message, heartbeat_return);
 }
 
 static void on_watchdog_due(UNUSED uv_timer_t *timer)
 {
-    if (pulse.away && !pulse.missed)
+    if (heartbeat.away && !heartbeat.missed)
         log_line(LOG_WARNING, "the engine does not answer, so the watchdog is not fed");
-    pulse.missed = pulse.away;
-    if (pulse.away || service.stopping)
+    heartbeat.missed = heartbeat.away;
+    if (heartbeat.away || service.stopping)
         return;
-    pulse.away = true;
+    heartbeat.away = true;
     service_hold();
-    engine_post(&pulse.message, pulse_turn);
+    engine_post(&heartbeat.message, heartbeat_turn);
 }
 
 static void on_status_due(uv_timer_t *timer)
@@ -52,7 +52,7 @@ static void on_status_due(uv_timer_t *timer)
     list_for_each(struct communicator, communicator, communicators_all(), node) {
         communicators++;
         ranks += communicator->staying;
-        failed += communicator->fault.status != COLL_OK;
+        failed += communicator->err.status != COLL_OK;
     }
     char line[sizeof last];
     snprintf(line, sizeof line, "STATUS=%s: %zu communicator%s (%zu failed), %zu rank%s",
@@ -70,7 +70,7 @@ static void timer_start(uv_timer_t *timer, uv_timer_cb due, uint64_t interval_ms
     uv_unref((uv_handle_t *)timer);
 }
 
-void supervision_start(void)
+void watchdog_start(void)
 {
     uint64_t microseconds;
     timer_start(&status_timer, on_status_due, STATUS_INTERVAL_MS);

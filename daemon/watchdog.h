@@ -2,4 +2,4 @@
 #pragma once
 
 /* Does nothing without a service manager. */
-void supervision_start(void);
+void watchdog_start(void);

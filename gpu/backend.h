@@ -9,13 +9,13 @@ struct gpu_backend {
     const char *const *libraries; /* best first, up to a NULL */
     const char *variable;         /* names a library to load instead, with no probe; may be NULL */
     /* Says why loading the library would be in vain. May be NULL. */
-    coll_status (*probe)(struct fault *fault);
+    coll_status (*probe)(struct error *err);
     /* Looks the functions up and calls none. One that is missing fails as not supported. */
     void (*bind)(void *library);
     /* Whether anyone in this process has initialized the library. Cheap, and does not do so. */
     bool (*started)(void);
     /* Initializes the library, and says why if colld cannot use it. */
-    coll_status (*start)(struct fault *fault);
+    coll_status (*start)(struct error *err);
 };
 
 extern const struct gpu_backend gpu_cuda_backend, gpu_hip_backend;

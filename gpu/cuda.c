@@ -242,15 +242,15 @@ static bool backend_started(void)
     return !device_count(&count) && count > 0;
 }
 
-static coll_status backend_start(struct fault *fault)
+static coll_status backend_start(struct error *err)
 {
     int error = CALL(init, 0);
     if (error == API_NO_DEVICE || (!error && !backend_started()))
-        return fault_set(fault, COLL_ERR_DEVICE, "the CUDA driver finds no GPU");
+        return error_set(err, COLL_ERR_DEVICE, "the CUDA driver finds no GPU");
     if (error)
-        return gpu_fault(fault, &driver, error, "initialize the CUDA driver");
+        return gpu_error(err, &driver, error, "initialize the CUDA driver");
     if (driver.version < OLDEST_VERSION)
-        return fault_set(fault, COLL_ERR_DEVICE,
+        return error_set(err, COLL_ERR_DEVICE,
                          "the NVIDIA driver offers CUDA %d.%d, but stream flags need 11.7: "
                          "install driver 515 or later",
                          driver.version / 1000, driver.version % 1000 / 10);

@@ -26,7 +26,7 @@ static const char *backend_override(const struct gpu_backend *backend)
 }
 
 /* Binds the first of the vendor's libraries that opens with these flags. */
-static bool backend_open(enum gpu_vendor vendor, int flags, struct fault *fault)
+static bool backend_open(enum gpu_vendor vendor, int flags, struct error *err)
 {
     const struct gpu_backend *backend = backends[vendor];
     const char *const override[] = {backend_override(backend), NULL};
@@ -41,38 +41,38 @@ static bool backend_open(enum gpu_vendor vendor, int flags, struct fault *fault)
             pthread_mutex_unlock(&lock);
         }
         const char *reason = dlerror(); /* The application must not find ours there. */
-        if (!library && fault && i == 0)
-            fault_format(fault, COLL_ERR_DEVICE, "cannot load the %s: %s", backend->title, reason);
+        if (!library && err && i == 0)
+            error_format(err, COLL_ERR_DEVICE, "cannot load the %s: %s", backend->title, reason);
     }
     return atomic_load(&bound[vendor]);
 }
 
-static coll_status backend_load(enum gpu_vendor vendor, struct fault *fault)
+static coll_status backend_load(enum gpu_vendor vendor, struct error *err)
 {
     const struct gpu_backend *backend = backends[vendor];
     coll_status status =
-        backend->probe && !backend_override(backend) ? backend->probe(fault) : COLL_OK;
-    struct fault missing = {0};
+        backend->probe && !backend_override(backend) ? backend->probe(err) : COLL_OK;
+    struct error missing = {0};
     if (status || backend_open(vendor, 0, &missing))
         return status;
-    *fault = missing;
+    *err = missing;
     return COLL_ERR_DEVICE;
 }
 
-static coll_status backend_start(enum gpu_vendor vendor, struct fault *fault)
+static coll_status backend_start(enum gpu_vendor vendor, struct error *err)
 {
     pthread_mutex_lock(&lock);
-    coll_status status = backends[vendor]->start(fault);
+    coll_status status = backends[vendor]->start(err);
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct fault *fault)
+const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct error *err)
 {
     /* The application's own copy comes first: its pointers and streams mean nothing to another. */
-    if (!backend_open(vendor, RTLD_NOLOAD, NULL) && backend_load(vendor, fault))
+    if (!backend_open(vendor, RTLD_NOLOAD, NULL) && backend_load(vendor, err))
         return NULL;
-    return backend_start(vendor, fault) ? NULL : backends[vendor]->driver;
+    return backend_start(vendor, err) ? NULL : backends[vendor]->driver;
 }
 
 static int loads_read(struct dl_phdr_info *info, UNUSED size_t size, void *loads)
@@ -111,7 +111,7 @@ const struct gpu_driver *gpu_driver_in_use(void)
         if (!atomic_load(&bound[vendor]) || !backends[vendor]->started())
             continue;
         /* A driver that is too old still tells which pointers the CPU must not touch. */
-        struct fault ignored;
+        struct error ignored;
         backend_start(vendor, &ignored);
         atomic_compare_exchange_strong(&in_use, &driver, backends[vendor]->driver);
         break;
@@ -128,11 +128,11 @@ bool gpu_pinned_by_another(enum gpu_vendor vendor, const void *pointer)
     return found.memory == GPU_MEMORY_PINNED;
 }
 
-coll_status gpu_fault(struct fault *fault, const struct gpu_driver *driver, int error,
+coll_status gpu_error(struct error *err, const struct gpu_driver *driver, int error,
                       const char *action)
 {
     coll_status status = error == API_OUT_OF_MEMORY ? COLL_ERR_NO_MEMORY : COLL_ERR_DEVICE;
-    return fault_set(fault, status, "cannot %s: %s", action, driver->error_name(error));
+    return error_set(err, status, "cannot %s: %s", action, driver->error_name(error));
 }
 
 const char *gpu_uuid_format(char text[GPU_UUID_TEXT_SIZE], const uint8_t uuid[GPU_UUID_BYTES])

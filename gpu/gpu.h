@@ -21,7 +21,7 @@ struct gpu_info {
     char pci_address[16];  /* "0000:3b:00.0" */
     char architecture[16]; /* "sm_90", "gfx942" */
     uint64_t memory_bytes;
-    /* For scripts, and 0 if it cannot run them. Streams beyond the queues share one. */
+    /* For device plans, and 0 if it cannot run them. Streams beyond the queues share one. */
     uint32_t processors, queues;
     bool concurrent; /* this process's kernels run beside those of others, as under MPS */
 };
@@ -138,7 +138,7 @@ struct gpu_driver {
 };
 
 /* Loads and initializes a driver, once. Returns NULL and says why if it or its GPUs are missing. */
-const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct fault *fault);
+const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct error *err);
 
 /*
  * The driver that this process has itself loaded and initialized, or NULL. Never loads or
@@ -147,7 +147,7 @@ const struct gpu_driver *gpu_driver_load(enum gpu_vendor vendor, struct fault *f
 const struct gpu_driver *gpu_driver_in_use(void);
 
 /* Sets COLL_ERR_DEVICE or COLL_ERR_NO_MEMORY with "cannot <action>: <error name>". */
-coll_status gpu_fault(struct fault *fault, const struct gpu_driver *driver, int error,
+coll_status gpu_error(struct error *err, const struct gpu_driver *driver, int error,
                       const char *action);
 
 /* "GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx" */

@@ -157,7 +157,7 @@ static struct gpu_program *flag_program(int device)
     static struct gpu_program *programs[API_MAX_DEVICES];
     if (device >= API_MAX_DEVICES)
         return NULL;
-    struct fault ignored;
+    struct error ignored;
     pthread_mutex_lock(&lock);
     if (!programs[device])
         gpu_program_load(&driver, device, &programs[device], &ignored);
@@ -231,10 +231,10 @@ static struct gpu_driver driver = {
 };
 
 /* The runtime takes about 50 MB even where it finds no GPU. The second file is WSL's. */
-static coll_status backend_probe(struct fault *fault)
+static coll_status backend_probe(struct error *err)
 {
     if (access("/dev/kfd", F_OK) && access("/dev/dxg", F_OK))
-        return fault_set(fault, COLL_ERR_DEVICE, "there is no AMD GPU driver: /dev/kfd is missing");
+        return error_set(err, COLL_ERR_DEVICE, "there is no AMD GPU driver: /dev/kfd is missing");
     return COLL_OK;
 }
 
@@ -269,7 +269,7 @@ static void release_adopt(void *library)
         api.object_create = NULL;
 }
 
-static coll_status backend_start(struct fault *fault)
+static coll_status backend_start(struct error *err)
 {
     int error = CALL(init, 0);
     release_adopt(runtime);
@@ -277,14 +277,13 @@ static coll_status backend_start(struct fault *fault)
     if (!error)
         error = device_count(&count);
     if (error == API_NO_DEVICE || error == API_INVALID_DEVICE || (!error && !count))
-        return fault_set(fault, COLL_ERR_DEVICE, "the HIP runtime finds no GPU");
+        return error_set(err, COLL_ERR_DEVICE, "the HIP runtime finds no GPU");
     if (error)
-        return gpu_fault(fault, &driver, error, "initialize the HIP runtime");
+        return gpu_error(err, &driver, error, "initialize the HIP runtime");
     if (driver.version < HIP_RELEASE(5, 2) || driver.version >= HIP_RELEASE(8, 0))
-        return fault_set(fault, COLL_ERR_DEVICE,
-                         "the HIP runtime is version %d.%d, but colld knows only 5.2 to 7",
-                         driver.version / HIP_RELEASE(1, 0),
-                         driver.version / HIP_RELEASE(0, 1) % 100);
+        return error_set(
+            err, COLL_ERR_DEVICE, "the HIP runtime is version %d.%d, but colld knows only 5.2 to 7",
+            driver.version / HIP_RELEASE(1, 0), driver.version / HIP_RELEASE(0, 1) % 100);
     return COLL_OK;
 }
 

@@ -12,7 +12,7 @@ struct gpu_program {
     struct module {
         void *handle;
         void *functions[KERNEL_MAX_COUNT];
-    } kernels, scripts;
+    } kernels, device_plans;
 };
 
 static bool is_nvidia(const struct gpu_info *info)
@@ -25,20 +25,18 @@ static const void *image_find(const struct gpu_info *info)
     return kernel_image(is_nvidia(info) ? "ptx" : info->architecture);
 }
 
-coll_status gpu_program_check(const struct gpu_info *info, struct fault *fault)
+coll_status gpu_program_check(const struct gpu_info *info, struct error *err)
 {
     if (is_nvidia(info) && strtol(info->architecture + 3, NULL, 10) < OLDEST_PTX_TARGET)
-        return fault_set(fault, COLL_ERR_DEVICE,
-                         "%s is %s, but colld's kernels need sm_%d or later", info->name,
-                         info->architecture, OLDEST_PTX_TARGET);
+        return error_set(err, COLL_ERR_DEVICE, "%s is %s, but colld's kernels need sm_%d or later",
+                         info->name, info->architecture, OLDEST_PTX_TARGET);
     if (image_find(info))
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_DEVICE,
-                     "this build of colld has no kernels for %s (%s): build it with %s%s",
-                     info->name, info->architecture,
-                     is_nvidia(info) ? "-DCOLLD_CUDA=ON"
-                                     : "-DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=",
-                     is_nvidia(info) ? "" : info->architecture);
+    return error_set(
+        err, COLL_ERR_DEVICE, "this build of colld has no kernels for %s (%s): build it with %s%s",
+        info->name, info->architecture,
+        is_nvidia(info) ? "-DCOLLD_CUDA=ON" : "-DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=",
+        is_nvidia(info) ? "" : info->architecture);
 }
 
 static int image_load(const struct gpu_driver *driver, const char *prefix, const char *architecture,
@@ -71,25 +69,25 @@ static int module_load(struct module *module, const struct gpu_driver *driver,
 }
 
 coll_status gpu_program_load(const struct gpu_driver *driver, int device,
-                             struct gpu_program **program, struct fault *fault)
+                             struct gpu_program **program, struct error *err)
 {
     *program = NULL;
     struct gpu_info info;
     int error = driver->device_describe(device, &info);
     if (error)
-        return gpu_fault(fault, driver, error, "describe the GPU");
-    coll_status status = gpu_program_check(&info, fault);
+        return gpu_error(err, driver, error, "describe the GPU");
+    coll_status status = gpu_program_check(&info, err);
     if (status)
         return status;
 
     struct gpu_program *loaded = calloc(1, sizeof *loaded);
     if (!loaded)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
     loaded->driver = driver;
     error = module_load(&loaded->kernels, driver, &info, "", kernel_name);
     if (error) {
         gpu_program_free(loaded);
-        return gpu_fault(fault, driver, error, "load the GPU kernels");
+        return gpu_error(err, driver, error, "load the GPU kernels");
     }
     *program = loaded;
     return COLL_OK;
@@ -100,23 +98,25 @@ void gpu_program_free(struct gpu_program *program)
     if (!program)
         return;
     program->driver->module_unload(program->kernels.handle);
-    program->driver->module_unload(program->scripts.handle);
+    program->driver->module_unload(program->device_plans.handle);
     free(program);
 }
 
-int gpu_program_load_scripts(struct gpu_program *program, const struct gpu_info *info)
+int gpu_program_load_device_plans(struct gpu_program *program, const struct gpu_info *info)
 {
-    if (program->scripts.handle)
+    if (program->device_plans.handle)
         return 0;
-    return module_load(&program->scripts, program->driver, info, "plans_", script_kernel_name);
+    return module_load(&program->device_plans, program->driver, info, "plans_",
+                       device_plan_kernel_name);
 }
 
-int gpu_program_run_script(struct gpu_program *program, struct gpu_script *script,
-                           enum format format, void *stream)
+int gpu_program_run_device_plan(struct gpu_program *program, struct device_plan *device_plan,
+                                enum format format, void *stream)
 {
-    unsigned blocks = script->duty & SCRIPT_RUNS ? script->layouts[true].channels : 1;
-    return program->driver->launch(program->scripts.functions[format], blocks, script->threads,
-                                   script, sizeof *script, stream);
+    unsigned blocks =
+        device_plan->duty & DEVICE_PLAN_RUNS ? device_plan->layouts[true].channels : 1;
+    return program->driver->launch(program->device_plans.functions[format], blocks,
+                                   device_plan->threads, device_plan, sizeof *device_plan, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)

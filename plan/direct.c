@@ -3,7 +3,7 @@
 #include "proto/shm.h"
 
 /* Up to here a GPU reads every input rather than spend a second exchange of flags. */
-#define WINDOW_PULL_BYTES (3 * MIB)
+#define P2P_PULL_BYTES (3 * MIB)
 
 struct builder {
     struct plan *plan;
@@ -64,7 +64,7 @@ static void add_reduce(const struct builder *b, uint32_t block, struct measure m
 {
     struct ref inputs[MAX_LOCAL_RANKS];
     for (uint32_t member = 0; member < b->shape->members; member++) {
-        bool mine = member == b->self && b->shape->access != ACCESS_WINDOWS;
+        bool mine = member == b->self && b->shape->access != ACCESS_P2P;
         inputs[member] = ref_to(mine ? BUFFER_INPUT : BUFFER_SHOWN_INPUT, member, block);
         inputs[member].part = measure.part == PLAN_WHOLE ? 0 : measure.part;
     }
@@ -83,7 +83,7 @@ static void fill_block(const struct builder *b, uint32_t block)
 
 static void pull_fill(const struct builder *b)
 {
-    bool reads_own_ring = b->traits->reduces && b->shape->access == ACCESS_WINDOWS;
+    bool reads_own_ring = b->traits->reduces && b->shape->access == ACCESS_P2P;
     for (uint32_t i = reads_own_ring ? 0 : 1; i < b->shape->members; i++) {
         if (!has(b, SIDE_OUTPUT, other(b, i)))
             continue;
@@ -97,12 +97,12 @@ static void pull_fill(const struct builder *b)
 static void pull_reduce(const struct builder *b, bool rings)
 {
     struct ref output = own(b, BUFFER_OUTPUT, 0), shown = own(b, BUFFER_SHOWN_OUTPUT, 0);
-    bool windows = b->shape->access == ACCESS_WINDOWS;
+    bool p2p_buffers = b->shape->access == ACCESS_P2P;
     if (rings)
         wait_for_all(b, COUNTER_FILLED, output);
     add_reduce(b, collective_block(b->traits, SIDE_INPUT, b->self), measure_whole(output),
-               windows ? &shown : &output, 1);
-    if (windows)
+               p2p_buffers ? &shown : &output, 1);
+    if (p2p_buffers)
         add_copy(b->plan, shown, output, measure_whole(output), 0);
 }
 
@@ -123,7 +123,7 @@ static void pull_copy(const struct builder *b, bool rings)
 
 static void plan_pull(const struct builder *b)
 {
-    bool rings = b->shape->access != ACCESS_POSTED && b->shape->access != ACCESS_SHARED;
+    bool rings = b->shape->access != ACCESS_EAGER && b->shape->access != ACCESS_SHARED;
     bool sends = has(b, SIDE_INPUT, b->self), receives = has(b, SIDE_OUTPUT, b->self);
     if (sends && rings)
         pull_fill(b);
@@ -131,7 +131,7 @@ static void plan_pull(const struct builder *b)
         pull_reduce(b, rings);
     else if (receives)
         pull_copy(b, rings);
-    if (b->shape->access == ACCESS_POSTED)
+    if (b->shape->access == ACCESS_EAGER)
         return;
     if (receives)
         add_signal(b->plan, COUNTER_DONE);
@@ -142,11 +142,12 @@ static void plan_pull(const struct builder *b)
     }
 }
 
-/* Copies the parts that others reduce. A reduction that stays in the windows needs the rest too. */
+/* Copies the parts that others reduce. A reduction that stays in the p2p buffers needs the rest
+ * too. */
 static void copy_parts(const struct builder *b, enum buffer from, enum buffer to)
 {
     struct ref input = own(b, BUFFER_INPUT, 0);
-    if (b->shape->access == ACCESS_WINDOWS) {
+    if (b->shape->access == ACCESS_P2P) {
         add_copy(b->plan, own(b, from, 0), own(b, to, 0), measure_whole(input), 0);
         return;
     }
@@ -172,8 +173,7 @@ static void plan_push(const struct builder *b)
         fill_parts(b);
     uint32_t count = 0;
     for (uint32_t i = 0; i < b->shape->members; i++) {
-        enum buffer to =
-            i || b->shape->access == ACCESS_WINDOWS ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
+        enum buffer to = i || b->shape->access == ACCESS_P2P ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
         if (has(b, SIDE_OUTPUT, other(b, i)))
             outputs[count++] = ref_part(ref_to(to, other(b, i), 0), b->self);
     }
@@ -234,8 +234,8 @@ enum direct_algorithm direct_choose(enum collective collective, enum direct_acce
                                     uint64_t pulled_bytes)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    if (!divides || access == ACCESS_POSTED ||
-        (access == ACCESS_WINDOWS && pulled_bytes <= WINDOW_PULL_BYTES))
+    if (!divides || access == ACCESS_EAGER ||
+        (access == ACCESS_P2P && pulled_bytes <= P2P_PULL_BYTES))
         return DIRECT_PULL;
     bool staged = access == ACCESS_STAGED || access == ACCESS_RINGS;
     return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;

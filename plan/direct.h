@@ -10,18 +10,18 @@ enum direct_algorithm {
     DIRECT_PUSH,
     /*
      * Each rank reduces one part and the others fetch it, so less is staged. allreduce only, and
-     * not with ACCESS_POSTED or ACCESS_WINDOWS.
+     * not with ACCESS_EAGER or ACCESS_P2P.
      */
     DIRECT_SPLIT,
 };
 
 /* What the ranks show each other. */
 enum direct_access {
-    ACCESS_POSTED,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
-    ACCESS_SHARED,  /* their buffers; allreduce and reduce may be in place, so must not pull */
-    ACCESS_STAGED,  /* rings or buffers, as each can; with the same restriction */
-    ACCESS_RINGS,   /* the same, when all use rings */
-    ACCESS_WINDOWS, /* rings, and reductions touch nothing else; others may use ACCESS_RINGS */
+    ACCESS_EAGER,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
+    ACCESS_SHARED, /* their buffers; allreduce and reduce may be in place, so must not pull */
+    ACCESS_STAGED, /* rings or buffers, as each can; with the same restriction */
+    ACCESS_RINGS,  /* the same, when all use rings */
+    ACCESS_P2P,    /* rings, and reductions touch nothing else; others may use ACCESS_RINGS */
 };
 
 struct direct_shape {

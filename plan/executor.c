@@ -43,7 +43,7 @@ void executor_start(struct executor *executor)
     executor->chunk = run->chunk_bytes >> element_shift;
     executor->rounds = (run->count + executor->chunk - 1) >> __builtin_ctzll(executor->chunk);
     executor->oldest = executor->fresh = 0;
-    executor->window = executor->depth = run->pipeline ? EXECUTOR_MAX_DEPTH : 1;
+    executor->p2p_buffer = executor->depth = run->pipeline ? EXECUTOR_MAX_DEPTH : 1;
 }
 
 static size_t scratch_block_bytes(const struct executor *executor)
@@ -202,7 +202,7 @@ bool executor_advance(struct executor *executor)
         return false;
     bool moved = false;
     if (executor->fresh < executor->rounds + executor->run.plan->most_lag &&
-        executor->fresh - executor->oldest < executor->window) {
+        executor->fresh - executor->oldest < executor->p2p_buffer) {
         executor->cursors[executor->fresh++ & (executor->depth - 1)] = (struct cursor){0};
         moved = true;
     }

@@ -67,7 +67,7 @@ struct executor {
     uint64_t rounds;        /* that have data */
     uint64_t oldest, fresh; /* rounds in flight; those after `rounds` serve lagging steps */
     uint32_t depth;
-    uint32_t window; /* the most rounds in flight; may be lowered from depth to 1 at any time */
+    uint32_t p2p_buffer; /* the most rounds in flight; may be lowered from depth to 1 at any time */
     struct cursor {
         uint32_t step;
         uint32_t settled; /* all earlier stages have finished */

@@ -5,38 +5,38 @@
 #define SWITCH_DEFAULT(constant, name, fallback) fallback,
 #define SWITCH_NAME(constant, name, fallback) #name,
 
-const struct table default_table = {{SWITCH_POINTS(SWITCH_DEFAULT)}};
+const struct tuning default_tuning = {{SWITCH_POINTS(SWITCH_DEFAULT)}};
 const char *const switch_names[SWITCH_COUNT] = {SWITCH_POINTS(SWITCH_NAME)};
 
-void table_complete(struct table *table, const uint64_t *from, size_t count)
+void tuning_complete(struct tuning *tuning, const uint64_t *from, size_t count)
 {
     for (size_t point = 0; point < min_u64(count, SWITCH_COUNT); point++)
-        if (!table->from[point])
-            table->from[point] = from[point];
+        if (!tuning->from[point])
+            tuning->from[point] = from[point];
 }
 
-static bool table_parse_item(struct table *table, char *item)
+static bool tuning_parse_item(struct tuning *tuning, char *item)
 {
     const char *name = strsep(&item, "=");
     for (int point = 0; item && point < SWITCH_COUNT; point++)
         if (!strcmp(name, switch_names[point]))
-            return text_to_number(item, SWITCH_NEVER, &table->from[point]) && table->from[point];
+            return text_to_number(item, SWITCH_NEVER, &tuning->from[point]) && tuning->from[point];
     return false;
 }
 
-coll_status table_parse(struct table *table, const char *text, struct fault *fault)
+coll_status tuning_parse(struct tuning *tuning, const char *text, struct error *err)
 {
     CLEANUP(free_pointer) char *list = strdup(text);
     if (!list)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     for (char *rest = *list ? list : NULL, *item; (item = strsep(&rest, ","));) {
         char shown[64], known[256] = "";
         text_escape(shown, sizeof shown, item);
-        if (table_parse_item(table, item))
+        if (tuning_parse_item(tuning, item))
             continue;
         for (int point = 0; point < SWITCH_COUNT; point++)
             text_append(known, sizeof known, "%s%s", point ? ", " : "", switch_names[point]);
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "tuning takes NAME=BYTES, from 1 to 2^50, not \"%s\"; the names are %s",
                          shown, known);
     }

@@ -22,18 +22,18 @@
 enum switch_point { SWITCH_POINTS(SWITCH_ENUMERATOR) SWITCH_COUNT };
 
 /* 0 leaves a point to the next table in line. */
-struct table {
+struct tuning {
     uint64_t from[SWITCH_COUNT];
 };
 
-extern const struct table default_table;
+extern const struct tuning default_tuning;
 extern const char *const switch_names[SWITCH_COUNT];
 
 /* Sets the points that are 0 to those of the list, which may have any length. */
-void table_complete(struct table *table, const uint64_t *from, size_t count);
+void tuning_complete(struct tuning *tuning, const uint64_t *from, size_t count);
 
 /* Takes "name=bytes", with commas between. */
-coll_status table_parse(struct table *table, const char *text, struct fault *fault);
+coll_status tuning_parse(struct tuning *tuning, const char *text, struct error *err);
 
 /* A call, as far as switch points care. */
 struct call_size {
@@ -48,8 +48,8 @@ enum switch_point switch_between_nodes(enum collective collective);
 /* What the point is compared with. */
 uint64_t switch_measure(enum switch_point point, const struct call_size *call);
 
-static inline bool table_switches(const struct table *table, enum switch_point point,
-                                  const struct call_size *call)
+static inline bool tuning_switches(const struct tuning *tuning, enum switch_point point,
+                                   const struct call_size *call)
 {
-    return switch_measure(point, call) >= table->from[point];
+    return switch_measure(point, call) >= tuning->from[point];
 }

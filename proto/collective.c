@@ -72,29 +72,29 @@ uint64_t shape_span(const struct shape *shape, coll_dtype dtype)
     return end * dtype_size(dtype) > most ? UINT64_MAX : end * dtype_size(dtype);
 }
 
-coll_status signature_check(const struct signature *signature, uint32_t size, struct fault *fault)
+coll_status signature_validate(const struct signature *signature, uint32_t size, struct error *err)
 {
     if (signature->collective >= COLLECTIVE_COUNT)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "collective %u is unknown",
+        return error_set(err, COLL_ERR_UNSUPPORTED, "collective %u is unknown",
                          signature->collective);
     if (signature->dtype >= DTYPE_COUNT)
-        return fault_set(fault, COLL_ERR_INVALID, "dtype is not a coll_dtype");
+        return error_set(err, COLL_ERR_INVALID, "dtype is not a coll_dtype");
     if (signature->op >= OP_COUNT)
-        return fault_set(fault, COLL_ERR_INVALID, "op is not a coll_op");
+        return error_set(err, COLL_ERR_INVALID, "op is not a coll_op");
     bool bitwise = signature->op >= COLL_BAND && signature->op <= COLL_BXOR;
     if (bitwise && dtype_is_float(signature->dtype))
-        return fault_set(fault, COLL_ERR_INVALID, "op %s needs an integer type, not %s",
+        return error_set(err, COLL_ERR_INVALID, "op %s needs an integer type, not %s",
                          op_name(signature->op), dtype_name(signature->dtype));
     if (signature->root >= size)
-        return fault_set(fault, COLL_ERR_INVALID, "root %d is not a rank from 0 to %u",
+        return error_set(err, COLL_ERR_INVALID, "root %d is not a rank from 0 to %u",
                          (int)signature->root, size - 1);
     return COLL_OK;
 }
 
 void signature_describe(const struct signature *signature, char *text, size_t size)
 {
-    struct fault ignored;
-    if (signature_check(signature, MAX_RANKS, &ignored)) {
+    struct error ignored;
+    if (signature_validate(signature, MAX_RANKS, &ignored)) {
         text_append(text, size, "made a call that this daemon does not know");
         return;
     }

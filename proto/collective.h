@@ -53,9 +53,10 @@ extern const struct collective_traits collective_traits[COLLECTIVE_COUNT];
 
 /* What all ranks must agree on. Unused fields are zero. */
 struct signature {
-    uint64_t count;   /* elements per block; for public counts the largest, for private ones 0 */
-    uint32_t digest;  /* of the public counts, or of those of fused calls */
-    uint32_t refused; /* how many of this rank's calls on the track were refused before this one */
+    uint64_t count;  /* elements per block; for public counts the largest, for private ones 0 */
+    uint32_t digest; /* of the public counts, or of those of fused calls */
+    uint32_t
+        refused; /* how many of this rank's calls on the op queue were refused before this one */
     uint32_t root;
     uint8_t collective, dtype, op, reserved;
 };
@@ -139,7 +140,7 @@ uint64_t shapes_bytes(const struct shape shapes[SIDE_COUNT], coll_dtype dtype);
 uint64_t shape_span(const struct shape *shape, coll_dtype dtype);
 
 /* Checks the type, the op and the root, for a communicator of size ranks. */
-coll_status signature_check(const struct signature *signature, uint32_t size, struct fault *fault);
+coll_status signature_validate(const struct signature *signature, uint32_t size, struct error *err);
 
 /* "called allreduce with 512 float32, op sum" */
 void signature_describe(const struct signature *signature, char *text, size_t size);

@@ -8,8 +8,10 @@
 #define DEFAULT_PORT 7457
 
 /* Both ends must have the same number, so raise it in a release that changes what it covers. */
-#define CLIENT_PROTOCOL 2 /* client.proto, the board's layout, and the direct lane's plans */
-#define PEER_PROTOCOL 2   /* peer.proto, and the plans between nodes */
+#define CLIENT_PROTOCOL                                                                            \
+    2                   /* client.proto, the shm segment's layout, and the direct lane's plans     \
+                         */
+#define PEER_PROTOCOL 2 /* peer.proto, and the plans between nodes */
 
 /* How well a join tells its job from the same user's others. */
 enum identity {
@@ -37,7 +39,7 @@ enum identity {
 /* Per rank: calls captured in live graphs. */
 #define MAX_CAPTURED_CALLS 65536
 #define MAX_GROUP_CALLS 65536
-/* Per track: a further request waits until the oldest is done. */
+/* Per op queue: a further request waits until the oldest is done. */
 #define MAX_QUEUED_REQUESTS 4096
 
 #define MAX_GREETING_BYTES (4 * KIB)

@@ -27,8 +27,8 @@ void request_encode(struct request_message *message, const struct request *reque
     submit->ticket = request->ticket;
     submit->timeout_ms = request->timeout_ms;
     submit->factor = request->factor;
-    submit->track = request->track;
-    submit->gate = request->gate;
+    submit->op_queue = request->op_queue;
+    submit->sync_point = request->sync_point;
     submit->id = request->id;
     submit->flags = request->flags;
 }
@@ -55,8 +55,8 @@ void request_decode(struct request *request, const Colld__Submit *submit)
         .ticket = submit->ticket,
         .timeout_ms = submit->timeout_ms,
         .factor = submit->factor,
-        .track = submit->track,
-        .gate = submit->gate,
+        .op_queue = submit->op_queue,
+        .sync_point = submit->sync_point,
         .id = submit->id,
         .flags = submit->flags,
     };

@@ -1,39 +1,39 @@
-/* What a rank asks of the daemon for one call, through the board or the socket alike. */
+/* What a rank asks of the daemon for one call, through the shm segment or the socket alike. */
 #pragma once
 
 #include "proto/client.pb-c.h"
 #include "proto/collective.h"
 
 /*
- * A track is one order of calls. Track 0 holds a rank's collectives; it has one more for its sends
- * to each peer, and one for its receives from each.
+ * An op queue is one order of calls. Op queue 0 holds a rank's collectives; it has one more for its
+ * sends to each peer, and one for its receives from each.
  */
-#define COLLECTIVE_TRACK 0
+#define COLLECTIVE_OP_QUEUE 0
 
-static inline uint32_t track_count(uint32_t size)
+static inline uint32_t op_queue_count(uint32_t size)
 {
     return 1 + 2 * size;
 }
 
-static inline uint32_t track_with(uint32_t peer, bool receives)
+static inline uint32_t op_queue_with(uint32_t peer, bool receives)
 {
     return 1 + 2 * peer + receives;
 }
 
-static inline uint32_t track_peer(uint32_t track)
+static inline uint32_t op_queue_peer(uint32_t op_queue)
 {
-    return (track - 1) / 2;
+    return (op_queue - 1) / 2;
 }
 
-static inline bool track_receives(uint32_t track)
+static inline bool op_queue_receives(uint32_t op_queue)
 {
-    return (track - 1) % 2;
+    return (op_queue - 1) % 2;
 }
 
-/* The same pair's track, as the peer of `rank` knows it. */
-static inline uint32_t track_opposite(uint32_t track, uint32_t rank)
+/* The same pair's op queue, as the peer of `rank` knows it. */
+static inline uint32_t op_queue_opposite(uint32_t op_queue, uint32_t rank)
 {
-    return track_with(rank, !track_receives(track));
+    return op_queue_with(rank, !op_queue_receives(op_queue));
 }
 
 /*
@@ -50,21 +50,22 @@ struct placed_buffer {
 };
 
 enum request_flag {
-    REQUEST_ON_STREAM = 1 << 0,      /* it starts when its id appears in the gate */
-    REQUEST_PERSISTENT = 1 << 1,     /* and does so again on each replay of a graph */
-    REQUEST_GPU_DIRECT = 1 << 2,     /* the ranks move the data; the daemon lets them start */
-    REQUEST_FACTOR_IN_GATE = 1 << 3, /* the stream copies the factor there before it arrives */
-    REQUEST_SCRIPTED = 1 << 4,       /* one kernel moves the data, and would like GO_SCRIPTED */
+    REQUEST_ON_STREAM = 1 << 0,  /* it starts when its id appears in the sync point */
+    REQUEST_PERSISTENT = 1 << 1, /* and does so again on each replay of a graph */
+    REQUEST_GPU_DIRECT = 1 << 2, /* the ranks move the data; the daemon lets them start */
+    REQUEST_FACTOR_IN_SYNC_POINT = 1
+                                   << 3, /* the stream copies the factor there before it arrives */
+    REQUEST_DEVICE_PLAN = 1 << 4, /* one kernel moves the data, and would like GO_DEVICE_PLAN */
     REQUEST_FLAGS = (1 << 5) - 1,
 };
 
 struct request {
     struct signature signature;
     struct placed_buffer buffers[SIDE_COUNT];
-    uint64_t ticket; /* its place among the track's calls, replays aside */
+    uint64_t ticket; /* its place among the op queue's calls, replays aside */
     uint64_t timeout_ms;
     uint64_t factor;
-    uint32_t track, gate, id, flags;
+    uint32_t op_queue, sync_point, id, flags;
 };
 
 static inline bool request_is_staged(const struct request *request)

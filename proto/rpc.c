@@ -10,16 +10,16 @@
 
 #define DEFAULT_SILENCE_MS 5000
 #define LEAST_SILENCE_MS 100
-#define LONGEST_PULSE_INTERVAL (500 * MILLISECOND)
-#define FEWEST_PULSES 10
+#define LONGEST_HEARTBEAT_INTERVAL (500 * MILLISECOND)
+#define FEWEST_HEARTBEATS 10
 
-struct asker {
+struct caller {
     struct list node;
     uint64_t id;
-    struct answer answer;
+    struct rpc_reply answer;
 };
 
-void answer_clear(struct answer *answer)
+void rpc_reply_clear(struct rpc_reply *answer)
 {
     if (answer->reply)
         colld__reply__free_unpacked(answer->reply, NULL);
@@ -28,309 +28,309 @@ void answer_clear(struct answer *answer)
         close_fd(&answer->fds[i]);
 }
 
-coll_status dial_lost(const struct dial *dial, struct fault *fault)
+coll_status rpc_lost(const struct rpc_client *rpc, struct error *err)
 {
-    if (dial->silent)
-        return fault_set(fault, COLL_ERR_DAEMON,
+    if (rpc->silent)
+        return error_set(err, COLL_ERR_DAEMON,
                          "colld at %s has stopped answering: see `systemctl status colld`, and "
                          "connect again once it is back",
-                         dial->path);
-    return fault_set(fault, COLL_ERR_DAEMON,
+                         rpc->path);
+    return error_set(err, COLL_ERR_DAEMON,
                      "lost colld at %s: see `systemctl status colld`, and connect again once it "
                      "is back",
-                     dial->path);
+                     rpc->path);
 }
 
 /* After a broken or missing frame nothing more can be trusted, so everyone learns of it. */
-static coll_status dial_break(struct dial *dial, struct fault *fault)
+static coll_status rpc_break(struct rpc_client *rpc, struct error *err)
 {
-    shutdown(dial->socket, SHUT_RDWR);
-    return dial_lost(dial, fault);
+    shutdown(rpc->socket, SHUT_RDWR);
+    return rpc_lost(rpc, err);
 }
 
-static coll_status dial_wait(struct dial *dial, short events, uint64_t deadline,
-                             struct fault *fault)
+static coll_status rpc_wait(struct rpc_client *rpc, short events, uint64_t deadline,
+                            struct error *err)
 {
     uint64_t now = clock_now();
     if (now >= deadline)
-        return fault_set(fault, COLL_ERR_DAEMON,
-                         "colld at %s does not answer: see `systemctl status colld`", dial->path);
+        return error_set(err, COLL_ERR_DAEMON,
+                         "colld at %s does not answer: see `systemctl status colld`", rpc->path);
     struct timespec timeout = timespec_from(deadline - now);
-    ppoll(&(struct pollfd){.fd = dial->socket, .events = events}, 1, &timeout, NULL);
+    ppoll(&(struct pollfd){.fd = rpc->socket, .events = events}, 1, &timeout, NULL);
     return COLL_OK;
 }
 
-static coll_status dial_write(struct dial *dial, const uint8_t *frame, size_t size,
-                              struct fault *fault)
+static coll_status rpc_write(struct rpc_client *rpc, const uint8_t *frame, size_t size,
+                             struct error *err)
 {
     uint64_t missed = 0;
     for (size_t sent = 0; sent < size;) {
-        ssize_t result = frame_send(dial->socket, frame + sent, size - sent, NULL, 0);
+        ssize_t result = frame_send(rpc->socket, frame + sent, size - sent, NULL, 0);
         if (result >= 0) {
             sent += (size_t)result;
             missed = 0;
             continue;
         }
         if (errno != EAGAIN && errno != EINTR)
-            return dial_break(dial, fault);
-        if (missed > dial->pulses_allowed) {
-            dial->silent = true;
-            return dial_break(dial, fault);
+            return rpc_break(rpc, err);
+        if (missed > rpc->heartbeats_allowed) {
+            rpc->silent = true;
+            return rpc_break(rpc, err);
         }
-        uint64_t until = clock_now() + dial->pulse_interval;
-        dial_wait(dial, POLLOUT, until, fault);
+        uint64_t until = clock_now() + rpc->heartbeat_interval;
+        rpc_wait(rpc, POLLOUT, until, err);
         missed += clock_now() >= until;
     }
     return COLL_OK;
 }
 
-coll_status dial_tell(struct dial *dial, const Colld__Ask *ask, struct fault *fault)
+coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err)
 {
     uint8_t small[512];
-    size_t size = frame_size(&ask->base);
+    size_t size = frame_size(&message->base);
     CLEANUP(free_pointer) uint8_t *large = size > sizeof small ? malloc(size) : NULL;
     if (size > sizeof small && !large)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory for a message to colld");
-    frame_pack(&ask->base, large ? large : small);
-    pthread_mutex_lock(&dial->write_lock);
-    coll_status status = dial_write(dial, large ? large : small, size, fault);
-    pthread_mutex_unlock(&dial->write_lock);
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a message to colld");
+    frame_pack(&message->base, large ? large : small);
+    pthread_mutex_lock(&rpc->write_lock);
+    coll_status status = rpc_write(rpc, large ? large : small, size, err);
+    pthread_mutex_unlock(&rpc->write_lock);
     return status;
 }
 
 /* Reads no further than the current frame, so that descriptors stay with theirs. */
-static coll_status dial_read(struct dial *dial, uint64_t deadline, struct answer *answer,
-                             struct fault *fault)
+static coll_status rpc_read(struct rpc_client *rpc, uint64_t deadline, struct rpc_reply *answer,
+                            struct error *err)
 {
     for (;;) {
-        bool in_header = dial->received < FRAME_HEADER_BYTES;
-        size_t size = in_header ? 0 : frame_payload_size(dial->header);
-        if (!in_header && !dial->payload)
-            dial->payload = size <= MAX_REPLY_BYTES ? malloc(size + 1) : NULL;
-        if (!in_header && !dial->payload)
-            return dial_break(dial, fault);
-        size_t missing = FRAME_HEADER_BYTES + size - dial->received;
+        bool in_header = rpc->received < FRAME_HEADER_BYTES;
+        size_t size = in_header ? 0 : frame_payload_size(rpc->header);
+        if (!in_header && !rpc->payload)
+            rpc->payload = size <= MAX_REPLY_BYTES ? malloc(size + 1) : NULL;
+        if (!in_header && !rpc->payload)
+            return rpc_break(rpc, err);
+        size_t missing = FRAME_HEADER_BYTES + size - rpc->received;
         if (!missing)
             break;
-        uint8_t *to = in_header ? dial->header + dial->received : dial->payload + size - missing;
-        ssize_t result = frame_receive(dial->socket, to, missing, dial->fds);
+        uint8_t *to = in_header ? rpc->header + rpc->received : rpc->payload + size - missing;
+        ssize_t result = frame_receive(rpc->socket, to, missing, rpc->fds);
         if (result > 0)
-            dial->received += (size_t)result;
+            rpc->received += (size_t)result;
         else if (result == 0 || (errno != EAGAIN && errno != EINTR))
-            return dial_break(dial, fault);
-        else if (dial_wait(dial, POLLIN, deadline, fault))
-            return fault->status;
+            return rpc_break(rpc, err);
+        else if (rpc_wait(rpc, POLLIN, deadline, err))
+            return err->status;
     }
-    answer->reply = colld__reply__unpack(NULL, dial->received - FRAME_HEADER_BYTES, dial->payload);
+    answer->reply = colld__reply__unpack(NULL, rpc->received - FRAME_HEADER_BYTES, rpc->payload);
     for (int i = 0; i < FRAME_MAX_FDS; i++) {
-        answer->fds[i] = dial->fds[i];
-        dial->fds[i] = -1;
+        answer->fds[i] = rpc->fds[i];
+        rpc->fds[i] = -1;
     }
-    free(dial->payload);
-    dial->payload = NULL;
-    dial->received = 0;
-    return answer->reply ? COLL_OK : dial_break(dial, fault);
+    free(rpc->payload);
+    rpc->payload = NULL;
+    rpc->received = 0;
+    return answer->reply ? COLL_OK : rpc_break(rpc, err);
 }
 
 /* Called and returns with the lock held. */
-static coll_status dial_read_for_all(struct dial *dial, uint64_t deadline, struct fault *fault)
+static coll_status rpc_read_for_all(struct rpc_client *rpc, uint64_t deadline, struct error *err)
 {
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    dial->reading = true;
-    pthread_mutex_unlock(&dial->lock);
-    coll_status status = dial_read(dial, deadline, &answer, fault);
-    pthread_mutex_lock(&dial->lock);
-    dial->reading = false;
-    dial->pulse_sent &= !answer.reply;
-    pthread_cond_broadcast(&dial->changed);
-    list_for_each(struct asker, asker, &dial->askers, node) {
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    rpc->reading = true;
+    pthread_mutex_unlock(&rpc->lock);
+    coll_status status = rpc_read(rpc, deadline, &answer, err);
+    pthread_mutex_lock(&rpc->lock);
+    rpc->reading = false;
+    rpc->heartbeat_sent &= !answer.reply;
+    pthread_cond_broadcast(&rpc->changed);
+    list_for_each(struct caller, caller, &rpc->callers, node) {
         /* A reply without an id is the daemon's last word, such as why it turns us away. */
-        if (answer.reply && !asker->answer.reply &&
-            (answer.reply->id == asker->id || !answer.reply->id)) {
-            asker->answer = answer;
-            answer = (struct answer)ANSWER_INIT;
+        if (answer.reply && !caller->answer.reply &&
+            (answer.reply->id == caller->id || !answer.reply->id)) {
+            caller->answer = answer;
+            answer = (struct rpc_reply)RPC_REPLY_INIT;
         }
     }
     return status;
 }
 
 /* A frame this small is sent whole or not at all. A full socket counts as silence. */
-static void dial_send_pulse(struct dial *dial)
+static void rpc_send_heartbeat(struct rpc_client *rpc)
 {
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = "pulse";
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.id = ++dial->last_id;
-    ask.body_case = COLLD__ASK__BODY_QUERY;
-    ask.query = &query;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.id = ++rpc->last_id;
+    message.body_case = COLLD__RPC__BODY_QUERY;
+    message.query = &query;
     uint8_t frame[64];
-    frame_pack(&ask.base, frame);
+    frame_pack(&message.base, frame);
     struct timespec soon;
     clock_gettime(CLOCK_REALTIME, &soon);
     soon = timespec_from((uint64_t)soon.tv_sec * SECOND + (uint64_t)soon.tv_nsec +
-                         dial->pulse_interval / 8);
-    if (pthread_mutex_timedlock(&dial->write_lock, &soon))
+                         rpc->heartbeat_interval / 8);
+    if (pthread_mutex_timedlock(&rpc->write_lock, &soon))
         return;
-    frame_send(dial->socket, frame, frame_size(&ask.base), NULL, 0);
-    pthread_mutex_unlock(&dial->write_lock);
+    frame_send(rpc->socket, frame, frame_size(&message.base), NULL, 0);
+    pthread_mutex_unlock(&rpc->write_lock);
 }
 
 /*
  * Called and returns with the lock held. Silence is counted in pulses, not timed, so that a process
  * that was itself stopped blames nobody.
  */
-static void dial_pulse(struct dial *dial)
+static void rpc_heartbeat_if_due(struct rpc_client *rpc)
 {
     uint64_t now = clock_now();
-    if (now < dial->pulse_due)
+    if (now < rpc->heartbeat_due)
         return;
-    dial->pulse_due = now + dial->pulse_interval - dial->pulse_interval / 16;
-    struct fault ignored;
-    while (!dial->reading && !dial_read_for_all(dial, 0, &ignored))
+    rpc->heartbeat_due = now + rpc->heartbeat_interval - rpc->heartbeat_interval / 16;
+    struct error ignored;
+    while (!rpc->reading && !rpc_read_for_all(rpc, 0, &ignored))
         continue;
-    dial->missed_pulses = dial->pulse_sent ? dial->missed_pulses + 1 : 0;
-    if (dial->missed_pulses < dial->pulses_allowed) {
-        dial->pulse_sent = true;
-        dial_send_pulse(dial);
+    rpc->missed_heartbeats = rpc->heartbeat_sent ? rpc->missed_heartbeats + 1 : 0;
+    if (rpc->missed_heartbeats < rpc->heartbeats_allowed) {
+        rpc->heartbeat_sent = true;
+        rpc_send_heartbeat(rpc);
         return;
     }
-    dial->silent = true;
-    shutdown(dial->socket, SHUT_RDWR);
+    rpc->silent = true;
+    shutdown(rpc->socket, SHUT_RDWR);
 }
 
-void dial_take_pulse(struct dial *dial)
+void rpc_heartbeat(struct rpc_client *rpc)
 {
-    pthread_mutex_lock(&dial->lock);
-    dial_pulse(dial);
-    pthread_mutex_unlock(&dial->lock);
+    pthread_mutex_lock(&rpc->lock);
+    rpc_heartbeat_if_due(rpc);
+    pthread_mutex_unlock(&rpc->lock);
 }
 
-static coll_status dial_await(struct dial *dial, struct asker *asker, uint64_t deadline,
-                              struct fault *fault)
+static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint64_t deadline,
+                             struct error *err)
 {
-    while (!asker->answer.reply) {
-        uint64_t until = min_u64(deadline, clock_now() + dial->pulse_interval);
+    while (!caller->answer.reply) {
+        uint64_t until = min_u64(deadline, clock_now() + rpc->heartbeat_interval);
         struct timespec time = timespec_from(until);
         coll_status status = COLL_OK;
-        if (!dial->reading)
-            status = dial_read_for_all(dial, until, fault);
-        else if (pthread_cond_clockwait(&dial->changed, &dial->lock, CLOCK_MONOTONIC, &time))
-            status = dial_wait(dial, 0, until, fault);
-        if (!status || asker->answer.reply)
+        if (!rpc->reading)
+            status = rpc_read_for_all(rpc, until, err);
+        else if (pthread_cond_clockwait(&rpc->changed, &rpc->lock, CLOCK_MONOTONIC, &time))
+            status = rpc_wait(rpc, 0, until, err);
+        if (!status || caller->answer.reply)
             continue;
         if (until == deadline || clock_now() < until)
             return status;
-        dial_pulse(dial);
+        rpc_heartbeat_if_due(rpc);
     }
     return COLL_OK;
 }
 
-coll_status dial_ask(struct dial *dial, Colld__Ask *ask, uint64_t timeout,
-                     Colld__Reply__BodyCase expected, struct answer *answer, struct fault *fault)
+coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
+                     Colld__Reply__BodyCase expected, struct rpc_reply *answer, struct error *err)
 {
-    struct asker asker = {.answer = ANSWER_INIT};
-    pthread_mutex_lock(&dial->lock);
-    ask->id = asker.id = ++dial->last_id;
-    list_append(&dial->askers, &asker.node);
-    pthread_mutex_unlock(&dial->lock);
+    struct caller caller = {.answer = RPC_REPLY_INIT};
+    pthread_mutex_lock(&rpc->lock);
+    message->id = caller.id = ++rpc->last_id;
+    list_append(&rpc->callers, &caller.node);
+    pthread_mutex_unlock(&rpc->lock);
 
-    coll_status status = dial_tell(dial, ask, fault);
+    coll_status status = rpc_send(rpc, message, err);
 
-    pthread_mutex_lock(&dial->lock);
+    pthread_mutex_lock(&rpc->lock);
     if (status != COLL_ERR_NO_MEMORY) /* A daemon that hung up may have said why first. */
-        status = dial_await(dial, &asker, status ? 0 : clock_now() + timeout, fault);
-    list_remove(&asker.node);
-    pthread_mutex_unlock(&dial->lock);
+        status = rpc_await(rpc, &caller, status ? 0 : clock_now() + timeout, err);
+    list_remove(&caller.node);
+    pthread_mutex_unlock(&rpc->lock);
 
-    const Colld__Reply *reply = asker.answer.reply;
+    const Colld__Reply *reply = caller.answer.reply;
     if (!status && reply->status)
-        status = fault_set(fault, (coll_status)reply->status, "%s", reply->text);
+        status = error_set(err, (coll_status)reply->status, "%s", reply->text);
     else if (!status && reply->body_case != expected)
-        status = fault_set(fault, COLL_ERR_DAEMON, "colld at %s sent a wrong reply", dial->path);
+        status = error_set(err, COLL_ERR_DAEMON, "colld at %s sent a wrong reply", rpc->path);
     if (!status && answer)
-        *answer = asker.answer;
+        *answer = caller.answer;
     else
-        answer_clear(&asker.answer);
+        rpc_reply_clear(&caller.answer);
     return status;
 }
 
-static coll_status dial_connect(struct dial *dial, struct fault *fault)
+static coll_status rpc_connect(struct rpc_client *rpc, struct error *err)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    memcpy(address.sun_path, dial->path, sizeof address.sun_path);
+    memcpy(address.sun_path, rpc->path, sizeof address.sun_path);
     /* Bounds connect(), which waits while the daemon's backlog is full. */
-    struct timeval timeout = {.tv_sec = DIAL_TIMEOUT / SECOND};
-    dial->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    int result = dial->socket;
+    struct timeval timeout = {.tv_sec = RPC_TIMEOUT / SECOND};
+    rpc->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int result = rpc->socket;
     if (result >= 0)
-        result = setsockopt(dial->socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
-    while (result >= 0 && connect(dial->socket, (struct sockaddr *)&address, sizeof address))
+        result = setsockopt(rpc->socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    while (result >= 0 && connect(rpc->socket, (struct sockaddr *)&address, sizeof address))
         result = errno == EINTR ? 0 : -1;
     if (result >= 0)
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_DAEMON,
+    return error_set(err, COLL_ERR_DAEMON,
                      "cannot reach colld at %s (%s): run `systemctl start colld`, or start the "
                      "job with colld-run",
-                     dial->path, strerror(errno));
+                     rpc->path, strerror(errno));
 }
 
-static coll_status dial_read_patience(struct dial *dial, struct fault *fault)
+static coll_status rpc_read_timeout(struct rpc_client *rpc, struct error *err)
 {
     uint64_t silence_ms = DEFAULT_SILENCE_MS;
-    if (variable_milliseconds("COLL_DAEMON_TIMEOUT_MS", LEAST_SILENCE_MS, &silence_ms, fault))
-        return fault->status;
+    if (variable_milliseconds("COLL_DAEMON_TIMEOUT_MS", LEAST_SILENCE_MS, &silence_ms, err))
+        return err->status;
     uint64_t silence = min_u64(silence_ms, MAX_TIMEOUT_MS) * MILLISECOND;
-    dial->pulse_interval = min_u64(silence / FEWEST_PULSES, LONGEST_PULSE_INTERVAL);
+    rpc->heartbeat_interval = min_u64(silence / FEWEST_HEARTBEATS, LONGEST_HEARTBEAT_INTERVAL);
     /* One interval passes before the first pulse, and one is left for the news to spread. */
-    dial->pulses_allowed = silence / dial->pulse_interval - 2;
+    rpc->heartbeats_allowed = silence / rpc->heartbeat_interval - 2;
     return COLL_OK;
 }
 
-coll_status dial_open(struct dial *dial, const char *path, struct fault *fault)
+coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err)
 {
-    *dial = (struct dial){.socket = -1,
-                          .daemon = -1,
-                          .write_lock = PTHREAD_MUTEX_INITIALIZER,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .changed = PTHREAD_COND_INITIALIZER,
-                          .fds = {-1, -1}};
-    list_init(&dial->askers);
+    *rpc = (struct rpc_client){.socket = -1,
+                               .daemon = -1,
+                               .write_lock = PTHREAD_MUTEX_INITIALIZER,
+                               .lock = PTHREAD_MUTEX_INITIALIZER,
+                               .changed = PTHREAD_COND_INITIALIZER,
+                               .fds = {-1, -1}};
+    list_init(&rpc->callers);
     if (!path) {
         path = secure_getenv("COLLD_SOCKET");
         path = path && *path ? path : DEFAULT_SOCKET;
     }
-    if (!*path || strlen(path) >= sizeof dial->path)
-        return fault_set(fault, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
-                         sizeof dial->path - 1, path);
-    memcpy(dial->path, path, strlen(path) + 1);
-    if (dial_read_patience(dial, fault) || dial_connect(dial, fault))
-        return fault->status;
+    if (!*path || strlen(path) >= sizeof rpc->path)
+        return error_set(err, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
+                         sizeof rpc->path - 1, path);
+    memcpy(rpc->path, path, strlen(path) + 1);
+    if (rpc_read_timeout(rpc, err) || rpc_connect(rpc, err))
+        return err->status;
 
     Colld__Hello hello = COLLD__HELLO__INIT;
     hello.protocol = CLIENT_PROTOCOL;
     hello.version = COLLD_VERSION;
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.body_case = COLLD__ASK__BODY_HELLO;
-    ask.hello = &hello;
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = COLLD__RPC__BODY_HELLO;
+    message.hello = &hello;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
     coll_status status =
-        dial_ask(dial, &ask, DIAL_TIMEOUT, COLLD__REPLY__BODY_HELLO, &answer, fault);
-    dial->daemon = answer.fds[0];
+        rpc_call(rpc, &message, RPC_TIMEOUT, COLLD__REPLY__BODY_HELLO, &answer, err);
+    rpc->daemon = answer.fds[0];
     answer.fds[0] = -1;
     return status;
 }
 
-bool dial_daemon_has_exited(const struct dial *dial)
+bool rpc_daemon_has_exited(const struct rpc_client *rpc)
 {
-    return poll(&(struct pollfd){.fd = dial->daemon, .events = POLLIN}, 1, 0) > 0;
+    return poll(&(struct pollfd){.fd = rpc->daemon, .events = POLLIN}, 1, 0) > 0;
 }
 
-void dial_close(struct dial *dial)
+void rpc_close(struct rpc_client *rpc)
 {
-    close_fd(&dial->socket);
-    close_fd(&dial->daemon);
+    close_fd(&rpc->socket);
+    close_fd(&rpc->daemon);
     for (int i = 0; i < FRAME_MAX_FDS; i++)
-        close_fd(&dial->fds[i]);
-    free(dial->payload);
-    dial->payload = NULL;
+        close_fd(&rpc->fds[i]);
+    free(rpc->payload);
+    rpc->payload = NULL;
 }

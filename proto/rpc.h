@@ -11,16 +11,16 @@
 #include <sys/un.h>
 
 /* How long a daemon may take over a question that waits for no other rank. */
-#define DIAL_TIMEOUT (30 * SECOND)
+#define RPC_TIMEOUT (30 * SECOND)
 
-struct answer {
+struct rpc_reply {
     Colld__Reply *reply;
     int fds[FRAME_MAX_FDS];
 };
 
-#define ANSWER_INIT {NULL, {-1, -1}}
+#define RPC_REPLY_INIT {NULL, {-1, -1}}
 
-struct dial {
+struct rpc_client {
     int socket;
     int daemon; /* readable once that process has exited */
     char path[sizeof((struct sockaddr_un *)0)->sun_path];
@@ -28,11 +28,11 @@ struct dial {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct list askers;
+    struct list callers;
     uint64_t last_id;
-    uint64_t pulse_interval, pulses_allowed; /* these two never change */
-    uint64_t pulse_due, missed_pulses;
-    bool pulse_sent;     /* and nothing has been heard since */
+    uint64_t heartbeat_interval, heartbeats_allowed; /* these two never change */
+    uint64_t heartbeat_due, missed_heartbeats;
+    bool heartbeat_sent; /* and nothing has been heard since */
     _Atomic bool silent; /* that is why the connection was given up */
     bool reading;        /* one asker at a time reads for all, and owns what follows */
 
@@ -43,27 +43,27 @@ struct dial {
 };
 
 /* NULL means $COLLD_SOCKET, then the default. Close the dial whether or not this succeeds. */
-coll_status dial_open(struct dial *dial, const char *path, struct fault *fault);
-void dial_close(struct dial *dial);
+coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err);
+void rpc_close(struct rpc_client *rpc);
 
 /* Sends a message that has no reply. */
-coll_status dial_tell(struct dial *dial, const Colld__Ask *ask, struct fault *fault);
+coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err);
 
 /* Fails unless the reply is a success with the expected body. The answer may be NULL. */
-coll_status dial_ask(struct dial *dial, Colld__Ask *ask, uint64_t timeout,
-                     Colld__Reply__BodyCase expected, struct answer *answer, struct fault *fault);
+coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
+                     Colld__Reply__BodyCase expected, struct rpc_reply *answer, struct error *err);
 
 /*
- * A stopped daemon closes no socket. So whoever has waited for pulse_interval, on anything, calls
- * this, and again at that interval. It waits for no reply, and breaks the connection if the daemon
- * stays silent for $COLL_DAEMON_TIMEOUT_MS.
+ * A stopped daemon closes no socket. So whoever has waited for heartbeat_interval, on anything,
+ * calls this, and again at that interval. It waits for no reply, and breaks the connection if the
+ * daemon stays silent for $COLL_DAEMON_TIMEOUT_MS.
  */
-void dial_take_pulse(struct dial *dial);
+void rpc_heartbeat(struct rpc_client *rpc);
 
 /* Unlike a closed socket, this proves that the daemon touches no memory any more. */
-bool dial_daemon_has_exited(const struct dial *dial);
+bool rpc_daemon_has_exited(const struct rpc_client *rpc);
 
 /* The fault for a daemon that has gone. */
-coll_status dial_lost(const struct dial *dial, struct fault *fault);
+coll_status rpc_lost(const struct rpc_client *rpc, struct error *err);
 
-void answer_clear(struct answer *answer);
+void rpc_reply_clear(struct rpc_reply *answer);

@@ -1,7 +1,7 @@
 /*
- * How long a member's finished calls took, for metrics and traces. Each member has two ledgers on
- * the board, so that each has one writer: the rank enters the calls of the direct lane, and the
- * daemon all others.
+ * How long a member's finished calls took, for metrics and traces. Each member has two stats blocks
+ * on the shm segment, so that each has one writer: the rank enters the calls of the direct lane,
+ * and the daemon all others.
  *
  * Reading the clock twice would slow the quickest calls by a sixth. So unless a trace is being
  * taken, a small blocking call is timed only from when it has spun for a few microseconds. One that
@@ -11,7 +11,7 @@
 
 #include "proto/shm.h"
 
-#define LEDGER_SPANS 2048
+#define STATS_SPANS 2048
 #define LATENCY_BUCKETS 13
 
 /* The longest call that each bucket takes. */
@@ -23,7 +23,7 @@ struct timing {
     uint64_t met; /* all ranks had arrived */
 };
 
-struct tally {
+struct call_totals {
     _Atomic uint64_t calls[LATENCY_BUCKETS];
     _Atomic uint64_t bytes, nanoseconds, nanoseconds_waited;
 };
@@ -34,25 +34,25 @@ struct span {
     uint64_t ended;
 };
 
-struct ledger {
-    APART struct tally tallies[COLLECTIVE_COUNT];
+struct call_stats {
+    APART struct call_totals totals_by_collective[COLLECTIVE_COUNT];
     _Atomic uint64_t span_count; /* spans are written only during a trace */
-    struct span spans[LEDGER_SPANS];
+    struct span spans[STATS_SPANS];
 };
 
-enum keeper { KEPT_BY_RANK, KEPT_BY_DAEMON, KEEPER_COUNT };
+enum writer { WRITER_RANK, WRITER_DAEMON, WRITER_COUNT };
 
-static inline struct ledger *board_ledger(const struct board *board, uint32_t member,
-                                          enum keeper keeper)
+static inline struct call_stats *shm_stats(const struct shm *shm, uint32_t member,
+                                           enum writer writer)
 {
-    return &board->ledgers[member * KEEPER_COUNT + keeper];
+    return &shm->stats[member * WRITER_COUNT + writer];
 }
 
-static inline bool board_is_traced(const struct board *board)
+static inline bool shm_is_traced(const struct shm *shm)
 {
-    return atomic_load_explicit(&board->header->traced, memory_order_relaxed);
+    return atomic_load_explicit(&shm->header->traced, memory_order_relaxed);
 }
 
-/* Enters a call that has just succeeded. Its lane says in which ledger. */
-void ledger_enter(const struct board *board, uint32_t member, const struct record *record,
+/* Enters a call that has just succeeded. Its lane says in which stats block. */
+void stats_record(const struct shm *shm, uint32_t member, const struct record *record,
                   uint64_t bytes, struct timing timing);

@@ -6,44 +6,47 @@
 #define FILLS_IN_A_BATCH 8
 
 /* One stream has a batch queued while this thread waits for the other, so there is no gap. */
-static void *bustle_run(void *argument)
+static void *background_load_run(void *argument)
 {
-    struct bustle *bustle = argument;
-    const struct rank *rank = bustle->buffer.rank;
+    struct background_load *background_load = argument;
+    const struct rank *rank = background_load->buffer.rank;
     struct gpu_scope scope;
-    if ((bustle->error = rank->gpu->enter(rank->device, &scope)))
+    if ((background_load->error = rank->gpu->enter(rank->device, &scope)))
         return NULL;
-    for (unsigned turn = 0; !bustle->stopping && !bustle->error; turn++) {
-        void *stream = bustle->streams[turn % 2];
-        bustle->error = rank->gpu->stream_synchronize(stream);
-        for (int i = 0; i < FILLS_IN_A_BATCH && !bustle->error; i++)
-            bustle->error = rank->gpu->memory_fill(bustle->buffer.data, 1, FILL_BYTES, stream);
+    for (unsigned turn = 0; !background_load->stopping && !background_load->error; turn++) {
+        void *stream = background_load->streams[turn % 2];
+        background_load->error = rank->gpu->stream_synchronize(stream);
+        for (int i = 0; i < FILLS_IN_A_BATCH && !background_load->error; i++)
+            background_load->error =
+                rank->gpu->memory_fill(background_load->buffer.data, 1, FILL_BYTES, stream);
     }
     rank->gpu->leave(&scope);
     return NULL;
 }
 
-bool bustle_start(struct bustle *bustle, const struct rank *rank)
+bool background_load_start(struct background_load *background_load, const struct rank *rank)
 {
-    if (!buffer_alloc(&bustle->buffer, rank, MEMORY_GPU, FILL_BYTES))
+    if (!buffer_alloc(&background_load->buffer, rank, MEMORY_GPU, FILL_BYTES))
         return false;
-    for (size_t i = 0; i < ARRAY_SIZE(bustle->streams); i++)
-        if (!rank_check_gpu(rank, rank->gpu->stream_create(&bustle->streams[i]), "create a stream"))
+    for (size_t i = 0; i < ARRAY_SIZE(background_load->streams); i++)
+        if (!rank_check_gpu(rank, rank->gpu->stream_create(&background_load->streams[i]),
+                            "create a stream"))
             return false;
-    bustle->running = !pthread_create(&bustle->thread, NULL, bustle_run, bustle);
-    return bustle->running || program_fail("rank %d: cannot start a thread", rank->index);
+    background_load->running =
+        !pthread_create(&background_load->thread, NULL, background_load_run, background_load);
+    return background_load->running || program_fail("rank %d: cannot start a thread", rank->index);
 }
 
-bool bustle_stop(struct bustle *bustle)
+bool background_load_stop(struct background_load *background_load)
 {
-    const struct rank *rank = bustle->buffer.rank;
+    const struct rank *rank = background_load->buffer.rank;
     if (!rank)
         return true;
-    bustle->stopping = true;
-    if (bustle->running)
-        pthread_join(bustle->thread, NULL);
-    for (size_t i = 0; i < ARRAY_SIZE(bustle->streams); i++)
-        rank->gpu->stream_destroy(bustle->streams[i]);
-    buffer_release(&bustle->buffer);
-    return rank_check_gpu(rank, bustle->error, "keep the GPU busy");
+    background_load->stopping = true;
+    if (background_load->running)
+        pthread_join(background_load->thread, NULL);
+    for (size_t i = 0; i < ARRAY_SIZE(background_load->streams); i++)
+        rank->gpu->stream_destroy(background_load->streams[i]);
+    buffer_release(&background_load->buffer);
+    return rank_check_gpu(rank, background_load->error, "keep the GPU busy");
 }

@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-struct bustle {
+struct background_load {
     struct buffer buffer;
     void *streams[2];
     pthread_t thread;
@@ -15,7 +15,7 @@ struct bustle {
 };
 
 /* Zero it first. It can be stopped even if this fails. */
-bool bustle_start(struct bustle *bustle, const struct rank *rank);
+bool background_load_start(struct background_load *background_load, const struct rank *rank);
 
 /* Returns false if the GPU was not kept busy to the end. */
-bool bustle_stop(struct bustle *bustle);
+bool background_load_stop(struct background_load *background_load);

@@ -41,7 +41,7 @@ bool experiment_design(struct experiment *experiment, size_t index, const struct
     const struct collective_traits *traits = &collective_traits[design->collective];
     *experiment = (struct experiment){.point = switch_names[design->point],
                                       .collective = traits->name,
-                                      .usual = default_table.from[design->point],
+                                      .usual = default_tuning.from[design->point],
                                       .never = SWITCH_NEVER};
     struct call_size call = {design->collective, layout->ranks, layout->nodes, layout->element};
     uint64_t blocks = traits->per_rank[SIDE_INPUT] ? call.ranks : 1;

@@ -66,8 +66,9 @@ static bool bench_run(const struct bench_options *options, const struct rank *ra
 {
     CLEANUP(report_release) struct report report = {.options = options, .rank = rank};
     CLEANUP(trial_release) struct trial trial = {0};
-    if (ceiling_measure(&report.ceiling, rank) && trial_prepare(&trial, options, rank) &&
-        report_begin(&report) && sizes_sweep(&trial, &report) && report_end(&report))
+    if (peak_bandwidth_measure(&report.peak_bandwidth, rank) &&
+        trial_prepare(&trial, options, rank) && report_begin(&report) &&
+        sizes_sweep(&trial, &report) && report_end(&report))
         return report.wrong == 0;
     /* Calls may still be on the stream, and freeing their buffers would wait for them. */
     coll_comm_abort(rank->comm);

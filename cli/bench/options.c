@@ -354,9 +354,9 @@ bool bench_options_parse(struct bench_options *options, int argc, char **argv, i
         if (!option_apply(options, option, argv))
             return false;
     }
-    struct fault fault;
-    if (variable_order_is_any(&options->any_order, &fault))
-        return program_fail("%s", fault.text);
+    struct error err;
+    if (variable_order_is_any(&options->any_order, &err))
+        return program_fail("%s", err.text);
     if (options->tune)
         return tuning_check(options, argv + optind);
     return collective_choose(options, argv + optind) && sizes_choose(options);

@@ -35,7 +35,7 @@ static bool copy_rate_measure(const struct rank *rank, double *rate)
     return true;
 }
 
-bool ceiling_measure(struct ceiling *ceiling, const struct rank *rank)
+bool peak_bandwidth_measure(struct peak_bandwidth *peak_bandwidth, const struct rank *rank)
 {
     uint64_t hash = 0;
     for (size_t i = 0; rank->gpu && i < GPU_UUID_BYTES; i++)
@@ -43,9 +43,9 @@ bool ceiling_measure(struct ceiling *ceiling, const struct rank *rank)
     double id = (double)(hash >> 16), extremes[] = {id, -id};
     if (!rank_combine(rank, extremes, ARRAY_SIZE(extremes), COLL_MAX))
         return false;
-    *ceiling =
-        (struct ceiling){.one_gpu = rank->gpu && rank->count > 1 && extremes[0] == -extremes[1]};
-    if (rank->index == 0 && rank->gpu && !copy_rate_measure(rank, &ceiling->copy_rate))
+    *peak_bandwidth = (struct peak_bandwidth){.one_gpu = rank->gpu && rank->count > 1 &&
+                                                         extremes[0] == -extremes[1]};
+    if (rank->index == 0 && rank->gpu && !copy_rate_measure(rank, &peak_bandwidth->copy_rate))
         return false;
     return rank_barrier(rank);
 }

@@ -3,10 +3,10 @@
 
 #include "cli/bench/rank.h"
 
-struct ceiling {
+struct peak_bandwidth {
     double copy_rate; /* GB/s read plus written; 0 but on rank 0, and there without a GPU */
     bool one_gpu;     /* there are several ranks, and all use the same GPU */
 };
 
 /* All ranks call this. Rank 0 measures while the others wait. */
-bool ceiling_measure(struct ceiling *ceiling, const struct rank *rank);
+bool peak_bandwidth_measure(struct peak_bandwidth *peak_bandwidth, const struct rank *rank);

@@ -51,13 +51,13 @@ bool rank_identify(struct rank *rank)
 
 static const struct gpu_driver *driver_find(const struct rank *rank, int *devices)
 {
-    char reasons[2 * FAULT_TEXT_SIZE] = "";
+    char reasons[2 * ERROR_TEXT_SIZE] = "";
     for (int vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++) {
-        struct fault fault = {.text = "the driver shows none"};
-        const struct gpu_driver *driver = gpu_driver_load((enum gpu_vendor)vendor, &fault);
+        struct error err = {.text = "the driver shows none"};
+        const struct gpu_driver *driver = gpu_driver_load((enum gpu_vendor)vendor, &err);
         if (driver && driver->device_count(devices) == 0 && *devices > 0)
             return driver;
-        text_append(reasons, sizeof reasons, "%s%s", vendor ? "; " : "", fault.text);
+        text_append(reasons, sizeof reasons, "%s%s", vendor ? "; " : "", err.text);
     }
     program_complain("rank %d: no GPU: %s", rank->index, reasons);
     return NULL;

@@ -20,9 +20,10 @@ struct row {
 };
 
 /* On one GPU an allreduce must at least read every input and write every output. */
-static bool report_has_ceiling(const struct report *report)
+static bool report_has_peak_bandwidth(const struct report *report)
 {
-    return report->ceiling.one_gpu && strcmp(report->options->collective->name, "allreduce") == 0;
+    return report->peak_bandwidth.one_gpu &&
+           strcmp(report->options->collective->name, "allreduce") == 0;
 }
 
 static const char *lane_name(char lane[32])
@@ -59,17 +60,17 @@ static void table_describe(const struct report *report)
            options->busy_stream ? ", beside a busy stream" : "");
     if (report->rank->gpu)
         printf("# %s: device-to-device copy %.0f GB/s, read plus written\n",
-               report->rank->gpu_info.name, report->ceiling.copy_rate);
+               report->rank->gpu_info.name, report->peak_bandwidth.copy_rate);
 }
 
 static void table_begin(const struct report *report)
 {
-    bool ceiling = report_has_ceiling(report);
+    bool peak_bandwidth = report_has_peak_bandwidth(report);
     table_describe(report);
     printf("# %10s %11s %11s %11s %11s %11s %8s %8s %6s%s\n", "size", "count", "type", "median",
-           "p99", "mean", "algbw", "busbw", "wrong", ceiling ? "  traffic" : "");
+           "p99", "mean", "algbw", "busbw", "wrong", peak_bandwidth ? "  traffic" : "");
     printf("# %10s %11s %11s %11s %11s %11s %8s %8s%s\n", "(B)", "(elements)", "", "(us)", "(us)",
-           "(us)", "(GB/s)", "(GB/s)", ceiling ? "     (% of copy)" : "");
+           "(us)", "(GB/s)", "(GB/s)", peak_bandwidth ? "     (% of copy)" : "");
 }
 
 static void table_add(const struct report *report, const struct row *row,
@@ -78,7 +79,7 @@ static void table_add(const struct report *report, const struct row *row,
     printf("%12zu %11zu %11s %11.2f %11.2f %11.2f %8.2f %8.2f %6" PRIu64, row->bytes, row->count,
            coll_dtype_name(report->options->dtype), measurement->median, measurement->p99,
            measurement->mean, row->algorithm_rate, row->bus_rate, measurement->wrong);
-    if (report_has_ceiling(report))
+    if (report_has_peak_bandwidth(report))
         printf(" %8.1f", row->percent_of_copy);
     putchar('\n');
 }
@@ -97,7 +98,7 @@ static json_t *row_to_json(const struct report *report, const struct row *row,
         "mean_us", measurement->mean,
         "algorithm_gb_per_s", row->algorithm_rate,
         "bus_gb_per_s", row->bus_rate,
-        "percent_of_copy", report_has_ceiling(report) ? json_real(row->percent_of_copy) : json_null(),
+        "percent_of_copy", report_has_peak_bandwidth(report) ? json_real(row->percent_of_copy) : json_null(),
         "samples", (json_int_t)measurement->samples,
         "calls_per_sample", (json_int_t)measurement->batch,
         "wrong", (json_int_t)measurement->wrong);
@@ -112,8 +113,8 @@ static json_t *gpu_to_json(const struct report *report)
         return json_null();
     return json_pack("{ss ss sf sb sb}", "driver", rank->gpu->name, "name",
                      text_escape(name, sizeof name, rank->gpu_info.name), "copy_gb_per_s",
-                     report->ceiling.copy_rate, "shared_by_all_ranks", report->ceiling.one_gpu,
-                     "concurrent", rank->gpu_info.concurrent);
+                     report->peak_bandwidth.copy_rate, "shared_by_all_ranks",
+                     report->peak_bandwidth.one_gpu, "concurrent", rank->gpu_info.concurrent);
 }
 
 static json_t *report_to_json(const struct report *report)
@@ -174,9 +175,9 @@ bool report_add(struct report *report, const struct operation *operation,
         row.algorithm_rate = (double)row.bytes / (measurement->median * MICROSECOND);
     row.bus_rate =
         row.algorithm_rate * collective_bus_factor(operation->collective, operation->ranks);
-    if (report_has_ceiling(report))
+    if (report_has_peak_bandwidth(report))
         row.percent_of_copy =
-            100 * (2 * operation->ranks * row.algorithm_rate) / report->ceiling.copy_rate;
+            100 * (2 * operation->ranks * row.algorithm_rate) / report->peak_bandwidth.copy_rate;
     if (report->options->json)
         return json_array_append_new(report->results, row_to_json(report, &row, measurement)) ==
                    0 ||

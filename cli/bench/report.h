@@ -6,7 +6,7 @@
 struct report {
     const struct bench_options *options;
     const struct rank *rank;
-    struct ceiling ceiling;
+    struct peak_bandwidth peak_bandwidth;
     struct json_t *results;
     uint64_t wrong;
 };

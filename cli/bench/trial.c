@@ -286,9 +286,9 @@ bool trial_measure(struct trial *trial, struct measurement *measurement)
                               .barrier = trial_barrier,
                               .combine = trial_combine};
     struct method method = trial_method(trial);
-    struct bustle bustle = {0};
+    struct background_load background_load = {0};
     bool busy = on_stream && trial->options->busy_stream;
-    bool measured =
-        (!busy || bustle_start(&bustle, trial->rank)) && measure(&subject, &method, measurement);
-    return bustle_stop(&bustle) && measured;
+    bool measured = (!busy || background_load_start(&background_load, trial->rank)) &&
+                    measure(&subject, &method, measurement);
+    return background_load_stop(&background_load) && measured;
 }

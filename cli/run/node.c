@@ -58,9 +58,9 @@ void node_folder_remove(const char *folder)
 bool node_folder_add_key(const char *folder)
 {
     char path[NODE_PATH_SIZE];
-    struct fault fault;
+    struct error err;
     snprintf(path, sizeof path, "%s" KEY_ENTRY, folder);
-    return !cluster_key_create(path, &fault) || program_fail("%s", fault.text);
+    return !cluster_key_create(path, &err) || program_fail("%s", err.text);
 }
 
 static void daemon_prepare(const void *notify_path)

@@ -3,7 +3,7 @@
 #include <sodium.h>
 #include <string.h>
 
-_Static_assert(SEAL_TAG_BYTES == crypto_aead_chacha20poly1305_ietf_ABYTES, "libsodium's size");
+_Static_assert(CIPHER_TAG_BYTES == crypto_aead_chacha20poly1305_ietf_ABYTES, "libsodium's size");
 
 struct nonce {
     uint8_t bytes[crypto_aead_chacha20poly1305_ietf_NPUBBYTES];
@@ -16,46 +16,46 @@ static struct nonce nonce_for(uint64_t count)
     return nonce;
 }
 
-void seal_init(struct seal *seal, const struct cluster_key *key, bool caller)
+void cipher_init(struct cipher *cipher, const struct cluster_key *key, bool caller)
 {
-    *seal = (struct seal){.caller = caller};
-    memcpy(seal->cluster, key->bytes, sizeof seal->cluster);
-    crypto_kx_keypair(seal->offer, seal->secret);
+    *cipher = (struct cipher){.caller = caller};
+    memcpy(cipher->cluster, key->bytes, sizeof cipher->cluster);
+    crypto_kx_keypair(cipher->offer, cipher->secret);
 }
 
-void seal_clear(struct seal *seal)
+void cipher_clear(struct cipher *cipher)
 {
-    sodium_memzero(seal, sizeof *seal);
+    sodium_memzero(cipher, sizeof *cipher);
 }
 
-bool seal_agree(struct seal *seal, const uint8_t *offer, size_t size)
+bool cipher_agree(struct cipher *cipher, const uint8_t *offer, size_t size)
 {
     uint8_t in[crypto_kx_SESSIONKEYBYTES], out[crypto_kx_SESSIONKEYBYTES];
     if (size != crypto_kx_PUBLICKEYBYTES ||
-        (seal->caller ? crypto_kx_client_session_keys
-                      : crypto_kx_server_session_keys)(in, out, seal->offer, seal->secret, offer))
+        (cipher->caller ? crypto_kx_client_session_keys : crypto_kx_server_session_keys)(
+            in, out, cipher->offer, cipher->secret, offer))
         return false;
-    crypto_generichash(seal->receiving, SEAL_KEY_BYTES, in, sizeof in, seal->cluster,
-                       sizeof seal->cluster);
-    crypto_generichash(seal->sending, SEAL_KEY_BYTES, out, sizeof out, seal->cluster,
-                       sizeof seal->cluster);
+    crypto_generichash(cipher->receiving, CIPHER_KEY_BYTES, in, sizeof in, cipher->cluster,
+                       sizeof cipher->cluster);
+    crypto_generichash(cipher->sending, CIPHER_KEY_BYTES, out, sizeof out, cipher->cluster,
+                       sizeof cipher->cluster);
     sodium_memzero(in, sizeof in);
     sodium_memzero(out, sizeof out);
-    sodium_memzero(seal->secret, sizeof seal->secret);
-    sodium_memzero(seal->cluster, sizeof seal->cluster);
+    sodium_memzero(cipher->secret, sizeof cipher->secret);
+    sodium_memzero(cipher->cluster, sizeof cipher->cluster);
     return true;
 }
 
-void seal_close_box(struct seal *seal, uint8_t *box, size_t size)
+void cipher_encrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size)
 {
-    struct nonce nonce = nonce_for(seal->sent++);
-    crypto_aead_chacha20poly1305_ietf_encrypt(box, NULL, box, size - SEAL_TAG_BYTES, NULL, 0, NULL,
-                                              nonce.bytes, seal->sending);
+    struct nonce nonce = nonce_for(cipher->sent++);
+    crypto_aead_chacha20poly1305_ietf_encrypt(ciphertext, NULL, ciphertext, size - CIPHER_TAG_BYTES,
+                                              NULL, 0, NULL, nonce.bytes, cipher->sending);
 }
 
-bool seal_open_box(struct seal *seal, uint8_t *box, size_t size)
+bool cipher_decrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size)
 {
-    struct nonce nonce = nonce_for(seal->received++);
-    return !crypto_aead_chacha20poly1305_ietf_decrypt(box, NULL, NULL, box, size, NULL, 0,
-                                                      nonce.bytes, seal->receiving);
+    struct nonce nonce = nonce_for(cipher->received++);
+    return !crypto_aead_chacha20poly1305_ietf_decrypt(ciphertext, NULL, NULL, ciphertext, size,
+                                                      NULL, 0, nonce.bytes, cipher->receiving);
 }

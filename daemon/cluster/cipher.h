@@ -10,23 +10,23 @@
 
 #include "proto/admin/cluster_key.h"
 
-#define SEAL_KEY_BYTES 32
-#define SEAL_TAG_BYTES 16
+#define CIPHER_KEY_BYTES 32
+#define CIPHER_TAG_BYTES 16
 
-struct seal {
+struct cipher {
     bool caller;
-    uint8_t offer[SEAL_KEY_BYTES];                              /* to send in the clear */
-    uint8_t secret[SEAL_KEY_BYTES], cluster[CLUSTER_KEY_BYTES]; /* until the keys are agreed */
-    uint8_t sending[SEAL_KEY_BYTES], receiving[SEAL_KEY_BYTES];
+    uint8_t offer[CIPHER_KEY_BYTES];                              /* to send in the clear */
+    uint8_t secret[CIPHER_KEY_BYTES], cluster[CLUSTER_KEY_BYTES]; /* until the keys are agreed */
+    uint8_t sending[CIPHER_KEY_BYTES], receiving[CIPHER_KEY_BYTES];
     uint64_t sent, received;
 };
 
-void seal_init(struct seal *seal, const struct cluster_key *key, bool caller);
-void seal_clear(struct seal *seal);
+void cipher_init(struct cipher *cipher, const struct cluster_key *key, bool caller);
+void cipher_clear(struct cipher *cipher);
 
 /* Takes the other end's offer. False if that is no valid key. */
-bool seal_agree(struct seal *seal, const uint8_t *offer, size_t size);
+bool cipher_agree(struct cipher *cipher, const uint8_t *offer, size_t size);
 
-/* In place. A box is its contents and then SEAL_TAG_BYTES; size is that of the whole box. */
-void seal_close_box(struct seal *seal, uint8_t *box, size_t size);
-bool seal_open_box(struct seal *seal, uint8_t *box, size_t size);
+/* In place. A box is its contents and then CIPHER_TAG_BYTES; size is that of the whole box. */
+void cipher_encrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size);
+bool cipher_decrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size);

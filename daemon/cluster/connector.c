@@ -13,8 +13,8 @@
 #define FIRST_PAUSE_MS 20
 #define LONGEST_PAUSE_MS 500
 
-struct dialer {
-    dialer_done *done; /* NULL once it has run or was cancelled */
+struct connector {
+    connector_done *done; /* NULL once it has run or was cancelled */
     void *context;
     uv_getaddrinfo_t lookup;
     bool resolving;
@@ -29,72 +29,74 @@ struct dialer {
     char why[320];                      /* each address of the latest round, and its fate */
 };
 
-static void dialer_try(struct dialer *dialer);
+static void connector_try(struct connector *connector);
 
-static void dialer_drop(struct dialer *dialer)
+static void connector_drop(struct connector *connector)
 {
-    if (!--dialer->holders)
-        free(dialer);
+    if (!--connector->holders)
+        free(connector);
 }
 
 static void on_timer_closed(uv_handle_t *handle)
 {
-    dialer_drop(CONTAINER_OF(handle, struct dialer, timer));
+    connector_drop(CONTAINER_OF(handle, struct connector, timer));
 }
 
 static void on_attempt_closed(uv_handle_t *handle)
 {
-    struct dialer *dialer = CONTAINER_OF(handle, struct dialer, tcp);
-    if (dialer->done)
-        dialer_try(dialer);
-    dialer_drop(dialer);
+    struct connector *connector = CONTAINER_OF(handle, struct connector, tcp);
+    if (connector->done)
+        connector_try(connector);
+    connector_drop(connector);
 }
 
-static void dialer_end_attempt(struct dialer *dialer, const char *why)
+static void connector_end_attempt(struct connector *connector, const char *why)
 {
-    if (!dialer->connecting)
+    if (!connector->connecting)
         return;
-    dialer->connecting = false;
-    uv_timer_stop(&dialer->timer);
-    uv_close((uv_handle_t *)&dialer->tcp, on_attempt_closed);
+    connector->connecting = false;
+    uv_timer_stop(&connector->timer);
+    uv_close((uv_handle_t *)&connector->tcp, on_attempt_closed);
     char address[ADDRESS_TEXT_SIZE];
-    if (!dialer->next)
-        dialer->why[0] = '\0';
-    text_append(dialer->why, sizeof dialer->why, "%s%s (%s)", dialer->next ? ", " : "", why,
-                address_format(address, (struct sockaddr *)&dialer->addresses[dialer->next]));
-    dialer->next++;
+    if (!connector->next)
+        connector->why[0] = '\0';
+    text_append(connector->why, sizeof connector->why, "%s%s (%s)", connector->next ? ", " : "",
+                why,
+                address_format(address, (struct sockaddr *)&connector->addresses[connector->next]));
+    connector->next++;
 }
 
-void dialer_cancel(struct dialer *dialer)
+void connector_cancel(struct connector *connector)
 {
-    if (!dialer)
+    if (!connector)
         return;
-    dialer->done = NULL;
-    dialer_end_attempt(dialer, "cancelled");
-    if (dialer->resolving)
-        uv_cancel((uv_req_t *)&dialer->lookup);
-    uv_close((uv_handle_t *)&dialer->timer, on_timer_closed);
+    connector->done = NULL;
+    connector_end_attempt(connector, "cancelled");
+    if (connector->resolving)
+        uv_cancel((uv_req_t *)&connector->lookup);
+    uv_close((uv_handle_t *)&connector->timer, on_timer_closed);
 }
 
-static void dialer_finish(struct dialer *dialer, int socket, const char *why)
+static void connector_finish(struct connector *connector, int socket, const char *why)
 {
-    dialer_done *done = dialer->done;
-    dialer_cancel(dialer);
-    done(dialer->context, &(struct dialled){socket, dialer->count != 0, dialer->tried, why});
+    connector_done *done = connector->done;
+    connector_cancel(connector);
+    done(connector->context,
+         &(struct connect_result){socket, connector->count != 0, connector->tried, why});
 }
 
 static void on_connected(uv_connect_t *connect, int status)
 {
-    struct dialer *dialer = CONTAINER_OF(connect, struct dialer, connect);
-    if (!dialer->connecting)
+    struct connector *connector = CONTAINER_OF(connect, struct connector, connect);
+    if (!connector->connecting)
         return;
     uv_os_fd_t fd = -1;
-    if (status || (status = uv_fileno((uv_handle_t *)&dialer->tcp, &fd))) {
-        dialer_end_attempt(dialer, uv_strerror(status));
+    if (status || (status = uv_fileno((uv_handle_t *)&connector->tcp, &fd))) {
+        connector_end_attempt(connector, uv_strerror(status));
         return;
     }
     int socket = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    dialer_finish(dialer, socket, socket < 0 ? strerror(errno) : NULL);
+    connector_finish(connector, socket, socket < 0 ? strerror(errno) : NULL);
 }
 
 static bool address_is_allowed(const struct sockaddr *address)
@@ -103,94 +105,97 @@ static bool address_is_allowed(const struct sockaddr *address)
 }
 
 /* Returns how many addresses pass the test; if any does, the others are dropped. */
-static size_t dialer_prefer(struct dialer *dialer, bool (*test)(const struct sockaddr *))
+static size_t connector_prefer(struct connector *connector, bool (*test)(const struct sockaddr *))
 {
     size_t kept = 0;
-    for (size_t i = 0; i < dialer->count; i++)
-        if (test((struct sockaddr *)&dialer->addresses[i]))
-            dialer->addresses[kept++] = dialer->addresses[i];
-    dialer->count = kept ? kept : dialer->count;
+    for (size_t i = 0; i < connector->count; i++)
+        if (test((struct sockaddr *)&connector->addresses[i]))
+            connector->addresses[kept++] = connector->addresses[i];
+    connector->count = kept ? kept : connector->count;
     return kept;
 }
 
-static void dialer_begin_round(struct dialer *dialer)
+static void connector_begin_round(struct connector *connector)
 {
-    if (!dialer_prefer(dialer, address_is_allowed)) {
-        dialer_finish(dialer, -1, LOOPBACK_ONLY);
+    if (!connector_prefer(connector, address_is_allowed)) {
+        connector_finish(connector, -1, LOOPBACK_ONLY);
         return;
     }
-    dialer->glancing = dialer->count > 1 && !*dialer->why;
-    dialer->next = 0;
-    dialer_try(dialer);
+    connector->glancing = connector->count > 1 && !*connector->why;
+    connector->next = 0;
+    connector_try(connector);
 }
 
 static void on_timer(uv_timer_t *timer)
 {
-    struct dialer *dialer = CONTAINER_OF(timer, struct dialer, timer);
-    if (dialer->resolving)
-        dialer_finish(dialer, -1, "its name does not resolve: the name service does not answer");
-    else if (dialer->connecting)
-        dialer_end_attempt(dialer, "no answer");
+    struct connector *connector = CONTAINER_OF(timer, struct connector, timer);
+    if (connector->resolving)
+        connector_finish(connector, -1,
+                         "its name does not resolve: the name service does not answer");
+    else if (connector->connecting)
+        connector_end_attempt(connector, "no answer");
     else
-        dialer_begin_round(dialer);
+        connector_begin_round(connector);
 }
 
-static void dialer_try(struct dialer *dialer)
+static void connector_try(struct connector *connector)
 {
-    if (dialer->next < dialer->count) {
-        uv_tcp_init(&service.loop, &dialer->tcp);
-        dialer->holders++;
-        dialer->connecting = dialer->tried = true;
-        uv_timer_start(&dialer->timer, on_timer, dialer->glancing ? GLANCE_MS : ATTEMPT_MS, 0);
+    if (connector->next < connector->count) {
+        uv_tcp_init(&service.loop, &connector->tcp);
+        connector->holders++;
+        connector->connecting = connector->tried = true;
+        uv_timer_start(&connector->timer, on_timer, connector->glancing ? GLANCE_MS : ATTEMPT_MS,
+                       0);
         int error =
-            uv_tcp_connect(&dialer->connect, &dialer->tcp,
-                           (struct sockaddr *)&dialer->addresses[dialer->next], on_connected);
+            uv_tcp_connect(&connector->connect, &connector->tcp,
+                           (struct sockaddr *)&connector->addresses[connector->next], on_connected);
         if (error)
-            dialer_end_attempt(dialer, uv_strerror(error));
-    } else if (dialer->glancing || uv_now(&service.loop) < dialer->deadline) {
-        uv_timer_start(&dialer->timer, on_timer, dialer->pause, 0);
-        dialer->pause = min_u64(2 * dialer->pause, LONGEST_PAUSE_MS);
+            connector_end_attempt(connector, uv_strerror(error));
+    } else if (connector->glancing || uv_now(&service.loop) < connector->deadline) {
+        uv_timer_start(&connector->timer, on_timer, connector->pause, 0);
+        connector->pause = min_u64(2 * connector->pause, LONGEST_PAUSE_MS);
     } else {
-        text_append(dialer->why, sizeof dialer->why,
+        text_append(connector->why, sizeof connector->why,
                     "; does colld run there, with the cluster key or --listen?");
-        dialer_finish(dialer, -1, dialer->why);
+        connector_finish(connector, -1, connector->why);
     }
 }
 
 /* Takes what getaddrinfo() found. */
-static void dialer_add(struct dialer *dialer, struct addrinfo *found)
+static void connector_add(struct connector *connector, struct addrinfo *found)
 {
-    for (struct addrinfo *at = found; at && dialer->count < MOST_ADDRESSES; at = at->ai_next)
-        memcpy(&dialer->addresses[dialer->count++], at->ai_addr, address_length(at->ai_addr));
+    for (struct addrinfo *at = found; at && connector->count < MOST_ADDRESSES; at = at->ai_next)
+        memcpy(&connector->addresses[connector->count++], at->ai_addr, address_length(at->ai_addr));
     uv_freeaddrinfo(found);
 }
 
 static void on_resolved(uv_getaddrinfo_t *lookup, int status, struct addrinfo *found)
 {
-    struct dialer *dialer = CONTAINER_OF(lookup, struct dialer, lookup);
-    dialer->resolving = false;
-    dialer_add(dialer, found);
-    if (dialer->done && status) {
-        snprintf(dialer->why, sizeof dialer->why, "its name does not resolve: %s",
+    struct connector *connector = CONTAINER_OF(lookup, struct connector, lookup);
+    connector->resolving = false;
+    connector_add(connector, found);
+    if (connector->done && status) {
+        snprintf(connector->why, sizeof connector->why, "its name does not resolve: %s",
                  uv_strerror(status));
-        dialer_finish(dialer, -1, dialer->why);
-    } else if (dialer->done) {
-        dialer_begin_round(dialer);
+        connector_finish(connector, -1, connector->why);
+    } else if (connector->done) {
+        connector_begin_round(connector);
     }
-    dialer_drop(dialer);
+    connector_drop(connector);
 }
 
-static coll_status dialer_resolve(struct dialer *dialer, const char *address, struct fault *fault)
+static coll_status connector_resolve(struct connector *connector, const char *address,
+                                     struct error *err)
 {
     static const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    struct endpoint endpoint;
-    if (endpoint_parse(&endpoint, address, fault))
-        return fault->status;
-    if (uv_getaddrinfo(&service.loop, &dialer->lookup, on_resolved, endpoint.host, endpoint.port,
-                       &hints))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
-    dialer->resolving = true;
-    dialer->holders++;
+    struct host_port host_port;
+    if (host_port_parse(&host_port, address, err))
+        return err->status;
+    if (uv_getaddrinfo(&service.loop, &connector->lookup, on_resolved, host_port.host,
+                       host_port.port, &hints))
+        return error_set(err, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
+    connector->resolving = true;
+    connector->holders++;
     return COLL_OK;
 }
 
@@ -203,56 +208,57 @@ static bool address_is_foreign(const struct sockaddr *address)
     return probe < 0 || bind(probe, (struct sockaddr *)&own, address_length(address));
 }
 
-static coll_status dialer_take_list(struct dialer *dialer, const char *list, struct fault *fault)
+static coll_status connector_take_list(struct connector *connector, const char *list,
+                                       struct error *err)
 {
     static const struct addrinfo hints = {.ai_socktype = SOCK_STREAM,
                                           .ai_flags = AI_NUMERICSERV | AI_NUMERICHOST};
-    char copy[ENDPOINT_TEXT_SIZE];
+    char copy[HOST_PORT_TEXT_SIZE];
     snprintf(copy, sizeof copy, "%s", list);
     for (char *rest = copy, *item; (item = strsep(&rest, ","));) {
-        struct endpoint endpoint;
+        struct host_port host_port;
         struct addrinfo *found;
-        if (endpoint_parse(&endpoint, item, fault))
-            return fault->status;
-        if (getaddrinfo(endpoint.host, endpoint.port, &hints, &found))
-            return fault_set(fault, COLL_ERR_INVALID, "a list may hold only IP addresses, not '%s'",
+        if (host_port_parse(&host_port, item, err))
+            return err->status;
+        if (getaddrinfo(host_port.host, host_port.port, &hints, &found))
+            return error_set(err, COLL_ERR_INVALID, "a list may hold only IP addresses, not '%s'",
                              item);
-        dialer_add(dialer, found);
+        connector_add(connector, found);
     }
     /* A container bridge has the same address on every node, and would lead back to this one. */
-    dialer_prefer(dialer, address_is_foreign);
+    connector_prefer(connector, address_is_foreign);
     return COLL_OK;
 }
 
-coll_status dialer_start(struct dialer **dialer, const char *address, uint64_t patience,
-                         dialer_done *done, void *context, struct fault *fault)
+coll_status connector_start(struct connector **connector, const char *address, uint64_t patience,
+                            connector_done *done, void *context, struct error *err)
 {
-    struct dialer *own = malloc(sizeof *own);
+    struct connector *own = malloc(sizeof *own);
     if (!own)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
-    *own = (struct dialer){.done = done, .context = context, .holders = 1, .patience = patience};
-    if ((strchr(address, ',') ? dialer_take_list : dialer_resolve)(own, address, fault)) {
+        return error_set(err, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
+    *own = (struct connector){.done = done, .context = context, .holders = 1, .patience = patience};
+    if ((strchr(address, ',') ? connector_take_list : connector_resolve)(own, address, err)) {
         free(own);
-        return fault->status;
+        return err->status;
     }
     uv_timer_init(&service.loop, &own->timer);
     uv_timer_start(&own->timer, on_timer, own->resolving ? RESOLVE_MS : 0, 0);
-    dialer_renew(own);
-    *dialer = own;
+    connector_renew(own);
+    *connector = own;
     return COLL_OK;
 }
 
-void dialer_renew(struct dialer *dialer)
+void connector_renew(struct connector *connector)
 {
-    if (!dialer)
+    if (!connector)
         return;
-    dialer->deadline = uv_now(&service.loop) + dialer->patience;
-    dialer->pause = FIRST_PAUSE_MS;
+    connector->deadline = uv_now(&service.loop) + connector->patience;
+    connector->pause = FIRST_PAUSE_MS;
 }
 
-const char *dialer_trouble(const struct dialer *dialer)
+const char *connector_trouble(const struct connector *connector)
 {
-    if (dialer->resolving)
+    if (connector->resolving)
         return "its name is still being resolved";
-    return *dialer->why ? dialer->why : "no answer yet";
+    return *connector->why ? connector->why : "no answer yet";
 }

@@ -3,29 +3,29 @@
 
 #include "base/error.h"
 
-struct dialer;
+struct connector;
 
-struct dialled {
+struct connect_result {
     int socket; /* or -1 */
     bool resolved, tried;
     const char *why; /* it failed */
 };
 
-/* Runs once, from the loop. The dialer is gone by then. */
-typedef void dialer_done(void *context, const struct dialled *result);
+/* Runs once, from the loop. The connector is gone by then. */
+typedef void connector_done(void *context, const struct connect_result *result);
 
 /*
  * address is one endpoint, or IP addresses of one daemon with commas between them. It goes round
  * them again and again for `patience` milliseconds, and at least once.
  */
-coll_status dialer_start(struct dialer **dialer, const char *address, uint64_t patience,
-                         dialer_done *done, void *context, struct fault *fault);
+coll_status connector_start(struct connector **connector, const char *address, uint64_t patience,
+                            connector_done *done, void *context, struct error *err);
 
 /* Starts its patience anew. Takes NULL. */
-void dialer_renew(struct dialer *dialer);
+void connector_renew(struct connector *connector);
 
 /* Why it has not got through yet. */
-const char *dialer_trouble(const struct dialer *dialer);
+const char *connector_trouble(const struct connector *connector);
 
 /* Takes NULL. */
-void dialer_cancel(struct dialer *dialer);
+void connector_cancel(struct connector *connector);

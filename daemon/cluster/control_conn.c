@@ -18,17 +18,17 @@
 
 #define MAX_PEER_MESSAGE_BYTES (16 * MIB)
 
-const char peer_hung_up[] = "it closed the connection";
+const char control_conn_hung_up[] = "it closed the connection";
 
-static struct list peers = {&peers, &peers};
+static struct list conns = {&conns, &conns};
 static struct list locals = {&locals, &locals}; /* the ends of this daemon's own socket pair */
 static uv_prepare_t pump;
 static uv_timer_t heart;
 
 static bool locals_are_behind(void)
 {
-    list_for_each(struct peer, peer, &locals, of_locals)
-        if (connection_is_behind(peer->connection))
+    list_for_each(struct control_conn, conn, &locals, of_locals)
+        if (framed_socket_is_behind(conn->connection))
             return true;
     return false;
 }
@@ -40,14 +40,14 @@ static bool locals_are_behind(void)
 static void on_pump(UNUSED uv_prepare_t *handle)
 {
     while (locals_are_behind()) {
-        struct peer *peer = list_first(&locals, struct peer, of_locals);
-        list_remove(&peer->of_locals);
-        list_append(&locals, &peer->of_locals);
-        connection_pump(peer->connection);
+        struct control_conn *conn = list_first(&locals, struct control_conn, of_locals);
+        list_remove(&conn->of_locals);
+        list_append(&locals, &conn->of_locals);
+        framed_socket_pump(conn->connection);
     }
 }
 
-void peers_init(void)
+void control_conns_init(void)
 {
     uv_prepare_init(&service.loop, &pump);
     uv_prepare_start(&pump, on_pump);
@@ -56,33 +56,34 @@ void peers_init(void)
     uv_unref((uv_handle_t *)&heart);
 }
 
-const struct list *peers_all(void)
+const struct list *control_conns_all(void)
 {
-    return &peers;
+    return &conns;
 }
 
 /* --- The heartbeat --- */
 
-static bool peer_is_watched(const struct peer *peer)
+static bool control_conn_is_watched(const struct control_conn *conn)
 {
-    return peer->remote && (!peer->greeted || peer->handler->in_use(peer));
+    return conn->remote && (!conn->greeted || conn->handler->in_use(conn));
 }
 
 static void heart_start(void);
 
 static void on_tick(UNUSED uv_timer_t *timer)
 {
-    list_for_each(struct peer, peer, &peers, node) {
-        if (!peer_is_watched(peer)) {
-            peer->silent_ticks = 0;
+    list_for_each(struct control_conn, conn, &conns, node) {
+        if (!control_conn_is_watched(conn)) {
+            conn->silent_ticks = 0;
             continue;
         }
         heart_start();
-        if (++peer->silent_ticks >= TICKS_PER_TIMEOUT - 1)
-            peer->handler->lost(peer, peer->greeted ? "it has stopped answering"
+        if (++conn->silent_ticks >= TICKS_PER_TIMEOUT - 1)
+            conn->handler->lost(conn, conn->greeted ? "it has stopped answering"
                                                     : "it took the connection, but stays silent");
-        else if (peer->greeted && peer->silent_ticks > TICKS_BEFORE_ASKING)
-            peer_send(peer, 0, PEER_BODY(BEAT), &(Colld__Peer__Beat)COLLD__PEER__BEAT__INIT);
+        else if (conn->greeted && conn->silent_ticks > TICKS_BEFORE_ASKING)
+            control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
+                              &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
     }
 }
 
@@ -104,172 +105,173 @@ static Colld__Peer__Message message_with(uint64_t communicator,
     return message;
 }
 
-static void peer_send_plain(struct peer *peer, Colld__Peer__Message__BodyCase body_case,
-                            const void *body)
+static void control_conn_send_plain(struct control_conn *conn,
+                                    Colld__Peer__Message__BodyCase body_case, const void *body)
 {
     Colld__Peer__Message message = message_with(0, body_case, body);
-    connection_send(peer->connection, &message.base, NULL, 0);
-    if (peer->remote) /* Any message may be the one that puts the connection in use. */
+    framed_socket_send(conn->connection, &message.base, NULL, 0);
+    if (conn->remote) /* Any message may be the one that puts the connection in use. */
         heart_start();
 }
 
-void peer_send(struct peer *peer, uint64_t communicator, Colld__Peer__Message__BodyCase body_case,
-               const void *body)
+void control_conn_send(struct control_conn *conn, uint64_t communicator,
+                       Colld__Peer__Message__BodyCase body_case, const void *body)
 {
-    if (!peer || !peer->connection)
+    if (!conn || !conn->connection)
         return;
     Colld__Peer__Message message = message_with(communicator, body_case, body);
-    size_t size = colld__peer__message__get_packed_size(&message) + SEAL_TAG_BYTES;
-    CLEANUP(free_pointer) uint8_t *box = malloc(size);
-    if (!box) {
-        connection_break(peer->connection, out_of_memory.text);
+    size_t size = colld__peer__message__get_packed_size(&message) + CIPHER_TAG_BYTES;
+    CLEANUP(free_pointer) uint8_t *ciphertext = malloc(size);
+    if (!ciphertext) {
+        framed_socket_break(conn->connection, out_of_memory.text);
         return;
     }
-    colld__peer__message__pack(&message, box);
-    seal_close_box(&peer->seal, box, size);
-    Colld__Peer__Sealed sealed = COLLD__PEER__SEALED__INIT;
-    sealed.box = (ProtobufCBinaryData){size, box};
-    peer_send_plain(peer, PEER_BODY(SEALED), &sealed);
+    colld__peer__message__pack(&message, ciphertext);
+    cipher_encrypt(&conn->cipher, ciphertext, size);
+    Colld__Peer__Encrypted encrypted = COLLD__PEER__ENCRYPTED__INIT;
+    encrypted.ciphertext = (ProtobufCBinaryData){size, ciphertext};
+    control_conn_send_plain(conn, PEER_BODY(ENCRYPTED), &encrypted);
 }
 
-void peer_send_failure(struct peer *peer, uint64_t communicator, const struct fault *fault)
+void control_conn_send_failure(struct control_conn *conn, uint64_t communicator,
+                               const struct error *err)
 {
     Colld__Peer__Failure failure = COLLD__PEER__FAILURE__INIT;
-    failure.status = fault->status;
-    failure.text = (char *)fault->text;
-    peer_send(peer, communicator, PEER_BODY(FAILURE), &failure);
+    failure.status = err->status;
+    failure.text = (char *)err->text;
+    control_conn_send(conn, communicator, PEER_BODY(FAILURE), &failure);
 }
 
-void fault_from_peer(struct fault *fault, uint32_t status, const char *text)
+void error_from_peer(struct error *err, uint32_t status, const char *text)
 {
-    fault->status = status && status <= INT32_MAX ? (coll_status)status : COLL_ERR_PEER_LOST;
-    text_escape(fault->text, sizeof fault->text, text);
+    err->status = status && status <= INT32_MAX ? (coll_status)status : COLL_ERR_PEER_LOST;
+    text_escape(err->text, sizeof err->text, text);
 }
 
 /* --- The greeting --- */
 
-static Colld__Peer__Hello hello_for(struct peer *peer)
+static Colld__Peer__Hello hello_for(struct control_conn *conn)
 {
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
     hello.protocol = PEER_PROTOCOL;
     hello.daemon = service.id;
     hello.node = service.node;
-    hello.offer = (ProtobufCBinaryData){sizeof peer->seal.offer, peer->seal.offer};
-    hello.has_key = peer->has_key;
+    hello.offer = (ProtobufCBinaryData){sizeof conn->cipher.offer, conn->cipher.offer};
+    hello.has_key = conn->has_key;
     return hello;
 }
 
-static coll_status peer_check_hello(struct peer *peer, const Colld__Peer__Message *message,
-                                    struct fault *fault)
+static coll_status control_conn_check_hello(struct control_conn *conn,
+                                            const Colld__Peer__Message *message, struct error *err)
 {
     if (message->body_case != PEER_BODY(HELLO))
-        return fault_set(fault, COLL_ERR_NETWORK, "it is not a colld");
+        return error_set(err, COLL_ERR_NETWORK, "it is not a colld");
     const Colld__Peer__Hello *hello = message->hello;
-    peer->is_daemon = true;
-    text_escape(peer->name, sizeof peer->name, hello->node);
+    conn->is_daemon = true;
+    text_escape(conn->name, sizeof conn->name, hello->node);
     if (hello->protocol != PEER_PROTOCOL)
-        return fault_set(fault, COLL_ERR_NETWORK,
+        return error_set(err, COLL_ERR_NETWORK,
                          "node %s speaks protocol %u, and node %s protocol %d: run the same "
                          "release of colld on all nodes",
-                         peer->name, hello->protocol, service.node, PEER_PROTOCOL);
-    if (!hello->has_key != !peer->has_key)
-        return fault_set(fault, COLL_ERR_NETWORK,
-                         "node %s has a cluster key, and node %s has none; copy it there",
-                         peer->has_key ? service.node : peer->name,
-                         peer->has_key ? peer->name : service.node);
+                         conn->name, hello->protocol, service.node, PEER_PROTOCOL);
+    if (!hello->has_key != !conn->has_key)
+        return error_set(
+            err, COLL_ERR_NETWORK, "node %s has a cluster key, and node %s has none; copy it there",
+            conn->has_key ? service.node : conn->name, conn->has_key ? conn->name : service.node);
     return COLL_OK;
 }
 
 /* The first Hello, which anyone could have sent. The answer is ours again, sealed, as the proof. */
-static void peer_take_offer(struct peer *peer, const Colld__Peer__Message *message)
+static void control_conn_take_offer(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    struct fault fault;
-    if (peer_check_hello(peer, message, &fault)) {
-        peer->handler->lost(peer, fault.text);
-    } else if (!seal_agree(&peer->seal, message->hello->offer.data, message->hello->offer.len)) {
-        peer->handler->lost(peer, "it sent an invalid greeting");
-    } else if (peer->owner_socket >= 0 && !owner_is_same(message->hello->offer.data)) {
-        peer->handler->lost(peer, "it does not run as the same user; daemons of different users "
+    struct error err;
+    if (control_conn_check_hello(conn, message, &err)) {
+        conn->handler->lost(conn, err.text);
+    } else if (!cipher_agree(&conn->cipher, message->hello->offer.data,
+                             message->hello->offer.len)) {
+        conn->handler->lost(conn, "it sent an invalid greeting");
+    } else if (conn->owner_socket >= 0 && !owner_is_same(message->hello->offer.data)) {
+        conn->handler->lost(conn, "it does not run as the same user; daemons of different users "
                                   "need a cluster key, from `colld-ctl keygen`");
     } else {
-        peer->sealed = true;
-        Colld__Peer__Hello hello = hello_for(peer);
-        peer_send(peer, 0, PEER_BODY(HELLO), &hello);
+        conn->encrypted = true;
+        Colld__Peer__Hello hello = hello_for(conn);
+        control_conn_send(conn, 0, PEER_BODY(HELLO), &hello);
     }
 }
 
-static void peer_take_proof(struct peer *peer, const Colld__Peer__Message *message)
+static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    struct fault fault;
-    if (peer_check_hello(peer, message, &fault)) {
-        peer->handler->lost(peer, fault.text);
+    struct error err;
+    if (control_conn_check_hello(conn, message, &err)) {
+        conn->handler->lost(conn, err.text);
         return;
     }
-    peer->greeted = true;
-    close_fd(&peer->owner_socket);
-    peer->silent_ticks = 0;
-    peer->daemon = message->hello->daemon;
-    connection_allow(peer->connection, MAX_PEER_MESSAGE_BYTES);
-    peer->handler->greeted(peer);
+    conn->greeted = true;
+    close_fd(&conn->owner_socket);
+    conn->silent_ticks = 0;
+    conn->daemon = message->hello->daemon;
+    framed_socket_allow(conn->connection, MAX_PEER_MESSAGE_BYTES);
+    conn->handler->greeted(conn);
 }
 
 /* --- Receiving --- */
 
-static void peer_take(struct peer *peer, const Colld__Peer__Message *message)
+static void control_conn_take(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    peer->silent_ticks = 0;
-    if (peer->remote)
+    conn->silent_ticks = 0;
+    if (conn->remote)
         heart_start();
-    if (message->body_case != PEER_BODY(BEAT)) {
-        if (!peer->handler->message(peer, message))
-            peer->handler->lost(peer, "it sent an invalid message");
-    } else if (!message->beat->answer) {
-        Colld__Peer__Beat beat = COLLD__PEER__BEAT__INIT;
-        beat.answer = true;
-        peer_send(peer, 0, PEER_BODY(BEAT), &beat);
+    if (message->body_case != PEER_BODY(HEARTBEAT)) {
+        if (!conn->handler->message(conn, message))
+            conn->handler->lost(conn, "it sent an invalid message");
+    } else if (!message->heartbeat->answer) {
+        Colld__Peer__Heartbeat heartbeat = COLLD__PEER__HEARTBEAT__INIT;
+        heartbeat.answer = true;
+        control_conn_send(conn, 0, PEER_BODY(HEARTBEAT), &heartbeat);
     }
 }
 
-static void peer_refuse_box(struct peer *peer)
+static void control_conn_refuse_ciphertext(struct control_conn *conn)
 {
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_NETWORK,
+    struct error err;
+    error_format(&err, COLL_ERR_NETWORK,
                  "nodes %s and %s have different cluster keys; `colld-ctl status` shows their "
                  "fingerprints",
-                 peer->name, service.node);
-    peer->handler->lost(peer, peer->greeted || !peer->has_key
+                 conn->name, service.node);
+    conn->handler->lost(conn, conn->greeted || !conn->has_key
                                   ? "a message from it was changed, repeated or lost on the way"
-                                  : fault.text);
+                                  : err.text);
 }
 
 static void on_message(void *context, const ProtobufCMessage *base)
 {
-    struct peer *peer = context;
+    struct control_conn *conn = context;
     const Colld__Peer__Message *outer = (const void *)base;
-    if (!peer->sealed) {
-        peer_take_offer(peer, outer);
+    if (!conn->encrypted) {
+        control_conn_take_offer(conn, outer);
         return;
     }
-    const ProtobufCBinaryData *box =
-        outer->body_case == PEER_BODY(SEALED) ? &outer->sealed->box : NULL;
-    if (!box || !seal_open_box(&peer->seal, box->data, box->len)) {
-        peer_refuse_box(peer);
+    const ProtobufCBinaryData *ciphertext =
+        outer->body_case == PEER_BODY(ENCRYPTED) ? &outer->encrypted->ciphertext : NULL;
+    if (!ciphertext || !cipher_decrypt(&conn->cipher, ciphertext->data, ciphertext->len)) {
+        control_conn_refuse_ciphertext(conn);
         return;
     }
     Colld__Peer__Message *message =
-        colld__peer__message__unpack(NULL, box->len - SEAL_TAG_BYTES, box->data);
+        colld__peer__message__unpack(NULL, ciphertext->len - CIPHER_TAG_BYTES, ciphertext->data);
     if (!message) {
-        peer->handler->lost(peer, "it sent a malformed message");
+        conn->handler->lost(conn, "it sent a malformed message");
         return;
     }
-    (peer->greeted ? peer_take : peer_take_proof)(peer, message);
+    (conn->greeted ? control_conn_take : control_conn_take_proof)(conn, message);
     colld__peer__message__free_unpacked(message, NULL);
 }
 
 static void on_lost(void *context, const char *why)
 {
-    struct peer *peer = context;
-    peer->handler->lost(peer, why ? why : peer_hung_up);
+    struct control_conn *conn = context;
+    conn->handler->lost(conn, why ? why : control_conn_hung_up);
 }
 
 /* --- Life --- */
@@ -283,46 +285,47 @@ static void socket_tune(int socket)
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPCNT, &(int){KEEPALIVE_PROBES}, sizeof(int));
 }
 
-bool peer_open(struct peer *peer, int socket, const struct peer_handler *handler)
+bool control_conn_open(struct control_conn *conn, int socket,
+                       const struct control_conn_handler *handler)
 {
-    static const struct connection_handler frames = {&colld__peer__message__descriptor, on_message,
-                                                     on_lost, 256 * MIB};
+    static const struct framed_socket_handler frames = {&colld__peer__message__descriptor,
+                                                        on_message, on_lost, 256 * MIB};
     struct sockaddr_storage address = {0};
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
-    *peer = (struct peer){.handler = handler,
-                          .remote = address.ss_family != AF_UNIX,
-                          .has_key = service.config.key.present,
-                          .owner_socket = -1};
-    if (peer->remote) {
-        address_format(peer->address, (struct sockaddr *)&address);
+    *conn = (struct control_conn){.handler = handler,
+                                  .remote = address.ss_family != AF_UNIX,
+                                  .has_key = service.config.key.present,
+                                  .owner_socket = -1};
+    if (conn->remote) {
+        address_format(conn->address, (struct sockaddr *)&address);
         socket_tune(socket);
     }
-    peer->connection = connection_new(&service.loop, socket, &frames, peer);
-    if (!peer->connection)
+    conn->connection = framed_socket_new(&service.loop, socket, &frames, conn);
+    if (!conn->connection)
         return false;
-    list_append(&peers, &peer->node);
-    list_init(&peer->of_locals);
-    if (!peer->remote)
-        list_append(&locals, &peer->of_locals);
-    seal_init(&peer->seal, &service.config.key, handler->calls);
-    if (peer->remote && !peer->has_key &&
-        (peer->owner_socket = owner_publish(peer->seal.offer)) < 0) {
-        peer_close(peer);
+    list_append(&conns, &conn->node);
+    list_init(&conn->of_locals);
+    if (!conn->remote)
+        list_append(&locals, &conn->of_locals);
+    cipher_init(&conn->cipher, &service.config.key, handler->calls);
+    if (conn->remote && !conn->has_key &&
+        (conn->owner_socket = owner_publish(conn->cipher.offer)) < 0) {
+        control_conn_close(conn);
         return false;
     }
-    Colld__Peer__Hello hello = hello_for(peer);
-    peer_send_plain(peer, PEER_BODY(HELLO), &hello);
+    Colld__Peer__Hello hello = hello_for(conn);
+    control_conn_send_plain(conn, PEER_BODY(HELLO), &hello);
     return true;
 }
 
-void peer_close(struct peer *peer)
+void control_conn_close(struct control_conn *conn)
 {
-    if (!peer->connection)
+    if (!conn->connection)
         return;
-    connection_close(peer->connection);
-    peer->connection = NULL;
-    close_fd(&peer->owner_socket);
-    seal_clear(&peer->seal);
-    list_remove(&peer->node);
-    list_remove(&peer->of_locals);
+    framed_socket_close(conn->connection);
+    conn->connection = NULL;
+    close_fd(&conn->owner_socket);
+    cipher_clear(&conn->cipher);
+    list_remove(&conn->node);
+    list_remove(&conn->of_locals);
 }

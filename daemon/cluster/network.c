@@ -4,19 +4,19 @@
 #include "daemon/engine/engine.h"
 
 static struct {
-    struct errand errand;
+    struct work_item work_item;
     enum { NETWORK_CLOSED, NETWORK_OPENING, NETWORK_OPEN } state;
     struct list waiters;
     struct net_options options;
     struct net *net;
-    struct fault fault;
-    struct net_card card;
+    struct error err;
+    struct net_address net_address;
     struct net_info info;
 } network = {.waiters = {&network.waiters, &network.waiters}};
 
-const struct net_card *network_card(void)
+const struct net_address *network_net_address(void)
 {
-    return network.state == NETWORK_OPEN ? &network.card : NULL;
+    return network.state == NETWORK_OPEN ? &network.net_address : NULL;
 }
 
 const struct net_info *network_info(void)
@@ -24,19 +24,19 @@ const struct net_info *network_info(void)
     return network.state == NETWORK_OPEN ? &network.info : NULL;
 }
 
-static void network_open(UNUSED struct errand *errand)
+static void network_open(UNUSED struct work_item *work_item)
 {
-    if (net_create(&network.options, &network.net, &network.fault)) {
+    if (net_create(&network.options, &network.net, &network.err)) {
         network.net = NULL;
         return;
     }
-    network.card = *net_card(network.net);
+    network.net_address = *net_address(network.net);
     network.info = *net_info(network.net);
 }
 
-static void network_opened(UNUSED struct errand *errand)
+static void network_opened(UNUSED struct work_item *work_item)
 {
-    struct fault fault;
+    struct error err;
     network.state = network.net ? NETWORK_OPEN : NETWORK_CLOSED;
     if (network.net) {
         engine_adopt_net(network.net);
@@ -45,14 +45,14 @@ static void network_opened(UNUSED struct errand *errand)
         if (*network.info.warning)
             log_line(LOG_WARNING, "%s", network.info.warning);
     } else {
-        fault_format(&fault, network.fault.status, "node %s cannot open its network: %s",
-                     service.node, network.fault.text);
-        log_line(LOG_ERR, "%s", fault.text);
+        error_format(&err, network.err.status, "node %s cannot open its network: %s", service.node,
+                     network.err.text);
+        log_line(LOG_ERR, "%s", err.text);
     }
     while (!list_empty(&network.waiters)) {
         struct network_waiter *waiter = list_first(&network.waiters, struct network_waiter, node);
         list_remove(&waiter->node);
-        waiter->done(waiter, network.net ? NULL : &fault);
+        waiter->done(waiter, network.net ? NULL : &err);
     }
 }
 
@@ -67,7 +67,7 @@ struct net_options network_options(const struct config *config, bool on_loopback
 }
 
 void network_await(struct network_waiter *waiter,
-                   void (*done)(struct network_waiter *, const struct fault *))
+                   void (*done)(struct network_waiter *, const struct error *))
 {
     list_init(&waiter->node);
     waiter->done = done;
@@ -81,27 +81,27 @@ void network_await(struct network_waiter *waiter,
     network.state = NETWORK_OPENING;
     bool on_loopback = service.nodes.accepted &&
                        address_is_loopback((const struct sockaddr *)&service.nodes.address);
-    /* These settings change only at a restart, so the chores' thread may read them. */
+    /* These settings change only at a restart, so the worker thread may read them. */
     network.options = network_options(&service.config, on_loopback);
-    errand_start(&network.errand, network_open, network_opened);
+    work_item_start(&network.work_item, network_open, network_opened);
 }
 
-const char *network_show(const struct net_card *card, char text[NET_NAME_BYTES])
+const char *network_show(const struct net_address *net_address, char text[NET_NAME_BYTES])
 {
-    return net_card_show(network.net, card, text);
+    return net_address_show(network.net, net_address, text);
 }
 
-ProtobufCBinaryData card_to_wire(const struct net_card *card)
+ProtobufCBinaryData net_address_to_wire(const struct net_address *net_address)
 {
-    return (ProtobufCBinaryData){net_card_length(card), (uint8_t *)card->bytes};
+    return (ProtobufCBinaryData){net_address_length(net_address), (uint8_t *)net_address->bytes};
 }
 
-bool card_from_wire(struct net_card *card, const ProtobufCBinaryData *wire)
+bool net_address_from_wire(struct net_address *net_address, const ProtobufCBinaryData *wire)
 {
-    if (wire->len > sizeof card->bytes)
+    if (wire->len > sizeof net_address->bytes)
         return false;
-    *card = (struct net_card){{0}};
+    *net_address = (struct net_address){{0}};
     if (wire->len)
-        memcpy(card->bytes, wire->data, wire->len);
+        memcpy(net_address->bytes, wire->data, wire->len);
     return true;
 }

@@ -7,23 +7,23 @@
 
 struct network_waiter {
     struct list node; /* remove it to stop waiting */
-    void (*done)(struct network_waiter *waiter, const struct fault *fault); /* NULL if it is open */
+    void (*done)(struct network_waiter *waiter, const struct error *err); /* NULL if it is open */
 };
 
 /* done() runs once, and at once if the net is open. After a failure, the next waiter tries anew. */
 void network_await(struct network_waiter *waiter,
-                   void (*done)(struct network_waiter *, const struct fault *));
+                   void (*done)(struct network_waiter *, const struct error *));
 
 /* NULL until it is open. */
-const struct net_card *network_card(void);
+const struct net_address *network_net_address(void);
 const struct net_info *network_info(void);
 
 /* They point into the settings. `on_loopback` is whether the daemon listens there. */
 struct net_options network_options(const struct config *config, bool on_loopback);
 
 /* The first address on another node's card. The net must be open. */
-const char *network_show(const struct net_card *card, char text[NET_NAME_BYTES]);
+const char *network_show(const struct net_address *net_address, char text[NET_NAME_BYTES]);
 
 /* A card on the control connection: without its final zeros. */
-ProtobufCBinaryData card_to_wire(const struct net_card *card);
-bool card_from_wire(struct net_card *card, const ProtobufCBinaryData *wire);
+ProtobufCBinaryData net_address_to_wire(const struct net_address *net_address);
+bool net_address_from_wire(struct net_address *net_address, const ProtobufCBinaryData *wire);

@@ -107,12 +107,12 @@ size_t nics_list(struct nic *chosen, size_t most)
 
 static void nic_spell(char *text, size_t size, const struct nic *interface, const char *port)
 {
-    struct endpoint endpoint;
-    char item[ENDPOINT_TEXT_SIZE];
+    struct host_port host_port;
+    char item[HOST_PORT_TEXT_SIZE];
     uint64_t number = 0;
-    endpoint_from_address(&endpoint, (const struct sockaddr *)&interface->address);
-    snprintf(endpoint.port, sizeof endpoint.port, "%s", port);
-    endpoint_format(item, &endpoint);
+    host_port_from_address(&host_port, (const struct sockaddr *)&interface->address);
+    snprintf(host_port.port, sizeof host_port.port, "%s", port);
+    host_port_format(item, &host_port);
     if (text_to_number(port, UINT16_MAX, &number) && number == DEFAULT_PORT)
         *strrchr(item, ':') = '\0';
     if (strlen(text) + 1 + strlen(item) < size)

@@ -9,15 +9,15 @@
 
 #define PREFIX "\0colld-offer-"
 
-static struct sockaddr_un address_for(const uint8_t offer[SEAL_KEY_BYTES])
+static struct sockaddr_un address_for(const uint8_t offer[CIPHER_KEY_BYTES])
 {
     struct sockaddr_un address = {AF_UNIX, PREFIX};
-    sodium_bin2hex(address.sun_path + sizeof PREFIX - 1, 2 * SEAL_KEY_BYTES + 1, offer,
-                   SEAL_KEY_BYTES);
+    sodium_bin2hex(address.sun_path + sizeof PREFIX - 1, 2 * CIPHER_KEY_BYTES + 1, offer,
+                   CIPHER_KEY_BYTES);
     return address;
 }
 
-int owner_publish(const uint8_t offer[SEAL_KEY_BYTES])
+int owner_publish(const uint8_t offer[CIPHER_KEY_BYTES])
 {
     struct sockaddr_un address = address_for(offer);
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -26,7 +26,7 @@ int owner_publish(const uint8_t offer[SEAL_KEY_BYTES])
     return fd;
 }
 
-bool owner_is_same(const uint8_t offer[SEAL_KEY_BYTES])
+bool owner_is_same(const uint8_t offer[CIPHER_KEY_BYTES])
 {
     struct sockaddr_un address = address_for(offer);
     struct ucred owner;

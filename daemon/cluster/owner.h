@@ -9,6 +9,6 @@
 #include "daemon/cluster/cipher.h"
 
 /* Returns the socket, which must stay open until the other end's proof has come; or -1. */
-int owner_publish(const uint8_t offer[SEAL_KEY_BYTES]);
+int owner_publish(const uint8_t offer[CIPHER_KEY_BYTES]);
 
-bool owner_is_same(const uint8_t offer[SEAL_KEY_BYTES]);
+bool owner_is_same(const uint8_t offer[CIPHER_KEY_BYTES]);

@@ -16,4 +16,4 @@ struct successor_query *successor_ask(const char *address, uint64_t communicator
 void successor_query_free(struct successor_query *query);
 
 /* The other end's part. */
-void successor_answer(struct peer *peer, const Colld__Peer__Message *question);
+void successor_answer(struct control_conn *conn, const Colld__Peer__Message *question);

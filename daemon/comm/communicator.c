@@ -22,38 +22,39 @@ const struct list *communicators_all(void)
 void communicator_tell(struct communicator *communicator, Colld__Peer__Message__BodyCase body_case,
                        const void *body)
 {
-    if (communicator->uplink)
-        peer_send(&communicator->uplink->peer, communicator->roster.id, body_case, body);
+    if (communicator->coord_conn)
+        control_conn_send(&communicator->coord_conn->conn, communicator->rank_map.id, body_case,
+                          body);
 }
 
 static void communicator_free(struct communicator *communicator)
 {
-    struct roster *roster = &communicator->roster;
-    petition_free(communicator->petition);
-    board_unmap(&roster->board);
-    close_fd(&communicator->board_fd);
-    close_fd(&roster->doorbell);
-    placement_clear(&roster->placement);
-    free(roster->nodes);
-    free(roster->cards);
-    free(roster->pids);
-    free(roster->owners);
+    struct rank_map *rank_map = &communicator->rank_map;
+    shrink_client_free(communicator->shrink_client);
+    shm_unmap(&rank_map->shm);
+    close_fd(&communicator->shm_fd);
+    close_fd(&rank_map->doorbell);
+    placement_clear(&rank_map->placement);
+    free(rank_map->nodes);
+    free(rank_map->net_addresses);
+    free(rank_map->pids);
+    free(rank_map->owners);
     free(communicator);
 }
 
-void communicator_fail(struct communicator *communicator, const struct fault *fault, bool spread)
+void communicator_fail(struct communicator *communicator, const struct error *err, bool spread)
 {
-    if (communicator->fault.status || communicator->closing)
+    if (communicator->err.status || communicator->closing)
         return;
-    communicator->fault = *fault;
-    struct log_subject subject = {communicator->name, communicator->roster.id, communicator->user,
-                                  fault->status};
-    log_about(LOG_NOTICE, &subject, "%s", fault->text);
-    metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, fault->status);
-    team_order_failure(communicator->team, fault);
-    if (spread && communicator->uplink)
-        peer_send_failure(&communicator->uplink->peer, communicator->roster.id, fault);
-    uint32_t members = communicator->roster.board.members;
+    communicator->err = *err;
+    struct log_subject subject = {communicator->name, communicator->rank_map.id, communicator->user,
+                                  err->status};
+    log_about(LOG_NOTICE, &subject, "%s", err->text);
+    metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, err->status);
+    engine_comm_post_failure(communicator->engine_comm, err);
+    if (spread && communicator->coord_conn)
+        control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id, err);
+    uint32_t members = communicator->rank_map.shm.members;
     for (uint32_t member = 0; member < members; member++) {
         if (!communicator->memberships[member])
             continue;
@@ -61,37 +62,37 @@ void communicator_fail(struct communicator *communicator, const struct fault *fa
         if (communicator->started)
             membership_orphan_joins(communicator->memberships[member]);
         else
-            petition_note_move(communicator->petition, member);
+            shrink_client_note_move(communicator->shrink_client, member);
     }
-    petition_send(communicator->petition);
+    shrink_client_send(communicator->shrink_client);
     for (uint32_t member = 0; member < members; member++)
         if (!communicator->started && communicator->memberships[member])
-            membership_refuse(communicator->memberships[member], fault);
+            membership_refuse(communicator->memberships[member], err);
 }
 
-void communicator_lose_uplink(struct communicator *communicator, const struct fault *fault)
+void communicator_lose_coord_conn(struct communicator *communicator, const struct error *err)
 {
-    const struct roster *roster = &communicator->roster;
-    struct fault own;
-    fault_format(&own, fault->status, "\"%s\": %s", roster->name, fault->text);
-    if (communicator->coordinator_node < roster->placement.node_count &&
-        communicator->coordinator_node != roster->self) {
+    const struct rank_map *rank_map = &communicator->rank_map;
+    struct error own;
+    error_format(&own, err->status, "\"%s\": %s", rank_map->name, err->text);
+    if (communicator->coordinator_node < rank_map->placement.node_count &&
+        communicator->coordinator_node != rank_map->self) {
         text_append(own.text, sizeof own.text, "; it had ");
         text_append_ranks(own.text, sizeof own.text,
-                          placement_ranks(&roster->placement, communicator->coordinator_node),
-                          placement_members(&roster->placement, communicator->coordinator_node));
+                          placement_ranks(&rank_map->placement, communicator->coordinator_node),
+                          placement_members(&rank_map->placement, communicator->coordinator_node));
     }
-    list_remove(&communicator->of_uplink);
-    communicator->uplink = NULL;
+    list_remove(&communicator->of_coord_conn);
+    communicator->coord_conn = NULL;
     communicator_fail(communicator, &own, false);
 }
 
-static void fault_exited_while_joining(struct fault *fault, const struct roster *roster,
+static void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
                                        uint32_t member)
 {
-    fault_format(fault, COLL_ERR_PEER_LOST, "join \"%s\": ", roster->name);
-    roster_describe(roster, roster_rank(roster, member), fault->text, sizeof fault->text);
-    text_append(fault->text, sizeof fault->text, " exited while it waited");
+    error_format(err, COLL_ERR_PEER_LOST, "join \"%s\": ", rank_map->name);
+    rank_map_describe(rank_map, rank_map_rank(rank_map, member), err->text, sizeof err->text);
+    text_append(err->text, sizeof err->text, " exited while it waited");
 }
 
 void communicator_remove(struct communicator *communicator, uint32_t member, bool died)
@@ -99,16 +100,17 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
     communicator->memberships[member] = NULL;
     communicator->notes.died[member] = died;
     if (!communicator->started) {
-        struct fault fault;
-        fault_exited_while_joining(&fault, &communicator->roster, member);
+        struct error err;
+        error_exited_while_joining(&err, &communicator->rank_map, member);
         /* Once prepared, only the coordinator decides, so that all nodes start or none does. */
-        if (communicator->prepared && communicator->uplink)
-            peer_send_failure(&communicator->uplink->peer, communicator->roster.id, &fault);
+        if (communicator->prepared && communicator->coord_conn)
+            control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id,
+                                      &err);
         else
-            communicator_fail(communicator, &fault, true);
+            communicator_fail(communicator, &err, true);
     }
-    petition_send(communicator->petition);
-    team_order_leave(communicator->team, member, died);
+    shrink_client_send(communicator->shrink_client);
+    engine_comm_post_leave(communicator->engine_comm, member, died);
 }
 
 static void on_opened(void *context)
@@ -119,42 +121,42 @@ static void on_opened(void *context)
                       &(Colld__Peer__Prepared)COLLD__PEER__PREPARED__INIT);
 }
 
-static void on_failed(void *context, const struct fault *fault, bool spread)
+static void on_failed(void *context, const struct error *err, bool spread)
 {
-    communicator_fail(context, fault, spread);
+    communicator_fail(context, err, spread);
 }
 
-static void on_stalled(void *context, uint32_t member, uint32_t track, uint64_t timeout_ms)
+static void on_stalled(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms)
 {
-    communicator_stalled(context, member, track, timeout_ms);
+    communicator_stalled(context, member, op_queue, timeout_ms);
 }
 
-static void on_departed(void *context, const struct departure *departure)
+static void on_departed(void *context, const struct leave_event *leave_event)
 {
     struct communicator *communicator = context;
-    if (departure && communicator->roster.placement.node_count > 1) {
-        Colld__Peer__Departure message = COLLD__PEER__DEPARTURE__INIT;
-        message.rank = departure->rank;
-        message.died = departure->died;
-        message.n_tracks = message.n_finished = departure->count;
-        message.tracks = departure->tracks;
-        message.finished = departure->finished;
-        communicator_tell(communicator, PEER_BODY(DEPARTURE), &message);
+    if (leave_event && communicator->rank_map.placement.node_count > 1) {
+        Colld__Peer__LeaveEvent message = COLLD__PEER__LEAVE_EVENT__INIT;
+        message.rank = leave_event->rank;
+        message.died = leave_event->died;
+        message.n_op_queues = message.n_finished = leave_event->count;
+        message.op_queues = leave_event->op_queues;
+        message.finished = leave_event->finished;
+        communicator_tell(communicator, PEER_BODY(LEAVE_EVENT), &message);
     }
     if (--communicator->staying)
         return;
-    archive_add(communicator);
+    history_add(communicator);
     communicator_tell(communicator, PEER_BODY(CLOSED),
                       &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
-    list_remove(&communicator->of_uplink);
+    list_remove(&communicator->of_coord_conn);
     list_remove(&communicator->node);
     metrics_retire(communicator);
     traces_retire(communicator);
-    communicator->uplink = NULL;
+    communicator->coord_conn = NULL;
     communicator->closing = true;
-    petition_free(communicator->petition);
-    communicator->petition = NULL;
-    team_order_close(communicator->team);
+    shrink_client_free(communicator->shrink_client);
+    communicator->shrink_client = NULL;
+    engine_comm_post_close(communicator->engine_comm);
 }
 
 static void on_closed(void *context)
@@ -165,22 +167,22 @@ static void on_closed(void *context)
 
 static void communicator_start(struct communicator *communicator)
 {
-    const struct roster *roster = &communicator->roster;
-    uint32_t members = roster->board.members;
-    if (communicator->started || communicator->fault.status)
+    const struct rank_map *rank_map = &communicator->rank_map;
+    uint32_t members = rank_map->shm.members;
+    if (communicator->started || communicator->err.status)
         return;
     communicator->started = true;
-    petition_note_start(communicator->petition);
+    shrink_client_note_start(communicator->shrink_client);
     Colld__Joined joined = COLLD__JOINED__INIT;
-    joined.communicator = roster->id;
+    joined.communicator = rank_map->id;
     joined.n_local_ranks = members;
-    joined.local_ranks = (uint32_t *)placement_ranks(&roster->placement, roster->self);
-    joined.round_bytes = round_bytes(&roster->placement);
-    joined.size = roster->placement.size;
-    joined.nodes = roster->placement.node_count;
-    joined.n_table = SWITCH_COUNT;
-    joined.table = (uint64_t *)roster->table.from;
-    joined.coordinator = communicator->uplink->coordinator;
+    joined.local_ranks = (uint32_t *)placement_ranks(&rank_map->placement, rank_map->self);
+    joined.round_bytes = round_bytes(&rank_map->placement);
+    joined.size = rank_map->placement.size;
+    joined.nodes = rank_map->placement.node_count;
+    joined.n_tuning = SWITCH_COUNT;
+    joined.tuning = (uint64_t *)rank_map->tuning.from;
+    joined.coordinator = communicator->coord_conn->coordinator;
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
         const struct membership *membership = communicator->memberships[member];
@@ -196,179 +198,178 @@ static void communicator_start(struct communicator *communicator)
     for (uint32_t member = 0; member < members; member++)
         if (communicator->memberships[member])
             membership_accept(communicator->memberships[member], &joined,
-                              (int[]){communicator->board_fd, roster->doorbell});
-    close_fd(&communicator->board_fd);
+                              (int[]){communicator->shm_fd, rank_map->doorbell});
+    close_fd(&communicator->shm_fd);
 }
 
-static bool communicator_note_departure(struct communicator *communicator,
-                                        const Colld__Peer__Departure *message)
+static bool communicator_note_leave_event(struct communicator *communicator,
+                                          const Colld__Peer__LeaveEvent *message)
 {
-    const struct roster *roster = &communicator->roster;
-    if (message->rank >= roster->placement.size || roster_is_local(roster, message->rank) ||
-        message->n_tracks != message->n_finished)
+    const struct rank_map *rank_map = &communicator->rank_map;
+    if (message->rank >= rank_map->placement.size || rank_map_is_local(rank_map, message->rank) ||
+        message->n_op_queues != message->n_finished)
         return false;
-    struct departure *departure = departure_new(message->n_tracks);
-    if (!departure) {
+    struct leave_event *leave_event = leave_event_new(message->n_op_queues);
+    if (!leave_event) {
         communicator_fail(communicator, &out_of_memory, true);
         return true;
     }
-    departure->rank = message->rank;
-    departure->died = message->died;
-    for (size_t i = 0; i < departure->count; i++) {
-        departure->tracks[i] = message->tracks[i];
-        departure->finished[i] = message->finished[i];
+    leave_event->rank = message->rank;
+    leave_event->died = message->died;
+    for (size_t i = 0; i < leave_event->count; i++) {
+        leave_event->op_queues[i] = message->op_queues[i];
+        leave_event->finished[i] = message->finished[i];
     }
-    team_order_departure(communicator->team, departure);
+    engine_comm_post_leave_event(communicator->engine_comm, leave_event);
     return true;
 }
 
 bool communicator_receive(struct communicator *communicator, const Colld__Peer__Message *message)
 {
-    struct fault fault;
+    struct error err;
     switch (message->body_case) {
     case PEER_BODY(START):
         communicator_start(communicator);
         return true;
     case PEER_BODY(FAILURE):
-        fault_from_peer(&fault, message->failure->status, message->failure->text);
-        communicator->cancelled = !communicator->started && !communicator->fault.status;
-        communicator_fail(communicator, &fault, false);
+        error_from_peer(&err, message->failure->status, message->failure->text);
+        communicator->cancelled = !communicator->started && !communicator->err.status;
+        communicator_fail(communicator, &err, false);
         return true;
-    case PEER_BODY(DEPARTURE):
-        return communicator_note_departure(communicator, message->departure);
-    case PEER_BODY(CENSUS):
-        communicator_answer_census(communicator, message->census);
+    case PEER_BODY(LEAVE_EVENT):
+        return communicator_note_leave_event(communicator, message->leave_event);
+    case PEER_BODY(STRAGGLER_QUERY):
+        communicator_answer_straggler_query(communicator, message->straggler_query);
         return true;
     case PEER_BODY(WARNING):
         log_about(LOG_WARNING,
-                  &(struct log_subject){communicator->name, communicator->roster.id,
+                  &(struct log_subject){communicator->name, communicator->rank_map.id,
                                         communicator->user, COLL_OK},
                   "%s", message->warning->text);
         return true;
     case PEER_BODY(QUESTION):
-        inquiry_answer(communicator, message->question);
+        ras_query_answer(communicator, message->question);
         return true;
     default:
         return false;
     }
 }
 
-static coll_status roster_fill(struct roster *roster, const Colld__Peer__Form *form,
-                               struct fault *fault)
+static coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__Form *form,
+                                 struct error *err)
 {
     uint32_t size = (uint32_t)form->n_node_of_rank;
-    roster->self = form->self;
-    table_complete(&roster->table, form->table, form->n_table);
-    table_complete(&roster->table, default_table.from, SWITCH_COUNT);
-    roster->nodes = calloc(form->n_nodes, sizeof *roster->nodes);
-    roster->cards = calloc(form->n_nodes, sizeof *roster->cards);
-    roster->pids = calloc(size, sizeof *roster->pids);
-    roster->owners = calloc(form->n_tickets, sizeof *roster->owners);
-    if (!roster->nodes || !roster->cards || !roster->pids || !roster->owners ||
-        !placement_init(&roster->placement, form->node_of_rank, size))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld on node %s is out of memory",
+    rank_map->self = form->self;
+    tuning_complete(&rank_map->tuning, form->tuning, form->n_tuning);
+    tuning_complete(&rank_map->tuning, default_tuning.from, SWITCH_COUNT);
+    rank_map->nodes = calloc(form->n_nodes, sizeof *rank_map->nodes);
+    rank_map->net_addresses = calloc(form->n_nodes, sizeof *rank_map->net_addresses);
+    rank_map->pids = calloc(size, sizeof *rank_map->pids);
+    rank_map->owners = calloc(form->n_join_ids, sizeof *rank_map->owners);
+    if (!rank_map->nodes || !rank_map->net_addresses || !rank_map->pids || !rank_map->owners ||
+        !placement_init(&rank_map->placement, form->node_of_rank, size))
+        return error_set(err, COLL_ERR_NO_MEMORY, "colld on node %s is out of memory",
                          service.node);
-    if (roster->placement.node_count != form->n_nodes ||
-        placement_members(&roster->placement, form->self) != form->n_tickets)
-        return fault_set(fault, COLL_ERR_NETWORK, "the coordinator sent an invalid placement");
-    memcpy(roster->pids, form->pid_of_rank, size * sizeof *roster->pids);
+    if (rank_map->placement.node_count != form->n_nodes ||
+        placement_members(&rank_map->placement, form->self) != form->n_join_ids)
+        return error_set(err, COLL_ERR_NETWORK, "the coordinator sent an invalid placement");
+    memcpy(rank_map->pids, form->pid_of_rank, size * sizeof *rank_map->pids);
     for (size_t node = 0; node < form->n_nodes; node++) {
-        text_escape(roster->nodes[node].name, SHOWN_NAME_SIZE, form->nodes[node]->name);
-        card_from_wire(&roster->cards[node], &form->nodes[node]->card);
+        text_escape(rank_map->nodes[node].name, SHOWN_NAME_SIZE, form->nodes[node]->name);
+        net_address_from_wire(&rank_map->net_addresses[node], &form->nodes[node]->net_address);
     }
     return COLL_OK;
 }
 
-static coll_status communicator_seat_members(struct communicator *communicator,
-                                             const Colld__Peer__Form *form, struct fault *fault)
+static coll_status communicator_place_members(struct communicator *communicator,
+                                              const Colld__Peer__Form *form, struct error *err)
 {
-    struct roster *roster = &communicator->roster;
-    for (uint32_t member = 0; member < form->n_tickets; member++) {
+    struct rank_map *rank_map = &communicator->rank_map;
+    for (uint32_t member = 0; member < form->n_join_ids; member++) {
         struct membership *membership = communicator->memberships[member] =
-            membership_find_ticket(communicator->uplink, form->tickets[member]);
+            membership_find_join(communicator->coord_conn, form->join_ids[member]);
         if (membership && membership->takes_any_rank) {
-            membership->rank = roster_rank(roster, member);
-            membership->size = roster->placement.size;
+            membership->rank = rank_map_rank(rank_map, member);
+            membership->size = rank_map->placement.size;
         }
-        if (!membership || membership->rank != roster_rank(roster, member) ||
-            membership->size != roster->placement.size) {
-            fault_exited_while_joining(fault, roster, member);
-            return fault->status;
+        if (!membership || membership->rank != rank_map_rank(rank_map, member) ||
+            membership->size != rank_map->placement.size) {
+            error_exited_while_joining(err, rank_map, member);
+            return err->status;
         }
-        text_escape(roster->name, sizeof roster->name, membership->name);
+        text_escape(rank_map->name, sizeof rank_map->name, membership->name);
         memcpy(communicator->name, membership->name, sizeof communicator->name);
         communicator->user = membership->session->user;
-        roster->owners[member] = membership->session->id;
-        roster->account = membership->session->account;
-        roster->flags = membership->flags;
-        roster->weight = (uint32_t)max_u64(roster->weight, membership->weight);
+        rank_map->owners[member] = membership->session->id;
+        rank_map->account = membership->session->account;
+        rank_map->flags = membership->flags;
+        rank_map->weight = (uint32_t)max_u64(rank_map->weight, membership->weight);
     }
     return COLL_OK;
 }
 
 static coll_status communicator_open(struct communicator *communicator,
-                                     const Colld__Peer__Form *form, struct fault *fault)
+                                     const Colld__Peer__Form *form, struct error *err)
 {
-    static const struct team_listener listener = {on_opened, on_failed, on_stalled, on_departed,
-                                                  on_closed};
-    struct roster *roster = &communicator->roster;
-    uint32_t members = (uint32_t)form->n_tickets, size = (uint32_t)form->n_node_of_rank;
-    if (roster_fill(roster, form, fault) || communicator_seat_members(communicator, form, fault) ||
-        host_create_file("colld-board", board_bytes(members, size), &communicator->board_fd,
-                         fault) ||
-        board_map(&roster->board, communicator->board_fd, members, size, fault))
-        return fault->status;
-    roster->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    communicator->petition = petition_new(communicator, form);
-    if (roster->doorbell < 0 || !communicator->petition ||
-        !(communicator->team = team_open(roster, &listener, communicator)))
-        return fault_set(fault, COLL_ERR_NO_MEMORY,
+    static const struct engine_comm_listener listener = {on_opened, on_failed, on_stalled,
+                                                         on_departed, on_closed};
+    struct rank_map *rank_map = &communicator->rank_map;
+    uint32_t members = (uint32_t)form->n_join_ids, size = (uint32_t)form->n_node_of_rank;
+    if (rank_map_fill(rank_map, form, err) || communicator_place_members(communicator, form, err) ||
+        host_create_file("colld-board", shm_bytes(members, size), &communicator->shm_fd, err) ||
+        shm_map(&rank_map->shm, communicator->shm_fd, members, size, err))
+        return err->status;
+    rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    communicator->shrink_client = shrink_client_new(communicator, form);
+    if (rank_map->doorbell < 0 || !communicator->shrink_client ||
+        !(communicator->engine_comm = engine_comm_open(rank_map, &listener, communicator)))
+        return error_set(err, COLL_ERR_NO_MEMORY,
                          "colld on node %s cannot hold another communicator: %s", service.node,
                          strerror(errno));
     service_hold();
     communicator->staying = members;
     list_append(&communicators, &communicator->node);
     traces_adopt(communicator);
-    list_append(&communicator->uplink->communicators, &communicator->of_uplink);
+    list_append(&communicator->coord_conn->communicators, &communicator->of_coord_conn);
     for (uint32_t member = 0; member < members; member++)
-        membership_seat(communicator->memberships[member], communicator, member);
-    petition_attach(communicator->petition, communicator->uplink);
+        membership_place(communicator->memberships[member], communicator, member);
+    shrink_client_attach(communicator->shrink_client, communicator->coord_conn);
     return COLL_OK;
 }
 
-static bool form_is_valid(const struct uplink *uplink, const Colld__Peer__Form *form)
+static bool form_is_valid(const struct coord_conn *coord_conn, const Colld__Peer__Form *form)
 {
     for (size_t node = 0; node < form->n_nodes; node++)
-        if (form->nodes[node]->card.len > NET_CARD_BYTES)
+        if (form->nodes[node]->net_address.len > NET_ADDRESS_BYTES)
             return false;
-    return uplink_is_ready(uplink) && form->self < form->n_nodes && form->n_tickets &&
-           form->n_tickets <= MAX_LOCAL_RANKS && form->n_node_of_rank &&
+    return coord_conn_is_ready(coord_conn) && form->self < form->n_nodes && form->n_join_ids &&
+           form->n_join_ids <= MAX_LOCAL_RANKS && form->n_node_of_rank &&
            form->n_pid_of_rank == form->n_node_of_rank;
 }
 
-bool communicator_form(struct uplink *uplink, uint64_t id, const Colld__Peer__Form *form)
+bool communicator_form(struct coord_conn *coord_conn, uint64_t id, const Colld__Peer__Form *form)
 {
-    if (!form_is_valid(uplink, form))
+    if (!form_is_valid(coord_conn, form))
         return false;
-    struct fault fault = out_of_memory;
+    struct error err = out_of_memory;
     struct communicator *communicator =
-        calloc(1, sizeof *communicator + form->n_tickets * sizeof(struct membership *));
+        calloc(1, sizeof *communicator + form->n_join_ids * sizeof(struct membership *));
     if (communicator) {
-        communicator->uplink = uplink;
-        communicator->roster = (struct roster){.id = id, .weight = 1, .doorbell = -1};
-        communicator->board_fd = -1;
+        communicator->coord_conn = coord_conn;
+        communicator->rank_map = (struct rank_map){.id = id, .weight = 1, .doorbell = -1};
+        communicator->shm_fd = -1;
         communicator->coordinator_node = form->coordinator;
-        if (!communicator_open(communicator, form, &fault))
+        if (!communicator_open(communicator, form, &err))
             return true;
         communicator_free(communicator);
     }
-    peer_send_failure(&uplink->peer, id, &fault);
-    peer_send(&uplink->peer, id, PEER_BODY(CLOSED),
-              &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
-    for (size_t i = 0; i < form->n_tickets; i++) {
-        struct membership *membership = membership_find_ticket(uplink, form->tickets[i]);
+    control_conn_send_failure(&coord_conn->conn, id, &err);
+    control_conn_send(&coord_conn->conn, id, PEER_BODY(CLOSED),
+                      &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
+    for (size_t i = 0; i < form->n_join_ids; i++) {
+        struct membership *membership = membership_find_join(coord_conn, form->join_ids[i]);
         if (membership)
-            membership_refuse(membership, &fault);
+            membership_refuse(membership, &err);
     }
     return true;
 }

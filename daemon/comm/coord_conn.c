@@ -11,255 +11,260 @@
 
 #include <errno.h>
 
-#define MAX_UPLINKS 1024
+#define MAX_COORD_CONNS 1024
 
-static struct list uplinks = {&uplinks, &uplinks};
-static unsigned uplink_count;
+static struct list coord_conns = {&coord_conns, &coord_conns};
+static unsigned coord_conn_count;
 
-bool uplink_is_ready(const struct uplink *uplink)
+bool coord_conn_is_ready(const struct coord_conn *coord_conn)
 {
-    return uplink->peer.greeted && (!uplink->peer.remote || network_card());
+    return coord_conn->conn.greeted && (!coord_conn->conn.remote || network_net_address());
 }
 
-bool uplink_is_known(const char *coordinator)
+bool coord_conn_is_known(const char *coordinator)
 {
-    list_for_each(struct uplink, uplink, &uplinks, node)
-        if (uplink->peer.greeted && !strcmp(uplink->coordinator, coordinator))
+    list_for_each(struct coord_conn, coord_conn, &coord_conns, node)
+        if (coord_conn->conn.greeted && !strcmp(coord_conn->coordinator, coordinator))
             return true;
     return false;
 }
 
-void uplink_explain(const struct uplink *uplink, char *text, size_t size)
+void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t size)
 {
-    if (uplink->dialer)
-        text_append(text, size, "cannot reach the coordinator at %s: %s", uplink->coordinator,
-                    dialer_trouble(uplink->dialer));
-    else if (uplink->peer.greeted && !uplink_is_ready(uplink))
+    if (coord_conn->connector)
+        text_append(text, size, "cannot reach the coordinator at %s: %s", coord_conn->coordinator,
+                    connector_trouble(coord_conn->connector));
+    else if (coord_conn->conn.greeted && !coord_conn_is_ready(coord_conn))
         text_append(text, size, "node %s is still opening its network", service.node);
     else
         text_append(text, size, "the coordinator at %s does not answer",
-                    *uplink->coordinator ? uplink->coordinator : service.node);
+                    *coord_conn->coordinator ? coord_conn->coordinator : service.node);
 }
 
-static void uplink_free(struct uplink *uplink, const struct fault *fault)
+static void coord_conn_free(struct coord_conn *coord_conn, const struct error *err)
 {
-    peer_close(&uplink->peer);
-    dialer_cancel(uplink->dialer);
-    list_remove(&uplink->waiter.node);
-    list_remove(&uplink->node);
-    uplink_count--;
-    while (!list_empty(&uplink->petitions))
-        petition_move_on(list_first(&uplink->petitions, struct petition, of_uplink));
-    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
-        membership_refuse(membership, fault);
-    list_for_each(struct communicator, communicator, &uplink->communicators, of_uplink)
-        communicator_lose_uplink(communicator, fault);
-    free(uplink->coordinator);
-    free(uplink);
+    control_conn_close(&coord_conn->conn);
+    connector_cancel(coord_conn->connector);
+    list_remove(&coord_conn->waiter.node);
+    list_remove(&coord_conn->node);
+    coord_conn_count--;
+    while (!list_empty(&coord_conn->shrink_clients))
+        shrink_client_move_on(
+            list_first(&coord_conn->shrink_clients, struct shrink_client, of_coord_conn));
+    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+        membership_refuse(membership, err);
+    list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)
+        communicator_lose_coord_conn(communicator, err);
+    free(coord_conn->coordinator);
+    free(coord_conn);
 }
 
-static void uplink_enrol_waiting(struct uplink *uplink)
+static void coord_conn_send_joins(struct coord_conn *coord_conn)
 {
-    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
-        membership_enrol(membership);
-    list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
-        petition_send(petition);
+    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+        membership_send_join(membership);
+    list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients, of_coord_conn)
+        shrink_client_send(shrink_client);
 }
 
-static void on_network(struct network_waiter *waiter, const struct fault *fault)
+static void on_network(struct network_waiter *waiter, const struct error *err)
 {
-    struct uplink *uplink = CONTAINER_OF(waiter, struct uplink, waiter);
-    if (fault)
-        uplink_free(uplink, fault);
+    struct coord_conn *coord_conn = CONTAINER_OF(waiter, struct coord_conn, waiter);
+    if (err)
+        coord_conn_free(coord_conn, err);
     else
-        uplink_enrol_waiting(uplink);
+        coord_conn_send_joins(coord_conn);
 }
 
 /* Two names for one coordinator must not make this daemon two nodes. */
-static bool uplink_merge(struct uplink *uplink)
+static bool coord_conn_merge(struct coord_conn *coord_conn)
 {
-    list_for_each(struct uplink, other, &uplinks, node) {
-        if (other == uplink || !other->peer.greeted || !other->peer.remote ||
-            other->peer.daemon != uplink->peer.daemon)
+    list_for_each(struct coord_conn, other, &coord_conns, node) {
+        if (other == coord_conn || !other->conn.greeted || !other->conn.remote ||
+            other->conn.daemon != coord_conn->conn.daemon)
             continue;
-        list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
+        list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
             membership_attach(membership, other);
-        list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
-            petition_attach(petition, other);
-        uplink_free(uplink, NULL);
+        list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients,
+                      of_coord_conn)
+            shrink_client_attach(shrink_client, other);
+        coord_conn_free(coord_conn, NULL);
         return true;
     }
     return false;
 }
 
-static void on_greeted(struct peer *peer)
+static void on_greeted(struct control_conn *conn)
 {
-    struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    if (!peer->remote)
-        uplink_enrol_waiting(uplink);
-    else if (!uplink_merge(uplink))
-        network_await(&uplink->waiter, on_network);
+    struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
+    if (!conn->remote)
+        coord_conn_send_joins(coord_conn);
+    else if (!coord_conn_merge(coord_conn))
+        network_await(&coord_conn->waiter, on_network);
 }
 
-static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
+static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    uplink->woken = 0;
+    struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
+    coord_conn->woken = 0;
     if (message->body_case == PEER_BODY(FORM))
-        return communicator_form(uplink, message->communicator, message->form);
+        return communicator_form(coord_conn, message->communicator, message->form);
     if (message->body_case == PEER_BODY(ANSWER)) {
-        inquiry_take_answer(message->communicator, message->answer);
+        ras_query_take_answer(message->communicator, message->answer);
         return true;
     }
     if (message->body_case == PEER_BODY(MISSING)) {
-        list_for_each(struct petition, petition, &uplink->petitions, of_uplink)
-            if (petition->communicator->roster.id == message->communicator)
-                return petition_ask_successors(petition, message->missing);
+        list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients,
+                      of_coord_conn)
+            if (shrink_client->communicator->rank_map.id == message->communicator)
+                return shrink_client_ask_successors(shrink_client, message->missing);
         return true;
     }
     if (message->body_case == PEER_BODY(REFUSE)) {
-        struct fault fault;
-        fault_from_peer(&fault, message->refuse->status, message->refuse->text);
-        struct membership *membership = membership_find_ticket(uplink, message->refuse->ticket);
+        struct error err;
+        error_from_peer(&err, message->refuse->status, message->refuse->text);
+        struct membership *membership = membership_find_join(coord_conn, message->refuse->join_id);
         if (membership)
-            membership_refuse(membership, &fault);
+            membership_refuse(membership, &err);
         return true;
     }
-    list_for_each(struct communicator, communicator, &uplink->communicators, of_uplink)
-        if (communicator->roster.id == message->communicator)
+    list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)
+        if (communicator->rank_map.id == message->communicator)
             return communicator_receive(communicator, message);
     return true;
 }
 
 /* `tried` is false if no packet was sent, so that the reason tells nothing of the network. */
-static void uplink_fail(struct uplink *uplink, const char *why, bool tried)
+static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool tried)
 {
-    struct fault fault;
-    if (uplink->peer.greeted)
-        fault_format(&fault, COLL_ERR_PEER_LOST, "lost the coordinating daemon on node %s (%s): %s",
-                     uplink->peer.name, uplink->peer.address, why);
+    struct error err;
+    if (coord_conn->conn.greeted)
+        error_format(&err, COLL_ERR_PEER_LOST, "lost the coordinating daemon on node %s (%s): %s",
+                     coord_conn->conn.name, coord_conn->conn.address, why);
     else
-        fault_format(&fault, COLL_ERR_NETWORK, "cannot reach the coordinator at %s: %s",
-                     uplink->coordinator, why);
-    if (!list_empty(&uplink->memberships)) /* Communicators log their own failures. */
-        log_line(LOG_NOTICE, "%s", fault.text);
-    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
-        if (tried && !uplink->peer.is_daemon && !membership->predecessor)
-            membership_miss_coordinator(membership, &fault);
-    uplink_free(uplink, &fault);
+        error_format(&err, COLL_ERR_NETWORK, "cannot reach the coordinator at %s: %s",
+                     coord_conn->coordinator, why);
+    if (!list_empty(&coord_conn->memberships)) /* Communicators log their own failures. */
+        log_line(LOG_NOTICE, "%s", err.text);
+    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+        if (tried && !coord_conn->conn.is_daemon && !membership->predecessor)
+            membership_miss_coordinator(membership, &err);
+    coord_conn_free(coord_conn, &err);
 }
 
 /* A connection that lay unused may have ended unnoticed. The joins that find that out call again.
  */
-static void uplink_hand_over(struct uplink *uplink)
+static void coord_conn_hand_over(struct coord_conn *coord_conn)
 {
-    struct fault ignored;
-    if (!uplink->woken || clock_now() - uplink->woken > service.config.peer_timeout * MILLISECOND ||
-        !list_empty(&uplink->communicators) || !list_empty(&uplink->petitions))
+    struct error ignored;
+    if (!coord_conn->woken ||
+        clock_now() - coord_conn->woken > service.config.peer_timeout * MILLISECOND ||
+        !list_empty(&coord_conn->communicators) || !list_empty(&coord_conn->shrink_clients))
         return;
-    list_remove(&uplink->node);
-    list_for_each(struct membership, membership, &uplink->memberships, of_uplink) {
-        struct uplink *fresh =
-            membership->withdrawn ? NULL : uplink_get(uplink->coordinator, &ignored);
+    list_remove(&coord_conn->node);
+    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn) {
+        struct coord_conn *fresh =
+            membership->withdrawn ? NULL : coord_conn_get(coord_conn->coordinator, &ignored);
         if (fresh) {
-            membership->enrolled = false;
+            membership->join_sent = false;
             membership_attach(membership, fresh);
         }
     }
 }
 
-static void on_lost(struct peer *peer, const char *why)
+static void on_lost(struct control_conn *conn, const char *why)
 {
-    struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    uplink_hand_over(uplink);
-    uplink_fail(uplink, why, true);
+    struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
+    coord_conn_hand_over(coord_conn);
+    coord_conn_fail(coord_conn, why, true);
 }
 
-static bool in_use(const struct peer *peer)
+static bool in_use(const struct control_conn *conn)
 {
-    const struct uplink *uplink = CONTAINER_OF(peer, struct uplink, peer);
-    return !list_empty(&uplink->memberships) || !list_empty(&uplink->communicators) ||
-           !list_empty(&uplink->petitions);
+    const struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
+    return !list_empty(&coord_conn->memberships) || !list_empty(&coord_conn->communicators) ||
+           !list_empty(&coord_conn->shrink_clients);
 }
 
-static const struct peer_handler handler = {"coordinator", true,    on_greeted,
-                                            on_message,    on_lost, in_use};
+static const struct control_conn_handler handler = {"coordinator", true,    on_greeted,
+                                                    on_message,    on_lost, in_use};
 
-static void on_dialled(void *context, const struct dialled *result)
+static void on_connected(void *context, const struct connect_result *result)
 {
-    struct uplink *uplink = context;
-    uplink->dialer = NULL;
+    struct coord_conn *coord_conn = context;
+    coord_conn->connector = NULL;
     if (result->socket < 0)
-        uplink_fail(uplink, result->why, result->tried);
-    else if (!peer_open(&uplink->peer, result->socket, &handler))
-        uplink_free(uplink, &out_of_memory);
+        coord_conn_fail(coord_conn, result->why, result->tried);
+    else if (!control_conn_open(&coord_conn->conn, result->socket, &handler))
+        coord_conn_free(coord_conn, &out_of_memory);
 }
 
-static coll_status uplink_connect(struct uplink *uplink, struct fault *fault)
+static coll_status coord_conn_connect(struct coord_conn *coord_conn, struct error *err)
 {
-    if (*uplink->coordinator)
-        return dialer_start(&uplink->dialer, uplink->coordinator, service.config.connect_timeout,
-                            on_dialled, uplink, fault);
+    if (*coord_conn->coordinator)
+        return connector_start(&coord_conn->connector, coord_conn->coordinator,
+                               service.config.connect_timeout, on_connected, coord_conn, err);
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld cannot create a socket: %s",
+        return error_set(err, COLL_ERR_NO_MEMORY, "colld cannot create a socket: %s",
                          strerror(errno));
     bool accepted = coordinator_accept(pair[0]);
-    if (peer_open(&uplink->peer, pair[1], &handler) && accepted)
+    if (control_conn_open(&coord_conn->conn, pair[1], &handler) && accepted)
         return COLL_OK;
-    *fault = out_of_memory;
-    return fault->status;
+    *err = out_of_memory;
+    return err->status;
 }
 
 /* Drops the oldest that no job uses. */
-static bool uplinks_make_room(void)
+static bool coord_conns_make_room(void)
 {
-    list_for_each(struct uplink, uplink, &uplinks, node) {
-        if (*uplink->coordinator && !in_use(&uplink->peer)) {
-            uplink_free(uplink, NULL);
+    list_for_each(struct coord_conn, coord_conn, &coord_conns, node) {
+        if (*coord_conn->coordinator && !in_use(&coord_conn->conn)) {
+            coord_conn_free(coord_conn, NULL);
             return true;
         }
     }
     return false;
 }
 
-struct uplink *uplink_get(const char *coordinator, struct fault *fault)
+struct coord_conn *coord_conn_get(const char *coordinator, struct error *err)
 {
-    list_for_each(struct uplink, uplink, &uplinks, node) {
-        if (strcmp(uplink->coordinator, coordinator) != 0)
+    list_for_each(struct coord_conn, coord_conn, &coord_conns, node) {
+        if (strcmp(coord_conn->coordinator, coordinator) != 0)
             continue;
-        if (list_empty(&uplink->memberships))
-            dialer_renew(uplink->dialer);
-        if (uplink->peer.greeted && uplink->peer.remote && !in_use(&uplink->peer))
-            uplink->woken = clock_now();
-        return uplink;
+        if (list_empty(&coord_conn->memberships))
+            connector_renew(coord_conn->connector);
+        if (coord_conn->conn.greeted && coord_conn->conn.remote && !in_use(&coord_conn->conn))
+            coord_conn->woken = clock_now();
+        return coord_conn;
     }
-    if (*coordinator && uplink_count >= MAX_UPLINKS && !uplinks_make_room()) {
-        fault_format(fault, COLL_ERR_LIMIT, "colld already talks to %d coordinators", MAX_UPLINKS);
+    if (*coordinator && coord_conn_count >= MAX_COORD_CONNS && !coord_conns_make_room()) {
+        error_format(err, COLL_ERR_LIMIT, "colld already talks to %d coordinators",
+                     MAX_COORD_CONNS);
         return NULL;
     }
-    struct uplink *uplink = calloc(1, sizeof *uplink);
-    if (!uplink || !(uplink->coordinator = strdup(coordinator))) {
-        free(uplink);
-        *fault = out_of_memory;
+    struct coord_conn *coord_conn = calloc(1, sizeof *coord_conn);
+    if (!coord_conn || !(coord_conn->coordinator = strdup(coordinator))) {
+        free(coord_conn);
+        *err = out_of_memory;
         return NULL;
     }
-    list_init(&uplink->waiter.node);
-    list_init(&uplink->memberships);
-    list_init(&uplink->communicators);
-    list_init(&uplink->petitions);
-    list_append(&uplinks, &uplink->node);
-    uplink_count++;
-    if (!uplink_connect(uplink, fault))
-        return uplink;
-    uplink_free(uplink, fault);
+    list_init(&coord_conn->waiter.node);
+    list_init(&coord_conn->memberships);
+    list_init(&coord_conn->communicators);
+    list_init(&coord_conn->shrink_clients);
+    list_append(&coord_conns, &coord_conn->node);
+    coord_conn_count++;
+    if (!coord_conn_connect(coord_conn, err))
+        return coord_conn;
+    coord_conn_free(coord_conn, err);
     return NULL;
 }
 
-void uplinks_close(void)
+void coord_conns_close(void)
 {
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_DAEMON, "colld on node %s was stopped", service.node);
-    list_for_each(struct uplink, uplink, &uplinks, node)
-        uplink_free(uplink, &fault);
+    struct error err;
+    error_format(&err, COLL_ERR_DAEMON, "colld on node %s was stopped", service.node);
+    list_for_each(struct coord_conn, coord_conn, &coord_conns, node)
+        coord_conn_free(coord_conn, &err);
 }

@@ -4,27 +4,27 @@
 #include "daemon/cluster/control_conn.h"
 #include "daemon/cluster/network.h"
 
-struct uplink {
-    struct peer peer;
+struct coord_conn {
+    struct control_conn conn;
     struct list node;
     char *coordinator; /* as a client wrote it; empty for this daemon's own */
-    struct dialer *dialer;
+    struct connector *connector;
     uint64_t woken; /* when a join last found it unused */
     struct network_waiter waiter;
     struct list memberships; /* that are still joining */
-    struct list communicators, petitions;
+    struct list communicators, shrink_clients;
 };
 
 /* Finds or starts one. Waiting memberships are enrolled when it is ready, or else refused. */
-struct uplink *uplink_get(const char *coordinator, struct fault *fault);
+struct coord_conn *coord_conn_get(const char *coordinator, struct error *err);
 
 /* Whether a daemon has proved itself at that address, and is still connected. */
-bool uplink_is_known(const char *coordinator);
+bool coord_conn_is_known(const char *coordinator);
 
 /* Whether ranks can enrol now. */
-bool uplink_is_ready(const struct uplink *uplink);
+bool coord_conn_is_ready(const struct coord_conn *coord_conn);
 
 /* Appends what a join on it is waiting for, other than more ranks. */
-void uplink_explain(const struct uplink *uplink, char *text, size_t size);
+void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t size);
 
-void uplinks_close(void);
+void coord_conns_close(void);

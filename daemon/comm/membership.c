@@ -19,7 +19,7 @@ static void on_closed(uv_handle_t *handle)
     struct membership *membership = CONTAINER_OF(handle, struct membership, timer);
     free(membership->exclude);
     free(membership->unreached);
-    free(membership->parent_fault);
+    free(membership->parent_error);
     free(membership);
 }
 
@@ -30,10 +30,10 @@ static struct membership *membership_origin(const struct membership *membership)
 
 static void membership_note_move(const struct membership *membership)
 {
-    petition_note_move(membership->communicator->petition, membership->member);
+    shrink_client_note_move(membership->communicator->shrink_client, membership->member);
 }
 
-/* Tells the old communicator's council how a shrink or a grow has ended for this rank. */
+/* Tells the old communicator's shrink agreement how a shrink or a grow has ended for this rank. */
 static void membership_conclude(struct membership *membership)
 {
     if (membership->predecessor)
@@ -46,13 +46,13 @@ static void membership_conclude(struct membership *membership)
     if (membership->joined)
         membership_note_move(origin);
     /* A program may shrink a healthy communicator again, to get another subset of its ranks. */
-    if (membership->joined ? old->fault.status : fresh && !fresh->cancelled)
-        petition_note_rival(old->petition, fresh->petition);
-    petition_send(old->petition);
+    if (membership->joined ? old->err.status : fresh && !fresh->cancelled)
+        shrink_client_note_rival(old->shrink_client, fresh->shrink_client);
+    shrink_client_send(old->shrink_client);
 }
 
-void membership_seat(struct membership *membership, struct communicator *communicator,
-                     uint32_t member)
+void membership_place(struct membership *membership, struct communicator *communicator,
+                      uint32_t member)
 {
     membership_attach(membership, NULL);
     membership->communicator = communicator;
@@ -60,7 +60,7 @@ void membership_seat(struct membership *membership, struct communicator *communi
     const struct membership *origin = membership_origin(membership);
     if (!origin)
         return;
-    petition_note_proposal(origin->communicator->petition);
+    shrink_client_note_proposal(origin->communicator->shrink_client);
     list_for_each(struct membership, earlier, &membership->session->memberships, of_session)
         if (earlier->origin == membership->origin && earlier->joined)
             membership_note_move(earlier);
@@ -69,10 +69,10 @@ void membership_seat(struct membership *membership, struct communicator *communi
 static void membership_withdraw(struct membership *membership, uint64_t timeout_ms)
 {
     Colld__Peer__Withdraw withdraw = COLLD__PEER__WITHDRAW__INIT;
-    withdraw.ticket = membership->handle;
+    withdraw.join_id = membership->handle;
     withdraw.timeout_ms = timeout_ms;
-    if (membership->uplink && membership->enrolled && !membership->withdrawn)
-        peer_send(&membership->uplink->peer, 0, PEER_BODY(WITHDRAW), &withdraw);
+    if (membership->coord_conn && membership->join_sent && !membership->withdrawn)
+        control_conn_send(&membership->coord_conn->conn, 0, PEER_BODY(WITHDRAW), &withdraw);
     membership->withdrawn = true;
 }
 
@@ -96,30 +96,30 @@ void membership_end(struct membership *membership, bool died)
 {
     if (membership->successor)
         membership_refuse(membership->successor,
-                          &(struct fault){COLL_ERR_INVALID, "the rank left while it shrank"});
+                          &(struct error){COLL_ERR_INVALID, "the rank left while it shrank"});
     membership_close(membership, died);
 }
 
 /* One that has not joined has no successor. */
-void membership_refuse(struct membership *membership, const struct fault *fault)
+void membership_refuse(struct membership *membership, const struct error *err)
 {
-    metrics_count_error(membership->session->user, ERROR_IN_JOIN, fault->status);
-    session_refuse(membership->session, membership->ask, fault);
+    metrics_count_error(membership->session->user, ERROR_IN_JOIN, err->status);
+    session_refuse(membership->session, membership->rpc_id, err);
     membership->withdrawn = true;
     membership_close(membership, false);
 }
 
-void membership_cancel(struct membership *membership, const struct fault *fault)
+void membership_cancel(struct membership *membership, const struct error *err)
 {
     Colld__Peer__Failure failure = COLLD__PEER__FAILURE__INIT;
-    failure.status = fault->status;
-    failure.text = (char *)fault->text;
+    failure.status = err->status;
+    failure.text = (char *)err->text;
     Colld__Peer__Withdraw withdraw = COLLD__PEER__WITHDRAW__INIT;
-    withdraw.ticket = membership->handle;
+    withdraw.join_id = membership->handle;
     withdraw.failure = &failure;
-    if (membership->uplink && membership->enrolled && !membership->withdrawn)
-        peer_send(&membership->uplink->peer, 0, PEER_BODY(WITHDRAW), &withdraw);
-    membership_refuse(membership, fault);
+    if (membership->coord_conn && membership->join_sent && !membership->withdrawn)
+        control_conn_send(&membership->coord_conn->conn, 0, PEER_BODY(WITHDRAW), &withdraw);
+    membership_refuse(membership, err);
 }
 
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2])
@@ -132,60 +132,60 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JOINED;
     reply.joined = joined;
-    session_reply(membership->session, membership->ask, &reply, fds, 2);
+    session_reply(membership->session, membership->rpc_id, &reply, fds, 2);
 }
 
-void membership_enrol(struct membership *membership)
+void membership_send_join(struct membership *membership)
 {
-    struct uplink *uplink = membership->uplink;
-    if (membership->enrolled || !uplink_is_ready(uplink))
+    struct coord_conn *coord_conn = membership->coord_conn;
+    if (membership->join_sent || !coord_conn_is_ready(coord_conn))
         return;
-    membership->enrolled = true;
-    Colld__Peer__Enrol enrol = COLLD__PEER__ENROL__INIT;
-    enrol.ticket = membership->handle;
-    enrol.user = membership->session->user;
-    enrol.name = membership->name;
-    enrol.token = membership->token;
-    enrol.identity = membership->identity;
-    enrol.launch = membership->launch;
-    enrol.together = membership->together;
-    enrol.rank = membership->rank;
-    enrol.size = membership->size;
-    enrol.flags = membership->flags;
-    enrol.pid = (uint32_t)membership->session->pid;
-    enrol.spare = membership->spare;
-    enrol.vacancies = membership->vacancies;
-    enrol.table = membership->wishes.from;
-    enrol.n_table = membership->rank == 0 ? SWITCH_COUNT : 0;
-    char address[ENDPOINT_TEXT_SIZE];
-    enrol.address = (char *)coordinator_address(address);
-    if (uplink->peer.remote)
-        enrol.card = card_to_wire(network_card());
-    peer_send(&uplink->peer, 0, PEER_BODY(ENROL), &enrol);
+    membership->join_sent = true;
+    Colld__Peer__JoinRequest join_request = COLLD__PEER__JOIN_REQUEST__INIT;
+    join_request.join_id = membership->handle;
+    join_request.user = membership->session->user;
+    join_request.name = membership->name;
+    join_request.token = membership->token;
+    join_request.identity = membership->identity;
+    join_request.launch = membership->launch;
+    join_request.together = membership->together;
+    join_request.rank = membership->rank;
+    join_request.size = membership->size;
+    join_request.flags = membership->flags;
+    join_request.pid = (uint32_t)membership->session->pid;
+    join_request.spare = membership->spare;
+    join_request.vacancies = membership->vacancies;
+    join_request.tuning = membership->wishes.from;
+    join_request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
+    char address[HOST_PORT_TEXT_SIZE];
+    join_request.address = (char *)coordinator_address(address);
+    if (coord_conn->conn.remote)
+        join_request.net_address = net_address_to_wire(network_net_address());
+    control_conn_send(&coord_conn->conn, 0, PEER_BODY(JOIN_REQUEST), &join_request);
 }
 
-void membership_attach(struct membership *membership, struct uplink *uplink)
+void membership_attach(struct membership *membership, struct coord_conn *coord_conn)
 {
-    list_remove(&membership->of_uplink);
-    membership->uplink = uplink;
-    if (!uplink)
+    list_remove(&membership->of_coord_conn);
+    membership->coord_conn = coord_conn;
+    if (!coord_conn)
         return;
-    list_append(&uplink->memberships, &membership->of_uplink);
-    membership_enrol(membership);
+    list_append(&coord_conn->memberships, &membership->of_coord_conn);
+    membership_send_join(membership);
 }
 
-void membership_miss_coordinator(struct membership *membership, const struct fault *fault)
+void membership_miss_coordinator(struct membership *membership, const struct error *err)
 {
     if (membership->unreached)
         membership_attach(membership, NULL);
     else
-        membership_refuse(membership, fault);
+        membership_refuse(membership, err);
 }
 
 bool membership_is_unanswered(const struct membership *membership)
 {
     return membership->unreached && !membership->communicator &&
-           !(membership->uplink && membership->uplink->peer.is_daemon);
+           !(membership->coord_conn && membership->coord_conn->conn.is_daemon);
 }
 
 void membership_explain(const struct membership *membership, char *text, size_t size)
@@ -193,52 +193,52 @@ void membership_explain(const struct membership *membership, char *text, size_t 
     if (membership_is_unanswered(membership))
         text_append(text, size, "cannot reach the coordinator at %s: " NO_DAEMON_ANSWERS,
                     membership->unreached);
-    else if (membership->uplink)
-        uplink_explain(membership->uplink, text, size);
+    else if (membership->coord_conn)
+        coord_conn_explain(membership->coord_conn, text, size);
 }
 
 static void on_timeout(uv_timer_t *timer)
 {
     struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
-    if (membership->parent_fault && !membership->communicator) {
-        membership_cancel(membership, membership->parent_fault);
+    if (membership->parent_error && !membership->communicator) {
+        membership_cancel(membership, membership->parent_error);
         return;
     }
     if (membership->predecessor && !membership->impatient) {
         membership->impatient = true;
-        petition_send(membership->predecessor->communicator->petition);
+        shrink_client_send(membership->predecessor->communicator->shrink_client);
         return;
     }
-    if (membership->enrolled && !membership->withdrawn) {
+    if (membership->join_sent && !membership->withdrawn) {
         membership_withdraw(membership, membership->timeout_ms);
         return;
     }
     char name[SHOWN_NAME_SIZE];
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
+    struct error err;
+    error_format(&err, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
                  text_escape(name, sizeof name, membership->name),
                  (unsigned long long)membership->timeout_ms,
                  membership->communicator ? "a node did not get ready" : "");
     if (membership->communicator) {
-        communicator_fail(membership->communicator, &fault, true);
+        communicator_fail(membership->communicator, &err, true);
         return;
     }
-    membership_explain(membership, fault.text, sizeof fault.text);
-    membership_refuse(membership, &fault);
+    membership_explain(membership, err.text, sizeof err.text);
+    membership_refuse(membership, &err);
 }
 
 static void on_connect_timeout(uv_timer_t *timer)
 {
     struct membership *membership = CONTAINER_OF(timer, struct membership, timer);
     if (membership_is_unanswered(membership)) {
-        struct fault fault = {COLL_ERR_NETWORK, ""};
-        if (membership->uplink) { /* One that has failed has logged why. */
-            char cause[FAULT_TEXT_SIZE] = "";
-            uplink_explain(membership->uplink, cause, sizeof cause);
+        struct error err = {COLL_ERR_NETWORK, ""};
+        if (membership->coord_conn) { /* One that has failed has logged why. */
+            char cause[ERROR_TEXT_SIZE] = "";
+            coord_conn_explain(membership->coord_conn, cause, sizeof cause);
             log_line(LOG_NOTICE, "%s", cause);
         }
-        membership_explain(membership, fault.text, sizeof fault.text);
-        membership_refuse(membership, &fault);
+        membership_explain(membership, err.text, sizeof err.text);
+        membership_refuse(membership, &err);
         return;
     }
     free(membership->unreached);
@@ -265,71 +265,70 @@ static void membership_start_timer(struct membership *membership)
 void membership_orphan_joins(const struct membership *parent)
 {
     list_for_each(struct membership, child, &parent->session->memberships, of_session) {
-        if (child->parent != parent->handle || child->communicator || child->parent_fault ||
-            !(child->parent_fault = malloc(sizeof *child->parent_fault)))
+        if (child->parent != parent->handle || child->communicator || child->parent_error ||
+            !(child->parent_error = malloc(sizeof *child->parent_error)))
             continue;
-        *child->parent_fault = parent->communicator->fault;
+        *child->parent_error = parent->communicator->err;
         uv_timer_start(&child->timer, on_timeout,
                        min_u64(uv_timer_get_due_in(&child->timer), ORPHAN_MS), VERDICT_MS);
     }
 }
 
 static coll_status join_check(const struct session *session, const Colld__Join *join,
-                              struct fault *fault)
+                              struct error *err)
 {
     if (!*join->name || strlen(join->name) > MAX_NAME_BYTES)
-        return fault_set(fault, COLL_ERR_INVALID, "name must have 1 to %d bytes", MAX_NAME_BYTES);
+        return error_set(err, COLL_ERR_INVALID, "name must have 1 to %d bytes", MAX_NAME_BYTES);
     if (strlen(join->token) > MAX_NAME_BYTES)
-        return fault_set(fault, COLL_ERR_INVALID, "token must have at most %d bytes",
-                         MAX_NAME_BYTES);
+        return error_set(err, COLL_ERR_INVALID, "token must have at most %d bytes", MAX_NAME_BYTES);
     uint32_t most = *join->coordinator ? MAX_RANKS : MAX_LOCAL_RANKS;
     if (!join->size || join->size > most)
-        return fault_set(fault, COLL_ERR_INVALID, "size %d is not from 1 to %u%s", (int)join->size,
+        return error_set(err, COLL_ERR_INVALID, "size %d is not from 1 to %u%s", (int)join->size,
                          most, *join->coordinator ? "" : ", the limit for one node");
     if (join->rank >= join->size)
-        return fault_set(fault, COLL_ERR_INVALID, "rank %d is out of range for size %u",
+        return error_set(err, COLL_ERR_INVALID, "rank %d is out of range for size %u",
                          (int)join->rank, join->size);
     if (join->vacancies > join->size - 1 - join->rank || (join->spare && join->size != 1))
-        return fault_set(fault, COLL_ERR_INVALID, "rank %u of %u leaves no %u vacancies",
-                         join->rank, join->size, join->vacancies);
+        return error_set(err, COLL_ERR_INVALID, "rank %u of %u leaves no %u vacancies", join->rank,
+                         join->size, join->vacancies);
     if (join->flags & ~SHARED_COMM_FLAGS)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
+        return error_set(err, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
                          join->flags & ~SHARED_COMM_FLAGS);
     if (join->identity > IDENTITY_AMBIGUOUS)
-        return fault_set(fault, COLL_ERR_INVALID, "identity %u is unknown", join->identity);
+        return error_set(err, COLL_ERR_INVALID, "identity %u is unknown", join->identity);
     if (join->weight > MAX_WEIGHT)
-        return fault_set(fault, COLL_ERR_INVALID, "weight %u is not from 1 to %d", join->weight,
+        return error_set(err, COLL_ERR_INVALID, "weight %u is not from 1 to %d", join->weight,
                          MAX_WEIGHT);
     if (session->membership_count >= MAX_COMMUNICATORS)
-        return fault_set(fault, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
+        return error_set(err, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
                          MAX_COMMUNICATORS);
-    return drain_admit(session, fault);
+    return drain_admit(session, err);
 }
 
 static coll_status shrink_check(const struct membership *predecessor, const Colld__Shrink *shrink,
-                                struct fault *fault)
+                                struct error *err)
 {
     if (!predecessor || predecessor->successor)
-        return fault_set(fault, COLL_ERR_INVALID, "the client has no such communicator to shrink");
+        return error_set(err, COLL_ERR_INVALID, "the client has no such communicator to shrink");
     if (shrink->n_exclude > MAX_RANKS)
-        return fault_set(fault, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
+        return error_set(err, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
     for (size_t i = 0; i < shrink->n_exclude; i++)
         if (shrink->exclude[i] >= predecessor->size || shrink->exclude[i] == predecessor->rank)
-            return fault_set(fault, COLL_ERR_INVALID,
+            return error_set(err, COLL_ERR_INVALID,
                              "exclude has %d, which is not another rank from 0 to %u",
                              (int)shrink->exclude[i], predecessor->size - 1);
     return COLL_OK;
 }
 
-/* Its wish travels in the old communicator's petition, so it neither enrols nor withdraws. */
+/* Its wish travels in the old communicator's shrink client, so it neither enrols nor withdraws. */
 static void membership_shrink(struct membership *membership, const Colld__Shrink *shrink)
 {
     struct membership *predecessor = membership_find(membership->session, shrink->handle);
-    struct fault fault = out_of_memory;
-    membership->enrolled = membership->withdrawn = membership->takes_any_rank = true;
-    if (shrink_check(predecessor, shrink, &fault) ||
+    struct error err = out_of_memory;
+    membership->join_sent = membership->withdrawn = membership->takes_any_rank = true;
+    if (shrink_check(predecessor, shrink, &err) ||
         !(membership->exclude = calloc(shrink->n_exclude + 1, sizeof *shrink->exclude))) {
-        membership_refuse(membership, &fault);
+        membership_refuse(membership, &err);
         return;
     }
     for (; membership->exclude_count < shrink->n_exclude; membership->exclude_count++)
@@ -339,38 +338,38 @@ static void membership_shrink(struct membership *membership, const Colld__Shrink
     membership->origin = predecessor->handle;
     membership->predecessor = predecessor;
     predecessor->successor = membership;
-    struct petition *petition = predecessor->communicator->petition;
-    membership_attach(membership, petition->uplink);
-    petition_send(petition);
+    struct shrink_client *shrink_client = predecessor->communicator->shrink_client;
+    membership_attach(membership, shrink_client->coord_conn);
+    shrink_client_send(shrink_client);
 }
 
-void membership_join(struct session *session, uint64_t ask, const Colld__Join *join)
+void membership_join(struct session *session, uint64_t rpc_id, const Colld__Join *join)
 {
     static uint64_t last_handle;
-    struct fault fault = out_of_memory;
-    struct uplink *uplink = NULL;
+    struct error err = out_of_memory;
+    struct coord_conn *coord_conn = NULL;
     struct charge charge = {0};
     bool restricted = join_is_restricted(session, join);
     char *unreached = NULL;
     /* A split follows its parent's coordinator, which a shrink may have moved to any daemon. */
-    bool valid = !join_check(session, join, &fault) &&
-                 (!restricted || uplink_is_known(join->coordinator) ||
-                  !egress_check(join->coordinator, &fault)) &&
+    bool valid = !join_check(session, join, &err) &&
+                 (!restricted || coord_conn_is_known(join->coordinator) ||
+                  !egress_check(join->coordinator, &err)) &&
                  (!restricted || (unreached = strdup(join->coordinator))) &&
-                 !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &fault) &&
-                 (join->shrink || (uplink = uplink_get(join->coordinator, &fault)));
+                 !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &err) &&
+                 (join->shrink || (coord_conn = coord_conn_get(join->coordinator, &err)));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
-        metrics_count_error(session->user, ERROR_IN_JOIN, fault.status);
+        metrics_count_error(session->user, ERROR_IN_JOIN, err.status);
         charge_refund(&charge);
         free(unreached);
-        session_refuse(session, ask, &fault);
+        session_refuse(session, rpc_id, &err);
         return;
     }
     *membership = (struct membership){.handle = ++last_handle,
                                       .session = session,
                                       .charge = charge,
-                                      .ask = ask,
+                                      .rpc_id = rpc_id,
                                       .unreached = unreached,
                                       .rank = join->rank,
                                       .size = join->size,
@@ -390,7 +389,7 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
                                                         : DEFAULT_TIMEOUT_MS};
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->token, join->token, strlen(join->token) + 1);
-    table_complete(&membership->wishes, join->table, join->n_table);
+    tuning_complete(&membership->wishes, join->tuning, join->n_tuning);
     if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
         membership->has_gpu = true;
         memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
@@ -398,14 +397,14 @@ void membership_join(struct session *session, uint64_t ask, const Colld__Join *j
     list_append(&session->memberships, &membership->of_session);
     session->membership_count++;
     membership_start_timer(membership);
-    list_init(&membership->of_uplink);
+    list_init(&membership->of_coord_conn);
     const struct membership *parent = membership_find(session, membership->parent);
-    if (parent && parent->communicator->fault.status)
+    if (parent && parent->communicator->err.status)
         membership_orphan_joins(parent);
     if (join->shrink)
         membership_shrink(membership, join->shrink);
     else
-        membership_attach(membership, uplink);
+        membership_attach(membership, coord_conn);
 }
 
 struct membership *membership_find(const struct session *session, uint64_t handle)
@@ -416,10 +415,10 @@ struct membership *membership_find(const struct session *session, uint64_t handl
     return NULL;
 }
 
-struct membership *membership_find_ticket(const struct uplink *uplink, uint64_t ticket)
+struct membership *membership_find_join(const struct coord_conn *coord_conn, uint64_t join_id)
 {
-    list_for_each(struct membership, membership, &uplink->memberships, of_uplink)
-        if (membership->handle == ticket && membership->enrolled)
+    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+        if (membership->handle == join_id && membership->join_sent)
             return membership;
     return NULL;
 }

@@ -1,4 +1,5 @@
-/* What the daemon notes down, beside the board, to explain a stall. All of it starts as zero. */
+/* What the daemon notes down, beside the shm segment, to explain a stall. All of it starts as zero.
+ */
 #pragma once
 
 #include "proto/shm.h"
@@ -6,8 +7,8 @@
 /* Of a membership. */
 struct member_notes {
     /* The call that its client was last seen to wait in. */
-    uint32_t track;
-    uint64_t turn, since;
+    uint32_t op_queue;
+    uint64_t seq, since;
     bool logged;
     uint64_t looked; /* when */
 
@@ -21,10 +22,9 @@ struct communicator_notes {
     bool died[MAX_LOCAL_RANKS];
 };
 
-/* The turn of the call that the member has started on the track and not finished, or 0. */
-static inline uint64_t board_turn_under_way(const struct board *board, uint32_t member,
-                                            uint32_t track)
+/* The turn of the call that the member has started on the op queue and not finished, or 0. */
+static inline uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
-    const struct seat *seat = board_seat(board, member, track);
-    return atomic_load(&seat->taken) ? atomic_load(&seat->turn) : 0;
+    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
+    return atomic_load(&head->taken) ? atomic_load(&head->seq) : 0;
 }

@@ -1,18 +1,19 @@
 /*
- * A node's side of shrinking: it keeps a communicator's council (see council.h) informed. When the
- * coordinator is lost, every node tries the other nodes in the same order, so those that can reach
- * each other meet at the first.
+ * A node's side of shrinking: it keeps a communicator's shrink agreement (see council.h) informed.
+ * When the coordinator is lost, every node tries the other nodes in the same order, so those that
+ * can reach each other meet at the first.
  */
 #pragma once
 
 #include "daemon/comm/communicator.h"
 
-struct petition {
+struct shrink_client {
     uv_timer_t timer;
     struct communicator *communicator;
-    struct uplink *uplink; /* NULL if no daemon is left to ask */
-    struct list of_uplink;
-    uint32_t host; /* the node that the uplink leads to; past the last if it has no ranks */
+    struct coord_conn *coord_conn; /* NULL if no daemon is left to ask */
+    struct list of_coord_conn;
+    uint32_t host; /* the node that the coordinator connection leads to; past the last if it has no
+                      ranks */
     uint32_t next; /* the node to try after it */
     bool moved[MAX_LOCAL_RANKS];
     uint32_t journal_entry;
@@ -29,27 +30,30 @@ struct petition {
 };
 
 /* NULL if memory runs out. */
-struct petition *petition_new(struct communicator *communicator, const Colld__Peer__Form *form);
-void petition_free(struct petition *petition);
+struct shrink_client *shrink_client_new(struct communicator *communicator,
+                                        const Colld__Peer__Form *form);
+void shrink_client_free(struct shrink_client *shrink_client);
 
 /* Takes along the ranks that are waiting for an answer. */
-void petition_attach(struct petition *petition, struct uplink *uplink);
+void shrink_client_attach(struct shrink_client *shrink_client, struct coord_conn *coord_conn);
 
-/* Its uplink is lost. */
-void petition_move_on(struct petition *petition);
+/* Its coordinator connection is lost. */
+void shrink_client_move_on(struct shrink_client *shrink_client);
 
 /* Returns false if the message is invalid. */
-bool petition_ask_successors(struct petition *petition, const Colld__Peer__Missing *missing);
+bool shrink_client_ask_successors(struct shrink_client *shrink_client,
+                                  const Colld__Peer__Missing *missing);
 
 /* From the start until a rank takes part in a later communicator, a successor may vouch for all. */
-void petition_note_start(struct petition *petition);
-void petition_note_proposal(struct petition *petition);
+void shrink_client_note_start(struct shrink_client *shrink_client);
+void shrink_client_note_proposal(struct shrink_client *shrink_client);
 
 /* The member may be part of a later communicator, and never counts as dead in this one. */
-void petition_note_move(struct petition *petition, uint32_t member);
+void shrink_client_note_move(struct shrink_client *shrink_client, uint32_t member);
 
 /* A communicator that was shrunk or grown from this one may go on, whatever this one decides. */
-void petition_note_rival(struct petition *petition, const struct petition *rival);
+void shrink_client_note_rival(struct shrink_client *shrink_client,
+                              const struct shrink_client *rival);
 
-/* Tells the council how things stand, if it can be reached yet. Takes NULL. */
-void petition_send(struct petition *petition);
+/* Tells the shrink agreement how things stand, if it can be reached yet. Takes NULL. */
+void shrink_client_send(struct shrink_client *shrink_client);

@@ -1,7 +1,7 @@
 /*
  * Calls that wait too long. A client whose call waits takes the daemon's pulse twice a second, and
- * only then does the daemon look at the board, so it needs no timer of its own. Both the warning
- * and the time-out go to the coordinator, which takes a census of who is late.
+ * only then does the daemon look at the shm segment, so it needs no timer of its own. Both the
+ * warning and the time-out go to the coordinator, which takes a straggler query of who is late.
  */
 #include "base/text.h"
 #include "daemon/core/log.h"
@@ -13,114 +13,116 @@
 #define LOOK_INTERVAL (100 * MILLISECOND)
 
 /* Appends "rank 2 (node a, pid 7) is stopped", if it is. */
-static bool describe_halt(const struct roster *roster, uint32_t rank, char *text, size_t size)
+static bool describe_halt(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size)
 {
-    const char *state = process_state(roster->pids[rank]);
+    const char *state = process_state(rank_map->pids[rank]);
     if (!state || (strcmp(state, "stopped") != 0 && strcmp(state, "traced") != 0))
         return false;
-    roster_describe(roster, rank, text, size);
+    rank_map_describe(rank_map, rank, text, size);
     text_append(text, size, " is stopped");
     return true;
 }
 
 /* Appends "rank 2 (node a, pid 7) last made allreduce #11 on "train"". */
-static void describe_last_call(const struct roster *roster, uint32_t member, char *text,
+static void describe_last_call(const struct rank_map *rank_map, uint32_t member, char *text,
                                size_t size)
 {
     struct record record;
-    if (describe_halt(roster, roster_rank(roster, member), text, size))
+    if (describe_halt(rank_map, rank_map_rank(rank_map, member), text, size))
         text_append(text, size, ", and");
     else
-        roster_describe(roster, roster_rank(roster, member), text, size);
-    if (desk_last_call(&roster->board.desks[member], ANY_TRACK, &record)) {
+        rank_map_describe(rank_map, rank_map_rank(rank_map, member), text, size);
+    if (rank_block_last_call(&rank_map->shm.rank_blocks[member], ANY_OP_QUEUE, &record)) {
         text_append(text, size, " last made ");
-        roster_describe_call(roster, &record, text, size);
+        rank_map_describe_call(rank_map, &record, text, size);
     } else {
         text_append(text, size, " has made no call");
     }
 }
 
-void communicator_answer_census(struct communicator *communicator,
-                                const Colld__Peer__Census *census)
+void communicator_answer_straggler_query(struct communicator *communicator,
+                                         const Colld__Peer__StragglerQuery *straggler_query)
 {
-    const struct roster *roster = &communicator->roster;
+    const struct rank_map *rank_map = &communicator->rank_map;
     uint32_t ranks[MAX_LOCAL_RANKS];
-    char first[FAULT_TEXT_SIZE] = "", stopped[FAULT_TEXT_SIZE] = "";
+    char first[ERROR_TEXT_SIZE] = "", stopped[ERROR_TEXT_SIZE] = "";
     Colld__Peer__Absent absent = COLLD__PEER__ABSENT__INIT;
-    for (uint32_t member = 0; member < roster->board.members; member++) {
-        uint32_t rank = roster_rank(roster, member);
-        if (census->track >= track_count(roster->placement.size) ||
-            (census->track != COLLECTIVE_TRACK && rank != census->rank))
+    for (uint32_t member = 0; member < rank_map->shm.members; member++) {
+        uint32_t rank = rank_map_rank(rank_map, member);
+        if (straggler_query->op_queue >= op_queue_count(rank_map->placement.size) ||
+            (straggler_query->op_queue != COLLECTIVE_OP_QUEUE && rank != straggler_query->rank))
             continue;
-        if (atomic_load(&board_seat(&roster->board, member, census->track)->turn) >= census->turn) {
+        if (atomic_load(&shm_queue_head(&rank_map->shm, member, straggler_query->op_queue)->seq) >=
+            straggler_query->seq) {
             if (!*stopped)
-                describe_halt(roster, rank, stopped, sizeof stopped);
+                describe_halt(rank_map, rank, stopped, sizeof stopped);
             continue;
         }
         if (!absent.n_ranks)
-            describe_last_call(roster, member, first, sizeof first);
+            describe_last_call(rank_map, member, first, sizeof first);
         ranks[absent.n_ranks++] = rank;
     }
     absent.ranks = ranks;
     absent.first = first;
     absent.stopped = stopped;
-    absent.number = census->number;
+    absent.number = straggler_query->number;
     communicator_tell(communicator, PEER_BODY(ABSENT), &absent);
 }
 
-static void stall_report(struct communicator *communicator, uint32_t member, uint32_t track,
+static void stall_report(struct communicator *communicator, uint32_t member, uint32_t op_queue,
                          uint64_t waited_ms, bool warning)
 {
-    const struct roster *roster = &communicator->roster;
-    uint64_t turn = atomic_load(&board_seat(&roster->board, member, track)->turn);
-    char text[FAULT_TEXT_SIZE] = "";
-    struct record record = {.turn = turn, .track = track};
-    if (track != COLLECTIVE_TRACK)
-        text_append(text, sizeof text, "rank %u's ", roster_rank(roster, member));
-    if (track != COLLECTIVE_TRACK || desk_last_call(&roster->board.desks[member], track, &record))
-        roster_describe_call(roster, &record, text, sizeof text);
+    const struct rank_map *rank_map = &communicator->rank_map;
+    uint64_t seq = atomic_load(&shm_queue_head(&rank_map->shm, member, op_queue)->seq);
+    char text[ERROR_TEXT_SIZE] = "";
+    struct record record = {.seq = seq, .op_queue = op_queue};
+    if (op_queue != COLLECTIVE_OP_QUEUE)
+        text_append(text, sizeof text, "rank %u's ", rank_map_rank(rank_map, member));
+    if (op_queue != COLLECTIVE_OP_QUEUE ||
+        rank_block_last_call(&rank_map->shm.rank_blocks[member], op_queue, &record))
+        rank_map_describe_call(rank_map, &record, text, sizeof text);
     else
-        text_append(text, sizeof text, "a collective on \"%s\"", roster->name);
+        text_append(text, sizeof text, "a collective on \"%s\"", rank_map->name);
     text_append(text, sizeof text, " %s %llu ms", warning ? "has stalled for" : "timed out after",
                 (unsigned long long)waited_ms);
 
     Colld__Peer__Stalled stalled = COLLD__PEER__STALLED__INIT;
-    stalled.turn = turn;
+    stalled.seq = seq;
     stalled.text = text;
     stalled.warning = warning;
-    if (track != COLLECTIVE_TRACK) {
-        stalled.rank = track_peer(track);
-        stalled.track = track_opposite(track, roster_rank(roster, member));
+    if (op_queue != COLLECTIVE_OP_QUEUE) {
+        stalled.rank = op_queue_peer(op_queue);
+        stalled.op_queue = op_queue_opposite(op_queue, rank_map_rank(rank_map, member));
     }
     communicator_tell(communicator, PEER_BODY(STALLED), &stalled);
 }
 
-void communicator_stalled(struct communicator *communicator, uint32_t member, uint32_t track,
+void communicator_stalled(struct communicator *communicator, uint32_t member, uint32_t op_queue,
                           uint64_t timeout_ms)
 {
-    bool valid = track < track_count(communicator->roster.placement.size);
-    stall_report(communicator, member, valid ? track : COLLECTIVE_TRACK, timeout_ms, false);
+    bool valid = op_queue < op_queue_count(communicator->rank_map.placement.size);
+    stall_report(communicator, member, valid ? op_queue : COLLECTIVE_OP_QUEUE, timeout_ms, false);
 }
 
 /* A collective if there is one; else the call already noted, or the latest transfer under way. */
-static uint32_t membership_waiting_track(const struct membership *membership)
+static uint32_t membership_waiting_op_queue(const struct membership *membership)
 {
-    const struct board *board = &membership->communicator->roster.board;
+    const struct shm *shm = &membership->communicator->rank_map.shm;
     const struct member_notes *notes = &membership->notes;
     uint32_t member = membership->member;
-    if (board_turn_under_way(board, member, COLLECTIVE_TRACK))
-        return COLLECTIVE_TRACK;
-    if (notes->turn && board_turn_under_way(board, member, notes->track) == notes->turn)
-        return notes->track;
-    const struct desk *desk = &board->desks[member];
-    uint64_t calls = atomic_load(&desk->calls);
-    for (uint64_t back = 1; back <= min_u64(calls, BOARD_HISTORY); back++) {
-        uint32_t track =
-            *(const volatile uint32_t *)&desk->history[(calls - back) % BOARD_HISTORY].track;
-        if (track < track_count(board->size) && board_turn_under_way(board, member, track))
-            return track;
+    if (shm_seq_under_way(shm, member, COLLECTIVE_OP_QUEUE))
+        return COLLECTIVE_OP_QUEUE;
+    if (notes->seq && shm_seq_under_way(shm, member, notes->op_queue) == notes->seq)
+        return notes->op_queue;
+    const struct rank_block *rank_block = &shm->rank_blocks[member];
+    uint64_t calls = atomic_load(&rank_block->calls);
+    for (uint64_t back = 1; back <= min_u64(calls, SHM_HISTORY); back++) {
+        uint32_t op_queue =
+            *(const volatile uint32_t *)&rank_block->history[(calls - back) % SHM_HISTORY].op_queue;
+        if (op_queue < op_queue_count(shm->size) && shm_seq_under_way(shm, member, op_queue))
+            return op_queue;
     }
-    return COLLECTIVE_TRACK;
+    return COLLECTIVE_OP_QUEUE;
 }
 
 /* Holds once for each wait. */
@@ -150,20 +152,20 @@ static void membership_look(struct membership *membership, uint64_t now)
 {
     struct member_notes *notes = &membership->notes;
     struct communicator *communicator = membership->communicator;
-    uint32_t track = membership_waiting_track(membership);
-    uint64_t turn = board_turn_under_way(&communicator->roster.board, membership->member, track);
-    if (track != notes->track || turn != notes->turn) {
-        notes->track = track;
-        notes->turn = turn;
+    uint32_t op_queue = membership_waiting_op_queue(membership);
+    uint64_t seq = shm_seq_under_way(&communicator->rank_map.shm, membership->member, op_queue);
+    if (op_queue != notes->op_queue || seq != notes->seq) {
+        notes->op_queue = op_queue;
+        notes->seq = seq;
         notes->since = now;
         notes->logged = false;
     }
     uint64_t waited_ms = (now - notes->since) / MILLISECOND;
-    if (turn && membership_is_overdue(membership, waited_ms))
-        stall_report(communicator, membership->member, track, waited_ms, true);
+    if (seq && membership_is_overdue(membership, waited_ms))
+        stall_report(communicator, membership->member, op_queue, waited_ms, true);
 }
 
-void stall_take_pulse(struct session *session, uint64_t ask, UNUSED const char *argument)
+void stall_heartbeat(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
     uint64_t now = clock_now();
     list_for_each(struct membership, membership, &session->memberships, of_session) {
@@ -172,8 +174,8 @@ void stall_take_pulse(struct session *session, uint64_t ask, UNUSED const char *
         membership->notes.looked = now;
         if (!membership->joined)
             membership_look_at_join(membership, now);
-        else if (!membership->communicator->fault.status)
+        else if (!membership->communicator->err.status)
             membership_look(membership, now);
     }
-    status_reply(session, ask, json_object());
+    status_reply(session, rpc_id, json_object());
 }

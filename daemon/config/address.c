@@ -25,7 +25,7 @@ static bool host_is_misread(const char *host)
     return parts == 4 ? meant != address : address != INADDR_ANY && address != INADDR_LOOPBACK;
 }
 
-coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct fault *fault)
+coll_status host_port_parse(struct host_port *host_port, const char *text, struct error *err)
 {
     const char *host = text, *rest = strchr(text, ':');
     size_t length = rest ? (size_t)(rest - text) : strlen(text);
@@ -38,34 +38,34 @@ coll_status endpoint_parse(struct endpoint *endpoint, const char *text, struct f
         length = strlen(text);
     }
     uint64_t port = DEFAULT_PORT;
-    snprintf(endpoint->host, sizeof endpoint->host, "%.*s", (int)length, host);
-    if (!length || length >= sizeof endpoint->host || strspn(host, HOST_CHARACTERS) < length ||
-        host_is_misread(endpoint->host) ||
+    snprintf(host_port->host, sizeof host_port->host, "%.*s", (int)length, host);
+    if (!length || length >= sizeof host_port->host || strspn(host, HOST_CHARACTERS) < length ||
+        host_is_misread(host_port->host) ||
         (rest && *rest && (*rest != ':' || !text_to_number(rest + 1, UINT16_MAX, &port)))) {
-        char shown[ENDPOINT_TEXT_SIZE];
-        return fault_set(fault, COLL_ERR_INVALID,
+        char shown[HOST_PORT_TEXT_SIZE];
+        return error_set(err, COLL_ERR_INVALID,
                          "'%s' is not an address: write host, host:port or [IPv6]:port",
                          text_escape(shown, sizeof shown, text));
     }
-    snprintf(endpoint->port, sizeof endpoint->port, "%u", (uint16_t)port);
-    endpoint->has_port = rest && *rest;
+    snprintf(host_port->port, sizeof host_port->port, "%u", (uint16_t)port);
+    host_port->has_port = rest && *rest;
     return COLL_OK;
 }
 
-const char *endpoint_format(char text[ENDPOINT_TEXT_SIZE], const struct endpoint *endpoint)
+const char *host_port_format(char text[HOST_PORT_TEXT_SIZE], const struct host_port *host_port)
 {
-    snprintf(text, ENDPOINT_TEXT_SIZE, strchr(endpoint->host, ':') ? "[%s]:%s" : "%s:%s",
-             endpoint->host, endpoint->port);
+    snprintf(text, HOST_PORT_TEXT_SIZE, strchr(host_port->host, ':') ? "[%s]:%s" : "%s:%s",
+             host_port->host, host_port->port);
     return text;
 }
 
-bool endpoint_may_be_loopback(const char *text)
+bool host_port_may_be_loopback(const char *text)
 {
-    struct endpoint endpoint;
+    struct host_port host_port;
     struct addrinfo *found;
-    if (endpoint_parse(&endpoint, text, &(struct fault){0}) || !strcmp(endpoint.host, "*"))
+    if (host_port_parse(&host_port, text, &(struct error){0}) || !strcmp(host_port.host, "*"))
         return false;
-    if (getaddrinfo(endpoint.host, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &found))
+    if (getaddrinfo(host_port.host, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &found))
         return true;
     bool loopback = address_is_loopback(found->ai_addr);
     freeaddrinfo(found);
@@ -89,22 +89,22 @@ socklen_t address_length(const struct sockaddr *address)
                                           : sizeof(struct sockaddr_in);
 }
 
-void endpoint_from_address(struct endpoint *endpoint, const struct sockaddr *address)
+void host_port_from_address(struct host_port *host_port, const struct sockaddr *address)
 {
     static const char mapped[] = "::ffff:";
-    *endpoint = (struct endpoint){"?", "0", true};
-    getnameinfo(address, address_length(address), endpoint->host, sizeof endpoint->host,
-                endpoint->port, sizeof endpoint->port, NI_NUMERICHOST | NI_NUMERICSERV);
-    if (!strncmp(endpoint->host, mapped, strlen(mapped)) && strchr(endpoint->host, '.'))
-        memmove(endpoint->host, endpoint->host + strlen(mapped), INET_ADDRSTRLEN);
+    *host_port = (struct host_port){"?", "0", true};
+    getnameinfo(address, address_length(address), host_port->host, sizeof host_port->host,
+                host_port->port, sizeof host_port->port, NI_NUMERICHOST | NI_NUMERICSERV);
+    if (!strncmp(host_port->host, mapped, strlen(mapped)) && strchr(host_port->host, '.'))
+        memmove(host_port->host, host_port->host + strlen(mapped), INET_ADDRSTRLEN);
 }
 
 const char *address_format(char text[ADDRESS_TEXT_SIZE], const struct sockaddr *address)
 {
-    struct endpoint endpoint;
-    char whole[ENDPOINT_TEXT_SIZE];
-    endpoint_from_address(&endpoint, address);
-    return text_escape(text, ADDRESS_TEXT_SIZE, endpoint_format(whole, &endpoint));
+    struct host_port host_port;
+    char whole[HOST_PORT_TEXT_SIZE];
+    host_port_from_address(&host_port, address);
+    return text_escape(text, ADDRESS_TEXT_SIZE, host_port_format(whole, &host_port));
 }
 
 bool address_is_loopback(const struct sockaddr *address)

@@ -20,7 +20,7 @@ static const char *const levels[] = {[LOG_ERR] = "error err",
 
 #define SWITCH_SETTING(constant, key, unused)                                                      \
     {.name = #key,                                                                                 \
-     .offset = offsetof(struct config, table.from[SWITCH_##constant]),                             \
+     .offset = offsetof(struct config, tuning.from[SWITCH_##constant]),                            \
      .fallback = AUTOMATIC,                                                                        \
      .nothing = AUTOMATIC,                                                                         \
      .highest = "never off",                                                                       \
@@ -110,7 +110,7 @@ static void key_locate(char path[CONFIG_TEXT_SIZE])
 }
 
 /* The tuning file has what the settings leave open, and the defaults the rest. */
-static void table_load(struct config *config, bool system, struct problems *problems)
+static void tuning_load(struct config *config, bool system, struct problems *problems)
 {
     struct config tuned = {0};
     if (!strcmp(config->tuning_file, AUTOMATIC))
@@ -118,15 +118,15 @@ static void table_load(struct config *config, bool system, struct problems *prob
                  system && may_exist(DEFAULT_TUNING_FILE) ? DEFAULT_TUNING_FILE : "");
     if (*config->tuning_file)
         config_read_file(&tuned, config->tuning_file, true, problems);
-    table_complete(&config->table, tuned.table.from, SWITCH_COUNT);
-    table_complete(&config->table, default_table.from, SWITCH_COUNT);
+    tuning_complete(&config->tuning, tuned.tuning.from, SWITCH_COUNT);
+    tuning_complete(&config->tuning, default_tuning.from, SWITCH_COUNT);
 }
 
 static bool addresses_collide(const char *first, const char *second)
 {
-    struct endpoint a, b;
-    struct fault ignored;
-    return !endpoint_parse(&a, first, &ignored) && !endpoint_parse(&b, second, &ignored) &&
+    struct host_port a, b;
+    struct error ignored;
+    return !host_port_parse(&a, first, &ignored) && !host_port_parse(&b, second, &ignored) &&
            !strcmp(a.port, b.port) && strcmp(a.port, "0") != 0 &&
            (!strcmp(a.host, b.host) || text_is_among(a.host, "* ::") ||
             text_is_among(b.host, "* ::"));
@@ -134,7 +134,7 @@ static bool addresses_collide(const char *first, const char *second)
 
 static void conflicts_find(struct config *config, struct problems *problems)
 {
-    if (*config->listen && !*config->key_file && !endpoint_may_be_loopback(config->listen)) {
+    if (*config->listen && !*config->key_file && !host_port_may_be_loopback(config->listen)) {
         problems_error(problems, "cannot listen on %s: " LOOPBACK_ONLY, config->listen);
         config->listen[0] = '\0'; /* so that no later check says it again */
     }
@@ -148,7 +148,7 @@ static void conflicts_find(struct config *config, struct problems *problems)
 
 static void config_complete(struct config *config, bool system, struct problems *problems)
 {
-    struct fault fault;
+    struct error err;
     char host[LONGEST_NODE_NAME + 1] = "";
     if (!strcmp(config->node_name, AUTOMATIC) && !gethostname(host, sizeof host))
         text_escape(config->node_name, LONGEST_NODE_NAME + 1, host);
@@ -159,24 +159,24 @@ static void config_complete(struct config *config, bool system, struct problems 
         if (system)
             key_locate(config->key_file);
     }
-    if (*config->key_file && cluster_key_read(&config->key, config->key_file, &fault))
-        problems_error(problems, "%s", fault.text);
+    if (*config->key_file && cluster_key_read(&config->key, config->key_file, &err))
+        problems_error(problems, "%s", err.text);
     if (!strcmp(config->listen, AUTOMATIC)) {
         config->listen[0] = '\0';
         if (config->key.present)
             snprintf(config->listen, CONFIG_TEXT_SIZE, "*:%d", DEFAULT_PORT);
     }
     conflicts_find(config, problems);
-    table_load(config, system, problems);
+    tuning_load(config, system, problems);
 }
 
 coll_status config_load(struct config *config, const struct config_source *source,
-                        struct fault *fault)
+                        struct error *err)
 {
     *config = (struct config){0};
     for (const struct setting *setting = settings; setting->name; setting++)
-        if (setting_parse(setting, config, setting->fallback, fault))
-            return fault->status;
+        if (setting_parse(setting, config, setting->fallback, err))
+            return err->status;
     const char *file = source->file;
     if (!file && source->system && may_exist(DEFAULT_CONFIG_FILE))
         file = DEFAULT_CONFIG_FILE;
@@ -184,13 +184,13 @@ coll_status config_load(struct config *config, const struct config_source *sourc
     if (file)
         config_read_file(config, file, false, &problems);
     for (size_t i = 0; i < source->override_count; i++) {
-        const struct setting *setting = setting_find(source->overrides[i].name, fault);
-        if (!setting || setting_parse(setting, config, source->overrides[i].value, fault))
-            problems_error(&problems, "%s", fault->text);
+        const struct setting *setting = setting_find(source->overrides[i].name, err);
+        if (!setting || setting_parse(setting, config, source->overrides[i].value, err))
+            problems_error(&problems, "%s", err->text);
     }
     config_complete(config, source->system, &problems);
-    *fault = problems.first;
-    return fault->status;
+    *err = problems.first;
+    return err->status;
 }
 
 void config_update(struct config *config, const struct config *fresh, char *ignored, size_t size)

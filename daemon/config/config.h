@@ -34,7 +34,7 @@ struct config {
     char provider[CONFIG_TEXT_SIZE];
     uint64_t gpu_transfers; /* 1 for direct */
     char tuning_file[CONFIG_TEXT_SIZE];
-    struct table table;
+    struct tuning tuning;
 
     struct cluster_key key; /* what key_file holds */
 };
@@ -53,7 +53,7 @@ struct config_source {
 
 /* The fault is the first error. A setting with an error keeps its earlier value. */
 coll_status config_load(struct config *config, const struct config_source *source,
-                        struct fault *fault);
+                        struct error *err);
 
 /* Takes over what can change while the daemon runs, and names the other changes in `ignored`. */
 void config_update(struct config *config, const struct config *fresh, char *ignored, size_t size);

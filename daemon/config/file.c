@@ -58,28 +58,28 @@ static char *unquote(char *value)
 }
 
 static coll_status reader_set(struct reader *reader, const char *name, char *value,
-                              struct fault *fault)
+                              struct error *err)
 {
     if (*reader->section && strcasecmp(reader->section, SECTION) != 0)
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "%s is in the unknown section [%s]; use [" SECTION "], or none", name,
                          reader->section);
-    const struct setting *setting = setting_find(name, fault);
+    const struct setting *setting = setting_find(name, err);
     if (!setting)
-        return fault->status;
+        return err->status;
     if (reader->only_tuning && !setting->tunes)
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "%s is no switch point: move it to the configuration file", setting->name);
     unsigned *set_on = &reader->set_on[setting - settings];
     if (*set_on)
-        return fault_set(fault, COLL_ERR_INVALID, "%s is already set on line %u", setting->name,
+        return error_set(err, COLL_ERR_INVALID, "%s is already set on line %u", setting->name,
                          *set_on);
     *set_on = reader->line;
     const char *text = unquote(value);
     if (!text && !setting->is_list) /* whose entries may each have their own */
-        return fault_set(fault, COLL_ERR_INVALID, "%s lacks its closing quote", value);
-    if (setting_parse(setting, reader->config, text ? text : value, fault))
-        return fault->status;
+        return error_set(err, COLL_ERR_INVALID, "%s lacks its closing quote", value);
+    if (setting_parse(setting, reader->config, text ? text : value, err))
+        return err->status;
     char shown[CONFIG_TEXT_SIZE];
     if (text && setting->units && quantity_may_be_grouped(text))
         problems_warn(reader->problems, "%s:%u: %s = %s is read as %s, with a decimal point",
@@ -88,24 +88,24 @@ static coll_status reader_set(struct reader *reader, const char *name, char *val
     return COLL_OK;
 }
 
-static coll_status reader_take_line(struct reader *reader, char *line, struct fault *fault)
+static coll_status reader_take_line(struct reader *reader, char *line, struct error *err)
 {
     static const char mark[] = "\xef\xbb\xbf", no_break_space[] = "\xc2\xa0";
     for (char *at = line; (at = strstr(at, no_break_space));) /* from a web page */
         at[0] = at[1] = ' ';
     char *text = text_trim(line + (strncmp(line, mark, strlen(mark)) ? 0 : strlen(mark)));
     if (strchr(text, '\r'))
-        return fault_set(fault, COLL_ERR_INVALID, "lines must end in LF or CRLF, not CR");
+        return error_set(err, COLL_ERR_INVALID, "lines must end in LF or CRLF, not CR");
     cut_comment(text);
     text = text_trim(text);
     if (!*text)
         return COLL_OK;
     char *end = strpbrk(text, *text == '[' ? "]" : "=:");
     if (!end || (*text == '[' && end[1] && !strchr("#;", end[1])))
-        return fault_set(fault, COLL_ERR_INVALID, "expected \"name = value\", not \"%.60s\"", text);
+        return error_set(err, COLL_ERR_INVALID, "expected \"name = value\", not \"%.60s\"", text);
     *end = '\0';
     if (*text != '[')
-        return reader_set(reader, text_trim(text), text_trim(end + 1), fault);
+        return reader_set(reader, text_trim(text), text_trim(end + 1), err);
     snprintf(reader->section, sizeof reader->section, "%s", text_trim(text + 1));
     return COLL_OK;
 }
@@ -115,15 +115,15 @@ static void reader_take_lines(struct reader *reader, FILE *stream)
     CLEANUP(free_pointer) char *line = NULL;
     size_t room = 0;
     for (ssize_t length; (length = getline(&line, &room, stream)) >= 0;) {
-        struct fault fault;
+        struct error err;
         reader->line++;
         if (strlen(line) != (size_t)length) {
             problems_error(reader->problems, "%s:%u: this is not UTF-8 text: save it as such",
                            reader->path, reader->line);
             return;
         }
-        if (reader_take_line(reader, line, &fault))
-            problems_error(reader->problems, "%s:%u: %s", reader->path, reader->line, fault.text);
+        if (reader_take_line(reader, line, &err))
+            problems_error(reader->problems, "%s:%u: %s", reader->path, reader->line, err.text);
     }
     if (!feof(stream))
         problems_error(reader->problems, "cannot read %s: %s", reader->path, strerror(errno));

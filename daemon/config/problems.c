@@ -9,21 +9,21 @@
 
 void problems_error(struct problems *problems, const char *format, ...)
 {
-    struct fault fault = {.status = COLL_ERR_INVALID};
+    struct error err = {.status = COLL_ERR_INVALID};
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(fault.text, sizeof fault.text, format, arguments);
+    vsnprintf(err.text, sizeof err.text, format, arguments);
     va_end(arguments);
     if (!problems->errors++)
-        problems->first = fault;
+        problems->first = err;
     if (problems->report && problems->errors <= MOST_ERRORS + 1)
-        problems->report(LOG_ERR, problems->errors <= MOST_ERRORS ? fault.text
+        problems->report(LOG_ERR, problems->errors <= MOST_ERRORS ? err.text
                                                                   : "further errors are not shown");
 }
 
 void problems_warn(const struct problems *problems, const char *format, ...)
 {
-    char text[FAULT_TEXT_SIZE] = "warning: ";
+    char text[ERROR_TEXT_SIZE] = "warning: ";
     size_t start = sizeof "warning: " - 1;
     va_list arguments;
     va_start(arguments, format);

@@ -9,7 +9,7 @@ typedef void problem_reporter(int priority, const char *text);
 struct problems {
     problem_reporter *report; /* or NULL */
     unsigned errors;
-    struct fault first; /* error */
+    struct error first; /* error */
 };
 
 void problems_error(struct problems *problems, const char *format, ...) PRINTF_LIKE(2);

@@ -24,7 +24,7 @@ static uint64_t edit_distance(const char *from, const char *to)
     return row[length];
 }
 
-const struct setting *setting_find(const char *name, struct fault *fault)
+const struct setting *setting_find(const char *name, struct error *err)
 {
     char plain[CONFIG_NAME_SIZE] = "";
     for (size_t i = 0; name[i] && i < sizeof plain - 1; i++)
@@ -41,11 +41,11 @@ const struct setting *setting_find(const char *name, struct fault *fault)
             nearest = setting;
         }
     }
-    fault_format(fault, COLL_ERR_INVALID, "unknown setting \"%.*s\"; ", CONFIG_NAME_SIZE, name);
+    error_format(err, COLL_ERR_INVALID, "unknown setting \"%.*s\"; ", CONFIG_NAME_SIZE, name);
     if (*plain && least <= CONFIG_NAME_SIZE + strlen(plain) / 2)
-        text_append(fault->text, sizeof fault->text, "the nearest is \"%s\"", nearest->name);
+        text_append(err->text, sizeof err->text, "the nearest is \"%s\"", nearest->name);
     else
-        text_append(fault->text, sizeof fault->text, "`man colld.conf` lists them");
+        text_append(err->text, sizeof err->text, "`man colld.conf` lists them");
     return NULL;
 }
 
@@ -75,7 +75,7 @@ static bool number_parse(const struct setting *setting, const char *text, uint64
 }
 
 static bool number_set(const struct setting *setting, void *field, const char *text,
-                       struct fault *why)
+                       struct error *why)
 {
     uint64_t value = 0;
     if (text_is_among(text, setting->nothing) || number_parse(setting, text, &value)) {
@@ -84,20 +84,20 @@ static bool number_set(const struct setting *setting, void *field, const char *t
     }
     const char *after = text + strspn(text, "0123456789");
     if (after > text && *after && strchr(",' _", *after) && isdigit((unsigned char)after[1]))
-        fault_format(why, COLL_ERR_INVALID,
+        error_format(why, COLL_ERR_INVALID,
                      "write no thousands separator, and a fraction with a point");
     else if (quantity_may_be_grouped(text))
-        fault_format(why, COLL_ERR_INVALID, "write no thousands separator");
+        error_format(why, COLL_ERR_INVALID, "write no thousands separator");
     return false;
 }
 
 static bool text_set(const struct setting *setting, char *field, const char *text,
-                     struct fault *why)
+                     struct error *why)
 {
     size_t size = setting_size(setting);
     char own[CONFIG_LIST_SIZE + 1];
     if ((size_t)snprintf(own, size, "%s", text) >= size) {
-        fault_format(why, COLL_ERR_INVALID, "it may have %zu bytes", size - 1);
+        error_format(why, COLL_ERR_INVALID, "it may have %zu bytes", size - 1);
         return false;
     }
     if (text_is_among(text, setting->nothing))
@@ -113,15 +113,15 @@ static bool text_set(const struct setting *setting, char *field, const char *tex
 }
 
 coll_status setting_parse(const struct setting *setting, struct config *config, const char *text,
-                          struct fault *fault)
+                          struct error *err)
 {
     enum { MOST_SHOWN = 120 };
     char *field = (char *)config + setting->offset;
-    struct fault why = {0};
+    struct error why = {0};
     if (setting->accepts ? text_set(setting, field, text, &why)
                          : number_set(setting, field, text, &why))
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_INVALID, "%s takes %s, not \"%.*s%s\"%s%s", setting->name,
+    return error_set(err, COLL_ERR_INVALID, "%s takes %s, not \"%.*s%s\"%s%s", setting->name,
                      setting->expected, MOST_SHOWN, text, strlen(text) > MOST_SHOWN ? "..." : "",
                      why.status ? ": " : "", why.text);
 }

@@ -20,7 +20,7 @@ struct setting {
     const char *highest; /* for the most; or NULL */
 
     /* One of these three says what kind it is. */
-    bool (*accepts)(char *text, struct fault *why); /* see syntax.h */
+    bool (*accepts)(char *text, struct error *why); /* see syntax.h */
     const char *const *choices;                     /* indexed by value, with gaps */
     const struct unit *units;
     uint64_t least, most;
@@ -39,10 +39,10 @@ static inline size_t setting_size(const struct setting *setting)
 extern const struct setting settings[];
 
 /* Ignores letter case, and takes - or a space for _. A misspelt name gets a suggestion. */
-const struct setting *setting_find(const char *name, struct fault *fault);
+const struct setting *setting_find(const char *name, struct error *err);
 
 coll_status setting_parse(const struct setting *setting, struct config *config, const char *text,
-                          struct fault *fault);
+                          struct error *err);
 const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *setting,
                            const struct config *config);
 

@@ -11,9 +11,9 @@
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
-static bool refuse(struct fault *why, const char *cause)
+static bool refuse(struct error *why, const char *cause)
 {
-    fault_format(why, COLL_ERR_INVALID, "%s", cause);
+    error_format(why, COLL_ERR_INVALID, "%s", cause);
     return false;
 }
 
@@ -24,7 +24,7 @@ static bool is_keyword(const char *text)
                          " null nil 0 1 on yes true enabled enable default auto automatic");
 }
 
-static bool is_literal(const char *text, struct fault *why)
+static bool is_literal(const char *text, struct error *why)
 {
     char shown[CONFIG_TEXT_SIZE];
     if (strchr("~$`", *text))
@@ -34,14 +34,14 @@ static bool is_literal(const char *text, struct fault *why)
     return !strcmp(text, text_escape(shown, sizeof shown, text));
 }
 
-bool syntax_path(char *text, struct fault *why)
+bool syntax_path(char *text, struct error *why)
 {
     if (is_keyword(text))
         return refuse(why, "for a file of that name, put ./ before it");
     return is_literal(text, why);
 }
 
-bool syntax_socket_path(char *text, struct fault *why)
+bool syntax_socket_path(char *text, struct error *why)
 {
     /* Such a socket could be made, and no client would find it. */
     if (strchr(",;", text[strlen(text) - 1]) || !strncmp(text, "unix:", strlen("unix:")))
@@ -49,49 +49,49 @@ bool syntax_socket_path(char *text, struct fault *why)
     return strlen(text) < SOCKET_PATH_SIZE && syntax_path(text, why);
 }
 
-bool syntax_node_name(char *text, struct fault *why)
+bool syntax_node_name(char *text, struct error *why)
 {
     if (text_is_among(text, "none off"))
         return refuse(why, "every node has a name, and auto is the host name");
     return strlen(text) <= LONGEST_NODE_NAME && is_literal(text, why);
 }
 
-static bool address_read(struct endpoint *endpoint, const char *text, struct fault *why)
+static bool address_read(struct host_port *host_port, const char *text, struct error *why)
 {
     if (!text[strspn(text, "0123456789")])
         return refuse(why, "a port needs its host, as in 127.0.0.1:PORT or *:PORT");
-    if (is_keyword(text) || endpoint_parse(endpoint, text, &(struct fault){0}))
+    if (is_keyword(text) || host_port_parse(host_port, text, &(struct error){0}))
         return false;
-    return !is_keyword(endpoint->host) || !strcmp(endpoint->host, "0");
+    return !is_keyword(host_port->host) || !strcmp(host_port->host, "0");
 }
 
 /* ":9100" is how Prometheus and its kin write "*:9100". */
-static bool listen_address_read(struct endpoint *endpoint, char *text, struct fault *why)
+static bool listen_address_read(struct host_port *host_port, char *text, struct error *why)
 {
     if (*text == ':' && !strchr(text + 1, ':')) {
         memmove(text + 1, text, strlen(text) + 1);
         *text = '*';
     }
-    return address_read(endpoint, text, why);
+    return address_read(host_port, text, why);
 }
 
-bool syntax_listen_address(char *text, struct fault *why)
+bool syntax_listen_address(char *text, struct error *why)
 {
-    return listen_address_read(&(struct endpoint){0}, text, why);
+    return listen_address_read(&(struct host_port){0}, text, why);
 }
 
-bool syntax_listen_address_with_port(char *text, struct fault *why)
+bool syntax_listen_address_with_port(char *text, struct error *why)
 {
-    struct endpoint endpoint;
-    return listen_address_read(&endpoint, text, why) && endpoint.has_port;
+    struct host_port host_port;
+    return listen_address_read(&host_port, text, why) && host_port.has_port;
 }
 
-bool syntax_public_address(char *text, struct fault *why)
+bool syntax_public_address(char *text, struct error *why)
 {
-    struct endpoint endpoint;
-    if (!address_read(&endpoint, text, why))
+    struct host_port host_port;
+    if (!address_read(&host_port, text, why))
         return false;
-    if (text_is_among(endpoint.host, "* 0 0.0.0.0 ::") || !strcmp(endpoint.port, "0"))
+    if (text_is_among(host_port.host, "* 0 0.0.0.0 ::") || !strcmp(host_port.port, "0"))
         return refuse(why, "other nodes cannot connect to a wildcard");
     return true;
 }
@@ -109,13 +109,13 @@ static void list_unquote(char *text)
     *to = '\0';
 }
 
-bool syntax_ports(char *text, UNUSED struct fault *why)
+bool syntax_ports(char *text, UNUSED struct error *why)
 {
     list_unquote(text);
     return ports_are_valid(text);
 }
 
-bool syntax_interfaces(char *text, struct fault *why)
+bool syntax_interfaces(char *text, struct error *why)
 {
     list_unquote(text);
     struct interface_entry entry;
@@ -126,7 +126,7 @@ bool syntax_interfaces(char *text, struct fault *why)
     return count && !interface_list_check(text, why);
 }
 
-bool syntax_provider(char *text, UNUSED struct fault *why)
+bool syntax_provider(char *text, UNUSED struct error *why)
 {
     return !is_keyword(text) && strspn(text, WORD ";") == strlen(text);
 }

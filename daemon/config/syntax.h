@@ -11,12 +11,12 @@
 /* The first is the one that colld prints. */
 #define WORDS_FOR_NONE "none off no false disabled disable never"
 
-bool syntax_path(char *text, struct fault *why);
-bool syntax_socket_path(char *text, struct fault *why);
-bool syntax_node_name(char *text, struct fault *why);
-bool syntax_listen_address(char *text, struct fault *why);
-bool syntax_listen_address_with_port(char *text, struct fault *why);
-bool syntax_public_address(char *text, struct fault *why);
-bool syntax_ports(char *text, struct fault *why);
-bool syntax_interfaces(char *text, struct fault *why);
-bool syntax_provider(char *text, struct fault *why);
+bool syntax_path(char *text, struct error *why);
+bool syntax_socket_path(char *text, struct error *why);
+bool syntax_node_name(char *text, struct error *why);
+bool syntax_listen_address(char *text, struct error *why);
+bool syntax_listen_address_with_port(char *text, struct error *why);
+bool syntax_public_address(char *text, struct error *why);
+bool syntax_ports(char *text, struct error *why);
+bool syntax_interfaces(char *text, struct error *why);
+bool syntax_provider(char *text, struct error *why);

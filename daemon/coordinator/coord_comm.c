@@ -4,24 +4,24 @@
 #include "daemon/coordinator/name_guard.h"
 #include "daemon/coordinator/shrink_agreement.h"
 
-#define CENSUS_MS 1000
+#define STRAGGLER_QUERY_MS 1000
 
-struct attendee {
-    struct list of_downlink;
-    struct downlink *downlink; /* NULL once the node is through */
-    struct conference *conference;
+struct comm_node {
+    struct list of_node_conn;
+    struct node_conn *node_conn; /* NULL once the node is through */
+    struct coord_comm *coord_comm;
     bool prepared, counted;
 };
 
-struct census {
-    struct attendee *reporter;
+struct straggler_query {
+    struct comm_node *reporter;
     bool warning, of_pair;
-    char text[FAULT_TEXT_SIZE], first[FAULT_TEXT_SIZE], stopped[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE], first[ERROR_TEXT_SIZE], stopped[ERROR_TEXT_SIZE];
     uint32_t lowest;
     uint32_t absent[]; /* [rank]: whether it is */
 };
 
-struct conference {
+struct coord_comm {
     uv_timer_t timer;
     struct list node;
     uint64_t id;
@@ -29,96 +29,97 @@ struct conference {
     struct placement placement;
     uint32_t present, prepared;
     bool failed;
-    struct claim *claim;
-    struct census *census;
-    uint64_t censuses, warned_turn;
-    struct attendee attendees[]; /* [node] */
+    struct name_guard *name_guard;
+    struct straggler_query *straggler_query;
+    uint64_t straggler_queries, warned_seq;
+    struct comm_node comm_nodes[]; /* [node] */
 };
 
-static struct list conferences = {&conferences, &conferences};
+static struct list coord_comms = {&coord_comms, &coord_comms};
 
-static void conference_tell(struct conference *conference, const struct attendee *except,
+static void coord_comm_tell(struct coord_comm *coord_comm, const struct comm_node *except,
                             Colld__Peer__Message__BodyCase body_case, const void *body)
 {
-    for (uint32_t node = 0; node < conference->placement.node_count; node++) {
-        struct attendee *attendee = &conference->attendees[node];
-        if (attendee != except && attendee->downlink)
-            peer_send(&attendee->downlink->peer, conference->id, body_case, body);
+    for (uint32_t node = 0; node < coord_comm->placement.node_count; node++) {
+        struct comm_node *comm_node = &coord_comm->comm_nodes[node];
+        if (comm_node != except && comm_node->node_conn)
+            control_conn_send(&comm_node->node_conn->conn, coord_comm->id, body_case, body);
     }
 }
 
-static void conference_fail(struct conference *conference, const struct fault *fault)
+static void coord_comm_fail(struct coord_comm *coord_comm, const struct error *err)
 {
-    for (uint32_t node = 0; !conference->failed && node < conference->placement.node_count; node++)
-        if (conference->attendees[node].downlink)
-            peer_send_failure(&conference->attendees[node].downlink->peer, conference->id, fault);
-    conference->failed = true;
+    for (uint32_t node = 0; !coord_comm->failed && node < coord_comm->placement.node_count; node++)
+        if (coord_comm->comm_nodes[node].node_conn)
+            control_conn_send_failure(&coord_comm->comm_nodes[node].node_conn->conn, coord_comm->id,
+                                      err);
+    coord_comm->failed = true;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct conference *conference = CONTAINER_OF(handle, struct conference, timer);
-    placement_clear(&conference->placement);
-    free(conference->census);
-    free(conference);
+    struct coord_comm *coord_comm = CONTAINER_OF(handle, struct coord_comm, timer);
+    placement_clear(&coord_comm->placement);
+    free(coord_comm->straggler_query);
+    free(coord_comm);
 }
 
-static void attendee_leave(struct attendee *attendee)
+static void comm_node_leave(struct comm_node *comm_node)
 {
-    list_remove(&attendee->of_downlink);
-    attendee->downlink = NULL;
-    struct conference *conference = attendee->conference;
-    if (--conference->present)
+    list_remove(&comm_node->of_node_conn);
+    comm_node->node_conn = NULL;
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    if (--coord_comm->present)
         return;
-    claim_free(conference->claim);
-    list_remove(&conference->node);
-    uv_close((uv_handle_t *)&conference->timer, on_closed);
+    name_guard_free(coord_comm->name_guard);
+    list_remove(&coord_comm->node);
+    uv_close((uv_handle_t *)&coord_comm->timer, on_closed);
 }
 
 /* What a Form message is built from. */
 struct draft {
-    struct table table;
+    struct tuning tuning;
     uint32_t node_count, own_node;
-    struct downlink *downlinks[MAX_RANKS];
+    struct node_conn *node_conns[MAX_RANKS];
     uint32_t node_of[MAX_RANKS], pids[MAX_RANKS];
     Colld__Peer__Node nodes[MAX_RANKS], *node_pointers[MAX_RANKS];
 };
 
-static void draft_fill(struct draft *draft, const struct enrolment *enrolments, uint32_t size)
+static void draft_fill(struct draft *draft, const struct joiner *joiners, uint32_t size)
 {
     draft->node_count = 0;
     draft->own_node = MAX_RANKS;
     for (uint32_t rank = 0; rank < size; rank++) {
-        struct downlink *downlink = enrolments[rank].downlink;
+        struct node_conn *node_conn = joiners[rank].node_conn;
         uint32_t node = draft->node_count;
-        while (node && draft->downlinks[node - 1] != downlink)
+        while (node && draft->node_conns[node - 1] != node_conn)
             node--;
         if (!node) {
             node = ++draft->node_count;
-            draft->downlinks[node - 1] = downlink;
+            draft->node_conns[node - 1] = node_conn;
             Colld__Peer__Node *entry = draft->node_pointers[node - 1] = &draft->nodes[node - 1];
-            if (downlink->peer.daemon == service.id)
+            if (node_conn->conn.daemon == service.id)
                 draft->own_node = node - 1;
             colld__peer__node__init(entry);
-            entry->name = downlink->peer.name;
-            entry->address = downlink->address;
-            entry->card = card_to_wire(&downlink->card);
+            entry->name = node_conn->conn.name;
+            entry->address = node_conn->address;
+            entry->net_address = net_address_to_wire(&node_conn->net_address);
         }
         draft->node_of[rank] = node - 1;
-        draft->pids[rank] = enrolments[rank].pid;
+        draft->pids[rank] = joiners[rank].pid;
     }
 }
 
-static void conference_invite(struct conference *conference, struct draft *draft,
+static void coord_comm_invite(struct coord_comm *coord_comm, struct draft *draft,
                               const struct proposal *proposal, uint32_t node)
 {
-    const struct placement *placement = &conference->placement;
-    struct attendee *attendee = &conference->attendees[node];
-    *attendee = (struct attendee){.downlink = draft->downlinks[node], .conference = conference};
-    list_append(&attendee->downlink->attendees, &attendee->of_downlink);
-    conference->present++;
+    const struct placement *placement = &coord_comm->placement;
+    struct comm_node *comm_node = &coord_comm->comm_nodes[node];
+    *comm_node = (struct comm_node){.node_conn = draft->node_conns[node], .coord_comm = coord_comm};
+    list_append(&comm_node->node_conn->comm_nodes, &comm_node->of_node_conn);
+    coord_comm->present++;
 
-    uint64_t tickets[MAX_LOCAL_RANKS];
+    uint64_t join_ids[MAX_LOCAL_RANKS];
     Colld__Peer__Form form = COLLD__PEER__FORM__INIT;
     form.n_nodes = draft->node_count;
     form.nodes = draft->node_pointers;
@@ -126,277 +127,280 @@ static void conference_invite(struct conference *conference, struct draft *draft
     form.node_of_rank = draft->node_of;
     form.pid_of_rank = draft->pids;
     form.self = node;
-    form.n_table = SWITCH_COUNT;
-    form.table = draft->table.from;
+    form.n_tuning = SWITCH_COUNT;
+    form.tuning = draft->tuning.from;
     form.coordinator = draft->own_node;
     form.n_left_out = proposal->left_out_count;
     form.left_out = proposal->left_out;
-    form.n_tickets = placement_members(placement, node);
-    form.tickets = tickets;
-    for (size_t member = 0; member < form.n_tickets; member++)
-        tickets[member] = proposal->enrolments[placement_ranks(placement, node)[member]].ticket;
-    peer_send(&attendee->downlink->peer, conference->id, PEER_BODY(FORM), &form);
+    form.n_join_ids = placement_members(placement, node);
+    form.join_ids = join_ids;
+    for (size_t member = 0; member < form.n_join_ids; member++)
+        join_ids[member] = proposal->joiners[placement_ranks(placement, node)[member]].join_id;
+    control_conn_send(&comm_node->node_conn->conn, coord_comm->id, PEER_BODY(FORM), &form);
 }
 
-coll_status conference_form(const struct proposal *proposal, struct fault *fault)
+coll_status coord_comm_form(const struct proposal *proposal, struct error *err)
 {
     static struct draft draft; /* Only the pages that it needs are ever touched. */
-    draft_fill(&draft, proposal->enrolments, proposal->size);
-    draft.table = proposal->wishes;
-    table_complete(&draft.table, service.config.table.from, SWITCH_COUNT);
-    struct conference *conference =
-        calloc(1, sizeof *conference + draft.node_count * sizeof *conference->attendees);
-    if (!conference)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
-    if (!placement_init(&conference->placement, draft.node_of, proposal->size)) {
-        free(conference);
-        return fault_set(fault, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
+    draft_fill(&draft, proposal->joiners, proposal->size);
+    draft.tuning = proposal->wishes;
+    tuning_complete(&draft.tuning, service.config.tuning.from, SWITCH_COUNT);
+    struct coord_comm *coord_comm =
+        calloc(1, sizeof *coord_comm + draft.node_count * sizeof *coord_comm->comm_nodes);
+    if (!coord_comm)
+        return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
+    if (!placement_init(&coord_comm->placement, draft.node_of, proposal->size)) {
+        free(coord_comm);
+        return error_set(err, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
                          proposal->name, MAX_LOCAL_RANKS);
     }
-    conference->id = proposal->id;
-    if ((proposal->claims && !(conference->claim = claim_new(conference->id, proposal))) ||
-        !council_convene(conference->id, proposal->enrolments, proposal->size)) {
-        claim_free(conference->claim);
-        placement_clear(&conference->placement);
-        free(conference);
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
+    coord_comm->id = proposal->id;
+    if ((proposal->guarded &&
+         !(coord_comm->name_guard = name_guard_new(coord_comm->id, proposal))) ||
+        !shrink_agreement_convene(coord_comm->id, proposal->joiners, proposal->size)) {
+        name_guard_free(coord_comm->name_guard);
+        placement_clear(&coord_comm->placement);
+        free(coord_comm);
+        return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
-    uv_timer_init(&service.loop, &conference->timer);
-    list_append(&conferences, &conference->node);
-    snprintf(conference->name, sizeof conference->name, "%s", proposal->name);
+    uv_timer_init(&service.loop, &coord_comm->timer);
+    list_append(&coord_comms, &coord_comm->node);
+    snprintf(coord_comm->name, sizeof coord_comm->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
-        conference_invite(conference, &draft, proposal, node);
+        coord_comm_invite(coord_comm, &draft, proposal, node);
     return COLL_OK;
 }
 
-bool conference_contest(uint64_t id, const struct fault *fault)
+bool coord_comm_contest(uint64_t id, const struct error *err)
 {
-    list_for_each(struct conference, conference, &conferences, node) {
-        if (conference->id == id && !conference->failed && council_contest(id)) {
-            conference_fail(conference, fault);
+    list_for_each(struct coord_comm, coord_comm, &coord_comms, node) {
+        if (coord_comm->id == id && !coord_comm->failed && shrink_agreement_contest(id)) {
+            coord_comm_fail(coord_comm, err);
             return true;
         }
     }
     return false;
 }
 
-static void attendee_tell(struct attendee *attendee, Colld__Peer__Message__BodyCase body_case,
-                          const void *body)
+static void comm_node_tell(struct comm_node *comm_node, Colld__Peer__Message__BodyCase body_case,
+                           const void *body)
 {
-    if (attendee->downlink)
-        peer_send(&attendee->downlink->peer, attendee->conference->id, body_case, body);
+    if (comm_node->node_conn)
+        control_conn_send(&comm_node->node_conn->conn, comm_node->coord_comm->id, body_case, body);
 }
 
-/* Returns the first node that the census still waits for, or NULL. */
-static const struct attendee *census_awaited(const struct conference *conference)
+/* Returns the first node that the straggler query still waits for, or NULL. */
+static const struct comm_node *straggler_query_awaited(const struct coord_comm *coord_comm)
 {
-    for (uint32_t node = 0; node < conference->placement.node_count; node++)
-        if (conference->attendees[node].downlink && !conference->attendees[node].counted)
-            return &conference->attendees[node];
+    for (uint32_t node = 0; node < coord_comm->placement.node_count; node++)
+        if (coord_comm->comm_nodes[node].node_conn && !coord_comm->comm_nodes[node].counted)
+            return &coord_comm->comm_nodes[node];
     return NULL;
 }
 
-static void census_explain(const struct conference *conference, char *text, size_t size)
+static void straggler_query_explain(const struct coord_comm *coord_comm, char *text, size_t size)
 {
-    struct census *census = conference->census;
-    const struct attendee *silent = census_awaited(conference);
+    struct straggler_query *straggler_query = coord_comm->straggler_query;
+    const struct comm_node *silent = straggler_query_awaited(coord_comm);
     size_t count = 0;
-    for (uint32_t rank = 0; rank < conference->placement.size; rank++)
-        if (census->absent[rank])
-            census->absent[count++] = rank;
+    for (uint32_t rank = 0; rank < coord_comm->placement.size; rank++)
+        if (straggler_query->absent[rank])
+            straggler_query->absent[count++] = rank;
     if (count) {
-        text_append_ranks(text, size, census->absent, count);
+        text_append_ranks(text, size, straggler_query->absent, count);
         const char *not_yet = count == 1 ? "has not" : "have not";
-        text_append(text, size, " %s arrived; %s", census->warning ? not_yet : "never",
-                    census->first);
-    } else if (*census->stopped) {
-        text_append(text, size, "%s", census->stopped);
+        text_append(text, size, " %s arrived; %s", straggler_query->warning ? not_yet : "never",
+                    straggler_query->first);
+    } else if (*straggler_query->stopped) {
+        text_append(text, size, "%s", straggler_query->stopped);
     } else if (silent) {
-        uint32_t node = (uint32_t)(silent - conference->attendees);
+        uint32_t node = (uint32_t)(silent - coord_comm->comm_nodes);
         text_append(text, size, "node %s, with rank %u, does not answer",
-                    silent->downlink->peer.name, placement_ranks(&conference->placement, node)[0]);
+                    silent->node_conn->conn.name, placement_ranks(&coord_comm->placement, node)[0]);
     } else {
         text_append(text, size, "all ranks arrived, so a GPU or a link is slow%s",
-                    census->warning ? "" : ", or the time-out is too short");
+                    straggler_query->warning ? "" : ", or the time-out is too short");
     }
 }
 
-static void census_conclude(uv_timer_t *timer)
+static void straggler_query_conclude(uv_timer_t *timer)
 {
-    struct conference *conference = CONTAINER_OF(timer, struct conference, timer);
-    CLEANUP(free_pointer) struct census *census = conference->census;
+    struct coord_comm *coord_comm = CONTAINER_OF(timer, struct coord_comm, timer);
+    CLEANUP(free_pointer) struct straggler_query *straggler_query = coord_comm->straggler_query;
     uv_timer_stop(timer);
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_TIMEOUT, "%s: ", census->text);
-    census_explain(conference, fault.text, sizeof fault.text);
-    conference->census = NULL;
+    struct error err;
+    error_format(&err, COLL_ERR_TIMEOUT, "%s: ", straggler_query->text);
+    straggler_query_explain(coord_comm, err.text, sizeof err.text);
+    coord_comm->straggler_query = NULL;
     Colld__Peer__Warning warning = COLLD__PEER__WARNING__INIT;
-    warning.text = fault.text;
-    if (!census->warning)
-        conference_fail(conference, &fault);
-    else if (census->of_pair)
-        attendee_tell(census->reporter, PEER_BODY(WARNING), &warning);
+    warning.text = err.text;
+    if (!straggler_query->warning)
+        coord_comm_fail(coord_comm, &err);
+    else if (straggler_query->of_pair)
+        comm_node_tell(straggler_query->reporter, PEER_BODY(WARNING), &warning);
     else
-        conference_tell(conference, NULL, PEER_BODY(WARNING), &warning);
+        coord_comm_tell(coord_comm, NULL, PEER_BODY(WARNING), &warning);
 }
 
 /* One at a time, but a time-out displaces a warning. All ranks report a collective; one is enough.
  */
-static bool census_is_wanted(struct conference *conference, const Colld__Peer__Stalled *stalled)
+static bool straggler_query_is_wanted(struct coord_comm *coord_comm,
+                                      const Colld__Peer__Stalled *stalled)
 {
-    if (conference->failed ||
-        (conference->census && (stalled->warning || !conference->census->warning)))
+    if (coord_comm->failed || (coord_comm->straggler_query &&
+                               (stalled->warning || !coord_comm->straggler_query->warning)))
         return false;
-    if (!stalled->warning || stalled->track != COLLECTIVE_TRACK)
+    if (!stalled->warning || stalled->op_queue != COLLECTIVE_OP_QUEUE)
         return true;
-    bool news = stalled->turn != conference->warned_turn;
-    conference->warned_turn = stalled->turn;
+    bool news = stalled->seq != coord_comm->warned_seq;
+    coord_comm->warned_seq = stalled->seq;
     return news;
 }
 
-static bool census_begin(struct attendee *reporter, const Colld__Peer__Stalled *stalled)
+static bool straggler_query_begin(struct comm_node *reporter, const Colld__Peer__Stalled *stalled)
 {
-    struct conference *conference = reporter->conference;
-    const struct placement *placement = &conference->placement;
+    struct coord_comm *coord_comm = reporter->coord_comm;
+    const struct placement *placement = &coord_comm->placement;
     if (stalled->rank >= placement->size)
         return false;
-    if (!census_is_wanted(conference, stalled))
+    if (!straggler_query_is_wanted(coord_comm, stalled))
         return true;
-    struct fault fault;
-    fault_from_peer(&fault, COLL_ERR_TIMEOUT, stalled->text);
-    struct census *census = calloc(1, sizeof *census + placement->size * sizeof *census->absent);
-    if (!census) {
+    struct error err;
+    error_from_peer(&err, COLL_ERR_TIMEOUT, stalled->text);
+    struct straggler_query *straggler_query =
+        calloc(1, sizeof *straggler_query + placement->size * sizeof *straggler_query->absent);
+    if (!straggler_query) {
         if (!stalled->warning)
-            conference_fail(conference, &fault);
+            coord_comm_fail(coord_comm, &err);
         return true;
     }
-    free(conference->census);
-    conference->census = census;
-    *census = (struct census){reporter, stalled->warning, stalled->track != COLLECTIVE_TRACK,
-                              .lowest = UINT32_MAX};
-    memcpy(census->text, fault.text, sizeof census->text);
-    Colld__Peer__Census question = COLLD__PEER__CENSUS__INIT;
-    question.turn = stalled->turn;
-    question.track = stalled->track;
+    free(coord_comm->straggler_query);
+    coord_comm->straggler_query = straggler_query;
+    *straggler_query = (struct straggler_query){
+        reporter, stalled->warning, stalled->op_queue != COLLECTIVE_OP_QUEUE, .lowest = UINT32_MAX};
+    memcpy(straggler_query->text, err.text, sizeof straggler_query->text);
+    Colld__Peer__StragglerQuery question = COLLD__PEER__STRAGGLER_QUERY__INIT;
+    question.seq = stalled->seq;
+    question.op_queue = stalled->op_queue;
     question.rank = stalled->rank;
-    question.number = ++conference->censuses;
+    question.number = ++coord_comm->straggler_queries;
     for (uint32_t node = 0; node < placement->node_count; node++) {
-        struct attendee *attendee = &conference->attendees[node];
-        attendee->counted = census->of_pair && node != placement->node_of[stalled->rank];
-        if (!attendee->counted)
-            attendee_tell(attendee, PEER_BODY(CENSUS), &question);
+        struct comm_node *comm_node = &coord_comm->comm_nodes[node];
+        comm_node->counted = straggler_query->of_pair && node != placement->node_of[stalled->rank];
+        if (!comm_node->counted)
+            comm_node_tell(comm_node, PEER_BODY(STRAGGLER_QUERY), &question);
     }
-    uv_timer_start(&conference->timer, census_conclude, CENSUS_MS, 0);
+    uv_timer_start(&coord_comm->timer, straggler_query_conclude, STRAGGLER_QUERY_MS, 0);
     return true;
 }
 
-static bool census_count(struct attendee *attendee, const Colld__Peer__Absent *absent)
+static bool straggler_query_count(struct comm_node *comm_node, const Colld__Peer__Absent *absent)
 {
-    struct conference *conference = attendee->conference;
-    struct census *census = conference->census;
-    if (!census || absent->number != conference->censuses)
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    struct straggler_query *straggler_query = coord_comm->straggler_query;
+    if (!straggler_query || absent->number != coord_comm->straggler_queries)
         return true;
     for (size_t i = 0; i < absent->n_ranks; i++) {
-        if (absent->ranks[i] >= conference->placement.size)
+        if (absent->ranks[i] >= coord_comm->placement.size)
             return false;
-        census->absent[absent->ranks[i]] = true;
+        straggler_query->absent[absent->ranks[i]] = true;
     }
-    if (absent->n_ranks && absent->ranks[0] < census->lowest) {
-        census->lowest = absent->ranks[0];
-        text_escape(census->first, sizeof census->first, absent->first);
+    if (absent->n_ranks && absent->ranks[0] < straggler_query->lowest) {
+        straggler_query->lowest = absent->ranks[0];
+        text_escape(straggler_query->first, sizeof straggler_query->first, absent->first);
     }
-    if (!*census->stopped)
-        text_escape(census->stopped, sizeof census->stopped, absent->stopped);
-    attendee->counted = true;
-    if (!census_awaited(conference))
-        census_conclude(&conference->timer);
+    if (!*straggler_query->stopped)
+        text_escape(straggler_query->stopped, sizeof straggler_query->stopped, absent->stopped);
+    comm_node->counted = true;
+    if (!straggler_query_awaited(coord_comm))
+        straggler_query_conclude(&coord_comm->timer);
     return true;
 }
 
 /* The coordinator itself answers for nodes whose ranks have all gone. */
-static void question_relay(struct attendee *asker, Colld__Peer__Question question)
+static void question_relay(struct comm_node *asker, Colld__Peer__Question question)
 {
-    struct conference *conference = asker->conference;
-    question.asker = (uint32_t)(asker - conference->attendees);
-    conference_tell(conference, asker, PEER_BODY(QUESTION), &question);
+    struct coord_comm *coord_comm = asker->coord_comm;
+    question.asker = (uint32_t)(asker - coord_comm->comm_nodes);
+    coord_comm_tell(coord_comm, asker, PEER_BODY(QUESTION), &question);
     Colld__Peer__Answer nothing = COLLD__PEER__ANSWER__INIT;
     nothing.id = question.id;
-    for (; nothing.node < conference->placement.node_count; nothing.node++)
-        if (!conference->attendees[nothing.node].downlink)
-            attendee_tell(asker, PEER_BODY(ANSWER), &nothing);
+    for (; nothing.node < coord_comm->placement.node_count; nothing.node++)
+        if (!coord_comm->comm_nodes[nothing.node].node_conn)
+            comm_node_tell(asker, PEER_BODY(ANSWER), &nothing);
 }
 
-static bool answer_relay(struct attendee *attendee, Colld__Peer__Answer answer)
+static bool answer_relay(struct comm_node *comm_node, Colld__Peer__Answer answer)
 {
-    struct conference *conference = attendee->conference;
-    if (answer.asker >= conference->placement.node_count)
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    if (answer.asker >= coord_comm->placement.node_count)
         return false;
-    answer.node = (uint32_t)(attendee - conference->attendees);
-    attendee_tell(&conference->attendees[answer.asker], PEER_BODY(ANSWER), &answer);
+    answer.node = (uint32_t)(comm_node - coord_comm->comm_nodes);
+    comm_node_tell(&coord_comm->comm_nodes[answer.asker], PEER_BODY(ANSWER), &answer);
     return true;
 }
 
-static bool attendee_receive(struct attendee *attendee, const Colld__Peer__Message *message)
+static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Message *message)
 {
-    struct conference *conference = attendee->conference;
-    const struct placement *placement = &conference->placement;
-    struct fault fault;
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    const struct placement *placement = &coord_comm->placement;
+    struct error err;
     switch (message->body_case) {
     case PEER_BODY(PREPARED):
-        if (!attendee->prepared && ++conference->prepared == placement->node_count &&
-            !conference->failed)
-            conference_tell(conference, NULL, PEER_BODY(START),
+        if (!comm_node->prepared && ++coord_comm->prepared == placement->node_count &&
+            !coord_comm->failed)
+            coord_comm_tell(coord_comm, NULL, PEER_BODY(START),
                             &(Colld__Peer__Start)COLLD__PEER__START__INIT);
-        attendee->prepared = true;
+        comm_node->prepared = true;
         return true;
     case PEER_BODY(FAILURE):
-        fault_from_peer(&fault, message->failure->status, message->failure->text);
-        conference_fail(conference, &fault);
+        error_from_peer(&err, message->failure->status, message->failure->text);
+        coord_comm_fail(coord_comm, &err);
         return true;
-    case PEER_BODY(DEPARTURE):
-        if (message->departure->rank >= placement->size ||
-            &conference->attendees[placement->node_of[message->departure->rank]] != attendee ||
-            message->departure->n_tracks != message->departure->n_finished)
+    case PEER_BODY(LEAVE_EVENT):
+        if (message->leave_event->rank >= placement->size ||
+            &coord_comm->comm_nodes[placement->node_of[message->leave_event->rank]] != comm_node ||
+            message->leave_event->n_op_queues != message->leave_event->n_finished)
             return false;
-        conference_tell(conference, attendee, PEER_BODY(DEPARTURE), message->departure);
+        coord_comm_tell(coord_comm, comm_node, PEER_BODY(LEAVE_EVENT), message->leave_event);
         return true;
     case PEER_BODY(STALLED):
-        return census_begin(attendee, message->stalled);
+        return straggler_query_begin(comm_node, message->stalled);
     case PEER_BODY(QUESTION):
-        question_relay(attendee, *message->question);
+        question_relay(comm_node, *message->question);
         return true;
     case PEER_BODY(ANSWER):
-        return answer_relay(attendee, *message->answer);
+        return answer_relay(comm_node, *message->answer);
     case PEER_BODY(ABSENT):
-        return census_count(attendee, message->absent);
+        return straggler_query_count(comm_node, message->absent);
     case PEER_BODY(CLOSED):
-        attendee_leave(attendee);
+        comm_node_leave(comm_node);
         return true;
     default:
         return false;
     }
 }
 
-bool conference_receive(struct downlink *downlink, const Colld__Peer__Message *message)
+bool coord_comm_receive(struct node_conn *node_conn, const Colld__Peer__Message *message)
 {
-    list_for_each(struct attendee, attendee, &downlink->attendees, of_downlink)
-        if (attendee->conference->id == message->communicator)
-            return attendee_receive(attendee, message);
+    list_for_each(struct comm_node, comm_node, &node_conn->comm_nodes, of_node_conn)
+        if (comm_node->coord_comm->id == message->communicator)
+            return comm_node_receive(comm_node, message);
     return true;
 }
 
-void conferences_lose(struct downlink *downlink, const char *why)
+void coord_comms_lose(struct node_conn *node_conn, const char *why)
 {
-    list_for_each(struct attendee, attendee, &downlink->attendees, of_downlink) {
-        struct conference *conference = attendee->conference;
-        uint32_t node = (uint32_t)(attendee - conference->attendees);
+    list_for_each(struct comm_node, comm_node, &node_conn->comm_nodes, of_node_conn) {
+        struct coord_comm *coord_comm = comm_node->coord_comm;
+        uint32_t node = (uint32_t)(comm_node - coord_comm->comm_nodes);
         char ranks[160] = "";
-        text_append_ranks(ranks, sizeof ranks, placement_ranks(&conference->placement, node),
-                          placement_members(&conference->placement, node));
-        struct fault fault;
-        fault_format(&fault, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
-                     conference->name, downlink->peer.name, ranks, why);
-        conference_fail(conference, &fault);
-        attendee_leave(attendee);
+        text_append_ranks(ranks, sizeof ranks, placement_ranks(&coord_comm->placement, node),
+                          placement_members(&coord_comm->placement, node));
+        struct error err;
+        error_format(&err, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
+                     coord_comm->name, node_conn->conn.name, ranks, why);
+        coord_comm_fail(coord_comm, &err);
+        comm_node_leave(comm_node);
     }
 }

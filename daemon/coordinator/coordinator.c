@@ -15,109 +15,110 @@
 /* Of the limit on open files, so that strangers cannot shut clients out. */
 #define STRANGERS_SHARE 4
 
-static struct list downlinks = {&downlinks, &downlinks}, strangers = {&strangers, &strangers};
+static struct list node_conns = {&node_conns, &node_conns}, strangers = {&strangers, &strangers};
 static uint64_t stranger_count;
 
-static void downlink_unlist_stranger(struct downlink *downlink)
+static void node_conn_unlist_stranger(struct node_conn *node_conn)
 {
-    stranger_count -= !list_empty(&downlink->stranger);
-    list_remove(&downlink->stranger);
+    stranger_count -= !list_empty(&node_conn->stranger);
+    list_remove(&node_conn->stranger);
 }
 
-static void on_greeted(struct peer *peer)
+static void on_greeted(struct control_conn *conn)
 {
-    downlink_unlist_stranger(CONTAINER_OF(peer, struct downlink, peer));
+    node_conn_unlist_stranger(CONTAINER_OF(conn, struct node_conn, conn));
 }
 
-bool downlink_introduce(struct downlink *downlink, const ProtobufCBinaryData *card,
-                        const char *address)
+bool node_conn_introduce(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
+                         const char *address)
 {
-    return (card->len != 0) == downlink->peer.remote && card_from_wire(&downlink->card, card) &&
-           snprintf(downlink->address, sizeof downlink->address, "%s", address) <
-               (int)sizeof downlink->address;
+    return (net_address->len != 0) == node_conn->conn.remote &&
+           net_address_from_wire(&node_conn->net_address, net_address) &&
+           snprintf(node_conn->address, sizeof node_conn->address, "%s", address) <
+               (int)sizeof node_conn->address;
 }
 
-void downlink_refuse(struct downlink *downlink, uint64_t ticket, const struct fault *fault)
+void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err)
 {
     Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
-    message.ticket = ticket;
-    message.status = fault->status;
-    message.text = (char *)fault->text;
-    peer_send(&downlink->peer, 0, PEER_BODY(REFUSE), &message);
+    message.join_id = join_id;
+    message.status = err->status;
+    message.text = (char *)err->text;
+    control_conn_send(&node_conn->conn, 0, PEER_BODY(REFUSE), &message);
 }
 
-static void downlink_free(struct downlink *downlink, const char *why)
+static void node_conn_free(struct node_conn *node_conn, const char *why)
 {
-    peer_close(&downlink->peer);
-    downlink_unlist_stranger(downlink);
-    echo_free(downlink->echo);
-    gatherings_lose(downlink, why);
-    conferences_lose(downlink, why);
-    councils_lose(downlink);
-    list_remove(&downlink->node);
-    free(downlink);
+    control_conn_close(&node_conn->conn);
+    node_conn_unlist_stranger(node_conn);
+    ping_server_free(node_conn->ping_server);
+    rendezvous_lose_node(node_conn, why);
+    coord_comms_lose(node_conn, why);
+    shrink_agreements_lose(node_conn);
+    list_remove(&node_conn->node);
+    free(node_conn);
 }
 
-static void on_lost(struct peer *peer, const char *why)
+static void on_lost(struct control_conn *conn, const char *why)
 {
-    if (!peer->greeted)
-        log_line(*peer->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
-                 peer->address, why);
-    else if (why != peer_hung_up)
-        log_line(LOG_NOTICE, "dropped node %s (%s): %s", peer->name, peer->address, why);
-    downlink_free(CONTAINER_OF(peer, struct downlink, peer), why);
+    if (!conn->greeted)
+        log_line(*conn->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
+                 conn->address, why);
+    else if (why != control_conn_hung_up)
+        log_line(LOG_NOTICE, "dropped node %s (%s): %s", conn->name, conn->address, why);
+    node_conn_free(CONTAINER_OF(conn, struct node_conn, conn), why);
 }
 
-static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
+static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    struct downlink *downlink = CONTAINER_OF(peer, struct downlink, peer);
-    if (message->body_case == PEER_BODY(ENROL))
-        return gathering_enrol(downlink, message->enrol);
+    struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
+    if (message->body_case == PEER_BODY(JOIN_REQUEST))
+        return rendezvous_join(node_conn, message->join_request);
     if (message->body_case == PEER_BODY(PING))
-        return echo_start(&downlink->echo, peer, message);
-    if (message->body_case == PEER_BODY(STANDING))
-        return council_hear(downlink, message->communicator, message->standing);
+        return ping_server_start(&node_conn->ping_server, conn, message);
+    if (message->body_case == PEER_BODY(SHRINK_STATE))
+        return shrink_agreement_hear(node_conn, message->communicator, message->shrink_state);
     if (message->body_case == PEER_BODY(VOUCH)) {
-        successor_answer(peer, message);
+        successor_answer(conn, message);
         return true;
     }
     if (message->body_case == PEER_BODY(CLOSED))
-        council_dismiss(downlink, message->communicator);
+        shrink_agreement_dismiss(node_conn, message->communicator);
     if (message->body_case == PEER_BODY(QUESTION) && !message->communicator) {
-        gathering_answer(downlink, message->question);
+        rendezvous_answer(node_conn, message->question);
         return true;
     }
     if (message->body_case != PEER_BODY(WITHDRAW))
-        return conference_receive(downlink, message);
-    gathering_withdraw(downlink, message->withdraw);
+        return coord_comm_receive(node_conn, message);
+    rendezvous_withdraw(node_conn, message->withdraw);
     return true;
 }
 
-static bool in_use(const struct peer *peer)
+static bool in_use(const struct control_conn *conn)
 {
-    const struct downlink *downlink = CONTAINER_OF(peer, struct downlink, peer);
-    return downlink->echo || !list_empty(&downlink->enrolments) ||
-           !list_empty(&downlink->attendees) || !list_empty(&downlink->delegates);
+    const struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
+    return node_conn->ping_server || !list_empty(&node_conn->joiners) ||
+           !list_empty(&node_conn->comm_nodes) || !list_empty(&node_conn->voting_nodes);
 }
 
 bool coordinator_accept(int socket)
 {
-    static const struct peer_handler handler = {"node",     false,   on_greeted,
-                                                on_message, on_lost, in_use};
-    struct downlink *downlink = calloc(1, sizeof *downlink);
-    if (!downlink)
+    static const struct control_conn_handler handler = {"node",     false,   on_greeted,
+                                                        on_message, on_lost, in_use};
+    struct node_conn *node_conn = calloc(1, sizeof *node_conn);
+    if (!node_conn)
         close(socket);
-    if (!downlink || !peer_open(&downlink->peer, socket, &handler)) {
-        free(downlink);
+    if (!node_conn || !control_conn_open(&node_conn->conn, socket, &handler)) {
+        free(node_conn);
         return false;
     }
-    list_init(&downlink->enrolments);
-    list_init(&downlink->attendees);
-    list_init(&downlink->delegates);
-    list_append(&downlinks, &downlink->node);
-    list_init(&downlink->stranger);
-    if (downlink->peer.remote) {
-        list_append(&strangers, &downlink->stranger);
+    list_init(&node_conn->joiners);
+    list_init(&node_conn->comm_nodes);
+    list_init(&node_conn->voting_nodes);
+    list_append(&node_conns, &node_conn->node);
+    list_init(&node_conn->stranger);
+    if (node_conn->conn.remote) {
+        list_append(&strangers, &node_conn->stranger);
         stranger_count++;
     }
     return true;
@@ -128,7 +129,7 @@ void coordinator_accept_remote(int socket)
     uint64_t descriptors_each = service.config.key.present ? 1 : 2;
     if (stranger_count >=
         min_u64(MAX_STRANGERS, (uint64_t)getdtablesize() / STRANGERS_SHARE / descriptors_each))
-        on_lost(&list_first(&strangers, struct downlink, stranger)->peer,
+        on_lost(&list_first(&strangers, struct node_conn, stranger)->conn,
                 "too many connections wait to be greeted");
     if (!coordinator_accept(socket))
         log_line(LOG_WARNING, "turned a daemon away: out of memory");
@@ -137,27 +138,27 @@ void coordinator_accept_remote(int socket)
 void coordinator_close(void)
 {
     /* All at once, so that nodes blame this daemon rather than each other. */
-    list_for_each(struct downlink, downlink, &downlinks, node)
-        peer_close(&downlink->peer);
-    list_for_each(struct downlink, downlink, &downlinks, node)
-        downlink_free(downlink, "the coordinator is stopping");
+    list_for_each(struct node_conn, node_conn, &node_conns, node)
+        control_conn_close(&node_conn->conn);
+    list_for_each(struct node_conn, node_conn, &node_conns, node)
+        node_conn_free(node_conn, "the coordinator is stopping");
 }
 
-const char *coordinator_address(char text[ENDPOINT_TEXT_SIZE])
+const char *coordinator_address(char text[HOST_PORT_TEXT_SIZE])
 {
     const struct sockaddr *bound = (const struct sockaddr *)&service.nodes.address;
-    struct endpoint listening, told;
+    struct host_port listening, told;
     *text = '\0';
     if (!service.nodes.accepted)
         return text;
-    endpoint_from_address(&listening, bound);
-    if (!endpoint_parse(&told, service.config.advertise, &(struct fault){0})) {
+    host_port_from_address(&listening, bound);
+    if (!host_port_parse(&told, service.config.advertise, &(struct error){0})) {
         if (!told.has_port)
             memcpy(told.port, listening.port, sizeof told.port);
-        return endpoint_format(text, &told);
+        return host_port_format(text, &told);
     }
     if (!address_is_wildcard(bound))
-        return endpoint_format(text, &listening);
+        return host_port_format(text, &listening);
     nics_spell(text, LONGEST_LIST + 1, listening.port, bound->sa_family == AF_INET6);
     return text;
 }

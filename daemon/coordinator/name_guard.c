@@ -1,6 +1,6 @@
 #include "daemon/coordinator/name_guard.h"
 
-#define CLAIM_MS 5000
+#define NAME_GUARD_MS 5000
 #define REMEMBERED_COMMUNICATORS 4096
 
 struct holder {
@@ -8,63 +8,65 @@ struct holder {
     uint32_t pid;
 };
 
-struct claim {
+struct name_guard {
     struct list node;
     uint64_t communicator, expires;
-    struct rendezvous rendezvous;
+    struct rendezvous_key key;
     uint32_t size;
     struct holder holders[]; /* [rank] */
 };
 
-static struct list claims = {&claims, &claims}; /* the recent ones */
+static struct list guarded = {&guarded, &guarded}; /* the recent ones */
 
-struct claim *claim_new(uint64_t communicator, const struct proposal *proposal)
+struct name_guard *name_guard_new(uint64_t communicator, const struct proposal *proposal)
 {
-    const struct enrolment *enrolments = proposal->enrolments;
+    const struct joiner *joiners = proposal->joiners;
     uint32_t size = proposal->size;
-    struct claim *claim = malloc(sizeof *claim + size * sizeof *claim->holders);
-    if (!claim)
+    struct name_guard *name_guard = malloc(sizeof *name_guard + size * sizeof *name_guard->holders);
+    if (!name_guard)
         return NULL;
-    *claim = (struct claim){.communicator = communicator,
-                            .expires = uv_now(&service.loop) + CLAIM_MS,
-                            .rendezvous = *proposal->claims,
-                            .size = size};
+    *name_guard = (struct name_guard){.communicator = communicator,
+                                      .expires = uv_now(&service.loop) + NAME_GUARD_MS,
+                                      .key = *proposal->guarded,
+                                      .size = size};
     for (uint32_t rank = 0; rank < size; rank++)
-        claim->holders[rank] =
-            (struct holder){enrolments[rank].downlink->peer.daemon, enrolments[rank].pid};
-    list_append(&claims, &claim->node);
-    return claim;
+        name_guard->holders[rank] =
+            (struct holder){joiners[rank].node_conn->conn.daemon, joiners[rank].pid};
+    list_append(&guarded, &name_guard->node);
+    return name_guard;
 }
 
-void claim_free(struct claim *claim)
+void name_guard_free(struct name_guard *name_guard)
 {
-    if (claim)
-        list_remove(&claim->node);
-    free(claim);
+    if (name_guard)
+        list_remove(&name_guard->node);
+    free(name_guard);
 }
 
 /* A job's own processes may use a name again at any time, in any order. */
-static bool claim_includes(const struct claim *claim, struct holder process, uint32_t likely_rank)
+static bool name_guard_includes(const struct name_guard *name_guard, struct holder process,
+                                uint32_t likely_rank)
 {
-    for (uint32_t i = 0; i < claim->size; i++) {
-        const struct holder *holder = &claim->holders[(likely_rank + i) % claim->size];
+    for (uint32_t i = 0; i < name_guard->size; i++) {
+        const struct holder *holder = &name_guard->holders[(likely_rank + i) % name_guard->size];
         if (holder->daemon == process.daemon && holder->pid == process.pid)
             return true;
     }
     return false;
 }
 
-uint64_t claim_contested(const struct rendezvous *rendezvous, const struct downlink *downlink,
-                         const Colld__Peer__Enrol *enrol)
+uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
+                              const Colld__Peer__JoinRequest *join_request)
 {
-    struct holder process = {downlink->peer.daemon, enrol->pid};
-    list_for_each(struct claim, claim, &claims, node) {
-        if (uv_now(&service.loop) >= claim->expires) {
-            list_remove(&claim->node);
-        } else if (claim->size == enrol->size && rendezvous_equal(&claim->rendezvous, rendezvous) &&
-                   !claim_includes(claim, process, enrol->rank)) {
-            list_remove(&claim->node);
-            return claim->communicator;
+    struct holder process = {node_conn->conn.daemon, join_request->pid};
+    list_for_each(struct name_guard, name_guard, &guarded, node) {
+        if (uv_now(&service.loop) >= name_guard->expires) {
+            list_remove(&name_guard->node);
+        } else if (name_guard->size == join_request->size &&
+                   rendezvous_key_equal(&name_guard->key, key) &&
+                   !name_guard_includes(name_guard, process, join_request->rank)) {
+            list_remove(&name_guard->node);
+            return name_guard->communicator;
         }
     }
     return 0;
@@ -77,17 +79,17 @@ static struct lineage {
 } lineages[REMEMBERED_COMMUNICATORS];
 static uint64_t lineage_count;
 
-struct job job_of(const Colld__Peer__Enrol *enrol)
+struct job job_of(const Colld__Peer__JoinRequest *join_request)
 {
-    uint64_t kept = enrol->together ? min_u64(lineage_count, ARRAY_SIZE(lineages)) : 0;
+    uint64_t kept = join_request->together ? min_u64(lineage_count, ARRAY_SIZE(lineages)) : 0;
     for (uint64_t age = 1; age <= kept; age++) {
         const struct lineage *lineage = &lineages[(lineage_count - age) % ARRAY_SIZE(lineages)];
         /* What is too small to fill this communicator was only a part of the job. */
-        if (lineage->communicator == enrol->together)
-            return lineage->job.size < enrol->size ? (struct job){0} : lineage->job;
+        if (lineage->communicator == join_request->together)
+            return lineage->job.size < join_request->size ? (struct job){0} : lineage->job;
     }
     /* In doubt ranks stay apart: a time-out is better than a mixed sum. */
-    return (struct job){enrol->together, enrol->size};
+    return (struct job){join_request->together, join_request->size};
 }
 
 /* Named after its processes, so that first joins made by several threads at once give one job. */
@@ -95,10 +97,10 @@ static struct job job_new(const struct proposal *proposal)
 {
     struct job job = {.size = proposal->size};
     for (uint32_t rank = 0; rank < proposal->size; rank++) {
-        const struct enrolment *enrolment = &proposal->enrolments[rank];
+        const struct joiner *joiner = &proposal->joiners[rank];
         /* A daemon sees no pid for a process outside its namespace. */
-        job.id += hash_mix(enrolment->downlink->peer.daemon,
-                           enrolment->pid ? enrolment->pid : proposal->id);
+        job.id +=
+            hash_mix(joiner->node_conn->conn.daemon, joiner->pid ? joiner->pid : proposal->id);
     }
     return job;
 }

@@ -7,15 +7,15 @@
 
 #include "daemon/coordinator/coordinator.h"
 
-struct claim;
+struct name_guard;
 
 /* NULL if memory runs out. */
-struct claim *claim_new(uint64_t communicator, const struct proposal *proposal);
-void claim_free(struct claim *claim);
+struct name_guard *name_guard_new(uint64_t communicator, const struct proposal *proposal);
+void name_guard_free(struct name_guard *name_guard);
 
 /* The communicator whose claim the enrolment contests, or 0. Each is returned once. */
-uint64_t claim_contested(const struct rendezvous *rendezvous, const struct downlink *downlink,
-                         const Colld__Peer__Enrol *enrol);
+uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
+                              const Colld__Peer__JoinRequest *join_request);
 
 /*
  * Ambiguous ranks that have formed a communicator are one job from then on, whatever subgroups they
@@ -31,7 +31,7 @@ static inline bool jobs_differ(struct job first, struct job second)
     return first.id && second.id && first.id != second.id;
 }
 
-struct job job_of(const Colld__Peer__Enrol *enrol);
+struct job job_of(const Colld__Peer__JoinRequest *join_request);
 
 /* The communicator is that job's. If the job is not known, its ranks become one. */
 void job_note(const struct proposal *proposal, struct job job);

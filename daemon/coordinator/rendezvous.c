@@ -2,354 +2,363 @@
 #include "daemon/coordinator/name_guard.h"
 #include "daemon/coordinator/shrink_agreement.h"
 
-#define MAX_ENROLMENTS_PER_NODE 65536
+#define MAX_JOINERS_PER_NODE 65536
 /* The sum of the sizes of all incomplete communicators, which bounds their memory. */
 #define MAX_AWAITED_RANKS (4 * MIB)
 
-/* How long a complete gathering of ambiguous ranks waits for a second job to show itself. */
+/* How long a complete rendezvous of ambiguous ranks waits for a second job to show itself. */
 #define GRACE_MS 2000
 
 #define TWO_JOBS_ADVICE                                                                            \
     "if two jobs use this name, or an earlier run still does, give each its own COLL_TOKEN"
 #define FLAGS_ADVICE "give all the same flags and COLL_ORDER"
 
-struct gathering {
+struct rendezvous {
     uv_timer_t timer; /* runs during the grace period, and after a conflict */
     struct list node;
-    struct rendezvous rendezvous;
+    struct rendezvous_key key;
     bool spare; /* it holds one spare, and is never complete */
     char shown[SHOWN_NAME_SIZE];
-    uint32_t size, flags, vacancies, first_rank, enrolled;
+    uint32_t size, flags, vacancies, first_rank, join_sent;
     uint32_t identity;     /* the weakest among its ranks */
     struct job job;        /* of the ranks that are known to have one */
     bool has_newcomers;    /* ranks that are not */
-    struct fault conflict; /* with this, it is empty and refuses the two jobs' other ranks */
-    struct table wishes;
-    struct enrolment enrolments[]; /* [rank] */
+    struct error conflict; /* with this, it is empty and refuses the two jobs' other ranks */
+    struct tuning wishes;
+    struct joiner joiners[]; /* [rank] */
 };
 
-static struct list gatherings = {&gatherings, &gatherings};
+static struct list all_rendezvous = {&all_rendezvous, &all_rendezvous};
 static uint64_t awaited_ranks;
 
 /* With a fault, all who wait are refused. */
-static void gathering_empty(struct gathering *gathering, const struct fault *fault)
+static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *err)
 {
-    for (uint32_t rank = 0; rank < gathering->size; rank++) {
-        struct enrolment *enrolment = &gathering->enrolments[rank];
-        if (!enrolment->downlink)
+    for (uint32_t rank = 0; rank < rendezvous->size; rank++) {
+        struct joiner *joiner = &rendezvous->joiners[rank];
+        if (!joiner->node_conn)
             continue;
-        if (fault)
-            downlink_refuse(enrolment->downlink, enrolment->ticket, fault);
-        enrolment->downlink->enrolment_count--;
-        list_remove(&enrolment->of_downlink);
-        enrolment->downlink = NULL;
+        if (err)
+            node_conn_refuse(joiner->node_conn, joiner->join_id, err);
+        joiner->node_conn->joiner_count--;
+        list_remove(&joiner->of_node_conn);
+        joiner->node_conn = NULL;
     }
-    gathering->enrolled = 0;
+    rendezvous->join_sent = 0;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    free(CONTAINER_OF(handle, struct gathering, timer));
+    free(CONTAINER_OF(handle, struct rendezvous, timer));
 }
 
-static void gathering_free(struct gathering *gathering, const struct fault *fault)
+static void rendezvous_free(struct rendezvous *rendezvous, const struct error *err)
 {
-    gathering_empty(gathering, fault);
-    awaited_ranks -= gathering->size;
-    list_remove(&gathering->node);
-    uv_close((uv_handle_t *)&gathering->timer, on_closed);
+    rendezvous_empty(rendezvous, err);
+    awaited_ranks -= rendezvous->size;
+    list_remove(&rendezvous->node);
+    uv_close((uv_handle_t *)&rendezvous->timer, on_closed);
 }
 
-static struct gathering *gathering_new(const struct rendezvous *rendezvous,
-                                       const Colld__Peer__Enrol *enrol)
+static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
+                                         const Colld__Peer__JoinRequest *join_request)
 {
-    if (awaited_ranks + enrol->size > MAX_AWAITED_RANKS)
+    if (awaited_ranks + join_request->size > MAX_AWAITED_RANKS)
         return NULL;
-    struct gathering *gathering =
-        calloc(1, sizeof *gathering + enrol->size * sizeof *gathering->enrolments);
-    if (!gathering)
+    struct rendezvous *rendezvous =
+        calloc(1, sizeof *rendezvous + join_request->size * sizeof *rendezvous->joiners);
+    if (!rendezvous)
         return NULL;
-    uv_timer_init(&service.loop, &gathering->timer);
-    gathering->rendezvous = *rendezvous;
-    text_escape(gathering->shown, sizeof gathering->shown, enrol->name);
-    gathering->size = enrol->size;
-    gathering->flags = enrol->flags;
-    gathering->spare = enrol->spare;
-    gathering->vacancies = enrol->vacancies;
-    gathering->first_rank = enrol->rank;
-    awaited_ranks += enrol->size;
-    list_append(&gatherings, &gathering->node);
-    return gathering;
+    uv_timer_init(&service.loop, &rendezvous->timer);
+    rendezvous->key = *key;
+    text_escape(rendezvous->shown, sizeof rendezvous->shown, join_request->name);
+    rendezvous->size = join_request->size;
+    rendezvous->flags = join_request->flags;
+    rendezvous->spare = join_request->spare;
+    rendezvous->vacancies = join_request->vacancies;
+    rendezvous->first_rank = join_request->rank;
+    awaited_ranks += join_request->size;
+    list_append(&all_rendezvous, &rendezvous->node);
+    return rendezvous;
 }
 
-static struct gathering *gathering_for(const struct rendezvous *rendezvous, struct job job,
-                                       const Colld__Peer__Enrol *enrol)
+static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struct job job,
+                                         const Colld__Peer__JoinRequest *join_request)
 {
-    list_for_each(struct gathering, gathering, &gatherings, node)
-        if (!enrol->spare && !gathering->spare && !jobs_differ(gathering->job, job) &&
-            rendezvous_equal(&gathering->rendezvous, rendezvous))
-            return gathering;
-    return gathering_new(rendezvous, enrol);
+    list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
+        if (!join_request->spare && !rendezvous->spare && !jobs_differ(rendezvous->job, job) &&
+            rendezvous_key_equal(&rendezvous->key, key))
+            return rendezvous;
+    return rendezvous_new(key, join_request);
 }
 
-static coll_status gathering_check_claims(const struct gathering *gathering,
-                                          const struct downlink *downlink,
-                                          const Colld__Peer__Enrol *enrol, struct fault *fault)
+static coll_status rendezvous_check_claims(const struct rendezvous *rendezvous,
+                                           const struct node_conn *node_conn,
+                                           const Colld__Peer__JoinRequest *join_request,
+                                           struct error *err)
 {
     coll_status status = COLL_OK;
-    for (uint64_t id; (id = claim_contested(&gathering->rendezvous, downlink, enrol));) {
-        fault_format(fault, COLL_ERR_INVALID,
+    for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, join_request));) {
+        error_format(err, COLL_ERR_INVALID,
                      "join \"%s\": duplicate rank %u, wanted by pid %u on node %s just after other "
                      "processes had joined, whose results may mix two jobs; " TWO_JOBS_ADVICE,
-                     gathering->shown, enrol->rank, enrol->pid, downlink->peer.name);
-        status = conference_contest(id, fault) ? fault->status : status;
+                     rendezvous->shown, join_request->rank, join_request->pid,
+                     node_conn->conn.name);
+        status = coord_comm_contest(id, err) ? err->status : status;
     }
     return status;
 }
 
-static coll_status gathering_check(const struct gathering *gathering,
-                                   const struct downlink *downlink, const Colld__Peer__Enrol *enrol,
-                                   struct fault *fault)
+static coll_status rendezvous_check(const struct rendezvous *rendezvous,
+                                    const struct node_conn *node_conn,
+                                    const Colld__Peer__JoinRequest *join_request, struct error *err)
 {
-    if (enrol->size != gathering->size || enrol->vacancies != gathering->vacancies)
-        return fault_set(
-            fault, COLL_ERR_MISMATCH,
+    if (join_request->size != rendezvous->size || join_request->vacancies != rendezvous->vacancies)
+        return error_set(
+            err, COLL_ERR_MISMATCH,
             "join \"%s\": rank %u passed size %u, but rank %u passed size %u; " TWO_JOBS_ADVICE,
-            gathering->shown, enrol->rank, enrol->size, gathering->first_rank, gathering->size);
-    if (enrol->flags != gathering->flags)
-        return fault_set(
-            fault, COLL_ERR_MISMATCH,
+            rendezvous->shown, join_request->rank, join_request->size, rendezvous->first_rank,
+            rendezvous->size);
+    if (join_request->flags != rendezvous->flags)
+        return error_set(
+            err, COLL_ERR_MISMATCH,
             "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x; " FLAGS_ADVICE,
-            gathering->shown, enrol->rank, enrol->flags, gathering->first_rank, gathering->flags);
-    const struct enrolment *holder = &gathering->enrolments[enrol->rank];
-    if (holder->downlink)
-        return fault_set(
-            fault, COLL_ERR_INVALID,
+            rendezvous->shown, join_request->rank, join_request->flags, rendezvous->first_rank,
+            rendezvous->flags);
+    const struct joiner *holder = &rendezvous->joiners[join_request->rank];
+    if (holder->node_conn)
+        return error_set(
+            err, COLL_ERR_INVALID,
             "join \"%s\": duplicate rank %u, wanted by pid %u on node %s and by pid %u "
             "on node %s; " TWO_JOBS_ADVICE,
-            gathering->shown, enrol->rank, holder->pid, holder->downlink->peer.name, enrol->pid,
-            downlink->peer.name);
-    return enrol->spare ? COLL_OK : gathering_check_claims(gathering, downlink, enrol, fault);
+            rendezvous->shown, join_request->rank, holder->pid, holder->node_conn->conn.name,
+            join_request->pid, node_conn->conn.name);
+    return join_request->spare ? COLL_OK
+                               : rendezvous_check_claims(rendezvous, node_conn, join_request, err);
 }
 
 static void on_conflict_over(uv_timer_t *timer)
 {
-    gathering_free(CONTAINER_OF(timer, struct gathering, timer), NULL);
+    rendezvous_free(CONTAINER_OF(timer, struct rendezvous, timer), NULL);
 }
 
 /* Nobody can tell which of its ranks are right, so all are refused. */
-static void gathering_fail(struct gathering *gathering, const struct fault *fault)
+static void rendezvous_fail(struct rendezvous *rendezvous, const struct error *err)
 {
-    if (gathering->identity != IDENTITY_AMBIGUOUS) {
-        gathering_free(gathering, fault);
+    if (rendezvous->identity != IDENTITY_AMBIGUOUS) {
+        rendezvous_free(rendezvous, err);
         return;
     }
-    gathering_empty(gathering, fault);
-    gathering->conflict = *fault;
-    uv_timer_start(&gathering->timer, on_conflict_over, GRACE_MS, 0);
-    uv_unref((uv_handle_t *)&gathering->timer);
+    rendezvous_empty(rendezvous, err);
+    rendezvous->conflict = *err;
+    uv_timer_start(&rendezvous->timer, on_conflict_over, GRACE_MS, 0);
+    uv_unref((uv_handle_t *)&rendezvous->timer);
 }
 
-static void gathering_seat(struct gathering *gathering, uint32_t rank, struct enrolment wish)
+static void rendezvous_place(struct rendezvous *rendezvous, uint32_t rank, struct joiner wish)
 {
-    struct enrolment *enrolment = &gathering->enrolments[rank];
-    *enrolment = wish;
-    enrolment->gathering = gathering;
-    list_append(&wish.downlink->enrolments, &enrolment->of_downlink);
-    wish.downlink->enrolment_count++;
-    gathering->enrolled++;
+    struct joiner *joiner = &rendezvous->joiners[rank];
+    *joiner = wish;
+    joiner->rendezvous = rendezvous;
+    list_append(&wish.node_conn->joiners, &joiner->of_node_conn);
+    wish.node_conn->joiner_count++;
+    rendezvous->join_sent++;
 }
 
-static void gathering_form(struct gathering *gathering)
+static void rendezvous_form(struct rendezvous *rendezvous)
 {
-    struct fault fault;
-    bool sure =
-        gathering->identity == IDENTITY_UNIQUE || !gathering->has_newcomers || gathering->size == 1;
+    struct error err;
+    bool sure = rendezvous->identity == IDENTITY_UNIQUE || !rendezvous->has_newcomers ||
+                rendezvous->size == 1;
     struct proposal proposal = {.id = random_id(),
-                                .name = gathering->shown,
-                                .enrolments = gathering->enrolments,
-                                .size = gathering->size,
-                                .wishes = gathering->wishes,
-                                .claims = sure ? NULL : &gathering->rendezvous};
-    if (gathering->identity == IDENTITY_AMBIGUOUS)
-        job_note(&proposal, gathering->job);
-    gathering_free(gathering, conference_form(&proposal, &fault) ? &fault : NULL);
+                                .name = rendezvous->shown,
+                                .joiners = rendezvous->joiners,
+                                .size = rendezvous->size,
+                                .wishes = rendezvous->wishes,
+                                .guarded = sure ? NULL : &rendezvous->key};
+    if (rendezvous->identity == IDENTITY_AMBIGUOUS)
+        job_note(&proposal, rendezvous->job);
+    rendezvous_free(rendezvous, coord_comm_form(&proposal, &err) ? &err : NULL);
 }
 
 static void on_grace_over(uv_timer_t *timer)
 {
-    gathering_form(CONTAINER_OF(timer, struct gathering, timer));
+    rendezvous_form(CONTAINER_OF(timer, struct rendezvous, timer));
 }
 
-static bool gathering_wants_spares(const struct gathering *gathering)
+static bool rendezvous_wants_spares(const struct rendezvous *rendezvous)
 {
-    return gathering->enrolled < gathering->size &&
-           gathering->enrolled >= gathering->size - gathering->vacancies;
+    return rendezvous->join_sent < rendezvous->size &&
+           rendezvous->join_sent >= rendezvous->size - rendezvous->vacancies;
 }
 
-/* The oldest spare for a gathering, or the oldest gathering for a spare. */
-static struct gathering *gathering_partner(const struct gathering *gathering)
+/* The oldest spare for a rendezvous, or the oldest rendezvous for a spare. */
+static struct rendezvous *rendezvous_partner(const struct rendezvous *rendezvous)
 {
-    list_for_each(struct gathering, other, &gatherings, node)
-        if ((gathering->spare ? gathering_wants_spares(other) : other->spare) &&
-            rendezvous_equal_but_for_launch(&other->rendezvous, &gathering->rendezvous))
+    list_for_each(struct rendezvous, other, &all_rendezvous, node)
+        if ((rendezvous->spare ? rendezvous_wants_spares(other) : other->spare) &&
+            rendezvous_key_equal_but_for_launch(&other->key, &rendezvous->key))
             return other;
     return NULL;
 }
 
 /* Spares are taken only once all others are there, so that a failed attempt costs them nothing. */
-static void gathering_complete(struct gathering *gathering)
+static void rendezvous_complete(struct rendezvous *rendezvous)
 {
-    for (struct gathering *spare;
-         gathering_wants_spares(gathering) && (spare = gathering_partner(gathering));) {
-        bool suits = spare->flags == gathering->flags;
+    for (struct rendezvous *spare;
+         rendezvous_wants_spares(rendezvous) && (spare = rendezvous_partner(rendezvous));) {
+        bool suits = spare->flags == rendezvous->flags;
         if (suits)
-            gathering_seat(gathering, gathering->enrolled, spare->enrolments[0]);
-        struct fault fault;
-        fault_format(&fault, COLL_ERR_MISMATCH,
+            rendezvous_place(rendezvous, rendezvous->join_sent, spare->joiners[0]);
+        struct error err;
+        error_format(&err, COLL_ERR_MISMATCH,
                      "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
                      "%#x; " FLAGS_ADVICE,
-                     spare->shown, spare->flags, gathering->flags);
-        gathering_free(spare, suits ? NULL : &fault);
+                     spare->shown, spare->flags, rendezvous->flags);
+        rendezvous_free(spare, suits ? NULL : &err);
     }
-    if (gathering->enrolled < gathering->size)
+    if (rendezvous->join_sent < rendezvous->size)
         return;
-    if (gathering->identity == IDENTITY_AMBIGUOUS && gathering->has_newcomers &&
-        gathering->size > 1)
-        uv_timer_start(&gathering->timer, on_grace_over, GRACE_MS, 0);
+    if (rendezvous->identity == IDENTITY_AMBIGUOUS && rendezvous->has_newcomers &&
+        rendezvous->size > 1)
+        uv_timer_start(&rendezvous->timer, on_grace_over, GRACE_MS, 0);
     else
-        gathering_form(gathering);
+        rendezvous_form(rendezvous);
 }
 
-static void gathering_admit(struct gathering *gathering, struct downlink *downlink, struct job job,
-                            const Colld__Peer__Enrol *enrol)
+static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *node_conn,
+                             struct job job, const Colld__Peer__JoinRequest *join_request)
 {
-    struct fault fault;
-    gathering->identity = (uint32_t)max_u64(gathering->identity, enrol->identity);
+    struct error err;
+    rendezvous->identity = (uint32_t)max_u64(rendezvous->identity, join_request->identity);
     if (job.id)
-        gathering->job = job;
+        rendezvous->job = job;
     else
-        gathering->has_newcomers = true;
-    if (gathering_check(gathering, downlink, enrol, &fault)) {
-        downlink_refuse(downlink, enrol->ticket, &fault);
-        gathering_fail(gathering, &fault);
+        rendezvous->has_newcomers = true;
+    if (rendezvous_check(rendezvous, node_conn, join_request, &err)) {
+        node_conn_refuse(node_conn, join_request->join_id, &err);
+        rendezvous_fail(rendezvous, &err);
         return;
     }
-    table_complete(&gathering->wishes, enrol->table, enrol->n_table);
-    gathering_seat(
-        gathering, enrol->rank,
-        (struct enrolment){.downlink = downlink, .ticket = enrol->ticket, .pid = enrol->pid});
-    if (!gathering->spare || (gathering = gathering_partner(gathering)))
-        gathering_complete(gathering);
+    tuning_complete(&rendezvous->wishes, join_request->tuning, join_request->n_tuning);
+    rendezvous_place(rendezvous, join_request->rank,
+                     (struct joiner){.node_conn = node_conn,
+                                     .join_id = join_request->join_id,
+                                     .pid = join_request->pid});
+    if (!rendezvous->spare || (rendezvous = rendezvous_partner(rendezvous)))
+        rendezvous_complete(rendezvous);
 }
 
-bool gathering_enrol(struct downlink *downlink, const Colld__Peer__Enrol *enrol)
+bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *join_request)
 {
-    if (enrol->size > MAX_RANKS || enrol->identity > IDENTITY_AMBIGUOUS ||
-        enrol->vacancies >= enrol->size || enrol->rank >= enrol->size - enrol->vacancies ||
-        (enrol->spare && enrol->size != 1) || strlen(enrol->name) > MAX_NAME_BYTES ||
-        strlen(enrol->token) > MAX_NAME_BYTES ||
-        !downlink_introduce(downlink, &enrol->card, enrol->address))
+    if (join_request->size > MAX_RANKS || join_request->identity > IDENTITY_AMBIGUOUS ||
+        join_request->vacancies >= join_request->size ||
+        join_request->rank >= join_request->size - join_request->vacancies ||
+        (join_request->spare && join_request->size != 1) ||
+        strlen(join_request->name) > MAX_NAME_BYTES ||
+        strlen(join_request->token) > MAX_NAME_BYTES ||
+        !node_conn_introduce(node_conn, &join_request->net_address, join_request->address))
         return false;
 
-    static const struct fault too_many = {COLL_ERR_LIMIT,
+    static const struct error too_many = {COLL_ERR_LIMIT,
                                           "the coordinator has too many joins waiting"};
-    struct rendezvous rendezvous = {
-        .launch = enrol->launch, .user = enrol->user, .remote = downlink->peer.remote};
-    memcpy(rendezvous.name, enrol->name, strlen(enrol->name) + 1);
-    memcpy(rendezvous.token, enrol->token, strlen(enrol->token) + 1);
-    struct job job = job_of(enrol);
-    struct gathering *gathering = downlink->enrolment_count < MAX_ENROLMENTS_PER_NODE
-                                      ? gathering_for(&rendezvous, job, enrol)
-                                      : NULL;
-    if (!gathering || gathering->conflict.status)
-        downlink_refuse(downlink, enrol->ticket, gathering ? &gathering->conflict : &too_many);
+    struct rendezvous_key key = {.launch = join_request->launch,
+                                 .user = join_request->user,
+                                 .remote = node_conn->conn.remote};
+    memcpy(key.name, join_request->name, strlen(join_request->name) + 1);
+    memcpy(key.token, join_request->token, strlen(join_request->token) + 1);
+    struct job job = job_of(join_request);
+    struct rendezvous *rendezvous = node_conn->joiner_count < MAX_JOINERS_PER_NODE
+                                        ? rendezvous_for(&key, job, join_request)
+                                        : NULL;
+    if (!rendezvous || rendezvous->conflict.status)
+        node_conn_refuse(node_conn, join_request->join_id,
+                         rendezvous ? &rendezvous->conflict : &too_many);
     else
-        gathering_admit(gathering, downlink, job, enrol);
+        rendezvous_admit(rendezvous, node_conn, job, join_request);
     return true;
 }
 
 /* Valid until the next call. */
-static uint32_t *gathering_missing(const struct gathering *gathering, size_t *count)
+static uint32_t *rendezvous_missing(const struct rendezvous *rendezvous, size_t *count)
 {
     static uint32_t missing[MAX_RANKS];
     *count = 0;
-    for (uint32_t rank = 0; rank < gathering->size; rank++)
-        if (!gathering->enrolments[rank].downlink)
+    for (uint32_t rank = 0; rank < rendezvous->size; rank++)
+        if (!rendezvous->joiners[rank].node_conn)
             missing[(*count)++] = rank;
     return missing;
 }
 
-void gathering_answer(struct downlink *downlink, const Colld__Peer__Question *question)
+void rendezvous_answer(struct node_conn *node_conn, const Colld__Peer__Question *question)
 {
     Colld__Peer__Answer answer = COLLD__PEER__ANSWER__INIT;
     answer.id = question->id;
-    answer.ticket = question->ticket;
+    answer.join_id = question->join_id;
     if (question->shrinks)
-        answer.missing = council_awaited(downlink, question->shrinks, &answer.n_missing);
-    list_for_each(struct enrolment, enrolment, &downlink->enrolments, of_downlink)
-        if (enrolment->ticket == question->ticket)
-            answer.missing = gathering_missing(enrolment->gathering, &answer.n_missing);
-    peer_send(&downlink->peer, 0, PEER_BODY(ANSWER), &answer);
+        answer.missing = shrink_agreement_awaited(node_conn, question->shrinks, &answer.n_missing);
+    list_for_each(struct joiner, joiner, &node_conn->joiners, of_node_conn)
+        if (joiner->join_id == question->join_id)
+            answer.missing = rendezvous_missing(joiner->rendezvous, &answer.n_missing);
+    control_conn_send(&node_conn->conn, 0, PEER_BODY(ANSWER), &answer);
 }
 
-static void gathering_time_out(struct gathering *gathering, uint64_t timeout_ms)
+static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_ms)
 {
     size_t count;
-    const uint32_t *missing = gathering_missing(gathering, &count);
+    const uint32_t *missing = rendezvous_missing(rendezvous, &count);
     char ranks[160] = "";
     text_append_ranks(ranks, sizeof ranks, missing, count);
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_TIMEOUT,
+    struct error err;
+    error_format(&err, COLL_ERR_TIMEOUT,
                  "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
                  "same user, name and token",
-                 gathering->shown, (unsigned long long)timeout_ms, ranks, gathering->size);
-    if (gathering->job.id)
-        text_append(fault.text, sizeof fault.text,
+                 rendezvous->shown, (unsigned long long)timeout_ms, ranks, rendezvous->size);
+    if (rendezvous->job.id)
+        text_append(err.text, sizeof err.text,
                     "; ranks that first joined apart meet only if COLL_TOKEN is set");
-    if (gathering->spare)
-        fault_format(&fault, COLL_ERR_TIMEOUT,
+    if (rendezvous->spare)
+        error_format(&err, COLL_ERR_TIMEOUT,
                      "join \"%s\" timed out after %llu ms: no communicator grew by this spare",
-                     gathering->shown, (unsigned long long)timeout_ms);
-    gathering_free(gathering, &fault);
+                     rendezvous->shown, (unsigned long long)timeout_ms);
+    rendezvous_free(rendezvous, &err);
 }
 
-static void enrolment_lose(struct enrolment *enrolment, const char *how, const char *why)
+static void joiner_lose(struct joiner *joiner, const char *how, const char *why)
 {
-    struct gathering *gathering = enrolment->gathering;
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_PEER_LOST, "join \"%s\": rank %u (node %s, pid %u) %s%s",
-                 gathering->shown, (unsigned)(enrolment - gathering->enrolments),
-                 enrolment->downlink->peer.name, enrolment->pid, how, why);
-    gathering_free(gathering, &fault);
+    struct rendezvous *rendezvous = joiner->rendezvous;
+    struct error err;
+    error_format(&err, COLL_ERR_PEER_LOST, "join \"%s\": rank %u (node %s, pid %u) %s%s",
+                 rendezvous->shown, (unsigned)(joiner - rendezvous->joiners),
+                 joiner->node_conn->conn.name, joiner->pid, how, why);
+    rendezvous_free(rendezvous, &err);
 }
 
-/* An unknown ticket is no error: its gathering may just have ended. */
-void gathering_withdraw(struct downlink *downlink, const Colld__Peer__Withdraw *withdraw)
+/* An unknown ticket is no error: its rendezvous may just have ended. */
+void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdraw *withdraw)
 {
-    list_for_each(struct enrolment, enrolment, &downlink->enrolments, of_downlink) {
-        if (enrolment->ticket != withdraw->ticket)
+    list_for_each(struct joiner, joiner, &node_conn->joiners, of_node_conn) {
+        if (joiner->join_id != withdraw->join_id)
             continue;
-        struct fault fault;
+        struct error err;
         if (withdraw->failure) {
-            fault_from_peer(&fault, withdraw->failure->status, withdraw->failure->text);
-            gathering_free(enrolment->gathering, &fault);
+            error_from_peer(&err, withdraw->failure->status, withdraw->failure->text);
+            rendezvous_free(joiner->rendezvous, &err);
         } else if (withdraw->timeout_ms &&
-                   uv_is_active((uv_handle_t *)&enrolment->gathering->timer)) {
-            gathering_form(
-                enrolment->gathering); /* A short time-out cuts the grace period short. */
+                   uv_is_active((uv_handle_t *)&joiner->rendezvous->timer)) {
+            rendezvous_form(joiner->rendezvous); /* A short time-out cuts the grace period short. */
         } else if (withdraw->timeout_ms) {
-            gathering_time_out(enrolment->gathering, withdraw->timeout_ms);
+            rendezvous_time_out(joiner->rendezvous, withdraw->timeout_ms);
         } else {
-            enrolment_lose(enrolment, "exited while it waited", "");
+            joiner_lose(joiner, "exited while it waited", "");
         }
         return;
     }
 }
 
-void gatherings_lose(struct downlink *downlink, const char *why)
+void rendezvous_lose_node(struct node_conn *node_conn, const char *why)
 {
-    while (!list_empty(&downlink->enrolments))
-        enrolment_lose(list_first(&downlink->enrolments, struct enrolment, of_downlink),
-                       "was lost with its daemon: ", why);
+    while (!list_empty(&node_conn->joiners))
+        joiner_lose(list_first(&node_conn->joiners, struct joiner, of_node_conn),
+                    "was lost with its daemon: ", why);
 }

@@ -9,24 +9,24 @@
 
 enum presence { RANK_UNHEARD, RANK_PRESENT, RANK_GONE, RANK_CUT_OFF };
 
-struct voice {
-    struct delegate *delegate; /* while it is present */
+struct voter {
+    struct voting_node *voting_node; /* while it is present */
     enum presence presence;
     bool moved, passed_over, allow_minority, impatient;
     uint32_t pid;
-    uint64_t ticket, answered; /* it asks while these differ */
+    uint64_t join_id, answered; /* it asks while these differ */
     uint32_t *exclude;
     size_t exclude_count;
 };
 
 /* A node with ranks that are present. */
-struct delegate {
-    struct list of_downlink;
-    struct downlink *downlink;
-    struct council *council;
+struct voting_node {
+    struct list of_node_conn;
+    struct node_conn *node_conn;
+    struct shrink_agreement *shrink_agreement;
 };
 
-struct council {
+struct shrink_agreement {
     uv_timer_t timer; /* runs while ranks ask and nothing is decided */
     /* By the loop's clock: until then, nodes may be on their way here, and daemons may restart. */
     uint64_t arrivals_end, restarts_end;
@@ -34,22 +34,22 @@ struct council {
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
     bool failed, contested;
-    uint32_t size, spares, delegates, askers;
-    struct voice voices[]; /* [rank] */
+    uint32_t size, spares, voting_nodes, askers;
+    struct voter voters[]; /* [rank] */
 };
 
-static struct list councils = {&councils, &councils};
+static struct list shrink_agreements = {&shrink_agreements, &shrink_agreements};
 
 /* --- The decision --- */
 
-static bool voice_asks(const struct voice *voice)
+static bool voter_asks(const struct voter *voter)
 {
-    return voice->presence == RANK_PRESENT && voice->ticket && voice->ticket != voice->answered;
+    return voter->presence == RANK_PRESENT && voter->join_id && voter->join_id != voter->answered;
 }
 
-static bool voice_is_missing(const struct voice *voice)
+static bool voter_is_missing(const struct voter *voter)
 {
-    return voice->presence == RANK_UNHEARD || voice->presence == RANK_CUT_OFF;
+    return voter->presence == RANK_UNHEARD || voter->presence == RANK_CUT_OFF;
 }
 
 struct vote {
@@ -67,18 +67,19 @@ struct tally {
 };
 
 /* With `hopeful`, as if successors had vouched for all missing ranks. */
-static struct tally vote_tally(const struct vote *vote, const struct council *council, bool hopeful)
+static struct tally vote_tally(const struct vote *vote,
+                               const struct shrink_agreement *shrink_agreement, bool hopeful)
 {
     struct tally tally = {0};
-    for (uint32_t rank = 0; rank < council->size; rank++) {
-        const struct voice *voice = &council->voices[rank];
-        bool votes = voice_asks(voice) && !vote->excluded[rank] && !voice->passed_over;
-        bool dead = voice->presence == RANK_GONE || (hopeful && voice_is_missing(voice));
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
+        const struct voter *voter = &shrink_agreement->voters[rank];
+        bool votes = voter_asks(voter) && !vote->excluded[rank] && !voter->passed_over;
+        bool dead = voter->presence == RANK_GONE || (hopeful && voter_is_missing(voter));
         tally.votes += votes;
         tally.has_lowest |= votes && !tally.alive;
-        tally.alive += !dead || voice->moved;
+        tally.alive += !dead || voter->moved;
     }
-    tally.alive += council->spares;
+    tally.alive += shrink_agreement->spares;
     return tally;
 }
 
@@ -88,305 +89,321 @@ static bool vote_passes(const struct vote *vote, struct tally tally)
            (vote->allow_minority || 2 * tally.votes + tally.has_lowest > tally.alive);
 }
 
-static void vote_await_successors(struct vote *vote, const struct council *council)
+static void vote_await_successors(struct vote *vote,
+                                  const struct shrink_agreement *shrink_agreement)
 {
-    if (vote->awaited_count || vote->impatient || uv_now(&service.loop) >= council->restarts_end ||
-        vote_passes(vote, vote_tally(vote, council, false)) ||
-        !vote_passes(vote, vote_tally(vote, council, true)))
+    if (vote->awaited_count || vote->impatient ||
+        uv_now(&service.loop) >= shrink_agreement->restarts_end ||
+        vote_passes(vote, vote_tally(vote, shrink_agreement, false)) ||
+        !vote_passes(vote, vote_tally(vote, shrink_agreement, true)))
         return;
-    for (uint32_t rank = 0; rank < council->size; rank++)
-        if (voice_is_missing(&council->voices[rank]))
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
+        if (voter_is_missing(&shrink_agreement->voters[rank]))
             vote->awaited[vote->awaited_count++] = rank;
 }
 
-static void vote_count(struct vote *vote, const struct council *council)
+static void vote_count(struct vote *vote, const struct shrink_agreement *shrink_agreement)
 {
     bool any_moved = vote->impatient = false;
-    memset(vote->excluded, 0, council->size);
-    for (const struct voice *voice = council->voices; voice < council->voices + council->size;
-         voice++) {
-        if (!voice_asks(voice))
+    memset(vote->excluded, 0, shrink_agreement->size);
+    for (const struct voter *voter = shrink_agreement->voters;
+         voter < shrink_agreement->voters + shrink_agreement->size; voter++) {
+        if (!voter_asks(voter))
             continue;
-        vote->impatient |= voice->impatient;
-        any_moved |= voice->moved;
-        for (size_t i = 0; i < voice->exclude_count; i++)
-            vote->excluded[voice->exclude[i]] = true;
+        vote->impatient |= voter->impatient;
+        any_moved |= voter->moved;
+        for (size_t i = 0; i < voter->exclude_count; i++)
+            vote->excluded[voter->exclude[i]] = true;
     }
     vote->count = vote->left_out_count = vote->awaited_count = 0;
     vote->allow_minority = true;
-    for (uint32_t rank = 0; rank < council->size; rank++) {
-        const struct voice *voice = &council->voices[rank];
-        if (voice_asks(voice) && !vote->excluded[rank]) {
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
+        const struct voter *voter = &shrink_agreement->voters[rank];
+        if (voter_asks(voter) && !vote->excluded[rank]) {
             vote->survivors[vote->count++] = rank;
-            vote->allow_minority &= voice->allow_minority;
+            vote->allow_minority &= voter->allow_minority;
             continue;
         }
         vote->left_out[vote->left_out_count++] = rank;
         /* Who has moved on from a failed communicator will not come back for a straggler. */
-        bool expected =
-            voice->presence == RANK_PRESENT
-                ? !(voice->moved && council->failed && !any_moved)
-                : voice->presence == RANK_UNHEARD && uv_now(&service.loop) < council->arrivals_end;
+        bool expected = voter->presence == RANK_PRESENT
+                            ? !(voter->moved && shrink_agreement->failed && !any_moved)
+                            : voter->presence == RANK_UNHEARD &&
+                                  uv_now(&service.loop) < shrink_agreement->arrivals_end;
         if (expected && !vote->excluded[rank] && !vote->impatient)
             vote->awaited[vote->awaited_count++] = rank;
     }
-    vote_await_successors(vote, council);
+    vote_await_successors(vote, shrink_agreement);
 }
 
-static coll_status vote_refuse(const struct vote *vote, const struct council *council,
-                               struct tally tally, struct fault *fault)
+static coll_status vote_refuse(const struct vote *vote,
+                               const struct shrink_agreement *shrink_agreement, struct tally tally,
+                               struct error *err)
 {
     char ranks[160] = "";
     text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
-    fault_format(fault, COLL_ERR_NO_QUORUM,
+    error_format(err, COLL_ERR_NO_QUORUM,
                  "shrink of \"%s\": only %u of the %u ranks that may be alive took part (%s)",
-                 council->name, vote->count, tally.alive, ranks);
+                 shrink_agreement->name, vote->count, tally.alive, ranks);
     if (tally.votes < vote->count)
-        text_append(fault->text, sizeof fault->text, ", and an earlier shrink left %u of them out",
+        text_append(err->text, sizeof err->text, ", and an earlier shrink left %u of them out",
                     vote->count - tally.votes);
-    text_append(fault->text, sizeof fault->text, "; the others may have gone on without them");
-    if (vote_passes(vote, vote_tally(vote, council, true)))
-        text_append(fault->text, sizeof fault->text,
+    text_append(err->text, sizeof err->text, "; the others may have gone on without them");
+    if (vote_passes(vote, vote_tally(vote, shrink_agreement, true)))
+        text_append(err->text, sizeof err->text,
                     "; if their colld has ended, start it again and repeat the shrink");
-    return fault->status;
+    return err->status;
 }
 
-static coll_status vote_conclude(struct vote *vote, const struct council *council,
-                                 struct fault *fault)
+static coll_status vote_conclude(struct vote *vote, const struct shrink_agreement *shrink_agreement,
+                                 struct error *err)
 {
-    static struct enrolment enrolments[MAX_RANKS];
-    struct tally tally = vote_tally(vote, council, false);
-    if (council->contested)
-        return fault_set(fault, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": its ranks may belong to two jobs", council->name);
+    static struct joiner joiners[MAX_RANKS];
+    struct tally tally = vote_tally(vote, shrink_agreement, false);
+    if (shrink_agreement->contested)
+        return error_set(err, COLL_ERR_NO_QUORUM,
+                         "shrink of \"%s\": its ranks may belong to two jobs",
+                         shrink_agreement->name);
     if (!vote_passes(vote, tally))
-        return vote_refuse(vote, council, tally, fault);
+        return vote_refuse(vote, shrink_agreement, tally, err);
     for (uint32_t i = 0; i < vote->count; i++) {
-        const struct voice *voice = &council->voices[vote->survivors[i]];
-        enrolments[i] = (struct enrolment){
-            .downlink = voice->delegate->downlink, .ticket = voice->ticket, .pid = voice->pid};
+        const struct voter *voter = &shrink_agreement->voters[vote->survivors[i]];
+        joiners[i] = (struct joiner){.node_conn = voter->voting_node->node_conn,
+                                     .join_id = voter->join_id,
+                                     .pid = voter->pid};
     }
-    return conference_form(&(struct proposal){.id = random_id(),
-                                              .name = council->name,
-                                              .enrolments = enrolments,
+    return coord_comm_form(&(struct proposal){.id = random_id(),
+                                              .name = shrink_agreement->name,
+                                              .joiners = joiners,
                                               .size = vote->count,
                                               .left_out = vote->left_out,
                                               .left_out_count = vote->left_out_count},
-                           fault);
+                           err);
 }
 
-static void council_decide(struct council *council, struct vote *vote)
+static void shrink_agreement_decide(struct shrink_agreement *shrink_agreement, struct vote *vote)
 {
-    struct fault fault, left_out;
-    bool refused = vote_conclude(vote, council, &fault);
-    for (uint32_t rank = 0; rank < council->size; rank++) {
-        struct voice *voice = &council->voices[rank];
-        if (!voice_asks(voice))
+    struct error err, left_out;
+    bool refused = vote_conclude(vote, shrink_agreement, &err);
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
+        struct voter *voter = &shrink_agreement->voters[rank];
+        if (!voter_asks(voter))
             continue;
         if (vote->excluded[rank])
-            fault_format(&left_out, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": another rank excluded rank %u", council->name, rank);
+            error_format(&left_out, COLL_ERR_NO_QUORUM,
+                         "shrink of \"%s\": another rank excluded rank %u", shrink_agreement->name,
+                         rank);
         if (refused || vote->excluded[rank])
-            downlink_refuse(voice->delegate->downlink, voice->ticket,
-                            vote->excluded[rank] ? &left_out : &fault);
-        voice->answered = voice->ticket;
+            node_conn_refuse(voter->voting_node->node_conn, voter->join_id,
+                             vote->excluded[rank] ? &left_out : &err);
+        voter->answered = voter->join_id;
     }
-    council->askers = 0;
+    shrink_agreement->askers = 0;
 }
 
 /* The nodes know each other's addresses, so one whose rank asks does the search. */
-static void council_search(const struct council *council)
+static void shrink_agreement_search(const struct shrink_agreement *shrink_agreement)
 {
     static uint32_t ranks[MAX_RANKS];
     Colld__Peer__Missing missing = COLLD__PEER__MISSING__INIT;
     missing.ranks = ranks;
-    struct delegate *searcher = NULL;
-    for (uint32_t rank = 0; rank < council->size; rank++) {
-        const struct voice *voice = &council->voices[rank];
-        if (voice_is_missing(voice))
+    struct voting_node *searcher = NULL;
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
+        const struct voter *voter = &shrink_agreement->voters[rank];
+        if (voter_is_missing(voter))
             ranks[missing.n_ranks++] = rank;
-        else if (!searcher && voice_asks(voice))
-            searcher = voice->delegate;
+        else if (!searcher && voter_asks(voter))
+            searcher = voter->voting_node;
     }
     if (searcher && missing.n_ranks)
-        peer_send(&searcher->downlink->peer, council->id, PEER_BODY(MISSING), &missing);
+        control_conn_send(&searcher->node_conn->conn, shrink_agreement->id, PEER_BODY(MISSING),
+                          &missing);
 }
 
-static void council_expect_restarts(struct council *council)
+static void shrink_agreement_expect_restarts(struct shrink_agreement *shrink_agreement)
 {
-    council->restarts_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
+    shrink_agreement->restarts_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
 }
 
-static void council_review(struct council *council);
+static void shrink_agreement_review(struct shrink_agreement *shrink_agreement);
 
 static void on_tick(uv_timer_t *timer)
 {
-    struct council *council = CONTAINER_OF(timer, struct council, timer);
-    council_review(council);
-    council_search(council);
+    struct shrink_agreement *shrink_agreement = CONTAINER_OF(timer, struct shrink_agreement, timer);
+    shrink_agreement_review(shrink_agreement);
+    shrink_agreement_search(shrink_agreement);
 }
 
-static void council_review(struct council *council)
+static void shrink_agreement_review(struct shrink_agreement *shrink_agreement)
 {
     static struct vote vote;
-    if (council->askers && !uv_is_active((uv_handle_t *)&council->timer)) {
-        council_expect_restarts(council);
-        uv_timer_start(&council->timer, on_tick, FIRST_SEARCH_MS,
+    if (shrink_agreement->askers && !uv_is_active((uv_handle_t *)&shrink_agreement->timer)) {
+        shrink_agreement_expect_restarts(shrink_agreement);
+        uv_timer_start(&shrink_agreement->timer, on_tick, FIRST_SEARCH_MS,
                        service.config.peer_timeout / SEARCHES_PER_TIMEOUT);
     }
-    if (council->askers) {
-        vote_count(&vote, council);
+    if (shrink_agreement->askers) {
+        vote_count(&vote, shrink_agreement);
         if (vote.awaited_count)
             return;
-        council_decide(council, &vote);
+        shrink_agreement_decide(shrink_agreement, &vote);
     }
-    uv_timer_stop(&council->timer);
+    uv_timer_stop(&shrink_agreement->timer);
 }
 
 /* --- Who is there --- */
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct council *council = CONTAINER_OF(handle, struct council, timer);
-    for (uint32_t rank = 0; rank < council->size; rank++)
-        free(council->voices[rank].exclude);
-    free(council);
+    struct shrink_agreement *shrink_agreement =
+        CONTAINER_OF(handle, struct shrink_agreement, timer);
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
+        free(shrink_agreement->voters[rank].exclude);
+    free(shrink_agreement);
 }
 
-static void council_close(struct council *council)
+static void shrink_agreement_close(struct shrink_agreement *shrink_agreement)
 {
-    list_remove(&council->node);
-    uv_close((uv_handle_t *)&council->timer, on_closed);
+    list_remove(&shrink_agreement->node);
+    uv_close((uv_handle_t *)&shrink_agreement->timer, on_closed);
 }
 
-static struct council *council_new(uint64_t id, uint32_t size)
+static struct shrink_agreement *shrink_agreement_new(uint64_t id, uint32_t size)
 {
-    struct council *council = calloc(1, sizeof *council + size * sizeof *council->voices);
-    if (council) {
-        uv_timer_init(&service.loop, &council->timer);
-        list_append(&councils, &council->node);
-        council->id = id;
-        council->size = size;
+    struct shrink_agreement *shrink_agreement =
+        calloc(1, sizeof *shrink_agreement + size * sizeof *shrink_agreement->voters);
+    if (shrink_agreement) {
+        uv_timer_init(&service.loop, &shrink_agreement->timer);
+        list_append(&shrink_agreements, &shrink_agreement->node);
+        shrink_agreement->id = id;
+        shrink_agreement->size = size;
     }
-    return council;
+    return shrink_agreement;
 }
 
-static struct council *council_find(uint64_t id)
+static struct shrink_agreement *shrink_agreement_find(uint64_t id)
 {
-    list_for_each(struct council, council, &councils, node)
-        if (council->id == id)
-            return council;
+    list_for_each(struct shrink_agreement, shrink_agreement, &shrink_agreements, node)
+        if (shrink_agreement->id == id)
+            return shrink_agreement;
     return NULL;
 }
 
-bool council_contest(uint64_t id)
+bool shrink_agreement_contest(uint64_t id)
 {
-    struct council *council = council_find(id);
-    for (uint32_t rank = 0; council && rank < council->size; rank++)
-        if (council->voices[rank].presence != RANK_PRESENT)
+    struct shrink_agreement *shrink_agreement = shrink_agreement_find(id);
+    for (uint32_t rank = 0; shrink_agreement && rank < shrink_agreement->size; rank++)
+        if (shrink_agreement->voters[rank].presence != RANK_PRESENT)
             return false;
-    return council && (council->contested = true);
+    return shrink_agreement && (shrink_agreement->contested = true);
 }
 
-static struct delegate *delegate_find(const struct downlink *downlink, uint64_t id)
+static struct voting_node *voting_node_find(const struct node_conn *node_conn, uint64_t id)
 {
-    list_for_each(struct delegate, delegate, &downlink->delegates, of_downlink)
-        if (delegate->council->id == id)
-            return delegate;
+    list_for_each(struct voting_node, voting_node, &node_conn->voting_nodes, of_node_conn)
+        if (voting_node->shrink_agreement->id == id)
+            return voting_node;
     return NULL;
 }
 
 /* The newest comes first, where forming looks for it. */
-static struct delegate *delegate_new(struct downlink *downlink, struct council *council)
+static struct voting_node *voting_node_new(struct node_conn *node_conn,
+                                           struct shrink_agreement *shrink_agreement)
 {
-    struct delegate *delegate = malloc(sizeof *delegate);
-    if (delegate) {
-        *delegate = (struct delegate){.downlink = downlink, .council = council};
-        list_append(downlink->delegates.next, &delegate->of_downlink);
-        council->delegates++;
+    struct voting_node *voting_node = malloc(sizeof *voting_node);
+    if (voting_node) {
+        *voting_node =
+            (struct voting_node){.node_conn = node_conn, .shrink_agreement = shrink_agreement};
+        list_append(node_conn->voting_nodes.next, &voting_node->of_node_conn);
+        shrink_agreement->voting_nodes++;
     }
-    return delegate;
+    return voting_node;
 }
 
-static void voice_depart(struct council *council, struct voice *voice, enum presence presence)
+static void voter_depart(struct shrink_agreement *shrink_agreement, struct voter *voter,
+                         enum presence presence)
 {
-    council->askers -= voice_asks(voice);
-    voice->presence = presence;
-    voice->delegate = NULL;
+    shrink_agreement->askers -= voter_asks(voter);
+    voter->presence = presence;
+    voter->voting_node = NULL;
 }
 
-static void delegate_free(struct delegate *delegate, enum presence presence)
+static void voting_node_free(struct voting_node *voting_node, enum presence presence)
 {
-    struct council *council = delegate->council;
-    for (uint32_t rank = 0; rank < council->size; rank++)
-        if (council->voices[rank].delegate == delegate)
-            voice_depart(council, &council->voices[rank], presence);
-    list_remove(&delegate->of_downlink);
-    free(delegate);
-    if (--council->delegates)
-        council_review(council);
+    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
+    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
+        if (shrink_agreement->voters[rank].voting_node == voting_node)
+            voter_depart(shrink_agreement, &shrink_agreement->voters[rank], presence);
+    list_remove(&voting_node->of_node_conn);
+    free(voting_node);
+    if (--shrink_agreement->voting_nodes)
+        shrink_agreement_review(shrink_agreement);
     else
-        council_close(council);
+        shrink_agreement_close(shrink_agreement);
 }
 
-uint32_t *council_awaited(const struct downlink *downlink, uint64_t id, size_t *count)
+uint32_t *shrink_agreement_awaited(const struct node_conn *node_conn, uint64_t id, size_t *count)
 {
     static struct vote vote;
-    const struct delegate *delegate = delegate_find(downlink, id);
-    if (delegate)
-        vote_count(&vote, delegate->council);
-    *count = delegate ? vote.awaited_count : 0;
+    const struct voting_node *voting_node = voting_node_find(node_conn, id);
+    if (voting_node)
+        vote_count(&vote, voting_node->shrink_agreement);
+    *count = voting_node ? vote.awaited_count : 0;
     return vote.awaited;
 }
 
-void council_dismiss(struct downlink *downlink, uint64_t id)
+void shrink_agreement_dismiss(struct node_conn *node_conn, uint64_t id)
 {
-    struct delegate *delegate = delegate_find(downlink, id);
-    if (delegate)
-        delegate_free(delegate, RANK_GONE);
+    struct voting_node *voting_node = voting_node_find(node_conn, id);
+    if (voting_node)
+        voting_node_free(voting_node, RANK_GONE);
 }
 
-void councils_lose(struct downlink *downlink)
+void shrink_agreements_lose(struct node_conn *node_conn)
 {
-    list_for_each(struct delegate, delegate, &downlink->delegates, of_downlink) {
-        council_expect_restarts(delegate->council);
-        delegate_free(delegate, RANK_CUT_OFF);
+    list_for_each(struct voting_node, voting_node, &node_conn->voting_nodes, of_node_conn) {
+        shrink_agreement_expect_restarts(voting_node->shrink_agreement);
+        voting_node_free(voting_node, RANK_CUT_OFF);
     }
 }
 
-bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t size)
+bool shrink_agreement_convene(uint64_t id, const struct joiner *joiners, uint32_t size)
 {
-    struct council *council = council_new(id, size);
-    for (uint32_t rank = 0; council && rank < size; rank++) {
-        struct downlink *downlink = enrolments[rank].downlink;
-        struct delegate *delegate =
-            CONTAINER_OF(downlink->delegates.next, struct delegate, of_downlink);
-        if ((list_empty(&downlink->delegates) || delegate->council != council) &&
-            !(delegate = delegate_new(downlink, council))) {
+    struct shrink_agreement *shrink_agreement = shrink_agreement_new(id, size);
+    for (uint32_t rank = 0; shrink_agreement && rank < size; rank++) {
+        struct node_conn *node_conn = joiners[rank].node_conn;
+        struct voting_node *voting_node =
+            CONTAINER_OF(node_conn->voting_nodes.next, struct voting_node, of_node_conn);
+        if ((list_empty(&node_conn->voting_nodes) ||
+             voting_node->shrink_agreement != shrink_agreement) &&
+            !(voting_node = voting_node_new(node_conn, shrink_agreement))) {
             if (!rank)
-                council_close(council);
+                shrink_agreement_close(shrink_agreement);
             while (rank--)
-                council_dismiss(enrolments[rank].downlink, id);
+                shrink_agreement_dismiss(joiners[rank].node_conn, id);
             return false;
         }
-        council->voices[rank] = (struct voice){.delegate = delegate, .presence = RANK_PRESENT};
+        shrink_agreement->voters[rank] =
+            (struct voter){.voting_node = voting_node, .presence = RANK_PRESENT};
     }
-    return council;
+    return shrink_agreement;
 }
 
 /* A node may take peer_timeout to miss the coordinator, and about as long to find its way here. */
-static struct delegate *delegate_admit(struct downlink *downlink, uint64_t id, uint32_t size)
+static struct voting_node *voting_node_admit(struct node_conn *node_conn, uint64_t id,
+                                             uint32_t size)
 {
-    struct council *council = council_find(id);
-    if (council)
-        return delegate_new(downlink, council);
-    council = council_new(id, size);
-    struct delegate *delegate = council ? delegate_new(downlink, council) : NULL;
-    if (delegate)
-        council->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
-    else if (council)
-        council_close(council);
-    return delegate;
+    struct shrink_agreement *shrink_agreement = shrink_agreement_find(id);
+    if (shrink_agreement)
+        return voting_node_new(node_conn, shrink_agreement);
+    shrink_agreement = shrink_agreement_new(id, size);
+    struct voting_node *voting_node =
+        shrink_agreement ? voting_node_new(node_conn, shrink_agreement) : NULL;
+    if (voting_node)
+        shrink_agreement->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
+    else if (shrink_agreement)
+        shrink_agreement_close(shrink_agreement);
+    return voting_node;
 }
 
 static bool ranks_are_valid(const uint32_t *ranks, size_t count, uint32_t size)
@@ -397,79 +414,83 @@ static bool ranks_are_valid(const uint32_t *ranks, size_t count, uint32_t size)
     return true;
 }
 
-static bool voice_update(struct delegate *delegate, const Colld__Peer__Stand *stand)
+static bool voter_update(struct voting_node *voting_node, const Colld__Peer__RankState *rank_state)
 {
-    struct council *council = delegate->council;
-    if (stand->rank >= council->size ||
-        !ranks_are_valid(stand->exclude, stand->n_exclude, council->size))
+    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
+    if (rank_state->rank >= shrink_agreement->size ||
+        !ranks_are_valid(rank_state->exclude, rank_state->n_exclude, shrink_agreement->size))
         return false;
-    uint32_t *exclude = stand->n_exclude ? calloc(stand->n_exclude, sizeof *exclude) : NULL;
-    if (stand->n_exclude && !exclude)
+    uint32_t *exclude =
+        rank_state->n_exclude ? calloc(rank_state->n_exclude, sizeof *exclude) : NULL;
+    if (rank_state->n_exclude && !exclude)
         return false;
     if (exclude)
-        memcpy(exclude, stand->exclude, stand->n_exclude * sizeof *exclude);
-    struct voice *voice = &council->voices[stand->rank];
-    council->askers -= voice_asks(voice);
-    free(voice->exclude);
-    *voice = (struct voice){.delegate = stand->gone ? NULL : delegate,
-                            .presence = stand->gone ? RANK_GONE : RANK_PRESENT,
-                            .moved = stand->moved,
-                            .allow_minority = stand->allow_minority,
-                            .impatient = stand->impatient,
-                            .pid = stand->pid,
-                            .ticket = stand->ticket,
-                            .answered = voice->answered,
-                            .passed_over = voice->passed_over,
+        memcpy(exclude, rank_state->exclude, rank_state->n_exclude * sizeof *exclude);
+    struct voter *voter = &shrink_agreement->voters[rank_state->rank];
+    shrink_agreement->askers -= voter_asks(voter);
+    free(voter->exclude);
+    *voter = (struct voter){.voting_node = rank_state->gone ? NULL : voting_node,
+                            .presence = rank_state->gone ? RANK_GONE : RANK_PRESENT,
+                            .moved = rank_state->moved,
+                            .allow_minority = rank_state->allow_minority,
+                            .impatient = rank_state->impatient,
+                            .pid = rank_state->pid,
+                            .join_id = rank_state->join_id,
+                            .answered = voter->answered,
+                            .passed_over = voter->passed_over,
                             .exclude = exclude,
-                            .exclude_count = stand->n_exclude};
-    council->askers += voice_asks(voice);
+                            .exclude_count = rank_state->n_exclude};
+    shrink_agreement->askers += voter_asks(voter);
     return true;
 }
 
 /* What a node knows of other nodes' ranks. Returns false if that is invalid. */
-static bool council_take_news(struct council *council, const Colld__Peer__Standing *standing)
+static bool shrink_agreement_take_news(struct shrink_agreement *shrink_agreement,
+                                       const Colld__Peer__ShrinkState *shrink_state)
 {
-    if (!ranks_are_valid(standing->dead, standing->n_dead, council->size) ||
-        !ranks_are_valid(standing->lost, standing->n_lost, council->size) ||
-        !ranks_are_valid(standing->passed_over, standing->n_passed_over, council->size) ||
-        standing->spares > MAX_RANKS)
+    if (!ranks_are_valid(shrink_state->dead, shrink_state->n_dead, shrink_agreement->size) ||
+        !ranks_are_valid(shrink_state->lost, shrink_state->n_lost, shrink_agreement->size) ||
+        !ranks_are_valid(shrink_state->passed_over, shrink_state->n_passed_over,
+                         shrink_agreement->size) ||
+        shrink_state->spares > MAX_RANKS)
         return false;
-    for (size_t i = 0; i < standing->n_lost; i++)
-        if (council->voices[standing->lost[i]].presence == RANK_UNHEARD)
-            council->voices[standing->lost[i]].presence = RANK_CUT_OFF;
-    for (size_t i = 0; i < standing->n_dead; i++)
-        if (voice_is_missing(&council->voices[standing->dead[i]]))
-            council->voices[standing->dead[i]].presence = RANK_GONE;
-    for (size_t i = 0; i < standing->n_passed_over; i++)
-        council->voices[standing->passed_over[i]].passed_over = true;
-    council->spares = (uint32_t)max_u64(council->spares, standing->spares);
+    for (size_t i = 0; i < shrink_state->n_lost; i++)
+        if (shrink_agreement->voters[shrink_state->lost[i]].presence == RANK_UNHEARD)
+            shrink_agreement->voters[shrink_state->lost[i]].presence = RANK_CUT_OFF;
+    for (size_t i = 0; i < shrink_state->n_dead; i++)
+        if (voter_is_missing(&shrink_agreement->voters[shrink_state->dead[i]]))
+            shrink_agreement->voters[shrink_state->dead[i]].presence = RANK_GONE;
+    for (size_t i = 0; i < shrink_state->n_passed_over; i++)
+        shrink_agreement->voters[shrink_state->passed_over[i]].passed_over = true;
+    shrink_agreement->spares = (uint32_t)max_u64(shrink_agreement->spares, shrink_state->spares);
     return true;
 }
 
-bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Standing *standing)
+bool shrink_agreement_hear(struct node_conn *node_conn, uint64_t id,
+                           const Colld__Peer__ShrinkState *shrink_state)
 {
-    if (standing->size > MAX_RANKS || standing->n_stands > MAX_LOCAL_RANKS)
+    if (shrink_state->size > MAX_RANKS || shrink_state->n_rank_states > MAX_LOCAL_RANKS)
         return false;
-    struct delegate *delegate = delegate_find(downlink, id);
-    if ((!delegate && !(delegate = delegate_admit(downlink, id, standing->size))) ||
-        delegate->council->size != standing->size ||
-        !council_take_news(delegate->council, standing))
+    struct voting_node *voting_node = voting_node_find(node_conn, id);
+    if ((!voting_node && !(voting_node = voting_node_admit(node_conn, id, shrink_state->size))) ||
+        voting_node->shrink_agreement->size != shrink_state->size ||
+        !shrink_agreement_take_news(voting_node->shrink_agreement, shrink_state))
         return false;
-    struct council *council = delegate->council;
-    text_escape(council->name, sizeof council->name, standing->name);
-    council->failed |= standing->failed;
+    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
+    text_escape(shrink_agreement->name, sizeof shrink_agreement->name, shrink_state->name);
+    shrink_agreement->failed |= shrink_state->failed;
     bool asks = false, stays = false;
-    for (size_t i = 0; i < standing->n_stands; i++) {
-        asks |= standing->stands[i]->ticket != 0;
-        stays |= !standing->stands[i]->gone;
-        if (!voice_update(delegate, standing->stands[i]))
+    for (size_t i = 0; i < shrink_state->n_rank_states; i++) {
+        asks |= shrink_state->rank_states[i]->join_id != 0;
+        stays |= !shrink_state->rank_states[i]->gone;
+        if (!voter_update(voting_node, shrink_state->rank_states[i]))
             return false;
     }
-    if (asks && !downlink_introduce(downlink, &standing->card, standing->address))
+    if (asks && !node_conn_introduce(node_conn, &shrink_state->net_address, shrink_state->address))
         return false;
     if (stays)
-        council_review(council);
+        shrink_agreement_review(shrink_agreement);
     else
-        delegate_free(delegate, RANK_GONE);
+        voting_node_free(voting_node, RANK_GONE);
     return true;
 }

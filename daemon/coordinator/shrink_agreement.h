@@ -1,9 +1,11 @@
 /*
- * Decides who survives a shrink. A communicator's council sits at its coordinator or, once that is
- * lost, at whichever node the others turn to; after a partition there may be one on each side.
+ * Decides who survives a shrink. A communicator's shrink agreement sits at its coordinator or, once
+ * that is lost, at whichever node the others turn to; after a partition there may be one on each
+ * side.
  *
- * A rank asks at one council at a time, and a council goes on only with a majority of the ranks
- * that it does not know to be dead, so at most one side does. That takes three more rules:
+ * A rank asks at one shrink agreement at a time, and a shrink agreement goes on only with a
+ * majority of the ranks that it does not know to be dead, so at most one side does. That takes
+ * three more rules:
  *
  * - "Dead" must be true. Only a rank's own daemon can say so, or that daemon's successor
  *   (journal.h). The end of a connection says nothing.
@@ -19,19 +21,20 @@
 #include "daemon/coordinator/coordinator.h"
 
 /* For a communicator that forms here; enrolments is indexed by rank. False if memory runs out. */
-bool council_convene(uint64_t id, const struct enrolment *enrolments, uint32_t size);
+bool shrink_agreement_convene(uint64_t id, const struct joiner *joiners, uint32_t size);
 
 /* Returns false if the message is invalid. */
-bool council_hear(struct downlink *downlink, uint64_t id, const Colld__Peer__Standing *standing);
+bool shrink_agreement_hear(struct node_conn *node_conn, uint64_t id,
+                           const Colld__Peer__ShrinkState *shrink_state);
 
 /* Its ranks may be of two jobs, so no shrink is to succeed. False, and no change, if one has gone.
  */
-bool council_contest(uint64_t id);
+bool shrink_agreement_contest(uint64_t id);
 
 /* The node has no ranks left. */
-void council_dismiss(struct downlink *downlink, uint64_t id);
+void shrink_agreement_dismiss(struct node_conn *node_conn, uint64_t id);
 
-void councils_lose(struct downlink *downlink);
+void shrink_agreements_lose(struct node_conn *node_conn);
 
 /* The ranks that a shrink of the communicator waits for. Valid until the next call. */
-uint32_t *council_awaited(const struct downlink *downlink, uint64_t id, size_t *count);
+uint32_t *shrink_agreement_awaited(const struct node_conn *node_conn, uint64_t id, size_t *count);

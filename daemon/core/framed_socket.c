@@ -22,10 +22,10 @@ struct unsent {
     uint8_t bytes[];
 };
 
-struct connection {
+struct framed_socket {
     uv_poll_t poll;
     int socket;
-    const struct connection_handler *handler; /* NULL once closed */
+    const struct framed_socket_handler *handler; /* NULL once closed */
     void *context;
     const char *broken;
     size_t frame_limit;
@@ -37,7 +37,7 @@ struct connection {
 
 static void on_ready(uv_poll_t *poll, int status, int events);
 
-static void unsent_free(struct connection *connection, struct unsent *unsent)
+static void unsent_free(struct framed_socket *connection, struct unsent *unsent)
 {
     for (size_t i = 0; i < unsent->fd_count; i++)
         close_fd(&unsent->fds[i]);
@@ -46,13 +46,13 @@ static void unsent_free(struct connection *connection, struct unsent *unsent)
     free(unsent);
 }
 
-void connection_break(struct connection *connection, const char *why)
+void framed_socket_break(struct framed_socket *connection, const char *why)
 {
     connection->broken = why;
     shutdown(connection->socket, SHUT_RDWR);
 }
 
-static void connection_flush(struct connection *connection)
+static void framed_socket_flush(struct framed_socket *connection)
 {
     list_for_each(struct unsent, unsent, &connection->unsent, node) {
         ssize_t sent = frame_send(connection->socket, unsent->bytes + unsent->sent,
@@ -63,56 +63,56 @@ static void connection_flush(struct connection *connection)
         else if (errno == EPIPE || errno == ECONNRESET)
             unsent->sent = unsent->size; /* What it sent before it hung up still counts. */
         else if (errno != EAGAIN && errno != EINTR)
-            connection_break(connection, strerrordesc_np(errno));
+            framed_socket_break(connection, strerrordesc_np(errno));
         if (unsent->sent < unsent->size)
             break;
         unsent_free(connection, unsent);
     }
 }
 
-void connection_send(struct connection *connection, const ProtobufCMessage *message, const int *fds,
-                     size_t fd_count)
+void framed_socket_send(struct framed_socket *connection, const ProtobufCMessage *message,
+                        const int *fds, size_t fd_count)
 {
     if (connection->broken)
         return;
     if (connection->unsent_cost > connection->handler->most_unsent) {
-        connection_break(connection, "it does not read what it is sent");
+        framed_socket_break(connection, "it does not read what it is sent");
         return;
     }
     size_t size = frame_size(message);
     struct unsent *unsent = malloc(sizeof *unsent + size);
     if (!unsent) {
-        connection_break(connection, "colld is out of memory");
+        framed_socket_break(connection, "colld is out of memory");
         return;
     }
     *unsent = (struct unsent){.cost = sizeof *unsent + size + fd_count * FD_COST, .size = size};
     frame_pack(message, unsent->bytes);
     for (; unsent->fd_count < fd_count; unsent->fd_count++)
         if ((unsent->fds[unsent->fd_count] = fcntl(fds[unsent->fd_count], F_DUPFD_CLOEXEC, 0)) < 0)
-            connection_break(connection, "colld has too many open files");
+            framed_socket_break(connection, "colld has too many open files");
     bool first = list_empty(&connection->unsent);
     list_append(&connection->unsent, &unsent->node);
     connection->unsent_cost += unsent->cost;
     if (!first || connection->broken)
         return;
-    connection_flush(connection);
+    framed_socket_flush(connection);
     if (!list_empty(&connection->unsent))
         uv_poll_start(&connection->poll, UV_READABLE | UV_WRITABLE, on_ready);
 }
 
-static void connection_lose(struct connection *connection, const char *why)
+static void framed_socket_lose(struct framed_socket *connection, const char *why)
 {
     connection->handler->lost(connection->context, connection->broken ? connection->broken : why);
 }
 
 /* Returns the size of the frame that is still incomplete, as far as it is known. */
-static size_t connection_dispatch(struct connection *connection)
+static size_t framed_socket_dispatch(struct framed_socket *connection)
 {
     size_t done = 0, size = 0;
     while (connection->handler && connection->input_used - done >= FRAME_HEADER_BYTES) {
         size = FRAME_HEADER_BYTES + frame_payload_size(connection->input + done);
         if (size > connection->frame_limit) {
-            connection_lose(connection, "it sent an oversized message");
+            framed_socket_lose(connection, "it sent an oversized message");
             return 0;
         }
         if (size > connection->input_used - done)
@@ -121,7 +121,7 @@ static size_t connection_dispatch(struct connection *connection)
             protobuf_c_message_unpack(connection->handler->type, NULL, size - FRAME_HEADER_BYTES,
                                       connection->input + done + FRAME_HEADER_BYTES);
         if (!message) {
-            connection_lose(connection, "it sent a malformed message");
+            framed_socket_lose(connection, "it sent a malformed message");
             return 0;
         }
         connection->handler->message(connection->context, message);
@@ -134,7 +134,7 @@ static size_t connection_dispatch(struct connection *connection)
     return size;
 }
 
-static void connection_read(struct connection *connection, int reads)
+static void framed_socket_read(struct framed_socket *connection, int reads)
 {
     while (connection->handler && reads--) {
         ssize_t got = recv(connection->socket, connection->input + connection->input_used,
@@ -143,16 +143,16 @@ static void connection_read(struct connection *connection, int reads)
             return;
         if (got <= 0 || connection->broken) {
             const char *why = got < 0 && errno != ECONNRESET ? strerror(errno) : NULL;
-            connection_lose(connection, connection->input_used ? "it sent half a message" : why);
+            framed_socket_lose(connection, connection->input_used ? "it sent half a message" : why);
             return;
         }
         connection->input_used += (size_t)got;
-        size_t room = max_u64(connection_dispatch(connection), READ_BYTES);
+        size_t room = max_u64(framed_socket_dispatch(connection), READ_BYTES);
         if (!connection->handler || room == connection->input_room)
             continue;
         uint8_t *input = realloc(connection->input, room);
         if (!input) {
-            connection_lose(connection, "colld is out of memory");
+            framed_socket_lose(connection, "colld is out of memory");
             return;
         }
         connection->input = input;
@@ -160,44 +160,44 @@ static void connection_read(struct connection *connection, int reads)
     }
 }
 
-void connection_drain(struct connection *connection)
+void framed_socket_drain(struct framed_socket *connection)
 {
-    connection_read(connection, READS_TO_DRAIN);
+    framed_socket_read(connection, READS_TO_DRAIN);
 }
 
-bool connection_is_behind(const struct connection *connection)
+bool framed_socket_is_behind(const struct framed_socket *connection)
 {
     return !list_empty(&connection->unsent);
 }
 
-void connection_pump(struct connection *connection)
+void framed_socket_pump(struct framed_socket *connection)
 {
-    connection_flush(connection);
-    connection_drain(connection);
+    framed_socket_flush(connection);
+    framed_socket_drain(connection);
 }
 
 static void on_ready(uv_poll_t *poll, int status, int events)
 {
-    struct connection *connection = CONTAINER_OF(poll, struct connection, poll);
+    struct framed_socket *connection = CONTAINER_OF(poll, struct framed_socket, poll);
     if (status < 0) { /* libuv has stopped polling. */
-        connection_drain(connection);
+        framed_socket_drain(connection);
         if (connection->handler)
-            connection_lose(connection, NULL);
+            framed_socket_lose(connection, NULL);
         return;
     }
     if (events & UV_WRITABLE) {
-        connection_flush(connection);
+        framed_socket_flush(connection);
         if (list_empty(&connection->unsent))
             uv_poll_start(poll, UV_READABLE, on_ready);
     }
     if (events & UV_READABLE)
-        connection_read(connection, READS_PER_TURN);
+        framed_socket_read(connection, READS_PER_TURN);
 }
 
-struct connection *connection_new(uv_loop_t *loop, int socket,
-                                  const struct connection_handler *handler, void *context)
+struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
+                                        const struct framed_socket_handler *handler, void *context)
 {
-    struct connection *connection = calloc(1, sizeof *connection);
+    struct framed_socket *connection = calloc(1, sizeof *connection);
     uint8_t *input = malloc(READ_BYTES);
     if (!connection || !input || uv_poll_init(loop, &connection->poll, socket)) {
         free(connection);
@@ -216,21 +216,21 @@ struct connection *connection_new(uv_loop_t *loop, int socket,
     return connection;
 }
 
-void connection_allow(struct connection *connection, size_t frame_bytes)
+void framed_socket_allow(struct framed_socket *connection, size_t frame_bytes)
 {
     connection->frame_limit = frame_bytes;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct connection *connection = CONTAINER_OF(handle, struct connection, poll);
+    struct framed_socket *connection = CONTAINER_OF(handle, struct framed_socket, poll);
     list_for_each(struct unsent, unsent, &connection->unsent, node)
         unsent_free(connection, unsent);
     free(connection->input);
     free(connection);
 }
 
-void connection_close(struct connection *connection)
+void framed_socket_close(struct framed_socket *connection)
 {
     if (!connection)
         return;

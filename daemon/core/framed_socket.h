@@ -5,9 +5,9 @@
 
 #include <uv.h>
 
-struct connection;
+struct framed_socket;
 
-struct connection_handler {
+struct framed_socket_handler {
     const ProtobufCMessageDescriptor *type;
     void (*message)(void *context, const ProtobufCMessage *message);
     /* why is NULL if the other end just hung up. The handler must close the connection. */
@@ -16,25 +16,25 @@ struct connection_handler {
 };
 
 /* Takes the socket, also if it returns NULL. Frames are limited to MAX_GREETING_BYTES at first. */
-struct connection *connection_new(uv_loop_t *loop, int socket,
-                                  const struct connection_handler *handler, void *context);
-void connection_allow(struct connection *connection, size_t frame_bytes);
+struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
+                                        const struct framed_socket_handler *handler, void *context);
+void framed_socket_allow(struct framed_socket *connection, size_t frame_bytes);
 
 /* Never calls the handler: a failure is reported later, from the loop. */
-void connection_send(struct connection *connection, const ProtobufCMessage *message, const int *fds,
-                     size_t fd_count);
+void framed_socket_send(struct framed_socket *connection, const ProtobufCMessage *message,
+                        const int *fds, size_t fd_count);
 
 /* Gives up on it. lost() follows from the loop, with this reason, which must stay valid. */
-void connection_break(struct connection *connection, const char *why);
+void framed_socket_break(struct framed_socket *connection, const char *why);
 
 /* Handles all that has already arrived. The handler may close the connection meanwhile. */
-void connection_drain(struct connection *connection);
+void framed_socket_drain(struct framed_socket *connection);
 
 /* Whether something has yet to be sent. */
-bool connection_is_behind(const struct connection *connection);
+bool framed_socket_is_behind(const struct framed_socket *connection);
 
 /* Sends what the socket takes now, and then drains. */
-void connection_pump(struct connection *connection);
+void framed_socket_pump(struct framed_socket *connection);
 
 /* No handler runs after this. Takes NULL. */
-void connection_close(struct connection *connection);
+void framed_socket_close(struct framed_socket *connection);

@@ -17,7 +17,7 @@ static inline json_int_t json_count(uint64_t value)
 /* JSON must be valid UTF-8, which a name or a cut text need not be. NULL gives null. */
 static inline json_t *json_text(const char *text)
 {
-    char safe[4 * FAULT_TEXT_SIZE];
+    char safe[4 * ERROR_TEXT_SIZE];
     json_t *value = text ? json_string(text) : json_null();
     return value || !text ? value : json_string(text_escape(safe, sizeof safe, text));
 }

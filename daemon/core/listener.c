@@ -39,24 +39,24 @@ static void on_connection(uv_poll_t *poll, UNUSED int status, UNUSED int events)
     }
 }
 
-static coll_status listener_fail(struct listener *listener, const char *why, struct fault *fault)
+static coll_status listener_fail(struct listener *listener, const char *why, struct error *err)
 {
     close_fd(&listener->socket);
-    return fault_set(fault, COLL_ERR_INVALID, "cannot listen on %s: %s", listener->name, why);
+    return error_set(err, COLL_ERR_INVALID, "cannot listen on %s: %s", listener->name, why);
 }
 
 static coll_status listener_start(struct listener *listener, uv_loop_t *loop,
-                                  void (*accepted)(int socket), struct fault *fault)
+                                  void (*accepted)(int socket), struct error *err)
 {
     int error = uv_poll_init(loop, &listener->poll, listener->socket);
     if (error)
-        return listener_fail(listener, uv_strerror(error), fault);
+        return listener_fail(listener, uv_strerror(error), err);
     listener->accepted = accepted;
     uv_poll_start(&listener->poll, UV_READABLE, on_connection);
     return COLL_OK;
 }
 
-coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fault *fault)
+coll_status listener_find_inherited(struct inherited_sockets *sockets, struct error *err)
 {
     *sockets = (struct inherited_sockets){-1, -1};
     CLEANUP(free_pointer) char **names = NULL;
@@ -70,20 +70,20 @@ coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fa
         free(names[i]);
     }
     if (count > 0 && (!valid || sockets->clients < 0))
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "socket activation must pass one listening Unix stream socket, and may "
                          "pass another named \"" ADMIN_NAME "\"");
     return COLL_OK;
 }
 
 coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int socket,
-                             void (*accepted)(int socket), struct fault *fault)
+                             void (*accepted)(int socket), struct error *err)
 {
     *listener = (struct listener){.socket = socket};
     struct sockaddr_un address = {0};
     getsockname(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address - 1});
     memcpy(listener->name, address.sun_path, sizeof address.sun_path);
-    return listener_start(listener, loop, accepted, fault);
+    return listener_start(listener, loop, accepted, err);
 }
 
 /* Returns why the path cannot be taken over, or NULL once it is free. */
@@ -103,12 +103,12 @@ static const char *path_reclaim(const struct sockaddr_un *address)
 }
 
 coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
-                               mode_t mode, void (*accepted)(int socket), struct fault *fault)
+                               mode_t mode, void (*accepted)(int socket), struct error *err)
 {
     *listener = (struct listener){.socket = -1};
     struct sockaddr_un address = {.sun_family = AF_UNIX}, parent;
     if (!*path || strlen(path) >= sizeof address.sun_path)
-        return fault_set(fault, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
+        return error_set(err, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
                          sizeof address.sun_path - 1, path);
     memcpy(address.sun_path, path, strlen(path) + 1);
     memcpy(listener->name, path, strlen(path) + 1);
@@ -116,16 +116,16 @@ coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const
     mkdir(dirname(parent.sun_path), 0755);
     const char *why = path_reclaim(&address);
     if (why)
-        return listener_fail(listener, why, fault);
+        return listener_fail(listener, why, err);
     listener->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     mode_t mask = umask(~mode & 0777);
     bool bound = listener->socket >= 0 &&
                  !bind(listener->socket, (const struct sockaddr *)&address, sizeof address);
     umask(mask);
     if (!bound || listen(listener->socket, SOMAXCONN))
-        return listener_fail(listener, strerror(errno), fault);
+        return listener_fail(listener, strerror(errno), err);
     listener->owns_path = true;
-    return listener_start(listener, loop, accepted, fault);
+    return listener_start(listener, loop, accepted, err);
 }
 
 static const char *listener_bind_tcp(struct listener *listener, const struct addrinfo *found)
@@ -152,26 +152,24 @@ static const char *wildcard_host(void)
 }
 
 coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
-                              bool beyond_loopback, void (*accepted)(int socket),
-                              struct fault *fault)
+                              bool beyond_loopback, void (*accepted)(int socket), struct error *err)
 {
     *listener = (struct listener){.socket = -1};
     snprintf(listener->name, sizeof listener->name, "%.100s", address);
-    struct endpoint endpoint;
-    if (endpoint_parse(&endpoint, address, fault))
-        return fault->status;
+    struct host_port host_port;
+    if (host_port_parse(&host_port, address, err))
+        return err->status;
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
-    const char *host = strcmp(endpoint.host, "*") ? endpoint.host : wildcard_host();
-    int error = getaddrinfo(host, endpoint.port, &hints, &found);
+    const char *host = strcmp(host_port.host, "*") ? host_port.host : wildcard_host();
+    int error = getaddrinfo(host, host_port.port, &hints, &found);
     if (error)
-        return listener_fail(listener, gai_strerror(error), fault);
+        return listener_fail(listener, gai_strerror(error), err);
     const char *why = LOOPBACK_ONLY;
     for (const struct addrinfo *next = found; next && why; next = next->ai_next)
         if (beyond_loopback || address_is_loopback(next->ai_addr))
             why = listener_bind_tcp(listener, next);
     freeaddrinfo(found);
-    return why ? listener_fail(listener, why, fault)
-               : listener_start(listener, loop, accepted, fault);
+    return why ? listener_fail(listener, why, err) : listener_start(listener, loop, accepted, err);
 }
 
 void listener_close(struct listener *listener)

@@ -19,17 +19,17 @@ struct inherited_sockets {
     int clients, admins;
 };
 
-coll_status listener_find_inherited(struct inherited_sockets *sockets, struct fault *fault);
+coll_status listener_find_inherited(struct inherited_sockets *sockets, struct error *err);
 coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int socket,
-                             void (*accepted)(int socket), struct fault *fault);
+                             void (*accepted)(int socket), struct error *err);
 
 /* Replaces a stale socket. The mode says who may connect. */
 coll_status listener_open_unix(struct listener *listener, uv_loop_t *loop, const char *path,
-                               mode_t mode, void (*accepted)(int socket), struct fault *fault);
+                               mode_t mode, void (*accepted)(int socket), struct error *err);
 
 /* The host "*" stands for all addresses of both families. */
 coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const char *address,
                               bool beyond_loopback, void (*accepted)(int socket),
-                              struct fault *fault);
+                              struct error *err);
 
 void listener_close(struct listener *listener);

@@ -41,7 +41,7 @@ struct account *account_of(uid_t user)
 }
 
 coll_status charge_take(struct charge *charge, struct account *account, enum quota quota,
-                        uint64_t amount, struct fault *fault)
+                        uint64_t amount, struct error *err)
 {
     charge_refund(charge);
     if (!account)
@@ -49,7 +49,7 @@ coll_status charge_take(struct charge *charge, struct account *account, enum quo
     uint64_t limit = limits[quota], used = account->used[quota];
     do {
         if (limit && !range_fits(used, amount, limit))
-            return fault_set(fault, COLL_ERR_LIMIT,
+            return error_set(err, COLL_ERR_LIMIT,
                              "user %u holds %" PRIu64 " %s and needs %" PRIu64
                              " more, but colld's %s is %" PRIu64,
                              account->user, used, names[quota].things, amount, names[quota].setting,

@@ -38,5 +38,5 @@ struct account *account_of(uid_t user);
 
 /* Replaces what the charge held, or leaves it worth nothing. Without an account all is free. */
 coll_status charge_take(struct charge *charge, struct account *account, enum quota quota,
-                        uint64_t amount, struct fault *fault);
+                        uint64_t amount, struct error *err);
 void charge_refund(struct charge *charge);

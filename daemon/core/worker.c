@@ -6,39 +6,39 @@ static struct {
     struct mailbox mailbox;
     pthread_t thread;
     bool stopping;
-} chores;
+} worker;
 
-static void *chores_run(UNUSED void *argument)
+static void *worker_run(UNUSED void *argument)
 {
     for (;;) {
-        if (mailbox_drain(&chores.mailbox))
+        if (mailbox_drain(&worker.mailbox))
             continue;
-        if (chores.stopping)
+        if (worker.stopping)
             return NULL;
-        poll(&(struct pollfd){.fd = chores.mailbox.fd, .events = POLLIN}, 1, -1);
+        poll(&(struct pollfd){.fd = worker.mailbox.fd, .events = POLLIN}, 1, -1);
     }
 }
 
-bool chores_start(void)
+bool worker_start(void)
 {
-    return mailbox_init(&chores.mailbox) &&
-           !thread_start(&chores.thread, "colld-chores", chores_run, NULL);
+    return mailbox_init(&worker.mailbox) &&
+           !thread_start(&worker.thread, "colld-chores", worker_run, NULL);
 }
 
 static void stop(UNUSED struct message *message)
 {
-    chores.stopping = true;
+    worker.stopping = true;
 }
 
-void chores_stop(void)
+void worker_stop(void)
 {
     static struct message message;
-    chores_post(&message, stop);
-    pthread_join(chores.thread, NULL);
-    mailbox_clear(&chores.mailbox);
+    worker_post(&message, stop);
+    pthread_join(worker.thread, NULL);
+    mailbox_clear(&worker.mailbox);
 }
 
-void chores_post(struct message *message, void (*run)(struct message *))
+void worker_post(struct message *message, void (*run)(struct message *))
 {
-    mailbox_post(&chores.mailbox, message, run);
+    mailbox_post(&worker.mailbox, message, run);
 }

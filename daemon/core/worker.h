@@ -6,9 +6,9 @@
 
 #include "base/mailbox.h"
 
-bool chores_start(void);
+bool worker_start(void);
 
 /* Runs what was posted, then ends the thread. */
-void chores_stop(void);
+void worker_stop(void);
 
-void chores_post(struct message *message, void (*run)(struct message *));
+void worker_post(struct message *message, void (*run)(struct message *));

@@ -11,7 +11,7 @@ struct scratch;
 
 /* Told when work that a device left pending has ended; with a fault, if the device failed. */
 struct device_user {
-    void (*finished)(struct device_user *user, const struct fault *fault);
+    void (*finished)(struct device_user *user, const struct error *err);
     struct scratch *scratch; /* that its work may name */
 
     /* The bytes that the CPU may still read and write in this turn. It may overdraw a little. */
@@ -24,33 +24,33 @@ struct device_user {
 
 enum device_start { DEVICE_DONE, DEVICE_PENDING, DEVICE_FULL, DEVICE_FAILED };
 
-struct device_table {
+struct device_ops {
     /* On the engine's thread. */
     enum device_start (*start)(struct device *device, const struct work *work,
-                               struct device_user *user, struct fault *fault);
-    /* On the chores' thread. */
+                               struct device_user *user, struct error *err);
+    /* On the worker thread. */
     void (*unmap)(struct device *device, struct region *region);
 };
 
 struct device {
-    const struct device_table *table;
+    const struct device_ops *ops;
     int16_t number; /* in plans */
 };
 
 extern struct device host_device;
 
 /* Creates a sealed memfd of zeroes. Its size is fixed, so no client can make a mapping fault. */
-coll_status host_create_file(const char *name, size_t bytes, int *fd, struct fault *fault);
+coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err);
 
 /* Fills in the region's memory. */
-coll_status host_allocate(struct region *region, size_t bytes, struct fault *fault);
+coll_status host_allocate(struct region *region, size_t bytes, struct error *err);
 
 /* --- GPUs --- */
 
-/* On the chores' thread. Opens the GPU if need be, and fills in the region's memory. */
+/* On the worker thread. Opens the GPU if need be, and fills in the region's memory. */
 coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
                         const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
-                        struct fault *fault);
+                        struct error *err);
 
 /* On any thread. GPUs are numbered as they are opened, and stay open. NULL past the last. */
 struct device *gpus_find(int number);

@@ -117,10 +117,10 @@ static void gpu_examine(struct gpu *gpu)
     gpu_heed(gpu, error);
 }
 
-static coll_status gpu_failure(const struct gpu *gpu, int error, struct fault *fault)
+static coll_status gpu_failure(const struct gpu *gpu, int error, struct error *err)
 {
     char uuid[GPU_UUID_TEXT_SIZE];
-    return fault_set(fault, COLL_ERR_DEVICE, "%s failed in colld with %s",
+    return error_set(err, COLL_ERR_DEVICE, "%s failed in colld with %s",
                      gpu_uuid_format(uuid, gpu->info.uuid), gpu->driver->error_name(error));
 }
 
@@ -188,7 +188,7 @@ static void queue_add(struct gpu *gpu, struct queue *queue, struct entry entry)
 }
 
 static enum device_start gpu_start(struct device *device, const struct work *work,
-                                   struct device_user *user, struct fault *fault)
+                                   struct device_user *user, struct error *err)
 {
     struct gpu *gpu = gpu_of(device);
     struct queue *queue = &gpu->queues[QUEUE_KERNELS];
@@ -201,7 +201,7 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
     int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
     if (error) {
         gpu_examine(gpu);
-        gpu_failure(gpu, error, fault);
+        gpu_failure(gpu, error, err);
         return DEVICE_FAILED;
     }
     queue_add(gpu, queue, (struct entry){user, work->pending});
@@ -251,8 +251,8 @@ static bool gpu_poll(struct gpu *gpu)
             queue_mark(gpu, index);
             gpu->checked = now;
         }
-        struct fault fault;
-        bool failed = gpu->error && gpu_failure(gpu, gpu->error, &fault);
+        struct error err;
+        bool failed = gpu->error && gpu_failure(gpu, gpu->error, &err);
         uint32_t finished = failed ? queue->started : gpu->counts[index].value;
         while (queue->reported != finished) {
             struct entry entry = queue->entries[queue->reported++ % QUEUE_DEPTH];
@@ -260,7 +260,7 @@ static bool gpu_poll(struct gpu *gpu)
             gpu->pending--;
             if (failed && entry.user->scratch)
                 entry.user->scratch->spoiled = true;
-            entry.user->finished(entry.user, failed ? &fault : NULL);
+            entry.user->finished(entry.user, failed ? &err : NULL);
         }
     }
     return gpu->pending != before;
@@ -292,7 +292,7 @@ static void gpu_unmap(struct device *device, struct region *region)
     }
 }
 
-static const struct device_table gpu_table = {gpu_start, gpu_unmap};
+static const struct device_ops gpu_ops = {gpu_start, gpu_unmap};
 
 /* The GPU is current, here and in gpu_equip(). */
 static void gpu_strip(struct gpu *gpu)
@@ -306,13 +306,13 @@ static void gpu_strip(struct gpu *gpu)
     gpu_program_free(gpu->program);
 }
 
-static coll_status gpu_equip(struct gpu *gpu, struct fault *fault)
+static coll_status gpu_equip(struct gpu *gpu, struct error *err)
 {
-    if (gpu_program_load(gpu->driver, gpu->ordinal, &gpu->program, fault))
-        return fault->status;
+    if (gpu_program_load(gpu->driver, gpu->ordinal, &gpu->program, err))
+        return err->status;
     gpu->counts = aligned_alloc(COUNTS_BYTES, COUNTS_BYTES);
     if (!gpu->counts)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "colld is out of memory");
     memset(gpu->counts, 0, COUNTS_BYTES);
     for (int index = 0; index < QUEUE_COUNT; index++) {
         struct queue *queue = &gpu->queues[index];
@@ -323,11 +323,11 @@ static coll_status gpu_equip(struct gpu *gpu, struct fault *fault)
     gpu->mapped_counts = error ? NULL : mapped;
     for (int index = 0; !error && index < QUEUE_COUNT; index++)
         error = gpu->driver->stream_create(&gpu->queues[index].stream);
-    return error ? gpu_fault(fault, gpu->driver, error, "set up the GPU in colld") : COLL_OK;
+    return error ? gpu_error(err, gpu->driver, error, "set up the GPU in colld") : COLL_OK;
 }
 
 static coll_status gpu_identify(struct gpu *gpu, const uint8_t uuid[GPU_UUID_BYTES],
-                                struct fault *fault)
+                                struct error *err)
 {
     int count = 0;
     gpu->driver->device_count(&count);
@@ -336,11 +336,11 @@ static coll_status gpu_identify(struct gpu *gpu, const uint8_t uuid[GPU_UUID_BYT
             !memcmp(gpu->info.uuid, uuid, GPU_UUID_BYTES))
             return COLL_OK;
     char text[GPU_UUID_TEXT_SIZE];
-    return fault_set(fault, COLL_ERR_DEVICE, "colld does not see %s", gpu_uuid_format(text, uuid));
+    return error_set(err, COLL_ERR_DEVICE, "colld does not see %s", gpu_uuid_format(text, uuid));
 }
 
 static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_BYTES],
-                            struct fault *fault)
+                            struct error *err)
 {
     for (int number = 0; number < gpu_count; number++)
         if (gpus[number]->driver->vendor == vendor &&
@@ -348,20 +348,20 @@ static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_
             return gpus[number];
     CLEANUP(free_pointer) struct gpu *gpu = gpu_count < MAX_GPUS ? calloc(1, sizeof *gpu) : NULL;
     if (!gpu) {
-        fault_format(fault, COLL_ERR_LIMIT, "colld cannot open another GPU");
+        error_format(err, COLL_ERR_LIMIT, "colld cannot open another GPU");
         return NULL;
     }
-    gpu->device = (struct device){&gpu_table, (int16_t)gpu_count};
-    gpu->driver = gpu_driver_load(vendor, fault);
-    if (!gpu->driver || gpu_identify(gpu, uuid, fault))
+    gpu->device = (struct device){&gpu_ops, (int16_t)gpu_count};
+    gpu->driver = gpu_driver_load(vendor, err);
+    if (!gpu->driver || gpu_identify(gpu, uuid, err))
         return NULL;
     struct gpu_scope scope;
     int error = gpu->driver->enter(gpu->ordinal, &scope);
     if (error) {
-        gpu_fault(fault, gpu->driver, error, "open the GPU in colld");
+        gpu_error(err, gpu->driver, error, "open the GPU in colld");
         return NULL;
     }
-    coll_status status = gpu_equip(gpu, fault);
+    coll_status status = gpu_equip(gpu, err);
     if (status)
         gpu_strip(gpu);
     gpu->driver->leave(&scope);
@@ -374,13 +374,13 @@ static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_
 
 coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
                         const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
-                        struct fault *fault)
+                        struct error *err)
 {
-    struct gpu *gpu = gpu_open(vendor, uuid, fault);
+    struct gpu *gpu = gpu_open(vendor, uuid, err);
     if (!gpu)
-        return fault->status;
+        return err->status;
     if (gpu->error)
-        return gpu_failure(gpu, gpu->error, fault);
+        return gpu_failure(gpu, gpu->error, err);
     struct gpu_scope scope;
     void *base = NULL;
     int error = gpu->driver->enter(gpu->ordinal, &scope);
@@ -390,7 +390,7 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
     }
     if (error) {
         gpu_examine(gpu);
-        return gpu_fault(fault, gpu->driver, error, "import GPU memory into colld");
+        return gpu_error(err, gpu->driver, error, "import GPU memory into colld");
     }
     region->device = &gpu->device;
     region->base = base;

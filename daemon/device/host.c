@@ -36,7 +36,7 @@ static uint64_t host_run_slice(const struct work *work, uint64_t *done, int64_t 
 
 /* The executor offers refused work again, and that is when interrupted work goes on. */
 static enum device_start host_start(UNUSED struct device *device, const struct work *work,
-                                    struct device_user *user, UNUSED struct fault *fault)
+                                    struct device_user *user, UNUSED struct error *err)
 {
     if (*user->allowance <= 0)
         return DEVICE_FULL;
@@ -60,35 +60,35 @@ static void host_unmap(UNUSED struct device *device, struct region *region)
     munmap(region->base, region->bytes);
 }
 
-static const struct device_table host_table = {host_start, host_unmap};
-struct device host_device = {&host_table, PLAN_HOST};
+static const struct device_ops host_ops = {host_start, host_unmap};
+struct device host_device = {&host_ops, PLAN_HOST};
 
-coll_status host_create_file(const char *name, size_t bytes, int *fd, struct fault *fault)
+coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err)
 {
     *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (*fd >= 0 && !ftruncate(*fd, (off_t)bytes) &&
         !fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
         return COLL_OK;
-    fault_format(fault, COLL_ERR_NO_MEMORY, "colld cannot create %zu bytes of shared memory: %s",
+    error_format(err, COLL_ERR_NO_MEMORY, "colld cannot create %zu bytes of shared memory: %s",
                  bytes, strerror(errno));
     close_fd(fd);
     return COLL_ERR_NO_MEMORY;
 }
 
-coll_status host_allocate(struct region *region, size_t bytes, struct fault *fault)
+coll_status host_allocate(struct region *region, size_t bytes, struct error *err)
 {
     /* Pages come only when touched, too late to refuse, so refuse what can never fit. */
     size_t page = (size_t)sysconf(_SC_PAGESIZE), all = (size_t)sysconf(_SC_PHYS_PAGES) * page;
     if (bytes > all)
-        return fault_set(fault, COLL_ERR_NO_MEMORY,
+        return error_set(err, COLL_ERR_NO_MEMORY,
                          "cannot allocate %zu bytes: this node has %zu bytes of memory", bytes,
                          all);
     bytes = round_up(bytes, page);
-    if (host_create_file("colld-memory", bytes, &region->fd, fault))
-        return fault->status;
+    if (host_create_file("colld-memory", bytes, &region->fd, err))
+        return err->status;
     void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, 0);
     if (base == MAP_FAILED)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "colld cannot map %zu bytes: %s", bytes,
+        return error_set(err, COLL_ERR_NO_MEMORY, "colld cannot map %zu bytes: %s", bytes,
                          strerror(errno));
     madvise(base, bytes, MADV_DONTDUMP);
     region->device = &host_device;

@@ -48,7 +48,7 @@ static bool table_make_room(void)
     return true;
 }
 
-coll_status region_publish(struct region *region, struct fault *fault)
+coll_status region_publish(struct region *region, struct error *err)
 {
     pthread_mutex_lock(&table.lock);
     if (table_make_room()) {
@@ -62,7 +62,7 @@ coll_status region_publish(struct region *region, struct fault *fault)
     }
     pthread_mutex_unlock(&table.lock);
     return region->id ? COLL_OK
-                      : fault_set(fault, COLL_ERR_LIMIT, "colld holds too many memory regions");
+                      : error_set(err, COLL_ERR_LIMIT, "colld holds too many memory regions");
 }
 
 void region_withdraw(struct region *region)
@@ -89,7 +89,7 @@ static void region_release(struct message *message)
 {
     struct region *region = CONTAINER_OF(message, struct region, release);
     if (region->device)
-        region->device->table->unmap(region->device, region);
+        region->device->ops->unmap(region->device, region);
     close_fd(&region->fd);
     charge_refund(&region->for_itself);
     charge_refund(&region->for_bytes);
@@ -105,7 +105,7 @@ static void region_release(struct message *message)
 void region_drop(struct region *region)
 {
     if (region && atomic_fetch_sub(&region->holders, 1) == 1)
-        chores_post(&region->release, region_release);
+        worker_post(&region->release, region_release);
 }
 
 struct region_totals region_totals(void)

@@ -26,13 +26,13 @@ struct region_totals {
 struct region *region_new(uint64_t owner);
 
 /* Gives the region an id by which it can be found, until it is withdrawn. */
-coll_status region_publish(struct region *region, struct fault *fault);
+coll_status region_publish(struct region *region, struct error *err);
 void region_withdraw(struct region *region);
 
 /* Returns it held, or NULL if that owner has none with the id. */
 struct region *region_find(uint64_t id, uint64_t owner);
 
-/* The last to let go has it unmapped on the chores' thread. Takes NULL. */
+/* The last to let go has it unmapped on the worker thread. Takes NULL. */
 void region_drop(struct region *region);
 
 struct region_totals region_totals(void);

@@ -46,7 +46,7 @@ void scratch_return(struct scratch *scratch)
     if (!scratch)
         return;
     if (scratch->spoiled) {
-        chores_post(&scratch->release, scratch_release);
+        worker_post(&scratch->release, scratch_release);
         return;
     }
     scratch->idle_since = 0; /* The next trim reads the clock for it. */
@@ -96,7 +96,7 @@ uint64_t scratch_trim(uint64_t now)
             return scratch->idle_since + KEPT_FOR;
         list_remove(&scratch->node);
         idle_bytes -= scratch->bytes;
-        chores_post(&scratch->release, scratch_release);
+        worker_post(&scratch->release, scratch_release);
     }
     return UINT64_MAX;
 }

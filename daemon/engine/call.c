@@ -8,44 +8,46 @@
 
 static size_t call_cost(size_t extent_count)
 {
-    return sizeof(struct call) + extent_count * sizeof(struct extent);
+    return sizeof(struct engine_call) + extent_count * sizeof(struct extent);
 }
 
-struct call *call_new(struct member *member, size_t extent_count, struct fault *fault)
+struct engine_call *call_new(struct member *member, size_t extent_count, struct error *err)
 {
     size_t cost = call_cost(extent_count);
     bool allowed = atomic_fetch_add(&member->call_bytes, cost) + cost <= MAX_CALL_BYTES;
-    struct call *call = allowed ? malloc(cost) : NULL;
+    struct engine_call *call = allowed ? malloc(cost) : NULL;
     if (!call) {
         atomic_fetch_sub(&member->call_bytes, cost);
-        fault_format(fault, allowed ? COLL_ERR_NO_MEMORY : COLL_ERR_LIMIT,
+        error_format(err, allowed ? COLL_ERR_NO_MEMORY : COLL_ERR_LIMIT,
                      "\"%s\": colld has no room for more calls of rank %u",
-                     member->team->roster->name, member->rank);
+                     member->engine_comm->rank_map->name, member->rank);
         return NULL;
     }
-    *call = (struct call){.member = member};
+    *call = (struct engine_call){.member = member};
     list_init(&call->in_list);
-    if (!charge_take(&call->charge, member->team->roster->account, QUOTA_HOST_MEMORY, cost, fault))
+    if (!charge_take(&call->charge, member->engine_comm->rank_map->account, QUOTA_HOST_MEMORY, cost,
+                     err))
         return call;
     atomic_fetch_sub(&member->call_bytes, cost);
     free(call);
     return NULL;
 }
 
-static struct region *call_find_region(const struct call *call, enum side side)
+static struct region *call_find_region(const struct engine_call *call, enum side side)
 {
     const struct member *member = call->member;
     return region_find(call->request.buffers[side].region,
-                       member->team->roster->owners[member->index]);
+                       member->engine_comm->rank_map->owners[member->index]);
 }
 
-struct call *call_decode(struct member *member, const Colld__Submit *submit, struct fault *fault)
+struct engine_call *call_decode(struct member *member, const Colld__Submit *submit,
+                                struct error *err)
 {
     const Colld__Buffer *buffers[SIDE_COUNT] = {submit->input, submit->output};
     size_t counts[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++)
         counts[side] = buffers[side] ? buffers[side]->n_extents / 2 : 0;
-    struct call *call = call_new(member, counts[SIDE_INPUT] + counts[SIDE_OUTPUT], fault);
+    struct engine_call *call = call_new(member, counts[SIDE_INPUT] + counts[SIDE_OUTPUT], err);
     if (!call)
         return NULL;
     request_decode(&call->request, submit);
@@ -60,7 +62,7 @@ struct call *call_decode(struct member *member, const Colld__Submit *submit, str
     return call;
 }
 
-static void call_let_go(struct call *call)
+static void call_let_go(struct engine_call *call)
 {
     list_remove(&call->in_list);
     call->watch = NULL;
@@ -70,7 +72,7 @@ static void call_let_go(struct call *call)
     }
 }
 
-void call_destroy(struct call *call)
+void call_destroy(struct engine_call *call)
 {
     call_let_go(call);
     charge_refund(&call->charge);
@@ -79,10 +81,10 @@ void call_destroy(struct call *call)
     free(call);
 }
 
-/* A call from the board is kept for the next one, so that a warm rank costs no allocation. */
-void call_free(struct call *call)
+/* A call from the shm segment is kept for the next one, so that a warm rank costs no allocation. */
+void call_free(struct engine_call *call)
 {
-    if (!call->from_board) {
+    if (!call->from_shm) {
         call_destroy(call);
         return;
     }
@@ -90,15 +92,15 @@ void call_free(struct call *call)
     list_append(&call->member->spare_calls, &call->in_list);
 }
 
-void call_describe(const struct call *call, char *text, size_t size)
+void call_describe(const struct engine_call *call, char *text, size_t size)
 {
     struct record record = {
-        .signature = call->request.signature, .turn = call->turn, .track = call->request.track};
-    roster_describe_call(call->member->team->roster, &record, text, size);
+        .signature = call->request.signature, .seq = call->seq, .op_queue = call->request.op_queue};
+    rank_map_describe_call(call->member->engine_comm->rank_map, &record, text, size);
 }
 
-static coll_status call_check_shape(struct call *call, enum side side, uint32_t rank, uint32_t size,
-                                    struct fault *fault)
+static coll_status call_check_shape(struct engine_call *call, enum side side, uint32_t rank,
+                                    uint32_t size, struct error *err)
 {
     const struct signature *signature = &call->request.signature;
     const struct collective_traits *traits = signature_traits(signature);
@@ -106,7 +108,7 @@ static coll_status call_check_shape(struct call *call, enum side side, uint32_t 
     *shape = (struct shape){.blocks = signature_blocks(signature, side, rank, size)};
     bool varies = traits->counts != COUNTS_UNIFORM;
     if (call->extent_counts[side] != (varies && traits->per_rank[side] ? shape->blocks : 0))
-        return fault_set(fault, COLL_ERR_INVALID, "the number of counts is wrong");
+        return error_set(err, COLL_ERR_INVALID, "the number of counts is wrong");
     if (call->extent_counts[side]) {
         shape->extents = call->extents + (side ? call->extent_counts[SIDE_INPUT] : 0);
         for (uint32_t block = 0; block < shape->blocks; block++)
@@ -115,12 +117,12 @@ static coll_status call_check_shape(struct call *call, enum side side, uint32_t 
         shape->count = varies ? call->request.buffers[side].count : signature->count;
     }
     if (shape_span(shape, signature->dtype) == UINT64_MAX)
-        return fault_set(fault, COLL_ERR_INVALID, "a count is too large");
+        return error_set(err, COLL_ERR_INVALID, "a count is too large");
     return COLL_OK;
 }
 
-static coll_status call_check_buffer(struct call *call, enum side side, uint32_t size,
-                                     struct fault *fault)
+static coll_status call_check_buffer(struct engine_call *call, enum side side, uint32_t size,
+                                     struct error *err)
 {
     const struct request *request = &call->request;
     const struct placed_buffer *buffer = &request->buffers[side];
@@ -129,9 +131,9 @@ static coll_status call_check_buffer(struct call *call, enum side side, uint32_t
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
             slot < plan_chunk_bytes(&request->signature, size,
-                                    round_bytes(&call->member->team->roster->placement)) ||
+                                    round_bytes(&call->member->engine_comm->rank_map->placement)) ||
             (other_slot && other_slot != slot))
-            return fault_set(fault, COLL_ERR_INVALID, "a ring's slots have a wrong size");
+            return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;
     }
     if (!span || request->flags & REQUEST_GPU_DIRECT) {
@@ -140,37 +142,38 @@ static coll_status call_check_buffer(struct call *call, enum side side, uint32_t
         return COLL_OK;
     }
     if (!call->regions[side] && !(call->regions[side] = call_find_region(call, side)))
-        return fault_set(fault, COLL_ERR_INVALID, "a buffer was freed, or never was this client's");
+        return error_set(err, COLL_ERR_INVALID, "a buffer was freed, or never was this client's");
     if (!range_fits(buffer->offset, span, call->regions[side]->bytes))
-        return fault_set(fault, COLL_ERR_INVALID, "a buffer reaches past its allocation");
+        return error_set(err, COLL_ERR_INVALID, "a buffer reaches past its allocation");
     return COLL_OK;
 }
 
-coll_status call_check(struct call *call, struct fault *fault)
+coll_status call_check(struct engine_call *call, struct error *err)
 {
     const struct request *request = &call->request;
     const struct member *member = call->member;
-    const struct board *board = member->team->board;
-    bool pair = request->track != COLLECTIVE_TRACK;
-    uint32_t size = pair ? 2 : board->size;
-    uint32_t rank = pair ? track_receives(request->track) : member->rank;
-    if (request->track >= track_count(board->size) || request->gate >= BOARD_GATES)
-        return fault_set(fault, COLL_ERR_INVALID, "its track or gate does not exist");
+    const struct shm *shm = member->engine_comm->shm;
+    bool pair = request->op_queue != COLLECTIVE_OP_QUEUE;
+    uint32_t size = pair ? 2 : shm->size;
+    uint32_t rank = pair ? op_queue_receives(request->op_queue) : member->rank;
+    if (request->op_queue >= op_queue_count(shm->size) || request->sync_point >= SHM_SYNC_POINTS)
+        return error_set(err, COLL_ERR_INVALID, "its track or gate does not exist");
     bool on_stream = request->flags & REQUEST_ON_STREAM;
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
-        (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_SCRIPTED)) ||
-        (request->flags & REQUEST_SCRIPTED && !(request->flags & REQUEST_GPU_DIRECT)) ||
-        (request->flags & REQUEST_GPU_DIRECT && member->team->roster->placement.node_count > 1))
-        return fault_set(fault, COLL_ERR_INVALID, "its flags make no sense");
-    if (signature_check(&request->signature, size, fault))
-        return fault->status;
+        (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_DEVICE_PLAN)) ||
+        (request->flags & REQUEST_DEVICE_PLAN && !(request->flags & REQUEST_GPU_DIRECT)) ||
+        (request->flags & REQUEST_GPU_DIRECT &&
+         member->engine_comm->rank_map->placement.node_count > 1))
+        return error_set(err, COLL_ERR_INVALID, "its flags make no sense");
+    if (signature_validate(&request->signature, size, err))
+        return err->status;
     if (pair != (request->signature.collective == COLLECTIVE_TRANSFER) ||
         (pair && request->signature.root))
-        return fault_set(fault, COLL_ERR_INVALID, "its collective does not suit its track");
+        return error_set(err, COLL_ERR_INVALID, "its collective does not suit its track");
     for (int side = 0; side < SIDE_COUNT; side++)
-        if (call_check_shape(call, side, rank, size, fault) ||
-            call_check_buffer(call, side, size, fault))
-            return fault->status;
-    call->gate = board_gate(board, member->index, request->gate);
+        if (call_check_shape(call, side, rank, size, err) ||
+            call_check_buffer(call, side, size, err))
+            return err->status;
+    call->sync_point = shm_sync_point(shm, member->index, request->sync_point);
     return COLL_OK;
 }

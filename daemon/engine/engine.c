@@ -1,12 +1,13 @@
 /*
- * The engine polls only teams that are awake. One that has nothing to do for a while is parked: its
- * board then tells ranks to ring the doorbell. With all teams parked the thread sleeps, so idle
- * communicators cost nothing. A GPU's write rings no bell, so teams that expect one stay awake, and
- * the thread naps for a fraction of the time that it has already waited.
+ * The engine polls only engine comms that are awake. One that has nothing to do for a while is
+ * parked: its shm segment then tells ranks to ring the doorbell. With all engine comms parked the
+ * thread sleeps, so idle communicators cost nothing. A GPU's write rings no bell, so engine comms
+ * that expect one stay awake, and the thread naps for a fraction of the time that it has already
+ * waited.
  *
- * Teams share the thread by deficit round robin over the bytes that it reads and writes for them.
- * Of those that used up their last turn, the heaviest gets a whole one and the others a part, so no
- * weight and no size of message makes a turn long.
+ * Engine comms share the thread by deficit round robin over the bytes that it reads and writes for
+ * them. Of those that used up their last turn, the heaviest gets a whole one and the others a part,
+ * so no weight and no size of message makes a turn long.
  */
 #include "daemon/engine/engine.h"
 
@@ -31,7 +32,7 @@ static struct {
     int doorbells; /* an epoll set */
     struct net *net, *offered_net;
     struct list awake;
-    uint32_t teams, parked;
+    uint32_t engine_comms, parked;
     uint32_t heaviest; /* the greatest weight that used up its turn in this pass */
     uint64_t swept;
     bool stopping;
@@ -52,49 +53,49 @@ struct net *engine_net(void)
     return engine.net;
 }
 
-bool engine_watch(struct team *team)
+bool engine_watch(struct engine_comm *engine_comm)
 {
-    engine.teams++;
-    list_append(&engine.awake, &team->in_awake);
+    engine.engine_comms++;
+    list_append(&engine.awake, &engine_comm->in_awake);
     /* Edge-triggered and never read, so no client can make the engine block on it. */
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = team};
-    return !epoll_ctl(engine.doorbells, EPOLL_CTL_ADD, team->roster->doorbell, &event);
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = engine_comm};
+    return !epoll_ctl(engine.doorbells, EPOLL_CTL_ADD, engine_comm->rank_map->doorbell, &event);
 }
 
-void engine_unwatch(struct team *team)
+void engine_unwatch(struct engine_comm *engine_comm)
 {
-    engine.teams--;
-    list_remove(&team->in_awake);
-    epoll_ctl(engine.doorbells, EPOLL_CTL_DEL, team->roster->doorbell, NULL);
+    engine.engine_comms--;
+    list_remove(&engine_comm->in_awake);
+    epoll_ctl(engine.doorbells, EPOLL_CTL_DEL, engine_comm->rank_map->doorbell, NULL);
 }
 
-void engine_wake(struct team *team)
+void engine_wake(struct engine_comm *engine_comm)
 {
-    team->idle_for = 0;
-    if (!list_empty(&team->in_awake))
+    engine_comm->idle_for = 0;
+    if (!list_empty(&engine_comm->in_awake))
         return;
     engine.parked--;
-    list_append(&engine.awake, &team->in_awake);
-    atomic_store(&team->board->header->daemon_asleep, 0);
+    list_append(&engine.awake, &engine_comm->in_awake);
+    atomic_store(&engine_comm->shm->header->daemon_asleep, 0);
 }
 
-/* Returns false if the team turned out to have work. */
-static bool engine_park(struct team *team)
+/* Returns false if the engine comm turned out to have work. */
+static bool engine_park(struct engine_comm *engine_comm)
 {
-    if (team->polling)
+    if (engine_comm->polling)
         return true;
-    atomic_store(&team->board->header->daemon_asleep, 1);
+    atomic_store(&engine_comm->shm->header->daemon_asleep, 1);
     atomic_thread_fence(memory_order_seq_cst);
-    enum progress progress = team_progress(team);
+    enum progress progress = engine_comm_progress(engine_comm);
     if (progress == PROGRESS_CLOSED)
         return false;
-    if (progress == PROGRESS_SOME || team->polling) {
-        atomic_store(&team->board->header->daemon_asleep, 0);
-        team->idle_for = 0;
+    if (progress == PROGRESS_SOME || engine_comm->polling) {
+        atomic_store(&engine_comm->shm->header->daemon_asleep, 0);
+        engine_comm->idle_for = 0;
         return false;
     }
     engine.parked++;
-    list_remove(&team->in_awake);
+    list_remove(&engine_comm->in_awake);
     return true;
 }
 
@@ -106,7 +107,7 @@ static void engine_answer_doorbells(void)
         engine_wake(events[i].data.ptr);
 }
 
-/* While some teams keep the engine busy, the others must still be woken and parked. */
+/* While some engine comms keep the engine busy, the others must still be woken and parked. */
 static void engine_sweep(uint64_t now)
 {
     if (now - engine.swept < SWEEP_INTERVAL)
@@ -114,29 +115,31 @@ static void engine_sweep(uint64_t now)
     engine.swept = now;
     if (engine.parked)
         engine_answer_doorbells();
-    list_for_each(struct team, team, &engine.awake, in_awake)
-        if (++team->idle_for > SWEEPS_BEFORE_PARKING)
-            engine_park(team);
+    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
+        if (++engine_comm->idle_for > SWEEPS_BEFORE_PARKING)
+            engine_park(engine_comm);
     scratch_trim(now);
 }
 
-static bool engine_give_turn(struct team *team, uint32_t heaviest)
+static bool engine_give_turn(struct engine_comm *engine_comm, uint32_t heaviest)
 {
-    uint32_t weight = team->roster->weight;
-    team->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
-    team->allowance = team->allowance < TURN_BYTES ? team->allowance : TURN_BYTES;
-    int64_t before = team->allowance;
-    enum progress progress = team_progress(team);
+    uint32_t weight = engine_comm->rank_map->weight;
+    engine_comm->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
+    engine_comm->allowance =
+        engine_comm->allowance < TURN_BYTES ? engine_comm->allowance : TURN_BYTES;
+    int64_t before = engine_comm->allowance;
+    enum progress progress = engine_comm_progress(engine_comm);
     /* A round that ended within the turn leaves some of it for the next round. */
-    if (progress == PROGRESS_SOME && team->allowance > 0 && team->allowance < before)
-        progress = team_progress(team) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
+    if (progress == PROGRESS_SOME && engine_comm->allowance > 0 && engine_comm->allowance < before)
+        progress =
+            engine_comm_progress(engine_comm) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
     if (progress == PROGRESS_CLOSED)
         return true;
-    if (team->allowance <= 0)
+    if (engine_comm->allowance <= 0)
         engine.heaviest = (uint32_t)max_u64(engine.heaviest, weight);
     else if (progress == PROGRESS_NONE)
         return false;
-    team->idle_for = 0;
+    engine_comm->idle_for = 0;
     return true;
 }
 
@@ -145,8 +148,8 @@ static bool engine_work(void)
     bool moved = mailbox_drain(&engine.mailbox);
     uint32_t heaviest = engine.heaviest;
     engine.heaviest = 0;
-    list_for_each(struct team, team, &engine.awake, in_awake)
-        moved |= engine_give_turn(team, heaviest);
+    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
+        moved |= engine_give_turn(engine_comm, heaviest);
     moved |= gpus_poll();
     return (engine.net && net_poll(engine.net)) || moved;
 }
@@ -154,8 +157,8 @@ static bool engine_work(void)
 static void engine_sleep(uint64_t now, uint64_t idle)
 {
     bool quiet = true;
-    list_for_each(struct team, team, &engine.awake, in_awake)
-        quiet &= engine_park(team);
+    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
+        quiet &= engine_park(engine_comm);
     uint64_t trim = scratch_trim(now);
     uint64_t timeout = trim == UINT64_MAX ? UINT64_MAX : trim - now;
     if (!list_empty(&engine.awake) || gpus_busy()) {
@@ -178,16 +181,16 @@ static void engine_sleep(uint64_t now, uint64_t idle)
 static void *engine_run(UNUSED void *argument)
 {
     prctl(PR_SET_TIMERSLACK, 1000);
-    struct patience patience = {0};
+    struct backoff backoff = {0};
     uint64_t last_moved = 0;
-    while (!engine.stopping || engine.teams) {
+    while (!engine.stopping || engine.engine_comms) {
         bool moved = engine_work();
         uint64_t now = clock_now();
         engine_sweep(now);
         if (moved) {
-            patience = (struct patience){0};
+            backoff = (struct backoff){0};
             last_moved = now;
-        } else if (!patience_pause(&patience)) {
+        } else if (!backoff_pause(&backoff)) {
             engine_sleep(now, now - last_moved);
         }
     }

@@ -10,10 +10,10 @@
 /* What the engine has to say goes to the control loop's mailbox. */
 bool engine_start(struct mailbox *control);
 
-/* All teams have closed. */
+/* All engine comms have closed. */
 void engine_stop(void);
 
-/* Hands over the net, once, before the first team of several nodes. */
+/* Hands over the net, once, before the first engine comm of several nodes. */
 void engine_adopt_net(struct net *net);
 
 /* Messages to the engine's thread, and from it. */

@@ -1,152 +1,156 @@
-/* A team's life: the control loop's orders, failure, and what the control loop is told. */
+/* An engine comm's life: the control loop's orders, failure, and what the control loop is told. */
 #include "base/text.h"
 #include "daemon/engine/internal.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-#define TEAM_OF(message, name) CONTAINER_OF(message, struct team, name)
+#define ENGINE_COMM_OF(message, name) CONTAINER_OF(message, struct engine_comm, name)
 
 /* --- On the control loop --- */
 
 static void tell_opened(struct message *message)
 {
-    struct team *team = TEAM_OF(message, opened);
-    team->listener->opened(team->context);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, opened);
+    engine_comm->listener->opened(engine_comm->context);
 }
 
 static void tell_failed(struct message *message)
 {
-    struct team *team = TEAM_OF(message, has_failed);
-    if (!team->failure_ordered) {
-        team->failure_ordered = true;
-        team->listener->failed(team->context, &team->fault, !team->failure_is_local);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, has_failed);
+    if (!engine_comm->failure_posted) {
+        engine_comm->failure_posted = true;
+        engine_comm->listener->failed(engine_comm->context, &engine_comm->err,
+                                      !engine_comm->failure_is_local);
     }
 }
 
 static void tell_stalled(struct message *message)
 {
-    struct team *team = TEAM_OF(message, has_stalled);
-    team->listener->stalled(team->context, team->stall.member, team->stall.track,
-                            team->stall.timeout_ms);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, has_stalled);
+    engine_comm->listener->stalled(engine_comm->context, engine_comm->stall.member,
+                                   engine_comm->stall.op_queue, engine_comm->stall.timeout_ms);
 }
 
 static void tell_departed(struct message *message)
 {
     struct member *member = CONTAINER_OF(message, struct member, departed);
-    member->team->listener->departed(member->team->context, member->departure);
+    member->engine_comm->listener->departed(member->engine_comm->context, member->leave_event);
 }
 
 static void tell_closed(struct message *message)
 {
-    struct team *team = TEAM_OF(message, closed);
-    for (uint32_t rank = 0; team->departures && rank < team->board->size; rank++)
-        free(team->departures[rank]);
-    free(team->departures);
-    team->listener->closed(team->context);
-    free(team);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, closed);
+    for (uint32_t rank = 0; engine_comm->leave_events && rank < engine_comm->shm->size; rank++)
+        free(engine_comm->leave_events[rank]);
+    free(engine_comm->leave_events);
+    engine_comm->listener->closed(engine_comm->context);
+    free(engine_comm);
 }
 
 /* --- On the engine --- */
 
-void team_fail(struct team *team, const struct fault *fault)
+void engine_comm_fail(struct engine_comm *engine_comm, const struct error *err)
 {
-    if (team->failed)
+    if (engine_comm->failed)
         return;
-    team->failed = true;
-    team->fault = *fault;
-    struct board_header *header = team->board->header;
+    engine_comm->failed = true;
+    engine_comm->err = *err;
+    struct shm_header *header = engine_comm->shm->header;
     atomic_store(&header->halted, 1);
-    memcpy(header->text, fault->text, strlen(fault->text) + 1);
-    atomic_store(&header->status, fault->status);
-    board_wake(team->board, EVERY_MEMBER);
-    net_channel_close(team->channel);
-    team->channel = NULL;
-    engine_wake(team);
-    engine_tell_control(&team->has_failed, tell_failed);
+    memcpy(header->text, err->text, strlen(err->text) + 1);
+    atomic_store(&header->status, err->status);
+    shm_wake(engine_comm->shm, EVERY_MEMBER);
+    net_comm_close(engine_comm->net_comm);
+    engine_comm->net_comm = NULL;
+    engine_wake(engine_comm);
+    engine_tell_control(&engine_comm->has_failed, tell_failed);
 }
 
-void team_fail_with(struct team *team, coll_status status, const char *format, ...)
+void engine_comm_fail_with(struct engine_comm *engine_comm, coll_status status, const char *format,
+                           ...)
 {
-    struct fault fault = {.status = status};
+    struct error err = {.status = status};
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(fault.text, sizeof fault.text, format, arguments);
+    vsnprintf(err.text, sizeof err.text, format, arguments);
     va_end(arguments);
-    team_fail(team, &fault);
+    engine_comm_fail(engine_comm, &err);
 }
 
-void team_stall(struct team *team, const struct call *call)
+void engine_comm_stall(struct engine_comm *engine_comm, const struct engine_call *call)
 {
-    if (team->stalled)
+    if (engine_comm->stalled)
         return;
-    team->stalled = true;
-    team->stall.member = call->member->index;
-    team->stall.track = call->request.track;
-    team->stall.timeout_ms = call->request.timeout_ms;
-    engine_tell_control(&team->has_stalled, tell_stalled);
+    engine_comm->stalled = true;
+    engine_comm->stall.member = call->member->index;
+    engine_comm->stall.op_queue = call->request.op_queue;
+    engine_comm->stall.timeout_ms = call->request.timeout_ms;
+    engine_tell_control(&engine_comm->has_stalled, tell_stalled);
 }
 
-static enum progress team_wind_down(struct team *team)
+static enum progress engine_comm_wind_down(struct engine_comm *engine_comm)
 {
-    list_for_each(struct track, track, &team->tracks, in_team)
-        if (track_is_quiet(track))
-            track_free(track);
-    if ((team->failed && !team_release_streams(team)) || !list_empty(&team->tracks))
+    list_for_each(struct engine_queue, op_queue, &engine_comm->op_queues, in_engine_comm)
+        if (op_queue_is_quiet(op_queue))
+            op_queue_free(op_queue);
+    if ((engine_comm->failed && !engine_comm_release_streams(engine_comm)) ||
+        !list_empty(&engine_comm->op_queues))
         return PROGRESS_NONE;
-    for (uint32_t member = 0; member < team->member_count; member++)
-        member_clear(&team->members[member]);
-    if (!team->closing)
+    for (uint32_t member = 0; member < engine_comm->member_count; member++)
+        member_clear(&engine_comm->members[member]);
+    if (!engine_comm->closing)
         return PROGRESS_NONE;
-    engine_unwatch(team);
-    engine_tell_control(&team->closed, tell_closed);
+    engine_unwatch(engine_comm);
+    engine_tell_control(&engine_comm->closed, tell_closed);
     return PROGRESS_CLOSED;
 }
 
-enum progress team_progress(struct team *team)
+enum progress engine_comm_progress(struct engine_comm *engine_comm)
 {
-    team->polling = team->arriving = false;
-    if (team->failed || team->closing)
-        return team_wind_down(team);
+    engine_comm->polling = engine_comm->arriving = false;
+    if (engine_comm->failed || engine_comm->closing)
+        return engine_comm_wind_down(engine_comm);
     bool moved = false;
-    for (uint32_t member = 0; member < team->member_count; member++)
-        moved |= member_progress(&team->members[member]);
-    list_for_each(struct track, track, &team->active_tracks, in_active)
-        moved |= !team->failed && !team->arriving && track_progress(track);
-    /* The first track may have used up the allowance, so another comes first next time. */
-    if (team->allowance <= 0 && !list_empty(&team->active_tracks)) {
-        struct list *first = team->active_tracks.next;
+    for (uint32_t member = 0; member < engine_comm->member_count; member++)
+        moved |= member_progress(&engine_comm->members[member]);
+    list_for_each(struct engine_queue, op_queue, &engine_comm->active_op_queues, in_active)
+        moved |= !engine_comm->failed && !engine_comm->arriving && op_queue_progress(op_queue);
+    /* The first op queue may have used up the allowance, so another comes first next time. */
+    if (engine_comm->allowance <= 0 && !list_empty(&engine_comm->active_op_queues)) {
+        struct list *first = engine_comm->active_op_queues.next;
         list_remove(first);
-        list_append(&team->active_tracks, first);
+        list_append(&engine_comm->active_op_queues, first);
     }
-    if (team->dead)
-        team_check_dead(team);
-    return moved || team->failed ? PROGRESS_SOME : PROGRESS_NONE;
+    if (engine_comm->dead)
+        engine_comm_check_dead(engine_comm);
+    return moved || engine_comm->failed ? PROGRESS_SOME : PROGRESS_NONE;
 }
 
 static void link_lost(void *context, uint32_t node, const char *why)
 {
-    struct team *team = context;
-    const struct roster *roster = team->roster;
+    struct engine_comm *engine_comm = context;
+    const struct rank_map *rank_map = engine_comm->rank_map;
     char ranks[128] = "";
-    text_append_ranks(ranks, sizeof ranks, placement_ranks(&roster->placement, node),
-                      placement_members(&roster->placement, node));
-    team_fail_with(team, COLL_ERR_PEER_LOST, "\"%s\": lost the link to node %s, with %s: %s",
-                   roster->name, roster->nodes[node].name, ranks, why);
+    text_append_ranks(ranks, sizeof ranks, placement_ranks(&rank_map->placement, node),
+                      placement_members(&rank_map->placement, node));
+    engine_comm_fail_with(engine_comm, COLL_ERR_PEER_LOST,
+                          "\"%s\": lost the link to node %s, with %s: %s", rank_map->name,
+                          rank_map->nodes[node].name, ranks, why);
 }
 
 /* If a node's card was the trouble, names both nodes: the net cannot, and all nodes hear this. */
-static const struct fault *misfit_name(const struct roster *roster, struct fault *fault)
+static const struct error *misfit_name(const struct rank_map *rank_map, struct error *err)
 {
     char other[2 * SHOWN_NAME_SIZE], self[2 * SHOWN_NAME_SIZE];
-    snprintf(self, sizeof self, "node %s", roster->nodes[roster->self].name);
-    for (uint32_t node = 0; node < roster->placement.node_count; node++) {
-        snprintf(other, sizeof other, "node %s", roster->nodes[node].name);
-        if (node != roster->self &&
-            net_card_check(engine_net(), &roster->cards[node], other, self, fault))
+    snprintf(self, sizeof self, "node %s", rank_map->nodes[rank_map->self].name);
+    for (uint32_t node = 0; node < rank_map->placement.node_count; node++) {
+        snprintf(other, sizeof other, "node %s", rank_map->nodes[node].name);
+        if (node != rank_map->self &&
+            net_address_check(engine_net(), &rank_map->net_addresses[node], other, self, err))
             break;
     }
-    return fault;
+    return err;
 }
 
 /* The pairs of a rank on one node and a rank elsewhere. All nodes must count alike. */
@@ -160,173 +164,182 @@ static uint64_t most_pairs(const struct placement *placement)
     return most;
 }
 
-static bool team_link(struct team *team, struct fault *fault)
+static bool engine_comm_link(struct engine_comm *engine_comm, struct error *err)
 {
-    const struct roster *roster = team->roster;
-    if (net_channel_open(engine_net(), roster->id, roster->cards, roster->placement.node_count,
-                         roster->self, link_lost, team, &team->channel, fault))
+    const struct rank_map *rank_map = engine_comm->rank_map;
+    if (net_comm_open(engine_net(), rank_map->id, rank_map->net_addresses,
+                      rank_map->placement.node_count, rank_map->self, link_lost, engine_comm,
+                      &engine_comm->net_comm, err))
         return false;
-    team->crowd_eager_bytes =
-        net_channel_expect_crowd(team->channel, most_pairs(&roster->placement));
+    engine_comm->incast_eager_bytes =
+        net_comm_expect_incast(engine_comm->net_comm, most_pairs(&rank_map->placement));
     return true;
 }
 
 static void run_open(struct message *message)
 {
-    struct team *team = TEAM_OF(message, open);
-    const struct roster *roster = team->roster;
-    struct fault fault;
-    if (!engine_watch(team))
-        team_fail_with(team, COLL_ERR_NO_MEMORY, "colld cannot watch another communicator");
-    else if (roster->placement.node_count > 1 && !team_link(team, &fault))
-        team_fail(team, misfit_name(roster, &fault));
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, open);
+    const struct rank_map *rank_map = engine_comm->rank_map;
+    struct error err;
+    if (!engine_watch(engine_comm))
+        engine_comm_fail_with(engine_comm, COLL_ERR_NO_MEMORY,
+                              "colld cannot watch another communicator");
+    else if (rank_map->placement.node_count > 1 && !engine_comm_link(engine_comm, &err))
+        engine_comm_fail(engine_comm, misfit_name(rank_map, &err));
     else
-        engine_tell_control(&team->opened, tell_opened);
+        engine_tell_control(&engine_comm->opened, tell_opened);
 }
 
 static void run_submit(struct message *message)
 {
-    struct call *call = CONTAINER_OF(message, struct call, message);
-    engine_wake(call->member->team);
+    struct engine_call *call = CONTAINER_OF(message, struct engine_call, message);
+    engine_wake(call->member->engine_comm);
     member_intake(call->member, call);
 }
 
 static void run_leave(struct message *message)
 {
     struct member *member = CONTAINER_OF(message, struct member, leave);
-    engine_wake(member->team);
+    engine_wake(member->engine_comm);
     member_depart(member);
     engine_tell_control(&member->departed, tell_departed);
 }
 
 static void run_fail(struct message *message)
 {
-    struct team *team = TEAM_OF(message, fail);
-    team_fail(team, &team->ordered_fault);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, fail);
+    engine_comm_fail(engine_comm, &engine_comm->posted_error);
 }
 
 static void run_close(struct message *message)
 {
-    struct team *team = TEAM_OF(message, close);
-    team->closing = true;
-    net_channel_close(team->channel);
-    team->channel = NULL;
-    engine_wake(team);
+    struct engine_comm *engine_comm = ENGINE_COMM_OF(message, close);
+    engine_comm->closing = true;
+    net_comm_close(engine_comm->net_comm);
+    engine_comm->net_comm = NULL;
+    engine_wake(engine_comm);
 }
 
 /* An order of which there can be many. */
-struct order {
+struct posted_message {
     struct message message;
-    struct team *team;
-    struct departure *departure;
-    uint32_t member, gate;
+    struct engine_comm *engine_comm;
+    struct leave_event *leave_event;
+    uint32_t member, sync_point;
 };
 
-static void run_order(struct message *message)
+static void run_posted(struct message *message)
 {
-    CLEANUP(free_pointer) struct order *order = CONTAINER_OF(message, struct order, message);
-    engine_wake(order->team);
-    if (order->departure)
-        team_note_departure(order->team, order->departure);
+    CLEANUP(free_pointer)
+    struct posted_message *order = CONTAINER_OF(message, struct posted_message, message);
+    engine_wake(order->engine_comm);
+    if (order->leave_event)
+        engine_comm_note_leave_event(order->engine_comm, order->leave_event);
     else
-        member_forget(&order->team->members[order->member], order->gate);
+        member_forget(&order->engine_comm->members[order->member], order->sync_point);
 }
 
 /* --- Orders --- */
 
-struct team *team_open(const struct roster *roster, const struct team_listener *listener,
-                       void *context)
+struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
+                                     const struct engine_comm_listener *listener, void *context)
 {
-    uint32_t count = roster->board.members;
-    struct team *team = calloc(1, sizeof *team + count * sizeof *team->members);
-    if (!team)
+    uint32_t count = rank_map->shm.members;
+    struct engine_comm *engine_comm =
+        calloc(1, sizeof *engine_comm + count * sizeof *engine_comm->members);
+    if (!engine_comm)
         return NULL;
-    team->roster = roster;
-    team->board = &roster->board;
-    team->listener = listener;
-    team->context = context;
-    team->member_count = count;
-    team->board->header->bell = COUNTER_START;
-    list_init(&team->tracks);
-    list_init(&team->active_tracks);
+    engine_comm->rank_map = rank_map;
+    engine_comm->shm = &rank_map->shm;
+    engine_comm->listener = listener;
+    engine_comm->context = context;
+    engine_comm->member_count = count;
+    engine_comm->shm->header->bell = COUNTER_START;
+    list_init(&engine_comm->op_queues);
+    list_init(&engine_comm->active_op_queues);
     for (uint32_t index = 0; index < count; index++) {
-        struct member *member = &team->members[index];
-        member->team = team;
+        struct member *member = &engine_comm->members[index];
+        member->engine_comm = engine_comm;
         member->index = index;
-        member->rank = roster_rank(roster, index);
-        member->desk = &roster->board.desks[index];
-        member->desk->submitted = member->desk->accepted = member->accepted = COUNTER_START;
+        member->rank = rank_map_rank(rank_map, index);
+        member->rank_block = &rank_map->shm.rank_blocks[index];
+        member->rank_block->submitted = member->rank_block->accepted = member->accepted =
+            COUNTER_START;
         list_init(&member->watches);
         list_init(&member->spare_calls);
     }
-    engine_post(&team->open, run_open);
-    return team;
+    engine_post(&engine_comm->open, run_open);
+    return engine_comm;
 }
 
-void team_order_failure(struct team *team, const struct fault *fault)
+void engine_comm_post_failure(struct engine_comm *engine_comm, const struct error *err)
 {
-    if (team->failure_ordered)
+    if (engine_comm->failure_posted)
         return;
-    team->failure_ordered = true;
-    team->ordered_fault = *fault;
-    engine_post(&team->fail, run_fail);
+    engine_comm->failure_posted = true;
+    engine_comm->posted_error = *err;
+    engine_post(&engine_comm->fail, run_fail);
 }
 
 /* For an order that could not be given. */
-static void team_refuse(struct team *team, const struct fault *fault)
+static void engine_comm_refuse(struct engine_comm *engine_comm, const struct error *err)
 {
-    bool first = !team->failure_ordered;
-    team_order_failure(team, fault);
+    bool first = !engine_comm->failure_posted;
+    engine_comm_post_failure(engine_comm, err);
     if (first)
-        team->listener->failed(team->context, fault, true);
+        engine_comm->listener->failed(engine_comm->context, err, true);
 }
 
-void team_order_submit(struct team *team, uint32_t member, const Colld__Submit *submit)
+void engine_comm_post_submit(struct engine_comm *engine_comm, uint32_t member,
+                             const Colld__Submit *submit)
 {
-    struct fault fault;
-    struct call *call = call_decode(&team->members[member], submit, &fault);
+    struct error err;
+    struct engine_call *call = call_decode(&engine_comm->members[member], submit, &err);
     if (call)
         engine_post(&call->message, run_submit);
     else
-        team_refuse(team, &fault);
+        engine_comm_refuse(engine_comm, &err);
 }
 
-static void team_order(struct order order)
+static void engine_comm_post(struct posted_message order)
 {
-    struct order *copy = malloc(sizeof *copy);
+    struct posted_message *copy = malloc(sizeof *copy);
     if (!copy) {
-        free(order.departure);
-        team_refuse(order.team, &(struct fault){COLL_ERR_NO_MEMORY, "colld is out of memory"});
+        free(order.leave_event);
+        engine_comm_refuse(order.engine_comm,
+                           &(struct error){COLL_ERR_NO_MEMORY, "colld is out of memory"});
         return;
     }
     *copy = order;
-    engine_post(&copy->message, run_order);
+    engine_post(&copy->message, run_posted);
 }
 
-void team_order_forget(struct team *team, uint32_t member, uint32_t gate)
+void engine_comm_post_forget(struct engine_comm *engine_comm, uint32_t member, uint32_t sync_point)
 {
-    team_order((struct order){.team = team, .member = member, .gate = gate});
+    engine_comm_post((struct posted_message){
+        .engine_comm = engine_comm, .member = member, .sync_point = sync_point});
 }
 
-void team_order_departure(struct team *team, struct departure *departure)
+void engine_comm_post_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event)
 {
-    team_order((struct order){.team = team, .departure = departure});
+    engine_comm_post(
+        (struct posted_message){.engine_comm = engine_comm, .leave_event = leave_event});
 }
 
-void team_order_leave(struct team *team, uint32_t member, bool died)
+void engine_comm_post_leave(struct engine_comm *engine_comm, uint32_t member, bool died)
 {
-    team->members[member].died = died;
-    engine_post(&team->members[member].leave, run_leave);
+    engine_comm->members[member].died = died;
+    engine_post(&engine_comm->members[member].leave, run_leave);
 }
 
-bool team_first_timeout(struct team *team, uint32_t member)
+bool engine_comm_first_timeout(struct engine_comm *engine_comm, uint32_t member)
 {
-    bool first = !team->members[member].timed_out;
-    team->members[member].timed_out = true;
+    bool first = !engine_comm->members[member].timed_out;
+    engine_comm->members[member].timed_out = true;
     return first;
 }
 
-void team_order_close(struct team *team)
+void engine_comm_post_close(struct engine_comm *engine_comm)
 {
-    engine_post(&team->close, run_close);
+    engine_post(&engine_comm->close, run_close);
 }

@@ -1,6 +1,6 @@
 /*
- * A team is the engine's side of a communicator. This is the control loop's interface to it: each
- * function posts a message, and each listener runs later on the control loop.
+ * An engine comm is the engine's side of a communicator. This is the control loop's interface to
+ * it: each function posts a message, and each listener runs later on the control loop.
  */
 #pragma once
 
@@ -12,35 +12,36 @@
 
 #define SHOWN_NAME_SIZE 96
 
-struct roster_node {
+struct rank_map_node {
     char name[SHOWN_NAME_SIZE];
 };
 
-/* Who is in a communicator. It does not change while the team exists, so both threads read it. */
-struct roster {
+/* Who is in a communicator. It does not change while the engine comm exists, so both threads read
+ * it. */
+struct rank_map {
     uint64_t id;
     char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
     uint32_t flags, weight;
     struct account *account; /* pays for its calls and their working memory */
-    struct table table;
+    struct tuning tuning;
     struct placement placement;
     uint32_t self; /* this node */
-    struct roster_node *nodes;
-    struct net_card *cards; /* [node] */
-    uint32_t *pids;         /* [rank] */
-    uint64_t *owners;       /* [member]: whose regions it may name */
-    struct board board;
+    struct rank_map_node *nodes;
+    struct net_address *net_addresses; /* [node] */
+    uint32_t *pids;                    /* [rank] */
+    uint64_t *owners;                  /* [member]: whose regions it may name */
+    struct shm shm;
     int doorbell;
 };
 
-static inline uint32_t roster_rank(const struct roster *roster, uint32_t member)
+static inline uint32_t rank_map_rank(const struct rank_map *rank_map, uint32_t member)
 {
-    return placement_ranks(&roster->placement, roster->self)[member];
+    return placement_ranks(&rank_map->placement, rank_map->self)[member];
 }
 
-static inline bool roster_is_local(const struct roster *roster, uint32_t rank)
+static inline bool rank_map_is_local(const struct rank_map *rank_map, uint32_t rank)
 {
-    return roster->placement.node_of[rank] == roster->self;
+    return rank_map->placement.node_of[rank] == rank_map->self;
 }
 
 /*
@@ -54,52 +55,53 @@ static inline uint64_t round_bytes(const struct placement *placement)
 }
 
 /* Appends "rank 3 (node b, pid 4711)". */
-void roster_describe(const struct roster *roster, uint32_t rank, char *text, size_t size);
+void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size);
 
 /* Appends `allreduce #12 on "train"`, or `send #3 to rank 1 on "train"`. */
-void roster_describe_call(const struct roster *roster, const struct record *call, char *text,
-                          size_t size);
+void rank_map_describe_call(const struct rank_map *rank_map, const struct record *call, char *text,
+                            size_t size);
 
-/* A rank has gone, after finishing so many calls on each track that it used. */
-struct departure {
+/* A rank has gone, after finishing so many calls on each op queue that it used. */
+struct leave_event {
     uint32_t rank;
     bool died;
     size_t count;
-    uint32_t *tracks;
+    uint32_t *op_queues;
     uint64_t *finished;
 };
 
 /* Zeroed but for the arrays, in one block for free(). NULL if memory runs out. */
-struct departure *departure_new(size_t count);
+struct leave_event *leave_event_new(size_t count);
 
-struct team;
+struct engine_comm;
 
-struct team_listener {
+struct engine_comm_listener {
     void (*opened)(void *context);
-    /* Not after team_order_failure(). `spread` says that other nodes must be told. */
-    void (*failed)(void *context, const struct fault *fault, bool spread);
-    void (*stalled)(void *context, uint32_t member, uint32_t track, uint64_t timeout_ms);
-    /* Once after each team_order_leave(); departure is NULL if the team has failed. */
-    void (*departed)(void *context, const struct departure *departure);
-    void (*closed)(void *context); /* the last: the team is gone, and the roster is free */
+    /* Not after engine_comm_post_failure(). `spread` says that other nodes must be told. */
+    void (*failed)(void *context, const struct error *err, bool spread);
+    void (*stalled)(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms);
+    /* Once after each engine_comm_post_leave(); departure is NULL if the engine comm has failed. */
+    void (*departed)(void *context, const struct leave_event *leave_event);
+    void (*closed)(void *context); /* the last: the engine comm is gone, and the rank map is free */
 };
 
 /* Returns NULL if memory runs out. Otherwise opened() or failed() follows. */
-struct team *team_open(const struct roster *roster, const struct team_listener *listener,
-                       void *context);
+struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
+                                     const struct engine_comm_listener *listener, void *context);
 
-void team_order_submit(struct team *team, uint32_t member, const Colld__Submit *submit);
-void team_order_forget(struct team *team, uint32_t member, uint32_t gate);
-void team_order_leave(struct team *team, uint32_t member, bool died);
+void engine_comm_post_submit(struct engine_comm *engine_comm, uint32_t member,
+                             const Colld__Submit *submit);
+void engine_comm_post_forget(struct engine_comm *engine_comm, uint32_t member, uint32_t sync_point);
+void engine_comm_post_leave(struct engine_comm *engine_comm, uint32_t member, bool died);
 
-/* Of a rank on another node. The team takes it over. */
-void team_order_departure(struct team *team, struct departure *departure);
+/* Of a rank on another node. The engine comm takes it over. */
+void engine_comm_post_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event);
 
 /* Only the first counts. */
-void team_order_failure(struct team *team, const struct fault *fault);
+void engine_comm_post_failure(struct engine_comm *engine_comm, const struct error *err);
 
 /* True only once for each member, whose first time-out is enough to end the communicator. */
-bool team_first_timeout(struct team *team, uint32_t member);
+bool engine_comm_first_timeout(struct engine_comm *engine_comm, uint32_t member);
 
 /* The last order. */
-void team_order_close(struct team *team);
+void engine_comm_post_close(struct engine_comm *engine_comm);

@@ -1,9 +1,9 @@
 /*
  * The engine's own state.
  *
- * A request becomes a *call*, which waits in a *chair*: the daemon's side of one member's seat. The
- * chairs that take part in the same calls form a *track*. When each of a track's chairs has
- * admitted a call, they become one *operation*.
+ * A request becomes a *call*, which waits in a *member queue*: the daemon's side of one member's
+ * queue head. The member queues that take part in the same calls form a *op queue*. When each of an
+ * op queue's member queues has admitted a call, they become one *operation*.
  */
 #pragma once
 
@@ -13,93 +13,93 @@
 #include "daemon/engine/engine_comm.h"
 #include "proto/stats.h"
 
-struct call {
+struct engine_call {
     struct request request;
     struct member *member;
-    struct gate *gate;
+    struct sync_point *sync_point;
     struct shape shapes[SIDE_COUNT];
     struct region *regions[SIDE_COUNT];
-    uint64_t turn, deadline, factor; /* set when it is admitted */
-    struct watch *watch;             /* of a persistent call, until it is forgotten */
-    bool from_board;
-    bool seated;               /* a chair has it, waiting or admitted */
-    struct call *left, *right; /* in its chair's heap */
-    struct list in_list;       /* of its watch, or of the spare calls */
+    uint64_t seq, deadline, factor; /* set when it is admitted */
+    struct watch *watch;            /* of a persistent call, until it is forgotten */
+    bool from_shm;
+    bool queued;                      /* a member queue has it, waiting or admitted */
+    struct engine_call *left, *right; /* in its member queue's heap */
+    struct list in_list;              /* of its watch, or of the spare calls */
     struct charge charge;
     struct message message;
     size_t extent_counts[SIDE_COUNT];
     struct extent extents[];
 };
 
-/* A gate that persistent calls arrive at. */
+/* A sync point that persistent calls arrive at. */
 struct watch {
     struct list node;
-    uint32_t gate;
+    uint32_t sync_point;
     struct list calls;
     void *calls_by_id; /* a tsearch() tree */
-    struct call *arrived;
+    struct engine_call *arrived;
 };
 
-struct chair {
-    struct track *track;
+struct member_queue {
+    struct engine_queue *op_queue;
     struct member *member;
-    uint32_t number; /* the track, as this member knows it */
-    struct seat *seat;
-    struct post *posts;   /* NULL if no other member would read them */
-    struct call *waiting; /* the first of a heap */
-    struct call *current;
+    uint32_t number; /* the op queue, as this member knows it */
+    struct queue_head *head;
+    struct envelope *envelopes;  /* NULL if no other member would read them */
+    struct engine_call *waiting; /* the first of a heap */
+    struct engine_call *current;
     struct timing timing; /* of current */
     bool draining;        /* current is done, but its stream still uses the member's rings */
 };
 
-struct track {
-    struct team *team;
-    struct list in_team, in_active;
-    /* Within a track, ranks and nodes are numbered by its own placement. */
+struct engine_queue {
+    struct engine_comm *engine_comm;
+    struct list in_engine_comm, in_active;
+    /* Within an op queue, ranks and nodes are numbered by its own placement. */
     const struct placement *placement;
     uint32_t self;
     bool is_pair;
-    uint32_t pair[2]; /* the sender's and the receiver's rank in the team */
+    uint32_t pair[2]; /* the sender's and the receiver's rank in the engine comm */
     uint64_t operations;
     struct operation *operation;
-    uint32_t chair_count;
-    struct chair chairs[];
+    uint32_t member_queue_count;
+    struct member_queue member_queues[];
 };
 
-/* How far a member's streams have been released since the team failed. */
+/* How far a member's streams have been released since the engine comm failed. */
 struct release {
     enum { RELEASE_HELD, RELEASE_POISONING, RELEASE_DONE } stage;
     struct device_user user;
-    struct region *region; /* of the poison order under way, or NULL */
-    uint32_t gate, fills;
+    struct region *region; /* of the poison request under way, or NULL */
+    uint32_t sync_point, fills;
     bool refused;
 };
 
 struct member {
-    struct team *team;
+    struct engine_comm *engine_comm;
     uint32_t index, rank;
-    struct desk *desk;
+    struct rank_block *rank_block;
     uint32_t accepted;
-    struct chair **chairs; /* [track number], filled on demand */
+    struct member_queue **member_queues; /* [op queue number], filled on demand */
     struct list watches, spare_calls;
-    struct watch **watch_at;   /* [gate], once there is one */
+    struct watch **watch_at;   /* [sync point], once there is one */
     _Atomic size_t call_bytes; /* what its calls cost the daemon */
     bool gone;
     _Atomic bool died; /* set by the control loop */
     bool timed_out;    /* the control loop's own */
-    struct departure *departure;
+    struct leave_event *leave_event;
     struct release release;
     struct message leave, departed;
 };
 
-struct team {
-    const struct roster *roster;
-    const struct board *board;
-    const struct team_listener *listener;
+struct engine_comm {
+    const struct rank_map *rank_map;
+    const struct shm *shm;
+    const struct engine_comm_listener *listener;
     void *context;
-    struct net_channel *channel;
-    size_t crowd_eager_bytes; /* see run.crowds */
-    struct list tracks, active_tracks;
+    struct net_comm *net_comm;
+    size_t incast_eager_bytes; /* see run.crowds */
+    struct list op_queues, active_op_queues;
 
     struct list in_awake;
     bool polling;      /* it awaits something that rings no doorbell */
@@ -107,24 +107,24 @@ struct team {
     int64_t allowance; /* see device_user */
     uint64_t idle_for; /* the engine's sweeps since it last moved */
 
-    struct departure **departures;      /* [rank], once there is one */
-    const struct departure *first_gone; /* with the fewest collectives */
-    const struct departure *dead;
+    struct leave_event **leave_events;    /* [rank], once there is one */
+    const struct leave_event *first_gone; /* with the fewest collectives */
+    const struct leave_event *dead;
     uint64_t fail_by;
 
     uint32_t uses[USE_COUNT];
 
     bool failed, stalled, closing;
     bool failure_is_local; /* every node reaches it by itself, when its own ranks are through */
-    struct fault fault;
+    struct error err;
     struct {
-        uint32_t member, track;
+        uint32_t member, op_queue;
         uint64_t timeout_ms;
     } stall;
 
     /* The control loop's own. */
-    bool failure_ordered;
-    struct fault ordered_fault;
+    bool failure_posted;
+    struct error posted_error;
 
     /* Each is posted at most once, so none can fail for want of memory. */
     struct message open, fail, close, opened, has_failed, has_stalled, closed;
@@ -134,67 +134,71 @@ struct team {
 };
 
 /* engine.c */
-bool engine_watch(struct team *team);
-void engine_unwatch(struct team *team);
-void engine_wake(struct team *team);
+bool engine_watch(struct engine_comm *engine_comm);
+void engine_unwatch(struct engine_comm *engine_comm);
+void engine_wake(struct engine_comm *engine_comm);
 
 /* team.c */
 enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_CLOSED };
-enum progress team_progress(struct team *team);
-void team_fail(struct team *team, const struct fault *fault);
-void team_fail_with(struct team *team, coll_status status, const char *format, ...) PRINTF_LIKE(3);
-void team_stall(struct team *team, const struct call *call);
+enum progress engine_comm_progress(struct engine_comm *engine_comm);
+void engine_comm_fail(struct engine_comm *engine_comm, const struct error *err);
+void engine_comm_fail_with(struct engine_comm *engine_comm, coll_status status, const char *format,
+                           ...) PRINTF_LIKE(3);
+void engine_comm_stall(struct engine_comm *engine_comm, const struct engine_call *call);
 
 /* release.c */
 
-/* Returns false if the board has halted: then nothing may touch a buffer. End the use either way.
+/* Returns false if the shm segment has halted: then nothing may touch a buffer. End the use either
+ * way.
  */
-bool team_begin_use(struct team *team, enum daemon_use use);
-void team_end_use(struct team *team, enum daemon_use use);
+bool engine_comm_begin_use(struct engine_comm *engine_comm, enum daemon_use use);
+void engine_comm_end_use(struct engine_comm *engine_comm, enum daemon_use use);
 
-/* For a team that has failed. Returns false while it has work on a GPU. */
-bool team_release_streams(struct team *team);
+/* For an engine comm that has failed. Returns false while it has work on a GPU. */
+bool engine_comm_release_streams(struct engine_comm *engine_comm);
 
 /* departure.c */
 void member_depart(struct member *member);
-void team_note_departure(struct team *team, struct departure *departure);
-void team_check_dead(struct team *team);
-void chair_check_departures(const struct chair *chair);
+void engine_comm_note_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event);
+void engine_comm_check_dead(struct engine_comm *engine_comm);
+void member_queue_check_leave_events(const struct member_queue *member_queue);
 
 /* call.c; call_new() and call_decode() may run on any thread */
-struct call *call_new(struct member *member, size_t extent_count, struct fault *fault);
-struct call *call_decode(struct member *member, const Colld__Submit *submit, struct fault *fault);
-coll_status call_check(struct call *call, struct fault *fault);
-void call_free(struct call *call);
-void call_destroy(struct call *call);
-void call_describe(const struct call *call, char *text, size_t size);
+struct engine_call *call_new(struct member *member, size_t extent_count, struct error *err);
+struct engine_call *call_decode(struct member *member, const Colld__Submit *submit,
+                                struct error *err);
+coll_status call_check(struct engine_call *call, struct error *err);
+void call_free(struct engine_call *call);
+void call_destroy(struct engine_call *call);
+void call_describe(const struct engine_call *call, char *text, size_t size);
 
 /* intake.c */
-void member_intake(struct member *member, struct call *call);
+void member_intake(struct member *member, struct engine_call *call);
 bool member_progress(struct member *member);
-void member_forget(struct member *member, uint32_t gate);
+void member_forget(struct member *member, uint32_t sync_point);
 void member_clear(struct member *member);
 
 /* track.c */
-void track_enqueue(struct call *call);
-void track_note_meeting(struct track *track); /* every rank has arrived */
-bool track_progress(struct track *track);
-bool track_is_quiet(struct track *track);
-void track_free(struct track *track);
+void op_queue_enqueue(struct engine_call *call);
+void op_queue_note_meeting(struct engine_queue *op_queue); /* every rank has arrived */
+bool op_queue_progress(struct engine_queue *op_queue);
+bool op_queue_is_quiet(struct engine_queue *op_queue);
+void op_queue_free(struct engine_queue *op_queue);
 
-static inline uint32_t track_team_rank(const struct track *track, uint32_t rank)
+static inline uint32_t op_queue_engine_comm_rank(const struct engine_queue *op_queue, uint32_t rank)
 {
-    return track->is_pair ? track->pair[rank] : rank;
+    return op_queue->is_pair ? op_queue->pair[rank] : rank;
 }
 
-/* A chair's rank within its track. */
-static inline uint32_t track_rank(const struct track *track, uint32_t chair)
+/* A member queue's rank within its op queue. */
+static inline uint32_t op_queue_rank(const struct engine_queue *op_queue, uint32_t member_queue)
 {
-    return placement_ranks(track->placement, track->self)[chair];
+    return placement_ranks(op_queue->placement, op_queue->self)[member_queue];
 }
 
 /* operation.c */
-struct operation *operation_start(struct track *track); /* NULL if it failed the team */
+struct operation *
+operation_start(struct engine_queue *op_queue); /* NULL if it failed the engine comm */
 bool operation_advance(struct operation *operation);
 bool operation_succeeded(const struct operation *operation);
 bool operation_is_quiet(const struct operation *operation);

@@ -8,146 +8,151 @@
 
 #define LAST_CALLS_GRACE (1 * SECOND)
 
-struct departure *departure_new(size_t count)
+struct leave_event *leave_event_new(size_t count)
 {
-    struct departure *departure =
-        calloc(1, sizeof *departure + count * (sizeof(uint64_t) + sizeof(uint32_t)));
-    if (departure) {
-        departure->count = count;
-        departure->finished = (void *)(departure + 1);
-        departure->tracks = (void *)(departure->finished + count);
+    struct leave_event *leave_event =
+        calloc(1, sizeof *leave_event + count * (sizeof(uint64_t) + sizeof(uint32_t)));
+    if (leave_event) {
+        leave_event->count = count;
+        leave_event->finished = (void *)(leave_event + 1);
+        leave_event->op_queues = (void *)(leave_event->finished + count);
     }
-    return departure;
+    return leave_event;
 }
 
-static uint64_t departure_finished(const struct departure *departure, uint32_t track)
+static uint64_t leave_event_finished(const struct leave_event *leave_event, uint32_t op_queue)
 {
-    for (size_t i = 0; i < departure->count; i++)
-        if (departure->tracks[i] == track)
-            return departure->finished[i];
+    for (size_t i = 0; i < leave_event->count; i++)
+        if (leave_event->op_queues[i] == op_queue)
+            return leave_event->finished[i];
     return 0;
 }
 
-static uint64_t seat_finished(const struct seat *seat)
+static uint64_t queue_head_finished(const struct queue_head *head)
 {
-    uint64_t turn = atomic_load(&seat->turn);
-    return turn - (turn && atomic_load(&seat->taken));
+    uint64_t seq = atomic_load(&head->seq);
+    return seq - (seq && atomic_load(&head->taken));
 }
 
-static void team_fail_for(struct team *team, const struct departure *departure, char *text,
-                          size_t size)
+static void engine_comm_fail_for(struct engine_comm *engine_comm,
+                                 const struct leave_event *leave_event, char *text, size_t size)
 {
     text_append(text, size, ": ");
-    roster_describe(team->roster, departure->rank, text, size);
-    team_fail_with(team, COLL_ERR_PEER_LOST, "%s %s", text,
-                   departure->died ? "exited or was killed without leaving"
-                                   : "has left the communicator");
+    rank_map_describe(engine_comm->rank_map, leave_event->rank, text, size);
+    engine_comm_fail_with(engine_comm, COLL_ERR_PEER_LOST, "%s %s", text,
+                          leave_event->died ? "exited or was killed without leaving"
+                                            : "has left the communicator");
 }
 
-static void team_fail_without_call(struct team *team, const struct departure *departure)
+static void engine_comm_fail_without_call(struct engine_comm *engine_comm,
+                                          const struct leave_event *leave_event)
 {
-    char text[FAULT_TEXT_SIZE] = "";
-    text_append(text, sizeof text, "\"%s\"", team->roster->name);
-    team_fail_for(team, departure, text, sizeof text);
+    char text[ERROR_TEXT_SIZE] = "";
+    text_append(text, sizeof text, "\"%s\"", engine_comm->rank_map->name);
+    engine_comm_fail_for(engine_comm, leave_event, text, sizeof text);
 }
 
-void chair_check_departures(const struct chair *chair)
+void member_queue_check_leave_events(const struct member_queue *member_queue)
 {
-    struct team *team = chair->member->team;
-    const struct departure *departure = team->first_gone;
-    uint32_t theirs = COLLECTIVE_TRACK;
-    if (chair->number != COLLECTIVE_TRACK) {
-        departure = team->departures[track_peer(chair->number)];
-        theirs = track_opposite(chair->number, chair->member->rank);
+    struct engine_comm *engine_comm = member_queue->member->engine_comm;
+    const struct leave_event *leave_event = engine_comm->first_gone;
+    uint32_t theirs = COLLECTIVE_OP_QUEUE;
+    if (member_queue->number != COLLECTIVE_OP_QUEUE) {
+        leave_event = engine_comm->leave_events[op_queue_peer(member_queue->number)];
+        theirs = op_queue_opposite(member_queue->number, member_queue->member->rank);
     }
-    if (!departure || chair->current->turn <= departure_finished(departure, theirs))
+    if (!leave_event || member_queue->current->seq <= leave_event_finished(leave_event, theirs))
         return;
-    char text[FAULT_TEXT_SIZE] = "";
-    call_describe(chair->current, text, sizeof text);
-    team_fail_for(team, departure, text, sizeof text);
+    char text[ERROR_TEXT_SIZE] = "";
+    call_describe(member_queue->current, text, sizeof text);
+    engine_comm_fail_for(engine_comm, leave_event, text, sizeof text);
 }
 
-static bool member_has_caught_up(const struct member *member, const struct departure *departure)
+static bool member_has_caught_up(const struct member *member, const struct leave_event *leave_event)
 {
-    for (size_t i = 0; !member->gone && i < departure->count; i++) {
-        uint32_t track = departure->tracks[i];
-        if (track != COLLECTIVE_TRACK && track_peer(track) != member->rank)
+    for (size_t i = 0; !member->gone && i < leave_event->count; i++) {
+        uint32_t op_queue = leave_event->op_queues[i];
+        if (op_queue != COLLECTIVE_OP_QUEUE && op_queue_peer(op_queue) != member->rank)
             continue;
-        uint32_t own = track == COLLECTIVE_TRACK ? track : track_opposite(track, departure->rank);
-        if (seat_finished(board_seat(member->team->board, member->index, own)) <
-            departure->finished[i])
+        uint32_t own = op_queue == COLLECTIVE_OP_QUEUE
+                           ? op_queue
+                           : op_queue_opposite(op_queue, leave_event->rank);
+        if (queue_head_finished(shm_queue_head(member->engine_comm->shm, member->index, own)) <
+            leave_event->finished[i])
             return false;
     }
     return true;
 }
 
-void team_check_dead(struct team *team)
+void engine_comm_check_dead(struct engine_comm *engine_comm)
 {
     bool caught_up = true;
-    for (uint32_t member = 0; caught_up && member < team->member_count; member++)
-        caught_up = member_has_caught_up(&team->members[member], team->dead);
-    if (!team->failed && (caught_up || clock_now() > team->fail_by)) {
-        team->failure_is_local = true;
-        team_fail_without_call(team, team->dead);
+    for (uint32_t member = 0; caught_up && member < engine_comm->member_count; member++)
+        caught_up = member_has_caught_up(&engine_comm->members[member], engine_comm->dead);
+    if (!engine_comm->failed && (caught_up || clock_now() > engine_comm->fail_by)) {
+        engine_comm->failure_is_local = true;
+        engine_comm_fail_without_call(engine_comm, engine_comm->dead);
     }
-    team->polling = true;
+    engine_comm->polling = true;
 }
 
-void team_note_departure(struct team *team, struct departure *departure)
+void engine_comm_note_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event)
 {
-    if (!team->departures)
-        team->departures = calloc(team->board->size, sizeof(struct departure *));
-    if (!team->departures || team->departures[departure->rank]) {
-        team_fail_without_call(team, departure);
-        free(departure);
+    if (!engine_comm->leave_events)
+        engine_comm->leave_events = calloc(engine_comm->shm->size, sizeof(struct leave_event *));
+    if (!engine_comm->leave_events || engine_comm->leave_events[leave_event->rank]) {
+        engine_comm_fail_without_call(engine_comm, leave_event);
+        free(leave_event);
         return;
     }
-    team->departures[departure->rank] = departure;
-    if (!team->first_gone || departure_finished(departure, COLLECTIVE_TRACK) <
-                                 departure_finished(team->first_gone, COLLECTIVE_TRACK))
-        team->first_gone = departure;
-    if (departure->died && !team->dead) {
-        team->dead = departure;
-        team->fail_by = clock_now() + LAST_CALLS_GRACE;
+    engine_comm->leave_events[leave_event->rank] = leave_event;
+    if (!engine_comm->first_gone ||
+        leave_event_finished(leave_event, COLLECTIVE_OP_QUEUE) <
+            leave_event_finished(engine_comm->first_gone, COLLECTIVE_OP_QUEUE))
+        engine_comm->first_gone = leave_event;
+    if (leave_event->died && !engine_comm->dead) {
+        engine_comm->dead = leave_event;
+        engine_comm->fail_by = clock_now() + LAST_CALLS_GRACE;
     }
 }
 
-static struct departure *member_count_calls(const struct member *member)
+static struct leave_event *member_count_calls(const struct member *member)
 {
-    const struct board *board = member->team->board;
+    const struct shm *shm = member->engine_comm->shm;
     size_t used = 0;
-    for (uint32_t track = 0; track < track_count(board->size); track++)
-        used += seat_finished(board_seat(board, member->index, track)) > 0;
-    struct departure *departure = departure_new(used);
-    if (!departure)
+    for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size); op_queue++)
+        used += queue_head_finished(shm_queue_head(shm, member->index, op_queue)) > 0;
+    struct leave_event *leave_event = leave_event_new(used);
+    if (!leave_event)
         return NULL;
-    departure->count = 0;
-    for (uint32_t track = 0; track < track_count(board->size) && departure->count < used; track++) {
-        uint64_t finished = seat_finished(board_seat(board, member->index, track));
-        departure->tracks[departure->count] = track;
-        departure->finished[departure->count] = finished;
-        departure->count += finished > 0;
+    leave_event->count = 0;
+    for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size) && leave_event->count < used;
+         op_queue++) {
+        uint64_t finished = queue_head_finished(shm_queue_head(shm, member->index, op_queue));
+        leave_event->op_queues[leave_event->count] = op_queue;
+        leave_event->finished[leave_event->count] = finished;
+        leave_event->count += finished > 0;
     }
-    return departure;
+    return leave_event;
 }
 
 void member_depart(struct member *member)
 {
-    struct team *team = member->team;
-    team_progress(team); /* Its stream may have just passed its last gate. */
+    struct engine_comm *engine_comm = member->engine_comm;
+    engine_comm_progress(engine_comm); /* Its stream may have just passed its last sync point. */
     member->gone = true;
-    atomic_store(&member->desk->left, 1);
-    board_wake(team->board, EVERY_MEMBER);
+    atomic_store(&member->rank_block->left, 1);
+    shm_wake(engine_comm->shm, EVERY_MEMBER);
 
-    struct departure *departure = team->failed ? NULL : member_count_calls(member);
-    struct departure brief = {.rank = member->rank, .died = member->died};
-    if (!departure) {
-        team_fail_without_call(team, &brief);
+    struct leave_event *leave_event = engine_comm->failed ? NULL : member_count_calls(member);
+    struct leave_event brief = {.rank = member->rank, .died = member->died};
+    if (!leave_event) {
+        engine_comm_fail_without_call(engine_comm, &brief);
         return;
     }
-    departure->rank = brief.rank;
-    departure->died = brief.died;
-    team_note_departure(team, departure);
-    if (!team->failed)
-        member->departure = departure;
+    leave_event->rank = brief.rank;
+    leave_event->died = brief.died;
+    engine_comm_note_leave_event(engine_comm, leave_event);
+    if (!engine_comm->failed)
+        member->leave_event = leave_event;
 }

@@ -9,70 +9,80 @@ static const struct placement *pair_placement(bool one_node)
     return one_node ? &together : &apart;
 }
 
-static bool track_add_chair(struct track *track, uint32_t rank, uint32_t number)
+static bool op_queue_add_member_queue(struct engine_queue *op_queue, uint32_t rank, uint32_t number)
 {
-    struct team *team = track->team;
-    const struct placement *placement = &team->roster->placement;
-    struct member *member = &team->members[placement->member_of[rank]];
-    if (!member->chairs)
-        member->chairs = calloc(track_count(placement->size), sizeof(struct chair *));
-    if (!member->chairs)
+    struct engine_comm *engine_comm = op_queue->engine_comm;
+    const struct placement *placement = &engine_comm->rank_map->placement;
+    struct member *member = &engine_comm->members[placement->member_of[rank]];
+    if (!member->member_queues)
+        member->member_queues =
+            calloc(op_queue_count(placement->size), sizeof(struct member_queue *));
+    if (!member->member_queues)
         return false;
-    struct chair *chair = member->chairs[number] = &track->chairs[track->chair_count++];
-    *chair = (struct chair){.track = track,
-                            .member = member,
-                            .number = number,
-                            .seat = board_seat(team->board, member->index, number)};
-    if (track->placement->node_count == 1) {
+    struct member_queue *member_queue = member->member_queues[number] =
+        &op_queue->member_queues[op_queue->member_queue_count++];
+    *member_queue =
+        (struct member_queue){.op_queue = op_queue,
+                              .member = member,
+                              .number = number,
+                              .head = shm_queue_head(engine_comm->shm, member->index, number)};
+    if (op_queue->placement->node_count == 1) {
         uint32_t local = number;
-        if (track->is_pair)
-            local = track_with(placement->member_of[track_peer(number)], track_receives(number));
-        chair->posts = board_posts(team->board, member->index, local);
+        if (op_queue->is_pair)
+            local = op_queue_with(placement->member_of[op_queue_peer(number)],
+                                  op_queue_receives(number));
+        member_queue->envelopes = shm_envelopes(engine_comm->shm, member->index, local);
     }
     return true;
 }
 
-static bool track_create(struct member *member, uint32_t number)
+static bool op_queue_create(struct member *member, uint32_t number)
 {
-    struct team *team = member->team;
-    const struct roster *roster = team->roster;
-    bool is_pair = number != COLLECTIVE_TRACK;
-    struct track *track =
-        calloc(1, sizeof *track + (is_pair ? 2 : team->member_count) * sizeof *track->chairs);
-    if (!track)
+    struct engine_comm *engine_comm = member->engine_comm;
+    const struct rank_map *rank_map = engine_comm->rank_map;
+    bool is_pair = number != COLLECTIVE_OP_QUEUE;
+    struct engine_queue *op_queue =
+        calloc(1, sizeof *op_queue +
+                      (is_pair ? 2 : engine_comm->member_count) * sizeof *op_queue->member_queues);
+    if (!op_queue)
         return false;
-    *track = (struct track){
-        .team = team, .placement = &roster->placement, .self = roster->self, .is_pair = is_pair};
-    list_append(&team->tracks, &track->in_team);
-    list_init(&track->in_active);
+    *op_queue = (struct engine_queue){.engine_comm = engine_comm,
+                                      .placement = &rank_map->placement,
+                                      .self = rank_map->self,
+                                      .is_pair = is_pair};
+    list_append(&engine_comm->op_queues, &op_queue->in_engine_comm);
+    list_init(&op_queue->in_active);
 
     bool complete = true;
     if (!is_pair) {
-        for (uint32_t index = 0; complete && index < team->member_count; index++)
-            complete = track_add_chair(track, team->members[index].rank, number);
+        for (uint32_t index = 0; complete && index < engine_comm->member_count; index++)
+            complete =
+                op_queue_add_member_queue(op_queue, engine_comm->members[index].rank, number);
         return complete;
     }
-    bool receives = track_receives(number), one_node = roster_is_local(roster, track_peer(number));
-    track->pair[receives] = member->rank;
-    track->pair[!receives] = track_peer(number);
-    track->placement = pair_placement(one_node);
-    track->self = one_node ? 0 : receives;
+    bool receives = op_queue_receives(number),
+         one_node = rank_map_is_local(rank_map, op_queue_peer(number));
+    op_queue->pair[receives] = member->rank;
+    op_queue->pair[!receives] = op_queue_peer(number);
+    op_queue->placement = pair_placement(one_node);
+    op_queue->self = one_node ? 0 : receives;
     for (int end = 0; complete && end < 2; end++)
-        if (roster_is_local(roster, track->pair[end]))
-            complete = track_add_chair(track, track->pair[end], track_with(track->pair[!end], end));
+        if (rank_map_is_local(rank_map, op_queue->pair[end]))
+            complete = op_queue_add_member_queue(op_queue, op_queue->pair[end],
+                                                 op_queue_with(op_queue->pair[!end], end));
     return complete;
 }
 
-static bool call_is(const struct call *call, enum request_flag flag)
+static bool call_is(const struct engine_call *call, enum request_flag flag)
 {
     return call->request.flags & flag;
 }
 
 /*
- * A call that its rank drives already holds the seat. A replay comes before the call whose ticket
- * it was given as it arrived.
+ * A call that its rank drives already holds the queue head. A replay comes before the call whose
+ * ticket it was given as it arrived.
  */
-static bool call_precedes(const struct call *a, const struct call *b)
+static bool call_precedes(const struct engine_call *a, const struct engine_call *b)
 {
     if (call_is(a, REQUEST_ON_STREAM) != call_is(b, REQUEST_ON_STREAM))
         return call_is(b, REQUEST_ON_STREAM);
@@ -84,11 +94,11 @@ static bool call_precedes(const struct call *a, const struct call *b)
 }
 
 /* Skew heaps, since the order in which calls come is the client's choice. */
-static struct call *heaps_merge(struct call *a, struct call *b)
+static struct engine_call *heaps_merge(struct engine_call *a, struct engine_call *b)
 {
-    struct call *root = NULL, **place = &root;
+    struct engine_call *root = NULL, **place = &root;
     while (a && b) {
-        struct call *first = call_precedes(b, a) ? b : a;
+        struct engine_call *first = call_precedes(b, a) ? b : a;
         b = first == a ? b : a;
         a = first->right;
         first->right = first->left;
@@ -99,208 +109,217 @@ static struct call *heaps_merge(struct call *a, struct call *b)
     return root;
 }
 
-static struct call *chair_take_first(struct chair *chair)
+static struct engine_call *member_queue_take_first(struct member_queue *member_queue)
 {
-    struct call *call = chair->waiting;
-    chair->waiting = heaps_merge(call->left, call->right);
+    struct engine_call *call = member_queue->waiting;
+    member_queue->waiting = heaps_merge(call->left, call->right);
     return call;
 }
 
-static void call_unseat(struct call *call)
+static void call_unseat(struct engine_call *call)
 {
-    call->seated = false;
+    call->queued = false;
     if (call->watch)
         call->watch->arrived = NULL;
     else
         call_free(call);
 }
 
-void track_enqueue(struct call *call)
+void op_queue_enqueue(struct engine_call *call)
 {
     struct member *member = call->member;
-    uint32_t number = call->request.track;
-    if (((!member->chairs || !member->chairs[number]) && !track_create(member, number)) ||
-        !member->chairs) {
+    uint32_t number = call->request.op_queue;
+    if (((!member->member_queues || !member->member_queues[number]) &&
+         !op_queue_create(member, number)) ||
+        !member->member_queues) {
         call_unseat(call);
-        team_fail_with(member->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_comm_fail_with(member->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
     }
-    struct chair *chair = member->chairs[number];
+    struct member_queue *member_queue = member->member_queues[number];
     call->left = call->right = NULL;
-    chair->waiting = heaps_merge(chair->waiting, call);
-    call->seated = true;
-    if (list_empty(&chair->track->in_active))
-        list_append(&member->team->active_tracks, &chair->track->in_active);
+    member_queue->waiting = heaps_merge(member_queue->waiting, call);
+    call->queued = true;
+    if (list_empty(&member_queue->op_queue->in_active))
+        list_append(&member->engine_comm->active_op_queues, &member_queue->op_queue->in_active);
 }
 
-static uint64_t call_ticket(const struct call *call)
+static uint64_t call_ticket(const struct engine_call *call)
 {
     return call_is(call, REQUEST_PERSISTENT) ? NO_TICKET : call->request.ticket;
 }
 
-static struct record call_record(const struct call *call)
+static struct record call_record(const struct engine_call *call)
 {
-    return (struct record){call->request.signature, call->turn, call->request.track,
+    return (struct record){call->request.signature, call->seq, call->request.op_queue,
                            call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON};
 }
 
 /* Does for a stream what a rank does for the calls that it drives itself. */
-static bool chair_take_seat(struct chair *chair, struct call *call)
+static bool member_queue_take_queue_head(struct member_queue *member_queue,
+                                         struct engine_call *call)
 {
     struct request *request = &call->request;
-    if (atomic_load_explicit(&call->gate->arrived, memory_order_acquire) != request->id ||
-        atomic_load_explicit(&chair->seat->retired, memory_order_acquire) < request->ticket ||
-        !(call->turn = seat_take(chair->seat, call_ticket(call))))
+    if (atomic_load_explicit(&call->sync_point->arrived, memory_order_acquire) != request->id ||
+        atomic_load_explicit(&member_queue->head->retired, memory_order_acquire) <
+            request->ticket ||
+        !(call->seq = queue_head_acquire(member_queue->head, call_ticket(call))))
         return false;
     if (call_is(call, REQUEST_PERSISTENT))
-        request->signature.refused = atomic_load(&chair->seat->refused);
+        request->signature.refused = atomic_load(&member_queue->head->refused);
     call->deadline = clock_now() + min_u64(request->timeout_ms, MAX_TIMEOUT_MS) * MILLISECOND;
 
     struct record record = call_record(call);
-    desk_record(chair->member->desk, &record, shapes_bytes(call->shapes, request->signature.dtype));
+    rank_block_record(member_queue->member->rank_block, &record,
+                      shapes_bytes(call->shapes, request->signature.dtype));
     if (request_is_staged(request))
-        atomic_store_explicit(&call->gate->go.value, GO_START, memory_order_release);
-    if (chair->posts) {
-        post_publish(&chair->posts[call->turn % 2], call->turn, &request->signature, 0,
-                     record.lane);
-        board_wake(chair->member->team->board, EVERY_MEMBER);
+        atomic_store_explicit(&call->sync_point->go.value, GO_START, memory_order_release);
+    if (member_queue->envelopes) {
+        envelope_publish(&member_queue->envelopes[call->seq % 2], call->seq, &request->signature, 0,
+                         record.lane);
+        shm_wake(member_queue->member->engine_comm->shm, EVERY_MEMBER);
     }
     return true;
 }
 
-static bool chair_admit(struct chair *chair)
+static bool member_queue_admit(struct member_queue *member_queue)
 {
-    struct call *call = chair->waiting;
-    if (!call || chair->member->gone)
+    struct engine_call *call = member_queue->waiting;
+    if (!call || member_queue->member->gone)
         return false;
     if (!call_is(call, REQUEST_ON_STREAM))
-        call->turn = atomic_load(&chair->seat->turn);
-    else if (!chair_take_seat(chair, call))
+        call->seq = atomic_load(&member_queue->head->seq);
+    else if (!member_queue_take_queue_head(member_queue, call))
         return false;
-    call->factor = call_is(call, REQUEST_FACTOR_IN_GATE) ? atomic_load(&call->gate->factor)
-                                                         : call->request.factor;
-    chair->current = chair_take_first(chair);
-    chair->timing = (struct timing){.started = clock_now()};
+    call->factor = call_is(call, REQUEST_FACTOR_IN_SYNC_POINT)
+                       ? atomic_load(&call->sync_point->factor)
+                       : call->request.factor;
+    member_queue->current = member_queue_take_first(member_queue);
+    member_queue->timing = (struct timing){.started = clock_now()};
     return true;
 }
 
-static void chair_retire(struct chair *chair)
+static void member_queue_retire(struct member_queue *member_queue)
 {
-    struct call *call = chair->current;
+    struct engine_call *call = member_queue->current;
     if (call_is(call, REQUEST_ON_STREAM))
-        seat_release(chair->seat, call_ticket(call));
+        queue_head_release(member_queue->head, call_ticket(call));
     struct record record = call_record(call);
-    ledger_enter(chair->member->team->board, chair->member->index, &record,
-                 shapes_bytes(call->shapes, record.signature.dtype), chair->timing);
-    chair->current = NULL;
-    chair->draining = false;
+    stats_record(member_queue->member->engine_comm->shm, member_queue->member->index, &record,
+                 shapes_bytes(call->shapes, record.signature.dtype), member_queue->timing);
+    member_queue->current = NULL;
+    member_queue->draining = false;
     call_unseat(call);
 }
 
-static void chair_finish(struct chair *chair, uint32_t go)
+static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
 {
-    struct call *call = chair->current;
-    struct gate *gate = call->gate;
-    /* A replay may come back to the gate at once, so it is reset before the stream is let go. */
-    atomic_store_explicit(&gate->arrived, 0, memory_order_relaxed);
-    atomic_store_explicit(&gate->filled, 0, memory_order_relaxed);
+    struct engine_call *call = member_queue->current;
+    struct sync_point *sync_point = call->sync_point;
+    /* A replay may come back to the sync point at once, so it is reset before the stream is let go.
+     */
+    atomic_store_explicit(&sync_point->arrived, 0, memory_order_relaxed);
+    atomic_store_explicit(&sync_point->filled, 0, memory_order_relaxed);
     if (call_is(call, REQUEST_ON_STREAM))
-        atomic_store_explicit(&board_poison_order(chair->member->team->board, chair->member->index,
-                                                  call->request.gate)
+        atomic_store_explicit(&shm_poison_request(member_queue->member->engine_comm->shm,
+                                                  member_queue->member->index,
+                                                  call->request.sync_point)
                                    ->state,
                               POISON_NONE, memory_order_relaxed);
-    atomic_store_explicit(&gate->go.value, go, memory_order_release);
-    chair->draining = call_is(call, REQUEST_ON_STREAM) &&
-                      (request_is_staged(&call->request) || call_is(call, REQUEST_GPU_DIRECT));
-    if (!chair->draining)
-        chair_retire(chair);
+    atomic_store_explicit(&sync_point->go.value, go, memory_order_release);
+    member_queue->draining =
+        call_is(call, REQUEST_ON_STREAM) &&
+        (request_is_staged(&call->request) || call_is(call, REQUEST_GPU_DIRECT));
+    if (!member_queue->draining)
+        member_queue_retire(member_queue);
 }
 
-static bool chair_progress(struct chair *chair)
+static bool member_queue_progress(struct member_queue *member_queue)
 {
-    struct team *team = chair->member->team;
-    bool moved = chair->draining && atomic_load(&chair->current->gate->go.value) < GO_DONE;
+    struct engine_comm *engine_comm = member_queue->member->engine_comm;
+    bool moved = member_queue->draining &&
+                 atomic_load(&member_queue->current->sync_point->go.value) < GO_DONE;
     if (moved) {
-        chair_retire(chair);
-        board_wake(team->board, EVERY_MEMBER);
+        member_queue_retire(member_queue);
+        shm_wake(engine_comm->shm, EVERY_MEMBER);
     }
-    moved |= !chair->current && chair_admit(chair);
-    const struct call *call = chair->current;
-    if (call && team->departures)
-        chair_check_departures(chair);
+    moved |= !member_queue->current && member_queue_admit(member_queue);
+    const struct engine_call *call = member_queue->current;
+    if (call && engine_comm->leave_events)
+        member_queue_check_leave_events(member_queue);
     /* Ranks time the calls that they drive. */
     if (call && call_is(call, REQUEST_ON_STREAM) && clock_now() > call->deadline)
-        team_stall(team, call);
-    team->polling |=
-        !chair->member->gone && (chair->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
+        engine_comm_stall(engine_comm, call);
+    engine_comm->polling |= !member_queue->member->gone &&
+                            (member_queue->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
     return moved;
 }
 
-static void track_finish(struct track *track)
+static void op_queue_finish(struct engine_queue *op_queue)
 {
-    uint32_t members = 0, go = GO_SCRIPTED;
-    operation_free(track->operation);
-    track->operation = NULL;
-    for (uint32_t i = 0; i < track->chair_count; i++)
-        if (!call_is(track->chairs[i].current, REQUEST_SCRIPTED))
+    uint32_t members = 0, go = GO_DEVICE_PLAN;
+    operation_free(op_queue->operation);
+    op_queue->operation = NULL;
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++)
+        if (!call_is(op_queue->member_queues[i].current, REQUEST_DEVICE_PLAN))
             go = GO_DONE;
-    for (uint32_t i = 0; i < track->chair_count; i++) {
-        members |= member_bit(track->chairs[i].member->index);
-        chair_finish(&track->chairs[i], go);
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
+        members |= member_bit(op_queue->member_queues[i].member->index);
+        member_queue_finish(&op_queue->member_queues[i], go);
     }
-    board_wake(track->team->board, members);
+    shm_wake(op_queue->engine_comm->shm, members);
 }
 
-void track_note_meeting(struct track *track)
+void op_queue_note_meeting(struct engine_queue *op_queue)
 {
     uint64_t now = clock_now();
-    for (uint32_t i = 0; i < track->chair_count; i++)
-        track->chairs[i].timing.met = now;
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++)
+        op_queue->member_queues[i].timing.met = now;
 }
 
-bool track_progress(struct track *track)
+bool op_queue_progress(struct engine_queue *op_queue)
 {
     bool moved = false, all_ready = true, any_calls = false;
-    for (uint32_t i = 0; i < track->chair_count; i++) {
-        struct chair *chair = &track->chairs[i];
-        moved |= chair_progress(chair);
-        all_ready &= chair->current && !chair->draining;
-        any_calls |= chair->current || chair->waiting;
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
+        struct member_queue *member_queue = &op_queue->member_queues[i];
+        moved |= member_queue_progress(member_queue);
+        all_ready &= member_queue->current && !member_queue->draining;
+        any_calls |= member_queue->current || member_queue->waiting;
     }
     if (!any_calls)
-        list_remove(&track->in_active);
-    if (!all_ready || track->team->failed)
+        list_remove(&op_queue->in_active);
+    if (!all_ready || op_queue->engine_comm->failed)
         return moved;
-    if (!track->operation && !(track->operation = operation_start(track)))
+    if (!op_queue->operation && !(op_queue->operation = operation_start(op_queue)))
         return true;
-    moved |= operation_advance(track->operation);
-    if (!operation_succeeded(track->operation))
+    moved |= operation_advance(op_queue->operation);
+    if (!operation_succeeded(op_queue->operation))
         return moved;
-    /* A gate must not open for a call that its stream has already taken for failed. */
-    bool live = team_begin_use(track->team, USE_GPU);
+    /* A sync point must not open for a call that its stream has already taken for failed. */
+    bool live = engine_comm_begin_use(op_queue->engine_comm, USE_GPU);
     if (live)
-        track_finish(track);
-    team_end_use(track->team, USE_GPU);
+        op_queue_finish(op_queue);
+    engine_comm_end_use(op_queue->engine_comm, USE_GPU);
     return moved || live;
 }
 
-/* Returns whether nothing uses the track's buffers any more. */
-bool track_is_quiet(struct track *track)
+/* Returns whether nothing uses the op queue's buffers any more. */
+bool op_queue_is_quiet(struct engine_queue *op_queue)
 {
-    return !track->operation || operation_is_quiet(track->operation);
+    return !op_queue->operation || operation_is_quiet(op_queue->operation);
 }
 
-void track_free(struct track *track)
+void op_queue_free(struct engine_queue *op_queue)
 {
-    operation_free(track->operation);
-    for (uint32_t i = 0; i < track->chair_count; i++) {
-        struct chair *chair = &track->chairs[i];
-        if (chair->current)
-            call_unseat(chair->current);
-        while (chair->waiting)
-            call_unseat(chair_take_first(chair));
+    operation_free(op_queue->operation);
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
+        struct member_queue *member_queue = &op_queue->member_queues[i];
+        if (member_queue->current)
+            call_unseat(member_queue->current);
+        while (member_queue->waiting)
+            call_unseat(member_queue_take_first(member_queue));
     }
-    list_remove(&track->in_team);
-    list_remove(&track->in_active);
-    free(track);
+    list_remove(&op_queue->in_engine_comm);
+    list_remove(&op_queue->in_active);
+    free(op_queue);
 }

@@ -1,5 +1,5 @@
 /*
- * One call of all of a track's members. Across nodes the agreement runs beside the data, which
+ * One call of all of an op queue's members. Across nodes the agreement runs beside the data, which
  * costs no latency, and the operation succeeds only when both are through. Private counts need the
  * agreement first, because it tells how many rounds there are.
  */
@@ -13,21 +13,21 @@
 /* A round that stays on GPUs. Each costs a turn on the GPU, yet none should hog it. */
 #define GPU_ROUND_BYTES (1024 * MIB)
 #define SPARE_OPERATIONS 8
-/* How long a weight counts on the links after its team last had a long call there. */
+/* How long a weight counts on the links after its engine comm last had a long call there. */
 #define WEIGHT_LINGERS (100 * MILLISECOND)
-/* For this long after a short call on the links, other teams keep the queues there short. */
+/* For this long after a short call on the links, other engine comms keep the queues there short. */
 #define COURTESY_LINGERS (2 * MILLISECOND)
 #define COURTEOUS_ROUNDS 1
 
 struct operation {
-    struct track *track;
+    struct engine_queue *op_queue;
     struct operation *next_spare;
-    struct agreement own, all;
+    struct signature_summary own, all;
     bool agreed;
     struct charge charge;
     struct run runs[PURPOSE_COUNT];
-    struct views agreement_views;
-    uint64_t *audit; /* [chair][side][rank] */
+    struct views signature_check_views;
+    uint64_t *audit; /* [member queue][side][rank] */
     int16_t devices[SIDE_COUNT][MAX_LOCAL_RANKS];
     uint64_t factors[MAX_LOCAL_RANKS];
     struct views views[MAX_LOCAL_RANKS];
@@ -38,17 +38,17 @@ static uint32_t spare_count;
 
 static const struct request *first_request(const struct operation *operation)
 {
-    return &operation->track->chairs[0].current->request;
+    return &operation->op_queue->member_queues[0].current->request;
 }
 
-static void operation_bind(struct operation *operation, uint32_t chair, enum side side,
+static void operation_bind(struct operation *operation, uint32_t member_queue, enum side side,
                            struct view view)
 {
-    operation->views[chair].of[BUFFER_SHOWN_INPUT + side] = view;
-    operation->devices[side][chair] = view.device;
+    operation->views[member_queue].of[BUFFER_SHOWN_INPUT + side] = view;
+    operation->devices[side][member_queue] = view.device;
 }
 
-static struct view call_view(const struct call *call, enum side side)
+static struct view call_view(const struct engine_call *call, enum side side)
 {
     const struct placed_buffer *buffer = &call->request.buffers[side];
     const struct region *region = call->regions[side];
@@ -63,14 +63,15 @@ static struct view call_view(const struct call *call, enum side side)
 static bool operation_plan(struct operation *operation, enum purpose purpose,
                            const struct signature *signature, const struct execution *execution)
 {
-    const struct track *track = operation->track;
+    const struct engine_queue *op_queue = operation->op_queue;
     struct node_shape shape = {
-        .placement = track->placement,
-        .self = track->self,
+        .placement = op_queue->placement,
+        .self = op_queue->self,
         .root = signature->root,
         .collective = signature->collective,
-        .algorithm = node_choose(&track->team->roster->table, signature->collective,
-                                 track->placement, execution->count * dtype_size(signature->dtype)),
+        .algorithm =
+            node_choose(&op_queue->engine_comm->rank_map->tuning, signature->collective,
+                        op_queue->placement, execution->count * dtype_size(signature->dtype)),
         .hip_gpus = gpus_of_vendor(GPU_HIP),
         .wide_partials = arithmetic_widens_partials(&execution->arithmetic),
         .scaled_inputs = arithmetic_scales_inputs(&execution->arithmetic),
@@ -82,16 +83,16 @@ static bool operation_plan(struct operation *operation, enum purpose purpose,
 /* Rounds may be as long as the members' slots allow if the plan involves only GPUs. */
 static uint64_t operation_chunk_bytes(const struct operation *operation)
 {
-    const struct track *track = operation->track;
+    const struct engine_queue *op_queue = operation->op_queue;
     const struct signature *signature = &first_request(operation)->signature;
-    uint64_t usual = plan_chunk_bytes(signature, track->placement->size,
-                                      round_bytes(&track->team->roster->placement));
-    uint64_t longest = plan_chunk_bytes(signature, track->placement->size, GPU_ROUND_BYTES);
-    if (track->placement->node_count > 1 || operation->runs[PURPOSE_DATA].plan.scratch_blocks)
+    uint64_t usual = plan_chunk_bytes(signature, op_queue->placement->size,
+                                      round_bytes(&op_queue->engine_comm->rank_map->placement));
+    uint64_t longest = plan_chunk_bytes(signature, op_queue->placement->size, GPU_ROUND_BYTES);
+    if (op_queue->placement->node_count > 1 || operation->runs[PURPOSE_DATA].plan.scratch_blocks)
         return usual;
-    for (uint32_t chair = 0; chair < track->chair_count; chair++) {
+    for (uint32_t member_queue = 0; member_queue < op_queue->member_queue_count; member_queue++) {
         for (int side = 0; side < SIDE_COUNT; side++) {
-            const struct view *view = &operation->views[chair].of[BUFFER_SHOWN_INPUT + side];
+            const struct view *view = &operation->views[member_queue].of[BUFFER_SHOWN_INPUT + side];
             if (view->base && view->device == PLAN_HOST)
                 return usual;
             if (view->ring_bytes)
@@ -112,46 +113,49 @@ static uint64_t operation_cost(const struct operation *operation)
     return bytes;
 }
 
-/* Fresh scratch costs nothing until the run's first step, which a failed team never starts. */
+/* Fresh scratch costs nothing until the run's first step, which a failed engine comm never starts.
+ */
 static void operation_run(struct operation *operation, enum purpose purpose, bool planned,
                           const struct execution *execution)
 {
-    struct team *team = operation->track->team;
+    struct engine_comm *engine_comm = operation->op_queue->engine_comm;
     struct run *run = &operation->runs[purpose];
-    run_start(run, operation->track, purpose, planned, execution);
-    run->user.allowance = &team->allowance;
-    struct fault fault;
-    if (charge_take(&operation->charge, team->roster->account, QUOTA_HOST_MEMORY,
-                    operation_cost(operation), &fault))
-        team_fail_with(team, fault.status, "\"%s\": no working memory for a call: %s",
-                       team->roster->name, fault.text);
+    run_start(run, operation->op_queue, purpose, planned, execution);
+    run->user.allowance = &engine_comm->allowance;
+    struct error err;
+    if (charge_take(&operation->charge, engine_comm->rank_map->account, QUOTA_HOST_MEMORY,
+                    operation_cost(operation), &err))
+        engine_comm_fail_with(engine_comm, err.status, "\"%s\": no working memory for a call: %s",
+                              engine_comm->rank_map->name, err.text);
 }
 
 static void operation_start_data(struct operation *operation, uint64_t longest)
 {
-    struct track *track = operation->track;
+    struct engine_queue *op_queue = operation->op_queue;
     const struct request *request = first_request(operation);
     const struct signature *signature = &request->signature;
-    for (uint32_t chair = 0; chair < track->chair_count; chair++) {
-        const struct call *call = track->chairs[chair].current;
-        operation->factors[chair] = call->factor;
+    for (uint32_t member_queue = 0; member_queue < op_queue->member_queue_count; member_queue++) {
+        const struct engine_call *call = op_queue->member_queues[member_queue].current;
+        operation->factors[member_queue] = call->factor;
         for (int side = 0; side < SIDE_COUNT; side++)
-            operation_bind(operation, chair, side, call_view(call, side));
+            operation_bind(operation, member_queue, side, call_view(call, side));
     }
-    struct call_size size = {signature->collective, track->placement->size,
-                             track->placement->node_count, longest * dtype_size(signature->dtype)};
+    struct call_size size = {signature->collective, op_queue->placement->size,
+                             op_queue->placement->node_count,
+                             longest * dtype_size(signature->dtype)};
     struct execution execution = {
         .views = operation->views,
         .arithmetic = {.dtype = signature->dtype,
                        .op = signature->op,
-                       .ranks = track->placement->size,
-                       .narrow_partials = flags_allow_narrow_partials(track->team->roster->flags),
+                       .ranks = op_queue->placement->size,
+                       .narrow_partials =
+                           flags_allow_narrow_partials(op_queue->engine_comm->rank_map->flags),
                        .factors = operation->factors},
         .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
-        .streaming = size.nodes == 1 &&
-                     table_switches(&track->team->roster->table, SWITCH_LARGE_OUTPUT, &size)};
-    operation->runs[PURPOSE_DATA].crowds =
-        track->is_pair || signature_traits(signature)->per_rank[SIDE_INPUT];
+        .streaming = size.nodes == 1 && tuning_switches(&op_queue->engine_comm->rank_map->tuning,
+                                                        SWITCH_LARGE_OUTPUT, &size)};
+    operation->runs[PURPOSE_DATA].is_incast =
+        op_queue->is_pair || signature_traits(signature)->per_rank[SIDE_INPUT];
     plan_reset(&operation->runs[PURPOSE_DATA].plan);
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);
@@ -164,46 +168,52 @@ static struct view view_of(void *base, uint32_t blocks, uint64_t count)
     return (struct view){.base = base, .shape = {blocks, count, NULL}, .device = PLAN_HOST};
 }
 
-static void operation_start_agreement(struct operation *operation)
+static void operation_start_signature_check(struct operation *operation)
 {
-    struct track *track = operation->track;
-    struct run *run = &operation->runs[PURPOSE_AGREEMENT];
-    struct view *views = operation->agreement_views.of;
+    struct engine_queue *op_queue = operation->op_queue;
+    struct run *run = &operation->runs[PURPOSE_SIGNATURE_CHECK];
+    struct view *views = operation->signature_check_views.of;
     views[BUFFER_SHOWN_INPUT] = view_of(&operation->own, 1, sizeof operation->own);
     views[BUFFER_SHOWN_OUTPUT] = view_of(&operation->all, 1, sizeof operation->all);
-    struct execution execution = {.views = &operation->agreement_views,
+    struct execution execution = {.views = &operation->signature_check_views,
                                   .arithmetic = {.dtype = COLL_UINT8},
                                   .count = sizeof operation->own,
-                                  .chunk_bytes = round_bytes(&track->team->roster->placement)};
-    operation_run(operation, PURPOSE_AGREEMENT,
-                  plan_agreement(&run->plan, track->placement->node_count, track->self),
+                                  .chunk_bytes =
+                                      round_bytes(&op_queue->engine_comm->rank_map->placement)};
+    operation_run(operation, PURPOSE_SIGNATURE_CHECK,
+                  plan_signature_check(&run->plan, op_queue->placement->node_count, op_queue->self),
                   &execution);
 }
 
-static uint64_t *audit_counts(const struct operation *operation, uint32_t chair, enum side side)
+static uint64_t *audit_counts(const struct operation *operation, uint32_t member_queue,
+                              enum side side)
 {
-    return operation->audit + (size_t)(2 * chair + side) * operation->track->placement->size;
+    return operation->audit +
+           (size_t)(2 * member_queue + side) * operation->op_queue->placement->size;
 }
 
 /* Some private count is not the one expected. An alltoall of the counts finds out whose. */
 static void operation_start_audit(struct operation *operation)
 {
-    struct track *track = operation->track;
-    uint32_t size = track->placement->size;
-    operation->audit = calloc((size_t)track->chair_count * SIDE_COUNT * size, sizeof(uint64_t));
-    for (uint32_t chair = 0; operation->audit && chair < track->chair_count; chair++) {
+    struct engine_queue *op_queue = operation->op_queue;
+    uint32_t size = op_queue->placement->size;
+    operation->audit =
+        calloc((size_t)op_queue->member_queue_count * SIDE_COUNT * size, sizeof(uint64_t));
+    for (uint32_t member_queue = 0; operation->audit && member_queue < op_queue->member_queue_count;
+         member_queue++) {
         for (uint32_t rank = 0; rank < size; rank++)
-            audit_counts(operation, chair, SIDE_INPUT)[rank] =
-                chair_count_with(track, chair, SIDE_INPUT, rank);
+            audit_counts(operation, member_queue, SIDE_INPUT)[rank] =
+                member_queue_count_with(op_queue, member_queue, SIDE_INPUT, rank);
         for (int side = 0; side < SIDE_COUNT; side++)
-            operation_bind(operation, chair, side,
-                           view_of(audit_counts(operation, chair, side), size, 1));
+            operation_bind(operation, member_queue, side,
+                           view_of(audit_counts(operation, member_queue, side), size, 1));
     }
     struct signature signature = {.collective = COLLECTIVE_ALLTOALL, .dtype = COLL_UINT64};
     struct execution execution = {.views = operation->views,
                                   .arithmetic = {.dtype = COLL_UINT64},
                                   .count = 1,
-                                  .chunk_bytes = round_bytes(&track->team->roster->placement)};
+                                  .chunk_bytes =
+                                      round_bytes(&op_queue->engine_comm->rank_map->placement)};
     bool planned =
         operation->audit && operation_plan(operation, PURPOSE_AUDIT, &signature, &execution);
     operation_run(operation, PURPOSE_AUDIT, planned, &execution);
@@ -212,21 +222,21 @@ static void operation_start_audit(struct operation *operation)
 /* The node that finds the fault tells the others, which just wait. */
 static void operation_finish_audit(struct operation *operation)
 {
-    const struct track *track = operation->track;
-    for (uint32_t chair = 0; chair < track->chair_count; chair++)
-        for (uint32_t rank = 0; rank < track->placement->size; rank++)
-            if (!chair_expects(track, chair, rank,
-                               audit_counts(operation, chair, SIDE_OUTPUT)[rank]))
+    const struct engine_queue *op_queue = operation->op_queue;
+    for (uint32_t member_queue = 0; member_queue < op_queue->member_queue_count; member_queue++)
+        for (uint32_t rank = 0; rank < op_queue->placement->size; rank++)
+            if (!member_queue_expects(op_queue, member_queue, rank,
+                                      audit_counts(operation, member_queue, SIDE_OUTPUT)[rank]))
                 return;
     run_stop(&operation->runs[PURPOSE_AUDIT]);
 }
 
 static void operation_conclude(struct operation *operation)
 {
-    run_stop(&operation->runs[PURPOSE_AGREEMENT]);
-    if (!agreement_conclude(&operation->all, operation->track))
+    run_stop(&operation->runs[PURPOSE_SIGNATURE_CHECK]);
+    if (!signature_check_conclude(&operation->all, operation->op_queue))
         return;
-    track_note_meeting(operation->track);
+    op_queue_note_meeting(operation->op_queue);
     operation->agreed = !operation->all.balance;
     /* Scratch is sized by this, and another node may have sent anything. */
     uint64_t longest = max_u64(operation->all.longest, operation->own.longest);
@@ -237,61 +247,64 @@ static void operation_conclude(struct operation *operation)
 }
 
 /* No member is in a call, so their counters can start again from zero. */
-static bool track_prepare_gpu_direct(struct track *track)
+static bool op_queue_prepare_gpu_direct(struct engine_queue *op_queue)
 {
     uint32_t direct = 0;
-    for (uint32_t i = 0; i < track->chair_count; i++)
-        direct += !!(track->chairs[i].current->request.flags & REQUEST_GPU_DIRECT);
-    if (direct && direct != track->chair_count) {
-        team_fail_with(track->team, COLL_ERR_INVALID, "\"%s\": ranks chose different lanes",
-                       track->team->roster->name);
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++)
+        direct += !!(op_queue->member_queues[i].current->request.flags & REQUEST_GPU_DIRECT);
+    if (direct && direct != op_queue->member_queue_count) {
+        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_INVALID,
+                              "\"%s\": ranks chose different lanes",
+                              op_queue->engine_comm->rank_map->name);
         return false;
     }
     for (uint32_t i = 0; i < direct; i++)
-        counters_reset(&track->team->board->gpu_counters[track->chairs[i].member->index]);
+        counters_reset(
+            &op_queue->engine_comm->shm->gpu_counters[op_queue->member_queues[i].member->index]);
     return true;
 }
 
-struct operation *operation_start(struct track *track)
+struct operation *operation_start(struct engine_queue *op_queue)
 {
-    struct agreement own;
-    if (!agreement_begin(&own, track) || !track_prepare_gpu_direct(track))
+    struct signature_summary own;
+    if (!signature_check_begin(&own, op_queue) || !op_queue_prepare_gpu_direct(op_queue))
         return NULL;
     struct operation *operation = spare_operations;
     if (operation) {
         spare_operations = operation->next_spare;
         spare_count--;
     } else if (!(operation = calloc(1, sizeof *operation))) {
-        team_fail_with(track->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return NULL;
     }
-    operation->track = track;
-    team_begin_use(track->team, USE_HOST); /* Each step looks whether the board has halted. */
+    operation->op_queue = op_queue;
+    engine_comm_begin_use(op_queue->engine_comm,
+                          USE_HOST); /* Each step looks whether the shm segment has halted. */
     operation->own = own;
-    operation->agreed = track->placement->node_count == 1;
-    track->operations++;
+    operation->agreed = op_queue->placement->node_count == 1;
+    op_queue->operations++;
     if (operation->agreed)
-        track_note_meeting(track);
+        op_queue_note_meeting(op_queue);
     else
-        operation_start_agreement(operation);
+        operation_start_signature_check(operation);
     if (operation->agreed || signature_traits(&own.first.signature)->counts != COUNTS_PRIVATE)
         operation_start_data(operation, own.longest);
     return operation;
 }
 
 /*
- * A link serves what it is given in order, so teams share it by the rounds that they have in
+ * A link serves what it is given in order, so engine comms share it by the rounds that they have in
  * flight. The heaviest has a full pipeline, and the others their part of one, on average over the
  * rounds.
  */
 static void run_share_links(struct run *run)
 {
-    static uint64_t heaviest, seen, short_team, short_seen;
+    static uint64_t heaviest, seen, short_engine_comm, short_seen;
     struct executor *executor = &run->executor;
-    const struct roster *roster = run->track->team->roster;
-    uint64_t weight = roster->weight, now = clock_now();
+    const struct rank_map *rank_map = run->op_queue->engine_comm->rank_map;
+    uint64_t weight = rank_map->weight, now = clock_now();
     if (executor->rounds == 1) {
-        short_team = roster->id;
+        short_engine_comm = rank_map->id;
         short_seen = now;
         return;
     }
@@ -299,15 +312,16 @@ static void run_share_links(struct run *run)
         heaviest = weight;
         seen = now;
     }
-    bool courteous = short_team != roster->id && now - short_seen < COURTESY_LINGERS;
+    bool courteous = short_engine_comm != rank_map->id && now - short_seen < COURTESY_LINGERS;
     uint64_t part = (courteous ? COURTEOUS_ROUNDS : executor->depth) * weight;
-    executor->window = (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
+    executor->p2p_buffer =
+        (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
 }
 
 bool operation_advance(struct operation *operation)
 {
-    bool moved = run_advance(&operation->runs[PURPOSE_AGREEMENT]);
-    if (run_done(&operation->runs[PURPOSE_AGREEMENT]))
+    bool moved = run_advance(&operation->runs[PURPOSE_SIGNATURE_CHECK]);
+    if (run_done(&operation->runs[PURPOSE_SIGNATURE_CHECK]))
         operation_conclude(operation);
     moved |= run_advance(&operation->runs[PURPOSE_AUDIT]);
     if (run_done(&operation->runs[PURPOSE_AUDIT]))
@@ -315,7 +329,7 @@ bool operation_advance(struct operation *operation)
     struct run *data = &operation->runs[PURPOSE_DATA];
     if (!run_advance(data))
         return moved;
-    if (operation->track->placement->node_count > 1)
+    if (operation->op_queue->placement->node_count > 1)
         run_share_links(data);
     return true;
 }
@@ -323,7 +337,7 @@ bool operation_advance(struct operation *operation)
 bool operation_succeeded(const struct operation *operation)
 {
     return operation->agreed && run_done(&operation->runs[PURPOSE_DATA]) &&
-           !operation->track->team->failed;
+           !operation->op_queue->engine_comm->failed;
 }
 
 bool operation_is_quiet(const struct operation *operation)
@@ -347,7 +361,7 @@ void operation_free(struct operation *operation)
         return;
     for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         run_stop(&operation->runs[purpose]);
-    team_end_use(operation->track->team, USE_HOST);
+    engine_comm_end_use(operation->op_queue->engine_comm, USE_HOST);
     charge_refund(&operation->charge);
     free(operation->audit);
     operation->audit = NULL;

@@ -1,41 +1,43 @@
 /*
- * Gives the ranks their buffers and streams back after a failure. The board shows whether the
+ * Gives the ranks their buffers and streams back after a failure. The shm segment shows whether the
  * daemon may still be using buffers, so that a rank need not guess from how long it has been
  * silent.
  */
 #include "daemon/device/region.h"
 #include "daemon/engine/internal.h"
 
-bool team_begin_use(struct team *team, enum daemon_use use)
+bool engine_comm_begin_use(struct engine_comm *engine_comm, enum daemon_use use)
 {
-    if (!team->uses[use]++) {
-        atomic_store_explicit(&team->board->header->in_use[use], 1, memory_order_relaxed);
+    if (!engine_comm->uses[use]++) {
+        atomic_store_explicit(&engine_comm->shm->header->in_use[use], 1, memory_order_relaxed);
         atomic_thread_fence(memory_order_seq_cst);
     }
-    return !board_halted(team->board);
+    return !shm_halted(engine_comm->shm);
 }
 
-void team_end_use(struct team *team, enum daemon_use use)
+void engine_comm_end_use(struct engine_comm *engine_comm, enum daemon_use use)
 {
-    if (!--team->uses[use])
-        atomic_store_explicit(&team->board->header->in_use[use], 0, memory_order_release);
+    if (!--engine_comm->uses[use])
+        atomic_store_explicit(&engine_comm->shm->header->in_use[use], 0, memory_order_release);
 }
 
-static void fill_finished(struct device_user *user, const struct fault *fault)
+static void fill_finished(struct device_user *user, const struct error *err)
 {
     struct member *member = CONTAINER_OF(user, struct member, release.user);
-    member->release.refused |= fault != NULL;
-    engine_wake(member->team);
+    member->release.refused |= err != NULL;
+    engine_wake(member->engine_comm);
 }
 
-static void member_begin_poison(struct member *member, uint32_t gate)
+static void member_begin_poison(struct member *member, uint32_t sync_point)
 {
     struct release *release = &member->release;
-    struct poison_order *shared = board_poison_order(member->team->board, member->index, gate);
-    struct poison_order order;
-    memcpy(&order, shared, sizeof order);
+    struct poison_request *shared =
+        shm_poison_request(member->engine_comm->shm, member->index, sync_point);
+    struct poison_request request;
+    memcpy(&request, shared, sizeof request);
     atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
-    struct region *region = region_find(order.region, member->team->roster->owners[member->index]);
+    struct region *region =
+        region_find(request.region, member->engine_comm->rank_map->owners[member->index]);
     if (!region) {
         atomic_store(&shared->state, POISON_REFUSED);
         return;
@@ -43,11 +45,11 @@ static void member_begin_poison(struct member *member, uint32_t gate)
     *release = (struct release){RELEASE_POISONING,
                                 {.finished = fill_finished},
                                 region,
-                                gate,
+                                sync_point,
                                 0,
                                 region->device == &host_device};
-    for (size_t i = 0; !release->refused && i < ARRAY_SIZE(order.ranges); i++) {
-        struct extent range = order.ranges[i];
+    for (size_t i = 0; !release->refused && i < ARRAY_SIZE(request.ranges); i++) {
+        struct extent range = request.ranges[i];
         release->refused =
             !range_fits(range.offset, range.count, region->bytes) ||
             (range.count && !gpu_device_poison(region->device, region->base + range.offset,
@@ -57,13 +59,13 @@ static void member_begin_poison(struct member *member, uint32_t gate)
 
 static void member_end_poison(struct member *member)
 {
-    const struct board *board = member->team->board;
+    const struct shm *shm = member->engine_comm->shm;
     struct release *release = &member->release;
     if (release->refused)
-        atomic_store(&board_poison_order(board, member->index, release->gate)->state,
+        atomic_store(&shm_poison_request(shm, member->index, release->sync_point)->state,
                      POISON_REFUSED);
     else
-        board_release_gate(board, member->index, release->gate);
+        shm_release_sync_point(shm, member->index, release->sync_point);
     region_drop(release->region);
     release->region = NULL;
 }
@@ -71,17 +73,18 @@ static void member_end_poison(struct member *member)
 /* Earlier work on a stream may use the same memory, so an order waits until its stream arrives. */
 static void member_find_poison(struct member *member)
 {
-    const struct board *board = member->team->board;
+    const struct shm *shm = member->engine_comm->shm;
     bool any = false;
-    for (uint32_t gate = 0, used = board_gates_used(board, member->index); gate < used; gate++) {
-        _Atomic uint32_t *state = &board_poison_order(board, member->index, gate)->state;
+    for (uint32_t sync_point = 0, used = shm_sync_points_used(shm, member->index);
+         sync_point < used; sync_point++) {
+        _Atomic uint32_t *state = &shm_poison_request(shm, member->index, sync_point)->state;
         uint32_t due = POISON_DUE;
         if (atomic_load(state) != due)
             continue;
         any = true;
-        if (atomic_load(&board_gate(board, member->index, gate)->arrived) &&
+        if (atomic_load(&shm_sync_point(shm, member->index, sync_point)->arrived) &&
             atomic_compare_exchange_strong(state, &due, POISON_BY_DAEMON)) {
-            member_begin_poison(member, gate);
+            member_begin_poison(member, sync_point);
             return;
         }
     }
@@ -96,23 +99,23 @@ static void member_release(struct member *member)
         member_end_poison(member);
     if (member->gone)
         return;
-    if (release->stage == RELEASE_HELD && !atomic_load(&member->desk->holds)) {
-        board_release_streams(member->team->board, member->index);
+    if (release->stage == RELEASE_HELD && !atomic_load(&member->rank_block->holds)) {
+        shm_release_streams(member->engine_comm->shm, member->index);
         release->stage = RELEASE_POISONING;
     }
     if (release->stage == RELEASE_POISONING && !release->region)
         member_find_poison(member);
-    member->team->polling |= release->stage == RELEASE_POISONING;
+    member->engine_comm->polling |= release->stage == RELEASE_POISONING;
 }
 
-bool team_release_streams(struct team *team)
+bool engine_comm_release_streams(struct engine_comm *engine_comm)
 {
-    if (team->uses[USE_GPU])
+    if (engine_comm->uses[USE_GPU])
         return false;
     bool idle = true;
-    for (uint32_t index = 0; index < team->member_count; index++) {
-        member_release(&team->members[index]);
-        idle &= !team->members[index].release.region;
+    for (uint32_t index = 0; index < engine_comm->member_count; index++) {
+        member_release(&engine_comm->members[index]);
+        idle &= !engine_comm->members[index].release.region;
     }
     return idle;
 }

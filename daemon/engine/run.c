@@ -18,41 +18,43 @@ static struct transfer *spare_transfers;
 static uint32_t spare_count;
 
 /* How the network stands to each GPU, found out when first needed. */
-static struct berth {
+static struct nic_affinity {
     bool placed, tried, reached;
     uint32_t rails;
     enum net_memory memory;
     int ordinal;
-} berths[KNOWN_GPUS];
+} affinities[KNOWN_GPUS];
 
 static uint32_t gpu_rails(int16_t gpu)
 {
     if (gpu == PLAN_HOST || gpu >= KNOWN_GPUS)
         return 0;
-    struct berth *berth = &berths[gpu];
-    if (!berth->placed)
-        berth->rails = net_rails_near(engine_net(), gpu_device_info(gpus_find(gpu))->pci_address);
-    berth->placed = true;
-    return berth->rails;
+    struct nic_affinity *affinity = &affinities[gpu];
+    if (!affinity->placed)
+        affinity->rails =
+            net_rails_near(engine_net(), gpu_device_info(gpus_find(gpu))->pci_address);
+    affinity->placed = true;
+    return affinity->rails;
 }
 
 static bool view_is_reached(const struct view *view)
 {
     if (!view->base || view->device == PLAN_HOST || view->device >= KNOWN_GPUS)
         return false;
-    struct berth *berth = &berths[view->device];
-    if (berth->tried)
-        return berth->reached;
-    struct fault fault;
+    struct nic_affinity *affinity = &affinities[view->device];
+    if (affinity->tried)
+        return affinity->reached;
+    struct error err;
     struct gpu_pointer pointer;
     bool is_cuda = !strcmp(gpu_device_vendor(gpus_find(view->device)), "cuda");
-    gpu_driver_load(is_cuda ? GPU_CUDA : GPU_HIP, &fault)->pointer_describe(view->base, &pointer);
-    berth->tried = true;
-    berth->memory = is_cuda ? NET_MEMORY_CUDA : NET_MEMORY_HIP;
-    berth->ordinal = pointer.device;
-    berth->reached = pointer.memory == GPU_MEMORY_DEVICE &&
-                     net_reaches(engine_net(), berth->memory, berth->ordinal, view->base, 1);
-    return berth->reached;
+    gpu_driver_load(is_cuda ? GPU_CUDA : GPU_HIP, &err)->pointer_describe(view->base, &pointer);
+    affinity->tried = true;
+    affinity->memory = is_cuda ? NET_MEMORY_CUDA : NET_MEMORY_HIP;
+    affinity->ordinal = pointer.device;
+    affinity->reached =
+        pointer.memory == GPU_MEMORY_DEVICE &&
+        net_reaches(engine_net(), affinity->memory, affinity->ordinal, view->base, 1);
+    return affinity->reached;
 }
 
 /* Sizes alone decide that, since both ends must agree. */
@@ -107,11 +109,12 @@ static void transfer_place(struct net_transfer *transfer, const struct run *run,
 {
     int16_t gpu = run_device_of(run, step_inputs(&run->plan, step)); /* its only operand */
     const struct collective_traits *traits =
-        signature_traits(&run->track->chairs[0].current->request.signature);
+        signature_traits(&run->op_queue->member_queues[0].current->request.signature);
     if (gpu != PLAN_HOST) {
-        transfer->memory = berths[gpu].memory;
-        transfer->device = berths[gpu].ordinal;
-    } else if (run->track->chair_count == 1 || (!traits->reduces && traits->per_rank[SIDE_INPUT])) {
+        transfer->memory = affinities[gpu].memory;
+        transfer->device = affinities[gpu].ordinal;
+    } else if (run->op_queue->member_queue_count == 1 ||
+               (!traits->reduces && traits->per_rank[SIDE_INPUT])) {
         gpu = run_device_of(run, &step->measure.ref);
     }
     transfer->rails = gpu_rails(gpu);
@@ -120,15 +123,15 @@ static void transfer_place(struct net_transfer *transfer, const struct run *run,
 static void transfer_done(struct net_transfer *net, bool delivered)
 {
     struct transfer *transfer = CONTAINER_OF(net, struct transfer, net);
-    struct team *team = transfer->run->track->team;
+    struct engine_comm *engine_comm = transfer->run->op_queue->engine_comm;
     --*transfer->pending;
     transfer->run->outstanding--;
     if (transfer->holds_streams)
-        team_end_use(team, USE_GPU);
+        engine_comm_end_use(engine_comm, USE_GPU);
     /* The net says why in a moment, and no call may succeed meanwhile. */
     if (!delivered)
         transfer->run->broken = true;
-    engine_wake(team);
+    engine_wake(engine_comm);
     if (spare_count == SPARE_TRANSFERS) {
         free(transfer);
         return;
@@ -142,31 +145,34 @@ static bool run_reads_a_streams_ring(const struct run *run, const struct work *w
 {
     const struct ref *ref = step_inputs(&run->plan, work->step);
     return run->purpose == PURPOSE_DATA && ref->buffer != BUFFER_SCRATCH &&
-           run->track->chairs[ref->member].current->request.flags & REQUEST_ON_STREAM;
+           run->op_queue->member_queues[ref->member].current->request.flags & REQUEST_ON_STREAM;
 }
 
 static bool run_transfer(struct run *run, const struct work *work)
 {
-    const struct track *track = run->track;
+    const struct engine_queue *op_queue = run->op_queue;
     struct transfer *transfer = spare_transfers;
     if (transfer) {
         spare_transfers = transfer->next_spare;
         spare_count--;
     } else if (!(transfer = malloc(sizeof *transfer))) {
-        team_fail_with(track->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return false;
     }
     bool sends = work->step->kind == STEP_SEND;
     uint32_t node = work->step->peer;
-    uint64_t pair = (uint64_t)1 << 63 | (uint64_t)track->pair[0] << 32 | track->pair[1];
-    size_t eager_bytes =
-        run->crowds && !work->step->bundle ? track->team->crowd_eager_bytes : NET_EAGER_BYTES;
+    uint64_t pair = (uint64_t)1 << 63 | (uint64_t)op_queue->pair[0] << 32 | op_queue->pair[1];
+    size_t eager_bytes = run->is_incast && !work->step->bundle
+                             ? op_queue->engine_comm->incast_eager_bytes
+                             : NET_EAGER_BYTES;
     transfer->run = run;
     transfer->pending = work->pending;
     transfer->net = (struct net_transfer){
-        .node = track->is_pair ? track->team->roster->placement.node_of[track->pair[node]] : node,
-        .label = {.operation = track->operations * PURPOSE_COUNT + run->purpose,
-                  .track = track->is_pair ? pair : 0,
+        .node = op_queue->is_pair
+                    ? op_queue->engine_comm->rank_map->placement.node_of[op_queue->pair[node]]
+                    : node,
+        .label = {.operation = op_queue->operations * PURPOSE_COUNT + run->purpose,
+                  .op_queue = op_queue->is_pair ? pair : 0,
                   .round = (uint32_t)work->round,
                   .tag = work->step->tag},
         .data = sends ? (void *)work->job.inputs[0] : work->job.outputs[0],
@@ -180,52 +186,52 @@ static bool run_transfer(struct run *run, const struct work *work)
     run->outstanding++;
     transfer->holds_streams =
         transfer->net.memory != NET_MEMORY_HOST || (sends && run_reads_a_streams_ring(run, work));
-    if (transfer->holds_streams && !team_begin_use(track->team, USE_GPU)) {
+    if (transfer->holds_streams && !engine_comm_begin_use(op_queue->engine_comm, USE_GPU)) {
         transfer_done(&transfer->net, false);
         return false;
     }
-    (sends ? net_send : net_receive)(track->team->channel, &transfer->net);
+    (sends ? net_send : net_receive)(op_queue->engine_comm->net_comm, &transfer->net);
     return true;
 }
 
-static void device_finished(struct device_user *user, const struct fault *fault)
+static void device_finished(struct device_user *user, const struct error *err)
 {
     struct run *run = CONTAINER_OF(user, struct run, user);
-    struct team *team = run->track->team;
+    struct engine_comm *engine_comm = run->op_queue->engine_comm;
     run->outstanding--;
-    if (fault)
-        team_fail(team, fault);
-    team_end_use(team, USE_GPU);
-    engine_wake(team);
+    if (err)
+        engine_comm_fail(engine_comm, err);
+    engine_comm_end_use(engine_comm, USE_GPU);
+    engine_wake(engine_comm);
 }
 
 static bool run_compute(struct run *run, const struct work *work)
 {
-    struct team *team = run->track->team;
-    if (run->purpose == PURPOSE_AGREEMENT) {
-        agreement_merge(work->job.outputs[0], work->job.inputs[0], work->job.inputs[1]);
+    struct engine_comm *engine_comm = run->op_queue->engine_comm;
+    if (run->purpose == PURPOSE_SIGNATURE_CHECK) {
+        signature_check_merge(work->job.outputs[0], work->job.inputs[0], work->job.inputs[1]);
         return true;
     }
-    struct fault fault;
+    struct error err;
     struct device *device = device_find(work->step->device);
     bool on_gpu = device != &host_device;
     enum device_start start = DEVICE_FULL;
-    if (!on_gpu || team_begin_use(team, USE_GPU))
-        start = device->table->start(device, work, &run->user, &fault);
+    if (!on_gpu || engine_comm_begin_use(engine_comm, USE_GPU))
+        start = device->ops->start(device, work, &run->user, &err);
     if (on_gpu && start != DEVICE_PENDING)
-        team_end_use(team, USE_GPU);
+        engine_comm_end_use(engine_comm, USE_GPU);
     if (start == DEVICE_PENDING) {
         run->outstanding++;
     } else if (start == DEVICE_FULL) {
-        team->polling = true;
+        engine_comm->polling = true;
     } else if (start == DEVICE_FAILED) {
-        team_fail(team, &fault);
+        engine_comm_fail(engine_comm, &err);
     }
     return start == DEVICE_DONE || start == DEVICE_PENDING;
 }
 
 /* A member's slots may be larger than a round, and it may have fewer than the others. */
-static uint64_t call_slots_before(const struct call *call, uint64_t bytes, bool begun)
+static uint64_t call_slots_before(const struct engine_call *call, uint64_t bytes, bool begun)
 {
     const struct placed_buffer *buffers = call->request.buffers;
     uint64_t slot = 0, longest = 0;
@@ -246,10 +252,10 @@ static uint64_t call_slots_before(const struct call *call, uint64_t bytes, bool 
 static bool run_await_stagers(const struct run *run, uint64_t round)
 {
     uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
-    for (uint32_t i = 0; i < run->track->chair_count; i++) {
-        const struct call *call = run->track->chairs[i].current;
+    for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
+        const struct engine_call *call = run->op_queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, true);
-        if (slots && atomic_load_explicit(&call->gate->filled, memory_order_acquire) < slots)
+        if (slots && atomic_load_explicit(&call->sync_point->filled, memory_order_acquire) < slots)
             return false;
     }
     return true;
@@ -259,23 +265,24 @@ static void run_signal_stagers(const struct run *run, uint64_t round)
 {
     uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
     uint32_t members = 0;
-    for (uint32_t i = 0; i < run->track->chair_count; i++) {
-        const struct call *call = run->track->chairs[i].current;
+    for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
+        const struct engine_call *call = run->op_queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, false);
         if (!slots)
             continue;
-        atomic_store_explicit(&call->gate->go.value, GO_START + (uint32_t)slots,
+        atomic_store_explicit(&call->sync_point->go.value, GO_START + (uint32_t)slots,
                               memory_order_release);
         members |= member_bit(call->member->index);
     }
     if (members)
-        board_wake(run->track->team->board, members);
+        shm_wake(run->op_queue->engine_comm->shm, members);
 }
 
 static bool run_step(void *context, const struct work *work)
 {
     struct run *run = context;
-    if (run->track->team->failed || run->broken || board_halted(run->track->team->board))
+    if (run->op_queue->engine_comm->failed || run->broken ||
+        shm_halted(run->op_queue->engine_comm->shm))
         return false;
     switch (work->step->kind) {
     case STEP_WAIT:
@@ -292,10 +299,10 @@ static bool run_step(void *context, const struct work *work)
     }
 }
 
-void run_start(struct run *run, struct track *track, enum purpose purpose, bool planned,
+void run_start(struct run *run, struct engine_queue *op_queue, enum purpose purpose, bool planned,
                const struct execution *execution)
 {
-    run->track = track;
+    run->op_queue = op_queue;
     run->purpose = purpose;
     run->user = (struct device_user){.finished = device_finished};
     struct execution *own = &run->executor.run;
@@ -307,7 +314,7 @@ void run_start(struct run *run, struct track *track, enum purpose purpose, bool 
     executor_start(&run->executor);
     size_t bytes = planned ? executor_scratch_bytes(&run->executor) : 0;
     if (!planned || (bytes && !(run->user.scratch = scratch_take(bytes)))) {
-        team_fail_with(track->team, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
     }
     own->scratch = bytes ? run->user.scratch->base : NULL;

@@ -1,17 +1,17 @@
-/* One plan being executed for a track: the executor's backend in the daemon. */
+/* One plan being executed for an op queue: the executor's backend in the daemon. */
 #pragma once
 
 #include "daemon/engine/internal.h"
 #include "plan/node/node.h"
 
 /* An operation may have one run of each, and their transfers never meet. */
-enum purpose { PURPOSE_DATA, PURPOSE_AGREEMENT, PURPOSE_AUDIT, PURPOSE_COUNT };
+enum purpose { PURPOSE_DATA, PURPOSE_SIGNATURE_CHECK, PURPOSE_AUDIT, PURPOSE_COUNT };
 
 struct run {
-    struct track *track;
+    struct engine_queue *op_queue;
     enum purpose purpose;
     bool started;
-    bool crowds;          /* it may take a transfer for each pair of ranks */
+    bool is_incast;       /* it may take a transfer for each pair of ranks */
     bool broken;          /* a transfer was not delivered */
     uint32_t outstanding; /* transfers and device work */
     struct plan plan;
@@ -22,9 +22,9 @@ struct run {
 
 /*
  * Starts run->plan, if planning it succeeded, with the execution's views, arithmetic and sizes.
- * Fails the team if memory runs out.
+ * Fails the engine comm if memory runs out.
  */
-void run_start(struct run *run, struct track *track, enum purpose purpose, bool planned,
+void run_start(struct run *run, struct engine_queue *op_queue, enum purpose purpose, bool planned,
                const struct execution *execution);
 
 static inline bool run_advance(struct run *run)

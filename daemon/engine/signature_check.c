@@ -4,41 +4,43 @@
 
 #define MOST_GROUPS_SHOWN 3
 
-static const struct signature *signature_at(const struct track *track, uint32_t chair)
+static const struct signature *signature_at(const struct engine_queue *op_queue,
+                                            uint32_t member_queue)
 {
-    return &track->chairs[chair].current->request.signature;
+    return &op_queue->member_queues[member_queue].current->request.signature;
 }
 
-static void mismatch_begin(const struct track *track, char text[FAULT_TEXT_SIZE])
+static void mismatch_begin(const struct engine_queue *op_queue, char text[ERROR_TEXT_SIZE])
 {
     text[0] = '\0';
-    call_describe(track->chairs[0].current, text, FAULT_TEXT_SIZE);
-    text_append(text, FAULT_TEXT_SIZE, ": ");
+    call_describe(op_queue->member_queues[0].current, text, ERROR_TEXT_SIZE);
+    text_append(text, ERROR_TEXT_SIZE, ": ");
 }
 
-static bool mismatch_end(const struct track *track, const char *text)
+static bool mismatch_end(const struct engine_queue *op_queue, const char *text)
 {
-    team_fail_with(track->team, COLL_ERR_MISMATCH, "%s", text);
+    engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_MISMATCH, "%s", text);
     return false;
 }
 
-static void describe_ranks(const struct track *track, const uint32_t *ranks, uint32_t count,
-                           const struct signature *signature, char text[FAULT_TEXT_SIZE])
+static void describe_ranks(const struct engine_queue *op_queue, const uint32_t *ranks,
+                           uint32_t count, const struct signature *signature,
+                           char text[ERROR_TEXT_SIZE])
 {
     if (count == 1)
-        roster_describe(track->team->roster, ranks[0], text, FAULT_TEXT_SIZE);
+        rank_map_describe(op_queue->engine_comm->rank_map, ranks[0], text, ERROR_TEXT_SIZE);
     else
-        text_append_ranks(text, FAULT_TEXT_SIZE, ranks, count);
-    text_append(text, FAULT_TEXT_SIZE, " ");
-    signature_describe(signature, text, FAULT_TEXT_SIZE);
+        text_append_ranks(text, ERROR_TEXT_SIZE, ranks, count);
+    text_append(text, ERROR_TEXT_SIZE, " ");
+    signature_describe(signature, text, ERROR_TEXT_SIZE);
 }
 
-static bool report_signatures(const struct track *track)
+static bool report_signatures(const struct engine_queue *op_queue)
 {
-    char text[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE];
     bool shown[MAX_LOCAL_RANKS] = {false};
-    mismatch_begin(track, text);
-    for (uint32_t first = 0, groups = 0; first < track->chair_count; first++) {
+    mismatch_begin(op_queue, text);
+    for (uint32_t first = 0, groups = 0; first < op_queue->member_queue_count; first++) {
         if (shown[first])
             continue;
         text_append(text, sizeof text, "%s", groups ? "; " : "");
@@ -46,99 +48,108 @@ static bool report_signatures(const struct track *track)
             text_append(text, sizeof text, "others differ again");
             break;
         }
-        uint32_t ranks[MAX_LOCAL_RANKS] = {track->chairs[first].member->rank}, count = 1;
-        for (uint32_t i = first + 1; i < track->chair_count; i++) {
-            if (signature_equal(signature_at(track, first), signature_at(track, i))) {
+        uint32_t ranks[MAX_LOCAL_RANKS] = {op_queue->member_queues[first].member->rank}, count = 1;
+        for (uint32_t i = first + 1; i < op_queue->member_queue_count; i++) {
+            if (signature_equal(signature_at(op_queue, first), signature_at(op_queue, i))) {
                 shown[i] = true;
-                ranks[count++] = track->chairs[i].member->rank;
+                ranks[count++] = op_queue->member_queues[i].member->rank;
             }
         }
-        describe_ranks(track, ranks, count, signature_at(track, first), text);
+        describe_ranks(op_queue, ranks, count, signature_at(op_queue, first), text);
     }
-    return mismatch_end(track, text);
+    return mismatch_end(op_queue, text);
 }
 
-uint64_t chair_count_with(const struct track *track, uint32_t chair, enum side side, uint32_t other)
+uint64_t member_queue_count_with(const struct engine_queue *op_queue, uint32_t member_queue,
+                                 enum side side, uint32_t other)
 {
-    const struct signature *signature = signature_at(track, chair);
+    const struct signature *signature = signature_at(op_queue, member_queue);
     const struct collective_traits *traits = signature_traits(signature);
-    const struct shape *shape = &track->chairs[chair].current->shapes[side];
+    const struct shape *shape = &op_queue->member_queues[member_queue].current->shapes[side];
     if (!shape->blocks || !party_includes(traits->party[!side], other, signature->root))
         return 0;
     return shape_count(shape, collective_block(traits, side, other));
 }
 
-bool chair_expects(const struct track *track, uint32_t chair, uint32_t sender, uint64_t count)
+bool member_queue_expects(const struct engine_queue *op_queue, uint32_t member_queue,
+                          uint32_t sender, uint64_t count)
 {
-    unsigned long long expected = chair_count_with(track, chair, SIDE_OUTPUT, sender);
+    unsigned long long expected =
+        member_queue_count_with(op_queue, member_queue, SIDE_OUTPUT, sender);
     if (expected == count)
         return true;
-    char text[FAULT_TEXT_SIZE];
-    mismatch_begin(track, text);
-    roster_describe(track->team->roster, track_team_rank(track, sender), text, sizeof text);
+    char text[ERROR_TEXT_SIZE];
+    mismatch_begin(op_queue, text);
+    rank_map_describe(op_queue->engine_comm->rank_map, op_queue_engine_comm_rank(op_queue, sender),
+                      text, sizeof text);
     text_append(text, sizeof text, " sends %llu %s to ", (unsigned long long)count,
-                dtype_name(signature_at(track, chair)->dtype));
-    roster_describe(track->team->roster, track->chairs[chair].member->rank, text, sizeof text);
+                dtype_name(signature_at(op_queue, member_queue)->dtype));
+    rank_map_describe(op_queue->engine_comm->rank_map,
+                      op_queue->member_queues[member_queue].member->rank, text, sizeof text);
     text_append(text, sizeof text, ", which expects %llu", expected);
-    return mismatch_end(track, text);
+    return mismatch_end(op_queue, text);
 }
 
 /*
  * A step is measured by one member's block and touches the others', so here the counts themselves
  * must match: a digest could be forged.
  */
-static bool counts_match(const struct track *track)
+static bool counts_match(const struct engine_queue *op_queue)
 {
-    for (uint32_t receiver = 0; receiver < track->chair_count; receiver++)
-        for (uint32_t sender = 0; sender < track->chair_count; sender++)
-            if (!chair_expects(
-                    track, receiver, track_rank(track, sender),
-                    chair_count_with(track, sender, SIDE_INPUT, track_rank(track, receiver))))
+    for (uint32_t receiver = 0; receiver < op_queue->member_queue_count; receiver++)
+        for (uint32_t sender = 0; sender < op_queue->member_queue_count; sender++)
+            if (!member_queue_expects(op_queue, receiver, op_queue_rank(op_queue, sender),
+                                      member_queue_count_with(op_queue, sender, SIDE_INPUT,
+                                                              op_queue_rank(op_queue, receiver))))
                 return false;
-    const struct collective_traits *traits = signature_traits(signature_at(track, 0));
+    const struct collective_traits *traits = signature_traits(signature_at(op_queue, 0));
     enum side side = traits->per_rank[SIDE_INPUT] ? SIDE_INPUT : SIDE_OUTPUT;
-    for (uint32_t i = 1; traits->counts == COUNTS_PUBLIC && i < track->chair_count; i++)
-        for (uint32_t rank = 0; rank < track->placement->size; rank++)
-            if (chair_count_with(track, i, side, rank) != chair_count_with(track, 0, side, rank))
-                return report_signatures(track);
+    for (uint32_t i = 1; traits->counts == COUNTS_PUBLIC && i < op_queue->member_queue_count; i++)
+        for (uint32_t rank = 0; rank < op_queue->placement->size; rank++)
+            if (member_queue_count_with(op_queue, i, side, rank) !=
+                member_queue_count_with(op_queue, 0, side, rank))
+                return report_signatures(op_queue);
     return true;
 }
 
-static uint64_t chair_balance(const struct track *track, uint32_t chair)
+static uint64_t member_queue_balance(const struct engine_queue *op_queue, uint32_t member_queue)
 {
-    uint64_t balance = 0, own = track_rank(track, chair);
-    for (uint64_t other = 0; other < track->placement->size; other++) {
-        balance += hash_mix(hash_mix(0, own << 32 | other),
-                            chair_count_with(track, chair, SIDE_INPUT, (uint32_t)other));
-        balance -= hash_mix(hash_mix(0, other << 32 | own),
-                            chair_count_with(track, chair, SIDE_OUTPUT, (uint32_t)other));
+    uint64_t balance = 0, own = op_queue_rank(op_queue, member_queue);
+    for (uint64_t other = 0; other < op_queue->placement->size; other++) {
+        balance +=
+            hash_mix(hash_mix(0, own << 32 | other),
+                     member_queue_count_with(op_queue, member_queue, SIDE_INPUT, (uint32_t)other));
+        balance -=
+            hash_mix(hash_mix(0, other << 32 | own),
+                     member_queue_count_with(op_queue, member_queue, SIDE_OUTPUT, (uint32_t)other));
     }
     return balance;
 }
 
-bool agreement_begin(struct agreement *agreement, const struct track *track)
+bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *op_queue)
 {
-    const struct signature *signature = signature_at(track, 0);
-    for (uint32_t i = 1; i < track->chair_count; i++)
-        if (!signature_equal(signature, signature_at(track, i)))
-            return report_signatures(track);
+    const struct signature *signature = signature_at(op_queue, 0);
+    for (uint32_t i = 1; i < op_queue->member_queue_count; i++)
+        if (!signature_equal(signature, signature_at(op_queue, i)))
+            return report_signatures(op_queue);
     enum counts counts = signature_traits(signature)->counts;
-    if (counts != COUNTS_UNIFORM && !counts_match(track))
+    if (counts != COUNTS_UNIFORM && !counts_match(op_queue))
         return false;
-    *agreement = (struct agreement){.first = {*signature, track->chairs[0].member->rank, true}};
-    for (uint32_t i = 0; i < track->chair_count; i++) {
-        agreement->longest =
-            max_u64(agreement->longest, shapes_longest(track->chairs[i].current->shapes));
+    *summary = (struct signature_summary){
+        .first = {*signature, op_queue->member_queues[0].member->rank, true}};
+    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
+        summary->longest =
+            max_u64(summary->longest, shapes_longest(op_queue->member_queues[i].current->shapes));
         if (counts == COUNTS_PRIVATE)
-            agreement->balance += chair_balance(track, i);
+            summary->balance += member_queue_balance(op_queue, i);
     }
     return true;
 }
 
-void agreement_merge(struct agreement *merged, const struct agreement *left,
-                     const struct agreement *right)
+void signature_check_merge(struct signature_summary *merged, const struct signature_summary *left,
+                           const struct signature_summary *right)
 {
-    struct agreement result = *left;
+    struct signature_summary result = *left;
     if (!left->other.present)
         result.other = signature_equal(&left->first.signature, &right->first.signature)
                            ? right->other
@@ -148,17 +159,19 @@ void agreement_merge(struct agreement *merged, const struct agreement *left,
     *merged = result;
 }
 
-bool agreement_conclude(const struct agreement *agreement, const struct track *track)
+bool signature_check_conclude(const struct signature_summary *summary,
+                              const struct engine_queue *op_queue)
 {
-    if (!agreement->other.present)
+    if (!summary->other.present)
         return true;
-    char text[FAULT_TEXT_SIZE];
-    mismatch_begin(track, text);
-    const struct claim *claims[] = {&agreement->first, &agreement->other};
-    for (size_t i = 0; i < ARRAY_SIZE(claims); i++) {
-        uint32_t rank = (uint32_t)min_u64(claims[i]->rank, track->team->board->size - 1);
+    char text[ERROR_TEXT_SIZE];
+    mismatch_begin(op_queue, text);
+    const struct rank_signature *signatures[] = {&summary->first, &summary->other};
+    for (size_t i = 0; i < ARRAY_SIZE(signatures); i++) {
+        uint32_t rank =
+            (uint32_t)min_u64(signatures[i]->rank, op_queue->engine_comm->shm->size - 1);
         text_append(text, sizeof text, "%s", i ? "; " : "");
-        describe_ranks(track, &rank, 1, &claims[i]->signature, text);
+        describe_ranks(op_queue, &rank, 1, &signatures[i]->signature, text);
     }
-    return mismatch_end(track, text);
+    return mismatch_end(op_queue, text);
 }

@@ -6,30 +6,34 @@
 
 #include "daemon/engine/internal.h"
 
-struct claim {
+struct rank_signature {
     struct signature signature;
-    uint32_t rank; /* in the team */
+    uint32_t rank; /* in the engine comm */
     uint32_t present;
 };
 
-struct agreement {
-    struct claim first, other; /* `other` is the first that differs */
-    uint64_t longest;          /* elements in a block */
-    uint64_t balance;          /* zero if all private counts sent are those expected */
+struct signature_summary {
+    struct rank_signature first, other; /* `other` is the first that differs */
+    uint64_t longest;                   /* elements in a block */
+    uint64_t balance;                   /* zero if all private counts sent are those expected */
 };
 
-/* Compares the calls that the track's chairs have admitted. Fails the team if they differ. */
-bool agreement_begin(struct agreement *agreement, const struct track *track);
+/* Compares the calls that the op queue's member queues have admitted. Fails the engine comm if they
+ * differ. */
+bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *op_queue);
 
-void agreement_merge(struct agreement *merged, const struct agreement *left,
-                     const struct agreement *right);
+void signature_check_merge(struct signature_summary *merged, const struct signature_summary *left,
+                           const struct signature_summary *right);
 
-/* Fails the team if the nodes' signatures differ. */
-bool agreement_conclude(const struct agreement *agreement, const struct track *track);
+/* Fails the engine comm if the nodes' signatures differ. */
+bool signature_check_conclude(const struct signature_summary *summary,
+                              const struct engine_queue *op_queue);
 
-/* The elements that a chair's call sends to, or expects from, another rank of the track. */
-uint64_t chair_count_with(const struct track *track, uint32_t chair, enum side side,
-                          uint32_t other);
+/* The elements that a member queue's call sends to, or expects from, another rank of the op queue.
+ */
+uint64_t member_queue_count_with(const struct engine_queue *op_queue, uint32_t member_queue,
+                                 enum side side, uint32_t other);
 
-/* Fails the team unless the chair expects as many elements as the sender gives. */
-bool chair_expects(const struct track *track, uint32_t chair, uint32_t sender, uint64_t count);
+/* Fails the engine comm unless the member queue expects as many elements as the sender gives. */
+bool member_queue_expects(const struct engine_queue *op_queue, uint32_t member_queue,
+                          uint32_t sender, uint64_t count);

@@ -8,7 +8,7 @@
 #include "daemon/net/net.h"
 
 #define LINK_ADDRESS_BYTES 64
-#define LINK_GREETING_BYTES 48
+#define LINK_PRIVATE_DATA_BYTES 48
 #define LINK_PACKET_BYTES (32 * KIB)
 
 /* What one link may have under way, so that a small packet never queues behind much bulk data. */
@@ -32,7 +32,7 @@ struct link_buffer {
 struct link_target {
     uint64_t address;
     uint64_t key;
-    uint64_t notice;
+    uint64_t imm_data;
 };
 
 struct link {
@@ -47,11 +47,11 @@ struct link_region;
 struct link_events {
     /* Another port calls. Either sets link->owner and returns 0, or returns a refusal. */
     uint8_t (*called)(void *context, struct link *link,
-                      const uint8_t greeting[LINK_GREETING_BYTES]);
+                      const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
     void (*up)(void *owner);
     void (*received)(void *owner, const uint8_t *packet, size_t bytes);
     /* A write has landed, over whichever link. */
-    void (*written)(void *context, uint64_t notice);
+    void (*written)(void *context, uint64_t imm_data);
     /*
      * There is room again, since a packet (cookie NULL) or a write is over. After an error nothing
      * more gets through, though what the other side sent may still be arriving.
@@ -65,27 +65,27 @@ struct link_port {
     const struct link_functions *functions;
     struct fabric *fabric;
     struct link_address address;
-    size_t notice_bytes; /* how much of a notice arrives: 4 to 8 */
-    int fd;              /* readable when poll() has work, if may_sleep() was the last call */
-    uint64_t beat_time;  /* between signs of life, where the provider reports no deaths */
+    size_t imm_data_bytes;   /* how much of a notice arrives: 4 to 8 */
+    int fd;                  /* readable when poll() has work, if may_sleep() was the last call */
+    uint64_t heartbeat_time; /* between signs of life, where the provider reports no deaths */
 };
 
 /* None of them blocks. Those that return int give 0 or a negative errno. */
 struct link_functions {
     /* NULL if out of memory. Every other failure comes as down(). */
     struct link *(*connect)(struct link_port *port, const struct link_address *address,
-                            const uint8_t greeting[LINK_GREETING_BYTES], void *owner);
+                            const uint8_t private_data[LINK_PRIVATE_DATA_BYTES], void *owner);
     /* Drops what is under way in both directions. down() follows. */
     void (*cut)(struct link *link, const char *why);
 
     /* Opens memory to writes, and fills in the target's address and key. */
-    int (*expose)(struct link *link, const struct link_buffer *buffer, struct link_target *target,
-                  struct link_region **region);
+    int (*mr_register)(struct link *link, const struct link_buffer *buffer,
+                       struct link_target *target, struct link_region **region);
     /* Only after the write has landed or been declined, or the link is down. */
-    void (*conceal)(struct link_port *port, struct link_region *region);
+    void (*mr_deregister)(struct link_port *port, struct link_region *region);
 
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
-    uint8_t *(*claim)(struct link *link);
+    uint8_t *(*acquire_packet)(struct link *link);
     void (*send)(struct link *link, size_t bytes);
     /* -EAGAIN until sent() or down() has run. Packets may overtake a write until it is sent(). */
     int (*write)(struct link *link, const struct link_buffer *buffer,
@@ -100,5 +100,5 @@ struct link_functions {
 
 /* The two kinds of port, for FI_EP_MSG and FI_EP_RDM. They copy info. */
 typedef coll_status link_opener(const struct fi_info *info, const struct link_events *events,
-                                void *context, struct link_port **port, struct fault *fault);
+                                void *context, struct link_port **port, struct error *err);
 link_opener connected_open, connectionless_open;

@@ -1,14 +1,14 @@
 /*
- * Transfers between daemons. A channel is one communicator's view of its nodes; links beneath it
- * are made on demand and shared by all channels. A send meets the receive that has the same
- * channel, pair of nodes and label, whichever is posted first.
+ * Transfers between daemons. A net comm is one communicator's view of its nodes; links beneath it
+ * are made on demand and shared by all net comms. A send meets the receive that has the same
+ * net comm, pair of nodes and label, whichever is posted first.
  *
  * A rail is one network interface of this node, in one IP family if it has both. A path joins a
  * rail to one of another node's, and is found to work by trying it. Large transfers are striped
  * over the paths that do.
  *
  * net_create() may run on any thread; after it, one thread makes all calls. Callbacks run only
- * inside net_poll() and net_close(), and may post transfers and close channels.
+ * inside net_poll() and net_close(), and may post transfers and close net comms.
  */
 #pragma once
 
@@ -17,14 +17,14 @@
 
 #include <sys/socket.h>
 
-#define NET_CARD_BYTES 768
+#define NET_ADDRESS_BYTES 768
 #define NET_EAGER_BYTES (16 * KIB)
 #define NET_MAX_RAILS 16
 #define NET_NAME_BYTES 64
 #define NET_WHY_BYTES 128
 
 struct net;
-struct net_channel;
+struct net_comm;
 
 /* Zero is the default of every field. */
 struct net_options {
@@ -50,7 +50,7 @@ struct net_info {
     bool gpu_memory;                     /* the provider has FI_HMEM; see net_reaches() */
     uint32_t rail_count;
     struct net_rail rails[NET_MAX_RAILS];
-    char warning[FAULT_TEXT_SIZE]; /* which interfaces are wanted but not used; or empty */
+    char warning[ERROR_TEXT_SIZE]; /* which interfaces are wanted but not used; or empty */
 };
 
 enum net_path_state {
@@ -75,29 +75,29 @@ enum net_memory { NET_MEMORY_HOST, NET_MEMORY_CUDA, NET_MEMORY_HIP };
 
 /*
  * All that another daemon needs to link to this one. It holds a secret: never show it. Only the
- * first net_card_length() bytes need travel; the rest are zeros.
+ * first net_address_length() bytes need travel; the rest are zeros.
  */
-struct net_card {
-    uint8_t bytes[NET_CARD_BYTES];
+struct net_address {
+    uint8_t bytes[NET_ADDRESS_BYTES];
 };
 
 struct net_label {
     uint64_t operation;
-    uint64_t track;
+    uint64_t op_queue;
     uint32_t round;
     uint32_t tag;
 };
 
 /* The caller owns it, and keeps it and the data in place until done() has run, exactly once. */
 struct net_transfer {
-    uint32_t node; /* index into the channel's cards */
+    uint32_t node; /* index into the net comm's net addresses */
     struct net_label label;
     void *data;
     size_t bytes; /* not 0 */
     /*
-     * Send without waiting for the receiver's credit; at most NET_EAGER_BYTES. The callers bound
+     * Send without waiting for the receiver's CTS; at most NET_EAGER_BYTES. The callers bound
      * how many are unmatched. A send and a receive that differ in this or in bytes never meet:
-     * both stay pending until the channel closes.
+     * both stay pending until the net comm closes.
      */
     bool eager;
     void (*done)(struct net_transfer *transfer, bool delivered);
@@ -112,25 +112,25 @@ struct net_transfer {
 };
 
 /* Loads libfabric and listens on each rail, on any free port. Slow. */
-coll_status net_create(const struct net_options *options, struct net **net, struct fault *fault);
+coll_status net_create(const struct net_options *options, struct net **net, struct error *err);
 
 /*
  * Gives peers up to half a second to read what was reported as delivered, then cuts all links,
- * completes all transfers and frees the channels that are still open. Takes NULL.
+ * completes all transfers and frees the net comms that are still open. Takes NULL.
  */
 void net_close(struct net *net);
 
-const struct net_card *net_card(const struct net *net);
-size_t net_card_length(const struct net_card *card);
+const struct net_address *net_address(const struct net *net);
+size_t net_address_length(const struct net_address *net_address);
 const struct net_info *net_info(const struct net *net);
 
-/* The first address on a card, or "" if it is malformed. Any thread may call this. */
-const char *net_card_show(const struct net *net, const struct net_card *encoded,
-                          char text[NET_NAME_BYTES]);
+/* The first address on a net address, or "" if it is malformed. Any thread may call this. */
+const char *net_address_show(const struct net *net, const struct net_address *encoded,
+                             char text[NET_NAME_BYTES]);
 
-/* Whether a channel could include that node. The fault calls the two by these words. */
-coll_status net_card_check(const struct net *net, const struct net_card *encoded, const char *other,
-                           const char *self, struct fault *fault);
+/* Whether a net comm could include that node. The fault calls the two by these words. */
+coll_status net_address_check(const struct net *net, const struct net_address *encoded,
+                              const char *other, const char *self, struct error *err);
 
 /* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
 uint32_t net_rails_near(const struct net *net, const char *pci_address);
@@ -139,42 +139,42 @@ uint32_t net_rails_near(const struct net *net, const char *pci_address);
 bool net_reaches(struct net *net, enum net_memory memory, int device, void *data, size_t bytes);
 
 /*
- * All nodes pass the same id and cards, and open the channel before any posts on it. An id is never
- * used again, since frames of the old channel may be on their way. lost() runs at most once: when a
- * link that this channel still needs fails, or cannot be made. A node that closes its end is not
- * lost; transfers with it just stay pending.
+ * All nodes pass the same id and net addresses, and open the net comm before any posts on it. An id
+ * is never used again, since frames of the old net comm may be on their way. lost() runs at most
+ * once: when a link that this net comm still needs fails, or cannot be made. A node that closes its
+ * end is not lost; transfers with it just stay pending.
  */
-coll_status net_channel_open(struct net *net, uint64_t id, const struct net_card *cards,
-                             uint32_t node_count, uint32_t self,
-                             void (*lost)(void *context, uint32_t node, const char *why),
-                             void *context, struct net_channel **channel, struct fault *fault);
+coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *net_addresses,
+                          uint32_t node_count, uint32_t self,
+                          void (*lost)(void *context, uint32_t node, const char *why),
+                          void *context, struct net_comm **net_comm, struct error *err);
 
 /*
- * Frees the channel; lost() will not run again. What was reported as delivered still arrives.
+ * Frees the net comm; lost() will not run again. What was reported as delivered still arrives.
  * Pending transfers complete, perhaps undelivered, once the network can no longer touch their
  * data. If a node keeps that waiting for seconds, its link is cut. Takes NULL.
  */
-void net_channel_close(struct net_channel *channel);
+void net_comm_close(struct net_comm *net_comm);
 
 /*
- * Makes room for a crowd of so many transfers, in a few rounds each, to arrive before this node
+ * Makes room for a incast of so many transfers, in a few rounds each, to arrive before this node
  * posts its own. Returns the most bytes that each may have if it is eager.
  */
-size_t net_channel_expect_crowd(struct net_channel *channel, uint64_t transfers);
+size_t net_comm_expect_incast(struct net_comm *net_comm, uint64_t transfers);
 
 /*
  * The paths to a node as they stand, or as they ended; lost() may call this. Returns how many: 0
  * before the first attempt to link.
  */
-uint32_t net_channel_paths(const struct net_channel *channel, uint32_t node,
-                           struct net_path paths[NET_MAX_RAILS]);
+uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
+                        struct net_path paths[NET_MAX_RAILS]);
 
 /*
  * Never fail and never block: trouble is reported through lost(), and after it through done() of
  * the transfers with that node. The node must not be this one.
  */
-void net_send(struct net_channel *channel, struct net_transfer *transfer);
-void net_receive(struct net_channel *channel, struct net_transfer *transfer);
+void net_send(struct net_comm *net_comm, struct net_transfer *transfer);
+void net_receive(struct net_comm *net_comm, struct net_transfer *transfer);
 
 /*
  * Sends what was posted, with the small messages for one node in one packet, and handles what has

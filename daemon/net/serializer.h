@@ -6,49 +6,49 @@
 #include <endian.h>
 #include <string.h>
 
-struct walk {
+struct serializer {
     uint8_t *output;      /* when encoding */
     const uint8_t *input; /* when decoding */
     size_t at, size;
     bool failed;
 };
 
-static inline bool walk_advance(struct walk *walk, size_t bytes)
+static inline bool serialize_advance(struct serializer *serializer, size_t bytes)
 {
-    if (!range_fits(walk->at, bytes, walk->size))
-        walk->failed = true;
-    if (!walk->failed)
-        walk->at += bytes;
-    return !walk->failed;
+    if (!range_fits(serializer->at, bytes, serializer->size))
+        serializer->failed = true;
+    if (!serializer->failed)
+        serializer->at += bytes;
+    return !serializer->failed;
 }
 
-static inline void walk_bytes(struct walk *walk, void *field, size_t bytes)
+static inline void serialize_bytes(struct serializer *serializer, void *field, size_t bytes)
 {
-    size_t at = walk->at;
-    if (!walk_advance(walk, bytes))
+    size_t at = serializer->at;
+    if (!serialize_advance(serializer, bytes))
         return;
-    if (walk->input)
-        memcpy(field, walk->input + at, bytes);
-    else if (walk->output)
-        memcpy(walk->output + at, field, bytes);
+    if (serializer->input)
+        memcpy(field, serializer->input + at, bytes);
+    else if (serializer->output)
+        memcpy(serializer->output + at, field, bytes);
 }
 
-static inline uint64_t walk_value(struct walk *walk, uint64_t value, size_t bytes)
+static inline uint64_t serialize_value(struct serializer *serializer, uint64_t value, size_t bytes)
 {
     uint64_t little = htole64(value);
-    walk_bytes(walk, &little, bytes);
+    serialize_bytes(serializer, &little, bytes);
     return le64toh(little);
 }
 
-#define walk_number(walk, field)                                                                   \
-    ((field) = (__typeof__(field))walk_value(walk, field, sizeof(field)))
+#define serialize_number(serializer, field)                                                        \
+    ((field) = (__typeof__(field))serialize_value(serializer, field, sizeof(field)))
 
 /* length:1 bytes:length. The address is zero before it is decoded. */
-static inline void walk_address(struct walk *walk, struct link_address *address)
+static inline void serialize_address(struct serializer *serializer, struct link_address *address)
 {
-    address->length = (uint16_t)walk_value(walk, address->length, 1);
+    address->length = (uint16_t)serialize_value(serializer, address->length, 1);
     if (address->length > LINK_ADDRESS_BYTES)
-        walk->failed = true;
+        serializer->failed = true;
     else
-        walk_bytes(walk, address->bytes, address->length);
+        serialize_bytes(serializer, address->bytes, address->length);
 }

@@ -10,21 +10,21 @@
 
 enum part { PART_SIZE, PART_DATA, PART_RECEIPT, PART_COUNT };
 
-struct probe_transfer {
+struct link_test_transfer {
     struct net_transfer base;
-    struct probe *probe;
+    struct link_test *link_test;
 };
 
-struct probe {
-    const struct probe_listener *listener; /* the control loop's own; NULL once closed */
+struct link_test {
+    const struct link_test_listener *listener; /* the control loop's own; NULL once closed */
     void *context;
     struct message open, close, ready, ended, closed;
 
     uint64_t id;
-    struct net_card cards[2];
+    struct net_address net_addresses[2];
     bool leads, over, closing;
-    struct net_channel *channel;
-    struct probe_transfer transfers[PART_COUNT];
+    struct net_comm *net_comm;
+    struct link_test_transfer transfers[PART_COUNT];
     unsigned pending;
     uint32_t round;
     uint64_t size, receipt; /* as they travel */
@@ -33,82 +33,82 @@ struct probe {
     uint64_t round_began, phase_began;
     size_t sample_count;
     uint64_t samples[LATENCY_ROUNDS];
-    struct probe_report report;
+    struct link_test_report report;
 };
 
 /* --- On the control loop --- */
 
 static void tell_ready(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, ready);
-    if (probe->listener)
-        probe->listener->ready(probe->context);
+    struct link_test *link_test = CONTAINER_OF(message, struct link_test, ready);
+    if (link_test->listener)
+        link_test->listener->ready(link_test->context);
 }
 
 static void tell_ended(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, ended);
-    if (probe->listener)
-        probe->listener->ended(probe->context, &probe->report);
+    struct link_test *link_test = CONTAINER_OF(message, struct link_test, ended);
+    if (link_test->listener)
+        link_test->listener->ended(link_test->context, &link_test->report);
 }
 
 static void tell_closed(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, closed);
-    free(probe->data);
-    free(probe);
+    struct link_test *link_test = CONTAINER_OF(message, struct link_test, closed);
+    free(link_test->data);
+    free(link_test);
     service_release();
 }
 
 /* --- On the engine --- */
 
-static void probe_end(struct probe *probe)
+static void link_test_end(struct link_test *link_test)
 {
-    if (probe->over)
+    if (link_test->over)
         return;
-    probe->over = true;
-    if (probe->channel)
-        probe->report.path_count =
-            net_channel_paths(probe->channel, probe->leads, probe->report.paths);
-    engine_tell_control(&probe->ended, tell_ended);
+    link_test->over = true;
+    if (link_test->net_comm)
+        link_test->report.path_count =
+            net_comm_paths(link_test->net_comm, link_test->leads, link_test->report.paths);
+    engine_tell_control(&link_test->ended, tell_ended);
 }
 
 static void on_lost(void *context, UNUSED uint32_t node, const char *why)
 {
-    struct probe *probe = context;
-    if (!probe->over)
-        fault_format(&probe->report.fault, COLL_ERR_NETWORK, "%s", why);
-    probe_end(probe);
+    struct link_test *link_test = context;
+    if (!link_test->over)
+        error_format(&link_test->report.err, COLL_ERR_NETWORK, "%s", why);
+    link_test_end(link_test);
 }
 
 static void on_done(struct net_transfer *transfer, bool delivered);
 
-static void probe_post(struct probe *probe, enum part part)
+static void link_test_post(struct link_test *link_test, enum part part)
 {
-    void *const places[PART_COUNT] = {&probe->size, probe->data, &probe->receipt};
-    struct probe_transfer *transfer = &probe->transfers[part];
-    *transfer =
-        (struct probe_transfer){{.node = probe->leads,
-                                 .label = {.round = probe->round, .tag = part},
-                                 .data = places[part],
-                                 .bytes = part == PART_DATA ? probe->size : sizeof(uint64_t),
-                                 .eager = part != PART_DATA,
-                                 .done = on_done},
-                                probe};
-    probe->pending++;
-    (probe->leads == (part == PART_RECEIPT) ? net_receive : net_send)(probe->channel,
-                                                                      &transfer->base);
+    void *const places[PART_COUNT] = {&link_test->size, link_test->data, &link_test->receipt};
+    struct link_test_transfer *transfer = &link_test->transfers[part];
+    *transfer = (struct link_test_transfer){
+        {.node = link_test->leads,
+         .label = {.round = link_test->round, .tag = part},
+         .data = places[part],
+         .bytes = part == PART_DATA ? link_test->size : sizeof(uint64_t),
+         .eager = part != PART_DATA,
+         .done = on_done},
+        link_test};
+    link_test->pending++;
+    (link_test->leads == (part == PART_RECEIPT) ? net_receive : net_send)(link_test->net_comm,
+                                                                          &transfer->base);
 }
 
-static void round_begin(struct probe *probe)
+static void round_begin(struct link_test *link_test)
 {
-    probe->round++;
-    probe->round_began = clock_now();
-    probe_post(probe, PART_SIZE);
-    if (probe->leads && probe->size)
-        probe_post(probe, PART_DATA);
-    if (probe->leads)
-        probe_post(probe, PART_RECEIPT);
+    link_test->round++;
+    link_test->round_began = clock_now();
+    link_test_post(link_test, PART_SIZE);
+    if (link_test->leads && link_test->size)
+        link_test_post(link_test, PART_DATA);
+    if (link_test->leads)
+        link_test_post(link_test, PART_RECEIPT);
 }
 
 static int time_compare(const void *first, const void *second)
@@ -118,109 +118,112 @@ static int time_compare(const void *first, const void *second)
 }
 
 /* Records the round that is over and chooses the next one's size. False if there is none. */
-static bool leader_advance(struct probe *probe)
+static bool leader_advance(struct link_test *link_test)
 {
-    struct probe_report *report = &probe->report;
-    uint64_t now = clock_now(), took = max_u64(now - probe->round_began, 1);
-    if (probe->size) {
-        double rate = (double)probe->size * SECOND / (double)took;
+    struct link_test_report *report = &link_test->report;
+    uint64_t now = clock_now(), took = max_u64(now - link_test->round_began, 1);
+    if (link_test->size) {
+        double rate = (double)link_test->size * SECOND / (double)took;
         if (rate > report->bytes_per_second)
             report->bytes_per_second = rate;
-        probe->size = min_u64(2 * probe->size, PROBE_MOST_BYTES);
-        return now - probe->phase_began < BANDWIDTH_TIME;
+        link_test->size = min_u64(2 * link_test->size, LINK_TEST_MOST_BYTES);
+        return now - link_test->phase_began < BANDWIDTH_TIME;
     }
-    if (probe->round == 1) { /* It has made the link. */
-        engine_tell_control(&probe->ready, tell_ready);
-        probe->phase_began = now;
+    if (link_test->round == 1) { /* It has made the link. */
+        engine_tell_control(&link_test->ready, tell_ready);
+        link_test->phase_began = now;
         return true;
     }
-    probe->samples[probe->sample_count++] = took;
-    if (probe->sample_count == LATENCY_ROUNDS || now - probe->phase_began > LATENCY_TIME) {
-        qsort(probe->samples, probe->sample_count, sizeof *probe->samples, time_compare);
-        report->round_trip = probe->samples[probe->sample_count / 2];
-        probe->size = FIRST_BYTES;
-        probe->phase_began = now;
+    link_test->samples[link_test->sample_count++] = took;
+    if (link_test->sample_count == LATENCY_ROUNDS || now - link_test->phase_began > LATENCY_TIME) {
+        qsort(link_test->samples, link_test->sample_count, sizeof *link_test->samples,
+              time_compare);
+        report->round_trip = link_test->samples[link_test->sample_count / 2];
+        link_test->size = FIRST_BYTES;
+        link_test->phase_began = now;
     }
     return true;
 }
 
-static void follower_advance(struct probe *probe, enum part finished)
+static void follower_advance(struct link_test *link_test, enum part finished)
 {
-    if (probe->size > PROBE_MOST_BYTES)
-        on_lost(probe, 0, "it announced more data than a ping may have");
+    if (link_test->size > LINK_TEST_MOST_BYTES)
+        on_lost(link_test, 0, "it announced more data than a ping may have");
     else if (finished == PART_RECEIPT)
-        round_begin(probe);
+        round_begin(link_test);
     else
-        probe_post(probe, finished == PART_SIZE && probe->size ? PART_DATA : PART_RECEIPT);
+        link_test_post(link_test,
+                       finished == PART_SIZE && link_test->size ? PART_DATA : PART_RECEIPT);
 }
 
 static void on_done(struct net_transfer *transfer, bool delivered)
 {
-    struct probe *probe = CONTAINER_OF(transfer, struct probe_transfer, base)->probe;
+    struct link_test *link_test =
+        CONTAINER_OF(transfer, struct link_test_transfer, base)->link_test;
     if (!delivered)
-        on_lost(probe, 0, "a transfer was not delivered");
-    if (--probe->pending)
+        on_lost(link_test, 0, "a transfer was not delivered");
+    if (--link_test->pending)
         return;
-    if (probe->closing)
-        engine_tell_control(&probe->closed, tell_closed);
-    else if (probe->over)
+    if (link_test->closing)
+        engine_tell_control(&link_test->closed, tell_closed);
+    else if (link_test->over)
         return;
-    else if (!probe->leads)
-        follower_advance(probe, (enum part)transfer->label.tag);
+    else if (!link_test->leads)
+        follower_advance(link_test, (enum part)transfer->label.tag);
     else
-        (leader_advance(probe) ? round_begin : probe_end)(probe);
+        (leader_advance(link_test) ? round_begin : link_test_end)(link_test);
 }
 
 static void run_open(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, open);
-    if (net_channel_open(engine_net(), probe->id, probe->cards, 2, !probe->leads, on_lost, probe,
-                         &probe->channel, &probe->report.fault)) {
-        probe->channel = NULL;
-        probe_end(probe);
+    struct link_test *link_test = CONTAINER_OF(message, struct link_test, open);
+    if (net_comm_open(engine_net(), link_test->id, link_test->net_addresses, 2, !link_test->leads,
+                      on_lost, link_test, &link_test->net_comm, &link_test->report.err)) {
+        link_test->net_comm = NULL;
+        link_test_end(link_test);
         return;
     }
-    if (!probe->leads)
-        engine_tell_control(&probe->ready, tell_ready);
-    round_begin(probe);
+    if (!link_test->leads)
+        engine_tell_control(&link_test->ready, tell_ready);
+    round_begin(link_test);
 }
 
 static void run_close(struct message *message)
 {
-    struct probe *probe = CONTAINER_OF(message, struct probe, close);
-    probe->over = probe->closing = true;
-    net_channel_close(probe->channel);
-    if (!probe->pending)
-        engine_tell_control(&probe->closed, tell_closed);
+    struct link_test *link_test = CONTAINER_OF(message, struct link_test, close);
+    link_test->over = link_test->closing = true;
+    net_comm_close(link_test->net_comm);
+    if (!link_test->pending)
+        engine_tell_control(&link_test->closed, tell_closed);
 }
 
 /* --- Orders --- */
 
-struct probe *probe_open(uint64_t id, const struct net_card cards[2], bool leads,
-                         const struct probe_listener *listener, void *context)
+struct link_test *link_test_open(uint64_t id, const struct net_address net_addresses[2], bool leads,
+                                 const struct link_test_listener *listener, void *context)
 {
-    struct probe *probe = malloc(sizeof *probe);
-    void *data = calloc(1, PROBE_MOST_BYTES);
-    if (!probe || !data) {
-        free(probe);
+    struct link_test *link_test = malloc(sizeof *link_test);
+    void *data = calloc(1, LINK_TEST_MOST_BYTES);
+    if (!link_test || !data) {
+        free(link_test);
         free(data);
         return NULL;
     }
-    *probe = (struct probe){.listener = listener,
-                            .context = context,
-                            .id = id,
-                            .cards = {cards[0], cards[1]},
-                            .leads = leads,
-                            .data = data};
+    *link_test = (struct link_test){.listener = listener,
+                                    .context = context,
+                                    .id = id,
+                                    .net_addresses = {net_addresses[0], net_addresses[1]},
+                                    .leads = leads,
+                                    .data = data};
     service_hold();
-    engine_post(&probe->open, run_open);
-    return probe;
+    engine_post(&link_test->open, run_open);
+    return link_test;
 }
 
-void probe_close(struct probe *probe)
+void link_test_close(struct link_test *link_test)
 {
-    if (!probe)
+    if (!link_test)
         return;
-    probe->listener = NULL;
-    engine_post(&probe->close, run_close);
+    link_test->listener = NULL;
+    engine_post(&link_test->close, run_close);
 }

@@ -7,28 +7,28 @@
 
 #include "daemon/net/net.h"
 
-#define PROBE_MOST_BYTES (16 * MIB)
+#define LINK_TEST_MOST_BYTES (16 * MIB)
 
-struct probe_report {
-    struct fault fault;  /* COLL_OK if all went well */
+struct link_test_report {
+    struct error err;    /* COLL_OK if all went well */
     uint64_t round_trip; /* the median, in nanoseconds */
     double bytes_per_second;
     uint32_t path_count;
     struct net_path paths[NET_MAX_RAILS];
 };
 
-struct probe;
+struct link_test;
 
-struct probe_listener {
+struct link_test_listener {
     /* The follower is ready for the first round; or the leader has finished that. */
     void (*ready)(void *context);
     /* The leader is through, or the link has failed. Close the probe. */
-    void (*ended)(void *context, const struct probe_report *report);
+    void (*ended)(void *context, const struct link_test_report *report);
 };
 
 /* The net is open. cards[0] is the leader's. Returns NULL if memory runs out. */
-struct probe *probe_open(uint64_t id, const struct net_card cards[2], bool leads,
-                         const struct probe_listener *listener, void *context);
+struct link_test *link_test_open(uint64_t id, const struct net_address net_addresses[2], bool leads,
+                                 const struct link_test_listener *listener, void *context);
 
 /* The listener does not run after this. Takes NULL. */
-void probe_close(struct probe *probe);
+void link_test_close(struct link_test *link_test);

@@ -17,22 +17,22 @@ static const char *const step_names[] = {"resolve", "connect", "authenticate",
                                          "open",    "link",    "measure"};
 
 struct ping {
-    struct session_errand base;
+    struct session_work base;
     struct list node;
     uv_timer_t timer;
     enum step step;  /* under way */
     bool restricted; /* see egress.h */
-    struct dialer *dialer;
-    struct peer peer;
+    struct connector *connector;
+    struct control_conn conn;
     struct network_waiter waiter;
     uint64_t id;
-    struct probe *probe;
+    struct link_test *link_test;
 };
 
 static struct list pings = {&pings, &pings};
 static unsigned ping_count;
 
-static json_t *describe_paths(const struct probe_report *report)
+static json_t *describe_paths(const struct link_test_report *report)
 {
     static const char *const states[] = {[NET_PATH_TRYING] = "trying",
                                          [NET_PATH_UP] = "up",
@@ -60,16 +60,16 @@ static json_t *describe_figure(double value)
     return value > 0 ? json_real(value) : json_null();
 }
 
-static json_t *ping_describe(const struct ping *ping, const struct probe_report *report,
+static json_t *ping_describe(const struct ping *ping, const struct link_test_report *report,
                              const char *why)
 {
     json_t *passed = json_array();
     for (size_t step = 0; step < ping->step + !why; step++)
         json_array_append_new(passed, json_string(step_names[step]));
-    const struct peer *peer = &ping->peer;
+    const struct control_conn *conn = &ping->conn;
     return json_pack("{s:i, s:s?, s:s?, s:b, s:o, s:s?, s:o, s:s?, s:o, s:o, s:o}", "format",
-                     PING_FORMAT, "node", *peer->name ? peer->name : NULL, "address",
-                     *peer->address ? peer->address : NULL, "self", peer->daemon == service.id,
+                     PING_FORMAT, "node", *conn->name ? conn->name : NULL, "address",
+                     *conn->address ? conn->address : NULL, "self", conn->daemon == service.id,
                      "passed", passed, "failed", why ? step_names[ping->step] : NULL, "error",
                      json_text(why), "provider", network_info() ? network_info()->provider : NULL,
                      "round_trip_us", describe_figure((double)report->round_trip / MICROSECOND),
@@ -79,19 +79,19 @@ static json_t *ping_describe(const struct ping *ping, const struct probe_report 
 
 static void on_closed(uv_handle_t *handle)
 {
-    session_errand_free(&CONTAINER_OF(handle, struct ping, timer)->base);
+    session_work_item_free(&CONTAINER_OF(handle, struct ping, timer)->base);
 }
 
 /* why is NULL if the step under way has succeeded; report is NULL if nothing was measured. */
-static void ping_finish(struct ping *ping, const struct probe_report *report, const char *why)
+static void ping_finish(struct ping *ping, const struct link_test_report *report, const char *why)
 {
-    static const struct probe_report nothing;
-    status_reply(ping->base.session, ping->base.ask,
+    static const struct link_test_report nothing;
+    status_reply(ping->base.session, ping->base.rpc_id,
                  ping_describe(ping, report ? report : &nothing, why));
-    dialer_cancel(ping->dialer);
-    peer_close(&ping->peer);
+    connector_cancel(ping->connector);
+    control_conn_close(&ping->conn);
     list_remove(&ping->waiter.node);
-    probe_close(ping->probe);
+    link_test_close(ping->link_test);
     list_remove(&ping->node);
     ping_count--;
     uv_close((uv_handle_t *)&ping->timer, on_closed);
@@ -102,52 +102,53 @@ static void on_linked(void *context)
     ((struct ping *)context)->step = STEP_MEASURE;
 }
 
-static void on_measured(void *context, const struct probe_report *report)
+static void on_measured(void *context, const struct link_test_report *report)
 {
-    ping_finish(context, report, report->fault.status ? report->fault.text : NULL);
+    ping_finish(context, report, report->err.status ? report->err.text : NULL);
 }
 
-static bool on_message(struct peer *peer, const Colld__Peer__Message *message)
+static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    static const struct probe_listener listener = {on_linked, on_measured};
-    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
+    static const struct link_test_listener listener = {on_linked, on_measured};
+    struct ping *ping = CONTAINER_OF(conn, struct ping, conn);
     /* Once the link is being tried, this end's own account of it says more. */
-    if (message->body_case == PEER_BODY(FAILURE) && !ping->probe) {
-        struct fault fault;
-        fault_from_peer(&fault, message->failure->status, message->failure->text);
-        ping_finish(ping, NULL, fault.text);
+    if (message->body_case == PEER_BODY(FAILURE) && !ping->link_test) {
+        struct error err;
+        error_from_peer(&err, message->failure->status, message->failure->text);
+        ping_finish(ping, NULL, err.text);
         return true;
     }
     if (message->body_case != PEER_BODY(PING))
         return true;
-    struct net_card cards[2];
-    if (!ping->id || ping->probe || !card_from_wire(&cards[1], &message->ping->card))
+    struct net_address net_addresses[2];
+    if (!ping->id || ping->link_test ||
+        !net_address_from_wire(&net_addresses[1], &message->ping->net_address))
         return false;
-    cards[0] = *network_card();
+    net_addresses[0] = *network_net_address();
     ping->step = STEP_LINK;
-    ping->probe = probe_open(ping->id, cards, true, &listener, ping);
-    if (!ping->probe)
+    ping->link_test = link_test_open(ping->id, net_addresses, true, &listener, ping);
+    if (!ping->link_test)
         ping_finish(ping, NULL, out_of_memory.text);
     return true;
 }
 
-static void on_network(struct network_waiter *waiter, const struct fault *fault)
+static void on_network(struct network_waiter *waiter, const struct error *err)
 {
     struct ping *ping = CONTAINER_OF(waiter, struct ping, waiter);
-    if (fault) {
-        ping_finish(ping, NULL, fault->text);
+    if (err) {
+        ping_finish(ping, NULL, err->text);
         return;
     }
     Colld__Peer__Ping question = COLLD__PEER__PING__INIT;
-    question.card = card_to_wire(network_card());
+    question.net_address = net_address_to_wire(network_net_address());
     ping->id = random_id();
-    peer_send(&ping->peer, ping->id, PEER_BODY(PING), &question);
+    control_conn_send(&ping->conn, ping->id, PEER_BODY(PING), &question);
 }
 
-static void on_greeted(struct peer *peer)
+static void on_greeted(struct control_conn *conn)
 {
-    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
-    if (peer->daemon == service.id) { /* A daemon has no link to itself. */
+    struct ping *ping = CONTAINER_OF(conn, struct ping, conn);
+    if (conn->daemon == service.id) { /* A daemon has no link to itself. */
         ping_finish(ping, NULL, NULL);
         return;
     }
@@ -155,32 +156,32 @@ static void on_greeted(struct peer *peer)
     network_await(&ping->waiter, on_network);
 }
 
-static void on_lost(struct peer *peer, const char *why)
+static void on_lost(struct control_conn *conn, const char *why)
 {
-    struct ping *ping = CONTAINER_OF(peer, struct ping, peer);
-    if (ping->restricted && !peer->is_daemon)
-        peer_close(peer);
+    struct ping *ping = CONTAINER_OF(conn, struct ping, conn);
+    if (ping->restricted && !conn->is_daemon)
+        control_conn_close(conn);
     else
         ping_finish(ping, NULL, why);
 }
 
-static bool in_use(UNUSED const struct peer *peer)
+static bool in_use(UNUSED const struct control_conn *conn)
 {
     return true;
 }
 
-static void on_dialled(void *context, const struct dialled *result)
+static void on_connected(void *context, const struct connect_result *result)
 {
-    static const struct peer_handler handler = {NULL,       true,    on_greeted,
-                                                on_message, on_lost, in_use};
+    static const struct control_conn_handler handler = {NULL,       true,    on_greeted,
+                                                        on_message, on_lost, in_use};
     struct ping *ping = context;
-    ping->dialer = NULL;
+    ping->connector = NULL;
     ping->step = result->resolved ? STEP_CONNECT : STEP_RESOLVE;
     if (result->socket < 0 && result->tried && ping->restricted)
         return;
     if (result->socket < 0)
         ping_finish(ping, NULL, result->why);
-    else if (!peer_open(&ping->peer, result->socket, &handler))
+    else if (!control_conn_open(&ping->conn, result->socket, &handler))
         ping_finish(ping, NULL, out_of_memory.text);
     else
         ping->step = STEP_AUTHENTICATE;
@@ -194,26 +195,26 @@ static void on_timeout(uv_timer_t *timer)
 static void on_answer_timeout(uv_timer_t *timer)
 {
     struct ping *ping = CONTAINER_OF(timer, struct ping, timer);
-    if (ping->peer.is_daemon) {
+    if (ping->conn.is_daemon) {
         uv_timer_start(timer, on_timeout, PING_MS - ANSWER_MS, 0);
         return;
     }
     ping->step = STEP_CONNECT;
-    *ping->peer.address = '\0';
+    *ping->conn.address = '\0';
     ping_finish(ping, NULL, NO_DAEMON_ANSWERS);
 }
 
-void ping_start(struct session *session, uint64_t ask, const char *address)
+void ping_start(struct session *session, uint64_t rpc_id, const char *address)
 {
-    struct fault fault = {COLL_ERR_LIMIT, "colld already runs too many pings"};
-    struct ping *ping = session_errand_new(session, ask, sizeof *ping);
+    struct error err = {COLL_ERR_LIMIT, "colld already runs too many pings"};
+    struct ping *ping = session_work_item_new(session, rpc_id, sizeof *ping);
     if (!ping)
         return;
     ping->restricted = egress_is_restricted(session);
-    if (ping_count == MAX_PINGS || (ping->restricted && egress_check(address, &fault)) ||
-        dialer_start(&ping->dialer, address, 0, on_dialled, ping, &fault)) {
-        session_refuse(session, ask, &fault);
-        session_errand_free(&ping->base);
+    if (ping_count == MAX_PINGS || (ping->restricted && egress_check(address, &err)) ||
+        connector_start(&ping->connector, address, 0, on_connected, ping, &err)) {
+        session_refuse(session, rpc_id, &err);
+        session_work_item_free(&ping->base);
         return;
     }
     ping_count++;

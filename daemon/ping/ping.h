@@ -8,12 +8,13 @@
 #define MAX_PINGS 16
 
 /* ping.c: the asking side. It answers the ask with JSON, also where a step fails. */
-void ping_start(struct session *session, uint64_t ask, const char *address);
+void ping_start(struct session *session, uint64_t rpc_id, const char *address);
 void pings_close(void);
 
 /* echo.c: the other side. It lasts as long as the connection. */
-struct echo;
+struct ping_server;
 
 /* Returns false if the message is invalid. *echo stays NULL if it has refused. */
-bool echo_start(struct echo **echo, struct peer *peer, const Colld__Peer__Message *message);
-void echo_free(struct echo *echo); /* takes NULL */
+bool ping_server_start(struct ping_server **ping_server, struct control_conn *conn,
+                       const Colld__Peer__Message *message);
+void ping_server_free(struct ping_server *ping_server); /* takes NULL */

@@ -2,67 +2,70 @@
 #include "daemon/ping/link_test.h"
 #include "daemon/ping/ping.h"
 
-struct echo {
-    struct peer *peer;
+struct ping_server {
+    struct control_conn *conn;
     uint64_t id;
-    struct net_card cards[2];
+    struct net_address net_addresses[2];
     struct network_waiter waiter;
-    struct probe *probe;
+    struct link_test *link_test;
 };
 
-static unsigned echo_count;
+static unsigned ping_server_count;
 
 static void on_ready(void *context)
 {
-    struct echo *echo = context;
+    struct ping_server *ping_server = context;
     Colld__Peer__Ping answer = COLLD__PEER__PING__INIT;
-    answer.card = card_to_wire(&echo->cards[1]);
-    peer_send(echo->peer, echo->id, PEER_BODY(PING), &answer);
+    answer.net_address = net_address_to_wire(&ping_server->net_addresses[1]);
+    control_conn_send(ping_server->conn, ping_server->id, PEER_BODY(PING), &answer);
 }
 
-static void on_ended(void *context, const struct probe_report *report)
+static void on_ended(void *context, const struct link_test_report *report)
 {
-    struct echo *echo = context;
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_NETWORK, "node %s says: %s", service.node, report->fault.text);
-    peer_send_failure(echo->peer, echo->id, &fault);
+    struct ping_server *ping_server = context;
+    struct error err;
+    error_format(&err, COLL_ERR_NETWORK, "node %s says: %s", service.node, report->err.text);
+    control_conn_send_failure(ping_server->conn, ping_server->id, &err);
 }
 
-static void on_network(struct network_waiter *waiter, const struct fault *fault)
+static void on_network(struct network_waiter *waiter, const struct error *err)
 {
-    static const struct probe_listener listener = {on_ready, on_ended};
-    struct echo *echo = CONTAINER_OF(waiter, struct echo, waiter);
-    if (!fault) {
-        echo->cards[1] = *network_card();
-        echo->probe = probe_open(echo->id, echo->cards, false, &listener, echo);
+    static const struct link_test_listener listener = {on_ready, on_ended};
+    struct ping_server *ping_server = CONTAINER_OF(waiter, struct ping_server, waiter);
+    if (!err) {
+        ping_server->net_addresses[1] = *network_net_address();
+        ping_server->link_test = link_test_open(ping_server->id, ping_server->net_addresses, false,
+                                                &listener, ping_server);
     }
-    if (!echo->probe)
-        peer_send_failure(echo->peer, echo->id, fault ? fault : &out_of_memory);
+    if (!ping_server->link_test)
+        control_conn_send_failure(ping_server->conn, ping_server->id, err ? err : &out_of_memory);
 }
 
-bool echo_start(struct echo **echo, struct peer *peer, const Colld__Peer__Message *message)
+bool ping_server_start(struct ping_server **ping_server, struct control_conn *conn,
+                       const Colld__Peer__Message *message)
 {
-    static const struct fault busy = {COLL_ERR_LIMIT, "it already answers too many pings"};
-    struct net_card card;
-    if (*echo || !card_from_wire(&card, &message->ping->card))
+    static const struct error busy = {COLL_ERR_LIMIT, "it already answers too many pings"};
+    struct net_address net_address;
+    if (*ping_server || !net_address_from_wire(&net_address, &message->ping->net_address))
         return false;
-    if (echo_count == MAX_PINGS || !(*echo = malloc(sizeof **echo))) {
-        peer_send_failure(peer, message->communicator,
-                          echo_count == MAX_PINGS ? &busy : &out_of_memory);
+    if (ping_server_count == MAX_PINGS || !(*ping_server = malloc(sizeof **ping_server))) {
+        control_conn_send_failure(conn, message->communicator,
+                                  ping_server_count == MAX_PINGS ? &busy : &out_of_memory);
         return true;
     }
-    echo_count++;
-    **echo = (struct echo){.peer = peer, .id = message->communicator, .cards = {card}};
-    network_await(&(*echo)->waiter, on_network);
+    ping_server_count++;
+    **ping_server = (struct ping_server){
+        .conn = conn, .id = message->communicator, .net_addresses = {net_address}};
+    network_await(&(*ping_server)->waiter, on_network);
     return true;
 }
 
-void echo_free(struct echo *echo)
+void ping_server_free(struct ping_server *ping_server)
 {
-    if (!echo)
+    if (!ping_server)
         return;
-    echo_count--;
-    list_remove(&echo->waiter.node);
-    probe_close(echo->probe);
-    free(echo);
+    ping_server_count--;
+    list_remove(&ping_server->waiter.node);
+    link_test_close(ping_server->link_test);
+    free(ping_server);
 }

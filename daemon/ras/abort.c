@@ -4,10 +4,10 @@
 #include "daemon/ras/snapshot.h"
 #include "daemon/telemetry/status.h"
 
-static void fault_aborted(struct fault *fault, const struct session *asker, const char *name)
+static void error_aborted(struct error *err, const struct session *asker, const char *name)
 {
     char shown[SHOWN_NAME_SIZE];
-    fault_format(fault, COLL_ERR_ABORTED, "\"%s\": aborted with colld-ctl by uid %u on node %s",
+    error_format(err, COLL_ERR_ABORTED, "\"%s\": aborted with colld-ctl by uid %u on node %s",
                  text_escape(shown, sizeof shown, name), asker->user, service.node);
 }
 
@@ -22,54 +22,53 @@ static struct membership *join_find(const struct session *asker, const char *nam
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership_is_gathering(membership) && session->user == asker->user &&
+            if (membership_is_in_rendezvous(membership) && session->user == asker->user &&
                 !strcmp(membership->name, name))
                 return membership;
     return NULL;
 }
 
-static void abort_joins(struct session *session, uint64_t ask, const char *name)
+static void abort_joins(struct session *session, uint64_t rpc_id, const char *name)
 {
-    struct fault fault;
+    struct error err;
     struct membership *membership = join_find(session, name);
     if (!membership) {
         char shown[SHOWN_NAME_SIZE];
-        fault_format(&fault, COLL_ERR_INVALID,
+        error_format(&err, COLL_ERR_INVALID,
                      "this node has no communicator \"%s\": see `colld-ctl status`",
                      text_escape(shown, sizeof shown, name));
-        session_refuse(session, ask, &fault);
+        session_refuse(session, rpc_id, &err);
         return;
     }
-    fault_aborted(&fault, session, name);
+    error_aborted(&err, session, name);
     for (; membership; membership = join_find(session, name))
-        membership_cancel(membership, &fault);
-    status_reply(session, ask, abort_describe(name, NULL, session->user, NULL));
+        membership_cancel(membership, &err);
+    status_reply(session, rpc_id, abort_describe(name, NULL, session->user, NULL));
 }
 
-void abort_selected(struct session *session, uint64_t ask, const char *selector)
+void abort_selected(struct session *session, uint64_t rpc_id, const char *selector)
 {
-    struct fault fault = {COLL_ERR_INVALID, "several communicators have that name; give an id:"};
+    struct error err = {COLL_ERR_INVALID, "several communicators have that name; give an id:"};
     struct communicator *chosen = NULL;
     char id[ID_TEXT_SIZE];
     unsigned matches = 0;
     list_for_each(struct communicator, communicator, communicators_all(), node) {
         if (*selector && session_may_see(session, communicator->user) &&
-            selector_matches(selector, communicator->name, communicator->roster.id)) {
-            text_append(fault.text, sizeof fault.text, " %s",
-                        id_format(id, communicator->roster.id));
+            selector_matches(selector, communicator->name, communicator->rank_map.id)) {
+            text_append(err.text, sizeof err.text, " %s", id_format(id, communicator->rank_map.id));
             chosen = communicator;
             matches++;
         }
     }
     if (!chosen) {
-        abort_joins(session, ask, selector);
+        abort_joins(session, rpc_id, selector);
     } else if (matches > 1) {
-        session_refuse(session, ask, &fault);
+        session_refuse(session, rpc_id, &err);
     } else {
         json_t *reply = abort_describe(chosen->name, id, chosen->user,
-                                       chosen->fault.status ? chosen->fault.text : NULL);
-        fault_aborted(&fault, session, chosen->name);
-        communicator_fail(chosen, &fault, true);
-        status_reply(session, ask, reply);
+                                       chosen->err.status ? chosen->err.text : NULL);
+        error_aborted(&err, session, chosen->name);
+        communicator_fail(chosen, &err, true);
+        status_reply(session, rpc_id, reply);
     }
 }

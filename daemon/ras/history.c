@@ -1,7 +1,7 @@
 #include "daemon/ras/history.h"
 
 #define KEPT_FOR (3600 * SECOND)
-#define MOST_CHARTS 4096
+#define MOST_SNAPSHOTS 4096
 #define MOST_BYTES (32 * MIB)
 
 /*
@@ -12,59 +12,59 @@
 #define TROUBLED_PER_SHELF 256
 #define UNTROUBLED_PER_SHELF 16
 
-static struct list charts = {&charts, &charts};
-static size_t chart_count, chart_bytes;
+static struct list snapshots = {&snapshots, &snapshots};
+static size_t snapshot_count, snapshot_bytes;
 
-static void archive_drop(struct chart *chart)
+static void history_drop(struct snapshot *snapshot)
 {
-    chart_count--;
-    chart_bytes -= chart->bytes;
-    list_remove(&chart->node);
-    free(chart);
+    snapshot_count--;
+    snapshot_bytes -= snapshot->bytes;
+    list_remove(&snapshot->node);
+    free(snapshot);
 }
 
 /* Expiry needs no timer, which would wake an idle daemon: nobody looks but through here. */
-const struct list *archive_charts(void)
+const struct list *history_snapshots(void)
 {
     uint64_t now = clock_now();
-    list_for_each(struct chart, chart, &charts, node) {
-        if (now - chart->ended < KEPT_FOR && chart_count <= MOST_CHARTS &&
-            chart_bytes <= MOST_BYTES)
+    list_for_each(struct snapshot, snapshot, &snapshots, node) {
+        if (now - snapshot->ended < KEPT_FOR && snapshot_count <= MOST_SNAPSHOTS &&
+            snapshot_bytes <= MOST_BYTES)
             break;
-        archive_drop(chart);
+        history_drop(snapshot);
     }
-    return &charts;
+    return &snapshots;
 }
 
 static void shelf_trim(uid_t user, bool troubled)
 {
     size_t count = 0, bytes = 0, most = troubled ? TROUBLED_PER_SHELF : UNTROUBLED_PER_SHELF;
-    for (struct list *node = charts.previous; node != &charts;) {
-        struct chart *chart = CONTAINER_OF(node, struct chart, node);
+    for (struct list *node = snapshots.previous; node != &snapshots;) {
+        struct snapshot *snapshot = CONTAINER_OF(node, struct snapshot, node);
         node = node->previous;
-        if (chart->user != user || chart->troubled != troubled)
+        if (snapshot->user != user || snapshot->troubled != troubled)
             continue;
-        bytes += chart->bytes;
+        bytes += snapshot->bytes;
         if (++count > most || bytes > SHELF_BYTES)
-            archive_drop(chart);
+            history_drop(snapshot);
     }
 }
 
-void archive_add(const struct communicator *communicator)
+void history_add(const struct communicator *communicator)
 {
-    struct chart *chart = chart_take(communicator, BOARD_HISTORY);
-    if (!chart)
+    struct snapshot *snapshot = snapshot_take(communicator, SHM_HISTORY);
+    if (!snapshot)
         return;
-    chart->ended = clock_now();
-    list_append(&charts, &chart->node);
-    chart_count++;
-    chart_bytes += chart->bytes;
-    shelf_trim(chart->user, chart->troubled);
-    archive_charts();
+    snapshot->ended = clock_now();
+    list_append(&snapshots, &snapshot->node);
+    snapshot_count++;
+    snapshot_bytes += snapshot->bytes;
+    shelf_trim(snapshot->user, snapshot->troubled);
+    history_snapshots();
 }
 
-void archive_clear(void)
+void history_clear(void)
 {
-    list_for_each(struct chart, chart, &charts, node)
-        archive_drop(chart);
+    list_for_each(struct snapshot, snapshot, &snapshots, node)
+        history_drop(snapshot);
 }

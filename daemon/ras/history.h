@@ -1,10 +1,10 @@
-/* The charts of communicators that have ended, kept for `colld-ctl history`. */
+/* The snapshots of communicators that have ended, kept for `colld-ctl history`. */
 #pragma once
 
 #include "daemon/ras/snapshot.h"
 
-void archive_add(const struct communicator *communicator);
+void history_add(const struct communicator *communicator);
 
 /* The oldest first. */
-const struct list *archive_charts(void);
-void archive_clear(void);
+const struct list *history_snapshots(void);
+void history_clear(void);

@@ -34,7 +34,7 @@ const char *process_state(uint32_t pid)
     }
 }
 
-void examinations_init(void)
+void inspections_init(void)
 {
     uv_timer_init(&service.loop, &sampler);
     uv_unref((uv_handle_t *)&sampler);
@@ -42,14 +42,14 @@ void examinations_init(void)
 
 static void communicator_sample(struct communicator *communicator)
 {
-    const struct board *board = &communicator->roster.board;
-    for (uint32_t member = 0; member < board->members; member++) {
+    const struct shm *shm = &communicator->rank_map.shm;
+    for (uint32_t member = 0; member < shm->members; member++) {
         struct membership *membership = communicator->memberships[member];
         if (!membership)
             continue;
         membership->notes.samples++;
         membership->notes.samples_in_call +=
-            board_turn_under_way(board, member, COLLECTIVE_TRACK) != 0;
+            shm_seq_under_way(shm, member, COLLECTIVE_OP_QUEUE) != 0;
     }
 }
 
@@ -67,19 +67,21 @@ static void on_sample(uv_timer_t *timer)
         uv_timer_start(timer, on_sample, 1 + arc4random_uniform(2 * SAMPLE_MS - 1), 0);
 }
 
-static json_t *describe_pending(const struct membership *membership, uint32_t track, uint64_t turn)
+static json_t *describe_pending(const struct membership *membership, uint32_t op_queue,
+                                uint64_t seq)
 {
     const struct member_notes *notes = &membership->notes;
-    const struct desk *desk = &membership->communicator->roster.board.desks[membership->member];
+    const struct rank_block *rank_block =
+        &membership->communicator->rank_map.shm.rank_blocks[membership->member];
     struct record record;
-    bool known = desk_last_call(desk, track, &record) && record.turn == turn;
+    bool known = rank_block_last_call(rank_block, op_queue, &record) && record.seq == seq;
     if (!known)
-        record = (struct record){.turn = turn, .track = track, .lane = LANE_COUNT};
-    json_t *call = chart_describe_call(&record);
-    if (!known && track == COLLECTIVE_TRACK)
+        record = (struct record){.seq = seq, .op_queue = op_queue, .lane = LANE_COUNT};
+    json_t *call = snapshot_describe_call(&record);
+    if (!known && op_queue == COLLECTIVE_OP_QUEUE)
         json_object_set_new(call, "collective", json_string("collective"));
-    json_object_set_new(call, "turn", json_integer(json_count(turn)));
-    if (notes->track == track && notes->turn == turn)
+    json_object_set_new(call, "turn", json_integer(json_count(seq)));
+    if (notes->op_queue == op_queue && notes->seq == seq)
         json_object_set_new(call, "waited_ms",
                             json_integer(json_count((clock_now() - notes->since) / MILLISECOND)));
     return call;
@@ -87,13 +89,13 @@ static json_t *describe_pending(const struct membership *membership, uint32_t tr
 
 static json_t *describe_all_pending(const struct membership *membership)
 {
-    const struct board *board = &membership->communicator->roster.board;
+    const struct shm *shm = &membership->communicator->rank_map.shm;
     json_t *all = json_array();
-    for (uint32_t track = 0;
-         track < track_count(board->size) && json_array_size(all) < MOST_PENDING; track++) {
-        uint64_t turn = board_turn_under_way(board, membership->member, track);
-        if (turn)
-            json_array_append_new(all, describe_pending(membership, track, turn));
+    for (uint32_t op_queue = 0;
+         op_queue < op_queue_count(shm->size) && json_array_size(all) < MOST_PENDING; op_queue++) {
+        uint64_t seq = shm_seq_under_way(shm, membership->member, op_queue);
+        if (seq)
+            json_array_append_new(all, describe_pending(membership, op_queue, seq));
     }
     return all;
 }
@@ -108,37 +110,37 @@ static const char *session_joining(const struct session *session)
 
 static json_t *describe_member(const struct membership *membership)
 {
-    const struct board *board = &membership->communicator->roster.board;
-    uint64_t turn = atomic_load(&board_seat(board, membership->member, COLLECTIVE_TRACK)->turn);
+    const struct shm *shm = &membership->communicator->rank_map.shm;
+    uint64_t seq = atomic_load(&shm_queue_head(shm, membership->member, COLLECTIVE_OP_QUEUE)->seq);
     return json_pack("{s:s?, s:I, s:o, s:I, s:o, s:I, s:I}", "process",
                      process_state((uint32_t)membership->session->pid), "client",
                      json_count(membership->session->id), "joining",
-                     json_text(session_joining(membership->session)), "turn", json_count(turn),
+                     json_text(session_joining(membership->session)), "turn", json_count(seq),
                      "pending", describe_all_pending(membership), "samples",
                      json_count(membership->notes.samples), "samples_in_call",
                      json_count(membership->notes.samples_in_call));
 }
 
-static void communicator_examine(struct communicator *communicator, uint64_t question,
-                                 uint64_t until, json_t *charts)
+static void communicator_inspect(struct communicator *communicator, uint64_t question,
+                                 uint64_t until, json_t *snapshots)
 {
     if (communicator->notes.question == question)
         return;
     communicator->notes.question = question;
     communicator->notes.sample_until = max_u64(communicator->notes.sample_until, until);
-    CLEANUP(free_pointer) struct chart *chart = chart_take(communicator, 1);
-    json_t *described = chart ? chart_describe(chart, 1) : NULL;
-    for (uint32_t member = 0; described && member < chart->members; member++)
+    CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, 1);
+    json_t *described = snapshot ? snapshot_describe(snapshot, 1) : NULL;
+    for (uint32_t member = 0; described && member < snapshot->members; member++)
         if (communicator->memberships[member])
             json_object_update_new(json_array_get(json_object_get(described, "ranks"), member),
                                    describe_member(communicator->memberships[member]));
-    json_array_append_new(charts, described);
+    json_array_append_new(snapshots, described);
 }
 
 static bool communicator_has_process(const struct communicator *communicator,
                                      const struct session *session)
 {
-    for (uint32_t member = 0; member < communicator->roster.board.members; member++) {
+    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++) {
         const struct membership *membership = communicator->memberships[member];
         if (membership && (membership->session == session ||
                            (session->pid && membership->session->pid == session->pid)))
@@ -147,17 +149,17 @@ static bool communicator_has_process(const struct communicator *communicator,
     return false;
 }
 
-void examination_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
-                     json_t *charts)
+void inspection_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
+                    json_t *snapshots)
 {
     uint64_t until = clock_now() + min_u64(watch_ms, MAX_WATCH_SECONDS * 1000) * MILLISECOND;
-    communicator_examine(communicator, question, until, charts);
+    communicator_inspect(communicator, question, until, snapshots);
     list_for_each(struct session, session, sessions_all(), node) {
         if (session->user != communicator->user || !communicator_has_process(communicator, session))
             continue;
         list_for_each(struct membership, membership, &session->memberships, of_session)
             if (membership->communicator)
-                communicator_examine(membership->communicator, question, until, charts);
+                communicator_inspect(membership->communicator, question, until, snapshots);
     }
     if (watch_ms && !uv_is_active((uv_handle_t *)&sampler))
         on_sample(&sampler);

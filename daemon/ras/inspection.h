@@ -3,15 +3,15 @@
 
 #include "daemon/ras/snapshot.h"
 
-void examinations_init(void);
+void inspections_init(void);
 
 /*
- * Appends the communicator's chart with those facts, and the charts of the others that its ranks'
- * processes are in, but none twice for one question. For watch_ms from now on, it then samples
- * which ranks are inside a collective.
+ * Appends the communicator's snapshot with those facts, and the snapshots of the others that its
+ * ranks' processes are in, but none twice for one question. For watch_ms from now on, it then
+ * samples which ranks are inside a collective.
  */
-void examination_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
-                     json_t *charts);
+void inspection_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
+                    json_t *snapshots);
 
 /* "running", "stopped", "traced" or "uninterruptible"; NULL if the process cannot be seen. */
 const char *process_state(uint32_t pid);

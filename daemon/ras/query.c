@@ -6,7 +6,7 @@
 #include "daemon/telemetry/status.h"
 
 #define ANSWER_MS 1000
-#define MAX_INQUIRIES_PER_USER 16
+#define MAX_RAS_QUERIES_PER_USER 16
 /* From other nodes. With the rest it must fit what a session may leave unread. */
 #define MOST_ANSWER_BYTES (12 * MIB)
 /* Large jobs get fewer calls of each rank. */
@@ -14,41 +14,41 @@
 
 /* A question under way: to a communicator's nodes, or to the coordinator about a join. */
 struct summons {
-    uint64_t communicator, ticket;
+    uint64_t communicator, join_id;
     json_t *join;
     bool *answered; /* [node] */
     uint32_t node_count;
 };
 
-struct inquiry {
-    struct session_errand base;
+struct ras_query {
+    struct session_work base;
     struct list node;
     uv_timer_t timer;
     Colld__Peer__Question question;
-    json_t *charts, *joins;
+    json_t *snapshots, *joins;
     struct summons *entries;
     size_t entry_count, awaited, bytes;
 };
 
-static struct list inquiries = {&inquiries, &inquiries};
+static struct list ras_queries = {&ras_queries, &ras_queries};
 
-static void charts_append(json_t *charts, struct communicator *communicator,
-                          const Colld__Peer__Question *question)
+static void snapshots_append(json_t *snapshots, struct communicator *communicator,
+                             const Colld__Peer__Question *question)
 {
     if (!question->calls) {
-        examination_run(communicator, question->id, question->watch_ms, charts);
+        inspection_run(communicator, question->id, question->watch_ms, snapshots);
         return;
     }
-    CLEANUP(free_pointer) struct chart *chart = chart_take(communicator, question->calls);
-    if (chart)
-        json_array_append_new(charts, chart_describe(chart, question->calls));
+    CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, question->calls);
+    if (snapshot)
+        json_array_append_new(snapshots, snapshot_describe(snapshot, question->calls));
 }
 
-void inquiry_answer(struct communicator *communicator, const Colld__Peer__Question *question)
+void ras_query_answer(struct communicator *communicator, const Colld__Peer__Question *question)
 {
-    json_auto_t *charts = json_array();
-    charts_append(charts, communicator, question);
-    CLEANUP(free_pointer) char *text = json_dumps(charts, JSON_COMPACT);
+    json_auto_t *snapshots = json_array();
+    snapshots_append(snapshots, communicator, question);
+    CLEANUP(free_pointer) char *text = json_dumps(snapshots, JSON_COMPACT);
     Colld__Peer__Answer answer = COLLD__PEER__ANSWER__INIT;
     answer.id = question->id;
     answer.asker = question->asker;
@@ -67,87 +67,89 @@ static json_t *describe_ranks(const uint32_t *ranks, size_t count)
     return all;
 }
 
-static void silent_append(json_t *silent, const struct summons *entry, const struct roster *roster)
+static void silent_append(json_t *silent, const struct summons *entry,
+                          const struct rank_map *rank_map)
 {
-    const struct placement *placement = &roster->placement;
+    const struct placement *placement = &rank_map->placement;
     for (uint32_t node = 0; node < entry->node_count; node++)
         if (!entry->answered[node])
             json_array_append_new(silent,
-                                  json_pack("{s:o, s:s, s:o}", "id", json_id(roster->id), "node",
-                                            roster->nodes[node].name, "ranks",
+                                  json_pack("{s:o, s:s, s:o}", "id", json_id(rank_map->id), "node",
+                                            rank_map->nodes[node].name, "ranks",
                                             describe_ranks(placement_ranks(placement, node),
                                                            placement_members(placement, node))));
 }
 
-static json_t *describe_silent(const struct inquiry *inquiry)
+static json_t *describe_silent(const struct ras_query *ras_query)
 {
     json_t *silent = json_array();
-    for (size_t i = 0; inquiry->awaited && i < inquiry->entry_count; i++)
+    for (size_t i = 0; ras_query->awaited && i < ras_query->entry_count; i++)
         list_for_each(struct communicator, communicator, communicators_all(), node)
-            if (communicator->roster.id == inquiry->entries[i].communicator &&
-                communicator->roster.placement.node_count == inquiry->entries[i].node_count)
-                silent_append(silent, &inquiry->entries[i], &communicator->roster);
+            if (communicator->rank_map.id == ras_query->entries[i].communicator &&
+                communicator->rank_map.placement.node_count == ras_query->entries[i].node_count)
+                silent_append(silent, &ras_query->entries[i], &communicator->rank_map);
     return silent;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    session_errand_free(&CONTAINER_OF(handle, struct inquiry, timer)->base);
+    session_work_item_free(&CONTAINER_OF(handle, struct ras_query, timer)->base);
 }
 
-static void inquiry_finish(uv_timer_t *timer)
+static void ras_query_finish(uv_timer_t *timer)
 {
-    static const struct fault too_much = {COLL_ERR_LIMIT,
+    static const struct error too_much = {COLL_ERR_LIMIT,
                                           "the answer is too large: name one communicator"};
-    struct inquiry *inquiry = CONTAINER_OF(timer, struct inquiry, timer);
-    if (inquiry->bytes > MOST_ANSWER_BYTES)
-        session_refuse(inquiry->base.session, inquiry->base.ask, &too_much);
+    struct ras_query *ras_query = CONTAINER_OF(timer, struct ras_query, timer);
+    if (ras_query->bytes > MOST_ANSWER_BYTES)
+        session_refuse(ras_query->base.session, ras_query->base.rpc_id, &too_much);
     else
-        status_reply(inquiry->base.session, inquiry->base.ask,
+        status_reply(ras_query->base.session, ras_query->base.rpc_id,
                      json_pack("{s:i, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT, "node",
-                               service.node, "charts", inquiry->charts, "joins", inquiry->joins,
-                               "silent", describe_silent(inquiry)));
-    json_decref(inquiry->charts);
-    json_decref(inquiry->joins);
-    for (size_t i = 0; i < inquiry->entry_count; i++)
-        free(inquiry->entries[i].answered);
-    free(inquiry->entries);
-    list_remove(&inquiry->node);
+                               service.node, "charts", ras_query->snapshots, "joins",
+                               ras_query->joins, "silent", describe_silent(ras_query)));
+    json_decref(ras_query->snapshots);
+    json_decref(ras_query->joins);
+    for (size_t i = 0; i < ras_query->entry_count; i++)
+        free(ras_query->entries[i].answered);
+    free(ras_query->entries);
+    list_remove(&ras_query->node);
     uv_close((uv_handle_t *)timer, on_closed);
 }
 
-void inquiries_close(void)
+void ras_queries_close(void)
 {
-    list_for_each(struct inquiry, inquiry, &inquiries, node)
-        inquiry_finish(&inquiry->timer);
+    list_for_each(struct ras_query, ras_query, &ras_queries, node)
+        ras_query_finish(&ras_query->timer);
 }
 
-static void inquiry_note(struct inquiry *inquiry, struct summons *entry,
-                         const Colld__Peer__Answer *answer)
+static void ras_query_note(struct ras_query *ras_query, struct summons *entry,
+                           const Colld__Peer__Answer *answer)
 {
     if (answer->node >= entry->node_count || entry->answered[answer->node])
         return;
     entry->answered[answer->node] = true;
-    inquiry->awaited--;
-    inquiry->bytes += strlen(answer->json);
+    ras_query->awaited--;
+    ras_query->bytes += strlen(answer->json);
     if (entry->join) {
         json_object_set_new(entry->join, "missing",
                             describe_ranks(answer->missing, min_u64(answer->n_missing, MAX_RANKS)));
-    } else if (inquiry->bytes <= MOST_ANSWER_BYTES) {
-        json_auto_t *charts = json_loads(answer->json, 0, NULL);
-        json_array_extend(inquiry->charts, charts);
+    } else if (ras_query->bytes <= MOST_ANSWER_BYTES) {
+        json_auto_t *snapshots = json_loads(answer->json, 0, NULL);
+        json_array_extend(ras_query->snapshots, snapshots);
     }
-    if (!inquiry->awaited)
-        inquiry_finish(&inquiry->timer);
+    if (!ras_query->awaited)
+        ras_query_finish(&ras_query->timer);
 }
 
-void inquiry_take_answer(uint64_t communicator, const Colld__Peer__Answer *answer)
+void ras_query_take_answer(uint64_t communicator, const Colld__Peer__Answer *answer)
 {
-    list_for_each(struct inquiry, inquiry, &inquiries, node) {
-        for (size_t i = 0; inquiry->question.id == answer->id && i < inquiry->entry_count; i++) {
-            struct summons *entry = &inquiry->entries[i];
-            if (entry->communicator == communicator && entry->ticket == answer->ticket) {
-                inquiry_note(inquiry, entry, answer);
+    list_for_each(struct ras_query, ras_query, &ras_queries, node) {
+        for (size_t i = 0; ras_query->question.id == answer->id && i < ras_query->entry_count;
+             i++) {
+            struct summons *entry = &ras_query->entries[i];
+            if (entry->communicator == communicator && entry->join_id == answer->join_id) {
+                ras_query_note(ras_query, entry, answer);
                 return;
             }
         }
@@ -157,33 +159,33 @@ void inquiry_take_answer(uint64_t communicator, const Colld__Peer__Answer *answe
 /* --- Asking --- */
 
 /* Returns NULL if memory runs out. */
-static struct summons *inquiry_await(struct inquiry *inquiry, struct summons entry)
+static struct summons *ras_query_await(struct ras_query *ras_query, struct summons entry)
 {
     struct summons *entries =
-        reallocarray(inquiry->entries, inquiry->entry_count + 1, sizeof *entries);
+        reallocarray(ras_query->entries, ras_query->entry_count + 1, sizeof *entries);
     if (!entries)
         return NULL;
-    inquiry->entries = entries;
+    ras_query->entries = entries;
     if (!(entry.answered = calloc(entry.node_count, sizeof *entry.answered)))
         return NULL;
-    inquiry->awaited += entry.node_count;
-    entries[inquiry->entry_count] = entry;
-    return &entries[inquiry->entry_count++];
+    ras_query->awaited += entry.node_count;
+    entries[ras_query->entry_count] = entry;
+    return &entries[ras_query->entry_count++];
 }
 
-static void inquiry_ask_nodes(struct inquiry *inquiry, struct communicator *communicator)
+static void ras_query_ask_nodes(struct ras_query *ras_query, struct communicator *communicator)
 {
-    const struct roster *roster = &communicator->roster;
-    charts_append(inquiry->charts, communicator, &inquiry->question);
-    if (roster->placement.node_count == 1 || !communicator->uplink)
+    const struct rank_map *rank_map = &communicator->rank_map;
+    snapshots_append(ras_query->snapshots, communicator, &ras_query->question);
+    if (rank_map->placement.node_count == 1 || !communicator->coord_conn)
         return;
-    struct summons *entry = inquiry_await(
-        inquiry, (struct summons){roster->id, .node_count = roster->placement.node_count});
+    struct summons *entry = ras_query_await(
+        ras_query, (struct summons){rank_map->id, .node_count = rank_map->placement.node_count});
     if (!entry)
         return;
-    entry->answered[roster->self] = true;
-    inquiry->awaited--;
-    communicator_tell(communicator, PEER_BODY(QUESTION), &inquiry->question);
+    entry->answered[rank_map->self] = true;
+    ras_query->awaited--;
+    communicator_tell(communicator, PEER_BODY(QUESTION), &ras_query->question);
 }
 
 static bool same_join(const struct membership *a, const struct membership *b)
@@ -198,7 +200,7 @@ static bool same_join(const struct membership *a, const struct membership *b)
 /* A join is described once, for the first of its ranks here. */
 static bool join_is_described(const struct membership *membership)
 {
-    list_for_each(struct membership, other, &membership->uplink->memberships, of_uplink) {
+    list_for_each(struct membership, other, &membership->coord_conn->memberships, of_coord_conn) {
         if (other == membership)
             break;
         if (same_join(other, membership))
@@ -215,122 +217,125 @@ static bool json_array_holds(const json_t *array, const json_t *value)
     return false;
 }
 
-static void inquiry_ask_about_join(struct inquiry *inquiry, const struct membership *membership)
+static void ras_query_ask_about_join(struct ras_query *ras_query,
+                                     const struct membership *membership)
 {
-    struct uplink *uplink = membership->uplink;
+    struct coord_conn *coord_conn = membership->coord_conn;
     if (!membership_is_unanswered(membership) && join_is_described(membership))
         return;
-    char obstacle[FAULT_TEXT_SIZE] = "";
+    char obstacle[ERROR_TEXT_SIZE] = "";
     membership_explain(membership, obstacle, sizeof obstacle);
     json_t *join =
         json_pack("{s:o, s:b, s:I, s:I, s:o}", "name", json_text(membership->name), "shrink",
                   membership->predecessor != NULL, "user", json_count(membership->session->user),
                   "size", json_count(membership->size), "obstacle", json_text(obstacle));
-    if (membership_is_unanswered(membership) && json_array_holds(inquiry->joins, join)) {
+    if (membership_is_unanswered(membership) && json_array_holds(ras_query->joins, join)) {
         json_decref(join);
         return;
     }
-    if (json_array_append_new(inquiry->joins, join) || !membership->enrolled ||
-        !inquiry_await(inquiry, (struct summons){0, membership->handle, join, NULL, 1}))
+    if (json_array_append_new(ras_query->joins, join) || !membership->join_sent ||
+        !ras_query_await(ras_query, (struct summons){0, membership->handle, join, NULL, 1}))
         return;
-    Colld__Peer__Question question = inquiry->question;
-    question.ticket = membership->handle;
+    Colld__Peer__Question question = ras_query->question;
+    question.join_id = membership->handle;
     if (membership->predecessor)
-        question.shrinks = membership->predecessor->communicator->roster.id;
-    peer_send(&uplink->peer, 0, PEER_BODY(QUESTION), &question);
+        question.shrinks = membership->predecessor->communicator->rank_map.id;
+    control_conn_send(&coord_conn->conn, 0, PEER_BODY(QUESTION), &question);
 }
 
-static void inquiry_ask_about_joins(struct inquiry *inquiry, const char *selector)
+static void ras_query_ask_about_joins(struct ras_query *ras_query, const char *selector)
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership_is_gathering(membership) &&
-                session_may_see(inquiry->base.session, session->user) &&
+            if (membership_is_in_rendezvous(membership) &&
+                session_may_see(ras_query->base.session, session->user) &&
                 selector_matches(selector, membership->name, 0))
-                inquiry_ask_about_join(inquiry, membership);
+                ras_query_ask_about_join(ras_query, membership);
 }
 
-static bool inquiry_covers(const struct inquiry *inquiry, const char *selector,
-                           const struct communicator *communicator)
+static bool ras_query_covers(const struct ras_query *ras_query, const char *selector,
+                             const struct communicator *communicator)
 {
-    return session_may_see(inquiry->base.session, communicator->user) &&
-           selector_matches(selector, communicator->name, communicator->roster.id);
+    return session_may_see(ras_query->base.session, communicator->user) &&
+           selector_matches(selector, communicator->name, communicator->rank_map.id);
 }
 
-static void inquiry_launch(struct inquiry *inquiry, const char *selector)
+static void ras_query_launch(struct ras_query *ras_query, const char *selector)
 {
     list_for_each(struct communicator, communicator, communicators_all(), node)
-        if (inquiry_covers(inquiry, selector, communicator))
-            inquiry_ask_nodes(inquiry, communicator);
-    if (inquiry->awaited)
-        uv_timer_start(&inquiry->timer, inquiry_finish, ANSWER_MS, 0);
+        if (ras_query_covers(ras_query, selector, communicator))
+            ras_query_ask_nodes(ras_query, communicator);
+    if (ras_query->awaited)
+        uv_timer_start(&ras_query->timer, ras_query_finish, ANSWER_MS, 0);
     else
-        inquiry_finish(&inquiry->timer);
+        ras_query_finish(&ras_query->timer);
 }
 
 /* Splits the argument. Returns NULL if it has refused the ask. */
-static struct inquiry *inquiry_new(struct session *session, uint64_t ask, const char *argument,
-                                   uint64_t *number, const char **selector)
+static struct ras_query *ras_query_new(struct session *session, uint64_t rpc_id,
+                                       const char *argument, uint64_t *number,
+                                       const char **selector)
 {
-    static const struct fault invalid = {COLL_ERR_INVALID, "the topic needs a number"};
-    static const struct fault busy = {COLL_ERR_LIMIT, "colld already answers too many questions"};
+    static const struct error invalid = {COLL_ERR_INVALID, "the topic needs a number"};
+    static const struct error busy = {COLL_ERR_LIMIT, "colld already answers too many questions"};
     char *rest;
     *number = strtoull(argument, &rest, 10);
     *selector = rest + (*rest == ' ');
     unsigned open = 0;
-    list_for_each(struct inquiry, other, &inquiries, node)
+    list_for_each(struct ras_query, other, &ras_queries, node)
         open += other->base.session->user == session->user;
-    if (rest == argument || open >= MAX_INQUIRIES_PER_USER) {
-        session_refuse(session, ask, rest == argument ? &invalid : &busy);
+    if (rest == argument || open >= MAX_RAS_QUERIES_PER_USER) {
+        session_refuse(session, rpc_id, rest == argument ? &invalid : &busy);
         return NULL;
     }
-    struct inquiry *inquiry = session_errand_new(session, ask, sizeof *inquiry);
-    if (!inquiry)
+    struct ras_query *ras_query = session_work_item_new(session, rpc_id, sizeof *ras_query);
+    if (!ras_query)
         return NULL;
-    colld__peer__question__init(&inquiry->question);
-    inquiry->question.id = random_id();
-    inquiry->charts = json_array();
-    inquiry->joins = json_array();
-    list_append(&inquiries, &inquiry->node);
-    uv_timer_init(&service.loop, &inquiry->timer);
-    return inquiry;
+    colld__peer__question__init(&ras_query->question);
+    ras_query->question.id = random_id();
+    ras_query->snapshots = json_array();
+    ras_query->joins = json_array();
+    list_append(&ras_queries, &ras_query->node);
+    uv_timer_init(&service.loop, &ras_query->timer);
+    return ras_query;
 }
 
-void inquiry_examine(struct session *session, uint64_t ask, const char *argument)
+void ras_query_inspect(struct session *session, uint64_t rpc_id, const char *argument)
 {
     uint64_t watch_ms;
     const char *selector;
-    struct inquiry *inquiry = inquiry_new(session, ask, argument, &watch_ms, &selector);
-    if (!inquiry)
+    struct ras_query *ras_query = ras_query_new(session, rpc_id, argument, &watch_ms, &selector);
+    if (!ras_query)
         return;
-    inquiry->question.watch_ms = watch_ms;
-    inquiry_ask_about_joins(inquiry, selector);
-    inquiry_launch(inquiry, selector);
+    ras_query->question.watch_ms = watch_ms;
+    ras_query_ask_about_joins(ras_query, selector);
+    ras_query_launch(ras_query, selector);
 }
 
-static bool inquiry_covers_chart(const struct inquiry *inquiry, const char *selector,
-                                 const struct chart *chart)
+static bool ras_query_covers_snapshot(const struct ras_query *ras_query, const char *selector,
+                                      const struct snapshot *snapshot)
 {
-    return session_may_see(inquiry->base.session, chart->user) &&
-           selector_matches(selector, chart->name, chart->id);
+    return session_may_see(ras_query->base.session, snapshot->user) &&
+           selector_matches(selector, snapshot->name, snapshot->id);
 }
 
-void inquiry_history(struct session *session, uint64_t ask, const char *argument)
+void ras_query_history(struct session *session, uint64_t rpc_id, const char *argument)
 {
     uint64_t calls, ranks = 1;
     const char *selector;
-    struct inquiry *inquiry = inquiry_new(session, ask, argument, &calls, &selector);
-    if (!inquiry)
+    struct ras_query *ras_query = ras_query_new(session, rpc_id, argument, &calls, &selector);
+    if (!ras_query)
         return;
-    const struct list *archive = archive_charts();
-    list_for_each(struct chart, chart, archive, node)
-        ranks += inquiry_covers_chart(inquiry, selector, chart) ? chart->members : 0;
+    const struct list *history = history_snapshots();
+    list_for_each(struct snapshot, snapshot, history, node)
+        ranks += ras_query_covers_snapshot(ras_query, selector, snapshot) ? snapshot->members : 0;
     list_for_each(struct communicator, communicator, communicators_all(), node)
-        if (inquiry_covers(inquiry, selector, communicator))
-            ranks += communicator->roster.placement.size;
-    inquiry->question.calls = (uint32_t)max_u64(min_u64(calls, MOST_CALLS_SHOWN / ranks), 1);
-    list_for_each(struct chart, chart, archive, node)
-        if (inquiry_covers_chart(inquiry, selector, chart))
-            json_array_append_new(inquiry->charts, chart_describe(chart, inquiry->question.calls));
-    inquiry_launch(inquiry, selector);
+        if (ras_query_covers(ras_query, selector, communicator))
+            ranks += communicator->rank_map.placement.size;
+    ras_query->question.calls = (uint32_t)max_u64(min_u64(calls, MOST_CALLS_SHOWN / ranks), 1);
+    list_for_each(struct snapshot, snapshot, history, node)
+        if (ras_query_covers_snapshot(ras_query, selector, snapshot))
+            json_array_append_new(ras_query->snapshots,
+                                  snapshot_describe(snapshot, ras_query->question.calls));
+    ras_query_launch(ras_query, selector);
 }

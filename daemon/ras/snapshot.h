@@ -1,4 +1,5 @@
-/* A copy of what a communicator's board says about its ranks' last calls. It can outlive both. */
+/* A copy of what a communicator's shm segment says about its ranks' last calls. It can outlive
+ * both. */
 #pragma once
 
 #include "daemon/comm/communicator.h"
@@ -7,7 +8,7 @@
 
 #define ID_TEXT_SIZE 17
 
-struct chart {
+struct snapshot {
     struct list node;
     size_t bytes;
     uint64_t id;
@@ -16,12 +17,12 @@ struct chart {
     char name[MAX_NAME_BYTES + 1];
     uint32_t size, node_count, members;
     bool started, troubled; /* it has failed, or a rank died */
-    struct fault fault;
-    struct chart_rank {
+    struct error err;
+    struct snapshot_rank {
         uint32_t rank, pid;
         bool left, died;
         uint32_t count;
-        struct chart_call {
+        struct snapshot_call {
             struct record record;
             bool finished;
         } *calls; /* the oldest first */
@@ -29,10 +30,10 @@ struct chart {
 };
 
 /* One block for free(), with so many calls of each rank. NULL if memory runs out. */
-struct chart *chart_take(const struct communicator *communicator, uint32_t most_calls);
+struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t most_calls);
 
-json_t *chart_describe(const struct chart *chart, uint32_t most_calls);
-json_t *chart_describe_call(const struct record *record);
+json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);
+json_t *snapshot_describe_call(const struct record *record);
 
 const char *id_format(char text[ID_TEXT_SIZE], uint64_t id);
 

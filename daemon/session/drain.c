@@ -14,14 +14,14 @@ bool drain_is_on(void)
     return last_admitted != NOT_DRAINING;
 }
 
-coll_status drain_admit(const struct session *session, struct fault *fault)
+coll_status drain_admit(const struct session *session, struct error *err)
 {
     if (session->id <= last_admitted || session->membership_count)
         return COLL_OK;
     list_for_each(struct session, other, sessions_all(), node)
         if (other->id <= last_admitted && session->pid && other->pid == session->pid)
             return COLL_OK;
-    return fault_set(fault, COLL_ERR_DAEMON,
+    return error_set(err, COLL_ERR_DAEMON,
                      "colld on node %s is being drained and takes no new jobs: use another node, "
                      "or ask its administrator",
                      service.node);
@@ -37,12 +37,12 @@ static size_t clients_left(void)
 }
 
 /* A daemon may coordinate a job that has no rank on its node. */
-static size_t peers_left(void)
+static size_t control_conns_left(void)
 {
     size_t count = 0;
-    list_for_each(struct peer, peer, peers_all(), node)
+    list_for_each(struct control_conn, conn, control_conns_all(), node)
         count +=
-            peer->remote && peer->greeted && !peer->handler->calls && peer->handler->in_use(peer);
+            conn->remote && conn->greeted && !conn->handler->calls && conn->handler->in_use(conn);
     return count;
 }
 
@@ -61,34 +61,34 @@ static void drain_cancel(const struct session *asker)
     last_admitted = NOT_DRAINING;
 }
 
-static coll_status drain_order(const struct session *asker, const char *order, struct fault *fault)
+static coll_status drain_order(const struct session *asker, const char *order, struct error *err)
 {
     if (!asker->admin)
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "only an administrator may drain colld: that takes access to its "
                          "administration socket, as root has on the host");
     if (!strcmp(order, "cancel")) {
         drain_cancel(asker);
     } else if (!strcmp(order, "if-idle")) {
-        if (!clients_left() && !peers_left())
+        if (!clients_left() && !control_conns_left())
             drain_start(asker);
     } else if (!strcmp(order, "start")) {
         drain_start(asker);
     } else if (*order) {
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "colld does not know this way to drain");
+        return error_set(err, COLL_ERR_UNSUPPORTED, "colld does not know this way to drain");
     }
     return COLL_OK;
 }
 
-void drain_query(struct session *session, uint64_t ask, const char *argument)
+void drain_query(struct session *session, uint64_t rpc_id, const char *argument)
 {
-    struct fault fault;
-    if (drain_order(session, argument, &fault)) {
-        session_refuse(session, ask, &fault);
+    struct error err;
+    if (drain_order(session, argument, &err)) {
+        session_refuse(session, rpc_id, &err);
         return;
     }
-    status_reply(session, ask,
+    status_reply(session, rpc_id,
                  json_pack("{s:i, s:b, s:I, s:I}", "format", JSON_FORMAT, "draining", drain_is_on(),
                            "clients", json_count(clients_left()), "peers",
-                           json_count(peers_left())));
+                           json_count(control_conns_left())));
 }

@@ -7,7 +7,7 @@
 #include "daemon/session/session.h"
 
 bool drain_is_on(void);
-coll_status drain_admit(const struct session *session, struct fault *fault);
+coll_status drain_admit(const struct session *session, struct error *err);
 
 /* The topic "drain". Its argument is "start", "if-idle", "cancel", or nothing to only look. */
-void drain_query(struct session *session, uint64_t ask, const char *argument);
+void drain_query(struct session *session, uint64_t rpc_id, const char *argument);

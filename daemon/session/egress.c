@@ -22,31 +22,31 @@ bool egress_is_restricted(const struct session *session)
 
 static bool port_is_allowed(const char *text)
 {
-    struct endpoint own = {0};
+    struct host_port own = {0};
     if (service.nodes.accepted)
-        endpoint_from_address(&own, (const struct sockaddr *)&service.nodes.address);
-    struct endpoint advertised;
+        host_port_from_address(&own, (const struct sockaddr *)&service.nodes.address);
+    struct host_port advertised;
     unsigned port = (unsigned)strtoul(text, NULL, 10);
     return port == DEFAULT_PORT || !strcmp(text, own.port) ||
-           (!endpoint_parse(&advertised, service.config.advertise, &(struct fault){0}) &&
+           (!host_port_parse(&advertised, service.config.advertise, &(struct error){0}) &&
             !strcmp(text, advertised.port)) ||
            ports_include(service.config.peer_ports, port);
 }
 
-coll_status egress_check(const char *address, struct fault *fault)
+coll_status egress_check(const char *address, struct error *err)
 {
     CLEANUP(free_pointer) char *copy = strdup(address);
     if (!copy)
-        return fault_set(fault, out_of_memory.status, "%s", out_of_memory.text);
+        return error_set(err, out_of_memory.status, "%s", out_of_memory.text);
     for (char *rest = copy, *item; (item = strsep(&rest, ","));) {
-        struct endpoint endpoint;
-        if (endpoint_parse(&endpoint, item, fault))
-            return fault->status;
-        if (!port_is_allowed(endpoint.port))
-            return fault_set(fault, COLL_ERR_INVALID,
+        struct host_port host_port;
+        if (host_port_parse(&host_port, item, err))
+            return err->status;
+        if (!port_is_allowed(host_port.port))
+            return error_set(err, COLL_ERR_INVALID,
                              "colld on node %s does not connect to port %s; if a daemon listens "
                              "there, an administrator must add it to the setting peer_ports",
-                             service.node, endpoint.port);
+                             service.node, host_port.port);
     }
     return COLL_OK;
 }

@@ -15,5 +15,5 @@
 /* All but an administrator, and the daemon's own user in the daemon's network namespace. */
 bool egress_is_restricted(const struct session *session);
 
-/* address is as a dialer takes it. */
-coll_status egress_check(const char *address, struct fault *fault);
+/* address is as a connector takes it. */
+coll_status egress_check(const char *address, struct error *err);

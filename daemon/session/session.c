@@ -51,10 +51,10 @@ static void on_watch_closed(uv_handle_t *handle)
 
 static void session_end(struct session *session)
 {
-    connection_close(session->connection);
+    framed_socket_close(session->connection);
     session->connection = NULL;
     /* Ending one membership may refuse, and so end, others. The newest goes first, since the one
-     * that it grows from must tell its council what has become of it. */
+     * that it grows from must tell its shrink agreement what has become of it. */
     while (!list_empty(&session->memberships))
         membership_end(CONTAINER_OF(session->memberships.previous, struct membership, of_session),
                        true);
@@ -74,78 +74,78 @@ void sessions_close(void)
         session_end(session);
 }
 
-void session_reply(struct session *session, uint64_t ask, Colld__Reply *reply, const int *fds,
+void session_reply(struct session *session, uint64_t rpc_id, Colld__Reply *reply, const int *fds,
                    size_t fd_count)
 {
-    reply->id = ask;
-    if (session->connection && ask)
-        connection_send(session->connection, &reply->base, fds, fd_count);
+    reply->id = rpc_id;
+    if (session->connection && rpc_id)
+        framed_socket_send(session->connection, &reply->base, fds, fd_count);
 }
 
-static Colld__Reply refusal(const struct fault *fault)
+static Colld__Reply refusal(const struct error *err)
 {
     Colld__Reply reply = COLLD__REPLY__INIT;
-    reply.status = fault->status;
-    reply.text = (char *)fault->text;
+    reply.status = err->status;
+    reply.text = (char *)err->text;
     return reply;
 }
 
-void session_refuse(struct session *session, uint64_t ask, const struct fault *fault)
+void session_refuse(struct session *session, uint64_t rpc_id, const struct error *err)
 {
-    Colld__Reply reply = refusal(fault);
-    session_reply(session, ask, &reply, NULL, 0);
+    Colld__Reply reply = refusal(err);
+    session_reply(session, rpc_id, &reply, NULL, 0);
 }
 
 /* Says why, as its last word, and ends the session. */
 static void session_expel(struct session *session, coll_status status, const char *why)
 {
-    struct fault fault;
-    fault_format(&fault, status, "colld dropped the client with pid %d: %s", session->pid, why);
-    log_line(LOG_NOTICE, "%s", fault.text + strlen("colld "));
-    Colld__Reply reply = refusal(&fault);
-    connection_send(session->connection, &reply.base, NULL, 0);
+    struct error err;
+    error_format(&err, status, "colld dropped the client with pid %d: %s", session->pid, why);
+    log_line(LOG_NOTICE, "%s", err.text + strlen("colld "));
+    Colld__Reply reply = refusal(&err);
+    framed_socket_send(session->connection, &reply.base, NULL, 0);
     session_end(session);
 }
 
-void *session_errand_new(struct session *session, uint64_t ask, size_t size)
+void *session_work_item_new(struct session *session, uint64_t rpc_id, size_t size)
 {
-    static const struct fault too_many = {COLL_ERR_LIMIT, "the client has too many requests open"};
-    bool allowed = session->errand_count < MAX_ERRANDS;
-    struct session_errand *errand = allowed ? calloc(1, size) : NULL;
-    if (!errand) {
-        session_refuse(session, ask, allowed ? &out_of_memory : &too_many);
+    static const struct error too_many = {COLL_ERR_LIMIT, "the client has too many requests open"};
+    bool allowed = session->work_count < MAX_ERRANDS;
+    struct session_work *work_item = allowed ? calloc(1, size) : NULL;
+    if (!work_item) {
+        session_refuse(session, rpc_id, allowed ? &out_of_memory : &too_many);
         return NULL;
     }
-    errand->session = session;
-    errand->ask = ask;
-    session->errand_count++;
+    work_item->session = session;
+    work_item->rpc_id = rpc_id;
+    session->work_count++;
     session->holders++;
-    return errand;
+    return work_item;
 }
 
-void session_errand_free(struct session_errand *errand)
+void session_work_item_free(struct session_work *work_item)
 {
-    errand->session->errand_count--;
-    session_drop(errand->session);
-    free(errand);
+    work_item->session->work_count--;
+    session_drop(work_item->session);
+    free(work_item);
 }
 
-static void session_greet(struct session *session, const Colld__Ask *ask)
+static void session_greet(struct session *session, const Colld__Rpc *rpc_id)
 {
-    if (ask->body_case != COLLD__ASK__BODY_HELLO) {
+    if (rpc_id->body_case != COLLD__RPC__BODY_HELLO) {
         session_expel(session, COLL_ERR_INVALID, "its first message must be a hello");
         return;
     }
     session->greeted = true;
-    session->protocol = ask->hello->protocol;
-    connection_allow(session->connection, MAX_MESSAGE_BYTES);
+    session->protocol = rpc_id->hello->protocol;
+    framed_socket_allow(session->connection, MAX_MESSAGE_BYTES);
     Colld__Hello hello = COLLD__HELLO__INIT;
     hello.protocol = CLIENT_PROTOCOL;
     hello.version = COLLD_VERSION;
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
     reply.hello = &hello;
-    session_reply(session, ask->id, &reply, &own_process, 1);
+    session_reply(session, rpc_id->id, &reply, &own_process, 1);
 }
 
 static void membership_report(struct membership *membership, const Colld__Report *report)
@@ -153,38 +153,38 @@ static void membership_report(struct membership *membership, const Colld__Report
     struct communicator *communicator = membership->communicator;
     if (!*report->text) {
         /* Each is a message on a connection that other users' jobs depend on. */
-        if (team_first_timeout(communicator->team, membership->member))
-            communicator_stalled(communicator, membership->member, report->track,
+        if (engine_comm_first_timeout(communicator->engine_comm, membership->member))
+            communicator_stalled(communicator, membership->member, report->op_queue,
                                  report->timeout_ms);
         return;
     }
-    struct fault said, fault;
-    fault_from_peer(&said, report->status, report->text);
-    fault_format(&fault, said.status, "\"%s\": ", communicator->roster.name);
-    roster_describe(&communicator->roster, membership->rank, fault.text, sizeof fault.text);
-    text_append(fault.text, sizeof fault.text, " %s", said.text);
-    communicator_fail(communicator, &fault, true);
+    struct error said, err;
+    error_from_peer(&said, report->status, report->text);
+    error_format(&err, said.status, "\"%s\": ", communicator->rank_map.name);
+    rank_map_describe(&communicator->rank_map, membership->rank, err.text, sizeof err.text);
+    text_append(err.text, sizeof err.text, " %s", said.text);
+    communicator_fail(communicator, &err, true);
 }
 
 /* The messages about a membership. They are answered only if the client asks for that. */
-static void session_order(struct session *session, const Colld__Ask *ask, uint64_t handle)
+static void session_order(struct session *session, const Colld__Rpc *rpc_id, uint64_t handle)
 {
     struct membership *membership = membership_find(session, handle);
     if (!membership) {
-        session_refuse(session, ask->id,
-                       &(struct fault){COLL_ERR_INVALID, "the client has no such communicator"});
+        session_refuse(session, rpc_id->id,
+                       &(struct error){COLL_ERR_INVALID, "the client has no such communicator"});
         return;
     }
-    struct team *team = membership->communicator->team;
-    if (ask->body_case == COLLD__ASK__BODY_SUBMIT)
-        team_order_submit(team, membership->member, ask->submit);
-    else if (ask->body_case == COLLD__ASK__BODY_FORGET)
-        team_order_forget(team, membership->member, ask->forget->gate);
-    else if (ask->body_case == COLLD__ASK__BODY_REPORT)
-        membership_report(membership, ask->report);
+    struct engine_comm *engine_comm = membership->communicator->engine_comm;
+    if (rpc_id->body_case == COLLD__RPC__BODY_SUBMIT)
+        engine_comm_post_submit(engine_comm, membership->member, rpc_id->submit);
+    else if (rpc_id->body_case == COLLD__RPC__BODY_FORGET)
+        engine_comm_post_forget(engine_comm, membership->member, rpc_id->forget->sync_point);
+    else if (rpc_id->body_case == COLLD__RPC__BODY_REPORT)
+        membership_report(membership, rpc_id->report);
     else
         membership_end(membership, false);
-    session_reply(session, ask->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+    session_reply(session, rpc_id->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
 }
 
 static uint64_t thread_time(void)
@@ -195,9 +195,9 @@ static uint64_t thread_time(void)
 }
 
 /* A query is a few bytes, and its answer may take milliseconds. */
-static void session_query(struct session *session, const Colld__Ask *ask)
+static void session_query(struct session *session, const Colld__Rpc *rpc_id)
 {
-    static const struct fault too_many = {COLL_ERR_LIMIT,
+    static const struct error too_many = {COLL_ERR_LIMIT,
                                           "this user has sent colld too many queries at once"};
     struct account *account = session->account;
     if (account->turn != uv_now(&service.loop)) {
@@ -205,70 +205,70 @@ static void session_query(struct session *session, const Colld__Ask *ask)
         account->query_time = 0;
     }
     if (account->query_time > MOST_QUERY_TIME && !session->admin) {
-        session_refuse(session, ask->id, &too_many);
+        session_refuse(session, rpc_id->id, &too_many);
         return;
     }
     uint64_t start = thread_time();
-    status_query(session, ask->id, ask->query);
+    status_query(session, rpc_id->id, rpc_id->query);
     account->query_time += thread_time() - start;
 }
 
-static void session_refuse_release(struct session *session, uint64_t ask)
+static void session_refuse_release(struct session *session, uint64_t rpc_id)
 {
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_UNSUPPORTED,
+    struct error err;
+    error_format(&err, COLL_ERR_UNSUPPORTED,
                  "libcollclient speaks protocol %u, and the running colld %s protocol %d: %s",
                  session->protocol, COLLD_VERSION, CLIENT_PROTOCOL,
                  session->protocol < CLIENT_PROTOCOL
                      ? "upgrade the program's libcollclient to the daemon's release"
                      : "upgrade colld to the library's release, and restart it");
-    session_refuse(session, ask, &fault);
+    session_refuse(session, rpc_id, &err);
 }
 
-static void session_dispatch(struct session *session, const Colld__Ask *ask)
+static void session_dispatch(struct session *session, const Colld__Rpc *rpc_id)
 {
-    if (session->protocol != CLIENT_PROTOCOL && ask->body_case != COLLD__ASK__BODY_QUERY) {
-        session_refuse_release(session, ask->id);
+    if (session->protocol != CLIENT_PROTOCOL && rpc_id->body_case != COLLD__RPC__BODY_QUERY) {
+        session_refuse_release(session, rpc_id->id);
         return;
     }
-    switch (ask->body_case) {
-    case COLLD__ASK__BODY_JOIN:
-        membership_join(session, ask->id, ask->join);
+    switch (rpc_id->body_case) {
+    case COLLD__RPC__BODY_JOIN:
+        membership_join(session, rpc_id->id, rpc_id->join);
         break;
-    case COLLD__ASK__BODY_LEAVE:
-        session_order(session, ask, ask->leave->handle);
+    case COLLD__RPC__BODY_LEAVE:
+        session_order(session, rpc_id, rpc_id->leave->handle);
         break;
-    case COLLD__ASK__BODY_SUBMIT:
-        session_order(session, ask, ask->submit->handle);
+    case COLLD__RPC__BODY_SUBMIT:
+        session_order(session, rpc_id, rpc_id->submit->handle);
         break;
-    case COLLD__ASK__BODY_FORGET:
-        session_order(session, ask, ask->forget->handle);
+    case COLLD__RPC__BODY_FORGET:
+        session_order(session, rpc_id, rpc_id->forget->handle);
         break;
-    case COLLD__ASK__BODY_REPORT:
-        session_order(session, ask, ask->report->handle);
+    case COLLD__RPC__BODY_REPORT:
+        session_order(session, rpc_id, rpc_id->report->handle);
         break;
-    case COLLD__ASK__BODY_ALLOCATE:
-        memory_allocate(session, ask->id, ask->allocate);
+    case COLLD__RPC__BODY_ALLOCATE:
+        memory_allocate(session, rpc_id->id, rpc_id->allocate);
         break;
-    case COLLD__ASK__BODY_IMPORT:
-        memory_import(session, ask->id, ask->import);
+    case COLLD__RPC__BODY_IMPORT:
+        memory_import(session, rpc_id->id, rpc_id->import);
         break;
-    case COLLD__ASK__BODY_RELEASE:
-        memory_release(session, ask->release->region);
-        session_reply(session, ask->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+    case COLLD__RPC__BODY_RELEASE:
+        memory_release(session, rpc_id->release->region);
+        session_reply(session, rpc_id->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
         break;
-    case COLLD__ASK__BODY_MAP_PEER:
-        memory_map_peer(session, ask->id, ask->map_peer);
+    case COLLD__RPC__BODY_MAP_PEER:
+        memory_map_peer(session, rpc_id->id, rpc_id->map_peer);
         break;
-    case COLLD__ASK__BODY_QUERY:
-        session_query(session, ask);
+    case COLLD__RPC__BODY_QUERY:
+        session_query(session, rpc_id);
         break;
-    case COLLD__ASK__BODY_HELLO:
+    case COLLD__RPC__BODY_HELLO:
         session_expel(session, COLL_ERR_INVALID, "it said hello twice");
         break;
     default:
-        session_refuse(session, ask->id,
-                       &(struct fault){COLL_ERR_UNSUPPORTED,
+        session_refuse(session, rpc_id->id,
+                       &(struct error){COLL_ERR_UNSUPPORTED,
                                        "colld " COLLD_VERSION " does not know this request"});
     }
 }
@@ -291,7 +291,7 @@ static void on_lost(void *context, const char *why)
 static void on_process_exit(uv_poll_t *poll, UNUSED int status, UNUSED int events)
 {
     struct session *session = CONTAINER_OF(poll, struct session, exit_watch);
-    connection_drain(session->connection);
+    framed_socket_drain(session->connection);
     if (session->connection)
         session_end(session);
 }
@@ -307,8 +307,8 @@ static void session_watch_process(struct session *session)
 
 static void session_open(int socket, bool admin)
 {
-    static const struct connection_handler handler = {&colld__ask__descriptor, on_message, on_lost,
-                                                      16 * MIB};
+    static const struct framed_socket_handler handler = {&colld__rpc__descriptor, on_message,
+                                                         on_lost, 16 * MIB};
     static uint64_t last_id;
     struct ucred credentials;
     struct session *session = calloc(1, sizeof *session);
@@ -324,7 +324,7 @@ static void session_open(int socket, bool admin)
                                 .admin = admin,
                                 .holders = 1};
     session->account = account_of(credentials.uid);
-    session->connection = connection_new(&service.loop, socket, &handler, session);
+    session->connection = framed_socket_new(&service.loop, socket, &handler, session);
     if (!session->connection) {
         free(session);
         return;
@@ -333,14 +333,13 @@ static void session_open(int socket, bool admin)
     list_init(&session->regions);
     list_append(&sessions, &session->node);
     session_watch_process(session);
-    struct fault fault;
+    struct error err;
     if (++session_count > MAX_SESSIONS && !admin)
         session_expel(session, COLL_ERR_LIMIT, "there are too many clients");
     else if (!session->account)
         session_expel(session, out_of_memory.status, out_of_memory.text);
-    else if (!admin &&
-             charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &fault))
-        session_expel(session, fault.status, fault.text);
+    else if (!admin && charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &err))
+        session_expel(session, err.status, err.text);
 }
 
 void session_accept(int socket)

@@ -64,7 +64,7 @@ static struct MHD_Response *page_render(void)
     FILE *stream = document ? open_memstream(&text, &size) : NULL;
     if (!stream)
         return NULL;
-    exposition_write(stream, document);
+    prometheus_write(stream, document);
     return fclose(stream) ? NULL : response_new(text, size);
 }
 
@@ -108,20 +108,20 @@ static void on_accepted(int socket)
     http_run(&http.timer);
 }
 
-coll_status http_load(struct fault *fault)
+coll_status http_load(struct error *err)
 {
     if (!library_load())
-        return fault_set(fault, COLL_ERR_UNSUPPORTED,
+        return error_set(err, COLL_ERR_UNSUPPORTED,
                          "metrics_listen needs libmicrohttpd, which cannot be loaded: %s",
                          dlerror());
     return COLL_OK;
 }
 
-coll_status http_open(const char *address, struct fault *fault)
+coll_status http_open(const char *address, struct error *err)
 {
     static char refusal[] = "There is only GET /metrics.\n";
-    if (http_load(fault))
-        return fault->status;
+    if (http_load(err))
+        return err->status;
     http.refusal = response_new(refusal, strlen(refusal));
     struct MHD_Daemon *daemon =
         mhd.start_daemon(MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET, 0, NULL, NULL, on_request, NULL,
@@ -130,12 +130,12 @@ coll_status http_open(const char *address, struct fault *fault)
     if (!http.refusal || !daemon ||
         uv_poll_init(&service.loop, &http.poll,
                      mhd.get_daemon_info(daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot start the server for metrics");
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot start the server for metrics");
     http.daemon = daemon;
     uv_timer_init(&service.loop, &http.timer);
     uv_poll_start(&http.poll, UV_READABLE, on_ready);
-    if (listener_open_tcp(&http.listener, &service.loop, address, true, on_accepted, fault))
-        return fault->status;
+    if (listener_open_tcp(&http.listener, &service.loop, address, true, on_accepted, err))
+        return err->status;
     log_line(LOG_INFO, "serving metrics at http://%s/metrics", http.listener.name);
     return COLL_OK;
 }

@@ -1,15 +1,15 @@
 /* Takes the place of http.c in a build without libmicrohttpd. */
 #include "daemon/telemetry/http.h"
 
-coll_status http_load(struct fault *fault)
+coll_status http_load(struct error *err)
 {
-    return fault_set(fault, COLL_ERR_UNSUPPORTED,
+    return error_set(err, COLL_ERR_UNSUPPORTED,
                      "cannot serve metrics: this colld was built without libmicrohttpd");
 }
 
-coll_status http_open(UNUSED const char *address, struct fault *fault)
+coll_status http_open(UNUSED const char *address, struct error *err)
 {
-    return http_load(fault);
+    return http_load(err);
 }
 
 void http_close(void)

@@ -1,4 +1,4 @@
-/* Ranks can write their ledgers, so sums are kept by user: nobody can falsify another's. */
+/* Ranks can write their stats blocks, so sums are kept by user: nobody can falsify another's. */
 #include "daemon/telemetry/metrics.h"
 
 #include "daemon/core/json.h"
@@ -29,35 +29,36 @@ static struct usage *usage_of(uid_t user)
     return &usages[usage_count++];
 }
 
-static void totals_add(struct totals *totals, const struct board *board, uint32_t member,
+static void totals_add(struct totals *totals, const struct shm *shm, uint32_t member,
                        int collective)
 {
-    for (int keeper = 0; keeper < KEEPER_COUNT; keeper++) {
-        const struct tally *tally = &board_ledger(board, member, keeper)->tallies[collective];
+    for (int writer = 0; writer < WRITER_COUNT; writer++) {
+        const struct call_totals *call_totals =
+            &shm_stats(shm, member, writer)->totals_by_collective[collective];
         for (int bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
-            uint64_t calls = atomic_load(&tally->calls[bucket]);
+            uint64_t calls = atomic_load(&call_totals->calls[bucket]);
             totals->buckets[bucket] += calls;
             totals->calls += calls;
         }
-        totals->bytes += atomic_load(&tally->bytes);
-        totals->nanoseconds += atomic_load(&tally->nanoseconds);
-        totals->nanoseconds_waited += atomic_load(&tally->nanoseconds_waited);
+        totals->bytes += atomic_load(&call_totals->bytes);
+        totals->nanoseconds += atomic_load(&call_totals->nanoseconds);
+        totals->nanoseconds_waited += atomic_load(&call_totals->nanoseconds_waited);
     }
 }
 
-struct totals totals_of_member(const struct board *board, uint32_t member)
+struct totals totals_of_member(const struct shm *shm, uint32_t member)
 {
     struct totals totals = {0};
     for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
-        totals_add(&totals, board, member, collective);
+        totals_add(&totals, shm, member, collective);
     return totals;
 }
 
-static void totals_add_board(struct totals totals[COLLECTIVE_COUNT], const struct board *board)
+static void totals_add_shm(struct totals totals[COLLECTIVE_COUNT], const struct shm *shm)
 {
-    for (uint32_t member = 0; member < board->members; member++)
+    for (uint32_t member = 0; member < shm->members; member++)
         for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
-            totals_add(&totals[collective], board, member, collective);
+            totals_add(&totals[collective], shm, member, collective);
 }
 
 void metrics_count_error(uid_t user, enum error_stage stage, coll_status status)
@@ -68,7 +69,7 @@ void metrics_count_error(uid_t user, enum error_stage stage, coll_status status)
 
 void metrics_retire(const struct communicator *communicator)
 {
-    totals_add_board(usage_of(communicator->user)->retired, &communicator->roster.board);
+    totals_add_shm(usage_of(communicator->user)->retired, &communicator->rank_map.shm);
 }
 
 static void usages_update(void)
@@ -76,7 +77,7 @@ static void usages_update(void)
     for (size_t i = 0; i < usage_count; i++)
         memcpy(usages[i].current, usages[i].retired, sizeof usages[i].current);
     list_for_each(struct communicator, communicator, communicators_all(), node)
-        totals_add_board(usage_of(communicator->user)->current, &communicator->roster.board);
+        totals_add_shm(usage_of(communicator->user)->current, &communicator->rank_map.shm);
 }
 
 /* Returns its array of samples, which it owns. */
@@ -208,15 +209,15 @@ static void describe_ranks(json_t *metrics, const struct session *session)
     json_t *waits = metric_add(metrics, "colld_rank_wait_seconds_total", "counter",
                                "Time that those calls waited for the other ranks to arrive.");
     list_for_each(struct communicator, communicator, communicators_all(), node) {
-        const struct roster *roster = &communicator->roster;
+        const struct rank_map *rank_map = &communicator->rank_map;
         if (!is_visible(session, communicator->user))
             continue;
-        for (uint32_t member = 0; member < roster->board.members; member++) {
-            json_auto_t *labels =
-                json_pack("{s:o, s:s*, s:o, s:o}", "user", json_user(communicator->user),
-                          "communicator", session ? roster->name : NULL, "id", json_id(roster->id),
-                          "rank", json_sprintf("%u", roster_rank(roster, member)));
-            struct totals totals = totals_of_member(&roster->board, member);
+        for (uint32_t member = 0; member < rank_map->shm.members; member++) {
+            json_auto_t *labels = json_pack(
+                "{s:o, s:s*, s:o, s:o}", "user", json_user(communicator->user), "communicator",
+                session ? rank_map->name : NULL, "id", json_id(rank_map->id), "rank",
+                json_sprintf("%u", rank_map_rank(rank_map, member)));
+            struct totals totals = totals_of_member(&rank_map->shm, member);
             sample_add(calls, labels, json_whole(totals.calls));
             sample_add(waits, labels, json_seconds(totals.nanoseconds_waited));
         }

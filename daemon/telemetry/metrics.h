@@ -1,4 +1,4 @@
-/* Counters for monitoring, from the boards' ledgers. docs/operating.md lists them. */
+/* Counters for monitoring, from the shm segments' stats blocks. docs/operating.md lists them. */
 #pragma once
 
 #include "daemon/comm/communicator.h"
@@ -12,7 +12,7 @@ struct totals {
     uint64_t bytes, nanoseconds, nanoseconds_waited;
 };
 
-struct totals totals_of_member(const struct board *board, uint32_t member);
+struct totals totals_of_member(const struct shm *shm, uint32_t member);
 
 enum error_stage { ERROR_IN_JOIN, ERROR_IN_COMMUNICATOR, ERROR_STAGES };
 

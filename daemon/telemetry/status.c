@@ -24,19 +24,22 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
 {
     static const char *const placements[GPU_PLACEMENT_COUNT] = {NULL, "daemon", "ranks",
                                                                 "ranks-and-daemon", "through-host"};
-    const struct roster *roster = &communicator->roster;
+    const struct rank_map *rank_map = &communicator->rank_map;
     const struct membership *membership = communicator->memberships[member];
-    const struct desk *desk = &roster->board.desks[member];
-    uint32_t rank = roster_rank(roster, member), placement = atomic_load(&desk->gpu_placement);
+    const struct rank_block *rank_block = &rank_map->shm.rank_blocks[member];
+    uint32_t rank = rank_map_rank(rank_map, member),
+             placement = atomic_load(&rank_block->gpu_placement);
     struct record record;
-    json_t *call = desk_last_call(desk, ANY_TRACK, &record) ? chart_describe_call(&record) : NULL;
+    json_t *call = rank_block_last_call(rank_block, ANY_OP_QUEUE, &record)
+                       ? snapshot_describe_call(&record)
+                       : NULL;
     char uuid[GPU_UUID_TEXT_SIZE];
     return json_pack(
         "{s:I, s:I, s:b, s:I, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
-        json_count(roster->pids[rank]), "left", !membership, "calls",
-        json_count(atomic_load(&desk->calls)), "bytes", json_count(atomic_load(&desk->bytes)),
-        "waited_us",
-        json_count(totals_of_member(&roster->board, member).nanoseconds_waited / MICROSECOND),
+        json_count(rank_map->pids[rank]), "left", !membership, "calls",
+        json_count(atomic_load(&rank_block->calls)), "bytes",
+        json_count(atomic_load(&rank_block->bytes)), "waited_us",
+        json_count(totals_of_member(&rank_map->shm, member).nanoseconds_waited / MICROSECOND),
         "lane", json_object_get(call, "lane"), "last_call", call, "gpu",
         membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,
         "gpu_placement", placement < GPU_PLACEMENT_COUNT ? placements[placement] : NULL);
@@ -44,18 +47,18 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
 
 static json_t *describe_communicator(const struct communicator *communicator)
 {
-    const struct roster *roster = &communicator->roster;
+    const struct rank_map *rank_map = &communicator->rank_map;
     json_t *ranks = json_array();
-    for (uint32_t member = 0; member < roster->board.members; member++)
+    for (uint32_t member = 0; member < rank_map->shm.members; member++)
         json_array_append_new(ranks, describe_member(communicator, member));
-    bool failed = communicator->fault.status;
+    bool failed = communicator->err.status;
     const char *state = communicator->started ? "running" : "forming";
     return json_pack("{s:o, s:o, s:I, s:I, s:I, s:s, s:o?, s:o}", "name",
-                     json_text(communicator->name), "id", json_id(roster->id), "user",
-                     json_count(communicator->user), "size", json_count(roster->placement.size),
-                     "nodes", json_count(roster->placement.node_count), "state",
+                     json_text(communicator->name), "id", json_id(rank_map->id), "user",
+                     json_count(communicator->user), "size", json_count(rank_map->placement.size),
+                     "nodes", json_count(rank_map->placement.node_count), "state",
                      failed ? "failed" : state, "error",
-                     failed ? json_text(communicator->fault.text) : NULL, "ranks", ranks);
+                     failed ? json_text(communicator->err.text) : NULL, "ranks", ranks);
 }
 
 static json_t *describe_communicators(const struct session *session)
@@ -97,8 +100,8 @@ static json_t *describe_gpus(void)
     return all;
 }
 
-static void peer_append(json_t *all, json_t *names, const char *name, const char *address,
-                        const char *role)
+static void control_conn_append(json_t *all, json_t *names, const char *name, const char *address,
+                                const char *role)
 {
     json_object_set_new(names, name, json_true());
     json_array_append_new(
@@ -109,17 +112,18 @@ static void peer_append(json_t *all, json_t *names, const char *name, const char
 static json_t *describe_peers(const struct session *asker)
 {
     json_t *all = json_array(), *names = json_object();
-    list_for_each(struct peer, peer, peers_all(), node)
-        if (peer->greeted && peer->daemon != service.id && peer->handler->role)
-            peer_append(all, names, peer->name, peer->address, peer->handler->role);
+    list_for_each(struct control_conn, conn, control_conns_all(), node)
+        if (conn->greeted && conn->daemon != service.id && conn->handler->role)
+            control_conn_append(all, names, conn->name, conn->address, conn->handler->role);
     list_for_each(struct communicator, communicator, communicators_all(), node) {
-        const struct roster *roster = &communicator->roster;
+        const struct rank_map *rank_map = &communicator->rank_map;
         bool shown = network_info() && session_may_see(asker, communicator->user);
         char address[NET_NAME_BYTES];
-        for (uint32_t node = 0; shown && node < roster->placement.node_count; node++)
-            if (node != roster->self && !json_object_get(names, roster->nodes[node].name))
-                peer_append(all, names, roster->nodes[node].name,
-                            network_show(&roster->cards[node], address), "partner");
+        for (uint32_t node = 0; shown && node < rank_map->placement.node_count; node++)
+            if (node != rank_map->self && !json_object_get(names, rank_map->nodes[node].name))
+                control_conn_append(all, names, rank_map->nodes[node].name,
+                                    network_show(&rank_map->net_addresses[node], address),
+                                    "partner");
     }
     json_decref(names);
     return all;
@@ -172,76 +176,76 @@ static json_t *status_describe(const struct session *session)
                      describe_communicators(session), "joining", describe_joining(session));
 }
 
-void status_reply_text(struct session *session, uint64_t ask, const char *text)
+void status_reply_text(struct session *session, uint64_t rpc_id, const char *text)
 {
     if (!text) {
-        session_refuse(session, ask, &out_of_memory);
+        session_refuse(session, rpc_id, &out_of_memory);
         return;
     }
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JSON;
     reply.json = (char *)text;
-    session_reply(session, ask, &reply, NULL, 0);
+    session_reply(session, rpc_id, &reply, NULL, 0);
 }
 
-void status_reply(struct session *session, uint64_t ask, json_t *value)
+void status_reply(struct session *session, uint64_t rpc_id, json_t *value)
 {
     CLEANUP(free_pointer) char *text = value ? json_dumps(value, JSON_COMPACT) : NULL;
     json_decref(value);
-    status_reply_text(session, ask, text);
+    status_reply_text(session, rpc_id, text);
 }
 
 struct survey {
-    struct session_errand base;
+    struct session_work base;
     json_t *topology;
 };
 
-static void survey_run(struct errand *errand)
+static void survey_run(struct work_item *work_item)
 {
-    CONTAINER_OF(errand, struct survey, base.errand)->topology = topology_describe();
+    CONTAINER_OF(work_item, struct survey, base.work_item)->topology = topology_describe();
 }
 
-static void survey_done(struct errand *errand)
+static void survey_done(struct work_item *work_item)
 {
-    struct survey *survey = CONTAINER_OF(errand, struct survey, base.errand);
+    struct survey *survey = CONTAINER_OF(work_item, struct survey, base.work_item);
     json_object_set_new(survey->topology, "node", json_string(service.node));
     json_object_set_new(survey->topology, "provider", json_pack("s?", provider_name()));
     json_object_set_new(survey->topology, "network", describe_network());
     json_object_set_new(survey->topology, "peers", describe_peers(survey->base.session));
-    status_reply(survey->base.session, survey->base.ask, survey->topology);
-    session_errand_free(&survey->base);
+    status_reply(survey->base.session, survey->base.rpc_id, survey->topology);
+    session_work_item_free(&survey->base);
 }
 
-static void query_status(struct session *session, uint64_t ask, UNUSED const char *argument)
+static void query_status(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
-    status_reply(session, ask, status_describe(session));
+    status_reply(session, rpc_id, status_describe(session));
 }
 
-static void query_metrics(struct session *session, uint64_t ask, UNUSED const char *argument)
+static void query_metrics(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
-    status_reply(session, ask, metrics_describe(session));
+    status_reply(session, rpc_id, metrics_describe(session));
 }
 
-static void query_topology(struct session *session, uint64_t ask, UNUSED const char *argument)
+static void query_topology(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
-    struct survey *survey = session_errand_new(session, ask, sizeof *survey);
+    struct survey *survey = session_work_item_new(session, rpc_id, sizeof *survey);
     if (survey)
-        errand_start(&survey->base.errand, survey_run, survey_done);
+        work_item_start(&survey->base.work_item, survey_run, survey_done);
 }
 
 /* Plain text, so that the library needs no JSON parser. */
-static void query_coordinator(struct session *session, uint64_t ask, UNUSED const char *argument)
+static void query_coordinator(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
-    char address[ENDPOINT_TEXT_SIZE];
-    status_reply_text(session, ask, coordinator_address(address));
+    char address[HOST_PORT_TEXT_SIZE];
+    status_reply_text(session, rpc_id, coordinator_address(address));
 }
 
 /* A topic is a name, and for some a space and an argument. */
-void status_query(struct session *session, uint64_t ask, const Colld__Query *query)
+void status_query(struct session *session, uint64_t rpc_id, const Colld__Query *query)
 {
     static const struct {
         const char *name;
-        void (*answer)(struct session *session, uint64_t ask, const char *argument);
+        void (*answer)(struct session *session, uint64_t rpc_id, const char *argument);
     } topics[] = {
         {"status", query_status},
         {"topology", query_topology},
@@ -250,18 +254,18 @@ void status_query(struct session *session, uint64_t ask, const Colld__Query *que
         {"drain", drain_query},
         {"metrics", query_metrics},
         {"trace", trace_query},
-        {"pulse", stall_take_pulse},
-        {"examine", inquiry_examine},
-        {"history", inquiry_history},
+        {"pulse", stall_heartbeat},
+        {"examine", ras_query_inspect},
+        {"history", ras_query_history},
         {"abort", abort_selected},
     };
     size_t length = strcspn(query->topic, " ");
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
         if (strlen(topics[i].name) == length && !strncmp(query->topic, topics[i].name, length)) {
-            topics[i].answer(session, ask, query->topic + length + (query->topic[length] != 0));
+            topics[i].answer(session, rpc_id, query->topic + length + (query->topic[length] != 0));
             return;
         }
     }
-    session_refuse(session, ask,
-                   &(struct fault){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
+    session_refuse(session, rpc_id,
+                   &(struct error){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
 }

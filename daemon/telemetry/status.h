@@ -6,8 +6,8 @@
 #include <jansson.h>
 
 /* Takes the value. NULL stands for a lack of memory. */
-void status_reply(struct session *session, uint64_t ask, json_t *value);
-void status_reply_text(struct session *session, uint64_t ask, const char *text);
+void status_reply(struct session *session, uint64_t rpc_id, json_t *value);
+void status_reply_text(struct session *session, uint64_t rpc_id, const char *text);
 
 /* NULL for an unknown one. */
 const char *status_lane_name(uint32_t lane);

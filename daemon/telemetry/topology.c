@@ -58,7 +58,7 @@ static json_t *numa_node_of(hwloc_topology_t topology, hwloc_obj_t device)
 static json_t *describe_gpu(hwloc_topology_t topology, const struct gpu_driver *driver, int index,
                             const struct gpu_info *info)
 {
-    struct fault fault;
+    struct error err;
     char uuid[GPU_UUID_TEXT_SIZE];
     hwloc_obj_t device = hwloc_get_pcidev_by_busidstring(topology, info->pci_address);
     return json_pack("{s:s, s:i, s:s, s:o, s:o, s:I, s:o, s:o?, s:b, s:o}", "vendor", driver->name,
@@ -67,15 +67,15 @@ static json_t *describe_gpu(hwloc_topology_t topology, const struct gpu_driver *
                      "memory_bytes", json_count(info->memory_bytes), "pci",
                      json_text(info->pci_address), "numa_node", numa_node_of(topology, device),
                      "concurrent", info->concurrent, "error",
-                     json_text(gpu_program_check(info, &fault) ? fault.text : NULL));
+                     json_text(gpu_program_check(info, &err) ? err.text : NULL));
 }
 
 /* Appends the vendor's GPUs, and returns what there is to say of its driver. */
 static json_t *describe_driver(hwloc_topology_t topology, enum gpu_vendor vendor, json_t *gpus)
 {
     static const char *const names[GPU_VENDOR_COUNT] = {[GPU_CUDA] = "cuda", [GPU_HIP] = "hip"};
-    struct fault fault = {0};
-    const struct gpu_driver *driver = gpu_driver_load(vendor, &fault);
+    struct error err = {0};
+    const struct gpu_driver *driver = gpu_driver_load(vendor, &err);
     int count = 0, error = driver ? driver->device_count(&count) : 0;
     for (int index = 0; index < count; index++) {
         struct gpu_info info;
@@ -86,10 +86,10 @@ static json_t *describe_driver(hwloc_topology_t topology, enum gpu_vendor vendor
             json_array_append_new(gpus, describe_gpu(topology, driver, index, &info));
     }
     if (error)
-        gpu_fault(&fault, driver, error, "list the GPUs");
+        gpu_error(&err, driver, error, "list the GPUs");
     return json_pack("{s:s, s:o?, s:o}", "vendor", names[vendor], "version",
                      driver ? json_integer(driver->version) : NULL, "error",
-                     json_text(driver && !error ? NULL : fault.text));
+                     json_text(driver && !error ? NULL : err.text));
 }
 
 static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_obj_t device,
@@ -98,14 +98,14 @@ static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_o
     hwloc_obj_t card = device;
     while (card && card->type != HWLOC_OBJ_PCI_DEVICE)
         card = card->parent;
-    char pci[24] = "", address[ENDPOINT_TEXT_SIZE] = "";
+    char pci[24] = "", address[HOST_PORT_TEXT_SIZE] = "";
     if (card)
         text_append(pci, sizeof pci, "%04x:%02x:%02x.%x", card->attr->pcidev.domain,
                     card->attr->pcidev.bus, card->attr->pcidev.dev, card->attr->pcidev.func);
-    struct endpoint endpoint;
+    struct host_port host_port;
     if (interface) {
-        endpoint_from_address(&endpoint, (const struct sockaddr *)&interface->address);
-        text_append(address, sizeof address, "%s/%u", endpoint.host, interface->prefix);
+        host_port_from_address(&host_port, (const struct sockaddr *)&interface->address);
+        text_append(address, sizeof address, "%s/%u", host_port.host, interface->prefix);
     }
     return json_pack(
         "{s:o, s:s, s:s?, s:o?, s:s?, s:o?}", "name", json_text(name), "kind",

@@ -19,13 +19,13 @@ struct traced_call {
 /* A live communicator that a trace follows. */
 struct subject {
     struct list node;
-    const struct roster *roster;
+    const struct rank_map *rank_map;
     uint32_t index;
     uint64_t collected[]; /* [member][keeper] */
 };
 
 struct trace {
-    struct session_errand base;
+    struct session_work base;
     struct list node, subjects;
     uv_timer_t timer;
     char name[MAX_NAME_BYTES + 1]; /* empty for all */
@@ -39,67 +39,67 @@ struct trace {
 
 static struct list traces = {&traces, &traces};
 
-static struct subject *trace_find(const struct trace *trace, const struct roster *roster)
+static struct subject *trace_find(const struct trace *trace, const struct rank_map *rank_map)
 {
     list_for_each(struct subject, subject, &trace->subjects, node)
-        if (subject->roster == roster)
+        if (subject->rank_map == rank_map)
             return subject;
     return NULL;
 }
 
 static void trace_adopt(struct trace *trace, const struct communicator *communicator)
 {
-    const struct roster *roster = &communicator->roster;
+    const struct rank_map *rank_map = &communicator->rank_map;
     if (!session_may_see(trace->base.session, communicator->user) ||
         (*trace->name && strcmp(trace->name, communicator->name) != 0))
         return;
-    size_t ledgers = (size_t)roster->board.members * KEEPER_COUNT;
+    size_t stats = (size_t)rank_map->shm.members * WRITER_COUNT;
     size_t index = json_array_size(trace->communicators);
-    struct subject *subject = malloc(sizeof *subject + ledgers * sizeof(uint64_t));
+    struct subject *subject = malloc(sizeof *subject + stats * sizeof(uint64_t));
     if (!subject || index == MAX_TRACED_COMMUNICATORS ||
         json_array_append_new(trace->communicators,
-                              json_pack("{s:s, s:o, s:I}", "name", roster->name, "id",
-                                        json_id(roster->id), "user",
+                              json_pack("{s:s, s:o, s:I}", "name", rank_map->name, "id",
+                                        json_id(rank_map->id), "user",
                                         json_count(communicator->user)))) {
         free(subject);
         trace->full = true;
         return;
     }
-    subject->roster = roster;
+    subject->rank_map = rank_map;
     subject->index = (uint32_t)index;
-    for (size_t i = 0; i < ledgers; i++)
-        subject->collected[i] = atomic_load(&roster->board.ledgers[i].span_count);
+    for (size_t i = 0; i < stats; i++)
+        subject->collected[i] = atomic_load(&rank_map->shm.stats[i].span_count);
     list_append(&trace->subjects, &subject->node);
-    atomic_store(&roster->board.header->traced, 1);
+    atomic_store(&rank_map->shm.header->traced, 1);
 }
 
-static bool span_is_valid(const struct span *span, const struct board *board)
+static bool span_is_valid(const struct span *span, const struct shm *shm)
 {
     return span->record.signature.collective < COLLECTIVE_COUNT && span->record.lane < LANE_COUNT &&
-           span->record.track < track_count(board->size) &&
+           span->record.op_queue < op_queue_count(shm->size) &&
            span->timing.started <= span->timing.met && span->timing.met <= span->ended;
 }
 
 /* The writer never waits, so a span counts only if it has not been lapped once it is copied. */
 static void trace_collect_ledger(struct trace *trace, struct subject *subject, uint32_t index)
 {
-    const struct roster *roster = subject->roster;
-    const struct ledger *ledger = &roster->board.ledgers[index];
-    uint32_t rank = roster_rank(roster, index / KEEPER_COUNT);
-    uint64_t end = atomic_load(&ledger->span_count), due = end - subject->collected[index];
+    const struct rank_map *rank_map = subject->rank_map;
+    const struct call_stats *stats = &rank_map->shm.stats[index];
+    uint32_t rank = rank_map_rank(rank_map, index / WRITER_COUNT);
+    uint64_t end = atomic_load(&stats->span_count), due = end - subject->collected[index];
     subject->collected[index] = end;
-    trace->missed += due - min_u64(due, LEDGER_SPANS);
-    for (uint64_t next = end - min_u64(due, LEDGER_SPANS); next != end; next++) {
+    trace->missed += due - min_u64(due, STATS_SPANS);
+    for (uint64_t next = end - min_u64(due, STATS_SPANS); next != end; next++) {
         if (trace->count == MAX_TRACED_CALLS) {
             trace->full = true;
             return;
         }
-        struct span span = *(const volatile struct span *)&ledger->spans[next % LEDGER_SPANS];
+        struct span span = *(const volatile struct span *)&stats->spans[next % STATS_SPANS];
         atomic_thread_fence(memory_order_acquire);
-        if (atomic_load(&ledger->span_count) - next < LEDGER_SPANS &&
-            span_is_valid(&span, &roster->board))
+        if (atomic_load(&stats->span_count) - next < STATS_SPANS &&
+            span_is_valid(&span, &rank_map->shm))
             trace->calls[trace->count++] =
-                (struct traced_call){span, subject->index, rank, roster->pids[rank]};
+                (struct traced_call){span, subject->index, rank, rank_map->pids[rank]};
         else
             trace->missed++;
     }
@@ -107,7 +107,7 @@ static void trace_collect_ledger(struct trace *trace, struct subject *subject, u
 
 static void trace_collect(struct trace *trace, struct subject *subject)
 {
-    for (uint32_t index = 0; index < subject->roster->board.members * KEEPER_COUNT; index++)
+    for (uint32_t index = 0; index < subject->rank_map->shm.members * WRITER_COUNT; index++)
         trace_collect_ledger(trace, subject, index);
 }
 
@@ -116,8 +116,8 @@ static void subject_free(struct subject *subject)
     bool wanted = false;
     list_remove(&subject->node);
     list_for_each(struct trace, trace, &traces, node)
-        wanted |= trace_find(trace, subject->roster) != NULL;
-    atomic_store(&subject->roster->board.header->traced, wanted);
+        wanted |= trace_find(trace, subject->rank_map) != NULL;
+    atomic_store(&subject->rank_map->shm.header->traced, wanted);
     free(subject);
 }
 
@@ -131,7 +131,7 @@ void traces_adopt(const struct communicator *communicator)
 void traces_retire(const struct communicator *communicator)
 {
     list_for_each(struct trace, trace, &traces, node) {
-        struct subject *subject = trace_find(trace, &communicator->roster);
+        struct subject *subject = trace_find(trace, &communicator->rank_map);
         if (subject) {
             trace_collect(trace, subject);
             subject_free(subject);
@@ -145,12 +145,12 @@ static json_t *describe_call(const struct trace *trace, const struct traced_call
     const struct record *record = &call->span.record;
     const struct signature *signature = &record->signature;
     const struct timing *timing = &call->span.timing;
-    const char *transfer = track_receives(record->track) ? "recv" : "send";
-    bool pair = record->track != COLLECTIVE_TRACK;
+    const char *transfer = op_queue_receives(record->op_queue) ? "recv" : "send";
+    bool pair = record->op_queue != COLLECTIVE_OP_QUEUE;
     return json_pack("[i, i, i, i, s, I, I, s?, s, I, I, I]", call->communicator, call->rank,
-                     call->pid, pair ? (int)track_peer(record->track) : -1,
+                     call->pid, pair ? (int)op_queue_peer(record->op_queue) : -1,
                      pair ? transfer : signature_traits(signature)->name,
-                     json_count(record->turn + signature->refused), json_count(signature->count),
+                     json_count(record->seq + signature->refused), json_count(signature->count),
                      dtype_name(signature->dtype), status_lane_name(record->lane),
                      (json_int_t)(timing->started - trace->started),
                      json_count(timing->met - timing->started),
@@ -158,9 +158,9 @@ static json_t *describe_call(const struct trace *trace, const struct traced_call
 }
 
 /* It may take a tenth of a second, so not on the control loop. */
-static void trace_write_answer(struct errand *errand)
+static void trace_write_answer(struct work_item *work_item)
 {
-    struct trace *trace = CONTAINER_OF(errand, struct trace, base.errand);
+    struct trace *trace = CONTAINER_OF(work_item, struct trace, base.work_item);
     json_t *calls = json_array();
     for (size_t i = 0; i < trace->count; i++)
         json_array_append_new(calls, describe_call(trace, &trace->calls[i]));
@@ -174,14 +174,14 @@ static void trace_write_answer(struct errand *errand)
     trace->answer = document ? json_dumps(document, JSON_COMPACT) : NULL;
 }
 
-static void trace_answer(struct errand *errand)
+static void trace_answer(struct work_item *work_item)
 {
-    struct trace *trace = CONTAINER_OF(errand, struct trace, base.errand);
-    status_reply_text(trace->base.session, trace->base.ask, trace->answer);
+    struct trace *trace = CONTAINER_OF(work_item, struct trace, base.work_item);
+    status_reply_text(trace->base.session, trace->base.rpc_id, trace->answer);
     free(trace->answer);
     json_decref(trace->communicators);
     list_remove(&trace->node);
-    session_errand_free(&trace->base);
+    session_work_item_free(&trace->base);
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -189,7 +189,7 @@ static void on_closed(uv_handle_t *handle)
     struct trace *trace = CONTAINER_OF(handle, struct trace, timer);
     list_for_each(struct subject, subject, &trace->subjects, node)
         subject_free(subject);
-    errand_start(&trace->base.errand, trace_write_answer, trace_answer);
+    work_item_start(&trace->base.work_item, trace_write_answer, trace_answer);
 }
 
 static void on_tick(uv_timer_t *timer)
@@ -214,33 +214,33 @@ static bool trace_may_start(const struct session *session)
 }
 
 static coll_status trace_check(const struct session *session, const char *argument,
-                               uint64_t *milliseconds, const char **name, struct fault *fault)
+                               uint64_t *milliseconds, const char **name, struct error *err)
 {
     char number[24];
     size_t length = strcspn(argument, " ");
     snprintf(number, sizeof number, "%.*s", (int)length, argument);
     *name = argument + length + (argument[length] != 0);
     if (!text_to_number(number, LONGEST_TRACE_MS, milliseconds) || strlen(*name) > MAX_NAME_BYTES)
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "a trace takes a time of up to 1 h, and a name of up to %d bytes",
                          MAX_NAME_BYTES);
     if (!trace_may_start(session))
-        return fault_set(fault, COLL_ERR_LIMIT,
+        return error_set(err, COLL_ERR_LIMIT,
                          "colld takes one trace a user and %d in all at a time: try again later",
                          MAX_TRACES);
     return COLL_OK;
 }
 
-void trace_query(struct session *session, uint64_t ask, const char *argument)
+void trace_query(struct session *session, uint64_t rpc_id, const char *argument)
 {
     uint64_t milliseconds = 0;
     const char *name;
-    struct fault fault;
-    if (trace_check(session, argument, &milliseconds, &name, &fault)) {
-        session_refuse(session, ask, &fault);
+    struct error err;
+    if (trace_check(session, argument, &milliseconds, &name, &err)) {
+        session_refuse(session, rpc_id, &err);
         return;
     }
-    struct trace *trace = session_errand_new(session, ask, sizeof *trace);
+    struct trace *trace = session_work_item_new(session, rpc_id, sizeof *trace);
     if (!trace)
         return;
     memcpy(trace->name, name, strlen(name) + 1);

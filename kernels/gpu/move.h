@@ -1,6 +1,6 @@
 /*
- * A script's copies and reductions. Few threads must keep the memory bus full, so each has several
- * packs in flight. Short moves leave threads over, which go on to the next at once.
+ * A device plan's copies and reductions. Few threads must keep the memory bus full, so each has
+ * several packs in flight. Short moves leave threads over, which go on to the next at once.
  */
 #pragma once
 

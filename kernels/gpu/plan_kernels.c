@@ -1,9 +1,9 @@
 /*
- * The module that runs scripts: the executor of plan/executor.c, for one block of a GPU. It is
+ * The module that runs device plans: the executor of plan/executor.c, for one block of a GPU. It is
  * built only as PTX, since its ranks need memory that stays coherent while their kernels run.
  *
- * Once the gate has been released after a failure, a wait that is not met fails its block. That
- * block signals no more, so no rank takes its data for a result, and the output is poisoned.
+ * Once the sync point has been released after a failure, a wait that is not met fails its block.
+ * That block signals no more, so no rank takes its data for a result, and the output is poisoned.
  */
 #include "kernels/gpu/block.h"
 #include "kernels/gpu/device_plan.h"
@@ -22,19 +22,19 @@
 
 /* One round's operands, and the elements that each step covers in it. */
 struct round_table {
-    void *operands[SCRIPT_MAX_REFS];
-    u32 counts[SCRIPT_MAX_STEPS];
+    void *operands[DEVICE_PLAN_MAX_REFS];
+    u32 counts[DEVICE_PLAN_MAX_STEPS];
 };
 
 struct block_state {
-    struct gpu_script script; /* the parameter is slow to read at first, and to index */
+    struct device_plan device_plan; /* the parameter is slow to read at first, and to index */
     u64 go, base;
     u32 failed, poisons;
     struct round_table tables[TABLES];
 };
 
 struct channel {
-    _Bool scripted;
+    _Bool has_device_plan;
     u32 rounds;
     struct crew crew;
 };
@@ -44,12 +44,12 @@ INLINE struct block_state *state(void)
     return BLOCK_SHARED(struct block_state);
 }
 
-INLINE const struct script_layout *channel_layout(const struct channel *channel)
+INLINE const struct device_plan_layout *channel_layout(const struct channel *channel)
 {
-    return &state()->script.layouts[channel->scripted];
+    return &state()->device_plan.layouts[channel->has_device_plan];
 }
 
-INLINE struct script_counters *channel_counters(const struct channel *channel, u32 member)
+INLINE struct device_plan_counters *channel_counters(const struct channel *channel, u32 member)
 {
     return channel_layout(channel)->counters[member] + BLOCK_INDEX;
 }
@@ -69,21 +69,21 @@ INLINE u32 remainder_of(u64 count, u64 first, u32 limit)
 /* Only reductions have parts, and all their blocks have one count. */
 INLINE u32 round_part(const struct channel *channel, u32 round)
 {
-    const struct gpu_script *script = &state()->script;
-    u32 count =
-        remainder_of(script->count, round_start(channel, round), channel_layout(channel)->chunk);
-    u32 unit = (u32)script->parts * script->part_alignment;
-    return (count + unit - 1) / unit * script->part_alignment;
+    const struct device_plan *device_plan = &state()->device_plan;
+    u32 count = remainder_of(device_plan->count, round_start(channel, round),
+                             channel_layout(channel)->chunk);
+    u32 unit = (u32)device_plan->parts * device_plan->part_alignment;
+    return (count + unit - 1) / unit * device_plan->part_alignment;
 }
 
-INLINE u32 step_count(const struct channel *channel, const struct script_step *step, u32 round)
+INLINE u32 step_count(const struct channel *channel, const struct device_plan_step *step, u32 round)
 {
     if (round < step->lag)
         return 0;
     round -= step->lag;
     u32 count =
         remainder_of(step->count, round_start(channel, round), channel_layout(channel)->chunk);
-    if (step->part == SCRIPT_WHOLE)
+    if (step->part == DEVICE_PLAN_WHOLE)
         return count;
     u32 part = round_part(channel, round);
     return remainder_of(count, (u64)step->part * part, part);
@@ -91,33 +91,35 @@ INLINE u32 step_count(const struct channel *channel, const struct script_step *s
 
 INLINE char *ref_address(const struct channel *channel, u32 index, u32 round, unsigned size)
 {
-    const struct script_layout *layout = channel_layout(channel);
-    struct script_ref ref = state()->script.refs[index];
-    u64 ring = (u64)BLOCK_INDEX * state()->script.rings + ref.ring;
-    u64 first = ref.ring == SCRIPT_OWN_BUFFER
+    const struct device_plan_layout *layout = channel_layout(channel);
+    struct device_plan_ref ref = state()->device_plan.refs[index];
+    u64 ring = (u64)BLOCK_INDEX * state()->device_plan.rings + ref.ring;
+    u64 first = ref.ring == DEVICE_PLAN_OWN_BUFFER
                     ? round_start(channel, round)
                     : (ring * layout->slots + (round & (layout->slots - 1))) * layout->chunk;
-    return state()->script.bases[index] + (ref.ring == SCRIPT_OWN_BUFFER ? 0 : layout->first) +
+    return state()->device_plan.bases[index] +
+           (ref.ring == DEVICE_PLAN_OWN_BUFFER ? 0 : layout->first) +
            (first + (u64)ref.part * round_part(channel, round)) * size;
 }
 
 /* The table can be read after the next barrier. */
 INLINE void round_prepare(const struct channel *channel, u32 round, unsigned size)
 {
-    const struct gpu_script *script = &state()->script;
+    const struct device_plan *device_plan = &state()->device_plan;
     struct round_table *table = &state()->tables[round % TABLES];
     NOT_UNROLLED
-    for (u32 i = THREAD_INDEX; i < SCRIPT_MAX_STEPS + (u32)script->ref_count;
-         i += script->threads) {
-        if (i >= SCRIPT_MAX_STEPS)
-            table->operands[i - SCRIPT_MAX_STEPS] =
-                ref_address(channel, i - SCRIPT_MAX_STEPS, round, size);
-        else if (i < script->step_count)
-            table->counts[i] = step_count(channel, &script->steps[i], round);
+    for (u32 i = THREAD_INDEX; i < DEVICE_PLAN_MAX_STEPS + (u32)device_plan->ref_count;
+         i += device_plan->threads) {
+        if (i >= DEVICE_PLAN_MAX_STEPS)
+            table->operands[i - DEVICE_PLAN_MAX_STEPS] =
+                ref_address(channel, i - DEVICE_PLAN_MAX_STEPS, round, size);
+        else if (i < device_plan->step_count)
+            table->counts[i] = step_count(channel, &device_plan->steps[i], round);
     }
 }
 
-INLINE void channel_wait(const struct channel *channel, const struct script_step *step, u32 round)
+INLINE void channel_wait(const struct channel *channel, const struct device_plan_step *step,
+                         u32 round)
 {
     const u64 *counter = &channel_counters(channel, step->peer)->of[step->tag].value;
     u64 wanted = state()->base + round - step->lag + 1;
@@ -127,59 +129,60 @@ INLINE void channel_wait(const struct channel *channel, const struct script_step
         if (FLAG_LOAD(&state()->failed))
             return;
         if (spins % SPINS_BETWEEN_LOOKS == 0) {
-            if (FLAG_LOAD((global_u64 *)state()->script.go) >> 32)
+            if (FLAG_LOAD((global_u64 *)state()->device_plan.go) >> 32)
                 FLAG_STORE(&state()->failed, 1);
             FLAG_PAUSE();
         }
     }
 }
 
-INLINE void channel_signal(const struct channel *channel, const struct script_step *step, u32 round)
+INLINE void channel_signal(const struct channel *channel, const struct device_plan_step *step,
+                           u32 round)
 {
-    u64 *counter = &channel_counters(channel, state()->script.self)->of[step->tag].value;
+    u64 *counter = &channel_counters(channel, state()->device_plan.self)->of[step->tag].value;
     fence(channel_layout(channel)->one_gpu);
-    if (channel->scripted)
+    if (channel->has_device_plan)
         FLAG_STORE((global_u64 *)counter, state()->base + round + 1);
     else
         FLAG_STORE((global_u32 *)counter, round + 1);
 }
 
 INLINE void channel_move(struct channel *channel, enum format format,
-                         const struct script_step *step, void *const *operands, u32 count)
+                         const struct device_plan_step *step, void *const *operands, u32 count)
 {
-    if (step->action == SCRIPT_COPY) {
+    if (step->action == DEVICE_PLAN_COPY) {
         crew_copy(&channel->crew, operands[1], operands[0], count * format_size(format));
         return;
     }
-    struct fold fold = {state()->script.recipe, (const void *const *)operands,
-                        operands + state()->script.recipe.input_count, 0};
+    struct fold fold = {state()->device_plan.recipe, (const void *const *)operands,
+                        operands + state()->device_plan.recipe.input_count, 0};
     fold.recipe.output_count = step->output_count;
     fold.recipe.has_factors = fold.recipe.wide_inputs = fold.recipe.wide_outputs = 0;
     crew_reduce(&channel->crew, format, &fold, count);
 }
 
 /*
- * Scripts leave out the waits that only keep a ring from being overwritten too soon after the last
- * round: no gate opens again before every rank has passed this one.
+ * Device plans leave out the waits that only keep a ring from being overwritten too soon after the
+ * last round: no sync point opens again before every rank has passed this one.
  */
 INLINE void channel_run_round(struct channel *channel, enum format format, u32 round)
 {
-    const struct gpu_script *script = &state()->script;
+    const struct device_plan *device_plan = &state()->device_plan;
     const struct round_table *table = &state()->tables[round % TABLES];
-    _Bool last = channel->scripted && round + 1 == channel->rounds, waited = 0;
+    _Bool last = channel->has_device_plan && round + 1 == channel->rounds, waited = 0;
     NOT_UNROLLED
-    for (u32 i = 0; i < script->step_count; i++) {
-        const struct script_step *step = &script->steps[i];
-        if (step->action == SCRIPT_SIGNAL && round < channel->rounds) {
+    for (u32 i = 0; i < device_plan->step_count; i++) {
+        const struct device_plan_step *step = &device_plan->steps[i];
+        if (step->action == DEVICE_PLAN_SIGNAL && round < channel->rounds) {
             BLOCK_BARRIER();
             waited = 0;
-            if (THREAD_INDEX == script->threads - 1 && !FLAG_LOAD(&state()->failed))
+            if (THREAD_INDEX == device_plan->threads - 1 && !FLAG_LOAD(&state()->failed))
                 channel_signal(channel, step, round);
         } else if (!table->counts[i] || (last && step->lag)) {
             continue;
-        } else if (step->action == SCRIPT_WAIT) {
+        } else if (step->action == DEVICE_PLAN_WAIT) {
             waited = 1;
-            if (THREAD_INDEX == (u32)step->peer * COLUMN_GROUP % script->threads)
+            if (THREAD_INDEX == (u32)step->peer * COLUMN_GROUP % device_plan->threads)
                 channel_wait(channel, step, round);
         } else {
             if (waited)
@@ -193,115 +196,118 @@ INLINE void channel_run_round(struct channel *channel, enum format format, u32 r
         BLOCK_BARRIER();
 }
 
-INLINE void channel_choose(struct channel *channel, _Bool scripted)
+INLINE void channel_choose(struct channel *channel, _Bool has_device_plan)
 {
-    const struct gpu_script *script = &state()->script;
-    channel->scripted = scripted;
+    const struct device_plan *device_plan = &state()->device_plan;
+    channel->has_device_plan = has_device_plan;
     u64 first = round_start(channel, 0), stride = round_start(channel, 1) - first;
-    channel->rounds = BLOCK_INDEX < channel_layout(channel)->channels && first < script->count
-                          ? (u32)((script->count - first + stride - 1) / stride)
+    channel->rounds = BLOCK_INDEX < channel_layout(channel)->channels && first < device_plan->count
+                          ? (u32)((device_plan->count - first + stride - 1) / stride)
                           : 0;
 }
 
 /* Reads of host memory take over a microsecond and do not overlap, so one thread makes them all. */
-INLINE u64 gate_open(const struct gpu_script *script)
+INLINE u64 sync_point_open(const struct device_plan *device_plan)
 {
     u64 go;
-    while ((go = load_acquire(script->go, 0)) < script->go_least)
+    while ((go = load_acquire(device_plan->go, 0)) < device_plan->go_least)
         FLAG_PAUSE();
-    FLAG_STORE((global_u64 *)script->echo, go);
+    FLAG_STORE((global_u64 *)device_plan->echo, go);
     return go;
 }
 
-/* On one thread. The rest of the window is this call's only once the gate is open. */
-INLINE void gate_await(const struct channel *channel)
+/* On one thread. The rest of the window is this call's only once the sync point is open. */
+INLINE void sync_point_await(const struct channel *channel)
 {
-    const struct gpu_script *script = &state()->script;
+    const struct device_plan *device_plan = &state()->device_plan;
     u64 go = 0;
-    if (BLOCK_INDEX == 0 && script->duty & SCRIPT_OPENS)
-        go = gate_open(script);
-    while (!go && !(go = load_acquire(script->echo, 1)))
+    if (BLOCK_INDEX == 0 && device_plan->duty & DEVICE_PLAN_OPENS)
+        go = sync_point_open(device_plan);
+    while (!go && !(go = load_acquire(device_plan->echo, 1)))
         FLAG_PAUSE();
     state()->go = go;
     state()->base = state()->failed = 0;
-    if (go == script->go_scripted)
-        state()->base = FLAG_LOAD((global_u64 *)&channel_counters(channel, script->self)->calls)
-                        << ROUND_BITS;
+    if (go == device_plan->go_device_plan)
+        state()->base =
+            FLAG_LOAD((global_u64 *)&channel_counters(channel, device_plan->self)->calls)
+            << ROUND_BITS;
 }
 
-/* On one thread. Ranks without a script signal whatever they hold once their streams are released.
+/* On one thread. Ranks without a device plan signal whatever they hold once their streams are
+ * released.
  */
 INLINE _Bool peers_were_intact(void)
 {
     u64 intact;
     fence(0);
-    while (!(intact = load_acquire(state()->script.intact, 0)))
+    while (!(intact = load_acquire(state()->device_plan.intact, 0)))
         FLAG_PAUSE();
     return (u32)intact;
 }
 
 /*
  * On one thread. Returns whether this block is the last of a call that failed. Else the last
- * closes the gate, since all have seen it open.
+ * closes the sync point, since all have seen it open.
  */
-INLINE _Bool gate_pass(const struct channel *channel)
+INLINE _Bool sync_point_pass(const struct channel *channel)
 {
-    const struct gpu_script *script = &state()->script;
-    struct script_counters *own = script->layouts[1].counters[script->self];
+    const struct device_plan *device_plan = &state()->device_plan;
+    struct device_plan_counters *own = device_plan->layouts[1].counters[device_plan->self];
     _Bool failed =
-        state()->failed || (!channel->scripted && channel->rounds && !peers_were_intact());
-    if (channel->scripted)
+        state()->failed || (!channel->has_device_plan && channel->rounds && !peers_were_intact());
+    if (channel->has_device_plan)
         FLAG_STORE((global_u64 *)&own[BLOCK_INDEX].calls, (state()->base >> ROUND_BITS) + 1);
-    if (script->layouts[1].channels > 1) {
+    if (device_plan->layouts[1].channels > 1) {
         fence(channel_layout(channel)->one_gpu);
         u32 done = 1 + failed * ONE_FAILED;
         done += __atomic_fetch_add((global_u32 *)&own->blocks_done, done, __ATOMIC_RELAXED);
-        if (done % ONE_FAILED != script->layouts[1].channels)
+        if (done % ONE_FAILED != device_plan->layouts[1].channels)
             return 0;
         FLAG_STORE((global_u32 *)&own->blocks_done, 0);
         failed = done >= ONE_FAILED;
     }
-    FLAG_STORE((global_u64 *)script->echo, 0);
+    FLAG_STORE((global_u64 *)device_plan->echo, 0);
     fence(channel_layout(channel)->one_gpu);
-    FLAG_STORE((global_u32 *)script->go, 0);
+    FLAG_STORE((global_u32 *)device_plan->go, 0);
     return failed;
 }
 
 /* Each block of the output is written by a reduction or by a copy of the whole. */
-INLINE void script_poison(enum format format)
+INLINE void device_plan_poison(enum format format)
 {
-    const struct gpu_script *script = &state()->script;
+    const struct device_plan *device_plan = &state()->device_plan;
     NOT_UNROLLED
-    for (u32 i = 0; i < script->step_count; i++) {
-        const struct script_step *step = &script->steps[i];
-        _Bool reduces = step->action == SCRIPT_REDUCE;
-        u32 output = step->first_ref + (reduces ? script->recipe.input_count : 1);
-        if ((reduces || (step->action == SCRIPT_COPY && step->part == SCRIPT_WHOLE)) &&
-            script->refs[output].ring == SCRIPT_OWN_BUFFER)
-            bytes_poison(script->bases[output], step->count * format_size(format), THREAD_INDEX,
-                         script->threads);
+    for (u32 i = 0; i < device_plan->step_count; i++) {
+        const struct device_plan_step *step = &device_plan->steps[i];
+        _Bool reduces = step->action == DEVICE_PLAN_REDUCE;
+        u32 output = step->first_ref + (reduces ? device_plan->recipe.input_count : 1);
+        if ((reduces || (step->action == DEVICE_PLAN_COPY && step->part == DEVICE_PLAN_WHOLE)) &&
+            device_plan->refs[output].ring == DEVICE_PLAN_OWN_BUFFER)
+            bytes_poison(device_plan->bases[output], step->count * format_size(format),
+                         THREAD_INDEX, device_plan->threads);
     }
 }
 
 /* Returns whether this block is to poison the output. */
-INLINE _Bool script_run_block(enum format format)
+INLINE _Bool device_plan_run_block(enum format format)
 {
-    const struct gpu_script *script = &state()->script;
-    struct channel channel = {.crew = {.threads = script->threads, .place = THREAD_INDEX}};
+    const struct device_plan *device_plan = &state()->device_plan;
+    struct channel channel = {.crew = {.threads = device_plan->threads, .place = THREAD_INDEX}};
     channel_choose(&channel, 1);
     round_prepare(&channel, 0, format_size(format));
-    if (THREAD_INDEX == script->threads - 1)
-        gate_await(&channel);
+    if (THREAD_INDEX == device_plan->threads - 1)
+        sync_point_await(&channel);
     BLOCK_BARRIER();
     if (state()->go >> 32)
         return BLOCK_INDEX == 0;
-    if (state()->go != script->go_scripted) {
+    if (state()->go != device_plan->go_device_plan) {
         channel_choose(&channel, 0);
         round_prepare(&channel, 0, format_size(format));
         BLOCK_BARRIER();
     }
 
-    u32 rounds = channel.rounds + (channel.rounds && !channel.scripted ? script->most_lag : 0);
+    u32 rounds =
+        channel.rounds + (channel.rounds && !channel.has_device_plan ? device_plan->most_lag : 0);
     NOT_UNROLLED
     for (u32 round = 0; round < rounds; round++) {
         if (round + 1 < rounds)
@@ -310,32 +316,32 @@ INLINE _Bool script_run_block(enum format format)
     }
     BLOCK_BARRIER();
     if (THREAD_INDEX == 0)
-        state()->poisons = gate_pass(&channel);
+        state()->poisons = sync_point_pass(&channel);
     BLOCK_BARRIER();
     return state()->poisons;
 }
 
-INLINE void script_run(enum format format, const struct gpu_script *parameter)
+INLINE void device_plan_run(enum format format, const struct device_plan *parameter)
 {
     typedef __attribute__((may_alias)) u64 word;
-    if (parameter->duty & SCRIPT_ARRIVES && BLOCK_INDEX == 0 && THREAD_INDEX == 0)
+    if (parameter->duty & DEVICE_PLAN_ARRIVES && BLOCK_INDEX == 0 && THREAD_INDEX == 0)
         FLAG_STORE((global_u32 *)parameter->arrived, parameter->id);
-    if (!(parameter->duty & SCRIPT_RUNS)) {
+    if (!(parameter->duty & DEVICE_PLAN_RUNS)) {
         if (THREAD_INDEX == 0)
-            gate_open(parameter);
+            sync_point_open(parameter);
         return;
     }
     NOT_UNROLLED
     for (u32 i = THREAD_INDEX; i < sizeof *parameter / sizeof(word); i += parameter->threads)
-        ((word *)&state()->script)[i] = ((const word *)parameter)[i];
+        ((word *)&state()->device_plan)[i] = ((const word *)parameter)[i];
     BLOCK_BARRIER();
-    if (script_run_block(format))
-        script_poison(format);
+    if (device_plan_run_block(format))
+        device_plan_poison(format);
 }
 
-#define DEFINE_SCRIPT_KERNEL(name, format)                                                         \
-    KERNEL void name(struct gpu_script script)                                                     \
+#define DEFINE_DEVICE_PLAN_KERNEL(name, format)                                                    \
+    KERNEL void name(struct device_plan device_plan)                                               \
     {                                                                                              \
-        script_run(format, &script);                                                               \
+        device_plan_run(format, &device_plan);                                                     \
     }
-FOR_EACH_SCRIPT_KERNEL(DEFINE_SCRIPT_KERNEL)
+FOR_EACH_DEVICE_PLAN_KERNEL(DEFINE_DEVICE_PLAN_KERNEL)

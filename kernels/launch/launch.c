@@ -27,10 +27,10 @@ const char *kernel_name(unsigned kernel)
     return kernel < KERNEL_COUNT ? names[kernel] : NULL;
 }
 
-const char *script_kernel_name(unsigned format)
+const char *device_plan_kernel_name(unsigned format)
 {
-#define SCRIPT_KERNEL_NAME(name, format) [format] = #name,
-    static const char *const names[] = {FOR_EACH_SCRIPT_KERNEL(SCRIPT_KERNEL_NAME)};
+#define DEVICE_PLAN_KERNEL_NAME(name, format) [format] = #name,
+    static const char *const names[] = {FOR_EACH_DEVICE_PLAN_KERNEL(DEVICE_PLAN_KERNEL_NAME)};
     return format < FORMAT_COUNT ? names[format] : NULL;
 }
 

@@ -10,7 +10,7 @@
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
  * architecture such as "gfx942" or "sm_90". NULL if this build has none. For NVIDIA's there is also
- * one that runs scripts, under "plans_ptx" and so on.
+ * one that runs device plans, under "plans_ptx" and so on.
  */
 const void *kernel_image(const char *architecture);
 
@@ -20,8 +20,8 @@ const char *kernel_architecture(unsigned module);
 /* The name of each kernel in a module; NULL past the last. */
 const char *kernel_name(unsigned kernel);
 
-/* The same for the kernels that run scripts, by enum format. */
-const char *script_kernel_name(unsigned format);
+/* The same for the kernels that run device plans, by enum format. */
+const char *device_plan_kernel_name(unsigned format);
 
 struct kernel_launch {
     unsigned kernel;

@@ -28,6 +28,6 @@ static inline struct signature arguments_signature(const struct arguments *argum
                               .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
 }
 
-/* Sets the call's track and order, and where the caller wants a request, if at all. */
+/* Sets the call's op queue and order, and where the caller wants a request, if at all. */
 coll_status arguments_read(const struct arguments *arguments, struct call *call,
-                           coll_request ***request, struct fault *fault);
+                           coll_request ***request, struct error *err);

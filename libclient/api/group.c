@@ -16,18 +16,18 @@ bool group_is_open(void)
     return group.depth;
 }
 
-coll_status group_add(struct call *call, struct fault *fault)
+coll_status group_add(struct call *call, struct error *err)
 {
     if (call && group.count < MAX_GROUP_CALLS) {
-        call->order.place = ++group.count;
-        call->order.after = 0;
+        call->spec.place = ++group.count;
+        call->spec.after = 0;
         list_append(&group.calls, &call->in_queue);
         return COLL_OK;
     }
     if (call)
-        fault_format(fault, COLL_ERR_LIMIT, "a group may have at most %d calls", MAX_GROUP_CALLS);
-    group.refusal = group.refusal ? group.refusal : fault->status;
-    return fault->status;
+        error_format(err, COLL_ERR_LIMIT, "a group may have at most %d calls", MAX_GROUP_CALLS);
+    group.refusal = group.refusal ? group.refusal : err->status;
+    return err->status;
 }
 
 coll_status coll_group_start(void)
@@ -56,7 +56,7 @@ static void launch_collect(struct launch *launch)
             launch->comms[launch->comm_count++] = call->comm;
         }
         call->started = true;
-        if (call->order.way == WAY_BLOCKING)
+        if (call->spec.mode == MODE_BLOCKING)
             launch->blocking[launch->blocking_count++] = call;
     }
 }
@@ -66,7 +66,7 @@ static void launch_start(struct launch *launch)
     fuse_calls(&group.calls);
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
-        if (call->order.way == WAY_STREAM) {
+        if (call->spec.mode == MODE_STREAM) {
             launch->on_streams[launch->stream_count++] = stream_start(call);
         } else {
             call_start(call);
@@ -76,8 +76,8 @@ static void launch_start(struct launch *launch)
         comm_progress(launch->comms[i]);
 }
 
-/* While this thread drives one communicator, the helper drives the others. */
-static coll_status launch_finish(struct launch *launch, struct fault *fault)
+/* While this thread drives one communicator, the progress thread drives the others. */
+static coll_status launch_finish(struct launch *launch, struct error *err)
 {
     bool only_waits = launch->blocking_count && !launch->stream_count;
     struct coll_comm *held = only_waits ? launch->blocking[0]->comm : NULL;
@@ -88,7 +88,7 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
     }
     coll_status status = COLL_OK;
     if (launch->stream_count)
-        status = stream_enqueue(launch->on_streams, launch->stream_count, fault);
+        status = stream_enqueue(launch->on_streams, launch->stream_count, err);
     for (size_t i = 0; i < launch->blocking_count; i++) {
         struct call *call = launch->blocking[i];
         if (call->comm != held) {
@@ -97,8 +97,8 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
             comm_lock(held = call->comm);
         }
         comm_drive(held, &call->done);
-        if (!status && (status = call->fault.status))
-            *fault = call->fault;
+        if (!status && (status = call->err.status))
+            *err = call->err;
         call_free(call);
     }
     if (held)
@@ -107,35 +107,35 @@ static coll_status launch_finish(struct launch *launch, struct fault *fault)
 }
 
 /* Refused calls keep their places. Without memory to start them, their peers must not wait. */
-static coll_status group_abandon(struct fault *fault)
+static coll_status group_abandon(struct error *err)
 {
     list_for_each(struct call, call, &group.calls, in_queue) {
         struct coll_comm *comm = call->comm;
-        struct fault own = *fault;
+        struct error own = *err;
         comm_lock(comm);
-        if (fault->status == COLL_ERR_INVALID)
-            track_count_refusal(comm, call->track->number);
+        if (err->status == COLL_ERR_INVALID)
+            op_queue_count_refusal(comm, call->op_queue->number);
         else
             comm_fail(comm, &own);
         call->started = true;
         call_complete(call, &own);
-        if (call->order.way != WAY_REQUEST)
+        if (call->spec.mode != MODE_REQUEST)
             call_free(call);
         comm_unlock(comm);
     }
-    return fault->status;
+    return err->status;
 }
 
-static coll_status group_launch(struct fault *fault)
+static coll_status group_launch(struct error *err)
 {
     void *few[3 * 32];
     size_t count = group.count;
     CLEANUP(free_pointer) void **many = NULL;
-    if (count > 1 && overlaps_check(&group.calls, fault))
-        return group_abandon(fault);
+    if (count > 1 && overlaps_check(&group.calls, err))
+        return group_abandon(err);
     if (3 * count > ARRAY_SIZE(few) && !(many = calloc(3 * count, sizeof *many))) {
-        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
-        return group_abandon(fault);
+        error_format(err, COLL_ERR_NO_MEMORY, "out of memory");
+        return group_abandon(err);
     }
     void **room = many ? many : few;
     struct launch launch = {.on_streams = (struct call **)room,
@@ -143,19 +143,19 @@ static coll_status group_launch(struct fault *fault)
                             .comms = (struct coll_comm **)room + 2 * count};
     launch_collect(&launch);
     launch_start(&launch);
-    return launch_finish(&launch, fault);
+    return launch_finish(&launch, err);
 }
 
 coll_status coll_group_end(void)
 {
     if (!group.depth)
-        return error_set(COLL_ERR_INVALID, "coll_group_end: no group is open");
+        return last_error_set(COLL_ERR_INVALID, "coll_group_end: no group is open");
     if (--group.depth)
         return COLL_OK;
     const struct call *first = list_first(&group.calls, struct call, in_queue);
     if (first && comm_check(first->comm, "coll_group_end"))
         return COLL_ERR_INVALID;
-    struct fault fault;
+    struct error err;
     /* A refusal is still this thread's last error. */
-    return group_launch(&fault) ? error_publish(&fault) : group.refusal;
+    return group_launch(&err) ? last_error_publish(&err) : group.refusal;
 }

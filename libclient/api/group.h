@@ -6,4 +6,4 @@
 bool group_is_open(void);
 
 /* Takes note of a call, or if that is NULL, of a refusal. */
-coll_status group_add(struct call *call, struct fault *fault);
+coll_status group_add(struct call *call, struct error *err);

@@ -12,38 +12,38 @@ static const char *operation_name(const struct arguments *arguments)
 }
 
 static coll_status refuse(struct coll_comm *comm, const struct arguments *arguments,
-                          struct fault *fault)
+                          struct error *err)
 {
     if (arguments->collective != COLLECTIVE_TRANSFER)
         comm_count_refusal(comm);
     else if ((uint32_t)arguments->root < comm->size)
-        track_count_refusal(comm, track_with((uint32_t)arguments->root, arguments->receives));
+        op_queue_count_refusal(comm, op_queue_with((uint32_t)arguments->root, arguments->receives));
     if (group_is_open())
-        group_add(NULL, fault);
-    return error_set(fault->status, "%s on \"%s\": %s", operation_name(arguments), comm->name,
-                     fault->text);
+        group_add(NULL, err);
+    return last_error_set(err->status, "%s on \"%s\": %s", operation_name(arguments), comm->name,
+                          err->text);
 }
 
 /* Only this thread could make the other half, so the call would wait for its whole time-out. */
-static coll_status check_self_transfer(const struct call *call, struct fault *fault)
+static coll_status check_self_transfer(const struct call *call, struct error *err)
 {
     const struct coll_comm *comm = call->comm;
-    uint32_t number = call->track->number;
-    if (number == COLLECTIVE_TRACK || track_peer(number) != comm->rank ||
-        call->order.way != WAY_BLOCKING)
+    uint32_t number = call->op_queue->number;
+    if (number == COLLECTIVE_OP_QUEUE || op_queue_peer(number) != comm->rank ||
+        call->spec.mode != MODE_BLOCKING)
         return COLL_OK;
-    const struct track *other = comm->tracks[track_opposite(number, comm->rank)];
-    if (other && other->tickets > call->track->tickets)
+    const struct op_queue *other = comm->op_queues[op_queue_opposite(number, comm->rank)];
+    if (other && other->tickets > call->op_queue->tickets)
         return COLL_OK;
-    return fault_set(fault, COLL_ERR_INVALID,
+    return error_set(err, COLL_ERR_INVALID,
                      "peer is this rank, so the call needs a group or a request");
 }
 
-static void await_room(struct track *track, struct coll_comm *comm)
+static void await_room(struct op_queue *op_queue, struct coll_comm *comm)
 {
-    while (!list_empty(&track->queue) &&
-           track->tickets - atomic_load(&track->seat->retired) >= MAX_QUEUED_REQUESTS) {
-        comm_drive(comm, &list_first(&track->queue, struct call, in_queue)->done);
+    while (!list_empty(&op_queue->queue) &&
+           op_queue->tickets - atomic_load(&op_queue->head->retired) >= MAX_QUEUED_REQUESTS) {
+        comm_drive(comm, &list_first(&op_queue->queue, struct call, in_queue)->done);
     }
 }
 
@@ -51,16 +51,16 @@ static coll_status start_alone(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     call->started = true;
-    if (call->order.way == WAY_STREAM) {
-        struct fault fault;
+    if (call->spec.mode == MODE_STREAM) {
+        struct error err;
         call = stream_start(call);
         comm_unlock(comm);
-        coll_status status = stream_enqueue(&call, 1, &fault) ? error_publish(&fault) : COLL_OK;
+        coll_status status = stream_enqueue(&call, 1, &err) ? last_error_publish(&err) : COLL_OK;
         comm_lock(comm);
         return status;
     }
-    if (call->order.way == WAY_REQUEST) {
-        await_room(call->track, comm);
+    if (call->spec.mode == MODE_REQUEST) {
+        await_room(call->op_queue, comm);
         call_start(call);
         comm_progress(comm);
         return COLL_OK;
@@ -72,16 +72,16 @@ static coll_status start_alone(struct call *call)
 
 /* The others count on a call that has posted, so it can no longer be refused. */
 static coll_status resume(struct coll_comm *comm, const struct arguments *arguments,
-                          const struct claim *claim)
+                          const struct started_call *claim)
 {
-    struct fault fault = {COLL_ERR_NO_MEMORY, "out of memory"};
+    struct error err = {COLL_ERR_NO_MEMORY, "out of memory"};
     struct call *call = call_new(comm);
     coll_request **request;
-    if (!call || arguments_read(arguments, call, &request, &fault)) {
+    if (!call || arguments_read(arguments, call, &request, &err)) {
         if (call)
             call_free(call);
-        comm_fail(comm, &fault);
-        return error_publish(&fault);
+        comm_fail(comm, &err);
+        return last_error_publish(&err);
     }
     call->started = true;
     call_resume(call, claim);
@@ -91,28 +91,28 @@ static coll_status resume(struct coll_comm *comm, const struct arguments *argume
 
 static coll_status operate_locked(struct coll_comm *comm, const struct arguments *arguments)
 {
-    struct fault fault;
-    if (board_halted(&comm->board)) {
-        comm_verdict(comm, &fault);
+    struct error err;
+    if (shm_halted(&comm->shm)) {
+        comm_verdict(comm, &err);
         if (group_is_open())
-            group_add(NULL, &fault);
-        return error_publish(&fault);
+            group_add(NULL, &err);
+        return last_error_publish(&err);
     }
     bool grouped = group_is_open();
-    struct claim claim = {0};
-    if (!grouped && posted_try(comm, arguments, &claim))
+    struct started_call claim = {0};
+    if (!grouped && eager_try(comm, arguments, &claim))
         return COLL_OK;
-    if (claim.turn)
+    if (claim.seq)
         return resume(comm, arguments, &claim);
     struct call *call = call_new(comm);
     if (!call)
-        return refuse(comm, arguments, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
+        return refuse(comm, arguments, &(struct error){COLL_ERR_NO_MEMORY, "out of memory"});
     coll_request **request = NULL;
-    if (arguments_read(arguments, call, &request, &fault) ||
-        (call->order.way == WAY_STREAM && stream_check(call, &fault)) ||
-        (grouped ? group_add(call, &fault) : check_self_transfer(call, &fault))) {
+    if (arguments_read(arguments, call, &request, &err) ||
+        (call->spec.mode == MODE_STREAM && stream_check(call, &err)) ||
+        (grouped ? group_add(call, &err) : check_self_transfer(call, &err))) {
         call_free(call);
-        return refuse(comm, arguments, &fault);
+        return refuse(comm, arguments, &err);
     }
     if (request)
         *request = CONTAINER_OF(call, struct coll_request, call);

@@ -27,26 +27,26 @@ static size_t call_most_uses(const struct call *call)
 {
     size_t count = 1;
     for (int side = 0; side < SIDE_COUNT; side++)
-        count += call->order.shapes[side].extents ? call->order.shapes[side].blocks : 2;
+        count += call->spec.shapes[side].extents ? call->spec.shapes[side].blocks : 2;
     return count;
 }
 
 static void uses_add_call(struct uses *uses, struct call *call)
 {
-    const struct order *order = &call->order;
-    size_t element = dtype_size(order->signature.dtype);
+    const struct call_spec *spec = &call->spec;
+    size_t element = dtype_size(spec->signature.dtype);
     for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct shape *shape = &order->shapes[side];
+        const struct shape *shape = &spec->shapes[side];
         bool writes = side == SIDE_OUTPUT;
         for (uint32_t block = 0; block < shape->blocks; block++) {
             uintptr_t start =
-                (uintptr_t)order->operands[side].base + shape_offset(shape, block) * element;
+                (uintptr_t)spec->operands[side].base + shape_offset(shape, block) * element;
             uintptr_t end = start + shape_count(shape, block) * element;
-            if (!writes || block != order->kept)
+            if (!writes || block != spec->kept)
                 uses_add(uses, (struct use){start, end, call, writes});
         }
     }
-    uintptr_t factor = (uintptr_t)order->device_factor;
+    uintptr_t factor = (uintptr_t)spec->device_factor;
     if (factor)
         uses_add(uses, (struct use){factor, factor + element, call, false});
 }
@@ -62,14 +62,14 @@ static int compare_addresses(const void *left, const void *right)
 static int compare_places(const void *left, const void *right)
 {
     const struct use *a = left, *b = right;
-    uint32_t first = a->call->order.place, second = b->call->order.place;
+    uint32_t first = a->call->spec.place, second = b->call->spec.place;
     return (first > second) - (first < second);
 }
 
-/* A call keeps its track's seat until its output is in place, whoever drives it. */
+/* A call keeps its op queue's queue head until its output is in place, whoever drives it. */
 static bool calls_are_ordered(const struct call *a, const struct call *b)
 {
-    return a->track == b->track;
+    return a->op_queue == b->op_queue;
 }
 
 /* The use that ends last, and the one that does among those which are not in order with it. */
@@ -98,44 +98,43 @@ static const struct use *reach_find_rival(const struct reach *reach, const struc
 
 static bool uses_swap(const struct use *send, const struct use *receive)
 {
-    return send->call->order.may_swap && !send->writes &&
-           receive->call->track->number != COLLECTIVE_TRACK && send->start == receive->start &&
-           send->end == receive->end;
+    return send->call->spec.may_swap && !send->writes &&
+           receive->call->op_queue->number != COLLECTIVE_OP_QUEUE &&
+           send->start == receive->start && send->end == receive->end;
 }
 
 static void call_describe(const struct call *call, char *text, size_t size)
 {
-    uint32_t number = call->track->number, place = call->order.place;
-    if (number == COLLECTIVE_TRACK)
+    uint32_t number = call->op_queue->number, place = call->spec.place;
+    if (number == COLLECTIVE_OP_QUEUE)
         snprintf(text, size, "call %u (%s on \"%.60s\")", place,
-                 signature_traits(&call->order.signature)->name, call->comm->name);
+                 signature_traits(&call->spec.signature)->name, call->comm->name);
     else
         snprintf(text, size, "call %u (%s rank %u on \"%.60s\")", place,
-                 track_receives(number) ? "recv from" : "send to", track_peer(number),
+                 op_queue_receives(number) ? "recv from" : "send to", op_queue_peer(number),
                  call->comm->name);
 }
 
-static coll_status race_report(const struct use *writer, const struct use *other,
-                               struct fault *fault)
+static coll_status race_report(const struct use *writer, const struct use *other, struct error *err)
 {
     char names[2][128];
     call_describe(writer->call, names[0], sizeof names[0]);
     call_describe(other->call, names[1], sizeof names[1]);
-    return fault_set(fault, COLL_ERR_INVALID,
+    return error_set(err, COLL_ERR_INVALID,
                      "the group was refused: the output of %s overlaps the %s of %s, and they "
                      "would run at once; put them in separate groups",
                      names[0], other->writes ? "output" : "input", names[1]);
 }
 
-static coll_status uses_find_race(const struct uses *uses, struct fault *fault)
+static coll_status uses_find_race(const struct uses *uses, struct error *err)
 {
     struct reach writes = {0}, reads = {0};
     for (const struct use *use = uses->items; use < uses->items + uses->count; use++) {
         const struct use *rival = reach_find_rival(&writes, use);
         if (rival && !uses_swap(use, rival))
-            return race_report(rival, use, fault);
+            return race_report(rival, use, err);
         if (use->writes && (rival = reach_find_rival(&reads, use)))
-            return race_report(use, rival, fault);
+            return race_report(use, rival, err);
         reach_extend(use->writes ? &writes : &reads, use);
     }
     return COLL_OK;
@@ -147,13 +146,13 @@ static void chain_order(struct use *uses, size_t count)
     qsort(uses, count, sizeof *uses, compare_places);
     uint32_t last_use = 0, last_write = 0;
     for (size_t first = 0, end; first < count; first = end) {
-        struct order *order = &uses[first].call->order;
+        struct call_spec *spec = &uses[first].call->spec;
         bool writes = false;
         for (end = first; end < count && uses[end].call == uses[first].call; end++)
             writes |= uses[end].writes;
-        order->after = (uint32_t)max_u64(order->after, writes ? last_use : last_write);
-        last_use = order->place;
-        last_write = writes ? order->place : last_write;
+        spec->after = (uint32_t)max_u64(spec->after, writes ? last_use : last_write);
+        last_use = spec->place;
+        last_write = writes ? spec->place : last_write;
     }
 }
 
@@ -168,7 +167,7 @@ static void uses_order(struct uses *uses)
     }
 }
 
-coll_status overlaps_check(struct list *calls, struct fault *fault)
+coll_status overlaps_check(struct list *calls, struct error *err)
 {
     size_t most = 0;
     list_for_each(struct call, call, calls, in_queue)
@@ -176,13 +175,13 @@ coll_status overlaps_check(struct list *calls, struct fault *fault)
     struct use few[160];
     CLEANUP(free_pointer) struct use *many = NULL;
     if (most > ARRAY_SIZE(few) && !(many = malloc(most * sizeof *many)))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     struct uses uses = {many ? many : few, 0};
     list_for_each(struct call, call, calls, in_queue)
         uses_add_call(&uses, call);
     qsort(uses.items, uses.count, sizeof *uses.items, compare_addresses);
-    if (uses_find_race(&uses, fault))
-        return fault->status;
+    if (uses_find_race(&uses, err))
+        return err->status;
     uses_order(&uses);
     return COLL_OK;
 }

@@ -7,4 +7,4 @@
  * Fails if one call writes what another uses, and nothing puts the two in order. Otherwise sets
  * each call's order.after.
  */
-coll_status overlaps_check(struct list *calls, struct fault *fault);
+coll_status overlaps_check(struct list *calls, struct error *err);

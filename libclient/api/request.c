@@ -6,11 +6,11 @@
 static coll_status request_check(const coll_request *request, const char *function)
 {
     if (!request)
-        return error_null(function, "request");
+        return last_error_null(function, "request");
     if (comm_check(request->call.comm, function))
         return COLL_ERR_INVALID;
     if (!request->call.started)
-        return error_set(COLL_ERR_INVALID, "%s: the request's group has not ended", function);
+        return last_error_set(COLL_ERR_INVALID, "%s: the request's group has not ended", function);
     return COLL_OK;
 }
 
@@ -19,7 +19,7 @@ coll_status coll_request_test(coll_request *request, int *done)
     if (request_check(request, "coll_request_test"))
         return COLL_ERR_INVALID;
     if (!done)
-        return error_null("coll_request_test", "done");
+        return last_error_null("coll_request_test", "done");
     struct call *call = &request->call;
     struct coll_comm *comm = call->comm;
     comm_lock(comm);
@@ -48,14 +48,15 @@ coll_status coll_request_fd(coll_request *request, int *fd)
     if (request_check(request, "coll_request_fd"))
         return COLL_ERR_INVALID;
     if (!fd)
-        return error_null("coll_request_fd", "fd");
+        return last_error_null("coll_request_fd", "fd");
     struct call *call = &request->call;
     comm_lock(call->comm);
     if (call->fd < 0)
         call->fd = eventfd(call->done, EFD_CLOEXEC | EFD_NONBLOCK);
     *fd = call->fd;
     coll_status status =
-        *fd < 0 ? error_set(COLL_ERR_NO_MEMORY, "coll_request_fd: %s", strerror(errno)) : COLL_OK;
+        *fd < 0 ? last_error_set(COLL_ERR_NO_MEMORY, "coll_request_fd: %s", strerror(errno))
+                : COLL_OK;
     comm_unlock(call->comm);
     return status;
 }

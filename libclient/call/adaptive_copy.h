@@ -9,15 +9,16 @@
 #include "base/util.h"
 
 /* Zero it to begin. */
-struct filler {
+struct adaptive_copy {
     uint64_t costs[2]; /* picoseconds a byte, by whether it streams; 0 until known */
     uint32_t fills;
 };
 
-void filler_copy(struct filler *filler, void *to, const void *from, size_t bytes);
+void adaptive_copy_run(struct adaptive_copy *adaptive_copy, void *to, const void *from,
+                       size_t bytes);
 
 /* The rest is how it decides. */
-bool filler_streams(const struct filler *filler);
+bool adaptive_copy_streams(const struct adaptive_copy *adaptive_copy);
 
-/* Records a fill that went the way that filler_streams() said. */
-void filler_learn(struct filler *filler, uint64_t bytes, uint64_t nanoseconds);
+/* Records a fill that went the way that adaptive_copy_streams() said. */
+void adaptive_copy_learn(struct adaptive_copy *adaptive_copy, uint64_t bytes, uint64_t nanoseconds);

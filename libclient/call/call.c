@@ -18,12 +18,12 @@ struct call *call_new(struct coll_comm *comm)
     list_init(&call->in_queue);
     list_init(&call->pieces);
     call->comm = comm;
-    call->lent[SIDE_INPUT] = call->lent[SIDE_OUTPUT] = false;
+    call->leased[SIDE_INPUT] = call->leased[SIDE_OUTPUT] = false;
     call->started = call->done = call->unfinished = false;
     call->failure = FAILURE_FRESH;
     call->deadline = 0;
     call->device = NULL;
-    call->gate = call->held_gate = NULL;
+    call->sync_point = call->held_sync_point = NULL;
     call->fd = -1;
     return call;
 }
@@ -38,7 +38,7 @@ void call_free(struct call *call)
 
 coll_status call_collect(struct call *call)
 {
-    coll_status status = call->fault.status ? error_publish(&call->fault) : COLL_OK;
+    coll_status status = call->err.status ? last_error_publish(&call->err) : COLL_OK;
     call_free(call);
     return status;
 }
@@ -56,9 +56,9 @@ void calls_clear(struct coll_comm *comm)
 
 static void event_drop(struct call_event *entry)
 {
-    VISIT(visit, entry->device);
-    if (!visit.error)
-        visit.driver->event_destroy(entry->event);
+    DEVICE_GUARD(guard, entry->device);
+    if (!guard.error)
+        guard.driver->event_destroy(entry->event);
     *entry = (struct call_event){0};
 }
 
@@ -69,28 +69,28 @@ void call_drop_events(struct call *call)
             event_drop(&call->events[index]);
 }
 
-static void call_mark_done(struct call *call, const struct fault *fault)
+static void call_mark_done(struct call *call, const struct error *err)
 {
     list_remove(&call->in_queue);
     call->done = true;
-    call->fault.status = COLL_OK;
-    if (fault)
-        call->fault = *fault;
+    call->err.status = COLL_OK;
+    if (err)
+        call->err = *err;
     if (call->fd >= 0)
         eventfd_write(call->fd, 1);
 }
 
-void call_complete(struct call *call, const struct fault *fault)
+void call_complete(struct call *call, const struct error *err)
 {
-    if (fault)
+    if (err)
         call_drop_events(call);
-    call_mark_done(call, fault);
-    if (call->held_gate)
+    call_mark_done(call, err);
+    if (call->held_sync_point)
         release_drop_hold(call->comm);
-    if (list_empty(&call->pieces) && !call->held_gate)
+    if (list_empty(&call->pieces) && !call->held_sync_point)
         return;
     list_for_each(struct call, piece, &call->pieces, in_queue)
-        call_mark_done(piece, fault);
+        call_mark_done(piece, err);
     call_free(call);
 }
 
@@ -100,7 +100,7 @@ static int call_copy_pieces(struct call *call, enum side side, size_t start, cha
     const struct gpu_driver *driver = call->device->driver;
     int error = 0;
     list_for_each(struct call, piece, &call->pieces, in_queue) {
-        const struct operand *operand = &piece->order.operands[side];
+        const struct operand *operand = &piece->spec.operands[side];
         size_t skipped = min_u64(start, operand->span);
         size_t length = min_u64(operand->span - skipped, bytes);
         char *own = operand->base + skipped;
@@ -126,29 +126,30 @@ int call_copy(struct call *call, void *to, const void *from, size_t bytes)
                             (char *)from, bytes);
 }
 
-bool call_gpu_ok(struct call *call, const struct device *device, int error, const char *action)
+bool call_gpu_ok(struct call *call, const struct client_device *device, int error,
+                 const char *action)
 {
-    struct fault fault;
-    if (device_check(device, error, action, &fault))
-        comm_fail(call->comm, &fault);
+    struct error err;
+    if (device_check(device, error, action, &err))
+        comm_fail(call->comm, &err);
     return !error;
 }
 
-int call_record_event(struct call *call, int index, struct device *device, void *stream)
+int call_record_event(struct call *call, int index, struct client_device *device, void *stream)
 {
     struct call_event *entry = &call->events[index];
-    VISIT(visit, device);
-    int error = visit.error ? visit.error : visit.driver->event_create(&entry->event);
+    DEVICE_GUARD(guard, device);
+    int error = guard.error ? guard.error : guard.driver->event_create(&entry->event);
     if (error)
         return error;
     entry->device = device;
-    return visit.driver->event_record(entry->event, stream);
+    return guard.driver->event_record(entry->event, stream);
 }
 
 static int event_query(const struct call_event *entry)
 {
-    VISIT(visit, entry->device);
-    return visit.error ? visit.error : visit.driver->event_query(entry->event);
+    DEVICE_GUARD(guard, entry->device);
+    return guard.error ? guard.error : guard.driver->event_query(entry->event);
 }
 
 static bool event_passed(struct call *call, const struct call_event *entry)

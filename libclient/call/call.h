@@ -1,6 +1,6 @@
 /*
  * One operation of this rank. A call on a stream is enqueued and then forgotten. Any other is
- * driven by the host: it waits in its track's queue, and then goes through phases, none of which
+ * driven by the host: it waits in its op queue's queue, and then goes through phases, none of which
  * blocks.
  */
 #pragma once
@@ -8,23 +8,23 @@
 #include "libclient/call/op_queue.h"
 #include "proto/stats.h"
 
-enum way { WAY_BLOCKING, WAY_REQUEST, WAY_STREAM };
+enum mode { MODE_BLOCKING, MODE_REQUEST, MODE_STREAM };
 
 enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
 
 struct operand {
     char *base;
-    uint64_t span;            /* bytes; 0 if the call does not touch it */
-    struct device *device;    /* NULL in host memory */
-    struct gpu_pointer where; /* set if a driver is in use, and it has no host region */
-    uint64_t region, offset;  /* 0 unless the daemon can reach it */
+    uint64_t span;                /* bytes; 0 if the call does not touch it */
+    struct client_device *device; /* NULL in host memory */
+    struct gpu_pointer where;     /* set if a driver is in use, and it has no host region */
+    uint64_t region, offset;      /* 0 unless the daemon can reach it */
 };
 
 /* A call may have to follow the default streams of both buffers and of the factor, and replays. */
 enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = CALL_DEFAULT_STREAMS, CALL_EVENTS };
 
 /* What the caller asked for. */
-struct order {
+struct call_spec {
     struct signature signature;
     struct shape shapes[SIDE_COUNT];
     struct operand operands[SIDE_COUNT];
@@ -32,8 +32,8 @@ struct order {
     bool overwrites; /* an alltoall in place, whose input must be staged */
     uint64_t factor, timeout_ms;
     const void *device_factor; /* instead of factor */
-    struct device *factor_device;
-    enum way way;
+    struct client_device *factor_device;
+    enum mode mode;
     void *stream;
     bool may_swap; /* see CALL_MAY_SWAP */
     /* In its group, from 1: its own place, and that of the last call whose memory it waits for. */
@@ -42,10 +42,10 @@ struct order {
 
 struct call {
     struct coll_comm *comm;
-    struct track *track;
-    struct order order;
+    struct op_queue *op_queue;
+    struct call_spec spec;
     struct list in_comm;
-    struct list in_queue; /* of its group, its track, or the call that it was fused into */
+    struct list in_queue; /* of its group, its op queue, or the call that it was fused into */
     struct list pieces;   /* the calls that were fused into this one */
 
     /* A phase that fails halts the communicator, and makes no progress. */
@@ -53,36 +53,36 @@ struct call {
     bool rings;         /* what it waits for will wake it */
     bool started, done; /* a freed call stays done until this thread takes it again */
     uint64_t serial;    /* its place among all of the communicator's calls */
-    uint64_t ticket, turn, deadline;
+    uint64_t ticket, seq, deadline;
     struct record *record;
-    uint32_t posts_seen;
-    bool lent[SIDE_COUNT], holds_streams; /* see loan.h */
+    uint32_t envelopes_seen;
+    bool leased[SIDE_COUNT], holds_streams; /* see loan.h */
     enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
     bool direct; /* all ranks chose that lane, so the daemon does not see it */
     uint64_t bytes;
     struct timing timing;
 
     struct request request;
-    struct gate *gate;      /* for a call on a stream, as the GPU sees it */
-    struct gate *held_gate; /* where its stream waits, if the host drives it for one */
-    bool enqueues;          /* it is on a stream, and started before any failure */
-    bool ordered;           /* against replays */
+    struct sync_point *sync_point;      /* for a call on a stream, as the GPU sees it */
+    struct sync_point *held_sync_point; /* where its stream waits, if the host drives it for one */
+    bool enqueues;                      /* it is on a stream, and started before any failure */
+    bool ordered;                       /* against replays */
     struct capture *capture;
     struct poison *poison;
     unsigned yields; /* see queues.h */
     void *home;      /* its own stream, while it runs on a side stream */
     bool aside;
-    uint32_t wave; /* how many calls of its group precede it on its track */
+    uint32_t wave; /* how many calls of its group precede it on its op queue */
     struct ring *ring;
-    struct device *device; /* whose stream copies for it, or NULL for the CPU */
-    bool unfinished;       /* that stream has work that no event follows yet */
+    struct client_device *device; /* whose stream copies for it, or NULL for the CPU */
+    bool unfinished;              /* that stream has work that no event follows yet */
     struct call_event {
-        struct device *device;
+        struct client_device *device;
         void *event;
     } events[CALL_EVENTS];
 
     int fd;
-    struct fault fault; /* once it is done */
+    struct error err; /* once it is done */
 
     /* These outlive the call, for the next. */
     struct extent *extents; /* [side][rank] */
@@ -100,7 +100,7 @@ void call_free(struct call *call);
 void calls_clear(struct coll_comm *comm);
 
 /* Ends a call that the host drives, and its pieces; with a fault, if it failed. See failure.h. */
-void call_complete(struct call *call, const struct fault *fault);
+void call_complete(struct call *call, const struct error *err);
 
 /* Frees a call that is done. Returns its status, and sets the thread's error. */
 coll_status call_collect(struct call *call);
@@ -109,7 +109,7 @@ coll_status call_collect(struct call *call);
 int call_copy(struct call *call, void *to, const void *from, size_t bytes);
 
 /* Events that the host polls. */
-int call_record_event(struct call *call, int index, struct device *device, void *stream);
+int call_record_event(struct call *call, int index, struct client_device *device, void *stream);
 bool call_events_passed(struct call *call);
 void call_drop_events(struct call *call);
 /* For a call that has failed, to which a GPU's error is as good as an event. */
@@ -118,7 +118,8 @@ bool call_events_ended(struct call *call);
 bool call_work_finished(struct call *call);
 
 /* Fails the communicator for an error of a GPU, unless that is 0. Returns whether it is. */
-bool call_gpu_ok(struct call *call, const struct device *device, int error, const char *action);
+bool call_gpu_ok(struct call *call, const struct client_device *device, int error,
+                 const char *action);
 
 static inline enum progress call_enter(struct call *call, enum progress (*phase)(struct call *))
 {
@@ -130,24 +131,23 @@ static inline enum progress call_enter(struct call *call, enum progress (*phase)
 
 static inline bool call_touches_gpu(const struct call *call)
 {
-    const struct operand *operands = call->order.operands;
+    const struct operand *operands = call->spec.operands;
     return operands[SIDE_INPUT].device || operands[SIDE_OUTPUT].device;
 }
 
 /* Otherwise a fused call's range only stands for its pieces, end to end. */
 static inline bool call_is_packed(const struct call *call)
 {
-    return !list_empty(&call->pieces) && call->order.way != WAY_STREAM && !call_touches_gpu(call);
+    return !list_empty(&call->pieces) && call->spec.mode != MODE_STREAM && !call_touches_gpu(call);
 }
 
 static inline struct view call_own_view(const struct call *call, enum side side)
 {
-    return (struct view){.base = call->order.operands[side].base,
-                         .shape = call->order.shapes[side]};
+    return (struct view){.base = call->spec.operands[side].base, .shape = call->spec.shapes[side]};
 }
 
 /* The stream that its copies go to. */
 static inline void *call_stream(const struct call *call)
 {
-    return call->order.way == WAY_STREAM ? call->order.stream : call->device->stream;
+    return call->spec.mode == MODE_STREAM ? call->spec.stream : call->device->stream;
 }

@@ -8,25 +8,25 @@ struct capture {
     struct list node;
     uint64_t id;
     _Atomic int owners; /* the communicator and the graph */
-    struct device *device;
+    struct client_device *device;
     void *graph;
-    struct list tracks;   /* that it has calls on */
-    void *event, *stream; /* where its last call ended */
-    struct sides sides;   /* its own, since they stay in the capture until that ends */
+    struct list op_queues;            /* that it has calls on */
+    void *event, *stream;             /* where its last call ended */
+    struct side_streams side_streams; /* its own, since they stay in the capture until that ends */
     uint32_t calls;
-    /* Its calls run one group at a time, so each group uses the same gates again. */
-    uint32_t *gates, gate_count, gates_taken;
+    /* Its calls run one group at a time, so each group uses the same sync points again. */
+    uint32_t *sync_points, sync_point_count, sync_points_taken;
 };
 
 /* Sets *capture to NULL unless the call's stream captures; else orders it after the last group. */
-coll_status capture_enter(struct call *call, struct capture **capture, struct fault *fault);
+coll_status capture_enter(struct call *call, struct capture **capture, struct error *err);
 
-coll_status capture_take_gate(struct call *call, struct capture *capture, uint32_t *gate,
-                              struct fault *fault);
+coll_status capture_take_sync_point(struct call *call, struct capture *capture,
+                                    uint32_t *sync_point, struct error *err);
 
 /*
  * Just before the call's stream arrives, and just after the call's last operation. These keep the
- * track's calls in order: within the group, and against other graphs and plain calls.
+ * op queue's calls in order: within the group, and against other graphs and plain calls.
  */
 int capture_arrive(struct call *call);
 int capture_pass(struct call *call);
@@ -38,7 +38,7 @@ int capture_leave(struct call *call, struct capture *capture);
 void captures_sweep(struct coll_comm *comm);
 void captures_clear(struct coll_comm *comm);
 
-static inline struct sides *call_sides(struct call *call)
+static inline struct side_streams *call_side_streams(struct call *call)
 {
-    return call->capture ? &call->capture->sides : &call->comm->sides;
+    return call->capture ? &call->capture->side_streams : &call->comm->side_streams;
 }

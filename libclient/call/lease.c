@@ -8,7 +8,7 @@
 
 static struct byte_range operand_range(const struct call *call, enum side side)
 {
-    return (struct byte_range){call->order.operands[side].base, call->order.operands[side].span};
+    return (struct byte_range){call->spec.operands[side].base, call->spec.operands[side].span};
 }
 
 /* Revocation would leave the GPU with the old pages. */
@@ -23,53 +23,53 @@ static bool range_is_pinned(struct byte_range range)
     return first.memory == GPU_MEMORY_PINNED || last.memory == GPU_MEMORY_PINNED;
 }
 
-bool loan_open(struct call *call, enum side side)
+bool lease_open(struct call *call, enum side side)
 {
     struct byte_range range = operand_range(call, side);
-    call->lent[side] = call->order.operands[side].region &&
-                       (call->order.way != WAY_STREAM || call->held_gate) &&
-                       !memory_is_revoked(call->comm->client, range) && !range_is_pinned(range);
+    call->leased[side] = call->spec.operands[side].region &&
+                         (call->spec.mode != MODE_STREAM || call->held_sync_point) &&
+                         !memory_is_revoked(call->comm->client, range) && !range_is_pinned(range);
     /* A later call on a stream may write to this buffer as soon as a failure releases it. */
-    if (call->lent[side] && call->order.way == WAY_REQUEST && !call->holds_streams) {
+    if (call->leased[side] && call->spec.mode == MODE_REQUEST && !call->holds_streams) {
         call->holds_streams = true;
         release_add_hold(call->comm);
     }
-    return call->lent[side];
+    return call->leased[side];
 }
 
-void loan_close(struct call *call)
+void lease_close(struct call *call)
 {
     if (call->holds_streams)
         release_drop_hold(call->comm);
     call->holds_streams = false;
 }
 
-bool loan_check(struct call *call)
+bool lease_check(struct call *call)
 {
-    if (!call->lent[SIDE_OUTPUT] ||
+    if (!call->leased[SIDE_OUTPUT] ||
         !memory_is_revoked(call->comm->client, operand_range(call, SIDE_OUTPUT)))
         return true;
     comm_fail(call->comm,
-              &(struct fault){COLL_ERR_ABORTED, "its output shares a page with a buffer of a call "
+              &(struct error){COLL_ERR_ABORTED, "its output shares a page with a buffer of a call "
                                                 "that failed on another communicator"});
     return false;
 }
 
 static bool borrowers_have_let_go(struct call *call)
 {
-    if (call->gate)
+    if (call->sync_point)
         return comm_daemon_has_let_go(call->comm, USE_HOST);
-    return !call->track->peers || direct_peers_have_let_go(call);
+    return !call->op_queue->peers || direct_peers_have_let_go(call);
 }
 
-bool loan_reclaim(struct call *call)
+bool lease_reclaim(struct call *call)
 {
-    if (!(call->lent[SIDE_INPUT] || call->lent[SIDE_OUTPUT]) || borrowers_have_let_go(call))
+    if (!(call->leased[SIDE_INPUT] || call->leased[SIDE_OUTPUT]) || borrowers_have_let_go(call))
         return true;
     if (comm_halted_for(call->comm) < PATIENCE)
         return false;
     for (int side = 0; side < SIDE_COUNT; side++)
-        if (call->lent[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
+        if (call->leased[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
             return false;
     return true;
 }

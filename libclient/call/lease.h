@@ -8,16 +8,16 @@
 #include "libclient/call/call.h"
 
 /* Returns false if the buffer must be staged instead. */
-bool loan_open(struct call *call, enum side side);
+bool lease_open(struct call *call, enum side side);
 
 /* Once nobody uses the buffers any more. */
-void loan_close(struct call *call);
+void lease_close(struct call *call);
 
 /*
  * The output may share a page with a buffer that another call has revoked. Then the borrowers no
  * longer see this rank's page, so this fails the communicator and returns false.
  */
-bool loan_check(struct call *call);
+bool lease_check(struct call *call);
 
 /* For a call that has failed. Returns whether its buffers are the caller's again. */
-bool loan_reclaim(struct call *call);
+bool lease_reclaim(struct call *call);

@@ -15,38 +15,38 @@ static int compare_ranks(const void *left, const void *right)
 uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank)
 {
     const uint32_t *found =
-        bsearch(&rank, comm->local_ranks, comm->board.members, sizeof rank, compare_ranks);
+        bsearch(&rank, comm->local_ranks, comm->shm.members, sizeof rank, compare_ranks);
     return found ? (uint32_t)(found - comm->local_ranks) : UINT32_MAX;
 }
 
-static bool track_find_peers(struct coll_comm *comm, struct track *track)
+static bool op_queue_find_peers(struct coll_comm *comm, struct op_queue *op_queue)
 {
-    bool pair = track->number != COLLECTIVE_TRACK;
-    uint32_t other = pair ? comm_member_of(comm, track_peer(track->number)) : 0;
-    if (pair ? other == UINT32_MAX : comm->board.members != comm->size)
+    bool pair = op_queue->number != COLLECTIVE_OP_QUEUE;
+    uint32_t other = pair ? comm_member_of(comm, op_queue_peer(op_queue->number)) : 0;
+    if (pair ? other == UINT32_MAX : comm->shm.members != comm->size)
         return true;
-    if (!(track->peers = calloc(track->size, sizeof *track->peers)))
+    if (!(op_queue->peers = calloc(op_queue->size, sizeof *op_queue->peers)))
         return false;
-    for (uint32_t i = 0; i < track->size; i++) {
-        uint32_t member = i, local = COLLECTIVE_TRACK;
+    for (uint32_t i = 0; i < op_queue->size; i++) {
+        uint32_t member = i, local = COLLECTIVE_OP_QUEUE;
         if (pair) {
-            member = i == track->self ? comm->member : other;
-            local = track_with(i == track->self ? other : comm->member, i);
+            member = i == op_queue->self ? comm->member : other;
+            local = op_queue_with(i == op_queue->self ? other : comm->member, i);
         }
-        track->peers[i].member = member;
-        track->peers[i].posts = board_posts(&comm->board, member, local);
+        op_queue->peers[i].member = member;
+        op_queue->peers[i].envelopes = shm_envelopes(&comm->shm, member, local);
     }
     return true;
 }
 
-static void posts_init(struct post posts[2])
+static void envelopes_init(struct envelope envelopes[2])
 {
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
     pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
     for (int parity = 0; parity < 2; parity++)
-        pthread_mutex_init(&posts[parity].access, &attributes);
+        pthread_mutex_init(&envelopes[parity].access, &attributes);
     pthread_mutexattr_destroy(&attributes);
 }
 
@@ -76,125 +76,126 @@ bool runner_plan(struct runner *runner, const struct direct_shape *shape)
 static void ring_clear(struct coll_client *client, struct ring *ring)
 {
     if (ring->pinned_for) {
-        VISIT(visit, ring->pinned_for);
-        if (!visit.error)
-            visit.driver->host_unregister(ring->memory.base);
+        DEVICE_GUARD(guard, ring->pinned_for);
+        if (!guard.error)
+            guard.driver->host_unregister(ring->memory.base);
     }
     allocation_destroy(client, &ring->memory);
     *ring = (struct ring){0};
 }
 
-static void track_free(struct coll_comm *comm, struct track *track)
+static void op_queue_free(struct coll_comm *comm, struct op_queue *op_queue)
 {
     for (int kind = 0; kind < RING_KIND_COUNT; kind++)
-        ring_clear(comm->client, &track->rings[kind]);
-    replays_clear(&track->replays);
-    runner_clear(&track->on_host);
-    runner_clear(&track->on_stream);
-    free(track->peers);
-    free(track);
+        ring_clear(comm->client, &op_queue->rings[kind]);
+    replay_order_clear(&op_queue->replay_order);
+    runner_clear(&op_queue->on_host);
+    runner_clear(&op_queue->on_stream);
+    free(op_queue->peers);
+    free(op_queue);
 }
 
-struct track *track_create(struct coll_comm *comm, uint32_t number)
+struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
 {
-    struct track *track = calloc(1, sizeof *track);
-    if (!track)
+    struct op_queue *op_queue = calloc(1, sizeof *op_queue);
+    if (!op_queue)
         return NULL;
-    bool pair = number != COLLECTIVE_TRACK;
-    track->number = number;
-    track->size = pair ? 2 : comm->size;
-    track->self = pair ? track_receives(number) : comm->rank;
-    track->seat = board_seat(&comm->board, comm->member, number);
-    track->tickets = track->seat->retired;
-    list_init(&track->queue);
-    list_init(&track->in_active);
-    if (!track_find_peers(comm, track) ||
-        !runner_init(&track->on_host, track->peers ? track->size : 1) ||
-        !runner_init(&track->on_stream, track->peers ? track->size : 1)) {
-        track_free(comm, track);
+    bool pair = number != COLLECTIVE_OP_QUEUE;
+    op_queue->number = number;
+    op_queue->size = pair ? 2 : comm->size;
+    op_queue->self = pair ? op_queue_receives(number) : comm->rank;
+    op_queue->head = shm_queue_head(&comm->shm, comm->member, number);
+    op_queue->tickets = op_queue->head->retired;
+    list_init(&op_queue->queue);
+    list_init(&op_queue->in_active);
+    if (!op_queue_find_peers(comm, op_queue) ||
+        !runner_init(&op_queue->on_host, op_queue->peers ? op_queue->size : 1) ||
+        !runner_init(&op_queue->on_stream, op_queue->peers ? op_queue->size : 1)) {
+        op_queue_free(comm, op_queue);
         return NULL;
     }
-    if (track->peers && comm->direct)
-        posts_init(track->peers[track->self].posts);
-    list_append(&comm->all_tracks, &track->in_comm);
-    return comm->tracks[number] = track;
+    if (op_queue->peers && comm->direct)
+        envelopes_init(op_queue->peers[op_queue->self].envelopes);
+    list_append(&comm->all_op_queues, &op_queue->in_comm);
+    return comm->op_queues[number] = op_queue;
 }
 
-void tracks_clear(struct coll_comm *comm)
+void op_queues_clear(struct coll_comm *comm)
 {
-    list_for_each(struct track, track, &comm->all_tracks, in_comm)
-        track_free(comm, track);
-    free(comm->tracks);
+    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+        op_queue_free(comm, op_queue);
+    free(comm->op_queues);
 }
 
 void comm_count_refusal(struct coll_comm *comm)
 {
-    atomic_store(&board_seat(&comm->board, comm->member, COLLECTIVE_TRACK)->refused,
+    atomic_store(&shm_queue_head(&comm->shm, comm->member, COLLECTIVE_OP_QUEUE)->refused,
                  ++comm->refused);
 }
 
-void track_count_refusal(struct coll_comm *comm, uint32_t number)
+void op_queue_count_refusal(struct coll_comm *comm, uint32_t number)
 {
-    if (number == COLLECTIVE_TRACK)
+    if (number == COLLECTIVE_OP_QUEUE)
         comm_count_refusal(comm);
     else
-        atomic_fetch_add(&board_seat(&comm->board, comm->member, number)->refused, 1);
+        atomic_fetch_add(&shm_queue_head(&comm->shm, comm->member, number)->refused, 1);
 }
 
-void track_run_work(struct track *track, const struct work *work)
+void op_queue_run_work(struct op_queue *op_queue, const struct work *work)
 {
     if (work->step->kind == STEP_COPY &&
-        step_outputs(&track->on_host.plan, work->step)->buffer == BUFFER_SHOWN_INPUT)
-        filler_copy(&track->filler, work->job.outputs[0], work->job.inputs[0], work->bytes);
+        step_outputs(&op_queue->on_host.plan, work->step)->buffer == BUFFER_SHOWN_INPUT)
+        adaptive_copy_run(&op_queue->adaptive_copy, work->job.outputs[0], work->job.inputs[0],
+                          work->bytes);
     else
         work_run_on_cpu(work);
 }
 
-static uint64_t ring_slot_bytes(const struct coll_comm *comm, const struct track *track,
-                                enum ring_kind kind, const struct device *device)
+static uint64_t ring_slot_bytes(const struct coll_comm *comm, const struct op_queue *op_queue,
+                                enum ring_kind kind, const struct client_device *device)
 {
     uint64_t bytes = kind == RING_GPU_SMALL ? SMALL_SLOT_BYTES : 0;
-    if (kind == RING_GPU_LARGE && track->number != COLLECTIVE_TRACK)
+    if (kind == RING_GPU_LARGE && op_queue->number != COLLECTIVE_OP_QUEUE)
         bytes = TRANSFER_SLOT_BYTES;
     else if (kind == RING_GPU_LARGE)
         bytes = device && device->closed ? LARGE_PINNED_SLOT_BYTES : LARGE_SLOT_BYTES;
     return max_u64(bytes, comm->round_bytes);
 }
 
-static coll_status ring_pin(struct ring *ring, struct device *device, struct fault *fault)
+static coll_status ring_pin(struct ring *ring, struct client_device *device, struct error *err)
 {
     void *mapped;
-    VISIT(visit, device);
-    int error = visit.error;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
     if (!error)
-        error = visit.driver->host_register(ring->memory.base, ring->memory.bytes, &mapped);
+        error = guard.driver->host_register(ring->memory.base, ring->memory.bytes, &mapped);
     ring->pinned_for = error ? NULL : device;
-    return device_check(device, error, "pin staging memory", fault);
+    return device_check(device, error, "pin staging memory", err);
 }
 
 /* If the daemon cannot use the GPU, the ring lies in pinned host memory. */
-static coll_status ring_create(struct coll_comm *comm, const struct track *track,
-                               enum ring_kind kind, struct device *device, struct ring *ring,
-                               struct fault *fault)
+static coll_status ring_create(struct coll_comm *comm, const struct op_queue *op_queue,
+                               enum ring_kind kind, struct client_device *device, struct ring *ring,
+                               struct error *err)
 {
-    if (device && memory_probe(comm->client, device, fault))
-        return fault->status;
-    ring->slot_bytes = ring_slot_bytes(comm, track, kind, device);
-    struct device *place = device && !device->closed ? device : NULL;
-    if (allocation_create(comm->client, place, ring_offset(ring, SIDE_COUNT), &ring->memory, fault))
-        return fault->status;
+    if (device && memory_probe(comm->client, device, err))
+        return err->status;
+    ring->slot_bytes = ring_slot_bytes(comm, op_queue, kind, device);
+    struct client_device *place = device && !device->closed ? device : NULL;
+    if (allocation_create(comm->client, place, ring_offset(ring, SIDE_COUNT), &ring->memory, err))
+        return err->status;
     if (!ring->memory.region) /* The fault says why, if colld did. */
-        return fault->status ? fault->status
-                             : fault_set(fault, COLL_ERR_DEVICE, "cannot share memory of the GPU");
-    return device && !place ? ring_pin(ring, device, fault) : COLL_OK;
+        return err->status ? err->status
+                           : error_set(err, COLL_ERR_DEVICE, "cannot share memory of the GPU");
+    return device && !place ? ring_pin(ring, device, err) : COLL_OK;
 }
 
-coll_status track_ring(struct coll_comm *comm, struct track *track, enum ring_kind kind,
-                       struct device *device, struct ring **ring, struct fault *fault)
+coll_status op_queue_ring(struct coll_comm *comm, struct op_queue *op_queue, enum ring_kind kind,
+                          struct client_device *device, struct ring **ring, struct error *err)
 {
-    *ring = &track->rings[kind];
-    if ((*ring)->slot_bytes || !ring_create(comm, track, kind, device, *ring, fault))
+    *ring = &op_queue->rings[kind];
+    if ((*ring)->slot_bytes || !ring_create(comm, op_queue, kind, device, *ring, err))
         return COLL_OK;
     ring_clear(comm->client, *ring);
-    return fault->status;
+    return err->status;
 }

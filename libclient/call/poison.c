@@ -2,8 +2,8 @@
 
 #include "libclient/call/capture.h"
 
-/* The rank needs a queue of its own to carry out a poison order that the daemon leaves. */
-#define FEWEST_QUEUES_FOR_ORDERS 4
+/* The rank needs a queue of its own to carry out a poison request that the daemon leaves. */
+#define FEWEST_QUEUES_FOR_REQUESTS 4
 
 struct poison {
     const _Atomic uint32_t *word;
@@ -11,21 +11,21 @@ struct poison {
     size_t count, room;
     struct target {
         struct byte_range range;
-        struct device *device; /* NULL in host memory */
+        struct client_device *device; /* NULL in host memory */
     } targets[];
 };
 
 /* The next run of adjacent blocks of the output, from *block on. It is empty after the last. */
-static struct byte_range output_next_range(const struct order *order, uint32_t *block)
+static struct byte_range output_next_range(const struct call_spec *spec, uint32_t *block)
 {
-    const struct shape *shape = &order->shapes[SIDE_OUTPUT];
-    size_t element = dtype_size(order->signature.dtype);
+    const struct shape *shape = &spec->shapes[SIDE_OUTPUT];
+    size_t element = dtype_size(spec->signature.dtype);
     struct byte_range range = {0};
     for (; *block < shape->blocks; ++*block) {
         uint64_t bytes = shape_count(shape, *block) * element;
-        if (!bytes || *block == order->kept)
+        if (!bytes || *block == spec->kept)
             continue;
-        char *start = order->operands[SIDE_OUTPUT].base + shape_offset(shape, *block) * element;
+        char *start = spec->operands[SIDE_OUTPUT].base + shape_offset(shape, *block) * element;
         if (range.bytes && start != range.start + range.bytes)
             break;
         range = (struct byte_range){range.bytes ? range.start : start, range.bytes + bytes};
@@ -33,51 +33,51 @@ static struct byte_range output_next_range(const struct order *order, uint32_t *
     return range;
 }
 
-static void poison_now_on_gpu(struct call *call, struct device *device)
+static void poison_now_on_gpu(struct call *call, struct client_device *device)
 {
-    VISIT(visit, device);
+    DEVICE_GUARD(guard, device);
     struct byte_range range;
     for (uint32_t block = 0;
-         !visit.error && (range = output_next_range(&call->order, &block)).bytes;)
-        visit.driver->memory_fill(range.start, UINT8_MAX, range.bytes, device->stream);
+         !guard.error && (range = output_next_range(&call->spec, &block)).bytes;)
+        guard.driver->memory_fill(range.start, UINT8_MAX, range.bytes, device->stream);
     if (call_record_event(call, 0, device, device->stream))
         call_drop_events(call);
 }
 
 void poison_now(struct call *call)
 {
-    struct device *device = call->order.operands[SIDE_OUTPUT].device;
+    struct client_device *device = call->spec.operands[SIDE_OUTPUT].device;
     struct byte_range range;
     if (device)
         poison_now_on_gpu(call, device);
-    for (uint32_t block = 0; !device && (range = output_next_range(&call->order, &block)).bytes;)
+    for (uint32_t block = 0; !device && (range = output_next_range(&call->spec, &block)).bytes;)
         memset(range.start, UINT8_MAX, range.bytes);
 }
 
-static bool call_may_order_poison(const struct call *call)
+static bool call_may_request_poison(const struct call *call)
 {
     const struct coll_comm *comm = call->comm;
-    const struct operand *output = &call->order.operands[SIDE_OUTPUT];
+    const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
     return comm->gpus_shared && !call->capture && output->device && output->region &&
            output->device == comm->device && !comm->device->daemon_concurrent &&
-           comm->device->info.queues >= FEWEST_QUEUES_FOR_ORDERS &&
-           !call->order.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->request);
+           comm->device->info.queues >= FEWEST_QUEUES_FOR_REQUESTS &&
+           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->request);
 }
 
-static void poison_order(const struct call *call)
+static void poison_request(const struct call *call)
 {
-    const struct operand *output = &call->order.operands[SIDE_OUTPUT];
-    struct poison_order *order =
-        board_poison_order(&call->comm->board, call->comm->member, call->request.gate);
-    order->region = output->region;
-    order->address = (uintptr_t)output->where.base;
+    const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
+    struct poison_request *spec =
+        shm_poison_request(&call->comm->shm, call->comm->member, call->request.sync_point);
+    spec->region = output->region;
+    spec->address = (uintptr_t)output->where.base;
     uint32_t block = 0;
-    for (size_t i = 0; i < ARRAY_SIZE(order->ranges); i++) {
-        struct byte_range range = output_next_range(&call->order, &block);
-        order->ranges[i] =
-            (struct extent){range.bytes ? (uintptr_t)range.start - order->address : 0, range.bytes};
+    for (size_t i = 0; i < ARRAY_SIZE(spec->ranges); i++) {
+        struct byte_range range = output_next_range(&call->spec, &block);
+        spec->ranges[i] =
+            (struct extent){range.bytes ? (uintptr_t)range.start - spec->address : 0, range.bytes};
     }
-    atomic_store(&order->state, POISON_DUE);
+    atomic_store(&spec->state, POISON_DUE);
 }
 
 static bool poison_add(struct poison **poison, struct target target)
@@ -95,30 +95,30 @@ static bool poison_add(struct poison **poison, struct target target)
     return true;
 }
 
-static coll_status poison_add_output(struct call *call, const struct order *order,
-                                     struct fault *fault)
+static coll_status poison_add_output(struct call *call, const struct call_spec *spec,
+                                     struct error *err)
 {
-    struct target target = {.device = order->operands[SIDE_OUTPUT].device};
-    for (uint32_t block = 0; (target.range = output_next_range(order, &block)).bytes;)
+    struct target target = {.device = spec->operands[SIDE_OUTPUT].device};
+    for (uint32_t block = 0; (target.range = output_next_range(spec, &block)).bytes;)
         if (!poison_add(&call->poison, target))
-            return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+            return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     if (!target.device || target.device->program)
         return COLL_OK;
-    return device_load_program(call->comm->client, target.device, false, fault);
+    return device_load_program(call->comm->client, target.device, false, err);
 }
 
-coll_status poison_prepare(struct call *call, struct call *source, struct fault *fault)
+coll_status poison_prepare(struct call *call, struct call *source, struct error *err)
 {
-    if (!comm_poisons(call->comm) || call->request.flags & REQUEST_SCRIPTED)
+    if (!comm_poisons(call->comm) || call->request.flags & REQUEST_DEVICE_PLAN)
         return COLL_OK;
-    if (call == source && call_may_order_poison(call)) {
-        poison_order(call);
+    if (call == source && call_may_request_poison(call)) {
+        poison_request(call);
         return COLL_OK;
     }
     list_for_each(struct call, piece, &source->pieces, in_queue)
-        if (poison_add_output(call, &piece->order, fault))
-            return fault->status;
-    return list_empty(&source->pieces) ? poison_add_output(call, &source->order, fault) : COLL_OK;
+        if (poison_add_output(call, &piece->spec, err))
+            return err->status;
+    return list_empty(&source->pieces) ? poison_add_output(call, &source->spec, err) : COLL_OK;
 }
 
 static void poison_on_host(void *argument)
@@ -139,7 +139,7 @@ static void poison_on_host_once(void *argument)
 static int poison_enqueue_on_host(struct call *call, struct poison *poison)
 {
     const struct gpu_driver *driver = call->device->driver;
-    void *stream = call->order.stream;
+    void *stream = call->spec.stream;
     int error = call->capture ? driver->graph_on_release(call->capture->graph, free, poison)
                               : driver->stream_call(stream, poison_on_host_once, poison);
     if (error)
@@ -148,17 +148,19 @@ static int poison_enqueue_on_host(struct call *call, struct poison *poison)
 }
 
 /* A kernel may not reach another GPU's memory, so it runs there, on a side stream. */
-static int launch_on(struct call *call, struct device *device, struct kernel_launch *launch)
+static int launch_on(struct call *call, struct client_device *device, struct kernel_launch *launch)
 {
-    void *stream = call->order.stream;
+    void *stream = call->spec.stream;
     if (device == call->device)
         return gpu_program_launch(device->program, launch, stream);
-    int error = sides_fork(call_sides(call), call->device, device, SIDE_POISON, &stream);
+    int error =
+        side_streams_fork(call_side_streams(call), call->device, device, SIDE_POISON, &stream);
     if (!error) {
-        VISIT(visit, device);
-        error = visit.error ? visit.error : gpu_program_launch(device->program, launch, stream);
+        DEVICE_GUARD(guard, device);
+        error = guard.error ? guard.error : gpu_program_launch(device->program, launch, stream);
     }
-    return error ? error : sides_join(call_sides(call), device, stream, call->order.stream);
+    return error ? error
+                 : side_streams_join(call_side_streams(call), device, stream, call->spec.stream);
 }
 
 int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *mapped_word,
@@ -170,7 +172,7 @@ int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *
     bool on_host = false;
     int error = 0;
     for (size_t i = 0; poison && !error && i < poison->count; i++) {
-        struct device *device = poison->targets[i].device;
+        struct client_device *device = poison->targets[i].device;
         on_host |= !device;
         if (!device)
             continue;

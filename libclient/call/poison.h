@@ -1,7 +1,7 @@
 /*
  * Sets all bits of a failed call's output. A stream cannot know beforehand whether its call will
  * fail, so the call ends with a step that looks: a small kernel, or for host memory a function that
- * the driver calls. Scripts do this themselves, and board.h has the one other exception.
+ * the driver calls. Device plans do this themselves, and board.h has the one other exception.
  */
 #pragma once
 
@@ -14,7 +14,7 @@ void poison_now(struct call *call);
  * For a call on a stream whose request is complete but not yet submitted. `source` has its buffers.
  * It may set call->poison, which poison_enqueue() takes, or else free().
  */
-coll_status poison_prepare(struct call *call, struct call *source, struct fault *fault);
+coll_status poison_prepare(struct call *call, struct call *source, struct error *err);
 
 /* The call has failed if the word is below `least` by then. Returns the driver's error. */
 int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *mapped_word,

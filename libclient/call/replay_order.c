@@ -2,79 +2,81 @@
 
 #include "libclient/call/call.h"
 
-static _Atomic uint32_t *claim_of(const struct call *call)
+static _Atomic uint32_t *replay_fence_of(const struct call *call)
 {
-    return board_claim(&call->comm->board, call->comm->member, call->track->number);
+    return shm_replay_fence(&call->comm->shm, call->comm->member, call->op_queue->number);
 }
 
 /* Sets *later if earlier replays are still under way, so that the claim lands after them. */
-static int claim_tickets(const struct call *call, uint64_t tickets, bool *later)
+static int replay_fence_set(const struct call *call, uint64_t tickets, bool *later)
 {
-    struct replays *replays = &call->track->replays;
-    VISIT(visit, replays->device);
-    int error = visit.error ? visit.error : visit.driver->event_query(replays->event);
+    struct replay_order *replay_order = &call->op_queue->replay_order;
+    DEVICE_GUARD(guard, replay_order->device);
+    int error = guard.error ? guard.error : guard.driver->event_query(replay_order->event);
     if (!error)
-        atomic_store(claim_of(call), (uint32_t)tickets);
+        atomic_store(replay_fence_of(call), (uint32_t)tickets);
     if (!(*later = error == GPU_NOT_READY))
         return error;
-    uint32_t *mapped = (uint32_t *)&call->comm->mapped_gates[BOARD_GATES] + call->track->number;
-    error = replays->stream ? 0 : visit.driver->stream_create(&replays->stream);
+    uint32_t *mapped =
+        (uint32_t *)&call->comm->mapped_sync_points[SHM_SYNC_POINTS] + call->op_queue->number;
+    error = replay_order->stream ? 0 : guard.driver->stream_create(&replay_order->stream);
     if (!error)
-        error = visit.driver->stream_wait_event(replays->stream, replays->event);
+        error = guard.driver->stream_wait_event(replay_order->stream, replay_order->event);
     if (!error)
-        error = visit.driver->stream_write32(replays->stream, mapped, (uint32_t)tickets);
-    return error ? error : visit.driver->event_record(replays->event, replays->stream);
+        error = guard.driver->stream_write32(replay_order->stream, mapped, (uint32_t)tickets);
+    return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
 }
 
-int replays_add_graph(struct call *call)
+int replay_order_add_graph(struct call *call)
 {
-    struct replays *replays = &call->track->replays;
+    struct replay_order *replay_order = &call->op_queue->replay_order;
     const struct gpu_driver *driver = call->device->driver;
-    int error = replays->event ? 0 : driver->event_create(&replays->event);
-    if (!replays->device)
-        replays->device = call->device;
+    int error = replay_order->event ? 0 : driver->event_create(&replay_order->event);
+    if (!replay_order->device)
+        replay_order->device = call->device;
     /* Calls that came while no graph lived have not recorded the event. */
-    if (!replays->graphs++ && !error)
-        error = claim_tickets(call, call->track->tickets, &(bool){false});
-    return error ? error : driver->capture_wait_event(call->order.stream, replays->event);
+    if (!replay_order->graphs++ && !error)
+        error = replay_fence_set(call, call->op_queue->tickets, &(bool){false});
+    return error ? error : driver->capture_wait_event(call->spec.stream, replay_order->event);
 }
 
-int replays_follow(struct call *call)
+int replay_order_follow(struct call *call)
 {
     /* A claim that fell 2^31 calls behind would seem to be ahead. */
-    uint32_t claim = atomic_load(claim_of(call));
-    uint32_t retired = (uint32_t)atomic_load(&call->track->seat->retired);
+    uint32_t claim = atomic_load(replay_fence_of(call));
+    uint32_t retired = (uint32_t)atomic_load(&call->op_queue->head->retired);
     if ((int32_t)(claim - retired) < 0)
-        atomic_compare_exchange_strong(claim_of(call), &claim, retired);
-    return call->device->driver->stream_wait_event(call->order.stream, call->track->replays.event);
+        atomic_compare_exchange_strong(replay_fence_of(call), &claim, retired);
+    return call->device->driver->stream_wait_event(call->spec.stream,
+                                                   call->op_queue->replay_order.event);
 }
 
 /* Only a stream of its own GPU can record an event. */
-int replays_precede(struct call *call)
+int replay_order_precede(struct call *call)
 {
-    const struct replays *replays = &call->track->replays;
-    if (call->device != replays->device)
-        return claim_tickets(call, call->request.ticket + 1, &(bool){false});
-    return call->device->driver->event_record(replays->event, call->order.stream);
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
+    if (call->device != replay_order->device)
+        return replay_fence_set(call, call->request.ticket + 1, &(bool){false});
+    return call->device->driver->event_record(replay_order->event, call->spec.stream);
 }
 
-int replays_claim(struct call *call)
+int replay_order_fence(struct call *call)
 {
-    const struct replays *replays = &call->track->replays;
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
     bool later = false;
-    int error = claim_tickets(call, call->track->tickets + 1, &later);
+    int error = replay_fence_set(call, call->op_queue->tickets + 1, &later);
     return error || !later
                ? error
-               : call_record_event(call, CALL_REPLAYS, replays->device, replays->stream);
+               : call_record_event(call, CALL_REPLAYS, replay_order->device, replay_order->stream);
 }
 
-void replays_clear(struct replays *replays)
+void replay_order_clear(struct replay_order *replay_order)
 {
-    if (!replays->device)
+    if (!replay_order->device)
         return;
-    VISIT(visit, replays->device);
-    if (visit.error)
+    DEVICE_GUARD(guard, replay_order->device);
+    if (guard.error)
         return;
-    visit.driver->event_destroy(replays->event);
-    visit.driver->stream_destroy(replays->stream);
+    guard.driver->event_destroy(replay_order->event);
+    guard.driver->stream_destroy(replay_order->stream);
 }

@@ -3,106 +3,110 @@
 #include "libclient/progress/progress.h"
 #include <collclient_private.h>
 
-struct gates {
+struct sync_points {
     struct list free, lent;
     uint32_t used; /* those beyond were never touched */
-    struct device *pinned_for;
-    struct loan {
+    struct client_device *pinned_for;
+    struct lending {
         struct list node;
-        const struct track *track;
+        const struct op_queue *op_queue;
         uint64_t ticket, mark;
-    } loans[BOARD_GATES];
+    } lendings[SHM_SYNC_POINTS];
 };
 
-static struct gate *gate_of(const struct coll_comm *comm, const struct loan *loan)
+static struct sync_point *sync_point_of(const struct coll_comm *comm, const struct lending *lending)
 {
-    return board_gate(&comm->board, comm->member, (uint32_t)(loan - comm->gates->loans));
+    return shm_sync_point(&comm->shm, comm->member,
+                          (uint32_t)(lending - comm->sync_points->lendings));
 }
 
-/* The daemon opens the gate before it retires the ticket, so a zero now is the stream's. */
-static bool loan_is_over(const struct coll_comm *comm, const struct loan *loan)
+/* The daemon opens the sync point before it retires the ticket, so a zero now is the stream's. */
+static bool lending_is_over(const struct coll_comm *comm, const struct lending *lending)
 {
-    return (int64_t)(atomic_load(&loan->track->seat->retired) - loan->ticket) > 0 &&
-           !atomic_load(&gate_of(comm, loan)->go.value);
+    return (int64_t)(atomic_load(&lending->op_queue->head->retired) - lending->ticket) > 0 &&
+           !atomic_load(&sync_point_of(comm, lending)->go.value);
 }
 
-static bool gates_reap(struct coll_comm *comm, bool thoroughly)
+static bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
 {
-    struct gates *gates = comm->gates;
-    list_for_each(struct loan, loan, &gates->lent, node) {
-        if (loan_is_over(comm, loan))
-            gate_return(comm, (uint32_t)(loan - gates->loans));
+    struct sync_points *sync_points = comm->sync_points;
+    list_for_each(struct lending, lending, &sync_points->lent, node) {
+        if (lending_is_over(comm, lending))
+            sync_point_return(comm, (uint32_t)(lending - sync_points->lendings));
         else if (!thoroughly)
             break;
     }
-    return !list_empty(&gates->free);
+    return !list_empty(&sync_points->free);
 }
 
-static coll_status gates_create(struct coll_comm *comm, struct fault *fault)
+static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
 {
-    if (comm->gates)
+    if (comm->sync_points)
         return COLL_OK;
-    if (!(comm->gates = malloc(sizeof *comm->gates)))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
-    memset(comm->gates, 0, offsetof(struct gates, loans));
-    list_init(&comm->gates->free);
-    list_init(&comm->gates->lent);
+    if (!(comm->sync_points = malloc(sizeof *comm->sync_points)))
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    memset(comm->sync_points, 0, offsetof(struct sync_points, lendings));
+    list_init(&comm->sync_points->free);
+    list_init(&comm->sync_points->lent);
     return COLL_OK;
 }
 
-coll_status gate_take(struct coll_comm *comm, uint32_t *gate, struct fault *fault)
+coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
 {
-    if (gates_create(comm, fault))
-        return fault->status;
-    struct gates *gates = comm->gates;
-    if (!list_empty(&gates->free) || gates_reap(comm, gates->used == BOARD_GATES)) {
-        *gate = (uint32_t)(list_first(&gates->free, struct loan, node) - gates->loans);
-        list_remove(&gates->loans[*gate].node);
-    } else if (gates->used < BOARD_GATES) {
-        *gate = gates->used++;
-        atomic_store(&comm->desk->gates_used, gates->used);
-        list_init(&gates->loans[*gate].node);
+    if (sync_points_create(comm, err))
+        return err->status;
+    struct sync_points *sync_points = comm->sync_points;
+    if (!list_empty(&sync_points->free) ||
+        sync_points_reap(comm, sync_points->used == SHM_SYNC_POINTS)) {
+        *sync_point = (uint32_t)(list_first(&sync_points->free, struct lending, node) -
+                                 sync_points->lendings);
+        list_remove(&sync_points->lendings[*sync_point].node);
+    } else if (sync_points->used < SHM_SYNC_POINTS) {
+        *sync_point = sync_points->used++;
+        atomic_store(&comm->rank_block->sync_points_used, sync_points->used);
+        list_init(&sync_points->lendings[*sync_point].node);
     } else {
-        *gate = NO_GATE;
+        *sync_point = NO_SYNC_POINT;
     }
     return COLL_OK;
 }
 
 /* The streams' calls may be behind ones that the host drives. */
-static bool some_gate_is_free(void *comm)
+static bool some_sync_point_is_free(void *comm)
 {
     while (comm_progress(comm))
         continue;
-    return gates_reap(comm, true);
+    return sync_points_reap(comm, true);
 }
 
-coll_status gate_await(struct coll_comm *comm, uint32_t *gate, struct fault *fault)
+coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
 {
-    if (gate_take(comm, gate, fault) || *gate != NO_GATE)
-        return comm->gates ? COLL_OK : fault->status;
-    if (list_empty(&comm->gates->lent))
-        return fault_set(fault, COLL_ERR_LIMIT,
+    if (sync_point_take(comm, sync_point, err) || *sync_point != NO_SYNC_POINT)
+        return comm->sync_points ? COLL_OK : err->status;
+    if (list_empty(&comm->sync_points->lent))
+        return error_set(err, COLL_ERR_LIMIT,
                          "a communicator can have at most %d graphs and grouped calls at once",
-                         BOARD_GATES);
-    if (!comm_await(comm, some_gate_is_free, comm, UINT64_MAX, false))
-        return comm_verdict(comm, fault);
-    return gate_take(comm, gate, fault);
+                         SHM_SYNC_POINTS);
+    if (!comm_await(comm, some_sync_point_is_free, comm, UINT64_MAX, false))
+        return comm_verdict(comm, err);
+    return sync_point_take(comm, sync_point, err);
 }
 
-void gate_return(struct coll_comm *comm, uint32_t gate)
+void sync_point_return(struct coll_comm *comm, uint32_t sync_point)
 {
-    struct list *node = &comm->gates->loans[gate].node;
+    struct list *node = &comm->sync_points->lendings[sync_point].node;
     list_remove(node);
-    list_append(comm->gates->free.next, node);
+    list_append(comm->sync_points->free.next, node);
 }
 
-void gate_lend(struct coll_comm *comm, uint32_t gate, const struct track *track, uint64_t ticket)
+void sync_point_lend(struct coll_comm *comm, uint32_t sync_point, const struct op_queue *op_queue,
+                     uint64_t ticket)
 {
-    struct loan *loan = &comm->gates->loans[gate];
-    loan->track = track;
-    loan->ticket = ticket;
-    loan->mark = ++comm->calls_enqueued;
-    list_append(&comm->gates->lent, &loan->node);
+    struct lending *lending = &comm->sync_points->lendings[sync_point];
+    lending->op_queue = op_queue;
+    lending->ticket = ticket;
+    lending->mark = ++comm->calls_enqueued;
+    list_append(&comm->sync_points->lent, &lending->node);
 }
 
 int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
@@ -112,15 +116,15 @@ int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
     comm_lock(comm);
     *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
     comm_unlock(comm);
-    return board_halted(&comm->board);
+    return shm_halted(&comm->shm);
 }
 
-static bool loans_are_over(const struct coll_comm *comm, uint64_t after, uint64_t until)
+static bool lendings_are_over(const struct coll_comm *comm, uint64_t after, uint64_t until)
 {
-    list_for_each(struct loan, loan, &comm->gates->lent, node) {
-        if (loan->mark > until)
+    list_for_each(struct lending, lending, &comm->sync_points->lent, node) {
+        if (lending->mark > until)
             break;
-        if (loan->mark > after && !loan_is_over(comm, loan))
+        if (lending->mark > after && !lending_is_over(comm, lending))
             return false;
     }
     return true;
@@ -131,73 +135,74 @@ int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
     if (comm_check(comm, "a call on a stream"))
         return false;
     comm_lock(comm);
-    bool passed = !comm->gates || loans_are_over(comm, after, until);
+    bool passed = !comm->sync_points || lendings_are_over(comm, after, until);
     comm_unlock(comm);
-    return passed && !board_halted(&comm->board);
+    return passed && !shm_halted(&comm->shm);
 }
 
-coll_status gates_map(struct coll_comm *comm, struct device *device, struct fault *fault)
+coll_status sync_points_map(struct coll_comm *comm, struct client_device *device, struct error *err)
 {
-    if (gates_create(comm, fault))
-        return fault->status;
-    if (comm->gates->pinned_for)
+    if (sync_points_create(comm, err))
+        return err->status;
+    if (comm->sync_points->pinned_for)
         return COLL_OK;
     void *mapped;
-    int error = device->driver->host_register(board_gate(&comm->board, comm->member, 0),
-                                              comm->board.gates_bytes, &mapped);
-    if (device_check(device, error, "pin the communicator's board", fault))
-        return fault->status;
-    comm->gates->pinned_for = device;
-    comm->mapped_gates = mapped;
+    int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
+                                              comm->shm.sync_points_bytes, &mapped);
+    if (device_check(device, error, "pin the communicator's board", err))
+        return err->status;
+    comm->sync_points->pinned_for = device;
+    comm->mapped_sync_points = mapped;
     return COLL_OK;
 }
 
-static bool gates_have_arrival(const struct coll_comm *comm)
+static bool sync_points_have_arrival(const struct coll_comm *comm)
 {
-    for (uint32_t gate = 0; gate < comm->gates->used; gate++)
-        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->arrived))
+    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->arrived))
             return true;
     return false;
 }
 
-bool gates_hold_a_stream(const struct coll_comm *comm)
+bool sync_points_hold_a_stream(const struct coll_comm *comm)
 {
-    return comm->gates && !board_halted(&comm->board) && gates_have_arrival(comm);
+    return comm->sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
 }
 
-/* A replay shows only once it has arrived: then at its gate, in its seat, and at its gate again. */
+/* A replay shows only once it has arrived: then at its sync point, in its queue head, and at its
+ * sync point again. */
 static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;
-    gates_reap(comm, false);
-    if (!list_empty(&comm->gates->lent) || gates_have_arrival(comm))
+    sync_points_reap(comm, false);
+    if (!list_empty(&comm->sync_points->lent) || sync_points_have_arrival(comm))
         return false;
-    list_for_each(struct track, track, &comm->all_tracks, in_comm)
-        if (atomic_load(&track->seat->taken))
+    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+        if (atomic_load(&op_queue->head->taken))
             return false;
-    for (uint32_t gate = 0; gate < comm->gates->used; gate++)
-        if (atomic_load(&board_gate(&comm->board, comm->member, gate)->go.value))
+    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->go.value))
             return false;
     return true;
 }
 
-void gates_await_streams(struct coll_comm *comm)
+void sync_points_await_streams(struct coll_comm *comm)
 {
-    if (comm->mapped_gates)
+    if (comm->mapped_sync_points)
         comm_await(comm, streams_have_passed, comm, UINT64_MAX, false);
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */
-void gates_clear(struct coll_comm *comm)
+void sync_points_clear(struct coll_comm *comm)
 {
-    struct gates *gates = comm->gates;
-    if (gates && gates->pinned_for) {
-        struct gate *first = board_gate(&comm->board, comm->member, 0);
-        for (uint32_t gate = 0; gate < gates->used; gate++)
-            atomic_store(&first[gate].go.failed, 1);
-        VISIT(visit, gates->pinned_for);
-        if (!visit.error)
-            visit.driver->host_unregister(first);
+    struct sync_points *sync_points = comm->sync_points;
+    if (sync_points && sync_points->pinned_for) {
+        struct sync_point *first = shm_sync_point(&comm->shm, comm->member, 0);
+        for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)
+            atomic_store(&first[sync_point].go.failed, 1);
+        DEVICE_GUARD(guard, sync_points->pinned_for);
+        if (!guard.error)
+            guard.driver->host_unregister(first);
     }
-    free(gates);
+    free(sync_points);
 }

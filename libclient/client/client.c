@@ -25,8 +25,8 @@ static void fork_in_child(void)
 {
     list_for_each(struct coll_client, client, &clients, node) {
         client->inherited = true;
-        close_fd(&client->dial.socket);
-        close_fd(&client->helper.wakeup);
+        close_fd(&client->rpc.socket);
+        close_fd(&client->progress_thread.wakeup);
     }
     pthread_mutex_unlock(&clients_lock);
 }
@@ -47,46 +47,46 @@ uint64_t process_identity(void)
 coll_status client_check(const struct coll_client *client, const char *function)
 {
     if (!client)
-        return error_null(function, "client");
+        return last_error_null(function, "client");
     if (client->inherited)
-        return error_set(COLL_ERR_INVALID, "%s: handles are void after fork(): connect again",
-                         function);
+        return last_error_set(COLL_ERR_INVALID, "%s: handles are void after fork(): connect again",
+                              function);
     return COLL_OK;
 }
 
-static Colld__Ask ask_with(Colld__Ask__BodyCase body_case, void *body)
+static Colld__Rpc rpc_with(Colld__Rpc__BodyCase body_case, void *body)
 {
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.body_case = body_case;
-    ask.hello = body; /* All bodies are pointers in one union. */
-    return ask;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = body_case;
+    message.hello = body; /* All bodies are pointers in one union. */
+    return message;
 }
 
-coll_status client_tell(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
-                        struct fault *fault)
+coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                        struct error *err)
 {
-    struct fault ignored;
-    Colld__Ask ask = ask_with(body_case, body);
-    return dial_tell(&client->dial, &ask, fault ? fault : &ignored);
+    struct error ignored;
+    Colld__Rpc message = rpc_with(body_case, body);
+    return rpc_send(&client->rpc, &message, err ? err : &ignored);
 }
 
-coll_status client_ask(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
-                       uint64_t timeout, Colld__Reply__BodyCase expected, struct answer *answer,
-                       struct fault *fault)
+coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *answer,
+                        struct error *err)
 {
-    Colld__Ask ask = ask_with(body_case, body);
-    return dial_ask(&client->dial, &ask, timeout, expected, answer, fault);
+    Colld__Rpc message = rpc_with(body_case, body);
+    return rpc_call(&client->rpc, &message, timeout, expected, answer, err);
 }
 
 static void client_free(struct coll_client *client)
 {
-    helper_stop(client);
+    progress_thread_stop(client);
     memory_clear(client);
     devices_clear(client);
     pthread_mutex_lock(&clients_lock);
     list_remove(&client->node);
     pthread_mutex_unlock(&clients_lock);
-    dial_close(&client->dial);
+    rpc_close(&client->rpc);
     free(client);
 }
 
@@ -94,25 +94,25 @@ coll_status coll_connect(const char *socket_path, coll_client **result)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!result)
-        return error_null("coll_connect", "client");
+        return last_error_null("coll_connect", "client");
     *result = NULL;
     pthread_once(&once, watch_forks);
     struct coll_client *client = malloc(sizeof *client);
     if (!client)
-        return error_set(COLL_ERR_NO_MEMORY, "coll_connect: out of memory");
+        return last_error_set(COLL_ERR_NO_MEMORY, "coll_connect: out of memory");
     *client = (struct coll_client){.comms_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .memory_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .devices_lock = PTHREAD_MUTEX_INITIALIZER,
-                                   .helper.wakeup = -1};
+                                   .progress_thread.wakeup = -1};
     list_init(&client->node);
     list_init(&client->comms);
     list_init(&client->allocations);
-    struct fault fault;
-    if (dial_open(&client->dial, socket_path, &fault) ||
-        variable_switch("COLL_LANE", "auto direct", "daemon", &client->daemon_lane_only, &fault) ||
-        helper_start(client, &fault)) {
+    struct error err;
+    if (rpc_open(&client->rpc, socket_path, &err) ||
+        variable_switch("COLL_LANE", "auto direct", "daemon", &client->daemon_lane_only, &err) ||
+        progress_thread_start(client, &err)) {
         client_free(client);
-        return error_publish(&fault);
+        return last_error_publish(&err);
     }
     pthread_mutex_lock(&clients_lock);
     list_append(&clients, &client->node);

@@ -12,7 +12,7 @@ struct coll_client {
     struct list node;
     bool inherited; /* through fork(), and so void */
     bool daemon_lane_only;
-    struct dial dial;
+    struct rpc_client rpc;
     _Atomic bool lost;
 
     pthread_mutex_t comms_lock; /* taken before any communicator's */
@@ -25,35 +25,36 @@ struct coll_client {
     _Atomic bool has_revoked; /* set before any range is */
 
     pthread_mutex_t devices_lock;
-    _Atomic(struct device *) devices[MAX_DEVICES];
+    _Atomic(struct client_device *) devices[MAX_DEVICES];
 
     struct {
         pthread_t thread;
         int wakeup;
         bool running;
         _Atomic bool asleep, stopping;
-        _Atomic bool has_chores; /* GPUs are in use, so it looks round now and then */
-    } helper;
+        _Atomic bool has_upkeep; /* GPUs are in use, so it looks round now and then */
+    } progress_thread;
 };
 
 /* Sets the thread's error unless the client can be used. */
 coll_status client_check(const struct coll_client *client, const char *function);
 
-/* For messages without a reply. The fault may be NULL: the helper notices a lost daemon too. */
-coll_status client_tell(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
-                        struct fault *fault);
+/* For messages without a reply. The fault may be NULL: the progress thread notices a lost daemon
+ * too. */
+coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                        struct error *err);
 
-coll_status client_ask(struct coll_client *client, Colld__Ask__BodyCase body_case, void *body,
-                       uint64_t timeout, Colld__Reply__BodyCase expected, struct answer *answer,
-                       struct fault *fault);
+coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *answer,
+                        struct error *err);
 
-#define ASK(name) COLLD__ASK__BODY_##name
+#define RPC(name) COLLD__RPC__BODY_##name
 #define REPLY(name) COLLD__REPLY__BODY_##name
 
 /* Differs between processes, whatever their PID namespaces. */
 uint64_t process_identity(void);
 
 /* helper.c */
-coll_status helper_start(struct coll_client *client, struct fault *fault);
-void helper_stop(struct coll_client *client);
-void helper_wake(struct coll_client *client);
+coll_status progress_thread_start(struct coll_client *client, struct error *err);
+void progress_thread_stop(struct coll_client *client);
+void progress_thread_wake(struct coll_client *client);

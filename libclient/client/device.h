@@ -4,7 +4,7 @@
 #include "gpu/program.h"
 #include "libclient/client/client.h"
 
-struct device {
+struct client_device {
     const struct gpu_driver *driver;
     int ordinal;
     struct gpu_info info;
@@ -16,44 +16,45 @@ struct device {
 };
 
 /* Loads a driver if the application has not. */
-coll_status device_get(struct coll_client *client, int ordinal, struct device **device,
-                       struct fault *fault);
+coll_status device_get(struct coll_client *client, int ordinal, struct client_device **device,
+                       struct error *err);
 
-coll_status device_load_program(struct coll_client *client, struct device *device, bool scripts,
-                                struct fault *fault);
+coll_status device_load_program(struct coll_client *client, struct client_device *device,
+                                bool device_plans, struct error *err);
 
 void devices_clear(struct coll_client *client);
 
 /* Makes the device current for the rest of the block, unless .error is set. */
-struct visit {
+struct device_guard {
     const struct gpu_driver *driver;
     struct gpu_scope scope;
     int error;
 };
 
-#define VISIT(name, device) CLEANUP(visit_end) struct visit name = visit_begin(device)
+#define DEVICE_GUARD(name, device)                                                                 \
+    CLEANUP(device_guard_end) struct device_guard name = device_guard_begin(device)
 
-static inline struct visit visit_begin(const struct device *device)
+static inline struct device_guard device_guard_begin(const struct client_device *device)
 {
-    struct visit visit = {.driver = device->driver};
-    visit.error = device->driver->enter(device->ordinal, &visit.scope);
-    return visit;
+    struct device_guard guard = {.driver = device->driver};
+    guard.error = device->driver->enter(device->ordinal, &guard.scope);
+    return guard;
 }
 
-static inline void visit_end(const struct visit *visit)
+static inline void device_guard_end(const struct device_guard *guard)
 {
-    if (!visit->error)
-        visit->driver->leave(&visit->scope);
+    if (!guard->error)
+        guard->driver->leave(&guard->scope);
 }
 
 /* COLL_OK if error is 0. */
-static inline coll_status device_check(const struct device *device, int error, const char *action,
-                                       struct fault *fault)
+static inline coll_status device_check(const struct client_device *device, int error,
+                                       const char *action, struct error *err)
 {
-    return error ? gpu_fault(fault, device->driver, error, action) : COLL_OK;
+    return error ? gpu_error(err, device->driver, error, action) : COLL_OK;
 }
 
-static inline Colld__GpuId device_id(struct device *device)
+static inline Colld__GpuId device_id(struct client_device *device)
 {
     Colld__GpuId id = COLLD__GPU_ID__INIT;
     id.vendor = device->driver->vendor;

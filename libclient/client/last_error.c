@@ -4,17 +4,17 @@
 
 #define LARGEST_OPTIONS 4096
 
-static _Thread_local struct fault last;
+static _Thread_local struct error last;
 
-struct fault *error_of_thread(void)
+struct error *last_error_of_thread(void)
 {
     return &last;
 }
 
-coll_status error_publish(const struct fault *fault)
+coll_status last_error_publish(const struct error *err)
 {
-    last = *fault;
-    return fault->status;
+    last = *err;
+    return err->status;
 }
 
 const char *coll_last_error(void)
@@ -23,19 +23,19 @@ const char *coll_last_error(void)
 }
 
 coll_status options_read(void *to, size_t size, size_t first_size, const void *from,
-                         const char *name, struct fault *fault)
+                         const char *name, struct error *err)
 {
     memset(to, 0, size);
     if (!from)
         return COLL_OK;
     size_t given = *(const size_t *)from ? *(const size_t *)from : first_size;
     if (given < first_size || given > LARGEST_OPTIONS)
-        return fault_set(fault, COLL_ERR_INVALID, "%s->size is %zu: set it to sizeof *%s", name,
+        return error_set(err, COLL_ERR_INVALID, "%s->size is %zu: set it to sizeof *%s", name,
                          given, name);
     memcpy(to, from, min_u64(given, size));
     for (size_t i = size; i < given; i++)
         if (((const char *)from)[i])
-            return fault_set(fault, COLL_ERR_UNSUPPORTED,
+            return error_set(err, COLL_ERR_UNSUPPORTED,
                              "%s sets a field that libcollclient " COLLD_VERSION " does not know",
                              name);
     return COLL_OK;

@@ -14,60 +14,60 @@ static void region_release(struct coll_client *client, uint64_t region)
     Colld__Release release = COLLD__RELEASE__INIT;
     release.region = region;
     if (region)
-        client_tell(client, ASK(RELEASE), &release, NULL);
+        client_send(client, RPC(RELEASE), &release, NULL);
 }
 
-static coll_status allocation_unmappable(const struct allocation *allocation, struct fault *fault)
+static coll_status allocation_unmappable(const struct allocation *allocation, struct error *err)
 {
-    return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
+    return error_set(err, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
                      strerror(errno));
 }
 
-coll_status allocation_map(struct allocation *allocation, const struct answer *answer,
-                           struct fault *fault)
+coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *answer,
+                           struct error *err)
 {
     const Colld__Region *region = answer->reply->region;
     allocation->bytes = region->bytes;
     allocation->region = region->id;
     if (answer->fds[0] < 0)
-        return fault_set(fault, COLL_ERR_NO_MEMORY,
+        return error_set(err, COLL_ERR_NO_MEMORY,
                          "shared memory did not arrive: out of file descriptors?");
     void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, answer->fds[0], 0);
     if (base == MAP_FAILED)
-        return allocation_unmappable(allocation, fault);
+        return allocation_unmappable(allocation, err);
     allocation->base = base;
     return COLL_OK;
 }
 
 /* Memory that cannot be shared is no failure, since it can be staged. */
 static coll_status allocation_export(struct coll_client *client, struct allocation *allocation,
-                                     struct fault *fault)
+                                     struct error *err)
 {
-    struct device *device = allocation->device;
+    struct client_device *device = allocation->device;
     uint8_t handle[GPU_HANDLE_BYTES];
-    VISIT(visit, device);
-    if (device->closed || visit.error || device->driver->ipc_export(allocation->base, handle))
+    DEVICE_GUARD(guard, device);
+    if (device->closed || guard.error || device->driver->ipc_export(allocation->base, handle))
         return COLL_OK;
     Colld__GpuId id = device_id(device);
     Colld__Import import = COLLD__IMPORT__INIT;
     import.gpu = &id;
     import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (client_ask(client, ASK(IMPORT), &import, DIAL_TIMEOUT, REPLY(REGION), &answer, fault))
-        return fault->status == COLL_ERR_DAEMON ? fault->status : COLL_OK;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &answer, err))
+        return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
     allocation->region = answer.reply->region->id;
     device->daemon_concurrent = answer.reply->region->concurrent;
     return COLL_OK;
 }
 
 static coll_status allocation_create_on_gpu(struct coll_client *client,
-                                            struct allocation *allocation, struct fault *fault)
+                                            struct allocation *allocation, struct error *err)
 {
-    struct device *device = allocation->device;
+    struct client_device *device = allocation->device;
     const struct gpu_driver *driver = device->driver;
     allocation->bytes = gpu_allocation_size(allocation->bytes);
-    VISIT(visit, device);
-    int error = visit.error;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
     if (!error)
         error = driver->memory_alloc(allocation->bytes, (void **)&allocation->base);
     if (!error)
@@ -77,51 +77,50 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
     if (error) {
         char action[64];
         snprintf(action, sizeof action, "allocate %zu bytes on the GPU", allocation->bytes);
-        return gpu_fault(fault, driver, error, action);
+        return gpu_error(err, driver, error, action);
     }
     struct gpu_pointer where;
     driver->pointer_describe(allocation->base, &where);
     allocation->buffer_id = where.id;
-    fault->status = COLL_OK;
-    if (allocation_export(client, allocation, fault))
-        return fault->status;
-    if (!allocation->region && fault->status != COLL_ERR_LIMIT) /* A limit passes. */
+    err->status = COLL_OK;
+    if (allocation_export(client, allocation, err))
+        return err->status;
+    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* A limit passes. */
         device->closed = true;
     return COLL_OK;
 }
 
 static coll_status allocation_create_on_host(struct coll_client *client,
-                                             struct allocation *allocation, struct fault *fault)
+                                             struct allocation *allocation, struct error *err)
 {
     Colld__Allocate allocate = COLLD__ALLOCATE__INIT;
     allocate.bytes = allocation->bytes;
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (client_ask(client, ASK(ALLOCATE), &allocate, DIAL_TIMEOUT, REPLY(REGION), &answer, fault))
-        return fault->status;
-    if (allocation_map(allocation, &answer, fault))
-        return fault->status;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &answer, err))
+        return err->status;
+    if (allocation_map(allocation, &answer, err))
+        return err->status;
     if (allocation->owner == OWNER_MEM_ALLOC &&
         !revocation_init(&allocation->revocation, answer.fds[0], allocation->bytes))
-        return allocation_unmappable(allocation, fault);
+        return allocation_unmappable(allocation, err);
     return COLL_OK;
 }
 
 static coll_status allocation_fill(struct coll_client *client, struct allocation *allocation,
-                                   struct fault *fault)
+                                   struct error *err)
 {
-    coll_status status =
-        (allocation->device ? allocation_create_on_gpu
-                            : allocation_create_on_host)(client, allocation, fault);
+    coll_status status = (allocation->device ? allocation_create_on_gpu
+                                             : allocation_create_on_host)(client, allocation, err);
     if (status)
         allocation_destroy(client, allocation);
     return status;
 }
 
-coll_status allocation_create(struct coll_client *client, struct device *device, size_t bytes,
-                              struct allocation *allocation, struct fault *fault)
+coll_status allocation_create(struct coll_client *client, struct client_device *device,
+                              size_t bytes, struct allocation *allocation, struct error *err)
 {
     *allocation = (struct allocation){.bytes = bytes, .device = device, .owner = OWNER_LIBRARY};
-    return allocation_fill(client, allocation, fault);
+    return allocation_fill(client, allocation, err);
 }
 
 /* Freeing GPU memory waits for the streams, so by then the daemon has seen every call on it. */
@@ -131,9 +130,9 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
         munmap(allocation->base, allocation->bytes);
         revocation_clear(&allocation->revocation, allocation->bytes);
     } else if (allocation->base && allocation->owner != OWNER_APPLICATION) {
-        VISIT(visit, allocation->device);
-        if (!visit.error)
-            visit.driver->memory_free(allocation->base);
+        DEVICE_GUARD(guard, allocation->device);
+        if (!guard.error)
+            guard.driver->memory_free(allocation->base);
     }
     region_release(client, allocation->region);
     *allocation = (struct allocation){0};
@@ -178,7 +177,7 @@ static void allocations_destroy(struct coll_client *client, struct list *taken)
  * its back, unless another thread has just imported the same: then *allocation becomes that.
  */
 static coll_status table_add(struct coll_client *client, struct allocation *allocation,
-                             struct fault *fault)
+                             struct error *err)
 {
     struct allocation *entry = malloc(sizeof *entry), *old, spare = *allocation;
     struct list stale = {&stale, &stale};
@@ -204,7 +203,7 @@ static coll_status table_add(struct coll_client *client, struct allocation *allo
         return COLL_OK;
     free(entry);
     allocation_destroy(client, &spare);
-    return old ? COLL_OK : fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    return old ? COLL_OK : error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
 }
 
 static bool table_copy(struct coll_client *client, const void *address, struct allocation *copy)
@@ -262,8 +261,8 @@ bool memory_is_revoked(struct coll_client *client, struct byte_range range)
     return revoked;
 }
 
-coll_status memory_import(struct coll_client *client, struct device *device,
-                          const struct gpu_pointer *where, uint64_t *region, struct fault *fault)
+coll_status memory_import(struct coll_client *client, struct client_device *device,
+                          const struct gpu_pointer *where, uint64_t *region, struct error *err)
 {
     struct allocation allocation;
     *region = 0;
@@ -273,22 +272,23 @@ coll_status memory_import(struct coll_client *client, struct device *device,
         allocation.buffer_id != where->id) {
         allocation = (struct allocation){
             .base = where->base, .bytes = where->bytes, .device = device, .buffer_id = where->id};
-        if (allocation_export(client, &allocation, fault) || table_add(client, &allocation, fault))
-            return fault->status;
+        if (allocation_export(client, &allocation, err) || table_add(client, &allocation, err))
+            return err->status;
     }
     *region = allocation.region;
     return COLL_OK;
 }
 
 /* The memory stays until the client goes, since freeing it would wait for the GPU's streams. */
-coll_status memory_probe(struct coll_client *client, struct device *device, struct fault *fault)
+coll_status memory_probe(struct coll_client *client, struct client_device *device,
+                         struct error *err)
 {
     struct allocation allocation;
     if (device->probe)
         return COLL_OK;
-    if (allocation_create(client, device, PROBE_BYTES, &allocation, fault) ||
-        table_add(client, &allocation, fault))
-        return fault->status;
+    if (allocation_create(client, device, PROBE_BYTES, &allocation, err) ||
+        table_add(client, &allocation, err))
+        return err->status;
     device->probe = allocation.base;
     return COLL_OK;
 }
@@ -326,18 +326,18 @@ void memory_clear(struct coll_client *client)
 coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void **ptr)
 {
     if (!ptr)
-        return error_null("coll_mem_alloc", "ptr");
+        return last_error_null("coll_mem_alloc", "ptr");
     *ptr = NULL;
     if (client_check(client, "coll_mem_alloc"))
         return COLL_ERR_INVALID;
     if (bytes > MAX_BUFFER_BYTES)
-        return error_set(COLL_ERR_NO_MEMORY, "cannot allocate %zu bytes: the limit is %zu", bytes,
-                         (size_t)MAX_BUFFER_BYTES);
-    struct fault fault;
+        return last_error_set(COLL_ERR_NO_MEMORY, "cannot allocate %zu bytes: the limit is %zu",
+                              bytes, (size_t)MAX_BUFFER_BYTES);
+    struct error err;
     struct allocation allocation = {.bytes = max_u64(bytes, 1), .owner = OWNER_MEM_ALLOC};
-    if ((ordinal != COLL_HOST && device_get(client, ordinal, &allocation.device, &fault)) ||
-        allocation_fill(client, &allocation, &fault) || table_add(client, &allocation, &fault))
-        return error_publish(&fault);
+    if ((ordinal != COLL_HOST && device_get(client, ordinal, &allocation.device, &err)) ||
+        allocation_fill(client, &allocation, &err) || table_add(client, &allocation, &err))
+        return last_error_publish(&err);
     *ptr = allocation.base;
     return COLL_OK;
 }
@@ -355,8 +355,9 @@ coll_status coll_mem_free(coll_client *client, void *ptr)
         table_take(client, allocation, &taken);
     pthread_mutex_unlock(&client->memory_lock);
     if (list_empty(&taken))
-        return error_set(COLL_ERR_INVALID,
-                         "coll_mem_free: ptr %p is not from this client's coll_mem_alloc()", ptr);
+        return last_error_set(COLL_ERR_INVALID,
+                              "coll_mem_free: ptr %p is not from this client's coll_mem_alloc()",
+                              ptr);
     allocations_destroy(client, &taken);
     return COLL_OK;
 }

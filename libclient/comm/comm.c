@@ -25,34 +25,34 @@ bool comm_try_lock(struct coll_comm *comm)
 void comm_unlock(struct coll_comm *comm)
 {
     bool busy = comm_is_busy(comm);
-    atomic_store_explicit(&comm->needs_helper, busy, memory_order_relaxed);
+    atomic_store_explicit(&comm->needs_progress_thread, busy, memory_order_relaxed);
     pthread_mutex_unlock(&comm->lock);
     if (busy)
-        helper_wake(comm->client);
+        progress_thread_wake(comm->client);
 }
 
-void comm_ring(struct coll_comm *comm)
+void comm_wake_daemon(struct coll_comm *comm)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(&comm->board.header->daemon_asleep, memory_order_relaxed))
+    if (atomic_load_explicit(&comm->shm.header->daemon_asleep, memory_order_relaxed))
         eventfd_write(comm->doorbell, 1);
 }
 
 void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool rings)
 {
     if (!wait->prepared) {
-        wait->prepared = !patience_pause(&wait->patience);
+        wait->prepared = !backoff_pause(&wait->backoff);
         if (wait->prepared)
-            wait->bell = board_prepare_sleep(&comm->board, comm->member);
+            wait->bell = shm_prepare_sleep(&comm->shm, comm->member);
         return;
     }
     if (!rings)
-        until = min_u64(until, wait->patience.now + patience_nap(&wait->patience));
-    struct dial *dial = &comm->client->dial;
-    if (wait->patience.now - wait->patience.since >= dial->pulse_interval)
-        dial_take_pulse(dial);
-    until = min_u64(until, wait->patience.now + dial->pulse_interval);
-    board_sleep(&comm->board, comm->member, wait->bell, until);
+        until = min_u64(until, wait->backoff.now + backoff_nap(&wait->backoff));
+    struct rpc_client *rpc = &comm->client->rpc;
+    if (wait->backoff.now - wait->backoff.since >= rpc->heartbeat_interval)
+        rpc_heartbeat(rpc);
+    until = min_u64(until, wait->backoff.now + rpc->heartbeat_interval);
+    shm_sleep(&comm->shm, comm->member, wait->bell, until);
     wait->prepared = false;
 }
 
@@ -61,7 +61,7 @@ bool comm_await(struct coll_comm *comm, bool (*holds)(void *context), void *cont
 {
     struct wait wait = {0};
     while (!holds(context)) {
-        if (board_halted(&comm->board) || wait.patience.now > deadline)
+        if (shm_halted(&comm->shm) || wait.backoff.now > deadline)
             return false;
         comm_pause(comm, &wait, deadline, rings);
     }
@@ -69,27 +69,27 @@ bool comm_await(struct coll_comm *comm, bool (*holds)(void *context), void *cont
 }
 
 /* Settles on the daemon's verdict if there is one, else on the proposal, which may be NULL. */
-static coll_status comm_settle(struct coll_comm *comm, const struct fault *proposal,
-                               struct fault *fault)
+static coll_status comm_settle(struct coll_comm *comm, const struct error *proposal,
+                               struct error *err)
 {
-    const struct board_header *header = comm->board.header;
-    pthread_mutex_lock(&comm->fault_lock);
+    const struct shm_header *header = comm->shm.header;
+    pthread_mutex_lock(&comm->error_lock);
     coll_status status = atomic_load(&header->status);
-    if (!comm->fault.status && status)
-        fault_format(&comm->fault, status, "%.*s", FAULT_TEXT_SIZE - 1, header->text);
-    else if (!comm->fault.status && proposal)
-        comm->fault = *proposal;
-    *fault = comm->fault;
-    pthread_mutex_unlock(&comm->fault_lock);
-    return fault->status;
+    if (!comm->err.status && status)
+        error_format(&comm->err, status, "%.*s", ERROR_TEXT_SIZE - 1, header->text);
+    else if (!comm->err.status && proposal)
+        comm->err = *proposal;
+    *err = comm->err;
+    pthread_mutex_unlock(&comm->error_lock);
+    return err->status;
 }
 
-void comm_halt(struct coll_comm *comm, const struct fault *fault)
+void comm_halt(struct coll_comm *comm, const struct error *err)
 {
-    struct fault settled;
-    comm_settle(comm, fault, &settled);
-    atomic_store(&comm->board.header->halted, 1);
-    board_wake(&comm->board, EVERY_MEMBER);
+    struct error settled;
+    comm_settle(comm, err, &settled);
+    atomic_store(&comm->shm.header->halted, 1);
+    shm_wake(&comm->shm, EVERY_MEMBER);
 }
 
 uint64_t comm_halted_for(struct coll_comm *comm)
@@ -103,44 +103,44 @@ uint64_t comm_halted_for(struct coll_comm *comm)
 bool comm_daemon_has_let_go(const struct coll_comm *comm, enum daemon_use use)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    return !atomic_load(&comm->board.header->in_use[use]) ||
-           dial_daemon_has_exited(&comm->client->dial);
+    return !atomic_load(&comm->shm.header->in_use[use]) ||
+           rpc_daemon_has_exited(&comm->client->rpc);
 }
 
-static coll_status comm_report(struct coll_comm *comm, const char *verb, struct fault *fault)
+static coll_status comm_report(struct coll_comm *comm, const char *verb, struct error *err)
 {
-    struct fault said, own;
-    fault_format(&said, fault->status, "%s%s", verb, fault->text);
-    fault_format(&own, fault->status, "\"%s\": rank %u %s", comm->name, comm->rank, said.text);
+    struct error said, own;
+    error_format(&said, err->status, "%s%s", verb, err->text);
+    error_format(&own, err->status, "\"%s\": rank %u %s", comm->name, comm->rank, said.text);
     comm_halt(comm, &own);
     Colld__Report report = COLLD__REPORT__INIT;
     report.handle = comm->handle;
     report.status = said.status;
     report.text = said.text;
-    client_tell(comm->client, ASK(REPORT), &report, NULL);
-    return comm_settle(comm, NULL, fault);
+    client_send(comm->client, RPC(REPORT), &report, NULL);
+    return comm_settle(comm, NULL, err);
 }
 
-coll_status comm_fail(struct coll_comm *comm, struct fault *fault)
+coll_status comm_fail(struct coll_comm *comm, struct error *err)
 {
-    if (board_halted(&comm->board))
-        return comm_verdict(comm, fault);
-    return comm_report(comm, "failed: ", fault);
+    if (shm_halted(&comm->shm))
+        return comm_verdict(comm, err);
+    return comm_report(comm, "failed: ", err);
 }
 
 static void comm_give_up_on_daemon(struct coll_comm *comm)
 {
-    struct fault fault;
-    fault_format(&fault, COLL_ERR_DAEMON,
+    struct error err;
+    error_format(&err, COLL_ERR_DAEMON,
                  "\"%s\": colld at %s does not answer: see `systemctl status colld`", comm->name,
-                 comm->client->dial.path);
-    comm_halt(comm, &fault);
+                 comm->client->rpc.path);
+    comm_halt(comm, &err);
 }
 
 bool comm_has_verdict(struct coll_comm *comm)
 {
-    struct fault fault;
-    if (comm_settle(comm, NULL, &fault))
+    struct error err;
+    if (comm_settle(comm, NULL, &err))
         return true;
     if (comm_halted_for(comm) < VERDICT_TIME)
         return false;
@@ -148,15 +148,15 @@ bool comm_has_verdict(struct coll_comm *comm)
     return true;
 }
 
-coll_status comm_verdict(struct coll_comm *comm, struct fault *fault)
+coll_status comm_verdict(struct coll_comm *comm, struct error *err)
 {
     struct wait wait = {0};
     while (!comm_has_verdict(comm))
         comm_pause(comm, &wait, comm->halted_at + VERDICT_TIME, true);
-    return comm_settle(comm, NULL, fault);
+    return comm_settle(comm, NULL, err);
 }
 
-void comm_report_timeout(struct coll_comm *comm, uint32_t track, uint64_t timeout_ms)
+void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms)
 {
     if (comm->verdict_by) {
         if (clock_now() > comm->verdict_by)
@@ -167,9 +167,9 @@ void comm_report_timeout(struct coll_comm *comm, uint32_t track, uint64_t timeou
     Colld__Report report = COLLD__REPORT__INIT;
     report.handle = comm->handle;
     report.status = COLL_ERR_TIMEOUT;
-    report.track = track;
+    report.op_queue = op_queue;
     report.timeout_ms = timeout_ms;
-    client_tell(comm->client, ASK(REPORT), &report, NULL);
+    client_send(comm->client, RPC(REPORT), &report, NULL);
 }
 
 int coll_comm_rank(const coll_comm *comm)
@@ -193,7 +193,7 @@ coll_status coll_comm_error(coll_comm *comm)
         return COLL_ERR_INVALID;
     comm->visitors++;
     coll_status status =
-        board_halted(&comm->board) ? comm_verdict(comm, error_of_thread()) : COLL_OK;
+        shm_halted(&comm->shm) ? comm_verdict(comm, last_error_of_thread()) : COLL_OK;
     comm->visitors--;
     return status;
 }
@@ -203,8 +203,8 @@ coll_status coll_comm_abort(coll_comm *comm)
     if (comm_check(comm, "coll_comm_abort"))
         return COLL_ERR_INVALID;
     comm->visitors++;
-    if (!board_halted(&comm->board)) /* Else it could overtake the real cause on another node. */
-        comm_report(comm, "", &(struct fault){COLL_ERR_ABORTED, "aborted the communicator"});
+    if (!shm_halted(&comm->shm)) /* Else it could overtake the real cause on another node. */
+        comm_report(comm, "", &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
     comm->aborted = true;
     release_end_hold(comm);
     comm->visitors--;

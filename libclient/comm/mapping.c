@@ -40,33 +40,33 @@ static struct mapping *mapping_find(struct coll_comm *comm, uint64_t region)
 }
 
 static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint64_t region,
-                                   struct fault *fault)
+                                   struct error *err)
 {
     Colld__MapPeer map = COLLD__MAP_PEER__INIT;
     map.handle = comm->handle;
     map.member = member;
     map.region = region;
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
     struct mapping *mapping = calloc(1, sizeof *mapping);
     if (!mapping)
-        fault_format(fault, COLL_ERR_NO_MEMORY, "out of memory");
-    else if (!client_ask(comm->client, ASK(MAP_PEER), &map, DIAL_TIMEOUT, REPLY(REGION), &answer,
-                         fault) &&
-             !allocation_map(&mapping->memory, &answer, fault))
+        error_format(err, COLL_ERR_NO_MEMORY, "out of memory");
+    else if (!client_call(comm->client, RPC(MAP_PEER), &map, RPC_TIMEOUT, REPLY(REGION), &answer,
+                          err) &&
+             !allocation_map(&mapping->memory, &answer, err))
         return mapping;
     free(mapping);
-    if (fault->status == COLL_ERR_PEER_LOST)
-        fault_format(fault, COLL_ERR_PEER_LOST, "rank %u exited, or freed its buffer, in mid-call",
+    if (err->status == COLL_ERR_PEER_LOST)
+        error_format(err, COLL_ERR_PEER_LOST, "rank %u exited, or freed its buffer, in mid-call",
                      comm->local_ranks[member]);
     return NULL;
 }
 
 coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t region,
-                            struct mapping **held, struct fault *fault)
+                            struct mapping **held, struct error *err)
 {
     struct mapping *mapping = mapping_find(comm, region);
-    if (!mapping && !(mapping = mapping_new(comm, member, region, fault)))
-        return fault->status;
+    if (!mapping && !(mapping = mapping_new(comm, member, region, err)))
+        return err->status;
     list_append(&comm->mappings, &mapping->node);
     mapping->holders++;
     mapping_let_go(comm, *held);

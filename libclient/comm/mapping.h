@@ -11,15 +11,15 @@ struct mapping {
 };
 
 coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t region,
-                            struct mapping **held, struct fault *fault);
+                            struct mapping **held, struct error *err);
 
 /* Makes *held, which may be NULL, a mapping of the region. */
 static inline coll_status mapping_hold(struct coll_comm *comm, uint32_t member, uint64_t region,
-                                       struct mapping **held, struct fault *fault)
+                                       struct mapping **held, struct error *err)
 {
     if (*held && (*held)->memory.region == region)
         return COLL_OK;
-    return mapping_replace(comm, member, region, held, fault);
+    return mapping_replace(comm, member, region, held, err);
 }
 
 void mappings_clear(struct coll_comm *comm);

@@ -5,21 +5,21 @@
 
 void release_add_hold(struct coll_comm *comm)
 {
-    atomic_fetch_add(&comm->desk->holds, 1);
+    atomic_fetch_add(&comm->rank_block->holds, 1);
 }
 
 static void release_prompt(struct coll_comm *comm)
 {
-    if (!board_halted(&comm->board))
+    if (!shm_halted(&comm->shm))
         return;
-    comm_ring(comm);
+    comm_wake_daemon(comm);
     if (!release_progress(comm, false))
-        helper_wake(comm->client);
+        progress_thread_wake(comm->client);
 }
 
 void release_drop_hold(struct coll_comm *comm)
 {
-    atomic_fetch_sub(&comm->desk->holds, 1);
+    atomic_fetch_sub(&comm->rank_block->holds, 1);
     release_prompt(comm);
 }
 
@@ -32,13 +32,13 @@ void release_end_hold(struct coll_comm *comm)
 }
 
 /*
- * A stream may share its hardware queue with the one that waits at the gate, and then its work
- * would run only after the release. Returns whether this one runs now.
+ * A stream may share its hardware queue with the one that waits at the sync point, and then its
+ * work would run only after the release. Returns whether this one runs now.
  */
-static bool stream_is_free(struct coll_comm *comm, void *stream, uint32_t gate)
+static bool stream_is_free(struct coll_comm *comm, void *stream, uint32_t sync_point)
 {
     const struct gpu_driver *driver = comm->device->driver;
-    int error = driver->stream_write32(stream, &comm->mapped_gates[gate].filled, 0);
+    int error = driver->stream_write32(stream, &comm->mapped_sync_points[sync_point].filled, 0);
     for (uint64_t end = clock_now() + PROBE_TIME;
          !error && driver->stream_query(stream) == GPU_NOT_READY; usleep(100))
         if (clock_now() > end)
@@ -47,65 +47,66 @@ static bool stream_is_free(struct coll_comm *comm, void *stream, uint32_t gate)
 }
 
 /* A GPU that gives errors computes nothing more, so they end the order too. */
-static void order_carry_out(struct coll_comm *comm, uint32_t gate, uint32_t state)
+static void poison_request_carry_out(struct coll_comm *comm, uint32_t sync_point, uint32_t state)
 {
-    struct poison_order *order = board_poison_order(&comm->board, comm->member, gate);
+    struct poison_request *request = shm_poison_request(&comm->shm, comm->member, sync_point);
     void *stream = NULL;
-    VISIT(visit, comm->device);
-    bool usable = !visit.error && !visit.driver->stream_create(&stream);
-    if ((!usable || stream_is_free(comm, stream, gate)) &&
-        atomic_compare_exchange_strong(&order->state, &state, POISON_BY_RANK)) {
-        for (size_t i = 0; usable && i < ARRAY_SIZE(order->ranges); i++)
-            if (order->ranges[i].count)
-                visit.driver->memory_fill((char *)(uintptr_t)order->address +
-                                              order->ranges[i].offset,
-                                          UINT8_MAX, order->ranges[i].count, stream);
+    DEVICE_GUARD(guard, comm->device);
+    bool usable = !guard.error && !guard.driver->stream_create(&stream);
+    if ((!usable || stream_is_free(comm, stream, sync_point)) &&
+        atomic_compare_exchange_strong(&request->state, &state, POISON_BY_RANK)) {
+        for (size_t i = 0; usable && i < ARRAY_SIZE(request->ranges); i++)
+            if (request->ranges[i].count)
+                guard.driver->memory_fill((char *)(uintptr_t)request->address +
+                                              request->ranges[i].offset,
+                                          UINT8_MAX, request->ranges[i].count, stream);
         if (usable)
-            visit.driver->stream_synchronize(stream);
-        board_release_gate(&comm->board, comm->member, gate);
+            guard.driver->stream_synchronize(stream);
+        shm_release_sync_point(&comm->shm, comm->member, sync_point);
     }
     if (usable)
-        visit.driver->stream_destroy(stream);
+        guard.driver->stream_destroy(stream);
 }
 
-static bool order_is_orphaned(const struct coll_comm *comm, uint32_t state)
+static bool poison_request_is_orphaned(const struct coll_comm *comm, uint32_t state)
 {
     if (state == POISON_BY_DAEMON)
-        return dial_daemon_has_exited(&comm->client->dial);
+        return rpc_daemon_has_exited(&comm->client->rpc);
     return state == POISON_REFUSED || (state == POISON_DUE && comm->client->lost);
 }
 
 /* A program that aborts knows of the failure, and that is its way out if no queue is free. */
-static bool orders_progress(struct coll_comm *comm, bool may_block)
+static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
 {
     bool done = true;
-    for (uint32_t gate = 0; gate < board_gates_used(&comm->board, comm->member); gate++) {
-        struct poison_order *order = board_poison_order(&comm->board, comm->member, gate);
-        uint32_t state = atomic_load(&order->state);
-        bool orphaned = order_is_orphaned(comm, state);
+    for (uint32_t sync_point = 0; sync_point < shm_sync_points_used(&comm->shm, comm->member);
+         sync_point++) {
+        struct poison_request *request = shm_poison_request(&comm->shm, comm->member, sync_point);
+        uint32_t state = atomic_load(&request->state);
+        bool orphaned = poison_request_is_orphaned(comm, state);
         if (orphaned && comm->aborted) {
-            if (atomic_compare_exchange_strong(&order->state, &state, POISON_BY_RANK))
-                board_release_gate(&comm->board, comm->member, gate);
+            if (atomic_compare_exchange_strong(&request->state, &state, POISON_BY_RANK))
+                shm_release_sync_point(&comm->shm, comm->member, sync_point);
         } else if (orphaned && may_block &&
-                   atomic_load(&board_gate(&comm->board, comm->member, gate)->arrived)) {
-            order_carry_out(comm, gate, state);
+                   atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->arrived)) {
+            poison_request_carry_out(comm, sync_point, state);
         }
-        done &= !atomic_load(&order->state);
+        done &= !atomic_load(&request->state);
     }
     if (!done && may_block)
-        dial_take_pulse(&comm->client->dial);
+        rpc_heartbeat(&comm->client->rpc);
     return done;
 }
 
 bool release_progress(struct coll_comm *comm, bool may_block)
 {
-    if (!board_halted(&comm->board) || comm->released || atomic_load(&comm->desk->holds) ||
-        !comm->mapped_gates)
+    if (!shm_halted(&comm->shm) || comm->released || atomic_load(&comm->rank_block->holds) ||
+        !comm->mapped_sync_points)
         return true;
     if (!comm_daemon_has_let_go(comm, USE_GPU))
         return false;
-    board_release_streams(&comm->board, comm->member);
-    if (!orders_progress(comm, may_block))
+    shm_release_streams(&comm->shm, comm->member);
+    if (!poison_requests_progress(comm, may_block))
         return false;
     comm->released = true;
     return true;

@@ -17,7 +17,7 @@ void release_end_hold(struct coll_comm *comm);
 
 /*
  * Does what is due. Returns false if it should be called again soon. Only if it `may_block` does it
- * call the GPU's driver, for the poison orders that the daemon leaves.
+ * call the GPU's driver, for the poison requests that the daemon leaves.
  */
 bool release_progress(struct coll_comm *comm, bool may_block);
 

@@ -2,17 +2,18 @@
 
 #include "gpu/api.h"
 
-struct gpu_sides {
-    struct gpu_sides *next;
-    struct device *device;
+struct gpu_side_streams {
+    struct gpu_side_streams *next;
+    struct client_device *device;
     void *streams[SIDE_STREAMS];
     void *event;
 };
 
 /* NULL if memory runs out. */
-static struct gpu_sides *sides_on(struct sides *sides, struct device *device)
+static struct gpu_side_streams *sides_on(struct side_streams *side_streams,
+                                         struct client_device *device)
 {
-    struct gpu_sides **place = &sides->first;
+    struct gpu_side_streams **place = &side_streams->first;
     while (*place && (*place)->device != device)
         place = &(*place)->next;
     if (!*place && (*place = calloc(1, sizeof **place)))
@@ -20,44 +21,45 @@ static struct gpu_sides *sides_on(struct sides *sides, struct device *device)
     return *place;
 }
 
-static int sides_record(struct gpu_sides *own, void *leader)
+static int sides_record(struct gpu_side_streams *own, void *leader)
 {
-    VISIT(visit, own->device);
-    int error = visit.error;
+    DEVICE_GUARD(guard, own->device);
+    int error = guard.error;
     if (!error && !own->event)
-        error = visit.driver->event_create(&own->event);
-    return error ? error : visit.driver->event_record(own->event, leader);
+        error = guard.driver->event_create(&own->event);
+    return error ? error : guard.driver->event_record(own->event, leader);
 }
 
-int sides_join(struct sides *sides, struct device *device, void *leader, void *follower)
+int side_streams_join(struct side_streams *side_streams, struct client_device *device, void *leader,
+                      void *follower)
 {
-    struct gpu_sides *own = sides_on(sides, device);
+    struct gpu_side_streams *own = sides_on(side_streams, device);
     int error = own ? sides_record(own, leader) : API_OUT_OF_MEMORY;
     return error ? error : device->driver->stream_wait_event(follower, own->event);
 }
 
-int sides_fork(struct sides *sides, struct device *home, struct device *device,
-               enum side_stream which, void **stream)
+int side_streams_fork(struct side_streams *side_streams, struct client_device *home,
+                      struct client_device *device, enum side_stream which, void **stream)
 {
-    struct gpu_sides *own = sides_on(sides, device);
-    VISIT(visit, device);
-    int error = own ? visit.error : API_OUT_OF_MEMORY;
+    struct gpu_side_streams *own = sides_on(side_streams, device);
+    DEVICE_GUARD(guard, device);
+    int error = own ? guard.error : API_OUT_OF_MEMORY;
     if (!error && !own->streams[which])
-        error = visit.driver->stream_create(&own->streams[which]);
-    if (!error && !(error = sides_join(sides, home, *stream, own->streams[which])))
+        error = guard.driver->stream_create(&own->streams[which]);
+    if (!error && !(error = side_streams_join(side_streams, home, *stream, own->streams[which])))
         *stream = own->streams[which];
     return error;
 }
 
-void sides_clear(struct sides *sides)
+void side_streams_clear(struct side_streams *side_streams)
 {
-    while (sides->first) {
-        CLEANUP(free_pointer) struct gpu_sides *own = sides->first;
-        sides->first = own->next;
-        VISIT(visit, own->device);
-        if (!visit.error)
-            visit.driver->event_destroy(own->event);
-        for (int which = 0; !visit.error && which < SIDE_STREAMS; which++)
-            visit.driver->stream_destroy(own->streams[which]);
+    while (side_streams->first) {
+        CLEANUP(free_pointer) struct gpu_side_streams *own = side_streams->first;
+        side_streams->first = own->next;
+        DEVICE_GUARD(guard, own->device);
+        if (!guard.error)
+            guard.driver->event_destroy(own->event);
+        for (int which = 0; !guard.error && which < SIDE_STREAMS; which++)
+            guard.driver->stream_destroy(own->streams[which]);
     }
 }

@@ -6,19 +6,20 @@
 enum side_stream { SIDE_RECEIVES, SIDE_SENDS, SIDE_POISON, SIDE_STREAMS };
 
 /* Zero it to start. */
-struct sides {
-    struct gpu_sides *first; /* a list, with an entry for each GPU that has been used */
+struct side_streams {
+    struct gpu_side_streams *first; /* a list, with an entry for each GPU that has been used */
 };
 
 /*
  * Replaces *stream, which is on the GPU `home`, with a side stream on `device` that follows it.
  * These two return the driver's error.
  */
-int sides_fork(struct sides *sides, struct device *home, struct device *device,
-               enum side_stream which, void **stream);
+int side_streams_fork(struct side_streams *side_streams, struct client_device *home,
+                      struct client_device *device, enum side_stream which, void **stream);
 
 /* Makes `follower` wait for what is on `leader`, a stream of that GPU. The follower's GPU is
  * current. */
-int sides_join(struct sides *sides, struct device *device, void *leader, void *follower);
+int side_streams_join(struct side_streams *side_streams, struct client_device *device, void *leader,
+                      void *follower);
 
-void sides_clear(struct sides *sides);
+void side_streams_clear(struct side_streams *side_streams);

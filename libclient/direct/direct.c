@@ -15,21 +15,21 @@
 /* Beyond this, a ring for each pair of ranks would take too much memory if all of it were used. */
 #define MOST_MEMBERS_SPREAD 16
 
-static bool call_is_posted(const struct call *call)
+static bool call_is_eager(const struct call *call)
 {
-    return posted_suits(call->comm, &call->order.signature, call->track->size);
+    return eager_suits(call->comm, &call->spec.signature, call->op_queue->size);
 }
 
 static uint64_t staged_chunk_bytes(const struct call *call)
 {
-    uint32_t size = call->track->size;
-    return plan_chunk_bytes(&call->order.signature, size,
+    uint32_t size = call->op_queue->size;
+    return plan_chunk_bytes(&call->spec.signature, size,
                             min_u64(STAGED_BYTES_PER_RANK * size, call->comm->round_bytes));
 }
 
 static bool call_pulls(const struct call *call)
 {
-    return direct_choose(call->order.signature.collective, ACCESS_STAGED, 0) == DIRECT_PULL;
+    return direct_choose(call->spec.signature.collective, ACCESS_STAGED, 0) == DIRECT_PULL;
 }
 
 /*
@@ -38,90 +38,91 @@ static bool call_pulls(const struct call *call)
  */
 static void ring_spread(struct call *call, struct placed_buffer *buffer)
 {
-    const struct shape *shape = &call->order.shapes[SIDE_INPUT];
+    const struct shape *shape = &call->spec.shapes[SIDE_INPUT];
     struct ring *ring = call->ring;
     buffer->slot_bytes = power_of_two_floor(ring->slot_bytes / shape->blocks);
     buffer->offset = ring->cursor;
-    uint64_t used = round_up(shape->count * dtype_size(call->order.signature.dtype), 128);
+    uint64_t used = round_up(shape->count * dtype_size(call->spec.signature.dtype), 128);
     ring->cursor = (ring->cursor + used) % (RING_SLOTS * buffer->slot_bytes);
 }
 
-coll_status direct_offer(struct call *call, struct post *post, struct fault *fault)
+coll_status direct_offer(struct call *call, struct envelope *envelope, struct error *err)
 {
-    const struct order *order = &call->order;
-    if (call_is_posted(call)) {
-        if (order->operands[SIDE_INPUT].span)
-            memcpy(post->input, order->operands[SIDE_INPUT].base, order->operands[SIDE_INPUT].span);
+    const struct call_spec *spec = &call->spec;
+    if (call_is_eager(call)) {
+        if (spec->operands[SIDE_INPUT].span)
+            memcpy(envelope->input, spec->operands[SIDE_INPUT].base,
+                   spec->operands[SIDE_INPUT].span);
         return COLL_OK;
     }
-    post->annexed = annex_offer(call, post);
-    counters_reset(&post->counters);
+    envelope->bounced = bounce_offer(call, envelope);
+    counters_reset(&envelope->counters);
     for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct operand *operand = &order->operands[side];
-        const struct shape *shape = &order->shapes[side];
-        struct placed_buffer *buffer = &post->buffers[side];
+        const struct operand *operand = &spec->operands[side];
+        const struct shape *shape = &spec->shapes[side];
+        struct placed_buffer *buffer = &envelope->buffers[side];
         *buffer = (struct placed_buffer){.count = shape->count};
         if (shape->extents)
-            memcpy(post->extents[side], shape->extents, shape->blocks * sizeof *shape->extents);
+            memcpy(envelope->extents[side], shape->extents, shape->blocks * sizeof *shape->extents);
         if (!operand->span || (side == SIDE_OUTPUT && call_pulls(call)))
             continue;
-        if (!order->overwrites && loan_open(call, side)) {
+        if (!spec->overwrites && lease_open(call, side)) {
             buffer->region = operand->region;
             buffer->offset = operand->offset;
             continue;
         }
-        if (track_ring(call->comm, call->track, RING_HOST, NULL, &call->ring, fault))
-            return fault->status;
+        if (op_queue_ring(call->comm, call->op_queue, RING_HOST, NULL, &call->ring, err))
+            return err->status;
         buffer->region = call->ring->memory.region;
         buffer->offset = ring_offset(call->ring, side);
         buffer->slot_bytes = staged_chunk_bytes(call);
-        if (call_pulls(call) && call->comm->board.members <= MOST_MEMBERS_SPREAD)
+        if (call_pulls(call) && call->comm->shm.members <= MOST_MEMBERS_SPREAD)
             ring_spread(call, buffer);
     }
     return COLL_OK;
 }
 
-static struct post *post_of(const struct call *call, uint32_t peer)
+static struct envelope *envelope_of(const struct call *call, uint32_t peer)
 {
-    return track_post(call->track, peer, call->turn);
+    return op_queue_envelope(call->op_queue, peer, call->seq);
 }
 
 static void direct_move(struct call *call, const struct work *work)
 {
     /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
-    if (call->track->on_host.planned.algorithm == DIRECT_PULL)
-        track_run_work(call->track, work);
+    if (call->op_queue->on_host.planned.algorithm == DIRECT_PULL)
+        op_queue_run_work(call->op_queue, work);
     else
         work_run_on_cpu(work);
 }
 
-/* A rank that has failed halts the board and then tries the lock, so one sees the other. */
+/* A rank that has failed halts the shm segment and then tries the lock, so one sees the other. */
 static bool direct_move_borrowed(struct call *call, const struct work *work)
 {
-    pthread_mutex_t *access = &post_of(call, call->track->self)->access;
+    pthread_mutex_t *access = &envelope_of(call, call->op_queue->self)->access;
     if (pthread_mutex_trylock(access))
         return false;
-    bool allowed = !board_halted(&call->comm->board);
+    bool allowed = !shm_halted(&call->comm->shm);
     if (allowed)
         direct_move(call, work);
     pthread_mutex_unlock(access);
     return allowed;
 }
 
-/* A peer that has yet to post will find the board halted. */
+/* A peer that has yet to post will find the shm segment halted. */
 bool direct_peers_have_let_go(struct call *call)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    for (uint32_t peer = 0; peer < call->track->size; peer++) {
-        struct post *post = post_of(call, peer);
-        if (atomic_load(&post->turn) != call->turn || post->lane != LANE_DIRECT)
+    for (uint32_t peer = 0; peer < call->op_queue->size; peer++) {
+        struct envelope *envelope = envelope_of(call, peer);
+        if (atomic_load(&envelope->seq) != call->seq || envelope->lane != LANE_DIRECT)
             continue;
-        int error = pthread_mutex_trylock(&post->access);
+        int error = pthread_mutex_trylock(&envelope->access);
         if (error == EBUSY)
             return false;
         if (error == EOWNERDEAD)
-            pthread_mutex_consistent(&post->access);
-        pthread_mutex_unlock(&post->access);
+            pthread_mutex_consistent(&envelope->access);
+        pthread_mutex_unlock(&envelope->access);
     }
     return true;
 }
@@ -131,11 +132,11 @@ static bool direct_step(void *context, const struct work *work)
     struct call *call = context;
     const struct step *step = work->step;
     if (step->kind == STEP_WAIT) {
-        struct flag *flag = &post_of(call, step->peer)->counters.of[step->tag].flag;
+        struct flag *flag = &envelope_of(call, step->peer)->counters.of[step->tag].flag;
         return atomic_load_explicit(&flag->value, memory_order_acquire) > work->round;
     }
     if (step->kind != STEP_SIGNAL) {
-        enum direct_access access = call->track->on_host.planned.access;
+        enum direct_access access = call->op_queue->on_host.planned.access;
         if (access == ACCESS_SHARED || access == ACCESS_STAGED)
             return direct_move_borrowed(call, work);
         direct_move(call, work);
@@ -143,9 +144,9 @@ static bool direct_step(void *context, const struct work *work)
     }
     /* A rank that failed may have changed what this one has just read. */
     atomic_thread_fence(memory_order_acquire);
-    if (board_halted(&call->comm->board) || !loan_check(call))
+    if (shm_halted(&call->comm->shm) || !lease_check(call))
         return false;
-    struct flag *flag = &post_of(call, call->track->self)->counters.of[step->tag].flag;
+    struct flag *flag = &envelope_of(call, call->op_queue->self)->counters.of[step->tag].flag;
     atomic_store_explicit(&flag->value, (uint32_t)work->round + 1, memory_order_release);
     call->comm->owes_wake = true;
     return true;
@@ -153,30 +154,30 @@ static bool direct_step(void *context, const struct work *work)
 
 static enum progress phase_run(struct call *call)
 {
-    struct executor *executor = &call->track->on_host.executor;
+    struct executor *executor = &call->op_queue->on_host.executor;
     bool moved = executor_advance(executor);
     return executor_done(executor) ? PROGRESS_DONE : (enum progress)moved;
 }
 
-static struct shape posted_shape(const struct call *call, uint32_t peer, enum side side)
+static struct shape eager_shape(const struct call *call, uint32_t peer, enum side side)
 {
-    const struct signature *signature = &call->order.signature;
+    const struct signature *signature = &call->spec.signature;
     const struct collective_traits *traits = signature_traits(signature);
-    const struct post *post = post_of(call, peer);
+    const struct envelope *envelope = envelope_of(call, peer);
     bool extents = traits->counts != COUNTS_UNIFORM && traits->per_rank[side];
-    uint32_t blocks = signature_blocks(signature, side, peer, call->track->size);
-    return (struct shape){blocks, post->buffers[side].count,
-                          extents && blocks ? post->extents[side] : NULL};
+    uint32_t blocks = signature_blocks(signature, side, peer, call->op_queue->size);
+    return (struct shape){blocks, envelope->buffers[side].count,
+                          extents && blocks ? envelope->extents[side] : NULL};
 }
 
 /* Every rank checks every pair, so that all go to the daemon or none. */
 static bool private_counts_match(const struct call *call)
 {
-    const struct collective_traits *traits = signature_traits(&call->order.signature);
-    for (uint32_t sender = 0; sender < call->track->size; sender++) {
-        struct shape input = posted_shape(call, sender, SIDE_INPUT);
-        for (uint32_t receiver = 0; input.blocks && receiver < call->track->size; receiver++) {
-            struct shape output = posted_shape(call, receiver, SIDE_OUTPUT);
+    const struct collective_traits *traits = signature_traits(&call->spec.signature);
+    for (uint32_t sender = 0; sender < call->op_queue->size; sender++) {
+        struct shape input = eager_shape(call, sender, SIDE_INPUT);
+        for (uint32_t receiver = 0; input.blocks && receiver < call->op_queue->size; receiver++) {
+            struct shape output = eager_shape(call, receiver, SIDE_OUTPUT);
             if (output.blocks &&
                 shape_count(&input, collective_block(traits, SIDE_INPUT, receiver)) !=
                     shape_count(&output, collective_block(traits, SIDE_OUTPUT, sender)))
@@ -189,39 +190,39 @@ static bool private_counts_match(const struct call *call)
 /* A peer waits only for the ranks that use its buffer, so for the others it may be gone. */
 static bool call_uses_buffer_of(const struct call *call, uint32_t peer)
 {
-    const struct shape *output = &call->order.shapes[SIDE_OUTPUT];
-    const struct collective_traits *traits = signature_traits(&call->order.signature);
+    const struct shape *output = &call->spec.shapes[SIDE_OUTPUT];
+    const struct collective_traits *traits = signature_traits(&call->spec.signature);
     return !call_pulls(call) ||
            (output->blocks && shape_count(output, collective_block(traits, SIDE_OUTPUT, peer)));
 }
 
 static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, struct view *view,
-                              struct fault *fault)
+                              struct error *err)
 {
-    const struct placed_buffer *buffer = &post_of(call, peer)->buffers[side];
-    *view = (struct view){.shape = posted_shape(call, peer, side),
+    const struct placed_buffer *buffer = &envelope_of(call, peer)->buffers[side];
+    *view = (struct view){.shape = eager_shape(call, peer, side),
                           .ring_bytes = buffer->slot_bytes * RING_SLOTS};
-    if (peer == call->track->self) {
+    if (peer == call->op_queue->self) {
         view->base = buffer->slot_bytes ? call->ring->memory.base + buffer->offset
-                                        : call->order.operands[side].base;
+                                        : call->spec.operands[side].base;
     } else if (buffer->region && call_uses_buffer_of(call, peer)) {
-        struct peer *other = &call->track->peers[peer];
-        if (mapping_hold(call->comm, other->member, buffer->region, &other->mappings[side], fault))
-            return fault->status;
+        struct local_peer *other = &call->op_queue->peers[peer];
+        if (mapping_hold(call->comm, other->member, buffer->region, &other->mappings[side], err))
+            return err->status;
         view->base = other->mappings[side]->memory.base + buffer->offset;
     }
     return COLL_OK;
 }
 
-static coll_status bind_buffers(struct call *call, struct direct_shape *shape, struct fault *fault)
+static coll_status bind_buffers(struct call *call, struct direct_shape *shape, struct error *err)
 {
     bool any_ring = false, any_buffer = false;
-    for (uint32_t peer = 0; peer < call->track->size; peer++) {
+    for (uint32_t peer = 0; peer < call->op_queue->size; peer++) {
         for (int side = 0; side < SIDE_COUNT; side++) {
-            struct view *view = &call->track->on_host.views[peer].of[BUFFER_SHOWN_INPUT + side];
-            if (bind_shown(call, peer, side, view, fault))
-                return fault->status;
-            const struct placed_buffer *buffer = &post_of(call, peer)->buffers[side];
+            struct view *view = &call->op_queue->on_host.views[peer].of[BUFFER_SHOWN_INPUT + side];
+            if (bind_shown(call, peer, side, view, err))
+                return err->status;
+            const struct placed_buffer *buffer = &envelope_of(call, peer)->buffers[side];
             any_ring |= buffer->slot_bytes != 0;
             any_buffer |= buffer->region && !buffer->slot_bytes;
         }
@@ -230,83 +231,84 @@ static coll_status bind_buffers(struct call *call, struct direct_shape *shape, s
     return COLL_OK;
 }
 
-static coll_status direct_prepare(struct call *call, struct fault *fault)
+static coll_status direct_prepare(struct call *call, struct error *err)
 {
-    struct track *track = call->track;
-    struct runner *runner = &track->on_host;
-    const struct signature *signature = &call->order.signature;
-    struct direct_shape shape = {track->size,
-                                 track->self,
+    struct op_queue *op_queue = call->op_queue;
+    struct runner *runner = &op_queue->on_host;
+    const struct signature *signature = &call->spec.signature;
+    struct direct_shape shape = {op_queue->size,
+                                 op_queue->self,
                                  signature->root,
                                  signature->collective,
                                  DIRECT_PULL,
-                                 ACCESS_POSTED,
+                                 ACCESS_EAGER,
                                  0};
-    uint64_t count = shapes_longest(call->order.shapes);
+    uint64_t count = shapes_longest(call->spec.shapes);
     uint64_t bytes = count * dtype_size(signature->dtype);
-    if (call_is_posted(call))
-        posted_bind(track, call->turn, signature->count);
-    else if (!annex_bind(call) && bind_buffers(call, &shape, fault))
-        return fault->status;
+    if (call_is_eager(call))
+        eager_bind(op_queue, call->seq, signature->count);
+    else if (!bounce_bind(call) && bind_buffers(call, &shape, err))
+        return err->status;
     for (int side = 0; side < SIDE_COUNT; side++)
-        runner->views[track->self].of[side] = call_own_view(call, side);
+        runner->views[op_queue->self].of[side] = call_own_view(call, side);
     shape.algorithm =
-        (uint8_t)direct_choose(signature->collective, shape.access, bytes * (track->size - 1));
+        (uint8_t)direct_choose(signature->collective, shape.access, bytes * (op_queue->size - 1));
     if (!runner_plan(runner, &shape))
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
-    for (uint32_t peer = 0; signature->op == COLL_PREMUL_SUM && peer < track->size; peer++)
-        runner->factors[peer] = post_of(call, peer)->factor;
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    for (uint32_t peer = 0; signature->op == COLL_PREMUL_SUM && peer < op_queue->size; peer++)
+        runner->factors[peer] = envelope_of(call, peer)->factor;
     runner->executor.run = (struct execution){
         .plan = &runner->plan,
         .views = runner->views,
-        .arithmetic = {signature->dtype, signature->op, track->size, false, runner->factors},
+        .arithmetic = {signature->dtype, signature->op, op_queue->size, false, runner->factors},
         .count = count,
         .chunk_bytes = shape.access == ACCESS_STAGED || shape.access == ACCESS_RINGS
                            ? staged_chunk_bytes(call)
                            : SHARED_CHUNK_BYTES,
         .streaming =
-            table_switches(&call->comm->table, SWITCH_LARGE_OUTPUT,
-                           &(struct call_size){signature->collective, track->size, 1, bytes}),
+            tuning_switches(&call->comm->tuning, SWITCH_LARGE_OUTPUT,
+                            &(struct call_size){signature->collective, op_queue->size, 1, bytes}),
         .backend = direct_step,
         .context = call};
     executor_start(&runner->executor);
     return COLL_OK;
 }
 
-static enum progress phase_posts(struct call *call)
+static enum progress phase_envelopes(struct call *call)
 {
-    const struct track *track = call->track;
-    const struct signature *signature = &call->order.signature;
-    for (; call->posts_seen < track->size; call->posts_seen++) {
-        const struct post *post = post_of(call, call->posts_seen);
-        if (atomic_load_explicit(&post->turn, memory_order_acquire) != call->turn) {
-            const struct desk *desk =
-                &call->comm->board.desks[track->peers[call->posts_seen].member];
-            bool gone = atomic_load(&desk->left) && atomic_load(&post->turn) != call->turn;
-            return gone ? relay_begin(call, LANE_DAEMON) : PROGRESS_NONE;
+    const struct op_queue *op_queue = call->op_queue;
+    const struct signature *signature = &call->spec.signature;
+    for (; call->envelopes_seen < op_queue->size; call->envelopes_seen++) {
+        const struct envelope *envelope = envelope_of(call, call->envelopes_seen);
+        if (atomic_load_explicit(&envelope->seq, memory_order_acquire) != call->seq) {
+            const struct rank_block *rank_block =
+                &call->comm->shm.rank_blocks[op_queue->peers[call->envelopes_seen].member];
+            bool gone = atomic_load(&rank_block->left) && atomic_load(&envelope->seq) != call->seq;
+            return gone ? proxy_begin(call, LANE_DAEMON) : PROGRESS_NONE;
         }
-        if (!signature_equal(&post->signature, signature))
-            return relay_begin(call, LANE_DAEMON);
-        if (post->lane != LANE_DIRECT)
-            return relay_begin(call, post->lane == LANE_GPU_DIRECT ? LANE_GPU_DIRECT : LANE_DAEMON);
+        if (!signature_equal(&envelope->signature, signature))
+            return proxy_begin(call, LANE_DAEMON);
+        if (envelope->lane != LANE_DIRECT)
+            return proxy_begin(call,
+                               envelope->lane == LANE_GPU_DIRECT ? LANE_GPU_DIRECT : LANE_DAEMON);
     }
     if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
-        comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, signature, track->size))
-        return relay_begin(call, LANE_DAEMON);
+        comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
+        return proxy_begin(call, LANE_DAEMON);
     call->direct = true;
     if (call->timing.started)
         call->timing.met = clock_now();
     if (signature->collective == COLLECTIVE_BARRIER)
         return PROGRESS_DONE;
-    struct fault fault;
-    if (!direct_prepare(call, &fault))
+    struct error err;
+    if (!direct_prepare(call, &err))
         return call_enter(call, phase_run);
-    comm_fail(call->comm, &fault);
+    comm_fail(call->comm, &err);
     return PROGRESS_NONE;
 }
 
 enum progress direct_begin(struct call *call)
 {
-    call->posts_seen = 0;
-    return call_enter(call, phase_posts);
+    call->envelopes_seen = 0;
+    return call_enter(call, phase_envelopes);
 }

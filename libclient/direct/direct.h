@@ -3,10 +3,11 @@
 
 #include "libclient/call/call.h"
 
-/* Fills in the post, but for what post_publish() writes. */
-coll_status direct_offer(struct call *call, struct post *post, struct fault *fault);
+/* Fills in the envelope, but for what envelope_publish() writes. */
+coll_status direct_offer(struct call *call, struct envelope *envelope, struct error *err);
 
-/* The board is halted. Whether the other ranks have stopped using the call's buffers, for good. */
+/* The shm segment is halted. Whether the other ranks have stopped using the call's buffers, for
+ * good. */
 bool direct_peers_have_let_go(struct call *call);
 
 /* Waits for the others' posts. Unless all agree on the call and the lane, the daemon takes over. */

@@ -4,19 +4,20 @@
 
 struct attempt {
     struct coll_comm *comm;
-    struct track *track;
+    struct op_queue *op_queue;
     struct signature signature;
     uint64_t spans[SIDE_COUNT];
-    uint64_t turn;
-    uint32_t posts_seen;
-    struct patience patience;
+    uint64_t seq;
+    uint32_t envelopes_seen;
+    struct backoff backoff;
 };
 
-void posted_bind(struct track *track, uint64_t turn, uint64_t count)
+void eager_bind(struct op_queue *op_queue, uint64_t seq, uint64_t count)
 {
-    for (uint32_t peer = 0; peer < track->size; peer++)
-        track->on_host.views[peer].of[BUFFER_SHOWN_INPUT] = (struct view){
-            .base = (char *)track_post(track, peer, turn)->input, .shape = {.count = count}};
+    for (uint32_t peer = 0; peer < op_queue->size; peer++)
+        op_queue->on_host.views[peer].of[BUFFER_SHOWN_INPUT] =
+            (struct view){.base = (char *)op_queue_envelope(op_queue, peer, seq)->input,
+                          .shape = {.count = count}};
 }
 
 static bool buffer_is_plain(struct coll_client *client, const char *base, uint64_t span)
@@ -30,14 +31,14 @@ static bool buffer_is_plain(struct coll_client *client, const char *base, uint64
 static bool buffers_are_plain(struct attempt *attempt, const struct arguments *arguments)
 {
     const struct signature *signature = &attempt->signature;
-    const struct track *track = attempt->track;
+    const struct op_queue *op_queue = attempt->op_queue;
     const struct collective_traits *traits = signature_traits(signature);
     uint64_t block = signature->count * dtype_size(signature->dtype), *spans = attempt->spans;
     uintptr_t starts[SIDE_COUNT], own[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++) {
-        spans[side] = block * signature_blocks(signature, side, track->self, track->size);
+        spans[side] = block * signature_blocks(signature, side, op_queue->self, op_queue->size);
         starts[side] = (uintptr_t)arguments->buffers[side];
-        own[side] = starts[side] + block * collective_block(traits, side, track->self);
+        own[side] = starts[side] + block * collective_block(traits, side, op_queue->self);
         if (!buffer_is_plain(attempt->comm->client, arguments->buffers[side], spans[side]))
             return false;
     }
@@ -51,40 +52,44 @@ static bool attempt_is_plain(struct attempt *attempt, const struct arguments *ar
 {
     const struct coll_comm *comm = attempt->comm;
     const struct signature *signature = &attempt->signature;
-    struct fault ignored;
-    if (signature->count > POST_BYTES || signature->dtype >= DTYPE_COUNT ||
-        signature->op == COLL_PREMUL_SUM || signature_check(signature, comm->size, &ignored))
+    struct error ignored;
+    if (signature->count > EAGER_BYTES || signature->dtype >= DTYPE_COUNT ||
+        signature->op == COLL_PREMUL_SUM || signature_validate(signature, comm->size, &ignored))
         return false;
-    return posted_suits(comm, signature, comm->size) &&
+    return eager_suits(comm, signature, comm->size) &&
            !comm_switches(comm, SWITCH_DAEMON_LANE_HOST, signature, comm->size) &&
-           !board_is_traced(&comm->board) && !gpu_driver_in_use() &&
+           !shm_is_traced(&comm->shm) && !gpu_driver_in_use() &&
            buffers_are_plain(attempt, arguments);
 }
 
 /* Returns false if a rank wants something else, or takes so long that this one should sleep. */
 static bool attempt_meet(struct attempt *attempt)
 {
-    for (; attempt->posts_seen < attempt->track->size; attempt->posts_seen++) {
-        const struct post *post = track_post(attempt->track, attempt->posts_seen, attempt->turn);
-        while (atomic_load_explicit(&post->turn, memory_order_acquire) != attempt->turn)
-            if (!patience_pause(&attempt->patience))
+    for (; attempt->envelopes_seen < attempt->op_queue->size; attempt->envelopes_seen++) {
+        const struct envelope *envelope =
+            op_queue_envelope(attempt->op_queue, attempt->envelopes_seen, attempt->seq);
+        while (atomic_load_explicit(&envelope->seq, memory_order_acquire) != attempt->seq)
+            if (!backoff_pause(&attempt->backoff))
                 return false;
-        if (post->lane != LANE_DIRECT || !signature_equal(&post->signature, &attempt->signature))
+        if (envelope->lane != LANE_DIRECT ||
+            !signature_equal(&envelope->signature, &attempt->signature))
             return false;
     }
     return true;
 }
 
 /* All have read the last turn's post. Taking its lines back now keeps that out of the next call. */
-static void attempt_reclaim_post(const struct attempt *attempt)
+static void attempt_reclaim_envelope(const struct attempt *attempt)
 {
-    const struct post *next = track_post(attempt->track, attempt->track->self, attempt->turn + 1);
-    for (size_t at = 0; at < offsetof(struct post, input) + attempt->spans[SIDE_INPUT];
+    const struct envelope *next =
+        op_queue_envelope(attempt->op_queue, attempt->op_queue->self, attempt->seq + 1);
+    for (size_t at = 0; at < offsetof(struct envelope, input) + attempt->spans[SIDE_INPUT];
          at += CACHE_LINE)
         prefetch_for_writing((const char *)next + at);
 }
 
-/* It waits only here, so that the executor's own work is done while the posts are on their way. */
+/* It waits only here, so that the executor's own work is done while the envelopes are on their way.
+ */
 static bool attempt_step(void *context, const struct work *work)
 {
     if (!attempt_meet(context))
@@ -96,22 +101,22 @@ static bool attempt_step(void *context, const struct work *work)
 static bool attempt_run(struct attempt *attempt, const struct arguments *arguments)
 {
     const struct signature *signature = &attempt->signature;
-    struct track *track = attempt->track;
-    struct runner *runner = &track->on_host;
+    struct op_queue *op_queue = attempt->op_queue;
+    struct runner *runner = &op_queue->on_host;
     if (!runner_plan(runner,
-                     &(struct direct_shape){track->size, track->self, signature->root,
-                                            signature->collective, DIRECT_PULL, ACCESS_POSTED, 0}))
+                     &(struct direct_shape){op_queue->size, op_queue->self, signature->root,
+                                            signature->collective, DIRECT_PULL, ACCESS_EAGER, 0}))
         return false;
-    posted_bind(track, attempt->turn, signature->count);
+    eager_bind(op_queue, attempt->seq, signature->count);
     for (int side = 0; side < SIDE_COUNT; side++)
-        runner->views[track->self].of[side] = (struct view){
+        runner->views[op_queue->self].of[side] = (struct view){
             .base = (char *)arguments->buffers[side], .shape = {.count = signature->count}};
     runner->executor.run = (struct execution){
         .plan = &runner->plan,
         .views = runner->views,
-        .arithmetic = {signature->dtype, signature->op, track->size, false, NULL},
+        .arithmetic = {signature->dtype, signature->op, op_queue->size, false, NULL},
         .count = signature->count,
-        .chunk_bytes = POST_BYTES,
+        .chunk_bytes = EAGER_BYTES,
         .backend = attempt_step,
         .context = attempt};
     executor_start(&runner->executor);
@@ -119,34 +124,35 @@ static bool attempt_run(struct attempt *attempt, const struct arguments *argumen
     return executor_done(&runner->executor) && attempt_meet(attempt);
 }
 
-bool posted_try(struct coll_comm *comm, const struct arguments *arguments, struct claim *claim)
+bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
+               struct started_call *claim)
 {
-    struct track *track = comm->tracks[COLLECTIVE_TRACK];
+    struct op_queue *op_queue = comm->op_queues[COLLECTIVE_OP_QUEUE];
     if (arguments->options || arguments->collective == COLLECTIVE_TRANSFER || !comm->direct ||
-        !track || !track->peers || comm_is_busy(comm))
+        !op_queue || !op_queue->peers || comm_is_busy(comm))
         return false;
-    struct attempt attempt = {comm, track, .signature = arguments_signature(arguments, comm)};
+    struct attempt attempt = {comm, op_queue, .signature = arguments_signature(arguments, comm)};
     attempt.signature.count = arguments->count;
     if (!attempt_is_plain(&attempt, arguments) ||
-        !(attempt.turn = seat_take(track->seat, track->tickets)))
+        !(attempt.seq = queue_head_acquire(op_queue->head, op_queue->tickets)))
         return false;
 
-    struct post *post = track_post(track, track->self, attempt.turn);
+    struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, attempt.seq);
     if (attempt.spans[SIDE_INPUT])
-        memcpy(post->input, arguments->buffers[SIDE_INPUT], attempt.spans[SIDE_INPUT]);
-    post_publish(post, attempt.turn, &attempt.signature, 0, LANE_DIRECT);
-    struct record record = {attempt.signature, attempt.turn, COLLECTIVE_TRACK, LANE_DIRECT};
+        memcpy(envelope->input, arguments->buffers[SIDE_INPUT], attempt.spans[SIDE_INPUT]);
+    envelope_publish(envelope, attempt.seq, &attempt.signature, 0, LANE_DIRECT);
+    struct record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT};
     uint64_t bytes = max_u64(attempt.spans[SIDE_INPUT], attempt.spans[SIDE_OUTPUT]);
-    struct record *entry = desk_record(comm->desk, &record, bytes);
-    board_wake(&comm->board, EVERY_MEMBER);
+    struct record *entry = rank_block_record(comm->rank_block, &record, bytes);
+    shm_wake(&comm->shm, EVERY_MEMBER);
 
     if (!attempt_run(&attempt, arguments)) {
-        *claim = (struct claim){attempt.turn, entry, attempt.patience.since};
+        *claim = (struct started_call){attempt.seq, entry, attempt.backoff.since};
         return false;
     }
-    attempt_reclaim_post(&attempt);
-    seat_release(track->seat, track->tickets++);
-    ledger_enter(&comm->board, comm->member, &record, bytes,
-                 (struct timing){attempt.patience.since, attempt.patience.now});
+    attempt_reclaim_envelope(&attempt);
+    queue_head_release(op_queue->head, op_queue->tickets++);
+    stats_record(&comm->shm, comm->member, &record, bytes,
+                 (struct timing){attempt.backoff.since, attempt.backoff.now});
     return true;
 }

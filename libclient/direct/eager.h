@@ -1,28 +1,28 @@
-/* The direct lane's small calls, whose inputs travel in the posts. */
+/* The direct lane's small calls, whose inputs travel in the envelopes. */
 #pragma once
 
 #include "libclient/api/arguments.h"
 
 /* Every rank reduces all posted inputs whole, which pays only while that is little. */
-#define POSTED_REDUCTION_BYTES (16 * KIB)
+#define EAGER_REDUCTION_BYTES (16 * KIB)
 
-static inline bool posted_suits(const struct coll_comm *comm, const struct signature *signature,
-                                uint32_t size)
+static inline bool eager_suits(const struct coll_comm *comm, const struct signature *signature,
+                               uint32_t size)
 {
     const struct collective_traits *traits = signature_traits(signature);
     uint64_t block = signature->count * dtype_size(signature->dtype);
     return traits->counts == COUNTS_UNIFORM &&
-           block * (traits->per_rank[SIDE_INPUT] ? size : 1) <= POST_BYTES &&
-           !(traits->reduces && (block * size > POSTED_REDUCTION_BYTES ||
+           block * (traits->per_rank[SIDE_INPUT] ? size : 1) <= EAGER_BYTES &&
+           !(traits->reduces && (block * size > EAGER_REDUCTION_BYTES ||
                                  comm_switches(comm, SWITCH_LARGE_POST, signature, size)));
 }
 
-/* Has the track's host runner find the ranks' inputs in their posts. */
-void posted_bind(struct track *track, uint64_t turn, uint64_t count);
+/* Has the op queue's host runner find the ranks' inputs in their posts. */
+void eager_bind(struct op_queue *op_queue, uint64_t seq, uint64_t count);
 
 /* A call that has posted, but is not through. */
-struct claim {
-    uint64_t turn; /* 0 if it has not even begun */
+struct started_call {
+    uint64_t seq; /* 0 if it has not even begun */
     struct record *record;
     uint64_t waited_since;
 };
@@ -32,4 +32,5 @@ struct claim {
  * ranks come soon. Queueing it would take longer than all the rest. Returns whether it succeeded;
  * if not, the call is made the general way, which takes over the claim and finds any error.
  */
-bool posted_try(struct coll_comm *comm, const struct arguments *arguments, struct claim *claim);
+bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
+               struct started_call *claim);

@@ -17,22 +17,22 @@
 /* The daemon times a join, and then needs a moment to say who is missing. */
 #define JOIN_GRACE (10 * SECOND)
 
-static coll_status invitation_copy(char field[MAX_NAME_BYTES + 1], const char *text, size_t length,
-                                   const char *what, struct fault *fault)
+static coll_status join_params_copy(char field[MAX_NAME_BYTES + 1], const char *text, size_t length,
+                                    const char *what, struct error *err)
 {
     if (length > MAX_NAME_BYTES)
-        return fault_set(fault, COLL_ERR_INVALID, "%s must have at most %d bytes", what,
+        return error_set(err, COLL_ERR_INVALID, "%s must have at most %d bytes", what,
                          MAX_NAME_BYTES);
     memcpy(field, text, length);
     field[length] = '\0';
     return COLL_OK;
 }
 
-static coll_status options_default_timeout(coll_comm_options *options, struct fault *fault)
+static coll_status options_default_timeout(coll_comm_options *options, struct error *err)
 {
     if (!options->timeout_ms &&
-        variable_milliseconds("COLL_TIMEOUT_MS", 1, &options->timeout_ms, fault))
-        return fault->status;
+        variable_milliseconds("COLL_TIMEOUT_MS", 1, &options->timeout_ms, err))
+        return err->status;
     options->timeout_ms =
         options->timeout_ms ? min_u64(options->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS;
     options->join_timeout_ms = options->join_timeout_ms
@@ -41,71 +41,71 @@ static coll_status options_default_timeout(coll_comm_options *options, struct fa
     return COLL_OK;
 }
 
-coll_status invitation_init(struct invitation *invitation, const coll_comm_options *given,
-                            struct fault *fault)
+coll_status join_params_init(struct join_params *params, const coll_comm_options *given,
+                             struct error *err)
 {
-    coll_comm_options *options = &invitation->options;
-    *invitation = (struct invitation){0};
+    coll_comm_options *options = &params->options;
+    *params = (struct join_params){0};
     bool any_order = false;
-    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", fault) ||
-        options_default_timeout(options, fault) || variable_order_is_any(&any_order, fault))
-        return fault->status;
+    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err) ||
+        options_default_timeout(options, err) || variable_order_is_any(&any_order, err))
+        return err->status;
     if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS) ||
         options->reserved)
-        return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
+        return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
     if (options->weight > MAX_WEIGHT)
-        return fault_set(fault, COLL_ERR_INVALID, "weight %u is not from 1 to %d", options->weight,
+        return error_set(err, COLL_ERR_INVALID, "weight %u is not from 1 to %d", options->weight,
                          MAX_WEIGHT);
     if (!(options->flags & COLL_ON_DEVICE) && !options->device) {
         const struct gpu_driver *driver = gpu_driver_in_use();
         options->device = driver ? driver->device_current() : COLL_HOST;
     }
     options->flags |= COLL_ON_DEVICE | (any_order ? COLL_ORDER_ANY : 0);
-    if (options->tuning && table_parse(&invitation->wishes, options->tuning, fault))
-        return fault->status;
+    if (options->tuning && tuning_parse(&params->wishes, options->tuning, err))
+        return err->status;
     options->tuning = NULL;
     const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
     options->token = NULL;
-    invitation->token_is_given = token && *token;
-    if (invitation->token_is_given)
-        return invitation_copy(invitation->token, token, strlen(token), "token", fault);
-    launcher_token(invitation->token, sizeof invitation->token);
+    params->token_is_given = token && *token;
+    if (params->token_is_given)
+        return join_params_copy(params->token, token, strlen(token), "token", err);
+    launcher_token(params->token, sizeof params->token);
     return COLL_OK;
 }
 
-coll_status invitation_address(struct invitation *invitation, const char *name, struct fault *fault)
+coll_status join_params_address(struct join_params *params, const char *name, struct error *err)
 {
     if (!name)
-        return fault_set(fault, COLL_ERR_INVALID, "name is NULL");
+        return error_set(err, COLL_ERR_INVALID, "name is NULL");
     const char *at = strrchr(name, '@'), *host = getenv("COLL_COORDINATOR");
     size_t length = at ? (size_t)(at - name) : strlen(name);
-    if (invitation_copy(invitation->name, name, length, "name", fault) || !at)
-        return length > MAX_NAME_BYTES ? fault->status : COLL_OK;
+    if (join_params_copy(params->name, name, length, "name", err) || !at)
+        return length > MAX_NAME_BYTES ? err->status : COLL_OK;
     host = host && *host ? host : at + 1;
     if (!*host)
-        return fault_set(fault, COLL_ERR_INVALID, "name has no host after its '@'");
-    return invitation_copy(invitation->coordinator, host, strlen(host), "the coordinator", fault);
+        return error_set(err, COLL_ERR_INVALID, "name has no host after its '@'");
+    return join_params_copy(params->coordinator, host, strlen(host), "the coordinator", err);
 }
 
-static struct coll_comm *comm_new(struct coll_client *client, const struct invitation *invitation)
+static struct coll_comm *comm_new(struct coll_client *client, const struct join_params *params)
 {
     struct coll_comm *comm = malloc(sizeof *comm);
     if (!comm)
         return NULL;
     *comm = (struct coll_comm){.client = client,
-                               .rank = (uint32_t)invitation->rank,
-                               .size = (uint32_t)invitation->size,
+                               .rank = (uint32_t)params->rank,
+                               .size = (uint32_t)params->size,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                               .fault_lock = PTHREAD_MUTEX_INITIALIZER,
+                               .error_lock = PTHREAD_MUTEX_INITIALIZER,
                                .doorbell = -1,
-                               .invitation = *invitation};
-    struct list *lists[] = {&comm->all_tracks,  &comm->active_tracks, &comm->calls,
-                            &comm->spare_calls, &comm->mappings,      &comm->captures,
+                               .params = *params};
+    struct list *lists[] = {&comm->all_op_queues, &comm->active_op_queues, &comm->calls,
+                            &comm->spare_calls,   &comm->mappings,         &comm->captures,
                             &comm->node};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
-    text_escape(comm->name, sizeof comm->name, invitation->name);
+    text_escape(comm->name, sizeof comm->name, params->name);
     return comm;
 }
 
@@ -119,83 +119,81 @@ static void comm_free(struct coll_comm *comm)
     Colld__Leave leave = COLLD__LEAVE__INIT;
     leave.handle = comm->handle;
     if (comm->handle)
-        client_tell(comm->client, ASK(LEAVE), &leave, NULL);
+        client_send(comm->client, RPC(LEAVE), &leave, NULL);
     calls_clear(comm);
     captures_clear(comm);
-    gates_clear(comm);
-    sides_clear(&comm->sides);
-    window_clear(comm);
-    tracks_clear(comm);
+    sync_points_clear(comm);
+    side_streams_clear(&comm->side_streams);
+    p2p_buffer_clear(comm);
+    op_queues_clear(comm);
     mappings_clear(comm);
-    board_unmap(&comm->board);
+    shm_unmap(&comm->shm);
     close_fd(&comm->doorbell);
     free(comm->local_ranks);
     free(comm);
 }
 
-static coll_status comm_ask_to_join(struct coll_comm *comm, struct admission admission,
-                                    struct answer *answer, struct fault *fault)
+static coll_status comm_request_join(struct coll_comm *comm, struct join_mode join_mode,
+                                     struct rpc_reply *answer, struct error *err)
 {
-    struct invitation *invitation = &comm->invitation;
+    struct join_params *params = &comm->params;
     Colld__GpuId gpu;
     Colld__Join join = COLLD__JOIN__INIT;
     if (comm->device) {
         gpu = device_id(comm->device);
         join.gpu = &gpu;
     }
-    join.name = invitation->name;
-    join.coordinator = invitation->coordinator;
-    join.token = admission.token ? admission.token : invitation->token;
+    join.name = params->name;
+    join.coordinator = params->coordinator;
+    join.token = join_mode.token ? join_mode.token : params->token;
     join.rank = comm->rank;
     join.size = comm->size;
-    join.flags = invitation->options.flags & SHARED_COMM_FLAGS;
-    join.timeout_ms = invitation->options.join_timeout_ms;
-    join.shrink = admission.shrink;
-    join.spare = admission.spare;
-    join.vacancies = admission.vacancies;
-    join.parent = admission.parent;
-    join.identity = admission.identity;
-    join.launch = admission.launch;
-    join.together = admission.together;
-    join.weight = invitation->options.weight;
-    join.n_table = SWITCH_COUNT;
-    join.table = invitation->wishes.from;
+    join.flags = params->options.flags & SHARED_COMM_FLAGS;
+    join.timeout_ms = params->options.join_timeout_ms;
+    join.shrink = join_mode.shrink;
+    join.spare = join_mode.spare;
+    join.vacancies = join_mode.vacancies;
+    join.parent = join_mode.parent;
+    join.identity = join_mode.identity;
+    join.launch = join_mode.launch;
+    join.together = join_mode.together;
+    join.weight = params->options.weight;
+    join.n_tuning = SWITCH_COUNT;
+    join.tuning = params->wishes.from;
     join.direct = !comm->client->daemon_lane_only;
-    return client_ask(comm->client, ASK(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
-                      REPLY(JOINED), answer, fault);
+    return client_call(comm->client, RPC(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
+                       REPLY(JOINED), answer, err);
 }
 
-static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer,
-                                   struct fault *fault)
+static coll_status comm_take_place(struct coll_comm *comm, struct rpc_reply *answer,
+                                   struct error *err)
 {
     const Colld__Joined *joined = answer->reply->joined;
     uint32_t members = (uint32_t)joined->n_local_ranks;
     comm->handle = joined->handle;
     comm->rank = joined->rank;
     comm->size = joined->size;
-    comm->invitation.rank = (int)comm->rank;
-    comm->invitation.size = (int)comm->size;
-    snprintf(comm->invitation.coordinator, sizeof comm->invitation.coordinator, "%s",
-             joined->coordinator);
+    comm->params.rank = (int)comm->rank;
+    comm->params.size = (int)comm->size;
+    snprintf(comm->params.coordinator, sizeof comm->params.coordinator, "%s", joined->coordinator);
     comm->id = joined->communicator;
     comm->last_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
     comm->gpus_shared = joined->gpus_shared;
     comm->nodes = joined->nodes;
-    table_complete(&comm->table, joined->table, joined->n_table);
+    tuning_complete(&comm->tuning, joined->tuning, joined->n_tuning);
     comm->doorbell = answer->fds[1];
     answer->fds[1] = -1;
-    if (board_map(&comm->board, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size,
-                  fault))
-        return fault->status;
+    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size, err))
+        return err->status;
     comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
-    comm->tracks = calloc(track_count(comm->size), sizeof(struct track *));
-    if (!comm->local_ranks || !comm->tracks)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+    comm->op_queues = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
+    if (!comm->local_ranks || !comm->op_queues)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
-    comm->desk = &comm->board.desks[comm->member];
+    comm->rank_block = &comm->shm.rank_blocks[comm->member];
     if ((comm->holding = !comm_poisons(comm)))
         release_add_hold(comm);
 
@@ -204,55 +202,55 @@ static coll_status comm_take_place(struct coll_comm *comm, struct answer *answer
     list_append(&client->comms, &comm->node);
     pthread_mutex_unlock(&client->comms_lock);
     if (client->lost)
-        return dial_lost(&client->dial, fault);
-    if (!joined->all_on_gpus || !window_set_up(comm, fault))
+        return rpc_lost(&client->rpc, err);
+    if (!joined->all_on_gpus || !p2p_buffer_set_up(comm, err))
         return COLL_OK;
     /* Others may have their handle already. With one too, this rank can join them in a shrink. */
-    window_clear(comm);
-    return fault->status == COLL_ERR_PEER_LOST ? COLL_OK : fault->status;
+    p2p_buffer_clear(comm);
+    return err->status == COLL_ERR_PEER_LOST ? COLL_OK : err->status;
 }
 
 /* The others have been told that all joined, so they must hear that this one could not. */
-static void comm_report_failed_join(struct coll_comm *comm, const struct fault *fault)
+static void comm_report_failed_join(struct coll_comm *comm, const struct error *err)
 {
-    struct fault said;
-    fault_format(&said, fault->status, "could not join: %s", fault->text);
+    struct error said;
+    error_format(&said, err->status, "could not join: %s", err->text);
     Colld__Report report = COLLD__REPORT__INIT;
     report.handle = comm->handle;
     report.status = said.status;
     report.text = said.text;
-    client_tell(comm->client, ASK(REPORT), &report, NULL);
+    client_send(comm->client, RPC(REPORT), &report, NULL);
 }
 
 /* Loading kernels may wait for the GPU's streams, so it is not left to the first call on one. */
-static coll_status comm_open_device(struct coll_comm *comm, struct fault *fault)
+static coll_status comm_open_device(struct coll_comm *comm, struct error *err)
 {
-    int ordinal = comm->invitation.options.device;
+    int ordinal = comm->params.options.device;
     if (ordinal == COLL_HOST)
         return COLL_OK;
-    if (device_get(comm->client, ordinal, &comm->device, fault))
-        return fault->status;
-    struct fault later;
+    if (device_get(comm->client, ordinal, &comm->device, err))
+        return err->status;
+    struct error later;
     if (comm_poisons(comm))
         device_load_program(comm->client, comm->device, false, &later);
     return COLL_OK;
 }
 
-coll_status comm_join(struct coll_client *client, const struct invitation *invitation,
-                      struct admission admission, struct coll_comm **result, struct fault *fault)
+coll_status comm_join(struct coll_client *client, const struct join_params *params,
+                      struct join_mode join_mode, struct coll_comm **result, struct error *err)
 {
-    struct coll_comm *comm = comm_new(client, invitation);
+    struct coll_comm *comm = comm_new(client, params);
     if (!comm)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (comm_open_device(comm, fault) || comm_ask_to_join(comm, admission, &answer, fault) ||
-        comm_take_place(comm, &answer, fault)) {
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (comm_open_device(comm, err) || comm_request_join(comm, join_mode, &answer, err) ||
+        comm_take_place(comm, &answer, err)) {
         if (comm->handle)
-            comm_report_failed_join(comm, fault);
+            comm_report_failed_join(comm, err);
         comm_free(comm);
-        return fault->status;
+        return err->status;
     }
-    comm->invitation.options.join_timeout_ms = comm->invitation.options.timeout_ms; /* for heirs */
+    comm->params.options.join_timeout_ms = comm->params.options.timeout_ms; /* for heirs */
     *result = comm;
     return COLL_OK;
 }
@@ -262,26 +260,25 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
 {
     const char *function = spare ? "coll_comm_join_spare" : "coll_comm_join";
     if (!comm)
-        return error_null(function, "comm");
+        return last_error_null(function, "comm");
     *comm = NULL;
     if (client_check(client, function))
         return COLL_ERR_INVALID;
-    struct fault fault;
-    struct invitation invitation;
-    if (invitation_init(&invitation, options, &fault) ||
-        invitation_address(&invitation, name, &fault))
-        return error_publish(&fault);
-    invitation.rank = rank;
-    invitation.size = size;
+    struct error err;
+    struct join_params params;
+    if (join_params_init(&params, options, &err) || join_params_address(&params, name, &err))
+        return last_error_publish(&err);
+    params.rank = rank;
+    params.size = size;
     static _Atomic uint64_t together;
-    struct admission admission = {.spare = spare};
-    if (!spare && !invitation.token_is_given)
-        admission.identity = launcher_identify(size, &admission.launch);
-    if (admission.identity == IDENTITY_AMBIGUOUS)
-        admission.together = together;
-    if (comm_join(client, &invitation, admission, comm, &fault))
-        return error_publish(&fault);
-    if (admission.identity == IDENTITY_AMBIGUOUS)
+    struct join_mode join_mode = {.spare = spare};
+    if (!spare && !params.token_is_given)
+        join_mode.identity = launcher_identify(size, &join_mode.launch);
+    if (join_mode.identity == IDENTITY_AMBIGUOUS)
+        join_mode.together = together;
+    if (comm_join(client, &params, join_mode, comm, &err))
+        return last_error_publish(&err);
+    if (join_mode.identity == IDENTITY_AMBIGUOUS)
         together = (*comm)->id;
     return COLL_OK;
 }
@@ -302,7 +299,7 @@ static void comm_flush(struct coll_comm *comm)
 {
     comm_lock(comm);
     comm_drive(comm, NULL);
-    gates_await_streams(comm);
+    sync_points_await_streams(comm);
     comm_unlock(comm);
     release_await(comm);
 }
@@ -319,7 +316,7 @@ void comm_leave(struct coll_comm *comm)
 {
     release_end_hold(comm);
     comm_flush(comm);
-    window_await_readers(comm);
+    p2p_buffer_await_readers(comm);
     comm_free(comm);
 }
 

@@ -176,11 +176,11 @@ void launcher_token(char *token, size_t size)
     }
 }
 
-static coll_status variable_number(const char *name, int *number, struct fault *fault)
+static coll_status variable_number(const char *name, int *number, struct error *err)
 {
     uint64_t value;
     if (!variable(name) || !text_to_number(variable(name), INT_MAX, &value))
-        return fault_set(fault, COLL_ERR_INVALID, "%s takes a whole number, not \"%.32s\"", name,
+        return error_set(err, COLL_ERR_INVALID, "%s takes a whole number, not \"%.32s\"", name,
                          variable(name) ? variable(name) : "");
     *number = (int)value;
     return COLL_OK;
@@ -215,7 +215,8 @@ static uint64_t torchrun_folder_hash(void)
     return attempt ? hash_text(0, path, (size_t)(attempt - path)) : 0;
 }
 
-/* torchrun's own id is "none" by default, and ranks that a script starts have not even that. */
+/* torchrun's own id is "none" by default, and ranks that a device plan starts have not even that.
+ */
 static bool launcher_names_job(const struct launcher *launcher)
 {
     for (size_t i = 0; i < launcher->job_ids; i++) {
@@ -244,7 +245,7 @@ enum identity launcher_identify(int size, uint64_t *launch)
     const struct launcher *launcher = launcher_find();
     int job_size = 0;
     *launch = 0;
-    if (!launcher || variable_number(launcher->size, &job_size, &(struct fault){0}) ||
+    if (!launcher || variable_number(launcher->size, &job_size, &(struct error){0}) ||
         size != job_size)
         return launcher && launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_NAMED;
     if (launcher == launchers) { /* colld-run sets COLL_NODE, and makes up a name. */
@@ -261,7 +262,7 @@ enum identity launcher_identify(int size, uint64_t *launch)
 
 /* Gives "job" or "job@host". */
 static coll_status launcher_name(const struct launcher *launcher, const char *own, char *name,
-                                 size_t size, struct fault *fault)
+                                 size_t size, struct error *err)
 {
     const char *job = launcher == launchers ? variable("COLL_JOB") : NULL;
     if (own)
@@ -276,7 +277,7 @@ static coll_status launcher_name(const struct launcher *launcher, const char *ow
     if (host)
         launcher->read_host(name, size, host);
     if (strlen(name) == length && !variable("COLL_COORDINATOR"))
-        return fault_set(fault, COLL_ERR_INVALID,
+        return error_set(err, COLL_ERR_INVALID,
                          "the launcher names no node to meet at: set COLL_COORDINATOR to one of "
                          "the job's hosts");
     return COLL_OK;
@@ -285,13 +286,13 @@ static coll_status launcher_name(const struct launcher *launcher, const char *ow
 coll_status coll_env_place(int *rank, int *size, int *local_rank)
 {
     const struct launcher *launcher = launcher_find();
-    struct fault fault;
+    struct error err;
     int found[] = {0, 0, -1}, *results[] = {rank, size, local_rank};
-    if (launcher && (variable_number(launcher->rank, &found[0], &fault) ||
-                     variable_number(launcher->size, &found[1], &fault) ||
+    if (launcher && (variable_number(launcher->rank, &found[0], &err) ||
+                     variable_number(launcher->size, &found[1], &err) ||
                      (variable(launcher->local_rank) &&
-                      variable_number(launcher->local_rank, &found[2], &fault))))
-        return error_publish(&fault);
+                      variable_number(launcher->local_rank, &found[2], &err))))
+        return last_error_publish(&err);
     for (size_t i = 0; i < ARRAY_SIZE(results); i++)
         if (results[i])
             *results[i] = found[i];
@@ -305,17 +306,19 @@ coll_status coll_comm_join_env(coll_client *client, const char *name,
         *comm = NULL;
     const struct launcher *launcher = launcher_find();
     if (!launcher)
-        return error_set(COLL_ERR_INVALID, "no launcher gives this process a rank: start it with "
-                                           "colld-run, srun, torchrun or mpirun");
+        return last_error_set(COLL_ERR_INVALID,
+                              "no launcher gives this process a rank: start it with "
+                              "colld-run, srun, torchrun or mpirun");
     if (name && strchr(name, '@'))
-        return error_set(COLL_ERR_INVALID, "name must have no '@': the launcher names the host");
-    struct fault fault;
+        return last_error_set(COLL_ERR_INVALID,
+                              "name must have no '@': the launcher names the host");
+    struct error err;
     char whole[3 * MAX_NAME_BYTES] = "";
     int rank, size;
-    if (variable_number(launcher->rank, &rank, &fault) ||
-        variable_number(launcher->size, &size, &fault) ||
-        launcher_name(launcher, name, whole, sizeof whole, &fault))
-        return error_publish(&fault);
+    if (variable_number(launcher->rank, &rank, &err) ||
+        variable_number(launcher->size, &size, &err) ||
+        launcher_name(launcher, name, whole, sizeof whole, &err))
+        return last_error_publish(&err);
     return coll_comm_join(client, whole, rank, size, options, comm);
 }
 
@@ -323,23 +326,24 @@ coll_status coll_comm_join_env(coll_client *client, const char *name,
 coll_status coll_id_create(coll_client *client, coll_id *id)
 {
     if (!id)
-        return error_null("coll_id_create", "id");
+        return last_error_null("coll_id_create", "id");
     if (client_check(client, "coll_id_create"))
         return COLL_ERR_INVALID;
-    struct fault fault;
+    struct error err;
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = "coordinator";
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (client_ask(client, ASK(QUERY), &query, DIAL_TIMEOUT, REPLY(JSON), &answer, &fault))
-        return error_publish(&fault);
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &answer, &err))
+        return last_error_publish(&err);
     unsigned long long random;
     if (getrandom(&random, sizeof random, 0) != sizeof random)
-        return error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
+        return last_error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
     const char *host = answer.reply->json;
     *id = (coll_id){{0}};
     if (snprintf(id->opaque, sizeof id->opaque, ID_PREFIX "%016llx%s%s", random, *host ? "@" : "",
                  host) >= (int)sizeof id->opaque)
-        return error_set(COLL_ERR_LIMIT, "this node's address is too long for an id: %s", host);
+        return last_error_set(COLL_ERR_LIMIT, "this node's address is too long for an id: %s",
+                              host);
     return COLL_OK;
 }
 
@@ -349,21 +353,20 @@ coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, 
     if (comm)
         *comm = NULL;
     if (!id || !comm)
-        return error_null("coll_comm_join_id", id ? "comm" : "id");
+        return last_error_null("coll_comm_join_id", id ? "comm" : "id");
     if (client_check(client, "coll_comm_join_id"))
         return COLL_ERR_INVALID;
     if (strncmp(id->opaque, ID_PREFIX, strlen(ID_PREFIX)) != 0 || id->opaque[COLL_ID_BYTES - 1])
-        return error_set(COLL_ERR_INVALID, "id is not from coll_id_create()");
-    struct fault fault;
-    struct invitation invitation;
-    if (invitation_init(&invitation, options, &fault) ||
-        invitation_address(&invitation, id->opaque + strlen(ID_PREFIX), &fault))
-        return error_publish(&fault);
+        return last_error_set(COLL_ERR_INVALID, "id is not from coll_id_create()");
+    struct error err;
+    struct join_params params;
+    if (join_params_init(&params, options, &err) ||
+        join_params_address(&params, id->opaque + strlen(ID_PREFIX), &err))
+        return last_error_publish(&err);
     /* The id is unique already, and its ranks may come from different launchers. */
-    invitation.token[0] = '\0';
-    invitation.rank = rank;
-    invitation.size = size;
-    return comm_join(client, &invitation, (struct admission){0}, comm, &fault)
-               ? error_publish(&fault)
-               : COLL_OK;
+    params.token[0] = '\0';
+    params.rank = rank;
+    params.size = size;
+    return comm_join(client, &params, (struct join_mode){0}, comm, &err) ? last_error_publish(&err)
+                                                                         : COLL_OK;
 }

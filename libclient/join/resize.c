@@ -4,15 +4,15 @@
 #define FIRST_OPTIONS_SIZE (offsetof(coll_shrink_options, timeout_ms) + sizeof(uint64_t))
 
 static coll_status shrink_read(const coll_shrink_options *given, coll_shrink_options *options,
-                               struct fault *fault)
+                               struct error *err)
 {
-    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", fault))
-        return fault->status;
+    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err))
+        return err->status;
     if (options->flags & ~COLL_ALLOW_MINORITY || options->reserved)
-        return fault_set(fault, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
+        return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
     if (options->exclude_count > MAX_RANKS || (options->exclude_count && !options->exclude))
-        return fault_set(fault, COLL_ERR_INVALID, "options->exclude does not hold %zu ranks",
+        return error_set(err, COLL_ERR_INVALID, "options->exclude does not hold %zu ranks",
                          options->exclude_count);
     return COLL_OK;
 }
@@ -21,29 +21,29 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *given,
                              coll_comm **survivors)
 {
     if (!survivors)
-        return error_null("coll_comm_shrink", "survivors");
+        return last_error_null("coll_comm_shrink", "survivors");
     if (comm_check(comm, "coll_comm_shrink"))
         return COLL_ERR_INVALID;
     *survivors = NULL;
-    struct fault fault;
+    struct error err;
     coll_shrink_options options;
-    if (shrink_read(given, &options, &fault))
-        return error_publish(&fault);
+    if (shrink_read(given, &options, &err))
+        return last_error_publish(&err);
     Colld__Shrink shrink = COLLD__SHRINK__INIT;
     shrink.handle = comm->handle;
     shrink.n_exclude = options.exclude_count;
     shrink.exclude = (uint32_t *)options.exclude;
     shrink.allow_minority = (options.flags & COLL_ALLOW_MINORITY) != 0;
-    struct invitation invitation = comm->invitation;
-    uint64_t *timeout_ms = &invitation.options.join_timeout_ms;
+    struct join_params params = comm->params;
+    uint64_t *timeout_ms = &params.options.join_timeout_ms;
     *timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS) : *timeout_ms;
     uint64_t deadline = deadline_after(*timeout_ms);
     /* A rank or a node that is lost while the survivors form calls for another round. */
-    while (comm_join(comm->client, &invitation, (struct admission){.shrink = &shrink}, survivors,
-                     &fault)) {
+    while (
+        comm_join(comm->client, &params, (struct join_mode){.shrink = &shrink}, survivors, &err)) {
         uint64_t now = clock_now();
-        if (fault.status != COLL_ERR_PEER_LOST || now >= deadline)
-            return error_publish(&fault);
+        if (err.status != COLL_ERR_PEER_LOST || now >= deadline)
+            return last_error_publish(&err);
         *timeout_ms = divide_up(deadline - now, MILLISECOND);
     }
     return COLL_OK;
@@ -53,27 +53,28 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
                            const coll_comm_options *options, coll_comm **grown)
 {
     if (!grown)
-        return error_null("coll_comm_grow", "grown");
+        return last_error_null("coll_comm_grow", "grown");
     if (comm_check(comm, "coll_comm_grow"))
         return COLL_ERR_INVALID;
     *grown = NULL;
     if (spares < 1 || spares > MAX_RANKS)
-        return error_set(COLL_ERR_INVALID, "spares is %d, not from 1 to %d", spares, MAX_RANKS);
-    struct fault fault;
-    if (board_halted(&comm->board))
+        return last_error_set(COLL_ERR_INVALID, "spares is %d, not from 1 to %d", spares,
+                              MAX_RANKS);
+    struct error err;
+    if (shm_halted(&comm->shm))
         return coll_comm_error(comm);
-    struct invitation invitation;
-    coll_comm_options inherited = comm->invitation.options;
-    inherited.token = comm->invitation.token;
-    if (invitation_init(&invitation, options ? options : &inherited, &fault) ||
-        invitation_address(&invitation, name, &fault))
-        return error_publish(&fault);
+    struct join_params params;
+    coll_comm_options inherited = comm->params.options;
+    inherited.token = comm->params.token;
+    if (join_params_init(&params, options ? options : &inherited, &err) ||
+        join_params_address(&params, name, &err))
+        return last_error_publish(&err);
     if (!options) /* whatever COLL_ORDER says by now */
-        invitation.options.flags = inherited.flags;
-    invitation.rank = (int)comm->rank;
-    invitation.size = (int)comm->size + spares;
-    struct admission admission = {
+        params.options.flags = inherited.flags;
+    params.rank = (int)comm->rank;
+    params.size = (int)comm->size + spares;
+    struct join_mode join_mode = {
         .vacancies = (uint32_t)spares, .parent = comm->handle, .launch = comm->id};
-    return comm_join(comm->client, &invitation, admission, grown, &fault) ? error_publish(&fault)
-                                                                          : COLL_OK;
+    return comm_join(comm->client, &params, join_mode, grown, &err) ? last_error_publish(&err)
+                                                                    : COLL_OK;
 }

@@ -27,7 +27,7 @@ struct ncclComm {
     pthread_cond_t task_done;
     atomic_uint tickets, turn;
     ncclResult_t failure; /* of a task; set before the turn moves on */
-    char failure_text[FAULT_TEXT_SIZE];
+    char failure_text[ERROR_TEXT_SIZE];
 
     /* Under the lock. */
     struct list factors, registrations;

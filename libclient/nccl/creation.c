@@ -68,8 +68,8 @@ WITH_PROFILING_NAME(ncclGetUniqueId);
 static uint64_t timeout_unless_set(uint64_t timeout_ms)
 {
     uint64_t asked = 0;
-    struct fault fault;
-    return variable_milliseconds("COLL_TIMEOUT_MS", 1, &asked, &fault) || asked ? 0 : timeout_ms;
+    struct error err;
+    return variable_milliseconds("COLL_TIMEOUT_MS", 1, &asked, &err) || asked ? 0 : timeout_ms;
 }
 
 static coll_status join_run(struct task *task)
@@ -214,12 +214,12 @@ static coll_status task_shrink(struct task *task, coll_comm **survivors)
 {
     coll_comm *parent = task->subject->joined;
     if (task_note(task, task_find_survivors(task, survivors)))
-        return task->fault.status;
+        return task->err.status;
     int lost = coll_comm_size(parent) - task->exclude_count - coll_comm_size(*survivors);
     if (lost <= 0)
         return COLL_OK;
     coll_comm_leave(*survivors);
-    return fault_set(&task->fault, COLL_ERR_PEER_LOST,
+    return error_set(&task->err, COLL_ERR_PEER_LOST,
                      "%d of the ranks that were not excluded are gone: %s", lost,
                      coll_comm_error(parent) ? coll_last_error() : "they did not arrive");
 }
@@ -238,12 +238,12 @@ static coll_status split_run(struct task *task)
     /* To colld a revoked communicator has failed, and can only be shrunk. */
     coll_comm *renewed = NULL, *part;
     if (task->subject->revoked && task_shrink(task, &renewed))
-        return task->fault.status;
+        return task->err.status;
     coll_comm *parent = renewed ? renewed : task->subject->joined;
     if (!task_note(task, coll_comm_split(parent, task->color, task->key, NULL, &part)) && part)
         communicator_set_joined(task->made, part);
     coll_comm_leave(renewed);
-    return task->fault.status;
+    return task->err.status;
 }
 
 static ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const char *function)

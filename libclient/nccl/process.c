@@ -10,7 +10,7 @@ static const struct gpu_driver *first_driver;
 /* A program may call NCCL before any GPU function, and still means a GPU. */
 static void driver_load(void)
 {
-    struct fault ignored;
+    struct error ignored;
     for (int vendor = 0; !first_driver && vendor < GPU_VENDOR_COUNT; vendor++)
         first_driver = gpu_driver_load(vendor, &ignored);
 }

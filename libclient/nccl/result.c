@@ -9,7 +9,7 @@
 
 /* As in NCCL, one for all threads: a watchdog asks about what another thread met. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char last[FAULT_TEXT_SIZE];
+static char last[ERROR_TEXT_SIZE];
 
 static bool warnings_are_wanted(void)
 {
@@ -18,7 +18,7 @@ static bool warnings_are_wanted(void)
                      !strcasecmp(level, "TRACE"));
 }
 
-static void result_note(const char text[FAULT_TEXT_SIZE], bool warns)
+static void result_note(const char text[ERROR_TEXT_SIZE], bool warns)
 {
     pthread_mutex_lock(&lock);
     bool news = strcmp(last, text) != 0; /* A failed communicator is polled. */
@@ -30,7 +30,7 @@ static void result_note(const char text[FAULT_TEXT_SIZE], bool warns)
 
 void result_explain(const char *format, ...)
 {
-    char text[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
@@ -40,7 +40,7 @@ void result_explain(const char *format, ...)
 
 void result_announce(const char *verdict)
 {
-    char text[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE];
     snprintf(text, sizeof text, "%s", verdict);
     result_note(text, true);
 }
@@ -72,14 +72,14 @@ ncclResult_t result_from(coll_status status)
     return result_translate(status, coll_last_error());
 }
 
-ncclResult_t result_from_fault(const struct fault *fault)
+ncclResult_t result_from_error(const struct error *err)
 {
-    return result_translate(fault->status, fault->text);
+    return result_translate(err->status, err->text);
 }
 
 const char *ncclGetLastError(ncclComm_t comm)
 {
-    static _Thread_local char copy[FAULT_TEXT_SIZE];
+    static _Thread_local char copy[ERROR_TEXT_SIZE];
     CLEANUP(communicator_drop) ncclComm_t held = communicator_find(comm);
     if (held)
         communicator_state(held);

@@ -16,4 +16,4 @@ void result_announce(const char *verdict);
 
 /* Translates what libcollclient has just returned to this thread, and takes over its text. */
 ncclResult_t result_from(coll_status status);
-ncclResult_t result_from_fault(const struct fault *fault);
+ncclResult_t result_from_error(const struct error *err);

@@ -33,20 +33,20 @@ void task_announce(struct task *task)
 
 coll_status task_note(struct task *task, coll_status status)
 {
-    return status ? fault_set(&task->fault, status, "%s", coll_last_error()) : COLL_OK;
+    return status ? error_set(&task->err, status, "%s", coll_last_error()) : COLL_OK;
 }
 
 static void task_perform(struct task *task)
 {
     if (task->subject)
         communicator_await_turn(task->subject, task->ticket);
-    if (!task->fault.status)
+    if (!task->err.status)
         task->run(task);
-    task->result = result_from_fault(&task->fault);
+    task->result = result_from_error(&task->err);
     /* A blocking caller hears of a failure itself, and its parent may be sound. */
     ncclComm_t failed = task->made || task->blocking ? task->made : task->subject;
     if (task->result && failed)
-        communicator_fail(failed, task->result, task->fault.text);
+        communicator_fail(failed, task->result, task->err.text);
     if (task->made)
         communicator_end_turn(task->made);
     if (task->subject)
@@ -69,8 +69,7 @@ static bool task_start(struct task *task)
     bool blocking = task->blocking;
     int error = thread_start(&thread, "collnccl", task_thread, task);
     if (error) {
-        fault_format(&task->fault, COLL_ERR_NO_MEMORY, "cannot start a thread: %s",
-                     strerror(error));
+        error_format(&task->err, COLL_ERR_NO_MEMORY, "cannot start a thread: %s", strerror(error));
     } else if (blocking) {
         task->thread = thread;
         task->has_thread = true;
@@ -126,7 +125,7 @@ void tasks_cancel(struct list *tasks)
 {
     list_for_each(struct task, task, tasks, node) {
         task->blocking = true;
-        fault_format(&task->fault, COLL_ERR_INVALID, "its group was only simulated");
+        error_format(&task->err, COLL_ERR_INVALID, "its group was only simulated");
     }
     tasks_finish(tasks);
 }

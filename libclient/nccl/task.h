@@ -10,7 +10,7 @@ struct task {
     struct list node;
     /* Blocks. On failure, explains in task->fault. */
     coll_status (*run)(struct task *task);
-    struct fault fault;
+    struct error err;
     ncclResult_t result;
 
     ncclComm_t subject; /* what it works on; NULL for a join */

@@ -1,12 +1,13 @@
-/* How many blocks a communicator's scripts may have. */
+/* How many blocks a communicator's device plans may have. */
 #pragma once
 
 #include "libclient/p2p/p2p_buffer.h"
 
-static inline bool members_share_gpu(const struct introduction *a, const struct introduction *b)
+static inline bool members_share_gpu(const struct peer_info *a, const struct peer_info *b)
 {
     return !memcmp(a->uuid, b->uuid, sizeof a->uuid);
 }
 
-/* From the members' introductions, so all find the same. Sets none if a GPU cannot run scripts. */
-void channels_find(const struct board *board, struct window *terms);
+/* From the members' introductions, so all find the same. Sets none if a GPU cannot run device
+ * plans. */
+void channels_find(const struct shm *shm, struct p2p_buffer *terms);

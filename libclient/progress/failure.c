@@ -10,8 +10,8 @@ enum progress phase_failed(UNUSED struct call *call)
 
 static bool call_lends_gpu_memory(const struct call *call)
 {
-    for (int side = 0; call->gate && side < SIDE_COUNT; side++)
-        if (call->order.operands[side].device && call->order.operands[side].region)
+    for (int side = 0; call->sync_point && side < SIDE_COUNT; side++)
+        if (call->spec.operands[side].device && call->spec.operands[side].region)
             return true;
     return false;
 }
@@ -20,9 +20,9 @@ static bool call_reclaim(struct call *call)
 {
     if (call_lends_gpu_memory(call) && !comm_daemon_has_let_go(call->comm, USE_GPU))
         return false;
-    if (!loan_reclaim(call))
+    if (!lease_reclaim(call))
         return false;
-    loan_close(call);
+    lease_close(call);
     call_drop_events(call);
     if (call->device && call_record_event(call, 0, call->device, call->device->stream))
         call_drop_events(call);
@@ -40,7 +40,7 @@ static bool pieces_have_ended(struct call *call)
 /* A stream that waits for the call poisons the output itself, when it gets there. */
 static void call_poison(struct call *call)
 {
-    if (!comm_poisons(call->comm) || call->held_gate)
+    if (!comm_poisons(call->comm) || call->held_sync_point)
         return;
     list_for_each(struct call, piece, &call->pieces, in_queue)
         poison_now(piece);

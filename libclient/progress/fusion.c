@@ -5,39 +5,39 @@
 
 static uint64_t piece_bytes(const struct call *call)
 {
-    return call->order.operands[SIDE_INPUT].span;
+    return call->spec.operands[SIDE_INPUT].span;
 }
 
 static bool call_is_piece(const struct call *call)
 {
-    const struct signature *signature = &call->order.signature;
+    const struct signature *signature = &call->spec.signature;
     return signature->collective == COLLECTIVE_ALLREDUCE && signature->op != COLL_PREMUL_SUM &&
            piece_bytes(call) && piece_bytes(call) <= LARGEST_PIECE;
 }
 
 static bool call_extends(const struct call *run, const struct call *call)
 {
-    const struct order *a = &run->order, *b = &call->order;
+    const struct call_spec *a = &run->spec, *b = &call->spec;
     return a->signature.dtype == b->signature.dtype && a->signature.op == b->signature.op &&
            a->signature.refused == b->signature.refused && b->after < a->place &&
-           (a->way == WAY_STREAM) == (b->way == WAY_STREAM) && a->stream == b->stream &&
+           (a->mode == MODE_STREAM) == (b->mode == MODE_STREAM) && a->stream == b->stream &&
            piece_bytes(run) + piece_bytes(call) <= LARGEST_FUSED;
 }
 
 static void fused_add(struct call *fused, struct call *piece)
 {
-    struct order *order = &fused->order;
+    struct call_spec *spec = &fused->spec;
     list_remove(&piece->in_queue);
     list_append(&fused->pieces, &piece->in_queue);
-    order->signature.count += piece->order.signature.count;
-    order->signature.digest =
-        (uint32_t)hash_mix(order->signature.digest, piece->order.signature.count) | 1;
-    order->timeout_ms = min_u64(order->timeout_ms, piece->order.timeout_ms);
+    spec->signature.count += piece->spec.signature.count;
+    spec->signature.digest =
+        (uint32_t)hash_mix(spec->signature.digest, piece->spec.signature.count) | 1;
+    spec->timeout_ms = min_u64(spec->timeout_ms, piece->spec.timeout_ms);
     for (int side = 0; side < SIDE_COUNT; side++) {
-        order->shapes[side].count = order->signature.count;
-        order->operands[side].span += piece_bytes(piece);
-        if (piece->order.operands[side].device)
-            order->operands[side].device = piece->order.operands[side].device;
+        spec->shapes[side].count = spec->signature.count;
+        spec->operands[side].span += piece_bytes(piece);
+        if (piece->spec.operands[side].device)
+            spec->operands[side].device = piece->spec.operands[side].device;
     }
 }
 
@@ -52,13 +52,13 @@ static struct call *fused_new(struct call *first)
         return NULL;
     }
     fused->packed_bytes = LARGEST_FUSED;
-    fused->track = first->track;
+    fused->op_queue = first->op_queue;
     fused->device = first->device;
-    fused->order = first->order;
-    fused->order.way = first->order.way == WAY_STREAM ? WAY_STREAM : WAY_REQUEST;
-    fused->order.signature.count = 0;
+    fused->spec = first->spec;
+    fused->spec.mode = first->spec.mode == MODE_STREAM ? MODE_STREAM : MODE_REQUEST;
+    fused->spec.signature.count = 0;
     for (int side = 0; side < SIDE_COUNT; side++)
-        fused->order.operands[side] = (struct operand){.base = fused->packed};
+        fused->spec.operands[side] = (struct operand){.base = fused->packed};
     list_append(&first->in_queue, &fused->in_queue);
     fused_add(fused, first);
     return fused;
@@ -68,14 +68,14 @@ void fused_pack(struct call *fused)
 {
     char *packed = fused->packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue)
-        packed = mempcpy(packed, piece->order.operands[SIDE_INPUT].base, piece_bytes(piece));
+        packed = mempcpy(packed, piece->spec.operands[SIDE_INPUT].base, piece_bytes(piece));
 }
 
 void fused_unpack(struct call *fused)
 {
     const char *packed = fused->packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue) {
-        memcpy(piece->order.operands[SIDE_OUTPUT].base, packed, piece_bytes(piece));
+        memcpy(piece->spec.operands[SIDE_OUTPUT].base, packed, piece_bytes(piece));
         packed += piece_bytes(piece);
     }
 }
@@ -83,15 +83,15 @@ void fused_unpack(struct call *fused)
 void fuse_calls(struct list *calls)
 {
     list_for_each(struct call, call, calls, in_queue)
-        call->track->open_run = NULL;
+        call->op_queue->open_run = NULL;
     list_for_each(struct call, call, calls, in_queue) {
-        struct call **run = &call->track->open_run;
+        struct call **run = &call->op_queue->open_run;
         if (!call_is_piece(call) || !*run || !call_extends(*run, call)) {
             *run = call_is_piece(call) ? call : NULL;
         } else if (!list_empty(&(*run)->pieces) || (*run = fused_new(*run))) {
             fused_add(*run, call);
         } else {
-            comm_fail(call->comm, &(struct fault){COLL_ERR_NO_MEMORY, "out of memory"});
+            comm_fail(call->comm, &(struct error){COLL_ERR_NO_MEMORY, "out of memory"});
         }
     }
 }

@@ -10,78 +10,78 @@
 static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
-        return window_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    /* Ranks on GPUs choose windows without a look at the posts, so this one must see theirs first.
+        return p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    /* Ranks on GPUs choose p2p buffers without a look at the envelopes, so this one must see theirs
+     * first.
      */
-    bool direct = call->comm->direct && call->track->peers &&
-                  (!comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->order.signature,
-                                  call->track->size) ||
-                   window_suits(call));
+    bool direct = call->comm->direct && call->op_queue->peers &&
+                  (!comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->spec.signature,
+                                  call->op_queue->size) ||
+                   p2p_suits(call));
     return direct ? LANE_DIRECT : LANE_DAEMON;
 }
 
 /* From its start. Others are timed once they have had to wait. */
 static bool call_is_timed(const struct call *call)
 {
-    return call->bytes > POST_BYTES || call->order.way != WAY_BLOCKING ||
-           board_is_traced(&call->comm->board);
+    return call->bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
+           shm_is_traced(&call->comm->shm);
 }
 
-static enum progress phase_seat(struct call *call)
+static enum progress phase_queue_head(struct call *call)
 {
-    struct track *track = call->track;
-    const struct order *order = &call->order;
-    if (!(call->turn = seat_take(track->seat, call->ticket)))
+    struct op_queue *op_queue = call->op_queue;
+    const struct call_spec *spec = &call->spec;
+    if (!(call->seq = queue_head_acquire(op_queue->head, call->ticket)))
         return PROGRESS_NONE;
     if (call_is_packed(call))
         fused_pack(call);
     enum lane lane = call_lane(call);
-    call->bytes = shapes_bytes(order->shapes, order->signature.dtype);
+    call->bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
     call->direct = false;
     call->timing =
         (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
-    struct fault fault;
-    if (track->peers) {
-        struct post *post = track_post(track, track->self, call->turn);
-        if (lane == LANE_DIRECT && direct_offer(call, post, &fault)) {
-            comm_fail(call->comm, &fault);
+    struct error err;
+    if (op_queue->peers) {
+        struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, call->seq);
+        if (lane == LANE_DIRECT && direct_offer(call, envelope, &err)) {
+            comm_fail(call->comm, &err);
             return PROGRESS_NONE;
         }
-        post_publish(post, call->turn, &order->signature, order->factor, lane);
+        envelope_publish(envelope, call->seq, &spec->signature, spec->factor, lane);
         call->comm->owes_wake = true;
     }
-    struct record record = {order->signature, call->turn, track->number, lane};
-    call->record = desk_record(call->comm->desk, &record, call->bytes);
-    return lane == LANE_DIRECT ? direct_begin(call) : relay_begin(call, lane);
+    struct record record = {spec->signature, call->seq, op_queue->number, lane};
+    call->record = rank_block_record(call->comm->rank_block, &record, call->bytes);
+    return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call, lane);
 }
 
 static bool call_fetch_factor(struct call *call)
 {
-    struct order *order = &call->order;
-    struct device *device = order->factor_device;
-    VISIT(visit, device);
-    int error = visit.error;
+    struct call_spec *spec = &call->spec;
+    struct client_device *device = spec->factor_device;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
     if (!error)
-        error = visit.driver->stream_copy(device->stream, &order->factor, order->device_factor,
-                                          dtype_size(order->signature.dtype));
+        error = guard.driver->stream_copy(device->stream, &spec->factor, spec->device_factor,
+                                          dtype_size(spec->signature.dtype));
     if (!error)
-        error = visit.driver->stream_synchronize(device->stream);
+        error = guard.driver->stream_synchronize(device->stream);
     return call_gpu_ok(call, device, error, "read the factor");
 }
 
 static enum progress phase_earlier_work(struct call *call)
 {
-    if (!call_events_passed(call) || (call->order.device_factor && !call_fetch_factor(call)))
+    if (!call_events_passed(call) || (call->spec.device_factor && !call_fetch_factor(call)))
         return PROGRESS_NONE;
-    return call_enter(call, phase_seat);
+    return call_enter(call, phase_queue_head);
 }
 
 static void call_follow_default_streams(struct call *call)
 {
-    const struct order *order = &call->order;
-    struct device *devices[CALL_DEFAULT_STREAMS] = {order->operands[SIDE_INPUT].device,
-                                                    order->operands[SIDE_OUTPUT].device,
-                                                    order->factor_device};
+    const struct call_spec *spec = &call->spec;
+    struct client_device *devices[CALL_DEFAULT_STREAMS] = {
+        spec->operands[SIDE_INPUT].device, spec->operands[SIDE_OUTPUT].device, spec->factor_device};
     for (int i = 0; i < CALL_DEFAULT_STREAMS; i++) {
         if (!devices[i] || (i && devices[i] == devices[i - 1]))
             continue;
@@ -93,56 +93,56 @@ static void call_follow_default_streams(struct call *call)
 
 static void call_follow_replays(struct call *call)
 {
-    const struct replays *replays = &call->track->replays;
-    if (!replays->graphs || call->held_gate)
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
+    if (!replay_order->graphs || call->held_sync_point)
         return;
     call->phase = phase_earlier_work;
-    call_gpu_ok(call, replays->device, replays_claim(call), "follow a graph's replays");
+    call_gpu_ok(call, replay_order->device, replay_order_fence(call), "follow a graph's replays");
 }
 
 static enum progress phase_stream(struct call *call)
 {
     call->rings = false;
-    if (!atomic_load_explicit(&call->held_gate->arrived, memory_order_acquire))
+    if (!atomic_load_explicit(&call->held_sync_point->arrived, memory_order_acquire))
         return PROGRESS_NONE;
-    return call_enter(call, phase_seat);
+    return call_enter(call, phase_queue_head);
 }
 
 /* Before the ticket retires, as gates.c expects. */
 static void call_release_stream(struct call *call)
 {
-    atomic_store_explicit(&call->held_gate->arrived, 0, memory_order_relaxed);
-    atomic_store_explicit(&call->held_gate->go.value, GO_DONE, memory_order_release);
+    atomic_store_explicit(&call->held_sync_point->arrived, 0, memory_order_relaxed);
+    atomic_store_explicit(&call->held_sync_point->go.value, GO_DONE, memory_order_release);
 }
 
 void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
-    struct track *track = call->track;
-    call->phase = call->held_gate ? phase_stream : phase_seat;
+    struct op_queue *op_queue = call->op_queue;
+    call->phase = call->held_sync_point ? phase_stream : phase_queue_head;
     call->serial = ++comm->last_serial;
     call->rings = true;
     call_follow_default_streams(call);
     call_follow_replays(call);
-    struct fault fault;
-    if (board_halted(&comm->board)) {
-        comm_verdict(comm, &fault);
-        call_complete(call, &fault);
+    struct error err;
+    if (shm_halted(&comm->shm)) {
+        comm_verdict(comm, &err);
+        call_complete(call, &err);
         return;
     }
-    call->ticket = track->tickets++;
-    list_append(&track->queue, &call->in_queue);
-    if (list_empty(&track->in_active))
-        list_append(&comm->active_tracks, &track->in_active);
+    call->ticket = op_queue->tickets++;
+    list_append(&op_queue->queue, &call->in_queue);
+    if (list_empty(&op_queue->in_active))
+        list_append(&comm->active_op_queues, &op_queue->in_active);
 }
 
-void call_resume(struct call *call, const struct claim *claim)
+void call_resume(struct call *call, const struct started_call *claim)
 {
     call_start(call);
     call->phase = direct_begin;
-    call->turn = claim->turn;
+    call->seq = claim->seq;
     call->record = claim->record;
-    call->bytes = shapes_bytes(call->order.shapes, call->order.signature.dtype);
+    call->bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
     call->direct = false;
     call->timing = (struct timing){.started = claim->waited_since};
 }
@@ -151,17 +151,17 @@ void call_resume(struct call *call, const struct claim *claim)
  * A call's output may be an earlier call's input, so none is poisoned while others may still read
  * those. Then each ends by itself: one may wait for a hardware queue that another's stream holds.
  */
-static bool track_fail(struct coll_comm *comm, struct track *track)
+static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
 {
-    struct fault fault;
-    comm_verdict(comm, &fault);
+    struct error err;
+    comm_verdict(comm, &err);
     bool moved = false, reclaimed = true;
-    list_for_each(struct call, call, &track->queue, in_queue) {
+    list_for_each(struct call, call, &op_queue->queue, in_queue) {
         call->phase = phase_failed;
         call->rings = false;
         reclaimed = reclaimed && failure_reclaim(call);
         if (reclaimed && failure_settle(call)) {
-            call_complete(call, &fault);
+            call_complete(call, &err);
             moved = true;
         }
     }
@@ -169,44 +169,44 @@ static bool track_fail(struct coll_comm *comm, struct track *track)
 }
 
 /* A call that has all it needs succeeds even if the communicator has failed since. */
-static bool track_progress(struct coll_comm *comm, struct track *track)
+static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
 {
-    struct call *call = list_first(&track->queue, struct call, in_queue);
+    struct call *call = list_first(&op_queue->queue, struct call, in_queue);
     enum progress progress = call->phase(call);
-    if (progress == PROGRESS_DONE && !loan_check(call)) {
+    if (progress == PROGRESS_DONE && !lease_check(call)) {
         call->phase = phase_failed;
     } else if (progress == PROGRESS_DONE) {
         if (call_is_packed(call))
             fused_unpack(call);
-        loan_close(call);
-        if (call->held_gate)
+        lease_close(call);
+        if (call->held_sync_point)
             call_release_stream(call);
-        seat_release(track->seat, call->ticket);
+        queue_head_release(op_queue->head, call->ticket);
         if (call->direct)
-            ledger_enter(
-                &comm->board, comm->member,
-                &(struct record){call->order.signature, call->turn, track->number, LANE_DIRECT},
+            stats_record(
+                &comm->shm, comm->member,
+                &(struct record){call->spec.signature, call->seq, op_queue->number, LANE_DIRECT},
                 call->bytes, call->timing);
         call_complete(call, NULL);
-    } else if (progress == PROGRESS_NONE && board_halted(&comm->board)) {
-        if (!(call->rings = comm_has_verdict(comm)) || !track_fail(comm, track))
+    } else if (progress == PROGRESS_NONE && shm_halted(&comm->shm)) {
+        if (!(call->rings = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
             return false;
     } else {
         return progress;
     }
-    if (list_empty(&track->queue))
-        list_remove(&track->in_active);
+    if (list_empty(&op_queue->queue))
+        list_remove(&op_queue->in_active);
     return true;
 }
 
 bool comm_progress(struct coll_comm *comm)
 {
     bool moved = false;
-    list_for_each(struct track, track, &comm->active_tracks, in_active)
-        moved |= track_progress(comm, track);
+    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active)
+        moved |= op_queue_progress(comm, op_queue);
     if (comm->owes_wake) {
         comm->owes_wake = false;
-        board_wake(&comm->board, EVERY_MEMBER);
+        shm_wake(&comm->shm, EVERY_MEMBER);
     }
     return moved;
 }
@@ -215,18 +215,18 @@ bool comm_progress(struct coll_comm *comm)
 uint64_t comm_watch_deadlines(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), next = UINT64_MAX;
-    list_for_each(struct track, track, &comm->active_tracks, in_active) {
-        struct call *call = list_first(&track->queue, struct call, in_queue);
+    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active) {
+        struct call *call = list_first(&op_queue->queue, struct call, in_queue);
         if (call->phase == phase_earlier_work || call->phase == phase_stream ||
             call->phase == phase_failed)
             continue;
         if (!call->deadline)
-            call->deadline = now + call->order.timeout_ms * MILLISECOND;
-        uint64_t began = call->deadline - call->order.timeout_ms * MILLISECOND;
-        if (now - began >= comm->client->dial.pulse_interval)
-            dial_take_pulse(&comm->client->dial);
+            call->deadline = now + call->spec.timeout_ms * MILLISECOND;
+        uint64_t began = call->deadline - call->spec.timeout_ms * MILLISECOND;
+        if (now - began >= comm->client->rpc.heartbeat_interval)
+            rpc_heartbeat(&comm->client->rpc);
         if (now > call->deadline)
-            comm_report_timeout(comm, track->number, call->order.timeout_ms);
+            comm_report_timeout(comm, op_queue->number, call->spec.timeout_ms);
         next = min_u64(next, now > call->deadline ? comm->verdict_by : call->deadline);
     }
     return next;
@@ -234,16 +234,16 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
 
 static bool comm_will_be_woken(const struct coll_comm *comm)
 {
-    list_for_each(struct track, track, &comm->active_tracks, in_active)
-        if (!list_first(&track->queue, struct call, in_queue)->rings)
+    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active)
+        if (!list_first(&op_queue->queue, struct call, in_queue)->rings)
             return false;
     return true;
 }
 
 static void comm_note_wait(struct coll_comm *comm, uint64_t since)
 {
-    list_for_each(struct track, track, &comm->active_tracks, in_active) {
-        struct call *call = list_first(&track->queue, struct call, in_queue);
+    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active) {
+        struct call *call = list_first(&op_queue->queue, struct call, in_queue);
         if (!call->timing.started)
             call->timing.started = since;
     }
@@ -259,7 +259,7 @@ void comm_drive(struct coll_comm *comm, const bool *done)
             comm_pause(comm, &wait, comm_watch_deadlines(comm), comm_will_be_woken(comm));
         else
             comm_pause(comm, &wait, 0, true);
-        if (wait.patience.since)
-            comm_note_wait(comm, wait.patience.since);
+        if (wait.backoff.since)
+            comm_note_wait(comm, wait.backoff.since);
     }
 }

@@ -14,45 +14,45 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-void helper_wake(struct coll_client *client)
+void progress_thread_wake(struct coll_client *client)
 {
-    if (atomic_exchange(&client->helper.asleep, false))
-        eventfd_write(client->helper.wakeup, 1);
+    if (atomic_exchange(&client->progress_thread.asleep, false))
+        eventfd_write(client->progress_thread.wakeup, 1);
 }
 
-static void helper_mourn(struct coll_client *client)
+static void progress_thread_lose_daemon(struct coll_client *client)
 {
-    struct fault fault;
-    dial_lost(&client->dial, &fault);
+    struct error err;
+    rpc_lost(&client->rpc, &err);
     pthread_mutex_lock(&client->comms_lock);
     client->lost = true;
     list_for_each(struct coll_comm, comm, &client->comms, node)
-        comm_halt(comm, &fault);
+        comm_halt(comm, &err);
     pthread_mutex_unlock(&client->comms_lock);
 }
 
 enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 
 /* A communicator whose own thread is in the library moves without help. */
-static enum load helper_work(struct coll_client *client, bool chores)
+static enum load progress_thread_work(struct coll_client *client, bool chores)
 {
     enum load load = LOAD_NONE;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
-        if (!(comm->needs_helper || chores) || !comm_try_lock(comm))
+        if (!(comm->needs_progress_thread || chores) || !comm_try_lock(comm))
             continue;
         if (chores)
             captures_sweep(comm);
-        if (chores && gates_hold_a_stream(comm))
-            dial_take_pulse(&client->dial);
+        if (chores && sync_points_hold_a_stream(comm))
+            rpc_heartbeat(&client->rpc);
         if (comm_progress(comm))
             load = LOAD_MOVING;
         else if (comm_is_busy(comm))
             comm_watch_deadlines(comm);
-        comm->needs_helper = comm_is_busy(comm);
-        load = (enum load)max_u64(load, comm->needs_helper);
+        comm->needs_progress_thread = comm_is_busy(comm);
+        load = (enum load)max_u64(load, comm->needs_progress_thread);
         pthread_mutex_unlock(&comm->lock);
     }
     pthread_mutex_unlock(&client->comms_lock);
@@ -61,62 +61,64 @@ static enum load helper_work(struct coll_client *client, bool chores)
     return load;
 }
 
-static void helper_sleep(struct coll_client *client, uint64_t duration)
+static void progress_thread_sleep(struct coll_client *client, uint64_t duration)
 {
-    struct pollfd fds[] = {{.fd = client->helper.wakeup, .events = POLLIN},
-                           {.fd = client->lost ? -1 : client->dial.socket, .events = POLLRDHUP}};
+    struct pollfd fds[] = {{.fd = client->progress_thread.wakeup, .events = POLLIN},
+                           {.fd = client->lost ? -1 : client->rpc.socket, .events = POLLRDHUP}};
     struct timespec timeout = timespec_from(duration);
     ppoll(fds, ARRAY_SIZE(fds), duration == UINT64_MAX ? NULL : &timeout, NULL);
     if (fds[0].revents)
-        eventfd_read(client->helper.wakeup, &(eventfd_t){0});
+        eventfd_read(client->progress_thread.wakeup, &(eventfd_t){0});
     if (fds[1].revents)
-        helper_mourn(client);
+        progress_thread_lose_daemon(client);
 }
 
-static void *helper_run(void *argument)
+static void *progress_thread_run(void *argument)
 {
     struct coll_client *client = argument;
-    struct patience patience = {0};
-    uint64_t chores_at = 0;
-    while (!client->helper.stopping) {
+    struct backoff backoff = {0};
+    uint64_t upkeep_at = 0;
+    while (!client->progress_thread.stopping) {
         uint64_t now = clock_now();
-        bool chores = client->helper.has_chores && now >= chores_at;
-        chores_at = chores ? now + client->dial.pulse_interval : chores_at;
-        enum load load = helper_work(client, chores);
+        bool chores = client->progress_thread.has_upkeep && now >= upkeep_at;
+        upkeep_at = chores ? now + client->rpc.heartbeat_interval : upkeep_at;
+        enum load load = progress_thread_work(client, chores);
         if (load == LOAD_MOVING)
-            patience = (struct patience){0};
-        if (load == LOAD_MOVING || (load == LOAD_WAITING && patience_pause(&patience)))
+            backoff = (struct backoff){0};
+        if (load == LOAD_MOVING || (load == LOAD_WAITING && backoff_pause(&backoff)))
             continue;
         /* Says that it will sleep, and then looks once more. */
-        if (!atomic_exchange(&client->helper.asleep, true))
+        if (!atomic_exchange(&client->progress_thread.asleep, true))
             continue;
-        uint64_t idle = client->helper.has_chores ? client->dial.pulse_interval : UINT64_MAX;
-        helper_sleep(client, load == LOAD_WAITING ? patience_nap(&patience) : idle);
-        if (!atomic_exchange(&client->helper.asleep, false))
-            patience = (struct patience){0};
+        uint64_t idle =
+            client->progress_thread.has_upkeep ? client->rpc.heartbeat_interval : UINT64_MAX;
+        progress_thread_sleep(client, load == LOAD_WAITING ? backoff_nap(&backoff) : idle);
+        if (!atomic_exchange(&client->progress_thread.asleep, false))
+            backoff = (struct backoff){0};
     }
     return NULL;
 }
 
-coll_status helper_start(struct coll_client *client, struct fault *fault)
+coll_status progress_thread_start(struct coll_client *client, struct error *err)
 {
-    client->helper.wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    int error = client->helper.wakeup < 0
+    client->progress_thread.wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    int error = client->progress_thread.wakeup < 0
                     ? errno
-                    : thread_start(&client->helper.thread, "collclient", helper_run, client);
-    client->helper.running = !error;
+                    : thread_start(&client->progress_thread.thread, "collclient",
+                                   progress_thread_run, client);
+    client->progress_thread.running = !error;
     if (error)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "cannot start the client's thread: %s",
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot start the client's thread: %s",
                          strerror(error));
     return COLL_OK;
 }
 
-void helper_stop(struct coll_client *client)
+void progress_thread_stop(struct coll_client *client)
 {
-    if (client->helper.running) {
-        client->helper.stopping = true;
-        eventfd_write(client->helper.wakeup, 1);
-        pthread_join(client->helper.thread, NULL);
+    if (client->progress_thread.running) {
+        client->progress_thread.stopping = true;
+        eventfd_write(client->progress_thread.wakeup, 1);
+        pthread_join(client->progress_thread.thread, NULL);
     }
-    close_fd(&client->helper.wakeup);
+    close_fd(&client->progress_thread.wakeup);
 }

@@ -5,62 +5,62 @@
 
 enum yield { YIELD_KERNELS = 1, YIELD_COPIES = 2 };
 
-static bool order_leaves_gpu(const struct order *order)
+static bool spec_leaves_gpu(const struct call_spec *spec)
 {
     for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct operand *operand = &order->operands[side];
+        const struct operand *operand = &spec->operands[side];
         if (operand->span && (!operand->device || operand->device->closed ||
                               operand->where.memory == GPU_MEMORY_MANAGED))
             return true;
     }
-    return order->device_factor;
+    return spec->device_factor;
 }
 
 static bool call_copies_with_host(const struct call *call)
 {
     list_for_each(struct call, piece, &call->pieces, in_queue)
-        if (order_leaves_gpu(&piece->order))
+        if (spec_leaves_gpu(&piece->spec))
             return true;
-    return list_empty(&call->pieces) && order_leaves_gpu(&call->order);
+    return list_empty(&call->pieces) && spec_leaves_gpu(&call->spec);
 }
 
-static struct call *track_find_rival(const struct track *track, uint64_t serial)
+static struct call *op_queue_find_rival(const struct op_queue *op_queue, uint64_t serial)
 {
-    if (!track)
+    if (!op_queue)
         return NULL;
-    list_for_each(struct call, earlier, &track->queue, in_queue)
+    list_for_each(struct call, earlier, &op_queue->queue, in_queue)
         if (earlier->serial < serial &&
-            (call_touches_gpu(earlier) || earlier->order.device_factor || window_suits(earlier)))
+            (call_touches_gpu(earlier) || earlier->spec.device_factor || p2p_suits(earlier)))
             return earlier;
     return NULL;
 }
 
 static struct call *call_find_rival(const struct call *call, uint64_t serial, unsigned yields)
 {
-    struct call *rival = track_find_rival(call->track, serial);
+    struct call *rival = op_queue_find_rival(call->op_queue, serial);
     if (rival || !(yields & YIELD_COPIES))
         return rival;
-    return track_find_rival(call->comm->tracks[COLLECTIVE_TRACK], serial);
+    return op_queue_find_rival(call->comm->op_queues[COLLECTIVE_OP_QUEUE], serial);
 }
 
-void queues_note(struct call *call)
+void hardware_queues_note(struct call *call)
 {
-    struct track *track = call->track;
+    struct op_queue *op_queue = call->op_queue;
     call->serial = ++call->comm->last_serial;
     call->yields = 0;
     if (call_copies_with_host(call) && call_find_rival(call, call->serial, YIELD_COPIES))
         call->yields = YIELD_COPIES;
     if (!call_find_rival(call, call->serial, YIELD_KERNELS)) {
-        track->has_follower = false;
-    } else if (track->has_follower && track->follower != call->order.stream) {
+        op_queue->has_follower = false;
+    } else if (op_queue->has_follower && op_queue->follower != call->spec.stream) {
         call->yields |= YIELD_KERNELS;
     } else {
-        track->has_follower = true;
-        track->follower = call->order.stream;
+        op_queue->has_follower = true;
+        op_queue->follower = call->spec.stream;
     }
 }
 
-void queues_yield(struct call *call, uint64_t serial)
+void hardware_queues_yield(struct call *call, uint64_t serial)
 {
     comm_lock(call->comm);
     for (struct call *rival; (rival = call_find_rival(call, serial, call->yields));)

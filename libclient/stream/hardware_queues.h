@@ -2,18 +2,19 @@
  * Work behind a stream's wait holds one of the GPU's hardware queues, and the driver does not know
  * what the wait is for. If an earlier call that the host drives still needs that queue, neither
  * ends. MPS gives a process two queues for kernels, so only one stream may wait behind such a call
- * on its track. Copies to and from the host share one queue, and those of pageable memory block the
- * driver, so a call that makes them may not wait behind one, on its track or among the collectives.
+ * on its op queue. Copies to and from the host share one queue, and those of pageable memory block
+ * the driver, so a call that makes them may not wait behind one, on its op queue or among the
+ * collectives.
  */
 #pragma once
 
 #include "libclient/call/call.h"
 
 /* For a call on a stream that has just started. Sets call->yields. */
-void queues_note(struct call *call);
+void hardware_queues_note(struct call *call);
 
 /*
  * Drives the calls that it yields to, as far as they came before this serial, until they are done.
  * The communicator is not locked.
  */
-void queues_yield(struct call *call, uint64_t serial);
+void hardware_queues_yield(struct call *call, uint64_t serial);

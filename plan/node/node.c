@@ -1,12 +1,12 @@
 #include "plan/node/value.h"
 #include "proto/shm.h"
 
-enum node_algorithm node_choose(const struct table *table, enum collective collective,
+enum node_algorithm node_choose(const struct tuning *tuning, enum collective collective,
                                 const struct placement *placement, uint64_t block_bytes)
 {
     struct call_size call = {collective, placement->size, placement->node_count, block_bytes};
-    return table_switches(table, switch_between_nodes(collective), &call) ? NODE_BANDWIDTH
-                                                                          : NODE_LOGARITHMIC;
+    return tuning_switches(tuning, switch_between_nodes(collective), &call) ? NODE_BANDWIDTH
+                                                                            : NODE_LOGARITHMIC;
 }
 
 static void add_algorithm(struct node_builder *b)
@@ -42,7 +42,7 @@ bool plan_node(struct plan *plan, const struct node_shape *shape)
     return plan_finish(plan);
 }
 
-bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self)
+bool plan_signature_check(struct plan *plan, uint32_t node_count, uint32_t self)
 {
     static const int16_t host = PLAN_HOST;
     struct node_shape shape = {.devices = {&host, &host}};

@@ -30,8 +30,8 @@ struct node_shape {
 bool plan_node(struct plan *plan, const struct node_shape *shape);
 
 /* An allreduce of one value per node, from member 0's shown input to its shown output. */
-bool plan_agreement(struct plan *plan, uint32_t node_count, uint32_t self);
+bool plan_signature_check(struct plan *plan, uint32_t node_count, uint32_t self);
 
 /* Every node must make the same choice, so it depends only on what they agree on. */
-enum node_algorithm node_choose(const struct table *table, enum collective collective,
+enum node_algorithm node_choose(const struct tuning *tuning, enum collective collective,
                                 const struct placement *placement, uint64_t block_bytes);

@@ -83,14 +83,14 @@ static uint32_t sinks_find_host(const struct sinks *sinks)
     return index;
 }
 
-struct value value_landing(struct node_builder *b, struct sinks *sinks)
+struct value value_receive_buffer(struct node_builder *b, struct sinks *sinks)
 {
     uint32_t index = sinks_find_host(sinks);
     return index < sinks->count ? sinks_take(sinks, index) : value_scratch(b);
 }
 
 /* Blocks take turns among the GPUs, and so among the network cards beside them. */
-struct value value_mooring(struct node_builder *b, struct sinks *sinks)
+struct value value_nic_affinity(struct node_builder *b, struct sinks *sinks)
 {
     bool any_gpu = b->shape->reached_gpus && sinks_find_host(sinks) == sinks->count;
     for (uint32_t i = 0; any_gpu && i < sinks->count; i++) {
@@ -98,7 +98,7 @@ struct value value_mooring(struct node_builder *b, struct sinks *sinks)
         if (value_is_reached(b, sinks->values[index]))
             return sinks_take(sinks, index);
     }
-    return value_landing(b, sinks);
+    return value_receive_buffer(b, sinks);
 }
 
 /* Adds the step at the first stage that its inputs allow. Returns the stage after it is due. */
@@ -218,7 +218,7 @@ struct value value_receive(struct node_builder *b, struct value into, uint32_t n
 struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
                                uint32_t tag)
 {
-    struct value value = value_receive(b, value_mooring(b, sinks), node, tag);
+    struct value value = value_receive(b, value_nic_affinity(b, sinks), node, tag);
     value_deliver(b, value, sinks);
     return value;
 }

@@ -38,22 +38,22 @@ static const char *key_decode(struct cluster_key *key, int fd)
     return key->present ? NULL : "it does not hold a key; make one with `colld-ctl keygen`";
 }
 
-coll_status cluster_key_read(struct cluster_key *key, const char *path, struct fault *fault)
+coll_status cluster_key_read(struct cluster_key *key, const char *path, struct error *err)
 {
     CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     const char *why = file_check(fd);
     if (why || (why = key_decode(key, fd)))
-        return fault_set(fault, COLL_ERR_INVALID, "cannot use the cluster key %s: %s", path, why);
+        return error_set(err, COLL_ERR_INVALID, "cannot use the cluster key %s: %s", path, why);
     return COLL_OK;
 }
 
-coll_status cluster_key_create(const char *path, struct fault *fault)
+coll_status cluster_key_create(const char *path, struct error *err)
 {
     if (sodium_init() < 0)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "cannot initialize libsodium");
+        return error_set(err, COLL_ERR_UNSUPPORTED, "cannot initialize libsodium");
     CLEANUP(close_fd) int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0)
-        return fault_set(fault, COLL_ERR_INVALID, "cannot create %s: %s", path,
+        return error_set(err, COLL_ERR_INVALID, "cannot create %s: %s", path,
                          errno == EEXIST ? "it exists, and a key is never replaced"
                                          : strerror(errno));
     uint8_t bytes[CLUSTER_KEY_BYTES];
@@ -68,7 +68,7 @@ coll_status cluster_key_create(const char *path, struct fault *fault)
     if (!error)
         return COLL_OK;
     unlink(path);
-    return fault_set(fault, COLL_ERR_INVALID, "cannot write %s: %s", path, strerror(error));
+    return error_set(err, COLL_ERR_INVALID, "cannot write %s: %s", path, strerror(error));
 }
 
 const char *cluster_key_fingerprint(char text[FINGERPRINT_SIZE], const struct cluster_key *key)

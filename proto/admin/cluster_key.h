@@ -12,10 +12,10 @@ struct cluster_key {
 };
 
 /* Refuses a file that other users can read or change. */
-coll_status cluster_key_read(struct cluster_key *key, const char *path, struct fault *fault);
+coll_status cluster_key_read(struct cluster_key *key, const char *path, struct error *err);
 
 /* Never replaces a file. */
-coll_status cluster_key_create(const char *path, struct fault *fault);
+coll_status cluster_key_create(const char *path, struct error *err);
 
 /* A short hash, by which people can compare two nodes' keys without seeing them. */
 #define FINGERPRINT_SIZE 17

@@ -59,7 +59,7 @@ static void sample_write(FILE *stream, const char *name, const json_t *sample)
     line_write(stream, name, "_count", labels, NULL, json_object_get(value, "count"));
 }
 
-void exposition_write(FILE *stream, const json_t *document)
+void prometheus_write(FILE *stream, const json_t *document)
 {
     size_t i, j;
     const json_t *metric, *sample;

@@ -4,4 +4,4 @@
 #include <jansson.h>
 #include <stdio.h>
 
-void exposition_write(FILE *stream, const json_t *document);
+void prometheus_write(FILE *stream, const json_t *document);

@@ -12,9 +12,9 @@
 #define SLACK_BYTES (64 * KIB)
 
 static const struct palette palette = {MEMORIES(&memory_heap, &memory_reused),
-                                       WAYS(&way_blocking, &way_request, &way_request_polled)};
+                                       MODES(&mode_blocking, &mode_request, &mode_request_polled)};
 static const struct palette busy_palette = {MEMORIES(&memory_reused),
-                                            WAYS(&way_blocking, &way_request)};
+                                            MODES(&mode_blocking, &mode_request)};
 
 struct part {
     struct stage *stage;

@@ -17,7 +17,7 @@
 
 enum { GREETING = 1, PROOF, FIRST_MESSAGE, FIRST_START, SECOND_FORM, SECOND_START };
 
-#define MOST_BEAT_BYTES 26
+#define MOST_HEARTBEAT_BYTES 26
 
 struct end {
     int socket, record;
@@ -34,7 +34,7 @@ static void end_read(struct end *end)
         exit(EXIT_SUCCESS);
     size_t payload = frame_payload_size(end->frame);
     end->size = FRAME_HEADER_BYTES + payload;
-    end->frames += payload > MOST_BEAT_BYTES;
+    end->frames += payload > MOST_HEARTBEAT_BYTES;
     if (end->size > sizeof end->frame ||
         recv(end->socket, end->frame + FRAME_HEADER_BYTES, payload, MSG_WAITALL) !=
             (ssize_t)payload ||
@@ -57,35 +57,35 @@ static void greeting_postdate(struct end *end)
     colld__peer__message__free_unpacked(message, NULL);
 }
 
-static void callee_pass(const char *fault)
+static void callee_pass(const char *err)
 {
-    if (!strcmp(fault, "silence"))
+    if (!strcmp(err, "silence"))
         return;
-    if (!strcmp(fault, "garbage"))
+    if (!strcmp(err, "garbage"))
         memset(callee.frame, 0x7f, callee.size);
-    if (!strcmp(fault, "version") && callee.frames == GREETING)
+    if (!strcmp(err, "version") && callee.frames == GREETING)
         greeting_postdate(&callee);
-    if (!strcmp(fault, "reflect") && callee.frames == GREETING) {
+    if (!strcmp(err, "reflect") && callee.frames == GREETING) {
         end_pass(&callee, &caller);
         while (caller.frames < PROOF)
             end_read(&caller);
         end_pass(&caller, &caller);
         return;
     }
-    if (!strcmp(fault, "second-start") && callee.frames == SECOND_START)
+    if (!strcmp(err, "second-start") && callee.frames == SECOND_START)
         exit(EXIT_SUCCESS);
     if (callee.frames != FIRST_MESSAGE)
-        fault = "none";
-    if (!strcmp(fault, "flip"))
+        err = "none";
+    if (!strcmp(err, "flip"))
         callee.frame[callee.size / 2] ^= 1;
-    if (!strcmp(fault, "repeat"))
+    if (!strcmp(err, "repeat"))
         end_pass(&callee, &caller);
-    if (!strcmp(fault, "oversize"))
+    if (!strcmp(err, "oversize"))
         memset(callee.frame, 0x7f, FRAME_HEADER_BYTES);
-    if (!strcmp(fault, "truncate"))
+    if (!strcmp(err, "truncate"))
         callee.size = FRAME_HEADER_BYTES + 1;
     end_pass(&callee, &caller);
-    if (!strcmp(fault, "truncate"))
+    if (!strcmp(err, "truncate"))
         shutdown(caller.socket, SHUT_WR);
 }
 

@@ -50,7 +50,7 @@ static int machine_start(void)
     devices_select((int)setting("SIMULATED_GPUS", 1, MAX_GPUS));
     if (!machine.device_count)
         return API_NO_DEVICE;
-    machine.script_threads = (unsigned)setting("SIMULATED_SCRIPT_THREADS", 2, 384);
+    machine.device_plan_threads = (unsigned)setting("SIMULATED_SCRIPT_THREADS", 2, 384);
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);

@@ -12,10 +12,10 @@ void *stream;
 
 bool fixture_open(void)
 {
-    struct fault fault;
-    gpu = gpu_driver_load(getenv("COLL_HIP_LIBRARY") ? GPU_HIP : GPU_CUDA, &fault);
+    struct error err;
+    gpu = gpu_driver_load(getenv("COLL_HIP_LIBRARY") ? GPU_HIP : GPU_CUDA, &err);
     if (!gpu) {
-        printf("skipped: %s\n", fault.text);
+        printf("skipped: %s\n", err.text);
         return false;
     }
     void *primary = NULL;
@@ -70,7 +70,7 @@ void segments_unmap(char *base, size_t granule)
     OK(extra.address_free(base, 4 * granule));
 }
 
-/* A shared memfd, as a communicator's board is. */
+/* A shared memfd, as a communicator's shm segment is. */
 struct flags flags_create(void)
 {
     CLEANUP(close_fd) int fd = memfd_create("flags", MFD_CLOEXEC);

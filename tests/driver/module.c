@@ -11,12 +11,12 @@
 #define MAX_THREADS 1024
 
 #define LIST_KERNEL(name, function, format) {#name, format, false},
-#define LIST_SCRIPT_KERNEL(name, format) {#name, format, true},
+#define LIST_DEVICE_PLAN_KERNEL(name, format) {#name, format, true},
 static const struct kernel {
     const char *name;
     enum format format;
-    bool runs_scripts;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_SCRIPT_KERNEL(LIST_SCRIPT_KERNEL)};
+    bool runs_device_plans;
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DEVICE_PLAN_KERNEL(LIST_DEVICE_PLAN_KERNEL)};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -85,9 +85,9 @@ static bool argument_read(struct kernel_launch *launch, void **extra)
         else
             return false;
     }
-    bool script = kernels[launch->kernel].runs_scripts;
-    if (!argument ||
-        launch->argument_bytes != (script ? sizeof(struct gpu_script) : sizeof(struct gpu_job)))
+    bool device_plan = kernels[launch->kernel].runs_device_plans;
+    if (!argument || launch->argument_bytes !=
+                         (device_plan ? sizeof(struct device_plan) : sizeof(struct gpu_job)))
         return false;
     memcpy(launch->argument, argument, launch->argument_bytes);
     return true;
@@ -153,8 +153,8 @@ static void defect_strike(const struct kernel *kernel, const struct gpu_job *job
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
-    if (kernel->runs_scripts) {
-        script_run(work, kernel->format, device);
+    if (kernel->runs_device_plans) {
+        device_plan_run(work, kernel->format, device);
         return;
     }
     struct gpu_job job;

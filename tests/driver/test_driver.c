@@ -44,13 +44,13 @@ static void devices_are_described(UNUSED void **state)
 static void faults_name_the_error(UNUSED void **state)
 {
     void *pointer = NULL;
-    struct fault fault;
+    struct error err;
     int error = gpu->memory_alloc((size_t)1 << 45, &pointer);
-    assert_int_equal(gpu_fault(&fault, gpu, error, "allocate"), COLL_ERR_NO_MEMORY);
-    assert_string_equal(fault.text, "cannot allocate: CUDA_ERROR_OUT_OF_MEMORY");
-    assert_int_equal(gpu_fault(&fault, gpu, 123456, "guess"), COLL_ERR_DEVICE);
-    assert_string_equal(fault.text, gpu->vendor == GPU_HIP ? "cannot guess: hipErrorUnknown"
-                                                           : "cannot guess: an unknown CUDA error");
+    assert_int_equal(gpu_error(&err, gpu, error, "allocate"), COLL_ERR_NO_MEMORY);
+    assert_string_equal(err.text, "cannot allocate: CUDA_ERROR_OUT_OF_MEMORY");
+    assert_int_equal(gpu_error(&err, gpu, 123456, "guess"), COLL_ERR_DEVICE);
+    assert_string_equal(err.text, gpu->vendor == GPU_HIP ? "cannot guess: hipErrorUnknown"
+                                                         : "cannot guess: an unknown CUDA error");
 
     char text[GPU_UUID_TEXT_SIZE];
     const uint8_t uuid[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 0xff};

@@ -24,9 +24,9 @@ static void a_runtime_that_is_only_loaded_is_not_in_use(UNUSED void **state)
 
 static void no_gpu_is_explained(UNUSED void **state)
 {
-    struct fault fault;
-    assert_null(gpu_driver_load(GPU_HIP, &fault));
-    assert_string_equal(fault.text, "the HIP runtime finds no GPU");
+    struct error err;
+    assert_null(gpu_driver_load(GPU_HIP, &err));
+    assert_string_equal(err.text, "the HIP runtime finds no GPU");
     assert_null(gpu_driver_in_use());
 
     const struct gpu_driver *hip = gpu_hip_backend.driver;

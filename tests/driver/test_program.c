@@ -9,9 +9,9 @@ static struct gpu_program *program_load(void)
     if (!kernel_image("ptx"))
         skip();
     struct gpu_program *program = NULL;
-    struct fault fault = {0};
-    gpu_program_load(gpu, 0, &program, &fault);
-    assert_string_equal(fault.text, "");
+    struct error err = {0};
+    gpu_program_load(gpu, 0, &program, &err);
+    assert_string_equal(err.text, "");
     return program;
 }
 

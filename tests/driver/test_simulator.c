@@ -69,54 +69,52 @@ static void a_driver_is_noticed_once_started(void)
 
 static void no_gpu_is_explained(void)
 {
-    struct fault fault;
+    struct error err;
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
-    assert_null(gpu_driver_load(GPU_CUDA, &fault));
-    assert_string_equal(fault.text, "the CUDA driver finds no GPU");
+    assert_null(gpu_driver_load(GPU_CUDA, &err));
+    assert_string_equal(err.text, "the CUDA driver finds no GPU");
     assert_null(gpu_driver_in_use());
 }
 
 static void an_old_driver_is_explained(void)
 {
-    struct fault fault;
+    struct error err;
     setenv("SIMULATED_VERSION", "11040", 1);
-    assert_null(gpu_driver_load(GPU_CUDA, &fault));
-    assert_non_null(strstr(fault.text, "offers CUDA 11.4, but stream flags need 11.7"));
+    assert_null(gpu_driver_load(GPU_CUDA, &err));
+    assert_non_null(strstr(err.text, "offers CUDA 11.4, but stream flags need 11.7"));
 }
 
 static void a_missing_runtime_is_explained(void)
 {
-    struct fault fault;
+    struct error err;
     setenv("COLL_HIP_LIBRARY", "/nonexistent/libamdhip64.so", 1);
-    assert_null(gpu_driver_load(GPU_HIP, &fault));
-    assert_non_null(strstr(fault.text, "cannot load the HIP runtime: /nonexistent/libamdhip64.so"));
-    assert_non_null(gpu_driver_load(GPU_CUDA, &fault));
+    assert_null(gpu_driver_load(GPU_HIP, &err));
+    assert_non_null(strstr(err.text, "cannot load the HIP runtime: /nonexistent/libamdhip64.so"));
+    assert_non_null(gpu_driver_load(GPU_CUDA, &err));
 }
 
 static void an_old_runtime_is_explained(void)
 {
-    struct fault fault;
+    struct error err;
     setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
     setenv("SIMULATED_HIP_VERSION", "405", 1);
-    assert_null(gpu_driver_load(GPU_HIP, &fault));
-    assert_string_equal(fault.text,
-                        "the HIP runtime is version 4.5, but colld knows only 5.2 to 7");
+    assert_null(gpu_driver_load(GPU_HIP, &err));
+    assert_string_equal(err.text, "the HIP runtime is version 4.5, but colld knows only 5.2 to 7");
 }
 
 static void an_unknown_architecture_is_explained(void)
 {
-    struct fault fault;
+    struct error err;
     struct gpu_program *program = NULL;
     setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
     open_with("SIMULATED_HIP_ARCHITECTURE", "gfx600");
-    assert_int_equal(gpu_program_load(gpu, 0, &program, &fault), COLL_ERR_DEVICE);
-    assert_string_equal(fault.text,
-                        "this build of colld has no kernels for Simulated GPU (gfx600): "
-                        "build it with -DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=gfx600");
+    assert_int_equal(gpu_program_load(gpu, 0, &program, &err), COLL_ERR_DEVICE);
+    assert_string_equal(err.text, "this build of colld has no kernels for Simulated GPU (gfx600): "
+                                  "build it with -DCOLLD_HIP=ON -DCOLLD_HIP_ARCHITECTURES=gfx600");
 
     const struct gpu_info old = {.name = "Tesla P100", .architecture = "sm_60"};
-    assert_int_equal(gpu_program_check(&old, &fault), COLL_ERR_DEVICE);
-    assert_string_equal(fault.text, "Tesla P100 is sm_60, but colld's kernels need sm_70 or later");
+    assert_int_equal(gpu_program_check(&old, &err), COLL_ERR_DEVICE);
+    assert_string_equal(err.text, "Tesla P100 is sm_60, but colld's kernels need sm_70 or later");
 }
 
 static void a_runtime_is_noticed_once_started(void)
@@ -131,24 +129,24 @@ static void a_runtime_is_noticed_once_started(void)
 
 static void memory_is_pinned_once_for_each_vendor(void)
 {
-    struct fault fault;
+    struct error err;
     void *mapped = NULL;
     assert_true(fixture_open());
     struct flags flags = flags_create();
     assert_int_equal(gpu->host_register(flags.host, 64, &mapped), API_ALREADY_REGISTERED);
     setenv("COLL_HIP_LIBRARY", SIMULATED_HIP, 1);
-    OK(gpu_driver_load(GPU_HIP, &fault)->host_register(flags.host, 64, &mapped));
+    OK(gpu_driver_load(GPU_HIP, &err)->host_register(flags.host, 64, &mapped));
     assert_ptr_equal(mapped, flags.mapped);
 }
 
 static void a_context_can_be_refused(void)
 {
-    struct fault fault;
+    struct error err;
     struct gpu_scope scope;
     struct gpu_info info;
     void *pointer = NULL;
     setenv("SIMULATED_REFUSE_CONTEXT", "1", 1);
-    gpu = gpu_driver_load(GPU_CUDA, &fault);
+    gpu = gpu_driver_load(GPU_CUDA, &err);
     OK(gpu->device_describe(0, &info));
     assert_int_equal(gpu->enter(0, &scope), CUDA_DEVICE_UNAVAILABLE);
     assert_int_equal(gpu->memory_alloc(1, &pointer), CUDA_INVALID_CONTEXT);
@@ -217,8 +215,8 @@ static void a_flag_needs_its_mapped_address(void)
 static void copy_by_kernel(const void *input, size_t bytes, int expected)
 {
     struct gpu_program *program = NULL;
-    struct fault fault;
-    assert_int_equal(gpu_program_load(gpu, 0, &program, &fault), COLL_OK);
+    struct error err;
+    assert_int_equal(gpu_program_load(gpu, 0, &program, &err), COLL_OK);
     void *output = device_alloc(bytes);
     struct reduce_job job = {.inputs = &input,
                              .outputs = &output,

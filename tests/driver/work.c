@@ -51,12 +51,12 @@ static void write_run(const struct work *work, int device)
 
 static void wait_run(const struct work *work, int device)
 {
-    struct patience patience = {0};
+    struct backoff backoff = {0};
     const uint64_t *flag = NULL;
     while (!sticky_error && (flag = flag_find(work, device)) &&
            (int64_t)(__atomic_load_n(flag, __ATOMIC_SEQ_CST) - work->value) < 0) {
         pthread_mutex_unlock(&simulator_lock);
-        if (!patience_pause(&patience))
+        if (!backoff_pause(&backoff))
             usleep(100);
         pthread_mutex_lock(&simulator_lock);
     }

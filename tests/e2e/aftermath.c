@@ -75,7 +75,7 @@ static void test_outputs_are_poisoned(struct team *team)
         struct recipe recipe =
             recipe_random(team, &host_palette, turn / 2, turn % 2 ? 300 * KIB : 100);
         struct trial trial;
-        recipe.way = &way_request;
+        recipe.mode = &mode_request;
         CHECK_OK(team_join(team, "poisoned", NULL));
         trial_prepare(&trial, team, &recipe);
         bool calls = team->rank < team->size - 1 && recipe.operation != SHIFT;

@@ -1,4 +1,5 @@
-/* A member that sends bad requests, or writes over its board, harms only its own communicator. */
+/* A member that sends bad requests, or writes over its shm segment, harms only its own
+ * communicator. */
 #include "tests/e2e/raw.h"
 #include "tests/support/suite.h"
 #include "tests/support/trial.h"
@@ -29,32 +30,32 @@ static const struct damage damages[] = {
     {FIELD(signature.dtype), 14, "dtype"},
     {FIELD(signature.op), COLL_BXOR, "bxor"},
     {FIELD(signature.root), 2, "root"},
-    {FIELD(track), 5, "track"},
-    {FIELD(gate), BOARD_GATES, "gate"},
+    {FIELD(op_queue), 5, "track"},
+    {FIELD(sync_point), SHM_SYNC_POINTS, "gate"},
     {FIELD(flags), 1 << 20, "flags"},
 };
 
 static void request_send(struct raw_rank *raw, const struct request *request)
 {
-    struct fault fault;
+    struct error err;
     struct request_message message;
     request_encode(&message, request, (struct shape[SIDE_COUNT]){{0}});
     message.submit.handle = raw->handle;
-    Colld__Ask *ask = ASK(SUBMIT, submit, &message.submit);
+    Colld__Rpc *ask = RPC(SUBMIT, submit, &message.submit);
     ask->id = 0;
-    CHECK(!dial_tell(&raw->dial, ask, &fault));
+    CHECK(!rpc_send(&raw->rpc, ask, &err));
 }
 
 static void request_queue(struct raw_rank *raw, uint32_t member, const struct request *request)
 {
-    struct desk *desk = &raw->board.desks[member];
-    desk->queue[atomic_load(&desk->submitted) % BOARD_QUEUE] = *request;
-    atomic_fetch_add(&desk->submitted, 1);
+    struct rank_block *rank_block = &raw->shm.rank_blocks[member];
+    rank_block->queue[atomic_load(&rank_block->submitted) % SHM_QUEUE] = *request;
+    atomic_fetch_add(&rank_block->submitted, 1);
     raw_rank_wake_daemon(raw);
 }
 
 /* Rank 1 goes without the library. Returns what rank 0's call of the matching allreduce gives. */
-static coll_status pair_run(struct team *team, const struct damage *damage, bool through_board)
+static coll_status pair_run(struct team *team, const struct damage *damage, bool through_shm)
 {
     char label[16];
     char name[TEAM_NAME_SIZE];
@@ -64,7 +65,7 @@ static coll_status pair_run(struct team *team, const struct damage *damage, bool
         float values[100] = {1};
         CHECK_OK(team_join(team, label, NULL));
         check_case("a request with a bad %s, on the %s", damage->word,
-                   through_board ? "board" : "socket");
+                   through_shm ? "board" : "socket");
         status = coll_allreduce(team->comm, values, values, 100, COLL_FLOAT32, COLL_SUM, NULL);
         team_meet(team);
         team_leave(team);
@@ -75,7 +76,7 @@ static coll_status pair_run(struct team *team, const struct damage *damage, bool
     raw_rank_join(&raw, team_daemon(team), &join);
     struct request request = raw_rank_request(&raw);
     memcpy((char *)&request + damage->offset, &damage->value, damage->size);
-    if (through_board)
+    if (through_shm)
         request_queue(&raw, 1, &request);
     else
         request_send(&raw, &request);
@@ -86,10 +87,10 @@ static coll_status pair_run(struct team *team, const struct damage *damage, bool
 
 static void test_bad_requests(struct team *team)
 {
-    for (int through_board = 0; through_board < 2; through_board++) {
-        CHECK_OK(pair_run(team, &(struct damage){.word = "nothing"}, through_board));
+    for (int through_shm = 0; through_shm < 2; through_shm++) {
+        CHECK_OK(pair_run(team, &(struct damage){.word = "nothing"}, through_shm));
         for (size_t i = 0; i < ARRAY_SIZE(damages); i++) {
-            coll_status status = pair_run(team, &damages[i], through_board);
+            coll_status status = pair_run(team, &damages[i], through_shm);
             if (team->rank == 0)
                 CHECK_FAILS(status, status == COLL_ERR_UNSUPPORTED ? status : COLL_ERR_INVALID,
                             "rank 1", damages[i].word);
@@ -102,19 +103,19 @@ static void test_overrun_queue(struct team *team)
     struct raw_rank raw;
     Colld__Join join = raw_join_message("overrun", 0, 1);
     raw_rank_join(&raw, team_daemon(team), &join);
-    atomic_store(&raw.board.desks[0].submitted, 1U << 31);
+    atomic_store(&raw.shm.rank_blocks[0].submitted, 1U << 31);
     raw_rank_wake_daemon(&raw);
-    CHECK_EVENTUALLY(atomic_load(&raw.board.header->status) == COLL_ERR_INVALID);
-    CHECK(strstr(raw.board.header->text, "board"));
+    CHECK_EVENTUALLY(atomic_load(&raw.shm.header->status) == COLL_ERR_INVALID);
+    CHECK(strstr(raw.shm.header->text, "board"));
     raw_rank_close(&raw);
 }
 
-static void gate_await(struct raw_rank *raw, uint32_t number)
+static void sync_point_await(struct raw_rank *raw, uint32_t number)
 {
-    struct gate *gate = board_gate(&raw->board, 0, number);
-    CHECK_EVENTUALLY(atomic_load(&gate->go.value) == GO_DONE || board_halted(&raw->board));
-    CHECK_THAT(!board_halted(&raw->board), "%s", raw->board.header->text);
-    atomic_store(&gate->go.value, 0);
+    struct sync_point *sync_point = shm_sync_point(&raw->shm, 0, number);
+    CHECK_EVENTUALLY(atomic_load(&sync_point->go.value) == GO_DONE || shm_halted(&raw->shm));
+    CHECK_THAT(!shm_halted(&raw->shm), "%s", raw->shm.header->text);
+    atomic_store(&sync_point->go.value, 0);
 }
 
 static void test_queue_wraps(struct team *team)
@@ -122,22 +123,22 @@ static void test_queue_wraps(struct team *team)
     struct raw_rank raw;
     Colld__Join join = raw_join_message("wraps", 0, 1);
     raw_rank_join(&raw, team_daemon(team), &join);
-    CLEANUP(answer_clear) struct answer region = ANSWER_INIT;
-    CHECK(!dial_ask(&raw.dial,
-                    ASK(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, raw.region)),
-                    DIAL_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &(struct fault){0}));
+    CLEANUP(rpc_reply_clear) struct rpc_reply region = RPC_REPLY_INIT;
+    CHECK(!rpc_call(&raw.rpc,
+                    RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, raw.region)),
+                    RPC_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &(struct error){0}));
     float *memory =
         mmap(NULL, RAW_REGION_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, region.fds[0], 0);
     CHECK(memory != MAP_FAILED);
-    uint32_t first = atomic_load(&raw.board.desks[0].submitted);
+    uint32_t first = atomic_load(&raw.shm.rank_blocks[0].submitted);
     for (int turn = 0; turn < 200; turn++) {
         float value = memory[99] = (float)random_below(&team->own, 1000000);
         struct request request = raw_rank_request(&raw);
         request_queue(&raw, 0, &request);
-        gate_await(&raw, 0);
+        sync_point_await(&raw, 0);
         CHECK(memory[RAW_REGION_BYTES / 2 / sizeof(float) + 99] == value);
     }
-    CHECK(atomic_load(&raw.board.desks[0].submitted) < first);
+    CHECK(atomic_load(&raw.shm.rank_blocks[0].submitted) < first);
     munmap(memory, RAW_REGION_BYTES);
     raw_rank_close(&raw);
 }
@@ -156,8 +157,8 @@ static void test_calls_in_reverse(struct team *team)
         request_send(&raw, &request);
     }
     for (uint32_t id = 1; id <= RUN; id++) {
-        atomic_store(&board_gate(&raw.board, 0, 0)->arrived, id);
-        gate_await(&raw, 0);
+        atomic_store(&shm_sync_point(&raw.shm, 0, 0)->arrived, id);
+        sync_point_await(&raw, 0);
     }
     raw_rank_close(&raw);
 }
@@ -172,24 +173,24 @@ static void words_scribble(struct team *team, void *start, size_t bytes, unsigne
     }
 }
 
-static void board_scribble(struct team *team, struct raw_rank *raw)
+static void shm_scribble(struct team *team, struct raw_rank *raw)
 {
-    const struct board *board = &raw->board;
+    const struct shm *shm = &raw->shm;
     switch (random_below(&team->own, 8)) {
     case 0:
-        words_scribble(team, board->header, board->bytes, 20000);
+        words_scribble(team, shm->header, shm->bytes, 20000);
         break;
     case 1:
-        words_scribble(team, board->desks, offsetof(struct desk, queue), 100);
+        words_scribble(team, shm->rank_blocks, offsetof(struct rank_block, queue), 100);
         break;
     case 2:
-        words_scribble(team, board->seats, sizeof *board->seats, 4);
+        words_scribble(team, shm->heads, sizeof *shm->heads, 4);
         break;
     case 3:
-        words_scribble(team, board->gates, sizeof *board->gates, 4);
+        words_scribble(team, shm->sync_points, sizeof *shm->sync_points, 4);
         break;
     case 4:
-        words_scribble(team, board->posts, 128, 8);
+        words_scribble(team, shm->envelopes, 128, 8);
         break;
     default:
         break;
@@ -212,7 +213,7 @@ static void test_scribbler(struct team *team)
             request.ticket = ticket;
             words_scribble(team, &request, sizeof request, (unsigned)random_below(&team->own, 3));
             request_queue(&raw, 0, &request);
-            board_scribble(team, &raw);
+            shm_scribble(team, &raw);
         }
         raw_rank_wake_daemon(&raw);
         trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 100});

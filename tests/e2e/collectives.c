@@ -160,8 +160,8 @@ static void test_random(struct team *team)
 
 static void test_inputs_in_place(struct team *team)
 {
-    sweep_in_place(team, &memory_read_only, &way_blocking);
-    sweep_in_place(team, &memory_shared, &way_request);
+    sweep_in_place(team, &memory_read_only, &mode_blocking);
+    sweep_in_place(team, &memory_shared, &mode_request);
 }
 
 static const struct test tests[] = {

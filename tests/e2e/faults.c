@@ -108,7 +108,7 @@ static void test_skipped_call(struct team *team)
         CHECK_OK(team_join(team, turn ? "request" : "blocking", NULL));
         trial_run(team, &small);
         struct recipe recipe = turn ? large : small;
-        recipe.way = turn ? &way_request : &way_blocking;
+        recipe.mode = turn ? &mode_request : &mode_blocking;
         struct trial trial;
         trial_prepare(&trial, team, &recipe);
         trial.timeout_ms = SHORT_TIMEOUT_MS;
@@ -266,7 +266,7 @@ static void daemon_loss_check(struct team *team, int signal_number)
 {
     int last = team->size - 1;
     struct recipe recipe = large;
-    recipe.way = team->rank % 2 ? &way_request_polled : &way_blocking;
+    recipe.mode = team->rank % 2 ? &mode_request_polled : &mode_blocking;
     team_meet(team);
     if (team->rank == last) {
         usleep(DOZE_US);
@@ -306,7 +306,7 @@ static void test_daemon_frozen(struct team *team)
     connect_impatiently(team);
     CHECK_OK(team_join(team, "frozen", NULL));
     struct recipe recipe = large;
-    recipe.way = team->rank == 1 ? &way_blocking : &way_request_polled;
+    recipe.mode = team->rank == 1 ? &mode_blocking : &mode_request_polled;
     coll_comm *other;
     team_meet(team);
     if (team->rank == 0) {
@@ -416,7 +416,7 @@ static void test_forked_child(struct team *team)
 {
     struct trial trial;
     struct recipe recipe = large;
-    recipe.way = &way_request;
+    recipe.mode = &mode_request;
     trial_prepare(&trial, team, &recipe);
     CHECK_OK(trial_start(&trial));
     pid_t child = process_fork();

@@ -23,7 +23,7 @@ static void bytes_randomize(struct team *team, void *bytes, size_t size)
 static int greeted_connect(const struct team *team, uint32_t protocol)
 {
     int socket = raw_connect(team_daemon(team));
-    CHECK(raw_send_message(socket, ASK(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
+    CHECK(raw_send_message(socket, RPC(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
     return socket;
 }
 
@@ -61,11 +61,11 @@ static void test_out_of_order(struct team *team)
 {
     Colld__Join join = raw_join_message("early", 0, 1);
     CLEANUP(close_fd) int early = raw_connect(team_daemon(team));
-    CHECK(raw_send_message(early, ASK(JOIN, join, &join)));
+    CHECK(raw_send_message(early, RPC(JOIN, join, &join)));
     raw_check_dropped(early, "hello");
 
     CLEANUP(close_fd) int twice = greeted_connect(team, CLIENT_PROTOCOL);
-    CHECK(raw_send_message(twice, ASK(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
+    CHECK(raw_send_message(twice, RPC(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
     raw_check_dropped(twice, "twice");
     bystander_check(team);
 }
@@ -86,8 +86,8 @@ static void test_other_releases(struct team *team)
         check_case("row %zu", i);
         CLEANUP(close_fd) int socket = greeted_connect(team, rows[i].protocol);
         Colld__Join join = raw_join_message("job", 0, 1);
-        Colld__Ask *ask = rows[i].joins ? ASK(JOIN, join, &join)
-                                        : ASK(QUERY, query, MESSAGE(Query, query, "status"));
+        Colld__Rpc *ask = rows[i].joins ? RPC(JOIN, join, &join)
+                                        : RPC(QUERY, query, MESSAGE(Query, query, "status"));
         ask->id = 1;
         CHECK(raw_send_message(socket, ask));
         shutdown(socket, SHUT_WR);
@@ -95,14 +95,13 @@ static void test_other_releases(struct team *team)
     }
 }
 
-static void refusal_check(struct dial *dial, Colld__Ask *ask, const char *word)
+static void refusal_check(struct rpc_client *rpc, Colld__Rpc *ask, const char *word)
 {
-    struct fault fault = {0};
+    struct error err = {0};
     check_case("a message that must be refused with \"%s\"", word);
-    coll_status status =
-        dial_ask(dial, ask, DIAL_TIMEOUT, COLLD__REPLY__BODY__NOT_SET, NULL, &fault);
-    CHECK_THAT(status && status != COLL_ERR_DAEMON && strstr(fault.text, word), "it gave %s: %s",
-               coll_status_name(status), fault.text);
+    coll_status status = rpc_call(rpc, ask, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET, NULL, &err);
+    CHECK_THAT(status && status != COLL_ERR_DAEMON && strstr(err.text, word), "it gave %s: %s",
+               coll_status_name(status), err.text);
 }
 
 static void test_bad_joins(struct team *team)
@@ -118,34 +117,34 @@ static void test_bad_joins(struct team *team)
     joins[5].token = long_text;
     joins[6].flags = UINT32_MAX;
     const char *const words[] = {"name", "name", "size", "size", "rank 7", "token", "flags"};
-    CLEANUP(dial_close) struct dial dial;
-    raw_dial(&dial, team_daemon(team));
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, team_daemon(team));
     for (size_t i = 0; i < ARRAY_SIZE(joins); i++)
-        refusal_check(&dial, ASK(JOIN, join, &joins[i]), words[i]);
+        refusal_check(&rpc, RPC(JOIN, join, &joins[i]), words[i]);
     bystander_check(team);
 }
 
 /* Handles and regions are numbered from 1 in a new daemon, so these are the bystander's. */
 static void test_what_is_not_its_own(struct team *team)
 {
-    CLEANUP(dial_close) struct dial dial;
-    raw_dial(&dial, team_daemon(team));
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, team_daemon(team));
     bystander_check(team);
     for (uint64_t id = 0; id < 5; id++) {
-        struct fault fault;
-        refusal_check(&dial, ASK(LEAVE, leave, MESSAGE(Leave, leave, id)), "no such");
-        refusal_check(&dial, ASK(SUBMIT, submit, MESSAGE(Submit, submit, .handle = id)), "no such");
-        refusal_check(&dial, ASK(FORGET, forget, MESSAGE(Forget, forget, id, 0)), "no such");
-        refusal_check(&dial, ASK(REPORT, report, MESSAGE(Report, report, id, .text = "x")),
+        struct error err;
+        refusal_check(&rpc, RPC(LEAVE, leave, MESSAGE(Leave, leave, id)), "no such");
+        refusal_check(&rpc, RPC(SUBMIT, submit, MESSAGE(Submit, submit, .handle = id)), "no such");
+        refusal_check(&rpc, RPC(FORGET, forget, MESSAGE(Forget, forget, id, 0)), "no such");
+        refusal_check(&rpc, RPC(REPORT, report, MESSAGE(Report, report, id, .text = "x")),
                       "no such");
-        refusal_check(&dial, ASK(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, 1, 0, id)),
+        refusal_check(&rpc, RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, 1, 0, id)),
                       "buffer");
-        CHECK(!dial_tell(&dial, ASK(RELEASE, release, MESSAGE(Release, release, id)), &fault));
+        CHECK(!rpc_send(&rpc, RPC(RELEASE, release, MESSAGE(Release, release, id)), &err));
     }
-    refusal_check(&dial, ASK(ALLOCATE, allocate, MESSAGE(Allocate, allocate, UINT64_MAX)), "bytes");
-    refusal_check(&dial, ASK(IMPORT, import, MESSAGE(Import, import, .gpu = NULL)), "GPU");
-    refusal_check(&dial, ASK(QUERY, query, MESSAGE(Query, query, "weather")), "topic");
-    refusal_check(&dial, &(Colld__Ask)COLLD__ASK__INIT, "does not know");
+    refusal_check(&rpc, RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, UINT64_MAX)), "bytes");
+    refusal_check(&rpc, RPC(IMPORT, import, MESSAGE(Import, import, .gpu = NULL)), "GPU");
+    refusal_check(&rpc, RPC(QUERY, query, MESSAGE(Query, query, "weather")), "topic");
+    refusal_check(&rpc, &(Colld__Rpc)COLLD__RPC__INIT, "does not know");
     bystander_check(team);
 }
 
@@ -168,7 +167,7 @@ static void test_client_that_never_reads(struct team *team)
     CLEANUP(close_fd) int silent = raw_connect(team_daemon(team));
     CLEANUP(close_fd) int deaf = greeted_connect(team, CLIENT_PROTOCOL);
     for (unsigned sent = 0;
-         raw_send_message(deaf, ASK(QUERY, query, MESSAGE(Query, query, "status"))); sent++) {
+         raw_send_message(deaf, RPC(QUERY, query, MESSAGE(Query, query, "status"))); sent++) {
         CHECK_THAT(sent < 1000000, "the daemon keeps replies without end");
         if (sent % 5000 == 0)
             bystander_check(team);
@@ -186,7 +185,7 @@ static void test_flood_of_queries(struct team *team)
         CHECK_OK(coll_comm_join(team->client, "many", 0, 1, NULL, &comms[i]));
     size_t size = 0;
     for (int i = 1; i <= QUERIES; i++) {
-        Colld__Ask *ask = ASK(QUERY, query, MESSAGE(Query, query, "status"));
+        Colld__Rpc *ask = RPC(QUERY, query, MESSAGE(Query, query, "status"));
         ask->id = i == QUERIES;
         frame_pack(&ask->base, frames + size);
         size += frame_size(&ask->base);

@@ -39,7 +39,7 @@ bool raw_send(int socket, const void *bytes, size_t size)
     return sent == (ssize_t)size;
 }
 
-bool raw_send_message(int socket, const Colld__Ask *ask)
+bool raw_send_message(int socket, const Colld__Rpc *ask)
 {
     uint8_t frame[1024];
     size_t size = frame_size(&ask->base);
@@ -60,10 +60,10 @@ void raw_check_dropped(int socket, const char *word)
     CHECK_THAT(memmem(said, length, word, strlen(word)), "the daemon did not say \"%s\"", word);
 }
 
-void raw_dial(struct dial *dial, const struct daemon *daemon)
+void raw_rpc(struct rpc_client *rpc, const struct daemon *daemon)
 {
-    struct fault fault;
-    CHECK_THAT(!dial_open(dial, daemon->socket, &fault), "%s", fault.text);
+    struct error err;
+    CHECK_THAT(!rpc_open(rpc, daemon->socket, &err), "%s", err.text);
 }
 
 Colld__Join raw_join_message(const char *name, uint32_t rank, uint32_t size)
@@ -76,38 +76,37 @@ Colld__Join raw_join_message(const char *name, uint32_t rank, uint32_t size)
     return join;
 }
 
-static void raw_ask(struct raw_rank *raw, Colld__Ask *ask, Colld__Reply__BodyCase expected,
-                    struct answer *answer)
+static void raw_ask(struct raw_rank *raw, Colld__Rpc *ask, Colld__Reply__BodyCase expected,
+                    struct rpc_reply *answer)
 {
-    struct fault fault;
-    CHECK_THAT(!dial_ask(&raw->dial, ask, DIAL_TIMEOUT, expected, answer, &fault), "%s",
-               fault.text);
+    struct error err;
+    CHECK_THAT(!rpc_call(&raw->rpc, ask, RPC_TIMEOUT, expected, answer, &err), "%s", err.text);
 }
 
 void raw_rank_join(struct raw_rank *raw, const struct daemon *daemon, Colld__Join *join)
 {
-    struct fault fault;
-    CLEANUP(answer_clear) struct answer region = ANSWER_INIT;
-    *raw = (struct raw_rank){.joined = ANSWER_INIT};
-    raw_dial(&raw->dial, daemon);
-    raw_ask(raw, ASK(ALLOCATE, allocate, MESSAGE(Allocate, allocate, RAW_REGION_BYTES)),
+    struct error err;
+    CLEANUP(rpc_reply_clear) struct rpc_reply region = RPC_REPLY_INIT;
+    *raw = (struct raw_rank){.joined = RPC_REPLY_INIT};
+    raw_rpc(&raw->rpc, daemon);
+    raw_ask(raw, RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, RAW_REGION_BYTES)),
             COLLD__REPLY__BODY_REGION, &region);
-    raw_ask(raw, ASK(JOIN, join, join), COLLD__REPLY__BODY_JOINED, &raw->joined);
+    raw_ask(raw, RPC(JOIN, join, join), COLLD__REPLY__BODY_JOINED, &raw->joined);
     const Colld__Joined *joined = raw->joined.reply->joined;
     raw->region = region.reply->region->id;
     raw->handle = joined->handle;
-    CHECK_THAT(!board_map(&raw->board, raw->joined.fds[0], (uint32_t)joined->n_local_ranks,
-                          join->size, &fault),
-               "%s", fault.text);
+    CHECK_THAT(
+        !shm_map(&raw->shm, raw->joined.fds[0], (uint32_t)joined->n_local_ranks, join->size, &err),
+        "%s", err.text);
     /* A client that could shrink either would make the daemon fault on it. */
     CHECK(ftruncate(region.fds[0], 0) < 0 && ftruncate(raw->joined.fds[0], 0) < 0);
 }
 
 void raw_rank_close(struct raw_rank *raw)
 {
-    board_unmap(&raw->board);
-    answer_clear(&raw->joined);
-    dial_close(&raw->dial);
+    shm_unmap(&raw->shm);
+    rpc_reply_clear(&raw->joined);
+    rpc_close(&raw->rpc);
 }
 
 struct request raw_rank_request(const struct raw_rank *raw)

@@ -5,9 +5,9 @@
 #include "proto/shm.h"
 #include "tests/support/team.h"
 
-#define ASK(body, member, value)                                                                   \
-    (&(Colld__Ask){PROTOBUF_C_MESSAGE_INIT(&colld__ask__descriptor), .id = 1,                      \
-                   .body_case = COLLD__ASK__BODY_##body, .member = (value)})
+#define RPC(body, member, value)                                                                   \
+    (&(Colld__Rpc){PROTOBUF_C_MESSAGE_INIT(&colld__rpc__descriptor), .id = 1,                      \
+                   .body_case = COLLD__RPC__BODY_##body, .member = (value)})
 #define MESSAGE(Type, type, ...)                                                                   \
     (&(Colld__##Type){PROTOBUF_C_MESSAGE_INIT(&colld__##type##__descriptor), __VA_ARGS__})
 
@@ -17,7 +17,7 @@ int raw_connect_to_port(const struct daemon *daemon);
 
 /* Returns false once the daemon has hung up. */
 bool raw_send(int socket, const void *bytes, size_t size);
-bool raw_send_message(int socket, const Colld__Ask *ask);
+bool raw_send_message(int socket, const Colld__Rpc *ask);
 
 /* Reads until the daemon hangs up. What it said by then must hold the word. */
 void raw_check_dropped(int socket, const char *word);
@@ -26,13 +26,14 @@ void raw_check_dropped(int socket, const char *word);
 
 /* A rank with one region of memory. */
 struct raw_rank {
-    struct dial dial;
-    struct answer joined; /* holds the board's descriptor, and the one that wakes the daemon */
-    struct board board;
+    struct rpc_client rpc;
+    struct rpc_reply
+        joined; /* holds the shm segment's descriptor, and the one that wakes the daemon */
+    struct shm shm;
     uint64_t handle, region;
 };
 
-void raw_dial(struct dial *dial, const struct daemon *daemon);
+void raw_rpc(struct rpc_client *rpc, const struct daemon *daemon);
 Colld__Join raw_join_message(const char *name, uint32_t rank, uint32_t size);
 
 void raw_rank_join(struct raw_rank *raw, const struct daemon *daemon, Colld__Join *join);

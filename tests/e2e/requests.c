@@ -6,7 +6,7 @@
 
 static const struct palette request_palette = {
     MEMORIES(&memory_heap, &memory_shared, &memory_stack, &memory_heap),
-    WAYS(&way_request, &way_request_tested, &way_request_polled)};
+    MODES(&mode_request, &mode_request_tested, &mode_request_polled)};
 
 static bool fd_is_readable(int fd)
 {
@@ -19,7 +19,7 @@ static void test_pending_until_peers_arrive(struct team *team)
         struct trial trial;
         trial_prepare(&trial, team,
                       &(struct recipe){operation, COLL_INT32, .count = 100,
-                                       .root = operation == SHIFT, .way = &way_request_polled});
+                                       .root = operation == SHIFT, .mode = &mode_request_polled});
         if (team->rank == 0) {
             int done = 1;
             int fd = -1;
@@ -48,7 +48,7 @@ static void test_progress_without_the_caller(struct team *team)
                       &(struct recipe){(enum operation)(turn / 2), COLL_FLOAT32,
                                        .count = turn % 3 ? 300000 : 10, .root = 1,
                                        .memory = {memory, memory},
-                                       .way = team->rank ? &way_blocking : &way_request});
+                                       .mode = team->rank ? &mode_blocking : &mode_request});
         CHECK_OK(trial_start(&trial));
         team_meet(team);
         trial_finish(&trial);
@@ -62,7 +62,7 @@ static void test_many_in_flight(struct team *team)
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(COUNT);
     for (size_t i = 0; i < COUNT; i++) {
         struct recipe recipe = recipe_any(team, &request_palette, i % 50 ? 256 : 300 * KIB);
-        recipe.way = i % 10 ? &way_request : recipe.way;
+        recipe.mode = i % 10 ? &mode_request : recipe.mode;
         if (i % 8)
             recipe.memory[SEND] = recipe.memory[RECV] = &memory_heap;
         trial_prepare(&trials[i], team, &recipe);
@@ -75,8 +75,9 @@ static void test_many_in_flight(struct team *team)
 static void test_leave_finishes_requests(struct team *team)
 {
     struct trial trial;
-    trial_prepare(&trial, team,
-                  &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 400000, .way = &way_request});
+    trial_prepare(
+        &trial, team,
+        &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 400000, .mode = &mode_request});
     CHECK_OK(trial_start(&trial));
     CHECK_OK(coll_comm_leave(team->comm));
     team->comm = NULL;
@@ -102,7 +103,7 @@ static void test_group_of_transfers(struct team *team)
 
 static void test_group_of_small_allreduces(struct team *team)
 {
-    sweep_small_allreduces(team, &(struct palette){MEMORIES(&memory_heap), WAYS(&way_blocking)},
+    sweep_small_allreduces(team, &(struct palette){MEMORIES(&memory_heap), MODES(&mode_blocking)},
                            300);
     sweep_small_allreduces(team, &request_palette, 100);
     sweep_small_allreduces(team, &host_palette, 100);

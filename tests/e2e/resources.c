@@ -74,7 +74,7 @@ static void step_join(struct team *team, int turn)
     CHECK_OK(team_join(team, label, NULL));
     trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 9000,
                                      .memory = {&memory_heap, &memory_shared},
-                                     .way = turn % 2 ? &way_request_polled : &way_blocking});
+                                     .mode = turn % 2 ? &mode_request_polled : &mode_blocking});
     team_leave(team);
 }
 

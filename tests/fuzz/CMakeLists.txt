@@ -1,7 +1,7 @@
 # Every build compiles the targets, so that they keep up. Only one that ./run configures links them.
 add_library(colld_fuzzing OBJECT message.c rig.c ../e2e/raw.c)
 target_link_libraries(colld_fuzzing PUBLIC colld_daemon colld_harness)
-foreach(name dialer_start net_channel_open mmap munmap sigfillset _exit)
+foreach(name connector_start net_comm_open mmap munmap sigfillset _exit)
   target_link_options(colld_fuzzing INTERFACE LINKER:--wrap=${name})
 endforeach()
 

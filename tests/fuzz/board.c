@@ -1,4 +1,5 @@
-/* The board: the ranks of one communicator make any requests, and write over any word of it. */
+/* The shm segment: the ranks of one communicator make any requests, and write over any word of it.
+ */
 #include "tests/fuzz/rig.h"
 
 #define MOST_MEMBERS 3
@@ -12,24 +13,24 @@ struct job {
 static void job_join(struct job *job)
 {
     struct raw_rank *raw = &job->raw;
-    struct fault fault;
-    CLEANUP(answer_clear) struct answer region = ANSWER_INIT;
-    *raw = (struct raw_rank){.joined = ANSWER_INIT};
-    raw_dial(&raw->dial, rig_daemon());
+    struct error err;
+    CLEANUP(rpc_reply_clear) struct rpc_reply region = RPC_REPLY_INIT;
+    *raw = (struct raw_rank){.joined = RPC_REPLY_INIT};
+    raw_rpc(&raw->rpc, rig_daemon());
     /* Large enough for rings. */
-    CHECK(!dial_ask(&raw->dial, ASK(ALLOCATE, allocate, MESSAGE(Allocate, allocate, 4 * MIB)),
-                    DIAL_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &fault));
+    CHECK(!rpc_call(&raw->rpc, RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, 4 * MIB)),
+                    RPC_TIMEOUT, COLLD__REPLY__BODY_REGION, &region, &err));
     for (uint32_t rank = 0; rank < job->size; rank++) {
         Colld__Join join = raw_join_message("job", rank, job->size);
-        Colld__Ask *ask = ASK(JOIN, join, &join);
+        Colld__Rpc *ask = RPC(JOIN, join, &join);
         ask->id = 0;
-        CHECK(rank + 1 < job->size ? !dial_tell(&raw->dial, ask, &fault)
-                                   : !dial_ask(&raw->dial, ask, DIAL_TIMEOUT,
-                                               COLLD__REPLY__BODY_JOINED, &raw->joined, &fault));
+        CHECK(rank + 1 < job->size ? !rpc_send(&raw->rpc, ask, &err)
+                                   : !rpc_call(&raw->rpc, ask, RPC_TIMEOUT,
+                                               COLLD__REPLY__BODY_JOINED, &raw->joined, &err));
     }
     raw->region = region.reply->region->id;
     raw->handle = raw->joined.reply->joined->handle;
-    CHECK(!board_map(&raw->board, raw->joined.fds[0], job->size, job->size, &fault));
+    CHECK(!shm_map(&raw->shm, raw->joined.fds[0], job->size, job->size, &err));
 }
 
 #define FIELD(path) {offsetof(struct request, path), sizeof((struct request *)0)->path}
@@ -47,10 +48,10 @@ static void request_vary(struct request *request, struct input *input)
                   FIELD(signature.op),
                   FIELD(signature.count),
                   FIELD(signature.root),
-                  FIELD(track),
+                  FIELD(op_queue),
                   FIELD(flags),
                   FIELD(id),
-                  FIELD(gate),
+                  FIELD(sync_point),
                   FIELD(ticket),
                   FIELD(timeout_ms),
                   FIELDS(SIDE_INPUT),
@@ -78,8 +79,8 @@ static void request_send(struct job *job, uint32_t member, const struct request 
     struct request_message message;
     request_encode(&message, request, shapes);
     message.submit.handle = job->raw.handle - (job->size - 1 - member);
-    CHECK(!dial_ask(&job->raw.dial, ASK(SUBMIT, submit, &message.submit), DIAL_TIMEOUT,
-                    COLLD__REPLY__BODY__NOT_SET, NULL, &(struct fault){0}));
+    CHECK(!rpc_call(&job->raw.rpc, RPC(SUBMIT, submit, &message.submit), RPC_TIMEOUT,
+                    COLLD__REPLY__BODY__NOT_SET, NULL, &(struct error){0}));
 }
 
 /* All members start from one request, or they would seldom agree. */
@@ -91,26 +92,28 @@ static void job_call(struct job *job, struct input *input)
     request_vary(&common, input);
     for (uint32_t member = 0; member < job->size; member++) {
         struct request request = common;
-        struct desk *desk = &job->raw.board.desks[member];
+        struct rank_block *rank_block = &job->raw.shm.rank_blocks[member];
         uint8_t choice = input_byte(input);
         if (choice & 1)
             request_vary(&request, input);
         if (choice & 2) {
             request_send(job, member, &request, input);
         } else {
-            desk->queue[atomic_load(&desk->submitted) % BOARD_QUEUE] = request;
-            atomic_fetch_add(&desk->submitted, 1);
+            rank_block->queue[atomic_load(&rank_block->submitted) % SHM_QUEUE] = request;
+            atomic_fetch_add(&rank_block->submitted, 1);
         }
-        struct gate *gate = board_gate(&job->raw.board, member, request.gate % BOARD_GATES);
-        atomic_store(&gate->filled, (uint32_t)input_number(input, 8));
-        atomic_store(&gate->arrived, (uint32_t)input_number(input, request.id));
+        struct sync_point *sync_point =
+            shm_sync_point(&job->raw.shm, member, request.sync_point % SHM_SYNC_POINTS);
+        atomic_store(&sync_point->filled, (uint32_t)input_number(input, 8));
+        atomic_store(&sync_point->arrived, (uint32_t)input_number(input, request.id));
     }
 }
 
 static void job_scribble(struct job *job, struct input *input)
 {
-    const struct board *board = &job->raw.board;
-    void *const parts[] = {board->header, board->gates, board->desks, board->seats, board->posts};
+    const struct shm *shm = &job->raw.shm;
+    void *const parts[] = {shm->header, shm->sync_points, shm->rank_blocks, shm->heads,
+                           shm->envelopes};
     uint32_t *part = parts[input_byte(input) % ARRAY_SIZE(parts)];
     size_t word = input_number(input, 0) % (64 * KIB / sizeof *part);
     part[word] = (uint32_t)input_number(input, 0);
@@ -121,7 +124,7 @@ static void job_scribble(struct job *job, struct input *input)
 static void job_settle(struct job *job)
 {
     raw_rank_wake_daemon(&job->raw);
-    CHECK(rig_await(&job->raw.dial));
+    CHECK(rig_await(&job->raw.rpc));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
@@ -129,11 +132,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct input input = {bytes, size};
     struct job job = {.size = 1 + input_byte(&input) % MOST_MEMBERS};
     job_join(&job);
-    for (int step = 0; step < MOST_STEPS && input.size && !board_halted(&job.raw.board); step++) {
+    for (int step = 0; step < MOST_STEPS && input.size && !shm_halted(&job.raw.shm); step++) {
         (input_byte(&input) % 4 == 3 ? job_scribble : job_call)(&job, &input);
         job_settle(&job);
     }
-    rig_finish(job.raw.dial.socket, &(struct input){bytes, 0});
+    rig_finish(job.raw.rpc.socket, &(struct input){bytes, 0});
     raw_rank_close(&job.raw);
     return 0;
 }

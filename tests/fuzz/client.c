@@ -18,13 +18,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
                                  {"uuid", .text = "sixteen bytes..."},
                                  {0}};
     for (bool alive = true; alive && input_byte(&input) % 16;) {
-        struct fault fault;
-        Colld__Ask *ask = message_invent(&colld__ask__descriptor, &input, hints);
+        struct error err;
+        Colld__Rpc *ask = message_invent(&colld__rpc__descriptor, &input, hints);
         ask->id = ask->id ? UINT64_MAX : 0; /* not to be taken for one of the rig's */
-        alive = !dial_tell(&raw.dial, ask, &fault) && rig_await(&raw.dial);
-        colld__ask__free_unpacked(ask, NULL);
+        alive = !rpc_send(&raw.rpc, ask, &err) && rig_await(&raw.rpc);
+        colld__rpc__free_unpacked(ask, NULL);
     }
-    rig_finish(raw.dial.socket, &input);
+    rig_finish(raw.rpc.socket, &input);
     raw_rank_close(&raw);
     return 0;
 }

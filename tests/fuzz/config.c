@@ -11,10 +11,10 @@ static void settings_check(const struct config *config)
 {
     for (const struct setting *setting = settings; setting->name; setting++) {
         struct config again = *config;
-        struct fault fault;
+        struct error err;
         char text[CONFIG_TEXT_SIZE], second[CONFIG_TEXT_SIZE];
         const char *shown = setting_format(text, setting, config);
-        CHECK_THAT(!setting_parse(setting, &again, shown, &fault), "%s", fault.text);
+        CHECK_THAT(!setting_parse(setting, &again, shown, &err), "%s", err.text);
         CHECK(!strcmp(shown, setting_format(second, setting, &again)));
     }
 }
@@ -26,8 +26,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", file);
     struct config config;
-    struct fault fault;
-    CHECK(!config_load(&config, &(struct config_source){0}, &fault));
+    struct error err;
+    CHECK(!config_load(&config, &(struct config_source){0}, &err));
     struct problems problems = {0};
     config_read_file(&config, path, false, &problems);
     CHECK(!problems.errors || strstr(problems.first.text, path));

@@ -11,9 +11,9 @@ enum role { STRANGER, NODE, COORDINATOR, ROLE_COUNT };
 
 struct talk {
     int socket, owner_socket;
-    struct seal seal;
-    bool sealed;
-    uint64_t communicator, ticket; /* the last that the daemon named */
+    struct cipher cipher;
+    bool encrypted;
+    uint64_t communicator, join_id; /* the last that the daemon named */
 };
 
 static void talk_send_plain(struct talk *talk, const Colld__Peer__Message *message)
@@ -31,17 +31,18 @@ static void talk_send_plain(struct talk *talk, const Colld__Peer__Message *messa
 
 static void talk_send(struct talk *talk, const Colld__Peer__Message *message)
 {
-    if (!talk->sealed) {
+    if (!talk->encrypted) {
         talk_send_plain(talk, message);
         return;
     }
-    Colld__Peer__Sealed sealed = COLLD__PEER__SEALED__INIT;
-    sealed.box.len = colld__peer__message__get_packed_size(message) + SEAL_TAG_BYTES;
-    CLEANUP(free_pointer) uint8_t *box = sealed.box.data = malloc(sealed.box.len);
-    CHECK(box);
-    colld__peer__message__pack(message, box);
-    seal_close_box(&talk->seal, box, sealed.box.len);
-    talk_send_plain(talk, PEER_MESSAGE(SEALED, sealed, &sealed));
+    Colld__Peer__Encrypted encrypted = COLLD__PEER__ENCRYPTED__INIT;
+    encrypted.ciphertext.len = colld__peer__message__get_packed_size(message) + CIPHER_TAG_BYTES;
+    CLEANUP(free_pointer)
+    uint8_t *ciphertext = encrypted.ciphertext.data = malloc(encrypted.ciphertext.len);
+    CHECK(ciphertext);
+    colld__peer__message__pack(message, ciphertext);
+    cipher_encrypt(&talk->cipher, ciphertext, encrypted.ciphertext.len);
+    talk_send_plain(talk, PEER_MESSAGE(ENCRYPTED, encrypted, &encrypted));
 }
 
 static bool talk_read(const struct talk *talk, uint8_t *bytes, size_t size)
@@ -68,13 +69,13 @@ static Colld__Peer__Message *talk_receive(struct talk *talk)
         return NULL;
     Colld__Peer__Message *outer = colld__peer__message__unpack(NULL, size, frame);
     CHECK(outer);
-    if (!talk->sealed)
+    if (!talk->encrypted)
         return outer;
-    CHECK(outer->body_case == PEER_BODY(SEALED));
-    const ProtobufCBinaryData *box = &outer->sealed->box;
-    CHECK(seal_open_box(&talk->seal, box->data, box->len));
+    CHECK(outer->body_case == PEER_BODY(ENCRYPTED));
+    const ProtobufCBinaryData *ciphertext = &outer->encrypted->ciphertext;
+    CHECK(cipher_decrypt(&talk->cipher, ciphertext->data, ciphertext->len));
     Colld__Peer__Message *inner =
-        colld__peer__message__unpack(NULL, box->len - SEAL_TAG_BYTES, box->data);
+        colld__peer__message__unpack(NULL, ciphertext->len - CIPHER_TAG_BYTES, ciphertext->data);
     colld__peer__message__free_unpacked(outer, NULL);
     CHECK(inner);
     return inner;
@@ -86,8 +87,8 @@ static bool talk_await(struct talk *talk, Colld__Peer__Message__BodyCase awaited
         bool found = message->body_case == awaited;
         if (message->body_case == PEER_BODY(FORM))
             talk->communicator = message->communicator;
-        if (message->body_case == PEER_BODY(ENROL))
-            talk->ticket = message->enrol->ticket;
+        if (message->body_case == PEER_BODY(JOIN_REQUEST))
+            talk->join_id = message->join_request->join_id;
         colld__peer__message__free_unpacked(message, NULL);
         if (found)
             return true;
@@ -97,18 +98,18 @@ static bool talk_await(struct talk *talk, Colld__Peer__Message__BodyCase awaited
 
 static void talk_greet(struct talk *talk, bool caller)
 {
-    seal_init(&talk->seal, &(struct cluster_key){0}, caller);
-    talk->owner_socket = owner_publish(talk->seal.offer);
+    cipher_init(&talk->cipher, &(struct cluster_key){0}, caller);
+    talk->owner_socket = owner_publish(talk->cipher.offer);
     CHECK(talk->owner_socket >= 0);
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
     hello.protocol = PEER_PROTOCOL;
     hello.daemon = 2;
-    hello.offer = (ProtobufCBinaryData){sizeof talk->seal.offer, talk->seal.offer};
+    hello.offer = (ProtobufCBinaryData){sizeof talk->cipher.offer, talk->cipher.offer};
     talk_send(talk, PEER_MESSAGE(HELLO, hello, &hello));
     Colld__Peer__Message *offer = talk_receive(talk);
-    CHECK(offer && seal_agree(&talk->seal, offer->hello->offer.data, offer->hello->offer.len));
+    CHECK(offer && cipher_agree(&talk->cipher, offer->hello->offer.data, offer->hello->offer.len));
     colld__peer__message__free_unpacked(offer, NULL);
-    talk->sealed = true;
+    talk->encrypted = true;
     talk_send(talk, PEER_MESSAGE(HELLO, hello, &hello));
 }
 
@@ -117,8 +118,8 @@ static void talk_freely(struct talk *talk, struct input *input)
 {
     for (bool alive = true; alive && input_byte(input) % 16;) {
         const struct hint hints[] = {{"communicator", .number = talk->communicator},
-                                     {"ticket", .number = talk->ticket},
-                                     {"tickets", .number = talk->ticket},
+                                     {"ticket", .number = talk->join_id},
+                                     {"tickets", .number = talk->join_id},
                                      {"protocol", .number = PEER_PROTOCOL},
                                      {"size", .number = 1},
                                      {"name", .text = "job"},
@@ -128,10 +129,11 @@ static void talk_freely(struct talk *talk, struct input *input)
             message_invent(&colld__peer__message__descriptor, input, hints);
         talk_send(talk, message);
         colld__peer__message__free_unpacked(message, NULL);
-        if (!talk->sealed)
+        if (!talk->encrypted)
             continue;
-        talk_send(talk, PEER_MESSAGE(BEAT, beat, &(Colld__Peer__Beat)COLLD__PEER__BEAT__INIT));
-        alive = talk_await(talk, PEER_BODY(BEAT));
+        talk_send(talk, PEER_MESSAGE(HEARTBEAT, heartbeat,
+                                     &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT));
+        alive = talk_await(talk, PEER_BODY(HEARTBEAT));
     }
     rig_finish(talk->socket, input);
 }
@@ -142,14 +144,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     id = hash_mix(id, 1);
     struct input input = {bytes, size};
     enum role role = input_byte(&input) % ROLE_COUNT;
-    struct talk talk = {.communicator = id, .ticket = 1, .owner_socket = -1};
-    struct dial dial;
-    raw_dial(&dial, rig_daemon());
+    struct talk talk = {.communicator = id, .join_id = 1, .owner_socket = -1};
+    struct rpc_client rpc;
+    raw_rpc(&rpc, rig_daemon());
     rig_admit_team(role == COORDINATOR ? id : 0);
     if (role == COORDINATOR) {
         Colld__Join join = raw_join_message("job", 0, 1 + input_byte(&input) % 2);
         join.coordinator = (char *)rig_address();
-        CHECK(!dial_tell(&dial, ASK(JOIN, join, &join), &(struct fault){0}));
+        CHECK(!rpc_send(&rpc, RPC(JOIN, join, &join), &(struct error){0}));
         talk.socket = TEMP_FAILURE_RETRY(accept(rig_listener(), NULL, NULL));
     } else {
         talk.socket = raw_connect_to_port(rig_daemon());
@@ -158,11 +160,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     if (role != STRANGER)
         talk_greet(&talk, role == NODE);
     if (role == COORDINATOR)
-        CHECK(talk_await(&talk, PEER_BODY(ENROL)));
+        CHECK(talk_await(&talk, PEER_BODY(JOIN_REQUEST)));
     talk_freely(&talk, &input);
     close(talk.socket);
     close_fd(&talk.owner_socket);
-    rig_finish(dial.socket, &(struct input){bytes, 0});
-    dial_close(&dial);
+    rig_finish(rpc.socket, &(struct input){bytes, 0});
+    rpc_close(&rpc);
     return 0;
 }

@@ -18,31 +18,32 @@ static struct {
 } rig = {.folder = "/tmp/colld-fuzz.XXXXXX"};
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-*): the linker's names
-__typeof__(dialer_start) __real_dialer_start, __wrap_dialer_start;
-__typeof__(net_channel_open) __wrap_net_channel_open;
+__typeof__(connector_start) __real_connector_start, __wrap_connector_start;
+__typeof__(net_comm_open) __wrap_net_comm_open;
 __typeof__(mmap) __real_mmap, __wrap_mmap;
 __typeof__(munmap) __real_munmap, __wrap_munmap;
 __typeof__(_exit) __wrap__exit;
 __typeof__(sigfillset) __real_sigfillset, __wrap_sigfillset;
 
-coll_status __wrap_dialer_start(struct dialer **dialer, const char *address, uint64_t patience,
-                                dialer_done *done, void *context, struct fault *fault)
+coll_status __wrap_connector_start(struct connector **connector, const char *address,
+                                   uint64_t patience, connector_done *done, void *context,
+                                   struct error *err)
 {
     if (strcmp(address, rig.address) != 0)
-        return fault_set(fault, COLL_ERR_NETWORK, "the fuzzer calls nobody");
-    return __real_dialer_start(dialer, address, patience, done, context, fault);
+        return error_set(err, COLL_ERR_NETWORK, "the fuzzer calls nobody");
+    return __real_connector_start(connector, address, patience, done, context, err);
 }
 
-coll_status __wrap_net_channel_open(UNUSED struct net *net, uint64_t id,
-                                    UNUSED const struct net_card *cards, UNUSED uint32_t node_count,
-                                    UNUSED uint32_t self,
-                                    UNUSED void (*lost)(void *, uint32_t, const char *),
-                                    UNUSED void *context, struct net_channel **channel,
-                                    struct fault *fault)
+coll_status __wrap_net_comm_open(UNUSED struct net *net, uint64_t id,
+                                 UNUSED const struct net_address *net_addresses,
+                                 UNUSED uint32_t node_count, UNUSED uint32_t self,
+                                 UNUSED void (*lost)(void *, uint32_t, const char *),
+                                 UNUSED void *context, struct net_comm **net_comm,
+                                 struct error *err)
 {
-    *channel = NULL;
+    *net_comm = NULL;
     return id && id == rig.team ? COLL_OK
-                                : fault_set(fault, COLL_ERR_NETWORK, "the fuzzer links to nobody");
+                                : error_set(err, COLL_ERR_NETWORK, "the fuzzer links to nobody");
 }
 
 void *__wrap_mmap(void *hint, size_t bytes, int protection, int flags, int fd, off_t offset)
@@ -118,8 +119,8 @@ const struct daemon *rig_daemon(void)
                                                       {"memory_limit", "256M"}}};
     while (*rig.source.overrides[rig.source.override_count].name)
         rig.source.override_count++;
-    struct fault fault;
-    CHECK_THAT(!config_load(&rig.config, &rig.source, &fault), "%s", fault.text);
+    struct error err;
+    CHECK_THAT(!config_load(&rig.config, &rig.source, &err), "%s", err.text);
     pthread_t thread;
     CHECK(!thread_start(&thread, "colld", rig_serve, NULL));
     CHECK_EVENTUALLY(daemon_communicators(&rig.daemon) == 0);
@@ -143,11 +144,11 @@ const char *rig_address(void)
     return rig.address;
 }
 
-bool rig_await(struct dial *dial)
+bool rig_await(struct rpc_client *rpc)
 {
-    struct fault fault;
-    return !dial_ask(dial, ASK(RELEASE, release, MESSAGE(Release, release, 0)), DIAL_TIMEOUT,
-                     COLLD__REPLY__BODY__NOT_SET, NULL, &fault);
+    struct error err;
+    return !rpc_call(rpc, RPC(RELEASE, release, MESSAGE(Release, release, 0)), RPC_TIMEOUT,
+                     COLLD__REPLY__BODY__NOT_SET, NULL, &err);
 }
 
 void rig_finish(int socket, const struct input *input)

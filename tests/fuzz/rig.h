@@ -19,7 +19,7 @@ const char *rig_address(void);
 void rig_admit_team(uint64_t id);
 
 /* Returns once the daemon has read all that came before, or has hung up. */
-bool rig_await(struct dial *dial);
+bool rig_await(struct rpc_client *rpc);
 
 /* Sends the rest of the input as it is, and waits for the daemon to hang up. */
 void rig_finish(int socket, const struct input *input);

@@ -25,12 +25,12 @@ void device_open(int rank)
     uint64_t rotated = suite_setting("COLLD_TEST_ROTATE_GPUS", 0);
     if (rotated)
         gpus_rotate(rotated, (uint64_t)rank);
-    struct fault fault;
+    struct error err;
     uint64_t every = suite_setting("COLLD_TEST_HIP_EVERY", 0);
     device.driver =
-        gpu_driver_load(every && (uint64_t)rank % every == 0 ? GPU_HIP : GPU_CUDA, &fault);
+        gpu_driver_load(every && (uint64_t)rank % every == 0 ? GPU_HIP : GPU_CUDA, &err);
     if (!device.driver)
-        check_skip(fault.text);
+        check_skip(err.text);
     CHECK(cuda_extra_load(&device.api, &device.cuda));
 
     struct gpu_info info;
@@ -61,8 +61,8 @@ void stream_delay(void *stream, unsigned milliseconds)
 
 static void stream_fill(struct trial *trial, UNUSED enum role role, coll_call *call)
 {
-    if (trial->recipe.way != &way_default_stream)
-        trial->stream = device.streams[trial->recipe.way == &way_second_stream];
+    if (trial->recipe.mode != &mode_default_stream)
+        trial->stream = device.streams[trial->recipe.mode == &mode_second_stream];
     call->flags = COLL_ON_STREAM;
     call->stream = trial->stream;
 }
@@ -73,6 +73,6 @@ static coll_status stream_wait(struct trial *trial)
     return coll_comm_error(trial->team->comm);
 }
 
-const struct way way_stream = {"on a stream", stream_fill, stream_wait};
-const struct way way_second_stream = {"on a second stream", stream_fill, stream_wait};
-const struct way way_default_stream = {"on the default stream", stream_fill, stream_wait};
+const struct mode mode_stream = {"on a stream", stream_fill, stream_wait};
+const struct mode mode_second_stream = {"on a second stream", stream_fill, stream_wait};
+const struct mode mode_default_stream = {"on the default stream", stream_fill, stream_wait};

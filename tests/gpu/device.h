@@ -32,7 +32,7 @@ void check_driver(const char *file, int line, const char *call, int error);
 #define CHECK_GPU(call) check_driver(__FILE__, __LINE__, #call, call)
 
 /* The first two use device.streams. */
-extern const struct way way_stream, way_second_stream, way_default_stream;
+extern const struct mode mode_stream, mode_second_stream, mode_default_stream;
 
 /* memory.c */
 extern const struct memory memory_device;     /* cuMemAlloc */
@@ -48,4 +48,4 @@ extern const struct palette staged_palette; /* GPU memory that it cannot */
 extern const struct palette mixed_palette;  /* every kind, on the host too */
 
 extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
-    graph_tests[], window_tests[], fault_tests[];
+    graph_tests[], p2p_buffer_tests[], fault_tests[];

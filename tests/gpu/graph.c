@@ -6,7 +6,7 @@ void graph_prepare(struct graph *graph, struct team *team, const struct recipe *
     *graph = (struct graph){trials_allocate(count), count, NULL};
     for (size_t i = 0; i < count; i++) {
         struct recipe recipe = recipes[i];
-        recipe.way = &way_stream;
+        recipe.mode = &mode_stream;
         trial_prepare(&graph->trials[i], team, &recipe);
     }
 }

@@ -52,12 +52,12 @@ static size_t memory_left(coll_comm *comm)
 
 int main(void)
 {
-    struct fault fault;
+    struct error err;
     struct cuda_api api;
     void *buffer = NULL, *stream = NULL;
     coll_client *client;
     require(getenv("COLL_JOB"), "run without colld-run");
-    gpu = gpu_driver_load(GPU_CUDA, &fault);
+    gpu = gpu_driver_load(GPU_CUDA, &err);
     require(gpu && cuda_extra_load(&api, &cuda) && !gpu->enter(0, &(struct gpu_scope){0}) &&
                 !gpu->memory_alloc(2 * BYTES, &buffer) && !gpu->stream_create(&stream),
             "open an NVIDIA GPU");

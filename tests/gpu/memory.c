@@ -112,13 +112,14 @@ const struct memory memory_mapped = {"cuMemCreate", mapped_allocate, mapped_rele
 const struct memory memory_managed = {"managed", managed_allocate, device_release, gpu_copy, false};
 const struct memory memory_pinned = {"pinned", pinned_allocate, pinned_release, NULL, false};
 
-#define EVERY_WAY WAYS(&way_stream, &way_blocking, &way_stream, &way_request, &way_default_stream)
+#define EVERY_MODE                                                                                 \
+    MODES(&mode_stream, &mode_blocking, &mode_stream, &mode_request, &mode_default_stream)
 
 const struct palette device_palette = {
-    MEMORIES(&memory_device, &memory_middle, &memory_device, &memory_shared_gpu), EVERY_WAY};
+    MEMORIES(&memory_device, &memory_middle, &memory_device, &memory_shared_gpu), EVERY_MODE};
 const struct palette staged_palette = {MEMORIES(&memory_pooled, &memory_mapped, &memory_managed),
-                                       EVERY_WAY};
+                                       EVERY_MODE};
 const struct palette mixed_palette = {MEMORIES(&memory_device, &memory_middle, &memory_shared_gpu,
                                                &memory_pooled, &memory_mapped, &memory_managed,
                                                &memory_pinned, &memory_heap, &memory_shared),
-                                      EVERY_WAY};
+                                      EVERY_MODE};

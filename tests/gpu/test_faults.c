@@ -9,7 +9,7 @@
 
 #define DOZE_US (30 * 1000)
 
-static const struct recipe usual = {ALLREDUCE, COLL_FLOAT32, .count = 256000, .way = &way_stream,
+static const struct recipe usual = {ALLREDUCE, COLL_FLOAT32, .count = 256000, .mode = &mode_stream,
                                     .memory = {&memory_device, &memory_device}};
 
 /* An eager call, and behind it a replay with staged memory, which must pass as well. */
@@ -181,7 +181,7 @@ static void test_frozen_daemon(struct team *team)
 
 static const struct palette unblocking = {
     MEMORIES(&memory_device, &memory_device, &memory_shared_gpu, &memory_pooled, &memory_managed),
-    WAYS(&way_stream)};
+    MODES(&mode_stream)};
 
 /* The last rank never makes the calls. The first is late, and its earlier work must not be
  * overtaken. */
@@ -222,16 +222,16 @@ static void test_outputs_are_poisoned(struct team *team)
     for (enum operation operation = 0; operation < SHIFT; operation++) {
         struct recipe recipe =
             recipe_random(team, operation % 2 ? &unblocking : &device_palette, operation, 5000);
-        recipe.way = &way_stream;
+        recipe.mode = &mode_stream;
         poison_check(team, &recipe, 1, false);
     }
     struct recipe fused[40];
     for (size_t i = 0; i < ARRAY_SIZE(fused); i++)
-        fused[i] = (struct recipe){ALLREDUCE, COLL_INT32, .count = 1 + i, .way = &way_stream,
+        fused[i] = (struct recipe){ALLREDUCE, COLL_INT32, .count = 1 + i, .mode = &mode_stream,
                                    .memory = {&memory_device, &memory_device}};
     poison_check(team, fused, ARRAY_SIZE(fused), true);
     poison_check(team,
-                 &(struct recipe){ALLGATHER, COLL_INT32, .count = 3000, .way = &way_stream,
+                 &(struct recipe){ALLGATHER, COLL_INT32, .count = 3000, .mode = &mode_stream,
                                   .memory = {&memory_device, &memory_device}, .in_place = true},
                  1, false);
 }
@@ -243,7 +243,7 @@ static void test_host_memory_is_poisoned(struct team *team)
                                                       {&memory_device, &memory_pinned},
                                                       {&memory_pinned, &memory_device}};
     for (size_t i = 0; i < ARRAY_SIZE(pairs); i++) {
-        struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .way = &way_stream,
+        struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .mode = &mode_stream,
                                 .memory = {pairs[i][SEND], pairs[i][RECV]}};
         struct graph graph;
         struct trial trial;
@@ -285,7 +285,7 @@ static void test_requests_are_poisoned(struct team *team)
 {
     struct recipe recipe = usual;
     struct trial trial;
-    recipe.way = &way_request;
+    recipe.mode = &mode_request;
     trial_prepare(&trial, team, &recipe);
     if (team->rank == 0)
         CHECK_OK(trial_start(&trial));
@@ -315,7 +315,7 @@ static void test_results_are_whole(struct team *team)
             size_t count = 60000 * (1 + random_below(&team->common, stress));
             trial_prepare(&trials[i], team,
                           &(struct recipe){chosen[i % 3], COLL_INT32, .count = count,
-                                           .way = &way_stream, .memory = {memory, memory},
+                                           .mode = &mode_stream, .memory = {memory, memory},
                                            .in_place = turn % 2});
         }
         if (team->rank == 0)
@@ -350,7 +350,7 @@ static void test_released_stream_spares_a_send(struct team *team)
         for (int i = 0; i < CALLS; i++)
             trial_prepare(&trials[i], team,
                           &(struct recipe){BROADCAST, COLL_INT32, .count = 256 * KIB,
-                                           .way = team->rank ? &way_request : &way_stream,
+                                           .mode = team->rank ? &mode_request : &mode_stream,
                                            .in_place = true, .memory = {memory, memory}});
         CHECK_OK(team->rank ? trial_start(&trials[0]) : COLL_OK);
         team_meet(team);

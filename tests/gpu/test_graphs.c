@@ -13,7 +13,7 @@ static void graphs_replay_at_once(struct team *team, const struct palette *palet
                                   struct graph *first, struct graph *second)
 {
     struct recipe recipe = recipe_random(team, palette, ALLREDUCE, 1000);
-    recipe.way = &way_stream;
+    recipe.mode = &mode_stream;
     struct trial eager;
     trial_prepare(&eager, team, &recipe);
     graph_refill(first);
@@ -78,9 +78,9 @@ static void test_graphs_made_again(struct team *team)
 /* Capturing is no call, so only one rank need do it, and its replay pairs with an eager call. */
 static void test_replay_meets_eager_call(struct team *team)
 {
-    struct recipe recipe = {ALLREDUCE,          COLL_FLOAT32,
-                            .count = 3000,      .seed = 1,
-                            .way = &way_stream, .memory = {&memory_device, &memory_device}};
+    struct recipe recipe = {
+        ALLREDUCE, COLL_FLOAT32,         .count = 3000,
+        .seed = 1, .mode = &mode_stream, .memory = {&memory_device, &memory_device}};
     struct graph graph;
     if (team->rank == 0) {
         graph_capture(&graph, team, &recipe, 1, false);
@@ -100,17 +100,17 @@ static void test_replay_meets_eager_call(struct team *team)
  * A replay and another call have the same signature, and are issued in one order. On one rank the
  * first of them is held up, and on the other the second.
  */
-static void order_check(struct team *team, struct graph *graph, const struct way *way,
+static void order_check(struct team *team, struct graph *graph, const struct mode *mode,
                         bool replay_first)
 {
     struct recipe recipe = graph->trials[0].recipe;
     struct trial other;
     recipe.seed = 0;
-    recipe.way = way;
+    recipe.mode = mode;
     trial_prepare(&other, team, &recipe);
     graph_refill(graph);
     /* A call that the host drives follows the default stream. */
-    void *others_stream = way == &way_second_stream ? device.streams[1] : NULL;
+    void *others_stream = mode == &mode_second_stream ? device.streams[1] : NULL;
     stream_delay(team->rank % 2 ? device.streams[0] : others_stream, 20);
     if (replay_first)
         graph_launch(graph);
@@ -123,22 +123,22 @@ static void order_check(struct team *team, struct graph *graph, const struct way
 
 static void test_order_of_issue(struct team *team)
 {
-    const struct way *const ways[] = {&way_second_stream, &way_request, &way_blocking};
+    const struct mode *const modes[] = {&mode_second_stream, &mode_request, &mode_blocking};
     for (int transfers = 0; transfers < 2; transfers++) {
         struct graph graph;
         graph_capture(&graph, team,
                       &(struct recipe){transfers ? SHIFT : ALLREDUCE, COLL_INT32, .count = 3000,
                                        .root = 1, .memory = {&memory_device, &memory_device}},
                       1, false);
-        for (size_t i = 0; i < 2 * ARRAY_SIZE(ways); i++)
-            order_check(team, &graph, ways[i / 2], i % 2);
+        for (size_t i = 0; i < 2 * ARRAY_SIZE(modes); i++)
+            order_check(team, &graph, modes[i / 2], i % 2);
         graph_destroy(&graph);
     }
 }
 
 static void test_order_of_replays(struct team *team)
 {
-    struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .way = &way_second_stream,
+    struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .mode = &mode_second_stream,
                             .memory = {&memory_device, &memory_device}};
     struct graph graphs[2];
     struct trial before;
@@ -184,7 +184,7 @@ static void test_factors(struct team *team)
         graph_replay(&graph);
     graph_destroy(&graph);
 
-    recipes[0].way = &way_request;
+    recipes[0].mode = &mode_request;
     trial_run(team, &recipes[0]);
     recipes[0].memory[SEND] = recipes[0].memory[RECV] = &memory_heap;
     trial_run(team, &recipes[0]);

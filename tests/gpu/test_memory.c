@@ -33,7 +33,7 @@ static void test_staged_operations(struct team *team)
     sweep_operations(team, &staged_palette, bytes, ARRAY_SIZE(bytes));
 }
 
-/* Past a window, twice round, and past the staging memory. */
+/* Past a p2p buffer, twice round, and past the staging memory. */
 static void test_large(struct team *team)
 {
     const struct recipe recipes[] = {
@@ -45,7 +45,7 @@ static void test_large(struct team *team)
     };
     for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
         struct recipe recipe = recipes[i];
-        recipe.way = i ? &way_stream : &way_blocking;
+        recipe.mode = i ? &mode_stream : &mode_blocking;
         trial_run(team, &recipe);
     }
 }
@@ -60,7 +60,7 @@ static void test_reused_addresses(struct team *team)
         trial_prepare(&trial, team,
                       &(struct recipe){ALLREDUCE, COLL_INT64, .count = turn < 6 ? 9000 : 300000,
                                        .memory = {&memory_device, &memory_device}, .in_place = true,
-                                       .way = turn % 2 ? &way_stream : &way_blocking});
+                                       .mode = turn % 2 ? &mode_stream : &mode_blocking});
         reuses += trial_pointer(&trial, SEND) == previous;
         previous = trial_pointer(&trial, SEND);
         CHECK_OK(trial_start(&trial));
@@ -125,11 +125,11 @@ static void test_allocation_is_zeroed(struct team *team)
 
 static void test_inputs_in_place(struct team *team)
 {
-    sweep_in_place(team, &memory_device, &way_stream);
-    sweep_in_place(team, &memory_pooled, &way_request);
+    sweep_in_place(team, &memory_device, &mode_stream);
+    sweep_in_place(team, &memory_pooled, &mode_request);
 }
 
-/* A rank on host memory would like the daemon lane, and one on a GPU the windows. */
+/* A rank on host memory would like the daemon lane, and one on a GPU the p2p buffers. */
 static void test_host_rank_meets_gpu_rank(struct team *team)
 {
     CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
@@ -146,14 +146,14 @@ static void test_placement_shown(struct team *team)
     bool reaches = shares;
     if (!shares)
         CHECK_GPU(device.driver->device_reaches(device.ordinal, !device.ordinal, &reaches));
-    /* Ranks of different vendors cannot map each other's windows. */
-    bool windows = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
-    const char *expected = !windows ? (daemon_opens_gpus() ? "daemon" : "through-host")
+    /* Ranks of different vendors cannot map each other's p2p buffers. */
+    bool p2p_buffers = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
+    const char *expected = !p2p_buffers ? (daemon_opens_gpus() ? "daemon" : "through-host")
                            : !shares || !daemon_opens_gpus() ? "ranks"
                            : device.concurrent && device.driver->vendor == GPU_CUDA
                                ? "ranks-and-daemon"
                                : "daemon";
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
+    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
                                      .memory = {&memory_device, &memory_device}});
     team_check_shown(team, "gpu_placement", expected);
     team_meet(team);

@@ -11,7 +11,7 @@ static void staged_prepare(struct trial *trial, struct team *team, enum operatio
 {
     trial_prepare(trial, team,
                   &(struct recipe){operation, COLL_INT64, .count = bytes / 8,
-                                   .root = operation == SHIFT, .way = &way_stream,
+                                   .root = operation == SHIFT, .mode = &mode_stream,
                                    .memory = {&memory_pooled, &memory_pooled}});
     trial->stream = device.streams[0];
 }
@@ -79,7 +79,7 @@ static void test_group_chains_collectives(struct team *team)
     CHECK_GPU(device.driver->memory_free(buffer));
 }
 
-static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 100, .way = &way_stream,
+static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
                                     .memory = {&memory_device, &memory_device}};
 
 static void test_flush_outwaits_a_busy_stream(struct team *team)

@@ -4,8 +4,8 @@
 #define DELAY_MS 10
 
 static const struct palette stream_palettes[] = {
-    {MEMORIES(&memory_device, &memory_device, &memory_pooled), WAYS(&way_stream)},
-    {MEMORIES(&memory_device, &memory_device, &memory_pooled), WAYS(&way_second_stream)},
+    {MEMORIES(&memory_device, &memory_device, &memory_pooled), MODES(&mode_stream)},
+    {MEMORIES(&memory_device, &memory_device, &memory_pooled), MODES(&mode_second_stream)},
 };
 
 static void test_returns_before_peers_arrive(struct team *team)
@@ -94,7 +94,7 @@ static void order_check(struct team *team, struct recipe recipe, void *before, v
         CHECK_GPU(device.driver->memory_free(spares.memory[i]));
 }
 
-static void orders_check(struct team *team, const struct way *way, void *before, void *after)
+static void orders_check(struct team *team, const struct mode *mode, void *before, void *after)
 {
     const struct recipe recipes[] = {
         {ALLREDUCE, COLL_FLOAT32, .count = 100, .memory = {&memory_device, &memory_device}},
@@ -106,7 +106,7 @@ static void orders_check(struct team *team, const struct way *way, void *before,
     };
     for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
         struct recipe recipe = recipes[i];
-        recipe.way = way;
+        recipe.mode = mode;
         recipe.root = (int)(i + 1) % team->size;
         order_check(team, recipe, before, after);
     }
@@ -114,12 +114,12 @@ static void orders_check(struct team *team, const struct way *way, void *before,
 
 static void test_ordered_on_a_stream(struct team *team)
 {
-    orders_check(team, &way_stream, device.streams[0], device.streams[0]);
+    orders_check(team, &mode_stream, device.streams[0], device.streams[0]);
 }
 
 static void test_blocking_follows_the_default_stream(struct team *team)
 {
-    orders_check(team, &way_blocking, NULL, device.streams[0]);
+    orders_check(team, &mode_blocking, NULL, device.streams[0]);
 }
 
 /* Calls on one communicator keep their order, though the first one's stream is late. */
@@ -150,9 +150,9 @@ static void test_group_across_communicators(struct team *team)
 static void test_pageable_in_opposite_orders(struct team *team)
 {
     const struct palette palettes[] = {
-        {MEMORIES(&memory_heap, &memory_pinned), WAYS(&way_stream)},
-        {MEMORIES(&memory_heap, &memory_shared), WAYS(&way_second_stream)}};
-    /* Windows would need the stream to copy. */
+        {MEMORIES(&memory_heap, &memory_pinned), MODES(&mode_stream)},
+        {MEMORIES(&memory_heap, &memory_shared), MODES(&mode_second_stream)}};
+    /* P2p buffers would need the stream to copy. */
     if (layout_forces_daemon_lane(world->layout, 0) || layout_spans_nodes(world->layout))
         sweep_opposite_orders(team, palettes, 3, false);
     sweep_small_allreduces(team, &palettes[0], 20);

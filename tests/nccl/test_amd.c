@@ -5,7 +5,7 @@
 static void fp8_check(struct team *team, const char *architecture, bool is_ocp)
 {
     setenv("SIMULATED_HIP_ARCHITECTURE", architecture, 1);
-    CHECK(gpu_driver_load(GPU_HIP, &(struct fault){0}));
+    CHECK(gpu_driver_load(GPU_HIP, &(struct error){0}));
     fixture_connect(team);
     for (ncclDataType_t type = ncclFloat8e4m3; type <= ncclFloat8e5m2; type++) {
         ncclComm_t comm;

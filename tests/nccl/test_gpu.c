@@ -28,11 +28,11 @@ static const struct gpu_driver *driver;
 
 static void ranks_open(struct team *team, struct rank ranks[RANKS])
 {
-    struct fault fault;
+    struct error err;
     int count, devices[RANKS];
     ncclComm_t comms[RANKS];
-    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
-        check_skip(fault.text);
+    if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
+        check_skip(err.text);
     fixture_connect(team);
     CHECK(!driver->device_count(&count));
     CHECK_GIVES(ncclCommInitAll(comms, 2, (int[]){0, count}), ncclInvalidArgument, "not exist");
@@ -145,9 +145,9 @@ static void test_graphs(struct team *team)
 /* The last abort disconnects, which waits for the GPU's streams, so it must have released them. */
 static void test_abort_with_a_waiting_stream(struct team *team)
 {
-    struct fault fault;
-    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
-        check_skip(fault.text);
+    struct error err;
+    if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
+        check_skip(err.text);
     struct rank rank = {0};
     ON_DEVICE(&rank, driver->stream_create(&rank.stream));
     ON_DEVICE(&rank, driver->memory_alloc(COUNT * sizeof(int), (void **)&rank.values));
@@ -188,9 +188,9 @@ static size_t verdicts_count(int log)
 /* The program only replays, and never asks for the error. */
 static void test_replay_after_a_death(struct team *team)
 {
-    struct fault fault;
-    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
-        check_skip(fault.text);
+    struct error err;
+    if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
+        check_skip(err.text);
     struct rank rank = {0};
     void *graph;
     ON_DEVICE(&rank, driver->stream_create(&rank.stream));
@@ -222,10 +222,10 @@ static void test_replay_after_a_death(struct team *team)
 
 static void test_planned_shrink_to_half(struct team *team)
 {
-    struct fault fault;
+    struct error err;
     ncclComm_t comms[4], halves[2];
-    if (!(driver = gpu_driver_load(GPU_CUDA, &fault)))
-        check_skip(fault.text);
+    if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
+        check_skip(err.text);
     int count;
     CHECK(!driver->device_count(&count));
     fixture_connect(team);

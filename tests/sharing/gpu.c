@@ -10,8 +10,8 @@ static const struct gpu_driver *driver;
 static void gpu_open(UNUSED int rank)
 {
     static struct gpu_scope scope;
-    struct fault fault;
-    CHECK_THAT((driver = gpu_driver_load(GPU_CUDA, &fault)), "%s", fault.text);
+    struct error err;
+    CHECK_THAT((driver = gpu_driver_load(GPU_CUDA, &err)), "%s", err.text);
     CHECK(!driver->enter(0, &scope));
 }
 

@@ -50,7 +50,7 @@ static struct region region_for(const struct world *world, const struct rank *ra
 static void add_buffer(struct world *world, struct rank *rank, enum side side)
 {
     const struct scenario *scenario = world->scenario;
-    bool posted = scenario->subject == SUBJECT_DIRECT && scenario->access == ACCESS_POSTED;
+    bool posted = scenario->subject == SUBJECT_DIRECT && scenario->access == ACCESS_EAGER;
     struct view *view = &rank->views->of[side];
     struct region region =
         region_for(world, rank, view, side == SIDE_INPUT ? "input of rank" : "output of rank");
@@ -93,9 +93,9 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
     struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT + side];
     struct region region = region_for(
         world, rank, view, side == SIDE_INPUT ? "input rings of rank" : "output rings of rank");
-    /* Scripts that push have one slot. */
+    /* Device plans that push have one slot. */
     const struct scenario *scenario = world->scenario;
-    bool single = scenario->access == ACCESS_WINDOWS && scenario->scripted == SHARE_ALL &&
+    bool single = scenario->access == ACCESS_P2P && scenario->has_device_plan == SHARE_ALL &&
                   scenario->algorithm == DIRECT_PUSH;
     uint64_t ring_bytes = (single ? 1 : RING_SLOTS) * slot_bytes;
     region.bytes = view->shape.blocks * ring_bytes;
@@ -104,7 +104,7 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
     view->ring_bytes = memory_region(world, view->base)->ring_bytes = ring_bytes;
 }
 
-static void show_posted_input(struct world *world, struct rank *rank)
+static void show_eager_input(struct world *world, struct rank *rank)
 {
     struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT];
     struct region region = region_for(world, rank, view, "post of rank");
@@ -112,11 +112,12 @@ static void show_posted_input(struct world *world, struct rank *rank)
     fill_input(world, rank, view);
 }
 
-/* Nobody else looks at the shown output of a rank that pulls; a window's may still be a ring. */
+/* Nobody else looks at the shown output of a rank that pulls; a p2p buffer's may still be a ring.
+ */
 static void show_pulled_output(struct world *world, struct rank *rank, uint64_t slot_bytes)
 {
     const struct scenario *scenario = world->scenario;
-    if (scenario->access != ACCESS_WINDOWS || scenario_scripts(scenario, rank->number) ||
+    if (scenario->access != ACCESS_P2P || scenario_device_plans(scenario, rank->number) ||
         scenario_pick(scenario, "ring", rank->number, 2))
         return;
     show_rings(world, rank, SIDE_OUTPUT, slot_bytes);
@@ -138,8 +139,8 @@ void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_byt
 
     views[BUFFER_SHOWN_INPUT] = views[BUFFER_INPUT];
     views[BUFFER_SHOWN_OUTPUT] = views[BUFFER_OUTPUT];
-    if (direct && scenario->access == ACCESS_POSTED)
-        show_posted_input(world, rank);
+    if (direct && scenario->access == ACCESS_EAGER)
+        show_eager_input(world, rank);
     else if (rank->staged[SIDE_INPUT])
         show_rings(world, rank, SIDE_INPUT, slot_bytes);
     if (direct && scenario->algorithm == DIRECT_PULL)

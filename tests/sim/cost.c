@@ -170,7 +170,7 @@ struct cost cost_measure(const struct cost_case *call)
         call->block_bytes, plan_chunk_bytes(&(struct signature){.collective = call->collective},
                                             placement.size, round_bytes(&placement)));
     struct cost cost = {
-        .algorithm = node_choose(&default_table, call->collective, &placement, call->block_bytes),
+        .algorithm = node_choose(&default_tuning, call->collective, &placement, call->block_bytes),
         .rounds = call->block_bytes / chunk_bytes};
     const struct arithmetic plain = {.dtype = COLL_FLOAT32, .op = COLL_SUM};
     const struct arithmetic *arithmetic = call->arithmetic ? call->arithmetic : &plain;

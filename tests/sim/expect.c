@@ -5,7 +5,7 @@ void expect_outcome(const struct scenario *scenario, const struct outcome *outco
 {
     if (outcome->verdict == verdict)
         return;
-    char text[FAULT_TEXT_SIZE] = "";
+    char text[ERROR_TEXT_SIZE] = "";
     scenario_describe(scenario, text, sizeof text);
     fail_msg("%s\nexpected: %s\nfound: %s: %s", text, verdict_name(verdict),
              verdict_name(outcome->verdict), outcome->text);

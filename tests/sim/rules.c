@@ -139,7 +139,7 @@ static void check_transfer(const struct actor *actor, const struct work *work)
         work_fail(actor, work, VERDICT_UNREACHABLE, "names a GPU that the network does not reach");
 }
 
-static void check_in_windows(const struct actor *actor, const struct work *work)
+static void check_in_p2p_buffers(const struct actor *actor, const struct work *work)
 {
     const struct view *shown = &actor->node->views[actor->index].of[BUFFER_SHOWN_OUTPUT];
     const struct reduce_job *job = &work->job;
@@ -159,7 +159,7 @@ void rules_check_work(const struct actor *actor, const struct work *work)
         check_transfer(actor, work);
     else if (actor->role == ROLE_DAEMON)
         (step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);
-    else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_WINDOWS &&
-             !scenario_scripts(actor->world->scenario, actor->index))
-        check_in_windows(actor, work);
+    else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_P2P &&
+             !scenario_device_plans(actor->world->scenario, actor->index))
+        check_in_p2p_buffers(actor, work);
 }

@@ -81,8 +81,8 @@ static struct arithmetic actor_arithmetic(const struct actor *actor)
 static bool daemon_make_plan(struct actor *actor)
 {
     const struct world *world = actor->world;
-    if (world->scenario->subject == SUBJECT_AGREEMENT)
-        return plan_agreement(&actor->plan, world->placement.node_count, actor->index);
+    if (world->scenario->subject == SUBJECT_SIGNATURE_CHECK)
+        return plan_signature_check(&actor->plan, world->placement.node_count, actor->index);
     struct arithmetic arithmetic = actor_arithmetic(actor);
     struct node_shape shape = {
         .placement = &world->placement,
@@ -107,7 +107,7 @@ static bool rank_make_plan(struct actor *actor)
                                      .root = scenario->root,
                                      .collective = (uint8_t)scenario->collective,
                                      .algorithm = (uint8_t)scenario->algorithm,
-                                     .access = scenario_scripts(scenario, actor->index)
+                                     .access = scenario_device_plans(scenario, actor->index)
                                                    ? ACCESS_RINGS
                                                    : (uint8_t)scenario->access};
         return plan_direct(&actor->plan, &shape);
@@ -141,8 +141,8 @@ static uint64_t actor_chunk_bytes(const struct actor *actor)
 
 static uint64_t actor_count_of(const struct actor *actor)
 {
-    bool windows = actor->role == ROLE_RANK && actor->world->scenario->access == ACCESS_WINDOWS;
-    if (actor->role == ROLE_STAGER || windows)
+    bool p2p_buffers = actor->role == ROLE_RANK && actor->world->scenario->access == ACCESS_P2P;
+    if (actor->role == ROLE_STAGER || p2p_buffers)
         return rank_longest_block(actor_rank(actor));
     uint64_t count = 0;
     for (uint32_t member = 0; member < actor->node->members; member++)

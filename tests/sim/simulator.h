@@ -1,7 +1,7 @@
 /*
  * Runs every actor's plan through the real executor, over addresses that have no memory behind
- * them. A backend tracks what each range of bytes stands for (term.h) and who touched it in which
- * order (order.h), and compares the outputs with the arithmetic contract (contract.c).
+ * them. A backend op queues what each range of bytes stands for (term.h) and who touched it in
+ * which order (order.h), and compares the outputs with the arithmetic contract (contract.c).
  *
  * Work completes in a seeded random order, but the verdict does not rest on that: accesses that
  * nothing orders are a race even if this schedule was kind, and without races all schedules give
@@ -47,7 +47,7 @@ enum tally {
 
 struct outcome {
     enum verdict verdict;
-    char text[FAULT_TEXT_SIZE];
+    char text[ERROR_TEXT_SIZE];
     uint64_t tallies[TALLY_COUNT];
 };
 

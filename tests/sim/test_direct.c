@@ -2,7 +2,7 @@
 #include "tests/sim/expect.h"
 
 #define MOST_RANKS 33
-#define ACCESS_COUNT (ACCESS_WINDOWS + 1)
+#define ACCESS_COUNT (ACCESS_P2P + 1)
 #define METHOD_COUNT ((DIRECT_SPLIT + 1) * ACCESS_COUNT)
 
 /* The rules in direct.h. */
@@ -10,11 +10,11 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
                      enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    bool shows_buffers = access != ACCESS_POSTED && access != ACCESS_WINDOWS;
+    bool shows_buffers = access != ACCESS_EAGER && access != ACCESS_P2P;
     if (algorithm == DIRECT_PULL)
         return !(divides && shows_buffers);
     if (algorithm == DIRECT_PUSH)
-        return divides && access != ACCESS_POSTED;
+        return divides && access != ACCESS_EAGER;
     return collective == COLLECTIVE_ALLREDUCE && shows_buffers;
 }
 
@@ -30,7 +30,7 @@ static void prove(struct sweep *sweep, enum collective collective, uint32_t size
                                 .size = size,
                                 .in_place = variant % SHARE_COUNT,
                                 .staged = SHARE_SOME - variant / SHARE_COUNT % SHARE_COUNT,
-                                .scripted = (variant / SHARE_COUNT + size) % SHARE_COUNT,
+                                .has_device_plan = (variant / SHARE_COUNT + size) % SHARE_COUNT,
                                 .seed = sweep_seed(sweep)};
     if (!is_legal(collective, scenario.algorithm, scenario.access) ||
         (collective == COLLECTIVE_TRANSFER && size != 2))

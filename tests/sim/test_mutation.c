@@ -12,7 +12,7 @@
 static const struct scenario one_node = {CALL(ALLREDUCE, 3, 200)};
 static const struct scenario staged = {CALL(ALLREDUCE, 3, 9000), .staged = SHARE_ALL};
 static const struct scenario one_gpu = {CALL(ALLREDUCE, 3, 200), .devices = DEVICES_ONE_GPU};
-static const struct scenario crowd = {CALL(ALLREDUCE, 33, 200), .devices = DEVICES_ONE_GPU};
+static const struct scenario incast = {CALL(ALLREDUCE, 33, 200), .devices = DEVICES_ONE_GPU};
 static const struct scenario gpu_each = {CALL(ALLREDUCE, 3, 200), .devices = DEVICES_GPU_EACH};
 static const struct scenario gpu_nodes = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH,
                                           .devices = DEVICES_ONE_GPU, .op = COLL_PREMUL_SUM};
@@ -36,12 +36,11 @@ static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOU
                                          .algorithm = NODE_BANDWIDTH};
 static const struct scenario gpu_root = {CALL(BROADCAST, 2, 200), .layout = LAYOUT_ONE_EACH,
                                          .devices = DEVICES_ONE_GPU};
-static const struct scenario rings = {CALL(BROADCAST, 2, 2000),
-                                      DIRECT(DIRECT_PULL, ACCESS_WINDOWS)};
-static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_WINDOWS)};
-static const struct scenario pull = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_WINDOWS)};
+static const struct scenario rings = {CALL(BROADCAST, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
+static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_P2P)};
+static const struct scenario pull = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
 static const struct scenario shared = {CALL(BROADCAST, 2, 200), DIRECT(DIRECT_PULL, ACCESS_SHARED)};
-static const struct scenario posted = {CALL(ALLREDUCE, 2, 200), DIRECT(DIRECT_PULL, ACCESS_POSTED)};
+static const struct scenario posted = {CALL(ALLREDUCE, 2, 200), DIRECT(DIRECT_PULL, ACCESS_EAGER)};
 
 #define ON(role, index, kind, nth, change, value)                                                  \
     {ROLE_##role, index, STEP_##kind, nth, CHANGE_##change, value}
@@ -103,7 +102,7 @@ static const struct trial {
      GETS(UNREACHABLE)},
     {"run a kernel beside a lone rank", &gpu_nodes, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1),
      GETS(KERNEL)},
-    {"give a kernel 33 inputs", &crowd, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1), GETS(KERNEL)},
+    {"give a kernel 33 inputs", &incast, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1), GETS(KERNEL)},
     {"reduce outside the windows", &pull, ON(RANK, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
      GETS(UNREACHABLE)},
     {"read a peer's private input", &posted, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),

@@ -85,8 +85,8 @@ static void every_arithmetic(void **state UNUSED)
     struct sweep sweep = {0};
     for (unsigned pair = 0; pair < DTYPE_COUNT * OP_COUNT; pair++) {
         struct signature signature = {.dtype = pair % DTYPE_COUNT, .op = pair / DTYPE_COUNT};
-        struct fault fault;
-        if (signature_check(&signature, 1, &fault))
+        struct error err;
+        if (signature_validate(&signature, 1, &err))
             continue;
         for (unsigned i = 0; i < 4 * LAYOUT_COUNT * ARRAY_SIZE(reductions); i++) {
             struct scenario scenario = draw(&sweep, reductions[i / 4 / LAYOUT_COUNT], 5);
@@ -104,14 +104,15 @@ static void every_arithmetic(void **state UNUSED)
 /* Around the limit of a kernel's operands, and at that of a node's ranks. */
 static void crowded_nodes(void **state UNUSED)
 {
-    static const uint32_t crowds[] = {31, 32, 33, 34, 256};
+    static const uint32_t is_incast[] = {31, 32, 33, 34, 256};
     static const enum collective collectives[] = {COLLECTIVE_ALLREDUCE, COLLECTIVE_BROADCAST};
     struct sweep sweep = {0};
-    for (size_t crowd = 0; crowd < ARRAY_SIZE(crowds); crowd++) {
+    for (size_t incast = 0; incast < ARRAY_SIZE(is_incast); incast++) {
         for (unsigned i = 0; i < 8 * DEVICES_COUNT; i++) {
-            struct scenario scenario = draw(&sweep, collectives[i % 2], crowds[crowd] + i / 2 % 2);
+            struct scenario scenario =
+                draw(&sweep, collectives[i % 2], is_incast[incast] + i / 2 % 2);
             scenario.layout = LAYOUT_BLOCKS;
-            scenario.per_node = crowds[crowd];
+            scenario.per_node = is_incast[incast];
             scenario.devices = i / 8;
             sweep_prove(&sweep, &scenario);
         }
@@ -119,13 +120,13 @@ static void crowded_nodes(void **state UNUSED)
     sweep_finish(&sweep, EVERY_TALLY);
 }
 
-static void agreement(void **state UNUSED)
+static void signature_check(void **state UNUSED)
 {
     static const uint32_t large[] = {100, 1023, 1025, 4096};
     struct sweep sweep = {0};
     for (uint32_t i = 0; i < MOST_RANKS + ARRAY_SIZE(large); i++) {
         for (int in_place = SHARE_NONE; in_place <= SHARE_ALL; in_place++) {
-            struct scenario scenario = {.subject = SUBJECT_AGREEMENT,
+            struct scenario scenario = {.subject = SUBJECT_SIGNATURE_CHECK,
                                         .collective = COLLECTIVE_ALLREDUCE,
                                         .size = i < MOST_RANKS ? i + 1 : large[i - MOST_RANKS],
                                         .layout = LAYOUT_ONE_EACH,
@@ -149,7 +150,7 @@ int main(void)
         cmocka_unit_test(every_root),
         cmocka_unit_test(every_arithmetic),
         cmocka_unit_test(crowded_nodes),
-        cmocka_unit_test(agreement),
+        cmocka_unit_test(signature_check),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -95,15 +95,15 @@ json_t *daemon_status(const struct daemon *daemon)
 {
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = "status";
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.body_case = COLLD__ASK__BODY_QUERY;
+    Colld__Rpc ask = COLLD__RPC__INIT;
+    ask.body_case = COLLD__RPC__BODY_QUERY;
     ask.query = &query;
 
-    struct fault fault;
-    CLEANUP(dial_close) struct dial dial;
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (dial_open(&dial, daemon->socket, &fault) ||
-        dial_ask(&dial, &ask, DAEMON_TIMEOUT, COLLD__REPLY__BODY_JSON, &answer, &fault))
+    struct error err;
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (rpc_open(&rpc, daemon->socket, &err) ||
+        rpc_call(&rpc, &ask, DAEMON_TIMEOUT, COLLD__REPLY__BODY_JSON, &answer, &err))
         return NULL;
     return json_loads(answer.reply->json, 0, NULL);
 }

@@ -36,7 +36,7 @@ struct operation_traits {
 
 extern const struct operation_traits operations[OPERATION_COUNT];
 
-struct way;
+struct mode;
 
 struct recipe {
     /* The same on all ranks. */
@@ -52,10 +52,10 @@ struct recipe {
     const struct memory *memory[ROLE_COUNT]; /* NULL means malloc */
     unsigned misalignment[ROLE_COUNT];       /* bytes */
     const struct memory *factor_memory;
-    const struct way *way; /* NULL blocks */
-    bool in_place;         /* where the operation has such a form */
-    bool scattered;        /* blocks that vary lie in reverse order, with gaps */
-    bool null_if_unused;   /* pass NULL, not guarded memory, for a buffer that is ignored */
+    const struct mode *mode; /* NULL blocks */
+    bool in_place;           /* where the operation has such a form */
+    bool scattered;          /* blocks that vary lie in reverse order, with gaps */
+    bool null_if_unused;     /* pass NULL, not guarded memory, for a buffer that is ignored */
 };
 
 /* The blocks of one rank's buffer, in elements. */

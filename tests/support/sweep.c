@@ -6,8 +6,8 @@
 
 const struct palette host_palette = {
     MEMORIES(&memory_heap, &memory_shared, &memory_stack, &memory_shared, &memory_read_only),
-    WAYS(&way_blocking, &way_request, &way_blocking, &way_request_tested, &way_blocking,
-         &way_request_polled)};
+    MODES(&mode_blocking, &mode_request, &mode_blocking, &mode_request_tested, &mode_blocking,
+          &mode_request_polled)};
 
 static const struct memory *memory_choose(const struct palette *palette, uint64_t *state)
 {
@@ -17,12 +17,12 @@ static const struct memory *memory_choose(const struct palette *palette, uint64_
     return palette->memories[random_below(state, count)];
 }
 
-static const struct way *way_choose(const struct palette *palette, uint64_t *state)
+static const struct mode *mode_choose(const struct palette *palette, uint64_t *state)
 {
     size_t count = 1;
-    while (palette->ways[count])
+    while (palette->modes[count])
         count++;
-    return palette->ways[random_below(state, count)];
+    return palette->modes[random_below(state, count)];
 }
 
 static unsigned misalignment_choose(coll_dtype dtype, uint64_t *state)
@@ -39,7 +39,7 @@ void recipe_vary(struct recipe *recipe, struct team *team, const struct palette 
     recipe->memory[RECV] = alike ? recipe->memory[SEND] : memory_choose(palette, &state);
     for (enum role role = SEND; role < ROLE_COUNT; role++)
         recipe->misalignment[role] = misalignment_choose(recipe->dtype, &state);
-    recipe->way = way_choose(palette, &state);
+    recipe->mode = mode_choose(palette, &state);
     recipe->in_place = random_below(&state, 3) == 0;
     recipe->scattered = random_below(&state, 2);
     recipe->null_if_unused = random_below(&state, 2);
@@ -104,14 +104,14 @@ void sweep_sizes(struct team *team, const struct palette *palette, enum operatio
     sweep_count(team, palette, operation, 3 * most_bytes, 77);
 }
 
-void sweep_in_place(struct team *team, const struct memory *memory, const struct way *way)
+void sweep_in_place(struct team *team, const struct memory *memory, const struct mode *mode)
 {
     static const enum operation chosen[] = {BROADCAST, SCATTER, SCATTERV, ALLTOALL};
     for (size_t i = 0; i < ARRAY_SIZE(chosen); i++)
         for (size_t count = 25; count < MIB; count *= 150)
             trial_run(team, &(struct recipe){
                                 chosen[i], COLL_INT32, .count = count, .root = (int)i % team->size,
-                                .memory = {memory, memory}, .way = way, .in_place = true});
+                                .memory = {memory, memory}, .mode = mode, .in_place = true});
 }
 
 void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,

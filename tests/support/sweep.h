@@ -6,11 +6,11 @@
 /* Both lists end with NULL. Ranks may have different palettes. */
 struct palette {
     const struct memory *const *memories;
-    const struct way *const *ways;
+    const struct mode *const *modes;
 };
 
 #define MEMORIES(...) ((const struct memory *const[]){__VA_ARGS__, NULL})
-#define WAYS(...) ((const struct way *const[]){__VA_ARGS__, NULL})
+#define MODES(...) ((const struct mode *const[]){__VA_ARGS__, NULL})
 
 extern const struct palette host_palette;
 
@@ -33,7 +33,7 @@ void sweep_operations(struct team *team, const struct palette *palette, const si
                       size_t count);
 
 /* Inputs that are in place: a root's in that memory, which may be read-only, and an alltoall's. */
-void sweep_in_place(struct team *team, const struct memory *memory, const struct way *way);
+void sweep_in_place(struct team *team, const struct memory *memory, const struct mode *mode);
 
 /* Every type with every op that it has, through the reducing operations in turn. */
 void sweep_arithmetic(struct team *team, const struct palette *palette, size_t most_bytes);

@@ -40,10 +40,10 @@ static coll_status request_poll(coll_request *request)
 
 static coll_status requests_wait(struct trial *trial)
 {
-    const struct way *way = trial->recipe.way;
-    coll_status (*wait)(coll_request *) = way == &way_request_tested   ? request_test_until_done
-                                          : way == &way_request_polled ? request_poll
-                                                                       : coll_request_wait;
+    const struct mode *mode = trial->recipe.mode;
+    coll_status (*wait)(coll_request *) = mode == &mode_request_tested   ? request_test_until_done
+                                          : mode == &mode_request_polled ? request_poll
+                                                                         : coll_request_wait;
     CHECK(trial->requests[SEND]);
     coll_status result = COLL_OK;
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
@@ -54,10 +54,10 @@ static coll_status requests_wait(struct trial *trial)
     return result;
 }
 
-const struct way way_blocking = {"blocking", blocking_fill, NULL};
-const struct way way_request = {"request", request_fill, requests_wait};
-const struct way way_request_tested = {"tested request", request_fill, requests_wait};
-const struct way way_request_polled = {"polled request", request_fill, requests_wait};
+const struct mode mode_blocking = {"blocking", blocking_fill, NULL};
+const struct mode mode_request = {"request", request_fill, requests_wait};
+const struct mode mode_request_tested = {"tested request", request_fill, requests_wait};
+const struct mode mode_request_polled = {"polled request", request_fill, requests_wait};
 
 void trial_announce(const struct trial *trial)
 {
@@ -74,7 +74,7 @@ void trial_announce(const struct trial *trial)
                recipe->root, trial->team->rank, trial->team->size, recipe->memory[SEND]->name,
                recipe->misalignment[SEND], recipe->memory[RECV]->name, recipe->misalignment[RECV],
                recipe->in_place ? ", in place" : "", recipe->scattered ? ", scattered" : "",
-               recipe->way->name, trial->team->flags);
+               recipe->mode->name, trial->team->flags);
 }
 
 static struct recipe recipe_complete(struct team *team, const struct recipe *given)
@@ -82,7 +82,7 @@ static struct recipe recipe_complete(struct team *team, const struct recipe *giv
     struct recipe recipe = *given;
     recipe.seed = recipe.seed ? recipe.seed : random_next(&team->common);
     recipe.in_place &= operations[recipe.operation].has_in_place_form;
-    recipe.way = recipe.way ? recipe.way : &way_blocking;
+    recipe.mode = recipe.mode ? recipe.mode : &mode_blocking;
     recipe.factor_memory = recipe.factor_memory ? recipe.factor_memory : &memory_stack;
     bool only_sends = operations[recipe.operation].root_only[SEND] && team->rank == recipe.root;
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
@@ -167,13 +167,13 @@ void *trial_pointer(const struct trial *trial, enum role role)
 coll_status trial_start(struct trial *trial)
 {
     const struct recipe *recipe = &trial->recipe;
-    bool plain = recipe->way == &way_blocking && !trial->factor.memory && !trial->timeout_ms;
+    bool plain = recipe->mode == &mode_blocking && !trial->factor.memory && !trial->timeout_ms;
     coll_call calls[ROLE_COUNT];
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
         calls[role] = (coll_call){.size = sizeof(coll_call),
                                   .timeout_ms = trial->timeout_ms,
                                   .factor = trial->factor.memory ? trial->factor.base : NULL};
-        recipe->way->fill(trial, role, &calls[role]);
+        recipe->mode->fill(trial, role, &calls[role]);
     }
     trial_announce(trial);
     return recipe_call(
@@ -184,7 +184,7 @@ coll_status trial_start(struct trial *trial)
 coll_status trial_wait(struct trial *trial)
 {
     trial_announce(trial);
-    return trial->recipe.way->wait ? trial->recipe.way->wait(trial) : COLL_OK;
+    return trial->recipe.mode->wait ? trial->recipe.mode->wait(trial) : COLL_OK;
 }
 
 void trial_check(struct trial *trial)

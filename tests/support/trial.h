@@ -9,16 +9,16 @@
 struct trial;
 
 /* A way to call. */
-struct way {
+struct mode {
     const char *name;
     void (*fill)(struct trial *trial, enum role role, coll_call *call);
     coll_status (*wait)(struct trial *trial); /* or NULL */
 };
 
-extern const struct way way_blocking;
-extern const struct way way_request;        /* and coll_request_wait() */
-extern const struct way way_request_tested; /* and coll_request_test() */
-extern const struct way way_request_polled; /* and poll() on its descriptor */
+extern const struct mode mode_blocking;
+extern const struct mode mode_request;        /* and coll_request_wait() */
+extern const struct mode mode_request_tested; /* and coll_request_test() */
+extern const struct mode mode_request_polled; /* and poll() on its descriptor */
 
 struct trial {
     const struct team *team;

@@ -33,7 +33,7 @@ static int drain_await(const struct invocation *invocation, uint64_t timeout_ms,
         usleep(POLL_INTERVAL_US);
         json_decref(*state);
         *state = NULL;
-        status = command_query(invocation, "drain", DIAL_TIMEOUT, state);
+        status = command_query(invocation, "drain", RPC_TIMEOUT, state);
     }
     return status;
 }
@@ -66,7 +66,7 @@ static int run(const struct invocation *invocation)
     const char *topic = options[IF_IDLE] ? "drain if-idle" : "drain start";
     json_auto_t *state = NULL;
     int status =
-        command_query(invocation, options[CANCEL] ? "drain cancel" : topic, DIAL_TIMEOUT, &state);
+        command_query(invocation, options[CANCEL] ? "drain cancel" : topic, RPC_TIMEOUT, &state);
     if (!status)
         status = drain_await(invocation, timeout_ms, &state);
     if (status)

@@ -11,9 +11,9 @@ static int run(const struct invocation *invocation)
     if (!invocation->arguments[0])
         mkdir(dirname((char[]){DEFAULT_KEY_FILE}), 0755);
     struct cluster_key key;
-    struct fault fault;
-    if (cluster_key_create(path, &fault) || cluster_key_read(&key, path, &fault)) {
-        program_complain("%s", fault.text);
+    struct error err;
+    if (cluster_key_create(path, &err) || cluster_key_read(&key, path, &err)) {
+        program_complain("%s", err.text);
         return EXIT_FAILURE;
     }
     char fingerprint[FINGERPRINT_SIZE], shown[PATH_MAX];

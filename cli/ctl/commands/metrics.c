@@ -3,7 +3,7 @@
 
 static void show(const json_t *document)
 {
-    exposition_write(stdout, document);
+    prometheus_write(stdout, document);
 }
 
 static int run(const struct invocation *invocation)

@@ -22,20 +22,20 @@ static void show_steps(const json_t *ping)
 
 static void show_paths(const json_t *paths)
 {
-    struct table table = {.headings = {"FROM", "TO", "STATE", ">SENT", "WHY"}};
+    struct text_table table = {.headings = {"FROM", "TO", "STATE", ">SENT", "WHY"}};
     size_t i;
     const json_t *path;
     json_array_foreach(paths, i, path) {
-        table_add(&table, "%s", text_at(path, "interface"));
-        table_add(&table, "%s", text_at(path, "address"));
-        table_add(&table, "%s", text_at(path, "state"));
-        table_style(&table, strcmp(text_at(path, "state"), "up") ? STYLE_WARNING : STYLE_GOOD);
-        table_add(&table, "%s", words_for_bytes(count_at(path, "sent_bytes")).text);
-        table_add(&table, "%s", text_at(path, "error"));
+        text_table_add(&table, "%s", text_at(path, "interface"));
+        text_table_add(&table, "%s", text_at(path, "address"));
+        text_table_add(&table, "%s", text_at(path, "state"));
+        text_table_style(&table, strcmp(text_at(path, "state"), "up") ? STYLE_WARNING : STYLE_GOOD);
+        text_table_add(&table, "%s", words_for_bytes(count_at(path, "sent_bytes")).text);
+        text_table_add(&table, "%s", text_at(path, "error"));
     }
     if (table.count)
         output_heading("Paths");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show(const json_t *ping, const char *target)
@@ -63,7 +63,7 @@ static int run(const struct invocation *invocation)
     char topic[512];
     snprintf(topic, sizeof topic, "ping %s", invocation->arguments[0]);
     json_auto_t *ping = NULL;
-    int status = command_query(invocation, topic, DIAL_TIMEOUT, &ping);
+    int status = command_query(invocation, topic, RPC_TIMEOUT, &ping);
     if (status)
         return status;
     if (invocation->json)

@@ -42,69 +42,69 @@ static void show_daemon(const json_t *daemon, const json_t *memory)
 
 static void show_gpus(const json_t *gpus)
 {
-    struct table table = {.headings = {"UUID", "VENDOR", "NAME", "KERNELS", "STATE"}};
+    struct text_table table = {.headings = {"UUID", "VENDOR", "NAME", "KERNELS", "STATE"}};
     size_t i;
     const json_t *gpu;
     json_array_foreach(gpus, i, gpu) {
-        table_add(&table, "%.*s", SHORT_UUID, text_at(gpu, "uuid"));
-        table_add(&table, "%s", text_at(gpu, "vendor"));
-        table_add(&table, "%s", text_at(gpu, "name"));
-        table_add(&table, "%s", is_set_at(gpu, "concurrent") ? "concurrent" : "take turns");
-        table_add(&table, "%s", is_set_at(gpu, "failed") ? "failed" : "ok");
-        table_style(&table, is_set_at(gpu, "failed") ? STYLE_BAD : STYLE_GOOD);
+        text_table_add(&table, "%.*s", SHORT_UUID, text_at(gpu, "uuid"));
+        text_table_add(&table, "%s", text_at(gpu, "vendor"));
+        text_table_add(&table, "%s", text_at(gpu, "name"));
+        text_table_add(&table, "%s", is_set_at(gpu, "concurrent") ? "concurrent" : "take turns");
+        text_table_add(&table, "%s", is_set_at(gpu, "failed") ? "failed" : "ok");
+        text_table_style(&table, is_set_at(gpu, "failed") ? STYLE_BAD : STYLE_GOOD);
     }
     if (table.count)
         output_heading("Open GPUs");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 void status_show_peers(const json_t *peers)
 {
-    struct table table = {.headings = {"NODE", "ROLE", "ADDRESS"}};
+    struct text_table table = {.headings = {"NODE", "ROLE", "ADDRESS"}};
     size_t i;
     const json_t *peer;
     json_array_foreach(peers, i, peer) {
-        table_add(&table, "%s", text_at(peer, "node"));
-        table_add(&table, "%s", text_at(peer, "role"));
-        table_add(&table, "%s", text_at(peer, "address"));
+        text_table_add(&table, "%s", text_at(peer, "node"));
+        text_table_add(&table, "%s", text_at(peer, "role"));
+        text_table_add(&table, "%s", text_at(peer, "address"));
     }
     if (table.count)
         output_heading("Peers");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
-void status_add_last_call(struct table *table, const json_t *rank)
+void status_add_last_call(struct text_table *table, const json_t *rank)
 {
     const json_t *call = json_object_get(rank, "last_call");
     if (is_set_at(rank, "left"))
-        table_add(table, "(has left)");
+        text_table_add(table, "(has left)");
     else if (!json_is_object(call))
-        table_add(table, "-");
+        text_table_add(table, "-");
     else if (!count_at(call, "count"))
-        table_add(table, "%s #%lld", text_at(call, "collective"), count_at(call, "number"));
+        text_table_add(table, "%s #%lld", text_at(call, "collective"), count_at(call, "number"));
     else
-        table_add(table, "%s #%lld, %lld %s", text_at(call, "collective"), count_at(call, "number"),
-                  count_at(call, "count"), text_at(call, "type"));
+        text_table_add(table, "%s #%lld, %lld %s", text_at(call, "collective"),
+                       count_at(call, "number"), count_at(call, "count"), text_at(call, "type"));
 }
 
 static void show_ranks(const json_t *ranks)
 {
-    struct table table = {
+    struct text_table table = {
         .headings = {">RANK", ">PID", "LANE", "GPU", "PLACEMENT", ">CALLS", ">BYTES", "LAST CALL"},
         .indent = 1};
     size_t i;
     const json_t *rank;
     json_array_foreach(ranks, i, rank) {
-        table_add(&table, "%lld", count_at(rank, "rank"));
-        table_add(&table, "%lld", count_at(rank, "pid"));
-        table_add(&table, "%s", text_at(rank, "lane"));
-        table_add(&table, "%.*s", SHORT_UUID, text_at(rank, "gpu"));
-        table_add(&table, "%s", text_at(rank, "gpu_placement"));
-        table_add(&table, "%lld", count_at(rank, "calls"));
-        table_add(&table, "%s", words_for_bytes(count_at(rank, "bytes")).text);
+        text_table_add(&table, "%lld", count_at(rank, "rank"));
+        text_table_add(&table, "%lld", count_at(rank, "pid"));
+        text_table_add(&table, "%s", text_at(rank, "lane"));
+        text_table_add(&table, "%.*s", SHORT_UUID, text_at(rank, "gpu"));
+        text_table_add(&table, "%s", text_at(rank, "gpu_placement"));
+        text_table_add(&table, "%lld", count_at(rank, "calls"));
+        text_table_add(&table, "%s", words_for_bytes(count_at(rank, "bytes")).text);
         status_add_last_call(&table, rank);
     }
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show_communicator(const json_t *communicator)
@@ -128,19 +128,19 @@ static void show_communicator(const json_t *communicator)
 
 static void show_joining(const json_t *joining)
 {
-    struct table table = {.headings = {"NAME", "USER", ">RANK", ">SIZE", ">PID"}};
+    struct text_table table = {.headings = {"NAME", "USER", ">RANK", ">SIZE", ">PID"}};
     size_t i;
     const json_t *rank;
     json_array_foreach(joining, i, rank) {
-        table_add(&table, "%s", text_at(rank, "name"));
-        table_add(&table, "%s", words_for_user(count_at(rank, "user")).text);
-        table_add(&table, "%lld", count_at(rank, "rank"));
-        table_add(&table, "%lld", count_at(rank, "size"));
-        table_add(&table, "%lld", count_at(rank, "pid"));
+        text_table_add(&table, "%s", text_at(rank, "name"));
+        text_table_add(&table, "%s", words_for_user(count_at(rank, "user")).text);
+        text_table_add(&table, "%lld", count_at(rank, "rank"));
+        text_table_add(&table, "%lld", count_at(rank, "size"));
+        text_table_add(&table, "%lld", count_at(rank, "pid"));
     }
     if (table.count)
         output_heading("Waiting to join");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show(const json_t *status)

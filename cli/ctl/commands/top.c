@@ -81,24 +81,25 @@ static size_t rows_fill(struct row *rows, const json_t *status)
     return count;
 }
 
-static void table_add_row(struct table *table, const struct row *row)
+static void text_table_add_row(struct text_table *table, const struct row *row)
 {
     const json_t *rank = row->rank;
     double bytes = real_at(rank, "bytes_per_s");
-    table_add(table, "%.*s", NAME_COLUMNS, text_at(row->communicator, "name"));
-    table_add(table, "%s", words_for_user(count_at(row->communicator, "user")).text);
-    table_add(table, "%lld", count_at(rank, "rank"));
-    table_add(table, "%lld", count_at(rank, "pid"));
-    table_add(table, "%s", text_at(rank, "lane"));
-    table_add(table, "%.0f", real_at(rank, "calls_per_s"));
-    table_add(table, "%s", words_for_bytes(bytes > 0 && bytes < 1e18 ? (long long)bytes : 0).text);
-    table_add(table, "%.0f%%", real_at(rank, "waiting_percent"));
+    text_table_add(table, "%.*s", NAME_COLUMNS, text_at(row->communicator, "name"));
+    text_table_add(table, "%s", words_for_user(count_at(row->communicator, "user")).text);
+    text_table_add(table, "%lld", count_at(rank, "rank"));
+    text_table_add(table, "%lld", count_at(rank, "pid"));
+    text_table_add(table, "%s", text_at(rank, "lane"));
+    text_table_add(table, "%.0f", real_at(rank, "calls_per_s"));
+    text_table_add(table, "%s",
+                   words_for_bytes(bytes > 0 && bytes < 1e18 ? (long long)bytes : 0).text);
+    text_table_add(table, "%.0f%%", real_at(rank, "waiting_percent"));
     if (!is_set_at(row->communicator, "error")) {
         status_add_last_call(table, rank);
         return;
     }
-    table_add(table, "(failed)");
-    table_style(table, STYLE_BAD);
+    text_table_add(table, "(failed)");
+    text_table_style(table, STYLE_BAD);
 }
 
 /* Clears a terminal. Returns how many rows fit. */
@@ -121,11 +122,11 @@ static bool show(const json_t *status)
 
     size_t shown = min_u64(count, screen_begin());
     status_show_title(json_object_get(status, "daemon"));
-    struct table table = {.headings = {"COMMUNICATOR", "USER", ">RANK", ">PID", "LANE", ">CALLS/S",
-                                       ">BYTES/S", ">WAITING", "LAST CALL"}};
+    struct text_table table = {.headings = {"COMMUNICATOR", "USER", ">RANK", ">PID", "LANE",
+                                            ">CALLS/S", ">BYTES/S", ">WAITING", "LAST CALL"}};
     for (size_t i = 0; i < shown; i++)
-        table_add_row(&table, &rows[i]);
-    table_finish(&table);
+        text_table_add_row(&table, &rows[i]);
+    text_table_finish(&table);
     if (shown < count)
         printf("  and %zu more ranks\n", count - shown);
     puts(count ? "" : "  No communicators\n");
@@ -146,13 +147,13 @@ static int run(const struct invocation *invocation)
         (options[COUNT] && !program_number("--count", options[COUNT], 1, INT32_MAX, &count)))
         return EXIT_USAGE;
     json_auto_t *status = NULL;
-    int result = command_query(invocation, "status", DIAL_TIMEOUT, &status);
+    int result = command_query(invocation, "status", RPC_TIMEOUT, &status);
     for (uint64_t then = clock_now(); !result && count--;) {
         struct timespec interval = timespec_from(interval_ms * MILLISECOND);
         nanosleep(&interval, NULL);
         json_auto_t *earlier = status;
         status = NULL;
-        result = command_query(invocation, "status", DIAL_TIMEOUT, &status);
+        result = command_query(invocation, "status", RPC_TIMEOUT, &status);
         if (result)
             break;
         uint64_t now = clock_now();

@@ -5,27 +5,27 @@ enum { OPTION_DOT };
 
 static void show_processors(const json_t *topology)
 {
-    struct table packages = {.headings = {">INDEX", ">CORES", "CPUS", "MODEL"}};
-    struct table nodes = {.headings = {">INDEX", ">PACKAGE", ">CORES", "CPUS", ">MEMORY"}};
+    struct text_table packages = {.headings = {">INDEX", ">CORES", "CPUS", "MODEL"}};
+    struct text_table nodes = {.headings = {">INDEX", ">PACKAGE", ">CORES", "CPUS", ">MEMORY"}};
     size_t i;
     const json_t *item;
     json_array_foreach(json_object_get(topology, "packages"), i, item) {
-        table_add(&packages, "%lld", count_at(item, "index"));
-        table_add(&packages, "%lld", count_at(item, "cores"));
-        table_add(&packages, "%s", text_at(item, "cpus"));
-        table_add(&packages, "%s", text_at(item, "model"));
+        text_table_add(&packages, "%lld", count_at(item, "index"));
+        text_table_add(&packages, "%lld", count_at(item, "cores"));
+        text_table_add(&packages, "%s", text_at(item, "cpus"));
+        text_table_add(&packages, "%s", text_at(item, "model"));
     }
     json_array_foreach(json_object_get(topology, "numa_nodes"), i, item) {
-        table_add(&nodes, "%lld", count_at(item, "index"));
-        table_add(&nodes, "%s", words_at(item, "package").text);
-        table_add(&nodes, "%lld", count_at(item, "cores"));
-        table_add(&nodes, "%s", text_at(item, "cpus"));
-        table_add(&nodes, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+        text_table_add(&nodes, "%lld", count_at(item, "index"));
+        text_table_add(&nodes, "%s", words_at(item, "package").text);
+        text_table_add(&nodes, "%lld", count_at(item, "cores"));
+        text_table_add(&nodes, "%s", text_at(item, "cpus"));
+        text_table_add(&nodes, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
     }
     output_heading("Packages");
-    table_finish(&packages);
+    text_table_finish(&packages);
     output_heading("NUMA nodes");
-    table_finish(&nodes);
+    text_table_finish(&nodes);
 }
 
 static void show_errors(const json_t *items, const char *label, enum style style)
@@ -42,54 +42,54 @@ static void show_errors(const json_t *items, const char *label, enum style style
 
 static void show_gpus(const json_t *topology)
 {
-    struct table table = {
+    struct text_table table = {
         .headings = {"DEVICE", "NAME", "ARCH", ">MEMORY", "PCI", ">NUMA", "UUID"}};
     size_t i;
     const json_t *item;
     json_array_foreach(json_object_get(topology, "gpus"), i, item) {
-        table_add(&table, "%s:%lld", text_at(item, "vendor"), count_at(item, "index"));
-        table_add(&table, "%s", text_at(item, "name"));
-        table_add(&table, "%s", text_at(item, "architecture"));
-        table_add(&table, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
-        table_add(&table, "%s", text_at(item, "pci"));
-        table_add(&table, "%s", words_at(item, "numa_node").text);
-        table_add(&table, "%s", text_at(item, "uuid"));
+        text_table_add(&table, "%s:%lld", text_at(item, "vendor"), count_at(item, "index"));
+        text_table_add(&table, "%s", text_at(item, "name"));
+        text_table_add(&table, "%s", text_at(item, "architecture"));
+        text_table_add(&table, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+        text_table_add(&table, "%s", text_at(item, "pci"));
+        text_table_add(&table, "%s", words_at(item, "numa_node").text);
+        text_table_add(&table, "%s", text_at(item, "uuid"));
     }
     output_heading(table.count ? "GPUs" : "No GPUs");
-    table_finish(&table);
+    text_table_finish(&table);
     show_errors(json_object_get(topology, "gpus"), "uuid", STYLE_WARNING);
     show_errors(json_object_get(topology, "drivers"), "vendor", STYLE_DIM);
 }
 
 static void show_nics(const json_t *nics)
 {
-    struct table table = {.headings = {"NAME", "KIND", "ADDRESS", ">MBIT/S", "PCI", ">NUMA"}};
+    struct text_table table = {.headings = {"NAME", "KIND", "ADDRESS", ">MBIT/S", "PCI", ">NUMA"}};
     size_t i;
     const json_t *nic;
     json_array_foreach(nics, i, nic) {
-        table_add(&table, "%s", text_at(nic, "name"));
-        table_add(&table, "%s", text_at(nic, "kind"));
-        table_add(&table, "%s", text_at(nic, "address"));
-        table_add(&table, "%s", words_at(nic, "megabits_per_s").text);
-        table_add(&table, "%s", text_at(nic, "pci"));
-        table_add(&table, "%s", words_at(nic, "numa_node").text);
+        text_table_add(&table, "%s", text_at(nic, "name"));
+        text_table_add(&table, "%s", text_at(nic, "kind"));
+        text_table_add(&table, "%s", text_at(nic, "address"));
+        text_table_add(&table, "%s", words_at(nic, "megabits_per_s").text);
+        text_table_add(&table, "%s", text_at(nic, "pci"));
+        text_table_add(&table, "%s", words_at(nic, "numa_node").text);
     }
     output_heading(table.count ? "NICs" : "No NICs");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show_network(const json_t *network)
 {
-    struct table table = {.headings = {"NAME", "ADDRESS"}};
+    struct text_table table = {.headings = {"NAME", "ADDRESS"}};
     size_t i;
     const json_t *interface;
     json_array_foreach(json_object_get(network, "interfaces"), i, interface) {
-        table_add(&table, "%s", text_at(interface, "name"));
-        table_add(&table, "%s", text_at(interface, "address"));
+        text_table_add(&table, "%s", text_at(interface, "name"));
+        text_table_add(&table, "%s", text_at(interface, "address"));
     }
     if (table.count)
         output_heading("Open for data");
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show(const json_t *topology)

@@ -169,8 +169,7 @@ static int run(const struct invocation *invocation)
     snprintf(topic, sizeof topic, "trace %llu %s", (unsigned long long)milliseconds,
              name ? name : "");
     json_auto_t *trace = NULL;
-    int status =
-        command_query(invocation, topic, milliseconds * MILLISECOND + DIAL_TIMEOUT, &trace);
+    int status = command_query(invocation, topic, milliseconds * MILLISECOND + RPC_TIMEOUT, &trace);
     if (status)
         return status;
     json_auto_t *summary = trace_summarize(trace);

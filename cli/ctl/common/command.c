@@ -16,7 +16,7 @@ static bool is_twin(const char *admin_socket, const char *client_socket)
 }
 
 /* As an administrator, if the caller may be one. */
-static coll_status command_dial(struct dial *dial, const char *socket, struct fault *fault)
+static coll_status command_rpc(struct rpc_client *rpc, const char *socket, struct error *err)
 {
     if (!socket) {
         socket = getenv("COLLD_SOCKET");
@@ -25,13 +25,13 @@ static coll_status command_dial(struct dial *dial, const char *socket, struct fa
     char admin_socket[SOCKET_PATH_SIZE];
     admin_socket_for(admin_socket, socket);
     if (is_twin(admin_socket, socket)) {
-        coll_status status = dial_open(dial, admin_socket, fault);
+        coll_status status = rpc_open(rpc, admin_socket, err);
         struct sockaddr_un peer;
-        if (!getpeername(dial->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
+        if (!getpeername(rpc->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
             return status;
-        dial_close(dial);
+        rpc_close(rpc);
     }
-    return dial_open(dial, socket, fault);
+    return rpc_open(rpc, socket, err);
 }
 
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
@@ -39,23 +39,23 @@ int command_query(const struct invocation *invocation, const char *topic, uint64
 {
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = (char *)topic;
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.body_case = COLLD__ASK__BODY_QUERY;
-    ask.query = &query;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = COLLD__RPC__BODY_QUERY;
+    message.query = &query;
 
-    struct fault fault;
-    CLEANUP(dial_close) struct dial dial;
-    CLEANUP(answer_clear) struct answer answer = ANSWER_INIT;
-    if (command_dial(&dial, invocation->socket, &fault) ||
-        dial_ask(&dial, &ask, timeout, COLLD__REPLY__BODY_JSON, &answer, &fault)) {
-        program_complain("%s", fault.text);
-        return fault.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
+    struct error err;
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    if (command_rpc(&rpc, invocation->socket, &err) ||
+        rpc_call(&rpc, &message, timeout, COLLD__REPLY__BODY_JSON, &answer, &err)) {
+        program_complain("%s", err.text);
+        return err.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
     }
     json_error_t error;
     *document = json_loads(answer.reply->json, 0, &error);
     if (*document)
         return EXIT_SUCCESS;
-    program_complain("cannot read the answer of colld at %s: %s", dial.path, error.text);
+    program_complain("cannot read the answer of colld at %s: %s", rpc.path, error.text);
     return EXIT_FAILURE;
 }
 
@@ -63,7 +63,7 @@ int command_show(const struct invocation *invocation, const char *topic,
                  void (*show)(const json_t *document))
 {
     json_auto_t *document = NULL;
-    int status = command_query(invocation, topic, DIAL_TIMEOUT, &document);
+    int status = command_query(invocation, topic, RPC_TIMEOUT, &document);
     if (!status)
         (invocation->json ? output_json : show)(document);
     return status;

@@ -49,7 +49,7 @@ int command_inquire(const struct invocation *invocation, const char *topic, uint
 /* status.c */
 void status_show_title(const json_t *daemon);
 void status_show_peers(const json_t *peers);
-void status_add_last_call(struct table *table, const json_t *rank);
+void status_add_last_call(struct text_table *table, const json_t *rank);
 
 /* topology_dot.c */
 void topology_draw(const json_t *topology);

@@ -15,7 +15,7 @@ struct cell {
     enum style style;
 };
 
-void table_add(struct table *table, const char *format, ...)
+void text_table_add(struct text_table *table, const char *format, ...)
 {
     char text[LONGEST_CELL], safe[LONGEST_CELL];
     va_list arguments;
@@ -32,7 +32,7 @@ void table_add(struct table *table, const char *format, ...)
     cells[table->count++] = (struct cell){copy, STYLE_PLAIN};
 }
 
-void table_style(struct table *table, enum style style)
+void text_table_style(struct text_table *table, enum style style)
 {
     table->cells[table->count - 1].style = style;
 }
@@ -46,8 +46,8 @@ static size_t text_width(const char *text)
     return width < 0 ? strlen(text) : (size_t)width;
 }
 
-static void row_print(const struct table *table, const struct cell *cells, const size_t *widths,
-                      size_t columns)
+static void row_print(const struct text_table *table, const struct cell *cells,
+                      const size_t *widths, size_t columns)
 {
     size_t spaces = GAP * (table->indent + 1);
     for (size_t column = 0; column < columns; column++) {
@@ -60,7 +60,7 @@ static void row_print(const struct table *table, const struct cell *cells, const
     putchar('\n');
 }
 
-void table_finish(struct table *table)
+void text_table_finish(struct text_table *table)
 {
     struct cell headings[MAX_COLUMNS];
     size_t widths[MAX_COLUMNS] = {0}, columns = 0;

@@ -13,16 +13,18 @@
 /* Of the time: how much less than the typical rank a straggler spends in collectives. */
 #define STRAGGLER_LEAD_PERCENT 25
 
-static void find_stopped(struct ward *ward)
+static void find_stopped(struct snapshot_index *snapshot_index)
 {
-    CLEANUP(free_pointer) bool *named = ward_allocate(ward->process_count, sizeof *named);
-    for (const struct job *job = ward->jobs; job < ward->jobs + ward->job_count; job++) {
+    CLEANUP(free_pointer)
+    bool *named = snapshot_index_allocate(snapshot_index->process_count, sizeof *named);
+    for (const struct job *job = snapshot_index->jobs;
+         job < snapshot_index->jobs + snapshot_index->job_count; job++) {
         json_auto_t *ranks = json_array();
         for (uint32_t rank = 0; rank < job->size; rank++) {
-            const struct patient *patient = &job->patients[rank];
-            if (!patient_is_stopped(patient) || named[patient->process])
+            const struct rank_view *rank_view = &job->rank_views[rank];
+            if (!rank_view_is_stopped(rank_view) || named[rank_view->process])
                 continue;
-            named[patient->process] = true;
+            named[rank_view->process] = true;
             json_array_append_new(ranks, json_integer(rank));
         }
         size_t count = json_array_size(ranks);
@@ -31,10 +33,11 @@ static void find_stopped(struct ward *ward)
         char text[SENTENCE_SIZE] = "";
         say_ranks(text, ranks);
         say(text, " of \"%s\" %s stopped", job->name, count == 1 ? "is" : "are");
-        json_t *finding = ward_note(ward, "stopped", job, json_incref(ranks), text);
+        json_t *finding =
+            snapshot_index_note(snapshot_index, "stopped", job, json_incref(ranks), text);
         for (size_t i = 0; i < min_u64(count, MOST_DETAILS); i++) {
             uint32_t rank = (uint32_t)json_integer_value(json_array_get(ranks, i));
-            const json_t *entry = job->patients[rank].now;
+            const json_t *entry = job->rank_views[rank].now;
             *text = '\0';
             say_rank(text, job, rank);
             if (strcmp(text_at(entry, "process"), "traced") != 0)
@@ -46,12 +49,12 @@ static void find_stopped(struct ward *ward)
     }
 }
 
-static void find_silent(struct ward *ward, const json_t *now)
+static void find_silent(struct snapshot_index *snapshot_index, const json_t *now)
 {
     size_t i;
     const json_t *silent;
     json_array_foreach(json_object_get(now, "silent"), i, silent) {
-        const struct job *job = ward_find(ward, text_at(silent, "id"));
+        const struct job *job = snapshot_index_find(snapshot_index, text_at(silent, "id"));
         if (!job)
             continue;
         char text[SENTENCE_SIZE] = "";
@@ -61,18 +64,20 @@ static void find_silent(struct ward *ward, const json_t *now)
         say(text,
             " of \"%s\", does not answer: its daemon or the coordinator is stopped or cut off",
             job->name);
-        ward_note(ward, "silent", job, json_deep_copy(ranks), text);
+        snapshot_index_note(snapshot_index, "silent", job, json_deep_copy(ranks), text);
     }
 }
 
-static void find_failed(struct ward *ward)
+static void find_failed(struct snapshot_index *snapshot_index)
 {
-    for (const struct job *job = ward->jobs; job < ward->jobs + ward->job_count; job++) {
+    for (const struct job *job = snapshot_index->jobs;
+         job < snapshot_index->jobs + snapshot_index->job_count; job++) {
         if (!job->error)
             continue;
         char text[SENTENCE_SIZE] = "";
         say(text, "\"%s\" has failed, and its ranks have yet to leave it", job->name);
-        finding_add_detail(ward_note(ward, "failed", job, json_array(), text), job->error);
+        finding_add_detail(snapshot_index_note(snapshot_index, "failed", job, json_array(), text),
+                           job->error);
     }
 }
 
@@ -87,7 +92,8 @@ static bool joins_include(const json_t *joins, const json_t *join)
     return false;
 }
 
-static void find_joins(struct ward *ward, const json_t *before, const json_t *now)
+static void find_joins(struct snapshot_index *snapshot_index, const json_t *before,
+                       const json_t *now)
 {
     size_t i;
     const json_t *join;
@@ -109,34 +115,35 @@ static void find_joins(struct ward *ward, const json_t *before, const json_t *no
         } else {
             say(text, ": %s", text_at(join, "obstacle"));
         }
-        ward_note(ward, "joining", &job, missing ? json_deep_copy(missing) : json_array(), text);
+        snapshot_index_note(snapshot_index, "joining", &job,
+                            missing ? json_deep_copy(missing) : json_array(), text);
     }
 }
 
-/* Ranks can write anything on their boards, so this must not overflow. */
-static uint64_t patient_gain(const struct patient *patient, const char *key)
+/* Ranks can write anything on their shm segments, so this must not overflow. */
+static uint64_t rank_view_gain(const struct rank_view *rank_view, const char *key)
 {
-    uint64_t now = (uint64_t)count_at(patient->now, key);
-    return patient->before ? now - min_u64(now, (uint64_t)count_at(patient->before, key)) : 0;
+    uint64_t now = (uint64_t)count_at(rank_view->now, key);
+    return rank_view->before ? now - min_u64(now, (uint64_t)count_at(rank_view->before, key)) : 0;
 }
 
 /* That all ranks in view started between the two looks. */
 static uint64_t job_collectives(const struct job *job)
 {
     uint64_t fewest = UINT64_MAX;
-    for (const struct patient *at = job->patients; at < job->patients + job->size; at++)
-        if (patient_is_present(at) && at->before)
-            fewest = min_u64(fewest, patient_gain(at, "turn"));
+    for (const struct rank_view *at = job->rank_views; at < job->rank_views + job->size; at++)
+        if (rank_view_is_present(at) && at->before)
+            fewest = min_u64(fewest, rank_view_gain(at, "turn"));
     return fewest == UINT64_MAX ? 0 : fewest;
 }
 
 /* The percentage of the time that it spent in collectives, or -1 if that is not known. */
-static int patient_share(const struct patient *patient)
+static int rank_view_share(const struct rank_view *rank_view)
 {
-    uint64_t samples = patient_gain(patient, "samples");
+    uint64_t samples = rank_view_gain(rank_view, "samples");
     if (samples < FEWEST_SAMPLES)
         return -1;
-    return (int)(min_u64(patient_gain(patient, "samples_in_call"), samples) * 100 / samples);
+    return (int)(min_u64(rank_view_gain(rank_view, "samples_in_call"), samples) * 100 / samples);
 }
 
 /* The upper median. */
@@ -144,7 +151,7 @@ static int job_typical_share(const struct job *job)
 {
     uint32_t counts[101] = {0}, known = 0;
     for (uint32_t rank = 0; rank < job->size; rank++) {
-        int share = patient_share(&job->patients[rank]);
+        int share = rank_view_share(&job->rank_views[rank]);
         if (share >= 0) {
             counts[share]++;
             known++;
@@ -157,7 +164,7 @@ static int job_typical_share(const struct job *job)
 }
 
 /* The rank that comes last waits least. That needs no common clock, and holds in every lane. */
-static void find_stragglers(struct ward *ward, const struct job *job)
+static void find_stragglers(struct snapshot_index *snapshot_index, const struct job *job)
 {
     uint64_t collectives = job_collectives(job);
     if (job->error || collectives < FEWEST_COLLECTIVES)
@@ -166,7 +173,7 @@ static void find_stragglers(struct ward *ward, const struct job *job)
     uint32_t last = 0;
     json_auto_t *ranks = json_array();
     for (uint32_t rank = 0; rank < job->size; rank++) {
-        int share = patient_share(&job->patients[rank]);
+        int share = rank_view_share(&job->rank_views[rank]);
         if (share < 0 || share > typical / 2 || share > typical - STRAGGLER_LEAD_PERCENT)
             continue;
         json_array_append_new(ranks, json_integer(rank));
@@ -182,7 +189,8 @@ static void find_stragglers(struct ward *ward, const struct job *job)
     say(detail, "over %llu collectives, ", (unsigned long long)collectives);
     say_rank(detail, job, last);
     say(detail, " spent %d%% of the time in them, and a typical rank %d%%", least, typical);
-    finding_add_detail(ward_note(ward, "straggler", job, json_incref(ranks), text), detail);
+    finding_add_detail(
+        snapshot_index_note(snapshot_index, "straggler", job, json_incref(ranks), text), detail);
 }
 
 static const char *job_activity(const struct job *job)
@@ -191,7 +199,7 @@ static const char *job_activity(const struct job *job)
         return "failed";
     if (job->stuck)
         return "waiting";
-    for (const struct patient *at = job->patients; at < job->patients + job->size; at++) {
+    for (const struct rank_view *at = job->rank_views; at < job->rank_views + job->size; at++) {
         const json_t *call = entry_last_call(at->now);
         if (call && !json_equal(call, entry_last_call(at->before)))
             return "moving";
@@ -203,27 +211,29 @@ static json_t *job_summarize(const struct job *job)
 {
     json_int_t seen = 0;
     for (uint32_t rank = 0; rank < job->size; rank++)
-        seen += job->patients[rank].now != NULL;
+        seen += job->rank_views[rank].now != NULL;
     return json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:s, s:I}", "name", job->name, "id", job->id,
-                     "user", count_at(job->chart, "user"), "size", (json_int_t)job->size, "nodes",
-                     count_at(job->chart, "nodes"), "ranks_seen", seen, "activity",
+                     "user", count_at(job->snapshot, "user"), "size", (json_int_t)job->size,
+                     "nodes", count_at(job->snapshot, "nodes"), "ranks_seen", seen, "activity",
                      job_activity(job), "collectives", (json_int_t)job_collectives(job));
 }
 
 json_t *diagnose(const json_t *before, const json_t *now)
 {
-    CLEANUP(ward_clear) struct ward ward;
-    ward_init(&ward, before, now);
-    find_stopped(&ward);
-    find_silent(&ward, now);
-    diagnose_waits(&ward);
-    find_joins(&ward, before, now);
-    find_failed(&ward);
+    CLEANUP(snapshot_index_clear) struct snapshot_index snapshot_index;
+    snapshot_index_init(&snapshot_index, before, now);
+    find_stopped(&snapshot_index);
+    find_silent(&snapshot_index, now);
+    diagnose_waits(&snapshot_index);
+    find_joins(&snapshot_index, before, now);
+    find_failed(&snapshot_index);
     json_t *summaries = json_array();
-    for (const struct job *job = ward.jobs; job < ward.jobs + ward.job_count; job++) {
-        find_stragglers(&ward, job);
+    for (const struct job *job = snapshot_index.jobs;
+         job < snapshot_index.jobs + snapshot_index.job_count; job++) {
+        find_stragglers(&snapshot_index, job);
         json_array_append_new(summaries, job_summarize(job));
     }
     return json_pack("{s:i, s:s, s:o, s:O}", "format", DIAGNOSIS_FORMAT, "node",
-                     text_at(now, "node"), "communicators", summaries, "findings", ward.findings);
+                     text_at(now, "node"), "communicators", summaries, "findings",
+                     snapshot_index.findings);
 }

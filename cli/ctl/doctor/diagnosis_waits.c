@@ -23,7 +23,7 @@ struct wait {
 };
 
 struct graph {
-    struct ward *ward;
+    struct snapshot_index *snapshot_index;
     struct wait *waits;
     size_t count;
     json_t **waits_of; /* [process]: an array of indices, or NULL */
@@ -36,12 +36,12 @@ static uint32_t number_in(const json_t *array, size_t index)
 
 /* The entry's pending call with that peer, or its collective if peer is NULL. */
 static const json_t *entry_pending(const json_t *entry, const char *name, const json_t *peer,
-                                   long long turn)
+                                   long long seq)
 {
     size_t i;
     const json_t *call;
     json_array_foreach(json_object_get(entry, "pending"), i, call)
-        if (count_at(call, "turn") == turn &&
+        if (count_at(call, "turn") == seq &&
             (peer ? json_equal(json_object_get(call, "peer"), peer) &&
                         !strcmp(text_at(call, "collective"), name)
                   : !is_set_at(call, "peer")))
@@ -57,22 +57,23 @@ static const json_t *call_peer(const json_t *call)
 static void wait_find_absent(struct wait *wait, uint32_t waiter)
 {
     const struct job *job = wait->job;
-    long long turn = count_at(wait->call, "turn");
+    long long seq = count_at(wait->call, "turn");
     if (call_peer(wait->call)) {
         uint64_t peer = (uint64_t)count_at(wait->call, "peer");
         json_auto_t *own = json_integer(waiter);
         const char *opposite = strcmp(text_at(wait->call, "collective"), "send") ? "send" : "recv";
-        if (peer < job->size && (!entry_pending(job->patients[peer].now, opposite, own, turn) ||
-                                 patient_is_stopped(&job->patients[peer])))
+        if (peer < job->size && (!entry_pending(job->rank_views[peer].now, opposite, own, seq) ||
+                                 rank_view_is_stopped(&job->rank_views[peer])))
             json_array_append_new(wait->awaited, json_integer((json_int_t)peer));
         return;
     }
     /* Ranks that have not come are to blame first, then stopped ones, then those out of sight. */
     for (int tier = 0; tier < 3 && !json_array_size(wait->awaited); tier++) {
         for (uint32_t rank = 0; rank < job->size; rank++) {
-            const struct patient *patient = &job->patients[rank];
-            bool suspect[] = {patient_is_present(patient) && count_at(patient->now, "turn") < turn,
-                              patient_is_stopped(patient), !patient->now};
+            const struct rank_view *rank_view = &job->rank_views[rank];
+            bool suspect[] = {rank_view_is_present(rank_view) &&
+                                  count_at(rank_view->now, "turn") < seq,
+                              rank_view_is_stopped(rank_view), !rank_view->now};
             if (suspect[tier])
                 json_array_append_new(wait->awaited, json_integer(rank));
         }
@@ -83,9 +84,9 @@ static void wait_find_absent(struct wait *wait, uint32_t waiter)
 static void graph_add(struct graph *graph, struct job *job, uint32_t rank, const json_t *call,
                       struct wait *collectives[2])
 {
-    long long turn = count_at(call, "turn");
-    struct wait *own = NULL, **slot = call_peer(call) ? &own : &collectives[turn & 1];
-    if (!*slot || count_at((*slot)->call, "turn") != turn) {
+    long long seq = count_at(call, "turn");
+    struct wait *own = NULL, **slot = call_peer(call) ? &own : &collectives[seq & 1];
+    if (!*slot || count_at((*slot)->call, "turn") != seq) {
         *slot = &graph->waits[graph->count++];
         **slot = (struct wait){job, call, json_array(), .awaited = json_array()};
         wait_find_absent(*slot, rank);
@@ -94,7 +95,7 @@ static void graph_add(struct graph *graph, struct job *job, uint32_t rank, const
     json_array_append_new(wait->waiters, json_integer(rank));
     if (count_at(call, "waited_ms") > wait->waited_ms)
         wait->waited_ms = count_at(call, "waited_ms");
-    json_t **waits = &graph->waits_of[job->patients[rank].process];
+    json_t **waits = &graph->waits_of[job->rank_views[rank].process];
     *waits = *waits ? *waits : json_array();
     json_array_append_new(*waits, json_integer(wait - graph->waits));
     job->stuck = true;
@@ -104,26 +105,29 @@ static void graph_add_job(struct graph *graph, struct job *job)
 {
     struct wait *collectives[2] = {NULL}; /* Ranks are at most one turn apart. */
     for (uint32_t rank = 0; rank < job->size; rank++) {
-        const struct patient *patient = &job->patients[rank];
+        const struct rank_view *rank_view = &job->rank_views[rank];
         size_t i;
         const json_t *call;
-        json_array_foreach(json_object_get(patient->now, "pending"), i, call)
-            if (!patient_is_stopped(patient) &&
-                entry_pending(patient->before, text_at(call, "collective"), call_peer(call),
+        json_array_foreach(json_object_get(rank_view->now, "pending"), i, call)
+            if (!rank_view_is_stopped(rank_view) &&
+                entry_pending(rank_view->before, text_at(call, "collective"), call_peer(call),
                               count_at(call, "turn")))
                 graph_add(graph, job, rank, call, collectives);
     }
 }
 
-static void graph_init(struct graph *graph, struct ward *ward)
+static void graph_init(struct graph *graph, struct snapshot_index *snapshot_index)
 {
     size_t most = 0;
-    for (const struct job *job = ward->jobs; job < ward->jobs + ward->job_count; job++)
+    for (const struct job *job = snapshot_index->jobs;
+         job < snapshot_index->jobs + snapshot_index->job_count; job++)
         for (uint32_t rank = 0; rank < job->size; rank++)
-            most += json_array_size(json_object_get(job->patients[rank].now, "pending"));
-    *graph = (struct graph){ward, ward_allocate(most, sizeof *graph->waits), 0,
-                            ward_allocate(ward->process_count, sizeof(json_t *))};
-    for (struct job *job = ward->jobs; job < ward->jobs + ward->job_count; job++)
+            most += json_array_size(json_object_get(job->rank_views[rank].now, "pending"));
+    *graph =
+        (struct graph){snapshot_index, snapshot_index_allocate(most, sizeof *graph->waits), 0,
+                       snapshot_index_allocate(snapshot_index->process_count, sizeof(json_t *))};
+    for (struct job *job = snapshot_index->jobs;
+         job < snapshot_index->jobs + snapshot_index->job_count; job++)
         if (!job->error)
             graph_add_job(graph, job);
 }
@@ -134,15 +138,15 @@ static void graph_clear(struct graph *graph)
         json_decref(graph->waits[i].waiters);
         json_decref(graph->waits[i].awaited);
     }
-    for (size_t i = 0; i < graph->ward->process_count; i++)
+    for (size_t i = 0; i < graph->snapshot_index->process_count; i++)
         json_decref(graph->waits_of[i]);
     free(graph->waits);
     free(graph->waits_of);
 }
 
-static const json_t *graph_waits_of(const struct graph *graph, const struct patient *patient)
+static const json_t *graph_waits_of(const struct graph *graph, const struct rank_view *rank_view)
 {
-    return patient->now ? graph->waits_of[patient->process] : NULL;
+    return rank_view->now ? graph->waits_of[rank_view->process] : NULL;
 }
 
 static void say_wait(char *text, const struct wait *wait)
@@ -158,7 +162,7 @@ static struct wait *wait_follow(const struct graph *graph, struct wait *wait)
 {
     for (; wait->next_awaited < json_array_size(wait->awaited); wait->next_awaited++) {
         uint32_t rank = number_in(wait->awaited, wait->next_awaited);
-        const json_t *waits = graph_waits_of(graph, &wait->job->patients[rank]);
+        const json_t *waits = graph_waits_of(graph, &wait->job->rank_views[rank]);
         if (wait->next_wait < json_array_size(waits))
             return &graph->waits[number_in(waits, wait->next_wait++)];
         wait->next_wait = 0;
@@ -167,7 +171,8 @@ static struct wait *wait_follow(const struct graph *graph, struct wait *wait)
 }
 
 /* The path leads from first to last, and last back to first. */
-static void cycle_note(struct ward *ward, const struct wait *first, const struct wait *last)
+static void cycle_note(struct snapshot_index *snapshot_index, const struct wait *first,
+                       const struct wait *last)
 {
     json_auto_t *steps = json_array();
     size_t length = 0;
@@ -192,7 +197,8 @@ static void cycle_note(struct ward *ward, const struct wait *first, const struct
         several ? "between communicators, which the ranks use in different orders"
                 : "whose ranks wait for each other");
     json_t *ranks = json_pack("[i]", (int)number_in(first->awaited, first->next_awaited));
-    json_object_set(ward_note(ward, "cycle", first->job, ranks, text), "details", steps);
+    json_object_set(snapshot_index_note(snapshot_index, "cycle", first->job, ranks, text),
+                    "details", steps);
 }
 
 static void graph_find_cycles(const struct graph *graph)
@@ -211,7 +217,7 @@ static void graph_find_cycles(const struct graph *graph)
                 next->from = wait;
                 wait = next;
             } else if (next->mark == ON_PATH && !noted && found++ < MOST_CYCLES) {
-                cycle_note(graph->ward, next, wait);
+                cycle_note(graph->snapshot_index, next, wait);
                 noted = true;
             }
         }
@@ -220,23 +226,23 @@ static void graph_find_cycles(const struct graph *graph)
 
 /* --- Waits --- */
 
-static void say_doing(char *text, const struct graph *graph, const struct patient *patient)
+static void say_doing(char *text, const struct graph *graph, const struct rank_view *rank_view)
 {
-    const json_t *waits = graph_waits_of(graph, patient), *call = entry_last_call(patient->now);
-    if (!patient->now) {
+    const json_t *waits = graph_waits_of(graph, rank_view), *call = entry_last_call(rank_view->now);
+    if (!rank_view->now) {
         say(text, " is on a node that was not reached: ask there");
         return;
     }
-    if (!patient_is_present(patient)) {
-        say(text, " has %s", is_set_at(patient->now, "died") ? "died" : "left");
-    } else if (patient_is_stopped(patient)) {
+    if (!rank_view_is_present(rank_view)) {
+        say(text, " has %s", is_set_at(rank_view->now, "died") ? "died" : "left");
+    } else if (rank_view_is_stopped(rank_view)) {
         say(text, " is stopped");
     } else if (waits) {
         say(text, " itself waits in ");
         say_wait(text, &graph->waits[number_in(waits, 0)]);
-    } else if (is_set_at(patient->now, "joining")) {
-        say(text, " itself waits to join \"%s\"", text_at(patient->now, "joining"));
-    } else if (!strcmp(text_at(patient->now, "process"), "uninterruptible")) {
+    } else if (is_set_at(rank_view->now, "joining")) {
+        say(text, " itself waits to join \"%s\"", text_at(rank_view->now, "joining"));
+    } else if (!strcmp(text_at(rank_view->now, "process"), "uninterruptible")) {
         say(text, " is blocked in the kernel, as on a disk or a driver");
     } else {
         say(text, " is busy or blocked elsewhere, or its stream is");
@@ -259,8 +265,8 @@ static void wait_note(const struct graph *graph, const struct wait *wait)
     }
     if (wait->waited_ms >= 1000)
         say(text, ", %s so far", words_for_seconds(wait->waited_ms / 1000).text);
-    json_t *finding =
-        ward_note(graph->ward, "waiting", wait->job, json_incref(wait->awaited), text);
+    json_t *finding = snapshot_index_note(graph->snapshot_index, "waiting", wait->job,
+                                          json_incref(wait->awaited), text);
     json_object_set(finding, "waiting_ranks", wait->waiters);
     if (!count)
         finding_add_detail(finding, "all ranks have arrived, so the call is large, or a GPU or a "
@@ -269,15 +275,15 @@ static void wait_note(const struct graph *graph, const struct wait *wait)
         uint32_t rank = number_in(wait->awaited, i);
         *text = '\0';
         say_rank(text, wait->job, rank);
-        say_doing(text, graph, &wait->job->patients[rank]);
+        say_doing(text, graph, &wait->job->rank_views[rank]);
         finding_add_detail(finding, text);
     }
 }
 
-void diagnose_waits(struct ward *ward)
+void diagnose_waits(struct snapshot_index *snapshot_index)
 {
     CLEANUP(graph_clear) struct graph graph;
-    graph_init(&graph, ward);
+    graph_init(&graph, snapshot_index);
     graph_find_cycles(&graph);
     for (size_t i = 0; i < graph.count; i++)
         wait_note(&graph, &graph.waits[i]);

@@ -39,18 +39,18 @@ static void show_findings(const json_t *findings)
 
 static void show(const json_t *diagnosis)
 {
-    struct table table = {
+    struct text_table table = {
         .headings = {"NAME", "ID", "USER", ">RANKS", ">NODES", "ACTIVITY", ">COLLECTIVES"}};
     size_t i;
     const json_t *communicator;
     json_array_foreach(json_object_get(diagnosis, "communicators"), i, communicator) {
-        table_add(&table, "%s", text_at(communicator, "name"));
-        table_add(&table, "%s", text_at(communicator, "id"));
-        table_add(&table, "%s", words_for_user(count_at(communicator, "user")).text);
-        table_add(&table, "%lld", count_at(communicator, "size"));
-        table_add(&table, "%lld", count_at(communicator, "nodes"));
-        table_add(&table, "%s", text_at(communicator, "activity"));
-        table_add(&table, "%lld", count_at(communicator, "collectives"));
+        text_table_add(&table, "%s", text_at(communicator, "name"));
+        text_table_add(&table, "%s", text_at(communicator, "id"));
+        text_table_add(&table, "%s", words_for_user(count_at(communicator, "user")).text);
+        text_table_add(&table, "%lld", count_at(communicator, "size"));
+        text_table_add(&table, "%lld", count_at(communicator, "nodes"));
+        text_table_add(&table, "%s", text_at(communicator, "activity"));
+        text_table_add(&table, "%lld", count_at(communicator, "collectives"));
     }
     if (table.count)
         output_text(STYLE_BOLD, "Communicators, watched for %g s from %s",
@@ -59,7 +59,7 @@ static void show(const json_t *diagnosis)
         output_text(STYLE_BOLD, "No communicators on %s; `colld-ctl history` has those that ended",
                     text_at(diagnosis, "node"));
     putchar('\n');
-    table_finish(&table);
+    text_table_finish(&table);
     show_findings(json_object_get(diagnosis, "findings"));
 }
 
@@ -96,7 +96,7 @@ int command_inquire(const struct invocation *invocation, const char *topic, uint
     const char *selector = invocation->arguments[0];
     snprintf(text, sizeof text, "%s %llu %s", topic, (unsigned long long)number,
              selector ? selector : "");
-    return command_query(invocation, text, DIAL_TIMEOUT, document);
+    return command_query(invocation, text, RPC_TIMEOUT, document);
 }
 
 const struct command doctor_command = {

@@ -21,7 +21,7 @@ static int rank_compare(const void *a, const void *b)
 static void ranks_sort(json_t *ranks)
 {
     size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) json_t **entries = ward_allocate(count, sizeof(json_t *));
+    CLEANUP(free_pointer) json_t **entries = snapshot_index_allocate(count, sizeof(json_t *));
     for (size_t i = 0; i < count; i++)
         entries[i] = json_incref(json_array_get(ranks, i));
     qsort(entries, count, sizeof(json_t *), rank_compare);
@@ -29,50 +29,50 @@ static void ranks_sort(json_t *ranks)
         json_array_set_new(ranks, i, entries[i]);
 }
 
-/* Each node's chart has its own ranks; the result has one entry for each communicator. */
+/* Each node's snapshot has its own ranks; the result has one entry for each communicator. */
 static json_t *history_merge(const json_t *answer)
 {
-    json_t *communicators = json_array(), *chart, *rank;
+    json_t *communicators = json_array(), *snapshot, *rank;
     json_auto_t *by_id = json_object();
     size_t i, j;
-    json_array_foreach(json_object_get(answer, "charts"), i, chart) {
-        json_array_foreach(json_object_get(chart, "ranks"), j, rank)
-            json_object_set(rank, "node", json_object_get(chart, "node"));
-        json_object_del(chart, "node");
-        json_object_del(chart, "daemon");
-        const json_t *first = json_object_get(by_id, text_at(chart, "id"));
+    json_array_foreach(json_object_get(answer, "charts"), i, snapshot) {
+        json_array_foreach(json_object_get(snapshot, "ranks"), j, rank)
+            json_object_set(rank, "node", json_object_get(snapshot, "node"));
+        json_object_del(snapshot, "node");
+        json_object_del(snapshot, "daemon");
+        const json_t *first = json_object_get(by_id, text_at(snapshot, "id"));
         if (first) {
-            json_array_extend(json_object_get(first, "ranks"), json_object_get(chart, "ranks"));
+            json_array_extend(json_object_get(first, "ranks"), json_object_get(snapshot, "ranks"));
         } else {
-            json_object_set(by_id, text_at(chart, "id"), chart);
-            json_array_append(communicators, chart);
+            json_object_set(by_id, text_at(snapshot, "id"), snapshot);
+            json_array_append(communicators, snapshot);
         }
     }
-    json_array_foreach(communicators, i, chart)
-        ranks_sort(json_object_get(chart, "ranks"));
+    json_array_foreach(communicators, i, snapshot)
+        ranks_sort(json_object_get(snapshot, "ranks"));
     return json_pack("{s:i, s:s, s:o}", "format", HISTORY_FORMAT, "node", text_at(answer, "node"),
                      "communicators", communicators);
 }
 
 static void show_calls(const json_t *calls)
 {
-    struct table table = {.headings = {"CALL", ">COUNT", "TYPE", "OP", ">ROOT", "LANE", "STATE"},
-                          .indent = 1};
+    struct text_table table = {
+        .headings = {"CALL", ">COUNT", "TYPE", "OP", ">ROOT", "LANE", "STATE"}, .indent = 1};
     size_t i;
     const json_t *call;
     json_array_foreach(calls, i, call) {
         char text[SENTENCE_SIZE] = "";
         say_call(text, call);
-        table_add(&table, "%s", text);
-        table_add(&table, "%lld", count_at(call, "count"));
-        table_add(&table, "%s", count_at(call, "count") ? text_at(call, "type") : "-");
-        table_add(&table, "%s", text_at(call, "op"));
-        table_add(&table, "%s", words_at(call, "root").text);
-        table_add(&table, "%s", text_at(call, "lane"));
-        table_add(&table, "%s", is_set_at(call, "finished") ? "done" : "unfinished");
-        table_style(&table, is_set_at(call, "finished") ? STYLE_PLAIN : STYLE_WARNING);
+        text_table_add(&table, "%s", text);
+        text_table_add(&table, "%lld", count_at(call, "count"));
+        text_table_add(&table, "%s", count_at(call, "count") ? text_at(call, "type") : "-");
+        text_table_add(&table, "%s", text_at(call, "op"));
+        text_table_add(&table, "%s", words_at(call, "root").text);
+        text_table_add(&table, "%s", text_at(call, "lane"));
+        text_table_add(&table, "%s", is_set_at(call, "finished") ? "done" : "unfinished");
+        text_table_style(&table, is_set_at(call, "finished") ? STYLE_PLAIN : STYLE_WARNING);
     }
-    table_finish(&table);
+    text_table_finish(&table);
 }
 
 static void show_rank(const json_t *rank)
@@ -126,8 +126,8 @@ static int run(const struct invocation *invocation)
 {
     uint64_t calls = DEFAULT_CALLS;
     const char *given = invocation->options[CALLS];
-    if (given && (!text_to_number(given, BOARD_HISTORY, &calls) || !calls)) {
-        program_complain("--calls takes a number from 1 to %d", BOARD_HISTORY);
+    if (given && (!text_to_number(given, SHM_HISTORY, &calls) || !calls)) {
+        program_complain("--calls takes a number from 1 to %d", SHM_HISTORY);
         return EXIT_USAGE;
     }
     json_auto_t *answer = NULL;

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-void *ward_allocate(size_t count, size_t size)
+void *snapshot_index_allocate(size_t count, size_t size)
 {
     void *memory = calloc(count + 1, size);
     if (memory)
@@ -14,84 +14,88 @@ void *ward_allocate(size_t count, size_t size)
     exit(EXIT_FAILURE);
 }
 
-struct job *ward_find(const struct ward *ward, const char *id)
+struct job *snapshot_index_find(const struct snapshot_index *snapshot_index, const char *id)
 {
-    const json_t *number = json_object_get(ward->job_numbers, id);
-    return number ? &ward->jobs[json_integer_value(number)] : NULL;
+    const json_t *number = json_object_get(snapshot_index->job_numbers, id);
+    return number ? &snapshot_index->jobs[json_integer_value(number)] : NULL;
 }
 
-static struct job *ward_admit(struct ward *ward, const json_t *chart)
+static struct job *snapshot_index_admit(struct snapshot_index *snapshot_index,
+                                        const json_t *snapshot)
 {
-    const char *id = text_at(chart, "id");
-    struct job *job = ward_find(ward, id);
+    const char *id = text_at(snapshot, "id");
+    struct job *job = snapshot_index_find(snapshot_index, id);
     if (!job) {
-        json_object_set_new(ward->job_numbers, id, json_integer((json_int_t)ward->job_count));
-        job = &ward->jobs[ward->job_count++];
-        *job =
-            (struct job){.id = id,
-                         .name = text_at(chart, "name"),
-                         .chart = chart,
-                         .size = (uint32_t)min_u64((uint64_t)count_at(chart, "size"), MAX_RANKS)};
-        job->patients = ward_allocate(job->size, sizeof *job->patients);
+        json_object_set_new(snapshot_index->job_numbers, id,
+                            json_integer((json_int_t)snapshot_index->job_count));
+        job = &snapshot_index->jobs[snapshot_index->job_count++];
+        *job = (struct job){.id = id,
+                            .name = text_at(snapshot, "name"),
+                            .snapshot = snapshot,
+                            .size =
+                                (uint32_t)min_u64((uint64_t)count_at(snapshot, "size"), MAX_RANKS)};
+        job->rank_views = snapshot_index_allocate(job->size, sizeof *job->rank_views);
     }
-    if (!job->error && is_set_at(chart, "error"))
-        job->error = text_at(chart, "error");
+    if (!job->error && is_set_at(snapshot, "error"))
+        job->error = text_at(snapshot, "error");
     return job;
 }
 
-static struct patient *job_patient(const struct job *job, const json_t *entry)
+static struct rank_view *job_rank_view(const struct job *job, const json_t *entry)
 {
     uint64_t rank = (uint64_t)count_at(entry, "rank");
-    return job && rank < job->size ? &job->patients[rank] : NULL;
+    return job && rank < job->size ? &job->rank_views[rank] : NULL;
 }
 
 /* A daemon that cannot see a client's pid has 0 for it, and then the connection must do. */
-static size_t process_number(json_t *processes, const json_t *chart, const json_t *entry)
+static size_t process_number(json_t *processes, const json_t *snapshot, const json_t *entry)
 {
     char key[128];
     long long pid = count_at(entry, "pid");
-    snprintf(key, sizeof key, "%.64s %lld", text_at(chart, "daemon"),
+    snprintf(key, sizeof key, "%.64s %lld", text_at(snapshot, "daemon"),
              pid ? pid : -count_at(entry, "client"));
     if (!json_object_get(processes, key))
         json_object_set_new(processes, key, json_integer((json_int_t)json_object_size(processes)));
     return (size_t)count_at(processes, key);
 }
 
-void ward_init(struct ward *ward, const json_t *before, const json_t *now)
+void snapshot_index_init(struct snapshot_index *snapshot_index, const json_t *before,
+                         const json_t *now)
 {
-    const json_t *charts = json_object_get(now, "charts"), *chart, *entry;
-    *ward = (struct ward){.jobs = ward_allocate(json_array_size(charts), sizeof *ward->jobs),
-                          .job_numbers = json_object(),
-                          .findings = json_array()};
+    const json_t *snapshots = json_object_get(now, "charts"), *snapshot, *entry;
+    *snapshot_index = (struct snapshot_index){
+        .jobs = snapshot_index_allocate(json_array_size(snapshots), sizeof *snapshot_index->jobs),
+        .job_numbers = json_object(),
+        .findings = json_array()};
     json_auto_t *processes = json_object();
     size_t i, j;
-    json_array_foreach(charts, i, chart) {
-        const struct job *job = ward_admit(ward, chart);
-        json_array_foreach(json_object_get(chart, "ranks"), j, entry) {
-            struct patient *patient = job_patient(job, entry);
-            if (patient)
-                *patient = (struct patient){entry, NULL, text_at(chart, "node"),
-                                            process_number(processes, chart, entry)};
+    json_array_foreach(snapshots, i, snapshot) {
+        const struct job *job = snapshot_index_admit(snapshot_index, snapshot);
+        json_array_foreach(json_object_get(snapshot, "ranks"), j, entry) {
+            struct rank_view *rank_view = job_rank_view(job, entry);
+            if (rank_view)
+                *rank_view = (struct rank_view){entry, NULL, text_at(snapshot, "node"),
+                                                process_number(processes, snapshot, entry)};
         }
     }
-    ward->process_count = json_object_size(processes);
-    json_array_foreach(json_object_get(before, "charts"), i, chart) {
-        const struct job *job = ward_find(ward, text_at(chart, "id"));
-        json_array_foreach(json_object_get(chart, "ranks"), j, entry) {
-            struct patient *patient = job_patient(job, entry);
-            if (patient)
-                patient->before = entry;
+    snapshot_index->process_count = json_object_size(processes);
+    json_array_foreach(json_object_get(before, "charts"), i, snapshot) {
+        const struct job *job = snapshot_index_find(snapshot_index, text_at(snapshot, "id"));
+        json_array_foreach(json_object_get(snapshot, "ranks"), j, entry) {
+            struct rank_view *rank_view = job_rank_view(job, entry);
+            if (rank_view)
+                rank_view->before = entry;
         }
     }
 }
 
-void ward_clear(struct ward *ward)
+void snapshot_index_clear(struct snapshot_index *snapshot_index)
 {
-    for (size_t i = 0; i < ward->job_count; i++)
-        free(ward->jobs[i].patients);
-    free(ward->jobs);
-    json_decref(ward->job_numbers);
-    json_decref(ward->findings);
+    for (size_t i = 0; i < snapshot_index->job_count; i++)
+        free(snapshot_index->jobs[i].rank_views);
+    free(snapshot_index->jobs);
+    json_decref(snapshot_index->job_numbers);
+    json_decref(snapshot_index->findings);
 }
 
 /* A sentence may have been cut within a character. */
@@ -101,13 +105,13 @@ static json_t *json_sentence(const char *text)
     return json_string(text_escape(safe, sizeof safe, text));
 }
 
-json_t *ward_note(struct ward *ward, const char *kind, const struct job *job, json_t *ranks,
-                  const char *text)
+json_t *snapshot_index_note(struct snapshot_index *snapshot_index, const char *kind,
+                            const struct job *job, json_t *ranks, const char *text)
 {
     json_t *finding =
         json_pack("{s:s, s:s, s:s?, s:o, s:o, s:[]}", "kind", kind, "name", job->name, "id",
                   job->id, "ranks", ranks, "text", json_sentence(text), "details");
-    return json_array_append_new(ward->findings, finding) ? NULL : finding;
+    return json_array_append_new(snapshot_index->findings, finding) ? NULL : finding;
 }
 
 void finding_add_detail(json_t *finding, const char *text)
@@ -115,11 +119,11 @@ void finding_add_detail(json_t *finding, const char *text)
     json_array_append_new(json_object_get(finding, "details"), json_sentence(text));
 }
 
-bool patient_is_stopped(const struct patient *patient)
+bool rank_view_is_stopped(const struct rank_view *rank_view)
 {
-    const char *state = text_at(patient->now, "process");
+    const char *state = text_at(rank_view->now, "process");
     return !strcmp(state, "stopped") ||
-           (!strcmp(state, "traced") && !strcmp(text_at(patient->before, "process"), state));
+           (!strcmp(state, "traced") && !strcmp(text_at(rank_view->before, "process"), state));
 }
 
 const json_t *entry_last_call(const json_t *entry)
@@ -130,17 +134,17 @@ const json_t *entry_last_call(const json_t *entry)
 
 void say_rank(char *text, const struct job *job, uint32_t rank)
 {
-    const struct patient *patient = &job->patients[rank];
+    const struct rank_view *rank_view = &job->rank_views[rank];
     say(text, "rank %u", rank);
-    if (patient->now)
-        say(text, " (node %s, pid %lld)", patient->node, count_at(patient->now, "pid"));
+    if (rank_view->now)
+        say(text, " (node %s, pid %lld)", rank_view->node, count_at(rank_view->now, "pid"));
 }
 
 void say_ranks(char *text, const json_t *ranks)
 {
     char list[160] = "";
     size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) uint32_t *numbers = ward_allocate(count, sizeof *numbers);
+    CLEANUP(free_pointer) uint32_t *numbers = snapshot_index_allocate(count, sizeof *numbers);
     for (size_t i = 0; i < count; i++)
         numbers[i] = (uint32_t)json_integer_value(json_array_get(ranks, i));
     text_append_ranks(list, sizeof list, numbers, count);

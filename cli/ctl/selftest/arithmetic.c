@@ -98,7 +98,7 @@ static bool is_nan(uint64_t bits, coll_dtype dtype)
 
 /* NaN payloads may differ, so one that does is overwritten with the expected one. */
 static coll_status output_compare(const struct reduce_job *job, char *got, const char *expected,
-                                  const char *title, struct fault *fault)
+                                  const char *title, struct error *err)
 {
     coll_dtype dtype = operand_dtype(job->dtype, job->wide_outputs);
     size_t size = dtype_size(dtype);
@@ -108,8 +108,8 @@ static coll_status output_compare(const struct reduce_job *job, char *got, const
         memcpy(&theirs, got + i * size, size);
         memcpy(&ours, expected + i * size, size);
         if (theirs != ours && !(is_nan(theirs, dtype) && is_nan(ours, dtype)))
-            return fault_set(fault, COLL_ERR_DEVICE, "%s: element %zu is 0x%jx, not 0x%jx", title,
-                             i, (uintmax_t)theirs, (uintmax_t)ours);
+            return error_set(err, COLL_ERR_DEVICE, "%s: element %zu is 0x%jx, not 0x%jx", title, i,
+                             (uintmax_t)theirs, (uintmax_t)ours);
         memcpy(got + i * size, &ours, size);
     }
     return COLL_OK;
@@ -130,7 +130,7 @@ static const struct cpu_variant *portable_variant(void)
 }
 
 static coll_status trial_run(const struct examiner *examiner, const struct layout *layout,
-                             coll_dtype dtype, coll_op op, struct fault *fault)
+                             coll_dtype dtype, coll_op op, struct error *err)
 {
     struct trial trial;
     trial_place(&trial, examiner->expected, layout, dtype, op);
@@ -139,7 +139,7 @@ static coll_status trial_run(const struct examiner *examiner, const struct layou
     cpu_variant_reduce(portable_variant(), &trial.job);
     trial_place(&trial, examiner->arena, layout, dtype, op);
     coll_status status =
-        examiner->run(examiner->context, &trial.job, examiner->arena, trial.bytes, fault);
+        examiner->run(examiner->context, &trial.job, examiner->arena, trial.bytes, err);
     if (status || memcmp(examiner->arena, examiner->expected, trial.bytes) == 0)
         return status;
 
@@ -149,10 +149,10 @@ static coll_status trial_run(const struct examiner *examiner, const struct layou
     for (unsigned i = 0; !status && i < OUTPUTS; i++) {
         char *output = trial.outputs[i];
         status = output_compare(&trial.job, output, examiner->expected + (output - examiner->arena),
-                                title, fault);
+                                title, err);
     }
     if (!status && memcmp(examiner->arena, examiner->expected, trial.bytes) != 0)
-        return fault_set(fault, COLL_ERR_DEVICE, "%s wrote outside its outputs", title);
+        return error_set(err, COLL_ERR_DEVICE, "%s wrote outside its outputs", title);
     return status;
 }
 
@@ -163,17 +163,17 @@ static bool trial_exists(const struct layout *layout, coll_dtype dtype, coll_op 
     return dtype_is_narrow(dtype) || !(layout->wide_inputs || layout->wide_outputs);
 }
 
-coll_status selftest_arithmetic(selftest_runner *run, void *context, struct fault *fault)
+coll_status selftest_arithmetic(selftest_runner *run, void *context, struct error *err)
 {
     CLEANUP(free_pointer) char *memory = aligned_alloc(64 * KIB, 2 * SELFTEST_ARENA_BYTES);
     if (!memory)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     struct examiner examiner = {run, context, memory, memory + SELFTEST_ARENA_BYTES};
     coll_status status = COLL_OK;
     for (const struct layout *layout = layouts; layout < layouts + ARRAY_SIZE(layouts); layout++)
         for (coll_dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
             for (coll_op op = 0; !status && op < OP_COUNT; op++)
                 if (trial_exists(layout, dtype, op))
-                    status = trial_run(&examiner, layout, dtype, op, fault);
+                    status = trial_run(&examiner, layout, dtype, op, err);
     return status;
 }

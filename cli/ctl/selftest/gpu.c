@@ -16,7 +16,7 @@
 #define BYTES (WORDS * sizeof(uint32_t))
 #define PAGE_BYTES (64 * KIB)
 
-/* In shared host memory, as a communicator's board is. */
+/* In shared host memory, as a communicator's shm segment is. */
 struct page {
     _Atomic uint64_t go;
     _Atomic uint32_t reached, done;
@@ -37,40 +37,40 @@ struct subject {
     do {                                                                                           \
         int error = (call);                                                                        \
         if (error)                                                                                 \
-            return gpu_fault(fault, gpu->driver, error, action);                                   \
+            return gpu_error(err, gpu->driver, error, action);                                     \
     } while (0)
 
-static coll_status check_open(struct subject *gpu, struct fault *fault)
+static coll_status check_open(struct subject *gpu, struct error *err)
 {
     static struct gpu_scope never_left;
     TRY(gpu->driver->enter(gpu->device, &never_left), "open the GPU");
-    if (gpu_program_load(gpu->driver, gpu->device, &gpu->program, fault))
-        return fault->status;
+    if (gpu_program_load(gpu->driver, gpu->device, &gpu->program, err))
+        return err->status;
     TRY(gpu->driver->stream_create(&gpu->stream), "create a stream");
     TRY(gpu->driver->memory_alloc(SELFTEST_ARENA_BYTES, (void **)&gpu->memory), "allocate");
     gpu->page = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (gpu->page == MAP_FAILED)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     TRY(gpu->driver->host_register(gpu->page, PAGE_BYTES, (void **)&gpu->mapped),
         "pin host memory");
     return COLL_OK;
 }
 
-static coll_status check_pointers(struct subject *gpu, struct fault *fault)
+static coll_status check_pointers(struct subject *gpu, struct error *err)
 {
     struct gpu_pointer found;
     gpu->driver->pointer_describe(gpu->memory + 1000, &found);
     if (found.memory != GPU_MEMORY_DEVICE || found.device != gpu->device ||
         found.base != gpu->memory || found.bytes < SELFTEST_ARENA_BYTES || !found.exportable)
-        return fault_set(fault, COLL_ERR_DEVICE, "the driver misdescribes an allocation");
+        return error_set(err, COLL_ERR_DEVICE, "the driver misdescribes an allocation");
     gpu->driver->pointer_describe(&found, &found);
     if (found.memory != GPU_MEMORY_UNKNOWN)
-        return fault_set(fault, COLL_ERR_DEVICE, "the driver takes the stack for its own memory");
+        return error_set(err, COLL_ERR_DEVICE, "the driver takes the stack for its own memory");
     return COLL_OK;
 }
 
 static coll_status job_run(void *context, const struct reduce_job *job, char *arena, size_t bytes,
-                           struct fault *fault)
+                           struct error *err)
 {
     struct subject *gpu = context;
     const void *inputs[KERNEL_MAX_OPERANDS];
@@ -89,9 +89,9 @@ static coll_status job_run(void *context, const struct reduce_job *job, char *ar
     return COLL_OK;
 }
 
-static coll_status check_arithmetic(struct subject *gpu, struct fault *fault)
+static coll_status check_arithmetic(struct subject *gpu, struct error *err)
 {
-    return selftest_arithmetic(job_run, gpu, fault);
+    return selftest_arithmetic(job_run, gpu, err);
 }
 
 static int double_enqueue(struct subject *gpu, void *to, const void *from)
@@ -113,16 +113,16 @@ static void words_fill(struct page *page, uint64_t seed)
 }
 
 static coll_status words_expect(const struct page *page, uint64_t seed, uint32_t factor,
-                                struct fault *fault)
+                                struct error *err)
 {
     for (size_t i = 0; i < WORDS; i++)
         if (page->words[i] != factor * (uint32_t)hash_mix(seed << 32, i))
-            return fault_set(fault, COLL_ERR_DEVICE, "word %zu of the result is stale or wrong", i);
+            return error_set(err, COLL_ERR_DEVICE, "word %zu of the result is stale or wrong", i);
     return COLL_OK;
 }
 
 /* As a collective on a stream: say that the stream is here, wait for the host, work, say so. */
-static coll_status handshake_enqueue(struct subject *gpu, struct fault *fault)
+static coll_status handshake_enqueue(struct subject *gpu, struct error *err)
 {
     struct page *mapped = gpu->mapped;
     TRY(gpu->driver->stream_write32(gpu->stream, &mapped->reached, 1), "write a stream flag");
@@ -134,11 +134,11 @@ static coll_status handshake_enqueue(struct subject *gpu, struct fault *fault)
     return COLL_OK;
 }
 
-static coll_status flag_await(struct subject *gpu, _Atomic uint32_t *flag, struct fault *fault)
+static coll_status flag_await(struct subject *gpu, _Atomic uint32_t *flag, struct error *err)
 {
     for (int state = GPU_NOT_READY; !*flag; usleep(100)) {
         if (!state)
-            return fault_set(fault, COLL_ERR_DEVICE, "the host does not see a stream's flag");
+            return error_set(err, COLL_ERR_DEVICE, "the host does not see a stream's flag");
         TRY(state == GPU_NOT_READY ? 0 : state, "run the stream");
         state = gpu->driver->stream_query(gpu->stream);
     }
@@ -146,18 +146,18 @@ static coll_status flag_await(struct subject *gpu, _Atomic uint32_t *flag, struc
 }
 
 /* Only the flags order the host with the GPU here, so this tests that memory is coherent too. */
-static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct fault *fault)
+static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct error *err)
 {
     struct page *page = gpu->page;
-    if (flag_await(gpu, &page->reached, fault))
-        return fault->status;
+    if (flag_await(gpu, &page->reached, err))
+        return err->status;
     usleep(10000);
     if (page->done)
-        return fault_set(fault, COLL_ERR_DEVICE, "the stream did not wait for its flag");
+        return error_set(err, COLL_ERR_DEVICE, "the stream did not wait for its flag");
     words_fill(page, seed);
     page->go = (uint64_t)1 << 41;
-    if (flag_await(gpu, &page->done, fault) || words_expect(page, seed, 4, fault))
-        return fault->status;
+    if (flag_await(gpu, &page->done, err) || words_expect(page, seed, 4, err))
+        return err->status;
     TRY(gpu->driver->stream_synchronize(gpu->stream), "run the stream");
     page->go = 0;
     page->reached = 0;
@@ -165,11 +165,11 @@ static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct f
     return COLL_OK;
 }
 
-static coll_status check_flags(struct subject *gpu, struct fault *fault)
+static coll_status check_flags(struct subject *gpu, struct error *err)
 {
     coll_status status = COLL_OK;
     for (uint64_t seed = 1; !status && seed <= 3; seed++)
-        status = handshake_enqueue(gpu, fault) ? fault->status : handshake_answer(gpu, seed, fault);
+        status = handshake_enqueue(gpu, err) ? err->status : handshake_answer(gpu, seed, err);
     return status;
 }
 
@@ -178,7 +178,7 @@ static void release_note(void *released)
     *(_Atomic bool *)released = true;
 }
 
-static coll_status check_graphs(struct subject *gpu, struct fault *fault)
+static coll_status check_graphs(struct subject *gpu, struct error *err)
 {
     static _Atomic bool released;
     uint64_t id = 0;
@@ -187,38 +187,38 @@ static coll_status check_graphs(struct subject *gpu, struct fault *fault)
     TRY(gpu->driver->capture_begin(gpu->stream), "begin a capture");
     TRY(gpu->driver->capture_describe(gpu->stream, &id, &graph), "describe a capture");
     int refusal = gpu->driver->graph_on_release(graph, release_note, &released);
-    if (handshake_enqueue(gpu, fault))
-        return fault->status;
+    if (handshake_enqueue(gpu, err))
+        return err->status;
     TRY(gpu->driver->capture_end(gpu->stream, &executable), "end a capture");
     if (refusal == API_NOT_SUPPORTED)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "graphs need ROCm 6.2 or later");
+        return error_set(err, COLL_ERR_UNSUPPORTED, "graphs need ROCm 6.2 or later");
     TRY(refusal, "attach an object to a graph");
 
     for (uint64_t seed = 4; seed <= 6; seed++) {
         TRY(gpu->driver->graph_launch(executable, gpu->stream), "launch a graph");
-        if (handshake_answer(gpu, seed, fault))
-            return fault->status;
+        if (handshake_answer(gpu, seed, err))
+            return err->status;
     }
     if (released)
-        return fault_set(fault, COLL_ERR_DEVICE, "a live graph released its objects");
+        return error_set(err, COLL_ERR_DEVICE, "a live graph released its objects");
     TRY(gpu->driver->graph_destroy(executable), "destroy a graph");
     return COLL_OK;
 }
 
 /* The daemon's part: opens the handle, and doubles the words there. */
-static coll_status partner_serve(struct subject *gpu, enum gpu_vendor vendor, struct fault *fault)
+static coll_status partner_serve(struct subject *gpu, enum gpu_vendor vendor, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
     if (recv(gpu->partner, handle, sizeof handle, 0) != sizeof handle)
         return COLL_OK;
-    gpu->driver = gpu_driver_load(vendor, fault);
-    if (!gpu->driver || check_open(gpu, fault))
-        return fault->status;
+    gpu->driver = gpu_driver_load(vendor, err);
+    if (!gpu->driver || check_open(gpu, err))
+        return err->status;
     void *base = NULL;
     size_t bytes = 0;
     TRY(gpu->driver->ipc_open(handle, &base, &bytes), "import memory");
     if (bytes < SELFTEST_ARENA_BYTES)
-        return fault_set(fault, COLL_ERR_DEVICE, "an import has only %zu bytes", bytes);
+        return error_set(err, COLL_ERR_DEVICE, "an import has only %zu bytes", bytes);
     TRY(double_enqueue(gpu, base, base), "launch a kernel");
     TRY(gpu->driver->stream_synchronize(gpu->stream), "run a kernel on imported memory");
     TRY(gpu->driver->ipc_close(base), "close an import");
@@ -236,32 +236,32 @@ static int partner_start(enum gpu_vendor vendor, int device)
     if (child)
         return sockets[1];
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    struct fault fault = {0};
-    partner_serve(&(struct subject){.device = device, .partner = sockets[0]}, vendor, &fault);
-    send(sockets[0], &fault, sizeof fault, MSG_NOSIGNAL);
+    struct error err = {0};
+    partner_serve(&(struct subject){.device = device, .partner = sockets[0]}, vendor, &err);
+    send(sockets[0], &err, sizeof err, MSG_NOSIGNAL);
     _exit(EXIT_SUCCESS);
 }
 
-static coll_status words_copy(struct subject *gpu, void *to, const void *from, struct fault *fault)
+static coll_status words_copy(struct subject *gpu, void *to, const void *from, struct error *err)
 {
     TRY(gpu->driver->stream_copy(gpu->stream, to, from, BYTES), "copy");
     TRY(gpu->driver->stream_synchronize(gpu->stream), "copy");
     return COLL_OK;
 }
 
-static coll_status check_sharing(struct subject *gpu, struct fault *fault)
+static coll_status check_sharing(struct subject *gpu, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
     words_fill(gpu->page, 7);
-    if (words_copy(gpu, gpu->memory, gpu->page->words, fault))
-        return fault->status;
+    if (words_copy(gpu, gpu->memory, gpu->page->words, err))
+        return err->status;
     TRY(gpu->driver->ipc_export(gpu->memory, handle), "export memory");
     if (send(gpu->partner, handle, sizeof handle, MSG_NOSIGNAL) != sizeof handle ||
-        recv(gpu->partner, fault, sizeof *fault, 0) != sizeof *fault)
-        return fault_set(fault, COLL_ERR_DEVICE, "the process that imports died");
-    if (fault->status || words_copy(gpu, gpu->page->words, gpu->memory, fault))
-        return fault->status;
-    return words_expect(gpu->page, 7, 2, fault);
+        recv(gpu->partner, err, sizeof *err, 0) != sizeof *err)
+        return error_set(err, COLL_ERR_DEVICE, "the process that imports died");
+    if (err->status || words_copy(gpu, gpu->page->words, gpu->memory, err))
+        return err->status;
+    return words_expect(gpu->page, 7, 2, err);
 }
 
 /* The next GPU that this one reaches, or itself. */
@@ -277,11 +277,11 @@ static int peer_find(const struct subject *gpu)
     return gpu->device;
 }
 
-static coll_status check_peer(struct subject *gpu, struct fault *fault)
+static coll_status check_peer(struct subject *gpu, struct error *err)
 {
     int peer = peer_find(gpu);
     if (peer == gpu->device)
-        return fault_set(fault, COLL_ERR_UNSUPPORTED, "it reaches no other GPU");
+        return error_set(err, COLL_ERR_UNSUPPORTED, "it reaches no other GPU");
     struct gpu_scope scope;
     void *far = NULL;
     TRY(gpu->driver->enter(peer, &scope), "open the peer");
@@ -293,13 +293,13 @@ static coll_status check_peer(struct subject *gpu, struct fault *fault)
     TRY(double_enqueue(gpu, far, gpu->mapped->words), "launch a kernel");
     TRY(double_enqueue(gpu, gpu->mapped->words, far), "launch a kernel");
     TRY(gpu->driver->stream_synchronize(gpu->stream), "run a kernel on the peer's memory");
-    return words_expect(gpu->page, 8, 4, fault);
+    return words_expect(gpu->page, 8, 4, err);
 }
 
 /* COLL_ERR_UNSUPPORTED means skipped. Graphs are last: a failed capture spoils the stream. */
 static const struct {
     const char *name;
-    coll_status (*run)(struct subject *gpu, struct fault *fault);
+    coll_status (*run)(struct subject *gpu, struct error *err);
 } checks[] = {
     {"open", check_open},       {"pointers", check_pointers}, {"arithmetic", check_arithmetic},
     {"sharing", check_sharing}, {"peer-access", check_peer},  {"stream-flags", check_flags},

@@ -39,7 +39,7 @@ static void descendants_reap(void)
 }
 
 /* Returns whether the child ended by itself and well, or says how it did. */
-static bool child_run(void (*work)(struct selftest *), struct selftest *test, struct fault *fault)
+static bool child_run(void (*work)(struct selftest *), struct selftest *test, struct error *err)
 {
     fflush(stdout);
     pid_t child = fork();
@@ -55,14 +55,14 @@ static bool child_run(void (*work)(struct selftest *), struct selftest *test, st
          usleep(1000))
         ended = waitpid(child, &status, WNOHANG);
     if (ended < 0) {
-        fault_format(fault, COLL_ERR_DEVICE, "cannot run a process: %s", strerror(errno));
+        error_format(err, COLL_ERR_DEVICE, "cannot run a process: %s", strerror(errno));
     } else if (!ended) {
         kill(child, SIGKILL);
-        fault_format(fault, COLL_ERR_TIMEOUT, "no answer in %ju s", (uintmax_t)test->seconds);
+        error_format(err, COLL_ERR_TIMEOUT, "no answer in %ju s", (uintmax_t)test->seconds);
     } else if (WIFSIGNALED(status)) {
-        fault_format(fault, COLL_ERR_DEVICE, "the process died: %s", strsignal(WTERMSIG(status)));
+        error_format(err, COLL_ERR_DEVICE, "the process died: %s", strsignal(WTERMSIG(status)));
     } else if (status) {
-        fault_format(fault, COLL_ERR_DEVICE, "the process exited with %d", WEXITSTATUS(status));
+        error_format(err, COLL_ERR_DEVICE, "the process exited with %d", WEXITSTATUS(status));
     }
     descendants_reap();
     return ended > 0 && !status;
@@ -70,7 +70,7 @@ static bool child_run(void (*work)(struct selftest *), struct selftest *test, st
 
 static json_t *text_pack(const char *text)
 {
-    char escaped[4 * FAULT_TEXT_SIZE];
+    char escaped[4 * ERROR_TEXT_SIZE];
     return json_string(text_escape(escaped, sizeof escaped, text));
 }
 
@@ -87,7 +87,7 @@ static void device_note(json_t *device, const char *check, const struct finding 
 }
 
 static coll_status variant_run(void *variant, const struct reduce_job *job, UNUSED char *arena,
-                               UNUSED size_t bytes, UNUSED struct fault *fault)
+                               UNUSED size_t bytes, UNUSED struct error *err)
 {
     cpu_variant_reduce(variant, job);
     return COLL_OK;
@@ -117,13 +117,13 @@ static void gpu_work(struct selftest *test)
 
 static json_t *gpu_test(struct selftest *test)
 {
-    struct fault fault;
+    struct error err;
     memset(test->findings, 0, sizeof test->findings);
-    if (!child_run(gpu_work, test, &fault)) {
+    if (!child_run(gpu_work, test, &err)) {
         unsigned last = 0;
         while (last + 1 < SELFTEST_GPU_CHECKS && test->findings[last].verdict != VERDICT_NOT_RUN)
             last++;
-        test->findings[last] = (struct finding){VERDICT_FAILED, fault};
+        test->findings[last] = (struct finding){VERDICT_FAILED, err};
     }
 
     const struct gpu_info *info = &test->census.gpus[test->device];
@@ -186,10 +186,10 @@ static void census_work(struct selftest *test)
 
 static void vendor_test(struct selftest *test, struct report *report)
 {
-    struct fault fault;
+    struct error err;
     test->census = (struct census){0};
-    if (!child_run(census_work, test, &fault)) {
-        test->census = (struct census){.absence = fault};
+    if (!child_run(census_work, test, &err)) {
+        test->census = (struct census){.absence = err};
         report->failures++;
     }
     for (test->device = 0; test->device < test->census.count; test->device++)

@@ -8,7 +8,7 @@ enum verdict { VERDICT_NOT_RUN, VERDICT_PASSED, VERDICT_SKIPPED, VERDICT_FAILED 
 
 struct finding {
     enum verdict verdict;
-    struct fault reason; /* unless it passed */
+    struct error reason; /* unless it passed */
 };
 
 /* selftest_arithmetic.c */
@@ -17,10 +17,10 @@ struct finding {
 
 /* Runs a job whose operands all lie in the first bytes of the arena. */
 typedef coll_status selftest_runner(void *context, const struct reduce_job *job, char *arena,
-                                    size_t bytes, struct fault *fault);
+                                    size_t bytes, struct error *err);
 
 /* Compares every type and op, in several shapes, with the CPU's portable code. */
-coll_status selftest_arithmetic(selftest_runner *run, void *context, struct fault *fault);
+coll_status selftest_arithmetic(selftest_runner *run, void *context, struct error *err);
 
 /* selftest_gpu.c. Its functions load a driver, so each needs a process of its own. */
 
@@ -28,7 +28,7 @@ coll_status selftest_arithmetic(selftest_runner *run, void *context, struct faul
 #define SELFTEST_GPU_CHECKS 7
 
 struct census {
-    struct fault absence; /* why the vendor has no GPUs here */
+    struct error absence; /* why the vendor has no GPUs here */
     int version, count;
     struct gpu_info gpus[SELFTEST_MAX_GPUS];
 };

@@ -21,9 +21,9 @@
 #define READS_TO_DRAIN 64
 #define PRIVATE_DATA_BYTES 256
 
-static struct connection *connection_new(struct connected_port *port)
+static struct msg_connection *connection_new(struct connected_port *port)
 {
-    struct connection *connection = calloc(1, sizeof(*connection));
+    struct msg_connection *connection = calloc(1, sizeof(*connection));
     if (!connection)
         return NULL;
     connection->port = port;
@@ -36,7 +36,7 @@ static struct connection *connection_new(struct connected_port *port)
     return connection;
 }
 
-static int connection_open_endpoint(struct connection *connection, struct fi_info *info)
+static int connection_open_endpoint(struct msg_connection *connection, struct fi_info *info)
 {
     struct connected_port *port = connection->port;
     struct fid_ep *endpoint = NULL;
@@ -52,7 +52,7 @@ static int connection_open_endpoint(struct connection *connection, struct fi_inf
     return error ? error : connection_start_receiving(connection);
 }
 
-void connection_mark_up(struct connection *connection)
+void connection_mark_up(struct msg_connection *connection)
 {
     if (connection->up)
         return;
@@ -63,7 +63,7 @@ void connection_mark_up(struct connection *connection)
         connection->port->events->up(connection->base.owner);
 }
 
-void connection_end(struct connection *connection, const char *why)
+void connection_end(struct msg_connection *connection, const char *why)
 {
     if (connection->ended)
         return;
@@ -77,12 +77,12 @@ void connection_end(struct connection *connection, const char *why)
     list_append(&connection->port->ended, &connection->in_port);
 }
 
-void connection_fail(struct connection *connection, int error)
+void connection_fail(struct msg_connection *connection, int error)
 {
     connection_end(connection, libfabric.describe(abs(error)));
 }
 
-static void connection_free(struct connection *connection)
+static void connection_free(struct msg_connection *connection)
 {
     connection_drop_operations(connection);
     list_remove(&connection->in_port);
@@ -92,8 +92,8 @@ static void connection_free(struct connection *connection)
     free(connection);
 }
 
-static int connection_dial(struct connection *connection, const struct link_address *address,
-                           const uint8_t *greeting)
+static int connection_dial(struct msg_connection *connection, const struct link_address *address,
+                           const uint8_t *private_data)
 {
     struct fabric *fabric = &connection->port->fabric;
     if (address->length != connection->port->base.address.length)
@@ -113,17 +113,18 @@ static int connection_dial(struct connection *connection, const struct link_addr
     libfabric.free_info(info);
     if (error)
         return error;
-    return fi_connect(connection->endpoint, destination, greeting, LINK_GREETING_BYTES);
+    return fi_connect(connection->endpoint, destination, private_data, LINK_PRIVATE_DATA_BYTES);
 }
 
 static struct link *connected_connect(struct link_port *port, const struct link_address *address,
-                                      const uint8_t greeting[LINK_GREETING_BYTES], void *owner)
+                                      const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
+                                      void *owner)
 {
-    struct connection *connection = connection_new(connected_port_of(port));
+    struct msg_connection *connection = connection_new(connected_port_of(port));
     if (!connection)
         return NULL;
     connection->base.owner = owner;
-    int error = connection_dial(connection, address, greeting);
+    int error = connection_dial(connection, address, private_data);
     if (error)
         connection_fail(connection, error);
     return &connection->base;
@@ -131,7 +132,7 @@ static struct link *connected_connect(struct link_port *port, const struct link_
 
 static void connected_cut(struct link *link, const char *why)
 {
-    struct connection *connection = connection_of(link);
+    struct msg_connection *connection = connection_of(link);
     /* The owner's reason, found in the last packets, says more than the end of the stream. */
     if (connection->ended && !connection->deaf)
         snprintf(connection->why, sizeof(connection->why), "%s", why);
@@ -140,14 +141,15 @@ static void connected_cut(struct link *link, const char *why)
 }
 
 static void connected_answer(struct connected_port *port, struct fi_info *info,
-                             const uint8_t *greeting, size_t bytes)
+                             const uint8_t *private_data, size_t bytes)
 {
-    struct connection *connection = bytes >= LINK_GREETING_BYTES ? connection_new(port) : NULL;
+    struct msg_connection *connection =
+        bytes >= LINK_PRIVATE_DATA_BYTES ? connection_new(port) : NULL;
     if (!connection) {
         fi_reject(port->listener, info->handle, NULL, 0);
         return;
     }
-    uint8_t refusal = port->events->called(port->context, &connection->base, greeting);
+    uint8_t refusal = port->events->called(port->context, &connection->base, private_data);
     int error = refusal ? -FI_ECONNREFUSED : connection_open_endpoint(connection, info);
     if (!error)
         error = fi_accept(connection->endpoint, NULL, 0);
@@ -158,9 +160,10 @@ static void connected_answer(struct connected_port *port, struct fi_info *info,
 }
 
 /* An event may name an endpoint that is closed by now, so its context is not to be followed. */
-static struct connection *connected_find(struct connected_port *port, const struct fid *endpoint)
+static struct msg_connection *connected_find(struct connected_port *port,
+                                             const struct fid *endpoint)
 {
-    list_for_each(struct connection, connection, &port->open, in_port)
+    list_for_each(struct msg_connection, connection, &port->open, in_port)
         if (connection->endpoint && &connection->endpoint->fid == endpoint)
             return connection;
     return NULL;
@@ -172,7 +175,7 @@ static bool connected_read_event_error(struct connected_port *port)
     struct fi_eq_err_entry entry = {.err_data = data, .err_data_size = sizeof(data)};
     if (fi_eq_readerr(port->event_queue, &entry, 0) < 0)
         return false;
-    struct connection *connection = connected_find(port, entry.fid);
+    struct msg_connection *connection = connected_find(port, entry.fid);
     if (!connection)
         return true;
     if (entry.err == FI_ECONNREFUSED && entry.err_data && entry.err_data_size > 0)
@@ -201,7 +204,7 @@ static bool connected_read_event(struct connected_port *port)
         libfabric.free_info(entry->info);
         return true;
     }
-    struct connection *connection = connected_find(port, entry->fid);
+    struct msg_connection *connection = connected_find(port, entry->fid);
     if (connection && event == FI_CONNECTED)
         connection_mark_up(connection);
     else if (connection && event == FI_SHUTDOWN)
@@ -229,7 +232,7 @@ static void connected_reap(struct connected_port *port)
             return;
     /* What down() ends meanwhile has not been drained, and waits for the next poll. */
     const struct list *last = port->ended.previous;
-    list_for_each(struct connection, connection, &port->ended, in_port) {
+    list_for_each(struct msg_connection, connection, &port->ended, in_port) {
         bool is_last = &connection->in_port == last;
         connection_free(connection);
         if (is_last)
@@ -264,9 +267,9 @@ static uint64_t connected_may_sleep(struct link_port *base)
 static void connected_close(struct link_port *base)
 {
     struct connected_port *port = connected_port_of(base);
-    list_for_each(struct connection, connection, &port->open, in_port)
+    list_for_each(struct msg_connection, connection, &port->open, in_port)
         connection_end(connection, "");
-    list_for_each(struct connection, connection, &port->ended, in_port) {
+    list_for_each(struct msg_connection, connection, &port->ended, in_port) {
         connection->base.owner = NULL;
         connection_free(connection);
     }
@@ -281,9 +284,9 @@ static void connected_close(struct link_port *base)
 static const struct link_functions connected_functions = {
     .connect = connected_connect,
     .cut = connected_cut,
-    .expose = connected_expose,
-    .conceal = connected_conceal,
-    .claim = connected_claim,
+    .mr_register = connected_register,
+    .mr_deregister = connected_deregister,
+    .acquire_packet = connected_acquire_packet,
     .send = connected_send,
     .write = connected_write,
     .poll = connected_poll,
@@ -316,18 +319,18 @@ static int connected_listen(struct connected_port *port)
 
     port->base.address.length = (uint16_t)length;
     port->base.fabric = fabric;
-    port->base.notice_bytes = min_u64(fabric->info->domain_attr->cq_data_size, sizeof(uint64_t));
+    port->base.imm_data_bytes = min_u64(fabric->info->domain_attr->cq_data_size, sizeof(uint64_t));
     port->base.fd = fabric->fd;
     listener_guard(&port->base.address);
     return 0;
 }
 
 coll_status connected_open(const struct fi_info *info, const struct link_events *events,
-                           void *context, struct link_port **port, struct fault *fault)
+                           void *context, struct link_port **port, struct error *err)
 {
     struct connected_port *opened = calloc(1, sizeof(*opened));
     if (!opened)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory for a network port");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a network port");
     opened->base.functions = &connected_functions;
     opened->events = events;
     opened->context = context;
@@ -340,7 +343,7 @@ coll_status connected_open(const struct fi_info *info, const struct link_events 
     int error = fabric_open(&opened->fabric, info);
     if (error || (error = connected_listen(opened))) {
         connected_close(&opened->base);
-        return fabric_explain(info, error, fault);
+        return fabric_explain(info, error, err);
     }
     *port = &opened->base;
     return COLL_OK;

@@ -24,7 +24,7 @@ struct connected_port {
     size_t spare_packet_count;
 };
 
-struct connection {
+struct msg_connection {
     struct link base;
     struct connected_port *port;
     struct fid_ep *endpoint;
@@ -36,7 +36,7 @@ struct connection {
 
     /* Every operation is on one of these lists, or is the claimed packet. */
     struct list waiting_receives, waiting_transmits, posted;
-    struct operation *claimed;
+    struct msg_operation *claimed;
     unsigned packets, writes; /* under way */
     size_t write_bytes;
     unsigned injected; /* packets since the last one that had a completion */
@@ -47,27 +47,27 @@ static inline struct connected_port *connected_port_of(struct link_port *port)
     return CONTAINER_OF(port, struct connected_port, base);
 }
 
-static inline struct connection *connection_of(struct link *link)
+static inline struct msg_connection *connection_of(struct link *link)
 {
-    return CONTAINER_OF(link, struct connection, base);
+    return CONTAINER_OF(link, struct msg_connection, base);
 }
 
 /* connected.c */
-void connection_mark_up(struct connection *connection);
-void connection_end(struct connection *connection, const char *why);
-void connection_fail(struct connection *connection, int error);
+void connection_mark_up(struct msg_connection *connection);
+void connection_end(struct msg_connection *connection, const char *why);
+void connection_fail(struct msg_connection *connection, int error);
 
 /* connected_io.c */
-int connection_start_receiving(struct connection *connection);
-void connection_drop_operations(struct connection *connection);
+int connection_start_receiving(struct msg_connection *connection);
+void connection_drop_operations(struct msg_connection *connection);
 bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);
 void connected_free_spares(struct connected_port *port);
 
-int connected_expose(struct link *link, const struct link_buffer *buffer,
-                     struct link_target *target, struct link_region **region);
-void connected_conceal(struct link_port *port, struct link_region *region);
-uint8_t *connected_claim(struct link *link);
+int connected_register(struct link *link, const struct link_buffer *buffer,
+                       struct link_target *target, struct link_region **region);
+void connected_deregister(struct link_port *port, struct link_region *region);
+uint8_t *connected_acquire_packet(struct link *link);
 void connected_send(struct link *link, size_t bytes);
 int connected_write(struct link *link, const struct link_buffer *buffer,
                     const struct link_target *target, void *cookie);

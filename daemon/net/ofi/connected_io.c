@@ -13,10 +13,10 @@
 
 enum operation_kind { OPERATION_RECEIVE, OPERATION_PACKET, OPERATION_WRITE };
 
-struct operation {
+struct msg_operation {
     struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
     struct list in_list;
-    struct connection *connection;
+    struct msg_connection *connection;
     enum operation_kind kind;
     struct fid_mr *region; /* NULL if the provider needs none */
     uint8_t *data;
@@ -30,16 +30,17 @@ struct operation {
     uint8_t buffer[]; /* receives and packets */
 };
 
-static void operation_free(struct operation *operation)
+static void operation_free(struct msg_operation *operation)
 {
     fabric_release(operation->region);
     free(operation);
 }
 
-static struct operation *packet_take(struct connection *connection, enum operation_kind kind)
+static struct msg_operation *packet_take(struct msg_connection *connection,
+                                         enum operation_kind kind)
 {
     struct connected_port *port = connection->port;
-    struct operation *packet = list_first(&port->spare_packets, struct operation, in_list);
+    struct msg_operation *packet = list_first(&port->spare_packets, struct msg_operation, in_list);
     if (packet) {
         list_remove(&packet->in_list);
         port->spare_packet_count--;
@@ -62,7 +63,7 @@ static struct operation *packet_take(struct connection *connection, enum operati
     return packet;
 }
 
-static void operation_recycle(struct operation *operation)
+static void operation_recycle(struct msg_operation *operation)
 {
     struct connected_port *port = operation->connection->port;
     list_remove(&operation->in_list);
@@ -80,18 +81,18 @@ static void operation_recycle(struct operation *operation)
 
 void connected_free_spares(struct connected_port *port)
 {
-    list_for_each(struct operation, operation, &port->spare_packets, in_list)
+    list_for_each(struct msg_operation, operation, &port->spare_packets, in_list)
         operation_free(operation);
-    list_for_each(struct operation, operation, &port->spare_writes, in_list)
+    list_for_each(struct msg_operation, operation, &port->spare_writes, in_list)
         operation_free(operation);
 }
 
-static size_t write_step_bytes(const struct operation *write)
+static size_t write_step_bytes(const struct msg_operation *write)
 {
     return fabric_write_step(&write->connection->port->fabric, write->bytes - write->offset);
 }
 
-static ssize_t operation_issue(struct operation *operation)
+static ssize_t operation_issue(struct msg_operation *operation)
 {
     struct fid_ep *endpoint = operation->connection->endpoint;
     void *descriptor = fabric_descriptor(operation->region);
@@ -106,15 +107,15 @@ static ssize_t operation_issue(struct operation *operation)
     size_t bytes = write_step_bytes(operation);
     if (operation->offset + bytes < operation->bytes)
         return fi_write(endpoint, data, bytes, descriptor, 0, address, target->key, operation);
-    return fi_writedata(endpoint, data, bytes, descriptor, target->notice, 0, address, target->key,
-                        operation);
+    return fi_writedata(endpoint, data, bytes, descriptor, target->imm_data, 0, address,
+                        target->key, operation);
 }
 
 /* Issues waiting operations in order until the provider is full. Returns whether any went. */
-static bool connection_issue(struct connection *connection, struct list *waiting)
+static bool connection_issue(struct msg_connection *connection, struct list *waiting)
 {
     bool issued = false;
-    list_for_each(struct operation, operation, waiting, in_list) {
+    list_for_each(struct msg_operation, operation, waiting, in_list) {
         if (connection->ended || operation_issue(operation) != 0) {
             /* connected_retry() tells a full queue from an error, where events may run. */
             if (!connection->ended && list_empty(&connection->in_stalled))
@@ -128,9 +129,9 @@ static bool connection_issue(struct connection *connection, struct list *waiting
     return issued;
 }
 
-static void operation_submit(struct operation *operation)
+static void operation_submit(struct msg_operation *operation)
 {
-    struct connection *connection = operation->connection;
+    struct msg_connection *connection = operation->connection;
     struct list *waiting = operation->kind == OPERATION_RECEIVE ? &connection->waiting_receives
                                                                 : &connection->waiting_transmits;
     list_remove(&operation->in_list);
@@ -138,9 +139,9 @@ static void operation_submit(struct operation *operation)
     connection_issue(connection, waiting);
 }
 
-static void transmit_finish(struct operation *operation, const char *error)
+static void transmit_finish(struct msg_operation *operation, const char *error)
 {
-    struct connection *connection = operation->connection;
+    struct msg_connection *connection = operation->connection;
     void *cookie = operation->cookie;
     if (operation->kind == OPERATION_WRITE) {
         connection->writes--;
@@ -153,9 +154,9 @@ static void transmit_finish(struct operation *operation, const char *error)
         connection->port->events->sent(connection->base.owner, cookie, error);
 }
 
-static void operation_fail(struct operation *operation, int error)
+static void operation_fail(struct msg_operation *operation, int error)
 {
-    struct connection *connection = operation->connection;
+    struct msg_connection *connection = operation->connection;
     if (operation->kind != OPERATION_RECEIVE) {
         transmit_finish(operation, libfabric.describe(error));
         return;
@@ -169,9 +170,9 @@ static void operation_fail(struct operation *operation, int error)
         connection_fail(connection, error);
 }
 
-static bool connection_retry(struct connection *connection, struct list *waiting)
+static bool connection_retry(struct msg_connection *connection, struct list *waiting)
 {
-    struct operation *first = list_first(waiting, struct operation, in_list);
+    struct msg_operation *first = list_first(waiting, struct msg_operation, in_list);
     if (!first || connection->ended)
         return false;
     ssize_t error = operation_issue(first);
@@ -193,7 +194,7 @@ static bool connection_retry(struct connection *connection, struct list *waiting
 bool connected_retry(struct connected_port *port)
 {
     bool active = false;
-    list_for_each(struct connection, connection, &port->stalled, in_stalled) {
+    list_for_each(struct msg_connection, connection, &port->stalled, in_stalled) {
         active |= connection_retry(connection, &connection->waiting_receives);
         active |= connection_retry(connection, &connection->waiting_transmits);
         if (list_empty(&connection->waiting_receives) && list_empty(&connection->waiting_transmits))
@@ -202,11 +203,11 @@ bool connected_retry(struct connected_port *port)
     return active;
 }
 
-int connection_start_receiving(struct connection *connection)
+int connection_start_receiving(struct msg_connection *connection)
 {
     size_t count = min_u64(RECEIVES_PER_LINK, connection->port->fabric.info->rx_attr->size);
     for (size_t i = 0; i < count; i++) {
-        struct operation *receive = packet_take(connection, OPERATION_RECEIVE);
+        struct msg_operation *receive = packet_take(connection, OPERATION_RECEIVE);
         if (!receive)
             return -FI_ENOMEM;
         operation_submit(receive);
@@ -214,21 +215,21 @@ int connection_start_receiving(struct connection *connection)
     return 0;
 }
 
-void connection_drop_operations(struct connection *connection)
+void connection_drop_operations(struct msg_connection *connection)
 {
     struct list *lists[] = {&connection->posted, &connection->waiting_transmits,
                             &connection->waiting_receives};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
-        list_for_each(struct operation, operation, lists[i], in_list)
+        list_for_each(struct msg_operation, operation, lists[i], in_list)
             operation_fail(operation, FI_ECANCELED);
     if (connection->claimed)
         operation_recycle(connection->claimed);
     connection->claimed = NULL;
 }
 
-static void operation_complete(struct operation *operation, size_t received_bytes)
+static void operation_complete(struct msg_operation *operation, size_t received_bytes)
 {
-    struct connection *connection = operation->connection;
+    struct msg_connection *connection = operation->connection;
     if (operation->kind == OPERATION_RECEIVE) {
         connection_mark_up(connection); /* a packet can overtake the event */
         if (connection->base.owner && !connection->deaf)
@@ -248,8 +249,8 @@ static void operation_complete(struct operation *operation, size_t received_byte
 }
 
 /* A write that lands here has an operation only if it uses up a receive. */
-static struct operation *completion_operation(const struct connected_port *port, uint64_t flags,
-                                              void *context)
+static struct msg_operation *completion_operation(const struct connected_port *port, uint64_t flags,
+                                                  void *context)
 {
     const struct fi_info *info = port->fabric.info;
     bool uses_receive = (info->mode | info->rx_attr->mode) & FI_RX_CQ_DATA;
@@ -258,7 +259,7 @@ static struct operation *completion_operation(const struct connected_port *port,
 
 static void connected_complete(struct connected_port *port, const struct fi_cq_data_entry *entry)
 {
-    struct operation *operation = completion_operation(port, entry->flags, entry->op_context);
+    struct msg_operation *operation = completion_operation(port, entry->flags, entry->op_context);
     if (entry->flags & FI_REMOTE_WRITE) {
         if (entry->flags & FI_REMOTE_CQ_DATA)
             port->events->written(port->context, entry->data);
@@ -280,7 +281,7 @@ bool connected_read_completions(struct connected_port *port)
 
     struct fi_cq_err_entry entry = {0};
     while (fi_cq_readerr(port->completions, &entry, 0) > 0) {
-        struct operation *operation = completion_operation(port, entry.flags, entry.op_context);
+        struct msg_operation *operation = completion_operation(port, entry.flags, entry.op_context);
         if (operation)
             operation_fail(operation, entry.err);
         entry = (struct fi_cq_err_entry){0};
@@ -288,24 +289,24 @@ bool connected_read_completions(struct connected_port *port)
     return true;
 }
 
-int connected_expose(struct link *link, const struct link_buffer *buffer,
-                     struct link_target *target, struct link_region **region)
+int connected_register(struct link *link, const struct link_buffer *buffer,
+                       struct link_target *target, struct link_region **region)
 {
     struct fid_mr *registered = NULL;
     int error =
-        fabric_expose(&connection_of(link)->port->fabric, NULL, buffer, target, &registered);
+        fabric_register(&connection_of(link)->port->fabric, NULL, buffer, target, &registered);
     *region = (struct link_region *)registered;
     return error;
 }
 
-void connected_conceal(UNUSED struct link_port *port, struct link_region *region)
+void connected_deregister(UNUSED struct link_port *port, struct link_region *region)
 {
     fi_close(&((struct fid_mr *)region)->fid);
 }
 
-uint8_t *connected_claim(struct link *link)
+uint8_t *connected_acquire_packet(struct link *link)
 {
-    struct connection *connection = connection_of(link);
+    struct msg_connection *connection = connection_of(link);
     if (connection->ended || connection->packets >= PACKETS_PER_LINK)
         return NULL;
     if (!connection->claimed)
@@ -317,7 +318,7 @@ uint8_t *connected_claim(struct link *link)
 }
 
 /* Injecting saves a completion. Now and then one is needed, or nothing would bound the queue. */
-static bool connection_inject(struct connection *connection, const uint8_t *data, size_t bytes)
+static bool connection_inject(struct msg_connection *connection, const uint8_t *data, size_t bytes)
 {
     return !connection->ended && bytes <= connection->port->fabric.info->tx_attr->inject_size &&
            connection->injected++ < INJECTS_PER_COMPLETION &&
@@ -327,8 +328,8 @@ static bool connection_inject(struct connection *connection, const uint8_t *data
 
 void connected_send(struct link *link, size_t bytes)
 {
-    struct connection *connection = connection_of(link);
-    struct operation *packet = connection->claimed;
+    struct msg_connection *connection = connection_of(link);
+    struct msg_operation *packet = connection->claimed;
     if (connection_inject(connection, packet->data, bytes))
         return;
     connection->claimed = NULL;
@@ -341,25 +342,25 @@ void connected_send(struct link *link, size_t bytes)
 int connected_write(struct link *link, const struct link_buffer *buffer,
                     const struct link_target *target, void *cookie)
 {
-    struct connection *connection = connection_of(link);
+    struct msg_connection *connection = connection_of(link);
     struct connected_port *port = connection->port;
     if (connection->ended || connection->writes >= LINK_WRITES ||
         connection->write_bytes >= LINK_WRITE_BYTES)
         return -EAGAIN;
 
-    struct operation *write = list_first(&port->spare_writes, struct operation, in_list);
+    struct msg_operation *write = list_first(&port->spare_writes, struct msg_operation, in_list);
     if (write)
         list_remove(&write->in_list);
     else
         write = malloc(sizeof(*write));
     if (!write)
         return -ENOMEM;
-    *write = (struct operation){.connection = connection,
-                                .kind = OPERATION_WRITE,
-                                .data = buffer->data,
-                                .bytes = buffer->bytes,
-                                .target = *target,
-                                .cookie = cookie};
+    *write = (struct msg_operation){.connection = connection,
+                                    .kind = OPERATION_WRITE,
+                                    .data = buffer->data,
+                                    .bytes = buffer->bytes,
+                                    .target = *target,
+                                    .cookie = cookie};
     list_init(&write->in_list);
     int error = fabric_register_local(&port->fabric, NULL, buffer, FI_WRITE, &write->region);
     if (error) {

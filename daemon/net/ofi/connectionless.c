@@ -1,168 +1,172 @@
-/* Making, watching and ending associations. connectionless.h describes the design. */
+/* Making, watching and ending virtual connections. connectionless.h describes the design. */
 #include "daemon/net/ofi/connectionless.h"
 
 #include <stdio.h>
 
-#define BEAT_TIME (1 * SECOND)
-#define CALL_BYTES (2 * (1 + LINK_ADDRESS_BYTES) + LINK_GREETING_BYTES)
+#define HEARTBEAT_TIME (1 * SECOND)
+#define CALL_BYTES (2 * (1 + LINK_ADDRESS_BYTES) + LINK_PRIVATE_DATA_BYTES)
 
 /* Where no descriptor tells of work, a nap lasts this fraction of the time since the last. */
 #define NAP_FRACTION 16
 #define SHORTEST_NAP (20 * MICROSECOND)
 #define LONGEST_NAP (5 * MILLISECOND)
 
-struct call {
+struct connect_request {
     struct link_address address, bulk_address;
-    uint8_t greeting[LINK_GREETING_BYTES];
+    uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 
-static void walk_call(struct walk *walk, struct call *call)
+static void serialize_call(struct serializer *serializer, struct connect_request *call)
 {
-    walk_address(walk, &call->address);
-    walk_address(walk, &call->bulk_address);
-    walk_bytes(walk, call->greeting, sizeof(call->greeting));
+    serialize_address(serializer, &call->address);
+    serialize_address(serializer, &call->bulk_address);
+    serialize_bytes(serializer, call->private_data, sizeof(call->private_data));
 }
 
-struct association *association_find(const struct connectionless_port *port, uint64_t token)
+struct virtual_conn *virtual_conn_find(const struct connectionless_port *port, uint64_t token)
 {
-    struct table_node *node = table_find(&port->by_token, token, NULL);
-    return node ? CONTAINER_OF(node, struct association, in_table) : NULL;
+    struct hash_node *node = hash_table_find(&port->by_token, token, NULL);
+    return node ? CONTAINER_OF(node, struct virtual_conn, in_table) : NULL;
 }
 
-static struct association *association_new(struct connectionless_port *port, uint64_t token,
-                                           enum association_state state)
+static struct virtual_conn *virtual_conn_new(struct connectionless_port *port, uint64_t token,
+                                             enum virtual_conn_state state)
 {
-    struct association *association = calloc(1, sizeof(*association));
-    if (!association)
+    struct virtual_conn *virtual_conn = calloc(1, sizeof(*virtual_conn));
+    if (!virtual_conn)
         return NULL;
-    association->port = port;
-    association->state = state;
-    struct list *lists[] = {&association->in_stalled,     &association->backlog,
-                            &association->ready,          &association->early,
-                            &association->waiting_writes, &association->posted_writes,
-                            &association->regions};
+    virtual_conn->port = port;
+    virtual_conn->state = state;
+    struct list *lists[] = {&virtual_conn->in_stalled,     &virtual_conn->backlog,
+                            &virtual_conn->ready,          &virtual_conn->early,
+                            &virtual_conn->waiting_writes, &virtual_conn->posted_writes,
+                            &virtual_conn->regions};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
-    list_append(&port->live, &association->in_port);
-    table_insert(&port->by_token, &association->in_table, token);
-    return association;
+    list_append(&port->live, &virtual_conn->in_port);
+    hash_table_insert(&port->by_token, &virtual_conn->in_table, token);
+    return virtual_conn;
 }
 
-static void association_free(struct association *association)
+static void virtual_conn_free(struct virtual_conn *virtual_conn)
 {
-    messages_drop(association);
-    if (association->contact)
-        association->contact->users--;
-    list_remove(&association->in_stalled);
-    list_remove(&association->in_port);
-    free(association->packet);
-    free(association);
+    messages_drop(virtual_conn);
+    if (virtual_conn->av_entry)
+        virtual_conn->av_entry->users--;
+    list_remove(&virtual_conn->in_stalled);
+    list_remove(&virtual_conn->in_port);
+    free(virtual_conn->packet);
+    free(virtual_conn);
 }
 
 /* Ends it without a word to the other side. */
-static void association_forsake(struct association *association, const char *why)
+static void virtual_conn_forsake(struct virtual_conn *virtual_conn, const char *why)
 {
-    if (!association_is_live(association))
+    if (!virtual_conn_is_live(virtual_conn))
         return;
-    association->state = ASSOCIATION_ENDED;
-    association->silent_ticks = 0;
-    snprintf(association->why, sizeof(association->why), "%s", why);
-    messages_drop(association);
-    table_remove(&association->port->by_token, &association->in_table);
-    list_remove(&association->in_port);
-    list_append(&association->port->ended, &association->in_port);
+    virtual_conn->state = VIRTUAL_CONN_ENDED;
+    virtual_conn->silent_ticks = 0;
+    snprintf(virtual_conn->why, sizeof(virtual_conn->why), "%s", why);
+    messages_drop(virtual_conn);
+    hash_table_remove(&virtual_conn->port->by_token, &virtual_conn->in_table);
+    list_remove(&virtual_conn->in_port);
+    list_append(&virtual_conn->port->ended, &virtual_conn->in_port);
 }
 
-void association_end(struct association *association, const char *why)
+void virtual_conn_end(struct virtual_conn *virtual_conn, const char *why)
 {
-    if (!association_is_live(association))
+    if (!virtual_conn_is_live(virtual_conn))
         return;
-    association_forsake(association, why);
-    if (association->is_known)
-        messages_send(association, MESSAGE_END, NULL, 0);
+    virtual_conn_forsake(virtual_conn, why);
+    if (virtual_conn->is_known)
+        messages_send(virtual_conn, MESSAGE_END, NULL, 0);
 }
 
-void association_fail(struct association *association, int error)
+void virtual_conn_fail(struct virtual_conn *virtual_conn, int error)
 {
-    association_end(association, libfabric.describe(abs(error)));
+    virtual_conn_end(virtual_conn, libfabric.describe(abs(error)));
 }
 
-void association_stall(struct association *association)
+void virtual_conn_stall(struct virtual_conn *virtual_conn)
 {
-    if (list_empty(&association->in_stalled))
-        list_append(&association->port->stalled, &association->in_stalled);
+    if (list_empty(&virtual_conn->in_stalled))
+        list_append(&virtual_conn->port->stalled, &virtual_conn->in_stalled);
 }
 
-void association_mark_up(struct association *association)
+void virtual_conn_mark_up(struct virtual_conn *virtual_conn)
 {
-    association->state = ASSOCIATION_UP;
-    association->port->events->up(association->base.owner);
+    virtual_conn->state = VIRTUAL_CONN_UP;
+    virtual_conn->port->events->up(virtual_conn->base.owner);
 }
 
 static struct link *connectionless_connect(struct link_port *base,
                                            const struct link_address *address,
-                                           const uint8_t greeting[LINK_GREETING_BYTES], void *owner)
+                                           const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
+                                           void *owner)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    struct association *association = association_new(
-        port, random_take(&port->fabric.random, sizeof(uint64_t)), ASSOCIATION_CALLING);
-    if (!association)
+    struct virtual_conn *virtual_conn = virtual_conn_new(
+        port, random_take(&port->fabric.random, sizeof(uint64_t)), VIRTUAL_CONN_CALLING);
+    if (!virtual_conn)
         return NULL;
-    association->base.owner = owner;
+    virtual_conn->base.owner = owner;
     int error = bulk_open(port);
-    if (error || (error = station_contact(&port->messages, address, &association->contact))) {
-        association_fail(association, error);
-        return &association->base;
+    if (error ||
+        (error = rdm_endpoint_av_entry(&port->messages, address, &virtual_conn->av_entry))) {
+        virtual_conn_fail(virtual_conn, error);
+        return &virtual_conn->base;
     }
     uint8_t body[CALL_BYTES];
-    struct call call = {.address = base->address, .bulk_address = port->bulk.address};
-    struct walk walk = {.output = body, .size = sizeof(body)};
-    memcpy(call.greeting, greeting, sizeof(call.greeting));
-    walk_call(&walk, &call);
-    messages_send(association, MESSAGE_CALL, body, walk.at);
-    bulk_welcome(association);
-    return &association->base;
+    struct connect_request call = {.address = base->address, .bulk_address = port->bulk.address};
+    struct serializer serializer = {.output = body, .size = sizeof(body)};
+    memcpy(call.private_data, private_data, sizeof(call.private_data));
+    serialize_call(&serializer, &call);
+    messages_send(virtual_conn, MESSAGE_CALL, body, serializer.at);
+    bulk_welcome(virtual_conn);
+    return &virtual_conn->base;
 }
 
-/* The association is up only when the caller speaks again: its call may have lain here for long. */
-void association_answer(struct connectionless_port *port, uint64_t token, struct walk *body)
+/* The virtual connection is up only when the caller speaks again: its call may have lain here for
+ * long. */
+void virtual_conn_answer(struct connectionless_port *port, uint64_t token, struct serializer *body)
 {
-    struct call call = {0};
-    walk_call(body, &call);
-    struct association *association =
-        body->failed ? NULL : association_new(port, token, ASSOCIATION_ANSWERING);
-    if (!association)
+    struct connect_request call = {0};
+    serialize_call(body, &call);
+    struct virtual_conn *virtual_conn =
+        body->failed ? NULL : virtual_conn_new(port, token, VIRTUAL_CONN_ANSWERING);
+    if (!virtual_conn)
         return;
-    int error = station_contact(&port->messages, &call.address, &association->contact);
-    association->is_known = !error;
+    int error = rdm_endpoint_av_entry(&port->messages, &call.address, &virtual_conn->av_entry);
+    virtual_conn->is_known = !error;
     if (error || (error = bulk_open(port))) {
-        association_fail(association, error);
+        virtual_conn_fail(virtual_conn, error);
         return;
     }
-    uint8_t refusal = port->events->called(port->context, &association->base, call.greeting);
+    uint8_t refusal = port->events->called(port->context, &virtual_conn->base, call.private_data);
     if (refusal) {
-        association_forsake(association, "refused");
-        messages_send(association, MESSAGE_REFUSE, &refusal, sizeof(refusal));
+        virtual_conn_forsake(virtual_conn, "refused");
+        messages_send(virtual_conn, MESSAGE_REFUSE, &refusal, sizeof(refusal));
         return;
     }
-    association->bulk_address = call.bulk_address;
-    messages_send_address(association, MESSAGE_ACCEPT, port->bulk.address);
-    bulk_welcome(association);
+    virtual_conn->bulk_address = call.bulk_address;
+    messages_send_address(virtual_conn, MESSAGE_ACCEPT, port->bulk.address);
+    bulk_welcome(virtual_conn);
 }
 
-/* A message about the association itself. */
-void association_hear(struct association *association, enum message_type type, struct walk *body)
+/* A message about the virtual connection itself. */
+void virtual_conn_hear(struct virtual_conn *virtual_conn, enum message_type type,
+                       struct serializer *body)
 {
-    bool calling = association->state == ASSOCIATION_CALLING;
+    bool calling = virtual_conn->state == VIRTUAL_CONN_CALLING;
     if (type == MESSAGE_END) {
-        association_forsake(association, "the connection was closed");
+        virtual_conn_forsake(virtual_conn, "the connection was closed");
     } else if (calling && type == MESSAGE_REFUSE) {
-        walk_number(body, association->refusal);
-        association_forsake(association, "Connection refused");
+        serialize_number(body, virtual_conn->refusal);
+        virtual_conn_forsake(virtual_conn, "Connection refused");
     } else if (calling && type == MESSAGE_ACCEPT) {
-        walk_address(body, &association->bulk_address);
-        association_mark_up(association);
-        messages_send(association, MESSAGE_BEAT, NULL, 0);
+        serialize_address(body, &virtual_conn->bulk_address);
+        virtual_conn_mark_up(virtual_conn);
+        messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
     } else {
         body->failed = true;
     }
@@ -170,25 +174,26 @@ void association_hear(struct association *association, enum message_type type, s
 
 static void connectionless_cut(struct link *link, const char *why)
 {
-    association_end(association_of(link), why);
+    virtual_conn_end(virtual_conn_of(link), why);
 }
 
 /* Silence is counted in ticks, so a stall of this daemon's own is not held against its peers. */
 static void connectionless_tick(struct connectionless_port *port)
 {
-    list_for_each(struct association, association, &port->live, in_port) {
-        if (association->state != ASSOCIATION_UP)
+    list_for_each(struct virtual_conn, virtual_conn, &port->live, in_port) {
+        if (virtual_conn->state != VIRTUAL_CONN_UP)
             continue; /* the owner times calls */
-        if (++association->silent_ticks > SILENT_BEATS)
-            association_end(association, "it has fallen silent");
-        else if (!association->has_spoken && list_empty(&association->ready))
-            messages_send(association, MESSAGE_BEAT, NULL, 0);
-        association->has_spoken = false;
+        if (++virtual_conn->silent_ticks > SILENT_HEARTBEATS)
+            virtual_conn_end(virtual_conn, "it has fallen silent");
+        else if (!virtual_conn->has_spoken && list_empty(&virtual_conn->ready))
+            messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
+        virtual_conn->has_spoken = false;
     }
-    list_for_each(struct association, association, &port->stalled, in_stalled)
-        if (association->state == ASSOCIATION_GONE && ++association->silent_ticks > SILENT_BEATS)
-            association_free(association);
-    station_tick(&port->messages, SILENT_BEATS);
+    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled)
+        if (virtual_conn->state == VIRTUAL_CONN_GONE &&
+            ++virtual_conn->silent_ticks > SILENT_HEARTBEATS)
+            virtual_conn_free(virtual_conn);
+    rdm_endpoint_tick(&port->messages, SILENT_HEARTBEATS);
     bulk_tick(port);
 }
 
@@ -204,15 +209,15 @@ static bool connectionless_retry(struct connectionless_port *port, uint64_t now)
         return false;
     port->last_retry = now;
     bool active = false;
-    list_for_each(struct association, association, &port->stalled, in_stalled) {
-        active |= messages_issue(association);
-        active |= bulk_issue(association);
-        if (!list_empty(&association->ready) ||
-            (!list_empty(&association->waiting_writes) && !association->paused))
+    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled) {
+        active |= messages_issue(virtual_conn);
+        active |= bulk_issue(virtual_conn);
+        if (!list_empty(&virtual_conn->ready) ||
+            (!list_empty(&virtual_conn->waiting_writes) && !virtual_conn->paused))
             continue;
-        list_remove(&association->in_stalled);
-        if (association->state == ASSOCIATION_GONE)
-            association_free(association);
+        list_remove(&virtual_conn->in_stalled);
+        if (virtual_conn->state == VIRTUAL_CONN_GONE)
+            virtual_conn_free(virtual_conn);
     }
     return active;
 }
@@ -220,16 +225,16 @@ static bool connectionless_retry(struct connectionless_port *port, uint64_t now)
 static bool connectionless_reap(struct connectionless_port *port)
 {
     bool active = false;
-    list_for_each(struct association, association, &port->ended, in_port) {
-        if (!bulk_let_go(association))
+    list_for_each(struct virtual_conn, virtual_conn, &port->ended, in_port) {
+        if (!bulk_let_go(virtual_conn))
             continue;
         active = true;
-        if (association->base.owner)
-            port->events->down(association->base.owner, association->why, association->refusal);
-        association->state = ASSOCIATION_GONE;
-        list_remove(&association->in_port);
-        if (list_empty(&association->ready))
-            association_free(association);
+        if (virtual_conn->base.owner)
+            port->events->down(virtual_conn->base.owner, virtual_conn->why, virtual_conn->refusal);
+        virtual_conn->state = VIRTUAL_CONN_GONE;
+        list_remove(&virtual_conn->in_port);
+        if (list_empty(&virtual_conn->ready))
+            virtual_conn_free(virtual_conn);
     }
     return active;
 }
@@ -242,7 +247,7 @@ static bool connectionless_poll(struct link_port *base)
     uint64_t now = clock_now();
     if (!list_empty(&port->stalled))
         active |= connectionless_retry(port, now);
-    if (now - port->last_tick >= base->beat_time) {
+    if (now - port->last_tick >= base->heartbeat_time) {
         port->last_tick = now;
         connectionless_tick(port);
     }
@@ -256,12 +261,12 @@ static uint64_t connectionless_may_sleep(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
     port->polls_since_bulk = FABRIC_IDLE_POLLS;
-    if ((!list_empty(&port->ended) && !port->renewing) || !station_may_sleep(&port->messages) ||
-        !station_may_sleep(&port->bulk))
+    if ((!list_empty(&port->ended) && !port->renewing) ||
+        !rdm_endpoint_may_sleep(&port->messages) || !rdm_endpoint_may_sleep(&port->bulk))
         return 0;
     uint64_t now = clock_now(), time = UINT64_MAX;
-    if (port->messages.contact_count > 0 || port->bulk.contact_count > 0)
-        time = max_u64(port->last_tick + base->beat_time, now) - now;
+    if (port->messages.av_entry_count > 0 || port->bulk.av_entry_count > 0)
+        time = max_u64(port->last_tick + base->heartbeat_time, now) - now;
     if (!port->messages.wakes || port->renewing || !list_empty(&port->stalled) ||
         !list_empty(&port->unposted))
         time = min_u64(time, max_u64(connectionless_retry_time(port, now), SHORTEST_NAP));
@@ -271,29 +276,29 @@ static uint64_t connectionless_may_sleep(struct link_port *base)
 static void connectionless_close(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    list_for_each(struct association, association, &port->live, in_port)
-        association_end(association, "");
+    list_for_each(struct virtual_conn, virtual_conn, &port->live, in_port)
+        virtual_conn_end(virtual_conn, "");
     bulk_close(port);
-    list_for_each(struct association, association, &port->ended, in_port) {
-        association->base.owner = NULL;
-        bulk_let_go(association);
-        association_free(association);
+    list_for_each(struct virtual_conn, virtual_conn, &port->ended, in_port) {
+        virtual_conn->base.owner = NULL;
+        bulk_let_go(virtual_conn);
+        virtual_conn_free(virtual_conn);
     }
-    list_for_each(struct association, association, &port->stalled, in_stalled)
-        association_free(association);
+    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled)
+        virtual_conn_free(virtual_conn);
     bulk_free_spares(port);
     messages_close(port);
     fabric_close(&port->fabric);
-    table_destroy(&port->by_token);
+    hash_table_destroy(&port->by_token);
     free(port);
 }
 
 static const struct link_functions connectionless_functions = {
     .connect = connectionless_connect,
     .cut = connectionless_cut,
-    .expose = connectionless_expose,
-    .conceal = connectionless_conceal,
-    .claim = connectionless_claim,
+    .mr_register = connectionless_register,
+    .mr_deregister = connectionless_deregister,
+    .acquire_packet = connectionless_acquire_packet,
     .send = connectionless_send,
     .write = connectionless_write,
     .poll = connectionless_poll,
@@ -302,12 +307,12 @@ static const struct link_functions connectionless_functions = {
 };
 
 coll_status connectionless_open(const struct fi_info *info, const struct link_events *events,
-                                void *context, struct link_port **port, struct fault *fault)
+                                void *context, struct link_port **port, struct error *err)
 {
     struct connectionless_port *opened = calloc(1, sizeof(*opened));
-    if (!opened || !table_init(&opened->by_token)) {
+    if (!opened || !hash_table_init(&opened->by_token)) {
         free(opened);
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory for a network port");
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a network port");
     }
     opened->events = events;
     opened->context = context;
@@ -320,14 +325,14 @@ coll_status connectionless_open(const struct fi_info *info, const struct link_ev
     int error = fabric_open(&opened->fabric, info);
     if (error || (error = messages_open(opened)) || (error = bulk_open(opened))) {
         connectionless_close(&opened->base);
-        return fabric_explain(info, error, fault);
+        return fabric_explain(info, error, err);
     }
     opened->base = (struct link_port){.functions = &connectionless_functions,
                                       .fabric = &opened->fabric,
                                       .address = opened->messages.address,
-                                      .notice_bytes = sizeof(uint64_t),
+                                      .imm_data_bytes = sizeof(uint64_t),
                                       .fd = opened->fabric.fd,
-                                      .beat_time = BEAT_TIME};
+                                      .heartbeat_time = HEARTBEAT_TIME};
     *port = &opened->base;
     return COLL_OK;
 }

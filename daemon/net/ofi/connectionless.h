@@ -1,11 +1,11 @@
 /*
  * Links over FI_EP_RDM. Such a provider has no calls, no order that we could count on, and no word
- * of a peer's death, so an association supplies them with messages of its own.
+ * of a peer's death, so a virtual connection supplies them with messages of its own.
  *
  * Nor can it cancel: the only promise that it has let go of a buffer is a closed endpoint. So a
  * port has two. The message endpoint has the port's address and sees only memory of ours, which can
- * wait for ever. Callers' memory goes through the bulk endpoint alone. When an association ends
- * with any of that at stake, the others let their writes run out, and the bulk endpoint is
+ * wait for ever. Callers' memory goes through the bulk endpoint alone. When a virtual connection
+ * ends with any of that at stake, the others let their writes run out, and the bulk endpoint is
  * replaced.
  *
  * A message is token:8 sequence:2 acknowledged:2 type:1, little-endian, and then what its type
@@ -19,21 +19,21 @@
 #include "daemon/net/ofi/endpoint.h"
 #include "daemon/net/serializer.h"
 
-/* An association ends after this many beats' time without a sign of life. */
-#define SILENT_BEATS 10
+/* A virtual connection ends after this many beats' time without a sign of life. */
+#define SILENT_HEARTBEATS 10
 
 enum message_type {
     /* Outside the sequence. */
     MESSAGE_CALL = 1, /* address, bulk address, greeting */
     MESSAGE_REFUSE,   /* refusal:1 */
-    MESSAGE_BEAT,
+    MESSAGE_HEARTBEAT,
     MESSAGE_END,
 
-    MESSAGE_ACCEPT, /* bulk address */
-    MESSAGE_PART,   /* of a packet, with more to come */
-    MESSAGE_PACKET, /* the last part */
-    MESSAGE_NOTICE, /* notice:8 of a write that has been delivered */
-    MESSAGE_PAUSE,  /* start no write, and answer when the last is over */
+    MESSAGE_ACCEPT,   /* bulk address */
+    MESSAGE_PART,     /* of a packet, with more to come */
+    MESSAGE_PACKET,   /* the last part */
+    MESSAGE_IMM_DATA, /* notice:8 of a write that has been delivered */
+    MESSAGE_PAUSE,    /* start no write, and answer when the last is over */
     MESSAGE_PAUSED,
     MESSAGE_RESUME, /* bulk address */
 };
@@ -41,13 +41,13 @@ enum message_type {
 struct connectionless_port {
     struct link_port base;
     struct fabric fabric;
-    struct station messages, bulk;
+    struct rdm_endpoint messages, bulk;
     const struct link_events *events;
     void *context;
 
-    struct table by_token;
-    struct list live, ended; /* associations */
-    struct list stalled;     /* associations with something that the provider had no room for */
+    struct hash_table by_token;
+    struct list live, ended; /* virtual connections */
+    struct list stalled; /* virtual connections with something that the provider had no room for */
     uint64_t last_tick, last_active, last_retry;
 
     size_t message_bytes;
@@ -63,21 +63,21 @@ struct connectionless_port {
     uint8_t packet[LINK_PACKET_BYTES]; /* the claimed one */
 };
 
-enum association_state {
-    ASSOCIATION_CALLING,
-    ASSOCIATION_ANSWERING,
-    ASSOCIATION_UP,
-    ASSOCIATION_ENDED, /* down() is due */
-    ASSOCIATION_GONE,  /* it only has its last message left to send */
+enum virtual_conn_state {
+    VIRTUAL_CONN_CALLING,
+    VIRTUAL_CONN_ANSWERING,
+    VIRTUAL_CONN_UP,
+    VIRTUAL_CONN_ENDED, /* down() is due */
+    VIRTUAL_CONN_GONE,  /* it only has its last message left to send */
 };
 
-struct association {
+struct virtual_conn {
     struct link base;
     struct connectionless_port *port;
-    struct table_node in_table; /* the hash is the token, which the caller drew */
+    struct hash_node in_table; /* the hash is the token, which the caller drew */
     struct list in_port, in_stalled;
-    enum association_state state;
-    struct contact *contact;
+    enum virtual_conn_state state;
+    struct av_entry *av_entry;
     unsigned silent_ticks;
     bool has_spoken; /* since the last tick */
     bool is_known;   /* a message has left, or come */
@@ -92,7 +92,7 @@ struct association {
     size_t packet_bytes;
 
     struct link_address bulk_address;
-    struct contact *bulk_contact; /* NULL until a write needs it */
+    struct av_entry *bulk_av_entry; /* NULL until a write needs it */
     struct list waiting_writes, posted_writes, regions;
     unsigned writes;
     size_t write_bytes;
@@ -105,36 +105,37 @@ static inline struct connectionless_port *connectionless_port_of(struct link_por
     return CONTAINER_OF(port, struct connectionless_port, base);
 }
 
-static inline struct association *association_of(struct link *link)
+static inline struct virtual_conn *virtual_conn_of(struct link *link)
 {
-    return CONTAINER_OF(link, struct association, base);
+    return CONTAINER_OF(link, struct virtual_conn, base);
 }
 
-static inline bool association_is_live(const struct association *association)
+static inline bool virtual_conn_is_live(const struct virtual_conn *virtual_conn)
 {
-    return association->state < ASSOCIATION_ENDED;
+    return virtual_conn->state < VIRTUAL_CONN_ENDED;
 }
 
 /* connectionless.c */
-struct association *association_find(const struct connectionless_port *port, uint64_t token);
-void association_answer(struct connectionless_port *port, uint64_t token, struct walk *body);
-void association_mark_up(struct association *association);
-void association_stall(struct association *association);
-void association_hear(struct association *association, enum message_type type, struct walk *body);
-void association_end(struct association *association, const char *why);
-void association_fail(struct association *association, int error);
+struct virtual_conn *virtual_conn_find(const struct connectionless_port *port, uint64_t token);
+void virtual_conn_answer(struct connectionless_port *port, uint64_t token, struct serializer *body);
+void virtual_conn_mark_up(struct virtual_conn *virtual_conn);
+void virtual_conn_stall(struct virtual_conn *virtual_conn);
+void virtual_conn_hear(struct virtual_conn *virtual_conn, enum message_type type,
+                       struct serializer *body);
+void virtual_conn_end(struct virtual_conn *virtual_conn, const char *why);
+void virtual_conn_fail(struct virtual_conn *virtual_conn, int error);
 
 /* messages.c */
 int messages_open(struct connectionless_port *port);
 void messages_close(struct connectionless_port *port);
 bool messages_poll(struct connectionless_port *port);
-void messages_send(struct association *association, enum message_type type, const void *body,
+void messages_send(struct virtual_conn *virtual_conn, enum message_type type, const void *body,
                    size_t bytes);
-void messages_send_address(struct association *association, enum message_type type,
+void messages_send_address(struct virtual_conn *virtual_conn, enum message_type type,
                            struct link_address address);
-bool messages_issue(struct association *association);
-void messages_drop(struct association *association);
-uint8_t *connectionless_claim(struct link *link);
+bool messages_issue(struct virtual_conn *virtual_conn);
+void messages_drop(struct virtual_conn *virtual_conn);
+uint8_t *connectionless_acquire_packet(struct link *link);
 void connectionless_send(struct link *link, size_t bytes);
 
 /* bulk.c */
@@ -143,12 +144,12 @@ void bulk_close(struct connectionless_port *port);
 void bulk_free_spares(struct connectionless_port *port);
 bool bulk_poll(struct connectionless_port *port, bool busy);
 void bulk_tick(struct connectionless_port *port);
-void bulk_welcome(struct association *association);
-void bulk_hear(struct association *association, enum message_type type, struct walk *body);
-bool bulk_issue(struct association *association);
-bool bulk_let_go(struct association *association);
-int connectionless_expose(struct link *link, const struct link_buffer *buffer,
-                          struct link_target *target, struct link_region **region);
-void connectionless_conceal(struct link_port *port, struct link_region *region);
+void bulk_welcome(struct virtual_conn *virtual_conn);
+void bulk_hear(struct virtual_conn *virtual_conn, enum message_type type, struct serializer *body);
+bool bulk_issue(struct virtual_conn *virtual_conn);
+bool bulk_let_go(struct virtual_conn *virtual_conn);
+int connectionless_register(struct link *link, const struct link_buffer *buffer,
+                            struct link_target *target, struct link_region **region);
+void connectionless_deregister(struct link_port *port, struct link_region *region);
 int connectionless_write(struct link *link, const struct link_buffer *buffer,
                          const struct link_target *target, void *cookie);

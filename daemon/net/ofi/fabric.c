@@ -13,7 +13,7 @@
 #define KEY_ATTEMPTS 8
 
 struct libfabric libfabric;
-static struct fault load_fault;
+static struct error load_error;
 
 static bool symbol_load(void *library, const char *name, void *function)
 {
@@ -32,18 +32,18 @@ static void libfabric_load_once(void)
         !symbol_load(library, "fi_freeinfo", (void *)&libfabric.free_info) ||
         !symbol_load(library, "fi_fabric", (void *)&libfabric.open_fabric) ||
         !symbol_load(library, "fi_strerror", (void *)&libfabric.describe))
-        fault_format(&load_fault, COLL_ERR_NETWORK,
+        error_format(&load_error, COLL_ERR_NETWORK,
                      "cannot load libfabric (%s): install libfabric1, and restart colld",
                      dlerror());
 }
 
-coll_status libfabric_load(struct fault *fault)
+coll_status libfabric_load(struct error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, libfabric_load_once);
-    if (load_fault.status != COLL_OK)
-        *fault = load_fault;
-    return load_fault.status;
+    if (load_error.status != COLL_OK)
+        *err = load_error;
+    return load_error.status;
 }
 
 int fabric_open(struct fabric *fabric, const struct fi_info *info)
@@ -67,9 +67,9 @@ void fabric_close(struct fabric *fabric)
         libfabric.free_info(fabric->info);
 }
 
-coll_status fabric_explain(const struct fi_info *info, int error, struct fault *fault)
+coll_status fabric_explain(const struct fi_info *info, int error, struct error *err)
 {
-    return fault_set(fault, COLL_ERR_NETWORK, "cannot open libfabric's provider \"%s\" on %s: %s",
+    return error_set(err, COLL_ERR_NETWORK, "cannot open libfabric's provider \"%s\" on %s: %s",
                      info->fabric_attr->prov_name, info->domain_attr->name,
                      libfabric.describe(-error));
 }
@@ -123,9 +123,8 @@ static int register_with_key(struct fabric *fabric, struct fid_ep *endpoint,
     return error;
 }
 
-static int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
-                           const struct link_buffer *buffer, uint64_t access,
-                           struct fid_mr **region)
+static int fabric_mr_reg(struct fabric *fabric, struct fid_ep *endpoint,
+                         const struct link_buffer *buffer, uint64_t access, struct fid_mr **region)
 {
     int error = -FI_ENOKEY; /* the key is taken */
     *region = NULL;
@@ -137,10 +136,11 @@ static int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
     return error == -FI_EAGAIN ? -FI_ENOMEM : error;
 }
 
-int fabric_expose(struct fabric *fabric, struct fid_ep *endpoint, const struct link_buffer *buffer,
-                  struct link_target *target, struct fid_mr **region)
+int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
+                    const struct link_buffer *buffer, struct link_target *target,
+                    struct fid_mr **region)
 {
-    int error = fabric_register(fabric, endpoint, buffer, FI_REMOTE_WRITE, region);
+    int error = fabric_mr_reg(fabric, endpoint, buffer, FI_REMOTE_WRITE, region);
     if (error)
         return error;
     target->address = fabric_needs(fabric, FI_MR_VIRT_ADDR) ? (uintptr_t)buffer->data : 0;
@@ -148,8 +148,8 @@ int fabric_expose(struct fabric *fabric, struct fid_ep *endpoint, const struct l
     return 0;
 }
 
-int fabric_expose_again(struct fabric *fabric, struct fid_ep *endpoint,
-                        const struct link_buffer *buffer, uint64_t key, struct fid_mr **region)
+int fabric_register_again(struct fabric *fabric, struct fid_ep *endpoint,
+                          const struct link_buffer *buffer, uint64_t key, struct fid_mr **region)
 {
     return register_with_key(fabric, endpoint, buffer, FI_REMOTE_WRITE, key, region);
 }
@@ -160,13 +160,13 @@ int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,
     *region = NULL;
     if (buffer->memory == NET_MEMORY_HOST && !fabric_needs(fabric, FI_MR_LOCAL))
         return 0;
-    return fabric_register(fabric, endpoint, buffer, access, region);
+    return fabric_mr_reg(fabric, endpoint, buffer, access, region);
 }
 
 bool fabric_reaches(struct fabric *fabric, const struct link_buffer *buffer)
 {
     struct fid_mr *region = NULL;
-    int error = fabric_register(fabric, NULL, buffer, FI_WRITE | FI_REMOTE_WRITE, &region);
+    int error = fabric_mr_reg(fabric, NULL, buffer, FI_WRITE | FI_REMOTE_WRITE, &region);
     fabric_release(region);
     return !error;
 }

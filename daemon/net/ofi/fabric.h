@@ -26,7 +26,7 @@ extern struct libfabric {
     __typeof__(fi_strerror) *describe;
 } libfabric;
 
-coll_status libfabric_load(struct fault *fault);
+coll_status libfabric_load(struct error *err);
 
 struct fabric {
     struct fi_info *info;
@@ -41,7 +41,7 @@ struct fabric {
 /* fabric_close() must follow, after a failure too. */
 int fabric_open(struct fabric *fabric, const struct fi_info *info);
 void fabric_close(struct fabric *fabric);
-coll_status fabric_explain(const struct fi_info *info, int error, struct fault *fault);
+coll_status fabric_explain(const struct fi_info *info, int error, struct error *err);
 
 int fabric_open_completions(struct fabric *fabric, enum fi_wait_obj wait, struct fid_cq **queue);
 
@@ -57,12 +57,13 @@ static inline bool fabric_needs(const struct fabric *fabric, int memory_mode)
  * Opens memory to writes through an endpoint, which matters only with FI_MR_ENDPOINT. The key is
  * unguessable if the provider lets us choose.
  */
-int fabric_expose(struct fabric *fabric, struct fid_ep *endpoint, const struct link_buffer *buffer,
-                  struct link_target *target, struct fid_mr **region);
+int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
+                    const struct link_buffer *buffer, struct link_target *target,
+                    struct fid_mr **region);
 
 /* The same under a key that we chose before. */
-int fabric_expose_again(struct fabric *fabric, struct fid_ep *endpoint,
-                        const struct link_buffer *buffer, uint64_t key, struct fid_mr **region);
+int fabric_register_again(struct fabric *fabric, struct fid_ep *endpoint,
+                          const struct link_buffer *buffer, uint64_t key, struct fid_mr **region);
 
 /* Registers memory that only this side names. Leaves NULL if the provider needs no region. */
 int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,

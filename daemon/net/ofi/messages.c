@@ -1,6 +1,6 @@
 /*
- * The messages of associations: their order, their window, and packets in parts. The window keeps a
- * peer that has stopped from using up the queues that all share.
+ * The messages of virtual connections: their order, their window, and packets in parts. The window
+ * keeps a peer that has stopped from using up the queues that all share.
  */
 #include "daemon/net/ofi/connectionless.h"
 
@@ -29,19 +29,19 @@ struct datagram {
     struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
     struct list in_list;
     struct connectionless_port *port;
-    struct contact *contact; /* of a send that is posted; NULL for a receive */
+    struct av_entry *av_entry; /* of a send that is posted; NULL for a receive */
     struct fid_mr *region;
     struct header header;
     size_t bytes;
     uint8_t buffer[];
 };
 
-static inline void walk_header(struct walk *walk, struct header *header)
+static inline void serialize_header(struct serializer *serializer, struct header *header)
 {
-    walk_number(walk, header->token);
-    walk_number(walk, header->sequence);
-    walk_number(walk, header->acknowledged);
-    walk_number(walk, header->type);
+    serialize_number(serializer, header->token);
+    serialize_number(serializer, header->sequence);
+    serialize_number(serializer, header->acknowledged);
+    serialize_number(serializer, header->type);
 }
 
 static bool is_sequenced(uint8_t type)
@@ -94,9 +94,9 @@ static void datagram_move(struct datagram *datagram, struct list *list)
     list_append(list, &datagram->in_list);
 }
 
-void messages_drop(struct association *association)
+void messages_drop(struct virtual_conn *virtual_conn)
 {
-    struct list *lists[] = {&association->backlog, &association->ready, &association->early};
+    struct list *lists[] = {&virtual_conn->backlog, &virtual_conn->ready, &virtual_conn->early};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_for_each(struct datagram, datagram, lists[i], in_list)
             datagram_recycle(datagram);
@@ -104,14 +104,14 @@ void messages_drop(struct association *association)
 
 /* --- Sending --- */
 
-static ssize_t datagram_issue(struct datagram *datagram, struct association *association)
+static ssize_t datagram_issue(struct datagram *datagram, struct virtual_conn *virtual_conn)
 {
     struct connectionless_port *port = datagram->port;
     struct fid_ep *endpoint = port->messages.endpoint;
-    fi_addr_t destination = association->contact->handle;
-    datagram->header.acknowledged = association->expected;
-    walk_header(&(struct walk){.output = datagram->buffer, .size = HEADER_BYTES},
-                &datagram->header);
+    fi_addr_t destination = virtual_conn->av_entry->handle;
+    datagram->header.acknowledged = virtual_conn->expected;
+    serialize_header(&(struct serializer){.output = datagram->buffer, .size = HEADER_BYTES},
+                     &datagram->header);
     if (datagram->bytes <= port->fabric.info->tx_attr->inject_size) {
         ssize_t error = fi_inject(endpoint, datagram->buffer, datagram->bytes, destination);
         if (!error)
@@ -122,154 +122,157 @@ static ssize_t datagram_issue(struct datagram *datagram, struct association *ass
                             fabric_descriptor(datagram->region), destination, datagram);
     if (error)
         return error;
-    datagram->contact = association->contact;
-    datagram->contact->users++;
+    datagram->av_entry = virtual_conn->av_entry;
+    datagram->av_entry->users++;
     datagram_move(datagram, &port->posted);
     return 0;
 }
 
 /* Hands the provider what is ready, until it is full. Returns whether any went. */
-bool messages_issue(struct association *association)
+bool messages_issue(struct virtual_conn *virtual_conn)
 {
     bool issued = false;
-    list_for_each(struct datagram, datagram, &association->ready, in_list) {
-        ssize_t error = datagram_issue(datagram, association);
+    list_for_each(struct datagram, datagram, &virtual_conn->ready, in_list) {
+        ssize_t error = datagram_issue(datagram, virtual_conn);
         if (error == -FI_EAGAIN) {
-            association_stall(association);
+            virtual_conn_stall(virtual_conn);
             break;
         }
         if (error) {
-            messages_drop(association);
-            association_fail(association, (int)error);
+            messages_drop(virtual_conn);
+            virtual_conn_fail(virtual_conn, (int)error);
             return true;
         }
-        association->answered = association->expected;
-        association->has_spoken = association->is_known = issued = true;
+        virtual_conn->answered = virtual_conn->expected;
+        virtual_conn->has_spoken = virtual_conn->is_known = issued = true;
     }
     return issued;
 }
 
 /* A caller's sequence starts only with the answer, since it might overtake the call. */
-static void messages_release(struct association *association)
+static void messages_release(struct virtual_conn *virtual_conn)
 {
-    list_for_each(struct datagram, datagram, &association->backlog, in_list) {
-        if (association->state == ASSOCIATION_CALLING ||
-            (uint16_t)(association->sent - association->acknowledged) >= WINDOW)
+    list_for_each(struct datagram, datagram, &virtual_conn->backlog, in_list) {
+        if (virtual_conn->state == VIRTUAL_CONN_CALLING ||
+            (uint16_t)(virtual_conn->sent - virtual_conn->acknowledged) >= WINDOW)
             break;
-        datagram->header.sequence = association->sent++;
-        datagram_move(datagram, &association->ready);
+        datagram->header.sequence = virtual_conn->sent++;
+        datagram_move(datagram, &virtual_conn->ready);
     }
-    if (list_empty(&association->in_stalled) || association->state == ASSOCIATION_UP)
-        messages_issue(association);
+    if (list_empty(&virtual_conn->in_stalled) || virtual_conn->state == VIRTUAL_CONN_UP)
+        messages_issue(virtual_conn);
 }
 
-void messages_send(struct association *association, enum message_type type, const void *body,
+void messages_send(struct virtual_conn *virtual_conn, enum message_type type, const void *body,
                    size_t bytes)
 {
-    if (!association_is_live(association) && type != MESSAGE_END && type != MESSAGE_REFUSE)
+    if (!virtual_conn_is_live(virtual_conn) && type != MESSAGE_END && type != MESSAGE_REFUSE)
         return;
-    struct datagram *datagram = datagram_take(association->port);
+    struct datagram *datagram = datagram_take(virtual_conn->port);
     if (!datagram) {
-        association_fail(association, FI_ENOMEM);
+        virtual_conn_fail(virtual_conn, FI_ENOMEM);
         return;
     }
-    datagram->header = (struct header){
-        .token = association->in_table.hash, .sequence = association->sent, .type = (uint8_t)type};
+    datagram->header = (struct header){.token = virtual_conn->in_table.hash,
+                                       .sequence = virtual_conn->sent,
+                                       .type = (uint8_t)type};
     datagram->bytes = HEADER_BYTES + bytes;
     if (bytes > 0)
         memcpy(datagram->buffer + HEADER_BYTES, body, bytes);
-    datagram_move(datagram, is_sequenced(type) ? &association->backlog : &association->ready);
-    messages_release(association);
+    datagram_move(datagram, is_sequenced(type) ? &virtual_conn->backlog : &virtual_conn->ready);
+    messages_release(virtual_conn);
 }
 
-void messages_send_address(struct association *association, enum message_type type,
+void messages_send_address(struct virtual_conn *virtual_conn, enum message_type type,
                            struct link_address address)
 {
     uint8_t body[1 + LINK_ADDRESS_BYTES];
-    struct walk walk = {.output = body, .size = sizeof(body)};
-    walk_address(&walk, &address);
-    messages_send(association, type, body, walk.at);
+    struct serializer serializer = {.output = body, .size = sizeof(body)};
+    serialize_address(&serializer, &address);
+    messages_send(virtual_conn, type, body, serializer.at);
 }
 
-uint8_t *connectionless_claim(struct link *link)
+uint8_t *connectionless_acquire_packet(struct link *link)
 {
-    struct association *association = association_of(link);
-    bool has_room = association->state == ASSOCIATION_UP && list_empty(&association->backlog);
-    return has_room ? association->port->packet : NULL;
+    struct virtual_conn *virtual_conn = virtual_conn_of(link);
+    bool has_room = virtual_conn->state == VIRTUAL_CONN_UP && list_empty(&virtual_conn->backlog);
+    return has_room ? virtual_conn->port->packet : NULL;
 }
 
 void connectionless_send(struct link *link, size_t bytes)
 {
-    struct association *association = association_of(link);
-    const uint8_t *packet = association->port->packet;
-    size_t part = association->port->message_bytes - HEADER_BYTES;
+    struct virtual_conn *virtual_conn = virtual_conn_of(link);
+    const uint8_t *packet = virtual_conn->port->packet;
+    size_t part = virtual_conn->port->message_bytes - HEADER_BYTES;
     for (; bytes > part; packet += part, bytes -= part)
-        messages_send(association, MESSAGE_PART, packet, part);
-    messages_send(association, MESSAGE_PACKET, packet, bytes);
+        messages_send(virtual_conn, MESSAGE_PART, packet, part);
+    messages_send(virtual_conn, MESSAGE_PACKET, packet, bytes);
 }
 
 /* --- Receiving --- */
 
-static void packet_hear(struct association *association, enum message_type type, struct walk *body)
+static void packet_hear(struct virtual_conn *virtual_conn, enum message_type type,
+                        struct serializer *body)
 {
     const uint8_t *data = body->input + body->at;
     size_t bytes = body->size - body->at;
-    if (type == MESSAGE_PART || association->packet_bytes > 0) {
-        if (!association->packet && !(association->packet = malloc(LINK_PACKET_BYTES))) {
-            association_fail(association, FI_ENOMEM);
+    if (type == MESSAGE_PART || virtual_conn->packet_bytes > 0) {
+        if (!virtual_conn->packet && !(virtual_conn->packet = malloc(LINK_PACKET_BYTES))) {
+            virtual_conn_fail(virtual_conn, FI_ENOMEM);
             return;
         }
-        if ((body->failed = !range_fits(association->packet_bytes, bytes, LINK_PACKET_BYTES)))
+        if ((body->failed = !range_fits(virtual_conn->packet_bytes, bytes, LINK_PACKET_BYTES)))
             return;
-        memcpy(association->packet + association->packet_bytes, data, bytes);
-        data = association->packet;
-        bytes = association->packet_bytes += bytes;
+        memcpy(virtual_conn->packet + virtual_conn->packet_bytes, data, bytes);
+        data = virtual_conn->packet;
+        bytes = virtual_conn->packet_bytes += bytes;
     }
     if (type == MESSAGE_PACKET) {
-        association->packet_bytes = 0;
-        association->port->events->received(association->base.owner, data, bytes);
+        virtual_conn->packet_bytes = 0;
+        virtual_conn->port->events->received(virtual_conn->base.owner, data, bytes);
     }
 }
 
-static void datagram_deliver(const struct datagram *datagram, struct association *association)
+static void datagram_deliver(const struct datagram *datagram, struct virtual_conn *virtual_conn)
 {
     enum message_type type = datagram->header.type;
-    struct walk body = {.input = datagram->buffer, .at = HEADER_BYTES, .size = datagram->bytes};
-    if (association->state != ASSOCIATION_UP || type <= MESSAGE_ACCEPT)
-        association_hear(association, type, &body);
+    struct serializer body = {
+        .input = datagram->buffer, .at = HEADER_BYTES, .size = datagram->bytes};
+    if (virtual_conn->state != VIRTUAL_CONN_UP || type <= MESSAGE_ACCEPT)
+        virtual_conn_hear(virtual_conn, type, &body);
     else if (type == MESSAGE_PART || type == MESSAGE_PACKET)
-        packet_hear(association, type, &body);
+        packet_hear(virtual_conn, type, &body);
     else
-        bulk_hear(association, type, &body);
+        bulk_hear(virtual_conn, type, &body);
     if (body.failed)
-        association_end(association, "it sent a malformed message");
+        virtual_conn_end(virtual_conn, "it sent a malformed message");
 }
 
 /* Copies it, so that the receive can be posted again. */
-static void datagram_keep(const struct datagram *datagram, struct association *association)
+static void datagram_keep(const struct datagram *datagram, struct virtual_conn *virtual_conn)
 {
     bool repeated = false;
-    list_for_each(struct datagram, other, &association->early, in_list)
+    list_for_each(struct datagram, other, &virtual_conn->early, in_list)
         repeated |= other->header.sequence == datagram->header.sequence;
-    if (repeated || (uint16_t)(datagram->header.sequence - association->expected) >= WINDOW) {
-        association_end(association, "it sent a message out of turn");
+    if (repeated || (uint16_t)(datagram->header.sequence - virtual_conn->expected) >= WINDOW) {
+        virtual_conn_end(virtual_conn, "it sent a message out of turn");
         return;
     }
     struct datagram *copy = datagram_take(datagram->port);
     if (!copy) {
-        association_fail(association, FI_ENOMEM);
+        virtual_conn_fail(virtual_conn, FI_ENOMEM);
         return;
     }
     copy->header = datagram->header;
     copy->bytes = datagram->bytes;
     memcpy(copy->buffer, datagram->buffer, datagram->bytes);
-    datagram_move(copy, &association->early);
+    datagram_move(copy, &virtual_conn->early);
 }
 
-static struct datagram *messages_take_early(struct association *association)
+static struct datagram *messages_take_early(struct virtual_conn *virtual_conn)
 {
-    list_for_each(struct datagram, datagram, &association->early, in_list) {
-        if (datagram->header.sequence == association->expected) {
+    list_for_each(struct datagram, datagram, &virtual_conn->early, in_list) {
+        if (datagram->header.sequence == virtual_conn->expected) {
             list_remove(&datagram->in_list);
             return datagram;
         }
@@ -277,85 +280,87 @@ static struct datagram *messages_take_early(struct association *association)
     return NULL;
 }
 
-static void messages_hear_in_turn(struct association *association, const struct datagram *datagram)
+static void messages_hear_in_turn(struct virtual_conn *virtual_conn,
+                                  const struct datagram *datagram)
 {
-    association->expected++;
-    datagram_deliver(datagram, association);
-    for (struct datagram *early; (early = messages_take_early(association));) {
-        association->expected++;
-        datagram_deliver(early, association);
+    virtual_conn->expected++;
+    datagram_deliver(datagram, virtual_conn);
+    for (struct datagram *early; (early = messages_take_early(virtual_conn));) {
+        virtual_conn->expected++;
+        datagram_deliver(early, virtual_conn);
         datagram_recycle(early);
     }
-    if ((uint16_t)(association->expected - association->answered) >= WINDOW / 2 &&
-        list_empty(&association->ready))
-        messages_send(association, MESSAGE_BEAT, NULL, 0);
+    if ((uint16_t)(virtual_conn->expected - virtual_conn->answered) >= WINDOW / 2 &&
+        list_empty(&virtual_conn->ready))
+        messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
 }
 
 /* An acknowledgement may be overtaken by a later one. */
-static void messages_acknowledge(struct association *association, uint16_t acknowledged)
+static void messages_acknowledge(struct virtual_conn *virtual_conn, uint16_t acknowledged)
 {
-    if ((uint16_t)(acknowledged - association->acknowledged) <=
-        (uint16_t)(association->sent - association->acknowledged))
-        association->acknowledged = acknowledged;
-    if (list_empty(&association->backlog))
+    if ((uint16_t)(acknowledged - virtual_conn->acknowledged) <=
+        (uint16_t)(virtual_conn->sent - virtual_conn->acknowledged))
+        virtual_conn->acknowledged = acknowledged;
+    if (list_empty(&virtual_conn->backlog))
         return;
-    messages_release(association);
-    if (list_empty(&association->backlog) && association->state == ASSOCIATION_UP)
-        association->port->events->sent(association->base.owner, NULL, NULL);
+    messages_release(virtual_conn);
+    if (list_empty(&virtual_conn->backlog) && virtual_conn->state == VIRTUAL_CONN_UP)
+        virtual_conn->port->events->sent(virtual_conn->base.owner, NULL, NULL);
 }
 
-static void association_receive(struct association *association, const struct datagram *datagram)
+static void virtual_conn_receive(struct virtual_conn *virtual_conn, const struct datagram *datagram)
 {
     const struct header *header = &datagram->header;
     if (header->type == MESSAGE_END || header->type == MESSAGE_REFUSE) {
-        datagram_deliver(datagram, association);
+        datagram_deliver(datagram, virtual_conn);
         return;
     }
-    if (association->state == ASSOCIATION_ANSWERING)
-        association_mark_up(association);
-    if (!association_is_live(association))
+    if (virtual_conn->state == VIRTUAL_CONN_ANSWERING)
+        virtual_conn_mark_up(virtual_conn);
+    if (!virtual_conn_is_live(virtual_conn))
         return;
-    /* Nothing beyond a gap is a sign of life, so a lost message ends the association too. */
-    bool in_turn = header->sequence == association->expected;
+    /* Nothing beyond a gap is a sign of life, so a lost message ends the virtual connection too. */
+    bool in_turn = header->sequence == virtual_conn->expected;
     if (in_turn)
-        association->silent_ticks = 0;
+        virtual_conn->silent_ticks = 0;
     if (is_sequenced(header->type) && in_turn)
-        messages_hear_in_turn(association, datagram);
+        messages_hear_in_turn(virtual_conn, datagram);
     else if (is_sequenced(header->type))
-        datagram_keep(datagram, association);
-    messages_acknowledge(association, header->acknowledged);
+        datagram_keep(datagram, virtual_conn);
+    messages_acknowledge(virtual_conn, header->acknowledged);
 }
 
 /* What has no known token is late, or a stranger's. */
 static void datagram_receive(struct datagram *datagram)
 {
-    struct walk walk = {.input = datagram->buffer, .size = datagram->bytes};
-    walk_header(&walk, &datagram->header);
-    if (walk.failed)
+    struct serializer serializer = {.input = datagram->buffer, .size = datagram->bytes};
+    serialize_header(&serializer, &datagram->header);
+    if (serializer.failed)
         return;
-    struct association *association = association_find(datagram->port, datagram->header.token);
-    if (datagram->header.type == MESSAGE_CALL && !association)
-        association_answer(datagram->port, datagram->header.token, &walk);
-    else if (datagram->header.type != MESSAGE_CALL && association)
-        association_receive(association, datagram);
+    struct virtual_conn *virtual_conn = virtual_conn_find(datagram->port, datagram->header.token);
+    if (datagram->header.type == MESSAGE_CALL && !virtual_conn)
+        virtual_conn_answer(datagram->port, datagram->header.token, &serializer);
+    else if (datagram->header.type != MESSAGE_CALL && virtual_conn)
+        virtual_conn_receive(virtual_conn, datagram);
 }
 
 static void datagram_complete(void *context, size_t bytes, int error)
 {
     struct datagram *datagram = context;
     struct connectionless_port *port = datagram->port;
-    if (!datagram->contact) {
+    if (!datagram->av_entry) {
         datagram->bytes = min_u64(bytes, port->message_bytes);
         datagram_receive(datagram);
         datagram_move(datagram, &port->unposted);
         return;
     }
-    struct association *association = error ? association_find(port, datagram->header.token) : NULL;
-    datagram->contact->users--;
-    datagram->contact = NULL;
+    struct virtual_conn *virtual_conn =
+        error ? virtual_conn_find(port, datagram->header.token) : NULL;
+    datagram->av_entry->users--;
+    datagram->av_entry = NULL;
     datagram_recycle(datagram);
-    if (association)
-        association_fail(association, error);
+    if (virtual_conn)
+        virtual_conn_fail(virtual_conn, error);
 }
 
 static int messages_post_receives(struct connectionless_port *port)
@@ -373,7 +378,7 @@ static int messages_post_receives(struct connectionless_port *port)
 bool messages_poll(struct connectionless_port *port)
 {
     messages_post_receives(port);
-    return station_poll(&port->messages, datagram_complete);
+    return rdm_endpoint_poll(&port->messages, datagram_complete);
 }
 
 int messages_open(struct connectionless_port *port)
@@ -384,7 +389,7 @@ int messages_open(struct connectionless_port *port)
         port->message_bytes = min_u64(port->message_bytes, info->tx_attr->inject_size);
     if (port->message_bytes < SHORTEST_LIMIT)
         return -FI_EMSGSIZE;
-    int error = station_open(&port->messages, &port->fabric);
+    int error = rdm_endpoint_open(&port->messages, &port->fabric);
     if (error)
         return error;
     for (size_t i = 0; i < min_u64(RECEIVES, info->rx_attr->size); i++) {
@@ -404,7 +409,7 @@ void messages_close(struct connectionless_port *port)
         list_for_each(struct datagram, datagram, lists[i], in_list)
             if (fabric_needs(&port->fabric, FI_MR_ENDPOINT))
                 fabric_release(datagram->region);
-    station_close(&port->messages);
+    rdm_endpoint_close(&port->messages);
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_for_each(struct datagram, datagram, lists[i], in_list)
             datagram_free(datagram);

@@ -11,18 +11,18 @@
 const struct provider preferred_providers[] = {
     {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}, {0}};
 
-static void name_add(char names[FAULT_TEXT_SIZE], const char *name)
+static void name_add(char names[ERROR_TEXT_SIZE], const char *name)
 {
     if (!text_is_among(name, names))
-        text_append(names, FAULT_TEXT_SIZE, "%s%s", *names ? " " : "", name);
+        text_append(names, ERROR_TEXT_SIZE, "%s%s", *names ? " " : "", name);
 }
 
-coll_status provider_check_name(const char *name, struct fault *fault)
+coll_status provider_check_name(const char *name, struct error *err)
 {
-    char known[FAULT_TEXT_SIZE] = "", parts[FAULT_TEXT_SIZE];
+    char known[ERROR_TEXT_SIZE] = "", parts[ERROR_TEXT_SIZE];
     struct fi_info *all = NULL;
-    if (libfabric_load(fault))
-        return fault->status;
+    if (libfabric_load(err))
+        return err->status;
     for (const struct provider *provider = preferred_providers; provider->name; provider++)
         name_add(known, provider->name);
     if (libfabric.get_info(API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &all))
@@ -34,7 +34,7 @@ coll_status provider_check_name(const char *name, struct fault *fault)
     snprintf(parts, sizeof parts, "%s", name);
     for (char *rest = parts, *part; (part = strsep(&rest, ";"));)
         if (*part && !text_is_among(part, known))
-            return fault_set(fault, COLL_ERR_INVALID, "there is no provider \"%s\"; choose from %s",
+            return error_set(err, COLL_ERR_INVALID, "there is no provider \"%s\"; choose from %s",
                              part, known);
     return COLL_OK;
 }
@@ -104,6 +104,6 @@ bool provider_suits(const struct fi_info *info)
 {
     if (info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN)
         return false;
-    /* Its messages are shorter than max_msg_size says. The same cards come as "efa" too. */
+    /* Its messages are shorter than max_msg_size says. The same net addresses come as "efa" too. */
     return strcmp(info->fabric_attr->name, "efa-direct") != 0;
 }

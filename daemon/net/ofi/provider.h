@@ -13,7 +13,7 @@ extern const struct provider preferred_providers[];
 
 /* Refuses a name that neither colld nor libfabric knows. Whether this node can use it is not asked.
  */
-coll_status provider_check_name(const char *name, struct fault *fault);
+coll_status provider_check_name(const char *name, struct error *err);
 
 /*
  * The provider's endpoints, on the interface with the numeric address `source` or, if that is NULL,

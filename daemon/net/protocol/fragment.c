@@ -1,114 +1,117 @@
-/* The pieces of transfers that are not eager. */
+/* The fragments of transfers that are not eager. */
 #include "daemon/net/protocol/state.h"
 
 #include <errno.h>
 
-/* Takes the item's next bytes. NULL if out of memory. */
-static struct piece *piece_new(struct item *item, struct path *path, size_t bytes)
+/* Takes the op's next bytes. NULL if out of memory. */
+static struct fragment *fragment_new(struct net_op *op, struct path *path, size_t bytes)
 {
-    const struct net_transfer *transfer = item_transfer(item);
-    struct piece *piece = list_first(&item->peer->net->spare_pieces, struct piece, in_peer);
-    if (piece)
-        list_remove(&piece->in_peer);
-    else if (!(piece = malloc(sizeof(*piece))))
+    const struct net_transfer *transfer = net_op_transfer(op);
+    struct fragment *fragment =
+        list_first(&op->peer->net->spare_fragments, struct fragment, in_peer);
+    if (fragment)
+        list_remove(&fragment->in_peer);
+    else if (!(fragment = malloc(sizeof(*fragment))))
         return NULL;
-    *piece = (struct piece){.item = item,
-                            .path = path,
-                            .buffer = {(uint8_t *)transfer->data + item->divided, bytes,
-                                       transfer->memory, transfer->device}};
-    list_init(&piece->in_queue);
-    list_append(&item->peer->pieces, &piece->in_peer);
-    item->divided += bytes;
-    item->piece_count++;
+    *fragment = (struct fragment){.op = op,
+                                  .path = path,
+                                  .buffer = {(uint8_t *)transfer->data + op->divided, bytes,
+                                             transfer->memory, transfer->device}};
+    list_init(&fragment->in_queue);
+    list_append(&op->peer->fragments, &fragment->in_peer);
+    op->divided += bytes;
+    op->fragment_count++;
     path->used = true;
-    return piece;
+    return fragment;
 }
 
-void piece_free(struct piece *piece)
+void fragment_free(struct fragment *fragment)
 {
-    struct peer *peer = piece->item->peer;
+    struct peer *peer = fragment->op->peer;
     struct net *net = peer->net;
-    if (piece->state == PIECE_CREDITED) {
-        table_remove(&net->credited, &piece->in_table);
-        net->link->conceal(piece->path->rail->port, piece->region);
-    } else if (piece->state == PIECE_WRITING) {
+    if (fragment->state == FRAGMENT_CTS_SENT) {
+        hash_table_remove(&net->cts_sent, &fragment->in_table);
+        net->link->mr_deregister(fragment->path->rail->port, fragment->region);
+    } else if (fragment->state == FRAGMENT_WRITING) {
         peer->writes_under_way--;
     }
-    piece->item->piece_count--;
-    list_remove(&piece->in_queue);
-    list_remove(&piece->in_peer);
-    list_append(net->spare_pieces.next, &piece->in_peer);
+    fragment->op->fragment_count--;
+    list_remove(&fragment->in_queue);
+    list_remove(&fragment->in_peer);
+    list_append(net->spare_fragments.next, &fragment->in_peer);
 }
 
-void piece_free_spares(struct net *net)
+void fragment_free_spares(struct net *net)
 {
-    list_for_each(struct piece, piece, &net->spare_pieces, in_peer)
-        free(piece);
+    list_for_each(struct fragment, fragment, &net->spare_fragments, in_peer)
+        free(fragment);
 }
 
 /* Notices are random, so they serve as their own hashes, and no peer can guess another's. */
-struct piece *piece_find_credited(const struct net *net, uint64_t notice)
+struct fragment *fragment_find_cts_sent(const struct net *net, uint64_t imm_data)
 {
-    struct table_node *node = table_find(&net->credited, notice, NULL);
-    return node ? CONTAINER_OF(node, struct piece, in_table) : NULL;
+    struct hash_node *node = hash_table_find(&net->cts_sent, imm_data, NULL);
+    return node ? CONTAINER_OF(node, struct fragment, in_table) : NULL;
 }
 
-/* Opens the next bytes of a receive to its peer, and fills in the credit for them. */
-int piece_expose(struct item *receive, struct path *path, size_t bytes, struct credit *credit)
+/* Opens the next bytes of a receive to its peer, and fills in the CTS for them. */
+int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts)
 {
     struct net *net = receive->peer->net;
-    struct piece *piece = piece_new(receive, path, bytes);
-    if (!piece)
+    struct fragment *fragment = fragment_new(receive, path, bytes);
+    if (!fragment)
         return -ENOMEM;
-    int error = net->link->expose(path->link, &piece->buffer, &piece->target, &piece->region);
+    int error =
+        net->link->mr_register(path->link, &fragment->buffer, &fragment->target, &fragment->region);
     if (error) {
-        piece_free(piece);
+        fragment_free(fragment);
         return error;
     }
     do
-        piece->target.notice = random_take(&net->random, path->rail->port->notice_bytes);
-    while (piece_find_credited(net, piece->target.notice));
-    piece->state = PIECE_CREDITED;
-    table_insert(&net->credited, &piece->in_table, piece->target.notice);
-    *credit = (struct credit){piece->target, bytes, (uint8_t)(path - path->peer->paths)};
+        fragment->target.imm_data = random_take(&net->random, path->rail->port->imm_data_bytes);
+    while (fragment_find_cts_sent(net, fragment->target.imm_data));
+    fragment->state = FRAGMENT_CTS_SENT;
+    hash_table_insert(&net->cts_sent, &fragment->in_table, fragment->target.imm_data);
+    *cts = (struct cts){fragment->target, bytes, (uint8_t)(path - path->peer->paths)};
     return 0;
 }
 
-/* Queues the next bytes of a send that awaits credit. Returns false if they will never go. */
-bool piece_queue(struct item *send, const struct credit *credit)
+/* Queues the next bytes of a send that awaits CTS. Returns false if they will never go. */
+bool fragment_queue(struct net_op *send, const struct cts *cts)
 {
     struct peer *peer = send->peer;
-    struct path *path = &peer->paths[credit->path];
-    size_t left = item_transfer(send)->bytes - send->divided;
-    if (!path->link || credit->bytes > left) {
-        /* While the session drains, paths go before their credits do. */
+    struct path *path = &peer->paths[cts->path];
+    size_t left = net_op_transfer(send)->bytes - send->divided;
+    if (!path->link || cts->bytes > left) {
+        /* While the session drains, paths go before their CTS frames do. */
         if (peer->state == PEER_UP)
             peer_cut(peer, path->link ? "it gave credit beyond the end of a transfer"
                                       : "it gave credit on a path that is down");
         return false;
     }
-    struct piece *piece = piece_new(send, path, credit->bytes);
-    if (!piece) {
+    struct fragment *fragment = fragment_new(send, path, cts->bytes);
+    if (!fragment) {
         member_fail(send->member, "this daemon ran out of memory");
         return false;
     }
-    piece->target = credit->target;
-    list_append(&path->writes, &piece->in_queue);
-    if (credit->bytes == left)
-        item_loosen(send);
+    fragment->target = cts->target;
+    list_append(&path->writes, &fragment->in_queue);
+    if (cts->bytes == left)
+        net_op_loosen(send);
     peer_mark_busy(peer);
     return true;
 }
 
-/* The network has let go of the piece. A transfer that lacks one waits for its channel's end. */
-void piece_settle(struct piece *piece, bool delivered)
+/* The network has let go of the fragment. A transfer that lacks one waits for its net comm's end.
+ */
+void fragment_settle(struct fragment *fragment, bool delivered)
 {
-    struct item *item = piece->item;
-    struct peer *peer = item->peer;
-    item->moved += delivered ? piece->buffer.bytes : 0;
-    piece_free(piece);
-    bool complete = item->moved == item_transfer(item)->bytes;
-    if (item->piece_count == 0 && (complete || !item->member))
-        item_finish(peer->net, item, complete);
+    struct net_op *op = fragment->op;
+    struct peer *peer = op->peer;
+    op->moved += delivered ? fragment->buffer.bytes : 0;
+    fragment_free(fragment);
+    bool complete = op->moved == net_op_transfer(op)->bytes;
+    if (op->fragment_count == 0 && (complete || !op->member))
+        net_op_finish(peer->net, op, complete);
     peer_note_answer(peer, delivered);
 }

@@ -4,58 +4,60 @@
 #include <string.h>
 
 /* Keeps a frame until its transfer is posted. Returns false, and fails the member, if it cannot. */
-static bool inbox_hold(struct member *member, const struct frame *frame)
+static bool inbox_hold(struct comm_peer *member, const struct frame *frame)
 {
     bool eager = frame->type == FRAME_EAGER;
-    const struct net_channel *channel = member->channel;
-    if (channel->held_bytes >= channel->net->limits.held_bytes + channel->crowd_bytes) {
+    const struct net_comm *net_comm = member->net_comm;
+    if (net_comm->held_bytes >= net_comm->net->limits.held_bytes + net_comm->incast_bytes) {
         member_fail(member, "too much has arrived that no transfer was posted for");
         return false;
     }
-    struct item *note = note_new(member->peer, member, eager ? frame->bytes : 0);
-    if (!note) {
+    struct net_op *internal_op = internal_op_new(member->peer, member, eager ? frame->bytes : 0);
+    if (!internal_op) {
         member_fail(member, "this daemon ran out of memory");
         return false;
     }
-    struct net_transfer *held = item_transfer(note);
+    struct net_transfer *held = net_op_transfer(internal_op);
     held->label = frame->label;
     held->bytes = frame->bytes;
-    note->credit = frame->credit;
+    internal_op->cts = frame->cts;
     if (eager)
         memcpy(held->data, frame->data, frame->bytes);
-    item_wait(note, eager ? ITEM_HELD_DATA : ITEM_HELD_CREDIT);
+    net_op_wait(internal_op, eager ? NET_OP_HELD_DATA : NET_OP_HELD_CTS);
     return true;
 }
 
 static void inbox_eager(struct peer *peer, const struct frame *frame)
 {
-    struct member *member = member_find(peer, frame->channel);
+    struct comm_peer *member = member_find(peer, frame->net_comm);
     if (!member || member->broken)
         return;
-    struct item *receive = item_find_waiting(member, ITEM_AWAITS_DATA, &frame->label, frame->bytes);
+    struct net_op *receive =
+        net_op_find_waiting(member, NET_OP_AWAITS_DATA, &frame->label, frame->bytes);
     if (!receive) {
         inbox_hold(member, frame);
         return;
     }
-    memcpy(item_transfer(receive)->data, frame->data, frame->bytes);
-    item_finish(peer->net, receive, true);
+    memcpy(net_op_transfer(receive)->data, frame->data, frame->bytes);
+    net_op_finish(peer->net, receive, true);
 }
 
-/* Returns false if the credit will never be used. */
-static bool inbox_credit(struct peer *peer, const struct frame *frame)
+/* Returns false if the CTS will never be used. */
+static bool inbox_cts(struct peer *peer, const struct frame *frame)
 {
-    struct member *member = member_find(peer, frame->channel);
+    struct comm_peer *member = member_find(peer, frame->net_comm);
     if (!member || member->broken)
         return false;
-    struct item *send = item_find_waiting(member, ITEM_AWAITS_CREDIT, &frame->label, frame->bytes);
-    return send ? piece_queue(send, &frame->credit) : inbox_hold(member, frame);
+    struct net_op *send =
+        net_op_find_waiting(member, NET_OP_AWAITS_CTS, &frame->label, frame->bytes);
+    return send ? fragment_queue(send, &frame->cts) : inbox_hold(member, frame);
 }
 
-static void inbox_decline(struct peer *peer, uint64_t notice)
+static void inbox_cancel(struct peer *peer, uint64_t imm_data)
 {
-    struct piece *piece = piece_find_credited(peer->net, notice);
-    if (piece && piece->path->peer == peer)
-        piece_settle(piece, false);
+    struct fragment *fragment = fragment_find_cts_sent(peer->net, imm_data);
+    if (fragment && fragment->path->peer == peer)
+        fragment_settle(fragment, false);
     else
         peer_cut(peer, "it declined a credit that it was not given");
 }
@@ -63,22 +65,22 @@ static void inbox_decline(struct peer *peer, uint64_t notice)
 static void inbox_frame(struct path *path, const struct frame *frame)
 {
     struct peer *peer = path->peer;
-    struct member *member = NULL;
+    struct comm_peer *member = NULL;
     switch (frame->type) {
     case FRAME_EAGER:
         inbox_eager(peer, frame);
         break;
-    case FRAME_CREDIT:
-        if (!inbox_credit(peer, frame))
-            outbox_control(peer, FRAME_DECLINE, frame->credit.target.notice);
+    case FRAME_CTS:
+        if (!inbox_cts(peer, frame))
+            outbox_control(peer, FRAME_CANCEL, frame->cts.target.imm_data);
         break;
-    case FRAME_DECLINE:
-        inbox_decline(peer, frame->credit.target.notice);
+    case FRAME_CANCEL:
+        inbox_cancel(peer, frame->cts.target.imm_data);
         break;
     case FRAME_REVOKE:
-        member = member_find(peer, frame->channel);
+        member = member_find(peer, frame->net_comm);
         if (member)
-            member_decline_credits(member);
+            member_cancel_cts(member);
         break;
     case FRAME_FAREWELL:
         path_cut(path, "its daemon has shut down");
@@ -107,10 +109,10 @@ void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
 }
 
 /* An unknown notice names no peer to blame, and needed a valid key to get here. */
-void inbox_written(void *context, uint64_t notice)
+void inbox_written(void *context, uint64_t imm_data)
 {
     const struct rail *rail = context;
-    struct piece *piece = piece_find_credited(rail->context, notice);
-    if (piece)
-        piece_settle(piece, true);
+    struct fragment *fragment = fragment_find_cts_sent(rail->context, imm_data);
+    if (fragment)
+        fragment_settle(fragment, true);
 }

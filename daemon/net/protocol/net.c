@@ -28,12 +28,12 @@ static void net_free(struct net *net)
     close_fd(&net->fd);
     rails_close(&net->rails);
     locality_free(net->topology);
-    piece_free_spares(net);
-    note_free_spares(net);
-    table_destroy(&net->peers);
-    table_destroy(&net->members);
-    table_destroy(&net->waiting);
-    table_destroy(&net->credited);
+    fragment_free_spares(net);
+    internal_op_free_spares(net);
+    hash_table_destroy(&net->peers);
+    hash_table_destroy(&net->members);
+    hash_table_destroy(&net->waiting);
+    hash_table_destroy(&net->cts_sent);
     free(net);
 }
 
@@ -44,41 +44,41 @@ static struct net *net_new(void)
         return NULL;
     net->limits = default_limits;
     net->fd = -1;
-    list_init(&net->spare_pieces);
-    list_init(&net->channels);
+    list_init(&net->spare_fragments);
+    list_init(&net->net_comms);
     list_init(&net->all_peers);
     list_init(&net->busy_peers);
     list_init(&net->timed_peers);
     list_init(&net->losses);
     list_init(&net->finished);
-    for (size_t i = 0; i < NOTE_CLASSES; i++)
-        list_init(&net->spare_notes[i]);
-    if (table_init(&net->peers) && table_init(&net->members) && table_init(&net->waiting) &&
-        table_init(&net->credited))
+    for (size_t i = 0; i < INTERNAL_OP_CLASSES; i++)
+        list_init(&net->spare_internal_ops[i]);
+    if (hash_table_init(&net->peers) && hash_table_init(&net->members) &&
+        hash_table_init(&net->waiting) && hash_table_init(&net->cts_sent))
         return net;
     net_free(net);
     return NULL;
 }
 
-/* Rails that do not fit on the card can still call, though nobody calls them. */
-static void net_fill_card(struct net *net)
+/* Rails that do not fit on the net address can still call, though nobody calls them. */
+static void net_fill_net_address(struct net *net)
 {
     const struct net_info *info = &net->rails.info;
-    struct card *card = &net->card;
-    card->version = WIRE_VERSION;
-    card->id = random_take(&net->random, sizeof(card->id));
-    for (size_t i = 0; i < sizeof(card->ticket); i++)
-        card->ticket[i] = (uint8_t)random_take(&net->random, 1);
-    memcpy(card->provider, info->provider, sizeof(card->provider) - 1);
-    card->rail_count = (uint8_t)info->rail_count;
+    struct node_address *net_address = &net->net_address;
+    net_address->version = WIRE_VERSION;
+    net_address->id = random_take(&net->random, sizeof(net_address->id));
+    for (size_t i = 0; i < sizeof(net_address->auth_token); i++)
+        net_address->auth_token[i] = (uint8_t)random_take(&net->random, 1);
+    memcpy(net_address->provider, info->provider, sizeof(net_address->provider) - 1);
+    net_address->rail_count = (uint8_t)info->rail_count;
     for (uint32_t i = 0; i < info->rail_count; i++) {
         const struct rail *rail = &net->rails.of[i];
         bool is_tunnel = rail->interface.flags & IFF_POINTOPOINT;
-        card->rails[i] = (struct card_rail){is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits,
-                                            rail->port->address};
+        net_address->rails[i] = (struct node_address_rail){
+            is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits, rail->port->address};
     }
-    while (!card_encode(card, &net->encoded_card))
-        card->rail_count--;
+    while (!node_address_encode(net_address, &net->encoded_net_address))
+        net_address->rail_count--;
 }
 
 static bool net_watch_rails(struct net *net)
@@ -93,29 +93,28 @@ static bool net_watch_rails(struct net *net)
     return true;
 }
 
-static coll_status net_start(struct net *net, const struct net_options *options,
-                             struct fault *fault)
+static coll_status net_start(struct net *net, const struct net_options *options, struct error *err)
 {
     if (!random_refill(&net->random))
-        return fault_set(fault, COLL_ERR_NETWORK, "cannot get random numbers: %s", strerror(errno));
-    coll_status status = rails_open(&net->rails, options, &peer_events, net, fault);
+        return error_set(err, COLL_ERR_NETWORK, "cannot get random numbers: %s", strerror(errno));
+    coll_status status = rails_open(&net->rails, options, &peer_events, net, err);
     if (status != COLL_OK)
         return status;
     if (!net_watch_rails(net))
-        return fault_set(fault, COLL_ERR_NETWORK, "cannot watch the rails: %s", strerror(errno));
+        return error_set(err, COLL_ERR_NETWORK, "cannot watch the rails: %s", strerror(errno));
     net->link = net->rails.of[0].port->functions;
     net->topology = locality_load(&net->rails.info);
     net->seed = random_take(&net->random, sizeof(net->seed));
-    net_fill_card(net);
+    net_fill_net_address(net);
     return COLL_OK;
 }
 
-coll_status net_create(const struct net_options *options, struct net **net, struct fault *fault)
+coll_status net_create(const struct net_options *options, struct net **net, struct error *err)
 {
     struct net *opened = net_new();
     if (!opened)
-        return fault_set(fault, COLL_ERR_NO_MEMORY, "out of memory for the network");
-    coll_status status = net_start(opened, options, fault);
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for the network");
+    coll_status status = net_start(opened, options, err);
     if (status != COLL_OK) {
         net_free(opened);
         return status;
@@ -124,9 +123,9 @@ coll_status net_create(const struct net_options *options, struct net **net, stru
     return COLL_OK;
 }
 
-const struct net_card *net_card(const struct net *net)
+const struct net_address *net_address(const struct net *net)
 {
-    return &net->encoded_card;
+    return &net->encoded_net_address;
 }
 
 const struct net_info *net_info(const struct net *net)
@@ -178,12 +177,12 @@ static bool net_expire(struct net *net)
 
 static void net_report_losses(struct net *net)
 {
-    struct net_channel *channel = NULL;
-    while ((channel = list_first(&net->losses, struct net_channel, in_losses))) {
-        char why[sizeof(channel->why)]; /* the callback may free the channel */
-        memcpy(why, channel->why, sizeof(why));
-        list_remove(&channel->in_losses);
-        channel->lost(channel->context, channel->lost_node, why);
+    struct net_comm *net_comm = NULL;
+    while ((net_comm = list_first(&net->losses, struct net_comm, in_losses))) {
+        char why[sizeof(net_comm->why)]; /* the callback may free the net comm */
+        memcpy(why, net_comm->why, sizeof(why));
+        list_remove(&net_comm->in_losses);
+        net_comm->lost(net_comm->context, net_comm->lost_node, why);
     }
 }
 
@@ -197,12 +196,12 @@ static void net_report(struct net *net)
 {
     net_report_losses(net);
     const struct list *last = net->finished.previous;
-    struct item *item = NULL;
-    for (bool more = true; more && (item = list_first(&net->finished, struct item, in_queue));) {
-        struct net_transfer *transfer = item_transfer(item);
-        more = &item->in_queue != last;
-        list_remove(&item->in_queue);
-        transfer->done(transfer, item->delivered);
+    struct net_op *op = NULL;
+    for (bool more = true; more && (op = list_first(&net->finished, struct net_op, in_queue));) {
+        struct net_transfer *transfer = net_op_transfer(op);
+        more = &op->in_queue != last;
+        list_remove(&op->in_queue);
+        transfer->done(transfer, op->delivered);
     }
 }
 
@@ -250,7 +249,7 @@ static bool net_has_links(const struct net *net)
 static void net_take_leave(struct net *net)
 {
     list_for_each(struct peer, peer, &net->all_peers, in_net) {
-        list_for_each(struct member, member, &peer->members, in_peer)
+        list_for_each(struct comm_peer, member, &peer->members, in_peer)
             member_abandon(member);
         list_remove(&peer->in_timed);
         peer->deadline = peer->path_deadline = UINT64_MAX;
@@ -277,7 +276,7 @@ void net_close(struct net *net)
         peer_cut(peer, "closing");
     while (net_has_links(net) || net_has_reports(net))
         net_poll(net);
-    list_for_each(struct net_channel, channel, &net->channels, in_net)
-        net_channel_close(channel);
+    list_for_each(struct net_comm, net_comm, &net->net_comms, in_net)
+        net_comm_close(net_comm);
     net_free(net);
 }

@@ -1,87 +1,88 @@
-/* Moves items between states, keeping the tables and queues in step. */
+/* Moves ops between states, keeping the tables and queues in step. */
 #include "daemon/net/protocol/state.h"
 
-struct item *item_init(struct net_transfer *transfer, struct peer *peer, struct member *member)
+struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
+                           struct comm_peer *member)
 {
-    struct item *item = (struct item *)transfer->state;
-    *item = (struct item){.peer = peer, .member = member};
-    list_init(&item->in_owner);
-    list_init(&item->in_queue);
-    return item;
+    struct net_op *op = (struct net_op *)transfer->state;
+    *op = (struct net_op){.peer = peer, .member = member};
+    list_init(&op->in_owner);
+    list_init(&op->in_queue);
+    return op;
 }
 
-static uint64_t waiting_hash(const struct member *member, enum item_state state,
+static uint64_t waiting_hash(const struct comm_peer *member, enum net_op_state state,
                              const struct net_label *label, uint64_t bytes)
 {
     uint64_t hash = hash_mix(member->in_table.hash, label->operation);
-    hash = hash_mix(hash, label->track);
+    hash = hash_mix(hash, label->op_queue);
     hash = hash_mix(hash, (uint64_t)label->round << 32 | label->tag);
     return hash_mix(hash, bytes << 4 | state);
 }
 
 static bool label_equal(const struct net_label *a, const struct net_label *b)
 {
-    return a->operation == b->operation && a->track == b->track && a->round == b->round &&
+    return a->operation == b->operation && a->op_queue == b->op_queue && a->round == b->round &&
            a->tag == b->tag;
 }
 
-void item_wait(struct item *item, enum item_state state)
+void net_op_wait(struct net_op *op, enum net_op_state state)
 {
-    const struct net_transfer *transfer = item_transfer(item);
-    item->state = state;
-    table_insert(&item->peer->net->waiting, &item->in_table,
-                 waiting_hash(item->member, state, &transfer->label, transfer->bytes));
+    const struct net_transfer *transfer = net_op_transfer(op);
+    op->state = state;
+    hash_table_insert(&op->peer->net->waiting, &op->in_table,
+                      waiting_hash(op->member, state, &transfer->label, transfer->bytes));
 }
 
-struct item *item_find_waiting(const struct member *member, enum item_state state,
-                               const struct net_label *label, uint64_t bytes)
+struct net_op *net_op_find_waiting(const struct comm_peer *member, enum net_op_state state,
+                                   const struct net_label *label, uint64_t bytes)
 {
-    const struct table *table = &member->channel->net->waiting;
+    const struct hash_table *table = &member->net_comm->net->waiting;
     uint64_t hash = waiting_hash(member, state, label, bytes);
-    for (struct table_node *node = NULL; (node = table_find(table, hash, node));) {
-        struct item *item = CONTAINER_OF(node, struct item, in_table);
-        const struct net_transfer *transfer = item_transfer(item);
-        if (item->member == member && item->state == state && transfer->bytes == bytes &&
+    for (struct hash_node *node = NULL; (node = hash_table_find(table, hash, node));) {
+        struct net_op *op = CONTAINER_OF(node, struct net_op, in_table);
+        const struct net_transfer *transfer = net_op_transfer(op);
+        if (op->member == member && op->state == state && transfer->bytes == bytes &&
             label_equal(&transfer->label, label))
-            return item;
+            return op;
     }
     return NULL;
 }
 
-void item_queue(struct item *item, enum item_state state)
+void net_op_queue(struct net_op *op, enum net_op_state state)
 {
-    struct peer *peer = item->peer;
-    item->state = state;
-    list_append(&peer->frames, &item->in_queue);
-    if (state == ITEM_QUEUED_CONTROL)
+    struct peer *peer = op->peer;
+    op->state = state;
+    list_append(&peer->frames, &op->in_queue);
+    if (state == NET_OP_QUEUED_CONTROL)
         peer->control_frames++;
     peer_mark_busy(peer);
 }
 
-void item_loosen(struct item *item)
+void net_op_loosen(struct net_op *op)
 {
-    struct peer *peer = item->peer;
-    switch (item->state) {
-    case ITEM_AWAITS_DATA:
-    case ITEM_AWAITS_CREDIT:
-    case ITEM_HELD_DATA:
-    case ITEM_HELD_CREDIT:
-        table_remove(&peer->net->waiting, &item->in_table);
+    struct peer *peer = op->peer;
+    switch (op->state) {
+    case NET_OP_AWAITS_DATA:
+    case NET_OP_AWAITS_CTS:
+    case NET_OP_HELD_DATA:
+    case NET_OP_HELD_CTS:
+        hash_table_remove(&peer->net->waiting, &op->in_table);
         break;
-    case ITEM_QUEUED_CONTROL:
+    case NET_OP_QUEUED_CONTROL:
         peer->control_frames--;
         break;
     default:
         break;
     }
-    list_remove(&item->in_queue);
-    item->state = ITEM_LOOSE;
+    list_remove(&op->in_queue);
+    op->state = NET_OP_LOOSE;
 }
 
-void item_finish(struct net *net, struct item *item, bool delivered)
+void net_op_finish(struct net *net, struct net_op *op, bool delivered)
 {
-    item_loosen(item);
-    list_remove(&item->in_owner);
-    item->delivered = delivered;
-    list_append(&net->finished, &item->in_queue);
+    net_op_loosen(op);
+    list_remove(&op->in_owner);
+    op->delivered = delivered;
+    list_append(&net->finished, &op->in_queue);
 }

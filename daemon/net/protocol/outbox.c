@@ -1,13 +1,13 @@
-/* Hands a peer's queued items to its links, as far as they have room. */
+/* Hands a peer's queued ops to its links, as far as they have room. */
 #include "daemon/net/protocol/state.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
-#define PIECE_ALIGNMENT (4 * KIB)
+#define FRAGMENT_ALIGNMENT (4 * KIB)
 
-/* subject is the notice to decline or the channel to revoke. Both die with the session. */
+/* subject is the notice to decline or the net comm to revoke. Both die with the session. */
 void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
 {
     if (peer->state != PEER_UP)
@@ -16,17 +16,17 @@ void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
         peer_cut(peer, "it does not read the answers to what it sends");
         return;
     }
-    struct item *item = note_new(peer, NULL, 0);
-    if (!item) {
+    struct net_op *op = internal_op_new(peer, NULL, 0);
+    if (!op) {
         peer_cut(peer, "this daemon ran out of memory");
         return;
     }
-    item->frame_type = (uint8_t)type;
-    item->credit.target.notice = subject;
-    item_queue(item, ITEM_QUEUED_CONTROL);
+    op->frame_type = (uint8_t)type;
+    op->cts.target.imm_data = subject;
+    net_op_queue(op, NET_OP_QUEUED_CONTROL);
 }
 
-static void member_fail_to_register(struct member *member, size_t bytes, int error)
+static void member_fail_to_register(struct comm_peer *member, size_t bytes, int error)
 {
     char why[NET_WHY_BYTES];
     snprintf(why, sizeof(why), "cannot register %zu bytes with the network: %s", bytes,
@@ -34,27 +34,26 @@ static void member_fail_to_register(struct member *member, size_t bytes, int err
     member_fail(member, why);
 }
 
-static size_t outbox_pack_control(struct item *item, uint8_t *packet, size_t room)
+static size_t outbox_pack_control(struct net_op *op, uint8_t *packet, size_t room)
 {
     struct frame frame = {
-        .type = item->frame_type, .channel = item->credit.target.notice, .credit = item->credit};
-    note_free(item);
+        .type = op->frame_type, .net_comm = op->cts.target.imm_data, .cts = op->cts};
+    internal_op_free(op);
     return frame_encode(&frame, packet, room);
 }
 
-/* A receive's credits follow each other, which tells the sender where each piece begins. */
-static size_t outbox_pack_credits(struct item *item, struct frame *frame, uint8_t *packet,
-                                  size_t room)
+/* A receive's CTS frames follow each other, which tells the sender where each fragment begins. */
+static size_t outbox_pack_cts(struct net_op *op, struct frame *frame, uint8_t *packet, size_t room)
 {
     struct path *paths[NET_MAX_RAILS];
-    uint32_t count = route_stripe(item->peer, item_transfer(item), paths);
-    size_t used = 0, share = round_up(divide_up(frame->bytes, count), PIECE_ALIGNMENT);
-    item_loosen(item);
-    for (uint32_t i = 0; i < count && item->divided < frame->bytes; i++) {
-        size_t bytes = min_u64(share, frame->bytes - item->divided);
-        int error = piece_expose(item, paths[i], bytes, &frame->credit);
+    uint32_t count = route_stripe(op->peer, net_op_transfer(op), paths);
+    size_t used = 0, share = round_up(divide_up(frame->bytes, count), FRAGMENT_ALIGNMENT);
+    net_op_loosen(op);
+    for (uint32_t i = 0; i < count && op->divided < frame->bytes; i++) {
+        size_t bytes = min_u64(share, frame->bytes - op->divided);
+        int error = fragment_register(op, paths[i], bytes, &frame->cts);
         if (error) {
-            member_fail_to_register(item->member, bytes, error);
+            member_fail_to_register(op->member, bytes, error);
             break;
         }
         used += frame_encode(frame, packet + used, room - used);
@@ -62,33 +61,32 @@ static size_t outbox_pack_credits(struct item *item, struct frame *frame, uint8_
     return used;
 }
 
-static size_t outbox_pack_transfer(struct item *item, uint8_t *packet, size_t room)
+static size_t outbox_pack_transfer(struct net_op *op, uint8_t *packet, size_t room)
 {
-    const struct net_transfer *transfer = item_transfer(item);
-    struct frame frame = {.type = transfer->eager ? FRAME_EAGER : FRAME_CREDIT,
-                          .channel = item->member->channel->id,
+    const struct net_transfer *transfer = net_op_transfer(op);
+    struct frame frame = {.type = transfer->eager ? FRAME_EAGER : FRAME_CTS,
+                          .net_comm = op->member->net_comm->id,
                           .label = transfer->label,
                           .bytes = transfer->bytes,
                           .data = transfer->data};
     if (!transfer->eager)
-        return outbox_pack_credits(item, &frame, packet, room);
-    item_finish(item->peer->net, item, true);
+        return outbox_pack_cts(op, &frame, packet, room);
+    net_op_finish(op->peer->net, op, true);
     return frame_encode(&frame, packet, room);
 }
 
 static size_t outbox_pack(struct peer *peer, uint8_t *packet)
 {
     size_t used = 0;
-    for (struct item *item; (item = list_first(&peer->frames, struct item, in_queue));) {
+    for (struct net_op *op; (op = list_first(&peer->frames, struct net_op, in_queue));) {
         size_t room = LINK_PACKET_BYTES - used;
-        size_t most = item->state == ITEM_QUEUED_DATA
-                          ? WIRE_HEADER_BYTES + item_transfer(item)->bytes
+        size_t most = op->state == NET_OP_QUEUED_DATA
+                          ? WIRE_HEADER_BYTES + net_op_transfer(op)->bytes
                           : WIRE_HEADER_BYTES * (size_t)peer->path_count;
         if (most > room || peer->state != PEER_UP)
             break;
-        used += item->state == ITEM_QUEUED_CONTROL
-                    ? outbox_pack_control(item, packet + used, room)
-                    : outbox_pack_transfer(item, packet + used, room);
+        used += op->state == NET_OP_QUEUED_CONTROL ? outbox_pack_control(op, packet + used, room)
+                                                   : outbox_pack_transfer(op, packet + used, room);
     }
     return used;
 }
@@ -97,7 +95,7 @@ static void outbox_flush_frames(struct peer *peer)
 {
     const struct link_functions *link = peer->net->link;
     while (peer->state == PEER_UP && !list_empty(&peer->frames)) {
-        uint8_t *packet = link->claim(peer->main->link);
+        uint8_t *packet = link->acquire_packet(peer->main->link);
         if (!packet)
             return;
         size_t bytes = outbox_pack(peer, packet);
@@ -109,18 +107,20 @@ static void outbox_flush_frames(struct peer *peer)
 static void outbox_flush_writes(struct path *path)
 {
     struct peer *peer = path->peer;
-    struct piece *piece = NULL;
-    while (peer->state == PEER_UP && (piece = list_first(&path->writes, struct piece, in_queue))) {
-        int error = peer->net->link->write(path->link, &piece->buffer, &piece->target, piece);
+    struct fragment *fragment = NULL;
+    while (peer->state == PEER_UP &&
+           (fragment = list_first(&path->writes, struct fragment, in_queue))) {
+        int error =
+            peer->net->link->write(path->link, &fragment->buffer, &fragment->target, fragment);
         if (error == -EAGAIN)
             return;
         if (error) {
-            member_fail_to_register(piece->item->member, piece->buffer.bytes, error);
+            member_fail_to_register(fragment->op->member, fragment->buffer.bytes, error);
             continue;
         }
-        list_remove(&piece->in_queue);
-        piece->state = PIECE_WRITING;
-        path->bytes_written += piece->buffer.bytes;
+        list_remove(&fragment->in_queue);
+        fragment->state = FRAGMENT_WRITING;
+        path->bytes_written += fragment->buffer.bytes;
         peer->writes_under_way++;
     }
 }
@@ -132,7 +132,7 @@ static void outbox_flush_farewell(struct path *path)
     const struct link_functions *link = peer->net->link;
     if (path->farewell_said || peer->state != PEER_UP || peer->writes_under_way > 0)
         return;
-    uint8_t *packet = link->claim(path->link);
+    uint8_t *packet = link->acquire_packet(path->link);
     if (!packet)
         return;
     path->farewell_said = true;
@@ -140,7 +140,7 @@ static void outbox_flush_farewell(struct path *path)
                frame_encode(&(struct frame){.type = FRAME_FAREWELL}, packet, LINK_PACKET_BYTES));
 }
 
-/* Frames go first: they are small, and a credit lets the other direction start. */
+/* Frames go first: they are small, and a CTS lets the other direction start. */
 void outbox_flush(struct peer *peer)
 {
     list_remove(&peer->in_busy);

@@ -24,18 +24,18 @@ void path_call(struct path *path)
 {
     struct peer *peer = path->peer;
     struct net *net = peer->net;
-    struct greeting greeting = {.version = WIRE_VERSION,
-                                .id = net->card.id,
-                                .session = peer->session,
-                                .megabits = path->megabits,
-                                .rail = (uint8_t)path->rail->index};
-    memcpy(greeting.ticket, peer->card.ticket, sizeof(greeting.ticket));
-    uint8_t encoded[LINK_GREETING_BYTES];
-    greeting_encode(&greeting, encoded);
+    struct private_data private_data = {.version = WIRE_VERSION,
+                                        .id = net->net_address.id,
+                                        .session = peer->session,
+                                        .megabits = path->megabits,
+                                        .rail = (uint8_t)path->rail->index};
+    memcpy(private_data.auth_token, peer->net_address.auth_token, sizeof(private_data.auth_token));
+    uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
+    private_data_encode(&private_data, encoded);
 
     path->state = NET_PATH_TRYING;
-    path->link = net->link->connect(path->rail->port, &peer->card.rails[path->far_rail].address,
-                                    encoded, path);
+    path->link = net->link->connect(
+        path->rail->port, &peer->net_address.rails[path->far_rail].address, encoded, path);
     peer->link_count++;
     if (!path->link)
         path_mark_down(path, "this daemon ran out of memory", REFUSAL_NONE);
@@ -49,7 +49,7 @@ void path_cut(struct path *path, const char *why)
 
 void path_mark_down(struct path *path, const char *why, uint8_t refusal)
 {
-    if (refusal == REFUSAL_TICKET)
+    if (refusal == REFUSAL_AUTH_TOKEN)
         why = "it refused our ticket; its daemon may have restarted";
     else if (refusal == REFUSAL_VERSION)
         why = "it speaks another version of the link protocol";
@@ -69,7 +69,7 @@ static void path_describe(const struct path *path, struct net_path *shown)
     const struct peer *peer = path->peer;
     *shown = (struct net_path){
         .state = path->state, .rail = path->rail->index, .bytes_written = path->bytes_written};
-    rails_show(&peer->net->rails, &peer->card.rails[path->far_rail].address, shown->address);
+    rails_show(&peer->net->rails, &peer->net_address.rails[path->far_rail].address, shown->address);
     snprintf(shown->why, sizeof(shown->why), "%s",
              path->state == NET_PATH_NO_ROUTE ? "no rail of this node leads there" : path->why);
 }
@@ -91,10 +91,10 @@ void paths_explain(const struct peer *peer, char *text, size_t size)
     }
 }
 
-uint32_t net_channel_paths(const struct net_channel *channel, uint32_t node,
-                           struct net_path paths[NET_MAX_RAILS])
+uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
+                        struct net_path paths[NET_MAX_RAILS])
 {
-    const struct peer *peer = node < channel->node_count ? channel->members[node].peer : NULL;
+    const struct peer *peer = node < net_comm->node_count ? net_comm->members[node].peer : NULL;
     uint32_t count = 0;
     for (uint32_t i = 0; peer && i < peer->path_count; i++)
         if (peer->paths[i].peer)

@@ -24,7 +24,7 @@
 struct peer *peer_get(struct net *net, uint64_t id)
 {
     uint64_t hash = hash_mix(net->seed, id); /* one to one */
-    struct table_node *node = table_find(&net->peers, hash, NULL);
+    struct hash_node *node = hash_table_find(&net->peers, hash, NULL);
     if (node)
         return CONTAINER_OF(node, struct peer, in_table);
 
@@ -32,25 +32,25 @@ struct peer *peer_get(struct net *net, uint64_t id)
     if (!peer)
         return NULL;
     peer->net = net;
-    peer->card.id = id;
+    peer->net_address.id = id;
     peer->deadline = peer->path_deadline = NEVER;
     list_init(&peer->in_busy);
     list_init(&peer->in_timed);
     list_init(&peer->members);
     list_init(&peer->frames);
-    list_init(&peer->pieces);
+    list_init(&peer->fragments);
     list_init(&peer->orphans);
     list_append(&net->all_peers, &peer->in_net);
-    table_insert(&net->peers, &peer->in_table, hash);
+    hash_table_insert(&net->peers, &peer->in_table, hash);
     return peer;
 }
 
-/* Frees the peer unless a channel or a link needs it. */
+/* Frees the peer unless a net comm or a link needs it. */
 void peer_release(struct peer *peer)
 {
     if (peer->link_count > 0 || !list_empty(&peer->members))
         return;
-    table_remove(&peer->net->peers, &peer->in_table);
+    hash_table_remove(&peer->net->peers, &peer->in_table);
     list_remove(&peer->in_net);
     list_remove(&peer->in_busy);
     list_remove(&peer->in_timed);
@@ -95,16 +95,16 @@ static void peer_reset(struct peer *peer)
     else
         paths_explain(peer, why, sizeof(why));
     peer_enter(peer, PEER_IDLE, NEVER);
-    list_for_each(struct piece, piece, &peer->pieces, in_peer)
-        piece_free(piece);
-    list_for_each(struct item, item, &peer->orphans, in_owner)
-        item_finish(peer->net, item, false);
+    list_for_each(struct fragment, fragment, &peer->fragments, in_peer)
+        fragment_free(fragment);
+    list_for_each(struct net_op, op, &peer->orphans, in_owner)
+        net_op_finish(peer->net, op, false);
     /* A session that never was up has lost nothing, so those who did not need it may try again. */
-    list_for_each(struct member, member, &peer->members, in_peer)
+    list_for_each(struct comm_peer, member, &peer->members, in_peer)
         if (peer->main || !list_empty(&member->transfers))
             member_unlink(member, why);
-    list_for_each(struct item, control, &peer->frames, in_queue)
-        note_free(control);
+    list_for_each(struct net_op, control, &peer->frames, in_queue)
+        internal_op_free(control);
     peer->main = NULL;
     peer->refusals = 0;
     peer->why[0] = '\0';
@@ -140,7 +140,7 @@ void peer_demand(struct peer *peer)
     peer_call(peer);
 }
 
-/* Changes no item: they are settled when the last link reports that it is down. */
+/* Changes no op: they are settled when the last link reports that it is down. */
 void peer_cut(struct peer *peer, const char *why)
 {
     if (peer->link_count == 0 || peer->state == PEER_CUT)
@@ -167,18 +167,18 @@ static void peer_drain(struct peer *peer)
     peer_cut_stragglers(peer);
 }
 
-/* Takes over an item whose channel is going while the network may still touch its data. */
-void peer_adopt(struct peer *peer, struct item *item)
+/* Takes over an op whose net comm is going while the network may still touch its data. */
+void peer_adopt(struct peer *peer, struct net_op *op)
 {
     if (list_empty(&peer->orphans) && peer->state == PEER_UP)
         peer_set(peer, &peer->deadline, clock_now() + peer->net->limits.answer_time);
-    item_loosen(item);
-    item->member = NULL;
-    list_remove(&item->in_owner);
-    list_append(&peer->orphans, &item->in_owner);
+    net_op_loosen(op);
+    op->member = NULL;
+    list_remove(&op->in_owner);
+    list_append(&peer->orphans, &op->in_owner);
 }
 
-/* Orphans may be queued behind other channels' data, so any piece that moves buys them time. */
+/* Orphans may be queued behind other net comms' data, so any fragment that moves buys them time. */
 void peer_note_answer(struct peer *peer, bool delivered)
 {
     if (peer->state != PEER_UP)
@@ -215,10 +215,10 @@ void peer_expire(struct peer *peer, uint64_t now)
         peer_cut(peer, "no answer in time");
 }
 
-static bool ticket_equal(const uint8_t *a, const uint8_t *b)
+static bool auth_token_equal(const uint8_t *a, const uint8_t *b)
 {
     volatile uint8_t difference = 0; /* volatile, so that the loop cannot end early */
-    for (size_t i = 0; i < WIRE_TICKET_BYTES; i++)
+    for (size_t i = 0; i < WIRE_AUTH_TOKEN_BYTES; i++)
         difference |= a[i] ^ b[i];
     return difference == 0;
 }
@@ -250,7 +250,7 @@ static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t sess
     /* One answer for all paths, since a caller that is told busy on one drops the others. */
     if (session == peer->refused_session)
         return false;
-    if (peer->state == PEER_CALLING && peer->card.id < net->card.id)
+    if (peer->state == PEER_CALLING && peer->net_address.id < net->net_address.id)
         peer_drop_calls(peer);
     if (peer->link_count > 0) {
         peer->refused_session = session;
@@ -264,24 +264,24 @@ static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t sess
 }
 
 static uint8_t peer_on_called(void *context, struct link *link,
-                              const uint8_t encoded[LINK_GREETING_BYTES])
+                              const uint8_t encoded[LINK_PRIVATE_DATA_BYTES])
 {
     struct rail *rail = context;
     struct net *net = rail->context;
-    struct greeting greeting;
-    if (!greeting_decode(encoded, &greeting) || greeting.version != WIRE_VERSION)
+    struct private_data private_data;
+    if (!private_data_decode(encoded, &private_data) || private_data.version != WIRE_VERSION)
         return REFUSAL_VERSION;
-    if (!ticket_equal(greeting.ticket, net->card.ticket))
-        return REFUSAL_TICKET;
-    struct peer *peer = net->closing ? NULL : peer_get(net, greeting.id);
+    if (!auth_token_equal(private_data.auth_token, net->net_address.auth_token))
+        return REFUSAL_AUTH_TOKEN;
+    struct peer *peer = net->closing ? NULL : peer_get(net, private_data.id);
     if (!peer)
         return REFUSAL_BUSY;
-    if (!peer_admit(peer, rail, greeting.session)) {
+    if (!peer_admit(peer, rail, private_data.session)) {
         peer_release(peer);
         return REFUSAL_BUSY;
     }
     struct path *path = &peer->paths[rail->index];
-    path_init(path, peer, rail, greeting.rail, greeting.megabits);
+    path_init(path, peer, rail, private_data.rail, private_data.megabits);
     path->link = link;
     link->owner = path;
     peer->link_count++;
@@ -320,7 +320,7 @@ static void peer_on_sent(void *owner, void *cookie, const char *error)
     if (error && path->used)
         peer_drain(peer);
     if (cookie)
-        piece_settle(cookie, !error);
+        fragment_settle(cookie, !error);
     if (!list_empty(&peer->frames) || !list_empty(&path->writes) || peer->net->closing)
         peer_mark_busy(peer);
 }

@@ -1,8 +1,8 @@
 /* Which rail calls which, and which paths a transfer takes. */
 #include "daemon/net/protocol/state.h"
 
-/* A smaller piece costs more in credits and completions than it saves. */
-#define SMALLEST_PIECE (64 * KIB)
+/* A smaller fragment costs more in CTS frames and completions than it saves. */
+#define SMALLEST_FRAGMENT (64 * KIB)
 
 /* Equal shares for a path of half the speed would gain nothing. An unknown speed is trusted. */
 static bool path_keeps_up(const struct path *path, uint32_t fastest)
@@ -79,9 +79,9 @@ void route_plan(struct peer *peer)
     struct net *net = peer->net;
     struct host hosts[NET_MAX_RAILS];
     uint32_t candidates[NET_MAX_RAILS], loads[NET_MAX_RAILS] = {0}, any = 0;
-    uint8_t count = peer->card.rail_count;
+    uint8_t count = peer->net_address.rail_count;
     for (uint8_t i = 0; i < count; i++) {
-        hosts[i] = rails_host(&net->rails, &peer->card.rails[i].address);
+        hosts[i] = rails_host(&net->rails, &peer->net_address.rails[i].address);
         any |= candidates[i] = rails_towards(&net->rails, &hosts[i]);
     }
     paths_clear(peer);
@@ -90,7 +90,8 @@ void route_plan(struct peer *peer)
         uint32_t family = rails_of_family(&net->rails, &hosts[i]);
         uint32_t usable = any & family ? candidates[i] : family;
         uint32_t rail = rail_choose(usable, loads);
-        uint32_t near = net->card.rails[rail].megabits, far = peer->card.rails[i].megabits;
+        uint32_t near = net->net_address.rails[rail].megabits,
+                 far = peer->net_address.rails[i].megabits;
         path_init(&peer->paths[i], peer, &net->rails.of[rail], i,
                   near && far ? min_u64(near, far) : max_u64(near, far));
         if (!usable)
@@ -108,7 +109,7 @@ static uint32_t route_collect(struct peer *peer, uint32_t rails, struct path **p
     return count;
 }
 
-/* The paths for a receive's pieces. Transfers too small to use all take them in turn. */
+/* The paths for a receive's fragments. Transfers too small to use all take them in turn. */
 uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
                       struct path *paths[NET_MAX_RAILS])
 {
@@ -116,8 +117,8 @@ uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
     uint32_t count = receive->rails ? route_collect(peer, receive->rails, usable) : 0;
     if (count == 0)
         count = route_collect(peer, UINT32_MAX, usable);
-    uint32_t pieces = min_u64(count, max_u64(receive->bytes / SMALLEST_PIECE, 1));
-    for (uint32_t i = 0; i < pieces; i++)
+    uint32_t fragments = min_u64(count, max_u64(receive->bytes / SMALLEST_FRAGMENT, 1));
+    for (uint32_t i = 0; i < fragments; i++)
         paths[i] = usable[peer->turn++ % count];
-    return pieces;
+    return fragments;
 }

@@ -2,16 +2,16 @@
  * The state behind net.h.
  *
  * A peer is another daemon, with a link on each path that works. Together these are one session,
- * which begins and ends as a whole. A member is one channel's view of one peer. An item is a
- * transfer that the caller posted, or a note of our own in the same shape: data or a credit that
+ * which begins and ends as a whole. A member is one net comm's view of one peer. An op is a
+ * transfer that the caller posted, or a note of our own in the same shape: data or a CTS that
  * came before its transfer, or a control frame that waits to be sent.
  *
- * Eager data travels in packets, all on one path. Any other receive is divided into pieces, one for
- * each path that it uses. Each piece is exposed and announced by a credit, which the sender answers
- * exactly once, with the write or a decline. Only that answer or the end of the session makes the
- * buffer safe again, so closing a channel never has to break a link that others share.
+ * Eager data travels in packets, all on one path. Any other receive is divided into fragments, one
+ * for each path that it uses. Each fragment is exposed and announced by a CTS, which the sender
+ * answers exactly once, with the write or a decline. Only that answer or the end of the session
+ * makes the buffer safe again, so closing a net comm never has to break a link that others share.
  *
- * Link events only move items between lists. The caller's callbacks run later, from net_poll()
+ * Link events only move ops between lists. The caller's callbacks run later, from net_poll()
  * itself, so whatever they do finds this state consistent.
  */
 #pragma once
@@ -22,16 +22,16 @@
 #include "daemon/net/rails/rails.h"
 #include "daemon/net/random.h"
 
-#define NOTE_CLASSES 5
+#define INTERNAL_OP_CLASSES 5
 #define LOSS_WHY_BYTES 400
 
 struct net_limits {
     uint64_t connect_time;  /* to make a link */
     uint64_t spare_time;    /* for the fast paths to come up, before the slow ones are tried */
     uint64_t straggle_time; /* for the other paths to come up, once one has */
-    uint64_t answer_time;   /* for a peer to move any data while a closed channel waits for it */
+    uint64_t answer_time;   /* for a peer to move any data while a closed net comm waits for it */
     uint64_t linger_time;   /* for the last data to get through a link that is ending */
-    size_t held_bytes;      /* of data and credits that one channel has no transfers for */
+    size_t held_bytes;      /* of data and CTS frames that one net comm has no transfers for */
     size_t control_frames;  /* that wait for one peer to read */
 };
 
@@ -40,27 +40,27 @@ struct net {
     const struct link_functions *link; /* of all rails */
     struct hwloc_topology *topology;
     int fd; /* an epoll set of the ports, if there are several */
-    struct card card;
-    struct net_card encoded_card;
+    struct node_address net_address;
+    struct net_address encoded_net_address;
     struct net_limits limits;
     struct random random;
     uint64_t seed; /* of all hashes, so that peers cannot aim at one bucket */
     bool closing;
 
-    struct table peers;    /* by id */
-    struct table members;  /* by peer and channel id */
-    struct table waiting;  /* items, by what they must meet */
-    struct table credited; /* pieces, by notice */
+    struct hash_table peers;    /* by id */
+    struct hash_table members;  /* by peer and net comm id */
+    struct hash_table waiting;  /* ops, by what they must meet */
+    struct hash_table cts_sent; /* fragments, by notice */
 
-    struct list channels, all_peers;
+    struct list net_comms, all_peers;
     struct list busy_peers;  /* with something to flush */
     struct list timed_peers; /* with a deadline */
-    struct list losses;      /* channels whose lost() is due */
-    struct list finished;    /* items whose done() is due */
+    struct list losses;      /* net comms whose lost() is due */
+    struct list finished;    /* ops whose done() is due */
 
-    struct list spare_notes[NOTE_CLASSES];
+    struct list spare_internal_ops[INTERNAL_OP_CLASSES];
     size_t spare_bytes;
-    struct list spare_pieces;
+    struct list spare_fragments;
 };
 
 enum peer_state {
@@ -77,19 +77,19 @@ struct path {
     struct peer *peer; /* NULL if this session has no such path */
     struct link *link;
     struct rail *rail;
-    uint8_t far_rail; /* in the peer's card */
+    uint8_t far_rail; /* in the peer's net address */
     uint32_t megabits;
     enum net_path_state state;
     bool used; /* something relies on it, so its end is the session's */
     bool farewell_said;
-    struct list writes; /* pieces that wait for room on the link */
+    struct list writes; /* fragments that wait for room on the link */
     uint64_t bytes_written;
     char why[NET_WHY_BYTES];
 };
 
 struct peer {
     struct net *net;
-    struct table_node in_table;
+    struct hash_node in_table;
     struct list in_net, in_busy, in_timed;
     enum peer_state state;
     uint64_t session;
@@ -101,31 +101,31 @@ struct peer {
 
     struct path *main; /* carries our packets; set once the session has been up */
     uint32_t link_count, path_count;
-    uint32_t turn;           /* which path the next piece takes */
+    uint32_t turn;           /* which path the next fragment takes */
     char why[NET_WHY_BYTES]; /* the first reason for the session to end */
 
     struct list members;
-    struct list frames; /* items that wait for room on the main path */
-    struct list pieces;
-    struct list orphans; /* items of closed channels that still have pieces */
+    struct list frames; /* ops that wait for room on the main path */
+    struct list fragments;
+    struct list orphans; /* ops of closed net comms that still have fragments */
     size_t control_frames;
     size_t writes_under_way;
 
-    struct card card; /* only the id, until a channel names this peer */
+    struct node_address net_address; /* only the id, until a net comm names this peer */
     struct path paths[NET_MAX_RAILS];
 };
 
-struct member {
-    struct net_channel *channel;
+struct comm_peer {
+    struct net_comm *net_comm;
     struct peer *peer; /* NULL for this node itself */
-    struct table_node in_table;
+    struct hash_node in_table;
     struct list in_peer;
-    struct list transfers, notes;
+    struct list transfers, internal_ops;
     bool broken; /* nothing more will pass, though held data can still be received */
     char *why;   /* NULL without memory for it */
 };
 
-struct net_channel {
+struct net_comm {
     struct net *net;
     struct list in_net, in_losses;
     uint64_t id;
@@ -135,78 +135,80 @@ struct net_channel {
     uint32_t lost_node;
     char why[LOSS_WHY_BYTES];
     size_t held_bytes;
-    size_t crowd_bytes; /* that it may hold beyond the net's limit */
+    size_t incast_bytes; /* that it may hold beyond the net's limit */
     uint32_t node_count;
-    struct member members[];
+    struct comm_peer members[];
 };
 
-enum item_state {
-    ITEM_LOOSE, /* in no table or queue; a transfer waits for its pieces, or the channel's end */
+enum net_op_state {
+    NET_OP_LOOSE, /* in no table or queue; a transfer waits for its fragments, or the net comm's end
+                   */
 
     /* In net->waiting. */
-    ITEM_AWAITS_DATA,
-    ITEM_AWAITS_CREDIT,
-    ITEM_HELD_DATA,
-    ITEM_HELD_CREDIT,
+    NET_OP_AWAITS_DATA,
+    NET_OP_AWAITS_CTS,
+    NET_OP_HELD_DATA,
+    NET_OP_HELD_CTS,
 
     /* In peer->frames. */
-    ITEM_QUEUED_DATA,
-    ITEM_QUEUED_CREDIT,
-    ITEM_QUEUED_CONTROL,
+    NET_OP_QUEUED_DATA,
+    NET_OP_QUEUED_CTS,
+    NET_OP_QUEUED_CONTROL,
 };
 
 /* Lives in a transfer's state. */
-struct item {
-    struct table_node in_table;
+struct net_op {
+    struct hash_node in_table;
     struct list in_owner; /* a member's transfers or notes, or a peer's orphans */
     struct list in_queue;
-    struct member *member; /* NULL for orphans and control frames */
+    struct comm_peer *member; /* NULL for orphans and control frames */
     struct peer *peer;
-    struct credit credit;  /* that is held; a control frame has its subject as the notice */
-    size_t divided, moved; /* bytes that were given to pieces, and that these have delivered */
-    uint32_t piece_count;
-    enum item_state state;
+    struct cts cts;        /* that is held; a control frame has its subject as the notice */
+    size_t divided, moved; /* bytes that were given to fragments, and that these have delivered */
+    uint32_t fragment_count;
+    enum net_op_state state;
     uint8_t frame_type; /* of a control frame */
     bool delivered;
 };
 
-_Static_assert(sizeof(struct item) <= sizeof(((struct net_transfer *)0)->state), "an item fits");
+_Static_assert(sizeof(struct net_op) <= sizeof(((struct net_transfer *)0)->state), "an item fits");
 
-enum piece_state { PIECE_QUEUED, PIECE_WRITING, PIECE_CREDITED };
+enum fragment_state { FRAGMENT_QUEUED, FRAGMENT_WRITING, FRAGMENT_CTS_SENT };
 
 /* A range of a transfer that goes over one path. Unless it is queued, the network may touch it. */
-struct piece {
-    struct table_node in_table;
+struct fragment {
+    struct hash_node in_table;
     struct list in_peer, in_queue;
-    struct item *item;
+    struct net_op *op;
     struct path *path;
-    enum piece_state state;
+    enum fragment_state state;
     struct link_buffer buffer;
     struct link_target target;
     struct link_region *region;
 };
 
-static inline struct net_transfer *item_transfer(struct item *item)
+static inline struct net_transfer *net_op_transfer(struct net_op *op)
 {
-    return CONTAINER_OF(item, struct net_transfer, state);
+    return CONTAINER_OF(op, struct net_transfer, state);
 }
 
 /* item.c */
-struct item *item_init(struct net_transfer *transfer, struct peer *peer, struct member *member);
-void item_wait(struct item *item, enum item_state state);
-struct item *item_find_waiting(const struct member *member, enum item_state state,
-                               const struct net_label *label, uint64_t bytes);
-void item_queue(struct item *item, enum item_state state);
-void item_loosen(struct item *item);
-void item_finish(struct net *net, struct item *item, bool delivered);
+struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
+                           struct comm_peer *member);
+void net_op_wait(struct net_op *op, enum net_op_state state);
+struct net_op *net_op_find_waiting(const struct comm_peer *member, enum net_op_state state,
+                                   const struct net_label *label, uint64_t bytes);
+void net_op_queue(struct net_op *op, enum net_op_state state);
+void net_op_loosen(struct net_op *op);
+void net_op_finish(struct net *net, struct net_op *op, bool delivered);
 
 /* piece.c */
-int piece_expose(struct item *receive, struct path *path, size_t bytes, struct credit *credit);
-bool piece_queue(struct item *send, const struct credit *credit);
-struct piece *piece_find_credited(const struct net *net, uint64_t notice);
-void piece_free(struct piece *piece);
-void piece_settle(struct piece *piece, bool delivered);
-void piece_free_spares(struct net *net);
+int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts);
+bool fragment_queue(struct net_op *send, const struct cts *cts);
+struct fragment *fragment_find_cts_sent(const struct net *net, uint64_t imm_data);
+void fragment_free(struct fragment *fragment);
+void fragment_settle(struct fragment *fragment, bool delivered);
+void fragment_free_spares(struct net *net);
 
 /* route.c */
 void route_plan(struct peer *peer);
@@ -223,16 +225,16 @@ void paths_clear(struct peer *peer);
 void paths_explain(const struct peer *peer, char *text, size_t size);
 
 /* note.c */
-struct item *note_new(struct peer *peer, struct member *member, size_t data_bytes);
-void note_free(struct item *item);
-void note_free_spares(struct net *net);
+struct net_op *internal_op_new(struct peer *peer, struct comm_peer *member, size_t data_bytes);
+void internal_op_free(struct net_op *op);
+void internal_op_free_spares(struct net *net);
 
 /* channel.c */
-struct member *member_find(const struct peer *peer, uint64_t channel_id);
-void member_decline_credits(struct member *member);
-void member_abandon(struct member *member);
-void member_fail(struct member *member, const char *why);
-void member_unlink(struct member *member, const char *why);
+struct comm_peer *member_find(const struct peer *peer, uint64_t net_comm_id);
+void member_cancel_cts(struct comm_peer *member);
+void member_abandon(struct comm_peer *member);
+void member_fail(struct comm_peer *member, const char *why);
+void member_unlink(struct comm_peer *member, const char *why);
 
 /* peer.c */
 extern const struct link_events peer_events;
@@ -241,7 +243,7 @@ void peer_release(struct peer *peer);
 void peer_demand(struct peer *peer);
 void peer_cut(struct peer *peer, const char *why);
 void peer_mark_busy(struct peer *peer);
-void peer_adopt(struct peer *peer, struct item *item);
+void peer_adopt(struct peer *peer, struct net_op *op);
 void peer_note_answer(struct peer *peer, bool delivered);
 void peer_expire(struct peer *peer, uint64_t now);
 
@@ -256,4 +258,4 @@ void outbox_flush(struct peer *peer);
 
 /* inbox.c */
 void inbox_packet(void *owner, const uint8_t *packet, size_t bytes);
-void inbox_written(void *context, uint64_t notice);
+void inbox_written(void *context, uint64_t imm_data);

@@ -7,149 +7,154 @@
 _Static_assert(WIRE_HEADER_BYTES + NET_EAGER_BYTES <= LINK_PACKET_BYTES, "a frame fits a packet");
 
 /* Returns whether the rest is in a layout that we know. */
-static bool walk_preamble(struct walk *walk, uint16_t *version)
+static bool serialize_preamble(struct serializer *serializer, uint16_t *version)
 {
-    if (walk_value(walk, MAGIC, sizeof(uint32_t)) != MAGIC)
-        walk->failed = true;
-    walk_number(walk, *version);
-    return walk->output || *version == WIRE_VERSION;
+    if (serialize_value(serializer, MAGIC, sizeof(uint32_t)) != MAGIC)
+        serializer->failed = true;
+    serialize_number(serializer, *version);
+    return serializer->output || *version == WIRE_VERSION;
 }
 
-static void walk_card(struct walk *walk, struct card *card)
+static void serialize_node_address(struct serializer *serializer, struct node_address *net_address)
 {
-    if (!walk_preamble(walk, &card->version))
+    if (!serialize_preamble(serializer, &net_address->version))
         return;
-    walk_number(walk, card->id);
-    walk_bytes(walk, card->ticket, sizeof(card->ticket));
-    walk_bytes(walk, card->provider, sizeof(card->provider));
-    if (walk_number(walk, card->rail_count) == 0 || card->rail_count > NET_MAX_RAILS)
-        walk->failed = true;
-    for (size_t i = 0; i < card->rail_count && !walk->failed; i++) {
-        walk_number(walk, card->rails[i].megabits);
-        walk_address(walk, &card->rails[i].address);
+    serialize_number(serializer, net_address->id);
+    serialize_bytes(serializer, net_address->auth_token, sizeof(net_address->auth_token));
+    serialize_bytes(serializer, net_address->provider, sizeof(net_address->provider));
+    if (serialize_number(serializer, net_address->rail_count) == 0 ||
+        net_address->rail_count > NET_MAX_RAILS)
+        serializer->failed = true;
+    for (size_t i = 0; i < net_address->rail_count && !serializer->failed; i++) {
+        serialize_number(serializer, net_address->rails[i].megabits);
+        serialize_address(serializer, &net_address->rails[i].address);
     }
 }
 
-static void walk_greeting(struct walk *walk, struct greeting *greeting)
+static void serialize_private_data(struct serializer *serializer, struct private_data *private_data)
 {
-    if (!walk_preamble(walk, &greeting->version))
+    if (!serialize_preamble(serializer, &private_data->version))
         return;
-    walk_number(walk, greeting->id);
-    walk_bytes(walk, greeting->ticket, sizeof(greeting->ticket));
-    walk_number(walk, greeting->session);
-    walk_number(walk, greeting->megabits);
-    if (walk_number(walk, greeting->rail) >= NET_MAX_RAILS)
-        walk->failed = true;
+    serialize_number(serializer, private_data->id);
+    serialize_bytes(serializer, private_data->auth_token, sizeof(private_data->auth_token));
+    serialize_number(serializer, private_data->session);
+    serialize_number(serializer, private_data->megabits);
+    if (serialize_number(serializer, private_data->rail) >= NET_MAX_RAILS)
+        serializer->failed = true;
 }
 
-static void walk_envelope(struct walk *walk, struct frame *frame, uint64_t max_bytes)
+static void serialize_envelope(struct serializer *serializer, struct frame *frame,
+                               uint64_t max_bytes)
 {
-    walk_number(walk, frame->channel);
-    walk_number(walk, frame->label.operation);
-    walk_number(walk, frame->label.track);
-    walk_number(walk, frame->label.round);
-    walk_number(walk, frame->label.tag);
-    walk_number(walk, frame->bytes);
+    serialize_number(serializer, frame->net_comm);
+    serialize_number(serializer, frame->label.operation);
+    serialize_number(serializer, frame->label.op_queue);
+    serialize_number(serializer, frame->label.round);
+    serialize_number(serializer, frame->label.tag);
+    serialize_number(serializer, frame->bytes);
     if (frame->bytes == 0 || frame->bytes > max_bytes)
-        walk->failed = true;
+        serializer->failed = true;
 }
 
 /* Data is decoded in place. */
-static void walk_data(struct walk *walk, struct frame *frame)
+static void serialize_data(struct serializer *serializer, struct frame *frame)
 {
-    size_t at = walk->at;
-    if (!walk_advance(walk, frame->bytes))
+    size_t at = serializer->at;
+    if (!serialize_advance(serializer, frame->bytes))
         return;
-    if (walk->input)
-        frame->data = walk->input + at;
-    else if (walk->output)
-        memcpy(walk->output + at, frame->data, frame->bytes);
+    if (serializer->input)
+        frame->data = serializer->input + at;
+    else if (serializer->output)
+        memcpy(serializer->output + at, frame->data, frame->bytes);
 }
 
-static void walk_credit(struct walk *walk, struct credit *credit)
+static void serialize_cts(struct serializer *serializer, struct cts *cts)
 {
-    walk_number(walk, credit->target.notice);
-    walk_number(walk, credit->target.address);
-    walk_number(walk, credit->target.key);
-    walk_number(walk, credit->bytes);
-    if (walk_number(walk, credit->path) >= NET_MAX_RAILS || credit->bytes == 0)
-        walk->failed = true;
+    serialize_number(serializer, cts->target.imm_data);
+    serialize_number(serializer, cts->target.address);
+    serialize_number(serializer, cts->target.key);
+    serialize_number(serializer, cts->bytes);
+    if (serialize_number(serializer, cts->path) >= NET_MAX_RAILS || cts->bytes == 0)
+        serializer->failed = true;
 }
 
-static size_t walk_frame(struct walk *walk, struct frame *frame)
+static size_t serialize_frame(struct serializer *serializer, struct frame *frame)
 {
-    switch (walk_number(walk, frame->type)) {
+    switch (serialize_number(serializer, frame->type)) {
     case FRAME_EAGER:
-        walk_envelope(walk, frame, NET_EAGER_BYTES);
-        walk_data(walk, frame);
+        serialize_envelope(serializer, frame, NET_EAGER_BYTES);
+        serialize_data(serializer, frame);
         break;
-    case FRAME_CREDIT:
-        walk_envelope(walk, frame, SIZE_MAX);
-        walk_credit(walk, &frame->credit);
+    case FRAME_CTS:
+        serialize_envelope(serializer, frame, SIZE_MAX);
+        serialize_cts(serializer, &frame->cts);
         break;
-    case FRAME_DECLINE:
-        walk_number(walk, frame->credit.target.notice);
+    case FRAME_CANCEL:
+        serialize_number(serializer, frame->cts.target.imm_data);
         break;
     case FRAME_REVOKE:
-        walk_number(walk, frame->channel);
+        serialize_number(serializer, frame->net_comm);
         break;
     case FRAME_PROBE:
     case FRAME_FAREWELL:
         break;
     default:
-        walk->failed = true;
+        serializer->failed = true;
     }
-    return walk->failed ? 0 : walk->at;
+    return serializer->failed ? 0 : serializer->at;
 }
 
-bool card_encode(const struct card *card, struct net_card *encoded)
+bool node_address_encode(const struct node_address *net_address, struct net_address *encoded)
 {
-    struct card copy = *card;
-    struct walk walk = {.output = encoded->bytes, .size = sizeof(encoded->bytes)};
-    *encoded = (struct net_card){0};
-    walk_card(&walk, &copy);
-    return !walk.failed;
+    struct node_address copy = *net_address;
+    struct serializer serializer = {.output = encoded->bytes, .size = sizeof(encoded->bytes)};
+    *encoded = (struct net_address){0};
+    serialize_node_address(&serializer, &copy);
+    return !serializer.failed;
 }
 
-size_t net_card_length(const struct net_card *card)
+size_t net_address_length(const struct net_address *net_address)
 {
-    size_t length = sizeof(card->bytes);
-    while (length > 1 && card->bytes[length - 1] == 0)
+    size_t length = sizeof(net_address->bytes);
+    while (length > 1 && net_address->bytes[length - 1] == 0)
         length--;
     return length;
 }
 
-bool card_decode(const struct net_card *encoded, struct card *card)
+bool node_address_decode(const struct net_address *encoded, struct node_address *net_address)
 {
-    struct walk walk = {.input = encoded->bytes, .size = sizeof(encoded->bytes)};
-    *card = (struct card){0};
-    walk_card(&walk, card);
-    return !walk.failed && card->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
+    struct serializer serializer = {.input = encoded->bytes, .size = sizeof(encoded->bytes)};
+    *net_address = (struct node_address){0};
+    serialize_node_address(&serializer, net_address);
+    return !serializer.failed && net_address->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
 }
 
-void greeting_encode(const struct greeting *greeting, uint8_t encoded[LINK_GREETING_BYTES])
+void private_data_encode(const struct private_data *private_data,
+                         uint8_t encoded[LINK_PRIVATE_DATA_BYTES])
 {
-    struct greeting copy = *greeting;
-    memset(encoded, 0, LINK_GREETING_BYTES);
-    walk_greeting(&(struct walk){.output = encoded, .size = LINK_GREETING_BYTES}, &copy);
+    struct private_data copy = *private_data;
+    memset(encoded, 0, LINK_PRIVATE_DATA_BYTES);
+    serialize_private_data(&(struct serializer){.output = encoded, .size = LINK_PRIVATE_DATA_BYTES},
+                           &copy);
 }
 
-bool greeting_decode(const uint8_t encoded[LINK_GREETING_BYTES], struct greeting *greeting)
+bool private_data_decode(const uint8_t encoded[LINK_PRIVATE_DATA_BYTES],
+                         struct private_data *private_data)
 {
-    struct walk walk = {.input = encoded, .size = LINK_GREETING_BYTES};
-    *greeting = (struct greeting){0};
-    walk_greeting(&walk, greeting);
-    return !walk.failed;
+    struct serializer serializer = {.input = encoded, .size = LINK_PRIVATE_DATA_BYTES};
+    *private_data = (struct private_data){0};
+    serialize_private_data(&serializer, private_data);
+    return !serializer.failed;
 }
 
 size_t frame_encode(const struct frame *frame, uint8_t *packet, size_t room)
 {
     struct frame copy = *frame;
-    return walk_frame(&(struct walk){.output = packet, .size = room}, &copy);
+    return serialize_frame(&(struct serializer){.output = packet, .size = room}, &copy);
 }
 
 size_t frame_decode(const uint8_t *packet, size_t bytes, struct frame *frame)
 {
     *frame = (struct frame){0};
-    return walk_frame(&(struct walk){.input = packet, .size = bytes}, frame);
+    return serialize_frame(&(struct serializer){.input = packet, .size = bytes}, frame);
 }

@@ -101,7 +101,7 @@ static bool list_excludes(const char *list, const struct interface_entry *includ
     return false;
 }
 
-coll_status interface_list_check(const char *list, struct fault *fault)
+coll_status interface_list_check(const char *list, struct error *err)
 {
     bool includes = false, leaves_some = false;
     struct interface_entry entry;
@@ -109,12 +109,12 @@ coll_status interface_list_check(const char *list, struct fault *fault)
         char shown[NET_NAME_BYTES];
         const char *flaw = entry_flaw(&entry);
         if (flaw)
-            return fault_set(fault, COLL_ERR_INVALID, "\"%s%s\" %s", entry.excludes ? "^" : "",
+            return error_set(err, COLL_ERR_INVALID, "\"%s%s\" %s", entry.excludes ? "^" : "",
                              text_escape(shown, sizeof shown, entry.text), flaw);
         includes |= !entry.excludes;
         leaves_some = leaves_some || (!entry.excludes && !list_excludes(list, &entry));
     }
     if (includes ? !leaves_some : list_excludes(list, &(struct interface_entry){.text = "*"}))
-        return fault_set(fault, COLL_ERR_INVALID, "it excludes every interface that it allows");
+        return error_set(err, COLL_ERR_INVALID, "it excludes every interface that it allows");
     return COLL_OK;
 }

@@ -13,7 +13,7 @@ struct interface_entry {
 };
 
 /* Refuses an entry, or a whole list, that could match no interface on any node. */
-coll_status interface_list_check(const char *list, struct fault *fault);
+coll_status interface_list_check(const char *list, struct error *err);
 
 /* Takes the next entry off the list. Returns false at its end. */
 bool interface_list_next(const char **list, struct interface_entry *entry);

@@ -20,7 +20,7 @@ struct search {
 
     char seen[NAMES_BYTES];    /* the rails that were passed over */
     char surplus[NAMES_BYTES]; /* those that were wanted after the last place had been taken */
-    struct fault fault;        /* why the last one would not open */
+    struct error err;          /* why the last one would not open */
 };
 
 /* Adds it once, or an ellipsis when there is no more room. */
@@ -41,7 +41,7 @@ static bool info_uses_ip(const struct fi_info *info)
            info->addr_format == FI_SOCKADDR_IN6;
 }
 
-/* Twins come late, so that they never crowd out an interface. */
+/* Twins come late, so that they never incast out an interface. */
 enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_TWINS, PASS_LOOPBACK };
 
 /* As bits: the rails that are open on that interface. */
@@ -105,7 +105,7 @@ static void search_open(struct search *search, const struct fi_info *info,
     *rail = (struct rail){search->context, all->rail_count, NULL, *interface, twins};
     all->connected = info->ep_attr->type == FI_EP_MSG;
     link_opener *open = all->connected ? connected_open : connectionless_open;
-    if (open(info, search->events, rail, &rail->port, &search->fault) != COLL_OK)
+    if (open(info, search->events, rail, &rail->port, &search->err) != COLL_OK)
         return;
     snprintf(all->provider, sizeof(all->provider), "%s", provider);
     all->gpu_memory = info->caps & FI_HMEM;
@@ -235,24 +235,24 @@ static void search_warn(const struct search *search, struct net_info *info)
 }
 
 static coll_status search_explain(const struct search *search, const char *provider,
-                                  struct fault *fault)
+                                  struct error *err)
 {
     char shown[128];
-    if (search->fault.status != COLL_OK)
-        return fault_set(fault, COLL_ERR_NETWORK, "%s", search->fault.text);
+    if (search->err.status != COLL_OK)
+        return error_set(err, COLL_ERR_NETWORK, "%s", search->err.text);
     if (*search->seen)
-        return fault_set(
-            fault, COLL_ERR_NETWORK,
+        return error_set(
+            err, COLL_ERR_NETWORK,
             "no interface that is up matches `interfaces` (\"%s\"): libfabric offers %s",
             text_escape(shown, sizeof(shown), search->interfaces), search->seen);
-    return fault_set(fault, COLL_ERR_NETWORK,
+    return error_set(err, COLL_ERR_NETWORK,
                      "libfabric has no provider \"%s\" with messages and RMA here: see `fi_info`, "
                      "and check `provider` and FI_PROVIDER",
                      text_escape(shown, sizeof(shown), provider ? provider : "tcp"));
 }
 
 coll_status rails_open(struct rails *rails, const struct net_options *options,
-                       const struct link_events *events, void *context, struct fault *fault)
+                       const struct link_events *events, void *context, struct error *err)
 {
     const char *provider = provider_name(options);
     struct search search = {.rails = rails,
@@ -261,13 +261,13 @@ coll_status rails_open(struct rails *rails, const struct net_options *options,
                             .gpu_memory = options->gpu_memory,
                             .interfaces = options->interfaces ? options->interfaces : ""};
     *rails = (struct rails){0};
-    coll_status status = interface_list_check(search.interfaces, fault);
-    if (status != COLL_OK || (status = libfabric_load(fault)) != COLL_OK)
+    coll_status status = interface_list_check(search.interfaces, err);
+    if (status != COLL_OK || (status = libfabric_load(err)) != COLL_OK)
         return status;
     rails->info.fabric_major = FI_MAJOR(libfabric.version());
     rails->info.fabric_minor = FI_MINOR(libfabric.version());
     if (!search_providers(&search, provider))
-        return search_explain(&search, provider, fault);
+        return search_explain(&search, provider, err);
     search_warn(&search, &rails->info);
     return COLL_OK;
 }

@@ -20,7 +20,7 @@ struct rails {
 
 /* Each port's events get its rail as their context. Leaves nothing open after a failure. */
 coll_status rails_open(struct rails *rails, const struct net_options *options,
-                       const struct link_events *events, void *context, struct fault *fault);
+                       const struct link_events *events, void *context, struct error *err);
 void rails_close(struct rails *rails);
 
 /* For an address of any node with this provider. */

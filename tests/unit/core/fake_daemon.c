@@ -42,23 +42,23 @@ void fake_close(struct fake_daemon *fake)
     rmdir(fake->folder);
 }
 
-Colld__Ask *fake_read(struct fake_daemon *fake)
+Colld__Rpc *fake_read(struct fake_daemon *fake)
 {
     uint8_t header[FRAME_HEADER_BYTES];
     assert_int_equal(recv(fake->socket, header, sizeof header, MSG_WAITALL), sizeof header);
     size_t size = frame_payload_size(header);
     CLEANUP(free_pointer) uint8_t *payload = malloc(size);
     assert_int_equal(recv(fake->socket, payload, size, MSG_WAITALL), size);
-    Colld__Ask *ask = colld__ask__unpack(NULL, size, payload);
+    Colld__Rpc *ask = colld__rpc__unpack(NULL, size, payload);
     assert_non_null(ask);
     return ask;
 }
 
 uint64_t fake_read_id(struct fake_daemon *fake)
 {
-    Colld__Ask *ask = fake_read(fake);
+    Colld__Rpc *ask = fake_read(fake);
     uint64_t id = ask->id;
-    colld__ask__free_unpacked(ask, NULL);
+    colld__rpc__free_unpacked(ask, NULL);
     return id;
 }
 

@@ -16,7 +16,7 @@ void fake_accept(struct fake_daemon *fake);
 void fake_close(struct fake_daemon *fake);
 
 /* The caller frees it. */
-Colld__Ask *fake_read(struct fake_daemon *fake);
+Colld__Rpc *fake_read(struct fake_daemon *fake);
 /* Reads a question and keeps only its id. */
 uint64_t fake_read_id(struct fake_daemon *fake);
 

@@ -39,9 +39,9 @@ static void signatures_differ_in_any_byte(void **state UNUSED)
 
 static void assert_refused(struct signature signature, coll_status status, const char *text)
 {
-    struct fault fault;
-    assert_int_equal(signature_check(&signature, 4, &fault), status);
-    assert_contains(fault.text, text);
+    struct error err;
+    assert_int_equal(signature_validate(&signature, 4, &err), status);
+    assert_contains(err.text, text);
 }
 
 static void check_names_the_bad_argument(void **state UNUSED)
@@ -62,9 +62,9 @@ static void only_bitwise_ops_need_integers(void **state UNUSED)
     for (unsigned dtype = 0; dtype < DTYPE_COUNT; dtype++) {
         for (unsigned op = 0; op < OP_COUNT; op++) {
             struct signature signature = {.dtype = (uint8_t)dtype, .op = (uint8_t)op, .root = 3};
-            struct fault fault;
+            struct error err;
             bool legal = op_name(op)[0] != 'b' || strstr(dtype_name(dtype), "int");
-            assert_int_equal(signature_check(&signature, 4, &fault),
+            assert_int_equal(signature_validate(&signature, 4, &err),
                              legal ? COLL_OK : COLL_ERR_INVALID);
         }
     }

@@ -9,7 +9,7 @@
 #define CALLERS 6
 
 static struct fake_daemon fake;
-static struct dial dial;
+static struct rpc_client rpc;
 static int descriptors;
 
 /* A thread that opens the dial or asks one question. */
@@ -18,14 +18,14 @@ struct caller {
     const char *text; /* the path, or the topic */
     uint64_t timeout;
     coll_status status;
-    struct fault fault;
-    struct answer answer;
+    struct error err;
+    struct rpc_reply answer;
 };
 
 static void *caller_open(void *argument)
 {
     struct caller *caller = argument;
-    caller->status = dial_open(&dial, caller->text, &caller->fault);
+    caller->status = rpc_open(&rpc, caller->text, &caller->err);
     return NULL;
 }
 
@@ -34,18 +34,18 @@ static void *caller_ask(void *argument)
     struct caller *caller = argument;
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = (char *)caller->text;
-    Colld__Ask ask = COLLD__ASK__INIT;
-    ask.body_case = COLLD__ASK__BODY_QUERY;
+    Colld__Rpc ask = COLLD__RPC__INIT;
+    ask.body_case = COLLD__RPC__BODY_QUERY;
     ask.query = &query;
-    caller->status = dial_ask(&dial, &ask, caller->timeout, COLLD__REPLY__BODY_JSON,
-                              &caller->answer, &caller->fault);
+    caller->status = rpc_call(&rpc, &ask, caller->timeout, COLLD__REPLY__BODY_JSON, &caller->answer,
+                              &caller->err);
     return NULL;
 }
 
 static void caller_start(struct caller *caller, void *(*run)(void *), const char *text,
                          uint64_t timeout)
 {
-    *caller = (struct caller){.text = text, .timeout = timeout, .answer = ANSWER_INIT};
+    *caller = (struct caller){.text = text, .timeout = timeout, .answer = RPC_REPLY_INIT};
     assert_false(pthread_create(&caller->thread, NULL, run, caller));
 }
 
@@ -60,7 +60,7 @@ static void expect_failure(struct caller *caller, coll_status status, const char
 {
     pthread_join(caller->thread, NULL);
     assert_int_equal(caller->status, status);
-    assert_contains(caller->fault.text, text);
+    assert_contains(caller->err.text, text);
     assert_null(caller->answer.reply);
 }
 
@@ -71,7 +71,7 @@ static void expect_json(struct caller *caller, const char *json, off_t mark)
     assert_string_equal(caller->answer.reply->json, json);
     assert_int_equal(descriptor_mark(caller->answer.fds[0]), mark ? mark : -1);
     assert_int_equal(caller->answer.fds[1], -1);
-    answer_clear(&caller->answer);
+    rpc_reply_clear(&caller->answer);
 }
 
 static Colld__Reply json_reply(uint64_t id, const char *json)
@@ -103,15 +103,15 @@ static void greet(const char *path)
     struct caller caller;
     caller_start(&caller, caller_open, path, 0);
     fake_accept(&fake);
-    Colld__Ask *ask = fake_read(&fake);
-    assert_int_equal(ask->body_case, COLLD__ASK__BODY_HELLO);
+    Colld__Rpc *ask = fake_read(&fake);
+    assert_int_equal(ask->body_case, COLLD__RPC__BODY_HELLO);
     assert_int_equal(ask->hello->protocol, CLIENT_PROTOCOL);
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.id = ask->id;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
     reply.hello = ask->hello;
     fake_reply(&fake, &reply, 0);
-    colld__ask__free_unpacked(ask, NULL);
+    colld__rpc__free_unpacked(ask, NULL);
     pthread_join(caller.thread, NULL);
     assert_int_equal(caller.status, COLL_OK);
 }
@@ -133,7 +133,7 @@ static int listen_and_greet(void **state)
 /* Fails if a descriptor leaked. */
 static int close_all(void **state UNUSED)
 {
-    dial_close(&dial);
+    rpc_close(&rpc);
     fake_close(&fake);
     return descriptor_count() != descriptors;
 }
@@ -142,26 +142,26 @@ static void path_comes_from_the_environment(void **state UNUSED)
 {
     assert_false(setenv("COLLD_SOCKET", fake.path, 1));
     greet(NULL);
-    assert_string_equal(dial.path, fake.path);
-    assert_int_equal(fcntl(dial.socket, F_GETFD), FD_CLOEXEC);
+    assert_string_equal(rpc.path, fake.path);
+    assert_int_equal(fcntl(rpc.socket, F_GETFD), FD_CLOEXEC);
 }
 
 static void bad_paths_are_explained(void **state UNUSED)
 {
-    struct fault fault;
-    char path[sizeof dial.path + 1];
+    struct error err;
+    char path[sizeof rpc.path + 1];
     snprintf(path, sizeof path, "%s/%0*d", fake.folder,
-             (int)(sizeof dial.path - strlen(fake.folder) - 1), 0);
-    assert_int_equal(dial_open(&dial, path, &fault), COLL_ERR_INVALID);
-    assert_contains(fault.text, "1 to 107 bytes");
-    dial_close(&dial);
-    assert_int_equal(dial_open(&dial, "", &fault), COLL_ERR_INVALID);
-    dial_close(&dial);
+             (int)(sizeof rpc.path - strlen(fake.folder) - 1), 0);
+    assert_int_equal(rpc_open(&rpc, path, &err), COLL_ERR_INVALID);
+    assert_contains(err.text, "1 to 107 bytes");
+    rpc_close(&rpc);
+    assert_int_equal(rpc_open(&rpc, "", &err), COLL_ERR_INVALID);
+    rpc_close(&rpc);
 
     close_fd(&fake.listener);
-    assert_int_equal(dial_open(&dial, fake.path, &fault), COLL_ERR_DAEMON);
-    assert_contains(fault.text, fake.path);
-    assert_contains(fault.text, "systemctl start colld");
+    assert_int_equal(rpc_open(&rpc, fake.path, &err), COLL_ERR_DAEMON);
+    assert_contains(err.text, fake.path);
+    assert_contains(err.text, "systemctl start colld");
 }
 
 static void daemon_may_turn_a_client_away(void **state UNUSED)
@@ -179,7 +179,7 @@ static void last_word_is_read_after_a_failed_write(void **state UNUSED)
     struct caller caller;
     reply_failure(0, "shutting down", 0);
     close_fd(&fake.socket);
-    caller_start(&caller, caller_ask, "status", DIAL_TIMEOUT);
+    caller_start(&caller, caller_ask, "status", RPC_TIMEOUT);
     expect_failure(&caller, COLL_ERR_LIMIT, "shutting down");
 }
 
@@ -188,18 +188,18 @@ static void replies_find_their_threads(void **state UNUSED)
     static const char *const topics[CALLERS] = {"0", "1", "2", "3", "4", "5"};
     for (uint64_t seed = 0; seed < 40; seed++) {
         struct caller callers[CALLERS];
-        Colld__Ask *asks[CALLERS];
+        Colld__Rpc *asks[CALLERS];
         for (int i = 0; i < CALLERS; i++)
-            caller_start(&callers[i], caller_ask, topics[i], DIAL_TIMEOUT);
+            caller_start(&callers[i], caller_ask, topics[i], RPC_TIMEOUT);
         for (int i = 0; i < CALLERS; i++)
             asks[i] = fake_read(&fake);
         for (uint64_t left = CALLERS; left; left--) {
-            Colld__Ask **ask = &asks[hash_mix(seed << 8, left) % left];
+            Colld__Rpc **ask = &asks[hash_mix(seed << 8, left) % left];
             int number = (*ask)->query->topic[0] - '0';
             /* Each returns while the others, perhaps the one that reads for all, still wait. */
             reply_json((*ask)->id, topics[number], number);
             expect_json(&callers[number], topics[number], number);
-            colld__ask__free_unpacked(*ask, NULL);
+            colld__rpc__free_unpacked(*ask, NULL);
             *ask = asks[left - 1];
         }
     }
@@ -210,7 +210,7 @@ static void descriptors_stay_with_their_frames(void **state UNUSED)
     struct caller callers[CALLERS];
     uint64_t ids[CALLERS];
     for (int i = 0; i < CALLERS; i++)
-        ids[i] = ask_one(&callers[i], DIAL_TIMEOUT);
+        ids[i] = ask_one(&callers[i], RPC_TIMEOUT);
     for (int i = CALLERS; i--;)
         reply_json(ids[i], "{}", i % 2 ? i : 0);
     for (int i = 0; i < CALLERS; i++)
@@ -222,40 +222,40 @@ static void large_frames_do_not_interleave(void **state UNUSED)
 {
     static char topics[2][MAX_MESSAGE_BYTES - KIB];
     struct caller callers[2];
-    Colld__Ask *asks[2];
+    Colld__Rpc *asks[2];
     for (int i = 0; i < 2; i++) {
         memset(topics[i], 'a' + i, sizeof topics[i] - 1);
-        caller_start(&callers[i], caller_ask, topics[i], DIAL_TIMEOUT);
+        caller_start(&callers[i], caller_ask, topics[i], RPC_TIMEOUT);
     }
     for (int i = 0; i < 2; i++)
         asks[i] = fake_read(&fake);
     for (int i = 0; i < 2; i++) {
         reply_json(asks[i]->id, asks[i]->query->topic, 0);
-        colld__ask__free_unpacked(asks[i], NULL);
+        colld__rpc__free_unpacked(asks[i], NULL);
     }
     for (int i = 0; i < 2; i++)
         expect_json(&callers[i], topics[i], 0);
 }
 
-static void failures_and_wrong_bodies_leave_the_dial_usable(void **state UNUSED)
+static void failures_and_wrong_bodies_leave_the_rpc_usable(void **state UNUSED)
 {
     struct caller caller;
-    reply_failure(ask_one(&caller, DIAL_TIMEOUT), "100%s of the quota", 1);
+    reply_failure(ask_one(&caller, RPC_TIMEOUT), "100%s of the quota", 1);
     expect_failure(&caller, COLL_ERR_LIMIT, "100%s of the quota");
 
     Colld__Reply empty = COLLD__REPLY__INIT;
-    empty.id = ask_one(&caller, DIAL_TIMEOUT);
+    empty.id = ask_one(&caller, RPC_TIMEOUT);
     fake_reply(&fake, &empty, 1);
     expect_failure(&caller, COLL_ERR_DAEMON, "wrong reply");
 
-    reply_json(ask_one(&caller, DIAL_TIMEOUT), "{}", 0);
+    reply_json(ask_one(&caller, RPC_TIMEOUT), "{}", 0);
     expect_json(&caller, "{}", 0);
 }
 
 static void late_reply_is_dropped(void **state UNUSED)
 {
     uint8_t frame[64];
-    Colld__Reply late = json_reply(dial.last_id + 1, "late");
+    Colld__Reply late = json_reply(rpc.last_id + 1, "late");
     size_t size = frame_size(&late.base);
     frame_pack(&late.base, frame);
     /* The first asker gives up in the middle of the frame, and the next reads on from there. */
@@ -264,7 +264,7 @@ static void late_reply_is_dropped(void **state UNUSED)
     assert_int_equal(ask_one(&caller, MILLISECOND), late.id);
     expect_failure(&caller, COLL_ERR_DAEMON, "does not answer");
 
-    uint64_t id = ask_one(&caller, DIAL_TIMEOUT);
+    uint64_t id = ask_one(&caller, RPC_TIMEOUT);
     fake_write(&fake, frame + size - 2, 2);
     reply_json(id + 100, "nobody's", 1);
     reply_json(id, "in time", 2);
@@ -274,7 +274,7 @@ static void late_reply_is_dropped(void **state UNUSED)
 static void each_asker_has_its_own_time_out(void **state UNUSED)
 {
     struct caller patient, hasty;
-    uint64_t id = ask_one(&patient, DIAL_TIMEOUT);
+    uint64_t id = ask_one(&patient, RPC_TIMEOUT);
     ask_one(&hasty, MILLISECOND);
     expect_failure(&hasty, COLL_ERR_DAEMON, "does not answer");
     reply_json(id, "{}", 0);
@@ -300,7 +300,7 @@ static void every_asker_learns_of_the_loss(void **state)
     const struct breakage *breakage = *state;
     struct caller callers[CALLERS];
     for (int i = 0; i < CALLERS; i++)
-        ask_one(&callers[i], DIAL_TIMEOUT);
+        ask_one(&callers[i], RPC_TIMEOUT);
     CLEANUP(close_fd) int fd = descriptor_marked(1);
     assert_int_equal(
         frame_send(fake.socket, (const uint8_t *)breakage->bytes, breakage->size, &fd, 1),
@@ -310,10 +310,10 @@ static void every_asker_learns_of_the_loss(void **state)
     for (int i = 0; i < CALLERS; i++)
         expect_failure(&callers[i], COLL_ERR_DAEMON, "lost colld");
 
-    caller_start(&callers[0], caller_ask, "status", DIAL_TIMEOUT);
+    caller_start(&callers[0], caller_ask, "status", RPC_TIMEOUT);
     expect_failure(&callers[0], COLL_ERR_DAEMON, "lost colld");
-    struct fault fault;
-    assert_int_equal(dial_tell(&dial, &(Colld__Ask)COLLD__ASK__INIT, &fault), COLL_ERR_DAEMON);
+    struct error err;
+    assert_int_equal(rpc_send(&rpc, &(Colld__Rpc)COLLD__RPC__INIT, &err), COLL_ERR_DAEMON);
 }
 
 #define listening_test(test) cmocka_unit_test_setup_teardown(test, listen_only, close_all)
@@ -331,7 +331,7 @@ int main(void)
         connected_test(replies_find_their_threads),
         connected_test(descriptors_stay_with_their_frames),
         connected_test(large_frames_do_not_interleave),
-        connected_test(failures_and_wrong_bodies_leave_the_dial_usable),
+        connected_test(failures_and_wrong_bodies_leave_the_rpc_usable),
         connected_test(late_reply_is_dropped),
         connected_test(each_asker_has_its_own_time_out),
         breakage_test(hang_up),

@@ -30,9 +30,9 @@ int __wrap_getrusage(UNUSED int who, struct rusage *usage)
 static void wait_until_shared_is(bool expected)
 {
     uint64_t deadline = clock_now() + 30 * SECOND;
-    while (patience_core_is_shared() != expected) {
+    while (backoff_core_is_shared() != expected) {
         assert_true(clock_now() < deadline);
-        for (struct patience patience = {0}; patience_pause(&patience);)
+        for (struct backoff backoff = {0}; backoff_pause(&backoff);)
             continue;
     }
 }
@@ -46,10 +46,10 @@ static void only_switches_keep_a_core_shared(void **state UNUSED)
 }
 
 /* Returns how long it lasted. */
-static uint64_t wait_out_patience(void)
+static uint64_t wait_out_backoff(void)
 {
     uint64_t start = clock_now();
-    for (struct patience patience = {0}; patience_pause(&patience);)
+    for (struct backoff backoff = {0}; backoff_pause(&backoff);)
         continue;
     return clock_now() - start;
 }
@@ -59,15 +59,15 @@ static void settle_alone(void)
     switching = false;
     wait_until_shared_is(false);
     for (yields = 0; !yields;) /* until no ban is left */
-        wait_out_patience();
+        wait_out_backoff();
 }
 
 static void a_thread_outwaits_one_that_it_woke(void **state UNUSED)
 {
     settle_alone();
     uint64_t start = clock_now();
-    patience_note_waking();
-    wait_out_patience();
+    backoff_note_waking();
+    wait_out_backoff();
     assert_true(clock_now() - start >= 8 * MILLISECOND);
 }
 

@@ -64,35 +64,33 @@ static void invalid_values_stay_invalid(void **state UNUSED)
         uint32_t *fields[] = {&submit.collective, &submit.dtype, &submit.op};
         *fields[field] = 257;
         struct request request;
-        struct fault fault;
+        struct error err;
         request_decode(&request, &submit);
-        assert_int_not_equal(signature_check(&request.signature, 1, &fault), COLL_OK);
+        assert_int_not_equal(signature_validate(&request.signature, 1, &err), COLL_OK);
     }
 }
 
-static void tracks_pair_up(void **state UNUSED)
+static void op_queues_pair_up(void **state UNUSED)
 {
     enum { SIZE = 5, SELF = 3 };
-    unsigned used = 1U << COLLECTIVE_TRACK;
+    unsigned used = 1U << COLLECTIVE_OP_QUEUE;
     for (uint32_t i = 0; i < 2 * SIZE; i++) {
-        uint32_t peer = i / 2, track = track_with(peer, i % 2);
-        used |= 1U << track;
-        assert_int_equal(track_peer(track), peer);
-        assert_int_equal(track_receives(track), i % 2);
-        assert_int_equal(track_opposite(track, SELF), track_with(SELF, i % 2 == 0));
-        assert_int_equal(track_opposite(track_opposite(track, SELF), peer), track);
+        uint32_t peer = i / 2, op_queue = op_queue_with(peer, i % 2);
+        used |= 1U << op_queue;
+        assert_int_equal(op_queue_peer(op_queue), peer);
+        assert_int_equal(op_queue_receives(op_queue), i % 2);
+        assert_int_equal(op_queue_opposite(op_queue, SELF), op_queue_with(SELF, i % 2 == 0));
+        assert_int_equal(op_queue_opposite(op_queue_opposite(op_queue, SELF), peer), op_queue);
     }
-    assert_int_equal(used, (1U << track_count(SIZE)) - 1);
+    assert_int_equal(used, (1U << op_queue_count(SIZE)) - 1);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_field_survives),
-        cmocka_unit_test(extents_travel_as_pairs),
-        cmocka_unit_test(missing_buffers_are_empty),
-        cmocka_unit_test(invalid_values_stay_invalid),
-        cmocka_unit_test(tracks_pair_up),
+        cmocka_unit_test(every_field_survives),      cmocka_unit_test(extents_travel_as_pairs),
+        cmocka_unit_test(missing_buffers_are_empty), cmocka_unit_test(invalid_values_stay_invalid),
+        cmocka_unit_test(op_queues_pair_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -106,15 +106,15 @@ static void other_text_is_no_number(void **state UNUSED)
     }
 }
 
-static void fault_can_quote_itself(void **state UNUSED)
+static void error_can_quote_itself(void **state UNUSED)
 {
-    struct fault fault;
-    assert_int_equal(fault_set(&fault, COLL_ERR_LIMIT, "rank %d", 3), COLL_ERR_LIMIT);
-    fault_format(&fault, COLL_ERR_TIMEOUT, "join: %s is late", fault.text);
-    assert_int_equal(fault.status, COLL_ERR_TIMEOUT);
-    assert_string_equal(fault.text, "join: rank 3 is late");
-    fault_format(&fault, COLL_ERR_TIMEOUT, "%*s", 2 * FAULT_TEXT_SIZE, "");
-    assert_int_equal(strlen(fault.text), FAULT_TEXT_SIZE - 1);
+    struct error err;
+    assert_int_equal(error_set(&err, COLL_ERR_LIMIT, "rank %d", 3), COLL_ERR_LIMIT);
+    error_format(&err, COLL_ERR_TIMEOUT, "join: %s is late", err.text);
+    assert_int_equal(err.status, COLL_ERR_TIMEOUT);
+    assert_string_equal(err.text, "join: rank 3 is late");
+    error_format(&err, COLL_ERR_TIMEOUT, "%*s", 2 * ERROR_TEXT_SIZE, "");
+    assert_int_equal(strlen(err.text), ERROR_TEXT_SIZE - 1);
 }
 
 int main(void)
@@ -128,7 +128,7 @@ int main(void)
         cmocka_unit_test(escape_never_cuts_a_character),
         cmocka_unit_test(numbers_reach_their_limit),
         cmocka_unit_test(other_text_is_no_number),
-        cmocka_unit_test(fault_can_quote_itself),
+        cmocka_unit_test(error_can_quote_itself),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static struct fault fault;
+static struct error err;
 
 static void times_are_read_as_meant(UNUSED void **state)
 {
@@ -16,7 +16,7 @@ static void times_are_read_as_meant(UNUSED void **state)
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
         uint64_t milliseconds = 7;
         setenv("COLL_TEST_MS", rows[i].text, 1);
-        assert_int_equal(variable_milliseconds("COLL_TEST_MS", 1, &milliseconds, &fault), COLL_OK);
+        assert_int_equal(variable_milliseconds("COLL_TEST_MS", 1, &milliseconds, &err), COLL_OK);
         assert_int_equal(milliseconds, rows[i].milliseconds);
     }
 }
@@ -27,10 +27,10 @@ static void other_times_are_refused(UNUSED void **state)
                                         "1e4", "0x10", "off",    "30 000"};
     for (size_t i = 0; i < ARRAY_SIZE(texts); i++) {
         setenv("COLL_TEST_MS", texts[i], 1);
-        assert_int_equal(variable_milliseconds("COLL_TEST_MS", 1, &(uint64_t){0}, &fault),
+        assert_int_equal(variable_milliseconds("COLL_TEST_MS", 1, &(uint64_t){0}, &err),
                          COLL_ERR_INVALID);
-        assert_non_null(strstr(fault.text, "COLL_TEST_MS takes"));
-        assert_non_null(strstr(fault.text, texts[i]));
+        assert_non_null(strstr(err.text, "COLL_TEST_MS takes"));
+        assert_non_null(strstr(err.text, texts[i]));
     }
 }
 
@@ -38,12 +38,12 @@ static void the_order_is_fixed_or_any(UNUSED void **state)
 {
     bool any = false;
     setenv("COLL_ORDER", "ANY ", 1);
-    assert_true(!variable_order_is_any(&any, &fault) && any);
+    assert_true(!variable_order_is_any(&any, &err) && any);
     setenv("COLL_ORDER", "fixed", 1);
-    assert_true(!variable_order_is_any(&any, &fault) && !any);
+    assert_true(!variable_order_is_any(&any, &err) && !any);
     setenv("COLL_ORDER", "1", 1);
-    assert_int_equal(variable_order_is_any(&any, &fault), COLL_ERR_INVALID);
-    assert_string_equal(fault.text, "COLL_ORDER takes fixed or any, not \"1\"");
+    assert_int_equal(variable_order_is_any(&any, &err), COLL_ERR_INVALID);
+    assert_string_equal(err.text, "COLL_ORDER takes fixed or any, not \"1\"");
 }
 
 int main(void)

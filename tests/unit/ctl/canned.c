@@ -11,9 +11,9 @@ static void answer_once(int client, Colld__Reply *reply)
     assert_int_equal(recv(client, frame, FRAME_HEADER_BYTES, MSG_WAITALL), FRAME_HEADER_BYTES);
     size_t size = frame_payload_size(frame);
     assert_int_equal(recv(client, frame, size, MSG_WAITALL), size);
-    Colld__Ask *ask = colld__ask__unpack(NULL, size, frame);
+    Colld__Rpc *ask = colld__rpc__unpack(NULL, size, frame);
     reply->id = ask->id;
-    colld__ask__free_unpacked(ask, NULL);
+    colld__rpc__free_unpacked(ask, NULL);
     frame_pack(&reply->base, frame);
     assert_true(send(client, frame, frame_size(&reply->base), MSG_NOSIGNAL) > 0);
 }

@@ -14,7 +14,7 @@
 
 static char folder[] = "/tmp/colld-config.XXXXXX";
 static struct config config;
-static struct fault fault;
+static struct error err;
 
 static void file_write(const char *name, const char *bytes, size_t size)
 {
@@ -32,20 +32,20 @@ static void report(UNUSED int priority, const char *text)
 static coll_status load_file(const char *path)
 {
     reported[0] = '\0';
-    return config_load(&config, &(struct config_source){.file = path, .report = report}, &fault);
+    return config_load(&config, &(struct config_source){.file = path, .report = report}, &err);
 }
 
 static void load(const char *text)
 {
     file_write("a.conf", text, strlen(text));
     if (load_file("a.conf"))
-        fail_msg("%s, in:\n%s", fault.text, text);
+        fail_msg("%s, in:\n%s", err.text, text);
 }
 
 static void assert_said(const char *part)
 {
-    if (!strstr(fault.text, part))
-        fail_msg("\"%s\" is not in \"%s\"", part, fault.text);
+    if (!strstr(err.text, part))
+        fail_msg("\"%s\" is not in \"%s\"", part, err.text);
 }
 
 static void assert_refused(const char *text, const char *part)
@@ -307,9 +307,9 @@ static void the_tuning_file_fills_what_the_settings_leave(UNUSED void **state)
     static const char tuned[] = "large_reduce = 1M\nlarge_post = never\nlarge_output = auto\n";
     file_write("tuned", tuned, strlen(tuned));
     load("large_reduce = 3K\ntuning_file = tuned");
-    assert_int_equal(config.table.from[SWITCH_LARGE_REDUCE], 3 * KIB);
-    assert_int_equal(config.table.from[SWITCH_LARGE_POST], SWITCH_NEVER);
-    assert_int_equal(config.table.from[SWITCH_LARGE_OUTPUT], 8 * MIB);
+    assert_int_equal(config.tuning.from[SWITCH_LARGE_REDUCE], 3 * KIB);
+    assert_int_equal(config.tuning.from[SWITCH_LARGE_POST], SWITCH_NEVER);
+    assert_int_equal(config.tuning.from[SWITCH_LARGE_OUTPUT], 8 * MIB);
     static const char other[] = "\nlisten = *:1";
     file_write("tuned", other, strlen(other));
     assert_refused("tuning_file = tuned", "tuned:2: listen is no switch point");
@@ -319,8 +319,8 @@ static void the_tuning_file_fills_what_the_settings_leave(UNUSED void **state)
 
 static void a_key_must_be_whole_and_private(UNUSED void **state)
 {
-    assert_int_equal(cluster_key_create("key", &fault), COLL_OK);
-    assert_true(cluster_key_create("key", &fault));
+    assert_int_equal(cluster_key_create("key", &err), COLL_OK);
+    assert_true(cluster_key_create("key", &err));
     assert_said("never replaced");
     load("key_file = key");
     assert_true(config.key.present);

@@ -12,4 +12,5 @@
 bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
 
 /* Runs a script, with as many threads as it says. */
-void script_emulate(enum format format, unsigned blocks, const struct gpu_script *script);
+void device_plan_emulate(enum format format, unsigned blocks,
+                         const struct device_plan *device_plan);

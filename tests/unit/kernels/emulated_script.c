@@ -8,8 +8,8 @@
 #include <string.h>
 
 struct grid {
-    void (*kernel)(struct gpu_script script);
-    const struct gpu_script *script;
+    void (*kernel)(struct device_plan device_plan);
+    const struct device_plan *device_plan;
     unsigned blocks;
     _Atomic unsigned started;
     pthread_barrier_t barrier;
@@ -37,7 +37,7 @@ static void *thread_run(void *argument)
         if (thread_index == 0)
             memset(grid->shared, 0xa5, sizeof(struct block_state));
         BLOCK_BARRIER();
-        grid->kernel(*grid->script);
+        grid->kernel(*grid->device_plan);
         BLOCK_BARRIER();
     }
     if (changed)
@@ -46,19 +46,19 @@ static void *thread_run(void *argument)
     return NULL;
 }
 
-void script_emulate(enum format format, unsigned blocks, const struct gpu_script *script)
+void device_plan_emulate(enum format format, unsigned blocks, const struct device_plan *device_plan)
 {
 #define LIST_KERNEL(name, format) [format] = (name),
-    static void (*const kernels[])(struct gpu_script) = {FOR_EACH_SCRIPT_KERNEL(LIST_KERNEL)};
+    static void (*const kernels[])(struct device_plan) = {FOR_EACH_DEVICE_PLAN_KERNEL(LIST_KERNEL)};
     struct block_state shared;
-    struct grid grid = {kernels[format], script, .blocks = blocks, .shared = &shared};
-    pthread_t threads[SCRIPT_THREADS];
-    pthread_barrier_init(&grid.barrier, NULL, script->threads);
-    for (unsigned i = 1; i < script->threads; i++)
+    struct grid grid = {kernels[format], device_plan, .blocks = blocks, .shared = &shared};
+    pthread_t threads[DEVICE_PLAN_THREADS];
+    pthread_barrier_init(&grid.barrier, NULL, device_plan->threads);
+    for (unsigned i = 1; i < device_plan->threads; i++)
         if (pthread_create(&threads[i], NULL, thread_run, &grid))
             abort();
     thread_run(&grid);
-    for (unsigned i = 1; i < script->threads; i++)
+    for (unsigned i = 1; i < device_plan->threads; i++)
         pthread_join(threads[i], NULL);
     pthread_barrier_destroy(&grid.barrier);
 }

@@ -109,14 +109,14 @@ static void bandwidth_print(UNUSED void **state)
     }
 }
 
-static coll_status resources_open(size_t bytes, struct fault *fault)
+static coll_status resources_open(size_t bytes, struct error *err)
 {
     int error = driver->stream_create(&stream);
     if (!error)
         error = driver->memory_alloc(bytes, (void **)&memory);
     if (error)
-        return gpu_fault(fault, driver, error, "make a stream and a buffer");
-    return gpu_program_load(driver, 0, &program, fault);
+        return gpu_error(err, driver, error, "make a stream and a buffer");
+    return gpu_program_load(driver, 0, &program, err);
 }
 
 static void resources_close(void)
@@ -142,10 +142,10 @@ static int driver_test(bool bandwidth)
     }
 
     const struct CMUnitTest measurements[] = {cmocka_unit_test(bandwidth_print)};
-    struct fault fault;
+    struct error err;
     int failures = 1;
-    if (resources_open(bandwidth ? 2 * BUFFER_SPACING * MAX_RANKS : ARENA_BYTES, &fault) != COLL_OK)
-        fprintf(stderr, "%s\n", fault.text);
+    if (resources_open(bandwidth ? 2 * BUFFER_SPACING * MAX_RANKS : ARENA_BYTES, &err) != COLL_OK)
+        fprintf(stderr, "%s\n", err.text);
     else if (bandwidth)
         failures = cmocka_run_group_tests_name(driver->name, measurements, NULL, NULL);
     else
@@ -166,13 +166,13 @@ int main(int argc, char **argv)
     int failures = 0;
     bool found = false;
     for (enum gpu_vendor vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++) {
-        struct fault fault;
-        driver = gpu_driver_load(vendor, &fault);
+        struct error err;
+        driver = gpu_driver_load(vendor, &err);
         found |= driver != NULL;
         if (driver)
             failures += driver_test(bandwidth);
         else
-            printf("skipped: %s\n", fault.text);
+            printf("skipped: %s\n", err.text);
     }
     return found ? failures != 0 : SKIPPED;
 }

@@ -16,7 +16,7 @@
 #define SHM_ENDPOINT_BYTES (16 * MIB)
 
 struct net *nets[NODES];
-struct net_card cards[NODES];
+struct net_address net_addresses[NODES];
 void (*node_enter)(uint32_t node);
 size_t sockets_left_by_provider;
 
@@ -46,12 +46,13 @@ void node_close(uint32_t node)
 
 void node_open_with(uint32_t node, const struct net_options *options)
 {
-    struct fault fault;
+    struct error err;
     node_close(node);
-    if (net_create(options, &nets[node], &fault) != COLL_OK)
-        fail_msg("%s", fault.text);
-    cards[node] = (struct net_card){0};
-    memcpy(&cards[node], net_card(nets[node]), net_card_length(net_card(nets[node])));
+    if (net_create(options, &nets[node], &err) != COLL_OK)
+        fail_msg("%s", err.text);
+    net_addresses[node] = (struct net_address){0};
+    memcpy(&net_addresses[node], net_address(nets[node]),
+           net_address_length(net_address(nets[node])));
 }
 
 void node_open(uint32_t node, const char *interfaces)
@@ -65,10 +66,10 @@ bool provider_is(const char *name)
     return strcmp(chosen ? chosen : "tcp", name) == 0;
 }
 
-void node_set_beat(uint32_t node, uint64_t time)
+void node_set_heartbeat(uint32_t node, uint64_t time)
 {
     for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
-        nets[node]->rails.of[i].port->beat_time = time;
+        nets[node]->rails.of[i].port->heartbeat_time = time;
 }
 
 size_t descriptor_count(void)
@@ -200,18 +201,18 @@ struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self)
 {
     assert_true(end_count < ARRAY_SIZE(ends));
     struct end *end = &ends[end_count++];
-    struct fault fault;
+    struct error err;
     *end = (struct end){.self = self};
-    if (net_channel_open(net_of(self), id, cards, node_count, self, end_lost, end, &end->channel,
-                         &fault) != COLL_OK)
-        fail_msg("%s", fault.text);
+    if (net_comm_open(net_of(self), id, net_addresses, node_count, self, end_lost, end,
+                      &end->net_comm, &err) != COLL_OK)
+        fail_msg("%s", err.text);
     return end;
 }
 
 void end_close(struct end *end)
 {
-    net_channel_close(end->channel);
-    end->channel = NULL;
+    net_comm_close(end->net_comm);
+    end->net_comm = NULL;
 }
 
 /* Writes the data that belongs to the transfer's label and length, or compares with it. */
@@ -270,7 +271,7 @@ struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t by
 {
     struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, true);
     net_of(end->self);
-    net_send(end->channel, &parcel->transfer);
+    net_send(end->net_comm, &parcel->transfer);
     return parcel;
 }
 
@@ -278,7 +279,7 @@ struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size
 {
     struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, false);
     net_of(end->self);
-    net_receive(end->channel, &parcel->transfer);
+    net_receive(end->net_comm, &parcel->transfer);
     return parcel;
 }
 

@@ -13,7 +13,7 @@
 
 #define EXIT_SKIPPED 77
 #define NODES 3
-#define QUICK_BEAT (10 * MILLISECOND)
+#define QUICK_HEARTBEAT (10 * MILLISECOND)
 #define LARGE (256 * KIB)
 /* More than sockets buffer, so it stays under way while nobody reads. */
 #define ENORMOUS (24 * MIB)
@@ -26,9 +26,9 @@ struct parcel {
     bool delivered;
 };
 
-/* One node's end of a channel. */
+/* One node's end of a net comm. */
 struct end {
-    struct net_channel *channel;
+    struct net_comm *net_comm;
     uint32_t self;
     unsigned lost_count;
     uint32_t lost_node;
@@ -37,7 +37,7 @@ struct end {
 
 /* A NULL net is not polled. */
 extern struct net *nets[NODES];
-extern struct net_card cards[NODES];
+extern struct net_address net_addresses[NODES];
 
 /* If set, runs before a node's net is used. */
 extern void (*node_enter)(uint32_t node);
@@ -65,7 +65,7 @@ void node_close(uint32_t node);
 bool provider_is(const char *name);
 
 /* Makes a connectionless net beat that often. Its peers must beat in time, too. */
-void node_set_beat(uint32_t node, uint64_t time);
+void node_set_heartbeat(uint32_t node, uint64_t time);
 size_t descriptor_count(void);
 
 /* The tcp provider leaks the socket of a call that it has taken, but not read, when it closes. */

@@ -9,10 +9,10 @@
 static void expect_refused(struct net_options options, coll_status status, const char *why)
 {
     struct net *net = NULL;
-    struct fault fault;
-    assert_int_equal(net_create(&options, &net, &fault), status);
-    if (!strstr(fault.text, why))
-        fail_msg("\"%s\" does not say \"%s\"", fault.text, why);
+    struct error err;
+    assert_int_equal(net_create(&options, &net, &err), status);
+    if (!strstr(err.text, why))
+        fail_msg("\"%s\" does not say \"%s\"", err.text, why);
 }
 
 static void bad_options_are_explained(UNUSED void **state)
@@ -95,7 +95,7 @@ static struct parcel *post_on_gpu(struct end *end, size_t bytes, bool eager, boo
     parcel->transfer.data = (void *)((uintptr_t)parcel->transfer.data | STRICT_GPU_BIT);
     parcel->transfer.memory = NET_MEMORY_CUDA;
     parcel->transfer.device = STRICT_GPU_DEVICE;
-    (is_send ? net_send : net_receive)(end->channel, &parcel->transfer);
+    (is_send ? net_send : net_receive)(end->net_comm, &parcel->transfer);
     return parcel;
 }
 
@@ -106,7 +106,7 @@ static bool reaches(enum net_memory memory)
                        (void *)((uintptr_t)data | STRICT_GPU_BIT), sizeof(data));
 }
 
-static void gpu_memory_fails_only_its_channel_without_the_capability(UNUSED void **state)
+static void gpu_memory_fails_only_its_net_comm_without_the_capability(UNUSED void **state)
 {
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     assert_false(net_info(nets[0])->gpu_memory || reaches(NET_MEMORY_CUDA));
@@ -148,7 +148,7 @@ int main(UNUSED int argc, char **argv)
         bare_test(bad_options_are_explained),
         bare_test(loopback_has_many_names),
         cmocka_unit_test(nearest_rails_share_the_innermost_branch),
-        net_test(gpu_memory_fails_only_its_channel_without_the_capability),
+        net_test(gpu_memory_fails_only_its_net_comm_without_the_capability),
         bare_test(gpu_memory_goes_to_the_provider_untouched),
     };
     return harness_run(tests, argv);

@@ -8,7 +8,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#define CHILD_CHANNELS 3
+#define CHILD_NET_COMMS 3
 #define CHILD_SENDS 300
 #define MIXED_PAIRS 500
 
@@ -36,20 +36,21 @@ static void exchange_mixed_sizes(struct end *end)
         expect_delivered(all[i]);
 }
 
-/* Node 1. Offers transfers on channel 1 and sends on channel 0; then leaves, or polls for ever. */
+/* Node 1. Offers transfers on net comm 1 and sends on net comm 0; then leaves, or polls for ever.
+ */
 static void child_run(int fd, enum habit habit)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setenv("CMOCKA_TEST_ABORT", "1", 1);
     signal(SIGUSR1, child_note_stop);
     node_open(1, "127.0.0.1");
-    if (read(fd, &cards[0], sizeof(cards[0])) != sizeof(cards[0]))
+    if (read(fd, &net_addresses[0], sizeof(net_addresses[0])) != sizeof(net_addresses[0]))
         _exit(1);
-    struct end *ends[CHILD_CHANNELS];
-    for (uint64_t id = 0; id < CHILD_CHANNELS; id++)
+    struct end *ends[CHILD_NET_COMMS];
+    for (uint64_t id = 0; id < CHILD_NET_COMMS; id++)
         ends[id] = end_open(id, 2, 1);
     char go = 0;
-    if (write(fd, &cards[1], sizeof(cards[1])) < 0 || read(fd, &go, 1) != 1)
+    if (write(fd, &net_addresses[1], sizeof(net_addresses[1])) < 0 || read(fd, &go, 1) != 1)
         _exit(1);
 
     if (habit == CHILD_MIXES)
@@ -76,8 +77,8 @@ static void child_run(int fd, enum habit habit)
     }
 }
 
-/* Starts node 1 as a process, and opens this side's ends of its channels. */
-static void child_start(struct end *ends[CHILD_CHANNELS], enum habit habit)
+/* Starts node 1 as a process, and opens this side's ends of its net comms. */
+static void child_start(struct end *ends[CHILD_NET_COMMS], enum habit habit)
 {
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, fds), 0);
@@ -87,9 +88,11 @@ static void child_start(struct end *ends[CHILD_CHANNELS], enum habit habit)
         child_run(fds[1], habit);
     close(fds[1]);
     node_open(0, "127.0.0.1");
-    assert_int_equal(write(fds[0], &cards[0], sizeof(cards[0])), sizeof(cards[0]));
-    assert_int_equal(read(fds[0], &cards[1], sizeof(cards[1])), sizeof(cards[1]));
-    for (uint64_t id = 0; id < CHILD_CHANNELS; id++)
+    assert_int_equal(write(fds[0], &net_addresses[0], sizeof(net_addresses[0])),
+                     sizeof(net_addresses[0]));
+    assert_int_equal(read(fds[0], &net_addresses[1], sizeof(net_addresses[1])),
+                     sizeof(net_addresses[1]));
+    for (uint64_t id = 0; id < CHILD_NET_COMMS; id++)
         ends[id] = end_open(id, 2, 0);
     assert_int_equal(write(fds[0], "", 1), 1);
     close(fds[0]);
@@ -125,7 +128,7 @@ static void child_expect_success(void)
 
 static void all_sizes_pass_both_ways(UNUSED void **state)
 {
-    struct end *ends[CHILD_CHANNELS];
+    struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_MIXES);
     exchange_mixed_sizes(ends[2]);
     child_expect_success();
@@ -133,7 +136,7 @@ static void all_sizes_pass_both_ways(UNUSED void **state)
 
 static void killed_peer_fails_those_who_need_it(UNUSED void **state)
 {
-    struct end *ends[CHILD_CHANNELS];
+    struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_STAYS);
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     struct parcel *pending[] = {send_to(ends[1], 1, 1, ENORMOUS), send_to(ends[1], 1, 2, LARGE),
@@ -141,7 +144,7 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     child_stop();
     settle();
     child_kill();
-    node_set_beat(0, QUICK_BEAT);
+    node_set_heartbeat(0, QUICK_HEARTBEAT);
     for (size_t i = 0; i < ARRAY_SIZE(pending); i++) {
         expect_undelivered(pending[i]);
         assert_int_equal(ends[1]->lost_count, 1);
@@ -162,10 +165,10 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     expect_lost(later, 1, connected ? "cannot link: Connection refused" : "cannot link: ");
 }
 
-/* A connection stays up while its peer is stopped, so there the channel is closed instead. */
+/* A connection stays up while its peer is stopped, so there the net comm is closed instead. */
 static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
 {
-    struct end *ends[CHILD_CHANNELS];
+    struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_STAYS);
     nets[0]->limits.answer_time = 50 * MILLISECOND;
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
@@ -179,7 +182,7 @@ static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
         receive = receive_from(ends[1], 1, 6, ENORMOUS);
     struct parcel *send = send_to(ends[1], 1, 1, ENORMOUS);
     settle();
-    node_set_beat(0, QUICK_BEAT);
+    node_set_heartbeat(0, QUICK_HEARTBEAT);
     if (net_info(nets[0])->connected)
         end_close(ends[1]);
     else
@@ -198,7 +201,7 @@ static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
 
 static void leaving_peer_delivers_what_it_sent(UNUSED void **state)
 {
-    struct end *ends[CHILD_CHANNELS];
+    struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_LEAVES);
     child_expect_success();
     settle();
@@ -209,20 +212,20 @@ static void leaving_peer_delivers_what_it_sent(UNUSED void **state)
     expect_lost(ends[0], 1, "has shut down");
 }
 
-static void stopped_peer_cannot_hold_a_closed_channel(UNUSED void **state)
+static void stopped_peer_cannot_hold_a_closed_net_comm(UNUSED void **state)
 {
-    struct end *ends[CHILD_CHANNELS];
+    struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_STAYS);
     nets[0]->limits.answer_time = 50 * MILLISECOND;
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     child_stop();
-    struct parcel *credited = receive_from(ends[1], 1, 2, LARGE);
+    struct parcel *cts_sent = receive_from(ends[1], 1, 2, LARGE);
     struct parcel *writing = send_to(ends[1], 1, 1, ENORMOUS);
     struct parcel *bystander = receive_from(ends[2], 1, 1, 8);
     settle();
     end_close(ends[1]);
     assert_true(net_may_sleep(nets[0]) <= 50 * MILLISECOND);
-    expect_undelivered(credited);
+    expect_undelivered(cts_sent);
     expect_undelivered(writing);
     expect_undelivered(bystander);
     expect_lost(ends[2], 1, "did not answer");
@@ -241,7 +244,7 @@ int main(UNUSED int argc, char **argv)
         bare_test(killed_peer_fails_those_who_need_it),
         bare_test(buffers_are_safe_from_a_peer_that_wakes),
         bare_test(leaving_peer_delivers_what_it_sent),
-        bare_test(stopped_peer_cannot_hold_a_closed_channel),
+        bare_test(stopped_peer_cannot_hold_a_closed_net_comm),
     };
     harness_start(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

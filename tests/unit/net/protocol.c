@@ -18,7 +18,7 @@ static struct mock {
 } mock;
 
 static uint8_t mock_called(UNUSED void *context, UNUSED struct link *link,
-                           UNUSED const uint8_t greeting[LINK_GREETING_BYTES])
+                           UNUSED const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
 {
     return REFUSAL_BUSY;
 }
@@ -55,32 +55,33 @@ static void mock_call(uint16_t version, uint64_t id)
     static const struct link_events events = {mock_called, mock_up,   mock_received,
                                               NULL,        mock_sent, mock_down};
     static uint64_t sessions;
-    struct fault fault;
+    struct error err;
     link_opener *open = net_info(nets[0])->connected ? connected_open : connectionless_open;
     if (!mock.port &&
-        open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &fault))
+        open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &err))
         abort();
 
-    struct greeting greeting = {.version = version, .id = id, .session = ++sessions};
-    uint8_t encoded[LINK_GREETING_BYTES];
-    memcpy(greeting.ticket, nets[0]->card.ticket, sizeof(greeting.ticket));
-    greeting_encode(&greeting, encoded);
-    mock.link =
-        mock.port->functions->connect(mock.port, &nets[0]->card.rails[0].address, encoded, &mock);
+    struct private_data private_data = {.version = version, .id = id, .session = ++sessions};
+    uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
+    memcpy(private_data.auth_token, nets[0]->net_address.auth_token,
+           sizeof(private_data.auth_token));
+    private_data_encode(&private_data, encoded);
+    mock.link = mock.port->functions->connect(mock.port, &nets[0]->net_address.rails[0].address,
+                                              encoded, &mock);
     mock_until(mock.up || !mock.link);
     settle();
 }
 
-static struct end *mock_link(uint64_t channel)
+static struct end *mock_link(uint64_t net_comm)
 {
-    mock_call(WIRE_VERSION, nets[2]->card.id);
+    mock_call(WIRE_VERSION, nets[2]->net_address.id);
     assert_true(mock.up);
-    return end_open(channel, NODES, 0);
+    return end_open(net_comm, NODES, 0);
 }
 
 static void mock_send(const uint8_t *bytes, size_t length)
 {
-    memcpy(mock.port->functions->claim(mock.link), bytes, length);
+    memcpy(mock.port->functions->acquire_packet(mock.link), bytes, length);
     mock.port->functions->send(mock.link, length);
 }
 
@@ -97,7 +98,7 @@ static int mock_teardown(void **state)
 static void frames_have_the_documented_layout(UNUSED void **state)
 {
     struct frame frame = {
-        FRAME_CREDIT, 0x0102, {3, 4, 5, 6}, 7, {{.notice = 8, .address = 9, .key = 10}, 11, 12},
+        FRAME_CTS, 0x0102, {3, 4, 5, 6}, 7, {{.imm_data = 8, .address = 9, .key = 10}, 11, 12},
         NULL};
     const uint8_t expected[WIRE_HEADER_BYTES] = {
         2,        2,        1,        [9] = 3,   [17] = 4,  [25] = 5, [29] = 6,
@@ -134,10 +135,10 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
         {48, {FRAME_EAGER, [33] = 8}, "malformed"},
         {48, {FRAME_EAGER, [33] = 1, [40] = 0xff}, "malformed"},
         {41 + NET_EAGER_BYTES + 1, {FRAME_EAGER, [33] = 1, [34] = 0x40}, "malformed"},
-        {74, {FRAME_CREDIT, [65] = 1}, "malformed"},
-        {74, {FRAME_CREDIT, [33] = 1}, "malformed"},
-        {74, {FRAME_CREDIT, [33] = 1, [65] = 1, [73] = NET_MAX_RAILS}, "malformed"},
-        {9, {FRAME_DECLINE, 1}, "not given"},
+        {74, {FRAME_CTS, [65] = 1}, "malformed"},
+        {74, {FRAME_CTS, [33] = 1}, "malformed"},
+        {74, {FRAME_CTS, [33] = 1, [65] = 1, [73] = NET_MAX_RAILS}, "malformed"},
+        {9, {FRAME_CANCEL, 1}, "not given"},
     };
     struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
     for (size_t i = 0; i < ARRAY_SIZE(packets); i++) {
@@ -151,7 +152,7 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
     }
 }
 
-static void malformed_messages_end_only_that_association(UNUSED void **state)
+static void malformed_messages_end_only_that_virtual_conn(UNUSED void **state)
 {
     static const uint8_t body[2 * KIB] = {0xff};
     static const struct {
@@ -163,7 +164,7 @@ static void malformed_messages_end_only_that_association(UNUSED void **state)
         {99, 0, 1, 0, "malformed"},
         {MESSAGE_ACCEPT, 1, 1, 0, "malformed"},
         {MESSAGE_REFUSE, 1, 1, 0, "malformed"},
-        {MESSAGE_NOTICE, 7, 1, 0, "malformed"},
+        {MESSAGE_IMM_DATA, 7, 1, 0, "malformed"},
         {MESSAGE_PAUSED, 0, 1, 0, "malformed"},
         {MESSAGE_RESUME, 300, 1, 0, "malformed"},
         {MESSAGE_PART, sizeof(body), (LINK_PACKET_BYTES / sizeof(body)) + 1, 0, "malformed"},
@@ -176,16 +177,16 @@ static void malformed_messages_end_only_that_association(UNUSED void **state)
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         struct end *end = mock_link(i);
         struct parcel *receive = receive_from(end, 2, 1, 8);
-        struct association *association = association_of(mock.link);
+        struct virtual_conn *virtual_conn = virtual_conn_of(mock.link);
         expect_working(zero, one);
-        association->sent += cases[i].skipped;
-        association->acknowledged = association->sent;
+        virtual_conn->sent += cases[i].skipped;
+        virtual_conn->acknowledged = virtual_conn->sent;
         for (unsigned sent = 0; sent < cases[i].repeats; sent++)
-            messages_send(association, cases[i].type, body, cases[i].bytes);
+            messages_send(virtual_conn, cases[i].type, body, cases[i].bytes);
         if (cases[i].skipped == 1) {
-            mock.port->beat_time = QUICK_BEAT;
-            node_set_beat(0, QUICK_BEAT);
-            node_set_beat(1, QUICK_BEAT);
+            mock.port->heartbeat_time = QUICK_HEARTBEAT;
+            node_set_heartbeat(0, QUICK_HEARTBEAT);
+            node_set_heartbeat(1, QUICK_HEARTBEAT);
         }
         mock_until(!mock.link);
         expect_undelivered(receive);
@@ -194,7 +195,7 @@ static void malformed_messages_end_only_that_association(UNUSED void **state)
     expect_working(zero, one);
 }
 
-static void write_beyond_the_credit_cuts_the_link(UNUSED void **state)
+static void write_beyond_the_cts_cuts_the_link(UNUSED void **state)
 {
     static uint8_t data[NET_EAGER_BYTES + 2];
     if (provider_is("shm"))
@@ -204,23 +205,23 @@ static void write_beyond_the_credit_cuts_the_link(UNUSED void **state)
     mock_until(mock.frames == 1);
     assert_int_equal(mock.port->functions->write(
                          mock.link, &(struct link_buffer){.data = data, .bytes = sizeof(data)},
-                         &mock.last.credit.target, data),
+                         &mock.last.cts.target, data),
                      0);
     mock_until(!mock.link);
     expect_undelivered(receive);
     assert_true(parcel_is_untouched(receive));
 }
 
-static void credits_that_do_not_fit_cut_the_link(UNUSED void **state)
+static void cts_that_do_not_fit_cut_the_link(UNUSED void **state)
 {
     for (uint8_t path = 0; path < 2; path++) {
         struct end *end = mock_link(path);
         struct parcel *send = send_to(end, 2, 1, LARGE);
-        struct frame frame = {.type = FRAME_CREDIT,
-                              .channel = path,
+        struct frame frame = {.type = FRAME_CTS,
+                              .net_comm = path,
                               .label = {.operation = 1},
                               .bytes = LARGE,
-                              .credit = {.bytes = LARGE + 1 - path, .path = path}};
+                              .cts = {.bytes = LARGE + 1 - path, .path = path}};
         uint8_t packet[WIRE_HEADER_BYTES];
         mock_send(packet, frame_encode(&frame, packet, sizeof(packet)));
         mock_until(!mock.link);
@@ -229,17 +230,17 @@ static void credits_that_do_not_fit_cut_the_link(UNUSED void **state)
     }
 }
 
-static void unread_declines_are_bounded(UNUSED void **state)
+static void unread_cancels_are_bounded(UNUSED void **state)
 {
     struct end *end = mock_link(1);
     uint8_t packet[100 * WIRE_HEADER_BYTES];
     for (size_t at = 0; at < sizeof(packet);)
         at += frame_encode(
-            &(struct frame){.type = FRAME_CREDIT, .channel = 2, .bytes = 1, .credit = {.bytes = 1}},
+            &(struct frame){.type = FRAME_CTS, .net_comm = 2, .bytes = 1, .cts = {.bytes = 1}},
             packet + at, sizeof(packet) - at);
     mock_send(packet, sizeof(packet));
     mock_until(mock.frames == 100);
-    assert_int_equal(mock.last.type, FRAME_DECLINE);
+    assert_int_equal(mock.last.type, FRAME_CANCEL);
 
     nets[0]->limits.control_frames = 99;
     receive_from(end, 2, 1, 8);
@@ -255,7 +256,7 @@ static void other_versions_and_second_links_are_refused(UNUSED void **state)
 
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
-    mock_call(WIRE_VERSION, nets[1]->card.id);
+    mock_call(WIRE_VERSION, nets[1]->net_address.id);
     assert_int_equal(mock.refusal, REFUSAL_BUSY);
     expect_working(zero, one);
 }
@@ -268,21 +269,21 @@ static void a_peer_that_keeps_calling_gets_a_new_session(UNUSED void **state)
     for (int calls = 0; calls < 3; calls++) {
         assert_int_equal(end->lost_count, 0);
         mock.up = false;
-        mock_call(WIRE_VERSION, nets[2]->card.id);
+        mock_call(WIRE_VERSION, nets[2]->net_address.id);
         assert_int_equal(mock.refusal, REFUSAL_BUSY);
     }
     expect_undelivered(receive);
     expect_lost(end, 2, "started over");
-    mock_call(WIRE_VERSION, nets[2]->card.id);
+    mock_call(WIRE_VERSION, nets[2]->net_address.id);
     assert_true(mock.up);
 }
 
 static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
 {
     mock_call(WIRE_VERSION + 1, 1);
-    struct card card = nets[2]->card;
-    card.rails[0].address = mock.port->address;
-    card_encode(&card, &cards[1]);
+    struct node_address net_address = nets[2]->net_address;
+    net_address.rails[0].address = mock.port->address;
+    node_address_encode(&net_address, &net_addresses[1]);
     nets[0]->limits.connect_time = 100 * MILLISECOND;
     uint64_t start = clock_now();
     struct end *end = end_open(1, 2, 0);
@@ -297,7 +298,7 @@ enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
 
 static int stray_connect(const void *bytes, size_t length)
 {
-    const struct link_address *address = &nets[0]->card.rails[0].address;
+    const struct link_address *address = &nets[0]->net_address.rails[0].address;
     struct sockaddr_storage name;
     memcpy(&name, address->bytes, address->length);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -374,10 +375,10 @@ int main(UNUSED int argc, char **argv)
         cmocka_unit_test(frames_have_the_documented_layout),
         mock_test(small_frames_share_a_packet),
         mock_test(malformed_frames_cut_only_that_link),
-        mock_test(malformed_messages_end_only_that_association),
-        mock_test(write_beyond_the_credit_cuts_the_link),
-        mock_test(credits_that_do_not_fit_cut_the_link),
-        mock_test(unread_declines_are_bounded),
+        mock_test(malformed_messages_end_only_that_virtual_conn),
+        mock_test(write_beyond_the_cts_cuts_the_link),
+        mock_test(cts_that_do_not_fit_cut_the_link),
+        mock_test(unread_cancels_are_bounded),
         mock_test(other_versions_and_second_links_are_refused),
         mock_test(a_peer_that_keeps_calling_gets_a_new_session),
         mock_test(busy_callee_is_called_again_until_time_is_up),

@@ -126,7 +126,7 @@ static struct pair nodes_start(const char *interfaces)
 static uint32_t paths_in(const struct end *end, enum net_path_state state)
 {
     struct net_path paths[NET_MAX_RAILS];
-    uint32_t found = 0, count = net_channel_paths(end->channel, 1 - end->self, paths);
+    uint32_t found = 0, count = net_comm_paths(end->net_comm, 1 - end->self, paths);
     for (uint32_t i = 0; i < count; i++)
         found += paths[i].state == state;
     return found;
@@ -167,7 +167,7 @@ static void expect_shares(struct pair pair, size_t bytes, uint32_t rails, uint64
     for (size_t sent = 0; sent < 8 * MIB; sent += bytes) {
         struct parcel *receive = parcel_new(0, 1, bytes, false, false);
         receive->transfer.rails = rails;
-        net_receive(pair.one->channel, &receive->transfer);
+        net_receive(pair.one->net_comm, &receive->transfer);
         expect_delivered(send_to(pair.zero, 1, 1, bytes));
         expect_delivered(receive);
     }
@@ -317,7 +317,7 @@ static void expect_mixed_families_to_link(uint32_t caller)
         nets[node]->limits.spare_time = 1000 * SECOND;
     }
     struct end *first = end_open(1, 2, caller);
-    peer_demand(first->channel->members[1 - caller].peer);
+    peer_demand(first->net_comm->members[1 - caller].peer);
     poll_until(paths_in(first, NET_PATH_UP) == 2);
     struct end *second = end_open(1, 2, 1 - caller);
     struct pair pair = {caller ? second : first, caller ? first : second};
@@ -384,13 +384,13 @@ static void a_second_family_serves_when_the_first_is_silent(UNUSED void **state)
     expect_paths_up(nodes_start(NULL), 1);
 }
 
-/* veth has one speed, so the cards are forged. */
+/* veth has one speed, so the net addresses are forged. */
 static void claim_speeds(uint32_t node, const char *fast)
 {
-    struct card *card = &nets[node]->card;
-    for (uint32_t i = 0; i < card->rail_count; i++)
-        card->rails[i].megabits = i == rail_named(node, fast) ? 100000 : 1000;
-    assert_true(card_encode(card, &cards[node]));
+    struct node_address *net_address = &nets[node]->net_address;
+    for (uint32_t i = 0; i < net_address->rail_count; i++)
+        net_address->rails[i].megabits = i == rail_named(node, fast) ? 100000 : 1000;
+    assert_true(node_address_encode(net_address, &net_addresses[node]));
 }
 
 static void slow_rails_are_only_spares(UNUSED void **state)

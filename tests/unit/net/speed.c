@@ -20,8 +20,8 @@
 static const size_t sizes[] = {8, KIB, NET_EAGER_BYTES, 64 * KIB, MIB, 16 * MIB};
 
 static struct net *net;
-static struct net_card cards[1 + IDLE_PEERS];
-static struct net_channel *channel;
+static struct net_address net_addresses[1 + IDLE_PEERS];
+static struct net_comm *net_comm;
 static uint8_t data[16 * MIB];
 
 _Noreturn static void give_up(const char *why)
@@ -56,11 +56,11 @@ static void transfer(uint32_t node, size_t bytes, bool sends)
                                .bytes = bytes,
                                .eager = bytes <= NET_EAGER_BYTES,
                                .done = on_done};
-    (sends ? net_send : net_receive)(channel, &one);
-    for (struct patience patience = {0}; one.done;) {
+    (sends ? net_send : net_receive)(net_comm, &one);
+    for (struct backoff backoff = {0}; one.done;) {
         if (net_poll(net))
-            patience = (struct patience){0};
-        else if (!patience_pause(&patience))
+            backoff = (struct backoff){0};
+        else if (!backoff_pause(&backoff))
             net_wait();
     }
 }
@@ -121,28 +121,29 @@ static void warm_up(uint32_t node)
 
 static void node_start(uint32_t self, int fd)
 {
-    struct fault fault;
+    struct error err;
     alarm(PATIENCE / SECOND);
-    if (net_create(&(struct net_options){.interfaces = "lo"}, &net, &fault))
-        give_up(fault.text);
-    cards[self] = *net_card(net);
-    if (fd >= 0 && (write(fd, &cards[self], sizeof(cards[self])) < 0 ||
-                    read(fd, cards, sizeof(cards)) != sizeof(cards)))
+    if (net_create(&(struct net_options){.interfaces = "lo"}, &net, &err))
+        give_up(err.text);
+    net_addresses[self] = *net_address(net);
+    if (fd >= 0 && (write(fd, &net_addresses[self], sizeof(net_addresses[self])) < 0 ||
+                    read(fd, net_addresses, sizeof(net_addresses)) != sizeof(net_addresses)))
         give_up("cannot swap cards");
 }
 
-static void channel_open(uint32_t self)
+static void comm_open(uint32_t self)
 {
-    struct fault fault;
-    if (net_channel_open(net, 1, cards, ARRAY_SIZE(cards), self, on_lost, NULL, &channel, &fault))
-        give_up(fault.text);
+    struct error err;
+    if (net_comm_open(net, 1, net_addresses, ARRAY_SIZE(net_addresses), self, on_lost, NULL,
+                      &net_comm, &err))
+        give_up(err.text);
 }
 
 _Noreturn static void peer_run(uint32_t self, int fd)
 {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     node_start(self, fd);
-    channel_open(self);
+    comm_open(self);
     warm_up(0);
     if (self == IDLE_PEERS)
         measure_round_trips(0);
@@ -164,13 +165,13 @@ int main(void)
             give_up("cannot start a peer");
     }
     for (uint32_t node = 1; node <= IDLE_PEERS; node++)
-        if (read(fds[node][0], &cards[node], sizeof(cards[node])) <= 0)
+        if (read(fds[node][0], &net_addresses[node], sizeof(net_addresses[node])) <= 0)
             give_up("a peer did not start");
     node_start(0, -1);
     for (uint32_t node = 1; node <= IDLE_PEERS; node++)
-        if (write(fds[node][0], cards, sizeof(cards)) < 0)
+        if (write(fds[node][0], net_addresses, sizeof(net_addresses)) < 0)
             give_up("cannot swap cards");
-    channel_open(0);
+    comm_open(0);
     warm_up(1);
     long first = resident_kib();
     for (uint32_t node = 2; node <= IDLE_PEERS; node++)

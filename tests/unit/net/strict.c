@@ -210,9 +210,10 @@ static ssize_t strict_write_message(struct fid_ep *endpoint, const struct fi_msg
 }
 
 static ssize_t write_with(struct fid_ep *endpoint, struct iovec range, void *region,
-                          uint64_t notice, struct fi_rma_iov target, void *context, uint64_t flags)
+                          uint64_t imm_data, struct fi_rma_iov target, void *context,
+                          uint64_t flags)
 {
-    struct fi_msg_rma message = {&range, &region, 1, 0, &target, 1, context, notice};
+    struct fi_msg_rma message = {&range, &region, 1, 0, &target, 1, context, imm_data};
     return strict_write_message(endpoint, &message, FI_COMPLETION | flags);
 }
 
@@ -224,11 +225,11 @@ static ssize_t strict_write(struct fid_ep *endpoint, const void *data, size_t by
 }
 
 static ssize_t strict_write_data(struct fid_ep *endpoint, const void *data, size_t bytes,
-                                 void *region, uint64_t notice, UNUSED fi_addr_t to,
+                                 void *region, uint64_t imm_data, UNUSED fi_addr_t to,
                                  uint64_t address, uint64_t key, void *context)
 {
     require(!manner->unordered);
-    return write_with(endpoint, (struct iovec){(void *)data, bytes}, region, (uint32_t)notice,
+    return write_with(endpoint, (struct iovec){(void *)data, bytes}, region, (uint32_t)imm_data,
                       (struct fi_rma_iov){address, bytes, key}, context, FI_REMOTE_CQ_DATA);
 }
 
@@ -352,11 +353,11 @@ static int strict_get_info(uint32_t version, const char *node, const char *servi
 
 void strict_install(const char *name, strict_locator *locator)
 {
-    struct fault fault;
+    struct error err;
     for (size_t i = 0; i < ARRAY_SIZE(manners); i++)
         if (strcmp(manners[i].name, name) == 0)
             manner = &manners[i];
-    if (!manner || libfabric_load(&fault) != COLL_OK)
+    if (!manner || libfabric_load(&err) != COLL_OK)
         abort();
     locate = locator ? locator : locate_by_bit;
     real.library = libfabric;

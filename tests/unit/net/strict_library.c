@@ -18,9 +18,9 @@
 static void *locate(const void *address, int *device)
 {
     static unsigned calls;
-    struct fault fault;
+    struct error err;
     struct gpu_pointer pointer = {0};
-    const struct gpu_driver *driver = gpu_driver_load(GPU_CUDA, &fault);
+    const struct gpu_driver *driver = gpu_driver_load(GPU_CUDA, &err);
     if (driver)
         driver->pointer_describe(address, &pointer);
     *device = pointer.memory == GPU_MEMORY_DEVICE ? pointer.device : -1;

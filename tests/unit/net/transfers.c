@@ -34,9 +34,9 @@ static void either_may_be_posted_first(UNUSED void **state)
 
 static void many_random_transfers_share_links(UNUSED void **state)
 {
-    enum { CHANNELS = 3, COUNT = 2 * 20000 };
-    struct end *ends[CHANNELS][NODES];
-    for (uint32_t i = 0; i < CHANNELS * NODES; i++)
+    enum { NET_COMMS = 3, COUNT = 2 * 20000 };
+    struct end *ends[NET_COMMS][NODES];
+    for (uint32_t i = 0; i < NET_COMMS * NODES; i++)
         ends[i / NODES][i % NODES] = end_open(i / NODES, NODES, i % NODES);
 
     static struct post {
@@ -45,20 +45,20 @@ static void many_random_transfers_share_links(UNUSED void **state)
     } posts[COUNT];
     uint64_t seed = 1;
     for (size_t i = 0; i < COUNT; i += 2) {
-        struct end **channel = ends[draw(&seed, CHANNELS)];
+        struct end **net_comm = ends[draw(&seed, NET_COMMS)];
         uint32_t from = draw(&seed, NODES), to = (from + 1 + draw(&seed, NODES - 1)) % NODES;
         size_t bytes = 1 + draw(&seed, (uint64_t)1 << draw(&seed, i % 200 ? 15 : 20));
         bool eager = bytes <= NET_EAGER_BYTES && draw(&seed, 2);
         uint64_t label = draw(&seed, 5000);
-        posts[i] = (struct post){channel[from], parcel_new(to, label, bytes, eager, true)};
-        posts[i + 1] = (struct post){channel[to], parcel_new(from, label, bytes, eager, false)};
+        posts[i] = (struct post){net_comm[from], parcel_new(to, label, bytes, eager, true)};
+        posts[i + 1] = (struct post){net_comm[to], parcel_new(from, label, bytes, eager, false)};
     }
     for (size_t left = COUNT; left > 0; left--) {
         size_t i = draw(&seed, left);
         struct post post = posts[i];
         posts[i] = posts[left - 1];
         posts[left - 1] = post;
-        (post.parcel->is_send ? net_send : net_receive)(post.end->channel, &post.parcel->transfer);
+        (post.parcel->is_send ? net_send : net_receive)(post.end->net_comm, &post.parcel->transfer);
         if (draw(&seed, 100) == 0)
             harness_poll();
     }
@@ -75,24 +75,24 @@ static void only_equal_transfers_meet(UNUSED void **state)
         for (size_t i = 0; i < ARRAY_SIZE(wrong); i++)
             wrong[i] = parcel_new(i == 0 ? 2 : 0, 7, 64, eager, false);
         wrong[1]->transfer.label.operation++;
-        wrong[2]->transfer.label.track++;
+        wrong[2]->transfer.label.op_queue++;
         wrong[3]->transfer.label.round++;
         wrong[4]->transfer.label.tag++;
         wrong[5]->transfer.bytes--;
         wrong[6]->transfer.eager = !eager;
-        wrong[6]->transfer.label.track = 100 + (uint64_t)eager;
+        wrong[6]->transfer.label.op_queue = 100 + (uint64_t)eager;
         wrong[7]->transfer.label.operation += (uint64_t)1 << 63;
         for (size_t i = 0; i < ARRAY_SIZE(wrong); i++)
-            net_receive(i == 8 ? other->channel : one->channel, &wrong[i]->transfer);
+            net_receive(i == 8 ? other->net_comm : one->net_comm, &wrong[i]->transfer);
         struct parcel *send = parcel_new(1, 7, 64, eager, true);
         struct parcel *unmet = parcel_new(1, 7, 64, eager, true);
         unmet->transfer.label = wrong[6]->transfer.label;
-        net_send(zero->channel, &send->transfer);
-        net_send(zero->channel, &unmet->transfer);
+        net_send(zero->net_comm, &send->transfer);
+        net_send(zero->net_comm, &unmet->transfer);
         expect_working(zero, one);
 
         struct parcel *right = parcel_new(0, 7, 64, eager, false);
-        net_receive(one->channel, &right->transfer);
+        net_receive(one->net_comm, &right->transfer);
         expect_delivered(right);
         settle();
         for (size_t i = 0; i < ARRAY_SIZE(wrong); i++)
@@ -109,9 +109,9 @@ static void equal_labels_meet_in_order(UNUSED void **state)
         for (size_t i = 0; i < ARRAY_SIZE(receives); i++) {
             struct parcel *send = parcel_new(1, 1, 1, eager, true);
             *(uint8_t *)send->transfer.data = (uint8_t)i;
-            net_send(zero->channel, &send->transfer);
+            net_send(zero->net_comm, &send->transfer);
             receives[i] = parcel_new(0, 1, 1, eager, false);
-            net_receive(one->channel, &receives[i]->transfer);
+            net_receive(one->net_comm, &receives[i]->transfer);
         }
         for (size_t i = 0; i < ARRAY_SIZE(receives); i++) {
             poll_until(receives[i]->done_count > 0);
@@ -120,7 +120,7 @@ static void equal_labels_meet_in_order(UNUSED void **state)
     }
 }
 
-/* The other end stays pending and is not lost, and the link survives for another channel. */
+/* The other end stays pending and is not lost, and the link survives for another net comm. */
 static void close_with_transfers_pending(uint64_t id, bool closer_sends, bool polled)
 {
     struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
@@ -140,7 +140,7 @@ static void close_with_transfers_pending(uint64_t id, bool closer_sends, bool po
     settle();
     assert_int_equal(left[0]->done_count + left[1]->done_count + late->done_count, 0);
     assert_true(closer_sends || parcel_is_untouched(gone[0]));
-    assert_int_equal(nets[0]->credited.node_count + nets[1]->credited.node_count, 0);
+    assert_int_equal(nets[0]->cts_sent.node_count + nets[1]->cts_sent.node_count, 0);
     assert_int_equal(stayer->lost_count, 0);
 
     end_close(stayer);
@@ -163,7 +163,7 @@ static void closing_waits_for_writes_under_way(UNUSED void **state)
     struct parcel *send = send_to(sender, 1, 1, ENORMOUS), *queued = send_to(sender, 1, 2, LARGE);
     struct parcel *receive = receive_from(receiver, 0, 1, ENORMOUS);
     struct parcel *declined = receive_from(receiver, 0, 2, LARGE);
-    poll_until(sender->channel->members[1].peer->writes_under_way > 0);
+    poll_until(sender->net_comm->members[1].peer->writes_under_way > 0);
     end_close(sender);
     end_close(receiver);
     expect_delivered(send);
@@ -181,14 +181,14 @@ static void closing_at_random_moments_spares_the_link(UNUSED void **state)
         struct end *ends[] = {end_open(id, 2, 0), end_open(id, 2, 1)};
         struct parcel *parcels[24];
         size_t count = 0;
-        while (count < ARRAY_SIZE(parcels) && (ends[0]->channel || ends[1]->channel)) {
+        while (count < ARRAY_SIZE(parcels) && (ends[0]->net_comm || ends[1]->net_comm)) {
             uint32_t self = draw(&seed, 2);
             uint64_t action = draw(&seed, 24), label = draw(&seed, 2);
             if (action == 0)
                 end_close(ends[self]);
             else if (action < 10)
                 net_poll(nets[self]);
-            else if (ends[self]->channel)
+            else if (ends[self]->net_comm)
                 parcels[count++] = (action % 2 ? send_to : receive_from)(
                     ends[self], 1 - self, label, action < 14 ? 100 : 20 * KIB);
         }
@@ -204,7 +204,7 @@ static void closing_at_random_moments_spares_the_link(UNUSED void **state)
     expect_working(zero, one);
 }
 
-static void delivered_data_outlives_its_channel(UNUSED void **state)
+static void delivered_data_outlives_its_net_comm(UNUSED void **state)
 {
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
@@ -222,7 +222,7 @@ static struct relay {
     uint64_t value;
 } relays[2];
 
-/* Each node receives a number and sends the next; whoever has sent the last closes its channel. */
+/* Each node receives a number and sends the next; whoever has sent the last closes its net comm. */
 static void relay_step(struct net_transfer *transfer, bool delivered)
 {
     struct relay *relay = CONTAINER_OF(transfer, struct relay, transfer);
@@ -232,10 +232,10 @@ static void relay_step(struct net_transfer *transfer, bool delivered)
     if (has_sent && relay->value == 100) {
         end_close(relay->end);
     } else if (has_sent) {
-        net_receive(relay->end->channel, transfer);
+        net_receive(relay->end->net_comm, transfer);
     } else if (relay->value < 100) {
         relay->value++;
-        net_send(relay->end->channel, transfer);
+        net_send(relay->end->net_comm, transfer);
     }
 }
 
@@ -249,9 +249,9 @@ static void callbacks_may_post_and_close(UNUSED void **state)
                                                    .done = relay_step},
                                       .end = end_open(1, 2, node),
                                       .value = 1};
-    net_send(relays[0].end->channel, &relays[0].transfer);
-    net_receive(relays[1].end->channel, &relays[1].transfer);
-    poll_until(relays[0].value == 100 && !relays[1].end->channel);
+    net_send(relays[0].end->net_comm, &relays[0].transfer);
+    net_receive(relays[1].end->net_comm, &relays[1].transfer);
+    poll_until(relays[0].value == 100 && !relays[1].end->net_comm);
 }
 
 static void crossing_calls_leave_one_link(UNUSED void **state)
@@ -263,7 +263,7 @@ static void crossing_calls_leave_one_link(UNUSED void **state)
     size_t with_link = descriptor_count();
     if (net_info(nets[0])->connected)
         assert_int_equal(with_link, before + 2);
-    assert_int_equal(zero->channel->members[1].peer->link_count, 1);
+    assert_int_equal(zero->net_comm->members[1].peer->link_count, 1);
     expect_working(end_open(2, 2, 0), end_open(2, 2, 1));
     assert_int_equal(descriptor_count(), with_link);
 }
@@ -342,9 +342,9 @@ static void memory_stays_flat(UNUSED void **state)
         struct net_transfer send = {
             .node = 1, .data = data[0], .bytes = 100, .eager = true, .done = count_done};
         struct net_transfer receive = {.data = data[1], .bytes = 100, .done = count_done};
-        net_send(zero->channel, &send);
-        net_receive(one->channel, &receive);
-        poll_until(zero->channel->held_bytes > 0 && one->channel->held_bytes > 0);
+        net_send(zero->net_comm, &send);
+        net_receive(one->net_comm, &receive);
+        poll_until(zero->net_comm->held_bytes > 0 && one->net_comm->held_bytes > 0);
         end_close(zero);
         end_close(one);
         poll_until(send.label.tag && receive.label.tag);
@@ -366,7 +366,7 @@ int main(UNUSED int argc, char **argv)
         net_test(either_side_may_close_first),
         net_test(closing_waits_for_writes_under_way),
         net_test(closing_at_random_moments_spares_the_link),
-        net_test(delivered_data_outlives_its_channel),
+        net_test(delivered_data_outlives_its_net_comm),
         net_test(callbacks_may_post_and_close),
         net_test(crossing_calls_leave_one_link),
         net_test(ipv6_works),
