@@ -1,11 +1,6 @@
 # From the bottom up. docs/architecture.md says what each folder is for.
 
-# libfabric is loaded when first needed, so only its headers are used.
-add_library(colld_fabric_headers INTERFACE)
-target_include_directories(colld_fabric_headers SYSTEM INTERFACE ${FABRIC_INCLUDE_DIRS})
-colld_layer(daemon/net/protocol ALSO daemon/net daemon/net/ofi daemon/net/rails USES base
-            LINKS colld_fabric_headers PkgConfig::HWLOC ${CMAKE_DL_LIBS})
-
+add_subdirectory(net)
 colld_layer(daemon/config USES daemon/net/protocol plan proto/admin)
 colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
 colld_layer(daemon/device USES daemon/core gpu plan)

@@ -100,6 +100,14 @@ void cluster_reset(const struct cluster *cluster, int node, int other, bool cont
         control ? "( sport = 7457 or dport = 7457 )" : "sport != 7457 dport != 7457");
 }
 
+void cluster_await_links(const struct cluster *cluster)
+{
+    for (int node = 0; cluster->holders && node < NODES; node++)
+        command_run("while nsenter --target %s --net ss -Htni state established | grep -q backoff; "
+                    "do sleep 0.05; done",
+                    cluster->holders[node]);
+}
+
 static bool status_is_empty(const json_t *status)
 {
     const json_t *memory = json_object_get(status, "memory");

@@ -21,6 +21,9 @@ void cluster_throttle(bool on);
 /* Resets the control or the data connections between two nodes, at the first one's end. */
 void cluster_reset(const struct cluster *cluster, int node, int other, bool control);
 
+/* After an outage, TCP may hold a connection back for longer than PEER_TIMEOUT_MS. */
+void cluster_await_links(const struct cluster *cluster);
+
 /* How the others reach the node's daemon. Valid until the next call. */
 const char *cluster_address(const struct cluster *cluster, int node);
 

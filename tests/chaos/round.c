@@ -392,5 +392,6 @@ struct round_result round_play(const struct cluster *cluster, enum fault_kind ki
     round.stage->dismiss = true;
     round_settle(&round);
     cluster_check_empty(cluster);
+    cluster_await_links(cluster);
     return round_judge(&round);
 }
