@@ -179,7 +179,7 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
     assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
     skip_unless(ptx);
     ptx_check(ptx, kernel_name, sizeof(struct gpu_job), "");
-    ptx_check(kernel_image("scripts_ptx"), device_plan_kernel_name, sizeof(struct device_plan),
+    ptx_check(kernel_image("plans_ptx"), device_plan_kernel_name, sizeof(struct device_plan),
               "\n.maxntid 384, 1, 1\n.minnctapersm 2");
 }
 
