@@ -24,6 +24,7 @@ if(NOT COLLD_CLIENT_ONLY)
 endif()
 if(BUILD_TESTING)
   add_subdirectory(tests)
+  add_subdirectory(benchmarks/components)
 endif()
 
 colld_print_summary()

@@ -1,6 +1,6 @@
 /*
  * The driver table on AMD's HIP runtime. It follows HIP's headers and source, and has run only on
- * the stand-in in tests/driver/hip, never on an AMD GPU.
+ * the stand-in in tests/support/simulated_gpu/hip, never on an AMD GPU.
  */
 #include "gpu/backend.h"
 #include "gpu/hip_api.h"

@@ -1,4 +1,4 @@
-/* The types of NCCL 2.28's ABI. tests/nccl compares them with NVIDIA's header. */
+/* The types of NCCL 2.28's ABI. tests/libclient/nccl compares them with NVIDIA's header. */
 #pragma once
 
 #include <limits.h>

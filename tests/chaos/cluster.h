@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "tests/chaos/stage.h"
+#include "tests/chaos/shared.h"
 
 #define PEER_TIMEOUT_MS 1000
 

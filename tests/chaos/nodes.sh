@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Three nodes on one switch, as cluster.c expects them. `nodes` holds a pid on each.
-# shellcheck source=tests/cluster/nodes.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../cluster/nodes.sh"
+# shellcheck source=tests/daemon/cluster/nodes.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../daemon/cluster/nodes.sh"
 
 switch_create switch
 ip link set lo up

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "tests/e2e/raw.h"
+#include "tests/daemon/untrusted/raw_client.h"
 #include "tests/fuzz/input.h"
 
 /* Starts it at the first call. */

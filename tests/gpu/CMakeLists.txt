@@ -1,33 +1,45 @@
-colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
-           SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
-                   test_memory.c test_overlap.c test_streams.c test_windows.c)
-add_dependencies(test-gpu colld colld_simulated_cuda)
+# The same programs on a real GPU and on the simulator.
+foreach(name driver driver-program)
+  string(REPLACE "driver-" "" source ${name})
+  colld_test(${name} SOURCES test_${source}.c fixture.c LIBRARIES colld_gpu colld_reference LABEL gpu)
+  add_dependencies(test-${name} colld_simulated_cuda)
+  add_test(NAME ${name}-simulated COMMAND test-${name})
+  set_tests_properties(${name}-simulated PROPERTIES LABELS unit TIMEOUT 240)
+  colld_test_simulated(${name}-simulated SIMULATED_GPUS=2)
+  colld_test_on_standin(${name}-hip test-${name})
+  foreach(release 502 603 701)
+    colld_test_on_simulated_hip(${name}-simulated-hip-${release} test-${name} SIMULATED_GPUS=2
+                                SIMULATED_HIP_VERSION=${release})
+  endforeach()
+endforeach()
 
-add_executable(gpu-join-benchmark join_benchmark.c)
-target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu colld_cli_bench)
+colld_test(simulator SOURCES test_simulator.c fixture.c LIBRARIES colld_gpu LABEL unit)
+colld_test_simulated(simulator)
+add_dependencies(test-simulator colld_simulated_cuda colld_simulated_hip)
+target_compile_definitions(test-simulator PRIVATE
+                           "SIMULATED_HIP=\"$<TARGET_FILE:colld_simulated_hip>\"")
 
-# The same program on a simulated machine, where a skip is a failure. The first runs every layout,
-# and the others share them out. Only some have windows, or scripts.
-function(colld_gpu_topology name)
-  if(NOT name MATCHES "^(mps|peer-access)$")
-    set(filter -scripts-)
+# check_<vendor>.c compares our declarations with the vendor's header, where that is installed.
+function(colld_check_declarations vendor include_directory missing)
+  set(name ${vendor}-declarations)
+  if(include_directory)
+    add_executable(test-${name} check_${vendor}.c)
+    target_include_directories(test-${name} SYSTEM PRIVATE "${include_directory}")
+    add_test(NAME ${name} COMMAND test-${name})
+    set_tests_properties(${name} PROPERTIES LABELS unit)
+  else()
+    colld_test_skipped(${name} unit "${missing}")
   endif()
-  if(name MATCHES "^(shared-gpu|no-peer-access)$")
-    list(APPEND filter -windows-)
-  endif()
-  add_test(NAME simulated-${name} COMMAND test-gpu ${filter})
-  set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)
-  colld_test_simulated(simulated-${name} ${ARGN})
 endfunction()
 
-colld_gpu_topology(shared-gpu)
-colld_gpu_topology(mps SIMULATED_MPS=1 COLLD_TEST_LAYOUT=1)
-colld_gpu_topology(peer-access SIMULATED_GPUS=8 COLLD_TEST_ROTATE_GPUS=8 COLLD_TEST_LAYOUT=3)
-colld_gpu_topology(no-peer-access SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
-colld_gpu_topology(closed-gpu COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
+set(cuda_headers "")
+if(COLLD_CUDA_HEADERS)
+  file(STRINGS "${COLLD_CUDA_HEADERS}/cuda.h" newest_function REGEX "CUDAAPI cuFuncLoad\\(")
+  if(newest_function)
+    set(cuda_headers "${COLLD_CUDA_HEADERS}")
+  endif()
+endif()
+colld_check_declarations(cuda "${cuda_headers}" "no cuda.h of CUDA 12.4 or later was found")
 
-# Through the HIP back end, and with CUDA and HIP ranks in turn.
-colld_test_on_standin(gpu-hip test-gpu COLLD_TEST_HIP_EVERY=1)
-colld_test_on_standin(gpu-mixed-vendors test-gpu COLLD_TEST_HIP_EVERY=2)
-colld_test_on_simulated_hip(simulated-hip test-gpu COLLD_TEST_HIP_EVERY=1 SIMULATED_GPUS=2 COLLD_TEST_LAYOUT=1)
-colld_test_on_simulated_hip(simulated-mixed-vendors test-gpu COLLD_TEST_HIP_EVERY=2 COLLD_TEST_LAYOUT=1)
+colld_check_declarations(hip "${COLLD_HIP_HEADERS}" "no HIP headers were found (libamdhip64-dev)")
+colld_test(hip-runtime SOURCES test_hip_runtime.c LIBRARIES colld_gpu LABEL unit)

@@ -1,3 +1,7 @@
+add_library(colld_reference STATIC reference.c)
+target_compile_options(colld_reference PRIVATE -O2 -ffp-contract=off)
+target_link_libraries(colld_reference PUBLIC m)
+
 add_library(colld_harness STATIC buffer.c check.c contents.c daemon.c expect.c job.c process.c
                                  recipe.c results.c suite.c sweep.c team.c trial.c)
 target_link_libraries(colld_harness PUBLIC collclient colld_proto colld_reference
@@ -5,3 +9,9 @@ target_link_libraries(colld_harness PUBLIC collclient colld_proto colld_referenc
 if(COLLD_SANITIZE)
   target_compile_definitions(colld_harness PUBLIC COLLD_SANITIZED)
 endif()
+
+add_library(colld_shell STATIC shell.c "${PROJECT_SOURCE_DIR}/cli/run/process.c")
+target_compile_definitions(colld_shell PRIVATE BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+target_link_libraries(colld_shell PUBLIC colld_base PkgConfig::CMOCKA)
+
+add_subdirectory(simulated_gpu)

@@ -1,0 +1,147 @@
+#!/usr/bin/env bash
+# Which ranks go on after a shrink, when connections end and daemons restart. a coordinates.
+# shellcheck source=tests/daemon/cluster/common.sh
+source "$(dirname "$0")/common.sh"
+
+declare -A rank_pid=()
+
+node_start() {
+    daemon_start "$1" peer_timeout=500ms "listen=${address[$1]-127.0.0.1:0}"
+}
+
+node_kill() {
+    kill -KILL "${daemon_pid[$1]}"
+    wait "${daemon_pid[$1]}" 2>/dev/null || true
+}
+
+# Each scenario gets new daemons, since two ways to one coordinator would be merged.
+cluster_renew() {
+    local node
+    kill -KILL "${rank_pid[@]}" 2>/dev/null || true
+    ((${#rank_pid[@]} == 0)) || wait "${rank_pid[@]}" 2>/dev/null || true
+    rank_pid=()
+    daemons_stop
+    rm -f ./*.out
+    for node in "$@"; do
+        node_start "$node"
+    done
+}
+
+# survivor_start RANK SIZE DAEMON COORDINATOR [FIRST_STEP]
+survivor_start() {
+    COLLD_SOCKET=$folder/$3.sock test-cluster-survivor "job@$4" "$1" "$2" "${@:5}" >"$1.out" &
+    rank_pid[$1]=$!
+}
+
+last_said() {
+    tail -n 1 "$1.out" | grep -qE -- "$2"
+}
+
+# all_say PATTERN RANK...
+all_say() {
+    local rank
+    for rank in "${@:2}"; do
+        eventually last_said "$rank" "$1"
+    done
+}
+
+# all_are_refused SIZE RANK...: they never get beyond their first communicator.
+all_are_refused() {
+    local rank
+    for rank in "${@:2}"; do
+        eventually awk 'END { exit NR < 2 }' "$rank.out"
+        [[ $(<"$rank.out") == "size $1"$'\n'COLL_ERR_NO_QUORUM* ]] || fail "rank $rank went on"
+    done
+}
+
+scenario "a control connection ends, and both daemons live"
+cluster_renew a b
+relay_start none
+survivor_start 0 3 b "$relayed"
+survivor_start 1 3 a "${address[a]}"
+survivor_start 2 3 a "${address[a]}"
+all_say "size 3" 0 1 2
+kill "$relay"
+all_say "size 2" 1 2
+all_are_refused 3 0
+
+scenario "a killed daemon's ranks count as alive, if no daemon takes its place"
+cluster_renew a b
+survivor_start 0 2 b "${address[a]}"
+survivor_start 1 2 a "${address[a]}"
+all_say "size 2" 0 1
+node_kill b
+all_are_refused 2 1
+holds 1.out "1 of the 2 ranks .* start it again"
+
+scenario "a daemon with its address alone is no successor"
+node_start b
+cluster_renew a b
+survivor_start 0 2 b "${address[a]}"
+survivor_start 1 2 a "${address[a]}"
+all_say "size 2" 0 1
+node_kill b
+unset "daemon_pid[b]"
+address[other]=${address[b]}
+node_start other
+all_are_refused 2 1
+
+# lost_and_restarted DAEMON SURVIVING_DAEMON COMMAND
+lost_and_restarted() {
+    cluster_renew a b
+    survivor_start 0 3 "$1" "${address[a]}"
+    survivor_start 1 3 "$1" "${address[a]}"
+    survivor_start 2 3 "$2" "${address[a]}"
+    all_say "size 3" 0 1 2
+    kill -STOP "${rank_pid[2]}" # However long the restarts take, the shrink comes after them.
+    "$3" "$1"
+    node_start "$1"
+    "$3" "$1"
+    node_start "$1"
+    kill -CONT "${rank_pid[2]}"
+    all_say "size 1" 2
+}
+
+scenario "a successor vouches for a node that was killed, and for a coordinator that was stopped"
+lost_and_restarted b a node_kill
+lost_and_restarted a b daemon_stop
+
+scenario "it does not vouch for ranks that had joined another side"
+cluster_renew a b c
+relay_start none
+survivor_start 0 3 c "$relayed"
+survivor_start 1 3 a "${address[a]}"
+survivor_start 2 3 b "${address[a]}" keep
+all_say "size 3" 0 1 2
+kill -STOP "${rank_pid[0]}"
+kill "$relay"
+all_say "size 2" 1 2
+node_kill b
+node_start b
+all_say "size 1" 1
+kill -CONT "${rank_pid[0]}"
+all_are_refused 3 0
+
+scenario "a rank that misses the start of a shrink makes no majority with those left out"
+cluster_renew a b
+relay_start second-start
+survivor_start 0 5 a "${address[a]}" shrink=2
+survivor_start 1 5 a "${address[a]}" shrink=0
+survivor_start 2 5 b "$relayed" shrink=0
+survivor_start 3 5 b "$relayed"
+survivor_start 4 5 b "$relayed"
+all_say "size 2" 0 1
+all_are_refused 5 2 3 4
+
+scenario "ranks that miss the start of a grow count its spares"
+cluster_renew a b
+relay_start second-start
+survivor_start 0 3 a "${address[a]}" grow=2
+survivor_start 1 3 b "$relayed" grow=2
+survivor_start 2 3 b "$relayed" grow=2
+survivor_start 3 0 a "${address[a]}" spare
+survivor_start 4 0 a "${address[a]}" spare
+all_are_refused 3 1 2
+all_say "size 3" 0 3 4
+
+cluster_renew

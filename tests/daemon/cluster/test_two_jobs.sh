@@ -1,0 +1,134 @@
+#!/usr/bin/env bash
+# Two jobs of one user under one name are kept apart, or both are told.
+# shellcheck source=tests/daemon/cluster/common.sh
+source "$(dirname "$0")/common.sh"
+
+unset "${!SLURM_@}" "${!TORCHELASTIC_@}" PBS_JOBID LSB_JOBID
+daemon_start a
+export COLLD_SOCKET=$folder/a.sock
+
+# script_start OUTPUT PORT RANK [ARGUMENT...]: a rank of two, with torchrun's variables set by hand.
+script_start() {
+    MASTER_ADDR=localhost MASTER_PORT=$2 RANK=$3 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 \
+        test-cluster-rank "${@:4}" >>"$1.out" 2>&1 &
+    job_pids[$1]+=" $!"
+}
+
+rank_kill() {
+    kill -KILL "$1"
+    wait "$1" || true
+} 2>/dev/null
+
+# waiting COUNT: so many ranks wait in a join.
+waiting() {
+    [[ $(ctl a status --json | sed -n '/"joining"/,/]/p' | grep -c '"pid"') == "$1" ]]
+}
+
+scenario "a rank that is claimed twice fails the first claimant too"
+rank_start twice 0 3 a
+rank_start twice 1 3 a
+eventually waiting 2
+rank_start twice 0 3 a
+job_ends twice COLL_ERR_INVALID "duplicate rank 0, .* own COLL_TOKEN"
+
+scenario "one MASTER_PORT: a complete mixture is found out before it returns"
+script_start mixed 29500 0
+script_start mixed 29500 1
+eventually waiting 2
+script_start mixed 29500 0
+job_ends mixed COLL_ERR_INVALID "duplicate rank 0, .* own COLL_TOKEN"
+script_start late 29500 1
+job_ends late COLL_ERR_INVALID "duplicate rank 0"
+
+scenario "a job that is alone runs, and waits in its first join only"
+script_start alone 29501 0 form 300
+script_start alone 29501 1 form 300
+
+# awaiting JOB COUNT: so many of its ranks wait for a file.
+awaiting() {
+    [[ $(grep -c awaits "$1.out") == "$2" ]]
+}
+
+scenario "jobs that formed apart stay apart in later joins"
+TEST_JOB=1 script_start apart 29503 0 steps early second:0:2
+TEST_JOB=1 script_start apart 29503 1 steps late second:1:2
+eventually awaiting apart 2
+sleep 5 # until the first job's claim to the name is over
+TEST_JOB=2 script_start apart 29503 0 steps late second:0:2
+TEST_JOB=2 script_start apart 29503 1 steps early second:1:2
+eventually awaiting apart 4
+touch early
+sleep 3 # longer than the grace period
+touch late
+job_succeeds apart
+
+scenario "one job's ranks meet again after subgroups, and in a larger group"
+for rank in 0 1 2 3; do
+    row=row$((rank / 2)):$((rank % 2)):2 column=column$((rank % 2)):$((rank / 2)):2
+    MASTER_ADDR=localhost MASTER_PORT=29504 RANK=$rank WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 \
+        test-cluster-rank steps "$row" "$column" all:$rank:4 >>grid.out 2>&1 &
+    job_pids[grid]+=" $!"
+done
+job_succeeds grid
+for rank in 0 1; do
+    MASTER_ADDR=localhost MASTER_PORT=29505 RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 \
+        test-cluster-rank steps both grown:$rank:2 >>grown.out 2>&1 &
+    job_pids[grown]+=" $!"
+    eventually awaiting grown $((rank + 1))
+done
+touch both
+job_succeeds grown
+
+scenario "a name alone: a claim just after forming fails the communicator, for good"
+for rank in 0 1; do
+    test-cluster-survivor named $rank 2 >>named.out &
+    job_pids[named]+=" $!"
+done
+eventually awk 'END { exit NR < 2 }' named.out
+rank_start named 1 2 a
+job_ends named COLL_ERR
+holds last "INVALID: .*duplicate rank 1, .* own COLL_TOKEN"
+(($(grep -c "NO_QUORUM: .* two jobs" last) == 2)) || fail "the mixture could shrink"
+
+scenario "a restart is no second job"
+loop_start restarted "a a"
+read -r killed stale <<<"${job_pids[restarted]}"
+kill -STOP "$stale"
+rank_kill "$killed"
+unset "job_pids[restarted]"
+job_run restarted "a a"
+rank_kill "$stale"
+job_succeeds alone
+
+# kept_apart VARIABLE FIRST SECOND: rank 0 of one job does not meet rank 1 of the other.
+kept_apart() {
+    local -x "$1=$2"
+    script_start apart 29502 0
+    local -x "$1=$3"
+    script_start apart 29502 1
+    eventually waiting 2
+    script_start apart 29502 0
+    local -x "$1=$2"
+    script_start apart 29502 1
+    job_succeeds apart
+}
+
+scenario "two torchruns without an id, and two batch jobs, do not meet"
+TORCHELASTIC_RUN_ID=none kept_apart TORCHELASTIC_ERROR_FILE /tmp/none_{x,y}/attempt_0/0/error.json
+TORCHELASTIC_RUN_ID=same kept_apart SLURM_JOB_ID 11 12
+
+scenario "nor do two colld-runs whose programs join by one name"
+for early in 0 1; do
+    # shellcheck disable=SC2016 # the rank's shell expands these
+    colld-run -n 2 -- sh -c 'until [ $COLL_RANK = $0 ] || [ -e go ]; do sleep 0.02; done
+        exec test-cluster-survivor same $COLL_RANK 2' $early >>runs.out 2>runs.log &
+    runs+=($!)
+done
+eventually waiting 2
+touch go
+eventually awk 'END { exit NR < 4 }' runs.out
+kill "${runs[@]}"
+wait "${runs[@]}" || true
+(($(grep -c "size 2" runs.out) == 4)) || fail "not all ranks joined"
+
+daemons_stop

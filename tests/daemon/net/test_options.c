@@ -1,0 +1,155 @@
+/* Choosing a provider, interfaces and the rails near a GPU, and naming GPU memory. */
+#include "tests/daemon/net/harness.h"
+
+#include "tests/daemon/net/strict.h"
+
+#include <hwloc.h>
+#include <string.h>
+
+static void expect_refused(struct net_options options, coll_status status, const char *why)
+{
+    struct net *net = NULL;
+    struct error err;
+    assert_int_equal(net_create(&options, &net, &err), status);
+    if (!strstr(err.text, why))
+        fail_msg("\"%s\" does not say \"%s\"", err.text, why);
+}
+
+static void bad_options_are_explained(UNUSED void **state)
+{
+    expect_refused((struct net_options){.provider = "no\nsuch"}, COLL_ERR_NETWORK,
+                   "no provider \"no\\x0asuch\"");
+    expect_refused((struct net_options){.interfaces = "lo,0.0.0.0"}, COLL_ERR_INVALID, "wildcard");
+    if (provider_is("shm"))
+        return;
+    expect_refused((struct net_options){.interfaces = "no-such"}, COLL_ERR_NETWORK,
+                   "matches `interfaces` (\"no-such\"): libfabric offers ");
+    expect_refused((struct net_options){.interfaces = "127.0.0.*,^lo"}, COLL_ERR_NETWORK,
+                   "no interface");
+}
+
+static void loopback_has_many_names(UNUSED void **state)
+{
+    static const char *const names[] = {"lo",          "l[o]",         "127.0.0.*",
+                                        "no-such, lo", "127.0.0.1,lo", "127.0.0.0/8"};
+    if (provider_is("shm"))
+        skip(); /* it has no interfaces */
+    for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+        node_open(0, names[i]);
+        assert_int_equal(net_info(nets[0])->rail_count, 1);
+        assert_string_equal(net_info(nets[0])->rails[0].address, "127.0.0.1");
+    }
+}
+
+/* Two packages. Buses that end in 0 hold GPUs, the others rails. */
+static const char machine[] =
+    "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">\n"
+#define SETS(cpus)                                                                                 \
+    " cpuset=\"" cpus "\" complete_cpuset=\"" cpus "\" nodeset=\"0x1\" complete_nodeset=\"0x1\""
+#define PACKAGE(index, cpus)                                                                       \
+    "<object type=\"Package\"" SETS(cpus) ">\n<object type=\"PU\" os_index=\"" index               \
+                                          "\"" SETS(cpus) "/>\n"
+#define SWITCH                                                                                     \
+    "<object type=\"Bridge\" bridge_type=\"0-1\" depth=\"0\" bridge_pci=\"0000:[00-ff]\">\n"
+#define DEVICE(bus) "<object type=\"PCIDev\" pci_busid=\"0000:" bus ":00.0\"/>\n"
+#define END "</object>\n"
+    // clang-format off
+    "<object type=\"Machine\"" SETS("0x3") " allowed_cpuset=\"0x3\" allowed_nodeset=\"0x1\">\n"
+        "<object type=\"NUMANode\" os_index=\"0\"" SETS("0x3") "/>\n"
+        PACKAGE("0", "0x1")
+            SWITCH DEVICE("10") DEVICE("11") DEVICE("12") END
+            SWITCH DEVICE("20") END
+            SWITCH DEVICE("31") END
+        END
+        PACKAGE("1", "0x2") SWITCH DEVICE("80") DEVICE("81") END END
+        SWITCH DEVICE("f0") END
+    END "</topology>\n";
+// clang-format on
+
+static void nearest_rails_share_the_innermost_branch(UNUSED void **state)
+{
+    const struct net_info info = {.rail_count = 5,
+                                  .rails = {{.pci_address = "0000:11:00.0"},
+                                            {.pci_address = "0000:12:00.0"},
+                                            {.pci_address = "0000:31:00.0"},
+                                            {.pci_address = "0000:81:00.0"},
+                                            {.pci_address = ""}}};
+    hwloc_topology_t topology = NULL;
+    assert_int_equal(hwloc_topology_init(&topology), 0);
+    assert_int_equal(hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_ALL), 0);
+    assert_int_equal(hwloc_topology_set_xmlbuffer(topology, machine, sizeof(machine)), 0);
+    assert_int_equal(hwloc_topology_load(topology), 0);
+    assert_int_equal(locality_nearest(topology, &info, "0000:10:00.0"), 0x3);
+    assert_int_equal(locality_nearest(topology, &info, "0000:20:00.0"), 0x7);
+    assert_int_equal(locality_nearest(topology, &info, "0000:80:00.0"), 0x8);
+    assert_int_equal(locality_nearest(topology, &info, "0000:f0:00.0"), 0);
+    assert_int_equal(locality_nearest(topology, &info, "0000:99:00.0"), 0);
+    assert_int_equal(locality_nearest(topology, &info, "nonsense"), 0);
+    assert_int_equal(locality_nearest(NULL, &info, "0000:10:00.0"), 0);
+    locality_free(topology);
+}
+
+static struct parcel *post_on_gpu(struct end *end, size_t bytes, bool eager, bool is_send)
+{
+    struct parcel *parcel = parcel_new(1 - end->self, 1, bytes, eager, is_send);
+    parcel->transfer.data = (void *)((uintptr_t)parcel->transfer.data | STRICT_GPU_BIT);
+    parcel->transfer.memory = NET_MEMORY_CUDA;
+    parcel->transfer.device = STRICT_GPU_DEVICE;
+    (is_send ? net_send : net_receive)(end->net_comm, &parcel->transfer);
+    return parcel;
+}
+
+static bool reaches(enum net_memory memory)
+{
+    static uint8_t data[4 * KIB];
+    return net_reaches(nets[0], memory, STRICT_GPU_DEVICE,
+                       (void *)((uintptr_t)data | STRICT_GPU_BIT), sizeof(data));
+}
+
+static void gpu_memory_fails_only_its_net_comm_without_the_capability(UNUSED void **state)
+{
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    assert_false(net_info(nets[0])->gpu_memory || reaches(NET_MEMORY_CUDA));
+    for (int is_send = 0; is_send < 2; is_send++) {
+        struct end *gpu = end_open(2 + is_send, 2, 0), *host = end_open(2 + is_send, 2, 1);
+        (is_send ? receive_from : send_to)(host, 0, 1, LARGE);
+        expect_undelivered(post_on_gpu(gpu, LARGE, false, is_send));
+        expect_lost(gpu, 1, "cannot register");
+        expect_working(zero, one);
+    }
+    expect_undelivered(post_on_gpu(zero, 8, true, true));
+    expect_lost(zero, 1, "GPU memory is eager");
+}
+
+static void gpu_memory_goes_to_the_provider_untouched(UNUSED void **state)
+{
+    static const size_t sizes[] = {1, LARGE, 3 * MIB + 5};
+    for (uint32_t node = 0; node < 2; node++)
+        node_open_with(node, &(struct net_options){.interfaces = "lo", .gpu_memory = true});
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    if (!strict_is_installed())
+        skip(); /* only the strict provider knows such addresses */
+    assert_true(net_info(nets[0])->gpu_memory && reaches(NET_MEMORY_CUDA));
+    assert_false(reaches(NET_MEMORY_HIP));
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+        post_on_gpu(zero, sizes[i], false, true);
+        expect_delivered(post_on_gpu(one, sizes[i], false, false));
+    }
+    post_on_gpu(zero, LARGE, false, true);
+    expect_delivered(receive_from(one, 0, 1, LARGE));
+    send_to(zero, 1, 1, LARGE);
+    expect_delivered(post_on_gpu(one, LARGE, false, false));
+}
+
+int main(UNUSED int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        bare_test(bad_options_are_explained),
+        bare_test(loopback_has_many_names),
+        cmocka_unit_test(nearest_rails_share_the_innermost_branch),
+        net_test(gpu_memory_fails_only_its_net_comm_without_the_capability),
+        bare_test(gpu_memory_goes_to_the_provider_untouched),
+    };
+    return harness_run(tests, argv);
+}

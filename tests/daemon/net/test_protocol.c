@@ -1,0 +1,389 @@
+/* The wire format, and what a net does with bytes that break it. */
+#include "tests/daemon/net/harness.h"
+
+#include "daemon/net/ofi/connectionless.h"
+
+#include <poll.h>
+#include <string.h>
+#include <sys/wait.h>
+
+/* A bare port that stands in for node 2, and sends to node 0 whatever a test likes. */
+static struct mock {
+    struct link_port *port;
+    struct link *link;
+    bool up;
+    uint8_t refusal;
+    unsigned packets, frames;
+    struct frame last;
+} mock;
+
+static uint8_t mock_called(UNUSED void *context, UNUSED struct link *link,
+                           UNUSED const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
+{
+    return REFUSAL_BUSY;
+}
+
+static void mock_up(UNUSED void *owner)
+{
+    mock.up = true;
+}
+
+static void mock_received(UNUSED void *owner, const uint8_t *packet, size_t bytes)
+{
+    mock.packets++;
+    for (size_t at = 0, length; at < bytes; at += length, mock.frames++) {
+        length = frame_decode(packet + at, bytes - at, &mock.last);
+        assert_int_not_equal(length, 0);
+    }
+}
+
+static void mock_sent(UNUSED void *owner, UNUSED void *cookie, UNUSED const char *error)
+{
+}
+
+static void mock_down(UNUSED void *owner, UNUSED const char *why, uint8_t refusal)
+{
+    mock.link = NULL;
+    mock.up = false;
+    mock.refusal = refusal;
+}
+
+#define mock_until(condition) poll_until((mock.port->functions->poll(mock.port), (condition)))
+
+static void mock_call(uint16_t version, uint64_t id)
+{
+    static const struct link_events events = {mock_called, mock_up,   mock_received,
+                                              NULL,        mock_sent, mock_down};
+    static uint64_t sessions;
+    struct error err;
+    link_opener *open = net_info(nets[0])->connected ? connected_open : connectionless_open;
+    if (!mock.port &&
+        open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &err))
+        abort();
+
+    struct private_data private_data = {.version = version, .id = id, .session = ++sessions};
+    uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
+    memcpy(private_data.auth_token, nets[0]->net_address.auth_token,
+           sizeof(private_data.auth_token));
+    private_data_encode(&private_data, encoded);
+    mock.link = mock.port->functions->connect(mock.port, &nets[0]->net_address.rails[0].address,
+                                              encoded, &mock);
+    mock_until(mock.up || !mock.link);
+    settle();
+}
+
+static struct end *mock_link(uint64_t net_comm)
+{
+    mock_call(WIRE_VERSION, nets[2]->net_address.id);
+    assert_true(mock.up);
+    return end_open(net_comm, NODES, 0);
+}
+
+static void mock_send(const uint8_t *bytes, size_t length)
+{
+    memcpy(mock.port->functions->acquire_packet(mock.link), bytes, length);
+    mock.port->functions->send(mock.link, length);
+}
+
+static int mock_teardown(void **state)
+{
+    if (mock.port)
+        mock.port->functions->close(mock.port);
+    mock = (struct mock){0};
+    return harness_teardown(state);
+}
+
+#define mock_test(function) cmocka_unit_test_setup_teardown(function, harness_setup, mock_teardown)
+
+static void frames_have_the_documented_layout(UNUSED void **state)
+{
+    struct frame frame = {
+        FRAME_CTS, 0x0102, {3, 4, 5, 6}, 7, {{.imm_data = 8, .address = 9, .key = 10}, 11, 12},
+        NULL};
+    const uint8_t expected[WIRE_HEADER_BYTES] = {
+        2,        2,        1,        [9] = 3,   [17] = 4,  [25] = 5, [29] = 6,
+        [33] = 7, [41] = 8, [49] = 9, [57] = 10, [65] = 11, [73] = 12};
+    uint8_t packet[WIRE_HEADER_BYTES];
+    assert_int_equal(frame_encode(&frame, packet, sizeof(packet)), sizeof(packet));
+    assert_memory_equal(packet, expected, sizeof(packet));
+    for (size_t length = 0; length < sizeof(packet); length++)
+        assert_int_equal(frame_decode(packet, length, &frame), 0);
+}
+
+static void small_frames_share_a_packet(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    for (uint64_t label = 0; label < 50; label++) {
+        send_to(end, 2, label, 8);
+        receive_from(end, 2, label, NET_EAGER_BYTES + 1);
+    }
+    mock_until(mock.frames == 100);
+    assert_int_equal(mock.packets, 1);
+}
+
+static void malformed_frames_cut_only_that_link(UNUSED void **state)
+{
+    static const struct {
+        size_t length;
+        uint8_t bytes[NET_EAGER_BYTES + 64];
+        const char *why;
+    } packets[] = {
+        {0, {0}, "malformed"},
+        {1, {99}, "malformed"},
+        {3, {FRAME_PROBE, FRAME_REVOKE}, "malformed"},
+        {41, {FRAME_EAGER}, "malformed"},
+        {48, {FRAME_EAGER, [33] = 8}, "malformed"},
+        {48, {FRAME_EAGER, [33] = 1, [40] = 0xff}, "malformed"},
+        {41 + NET_EAGER_BYTES + 1, {FRAME_EAGER, [33] = 1, [34] = 0x40}, "malformed"},
+        {74, {FRAME_CTS, [65] = 1}, "malformed"},
+        {74, {FRAME_CTS, [33] = 1}, "malformed"},
+        {74, {FRAME_CTS, [33] = 1, [65] = 1, [73] = NET_MAX_RAILS}, "malformed"},
+        {9, {FRAME_CANCEL, 1}, "not given"},
+    };
+    struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
+    for (size_t i = 0; i < ARRAY_SIZE(packets); i++) {
+        struct end *end = mock_link(i);
+        struct parcel *receive = receive_from(end, 2, 1, LARGE);
+        mock_send(packets[i].bytes, packets[i].length);
+        mock_until(!mock.link);
+        expect_undelivered(receive);
+        expect_lost(end, 2, packets[i].why);
+        expect_working(zero, one);
+    }
+}
+
+static void malformed_messages_end_only_that_virtual_conn(UNUSED void **state)
+{
+    static const uint8_t body[2 * KIB] = {0xff};
+    static const struct {
+        enum message_type type;
+        size_t bytes;
+        unsigned repeats, skipped;
+        const char *why;
+    } cases[] = {
+        {99, 0, 1, 0, "malformed"},
+        {MESSAGE_ACCEPT, 1, 1, 0, "malformed"},
+        {MESSAGE_REFUSE, 1, 1, 0, "malformed"},
+        {MESSAGE_IMM_DATA, 7, 1, 0, "malformed"},
+        {MESSAGE_PAUSED, 0, 1, 0, "malformed"},
+        {MESSAGE_RESUME, 300, 1, 0, "malformed"},
+        {MESSAGE_PART, sizeof(body), (LINK_PACKET_BYTES / sizeof(body)) + 1, 0, "malformed"},
+        {MESSAGE_PAUSE, 0, 1, 1000, "out of turn"},
+        {MESSAGE_PAUSE, 0, 1, 1, "fallen silent"}, /* though its heartbeats go on */
+    };
+    if (net_info(nets[0])->connected)
+        skip();
+    struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct end *end = mock_link(i);
+        struct parcel *receive = receive_from(end, 2, 1, 8);
+        struct virtual_conn *virtual_conn = virtual_conn_of(mock.link);
+        expect_working(zero, one);
+        virtual_conn->sent += cases[i].skipped;
+        virtual_conn->acknowledged = virtual_conn->sent;
+        for (unsigned sent = 0; sent < cases[i].repeats; sent++)
+            messages_send(virtual_conn, cases[i].type, body, cases[i].bytes);
+        if (cases[i].skipped == 1) {
+            mock.port->heartbeat_time = QUICK_HEARTBEAT;
+            node_set_heartbeat(0, QUICK_HEARTBEAT);
+            node_set_heartbeat(1, QUICK_HEARTBEAT);
+        }
+        mock_until(!mock.link);
+        expect_undelivered(receive);
+        expect_lost(end, 2, cases[i].why);
+    }
+    expect_working(zero, one);
+}
+
+static void write_beyond_the_cts_cuts_the_link(UNUSED void **state)
+{
+    static uint8_t data[NET_EAGER_BYTES + 2];
+    if (provider_is("shm"))
+        skip(); /* it drops such a write, and tells neither side */
+    struct end *end = mock_link(1);
+    struct parcel *receive = receive_from(end, 2, 1, sizeof(data) - 1);
+    mock_until(mock.frames == 1);
+    assert_int_equal(mock.port->functions->write(
+                         mock.link, &(struct link_buffer){.data = data, .bytes = sizeof(data)},
+                         &mock.last.cts.target, data),
+                     0);
+    mock_until(!mock.link);
+    expect_undelivered(receive);
+    assert_true(parcel_is_untouched(receive));
+}
+
+static void cts_that_do_not_fit_cut_the_link(UNUSED void **state)
+{
+    for (uint8_t path = 0; path < 2; path++) {
+        struct end *end = mock_link(path);
+        struct parcel *send = send_to(end, 2, 1, LARGE);
+        struct frame frame = {.type = FRAME_CTS,
+                              .net_comm = path,
+                              .label = {.operation = 1},
+                              .bytes = LARGE,
+                              .cts = {.bytes = LARGE + 1 - path, .path = path}};
+        uint8_t packet[WIRE_HEADER_BYTES];
+        mock_send(packet, frame_encode(&frame, packet, sizeof(packet)));
+        mock_until(!mock.link);
+        expect_undelivered(send);
+        expect_lost(end, 2, path ? "a path that is down" : "beyond the end");
+    }
+}
+
+static void unread_cancels_are_bounded(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    uint8_t packet[100 * WIRE_HEADER_BYTES];
+    for (size_t at = 0; at < sizeof(packet);)
+        at += frame_encode(
+            &(struct frame){.type = FRAME_CTS, .net_comm = 2, .bytes = 1, .cts = {.bytes = 1}},
+            packet + at, sizeof(packet) - at);
+    mock_send(packet, sizeof(packet));
+    mock_until(mock.frames == 100);
+    assert_int_equal(mock.last.type, FRAME_CANCEL);
+
+    nets[0]->limits.control_frames = 99;
+    receive_from(end, 2, 1, 8);
+    mock_send(packet, sizeof(packet));
+    mock_until(end->lost_count > 0);
+    expect_lost(end, 2, "does not read");
+}
+
+static void other_versions_and_second_links_are_refused(UNUSED void **state)
+{
+    mock_call(WIRE_VERSION + 1, 1);
+    assert_int_equal(mock.refusal, REFUSAL_VERSION);
+
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    mock_call(WIRE_VERSION, nets[1]->net_address.id);
+    assert_int_equal(mock.refusal, REFUSAL_BUSY);
+    expect_working(zero, one);
+}
+
+static void a_peer_that_keeps_calling_gets_a_new_session(UNUSED void **state)
+{
+    struct end *end = mock_link(1);
+    struct parcel *receive = receive_from(end, 2, 1, 8);
+    mock.link->owner = NULL; /* as if its end of the link had vanished */
+    for (int calls = 0; calls < 3; calls++) {
+        assert_int_equal(end->lost_count, 0);
+        mock.up = false;
+        mock_call(WIRE_VERSION, nets[2]->net_address.id);
+        assert_int_equal(mock.refusal, REFUSAL_BUSY);
+    }
+    expect_undelivered(receive);
+    expect_lost(end, 2, "started over");
+    mock_call(WIRE_VERSION, nets[2]->net_address.id);
+    assert_true(mock.up);
+}
+
+static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
+{
+    mock_call(WIRE_VERSION + 1, 1);
+    struct node_address net_address = nets[2]->net_address;
+    net_address.rails[0].address = mock.port->address;
+    node_address_encode(&net_address, &net_addresses[1]);
+    nets[0]->limits.connect_time = 100 * MILLISECOND;
+    uint64_t start = clock_now();
+    struct end *end = end_open(1, 2, 0);
+    struct parcel *send = send_to(end, 1, 1, 8);
+    mock_until(send->done_count > 0);
+    assert_true(clock_now() - start >= nets[0]->limits.connect_time);
+    expect_lost(end, 1, "cannot link");
+}
+
+/* The tcp provider's own connection request, with the length of what follows in bytes 2 and 3. */
+enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
+
+static int stray_connect(const void *bytes, size_t length)
+{
+    const struct link_address *address = &nets[0]->net_address.rails[0].address;
+    struct sockaddr_storage name;
+    memcpy(&name, address->bytes, address->length);
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    if (fd < 0 || connect(fd, (struct sockaddr *)&name, address->length) < 0 ||
+        write(fd, bytes, length) != (ssize_t)length)
+        abort();
+    return fd;
+}
+
+static void stray_connections_disturb_nothing(UNUSED void **state)
+{
+    static const uint8_t empty[REQUEST_BYTES] = {REQUEST_VERSION};
+    static const uint8_t zeros[2 * REQUEST_BYTES] = {REQUEST_VERSION, 0, 0, REQUEST_BYTES};
+    static const char junk[] = "GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n";
+    if (provider_is("shm"))
+        skip(); /* it has no sockets */
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    expect_working(zero, one);
+    settle();
+    size_t before = descriptor_count();
+
+    close(stray_connect("", 0));
+    close(stray_connect(junk, 3));
+    int silent = stray_connect("", 0);
+    int talkers[] = {stray_connect(junk, 3), stray_connect(junk, sizeof(junk)),
+                     stray_connect(empty, sizeof(empty)), stray_connect(zeros, sizeof(zeros))};
+    expect_working(zero, one);
+    for (size_t i = 0; i < ARRAY_SIZE(talkers); i++) {
+        poll_until(poll(&(struct pollfd){.fd = talkers[i], .events = POLLRDHUP}, 1, 0) == 1);
+        close(talkers[i]);
+    }
+    settle();
+    assert_int_equal(descriptor_count(), before + 1);
+    assert_true(net_may_sleep(nets[0]) == UINT64_MAX || !net_info(nets[0])->connected);
+    assert_int_equal(poll(&(struct pollfd){.fd = net_fd(nets[0]), .events = POLLIN}, 1, 0), 0);
+
+    struct end *caller = end_open(2, 3, 2), *callee = end_open(2, 3, 0);
+    expect_delivered(send_to(caller, 0, 1, 8));
+    expect_delivered(receive_from(callee, 2, 1, 8));
+    close(silent);
+    settle();
+}
+
+/* In a child, since a failure may be a hang. */
+static void unfinished_requests_are_turned_away(UNUSED void **state)
+{
+    if (provider_is("shm"))
+        skip();
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(20);
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        memset((void *)nets, 0, sizeof(nets));
+        node_open(0, "127.0.0.1");
+        node_open(1, "127.0.0.1");
+        size_t before = descriptor_count();
+        for (size_t bytes = REQUEST_BYTES - 1; bytes <= REQUEST_BYTES + 1; bytes++) {
+            int fd = stray_connect((uint8_t[2 *REQUEST_BYTES]){REQUEST_VERSION, 0, 0, 32}, bytes);
+            poll_until(poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) == 1);
+            close(fd);
+        }
+        assert_int_equal(descriptor_count(), before);
+        expect_working(end_open(1, 2, 0), end_open(1, 2, 1));
+        _exit(0);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+int main(UNUSED int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(frames_have_the_documented_layout),
+        mock_test(small_frames_share_a_packet),
+        mock_test(malformed_frames_cut_only_that_link),
+        mock_test(malformed_messages_end_only_that_virtual_conn),
+        mock_test(write_beyond_the_cts_cuts_the_link),
+        mock_test(cts_that_do_not_fit_cut_the_link),
+        mock_test(unread_cancels_are_bounded),
+        mock_test(other_versions_and_second_links_are_refused),
+        mock_test(a_peer_that_keeps_calling_gets_a_new_session),
+        mock_test(busy_callee_is_called_again_until_time_is_up),
+        net_test(stray_connections_disturb_nothing),
+        net_test(unfinished_requests_are_turned_away),
+    };
+    return harness_run(tests, argv);
+}

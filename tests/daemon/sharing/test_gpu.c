@@ -1,0 +1,106 @@
+/* The GPU as something that jobs share. These run on the simulated driver, which can break one. */
+#include "gpu/gpu.h"
+#include "tests/daemon/sharing/limited.h"
+#include "tests/support/trial.h"
+
+#define COUNT 1000
+
+static const struct gpu_driver *driver;
+
+static void gpu_open(UNUSED int rank)
+{
+    static struct gpu_scope scope;
+    struct error err;
+    CHECK_THAT((driver = gpu_driver_load(GPU_CUDA, &err)), "%s", err.text);
+    CHECK(!driver->enter(0, &scope));
+}
+
+static coll_status reduce_on_gpu(struct team *team)
+{
+    int32_t *values, own[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        own[i] = i + team->rank;
+    CHECK_OK(coll_mem_alloc(team->client, sizeof own, 0, (void **)&values));
+    CHECK(!driver->stream_copy(NULL, values, own, sizeof own) && !driver->stream_synchronize(NULL));
+    coll_status status =
+        coll_allreduce(team->comm, values, values, COUNT, COLL_INT32, COLL_SUM, NULL);
+    if (status)
+        return status;
+    CHECK(!driver->stream_copy(NULL, own, values, sizeof own) && !driver->stream_synchronize(NULL));
+    for (int i = 0; i < COUNT; i++)
+        CHECK(own[i] == 2 * i + 1);
+    return COLL_OK;
+}
+
+/* -1 if the daemon does not answer. */
+static int failed_gpus(const struct daemon *daemon)
+{
+    json_auto_t *status = daemon_status(daemon);
+    const json_t *gpu = json_array_get(json_object_get(status, "gpus"), 0);
+    return status ? json_is_true(json_object_get(gpu, "failed")) : -1;
+}
+
+static void test_sticky_error(struct team *team)
+{
+    const struct recipe on_host = {ALLREDUCE, COLL_FLOAT32, .count = 100000};
+    const struct daemon *daemon = team_daemon(team);
+    struct team bystander =
+        team_another(team, "bystander", &(coll_comm_options){.device = COLL_HOST});
+    CHECK_FAILS(reduce_on_gpu(team), COLL_ERR_DEVICE, "GPU-", "ILLEGAL_ADDRESS");
+    team_leave(team);
+    for (uint64_t end = clock_now() + 300 * MILLISECOND; clock_now() < end; usleep(10000))
+        CHECK(failed_gpus(daemon) == 1);
+    trial_run(&bystander, &on_host);
+
+    check_case("a new job, which has to stage through the host");
+    struct team newcomer = *team;
+    CHECK_OK(coll_connect(daemon->socket, &newcomer.client));
+    CHECK_OK(team_join(&newcomer, "newcomer", NULL));
+    CHECK_OK(reduce_on_gpu(&newcomer));
+    coll_disconnect(newcomer.client);
+
+    check_case("the restart");
+    team_meet(team);
+    coll_disconnect(team->client);
+    for (uint64_t deadline = clock_now() + EVENTUALLY_WITHIN; !team->rank && failed_gpus(daemon);
+         usleep(150 * 1000))
+        CHECK(clock_now() < deadline);
+    team_meet(team);
+    team_connect(team, team->rank);
+    CHECK_OK(team_join(team, "afterwards", NULL));
+    trial_run(team, &on_host);
+}
+
+/* Memory past the quota is not imported, so the library stages it. */
+static void test_quota(UNUSED struct team *team)
+{
+    struct daemon daemon;
+    coll_client *client;
+    void *first, *second;
+    limited_start(&daemon, "user_gpu_memory=10M");
+    CHECK_OK(coll_connect(daemon.socket, &client));
+    for (int turn = 0; turn < 3; turn++) {
+        CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &first));
+        CHECK(daemon_memory(&daemon, "gpu_bytes") >= (int64_t)(8 * MIB));
+        CHECK_OK(coll_mem_free(client, first));
+        CHECK_EVENTUALLY(daemon_memory(&daemon, "gpu_bytes") < (int64_t)(8 * MIB));
+    }
+    CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &first));
+    CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &second));
+    CHECK(daemon_memory(&daemon, "gpu_bytes") / (int64_t)MIB == 8);
+    coll_disconnect(client);
+    CHECK(daemon_stop(&daemon));
+}
+
+static const struct test tests[] = {
+    {"quota", test_quota, "a", TEST_UNJOINED},
+    {"sticky-error", test_sticky_error, "AA", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    setenv("COLLD_TEST_DAEMON_ENV", "SIMULATED_DEFECT=trap", 1);
+    return suite_main(&(struct suite){(const struct test *const[]){tests, NULL}, gpu_open, false},
+                      argc, argv);
+}

@@ -1,0 +1,243 @@
+/*
+ * Broken clients and strangers. Each is turned away with the reason, and the test's own
+ * communicator, a bystander, keeps working.
+ */
+#include "tests/daemon/untrusted/raw_client.h"
+#include "tests/support/suite.h"
+#include "tests/support/trial.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+static void bystander_check(struct team *team)
+{
+    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 20000});
+}
+
+static void bytes_randomize(struct team *team, void *bytes, size_t size)
+{
+    for (size_t i = 0; i < size; i++)
+        ((uint8_t *)bytes)[i] = (uint8_t)random_next(&team->own);
+}
+
+static int greeted_connect(const struct team *team, uint32_t protocol)
+{
+    int socket = raw_connect(team_daemon(team));
+    CHECK(raw_send_message(socket, RPC(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
+    return socket;
+}
+
+static void test_bad_frames(struct team *team)
+{
+    static const struct {
+        const char *bytes;
+        size_t size;
+        bool after_hello;
+        const char *word;
+    } rows[] = {
+        {"\0\0\0\0", 4, false, "hello"},
+        {"\1\0", 2, false, "half a message"},
+        {"\x20\0\0\0abc", 7, true, "half a message"},
+        {"\0\x20\0\0", 4, false, "oversized"},
+        {"\1\0\x10\0", 4, true, "oversized"},
+        {"\xff\xff\xff\xff", 4, true, "oversized"},
+        {"GET / HTTP/1.1\r\n\r\n", 18, false, "oversized"},
+        {"\3\0\0\0\xff\xff\xff", 7, false, "malformed"},
+        {"\3\0\0\0\x1a\x7f\0", 7, true, "malformed"}, /* a join that is longer than its frame */
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
+        check_case("row %zu", i);
+        CLEANUP(close_fd)
+        int socket = rows[i].after_hello ? greeted_connect(team, CLIENT_PROTOCOL)
+                                         : raw_connect(team_daemon(team));
+        CHECK(raw_send(socket, rows[i].bytes, rows[i].size));
+        shutdown(socket, SHUT_WR);
+        raw_check_dropped(socket, rows[i].word);
+        bystander_check(team);
+    }
+}
+
+static void test_out_of_order(struct team *team)
+{
+    Colld__Join join = raw_join_message("early", 0, 1);
+    CLEANUP(close_fd) int early = raw_connect(team_daemon(team));
+    CHECK(raw_send_message(early, RPC(JOIN, join, &join)));
+    raw_check_dropped(early, "hello");
+
+    CLEANUP(close_fd) int twice = greeted_connect(team, CLIENT_PROTOCOL);
+    CHECK(raw_send_message(twice, RPC(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
+    raw_check_dropped(twice, "twice");
+    bystander_check(team);
+}
+
+/* A client of another release may ask for the status, which colld-ctl needs after an upgrade. */
+static void test_other_releases(struct team *team)
+{
+    static const struct {
+        uint32_t protocol;
+        bool joins;
+        const char *words;
+    } rows[] = {
+        {CLIENT_PROTOCOL - 1, true, "upgrade the program's libcollclient"},
+        {CLIENT_PROTOCOL + 1, true, "upgrade colld"},
+        {CLIENT_PROTOCOL + 1, false, "\"draining\""},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
+        check_case("row %zu", i);
+        CLEANUP(close_fd) int socket = greeted_connect(team, rows[i].protocol);
+        Colld__Join join = raw_join_message("job", 0, 1);
+        Colld__Rpc *ask = rows[i].joins ? RPC(JOIN, join, &join)
+                                        : RPC(QUERY, query, MESSAGE(Query, query, "status"));
+        ask->id = 1;
+        CHECK(raw_send_message(socket, ask));
+        shutdown(socket, SHUT_WR);
+        raw_check_dropped(socket, rows[i].words);
+    }
+}
+
+static void refusal_check(struct rpc_client *rpc, Colld__Rpc *ask, const char *word)
+{
+    struct error err = {0};
+    check_case("a message that must be refused with \"%s\"", word);
+    coll_status status = rpc_call(rpc, ask, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET, NULL, &err);
+    CHECK_THAT(status && status != COLL_ERR_DAEMON && strstr(err.text, word), "it gave %s: %s",
+               coll_status_name(status), err.text);
+}
+
+static void test_bad_joins(struct team *team)
+{
+    char long_text[300] = {0};
+    memset(long_text, 'n', sizeof long_text - 1);
+    Colld__Join joins[] = {
+        raw_join_message("", 0, 1),    raw_join_message(long_text, 0, 1),
+        raw_join_message("job", 0, 0), raw_join_message("job", 0, UINT32_MAX),
+        raw_join_message("job", 7, 7), raw_join_message("job", 0, 1),
+        raw_join_message("job", 0, 1),
+    };
+    joins[5].token = long_text;
+    joins[6].flags = UINT32_MAX;
+    const char *const words[] = {"name", "name", "size", "size", "rank 7", "token", "flags"};
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, team_daemon(team));
+    for (size_t i = 0; i < ARRAY_SIZE(joins); i++)
+        refusal_check(&rpc, RPC(JOIN, join, &joins[i]), words[i]);
+    bystander_check(team);
+}
+
+/* Handles and regions are numbered from 1 in a new daemon, so these are the bystander's. */
+static void test_what_is_not_its_own(struct team *team)
+{
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, team_daemon(team));
+    bystander_check(team);
+    for (uint64_t id = 0; id < 5; id++) {
+        struct error err;
+        refusal_check(&rpc, RPC(LEAVE, leave, MESSAGE(Leave, leave, id)), "no such");
+        refusal_check(&rpc, RPC(SUBMIT, submit, MESSAGE(Submit, submit, .handle = id)), "no such");
+        refusal_check(&rpc, RPC(FORGET, forget, MESSAGE(Forget, forget, id, 0)), "no such");
+        refusal_check(&rpc, RPC(REPORT, report, MESSAGE(Report, report, id, .text = "x")),
+                      "no such");
+        refusal_check(&rpc, RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, 1, 0, id)),
+                      "buffer");
+        CHECK(!rpc_send(&rpc, RPC(RELEASE, release, MESSAGE(Release, release, id)), &err));
+    }
+    refusal_check(&rpc, RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, UINT64_MAX)), "bytes");
+    refusal_check(&rpc, RPC(IMPORT, import, MESSAGE(Import, import, .gpu = NULL)), "GPU");
+    refusal_check(&rpc, RPC(QUERY, query, MESSAGE(Query, query, "weather")), "topic");
+    refusal_check(&rpc, &(Colld__Rpc)COLLD__RPC__INIT, "does not know");
+    bystander_check(team);
+}
+
+static void test_descriptors_are_not_kept(struct team *team)
+{
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    CLEANUP(close_fd) int socket = greeted_connect(team, CLIENT_PROTOCOL);
+    CHECK(frame_send(socket, (const uint8_t *)"\x20\0", 2, &ends[1], 1) == 2);
+    close(ends[1]);
+    /* The pipe ends only when no process, and no socket's queue, holds its other end. */
+    struct pollfd hung_up = {.fd = ends[0]};
+    CHECK_EVENTUALLY(poll(&hung_up, 1, 0) == 1);
+    close(ends[0]);
+    bystander_check(team);
+}
+
+static void test_client_that_never_reads(struct team *team)
+{
+    CLEANUP(close_fd) int silent = raw_connect(team_daemon(team));
+    CLEANUP(close_fd) int deaf = greeted_connect(team, CLIENT_PROTOCOL);
+    for (unsigned sent = 0;
+         raw_send_message(deaf, RPC(QUERY, query, MESSAGE(Query, query, "status"))); sent++) {
+        CHECK_THAT(sent < 1000000, "the daemon keeps replies without end");
+        if (sent % 5000 == 0)
+            bystander_check(team);
+    }
+    bystander_check(team);
+}
+
+/* Only the last wants its answer. Together they would hold the control loop up for seconds. */
+static void test_flood_of_queries(struct team *team)
+{
+    enum { COMMUNICATORS = 200, QUERIES = 2000 };
+    static uint8_t frames[QUERIES * 32];
+    coll_comm *comms[COMMUNICATORS];
+    for (int i = 0; i < COMMUNICATORS; i++)
+        CHECK_OK(coll_comm_join(team->client, "many", 0, 1, NULL, &comms[i]));
+    size_t size = 0;
+    for (int i = 1; i <= QUERIES; i++) {
+        Colld__Rpc *ask = RPC(QUERY, query, MESSAGE(Query, query, "status"));
+        ask->id = i == QUERIES;
+        frame_pack(&ask->base, frames + size);
+        size += frame_size(&ask->base);
+    }
+    CLEANUP(close_fd) int socket = greeted_connect(team, CLIENT_PROTOCOL);
+    CHECK(raw_send(socket, frames, size));
+    shutdown(socket, SHUT_WR);
+    raw_check_dropped(socket, "too many queries");
+    for (int i = 0; i < COMMUNICATORS; i++)
+        coll_comm_leave(comms[i]);
+    CHECK_EVENTUALLY(daemon_communicators(team_daemon(team)) == 1);
+    bystander_check(team);
+}
+
+static void test_junk_on_the_port(struct team *team)
+{
+    static const size_t sizes[] = {0, 1, 3, 9, 200, 5000};
+    int sockets[3 * ARRAY_SIZE(sizes)];
+    for (size_t i = 0; i < ARRAY_SIZE(sockets); i++) {
+        uint8_t junk[5000];
+        uint32_t size = (uint32_t)sizes[i / 3];
+        bytes_randomize(team, junk, sizeof junk);
+        if (i % 3 == 0) /* in a frame of the right length */
+            memcpy(junk, &(uint32_t){size - FRAME_HEADER_BYTES}, FRAME_HEADER_BYTES);
+        sockets[i] = raw_connect_to_port(&world->daemons[0]);
+        raw_send(sockets[i], junk, size);
+        if (i % 3 == 1)
+            close_fd(&sockets[i]);
+        bystander_check(team);
+    }
+    struct team newcomer = team_another(team, "newcomer", NULL);
+    bystander_check(&newcomer);
+    team_leave(&newcomer);
+    raw_check_dropped(sockets[ARRAY_SIZE(sockets) - 1], "");
+    for (size_t i = 0; i < ARRAY_SIZE(sockets); i++)
+        close_fd(&sockets[i]);
+}
+
+static const struct test tests[] = {
+    {"bad-frames", test_bad_frames, "AA", 0},
+    {"out-of-order", test_out_of_order, "AA", 0},
+    {"other-releases", test_other_releases, "A", 0},
+    {"bad-joins", test_bad_joins, "AA", 0},
+    {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
+    {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
+    {"client-that-never-reads", test_client_that_never_reads, "A", 0},
+    {"flood-of-queries", test_flood_of_queries, "A", 0},
+    {"junk-on-the-port", test_junk_on_the_port, "ab", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}

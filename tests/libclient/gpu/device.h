@@ -1,0 +1,51 @@
+/*
+ * A rank's GPU: the rank's number, modulo the number of GPUs. With COLLD_TEST_ROTATE_GPUS=n, each
+ * rank sees n GPUs in an order of its own, and takes the first. With COLLD_TEST_HIP_EVERY=n, every
+ * n-th rank uses a HIP stand-in.
+ */
+#pragma once
+
+#include "gpu/gpu.h"
+#include "tests/support/simulated_gpu/cuda_extra.h"
+#include "tests/support/suite.h"
+#include "tests/support/sweep.h"
+
+struct device {
+    const struct gpu_driver *driver;
+    struct cuda_api api;
+    struct cuda_extra cuda;
+    int ordinal, count;
+    bool concurrent;
+    void *streams[2];
+    void *chores; /* the stream of the tests' own copies and allocations */
+};
+
+extern struct device device;
+
+/* Makes the GPU current, once. Skips the program if there is none. */
+void device_open(int rank);
+
+/* Holds up the stream's later work. */
+void stream_delay(void *stream, unsigned milliseconds);
+
+void check_driver(const char *file, int line, const char *call, int error);
+#define CHECK_GPU(call) check_driver(__FILE__, __LINE__, #call, call)
+
+/* The first two use device.streams. */
+extern const struct mode mode_stream, mode_second_stream, mode_default_stream;
+
+/* memory.c */
+extern const struct memory memory_device;     /* cuMemAlloc */
+extern const struct memory memory_middle;     /* the middle of a larger cuMemAlloc */
+extern const struct memory memory_shared_gpu; /* coll_mem_alloc */
+extern const struct memory memory_pooled;     /* cuMemAllocAsync */
+extern const struct memory memory_mapped;     /* cuMemCreate */
+extern const struct memory memory_managed;
+extern const struct memory memory_pinned;
+
+extern const struct palette device_palette; /* memory that the daemon can import */
+extern const struct palette staged_palette; /* GPU memory that it cannot */
+extern const struct palette mixed_palette;  /* every kind, on the host too */
+
+extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
+    graph_tests[], p2p_buffer_tests[], fault_tests[];

@@ -1,0 +1,13 @@
+/*
+ * All GPU tests are one program whose rank processes serve every test, since a context takes half a
+ * second to open. Those that kill processes come last.
+ */
+#include "tests/libclient/gpu/device.h"
+
+int main(int argc, char **argv)
+{
+    const struct test *const lists[] = {collective_tests, memory_tests, stream_tests,
+                                        overlap_tests,    graph_tests,  p2p_buffer_tests,
+                                        fault_tests,      NULL};
+    return suite_main(&(struct suite){lists, device_open, .keeps_ranks = true}, argc, argv);
+}

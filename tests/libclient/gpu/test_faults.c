@@ -1,0 +1,475 @@
+/* Whatever fails, a stream that waits is released, and finds the error set and its output poisoned.
+ */
+#include "tests/libclient/gpu/graph.h"
+#include "tests/support/process.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+
+#define DOZE_US (30 * 1000)
+
+static const struct recipe usual = {ALLREDUCE, COLL_FLOAT32, .count = 256000, .mode = &mode_stream,
+                                    .memory = {&memory_device, &memory_device}};
+
+/* An eager call, and behind it a replay with staged memory, which must pass as well. */
+struct waiters {
+    struct trial eager;
+    struct graph graph;
+    bool enqueued;
+    atomic_int status; /* the communicator's error, as the stream found it after the first call */
+};
+
+static void waiters_prepare(struct waiters *waiters, struct team *team, const struct recipe *recipe)
+{
+    struct recipe staged = usual;
+    staged.memory[SEND] = staged.memory[RECV] = &memory_pooled;
+    trial_run(team, &usual);
+    graph_capture(&waiters->graph, team, &staged, 1, false);
+    trial_prepare(&waiters->eager, team, recipe);
+    atomic_init(&waiters->status, COLL_OK);
+    team_meet(team);
+}
+
+static void status_note(void *argument)
+{
+    struct waiters *waiters = argument;
+    atomic_store(&waiters->status, coll_comm_error(waiters->eager.team->comm));
+}
+
+/* A peer's failure may get here before the call does, and then the call reports it. */
+static void waiters_start(struct waiters *waiters)
+{
+    coll_status status = trial_start(&waiters->eager);
+    waiters->enqueued = !status;
+    CHECK(!status || status == coll_comm_error(waiters->eager.team->comm));
+    CHECK_GPU(device.api.stream_call(device.streams[0], status_note, waiters));
+    graph_launch(&waiters->graph);
+}
+
+static void waiters_check(struct waiters *waiters, coll_status expected, const char *word)
+{
+    CHECK_EVENTUALLY(device.driver->stream_query(device.streams[0]) != GPU_NOT_READY);
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    CHECK_FAILS(coll_comm_error(waiters->eager.team->comm), expected, word);
+    CHECK(atomic_load(&waiters->status) == (int)expected);
+    if (waiters->enqueued)
+        trial_check_poisoned(&waiters->eager);
+    CHECK_FAILS(trial_start(&waiters->eager), expected, word);
+    for (int replay = 0; replay < 2; replay++) {
+        trial_check_poisoned(&waiters->graph.trials[0]);
+        graph_refill(&waiters->graph);
+        graph_launch(&waiters->graph);
+        CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    }
+}
+
+static void waiters_release(struct waiters *waiters)
+{
+    graph_destroy(&waiters->graph);
+    trial_release(&waiters->eager);
+}
+
+static void test_mismatch(struct team *team)
+{
+    for (size_t count = 256; count <= 256000; count *= 1000) {
+        struct recipe recipe = usual;
+        recipe.count = team->rank ? 512000 : count;
+        struct waiters waiters;
+        CHECK_OK(team_join(team, count == 256 ? "small" : "large", NULL));
+        waiters_prepare(&waiters, team, &recipe);
+        waiters_start(&waiters);
+        waiters_check(&waiters, COLL_ERR_MISMATCH, "512000");
+        waiters_release(&waiters);
+        team_leave(team);
+    }
+}
+
+static void test_refused_before_a_replay(struct team *team)
+{
+    struct waiters waiters;
+    waiters_prepare(&waiters, team, &usual);
+    if (team->rank == 1)
+        CHECK_FAILS(coll_allreduce(team->comm, NULL, NULL, 1, COLL_INT32, COLL_SUM, NULL),
+                    COLL_ERR_INVALID, "send");
+    graph_launch(&waiters.graph);
+    CHECK_FAILS(trial_wait(&waiters.graph.trials[0]), COLL_ERR_MISMATCH, "rank 1");
+    waiters_release(&waiters);
+}
+
+static void test_timeout(struct team *team)
+{
+    struct waiters waiters;
+    waiters_prepare(&waiters, team, &usual);
+    waiters.eager.timeout_ms = 100;
+    if (team->rank != 1) {
+        waiters_start(&waiters);
+        waiters_check(&waiters, COLL_ERR_TIMEOUT, "rank 1");
+    }
+    team_meet(team);
+    waiters_release(&waiters);
+}
+
+/* Rank 1 does the harm, with no GPU work of its own under way, while the others' streams wait. */
+static void harm_check(struct team *team, void (*harm)(struct team *), coll_status expected,
+                       const char *word)
+{
+    struct waiters waiters;
+    waiters_prepare(&waiters, team, &usual);
+    if (team->rank != 1)
+        waiters_start(&waiters);
+    team_meet(team);
+    if (team->rank == 1) {
+        usleep(DOZE_US);
+        harm(team);
+    } else {
+        waiters_check(&waiters, expected, word);
+    }
+    team_meet(team);
+    waiters_release(&waiters);
+}
+
+static void harm_abort(struct team *team)
+{
+    CHECK_OK(coll_comm_abort(team->comm));
+}
+
+static void harm_die(struct team *team)
+{
+    team_die(team);
+}
+
+static void harm_daemon(struct team *team)
+{
+    team_kill_daemon(team, SIGKILL);
+}
+
+static void harm_freeze(struct team *team)
+{
+    CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
+    CHECK_EVENTUALLY(atomic_load(&world->ranks[0].meetings) > 2);
+    CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+}
+
+static void test_abort(struct team *team)
+{
+    harm_check(team, harm_abort, COLL_ERR_ABORTED, "rank 1");
+}
+
+static void test_killed_rank(struct team *team)
+{
+    harm_check(team, harm_die, COLL_ERR_PEER_LOST, "rank 1");
+}
+
+static void test_killed_daemon(struct team *team)
+{
+    bool local = team->nodes[team->rank] == team->nodes[1];
+    harm_check(team, harm_daemon, local ? COLL_ERR_DAEMON : COLL_ERR_PEER_LOST,
+               local ? "colld" : "rank");
+}
+
+/* No thread of the waiting ranks is in the library: only their streams wait. */
+static void test_frozen_daemon(struct team *team)
+{
+    setenv("COLL_DAEMON_TIMEOUT_MS", "1000", 1);
+    coll_disconnect(team->client);
+    team_connect(team, team->rank);
+    unsetenv("COLL_DAEMON_TIMEOUT_MS");
+    CHECK_OK(team_join(team, "frozen", NULL));
+    harm_check(team, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
+}
+
+static const struct palette unblocking = {
+    MEMORIES(&memory_device, &memory_device, &memory_shared_gpu, &memory_pooled, &memory_managed),
+    MODES(&mode_stream)};
+
+/* The last rank never makes the calls. The first is late, and its earlier work must not be
+ * overtaken. */
+static void poison_check(struct team *team, struct recipe *recipes, size_t count, bool grouped)
+{
+    bool calls = team->rank < team->size - 1;
+    struct trial *trials = trials_allocate(count);
+    struct graph graph;
+    CHECK_OK(team_join(team, "poisoned", NULL));
+    graph_capture(&graph, team, recipes, count, grouped);
+    for (size_t i = 0; i < count; i++)
+        trial_prepare(&trials[i], team, &recipes[i]);
+    if (team->rank == 0)
+        stream_delay(device.streams[0], 10);
+    CHECK_OK(grouped ? coll_group_start() : COLL_OK);
+    for (size_t i = 0; calls && i < count; i++)
+        CHECK_OK(trial_start(&trials[i]));
+    CHECK_OK(grouped ? coll_group_end() : COLL_OK);
+    if (calls)
+        graph_launch(&graph);
+    team_meet(team);
+    if (!calls)
+        CHECK_OK(coll_comm_abort(team->comm));
+    for (size_t i = 0; calls && i < count; i++) {
+        CHECK_FAILS(trial_wait(&trials[i]), COLL_ERR_ABORTED, "aborted");
+        trial_check_poisoned(&trials[i]);
+        trial_check_poisoned(&graph.trials[i]);
+    }
+    for (size_t i = 0; i < count; i++)
+        trial_release(&trials[i]);
+    free(trials);
+    graph_destroy(&graph);
+    team_leave(team);
+}
+
+static void test_outputs_are_poisoned(struct team *team)
+{
+    for (enum operation operation = 0; operation < SHIFT; operation++) {
+        struct recipe recipe =
+            recipe_random(team, operation % 2 ? &unblocking : &device_palette, operation, 5000);
+        recipe.mode = &mode_stream;
+        poison_check(team, &recipe, 1, false);
+    }
+    struct recipe fused[40];
+    for (size_t i = 0; i < ARRAY_SIZE(fused); i++)
+        fused[i] = (struct recipe){ALLREDUCE, COLL_INT32, .count = 1 + i, .mode = &mode_stream,
+                                   .memory = {&memory_device, &memory_device}};
+    poison_check(team, fused, ARRAY_SIZE(fused), true);
+    poison_check(team,
+                 &(struct recipe){ALLGATHER, COLL_INT32, .count = 3000, .mode = &mode_stream,
+                                  .memory = {&memory_device, &memory_device}, .in_place = true},
+                 1, false);
+}
+
+/* The driver may block a copy of host memory until its stream moves, so a time-out ends these. */
+static void test_host_memory_is_poisoned(struct team *team)
+{
+    const struct memory *const pairs[][ROLE_COUNT] = {{&memory_pinned, &memory_pinned},
+                                                      {&memory_device, &memory_pinned},
+                                                      {&memory_pinned, &memory_device}};
+    for (size_t i = 0; i < ARRAY_SIZE(pairs); i++) {
+        struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .mode = &mode_stream,
+                                .memory = {pairs[i][SEND], pairs[i][RECV]}};
+        struct graph graph;
+        struct trial trial;
+        CHECK_OK(team_join(team, "poisoned", NULL));
+        if (team->rank == 0) {
+            graph_capture(&graph, team, &recipe, 1, false);
+            trial_prepare(&trial, team, &recipe);
+            trial.timeout_ms = 100;
+            trial_start(&trial);
+            graph_launch(&graph);
+            CHECK_FAILS(trial_wait(&trial), COLL_ERR_TIMEOUT, "rank 1");
+            trial_check_poisoned(&trial);
+            trial_check_poisoned(&graph.trials[0]);
+            trial_release(&trial);
+            graph_destroy(&graph);
+        }
+        team_meet(team);
+        team_leave(team);
+    }
+}
+
+static void elsewhere_allocate(struct buffer *buffer)
+{
+    CHECK_OK(coll_mem_alloc(buffer->client, buffer->bytes, (device.ordinal + 1) % device.count,
+                            (void **)&buffer->base));
+}
+
+/* The output lies on the next GPU, if there is one, and the stream on the rank's own. */
+static void test_output_elsewhere_is_poisoned(struct team *team)
+{
+    struct memory elsewhere = memory_shared_gpu;
+    struct recipe recipe = usual;
+    elsewhere.allocate = elsewhere_allocate;
+    recipe.memory[RECV] = &elsewhere;
+    poison_check(team, &recipe, 1, false);
+}
+
+static void test_requests_are_poisoned(struct team *team)
+{
+    struct recipe recipe = usual;
+    struct trial trial;
+    recipe.mode = &mode_request;
+    trial_prepare(&trial, team, &recipe);
+    if (team->rank == 0)
+        CHECK_OK(trial_start(&trial));
+    team_meet(team);
+    if (team->rank == 0) {
+        CHECK_FAILS(trial_wait(&trial), COLL_ERR_ABORTED, "rank 1");
+        trial_check_poisoned(&trial);
+    } else {
+        CHECK_OK(coll_comm_abort(team->comm));
+    }
+    trial_release(&trial);
+}
+
+/* The failure strikes amid a series of calls. COLLD_TEST_STRESS makes them more, and larger. */
+static void test_results_are_whole(struct team *team)
+{
+    enum { CALLS = 6, TURNS = 6 };
+    static const enum operation chosen[] = {ALLREDUCE, ALLGATHER, ALLTOALL};
+    uint64_t stress = suite_setting("COLLD_TEST_STRESS", 1);
+    struct trial *trials = trials_allocate(CALLS);
+    for (uint64_t turn = 0; turn < TURNS * stress; turn++) {
+        CHECK_OK(
+            team_join(team, "whole", &(coll_comm_options){.tuning = "daemon_lane_gpu=1000000000"}));
+        for (int i = 0; i < CALLS; i++) {
+            const struct memory *memory =
+                random_below(&team->own, 5) ? &memory_device : &memory_managed;
+            size_t count = 60000 * (1 + random_below(&team->common, stress));
+            trial_prepare(&trials[i], team,
+                          &(struct recipe){chosen[i % 3], COLL_INT32, .count = count,
+                                           .mode = &mode_stream, .memory = {memory, memory},
+                                           .in_place = turn % 2});
+        }
+        if (team->rank == 0)
+            stream_delay(device.streams[0], 5); /* so that most calls are still to come */
+        for (int i = 0; i < CALLS; i++)
+            CHECK_OK(trial_start(&trials[i]));
+        team_meet(team);
+        if ((uint64_t)team->rank == turn % (uint64_t)team->size) {
+            usleep((useconds_t)random_below(&team->own, 500U << turn % TURNS));
+            CHECK_OK(coll_comm_abort(team->comm));
+        }
+        for (int i = 0; i < CALLS; i++) {
+            coll_status status = trial_wait(&trials[i]);
+            CHECK(trial_check_whole(&trials[i]) || status == COLL_ERR_ABORTED);
+            trial_release(&trials[i]);
+        }
+        team_meet(team);
+        team_leave(team);
+    }
+    free(trials);
+}
+
+/* Once released, the root's stream stages the second broadcast where the first is being sent. */
+static void test_released_stream_spares_a_send(struct team *team)
+{
+    enum { CALLS = 2, TURNS = 200 };
+    const struct memory *memory = team->rank ? &memory_shared : &memory_device;
+    struct trial *trials = trials_allocate(CALLS);
+    for (int turn = 0; turn < TURNS; turn++) {
+        CHECK_OK(team_join(team, "sending", NULL));
+        CHECK_OK(coll_barrier(team->comm, NULL));
+        for (int i = 0; i < CALLS; i++)
+            trial_prepare(&trials[i], team,
+                          &(struct recipe){BROADCAST, COLL_INT32, .count = 256 * KIB,
+                                           .mode = team->rank ? &mode_request : &mode_stream,
+                                           .in_place = true, .memory = {memory, memory}});
+        CHECK_OK(team->rank ? trial_start(&trials[0]) : COLL_OK);
+        team_meet(team);
+        for (int i = 0; !team->rank && i < CALLS; i++)
+            CHECK_OK(trial_start(&trials[i]));
+        usleep((useconds_t)random_below(&team->own, 1500));
+        CHECK_OK(team->rank ? COLL_OK : coll_comm_abort(team->comm));
+        trial_wait(&trials[0]);
+        trial_check_whole(&trials[0]);
+        team_meet(team);
+        for (int i = 0; i < CALLS; i++)
+            trial_release(&trials[i]);
+        team_leave(team);
+    }
+    free(trials);
+}
+
+/* The GPU would go on using pages that were revoked. Only shared pages can be removed. */
+static void test_pinned_pages_stay(struct team *team)
+{
+    size_t bytes = 64 * MIB;
+    char *data;
+    void *mapped;
+    coll_request *request;
+    CHECK_OK(coll_mem_alloc(team->client, bytes, COLL_HOST, (void **)&data));
+    CHECK_GPU(device.driver->host_register(data, bytes, &mapped));
+    memset(data, !team->rank, bytes);
+    team_meet(team);
+    CHECK_OK(coll_broadcast(team->comm, data, data, bytes, COLL_UINT8, 0,
+                            &(coll_call){sizeof(coll_call), .request = &request}));
+    if (team->rank) {
+        while (!*(volatile char *)data)
+            sched_yield();
+        process_stop(world->daemons[1].pid);
+        CHECK_OK(coll_comm_abort(team->comm));
+    }
+    coll_request_wait(request);
+    if (team->rank)
+        kill(world->daemons[1].pid, SIGCONT);
+    CHECK_GPU(device.driver->host_unregister(data));
+    CHECK(madvise(data, bytes, MADV_REMOVE) == 0);
+}
+
+static void test_held_streams(struct team *team)
+{
+    const struct memory *const memories[] = {&memory_device, &memory_managed, &memory_pinned};
+    for (size_t i = 0; i < ARRAY_SIZE(memories); i++) {
+        struct recipe recipe = usual;
+        struct trial trial;
+        recipe.memory[SEND] = recipe.memory[RECV] = memories[i];
+        CHECK_OK(team_join(team, "held", &(coll_comm_options){.flags = COLL_HOLD_STREAMS}));
+        trial_run(team, &recipe);
+        trial_prepare(&trial, team, &recipe);
+        if (team->rank == 0)
+            CHECK_OK(trial_start(&trial));
+        team_meet(team);
+        if (team->rank == 1)
+            CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_EVENTUALLY(coll_comm_flush(team->comm) == COLL_ERR_ABORTED);
+        usleep(DOZE_US);
+        CHECK(device.driver->stream_query(device.streams[0]) == (team->rank ? 0 : GPU_NOT_READY));
+        if (i % 2)
+            team_leave(team);
+        else
+            CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+        trial_release(&trial);
+        team_leave(team);
+    }
+}
+
+/* What the stream writes after its calls must stay, wherever the daemon was stopped. */
+static void test_daemon_stalls_in_a_call(struct team *team)
+{
+    enum { CALLS = 20, REUSED = 0x5a };
+    struct buffer buffer;
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    buffer_allocate(&buffer, &memory_device, team->client, 32 * MIB);
+    for (int i = 0; i < CALLS; i++) {
+        CHECK_OK(coll_allreduce(team->comm, buffer.base, buffer.base, buffer.bytes, COLL_UINT8,
+                                COLL_MIN, &call));
+        if (i == 0)
+            CHECK_GPU(device.driver->stream_synchronize(call.stream));
+    }
+    CHECK_GPU(
+        device.driver->memory_fill(buffer.base, REUSED + team->rank, buffer.bytes, call.stream));
+    team_meet(team);
+    if (team->rank == 0)
+        process_stop(team_daemon(team)->pid);
+    team_meet(team);
+    CHECK_OK(coll_comm_abort(team->comm));
+    usleep(3 * DOZE_US * (useconds_t)suite_setting("COLLD_TEST_STRESS", 1));
+    team_meet(team);
+    if (team->rank == 0)
+        CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+    CHECK_GPU(device.driver->stream_synchronize(call.stream));
+    usleep(3 * DOZE_US);
+    buffer_read(&buffer);
+    for (size_t i = 0; i < buffer.bytes; i++)
+        CHECK_THAT(buffer.image[i] == REUSED + team->rank, "byte %zu was written late", i);
+    buffer_release(&buffer);
+}
+
+const struct test fault_tests[] = {
+    {"outputs-are-poisoned", test_outputs_are_poisoned, "aa AAA aab", TEST_UNJOINED},
+    {"host-memory-is-poisoned", test_host_memory_is_poisoned, "aa AA ab", TEST_UNJOINED},
+    {"output-elsewhere-is-poisoned", test_output_elsewhere_is_poisoned, "aa AA", TEST_UNJOINED},
+    {"requests-are-poisoned", test_requests_are_poisoned, "aa ab", 0},
+    {"results-are-whole", test_results_are_whole, "aaa aab", TEST_UNJOINED},
+    {"released-stream-spares-a-send", test_released_stream_spares_a_send, "ab", TEST_UNJOINED},
+    {"pinned-pages-stay", test_pinned_pages_stay, "ab", 0},
+    {"held-streams", test_held_streams, "aa AA ab", TEST_UNJOINED},
+    {"daemon-stalls-in-a-call", test_daemon_stalls_in_a_call, "AA ab", 0},
+    {"mismatch", test_mismatch, "aa AAA ab", TEST_UNJOINED},
+    {"refused-before-a-replay", test_refused_before_a_replay, "aa", 0},
+    {"timeout", test_timeout, "aa aba", 0},
+    {"abort", test_abort, "aaa", 0},
+    {"killed-rank", test_killed_rank, "aa aab", 0},
+    {"killed-daemon", test_killed_daemon, "abb aa", 0},
+    {"frozen-daemon", test_frozen_daemon, "aa", TEST_UNJOINED},
+    {0},
+};

@@ -1,0 +1,174 @@
+/* Every kind of memory, and what becomes of it when it is freed. */
+#include "tests/libclient/gpu/device.h"
+
+static const struct memory *const kinds[] = {&memory_device, &memory_middle, &memory_shared_gpu,
+                                             &memory_pooled, &memory_mapped, &memory_managed,
+                                             &memory_pinned, &memory_heap};
+
+static void kinds_run(struct team *team, const struct memory *send, const struct memory *recv,
+                      size_t bytes)
+{
+    struct recipe recipe = recipe_random(team, &device_palette, ALLREDUCE, bytes);
+    recipe.memory[SEND] = send;
+    recipe.memory[RECV] = recv;
+    recipe.in_place &= send == recv;
+    trial_run(team, &recipe);
+}
+
+static void test_every_kind(struct team *team)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+        kinds_run(team, kinds[i], kinds[i], 100);
+        kinds_run(team, kinds[i], kinds[i], 300 * KIB);
+        kinds_run(team, &memory_heap, kinds[i], 20 * KIB);
+        kinds_run(team, kinds[i], &memory_shared, 20 * KIB);
+        const struct memory *own = kinds[(i + (size_t)team->rank) % ARRAY_SIZE(kinds)];
+        kinds_run(team, own, own, 20 * KIB);
+    }
+}
+
+static void test_staged_operations(struct team *team)
+{
+    const size_t bytes[] = {30 * KIB};
+    sweep_operations(team, &staged_palette, bytes, ARRAY_SIZE(bytes));
+}
+
+/* Past a p2p buffer, twice round, and past the staging memory. */
+static void test_large(struct team *team)
+{
+    const struct recipe recipes[] = {
+        {ALLREDUCE, COLL_FLOAT32, .count = MIB, .memory = {&memory_device, &memory_device}},
+        {ALLREDUCE, COLL_FLOAT64, .count = MIB + 1, .memory = {&memory_device, &memory_middle}},
+        {ALLGATHER, COLL_UINT8, .count = 4 * MIB + 1, .memory = {&memory_mapped, &memory_device}},
+        {ALLREDUCE, COLL_INT64, .count = 4 * MIB + 1, .memory = {&memory_pooled, &memory_pooled},
+         .in_place = true},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
+        struct recipe recipe = recipes[i];
+        recipe.mode = i ? &mode_stream : &mode_blocking;
+        trial_run(team, &recipe);
+    }
+}
+
+static void test_reused_addresses(struct team *team)
+{
+    unsigned reuses = 0;
+    void *previous = NULL;
+    for (int turn = 0; turn < 10; turn++) {
+        /* The driver packs small allocations together, and maps large ones on their own. */
+        struct trial trial;
+        trial_prepare(&trial, team,
+                      &(struct recipe){ALLREDUCE, COLL_INT64, .count = turn < 6 ? 9000 : 300000,
+                                       .memory = {&memory_device, &memory_device}, .in_place = true,
+                                       .mode = turn % 2 ? &mode_stream : &mode_blocking});
+        reuses += trial_pointer(&trial, SEND) == previous;
+        previous = trial_pointer(&trial, SEND);
+        CHECK_OK(trial_start(&trial));
+        trial_finish(&trial);
+    }
+    CHECK_THAT(reuses > 0, "no address was used twice, so nothing was tested");
+}
+
+static bool daemon_opens_gpus(void)
+{
+    return !getenv("COLLD_TEST_DAEMON_ENV");
+}
+
+/* The rank makes no further call that would let the library notice. */
+static void test_freed_memory_is_dropped(struct team *team)
+{
+    const int64_t bytes = 128 * MIB;
+    const struct daemon *daemon = team_daemon(team);
+    void *memory = NULL;
+    CHECK_GPU(device.driver->memory_alloc((size_t)bytes, &memory));
+    CHECK_OK(coll_allreduce(team->comm, memory, memory, 100000, COLL_INT32, COLL_SUM, NULL));
+    CHECK((daemon_memory(daemon, "gpu_bytes") >= bytes) == daemon_opens_gpus());
+    team_meet(team);
+    CHECK_GPU(device.driver->memory_free(memory));
+    CHECK_EVENTUALLY(daemon_memory(daemon, "gpu_bytes") < bytes);
+}
+
+static void test_past_the_allocation(struct team *team)
+{
+    const struct memory *const bounded[] = {&memory_device, &memory_shared_gpu, &memory_pooled,
+                                            &memory_mapped, &memory_managed};
+    coll_call on_stream = {sizeof on_stream, COLL_ON_STREAM, .stream = device.streams[0]};
+    for (size_t i = 0; i < ARRAY_SIZE(bounded); i++) {
+        check_case("the end of %s", bounded[i]->name);
+        struct buffer buffer;
+        buffer_allocate(&buffer, bounded[i], team->client, 2 * MIB);
+        uint8_t *last = buffer.base + buffer.bytes - 400;
+        CHECK_FAILS(coll_allreduce(team->comm, last, buffer.base, 101, COLL_INT32, COLL_SUM, NULL),
+                    COLL_ERR_INVALID, "send", "allocation");
+        CHECK_FAILS(coll_allgather(team->comm, buffer.base, last, 51, COLL_INT32, &on_stream),
+                    COLL_ERR_INVALID, "recv", "allocation");
+        CHECK_OK(coll_allreduce(team->comm, last, last, 100, COLL_INT32, COLL_SUM, NULL));
+        buffer_release(&buffer);
+    }
+    kinds_run(team, &memory_device, &memory_device, 1000);
+}
+
+static void test_allocation_is_zeroed(struct team *team)
+{
+    for (int turn = 0; turn < 2; turn++) {
+        struct buffer buffer;
+        buffer_allocate(&buffer, &memory_shared_gpu, team->client, 100 * KIB);
+        buffer_read(&buffer);
+        for (size_t i = 0; i < buffer.bytes; i++) {
+            CHECK(buffer.image[i] == 0);
+            buffer.image[i] = 0xff;
+        }
+        buffer_end_writing(&buffer);
+        buffer_release(&buffer);
+    }
+}
+
+static void test_inputs_in_place(struct team *team)
+{
+    sweep_in_place(team, &memory_device, &mode_stream);
+    sweep_in_place(team, &memory_pooled, &mode_request);
+}
+
+/* A rank on host memory would like the daemon lane, and one on a GPU the p2p buffers. */
+static void test_host_rank_meets_gpu_rank(struct team *team)
+{
+    CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
+    for (int on_host = 0; on_host < 4; on_host++) {
+        const struct memory *memory = on_host >> team->rank & 1 ? &memory_heap : &memory_device;
+        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 3000,
+                                         .memory = {memory, memory}});
+    }
+}
+
+static void test_placement_shown(struct team *team)
+{
+    bool shares = device.count < team->size;
+    bool reaches = shares;
+    if (!shares)
+        CHECK_GPU(device.driver->device_reaches(device.ordinal, !device.ordinal, &reaches));
+    /* Ranks of different vendors cannot map each other's p2p buffers. */
+    bool p2p_buffers = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
+    const char *expected = !p2p_buffers ? (daemon_opens_gpus() ? "daemon" : "through-host")
+                           : !shares || !daemon_opens_gpus() ? "ranks"
+                           : device.concurrent && device.driver->vendor == GPU_CUDA
+                               ? "ranks-and-daemon"
+                               : "daemon";
+    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
+                                     .memory = {&memory_device, &memory_device}});
+    team_check_shown(team, "gpu_placement", expected);
+    team_meet(team);
+}
+
+const struct test memory_tests[] = {
+    {"every-kind", test_every_kind, "aa AA aab", 0},
+    {"staged-operations", test_staged_operations, "aaa ab", 0},
+    {"large", test_large, "aa ab", 0},
+    {"reused-addresses", test_reused_addresses, "aa ab", 0},
+    {"freed-memory-is-dropped", test_freed_memory_is_dropped, "AA", 0},
+    {"past-the-allocation", test_past_the_allocation, "aa", 0},
+    {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
+    {"inputs-in-place", test_inputs_in_place, "aaa AA aab", 0},
+    {"host-rank-meets-gpu-rank", test_host_rank_meets_gpu_rank, "aa", TEST_UNJOINED},
+    {"placement-shown", test_placement_shown, "aa", 0},
+    {0},
+};

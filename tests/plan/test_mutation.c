@@ -1,0 +1,143 @@
+/* The simulator can fail: each spoilt plan gets its verdict, under every schedule that is tried. */
+#include "proto/shm.h"
+#include "tests/plan/expect.h"
+
+#define SCHEDULES 24
+
+#define CALL(which, ranks, elements)                                                               \
+    .collective = COLLECTIVE_##which, .size = (ranks), .count = (elements), .chunk = 256,          \
+    .dtype = COLL_FLOAT16
+#define DIRECT(how, shown) .subject = SUBJECT_DIRECT, .algorithm = (how), .access = (shown)
+
+static const struct scenario one_node = {CALL(ALLREDUCE, 3, 200)};
+static const struct scenario staged = {CALL(ALLREDUCE, 3, 9000), .staged = SHARE_ALL};
+static const struct scenario one_gpu = {CALL(ALLREDUCE, 3, 200), .devices = DEVICES_ONE_GPU};
+static const struct scenario incast = {CALL(ALLREDUCE, 33, 200), .devices = DEVICES_ONE_GPU};
+static const struct scenario gpu_each = {CALL(ALLREDUCE, 3, 200), .devices = DEVICES_GPU_EACH};
+static const struct scenario gpu_nodes = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                          .devices = DEVICES_ONE_GPU, .op = COLL_PREMUL_SUM};
+static const struct scenario two_nodes = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH};
+static const struct scenario in_place = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                         .in_place = SHARE_ALL};
+static const struct scenario three_nodes = {CALL(ALLREDUCE, 3, 200), .layout = LAYOUT_ONE_EACH};
+static const struct scenario four_nodes = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_ONE_EACH};
+static const struct scenario parts = {CALL(ALLREDUCE, 2, 256), .layout = LAYOUT_ONE_EACH,
+                                      .algorithm = NODE_BANDWIDTH};
+static const struct scenario short_parts = {CALL(ALLREDUCE, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                            .algorithm = NODE_BANDWIDTH};
+static const struct scenario average = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
+                                        .per_node = 2, .op = COLL_AVG, .narrow_partials = true};
+static const struct scenario scaled = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
+                                       .per_node = 2, .op = COLL_PREMUL_SUM,
+                                       .narrow_partials = true};
+static const struct scenario wide = {CALL(ALLREDUCE, 4, 200), .layout = LAYOUT_BLOCKS,
+                                     .per_node = 2};
+static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                         .algorithm = NODE_BANDWIDTH};
+static const struct scenario gpu_root = {CALL(BROADCAST, 2, 200), .layout = LAYOUT_ONE_EACH,
+                                         .devices = DEVICES_ONE_GPU};
+static const struct scenario rings = {CALL(BROADCAST, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
+static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_P2P)};
+static const struct scenario pull = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
+static const struct scenario shared = {CALL(BROADCAST, 2, 200), DIRECT(DIRECT_PULL, ACCESS_SHARED)};
+static const struct scenario posted = {CALL(ALLREDUCE, 2, 200), DIRECT(DIRECT_PULL, ACCESS_EAGER)};
+
+#define ON(role, index, kind, nth, change, value)                                                  \
+    {ROLE_##role, index, STEP_##kind, nth, CHANGE_##change, value}
+#define GETS(verdict) (1U << VERDICT_##verdict)
+/* Where a wait is missing, the schedule decides which symptom shows first. */
+#define UNORDERED (GETS(RACE) | GETS(UNWRITTEN) | GETS(MISPLACED) | GETS(OUTLIVED))
+
+static const struct trial {
+    const char *name;
+    const struct scenario *scenario;
+    struct mutation mutation;
+    unsigned verdicts; /* a bit for each that is acceptable */
+} trials[] = {
+    {"swap two ranks", &one_node, ON(DAEMON, 0, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"swap two nodes", &four_nodes, ON(DAEMON, 2, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"swap two windows", &pull, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"count a rank twice", &one_node, ON(DAEMON, 0, REDUCE, 0, REPEAT_INPUT, 0),
+     GETS(CONTRIBUTIONS)},
+    {"leave a rank out", &one_node, ON(DAEMON, 0, REDUCE, 0, DROP_INPUT, 0), GETS(CONTRIBUTIONS)},
+    {"divide twice", &average, ON(DAEMON, 0, REDUCE, 1, FLAGS, 0), GETS(ARITHMETIC)},
+    {"never scale", &scaled, ON(DAEMON, 0, REDUCE, 0, FLAGS, STEP_FROM_PARTIALS | STEP_TO_PARTIAL),
+     GETS(ARITHMETIC)},
+    {"read wide partials as narrow", &wide, ON(DAEMON, 0, REDUCE, 1, FLAGS, 0), GETS(WIDTH)},
+    {"send half a wide partial", &wide, ON(DAEMON, 0, SEND, 0, FLAGS, 0), GETS(UNMATCHED)},
+    {"send the wrong part", &parts, ON(DAEMON, 0, SEND, 0, INPUT_PART, 0), GETS(MISPLACED)},
+    {"read past the end", &short_parts, ON(DAEMON, 1, SEND, 0, INPUT_PART, 1), GETS(BOUNDS)},
+    {"drop a send", &four_nodes, ON(DAEMON, 1, SEND, 1, DROP, 0), GETS(UNMATCHED)},
+    {"drop a receive", &alltoall, ON(DAEMON, 1, RECEIVE, 0, DROP, 0),
+     GETS(UNMATCHED) | GETS(UNWRITTEN)},
+    {"change a tag", &two_nodes, ON(DAEMON, 0, SEND, 0, TAG, 99), GETS(UNMATCHED)},
+    {"send twice", &two_nodes, ON(DAEMON, 0, SEND, 0, REPEAT, 0), GETS(LABEL)},
+    {"drop a copy to scratch", &gpu_each, ON(DAEMON, 0, COPY, 1, DROP, 0), GETS(UNWRITTEN)},
+    {"drop a local block", &alltoall, ON(DAEMON, 0, COPY, 0, DROP, 0), GETS(UNWRITTEN)},
+    {"write an input", &one_node, ON(DAEMON, 0, REDUCE, 0, OUTPUT_BUFFER, BUFFER_SHOWN_INPUT),
+     GETS(FORBIDDEN_WRITE)},
+    {"receive into the wrong block", &alltoall, ON(DAEMON, 0, RECEIVE, 0, OUTPUT_BLOCK, 0),
+     GETS(CONTRIBUTIONS)},
+    {"reduce a stage early", &gpu_each, ON(DAEMON, 0, REDUCE, 0, STAGE, 1), GETS(RACE)},
+    {"overwrite what is being sent", &in_place, ON(DAEMON, 0, SEND, 0, DUE, 2), GETS(RACE)},
+    {"send only after the answer", &three_nodes, ON(DAEMON, 0, SEND, 0, STAGE, 2), GETS(DEADLOCK)},
+    {"count on buffered sends", &alltoall, ON(DAEMON, EVERY_ACTOR, RECEIVE, 0, STAGE, 2),
+     GETS(DEADLOCK)},
+    {"go past the last stage", &two_nodes, ON(DAEMON, 0, SEND, 0, DUE, PLAN_MAX_STAGES),
+     GETS(MALFORMED)},
+    {"name scratch that is not there", &two_nodes, ON(DAEMON, 0, RECEIVE, 0, OUTPUT_BLOCK, 1),
+     GETS(MALFORMED)},
+    {"drop the daemon's wait", &staged, ON(DAEMON, 0, WAIT, 0, DROP, 0), UNORDERED},
+    {"drop a stager's wait", &staged, ON(STAGER, 1, WAIT, 0, DROP, 0), UNORDERED},
+    {"drop a stager's signal", &staged, ON(STAGER, 1, SIGNAL, 0, DROP, 0), GETS(DEADLOCK)},
+    {"signal too early", &staged, ON(DAEMON, 0, SIGNAL, 0, STAGE, 0), UNORDERED},
+    {"reach past the rings", &staged, ON(DAEMON, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
+     GETS(UNREACHABLE)},
+    {"run a GPU's kernel on the CPU", &one_gpu, ON(DAEMON, 0, REDUCE, 0, DEVICE, PLAN_HOST),
+     GETS(UNREACHABLE)},
+    {"run it on another GPU", &one_gpu, ON(DAEMON, 0, REDUCE, 0, DEVICE, 0), GETS(UNREACHABLE)},
+    {"give a GPU pageable memory", &one_node, ON(DAEMON, 0, REDUCE, 0, DEVICE, 0),
+     GETS(UNREACHABLE)},
+    {"send GPU memory", &gpu_root, ON(DAEMON, 0, SEND, 0, INPUT_BUFFER, BUFFER_SHOWN_INPUT),
+     GETS(UNREACHABLE)},
+    {"run a kernel beside a lone rank", &gpu_nodes, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1),
+     GETS(KERNEL)},
+    {"give a kernel 33 inputs", &incast, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1), GETS(KERNEL)},
+    {"reduce outside the windows", &pull, ON(RANK, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
+     GETS(UNREACHABLE)},
+    {"read a peer's private input", &posted, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
+     GETS(UNREACHABLE)},
+    {"drop the wait for filled rings", &push, ON(RANK, 0, WAIT, 0, DROP, 0), UNORDERED},
+    {"drop the wait for reduced parts", &push, ON(RANK, 0, WAIT, 1, DROP, 0), UNORDERED},
+    {"let a ring lap its reader", &rings, ON(RANK, 0, WAIT, 0, LAG, RING_SLOTS), UNORDERED},
+    {"return while a peer reads", &shared, ON(RANK, 0, WAIT, 0, DROP, 0), GETS(OUTLIVED)},
+    {"wait for the wrong counter", &push, ON(RANK, 0, WAIT, 0, TAG, COUNTER_DONE), GETS(DEADLOCK)},
+};
+
+static void trial_is_caught(void **state)
+{
+    const struct trial *trial = *state;
+    for (uint64_t seed = 0; seed < SCHEDULES; seed++) {
+        struct scenario scenario = *trial->scenario;
+        struct outcome outcome;
+        scenario.seed = seed;
+        simulate(&scenario, &outcome);
+        expect_outcome(&scenario, &outcome, VERDICT_CORRECT);
+
+        scenario.mutation = &trial->mutation;
+        simulate(&scenario, &outcome);
+        assert_true(outcome.tallies[TALLY_MUTATIONS]);
+        if (!(trial->verdicts >> outcome.verdict & 1))
+            expect_outcome(&scenario, &outcome, __builtin_ctz(trial->verdicts));
+    }
+}
+
+int main(void)
+{
+    struct CMUnitTest tests[ARRAY_SIZE(trials)];
+    for (size_t i = 0; i < ARRAY_SIZE(trials); i++)
+        tests[i] = (struct CMUnitTest){.name = trials[i].name,
+                                       .test_func = trial_is_caught,
+                                       .initial_state = (void *)&trials[i]};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

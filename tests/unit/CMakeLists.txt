@@ -1,6 +1,0 @@
-add_subdirectory(core)
-add_subdirectory(ctl)
-add_subdirectory(doctor)
-add_subdirectory(kernels)
-add_subdirectory(net)
-add_subdirectory(tools)
