@@ -8,7 +8,7 @@ colld_layer(cli/run USES proto/admin LINKS PkgConfig::HWLOC EXCLUDE main.c)
 target_compile_definitions(colld_cli_run PRIVATE
                            "NCCL_FROM_BIN=\"${bin_to_lib}/colld/libnccl.so.2\"")
 
-colld_layer(cli/bench USES gpu plan LINKS collclient PkgConfig::JANSSON EXCLUDE main.c)
+colld_layer(cli/bench USES gpu plan proto LINKS collclient PkgConfig::JANSSON EXCLUDE main.c)
 
 foreach(name bench ctl run)
   add_executable(colld-${name} ${name}/main.c)

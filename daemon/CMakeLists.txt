@@ -3,7 +3,7 @@
 add_subdirectory(net)
 colld_layer(daemon/config USES daemon/net/protocol plan proto/admin)
 colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
-colld_layer(daemon/device USES daemon/core gpu plan)
+colld_layer(daemon/device USES daemon/core gpu plan/executor)
 colld_layer(daemon/engine USES daemon/device daemon/net/protocol plan/node)
 
 if(MICROHTTPD_FOUND)

@@ -2,7 +2,7 @@
 
 #include "daemon/cluster/control_conn.h"
 #include "daemon/core/log.h"
-#include "daemon/device/device.h"
+#include "daemon/device/gpu.h"
 #include "daemon/session/drain.h"
 #include "daemon/session/session.h"
 

@@ -1,29 +1,11 @@
 /* The one computation in colld: n inputs combined element by element into m outputs. */
 #pragma once
 
-#include <collclient.h>
-#include <stdbool.h>
+#include "base/dtype.h"
 
-#define DTYPE_COUNT 14
-#define OP_COUNT 9
+/* The most inputs, and the most outputs, of a job on the CPU and of one in a GPU kernel. */
 #define REDUCE_MAX_OPERANDS 256
-
-static inline size_t dtype_size(coll_dtype dtype)
-{
-    static const uint8_t sizes[DTYPE_COUNT] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1};
-    return sizes[dtype];
-}
-
-static inline bool dtype_is_float(coll_dtype dtype)
-{
-    return dtype >= COLL_FLOAT16;
-}
-
-/* Floating-point types that accumulate in float32. */
-static inline bool dtype_is_narrow(coll_dtype dtype)
-{
-    return dtype_is_float(dtype) && dtype_size(dtype) < sizeof(float);
-}
+#define KERNEL_MAX_OPERANDS 32
 
 /*
  * Inputs combine from left to right. Pointers need no alignment, not even the element's. An output
@@ -44,13 +26,3 @@ struct reduce_job {
     bool streaming; /* a hint: nobody reads the outputs soon, so bypass the cache */
     bool claiming;  /* a hint: ask for the outputs' lines well before writing them */
 };
-
-/* Runs the job in the calling thread, whatever its floating-point mode, which is preserved. */
-void reduce_on_cpu(const struct reduce_job *job);
-
-/* Copies input to each output, with the same meaning of streaming. */
-void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input, size_t bytes,
-                 bool streaming);
-
-/* The instruction set that was chosen at run time: "avx512", "avx2", "neon" or "portable". */
-const char *reduce_cpu_name(void);

@@ -3,12 +3,12 @@ if(BUILD_TESTING)
   add_compile_options(-g2) # scripts/check-abi reads the library's types
 endif()
 colld_layer(libclient/api ALSO libclient/client libclient/comm libclient/call libclient/p2p libclient/proxy
-            libclient/direct libclient/progress libclient/stream libclient/join USES gpu plan)
+            libclient/direct libclient/progress libclient/stream libclient/join USES gpu plan/executor proto)
 
 add_library(collclient SHARED $<TARGET_OBJECTS:colld_libclient_api>)
 add_library(collclient::collclient ALIAS collclient)
 target_include_directories(collclient INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-target_link_libraries(collclient PRIVATE colld_gpu colld_plan)
+target_link_libraries(collclient PRIVATE colld_gpu colld_plan_executor colld_proto)
 # nodelete: the driver may call into the library for as long as a captured graph lives.
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/collclient.map")
 target_link_options(collclient PRIVATE "LINKER:--version-script=${exports}"

@@ -1,2 +1,3 @@
-colld_layer(plan USES proto kernels/launch)
-colld_layer(plan/node USES plan)
+colld_layer(plan USES proto/collective)
+colld_layer(plan/node USES plan kernels)
+colld_layer(plan/executor USES plan kernels/cpu)

@@ -1,7 +1,5 @@
 #include "plan/direct.h"
 
-#include "proto/shm.h"
-
 /* Up to here a GPU reads every input rather than spend a second exchange of flags. */
 #define P2P_PULL_BYTES (3 * MIB)
 

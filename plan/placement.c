@@ -1,6 +1,6 @@
 #include "plan/placement.h"
 
-#include "proto/limits.h"
+#include "proto/collective/limits.h"
 
 bool placement_init(struct placement *placement, const uint32_t *node_of, uint32_t size)
 {

@@ -8,7 +8,8 @@
  */
 #pragma once
 
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
+#include "proto/collective/rounds.h"
 
 #define PLAN_MAX_STAGES 64
 #define PLAN_HOST (-1)

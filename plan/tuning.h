@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
 
 /* Name, and default in bytes. The order is part of the protocols. */
 #define SWITCH_POINTS(X)                                                                           \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "proto/collective/limits.h"
 #include <collclient.h>
 
 #define DEFAULT_SOCKET "/run/colld/colld.sock"
@@ -23,11 +24,8 @@ enum identity {
 /* Counters of 32 bits start just below their wrap, so that every job and every test crosses it. */
 #define COUNTER_START ((uint32_t)-100)
 
-#define MAX_RANKS 16384
-#define MAX_LOCAL_RANKS 256
 #define MAX_NAME_BYTES 255
 #define MAX_WEIGHT 100
-#define MAX_BUFFER_BYTES ((uint64_t)1 << 42)
 #define MAX_TIMEOUT_MS ((uint64_t)1 << 40)
 #define DEFAULT_TIMEOUT_MS ((uint64_t)10 * 60 * 1000)
 /* Of `colld-ctl doctor`. */

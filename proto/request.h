@@ -2,7 +2,8 @@
 #pragma once
 
 #include "proto/client.pb-c.h"
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
+#include "proto/collective/rounds.h"
 
 /*
  * An op queue is one order of calls. Op queue 0 holds a rank's collectives; it has one more for its
@@ -40,8 +41,6 @@ static inline uint32_t op_queue_opposite(uint32_t op_queue, uint32_t rank)
  * A buffer as others reach it. Private memory is staged: its rank moves each block through a ring
  * of RING_SLOTS slots, and the rings lie one after another at the offset.
  */
-#define RING_SLOTS 2
-
 struct placed_buffer {
     uint64_t region;     /* 0 if the call has no bytes there */
     uint64_t offset;     /* bytes */

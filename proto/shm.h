@@ -50,9 +50,6 @@ struct flag {
     _Atomic uint32_t failed;
 };
 
-/* What ranks in the direct lane tell each other: how many rounds have got this far. */
-enum counter { COUNTER_FILLED, COUNTER_REDUCED, COUNTER_DONE, COUNTER_COUNT };
-
 struct counters {
     struct {
         APART struct flag flag;

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/core/log.h"
-#include "daemon/device/device.h"
+#include "daemon/device/host.h"
 #include "daemon/ras/history.h"
 #include "daemon/ras/query.h"
 #include "daemon/telemetry/metrics.h"

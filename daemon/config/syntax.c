@@ -4,7 +4,7 @@
 #include "daemon/config/address.h"
 #include "daemon/config/config.h"
 #include "daemon/config/ports.h"
-#include "daemon/net/rails/interface_list.h"
+#include "daemon/net/interfaces/interface_list.h"
 #include "proto/admin/admin.h"
 
 #include <string.h>

@@ -3,7 +3,8 @@
  * with kernels. After each batch a stream writes its count to pinned memory, which the engine polls
  * without calling the driver. Nothing here waits for a rank, so the streams always drain.
  */
-#include "daemon/device/device.h"
+#include "daemon/device/gpu.h"
+
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "gpu/program.h"
@@ -77,7 +78,12 @@ const struct gpu_info *gpu_device_info(const struct device *device)
     return &gpu_of(device)->info;
 }
 
-const char *gpu_device_vendor(const struct device *device)
+enum gpu_vendor gpu_device_vendor(const struct device *device)
+{
+    return gpu_of(device)->driver->vendor;
+}
+
+const char *gpu_device_vendor_name(const struct device *device)
 {
     return gpu_of(device)->driver->name;
 }
@@ -85,6 +91,13 @@ const char *gpu_device_vendor(const struct device *device)
 bool gpu_device_failed(const struct device *device)
 {
     return gpu_of(device)->error;
+}
+
+struct gpu_pointer gpu_device_describe_pointer(const struct device *device, const void *address)
+{
+    struct gpu_pointer pointer;
+    gpu_of(device)->driver->pointer_describe(address, &pointer);
+    return pointer;
 }
 
 void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *))

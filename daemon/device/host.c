@@ -1,4 +1,5 @@
-#include "daemon/device/device.h"
+#include "daemon/device/host.h"
+
 #include "daemon/device/region.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "daemon/device/region.h"
 
 #include "daemon/core/worker.h"
-#include "daemon/device/device.h"
+#include "daemon/device/host.h"
 
 /* An id is a slot in the table, under a serial number that never repeats. */
 #define SLOT_BITS 20

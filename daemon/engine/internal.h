@@ -8,7 +8,8 @@
 #pragma once
 
 #include "base/mailbox.h"
-#include "daemon/device/device.h"
+#include "daemon/device/gpu.h"
+#include "daemon/device/host.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/engine_comm.h"
 #include "proto/stats.h"

@@ -44,12 +44,10 @@ static bool view_is_reached(const struct view *view)
     struct nic_affinity *affinity = &affinities[view->device];
     if (affinity->tried)
         return affinity->reached;
-    struct error err;
-    struct gpu_pointer pointer;
-    bool is_cuda = !strcmp(gpu_device_vendor(gpus_find(view->device)), "cuda");
-    gpu_driver_load(is_cuda ? GPU_CUDA : GPU_HIP, &err)->pointer_describe(view->base, &pointer);
+    const struct device *device = gpus_find(view->device);
+    struct gpu_pointer pointer = gpu_device_describe_pointer(device, view->base);
     affinity->tried = true;
-    affinity->memory = is_cuda ? NET_MEMORY_CUDA : NET_MEMORY_HIP;
+    affinity->memory = gpu_device_vendor(device) == GPU_CUDA ? NET_MEMORY_CUDA : NET_MEMORY_HIP;
     affinity->ordinal = pointer.device;
     affinity->reached =
         pointer.memory == GPU_MEMORY_DEVICE &&
@@ -203,6 +201,11 @@ static void device_finished(struct device_user *user, const struct error *err)
         engine_comm_fail(engine_comm, err);
     engine_comm_end_use(engine_comm, USE_GPU);
     engine_wake(engine_comm);
+}
+
+static struct device *device_find(int number)
+{
+    return number == PLAN_HOST ? &host_device : gpus_find(number);
 }
 
 static bool run_compute(struct run *run, const struct work *work)

@@ -1,5 +1,9 @@
 # libfabric is loaded when first needed, so only its headers are used.
 add_library(colld_fabric_headers INTERFACE)
 target_include_directories(colld_fabric_headers SYSTEM INTERFACE ${FABRIC_INCLUDE_DIRS})
-colld_layer(daemon/net/protocol ALSO daemon/net daemon/net/ofi daemon/net/rails USES base
-            LINKS colld_fabric_headers PkgConfig::HWLOC ${CMAKE_DL_LIBS})
+
+colld_layer(daemon/net USES base)
+colld_layer(daemon/net/interfaces USES daemon/net)
+colld_layer(daemon/net/ofi USES daemon/net LINKS colld_fabric_headers ${CMAKE_DL_LIBS})
+colld_layer(daemon/net/rails USES daemon/net/interfaces daemon/net/ofi LINKS PkgConfig::HWLOC)
+colld_layer(daemon/net/protocol USES daemon/net/rails)

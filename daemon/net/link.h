@@ -40,7 +40,6 @@ struct link {
 };
 
 struct fabric;
-struct fi_info;
 struct link_region;
 
 /* These run only inside poll(), and may call anything but poll() and close(). */
@@ -97,8 +96,3 @@ struct link_functions {
     /* Ends the links that remain without any event. Every region must be concealed. */
     void (*close)(struct link_port *port);
 };
-
-/* The two kinds of port, for FI_EP_MSG and FI_EP_RDM. They copy info. */
-typedef coll_status link_opener(const struct fi_info *info, const struct link_events *events,
-                                void *context, struct link_port **port, struct error *err);
-link_opener connected_open, connectionless_open;

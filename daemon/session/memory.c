@@ -1,6 +1,7 @@
 /* A session's regions: host memory that the daemon makes, and GPU memory that it imports. */
 #include "daemon/comm/communicator.h"
-#include "daemon/device/device.h"
+#include "daemon/device/gpu.h"
+#include "daemon/device/host.h"
 #include "daemon/device/region.h"
 
 static void reply_with(struct session *session, uint64_t rpc_id, const struct region *region)

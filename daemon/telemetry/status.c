@@ -3,7 +3,7 @@
 
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/json.h"
-#include "daemon/device/device.h"
+#include "daemon/device/gpu.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/ping/ping.h"
@@ -13,6 +13,7 @@
 #include "daemon/telemetry/metrics.h"
 #include "daemon/telemetry/topology.h"
 #include "daemon/telemetry/trace.h"
+#include "kernels/cpu/cpu.h"
 
 const char *status_lane_name(uint32_t lane)
 {
@@ -94,7 +95,7 @@ static json_t *describe_gpus(void)
         char uuid[GPU_UUID_TEXT_SIZE];
         json_array_append_new(
             all, json_pack("{s:s, s:s, s:o, s:b, s:b}", "uuid", gpu_uuid_format(uuid, info->uuid),
-                           "vendor", gpu_device_vendor(device), "name", json_text(info->name),
+                           "vendor", gpu_device_vendor_name(device), "name", json_text(info->name),
                            "concurrent", info->concurrent, "failed", gpu_device_failed(device)));
     }
     return all;

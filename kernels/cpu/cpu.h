@@ -3,6 +3,18 @@
 
 #include "kernels/reduce.h"
 
+/* Runs the job in the calling thread, whatever its floating-point mode, which is preserved. */
+void reduce_on_cpu(const struct reduce_job *job);
+
+/* Copies input to each output, with the same meaning of streaming. */
+void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input, size_t bytes,
+                 bool streaming);
+
+/* The instruction set that was chosen at run time: "avx512", "avx2", "neon" or "portable". */
+const char *reduce_cpu_name(void);
+
+/* --- For this folder, and for tests of each variant --- */
+
 struct cpu_variant {
     const char *name;
     bool (*is_supported)(void);

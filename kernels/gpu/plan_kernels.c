@@ -1,6 +1,7 @@
 /*
- * The module that runs device plans: the executor of plan/executor.c, for one block of a GPU. It is
- * built only as PTX, since its ranks need memory that stays coherent while their kernels run.
+ * The module that runs device plans: the executor of plan/executor/executor.c, for one block of a
+ * GPU. It is built only as PTX, since its ranks need memory that stays coherent while their kernels
+ * run.
  *
  * Once the sync point has been released after a failure, a wait that is not met fails its block.
  * That block signals no more, so no rank takes its data for a result, and the output is poisoned.

@@ -3,7 +3,6 @@
 
 #include "kernels/reduce.h"
 
-#define KERNEL_MAX_OPERANDS 32
 #define KERNEL_MAX_COUNT 64
 #define KERNEL_ARGUMENT_BYTES 1216
 

@@ -1,6 +1,6 @@
 #include "libclient/call/adaptive_copy.h"
 
-#include "kernels/reduce.h"
+#include "kernels/cpu/cpu.h"
 
 /* Below this, the fence that ends streaming costs more than it can save. */
 #define LEAST_BYTES (16 * KIB)

@@ -6,7 +6,7 @@
 #include "libclient/client/memory.h"
 #include "libclient/comm/comm.h"
 #include "plan/direct.h"
-#include "plan/executor.h"
+#include "plan/executor/executor.h"
 
 /* Staging memory: RING_SLOTS slots for each of the two buffers. */
 struct ring {

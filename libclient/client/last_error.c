@@ -1,6 +1,6 @@
 #include "libclient/client/last_error.h"
 
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
 
 #define LARGEST_OPTIONS 4096
 

@@ -1,5 +1,4 @@
 #include "plan/node/value.h"
-#include "proto/shm.h"
 
 enum node_algorithm node_choose(const struct tuning *tuning, enum collective collective,
                                 const struct placement *placement, uint64_t block_bytes)

@@ -6,7 +6,7 @@
  * Partials of narrow floats are usually wide: they hold float32, so that a result is rounded once.
  * Inputs and finished values lose nothing in their own type, and travel in that.
  */
-#include "kernels/launch/launch.h"
+#include "kernels/reduce.h"
 #include "plan/node/value.h"
 
 enum { TAG_FOLD, TAG_RESULT, TAG_LEVEL };

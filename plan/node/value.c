@@ -1,6 +1,6 @@
 #include "plan/node/value.h"
 
-#include "kernels/launch/launch.h"
+#include "kernels/reduce.h"
 
 static struct value value_of(struct node_builder *b, enum side side, uint32_t member,
                              uint32_t block)

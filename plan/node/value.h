@@ -10,7 +10,6 @@
 #pragma once
 
 #include "plan/node/node.h"
-#include "proto/limits.h"
 
 struct value {
     struct ref ref;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "plan/executor.h"
+#include "plan/executor/executor.h"
 #include "plan/node/node.h"
 
 struct cost_case {

@@ -1,7 +1,7 @@
 /* The state of one simulation, and what its parts call in each other. */
 #pragma once
 
-#include "plan/executor.h"
+#include "plan/executor/executor.h"
 #include "proto/shm.h"
 #include "tests/plan/simulator.h"
 #include "tests/plan/term.h"

@@ -1,4 +1,4 @@
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
 #include "proto/limits.h"
 #include "tests/support/unit.h"
 

@@ -1,7 +1,7 @@
 /* The arithmetic that every device must get right, to the bit. */
 #include "cli/ctl/selftest/selftest.h"
 #include "kernels/cpu/cpu.h"
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "daemon/net/link.h"
 #include "daemon/net/ofi/fabric.h"
+#include "daemon/net/ofi/port.h"
 
 struct connected_port {
     struct link_port base;

@@ -17,6 +17,7 @@
 
 #include "base/hash_table.h"
 #include "daemon/net/ofi/endpoint.h"
+#include "daemon/net/ofi/port.h"
 #include "daemon/net/serializer.h"
 
 /* A virtual connection ends after this many beats' time without a sign of life. */

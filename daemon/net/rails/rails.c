@@ -1,8 +1,9 @@
 #include "daemon/net/rails/rails.h"
 
 #include "base/text.h"
+#include "daemon/net/interfaces/interface_list.h"
+#include "daemon/net/ofi/port.h"
 #include "daemon/net/ofi/provider.h"
-#include "daemon/net/rails/interface_list.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Chooses a provider and this node's rails, and opens a port on each. */
 #pragma once
 
-#include "daemon/net/rails/interface.h"
+#include "daemon/net/interfaces/interface.h"
 
 struct rail {
     void *context;

@@ -1,4 +1,4 @@
-#include "daemon/net/rails/interface_list.h"
+#include "daemon/net/interfaces/interface_list.h"
 
 #include "base/text.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/net/rails/interface.h"
+#include "daemon/net/interfaces/interface.h"
 
 #include "base/text.h"
 

@@ -1,4 +1,6 @@
-#include "plan/executor.h"
+#include "plan/executor/executor.h"
+
+#include "kernels/cpu/cpu.h"
 
 /* A minimum or a maximum is one of the inputs, so their type holds it. */
 bool arithmetic_widens_partials(const struct arithmetic *arithmetic)

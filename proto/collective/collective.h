@@ -5,8 +5,9 @@
  */
 #pragma once
 
+#include "base/dtype.h"
 #include "base/error.h"
-#include "kernels/reduce.h"
+#include "proto/collective/limits.h"
 
 #include <string.h>
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "daemon/net/rails/interface.h"
+#include "daemon/net/interfaces/interface.h"
 
 struct interface_entry {
     bool excludes;

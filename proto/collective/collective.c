@@ -1,7 +1,6 @@
-#include "proto/collective.h"
+#include "proto/collective/collective.h"
 
 #include "base/text.h"
-#include "proto/limits.h"
 
 #define NONE PARTY_NONE
 #define ALL PARTY_ALL

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "kernels/reduce.h"
 #include "plan/plan.h"
 
 #define EXECUTOR_MAX_DEPTH 4

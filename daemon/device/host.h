@@ -1,0 +1,15 @@
+/*
+ * The host as a device: the CPU copies and reduces on the engine's thread, in slices, so that no
+ * communicator holds that thread for long. Its regions are memfds, which the control loop creates.
+ */
+#pragma once
+
+#include "daemon/device/device.h"
+
+extern struct device host_device;
+
+/* Creates a sealed memfd of zeroes. Its size is fixed, so no client can make a mapping fault. */
+coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err);
+
+/* Fills in the region's memory. */
+coll_status host_allocate(struct region *region, size_t bytes, struct error *err);
