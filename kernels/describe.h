@@ -8,7 +8,7 @@ _Static_assert(OPERATION_SUM == (int)COLL_SUM && OPERATION_PRODUCT == (int)COLL_
                    OPERATION_MIN == (int)COLL_MIN && OPERATION_MAX == (int)COLL_MAX &&
                    OPERATION_AND == (int)COLL_BAND && OPERATION_OR == (int)COLL_BOR &&
                    OPERATION_XOR == (int)COLL_BXOR,
-               "enum operation follows coll_op");
+               "enum recipe_operation follows coll_op");
 
 static inline enum format job_format(const struct reduce_job *job)
 {
@@ -38,6 +38,6 @@ INLINE struct recipe job_recipe(const struct reduce_job *job)
         .wide_outputs = job->wide_outputs,
         .saturate = job->saturate,
         .streaming = job->streaming,
-        .claiming = job->claiming,
+        .prefetching = job->prefetching,
     };
 }

@@ -46,7 +46,7 @@ static uint32_t other(const struct builder *b, uint32_t distance)
     return (b->self + distance) % b->shape->members;
 }
 
-static struct ref own(const struct builder *b, enum buffer buffer, uint32_t block)
+static struct ref own(const struct builder *b, enum plan_buffer buffer, uint32_t block)
 {
     return ref_to(buffer, b->self, block);
 }
@@ -95,12 +95,12 @@ static void pull_fill(const struct builder *b)
 static void pull_reduce(const struct builder *b, bool rings)
 {
     struct ref output = own(b, BUFFER_OUTPUT, 0), shown = own(b, BUFFER_SHOWN_OUTPUT, 0);
-    bool p2p_buffers = b->shape->access == ACCESS_P2P;
+    bool p2p = b->shape->access == ACCESS_P2P;
     if (rings)
         wait_for_all(b, COUNTER_FILLED, output);
     add_reduce(b, collective_block(b->traits, SIDE_INPUT, b->self), measure_whole(output),
-               p2p_buffers ? &shown : &output, 1);
-    if (p2p_buffers)
+               p2p ? &shown : &output, 1);
+    if (p2p)
         add_copy(b->plan, shown, output, measure_whole(output), 0);
 }
 
@@ -142,7 +142,7 @@ static void plan_pull(const struct builder *b)
 
 /* Copies the parts that others reduce. A reduction that stays in the p2p buffers needs the rest
  * too. */
-static void copy_parts(const struct builder *b, enum buffer from, enum buffer to)
+static void copy_parts(const struct builder *b, enum plan_buffer from, enum plan_buffer to)
 {
     struct ref input = own(b, BUFFER_INPUT, 0);
     if (b->shape->access == ACCESS_P2P) {
@@ -171,7 +171,8 @@ static void plan_push(const struct builder *b)
         fill_parts(b);
     uint32_t count = 0;
     for (uint32_t i = 0; i < b->shape->members; i++) {
-        enum buffer to = i || b->shape->access == ACCESS_P2P ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
+        enum plan_buffer to =
+            i || b->shape->access == ACCESS_P2P ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
         if (has(b, SIDE_OUTPUT, other(b, i)))
             outputs[count++] = ref_part(ref_to(to, other(b, i), 0), b->self);
     }

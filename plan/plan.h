@@ -17,7 +17,7 @@
 /* Parts start at multiples of this many elements, so that two never share a cache line. */
 #define PLAN_PART_ALIGNMENT 64
 
-enum buffer {
+enum plan_buffer {
     BUFFER_INPUT = SIDE_INPUT,
     BUFFER_OUTPUT,
     /* What a rank shows to other actors: the buffer itself if they can reach it, else its rings. */
@@ -98,7 +98,7 @@ static inline const struct ref *step_outputs(const struct plan *plan, const stru
     return &plan->refs[step->first_ref + step->input_count];
 }
 
-static inline struct ref ref_to(enum buffer buffer, uint32_t member, uint32_t block)
+static inline struct ref ref_to(enum plan_buffer buffer, uint32_t member, uint32_t block)
 {
     return (struct ref){.buffer = (uint16_t)buffer, .member = (uint16_t)member, .block = block};
 }

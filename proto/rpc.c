@@ -16,16 +16,16 @@
 struct caller {
     struct list node;
     uint64_t id;
-    struct rpc_reply answer;
+    struct rpc_reply response;
 };
 
-void rpc_reply_clear(struct rpc_reply *answer)
+void rpc_reply_clear(struct rpc_reply *response)
 {
-    if (answer->reply)
-        colld__reply__free_unpacked(answer->reply, NULL);
-    answer->reply = NULL;
+    if (response->reply)
+        colld__reply__free_unpacked(response->reply, NULL);
+    response->reply = NULL;
     for (int i = 0; i < FRAME_MAX_FDS; i++)
-        close_fd(&answer->fds[i]);
+        close_fd(&response->fds[i]);
 }
 
 coll_status rpc_lost(const struct rpc_client *rpc, struct error *err)
@@ -99,7 +99,7 @@ coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct e
 }
 
 /* Reads no further than the current frame, so that descriptors stay with theirs. */
-static coll_status rpc_read(struct rpc_client *rpc, uint64_t deadline, struct rpc_reply *answer,
+static coll_status rpc_read(struct rpc_client *rpc, uint64_t deadline, struct rpc_reply *response,
                             struct error *err)
 {
     for (;;) {
@@ -121,34 +121,34 @@ static coll_status rpc_read(struct rpc_client *rpc, uint64_t deadline, struct rp
         else if (rpc_wait(rpc, POLLIN, deadline, err))
             return err->status;
     }
-    answer->reply = colld__reply__unpack(NULL, rpc->received - FRAME_HEADER_BYTES, rpc->payload);
+    response->reply = colld__reply__unpack(NULL, rpc->received - FRAME_HEADER_BYTES, rpc->payload);
     for (int i = 0; i < FRAME_MAX_FDS; i++) {
-        answer->fds[i] = rpc->fds[i];
+        response->fds[i] = rpc->fds[i];
         rpc->fds[i] = -1;
     }
     free(rpc->payload);
     rpc->payload = NULL;
     rpc->received = 0;
-    return answer->reply ? COLL_OK : rpc_break(rpc, err);
+    return response->reply ? COLL_OK : rpc_break(rpc, err);
 }
 
 /* Called and returns with the lock held. */
 static coll_status rpc_read_for_all(struct rpc_client *rpc, uint64_t deadline, struct error *err)
 {
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    CLEANUP(rpc_reply_clear) struct rpc_reply response = RPC_REPLY_INIT;
     rpc->reading = true;
     pthread_mutex_unlock(&rpc->lock);
-    coll_status status = rpc_read(rpc, deadline, &answer, err);
+    coll_status status = rpc_read(rpc, deadline, &response, err);
     pthread_mutex_lock(&rpc->lock);
     rpc->reading = false;
-    rpc->heartbeat_sent &= !answer.reply;
+    rpc->heartbeat_sent &= !response.reply;
     pthread_cond_broadcast(&rpc->changed);
     list_for_each(struct caller, caller, &rpc->callers, node) {
         /* A reply without an id is the daemon's last word, such as why it turns us away. */
-        if (answer.reply && !caller->answer.reply &&
-            (answer.reply->id == caller->id || !answer.reply->id)) {
-            caller->answer = answer;
-            answer = (struct rpc_reply)RPC_REPLY_INIT;
+        if (response.reply && !caller->response.reply &&
+            (response.reply->id == caller->id || !response.reply->id)) {
+            caller->response = response;
+            response = (struct rpc_reply)RPC_REPLY_INIT;
         }
     }
     return status;
@@ -208,7 +208,7 @@ void rpc_heartbeat(struct rpc_client *rpc)
 static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint64_t deadline,
                              struct error *err)
 {
-    while (!caller->answer.reply) {
+    while (!caller->response.reply) {
         uint64_t until = min_u64(deadline, clock_now() + rpc->heartbeat_interval);
         struct timespec time = timespec_from(until);
         coll_status status = COLL_OK;
@@ -216,7 +216,7 @@ static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint
             status = rpc_read_for_all(rpc, until, err);
         else if (pthread_cond_clockwait(&rpc->changed, &rpc->lock, CLOCK_MONOTONIC, &time))
             status = rpc_wait(rpc, 0, until, err);
-        if (!status || caller->answer.reply)
+        if (!status || caller->response.reply)
             continue;
         if (until == deadline || clock_now() < until)
             return status;
@@ -226,9 +226,9 @@ static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint
 }
 
 coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
-                     Colld__Reply__BodyCase expected, struct rpc_reply *answer, struct error *err)
+                     Colld__Reply__BodyCase expected, struct rpc_reply *response, struct error *err)
 {
-    struct caller caller = {.answer = RPC_REPLY_INIT};
+    struct caller caller = {.response = RPC_REPLY_INIT};
     pthread_mutex_lock(&rpc->lock);
     message->id = caller.id = ++rpc->last_id;
     list_append(&rpc->callers, &caller.node);
@@ -242,15 +242,15 @@ coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeo
     list_remove(&caller.node);
     pthread_mutex_unlock(&rpc->lock);
 
-    const Colld__Reply *reply = caller.answer.reply;
+    const Colld__Reply *reply = caller.response.reply;
     if (!status && reply->status)
         status = error_set(err, (coll_status)reply->status, "%s", reply->text);
     else if (!status && reply->body_case != expected)
         status = error_set(err, COLL_ERR_DAEMON, "colld at %s sent a wrong reply", rpc->path);
-    if (!status && answer)
-        *answer = caller.answer;
+    if (!status && response)
+        *response = caller.response;
     else
-        rpc_reply_clear(&caller.answer);
+        rpc_reply_clear(&caller.response);
     return status;
 }
 
@@ -312,11 +312,11 @@ coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err
     Colld__Rpc message = COLLD__RPC__INIT;
     message.body_case = COLLD__RPC__BODY_HELLO;
     message.hello = &hello;
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    CLEANUP(rpc_reply_clear) struct rpc_reply response = RPC_REPLY_INIT;
     coll_status status =
-        rpc_call(rpc, &message, RPC_TIMEOUT, COLLD__REPLY__BODY_HELLO, &answer, err);
-    rpc->daemon = answer.fds[0];
-    answer.fds[0] = -1;
+        rpc_call(rpc, &message, RPC_TIMEOUT, COLLD__REPLY__BODY_HELLO, &response, err);
+    rpc->daemon = response.fds[0];
+    response.fds[0] = -1;
     return status;
 }
 

@@ -51,7 +51,8 @@ coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct e
 
 /* Fails unless the reply is a success with the expected body. The answer may be NULL. */
 coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
-                     Colld__Reply__BodyCase expected, struct rpc_reply *answer, struct error *err);
+                     Colld__Reply__BodyCase expected, struct rpc_reply *response,
+                     struct error *err);
 
 /*
  * A stopped daemon closes no socket. So whoever has waited for heartbeat_interval, on anything,
@@ -66,4 +67,4 @@ bool rpc_daemon_has_exited(const struct rpc_client *rpc);
 /* The fault for a daemon that has gone. */
 coll_status rpc_lost(const struct rpc_client *rpc, struct error *err);
 
-void rpc_reply_clear(struct rpc_reply *answer);
+void rpc_reply_clear(struct rpc_reply *response);

@@ -19,14 +19,14 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                    sizeof(struct shm_header) == 896,
                "a new layout needs a new CLIENT_PROTOCOL");
 
-struct layout {
+struct shm_layout {
     size_t gpu_counters, intact, sync_points, sync_points_bytes, poison_requests, rank_blocks,
         heads, envelopes, bounce_buffers, stats, end;
 };
 
-static struct layout layout_for(size_t members, uint32_t size)
+static struct shm_layout layout_for(size_t members, uint32_t size)
 {
-    struct layout at = {.gpu_counters = SECTION};
+    struct shm_layout at = {.gpu_counters = SECTION};
     at.intact = at.gpu_counters + members * sizeof(struct counters);
     at.sync_points = round_up(at.intact + members * sizeof(struct flag), SECTION);
     at.sync_points_bytes = round_up(SHM_SYNC_POINTS * sizeof(struct sync_point) +
@@ -52,7 +52,7 @@ size_t shm_bytes(uint32_t members, uint32_t size)
 
 coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, struct error *err)
 {
-    struct layout at = layout_for(members, size);
+    struct shm_layout at = layout_for(members, size);
     struct stat file;
     if (fstat(fd, &file) || (uint64_t)file.st_size != at.end)
         return error_set(err, COLL_ERR_NO_MEMORY,
@@ -88,23 +88,23 @@ void shm_unmap(struct shm *shm)
 }
 
 /* Readers copy an entry and check the copy, since another process may be writing it anyway. */
-__attribute__((no_sanitize("thread"))) struct record *
-rank_block_record(struct rank_block *rank_block, const struct record *record, uint64_t bytes)
+__attribute__((no_sanitize("thread"))) struct call_record *
+rank_block_record(struct rank_block *rank_block, const struct call_record *record, uint64_t bytes)
 {
     uint64_t index = atomic_fetch_add_explicit(&rank_block->calls, 1, memory_order_relaxed);
     atomic_fetch_add_explicit(&rank_block->bytes, bytes, memory_order_relaxed);
-    struct record *entry = &rank_block->history[index % SHM_HISTORY];
+    struct call_record *entry = &rank_block->recorder[index % SHM_RECORDER_CALLS];
     *entry = *record;
     return entry;
 }
 
 bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue,
-                          struct record *record)
+                          struct call_record *record)
 {
     uint64_t calls = atomic_load(&rank_block->calls);
-    for (uint64_t back = 1; back <= min_u64(calls, SHM_HISTORY); back++) {
-        *record =
-            *(const volatile struct record *)&rank_block->history[(calls - back) % SHM_HISTORY];
+    for (uint64_t back = 1; back <= min_u64(calls, SHM_RECORDER_CALLS); back++) {
+        *record = *(const volatile struct call_record *)&rank_block
+                       ->recorder[(calls - back) % SHM_RECORDER_CALLS];
         if ((op_queue == ANY_OP_QUEUE || record->op_queue == op_queue) &&
             record->signature.collective < COLLECTIVE_COUNT)
             return true;
@@ -114,16 +114,16 @@ bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue
 
 uint32_t shm_prepare_sleep(const struct shm *shm, uint32_t member)
 {
-    uint32_t bell = atomic_load(&shm->header->bell);
+    uint32_t seen = atomic_load(&shm->header->futex);
     atomic_fetch_or(&shm->header->sleepers, member_bit(member));
     atomic_thread_fence(memory_order_seq_cst);
-    return bell;
+    return seen;
 }
 
-void shm_sleep(const struct shm *shm, uint32_t member, uint32_t bell, uint64_t deadline)
+void shm_sleep(const struct shm *shm, uint32_t member, uint32_t seen, uint64_t deadline)
 {
     struct timespec until = timespec_from(deadline);
-    syscall(SYS_futex, &shm->header->bell, FUTEX_WAIT_BITSET, bell, &until, NULL,
+    syscall(SYS_futex, &shm->header->futex, FUTEX_WAIT_BITSET, seen, &until, NULL,
             member_bit(member));
 }
 
@@ -135,8 +135,8 @@ void shm_wake(const struct shm *shm, uint32_t member_bits)
     if (!member_bits)
         return;
     atomic_fetch_and(&header->sleepers, ~member_bits);
-    atomic_fetch_add(&header->bell, 1);
-    if (syscall(SYS_futex, &header->bell, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, member_bits) > 0)
+    atomic_fetch_add(&header->futex, 1);
+    if (syscall(SYS_futex, &header->futex, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, member_bits) > 0)
         backoff_note_waking();
 }
 

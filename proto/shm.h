@@ -23,7 +23,7 @@
 
 #define SHM_QUEUE 256
 #define SHM_SYNC_POINTS 4096
-#define SHM_HISTORY 64
+#define SHM_RECORDER_CALLS 64
 #define EAGER_BYTES (8 * KIB)
 #define BOUNCE_BYTES (256 * KIB)
 /* Posts grow with the square of the members, so a shm segment with more has no bounce buffers. */
@@ -121,7 +121,7 @@ struct envelope {
     APART struct extent extents[SIDE_COUNT][MAX_LOCAL_RANKS];
 };
 
-struct record {
+struct call_record {
     struct signature signature;
     uint64_t seq;
     uint32_t op_queue, lane;
@@ -148,7 +148,7 @@ struct rank_block {
 
     APART _Atomic uint64_t calls; /* started, on all op queues; indexes the history */
     _Atomic uint64_t bytes;
-    struct record history[SHM_HISTORY];
+    struct call_record recorder[SHM_RECORDER_CALLS];
 
     APART _Atomic uint32_t submitted; /* by the rank */
     APART _Atomic uint32_t accepted;  /* by the daemon */
@@ -170,7 +170,7 @@ struct shm_header {
     _Atomic uint32_t traced; /* by the daemon */
 
     APART _Atomic uint32_t sleepers; /* a bit per member, modulo 32 */
-    _Atomic uint32_t bell;           /* the futex that they sleep on */
+    _Atomic uint32_t futex;          /* the futex that they sleep on */
 
     /*
      * The daemon sets a word and then reads `halted`; a rank halts and then reads the word. So if
@@ -293,14 +293,14 @@ static inline void envelope_publish(struct envelope *envelope, uint64_t seq,
 }
 
 /* Adds a call to the member's history. Returns the entry, whose lane may be corrected later. */
-struct record *rank_block_record(struct rank_block *rank_block, const struct record *record,
-                                 uint64_t bytes);
+struct call_record *rank_block_record(struct rank_block *rank_block,
+                                      const struct call_record *record, uint64_t bytes);
 
 #define ANY_OP_QUEUE UINT32_MAX
 
 /* Copies the member's latest call on the op queue, if the history still holds one. */
 bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue,
-                          struct record *record);
+                          struct call_record *record);
 
 /*
  * To sleep: shm_prepare_sleep(), check once more for what is awaited, shm_sleep(). Whoever
@@ -315,7 +315,7 @@ static inline uint32_t member_bit(uint32_t member)
 }
 
 uint32_t shm_prepare_sleep(const struct shm *shm, uint32_t member);
-void shm_sleep(const struct shm *shm, uint32_t member, uint32_t bell, uint64_t deadline);
+void shm_sleep(const struct shm *shm, uint32_t member, uint32_t seen, uint64_t deadline);
 void shm_wake(const struct shm *shm, uint32_t member_bits);
 
 /*

@@ -14,7 +14,7 @@ static void counter_add(_Atomic uint64_t *counter, uint64_t amount)
     atomic_store_explicit(counter, sum, memory_order_release);
 }
 
-void stats_record(const struct shm *shm, uint32_t member, const struct record *record,
+void stats_record(const struct shm *shm, uint32_t member, const struct call_record *record,
                   uint64_t bytes, struct timing timing)
 {
     struct call_stats *stats =

@@ -29,7 +29,7 @@ struct call_totals {
 };
 
 struct span {
-    struct record record;
+    struct call_record record;
     struct timing timing;
     uint64_t ended;
 };
@@ -54,5 +54,5 @@ static inline bool shm_is_traced(const struct shm *shm)
 }
 
 /* Enters a call that has just succeeded. Its lane says in which stats block. */
-void stats_record(const struct shm *shm, uint32_t member, const struct record *record,
+void stats_record(const struct shm *shm, uint32_t member, const struct call_record *record,
                   uint64_t bytes, struct timing timing);

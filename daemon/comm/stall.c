@@ -27,7 +27,7 @@ static bool describe_halt(const struct rank_map *rank_map, uint32_t rank, char *
 static void describe_last_call(const struct rank_map *rank_map, uint32_t member, char *text,
                                size_t size)
 {
-    struct record record;
+    struct call_record record;
     if (describe_halt(rank_map, rank_map_rank(rank_map, member), text, size))
         text_append(text, size, ", and");
     else
@@ -75,7 +75,7 @@ static void stall_report(struct communicator *communicator, uint32_t member, uin
     const struct rank_map *rank_map = &communicator->rank_map;
     uint64_t seq = atomic_load(&shm_queue_head(&rank_map->shm, member, op_queue)->seq);
     char text[ERROR_TEXT_SIZE] = "";
-    struct record record = {.seq = seq, .op_queue = op_queue};
+    struct call_record record = {.seq = seq, .op_queue = op_queue};
     if (op_queue != COLLECTIVE_OP_QUEUE)
         text_append(text, sizeof text, "rank %u's ", rank_map_rank(rank_map, member));
     if (op_queue != COLLECTIVE_OP_QUEUE ||
@@ -116,9 +116,10 @@ static uint32_t membership_waiting_op_queue(const struct membership *membership)
         return notes->op_queue;
     const struct rank_block *rank_block = &shm->rank_blocks[member];
     uint64_t calls = atomic_load(&rank_block->calls);
-    for (uint64_t back = 1; back <= min_u64(calls, SHM_HISTORY); back++) {
+    for (uint64_t back = 1; back <= min_u64(calls, SHM_RECORDER_CALLS); back++) {
         uint32_t op_queue =
-            *(const volatile uint32_t *)&rank_block->history[(calls - back) % SHM_HISTORY].op_queue;
+            *(const volatile uint32_t *)&rank_block->recorder[(calls - back) % SHM_RECORDER_CALLS]
+                 .op_queue;
         if (op_queue < op_queue_count(shm->size) && shm_seq_under_way(shm, member, op_queue))
             return op_queue;
     }

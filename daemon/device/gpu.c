@@ -20,14 +20,14 @@
 
 enum { QUEUE_KERNELS, QUEUE_TO_HOST, QUEUE_FROM_HOST, QUEUE_COUNT };
 
-struct count {
+struct done_count {
     _Alignas(128) _Atomic uint32_t value;
 };
 
-struct queue {
+struct gpu_queue {
     void *stream;
     uint32_t started, marked, reported;
-    struct entry {
+    struct pending_work {
         struct device_user *user;
         uint32_t *pending;
     } entries[QUEUE_DEPTH];
@@ -39,8 +39,8 @@ struct gpu {
     int ordinal;
     struct gpu_info info;
     struct gpu_program *program;
-    struct count *counts, *mapped_counts; /* [QUEUE_COUNT] */
-    struct queue queues[QUEUE_COUNT];
+    struct done_count *counts, *mapped_counts; /* [QUEUE_COUNT] */
+    struct gpu_queue queues[QUEUE_COUNT];
     uint32_t pending;
     uint64_t checked;
     _Atomic int error; /* sticky: only a new process recovers */
@@ -107,7 +107,7 @@ void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *))
 }
 
 /* Takes the answer to a call on one of its streams. */
-static void gpu_heed(struct gpu *gpu, int error)
+static void gpu_note_result(struct gpu *gpu, int error)
 {
     if (!error || error == GPU_NOT_READY)
         return;
@@ -119,7 +119,7 @@ static void gpu_heed(struct gpu *gpu, int error)
 
 /* After a call that failed, which is either its caller's trouble or the first sign of everyone's.
  */
-static void gpu_examine(struct gpu *gpu)
+static void gpu_check_health(struct gpu *gpu)
 {
     struct gpu_scope scope;
     int error = gpu->driver->enter(gpu->ordinal, &scope);
@@ -127,7 +127,7 @@ static void gpu_examine(struct gpu *gpu)
         error = gpu->driver->stream_query(gpu->queues[QUEUE_KERNELS].stream);
         gpu->driver->leave(&scope);
     }
-    gpu_heed(gpu, error);
+    gpu_note_result(gpu, error);
 }
 
 static coll_status gpu_failure(const struct gpu *gpu, int error, struct error *err)
@@ -169,7 +169,7 @@ static int gpu_launch(struct gpu *gpu, const struct work *work, const struct scr
     return gpu_program_reduce(gpu->program, &job, gpu->queues[QUEUE_KERNELS].stream);
 }
 
-static int gpu_enqueue(struct gpu *gpu, struct queue *queue, const struct work *work,
+static int gpu_enqueue(struct gpu *gpu, struct gpu_queue *queue, const struct work *work,
                        struct scratch *scratch)
 {
     struct gpu_scope scope;
@@ -188,12 +188,12 @@ static int gpu_enqueue(struct gpu *gpu, struct queue *queue, const struct work *
     return error;
 }
 
-static bool queue_is_full(const struct queue *queue)
+static bool queue_is_full(const struct gpu_queue *queue)
 {
     return queue->started - queue->reported == QUEUE_DEPTH;
 }
 
-static void queue_add(struct gpu *gpu, struct queue *queue, struct entry entry)
+static void queue_add(struct gpu *gpu, struct gpu_queue *queue, struct pending_work entry)
 {
     queue->entries[queue->started++ % QUEUE_DEPTH] = entry;
     ++*entry.pending;
@@ -204,7 +204,7 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
                                    struct device_user *user, struct error *err)
 {
     struct gpu *gpu = gpu_of(device);
-    struct queue *queue = &gpu->queues[QUEUE_KERNELS];
+    struct gpu_queue *queue = &gpu->queues[QUEUE_KERNELS];
     if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.outputs[0]))
         queue = &gpu->queues[QUEUE_TO_HOST];
     else if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.inputs[0]))
@@ -213,11 +213,11 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         return DEVICE_FULL;
     int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
     if (error) {
-        gpu_examine(gpu);
+        gpu_check_health(gpu);
         gpu_failure(gpu, error, err);
         return DEVICE_FAILED;
     }
-    queue_add(gpu, queue, (struct entry){user, work->pending});
+    queue_add(gpu, queue, (struct pending_work){user, work->pending});
     return DEVICE_PENDING;
 }
 
@@ -225,21 +225,21 @@ bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct 
                        uint32_t *pending) // NOLINT(readability-non-const-parameter)
 {
     struct gpu *gpu = gpu_of(device);
-    struct queue *queue = &gpu->queues[QUEUE_KERNELS];
+    struct gpu_queue *queue = &gpu->queues[QUEUE_KERNELS];
     struct gpu_scope scope;
     if (gpu->error || queue_is_full(queue) || gpu->driver->enter(gpu->ordinal, &scope))
         return false;
     int error = gpu->driver->memory_fill(start, UINT8_MAX, bytes, queue->stream);
     gpu->driver->leave(&scope);
     if (!error)
-        queue_add(gpu, queue, (struct entry){user, pending});
+        queue_add(gpu, queue, (struct pending_work){user, pending});
     return !error;
 }
 
 /* Has the stream report the work started since the last call; or else asks if it is still well. */
 static void queue_mark(struct gpu *gpu, int index)
 {
-    struct queue *queue = &gpu->queues[index];
+    struct gpu_queue *queue = &gpu->queues[index];
     struct gpu_scope scope;
     int error = gpu->driver->enter(gpu->ordinal, &scope);
     if (!error) {
@@ -250,7 +250,7 @@ static void queue_mark(struct gpu *gpu, int index)
         gpu->driver->leave(&scope);
     }
     queue->marked = queue->started;
-    gpu_heed(gpu, error);
+    gpu_note_result(gpu, error);
 }
 
 static bool gpu_poll(struct gpu *gpu)
@@ -258,7 +258,7 @@ static bool gpu_poll(struct gpu *gpu)
     uint64_t now = clock_now();
     uint32_t before = gpu->pending;
     for (int index = 0; index < QUEUE_COUNT; index++) {
-        struct queue *queue = &gpu->queues[index];
+        struct gpu_queue *queue = &gpu->queues[index];
         if (queue->marked != queue->started ||
             (queue->reported != queue->started && now - gpu->checked > HEALTH_INTERVAL)) {
             queue_mark(gpu, index);
@@ -268,7 +268,7 @@ static bool gpu_poll(struct gpu *gpu)
         bool failed = gpu->error && gpu_failure(gpu, gpu->error, &err);
         uint32_t finished = failed ? queue->started : gpu->counts[index].value;
         while (queue->reported != finished) {
-            struct entry entry = queue->entries[queue->reported++ % QUEUE_DEPTH];
+            struct pending_work entry = queue->entries[queue->reported++ % QUEUE_DEPTH];
             --*entry.pending;
             gpu->pending--;
             if (failed && entry.user->scratch)
@@ -307,8 +307,8 @@ static void gpu_unmap(struct device *device, struct region *region)
 
 static const struct device_ops gpu_ops = {gpu_start, gpu_unmap};
 
-/* The GPU is current, here and in gpu_equip(). */
-static void gpu_strip(struct gpu *gpu)
+/* The GPU is current, here and in gpu_set_up(). */
+static void gpu_tear_down(struct gpu *gpu)
 {
     for (int index = 0; index < QUEUE_COUNT; index++)
         if (gpu->queues[index].stream)
@@ -319,7 +319,7 @@ static void gpu_strip(struct gpu *gpu)
     gpu_program_free(gpu->program);
 }
 
-static coll_status gpu_equip(struct gpu *gpu, struct error *err)
+static coll_status gpu_set_up(struct gpu *gpu, struct error *err)
 {
     if (gpu_program_load(gpu->driver, gpu->ordinal, &gpu->program, err))
         return err->status;
@@ -328,7 +328,7 @@ static coll_status gpu_equip(struct gpu *gpu, struct error *err)
         return error_set(err, COLL_ERR_NO_MEMORY, "colld is out of memory");
     memset(gpu->counts, 0, COUNTS_BYTES);
     for (int index = 0; index < QUEUE_COUNT; index++) {
-        struct queue *queue = &gpu->queues[index];
+        struct gpu_queue *queue = &gpu->queues[index];
         gpu->counts[index].value = queue->started = queue->marked = queue->reported = COUNTER_START;
     }
     void *mapped = NULL;
@@ -374,9 +374,9 @@ static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_
         gpu_error(err, gpu->driver, error, "open the GPU in colld");
         return NULL;
     }
-    coll_status status = gpu_equip(gpu, err);
+    coll_status status = gpu_set_up(gpu, err);
     if (status)
-        gpu_strip(gpu);
+        gpu_tear_down(gpu);
     gpu->driver->leave(&scope);
     if (status)
         return NULL;
@@ -402,7 +402,7 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
         gpu->driver->leave(&scope);
     }
     if (error) {
-        gpu_examine(gpu);
+        gpu_check_health(gpu);
         return gpu_error(err, gpu->driver, error, "import GPU memory into colld");
     }
     region->device = &gpu->device;

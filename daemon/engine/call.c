@@ -94,7 +94,7 @@ void call_free(struct engine_call *call)
 
 void call_describe(const struct engine_call *call, char *text, size_t size)
 {
-    struct record record = {
+    struct call_record record = {
         .signature = call->request.signature, .seq = call->seq, .op_queue = call->request.op_queue};
     rank_map_describe_call(call->member->engine_comm->rank_map, &record, text, size);
 }

@@ -254,7 +254,7 @@ struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
     engine_comm->listener = listener;
     engine_comm->context = context;
     engine_comm->member_count = count;
-    engine_comm->shm->header->bell = COUNTER_START;
+    engine_comm->shm->header->futex = COUNTER_START;
     list_init(&engine_comm->op_queues);
     list_init(&engine_comm->active_op_queues);
     for (uint32_t index = 0; index < count; index++) {

@@ -58,8 +58,8 @@ static inline uint64_t round_bytes(const struct placement *placement)
 void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size);
 
 /* Appends `allreduce #12 on "train"`, or `send #3 to rank 1 on "train"`. */
-void rank_map_describe_call(const struct rank_map *rank_map, const struct record *call, char *text,
-                            size_t size);
+void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
+                            char *text, size_t size);
 
 /* A rank has gone, after finishing so many calls on each op queue that it used. */
 struct leave_event {

@@ -149,10 +149,10 @@ static uint64_t call_ticket(const struct engine_call *call)
     return call_is(call, REQUEST_PERSISTENT) ? NO_TICKET : call->request.ticket;
 }
 
-static struct record call_record(const struct engine_call *call)
+static struct call_record call_record(const struct engine_call *call)
 {
-    return (struct record){call->request.signature, call->seq, call->request.op_queue,
-                           call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON};
+    return (struct call_record){call->request.signature, call->seq, call->request.op_queue,
+                                call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON};
 }
 
 /* Does for a stream what a rank does for the calls that it drives itself. */
@@ -169,7 +169,7 @@ static bool member_queue_take_queue_head(struct member_queue *member_queue,
         request->signature.refused = atomic_load(&member_queue->head->refused);
     call->deadline = clock_now() + min_u64(request->timeout_ms, MAX_TIMEOUT_MS) * MILLISECOND;
 
-    struct record record = call_record(call);
+    struct call_record record = call_record(call);
     rank_block_record(member_queue->member->rank_block, &record,
                       shapes_bytes(call->shapes, request->signature.dtype));
     if (request_is_staged(request))
@@ -204,7 +204,7 @@ static void member_queue_retire(struct member_queue *member_queue)
     struct engine_call *call = member_queue->current;
     if (call_is(call, REQUEST_ON_STREAM))
         queue_head_release(member_queue->head, call_ticket(call));
-    struct record record = call_record(call);
+    struct call_record record = call_record(call);
     stats_record(member_queue->member->engine_comm->shm, member_queue->member->index, &record,
                  shapes_bytes(call->shapes, record.signature.dtype), member_queue->timing);
     member_queue->current = NULL;

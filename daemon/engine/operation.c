@@ -314,7 +314,7 @@ static void run_share_links(struct run *run)
     }
     bool courteous = short_engine_comm != rank_map->id && now - short_seen < COURTESY_LINGERS;
     uint64_t part = (courteous ? COURTEOUS_ROUNDS : executor->depth) * weight;
-    executor->p2p_buffer =
+    executor->most_in_flight =
         (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
 }
 

@@ -7,8 +7,8 @@ void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *tex
                 rank_map->nodes[rank_map->placement.node_of[rank]].name, rank_map->pids[rank]);
 }
 
-void rank_map_describe_call(const struct rank_map *rank_map, const struct record *call, char *text,
-                            size_t size)
+void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
+                            char *text, size_t size)
 {
     unsigned long long number = call->seq + call->signature.refused;
     if (call->op_queue == COLLECTIVE_OP_QUEUE)

@@ -95,7 +95,7 @@ static int16_t run_device_of(const struct run *run, const struct ref *ref)
 {
     if (ref->buffer == BUFFER_SCRATCH)
         return PLAN_HOST;
-    return run->executor.run.views[ref->member].of[ref->buffer].device;
+    return run->executor.execution.views[ref->member].of[ref->buffer].device;
 }
 
 /*
@@ -254,7 +254,7 @@ static uint64_t call_slots_before(const struct engine_call *call, uint64_t bytes
 
 static bool run_await_stagers(const struct run *run, uint64_t round)
 {
-    uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
+    uint64_t end = (round + 1) * run->executor.execution.chunk_bytes;
     for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
         const struct engine_call *call = run->op_queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, true);
@@ -266,7 +266,7 @@ static bool run_await_stagers(const struct run *run, uint64_t round)
 
 static void run_signal_stagers(const struct run *run, uint64_t round)
 {
-    uint64_t end = (round + 1) * run->executor.run.chunk_bytes;
+    uint64_t end = (round + 1) * run->executor.execution.chunk_bytes;
     uint32_t members = 0;
     for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
         const struct engine_call *call = run->op_queue->member_queues[i].current;
@@ -308,7 +308,7 @@ void run_start(struct run *run, struct engine_queue *op_queue, enum purpose purp
     run->op_queue = op_queue;
     run->purpose = purpose;
     run->user = (struct device_user){.finished = device_finished};
-    struct execution *own = &run->executor.run;
+    struct execution *own = &run->executor.execution;
     *own = *execution;
     own->plan = &run->plan;
     own->pipeline = &run->pipeline;

@@ -45,8 +45,8 @@ struct link_region;
 /* These run only inside poll(), and may call anything but poll() and close(). */
 struct link_events {
     /* Another port calls. Either sets link->owner and returns 0, or returns a refusal. */
-    uint8_t (*called)(void *context, struct link *link,
-                      const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
+    uint8_t (*connect_requested)(void *context, struct link *link,
+                                 const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
     void (*up)(void *owner);
     void (*received)(void *owner, const uint8_t *packet, size_t bytes);
     /* A write has landed, over whichever link. */
@@ -78,10 +78,10 @@ struct link_functions {
     void (*cut)(struct link *link, const char *why);
 
     /* Opens memory to writes, and fills in the target's address and key. */
-    int (*mr_register)(struct link *link, const struct link_buffer *buffer,
-                       struct link_target *target, struct link_region **region);
+    int (*register_memory)(struct link *link, const struct link_buffer *buffer,
+                           struct link_target *target, struct link_region **region);
     /* Only after the write has landed or been declined, or the link is down. */
-    void (*mr_deregister)(struct link_port *port, struct link_region *region);
+    void (*deregister_memory)(struct link_port *port, struct link_region *region);
 
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
     uint8_t *(*acquire_packet)(struct link *link);

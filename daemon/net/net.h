@@ -121,15 +121,15 @@ coll_status net_create(const struct net_options *options, struct net **net, stru
 void net_close(struct net *net);
 
 const struct net_address *net_address(const struct net *net);
-size_t net_address_length(const struct net_address *net_address);
+size_t net_address_length(const struct net_address *address);
 const struct net_info *net_info(const struct net *net);
 
 /* The first address on a net address, or "" if it is malformed. Any thread may call this. */
-const char *net_address_show(const struct net *net, const struct net_address *encoded,
+const char *net_address_show(const struct net *net, const struct net_address *address,
                              char text[NET_NAME_BYTES]);
 
 /* Whether a net comm could include that node. The fault calls the two by these words. */
-coll_status net_address_check(const struct net *net, const struct net_address *encoded,
+coll_status net_address_check(const struct net *net, const struct net_address *address,
                               const char *other, const char *self, struct error *err);
 
 /* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
@@ -144,7 +144,7 @@ bool net_reaches(struct net *net, enum net_memory memory, int device, void *data
  * once: when a link that this net comm still needs fails, or cannot be made. A node that closes its
  * end is not lost; transfers with it just stay pending.
  */
-coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *net_addresses,
+coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *addresses,
                           uint32_t node_count, uint32_t self,
                           void (*lost)(void *context, uint32_t node, const char *why),
                           void *context, struct net_comm **net_comm, struct error *err);

@@ -52,7 +52,7 @@ static void shelf_trim(uid_t user, bool troubled)
 
 void history_add(const struct communicator *communicator)
 {
-    struct snapshot *snapshot = snapshot_take(communicator, SHM_HISTORY);
+    struct snapshot *snapshot = snapshot_take(communicator, SHM_RECORDER_CALLS);
     if (!snapshot)
         return;
     snapshot->ended = clock_now();

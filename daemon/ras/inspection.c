@@ -73,10 +73,10 @@ static json_t *describe_pending(const struct membership *membership, uint32_t op
     const struct member_notes *notes = &membership->notes;
     const struct rank_block *rank_block =
         &membership->communicator->rank_map.shm.rank_blocks[membership->member];
-    struct record record;
+    struct call_record record;
     bool known = rank_block_last_call(rank_block, op_queue, &record) && record.seq == seq;
     if (!known)
-        record = (struct record){.seq = seq, .op_queue = op_queue, .lane = LANE_COUNT};
+        record = (struct call_record){.seq = seq, .op_queue = op_queue, .lane = LANE_COUNT};
     json_t *call = snapshot_describe_call(&record);
     if (!known && op_queue == COLLECTIVE_OP_QUEUE)
         json_object_set_new(call, "collective", json_string("collective"));

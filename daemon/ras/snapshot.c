@@ -21,8 +21,8 @@ static void snapshot_copy_calls(struct snapshot_rank *rank, const struct shm *sh
     const struct rank_block *rank_block = &shm->rank_blocks[member];
     uint64_t calls = atomic_load(&rank_block->calls);
     for (uint64_t index = calls - min_u64(calls, wanted); index != calls; index++) {
-        struct record record =
-            *(const volatile struct record *)&rank_block->history[index % SHM_HISTORY];
+        struct call_record record =
+            *(const volatile struct call_record *)&rank_block->recorder[index % SHM_RECORDER_CALLS];
         if (record.seq && record.signature.collective < COLLECTIVE_COUNT &&
             record.op_queue < op_queue_count(shm->size))
             rank->calls[rank->count++] = (struct snapshot_call){
@@ -37,7 +37,7 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
     uint64_t wanted[MAX_LOCAL_RANKS], total = 0;
     for (uint32_t member = 0; member < members; member++)
         total += wanted[member] = min_u64(atomic_load(&rank_map->shm.rank_blocks[member].calls),
-                                          min_u64(most_calls, SHM_HISTORY));
+                                          min_u64(most_calls, SHM_RECORDER_CALLS));
     size_t bytes = sizeof(struct snapshot) + members * sizeof(struct snapshot_rank) +
                    total * sizeof(struct snapshot_call);
     struct snapshot *snapshot = malloc(bytes);
@@ -72,7 +72,7 @@ static json_t *json_count_if(bool known, uint64_t value)
     return known ? json_integer(json_count(value)) : json_null();
 }
 
-json_t *snapshot_describe_call(const struct record *record)
+json_t *snapshot_describe_call(const struct call_record *record)
 {
     const struct signature *signature = &record->signature;
     const struct collective_traits *traits = signature_traits(signature);

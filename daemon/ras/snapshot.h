@@ -23,7 +23,7 @@ struct snapshot {
         bool left, died;
         uint32_t count;
         struct snapshot_call {
-            struct record record;
+            struct call_record record;
             bool finished;
         } *calls; /* the oldest first */
     } ranks[];
@@ -33,7 +33,7 @@ struct snapshot {
 struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t most_calls);
 
 json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);
-json_t *snapshot_describe_call(const struct record *record);
+json_t *snapshot_describe_call(const struct call_record *record);
 
 const char *id_format(char text[ID_TEXT_SIZE], uint64_t id);
 

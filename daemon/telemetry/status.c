@@ -30,7 +30,7 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
     const struct rank_block *rank_block = &rank_map->shm.rank_blocks[member];
     uint32_t rank = rank_map_rank(rank_map, member),
              placement = atomic_load(&rank_block->gpu_placement);
-    struct record record;
+    struct call_record record;
     json_t *call = rank_block_last_call(rank_block, ANY_OP_QUEUE, &record)
                        ? snapshot_describe_call(&record)
                        : NULL;

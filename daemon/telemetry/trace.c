@@ -142,7 +142,7 @@ void traces_retire(const struct communicator *communicator)
 /* A row, for brevity; cli/ctl/commands/trace.c names the columns. New ones go at the end. */
 static json_t *describe_call(const struct trace *trace, const struct traced_call *call)
 {
-    const struct record *record = &call->span.record;
+    const struct call_record *record = &call->span.record;
     const struct signature *signature = &record->signature;
     const struct timing *timing = &call->span.timing;
     const char *transfer = op_queue_receives(record->op_queue) ? "recv" : "send";

@@ -29,7 +29,7 @@ typedef __UINT64_TYPE__ u64;
 enum format { FOR_EACH_FORMAT(FORMAT_ENUMERATOR) FORMAT_COUNT };
 
 /* Numbered as coll_op is. */
-enum operation {
+enum recipe_operation {
     OPERATION_SUM = 0,
     OPERATION_PRODUCT = 1,
     OPERATION_MIN = 2,
@@ -44,7 +44,7 @@ struct recipe {
     u32 input_count, output_count;
     u32 divisor;
     u8 operation;
-    _Bool is_signed, has_factors, wide_inputs, wide_outputs, saturate, streaming, claiming;
+    _Bool is_signed, has_factors, wide_inputs, wide_outputs, saturate, streaming, prefetching;
 };
 
 INLINE _Bool format_is_integer(enum format format)

@@ -8,7 +8,7 @@
 
 /* Small enough to stay in the first-level cache while it goes to each output. */
 #define COPY_BLOCK_BYTES (16 * KIB)
-#define LEAST_CLAIMING_BYTES (16 * KIB)
+#define LEAST_PREFETCHING_BYTES (16 * KIB)
 
 #if defined(HAVE_VARIANT_avx2) || defined(HAVE_VARIANT_avx512)
 #include <cpuid.h>
@@ -84,14 +84,14 @@ static void job_suit_to_cpu(UNUSED struct reduce_job *job)
     __builtin_cpu_init();
     job->streaming &= !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
                       !__builtin_cpu_is("cooperlake");
-    job->claiming = !job->streaming && __builtin_cpu_is("intel");
+    job->prefetching = !job->streaming && __builtin_cpu_is("intel");
 #endif
 }
 
 void reduce_on_cpu(const struct reduce_job *job)
 {
     struct reduce_job suited;
-    if (job->count * dtype_size(job->dtype) >= LEAST_CLAIMING_BYTES) {
+    if (job->count * dtype_size(job->dtype) >= LEAST_PREFETCHING_BYTES) {
         suited = *job;
         job_suit_to_cpu(&suited);
         job = &suited;

@@ -13,7 +13,7 @@
 #define CACHE_LINE 64
 #define MAX_TILE_PACKS 4
 #define WORTH_ALIGNING_BYTES 4096
-#define CLAIM_AHEAD_BYTES 2048
+#define PREFETCH_AHEAD_BYTES 2048
 
 /* Streaming parts of lines to more outputs than this exhausts the write-combining buffers. */
 #define MAX_PARTIAL_STREAMS 2
@@ -165,7 +165,7 @@ INLINE void tile_write(enum format format, const struct fold *fold, size_t offse
         tile_store(format, recipe, (char *)fold->outputs[i] + offset, packs);
 }
 
-INLINE void tile_claim(enum format format, const struct fold *fold, size_t offset)
+INLINE void tile_prefetch(enum format format, const struct fold *fold, size_t offset)
 {
     for (u32 i = 0; i < fold->recipe.output_count; i++) {
         UNROLLED
@@ -181,8 +181,8 @@ INLINE size_t tiles_loop(enum format format, const struct fold *fold, size_t fir
     size_t bytes = tile_packs(format) * VECTOR_BYTES;
     size_t limit = first * size + (end - first) * size / bytes * bytes;
     for (size_t offset = first * size; offset < limit; offset += bytes) {
-        if (fold->recipe.claiming && offset + CLAIM_AHEAD_BYTES < limit)
-            tile_claim(format, fold, offset + CLAIM_AHEAD_BYTES);
+        if (fold->recipe.prefetching && offset + PREFETCH_AHEAD_BYTES < limit)
+            tile_prefetch(format, fold, offset + PREFETCH_AHEAD_BYTES);
         struct tile tile;
         UNROLLED
         for (size_t p = 0; p < tile_packs(format); p++)

@@ -54,7 +54,7 @@ struct device_plan_ref {
 };
 
 /* What one launch does of a call. One that does not run the device plan has a single block. */
-enum device_plan_duty { DEVICE_PLAN_ARRIVES = 1, DEVICE_PLAN_OPENS = 2, DEVICE_PLAN_RUNS = 4 };
+enum device_plan_duty { DEVICE_PLAN_ARRIVES = 1, DEVICE_PLAN_AWAITS = 2, DEVICE_PLAN_RUNS = 4 };
 
 /* One channel's counters in one rank's window. They are never reset, but rise from call to call. */
 struct device_plan_counters {
@@ -79,7 +79,7 @@ struct device_plan {
     u32 *arrived; /* the sync point's words */
     u64 *go;
     u64 *intact;        /* the member's flag in the shm segment */
-    u64 *echo;          /* of go, in the window; 0 between calls */
+    u64 *go_copy;       /* of go, in the window; 0 between calls */
     u32 id;             /* to arrive with */
     u32 go_least;       /* from this value on, the sync point is open */
     u32 go_device_plan; /* and with this one, all ranks run device plans */

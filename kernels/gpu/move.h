@@ -11,14 +11,14 @@
 /* So many threads in a row take packs in a row. */
 #define COLUMN_GROUP 32
 
-struct crew {
-    u32 threads;
+struct block_threads {
+    u32 count;
     u32 place; /* of this thread: 0 is next in line for work */
 };
 
-INLINE void crew_rotate(struct crew *crew, u32 busy)
+INLINE void threads_rotate(struct block_threads *threads, u32 busy)
 {
-    crew->place = (crew->place + crew->threads - busy % crew->threads) % crew->threads;
+    threads->place = (threads->place + threads->count - busy % threads->count) % threads->count;
 }
 
 /* Column c holds packs c, c + columns and so on. */
@@ -40,12 +40,12 @@ INLINE _Bool fold_is_aligned(const struct fold *fold)
 }
 
 /* These two take whole, aligned packs. */
-INLINE void crew_copy_packs(struct crew *crew, char *to, const char *from, u32 packs)
+INLINE void threads_copy_packs(struct block_threads *threads, char *to, const char *from, u32 packs)
 {
     u32 columns = columns_for(packs, COPY_DEPTH), end = packs * VECTOR_BYTES;
     u32 stride = columns * VECTOR_BYTES;
     NOT_UNROLLED
-    for (u32 at = crew->place * VECTOR_BYTES; at < stride; at += crew->threads * VECTOR_BYTES) {
+    for (u32 at = threads->place * VECTOR_BYTES; at < stride; at += threads->count * VECTOR_BYTES) {
         vector held[COPY_DEPTH] = {{0}};
         UNROLLED
         for (u32 k = 0; k < COPY_DEPTH; k++)
@@ -56,7 +56,7 @@ INLINE void crew_copy_packs(struct crew *crew, char *to, const char *from, u32 p
             if (at + k * stride < end)
                 aligned_store(to + (at + k * stride), held[k]);
     }
-    crew_rotate(crew, columns);
+    threads_rotate(threads, columns);
 }
 
 /* What the registers allow. */
@@ -104,39 +104,40 @@ INLINE void column_sum(enum format format, const struct fold *fold, u32 at, u32 
     }
 }
 
-INLINE void crew_sum_packs(struct crew *crew, enum format format, const struct fold *fold,
-                           u32 packs)
+INLINE void threads_sum_packs(struct block_threads *threads, enum format format,
+                              const struct fold *fold, u32 packs)
 {
     u32 columns = columns_for(packs, sum_depth(format));
     NOT_UNROLLED
-    for (u32 column = crew->place; column < columns; column += crew->threads)
+    for (u32 column = threads->place; column < columns; column += threads->count)
         column_sum(format, fold, column * VECTOR_BYTES, columns * VECTOR_BYTES,
                    packs * VECTOR_BYTES);
-    crew_rotate(crew, columns);
+    threads_rotate(threads, columns);
 }
 
-INLINE void crew_copy(struct crew *crew, char *to, const char *from, u32 bytes)
+INLINE void threads_copy(struct block_threads *threads, char *to, const char *from, u32 bytes)
 {
     u32 quick = ((u64)to | (u64)from) % VECTOR_BYTES ? 0 : bytes / VECTOR_BYTES;
-    crew_copy_packs(crew, to, from, quick);
+    threads_copy_packs(threads, to, from, quick);
     NOT_UNROLLED
-    for (u32 at = (quick + crew->place) * VECTOR_BYTES; at < bytes;
-         at += crew->threads * VECTOR_BYTES) {
+    for (u32 at = (quick + threads->place) * VECTOR_BYTES; at < bytes;
+         at += threads->count * VECTOR_BYTES) {
         u32 length = bytes - at < VECTOR_BYTES ? bytes - at : VECTOR_BYTES;
         pack_store(to + at, length, pack_load(from + at, length), 0);
     }
 }
 
-INLINE void crew_reduce(struct crew *crew, enum format format, const struct fold *fold, u32 count)
+INLINE void threads_reduce(struct block_threads *threads, enum format format,
+                           const struct fold *fold, u32 count)
 {
     u32 elements = VECTOR_BYTES / format_size(format), quick = 0;
     if (format_has_long_sums(format) && fold->recipe.operation == OPERATION_SUM &&
         fold->recipe.input_count >= 2 && fold_is_aligned(fold)) {
         quick = count / elements;
-        crew_sum_packs(crew, format, fold, quick);
+        threads_sum_packs(threads, format, fold, quick);
     }
     NOT_UNROLLED
-    for (u32 first = (quick + crew->place) * elements; first < count;
-         first += crew->threads * elements)
+    for (u32 first = (quick + threads->place) * elements; first < count;
+         first += threads->count * elements)
         fold_pack(format, fold, first, count - first < elements ? count - first : elements);
 }

@@ -37,7 +37,7 @@ struct block_state {
 struct channel {
     _Bool has_device_plan;
     u32 rounds;
-    struct crew crew;
+    struct block_threads threads;
 };
 
 INLINE struct block_state *state(void)
@@ -152,14 +152,14 @@ INLINE void channel_move(struct channel *channel, enum format format,
                          const struct device_plan_step *step, void *const *operands, u32 count)
 {
     if (step->action == DEVICE_PLAN_COPY) {
-        crew_copy(&channel->crew, operands[1], operands[0], count * format_size(format));
+        threads_copy(&channel->threads, operands[1], operands[0], count * format_size(format));
         return;
     }
     struct fold fold = {state()->device_plan.recipe, (const void *const *)operands,
                         operands + state()->device_plan.recipe.input_count, 0};
     fold.recipe.output_count = step->output_count;
     fold.recipe.has_factors = fold.recipe.wide_inputs = fold.recipe.wide_outputs = 0;
-    crew_reduce(&channel->crew, format, &fold, count);
+    threads_reduce(&channel->threads, format, &fold, count);
 }
 
 /*
@@ -208,12 +208,12 @@ INLINE void channel_choose(struct channel *channel, _Bool has_device_plan)
 }
 
 /* Reads of host memory take over a microsecond and do not overlap, so one thread makes them all. */
-INLINE u64 sync_point_open(const struct device_plan *device_plan)
+INLINE u64 sync_point_await_release(const struct device_plan *device_plan)
 {
     u64 go;
     while ((go = load_acquire(device_plan->go, 0)) < device_plan->go_least)
         FLAG_PAUSE();
-    FLAG_STORE((global_u64 *)device_plan->echo, go);
+    FLAG_STORE((global_u64 *)device_plan->go_copy, go);
     return go;
 }
 
@@ -222,9 +222,9 @@ INLINE void sync_point_await(const struct channel *channel)
 {
     const struct device_plan *device_plan = &state()->device_plan;
     u64 go = 0;
-    if (BLOCK_INDEX == 0 && device_plan->duty & DEVICE_PLAN_OPENS)
-        go = sync_point_open(device_plan);
-    while (!go && !(go = load_acquire(device_plan->echo, 1)))
+    if (BLOCK_INDEX == 0 && device_plan->duty & DEVICE_PLAN_AWAITS)
+        go = sync_point_await_release(device_plan);
+    while (!go && !(go = load_acquire(device_plan->go_copy, 1)))
         FLAG_PAUSE();
     state()->go = go;
     state()->base = state()->failed = 0;
@@ -267,7 +267,7 @@ INLINE _Bool sync_point_pass(const struct channel *channel)
         FLAG_STORE((global_u32 *)&own->blocks_done, 0);
         failed = done >= ONE_FAILED;
     }
-    FLAG_STORE((global_u64 *)device_plan->echo, 0);
+    FLAG_STORE((global_u64 *)device_plan->go_copy, 0);
     fence(channel_layout(channel)->one_gpu);
     FLAG_STORE((global_u32 *)device_plan->go, 0);
     return failed;
@@ -293,7 +293,7 @@ INLINE void device_plan_poison(enum format format)
 INLINE _Bool device_plan_run_block(enum format format)
 {
     const struct device_plan *device_plan = &state()->device_plan;
-    struct channel channel = {.crew = {.threads = device_plan->threads, .place = THREAD_INDEX}};
+    struct channel channel = {.threads = {.count = device_plan->threads, .place = THREAD_INDEX}};
     channel_choose(&channel, 1);
     round_prepare(&channel, 0, format_size(format));
     if (THREAD_INDEX == device_plan->threads - 1)
@@ -329,7 +329,7 @@ INLINE void device_plan_run(enum format format, const struct device_plan *parame
         FLAG_STORE((global_u32 *)parameter->arrived, parameter->id);
     if (!(parameter->duty & DEVICE_PLAN_RUNS)) {
         if (THREAD_INDEX == 0)
-            sync_point_open(parameter);
+            sync_point_await_release(parameter);
         return;
     }
     NOT_UNROLLED

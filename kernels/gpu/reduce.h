@@ -10,13 +10,14 @@
 
 _Static_assert(VECTOR_BYTES == GPU_PACK_BYTES, "a pack is the widest access of one thread");
 
-struct span {
+struct pack_span {
     u64 first;
     unsigned count; /* 0 for a pack that lies before the job's start */
 };
 
 /* Returns false past the job's end. */
-INLINE _Bool pack_span(enum format format, const struct gpu_job *job, u64 pack, struct span *span)
+INLINE _Bool pack_span(enum format format, const struct gpu_job *job, u64 pack,
+                       struct pack_span *span)
 {
     unsigned elements = VECTOR_BYTES / format_size(format);
     __INT64_TYPE__ first = (__INT64_TYPE__)(pack * elements - job->skew);
@@ -26,7 +27,7 @@ INLINE _Bool pack_span(enum format format, const struct gpu_job *job, u64 pack, 
         return 0;
     first = first < 0 ? 0 : first;
     end = end > count ? count : end;
-    *span = (struct span){(u64)first, end > first ? (unsigned)(end - first) : 0};
+    *span = (struct pack_span){(u64)first, end > first ? (unsigned)(end - first) : 0};
     return 1;
 }
 
@@ -39,7 +40,7 @@ INLINE struct fold job_fold(const struct gpu_job *job)
 INLINE void packs_fold(enum format format, const struct gpu_job *job, u64 pack, u64 stride)
 {
     struct fold fold = job_fold(job);
-    for (struct span span; pack_span(format, job, pack, &span); pack += stride)
+    for (struct pack_span span; pack_span(format, job, pack, &span); pack += stride)
         if (span.count)
             fold_pack(format, &fold, span.first, span.count);
 }
@@ -48,7 +49,7 @@ INLINE void packs_fold(enum format format, const struct gpu_job *job, u64 pack, 
 INLINE void packs_copy(enum format format, const struct gpu_job *job, u64 pack, u64 stride)
 {
     struct fold fold = job_fold(job);
-    for (struct span span; pack_span(format, job, pack, &span); pack += stride) {
+    for (struct pack_span span; pack_span(format, job, pack, &span); pack += stride) {
         u64 offset = span.first * format_size(format);
         unsigned bytes = span.count * format_size(format);
         if (bytes)
@@ -94,7 +95,7 @@ INLINE void packs_sum(enum format format, unsigned max_inputs, const struct gpu_
 {
     struct fold edge = job_fold(job);
     recipe_assume_plain_sum(&edge.recipe);
-    for (struct span span; pack_span(format, job, pack, &span); pack += stride) {
+    for (struct pack_span span; pack_span(format, job, pack, &span); pack += stride) {
         if (__builtin_expect(span.count * format_size(format) == VECTOR_BYTES, 1))
             pack_sum(format, max_inputs, job, span.first * format_size(format));
         else if (span.count)

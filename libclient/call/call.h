@@ -54,7 +54,7 @@ struct call {
     bool started, done; /* a freed call stays done until this thread takes it again */
     uint64_t serial;    /* its place among all of the communicator's calls */
     uint64_t ticket, seq, deadline;
-    struct record *record;
+    struct call_record *record;
     uint32_t envelopes_seen;
     bool leased[SIDE_COUNT], holds_streams; /* see loan.h */
     enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;

@@ -257,7 +257,7 @@ static coll_status direct_prepare(struct call *call, struct error *err)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     for (uint32_t peer = 0; signature->op == COLL_PREMUL_SUM && peer < op_queue->size; peer++)
         runner->factors[peer] = envelope_of(call, peer)->factor;
-    runner->executor.run = (struct execution){
+    runner->executor.execution = (struct execution){
         .plan = &runner->plan,
         .views = runner->views,
         .arithmetic = {signature->dtype, signature->op, op_queue->size, false, runner->factors},

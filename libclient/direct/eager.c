@@ -111,7 +111,7 @@ static bool attempt_run(struct attempt *attempt, const struct arguments *argumen
     for (int side = 0; side < SIDE_COUNT; side++)
         runner->views[op_queue->self].of[side] = (struct view){
             .base = (char *)arguments->buffers[side], .shape = {.count = signature->count}};
-    runner->executor.run = (struct execution){
+    runner->executor.execution = (struct execution){
         .plan = &runner->plan,
         .views = runner->views,
         .arithmetic = {signature->dtype, signature->op, op_queue->size, false, NULL},
@@ -141,9 +141,9 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
     if (attempt.spans[SIDE_INPUT])
         memcpy(envelope->input, arguments->buffers[SIDE_INPUT], attempt.spans[SIDE_INPUT]);
     envelope_publish(envelope, attempt.seq, &attempt.signature, 0, LANE_DIRECT);
-    struct record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT};
+    struct call_record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT};
     uint64_t bytes = max_u64(attempt.spans[SIDE_INPUT], attempt.spans[SIDE_OUTPUT]);
-    struct record *entry = rank_block_record(comm->rank_block, &record, bytes);
+    struct call_record *entry = rank_block_record(comm->rank_block, &record, bytes);
     shm_wake(&comm->shm, EVERY_MEMBER);
 
     if (!attempt_run(&attempt, arguments)) {

@@ -23,7 +23,7 @@ void eager_bind(struct op_queue *op_queue, uint64_t seq, uint64_t count);
 /* A call that has posted, but is not through. */
 struct started_call {
     uint64_t seq; /* 0 if it has not even begun */
-    struct record *record;
+    struct call_record *record;
     uint64_t waited_since;
 };
 

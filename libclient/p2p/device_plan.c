@@ -101,7 +101,7 @@ static void device_plan_write(struct device_plan *device_plan, const struct call
         .arrived = (u32 *)&call->sync_point->arrived,
         .go = (u64 *)&call->sync_point->go,
         .intact = (u64 *)comm->p2p->mapped_intact,
-        .echo = p2p_buffer_echoes(comm->p2p, comm->member) + call->request.sync_point,
+        .go_copy = p2p_buffer_echoes(comm->p2p, comm->member) + call->request.sync_point,
         .id = call->request.id,
         .go_least = GO_DONE,
         .go_device_plan = GO_DEVICE_PLAN,
@@ -128,7 +128,7 @@ static int device_plan_launch(struct device_plan *device_plan, const struct call
                               enum format format, bool arrives)
 {
     struct gpu_program *program = call->device->program;
-    device_plan->duty = DEVICE_PLAN_OPENS | (arrives ? DEVICE_PLAN_ARRIVES : 0);
+    device_plan->duty = DEVICE_PLAN_AWAITS | (arrives ? DEVICE_PLAN_ARRIVES : 0);
     if (device_plan->layouts[true].channels > call->comm->p2p->waiting_channels) {
         int error = gpu_program_run_device_plan(program, device_plan, format, call->spec.stream);
         if (error)

@@ -304,7 +304,7 @@ bool p2p_plan(struct call *call, struct runner *runner)
 {
     const struct coll_comm *comm = call->comm;
     const struct signature *signature = &call->spec.signature;
-    struct execution *run = &runner->executor.run;
+    struct execution *run = &runner->executor.execution;
     run->count = shapes_longest(call->spec.shapes);
     run->chunk_bytes = p2p_chunk_bytes(call);
     for (int side = 0; side < SIDE_COUNT; side++) {

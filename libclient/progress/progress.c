@@ -51,7 +51,7 @@ static enum progress phase_queue_head(struct call *call)
         envelope_publish(envelope, call->seq, &spec->signature, spec->factor, lane);
         call->comm->owes_wake = true;
     }
-    struct record record = {spec->signature, call->seq, op_queue->number, lane};
+    struct call_record record = {spec->signature, call->seq, op_queue->number, lane};
     call->record = rank_block_record(call->comm->rank_block, &record, call->bytes);
     return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call, lane);
 }
@@ -183,10 +183,10 @@ static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
             call_release_stream(call);
         queue_head_release(op_queue->head, call->ticket);
         if (call->direct)
-            stats_record(
-                &comm->shm, comm->member,
-                &(struct record){call->spec.signature, call->seq, op_queue->number, LANE_DIRECT},
-                call->bytes, call->timing);
+            stats_record(&comm->shm, comm->member,
+                         &(struct call_record){call->spec.signature, call->seq, op_queue->number,
+                                               LANE_DIRECT},
+                         call->bytes, call->timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && shm_halted(&comm->shm)) {
         if (!(call->rings = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))

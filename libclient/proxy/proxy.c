@@ -110,7 +110,7 @@ coll_status proxy_submit(struct call *call, struct error *err)
 
 static bool proxy_plan_staging(struct call *call, struct runner *runner)
 {
-    struct execution *run = &runner->executor.run;
+    struct execution *run = &runner->executor.execution;
     uint32_t blocks[SIDE_COUNT] = {0};
     for (int side = 0; side < SIDE_COUNT; side++) {
         const struct placed_buffer *buffer = &call->request.buffers[side];
@@ -134,14 +134,14 @@ coll_status proxy_plan(struct call *call, struct runner *runner, executor_backen
                        struct error *err)
 {
     const struct signature *signature = &call->spec.signature;
-    runner->executor.run = (struct execution){.plan = &runner->plan,
-                                              .views = runner->views,
-                                              .arithmetic = {.dtype = signature->dtype,
-                                                             .op = signature->op,
-                                                             .ranks = call->op_queue->size},
-                                              .chunk_bytes = call->comm->round_bytes,
-                                              .backend = backend,
-                                              .context = call};
+    runner->executor.execution = (struct execution){.plan = &runner->plan,
+                                                    .views = runner->views,
+                                                    .arithmetic = {.dtype = signature->dtype,
+                                                                   .op = signature->op,
+                                                                   .ranks = call->op_queue->size},
+                                                    .chunk_bytes = call->comm->round_bytes,
+                                                    .backend = backend,
+                                                    .context = call};
     bool planned = true;
     if (call->request.flags & REQUEST_GPU_DIRECT)
         planned = p2p_plan(call, runner);

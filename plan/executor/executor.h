@@ -17,7 +17,7 @@ struct view {
     int16_t device;
 };
 
-/* One member's, by enum buffer. */
+/* One member's, by enum plan_buffer. */
 struct views {
     struct view of[BUFFER_SCRATCH];
 };
@@ -63,19 +63,20 @@ struct execution {
 };
 
 struct executor {
-    struct execution run;
+    struct execution execution;
     uint64_t chunk;         /* elements */
     uint64_t rounds;        /* that have data */
     uint64_t oldest, fresh; /* rounds in flight; those after `rounds` serve lagging steps */
     uint32_t depth;
-    uint32_t p2p_buffer; /* the most rounds in flight; may be lowered from depth to 1 at any time */
+    uint32_t
+        most_in_flight; /* the most rounds in flight; may be lowered from depth to 1 at any time */
     struct cursor {
         uint32_t step;
         uint32_t settled; /* all earlier stages have finished */
     } cursors[EXECUTOR_MAX_DEPTH];
 };
 
-/* executor->run is filled in. */
+/* executor->execution is filled in. */
 void executor_start(struct executor *executor);
 size_t executor_scratch_bytes(const struct executor *executor);
 
@@ -84,7 +85,8 @@ bool executor_advance(struct executor *executor);
 
 static inline bool executor_done(const struct executor *executor)
 {
-    return !executor->rounds || executor->oldest == executor->rounds + executor->run.plan->most_lag;
+    return !executor->rounds ||
+           executor->oldest == executor->rounds + executor->execution.plan->most_lag;
 }
 
 /* Fills in how the job computes, for a step with these flags. */

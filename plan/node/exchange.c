@@ -89,7 +89,7 @@ static uint32_t child_for(const struct node_builder *b, uint32_t rank)
     return node_after(b, (uint32_t)power_of_two_floor(distance));
 }
 
-static void relay_gather(struct node_builder *b, struct branch branch, struct value *held)
+static void forward_gather(struct node_builder *b, struct branch branch, struct value *held)
 {
     for (uint32_t i = b->members; i < branch.ranks; i++) {
         uint32_t rank = rank_at(b, i);
@@ -107,7 +107,7 @@ static void relay_gather(struct node_builder *b, struct branch branch, struct va
                    branch.parent, rank_at(b, i));
 }
 
-static void relay_scatter(struct node_builder *b, struct branch branch, struct value *held)
+static void forward_scatter(struct node_builder *b, struct branch branch, struct value *held)
 {
     for (uint32_t i = 0; !branch.is_root && i < branch.ranks; i++) {
         if (i < b->members) {
@@ -162,7 +162,7 @@ static void bundle_unpack(struct node_builder *b, struct value bundle, uint32_t 
 }
 
 /* Bruck's algorithm: a bundle makes a hop for each bit of its distance, the lowest first. */
-static void relay_alltoall(struct node_builder *b, struct value *held)
+static void forward_alltoall(struct node_builder *b, struct value *held)
 {
     b->plan->packed = true;
     for (uint32_t distance = 1; distance < b->nodes; distance++)
@@ -184,16 +184,16 @@ static void relay_alltoall(struct node_builder *b, struct value *held)
 }
 
 /* Nodes pass on each other's blocks, so all blocks must have one count. */
-void node_relay(struct node_builder *b)
+void node_forward(struct node_builder *b)
 {
     struct value *held = values_keep(b, b->shape->placement->size);
     if (!held)
         return;
     exchange_locally(b);
     if (!collective_is_rooted(b->traits))
-        relay_alltoall(b, held);
+        forward_alltoall(b, held);
     else if (b->traits->party[SIDE_OUTPUT] == PARTY_ROOT)
-        relay_gather(b, branch_find(b), held);
+        forward_gather(b, branch_find(b), held);
     else
-        relay_scatter(b, branch_find(b), held);
+        forward_scatter(b, branch_find(b), held);
 }

@@ -48,18 +48,16 @@ static void broadcast_parts(struct node_builder *b, uint32_t position, struct si
             value_send(b, value_part(b, value, part), node_at(b, part + 1), 0);
         return;
     }
-    struct value receive_buffer = value_nic_affinity(b, sinks);
-    struct value own =
-        value_receive(b, value_part(b, receive_buffer, position - 1), root_node(b), 0);
+    struct value destination = value_network_sink(b, sinks);
+    struct value own = value_receive(b, value_part(b, destination, position - 1), root_node(b), 0);
     for (uint32_t i = 1; i < b->plan->parts; i++)
         value_send(b, own, node_at(b, (position - 1 + i) % b->plan->parts + 1), 0);
     for (uint32_t part = 0; part < b->plan->parts; part++)
         if (part != position - 1)
-            receive_buffer.ready =
-                value_receive(b, value_part(b, receive_buffer, part), node_at(b, part + 1), 0)
-                    .ready;
+            destination.ready =
+                value_receive(b, value_part(b, destination, part), node_at(b, part + 1), 0).ready;
     b->measure.part = PLAN_WHOLE;
-    value_deliver(b, receive_buffer, sinks);
+    value_deliver(b, destination, sinks);
 }
 
 void node_broadcast(struct node_builder *b)

@@ -11,13 +11,13 @@ enum node_algorithm node_choose(const struct tuning *tuning, enum collective col
 static void add_algorithm(struct node_builder *b)
 {
     const struct collective_traits *traits = b->traits;
-    bool relays = b->shape->algorithm == NODE_LOGARITHMIC && b->nodes > 1 &&
-                  traits->counts == COUNTS_UNIFORM &&
-                  (traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT]);
+    bool forwards = b->shape->algorithm == NODE_LOGARITHMIC && b->nodes > 1 &&
+                    traits->counts == COUNTS_UNIFORM &&
+                    (traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT]);
     if (traits->reduces)
         (traits->per_rank[SIDE_INPUT] ? node_reduce_scatter : node_reduce)(b);
     else if (traits->per_rank[SIDE_INPUT] || traits->party[SIDE_OUTPUT] != PARTY_ALL)
-        (relays ? node_relay : node_exchange)(b);
+        (forwards ? node_forward : node_exchange)(b);
     else
         (traits->per_rank[SIDE_OUTPUT] ? node_allgather : node_broadcast)(b);
 }
@@ -47,6 +47,6 @@ bool plan_signature_check(struct plan *plan, uint32_t node_count, uint32_t self)
     struct node_shape shape = {.devices = {&host, &host}};
     struct node_builder b = {.plan = plan, .shape = &shape, .nodes = node_count, .self = self};
     plan_reset(plan);
-    node_agree(&b);
+    node_allreduce_summary(&b);
     return plan_finish(plan);
 }

@@ -158,12 +158,12 @@ static struct value receive_subtree(struct node_builder *b, uint32_t node, uint3
 
 /* Recursive doubling: at each level, two subtrees swap their sums. Every node gets the result. */
 static struct value allreduce_doubling(struct node_builder *b, struct value partial,
-                                       struct value receive_buffer)
+                                       struct value destination)
 {
     bool paired = node_is_paired(b, b->self);
     if (paired && b->self % 2 == 0) {
         value_send(b, partial, b->self + 1, TAG_FOLD);
-        return value_receive(b, receive_buffer, b->self + 1, TAG_RESULT);
+        return value_receive(b, destination, b->self + 1, TAG_RESULT);
     }
     if (paired)
         partial = combine(b, (struct value[]){receive_partial(b, b->self - 1, TAG_FOLD), partial});
@@ -175,8 +175,7 @@ static struct value allreduce_doubling(struct node_builder *b, struct value part
         value_send(b, partial, partner, TAG_LEVEL + bit);
         pair[right] = partial;
         pair[!right] = receive_subtree(b, partner, bit, TAG_LEVEL + bit);
-        partial =
-            2 * bit < tree_leaves(b) ? combine(b, pair) : combine_last(b, pair, receive_buffer);
+        partial = 2 * bit < tree_leaves(b) ? combine(b, pair) : combine_last(b, pair, destination);
     }
     if (paired)
         value_send(b, partial, b->self - 1, TAG_RESULT);
@@ -220,19 +219,19 @@ static bool node_receives(const struct node_builder *b, uint32_t node)
 
 /* Finishes this node's part. Returns it in host memory, and makes the landing wait for it. */
 static struct value combine_part(struct node_builder *b, struct value halves[2],
-                                 struct value *receive_buffer)
+                                 struct value *destination)
 {
-    bool on_host = receive_buffer->device == PLAN_HOST;
-    struct value into = on_host ? value_part(b, *receive_buffer, b->self) : value_scratch(b);
+    bool on_host = destination->device == PLAN_HOST;
+    struct value into = on_host ? value_part(b, *destination, b->self) : value_scratch(b);
     struct value result = combine_last(b, halves, into);
-    receive_buffer->ready =
-        (on_host ? result : value_copy(b, result, value_part(b, *receive_buffer, b->self))).ready;
+    destination->ready =
+        (on_host ? result : value_copy(b, result, value_part(b, *destination, b->self))).ready;
     return result;
 }
 
 /* Each node reduces one part and hands it out, so it sends and receives under twice the message. */
 static struct value allreduce_parts(struct node_builder *b, struct value partial,
-                                    struct value receive_buffer)
+                                    struct value destination)
 {
     b->plan->parts = b->nodes;
     for (uint32_t i = 1; i < b->nodes; i++) {
@@ -241,7 +240,7 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
     }
     struct value halves[2];
     collect_halves(b, value_on_host(b, value_part(b, partial, b->self)), TAG_FOLD, halves);
-    struct value result = combine_part(b, halves, &receive_buffer);
+    struct value result = combine_part(b, halves, &destination);
     for (uint32_t i = 1; i < b->nodes; i++)
         if (node_receives(b, (b->self + i) % b->nodes))
             value_send(b, result, (b->self + i) % b->nodes, TAG_RESULT);
@@ -249,11 +248,11 @@ static struct value allreduce_parts(struct node_builder *b, struct value partial
     for (uint32_t node = 0; node_receives(b, b->self) && node < b->nodes; node++) {
         if (node == b->self)
             continue;
-        struct value part = value_receive(b, value_part(b, receive_buffer, node), node, TAG_RESULT);
-        receive_buffer.ready = (uint8_t)max_u64(receive_buffer.ready, part.ready);
+        struct value part = value_receive(b, value_part(b, destination, node), node, TAG_RESULT);
+        destination.ready = (uint8_t)max_u64(destination.ready, part.ready);
     }
     b->measure.part = PLAN_WHOLE;
-    return receive_buffer;
+    return destination;
 }
 
 void node_reduce(struct node_builder *b)
@@ -266,12 +265,12 @@ void node_reduce(struct node_builder *b)
     }
     bool doubling = b->shape->algorithm == NODE_LOGARITHMIC;
     struct value partial = (doubling ? node_partial : node_partial_in_reach)(b, 0);
-    struct value receive_buffer = (doubling ? value_receive_buffer : value_nic_affinity)(b, &sinks);
-    value_deliver(b, (doubling ? allreduce_doubling : allreduce_parts)(b, partial, receive_buffer),
+    struct value destination = (doubling ? value_host_sink : value_network_sink)(b, &sinks);
+    value_deliver(b, (doubling ? allreduce_doubling : allreduce_parts)(b, partial, destination),
                   &sinks);
 }
 
-void node_agree(struct node_builder *b)
+void node_allreduce_summary(struct node_builder *b)
 {
     struct sinks sinks;
     sinks_of_one(b, &sinks, 0, 0);

@@ -83,14 +83,14 @@ static uint32_t sinks_find_host(const struct sinks *sinks)
     return index;
 }
 
-struct value value_receive_buffer(struct node_builder *b, struct sinks *sinks)
+struct value value_host_sink(struct node_builder *b, struct sinks *sinks)
 {
     uint32_t index = sinks_find_host(sinks);
     return index < sinks->count ? sinks_take(sinks, index) : value_scratch(b);
 }
 
 /* Blocks take turns among the GPUs, and so among the network cards beside them. */
-struct value value_nic_affinity(struct node_builder *b, struct sinks *sinks)
+struct value value_network_sink(struct node_builder *b, struct sinks *sinks)
 {
     bool any_gpu = b->shape->reached_gpus && sinks_find_host(sinks) == sinks->count;
     for (uint32_t i = 0; any_gpu && i < sinks->count; i++) {
@@ -98,7 +98,7 @@ struct value value_nic_affinity(struct node_builder *b, struct sinks *sinks)
         if (value_is_reached(b, sinks->values[index]))
             return sinks_take(sinks, index);
     }
-    return value_receive_buffer(b, sinks);
+    return value_host_sink(b, sinks);
 }
 
 /* Adds the step at the first stage that its inputs allow. Returns the stage after it is due. */
@@ -152,7 +152,7 @@ struct value value_in_reach(struct node_builder *b, struct value value)
     return value_is_reached(b, value) ? value : value_in_scratch(b, value);
 }
 
-static int maker_of(const struct node_builder *b, int16_t device)
+static int vendor_of(const struct node_builder *b, int16_t device)
 {
     return device == PLAN_HOST ? -1 : device < 64 && b->shape->hip_gpus >> device & 1;
 }
@@ -163,7 +163,7 @@ void value_deliver(struct node_builder *b, struct value value, const struct sink
     uint32_t beside_count = 0, host_count = 0;
     for (uint32_t i = 0; i < sinks->count; i++) {
         struct value sink = sinks->values[i];
-        bool bounces = maker_of(b, sink.device) != maker_of(b, value.device);
+        bool bounces = vendor_of(b, sink.device) != vendor_of(b, value.device);
         if (bounces)
             bounced = value_in_scratch(b, bounced);
         if (sink.device == PLAN_HOST)
@@ -218,7 +218,7 @@ struct value value_receive(struct node_builder *b, struct value into, uint32_t n
 struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
                                uint32_t tag)
 {
-    struct value value = value_receive(b, value_nic_affinity(b, sinks), node, tag);
+    struct value value = value_receive(b, value_network_sink(b, sinks), node, tag);
     value_deliver(b, value, sinks);
     return value;
 }

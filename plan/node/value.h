@@ -69,10 +69,10 @@ struct value value_scratch_for_partial(struct node_builder *b);
 bool value_is_reached(const struct node_builder *b, struct value value);
 
 /* Host memory for a result: a sink, which is then removed, or else scratch. */
-struct value value_receive_buffer(struct node_builder *b, struct sinks *sinks);
+struct value value_host_sink(struct node_builder *b, struct sinks *sinks);
 
 /* The same for what only the network writes, which may be a sink on a GPU too. */
-struct value value_nic_affinity(struct node_builder *b, struct sinks *sinks);
+struct value value_network_sink(struct node_builder *b, struct sinks *sinks);
 
 /* The value in host memory, or where the network reaches it: itself, or a copy. */
 struct value value_on_host(struct node_builder *b, struct value value);
@@ -99,8 +99,8 @@ struct value value_receive(struct node_builder *b, struct value into, uint32_t n
 /* The algorithms. */
 void node_reduce(struct node_builder *b);
 void node_reduce_scatter(struct node_builder *b);
-void node_agree(struct node_builder *b);
+void node_allreduce_summary(struct node_builder *b);
 void node_broadcast(struct node_builder *b);
 void node_allgather(struct node_builder *b);
 void node_exchange(struct node_builder *b);
-void node_relay(struct node_builder *b);
+void node_forward(struct node_builder *b);

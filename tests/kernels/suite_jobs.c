@@ -73,7 +73,7 @@ static struct reduce_job random_job(coll_dtype dtype, coll_op op)
     job.count = 1 + random_below(random_below(8) ? 400 : 6000 / dtype_size(dtype));
     job.saturate = dtype == COLL_FLOAT16 && random_below(2);
     job.streaming = random_below(2);
-    job.claiming = job.count % 2;
+    job.prefetching = job.count % 2;
     return job;
 }
 

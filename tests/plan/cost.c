@@ -121,14 +121,14 @@ static void tally_round(struct tally *tally, const struct node_shape *shape, str
                 .device = PLAN_HOST};
     }
     require(plan_node(plan, shape));
-    struct executor executor = {.run = {.plan = plan,
-                                        .views = views,
-                                        .arithmetic = *arithmetic,
-                                        .count = count,
-                                        .chunk_bytes = chunk_bytes,
-                                        .scratch = nowhere,
-                                        .backend = tally_work,
-                                        .context = tally}};
+    struct executor executor = {.execution = {.plan = plan,
+                                              .views = views,
+                                              .arithmetic = *arithmetic,
+                                              .count = count,
+                                              .chunk_bytes = chunk_bytes,
+                                              .scratch = nowhere,
+                                              .backend = tally_work,
+                                              .context = tally}};
     executor_start(&executor);
     while (!executor_done(&executor))
         require(executor_advance(&executor));

@@ -160,15 +160,15 @@ static void daemon_equip(struct actor *actor)
                             .device = PLAN_HOST,
                             .pinned = true,
                             .bytes = executor_scratch_bytes(&actor->executor)};
-    actor->executor.run.scratch = memory_add(world, &region, actor);
-    memory_allow_writes(world, actor->executor.run.scratch, region.bytes);
+    actor->executor.execution.scratch = memory_add(world, &region, actor);
+    memory_allow_writes(world, actor->executor.execution.scratch, region.bytes);
     actor->label_mask = power_of_two_floor(actor->plan.step_count * actor->executor.rounds + 1) - 1;
     actor->labels = world_allocate(world, actor->label_mask + 1, sizeof(void *));
 }
 
 static void actor_bind(struct actor *actor)
 {
-    actor->executor.run = (struct execution){
+    actor->executor.execution = (struct execution){
         .plan = &actor->plan,
         .views = actor->role == ROLE_STAGER ? actor_rank(actor)->views : actor->node->views,
         .arithmetic = actor_arithmetic(actor),

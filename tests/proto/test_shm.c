@@ -129,24 +129,24 @@ static void queue_heads_go_by_ticket(void **state UNUSED)
 
 static void history_keeps_the_latest_calls(void **state UNUSED)
 {
-    struct record record = {.seq = 1, .op_queue = 4}, found;
+    struct call_record record = {.seq = 1, .op_queue = 4}, found;
     assert_false(rank_block_last_call(theirs.rank_blocks, COLLECTIVE_OP_QUEUE, &found));
     rank_block_record(mine.rank_blocks, &record, 100);
     record.seq = 2;
     rank_block_record(mine.rank_blocks, &record, 20)->lane = LANE_DAEMON;
-    for (uint64_t turn = 1; turn <= SHM_HISTORY; turn++) {
+    for (uint64_t turn = 1; turn <= SHM_RECORDER_CALLS; turn++) {
         assert_true(rank_block_last_call(theirs.rank_blocks, 4, &found));
         assert_int_equal(found.seq, 2);
         assert_int_equal(found.lane, LANE_DAEMON);
-        rank_block_record(mine.rank_blocks, &(struct record){.seq = turn}, 0);
+        rank_block_record(mine.rank_blocks, &(struct call_record){.seq = turn}, 0);
     }
     assert_false(rank_block_last_call(theirs.rank_blocks, 4, &found));
     assert_int_equal(theirs.rank_blocks->bytes, 120);
 
-    rank_block_record(mine.rank_blocks, &(struct record){.signature.collective = COLLECTIVE_COUNT},
-                      0);
+    rank_block_record(mine.rank_blocks,
+                      &(struct call_record){.signature.collective = COLLECTIVE_COUNT}, 0);
     assert_true(rank_block_last_call(theirs.rank_blocks, COLLECTIVE_OP_QUEUE, &found));
-    assert_int_equal(found.seq, SHM_HISTORY);
+    assert_int_equal(found.seq, SHM_RECORDER_CALLS);
 }
 
 static void only_sleepers_ring_the_bell(void **state UNUSED)
@@ -155,7 +155,7 @@ static void only_sleepers_ring_the_bell(void **state UNUSED)
     uint32_t bell = shm_prepare_sleep(&mine, 1);
     assert_int_equal(bell, 0);
     shm_wake(&theirs, member_bit(0) | member_bit(2));
-    assert_int_equal(mine.header->bell, bell);
+    assert_int_equal(mine.header->futex, bell);
 
     uint64_t deadline = clock_now() + MILLISECOND;
     shm_sleep(&mine, 1, bell, deadline);

@@ -126,8 +126,8 @@ static int run(const struct invocation *invocation)
 {
     uint64_t calls = DEFAULT_CALLS;
     const char *given = invocation->options[CALLS];
-    if (given && (!text_to_number(given, SHM_HISTORY, &calls) || !calls)) {
-        program_complain("--calls takes a number from 1 to %d", SHM_HISTORY);
+    if (given && (!text_to_number(given, SHM_RECORDER_CALLS, &calls) || !calls)) {
+        program_complain("--calls takes a number from 1 to %d", SHM_RECORDER_CALLS);
         return EXIT_USAGE;
     }
     json_auto_t *answer = NULL;

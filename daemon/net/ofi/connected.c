@@ -19,7 +19,7 @@
 
 #define EVENTS_PER_POLL 16
 #define READS_TO_DRAIN 64
-#define PRIVATE_DATA_BYTES 256
+#define CM_DATA_BYTES 256
 
 static struct msg_connection *connection_new(struct connected_port *port)
 {
@@ -59,7 +59,7 @@ void connection_mark_up(struct msg_connection *connection)
     connection->up = true;
     if (!connection->ended)
         connection->port->handshakes--;
-    if (connection->base.owner && !connection->deaf)
+    if (connection->base.owner && !connection->is_cut)
         connection->port->events->up(connection->base.owner);
 }
 
@@ -92,8 +92,8 @@ static void connection_free(struct msg_connection *connection)
     free(connection);
 }
 
-static int connection_dial(struct msg_connection *connection, const struct link_address *address,
-                           const uint8_t *private_data)
+static int connection_connect(struct msg_connection *connection, const struct link_address *address,
+                              const uint8_t *private_data)
 {
     struct fabric *fabric = &connection->port->fabric;
     if (address->length != connection->port->base.address.length)
@@ -124,7 +124,7 @@ static struct link *connected_connect(struct link_port *port, const struct link_
     if (!connection)
         return NULL;
     connection->base.owner = owner;
-    int error = connection_dial(connection, address, private_data);
+    int error = connection_connect(connection, address, private_data);
     if (error)
         connection_fail(connection, error);
     return &connection->base;
@@ -134,13 +134,13 @@ static void connected_cut(struct link *link, const char *why)
 {
     struct msg_connection *connection = connection_of(link);
     /* The owner's reason, found in the last packets, says more than the end of the stream. */
-    if (connection->ended && !connection->deaf)
+    if (connection->ended && !connection->is_cut)
         snprintf(connection->why, sizeof(connection->why), "%s", why);
-    connection->deaf = true;
+    connection->is_cut = true;
     connection_end(connection, why);
 }
 
-static void connected_answer(struct connected_port *port, struct fi_info *info,
+static void connected_accept(struct connected_port *port, struct fi_info *info,
                              const uint8_t *private_data, size_t bytes)
 {
     struct msg_connection *connection =
@@ -149,7 +149,8 @@ static void connected_answer(struct connected_port *port, struct fi_info *info,
         fi_reject(port->listener, info->handle, NULL, 0);
         return;
     }
-    uint8_t refusal = port->events->called(port->context, &connection->base, private_data);
+    uint8_t refusal =
+        port->events->connect_requested(port->context, &connection->base, private_data);
     int error = refusal ? -FI_ECONNREFUSED : connection_open_endpoint(connection, info);
     if (!error)
         error = fi_accept(connection->endpoint, NULL, 0);
@@ -171,7 +172,7 @@ static struct msg_connection *connected_find(struct connected_port *port,
 
 static bool connected_read_event_error(struct connected_port *port)
 {
-    uint8_t data[PRIVATE_DATA_BYTES] = {0};
+    uint8_t data[CM_DATA_BYTES] = {0};
     struct fi_eq_err_entry entry = {.err_data = data, .err_data_size = sizeof(data)};
     if (fi_eq_readerr(port->event_queue, &entry, 0) < 0)
         return false;
@@ -186,8 +187,7 @@ static bool connected_read_event_error(struct connected_port *port)
 
 static bool connected_read_event(struct connected_port *port)
 {
-    _Alignas(struct fi_eq_cm_entry)
-        uint8_t buffer[sizeof(struct fi_eq_cm_entry) + PRIVATE_DATA_BYTES];
+    _Alignas(struct fi_eq_cm_entry) uint8_t buffer[sizeof(struct fi_eq_cm_entry) + CM_DATA_BYTES];
     struct fi_eq_cm_entry *entry = (struct fi_eq_cm_entry *)buffer;
     uint32_t event = 0;
 
@@ -200,7 +200,7 @@ static bool connected_read_event(struct connected_port *port)
         return false;
 
     if (event == FI_CONNREQ) {
-        connected_answer(port, entry->info, entry->data, (size_t)bytes - sizeof(*entry));
+        connected_accept(port, entry->info, entry->data, (size_t)bytes - sizeof(*entry));
         libfabric.free_info(entry->info);
         return true;
     }
@@ -284,8 +284,8 @@ static void connected_close(struct link_port *base)
 static const struct link_functions connected_functions = {
     .connect = connected_connect,
     .cut = connected_cut,
-    .mr_register = connected_register,
-    .mr_deregister = connected_deregister,
+    .register_memory = connected_register_memory,
+    .deregister_memory = connected_deregister_memory,
     .acquire_packet = connected_acquire_packet,
     .send = connected_send,
     .write = connected_write,

@@ -31,13 +31,13 @@ struct msg_connection {
     struct fid_ep *endpoint;
     struct list in_port, in_stalled;
     bool up, ended;
-    bool deaf; /* cut: packets that have arrived are dropped too */
+    bool is_cut; /* cut: packets that have arrived are dropped too */
     uint8_t refusal;
     char why[NET_WHY_BYTES];
 
     /* Every operation is on one of these lists, or is the claimed packet. */
     struct list waiting_receives, waiting_transmits, posted;
-    struct msg_operation *claimed;
+    struct msg_operation *acquired;
     unsigned packets, writes; /* under way */
     size_t write_bytes;
     unsigned injected; /* packets since the last one that had a completion */
@@ -65,9 +65,9 @@ bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);
 void connected_free_spares(struct connected_port *port);
 
-int connected_register(struct link *link, const struct link_buffer *buffer,
-                       struct link_target *target, struct link_region **region);
-void connected_deregister(struct link_port *port, struct link_region *region);
+int connected_register_memory(struct link *link, const struct link_buffer *buffer,
+                              struct link_target *target, struct link_region **region);
+void connected_deregister_memory(struct link_port *port, struct link_region *region);
 uint8_t *connected_acquire_packet(struct link *link);
 void connected_send(struct link *link, size_t bytes);
 int connected_write(struct link *link, const struct link_buffer *buffer,

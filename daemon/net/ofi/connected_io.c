@@ -222,9 +222,9 @@ void connection_drop_operations(struct msg_connection *connection)
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_for_each(struct msg_operation, operation, lists[i], in_list)
             operation_fail(operation, FI_ECANCELED);
-    if (connection->claimed)
-        operation_recycle(connection->claimed);
-    connection->claimed = NULL;
+    if (connection->acquired)
+        operation_recycle(connection->acquired);
+    connection->acquired = NULL;
 }
 
 static void operation_complete(struct msg_operation *operation, size_t received_bytes)
@@ -232,7 +232,7 @@ static void operation_complete(struct msg_operation *operation, size_t received_
     struct msg_connection *connection = operation->connection;
     if (operation->kind == OPERATION_RECEIVE) {
         connection_mark_up(connection); /* a packet can overtake the event */
-        if (connection->base.owner && !connection->deaf)
+        if (connection->base.owner && !connection->is_cut)
             connection->port->events->received(connection->base.owner, operation->data,
                                                min_u64(received_bytes, LINK_PACKET_BYTES));
         operation_submit(operation);
@@ -289,17 +289,17 @@ bool connected_read_completions(struct connected_port *port)
     return true;
 }
 
-int connected_register(struct link *link, const struct link_buffer *buffer,
-                       struct link_target *target, struct link_region **region)
+int connected_register_memory(struct link *link, const struct link_buffer *buffer,
+                              struct link_target *target, struct link_region **region)
 {
     struct fid_mr *registered = NULL;
-    int error =
-        fabric_register(&connection_of(link)->port->fabric, NULL, buffer, target, &registered);
+    int error = fabric_register_target(&connection_of(link)->port->fabric, NULL, buffer, target,
+                                       &registered);
     *region = (struct link_region *)registered;
     return error;
 }
 
-void connected_deregister(UNUSED struct link_port *port, struct link_region *region)
+void connected_deregister_memory(UNUSED struct link_port *port, struct link_region *region)
 {
     fi_close(&((struct fid_mr *)region)->fid);
 }
@@ -309,10 +309,10 @@ uint8_t *connected_acquire_packet(struct link *link)
     struct msg_connection *connection = connection_of(link);
     if (connection->ended || connection->packets >= PACKETS_PER_LINK)
         return NULL;
-    if (!connection->claimed)
-        connection->claimed = packet_take(connection, OPERATION_PACKET);
-    if (connection->claimed)
-        return connection->claimed->data;
+    if (!connection->acquired)
+        connection->acquired = packet_take(connection, OPERATION_PACKET);
+    if (connection->acquired)
+        return connection->acquired->data;
     connection_fail(connection, FI_ENOMEM);
     return NULL;
 }
@@ -329,10 +329,10 @@ static bool connection_inject(struct msg_connection *connection, const uint8_t *
 void connected_send(struct link *link, size_t bytes)
 {
     struct msg_connection *connection = connection_of(link);
-    struct msg_operation *packet = connection->claimed;
+    struct msg_operation *packet = connection->acquired;
     if (connection_inject(connection, packet->data, bytes))
         return;
-    connection->claimed = NULL;
+    connection->acquired = NULL;
     connection->injected = 0;
     connection->packets++;
     packet->bytes = bytes;

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #define HEARTBEAT_TIME (1 * SECOND)
-#define CALL_BYTES (2 * (1 + LINK_ADDRESS_BYTES) + LINK_PRIVATE_DATA_BYTES)
+#define CONNECT_REQUEST_BYTES (2 * (1 + LINK_ADDRESS_BYTES) + LINK_PRIVATE_DATA_BYTES)
 
 /* Where no descriptor tells of work, a nap lasts this fraction of the time since the last. */
 #define NAP_FRACTION 16
@@ -16,11 +16,12 @@ struct connect_request {
     uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 
-static void serialize_call(struct serializer *serializer, struct connect_request *call)
+static void serialize_connect_request(struct serializer *serializer,
+                                      struct connect_request *request)
 {
-    serialize_address(serializer, &call->address);
-    serialize_address(serializer, &call->bulk_address);
-    serialize_bytes(serializer, call->private_data, sizeof(call->private_data));
+    serialize_address(serializer, &request->address);
+    serialize_address(serializer, &request->bulk_address);
+    serialize_bytes(serializer, request->private_data, sizeof(request->private_data));
 }
 
 struct virtual_conn *virtual_conn_find(const struct connectionless_port *port, uint64_t token)
@@ -32,71 +33,70 @@ struct virtual_conn *virtual_conn_find(const struct connectionless_port *port, u
 static struct virtual_conn *virtual_conn_new(struct connectionless_port *port, uint64_t token,
                                              enum virtual_conn_state state)
 {
-    struct virtual_conn *virtual_conn = calloc(1, sizeof(*virtual_conn));
-    if (!virtual_conn)
+    struct virtual_conn *conn = calloc(1, sizeof(*conn));
+    if (!conn)
         return NULL;
-    virtual_conn->port = port;
-    virtual_conn->state = state;
-    struct list *lists[] = {&virtual_conn->in_stalled,     &virtual_conn->backlog,
-                            &virtual_conn->ready,          &virtual_conn->early,
-                            &virtual_conn->waiting_writes, &virtual_conn->posted_writes,
-                            &virtual_conn->regions};
+    conn->port = port;
+    conn->state = state;
+    struct list *lists[] = {&conn->in_stalled, &conn->backlog,        &conn->ready,
+                            &conn->early,      &conn->waiting_writes, &conn->posted_writes,
+                            &conn->regions};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
-    list_append(&port->live, &virtual_conn->in_port);
-    hash_table_insert(&port->by_token, &virtual_conn->in_table, token);
-    return virtual_conn;
+    list_append(&port->live, &conn->in_port);
+    hash_table_insert(&port->by_token, &conn->in_table, token);
+    return conn;
 }
 
-static void virtual_conn_free(struct virtual_conn *virtual_conn)
+static void virtual_conn_free(struct virtual_conn *conn)
 {
-    messages_drop(virtual_conn);
-    if (virtual_conn->av_entry)
-        virtual_conn->av_entry->users--;
-    list_remove(&virtual_conn->in_stalled);
-    list_remove(&virtual_conn->in_port);
-    free(virtual_conn->packet);
-    free(virtual_conn);
+    messages_drop(conn);
+    if (conn->av_entry)
+        conn->av_entry->users--;
+    list_remove(&conn->in_stalled);
+    list_remove(&conn->in_port);
+    free(conn->packet);
+    free(conn);
 }
 
 /* Ends it without a word to the other side. */
-static void virtual_conn_forsake(struct virtual_conn *virtual_conn, const char *why)
+static void virtual_conn_end_silently(struct virtual_conn *conn, const char *why)
 {
-    if (!virtual_conn_is_live(virtual_conn))
+    if (!virtual_conn_is_live(conn))
         return;
-    virtual_conn->state = VIRTUAL_CONN_ENDED;
-    virtual_conn->silent_ticks = 0;
-    snprintf(virtual_conn->why, sizeof(virtual_conn->why), "%s", why);
-    messages_drop(virtual_conn);
-    hash_table_remove(&virtual_conn->port->by_token, &virtual_conn->in_table);
-    list_remove(&virtual_conn->in_port);
-    list_append(&virtual_conn->port->ended, &virtual_conn->in_port);
+    conn->state = VIRTUAL_CONN_ENDED;
+    conn->silent_ticks = 0;
+    snprintf(conn->why, sizeof(conn->why), "%s", why);
+    messages_drop(conn);
+    hash_table_remove(&conn->port->by_token, &conn->in_table);
+    list_remove(&conn->in_port);
+    list_append(&conn->port->ended, &conn->in_port);
 }
 
-void virtual_conn_end(struct virtual_conn *virtual_conn, const char *why)
+void virtual_conn_end(struct virtual_conn *conn, const char *why)
 {
-    if (!virtual_conn_is_live(virtual_conn))
+    if (!virtual_conn_is_live(conn))
         return;
-    virtual_conn_forsake(virtual_conn, why);
-    if (virtual_conn->is_known)
-        messages_send(virtual_conn, MESSAGE_END, NULL, 0);
+    virtual_conn_end_silently(conn, why);
+    if (conn->is_known)
+        messages_send(conn, MESSAGE_END, NULL, 0);
 }
 
-void virtual_conn_fail(struct virtual_conn *virtual_conn, int error)
+void virtual_conn_fail(struct virtual_conn *conn, int error)
 {
-    virtual_conn_end(virtual_conn, libfabric.describe(abs(error)));
+    virtual_conn_end(conn, libfabric.describe(abs(error)));
 }
 
-void virtual_conn_stall(struct virtual_conn *virtual_conn)
+void virtual_conn_stall(struct virtual_conn *conn)
 {
-    if (list_empty(&virtual_conn->in_stalled))
-        list_append(&virtual_conn->port->stalled, &virtual_conn->in_stalled);
+    if (list_empty(&conn->in_stalled))
+        list_append(&conn->port->stalled, &conn->in_stalled);
 }
 
-void virtual_conn_mark_up(struct virtual_conn *virtual_conn)
+void virtual_conn_mark_up(struct virtual_conn *conn)
 {
-    virtual_conn->state = VIRTUAL_CONN_UP;
-    virtual_conn->port->events->up(virtual_conn->base.owner);
+    conn->state = VIRTUAL_CONN_UP;
+    conn->port->events->up(conn->base.owner);
 }
 
 static struct link *connectionless_connect(struct link_port *base,
@@ -105,68 +105,67 @@ static struct link *connectionless_connect(struct link_port *base,
                                            void *owner)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    struct virtual_conn *virtual_conn = virtual_conn_new(
-        port, random_take(&port->fabric.random, sizeof(uint64_t)), VIRTUAL_CONN_CALLING);
-    if (!virtual_conn)
+    struct virtual_conn *conn = virtual_conn_new(
+        port, random_take(&port->fabric.random, sizeof(uint64_t)), VIRTUAL_CONN_CONNECTING);
+    if (!conn)
         return NULL;
-    virtual_conn->base.owner = owner;
+    conn->base.owner = owner;
     int error = bulk_open(port);
-    if (error ||
-        (error = rdm_endpoint_av_entry(&port->messages, address, &virtual_conn->av_entry))) {
-        virtual_conn_fail(virtual_conn, error);
-        return &virtual_conn->base;
+    if (error || (error = rdm_endpoint_resolve(&port->messages, address, &conn->av_entry))) {
+        virtual_conn_fail(conn, error);
+        return &conn->base;
     }
-    uint8_t body[CALL_BYTES];
-    struct connect_request call = {.address = base->address, .bulk_address = port->bulk.address};
+    uint8_t body[CONNECT_REQUEST_BYTES];
+    struct connect_request request = {.address = base->address, .bulk_address = port->bulk.address};
     struct serializer serializer = {.output = body, .size = sizeof(body)};
-    memcpy(call.private_data, private_data, sizeof(call.private_data));
-    serialize_call(&serializer, &call);
-    messages_send(virtual_conn, MESSAGE_CALL, body, serializer.at);
-    bulk_welcome(virtual_conn);
-    return &virtual_conn->base;
+    memcpy(request.private_data, private_data, sizeof(request.private_data));
+    serialize_connect_request(&serializer, &request);
+    messages_send(conn, MESSAGE_CONNECT, body, serializer.at);
+    bulk_pause_if_renewing(conn);
+    return &conn->base;
 }
 
 /* The virtual connection is up only when the caller speaks again: its call may have lain here for
  * long. */
-void virtual_conn_answer(struct connectionless_port *port, uint64_t token, struct serializer *body)
+void virtual_conn_accept(struct connectionless_port *port, uint64_t token, struct serializer *body)
 {
-    struct connect_request call = {0};
-    serialize_call(body, &call);
-    struct virtual_conn *virtual_conn =
-        body->failed ? NULL : virtual_conn_new(port, token, VIRTUAL_CONN_ANSWERING);
-    if (!virtual_conn)
+    struct connect_request request = {0};
+    serialize_connect_request(body, &request);
+    struct virtual_conn *conn =
+        body->failed ? NULL : virtual_conn_new(port, token, VIRTUAL_CONN_ACCEPTING);
+    if (!conn)
         return;
-    int error = rdm_endpoint_av_entry(&port->messages, &call.address, &virtual_conn->av_entry);
-    virtual_conn->is_known = !error;
+    int error = rdm_endpoint_resolve(&port->messages, &request.address, &conn->av_entry);
+    conn->is_known = !error;
     if (error || (error = bulk_open(port))) {
-        virtual_conn_fail(virtual_conn, error);
+        virtual_conn_fail(conn, error);
         return;
     }
-    uint8_t refusal = port->events->called(port->context, &virtual_conn->base, call.private_data);
+    uint8_t refusal =
+        port->events->connect_requested(port->context, &conn->base, request.private_data);
     if (refusal) {
-        virtual_conn_forsake(virtual_conn, "refused");
-        messages_send(virtual_conn, MESSAGE_REFUSE, &refusal, sizeof(refusal));
+        virtual_conn_end_silently(conn, "refused");
+        messages_send(conn, MESSAGE_REFUSE, &refusal, sizeof(refusal));
         return;
     }
-    virtual_conn->bulk_address = call.bulk_address;
-    messages_send_address(virtual_conn, MESSAGE_ACCEPT, port->bulk.address);
-    bulk_welcome(virtual_conn);
+    conn->bulk_address = request.bulk_address;
+    messages_send_address(conn, MESSAGE_ACCEPT, port->bulk.address);
+    bulk_pause_if_renewing(conn);
 }
 
 /* A message about the virtual connection itself. */
-void virtual_conn_hear(struct virtual_conn *virtual_conn, enum message_type type,
-                       struct serializer *body)
+void virtual_conn_handle(struct virtual_conn *conn, enum message_type type, struct serializer *body)
 {
-    bool calling = virtual_conn->state == VIRTUAL_CONN_CALLING;
+    bool connecting = conn->state == VIRTUAL_CONN_CONNECTING;
     if (type == MESSAGE_END) {
-        virtual_conn_forsake(virtual_conn, "the connection was closed");
-    } else if (calling && type == MESSAGE_REFUSE) {
-        serialize_number(body, virtual_conn->refusal);
-        virtual_conn_forsake(virtual_conn, "Connection refused");
-    } else if (calling && type == MESSAGE_ACCEPT) {
-        serialize_address(body, &virtual_conn->bulk_address);
-        virtual_conn_mark_up(virtual_conn);
-        messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
+        virtual_conn_end_silently(conn, "the connection was closed");
+    } else if (connecting && type == MESSAGE_REFUSE) {
+        serialize_number(body, conn->refusal);
+        virtual_conn_end_silently(conn, "Connection refused");
+    } else if (connecting && type == MESSAGE_ACCEPT) {
+        serialize_address(body, &conn->bulk_address);
+        virtual_conn_mark_up(conn);
+        messages_send(conn, MESSAGE_HEARTBEAT, NULL, 0);
     } else {
         body->failed = true;
     }
@@ -180,19 +179,18 @@ static void connectionless_cut(struct link *link, const char *why)
 /* Silence is counted in ticks, so a stall of this daemon's own is not held against its peers. */
 static void connectionless_tick(struct connectionless_port *port)
 {
-    list_for_each(struct virtual_conn, virtual_conn, &port->live, in_port) {
-        if (virtual_conn->state != VIRTUAL_CONN_UP)
+    list_for_each(struct virtual_conn, conn, &port->live, in_port) {
+        if (conn->state != VIRTUAL_CONN_UP)
             continue; /* the owner times calls */
-        if (++virtual_conn->silent_ticks > SILENT_HEARTBEATS)
-            virtual_conn_end(virtual_conn, "it has fallen silent");
-        else if (!virtual_conn->has_spoken && list_empty(&virtual_conn->ready))
-            messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
-        virtual_conn->has_spoken = false;
+        if (++conn->silent_ticks > SILENT_HEARTBEATS)
+            virtual_conn_end(conn, "it has fallen silent");
+        else if (!conn->has_sent && list_empty(&conn->ready))
+            messages_send(conn, MESSAGE_HEARTBEAT, NULL, 0);
+        conn->has_sent = false;
     }
-    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled)
-        if (virtual_conn->state == VIRTUAL_CONN_GONE &&
-            ++virtual_conn->silent_ticks > SILENT_HEARTBEATS)
-            virtual_conn_free(virtual_conn);
+    list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled)
+        if (conn->state == VIRTUAL_CONN_GONE && ++conn->silent_ticks > SILENT_HEARTBEATS)
+            virtual_conn_free(conn);
     rdm_endpoint_tick(&port->messages, SILENT_HEARTBEATS);
     bulk_tick(port);
 }
@@ -209,15 +207,14 @@ static bool connectionless_retry(struct connectionless_port *port, uint64_t now)
         return false;
     port->last_retry = now;
     bool active = false;
-    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled) {
-        active |= messages_issue(virtual_conn);
-        active |= bulk_issue(virtual_conn);
-        if (!list_empty(&virtual_conn->ready) ||
-            (!list_empty(&virtual_conn->waiting_writes) && !virtual_conn->paused))
+    list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled) {
+        active |= messages_issue(conn);
+        active |= bulk_issue(conn);
+        if (!list_empty(&conn->ready) || (!list_empty(&conn->waiting_writes) && !conn->paused))
             continue;
-        list_remove(&virtual_conn->in_stalled);
-        if (virtual_conn->state == VIRTUAL_CONN_GONE)
-            virtual_conn_free(virtual_conn);
+        list_remove(&conn->in_stalled);
+        if (conn->state == VIRTUAL_CONN_GONE)
+            virtual_conn_free(conn);
     }
     return active;
 }
@@ -225,16 +222,16 @@ static bool connectionless_retry(struct connectionless_port *port, uint64_t now)
 static bool connectionless_reap(struct connectionless_port *port)
 {
     bool active = false;
-    list_for_each(struct virtual_conn, virtual_conn, &port->ended, in_port) {
-        if (!bulk_let_go(virtual_conn))
+    list_for_each(struct virtual_conn, conn, &port->ended, in_port) {
+        if (!bulk_release(conn))
             continue;
         active = true;
-        if (virtual_conn->base.owner)
-            port->events->down(virtual_conn->base.owner, virtual_conn->why, virtual_conn->refusal);
-        virtual_conn->state = VIRTUAL_CONN_GONE;
-        list_remove(&virtual_conn->in_port);
-        if (list_empty(&virtual_conn->ready))
-            virtual_conn_free(virtual_conn);
+        if (conn->base.owner)
+            port->events->down(conn->base.owner, conn->why, conn->refusal);
+        conn->state = VIRTUAL_CONN_GONE;
+        list_remove(&conn->in_port);
+        if (list_empty(&conn->ready))
+            virtual_conn_free(conn);
     }
     return active;
 }
@@ -276,16 +273,16 @@ static uint64_t connectionless_may_sleep(struct link_port *base)
 static void connectionless_close(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    list_for_each(struct virtual_conn, virtual_conn, &port->live, in_port)
-        virtual_conn_end(virtual_conn, "");
+    list_for_each(struct virtual_conn, conn, &port->live, in_port)
+        virtual_conn_end(conn, "");
     bulk_close(port);
-    list_for_each(struct virtual_conn, virtual_conn, &port->ended, in_port) {
-        virtual_conn->base.owner = NULL;
-        bulk_let_go(virtual_conn);
-        virtual_conn_free(virtual_conn);
+    list_for_each(struct virtual_conn, conn, &port->ended, in_port) {
+        conn->base.owner = NULL;
+        bulk_release(conn);
+        virtual_conn_free(conn);
     }
-    list_for_each(struct virtual_conn, virtual_conn, &port->stalled, in_stalled)
-        virtual_conn_free(virtual_conn);
+    list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled)
+        virtual_conn_free(conn);
     bulk_free_spares(port);
     messages_close(port);
     fabric_close(&port->fabric);
@@ -296,8 +293,8 @@ static void connectionless_close(struct link_port *base)
 static const struct link_functions connectionless_functions = {
     .connect = connectionless_connect,
     .cut = connectionless_cut,
-    .mr_register = connectionless_register,
-    .mr_deregister = connectionless_deregister,
+    .register_memory = connectionless_register_memory,
+    .deregister_memory = connectionless_deregister_memory,
     .acquire_packet = connectionless_acquire_packet,
     .send = connectionless_send,
     .write = connectionless_write,

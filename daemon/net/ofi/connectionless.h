@@ -25,8 +25,8 @@
 
 enum message_type {
     /* Outside the sequence. */
-    MESSAGE_CALL = 1, /* address, bulk address, greeting */
-    MESSAGE_REFUSE,   /* refusal:1 */
+    MESSAGE_CONNECT = 1, /* address, bulk address, greeting */
+    MESSAGE_REFUSE,      /* refusal:1 */
     MESSAGE_HEARTBEAT,
     MESSAGE_END,
 
@@ -65,8 +65,8 @@ struct connectionless_port {
 };
 
 enum virtual_conn_state {
-    VIRTUAL_CONN_CALLING,
-    VIRTUAL_CONN_ANSWERING,
+    VIRTUAL_CONN_CONNECTING,
+    VIRTUAL_CONN_ACCEPTING,
     VIRTUAL_CONN_UP,
     VIRTUAL_CONN_ENDED, /* down() is due */
     VIRTUAL_CONN_GONE,  /* it only has its last message left to send */
@@ -80,8 +80,8 @@ struct virtual_conn {
     enum virtual_conn_state state;
     struct av_entry *av_entry;
     unsigned silent_ticks;
-    bool has_spoken; /* since the last tick */
-    bool is_known;   /* a message has left, or come */
+    bool has_sent; /* since the last tick */
+    bool is_known; /* a message has left, or come */
     uint8_t refusal;
     char why[NET_WHY_BYTES];
 
@@ -111,31 +111,31 @@ static inline struct virtual_conn *virtual_conn_of(struct link *link)
     return CONTAINER_OF(link, struct virtual_conn, base);
 }
 
-static inline bool virtual_conn_is_live(const struct virtual_conn *virtual_conn)
+static inline bool virtual_conn_is_live(const struct virtual_conn *conn)
 {
-    return virtual_conn->state < VIRTUAL_CONN_ENDED;
+    return conn->state < VIRTUAL_CONN_ENDED;
 }
 
 /* connectionless.c */
 struct virtual_conn *virtual_conn_find(const struct connectionless_port *port, uint64_t token);
-void virtual_conn_answer(struct connectionless_port *port, uint64_t token, struct serializer *body);
-void virtual_conn_mark_up(struct virtual_conn *virtual_conn);
-void virtual_conn_stall(struct virtual_conn *virtual_conn);
-void virtual_conn_hear(struct virtual_conn *virtual_conn, enum message_type type,
-                       struct serializer *body);
-void virtual_conn_end(struct virtual_conn *virtual_conn, const char *why);
-void virtual_conn_fail(struct virtual_conn *virtual_conn, int error);
+void virtual_conn_accept(struct connectionless_port *port, uint64_t token, struct serializer *body);
+void virtual_conn_mark_up(struct virtual_conn *conn);
+void virtual_conn_stall(struct virtual_conn *conn);
+void virtual_conn_handle(struct virtual_conn *conn, enum message_type type,
+                         struct serializer *body);
+void virtual_conn_end(struct virtual_conn *conn, const char *why);
+void virtual_conn_fail(struct virtual_conn *conn, int error);
 
 /* messages.c */
 int messages_open(struct connectionless_port *port);
 void messages_close(struct connectionless_port *port);
 bool messages_poll(struct connectionless_port *port);
-void messages_send(struct virtual_conn *virtual_conn, enum message_type type, const void *body,
+void messages_send(struct virtual_conn *conn, enum message_type type, const void *body,
                    size_t bytes);
-void messages_send_address(struct virtual_conn *virtual_conn, enum message_type type,
+void messages_send_address(struct virtual_conn *conn, enum message_type type,
                            struct link_address address);
-bool messages_issue(struct virtual_conn *virtual_conn);
-void messages_drop(struct virtual_conn *virtual_conn);
+bool messages_issue(struct virtual_conn *conn);
+void messages_drop(struct virtual_conn *conn);
 uint8_t *connectionless_acquire_packet(struct link *link);
 void connectionless_send(struct link *link, size_t bytes);
 
@@ -145,12 +145,12 @@ void bulk_close(struct connectionless_port *port);
 void bulk_free_spares(struct connectionless_port *port);
 bool bulk_poll(struct connectionless_port *port, bool busy);
 void bulk_tick(struct connectionless_port *port);
-void bulk_welcome(struct virtual_conn *virtual_conn);
-void bulk_hear(struct virtual_conn *virtual_conn, enum message_type type, struct serializer *body);
-bool bulk_issue(struct virtual_conn *virtual_conn);
-bool bulk_let_go(struct virtual_conn *virtual_conn);
-int connectionless_register(struct link *link, const struct link_buffer *buffer,
-                            struct link_target *target, struct link_region **region);
-void connectionless_deregister(struct link_port *port, struct link_region *region);
+void bulk_pause_if_renewing(struct virtual_conn *conn);
+void bulk_handle(struct virtual_conn *conn, enum message_type type, struct serializer *body);
+bool bulk_issue(struct virtual_conn *conn);
+bool bulk_release(struct virtual_conn *conn);
+int connectionless_register_memory(struct link *link, const struct link_buffer *buffer,
+                                   struct link_target *target, struct link_region **region);
+void connectionless_deregister_memory(struct link_port *port, struct link_region *region);
 int connectionless_write(struct link *link, const struct link_buffer *buffer,
                          const struct link_target *target, void *cookie);

@@ -8,92 +8,89 @@
 
 #define MAX_AV_ENTRIES 32768
 
-static int rdm_endpoint_open_queues(struct rdm_endpoint *rdm_endpoint)
+static int rdm_endpoint_open_queues(struct rdm_endpoint *rdm)
 {
-    struct fabric *fabric = rdm_endpoint->fabric;
+    struct fabric *fabric = rdm->fabric;
     struct fi_av_attr attributes = {.type = fabric->info->domain_attr->av_type};
-    rdm_endpoint->wakes = !fabric_open_completions(fabric, FI_WAIT_FD, &rdm_endpoint->completions);
-    int error = rdm_endpoint->wakes
-                    ? 0
-                    : fabric_open_completions(fabric, FI_WAIT_NONE, &rdm_endpoint->completions);
-    return error ? error : fi_av_open(fabric->domain, &attributes, &rdm_endpoint->vector, NULL);
+    rdm->wakes = !fabric_open_completions(fabric, FI_WAIT_FD, &rdm->completions);
+    int error = rdm->wakes ? 0 : fabric_open_completions(fabric, FI_WAIT_NONE, &rdm->completions);
+    return error ? error : fi_av_open(fabric->domain, &attributes, &rdm->vector, NULL);
 }
 
-int rdm_endpoint_open(struct rdm_endpoint *rdm_endpoint, struct fabric *fabric)
+int rdm_endpoint_open(struct rdm_endpoint *rdm, struct fabric *fabric)
 {
-    *rdm_endpoint = (struct rdm_endpoint){.fabric = fabric};
-    list_init(&rdm_endpoint->av_entries);
-    size_t length = sizeof(rdm_endpoint->address.bytes);
-    int error = rdm_endpoint_open_queues(rdm_endpoint);
+    *rdm = (struct rdm_endpoint){.fabric = fabric};
+    list_init(&rdm->av_entries);
+    size_t length = sizeof(rdm->address.bytes);
+    int error = rdm_endpoint_open_queues(rdm);
     if (!error)
-        error = fi_endpoint(fabric->domain, fabric->info, &rdm_endpoint->endpoint, NULL);
+        error = fi_endpoint(fabric->domain, fabric->info, &rdm->endpoint, NULL);
     if (!error)
-        error = fi_ep_bind(rdm_endpoint->endpoint, &rdm_endpoint->vector->fid, 0);
+        error = fi_ep_bind(rdm->endpoint, &rdm->vector->fid, 0);
     if (!error)
-        error = fi_ep_bind(rdm_endpoint->endpoint, &rdm_endpoint->completions->fid,
-                           FI_TRANSMIT | FI_RECV);
+        error = fi_ep_bind(rdm->endpoint, &rdm->completions->fid, FI_TRANSMIT | FI_RECV);
     if (!error)
-        error = fi_enable(rdm_endpoint->endpoint);
+        error = fi_enable(rdm->endpoint);
     if (!error)
-        error = fi_getname(&rdm_endpoint->endpoint->fid, rdm_endpoint->address.bytes, &length);
+        error = fi_getname(&rdm->endpoint->fid, rdm->address.bytes, &length);
     if (error)
         return error;
-    rdm_endpoint->address.length = (uint16_t)length;
-    listener_guard(&rdm_endpoint->address);
+    rdm->address.length = (uint16_t)length;
+    listener_guard(&rdm->address);
     return 0;
 }
 
-void rdm_endpoint_close(struct rdm_endpoint *rdm_endpoint)
+void rdm_endpoint_close(struct rdm_endpoint *rdm)
 {
-    if (!rdm_endpoint->fabric)
+    if (!rdm->fabric)
         return;
-    if (rdm_endpoint->wakes)
-        fabric_watch(rdm_endpoint->fabric, &rdm_endpoint->completions->fid, EPOLL_CTL_DEL);
-    fabric_release(rdm_endpoint->endpoint);
-    fabric_release(rdm_endpoint->vector);
-    fabric_release(rdm_endpoint->completions);
-    list_for_each(struct av_entry, av_entry, &rdm_endpoint->av_entries, in_rdm_endpoint)
+    if (rdm->wakes)
+        fabric_watch(rdm->fabric, &rdm->completions->fid, EPOLL_CTL_DEL);
+    fabric_release(rdm->endpoint);
+    fabric_release(rdm->vector);
+    fabric_release(rdm->completions);
+    list_for_each(struct av_entry, av_entry, &rdm->av_entries, in_endpoint)
         free(av_entry);
-    *rdm_endpoint = (struct rdm_endpoint){0};
+    *rdm = (struct rdm_endpoint){0};
 }
 
 /* The provider reads as much as its format has, or up to a zero. */
-static bool rdm_endpoint_understands(const struct rdm_endpoint *rdm_endpoint,
+static bool rdm_endpoint_understands(const struct rdm_endpoint *rdm,
                                      const struct link_address *address)
 {
-    if (rdm_endpoint->fabric->info->addr_format == FI_ADDR_STR)
+    if (rdm->fabric->info->addr_format == FI_ADDR_STR)
         return address->length > 0 && address->bytes[address->length - 1] == '\0';
-    return address->length == rdm_endpoint->address.length;
+    return address->length == rdm->address.length;
 }
 
-static int rdm_endpoint_insert(struct rdm_endpoint *rdm_endpoint,
-                               const struct link_address *address, struct av_entry **av_entry)
+static int rdm_endpoint_insert(struct rdm_endpoint *rdm, const struct link_address *address,
+                               struct av_entry **av_entry)
 {
-    if (!rdm_endpoint_understands(rdm_endpoint, address))
+    if (!rdm_endpoint_understands(rdm, address))
         return -EAFNOSUPPORT;
     struct av_entry *added =
-        rdm_endpoint->av_entry_count < MAX_AV_ENTRIES ? calloc(1, sizeof(*added)) : NULL;
+        rdm->av_entry_count < MAX_AV_ENTRIES ? calloc(1, sizeof(*added)) : NULL;
     if (!added)
         return -FI_ENOMEM;
     _Alignas(struct sockaddr_storage) uint8_t padded[sizeof(struct sockaddr_storage)] = {0};
     memcpy(padded, address->bytes, address->length);
-    int count = fi_av_insert(rdm_endpoint->vector, padded, 1, &added->handle, 0, NULL);
+    int count = fi_av_insert(rdm->vector, padded, 1, &added->handle, 0, NULL);
     if (count != 1) {
         free(added);
         return count < 0 ? count : -FI_EADDRNOTAVAIL;
     }
     added->address = *address;
     added->users = 1;
-    list_append(&rdm_endpoint->av_entries, &added->in_rdm_endpoint);
-    rdm_endpoint->av_entry_count++;
+    list_append(&rdm->av_entries, &added->in_endpoint);
+    rdm->av_entry_count++;
     *av_entry = added;
     return 0;
 }
 
-int rdm_endpoint_av_entry(struct rdm_endpoint *rdm_endpoint, const struct link_address *address,
-                          struct av_entry **av_entry)
+int rdm_endpoint_resolve(struct rdm_endpoint *rdm, const struct link_address *address,
+                         struct av_entry **av_entry)
 {
-    list_for_each(struct av_entry, known, &rdm_endpoint->av_entries, in_rdm_endpoint) {
+    list_for_each(struct av_entry, known, &rdm->av_entries, in_endpoint) {
         if (known->address.length == address->length &&
             memcmp(known->address.bytes, address->bytes, address->length) == 0) {
             known->users++;
@@ -102,30 +99,30 @@ int rdm_endpoint_av_entry(struct rdm_endpoint *rdm_endpoint, const struct link_a
             return 0;
         }
     }
-    return rdm_endpoint_insert(rdm_endpoint, address, av_entry);
+    return rdm_endpoint_insert(rdm, address, av_entry);
 }
 
 /* Not at once, since an injected message may still be on its way through the entry. */
-void rdm_endpoint_tick(struct rdm_endpoint *rdm_endpoint, unsigned patience)
+void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks)
 {
-    if (!rdm_endpoint->endpoint)
+    if (!rdm->endpoint)
         return;
-    list_for_each(struct av_entry, av_entry, &rdm_endpoint->av_entries, in_rdm_endpoint) {
-        if (av_entry->users > 0 || ++av_entry->idle_ticks <= patience)
+    list_for_each(struct av_entry, av_entry, &rdm->av_entries, in_endpoint) {
+        if (av_entry->users > 0 || ++av_entry->idle_ticks <= most_idle_ticks)
             continue;
-        fi_av_remove(rdm_endpoint->vector, &av_entry->handle, 1, 0);
-        list_remove(&av_entry->in_rdm_endpoint);
-        rdm_endpoint->av_entry_count--;
+        fi_av_remove(rdm->vector, &av_entry->handle, 1, 0);
+        list_remove(&av_entry->in_endpoint);
+        rdm->av_entry_count--;
         free(av_entry);
     }
 }
 
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm_endpoint,
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm,
                        void (*complete)(void *context, size_t bytes, int error))
 {
     struct fi_cq_data_entry entries[FABRIC_COMPLETIONS_PER_READ];
     errno = 0; /* tcp 1.17 takes a stale EAGAIN for the result of reading a closed socket */
-    ssize_t count = fi_cq_read(rdm_endpoint->completions, entries, ARRAY_SIZE(entries));
+    ssize_t count = fi_cq_read(rdm->completions, entries, ARRAY_SIZE(entries));
     for (ssize_t i = 0; i < count; i++)
         if (entries[i].op_context && !(entries[i].flags & FI_REMOTE_WRITE))
             complete(entries[i].op_context, entries[i].len, 0);
@@ -133,16 +130,16 @@ bool rdm_endpoint_poll(struct rdm_endpoint *rdm_endpoint,
         return count > 0;
 
     struct fi_cq_err_entry entry = {0};
-    if (fi_cq_readerr(rdm_endpoint->completions, &entry, 0) > 0 && entry.op_context &&
+    if (fi_cq_readerr(rdm->completions, &entry, 0) > 0 && entry.op_context &&
         !(entry.flags & FI_REMOTE_WRITE))
         complete(entry.op_context, 0, entry.err ? abs(entry.err) : FI_EIO);
     return true;
 }
 
-bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm_endpoint)
+bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm)
 {
-    if (!rdm_endpoint->wakes)
+    if (!rdm->wakes)
         return true;
-    struct fid *queue = &rdm_endpoint->completions->fid;
-    return fi_trywait(rdm_endpoint->fabric->fabric, &queue, 1) == FI_SUCCESS;
+    struct fid *queue = &rdm->completions->fid;
+    return fi_trywait(rdm->fabric->fabric, &queue, 1) == FI_SUCCESS;
 }

@@ -6,7 +6,7 @@
 
 /* An entry of the address vector. Providers differ on what inserting an address twice means. */
 struct av_entry {
-    struct list in_rdm_endpoint;
+    struct list in_endpoint;
     struct link_address address;
     fi_addr_t handle;
     unsigned users;
@@ -25,20 +25,20 @@ struct rdm_endpoint {
 };
 
 /* rdm_endpoint_close() must follow, after a failure too. */
-int rdm_endpoint_open(struct rdm_endpoint *rdm_endpoint, struct fabric *fabric);
+int rdm_endpoint_open(struct rdm_endpoint *rdm, struct fabric *fabric);
 
 /* The provider lets go of all that was posted. Frees the contacts, used or not. */
-void rdm_endpoint_close(struct rdm_endpoint *rdm_endpoint);
+void rdm_endpoint_close(struct rdm_endpoint *rdm);
 
 /* The caller counts as a user. */
-int rdm_endpoint_av_entry(struct rdm_endpoint *rdm_endpoint, const struct link_address *address,
-                          struct av_entry **av_entry);
+int rdm_endpoint_resolve(struct rdm_endpoint *rdm, const struct link_address *address,
+                         struct av_entry **av_entry);
 
 /* Forgets contacts that nobody has used for that many calls. */
-void rdm_endpoint_tick(struct rdm_endpoint *rdm_endpoint, unsigned patience);
+void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks);
 
 /* Drives the provider, and calls complete() for each operation that is over; error is positive. */
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm_endpoint,
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm,
                        void (*complete)(void *context, size_t bytes, int error));
 
-bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm_endpoint);
+bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm);

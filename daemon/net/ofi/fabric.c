@@ -123,8 +123,9 @@ static int register_with_key(struct fabric *fabric, struct fid_ep *endpoint,
     return error;
 }
 
-static int fabric_mr_reg(struct fabric *fabric, struct fid_ep *endpoint,
-                         const struct link_buffer *buffer, uint64_t access, struct fid_mr **region)
+static int register_with_random_key(struct fabric *fabric, struct fid_ep *endpoint,
+                                    const struct link_buffer *buffer, uint64_t access,
+                                    struct fid_mr **region)
 {
     int error = -FI_ENOKEY; /* the key is taken */
     *region = NULL;
@@ -136,11 +137,11 @@ static int fabric_mr_reg(struct fabric *fabric, struct fid_ep *endpoint,
     return error == -FI_EAGAIN ? -FI_ENOMEM : error;
 }
 
-int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
-                    const struct link_buffer *buffer, struct link_target *target,
-                    struct fid_mr **region)
+int fabric_register_target(struct fabric *fabric, struct fid_ep *endpoint,
+                           const struct link_buffer *buffer, struct link_target *target,
+                           struct fid_mr **region)
 {
-    int error = fabric_mr_reg(fabric, endpoint, buffer, FI_REMOTE_WRITE, region);
+    int error = register_with_random_key(fabric, endpoint, buffer, FI_REMOTE_WRITE, region);
     if (error)
         return error;
     target->address = fabric_needs(fabric, FI_MR_VIRT_ADDR) ? (uintptr_t)buffer->data : 0;
@@ -148,8 +149,9 @@ int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
     return 0;
 }
 
-int fabric_register_again(struct fabric *fabric, struct fid_ep *endpoint,
-                          const struct link_buffer *buffer, uint64_t key, struct fid_mr **region)
+int fabric_register_target_again(struct fabric *fabric, struct fid_ep *endpoint,
+                                 const struct link_buffer *buffer, uint64_t key,
+                                 struct fid_mr **region)
 {
     return register_with_key(fabric, endpoint, buffer, FI_REMOTE_WRITE, key, region);
 }
@@ -160,13 +162,13 @@ int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,
     *region = NULL;
     if (buffer->memory == NET_MEMORY_HOST && !fabric_needs(fabric, FI_MR_LOCAL))
         return 0;
-    return fabric_mr_reg(fabric, endpoint, buffer, access, region);
+    return register_with_random_key(fabric, endpoint, buffer, access, region);
 }
 
 bool fabric_reaches(struct fabric *fabric, const struct link_buffer *buffer)
 {
     struct fid_mr *region = NULL;
-    int error = fabric_mr_reg(fabric, NULL, buffer, FI_WRITE | FI_REMOTE_WRITE, &region);
+    int error = register_with_random_key(fabric, NULL, buffer, FI_WRITE | FI_REMOTE_WRITE, &region);
     fabric_release(region);
     return !error;
 }

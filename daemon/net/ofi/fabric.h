@@ -57,13 +57,14 @@ static inline bool fabric_needs(const struct fabric *fabric, int memory_mode)
  * Opens memory to writes through an endpoint, which matters only with FI_MR_ENDPOINT. The key is
  * unguessable if the provider lets us choose.
  */
-int fabric_register(struct fabric *fabric, struct fid_ep *endpoint,
-                    const struct link_buffer *buffer, struct link_target *target,
-                    struct fid_mr **region);
+int fabric_register_target(struct fabric *fabric, struct fid_ep *endpoint,
+                           const struct link_buffer *buffer, struct link_target *target,
+                           struct fid_mr **region);
 
 /* The same under a key that we chose before. */
-int fabric_register_again(struct fabric *fabric, struct fid_ep *endpoint,
-                          const struct link_buffer *buffer, uint64_t key, struct fid_mr **region);
+int fabric_register_target_again(struct fabric *fabric, struct fid_ep *endpoint,
+                                 const struct link_buffer *buffer, uint64_t key,
+                                 struct fid_mr **region);
 
 /* Registers memory that only this side names. Leaves NULL if the provider needs no region. */
 int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,

@@ -24,8 +24,8 @@
 
 #define SILENCE_SECONDS 30
 #define REQUEST_HEADER_BYTES 32
-#define PATIENCE_MS 2
-#define PATIENCE_PAUSE (100 * MILLISECOND)
+#define REQUEST_WAIT_MS 2
+#define PAUSE_AFTER_VAIN_WAIT (100 * MILLISECOND)
 
 static bool socket_is_guarded(int fd)
 {
@@ -46,13 +46,13 @@ static int socket_unread(int fd)
  * honest one's request is then close behind. Waiting in vain takes a small share of the time at
  * most.
  */
-static bool caller_has_asked(int fd)
+static bool request_has_arrived(int fd)
 {
-    static _Thread_local uint64_t patient_from;
-    if (!socket_unread(fd) && clock_now() >= patient_from) {
-        poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, PATIENCE_MS);
+    static _Thread_local uint64_t may_wait_from;
+    if (!socket_unread(fd) && clock_now() >= may_wait_from) {
+        poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, REQUEST_WAIT_MS);
         if (socket_unread(fd) <= REQUEST_HEADER_BYTES)
-            patient_from = clock_now() + PATIENCE_PAUSE;
+            may_wait_from = clock_now() + PAUSE_AFTER_VAIN_WAIT;
     }
     return socket_unread(fd) > REQUEST_HEADER_BYTES;
 }
@@ -62,7 +62,7 @@ __attribute__((visibility("default"))) int accept(int listener, __SOCKADDR_ARG a
                                                   socklen_t *restrict length)
 {
     int fd = accept4(listener, address, length, 0);
-    if (fd < 0 || !socket_is_guarded(listener) || caller_has_asked(fd))
+    if (fd < 0 || !socket_is_guarded(listener) || request_has_arrived(fd))
         return fd;
     close(fd);
     errno = EAGAIN;

@@ -18,7 +18,7 @@
 #define WORTH_INJECTING (4 * KIB)
 #define SHORTEST_LIMIT 256 /* a call must fit */
 
-struct header {
+struct message_header {
     uint64_t token;
     uint16_t sequence;     /* this message's, or the next one's if it has none */
     uint16_t acknowledged; /* the sequence number that its sender expects next */
@@ -31,12 +31,12 @@ struct datagram {
     struct connectionless_port *port;
     struct av_entry *av_entry; /* of a send that is posted; NULL for a receive */
     struct fid_mr *region;
-    struct header header;
+    struct message_header header;
     size_t bytes;
     uint8_t buffer[];
 };
 
-static inline void serialize_header(struct serializer *serializer, struct header *header)
+static inline void serialize_header(struct serializer *serializer, struct message_header *header)
 {
     serialize_number(serializer, header->token);
     serialize_number(serializer, header->sequence);
@@ -94,9 +94,9 @@ static void datagram_move(struct datagram *datagram, struct list *list)
     list_append(list, &datagram->in_list);
 }
 
-void messages_drop(struct virtual_conn *virtual_conn)
+void messages_drop(struct virtual_conn *conn)
 {
-    struct list *lists[] = {&virtual_conn->backlog, &virtual_conn->ready, &virtual_conn->early};
+    struct list *lists[] = {&conn->backlog, &conn->ready, &conn->early};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_for_each(struct datagram, datagram, lists[i], in_list)
             datagram_recycle(datagram);
@@ -104,12 +104,12 @@ void messages_drop(struct virtual_conn *virtual_conn)
 
 /* --- Sending --- */
 
-static ssize_t datagram_issue(struct datagram *datagram, struct virtual_conn *virtual_conn)
+static ssize_t datagram_issue(struct datagram *datagram, struct virtual_conn *conn)
 {
     struct connectionless_port *port = datagram->port;
     struct fid_ep *endpoint = port->messages.endpoint;
-    fi_addr_t destination = virtual_conn->av_entry->handle;
-    datagram->header.acknowledged = virtual_conn->expected;
+    fi_addr_t destination = conn->av_entry->handle;
+    datagram->header.acknowledged = conn->expected;
     serialize_header(&(struct serializer){.output = datagram->buffer, .size = HEADER_BYTES},
                      &datagram->header);
     if (datagram->bytes <= port->fabric.info->tx_attr->inject_size) {
@@ -122,157 +122,156 @@ static ssize_t datagram_issue(struct datagram *datagram, struct virtual_conn *vi
                             fabric_descriptor(datagram->region), destination, datagram);
     if (error)
         return error;
-    datagram->av_entry = virtual_conn->av_entry;
+    datagram->av_entry = conn->av_entry;
     datagram->av_entry->users++;
     datagram_move(datagram, &port->posted);
     return 0;
 }
 
 /* Hands the provider what is ready, until it is full. Returns whether any went. */
-bool messages_issue(struct virtual_conn *virtual_conn)
+bool messages_issue(struct virtual_conn *conn)
 {
     bool issued = false;
-    list_for_each(struct datagram, datagram, &virtual_conn->ready, in_list) {
-        ssize_t error = datagram_issue(datagram, virtual_conn);
+    list_for_each(struct datagram, datagram, &conn->ready, in_list) {
+        ssize_t error = datagram_issue(datagram, conn);
         if (error == -FI_EAGAIN) {
-            virtual_conn_stall(virtual_conn);
+            virtual_conn_stall(conn);
             break;
         }
         if (error) {
-            messages_drop(virtual_conn);
-            virtual_conn_fail(virtual_conn, (int)error);
+            messages_drop(conn);
+            virtual_conn_fail(conn, (int)error);
             return true;
         }
-        virtual_conn->answered = virtual_conn->expected;
-        virtual_conn->has_spoken = virtual_conn->is_known = issued = true;
+        conn->answered = conn->expected;
+        conn->has_sent = conn->is_known = issued = true;
     }
     return issued;
 }
 
 /* A caller's sequence starts only with the answer, since it might overtake the call. */
-static void messages_release(struct virtual_conn *virtual_conn)
+static void messages_release(struct virtual_conn *conn)
 {
-    list_for_each(struct datagram, datagram, &virtual_conn->backlog, in_list) {
-        if (virtual_conn->state == VIRTUAL_CONN_CALLING ||
-            (uint16_t)(virtual_conn->sent - virtual_conn->acknowledged) >= WINDOW)
+    list_for_each(struct datagram, datagram, &conn->backlog, in_list) {
+        if (conn->state == VIRTUAL_CONN_CONNECTING ||
+            (uint16_t)(conn->sent - conn->acknowledged) >= WINDOW)
             break;
-        datagram->header.sequence = virtual_conn->sent++;
-        datagram_move(datagram, &virtual_conn->ready);
+        datagram->header.sequence = conn->sent++;
+        datagram_move(datagram, &conn->ready);
     }
-    if (list_empty(&virtual_conn->in_stalled) || virtual_conn->state == VIRTUAL_CONN_UP)
-        messages_issue(virtual_conn);
+    if (list_empty(&conn->in_stalled) || conn->state == VIRTUAL_CONN_UP)
+        messages_issue(conn);
 }
 
-void messages_send(struct virtual_conn *virtual_conn, enum message_type type, const void *body,
+void messages_send(struct virtual_conn *conn, enum message_type type, const void *body,
                    size_t bytes)
 {
-    if (!virtual_conn_is_live(virtual_conn) && type != MESSAGE_END && type != MESSAGE_REFUSE)
+    if (!virtual_conn_is_live(conn) && type != MESSAGE_END && type != MESSAGE_REFUSE)
         return;
-    struct datagram *datagram = datagram_take(virtual_conn->port);
+    struct datagram *datagram = datagram_take(conn->port);
     if (!datagram) {
-        virtual_conn_fail(virtual_conn, FI_ENOMEM);
+        virtual_conn_fail(conn, FI_ENOMEM);
         return;
     }
-    datagram->header = (struct header){.token = virtual_conn->in_table.hash,
-                                       .sequence = virtual_conn->sent,
-                                       .type = (uint8_t)type};
+    datagram->header = (struct message_header){
+        .token = conn->in_table.hash, .sequence = conn->sent, .type = (uint8_t)type};
     datagram->bytes = HEADER_BYTES + bytes;
     if (bytes > 0)
         memcpy(datagram->buffer + HEADER_BYTES, body, bytes);
-    datagram_move(datagram, is_sequenced(type) ? &virtual_conn->backlog : &virtual_conn->ready);
-    messages_release(virtual_conn);
+    datagram_move(datagram, is_sequenced(type) ? &conn->backlog : &conn->ready);
+    messages_release(conn);
 }
 
-void messages_send_address(struct virtual_conn *virtual_conn, enum message_type type,
+void messages_send_address(struct virtual_conn *conn, enum message_type type,
                            struct link_address address)
 {
     uint8_t body[1 + LINK_ADDRESS_BYTES];
     struct serializer serializer = {.output = body, .size = sizeof(body)};
     serialize_address(&serializer, &address);
-    messages_send(virtual_conn, type, body, serializer.at);
+    messages_send(conn, type, body, serializer.at);
 }
 
 uint8_t *connectionless_acquire_packet(struct link *link)
 {
-    struct virtual_conn *virtual_conn = virtual_conn_of(link);
-    bool has_room = virtual_conn->state == VIRTUAL_CONN_UP && list_empty(&virtual_conn->backlog);
-    return has_room ? virtual_conn->port->packet : NULL;
+    struct virtual_conn *conn = virtual_conn_of(link);
+    bool has_room = conn->state == VIRTUAL_CONN_UP && list_empty(&conn->backlog);
+    return has_room ? conn->port->packet : NULL;
 }
 
 void connectionless_send(struct link *link, size_t bytes)
 {
-    struct virtual_conn *virtual_conn = virtual_conn_of(link);
-    const uint8_t *packet = virtual_conn->port->packet;
-    size_t part = virtual_conn->port->message_bytes - HEADER_BYTES;
+    struct virtual_conn *conn = virtual_conn_of(link);
+    const uint8_t *packet = conn->port->packet;
+    size_t part = conn->port->message_bytes - HEADER_BYTES;
     for (; bytes > part; packet += part, bytes -= part)
-        messages_send(virtual_conn, MESSAGE_PART, packet, part);
-    messages_send(virtual_conn, MESSAGE_PACKET, packet, bytes);
+        messages_send(conn, MESSAGE_PART, packet, part);
+    messages_send(conn, MESSAGE_PACKET, packet, bytes);
 }
 
 /* --- Receiving --- */
 
-static void packet_hear(struct virtual_conn *virtual_conn, enum message_type type,
-                        struct serializer *body)
+static void packet_handle(struct virtual_conn *conn, enum message_type type,
+                          struct serializer *body)
 {
     const uint8_t *data = body->input + body->at;
     size_t bytes = body->size - body->at;
-    if (type == MESSAGE_PART || virtual_conn->packet_bytes > 0) {
-        if (!virtual_conn->packet && !(virtual_conn->packet = malloc(LINK_PACKET_BYTES))) {
-            virtual_conn_fail(virtual_conn, FI_ENOMEM);
+    if (type == MESSAGE_PART || conn->packet_bytes > 0) {
+        if (!conn->packet && !(conn->packet = malloc(LINK_PACKET_BYTES))) {
+            virtual_conn_fail(conn, FI_ENOMEM);
             return;
         }
-        if ((body->failed = !range_fits(virtual_conn->packet_bytes, bytes, LINK_PACKET_BYTES)))
+        if ((body->failed = !range_fits(conn->packet_bytes, bytes, LINK_PACKET_BYTES)))
             return;
-        memcpy(virtual_conn->packet + virtual_conn->packet_bytes, data, bytes);
-        data = virtual_conn->packet;
-        bytes = virtual_conn->packet_bytes += bytes;
+        memcpy(conn->packet + conn->packet_bytes, data, bytes);
+        data = conn->packet;
+        bytes = conn->packet_bytes += bytes;
     }
     if (type == MESSAGE_PACKET) {
-        virtual_conn->packet_bytes = 0;
-        virtual_conn->port->events->received(virtual_conn->base.owner, data, bytes);
+        conn->packet_bytes = 0;
+        conn->port->events->received(conn->base.owner, data, bytes);
     }
 }
 
-static void datagram_deliver(const struct datagram *datagram, struct virtual_conn *virtual_conn)
+static void datagram_deliver(const struct datagram *datagram, struct virtual_conn *conn)
 {
     enum message_type type = datagram->header.type;
     struct serializer body = {
         .input = datagram->buffer, .at = HEADER_BYTES, .size = datagram->bytes};
-    if (virtual_conn->state != VIRTUAL_CONN_UP || type <= MESSAGE_ACCEPT)
-        virtual_conn_hear(virtual_conn, type, &body);
+    if (conn->state != VIRTUAL_CONN_UP || type <= MESSAGE_ACCEPT)
+        virtual_conn_handle(conn, type, &body);
     else if (type == MESSAGE_PART || type == MESSAGE_PACKET)
-        packet_hear(virtual_conn, type, &body);
+        packet_handle(conn, type, &body);
     else
-        bulk_hear(virtual_conn, type, &body);
+        bulk_handle(conn, type, &body);
     if (body.failed)
-        virtual_conn_end(virtual_conn, "it sent a malformed message");
+        virtual_conn_end(conn, "it sent a malformed message");
 }
 
 /* Copies it, so that the receive can be posted again. */
-static void datagram_keep(const struct datagram *datagram, struct virtual_conn *virtual_conn)
+static void datagram_keep(const struct datagram *datagram, struct virtual_conn *conn)
 {
     bool repeated = false;
-    list_for_each(struct datagram, other, &virtual_conn->early, in_list)
+    list_for_each(struct datagram, other, &conn->early, in_list)
         repeated |= other->header.sequence == datagram->header.sequence;
-    if (repeated || (uint16_t)(datagram->header.sequence - virtual_conn->expected) >= WINDOW) {
-        virtual_conn_end(virtual_conn, "it sent a message out of turn");
+    if (repeated || (uint16_t)(datagram->header.sequence - conn->expected) >= WINDOW) {
+        virtual_conn_end(conn, "it sent a message out of turn");
         return;
     }
     struct datagram *copy = datagram_take(datagram->port);
     if (!copy) {
-        virtual_conn_fail(virtual_conn, FI_ENOMEM);
+        virtual_conn_fail(conn, FI_ENOMEM);
         return;
     }
     copy->header = datagram->header;
     copy->bytes = datagram->bytes;
     memcpy(copy->buffer, datagram->buffer, datagram->bytes);
-    datagram_move(copy, &virtual_conn->early);
+    datagram_move(copy, &conn->early);
 }
 
-static struct datagram *messages_take_early(struct virtual_conn *virtual_conn)
+static struct datagram *messages_take_early(struct virtual_conn *conn)
 {
-    list_for_each(struct datagram, datagram, &virtual_conn->early, in_list) {
-        if (datagram->header.sequence == virtual_conn->expected) {
+    list_for_each(struct datagram, datagram, &conn->early, in_list) {
+        if (datagram->header.sequence == conn->expected) {
             list_remove(&datagram->in_list);
             return datagram;
         }
@@ -280,54 +279,52 @@ static struct datagram *messages_take_early(struct virtual_conn *virtual_conn)
     return NULL;
 }
 
-static void messages_hear_in_turn(struct virtual_conn *virtual_conn,
-                                  const struct datagram *datagram)
+static void messages_deliver_in_order(struct virtual_conn *conn, const struct datagram *datagram)
 {
-    virtual_conn->expected++;
-    datagram_deliver(datagram, virtual_conn);
-    for (struct datagram *early; (early = messages_take_early(virtual_conn));) {
-        virtual_conn->expected++;
-        datagram_deliver(early, virtual_conn);
+    conn->expected++;
+    datagram_deliver(datagram, conn);
+    for (struct datagram *early; (early = messages_take_early(conn));) {
+        conn->expected++;
+        datagram_deliver(early, conn);
         datagram_recycle(early);
     }
-    if ((uint16_t)(virtual_conn->expected - virtual_conn->answered) >= WINDOW / 2 &&
-        list_empty(&virtual_conn->ready))
-        messages_send(virtual_conn, MESSAGE_HEARTBEAT, NULL, 0);
+    if ((uint16_t)(conn->expected - conn->answered) >= WINDOW / 2 && list_empty(&conn->ready))
+        messages_send(conn, MESSAGE_HEARTBEAT, NULL, 0);
 }
 
 /* An acknowledgement may be overtaken by a later one. */
-static void messages_acknowledge(struct virtual_conn *virtual_conn, uint16_t acknowledged)
+static void messages_acknowledge(struct virtual_conn *conn, uint16_t acknowledged)
 {
-    if ((uint16_t)(acknowledged - virtual_conn->acknowledged) <=
-        (uint16_t)(virtual_conn->sent - virtual_conn->acknowledged))
-        virtual_conn->acknowledged = acknowledged;
-    if (list_empty(&virtual_conn->backlog))
+    if ((uint16_t)(acknowledged - conn->acknowledged) <=
+        (uint16_t)(conn->sent - conn->acknowledged))
+        conn->acknowledged = acknowledged;
+    if (list_empty(&conn->backlog))
         return;
-    messages_release(virtual_conn);
-    if (list_empty(&virtual_conn->backlog) && virtual_conn->state == VIRTUAL_CONN_UP)
-        virtual_conn->port->events->sent(virtual_conn->base.owner, NULL, NULL);
+    messages_release(conn);
+    if (list_empty(&conn->backlog) && conn->state == VIRTUAL_CONN_UP)
+        conn->port->events->sent(conn->base.owner, NULL, NULL);
 }
 
-static void virtual_conn_receive(struct virtual_conn *virtual_conn, const struct datagram *datagram)
+static void virtual_conn_receive(struct virtual_conn *conn, const struct datagram *datagram)
 {
-    const struct header *header = &datagram->header;
+    const struct message_header *header = &datagram->header;
     if (header->type == MESSAGE_END || header->type == MESSAGE_REFUSE) {
-        datagram_deliver(datagram, virtual_conn);
+        datagram_deliver(datagram, conn);
         return;
     }
-    if (virtual_conn->state == VIRTUAL_CONN_ANSWERING)
-        virtual_conn_mark_up(virtual_conn);
-    if (!virtual_conn_is_live(virtual_conn))
+    if (conn->state == VIRTUAL_CONN_ACCEPTING)
+        virtual_conn_mark_up(conn);
+    if (!virtual_conn_is_live(conn))
         return;
     /* Nothing beyond a gap is a sign of life, so a lost message ends the virtual connection too. */
-    bool in_turn = header->sequence == virtual_conn->expected;
-    if (in_turn)
-        virtual_conn->silent_ticks = 0;
-    if (is_sequenced(header->type) && in_turn)
-        messages_hear_in_turn(virtual_conn, datagram);
+    bool in_order = header->sequence == conn->expected;
+    if (in_order)
+        conn->silent_ticks = 0;
+    if (is_sequenced(header->type) && in_order)
+        messages_deliver_in_order(conn, datagram);
     else if (is_sequenced(header->type))
-        datagram_keep(datagram, virtual_conn);
-    messages_acknowledge(virtual_conn, header->acknowledged);
+        datagram_keep(datagram, conn);
+    messages_acknowledge(conn, header->acknowledged);
 }
 
 /* What has no known token is late, or a stranger's. */
@@ -337,11 +334,11 @@ static void datagram_receive(struct datagram *datagram)
     serialize_header(&serializer, &datagram->header);
     if (serializer.failed)
         return;
-    struct virtual_conn *virtual_conn = virtual_conn_find(datagram->port, datagram->header.token);
-    if (datagram->header.type == MESSAGE_CALL && !virtual_conn)
-        virtual_conn_answer(datagram->port, datagram->header.token, &serializer);
-    else if (datagram->header.type != MESSAGE_CALL && virtual_conn)
-        virtual_conn_receive(virtual_conn, datagram);
+    struct virtual_conn *conn = virtual_conn_find(datagram->port, datagram->header.token);
+    if (datagram->header.type == MESSAGE_CONNECT && !conn)
+        virtual_conn_accept(datagram->port, datagram->header.token, &serializer);
+    else if (datagram->header.type != MESSAGE_CONNECT && conn)
+        virtual_conn_receive(conn, datagram);
 }
 
 static void datagram_complete(void *context, size_t bytes, int error)
@@ -354,13 +351,12 @@ static void datagram_complete(void *context, size_t bytes, int error)
         datagram_move(datagram, &port->unposted);
         return;
     }
-    struct virtual_conn *virtual_conn =
-        error ? virtual_conn_find(port, datagram->header.token) : NULL;
+    struct virtual_conn *conn = error ? virtual_conn_find(port, datagram->header.token) : NULL;
     datagram->av_entry->users--;
     datagram->av_entry = NULL;
     datagram_recycle(datagram);
-    if (virtual_conn)
-        virtual_conn_fail(virtual_conn, error);
+    if (conn)
+        virtual_conn_fail(conn, error);
 }
 
 static int messages_post_receives(struct connectionless_port *port)

@@ -30,8 +30,8 @@ void fragment_free(struct fragment *fragment)
     struct peer *peer = fragment->op->peer;
     struct net *net = peer->net;
     if (fragment->state == FRAGMENT_CTS_SENT) {
-        hash_table_remove(&net->cts_sent, &fragment->in_table);
-        net->link->mr_deregister(fragment->path->rail->port, fragment->region);
+        hash_table_remove(&net->awaited_fragments, &fragment->in_table);
+        net->link->deregister_memory(fragment->path->rail->port, fragment->region);
     } else if (fragment->state == FRAGMENT_WRITING) {
         peer->writes_under_way--;
     }
@@ -48,9 +48,9 @@ void fragment_free_spares(struct net *net)
 }
 
 /* Notices are random, so they serve as their own hashes, and no peer can guess another's. */
-struct fragment *fragment_find_cts_sent(const struct net *net, uint64_t imm_data)
+struct fragment *fragment_find_awaited(const struct net *net, uint64_t imm_data)
 {
-    struct hash_node *node = hash_table_find(&net->cts_sent, imm_data, NULL);
+    struct hash_node *node = hash_table_find(&net->awaited_fragments, imm_data, NULL);
     return node ? CONTAINER_OF(node, struct fragment, in_table) : NULL;
 }
 
@@ -61,17 +61,17 @@ int fragment_register(struct net_op *receive, struct path *path, size_t bytes, s
     struct fragment *fragment = fragment_new(receive, path, bytes);
     if (!fragment)
         return -ENOMEM;
-    int error =
-        net->link->mr_register(path->link, &fragment->buffer, &fragment->target, &fragment->region);
+    int error = net->link->register_memory(path->link, &fragment->buffer, &fragment->target,
+                                           &fragment->region);
     if (error) {
         fragment_free(fragment);
         return error;
     }
     do
         fragment->target.imm_data = random_take(&net->random, path->rail->port->imm_data_bytes);
-    while (fragment_find_cts_sent(net, fragment->target.imm_data));
+    while (fragment_find_awaited(net, fragment->target.imm_data));
     fragment->state = FRAGMENT_CTS_SENT;
-    hash_table_insert(&net->cts_sent, &fragment->in_table, fragment->target.imm_data);
+    hash_table_insert(&net->awaited_fragments, &fragment->in_table, fragment->target.imm_data);
     *cts = (struct cts){fragment->target, bytes, (uint8_t)(path - path->peer->paths)};
     return 0;
 }
@@ -91,13 +91,13 @@ bool fragment_queue(struct net_op *send, const struct cts *cts)
     }
     struct fragment *fragment = fragment_new(send, path, cts->bytes);
     if (!fragment) {
-        member_fail(send->member, "this daemon ran out of memory");
+        comm_peer_fail(send->comm_peer, "this daemon ran out of memory");
         return false;
     }
     fragment->target = cts->target;
     list_append(&path->writes, &fragment->in_queue);
     if (cts->bytes == left)
-        net_op_loosen(send);
+        net_op_detach(send);
     peer_mark_busy(peer);
     return true;
 }
@@ -111,7 +111,7 @@ void fragment_settle(struct fragment *fragment, bool delivered)
     op->moved += delivered ? fragment->buffer.bytes : 0;
     fragment_free(fragment);
     bool complete = op->moved == net_op_transfer(op)->bytes;
-    if (op->fragment_count == 0 && (complete || !op->member))
+    if (op->fragment_count == 0 && (complete || !op->comm_peer))
         net_op_finish(peer->net, op, complete);
     peer_note_answer(peer, delivered);
 }

@@ -4,17 +4,18 @@
 #include <string.h>
 
 /* Keeps a frame until its transfer is posted. Returns false, and fails the member, if it cannot. */
-static bool inbox_hold(struct comm_peer *member, const struct frame *frame)
+static bool inbox_hold(struct comm_peer *comm_peer, const struct frame *frame)
 {
     bool eager = frame->type == FRAME_EAGER;
-    const struct net_comm *net_comm = member->net_comm;
+    const struct net_comm *net_comm = comm_peer->net_comm;
     if (net_comm->held_bytes >= net_comm->net->limits.held_bytes + net_comm->incast_bytes) {
-        member_fail(member, "too much has arrived that no transfer was posted for");
+        comm_peer_fail(comm_peer, "too much has arrived that no transfer was posted for");
         return false;
     }
-    struct net_op *internal_op = internal_op_new(member->peer, member, eager ? frame->bytes : 0);
+    struct net_op *internal_op =
+        internal_op_new(comm_peer->peer, comm_peer, eager ? frame->bytes : 0);
     if (!internal_op) {
-        member_fail(member, "this daemon ran out of memory");
+        comm_peer_fail(comm_peer, "this daemon ran out of memory");
         return false;
     }
     struct net_transfer *held = net_op_transfer(internal_op);
@@ -29,13 +30,13 @@ static bool inbox_hold(struct comm_peer *member, const struct frame *frame)
 
 static void inbox_eager(struct peer *peer, const struct frame *frame)
 {
-    struct comm_peer *member = member_find(peer, frame->net_comm);
-    if (!member || member->broken)
+    struct comm_peer *comm_peer = comm_peer_find(peer, frame->net_comm);
+    if (!comm_peer || comm_peer->broken)
         return;
     struct net_op *receive =
-        net_op_find_waiting(member, NET_OP_AWAITS_DATA, &frame->label, frame->bytes);
+        net_op_find_waiting(comm_peer, NET_OP_AWAITS_DATA, &frame->label, frame->bytes);
     if (!receive) {
-        inbox_hold(member, frame);
+        inbox_hold(comm_peer, frame);
         return;
     }
     memcpy(net_op_transfer(receive)->data, frame->data, frame->bytes);
@@ -45,17 +46,17 @@ static void inbox_eager(struct peer *peer, const struct frame *frame)
 /* Returns false if the CTS will never be used. */
 static bool inbox_cts(struct peer *peer, const struct frame *frame)
 {
-    struct comm_peer *member = member_find(peer, frame->net_comm);
-    if (!member || member->broken)
+    struct comm_peer *comm_peer = comm_peer_find(peer, frame->net_comm);
+    if (!comm_peer || comm_peer->broken)
         return false;
     struct net_op *send =
-        net_op_find_waiting(member, NET_OP_AWAITS_CTS, &frame->label, frame->bytes);
-    return send ? fragment_queue(send, &frame->cts) : inbox_hold(member, frame);
+        net_op_find_waiting(comm_peer, NET_OP_AWAITS_CTS, &frame->label, frame->bytes);
+    return send ? fragment_queue(send, &frame->cts) : inbox_hold(comm_peer, frame);
 }
 
 static void inbox_cancel(struct peer *peer, uint64_t imm_data)
 {
-    struct fragment *fragment = fragment_find_cts_sent(peer->net, imm_data);
+    struct fragment *fragment = fragment_find_awaited(peer->net, imm_data);
     if (fragment && fragment->path->peer == peer)
         fragment_settle(fragment, false);
     else
@@ -65,7 +66,7 @@ static void inbox_cancel(struct peer *peer, uint64_t imm_data)
 static void inbox_frame(struct path *path, const struct frame *frame)
 {
     struct peer *peer = path->peer;
-    struct comm_peer *member = NULL;
+    struct comm_peer *comm_peer = NULL;
     switch (frame->type) {
     case FRAME_EAGER:
         inbox_eager(peer, frame);
@@ -78,9 +79,9 @@ static void inbox_frame(struct path *path, const struct frame *frame)
         inbox_cancel(peer, frame->cts.target.imm_data);
         break;
     case FRAME_REVOKE:
-        member = member_find(peer, frame->net_comm);
-        if (member)
-            member_cancel_cts(member);
+        comm_peer = comm_peer_find(peer, frame->net_comm);
+        if (comm_peer)
+            comm_peer_cancel_cts(comm_peer);
         break;
     case FRAME_FAREWELL:
         path_cut(path, "its daemon has shut down");
@@ -112,7 +113,7 @@ void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
 void inbox_written(void *context, uint64_t imm_data)
 {
     const struct rail *rail = context;
-    struct fragment *fragment = fragment_find_cts_sent(rail->context, imm_data);
+    struct fragment *fragment = fragment_find_awaited(rail->context, imm_data);
     if (fragment)
         fragment_settle(fragment, true);
 }

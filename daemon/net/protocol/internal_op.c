@@ -37,7 +37,7 @@ static struct internal_op *internal_op_take(struct net *net, unsigned size_class
 }
 
 /* Returns NULL if out of memory. member is NULL for a control frame. */
-struct net_op *internal_op_new(struct peer *peer, struct comm_peer *member, size_t data_bytes)
+struct net_op *internal_op_new(struct peer *peer, struct comm_peer *comm_peer, size_t data_bytes)
 {
     unsigned size_class = 0;
     while (class_bytes(size_class) < sizeof(struct internal_op) + data_bytes)
@@ -48,10 +48,10 @@ struct net_op *internal_op_new(struct peer *peer, struct comm_peer *member, size
     internal_op->size_class = size_class;
     internal_op->transfer.data = internal_op->data;
 
-    struct net_op *op = net_op_init(&internal_op->transfer, peer, member);
-    if (member) {
-        list_append(&member->internal_ops, &op->in_owner);
-        member->net_comm->held_bytes += class_bytes(size_class);
+    struct net_op *op = net_op_init(&internal_op->transfer, peer, comm_peer);
+    if (comm_peer) {
+        list_append(&comm_peer->internal_ops, &op->in_owner);
+        comm_peer->net_comm->held_bytes += class_bytes(size_class);
     }
     return op;
 }
@@ -61,10 +61,10 @@ void internal_op_free(struct net_op *op)
     struct net *net = op->peer->net;
     struct internal_op *internal_op = internal_op_of(op);
     size_t bytes = class_bytes(internal_op->size_class);
-    net_op_loosen(op);
+    net_op_detach(op);
     list_remove(&op->in_owner);
-    if (op->member)
-        op->member->net_comm->held_bytes -= bytes;
+    if (op->comm_peer)
+        op->comm_peer->net_comm->held_bytes -= bytes;
 
     if (net->spare_bytes + bytes > SPARE_BYTES) {
         free(internal_op);

@@ -31,9 +31,9 @@ static void net_free(struct net *net)
     fragment_free_spares(net);
     internal_op_free_spares(net);
     hash_table_destroy(&net->peers);
-    hash_table_destroy(&net->members);
+    hash_table_destroy(&net->comm_peers);
     hash_table_destroy(&net->waiting);
-    hash_table_destroy(&net->cts_sent);
+    hash_table_destroy(&net->awaited_fragments);
     free(net);
 }
 
@@ -53,32 +53,32 @@ static struct net *net_new(void)
     list_init(&net->finished);
     for (size_t i = 0; i < INTERNAL_OP_CLASSES; i++)
         list_init(&net->spare_internal_ops[i]);
-    if (hash_table_init(&net->peers) && hash_table_init(&net->members) &&
-        hash_table_init(&net->waiting) && hash_table_init(&net->cts_sent))
+    if (hash_table_init(&net->peers) && hash_table_init(&net->comm_peers) &&
+        hash_table_init(&net->waiting) && hash_table_init(&net->awaited_fragments))
         return net;
     net_free(net);
     return NULL;
 }
 
 /* Rails that do not fit on the net address can still call, though nobody calls them. */
-static void net_fill_net_address(struct net *net)
+static void net_fill_profile(struct net *net)
 {
     const struct net_info *info = &net->rails.info;
-    struct node_address *net_address = &net->net_address;
-    net_address->version = WIRE_VERSION;
-    net_address->id = random_take(&net->random, sizeof(net_address->id));
-    for (size_t i = 0; i < sizeof(net_address->auth_token); i++)
-        net_address->auth_token[i] = (uint8_t)random_take(&net->random, 1);
-    memcpy(net_address->provider, info->provider, sizeof(net_address->provider) - 1);
-    net_address->rail_count = (uint8_t)info->rail_count;
+    struct node_profile *profile = &net->profile;
+    profile->version = WIRE_VERSION;
+    profile->id = random_take(&net->random, sizeof(profile->id));
+    for (size_t i = 0; i < sizeof(profile->auth_token); i++)
+        profile->auth_token[i] = (uint8_t)random_take(&net->random, 1);
+    memcpy(profile->provider, info->provider, sizeof(profile->provider) - 1);
+    profile->rail_count = (uint8_t)info->rail_count;
     for (uint32_t i = 0; i < info->rail_count; i++) {
         const struct rail *rail = &net->rails.of[i];
         bool is_tunnel = rail->interface.flags & IFF_POINTOPOINT;
-        net_address->rails[i] = (struct node_address_rail){
+        profile->rails[i] = (struct node_profile_rail){
             is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits, rail->port->address};
     }
-    while (!node_address_encode(net_address, &net->encoded_net_address))
-        net_address->rail_count--;
+    while (!node_profile_encode(profile, &net->address))
+        profile->rail_count--;
 }
 
 static bool net_watch_rails(struct net *net)
@@ -105,7 +105,7 @@ static coll_status net_start(struct net *net, const struct net_options *options,
     net->link = net->rails.of[0].port->functions;
     net->topology = locality_load(&net->rails.info);
     net->seed = random_take(&net->random, sizeof(net->seed));
-    net_fill_net_address(net);
+    net_fill_profile(net);
     return COLL_OK;
 }
 
@@ -125,7 +125,7 @@ coll_status net_create(const struct net_options *options, struct net **net, stru
 
 const struct net_address *net_address(const struct net *net)
 {
-    return &net->encoded_net_address;
+    return &net->address;
 }
 
 const struct net_info *net_info(const struct net *net)
@@ -246,11 +246,11 @@ static bool net_has_links(const struct net *net)
  * Closing a socket can destroy data that was reported as delivered but is still on its way. So each
  * peer is told farewell, and has a moment to read up to there and cut the link from its side.
  */
-static void net_take_leave(struct net *net)
+static void net_say_farewell(struct net *net)
 {
     list_for_each(struct peer, peer, &net->all_peers, in_net) {
-        list_for_each(struct comm_peer, member, &peer->members, in_peer)
-            member_abandon(member);
+        list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer)
+            comm_peer_abandon(comm_peer);
         list_remove(&peer->in_timed);
         peer->deadline = peer->path_deadline = UINT64_MAX;
         peer_mark_busy(peer);
@@ -271,7 +271,7 @@ void net_close(struct net *net)
     if (!net)
         return;
     net->closing = true;
-    net_take_leave(net);
+    net_say_farewell(net);
     list_for_each(struct peer, peer, &net->all_peers, in_net)
         peer_cut(peer, "closing");
     while (net_has_links(net) || net_has_reports(net))

@@ -10,19 +10,19 @@
 /* Up to this many nodes all pairs are likely to talk, so links are made ahead of need. */
 #define FEW_NODES 8
 
-static uint64_t member_hash(const struct peer *peer, uint64_t net_comm_id)
+static uint64_t comm_peer_hash(const struct peer *peer, uint64_t net_comm_id)
 {
     return hash_mix(peer->in_table.hash, net_comm_id);
 }
 
-struct comm_peer *member_find(const struct peer *peer, uint64_t net_comm_id)
+struct comm_peer *comm_peer_find(const struct peer *peer, uint64_t net_comm_id)
 {
-    uint64_t hash = member_hash(peer, net_comm_id);
+    uint64_t hash = comm_peer_hash(peer, net_comm_id);
     for (struct hash_node *node = NULL;
-         (node = hash_table_find(&peer->net->members, hash, node));) {
-        struct comm_peer *member = CONTAINER_OF(node, struct comm_peer, in_table);
-        if (member->peer == peer && member->net_comm->id == net_comm_id)
-            return member;
+         (node = hash_table_find(&peer->net->comm_peers, hash, node));) {
+        struct comm_peer *comm_peer = CONTAINER_OF(node, struct comm_peer, in_table);
+        if (comm_peer->peer == peer && comm_peer->net_comm->id == net_comm_id)
+            return comm_peer;
     }
     return NULL;
 }
@@ -37,32 +37,32 @@ static void net_comm_lose(struct net_comm *net_comm, uint32_t node, const char *
     list_append(&net_comm->net->losses, &net_comm->in_losses);
 }
 
-static void member_lose(struct comm_peer *member)
+static void comm_peer_lose(struct comm_peer *comm_peer)
 {
-    net_comm_lose(member->net_comm, (uint32_t)(member - member->net_comm->members),
-                  member->why ? member->why : "the link ended");
+    net_comm_lose(comm_peer->net_comm, (uint32_t)(comm_peer - comm_peer->net_comm->comm_peers),
+                  comm_peer->why ? comm_peer->why : "the link ended");
 }
 
-void member_cancel_cts(struct comm_peer *member)
+void comm_peer_cancel_cts(struct comm_peer *comm_peer)
 {
-    list_for_each(struct net_op, internal_op, &member->internal_ops, in_owner) {
+    list_for_each(struct net_op, internal_op, &comm_peer->internal_ops, in_owner) {
         if (internal_op->state != NET_OP_HELD_CTS)
             continue;
         uint64_t imm_data = internal_op->cts.target.imm_data;
         internal_op_free(internal_op);
-        outbox_control(member->peer, FRAME_CANCEL, imm_data);
+        outbox_control(comm_peer->peer, FRAME_CANCEL, imm_data);
     }
 }
 
 /* Answers every CTS taken, asks for the answers to those given, and lets all transfers go. */
-void member_abandon(struct comm_peer *member)
+void comm_peer_abandon(struct comm_peer *comm_peer)
 {
-    struct peer *peer = member->peer;
+    struct peer *peer = comm_peer->peer;
     bool cts_out = false;
-    member->broken = true;
-    member_cancel_cts(member);
+    comm_peer->broken = true;
+    comm_peer_cancel_cts(comm_peer);
     list_for_each(struct fragment, fragment, &peer->fragments, in_peer) {
-        if (fragment->op->member != member)
+        if (fragment->op->comm_peer != comm_peer)
             continue;
         cts_out |= fragment->state == FRAGMENT_CTS_SENT;
         if (fragment->state == FRAGMENT_QUEUED) {
@@ -70,119 +70,119 @@ void member_abandon(struct comm_peer *member)
             fragment_free(fragment);
         }
     }
-    list_for_each(struct net_op, op, &member->transfers, in_owner) {
+    list_for_each(struct net_op, op, &comm_peer->transfers, in_owner) {
         if (op->fragment_count > 0)
             peer_adopt(peer, op);
         else
             net_op_finish(peer->net, op, false);
     }
     if (cts_out)
-        outbox_control(peer, FRAME_REVOKE, member->net_comm->id);
+        outbox_control(peer, FRAME_REVOKE, comm_peer->net_comm->id);
 }
 
-static void member_break(struct comm_peer *member, const char *why)
+static void comm_peer_break(struct comm_peer *comm_peer, const char *why)
 {
-    if (!member->broken)
-        member->why = strdup(why);
-    member_abandon(member);
+    if (!comm_peer->broken)
+        comm_peer->why = strdup(why);
+    comm_peer_abandon(comm_peer);
 }
 
 /* Fails this net comm alone. */
-void member_fail(struct comm_peer *member, const char *why)
+void comm_peer_fail(struct comm_peer *comm_peer, const char *why)
 {
-    member_break(member, why);
-    member_lose(member);
+    comm_peer_break(comm_peer, why);
+    comm_peer_lose(comm_peer);
 }
 
 /* The link is gone, which is a loss only if it was needed. */
-void member_unlink(struct comm_peer *member, const char *why)
+void comm_peer_unlink(struct comm_peer *comm_peer, const char *why)
 {
-    if (list_empty(&member->transfers))
-        member_break(member, why);
+    if (list_empty(&comm_peer->transfers))
+        comm_peer_break(comm_peer, why);
     else
-        member_fail(member, why);
+        comm_peer_fail(comm_peer, why);
 }
 
-static coll_status node_address_check(const struct net *net, const struct node_address *net_address,
+static coll_status node_profile_check(const struct net *net, const struct node_profile *profile,
                                       const char *other, const char *self, struct error *err)
 {
     char provider[4 * WIRE_PROVIDER_BYTES];
-    if (net_address->version != WIRE_VERSION)
+    if (profile->version != WIRE_VERSION)
         return error_set(err, COLL_ERR_UNSUPPORTED,
                          "%s speaks version %u of the link protocol, %s version %u: run the same "
                          "release of colld on all nodes",
-                         other, net_address->version, self, WIRE_VERSION);
-    if (strcmp(net_address->provider, net->net_address.provider) != 0)
+                         other, profile->version, self, WIRE_VERSION);
+    if (strcmp(profile->provider, net->profile.provider) != 0)
         return error_set(err, COLL_ERR_NETWORK,
                          "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on "
                          "all nodes",
-                         other, text_escape(provider, sizeof(provider), net_address->provider),
-                         self, net->net_address.provider);
+                         other, text_escape(provider, sizeof(provider), profile->provider), self,
+                         net->profile.provider);
     return COLL_OK;
 }
 
-const char *net_address_show(const struct net *net, const struct net_address *encoded,
+const char *net_address_show(const struct net *net, const struct net_address *address,
                              char text[NET_NAME_BYTES])
 {
-    struct node_address net_address;
+    struct node_profile profile;
     *text = '\0';
-    if (node_address_decode(encoded, &net_address) && net_address.rail_count)
-        rails_show(&net->rails, &net_address.rails[0].address, text);
+    if (node_profile_decode(address, &profile) && profile.rail_count)
+        rails_show(&net->rails, &profile.rails[0].address, text);
     return text;
 }
 
-coll_status net_address_check(const struct net *net, const struct net_address *encoded,
+coll_status net_address_check(const struct net *net, const struct net_address *address,
                               const char *other, const char *self, struct error *err)
 {
-    struct node_address net_address;
-    if (!node_address_decode(encoded, &net_address))
+    struct node_profile profile;
+    if (!node_profile_decode(address, &profile))
         return error_set(err, COLL_ERR_INVALID, "%s has a malformed network card", other);
-    return node_address_check(net, &net_address, other, self, err);
+    return node_profile_check(net, &profile, other, self, err);
 }
 
-static coll_status net_comm_add_member(struct net_comm *net_comm, const struct net_address *encoded,
-                                       uint32_t node, struct error *err)
+static coll_status net_comm_add_peer(struct net_comm *net_comm, const struct net_address *address,
+                                     uint32_t node, struct error *err)
 {
     struct net *net = net_comm->net;
-    struct node_address net_address;
-    if (!node_address_decode(encoded, &net_address))
+    struct node_profile profile;
+    if (!node_profile_decode(address, &profile))
         return error_set(err, COLL_ERR_INVALID, "node %u has a malformed network card", node);
-    coll_status status = node_address_check(net, &net_address, "the other node", "this one", err);
+    coll_status status = node_profile_check(net, &profile, "the other node", "this one", err);
     if (status != COLL_OK)
         return status;
-    if (net_address.id == net->net_address.id)
+    if (profile.id == net->profile.id)
         return error_set(err, COLL_ERR_INVALID, "node %u is this daemon again", node);
-    struct peer *peer = peer_get(net, net_address.id);
+    struct peer *peer = peer_get(net, profile.id);
     if (!peer)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for node %u", node);
-    if (member_find(peer, net_comm->id))
+    if (comm_peer_find(peer, net_comm->id))
         return error_set(err, COLL_ERR_INVALID, "node %u repeats an earlier node", node);
 
-    struct comm_peer *member = &net_comm->members[node];
-    peer->net_address = net_address;
-    member->net_comm = net_comm;
-    member->peer = peer;
-    list_init(&member->transfers);
-    list_init(&member->internal_ops);
-    list_append(&peer->members, &member->in_peer);
-    hash_table_insert(&net->members, &member->in_table, member_hash(peer, net_comm->id));
+    struct comm_peer *comm_peer = &net_comm->comm_peers[node];
+    peer->profile = profile;
+    comm_peer->net_comm = net_comm;
+    comm_peer->peer = peer;
+    list_init(&comm_peer->transfers);
+    list_init(&comm_peer->internal_ops);
+    list_append(&peer->comm_peers, &comm_peer->in_peer);
+    hash_table_insert(&net->comm_peers, &comm_peer->in_table, comm_peer_hash(peer, net_comm->id));
     return COLL_OK;
 }
 
-static coll_status net_comm_add_members(struct net_comm *net_comm,
-                                        const struct net_address *net_addresses, uint32_t self,
-                                        struct error *err)
+static coll_status net_comm_add_peers(struct net_comm *net_comm,
+                                      const struct net_address *addresses, uint32_t self,
+                                      struct error *err)
 {
     for (uint32_t node = 0; node < net_comm->node_count; node++) {
         coll_status status =
-            node == self ? COLL_OK : net_comm_add_member(net_comm, &net_addresses[node], node, err);
+            node == self ? COLL_OK : net_comm_add_peer(net_comm, &addresses[node], node, err);
         if (status != COLL_OK)
             return status;
     }
     for (uint32_t node = 0; node < net_comm->node_count && net_comm->node_count <= FEW_NODES;
          node++) {
-        struct peer *peer = net_comm->members[node].peer;
-        if (peer && net_comm->net->net_address.id < peer->net_address.id)
+        struct peer *peer = net_comm->comm_peers[node].peer;
+        if (peer && net_comm->net->profile.id < peer->profile.id)
             peer_demand(peer);
     }
     return COLL_OK;
@@ -201,7 +201,7 @@ static coll_status net_comm_check(const struct net *net, uint64_t id, uint32_t n
     return COLL_OK;
 }
 
-coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *net_addresses,
+coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *addresses,
                           uint32_t node_count, uint32_t self,
                           void (*lost)(void *context, uint32_t node, const char *why),
                           void *context, struct net_comm **net_comm, struct error *err)
@@ -220,7 +220,7 @@ coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address
     list_init(&opened->in_losses);
     list_append(&net->net_comms, &opened->in_net);
 
-    status = net_comm_add_members(opened, net_addresses, self, err);
+    status = net_comm_add_peers(opened, addresses, self, err);
     if (status != COLL_OK) {
         net_comm_close(opened);
         return status;
@@ -234,16 +234,16 @@ void net_comm_close(struct net_comm *net_comm)
     if (!net_comm)
         return;
     for (uint32_t node = 0; node < net_comm->node_count; node++) {
-        struct comm_peer *member = &net_comm->members[node];
-        if (!member->peer)
+        struct comm_peer *comm_peer = &net_comm->comm_peers[node];
+        if (!comm_peer->peer)
             continue;
-        member_abandon(member);
-        list_for_each(struct net_op, internal_op, &member->internal_ops, in_owner)
+        comm_peer_abandon(comm_peer);
+        list_for_each(struct net_op, internal_op, &comm_peer->internal_ops, in_owner)
             internal_op_free(internal_op);
-        hash_table_remove(&net_comm->net->members, &member->in_table);
-        list_remove(&member->in_peer);
-        free(member->why);
-        peer_release(member->peer);
+        hash_table_remove(&net_comm->net->comm_peers, &comm_peer->in_table);
+        list_remove(&comm_peer->in_peer);
+        free(comm_peer->why);
+        peer_release(comm_peer->peer);
     }
     list_remove(&net_comm->in_losses);
     list_remove(&net_comm->in_net);
@@ -251,10 +251,11 @@ void net_comm_close(struct net_comm *net_comm)
 }
 
 /* Returns the transfer's op, or NULL after failing a transfer that is not valid. */
-static struct net_op *net_comm_admit(struct net_comm *net_comm, struct net_transfer *transfer)
+static struct net_op *net_comm_take_transfer(struct net_comm *net_comm,
+                                             struct net_transfer *transfer)
 {
     const char *flaw = NULL;
-    if (transfer->node >= net_comm->node_count || !net_comm->members[transfer->node].peer)
+    if (transfer->node >= net_comm->node_count || !net_comm->comm_peers[transfer->node].peer)
         flaw = "a transfer names no other node of the channel";
     else if (transfer->bytes == 0 || (transfer->eager && transfer->bytes > NET_EAGER_BYTES))
         flaw = "a transfer is empty, or too long to be eager";
@@ -265,19 +266,19 @@ static struct net_op *net_comm_admit(struct net_comm *net_comm, struct net_trans
         net_op_finish(net_comm->net, net_op_init(transfer, NULL, NULL), false);
         return NULL;
     }
-    struct comm_peer *member = &net_comm->members[transfer->node];
-    struct net_op *op = net_op_init(transfer, member->peer, member);
-    list_append(&member->transfers, &op->in_owner);
+    struct comm_peer *comm_peer = &net_comm->comm_peers[transfer->node];
+    struct net_op *op = net_op_init(transfer, comm_peer->peer, comm_peer);
+    list_append(&comm_peer->transfers, &op->in_owner);
     return op;
 }
 
 /* A receive needs the link too: nothing else would tell it that the sender is gone. */
-static void member_need_link(struct comm_peer *member)
+static void comm_peer_need_link(struct comm_peer *comm_peer)
 {
-    if (member->broken)
-        member_fail(member, "");
+    if (comm_peer->broken)
+        comm_peer_fail(comm_peer, "");
     else
-        peer_demand(member->peer);
+        peer_demand(comm_peer->peer);
 }
 
 static void send_use_held_cts(struct net_op *send)
@@ -285,7 +286,7 @@ static void send_use_held_cts(struct net_op *send)
     const struct net_transfer *transfer = net_op_transfer(send);
     struct net_op *internal_op = NULL;
     while (send->state == NET_OP_AWAITS_CTS &&
-           (internal_op = net_op_find_waiting(send->member, NET_OP_HELD_CTS, &transfer->label,
+           (internal_op = net_op_find_waiting(send->comm_peer, NET_OP_HELD_CTS, &transfer->label,
                                               transfer->bytes))) {
         struct cts cts = internal_op->cts;
         internal_op_free(internal_op);
@@ -296,27 +297,28 @@ static void send_use_held_cts(struct net_op *send)
 
 void net_send(struct net_comm *net_comm, struct net_transfer *transfer)
 {
-    struct net_op *send = net_comm_admit(net_comm, transfer);
+    struct net_op *send = net_comm_take_transfer(net_comm, transfer);
     if (!send)
         return;
-    struct comm_peer *member = send->member;
+    struct comm_peer *comm_peer = send->comm_peer;
     if (transfer->eager) {
         net_op_queue(send, NET_OP_QUEUED_DATA);
     } else {
         net_op_wait(send, NET_OP_AWAITS_CTS);
         send_use_held_cts(send);
     }
-    member_need_link(member);
+    comm_peer_need_link(comm_peer);
 }
 
 void net_receive(struct net_comm *net_comm, struct net_transfer *transfer)
 {
-    struct net_op *receive = net_comm_admit(net_comm, transfer);
+    struct net_op *receive = net_comm_take_transfer(net_comm, transfer);
     if (!receive)
         return;
-    struct net_op *held = transfer->eager ? net_op_find_waiting(receive->member, NET_OP_HELD_DATA,
-                                                                &transfer->label, transfer->bytes)
-                                          : NULL;
+    struct net_op *held = transfer->eager
+                              ? net_op_find_waiting(receive->comm_peer, NET_OP_HELD_DATA,
+                                                    &transfer->label, transfer->bytes)
+                              : NULL;
     if (held) {
         memcpy(transfer->data, net_op_transfer(held)->data, transfer->bytes);
         internal_op_free(held);
@@ -327,5 +329,5 @@ void net_receive(struct net_comm *net_comm, struct net_transfer *transfer)
         net_op_wait(receive, NET_OP_AWAITS_DATA);
     else
         net_op_queue(receive, NET_OP_QUEUED_CTS);
-    member_need_link(receive->member);
+    comm_peer_need_link(receive->comm_peer);
 }

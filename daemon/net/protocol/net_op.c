@@ -2,19 +2,19 @@
 #include "daemon/net/protocol/state.h"
 
 struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
-                           struct comm_peer *member)
+                           struct comm_peer *comm_peer)
 {
     struct net_op *op = (struct net_op *)transfer->state;
-    *op = (struct net_op){.peer = peer, .member = member};
+    *op = (struct net_op){.peer = peer, .comm_peer = comm_peer};
     list_init(&op->in_owner);
     list_init(&op->in_queue);
     return op;
 }
 
-static uint64_t waiting_hash(const struct comm_peer *member, enum net_op_state state,
+static uint64_t waiting_hash(const struct comm_peer *comm_peer, enum net_op_state state,
                              const struct net_label *label, uint64_t bytes)
 {
-    uint64_t hash = hash_mix(member->in_table.hash, label->operation);
+    uint64_t hash = hash_mix(comm_peer->in_table.hash, label->operation);
     hash = hash_mix(hash, label->op_queue);
     hash = hash_mix(hash, (uint64_t)label->round << 32 | label->tag);
     return hash_mix(hash, bytes << 4 | state);
@@ -31,18 +31,18 @@ void net_op_wait(struct net_op *op, enum net_op_state state)
     const struct net_transfer *transfer = net_op_transfer(op);
     op->state = state;
     hash_table_insert(&op->peer->net->waiting, &op->in_table,
-                      waiting_hash(op->member, state, &transfer->label, transfer->bytes));
+                      waiting_hash(op->comm_peer, state, &transfer->label, transfer->bytes));
 }
 
-struct net_op *net_op_find_waiting(const struct comm_peer *member, enum net_op_state state,
+struct net_op *net_op_find_waiting(const struct comm_peer *comm_peer, enum net_op_state state,
                                    const struct net_label *label, uint64_t bytes)
 {
-    const struct hash_table *table = &member->net_comm->net->waiting;
-    uint64_t hash = waiting_hash(member, state, label, bytes);
+    const struct hash_table *table = &comm_peer->net_comm->net->waiting;
+    uint64_t hash = waiting_hash(comm_peer, state, label, bytes);
     for (struct hash_node *node = NULL; (node = hash_table_find(table, hash, node));) {
         struct net_op *op = CONTAINER_OF(node, struct net_op, in_table);
         const struct net_transfer *transfer = net_op_transfer(op);
-        if (op->member == member && op->state == state && transfer->bytes == bytes &&
+        if (op->comm_peer == comm_peer && op->state == state && transfer->bytes == bytes &&
             label_equal(&transfer->label, label))
             return op;
     }
@@ -59,7 +59,7 @@ void net_op_queue(struct net_op *op, enum net_op_state state)
     peer_mark_busy(peer);
 }
 
-void net_op_loosen(struct net_op *op)
+void net_op_detach(struct net_op *op)
 {
     struct peer *peer = op->peer;
     switch (op->state) {
@@ -76,12 +76,12 @@ void net_op_loosen(struct net_op *op)
         break;
     }
     list_remove(&op->in_queue);
-    op->state = NET_OP_LOOSE;
+    op->state = NET_OP_DETACHED;
 }
 
 void net_op_finish(struct net *net, struct net_op *op, bool delivered)
 {
-    net_op_loosen(op);
+    net_op_detach(op);
     list_remove(&op->in_owner);
     op->delivered = delivered;
     list_append(&net->finished, &op->in_queue);

@@ -26,12 +26,12 @@ void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
     net_op_queue(op, NET_OP_QUEUED_CONTROL);
 }
 
-static void member_fail_to_register(struct comm_peer *member, size_t bytes, int error)
+static void comm_peer_fail_to_register(struct comm_peer *comm_peer, size_t bytes, int error)
 {
     char why[NET_WHY_BYTES];
     snprintf(why, sizeof(why), "cannot register %zu bytes with the network: %s", bytes,
              strerror(-error));
-    member_fail(member, why);
+    comm_peer_fail(comm_peer, why);
 }
 
 static size_t outbox_pack_control(struct net_op *op, uint8_t *packet, size_t room)
@@ -48,12 +48,12 @@ static size_t outbox_pack_cts(struct net_op *op, struct frame *frame, uint8_t *p
     struct path *paths[NET_MAX_RAILS];
     uint32_t count = route_stripe(op->peer, net_op_transfer(op), paths);
     size_t used = 0, share = round_up(divide_up(frame->bytes, count), FRAGMENT_ALIGNMENT);
-    net_op_loosen(op);
+    net_op_detach(op);
     for (uint32_t i = 0; i < count && op->divided < frame->bytes; i++) {
         size_t bytes = min_u64(share, frame->bytes - op->divided);
         int error = fragment_register(op, paths[i], bytes, &frame->cts);
         if (error) {
-            member_fail_to_register(op->member, bytes, error);
+            comm_peer_fail_to_register(op->comm_peer, bytes, error);
             break;
         }
         used += frame_encode(frame, packet + used, room - used);
@@ -65,7 +65,7 @@ static size_t outbox_pack_transfer(struct net_op *op, uint8_t *packet, size_t ro
 {
     const struct net_transfer *transfer = net_op_transfer(op);
     struct frame frame = {.type = transfer->eager ? FRAME_EAGER : FRAME_CTS,
-                          .net_comm = op->member->net_comm->id,
+                          .net_comm = op->comm_peer->net_comm->id,
                           .label = transfer->label,
                           .bytes = transfer->bytes,
                           .data = transfer->data};
@@ -115,7 +115,7 @@ static void outbox_flush_writes(struct path *path)
         if (error == -EAGAIN)
             return;
         if (error) {
-            member_fail_to_register(fragment->op->member, fragment->buffer.bytes, error);
+            comm_peer_fail_to_register(fragment->op->comm_peer, fragment->buffer.bytes, error);
             continue;
         }
         list_remove(&fragment->in_queue);

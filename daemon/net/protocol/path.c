@@ -20,22 +20,22 @@ void path_init(struct path *path, struct peer *peer, struct rail *rail, uint8_t 
     peer->path_count = max_u64(peer->path_count, (uint64_t)(path - peer->paths) + 1);
 }
 
-void path_call(struct path *path)
+void path_connect(struct path *path)
 {
     struct peer *peer = path->peer;
     struct net *net = peer->net;
     struct private_data private_data = {.version = WIRE_VERSION,
-                                        .id = net->net_address.id,
+                                        .id = net->profile.id,
                                         .session = peer->session,
                                         .megabits = path->megabits,
                                         .rail = (uint8_t)path->rail->index};
-    memcpy(private_data.auth_token, peer->net_address.auth_token, sizeof(private_data.auth_token));
+    memcpy(private_data.auth_token, peer->profile.auth_token, sizeof(private_data.auth_token));
     uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
     private_data_encode(&private_data, encoded);
 
     path->state = NET_PATH_TRYING;
-    path->link = net->link->connect(
-        path->rail->port, &peer->net_address.rails[path->far_rail].address, encoded, path);
+    path->link = net->link->connect(path->rail->port, &peer->profile.rails[path->far_rail].address,
+                                    encoded, path);
     peer->link_count++;
     if (!path->link)
         path_mark_down(path, "this daemon ran out of memory", REFUSAL_NONE);
@@ -69,7 +69,7 @@ static void path_describe(const struct path *path, struct net_path *shown)
     const struct peer *peer = path->peer;
     *shown = (struct net_path){
         .state = path->state, .rail = path->rail->index, .bytes_written = path->bytes_written};
-    rails_show(&peer->net->rails, &peer->net_address.rails[path->far_rail].address, shown->address);
+    rails_show(&peer->net->rails, &peer->profile.rails[path->far_rail].address, shown->address);
     snprintf(shown->why, sizeof(shown->why), "%s",
              path->state == NET_PATH_NO_ROUTE ? "no rail of this node leads there" : path->why);
 }
@@ -94,7 +94,7 @@ void paths_explain(const struct peer *peer, char *text, size_t size)
 uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
                         struct net_path paths[NET_MAX_RAILS])
 {
-    const struct peer *peer = node < net_comm->node_count ? net_comm->members[node].peer : NULL;
+    const struct peer *peer = node < net_comm->node_count ? net_comm->comm_peers[node].peer : NULL;
     uint32_t count = 0;
     for (uint32_t i = 0; peer && i < peer->path_count; i++)
         if (peer->paths[i].peer)

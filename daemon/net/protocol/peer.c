@@ -17,7 +17,7 @@
 
 #define PAUSE_TIME (20 * MILLISECOND)
 /* One call may be left over from calls that crossed. This many are not. */
-#define CALLS_TO_START_OVER 3
+#define REQUESTS_TO_START_OVER 3
 #define NEVER UINT64_MAX
 
 /* Finds or makes the peer. NULL if out of memory. */
@@ -32,11 +32,11 @@ struct peer *peer_get(struct net *net, uint64_t id)
     if (!peer)
         return NULL;
     peer->net = net;
-    peer->net_address.id = id;
+    peer->profile.id = id;
     peer->deadline = peer->path_deadline = NEVER;
     list_init(&peer->in_busy);
     list_init(&peer->in_timed);
-    list_init(&peer->members);
+    list_init(&peer->comm_peers);
     list_init(&peer->frames);
     list_init(&peer->fragments);
     list_init(&peer->orphans);
@@ -48,7 +48,7 @@ struct peer *peer_get(struct net *net, uint64_t id)
 /* Frees the peer unless a net comm or a link needs it. */
 void peer_release(struct peer *peer)
 {
-    if (peer->link_count > 0 || !list_empty(&peer->members))
+    if (peer->link_count > 0 || !list_empty(&peer->comm_peers))
         return;
     hash_table_remove(&peer->net->peers, &peer->in_table);
     list_remove(&peer->in_net);
@@ -100,9 +100,9 @@ static void peer_reset(struct peer *peer)
     list_for_each(struct net_op, op, &peer->orphans, in_owner)
         net_op_finish(peer->net, op, false);
     /* A session that never was up has lost nothing, so those who did not need it may try again. */
-    list_for_each(struct comm_peer, member, &peer->members, in_peer)
-        if (peer->main || !list_empty(&member->transfers))
-            member_unlink(member, why);
+    list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer)
+        if (peer->main || !list_empty(&comm_peer->transfers))
+            comm_peer_unlink(comm_peer, why);
     list_for_each(struct net_op, control, &peer->frames, in_queue)
         internal_op_free(control);
     peer->main = NULL;
@@ -111,22 +111,22 @@ static void peer_reset(struct peer *peer)
     peer_release(peer);
 }
 
-static void peer_call_paths(struct peer *peer, enum net_path_state state)
+static void peer_connect_paths(struct peer *peer, enum net_path_state state)
 {
     for (uint32_t i = 0; i < peer->path_count; i++)
         if (peer->paths[i].state == state)
-            path_call(&peer->paths[i]);
+            path_connect(&peer->paths[i]);
 }
 
-static void peer_call(struct peer *peer)
+static void peer_connect(struct peer *peer)
 {
     struct net *net = peer->net;
     peer->session = random_take(&net->random, sizeof(peer->session));
     peer->was_busy = false;
     route_plan(peer);
-    peer_enter(peer, PEER_CALLING, peer->give_up_time);
+    peer_enter(peer, PEER_CONNECTING, peer->give_up_time);
     peer_set(peer, &peer->path_deadline, clock_now() + net->limits.spare_time);
-    peer_call_paths(peer, NET_PATH_TRYING);
+    peer_connect_paths(peer, NET_PATH_TRYING);
     if (peer->link_count == 0)
         peer_reset(peer);
 }
@@ -137,7 +137,7 @@ void peer_demand(struct peer *peer)
     if (peer->state != PEER_IDLE)
         return;
     peer->give_up_time = clock_now() + peer->net->limits.connect_time;
-    peer_call(peer);
+    peer_connect(peer);
 }
 
 /* Changes no op: they are settled when the last link reports that it is down. */
@@ -172,8 +172,8 @@ void peer_adopt(struct peer *peer, struct net_op *op)
 {
     if (list_empty(&peer->orphans) && peer->state == PEER_UP)
         peer_set(peer, &peer->deadline, clock_now() + peer->net->limits.answer_time);
-    net_op_loosen(op);
-    op->member = NULL;
+    net_op_detach(op);
+    op->comm_peer = NULL;
     list_remove(&op->in_owner);
     list_append(&peer->orphans, &op->in_owner);
 }
@@ -192,8 +192,8 @@ void peer_note_answer(struct peer *peer, bool delivered)
 static void peer_expire_paths(struct peer *peer)
 {
     peer_set(peer, &peer->path_deadline, NEVER);
-    if (peer->state == PEER_CALLING && !peer->was_busy)
-        peer_call_paths(peer, NET_PATH_SPARE);
+    if (peer->state == PEER_CONNECTING && !peer->was_busy)
+        peer_connect_paths(peer, NET_PATH_SPARE);
     else
         peer_cut_stragglers(peer);
 }
@@ -204,7 +204,7 @@ void peer_expire(struct peer *peer, uint64_t now)
     if (peer->path_deadline <= now)
         peer_expire_paths(peer);
     else if (peer->state == PEER_PAUSED && now < peer->give_up_time)
-        peer_call(peer);
+        peer_connect(peer);
     else if (peer->state == PEER_PAUSED)
         peer_reset(peer);
     else if (peer->state == PEER_UP)
@@ -223,7 +223,7 @@ static bool auth_token_equal(const uint8_t *a, const uint8_t *b)
     return difference == 0;
 }
 
-static void peer_drop_calls(struct peer *peer)
+static void peer_drop_attempts(struct peer *peer)
 {
     for (uint32_t i = 0; i < peer->path_count; i++) {
         if (peer->paths[i].link)
@@ -235,7 +235,7 @@ static void peer_drop_calls(struct peer *peer)
 
 static void peer_doubt_session(struct peer *peer)
 {
-    if (peer->state == PEER_UP && ++peer->refusals == CALLS_TO_START_OVER)
+    if (peer->state == PEER_UP && ++peer->refusals == REQUESTS_TO_START_OVER)
         peer_cut(peer, "it has started over");
     outbox_control(peer, FRAME_PROBE, 0);
 }
@@ -245,13 +245,13 @@ static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t sess
 {
     struct net *net = peer->net;
     if (session == peer->session)
-        return (peer->state == PEER_ANSWERING || peer->state == PEER_UP) &&
+        return (peer->state == PEER_ACCEPTING || peer->state == PEER_UP) &&
                !peer->paths[rail->index].peer;
     /* One answer for all paths, since a caller that is told busy on one drops the others. */
     if (session == peer->refused_session)
         return false;
-    if (peer->state == PEER_CALLING && peer->net_address.id < net->net_address.id)
-        peer_drop_calls(peer);
+    if (peer->state == PEER_CONNECTING && peer->profile.id < net->profile.id)
+        peer_drop_attempts(peer);
     if (peer->link_count > 0) {
         peer->refused_session = session;
         peer_doubt_session(peer);
@@ -259,19 +259,19 @@ static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t sess
     }
     paths_clear(peer);
     peer->session = session;
-    peer_enter(peer, PEER_ANSWERING, clock_now() + net->limits.connect_time);
+    peer_enter(peer, PEER_ACCEPTING, clock_now() + net->limits.connect_time);
     return true;
 }
 
-static uint8_t peer_on_called(void *context, struct link *link,
-                              const uint8_t encoded[LINK_PRIVATE_DATA_BYTES])
+static uint8_t peer_on_connect_request(void *context, struct link *link,
+                                       const uint8_t encoded[LINK_PRIVATE_DATA_BYTES])
 {
     struct rail *rail = context;
     struct net *net = rail->context;
     struct private_data private_data;
     if (!private_data_decode(encoded, &private_data) || private_data.version != WIRE_VERSION)
         return REFUSAL_VERSION;
-    if (!auth_token_equal(private_data.auth_token, net->net_address.auth_token))
+    if (!auth_token_equal(private_data.auth_token, net->profile.auth_token))
         return REFUSAL_AUTH_TOKEN;
     struct peer *peer = net->closing ? NULL : peer_get(net, private_data.id);
     if (!peer)
@@ -330,7 +330,7 @@ static void peer_on_down(void *owner, const char *why, uint8_t refusal)
     struct path *path = owner;
     struct peer *peer = path->peer;
     path_mark_down(path, why, refusal);
-    if (refusal == REFUSAL_BUSY && peer->state == PEER_CALLING) {
+    if (refusal == REFUSAL_BUSY && peer->state == PEER_CONNECTING) {
         peer->was_busy = true;
         peer_cut_stragglers(peer);
     }
@@ -338,12 +338,12 @@ static void peer_on_down(void *owner, const char *why, uint8_t refusal)
         peer_note_why(peer, why);
         peer_drain(peer);
     }
-    if (peer->link_count == 0 && peer->state == PEER_CALLING && !peer->was_busy)
-        peer_call_paths(peer, NET_PATH_SPARE);
+    if (peer->link_count == 0 && peer->state == PEER_CONNECTING && !peer->was_busy)
+        peer_connect_paths(peer, NET_PATH_SPARE);
     peer_stop_waiting_for_paths(peer);
     if (peer->link_count > 0)
         return;
-    if (peer->state != PEER_CALLING || !peer->was_busy) {
+    if (peer->state != PEER_CONNECTING || !peer->was_busy) {
         peer_reset(peer);
         return;
     }
@@ -352,7 +352,7 @@ static void peer_on_down(void *owner, const char *why, uint8_t refusal)
 }
 
 const struct link_events peer_events = {
-    .called = peer_on_called,
+    .connect_requested = peer_on_connect_request,
     .up = peer_on_up,
     .received = inbox_packet,
     .written = inbox_written,

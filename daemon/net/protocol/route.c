@@ -79,9 +79,9 @@ void route_plan(struct peer *peer)
     struct net *net = peer->net;
     struct host hosts[NET_MAX_RAILS];
     uint32_t candidates[NET_MAX_RAILS], loads[NET_MAX_RAILS] = {0}, any = 0;
-    uint8_t count = peer->net_address.rail_count;
+    uint8_t count = peer->profile.rail_count;
     for (uint8_t i = 0; i < count; i++) {
-        hosts[i] = rails_host(&net->rails, &peer->net_address.rails[i].address);
+        hosts[i] = rails_host(&net->rails, &peer->profile.rails[i].address);
         any |= candidates[i] = rails_towards(&net->rails, &hosts[i]);
     }
     paths_clear(peer);
@@ -90,8 +90,7 @@ void route_plan(struct peer *peer)
         uint32_t family = rails_of_family(&net->rails, &hosts[i]);
         uint32_t usable = any & family ? candidates[i] : family;
         uint32_t rail = rail_choose(usable, loads);
-        uint32_t near = net->net_address.rails[rail].megabits,
-                 far = peer->net_address.rails[i].megabits;
+        uint32_t near = net->profile.rails[rail].megabits, far = peer->profile.rails[i].megabits;
         path_init(&peer->paths[i], peer, &net->rails.of[rail], i,
                   near && far ? min_u64(near, far) : max_u64(near, far));
         if (!usable)
@@ -119,6 +118,6 @@ uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
         count = route_collect(peer, UINT32_MAX, usable);
     uint32_t fragments = min_u64(count, max_u64(receive->bytes / SMALLEST_FRAGMENT, 1));
     for (uint32_t i = 0; i < fragments; i++)
-        paths[i] = usable[peer->turn++ % count];
+        paths[i] = usable[peer->next_path++ % count];
     return fragments;
 }

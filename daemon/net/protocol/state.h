@@ -40,17 +40,17 @@ struct net {
     const struct link_functions *link; /* of all rails */
     struct hwloc_topology *topology;
     int fd; /* an epoll set of the ports, if there are several */
-    struct node_address net_address;
-    struct net_address encoded_net_address;
+    struct node_profile profile;
+    struct net_address address;
     struct net_limits limits;
     struct random random;
     uint64_t seed; /* of all hashes, so that peers cannot aim at one bucket */
     bool closing;
 
-    struct hash_table peers;    /* by id */
-    struct hash_table members;  /* by peer and net comm id */
-    struct hash_table waiting;  /* ops, by what they must meet */
-    struct hash_table cts_sent; /* fragments, by notice */
+    struct hash_table peers;             /* by id */
+    struct hash_table comm_peers;        /* by peer and net comm id */
+    struct hash_table waiting;           /* ops, by what they must meet */
+    struct hash_table awaited_fragments; /* fragments, by notice */
 
     struct list net_comms, all_peers;
     struct list busy_peers;  /* with something to flush */
@@ -65,9 +65,9 @@ struct net {
 
 enum peer_state {
     PEER_IDLE,
-    PEER_CALLING,
+    PEER_CONNECTING,
     PEER_PAUSED, /* was told REFUSAL_BUSY; has no links */
-    PEER_ANSWERING,
+    PEER_ACCEPTING,
     PEER_UP,
     PEER_DRAINING, /* cannot send, but may still receive */
     PEER_CUT,
@@ -101,17 +101,17 @@ struct peer {
 
     struct path *main; /* carries our packets; set once the session has been up */
     uint32_t link_count, path_count;
-    uint32_t turn;           /* which path the next fragment takes */
+    uint32_t next_path;      /* which path the next fragment takes */
     char why[NET_WHY_BYTES]; /* the first reason for the session to end */
 
-    struct list members;
+    struct list comm_peers;
     struct list frames; /* ops that wait for room on the main path */
     struct list fragments;
     struct list orphans; /* ops of closed net comms that still have fragments */
     size_t control_frames;
     size_t writes_under_way;
 
-    struct node_address net_address; /* only the id, until a net comm names this peer */
+    struct node_profile profile; /* only the id, until a net comm names this peer */
     struct path paths[NET_MAX_RAILS];
 };
 
@@ -137,12 +137,13 @@ struct net_comm {
     size_t held_bytes;
     size_t incast_bytes; /* that it may hold beyond the net's limit */
     uint32_t node_count;
-    struct comm_peer members[];
+    struct comm_peer comm_peers[];
 };
 
 enum net_op_state {
-    NET_OP_LOOSE, /* in no table or queue; a transfer waits for its fragments, or the net comm's end
-                   */
+    NET_OP_DETACHED, /* in no table or queue; a transfer waits for its fragments, or the net comm's
+                      * end
+                      */
 
     /* In net->waiting. */
     NET_OP_AWAITS_DATA,
@@ -161,7 +162,7 @@ struct net_op {
     struct hash_node in_table;
     struct list in_owner; /* a member's transfers or notes, or a peer's orphans */
     struct list in_queue;
-    struct comm_peer *member; /* NULL for orphans and control frames */
+    struct comm_peer *comm_peer; /* NULL for orphans and control frames */
     struct peer *peer;
     struct cts cts;        /* that is held; a control frame has its subject as the notice */
     size_t divided, moved; /* bytes that were given to fragments, and that these have delivered */
@@ -194,18 +195,18 @@ static inline struct net_transfer *net_op_transfer(struct net_op *op)
 
 /* item.c */
 struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
-                           struct comm_peer *member);
+                           struct comm_peer *comm_peer);
 void net_op_wait(struct net_op *op, enum net_op_state state);
-struct net_op *net_op_find_waiting(const struct comm_peer *member, enum net_op_state state,
+struct net_op *net_op_find_waiting(const struct comm_peer *comm_peer, enum net_op_state state,
                                    const struct net_label *label, uint64_t bytes);
 void net_op_queue(struct net_op *op, enum net_op_state state);
-void net_op_loosen(struct net_op *op);
+void net_op_detach(struct net_op *op);
 void net_op_finish(struct net *net, struct net_op *op, bool delivered);
 
 /* piece.c */
 int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts);
 bool fragment_queue(struct net_op *send, const struct cts *cts);
-struct fragment *fragment_find_cts_sent(const struct net *net, uint64_t imm_data);
+struct fragment *fragment_find_awaited(const struct net *net, uint64_t imm_data);
 void fragment_free(struct fragment *fragment);
 void fragment_settle(struct fragment *fragment, bool delivered);
 void fragment_free_spares(struct net *net);
@@ -218,23 +219,23 @@ uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
 /* path.c */
 void path_init(struct path *path, struct peer *peer, struct rail *rail, uint8_t far_rail,
                uint32_t megabits);
-void path_call(struct path *path);
+void path_connect(struct path *path);
 void path_cut(struct path *path, const char *why);
 void path_mark_down(struct path *path, const char *why, uint8_t refusal);
 void paths_clear(struct peer *peer);
 void paths_explain(const struct peer *peer, char *text, size_t size);
 
 /* note.c */
-struct net_op *internal_op_new(struct peer *peer, struct comm_peer *member, size_t data_bytes);
+struct net_op *internal_op_new(struct peer *peer, struct comm_peer *comm_peer, size_t data_bytes);
 void internal_op_free(struct net_op *op);
 void internal_op_free_spares(struct net *net);
 
 /* channel.c */
-struct comm_peer *member_find(const struct peer *peer, uint64_t net_comm_id);
-void member_cancel_cts(struct comm_peer *member);
-void member_abandon(struct comm_peer *member);
-void member_fail(struct comm_peer *member, const char *why);
-void member_unlink(struct comm_peer *member, const char *why);
+struct comm_peer *comm_peer_find(const struct peer *peer, uint64_t net_comm_id);
+void comm_peer_cancel_cts(struct comm_peer *comm_peer);
+void comm_peer_abandon(struct comm_peer *comm_peer);
+void comm_peer_fail(struct comm_peer *comm_peer, const char *why);
+void comm_peer_unlink(struct comm_peer *comm_peer, const char *why);
 
 /* peer.c */
 extern const struct link_events peer_events;

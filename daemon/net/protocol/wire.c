@@ -15,19 +15,19 @@ static bool serialize_preamble(struct serializer *serializer, uint16_t *version)
     return serializer->output || *version == WIRE_VERSION;
 }
 
-static void serialize_node_address(struct serializer *serializer, struct node_address *net_address)
+static void serialize_node_profile(struct serializer *serializer, struct node_profile *profile)
 {
-    if (!serialize_preamble(serializer, &net_address->version))
+    if (!serialize_preamble(serializer, &profile->version))
         return;
-    serialize_number(serializer, net_address->id);
-    serialize_bytes(serializer, net_address->auth_token, sizeof(net_address->auth_token));
-    serialize_bytes(serializer, net_address->provider, sizeof(net_address->provider));
-    if (serialize_number(serializer, net_address->rail_count) == 0 ||
-        net_address->rail_count > NET_MAX_RAILS)
+    serialize_number(serializer, profile->id);
+    serialize_bytes(serializer, profile->auth_token, sizeof(profile->auth_token));
+    serialize_bytes(serializer, profile->provider, sizeof(profile->provider));
+    if (serialize_number(serializer, profile->rail_count) == 0 ||
+        profile->rail_count > NET_MAX_RAILS)
         serializer->failed = true;
-    for (size_t i = 0; i < net_address->rail_count && !serializer->failed; i++) {
-        serialize_number(serializer, net_address->rails[i].megabits);
-        serialize_address(serializer, &net_address->rails[i].address);
+    for (size_t i = 0; i < profile->rail_count && !serializer->failed; i++) {
+        serialize_number(serializer, profile->rails[i].megabits);
+        serialize_address(serializer, &profile->rails[i].address);
     }
 }
 
@@ -43,8 +43,8 @@ static void serialize_private_data(struct serializer *serializer, struct private
         serializer->failed = true;
 }
 
-static void serialize_envelope(struct serializer *serializer, struct frame *frame,
-                               uint64_t max_bytes)
+static void serialize_transfer_header(struct serializer *serializer, struct frame *frame,
+                                      uint64_t max_bytes)
 {
     serialize_number(serializer, frame->net_comm);
     serialize_number(serializer, frame->label.operation);
@@ -82,11 +82,11 @@ static size_t serialize_frame(struct serializer *serializer, struct frame *frame
 {
     switch (serialize_number(serializer, frame->type)) {
     case FRAME_EAGER:
-        serialize_envelope(serializer, frame, NET_EAGER_BYTES);
+        serialize_transfer_header(serializer, frame, NET_EAGER_BYTES);
         serialize_data(serializer, frame);
         break;
     case FRAME_CTS:
-        serialize_envelope(serializer, frame, SIZE_MAX);
+        serialize_transfer_header(serializer, frame, SIZE_MAX);
         serialize_cts(serializer, &frame->cts);
         break;
     case FRAME_CANCEL:
@@ -104,29 +104,29 @@ static size_t serialize_frame(struct serializer *serializer, struct frame *frame
     return serializer->failed ? 0 : serializer->at;
 }
 
-bool node_address_encode(const struct node_address *net_address, struct net_address *encoded)
+bool node_profile_encode(const struct node_profile *profile, struct net_address *address)
 {
-    struct node_address copy = *net_address;
-    struct serializer serializer = {.output = encoded->bytes, .size = sizeof(encoded->bytes)};
-    *encoded = (struct net_address){0};
-    serialize_node_address(&serializer, &copy);
+    struct node_profile copy = *profile;
+    struct serializer serializer = {.output = address->bytes, .size = sizeof(address->bytes)};
+    *address = (struct net_address){0};
+    serialize_node_profile(&serializer, &copy);
     return !serializer.failed;
 }
 
-size_t net_address_length(const struct net_address *net_address)
+size_t net_address_length(const struct net_address *address)
 {
-    size_t length = sizeof(net_address->bytes);
-    while (length > 1 && net_address->bytes[length - 1] == 0)
+    size_t length = sizeof(address->bytes);
+    while (length > 1 && address->bytes[length - 1] == 0)
         length--;
     return length;
 }
 
-bool node_address_decode(const struct net_address *encoded, struct node_address *net_address)
+bool node_profile_decode(const struct net_address *address, struct node_profile *profile)
 {
-    struct serializer serializer = {.input = encoded->bytes, .size = sizeof(encoded->bytes)};
-    *net_address = (struct node_address){0};
-    serialize_node_address(&serializer, net_address);
-    return !serializer.failed && net_address->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
+    struct serializer serializer = {.input = address->bytes, .size = sizeof(address->bytes)};
+    *profile = (struct node_profile){0};
+    serialize_node_profile(&serializer, profile);
+    return !serializer.failed && profile->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
 }
 
 void private_data_encode(const struct private_data *private_data,

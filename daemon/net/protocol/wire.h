@@ -23,13 +23,13 @@
 #define WIRE_INCAST_BYTES (64 * MIB)
 #define WIRE_HEADER_BYTES 74 /* the longest frame, data aside */
 
-struct node_address {
+struct node_profile {
     uint16_t version;
     uint64_t id;
     uint8_t auth_token[WIRE_AUTH_TOKEN_BYTES];
     char provider[WIRE_PROVIDER_BYTES];
     uint8_t rail_count;
-    struct node_address_rail {
+    struct node_profile_rail {
         uint32_t megabits;
         struct link_address address;
     } rails[NET_MAX_RAILS];
@@ -76,12 +76,12 @@ struct frame {
 };
 
 /* Returns false if it has too many rails to fit. */
-bool node_address_encode(const struct node_address *net_address, struct net_address *encoded);
+bool node_profile_encode(const struct node_profile *profile, struct net_address *address);
 void private_data_encode(const struct private_data *private_data,
                          uint8_t encoded[LINK_PRIVATE_DATA_BYTES]);
 
 /* These return false for what is malformed. Of another version, only that field is valid. */
-bool node_address_decode(const struct net_address *encoded, struct node_address *net_address);
+bool node_profile_decode(const struct net_address *address, struct node_profile *profile);
 bool private_data_decode(const uint8_t encoded[LINK_PRIVATE_DATA_BYTES],
                          struct private_data *private_data);
 

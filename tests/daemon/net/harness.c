@@ -154,7 +154,7 @@ static bool nets_are_linking(void)
         if (!nets[node])
             continue;
         list_for_each(struct peer, peer, &nets[node]->all_peers, in_net)
-            if (peer->state == PEER_CALLING || peer->state == PEER_ANSWERING)
+            if (peer->state == PEER_CONNECTING || peer->state == PEER_ACCEPTING)
                 return true;
     }
     return false;

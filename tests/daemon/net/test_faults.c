@@ -34,7 +34,7 @@ static void losing_one_peer_spares_the_others(UNUSED void **state)
         all[count++] = send_to(two, 0, 2, 5 * MIB);
         for (uint64_t polls = 0; polls < round; polls++)
             harness_poll();
-        peer_cut(doomed->net_comm->members[1].peer, "test");
+        peer_cut(doomed->net_comm->comm_peers[1].peer, "test");
         expect_undelivered(lost);
         /* Node 2's rxm may be calling the endpoint that node 0 replaces. */
         sockets_left_by_provider += provider_is("tcp;ofi_rxm");
@@ -42,7 +42,7 @@ static void losing_one_peer_spares_the_others(UNUSED void **state)
         all[count++] = send_to(two, 0, 1, LARGE);
         for (size_t i = 0; i < count; i++)
             expect_delivered(all[i]);
-        poll_until(one->net_comm->members[0].broken);
+        poll_until(one->net_comm->comm_peers[0].broken);
         doomed = end_open(3 + round, 2, 0);
         one = end_open(3 + round, 2, 1);
     }
@@ -89,7 +89,8 @@ static void failed_link_is_made_again(UNUSED void **state)
         struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
         expect_working(zero, one);
         struct parcel *pending[] = {receive_from(zero, 1, 1, LARGE), receive_from(one, 0, 1, 8)};
-        peer_cut(id % 4 ? zero->net_comm->members[1].peer : one->net_comm->members[0].peer, "test");
+        peer_cut(id % 4 ? zero->net_comm->comm_peers[1].peer : one->net_comm->comm_peers[0].peer,
+                 "test");
         expect_undelivered(pending[0]);
         expect_undelivered(pending[1]);
         expect_lost(zero, 1, "the link ended");
@@ -100,10 +101,10 @@ static void failed_link_is_made_again(UNUSED void **state)
 static void wrong_auth_token_is_refused(UNUSED void **state)
 {
     for (size_t i = 0; i < WIRE_AUTH_TOKEN_BYTES; i += WIRE_AUTH_TOKEN_BYTES - 1) {
-        struct node_address address;
-        assert_true(node_address_decode(net_address(nets[1]), &address));
-        address.auth_token[i] ^= 1;
-        node_address_encode(&address, &net_addresses[1]);
+        struct node_profile profile;
+        assert_true(node_profile_decode(net_address(nets[1]), &profile));
+        profile.auth_token[i] ^= 1;
+        node_profile_encode(&profile, &net_addresses[1]);
         struct end *zero = end_open(1, 2, 0);
         expect_undelivered(send_to(zero, 1, 1, 8));
         expect_lost(zero, 1, "refused our ticket");
@@ -184,21 +185,21 @@ static void invalid_net_comms_are_refused(UNUSED void **state)
     net_addresses[2] = (struct net_address){0};
     expect_refused(2, 0, "node 2 has a malformed");
 
-    struct node_address address = nets[2]->net_address;
-    address.rails[0].address.length = LINK_ADDRESS_BYTES + 1;
-    node_address_encode(&address, &net_addresses[2]);
+    struct node_profile profile = nets[2]->profile;
+    profile.rails[0].address.length = LINK_ADDRESS_BYTES + 1;
+    node_profile_encode(&profile, &net_addresses[2]);
     expect_refused(2, 0, "node 2 has a malformed");
-    for (address.rail_count = 0; address.rail_count <= NET_MAX_RAILS + 1;
-         address.rail_count += NET_MAX_RAILS + 1) {
-        node_address_encode(&address, &net_addresses[2]);
+    for (profile.rail_count = 0; profile.rail_count <= NET_MAX_RAILS + 1;
+         profile.rail_count += NET_MAX_RAILS + 1) {
+        node_profile_encode(&profile, &net_addresses[2]);
         expect_refused(2, 0, "node 2 has a malformed");
     }
-    address = nets[2]->net_address;
-    strcpy(address.provider, "other");
-    node_address_encode(&address, &net_addresses[2]);
+    profile = nets[2]->profile;
+    strcpy(profile.provider, "other");
+    node_profile_encode(&profile, &net_addresses[2]);
     expect_refused(2, 0, "provider \"other\"");
-    address.version++;
-    node_address_encode(&address, &net_addresses[2]);
+    profile.version++;
+    node_profile_encode(&profile, &net_addresses[2]);
     expect_refused(2, 0, "speaks version");
 }
 

@@ -63,10 +63,9 @@ static void mock_call(uint16_t version, uint64_t id)
 
     struct private_data private_data = {.version = version, .id = id, .session = ++sessions};
     uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
-    memcpy(private_data.auth_token, nets[0]->net_address.auth_token,
-           sizeof(private_data.auth_token));
+    memcpy(private_data.auth_token, nets[0]->profile.auth_token, sizeof(private_data.auth_token));
     private_data_encode(&private_data, encoded);
-    mock.link = mock.port->functions->connect(mock.port, &nets[0]->net_address.rails[0].address,
+    mock.link = mock.port->functions->connect(mock.port, &nets[0]->profile.rails[0].address,
                                               encoded, &mock);
     mock_until(mock.up || !mock.link);
     settle();
@@ -74,7 +73,7 @@ static void mock_call(uint16_t version, uint64_t id)
 
 static struct end *mock_link(uint64_t net_comm)
 {
-    mock_call(WIRE_VERSION, nets[2]->net_address.id);
+    mock_call(WIRE_VERSION, nets[2]->profile.id);
     assert_true(mock.up);
     return end_open(net_comm, NODES, 0);
 }
@@ -256,7 +255,7 @@ static void other_versions_and_second_links_are_refused(UNUSED void **state)
 
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
-    mock_call(WIRE_VERSION, nets[1]->net_address.id);
+    mock_call(WIRE_VERSION, nets[1]->profile.id);
     assert_int_equal(mock.refusal, REFUSAL_BUSY);
     expect_working(zero, one);
 }
@@ -269,21 +268,21 @@ static void a_peer_that_keeps_calling_gets_a_new_session(UNUSED void **state)
     for (int calls = 0; calls < 3; calls++) {
         assert_int_equal(end->lost_count, 0);
         mock.up = false;
-        mock_call(WIRE_VERSION, nets[2]->net_address.id);
+        mock_call(WIRE_VERSION, nets[2]->profile.id);
         assert_int_equal(mock.refusal, REFUSAL_BUSY);
     }
     expect_undelivered(receive);
     expect_lost(end, 2, "started over");
-    mock_call(WIRE_VERSION, nets[2]->net_address.id);
+    mock_call(WIRE_VERSION, nets[2]->profile.id);
     assert_true(mock.up);
 }
 
 static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
 {
     mock_call(WIRE_VERSION + 1, 1);
-    struct node_address net_address = nets[2]->net_address;
-    net_address.rails[0].address = mock.port->address;
-    node_address_encode(&net_address, &net_addresses[1]);
+    struct node_profile profile = nets[2]->profile;
+    profile.rails[0].address = mock.port->address;
+    node_profile_encode(&profile, &net_addresses[1]);
     nets[0]->limits.connect_time = 100 * MILLISECOND;
     uint64_t start = clock_now();
     struct end *end = end_open(1, 2, 0);
@@ -298,7 +297,7 @@ enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
 
 static int stray_connect(const void *bytes, size_t length)
 {
-    const struct link_address *address = &nets[0]->net_address.rails[0].address;
+    const struct link_address *address = &nets[0]->profile.rails[0].address;
     struct sockaddr_storage name;
     memcpy(&name, address->bytes, address->length);
     int fd = socket(AF_INET, SOCK_STREAM, 0);

@@ -317,7 +317,7 @@ static void expect_mixed_families_to_link(uint32_t caller)
         nets[node]->limits.spare_time = 1000 * SECOND;
     }
     struct end *first = end_open(1, 2, caller);
-    peer_demand(first->net_comm->members[1 - caller].peer);
+    peer_demand(first->net_comm->comm_peers[1 - caller].peer);
     poll_until(paths_in(first, NET_PATH_UP) == 2);
     struct end *second = end_open(1, 2, 1 - caller);
     struct pair pair = {caller ? second : first, caller ? first : second};
@@ -387,10 +387,10 @@ static void a_second_family_serves_when_the_first_is_silent(UNUSED void **state)
 /* veth has one speed, so the net addresses are forged. */
 static void claim_speeds(uint32_t node, const char *fast)
 {
-    struct node_address *net_address = &nets[node]->net_address;
-    for (uint32_t i = 0; i < net_address->rail_count; i++)
-        net_address->rails[i].megabits = i == rail_named(node, fast) ? 100000 : 1000;
-    assert_true(node_address_encode(net_address, &net_addresses[node]));
+    struct node_profile *profile = &nets[node]->profile;
+    for (uint32_t i = 0; i < profile->rail_count; i++)
+        profile->rails[i].megabits = i == rail_named(node, fast) ? 100000 : 1000;
+    assert_true(node_profile_encode(profile, &net_addresses[node]));
 }
 
 static void slow_rails_are_only_spares(UNUSED void **state)

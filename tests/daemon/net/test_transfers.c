@@ -140,7 +140,8 @@ static void close_with_transfers_pending(uint64_t id, bool closer_sends, bool po
     settle();
     assert_int_equal(left[0]->done_count + left[1]->done_count + late->done_count, 0);
     assert_true(closer_sends || parcel_is_untouched(gone[0]));
-    assert_int_equal(nets[0]->cts_sent.node_count + nets[1]->cts_sent.node_count, 0);
+    assert_int_equal(nets[0]->awaited_fragments.node_count + nets[1]->awaited_fragments.node_count,
+                     0);
     assert_int_equal(stayer->lost_count, 0);
 
     end_close(stayer);
@@ -163,7 +164,7 @@ static void closing_waits_for_writes_under_way(UNUSED void **state)
     struct parcel *send = send_to(sender, 1, 1, ENORMOUS), *queued = send_to(sender, 1, 2, LARGE);
     struct parcel *receive = receive_from(receiver, 0, 1, ENORMOUS);
     struct parcel *declined = receive_from(receiver, 0, 2, LARGE);
-    poll_until(sender->net_comm->members[1].peer->writes_under_way > 0);
+    poll_until(sender->net_comm->comm_peers[1].peer->writes_under_way > 0);
     end_close(sender);
     end_close(receiver);
     expect_delivered(send);
@@ -263,7 +264,7 @@ static void crossing_calls_leave_one_link(UNUSED void **state)
     size_t with_link = descriptor_count();
     if (net_info(nets[0])->connected)
         assert_int_equal(with_link, before + 2);
-    assert_int_equal(zero->net_comm->members[1].peer->link_count, 1);
+    assert_int_equal(zero->net_comm->comm_peers[1].peer->link_count, 1);
     expect_working(end_open(2, 2, 0), end_open(2, 2, 1));
     assert_int_equal(descriptor_count(), with_link);
 }

@@ -57,7 +57,8 @@ void device_plan_run(struct work *work, enum format format, int device)
     device_plan.go = device_plan_translate(device_plan.go, sizeof *device_plan.go, device);
     device_plan.intact =
         device_plan_translate(device_plan.intact, sizeof *device_plan.intact, device);
-    device_plan.echo = device_plan_translate(device_plan.echo, sizeof *device_plan.echo, device);
+    device_plan.go_copy =
+        device_plan_translate(device_plan.go_copy, sizeof *device_plan.go_copy, device);
     for (struct device_plan_layout *in = device_plan.layouts; in < device_plan.layouts + 2; in++)
         for (uint32_t member = 0; member < device_plan.recipe.input_count; member++)
             in->counters[member] = device_plan_translate(
