@@ -3,7 +3,7 @@ if(BUILD_TESTING)
   add_compile_options(-g2) # scripts/check-abi reads the library's types
 endif()
 colld_layer(libclient/api ALSO libclient/client libclient/comm libclient/call libclient/p2p libclient/proxy
-            libclient/direct libclient/progress libclient/stream libclient/join USES gpu plan/executor proto)
+            libclient/direct libclient/progress libclient/stream libclient/join libclient/memory libclient/queue libclient/gpu USES gpu plan/executor proto)
 
 add_library(collclient SHARED $<TARGET_OBJECTS:colld_libclient_api>)
 add_library(collclient::collclient ALIAS collclient)

@@ -216,7 +216,7 @@ static inline struct sync_point *shm_sync_point(const struct shm *shm, uint32_t 
 
 /*
  * A replay that arrives must follow the op queue's calls up to this ticket, modulo 2^32. A stream
- * may write it, so it lies with the sync points. See libclient/call/replay_order.h.
+ * may write it, so it lies with the sync points. See libclient/gpu/replay_order.h.
  */
 static inline _Atomic uint32_t *shm_replay_fence(const struct shm *shm, uint32_t member,
                                                  uint32_t op_queue)

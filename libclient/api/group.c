@@ -3,7 +3,7 @@
 #include "libclient/api/overlap.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/progress.h"
-#include "libclient/stream/stream.h"
+#include "libclient/stream/enqueue.h"
 
 static _Thread_local struct {
     uint32_t depth, count;

@@ -1,8 +1,8 @@
 /* The operations' entry points. */
-#include "libclient/api/arguments.h"
 #include "libclient/api/group.h"
+#include "libclient/call/arguments.h"
 #include "libclient/progress/progress.h"
-#include "libclient/stream/stream.h"
+#include "libclient/stream/enqueue.h"
 
 static const char *operation_name(const struct arguments *arguments)
 {

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "libclient/call/op_queue.h"
+#include "libclient/queue/op_queue.h"
 #include "proto/stats.h"
 
 enum mode { MODE_BLOCKING, MODE_REQUEST, MODE_STREAM };

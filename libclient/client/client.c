@@ -2,8 +2,8 @@
 
 #include "base/variable.h"
 #include "libclient/client/device.h"
-#include "libclient/client/memory.h"
 #include "libclient/comm/comm.h"
+#include "libclient/memory/memory.h"
 
 #include <sys/auxv.h>
 

@@ -1,8 +1,8 @@
 /* Other members' host memory, mapped when a call first names it. */
 #pragma once
 
-#include "libclient/client/memory.h"
 #include "libclient/comm/comm.h"
+#include "libclient/memory/memory.h"
 
 struct mapping {
     struct list node; /* the last used is last */

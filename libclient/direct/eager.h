@@ -1,7 +1,7 @@
 /* The direct lane's small calls, whose inputs travel in the envelopes. */
 #pragma once
 
-#include "libclient/api/arguments.h"
+#include "libclient/call/arguments.h"
 
 /* Every rank reduces all posted inputs whole, which pays only while that is little. */
 #define EAGER_REDUCTION_BYTES (16 * KIB)

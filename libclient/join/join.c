@@ -1,11 +1,11 @@
 /* Joining and leaving. */
 #include "base/text.h"
 #include "base/variable.h"
-#include "libclient/call/capture.h"
+#include "libclient/gpu/capture.h"
 
-#include "libclient/call/sync_points.h"
 #include "libclient/comm/mapping.h"
 #include "libclient/comm/release.h"
+#include "libclient/gpu/sync_points.h"
 #include "libclient/join/launcher.h"
 #include "libclient/p2p/p2p_buffer.h"
 #include "libclient/progress/progress.h"

@@ -1,4 +1,4 @@
-colld_layer(libclient/nccl USES gpu proto LINKS collclient)
+colld_layer(libclient/nccl ALSO libclient/nccl/comm libclient/nccl/api USES gpu proto LINKS collclient)
 
 # One library under NCCL's name and RCCL's, in a folder where no loader finds it by accident.
 function(colld_compatible_library name version)

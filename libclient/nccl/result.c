@@ -1,6 +1,6 @@
 #include "libclient/nccl/result.h"
 
-#include "libclient/nccl/communicator.h"
+#include "libclient/nccl/comm/communicator.h"
 
 #include <stdarg.h>
 #include <stdio.h>

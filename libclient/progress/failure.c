@@ -1,7 +1,7 @@
 #include "libclient/progress/failure.h"
 
 #include "libclient/call/lease.h"
-#include "libclient/call/poison.h"
+#include "libclient/gpu/poison.h"
 
 enum progress phase_failed(UNUSED struct call *call)
 {

@@ -4,10 +4,10 @@
  * has freed.
  */
 #include "base/mailbox.h"
-#include "libclient/call/capture.h"
-#include "libclient/call/sync_points.h"
-#include "libclient/client/memory.h"
 #include "libclient/comm/release.h"
+#include "libclient/gpu/capture.h"
+#include "libclient/gpu/sync_points.h"
+#include "libclient/memory/memory.h"
 #include "libclient/progress/progress.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "libclient/proxy/proxy.h"
 
 #include "libclient/call/lease.h"
-#include "libclient/call/sync_points.h"
+#include "libclient/gpu/sync_points.h"
 #include "libclient/p2p/p2p_buffer.h"
 #include "libclient/progress/failure.h"
 

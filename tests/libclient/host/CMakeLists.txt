@@ -6,5 +6,5 @@ foreach(name collectives results huge requests communicators recovery after-erro
 endforeach()
 
 colld_test(adaptive-copy
-           SOURCES test_adaptive_copy.c "${PROJECT_SOURCE_DIR}/libclient/call/adaptive_copy.c"
+           SOURCES test_adaptive_copy.c "${PROJECT_SOURCE_DIR}/libclient/queue/adaptive_copy.c"
            LIBRARIES colld_kernels_cpu LABEL unit)

@@ -1,4 +1,4 @@
-#include "libclient/call/adaptive_copy.h"
+#include "libclient/queue/adaptive_copy.h"
 #include "tests/support/unit.h"
 
 #define FILL_BYTES (128 * KIB)

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 import colld
-from colld.pytorch import ending
+from colld.pytorch import shutdown
 from colld.pytorch.backlog import Backlog, Pending
-from colld.pytorch.eager import never_compiled
+from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.gpu import Gpu
 from colld.pytorch.operation import Operation
 from colld.pytorch.staging import copy_out
@@ -147,10 +147,10 @@ class Core(dist.ProcessGroup):
         return [self._gpu.comm, self._host] if self._gpu else [self._host]
 
     def abort(self) -> None:
-        ending.abort(self._host, self._backlog, self._gpu)
+        shutdown.abort(self._host, self._backlog, self._gpu)
 
     def shutdown(self) -> None:
-        ending.shut_down(self._host, self._backlog, self._gpu)
+        shutdown.shut_down(self._host, self._backlog, self._gpu)
 
     # --- Operations ---
 

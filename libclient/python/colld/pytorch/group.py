@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from colld.pytorch.core import Core, Options, collective
-from colld.pytorch.eager import never_compiled
+from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.operation import Operation
 from colld.pytorch.staging import length
 from colld.pytorch.work import Work

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import colld
 from colld.pytorch import threads
 from colld.pytorch.backlog import Backlog, Pending
-from colld.pytorch.eager import never_compiled
+from colld.pytorch.no_compile import never_compiled
 
 
 @contextlib.contextmanager

@@ -1,0 +1,194 @@
+#include "libclient/gpu/poison.h"
+
+#include "libclient/gpu/capture.h"
+
+/* The rank needs a queue of its own to carry out a poison request that the daemon leaves. */
+#define FEWEST_QUEUES_FOR_REQUESTS 4
+
+struct poison {
+    const _Atomic uint32_t *word;
+    uint32_t least;
+    size_t count, room;
+    struct target {
+        struct byte_range range;
+        struct client_device *device; /* NULL in host memory */
+    } targets[];
+};
+
+/* The next run of adjacent blocks of the output, from *block on. It is empty after the last. */
+static struct byte_range output_next_range(const struct call_spec *spec, uint32_t *block)
+{
+    const struct shape *shape = &spec->shapes[SIDE_OUTPUT];
+    size_t element = dtype_size(spec->signature.dtype);
+    struct byte_range range = {0};
+    for (; *block < shape->blocks; ++*block) {
+        uint64_t bytes = shape_count(shape, *block) * element;
+        if (!bytes || *block == spec->kept)
+            continue;
+        char *start = spec->operands[SIDE_OUTPUT].base + shape_offset(shape, *block) * element;
+        if (range.bytes && start != range.start + range.bytes)
+            break;
+        range = (struct byte_range){range.bytes ? range.start : start, range.bytes + bytes};
+    }
+    return range;
+}
+
+static void poison_now_on_gpu(struct call *call, struct client_device *device)
+{
+    DEVICE_GUARD(guard, device);
+    struct byte_range range;
+    for (uint32_t block = 0;
+         !guard.error && (range = output_next_range(&call->spec, &block)).bytes;)
+        guard.driver->memory_fill(range.start, UINT8_MAX, range.bytes, device->stream);
+    if (call_record_event(call, 0, device, device->stream))
+        call_drop_events(call);
+}
+
+void poison_now(struct call *call)
+{
+    struct client_device *device = call->spec.operands[SIDE_OUTPUT].device;
+    struct byte_range range;
+    if (device)
+        poison_now_on_gpu(call, device);
+    for (uint32_t block = 0; !device && (range = output_next_range(&call->spec, &block)).bytes;)
+        memset(range.start, UINT8_MAX, range.bytes);
+}
+
+static bool call_may_request_poison(const struct call *call)
+{
+    const struct coll_comm *comm = call->comm;
+    const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
+    return comm->gpus_shared && !call->capture && output->device && output->region &&
+           output->device == comm->device && !comm->device->daemon_concurrent &&
+           comm->device->info.queues >= FEWEST_QUEUES_FOR_REQUESTS &&
+           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->request);
+}
+
+static void poison_request(const struct call *call)
+{
+    const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
+    struct poison_request *spec =
+        shm_poison_request(&call->comm->shm, call->comm->member, call->request.sync_point);
+    spec->region = output->region;
+    spec->address = (uintptr_t)output->where.base;
+    uint32_t block = 0;
+    for (size_t i = 0; i < ARRAY_SIZE(spec->ranges); i++) {
+        struct byte_range range = output_next_range(&call->spec, &block);
+        spec->ranges[i] =
+            (struct extent){range.bytes ? (uintptr_t)range.start - spec->address : 0, range.bytes};
+    }
+    atomic_store(&spec->state, POISON_DUE);
+}
+
+static bool poison_add(struct poison **poison, struct target target)
+{
+    size_t count = *poison ? (*poison)->count : 0;
+    if (!count || count == (*poison)->room) {
+        struct poison *larger = realloc(*poison, sizeof *larger + (2 * count + 1) * sizeof target);
+        if (!larger)
+            return false;
+        *poison = larger;
+        larger->room = 2 * count + 1;
+    }
+    (*poison)->targets[count] = target;
+    (*poison)->count = count + 1;
+    return true;
+}
+
+static coll_status poison_add_output(struct call *call, const struct call_spec *spec,
+                                     struct error *err)
+{
+    struct target target = {.device = spec->operands[SIDE_OUTPUT].device};
+    for (uint32_t block = 0; (target.range = output_next_range(spec, &block)).bytes;)
+        if (!poison_add(&call->poison, target))
+            return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    if (!target.device || target.device->program)
+        return COLL_OK;
+    return device_load_program(call->comm->client, target.device, false, err);
+}
+
+coll_status poison_prepare(struct call *call, struct call *source, struct error *err)
+{
+    if (!comm_poisons(call->comm) || call->request.flags & REQUEST_DEVICE_PLAN)
+        return COLL_OK;
+    if (call == source && call_may_request_poison(call)) {
+        poison_request(call);
+        return COLL_OK;
+    }
+    list_for_each(struct call, piece, &source->pieces, in_queue)
+        if (poison_add_output(call, &piece->spec, err))
+            return err->status;
+    return list_empty(&source->pieces) ? poison_add_output(call, &source->spec, err) : COLL_OK;
+}
+
+static void poison_on_host(void *argument)
+{
+    const struct poison *poison = argument;
+    for (size_t i = 0; atomic_load(poison->word) < poison->least && i < poison->count; i++)
+        if (!poison->targets[i].device)
+            memset(poison->targets[i].range.start, UINT8_MAX, poison->targets[i].range.bytes);
+}
+
+static void poison_on_host_once(void *argument)
+{
+    poison_on_host(argument);
+    free(argument);
+}
+
+/* Takes the poison over. */
+static int poison_enqueue_on_host(struct call *call, struct poison *poison)
+{
+    const struct gpu_driver *driver = call->device->driver;
+    void *stream = call->spec.stream;
+    int error = call->capture ? driver->graph_on_release(call->capture->graph, free, poison)
+                              : driver->stream_call(stream, poison_on_host_once, poison);
+    if (error)
+        free(poison);
+    return error || !call->capture ? error : driver->stream_call(stream, poison_on_host, poison);
+}
+
+/* A kernel may not reach another GPU's memory, so it runs there, on a side stream. */
+static int launch_on(struct call *call, struct client_device *device, struct kernel_launch *launch)
+{
+    void *stream = call->spec.stream;
+    if (device == call->device)
+        return gpu_program_launch(device->program, launch, stream);
+    int error =
+        side_streams_fork(call_side_streams(call), call->device, device, SIDE_POISON, &stream);
+    if (!error) {
+        DEVICE_GUARD(guard, device);
+        error = guard.error ? guard.error : gpu_program_launch(device->program, launch, stream);
+    }
+    return error ? error
+                 : side_streams_join(call_side_streams(call), device, stream, call->spec.stream);
+}
+
+int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *mapped_word,
+                   uint32_t least)
+{
+    struct poison *poison = call->poison;
+    struct byte_range ranges[KERNEL_MAX_OPERANDS];
+    uint32_t count = 0;
+    bool on_host = false;
+    int error = 0;
+    for (size_t i = 0; poison && !error && i < poison->count; i++) {
+        struct client_device *device = poison->targets[i].device;
+        on_host |= !device;
+        if (!device)
+            continue;
+        ranges[count++] = poison->targets[i].range;
+        if (count < ARRAY_SIZE(ranges) && i + 1 < poison->count &&
+            poison->targets[i + 1].device == device)
+            continue;
+        struct kernel_launch launch;
+        kernel_launch_prepare_poison(&launch, mapped_word, least, ranges, count);
+        error = launch_on(call, device, &launch);
+        count = 0;
+    }
+    if (error || !on_host)
+        return error;
+    call->poison = NULL;
+    poison->word = word;
+    poison->least = least;
+    return poison_enqueue_on_host(call, poison);
+}

@@ -1,0 +1,82 @@
+#include "libclient/gpu/replay_order.h"
+
+#include "libclient/call/call.h"
+
+static _Atomic uint32_t *replay_fence_of(const struct call *call)
+{
+    return shm_replay_fence(&call->comm->shm, call->comm->member, call->op_queue->number);
+}
+
+/* Sets *later if earlier replays are still under way, so that the claim lands after them. */
+static int replay_fence_set(const struct call *call, uint64_t tickets, bool *later)
+{
+    struct replay_order *replay_order = &call->op_queue->replay_order;
+    DEVICE_GUARD(guard, replay_order->device);
+    int error = guard.error ? guard.error : guard.driver->event_query(replay_order->event);
+    if (!error)
+        atomic_store(replay_fence_of(call), (uint32_t)tickets);
+    if (!(*later = error == GPU_NOT_READY))
+        return error;
+    uint32_t *mapped =
+        (uint32_t *)&call->comm->mapped_sync_points[SHM_SYNC_POINTS] + call->op_queue->number;
+    error = replay_order->stream ? 0 : guard.driver->stream_create(&replay_order->stream);
+    if (!error)
+        error = guard.driver->stream_wait_event(replay_order->stream, replay_order->event);
+    if (!error)
+        error = guard.driver->stream_write32(replay_order->stream, mapped, (uint32_t)tickets);
+    return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
+}
+
+int replay_order_add_graph(struct call *call)
+{
+    struct replay_order *replay_order = &call->op_queue->replay_order;
+    const struct gpu_driver *driver = call->device->driver;
+    int error = replay_order->event ? 0 : driver->event_create(&replay_order->event);
+    if (!replay_order->device)
+        replay_order->device = call->device;
+    /* Calls that came while no graph lived have not recorded the event. */
+    if (!replay_order->graphs++ && !error)
+        error = replay_fence_set(call, call->op_queue->tickets, &(bool){false});
+    return error ? error : driver->capture_wait_event(call->spec.stream, replay_order->event);
+}
+
+int replay_order_follow(struct call *call)
+{
+    /* A claim that fell 2^31 calls behind would seem to be ahead. */
+    uint32_t claim = atomic_load(replay_fence_of(call));
+    uint32_t retired = (uint32_t)atomic_load(&call->op_queue->head->retired);
+    if ((int32_t)(claim - retired) < 0)
+        atomic_compare_exchange_strong(replay_fence_of(call), &claim, retired);
+    return call->device->driver->stream_wait_event(call->spec.stream,
+                                                   call->op_queue->replay_order.event);
+}
+
+/* Only a stream of its own GPU can record an event. */
+int replay_order_precede(struct call *call)
+{
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
+    if (call->device != replay_order->device)
+        return replay_fence_set(call, call->request.ticket + 1, &(bool){false});
+    return call->device->driver->event_record(replay_order->event, call->spec.stream);
+}
+
+int replay_order_fence(struct call *call)
+{
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
+    bool later = false;
+    int error = replay_fence_set(call, call->op_queue->tickets + 1, &later);
+    return error || !later
+               ? error
+               : call_record_event(call, CALL_REPLAYS, replay_order->device, replay_order->stream);
+}
+
+void replay_order_clear(struct replay_order *replay_order)
+{
+    if (!replay_order->device)
+        return;
+    DEVICE_GUARD(guard, replay_order->device);
+    if (guard.error)
+        return;
+    guard.driver->event_destroy(replay_order->event);
+    guard.driver->stream_destroy(replay_order->stream);
+}

@@ -1,0 +1,208 @@
+#include "libclient/gpu/sync_points.h"
+
+#include "libclient/progress/progress.h"
+#include <collclient_private.h>
+
+struct sync_points {
+    struct list free, lent;
+    uint32_t used; /* those beyond were never touched */
+    struct client_device *pinned_for;
+    struct lending {
+        struct list node;
+        const struct op_queue *op_queue;
+        uint64_t ticket, mark;
+    } lendings[SHM_SYNC_POINTS];
+};
+
+static struct sync_point *sync_point_of(const struct coll_comm *comm, const struct lending *lending)
+{
+    return shm_sync_point(&comm->shm, comm->member,
+                          (uint32_t)(lending - comm->sync_points->lendings));
+}
+
+/* The daemon opens the sync point before it retires the ticket, so a zero now is the stream's. */
+static bool lending_is_over(const struct coll_comm *comm, const struct lending *lending)
+{
+    return (int64_t)(atomic_load(&lending->op_queue->head->retired) - lending->ticket) > 0 &&
+           !atomic_load(&sync_point_of(comm, lending)->go.value);
+}
+
+static bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
+{
+    struct sync_points *sync_points = comm->sync_points;
+    list_for_each(struct lending, lending, &sync_points->lent, node) {
+        if (lending_is_over(comm, lending))
+            sync_point_return(comm, (uint32_t)(lending - sync_points->lendings));
+        else if (!thoroughly)
+            break;
+    }
+    return !list_empty(&sync_points->free);
+}
+
+static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
+{
+    if (comm->sync_points)
+        return COLL_OK;
+    if (!(comm->sync_points = malloc(sizeof *comm->sync_points)))
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    memset(comm->sync_points, 0, offsetof(struct sync_points, lendings));
+    list_init(&comm->sync_points->free);
+    list_init(&comm->sync_points->lent);
+    return COLL_OK;
+}
+
+coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
+{
+    if (sync_points_create(comm, err))
+        return err->status;
+    struct sync_points *sync_points = comm->sync_points;
+    if (!list_empty(&sync_points->free) ||
+        sync_points_reap(comm, sync_points->used == SHM_SYNC_POINTS)) {
+        *sync_point = (uint32_t)(list_first(&sync_points->free, struct lending, node) -
+                                 sync_points->lendings);
+        list_remove(&sync_points->lendings[*sync_point].node);
+    } else if (sync_points->used < SHM_SYNC_POINTS) {
+        *sync_point = sync_points->used++;
+        atomic_store(&comm->rank_block->sync_points_used, sync_points->used);
+        list_init(&sync_points->lendings[*sync_point].node);
+    } else {
+        *sync_point = NO_SYNC_POINT;
+    }
+    return COLL_OK;
+}
+
+/* The streams' calls may be behind ones that the host drives. */
+static bool some_sync_point_is_free(void *comm)
+{
+    while (comm_progress(comm))
+        continue;
+    return sync_points_reap(comm, true);
+}
+
+coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
+{
+    if (sync_point_take(comm, sync_point, err) || *sync_point != NO_SYNC_POINT)
+        return comm->sync_points ? COLL_OK : err->status;
+    if (list_empty(&comm->sync_points->lent))
+        return error_set(err, COLL_ERR_LIMIT,
+                         "a communicator can have at most %d graphs and grouped calls at once",
+                         SHM_SYNC_POINTS);
+    if (!comm_await(comm, some_sync_point_is_free, comm, UINT64_MAX, false))
+        return comm_verdict(comm, err);
+    return sync_point_take(comm, sync_point, err);
+}
+
+void sync_point_return(struct coll_comm *comm, uint32_t sync_point)
+{
+    struct list *node = &comm->sync_points->lendings[sync_point].node;
+    list_remove(node);
+    list_append(comm->sync_points->free.next, node);
+}
+
+void sync_point_lend(struct coll_comm *comm, uint32_t sync_point, const struct op_queue *op_queue,
+                     uint64_t ticket)
+{
+    struct lending *lending = &comm->sync_points->lendings[sync_point];
+    lending->op_queue = op_queue;
+    lending->ticket = ticket;
+    lending->mark = ++comm->calls_enqueued;
+    list_append(&comm->sync_points->lent, &lending->node);
+}
+
+int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return true;
+    comm_lock(comm);
+    *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
+    comm_unlock(comm);
+    return shm_halted(&comm->shm);
+}
+
+static bool lendings_are_over(const struct coll_comm *comm, uint64_t after, uint64_t until)
+{
+    list_for_each(struct lending, lending, &comm->sync_points->lent, node) {
+        if (lending->mark > until)
+            break;
+        if (lending->mark > after && !lending_is_over(comm, lending))
+            return false;
+    }
+    return true;
+}
+
+int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return false;
+    comm_lock(comm);
+    bool passed = !comm->sync_points || lendings_are_over(comm, after, until);
+    comm_unlock(comm);
+    return passed && !shm_halted(&comm->shm);
+}
+
+coll_status sync_points_map(struct coll_comm *comm, struct client_device *device, struct error *err)
+{
+    if (sync_points_create(comm, err))
+        return err->status;
+    if (comm->sync_points->pinned_for)
+        return COLL_OK;
+    void *mapped;
+    int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
+                                              comm->shm.sync_points_bytes, &mapped);
+    if (device_check(device, error, "pin the communicator's board", err))
+        return err->status;
+    comm->sync_points->pinned_for = device;
+    comm->mapped_sync_points = mapped;
+    return COLL_OK;
+}
+
+static bool sync_points_have_arrival(const struct coll_comm *comm)
+{
+    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->arrived))
+            return true;
+    return false;
+}
+
+bool sync_points_hold_a_stream(const struct coll_comm *comm)
+{
+    return comm->sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
+}
+
+/* A replay shows only once it has arrived: then at its sync point, in its queue head, and at its
+ * sync point again. */
+static bool streams_have_passed(void *context)
+{
+    struct coll_comm *comm = context;
+    sync_points_reap(comm, false);
+    if (!list_empty(&comm->sync_points->lent) || sync_points_have_arrival(comm))
+        return false;
+    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+        if (atomic_load(&op_queue->head->taken))
+            return false;
+    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->go.value))
+            return false;
+    return true;
+}
+
+void sync_points_await_streams(struct coll_comm *comm)
+{
+    if (comm->mapped_sync_points)
+        comm_await(comm, streams_have_passed, comm, UINT64_MAX, false);
+}
+
+/* Unpinning waits for the streams, so none may still wait here. */
+void sync_points_clear(struct coll_comm *comm)
+{
+    struct sync_points *sync_points = comm->sync_points;
+    if (sync_points && sync_points->pinned_for) {
+        struct sync_point *first = shm_sync_point(&comm->shm, comm->member, 0);
+        for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)
+            atomic_store(&first[sync_point].go.failed, 1);
+        DEVICE_GUARD(guard, sync_points->pinned_for);
+        if (!guard.error)
+            guard.driver->host_unregister(first);
+    }
+    free(sync_points);
+}

@@ -1,0 +1,61 @@
+/* Every way to be done with a communicator. */
+#include "libclient/nccl/api/group.h"
+
+static coll_status finalize_run(struct task *task)
+{
+    coll_status status = task_note(task, coll_comm_flush(task->subject->joined));
+    task->subject->finalized = !status;
+    return status;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD_OR_RETURN(comm);
+    ncclResult_t result = communicator_check_ready(comm, __func__);
+    if (!result && (comm->finalized || comm->revoked))
+        result = result_set(ncclInvalidArgument, "%s: the communicator has been %s already",
+                            __func__, comm->revoked ? "revoked" : "finalized");
+    if (result)
+        return group_note(result);
+    struct task *task = task_new(finalize_run, comm, 0);
+    return group_note(task ? group_add_task(task) : result_no_memory());
+}
+WITH_PROFILING_NAME(ncclCommFinalize);
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD_OR_RETURN(comm);
+    /* The process may end next. In a group, its tasks may not have started. */
+    if (!group_is_open())
+        communicator_await_turn(comm, comm->tickets);
+    communicator_close(comm);
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclCommDestroy);
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD_OR_RETURN(comm);
+    communicator_revoke(comm);
+    communicator_close(comm);
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclCommAbort);
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD_OR_RETURN(comm);
+    if (flags)
+        return result_set(ncclInvalidArgument, "%s: revokeFlags must be 0", __func__);
+    communicator_revoke(comm);
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclCommRevoke);

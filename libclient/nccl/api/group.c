@@ -1,0 +1,137 @@
+#include "libclient/nccl/api/group.h"
+
+#include "proto/limits.h"
+
+#include <string.h>
+
+struct entry {
+    struct list node;
+    struct operation operation;
+    size_t arrays[]; /* copies of the operation's */
+};
+
+static _Thread_local struct {
+    unsigned depth, count;
+    ncclResult_t result;
+    struct list entries, tasks;
+} group;
+
+bool group_is_open(void)
+{
+    return group.depth;
+}
+
+ncclResult_t group_note(ncclResult_t result)
+{
+    if (group.depth && !group.result)
+        group.result = result;
+    return result;
+}
+
+ncclResult_t group_add_task(struct task *task)
+{
+    ncclGroupStart();
+    task_announce(task);
+    list_append(&group.tasks, &task->node);
+    return ncclGroupEnd();
+}
+
+static struct entry *entry_new(const struct operation *operation)
+{
+    size_t ranks = operation->arrays[0] ? (size_t)coll_comm_size(operation->comm->joined) : 0;
+    struct entry *entry = malloc(sizeof *entry + ARRAY_COUNT * ranks * sizeof(size_t));
+    if (!entry)
+        return NULL;
+    entry->operation = *operation;
+    communicator_hold(operation->comm);
+    for (size_t i = 0; ranks && i < ARRAY_COUNT; i++)
+        if (operation->arrays[i])
+            entry->operation.arrays[i] =
+                memcpy(entry->arrays + i * ranks, operation->arrays[i], ranks * sizeof(size_t));
+    return entry;
+}
+
+ncclResult_t group_add_operation(const struct operation *operation)
+{
+    if (!group.depth)
+        return operation_start(operation);
+    struct entry *entry = group.count < MAX_GROUP_CALLS ? entry_new(operation) : NULL;
+    if (entry) {
+        group.count++;
+        list_append(&group.entries, &entry->node);
+        return ncclSuccess;
+    }
+    /* Its peers would wait for the call, or pair it with the next. */
+    coll_comm_abort(operation->comm->joined);
+    if (group.count < MAX_GROUP_CALLS)
+        return result_no_memory();
+    return result_set(ncclInvalidUsage, "a group may have at most %d calls", MAX_GROUP_CALLS);
+}
+
+static void entries_clear(void)
+{
+    list_for_each(struct entry, entry, &group.entries, node) {
+        communicator_drop(&entry->operation.comm);
+        free(entry);
+    }
+}
+
+static ncclResult_t entries_start(void)
+{
+    ncclResult_t first = ncclSuccess;
+    coll_group_start();
+    list_for_each(struct entry, entry, &group.entries, node) {
+        ncclResult_t result = operation_start(&entry->operation);
+        first = first ? first : result;
+    }
+    coll_status status = coll_group_end();
+    /* The layer has explained its own refusals better. */
+    return first || group.result ? first : result_from(status);
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    if (!group.depth++) {
+        group.count = 0;
+        group.result = ncclSuccess;
+        list_init(&group.entries);
+        list_init(&group.tasks);
+    }
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclGroupStart);
+
+ncclResult_t ncclGroupEnd(void)
+{
+    if (!group.depth)
+        return result_set(ncclInvalidUsage, "ncclGroupEnd: no group is open");
+    if (--group.depth)
+        return ncclSuccess;
+    ncclResult_t operations = group.count ? entries_start() : ncclSuccess;
+    entries_clear();
+    ncclResult_t tasks = tasks_run(&group.tasks);
+    if (group.result)
+        return group.result;
+    return operations ? operations : tasks;
+}
+WITH_PROFILING_NAME(ncclGroupEnd);
+
+/* colld has no model of time, so the estimate is NCCL's "undefined". */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
+{
+    if (!info)
+        return ncclGroupEnd();
+    if (!group.depth)
+        return result_set(ncclInvalidUsage, "ncclGroupSimulateEnd: no group is open");
+    if (info->magic == SIM_INFO_MAGIC)
+        info->estimatedTime = NCCL_UNDEF_FLOAT;
+    else
+        group_note(result_set(ncclInvalidArgument,
+                              "ncclGroupSimulateEnd: simInfo needs NCCL_SIM_INFO_INITIALIZER"));
+    if (--group.depth)
+        return ncclSuccess;
+    entries_clear();
+    tasks_cancel(&group.tasks);
+    return group.result;
+}
+WITH_PROFILING_NAME(ncclGroupSimulateEnd);

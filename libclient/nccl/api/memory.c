@@ -1,0 +1,124 @@
+/* colld imports a buffer when it is first used, so a registration is only a receipt. */
+#include "libclient/nccl/comm/communicator.h"
+#include "libclient/nccl/device.h"
+
+/* Memory goes with the connection that made it, which need not be the newest. */
+struct allocation {
+    struct list node;
+    void *pointer;
+    struct connection *connection;
+};
+
+static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list allocations = {&allocations, &allocations};
+
+static void allocation_free(struct allocation *allocation)
+{
+    connection_drop(&allocation->connection);
+    free(allocation);
+}
+
+static struct allocation *allocation_take(const void *pointer)
+{
+    struct allocation *found = NULL;
+    pthread_mutex_lock(&allocations_lock);
+    list_for_each(struct allocation, allocation, &allocations, node) {
+        if (allocation->pointer == pointer) {
+            list_remove(&allocation->node);
+            found = allocation;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&allocations_lock);
+    return found;
+}
+
+ncclResult_t ncclMemAlloc(void **pointer, size_t bytes)
+{
+    if (!pointer)
+        return result_null("ptr");
+    *pointer = NULL;
+    if (!bytes)
+        return ncclSuccess;
+    struct allocation *allocation = calloc(1, sizeof *allocation);
+    if (!allocation)
+        return result_no_memory();
+    ncclResult_t result = connection_get(&allocation->connection);
+    if (!result)
+        result = result_from(
+            coll_mem_alloc(allocation->connection->client, bytes, process_device(), pointer));
+    if (result) {
+        allocation_free(allocation);
+        return result;
+    }
+    allocation->pointer = *pointer;
+    pthread_mutex_lock(&allocations_lock);
+    list_append(&allocations, &allocation->node);
+    pthread_mutex_unlock(&allocations_lock);
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclMemAlloc);
+
+ncclResult_t ncclMemFree(void *pointer)
+{
+    if (!pointer)
+        return ncclSuccess;
+    struct allocation *allocation = allocation_take(pointer);
+    if (!allocation)
+        return result_set(ncclInvalidArgument,
+                          "%s: ptr %p is not from ncclMemAlloc(), or has been freed", __func__,
+                          pointer);
+    ncclResult_t result = result_from(coll_mem_free(allocation->connection->client, pointer));
+    allocation_free(allocation);
+    return result;
+}
+WITH_PROFILING_NAME(ncclMemFree);
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, UNUSED size_t bytes, void **handle)
+{
+    HOLD_OR_RETURN(comm);
+    if (!buffer || !handle)
+        return result_null("buff or handle");
+    struct list *receipt = malloc(sizeof *receipt);
+    if (!(*handle = receipt))
+        return result_no_memory();
+    pthread_mutex_lock(&comm->lock);
+    list_append(&comm->registrations, receipt);
+    pthread_mutex_unlock(&comm->lock);
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclCommRegister);
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
+{
+    HOLD_OR_RETURN(comm);
+    if (!handle)
+        return ncclSuccess;
+    pthread_mutex_lock(&comm->lock);
+    struct list *receipt = comm->registrations.next;
+    while (receipt != &comm->registrations && receipt != handle)
+        receipt = receipt->next;
+    bool found = receipt != &comm->registrations;
+    if (found) {
+        list_remove(receipt);
+        free(receipt);
+    }
+    pthread_mutex_unlock(&comm->lock);
+    if (!found)
+        return result_set(ncclInvalidUsage, "the handle is not registered with this communicator");
+    return ncclSuccess;
+}
+WITH_PROFILING_NAME(ncclCommDeregister);
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
+                                    ncclWindow_t *window, UNUSED int flags)
+{
+    return ncclCommRegister(comm, buffer, bytes, (void **)window);
+}
+WITH_PROFILING_NAME(ncclCommWindowRegister);
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
+{
+    return ncclCommDeregister(comm, window);
+}
+WITH_PROFILING_NAME(ncclCommWindowDeregister);

@@ -1,0 +1,183 @@
+#include "libclient/nccl/api/operation.h"
+
+#include "libclient/nccl/api/group.h"
+#include <collclient_private.h>
+
+static coll_status operation_call(const struct operation *o, const coll_call *call)
+{
+    coll_comm *comm = o->comm->joined;
+    switch (o->kind) {
+    case KIND_ALLREDUCE:
+        return coll_allreduce(comm, o->send, o->recv, o->count, o->dtype, o->op, call);
+    case KIND_REDUCE:
+        return coll_reduce(comm, o->send, o->recv, o->count, o->dtype, o->op, o->root, call);
+    case KIND_REDUCE_SCATTER:
+        return coll_reduce_scatter(comm, o->send, o->recv, o->count, o->dtype, o->op, call);
+    case KIND_BROADCAST:
+        return coll_broadcast(comm, o->send, o->recv, o->count, o->dtype, o->root, call);
+    case KIND_ALLGATHER:
+        return coll_allgather(comm, o->send, o->recv, o->count, o->dtype, call);
+    case KIND_ALLTOALL:
+        return coll_alltoall(comm, o->send, o->recv, o->count, o->dtype, call);
+    case KIND_ALLTOALLV:
+        return coll_alltoallv(comm, o->send, o->arrays[SEND_COUNTS], o->arrays[SEND_OFFSETS],
+                              o->recv, o->arrays[RECV_COUNTS], o->arrays[RECV_OFFSETS], o->dtype,
+                              call);
+    case KIND_GATHER:
+        return coll_gather(comm, o->send, o->recv, o->count, o->dtype, o->root, call);
+    case KIND_SCATTER:
+        return coll_scatter(comm, o->send, o->recv, o->count, o->dtype, o->root, call);
+    case KIND_SEND:
+        return coll_send(comm, o->send, o->count, o->dtype, o->root, call);
+    default:
+        return coll_recv(comm, o->recv, o->count, o->dtype, o->root, call);
+    }
+}
+
+ncclResult_t operation_start(const struct operation *operation)
+{
+    /* libcollclient must refuse it too, or the peers' call would pair with this rank's next. */
+    coll_call call = {.size = sizeof call,
+                      .flags = COLL_ON_STREAM | (operation->kind == KIND_SEND ? CALL_MAY_SWAP : 0),
+                      .reserved = operation->refused,
+                      .stream = operation->stream,
+                      .factor = scalar_address(&operation->factor)};
+    coll_status status = operation_call(operation, &call);
+    return operation->refused ? ncclSuccess : result_from(status);
+}
+
+static ncclResult_t operation_translate(struct operation *operation, ncclDataType_t type,
+                                        ncclRedOp_t op, const char *function)
+{
+    static const coll_op ops[ncclNumOps] = {[ncclSum] = COLL_SUM,
+                                            [ncclProd] = COLL_PROD,
+                                            [ncclMax] = COLL_MAX,
+                                            [ncclMin] = COLL_MIN,
+                                            [ncclAvg] = COLL_AVG};
+    ncclResult_t result = type_translate(type, &operation->dtype, function);
+    if (result || operation->kind > KIND_REDUCE_SCATTER)
+        return result;
+    if (operation->comm->fp8_is_fnuz && (type == ncclFloat8e4m3 || type == ncclFloat8e5m2))
+        return result_set(ncclInvalidArgument,
+                          "%s: on this GPU RCCL's fp8 types are the FNUZ formats, which colld "
+                          "cannot reduce; convert the data to float16 or bfloat16",
+                          function);
+    if ((unsigned)op < ncclNumOps) {
+        operation->op = ops[op];
+        return ncclSuccess;
+    }
+    operation->op = COLL_PREMUL_SUM;
+    return factor_read(operation->comm, op, operation->dtype, &operation->factor, function);
+}
+
+static ncclResult_t operation_submit(struct operation *operation, ncclDataType_t type,
+                                     ncclRedOp_t op, const char *function)
+{
+    CLEANUP(communicator_drop) ncclComm_t comm = communicator_get(operation->comm, function);
+    ncclResult_t result = comm ? communicator_check_ready(comm, function) : ncclInvalidArgument;
+    if (result)
+        return result;
+    if (comm->finalized || comm->revoked)
+        return result_set(ncclInvalidUsage, "%s: the communicator has been %s", function,
+                          comm->revoked ? "revoked" : "finalized");
+    ncclResult_t refusal = operation_translate(operation, type, op, function);
+    operation->refused = refusal;
+    result = group_add_operation(operation);
+    return refusal ? refusal : result;
+}
+
+#define SUBMIT(which, op, ...)                                                                     \
+    group_note(operation_submit(                                                                   \
+        &(struct operation){.kind = KIND_##which, .comm = comm, .stream = stream, __VA_ARGS__},    \
+        type, op, __func__))
+#define BUFFERS .send = send, .recv = recv, .count = count
+
+ncclResult_t ncclAllReduce(const void *send, void *recv, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(ALLREDUCE, op, BUFFERS);
+}
+WITH_PROFILING_NAME(ncclAllReduce);
+
+ncclResult_t ncclReduce(const void *send, void *recv, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(REDUCE, op, BUFFERS, .root = root);
+}
+WITH_PROFILING_NAME(ncclReduce);
+
+ncclResult_t ncclReduceScatter(const void *send, void *recv, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(REDUCE_SCATTER, op, BUFFERS);
+}
+WITH_PROFILING_NAME(ncclReduceScatter);
+
+ncclResult_t ncclBroadcast(const void *send, void *recv, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(BROADCAST, ncclSum, BUFFERS, .root = root);
+}
+WITH_PROFILING_NAME(ncclBroadcast);
+
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream)
+{
+    return SUBMIT(BROADCAST, ncclSum, .send = buffer, .recv = buffer, .count = count, .root = root);
+}
+WITH_PROFILING_NAME(ncclBcast);
+
+ncclResult_t ncclAllGather(const void *send, void *recv, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(ALLGATHER, ncclSum, BUFFERS);
+}
+WITH_PROFILING_NAME(ncclAllGather);
+
+ncclResult_t ncclAlltoAll(const void *send, void *recv, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(ALLTOALL, ncclSum, BUFFERS);
+}
+WITH_PROFILING_NAME(ncclAlltoAll);
+extern __typeof__(ncclAlltoAll) ncclAllToAll __attribute__((alias("ncclAlltoAll")));
+WITH_PROFILING_NAME(ncclAllToAll);
+
+ncclResult_t ncclAlltoAllv(const void *send, const size_t *send_counts, const size_t *send_offsets,
+                           void *recv, const size_t *recv_counts, const size_t *recv_offsets,
+                           ncclDataType_t type, ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(ALLTOALLV, ncclSum, .send = send, .recv = recv,
+                  .arrays = {send_counts, send_offsets, recv_counts, recv_offsets});
+}
+WITH_PROFILING_NAME(ncclAlltoAllv);
+extern __typeof__(ncclAlltoAllv) ncclAllToAllv __attribute__((alias("ncclAlltoAllv")));
+WITH_PROFILING_NAME(ncclAllToAllv);
+
+ncclResult_t ncclGather(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(GATHER, ncclSum, BUFFERS, .root = root);
+}
+WITH_PROFILING_NAME(ncclGather);
+
+ncclResult_t ncclScatter(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
+                         ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(SCATTER, ncclSum, BUFFERS, .root = root);
+}
+WITH_PROFILING_NAME(ncclScatter);
+
+ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    return SUBMIT(SEND, ncclSum, .send = send, .count = count, .root = peer);
+}
+WITH_PROFILING_NAME(ncclSend);
+
+ncclResult_t ncclRecv(void *recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return SUBMIT(RECV, ncclSum, .recv = recv, .count = count, .root = peer);
+}
+WITH_PROFILING_NAME(ncclRecv);

@@ -1,0 +1,131 @@
+#include "libclient/nccl/comm/task.h"
+
+#include "base/mailbox.h"
+
+#include <string.h>
+
+struct task *task_new(coll_status (*run)(struct task *), ncclComm_t subject, int exclude_count)
+{
+    struct task *task = calloc(1, sizeof *task + (size_t)exclude_count * sizeof *task->exclude);
+    if (!task)
+        return NULL;
+    task->run = run;
+    task->subject = communicator_hold(subject);
+    task->blocking = !subject || subject->blocking;
+    task->exclude_count = exclude_count;
+    return task;
+}
+
+void task_free(struct task *task)
+{
+    communicator_drop(&task->subject);
+    communicator_drop(&task->made);
+    free(task);
+}
+
+void task_announce(struct task *task)
+{
+    if (task->subject)
+        task->ticket = task->subject->tickets++;
+    if (task->made)
+        task->made->tickets++;
+}
+
+coll_status task_note(struct task *task, coll_status status)
+{
+    return status ? error_set(&task->err, status, "%s", coll_last_error()) : COLL_OK;
+}
+
+static void task_perform(struct task *task)
+{
+    if (task->subject)
+        communicator_await_turn(task->subject, task->ticket);
+    if (!task->err.status)
+        task->run(task);
+    task->result = result_from_error(&task->err);
+    /* A blocking caller hears of a failure itself, and its parent may be sound. */
+    ncclComm_t failed = task->made || task->blocking ? task->made : task->subject;
+    if (task->result && failed)
+        communicator_fail(failed, task->result, task->err.text);
+    if (task->made)
+        communicator_end_turn(task->made);
+    if (task->subject)
+        communicator_end_turn(task->subject);
+}
+
+static void *task_thread(void *argument)
+{
+    struct task *task = argument;
+    task_perform(task);
+    if (!task->blocking)
+        task_free(task);
+    return NULL;
+}
+
+/* Returns whether the task has gone off on its own. */
+static bool task_start(struct task *task)
+{
+    pthread_t thread;
+    bool blocking = task->blocking;
+    int error = thread_start(&thread, "collnccl", task_thread, task);
+    if (error) {
+        error_format(&task->err, COLL_ERR_NO_MEMORY, "cannot start a thread: %s", strerror(error));
+    } else if (blocking) {
+        task->thread = thread;
+        task->has_thread = true;
+    } else {
+        pthread_detach(thread);
+    }
+    return !error && !blocking;
+}
+
+static ncclResult_t task_finish(struct task *task)
+{
+    if (task->has_thread)
+        pthread_join(task->thread, NULL);
+    else
+        task_perform(task);
+    ncclResult_t result = task->result;
+    if (result && task->made) {
+        *task->handle = NULL;
+        communicator_close(task->made);
+    }
+    task_free(task);
+    return result;
+}
+
+static ncclResult_t tasks_finish(struct list *tasks)
+{
+    ncclResult_t first = ncclSuccess;
+    list_for_each(struct task, task, tasks, node) {
+        list_remove(&task->node);
+        ncclResult_t result = task_finish(task);
+        first = first ? first : result;
+    }
+    return first;
+}
+
+ncclResult_t tasks_run(struct list *tasks)
+{
+    bool alone = tasks->next == tasks->previous, in_progress = false;
+    struct list awaited;
+    list_init(&awaited);
+    list_for_each(struct task, task, tasks, node) {
+        list_remove(&task->node);
+        if ((alone && task->blocking) || !task_start(task))
+            list_append(&awaited, &task->node);
+        else
+            in_progress = true;
+    }
+    ncclResult_t result = tasks_finish(&awaited);
+    return !result && in_progress ? ncclInProgress : result;
+}
+
+void tasks_cancel(struct list *tasks)
+{
+    list_for_each(struct task, task, tasks, node) {
+        task->blocking = true;
+        error_format(&task->err, COLL_ERR_INVALID, "its group was only simulated");
+    }
+    tasks_finish(tasks);
+}

@@ -1,0 +1,40 @@
+/*
+ * Work that waits for other ranks: a join, a split, a shrink or a flush. Those ranks may belong to
+ * the same thread, so each task of a group gets a thread, as does a non-blocking one.
+ */
+#pragma once
+
+#include "libclient/nccl/comm/communicator.h"
+
+struct task {
+    struct list node;
+    /* Blocks. On failure, explains in task->fault. */
+    coll_status (*run)(struct task *task);
+    struct error err;
+    ncclResult_t result;
+
+    ncclComm_t subject; /* what it works on; NULL for a join */
+    ncclComm_t made;    /* what it makes, if anything */
+    ncclComm_t *handle; /* where the caller keeps that */
+    unsigned ticket;
+    bool blocking, has_thread;
+    pthread_t thread;
+
+    coll_id id;
+    int rank, size, color, key;
+    int exclude_count, exclude[];
+};
+
+/* Holds the subject, which may be NULL. */
+struct task *task_new(coll_status (*run)(struct task *), ncclComm_t subject, int exclude_count);
+void task_free(struct task *task);
+
+/* From now on, its communicators are in progress. */
+void task_announce(struct task *task);
+
+/* Takes over the thread's last error from libcollclient, if status is one. */
+coll_status task_note(struct task *task, coll_status status);
+
+/* These consume the tasks. The first waits for the blocking ones. */
+ncclResult_t tasks_run(struct list *tasks);
+void tasks_cancel(struct list *tasks);

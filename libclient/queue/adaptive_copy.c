@@ -1,0 +1,39 @@
+#include "libclient/queue/adaptive_copy.h"
+
+#include "kernels/cpu/cpu.h"
+
+/* Below this, the fence that ends streaming costs more than it can save. */
+#define LEAST_BYTES (16 * KIB)
+/* One fill in so many tries the way that seems slower. */
+#define TRIAL_PERIOD 128
+/* The reader of streamed lines pays too, since it finds them in no cache. */
+#define STREAMING_HANDICAP 3
+
+bool adaptive_copy_streams(const struct adaptive_copy *adaptive_copy)
+{
+    bool streaming_wins =
+        adaptive_copy->costs[true] &&
+        adaptive_copy->costs[true] * STREAMING_HANDICAP < adaptive_copy->costs[false];
+    return streaming_wins != (adaptive_copy->fills % TRIAL_PERIOD == TRIAL_PERIOD - 1);
+}
+
+void adaptive_copy_learn(struct adaptive_copy *adaptive_copy, uint64_t bytes, uint64_t nanoseconds)
+{
+    uint64_t *cost = &adaptive_copy->costs[adaptive_copy_streams(adaptive_copy)];
+    uint64_t seen = nanoseconds * 1000 / bytes + 1;
+    /* Interrupts only ever add time, so a fast fill is believed at once and a slow one slowly. */
+    *cost = *cost ? min_u64(seen, *cost + *cost / 4 + 1) : seen;
+    adaptive_copy->fills++;
+}
+
+void adaptive_copy_run(struct adaptive_copy *adaptive_copy, void *to, const void *from,
+                       size_t bytes)
+{
+    if (bytes < LEAST_BYTES) {
+        copy_on_cpu(&to, 1, from, bytes, false);
+        return;
+    }
+    uint64_t start = clock_now();
+    copy_on_cpu(&to, 1, from, bytes, adaptive_copy_streams(adaptive_copy));
+    adaptive_copy_learn(adaptive_copy, bytes, clock_now() - start);
+}

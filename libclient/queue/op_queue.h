@@ -1,0 +1,91 @@
+/* One order of calls (see request.h), and what its calls reuse. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+#include "libclient/gpu/replay_order.h"
+#include "libclient/memory/memory.h"
+#include "libclient/queue/adaptive_copy.h"
+#include "plan/direct.h"
+#include "plan/executor/executor.h"
+
+/* Staging memory: RING_SLOTS slots for each of the two buffers. */
+struct ring {
+    struct allocation memory;
+    uint64_t slot_bytes; /* over all of a buffer's blocks */
+    uint64_t cursor;     /* for the direct lane */
+    struct client_device *pinned_for;
+};
+
+enum ring_kind { RING_HOST, RING_GPU_SMALL, RING_GPU_LARGE, RING_KIND_COUNT };
+
+/* A plan being executed. */
+struct runner {
+    struct plan plan;
+    struct direct_shape planned; /* zero unless the plan is a direct one */
+    struct executor executor;
+    struct views *views; /* [peer] */
+    uint64_t *factors;   /* [peer] */
+};
+
+/* One of the op queue's ranks, when all are on this node. */
+struct local_peer {
+    uint32_t member;
+    struct envelope *envelopes;
+    struct mapping *mappings[SIDE_COUNT];
+};
+
+struct op_queue {
+    uint32_t number;
+    uint32_t size, self; /* in the op queue's own numbering, where a sender is 0 */
+    struct queue_head *head;
+    uint64_t tickets;
+    bool has_follower; /* a stream waits behind a call in the queue */
+    void *follower;
+    uint32_t waves; /* these two only while a group starts */
+    struct call *open_run;
+    struct list queue, in_active, in_comm;
+    struct local_peer *peers; /* NULL if some are on other nodes */
+    struct runner on_host, on_stream;
+    struct ring rings[RING_KIND_COUNT];
+    struct adaptive_copy adaptive_copy;
+    struct replay_order replay_order;
+};
+
+/* UINT32_MAX for a rank on another node. */
+uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank);
+
+struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number);
+void op_queues_clear(struct coll_comm *comm);
+
+/* NULL if memory runs out. */
+static inline struct op_queue *op_queue_get(struct coll_comm *comm, uint32_t number)
+{
+    return comm->op_queues[number] ? comm->op_queues[number] : op_queue_create(comm, number);
+}
+
+static inline struct envelope *op_queue_envelope(const struct op_queue *op_queue, uint32_t peer,
+                                                 uint64_t seq)
+{
+    return &op_queue->peers[peer].envelopes[seq % 2];
+}
+
+/* Like work_run_on_cpu(), for the host runner; the filler makes the copies that others will read.
+ */
+void op_queue_run_work(struct op_queue *op_queue, const struct work *work);
+
+/* A collective that was refused still counts, so that the next cannot pair with the wrong call. */
+void comm_count_refusal(struct coll_comm *comm);
+/* The same on any op queue, which need not exist yet. */
+void op_queue_count_refusal(struct coll_comm *comm, uint32_t number);
+
+/* Allocates the ring on first use. device is NULL for RING_HOST. */
+coll_status op_queue_ring(struct coll_comm *comm, struct op_queue *op_queue, enum ring_kind kind,
+                          struct client_device *device, struct ring **ring, struct error *err);
+
+static inline uint64_t ring_offset(const struct ring *ring, enum side side)
+{
+    return side * RING_SLOTS * ring->slot_bytes;
+}
+
+/* Plans the shape unless that is the last one planned. Returns false if memory runs out. */
+bool runner_plan(struct runner *runner, const struct direct_shape *shape);
