@@ -41,18 +41,18 @@ coll_status coll_group_start(void)
 }
 
 /* A group's calls and communicators. Fusion can only make the calls fewer. */
-struct launch {
+struct group_launch {
     struct call **on_streams, **blocking;
     struct coll_comm **comms;
     size_t stream_count, blocking_count, comm_count;
 };
 
-static void launch_collect(struct launch *launch)
+static void launch_collect(struct group_launch *launch)
 {
     list_for_each(struct call, call, &group.calls, in_queue) {
-        if (!call->comm->in_launch) {
+        if (!call->comm->in_starting_group) {
             comm_lock(call->comm);
-            call->comm->in_launch = true;
+            call->comm->in_starting_group = true;
             launch->comms[launch->comm_count++] = call->comm;
         }
         call->started = true;
@@ -61,7 +61,7 @@ static void launch_collect(struct launch *launch)
     }
 }
 
-static void launch_start(struct launch *launch)
+static void launch_start(struct group_launch *launch)
 {
     fuse_calls(&group.calls);
     list_for_each(struct call, call, &group.calls, in_queue) {
@@ -77,12 +77,12 @@ static void launch_start(struct launch *launch)
 }
 
 /* While this thread drives one communicator, the progress thread drives the others. */
-static coll_status launch_finish(struct launch *launch, struct error *err)
+static coll_status launch_finish(struct group_launch *launch, struct error *err)
 {
     bool only_waits = launch->blocking_count && !launch->stream_count;
     struct coll_comm *held = only_waits ? launch->blocking[0]->comm : NULL;
     for (size_t i = 0; i < launch->comm_count; i++) {
-        launch->comms[i]->in_launch = false;
+        launch->comms[i]->in_starting_group = false;
         if (launch->comms[i] != held)
             comm_unlock(launch->comms[i]);
     }
@@ -138,9 +138,9 @@ static coll_status group_launch(struct error *err)
         return group_abandon(err);
     }
     void **room = many ? many : few;
-    struct launch launch = {.on_streams = (struct call **)room,
-                            .blocking = (struct call **)room + count,
-                            .comms = (struct coll_comm **)room + 2 * count};
+    struct group_launch launch = {.on_streams = (struct call **)room,
+                                  .blocking = (struct call **)room + count,
+                                  .comms = (struct coll_comm **)room + 2 * count};
     launch_collect(&launch);
     launch_start(&launch);
     return launch_finish(&launch, err);

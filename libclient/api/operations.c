@@ -72,7 +72,7 @@ static coll_status start_alone(struct call *call)
 
 /* The others count on a call that has posted, so it can no longer be refused. */
 static coll_status resume(struct coll_comm *comm, const struct arguments *arguments,
-                          const struct started_call *claim)
+                          const struct started_call *started)
 {
     struct error err = {COLL_ERR_NO_MEMORY, "out of memory"};
     struct call *call = call_new(comm);
@@ -84,7 +84,7 @@ static coll_status resume(struct coll_comm *comm, const struct arguments *argume
         return last_error_publish(&err);
     }
     call->started = true;
-    call_resume(call, claim);
+    call_resume(call, started);
     comm_drive(comm, &call->done);
     return call_collect(call);
 }
@@ -99,11 +99,11 @@ static coll_status operate_locked(struct coll_comm *comm, const struct arguments
         return last_error_publish(&err);
     }
     bool grouped = group_is_open();
-    struct started_call claim = {0};
-    if (!grouped && eager_try(comm, arguments, &claim))
+    struct started_call started = {0};
+    if (!grouped && eager_try(comm, arguments, &started))
         return COLL_OK;
-    if (claim.seq)
-        return resume(comm, arguments, &claim);
+    if (started.seq)
+        return resume(comm, arguments, &started);
     struct call *call = call_new(comm);
     if (!call)
         return refuse(comm, arguments, &(struct error){COLL_ERR_NO_MEMORY, "out of memory"});

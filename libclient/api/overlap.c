@@ -88,12 +88,12 @@ static void reach_extend(struct reach *reach, const struct use *use)
     }
 }
 
-static const struct use *reach_find_rival(const struct reach *reach, const struct use *use)
+static const struct use *reach_find_conflict(const struct reach *reach, const struct use *use)
 {
-    const struct use *rival = reach->first;
-    if (rival && calls_are_ordered(rival->call, use->call))
-        rival = reach->second;
-    return rival && rival->end > use->start ? rival : NULL;
+    const struct use *conflict = reach->first;
+    if (conflict && calls_are_ordered(conflict->call, use->call))
+        conflict = reach->second;
+    return conflict && conflict->end > use->start ? conflict : NULL;
 }
 
 static bool uses_swap(const struct use *send, const struct use *receive)
@@ -130,11 +130,11 @@ static coll_status uses_find_race(const struct uses *uses, struct error *err)
 {
     struct reach writes = {0}, reads = {0};
     for (const struct use *use = uses->items; use < uses->items + uses->count; use++) {
-        const struct use *rival = reach_find_rival(&writes, use);
-        if (rival && !uses_swap(use, rival))
-            return race_report(rival, use, err);
-        if (use->writes && (rival = reach_find_rival(&reads, use)))
-            return race_report(use, rival, err);
+        const struct use *conflict = reach_find_conflict(&writes, use);
+        if (conflict && !uses_swap(use, conflict))
+            return race_report(conflict, use, err);
+        if (use->writes && (conflict = reach_find_conflict(&reads, use)))
+            return race_report(use, conflict, err);
         reach_extend(use->writes ? &writes : &reads, use);
     }
     return COLL_OK;

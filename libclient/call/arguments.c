@@ -58,7 +58,7 @@ static coll_status read_options(const coll_call *given, struct call *call,
         return error_set(err, COLL_ERR_INVALID, "call->stream needs the flag COLL_ON_STREAM");
     /* A process without a GPU has no stream with earlier work, so the call is in order at once. */
     bool on_stream = options.flags & COLL_ON_STREAM && driver;
-    spec->mode = on_stream ? MODE_STREAM : (enum mode)(options.request != NULL);
+    spec->mode = on_stream ? MODE_STREAM : (enum call_mode)(options.request != NULL);
     spec->stream = on_stream ? options.stream : NULL;
     spec->timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS)
                                           : call->comm->params.options.timeout_ms;
@@ -198,19 +198,20 @@ static coll_status read_operand(const struct arguments *arguments, struct call *
 
 /* --- Overlaps --- */
 
-struct range {
+struct address_range {
     uintptr_t start, end;
 };
 
-static struct range block_range(const struct call_spec *spec, enum side side, uint32_t block)
+static struct address_range block_range(const struct call_spec *spec, enum side side,
+                                        uint32_t block)
 {
     size_t element = dtype_size(spec->signature.dtype);
     uintptr_t start =
         (uintptr_t)spec->operands[side].base + shape_offset(&spec->shapes[side], block) * element;
-    return (struct range){start, start + shape_count(&spec->shapes[side], block) * element};
+    return (struct address_range){start, start + shape_count(&spec->shapes[side], block) * element};
 }
 
-static bool ranges_overlap(struct range a, struct range b)
+static bool ranges_overlap(struct address_range a, struct address_range b)
 {
     return max_u64(a.start, b.start) < min_u64(a.end, b.end);
 }
@@ -220,7 +221,7 @@ static bool buffers_overlap_illegally(struct call *call)
 {
     struct call_spec *spec = &call->spec;
     const struct collective_traits *traits = signature_traits(&spec->signature);
-    struct range spans[SIDE_COUNT];
+    struct address_range spans[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++) {
         spans[side].start = (uintptr_t)spec->operands[side].base;
         spans[side].end = spans[side].start + spec->operands[side].span;
@@ -233,8 +234,8 @@ static bool buffers_overlap_illegally(struct call *call)
     bool has_in_place = !traits->per_rank[SIDE_INPUT] || !traits->per_rank[SIDE_OUTPUT];
     for (uint32_t i = 0; i < spec->shapes[SIDE_INPUT].blocks; i++) {
         for (uint32_t j = 0; j < spec->shapes[SIDE_OUTPUT].blocks; j++) {
-            struct range input = block_range(spec, SIDE_INPUT, i);
-            struct range output = block_range(spec, SIDE_OUTPUT, j);
+            struct address_range input = block_range(spec, SIDE_INPUT, i);
+            struct address_range output = block_range(spec, SIDE_OUTPUT, j);
             bool in_place = has_in_place && input.start == output.start &&
                             i == collective_block(traits, SIDE_INPUT, call->op_queue->self) &&
                             j == collective_block(traits, SIDE_OUTPUT, call->op_queue->self);
@@ -253,7 +254,7 @@ static bool output_blocks_overlap(const struct call_spec *spec)
     const struct shape *shape = &spec->shapes[SIDE_OUTPUT];
     uintptr_t end = 0;
     for (uint32_t i = 0; shape->extents && i < shape->blocks; i++) {
-        struct range block = block_range(spec, SIDE_OUTPUT, i);
+        struct address_range block = block_range(spec, SIDE_OUTPUT, i);
         if (block.start == block.end)
             continue;
         for (uint32_t j = 0; block.start < end && j < i; j++)

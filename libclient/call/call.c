@@ -173,8 +173,8 @@ bool call_events_passed(struct call *call)
         struct call_event *entry = &call->events[index];
         if (!entry->device)
             continue;
-        call->rings = event_passed(call, entry);
-        if (!call->rings)
+        call->will_be_woken = event_passed(call, entry);
+        if (!call->will_be_woken)
             return false;
         event_drop(entry);
     }

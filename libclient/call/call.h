@@ -8,9 +8,9 @@
 #include "libclient/queue/op_queue.h"
 #include "proto/stats.h"
 
-enum mode { MODE_BLOCKING, MODE_REQUEST, MODE_STREAM };
+enum call_mode { MODE_BLOCKING, MODE_REQUEST, MODE_STREAM };
 
-enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
+enum call_progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
 
 struct operand {
     char *base;
@@ -33,7 +33,7 @@ struct call_spec {
     uint64_t factor, timeout_ms;
     const void *device_factor; /* instead of factor */
     struct client_device *factor_device;
-    enum mode mode;
+    enum call_mode mode;
     void *stream;
     bool may_swap; /* see CALL_MAY_SWAP */
     /* In its group, from 1: its own place, and that of the last call whose memory it waits for. */
@@ -49,8 +49,8 @@ struct call {
     struct list pieces;   /* the calls that were fused into this one */
 
     /* A phase that fails halts the communicator, and makes no progress. */
-    enum progress (*phase)(struct call *call);
-    bool rings;         /* what it waits for will wake it */
+    enum call_progress (*phase)(struct call *call);
+    bool will_be_woken; /* what it waits for will wake it */
     bool started, done; /* a freed call stays done until this thread takes it again */
     uint64_t serial;    /* its place among all of the communicator's calls */
     uint64_t ticket, seq, deadline;
@@ -121,11 +121,12 @@ bool call_work_finished(struct call *call);
 bool call_gpu_ok(struct call *call, const struct client_device *device, int error,
                  const char *action);
 
-static inline enum progress call_enter(struct call *call, enum progress (*phase)(struct call *))
+static inline enum call_progress call_enter(struct call *call,
+                                            enum call_progress (*phase)(struct call *))
 {
     call->phase = phase;
-    call->rings = true;
-    enum progress progress = phase(call);
+    call->will_be_woken = true;
+    enum call_progress progress = phase(call);
     return progress == PROGRESS_NONE ? PROGRESS_SOME : progress;
 }
 

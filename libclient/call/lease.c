@@ -4,7 +4,7 @@
 #include "libclient/direct/direct.h"
 
 /* Revoked pages are staged from then on, so borrowers get this long to let go by themselves. */
-#define PATIENCE (1 * SECOND)
+#define REVOKE_AFTER (1 * SECOND)
 
 static struct byte_range operand_range(const struct call *call, enum side side)
 {
@@ -66,7 +66,7 @@ bool lease_reclaim(struct call *call)
 {
     if (!(call->leased[SIDE_INPUT] || call->leased[SIDE_OUTPUT]) || borrowers_have_let_go(call))
         return true;
-    if (comm_halted_for(call->comm) < PATIENCE)
+    if (comm_halted_for(call->comm) < REVOKE_AFTER)
         return false;
     for (int side = 0; side < SIDE_COUNT; side++)
         if (call->leased[side] && !memory_revoke(call->comm->client, operand_range(call, side)))

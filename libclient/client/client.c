@@ -71,11 +71,11 @@ coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_ca
 }
 
 coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
-                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *answer,
+                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *reply,
                         struct error *err)
 {
     Colld__Rpc message = rpc_with(body_case, body);
-    return rpc_call(&client->rpc, &message, timeout, expected, answer, err);
+    return rpc_call(&client->rpc, &message, timeout, expected, reply, err);
 }
 
 static void client_free(struct coll_client *client)

@@ -45,7 +45,7 @@ coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_ca
                         struct error *err);
 
 coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
-                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *answer,
+                        uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *reply,
                         struct error *err);
 
 #define RPC(name) COLLD__RPC__BODY_##name
@@ -57,4 +57,4 @@ uint64_t process_identity(void);
 /* helper.c */
 coll_status progress_thread_start(struct coll_client *client, struct error *err);
 void progress_thread_stop(struct coll_client *client);
-void progress_thread_wake(struct coll_client *client);
+void client_wake_progress_thread(struct coll_client *client);

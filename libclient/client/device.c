@@ -40,7 +40,7 @@ static coll_status device_add(struct coll_client *client, int ordinal, struct er
     }
     client->devices[ordinal] = device;
     client->progress_thread.has_upkeep = true;
-    progress_thread_wake(client);
+    client_wake_progress_thread(client);
     return COLL_OK;
 }
 

@@ -12,14 +12,14 @@ void comm_lock(struct coll_comm *comm)
 {
     if (!pthread_mutex_trylock(&comm->lock))
         return;
-    comm->wanted = true;
+    comm->lock_wanted = true;
     pthread_mutex_lock(&comm->lock);
-    comm->wanted = false;
+    comm->lock_wanted = false;
 }
 
 bool comm_try_lock(struct coll_comm *comm)
 {
-    return !comm->wanted && !pthread_mutex_trylock(&comm->lock);
+    return !comm->lock_wanted && !pthread_mutex_trylock(&comm->lock);
 }
 
 void comm_unlock(struct coll_comm *comm)
@@ -28,7 +28,7 @@ void comm_unlock(struct coll_comm *comm)
     atomic_store_explicit(&comm->needs_progress_thread, busy, memory_order_relaxed);
     pthread_mutex_unlock(&comm->lock);
     if (busy)
-        progress_thread_wake(comm->client);
+        client_wake_progress_thread(comm->client);
 }
 
 void comm_wake_daemon(struct coll_comm *comm)
@@ -38,7 +38,7 @@ void comm_wake_daemon(struct coll_comm *comm)
         eventfd_write(comm->doorbell, 1);
 }
 
-void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool rings)
+void comm_pause(struct coll_comm *comm, struct comm_wait *wait, uint64_t until, bool will_be_woken)
 {
     if (!wait->prepared) {
         wait->prepared = !backoff_pause(&wait->backoff);
@@ -46,7 +46,7 @@ void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool 
             wait->bell = shm_prepare_sleep(&comm->shm, comm->member);
         return;
     }
-    if (!rings)
+    if (!will_be_woken)
         until = min_u64(until, wait->backoff.now + backoff_nap(&wait->backoff));
     struct rpc_client *rpc = &comm->client->rpc;
     if (wait->backoff.now - wait->backoff.since >= rpc->heartbeat_interval)
@@ -57,20 +57,20 @@ void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool 
 }
 
 bool comm_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
-                uint64_t deadline, bool rings)
+                uint64_t deadline, bool will_be_woken)
 {
-    struct wait wait = {0};
+    struct comm_wait wait = {0};
     while (!holds(context)) {
         if (shm_halted(&comm->shm) || wait.backoff.now > deadline)
             return false;
-        comm_pause(comm, &wait, deadline, rings);
+        comm_pause(comm, &wait, deadline, will_be_woken);
     }
     return true;
 }
 
 /* Settles on the daemon's verdict if there is one, else on the proposal, which may be NULL. */
-static coll_status comm_settle(struct coll_comm *comm, const struct error *proposal,
-                               struct error *err)
+static coll_status comm_settle_error(struct coll_comm *comm, const struct error *proposal,
+                                     struct error *err)
 {
     const struct shm_header *header = comm->shm.header;
     pthread_mutex_lock(&comm->error_lock);
@@ -87,7 +87,7 @@ static coll_status comm_settle(struct coll_comm *comm, const struct error *propo
 void comm_halt(struct coll_comm *comm, const struct error *err)
 {
     struct error settled;
-    comm_settle(comm, err, &settled);
+    comm_settle_error(comm, err, &settled);
     atomic_store(&comm->shm.header->halted, 1);
     shm_wake(&comm->shm, EVERY_MEMBER);
 }
@@ -118,7 +118,7 @@ static coll_status comm_report(struct coll_comm *comm, const char *verb, struct 
     report.status = said.status;
     report.text = said.text;
     client_send(comm->client, RPC(REPORT), &report, NULL);
-    return comm_settle(comm, NULL, err);
+    return comm_settle_error(comm, NULL, err);
 }
 
 coll_status comm_fail(struct coll_comm *comm, struct error *err)
@@ -140,7 +140,7 @@ static void comm_give_up_on_daemon(struct coll_comm *comm)
 bool comm_has_verdict(struct coll_comm *comm)
 {
     struct error err;
-    if (comm_settle(comm, NULL, &err))
+    if (comm_settle_error(comm, NULL, &err))
         return true;
     if (comm_halted_for(comm) < VERDICT_TIME)
         return false;
@@ -150,10 +150,10 @@ bool comm_has_verdict(struct coll_comm *comm)
 
 coll_status comm_verdict(struct coll_comm *comm, struct error *err)
 {
-    struct wait wait = {0};
+    struct comm_wait wait = {0};
     while (!comm_has_verdict(comm))
         comm_pause(comm, &wait, comm->halted_at + VERDICT_TIME, true);
-    return comm_settle(comm, NULL, err);
+    return comm_settle_error(comm, NULL, err);
 }
 
 void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms)
@@ -191,10 +191,10 @@ coll_status coll_comm_error(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_error"))
         return COLL_ERR_INVALID;
-    comm->visitors++;
+    comm->other_threads++;
     coll_status status =
         shm_halted(&comm->shm) ? comm_verdict(comm, last_error_of_thread()) : COLL_OK;
-    comm->visitors--;
+    comm->other_threads--;
     return status;
 }
 
@@ -202,11 +202,11 @@ coll_status coll_comm_abort(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_abort"))
         return COLL_ERR_INVALID;
-    comm->visitors++;
+    comm->other_threads++;
     if (!shm_halted(&comm->shm)) /* Else it could overtake the real cause on another node. */
         comm_report(comm, "", &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
     comm->aborted = true;
     release_end_hold(comm);
-    comm->visitors--;
+    comm->other_threads--;
     return COLL_OK;
 }

@@ -18,7 +18,7 @@ struct join_params {
     bool token_is_given; /* and not the launcher's */
     int rank, size;
     coll_comm_options options; /* with the defaults filled in, and no texts */
-    struct tuning wishes;
+    struct tuning tuning;
 };
 
 /* What a join asks for besides. Zero for an ordinary one. */
@@ -42,13 +42,13 @@ struct coll_comm {
     struct tuning tuning;
 
     pthread_mutex_t lock;
-    _Atomic bool wanted;                /* its own thread waits for the lock */
+    _Atomic bool lock_wanted;           /* its own thread waits for the lock */
     _Atomic bool needs_progress_thread; /* it has calls that nobody waits for */
     bool owes_wake;                     /* it wrote something that another member may sleep on */
     uint32_t refused, last_id;
     uint64_t calls_enqueued, calls_captured; /* see private.h */
     uint64_t last_serial;
-    bool in_launch;              /* a group that is starting has locked it */
+    bool in_starting_group;      /* a group that is starting has locked it */
     struct op_queue **op_queues; /* [op queue number], filled on demand */
     struct list all_op_queues, active_op_queues;
     struct list calls, spare_calls;
@@ -70,7 +70,7 @@ struct coll_comm {
     _Atomic uint64_t halted_at; /* when this rank first saw it */
     _Atomic bool holding;       /* COLL_HOLD_STREAMS, until it is aborted or left */
     _Atomic bool released, aborted;
-    _Atomic uint32_t visitors; /* other threads, which leaving waits for */
+    _Atomic uint32_t other_threads; /* other threads, which leaving waits for */
 
     struct list node;
     struct join_params params;
@@ -105,8 +105,8 @@ static inline bool comm_is_busy(const struct coll_comm *comm)
 }
 
 /* Whether a call among so many of this node's ranks has reached a switch point. */
-static inline bool comm_switches(const struct coll_comm *comm, enum switch_point point,
-                                 const struct signature *signature, uint32_t size)
+static inline bool comm_reaches_switch_point(const struct coll_comm *comm, enum switch_point point,
+                                             const struct signature *signature, uint32_t size)
 {
     struct call_size call = {signature->collective, size, 1,
                              signature->count * dtype_size(signature->dtype)};
@@ -143,7 +143,7 @@ void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t tim
 void comm_wake_daemon(struct coll_comm *comm);
 
 /* One wait for something in the shm segment. Zero it to start, and again after progress. */
-struct wait {
+struct comm_wait {
     struct backoff backoff;
     uint32_t bell;
     bool prepared;
@@ -153,11 +153,11 @@ struct wait {
  * Call it each time that the awaited has not happened. It sleeps no longer than until, and only
  * naps if the awaited rings no bell.
  */
-void comm_pause(struct coll_comm *comm, struct wait *wait, uint64_t until, bool rings);
+void comm_pause(struct coll_comm *comm, struct comm_wait *wait, uint64_t until, bool will_be_woken);
 
 /* Waits for a condition. Returns false if the shm segment halts or the deadline passes first. */
 bool comm_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
-                uint64_t deadline, bool rings);
+                uint64_t deadline, bool will_be_woken);
 
 static inline uint64_t deadline_after(uint64_t timeout_ms)
 {

@@ -46,13 +46,13 @@ static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint
     map.handle = comm->handle;
     map.member = member;
     map.region = region;
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     struct mapping *mapping = calloc(1, sizeof *mapping);
     if (!mapping)
         error_format(err, COLL_ERR_NO_MEMORY, "out of memory");
-    else if (!client_call(comm->client, RPC(MAP_PEER), &map, RPC_TIMEOUT, REPLY(REGION), &answer,
+    else if (!client_call(comm->client, RPC(MAP_PEER), &map, RPC_TIMEOUT, REPLY(REGION), &reply,
                           err) &&
-             !allocation_map(&mapping->memory, &answer, err))
+             !allocation_map(&mapping->memory, &reply, err))
         return mapping;
     free(mapping);
     if (err->status == COLL_ERR_PEER_LOST)

@@ -14,7 +14,7 @@ static void release_prompt(struct coll_comm *comm)
         return;
     comm_wake_daemon(comm);
     if (!release_progress(comm, false))
-        progress_thread_wake(comm->client);
+        client_wake_progress_thread(comm->client);
 }
 
 void release_drop_hold(struct coll_comm *comm)
@@ -114,7 +114,7 @@ bool release_progress(struct coll_comm *comm, bool may_block)
 
 void release_await(struct coll_comm *comm)
 {
-    struct wait wait = {0};
+    struct comm_wait wait = {0};
     while (!release_progress(comm, true))
         comm_pause(comm, &wait, UINT64_MAX, false);
 }

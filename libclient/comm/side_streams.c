@@ -10,8 +10,8 @@ struct gpu_side_streams {
 };
 
 /* NULL if memory runs out. */
-static struct gpu_side_streams *sides_on(struct side_streams *side_streams,
-                                         struct client_device *device)
+static struct gpu_side_streams *side_streams_on(struct side_streams *side_streams,
+                                                struct client_device *device)
 {
     struct gpu_side_streams **place = &side_streams->first;
     while (*place && (*place)->device != device)
@@ -21,7 +21,7 @@ static struct gpu_side_streams *sides_on(struct side_streams *side_streams,
     return *place;
 }
 
-static int sides_record(struct gpu_side_streams *own, void *leader)
+static int side_streams_record(struct gpu_side_streams *own, void *leader)
 {
     DEVICE_GUARD(guard, own->device);
     int error = guard.error;
@@ -33,15 +33,15 @@ static int sides_record(struct gpu_side_streams *own, void *leader)
 int side_streams_join(struct side_streams *side_streams, struct client_device *device, void *leader,
                       void *follower)
 {
-    struct gpu_side_streams *own = sides_on(side_streams, device);
-    int error = own ? sides_record(own, leader) : API_OUT_OF_MEMORY;
+    struct gpu_side_streams *own = side_streams_on(side_streams, device);
+    int error = own ? side_streams_record(own, leader) : API_OUT_OF_MEMORY;
     return error ? error : device->driver->stream_wait_event(follower, own->event);
 }
 
 int side_streams_fork(struct side_streams *side_streams, struct client_device *home,
                       struct client_device *device, enum side_stream which, void **stream)
 {
-    struct gpu_side_streams *own = sides_on(side_streams, device);
+    struct gpu_side_streams *own = side_streams_on(side_streams, device);
     DEVICE_GUARD(guard, device);
     int error = own ? guard.error : API_OUT_OF_MEMORY;
     if (!error && !own->streams[which])

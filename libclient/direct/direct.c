@@ -152,14 +152,14 @@ static bool direct_step(void *context, const struct work *work)
     return true;
 }
 
-static enum progress phase_run(struct call *call)
+static enum call_progress phase_run(struct call *call)
 {
     struct executor *executor = &call->op_queue->on_host.executor;
     bool moved = executor_advance(executor);
-    return executor_done(executor) ? PROGRESS_DONE : (enum progress)moved;
+    return executor_done(executor) ? PROGRESS_DONE : (enum call_progress)moved;
 }
 
-static struct shape eager_shape(const struct call *call, uint32_t peer, enum side side)
+static struct shape envelope_shape(const struct call *call, uint32_t peer, enum side side)
 {
     const struct signature *signature = &call->spec.signature;
     const struct collective_traits *traits = signature_traits(signature);
@@ -175,9 +175,9 @@ static bool private_counts_match(const struct call *call)
 {
     const struct collective_traits *traits = signature_traits(&call->spec.signature);
     for (uint32_t sender = 0; sender < call->op_queue->size; sender++) {
-        struct shape input = eager_shape(call, sender, SIDE_INPUT);
+        struct shape input = envelope_shape(call, sender, SIDE_INPUT);
         for (uint32_t receiver = 0; input.blocks && receiver < call->op_queue->size; receiver++) {
-            struct shape output = eager_shape(call, receiver, SIDE_OUTPUT);
+            struct shape output = envelope_shape(call, receiver, SIDE_OUTPUT);
             if (output.blocks &&
                 shape_count(&input, collective_block(traits, SIDE_INPUT, receiver)) !=
                     shape_count(&output, collective_block(traits, SIDE_OUTPUT, sender)))
@@ -200,7 +200,7 @@ static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, 
                               struct error *err)
 {
     const struct placed_buffer *buffer = &envelope_of(call, peer)->buffers[side];
-    *view = (struct view){.shape = eager_shape(call, peer, side),
+    *view = (struct view){.shape = envelope_shape(call, peer, side),
                           .ring_bytes = buffer->slot_bytes * RING_SLOTS};
     if (peer == call->op_queue->self) {
         view->base = buffer->slot_bytes ? call->ring->memory.base + buffer->offset
@@ -274,7 +274,7 @@ static coll_status direct_prepare(struct call *call, struct error *err)
     return COLL_OK;
 }
 
-static enum progress phase_envelopes(struct call *call)
+static enum call_progress phase_envelopes(struct call *call)
 {
     const struct op_queue *op_queue = call->op_queue;
     const struct signature *signature = &call->spec.signature;
@@ -293,7 +293,7 @@ static enum progress phase_envelopes(struct call *call)
                                envelope->lane == LANE_GPU_DIRECT ? LANE_GPU_DIRECT : LANE_DAEMON);
     }
     if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
-        comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
+        comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
         return proxy_begin(call, LANE_DAEMON);
     call->direct = true;
     if (call->timing.started)
@@ -307,7 +307,7 @@ static enum progress phase_envelopes(struct call *call)
     return PROGRESS_NONE;
 }
 
-enum progress direct_begin(struct call *call)
+enum call_progress direct_begin(struct call *call)
 {
     call->envelopes_seen = 0;
     return call_enter(call, phase_envelopes);

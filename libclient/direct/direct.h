@@ -11,4 +11,4 @@ coll_status direct_offer(struct call *call, struct envelope *envelope, struct er
 bool direct_peers_have_let_go(struct call *call);
 
 /* Waits for the others' posts. Unless all agree on the call and the lane, the daemon takes over. */
-enum progress direct_begin(struct call *call);
+enum call_progress direct_begin(struct call *call);

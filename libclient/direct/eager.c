@@ -57,7 +57,7 @@ static bool attempt_is_plain(struct attempt *attempt, const struct arguments *ar
         signature->op == COLL_PREMUL_SUM || signature_validate(signature, comm->size, &ignored))
         return false;
     return eager_suits(comm, signature, comm->size) &&
-           !comm_switches(comm, SWITCH_DAEMON_LANE_HOST, signature, comm->size) &&
+           !comm_reaches_switch_point(comm, SWITCH_DAEMON_LANE_HOST, signature, comm->size) &&
            !shm_is_traced(&comm->shm) && !gpu_driver_in_use() &&
            buffers_are_plain(attempt, arguments);
 }
@@ -125,7 +125,7 @@ static bool attempt_run(struct attempt *attempt, const struct arguments *argumen
 }
 
 bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
-               struct started_call *claim)
+               struct started_call *started)
 {
     struct op_queue *op_queue = comm->op_queues[COLLECTIVE_OP_QUEUE];
     if (arguments->options || arguments->collective == COLLECTIVE_TRANSFER || !comm->direct ||
@@ -147,7 +147,7 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
     shm_wake(&comm->shm, EVERY_MEMBER);
 
     if (!attempt_run(&attempt, arguments)) {
-        *claim = (struct started_call){attempt.seq, entry, attempt.backoff.since};
+        *started = (struct started_call){attempt.seq, entry, attempt.backoff.since};
         return false;
     }
     attempt_reclaim_envelope(&attempt);

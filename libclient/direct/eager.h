@@ -13,8 +13,9 @@ static inline bool eager_suits(const struct coll_comm *comm, const struct signat
     uint64_t block = signature->count * dtype_size(signature->dtype);
     return traits->counts == COUNTS_UNIFORM &&
            block * (traits->per_rank[SIDE_INPUT] ? size : 1) <= EAGER_BYTES &&
-           !(traits->reduces && (block * size > EAGER_REDUCTION_BYTES ||
-                                 comm_switches(comm, SWITCH_LARGE_POST, signature, size)));
+           !(traits->reduces &&
+             (block * size > EAGER_REDUCTION_BYTES ||
+              comm_reaches_switch_point(comm, SWITCH_LARGE_POST, signature, size)));
 }
 
 /* Has the op queue's host runner find the ranks' inputs in their posts. */
@@ -33,4 +34,4 @@ struct started_call {
  * if not, the call is made the general way, which takes over the claim and finds any error.
  */
 bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
-               struct started_call *claim);
+               struct started_call *started);

@@ -9,7 +9,7 @@ struct poison {
     const _Atomic uint32_t *word;
     uint32_t least;
     size_t count, room;
-    struct target {
+    struct poison_target {
         struct byte_range range;
         struct client_device *device; /* NULL in host memory */
     } targets[];
@@ -67,20 +67,20 @@ static bool call_may_request_poison(const struct call *call)
 static void poison_request(const struct call *call)
 {
     const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
-    struct poison_request *spec =
+    struct poison_request *request =
         shm_poison_request(&call->comm->shm, call->comm->member, call->request.sync_point);
-    spec->region = output->region;
-    spec->address = (uintptr_t)output->where.base;
+    request->region = output->region;
+    request->address = (uintptr_t)output->where.base;
     uint32_t block = 0;
-    for (size_t i = 0; i < ARRAY_SIZE(spec->ranges); i++) {
+    for (size_t i = 0; i < ARRAY_SIZE(request->ranges); i++) {
         struct byte_range range = output_next_range(&call->spec, &block);
-        spec->ranges[i] =
-            (struct extent){range.bytes ? (uintptr_t)range.start - spec->address : 0, range.bytes};
+        request->ranges[i] = (struct extent){
+            range.bytes ? (uintptr_t)range.start - request->address : 0, range.bytes};
     }
-    atomic_store(&spec->state, POISON_DUE);
+    atomic_store(&request->state, POISON_DUE);
 }
 
-static bool poison_add(struct poison **poison, struct target target)
+static bool poison_add(struct poison **poison, struct poison_target target)
 {
     size_t count = *poison ? (*poison)->count : 0;
     if (!count || count == (*poison)->room) {
@@ -98,7 +98,7 @@ static bool poison_add(struct poison **poison, struct target target)
 static coll_status poison_add_output(struct call *call, const struct call_spec *spec,
                                      struct error *err)
 {
-    struct target target = {.device = spec->operands[SIDE_OUTPUT].device};
+    struct poison_target target = {.device = spec->operands[SIDE_OUTPUT].device};
     for (uint32_t block = 0; (target.range = output_next_range(spec, &block)).bytes;)
         if (!poison_add(&call->poison, target))
             return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");

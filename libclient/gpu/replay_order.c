@@ -43,10 +43,10 @@ int replay_order_add_graph(struct call *call)
 int replay_order_follow(struct call *call)
 {
     /* A claim that fell 2^31 calls behind would seem to be ahead. */
-    uint32_t claim = atomic_load(replay_fence_of(call));
+    uint32_t fence = atomic_load(replay_fence_of(call));
     uint32_t retired = (uint32_t)atomic_load(&call->op_queue->head->retired);
-    if ((int32_t)(claim - retired) < 0)
-        atomic_compare_exchange_strong(replay_fence_of(call), &claim, retired);
+    if ((int32_t)(fence - retired) < 0)
+        atomic_compare_exchange_strong(replay_fence_of(call), &fence, retired);
     return call->device->driver->stream_wait_event(call->spec.stream,
                                                    call->op_queue->replay_order.event);
 }

@@ -4,35 +4,35 @@
 #include <collclient_private.h>
 
 struct sync_points {
-    struct list free, lent;
+    struct list free, in_use;
     uint32_t used; /* those beyond were never touched */
     struct client_device *pinned_for;
-    struct lending {
+    struct enqueued_call {
         struct list node;
         const struct op_queue *op_queue;
         uint64_t ticket, mark;
-    } lendings[SHM_SYNC_POINTS];
+    } enqueued[SHM_SYNC_POINTS];
 };
 
-static struct sync_point *sync_point_of(const struct coll_comm *comm, const struct lending *lending)
+static struct sync_point *sync_point_of(const struct coll_comm *comm,
+                                        const struct enqueued_call *call)
 {
-    return shm_sync_point(&comm->shm, comm->member,
-                          (uint32_t)(lending - comm->sync_points->lendings));
+    return shm_sync_point(&comm->shm, comm->member, (uint32_t)(call - comm->sync_points->enqueued));
 }
 
 /* The daemon opens the sync point before it retires the ticket, so a zero now is the stream's. */
-static bool lending_is_over(const struct coll_comm *comm, const struct lending *lending)
+static bool enqueued_call_has_passed(const struct coll_comm *comm, const struct enqueued_call *call)
 {
-    return (int64_t)(atomic_load(&lending->op_queue->head->retired) - lending->ticket) > 0 &&
-           !atomic_load(&sync_point_of(comm, lending)->go.value);
+    return (int64_t)(atomic_load(&call->op_queue->head->retired) - call->ticket) > 0 &&
+           !atomic_load(&sync_point_of(comm, call)->go.value);
 }
 
 static bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
 {
     struct sync_points *sync_points = comm->sync_points;
-    list_for_each(struct lending, lending, &sync_points->lent, node) {
-        if (lending_is_over(comm, lending))
-            sync_point_return(comm, (uint32_t)(lending - sync_points->lendings));
+    list_for_each(struct enqueued_call, call, &sync_points->in_use, node) {
+        if (enqueued_call_has_passed(comm, call))
+            sync_point_return(comm, (uint32_t)(call - sync_points->enqueued));
         else if (!thoroughly)
             break;
     }
@@ -45,9 +45,9 @@ static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
         return COLL_OK;
     if (!(comm->sync_points = malloc(sizeof *comm->sync_points)))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    memset(comm->sync_points, 0, offsetof(struct sync_points, lendings));
+    memset(comm->sync_points, 0, offsetof(struct sync_points, enqueued));
     list_init(&comm->sync_points->free);
-    list_init(&comm->sync_points->lent);
+    list_init(&comm->sync_points->in_use);
     return COLL_OK;
 }
 
@@ -58,13 +58,13 @@ coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct
     struct sync_points *sync_points = comm->sync_points;
     if (!list_empty(&sync_points->free) ||
         sync_points_reap(comm, sync_points->used == SHM_SYNC_POINTS)) {
-        *sync_point = (uint32_t)(list_first(&sync_points->free, struct lending, node) -
-                                 sync_points->lendings);
-        list_remove(&sync_points->lendings[*sync_point].node);
+        *sync_point = (uint32_t)(list_first(&sync_points->free, struct enqueued_call, node) -
+                                 sync_points->enqueued);
+        list_remove(&sync_points->enqueued[*sync_point].node);
     } else if (sync_points->used < SHM_SYNC_POINTS) {
         *sync_point = sync_points->used++;
         atomic_store(&comm->rank_block->sync_points_used, sync_points->used);
-        list_init(&sync_points->lendings[*sync_point].node);
+        list_init(&sync_points->enqueued[*sync_point].node);
     } else {
         *sync_point = NO_SYNC_POINT;
     }
@@ -83,7 +83,7 @@ coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struc
 {
     if (sync_point_take(comm, sync_point, err) || *sync_point != NO_SYNC_POINT)
         return comm->sync_points ? COLL_OK : err->status;
-    if (list_empty(&comm->sync_points->lent))
+    if (list_empty(&comm->sync_points->in_use))
         return error_set(err, COLL_ERR_LIMIT,
                          "a communicator can have at most %d graphs and grouped calls at once",
                          SHM_SYNC_POINTS);
@@ -94,19 +94,19 @@ coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struc
 
 void sync_point_return(struct coll_comm *comm, uint32_t sync_point)
 {
-    struct list *node = &comm->sync_points->lendings[sync_point].node;
+    struct list *node = &comm->sync_points->enqueued[sync_point].node;
     list_remove(node);
     list_append(comm->sync_points->free.next, node);
 }
 
-void sync_point_lend(struct coll_comm *comm, uint32_t sync_point, const struct op_queue *op_queue,
-                     uint64_t ticket)
+void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
+                             const struct op_queue *op_queue, uint64_t ticket)
 {
-    struct lending *lending = &comm->sync_points->lendings[sync_point];
-    lending->op_queue = op_queue;
-    lending->ticket = ticket;
-    lending->mark = ++comm->calls_enqueued;
-    list_append(&comm->sync_points->lent, &lending->node);
+    struct enqueued_call *call = &comm->sync_points->enqueued[sync_point];
+    call->op_queue = op_queue;
+    call->ticket = ticket;
+    call->mark = ++comm->calls_enqueued;
+    list_append(&comm->sync_points->in_use, &call->node);
 }
 
 int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
@@ -119,12 +119,12 @@ int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
     return shm_halted(&comm->shm);
 }
 
-static bool lendings_are_over(const struct coll_comm *comm, uint64_t after, uint64_t until)
+static bool enqueued_calls_have_passed(const struct coll_comm *comm, uint64_t after, uint64_t until)
 {
-    list_for_each(struct lending, lending, &comm->sync_points->lent, node) {
-        if (lending->mark > until)
+    list_for_each(struct enqueued_call, call, &comm->sync_points->in_use, node) {
+        if (call->mark > until)
             break;
-        if (lending->mark > after && !lending_is_over(comm, lending))
+        if (call->mark > after && !enqueued_call_has_passed(comm, call))
             return false;
     }
     return true;
@@ -135,7 +135,7 @@ int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
     if (comm_check(comm, "a call on a stream"))
         return false;
     comm_lock(comm);
-    bool passed = !comm->sync_points || lendings_are_over(comm, after, until);
+    bool passed = !comm->sync_points || enqueued_calls_have_passed(comm, after, until);
     comm_unlock(comm);
     return passed && !shm_halted(&comm->shm);
 }
@@ -175,7 +175,7 @@ static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;
     sync_points_reap(comm, false);
-    if (!list_empty(&comm->sync_points->lent) || sync_points_have_arrival(comm))
+    if (!list_empty(&comm->sync_points->in_use) || sync_points_have_arrival(comm))
         return false;
     list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
         if (atomic_load(&op_queue->head->taken))

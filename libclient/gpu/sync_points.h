@@ -18,8 +18,8 @@ void sync_point_return(struct coll_comm *comm, uint32_t sync_point);
 
 /* The sync point returns by itself, once the call with this ticket is done and its stream has
  * passed. */
-void sync_point_lend(struct coll_comm *comm, uint32_t sync_point, const struct op_queue *op_queue,
-                     uint64_t ticket);
+void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
+                             const struct op_queue *op_queue, uint64_t ticket);
 
 /* Sets comm->mapped_sync_points, pinning them on first use. */
 coll_status sync_points_map(struct coll_comm *comm, struct client_device *device,

@@ -62,7 +62,7 @@ coll_status join_params_init(struct join_params *params, const coll_comm_options
         options->device = driver ? driver->device_current() : COLL_HOST;
     }
     options->flags |= COLL_ON_DEVICE | (any_order ? COLL_ORDER_ANY : 0);
-    if (options->tuning && tuning_parse(&params->wishes, options->tuning, err))
+    if (options->tuning && tuning_parse(&params->tuning, options->tuning, err))
         return err->status;
     options->tuning = NULL;
     const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
@@ -111,7 +111,7 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
 
 static void comm_free(struct coll_comm *comm)
 {
-    while (comm->visitors) /* such as the abort that sent this thread here */
+    while (comm->other_threads) /* such as the abort that sent this thread here */
         sched_yield();
     pthread_mutex_lock(&comm->client->comms_lock);
     list_remove(&comm->node);
@@ -134,7 +134,7 @@ static void comm_free(struct coll_comm *comm)
 }
 
 static coll_status comm_request_join(struct coll_comm *comm, struct join_mode join_mode,
-                                     struct rpc_reply *answer, struct error *err)
+                                     struct rpc_reply *reply, struct error *err)
 {
     struct join_params *params = &comm->params;
     Colld__GpuId gpu;
@@ -159,16 +159,15 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.together = join_mode.together;
     join.weight = params->options.weight;
     join.n_tuning = SWITCH_COUNT;
-    join.tuning = params->wishes.from;
+    join.tuning = params->tuning.from;
     join.direct = !comm->client->daemon_lane_only;
     return client_call(comm->client, RPC(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
-                       REPLY(JOINED), answer, err);
+                       REPLY(JOINED), reply, err);
 }
 
-static coll_status comm_take_place(struct coll_comm *comm, struct rpc_reply *answer,
-                                   struct error *err)
+static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, struct error *err)
 {
-    const Colld__Joined *joined = answer->reply->joined;
+    const Colld__Joined *joined = reply->reply->joined;
     uint32_t members = (uint32_t)joined->n_local_ranks;
     comm->handle = joined->handle;
     comm->rank = joined->rank;
@@ -183,9 +182,9 @@ static coll_status comm_take_place(struct coll_comm *comm, struct rpc_reply *ans
     comm->gpus_shared = joined->gpus_shared;
     comm->nodes = joined->nodes;
     tuning_complete(&comm->tuning, joined->tuning, joined->n_tuning);
-    comm->doorbell = answer->fds[1];
-    answer->fds[1] = -1;
-    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : answer->fds[0], members, comm->size, err))
+    comm->doorbell = reply->fds[1];
+    reply->fds[1] = -1;
+    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : reply->fds[0], members, comm->size, err))
         return err->status;
     comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
     comm->op_queues = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
@@ -242,9 +241,9 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
     struct coll_comm *comm = comm_new(client, params);
     if (!comm)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
-    if (comm_open_device(comm, err) || comm_request_join(comm, join_mode, &answer, err) ||
-        comm_take_place(comm, &answer, err)) {
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (comm_open_device(comm, err) || comm_request_join(comm, join_mode, &reply, err) ||
+        comm_attach(comm, &reply, err)) {
         if (comm->handle)
             comm_report_failed_join(comm, err);
         comm_free(comm);
@@ -270,16 +269,16 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
         return last_error_publish(&err);
     params.rank = rank;
     params.size = size;
-    static _Atomic uint64_t together;
+    static _Atomic uint64_t last_ambiguous_comm;
     struct join_mode join_mode = {.spare = spare};
     if (!spare && !params.token_is_given)
         join_mode.identity = launcher_identify(size, &join_mode.launch);
     if (join_mode.identity == IDENTITY_AMBIGUOUS)
-        join_mode.together = together;
+        join_mode.together = last_ambiguous_comm;
     if (comm_join(client, &params, join_mode, comm, &err))
         return last_error_publish(&err);
     if (join_mode.identity == IDENTITY_AMBIGUOUS)
-        together = (*comm)->id;
+        last_ambiguous_comm = (*comm)->id;
     return COLL_OK;
 }
 

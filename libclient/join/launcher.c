@@ -332,13 +332,13 @@ coll_status coll_id_create(coll_client *client, coll_id *id)
     struct error err;
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = "coordinator";
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
-    if (client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &answer, &err))
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &reply, &err))
         return last_error_publish(&err);
     unsigned long long random;
     if (getrandom(&random, sizeof random, 0) != sizeof random)
         return last_error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
-    const char *host = answer.reply->json;
+    const char *host = reply.reply->json;
     *id = (coll_id){{0}};
     if (snprintf(id->opaque, sizeof id->opaque, ID_PREFIX "%016llx%s%s", random, *host ? "@" : "",
                  host) >= (int)sizeof id->opaque)

@@ -3,17 +3,17 @@
 
 #include <stdio.h>
 
-struct choice {
+struct split_choice {
     int32_t color, key;
 };
 
 static void join_params_place(struct join_params *params, const struct coll_comm *parent,
-                              const struct choice *choices)
+                              const struct split_choice *choices)
 {
-    const struct choice *own = &choices[parent->rank];
+    const struct split_choice *own = &choices[parent->rank];
     params->rank = params->size = 0;
     for (uint32_t rank = 0; rank < parent->size; rank++) {
-        const struct choice *other = &choices[rank];
+        const struct split_choice *other = &choices[rank];
         if (other->color != own->color)
             continue;
         params->size++;
@@ -49,14 +49,14 @@ coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm
     }
     *part = NULL;
     comm->splits++;
-    CLEANUP(free_pointer) struct choice *choices = calloc(comm->size, sizeof *choices);
+    CLEANUP(free_pointer) struct split_choice *choices = calloc(comm->size, sizeof *choices);
     if (!choices) {
         error_format(&err, COLL_ERR_NO_MEMORY, "out of memory");
         comm_fail(comm, &err);
         return last_error_publish(&err);
     }
     coll_status status =
-        coll_allgather(comm, &(struct choice){color, key}, choices, 2, COLL_INT32, NULL);
+        coll_allgather(comm, &(struct split_choice){color, key}, choices, 2, COLL_INT32, NULL);
     if (status || color == COLL_NO_COLOR)
         return status;
     join_params_place(&params, comm, choices);

@@ -23,16 +23,16 @@ static coll_status allocation_unmappable(const struct allocation *allocation, st
                      strerror(errno));
 }
 
-coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *answer,
+coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
                            struct error *err)
 {
-    const Colld__Region *region = answer->reply->region;
+    const Colld__Region *region = reply->reply->region;
     allocation->bytes = region->bytes;
     allocation->region = region->id;
-    if (answer->fds[0] < 0)
+    if (reply->fds[0] < 0)
         return error_set(err, COLL_ERR_NO_MEMORY,
                          "shared memory did not arrive: out of file descriptors?");
-    void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, answer->fds[0], 0);
+    void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, reply->fds[0], 0);
     if (base == MAP_FAILED)
         return allocation_unmappable(allocation, err);
     allocation->base = base;
@@ -52,11 +52,11 @@ static coll_status allocation_export(struct coll_client *client, struct allocati
     Colld__Import import = COLLD__IMPORT__INIT;
     import.gpu = &id;
     import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
-    if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &answer, err))
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &reply, err))
         return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
-    allocation->region = answer.reply->region->id;
-    device->daemon_concurrent = answer.reply->region->concurrent;
+    allocation->region = reply.reply->region->id;
+    device->daemon_concurrent = reply.reply->region->concurrent;
     return COLL_OK;
 }
 
@@ -95,13 +95,13 @@ static coll_status allocation_create_on_host(struct coll_client *client,
 {
     Colld__Allocate allocate = COLLD__ALLOCATE__INIT;
     allocate.bytes = allocation->bytes;
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
-    if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &answer, err))
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &reply, err))
         return err->status;
-    if (allocation_map(allocation, &answer, err))
+    if (allocation_map(allocation, &reply, err))
         return err->status;
     if (allocation->owner == OWNER_MEM_ALLOC &&
-        !revocation_init(&allocation->revocation, answer.fds[0], allocation->bytes))
+        !revocation_init(&allocation->revocation, reply.fds[0], allocation->bytes))
         return allocation_unmappable(allocation, err);
     return COLL_OK;
 }

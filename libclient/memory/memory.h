@@ -21,7 +21,7 @@ coll_status allocation_create(struct coll_client *client, struct client_device *
 void allocation_destroy(struct coll_client *client, struct allocation *allocation);
 
 /* Maps the host memory of a Region reply. */
-coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *answer,
+coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
                            struct error *err);
 
 /* Copies the entry for host memory from coll_mem_alloc(), if the address lies in any. */

@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for this, and all references */
-static struct connection *newest;
+static struct nccl_connection *newest;
 
-struct connection *connection_hold(struct connection *connection)
+struct nccl_connection *connection_hold(struct nccl_connection *connection)
 {
     pthread_mutex_lock(&lock);
     connection->references++;
@@ -13,9 +13,9 @@ struct connection *connection_hold(struct connection *connection)
     return connection;
 }
 
-void connection_drop(struct connection **reference)
+void connection_drop(struct nccl_connection **reference)
 {
-    struct connection *connection = *reference;
+    struct nccl_connection *connection = *reference;
     *reference = NULL;
     if (!connection)
         return;
@@ -30,10 +30,10 @@ void connection_drop(struct connection **reference)
     free(connection);
 }
 
-static struct connection *connection_find(void)
+static struct nccl_connection *connection_find(void)
 {
     pthread_mutex_lock(&lock);
-    struct connection *found = newest && newest->owner == getpid() ? newest : NULL;
+    struct nccl_connection *found = newest && newest->owner == getpid() ? newest : NULL;
     if (found)
         found->references++;
     pthread_mutex_unlock(&lock);
@@ -41,17 +41,17 @@ static struct connection *connection_find(void)
 }
 
 /* An id takes a word from the daemon, and leaves nothing behind. */
-static bool connection_is_lost(const struct connection *connection)
+static bool connection_is_lost(const struct nccl_connection *connection)
 {
     return coll_id_create(connection->client, &(coll_id){{0}}) == COLL_ERR_DAEMON;
 }
 
-static ncclResult_t connection_open(struct connection **result)
+static ncclResult_t connection_open(struct nccl_connection **result)
 {
-    struct connection *connection = malloc(sizeof *connection);
+    struct nccl_connection *connection = malloc(sizeof *connection);
     if (!connection)
         return result_no_memory();
-    *connection = (struct connection){.owner = getpid(), .references = 1};
+    *connection = (struct nccl_connection){.owner = getpid(), .references = 1};
     coll_status status = coll_connect(NULL, &connection->client);
     if (status) {
         free(connection);
@@ -63,12 +63,12 @@ static ncclResult_t connection_open(struct connection **result)
     return ncclSuccess;
 }
 
-ncclResult_t connection_get(struct connection **connection)
+ncclResult_t connection_get(struct nccl_connection **connection)
 {
     /* Threads that start together share one. It is not the other lock, which an abort needs. */
     static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&opening);
-    CLEANUP(connection_drop) struct connection *known = connection_find();
+    CLEANUP(connection_drop) struct nccl_connection *known = connection_find();
     *connection = known && !connection_is_lost(known) ? connection_hold(known) : NULL;
     ncclResult_t result = *connection ? ncclSuccess : connection_open(connection);
     pthread_mutex_unlock(&opening);

@@ -8,14 +8,14 @@
 
 #include <sys/types.h>
 
-struct connection {
+struct nccl_connection {
     coll_client *client;
     pid_t owner;
     unsigned references;
 };
 
 /* Takes a reference to the process's connection, or to a new one if that has lost its daemon. */
-ncclResult_t connection_get(struct connection **connection);
+ncclResult_t connection_get(struct nccl_connection **connection);
 
-struct connection *connection_hold(struct connection *connection);
-void connection_drop(struct connection **connection);
+struct nccl_connection *connection_hold(struct nccl_connection *connection);
+void connection_drop(struct nccl_connection **connection);

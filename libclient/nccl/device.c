@@ -15,7 +15,7 @@ static void driver_load(void)
         first_driver = gpu_driver_load(vendor, &ignored);
 }
 
-static const struct gpu_driver *process_driver(void)
+static const struct gpu_driver *driver_get(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const struct gpu_driver *driver = gpu_driver_in_use();
@@ -25,26 +25,26 @@ static const struct gpu_driver *process_driver(void)
     return first_driver;
 }
 
-int process_device(void)
+int current_device(void)
 {
-    const struct gpu_driver *driver = process_driver();
+    const struct gpu_driver *driver = driver_get();
     if (!driver)
         return COLL_HOST;
     int current = driver->device_current();
     return current < 0 ? 0 : current;
 }
 
-int process_device_count(void)
+int visible_device_count(void)
 {
-    const struct gpu_driver *driver = process_driver();
+    const struct gpu_driver *driver = driver_get();
     int count = 0;
     return driver && !driver->device_count(&count) ? count : 0;
 }
 
 /* RCCL uses OCP's only where the hardware has them. A GPU that cannot be asked counts as FNUZ. */
-bool process_fp8_is_fnuz(int device)
+bool device_fp8_is_fnuz(int device)
 {
-    const struct gpu_driver *driver = device == COLL_HOST ? NULL : process_driver();
+    const struct gpu_driver *driver = device == COLL_HOST ? NULL : driver_get();
     struct gpu_info info;
     if (!driver || driver->vendor != GPU_HIP)
         return false;

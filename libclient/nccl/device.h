@@ -4,8 +4,8 @@
 #include <stdbool.h>
 
 /* The calling thread's GPU; 0 if it has chosen none, and COLL_HOST if the process sees none. */
-int process_device(void);
-int process_device_count(void);
+int current_device(void);
+int visible_device_count(void);
 
 /* Whether RCCL's fp8 types mean the FNUZ formats on this GPU, and not OCP's as in colld. */
-bool process_fp8_is_fnuz(int device);
+bool device_fp8_is_fnuz(int device);

@@ -101,7 +101,7 @@ static void device_plan_write(struct device_plan *device_plan, const struct call
         .arrived = (u32 *)&call->sync_point->arrived,
         .go = (u64 *)&call->sync_point->go,
         .intact = (u64 *)comm->p2p->mapped_intact,
-        .go_copy = p2p_buffer_echoes(comm->p2p, comm->member) + call->request.sync_point,
+        .go_copy = p2p_buffer_go_copies(comm->p2p, comm->member) + call->request.sync_point,
         .id = call->request.id,
         .go_least = GO_DONE,
         .go_device_plan = GO_DEVICE_PLAN,

@@ -6,7 +6,7 @@
 /* Past this a reader has been stopped, and its import has to keep the p2p buffer alive. */
 #define READING_TIME (5 * SECOND)
 
-enum stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
+enum vote_stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
 enum answer_bit {
     ANSWERED = 1,
     ANSWER_YES = 2,
@@ -14,31 +14,31 @@ enum answer_bit {
     ANSWER_ZEROED = ANSWER_CONCURRENT, /* at STAGE_EXPORT */
 };
 
-struct poll {
+struct p2p_vote {
     const struct shm *shm;
-    enum stage stage;
+    enum vote_stage stage;
     uint32_t all; /* the bits that every member has set */
 };
 
-static bool poll_is_complete(void *context)
+static bool vote_is_complete(void *context)
 {
-    struct poll *poll = context;
-    poll->all = UINT32_MAX;
-    for (uint32_t member = 0; member < poll->shm->members; member++)
-        poll->all &= poll->shm->rank_blocks[member].peer_info.answers[poll->stage];
-    return poll->all & ANSWERED;
+    struct p2p_vote *vote = context;
+    vote->all = UINT32_MAX;
+    for (uint32_t member = 0; member < vote->shm->members; member++)
+        vote->all &= vote->shm->rank_blocks[member].peer_info.answers[vote->stage];
+    return vote->all & ANSWERED;
 }
 
-static coll_status p2p_buffer_poll(struct coll_comm *comm, enum stage stage, bool yes, bool more,
-                                   uint32_t *all, struct error *err)
+static coll_status p2p_vote(struct coll_comm *comm, enum vote_stage stage, bool yes, bool more,
+                            uint32_t *all, struct error *err)
 {
-    struct poll poll = {&comm->shm, stage, 0};
+    struct p2p_vote vote = {&comm->shm, stage, 0};
     comm->rank_block->peer_info.answers[stage] =
         ANSWERED | (yes ? ANSWER_YES : 0) | (more ? ANSWER_CONCURRENT : 0);
     shm_wake(&comm->shm, EVERY_MEMBER);
-    bool complete = comm_await(comm, poll_is_complete, &poll,
+    bool complete = comm_await(comm, vote_is_complete, &vote,
                                deadline_after(comm->params.options.join_timeout_ms), true);
-    *all = poll.all;
+    *all = vote.all;
     if (complete)
         return COLL_OK;
     if (shm_halted(&comm->shm))
@@ -81,7 +81,7 @@ static coll_status p2p_buffer_decide(struct coll_comm *comm, struct p2p_buffer *
     memcpy(own->uuid, device->info.uuid, sizeof own->uuid);
     uint32_t ranks, daemon;
     bool share_gpus;
-    if (p2p_buffer_poll(comm, STAGE_IDENTITY, true, device->info.concurrent, &ranks, err))
+    if (p2p_vote(comm, STAGE_IDENTITY, true, device->info.concurrent, &ranks, err))
         return err->status;
     if (!members_can_pair(&comm->shm, &share_gpus))
         return COLL_OK;
@@ -91,8 +91,7 @@ static coll_status p2p_buffer_decide(struct coll_comm *comm, struct p2p_buffer *
     if (!share_gpus)
         return COLL_OK;
     if (memory_probe(comm->client, device, err) ||
-        p2p_buffer_poll(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon,
-                        err))
+        p2p_vote(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, err))
         return err->status;
     if (daemon & ANSWER_YES && !(ranks & ANSWER_CONCURRENT))
         terms->most_bytes = 0;
@@ -109,7 +108,7 @@ struct p2p_buffer_memory {
     void *base;
 };
 
-static bool member_is_sibling(const struct coll_comm *comm, uint32_t member)
+static bool member_shares_process(const struct coll_comm *comm, uint32_t member)
 {
     return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
 }
@@ -124,7 +123,7 @@ static struct p2p_buffer_memory *p2p_buffer_memory_new(const struct coll_comm *c
     memory->device.driver = comm->device->driver;
     memory->device.ordinal = comm->device->ordinal;
     for (uint32_t member = 0; member < comm->size; member++)
-        memory->users += member_is_sibling(comm, member);
+        memory->users += member_shares_process(comm, member);
     return memory;
 }
 
@@ -138,10 +137,10 @@ static void p2p_buffer_memory_drop(struct p2p_buffer_memory *memory)
     free(memory);
 }
 
-static void p2p_buffer_find_siblings(const struct coll_comm *comm)
+static void p2p_buffer_find_in_process(const struct coll_comm *comm)
 {
     for (uint32_t member = 0; comm->p2p && member < comm->size; member++)
-        if (member_is_sibling(comm, member))
+        if (member_shares_process(comm, member))
             comm->p2p->memories[member] =
                 (void *)(uintptr_t)comm->shm.rank_blocks[member].peer_info.address;
 }
@@ -220,14 +219,13 @@ coll_status p2p_buffer_set_up(struct coll_comm *comm, struct error *err)
     if ((comm->p2p = malloc(sizeof terms)))
         *comm->p2p = terms;
     bool exported = p2p_buffer_export(comm);
-    if (p2p_buffer_poll(comm, STAGE_EXPORT, exported, exported && p2p_buffer_zero_counters(comm),
-                        &all, err))
+    if (p2p_vote(comm, STAGE_EXPORT, exported, exported && p2p_buffer_zero_counters(comm), &all,
+                 err))
         return err->status;
     if (comm->p2p && !(all & ANSWER_ZEROED))
         comm->p2p->channels = 0;
-    p2p_buffer_find_siblings(comm);
-    if (all & ANSWER_YES &&
-        p2p_buffer_poll(comm, STAGE_IMPORT, p2p_buffer_import(comm), false, &all, err))
+    p2p_buffer_find_in_process(comm);
+    if (all & ANSWER_YES && p2p_vote(comm, STAGE_IMPORT, p2p_buffer_import(comm), false, &all, err))
         return err->status;
     if (!(all & ANSWER_YES) || !comm->p2p) {
         p2p_buffer_clear(comm);

@@ -47,7 +47,7 @@ static inline struct device_plan_counters *p2p_buffer_counters(const struct p2p_
 }
 
 /* [sync point] */
-static inline uint64_t *p2p_buffer_echoes(const struct p2p_buffer *p2p, uint32_t member)
+static inline uint64_t *p2p_buffer_go_copies(const struct p2p_buffer *p2p, uint32_t member)
 {
     return (void *)(p2p_buffer_counters(p2p, member) + P2P_BUFFER_MOST_CHANNELS);
 }

@@ -3,7 +3,7 @@
 #include "libclient/call/lease.h"
 #include "libclient/gpu/poison.h"
 
-enum progress phase_failed(UNUSED struct call *call)
+enum call_progress phase_failed(UNUSED struct call *call)
 {
     return PROGRESS_NONE;
 }

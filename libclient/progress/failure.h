@@ -4,7 +4,7 @@
 #include "libclient/call/call.h"
 
 /* The phase of a call that will make no more progress. */
-enum progress phase_failed(struct call *call);
+enum call_progress phase_failed(struct call *call);
 
 /* Returns whether no other process uses the call's buffers any more. It does not block. */
 bool failure_reclaim(struct call *call);

@@ -15,8 +15,8 @@ static enum lane call_lane(const struct call *call)
      * first.
      */
     bool direct = call->comm->direct && call->op_queue->peers &&
-                  (!comm_switches(call->comm, SWITCH_DAEMON_LANE_HOST, &call->spec.signature,
-                                  call->op_queue->size) ||
+                  (!comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST,
+                                              &call->spec.signature, call->op_queue->size) ||
                    p2p_suits(call));
     return direct ? LANE_DIRECT : LANE_DAEMON;
 }
@@ -28,7 +28,7 @@ static bool call_is_timed(const struct call *call)
            shm_is_traced(&call->comm->shm);
 }
 
-static enum progress phase_queue_head(struct call *call)
+static enum call_progress phase_queue_head(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
     const struct call_spec *spec = &call->spec;
@@ -70,7 +70,7 @@ static bool call_fetch_factor(struct call *call)
     return call_gpu_ok(call, device, error, "read the factor");
 }
 
-static enum progress phase_earlier_work(struct call *call)
+static enum call_progress phase_earlier_work(struct call *call)
 {
     if (!call_events_passed(call) || (call->spec.device_factor && !call_fetch_factor(call)))
         return PROGRESS_NONE;
@@ -100,9 +100,9 @@ static void call_follow_replays(struct call *call)
     call_gpu_ok(call, replay_order->device, replay_order_fence(call), "follow a graph's replays");
 }
 
-static enum progress phase_stream(struct call *call)
+static enum call_progress phase_stream_arrival(struct call *call)
 {
-    call->rings = false;
+    call->will_be_woken = false;
     if (!atomic_load_explicit(&call->held_sync_point->arrived, memory_order_acquire))
         return PROGRESS_NONE;
     return call_enter(call, phase_queue_head);
@@ -119,9 +119,9 @@ void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct op_queue *op_queue = call->op_queue;
-    call->phase = call->held_sync_point ? phase_stream : phase_queue_head;
+    call->phase = call->held_sync_point ? phase_stream_arrival : phase_queue_head;
     call->serial = ++comm->last_serial;
-    call->rings = true;
+    call->will_be_woken = true;
     call_follow_default_streams(call);
     call_follow_replays(call);
     struct error err;
@@ -136,15 +136,15 @@ void call_start(struct call *call)
         list_append(&comm->active_op_queues, &op_queue->in_active);
 }
 
-void call_resume(struct call *call, const struct started_call *claim)
+void call_resume(struct call *call, const struct started_call *started)
 {
     call_start(call);
     call->phase = direct_begin;
-    call->seq = claim->seq;
-    call->record = claim->record;
+    call->seq = started->seq;
+    call->record = started->record;
     call->bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
     call->direct = false;
-    call->timing = (struct timing){.started = claim->waited_since};
+    call->timing = (struct timing){.started = started->waited_since};
 }
 
 /*
@@ -158,7 +158,7 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
     bool moved = false, reclaimed = true;
     list_for_each(struct call, call, &op_queue->queue, in_queue) {
         call->phase = phase_failed;
-        call->rings = false;
+        call->will_be_woken = false;
         reclaimed = reclaimed && failure_reclaim(call);
         if (reclaimed && failure_settle(call)) {
             call_complete(call, &err);
@@ -172,7 +172,7 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
 static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
 {
     struct call *call = list_first(&op_queue->queue, struct call, in_queue);
-    enum progress progress = call->phase(call);
+    enum call_progress progress = call->phase(call);
     if (progress == PROGRESS_DONE && !lease_check(call)) {
         call->phase = phase_failed;
     } else if (progress == PROGRESS_DONE) {
@@ -189,7 +189,7 @@ static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
                          call->bytes, call->timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && shm_halted(&comm->shm)) {
-        if (!(call->rings = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
+        if (!(call->will_be_woken = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
             return false;
     } else {
         return progress;
@@ -217,7 +217,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
     uint64_t now = clock_now(), next = UINT64_MAX;
     list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active) {
         struct call *call = list_first(&op_queue->queue, struct call, in_queue);
-        if (call->phase == phase_earlier_work || call->phase == phase_stream ||
+        if (call->phase == phase_earlier_work || call->phase == phase_stream_arrival ||
             call->phase == phase_failed)
             continue;
         if (!call->deadline)
@@ -235,7 +235,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
 static bool comm_will_be_woken(const struct coll_comm *comm)
 {
     list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active)
-        if (!list_first(&op_queue->queue, struct call, in_queue)->rings)
+        if (!list_first(&op_queue->queue, struct call, in_queue)->will_be_woken)
             return false;
     return true;
 }
@@ -251,10 +251,10 @@ static void comm_note_wait(struct coll_comm *comm, uint64_t since)
 
 void comm_drive(struct coll_comm *comm, const bool *done)
 {
-    struct wait wait = {0};
+    struct comm_wait wait = {0};
     while (done ? !*done : comm_is_busy(comm)) {
         if (comm_progress(comm))
-            wait = (struct wait){0};
+            wait = (struct comm_wait){0};
         else if (wait.prepared)
             comm_pause(comm, &wait, comm_watch_deadlines(comm), comm_will_be_woken(comm));
         else

@@ -7,7 +7,7 @@
 void call_start(struct call *call);
 
 /* The same for one that has taken its turn already. */
-void call_resume(struct call *call, const struct started_call *claim);
+void call_resume(struct call *call, const struct started_call *started);
 
 /* Does what can be done without waiting. Returns whether anything moved. */
 bool comm_progress(struct coll_comm *comm);

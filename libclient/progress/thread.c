@@ -14,7 +14,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-void progress_thread_wake(struct coll_client *client)
+void client_wake_progress_thread(struct coll_client *client)
 {
     if (atomic_exchange(&client->progress_thread.asleep, false))
         eventfd_write(client->progress_thread.wakeup, 1);
@@ -34,18 +34,18 @@ static void progress_thread_lose_daemon(struct coll_client *client)
 enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 
 /* A communicator whose own thread is in the library moves without help. */
-static enum load progress_thread_work(struct coll_client *client, bool chores)
+static enum load progress_thread_work(struct coll_client *client, bool upkeep)
 {
     enum load load = LOAD_NONE;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
-        if (!(comm->needs_progress_thread || chores) || !comm_try_lock(comm))
+        if (!(comm->needs_progress_thread || upkeep) || !comm_try_lock(comm))
             continue;
-        if (chores)
+        if (upkeep)
             captures_sweep(comm);
-        if (chores && sync_points_hold_a_stream(comm))
+        if (upkeep && sync_points_hold_a_stream(comm))
             rpc_heartbeat(&client->rpc);
         if (comm_progress(comm))
             load = LOAD_MOVING;
@@ -56,7 +56,7 @@ static enum load progress_thread_work(struct coll_client *client, bool chores)
         pthread_mutex_unlock(&comm->lock);
     }
     pthread_mutex_unlock(&client->comms_lock);
-    if (chores)
+    if (upkeep)
         memory_sweep(client);
     return load;
 }
@@ -80,9 +80,9 @@ static void *progress_thread_run(void *argument)
     uint64_t upkeep_at = 0;
     while (!client->progress_thread.stopping) {
         uint64_t now = clock_now();
-        bool chores = client->progress_thread.has_upkeep && now >= upkeep_at;
-        upkeep_at = chores ? now + client->rpc.heartbeat_interval : upkeep_at;
-        enum load load = progress_thread_work(client, chores);
+        bool upkeep = client->progress_thread.has_upkeep && now >= upkeep_at;
+        upkeep_at = upkeep ? now + client->rpc.heartbeat_interval : upkeep_at;
+        enum load load = progress_thread_work(client, upkeep);
         if (load == LOAD_MOVING)
             backoff = (struct backoff){0};
         if (load == LOAD_MOVING || (load == LOAD_WAITING && backoff_pause(&backoff)))

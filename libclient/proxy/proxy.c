@@ -59,7 +59,7 @@ static coll_status proxy_place(struct call *call, struct error *err)
     return COLL_OK;
 }
 
-static void proxy_show_placement(const struct call *call)
+static void proxy_publish_placement(const struct call *call)
 {
     const struct operand *operands = call->spec.operands;
     const struct client_device *device = operands[operands[SIDE_INPUT].device == NULL].device;
@@ -84,7 +84,7 @@ coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err)
         return COLL_OK;
     }
     coll_status status = proxy_place(call, err);
-    proxy_show_placement(call);
+    proxy_publish_placement(call);
     return status;
 }
 
@@ -191,34 +191,34 @@ static bool host_move(struct call *call, const struct work *work)
 static bool host_step(void *context, const struct work *work)
 {
     struct call *call = context;
-    bool p2p_buffers = call->request.flags & REQUEST_GPU_DIRECT;
+    bool gpu_direct = call->request.flags & REQUEST_GPU_DIRECT;
     if (work->step->kind == STEP_COPY || work->step->kind == STEP_REDUCE)
         return host_move(call, work);
     struct proxy_flag flag = proxy_flag(call, work, call->sync_point, call->comm->shm.gpu_counters);
     if (work->step->kind == STEP_WAIT) {
-        call->rings = !p2p_buffers;
+        call->will_be_woken = !gpu_direct;
         return atomic_load_explicit(flag.word, memory_order_acquire) >= flag.value;
     }
     if (!call_work_finished(call))
         return false;
     atomic_store_explicit(flag.word, flag.value, memory_order_release);
-    if (!p2p_buffers)
+    if (!gpu_direct)
         comm_wake_daemon(call->comm);
     return true;
 }
 
-static bool sync_point_is_open(struct call *call)
+static bool sync_point_is_released(struct call *call)
 {
-    call->rings = true;
+    call->will_be_woken = true;
     return atomic_load_explicit(&call->sync_point->go.value, memory_order_acquire) == GO_DONE;
 }
 
-static enum progress phase_move(struct call *call)
+static enum call_progress phase_move(struct call *call)
 {
     struct executor *executor = &call->op_queue->on_host.executor;
     if (executor_advance(executor))
         return PROGRESS_SOME;
-    if (!executor_done(executor) || !call_work_finished(call) || !sync_point_is_open(call))
+    if (!executor_done(executor) || !call_work_finished(call) || !sync_point_is_released(call))
         return PROGRESS_NONE;
     /* A failure releases the others' streams, which then signal whatever they hold. */
     if (call->request.flags & REQUEST_GPU_DIRECT && shm_halted(&call->comm->shm))
@@ -229,25 +229,25 @@ static enum progress phase_move(struct call *call)
 }
 
 /* With p2p buffers, the sync point opens to let the ranks start. */
-static enum progress phase_signature_check(struct call *call)
+static enum call_progress phase_signature_check(struct call *call)
 {
-    return sync_point_is_open(call) ? call_enter(call, phase_move) : PROGRESS_NONE;
+    return sync_point_is_released(call) ? call_enter(call, phase_move) : PROGRESS_NONE;
 }
 
-static enum progress proxy_fail(struct call *call, struct error *err)
+static enum call_progress proxy_fail(struct call *call, struct error *err)
 {
     comm_fail(call->comm, err);
     return call_enter(call, phase_failed);
 }
 
-static enum progress phase_submit(struct call *call)
+static enum call_progress phase_submit(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct request *request = &call->request;
     struct error err;
     if (sync_point_take(comm, &request->sync_point, &err))
         return proxy_fail(call, &err);
-    call->rings = false;
+    call->will_be_woken = false;
     if (request->sync_point == NO_SYNC_POINT)
         return PROGRESS_NONE;
     call->sync_point = shm_sync_point(&comm->shm, comm->member, request->sync_point);
@@ -257,7 +257,7 @@ static enum progress phase_submit(struct call *call)
                       request->flags & REQUEST_GPU_DIRECT ? phase_signature_check : phase_move);
 }
 
-enum progress proxy_begin(struct call *call, enum lane lane)
+enum call_progress proxy_begin(struct call *call, enum lane lane)
 {
     struct error err;
     call->record->lane = lane;

@@ -29,4 +29,4 @@ struct proxy_flag proxy_flag(const struct call *call, const struct work *work,
 int proxy_move(struct call *call, const struct work *work);
 
 /* For a call that the host drives, and that has its queue head. */
-enum progress proxy_begin(struct call *call, enum lane lane);
+enum call_progress proxy_begin(struct call *call, enum lane lane);

@@ -9,31 +9,29 @@
 /* The reader of streamed lines pays too, since it finds them in no cache. */
 #define STREAMING_HANDICAP 3
 
-bool adaptive_copy_streams(const struct adaptive_copy *adaptive_copy)
+bool adaptive_copy_streams(const struct adaptive_copy *copier)
 {
     bool streaming_wins =
-        adaptive_copy->costs[true] &&
-        adaptive_copy->costs[true] * STREAMING_HANDICAP < adaptive_copy->costs[false];
-    return streaming_wins != (adaptive_copy->fills % TRIAL_PERIOD == TRIAL_PERIOD - 1);
+        copier->costs[true] && copier->costs[true] * STREAMING_HANDICAP < copier->costs[false];
+    return streaming_wins != (copier->fills % TRIAL_PERIOD == TRIAL_PERIOD - 1);
 }
 
-void adaptive_copy_learn(struct adaptive_copy *adaptive_copy, uint64_t bytes, uint64_t nanoseconds)
+void adaptive_copy_learn(struct adaptive_copy *copier, uint64_t bytes, uint64_t nanoseconds)
 {
-    uint64_t *cost = &adaptive_copy->costs[adaptive_copy_streams(adaptive_copy)];
+    uint64_t *cost = &copier->costs[adaptive_copy_streams(copier)];
     uint64_t seen = nanoseconds * 1000 / bytes + 1;
     /* Interrupts only ever add time, so a fast fill is believed at once and a slow one slowly. */
     *cost = *cost ? min_u64(seen, *cost + *cost / 4 + 1) : seen;
-    adaptive_copy->fills++;
+    copier->fills++;
 }
 
-void adaptive_copy_run(struct adaptive_copy *adaptive_copy, void *to, const void *from,
-                       size_t bytes)
+void adaptive_copy_run(struct adaptive_copy *copier, void *to, const void *from, size_t bytes)
 {
     if (bytes < LEAST_BYTES) {
         copy_on_cpu(&to, 1, from, bytes, false);
         return;
     }
     uint64_t start = clock_now();
-    copy_on_cpu(&to, 1, from, bytes, adaptive_copy_streams(adaptive_copy));
-    adaptive_copy_learn(adaptive_copy, bytes, clock_now() - start);
+    copy_on_cpu(&to, 1, from, bytes, adaptive_copy_streams(copier));
+    adaptive_copy_learn(copier, bytes, clock_now() - start);
 }

@@ -14,11 +14,10 @@ struct adaptive_copy {
     uint32_t fills;
 };
 
-void adaptive_copy_run(struct adaptive_copy *adaptive_copy, void *to, const void *from,
-                       size_t bytes);
+void adaptive_copy_run(struct adaptive_copy *copier, void *to, const void *from, size_t bytes);
 
 /* The rest is how it decides. */
-bool adaptive_copy_streams(const struct adaptive_copy *adaptive_copy);
+bool adaptive_copy_streams(const struct adaptive_copy *copier);
 
 /* Records a fill that went the way that adaptive_copy_streams() said. */
-void adaptive_copy_learn(struct adaptive_copy *adaptive_copy, uint64_t bytes, uint64_t nanoseconds);
+void adaptive_copy_learn(struct adaptive_copy *copier, uint64_t bytes, uint64_t nanoseconds);

@@ -146,12 +146,12 @@ struct call *stream_start(struct call *call)
 }
 
 /* Puts the call in its op queue's order. Its GPU is current. */
-static int stream_queue_up(struct call *call)
+static int stream_follow_earlier_calls(struct call *call)
 {
     return call->capture ? capture_arrive(call) : call->ordered ? replay_order_follow(call) : 0;
 }
 
-static int stream_make_way(struct call *call)
+static int stream_precede_later_calls(struct call *call)
 {
     return call->capture ? capture_pass(call) : call->ordered ? replay_order_precede(call) : 0;
 }
@@ -162,7 +162,7 @@ static void stream_arrive(struct call *call)
     struct sync_point *own =
         shm_sync_point(&call->comm->shm, call->comm->member, call->request.sync_point);
     DEVICE_GUARD(guard, call->device);
-    int error = guard.error ? guard.error : stream_queue_up(call);
+    int error = guard.error ? guard.error : stream_follow_earlier_calls(call);
     if (!error && spec->device_factor)
         error = guard.driver->stream_copy(spec->stream, &own->factor, spec->device_factor,
                                           dtype_size(spec->signature.dtype));
@@ -251,16 +251,17 @@ static void stream_pass(struct call *call)
     int error = guard.error ? guard.error : stream_conclude(call);
     if (!error)
         error = guard.driver->stream_write32(call->spec.stream, &call->sync_point->go, 0);
-    stream_ok(call, error ? error : stream_make_way(call));
+    stream_ok(call, error ? error : stream_precede_later_calls(call));
 }
 
 /* A device plan that is alone in its group arrives by itself. */
 static void stream_add_device_plan(struct call *call, bool arrives)
 {
     DEVICE_GUARD(guard, call->device);
-    if (stream_ok(call, guard.error || !arrives ? guard.error : stream_queue_up(call)) &&
+    if (stream_ok(call,
+                  guard.error || !arrives ? guard.error : stream_follow_earlier_calls(call)) &&
         device_plan_enqueue(call, arrives))
-        stream_ok(call, stream_make_way(call));
+        stream_ok(call, stream_precede_later_calls(call));
 }
 
 /* A wave holds at most one call of each op queue. */
@@ -364,7 +365,8 @@ static void stream_finish(struct call *call)
         stream_ok(call, guard.error ? guard.error : capture_leave(call, call->capture));
         comm->calls_captured++;
     } else if (call->enqueues) {
-        sync_point_lend(comm, call->request.sync_point, call->op_queue, call->request.ticket);
+        sync_point_return_later(comm, call->request.sync_point, call->op_queue,
+                                call->request.ticket);
     }
     list_for_each(struct call, piece, &call->pieces, in_queue)
         call_free(piece);

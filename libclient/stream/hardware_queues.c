@@ -24,7 +24,7 @@ static bool call_copies_with_host(const struct call *call)
     return list_empty(&call->pieces) && spec_leaves_gpu(&call->spec);
 }
 
-static struct call *op_queue_find_rival(const struct op_queue *op_queue, uint64_t serial)
+static struct call *op_queue_find_blocker(const struct op_queue *op_queue, uint64_t serial)
 {
     if (!op_queue)
         return NULL;
@@ -35,12 +35,12 @@ static struct call *op_queue_find_rival(const struct op_queue *op_queue, uint64_
     return NULL;
 }
 
-static struct call *call_find_rival(const struct call *call, uint64_t serial, unsigned yields)
+static struct call *call_find_blocker(const struct call *call, uint64_t serial, unsigned yields)
 {
-    struct call *rival = op_queue_find_rival(call->op_queue, serial);
-    if (rival || !(yields & YIELD_COPIES))
-        return rival;
-    return op_queue_find_rival(call->comm->op_queues[COLLECTIVE_OP_QUEUE], serial);
+    struct call *blocker = op_queue_find_blocker(call->op_queue, serial);
+    if (blocker || !(yields & YIELD_COPIES))
+        return blocker;
+    return op_queue_find_blocker(call->comm->op_queues[COLLECTIVE_OP_QUEUE], serial);
 }
 
 void hardware_queues_note(struct call *call)
@@ -48,9 +48,9 @@ void hardware_queues_note(struct call *call)
     struct op_queue *op_queue = call->op_queue;
     call->serial = ++call->comm->last_serial;
     call->yields = 0;
-    if (call_copies_with_host(call) && call_find_rival(call, call->serial, YIELD_COPIES))
+    if (call_copies_with_host(call) && call_find_blocker(call, call->serial, YIELD_COPIES))
         call->yields = YIELD_COPIES;
-    if (!call_find_rival(call, call->serial, YIELD_KERNELS)) {
+    if (!call_find_blocker(call, call->serial, YIELD_KERNELS)) {
         op_queue->has_follower = false;
     } else if (op_queue->has_follower && op_queue->follower != call->spec.stream) {
         call->yields |= YIELD_KERNELS;
@@ -63,7 +63,7 @@ void hardware_queues_note(struct call *call)
 void hardware_queues_yield(struct call *call, uint64_t serial)
 {
     comm_lock(call->comm);
-    for (struct call *rival; (rival = call_find_rival(call, serial, call->yields));)
-        comm_drive(call->comm, &rival->done);
+    for (struct call *blocker; (blocker = call_find_blocker(call, serial, call->yields));)
+        comm_drive(call->comm, &blocker->done);
     comm_unlock(call->comm);
 }

@@ -5,7 +5,7 @@
  */
 #include "libclient/nccl/api/export.h"
 
-struct team {
+struct nccl_team {
     int size, rank, stride;
 };
 
@@ -20,30 +20,30 @@ EXPORTED(int, ncclLLA2ACalcSlots, void)
     return result_set(0, "ncclLLA2ACalcSlots is not supported by colld");
 }
 
-EXPORTED(struct team, ncclTeamWorld, ncclComm_t comm)
+EXPORTED(struct nccl_team, ncclTeamWorld, ncclComm_t comm)
 {
-    struct team team = {.stride = 1};
+    struct nccl_team team = {.stride = 1};
     if (!ncclCommCount(comm, &team.size))
         ncclCommUserRank(comm, &team.rank);
     return team;
 }
 
-EXPORTED(struct team, ncclTeamLsa, UNUSED ncclComm_t comm)
+EXPORTED(struct nccl_team, ncclTeamLsa, UNUSED ncclComm_t comm)
 {
-    return (struct team){.size = 1, .stride = 1};
+    return (struct nccl_team){.size = 1, .stride = 1};
 }
 
-EXPORTED(struct team, ncclTeamRail, ncclComm_t comm)
+EXPORTED(struct nccl_team, ncclTeamRail, ncclComm_t comm)
 {
     return ncclTeamWorld(comm);
 }
 
-EXPORTED(int, ncclTeamRankToLsa, UNUSED ncclComm_t comm, struct team team, int rank)
+EXPORTED(int, ncclTeamRankToLsa, UNUSED ncclComm_t comm, struct nccl_team team, int rank)
 {
     return (rank - team.rank) * team.stride;
 }
 
-EXPORTED(int, ncclTeamRankToWorld, ncclComm_t comm, struct team team, int rank)
+EXPORTED(int, ncclTeamRankToWorld, ncclComm_t comm, struct nccl_team team, int rank)
 {
     return ncclTeamWorld(comm).rank + ncclTeamRankToLsa(comm, team, rank);
 }

@@ -3,8 +3,8 @@
 
 static coll_status finalize_run(struct task *task)
 {
-    coll_status status = task_note(task, coll_comm_flush(task->subject->joined));
-    task->subject->finalized = !status;
+    coll_status status = task_note(task, coll_comm_flush(task->comm->joined));
+    task->comm->finalized = !status;
     return status;
 }
 
@@ -31,7 +31,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     HOLD_OR_RETURN(comm);
     /* The process may end next. In a group, its tasks may not have started. */
     if (!group_is_open())
-        communicator_await_turn(comm, comm->tickets);
+        communicator_await_tasks(comm, comm->tasks_queued);
     communicator_close(comm);
     return ncclSuccess;
 }

@@ -4,9 +4,9 @@
 
 #include <string.h>
 
-struct entry {
+struct group_entry {
     struct list node;
-    struct operation operation;
+    struct nccl_operation operation;
     size_t arrays[]; /* copies of the operation's */
 };
 
@@ -31,15 +31,15 @@ ncclResult_t group_note(ncclResult_t result)
 ncclResult_t group_add_task(struct task *task)
 {
     ncclGroupStart();
-    task_announce(task);
+    task_enqueue(task);
     list_append(&group.tasks, &task->node);
     return ncclGroupEnd();
 }
 
-static struct entry *entry_new(const struct operation *operation)
+static struct group_entry *entry_new(const struct nccl_operation *operation)
 {
     size_t ranks = operation->arrays[0] ? (size_t)coll_comm_size(operation->comm->joined) : 0;
-    struct entry *entry = malloc(sizeof *entry + ARRAY_COUNT * ranks * sizeof(size_t));
+    struct group_entry *entry = malloc(sizeof *entry + ARRAY_COUNT * ranks * sizeof(size_t));
     if (!entry)
         return NULL;
     entry->operation = *operation;
@@ -51,11 +51,11 @@ static struct entry *entry_new(const struct operation *operation)
     return entry;
 }
 
-ncclResult_t group_add_operation(const struct operation *operation)
+ncclResult_t group_add_operation(const struct nccl_operation *operation)
 {
     if (!group.depth)
         return operation_start(operation);
-    struct entry *entry = group.count < MAX_GROUP_CALLS ? entry_new(operation) : NULL;
+    struct group_entry *entry = group.count < MAX_GROUP_CALLS ? entry_new(operation) : NULL;
     if (entry) {
         group.count++;
         list_append(&group.entries, &entry->node);
@@ -70,7 +70,7 @@ ncclResult_t group_add_operation(const struct operation *operation)
 
 static void entries_clear(void)
 {
-    list_for_each(struct entry, entry, &group.entries, node) {
+    list_for_each(struct group_entry, entry, &group.entries, node) {
         communicator_drop(&entry->operation.comm);
         free(entry);
     }
@@ -80,7 +80,7 @@ static ncclResult_t entries_start(void)
 {
     ncclResult_t first = ncclSuccess;
     coll_group_start();
-    list_for_each(struct entry, entry, &group.entries, node) {
+    list_for_each(struct group_entry, entry, &group.entries, node) {
         ncclResult_t result = operation_start(&entry->operation);
         first = first ? first : result;
     }

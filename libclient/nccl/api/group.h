@@ -11,7 +11,7 @@ bool group_is_open(void);
 
 /* Outside a group, these start their work at once. The task is consumed. */
 ncclResult_t group_add_task(struct task *task);
-ncclResult_t group_add_operation(const struct operation *operation);
+ncclResult_t group_add_operation(const struct nccl_operation *operation);
 
 /* Has an open group end with this result, unless it has failed already. Returns the result. */
 ncclResult_t group_note(ncclResult_t result);

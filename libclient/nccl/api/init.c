@@ -30,7 +30,7 @@ static ncclResult_t config_read(const ncclConfig_t *config, bool *blocking)
 
 /* Consumes the task, which may be NULL. The handle is usable at once, if only to abort it. */
 static ncclResult_t task_submit(struct task *task, ncclComm_t *handle,
-                                struct connection *connection, int device,
+                                struct nccl_connection *connection, int device,
                                 const ncclConfig_t *config)
 {
     if (!task)
@@ -38,16 +38,16 @@ static ncclResult_t task_submit(struct task *task, ncclComm_t *handle,
     bool blocking = config || task->blocking;
     ncclResult_t result = config_read(config, &blocking);
     if (!result && task->color != NCCL_SPLIT_NOCOLOR &&
-        !(task->made = communicator_hold(communicator_new(connection, device, blocking))))
+        !(task->new_comm = communicator_hold(communicator_new(connection, device, blocking))))
         result = result_no_memory();
     if (result) {
         task_free(task);
         return result;
     }
-    if (!task->subject)
+    if (!task->comm)
         task->blocking = blocking;
     task->handle = handle;
-    *handle = task->made;
+    *handle = task->new_comm;
     return group_add_task(task);
 }
 
@@ -57,7 +57,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     if (!id)
         return result_null("uniqueId");
-    CLEANUP(connection_drop) struct connection *connection = NULL;
+    CLEANUP(connection_drop) struct nccl_connection *connection = NULL;
     ncclResult_t result = connection_get(&connection);
     return result ? result : result_from(coll_id_create(connection->client, (coll_id *)id));
 }
@@ -77,13 +77,13 @@ static coll_status join_run(struct task *task)
     coll_comm *joined;
     coll_comm_options options = {.size = sizeof options,
                                  .flags = COLL_ON_DEVICE | COLL_HOLD_STREAMS,
-                                 .device = task->made->device,
+                                 .device = task->new_comm->device,
                                  .timeout_ms = timeout_unless_set(MAX_TIMEOUT_MS),
                                  .join_timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
-    coll_status status = coll_comm_join_id(task->made->connection->client, &task->id, task->rank,
-                                           task->size, &options, &joined);
+    coll_status status = coll_comm_join_id(task->new_comm->connection->client, &task->id,
+                                           task->rank, task->size, &options, &joined);
     if (!status)
-        communicator_set_joined(task->made, joined);
+        communicator_set_joined(task->new_comm, joined);
     return task_note(task, status);
 }
 
@@ -95,7 +95,7 @@ static ncclResult_t join(ncclComm_t *comm, const ncclUniqueId *id, int rank, int
     *comm = NULL;
     if (rank < 0 || rank >= size)
         return result_set(ncclInvalidArgument, "there is no rank %d among %d ranks", rank, size);
-    CLEANUP(connection_drop) struct connection *connection = NULL;
+    CLEANUP(connection_drop) struct nccl_connection *connection = NULL;
     ncclResult_t result = connection_get(&connection);
     if (result)
         return result;
@@ -112,7 +112,7 @@ static ncclResult_t join(ncclComm_t *comm, const ncclUniqueId *id, int rank, int
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config)
 {
-    return group_note(join(comm, &id, rank, size, process_device(), config));
+    return group_note(join(comm, &id, rank, size, current_device(), config));
 }
 WITH_PROFILING_NAME(ncclCommInitRankConfig);
 
@@ -149,7 +149,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
     if (!comms || size < 1)
         return result_set(ncclInvalidArgument, "%s: comms is NULL or ndev is below 1", __func__);
     ncclUniqueId id;
-    int available = process_device_count();
+    int available = visible_device_count();
     ncclResult_t result = devices_check(devices, size, available);
     if (result || (result = ncclGetUniqueId(&id)))
         return result;
@@ -164,15 +164,15 @@ WITH_PROFILING_NAME(ncclCommInitAll);
 
 /* --- Splitting and shrinking --- */
 
-static coll_status task_ask_to_shrink(const struct task *task, uint32_t flags,
-                                      coll_comm **survivors)
+static coll_status task_request_shrink(const struct task *task, uint32_t flags,
+                                       coll_comm **survivors)
 {
     coll_shrink_options options = {.size = sizeof options,
                                    .flags = flags,
                                    .exclude = task->exclude,
                                    .exclude_count = (size_t)task->exclude_count,
                                    .timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
-    return coll_comm_shrink(task->subject->joined, &options, survivors);
+    return coll_comm_shrink(task->comm->joined, &options, survivors);
 }
 
 /* Whether all ranks asked as for a planned shrink, and a failure came while they waited. */
@@ -188,13 +188,13 @@ static bool shrink_needs_quorum(coll_comm *parent, coll_comm *survivors, uint32_
 /* NCCL lets any ranks go on. After a failure that could be both sides, so it takes a quorum. */
 static coll_status task_find_survivors(const struct task *task, coll_comm **survivors)
 {
-    coll_comm *parent = task->subject->joined;
+    coll_comm *parent = task->comm->joined;
     int size = coll_comm_size(parent);
     coll_status status;
     if (2 * task->exclude_count >= size) {
         /* One rank that has seen a failure makes it take a quorum for all. */
         uint32_t flags = coll_comm_error(parent) ? 0 : COLL_ALLOW_MINORITY;
-        status = task_ask_to_shrink(task, flags, survivors);
+        status = task_request_shrink(task, flags, survivors);
         if (status && status != COLL_ERR_NO_QUORUM)
             return status;
         if (!status && !shrink_needs_quorum(parent, *survivors, flags))
@@ -203,7 +203,7 @@ static coll_status task_find_survivors(const struct task *task, coll_comm **surv
     }
     /* Excluded ranks may be about to end. Tries are counted, so that all ranks give up together. */
     for (useconds_t pause = FIRST_PAUSE_US;; pause *= 10) {
-        status = task_ask_to_shrink(task, 0, survivors);
+        status = task_request_shrink(task, 0, survivors);
         if (status != COLL_ERR_NO_QUORUM || pause > LAST_PAUSE_US)
             return status;
         usleep(pause);
@@ -212,7 +212,7 @@ static coll_status task_find_survivors(const struct task *task, coll_comm **surv
 
 static coll_status task_shrink(struct task *task, coll_comm **survivors)
 {
-    coll_comm *parent = task->subject->joined;
+    coll_comm *parent = task->comm->joined;
     if (task_note(task, task_find_survivors(task, survivors)))
         return task->err.status;
     int lost = coll_comm_size(parent) - task->exclude_count - coll_comm_size(*survivors);
@@ -229,7 +229,7 @@ static coll_status shrink_run(struct task *task)
     coll_comm *survivors;
     coll_status status = task_shrink(task, &survivors);
     if (!status)
-        communicator_set_joined(task->made, survivors);
+        communicator_set_joined(task->new_comm, survivors);
     return status;
 }
 
@@ -237,11 +237,11 @@ static coll_status split_run(struct task *task)
 {
     /* To colld a revoked communicator has failed, and can only be shrunk. */
     coll_comm *renewed = NULL, *part;
-    if (task->subject->revoked && task_shrink(task, &renewed))
+    if (task->comm->revoked && task_shrink(task, &renewed))
         return task->err.status;
-    coll_comm *parent = renewed ? renewed : task->subject->joined;
+    coll_comm *parent = renewed ? renewed : task->comm->joined;
     if (!task_note(task, coll_comm_split(parent, task->color, task->key, NULL, &part)) && part)
-        communicator_set_joined(task->made, part);
+        communicator_set_joined(task->new_comm, part);
     coll_comm_leave(renewed);
     return task->err.status;
 }
@@ -262,8 +262,8 @@ static ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const cha
 static ncclResult_t split_refuse(ncclComm_t parent, ncclResult_t refusal)
 {
     group_note(refusal);
-    if (parent && parent->joined && parent->turn == parent->tickets)
-        group_add_operation(&(struct operation){.comm = parent, .refused = true});
+    if (parent && parent->joined && parent->tasks_done == parent->tasks_queued)
+        group_add_operation(&(struct nccl_operation){.comm = parent, .refused = true});
     return refusal;
 }
 

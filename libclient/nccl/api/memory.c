@@ -3,26 +3,26 @@
 #include "libclient/nccl/device.h"
 
 /* Memory goes with the connection that made it, which need not be the newest. */
-struct allocation {
+struct nccl_allocation {
     struct list node;
     void *pointer;
-    struct connection *connection;
+    struct nccl_connection *connection;
 };
 
 static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list allocations = {&allocations, &allocations};
 
-static void allocation_free(struct allocation *allocation)
+static void allocation_free(struct nccl_allocation *allocation)
 {
     connection_drop(&allocation->connection);
     free(allocation);
 }
 
-static struct allocation *allocation_take(const void *pointer)
+static struct nccl_allocation *allocation_take(const void *pointer)
 {
-    struct allocation *found = NULL;
+    struct nccl_allocation *found = NULL;
     pthread_mutex_lock(&allocations_lock);
-    list_for_each(struct allocation, allocation, &allocations, node) {
+    list_for_each(struct nccl_allocation, allocation, &allocations, node) {
         if (allocation->pointer == pointer) {
             list_remove(&allocation->node);
             found = allocation;
@@ -40,13 +40,13 @@ ncclResult_t ncclMemAlloc(void **pointer, size_t bytes)
     *pointer = NULL;
     if (!bytes)
         return ncclSuccess;
-    struct allocation *allocation = calloc(1, sizeof *allocation);
+    struct nccl_allocation *allocation = calloc(1, sizeof *allocation);
     if (!allocation)
         return result_no_memory();
     ncclResult_t result = connection_get(&allocation->connection);
     if (!result)
         result = result_from(
-            coll_mem_alloc(allocation->connection->client, bytes, process_device(), pointer));
+            coll_mem_alloc(allocation->connection->client, bytes, current_device(), pointer));
     if (result) {
         allocation_free(allocation);
         return result;
@@ -63,7 +63,7 @@ ncclResult_t ncclMemFree(void *pointer)
 {
     if (!pointer)
         return ncclSuccess;
-    struct allocation *allocation = allocation_take(pointer);
+    struct nccl_allocation *allocation = allocation_take(pointer);
     if (!allocation)
         return result_set(ncclInvalidArgument,
                           "%s: ptr %p is not from ncclMemAlloc(), or has been freed", __func__,

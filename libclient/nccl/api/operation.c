@@ -3,7 +3,7 @@
 #include "libclient/nccl/api/group.h"
 #include <collclient_private.h>
 
-static coll_status operation_call(const struct operation *o, const coll_call *call)
+static coll_status operation_call(const struct nccl_operation *o, const coll_call *call)
 {
     coll_comm *comm = o->comm->joined;
     switch (o->kind) {
@@ -34,7 +34,7 @@ static coll_status operation_call(const struct operation *o, const coll_call *ca
     }
 }
 
-ncclResult_t operation_start(const struct operation *operation)
+ncclResult_t operation_start(const struct nccl_operation *operation)
 {
     /* libcollclient must refuse it too, or the peers' call would pair with this rank's next. */
     coll_call call = {.size = sizeof call,
@@ -46,7 +46,7 @@ ncclResult_t operation_start(const struct operation *operation)
     return operation->refused ? ncclSuccess : result_from(status);
 }
 
-static ncclResult_t operation_translate(struct operation *operation, ncclDataType_t type,
+static ncclResult_t operation_translate(struct nccl_operation *operation, ncclDataType_t type,
                                         ncclRedOp_t op, const char *function)
 {
     static const coll_op ops[ncclNumOps] = {[ncclSum] = COLL_SUM,
@@ -70,7 +70,7 @@ static ncclResult_t operation_translate(struct operation *operation, ncclDataTyp
     return factor_read(operation->comm, op, operation->dtype, &operation->factor, function);
 }
 
-static ncclResult_t operation_submit(struct operation *operation, ncclDataType_t type,
+static ncclResult_t operation_submit(struct nccl_operation *operation, ncclDataType_t type,
                                      ncclRedOp_t op, const char *function)
 {
     CLEANUP(communicator_drop) ncclComm_t comm = communicator_get(operation->comm, function);
@@ -88,7 +88,8 @@ static ncclResult_t operation_submit(struct operation *operation, ncclDataType_t
 
 #define SUBMIT(which, op, ...)                                                                     \
     group_note(operation_submit(                                                                   \
-        &(struct operation){.kind = KIND_##which, .comm = comm, .stream = stream, __VA_ARGS__},    \
+        &(struct nccl_operation){                                                                  \
+            .kind = KIND_##which, .comm = comm, .stream = stream, __VA_ARGS__},                    \
         type, op, __func__))
 #define BUFFERS .send = send, .recv = recv, .count = count
 

@@ -3,7 +3,7 @@
 
 #include "libclient/nccl/comm/factor.h"
 
-enum kind {
+enum operation_kind {
     KIND_ALLREDUCE,
     KIND_REDUCE,
     KIND_REDUCE_SCATTER, /* the last that has an op */
@@ -19,8 +19,8 @@ enum kind {
 
 enum { SEND_COUNTS, SEND_OFFSETS, RECV_COUNTS, RECV_OFFSETS, ARRAY_COUNT };
 
-struct operation {
-    enum kind kind;
+struct nccl_operation {
+    enum operation_kind kind;
     const void *send;
     void *recv;
     size_t count;
@@ -35,4 +35,4 @@ struct operation {
     bool refused; /* it only takes its place in the order of calls */
 };
 
-ncclResult_t operation_start(const struct operation *operation);
+ncclResult_t operation_start(const struct nccl_operation *operation);

@@ -8,7 +8,7 @@
 static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list handles = {&handles, &handles};
 
-ncclComm_t communicator_new(struct connection *connection, int device, bool blocking)
+ncclComm_t communicator_new(struct nccl_connection *connection, int device, bool blocking)
 {
     ncclComm_t comm = malloc(sizeof *comm);
     if (!comm)
@@ -17,7 +17,7 @@ ncclComm_t communicator_new(struct connection *connection, int device, bool bloc
                               .connection = connection_hold(connection),
                               .device = device,
                               .blocking = blocking,
-                              .fp8_is_fnuz = process_fp8_is_fnuz(device),
+                              .fp8_is_fnuz = device_fp8_is_fnuz(device),
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .task_done = PTHREAD_COND_INITIALIZER};
     list_init(&comm->factors);
@@ -113,7 +113,7 @@ coll_status communicator_verdict(ncclComm_t comm)
 ncclResult_t communicator_state(ncclComm_t comm)
 {
     pthread_mutex_lock(&comm->lock);
-    ncclResult_t result = comm->turn == comm->tickets ? comm->failure : ncclInProgress;
+    ncclResult_t result = comm->tasks_done == comm->tasks_queued ? comm->failure : ncclInProgress;
     if (result && result != ncclInProgress)
         result_explain("%s", comm->failure_text);
     pthread_mutex_unlock(&comm->lock);
@@ -122,7 +122,7 @@ ncclResult_t communicator_state(ncclComm_t comm)
 
 ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function)
 {
-    if (comm->turn != comm->tickets)
+    if (comm->tasks_done != comm->tasks_queued)
         return result_set(ncclInvalidArgument,
                           "%s: the communicator is not ready: end its group, and wait until "
                           "ncclCommGetAsyncError() gives ncclSuccess",
@@ -145,18 +145,18 @@ void communicator_set_joined(ncclComm_t comm, coll_comm *joined)
         communicator_revoke(comm);
 }
 
-void communicator_await_turn(ncclComm_t comm, unsigned ticket)
+void communicator_await_tasks(ncclComm_t comm, unsigned position)
 {
     pthread_mutex_lock(&comm->lock);
-    while (comm->turn != ticket)
+    while (comm->tasks_done != position)
         pthread_cond_wait(&comm->task_done, &comm->lock);
     pthread_mutex_unlock(&comm->lock);
 }
 
-void communicator_end_turn(ncclComm_t comm)
+void communicator_end_task(ncclComm_t comm)
 {
     pthread_mutex_lock(&comm->lock);
-    comm->turn++;
+    comm->tasks_done++;
     pthread_cond_broadcast(&comm->task_done);
     pthread_mutex_unlock(&comm->lock);
 }

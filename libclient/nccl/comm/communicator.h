@@ -15,7 +15,7 @@ struct ncclComm {
     struct list node; /* among the valid handles */
     struct list in_watchdog;
     atomic_uint references;
-    struct connection *connection;
+    struct nccl_connection *connection;
     int device;
     bool blocking, fp8_is_fnuz;
 
@@ -25,7 +25,7 @@ struct ncclComm {
     /* Its tasks run in the order of their tickets. */
     pthread_mutex_t lock;
     pthread_cond_t task_done;
-    atomic_uint tickets, turn;
+    atomic_uint tasks_queued, tasks_done;
     ncclResult_t failure; /* of a task; set before the turn moves on */
     char failure_text[ERROR_TEXT_SIZE];
 
@@ -34,7 +34,7 @@ struct ncclComm {
 };
 
 /* The new handle is valid, and has the reference that communicator_close() drops. */
-ncclComm_t communicator_new(struct connection *connection, int device, bool blocking);
+ncclComm_t communicator_new(struct nccl_connection *connection, int device, bool blocking);
 void communicator_close(ncclComm_t comm);
 
 /* These take a reference. The last two give NULL for a handle that is not valid. */
@@ -62,6 +62,6 @@ ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function);
 void communicator_revoke(ncclComm_t comm);
 void communicator_set_joined(ncclComm_t comm, coll_comm *joined);
 
-void communicator_await_turn(ncclComm_t comm, unsigned ticket);
-void communicator_end_turn(ncclComm_t comm);
+void communicator_await_tasks(ncclComm_t comm, unsigned position);
+void communicator_end_task(ncclComm_t comm);
 void communicator_fail(ncclComm_t comm, ncclResult_t result, const char *text);

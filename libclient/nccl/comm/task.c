@@ -4,31 +4,31 @@
 
 #include <string.h>
 
-struct task *task_new(coll_status (*run)(struct task *), ncclComm_t subject, int exclude_count)
+struct task *task_new(coll_status (*run)(struct task *), ncclComm_t comm, int exclude_count)
 {
     struct task *task = calloc(1, sizeof *task + (size_t)exclude_count * sizeof *task->exclude);
     if (!task)
         return NULL;
     task->run = run;
-    task->subject = communicator_hold(subject);
-    task->blocking = !subject || subject->blocking;
+    task->comm = communicator_hold(comm);
+    task->blocking = !comm || comm->blocking;
     task->exclude_count = exclude_count;
     return task;
 }
 
 void task_free(struct task *task)
 {
-    communicator_drop(&task->subject);
-    communicator_drop(&task->made);
+    communicator_drop(&task->comm);
+    communicator_drop(&task->new_comm);
     free(task);
 }
 
-void task_announce(struct task *task)
+void task_enqueue(struct task *task)
 {
-    if (task->subject)
-        task->ticket = task->subject->tickets++;
-    if (task->made)
-        task->made->tickets++;
+    if (task->comm)
+        task->position = task->comm->tasks_queued++;
+    if (task->new_comm)
+        task->new_comm->tasks_queued++;
 }
 
 coll_status task_note(struct task *task, coll_status status)
@@ -38,19 +38,19 @@ coll_status task_note(struct task *task, coll_status status)
 
 static void task_perform(struct task *task)
 {
-    if (task->subject)
-        communicator_await_turn(task->subject, task->ticket);
+    if (task->comm)
+        communicator_await_tasks(task->comm, task->position);
     if (!task->err.status)
         task->run(task);
     task->result = result_from_error(&task->err);
     /* A blocking caller hears of a failure itself, and its parent may be sound. */
-    ncclComm_t failed = task->made || task->blocking ? task->made : task->subject;
+    ncclComm_t failed = task->new_comm || task->blocking ? task->new_comm : task->comm;
     if (task->result && failed)
         communicator_fail(failed, task->result, task->err.text);
-    if (task->made)
-        communicator_end_turn(task->made);
-    if (task->subject)
-        communicator_end_turn(task->subject);
+    if (task->new_comm)
+        communicator_end_task(task->new_comm);
+    if (task->comm)
+        communicator_end_task(task->comm);
 }
 
 static void *task_thread(void *argument)
@@ -86,9 +86,9 @@ static ncclResult_t task_finish(struct task *task)
     else
         task_perform(task);
     ncclResult_t result = task->result;
-    if (result && task->made) {
+    if (result && task->new_comm) {
         *task->handle = NULL;
-        communicator_close(task->made);
+        communicator_close(task->new_comm);
     }
     task_free(task);
     return result;

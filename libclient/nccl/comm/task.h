@@ -13,10 +13,10 @@ struct task {
     struct error err;
     ncclResult_t result;
 
-    ncclComm_t subject; /* what it works on; NULL for a join */
-    ncclComm_t made;    /* what it makes, if anything */
-    ncclComm_t *handle; /* where the caller keeps that */
-    unsigned ticket;
+    ncclComm_t comm;     /* what it works on; NULL for a join */
+    ncclComm_t new_comm; /* what it makes, if anything */
+    ncclComm_t *handle;  /* where the caller keeps that */
+    unsigned position;
     bool blocking, has_thread;
     pthread_t thread;
 
@@ -25,12 +25,12 @@ struct task {
     int exclude_count, exclude[];
 };
 
-/* Holds the subject, which may be NULL. */
-struct task *task_new(coll_status (*run)(struct task *), ncclComm_t subject, int exclude_count);
+/* Holds the comm, which may be NULL. */
+struct task *task_new(coll_status (*run)(struct task *), ncclComm_t comm, int exclude_count);
 void task_free(struct task *task);
 
 /* From now on, its communicators are in progress. */
-void task_announce(struct task *task);
+void task_enqueue(struct task *task);
 
 /* Takes over the thread's last error from libcollclient, if status is one. */
 coll_status task_note(struct task *task, coll_status status);

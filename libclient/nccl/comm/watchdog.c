@@ -8,7 +8,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list watched = {&watched, &watched};
 static bool running;
 
-static bool watchdog_look(void)
+static bool watchdog_check(void)
 {
     pthread_mutex_lock(&lock);
     list_for_each(struct ncclComm, comm, &watched, in_watchdog)
@@ -22,7 +22,7 @@ static void *watchdog_run(UNUSED void *argument)
 {
     do
         usleep(INTERVAL_US);
-    while (watchdog_look());
+    while (watchdog_check());
     return NULL;
 }
 

@@ -17,7 +17,7 @@ from colld._held import HeldArrays
 from colld._library import Call, Error, Status, check, fitted, library, milliseconds
 from colld._request import Request
 
-_EXIT_PATIENCE_SECONDS = 1.0
+_EXIT_WAIT_SECONDS = 1.0
 
 _Handle = TypeVar("_Handle", bound="Handle")
 _Parameters = ParamSpec("_Parameters")
@@ -52,7 +52,7 @@ class Handle:
         self.size: int = library().coll_comm_size(handle)
         self._handle = handle
         self._lock = threading.RLock()  # the library takes one thread at a time
-        self._life = threading.Lock()  # abort() and check() need only that the handle stays
+        self._handle_lock = threading.Lock()  # abort() and check() need only that the handle stays
         self._requests: dict[Request, None] = {}  # oldest first
         self._held = HeldArrays(handle)
         self._holds_arrays = True  # False if their allocator already follows the streams
@@ -72,7 +72,7 @@ class Handle:
 
     def check(self) -> None:
         """Raises the Error that the communicator has failed with, if it has."""
-        with self._life:
+        with self._handle_lock:
             if self._handle:
                 check(library().coll_comm_error(self._handle))
             elif self._last_error:
@@ -87,7 +87,7 @@ class Handle:
 
     def abort(self) -> None:
         """Fails the communicator on every rank, and waits for nobody."""
-        with self._life:
+        with self._handle_lock:
             if self._handle:
                 check(library().coll_comm_abort(self._handle))
 
@@ -103,7 +103,7 @@ class Handle:
             for request in self._requests:
                 request.done()
             self._requests.clear()
-            with self._life:
+            with self._handle_lock:
                 check(library().coll_comm_leave(self._handle))
                 self._handle = c_void_p()
             self._held.clear()
@@ -256,5 +256,5 @@ def _leave_all() -> None:
     with contextlib.suppress(Error, TimeoutError):
         for handle in list(_joined):
             for request in list(handle._requests):
-                request.wait(_EXIT_PATIENCE_SECONDS)
+                request.wait(_EXIT_WAIT_SECONDS)
             handle.leave()

@@ -44,19 +44,19 @@ class HeldArrays:
                     self._captured += starting
                 else:  # Not during a capture, which freeing GPU memory would break.
                     self._enqueued.append(_Launch(before[0], after[0], starting))
-                    self.release(patience=2)
+                    self.release(most_unfinished=2)
 
-    def release(self, patience: int | None = None) -> None:
+    def release(self, most_unfinished: int | None = None) -> None:
         """Gives up after so many unfinished calls. They move to the back, and hide no others."""
         for _ in range(len(self._enqueued)):
-            if patience == 0 or not self._enqueued:
+            if most_unfinished == 0 or not self._enqueued:
                 return
             oldest = self._enqueued[0]
             if library().colld_streams_passed(self._handle, oldest.after, oldest.until):
                 self._enqueued.popleft()
             else:
                 self._enqueued.rotate(-1)
-                patience = patience and patience - 1
+                most_unfinished = most_unfinished and most_unfinished - 1
 
     def clear(self) -> None:
         self._enqueued.clear()

@@ -116,7 +116,7 @@ class Backlog:
         self._collect(self._staged)
         self._retire(pending)
 
-    def make_way(self, tensor: torch.Tensor, copies_in: bool) -> None:
+    def await_writers(self, tensor: torch.Tensor, copies_in: bool) -> None:
         """Waits for the collectives whose output a new one is about to use.
 
         The library keeps the order of calls on their own buffers, but knows nothing of our copies.

@@ -181,7 +181,7 @@ class Core(dist.ProcessGroup):
     def _on_host(
         self, device: torch.device, results: list[torch.Tensor], timeout: float
     ) -> Iterator[Operation]:
-        operation = Operation(self._host, device, timeout, self._backlog.make_way)
+        operation = Operation(self._host, device, timeout, self._backlog.await_writers)
         yield operation
         finish = functools.partial(copy_out, operation.copies)
         staged = bool(operation.copies)

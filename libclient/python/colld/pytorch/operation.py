@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 import colld
-from colld.pytorch.staging import MakeWay, Staging
+from colld.pytorch.staging import AwaitWriters, Staging
 from colld.pytorch.work import Work
 
 
@@ -19,9 +19,9 @@ class Operation(Staging):
         comm: colld.Communicator,
         device: torch.device,
         timeout: float,
-        make_way: MakeWay | None,
+        await_writers: AwaitWriters | None,
     ) -> None:
-        super().__init__(device, make_way)
+        super().__init__(device, await_writers)
         self.comm = comm
         self.how: colld.CallOptions = {"wait": False, "timeout": timeout}
         self.requests: list[colld.Request] = []

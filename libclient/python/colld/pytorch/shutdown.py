@@ -8,10 +8,10 @@ import colld
 from colld.pytorch import threads
 from colld.pytorch.backlog import Backlog
 from colld.pytorch.gpu import Gpu
-from colld.pytorch.watchdog import tell
+from colld.pytorch.watchdog import warn
 
 # For operations that the program has given up, but that are about to end anyway.
-_PATIENCE_SECONDS = 0.5
+_GRACE_SECONDS = 0.5
 
 
 def shut_down(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> None:
@@ -25,9 +25,9 @@ def shut_down(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> No
             _give_up(gpu.comm)
     if clean:
         backlog.drain(receives=False)
-    if not backlog.drain(_PATIENCE_SECONDS, receives=True):
+    if not backlog.drain(_GRACE_SECONDS, receives=True):
         _give_up(host)
-    _leave(host, backlog, gpu, None if clean else _PATIENCE_SECONDS)
+    _leave(host, backlog, gpu, None if clean else _GRACE_SECONDS)
 
 
 def abort(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> None:
@@ -35,7 +35,7 @@ def abort(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> None:
         gpu.watchdog.dismiss()
         gpu.comm.abort()
     host.abort()
-    _leave(host, backlog, gpu, _PATIENCE_SECONDS)
+    _leave(host, backlog, gpu, _GRACE_SECONDS)
 
 
 def _is_handling_an_exception() -> bool:
@@ -54,23 +54,23 @@ def _flushes_soon(comm: colld.Communicator) -> bool:
             comm.check()
             flushed.set()
 
-    threads.start(flush).join(_PATIENCE_SECONDS)
+    threads.start(flush).join(_GRACE_SECONDS)
     return flushed.is_set()
 
 
 def _give_up(comm: colld.Communicator) -> None:
-    tell(f"rank {comm.rank} destroys its group: operations that have not ended have no result")
+    warn(f"rank {comm.rank} destroys its group: operations that have not ended have no result")
     comm.abort()
 
 
 def _leave(
-    host: colld.Communicator, backlog: Backlog, gpu: Gpu | None, patience: float | None
+    host: colld.Communicator, backlog: Backlog, gpu: Gpu | None, timeout: float | None
 ) -> None:
     """Freeing GPU memory waits for every stream, and the next group to be aborted may hold one."""
     backlog.drain(receives=True)
     backlog.close()
     for comm in [host, gpu.comm] if gpu else [host]:
-        if patience is None:
+        if timeout is None:
             comm.leave()
         else:
-            threads.start(comm.leave).join(patience)
+            threads.start(comm.leave).join(timeout)

@@ -34,7 +34,7 @@ def _check_distinct(tensor: torch.Tensor) -> None:
 
 
 Copies = list[tuple[torch.Tensor, torch.Tensor]]  # to, from
-MakeWay = Callable[[torch.Tensor, bool], None]
+AwaitWriters = Callable[[torch.Tensor, bool], None]
 
 
 def copy_out(copies: Copies) -> None:
@@ -47,12 +47,12 @@ def copy_out(copies: Copies) -> None:
 class Staging:
     """The buffers of one operation, on one device. Its copies go to the current stream.
 
-    `make_way` is told of each tensor before that is copied in (True) or given to the library.
+    `await_writers` is told of each tensor before that is copied in (True) or given to the library.
     """
 
-    def __init__(self, device: torch.device, make_way: MakeWay | None) -> None:
+    def __init__(self, device: torch.device, await_writers: AwaitWriters | None) -> None:
         self.device = device
-        self._make_way = make_way
+        self._await_writers = await_writers
         self.given: list[torch.Tensor] = []
         self.written: list[torch.Tensor] = []
         self.copies: Copies = []
@@ -89,13 +89,13 @@ class Staging:
         return whole
 
     def _in_place(self, tensor: torch.Tensor) -> Buffer:
-        if self._make_way:
-            self._make_way(tensor, False)
+        if self._await_writers:
+            self._await_writers(tensor, False)
         return self._buffer(tensor)
 
     def _copy_in(self, staged: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        if self._make_way:
-            self._make_way(tensor, True)
+        if self._await_writers:
+            self._await_writers(tensor, True)
         return staged.copy_(tensor)
 
     def _accept(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-_EXIT_PATIENCE_SECONDS = 1.0
+_EXIT_WAIT_SECONDS = 1.0
 
 _running: dict[threading.Thread, Callable[[], None] | None] = {}
 os.register_at_fork(after_in_child=_running.clear)
@@ -33,6 +33,6 @@ def _await_all() -> None:
     running = _running.copy()
     for stop in filter(None, running.values()):
         stop()
-    deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
     for thread in filter(threading.Thread.is_alive, running):
         thread.join(max(0, deadline - time.monotonic()))

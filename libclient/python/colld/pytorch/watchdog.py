@@ -60,7 +60,7 @@ class Policy:
         return cls(ends_process, blocking_wait, heartbeat if monitors else math.inf)
 
 
-def tell(text: str) -> None:
+def warn(text: str) -> None:
     """Not through sys.stderr, whose lock a blocked thread may hold."""
     with contextlib.suppress(OSError):
         os.write(2, f"colld: {text}\n".encode())
@@ -135,10 +135,10 @@ class Watchdog:
             self.comm.check()
 
     def _handle(self, error: colld.Error) -> None:
-        tell(f"rank {self.comm.rank}'s GPU communicator has failed: {error}")
+        warn(f"rank {self.comm.rank}'s GPU communicator has failed: {error}")
         # A rank with no call under way goes on, say with its checkpoint. Its next call raises.
         if self._ends_process and not self._calls_have_ended() and self._ends_process:
-            tell(
+            warn(
                 "ending the process, so that it does not use a failed collective's output. "
                 "To handle such errors in the program, set TORCH_NCCL_ASYNC_ERROR_HANDLING=2"
             )
