@@ -1,9 +1,12 @@
 #include "libclient/api/group.h"
 
 #include "libclient/api/overlap.h"
+#include "libclient/comm/failure.h"
 #include "libclient/progress/fusion.h"
+#include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
 #include "libclient/stream/enqueue.h"
+#include "libclient/stream/start.h"
 
 static _Thread_local struct {
     uint32_t depth, count;

@@ -1,8 +1,16 @@
-/* The operations' entry points. */
+/*
+ * The entry points of the collectives, sends and receives. Each tries the eager fast path first.
+ * Otherwise it makes a call record, and adds that to the open group or starts it: as a blocking
+ * call, as a request, or on a stream. The caller's thread holds the communicator's lock meanwhile.
+ */
 #include "libclient/api/group.h"
 #include "libclient/call/arguments.h"
+#include "libclient/comm/failure.h"
+#include "libclient/direct/eager.h"
+#include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
 #include "libclient/stream/enqueue.h"
+#include "libclient/stream/start.h"
 
 static const char *operation_name(const struct arguments *arguments)
 {

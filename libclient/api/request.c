@@ -1,3 +1,9 @@
+/*
+ * The API's requests. A request is a call record that the application holds until it has seen the
+ * call done. Testing or waiting drives the communicator in the caller's thread; in between, the
+ * progress thread does.
+ */
+#include "libclient/call/call.h"
 #include "libclient/progress/progress.h"
 
 #include <errno.h>

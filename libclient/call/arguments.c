@@ -1,5 +1,8 @@
 #include "libclient/call/arguments.h"
 
+#include "libclient/client/options.h"
+#include "libclient/memory/memory.h"
+
 #include <collclient_private.h>
 
 #define FIRST_CALL_SIZE (offsetof(coll_call, factor) + sizeof(void *))

@@ -105,22 +105,10 @@ void call_complete(struct call *call, const struct error *err);
 /* Frees a call that is done. Returns its status, and sets the thread's error. */
 coll_status call_collect(struct call *call);
 
-/* Enqueues a copy, of which one side may lie in a fused call's pieces. */
-int call_copy(struct call *call, void *to, const void *from, size_t bytes);
+/* The phase of a call that will make no more progress. */
+enum call_progress phase_failed(struct call *call);
 
-/* Events that the host polls. */
-int call_record_event(struct call *call, int index, struct client_device *device, void *stream);
-bool call_events_passed(struct call *call);
-void call_drop_events(struct call *call);
-/* For a call that has failed, to which a GPU's error is as good as an event. */
-bool call_events_ended(struct call *call);
-/* Whether the copies and kernels that the call has put on its device's stream are done. */
-bool call_work_finished(struct call *call);
-
-/* Fails the communicator for an error of a GPU, unless that is 0. Returns whether it is. */
-bool call_gpu_ok(struct call *call, const struct client_device *device, int error,
-                 const char *action);
-
+/* Moves on to a phase, and runs it at once. */
 static inline enum call_progress call_enter(struct call *call,
                                             enum call_progress (*phase)(struct call *))
 {
@@ -142,13 +130,12 @@ static inline bool call_is_packed(const struct call *call)
     return !list_empty(&call->pieces) && call->spec.mode != MODE_STREAM && !call_touches_gpu(call);
 }
 
+static inline struct byte_range operand_range(const struct call *call, enum side side)
+{
+    return (struct byte_range){call->spec.operands[side].base, call->spec.operands[side].span};
+}
+
 static inline struct view call_own_view(const struct call *call, enum side side)
 {
     return (struct view){.base = call->spec.operands[side].base, .shape = call->spec.shapes[side]};
-}
-
-/* The stream that its copies go to. */
-static inline void *call_stream(const struct call *call)
-{
-    return call->spec.mode == MODE_STREAM ? call->spec.stream : call->device->stream;
 }

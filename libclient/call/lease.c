@@ -1,15 +1,8 @@
 #include "libclient/call/lease.h"
 
+#include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
-#include "libclient/direct/direct.h"
-
-/* Revoked pages are staged from then on, so borrowers get this long to let go by themselves. */
-#define REVOKE_AFTER (1 * SECOND)
-
-static struct byte_range operand_range(const struct call *call, enum side side)
-{
-    return (struct byte_range){call->spec.operands[side].base, call->spec.operands[side].span};
-}
+#include "libclient/memory/memory.h"
 
 /* Revocation would leave the GPU with the old pages. */
 static bool range_is_pinned(struct byte_range range)
@@ -53,23 +46,4 @@ bool lease_check(struct call *call)
               &(struct error){COLL_ERR_ABORTED, "its output shares a page with a buffer of a call "
                                                 "that failed on another communicator"});
     return false;
-}
-
-static bool borrowers_have_let_go(struct call *call)
-{
-    if (call->sync_point)
-        return comm_daemon_has_let_go(call->comm, USE_HOST);
-    return !call->op_queue->peers || direct_peers_have_let_go(call);
-}
-
-bool lease_reclaim(struct call *call)
-{
-    if (!(call->leased[SIDE_INPUT] || call->leased[SIDE_OUTPUT]) || borrowers_have_let_go(call))
-        return true;
-    if (comm_halted_for(call->comm) < REVOKE_AFTER)
-        return false;
-    for (int side = 0; side < SIDE_COUNT; side++)
-        if (call->leased[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
-            return false;
-    return true;
 }

@@ -18,6 +18,3 @@ void lease_close(struct call *call);
  * longer see this rank's page, so this fails the communicator and returns false.
  */
 bool lease_check(struct call *call);
-
-/* For a call that has failed. Returns whether its buffers are the caller's again. */
-bool lease_reclaim(struct call *call);

@@ -54,7 +54,5 @@ coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_ca
 /* Differs between processes, whatever their PID namespaces. */
 uint64_t process_identity(void);
 
-/* helper.c */
-coll_status progress_thread_start(struct coll_client *client, struct error *err);
-void progress_thread_stop(struct coll_client *client);
+/* Cheap if the thread is awake already. */
 void client_wake_progress_thread(struct coll_client *client);

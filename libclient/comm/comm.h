@@ -21,17 +21,6 @@ struct join_params {
     struct tuning tuning;
 };
 
-/* What a join asks for besides. Zero for an ordinary one. */
-struct join_mode {
-    Colld__Shrink *shrink;
-    bool spare;
-    uint32_t vacancies;
-    uint64_t parent;        /* its handle */
-    enum identity identity; /* these three as in peer.proto */
-    uint64_t launch, together;
-    char *token; /* for this join alone: a later grow needs the job's own */
-};
-
 struct coll_comm {
     struct coll_client *client;
     struct shm shm;
@@ -77,15 +66,6 @@ struct coll_comm {
     char name[SHOWN_NAME_BYTES]; /* safe to print */
 };
 
-/* join.c */
-coll_status join_params_init(struct join_params *params, const coll_comm_options *options,
-                             struct error *err);
-/* Takes "job" or "job@host[:port]". */
-coll_status join_params_address(struct join_params *params, const char *name, struct error *err);
-coll_status comm_join(struct coll_client *client, const struct join_params *params,
-                      struct join_mode join_mode, struct coll_comm **comm, struct error *err);
-void comm_leave(struct coll_comm *comm);
-
 /* Sets the thread's error unless the communicator can be used. */
 static inline coll_status comm_check(const struct coll_comm *comm, const char *function)
 {
@@ -113,53 +93,13 @@ static inline bool comm_reaches_switch_point(const struct coll_comm *comm, enum 
     return comm->tuning.from[point] != SWITCH_NEVER && tuning_switches(&comm->tuning, point, &call);
 }
 
-/* Halts it without a word to the daemon, which is dead or frozen. */
-void comm_halt(struct coll_comm *comm, const struct error *err);
-
-/* Counted from the first time that it is asked. */
-uint64_t comm_halted_for(struct coll_comm *comm);
-
-/* The shm segment is halted. Whether the daemon has stopped using the buffers in that way, for
- * good. */
-bool comm_daemon_has_let_go(const struct coll_comm *comm, enum daemon_use use);
-
 static inline bool comm_poisons(const struct coll_comm *comm)
 {
     return !(comm->params.options.flags & COLL_HOLD_STREAMS);
 }
 
-/* Halts it for a reason of this rank's, and has the daemon tell the others. Returns the verdict. */
-coll_status comm_fail(struct coll_comm *comm, struct error *err);
-
-/* The shm segment is halted. The first says whether the reason is known; the second waits for it.
- */
-bool comm_has_verdict(struct coll_comm *comm);
-coll_status comm_verdict(struct coll_comm *comm, struct error *err);
-
-/* Asks the daemon who is late. It is given until verdict_by to fail the communicator. */
-void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms);
-
 /* After a write that the daemon may be waiting for. */
 void comm_wake_daemon(struct coll_comm *comm);
 
-/* One wait for something in the shm segment. Zero it to start, and again after progress. */
-struct comm_wait {
-    struct backoff backoff;
-    uint32_t bell;
-    bool prepared;
-};
-
-/*
- * Call it each time that the awaited has not happened. It sleeps no longer than until, and only
- * naps if the awaited rings no bell.
- */
-void comm_pause(struct coll_comm *comm, struct comm_wait *wait, uint64_t until, bool will_be_woken);
-
-/* Waits for a condition. Returns false if the shm segment halts or the deadline passes first. */
-bool comm_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
-                uint64_t deadline, bool will_be_woken);
-
-static inline uint64_t deadline_after(uint64_t timeout_ms)
-{
-    return clock_now() + timeout_ms * MILLISECOND;
-}
+/* UINT32_MAX for a rank on another node. */
+uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "libclient/comm/comm.h"
-#include "libclient/memory/memory.h"
+#include "libclient/memory/allocation.h"
 
 struct mapping {
     struct list node; /* the last used is last */

@@ -1,5 +1,8 @@
 #include "libclient/comm/release.h"
 
+#include "libclient/comm/failure.h"
+#include "libclient/comm/wait.h"
+
 /* An idle hardware queue answers much sooner. */
 #define PROBE_TIME (20 * MILLISECOND)
 

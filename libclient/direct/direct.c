@@ -1,6 +1,7 @@
 #include "libclient/direct/direct.h"
 
 #include "libclient/call/lease.h"
+#include "libclient/comm/failure.h"
 #include "libclient/comm/mapping.h"
 #include "libclient/direct/bounce.h"
 #include "libclient/direct/eager.h"

@@ -1,5 +1,7 @@
 #include "libclient/direct/eager.h"
 
+#include "libclient/memory/memory.h"
+
 #define CACHE_LINE 64
 
 struct attempt {

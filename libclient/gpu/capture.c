@@ -1,5 +1,6 @@
 #include "libclient/gpu/capture.h"
 
+#include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 
 struct captured_op_queue {
@@ -141,29 +142,6 @@ int capture_pass(struct call *call)
     entry->arrived = NULL;
     return call->device->driver->capture_record_event(
         call->spec.stream, call->op_queue->replay_order.event, &entry->record);
-}
-
-coll_status capture_take_sync_point(struct call *call, struct capture *capture,
-                                    uint32_t *sync_point, struct error *err)
-{
-    struct coll_comm *comm = call->comm;
-    if (comm->captured_calls == MAX_CAPTURED_CALLS)
-        return error_set(err, COLL_ERR_LIMIT, "live graphs may hold at most %d of its calls",
-                         MAX_CAPTURED_CALLS);
-    if (capture->sync_points_taken == capture->sync_point_count) {
-        uint32_t *sync_points =
-            reallocarray(capture->sync_points, capture->sync_point_count + 1, sizeof *sync_points);
-        if (!sync_points)
-            return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-        capture->sync_points = sync_points;
-        if (sync_point_await(comm, &sync_points[capture->sync_point_count], err))
-            return err->status;
-        capture->sync_point_count++;
-    }
-    *sync_point = capture->sync_points[capture->sync_points_taken++];
-    capture->calls++;
-    comm->captured_calls++;
-    return COLL_OK;
 }
 
 /* A group's calls may end on several streams, so each end follows the one before. */

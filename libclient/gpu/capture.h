@@ -21,9 +21,6 @@ struct capture {
 /* Sets *capture to NULL unless the call's stream captures; else orders it after the last group. */
 coll_status capture_enter(struct call *call, struct capture **capture, struct error *err);
 
-coll_status capture_take_sync_point(struct call *call, struct capture *capture,
-                                    uint32_t *sync_point, struct error *err);
-
 /*
  * Just before the call's stream arrives, and just after the call's last operation. These keep the
  * op queue's calls in order: within the group, and against other graphs and plain calls.

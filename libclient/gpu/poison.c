@@ -1,5 +1,6 @@
 #include "libclient/gpu/poison.h"
 
+#include "libclient/call/gpu_work.h"
 #include "libclient/gpu/capture.h"
 
 /* The rank needs a queue of its own to carry out a poison request that the daemon leaves. */

@@ -1,6 +1,6 @@
 #include "libclient/gpu/replay_order.h"
 
-#include "libclient/call/call.h"
+#include "libclient/call/gpu_work.h"
 
 static _Atomic uint32_t *replay_fence_of(const struct call *call)
 {
@@ -70,7 +70,7 @@ int replay_order_fence(struct call *call)
                : call_record_event(call, CALL_REPLAYS, replay_order->device, replay_order->stream);
 }
 
-void replay_order_clear(struct replay_order *replay_order)
+static void replay_order_clear(struct replay_order *replay_order)
 {
     if (!replay_order->device)
         return;
@@ -79,4 +79,10 @@ void replay_order_clear(struct replay_order *replay_order)
         return;
     guard.driver->event_destroy(replay_order->event);
     guard.driver->stream_destroy(replay_order->stream);
+}
+
+void replay_orders_clear(struct coll_comm *comm)
+{
+    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+        replay_order_clear(&op_queue->replay_order);
 }

@@ -10,17 +10,7 @@
  */
 #pragma once
 
-#include "libclient/client/device.h"
-
-struct call;
-
-/* Zero it to start. */
-struct replay_order {
-    uint32_t graphs; /* that are alive, and have calls on the op queue */
-    struct client_device *device;
-    void *event;
-    void *stream; /* for claims; it waits only for the event */
-};
+#include "libclient/call/call.h"
 
 /* These return the driver's error. */
 
@@ -34,4 +24,5 @@ int replay_order_precede(struct call *call);
 /* For a call that the host drives, before it takes its ticket. It is to wait for CALL_REPLAYS. */
 int replay_order_fence(struct call *call);
 
-void replay_order_clear(struct replay_order *replay_order);
+/* Of all op queues, before those are freed. */
+void replay_orders_clear(struct coll_comm *comm);

@@ -1,7 +1,6 @@
 #include "libclient/gpu/sync_points.h"
 
-#include "libclient/progress/progress.h"
-#include <collclient_private.h>
+#include "libclient/comm/wait.h"
 
 struct sync_points {
     struct list free, in_use;
@@ -27,7 +26,7 @@ static bool enqueued_call_has_passed(const struct coll_comm *comm, const struct 
            !atomic_load(&sync_point_of(comm, call)->go.value);
 }
 
-static bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
+bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
 {
     struct sync_points *sync_points = comm->sync_points;
     list_for_each(struct enqueued_call, call, &sync_points->in_use, node) {
@@ -37,6 +36,11 @@ static bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
             break;
     }
     return !list_empty(&sync_points->free);
+}
+
+bool sync_points_will_return(const struct coll_comm *comm)
+{
+    return !list_empty(&comm->sync_points->in_use);
 }
 
 static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
@@ -71,27 +75,6 @@ coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct
     return COLL_OK;
 }
 
-/* The streams' calls may be behind ones that the host drives. */
-static bool some_sync_point_is_free(void *comm)
-{
-    while (comm_progress(comm))
-        continue;
-    return sync_points_reap(comm, true);
-}
-
-coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
-{
-    if (sync_point_take(comm, sync_point, err) || *sync_point != NO_SYNC_POINT)
-        return comm->sync_points ? COLL_OK : err->status;
-    if (list_empty(&comm->sync_points->in_use))
-        return error_set(err, COLL_ERR_LIMIT,
-                         "a communicator can have at most %d graphs and grouped calls at once",
-                         SHM_SYNC_POINTS);
-    if (!comm_await(comm, some_sync_point_is_free, comm, UINT64_MAX, false))
-        return comm_verdict(comm, err);
-    return sync_point_take(comm, sync_point, err);
-}
-
 void sync_point_return(struct coll_comm *comm, uint32_t sync_point)
 {
     struct list *node = &comm->sync_points->enqueued[sync_point].node;
@@ -109,18 +92,10 @@ void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
     list_append(&comm->sync_points->in_use, &call->node);
 }
 
-int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
+bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t until)
 {
-    if (comm_check(comm, "a call on a stream"))
+    if (!comm->sync_points)
         return true;
-    comm_lock(comm);
-    *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
-    comm_unlock(comm);
-    return shm_halted(&comm->shm);
-}
-
-static bool enqueued_calls_have_passed(const struct coll_comm *comm, uint64_t after, uint64_t until)
-{
     list_for_each(struct enqueued_call, call, &comm->sync_points->in_use, node) {
         if (call->mark > until)
             break;
@@ -128,16 +103,6 @@ static bool enqueued_calls_have_passed(const struct coll_comm *comm, uint64_t af
             return false;
     }
     return true;
-}
-
-int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
-{
-    if (comm_check(comm, "a call on a stream"))
-        return false;
-    comm_lock(comm);
-    bool passed = !comm->sync_points || enqueued_calls_have_passed(comm, after, until);
-    comm_unlock(comm);
-    return passed && !shm_halted(&comm->shm);
 }
 
 coll_status sync_points_map(struct coll_comm *comm, struct client_device *device, struct error *err)

@@ -8,18 +8,24 @@
 /* Sets *sync point to NO_SYNC_POINT if all are taken for now. */
 coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct error *err);
 
-/*
- * Waits for a stream to give one back if need be. Like sync_points_await_streams() it has no
- * deadline of its own: the daemon times each call from when its stream arrives.
- */
-coll_status sync_point_await(struct coll_comm *comm, uint32_t *sync_point, struct error *err);
-
 void sync_point_return(struct coll_comm *comm, uint32_t sync_point);
 
 /* The sync point returns by itself, once the call with this ticket is done and its stream has
  * passed. */
 void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
                              const struct op_queue *op_queue, uint64_t ticket);
+
+/* Whether any will come back in that way. This and the next follow a sync_point_take(). */
+bool sync_points_will_return(const struct coll_comm *comm);
+
+/*
+ * Takes back those whose streams have passed: the oldest ones or, `thoroughly`, all. Returns
+ * whether any is free.
+ */
+bool sync_points_reap(struct coll_comm *comm, bool thoroughly);
+
+/* Whether the streams have passed the calls between two marks. See collclient_private.h. */
+bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t until);
 
 /* Sets comm->mapped_sync_points, pinning them on first use. */
 coll_status sync_points_map(struct coll_comm *comm, struct client_device *device,

@@ -1,92 +1,18 @@
-/* Joining and leaving. */
+#include "libclient/join/join.h"
+
 #include "base/text.h"
-#include "base/variable.h"
-#include "libclient/gpu/capture.h"
-
-#include "libclient/comm/mapping.h"
+#include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
-#include "libclient/gpu/sync_points.h"
 #include "libclient/join/launcher.h"
+#include "libclient/join/leave.h"
+#include "libclient/join/params.h"
 #include "libclient/p2p/p2p_buffer.h"
-#include "libclient/progress/progress.h"
+#include "libclient/p2p/setup.h"
 
-#include <sched.h>
 #include <stdio.h>
 
-#define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, join_timeout_ms) + sizeof(uint64_t))
 /* The daemon times a join, and then needs a moment to say who is missing. */
 #define JOIN_GRACE (10 * SECOND)
-
-static coll_status join_params_copy(char field[MAX_NAME_BYTES + 1], const char *text, size_t length,
-                                    const char *what, struct error *err)
-{
-    if (length > MAX_NAME_BYTES)
-        return error_set(err, COLL_ERR_INVALID, "%s must have at most %d bytes", what,
-                         MAX_NAME_BYTES);
-    memcpy(field, text, length);
-    field[length] = '\0';
-    return COLL_OK;
-}
-
-static coll_status options_default_timeout(coll_comm_options *options, struct error *err)
-{
-    if (!options->timeout_ms &&
-        variable_milliseconds("COLL_TIMEOUT_MS", 1, &options->timeout_ms, err))
-        return err->status;
-    options->timeout_ms =
-        options->timeout_ms ? min_u64(options->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS;
-    options->join_timeout_ms = options->join_timeout_ms
-                                   ? min_u64(options->join_timeout_ms, MAX_TIMEOUT_MS)
-                                   : options->timeout_ms;
-    return COLL_OK;
-}
-
-coll_status join_params_init(struct join_params *params, const coll_comm_options *given,
-                             struct error *err)
-{
-    coll_comm_options *options = &params->options;
-    *params = (struct join_params){0};
-    bool any_order = false;
-    if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err) ||
-        options_default_timeout(options, err) || variable_order_is_any(&any_order, err))
-        return err->status;
-    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS) ||
-        options->reserved)
-        return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
-                         options->flags);
-    if (options->weight > MAX_WEIGHT)
-        return error_set(err, COLL_ERR_INVALID, "weight %u is not from 1 to %d", options->weight,
-                         MAX_WEIGHT);
-    if (!(options->flags & COLL_ON_DEVICE) && !options->device) {
-        const struct gpu_driver *driver = gpu_driver_in_use();
-        options->device = driver ? driver->device_current() : COLL_HOST;
-    }
-    options->flags |= COLL_ON_DEVICE | (any_order ? COLL_ORDER_ANY : 0);
-    if (options->tuning && tuning_parse(&params->tuning, options->tuning, err))
-        return err->status;
-    options->tuning = NULL;
-    const char *token = options->token && *options->token ? options->token : getenv("COLL_TOKEN");
-    options->token = NULL;
-    params->token_is_given = token && *token;
-    if (params->token_is_given)
-        return join_params_copy(params->token, token, strlen(token), "token", err);
-    launcher_token(params->token, sizeof params->token);
-    return COLL_OK;
-}
-
-coll_status join_params_address(struct join_params *params, const char *name, struct error *err)
-{
-    if (!name)
-        return error_set(err, COLL_ERR_INVALID, "name is NULL");
-    const char *at = strrchr(name, '@'), *host = getenv("COLL_COORDINATOR");
-    size_t length = at ? (size_t)(at - name) : strlen(name);
-    if (join_params_copy(params->name, name, length, "name", err) || !at)
-        return length > MAX_NAME_BYTES ? err->status : COLL_OK;
-    host = host && *host ? host : at + 1;
-    if (!*host)
-        return error_set(err, COLL_ERR_INVALID, "name has no host after its '@'");
-    return join_params_copy(params->coordinator, host, strlen(host), "the coordinator", err);
-}
 
 static struct coll_comm *comm_new(struct coll_client *client, const struct join_params *params)
 {
@@ -107,30 +33,6 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
         list_init(lists[i]);
     text_escape(comm->name, sizeof comm->name, params->name);
     return comm;
-}
-
-static void comm_free(struct coll_comm *comm)
-{
-    while (comm->other_threads) /* such as the abort that sent this thread here */
-        sched_yield();
-    pthread_mutex_lock(&comm->client->comms_lock);
-    list_remove(&comm->node);
-    pthread_mutex_unlock(&comm->client->comms_lock);
-    Colld__Leave leave = COLLD__LEAVE__INIT;
-    leave.handle = comm->handle;
-    if (comm->handle)
-        client_send(comm->client, RPC(LEAVE), &leave, NULL);
-    calls_clear(comm);
-    captures_clear(comm);
-    sync_points_clear(comm);
-    side_streams_clear(&comm->side_streams);
-    p2p_buffer_clear(comm);
-    op_queues_clear(comm);
-    mappings_clear(comm);
-    shm_unmap(&comm->shm);
-    close_fd(&comm->doorbell);
-    free(comm->local_ranks);
-    free(comm);
 }
 
 static coll_status comm_request_join(struct coll_comm *comm, struct join_mode join_mode,
@@ -202,7 +104,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     pthread_mutex_unlock(&client->comms_lock);
     if (client->lost)
         return rpc_lost(&client->rpc, err);
-    if (!joined->all_on_gpus || !p2p_buffer_set_up(comm, err))
+    if (!joined->all_on_gpus || !p2p_set_up(comm, err))
         return COLL_OK;
     /* Others may have their handle already. With one too, this rank can join them in a shrink. */
     p2p_buffer_clear(comm);
@@ -214,11 +116,7 @@ static void comm_report_failed_join(struct coll_comm *comm, const struct error *
 {
     struct error said;
     error_format(&said, err->status, "could not join: %s", err->text);
-    Colld__Report report = COLLD__REPORT__INIT;
-    report.handle = comm->handle;
-    report.status = said.status;
-    report.text = said.text;
-    client_send(comm->client, RPC(REPORT), &report, NULL);
+    comm_send_report(comm, &said);
 }
 
 /* Loading kernels may wait for the GPU's streams, so it is not left to the first call on one. */
@@ -294,36 +192,14 @@ coll_status coll_comm_join_spare(coll_client *client, const char *name,
     return join_by_name(client, name, 0, 1, true, options, comm);
 }
 
-static void comm_flush(struct coll_comm *comm)
+coll_status coll_comm_join_env(coll_client *client, const char *name,
+                               const coll_comm_options *options, coll_comm **comm)
 {
-    comm_lock(comm);
-    comm_drive(comm, NULL);
-    sync_points_await_streams(comm);
-    comm_unlock(comm);
-    release_await(comm);
-}
-
-coll_status coll_comm_flush(coll_comm *comm)
-{
-    if (comm_check(comm, "coll_comm_flush"))
-        return COLL_ERR_INVALID;
-    comm_flush(comm);
-    return coll_comm_error(comm);
-}
-
-void comm_leave(struct coll_comm *comm)
-{
-    release_end_hold(comm);
-    comm_flush(comm);
-    p2p_buffer_await_readers(comm);
-    comm_free(comm);
-}
-
-coll_status coll_comm_leave(coll_comm *comm)
-{
-    if (comm && comm_check(comm, "coll_comm_leave"))
-        return COLL_ERR_INVALID;
     if (comm)
-        comm_leave(comm);
-    return COLL_OK;
+        *comm = NULL;
+    struct error err;
+    struct launcher_job job;
+    if (launcher_read_job(name, &job, &err))
+        return last_error_publish(&err);
+    return coll_comm_join(client, job.name, job.rank, job.size, options, comm);
 }

@@ -1,14 +1,14 @@
 #include "libclient/join/launcher.h"
 
 #include "base/text.h"
-#include "libclient/comm/comm.h"
+#include "base/util.h"
+#include "libclient/client/last_error.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
-#include <sys/random.h>
+#include <string.h>
 
-#define ID_PREFIX "colld-id-1 "
 #define MOST_WRAPPERS 32
 
 static const char hydra_control[] = "--control-port";
@@ -299,74 +299,19 @@ coll_status coll_env_place(int *rank, int *size, int *local_rank)
     return COLL_OK;
 }
 
-coll_status coll_comm_join_env(coll_client *client, const char *name,
-                               const coll_comm_options *options, coll_comm **comm)
+coll_status launcher_read_job(const char *own_name, struct launcher_job *job, struct error *err)
 {
-    if (comm)
-        *comm = NULL;
     const struct launcher *launcher = launcher_find();
     if (!launcher)
-        return last_error_set(COLL_ERR_INVALID,
-                              "no launcher gives this process a rank: start it with "
-                              "colld-run, srun, torchrun or mpirun");
-    if (name && strchr(name, '@'))
-        return last_error_set(COLL_ERR_INVALID,
-                              "name must have no '@': the launcher names the host");
-    struct error err;
-    char whole[3 * MAX_NAME_BYTES] = "";
-    int rank, size;
-    if (variable_number(launcher->rank, &rank, &err) ||
-        variable_number(launcher->size, &size, &err) ||
-        launcher_name(launcher, name, whole, sizeof whole, &err))
-        return last_error_publish(&err);
-    return coll_comm_join(client, whole, rank, size, options, comm);
-}
-
-/* An id is a name: the prefix, a random job, and the creator's daemon if others can reach that. */
-coll_status coll_id_create(coll_client *client, coll_id *id)
-{
-    if (!id)
-        return last_error_null("coll_id_create", "id");
-    if (client_check(client, "coll_id_create"))
-        return COLL_ERR_INVALID;
-    struct error err;
-    Colld__Query query = COLLD__QUERY__INIT;
-    query.topic = "coordinator";
-    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    if (client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &reply, &err))
-        return last_error_publish(&err);
-    unsigned long long random;
-    if (getrandom(&random, sizeof random, 0) != sizeof random)
-        return last_error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
-    const char *host = reply.reply->json;
-    *id = (coll_id){{0}};
-    if (snprintf(id->opaque, sizeof id->opaque, ID_PREFIX "%016llx%s%s", random, *host ? "@" : "",
-                 host) >= (int)sizeof id->opaque)
-        return last_error_set(COLL_ERR_LIMIT, "this node's address is too long for an id: %s",
-                              host);
-    return COLL_OK;
-}
-
-coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, int size,
-                              const coll_comm_options *options, coll_comm **comm)
-{
-    if (comm)
-        *comm = NULL;
-    if (!id || !comm)
-        return last_error_null("coll_comm_join_id", id ? "comm" : "id");
-    if (client_check(client, "coll_comm_join_id"))
-        return COLL_ERR_INVALID;
-    if (strncmp(id->opaque, ID_PREFIX, strlen(ID_PREFIX)) != 0 || id->opaque[COLL_ID_BYTES - 1])
-        return last_error_set(COLL_ERR_INVALID, "id is not from coll_id_create()");
-    struct error err;
-    struct join_params params;
-    if (join_params_init(&params, options, &err) ||
-        join_params_address(&params, id->opaque + strlen(ID_PREFIX), &err))
-        return last_error_publish(&err);
-    /* The id is unique already, and its ranks may come from different launchers. */
-    params.token[0] = '\0';
-    params.rank = rank;
-    params.size = size;
-    return comm_join(client, &params, (struct join_mode){0}, comm, &err) ? last_error_publish(&err)
-                                                                         : COLL_OK;
+        return error_set(err, COLL_ERR_INVALID,
+                         "no launcher gives this process a rank: start it with "
+                         "colld-run, srun, torchrun or mpirun");
+    if (own_name && strchr(own_name, '@'))
+        return error_set(err, COLL_ERR_INVALID,
+                         "name must have no '@': the launcher names the host");
+    *job->name = '\0';
+    if (variable_number(launcher->rank, &job->rank, err) ||
+        variable_number(launcher->size, &job->size, err))
+        return err->status;
+    return launcher_name(launcher, own_name, job->name, sizeof job->name, err);
 }

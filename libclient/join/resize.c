@@ -1,5 +1,11 @@
-/* Shrinking and growing. Both are joins that the daemons complete in a way of their own. */
-#include "libclient/comm/comm.h"
+/*
+ * Shrinking and growing. Both are joins, for which the daemons decide who takes part: the survivors
+ * of a shrink, or the old ranks and some spares.
+ */
+#include "libclient/client/options.h"
+#include "libclient/comm/wait.h"
+#include "libclient/join/join.h"
+#include "libclient/join/params.h"
 
 #define FIRST_OPTIONS_SIZE (offsetof(coll_shrink_options, timeout_ms) + sizeof(uint64_t))
 

@@ -1,5 +1,8 @@
 /* A split is an allgather of colours and keys, and then an ordinary join. */
 #include "libclient/api/group.h"
+#include "libclient/comm/failure.h"
+#include "libclient/join/join.h"
+#include "libclient/join/params.h"
 
 #include <stdio.h>
 

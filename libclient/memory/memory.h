@@ -1,28 +1,11 @@
-/* Memory that the daemon can reach: what coll_mem_alloc() made, and GPU allocations it imported. */
+/*
+ * The client's table of the application's memory that the daemon can reach: what coll_mem_alloc()
+ * made, and the GPU allocations that calls have had imported. The table owns its entries, and a
+ * look-up returns a copy. Any thread may call these.
+ */
 #pragma once
 
-#include "libclient/client/device.h"
-#include "libclient/memory/revocation.h"
-
-struct allocation {
-    struct list node;
-    char *base;
-    size_t bytes;
-    uint64_t region;              /* 0 if the daemon could not import it */
-    struct client_device *device; /* NULL for host memory */
-    uint64_t buffer_id;           /* the driver's, for GPU memory */
-    enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
-    struct revocation revocation; /* for host memory from coll_mem_alloc() */
-};
-
-/* Zeroed memory, known to the daemon if it can be. These are in no table. */
-coll_status allocation_create(struct coll_client *client, struct client_device *device,
-                              size_t bytes, struct allocation *allocation, struct error *err);
-void allocation_destroy(struct coll_client *client, struct allocation *allocation);
-
-/* Maps the host memory of a Region reply. */
-coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
-                           struct error *err);
+#include "libclient/memory/allocation.h"
 
 /* Copies the entry for host memory from coll_mem_alloc(), if the address lies in any. */
 bool memory_find_host(struct coll_client *client, const void *address, struct allocation *found);

@@ -1,7 +1,8 @@
 #include "libclient/nccl/result.h"
 
-#include "libclient/nccl/comm/communicator.h"
+#include "base/util.h"
 
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -77,18 +78,14 @@ ncclResult_t result_from_error(const struct error *err)
     return result_translate(err->status, err->text);
 }
 
-const char *ncclGetLastError(ncclComm_t comm)
+const char *result_last_text(void)
 {
     static _Thread_local char copy[ERROR_TEXT_SIZE];
-    CLEANUP(communicator_drop) ncclComm_t held = communicator_find(comm);
-    if (held)
-        communicator_state(held);
     pthread_mutex_lock(&lock);
     memcpy(copy, last, sizeof copy);
     pthread_mutex_unlock(&lock);
     return copy;
 }
-WITH_PROFILING_NAME(ncclGetLastError);
 
 const char *ncclGetErrorString(ncclResult_t result)
 {

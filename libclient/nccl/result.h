@@ -17,3 +17,6 @@ void result_announce(const char *verdict);
 /* Translates what libcollclient has just returned to this thread, and takes over its text. */
 ncclResult_t result_from(coll_status status);
 ncclResult_t result_from_error(const struct error *err);
+
+/* A copy of the last error, valid until this thread asks again. */
+const char *result_last_text(void);

@@ -1,7 +1,10 @@
 #include "libclient/p2p/device_plan.h"
 
 #include "kernels/describe.h"
+#include "libclient/call/gpu_work.h"
+#include "libclient/comm/failure.h"
 #include "libclient/p2p/p2p_buffer.h"
+#include "libclient/p2p/p2p_plan.h"
 
 /* A channel's chunk is a multiple of this, so that its parts stay aligned. */
 #define CHUNK_UNIT_BYTES 512

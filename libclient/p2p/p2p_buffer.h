@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "libclient/call/call.h"
+#include "libclient/comm/comm.h"
 
 /*
  * A p2p buffer has a side for the inputs' rings, one for the outputs', and then the device plans'
@@ -52,19 +52,14 @@ static inline uint64_t *p2p_buffer_go_copies(const struct p2p_buffer *p2p, uint3
     return (void *)(p2p_buffer_counters(p2p, member) + P2P_BUFFER_MOST_CHANNELS);
 }
 
-/* Every member does this as it joins. It leaves comm->p2p buffer NULL on all of them, or on none.
- */
-coll_status p2p_buffer_set_up(struct coll_comm *comm, struct error *err);
+/* The steps of p2p_set_up(), in order. Those that return a bool return whether they succeeded. */
+bool p2p_buffer_export(struct coll_comm *comm);
+bool p2p_buffer_zero_counters(struct coll_comm *comm);
+void p2p_buffer_find_in_process(const struct coll_comm *comm);
+bool p2p_buffer_import(struct coll_comm *comm);
+
+/* Frees comm->p2p, and leaves it NULL. */
 void p2p_buffer_clear(struct coll_comm *comm);
 
-/* A device plan ends without waiting for those who read its p2p buffer, so a rank that leaves does.
- */
+/* A device plan ends while peers may still read this rank's buffer, so leaving waits for them. */
 void p2p_buffer_await_readers(struct coll_comm *comm);
-
-/* Depends only on what the ranks must agree on. */
-bool p2p_suits(const struct call *call);
-enum direct_algorithm p2p_algorithm(const struct call *call);
-uint64_t p2p_chunk_bytes(const struct call *call); /* unless all ranks have device plans */
-
-/* Completes runner->executor.execution. Returns false if memory runs out. */
-bool p2p_plan(struct call *call, struct runner *runner);

@@ -1,11 +1,33 @@
 #include "libclient/progress/failure.h"
 
+#include "libclient/call/gpu_work.h"
 #include "libclient/call/lease.h"
+#include "libclient/comm/failure.h"
+#include "libclient/direct/direct.h"
 #include "libclient/gpu/poison.h"
+#include "libclient/memory/memory.h"
 
-enum call_progress phase_failed(UNUSED struct call *call)
+/* Revoked pages are staged from then on, so borrowers get this long to let go by themselves. */
+#define REVOKE_AFTER (1 * SECOND)
+
+static bool borrowers_have_let_go(struct call *call)
 {
-    return PROGRESS_NONE;
+    if (call->sync_point)
+        return comm_daemon_has_let_go(call->comm, USE_HOST);
+    return !call->op_queue->peers || direct_peers_have_let_go(call);
+}
+
+/* Returns whether the leased buffers are the caller's again. */
+static bool lease_reclaim(struct call *call)
+{
+    if (!(call->leased[SIDE_INPUT] || call->leased[SIDE_OUTPUT]) || borrowers_have_let_go(call))
+        return true;
+    if (comm_halted_for(call->comm) < REVOKE_AFTER)
+        return false;
+    for (int side = 0; side < SIDE_COUNT; side++)
+        if (call->leased[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
+            return false;
+    return true;
 }
 
 static bool call_lends_gpu_memory(const struct call *call)

@@ -3,9 +3,6 @@
 
 #include "libclient/call/call.h"
 
-/* The phase of a call that will make no more progress. */
-enum call_progress phase_failed(struct call *call);
-
 /* Returns whether no other process uses the call's buffers any more. It does not block. */
 bool failure_reclaim(struct call *call);
 

@@ -1,5 +1,7 @@
 #include "libclient/progress/fusion.h"
 
+#include "libclient/comm/failure.h"
+
 #define LARGEST_PIECE (16 * KIB)
 #define LARGEST_FUSED (512 * KIB)
 

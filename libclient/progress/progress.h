@@ -1,13 +1,7 @@
 /* Moves the calls that the host drives. The communicator's lock is held. */
 #pragma once
 
-#include "libclient/direct/eager.h"
-
-/* Gives the call its place in its op queue. It completes exactly once, if only as failed. */
-void call_start(struct call *call);
-
-/* The same for one that has taken its turn already. */
-void call_resume(struct call *call, const struct started_call *started);
+#include "libclient/comm/comm.h"
 
 /* Does what can be done without waiting. Returns whether anything moved. */
 bool comm_progress(struct coll_comm *comm);

@@ -1,9 +1,7 @@
-/*
- * The client's one thread. It moves requests along while their caller is elsewhere, notices the
- * daemon's death or silence, and lets the daemon drop GPU memory and graphs that the application
- * has freed.
- */
+#include "libclient/progress/thread.h"
+
 #include "base/mailbox.h"
+#include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/sync_points.h"
@@ -13,12 +11,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-
-void client_wake_progress_thread(struct coll_client *client)
-{
-    if (atomic_exchange(&client->progress_thread.asleep, false))
-        eventfd_write(client->progress_thread.wakeup, 1);
-}
 
 static void progress_thread_lose_daemon(struct coll_client *client)
 {

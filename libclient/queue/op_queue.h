@@ -1,37 +1,28 @@
-/* One order of calls (see request.h), and what its calls reuse. */
+/*
+ * An op queue holds calls that run in order. A rank has one for its collectives, and one for each
+ * peer and direction (proto/request.h numbers them). This is the library's private side of it: the
+ * waiting calls, and what they reuse. The communicator creates its op queues on demand and owns
+ * them, and its lock guards them.
+ */
 #pragma once
 
-#include "libclient/comm/comm.h"
-#include "libclient/gpu/replay_order.h"
-#include "libclient/memory/memory.h"
 #include "libclient/queue/adaptive_copy.h"
-#include "plan/direct.h"
-#include "plan/executor/executor.h"
-
-/* Staging memory: RING_SLOTS slots for each of the two buffers. */
-struct ring {
-    struct allocation memory;
-    uint64_t slot_bytes; /* over all of a buffer's blocks */
-    uint64_t cursor;     /* for the direct lane */
-    struct client_device *pinned_for;
-};
-
-enum ring_kind { RING_HOST, RING_GPU_SMALL, RING_GPU_LARGE, RING_KIND_COUNT };
-
-/* A plan being executed. */
-struct runner {
-    struct plan plan;
-    struct direct_shape planned; /* zero unless the plan is a direct one */
-    struct executor executor;
-    struct views *views; /* [peer] */
-    uint64_t *factors;   /* [peer] */
-};
+#include "libclient/queue/ring.h"
+#include "libclient/queue/runner.h"
 
 /* One of the op queue's ranks, when all are on this node. */
 struct local_peer {
     uint32_t member;
     struct envelope *envelopes;
     struct mapping *mappings[SIDE_COUNT];
+};
+
+/* See gpu/replay_order.h. */
+struct replay_order {
+    uint32_t graphs; /* that are alive, and have calls on the op queue */
+    struct client_device *device;
+    void *event;
+    void *stream; /* writes the replay fence; it waits only for the event */
 };
 
 struct op_queue {
@@ -50,9 +41,6 @@ struct op_queue {
     struct adaptive_copy adaptive_copy;
     struct replay_order replay_order;
 };
-
-/* UINT32_MAX for a rank on another node. */
-uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank);
 
 struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number);
 void op_queues_clear(struct coll_comm *comm);
@@ -81,11 +69,3 @@ void op_queue_count_refusal(struct coll_comm *comm, uint32_t number);
 /* Allocates the ring on first use. device is NULL for RING_HOST. */
 coll_status op_queue_ring(struct coll_comm *comm, struct op_queue *op_queue, enum ring_kind kind,
                           struct client_device *device, struct ring **ring, struct error *err);
-
-static inline uint64_t ring_offset(const struct ring *ring, enum side side)
-{
-    return side * RING_SLOTS * ring->slot_bytes;
-}
-
-/* Plans the shape unless that is the last one planned. Returns false if memory runs out. */
-bool runner_plan(struct runner *runner, const struct direct_shape *shape);

@@ -179,6 +179,15 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error)
 }
 WITH_PROFILING_NAME(ncclCommGetAsyncError);
 
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    CLEANUP(communicator_drop) ncclComm_t held = communicator_find(comm);
+    if (held)
+        communicator_state(held);
+    return result_last_text();
+}
+WITH_PROFILING_NAME(ncclGetLastError);
+
 static ncclResult_t communicator_read(ncclComm_t comm, int (*read)(const coll_comm *), int *value,
                                       const char *function)
 {

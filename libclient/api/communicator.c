@@ -1,0 +1,46 @@
+/*
+ * The API's functions that ask about a communicator, or abort it. Any thread may call them, since
+ * they do not take its lock.
+ */
+#include "libclient/comm/failure.h"
+#include "libclient/comm/release.h"
+
+int coll_comm_rank(const coll_comm *comm)
+{
+    return comm ? (int)comm->rank : -1;
+}
+
+int coll_comm_size(const coll_comm *comm)
+{
+    return comm ? (int)comm->size : -1;
+}
+
+int coll_comm_node_count(const coll_comm *comm)
+{
+    return comm ? (int)comm->nodes : -1;
+}
+
+coll_status coll_comm_error(coll_comm *comm)
+{
+    if (comm_check(comm, "coll_comm_error"))
+        return COLL_ERR_INVALID;
+    comm->other_threads++;
+    coll_status status =
+        shm_halted(&comm->shm) ? comm_verdict(comm, last_error_of_thread()) : COLL_OK;
+    comm->other_threads--;
+    return status;
+}
+
+coll_status coll_comm_abort(coll_comm *comm)
+{
+    if (comm_check(comm, "coll_comm_abort"))
+        return COLL_ERR_INVALID;
+    comm->other_threads++;
+    if (!shm_halted(&comm->shm)) /* Else it could overtake the real cause on another node. */
+        comm_report_failure(comm, "",
+                            &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
+    comm->aborted = true;
+    release_end_hold(comm);
+    comm->other_threads--;
+    return COLL_OK;
+}

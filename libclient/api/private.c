@@ -1,0 +1,24 @@
+/* The functions of collclient_private.h. */
+#include "libclient/gpu/sync_points.h"
+
+#include <collclient_private.h>
+
+int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return true;
+    comm_lock(comm);
+    *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
+    comm_unlock(comm);
+    return shm_halted(&comm->shm);
+}
+
+int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
+{
+    if (comm_check(comm, "a call on a stream"))
+        return false;
+    comm_lock(comm);
+    bool passed = sync_points_passed(comm, after, until);
+    comm_unlock(comm);
+    return passed && !shm_halted(&comm->shm);
+}

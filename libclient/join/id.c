@@ -1,0 +1,59 @@
+/*
+ * Joining by an id, as with ncclUniqueId. An id is only a communicator's name: a prefix, a random
+ * job name, and the address of the creator's daemon if other nodes can reach that.
+ */
+#include "libclient/join/join.h"
+#include "libclient/join/params.h"
+
+#include <stdio.h>
+#include <sys/random.h>
+
+#define ID_PREFIX "colld-id-1 "
+
+coll_status coll_id_create(coll_client *client, coll_id *id)
+{
+    if (!id)
+        return last_error_null("coll_id_create", "id");
+    if (client_check(client, "coll_id_create"))
+        return COLL_ERR_INVALID;
+    struct error err;
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = "coordinator";
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &reply, &err))
+        return last_error_publish(&err);
+    unsigned long long random;
+    if (getrandom(&random, sizeof random, 0) != sizeof random)
+        return last_error_set(COLL_ERR_NO_MEMORY, "coll_id_create: there are no random numbers");
+    const char *host = reply.reply->json;
+    *id = (coll_id){{0}};
+    if (snprintf(id->opaque, sizeof id->opaque, ID_PREFIX "%016llx%s%s", random, *host ? "@" : "",
+                 host) >= (int)sizeof id->opaque)
+        return last_error_set(COLL_ERR_LIMIT, "this node's address is too long for an id: %s",
+                              host);
+    return COLL_OK;
+}
+
+coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, int size,
+                              const coll_comm_options *options, coll_comm **comm)
+{
+    if (comm)
+        *comm = NULL;
+    if (!id || !comm)
+        return last_error_null("coll_comm_join_id", id ? "comm" : "id");
+    if (client_check(client, "coll_comm_join_id"))
+        return COLL_ERR_INVALID;
+    if (strncmp(id->opaque, ID_PREFIX, strlen(ID_PREFIX)) != 0 || id->opaque[COLL_ID_BYTES - 1])
+        return last_error_set(COLL_ERR_INVALID, "id is not from coll_id_create()");
+    struct error err;
+    struct join_params params;
+    if (join_params_init(&params, options, &err) ||
+        join_params_address(&params, id->opaque + strlen(ID_PREFIX), &err))
+        return last_error_publish(&err);
+    /* The id is unique already, and its ranks may come from different launchers. */
+    params.token[0] = '\0';
+    params.rank = rank;
+    params.size = size;
+    return comm_join(client, &params, (struct join_mode){0}, comm, &err) ? last_error_publish(&err)
+                                                                         : COLL_OK;
+}

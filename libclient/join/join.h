@@ -1,0 +1,22 @@
+/*
+ * Every communicator comes from a join. The caller's thread sends the daemon a join request and
+ * waits until all ranks have done so. It then maps the shm segment, and sets up the p2p buffers.
+ * Split, shrink and grow are joins with a mode of their own. The client owns the new communicator.
+ */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+/* What a join asks for besides. Zero for an ordinary one. */
+struct join_mode {
+    Colld__Shrink *shrink;
+    bool spare;
+    uint32_t vacancies;
+    uint64_t parent;        /* its handle */
+    enum identity identity; /* these three as in peer.proto */
+    uint64_t launch, together;
+    char *token; /* for this join alone: a later grow needs the job's own */
+};
+
+coll_status comm_join(struct coll_client *client, const struct join_params *params,
+                      struct join_mode join_mode, struct coll_comm **comm, struct error *err);

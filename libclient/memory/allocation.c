@@ -1,0 +1,135 @@
+#include "libclient/memory/allocation.h"
+
+#include "proto/limits.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <sys/mman.h>
+
+static void region_release(struct coll_client *client, uint64_t region)
+{
+    Colld__Release release = COLLD__RELEASE__INIT;
+    release.region = region;
+    if (region)
+        client_send(client, RPC(RELEASE), &release, NULL);
+}
+
+static coll_status allocation_unmappable(const struct allocation *allocation, struct error *err)
+{
+    return error_set(err, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
+                     strerror(errno));
+}
+
+coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
+                           struct error *err)
+{
+    const Colld__Region *region = reply->reply->region;
+    allocation->bytes = region->bytes;
+    allocation->region = region->id;
+    if (reply->fds[0] < 0)
+        return error_set(err, COLL_ERR_NO_MEMORY,
+                         "shared memory did not arrive: out of file descriptors?");
+    void *base = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, reply->fds[0], 0);
+    if (base == MAP_FAILED)
+        return allocation_unmappable(allocation, err);
+    allocation->base = base;
+    return COLL_OK;
+}
+
+coll_status allocation_export(struct coll_client *client, struct allocation *allocation,
+                              struct error *err)
+{
+    struct client_device *device = allocation->device;
+    uint8_t handle[GPU_HANDLE_BYTES];
+    DEVICE_GUARD(guard, device);
+    if (device->closed || guard.error || device->driver->ipc_export(allocation->base, handle))
+        return COLL_OK;
+    Colld__GpuId id = device_id(device);
+    Colld__Import import = COLLD__IMPORT__INIT;
+    import.gpu = &id;
+    import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &reply, err))
+        return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
+    allocation->region = reply.reply->region->id;
+    device->daemon_concurrent = reply.reply->region->concurrent;
+    return COLL_OK;
+}
+
+static coll_status allocation_create_on_gpu(struct coll_client *client,
+                                            struct allocation *allocation, struct error *err)
+{
+    struct client_device *device = allocation->device;
+    const struct gpu_driver *driver = device->driver;
+    allocation->bytes = gpu_allocation_size(allocation->bytes);
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
+    if (!error)
+        error = driver->memory_alloc(allocation->bytes, (void **)&allocation->base);
+    if (!error)
+        error = driver->memory_fill(allocation->base, 0, allocation->bytes, device->stream);
+    if (!error)
+        error = driver->stream_synchronize(device->stream);
+    if (error) {
+        char action[64];
+        snprintf(action, sizeof action, "allocate %zu bytes on the GPU", allocation->bytes);
+        return gpu_error(err, driver, error, action);
+    }
+    struct gpu_pointer where;
+    driver->pointer_describe(allocation->base, &where);
+    allocation->buffer_id = where.id;
+    err->status = COLL_OK;
+    if (allocation_export(client, allocation, err))
+        return err->status;
+    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* A limit passes. */
+        device->closed = true;
+    return COLL_OK;
+}
+
+static coll_status allocation_create_on_host(struct coll_client *client,
+                                             struct allocation *allocation, struct error *err)
+{
+    Colld__Allocate allocate = COLLD__ALLOCATE__INIT;
+    allocate.bytes = allocation->bytes;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &reply, err))
+        return err->status;
+    if (allocation_map(allocation, &reply, err))
+        return err->status;
+    if (allocation->owner == OWNER_MEM_ALLOC &&
+        !revocation_init(&allocation->revocation, reply.fds[0], allocation->bytes))
+        return allocation_unmappable(allocation, err);
+    return COLL_OK;
+}
+
+coll_status allocation_fill(struct coll_client *client, struct allocation *allocation,
+                            struct error *err)
+{
+    coll_status status = (allocation->device ? allocation_create_on_gpu
+                                             : allocation_create_on_host)(client, allocation, err);
+    if (status)
+        allocation_destroy(client, allocation);
+    return status;
+}
+
+coll_status allocation_create(struct coll_client *client, struct client_device *device,
+                              size_t bytes, struct allocation *allocation, struct error *err)
+{
+    *allocation = (struct allocation){.bytes = bytes, .device = device, .owner = OWNER_LIBRARY};
+    return allocation_fill(client, allocation, err);
+}
+
+/* Freeing GPU memory waits for the streams, so by then the daemon has seen every call on it. */
+void allocation_destroy(struct coll_client *client, struct allocation *allocation)
+{
+    if (allocation->base && !allocation->device) {
+        munmap(allocation->base, allocation->bytes);
+        revocation_clear(&allocation->revocation, allocation->bytes);
+    } else if (allocation->base && allocation->owner != OWNER_APPLICATION) {
+        DEVICE_GUARD(guard, allocation->device);
+        if (!guard.error)
+            guard.driver->memory_free(allocation->base);
+    }
+    region_release(client, allocation->region);
+    *allocation = (struct allocation){0};
+}

@@ -1,0 +1,148 @@
+#include "libclient/progress/phases.h"
+
+#include "libclient/call/gpu_work.h"
+#include "libclient/comm/failure.h"
+#include "libclient/direct/direct.h"
+#include "libclient/gpu/replay_order.h"
+#include "libclient/p2p/p2p_plan.h"
+#include "libclient/progress/fusion.h"
+#include "libclient/proxy/proxy.h"
+
+static enum lane call_lane(const struct call *call)
+{
+    if (call_touches_gpu(call))
+        return p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
+    /* Ranks on GPUs choose p2p buffers without a look at the envelopes, so this one must see theirs
+     * first.
+     */
+    bool direct = call->comm->direct && call->op_queue->peers &&
+                  (!comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST,
+                                              &call->spec.signature, call->op_queue->size) ||
+                   p2p_suits(call));
+    return direct ? LANE_DIRECT : LANE_DAEMON;
+}
+
+/* From its start. Others are timed once they have had to wait. */
+static bool call_is_timed(const struct call *call)
+{
+    return call->bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
+           shm_is_traced(&call->comm->shm);
+}
+
+static enum call_progress phase_queue_head(struct call *call)
+{
+    struct op_queue *op_queue = call->op_queue;
+    const struct call_spec *spec = &call->spec;
+    if (!(call->seq = queue_head_acquire(op_queue->head, call->ticket)))
+        return PROGRESS_NONE;
+    if (call_is_packed(call))
+        fused_pack(call);
+    enum lane lane = call_lane(call);
+    call->bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
+    call->direct = false;
+    call->timing =
+        (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
+    struct error err;
+    if (op_queue->peers) {
+        struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, call->seq);
+        if (lane == LANE_DIRECT && direct_offer(call, envelope, &err)) {
+            comm_fail(call->comm, &err);
+            return PROGRESS_NONE;
+        }
+        envelope_publish(envelope, call->seq, &spec->signature, spec->factor, lane);
+        call->comm->owes_wake = true;
+    }
+    struct call_record record = {spec->signature, call->seq, op_queue->number, lane};
+    call->record = rank_block_record(call->comm->rank_block, &record, call->bytes);
+    return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call, lane);
+}
+
+static bool call_fetch_factor(struct call *call)
+{
+    struct call_spec *spec = &call->spec;
+    struct client_device *device = spec->factor_device;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
+    if (!error)
+        error = guard.driver->stream_copy(device->stream, &spec->factor, spec->device_factor,
+                                          dtype_size(spec->signature.dtype));
+    if (!error)
+        error = guard.driver->stream_synchronize(device->stream);
+    return call_gpu_ok(call, device, error, "read the factor");
+}
+
+static enum call_progress phase_earlier_work(struct call *call)
+{
+    if (!call_events_passed(call) || (call->spec.device_factor && !call_fetch_factor(call)))
+        return PROGRESS_NONE;
+    return call_enter(call, phase_queue_head);
+}
+
+static void call_follow_default_streams(struct call *call)
+{
+    const struct call_spec *spec = &call->spec;
+    struct client_device *devices[CALL_DEFAULT_STREAMS] = {
+        spec->operands[SIDE_INPUT].device, spec->operands[SIDE_OUTPUT].device, spec->factor_device};
+    for (int i = 0; i < CALL_DEFAULT_STREAMS; i++) {
+        if (!devices[i] || (i && devices[i] == devices[i - 1]))
+            continue;
+        call->phase = phase_earlier_work;
+        call_gpu_ok(call, devices[i], call_record_event(call, i, devices[i], NULL),
+                    "follow the default stream");
+    }
+}
+
+static void call_follow_replays(struct call *call)
+{
+    const struct replay_order *replay_order = &call->op_queue->replay_order;
+    if (!replay_order->graphs || call->held_sync_point)
+        return;
+    call->phase = phase_earlier_work;
+    call_gpu_ok(call, replay_order->device, replay_order_fence(call), "follow a graph's replays");
+}
+
+static enum call_progress phase_stream_arrival(struct call *call)
+{
+    call->will_be_woken = false;
+    if (!atomic_load_explicit(&call->held_sync_point->arrived, memory_order_acquire))
+        return PROGRESS_NONE;
+    return call_enter(call, phase_queue_head);
+}
+
+void call_start(struct call *call)
+{
+    struct coll_comm *comm = call->comm;
+    struct op_queue *op_queue = call->op_queue;
+    call->phase = call->held_sync_point ? phase_stream_arrival : phase_queue_head;
+    call->serial = ++comm->last_serial;
+    call->will_be_woken = true;
+    call_follow_default_streams(call);
+    call_follow_replays(call);
+    struct error err;
+    if (shm_halted(&comm->shm)) {
+        comm_verdict(comm, &err);
+        call_complete(call, &err);
+        return;
+    }
+    call->ticket = op_queue->tickets++;
+    list_append(&op_queue->queue, &call->in_queue);
+    if (list_empty(&op_queue->in_active))
+        list_append(&comm->active_op_queues, &op_queue->in_active);
+}
+
+void call_resume(struct call *call, const struct started_call *started)
+{
+    call_start(call);
+    call->phase = direct_begin;
+    call->seq = started->seq;
+    call->record = started->record;
+    call->bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
+    call->direct = false;
+    call->timing = (struct timing){.started = started->waited_since};
+}
+
+bool call_can_time_out(const struct call *call)
+{
+    return call->phase != phase_earlier_work && call->phase != phase_stream_arrival &&
+           call->phase != phase_failed;
+}

@@ -1,0 +1,107 @@
+#include "libclient/proxy/submit.h"
+
+#include "libclient/call/lease.h"
+#include "libclient/memory/memory.h"
+
+/* Returns with *staged set if the buffer cannot be shared. */
+static coll_status proxy_share(struct call *call, enum side side, bool *staged, struct error *err)
+{
+    struct operand *operand = &call->spec.operands[side];
+    bool may_share = list_empty(&call->pieces) && !(side == SIDE_INPUT && call->spec.overwrites);
+    if (may_share && operand->device) {
+        if (memory_import(call->comm->client, operand->device, &operand->where, &operand->region,
+                          err))
+            return err->status;
+        operand->offset = (uint64_t)(operand->base - operand->where.base);
+    }
+    *staged = !may_share || !(operand->device ? operand->region : lease_open(call, side));
+    call->request.buffers[side].region = operand->region;
+    call->request.buffers[side].offset = operand->offset;
+    if (*staged && !call->device)
+        call->device = operand->device;
+    return COLL_OK;
+}
+
+static enum ring_kind proxy_ring_kind(const struct call *call)
+{
+    if (!call->device)
+        return RING_HOST;
+    /* A group's transfers advance in step, for which their slots must have one size. */
+    const struct signature *signature = &call->spec.signature;
+    bool small = call->op_queue->number == COLLECTIVE_OP_QUEUE &&
+                 shapes_longest(call->spec.shapes) * dtype_size(signature->dtype) <=
+                     plan_chunk_bytes(signature, call->op_queue->size, call->comm->round_bytes);
+    return small ? RING_GPU_SMALL : RING_GPU_LARGE;
+}
+
+static coll_status proxy_place(struct call *call, struct error *err)
+{
+    bool staged[SIDE_COUNT] = {false};
+    for (int side = 0; side < SIDE_COUNT; side++)
+        if (call->spec.operands[side].span && proxy_share(call, side, &staged[side], err))
+            return err->status;
+    if (!staged[SIDE_INPUT] && !staged[SIDE_OUTPUT])
+        return COLL_OK;
+    if (op_queue_ring(call->comm, call->op_queue, proxy_ring_kind(call), call->device, &call->ring,
+                      err))
+        return err->status;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        struct placed_buffer *buffer = &call->request.buffers[side];
+        if (!staged[side])
+            continue;
+        buffer->region = call->ring->memory.region;
+        buffer->offset = ring_offset(call->ring, side);
+        buffer->slot_bytes =
+            plan_chunk_bytes(&call->spec.signature, call->op_queue->size, call->ring->slot_bytes);
+    }
+    return COLL_OK;
+}
+
+static void proxy_publish_placement(const struct call *call)
+{
+    const struct operand *operands = call->spec.operands;
+    const struct client_device *device = operands[operands[SIDE_INPUT].device == NULL].device;
+    if (device && !call->comm->p2p)
+        atomic_store_explicit(&call->comm->rank_block->gpu_placement,
+                              device->closed ? GPU_PLACEMENT_THROUGH_HOST : GPU_PLACEMENT_DAEMON,
+                              memory_order_relaxed);
+}
+
+coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err)
+{
+    const struct call_spec *spec = &call->spec;
+    call->request = (struct request){.signature = spec->signature,
+                                     .ticket = call->ticket,
+                                     .timeout_ms = spec->timeout_ms,
+                                     .factor = spec->factor,
+                                     .op_queue = call->op_queue->number};
+    for (int side = 0; side < SIDE_COUNT; side++)
+        call->request.buffers[side].count = spec->shapes[side].count;
+    if (lane == LANE_GPU_DIRECT) {
+        call->request.flags = REQUEST_GPU_DIRECT;
+        return COLL_OK;
+    }
+    coll_status status = proxy_place(call, err);
+    proxy_publish_placement(call);
+    return status;
+}
+
+coll_status proxy_submit(struct call *call, struct error *err)
+{
+    struct coll_comm *comm = call->comm;
+    struct rank_block *rank_block = comm->rank_block;
+    const struct shape *shapes = call->spec.shapes;
+    uint32_t submitted = atomic_load_explicit(&rank_block->submitted, memory_order_relaxed);
+    if (!comm->client->daemon_lane_only && !shapes[SIDE_INPUT].extents &&
+        !shapes[SIDE_OUTPUT].extents && !(call->request.flags & REQUEST_PERSISTENT) &&
+        submitted - atomic_load_explicit(&rank_block->accepted, memory_order_acquire) < SHM_QUEUE) {
+        rank_block->queue[submitted % SHM_QUEUE] = call->request;
+        atomic_store_explicit(&rank_block->submitted, submitted + 1, memory_order_release);
+        comm_wake_daemon(comm);
+        return COLL_OK;
+    }
+    struct request_message message;
+    request_encode(&message, &call->request, shapes);
+    message.submit.handle = comm->handle;
+    return client_send(comm->client, RPC(SUBMIT), &message.submit, err);
+}

@@ -1,0 +1,57 @@
+#include "libclient/queue/ring.h"
+
+#include "libclient/memory/memory.h"
+
+/* A round of a shared GPU costs a turn of every process on it, so large calls get large slots. */
+#define SMALL_SLOT_BYTES (1 * MIB)
+#define LARGE_SLOT_BYTES (32 * MIB)
+#define LARGE_PINNED_SLOT_BYTES (8 * MIB)
+#define TRANSFER_SLOT_BYTES (4 * MIB)
+
+static uint64_t ring_slot_bytes(const struct coll_comm *comm, uint32_t op_queue,
+                                enum ring_kind kind, const struct client_device *device)
+{
+    uint64_t bytes = kind == RING_GPU_SMALL ? SMALL_SLOT_BYTES : 0;
+    if (kind == RING_GPU_LARGE && op_queue != COLLECTIVE_OP_QUEUE)
+        bytes = TRANSFER_SLOT_BYTES;
+    else if (kind == RING_GPU_LARGE)
+        bytes = device && device->closed ? LARGE_PINNED_SLOT_BYTES : LARGE_SLOT_BYTES;
+    return max_u64(bytes, comm->round_bytes);
+}
+
+static coll_status ring_pin(struct ring *ring, struct client_device *device, struct error *err)
+{
+    void *mapped;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error;
+    if (!error)
+        error = guard.driver->host_register(ring->memory.base, ring->memory.bytes, &mapped);
+    ring->pinned_for = error ? NULL : device;
+    return device_check(device, error, "pin staging memory", err);
+}
+
+coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kind kind,
+                        struct client_device *device, struct ring *ring, struct error *err)
+{
+    if (device && memory_probe(comm->client, device, err))
+        return err->status;
+    ring->slot_bytes = ring_slot_bytes(comm, op_queue, kind, device);
+    struct client_device *place = device && !device->closed ? device : NULL;
+    if (allocation_create(comm->client, place, ring_offset(ring, SIDE_COUNT), &ring->memory, err))
+        return err->status;
+    if (!ring->memory.region) /* The fault says why, if colld did. */
+        return err->status ? err->status
+                           : error_set(err, COLL_ERR_DEVICE, "cannot share memory of the GPU");
+    return device && !place ? ring_pin(ring, device, err) : COLL_OK;
+}
+
+void ring_clear(struct coll_client *client, struct ring *ring)
+{
+    if (ring->pinned_for) {
+        DEVICE_GUARD(guard, ring->pinned_for);
+        if (!guard.error)
+            guard.driver->host_unregister(ring->memory.base);
+    }
+    allocation_destroy(client, &ring->memory);
+    *ring = (struct ring){0};
+}

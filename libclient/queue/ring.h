@@ -1,0 +1,31 @@
+/*
+ * A staging ring: shared memory through which a rank copies, round by round, the buffers that its
+ * peers or the daemon cannot reach. It has RING_SLOTS slots for the input, and as many for the
+ * output. An op queue owns one ring of each kind.
+ */
+#pragma once
+
+#include "libclient/comm/comm.h"
+#include "libclient/memory/allocation.h"
+
+struct ring {
+    struct allocation memory;
+    uint64_t slot_bytes; /* over all of a buffer's blocks */
+    uint64_t cursor;     /* for the direct lane */
+    struct client_device *pinned_for;
+};
+
+enum ring_kind { RING_HOST, RING_GPU_SMALL, RING_GPU_LARGE, RING_KIND_COUNT };
+
+/*
+ * If the daemon cannot use the GPU, the ring lies in pinned host memory. It must be cleared after
+ * a failure too.
+ */
+coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kind kind,
+                        struct client_device *device, struct ring *ring, struct error *err);
+void ring_clear(struct coll_client *client, struct ring *ring);
+
+static inline uint64_t ring_offset(const struct ring *ring, enum side side)
+{
+    return side * RING_SLOTS * ring->slot_bytes;
+}

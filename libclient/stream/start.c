@@ -1,0 +1,133 @@
+#include "libclient/stream/start.h"
+
+#include "libclient/comm/failure.h"
+#include "libclient/comm/release.h"
+#include "libclient/gpu/poison.h"
+#include "libclient/gpu/sync_points.h"
+#include "libclient/p2p/device_plan.h"
+#include "libclient/p2p/p2p_plan.h"
+#include "libclient/progress/phases.h"
+#include "libclient/proxy/submit.h"
+#include "libclient/stream/hardware_queues.h"
+#include "libclient/stream/reserve.h"
+
+#define LAST_DEFAULT_STREAM 2 /* both vendors: the null, legacy and per-thread ones */
+
+/* A default stream is that of the buffers' GPU or else the communicator's, not the current one. */
+static coll_status stream_find_device(struct call *call, struct error *err)
+{
+    const struct operand *operands = call->spec.operands;
+    struct client_device *own = operands[operands[SIDE_INPUT].device == NULL].device;
+    call->device = own ? own : call->comm->device;
+    if (call->device && (uintptr_t)call->spec.stream <= LAST_DEFAULT_STREAM)
+        return COLL_OK;
+    int ordinal;
+    if (gpu_driver_in_use()->stream_device(call->spec.stream, &ordinal))
+        return error_set(err, COLL_ERR_INVALID, "the stream belongs to no GPU");
+    return device_get(call->comm->client, ordinal, &call->device, err);
+}
+
+coll_status stream_check(struct call *call, struct error *err)
+{
+    const struct coll_comm *comm = call->comm;
+    if (stream_find_device(call, err))
+        return err->status;
+    if (comm->p2p && call->op_queue->number == COLLECTIVE_OP_QUEUE && call->device != comm->device)
+        return error_set(err, COLL_ERR_INVALID,
+                         "the stream is on device %d, but the communicator on device %d",
+                         call->device->ordinal, comm->device->ordinal);
+    return COLL_OK;
+}
+
+static coll_status stream_take_sync_point(struct call *call, struct error *err)
+{
+    struct coll_comm *comm = call->comm;
+    struct request *request = &call->request;
+    request->flags |=
+        REQUEST_ON_STREAM | (call->spec.device_factor ? REQUEST_FACTOR_IN_SYNC_POINT : 0);
+    request->id = ++comm->last_id ? comm->last_id : ++comm->last_id;
+    request->flags |= device_plan_suits(call) ? REQUEST_DEVICE_PLAN : 0;
+    if (call->capture) {
+        request->flags |= REQUEST_PERSISTENT;
+        return reserve_captured_sync_point(call, call->capture, &request->sync_point, err);
+    }
+    request->ticket = call->op_queue->tickets++;
+    return reserve_sync_point(comm, &request->sync_point, err);
+}
+
+static bool call_needs_no_gpu(const struct call *call)
+{
+    return !call_touches_gpu(call) && !call->spec.device_factor && !p2p_suits(call);
+}
+
+/*
+ * A copy of pageable memory would wait for its stream inside the driver, and so block the caller.
+ * Where it can, the host drives the call instead, while a stand-in holds the stream at a sync
+ * point.
+ */
+static coll_status stream_hand_to_host(struct call **place, struct error *err)
+{
+    struct call *call = *place;
+    struct coll_comm *comm = call->comm;
+    uint32_t sync_point;
+    if (reserve_sync_point(comm, &sync_point, err))
+        return err->status;
+    struct call *stand_in = call_new(comm);
+    if (!stand_in)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    stand_in->op_queue = call->op_queue;
+    stand_in->spec = (struct call_spec){.mode = MODE_STREAM, .stream = call->spec.stream};
+    stand_in->request =
+        (struct request){.sync_point = sync_point, .id = 1, .ticket = call->op_queue->tickets};
+    stand_in->device = call->device;
+    stand_in->sync_point = &comm->mapped_sync_points[sync_point];
+    stand_in->capture = NULL;
+    stand_in->poison = NULL;
+    *place = stand_in;
+    if (poison_prepare(stand_in, call, err)) {
+        call_free(call);
+        return err->status;
+    }
+    release_add_hold(comm);
+    call->held_sync_point = shm_sync_point(&comm->shm, comm->member, sync_point);
+    call->device = NULL;
+    call_start(call);
+    return COLL_OK;
+}
+
+static coll_status stream_submit(struct call **place, struct error *err)
+{
+    struct call *call = *place;
+    DEVICE_GUARD(guard, call->device);
+    if (device_check(call->device, guard.error, "use the stream's GPU", err) ||
+        sync_points_map(call->comm, call->device, err) || capture_enter(call, &call->capture, err))
+        return err->status;
+    if (!call->capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
+        shapes_longest(call->spec.shapes))
+        return stream_hand_to_host(place, err);
+    if (proxy_prepare(call, p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON, err) ||
+        stream_take_sync_point(call, err) || poison_prepare(call, call, err))
+        return err->status;
+    call->sync_point = &call->comm->mapped_sync_points[call->request.sync_point];
+    return proxy_submit(call, err);
+}
+
+/* Whoever releases the streams halts the shm segment first, and so sees the sync point of a call
+ * that goes on.
+ */
+struct call *stream_start(struct call *call)
+{
+    struct coll_comm *comm = call->comm;
+    struct error err;
+    call->poison = NULL;
+    if (!shm_halted(&comm->shm) && stream_submit(&call, &err))
+        comm_fail(comm, &err);
+    atomic_thread_fence(memory_order_seq_cst);
+    call->enqueues = !shm_halted(&comm->shm);
+    call->ordered = call->enqueues && !call->capture && call->op_queue->replay_order.graphs;
+    if (!call->enqueues && call->sync_point)
+        atomic_store(&shm_poison_request(&comm->shm, comm->member, call->request.sync_point)->state,
+                     POISON_NONE);
+    hardware_queues_note(call);
+    return call;
+}

@@ -1,0 +1,17 @@
+/*
+ * The first half of a call on a GPU stream: it gets its place in its op queue and a sync point, and
+ * its request goes to the daemon. enqueue.h has the second half. The caller's thread runs it, with
+ * the communicator locked.
+ */
+#pragma once
+
+#include "libclient/call/call.h"
+
+/* Finds the stream's GPU. A failure is only a refusal. */
+coll_status stream_check(struct call *call, struct error *err);
+
+/*
+ * Gives the call its place in its op queue, and tells the daemon. Returns what to enqueue in its
+ * stead. The communicator is locked.
+ */
+struct call *stream_start(struct call *call);
