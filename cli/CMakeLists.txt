@@ -8,7 +8,8 @@ colld_layer(cli/run USES proto/admin LINKS PkgConfig::HWLOC EXCLUDE main.c)
 target_compile_definitions(colld_cli_run PRIVATE
                            "NCCL_FROM_BIN=\"${bin_to_lib}/colld/libnccl.so.2\"")
 
-colld_layer(cli/bench USES gpu plan proto LINKS collclient PkgConfig::JANSSON EXCLUDE main.c)
+colld_layer(cli/bench/method USES base LINKS collclient)
+colld_layer(cli/bench USES cli/bench/method gpu plan proto LINKS PkgConfig::JANSSON EXCLUDE main.c)
 
 foreach(name bench ctl run)
   add_executable(colld-${name} ${name}/main.c)

@@ -14,7 +14,7 @@ SOURCES = [
     "benchmarks/peers/driver.c",
     "base/text.c",
     "base/program.c",
-    *(f"cli/bench/{name}.c" for name in ("collective", "measure", "pattern")),
+    *(f"cli/bench/method/{name}.c" for name in ("collective", "measure", "pattern")),
 ]
 TIMEOUT = 600
 

@@ -5,7 +5,7 @@
  *
  * The memory is what the whole card lost, divided among the ranks, which must share it.
  */
-#include "cli/bench/measure.h"
+#include "cli/bench/method/measure.h"
 #include "gpu/gpu.h"
 #include "tests/support/simulated_gpu/cuda_extra.h"
 

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-enum call_kind {
+enum backend_call_kind {
     CALL_ALLREDUCE,
     CALL_ALLGATHER,
     CALL_REDUCE_SCATTER,
@@ -22,8 +22,8 @@ enum call_kind {
 };
 
 /* Reductions are sums. Where a buffer has a block for each rank, count is that of one block. */
-struct call {
-    enum call_kind kind;
+struct backend_call {
+    enum backend_call_kind kind;
     float *send, *recv;
     size_t count;
     int next, previous;
@@ -34,7 +34,7 @@ void backend_start(const char *folder, int *rank, int *ranks);
 void backend_stop(void);
 
 /* Untimed: whatever the library lets an application set up once for many calls. */
-void backend_prepare(const struct call *call);
+void backend_prepare(const struct backend_call *call);
 
 /* Makes the prepared call so many times, each after the last has ended. */
 void backend_run(uint64_t calls);

@@ -9,8 +9,8 @@
  */
 #include "base/program.h"
 #include "benchmarks/peers/backend.h"
-#include "cli/bench/collective.h"
-#include "cli/bench/measure.h"
+#include "cli/bench/method/collective.h"
+#include "cli/bench/method/measure.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <sched.h>
@@ -33,9 +33,9 @@ struct peer {
     struct method method;
     uint64_t sizes[MOST_SIZES];
     size_t size_count;
-    struct operation operation;
+    struct bench_operation operation;
     struct pattern pattern;
-    struct call call;
+    struct backend_call call;
     float *original; /* a copy of the input, for fresh calls */
 };
 
@@ -51,8 +51,8 @@ static bool peer_load(void *context, uint64_t seed)
     struct peer *peer = context;
     peer->pattern.seed = seed;
     float *at = peer->call.recv;
-    for (int i = 0; i < operation_span_count(&peer->operation); i++) {
-        struct pattern_span span = operation_span(&peer->operation, i);
+    for (int i = 0; i < bench_operation_span_count(&peer->operation); i++) {
+        struct pattern_span span = bench_operation_span(&peer->operation, i);
         pattern_poison(&peer->pattern, span, at);
         at += span.count;
     }
@@ -72,8 +72,8 @@ static bool peer_check(void *context, uint64_t *wrong)
 {
     const struct peer *peer = context;
     const float *at = peer->call.recv;
-    for (int i = 0; i < operation_span_count(&peer->operation); i++) {
-        struct pattern_span span = operation_span(&peer->operation, i);
+    for (int i = 0; i < bench_operation_span_count(&peer->operation); i++) {
+        struct pattern_span span = bench_operation_span(&peer->operation, i);
         *wrong += pattern_count_wrong(&peer->pattern, span, at);
         at += span.count;
     }
@@ -117,20 +117,20 @@ static uint64_t loopback_bytes(void)
 
 static bool peer_measure(struct peer *peer)
 {
-    struct subject subject = {.context = peer,
-                              .load = peer_load,
-                              .run = peer_run,
-                              .check = peer_check,
-                              .refresh = peer_refresh,
-                              .barrier = peer_barrier,
-                              .combine = peer_combine};
+    struct workload workload = {.context = peer,
+                                .load = peer_load,
+                                .run = peer_run,
+                                .check = peer_check,
+                                .refresh = peer_refresh,
+                                .barrier = peer_barrier,
+                                .combine = peer_combine};
     struct method method = peer->method;
     method.seed = hash_mix(method.seed, peer->operation.total);
     peer->call.count = peer->operation.count;
     backend_prepare(&peer->call);
     struct measurement result;
     uint64_t before = loopback_bytes();
-    if (!measure(&subject, &method, &result))
+    if (!measure(&workload, &method, &result))
         return false;
     /* Some libraries have collectives that use shared memory whatever transport they are given. */
     uint64_t least = result.samples * result.batch * peer->call.count * sizeof(float);
@@ -149,7 +149,7 @@ static bool peer_sweep(struct peer *peer)
 {
     size_t previous = SIZE_MAX;
     for (size_t i = 0; i < peer->size_count; i++) {
-        if (!operation_resize(&peer->operation, peer->sizes[i]))
+        if (!bench_operation_resize(&peer->operation, peer->sizes[i]))
             return false;
         if (peer->operation.total == previous) /* Small sizes may round to the same. */
             continue;
@@ -186,11 +186,11 @@ static bool peer_allocate_and_sweep(struct peer *peer)
 
 static bool peer_choose(struct peer *peer, const char *name)
 {
-    for (size_t i = 0; i < collective_count; i++)
-        if (strcmp(name, collectives[i].name) == 0)
-            peer->operation.collective = &collectives[i];
+    for (size_t i = 0; i < bench_collective_count; i++)
+        if (strcmp(name, bench_collectives[i].name) == 0)
+            peer->operation.collective = &bench_collectives[i];
     for (size_t i = 0; peer->operation.collective && i < ARRAY_SIZE(kind_names); i++) {
-        peer->call.kind = (enum call_kind)i;
+        peer->call.kind = (enum backend_call_kind)i;
         if (strcmp(name, kind_names[i]) == 0)
             return true;
     }
@@ -252,6 +252,6 @@ int main(int argc, char **argv)
     peer.call.next = (rank + 1) % ranks;
     peer.call.previous = (rank + ranks - 1) % ranks;
     bool measured = peer_allocate_and_sweep(&peer);
-    operation_release(&peer.operation);
+    bench_operation_release(&peer.operation);
     return measured ? EXIT_SUCCESS : EXIT_FAILURE;
 }

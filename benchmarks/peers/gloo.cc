@@ -51,7 +51,7 @@ void backend_stop(void)
     context = nullptr;
 }
 
-static std::function<void()> allreduce_prepare(const call &c)
+static std::function<void()> allreduce_prepare(const backend_call &c)
 {
     auto options = std::make_shared<gloo::AllreduceOptions>(context);
     options->setInput(c.send, c.count);
@@ -61,7 +61,7 @@ static std::function<void()> allreduce_prepare(const call &c)
 }
 
 /* This older algorithm needs fewer messages, but works only in place. */
-static std::function<void()> halving_doubling_prepare(const call &c)
+static std::function<void()> halving_doubling_prepare(const backend_call &c)
 {
     auto algorithm = std::make_shared<gloo::AllreduceHalvingDoubling<float>>(
         context, std::vector<float *>{c.recv}, c.count);
@@ -72,7 +72,7 @@ static std::function<void()> halving_doubling_prepare(const call &c)
 }
 
 /* Its only reduce-scatter destroys its input, so it gets a copy. */
-static std::function<void()> reduce_scatter_prepare(const call &c)
+static std::function<void()> reduce_scatter_prepare(const backend_call &c)
 {
     auto copy = std::make_shared<std::vector<float>>(c.count * context->size);
     auto algorithm = std::make_shared<gloo::ReduceScatterHalvingDoubling<float>>(
@@ -86,7 +86,7 @@ static std::function<void()> reduce_scatter_prepare(const call &c)
 }
 
 template <typename Options>
-static std::function<void()> blocks_prepare(const call &c, size_t send_blocks,
+static std::function<void()> blocks_prepare(const backend_call &c, size_t send_blocks,
                                             void (*collective)(Options &))
 {
     auto options = std::make_shared<Options>(context);
@@ -95,7 +95,7 @@ static std::function<void()> blocks_prepare(const call &c, size_t send_blocks,
     return [options, collective] { collective(*options); };
 }
 
-static std::function<void()> broadcast_prepare(const call &c)
+static std::function<void()> broadcast_prepare(const backend_call &c)
 {
     auto options = std::make_shared<gloo::BroadcastOptions>(context);
     options->setOutput(c.recv, c.count);
@@ -103,7 +103,7 @@ static std::function<void()> broadcast_prepare(const call &c)
     return [options] { gloo::broadcast(*options); };
 }
 
-static std::function<void()> sendrecv_prepare(const call &c)
+static std::function<void()> sendrecv_prepare(const backend_call &c)
 {
     using Buffer = std::shared_ptr<gloo::transport::UnboundBuffer>;
     Buffer send = context->createUnboundBuffer(c.send, c.count * sizeof(float));
@@ -117,7 +117,7 @@ static std::function<void()> sendrecv_prepare(const call &c)
     };
 }
 
-static std::function<void()> call_prepare(const call &c)
+static std::function<void()> call_prepare(const backend_call &c)
 {
     switch (c.kind) {
     case CALL_ALLREDUCE:
@@ -138,7 +138,7 @@ static std::function<void()> call_prepare(const call &c)
     abort();
 }
 
-void backend_prepare(const call *call)
+void backend_prepare(const backend_call *call)
 {
     prepared = call_prepare(*call);
 }

@@ -3,7 +3,7 @@
 #include "benchmarks/peers/backend.h"
 #include <mpi.h>
 
-static struct call prepared;
+static struct backend_call prepared;
 
 void backend_start(UNUSED const char *folder, int *rank, int *ranks)
 {
@@ -17,12 +17,12 @@ void backend_stop(void)
     MPI_Finalize();
 }
 
-void backend_prepare(const struct call *call)
+void backend_prepare(const struct backend_call *call)
 {
     prepared = *call;
 }
 
-static int call_make(const struct call *c)
+static int call_make(const struct backend_call *c)
 {
     int count = (int)c->count;
     MPI_Comm all = MPI_COMM_WORLD;

@@ -69,16 +69,16 @@ void backend_stop(void)
 }
 
 /* With these, oneCCL builds the schedule of a call once, and keeps it. */
-template <typename Attributes> static Attributes attributes_create(const call &c)
+template <typename Attributes> static Attributes attributes_create(const backend_call &c)
 {
     auto attributes = ccl::create_operation_attr<Attributes>();
-    attributes.template set<ccl::operation_attr_id::to_cache>(true);
-    attributes.template set<ccl::operation_attr_id::match_id>(
+    attributes.template set<ccl::bench_operation_attr_id::to_cache>(true);
+    attributes.template set<ccl::bench_operation_attr_id::match_id>(
         ccl::string_class(std::to_string(c.count)));
     return attributes;
 }
 
-static void ring_step(const call &c)
+static void ring_step(const backend_call &c)
 {
     ccl::event received = ccl::recv(c.recv, c.count, FLOAT, c.previous, *world);
     ccl::event sent = ccl::send(c.send, c.count, FLOAT, c.next, *world);
@@ -86,7 +86,7 @@ static void ring_step(const call &c)
     received.wait();
 }
 
-static std::function<void()> call_prepare(const call &c)
+static std::function<void()> call_prepare(const backend_call &c)
 {
     switch (c.kind) {
     case CALL_ALLREDUCE:
@@ -115,7 +115,7 @@ static std::function<void()> call_prepare(const call &c)
     abort();
 }
 
-void backend_prepare(const call *call)
+void backend_prepare(const backend_call *call)
 {
     prepared = call_prepare(*call);
 }

@@ -8,45 +8,42 @@
 /* One stream has a batch queued while this thread waits for the other, so there is no gap. */
 static void *background_load_run(void *argument)
 {
-    struct background_load *background_load = argument;
-    const struct rank *rank = background_load->buffer.rank;
+    struct background_load *load = argument;
+    const struct rank *rank = load->buffer.rank;
     struct gpu_scope scope;
-    if ((background_load->error = rank->gpu->enter(rank->device, &scope)))
+    if ((load->error = rank->gpu->enter(rank->device, &scope)))
         return NULL;
-    for (unsigned turn = 0; !background_load->stopping && !background_load->error; turn++) {
-        void *stream = background_load->streams[turn % 2];
-        background_load->error = rank->gpu->stream_synchronize(stream);
-        for (int i = 0; i < FILLS_IN_A_BATCH && !background_load->error; i++)
-            background_load->error =
-                rank->gpu->memory_fill(background_load->buffer.data, 1, FILL_BYTES, stream);
+    for (unsigned batch = 0; !load->stopping && !load->error; batch++) {
+        void *stream = load->streams[batch % 2];
+        load->error = rank->gpu->stream_synchronize(stream);
+        for (int i = 0; i < FILLS_IN_A_BATCH && !load->error; i++)
+            load->error = rank->gpu->memory_fill(load->buffer.data, 1, FILL_BYTES, stream);
     }
     rank->gpu->leave(&scope);
     return NULL;
 }
 
-bool background_load_start(struct background_load *background_load, const struct rank *rank)
+bool background_load_start(struct background_load *load, const struct rank *rank)
 {
-    if (!buffer_alloc(&background_load->buffer, rank, MEMORY_GPU, FILL_BYTES))
+    if (!bench_buffer_alloc(&load->buffer, rank, MEMORY_GPU, FILL_BYTES))
         return false;
-    for (size_t i = 0; i < ARRAY_SIZE(background_load->streams); i++)
-        if (!rank_check_gpu(rank, rank->gpu->stream_create(&background_load->streams[i]),
-                            "create a stream"))
+    for (size_t i = 0; i < ARRAY_SIZE(load->streams); i++)
+        if (!rank_check_gpu(rank, rank->gpu->stream_create(&load->streams[i]), "create a stream"))
             return false;
-    background_load->running =
-        !pthread_create(&background_load->thread, NULL, background_load_run, background_load);
-    return background_load->running || program_fail("rank %d: cannot start a thread", rank->index);
+    load->running = !pthread_create(&load->thread, NULL, background_load_run, load);
+    return load->running || program_fail("rank %d: cannot start a thread", rank->index);
 }
 
-bool background_load_stop(struct background_load *background_load)
+bool background_load_stop(struct background_load *load)
 {
-    const struct rank *rank = background_load->buffer.rank;
+    const struct rank *rank = load->buffer.rank;
     if (!rank)
         return true;
-    background_load->stopping = true;
-    if (background_load->running)
-        pthread_join(background_load->thread, NULL);
-    for (size_t i = 0; i < ARRAY_SIZE(background_load->streams); i++)
-        rank->gpu->stream_destroy(background_load->streams[i]);
-    buffer_release(&background_load->buffer);
-    return rank_check_gpu(rank, background_load->error, "keep the GPU busy");
+    load->stopping = true;
+    if (load->running)
+        pthread_join(load->thread, NULL);
+    for (size_t i = 0; i < ARRAY_SIZE(load->streams); i++)
+        rank->gpu->stream_destroy(load->streams[i]);
+    bench_buffer_release(&load->buffer);
+    return rank_check_gpu(rank, load->error, "keep the GPU busy");
 }

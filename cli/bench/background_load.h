@@ -6,7 +6,7 @@
 #include <pthread.h>
 
 struct background_load {
-    struct buffer buffer;
+    struct bench_buffer buffer;
     void *streams[2];
     pthread_t thread;
     bool running;
@@ -15,7 +15,7 @@ struct background_load {
 };
 
 /* Zero it first. It can be stopped even if this fails. */
-bool background_load_start(struct background_load *background_load, const struct rank *rank);
+bool background_load_start(struct background_load *load, const struct rank *rank);
 
 /* Returns false if the GPU was not kept busy to the end. */
-bool background_load_stop(struct background_load *background_load);
+bool background_load_stop(struct background_load *load);

@@ -6,12 +6,12 @@
 #define LARGEST_BUFFER (64 * MIB)
 #define LEAST_GAIN 1.1
 
-enum setting { ONE_NODE_ON_HOST, ONE_NODE_ON_GPUS, SEVERAL_NODES };
+enum job_kind { ONE_NODE_ON_HOST, ONE_NODE_ON_GPUS, SEVERAL_NODES };
 
 /* Each tries the calls whose measure lies in a range. */
 static const struct design {
     enum switch_point point;
-    enum setting setting;
+    enum job_kind job_kind;
     uint32_t fewest_nodes;
     enum collective collective;
     uint64_t least, most, factor;
@@ -26,14 +26,14 @@ static const struct design {
     {SWITCH_DAEMON_LANE_GPU, ONE_NODE_ON_GPUS, 1, COLLECTIVE_ALLREDUCE, 64 * KIB, 64 * MIB, 2},
 };
 
-static bool design_concerns(const struct design *design, const struct layout *layout)
+static bool design_concerns(const struct design *design, const struct job_shape *job)
 {
-    enum setting alone = layout->on_gpus ? ONE_NODE_ON_GPUS : ONE_NODE_ON_HOST;
-    return design->setting == (layout->nodes > 1 ? SEVERAL_NODES : alone) &&
-           layout->nodes >= design->fewest_nodes;
+    enum job_kind one_node = job->on_gpus ? ONE_NODE_ON_GPUS : ONE_NODE_ON_HOST;
+    return design->job_kind == (job->nodes > 1 ? SEVERAL_NODES : one_node) &&
+           job->nodes >= design->fewest_nodes;
 }
 
-bool experiment_design(struct experiment *experiment, size_t index, const struct layout *layout)
+bool experiment_design(struct experiment *experiment, size_t index, const struct job_shape *job)
 {
     if (index >= ARRAY_SIZE(designs))
         return false;
@@ -43,14 +43,14 @@ bool experiment_design(struct experiment *experiment, size_t index, const struct
                                       .collective = traits->name,
                                       .usual = default_tuning.from[design->point],
                                       .never = SWITCH_NEVER};
-    struct call_size call = {design->collective, layout->ranks, layout->nodes, layout->element};
+    struct call_size call = {design->collective, job->ranks, job->nodes, job->element};
     uint64_t blocks = traits->per_rank[SIDE_INPUT] ? call.ranks : 1;
-    for (; design_concerns(design, layout) && call.block_bytes * blocks <= LARGEST_BUFFER;
+    for (; design_concerns(design, job) && call.block_bytes * blocks <= LARGEST_BUFFER;
          call.block_bytes *= design->factor) {
         uint64_t measure = switch_measure(design->point, &call);
         if (measure >= design->least && measure <= design->most)
-            experiment->contests[experiment->count++] =
-                (struct contest){call.block_bytes * blocks, measure, INFINITY, INFINITY};
+            experiment->sizes[experiment->count++] =
+                (struct timed_size){call.block_bytes * blocks, measure, INFINITY, INFINITY};
     }
     return true;
 }
@@ -58,25 +58,25 @@ bool experiment_design(struct experiment *experiment, size_t index, const struct
 /* Moves the point down, and then up, over one size after another. */
 uint64_t experiment_conclude(const struct experiment *experiment)
 {
-    const struct contest *contests = experiment->contests;
+    const struct timed_size *sizes = experiment->sizes;
     size_t usual = 0;
-    while (usual < experiment->count && contests[usual].measure < experiment->usual)
+    while (usual < experiment->count && sizes[usual].measure < experiment->usual)
         usual++;
     uint64_t best = 0;
     double most = 1, gain = 1;
     for (size_t i = usual; i-- > 0;) {
-        gain *= contests[i].small / contests[i].large / LEAST_GAIN;
+        gain *= sizes[i].small / sizes[i].large / LEAST_GAIN;
         if (gain > most) {
             most = gain;
-            best = contests[i].measure;
+            best = sizes[i].measure;
         }
     }
     gain = 1;
     for (size_t i = usual; i < experiment->count; i++) {
-        gain *= contests[i].large / contests[i].small / LEAST_GAIN;
+        gain *= sizes[i].large / sizes[i].small / LEAST_GAIN;
         if (gain > most) {
             most = gain;
-            best = 2 * contests[i].measure;
+            best = 2 * sizes[i].measure;
         }
     }
     return best;

@@ -3,10 +3,10 @@
 
 #include "base/util.h"
 
-#define MOST_CONTESTS 32
+#define MOST_TIMED_SIZES 32
 
 /* One size, and its times by the way for small calls and by that for large ones. */
-struct contest {
+struct timed_size {
     uint64_t bytes;   /* of a rank's larger buffer */
     uint64_t measure; /* what the switch point is compared with */
     double small, large;
@@ -16,17 +16,17 @@ struct experiment {
     const char *point, *collective;
     uint64_t usual, never; /* values of the point */
     size_t count;
-    struct contest contests[MOST_CONTESTS];
+    struct timed_size sizes[MOST_TIMED_SIZES];
 };
 
-struct layout {
+struct job_shape {
     uint32_t ranks, nodes;
     bool on_gpus;
     size_t element; /* bytes */
 };
 
 /* Returns false past the last. One that does not concern the layout has no contests. */
-bool experiment_design(struct experiment *experiment, size_t index, const struct layout *layout);
+bool experiment_design(struct experiment *experiment, size_t index, const struct job_shape *job);
 
 /* The best value, or 0 for the usual one. Times are noisy, so a change must gain a tenth. */
 uint64_t experiment_conclude(const struct experiment *experiment);

@@ -10,7 +10,7 @@
 /* Becomes colld-run, which starts this program again as the ranks. */
 static int ranks_launch(const struct bench_options *options)
 {
-    const struct words *launcher = &options->for_launcher, *ranks = &options->for_ranks;
+    const struct argument_list *launcher = &options->for_launcher, *ranks = &options->for_ranks;
     if (getenv("COLL_JOB")) {
         program_complain("%s is for starting ranks, but COLL_JOB says that this is one already",
                          launcher->words[0]);
@@ -38,7 +38,7 @@ static bool options_suit(const struct bench_options *options, int ranks)
                             ranks - 1);
     const char *refusal = pattern_refusal(
         &(struct pattern){.dtype = options->dtype, .op = options->op, .ranks = ranks});
-    if (refusal && (options->tune || collective_reduces(options->collective)))
+    if (refusal && (options->tune || bench_collective_reduces(options->collective)))
         return program_fail("cannot check %s of %s: %s", coll_op_name(options->op),
                             coll_dtype_name(options->dtype), refusal);
     return true;
@@ -49,7 +49,7 @@ static bool sizes_sweep(struct trial *trial, struct report *report)
     const struct bench_options *options = trial->options;
     size_t previous = SIZE_MAX;
     for (size_t i = 0; i < options->size_count; i++) {
-        if (!operation_resize(&trial->operation, options->sizes[i]))
+        if (!bench_operation_resize(&trial->operation, options->sizes[i]))
             return false;
         if (trial->operation.total == previous) /* Small sizes may round to the same. */
             continue;
@@ -66,9 +66,8 @@ static bool bench_run(const struct bench_options *options, const struct rank *ra
 {
     CLEANUP(report_release) struct report report = {.options = options, .rank = rank};
     CLEANUP(trial_release) struct trial trial = {0};
-    if (peak_bandwidth_measure(&report.peak_bandwidth, rank) &&
-        trial_prepare(&trial, options, rank) && report_begin(&report) &&
-        sizes_sweep(&trial, &report) && report_end(&report))
+    if (peak_bandwidth_measure(&report.peak, rank) && trial_prepare(&trial, options, rank) &&
+        report_begin(&report) && sizes_sweep(&trial, &report) && report_end(&report))
         return report.wrong == 0;
     /* Calls may still be on the stream, and freeing their buffers would wait for them. */
     coll_comm_abort(rank->comm);

@@ -78,7 +78,7 @@ const char *memory_kind_name(enum memory_kind kind)
 
 static const char *collective_at(int index)
 {
-    return (size_t)index < collective_count ? collectives[index].name : NULL;
+    return (size_t)index < bench_collective_count ? bench_collectives[index].name : NULL;
 }
 
 static const char *dtype_at(int index)
@@ -137,60 +137,59 @@ static bool size_parse(const char *option, const char *text, uint64_t *bytes)
 
 /* --- Options --- */
 
-struct setting {
+struct option_spec {
     const char *name;
     char letter;
     bool has_value;
-    bool (*apply)(struct bench_options *options, const struct setting *setting);
+    bool (*apply)(struct bench_options *options, const struct option_spec *spec);
     size_t field;
     uint64_t least, most;
 };
 
-static void *field_of(struct bench_options *options, const struct setting *setting)
+static void *field_of(struct bench_options *options, const struct option_spec *spec)
 {
-    return (char *)options + setting->field;
+    return (char *)options + spec->field;
 }
 
-static bool apply_flag(struct bench_options *options, const struct setting *setting)
+static bool apply_flag(struct bench_options *options, const struct option_spec *spec)
 {
-    *(bool *)field_of(options, setting) = true;
+    *(bool *)field_of(options, spec) = true;
     return true;
 }
 
-static bool apply_number(struct bench_options *options, const struct setting *setting)
+static bool apply_number(struct bench_options *options, const struct option_spec *spec)
 {
-    return program_number(setting->name, optarg, setting->least, setting->most,
-                          field_of(options, setting));
+    return program_number(spec->name, optarg, spec->least, spec->most, field_of(options, spec));
 }
 
-static bool apply_size(struct bench_options *options, const struct setting *setting)
+static bool apply_size(struct bench_options *options, const struct option_spec *spec)
 {
-    uint64_t *bytes = field_of(options, setting);
-    if (!size_parse(setting->name, optarg, bytes))
+    uint64_t *bytes = field_of(options, spec);
+    if (!size_parse(spec->name, optarg, bytes))
         return false;
-    return *bytes >= setting->least || program_fail("%s must not be 0", setting->name);
+    return *bytes >= spec->least || program_fail("%s must not be 0", spec->name);
 }
 
-static bool apply_sizes(struct bench_options *options, const struct setting *setting)
+static bool apply_sizes(struct bench_options *options, const struct option_spec *spec)
 {
     CLEANUP(free_pointer) char *list = strdup(optarg);
     options->size_count = 0;
     for (char *rest = list, *item; (item = strsep(&rest, ","));) {
         if (options->size_count == MOST_SIZES)
-            return program_fail("%s takes at most %d sizes", setting->name, MOST_SIZES);
-        if (!size_parse(setting->name, item, &options->sizes[options->size_count++]))
+            return program_fail("%s takes at most %d sizes", spec->name, MOST_SIZES);
+        if (!size_parse(spec->name, item, &options->sizes[options->size_count++]))
             return false;
     }
     return list || program_fail("out of memory");
 }
 
-static bool apply_memory(struct bench_options *options, const struct setting *setting)
+static bool apply_memory(struct bench_options *options, const struct option_spec *spec)
 {
     CLEANUP(free_pointer) char *list = strdup(optarg);
     options->memory_count = 0;
     for (char *rest = list, *item; (item = strsep(&rest, ","));) {
         if (options->memory_count == MOST_MEMORY_KINDS)
-            return program_fail("%s takes at most %d kinds", setting->name, MOST_MEMORY_KINDS);
+            return program_fail("%s takes at most %d kinds", spec->name, MOST_MEMORY_KINDS);
         int kind = name_parse("kind of memory", item, memory_at);
         if (kind < 0)
             return false;
@@ -199,30 +198,30 @@ static bool apply_memory(struct bench_options *options, const struct setting *se
     return list || program_fail("out of memory");
 }
 
-static bool apply_type(struct bench_options *options, UNUSED const struct setting *setting)
+static bool apply_type(struct bench_options *options, UNUSED const struct option_spec *spec)
 {
     int index = name_parse("type", optarg, dtype_at);
     options->dtype = (coll_dtype)index;
     return index >= 0;
 }
 
-static bool apply_op(struct bench_options *options, UNUSED const struct setting *setting)
+static bool apply_op(struct bench_options *options, UNUSED const struct option_spec *spec)
 {
     int index = name_parse("op", optarg, op_at);
     options->op = (coll_op)index;
     return index >= 0;
 }
 
-static bool apply_order(UNUSED struct bench_options *options, const struct setting *setting)
+static bool apply_order(UNUSED struct bench_options *options, const struct option_spec *spec)
 {
     return (text_is_among(optarg, "fixed any") && !setenv("COLL_ORDER", optarg, 1)) ||
-           program_fail("%s takes fixed or any, not \"%s\"", setting->name, optarg);
+           program_fail("%s takes fixed or any, not \"%s\"", spec->name, optarg);
 }
 
 #define FIELD(name) offsetof(struct bench_options, name)
 
 /* Those with nothing to apply are colld-run's. */
-static const struct setting settings[] = {
+static const struct option_spec option_specs[] = {
     {"--ranks", 'n', true, NULL, 0, 0, 0},
     {"--nodes", 0, true, NULL, 0, 0, 0},
     {"--private", 0, false, NULL, 0, 0, 0},
@@ -250,9 +249,9 @@ static const struct setting settings[] = {
     {"--tune", 0, false, apply_flag, FIELD(tune), 0, 0},
 };
 
-enum { VERSION = CHAR_MAX + 1, FIRST_SETTING };
+enum { VERSION = CHAR_MAX + 1, FIRST_SPEC };
 
-static bool words_add(struct words *words, const char *word)
+static bool argument_list_add(struct argument_list *words, const char *word)
 {
     if (words->count + 1 == ARRAY_SIZE(words->words))
         return program_fail("too many arguments");
@@ -262,23 +261,23 @@ static bool words_add(struct words *words, const char *word)
 
 static bool option_apply(struct bench_options *options, int option, char **argv)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
-        const struct setting *setting = &settings[i];
-        if (option != FIRST_SETTING + (int)i && option != setting->letter)
+    for (size_t i = 0; i < ARRAY_SIZE(option_specs); i++) {
+        const struct option_spec *spec = &option_specs[i];
+        if (option != FIRST_SPEC + (int)i && option != spec->letter)
             continue;
-        struct words *words = setting->apply ? &options->for_ranks : &options->for_launcher;
-        return words_add(words, setting->name) &&
-               (!setting->has_value || words_add(words, optarg)) &&
-               (!setting->apply || setting->apply(options, setting));
+        struct argument_list *words = spec->apply ? &options->for_ranks : &options->for_launcher;
+        return argument_list_add(words, spec->name) &&
+               (!spec->has_value || argument_list_add(words, optarg)) &&
+               (!spec->apply || spec->apply(options, spec));
     }
     program_refuse_option(option, argv);
     return false;
 }
 
-const struct collective *bench_collective(const char *name)
+const struct bench_collective *bench_collective_find(const char *name)
 {
     int index = name_parse("collective", name, collective_at);
-    return index < 0 ? NULL : &collectives[index];
+    return index < 0 ? NULL : &bench_collectives[index];
 }
 
 static bool tuning_check(const struct bench_options *options, char **operands)
@@ -294,15 +293,15 @@ static bool collective_choose(struct bench_options *options, char **operands)
         return program_fail("name a collective, such as allreduce: see --help");
     if (operands[1])
         return program_fail("unexpected argument \"%s\": see --help", operands[1]);
-    if (!(options->collective = bench_collective(operands[0])))
+    if (!(options->collective = bench_collective_find(operands[0])))
         return false;
-    if (options->in_place && !(options->collective->flags & COLLECTIVE_IN_PLACE))
+    if (options->in_place && !(options->collective->flags & BENCH_IN_PLACE))
         return program_fail("%s has no in-place form", options->collective->name);
     if ((options->graph || options->kernel_between || options->busy_stream) &&
         !bench_options_gpu_ranks(options, (int)options->memory_count))
         return program_fail(
             "--graph, --kernel-between and --busy-stream need --memory gpu or gpu-shared");
-    return words_add(&options->for_ranks, operands[0]);
+    return argument_list_add(&options->for_ranks, operands[0]);
 }
 
 static bool sizes_choose(struct bench_options *options)
@@ -339,11 +338,11 @@ bool bench_options_parse(struct bench_options *options, int argc, char **argv, i
                                       .seed = METHOD_DEFAULTS.seed,
                                       .milliseconds = METHOD_DEFAULTS.duration / MILLISECOND,
                                       .warmup = METHOD_DEFAULTS.warmup};
-    struct option known[ARRAY_SIZE(settings) + 3] = {{"help", no_argument, NULL, 'h'},
-                                                     {"version", no_argument, NULL, VERSION}};
-    for (size_t i = 0; i < ARRAY_SIZE(settings); i++)
-        known[i + 2] = (struct option){settings[i].name + 2, settings[i].has_value, NULL,
-                                       FIRST_SETTING + (int)i};
+    struct option known[ARRAY_SIZE(option_specs) + 3] = {{"help", no_argument, NULL, 'h'},
+                                                         {"version", no_argument, NULL, VERSION}};
+    for (size_t i = 0; i < ARRAY_SIZE(option_specs); i++)
+        known[i + 2] = (struct option){option_specs[i].name + 2, option_specs[i].has_value, NULL,
+                                       FIRST_SPEC + (int)i};
     *status = EXIT_USAGE;
     for (int option; (option = getopt_long(argc, argv, ":n:b:e:f:h", known, NULL)) != -1;) {
         if (option == 'h' || option == VERSION) {

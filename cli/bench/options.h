@@ -1,8 +1,8 @@
 /* colld-bench's command line. */
 #pragma once
 
-#include "cli/bench/collective.h"
-#include "cli/bench/measure.h"
+#include "cli/bench/method/collective.h"
+#include "cli/bench/method/measure.h"
 
 #define MOST_SIZES 1024
 #define MOST_MEMORY_KINDS 64
@@ -17,13 +17,13 @@ static inline bool memory_kind_is_gpu(enum memory_kind kind)
 }
 
 /* A NULL-terminated command line under construction. */
-struct words {
+struct argument_list {
     const char *words[128];
     size_t count;
 };
 
 struct bench_options {
-    const struct collective *collective;
+    const struct bench_collective *collective;
     uint64_t min, max, factor; /* of the sweep that gives the sizes, unless they are listed */
     uint64_t sizes[MOST_SIZES];
     size_t size_count;
@@ -36,11 +36,11 @@ struct bench_options {
     uint64_t seed, milliseconds, iterations, warmup;
     bool in_place, fresh, graph, kernel_between, busy_stream, json, tune;
 
-    struct words for_launcher, for_ranks; /* the arguments, sorted by who needs them */
+    struct argument_list for_launcher, for_ranks; /* the arguments, sorted by who needs them */
 };
 
 /* NULL after a complaint. */
-const struct collective *bench_collective(const char *name);
+const struct bench_collective *bench_collective_find(const char *name);
 
 /* Returns false, with the status to exit with, if there is nothing to run. */
 bool bench_options_parse(struct bench_options *options, int argc, char **argv, int *status);

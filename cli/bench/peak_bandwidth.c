@@ -4,7 +4,8 @@
 #define BATCH_TIME (20 * MILLISECOND)
 #define SAMPLES 5
 
-static bool copies_time(const struct buffer *buffer, uint64_t copies, double *nanoseconds_each)
+static bool copies_time(const struct bench_buffer *buffer, uint64_t copies,
+                        double *nanoseconds_each)
 {
     const struct rank *rank = buffer->rank;
     uint64_t start = clock_now();
@@ -19,9 +20,9 @@ static bool copies_time(const struct buffer *buffer, uint64_t copies, double *na
 
 static bool copy_rate_measure(const struct rank *rank, double *rate)
 {
-    CLEANUP(buffer_release) struct buffer buffer = {0};
+    CLEANUP(bench_buffer_release) struct bench_buffer buffer = {0};
     double estimate, samples[SAMPLES];
-    if (!buffer_alloc(&buffer, rank, MEMORY_GPU, 2 * COPY_BYTES) ||
+    if (!bench_buffer_alloc(&buffer, rank, MEMORY_GPU, 2 * COPY_BYTES) ||
         !copies_time(&buffer, 1, &estimate))
         return false;
     for (size_t i = 0; i < SAMPLES; i++) {
@@ -35,7 +36,7 @@ static bool copy_rate_measure(const struct rank *rank, double *rate)
     return true;
 }
 
-bool peak_bandwidth_measure(struct peak_bandwidth *peak_bandwidth, const struct rank *rank)
+bool peak_bandwidth_measure(struct peak_bandwidth *peak, const struct rank *rank)
 {
     uint64_t hash = 0;
     for (size_t i = 0; rank->gpu && i < GPU_UUID_BYTES; i++)
@@ -43,9 +44,9 @@ bool peak_bandwidth_measure(struct peak_bandwidth *peak_bandwidth, const struct 
     double id = (double)(hash >> 16), extremes[] = {id, -id};
     if (!rank_combine(rank, extremes, ARRAY_SIZE(extremes), COLL_MAX))
         return false;
-    *peak_bandwidth = (struct peak_bandwidth){.one_gpu = rank->gpu && rank->count > 1 &&
-                                                         extremes[0] == -extremes[1]};
-    if (rank->index == 0 && rank->gpu && !copy_rate_measure(rank, &peak_bandwidth->copy_rate))
+    *peak = (struct peak_bandwidth){.one_gpu = rank->gpu && rank->count > 1 &&
+                                               extremes[0] == -extremes[1]};
+    if (rank->index == 0 && rank->gpu && !copy_rate_measure(rank, &peak->copy_rate))
         return false;
     return rank_barrier(rank);
 }

@@ -9,4 +9,4 @@ struct peak_bandwidth {
 };
 
 /* All ranks call this. Rank 0 measures while the others wait. */
-bool peak_bandwidth_measure(struct peak_bandwidth *peak_bandwidth, const struct rank *rank);
+bool peak_bandwidth_measure(struct peak_bandwidth *peak, const struct rank *rank);

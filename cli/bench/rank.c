@@ -104,10 +104,10 @@ void rank_release(struct rank *rank)
         rank->gpu->leave(&rank->scope);
 }
 
-bool buffer_alloc(struct buffer *buffer, const struct rank *rank, enum memory_kind kind,
-                  size_t bytes)
+bool bench_buffer_alloc(struct bench_buffer *buffer, const struct rank *rank, enum memory_kind kind,
+                        size_t bytes)
 {
-    *buffer = (struct buffer){.rank = rank, .kind = kind};
+    *buffer = (struct bench_buffer){.rank = rank, .kind = kind};
     bytes = round_up(max_u64(bytes, 1), PAGE);
     if (kind == MEMORY_GPU) /* as a framework's allocator would */
         bytes = gpu_allocation_size(bytes);
@@ -125,7 +125,7 @@ bool buffer_alloc(struct buffer *buffer, const struct rank *rank, enum memory_ki
     return allocated;
 }
 
-void buffer_release(struct buffer *buffer)
+void bench_buffer_release(struct bench_buffer *buffer)
 {
     if (buffer->data && buffer->kind == MEMORY_GPU)
         buffer->rank->gpu->memory_free(buffer->data);
@@ -133,10 +133,11 @@ void buffer_release(struct buffer *buffer)
         coll_mem_free(buffer->rank->client, buffer->data);
     if (buffer->kind != MEMORY_SHARED)
         free(buffer->view);
-    *buffer = (struct buffer){0};
+    *buffer = (struct bench_buffer){0};
 }
 
-static bool buffer_copy(const struct buffer *buffer, void *to, const void *from, size_t bytes)
+static bool bench_buffer_copy(const struct bench_buffer *buffer, void *to, const void *from,
+                              size_t bytes)
 {
     const struct rank *rank = buffer->rank;
     if (to == from || !bytes)
@@ -145,12 +146,12 @@ static bool buffer_copy(const struct buffer *buffer, void *to, const void *from,
            rank_synchronize(rank);
 }
 
-bool buffer_publish(const struct buffer *buffer, size_t bytes)
+bool bench_buffer_publish(const struct bench_buffer *buffer, size_t bytes)
 {
-    return buffer_copy(buffer, buffer->data, buffer->view, bytes);
+    return bench_buffer_copy(buffer, buffer->data, buffer->view, bytes);
 }
 
-bool buffer_fetch(const struct buffer *buffer, size_t bytes)
+bool bench_buffer_fetch(const struct bench_buffer *buffer, size_t bytes)
 {
-    return buffer_copy(buffer, buffer->view, buffer->data, bytes);
+    return bench_buffer_copy(buffer, buffer->view, buffer->data, bytes);
 }

@@ -36,17 +36,17 @@ bool rank_synchronize(const struct rank *rank);
 bool rank_barrier(const struct rank *rank);
 bool rank_combine(const struct rank *rank, double *values, size_t count, coll_op op);
 
-struct buffer {
+struct bench_buffer {
     const struct rank *rank;
     enum memory_kind kind;
     char *data; /* on a page boundary */
     char *view; /* where the CPU reads and writes it: data itself, or a copy */
 };
 
-bool buffer_alloc(struct buffer *buffer, const struct rank *rank, enum memory_kind kind,
-                  size_t bytes);
-void buffer_release(struct buffer *buffer);
+bool bench_buffer_alloc(struct bench_buffer *buffer, const struct rank *rank, enum memory_kind kind,
+                        size_t bytes);
+void bench_buffer_release(struct bench_buffer *buffer);
 
 /* Make the first bytes of the data like the view, or the view like the data. */
-bool buffer_publish(const struct buffer *buffer, size_t bytes);
-bool buffer_fetch(const struct buffer *buffer, size_t bytes);
+bool bench_buffer_publish(const struct bench_buffer *buffer, size_t bytes);
+bool bench_buffer_fetch(const struct bench_buffer *buffer, size_t bytes);

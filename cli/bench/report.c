@@ -14,16 +14,15 @@
 
 #define JSON_VERSION 1
 
-struct row {
+struct result_row {
     size_t bytes, count;
     double algorithm_rate, bus_rate, percent_of_copy;
 };
 
 /* On one GPU an allreduce must at least read every input and write every output. */
-static bool report_has_peak_bandwidth(const struct report *report)
+static bool report_compares_with_peak(const struct report *report)
 {
-    return report->peak_bandwidth.one_gpu &&
-           strcmp(report->options->collective->name, "allreduce") == 0;
+    return report->peak.one_gpu && strcmp(report->options->collective->name, "allreduce") == 0;
 }
 
 static const char *lane_name(char lane[32])
@@ -45,9 +44,9 @@ static void table_describe(const struct report *report)
     const struct bench_options *options = report->options;
     printf("# colld-bench %s: %s, %d rank%s", COLLD_VERSION, options->collective->name,
            report->rank->count, report->rank->count == 1 ? "" : "s");
-    if (collective_reduces(options->collective))
+    if (bench_collective_reduces(options->collective))
         printf(", %s%s", coll_op_name(options->op), options->any_order ? " in any order" : "");
-    if (collective_has_root(options->collective))
+    if (bench_collective_has_root(options->collective))
         printf(", root %" PRIu64, options->root);
     for (size_t i = 0; i < options->memory_count; i++)
         printf("%s%s", i ? "," : ", memory ", memory_kind_name(options->memory[i]));
@@ -60,33 +59,33 @@ static void table_describe(const struct report *report)
            options->busy_stream ? ", beside a busy stream" : "");
     if (report->rank->gpu)
         printf("# %s: device-to-device copy %.0f GB/s, read plus written\n",
-               report->rank->gpu_info.name, report->peak_bandwidth.copy_rate);
+               report->rank->gpu_info.name, report->peak.copy_rate);
 }
 
 static void table_begin(const struct report *report)
 {
-    bool peak_bandwidth = report_has_peak_bandwidth(report);
+    bool peak = report_compares_with_peak(report);
     table_describe(report);
     printf("# %10s %11s %11s %11s %11s %11s %8s %8s %6s%s\n", "size", "count", "type", "median",
-           "p99", "mean", "algbw", "busbw", "wrong", peak_bandwidth ? "  traffic" : "");
+           "p99", "mean", "algbw", "busbw", "wrong", peak ? "  traffic" : "");
     printf("# %10s %11s %11s %11s %11s %11s %8s %8s%s\n", "(B)", "(elements)", "", "(us)", "(us)",
-           "(us)", "(GB/s)", "(GB/s)", peak_bandwidth ? "     (% of copy)" : "");
+           "(us)", "(GB/s)", "(GB/s)", peak ? "     (% of copy)" : "");
 }
 
-static void table_add(const struct report *report, const struct row *row,
+static void table_add(const struct report *report, const struct result_row *row,
                       const struct measurement *measurement)
 {
     printf("%12zu %11zu %11s %11.2f %11.2f %11.2f %8.2f %8.2f %6" PRIu64, row->bytes, row->count,
            coll_dtype_name(report->options->dtype), measurement->median, measurement->p99,
            measurement->mean, row->algorithm_rate, row->bus_rate, measurement->wrong);
-    if (report_has_peak_bandwidth(report))
+    if (report_compares_with_peak(report))
         printf(" %8.1f", row->percent_of_copy);
     putchar('\n');
 }
 
 /* --- JSON --- */
 
-static json_t *row_to_json(const struct report *report, const struct row *row,
+static json_t *row_to_json(const struct report *report, const struct result_row *row,
                            const struct measurement *measurement)
 {
     // clang-format off
@@ -98,7 +97,7 @@ static json_t *row_to_json(const struct report *report, const struct row *row,
         "mean_us", measurement->mean,
         "algorithm_gb_per_s", row->algorithm_rate,
         "bus_gb_per_s", row->bus_rate,
-        "percent_of_copy", report_has_peak_bandwidth(report) ? json_real(row->percent_of_copy) : json_null(),
+        "percent_of_copy", report_compares_with_peak(report) ? json_real(row->percent_of_copy) : json_null(),
         "samples", (json_int_t)measurement->samples,
         "calls_per_sample", (json_int_t)measurement->batch,
         "wrong", (json_int_t)measurement->wrong);
@@ -113,14 +112,14 @@ static json_t *gpu_to_json(const struct report *report)
         return json_null();
     return json_pack("{ss ss sf sb sb}", "driver", rank->gpu->name, "name",
                      text_escape(name, sizeof name, rank->gpu_info.name), "copy_gb_per_s",
-                     report->peak_bandwidth.copy_rate, "shared_by_all_ranks",
-                     report->peak_bandwidth.one_gpu, "concurrent", rank->gpu_info.concurrent);
+                     report->peak.copy_rate, "shared_by_all_ranks", report->peak.one_gpu,
+                     "concurrent", rank->gpu_info.concurrent);
 }
 
 static json_t *report_to_json(const struct report *report)
 {
     const struct bench_options *options = report->options;
-    const struct collective *collective = options->collective;
+    const struct bench_collective *collective = options->collective;
     json_t *memory = json_array();
     for (int rank = 0; rank < report->rank->count; rank++)
         json_array_append_new(memory,
@@ -133,9 +132,9 @@ static json_t *report_to_json(const struct report *report)
         "collective", collective->name,
         "ranks", report->rank->count,
         "type", coll_dtype_name(options->dtype),
-        "op", collective_reduces(collective) ? coll_op_name(options->op) : NULL,
+        "op", bench_collective_reduces(collective) ? coll_op_name(options->op) : NULL,
         "order", options->any_order ? "any" : "fixed",
-        "root", collective_has_root(collective) ? json_integer((int)options->root) : json_null(),
+        "root", bench_collective_has_root(collective) ? json_integer((int)options->root) : json_null(),
         "memory", memory,
         "lane", lane_name(lane),
         "in_place", options->in_place,
@@ -163,21 +162,21 @@ bool report_begin(struct report *report)
     return output_flush();
 }
 
-bool report_add(struct report *report, const struct operation *operation,
+bool report_add(struct report *report, const struct bench_operation *operation,
                 const struct measurement *measurement)
 {
     report->wrong += measurement->wrong;
     if (report->rank->index != 0)
         return true;
-    struct row row = {.bytes = operation->total * coll_dtype_size(operation->dtype),
-                      .count = operation->count};
+    struct result_row row = {.bytes = operation->total * coll_dtype_size(operation->dtype),
+                             .count = operation->count};
     if (measurement->median > 0)
         row.algorithm_rate = (double)row.bytes / (measurement->median * MICROSECOND);
     row.bus_rate =
-        row.algorithm_rate * collective_bus_factor(operation->collective, operation->ranks);
-    if (report_has_peak_bandwidth(report))
+        row.algorithm_rate * bench_collective_bus_factor(operation->collective, operation->ranks);
+    if (report_compares_with_peak(report))
         row.percent_of_copy =
-            100 * (2 * operation->ranks * row.algorithm_rate) / report->peak_bandwidth.copy_rate;
+            100 * (2 * operation->ranks * row.algorithm_rate) / report->peak.copy_rate;
     if (report->options->json)
         return json_array_append_new(report->results, row_to_json(report, &row, measurement)) ==
                    0 ||

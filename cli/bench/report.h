@@ -6,13 +6,13 @@
 struct report {
     const struct bench_options *options;
     const struct rank *rank;
-    struct peak_bandwidth peak_bandwidth;
+    struct peak_bandwidth peak;
     struct json_t *results;
     uint64_t wrong;
 };
 
 bool report_begin(struct report *report);
-bool report_add(struct report *report, const struct operation *operation,
+bool report_add(struct report *report, const struct bench_operation *operation,
                 const struct measurement *measurement);
 bool report_end(struct report *report);
 void report_release(struct report *report);

@@ -17,34 +17,34 @@ static size_t trial_start(const struct trial *trial)
     return GUARD_BYTES + trial->options->offset;
 }
 
-static size_t region_end(struct region region)
+static size_t range_end(struct buffer_range range)
 {
-    return region.offset + region.bytes;
+    return range.offset + range.bytes;
 }
 
-static char *region_view(struct region region)
+static char *range_view(struct buffer_range range)
 {
-    return region.buffer->view + region.offset;
+    return range.buffer->view + range.offset;
 }
 
-static struct region trial_region(const struct trial *trial, const struct buffer *buffer,
-                                  enum shape shape, size_t count)
+static struct buffer_range trial_range(const struct trial *trial, const struct bench_buffer *buffer,
+                                       enum buffer_shape shape, size_t count)
 {
     size_t element = coll_dtype_size(trial->options->dtype);
     size_t first =
-        trial->options->in_place ? operation_in_place_offset(&trial->operation, shape) : 0;
-    return (struct region){buffer, trial_start(trial) + first * element, count * element};
+        trial->options->in_place ? bench_operation_in_place_offset(&trial->operation, shape) : 0;
+    return (struct buffer_range){buffer, trial_start(trial) + first * element, count * element};
 }
 
 static void trial_lay_out(struct trial *trial)
 {
-    const struct operation *operation = &trial->operation;
+    const struct bench_operation *operation = &trial->operation;
     bool in_place = trial->options->in_place;
-    trial->send = trial_region(trial, in_place ? &trial->output : &trial->input,
-                               operation->collective->send, operation->send_count);
+    trial->send = trial_range(trial, in_place ? &trial->output : &trial->input,
+                              operation->collective->send, operation->send_count);
     trial->recv =
-        trial_region(trial, &trial->output, operation->collective->recv, operation->recv_count);
-    trial->output_end = max_u64(region_end(trial->recv), in_place ? region_end(trial->send) : 0);
+        trial_range(trial, &trial->output, operation->collective->recv, operation->recv_count);
+    trial->output_end = max_u64(range_end(trial->recv), in_place ? range_end(trial->send) : 0);
 }
 
 static bool trial_allocate(struct trial *trial)
@@ -53,17 +53,18 @@ static bool trial_allocate(struct trial *trial)
     const struct rank *rank = trial->rank;
     size_t input = 0, output = 0;
     for (size_t i = 0; i < options->size_count; i++) {
-        if (!operation_resize(&trial->operation, options->sizes[i]))
+        if (!bench_operation_resize(&trial->operation, options->sizes[i]))
             return false;
         trial_lay_out(trial);
-        input = max_u64(input, region_end(trial->send));
+        input = max_u64(input, range_end(trial->send));
         output = max_u64(output, trial->output_end + GUARD_BYTES);
     }
     enum memory_kind plain = rank->gpu ? MEMORY_GPU : MEMORY_MALLOC;
-    return (options->in_place || buffer_alloc(&trial->input, rank, rank->memory, input)) &&
-           buffer_alloc(&trial->output, rank, rank->memory, output) &&
-           (!options->fresh || buffer_alloc(&trial->original, rank, plain, input)) &&
-           (!options->kernel_between || buffer_alloc(&trial->scratch, rank, plain, SCRATCH_BYTES));
+    return (options->in_place || bench_buffer_alloc(&trial->input, rank, rank->memory, input)) &&
+           bench_buffer_alloc(&trial->output, rank, rank->memory, output) &&
+           (!options->fresh || bench_buffer_alloc(&trial->original, rank, plain, input)) &&
+           (!options->kernel_between ||
+            bench_buffer_alloc(&trial->scratch, rank, plain, SCRATCH_BYTES));
 }
 
 /* --- Data --- */
@@ -76,24 +77,25 @@ static struct pattern_span trial_input(const struct trial *trial)
 static bool trial_load(void *context, uint64_t seed)
 {
     struct trial *trial = context;
-    const struct operation *operation = &trial->operation;
+    const struct bench_operation *operation = &trial->operation;
     trial->pattern.seed = seed;
     memset(trial->output.view + trial_start(trial) - GUARD_BYTES, GUARD_VALUE, GUARD_BYTES);
     memset(trial->output.view + trial->output_end, GUARD_VALUE, GUARD_BYTES);
-    char *at = region_view(trial->recv);
-    for (int i = 0; i < operation_span_count(operation); i++) {
-        struct pattern_span span = operation_span(operation, i);
+    char *at = range_view(trial->recv);
+    for (int i = 0; i < bench_operation_span_count(operation); i++) {
+        struct pattern_span span = bench_operation_span(operation, i);
         pattern_poison(&trial->pattern, span, at);
         at += span.count * coll_dtype_size(operation->dtype);
     }
-    pattern_fill(&trial->pattern, trial_input(trial), region_view(trial->send));
+    pattern_fill(&trial->pattern, trial_input(trial), range_view(trial->send));
     if (trial->options->fresh) {
-        memcpy(trial->original.view, region_view(trial->send), trial->send.bytes);
-        if (!buffer_publish(&trial->original, trial->send.bytes))
+        memcpy(trial->original.view, range_view(trial->send), trial->send.bytes);
+        if (!bench_buffer_publish(&trial->original, trial->send.bytes))
             return false;
     }
-    return buffer_publish(&trial->output, trial->output_end + GUARD_BYTES) &&
-           (trial->options->in_place || buffer_publish(&trial->input, region_end(trial->send)));
+    return bench_buffer_publish(&trial->output, trial->output_end + GUARD_BYTES) &&
+           (trial->options->in_place ||
+            bench_buffer_publish(&trial->input, range_end(trial->send)));
 }
 
 static uint64_t guard_count_wrong(const char *guard)
@@ -104,9 +106,9 @@ static uint64_t guard_count_wrong(const char *guard)
     return wrong;
 }
 
-static uint64_t trial_tell(const struct trial *trial, uint64_t wrong, const char *what)
+static uint64_t trial_report_wrong(const struct trial *trial, uint64_t wrong, const char *what)
 {
-    const struct operation *operation = &trial->operation;
+    const struct bench_operation *operation = &trial->operation;
     if (wrong)
         program_complain("rank %d: %s of %zu bytes: %s: %" PRIu64, trial->rank->index,
                          operation->collective->name,
@@ -117,25 +119,25 @@ static uint64_t trial_tell(const struct trial *trial, uint64_t wrong, const char
 static bool trial_check(void *context, uint64_t *wrong)
 {
     struct trial *trial = context;
-    const struct operation *operation = &trial->operation;
+    const struct bench_operation *operation = &trial->operation;
     bool in_place = trial->options->in_place;
-    if (!buffer_fetch(&trial->output, trial->output_end + GUARD_BYTES) ||
-        (!in_place && !buffer_fetch(&trial->input, region_end(trial->send))))
+    if (!bench_buffer_fetch(&trial->output, trial->output_end + GUARD_BYTES) ||
+        (!in_place && !bench_buffer_fetch(&trial->input, range_end(trial->send))))
         return false;
     uint64_t output = 0, input = 0;
-    const char *at = region_view(trial->recv);
-    for (int i = 0; i < operation_span_count(operation); i++) {
-        struct pattern_span span = operation_span(operation, i);
+    const char *at = range_view(trial->recv);
+    for (int i = 0; i < bench_operation_span_count(operation); i++) {
+        struct pattern_span span = bench_operation_span(operation, i);
         output += pattern_count_wrong(&trial->pattern, span, at);
         at += span.count * coll_dtype_size(operation->dtype);
     }
     if (!in_place)
-        input = pattern_count_wrong(&trial->pattern, trial_input(trial), region_view(trial->send));
+        input = pattern_count_wrong(&trial->pattern, trial_input(trial), range_view(trial->send));
     uint64_t guards = guard_count_wrong(trial->output.view + trial_start(trial) - GUARD_BYTES) +
                       guard_count_wrong(trial->output.view + trial->output_end);
-    *wrong += trial_tell(trial, output, "wrong elements in the output");
-    *wrong += trial_tell(trial, input, "changed elements in the input");
-    *wrong += trial_tell(trial, guards, "changed bytes beside the output");
+    *wrong += trial_report_wrong(trial, output, "wrong elements in the output");
+    *wrong += trial_report_wrong(trial, input, "changed elements in the input");
+    *wrong += trial_report_wrong(trial, guards, "changed bytes beside the output");
     return true;
 }
 
@@ -143,7 +145,7 @@ static bool trial_refresh(void *context)
 {
     const struct trial *trial = context;
     if (!trial->rank->gpu)
-        memcpy(region_view(trial->send), trial->original.view, trial->send.bytes);
+        memcpy(range_view(trial->send), trial->original.view, trial->send.bytes);
     return true;
 }
 
@@ -152,7 +154,7 @@ static bool trial_refresh(void *context)
 static bool trial_enqueue(const struct trial *trial)
 {
     const struct rank *rank = trial->rank;
-    const struct operation *operation = &trial->operation;
+    const struct bench_operation *operation = &trial->operation;
     int error = 0;
     if (trial->options->fresh && trial->send.bytes)
         error = rank->gpu->stream_copy(rank->stream, operation->send, trial->original.data,
@@ -222,7 +224,7 @@ static bool trial_combine(void *context, double *values, size_t count, coll_op o
 bool trial_prepare(struct trial *trial, const struct bench_options *options,
                    const struct rank *rank)
 {
-    coll_op op = collective_reduces(options->collective) ? options->op : COLL_SUM;
+    coll_op op = bench_collective_reduces(options->collective) ? options->op : COLL_SUM;
     *trial = (struct trial){
         .options = options,
         .rank = rank,
@@ -250,11 +252,11 @@ bool trial_prepare(struct trial *trial, const struct bench_options *options,
 void trial_release(struct trial *trial)
 {
     trial_drop_graph(trial);
-    buffer_release(&trial->input);
-    buffer_release(&trial->output);
-    buffer_release(&trial->original);
-    buffer_release(&trial->scratch);
-    operation_release(&trial->operation);
+    bench_buffer_release(&trial->input);
+    bench_buffer_release(&trial->output);
+    bench_buffer_release(&trial->original);
+    bench_buffer_release(&trial->scratch);
+    bench_operation_release(&trial->operation);
 }
 
 static struct method trial_method(const struct trial *trial)
@@ -278,17 +280,17 @@ bool trial_measure(struct trial *trial, struct measurement *measurement)
     trial->operation.recv = trial->recv.buffer->data + trial->recv.offset;
     if (on_stream && trial->options->graph && !trial_capture(trial))
         return false;
-    struct subject subject = {.context = trial,
-                              .load = trial_load,
-                              .run = on_stream ? trial_run_on_stream : trial_run_blocking,
-                              .check = trial_check,
-                              .refresh = trial_refresh,
-                              .barrier = trial_barrier,
-                              .combine = trial_combine};
+    struct workload workload = {.context = trial,
+                                .load = trial_load,
+                                .run = on_stream ? trial_run_on_stream : trial_run_blocking,
+                                .check = trial_check,
+                                .refresh = trial_refresh,
+                                .barrier = trial_barrier,
+                                .combine = trial_combine};
     struct method method = trial_method(trial);
-    struct background_load background_load = {0};
+    struct background_load load = {0};
     bool busy = on_stream && trial->options->busy_stream;
-    bool measured = (!busy || background_load_start(&background_load, trial->rank)) &&
-                    measure(&subject, &method, measurement);
-    return background_load_stop(&background_load) && measured;
+    bool measured = (!busy || background_load_start(&load, trial->rank)) &&
+                    measure(&workload, &method, measurement);
+    return background_load_stop(&load) && measured;
 }

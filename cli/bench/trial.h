@@ -4,23 +4,23 @@
 #include "cli/bench/rank.h"
 
 /* Where a call's input or output lies, in bytes. */
-struct region {
-    const struct buffer *buffer;
+struct buffer_range {
+    const struct bench_buffer *buffer;
     size_t offset, bytes;
 };
 
 struct trial {
     const struct bench_options *options;
     const struct rank *rank;
-    struct operation operation;
+    struct bench_operation operation;
     struct pattern pattern;
     coll_call call;
     uint64_t factor; /* holds one element */
 
-    struct buffer input, output; /* large enough for every size; in place, input is unused */
-    struct buffer original;      /* what --fresh copies from */
-    struct buffer scratch;       /* what --kernel-between fills */
-    struct region send, recv;
+    struct bench_buffer input, output; /* large enough for every size; in place, input is unused */
+    struct bench_buffer original;      /* what --fresh copies from */
+    struct bench_buffer scratch;       /* what --kernel-between fills */
+    struct buffer_range send, recv;
     size_t output_end; /* of what this size uses */
     void *graph;
 };

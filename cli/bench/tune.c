@@ -9,33 +9,32 @@
 
 #define REPEATS 3
 
-enum way { WAY_SMALL, WAY_LARGE, WAY_COUNT };
+enum tune_mode { MODE_SMALL, MODE_LARGE, MODE_COUNT };
 
-static bool way_join(const struct experiment *experiment, const struct rank *rank, enum way way,
-                     coll_comm **comm)
+static bool mode_join(const struct experiment *experiment, const struct rank *rank,
+                      enum tune_mode mode, coll_comm **comm)
 {
     char tuning[64];
     snprintf(tuning, sizeof tuning, "%s=%" PRIu64, experiment->point,
-             way == WAY_LARGE ? 1 : experiment->never);
+             mode == MODE_LARGE ? 1 : experiment->never);
     coll_comm_options options = rank_comm_options(rank);
     options.tuning = tuning;
     return rank_check(rank, coll_comm_split(rank->comm, 0, 0, &options, comm));
 }
 
-static bool contest_hold(struct contest *contest, struct trial *trial, coll_comm *const *comms)
+static bool size_time(struct timed_size *size, struct trial *trial, coll_comm *const *comms)
 {
-    if (!operation_resize(&trial->operation, contest->bytes))
+    if (!bench_operation_resize(&trial->operation, size->bytes))
         return false;
-    for (int turn = 0; turn < WAY_COUNT * REPEATS; turn++) {
+    for (int run = 0; run < MODE_COUNT * REPEATS; run++) {
         struct measurement measurement;
-        trial->operation.comm = comms[turn % WAY_COUNT];
+        trial->operation.comm = comms[run % MODE_COUNT];
         if (!trial_measure(trial, &measurement))
             return false;
         if (measurement.wrong)
             return program_fail("%" PRIu64 " wrong values in %s of %" PRIu64 " bytes",
-                                measurement.wrong, trial->options->collective->name,
-                                contest->bytes);
-        double *best = turn % WAY_COUNT == WAY_LARGE ? &contest->large : &contest->small;
+                                measurement.wrong, trial->options->collective->name, size->bytes);
+        double *best = run % MODE_COUNT == MODE_LARGE ? &size->large : &size->small;
         *best = measurement.median < *best ? measurement.median : *best;
     }
     return true;
@@ -45,21 +44,21 @@ static bool experiment_run(struct experiment *experiment, const struct bench_opt
                            const struct rank *rank)
 {
     struct bench_options options = *given;
-    options.collective = bench_collective(experiment->collective);
-    options.milliseconds = divide_up(options.milliseconds, (uint64_t)WAY_COUNT * REPEATS);
+    options.collective = bench_collective_find(experiment->collective);
+    options.milliseconds = divide_up(options.milliseconds, (uint64_t)MODE_COUNT * REPEATS);
     for (; options.size_count < experiment->count; options.size_count++)
-        options.sizes[options.size_count] = experiment->contests[options.size_count].bytes;
+        options.sizes[options.size_count] = experiment->sizes[options.size_count].bytes;
     CLEANUP(trial_release) struct trial trial = {0};
-    coll_comm *comms[WAY_COUNT] = {NULL};
-    bool ran = way_join(experiment, rank, WAY_SMALL, &comms[WAY_SMALL]) &&
-               way_join(experiment, rank, WAY_LARGE, &comms[WAY_LARGE]) &&
+    coll_comm *comms[MODE_COUNT] = {NULL};
+    bool ran = mode_join(experiment, rank, MODE_SMALL, &comms[MODE_SMALL]) &&
+               mode_join(experiment, rank, MODE_LARGE, &comms[MODE_LARGE]) &&
                trial_prepare(&trial, &options, rank);
     for (size_t i = 0; ran && i < experiment->count; i++)
-        ran = contest_hold(&experiment->contests[i], &trial, comms);
-    for (int way = 0; way < WAY_COUNT; way++) {
-        if (!ran && comms[way])
-            coll_comm_abort(comms[way]);
-        coll_comm_leave(comms[way]);
+        ran = size_time(&experiment->sizes[i], &trial, comms);
+    for (int mode = 0; mode < MODE_COUNT; mode++) {
+        if (!ran && comms[mode])
+            coll_comm_abort(comms[mode]);
+        coll_comm_leave(comms[mode]);
     }
     return ran;
 }
@@ -70,11 +69,9 @@ static void experiment_print(const struct experiment *experiment)
     printf("\n# %12s %12s %12s %12s\n", experiment->collective, "counts as", "us below",
            "us above");
     for (size_t i = 0; i < experiment->count; i++) {
-        const struct contest *contest = &experiment->contests[i];
-        printf("# %12s %12s %12.2f %12.2f\n",
-               quantity_format(bytes, units_of_bytes, contest->bytes),
-               quantity_format(measure, units_of_bytes, contest->measure), contest->small,
-               contest->large);
+        const struct timed_size *size = &experiment->sizes[i];
+        printf("# %12s %12s %12.2f %12.2f\n", quantity_format(bytes, units_of_bytes, size->bytes),
+               quantity_format(measure, units_of_bytes, size->measure), size->small, size->large);
     }
     uint64_t best = experiment_conclude(experiment);
     printf("%s = %s\n", experiment->point,
@@ -92,10 +89,10 @@ bool tune_run(const struct bench_options *options, const struct rank *rank)
     if (rank->index == 0)
         printf("# colld-bench " COLLD_VERSION " --tune: %d ranks on %d node%s, %s memory\n",
                rank->count, nodes, nodes > 1 ? "s" : "", memory_kind_name(rank->memory));
-    struct layout layout = {(uint32_t)rank->count, (uint32_t)nodes, on_gpus > 0,
+    struct job_shape job = {(uint32_t)rank->count, (uint32_t)nodes, on_gpus > 0,
                             coll_dtype_size(options->dtype)};
     struct experiment experiment;
-    for (size_t i = 0; experiment_design(&experiment, i, &layout); i++) {
+    for (size_t i = 0; experiment_design(&experiment, i, &job); i++) {
         if (experiment.count && !experiment_run(&experiment, options, rank))
             return false;
         if (experiment.count && rank->index == 0)

@@ -18,7 +18,7 @@
 #define GRACE_SECONDS 5
 #define NEVER UINT64_MAX
 
-struct job {
+struct run_job {
     const struct run_options *options;
     char name[128];
     struct binding *binding;
@@ -36,14 +36,14 @@ struct job {
     bool stopping;      /* the daemons were asked to exit */
 };
 
-static void job_fail(struct job *job, int status, uint64_t grace)
+static void job_fail(struct run_job *job, int status, uint64_t grace)
 {
     if (!job->status)
         job->status = status;
     job->grace_end = min_u64(job->grace_end, clock_now() + grace);
 }
 
-static void job_signal_ranks(const struct job *job, int number)
+static void job_signal_ranks(const struct run_job *job, int number)
 {
     for (unsigned rank = 0; rank < job->options->ranks; rank++)
         if (job->ranks[rank])
@@ -52,7 +52,7 @@ static void job_signal_ranks(const struct job *job, int number)
 
 /* --- Events --- */
 
-static void job_rank_ended(struct job *job, unsigned rank, int wait_status)
+static void job_rank_ended(struct run_job *job, unsigned rank, int wait_status)
 {
     char how[PROCESS_END_SIZE];
     if (wait_status) {
@@ -65,7 +65,7 @@ static void job_rank_ended(struct job *job, unsigned rank, int wait_status)
     job->ranks_running--;
 }
 
-static void job_daemon_ended(struct job *job, unsigned index, int wait_status)
+static void job_daemon_ended(struct run_job *job, unsigned index, int wait_status)
 {
     struct node *node = &job->nodes[index];
     char how[PROCESS_END_SIZE];
@@ -80,7 +80,7 @@ static void job_daemon_ended(struct job *job, unsigned index, int wait_status)
     job->daemons_running--;
 }
 
-static bool job_reap(struct job *job, pid_t which)
+static bool job_reap(struct run_job *job, pid_t which)
 {
     int wait_status;
     pid_t pid = waitpid(which, &wait_status, WNOHANG);
@@ -95,7 +95,7 @@ static bool job_reap(struct job *job, pid_t which)
     return true;
 }
 
-static void job_read_children(struct job *job)
+static void job_read_children(struct run_job *job)
 {
     /* Merged signals keep the first sender: the cause, when the others died of its death. */
     struct signalfd_siginfo first;
@@ -105,7 +105,7 @@ static void job_read_children(struct job *job)
         continue;
 }
 
-static void job_read_front(struct job *job)
+static void job_read_front(struct run_job *job)
 {
     struct job_interruption interruption;
     job->interrupted = true;
@@ -120,7 +120,7 @@ static void job_read_front(struct job *job)
 }
 
 /* Handles what happens next, to the starting node too. Returns false once the deadline is past. */
-static bool job_wait(struct job *job, struct node *starting, uint64_t deadline)
+static bool job_wait(struct run_job *job, struct node *starting, uint64_t deadline)
 {
     uint64_t now = clock_now();
     if (now >= deadline)
@@ -141,7 +141,7 @@ static bool job_wait(struct job *job, struct node *starting, uint64_t deadline)
 
 /* --- Daemons --- */
 
-static bool job_start_daemons(struct job *job, const char *folder)
+static bool job_start_daemons(struct run_job *job, const char *folder)
 {
     unsigned count = job->options->nodes, seconds = job->options->startup_seconds;
     if (count > 1 && !node_folder_add_key(folder))
@@ -160,7 +160,7 @@ static bool job_start_daemons(struct job *job, const char *folder)
     return !job->status;
 }
 
-static void job_stop_daemons(struct job *job)
+static void job_stop_daemons(struct run_job *job)
 {
     job_read_children(job);
     job->stopping = true;
@@ -184,7 +184,7 @@ static void job_stop_daemons(struct job *job)
 /* --- Ranks --- */
 
 struct rank_context {
-    const struct job *job;
+    const struct run_job *job;
     unsigned rank;
 };
 
@@ -207,7 +207,7 @@ static void environment_preload(const char *library)
 static void rank_prepare(const void *argument)
 {
     const struct rank_context *context = argument;
-    const struct job *job = context->job;
+    const struct run_job *job = context->job;
     uint64_t rank = context->rank, size = job->options->ranks;
     uint64_t node = rank * job->node_count / size;
     setenv("COLLD_SOCKET", job->nodes[node].socket, 1);
@@ -224,7 +224,7 @@ static void rank_prepare(const void *argument)
     binding_apply(job->binding, context->rank);
 }
 
-static void job_choose_name(struct job *job)
+static void job_choose_name(struct run_job *job)
 {
     /* A pid alone is not unique among containers that share a daemon. */
     uint64_t nonce;
@@ -235,16 +235,16 @@ static void job_choose_name(struct job *job)
         text_append(job->name, sizeof job->name, "@%s", job->nodes[0].address);
 }
 
-static void job_start_ranks(struct job *job)
+static void job_start_ranks(struct run_job *job)
 {
     job_choose_name(job);
     for (unsigned rank = 0; rank < job->options->ranks; rank++, job->ranks_running++) {
         struct rank_context context = {job, rank};
-        pid_t pid = process_start(&(struct process_recipe){.command = job->options->command,
-                                                           .orphan_signal = SIGKILL,
-                                                           .keeps_stdin = rank == 0,
-                                                           .prepare = rank_prepare,
-                                                           .context = &context});
+        pid_t pid = process_start(&(struct process_spec){.command = job->options->command,
+                                                         .orphan_signal = SIGKILL,
+                                                         .keeps_stdin = rank == 0,
+                                                         .prepare = rank_prepare,
+                                                         .context = &context});
         if (pid < 0) {
             job_fail(job, errno == ENOENT ? 127 : 126, 0);
             program_complain("cannot run %s as rank %u: %s", job->options->command[0], rank,
@@ -256,7 +256,7 @@ static void job_start_ranks(struct job *job)
     }
 }
 
-static void job_await_ranks(struct job *job)
+static void job_await_ranks(struct run_job *job)
 {
     while (job->ranks_running && job_wait(job, NULL, job->grace_end))
         continue;
@@ -276,7 +276,7 @@ static void job_await_ranks(struct job *job)
 
 /* --- The whole --- */
 
-static void job_release(struct job *job)
+static void job_release(struct run_job *job)
 {
     for (unsigned index = 0; job->nodes && index < job->node_count; index++)
         close_fd(&job->nodes[index].notify);
@@ -287,7 +287,7 @@ static void job_release(struct job *job)
     close_fd(&job->front);
 }
 
-static bool job_prepare(struct job *job)
+static bool job_prepare(struct run_job *job)
 {
     const struct run_options *options = job->options;
     job->node_count = options->nodes ? options->nodes : 1;
@@ -317,7 +317,7 @@ static bool job_prepare(struct job *job)
 int job_run(const struct run_options *options, const char *folder, int front)
 {
     CLEANUP(job_release)
-    struct job job = {.options = options, .front = front, .children = -1, .grace_end = NEVER};
+    struct run_job job = {.options = options, .front = front, .children = -1, .grace_end = NEVER};
     if (!job_prepare(&job))
         return EXIT_FAILURE;
     if (job_start_daemons(&job, folder)) {

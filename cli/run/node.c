@@ -96,10 +96,10 @@ bool node_start(struct node *node, const char *folder, unsigned index, bool clus
                        name,
                        any_port,
                        NULL};
-    pid_t pid = process_start(&(struct process_recipe){.command = command,
-                                                       .orphan_signal = SIGTERM,
-                                                       .prepare = daemon_prepare,
-                                                       .context = notify.sun_path});
+    pid_t pid = process_start(&(struct process_spec){.command = command,
+                                                     .orphan_signal = SIGTERM,
+                                                     .prepare = daemon_prepare,
+                                                     .context = notify.sun_path});
     if (pid < 0)
         return program_fail("cannot start %s: %s; it must be beside colld-run or on PATH",
                             command[0], strerror(errno));

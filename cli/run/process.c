@@ -15,30 +15,30 @@
 #define KILL_TIMEOUT (30 * SECOND)
 
 /* Returns only on failure, with errno set. */
-static void child_exec(const struct process_recipe *recipe, pid_t parent)
+static void child_exec(const struct process_spec *spec, pid_t parent)
 {
-    if (prctl(PR_SET_PDEATHSIG, recipe->orphan_signal) < 0 || getppid() != parent)
+    if (prctl(PR_SET_PDEATHSIG, spec->orphan_signal) < 0 || getppid() != parent)
         return;
-    if (!recipe->keeps_stdin) {
+    if (!spec->keeps_stdin) {
         close(STDIN_FILENO);
         if (open("/dev/null", O_RDONLY) < 0)
             return;
     }
-    recipe->prepare(recipe->context);
+    spec->prepare(spec->context);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    execvp(recipe->command[0], recipe->command);
+    execvp(spec->command[0], spec->command);
 }
 
-pid_t process_start(const struct process_recipe *recipe)
+pid_t process_start(const struct process_spec *spec)
 {
     int report[2], error;
     if (pipe2(report, O_CLOEXEC) < 0)
         return -1;
     pid_t parent = getpid(), pid = fork();
     if (pid == 0) {
-        child_exec(recipe, parent);
+        child_exec(spec, parent);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0 ? 126 : 127);
     }

@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include <sys/types.h>
 
-struct process_recipe {
+struct process_spec {
     char *const *command;
     int orphan_signal; /* sent to the child if this process dies */
     bool keeps_stdin;
@@ -13,7 +13,7 @@ struct process_recipe {
 };
 
 /* Returns the pid once the command runs, or -1 with errno set. */
-pid_t process_start(const struct process_recipe *recipe);
+pid_t process_start(const struct process_spec *spec);
 
 /* A wait status as a shell gives it, and in words: "was killed by SIGSEGV". */
 #define PROCESS_END_SIZE 64

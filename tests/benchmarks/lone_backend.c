@@ -3,7 +3,7 @@
 #include "benchmarks/peers/backend.h"
 #include <string.h>
 
-static struct call prepared;
+static struct backend_call prepared;
 static uint64_t calls_made;
 
 static bool has_defect(const char *name)
@@ -22,7 +22,7 @@ void backend_stop(void)
 {
 }
 
-void backend_prepare(const struct call *call)
+void backend_prepare(const struct backend_call *call)
 {
     prepared = *call;
     calls_made = 0;

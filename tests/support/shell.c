@@ -62,10 +62,10 @@ void shell_start(struct shell *shell, const char *script)
 {
     assert_return_code(mkdir(shell_path(shell, "tmp"), 0700), 0);
     const char *command[] = {"bash", "-c", prelude, "bash", BIN_DIR, script, NULL};
-    shell->pid = process_start(&(struct process_recipe){.command = (char *const *)command,
-                                                        .orphan_signal = SIGKILL,
-                                                        .prepare = shell_enter,
-                                                        .context = shell});
+    shell->pid = process_start(&(struct process_spec){.command = (char *const *)command,
+                                                      .orphan_signal = SIGKILL,
+                                                      .prepare = shell_enter,
+                                                      .context = shell});
     assert_true(shell->pid > 0);
 }
 

@@ -30,7 +30,7 @@ static void show_paths(const json_t *paths)
         text_table_add(&table, "%s", text_at(path, "address"));
         text_table_add(&table, "%s", text_at(path, "state"));
         text_table_style(&table, strcmp(text_at(path, "state"), "up") ? STYLE_WARNING : STYLE_GOOD);
-        text_table_add(&table, "%s", words_for_bytes(count_at(path, "sent_bytes")).text);
+        text_table_add(&table, "%s", format_bytes(count_at(path, "sent_bytes")).text);
         text_table_add(&table, "%s", text_at(path, "error"));
     }
     if (table.count)

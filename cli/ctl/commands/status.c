@@ -10,7 +10,7 @@ void status_show_title(const json_t *daemon)
 {
     output_text(STYLE_BOLD, "colld %s on %s", text_at(daemon, "version"), text_at(daemon, "node"));
     printf(": pid %lld, up %s, %lld client%s\n", count_at(daemon, "pid"),
-           words_for_seconds(count_at(daemon, "uptime_seconds")).text, count_at(daemon, "clients"),
+           format_seconds(count_at(daemon, "uptime_seconds")).text, count_at(daemon, "clients"),
            count_at(daemon, "clients") == 1 ? "" : "s");
     if (is_set_at(daemon, "draining")) {
         output_text(STYLE_WARNING, "  draining: new jobs are refused");
@@ -32,10 +32,10 @@ static void show_daemon(const json_t *daemon, const json_t *memory)
     if (is_set_at(daemon, "provider"))
         output_text(STYLE_PLAIN, ", provider %s", text_at(daemon, "provider"));
     printf("\n  memory   %s resident, %s shared, %s on GPUs, %s scratch\n",
-           words_for_bytes(count_at(daemon, "resident_bytes")).text,
-           words_for_bytes(count_at(memory, "host_bytes")).text,
-           words_for_bytes(count_at(memory, "gpu_bytes")).text,
-           words_for_bytes(count_at(memory, "scratch_bytes")).text);
+           format_bytes(count_at(daemon, "resident_bytes")).text,
+           format_bytes(count_at(memory, "host_bytes")).text,
+           format_bytes(count_at(memory, "gpu_bytes")).text,
+           format_bytes(count_at(memory, "scratch_bytes")).text);
     output_text(STYLE_PLAIN, "  kernels  %s", text_at(daemon, "cpu_kernels"));
     putchar('\n');
 }
@@ -101,7 +101,7 @@ static void show_ranks(const json_t *ranks)
         text_table_add(&table, "%.*s", SHORT_UUID, text_at(rank, "gpu"));
         text_table_add(&table, "%s", text_at(rank, "gpu_placement"));
         text_table_add(&table, "%lld", count_at(rank, "calls"));
-        text_table_add(&table, "%s", words_for_bytes(count_at(rank, "bytes")).text);
+        text_table_add(&table, "%s", format_bytes(count_at(rank, "bytes")).text);
         status_add_last_call(&table, rank);
     }
     text_table_finish(&table);
@@ -116,8 +116,8 @@ static void show_communicator(const json_t *communicator)
     enum style style = strcmp(state, "running") ? STYLE_WARNING : STYLE_GOOD;
     output_text(failed ? STYLE_BAD : style, "%s", state);
     output_text(STYLE_PLAIN, ": user %s, %lld rank%s on %lld node%s, id %s",
-                words_for_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
-                nodes, nodes == 1 ? "" : "s", text_at(communicator, "id"));
+                format_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s", nodes,
+                nodes == 1 ? "" : "s", text_at(communicator, "id"));
     putchar('\n');
     if (failed) {
         output_text(STYLE_BAD, "    %s", text_at(communicator, "error"));
@@ -133,7 +133,7 @@ static void show_joining(const json_t *joining)
     const json_t *rank;
     json_array_foreach(joining, i, rank) {
         text_table_add(&table, "%s", text_at(rank, "name"));
-        text_table_add(&table, "%s", words_for_user(count_at(rank, "user")).text);
+        text_table_add(&table, "%s", format_user(count_at(rank, "user")).text);
         text_table_add(&table, "%lld", count_at(rank, "rank"));
         text_table_add(&table, "%lld", count_at(rank, "size"));
         text_table_add(&table, "%lld", count_at(rank, "pid"));

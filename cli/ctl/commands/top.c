@@ -49,7 +49,7 @@ static void status_add_rates(json_t *status, const json_t *earlier, double secon
     }
 }
 
-struct row {
+struct top_row {
     const json_t *communicator, *rank;
     double traffic; /* of the whole communicator */
     size_t place;
@@ -57,14 +57,14 @@ struct row {
 
 static int row_compare(const void *first, const void *second)
 {
-    const struct row *a = first, *b = second;
+    const struct top_row *a = first, *b = second;
     if (a->traffic != b->traffic)
         return a->traffic > b->traffic ? -1 : 1;
     return a->place < b->place ? -1 : 1;
 }
 
 /* Returns how many there are. With rows == NULL, it only counts. */
-static size_t rows_fill(struct row *rows, const json_t *status)
+static size_t rows_fill(struct top_row *rows, const json_t *status)
 {
     const json_t *communicator, *rank;
     size_t i, j, count = 0;
@@ -75,24 +75,24 @@ static size_t rows_fill(struct row *rows, const json_t *status)
             traffic += real_at(rank, "bytes_per_s") + real_at(rank, "calls_per_s");
         for (j = 0; rows && j < json_array_size(ranks); j++)
             rows[count + j] =
-                (struct row){communicator, json_array_get(ranks, j), traffic, count + j};
+                (struct top_row){communicator, json_array_get(ranks, j), traffic, count + j};
         count += json_array_size(ranks);
     }
     return count;
 }
 
-static void text_table_add_row(struct text_table *table, const struct row *row)
+static void row_add(struct text_table *table, const struct top_row *row)
 {
     const json_t *rank = row->rank;
     double bytes = real_at(rank, "bytes_per_s");
     text_table_add(table, "%.*s", NAME_COLUMNS, text_at(row->communicator, "name"));
-    text_table_add(table, "%s", words_for_user(count_at(row->communicator, "user")).text);
+    text_table_add(table, "%s", format_user(count_at(row->communicator, "user")).text);
     text_table_add(table, "%lld", count_at(rank, "rank"));
     text_table_add(table, "%lld", count_at(rank, "pid"));
     text_table_add(table, "%s", text_at(rank, "lane"));
     text_table_add(table, "%.0f", real_at(rank, "calls_per_s"));
     text_table_add(table, "%s",
-                   words_for_bytes(bytes > 0 && bytes < 1e18 ? (long long)bytes : 0).text);
+                   format_bytes(bytes > 0 && bytes < 1e18 ? (long long)bytes : 0).text);
     text_table_add(table, "%.0f%%", real_at(rank, "waiting_percent"));
     if (!is_set_at(row->communicator, "error")) {
         status_add_last_call(table, rank);
@@ -115,7 +115,7 @@ static size_t screen_begin(void)
 static bool show(const json_t *status)
 {
     size_t count = rows_fill(NULL, status);
-    CLEANUP(free_pointer) struct row *rows = calloc(count + 1, sizeof *rows);
+    CLEANUP(free_pointer) struct top_row *rows = calloc(count + 1, sizeof *rows);
     if (!rows)
         return program_fail("out of memory");
     qsort(rows, rows_fill(rows, status), sizeof *rows, row_compare);
@@ -125,7 +125,7 @@ static bool show(const json_t *status)
     struct text_table table = {.headings = {"COMMUNICATOR", "USER", ">RANK", ">PID", "LANE",
                                             ">CALLS/S", ">BYTES/S", ">WAITING", "LAST CALL"}};
     for (size_t i = 0; i < shown; i++)
-        text_table_add_row(&table, &rows[i]);
+        row_add(&table, &rows[i]);
     text_table_finish(&table);
     if (shown < count)
         printf("  and %zu more ranks\n", count - shown);

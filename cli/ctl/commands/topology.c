@@ -17,10 +17,10 @@ static void show_processors(const json_t *topology)
     }
     json_array_foreach(json_object_get(topology, "numa_nodes"), i, item) {
         text_table_add(&nodes, "%lld", count_at(item, "index"));
-        text_table_add(&nodes, "%s", words_at(item, "package").text);
+        text_table_add(&nodes, "%s", format_count_at(item, "package").text);
         text_table_add(&nodes, "%lld", count_at(item, "cores"));
         text_table_add(&nodes, "%s", text_at(item, "cpus"));
-        text_table_add(&nodes, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+        text_table_add(&nodes, "%s", format_bytes(count_at(item, "memory_bytes")).text);
     }
     output_heading("Packages");
     text_table_finish(&packages);
@@ -50,9 +50,9 @@ static void show_gpus(const json_t *topology)
         text_table_add(&table, "%s:%lld", text_at(item, "vendor"), count_at(item, "index"));
         text_table_add(&table, "%s", text_at(item, "name"));
         text_table_add(&table, "%s", text_at(item, "architecture"));
-        text_table_add(&table, "%s", words_for_bytes(count_at(item, "memory_bytes")).text);
+        text_table_add(&table, "%s", format_bytes(count_at(item, "memory_bytes")).text);
         text_table_add(&table, "%s", text_at(item, "pci"));
-        text_table_add(&table, "%s", words_at(item, "numa_node").text);
+        text_table_add(&table, "%s", format_count_at(item, "numa_node").text);
         text_table_add(&table, "%s", text_at(item, "uuid"));
     }
     output_heading(table.count ? "GPUs" : "No GPUs");
@@ -70,9 +70,9 @@ static void show_nics(const json_t *nics)
         text_table_add(&table, "%s", text_at(nic, "name"));
         text_table_add(&table, "%s", text_at(nic, "kind"));
         text_table_add(&table, "%s", text_at(nic, "address"));
-        text_table_add(&table, "%s", words_at(nic, "megabits_per_s").text);
+        text_table_add(&table, "%s", format_count_at(nic, "megabits_per_s").text);
         text_table_add(&table, "%s", text_at(nic, "pci"));
-        text_table_add(&table, "%s", words_at(nic, "numa_node").text);
+        text_table_add(&table, "%s", format_count_at(nic, "numa_node").text);
     }
     output_heading(table.count ? "NICs" : "No NICs");
     text_table_finish(&table);

@@ -45,7 +45,7 @@ static void draw_numa_node(const json_t *node)
     long long index = count_at(node, "index");
     snprintf(title, sizeof title, "NUMA %lld", index);
     snprintf(detail, sizeof detail, "%lld cores, %s", count_at(node, "cores"),
-             words_for_bytes(count_at(node, "memory_bytes")).text);
+             format_bytes(count_at(node, "memory_bytes")).text);
     draw_box("numa", (size_t)index, "box", title, detail);
     printf("    daemon0 -- numa%lld;\n", index);
 }

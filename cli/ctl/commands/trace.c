@@ -14,7 +14,7 @@
 
 enum { TIME, COMMUNICATOR };
 
-struct call {
+struct trace_call {
     int communicator, rank, pid, peer; /* peer is -1 for a collective */
     const char *name, *lane;
     json_int_t number, count, start_ns, waited_ns, duration_ns;
@@ -28,7 +28,7 @@ struct timeline {
     size_t events;
 };
 
-static bool call_unpack(struct call *call, json_t *row)
+static bool call_unpack(struct trace_call *call, json_t *row)
 {
     return !json_unpack(row, "[i, i, i, i, s, I, I, o, s, I, I, I]", &call->communicator,
                         &call->rank, &call->pid, &call->peer, &call->name, &call->number,
@@ -63,7 +63,7 @@ static void timeline_name_process(struct timeline *timeline, int index)
                                count_at(communicator, "user"), text_at(communicator, "id"))));
 }
 
-static int timeline_thread(struct timeline *timeline, const struct call *call)
+static int timeline_thread(struct timeline *timeline, const struct trace_call *call)
 {
     char key[128];
     int prefix = snprintf(key, sizeof key, "%d ", call->communicator);
@@ -85,8 +85,8 @@ static int timeline_thread(struct timeline *timeline, const struct call *call)
     return thread;
 }
 
-static void timeline_add_slice(struct timeline *timeline, const struct call *call, const char *name,
-                               json_int_t duration_ns, json_t *details)
+static void timeline_add_slice(struct timeline *timeline, const struct trace_call *call,
+                               const char *name, json_int_t duration_ns, json_t *details)
 {
     int thread = timeline_thread(timeline, call);
     timeline_add(timeline, json_pack("{s:s, s:s, s:i, s:i, s:f, s:f, s:o*}", "ph", "X", "name",
@@ -95,7 +95,7 @@ static void timeline_add_slice(struct timeline *timeline, const struct call *cal
                                      (double)duration_ns / MICROSECOND, "args", details));
 }
 
-static void timeline_add_call(struct timeline *timeline, struct call *call)
+static void timeline_add_call(struct timeline *timeline, struct trace_call *call)
 {
     /* Viewers drop what starts before zero, so a call that was under way is cut there. */
     if (call->start_ns < 0) {
@@ -120,7 +120,7 @@ static void timeline_write(FILE *file, const json_t *trace, const json_t *summar
     size_t i;
     json_t *row;
     json_array_foreach(json_object_get(trace, "calls"), i, row) {
-        struct call call;
+        struct trace_call call;
         if (call_unpack(&call, row))
             timeline_add_call(&timeline, &call);
     }

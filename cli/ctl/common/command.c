@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 /* In a shared folder, another user could have made a socket of that name. */
-static bool is_twin(const char *admin_socket, const char *client_socket)
+static bool has_same_owner(const char *admin_socket, const char *client_socket)
 {
     struct stat admin, client;
     return !stat(admin_socket, &admin) && !stat(client_socket, &client) &&
@@ -16,7 +16,7 @@ static bool is_twin(const char *admin_socket, const char *client_socket)
 }
 
 /* As an administrator, if the caller may be one. */
-static coll_status command_rpc(struct rpc_client *rpc, const char *socket, struct error *err)
+static coll_status command_connect(struct rpc_client *rpc, const char *socket, struct error *err)
 {
     if (!socket) {
         socket = getenv("COLLD_SOCKET");
@@ -24,7 +24,7 @@ static coll_status command_rpc(struct rpc_client *rpc, const char *socket, struc
     }
     char admin_socket[SOCKET_PATH_SIZE];
     admin_socket_for(admin_socket, socket);
-    if (is_twin(admin_socket, socket)) {
+    if (has_same_owner(admin_socket, socket)) {
         coll_status status = rpc_open(rpc, admin_socket, err);
         struct sockaddr_un peer;
         if (!getpeername(rpc->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
@@ -45,14 +45,14 @@ int command_query(const struct invocation *invocation, const char *topic, uint64
 
     struct error err;
     CLEANUP(rpc_close) struct rpc_client rpc;
-    CLEANUP(rpc_reply_clear) struct rpc_reply answer = RPC_REPLY_INIT;
-    if (command_rpc(&rpc, invocation->socket, &err) ||
-        rpc_call(&rpc, &message, timeout, COLLD__REPLY__BODY_JSON, &answer, &err)) {
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (command_connect(&rpc, invocation->socket, &err) ||
+        rpc_call(&rpc, &message, timeout, COLLD__REPLY__BODY_JSON, &reply, &err)) {
         program_complain("%s", err.text);
         return err.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
     }
     json_error_t error;
-    *document = json_loads(answer.reply->json, 0, &error);
+    *document = json_loads(reply.reply->json, 0, &error);
     if (*document)
         return EXIT_SUCCESS;
     program_complain("cannot read the answer of colld at %s: %s", rpc.path, error.text);

@@ -43,8 +43,8 @@ int command_show(const struct invocation *invocation, const char *topic,
 bool command_time(const char *option, const char *text, uint64_t least_ms, uint64_t *milliseconds);
 
 /* doctor.c: command_query() for a topic that takes a number and the command's argument, if any. */
-int command_inquire(const struct invocation *invocation, const char *topic, uint64_t number,
-                    json_t **document);
+int command_query_selected(const struct invocation *invocation, const char *topic, uint64_t number,
+                           json_t **document);
 
 /* status.c */
 void status_show_title(const json_t *daemon);

@@ -63,46 +63,47 @@ bool is_set_at(const json_t *object, const char *key)
     return value && !json_is_null(value) && !json_is_false(value);
 }
 
-static struct words words_format(const char *format, ...) PRINTF_LIKE(1);
+static struct short_text short_text_format(const char *format, ...) PRINTF_LIKE(1);
 
-static struct words words_format(const char *format, ...)
+static struct short_text short_text_format(const char *format, ...)
 {
-    struct words words;
+    struct short_text result;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(words.text, sizeof words.text, format, arguments);
+    vsnprintf(result.text, sizeof result.text, format, arguments);
     va_end(arguments);
-    return words;
+    return result;
 }
 
-struct words words_for_bytes(long long bytes)
+struct short_text format_bytes(long long bytes)
 {
     if (bytes < (long long)KIB)
-        return words_format("%lld B", bytes);
+        return short_text_format("%lld B", bytes);
     double amount = (double)bytes / KIB;
     const char *prefix = "KMGTPE";
     for (; amount >= KIB - 0.05; prefix++)
         amount /= KIB;
-    return words_format("%.1f %ciB", amount, *prefix);
+    return short_text_format("%.1f %ciB", amount, *prefix);
 }
 
-struct words words_for_seconds(long long seconds)
+struct short_text format_seconds(long long seconds)
 {
     long long minutes = seconds / 60, hours = minutes / 60;
     if (hours >= 24)
-        return words_format("%lld d %lld h", hours / 24, hours % 24);
+        return short_text_format("%lld d %lld h", hours / 24, hours % 24);
     if (hours)
-        return words_format("%lld h %lld min", hours, minutes % 60);
-    return minutes ? words_format("%lld min", minutes) : words_format("%lld s", seconds);
+        return short_text_format("%lld h %lld min", hours, minutes % 60);
+    return minutes ? short_text_format("%lld min", minutes) : short_text_format("%lld s", seconds);
 }
 
-struct words words_for_user(long long uid)
+struct short_text format_user(long long uid)
 {
     const struct passwd *user = getpwuid((uid_t)uid);
-    return user ? words_format("%s", user->pw_name) : words_format("%lld", uid);
+    return user ? short_text_format("%s", user->pw_name) : short_text_format("%lld", uid);
 }
 
-struct words words_at(const json_t *object, const char *key)
+struct short_text format_count_at(const json_t *object, const char *key)
 {
-    return is_set_at(object, key) ? words_format("%lld", count_at(object, key)) : words_format("-");
+    return is_set_at(object, key) ? short_text_format("%lld", count_at(object, key))
+                                  : short_text_format("-");
 }

@@ -20,11 +20,11 @@ long long count_at(const json_t *object, const char *key);
 bool is_set_at(const json_t *object, const char *key); /* neither null nor false */
 
 /* Returned by value, so that several can be arguments of one call. */
-struct words {
+struct short_text {
     char text[40];
 };
 
-struct words words_for_bytes(long long bytes);     /* "1.5 MiB" */
-struct words words_for_seconds(long long seconds); /* "3 h 20 min" */
-struct words words_for_user(long long uid);
-struct words words_at(const json_t *object, const char *key); /* a number, or "-" */
+struct short_text format_bytes(long long bytes);     /* "1.5 MiB" */
+struct short_text format_seconds(long long seconds); /* "3 h 20 min" */
+struct short_text format_user(long long uid);
+struct short_text format_count_at(const json_t *object, const char *key); /* a number, or "-" */

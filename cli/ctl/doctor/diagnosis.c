@@ -13,18 +13,18 @@
 /* Of the time: how much less than the typical rank a straggler spends in collectives. */
 #define STRAGGLER_LEAD_PERCENT 25
 
-static void find_stopped(struct snapshot_index *snapshot_index)
+static void find_stopped(struct snapshot_index *index)
 {
     CLEANUP(free_pointer)
-    bool *named = snapshot_index_allocate(snapshot_index->process_count, sizeof *named);
-    for (const struct job *job = snapshot_index->jobs;
-         job < snapshot_index->jobs + snapshot_index->job_count; job++) {
+    bool *named = calloc_or_exit(index->process_count, sizeof *named);
+    for (const struct comm_view *comm = index->comms; comm < index->comms + index->comm_count;
+         comm++) {
         json_auto_t *ranks = json_array();
-        for (uint32_t rank = 0; rank < job->size; rank++) {
-            const struct rank_view *rank_view = &job->rank_views[rank];
-            if (!rank_view_is_stopped(rank_view) || named[rank_view->process])
+        for (uint32_t rank = 0; rank < comm->size; rank++) {
+            const struct rank_view *view = &comm->ranks[rank];
+            if (!rank_view_is_stopped(view) || named[view->process])
                 continue;
-            named[rank_view->process] = true;
+            named[view->process] = true;
             json_array_append_new(ranks, json_integer(rank));
         }
         size_t count = json_array_size(ranks);
@@ -32,14 +32,13 @@ static void find_stopped(struct snapshot_index *snapshot_index)
             continue;
         char text[SENTENCE_SIZE] = "";
         say_ranks(text, ranks);
-        say(text, " of \"%s\" %s stopped", job->name, count == 1 ? "is" : "are");
-        json_t *finding =
-            snapshot_index_note(snapshot_index, "stopped", job, json_incref(ranks), text);
+        say(text, " of \"%s\" %s stopped", comm->name, count == 1 ? "is" : "are");
+        json_t *finding = snapshot_index_note(index, "stopped", comm, json_incref(ranks), text);
         for (size_t i = 0; i < min_u64(count, MOST_DETAILS); i++) {
             uint32_t rank = (uint32_t)json_integer_value(json_array_get(ranks, i));
-            const json_t *entry = job->rank_views[rank].now;
+            const json_t *entry = comm->ranks[rank].now;
             *text = '\0';
-            say_rank(text, job, rank);
+            say_rank(text, comm, rank);
             if (strcmp(text_at(entry, "process"), "traced") != 0)
                 say(text, " goes on after `kill -CONT %lld` there", count_at(entry, "pid"));
             else
@@ -49,13 +48,13 @@ static void find_stopped(struct snapshot_index *snapshot_index)
     }
 }
 
-static void find_silent(struct snapshot_index *snapshot_index, const json_t *now)
+static void find_silent(struct snapshot_index *index, const json_t *now)
 {
     size_t i;
     const json_t *silent;
     json_array_foreach(json_object_get(now, "silent"), i, silent) {
-        const struct job *job = snapshot_index_find(snapshot_index, text_at(silent, "id"));
-        if (!job)
+        const struct comm_view *comm = snapshot_index_find(index, text_at(silent, "id"));
+        if (!comm)
             continue;
         char text[SENTENCE_SIZE] = "";
         json_t *ranks = json_object_get(silent, "ranks");
@@ -63,21 +62,21 @@ static void find_silent(struct snapshot_index *snapshot_index, const json_t *now
         say_ranks(text, ranks);
         say(text,
             " of \"%s\", does not answer: its daemon or the coordinator is stopped or cut off",
-            job->name);
-        snapshot_index_note(snapshot_index, "silent", job, json_deep_copy(ranks), text);
+            comm->name);
+        snapshot_index_note(index, "silent", comm, json_deep_copy(ranks), text);
     }
 }
 
-static void find_failed(struct snapshot_index *snapshot_index)
+static void find_failed(struct snapshot_index *index)
 {
-    for (const struct job *job = snapshot_index->jobs;
-         job < snapshot_index->jobs + snapshot_index->job_count; job++) {
-        if (!job->error)
+    for (const struct comm_view *comm = index->comms; comm < index->comms + index->comm_count;
+         comm++) {
+        if (!comm->error)
             continue;
         char text[SENTENCE_SIZE] = "";
-        say(text, "\"%s\" has failed, and its ranks have yet to leave it", job->name);
-        finding_add_detail(snapshot_index_note(snapshot_index, "failed", job, json_array(), text),
-                           job->error);
+        say(text, "\"%s\" has failed, and its ranks have yet to leave it", comm->name);
+        finding_add_detail(snapshot_index_note(index, "failed", comm, json_array(), text),
+                           comm->error);
     }
 }
 
@@ -92,8 +91,7 @@ static bool joins_include(const json_t *joins, const json_t *join)
     return false;
 }
 
-static void find_joins(struct snapshot_index *snapshot_index, const json_t *before,
-                       const json_t *now)
+static void find_joins(struct snapshot_index *index, const json_t *before, const json_t *now)
 {
     size_t i;
     const json_t *join;
@@ -102,10 +100,10 @@ static void find_joins(struct snapshot_index *snapshot_index, const json_t *befo
         if (!joins_include(json_object_get(before, "joins"), join) ||
             (missing && !json_array_size(missing)))
             continue;
-        const struct job job = {.name = text_at(join, "name")};
+        const struct comm_view comm = {.name = text_at(join, "name")};
         char text[SENTENCE_SIZE] = "";
         bool shrink = is_set_at(join, "shrink");
-        say(text, "the %s of \"%s\" waits", shrink ? "shrink" : "join", job.name);
+        say(text, "the %s of \"%s\" waits", shrink ? "shrink" : "join", comm.name);
         if (missing) {
             say(text, " for ");
             say_ranks(text, missing);
@@ -115,43 +113,43 @@ static void find_joins(struct snapshot_index *snapshot_index, const json_t *befo
         } else {
             say(text, ": %s", text_at(join, "obstacle"));
         }
-        snapshot_index_note(snapshot_index, "joining", &job,
+        snapshot_index_note(index, "joining", &comm,
                             missing ? json_deep_copy(missing) : json_array(), text);
     }
 }
 
 /* Ranks can write anything on their shm segments, so this must not overflow. */
-static uint64_t rank_view_gain(const struct rank_view *rank_view, const char *key)
+static uint64_t rank_view_increase(const struct rank_view *view, const char *key)
 {
-    uint64_t now = (uint64_t)count_at(rank_view->now, key);
-    return rank_view->before ? now - min_u64(now, (uint64_t)count_at(rank_view->before, key)) : 0;
+    uint64_t now = (uint64_t)count_at(view->now, key);
+    return view->before ? now - min_u64(now, (uint64_t)count_at(view->before, key)) : 0;
 }
 
 /* That all ranks in view started between the two looks. */
-static uint64_t job_collectives(const struct job *job)
+static uint64_t comm_view_collectives(const struct comm_view *comm)
 {
     uint64_t fewest = UINT64_MAX;
-    for (const struct rank_view *at = job->rank_views; at < job->rank_views + job->size; at++)
+    for (const struct rank_view *at = comm->ranks; at < comm->ranks + comm->size; at++)
         if (rank_view_is_present(at) && at->before)
-            fewest = min_u64(fewest, rank_view_gain(at, "turn"));
+            fewest = min_u64(fewest, rank_view_increase(at, "turn"));
     return fewest == UINT64_MAX ? 0 : fewest;
 }
 
 /* The percentage of the time that it spent in collectives, or -1 if that is not known. */
-static int rank_view_share(const struct rank_view *rank_view)
+static int rank_view_share(const struct rank_view *view)
 {
-    uint64_t samples = rank_view_gain(rank_view, "samples");
+    uint64_t samples = rank_view_increase(view, "samples");
     if (samples < FEWEST_SAMPLES)
         return -1;
-    return (int)(min_u64(rank_view_gain(rank_view, "samples_in_call"), samples) * 100 / samples);
+    return (int)(min_u64(rank_view_increase(view, "samples_in_call"), samples) * 100 / samples);
 }
 
 /* The upper median. */
-static int job_typical_share(const struct job *job)
+static int comm_view_typical_share(const struct comm_view *comm)
 {
     uint32_t counts[101] = {0}, known = 0;
-    for (uint32_t rank = 0; rank < job->size; rank++) {
-        int share = rank_view_share(&job->rank_views[rank]);
+    for (uint32_t rank = 0; rank < comm->size; rank++) {
+        int share = rank_view_share(&comm->ranks[rank]);
         if (share >= 0) {
             counts[share]++;
             known++;
@@ -164,16 +162,16 @@ static int job_typical_share(const struct job *job)
 }
 
 /* The rank that comes last waits least. That needs no common clock, and holds in every lane. */
-static void find_stragglers(struct snapshot_index *snapshot_index, const struct job *job)
+static void find_stragglers(struct snapshot_index *index, const struct comm_view *comm)
 {
-    uint64_t collectives = job_collectives(job);
-    if (job->error || collectives < FEWEST_COLLECTIVES)
+    uint64_t collectives = comm_view_collectives(comm);
+    if (comm->error || collectives < FEWEST_COLLECTIVES)
         return;
-    int typical = job_typical_share(job), least = 100;
+    int typical = comm_view_typical_share(comm), least = 100;
     uint32_t last = 0;
     json_auto_t *ranks = json_array();
-    for (uint32_t rank = 0; rank < job->size; rank++) {
-        int share = rank_view_share(&job->rank_views[rank]);
+    for (uint32_t rank = 0; rank < comm->size; rank++) {
+        int share = rank_view_share(&comm->ranks[rank]);
         if (share < 0 || share > typical / 2 || share > typical - STRAGGLER_LEAD_PERCENT)
             continue;
         json_array_append_new(ranks, json_integer(rank));
@@ -184,22 +182,22 @@ static void find_stragglers(struct snapshot_index *snapshot_index, const struct 
         return;
     char text[SENTENCE_SIZE] = "", detail[SENTENCE_SIZE] = "";
     say_ranks(text, ranks);
-    say(text, " of \"%s\" %s always last, and the others wait", job->name,
+    say(text, " of \"%s\" %s always last, and the others wait", comm->name,
         json_array_size(ranks) == 1 ? "is" : "are");
     say(detail, "over %llu collectives, ", (unsigned long long)collectives);
-    say_rank(detail, job, last);
+    say_rank(detail, comm, last);
     say(detail, " spent %d%% of the time in them, and a typical rank %d%%", least, typical);
-    finding_add_detail(
-        snapshot_index_note(snapshot_index, "straggler", job, json_incref(ranks), text), detail);
+    finding_add_detail(snapshot_index_note(index, "straggler", comm, json_incref(ranks), text),
+                       detail);
 }
 
-static const char *job_activity(const struct job *job)
+static const char *comm_view_activity(const struct comm_view *comm)
 {
-    if (job->error)
+    if (comm->error)
         return "failed";
-    if (job->stuck)
+    if (comm->stuck)
         return "waiting";
-    for (const struct rank_view *at = job->rank_views; at < job->rank_views + job->size; at++) {
+    for (const struct rank_view *at = comm->ranks; at < comm->ranks + comm->size; at++) {
         const json_t *call = entry_last_call(at->now);
         if (call && !json_equal(call, entry_last_call(at->before)))
             return "moving";
@@ -207,33 +205,33 @@ static const char *job_activity(const struct job *job)
     return "idle";
 }
 
-static json_t *job_summarize(const struct job *job)
+static json_t *comm_view_summarize(const struct comm_view *comm)
 {
     json_int_t seen = 0;
-    for (uint32_t rank = 0; rank < job->size; rank++)
-        seen += job->rank_views[rank].now != NULL;
-    return json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:s, s:I}", "name", job->name, "id", job->id,
-                     "user", count_at(job->snapshot, "user"), "size", (json_int_t)job->size,
-                     "nodes", count_at(job->snapshot, "nodes"), "ranks_seen", seen, "activity",
-                     job_activity(job), "collectives", (json_int_t)job_collectives(job));
+    for (uint32_t rank = 0; rank < comm->size; rank++)
+        seen += comm->ranks[rank].now != NULL;
+    return json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:s, s:I}", "name", comm->name, "id", comm->id,
+                     "user", count_at(comm->snapshot, "user"), "size", (json_int_t)comm->size,
+                     "nodes", count_at(comm->snapshot, "nodes"), "ranks_seen", seen, "activity",
+                     comm_view_activity(comm), "collectives",
+                     (json_int_t)comm_view_collectives(comm));
 }
 
 json_t *diagnose(const json_t *before, const json_t *now)
 {
-    CLEANUP(snapshot_index_clear) struct snapshot_index snapshot_index;
-    snapshot_index_init(&snapshot_index, before, now);
-    find_stopped(&snapshot_index);
-    find_silent(&snapshot_index, now);
-    diagnose_waits(&snapshot_index);
-    find_joins(&snapshot_index, before, now);
-    find_failed(&snapshot_index);
+    CLEANUP(snapshot_index_clear) struct snapshot_index index;
+    snapshot_index_init(&index, before, now);
+    find_stopped(&index);
+    find_silent(&index, now);
+    wait_graph_diagnose(&index);
+    find_joins(&index, before, now);
+    find_failed(&index);
     json_t *summaries = json_array();
-    for (const struct job *job = snapshot_index.jobs;
-         job < snapshot_index.jobs + snapshot_index.job_count; job++) {
-        find_stragglers(&snapshot_index, job);
-        json_array_append_new(summaries, job_summarize(job));
+    for (const struct comm_view *comm = index.comms; comm < index.comms + index.comm_count;
+         comm++) {
+        find_stragglers(&index, comm);
+        json_array_append_new(summaries, comm_view_summarize(comm));
     }
     return json_pack("{s:i, s:s, s:o, s:O}", "format", DIAGNOSIS_FORMAT, "node",
-                     text_at(now, "node"), "communicators", summaries, "findings",
-                     snapshot_index.findings);
+                     text_at(now, "node"), "communicators", summaries, "findings", index.findings);
 }

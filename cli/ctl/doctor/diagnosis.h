@@ -7,4 +7,4 @@
 json_t *diagnose(const json_t *before, const json_t *now);
 
 /* diagnosis_waits.c: notes cycles, and who waits for whom. */
-void diagnose_waits(struct snapshot_index *snapshot_index);
+void wait_graph_diagnose(struct snapshot_index *index);

@@ -46,7 +46,7 @@ static void show(const json_t *diagnosis)
     json_array_foreach(json_object_get(diagnosis, "communicators"), i, communicator) {
         text_table_add(&table, "%s", text_at(communicator, "name"));
         text_table_add(&table, "%s", text_at(communicator, "id"));
-        text_table_add(&table, "%s", words_for_user(count_at(communicator, "user")).text);
+        text_table_add(&table, "%s", format_user(count_at(communicator, "user")).text);
         text_table_add(&table, "%lld", count_at(communicator, "size"));
         text_table_add(&table, "%lld", count_at(communicator, "nodes"));
         text_table_add(&table, "%s", text_at(communicator, "activity"));
@@ -73,7 +73,7 @@ static int run(const struct invocation *invocation)
         return EXIT_USAGE;
     }
     json_auto_t *before = NULL, *now = NULL;
-    int status = command_inquire(invocation, "examine", watch_ms + SLACK_MS, &before);
+    int status = command_query_selected(invocation, "examine", watch_ms + SLACK_MS, &before);
     if (status)
         return status;
     if (!json_array_size(json_object_get(before, "charts")) &&
@@ -81,7 +81,7 @@ static int run(const struct invocation *invocation)
         watch_ms = 0;
     struct timespec pause = timespec_from(watch_ms * MILLISECOND);
     nanosleep(&pause, NULL);
-    if ((status = command_inquire(invocation, "examine", 0, &now)))
+    if ((status = command_query_selected(invocation, "examine", 0, &now)))
         return status;
     json_auto_t *diagnosis = diagnose(before, now);
     json_object_set_new(diagnosis, "watched_ms", json_integer((json_int_t)watch_ms));
@@ -89,8 +89,8 @@ static int run(const struct invocation *invocation)
     return EXIT_SUCCESS;
 }
 
-int command_inquire(const struct invocation *invocation, const char *topic, uint64_t number,
-                    json_t **document)
+int command_query_selected(const struct invocation *invocation, const char *topic, uint64_t number,
+                           json_t **document)
 {
     char text[2 * MAX_NAME_BYTES];
     const char *selector = invocation->arguments[0];

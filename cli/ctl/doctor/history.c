@@ -21,7 +21,7 @@ static int rank_compare(const void *a, const void *b)
 static void ranks_sort(json_t *ranks)
 {
     size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) json_t **entries = snapshot_index_allocate(count, sizeof(json_t *));
+    CLEANUP(free_pointer) json_t **entries = calloc_or_exit(count, sizeof(json_t *));
     for (size_t i = 0; i < count; i++)
         entries[i] = json_incref(json_array_get(ranks, i));
     qsort(entries, count, sizeof(json_t *), rank_compare);
@@ -67,7 +67,7 @@ static void show_calls(const json_t *calls)
         text_table_add(&table, "%lld", count_at(call, "count"));
         text_table_add(&table, "%s", count_at(call, "count") ? text_at(call, "type") : "-");
         text_table_add(&table, "%s", text_at(call, "op"));
-        text_table_add(&table, "%s", words_at(call, "root").text);
+        text_table_add(&table, "%s", format_count_at(call, "root").text);
         text_table_add(&table, "%s", text_at(call, "lane"));
         text_table_add(&table, "%s", is_set_at(call, "finished") ? "done" : "unfinished");
         text_table_style(&table, is_set_at(call, "finished") ? STYLE_PLAIN : STYLE_WARNING);
@@ -93,9 +93,9 @@ static void show_communicator(const json_t *communicator)
     output_text(STYLE_BOLD, "\"%s\" %s", text_at(communicator, "name"),
                 text_at(communicator, "state"));
     if (is_set_at(communicator, "ended_seconds_ago"))
-        printf(" %s ago", words_for_seconds(count_at(communicator, "ended_seconds_ago")).text);
+        printf(" %s ago", format_seconds(count_at(communicator, "ended_seconds_ago")).text);
     output_text(STYLE_PLAIN, ": user %s, %lld rank%s, id %s",
-                words_for_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
+                format_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
                 text_at(communicator, "id"));
     putchar('\n');
     if (is_set_at(communicator, "error")) {
@@ -131,7 +131,7 @@ static int run(const struct invocation *invocation)
         return EXIT_USAGE;
     }
     json_auto_t *answer = NULL;
-    int status = command_inquire(invocation, "history", calls, &answer);
+    int status = command_query_selected(invocation, "history", calls, &answer);
     if (status)
         return status;
     json_auto_t *history = history_merge(answer);

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-void *snapshot_index_allocate(size_t count, size_t size)
+void *calloc_or_exit(size_t count, size_t size)
 {
     void *memory = calloc(count + 1, size);
     if (memory)
@@ -14,37 +14,35 @@ void *snapshot_index_allocate(size_t count, size_t size)
     exit(EXIT_FAILURE);
 }
 
-struct job *snapshot_index_find(const struct snapshot_index *snapshot_index, const char *id)
+struct comm_view *snapshot_index_find(const struct snapshot_index *index, const char *id)
 {
-    const json_t *number = json_object_get(snapshot_index->job_numbers, id);
-    return number ? &snapshot_index->jobs[json_integer_value(number)] : NULL;
+    const json_t *number = json_object_get(index->comm_indices, id);
+    return number ? &index->comms[json_integer_value(number)] : NULL;
 }
 
-static struct job *snapshot_index_admit(struct snapshot_index *snapshot_index,
-                                        const json_t *snapshot)
+static struct comm_view *snapshot_index_add(struct snapshot_index *index, const json_t *snapshot)
 {
     const char *id = text_at(snapshot, "id");
-    struct job *job = snapshot_index_find(snapshot_index, id);
-    if (!job) {
-        json_object_set_new(snapshot_index->job_numbers, id,
-                            json_integer((json_int_t)snapshot_index->job_count));
-        job = &snapshot_index->jobs[snapshot_index->job_count++];
-        *job = (struct job){.id = id,
-                            .name = text_at(snapshot, "name"),
-                            .snapshot = snapshot,
-                            .size =
-                                (uint32_t)min_u64((uint64_t)count_at(snapshot, "size"), MAX_RANKS)};
-        job->rank_views = snapshot_index_allocate(job->size, sizeof *job->rank_views);
+    struct comm_view *comm = snapshot_index_find(index, id);
+    if (!comm) {
+        json_object_set_new(index->comm_indices, id, json_integer((json_int_t)index->comm_count));
+        comm = &index->comms[index->comm_count++];
+        *comm = (struct comm_view){
+            .id = id,
+            .name = text_at(snapshot, "name"),
+            .snapshot = snapshot,
+            .size = (uint32_t)min_u64((uint64_t)count_at(snapshot, "size"), MAX_RANKS)};
+        comm->ranks = calloc_or_exit(comm->size, sizeof *comm->ranks);
     }
-    if (!job->error && is_set_at(snapshot, "error"))
-        job->error = text_at(snapshot, "error");
-    return job;
+    if (!comm->error && is_set_at(snapshot, "error"))
+        comm->error = text_at(snapshot, "error");
+    return comm;
 }
 
-static struct rank_view *job_rank_view(const struct job *job, const json_t *entry)
+static struct rank_view *comm_view_rank(const struct comm_view *comm, const json_t *entry)
 {
     uint64_t rank = (uint64_t)count_at(entry, "rank");
-    return job && rank < job->size ? &job->rank_views[rank] : NULL;
+    return comm && rank < comm->size ? &comm->ranks[rank] : NULL;
 }
 
 /* A daemon that cannot see a client's pid has 0 for it, and then the connection must do. */
@@ -59,43 +57,42 @@ static size_t process_number(json_t *processes, const json_t *snapshot, const js
     return (size_t)count_at(processes, key);
 }
 
-void snapshot_index_init(struct snapshot_index *snapshot_index, const json_t *before,
-                         const json_t *now)
+void snapshot_index_init(struct snapshot_index *index, const json_t *before, const json_t *now)
 {
     const json_t *snapshots = json_object_get(now, "charts"), *snapshot, *entry;
-    *snapshot_index = (struct snapshot_index){
-        .jobs = snapshot_index_allocate(json_array_size(snapshots), sizeof *snapshot_index->jobs),
-        .job_numbers = json_object(),
+    *index = (struct snapshot_index){
+        .comms = calloc_or_exit(json_array_size(snapshots), sizeof *index->comms),
+        .comm_indices = json_object(),
         .findings = json_array()};
     json_auto_t *processes = json_object();
     size_t i, j;
     json_array_foreach(snapshots, i, snapshot) {
-        const struct job *job = snapshot_index_admit(snapshot_index, snapshot);
+        const struct comm_view *comm = snapshot_index_add(index, snapshot);
         json_array_foreach(json_object_get(snapshot, "ranks"), j, entry) {
-            struct rank_view *rank_view = job_rank_view(job, entry);
-            if (rank_view)
-                *rank_view = (struct rank_view){entry, NULL, text_at(snapshot, "node"),
-                                                process_number(processes, snapshot, entry)};
+            struct rank_view *view = comm_view_rank(comm, entry);
+            if (view)
+                *view = (struct rank_view){entry, NULL, text_at(snapshot, "node"),
+                                           process_number(processes, snapshot, entry)};
         }
     }
-    snapshot_index->process_count = json_object_size(processes);
+    index->process_count = json_object_size(processes);
     json_array_foreach(json_object_get(before, "charts"), i, snapshot) {
-        const struct job *job = snapshot_index_find(snapshot_index, text_at(snapshot, "id"));
+        const struct comm_view *comm = snapshot_index_find(index, text_at(snapshot, "id"));
         json_array_foreach(json_object_get(snapshot, "ranks"), j, entry) {
-            struct rank_view *rank_view = job_rank_view(job, entry);
-            if (rank_view)
-                rank_view->before = entry;
+            struct rank_view *view = comm_view_rank(comm, entry);
+            if (view)
+                view->before = entry;
         }
     }
 }
 
-void snapshot_index_clear(struct snapshot_index *snapshot_index)
+void snapshot_index_clear(struct snapshot_index *index)
 {
-    for (size_t i = 0; i < snapshot_index->job_count; i++)
-        free(snapshot_index->jobs[i].rank_views);
-    free(snapshot_index->jobs);
-    json_decref(snapshot_index->job_numbers);
-    json_decref(snapshot_index->findings);
+    for (size_t i = 0; i < index->comm_count; i++)
+        free(index->comms[i].ranks);
+    free(index->comms);
+    json_decref(index->comm_indices);
+    json_decref(index->findings);
 }
 
 /* A sentence may have been cut within a character. */
@@ -105,13 +102,13 @@ static json_t *json_sentence(const char *text)
     return json_string(text_escape(safe, sizeof safe, text));
 }
 
-json_t *snapshot_index_note(struct snapshot_index *snapshot_index, const char *kind,
-                            const struct job *job, json_t *ranks, const char *text)
+json_t *snapshot_index_note(struct snapshot_index *index, const char *kind,
+                            const struct comm_view *comm, json_t *ranks, const char *text)
 {
     json_t *finding =
-        json_pack("{s:s, s:s, s:s?, s:o, s:o, s:[]}", "kind", kind, "name", job->name, "id",
-                  job->id, "ranks", ranks, "text", json_sentence(text), "details");
-    return json_array_append_new(snapshot_index->findings, finding) ? NULL : finding;
+        json_pack("{s:s, s:s, s:s?, s:o, s:o, s:[]}", "kind", kind, "name", comm->name, "id",
+                  comm->id, "ranks", ranks, "text", json_sentence(text), "details");
+    return json_array_append_new(index->findings, finding) ? NULL : finding;
 }
 
 void finding_add_detail(json_t *finding, const char *text)
@@ -119,11 +116,11 @@ void finding_add_detail(json_t *finding, const char *text)
     json_array_append_new(json_object_get(finding, "details"), json_sentence(text));
 }
 
-bool rank_view_is_stopped(const struct rank_view *rank_view)
+bool rank_view_is_stopped(const struct rank_view *view)
 {
-    const char *state = text_at(rank_view->now, "process");
+    const char *state = text_at(view->now, "process");
     return !strcmp(state, "stopped") ||
-           (!strcmp(state, "traced") && !strcmp(text_at(rank_view->before, "process"), state));
+           (!strcmp(state, "traced") && !strcmp(text_at(view->before, "process"), state));
 }
 
 const json_t *entry_last_call(const json_t *entry)
@@ -132,19 +129,19 @@ const json_t *entry_last_call(const json_t *entry)
     return json_array_get(calls, json_array_size(calls) - 1);
 }
 
-void say_rank(char *text, const struct job *job, uint32_t rank)
+void say_rank(char *text, const struct comm_view *comm, uint32_t rank)
 {
-    const struct rank_view *rank_view = &job->rank_views[rank];
+    const struct rank_view *view = &comm->ranks[rank];
     say(text, "rank %u", rank);
-    if (rank_view->now)
-        say(text, " (node %s, pid %lld)", rank_view->node, count_at(rank_view->now, "pid"));
+    if (view->now)
+        say(text, " (node %s, pid %lld)", view->node, count_at(view->now, "pid"));
 }
 
 void say_ranks(char *text, const json_t *ranks)
 {
     char list[160] = "";
     size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) uint32_t *numbers = snapshot_index_allocate(count, sizeof *numbers);
+    CLEANUP(free_pointer) uint32_t *numbers = calloc_or_exit(count, sizeof *numbers);
     for (size_t i = 0; i < count; i++)
         numbers[i] = (uint32_t)json_integer_value(json_array_get(ranks, i));
     text_append_ranks(list, sizeof list, numbers, count);

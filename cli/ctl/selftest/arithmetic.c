@@ -11,7 +11,7 @@
 #define POISON 0xee
 
 /* Between them these reach every kernel, with whole packs and ragged ends. */
-static const struct layout {
+static const struct operand_layout {
     uint32_t inputs;
     size_t count;
     unsigned skew; /* operand k starts k times this many bytes past an aligned address */
@@ -21,7 +21,7 @@ static const struct layout {
     {1, 1021, 1, false, false}, {3, 1021, 0, true, false},  {3, 1021, 4, false, true},
 };
 
-struct trial {
+struct arithmetic_case {
     struct reduce_job job;
     const void *inputs[MAX_INPUTS];
     void *outputs[OUTPUTS];
@@ -46,18 +46,18 @@ static void input_fill(char *input, size_t count, size_t size, uint64_t seed, ui
     }
 }
 
-static void trial_place(struct trial *trial, char *arena, const struct layout *layout,
-                        coll_dtype dtype, coll_op op)
+static void case_place(struct arithmetic_case *test, char *arena,
+                       const struct operand_layout *layout, coll_dtype dtype, coll_op op)
 {
-    trial->job = (struct reduce_job){
-        .inputs = trial->inputs,
-        .outputs = trial->outputs,
+    test->job = (struct reduce_job){
+        .inputs = test->inputs,
+        .outputs = test->outputs,
         .input_count = layout->inputs,
         .output_count = OUTPUTS,
         .count = layout->count,
         .dtype = dtype,
         .op = op == COLL_AVG || op == COLL_PREMUL_SUM ? COLL_SUM : op,
-        .factors = op == COLL_PREMUL_SUM ? trial->factors : NULL,
+        .factors = op == COLL_PREMUL_SUM ? test->factors : NULL,
         .divisor = op == COLL_AVG ? layout->inputs : 0,
         .wide_inputs = layout->wide_inputs,
         .wide_outputs = layout->wide_outputs,
@@ -65,22 +65,22 @@ static void trial_place(struct trial *trial, char *arena, const struct layout *l
     size_t size =
         max_u64(dtype_size(dtype), layout->wide_inputs || layout->wide_outputs ? sizeof(float) : 0);
     size_t spacing = round_up(layout->count * size + 1, 256) + layout->skew;
-    trial->bytes = (layout->inputs + OUTPUTS) * spacing;
+    test->bytes = (layout->inputs + OUTPUTS) * spacing;
     for (uint32_t i = 0; i < layout->inputs; i++) {
-        trial->inputs[i] = arena + i * spacing;
+        test->inputs[i] = arena + i * spacing;
         /* In every floating-point type this is a modest number. */
-        trial->factors[i] = (0x3f5a5a5a5a5a5a5aU >> (64 - 8 * dtype_size(dtype))) + i;
+        test->factors[i] = (0x3f5a5a5a5a5a5a5aU >> (64 - 8 * dtype_size(dtype))) + i;
     }
     for (uint32_t i = 0; i < OUTPUTS; i++)
-        trial->outputs[i] = arena + (layout->inputs + i) * spacing;
+        test->outputs[i] = arena + (layout->inputs + i) * spacing;
 }
 
-static void trial_fill(const struct trial *trial, char *arena)
+static void case_fill(const struct arithmetic_case *test, char *arena)
 {
-    const struct reduce_job *job = &trial->job;
+    const struct reduce_job *job = &test->job;
     size_t size = dtype_size(operand_dtype(job->dtype, job->wide_inputs));
-    uint64_t seed = hash_mix(hash_mix(job->dtype, job->op), trial->bytes);
-    memset(arena, POISON, trial->bytes);
+    uint64_t seed = hash_mix(hash_mix(job->dtype, job->op), test->bytes);
+    memset(arena, POISON, test->bytes);
     for (uint32_t i = 0; i < job->input_count; i++)
         input_fill((char *)job->inputs[i], job->count, size, seed, i);
 }
@@ -115,7 +115,7 @@ static coll_status output_compare(const struct reduce_job *job, char *got, const
     return COLL_OK;
 }
 
-struct examiner {
+struct arithmetic_check {
     selftest_runner *run;
     void *context;
     char *arena, *expected;
@@ -129,34 +129,34 @@ static const struct cpu_variant *portable_variant(void)
     return cpu_variant_at(last);
 }
 
-static coll_status trial_run(const struct examiner *examiner, const struct layout *layout,
-                             coll_dtype dtype, coll_op op, struct error *err)
+static coll_status case_run(const struct arithmetic_check *check,
+                            const struct operand_layout *layout, coll_dtype dtype, coll_op op,
+                            struct error *err)
 {
-    struct trial trial;
-    trial_place(&trial, examiner->expected, layout, dtype, op);
-    trial_fill(&trial, examiner->expected);
-    memcpy(examiner->arena, examiner->expected, trial.bytes);
-    cpu_variant_reduce(portable_variant(), &trial.job);
-    trial_place(&trial, examiner->arena, layout, dtype, op);
-    coll_status status =
-        examiner->run(examiner->context, &trial.job, examiner->arena, trial.bytes, err);
-    if (status || memcmp(examiner->arena, examiner->expected, trial.bytes) == 0)
+    struct arithmetic_case test;
+    case_place(&test, check->expected, layout, dtype, op);
+    case_fill(&test, check->expected);
+    memcpy(check->arena, check->expected, test.bytes);
+    cpu_variant_reduce(portable_variant(), &test.job);
+    case_place(&test, check->arena, layout, dtype, op);
+    coll_status status = check->run(check->context, &test.job, check->arena, test.bytes, err);
+    if (status || memcmp(check->arena, check->expected, test.bytes) == 0)
         return status;
 
     char title[96];
     snprintf(title, sizeof title, "%s %s of %u inputs", dtype_name(dtype), op_name(op),
              layout->inputs);
     for (unsigned i = 0; !status && i < OUTPUTS; i++) {
-        char *output = trial.outputs[i];
-        status = output_compare(&trial.job, output, examiner->expected + (output - examiner->arena),
-                                title, err);
+        char *output = test.outputs[i];
+        status = output_compare(&test.job, output, check->expected + (output - check->arena), title,
+                                err);
     }
-    if (!status && memcmp(examiner->arena, examiner->expected, trial.bytes) != 0)
+    if (!status && memcmp(check->arena, check->expected, test.bytes) != 0)
         return error_set(err, COLL_ERR_DEVICE, "%s wrote outside its outputs", title);
     return status;
 }
 
-static bool trial_exists(const struct layout *layout, coll_dtype dtype, coll_op op)
+static bool case_exists(const struct operand_layout *layout, coll_dtype dtype, coll_op op)
 {
     if (dtype_is_float(dtype) && (op == COLL_BAND || op == COLL_BOR || op == COLL_BXOR))
         return false;
@@ -168,12 +168,13 @@ coll_status selftest_arithmetic(selftest_runner *run, void *context, struct erro
     CLEANUP(free_pointer) char *memory = aligned_alloc(64 * KIB, 2 * SELFTEST_ARENA_BYTES);
     if (!memory)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    struct examiner examiner = {run, context, memory, memory + SELFTEST_ARENA_BYTES};
+    struct arithmetic_check check = {run, context, memory, memory + SELFTEST_ARENA_BYTES};
     coll_status status = COLL_OK;
-    for (const struct layout *layout = layouts; layout < layouts + ARRAY_SIZE(layouts); layout++)
+    for (const struct operand_layout *layout = layouts; layout < layouts + ARRAY_SIZE(layouts);
+         layout++)
         for (coll_dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
             for (coll_op op = 0; !status && op < OP_COUNT; op++)
-                if (trial_exists(layout, dtype, op))
-                    status = trial_run(&examiner, layout, dtype, op, err);
+                if (case_exists(layout, dtype, op))
+                    status = case_run(&check, layout, dtype, op, err);
     return status;
 }

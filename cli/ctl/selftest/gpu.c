@@ -17,20 +17,20 @@
 #define PAGE_BYTES (64 * KIB)
 
 /* In shared host memory, as a communicator's shm segment is. */
-struct page {
+struct shared_page {
     _Atomic uint64_t go;
     _Atomic uint32_t reached, done;
     uint32_t words[WORDS];
 };
 
-struct subject {
+struct tested_gpu {
     const struct gpu_driver *driver;
     int device;
     struct gpu_program *program;
     void *stream;
     char *memory; /* SELFTEST_ARENA_BYTES on the GPU */
-    struct page *page, *mapped;
-    int partner; /* a socket to the process that imports */
+    struct shared_page *page, *mapped;
+    int importer; /* a socket to the process that imports */
 };
 
 #define TRY(call, action)                                                                          \
@@ -40,7 +40,7 @@ struct subject {
             return gpu_error(err, gpu->driver, error, action);                                     \
     } while (0)
 
-static coll_status check_open(struct subject *gpu, struct error *err)
+static coll_status check_open(struct tested_gpu *gpu, struct error *err)
 {
     static struct gpu_scope never_left;
     TRY(gpu->driver->enter(gpu->device, &never_left), "open the GPU");
@@ -56,7 +56,7 @@ static coll_status check_open(struct subject *gpu, struct error *err)
     return COLL_OK;
 }
 
-static coll_status check_pointers(struct subject *gpu, struct error *err)
+static coll_status check_pointers(struct tested_gpu *gpu, struct error *err)
 {
     struct gpu_pointer found;
     gpu->driver->pointer_describe(gpu->memory + 1000, &found);
@@ -72,7 +72,7 @@ static coll_status check_pointers(struct subject *gpu, struct error *err)
 static coll_status job_run(void *context, const struct reduce_job *job, char *arena, size_t bytes,
                            struct error *err)
 {
-    struct subject *gpu = context;
+    struct tested_gpu *gpu = context;
     const void *inputs[KERNEL_MAX_OPERANDS];
     void *outputs[KERNEL_MAX_OPERANDS];
     for (uint32_t i = 0; i < job->input_count; i++)
@@ -89,12 +89,12 @@ static coll_status job_run(void *context, const struct reduce_job *job, char *ar
     return COLL_OK;
 }
 
-static coll_status check_arithmetic(struct subject *gpu, struct error *err)
+static coll_status check_arithmetic(struct tested_gpu *gpu, struct error *err)
 {
     return selftest_arithmetic(job_run, gpu, err);
 }
 
-static int double_enqueue(struct subject *gpu, void *to, const void *from)
+static int double_enqueue(struct tested_gpu *gpu, void *to, const void *from)
 {
     struct reduce_job job = {.inputs = (const void *[]){from, from},
                              .outputs = &to,
@@ -106,13 +106,13 @@ static int double_enqueue(struct subject *gpu, void *to, const void *from)
     return gpu_program_reduce(gpu->program, &job, gpu->stream);
 }
 
-static void words_fill(struct page *page, uint64_t seed)
+static void words_fill(struct shared_page *page, uint64_t seed)
 {
     for (size_t i = 0; i < WORDS; i++)
         page->words[i] = (uint32_t)hash_mix(seed << 32, i);
 }
 
-static coll_status words_expect(const struct page *page, uint64_t seed, uint32_t factor,
+static coll_status words_expect(const struct shared_page *page, uint64_t seed, uint32_t factor,
                                 struct error *err)
 {
     for (size_t i = 0; i < WORDS; i++)
@@ -122,9 +122,9 @@ static coll_status words_expect(const struct page *page, uint64_t seed, uint32_t
 }
 
 /* As a collective on a stream: say that the stream is here, wait for the host, work, say so. */
-static coll_status handshake_enqueue(struct subject *gpu, struct error *err)
+static coll_status handshake_enqueue(struct tested_gpu *gpu, struct error *err)
 {
-    struct page *mapped = gpu->mapped;
+    struct shared_page *mapped = gpu->mapped;
     TRY(gpu->driver->stream_write32(gpu->stream, &mapped->reached, 1), "write a stream flag");
     TRY(gpu->driver->stream_wait64(gpu->stream, &mapped->go, (uint64_t)1 << 40),
         "wait for a stream flag");
@@ -134,7 +134,7 @@ static coll_status handshake_enqueue(struct subject *gpu, struct error *err)
     return COLL_OK;
 }
 
-static coll_status flag_await(struct subject *gpu, _Atomic uint32_t *flag, struct error *err)
+static coll_status flag_await(struct tested_gpu *gpu, _Atomic uint32_t *flag, struct error *err)
 {
     for (int state = GPU_NOT_READY; !*flag; usleep(100)) {
         if (!state)
@@ -146,9 +146,9 @@ static coll_status flag_await(struct subject *gpu, _Atomic uint32_t *flag, struc
 }
 
 /* Only the flags order the host with the GPU here, so this tests that memory is coherent too. */
-static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct error *err)
+static coll_status handshake_answer(struct tested_gpu *gpu, uint64_t seed, struct error *err)
 {
-    struct page *page = gpu->page;
+    struct shared_page *page = gpu->page;
     if (flag_await(gpu, &page->reached, err))
         return err->status;
     usleep(10000);
@@ -165,7 +165,7 @@ static coll_status handshake_answer(struct subject *gpu, uint64_t seed, struct e
     return COLL_OK;
 }
 
-static coll_status check_flags(struct subject *gpu, struct error *err)
+static coll_status check_flags(struct tested_gpu *gpu, struct error *err)
 {
     coll_status status = COLL_OK;
     for (uint64_t seed = 1; !status && seed <= 3; seed++)
@@ -173,12 +173,12 @@ static coll_status check_flags(struct subject *gpu, struct error *err)
     return status;
 }
 
-static void release_note(void *released)
+static void on_graph_released(void *released)
 {
     *(_Atomic bool *)released = true;
 }
 
-static coll_status check_graphs(struct subject *gpu, struct error *err)
+static coll_status check_graphs(struct tested_gpu *gpu, struct error *err)
 {
     static _Atomic bool released;
     uint64_t id = 0;
@@ -186,7 +186,7 @@ static coll_status check_graphs(struct subject *gpu, struct error *err)
     void *executable = NULL;
     TRY(gpu->driver->capture_begin(gpu->stream), "begin a capture");
     TRY(gpu->driver->capture_describe(gpu->stream, &id, &graph), "describe a capture");
-    int refusal = gpu->driver->graph_on_release(graph, release_note, &released);
+    int refusal = gpu->driver->graph_on_release(graph, on_graph_released, &released);
     if (handshake_enqueue(gpu, err))
         return err->status;
     TRY(gpu->driver->capture_end(gpu->stream, &executable), "end a capture");
@@ -206,10 +206,10 @@ static coll_status check_graphs(struct subject *gpu, struct error *err)
 }
 
 /* The daemon's part: opens the handle, and doubles the words there. */
-static coll_status partner_serve(struct subject *gpu, enum gpu_vendor vendor, struct error *err)
+static coll_status importer_serve(struct tested_gpu *gpu, enum gpu_vendor vendor, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
-    if (recv(gpu->partner, handle, sizeof handle, 0) != sizeof handle)
+    if (recv(gpu->importer, handle, sizeof handle, 0) != sizeof handle)
         return COLL_OK;
     gpu->driver = gpu_driver_load(vendor, err);
     if (!gpu->driver || check_open(gpu, err))
@@ -226,7 +226,7 @@ static coll_status partner_serve(struct subject *gpu, enum gpu_vendor vendor, st
 }
 
 /* A driver does not survive a fork, so this comes first. Returns the socket, or -1. */
-static int partner_start(enum gpu_vendor vendor, int device)
+static int importer_start(enum gpu_vendor vendor, int device)
 {
     int sockets[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets))
@@ -237,27 +237,27 @@ static int partner_start(enum gpu_vendor vendor, int device)
         return sockets[1];
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     struct error err = {0};
-    partner_serve(&(struct subject){.device = device, .partner = sockets[0]}, vendor, &err);
+    importer_serve(&(struct tested_gpu){.device = device, .importer = sockets[0]}, vendor, &err);
     send(sockets[0], &err, sizeof err, MSG_NOSIGNAL);
     _exit(EXIT_SUCCESS);
 }
 
-static coll_status words_copy(struct subject *gpu, void *to, const void *from, struct error *err)
+static coll_status words_copy(struct tested_gpu *gpu, void *to, const void *from, struct error *err)
 {
     TRY(gpu->driver->stream_copy(gpu->stream, to, from, BYTES), "copy");
     TRY(gpu->driver->stream_synchronize(gpu->stream), "copy");
     return COLL_OK;
 }
 
-static coll_status check_sharing(struct subject *gpu, struct error *err)
+static coll_status check_sharing(struct tested_gpu *gpu, struct error *err)
 {
     uint8_t handle[GPU_HANDLE_BYTES];
     words_fill(gpu->page, 7);
     if (words_copy(gpu, gpu->memory, gpu->page->words, err))
         return err->status;
     TRY(gpu->driver->ipc_export(gpu->memory, handle), "export memory");
-    if (send(gpu->partner, handle, sizeof handle, MSG_NOSIGNAL) != sizeof handle ||
-        recv(gpu->partner, err, sizeof *err, 0) != sizeof *err)
+    if (send(gpu->importer, handle, sizeof handle, MSG_NOSIGNAL) != sizeof handle ||
+        recv(gpu->importer, err, sizeof *err, 0) != sizeof *err)
         return error_set(err, COLL_ERR_DEVICE, "the process that imports died");
     if (err->status || words_copy(gpu, gpu->page->words, gpu->memory, err))
         return err->status;
@@ -265,7 +265,7 @@ static coll_status check_sharing(struct subject *gpu, struct error *err)
 }
 
 /* The next GPU that this one reaches, or itself. */
-static int peer_find(const struct subject *gpu)
+static int peer_find(const struct tested_gpu *gpu)
 {
     int count = 0;
     bool reaches = false;
@@ -277,7 +277,7 @@ static int peer_find(const struct subject *gpu)
     return gpu->device;
 }
 
-static coll_status check_peer(struct subject *gpu, struct error *err)
+static coll_status check_peer(struct tested_gpu *gpu, struct error *err)
 {
     int peer = peer_find(gpu);
     if (peer == gpu->device)
@@ -299,7 +299,7 @@ static coll_status check_peer(struct subject *gpu, struct error *err)
 /* COLL_ERR_UNSUPPORTED means skipped. Graphs are last: a failed capture spoils the stream. */
 static const struct {
     const char *name;
-    coll_status (*run)(struct subject *gpu, struct error *err);
+    coll_status (*run)(struct tested_gpu *gpu, struct error *err);
 } checks[] = {
     {"open", check_open},       {"pointers", check_pointers}, {"arithmetic", check_arithmetic},
     {"sharing", check_sharing}, {"peer-access", check_peer},  {"stream-flags", check_flags},
@@ -312,27 +312,28 @@ const char *selftest_gpu_check_name(unsigned check)
     return checks[check].name;
 }
 
-void selftest_gpu(enum gpu_vendor vendor, int device, struct finding findings[SELFTEST_GPU_CHECKS])
+void selftest_gpu(enum gpu_vendor vendor, int device,
+                  struct check_outcome outcomes[SELFTEST_GPU_CHECKS])
 {
-    struct subject gpu = {.device = device, .partner = partner_start(vendor, device)};
-    gpu.driver = gpu_driver_load(vendor, &findings[0].reason);
-    for (unsigned i = 0; i < SELFTEST_GPU_CHECKS && findings[0].verdict != VERDICT_FAILED; i++) {
+    struct tested_gpu gpu = {.device = device, .importer = importer_start(vendor, device)};
+    gpu.driver = gpu_driver_load(vendor, &outcomes[0].reason);
+    for (unsigned i = 0; i < SELFTEST_GPU_CHECKS && outcomes[0].result != CHECK_FAILED; i++) {
         coll_status status =
-            gpu.driver ? checks[i].run(&gpu, &findings[i].reason) : COLL_ERR_DEVICE;
-        findings[i].verdict = !status                          ? VERDICT_PASSED
-                              : status == COLL_ERR_UNSUPPORTED ? VERDICT_SKIPPED
-                                                               : VERDICT_FAILED;
+            gpu.driver ? checks[i].run(&gpu, &outcomes[i].reason) : COLL_ERR_DEVICE;
+        outcomes[i].result = !status                          ? CHECK_PASSED
+                             : status == COLL_ERR_UNSUPPORTED ? CHECK_SKIPPED
+                                                              : CHECK_FAILED;
     }
 }
 
-void selftest_census(enum gpu_vendor vendor, struct census *census)
+void selftest_list_gpus(enum gpu_vendor vendor, struct gpu_inventory *inventory)
 {
-    const struct gpu_driver *driver = gpu_driver_load(vendor, &census->absence);
+    const struct gpu_driver *driver = gpu_driver_load(vendor, &inventory->absence);
     if (!driver)
         return;
     int count = 0;
     driver->device_count(&count);
-    census->version = driver->version;
-    for (; census->count < count && census->count < SELFTEST_MAX_GPUS; census->count++)
-        driver->device_describe(census->count, &census->gpus[census->count]);
+    inventory->version = driver->version;
+    for (; inventory->count < count && inventory->count < SELFTEST_MAX_GPUS; inventory->count++)
+        driver->device_describe(inventory->count, &inventory->gpus[inventory->count]);
 }

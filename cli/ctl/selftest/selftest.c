@@ -26,8 +26,8 @@ struct selftest {
     uint64_t seconds;
     enum gpu_vendor vendor;
     int device;
-    struct census census;
-    struct finding findings[SELFTEST_GPU_CHECKS];
+    struct gpu_inventory inventory;
+    struct check_outcome outcomes[SELFTEST_GPU_CHECKS];
 };
 
 /* Not for long: a process that is stuck in a driver may never end. */
@@ -74,15 +74,15 @@ static json_t *text_pack(const char *text)
     return json_string(text_escape(escaped, sizeof escaped, text));
 }
 
-static void device_note(json_t *device, const char *check, const struct finding *finding)
+static void device_add_check(json_t *device, const char *check, const struct check_outcome *outcome)
 {
     static const char *const words[] = {"not run", "passed", "skipped", "failed"};
-    bool explained = finding->verdict == VERDICT_SKIPPED || finding->verdict == VERDICT_FAILED;
+    bool explained = outcome->result == CHECK_SKIPPED || outcome->result == CHECK_FAILED;
     json_array_append_new(json_object_get(device, "checks"),
                           json_pack("{s:s, s:s, s:o*}", "name", check, "result",
-                                    words[finding->verdict], "reason",
-                                    explained ? text_pack(finding->reason.text) : NULL));
-    if (finding->verdict == VERDICT_FAILED)
+                                    words[outcome->result], "reason",
+                                    explained ? text_pack(outcome->reason.text) : NULL));
+    if (outcome->result == CHECK_FAILED)
         json_object_set_new(device, "passed", json_false());
 }
 
@@ -100,42 +100,42 @@ static json_t *host_test(void)
     /* The last variant is the portable one, which the others are compared with. */
     for (unsigned i = 0; cpu_variant_at(i + 1); i++) {
         const struct cpu_variant *variant = cpu_variant_at(i);
-        struct finding finding = {VERDICT_SKIPPED, {.text = "this CPU lacks it"}};
+        struct check_outcome outcome = {CHECK_SKIPPED, {.text = "this CPU lacks it"}};
         if (variant->is_supported())
-            finding.verdict = selftest_arithmetic(variant_run, (void *)variant, &finding.reason)
-                                  ? VERDICT_FAILED
-                                  : VERDICT_PASSED;
-        device_note(host, variant->name, &finding);
+            outcome.result = selftest_arithmetic(variant_run, (void *)variant, &outcome.reason)
+                                 ? CHECK_FAILED
+                                 : CHECK_PASSED;
+        device_add_check(host, variant->name, &outcome);
     }
     return host;
 }
 
 static void gpu_work(struct selftest *test)
 {
-    selftest_gpu(test->vendor, test->device, test->findings);
+    selftest_gpu(test->vendor, test->device, test->outcomes);
 }
 
 static json_t *gpu_test(struct selftest *test)
 {
     struct error err;
-    memset(test->findings, 0, sizeof test->findings);
+    memset(test->outcomes, 0, sizeof test->outcomes);
     if (!child_run(gpu_work, test, &err)) {
         unsigned last = 0;
-        while (last + 1 < SELFTEST_GPU_CHECKS && test->findings[last].verdict != VERDICT_NOT_RUN)
+        while (last + 1 < SELFTEST_GPU_CHECKS && test->outcomes[last].result != CHECK_NOT_RUN)
             last++;
-        test->findings[last] = (struct finding){VERDICT_FAILED, err};
+        test->outcomes[last] = (struct check_outcome){CHECK_FAILED, err};
     }
 
-    const struct gpu_info *info = &test->census.gpus[test->device];
+    const struct gpu_info *info = &test->inventory.gpus[test->device];
     char uuid[GPU_UUID_TEXT_SIZE];
     json_t *gpu = json_pack("{s:s, s:i, s:o, s:o, s:o, s:s, s:i, s:b, s:[]}", "backend",
                             vendor_names[test->vendor], "ordinal", test->device, "name",
                             text_pack(info->name), "architecture", text_pack(info->architecture),
                             "pci_address", text_pack(info->pci_address), "uuid",
                             gpu_uuid_format(uuid, info->uuid), "driver_version",
-                            test->census.version, "passed", true, "checks");
+                            test->inventory.version, "passed", true, "checks");
     for (unsigned i = 0; i < SELFTEST_GPU_CHECKS; i++)
-        device_note(gpu, selftest_gpu_check_name(i), &test->findings[i]);
+        device_add_check(gpu, selftest_gpu_check_name(i), &test->outcomes[i]);
     return gpu;
 }
 
@@ -163,13 +163,13 @@ static void device_show(const json_t *device)
     }
 }
 
-struct report {
+struct selftest_report {
     json_t *devices, *absent;
     bool shown; /* as it grows, since a GPU takes seconds */
     uint64_t failures, good_gpus;
 };
 
-static void report_add(struct report *report, json_t *device)
+static void report_add(struct selftest_report *report, json_t *device)
 {
     bool passed = is_set_at(device, "passed");
     report->failures += !passed;
@@ -179,33 +179,33 @@ static void report_add(struct report *report, json_t *device)
     json_array_append_new(report->devices, device);
 }
 
-static void census_work(struct selftest *test)
+static void inventory_work(struct selftest *test)
 {
-    selftest_census(test->vendor, &test->census);
+    selftest_list_gpus(test->vendor, &test->inventory);
 }
 
-static void vendor_test(struct selftest *test, struct report *report)
+static void vendor_test(struct selftest *test, struct selftest_report *report)
 {
     struct error err;
-    test->census = (struct census){0};
-    if (!child_run(census_work, test, &err)) {
-        test->census = (struct census){.absence = err};
+    test->inventory = (struct gpu_inventory){0};
+    if (!child_run(inventory_work, test, &err)) {
+        test->inventory = (struct gpu_inventory){.absence = err};
         report->failures++;
     }
-    for (test->device = 0; test->device < test->census.count; test->device++)
+    for (test->device = 0; test->device < test->inventory.count; test->device++)
         report_add(report, gpu_test(test));
-    if (test->census.count)
+    if (test->inventory.count)
         return;
     const char *name = vendor_names[test->vendor];
     json_array_append_new(report->absent, json_pack("{s:s, s:o}", "backend", name, "reason",
-                                                    text_pack(test->census.absence.text)));
+                                                    text_pack(test->inventory.absence.text)));
     if (report->shown) {
-        output_text(STYLE_DIM, "%s: no GPU was tested: %s", name, test->census.absence.text);
+        output_text(STYLE_DIM, "%s: no GPU was tested: %s", name, test->inventory.absence.text);
         putchar('\n');
     }
 }
 
-static bool report_finish(struct report *report, uint64_t least_gpus)
+static bool report_finish(struct selftest_report *report, uint64_t least_gpus)
 {
     bool passed = !report->failures && report->good_gpus >= least_gpus;
     json_auto_t *document =
@@ -245,7 +245,7 @@ static int run(const struct invocation *invocation)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     signal(SIGCHLD, SIG_DFL); /* If it were ignored, no child could be awaited. */
 
-    struct report report = {json_array(), json_array(), !invocation->json, 0, 0};
+    struct selftest_report report = {json_array(), json_array(), !invocation->json, 0, 0};
     report_add(&report, host_test());
     for (test->vendor = 0; test->vendor < GPU_VENDOR_COUNT; test->vendor++)
         vendor_test(test, &report);

@@ -4,10 +4,10 @@
 #include "gpu/gpu.h"
 #include "kernels/reduce.h"
 
-enum verdict { VERDICT_NOT_RUN, VERDICT_PASSED, VERDICT_SKIPPED, VERDICT_FAILED };
+enum check_result { CHECK_NOT_RUN, CHECK_PASSED, CHECK_SKIPPED, CHECK_FAILED };
 
-struct finding {
-    enum verdict verdict;
+struct check_outcome {
+    enum check_result result;
     struct error reason; /* unless it passed */
 };
 
@@ -27,15 +27,16 @@ coll_status selftest_arithmetic(selftest_runner *run, void *context, struct erro
 #define SELFTEST_MAX_GPUS 64
 #define SELFTEST_GPU_CHECKS 7
 
-struct census {
+struct gpu_inventory {
     struct error absence; /* why the vendor has no GPUs here */
     int version, count;
     struct gpu_info gpus[SELFTEST_MAX_GPUS];
 };
 
-void selftest_census(enum gpu_vendor vendor, struct census *census);
+void selftest_list_gpus(enum gpu_vendor vendor, struct gpu_inventory *inventory);
 
 const char *selftest_gpu_check_name(unsigned check);
 
 /* Fills in the findings in order, so that the first that is not run shows where it died. */
-void selftest_gpu(enum gpu_vendor vendor, int device, struct finding findings[SELFTEST_GPU_CHECKS]);
+void selftest_gpu(enum gpu_vendor vendor, int device,
+                  struct check_outcome outcomes[SELFTEST_GPU_CHECKS]);

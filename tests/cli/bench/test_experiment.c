@@ -12,7 +12,7 @@ static uint64_t conclusion(const double large[5])
 {
     struct experiment experiment = {.usual = 4 * KIB, .count = 5};
     for (size_t i = 0; i < experiment.count; i++)
-        experiment.contests[i] = (struct contest){0, KIB << i, 1, large[i]};
+        experiment.sizes[i] = (struct timed_size){0, KIB << i, 1, large[i]};
     return experiment_conclude(&experiment);
 }
 
@@ -29,11 +29,11 @@ static void the_point_moves_only_for_a_clear_gain(UNUSED void **state)
     assert_int_equal(conclusion((double[]){2, 2, 2, .9, 2}), 32 * KIB);
 }
 
-static void assert_tried(struct layout layout, const char *expected)
+static void assert_tried(struct job_shape job, const char *expected)
 {
     char points[256] = "";
     struct experiment experiment;
-    for (size_t i = 0; experiment_design(&experiment, i, &layout); i++)
+    for (size_t i = 0; experiment_design(&experiment, i, &job); i++)
         if (experiment.count)
             text_append(points, sizeof points, "%s ", experiment.point);
     assert_string_equal(points, expected);
@@ -41,10 +41,10 @@ static void assert_tried(struct layout layout, const char *expected)
 
 static void each_layout_tries_its_own_points(UNUSED void **state)
 {
-    assert_tried((struct layout){2, 1, false, 4}, "large_post large_output daemon_lane_host ");
-    assert_tried((struct layout){2, 1, true, 4}, "daemon_lane_gpu ");
-    assert_tried((struct layout){2, 2, false, 1}, "large_reduce large_exchange ");
-    assert_tried((struct layout){8192, 1024, true, 4},
+    assert_tried((struct job_shape){2, 1, false, 4}, "large_post large_output daemon_lane_host ");
+    assert_tried((struct job_shape){2, 1, true, 4}, "daemon_lane_gpu ");
+    assert_tried((struct job_shape){2, 2, false, 1}, "large_reduce large_exchange ");
+    assert_tried((struct job_shape){8192, 1024, true, 4},
                  "large_reduce large_broadcast large_exchange ");
 }
 

@@ -1,6 +1,6 @@
 /* colld-bench's data, its checker and its timing method. */
-#include "cli/bench/measure.h"
-#include "cli/bench/pattern.h"
+#include "cli/bench/method/measure.h"
+#include "cli/bench/method/pattern.h"
 #include "tests/support/reference.h"
 #include <setjmp.h>
 #include <stdarg.h>
@@ -187,12 +187,12 @@ static bool log_combine(UNUSED void *context, UNUSED double *values, UNUSED size
 static void assert_ends_with(struct method method, const char *steps, uint64_t checked_calls)
 {
     struct log log = {0};
-    struct subject subject = {&log,        log_load,    log_run,    log_check,
-                              log_refresh, log_barrier, log_combine};
+    struct workload workload = {&log,        log_load,    log_run,    log_check,
+                                log_refresh, log_barrier, log_combine};
     struct measurement result;
     method.duration = MILLISECOND;
     method.iterations = 2;
-    assert_true(measure(&subject, &method, &result));
+    assert_true(measure(&workload, &method, &result));
     assert_string_equal(log.steps + 15 - strlen(steps), steps);
     assert_int_equal(result.samples * result.batch, 2);
     assert_int_equal(log.calls, checked_calls);

@@ -6,7 +6,7 @@
  * Inputs repeat with a prime period, so large buffers fill and check at memory speed, while data
  * that a library moves by some number of its chunks still lands out of step.
  */
-#include "cli/bench/pattern.h"
+#include "cli/bench/method/pattern.h"
 
 #include <float.h>
 #include <string.h>
@@ -15,7 +15,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an element is the low bytes of a word");
 
-static const struct format {
+static const struct number_format {
     unsigned bytes;
     bool is_signed;
     unsigned fraction_bits; /* 0 for integers */
@@ -38,7 +38,7 @@ static const struct format {
 };
 
 /* What is left of value in an integer type, extended to 64 bits again. */
-static uint64_t integer_wrap(const struct format *format, uint64_t value)
+static uint64_t integer_wrap(const struct number_format *format, uint64_t value)
 {
     unsigned spare = 64 - 8 * format->bytes;
     return format->is_signed ? (uint64_t)((int64_t)(value << spare) >> spare)
@@ -46,7 +46,7 @@ static uint64_t integer_wrap(const struct format *format, uint64_t value)
 }
 
 /* To nearest even. */
-static uint64_t magnitude_round(const struct format *format, uint64_t magnitude)
+static uint64_t magnitude_round(const struct number_format *format, uint64_t magnitude)
 {
     int dropped = 63 - __builtin_clzll(magnitude) - (int)format->fraction_bits;
     if (dropped <= 0)
@@ -56,7 +56,7 @@ static uint64_t magnitude_round(const struct format *format, uint64_t magnitude)
 }
 
 /* The bits of an integer that lies within the format's range. */
-static uint64_t format_encode(const struct format *format, uint64_t value)
+static uint64_t format_encode(const struct number_format *format, uint64_t value)
 {
     if (!format->fraction_bits || !value)
         return value;
@@ -70,7 +70,7 @@ static uint64_t format_encode(const struct format *format, uint64_t value)
 /* How many steps all ranks' magnitudes may add up to. An average's step is the number of ranks. */
 static uint64_t float_budget(const struct pattern *pattern)
 {
-    const struct format *format = &formats[pattern->dtype];
+    const struct number_format *format = &formats[pattern->dtype];
     uint64_t exact = (uint64_t)2 << format->fraction_bits, ranks = (uint64_t)pattern->ranks;
     if (pattern->op == COLL_AVG)
         return min_u64(exact / (ranks >> __builtin_ctzll(ranks)), format->largest / ranks);
@@ -84,17 +84,17 @@ static int64_t float_input(const struct pattern *pattern, int rank, size_t index
 {
     uint64_t ranks = (uint64_t)pattern->ranks, budget = float_budget(pattern);
     /* Where not all ranks may contribute to an element, they take turns. */
-    uint64_t turn = (index + (uint64_t)rank) % ranks, most;
+    uint64_t position = (index + (uint64_t)rank) % ranks, most;
     int64_t sign = random >> 63 ? -1 : 1;
     switch (pattern->op) {
     case COLL_PROD:
-        most = turn == 0 ? 3 : turn < 3 ? 2 : 1;
+        most = position == 0 ? 3 : position < 3 ? 2 : 1;
         return sign * (int64_t)(1 + random % most);
     case COLL_MIN:
     case COLL_MAX:
         return sign * (int64_t)(1 + random % budget);
     default:
-        most = budget / ranks + (turn < budget % ranks);
+        most = budget / ranks + (position < budget % ranks);
         if (pattern->op == COLL_AVG)
             sign *= pattern->ranks;
         return most ? sign * (int64_t)(1 + random % most) : 0;
@@ -103,7 +103,7 @@ static int64_t float_input(const struct pattern *pattern, int rank, size_t index
 
 static uint64_t input_at(const struct pattern *pattern, int rank, size_t index)
 {
-    const struct format *format = &formats[pattern->dtype];
+    const struct number_format *format = &formats[pattern->dtype];
     uint64_t random = hash_mix(hash_mix(pattern->seed, (uint64_t)rank << 32), index);
     if (format->fraction_bits)
         return (uint64_t)float_input(pattern, rank, index, random);
@@ -139,7 +139,7 @@ static uint64_t combine(const struct pattern *pattern, uint64_t a, uint64_t b)
 
 static uint64_t reduction_at(const struct pattern *pattern, size_t index)
 {
-    const struct format *format = &formats[pattern->dtype];
+    const struct number_format *format = &formats[pattern->dtype];
     uint64_t result = 0;
     for (int rank = 0; rank < pattern->ranks; rank++) {
         uint64_t value = input_at(pattern, rank, index);
@@ -159,7 +159,7 @@ static uint64_t reduction_at(const struct pattern *pattern, size_t index)
 static size_t period_write(const struct pattern *pattern, struct pattern_span span, uint64_t flip,
                            char *buffer)
 {
-    const struct format *format = &formats[pattern->dtype];
+    const struct number_format *format = &formats[pattern->dtype];
     size_t count = min_u64(span.count, PERIOD);
     for (size_t i = 0; i < count; i++) {
         size_t index = (span.first + i) % PERIOD;
@@ -219,7 +219,7 @@ uint64_t pattern_count_wrong(const struct pattern *pattern, struct pattern_span 
 
 void pattern_factor(const struct pattern *pattern, int rank, void *factor)
 {
-    const struct format *format = &formats[pattern->dtype];
+    const struct number_format *format = &formats[pattern->dtype];
     uint64_t bits = format_encode(format, factor_of(rank));
     memcpy(factor, &bits, format->bytes);
 }

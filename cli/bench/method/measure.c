@@ -1,4 +1,4 @@
-#include "cli/bench/measure.h"
+#include "cli/bench/method/measure.h"
 
 #include "base/program.h"
 
@@ -9,38 +9,38 @@
 #define MOST_SAMPLES 100000
 
 /* Runs calls as one sample, and gives the nanoseconds that count. */
-static bool sample_take(const struct subject *subject, const struct method *method, uint64_t calls,
-                        uint64_t *elapsed)
+static bool sample_take(const struct workload *workload, const struct method *method,
+                        uint64_t calls, uint64_t *elapsed)
 {
     if (method->fresh &&
-        !(subject->refresh(subject->context) && subject->barrier(subject->context)))
+        !(workload->refresh(workload->context) && workload->barrier(workload->context)))
         return false;
     uint64_t start = clock_now();
-    bool ran = subject->run(subject->context, calls);
+    bool ran = workload->run(workload->context, calls);
     *elapsed = clock_now() - start;
     return ran;
 }
 
-static bool calls_run(const struct subject *subject, const struct method *method, uint64_t calls)
+static bool calls_run(const struct workload *workload, const struct method *method, uint64_t calls)
 {
     uint64_t batch = method->fresh ? 1 : calls, ignored;
     for (uint64_t done = 0; done < calls; done += batch)
-        if (!sample_take(subject, method, batch, &ignored))
+        if (!sample_take(workload, method, batch, &ignored))
             return false;
     return true;
 }
 
 /* The wall time of a call, the same on all ranks: the best of ever longer runs. */
-static bool call_estimate(const struct subject *subject, const struct method *method,
+static bool call_estimate(const struct workload *workload, const struct method *method,
                           uint64_t *nanoseconds)
 {
     *nanoseconds = UINT64_MAX;
     for (uint64_t calls = 1;; calls *= 2) {
         uint64_t start = clock_now();
-        if (!calls_run(subject, method, calls))
+        if (!calls_run(workload, method, calls))
             return false;
         double elapsed = (double)(clock_now() - start);
-        if (!subject->combine(subject->context, &elapsed, 1, COLL_MAX))
+        if (!workload->combine(workload->context, &elapsed, 1, COLL_MAX))
             return false;
         *nanoseconds = max_u64(1, min_u64(*nanoseconds, (uint64_t)elapsed / calls));
         if (*nanoseconds * calls >= method->duration / 16 && calls > 1)
@@ -81,38 +81,38 @@ void measurement_summarize(struct measurement *measurement, double *samples, siz
     measurement->mean = sum / (double)count;
 }
 
-static bool samples_take(const struct subject *subject, const struct method *method,
+static bool samples_take(const struct workload *workload, const struct method *method,
                          struct measurement *measurement)
 {
     CLEANUP(free_pointer) double *samples = calloc(measurement->samples, sizeof *samples);
     if (!samples)
         return program_fail("out of memory");
-    if (!subject->barrier(subject->context))
+    if (!workload->barrier(workload->context))
         return false;
     for (uint64_t i = 0, elapsed; i < measurement->samples; i++) {
-        if (!sample_take(subject, method, measurement->batch, &elapsed))
+        if (!sample_take(workload, method, measurement->batch, &elapsed))
             return false;
         samples[i] = (double)elapsed / (double)(measurement->batch * MICROSECOND);
     }
     /* No rank starts sorting or checking on a core that another still needs. */
-    if (!subject->barrier(subject->context))
+    if (!workload->barrier(workload->context))
         return false;
     measurement_summarize(measurement, samples, measurement->samples);
     return true;
 }
 
-static bool call_verify(const struct subject *subject, uint64_t seed, uint64_t *wrong)
+static bool call_verify(const struct workload *workload, uint64_t seed, uint64_t *wrong)
 {
-    return subject->load(subject->context, seed) && subject->run(subject->context, 1) &&
-           subject->check(subject->context, wrong);
+    return workload->load(workload->context, seed) && workload->run(workload->context, 1) &&
+           workload->check(workload->context, wrong);
 }
 
-static bool ranks_combine(const struct subject *subject, struct measurement *measurement)
+static bool ranks_combine(const struct workload *workload, struct measurement *measurement)
 {
     double times[] = {measurement->median, measurement->p99, measurement->mean};
     double wrong = (double)measurement->wrong;
-    if (!subject->combine(subject->context, times, ARRAY_SIZE(times), COLL_MAX) ||
-        !subject->combine(subject->context, &wrong, 1, COLL_SUM))
+    if (!workload->combine(workload->context, times, ARRAY_SIZE(times), COLL_MAX) ||
+        !workload->combine(workload->context, &wrong, 1, COLL_SUM))
         return false;
     measurement->median = times[0];
     measurement->p99 = times[1];
@@ -122,21 +122,22 @@ static bool ranks_combine(const struct subject *subject, struct measurement *mea
     return true;
 }
 
-bool measure(const struct subject *subject, const struct method *method,
+bool measure(const struct workload *workload, const struct method *method,
              struct measurement *measurement)
 {
     *measurement = (struct measurement){0};
     uint64_t call_time, *wrong = &measurement->wrong;
-    if (!call_verify(subject, hash_mix(method->seed, 0), wrong) ||
-        !calls_run(subject, method, method->warmup) || !call_estimate(subject, method, &call_time))
+    if (!call_verify(workload, hash_mix(method->seed, 0), wrong) ||
+        !calls_run(workload, method, method->warmup) ||
+        !call_estimate(workload, method, &call_time))
         return false;
     batches_choose(method, call_time, measurement);
 
     /* New data, so that only the timed calls can have left the right result. */
-    if (!subject->load(subject->context, hash_mix(method->seed, 1)) ||
-        !samples_take(subject, method, measurement))
+    if (!workload->load(workload->context, hash_mix(method->seed, 1)) ||
+        !samples_take(workload, method, measurement))
         return false;
-    bool checked = method->spoils_input ? call_verify(subject, hash_mix(method->seed, 2), wrong)
-                                        : subject->check(subject->context, wrong);
-    return checked && ranks_combine(subject, measurement);
+    bool checked = method->spoils_input ? call_verify(workload, hash_mix(method->seed, 2), wrong)
+                                        : workload->check(workload->context, wrong);
+    return checked && ranks_combine(workload, measurement);
 }

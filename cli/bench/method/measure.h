@@ -8,7 +8,7 @@
 #include <collclient.h>
 
 /* What is measured. A function that returns false has said why, and ends the measurement. */
-struct subject {
+struct workload {
     void *context;
     bool (*load)(void *context, uint64_t seed);    /* writes inputs, and poisons outputs */
     bool (*run)(void *context, uint64_t calls);    /* back to back, and waits for the last */
@@ -37,7 +37,7 @@ struct measurement {
     uint64_t wrong; /* elements, on all ranks, before and after the timed calls */
 };
 
-bool measure(const struct subject *subject, const struct method *method,
+bool measure(const struct workload *workload, const struct method *method,
              struct measurement *measurement);
 
 /* Sorts the samples, and sets the three statistics. */

@@ -1,82 +1,82 @@
-#include "cli/bench/collective.h"
+#include "cli/bench/method/collective.h"
 
 #include "base/program.h"
 
-static coll_status call_allreduce(const struct operation *o)
+static coll_status call_allreduce(const struct bench_operation *o)
 {
     return coll_allreduce(o->comm, o->send, o->recv, o->count, o->dtype, o->op, o->call);
 }
 
-static coll_status call_reduce(const struct operation *o)
+static coll_status call_reduce(const struct bench_operation *o)
 {
     return coll_reduce(o->comm, o->send, o->recv, o->count, o->dtype, o->op, o->root, o->call);
 }
 
-static coll_status call_broadcast(const struct operation *o)
+static coll_status call_broadcast(const struct bench_operation *o)
 {
     return coll_broadcast(o->comm, o->send, o->recv, o->count, o->dtype, o->root, o->call);
 }
 
-static coll_status call_allgather(const struct operation *o)
+static coll_status call_allgather(const struct bench_operation *o)
 {
     return coll_allgather(o->comm, o->send, o->recv, o->count, o->dtype, o->call);
 }
 
-static coll_status call_reduce_scatter(const struct operation *o)
+static coll_status call_reduce_scatter(const struct bench_operation *o)
 {
     return coll_reduce_scatter(o->comm, o->send, o->recv, o->count, o->dtype, o->op, o->call);
 }
 
-static coll_status call_alltoall(const struct operation *o)
+static coll_status call_alltoall(const struct bench_operation *o)
 {
     return coll_alltoall(o->comm, o->send, o->recv, o->count, o->dtype, o->call);
 }
 
-static coll_status call_gather(const struct operation *o)
+static coll_status call_gather(const struct bench_operation *o)
 {
     return coll_gather(o->comm, o->send, o->recv, o->count, o->dtype, o->root, o->call);
 }
 
-static coll_status call_scatter(const struct operation *o)
+static coll_status call_scatter(const struct bench_operation *o)
 {
     return coll_scatter(o->comm, o->send, o->recv, o->count, o->dtype, o->root, o->call);
 }
 
-static coll_status call_allgatherv(const struct operation *o)
+static coll_status call_allgatherv(const struct bench_operation *o)
 {
     return coll_allgatherv(o->comm, o->send, o->recv, o->recv_blocks, NULL, o->dtype, o->call);
 }
 
-static coll_status call_reduce_scatterv(const struct operation *o)
+static coll_status call_reduce_scatterv(const struct bench_operation *o)
 {
     return coll_reduce_scatterv(o->comm, o->send, o->recv, o->send_blocks, NULL, o->dtype, o->op,
                                 o->call);
 }
 
-static coll_status call_alltoallv(const struct operation *o)
+static coll_status call_alltoallv(const struct bench_operation *o)
 {
     return coll_alltoallv(o->comm, o->send, o->send_blocks, NULL, o->recv, o->recv_blocks, NULL,
                           o->dtype, o->call);
 }
 
-static coll_status call_gatherv(const struct operation *o)
+static coll_status call_gatherv(const struct bench_operation *o)
 {
     return coll_gatherv(o->comm, o->send, o->send_count, o->recv, o->recv_blocks, NULL, o->dtype,
                         o->root, o->call);
 }
 
-static coll_status call_scatterv(const struct operation *o)
+static coll_status call_scatterv(const struct bench_operation *o)
 {
     return coll_scatterv(o->comm, o->send, o->send_blocks, NULL, o->recv, o->recv_count, o->dtype,
                          o->root, o->call);
 }
 
-static int rank_before(const struct operation *o)
+static int rank_before(const struct bench_operation *o)
 {
     return (o->rank + o->ranks - 1) % o->ranks;
 }
 
-static coll_status call_sendrecv(const struct operation *o)
+static coll_status call_sendrecv(const struct bench_operation *o)
 {
     coll_status status = coll_group_start();
     if (status)
@@ -88,7 +88,7 @@ static coll_status call_sendrecv(const struct operation *o)
     return status ? status : ended;
 }
 
-static coll_status call_barrier(const struct operation *o)
+static coll_status call_barrier(const struct bench_operation *o)
 {
     return coll_barrier(o->comm, o->call);
 }
@@ -96,11 +96,11 @@ static coll_status call_barrier(const struct operation *o)
 #define WHOLE SHAPE_WHOLE
 #define OWN SHAPE_OWN_BLOCK
 #define ALL SHAPE_ALL_BLOCKS
-#define TO_ROOT COLLECTIVE_TO_ROOT
-#define UNEVEN COLLECTIVE_UNEVEN
-#define IN_PLACE COLLECTIVE_IN_PLACE
+#define TO_ROOT BENCH_TO_ROOT
+#define UNEVEN BENCH_UNEVEN
+#define IN_PLACE BENCH_IN_PLACE
 
-const struct collective collectives[] = {
+const struct bench_collective bench_collectives[] = {
     {"allreduce", WHOLE, WHOLE, ORIGIN_REDUCTION, IN_PLACE, call_allreduce},
     {"reduce", WHOLE, WHOLE, ORIGIN_REDUCTION, IN_PLACE | TO_ROOT, call_reduce},
     {"broadcast", WHOLE, WHOLE, ORIGIN_ROOT, IN_PLACE, call_broadcast},
@@ -117,19 +117,19 @@ const struct collective collectives[] = {
     {"sendrecv", WHOLE, WHOLE, ORIGIN_PREVIOUS_RANK, 0, call_sendrecv},
     {"barrier", SHAPE_NONE, SHAPE_NONE, ORIGIN_EACH_RANK, 0, call_barrier},
 };
-const size_t collective_count = ARRAY_SIZE(collectives);
+const size_t bench_collective_count = ARRAY_SIZE(bench_collectives);
 
-bool collective_reduces(const struct collective *collective)
+bool bench_collective_reduces(const struct bench_collective *collective)
 {
     return collective->origin == ORIGIN_REDUCTION;
 }
 
-bool collective_has_root(const struct collective *collective)
+bool bench_collective_has_root(const struct bench_collective *collective)
 {
     return collective->origin == ORIGIN_ROOT || collective->flags & TO_ROOT;
 }
 
-double collective_bus_factor(const struct collective *collective, int ranks)
+double bench_collective_bus_factor(const struct bench_collective *collective, int ranks)
 {
     double remote = (ranks - 1.0) / ranks;
     if (collective->call == call_allreduce)
@@ -144,16 +144,17 @@ static size_t weight_before(size_t block)
 }
 
 /* The elements in a block of the holder's message. Only in an alltoall do holders differ. */
-static size_t block_size(const struct operation *o, int holder, int block)
+static size_t block_size(const struct bench_operation *o, int holder, int block)
 {
     if (!(o->collective->flags & UNEVEN))
         return o->count;
-    size_t turn = o->collective->send == o->collective->recv ? 2 * (size_t)holder : 0;
-    size_t index = (turn + (size_t)block) % (size_t)o->ranks, all = weight_before((size_t)o->ranks);
+    size_t rotation = o->collective->send == o->collective->recv ? 2 * (size_t)holder : 0;
+    size_t index = (rotation + (size_t)block) % (size_t)o->ranks,
+           all = weight_before((size_t)o->ranks);
     return o->total * weight_before(index + 1) / all - o->total * weight_before(index) / all;
 }
 
-static size_t block_offset(const struct operation *o, int holder, int block)
+static size_t block_offset(const struct bench_operation *o, int holder, int block)
 {
     size_t offset = 0;
     for (int earlier = 0; earlier < block; earlier++)
@@ -161,7 +162,8 @@ static size_t block_offset(const struct operation *o, int holder, int block)
     return offset;
 }
 
-static size_t buffer_count(const struct operation *o, enum shape shape, const size_t *blocks)
+static size_t buffer_count(const struct bench_operation *o, enum buffer_shape shape,
+                           const size_t *blocks)
 {
     if (shape != ALL)
         return shape == OWN ? blocks[o->rank] : o->total;
@@ -171,9 +173,9 @@ static size_t buffer_count(const struct operation *o, enum shape shape, const si
     return count;
 }
 
-bool operation_resize(struct operation *o, uint64_t bytes)
+bool bench_operation_resize(struct bench_operation *o, uint64_t bytes)
 {
-    const struct collective *collective = o->collective;
+    const struct bench_collective *collective = o->collective;
     size_t ranks = (size_t)o->ranks, blocks = collective->send == WHOLE ? 1 : ranks;
     o->count = max_u64(bytes > 0, bytes / coll_dtype_size(o->dtype) / blocks);
     o->total = o->count * blocks;
@@ -192,29 +194,29 @@ bool operation_resize(struct operation *o, uint64_t bytes)
     return true;
 }
 
-void operation_release(struct operation *o)
+void bench_operation_release(struct bench_operation *o)
 {
     free(o->send_blocks);
     o->send_blocks = o->recv_blocks = NULL;
 }
 
-size_t operation_in_place_offset(const struct operation *o, enum shape shape)
+size_t bench_operation_in_place_offset(const struct bench_operation *o, enum buffer_shape shape)
 {
     return shape == OWN ? block_offset(o, o->rank, o->rank) : 0;
 }
 
-int operation_span_count(const struct operation *o)
+int bench_operation_span_count(const struct bench_operation *o)
 {
     return !o->recv_count ? 0 : o->collective->recv == ALL ? o->ranks : 1;
 }
 
-struct pattern_span operation_span(const struct operation *o, int index)
+struct pattern_span bench_operation_span(const struct bench_operation *o, int index)
 {
     const int origins[] = {[ORIGIN_REDUCTION] = PATTERN_REDUCED,
                            [ORIGIN_ROOT] = o->root,
                            [ORIGIN_EACH_RANK] = index,
                            [ORIGIN_PREVIOUS_RANK] = rank_before(o)};
-    const struct collective *collective = o->collective;
+    const struct bench_collective *collective = o->collective;
     return (struct pattern_span){
         .rank = origins[collective->origin],
         .first = collective->send == ALL ? block_offset(o, index, o->rank) : 0,
