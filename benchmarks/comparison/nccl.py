@@ -1,4 +1,4 @@
-"""NCCL's recorded times, which stand beside colld's only for the same card and the same work."""
+"""NCCL's recorded times, which stand beside colld's only for the same GPU and the same work."""
 
 import json
 import re
@@ -20,10 +20,10 @@ def add_recorded(comparison: Comparison, gpu: dict[str, Any]) -> None:
     run = runs.get((comparison.ranks, gpu["concurrent"]))
     series = Series("nccl", f"{record['name']} (recorded)")
     comparison.peers.append(series)
-    if not re.search(rf"\b{record['card']}\b", gpu["name"]):
-        series.left_out = f"holds only for an {record['card']}, and this card is {gpu['name']}"
+    if not re.search(rf"\b{record['gpu']}\b", gpu["name"]):
+        series.left_out = f"holds only for an {record['gpu']}, and this GPU is {gpu['name']}"
     elif not gpu["shared_by_all_ranks"]:
-        series.left_out = "holds only for ranks that share one card"
+        series.left_out = "holds only for ranks that share one GPU"
     elif comparison.collective != record["collective"] or not run:
         series.left_out = f"has no times for {comparison.title}"
     elif not set(record["bytes"]) & set(comparison.sizes):

@@ -40,7 +40,7 @@ the work:
   sendrecv is a ring: each rank sends to the next and receives from the one before.
 
 --gpu:
-  All ranks share the first visible card, with a small kernel before each call. They use the
+  All ranks share the first visible GPU, with a small kernel before each call. They use the
   running daemon (or COLLD_SOCKET's) if there is one, and MPS if it is on. NCCL is not run: its
   recorded allreduce times for 2 and 4 ranks are shown, and only on an H200.
 

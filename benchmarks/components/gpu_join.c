@@ -3,7 +3,7 @@
  *
  *     colld-run -n 2 -- build/bin/gpu-join-benchmark
  *
- * The memory is what the whole card lost, divided among the ranks, which must share it.
+ * The memory is what the whole GPU lost, divided among the ranks, which must share it.
  */
 #include "cli/bench/method/measure.h"
 #include "gpu/gpu.h"

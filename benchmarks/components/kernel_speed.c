@@ -1,4 +1,4 @@
-/* Prints how fast each CPU variant sums, and how that compares with its float32. Not a test. */
+/* Prints how fast each CPU variant sums, and how that compares with its float32. */
 #include "base/util.h"
 #include "kernels/cpu/cpu.h"
 #include "tests/support/reference.h"

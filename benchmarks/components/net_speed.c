@@ -128,7 +128,7 @@ static void node_start(uint32_t self, int fd)
     net_addresses[self] = *net_address(net);
     if (fd >= 0 && (write(fd, &net_addresses[self], sizeof(net_addresses[self])) < 0 ||
                     read(fd, net_addresses, sizeof(net_addresses)) != sizeof(net_addresses)))
-        give_up("cannot swap cards");
+        give_up("cannot exchange addresses");
 }
 
 static void comm_open(uint32_t self)
@@ -170,7 +170,7 @@ int main(void)
     node_start(0, -1);
     for (uint32_t node = 1; node <= IDLE_PEERS; node++)
         if (write(fds[node][0], net_addresses, sizeof(net_addresses)) < 0)
-            give_up("cannot swap cards");
+            give_up("cannot exchange addresses");
     comm_open(0);
     warm_up(1);
     long first = resident_kib();

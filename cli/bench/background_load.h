@@ -1,7 +1,11 @@
-/* Keeps a second stream of the rank's GPU busy, as an application that computes meanwhile would. */
+/*
+ * For --busy-stream: keeps other streams of the rank's GPU busy, as an application that computes
+ * meanwhile would. A thread of its own feeds them between start and stop, which the main thread
+ * calls.
+ */
 #pragma once
 
-#include "cli/bench/rank.h"
+#include "cli/bench/buffer.h"
 
 #include <pthread.h>
 

@@ -17,7 +17,7 @@ static const struct design {
     uint64_t least, most, factor;
 } designs[] = {
     {SWITCH_LARGE_REDUCE, SEVERAL_NODES, 2, COLLECTIVE_ALLREDUCE, KIB, MIB, 2},
-    /* Two nodes have only one way. */
+    /* Two nodes have only one algorithm. */
     {SWITCH_LARGE_BROADCAST, SEVERAL_NODES, 3, COLLECTIVE_BROADCAST, 4 * KIB, 2 * MIB, 2},
     {SWITCH_LARGE_EXCHANGE, SEVERAL_NODES, 2, COLLECTIVE_ALLTOALL, 4, 64 * KIB, 2},
     {SWITCH_LARGE_POST, ONE_NODE_ON_HOST, 1, COLLECTIVE_ALLREDUCE, 2 * KIB, 128 * KIB, 2},

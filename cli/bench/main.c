@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Becomes colld-run, which starts this program again as the ranks. */
+/* Replaces this process with colld-run, which starts this program again as the ranks. */
 static int ranks_launch(const struct bench_options *options)
 {
     const struct argument_list *launcher = &options->for_launcher, *ranks = &options->for_ranks;

@@ -1,4 +1,7 @@
-/* colld-bench's command line. */
+/*
+ * colld-bench's command line. With -n, the options are also sorted into those for colld-run and
+ * those for the ranks that it starts.
+ */
 #pragma once
 
 #include "cli/bench/method/collective.h"
@@ -39,7 +42,7 @@ struct bench_options {
     struct argument_list for_launcher, for_ranks; /* the arguments, sorted by who needs them */
 };
 
-/* NULL after a complaint. */
+/* Complains and returns NULL if there is none of that name. */
 const struct bench_collective *bench_collective_find(const char *name);
 
 /* Returns false, with the status to exit with, if there is nothing to run. */

@@ -1,5 +1,7 @@
 #include "cli/bench/peak_bandwidth.h"
 
+#include "cli/bench/buffer.h"
+
 #define COPY_BYTES (256 * MIB) /* several times any GPU's cache */
 #define BATCH_TIME (20 * MILLISECOND)
 #define SAMPLES 5

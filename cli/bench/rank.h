@@ -1,4 +1,7 @@
-/* This process as a rank of the benchmark: its communicator, its GPU and its memory. */
+/*
+ * This process as a rank of the benchmark: its connection, its communicator, and its GPU and stream
+ * if it uses one. main() owns it.
+ */
 #pragma once
 
 #include "cli/bench/options.h"
@@ -6,7 +9,7 @@
 
 struct rank {
     int index, count, local_index;
-    bool launched; /* or it is on its own */
+    bool launched; /* by a launcher; otherwise it is the only rank */
     enum memory_kind memory;
     coll_client *client;
     coll_comm *comm;
@@ -35,18 +38,3 @@ bool rank_check_gpu(const struct rank *rank, int error, const char *action);
 bool rank_synchronize(const struct rank *rank);
 bool rank_barrier(const struct rank *rank);
 bool rank_combine(const struct rank *rank, double *values, size_t count, coll_op op);
-
-struct bench_buffer {
-    const struct rank *rank;
-    enum memory_kind kind;
-    char *data; /* on a page boundary */
-    char *view; /* where the CPU reads and writes it: data itself, or a copy */
-};
-
-bool bench_buffer_alloc(struct bench_buffer *buffer, const struct rank *rank, enum memory_kind kind,
-                        size_t bytes);
-void bench_buffer_release(struct bench_buffer *buffer);
-
-/* Make the first bytes of the data like the view, or the view like the data. */
-bool bench_buffer_publish(const struct bench_buffer *buffer, size_t bytes);
-bool bench_buffer_fetch(const struct bench_buffer *buffer, size_t bytes);

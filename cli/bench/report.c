@@ -150,7 +150,7 @@ static json_t *report_to_json(const struct report *report)
     // clang-format on
 }
 
-/* --- Either --- */
+/* --- The report --- */
 
 bool report_begin(struct report *report)
 {

@@ -1,4 +1,7 @@
-/* The results, as a table that grows or as one JSON object at the end. Only rank 0 prints. */
+/*
+ * The results, as a table that gains a row after each size, or as one JSON object at the end. All
+ * ranks call these functions, and only rank 0 prints.
+ */
 #pragma once
 
 #include "cli/bench/peak_bandwidth.h"

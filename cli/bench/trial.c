@@ -219,7 +219,7 @@ static bool trial_combine(void *context, double *values, size_t count, coll_op o
     return rank_combine(((const struct trial *)context)->rank, values, count, op);
 }
 
-/* --- The whole --- */
+/* --- The trial --- */
 
 bool trial_prepare(struct trial *trial, const struct bench_options *options,
                    const struct rank *rank)

@@ -1,7 +1,11 @@
-/* A collective on one rank's buffers, as something to measure. */
+/*
+ * A trial is one collective on this rank's buffers, as the workload that measure() times. It owns
+ * the buffers, fills and checks them, and makes the calls in the way that the options ask for. One
+ * trial serves all sizes.
+ */
 #pragma once
 
-#include "cli/bench/rank.h"
+#include "cli/bench/buffer.h"
 
 /* Where a call's input or output lies, in bytes. */
 struct buffer_range {
@@ -21,7 +25,7 @@ struct trial {
     struct bench_buffer original;      /* what --fresh copies from */
     struct bench_buffer scratch;       /* what --kernel-between fills */
     struct buffer_range send, recv;
-    size_t output_end; /* of what this size uses */
+    size_t output_end; /* the end of the part of output that this size uses */
     void *graph;
 };
 

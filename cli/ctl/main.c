@@ -1,4 +1,9 @@
+/* colld-ctl: parses the command line, and runs the command that it names. */
+#include "cli/ctl/commands/commands.h"
 #include "cli/ctl/common/command.h"
+#include "cli/ctl/doctor/doctor.h"
+#include "cli/ctl/doctor/history.h"
+#include "cli/ctl/selftest/selftest.h"
 #include "proto/limits.h"
 
 #include <errno.h>
@@ -43,7 +48,7 @@ static void usage_print(const struct command *command)
     fputs(usage_end, stdout);
 }
 
-/* Without a command, up to its name. Returns CARRY_ON, or the exit status. */
+/* With command == NULL, stops at the command's name. Returns CARRY_ON, or the exit status. */
 static int options_parse(struct invocation *invocation, const struct command *command, int argc,
                          char **argv)
 {

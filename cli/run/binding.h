@@ -1,4 +1,7 @@
-/* Which CPUs each rank runs on. */
+/*
+ * Which CPUs each rank runs on. The supervisor divides the allowed CPUs once, and each child
+ * applies its share before it runs the rank's command.
+ */
 #pragma once
 
 #include "base/util.h"

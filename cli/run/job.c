@@ -22,8 +22,9 @@ struct run_job {
     const struct run_options *options;
     char name[128];
     struct binding *binding;
-    pid_t group; /* the front process's, which the ranks join; 0 if this process stayed in it */
-    int front, children;
+    pid_t group;  /* the front process's, which the ranks join; 0 if this process stayed in it */
+    int front;    /* the pipe from the front process */
+    int children; /* a signalfd for SIGCHLD */
 
     struct node *nodes;
     unsigned node_count, daemons_running;
@@ -32,7 +33,7 @@ struct run_job {
 
     int status;         /* of the first failure */
     uint64_t grace_end; /* when the ranks are killed */
-    bool interrupted;   /* so their deaths are no news */
+    bool interrupted;   /* so the ranks' deaths are not reported */
     bool stopping;      /* the daemons were asked to exit */
 };
 
@@ -97,7 +98,7 @@ static bool job_reap(struct run_job *job, pid_t which)
 
 static void job_read_children(struct run_job *job)
 {
-    /* Merged signals keep the first sender: the cause, when the others died of its death. */
+    /* Merged SIGCHLDs name the first child to end. It is reaped first, as the likely cause. */
     struct signalfd_siginfo first;
     if (read(job->children, &first, sizeof first) == sizeof first)
         job_reap(job, (pid_t)first.ssi_pid);
@@ -119,7 +120,7 @@ static void job_read_front(struct run_job *job)
     job_fail(job, 128 + interruption.signal, GRACE_SECONDS * SECOND);
 }
 
-/* Handles what happens next, to the starting node too. Returns false once the deadline is past. */
+/* Handles the next event, from the starting node too. Returns false once the deadline is past. */
 static bool job_wait(struct run_job *job, struct node *starting, uint64_t deadline)
 {
     uint64_t now = clock_now();
@@ -274,7 +275,7 @@ static void job_await_ranks(struct run_job *job)
     job_signal_ranks(job, SIGKILL);
 }
 
-/* --- The whole --- */
+/* --- The job --- */
 
 static void job_release(struct run_job *job)
 {
@@ -298,7 +299,7 @@ static bool job_prepare(struct run_job *job)
     if (!job->nodes || !job->ranks)
         return program_fail("out of memory");
     if (!options->nodes)
-        text_append(job->nodes[0].socket, NODE_PATH_SIZE, "%s", options->socket);
+        text_append(job->nodes[0].socket, SOCKET_PATH_SIZE, "%s", options->socket);
 
     sigset_t child;
     sigemptyset(&child);
@@ -307,7 +308,8 @@ static bool job_prepare(struct run_job *job)
     if (job->children < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) < 0)
         return program_fail("cannot watch child processes: %s", strerror(errno));
 
-    /* Leave the group, to outlive a SIGKILL sent to it. One outside the pid namespace reads 0. */
+    /* Leave the process group, to outlive a SIGKILL sent to it. getpgrp() gives 0 for a group
+     * outside the pid namespace. */
     job->group = getpgrp();
     if (job->group)
         setpgid(0, 0);

@@ -10,14 +10,13 @@
 #include "cli/run/job.h"
 #include "cli/run/node.h"
 #include "cli/run/process.h"
+#include "proto/limits.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-
-#define DEFAULT_SOCKET "/run/colld/colld.sock"
 
 /* Leaves the options with either a socket that answers or a number of private daemons. */
 static bool daemon_choose(struct run_options *options, char absolute[PATH_MAX])
@@ -35,7 +34,7 @@ static bool daemon_choose(struct run_options *options, char absolute[PATH_MAX])
     if (error)
         options->nodes = 1;
     else if (options->socket[0] != '/' && realpath(options->socket, absolute) &&
-             strlen(absolute) < NODE_PATH_SIZE)
+             strlen(absolute) < SOCKET_PATH_SIZE)
         options->socket = absolute; /* A rank may change its directory. */
     return true;
 }
@@ -107,7 +106,7 @@ int main(int argc, char **argv)
     int status;
     if (!run_options_parse(&options, argc, argv, &status))
         return status;
-    char socket[PATH_MAX], folder[NODE_PATH_SIZE] = "";
+    char socket[PATH_MAX], folder[SOCKET_PATH_SIZE] = "";
     if (!daemon_choose(&options, socket))
         return EXIT_FAILURE;
     sigset_t awaited;

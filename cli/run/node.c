@@ -30,13 +30,13 @@ int node_probe(const char *path)
     return errno == EAGAIN ? 0 : errno; /* A full backlog is a busy daemon. */
 }
 
-bool node_folder_create(char folder[NODE_PATH_SIZE])
+bool node_folder_create(char folder[SOCKET_PATH_SIZE])
 {
     const char *parent = getenv("TMPDIR");
     if (!parent || parent[0] != '/' ||
-        strlen(parent) + sizeof FOLDER_PATTERN LONGEST_ENTRY > NODE_PATH_SIZE)
+        strlen(parent) + sizeof FOLDER_PATTERN LONGEST_ENTRY > SOCKET_PATH_SIZE)
         parent = "/tmp";
-    snprintf(folder, NODE_PATH_SIZE, "%s" FOLDER_PATTERN, parent);
+    snprintf(folder, SOCKET_PATH_SIZE, "%s" FOLDER_PATTERN, parent);
     if (mkdtemp(folder))
         return true;
     return program_fail("cannot create a folder in %s: %s; set TMPDIR", parent, strerror(errno));
@@ -57,7 +57,7 @@ void node_folder_remove(const char *folder)
 
 bool node_folder_add_key(const char *folder)
 {
-    char path[NODE_PATH_SIZE];
+    char path[SOCKET_PATH_SIZE];
     struct error err;
     snprintf(path, sizeof path, "%s" KEY_ENTRY, folder);
     return !cluster_key_create(path, &err) || program_fail("%s", err.text);
@@ -82,7 +82,7 @@ bool node_start(struct node *node, const char *folder, unsigned index, bool clus
     if (node->notify < 0 || bind(node->notify, (struct sockaddr *)&notify, sizeof notify) < 0)
         return program_fail("cannot create %s: %s", notify.sun_path, strerror(errno));
 
-    char path[PATH_MAX], key[NODE_PATH_SIZE + 32], name[32];
+    char path[PATH_MAX], key[SOCKET_PATH_SIZE + 32], name[32];
     snprintf(key, sizeof key, "--set=key_file=%s" KEY_ENTRY, folder);
     snprintf(name, sizeof name, "--set=node_name=%u", index);
     /* Only this user reaches the daemons, whose ports are not known yet. */

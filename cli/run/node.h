@@ -1,22 +1,25 @@
-/* The daemons that a job uses: the running one, or private ones in a temporary folder. */
+/*
+ * The daemons that a job uses: the one that runs on this machine, or private ones, each of which
+ * stands for a node. Private daemons keep their sockets and key in a temporary folder. The front
+ * process creates and removes the folder, and the supervisor owns the daemons.
+ */
 #pragma once
 
 #include "base/util.h"
+#include "proto/admin/admin.h"
 #include <sys/types.h>
 
-#define NODE_PATH_SIZE 108 /* of sockaddr_un.sun_path */
-
 struct node {
-    char socket[NODE_PATH_SIZE];
+    char socket[SOCKET_PATH_SIZE];
     char address[64]; /* where it listens, if it does */
     pid_t pid;        /* 0 unless a private daemon runs */
-    int notify;       /* open until it is ready */
+    int notify;       /* its sd_notify socket, open until it is ready */
 };
 
 /* 0 if a daemon accepts connections at path, else the error number. */
 int node_probe(const char *path);
 
-bool node_folder_create(char folder[NODE_PATH_SIZE]);
+bool node_folder_create(char folder[SOCKET_PATH_SIZE]);
 void node_folder_remove(const char *folder); /* takes "" */
 
 /* A cluster key of the job's own keeps the machine's other users away from its daemons' ports. */

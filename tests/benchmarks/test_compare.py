@@ -172,7 +172,7 @@ class CompareTest(unittest.TestCase):
         self.assertEqual(result.stderr, "")
         self.assertEqual({address.split(".")[0] for address in result.stdout.split()}, {"127"})
 
-    def test_recorded_times_are_only_for_the_same_card_and_work(self) -> None:
+    def test_recorded_times_are_only_for_the_same_gpu_and_work(self) -> None:
         def on(arguments: str, **changes: object) -> str:
             self.program("colld-bench", document({8: 1, KIB: 10}, gpu=H200 | changes))
             return self.compare(f"--gpu {arguments}")
@@ -183,8 +183,8 @@ class CompareTest(unittest.TestCase):
         self.assertIn("| 8 B |  |  |  | 1.00 | 2.00 |  |", on(""))
         self.assertIn("recorded, not measured in this run", on(""))
         for output, reason in [
-            (on("", name="NVIDIA GH200"), "only for an H200, and this card is NVIDIA GH200"),
-            (on("", shared_by_all_ranks=False), "only for ranks that share one card"),
+            (on("", name="NVIDIA GH200"), "only for an H200, and this GPU is NVIDIA GH200"),
+            (on("", shared_by_all_ranks=False), "only for ranks that share one GPU"),
             (on("-n 3"), "no times for allreduce, 3 ranks"),
             (on("--collective alltoall"), "no times for alltoall"),
         ]:

@@ -1,4 +1,7 @@
-/* The operations that can be measured: the shape of their buffers, and how to call them. */
+/*
+ * The collectives that can be measured: how large each rank's buffers are, whose input ends up in
+ * them, and how to call colld. The peers' benchmark uses all of this but the calls.
+ */
 #pragma once
 
 #include "cli/bench/method/pattern.h"
@@ -12,7 +15,7 @@ enum origin { ORIGIN_REDUCTION, ORIGIN_ROOT, ORIGIN_EACH_RANK, ORIGIN_PREVIOUS_R
 enum {
     BENCH_TO_ROOT = 1 << 0, /* only the root receives */
     BENCH_UNEVEN = 1 << 1,
-    BENCH_IN_PLACE = 1 << 2, /* there is such a form */
+    BENCH_IN_PLACE = 1 << 2, /* it has an in-place form */
 };
 
 struct bench_operation;
@@ -52,7 +55,7 @@ bool bench_collective_has_root(const struct bench_collective *collective);
 /* Bus bandwidth over algorithm bandwidth, as nccl-tests defines them. */
 double bench_collective_bus_factor(const struct bench_collective *collective, int ranks);
 
-/* Rounds bytes down to whole elements and blocks, but a message that has bytes keeps some. */
+/* Rounds bytes down to whole elements and blocks, but not to zero unless they are zero. */
 bool bench_operation_resize(struct bench_operation *operation, uint64_t bytes);
 void bench_operation_release(struct bench_operation *operation);
 

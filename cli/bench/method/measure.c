@@ -8,7 +8,7 @@
 #define FEWEST_SAMPLES 5
 #define MOST_SAMPLES 100000
 
-/* Runs calls as one sample, and gives the nanoseconds that count. */
+/* Runs calls as one sample, and gives their time without the refresh. */
 static bool sample_take(const struct workload *workload, const struct method *method,
                         uint64_t calls, uint64_t *elapsed)
 {

@@ -23,14 +23,14 @@ struct method {
     uint64_t duration;   /* to aim for, in nanoseconds */
     uint64_t iterations; /* at least this many timed calls; 0 to fill the duration */
     uint64_t warmup;     /* calls, besides those that find the batch size */
-    bool fresh;          /* refresh and meet before every call, untimed */
+    bool fresh;          /* an untimed refresh and barrier precede each call */
     bool on_stream;      /* waiting costs much more than the clock, so batches are long */
-    bool spoils_input;   /* so repeated calls leave no result to check, and one more must run */
+    bool spoils_input;   /* a call overwrites it, so a separate call is checked */
 };
 
 #define METHOD_DEFAULTS ((struct method){.seed = 1, .duration = 200 * MILLISECOND, .warmup = 1})
 
-/* A sample is the time of a batch over its calls. Each statistic is the slowest rank's. */
+/* A sample is a batch's time divided by its calls. Each statistic is the slowest rank's. */
 struct measurement {
     double median, p99, mean; /* microseconds per call */
     uint64_t samples, batch;

@@ -26,7 +26,7 @@ struct pattern_span {
     size_t first, count;
 };
 
-/* NULL, or why there are no such inputs. */
+/* Returns NULL, or why no exact inputs exist for this type, op and number of ranks. */
 const char *pattern_refusal(const struct pattern *pattern);
 
 void pattern_fill(const struct pattern *pattern, struct pattern_span span, void *buffer);

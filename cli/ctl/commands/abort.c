@@ -1,4 +1,5 @@
-#include "cli/ctl/common/command.h"
+/* `colld-ctl abort`: fails a communicator on all its nodes. */
+#include "cli/ctl/commands/commands.h"
 #include "proto/limits.h"
 
 static void show(const json_t *result)

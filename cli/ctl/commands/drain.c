@@ -1,4 +1,7 @@
-#include "cli/ctl/common/command.h"
+/*
+ * `colld-ctl drain`: has the daemon refuse new jobs, and polls until the running ones have ended.
+ */
+#include "cli/ctl/commands/commands.h"
 #include "proto/rpc.h"
 
 #define POLL_INTERVAL_US 100000

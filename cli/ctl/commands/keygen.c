@@ -1,5 +1,6 @@
+/* `colld-ctl keygen`: writes a new cluster key. It needs no daemon. */
 #include "base/text.h"
-#include "cli/ctl/common/command.h"
+#include "cli/ctl/commands/commands.h"
 #include "proto/admin/cluster_key.h"
 
 #include <libgen.h>

@@ -1,4 +1,5 @@
-#include "cli/ctl/common/command.h"
+/* `colld-ctl metrics`: prints the daemon's counters in Prometheus's text format. */
+#include "cli/ctl/commands/commands.h"
 #include "proto/admin/prometheus.h"
 
 static void show(const json_t *document)

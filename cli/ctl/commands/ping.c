@@ -1,4 +1,7 @@
-#include "cli/ctl/common/command.h"
+/*
+ * `colld-ctl ping`: has this node's daemon test the link to another, and prints each step's result.
+ */
+#include "cli/ctl/commands/commands.h"
 #include "cli/ctl/common/text_table.h"
 #include "proto/rpc.h"
 
@@ -53,8 +56,8 @@ static void show(const json_t *ping, const char *target)
         return;
     putchar('\n');
     output_text(STYLE_BOLD, "%.1f us round trip, %.3g GB/s, provider %s",
-                json_number_value(json_object_get(ping, "round_trip_us")),
-                json_number_value(json_object_get(ping, "gb_per_s")), text_at(ping, "provider"));
+                real_at(ping, "round_trip_us"), real_at(ping, "gb_per_s"),
+                text_at(ping, "provider"));
     putchar('\n');
 }
 

@@ -1,4 +1,6 @@
-#include "cli/ctl/common/command.h"
+/* `colld-ctl status`: prints the daemon, its peers, and the ranks on this node. */
+#include "cli/ctl/commands/status.h"
+#include "cli/ctl/commands/commands.h"
 #include "cli/ctl/common/text_table.h"
 
 #include <string.h>

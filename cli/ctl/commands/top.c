@@ -1,4 +1,6 @@
-#include "cli/ctl/common/command.h"
+/* `colld-ctl top`: queries the status repeatedly, and shows the differences as rates. */
+#include "cli/ctl/commands/commands.h"
+#include "cli/ctl/commands/status.h"
 #include "proto/rpc.h"
 
 #include <string.h>
@@ -10,11 +12,6 @@
 
 enum { INTERVAL, COUNT };
 
-static double real_at(const json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
-}
-
 static json_t *ranks_by_id(const json_t *status)
 {
     json_t *index = json_object(), *communicator;
@@ -24,7 +21,7 @@ static json_t *ranks_by_id(const json_t *status)
     return index;
 }
 
-/* A communicator that is new since the last look has no earlier counts, so they are 0. */
+/* A communicator that is new since the last query has no earlier counts, so they are 0. */
 static void rank_add_rates(json_t *rank, const json_t *earlier, double seconds)
 {
     double calls = real_at(rank, "calls") - real_at(earlier, "calls");
@@ -32,7 +29,7 @@ static void rank_add_rates(json_t *rank, const json_t *earlier, double seconds)
     double waited = (real_at(rank, "waited_us") - real_at(earlier, "waited_us")) / 1e6;
     json_object_set_new(rank, "calls_per_s", json_real(calls / seconds));
     json_object_set_new(rank, "bytes_per_s", json_real(bytes / seconds));
-    /* A call counts when it ends, so it may bring more than the interval. */
+    /* A call counts when it ends, so its wait may be longer than the interval. */
     json_object_set_new(rank, "waiting_percent",
                         json_real(waited < seconds ? 100 * waited / seconds : 100));
 }

@@ -1,4 +1,7 @@
-#include "cli/ctl/common/command.h"
+/* `colld-ctl topology`: prints this node's processors, GPUs, NICs and peers. */
+#include "cli/ctl/commands/commands.h"
+#include "cli/ctl/commands/status.h"
+#include "cli/ctl/commands/topology_dot.h"
 #include "cli/ctl/common/text_table.h"
 
 enum { OPTION_DOT };

@@ -1,6 +1,6 @@
-/* The topology in Graphviz's language. Text from the daemon appears only in quoted labels. */
+#include "cli/ctl/commands/topology_dot.h"
+
 #include "base/text.h"
-#include "cli/ctl/common/command.h"
 
 #include <string.h>
 

@@ -1,8 +1,9 @@
 /*
- * Writes the Trace Event Format. A communicator is shown as a process and a rank as a thread.
- * Slices on one thread must nest, so a rank's sends to and receives from each peer have their own.
+ * `colld-ctl trace`: writes the calls that the daemon records in the Trace Event Format. A
+ * communicator is shown as a process and a rank as a thread. Slices on one thread must nest, so a
+ * rank's sends to and receives from each peer have their own.
  */
-#include "cli/ctl/common/command.h"
+#include "cli/ctl/commands/commands.h"
 #include "proto/limits.h"
 #include "proto/rpc.h"
 
@@ -36,7 +37,7 @@ static bool call_unpack(struct trace_call *call, json_t *row)
                         &call->duration_ns);
 }
 
-/* Takes the event. */
+/* Takes over the reference to the event. */
 static void timeline_add(struct timeline *timeline, json_t *event)
 {
     if (!event)
@@ -146,7 +147,7 @@ static void show(const json_t *summary, const char *path)
         printf("%lld calls came too fast to be collected.\n", count_at(summary, "missed"));
 }
 
-/* Asked first, so that no long trace is taken in vain. */
+/* Checked first, so that no long trace is taken in vain. */
 static bool may_write(const char *path)
 {
     char copy[PATH_MAX];

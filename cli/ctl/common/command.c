@@ -15,7 +15,7 @@ static bool has_same_owner(const char *admin_socket, const char *client_socket)
            admin.st_uid == client.st_uid;
 }
 
-/* As an administrator, if the caller may be one. */
+/* Prefers the administration socket, if this user may connect to it. */
 static coll_status command_connect(struct rpc_client *rpc, const char *socket, struct error *err)
 {
     if (!socket) {
@@ -76,4 +76,14 @@ bool command_time(const char *option, const char *text, uint64_t least_ms, uint6
         return true;
     return program_fail("%s takes a time of at least %llu ms with its unit, such as 2s, not \"%s\"",
                         option, (unsigned long long)least_ms, text);
+}
+
+int command_query_selected(const struct invocation *invocation, const char *topic, uint64_t number,
+                           json_t **document)
+{
+    char text[2 * MAX_NAME_BYTES];
+    const char *selector = invocation->arguments[0];
+    snprintf(text, sizeof text, "%s %llu %s", topic, (unsigned long long)number,
+             selector ? selector : "");
+    return command_query(invocation, text, RPC_TIMEOUT, document);
 }

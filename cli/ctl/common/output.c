@@ -57,6 +57,11 @@ long long count_at(const json_t *object, const char *key)
     return json_integer_value(json_object_get(object, key));
 }
 
+double real_at(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
 bool is_set_at(const json_t *object, const char *key)
 {
     const json_t *value = json_object_get(object, key);

@@ -1,4 +1,7 @@
-/* What colld-ctl's commands print with. All text that goes through here is escaped. */
+/*
+ * How colld-ctl's commands read the daemon's JSON and print it. Names and errors come from other
+ * users' jobs, so all text that goes through here has its control characters escaped.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -17,6 +20,7 @@ void output_json(const json_t *document);
 /* Members of an object. The daemon may be older, so a missing one gives "-" or 0. */
 const char *text_at(const json_t *object, const char *key);
 long long count_at(const json_t *object, const char *key);
+double real_at(const json_t *object, const char *key);
 bool is_set_at(const json_t *object, const char *key); /* neither null nor false */
 
 /* Returned by value, so that several can be arguments of one call. */

@@ -1,4 +1,7 @@
-/* Aligned columns. Cells are added row by row. */
+/*
+ * A table with aligned columns. The caller sets the headings, adds cells row by row, and then calls
+ * text_table_finish().
+ */
 #pragma once
 
 #include "cli/ctl/common/output.h"
@@ -14,7 +17,7 @@ struct text_table {
 
 void text_table_add(struct text_table *table, const char *format, ...) PRINTF_LIKE(2);
 
-/* Of the cell that was added last. */
+/* Sets the style of the cell that was added last. */
 void text_table_style(struct text_table *table, enum style style);
 
 /* Prints the table unless it has no rows, and frees its cells. */

@@ -1,19 +1,20 @@
 #include "cli/ctl/doctor/diagnosis.h"
 
-#include "base/text.h"
+#include "cli/ctl/doctor/finding.h"
+#include "cli/ctl/doctor/wait_graph.h"
 
 #include <string.h>
 
 #define DIAGNOSIS_FORMAT 1
 #define MOST_DETAILS 8
 
-/* Fewer say nothing about who is always last. */
+/* With fewer than these, no rank is called a straggler. */
 #define FEWEST_COLLECTIVES 3
 #define FEWEST_SAMPLES 20
-/* Of the time: how much less than the typical rank a straggler spends in collectives. */
+/* A straggler spends this many percentage points less time in collectives than a typical rank. */
 #define STRAGGLER_LEAD_PERCENT 25
 
-static void find_stopped(struct snapshot_index *index)
+static void find_stopped(const struct snapshot_index *index, json_t *findings)
 {
     CLEANUP(free_pointer)
     bool *named = calloc_or_exit(index->process_count, sizeof *named);
@@ -33,7 +34,7 @@ static void find_stopped(struct snapshot_index *index)
         char text[SENTENCE_SIZE] = "";
         say_ranks(text, ranks);
         say(text, " of \"%s\" %s stopped", comm->name, count == 1 ? "is" : "are");
-        json_t *finding = snapshot_index_note(index, "stopped", comm, json_incref(ranks), text);
+        json_t *finding = finding_add(findings, "stopped", comm, json_incref(ranks), text);
         for (size_t i = 0; i < min_u64(count, MOST_DETAILS); i++) {
             uint32_t rank = (uint32_t)json_integer_value(json_array_get(ranks, i));
             const json_t *entry = comm->ranks[rank].now;
@@ -48,7 +49,7 @@ static void find_stopped(struct snapshot_index *index)
     }
 }
 
-static void find_silent(struct snapshot_index *index, const json_t *now)
+static void find_silent(const struct snapshot_index *index, const json_t *now, json_t *findings)
 {
     size_t i;
     const json_t *silent;
@@ -63,11 +64,11 @@ static void find_silent(struct snapshot_index *index, const json_t *now)
         say(text,
             " of \"%s\", does not answer: its daemon or the coordinator is stopped or cut off",
             comm->name);
-        snapshot_index_note(index, "silent", comm, json_deep_copy(ranks), text);
+        finding_add(findings, "silent", comm, json_deep_copy(ranks), text);
     }
 }
 
-static void find_failed(struct snapshot_index *index)
+static void find_failed(const struct snapshot_index *index, json_t *findings)
 {
     for (const struct comm_view *comm = index->comms; comm < index->comms + index->comm_count;
          comm++) {
@@ -75,8 +76,7 @@ static void find_failed(struct snapshot_index *index)
             continue;
         char text[SENTENCE_SIZE] = "";
         say(text, "\"%s\" has failed, and its ranks have yet to leave it", comm->name);
-        finding_add_detail(snapshot_index_note(index, "failed", comm, json_array(), text),
-                           comm->error);
+        finding_add_detail(finding_add(findings, "failed", comm, json_array(), text), comm->error);
     }
 }
 
@@ -91,7 +91,7 @@ static bool joins_include(const json_t *joins, const json_t *join)
     return false;
 }
 
-static void find_joins(struct snapshot_index *index, const json_t *before, const json_t *now)
+static void find_joins(const json_t *before, const json_t *now, json_t *findings)
 {
     size_t i;
     const json_t *join;
@@ -113,19 +113,19 @@ static void find_joins(struct snapshot_index *index, const json_t *before, const
         } else {
             say(text, ": %s", text_at(join, "obstacle"));
         }
-        snapshot_index_note(index, "joining", &comm,
-                            missing ? json_deep_copy(missing) : json_array(), text);
+        finding_add(findings, "joining", &comm, missing ? json_deep_copy(missing) : json_array(),
+                    text);
     }
 }
 
-/* Ranks can write anything on their shm segments, so this must not overflow. */
+/* Ranks can write anything in their shm segments, so this must not overflow. */
 static uint64_t rank_view_increase(const struct rank_view *view, const char *key)
 {
     uint64_t now = (uint64_t)count_at(view->now, key);
     return view->before ? now - min_u64(now, (uint64_t)count_at(view->before, key)) : 0;
 }
 
-/* That all ranks in view started between the two looks. */
+/* How many collectives all the reached ranks started between the two queries. */
 static uint64_t comm_view_collectives(const struct comm_view *comm)
 {
     uint64_t fewest = UINT64_MAX;
@@ -162,7 +162,7 @@ static int comm_view_typical_share(const struct comm_view *comm)
 }
 
 /* The rank that comes last waits least. That needs no common clock, and holds in every lane. */
-static void find_stragglers(struct snapshot_index *index, const struct comm_view *comm)
+static void find_stragglers(const struct comm_view *comm, json_t *findings)
 {
     uint64_t collectives = comm_view_collectives(comm);
     if (comm->error || collectives < FEWEST_COLLECTIVES)
@@ -187,8 +187,7 @@ static void find_stragglers(struct snapshot_index *index, const struct comm_view
     say(detail, "over %llu collectives, ", (unsigned long long)collectives);
     say_rank(detail, comm, last);
     say(detail, " spent %d%% of the time in them, and a typical rank %d%%", least, typical);
-    finding_add_detail(snapshot_index_note(index, "straggler", comm, json_incref(ranks), text),
-                       detail);
+    finding_add_detail(finding_add(findings, "straggler", comm, json_incref(ranks), text), detail);
 }
 
 static const char *comm_view_activity(const struct comm_view *comm)
@@ -221,17 +220,18 @@ json_t *diagnose(const json_t *before, const json_t *now)
 {
     CLEANUP(snapshot_index_clear) struct snapshot_index index;
     snapshot_index_init(&index, before, now);
-    find_stopped(&index);
-    find_silent(&index, now);
-    wait_graph_diagnose(&index);
-    find_joins(&index, before, now);
-    find_failed(&index);
+    json_auto_t *findings = json_array();
+    find_stopped(&index, findings);
+    find_silent(&index, now, findings);
+    wait_graph_diagnose(&index, findings);
+    find_joins(before, now, findings);
+    find_failed(&index, findings);
     json_t *summaries = json_array();
     for (const struct comm_view *comm = index.comms; comm < index.comms + index.comm_count;
          comm++) {
-        find_stragglers(&index, comm);
+        find_stragglers(comm, findings);
         json_array_append_new(summaries, comm_view_summarize(comm));
     }
     return json_pack("{s:i, s:s, s:o, s:O}", "format", DIAGNOSIS_FORMAT, "node",
-                     text_at(now, "node"), "communicators", summaries, "findings", index.findings);
+                     text_at(now, "node"), "communicators", summaries, "findings", findings);
 }

@@ -1,15 +1,14 @@
-#include "base/text.h"
-#include "cli/ctl/common/command.h"
+#include "cli/ctl/doctor/doctor.h"
+
 #include "cli/ctl/common/text_table.h"
 #include "cli/ctl/doctor/diagnosis.h"
 #include "proto/limits.h"
-#include "proto/rpc.h"
 
 #include <string.h>
 
 #define DEFAULT_WATCH_MS 1000
 #define LEAST_WATCH_MS 100
-/* Sampling must go on while the first answers are awaited. */
+/* The daemons sample their ranks this much longer, since the first query takes time too. */
 #define SLACK_MS 2000
 #define MOST_FINDINGS_SHOWN 50
 
@@ -87,16 +86,6 @@ static int run(const struct invocation *invocation)
     json_object_set_new(diagnosis, "watched_ms", json_integer((json_int_t)watch_ms));
     (invocation->json ? output_json : show)(diagnosis);
     return EXIT_SUCCESS;
-}
-
-int command_query_selected(const struct invocation *invocation, const char *topic, uint64_t number,
-                           json_t **document)
-{
-    char text[2 * MAX_NAME_BYTES];
-    const char *selector = invocation->arguments[0];
-    snprintf(text, sizeof text, "%s %llu %s", topic, (unsigned long long)number,
-             selector ? selector : "");
-    return command_query(invocation, text, RPC_TIMEOUT, document);
 }
 
 const struct command doctor_command = {

@@ -1,7 +1,8 @@
+#include "cli/ctl/doctor/history.h"
+
 #include "base/text.h"
-#include "cli/ctl/common/command.h"
 #include "cli/ctl/common/text_table.h"
-#include "cli/ctl/doctor/snapshot_index.h"
+#include "cli/ctl/doctor/finding.h"
 #include "proto/shm.h"
 
 #include <string.h>

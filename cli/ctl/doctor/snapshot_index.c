@@ -1,6 +1,5 @@
 #include "cli/ctl/doctor/snapshot_index.h"
 
-#include "base/text.h"
 #include "proto/limits.h"
 
 #include <string.h>
@@ -45,7 +44,7 @@ static struct rank_view *comm_view_rank(const struct comm_view *comm, const json
     return comm && rank < comm->size ? &comm->ranks[rank] : NULL;
 }
 
-/* A daemon that cannot see a client's pid has 0 for it, and then the connection must do. */
+/* A daemon that cannot see a client's pid has 0 for it, and then the client's number stands in. */
 static size_t process_number(json_t *processes, const json_t *snapshot, const json_t *entry)
 {
     char key[128];
@@ -62,8 +61,7 @@ void snapshot_index_init(struct snapshot_index *index, const json_t *before, con
     const json_t *snapshots = json_object_get(now, "charts"), *snapshot, *entry;
     *index = (struct snapshot_index){
         .comms = calloc_or_exit(json_array_size(snapshots), sizeof *index->comms),
-        .comm_indices = json_object(),
-        .findings = json_array()};
+        .comm_indices = json_object()};
     json_auto_t *processes = json_object();
     size_t i, j;
     json_array_foreach(snapshots, i, snapshot) {
@@ -92,28 +90,6 @@ void snapshot_index_clear(struct snapshot_index *index)
         free(index->comms[i].ranks);
     free(index->comms);
     json_decref(index->comm_indices);
-    json_decref(index->findings);
-}
-
-/* A sentence may have been cut within a character. */
-static json_t *json_sentence(const char *text)
-{
-    char safe[4 * SENTENCE_SIZE];
-    return json_string(text_escape(safe, sizeof safe, text));
-}
-
-json_t *snapshot_index_note(struct snapshot_index *index, const char *kind,
-                            const struct comm_view *comm, json_t *ranks, const char *text)
-{
-    json_t *finding =
-        json_pack("{s:s, s:s, s:s?, s:o, s:o, s:[]}", "kind", kind, "name", comm->name, "id",
-                  comm->id, "ranks", ranks, "text", json_sentence(text), "details");
-    return json_array_append_new(index->findings, finding) ? NULL : finding;
-}
-
-void finding_add_detail(json_t *finding, const char *text)
-{
-    json_array_append_new(json_object_get(finding, "details"), json_sentence(text));
 }
 
 bool rank_view_is_stopped(const struct rank_view *view)
@@ -127,31 +103,4 @@ const json_t *entry_last_call(const json_t *entry)
 {
     const json_t *calls = json_object_get(entry, "calls");
     return json_array_get(calls, json_array_size(calls) - 1);
-}
-
-void say_rank(char *text, const struct comm_view *comm, uint32_t rank)
-{
-    const struct rank_view *view = &comm->ranks[rank];
-    say(text, "rank %u", rank);
-    if (view->now)
-        say(text, " (node %s, pid %lld)", view->node, count_at(view->now, "pid"));
-}
-
-void say_ranks(char *text, const json_t *ranks)
-{
-    char list[160] = "";
-    size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) uint32_t *numbers = calloc_or_exit(count, sizeof *numbers);
-    for (size_t i = 0; i < count; i++)
-        numbers[i] = (uint32_t)json_integer_value(json_array_get(ranks, i));
-    text_append_ranks(list, sizeof list, numbers, count);
-    say(text, "%s", list);
-}
-
-void say_call(char *text, const json_t *call)
-{
-    const char *name = text_at(call, "collective");
-    say(text, "%s #%lld", name, count_at(call, "number"));
-    if (is_set_at(call, "peer"))
-        say(text, " %s rank %lld", strcmp(name, "recv") ? "to" : "from", count_at(call, "peer"));
 }

@@ -1,10 +1,6 @@
-/*
- * Who waits for whom. A *wait* is a call that was under way at both looks; it leads to the ranks
- * that have not made theirs, and their processes lead on to the waits that they are in themselves.
- * All ranks in one collective share a wait, which keeps the graph as small as the job.
- */
-#include "base/text.h"
-#include "cli/ctl/doctor/diagnosis.h"
+#include "cli/ctl/doctor/wait_graph.h"
+
+#include "cli/ctl/doctor/finding.h"
 
 #include <string.h>
 
@@ -67,7 +63,7 @@ static void wait_find_absent(struct call_wait *wait, uint32_t waiter)
             json_array_append_new(wait->awaited, json_integer((json_int_t)peer));
         return;
     }
-    /* Ranks that have not come are to blame first, then stopped ones, then those out of sight. */
+    /* Ranks that have not come are to blame first, then stopped ones, then unreached ones. */
     for (int tier = 0; tier < 3 && !json_array_size(wait->awaited); tier++) {
         for (uint32_t rank = 0; rank < comm->size; rank++) {
             const struct rank_view *view = &comm->ranks[rank];
@@ -79,7 +75,7 @@ static void wait_find_absent(struct call_wait *wait, uint32_t waiter)
     }
 }
 
-/* collectives holds the job's waits in collectives so far, by the parity of their turn. */
+/* collectives holds the communicator's waits in collectives so far, by the parity of their seq. */
 static void graph_add(struct wait_graph *graph, struct comm_view *comm, uint32_t rank,
                       const json_t *call, struct call_wait *collectives[2])
 {
@@ -102,7 +98,7 @@ static void graph_add(struct wait_graph *graph, struct comm_view *comm, uint32_t
 
 static void graph_add_comm(struct wait_graph *graph, struct comm_view *comm)
 {
-    struct call_wait *collectives[2] = {NULL}; /* Ranks are at most one turn apart. */
+    struct call_wait *collectives[2] = {NULL}; /* The ranks' seqs differ by at most one. */
     for (uint32_t rank = 0; rank < comm->size; rank++) {
         const struct rank_view *view = &comm->ranks[rank];
         size_t i;
@@ -168,7 +164,7 @@ static struct call_wait *wait_follow(const struct wait_graph *graph, struct call
 }
 
 /* The path leads from first to last, and last back to first. */
-static void cycle_report(struct snapshot_index *index, const struct call_wait *first,
+static void cycle_report(json_t *findings, const struct call_wait *first,
                          const struct call_wait *last)
 {
     json_auto_t *steps = json_array();
@@ -194,11 +190,10 @@ static void cycle_report(struct snapshot_index *index, const struct call_wait *f
         several ? "between communicators, which the ranks use in different orders"
                 : "whose ranks wait for each other");
     json_t *ranks = json_pack("[i]", (int)number_at(first->awaited, first->next_awaited));
-    json_object_set(snapshot_index_note(index, "cycle", first->comm, ranks, text), "details",
-                    steps);
+    json_object_set(finding_add(findings, "cycle", first->comm, ranks, text), "details", steps);
 }
 
-static void graph_find_cycles(const struct wait_graph *graph)
+static void graph_find_cycles(const struct wait_graph *graph, json_t *findings)
 {
     unsigned found = 0;
     for (size_t i = 0; i < graph->count; i++) {
@@ -214,7 +209,7 @@ static void graph_find_cycles(const struct wait_graph *graph)
                 next->from = wait;
                 wait = next;
             } else if (next->mark == ON_PATH && !reported && found++ < MOST_CYCLES) {
-                cycle_report(graph->index, next, wait);
+                cycle_report(findings, next, wait);
                 reported = true;
             }
         }
@@ -249,7 +244,8 @@ static void say_doing(char *text, const struct wait_graph *graph, const struct r
         say_call(text, call);
 }
 
-static void wait_report(const struct wait_graph *graph, const struct call_wait *wait)
+static void wait_report(const struct wait_graph *graph, const struct call_wait *wait,
+                        json_t *findings)
 {
     char text[SENTENCE_SIZE] = "";
     size_t count = json_array_size(wait->awaited);
@@ -263,7 +259,7 @@ static void wait_report(const struct wait_graph *graph, const struct call_wait *
     if (wait->waited_ms >= 1000)
         say(text, ", %s so far", format_seconds(wait->waited_ms / 1000).text);
     json_t *finding =
-        snapshot_index_note(graph->index, "waiting", wait->comm, json_incref(wait->awaited), text);
+        finding_add(findings, "waiting", wait->comm, json_incref(wait->awaited), text);
     json_object_set(finding, "waiting_ranks", wait->waiters);
     if (!count)
         finding_add_detail(finding, "all ranks have arrived, so the call is large, or a GPU or a "
@@ -277,11 +273,11 @@ static void wait_report(const struct wait_graph *graph, const struct call_wait *
     }
 }
 
-void wait_graph_diagnose(struct snapshot_index *index)
+void wait_graph_diagnose(struct snapshot_index *index, json_t *findings)
 {
     CLEANUP(graph_clear) struct wait_graph graph;
     graph_init(&graph, index);
-    graph_find_cycles(&graph);
+    graph_find_cycles(&graph, findings);
     for (size_t i = 0; i < graph.count; i++)
-        wait_report(&graph, &graph.waits[i]);
+        wait_report(&graph, &graph.waits[i], findings);
 }

@@ -1,5 +1,5 @@
-/* The arithmetic that every device must get right, to the bit. */
-#include "cli/ctl/selftest/selftest.h"
+#include "cli/ctl/selftest/arithmetic.h"
+
 #include "kernels/cpu/cpu.h"
 #include "proto/collective/collective.h"
 
@@ -34,7 +34,7 @@ static coll_dtype operand_dtype(coll_dtype dtype, bool wide)
     return wide ? COLL_FLOAT32 : dtype;
 }
 
-/* Any bits at all, or in every other element those near the other inputs', so that sums round. */
+/* Even elements get any bits. Odd ones are near those of the other inputs, so that sums round. */
 static void input_fill(char *input, size_t count, size_t size, uint64_t seed, uint32_t index)
 {
     uint64_t sign = (uint64_t)1 << (8 * size - 1);

@@ -1,8 +1,6 @@
-/*
- * Everything that colld asks of a GPU, tried once. The process ends afterwards, so nothing is given
- * back; and its parent has a time-out, so a wait that should end needs none.
- */
-#include "cli/ctl/selftest/selftest.h"
+#include "cli/ctl/selftest/gpu.h"
+
+#include "cli/ctl/selftest/arithmetic.h"
 #include "gpu/api.h"
 #include "gpu/program.h"
 
@@ -121,7 +119,7 @@ static coll_status words_expect(const struct shared_page *page, uint64_t seed, u
     return COLL_OK;
 }
 
-/* As a collective on a stream: say that the stream is here, wait for the host, work, say so. */
+/* Like a collective on a stream: arrive, wait for the host, run kernels, and signal the end. */
 static coll_status handshake_enqueue(struct tested_gpu *gpu, struct error *err)
 {
     struct shared_page *mapped = gpu->mapped;
@@ -305,7 +303,7 @@ static const struct {
     {"sharing", check_sharing}, {"peer-access", check_peer},  {"stream-flags", check_flags},
     {"graphs", check_graphs},
 };
-_Static_assert(ARRAY_SIZE(checks) == SELFTEST_GPU_CHECKS, "every check has a finding");
+_Static_assert(ARRAY_SIZE(checks) == SELFTEST_GPU_CHECKS, "every check has an outcome");
 
 const char *selftest_gpu_check_name(unsigned check)
 {

@@ -1,11 +1,8 @@
-/*
- * Runs the checks and reports them. A broken GPU or driver may hang or abort its process, so this
- * one loads no driver, and each GPU gets a child.
- */
 #include "cli/ctl/selftest/selftest.h"
 
 #include "base/text.h"
-#include "cli/ctl/common/command.h"
+#include "cli/ctl/selftest/arithmetic.h"
+#include "cli/ctl/selftest/gpu.h"
 #include "kernels/cpu/cpu.h"
 
 #include <errno.h>
@@ -30,7 +27,7 @@ struct selftest {
     struct check_outcome outcomes[SELFTEST_GPU_CHECKS];
 };
 
-/* Not for long: a process that is stuck in a driver may never end. */
+/* Gives up soon, since a process that is stuck in a driver may never end. */
 static void descendants_reap(void)
 {
     for (uint64_t end = clock_now() + 5 * SECOND;
@@ -38,7 +35,7 @@ static void descendants_reap(void)
         usleep(1000);
 }
 
-/* Returns whether the child ended by itself and well, or says how it did. */
+/* Runs the work in a child. Returns whether that exited with 0 in time; if not, err says why. */
 static bool child_run(void (*work)(struct selftest *), struct selftest *test, struct error *err)
 {
     fflush(stdout);

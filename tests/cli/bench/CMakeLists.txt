@@ -1,4 +1,4 @@
-colld_test(measure SOURCES test_measure.c LIBRARIES colld_cli_bench colld_reference LABEL unit)
+colld_test(measure SOURCES test_measure.c LIBRARIES colld_cli_bench_method colld_reference LABEL unit)
 colld_test(experiment SOURCES test_experiment.c LIBRARIES colld_cli_bench LABEL unit)
 
 colld_test(bench SOURCES test_bench.c LIBRARIES colld_shell PkgConfig::JANSSON LABEL e2e)

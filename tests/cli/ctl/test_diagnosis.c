@@ -1,5 +1,6 @@
 /* The diagnosis, on made-up facts. Each process is alone on a node that bears its pid. */
 #include "cli/ctl/doctor/diagnosis.h"
+#include "cli/ctl/doctor/finding.h"
 #include "proto/limits.h"
 #include "tests/support/unit.h"
 
