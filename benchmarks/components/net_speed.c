@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 
 #define IDLE_PEERS 16
-#define PATIENCE (120 * SECOND)
+#define TIMEOUT (120 * SECOND)
 #define MOST_TRIPS 20000
 #define TIME_PER_SIZE (300 * MILLISECOND)
 
@@ -122,7 +122,7 @@ static void warm_up(uint32_t node)
 static void node_start(uint32_t self, int fd)
 {
     struct error err;
-    alarm(PATIENCE / SECOND);
+    alarm(TIMEOUT / SECOND);
     if (net_create(&(struct net_options){.interfaces = "lo"}, &net, &err))
         give_up(err.text);
     net_addresses[self] = *net_address(net);

@@ -44,7 +44,7 @@ static double quantile(double *samples, size_t count, double fraction)
 }
 
 /* Returns whether either rank asked to stop, which the first element carries. */
-static bool job_call(struct team *job, float *input, float *output, size_t count, bool stop)
+static bool job_call(struct test_rank *job, float *input, float *output, size_t count, bool stop)
 {
     input[0] = (float)stop;
     input[count - 1] = (float)random_below(&job->common, 1000);
@@ -54,7 +54,7 @@ static bool job_call(struct team *job, float *input, float *output, size_t count
 }
 
 /* A job keeps up its load until the other has been measured too. */
-static struct result job_measure(struct team *job, float *input, float *output, uint64_t bytes)
+static struct result job_measure(struct test_rank *job, float *input, float *output, uint64_t bytes)
 {
     static double samples[MOST_SAMPLES];
     size_t calls = 0, count = bytes / sizeof(float);
@@ -73,11 +73,11 @@ static struct result job_measure(struct team *job, float *input, float *output, 
                            quantile(samples, calls, 0.5), quantile(samples, calls, 0.99)};
 }
 
-static void job_run(struct team *team, struct load load)
+static void job_run(struct test_rank *self, struct load load)
 {
-    struct team job = {.client = team->client, .rank = team->rank % 2, .size = 2};
+    struct test_rank job = {.client = self->client, .rank = self->rank % 2, .size = 2};
     float *input, *output;
-    CHECK_OK(team_join(&job, team->rank < 2 ? "first" : "second",
+    CHECK_OK(rank_join(&job, self->rank < 2 ? "first" : "second",
                        &(coll_comm_options){.weight = load.weight}));
     CHECK_OK(coll_mem_alloc(job.client, load.bytes, COLL_HOST, (void **)&input));
     CHECK_OK(coll_mem_alloc(job.client, load.bytes, COLL_HOST, (void **)&output));
@@ -85,36 +85,36 @@ static void job_run(struct team *team, struct load load)
     CHECK_OK(coll_allreduce(job.comm, input, output, load.bytes / sizeof(float), COLL_FLOAT32,
                             COLL_SUM, NULL));
     shared->measuring++;
-    team_meet(team);
+    rank_meet(self);
     struct result result = job_measure(&job, input, output, load.bytes);
     if (job.rank == 0)
-        shared->results[team->rank / 2] = result;
+        shared->results[self->rank / 2] = result;
     CHECK_OK(coll_mem_free(job.client, input));
     CHECK_OK(coll_mem_free(job.client, output));
-    team_leave(&job);
+    rank_leave(&job);
 }
 
-static void jobs_run(struct team *team, struct load first, struct load second)
+static void jobs_run(struct test_rank *self, struct load first, struct load second)
 {
-    struct load own = team->rank < 2 ? first : second;
+    struct load own = self->rank < 2 ? first : second;
     if (own.bytes) {
-        job_run(team, own);
+        job_run(self, own);
     } else {
-        team_meet(team);
+        rank_meet(self);
         nanosleep((struct timespec[]){timespec_from(duration)}, NULL); /* Meeting polls. */
     }
-    team_meet(team);
+    rank_meet(self);
 }
 
-static void bench_bulk(struct team *team)
+static void bench_bulk(struct test_rank *self)
 {
     static const struct load rows[][2] = {{{64 * MIB, 1}, {0, 0}},
                                           {{64 * MIB, 1}, {64 * MIB, 1}},
                                           {{64 * MIB, 1}, {16 * MIB, 1}},
                                           {{64 * MIB, 3}, {64 * MIB, 1}}};
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
-        jobs_run(team, rows[i][0], rows[i][1]);
-        if (team->rank)
+        jobs_run(self, rows[i][0], rows[i][1]);
+        if (self->rank)
             continue;
         printf("  %2lu MiB, weight %u: %5.2f GB/s", rows[i][0].bytes / MIB, rows[i][0].weight,
                shared->results[0].gigabytes_per_second);
@@ -127,12 +127,12 @@ static void bench_bulk(struct team *team)
     }
 }
 
-static void bench_small(struct team *team)
+static void bench_small(struct test_rank *self)
 {
     static const struct load rows[] = {{0, 0}, {64 * MIB, 1}, {64 * MIB, 100}};
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
-        jobs_run(team, (struct load){KIB, 1}, rows[i]);
-        if (team->rank)
+        jobs_run(self, (struct load){KIB, 1}, rows[i]);
+        if (self->rank)
             continue;
         printf("  1 KiB: median %7.1f us, p99 %7.1f us", shared->results[0].median,
                shared->results[0].p99);
@@ -143,38 +143,38 @@ static void bench_small(struct team *team)
     }
 }
 
-static void idlers_connect(const struct team *team, coll_client **clients)
+static void idlers_connect(const struct test_rank *self, coll_client **clients)
 {
     for (int i = 0; i < IDLE_CLIENTS; i++) {
         coll_comm *comm;
-        CHECK_OK(coll_connect(team_daemon(team)->socket, &clients[i]));
+        CHECK_OK(coll_connect(rank_daemon(self)->socket, &clients[i]));
         CHECK_OK(coll_comm_join(clients[i], "idle", 0, 1, NULL, &comm));
         CHECK_OK(coll_barrier(comm, NULL));
     }
 }
 
 /* Rank 2 holds the idle clients, in every other turn. */
-static void bench_idle(struct team *team)
+static void bench_idle(struct test_rank *self)
 {
     static coll_client *clients[IDLE_CLIENTS];
     double latencies[2][IDLE_REPEATS], rates[2][IDLE_REPEATS];
     duration /= 4;
     for (int turn = 0; turn < 2 * IDLE_REPEATS; turn++) {
-        bool holds = turn % 2 && team->rank == 2;
+        bool holds = turn % 2 && self->rank == 2;
         if (holds)
-            idlers_connect(team, clients);
-        team_meet(team);
-        jobs_run(team, (struct load){KIB, 1}, (struct load){0});
+            idlers_connect(self, clients);
+        rank_meet(self);
+        jobs_run(self, (struct load){KIB, 1}, (struct load){0});
         latencies[turn % 2][turn / 2] = shared->results[0].median;
-        jobs_run(team, (struct load){16 * MIB, 1}, (struct load){0});
+        jobs_run(self, (struct load){16 * MIB, 1}, (struct load){0});
         rates[turn % 2][turn / 2] = shared->results[0].gigabytes_per_second;
         for (int i = 0; holds && i < IDLE_CLIENTS; i++)
             coll_disconnect(clients[i]);
         if (holds)
-            CHECK_EVENTUALLY(daemon_communicators(team_daemon(team)) == 0);
-        team_meet(team);
+            CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 0);
+        rank_meet(self);
     }
-    for (int idle = 0; idle < 2 && team->rank == 0; idle++)
+    for (int idle = 0; idle < 2 && self->rank == 0; idle++)
         printf("  %4d idle clients, each in a communicator: 1 KiB %6.1f us, 16 MiB %5.2f GB/s\n",
                idle * IDLE_CLIENTS, quantile(latencies[idle], IDLE_REPEATS, 0.5),
                quantile(rates[idle], IDLE_REPEATS, 0.5));

@@ -87,5 +87,5 @@ int main(void)
         cmocka_unit_test(a_thread_outwaits_one_that_it_woke),
         cmocka_unit_test(a_slow_yield_without_a_switch_is_no_reason_to_sleep),
     };
-    return cmocka_run_group_tests_name("patience", tests, NULL, NULL);
+    return cmocka_run_group_tests_name("backoff", tests, NULL, NULL);
 }

@@ -1,3 +1,4 @@
+/* Escaping, formatting and parsing text, and errors. */
 #include "base/error.h"
 #include "base/text.h"
 #include "tests/support/unit.h"

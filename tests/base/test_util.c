@@ -1,3 +1,4 @@
+/* The small helpers of util.h, and lists. */
 #include "base/list.h"
 #include "tests/support/unit.h"
 

@@ -30,8 +30,8 @@ static void settings_write(const struct cluster *cluster, int node, const char *
             "[colld]\nkey_file = key\nnode_name = %c\nsocket = %s\nlisten = %s\n"
             "user_connections = %d\nuser_communicators = %d\nuser_regions = %d\n"
             "user_host_memory = %d MiB\n",
-            node_letter(node), cluster->stage->daemons[node].socket, cluster_address(cluster, node),
-            CONNECTIONS, COMMUNICATORS, REGIONS, HOST_MIB);
+            node_letter(node), cluster->shared->daemons[node].socket,
+            cluster_address(cluster, node), CONNECTIONS, COMMUNICATORS, REGIONS, HOST_MIB);
     if (cluster->hasty)
         fprintf(file, "peer_timeout = %d ms\n", PEER_TIMEOUT_MS);
     CHECK(fclose(file) == 0);
@@ -55,7 +55,7 @@ static _Noreturn void daemon_exec(const struct cluster *cluster, int node)
 
 void cluster_start(const struct cluster *cluster, int node)
 {
-    struct daemon *daemon = &cluster->stage->daemons[node];
+    struct daemon *daemon = &cluster->shared->daemons[node];
     snprintf(daemon->socket, sizeof daemon->socket, "%c.sock", node_letter(node));
     pid_t pid = process_fork();
     if (!pid)
@@ -134,12 +134,12 @@ static void daemon_check_empty(const struct daemon *daemon)
 void cluster_check_empty(const struct cluster *cluster)
 {
     for (int node = 0; node < NODES; node++)
-        daemon_check_empty(&cluster->stage->daemons[node]);
+        daemon_check_empty(&cluster->shared->daemons[node]);
 }
 
 void cluster_check_quotas(const struct cluster *cluster, int node)
 {
-    const char *socket = cluster->stage->daemons[node].socket;
+    const char *socket = cluster->shared->daemons[node].socket;
     coll_client *clients[CONNECTIONS + 1];
     coll_comm *comm;
     void *memory;
@@ -156,7 +156,7 @@ void cluster_check_quotas(const struct cluster *cluster, int node)
     CHECK_OK(coll_mem_alloc(clients[0], rest, COLL_HOST, &memory));
     CHECK_FAILS(coll_mem_alloc(clients[0], 1, COLL_HOST, &memory), COLL_ERR_LIMIT, "user_regions");
     coll_disconnect(clients[0]);
-    CHECK_EVENTUALLY(process_count_mappings(cluster->stage->daemons[node].pid, "memfd:") == 0);
+    CHECK_EVENTUALLY(process_count_mappings(cluster->shared->daemons[node].pid, "memfd:") == 0);
     for (int i = 0; i < COMMUNICATORS; i++)
         CHECK_OK(coll_comm_join(clients[1], "alone", 0, 1, NULL, &comm));
     CHECK_FAILS(coll_comm_join(clients[1], "alone", 0, 1, NULL, &comm), COLL_ERR_LIMIT,

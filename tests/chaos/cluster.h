@@ -7,7 +7,7 @@
 #define PEER_TIMEOUT_MS 1000
 
 struct cluster {
-    struct stage *stage;
+    struct shared_state *shared;
     char *const *holders; /* [node]: a pid in its namespaces; NULL if all share loopback */
     bool hasty;           /* it has PEER_TIMEOUT_MS, not the default */
 };

@@ -1,5 +1,5 @@
 /*
- * Plays rounds of faults, and prints what came of them. The scripts beside this run it.
+ * Runs rounds of faults, and prints what came of them. The scripts beside this run it.
  *
  *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
  *     COLLD_CHAOS_FAULTS         how many; the first 12 are set, and the rest come at random
@@ -18,7 +18,7 @@
 static struct kind {
     const char *name;
     unsigned percent;
-    unsigned played, felt, went_on, timed;
+    unsigned rounds, with_errors, went_on, timed;
     uint64_t *to_learn, *to_shrink;
 } kinds[FAULT_KINDS] = {
     [KILL_RANK] = {"kill-rank", .percent = 12},
@@ -40,14 +40,14 @@ static struct kind {
     [STALL_LINK] = {"stall-link", .percent = 6},
 };
 
-static const enum fault_kind opening[] = {KILL_RANK,  KILL_TWO_RANKS, KILL_DAEMON,  PAUSE_DAEMON,
-                                          PAUSE_LINK, CUT_LINK,       FREEZE_NODE,  RESET_CONTROL,
-                                          RESET_DATA, STALL_RANK,     STALL_DAEMON, STALL_LINK};
+static const enum fault_kind first_faults[] = {
+    KILL_RANK,   KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON, PAUSE_LINK,   CUT_LINK,
+    FREEZE_NODE, RESET_CONTROL,  RESET_DATA,  STALL_RANK,   STALL_DAEMON, STALL_LINK};
 
 static enum fault_kind kind_choose(const char *name, uint64_t number, uint64_t seed)
 {
-    if (!name && number < ARRAY_SIZE(opening))
-        return opening[number];
+    if (!name && number < ARRAY_SIZE(first_faults))
+        return first_faults[number];
     uint64_t roll = random_below(&seed, 100);
     for (enum fault_kind kind = 0; kind < FAULT_KINDS; roll -= kinds[kind++].percent)
         if (name ? !strcmp(name, kinds[kind].name) : roll < kinds[kind].percent)
@@ -73,9 +73,9 @@ static void kinds_print(void)
     printf("%-18s %6s %6s %7s %10s %8s %10s %8s\n", "fault", "rounds", "errors", "went on",
            "learn, ms", "worst", "shrink, ms", "worst");
     for (struct kind *kind = kinds; kind < kinds + FAULT_KINDS; kind++) {
-        if (!kind->played)
+        if (!kind->rounds)
             continue;
-        printf("%-18s %6u %6u %7u", kind->name, kind->played, kind->felt, kind->went_on);
+        printf("%-18s %6u %6u %7u", kind->name, kind->rounds, kind->with_errors, kind->went_on);
         if (kind->timed) {
             times_print(kind->to_learn, kind->timed);
             times_print(kind->to_shrink, kind->timed);
@@ -88,15 +88,15 @@ static void kinds_print(void)
 static int cluster_warm_up(const struct cluster *cluster)
 {
     for (uint64_t coordinator = 0; coordinator < NODES; coordinator++)
-        round_play(cluster, NO_FAULT, coordinator);
-    return process_count_fds(cluster->stage->daemons[0].pid, "");
+        round_run(cluster, NO_FAULT, coordinator);
+    return process_count_fds(cluster->shared->daemons[0].pid, "");
 }
 
-static void faults_play(const struct cluster *cluster)
+static void faults_run(const struct cluster *cluster)
 {
     static uint64_t times[FAULT_KINDS][2][MOST_FAULTS];
     uint64_t faults =
-        min_u64(suite_setting("COLLD_CHAOS_FAULTS", ARRAY_SIZE(opening)), MOST_FAULTS);
+        min_u64(suite_setting("COLLD_CHAOS_FAULTS", ARRAY_SIZE(first_faults)), MOST_FAULTS);
     uint64_t seed = suite_setting("COLLD_TEST_SEED", 1), random = seed, steps = 0, errors = 0;
     for (uint64_t number = 0; number < faults; number++) {
         enum fault_kind chosen =
@@ -104,11 +104,11 @@ static void faults_play(const struct cluster *cluster)
         struct kind *kind = &kinds[chosen];
         check_case("seed %llu, round %llu: %s", (unsigned long long)seed,
                    (unsigned long long)number, kind->name);
-        struct round_result result = round_play(cluster, chosen, random_next(&random));
+        struct round_result result = round_run(cluster, chosen, random_next(&random));
         steps += result.steps;
         errors += result.errors;
-        kind->played++;
-        kind->felt += result.errors != 0;
+        kind->rounds++;
+        kind->with_errors += result.errors != 0;
         kind->went_on += result.went_on;
         kind->to_learn = times[chosen][0];
         kind->to_shrink = times[chosen][1];
@@ -128,20 +128,20 @@ int main(int argc, char **argv)
     setlinebuf(stdout);
     check_bind(-1, case_text);
     CHECK_THAT(argc == 1 + NODES || (argc == 1 && measures), "cutting links needs %d nodes", NODES);
-    struct stage *stage =
-        mmap(NULL, sizeof *stage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(stage != MAP_FAILED);
-    stage->most_bytes = measures ? KIB : 256 * KIB;
-    struct cluster cluster = {stage, argc > 1 ? argv + 1 : NULL, !measures};
+    struct shared_state *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
+    shared->most_bytes = measures ? KIB : 256 * KIB;
+    struct cluster cluster = {shared, argc > 1 ? argv + 1 : NULL, !measures};
     if (!measures)
         setenv("COLL_DAEMON_TIMEOUT_MS", "1500", 1);
     for (int node = 0; node < NODES; node++)
         cluster_start(&cluster, node);
 
-    pid_t first = stage->daemons[0].pid;
+    pid_t first = shared->daemons[0].pid;
     int fds = cluster_warm_up(&cluster);
     int64_t kib = process_figure(first, "RssAnon");
-    faults_play(&cluster);
+    faults_run(&cluster);
     check_case("counting descriptors");
     cluster_warm_up(&cluster);
     for (uint64_t deadline = clock_now() + 60 * SECOND; process_count_fds(first, "") > fds;
@@ -154,6 +154,6 @@ int main(int argc, char **argv)
     check_case("using up the quotas");
     cluster_check_quotas(&cluster, 0);
     for (int node = 0; node < NODES; node++)
-        CHECK(daemon_stop(&stage->daemons[node]));
+        CHECK(daemon_stop(&shared->daemons[node]));
     return EXIT_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /*
- * A player's memory from coll_mem_alloc(), which it reuses for the whole round, as programs do. A
+ * A process's memory from coll_mem_alloc(), which it reuses for the whole round, as programs do. A
  * buffer is filled as soon as its call is over, and watched until the next: a late write shows
  * here, and a late read as a wrong result on another rank.
  */

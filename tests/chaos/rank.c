@@ -1,3 +1,4 @@
+/* A process of the job under test: it makes random calls, checks them, and shrinks after errors. */
 #include "base/text.h"
 #include "tests/chaos/pool.h"
 #include "tests/chaos/shared.h"
@@ -16,24 +17,25 @@ static const struct palette palette = {MEMORIES(&memory_heap, &memory_reused),
 static const struct palette busy_palette = {MEMORIES(&memory_reused),
                                             MODES(&mode_blocking, &mode_request)};
 
-struct part {
-    struct stage *stage;
-    struct player *self;
-    struct team team;
+struct rank_state {
+    struct shared_state *shared;
+    struct rank_process *process;
+    struct test_rank self;
 };
 
-static coll_call call_timed(const struct part *part)
+static coll_call call_timed(const struct rank_state *state)
 {
-    return (coll_call){.size = sizeof(coll_call), .timeout_ms = part->stage->timeout_ms};
+    return (coll_call){.size = sizeof(coll_call), .timeout_ms = state->shared->timeout_ms};
 }
 
-static coll_status part_note(struct part *part, const char *what, coll_status status)
+static coll_status rank_note(struct rank_state *state, const char *what, coll_status status)
 {
-    struct player *self = part->self;
+    struct rank_process *process = state->process;
     if (!status)
         return COLL_OK;
-    atomic_compare_exchange_strong(&self->learnt, &(uint64_t){0}, clock_now());
-    text_append(self->story, sizeof self->story, "\n      %s: %s", what, coll_last_error());
+    atomic_compare_exchange_strong(&process->learnt, &(uint64_t){0}, clock_now());
+    text_append(process->error_log, sizeof process->error_log, "\n      %s: %s", what,
+                coll_last_error());
     CHECK_THAT(status == COLL_ERR_PEER_LOST || status == COLL_ERR_TIMEOUT ||
                    status == COLL_ERR_DAEMON || status == COLL_ERR_NETWORK ||
                    status == COLL_ERR_NO_QUORUM,
@@ -42,133 +44,135 @@ static coll_status part_note(struct part *part, const char *what, coll_status st
 }
 
 /* Finds out who is in the communicator, and agrees on what to call next. */
-static coll_status part_introduce(struct part *part)
+static coll_status rank_introduce(struct rank_state *state)
 {
-    struct team *team = &part->team;
-    int32_t own = (int32_t)(part->self - part->stage->players), all[MAX_PLAYERS];
-    coll_call call = call_timed(part);
-    coll_status status = coll_allgather(team->comm, &own, all, 1, COLL_INT32, &call);
+    struct test_rank *self = &state->self;
+    int32_t own = (int32_t)(state->process - state->shared->processes), all[MAX_JOB_SIZE];
+    coll_call call = call_timed(state);
+    coll_status status = coll_allgather(self->comm, &own, all, 1, COLL_INT32, &call);
     if (status)
         return status;
-    team->rank = coll_comm_rank(team->comm);
-    team->size = coll_comm_size(team->comm);
-    CHECK(all[team->rank] == own);
-    unsigned company = 0;
-    for (int rank = 0; rank < team->size; rank++) {
+    self->rank = coll_comm_rank(self->comm);
+    self->size = coll_comm_size(self->comm);
+    CHECK(all[self->rank] == own);
+    unsigned comm_processes = 0;
+    for (int rank = 0; rank < self->size; rank++) {
         CHECK_THAT(!rank || all[rank - 1] < all[rank], "the ranks lost their order");
-        team->nodes[rank] = part->stage->players[all[rank]].node;
-        company |= 1U << all[rank];
+        self->nodes[rank] = state->shared->processes[all[rank]].node;
+        comm_processes |= 1U << all[rank];
     }
-    team->common = hash_mix(part->stage->seed, company);
-    part->self->company = company;
+    self->common = hash_mix(state->shared->seed, comm_processes);
+    state->process->comm_processes = comm_processes;
     return COLL_OK;
 }
 
-static struct recipe part_choose(struct part *part)
+static struct recipe rank_choose(struct rank_state *state)
 {
-    struct team *team = &part->team;
-    if (!part->stage->busy)
-        return recipe_any(team, &palette, part->stage->most_bytes);
+    struct test_rank *self = &state->self;
+    if (!state->shared->busy)
+        return recipe_any(self, &palette, state->shared->most_bytes);
     static const enum operation chosen[] = {ALLREDUCE, ALLREDUCE, BROADCAST,
                                             ALLGATHER, ALLTOALL,  SHIFT};
-    struct recipe recipe = {chosen[random_below(&team->common, ARRAY_SIZE(chosen))], COLL_INT32,
-                            .root = 1 % team->size};
+    struct recipe recipe = {chosen[random_below(&self->common, ARRAY_SIZE(chosen))], COLL_INT32,
+                            .root = 1 % self->size};
     recipe.count = BUSY_BYTES / sizeof(int32_t) /
-                   (operations[recipe.operation].per_rank[RECV] ? MAX_PLAYERS : 1);
-    recipe_vary(&recipe, team, &busy_palette);
+                   (operations[recipe.operation].per_rank[RECV] ? MAX_JOB_SIZE : 1);
+    recipe_vary(&recipe, self, &busy_palette);
     recipe.in_place = false;
     return recipe;
 }
 
-static coll_status part_step(struct part *part, int32_t *finish)
+static coll_status rank_step(struct rank_state *state, int32_t *finish)
 {
     struct trial trial;
-    struct recipe recipe = part_choose(part);
+    struct recipe recipe = rank_choose(state);
     coll_status status = COLL_OK;
-    trial_prepare(&trial, &part->team, &recipe);
-    trial.timeout_ms = part->stage->timeout_ms;
-    for (int left = part->stage->busy ? BUSY_REPEATS : 1; left && !status; left--) {
+    trial_prepare(&trial, &state->self, &recipe);
+    trial.timeout_ms = state->shared->timeout_ms;
+    for (int left = state->shared->busy ? BUSY_REPEATS : 1; left && !status; left--) {
         status = trial_start(&trial);
         status = status ? status : trial_wait(&trial);
         /* A success may rest on what a rank that has failed wrote to its input since. */
-        if (!status && (left == 1 || coll_comm_error(part->team.comm)))
+        if (!status && (left == 1 || coll_comm_error(state->self.comm)))
             trial_check(&trial);
     }
-    part->self->steps += !status;
+    state->process->steps += !status;
     trial_release(&trial);
-    *finish = part->stage->finish;
-    coll_call call = call_timed(part);
-    return status ? status
-                  : coll_allreduce(part->team.comm, finish, finish, 1, COLL_INT32, COLL_MAX, &call);
+    *finish = state->shared->finish;
+    coll_call call = call_timed(state);
+    return status
+               ? status
+               : coll_allreduce(state->self.comm, finish, finish, 1, COLL_INT32, COLL_MAX, &call);
 }
 
-static coll_status part_work(struct part *part)
+static coll_status rank_work(struct rank_state *state)
 {
-    coll_status status = part_introduce(part);
+    coll_status status = rank_introduce(state);
     for (int32_t finish = false; !status && !finish;)
-        status = part_step(part, &finish);
-    part->self->errors += status != COLL_OK;
-    return part_note(part, "a call", status);
+        status = rank_step(state, &finish);
+    state->process->errors += status != COLL_OK;
+    return rank_note(state, "a call", status);
 }
 
-static bool part_shrink(struct part *part)
+static bool rank_shrink(struct rank_state *state)
 {
     for (int attempt = 0; attempt < MOST_SHRINKS; attempt++) {
         coll_comm *survivors;
         coll_shrink_options options = {.size = sizeof options,
-                                       .timeout_ms = part->stage->timeout_ms + REVOCATION_MS};
+                                       .timeout_ms = state->shared->timeout_ms + REVOCATION_MS};
         check_case("shrinking");
         coll_status status =
-            part_note(part, "shrink", coll_comm_shrink(part->team.comm, &options, &survivors));
+            rank_note(state, "shrink", coll_comm_shrink(state->self.comm, &options, &survivors));
         if (status == COLL_ERR_NO_QUORUM || status == COLL_ERR_DAEMON)
             return false;
         if (status)
             continue;
-        atomic_compare_exchange_strong(&part->self->shrunk, &(uint64_t){0}, clock_now());
-        coll_comm_leave(part->team.comm);
-        part->team.comm = survivors;
+        atomic_compare_exchange_strong(&state->process->shrunk, &(uint64_t){0}, clock_now());
+        coll_comm_leave(state->self.comm);
+        state->self.comm = survivors;
         return true;
     }
     FAIL("shrink never came to a decision");
 }
 
-static void part_play(struct part *part, int index)
+static void rank_take_part(struct rank_state *state, int index)
 {
-    const struct stage *stage = part->stage;
-    struct team *team = &part->team;
-    coll_comm_options options = {.size = sizeof options, .join_timeout_ms = stage->join_timeout_ms};
+    const struct shared_state *shared = state->shared;
+    struct test_rank *self = &state->self;
+    coll_comm_options options = {.size = sizeof options,
+                                 .join_timeout_ms = shared->join_timeout_ms};
     check_case("joining");
-    if (part_note(part, "connect",
-                  coll_connect(stage->daemons[part->self->node].socket, &team->client)))
+    if (rank_note(state, "connect",
+                  coll_connect(shared->daemons[state->process->node].socket, &self->client)))
         return;
-    pool_open(team->client, max_u64(BUSY_BYTES, MAX_PLAYERS * stage->most_bytes) + SLACK_BYTES);
-    if (part_note(
-            part, "join",
-            coll_comm_join(team->client, stage->name, index, stage->size, &options, &team->comm)))
+    pool_open(self->client, max_u64(BUSY_BYTES, MAX_JOB_SIZE * shared->most_bytes) + SLACK_BYTES);
+    if (rank_note(
+            state, "join",
+            coll_comm_join(self->client, shared->name, index, shared->size, &options, &self->comm)))
         return;
-    while (part_work(part))
-        if (!part_shrink(part))
+    while (rank_work(state))
+        if (!rank_shrink(state))
             return;
-    part->self->finished = true;
+    state->process->finished = true;
 }
 
-void player_run(struct stage *stage, int index)
+void rank_process_run(struct shared_state *shared, int index)
 {
-    struct part part = {
-        stage, &stage->players[index], {.own = hash_mix(stage->seed, ~(uint64_t)index)}};
-    check_bind(index, part.self->case_text);
-    setenv("COLL_LANE", part.self->daemon_lane ? "daemon" : "auto", 1);
-    if (stage->impatient)
+    struct rank_state state = {
+        shared, &shared->processes[index], {.own = hash_mix(shared->seed, ~(uint64_t)index)}};
+    check_bind(index, state.process->case_text);
+    setenv("COLL_LANE", state.process->daemon_lane ? "daemon" : "auto", 1);
+    if (shared->impatient)
         setenv("COLL_DAEMON_TIMEOUT_MS", "300", 1);
     int fds = process_count_fds(getpid(), "");
-    part_play(&part, index);
+    rank_take_part(&state, index);
     check_case("watching its buffers");
-    team_leave(&part.team);
-    for (part.self->idle = true; !stage->dismiss;)
+    rank_leave(&state.self);
+    for (state.process->idle = true; !shared->dismiss;)
         usleep(1000);
     pool_check();
     check_case("disconnecting");
-    coll_disconnect(part.team.client);
+    coll_disconnect(state.self.client);
     CHECK_THAT(process_count_fds(getpid(), "") == fds, "the library kept a descriptor");
     CHECK_THAT(!process_count_mappings(getpid(), "memfd:"), "the library kept a mapping");
     exit(EXIT_SUCCESS);

@@ -15,136 +15,138 @@
 
 struct round {
     const struct cluster *cluster;
-    struct stage *stage;
+    struct shared_state *shared;
     uint64_t random;
     int coordinator, victim, node; /* the victim's, unless the fault chooses another */
     unsigned everyone, killed, frozen;
-    unsigned excluded; /* these and the others must part company */
+    unsigned excluded; /* these and the others must not share a communicator */
     unsigned expected; /* exactly these must go on, unless it is left open */
     bool open;
     uint64_t struck;
 };
 
-// NOLINTBEGIN(bugprone-macro-parentheses): player is a declarator
-#define for_each_player(round, player)                                                             \
-    for (struct player *player = (round)->stage->players;                                          \
-         (player) < (round)->stage->players + (round)->stage->size; (player)++)
+// NOLINTBEGIN(bugprone-macro-parentheses): process is a declarator
+#define for_each_process(round, process)                                                           \
+    for (struct rank_process *process = (round)->shared->processes;                                \
+         (process) < (round)->shared->processes + (round)->shared->size; (process)++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-static unsigned player_bit(const struct round *round, const struct player *player)
+static unsigned process_bit(const struct round *round, const struct rank_process *process)
 {
-    return 1U << (player - round->stage->players);
+    return 1U << (process - round->shared->processes);
 }
 
 static _Noreturn void round_fail(const struct round *round, const char *why)
 {
     printf("coordinator %c, victim %d or node %c, expected to go on: %#x\n",
            'a' + round->coordinator, round->victim, 'a' + round->node, round->expected);
-    for_each_player(round, player)
-        printf("  player %d on %c: %s, company %#x, %u steps, %s%s\n",
-               (int)(player - round->stage->players), 'a' + player->node,
-               player->finished ? "finished" : (player->pid ? "runs" : "ended"), player->company,
-               player->steps, player->case_text, player->story);
+    for_each_process(round, process)
+        printf("  process %d on %c: %s, communicator %#x, %u steps, %s%s\n",
+               (int)(process - round->shared->processes), 'a' + process->node,
+               process->finished ? "finished" : (process->pid ? "runs" : "ended"),
+               process->comm_processes, process->steps, process->case_text, process->error_log);
     FAIL("%s", why);
 }
 
 static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
 {
-    struct stage *stage = round->stage;
+    struct shared_state *shared = round->shared;
     bool plain = kind == NO_FAULT;
-    stage->size = plain ? NODES : 3 + (int)random_below(&round->random, MAX_PLAYERS - 2);
+    shared->size = plain ? NODES : 3 + (int)random_below(&round->random, MAX_JOB_SIZE - 2);
     round->coordinator = (int)(plain ? seed : random_below(&round->random, NODES));
-    round->everyone = round->expected = (1U << stage->size) - 1;
-    memset(stage->players, 0, sizeof stage->players);
+    round->everyone = round->expected = (1U << shared->size) - 1;
+    memset(shared->processes, 0, sizeof shared->processes);
     uint64_t nodes = plain || random_below(&round->random, 6) ? NODES : 1;
     bool daemon_lane = !random_below(&round->random, 3);
     if (kind == STALL_RANK) { /* Only in the direct lane do ranks use each other's memory. */
         nodes = 1;
         daemon_lane = false;
     }
-    for (int index = 0; index < stage->size; index++) {
-        stage->players[index].node = plain ? index : (int)random_below(&round->random, nodes);
-        stage->players[index].daemon_lane = daemon_lane;
+    for (int index = 0; index < shared->size; index++) {
+        shared->processes[index].node = plain ? index : (int)random_below(&round->random, nodes);
+        shared->processes[index].daemon_lane = daemon_lane;
     }
-    round->victim = (int)random_below(&round->random, (uint64_t)stage->size);
-    round->node = stage->players[round->victim].node;
+    round->victim = (int)random_below(&round->random, (uint64_t)shared->size);
+    round->node = shared->processes[round->victim].node;
     if (kind == KILL_DAEMON && round->node == 0)
         round->node = round->coordinator ? round->coordinator : 1;
     if (kind == RESET_CONTROL && round->node == round->coordinator)
         round->coordinator = (round->node + 1) % NODES;
-    snprintf(stage->name, sizeof stage->name, "chaos-%llx@%s", (unsigned long long)seed,
+    snprintf(shared->name, sizeof shared->name, "chaos-%llx@%s", (unsigned long long)seed,
              cluster_address(round->cluster, round->coordinator));
-    stage->seed = random_next(&round->random);
-    stage->timeout_ms = LONG_TIMEOUT_MS;
-    stage->join_timeout_ms = kind == KILL_JOINING_RANK ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
-    stage->finish = stage->dismiss = false;
-    stage->busy = kind == STALL_RANK || kind == STALL_DAEMON || kind == STALL_LINK;
-    stage->impatient = kind == STALL_DAEMON;
-    for (int index = 0; index < stage->size; index++) {
+    shared->seed = random_next(&round->random);
+    shared->timeout_ms = LONG_TIMEOUT_MS;
+    shared->join_timeout_ms = kind == KILL_JOINING_RANK ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
+    shared->finish = shared->dismiss = false;
+    shared->busy = kind == STALL_RANK || kind == STALL_DAEMON || kind == STALL_LINK;
+    shared->impatient = kind == STALL_DAEMON;
+    for (int index = 0; index < shared->size; index++) {
         pid_t pid = process_fork();
         if (!pid)
-            player_run(stage, index);
-        stage->players[index].pid = pid;
+            rank_process_run(shared, index);
+        shared->processes[index].pid = pid;
     }
 }
 
 static void round_reap(struct round *round)
 {
-    for_each_player(round, player) {
-        int status = player->pid ? process_wait(player->pid, 0) : PROCESS_RUNNING;
+    for_each_process(round, process) {
+        int status = process->pid ? process_wait(process->pid, 0) : PROCESS_RUNNING;
         if (status == PROCESS_RUNNING)
             continue;
-        player->pid = 0;
-        if (status && !(round->killed & player_bit(round, player)))
+        process->pid = 0;
+        if (status && !(round->killed & process_bit(round, process)))
             round_fail(round, process_fate(status));
     }
 }
 
 static bool round_is_whole(const struct round *round)
 {
-    for_each_player(round, player)
-        if (!player->pid || player->idle)
+    for_each_process(round, process)
+        if (!process->pid || process->idle)
             return false;
     return true;
 }
 
-/* Waits until each player that can has ended, or unless the job is to finish, is at work again. */
+/* Waits until each process that can has ended, or unless the job is to finish, is at work again. */
 static void round_settle(struct round *round)
 {
-    unsigned goal[MAX_PLAYERS] = {0};
+    unsigned goal[MAX_JOB_SIZE] = {0};
     for (uint64_t deadline = clock_now() + SETTLE_WITHIN;; usleep(1000)) {
         bool settled = true;
         round_reap(round);
-        for_each_player(round, player) {
-            unsigned *steps = &goal[player - round->stage->players], company = player->company;
-            bool rid = company && !(company & round->killed) &&
-                       (!(company & round->excluded) || !(company & ~round->excluded));
+        for_each_process(round, process) {
+            unsigned *steps = &goal[process - round->shared->processes],
+                     comm_processes = process->comm_processes;
+            bool rid =
+                comm_processes && !(comm_processes & round->killed) &&
+                (!(comm_processes & round->excluded) || !(comm_processes & ~round->excluded));
             if (!rid || !*steps)
-                *steps = player->steps + (round->stage->busy ? 1 : STEPS_TO_SETTLE);
-            settled &= !player->pid || (player->idle && !round->stage->dismiss) ||
-                       (round->frozen & player_bit(round, player)) ||
-                       (!round->stage->finish && player->steps >= *steps &&
-                        (!round->excluded || player->errors));
+                *steps = process->steps + (round->shared->busy ? 1 : STEPS_TO_SETTLE);
+            settled &= !process->pid || (process->idle && !round->shared->dismiss) ||
+                       (round->frozen & process_bit(round, process)) ||
+                       (!round->shared->finish && process->steps >= *steps &&
+                        (!round->excluded || process->errors));
         }
         if (settled || (!round->struck && !round_is_whole(round)))
             return;
         if (clock_now() > deadline)
-            round_fail(round, "a player hangs");
+            round_fail(round, "a process hangs");
     }
 }
 
-static unsigned round_players_on(const struct round *round, int node)
+static unsigned round_processes_on(const struct round *round, int node)
 {
-    unsigned players = 0;
-    for_each_player(round, player)
-        players |= player->node == node ? player_bit(round, player) : 0;
-    return players;
+    unsigned processes = 0;
+    for_each_process(round, process)
+        processes |= process->node == node ? process_bit(round, process) : 0;
+    return processes;
 }
 
-/* The side if it has a quorum among all players, else nobody. */
+/* The side if it has a quorum among all processes, else nobody. */
 static unsigned round_quorum(const struct round *round, unsigned side)
 {
-    return 2 * __builtin_popcount(side) + (int)(side & 1) > round->stage->size ? side : 0;
+    return 2 * __builtin_popcount(side) + (int)(side & 1) > round->shared->size ? side : 0;
 }
 
 static void signal_send(pid_t pid, int number)
@@ -156,7 +158,7 @@ static void round_kill(struct round *round, int index)
 {
     round->killed |= 1U << index;
     round->expected &= ~round->killed;
-    signal_send(round->stage->players[index].pid, SIGKILL);
+    signal_send(round->shared->processes[index].pid, SIGKILL);
 }
 
 static void round_doze(struct round *round, uint64_t most_us)
@@ -174,7 +176,7 @@ static void round_pause(struct round *round, pid_t pid)
 /* The ranks of the node are apart from the rest. Returns the others. */
 static unsigned round_part(struct round *round)
 {
-    unsigned apart = round_players_on(round, round->node);
+    unsigned apart = round_processes_on(round, round->node);
     bool noticed = apart != round->everyone || round->coordinator != round->node;
     round->excluded = noticed ? apart : 0;
     return round->everyone & ~apart;
@@ -182,7 +184,7 @@ static unsigned round_part(struct round *round)
 
 static void round_kill_daemon(struct round *round)
 {
-    process_kill(round->stage->daemons[round->node].pid);
+    process_kill(round->shared->daemons[round->node].pid);
     unsigned others = round_part(round);
     round->expected = round_quorum(round, others);
     round->frozen = round->everyone & ~others;
@@ -192,7 +194,7 @@ static void round_kill_daemon(struct round *round)
 
 static void round_stop_rank(struct round *round)
 {
-    pid_t pid = round->stage->players[round->victim].pid;
+    pid_t pid = round->shared->processes[round->victim].pid;
     signal_send(pid, SIGSTOP);
     round->frozen = round->excluded = 1U << round->victim;
     round->expected &= ~round->frozen;
@@ -202,10 +204,10 @@ static void round_stop_rank(struct round *round)
 
 static void round_stop_daemon(struct round *round)
 {
-    pid_t pid = round->stage->daemons[round->node].pid;
+    pid_t pid = round->shared->daemons[round->node].pid;
     signal_send(pid, SIGSTOP);
     round->expected = round_quorum(round, round_part(round));
-    round->excluded = round_players_on(round, round->node);
+    round->excluded = round_processes_on(round, round->node);
     round_settle(round);
     signal_send(pid, SIGCONT);
 }
@@ -231,10 +233,10 @@ static void round_cut_briefly(struct round *round, uint64_t least_us, uint64_t s
 
 static void round_signal_node(const struct round *round, int number)
 {
-    signal_send(round->stage->daemons[round->node].pid, number);
-    for_each_player(round, player)
-        if (player->node == round->node)
-            signal_send(player->pid, number);
+    signal_send(round->shared->daemons[round->node].pid, number);
+    for_each_process(round, process)
+        if (process->node == round->node)
+            signal_send(process->pid, number);
 }
 
 static void round_freeze(struct round *round)
@@ -265,9 +267,9 @@ static void round_reset(struct round *round, bool control)
 /* Its ranks give up, and reuse their buffers, while the other nodes still wait for it. */
 static void round_stall_daemon(struct round *round)
 {
-    pid_t pid = round->stage->daemons[round->node].pid;
+    pid_t pid = round->shared->daemons[round->node].pid;
     signal_send(pid, SIGSTOP);
-    round->frozen = round->everyone & ~round_players_on(round, round->node);
+    round->frozen = round->everyone & ~round_processes_on(round, round->node);
     usleep(PEER_TIMEOUT_MS * 500);
     if (random_below(&round->random, 2)) /* or for as long as they take */
         round_settle(round);
@@ -297,16 +299,16 @@ static void round_strike(struct round *round, enum fault_kind kind)
     case KILL_TWO_RANKS:
         round_kill(round, round->victim);
         round_doze(round, 4000);
-        round_kill(round, (round->victim + 1) % round->stage->size);
+        round_kill(round, (round->victim + 1) % round->shared->size);
         break;
     case KILL_DAEMON:
         round_kill_daemon(round);
         break;
     case PAUSE_RANK:
-        round_pause(round, round->stage->players[round->victim].pid);
+        round_pause(round, round->shared->processes[round->victim].pid);
         break;
     case PAUSE_DAEMON:
-        round_pause(round, round->stage->daemons[round->node].pid);
+        round_pause(round, round->shared->daemons[round->node].pid);
         break;
     case PAUSE_LINK:
         round_cut_briefly(round, 0, LONGEST_PAUSE_US);
@@ -349,20 +351,20 @@ static struct round_result round_judge(const struct round *round)
     struct round_result result = {0};
     unsigned finished = 0;
     uint64_t learnt = 0, shrunk = 0;
-    for_each_player(round, player) {
-        result.steps += player->steps;
-        result.errors += player->errors;
-        if (!player->finished)
+    for_each_process(round, process) {
+        result.steps += process->steps;
+        result.errors += process->errors;
+        if (!process->finished)
             continue;
-        finished |= player_bit(round, player);
-        learnt = max_u64(learnt, player->learnt);
-        shrunk = max_u64(shrunk, player->shrunk);
+        finished |= process_bit(round, process);
+        learnt = max_u64(learnt, process->learnt);
+        shrunk = max_u64(shrunk, process->shrunk);
     }
-    for_each_player(round, player)
-        if (player->finished && player->company != finished)
+    for_each_process(round, process)
+        if (process->finished && process->comm_processes != finished)
             round_fail(round, "two parts of the job went on");
     if (!round->open && finished != round->expected)
-        round_fail(round, "the wrong players went on");
+        round_fail(round, "the wrong processes went on");
     result.went_on = finished;
     if (learnt > round->struck && shrunk > learnt) {
         result.to_learn = learnt - round->struck;
@@ -371,25 +373,25 @@ static struct round_result round_judge(const struct round *round)
     return result;
 }
 
-struct round_result round_play(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
+struct round_result round_run(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
 {
-    struct round round = {.cluster = cluster, .stage = cluster->stage, .random = seed};
+    struct round round = {.cluster = cluster, .shared = cluster->shared, .random = seed};
     round_cast(&round, kind, seed);
     if (kind != KILL_JOINING_RANK)
         round_settle(&round);
     if (kind == STOP_RANK || kind == STALL_RANK) {
-        round.stage->timeout_ms = SHORT_TIMEOUT_MS;
+        round.shared->timeout_ms = SHORT_TIMEOUT_MS;
         round_settle(&round);
     }
     if (!round_is_whole(&round))
-        round_fail(&round, "a player ended before the fault");
-    round_doze(&round, round.stage->busy ? 50000 : 5000);
+        round_fail(&round, "a process ended before the fault");
+    round_doze(&round, round.shared->busy ? 50000 : 5000);
     round_strike(&round, kind);
     round_settle(&round);
-    round.stage->finish = true;
+    round.shared->finish = true;
     round_settle(&round);
-    usleep(round.stage->busy ? LANDING_US : 0);
-    round.stage->dismiss = true;
+    usleep(round.shared->busy ? LANDING_US : 0);
+    round.shared->dismiss = true;
     round_settle(&round);
     cluster_check_empty(cluster);
     cluster_await_links(cluster);

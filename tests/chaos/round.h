@@ -34,4 +34,4 @@ struct round_result {
 };
 
 /* Without a fault the job has a rank on every node, and the seed is the coordinator. */
-struct round_result round_play(const struct cluster *cluster, enum fault_kind kind, uint64_t seed);
+struct round_result round_run(const struct cluster *cluster, enum fault_kind kind, uint64_t seed);

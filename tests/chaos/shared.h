@@ -1,30 +1,30 @@
-/* The memory that the chaos test shares with the players, the processes of the job under attack. */
+/* The memory that the chaos test shares with the processes of the job under test. */
 #pragma once
 
-#include "tests/support/team.h"
+#include "tests/support/rank.h"
 
 #define NODES 3
-#define MAX_PLAYERS 6
+#define MAX_JOB_SIZE 6
 
-/* A set of players is a bit for each. */
-struct player {
+/* A set of processes is a bit for each. */
+struct rank_process {
     pid_t pid; /* 0 once it is reaped */
     int node;
     bool daemon_lane;
 
-    atomic_uint company;     /* the players of its current communicator */
-    atomic_uint steps;       /* that it has checked */
-    atomic_uint errors;      /* of calls */
-    atomic_bool finished;    /* it was still in the job at the end */
-    atomic_bool idle;        /* it has left the job, and only watches its buffers */
-    _Atomic uint64_t learnt; /* when it got its first error */
-    _Atomic uint64_t shrunk; /* when its first shrink returned a communicator */
-    char case_text[CASE_TEXT_SIZE], story[2048];
+    atomic_uint comm_processes; /* the processes of its current communicator */
+    atomic_uint steps;          /* that it has checked */
+    atomic_uint errors;         /* of calls */
+    atomic_bool finished;       /* it was still in the job at the end */
+    atomic_bool idle;           /* it has left the job, and only watches its buffers */
+    _Atomic uint64_t learnt;    /* when it got its first error */
+    _Atomic uint64_t shrunk;    /* when its first shrink returned a communicator */
+    char case_text[CASE_TEXT_SIZE], error_log[2048];
 };
 
-struct stage {
+struct shared_state {
     struct daemon daemons[NODES];
-    char name[TEAM_NAME_SIZE];
+    char name[COMM_NAME_SIZE];
     uint64_t seed, join_timeout_ms;
     size_t most_bytes;
     bool busy;      /* its calls are large and repeated, so that a fault strikes in mid-transfer */
@@ -32,8 +32,8 @@ struct stage {
     int size;
     _Atomic uint64_t timeout_ms; /* of calls and shrinks */
     atomic_bool finish, dismiss;
-    struct player players[MAX_PLAYERS];
+    struct rank_process processes[MAX_JOB_SIZE];
 };
 
 /* Checks random calls, and shrinks after each error, until the end or until it is left out. */
-_Noreturn void player_run(struct stage *stage, int index);
+_Noreturn void rank_process_run(struct shared_state *shared, int index);

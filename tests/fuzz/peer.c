@@ -113,17 +113,17 @@ static void talk_greet(struct talk *talk, bool caller)
     talk_send(talk, PEER_MESSAGE(HELLO, hello, &hello));
 }
 
-/* Each message is followed by a beat, whose answer shows that the daemon has taken it. */
+/* Each message is followed by a heartbeat, whose answer shows that the daemon has taken it. */
 static void talk_freely(struct talk *talk, struct input *input)
 {
     for (bool alive = true; alive && input_byte(input) % 16;) {
         const struct hint hints[] = {{"communicator", .number = talk->communicator},
-                                     {"ticket", .number = talk->join_id},
-                                     {"tickets", .number = talk->join_id},
+                                     {"join_id", .number = talk->join_id},
+                                     {"join_ids", .number = talk->join_id},
                                      {"protocol", .number = PEER_PROTOCOL},
                                      {"size", .number = 1},
                                      {"name", .text = "job"},
-                                     {"card", .text = "card"},
+                                     {"net_address", .text = "address"},
                                      {0}};
         Colld__Peer__Message *message =
             message_invent(&colld__peer__message__descriptor, input, hints);
@@ -147,7 +147,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct talk talk = {.communicator = id, .join_id = 1, .owner_socket = -1};
     struct rpc_client rpc;
     raw_rpc(&rpc, rig_daemon());
-    rig_admit_team(role == COORDINATOR ? id : 0);
+    rig_admit_rank(role == COORDINATOR ? id : 0);
     if (role == COORDINATOR) {
         Colld__Join join = raw_join_message("job", 0, 1 + input_byte(&input) % 2);
         join.coordinator = (char *)rig_address();

@@ -14,7 +14,7 @@ static struct {
     struct config_source source;
     struct config config;
     int listener;
-    _Atomic uint64_t team;
+    _Atomic uint64_t self;
 } rig = {.folder = "/tmp/colld-fuzz.XXXXXX"};
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-*): the linker's names
@@ -26,12 +26,12 @@ __typeof__(_exit) __wrap__exit;
 __typeof__(sigfillset) __real_sigfillset, __wrap_sigfillset;
 
 coll_status __wrap_connector_start(struct connector **connector, const char *address,
-                                   uint64_t patience, connector_done *done, void *context,
+                                   uint64_t timeout, connector_done *done, void *context,
                                    struct error *err)
 {
     if (strcmp(address, rig.address) != 0)
         return error_set(err, COLL_ERR_NETWORK, "the fuzzer calls nobody");
-    return __real_connector_start(connector, address, patience, done, context, err);
+    return __real_connector_start(connector, address, timeout, done, context, err);
 }
 
 coll_status __wrap_net_comm_open(UNUSED struct net *net, uint64_t id,
@@ -42,7 +42,7 @@ coll_status __wrap_net_comm_open(UNUSED struct net *net, uint64_t id,
                                  struct error *err)
 {
     *net_comm = NULL;
-    return id && id == rig.team ? COLL_OK
+    return id && id == rig.self ? COLL_OK
                                 : error_set(err, COLL_ERR_NETWORK, "the fuzzer links to nobody");
 }
 
@@ -129,9 +129,9 @@ const struct daemon *rig_daemon(void)
     return &rig.daemon;
 }
 
-void rig_admit_team(uint64_t id)
+void rig_admit_rank(uint64_t id)
 {
-    rig.team = id;
+    rig.self = id;
 }
 
 int rig_listener(void)

@@ -16,7 +16,7 @@ int rig_listener(void);
 const char *rig_address(void);
 
 /* Lets the communicator with this id span nodes, without a link. Its ranks must make no calls. */
-void rig_admit_team(uint64_t id);
+void rig_admit_rank(uint64_t id);
 
 /* Returns once the daemon has read all that came before, or has hung up. */
 bool rig_await(struct rpc_client *rpc);

@@ -107,7 +107,7 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
 static void show_eager_input(struct world *world, struct rank *rank)
 {
     struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT];
-    struct region region = region_for(world, rank, view, "post of rank");
+    struct region region = region_for(world, rank, view, "envelope of rank");
     view->base = memory_add(world, &region, NULL);
     fill_input(world, rank, view);
 }

@@ -147,7 +147,7 @@ static void check_in_p2p_buffers(const struct actor *actor, const struct work *w
         const struct region *region = operand_region(actor, job, i);
         bool bound = i >= job->input_count && region == memory_region(actor->world, shown->base);
         if (!region->ring_bytes && !bound)
-            work_fail(actor, work, VERDICT_UNREACHABLE, "reaches outside the windows");
+            work_fail(actor, work, VERDICT_UNREACHABLE, "reaches outside the p2p buffers");
     }
 }
 

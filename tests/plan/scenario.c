@@ -96,7 +96,7 @@ static enum side deciding_side(const struct scenario *scenario, uint32_t rank, e
 bool scenario_device_plans(const struct scenario *scenario, uint32_t rank)
 {
     return scenario->access == ACCESS_P2P &&
-           share_includes(scenario, scenario->has_device_plan, "script", rank);
+           share_includes(scenario, scenario->has_device_plan, "device plan", rank);
 }
 
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side)

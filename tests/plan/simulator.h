@@ -25,7 +25,7 @@ enum verdict {
     VERDICT_RACE,
     VERDICT_OUTLIVED,    /* a buffer may be touched after its owner has finished */
     VERDICT_UNREACHABLE, /* a CPU, a GPU or the network was given memory that it cannot use */
-    VERDICT_KERNEL,      /* too many operands, or on a GPU where it would wait for its turn */
+    VERDICT_KERNEL,      /* too many operands, or on a GPU where it would wait for a time slice */
     VERDICT_UNMATCHED,   /* a send and its receive differ in size, or one is missing */
     VERDICT_LABEL,       /* two transfers have the same one */
     VERDICT_DEADLOCK,

@@ -18,8 +18,8 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
     return collective == COLLECTIVE_ALLREDUCE && shows_buffers;
 }
 
-/* A variant numbers the combinations of in_place and staged or scripted. Does nothing if it is
- * illegal. */
+/* A variant numbers the combinations of in_place and staged or has_device_plan. Does nothing if it
+ * is illegal. */
 static void prove(struct sweep *sweep, enum collective collective, uint32_t size, unsigned method,
                   unsigned variant)
 {

@@ -56,7 +56,7 @@ static const struct trial {
 } trials[] = {
     {"swap two ranks", &one_node, ON(DAEMON, 0, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"swap two nodes", &four_nodes, ON(DAEMON, 2, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
-    {"swap two windows", &pull, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"swap two p2p buffers", &pull, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"count a rank twice", &one_node, ON(DAEMON, 0, REDUCE, 0, REPEAT_INPUT, 0),
      GETS(CONTRIBUTIONS)},
     {"leave a rank out", &one_node, ON(DAEMON, 0, REDUCE, 0, DROP_INPUT, 0), GETS(CONTRIBUTIONS)},
@@ -103,7 +103,7 @@ static const struct trial {
     {"run a kernel beside a lone rank", &gpu_nodes, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1),
      GETS(KERNEL)},
     {"give a kernel 33 inputs", &incast, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1), GETS(KERNEL)},
-    {"reduce outside the windows", &pull, ON(RANK, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
+    {"reduce outside the p2p buffers", &pull, ON(RANK, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
      GETS(UNREACHABLE)},
     {"read a peer's private input", &posted, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
      GETS(UNREACHABLE)},

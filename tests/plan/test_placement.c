@@ -1,3 +1,4 @@
+/* How ranks map to nodes and members. */
 #include "plan/placement.h"
 #include "proto/limits.h"
 #include "tests/support/unit.h"

@@ -15,7 +15,7 @@ static void limit_waits(int socket)
 
 void fake_listen(struct fake_daemon *fake)
 {
-    *fake = (struct fake_daemon){.folder = "/tmp/colld-dial-XXXXXX", .socket = -1};
+    *fake = (struct fake_daemon){.folder = "/tmp/colld-rpc-XXXXXX", .socket = -1};
     assert_non_null(mkdtemp(fake->folder));
     snprintf(fake->path, sizeof fake->path, "%s/socket", fake->folder);
     struct sockaddr_un address = {.sun_family = AF_UNIX};

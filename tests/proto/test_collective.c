@@ -1,3 +1,4 @@
+/* The tables of collectives, types and ops, and signatures. */
 #include "proto/collective/collective.h"
 #include "proto/limits.h"
 #include "tests/support/unit.h"

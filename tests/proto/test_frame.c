@@ -1,3 +1,4 @@
+/* Framed messages and their descriptors, over a socket pair. */
 #include "proto/client.pb-c.h"
 #include "proto/frame.h"
 #include "tests/proto/descriptor.h"

@@ -1,3 +1,4 @@
+/* Requests survive encoding and decoding. */
 #include "proto/request.h"
 #include "tests/support/unit.h"
 

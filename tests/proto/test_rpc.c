@@ -1,3 +1,4 @@
+/* The client's RPC layer, against a fake daemon. */
 #include "proto/limits.h"
 #include "tests/proto/descriptor.h"
 #include "tests/proto/fake_daemon.h"
@@ -12,7 +13,7 @@ static struct fake_daemon fake;
 static struct rpc_client rpc;
 static int descriptors;
 
-/* A thread that opens the dial or asks one question. */
+/* A thread that opens the client, or makes one call. */
 struct caller {
     pthread_t thread;
     const char *text; /* the path, or the topic */
@@ -50,7 +51,7 @@ static void caller_start(struct caller *caller, void *(*run)(void *), const char
 }
 
 /* Returns the question's id. */
-static uint64_t ask_one(struct caller *caller, uint64_t timeout)
+static uint64_t call_one(struct caller *caller, uint64_t timeout)
 {
     caller_start(caller, caller_ask, "status", timeout);
     return fake_read_id(&fake);
@@ -210,7 +211,7 @@ static void descriptors_stay_with_their_frames(void **state UNUSED)
     struct caller callers[CALLERS];
     uint64_t ids[CALLERS];
     for (int i = 0; i < CALLERS; i++)
-        ids[i] = ask_one(&callers[i], RPC_TIMEOUT);
+        ids[i] = call_one(&callers[i], RPC_TIMEOUT);
     for (int i = CALLERS; i--;)
         reply_json(ids[i], "{}", i % 2 ? i : 0);
     for (int i = 0; i < CALLERS; i++)
@@ -240,15 +241,15 @@ static void large_frames_do_not_interleave(void **state UNUSED)
 static void failures_and_wrong_bodies_leave_the_rpc_usable(void **state UNUSED)
 {
     struct caller caller;
-    reply_failure(ask_one(&caller, RPC_TIMEOUT), "100%s of the quota", 1);
+    reply_failure(call_one(&caller, RPC_TIMEOUT), "100%s of the quota", 1);
     expect_failure(&caller, COLL_ERR_LIMIT, "100%s of the quota");
 
     Colld__Reply empty = COLLD__REPLY__INIT;
-    empty.id = ask_one(&caller, RPC_TIMEOUT);
+    empty.id = call_one(&caller, RPC_TIMEOUT);
     fake_reply(&fake, &empty, 1);
     expect_failure(&caller, COLL_ERR_DAEMON, "wrong reply");
 
-    reply_json(ask_one(&caller, RPC_TIMEOUT), "{}", 0);
+    reply_json(call_one(&caller, RPC_TIMEOUT), "{}", 0);
     expect_json(&caller, "{}", 0);
 }
 
@@ -258,24 +259,24 @@ static void late_reply_is_dropped(void **state UNUSED)
     Colld__Reply late = json_reply(rpc.last_id + 1, "late");
     size_t size = frame_size(&late.base);
     frame_pack(&late.base, frame);
-    /* The first asker gives up in the middle of the frame, and the next reads on from there. */
+    /* The first caller gives up in the middle of the frame, and the next reads on from there. */
     struct caller caller;
     fake_write(&fake, frame, size - 2);
-    assert_int_equal(ask_one(&caller, MILLISECOND), late.id);
+    assert_int_equal(call_one(&caller, MILLISECOND), late.id);
     expect_failure(&caller, COLL_ERR_DAEMON, "does not answer");
 
-    uint64_t id = ask_one(&caller, RPC_TIMEOUT);
+    uint64_t id = call_one(&caller, RPC_TIMEOUT);
     fake_write(&fake, frame + size - 2, 2);
     reply_json(id + 100, "nobody's", 1);
     reply_json(id, "in time", 2);
     expect_json(&caller, "in time", 2);
 }
 
-static void each_asker_has_its_own_time_out(void **state UNUSED)
+static void each_caller_has_its_own_time_out(void **state UNUSED)
 {
     struct caller patient, hasty;
-    uint64_t id = ask_one(&patient, RPC_TIMEOUT);
-    ask_one(&hasty, MILLISECOND);
+    uint64_t id = call_one(&patient, RPC_TIMEOUT);
+    call_one(&hasty, MILLISECOND);
     expect_failure(&hasty, COLL_ERR_DAEMON, "does not answer");
     reply_json(id, "{}", 0);
     expect_json(&patient, "{}", 0);
@@ -295,12 +296,12 @@ static const struct breakage oversized_frame = {"\x01\0\0\x04", 4, false};
 static const struct breakage garbled_payload = {"\x02\0\0\0\xff\xff", 6, false};
 _Static_assert(MAX_REPLY_BYTES == 0x04000000, "the oversized frame has one byte too many");
 
-static void every_asker_learns_of_the_loss(void **state)
+static void every_caller_learns_of_the_loss(void **state)
 {
     const struct breakage *breakage = *state;
     struct caller callers[CALLERS];
     for (int i = 0; i < CALLERS; i++)
-        ask_one(&callers[i], RPC_TIMEOUT);
+        call_one(&callers[i], RPC_TIMEOUT);
     CLEANUP(close_fd) int fd = descriptor_marked(1);
     assert_int_equal(
         frame_send(fake.socket, (const uint8_t *)breakage->bytes, breakage->size, &fd, 1),
@@ -319,7 +320,7 @@ static void every_asker_learns_of_the_loss(void **state)
 #define listening_test(test) cmocka_unit_test_setup_teardown(test, listen_only, close_all)
 #define connected_test(test) cmocka_unit_test_setup_teardown(test, listen_and_greet, close_all)
 #define breakage_test(breakage)                                                                    \
-    {#breakage, every_asker_learns_of_the_loss, listen_and_greet, close_all, (void *)&(breakage)}
+    {#breakage, every_caller_learns_of_the_loss, listen_and_greet, close_all, (void *)&(breakage)}
 
 int main(void)
 {
@@ -333,7 +334,7 @@ int main(void)
         connected_test(large_frames_do_not_interleave),
         connected_test(failures_and_wrong_bodies_leave_the_rpc_usable),
         connected_test(late_reply_is_dropped),
-        connected_test(each_asker_has_its_own_time_out),
+        connected_test(each_caller_has_its_own_time_out),
         breakage_test(hang_up),
         breakage_test(truncated_header),
         breakage_test(truncated_payload),

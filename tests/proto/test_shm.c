@@ -1,3 +1,4 @@
+/* The shm segment: its layout, queue heads, wake-ups and flight recorder. */
 #include "proto/shm.h"
 #include "tests/proto/descriptor.h"
 #include "tests/support/unit.h"
@@ -118,7 +119,7 @@ static void queue_heads_go_by_ticket(void **state UNUSED)
     assert_int_equal(queue_head_acquire(head, NO_TICKET), 0);
     queue_head_release(head, 0);
 
-    /* A replay takes a turn but no ticket. */
+    /* A replay takes a seq but no ticket. */
     assert_int_equal(queue_head_acquire(head, NO_TICKET), 2);
     assert_int_equal(queue_head_acquire(head, 1), 0);
     queue_head_release(head, NO_TICKET);
@@ -134,11 +135,11 @@ static void history_keeps_the_latest_calls(void **state UNUSED)
     rank_block_record(mine.rank_blocks, &record, 100);
     record.seq = 2;
     rank_block_record(mine.rank_blocks, &record, 20)->lane = LANE_DAEMON;
-    for (uint64_t turn = 1; turn <= SHM_RECORDER_CALLS; turn++) {
+    for (uint64_t seq = 1; seq <= SHM_RECORDER_CALLS; seq++) {
         assert_true(rank_block_last_call(theirs.rank_blocks, 4, &found));
         assert_int_equal(found.seq, 2);
         assert_int_equal(found.lane, LANE_DAEMON);
-        rank_block_record(mine.rank_blocks, &(struct call_record){.seq = turn}, 0);
+        rank_block_record(mine.rank_blocks, &(struct call_record){.seq = seq}, 0);
     }
     assert_false(rank_block_last_call(theirs.rank_blocks, 4, &found));
     assert_int_equal(theirs.rank_blocks->bytes, 120);

@@ -24,7 +24,7 @@ struct segment {
 static void pattern_of_input(const struct trial *trial, int sender, int block, size_t count,
                              pattern values)
 {
-    uint64_t seed = hash_mix(trial->data_seed, (uint64_t)sender * MAX_TEAM + (uint64_t)block);
+    uint64_t seed = hash_mix(trial->data_seed, (uint64_t)sender * MAX_COMM_SIZE + (uint64_t)block);
     reference_fill(values, count, trial->recipe.dtype, seed);
 }
 
@@ -38,20 +38,20 @@ static uint64_t factor_of(const struct trial *trial, int rank)
 static void pattern_of_output(const struct trial *trial, int block, size_t count, pattern values)
 {
     const struct recipe *recipe = &trial->recipe;
-    const struct team *team = trial->team;
-    int source = operations[recipe->operation].per_rank[SEND] ? team->rank : 0;
+    const struct test_rank *self = trial->self;
+    int source = operations[recipe->operation].per_rank[SEND] ? self->rank : 0;
     if (!operations[recipe->operation].reduces) {
-        pattern_of_input(trial, recipe_sender(recipe, team, block), source, count, values);
+        pattern_of_input(trial, recipe_sender(recipe, self, block), source, count, values);
         return;
     }
-    pattern inputs[MAX_TEAM];
+    pattern inputs[MAX_COMM_SIZE];
     struct reduction reduction = {.dtype = recipe->dtype, .op = recipe->op, .count = count};
-    for (int rank = 0; rank < team->size; rank++) {
+    for (int rank = 0; rank < self->size; rank++) {
         pattern_of_input(trial, rank, source, count, inputs[rank]);
         reduction.inputs[rank] = inputs[rank];
         reduction.factors[rank] = factor_of(trial, rank);
     }
-    expect_reduction(team, &reduction, values);
+    expect_reduction(self, &reduction, values);
 }
 
 static void segment_pattern(const struct trial *trial, const struct segment *segment,
@@ -59,7 +59,7 @@ static void segment_pattern(const struct trial *trial, const struct segment *seg
 {
     size_t count = min_u64(segment->count, PERIOD);
     if (segment->role == SEND)
-        pattern_of_input(trial, trial->team->rank, segment->block, count, values);
+        pattern_of_input(trial, trial->self->rank, segment->block, count, values);
     else
         pattern_of_output(trial, segment->block, count, values);
 }
@@ -75,12 +75,12 @@ static int segment_compare(const void *a, const void *b)
 static bool trial_keeps_input(const struct trial *trial, int block)
 {
     return !operations[trial->recipe.operation].reduces &&
-           (trial->recipe.operation != ALLTOALL || block == trial->team->rank);
+           (trial->recipe.operation != ALLTOALL || block == trial->self->rank);
 }
 
 /* Lists the buffer's blocks by address. In place, an output takes its input's entry. */
 static size_t segments_list(const struct trial *trial, const struct buffer *buffer,
-                            bool with_outputs, struct segment segments[2 * MAX_TEAM])
+                            bool with_outputs, struct segment segments[2 * MAX_COMM_SIZE])
 {
     size_t size = coll_dtype_size(trial->recipe.dtype);
     size_t count = 0;
@@ -105,7 +105,7 @@ static size_t segments_list(const struct trial *trial, const struct buffer *buff
 static void buffer_write(const struct trial *trial, struct buffer *buffer)
 {
     size_t size = coll_dtype_size(trial->recipe.dtype);
-    struct segment segments[2 * MAX_TEAM];
+    struct segment segments[2 * MAX_COMM_SIZE];
     size_t count = segments_list(trial, buffer, false, segments);
     buffer_begin_writing(buffer);
     memset(buffer->image, UNWRITTEN, buffer->bytes);
@@ -125,7 +125,7 @@ void contents_write(struct trial *trial)
         if (trial->buffers[role].memory)
             buffer_write(trial, &trial->buffers[role]);
     if (trial->factor.memory) {
-        uint64_t factor = factor_of(trial, trial->team->rank);
+        uint64_t factor = factor_of(trial, trial->self->rank);
         buffer_begin_writing(&trial->factor);
         memcpy(trial->factor.image, &factor, trial->factor.bytes);
         buffer_end_writing(&trial->factor);
@@ -176,7 +176,7 @@ static bool segment_is_poisoned(const struct trial *trial, const struct buffer *
 
 bool contents_look_poisoned(struct trial *trial)
 {
-    struct segment segments[2 * MAX_TEAM];
+    struct segment segments[2 * MAX_COMM_SIZE];
     size_t count = segments_list(trial, trial->homes[RECV], true, segments);
     buffer_read(trial->homes[RECV]);
     for (const struct segment *segment = segments; segment < segments + count; segment++)
@@ -191,7 +191,7 @@ void contents_check(struct trial *trial, enum contents expected)
         struct buffer *buffer = &trial->buffers[role];
         if (!buffer->memory)
             continue;
-        struct segment segments[2 * MAX_TEAM];
+        struct segment segments[2 * MAX_COMM_SIZE];
         size_t count = segments_list(trial, buffer, expected != CONTENTS_UNTOUCHED, segments);
         size_t end = 0;
         buffer_read(buffer);

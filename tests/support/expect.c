@@ -11,15 +11,15 @@ struct rules {
     bool wide;
 };
 
-static struct rules rules_for(const struct team *team, const struct reduction *reduction)
+static struct rules rules_for(const struct test_rank *self, const struct reduction *reduction)
 {
     coll_dtype dtype = reduction->dtype;
     bool sums = reduction->op == COLL_AVG || reduction->op == COLL_PREMUL_SUM;
-    bool rounds_early = (team->flags & COLL_ORDER_ANY) && !(team->flags & COLL_FLOAT32_PARTIALS);
+    bool rounds_early = (self->flags & COLL_ORDER_ANY) && !(self->flags & COLL_FLOAT32_PARTIALS);
     bool wide = dtype_is_narrow(dtype) && !rounds_early;
     /* A sum of these types may overflow though its average would not. */
     bool early = dtype_is_narrow(dtype) && dtype != COLL_BFLOAT16 && !wide;
-    uint32_t divisor = reduction->op == COLL_AVG ? (uint32_t)team->size : 0;
+    uint32_t divisor = reduction->op == COLL_AVG ? (uint32_t)self->size : 0;
     return (struct rules){.job = {.output_count = 1,
                                   .count = reduction->count,
                                   .dtype = dtype,
@@ -31,27 +31,27 @@ static struct rules rules_for(const struct team *team, const struct reduction *r
 }
 
 /* Lists the nodes in the order of their lowest ranks. */
-static int nodes_in_order(const struct team *team, int nodes[MAX_NODES])
+static int nodes_in_order(const struct test_rank *self, int nodes[MAX_NODES])
 {
     bool seen[MAX_NODES] = {false};
     int count = 0;
-    for (int rank = 0; rank < team->size; rank++) {
-        if (!seen[team->nodes[rank]])
-            nodes[count++] = team->nodes[rank];
-        seen[team->nodes[rank]] = true;
+    for (int rank = 0; rank < self->size; rank++) {
+        if (!seen[self->nodes[rank]])
+            nodes[count++] = self->nodes[rank];
+        seen[self->nodes[rank]] = true;
     }
     return count;
 }
 
-static void node_reduce(const struct team *team, const struct reduction *reduction, int node,
+static void node_reduce(const struct test_rank *self, const struct reduction *reduction, int node,
                         bool last, void *output)
 {
-    const void *inputs[MAX_TEAM];
-    uint64_t factors[MAX_TEAM];
-    struct rules rules = rules_for(team, reduction);
+    const void *inputs[MAX_COMM_SIZE];
+    uint64_t factors[MAX_COMM_SIZE];
+    struct rules rules = rules_for(self, reduction);
     struct reduce_job job = rules.job;
-    for (int rank = 0; rank < team->size; rank++) {
-        if (team->nodes[rank] == node) {
+    for (int rank = 0; rank < self->size; rank++) {
+        if (self->nodes[rank] == node) {
             inputs[job.input_count] = reduction->inputs[rank];
             factors[job.input_count++] = reduction->factors[rank];
         }
@@ -85,12 +85,12 @@ static int partials_pair_up(const struct rules *rules, void **partials, int coun
     return count - pairs;
 }
 
-void expect_reduction(const struct team *team, const struct reduction *reduction, void *result)
+void expect_reduction(const struct test_rank *self, const struct reduction *reduction, void *result)
 {
     int nodes[MAX_NODES] = {0};
-    int count = nodes_in_order(team, nodes);
+    int count = nodes_in_order(self, nodes);
     if (count <= 1) {
-        node_reduce(team, reduction, nodes[0], true, result);
+        node_reduce(self, reduction, nodes[0], true, result);
         return;
     }
     size_t room = (reduction->count + 1) * sizeof(uint64_t);
@@ -99,9 +99,9 @@ void expect_reduction(const struct team *team, const struct reduction *reduction
     void *partials[MAX_NODES];
     for (int i = 0; i < count; i++) {
         partials[i] = space + (size_t)i * room;
-        node_reduce(team, reduction, nodes[i], false, partials[i]);
+        node_reduce(self, reduction, nodes[i], false, partials[i]);
     }
-    struct rules rules = rules_for(team, reduction);
+    struct rules rules = rules_for(self, reduction);
     int leaves = (int)power_of_two_floor((uint64_t)count);
     count = partials_pair_up(&rules, partials, count, count - leaves, result);
     while (count > 1)

@@ -25,31 +25,31 @@ bool job_interrupted(void)
 
 static void rank_run_test(const struct suite *suite, int rank)
 {
-    struct team team;
+    struct test_rank self;
     check_case("preparing");
     if (suite->prepare && !(world->test->flags & TEST_UNPREPARED))
         suite->prepare(rank);
-    team_connect(&team, rank);
+    rank_connect(&self, rank);
     if (!(world->test->flags & TEST_UNJOINED))
-        CHECK_OK(team_join(&team, "all", NULL));
+        CHECK_OK(rank_join(&self, "all", NULL));
     check_case("%s", world->test->name);
-    world->test->run(&team);
+    world->test->run(&self);
     check_case("leaving");
-    team_leave(&team);
-    coll_disconnect(team.client);
+    rank_leave(&self);
+    coll_disconnect(self.client);
 }
 
 static _Noreturn void rank_serve(const struct suite *suite, int rank)
 {
-    struct world_rank *self = &world->ranks[rank];
-    check_bind(rank, self->case_text);
+    struct world_rank *shared = &world->ranks[rank];
+    check_bind(rank, shared->case_text);
     for (;;) {
-        if (sem_wait(&self->go))
+        if (sem_wait(&shared->go))
             continue;
         if (!world->test)
             exit(EXIT_SUCCESS);
         rank_run_test(suite, rank);
-        atomic_store(&self->done, true);
+        atomic_store(&shared->done, true);
     }
 }
 

@@ -41,57 +41,58 @@ static bool blocks_are_scattered(const struct recipe *recipe, enum role role)
            (traits->varies[SEND] || traits->varies[RECV]);
 }
 
-void recipe_blocks(const struct recipe *recipe, const struct team *team, enum role role,
+void recipe_blocks(const struct recipe *recipe, const struct test_rank *self, enum role role,
                    struct blocks *blocks)
 {
     const struct operation_traits *traits = &operations[recipe->operation];
     *blocks = (struct blocks){0};
-    if (recipe->operation == BARRIER || (traits->root_only[role] && team->rank != recipe->root))
+    if (recipe->operation == BARRIER || (traits->root_only[role] && self->rank != recipe->root))
         return;
     bool scattered = blocks_are_scattered(recipe, role);
-    blocks->count = traits->per_rank[role] ? team->size : 1;
+    blocks->count = traits->per_rank[role] ? self->size : 1;
     for (int i = 0; i < blocks->count; i++) {
         int other = scattered ? blocks->count - 1 - i : i;
-        blocks->counts[other] = role == SEND ? pair_count(recipe, team->rank, other)
-                                             : pair_count(recipe, other, team->rank);
+        blocks->counts[other] = role == SEND ? pair_count(recipe, self->rank, other)
+                                             : pair_count(recipe, other, self->rank);
         blocks->offsets[other] = blocks->span + (scattered ? (size_t)other % 3 * 5 : 0);
         blocks->span = blocks->offsets[other] + blocks->counts[other];
     }
 }
 
-int recipe_sender(const struct recipe *recipe, const struct team *team, int block)
+int recipe_sender(const struct recipe *recipe, const struct test_rank *self, int block)
 {
     if (recipe->operation == SHIFT)
-        return (team->rank + team->size - recipe->root) % team->size;
+        return (self->rank + self->size - recipe->root) % self->size;
     return operations[recipe->operation].per_rank[RECV] ? block : recipe->root;
 }
 
-static coll_status call_shift(const struct recipe *r, const struct team *team, const void *send,
-                              void *recv, const coll_call *const calls[ROLE_COUNT])
+static coll_status call_shift(const struct recipe *r, const struct test_rank *self,
+                              const void *send, void *recv,
+                              const coll_call *const calls[ROLE_COUNT])
 {
-    int next = (team->rank + r->root) % team->size;
+    int next = (self->rank + r->root) % self->size;
     CHECK_OK(coll_group_start());
-    coll_status status = coll_send(team->comm, send, r->count, r->dtype, next, calls[SEND]);
+    coll_status status = coll_send(self->comm, send, r->count, r->dtype, next, calls[SEND]);
     if (!status)
         status =
-            coll_recv(team->comm, recv, r->count, r->dtype, recipe_sender(r, team, 0), calls[RECV]);
+            coll_recv(self->comm, recv, r->count, r->dtype, recipe_sender(r, self, 0), calls[RECV]);
     coll_status ended = coll_group_end();
     return status ? status : ended;
 }
 
 /* The arrays die on return, even in a group: the library must have read them by then. */
-static coll_status call_varying(const struct recipe *r, const struct team *team, const void *send,
-                                void *recv, const coll_call *call)
+static coll_status call_varying(const struct recipe *r, const struct test_rank *self,
+                                const void *send, void *recv, const coll_call *call)
 {
     struct blocks blocks[ROLE_COUNT];
     const size_t *counts[ROLE_COUNT];
     const size_t *offsets[ROLE_COUNT];
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
-        recipe_blocks(r, team, role, &blocks[role]);
+        recipe_blocks(r, self, role, &blocks[role]);
         counts[role] = blocks[role].count ? blocks[role].counts : NULL;
         offsets[role] = counts[role] && blocks_are_scattered(r, role) ? blocks[role].offsets : NULL;
     }
-    coll_comm *comm = team->comm;
+    coll_comm *comm = self->comm;
     switch (r->operation) {
     case REDUCE_SCATTERV:
         return coll_reduce_scatterv(comm, send, recv, counts[SEND], offsets[SEND], r->dtype, r->op,
@@ -110,10 +111,10 @@ static coll_status call_varying(const struct recipe *r, const struct team *team,
     }
 }
 
-coll_status recipe_call(const struct recipe *recipe, const struct team *team, const void *send,
+coll_status recipe_call(const struct recipe *recipe, const struct test_rank *self, const void *send,
                         void *recv, const coll_call *const calls[ROLE_COUNT])
 {
-    coll_comm *comm = team->comm;
+    coll_comm *comm = self->comm;
     size_t count = recipe->count;
     coll_dtype dtype = recipe->dtype;
     switch (recipe->operation) {
@@ -134,10 +135,10 @@ coll_status recipe_call(const struct recipe *recipe, const struct team *team, co
     case ALLTOALL:
         return coll_alltoall(comm, send, recv, count, dtype, calls[0]);
     case SHIFT:
-        return call_shift(recipe, team, send, recv, calls);
+        return call_shift(recipe, self, send, recv, calls);
     case BARRIER:
         return coll_barrier(comm, calls[0]);
     default:
-        return call_varying(recipe, team, send, recv, calls[0]);
+        return call_varying(recipe, self, send, recv, calls[0]);
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tests/support/buffer.h"
-#include "tests/support/team.h"
+#include "tests/support/rank.h"
 
 enum operation {
     ALLREDUCE,
@@ -46,7 +46,7 @@ struct recipe {
     size_t count; /* of a block; where blocks vary, the most */
     int root;
     unsigned silent; /* ALLTOALLV: a bit for each rank that sends nothing */
-    uint64_t seed;   /* 0 takes the team's next */
+    uint64_t seed;   /* 0 takes the next of the ranks' common sequence */
 
     /* Each rank's own choice. */
     const struct memory *memory[ROLE_COUNT]; /* NULL means malloc */
@@ -61,16 +61,16 @@ struct recipe {
 /* The blocks of one rank's buffer, in elements. */
 struct blocks {
     int count;
-    size_t counts[MAX_TEAM], offsets[MAX_TEAM];
+    size_t counts[MAX_COMM_SIZE], offsets[MAX_COMM_SIZE];
     size_t span;
 };
 
-void recipe_blocks(const struct recipe *recipe, const struct team *team, enum role role,
+void recipe_blocks(const struct recipe *recipe, const struct test_rank *self, enum role role,
                    struct blocks *blocks);
 
 /* Whose data a block of recv gets, unless the operation reduces. */
-int recipe_sender(const struct recipe *recipe, const struct team *team, int block);
+int recipe_sender(const struct recipe *recipe, const struct test_rank *self, int block);
 
 /* Makes the call. The second of the calls is for the receive of a shift. */
-coll_status recipe_call(const struct recipe *recipe, const struct team *team, const void *send,
+coll_status recipe_call(const struct recipe *recipe, const struct test_rank *self, const void *send,
                         void *recv, const coll_call *const calls[ROLE_COUNT]);

@@ -4,7 +4,7 @@
 #include "tests/support/trial.h"
 
 /* Runs the cases that suit the team, which has 2, 4 or 5 ranks, on this kind of memory. */
-void results_check(struct team *team, const struct memory *memory);
+void results_check(struct test_rank *self, const struct memory *memory);
 
 /*
  * An allreduce of this rank's values, whose result replaces them. It goes through a buffer of the
@@ -18,9 +18,10 @@ struct reduction_call {
     const void *factor;
 };
 
-void values_allreduce(struct team *team, const struct reduction_call *call, void *values,
+void values_allreduce(struct test_rank *self, const struct reduction_call *call, void *values,
                       size_t value_count);
 
-/* Elements reduce to the same bits alone and anywhere in a call of any size, in both teams. */
-void results_check_same_bits(struct team *team, struct team *other,
+/* Elements reduce to the same bits alone and anywhere in a call of any size, on both communicators.
+ */
+void results_check_same_bits(struct test_rank *self, struct test_rank *other,
                              const struct memory *const *memories, size_t most_bytes);

@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#define PATIENCE (60 * SECOND)
+#define TIMEOUT (60 * SECOND)
 
 static const char prelude[] =
     "exec >out 2>err\n"
@@ -89,13 +89,13 @@ static void shell_pause(const struct shell *shell, uint64_t deadline, const char
 
 void shell_await_file(const struct shell *shell, const char *name)
 {
-    for (uint64_t deadline = clock_now() + PATIENCE; access(shell_path(shell, name), F_OK) < 0;)
+    for (uint64_t deadline = clock_now() + TIMEOUT; access(shell_path(shell, name), F_OK) < 0;)
         shell_pause(shell, deadline, name);
 }
 
 void shell_finish(struct shell *shell, int status)
 {
-    uint64_t deadline = clock_now() + PATIENCE;
+    uint64_t deadline = clock_now() + TIMEOUT;
     int wait_status = 0;
     while (waitpid(shell->pid, &wait_status, WNOHANG) == 0)
         shell_pause(shell, deadline, "the command");

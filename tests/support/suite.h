@@ -13,17 +13,17 @@
  */
 #pragma once
 
-#include "tests/support/team.h"
+#include "tests/support/rank.h"
 
 enum test_flag {
-    TEST_UNJOINED = 1 << 0,      /* the team is connected, but has no communicator */
+    TEST_UNJOINED = 1 << 0,      /* the rank is connected, but has no communicator */
     TEST_FRESH_DAEMONS = 1 << 1, /* that have served nobody */
     TEST_UNPREPARED = 1 << 2,    /* the suite's prepare() does not run */
 };
 
 struct test {
     const char *name; /* NULL ends a list */
-    void (*run)(struct team *team);
+    void (*run)(struct test_rank *self);
     const char *layouts; /* separated by spaces */
     unsigned flags;
 };

@@ -31,10 +31,10 @@ static unsigned misalignment_choose(coll_dtype dtype, uint64_t *state)
     return random_below(state, 2) ? (unsigned)(random_below(state, 17) * unit) : 0;
 }
 
-void recipe_vary(struct recipe *recipe, struct team *team, const struct palette *palette)
+void recipe_vary(struct recipe *recipe, struct test_rank *self, const struct palette *palette)
 {
-    bool alike = random_below(&team->common, 2);
-    uint64_t state = ~random_next(alike ? &team->common : &team->own);
+    bool alike = random_below(&self->common, 2);
+    uint64_t state = ~random_next(alike ? &self->common : &self->own);
     recipe->memory[SEND] = memory_choose(palette, &state);
     recipe->memory[RECV] = alike ? recipe->memory[SEND] : memory_choose(palette, &state);
     for (enum role role = SEND; role < ROLE_COUNT; role++)
@@ -50,96 +50,97 @@ static bool dtype_has_op(coll_dtype dtype, coll_op op)
     return !dtype_is_float(dtype) || (op != COLL_BAND && op != COLL_BOR && op != COLL_BXOR);
 }
 
-struct recipe recipe_random(struct team *team, const struct palette *palette,
+struct recipe recipe_random(struct test_rank *self, const struct palette *palette,
                             enum operation operation, size_t bytes)
 {
     struct recipe recipe = {.operation = operation};
-    recipe.dtype = (coll_dtype)random_below(&team->common, DTYPE_COUNT);
-    coll_op op = (coll_op)random_below(&team->common, OP_COUNT);
+    recipe.dtype = (coll_dtype)random_below(&self->common, DTYPE_COUNT);
+    coll_op op = (coll_op)random_below(&self->common, OP_COUNT);
     recipe.op = operations[operation].reduces && dtype_has_op(recipe.dtype, op) ? op : COLL_SUM;
     recipe.count = divide_up(bytes, dtype_size(recipe.dtype));
-    recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
-    recipe_vary(&recipe, team, palette);
+    recipe.root = (int)random_below(&self->common, (uint64_t)self->size);
+    recipe_vary(&recipe, self, palette);
     return recipe;
 }
 
 /* Each order of magnitude is as likely as any other. */
-static size_t bytes_choose(struct team *team, size_t most)
+static size_t bytes_choose(struct test_rank *self, size_t most)
 {
-    uint64_t halvings = random_below(&team->common, (uint64_t)(64 - __builtin_clzll(most)));
-    return random_below(&team->common, (most >> halvings) + 1);
+    uint64_t halvings = random_below(&self->common, (uint64_t)(64 - __builtin_clzll(most)));
+    return random_below(&self->common, (most >> halvings) + 1);
 }
 
-struct recipe recipe_any(struct team *team, const struct palette *palette, size_t most_bytes)
+struct recipe recipe_any(struct test_rank *self, const struct palette *palette, size_t most_bytes)
 {
-    enum operation operation = (enum operation)random_below(&team->common, OPERATION_COUNT);
-    return recipe_random(team, palette, operation, bytes_choose(team, most_bytes));
+    enum operation operation = (enum operation)random_below(&self->common, OPERATION_COUNT);
+    return recipe_random(self, palette, operation, bytes_choose(self, most_bytes));
 }
 
-static void sweep_count(struct team *team, const struct palette *palette, enum operation operation,
-                        size_t bytes, int more_elements)
+static void sweep_count(struct test_rank *self, const struct palette *palette,
+                        enum operation operation, size_t bytes, int more_elements)
 {
     static const coll_dtype dtypes[] = {COLL_FLOAT32, COLL_BFLOAT16, COLL_INT32, COLL_FLOAT64,
                                         COLL_UINT8};
     struct recipe recipe = {.operation = operation};
-    recipe.dtype = dtypes[random_below(&team->common, ARRAY_SIZE(dtypes))];
+    recipe.dtype = dtypes[random_below(&self->common, ARRAY_SIZE(dtypes))];
     recipe.count = bytes / dtype_size(recipe.dtype) + (size_t)more_elements;
-    recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
-    recipe_vary(&recipe, team, palette);
-    trial_run(team, &recipe);
+    recipe.root = (int)random_below(&self->common, (uint64_t)self->size);
+    recipe_vary(&recipe, self, palette);
+    trial_run(self, &recipe);
 }
 
-void sweep_sizes(struct team *team, const struct palette *palette, enum operation operation,
+void sweep_sizes(struct test_rank *self, const struct palette *palette, enum operation operation,
                  size_t most_bytes)
 {
     static const int counts[] = {1, 2, 3, 7, 64, 257};
     static const size_t edges[] = {8 * KIB,   16 * KIB, 64 * KIB, 128 * KIB,
                                    256 * KIB, MIB,      4 * MIB,  32 * MIB};
     for (size_t i = 0; i < ARRAY_SIZE(counts); i++)
-        sweep_count(team, palette, operation, 0, counts[i]);
+        sweep_count(self, palette, operation, 0, counts[i]);
     for (size_t i = 0; i < ARRAY_SIZE(edges) && edges[i] <= most_bytes; i++)
         for (int more = edges[i] < MIB ? -1 : 0; more <= 1; more++)
-            sweep_count(team, palette, operation, edges[i], more);
+            sweep_count(self, palette, operation, edges[i], more);
     /* Enough rounds to go around every ring of slots. */
-    sweep_count(team, palette, operation, 3 * most_bytes, 77);
+    sweep_count(self, palette, operation, 3 * most_bytes, 77);
 }
 
-void sweep_in_place(struct team *team, const struct memory *memory, const struct mode *mode)
+void sweep_in_place(struct test_rank *self, const struct memory *memory, const struct mode *mode)
 {
     static const enum operation chosen[] = {BROADCAST, SCATTER, SCATTERV, ALLTOALL};
     for (size_t i = 0; i < ARRAY_SIZE(chosen); i++)
         for (size_t count = 25; count < MIB; count *= 150)
-            trial_run(team, &(struct recipe){
-                                chosen[i], COLL_INT32, .count = count, .root = (int)i % team->size,
+            trial_run(self, &(struct recipe){
+                                chosen[i], COLL_INT32, .count = count, .root = (int)i % self->size,
                                 .memory = {memory, memory}, .mode = mode, .in_place = true});
 }
 
-void sweep_operations(struct team *team, const struct palette *palette, const size_t *bytes,
+void sweep_operations(struct test_rank *self, const struct palette *palette, const size_t *bytes,
                       size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         for (enum operation operation = 0; operation < OPERATION_COUNT; operation++) {
-            struct recipe recipe = recipe_random(team, palette, operation, bytes[i]);
-            trial_run(team, &recipe);
+            struct recipe recipe = recipe_random(self, palette, operation, bytes[i]);
+            trial_run(self, &recipe);
         }
     }
 }
 
-void sweep_arithmetic(struct team *team, const struct palette *palette, size_t most_bytes)
+void sweep_arithmetic(struct test_rank *self, const struct palette *palette, size_t most_bytes)
 {
-    static const enum operation turns[] = {ALLREDUCE, REDUCE, ALLREDUCE, REDUCE_SCATTER,
-                                           REDUCE_SCATTERV};
-    size_t turn = random_below(&team->common, ARRAY_SIZE(turns));
+    static const enum operation reductions[] = {ALLREDUCE, REDUCE, ALLREDUCE, REDUCE_SCATTER,
+                                                REDUCE_SCATTERV};
+    size_t next = random_below(&self->common, ARRAY_SIZE(reductions));
     for (coll_dtype dtype = 0; dtype < DTYPE_COUNT; dtype++) {
         for (coll_op op = 0; op < OP_COUNT; op++) {
             if (!dtype_has_op(dtype, op))
                 continue;
-            struct recipe recipe = {turns[turn++ % ARRAY_SIZE(turns)], .dtype = dtype, .op = op};
-            size_t most = random_below(&team->common, 3) ? KIB : most_bytes;
-            recipe.count = 100 + random_below(&team->common, most / dtype_size(dtype));
-            recipe.root = (int)random_below(&team->common, (uint64_t)team->size);
-            recipe_vary(&recipe, team, palette);
-            trial_run(team, &recipe);
+            struct recipe recipe = {reductions[next++ % ARRAY_SIZE(reductions)], .dtype = dtype,
+                                    .op = op};
+            size_t most = random_below(&self->common, 3) ? KIB : most_bytes;
+            recipe.count = 100 + random_below(&self->common, most / dtype_size(dtype));
+            recipe.root = (int)random_below(&self->common, (uint64_t)self->size);
+            recipe_vary(&recipe, self, palette);
+            trial_run(self, &recipe);
         }
     }
 }
@@ -161,58 +162,59 @@ void trials_run(struct trial *trials, size_t count, bool grouped)
         trial_release(&trials[i]);
 }
 
-void sweep_random(struct team *team, const struct palette *palette, size_t steps, size_t most_bytes)
+void sweep_random(struct test_rank *self, const struct palette *palette, size_t steps,
+                  size_t most_bytes)
 {
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(MOST_IN_A_STEP);
     for (size_t step = 0; step < steps; step++) {
-        uint64_t kind = random_below(&team->common, 4);
-        size_t count = kind < 2 ? 1 : 2 + random_below(&team->common, MOST_IN_A_STEP - 1);
+        uint64_t kind = random_below(&self->common, 4);
+        size_t count = kind < 2 ? 1 : 2 + random_below(&self->common, MOST_IN_A_STEP - 1);
         for (size_t i = 0; i < count; i++) {
-            struct recipe recipe = recipe_any(team, palette, most_bytes);
-            trial_prepare(&trials[i], team, &recipe);
+            struct recipe recipe = recipe_any(self, palette, most_bytes);
+            trial_prepare(&trials[i], self, &recipe);
         }
         trials_run(trials, count, kind == 3);
     }
 }
 
-void sweep_opposite_orders(struct team *team, const struct palette palettes[2], size_t turns,
+void sweep_opposite_orders(struct test_rank *self, const struct palette palettes[2], size_t rounds,
                            bool grouped)
 {
-    struct team other = team_another(team, "other", NULL);
-    struct team *teams[] = {team, &other};
+    struct test_rank other = rank_join_another(self, "other", NULL);
+    struct test_rank *ranks[] = {self, &other};
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(4);
-    for (size_t turn = 0; turn < turns; turn++) {
+    for (size_t round = 0; round < rounds; round++) {
         for (int i = 0; i < 4; i++) {
-            struct recipe recipe = recipe_any(teams[i / 2], &palettes[i / 2], 600 * KIB);
-            trial_prepare(&trials[(i + 2 * team->rank) % 4], teams[i / 2], &recipe);
+            struct recipe recipe = recipe_any(ranks[i / 2], &palettes[i / 2], 600 * KIB);
+            trial_prepare(&trials[(i + 2 * self->rank) % 4], ranks[i / 2], &recipe);
         }
         trials_run(trials, 4, grouped);
     }
-    team_leave(&other);
+    rank_leave(&other);
 }
 
-void sweep_transfers(struct team *team, const struct palette *palette, size_t bytes)
+void sweep_transfers(struct test_rank *self, const struct palette *palette, size_t bytes)
 {
-    size_t size = (size_t)team->size;
+    size_t size = (size_t)self->size;
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(2 * size);
     for (size_t i = 0; i < 2 * size; i++) {
-        struct recipe recipe = recipe_random(team, palette, SHIFT, bytes + i);
+        struct recipe recipe = recipe_random(self, palette, SHIFT, bytes + i);
         recipe.root = (int)(i % size);
-        trial_prepare(&trials[i / size * size + (i + (size_t)team->rank) % size], team, &recipe);
+        trial_prepare(&trials[i / size * size + (i + (size_t)self->rank) % size], self, &recipe);
     }
     trials_run(trials, 2 * size, true);
 }
 
-void sweep_small_allreduces(struct team *team, const struct palette *palette, size_t count)
+void sweep_small_allreduces(struct test_rank *self, const struct palette *palette, size_t count)
 {
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(count);
     struct recipe recipe = {0};
     for (size_t i = 0; i < count; i++) {
-        if (i == 0 || (i > count / 2 && random_below(&team->common, 6) == 0))
-            recipe = recipe_random(team, palette, ALLREDUCE, 0);
-        recipe.count = random_below(&team->common, i == 3 * count / 4 ? 30000 : 200);
-        recipe_vary(&recipe, team, palette);
-        trial_prepare(&trials[i], team, &recipe);
+        if (i == 0 || (i > count / 2 && random_below(&self->common, 6) == 0))
+            recipe = recipe_random(self, palette, ALLREDUCE, 0);
+        recipe.count = random_below(&self->common, i == 3 * count / 4 ? 30000 : 200);
+        recipe_vary(&recipe, self, palette);
+        trial_prepare(&trials[i], self, &recipe);
     }
     trials_run(trials, count, true);
 }

@@ -71,20 +71,20 @@ void trial_announce(const struct trial *trial)
     if (traits->reduces && recipe->op == COLL_PREMUL_SUM)
         text_append(text, sizeof text, " by %s", recipe->factor_memory->name);
     check_case("%s, root %d, as rank %d of %d, %s+%u to %s+%u%s%s, %s, flags %u", text,
-               recipe->root, trial->team->rank, trial->team->size, recipe->memory[SEND]->name,
+               recipe->root, trial->self->rank, trial->self->size, recipe->memory[SEND]->name,
                recipe->misalignment[SEND], recipe->memory[RECV]->name, recipe->misalignment[RECV],
                recipe->in_place ? ", in place" : "", recipe->scattered ? ", scattered" : "",
-               recipe->mode->name, trial->team->flags);
+               recipe->mode->name, trial->self->flags);
 }
 
-static struct recipe recipe_complete(struct team *team, const struct recipe *given)
+static struct recipe recipe_complete(struct test_rank *self, const struct recipe *given)
 {
     struct recipe recipe = *given;
-    recipe.seed = recipe.seed ? recipe.seed : random_next(&team->common);
+    recipe.seed = recipe.seed ? recipe.seed : random_next(&self->common);
     recipe.in_place &= operations[recipe.operation].has_in_place_form;
     recipe.mode = recipe.mode ? recipe.mode : &mode_blocking;
     recipe.factor_memory = recipe.factor_memory ? recipe.factor_memory : &memory_stack;
-    bool only_sends = operations[recipe.operation].root_only[SEND] && team->rank == recipe.root;
+    bool only_sends = operations[recipe.operation].root_only[SEND] && self->rank == recipe.root;
     for (enum role role = SEND; role < ROLE_COUNT; role++) {
         bool written = recipe.in_place ? !only_sends : role == RECV;
         if (!recipe.memory[role] || (written && recipe.memory[role]->read_only))
@@ -100,7 +100,7 @@ static void trial_allocate(struct trial *trial, enum role role)
     size_t elements = blocks->count ? blocks->span : min_u64(recipe->count, 4096);
     trial->homes[role] = &trial->buffers[role];
     trial->starts[role] = GUARD_BYTES + recipe->misalignment[role];
-    buffer_allocate(trial->homes[role], recipe->memory[role], trial->team->client,
+    buffer_allocate(trial->homes[role], recipe->memory[role], trial->self->client,
                     trial->starts[role] + elements * coll_dtype_size(recipe->dtype) + GUARD_BYTES);
 }
 
@@ -111,7 +111,7 @@ static void trial_allocate_in_place(struct trial *trial)
     enum role inner = outer == SEND ? RECV : SEND;
     int block =
         trial->recipe.operation != ALLTOALL && operations[trial->recipe.operation].per_rank[outer]
-            ? trial->team->rank
+            ? trial->self->rank
             : 0;
     trial_allocate(trial, outer);
     trial->homes[inner] = trial->homes[outer];
@@ -119,16 +119,16 @@ static void trial_allocate_in_place(struct trial *trial)
                                                       coll_dtype_size(trial->recipe.dtype);
 }
 
-void trial_prepare(struct trial *trial, struct team *team, const struct recipe *recipe)
+void trial_prepare(struct trial *trial, struct test_rank *self, const struct recipe *recipe)
 {
     memset(trial, 0, offsetof(struct trial, buffers));
     trial->buffers[SEND].memory = trial->buffers[RECV].memory = trial->factor.memory = NULL;
-    trial->team = team;
-    trial->recipe = recipe_complete(team, recipe);
+    trial->self = self;
+    trial->recipe = recipe_complete(self, recipe);
     trial->data_seed = trial->factor_seed = trial->recipe.seed;
     trial_announce(trial);
     for (enum role role = SEND; role < ROLE_COUNT; role++)
-        recipe_blocks(&trial->recipe, team, role, &trial->blocks[role]);
+        recipe_blocks(&trial->recipe, self, role, &trial->blocks[role]);
     if (trial->recipe.in_place) {
         trial_allocate_in_place(trial);
     } else {
@@ -136,7 +136,7 @@ void trial_prepare(struct trial *trial, struct team *team, const struct recipe *
         trial_allocate(trial, RECV);
     }
     if (recipe->op == COLL_PREMUL_SUM)
-        buffer_allocate(&trial->factor, trial->recipe.factor_memory, team->client,
+        buffer_allocate(&trial->factor, trial->recipe.factor_memory, self->client,
                         coll_dtype_size(recipe->dtype));
     contents_write(trial);
 }
@@ -177,7 +177,7 @@ coll_status trial_start(struct trial *trial)
     }
     trial_announce(trial);
     return recipe_call(
-        recipe, trial->team, trial_pointer(trial, SEND), trial_pointer(trial, RECV),
+        recipe, trial->self, trial_pointer(trial, SEND), trial_pointer(trial, RECV),
         (const coll_call *[]){plain ? NULL : &calls[SEND], plain ? NULL : &calls[RECV]});
 }
 
@@ -218,18 +218,18 @@ void trial_finish(struct trial *trial)
     trial_release(trial);
 }
 
-void trial_run(struct team *team, const struct recipe *recipe)
+void trial_run(struct test_rank *self, const struct recipe *recipe)
 {
     struct trial trial;
-    trial_prepare(&trial, team, recipe);
+    trial_prepare(&trial, self, recipe);
     CHECK_OK(trial_start(&trial));
     trial_finish(&trial);
 }
 
-coll_status trial_attempt(struct team *team, const struct recipe *recipe)
+coll_status trial_attempt(struct test_rank *self, const struct recipe *recipe)
 {
     struct trial trial;
-    trial_prepare(&trial, team, recipe);
+    trial_prepare(&trial, self, recipe);
     coll_status status = trial_start(&trial);
     status = status ? status : trial_wait(&trial);
     trial_release(&trial);

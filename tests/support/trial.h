@@ -8,7 +8,7 @@
 
 struct trial;
 
-/* A way to call. */
+/* How a call is made and awaited. */
 struct mode {
     const char *name;
     void (*fill)(struct trial *trial, enum role role, coll_call *call);
@@ -21,7 +21,7 @@ extern const struct mode mode_request_tested; /* and coll_request_test() */
 extern const struct mode mode_request_polled; /* and poll() on its descriptor */
 
 struct trial {
-    const struct team *team;
+    const struct test_rank *self;
     struct recipe recipe;
     uint64_t data_seed, factor_seed;
     struct blocks blocks[ROLE_COUNT];
@@ -29,12 +29,12 @@ struct trial {
     size_t starts[ROLE_COUNT];        /* bytes into the home */
     coll_request *requests[ROLE_COUNT];
     uint64_t timeout_ms;
-    void *stream; /* set by ways that use one */
+    void *stream; /* set by modes that use one */
     struct buffer buffers[ROLE_COUNT], factor;
 };
 
 /* Allocates and fills the buffers. */
-void trial_prepare(struct trial *trial, struct team *team, const struct recipe *recipe);
+void trial_prepare(struct trial *trial, struct test_rank *self, const struct recipe *recipe);
 void trial_release(struct trial *trial);
 
 /* New inputs and unwritten outputs in the same buffers. All ranks must do it equally often. */
@@ -53,10 +53,10 @@ bool trial_check_whole(struct trial *trial);
 void trial_finish(struct trial *trial);
 
 /* All of it, from the stack. */
-void trial_run(struct team *team, const struct recipe *recipe);
+void trial_run(struct test_rank *self, const struct recipe *recipe);
 
 /* The same for a call that should fail: returns its status, and checks nothing. */
-coll_status trial_attempt(struct team *team, const struct recipe *recipe);
+coll_status trial_attempt(struct test_rank *self, const struct recipe *recipe);
 
 /* Room for many; free() it. */
 struct trial *trials_allocate(size_t count);

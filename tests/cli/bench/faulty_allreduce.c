@@ -10,17 +10,17 @@ coll_status __wrap_coll_allreduce(coll_comm *comm, const void *send, void *recv,
 {
     static unsigned calls;
     static float elsewhere[1024];
-    const char *err = getenv("FAULT");
-    if (!err || dtype != COLL_FLOAT32 || coll_comm_rank(comm) != 1)
+    const char *fault = getenv("FAULT");
+    if (!fault || dtype != COLL_FLOAT32 || coll_comm_rank(comm) != 1)
         return __real_coll_allreduce(comm, send, recv, count, dtype, op, call);
 
-    float *output = strcmp(err, "stale") == 0 && calls++ ? elsewhere : recv;
+    float *output = strcmp(fault, "stale") == 0 && calls++ ? elsewhere : recv;
     coll_status status = __real_coll_allreduce(comm, send, output, count, dtype, op, call);
-    if (strcmp(err, "value") == 0)
+    if (strcmp(fault, "value") == 0)
         output[count - 1] += 1;
-    else if (strcmp(err, "overrun") == 0)
+    else if (strcmp(fault, "overrun") == 0)
         output[count] = 0;
-    else if (strcmp(err, "input") == 0)
+    else if (strcmp(fault, "input") == 0)
         *(float *)send = 0.5F;
     return status;
 }

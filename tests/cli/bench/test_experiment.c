@@ -7,7 +7,8 @@
 
 #include <cmocka.h>
 
-/* Measures of 1, 2, 4, 8 and 16 KiB, where the point usually is 4 KiB. The small way takes 1. */
+/* Measures of 1, 2, 4, 8 and 16 KiB, where the point usually is 4 KiB. Below the point, each
+ * takes 1. */
 static uint64_t conclusion(const double large[5])
 {
     struct experiment experiment = {.usual = 4 * KIB, .count = 5};

@@ -24,8 +24,8 @@ void canned_run(struct shell *shell, const char *json, const char *script)
     snprintf(address.sun_path, sizeof address.sun_path, "%s/colld.sock", shell->folder);
     unlink(address.sun_path);
     CLEANUP(close_fd) int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    struct timeval patience = {.tv_sec = 30};
-    if (listener < 0 || setsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) ||
+    struct timeval timeout = {.tv_sec = 30};
+    if (listener < 0 || setsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) ||
         bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 1)) {
         fail_msg("cannot listen on %s", address.sun_path);
         return;

@@ -22,11 +22,11 @@ static int facts_clear(void **state UNUSED)
 }
 
 /* Returns the entry of a rank that has finished so many collectives. */
-static json_t *rank_add(const char *name, int size, int rank, int pid, int turn)
+static json_t *rank_add(const char *name, int size, int rank, int pid, int seq)
 {
     json_t *entry = json_pack("{s:i, s:i, s:s, s:i, s:[], s:[{s:s, s:i}]}", "rank", rank, "pid",
-                              pid, "process", "running", "turn", turn, "pending", "calls",
-                              "collective", "barrier", "number", turn);
+                              pid, "process", "running", "turn", seq, "pending", "calls",
+                              "collective", "barrier", "number", seq);
     json_t *node = json_sprintf("n%d", pid);
     json_array_append_new(json_object_get(now, "charts"),
                           json_pack("{s:s, s:s, s:i, s:O, s:o, s:[o]}", "name", name, "id", name,
@@ -39,10 +39,10 @@ static void set(json_t *entry, const char *key, json_int_t value)
     json_object_set_new(entry, key, json_integer(value));
 }
 
-static json_t *pend(json_t *entry, const char *name, int turn, int peer)
+static json_t *pend(json_t *entry, const char *name, int seq, int peer)
 {
-    json_t *call = json_pack("{s:s, s:i, s:i}", "collective", name, "number", turn, "turn", turn);
-    set(peer < 0 ? entry : call, peer < 0 ? "turn" : "peer", peer < 0 ? turn : peer);
+    json_t *call = json_pack("{s:s, s:i, s:i}", "collective", name, "number", seq, "turn", seq);
+    set(peer < 0 ? entry : call, peer < 0 ? "turn" : "peer", peer < 0 ? seq : peer);
     json_array_append_new(json_object_get(entry, "pending"), call);
     return entry;
 }
@@ -174,7 +174,7 @@ static void ring_of_the_most_ranks(void **state UNUSED)
     assert_string_equal(text_at(finding_at(1), "kind"), "waiting");
 }
 
-static void shares_expect(const int shares[4], int turns, const char *kinds)
+static void shares_expect(const int shares[4], int collectives, const char *kinds)
 {
     json_t *entries[4];
     facts_clear(NULL);
@@ -183,7 +183,7 @@ static void shares_expect(const int shares[4], int turns, const char *kinds)
         entries[rank] = rank_add("train", 4, rank, 10 + rank, 5);
     look();
     for (int rank = 0; rank < 4; rank++) {
-        set(entries[rank], "turn", 5 + turns);
+        set(entries[rank], "turn", 5 + collectives);
         set(entries[rank], "samples", 100);
         set(entries[rank], "samples_in_call", shares[rank]);
     }

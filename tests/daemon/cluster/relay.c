@@ -3,7 +3,8 @@
  *
  * It prints a loopback port, and relays one connection from there to PORT, frame by frame. What
  * each end sent is kept in the files "caller" and "callee". The fault hits what the callee sends,
- * whose frames are its greeting, its proof, and then the first real message. Beats do not count.
+ * whose frames are its greeting, its proof, and then the first real message. Heartbeats do not
+ * count.
  */
 #include "proto/frame.h"
 #include "proto/peer.pb-c.h"
@@ -57,35 +58,35 @@ static void greeting_postdate(struct end *end)
     colld__peer__message__free_unpacked(message, NULL);
 }
 
-static void callee_pass(const char *err)
+static void callee_pass(const char *fault)
 {
-    if (!strcmp(err, "silence"))
+    if (!strcmp(fault, "silence"))
         return;
-    if (!strcmp(err, "garbage"))
+    if (!strcmp(fault, "garbage"))
         memset(callee.frame, 0x7f, callee.size);
-    if (!strcmp(err, "version") && callee.frames == GREETING)
+    if (!strcmp(fault, "version") && callee.frames == GREETING)
         greeting_postdate(&callee);
-    if (!strcmp(err, "reflect") && callee.frames == GREETING) {
+    if (!strcmp(fault, "reflect") && callee.frames == GREETING) {
         end_pass(&callee, &caller);
         while (caller.frames < PROOF)
             end_read(&caller);
         end_pass(&caller, &caller);
         return;
     }
-    if (!strcmp(err, "second-start") && callee.frames == SECOND_START)
+    if (!strcmp(fault, "second-start") && callee.frames == SECOND_START)
         exit(EXIT_SUCCESS);
     if (callee.frames != FIRST_MESSAGE)
-        err = "none";
-    if (!strcmp(err, "flip"))
+        fault = "none";
+    if (!strcmp(fault, "flip"))
         callee.frame[callee.size / 2] ^= 1;
-    if (!strcmp(err, "repeat"))
+    if (!strcmp(fault, "repeat"))
         end_pass(&callee, &caller);
-    if (!strcmp(err, "oversize"))
+    if (!strcmp(fault, "oversize"))
         memset(callee.frame, 0x7f, FRAME_HEADER_BYTES);
-    if (!strcmp(err, "truncate"))
+    if (!strcmp(fault, "truncate"))
         callee.size = FRAME_HEADER_BYTES + 1;
     end_pass(&callee, &caller);
-    if (!strcmp(err, "truncate"))
+    if (!strcmp(fault, "truncate"))
         shutdown(caller.socket, SHUT_WR);
 }
 

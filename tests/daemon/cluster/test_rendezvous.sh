@@ -6,7 +6,7 @@ source "$(dirname "$0")/common.sh"
 for name in a b e f g; do
     daemon_start $name
 done
-daemon_start c large_reduce=1 # It and the others meet only if all follow their coordinator's table.
+daemon_start c large_reduce=1 # It and the others meet only if all follow their coordinator's tuning.
 daemon_start d advertise=localhost
 daemon_start h connect_timeout=100ms peer_timeout=1500ms
 port=${address[a]##*:}

@@ -32,7 +32,7 @@ kill "$relay"
 wait "$relay" || true
 (($(wc -c <caller) > 200 && $(wc -c <callee) > 200)) || fail "the relay recorded too little"
 if LC_ALL=C grep -qaP 'secret|sesame|\x7f\x00\x00\x01' caller callee; then
-    fail "the job's name, its token or a card's address was readable"
+    fail "the job's name, its token or a net address was readable"
 fi
 
 scenario "a recorded connection does not work again"

@@ -11,7 +11,7 @@
 #include <sys/syscall.h>
 
 #define POISON 0xa5
-#define PATIENCE (30 * SECOND)
+#define TIMEOUT (30 * SECOND)
 #define QUIET_ROUNDS 300
 #define SHM_ENDPOINT_BYTES (16 * MIB)
 
@@ -130,7 +130,7 @@ int harness_setup_bare(UNUSED void **state)
 {
     descriptors_before = descriptor_count();
     sockets_left_by_provider = 0;
-    deadline = clock_now() + PATIENCE;
+    deadline = clock_now() + TIMEOUT;
     return 0;
 }
 

@@ -64,7 +64,7 @@ void node_open(uint32_t node, const char *interfaces);
 void node_close(uint32_t node);
 bool provider_is(const char *name);
 
-/* Makes a connectionless net beat that often. Its peers must beat in time, too. */
+/* Makes a connectionless net send heartbeats that often, and expect them from its peers. */
 void node_set_heartbeat(uint32_t node, uint64_t time);
 size_t descriptor_count(void);
 

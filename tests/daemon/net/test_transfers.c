@@ -163,14 +163,14 @@ static void closing_waits_for_writes_under_way(UNUSED void **state)
     struct end *sender = end_open(2, 2, 0), *receiver = end_open(2, 2, 1);
     struct parcel *send = send_to(sender, 1, 1, ENORMOUS), *queued = send_to(sender, 1, 2, LARGE);
     struct parcel *receive = receive_from(receiver, 0, 1, ENORMOUS);
-    struct parcel *declined = receive_from(receiver, 0, 2, LARGE);
+    struct parcel *cancelled = receive_from(receiver, 0, 2, LARGE);
     poll_until(sender->net_comm->comm_peers[1].peer->writes_under_way > 0);
     end_close(sender);
     end_close(receiver);
     expect_delivered(send);
     expect_delivered(receive);
     expect_undelivered(queued);
-    expect_undelivered(declined);
+    expect_undelivered(cancelled);
     expect_working(zero, one);
 }
 

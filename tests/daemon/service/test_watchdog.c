@@ -16,7 +16,7 @@
 #include <cmocka.h>
 
 #define WATCHDOG_USEC "40000"
-#define PATIENCE_MS 30000
+#define TIMEOUT_MS 30000
 #define SILENCE_MS 200
 
 static char folder[] = "/tmp/colld-watchdog.XXXXXX";
@@ -80,7 +80,7 @@ static int daemon_stop(UNUSED void **state)
 {
     int status = -1;
     close(notify);
-    uint64_t deadline = clock_now() + PATIENCE_MS * MILLISECOND;
+    uint64_t deadline = clock_now() + TIMEOUT_MS * MILLISECOND;
     while (!waitpid(colld, &status, WNOHANG)) {
         kill(colld, clock_now() < deadline ? SIGTERM : SIGKILL);
         usleep(50);
@@ -90,9 +90,9 @@ static int daemon_stop(UNUSED void **state)
 
 static void the_watchdog_starves_while_the_engine_hangs(UNUSED void **state)
 {
-    assert_true(hears("STATUS=Serving: 0 communicators", PATIENCE_MS));
+    assert_true(hears("STATUS=Serving: 0 communicators", TIMEOUT_MS));
     for (int i = 0; i < 3; i++)
-        assert_true(hears("WATCHDOG=1", PATIENCE_MS));
+        assert_true(hears("WATCHDOG=1", TIMEOUT_MS));
     pid_t engine = thread_named("colld-engine\n");
     assert_true(engine > 0);
     if (ptrace(PTRACE_SEIZE, engine, NULL, NULL))
@@ -104,7 +104,7 @@ static void the_watchdog_starves_while_the_engine_hangs(UNUSED void **state)
         fed++;
     assert_int_equal(ptrace(PTRACE_DETACH, engine, NULL, NULL), 0);
     assert_true(fed < 30);
-    assert_true(hears("WATCHDOG=1", PATIENCE_MS));
+    assert_true(hears("WATCHDOG=1", TIMEOUT_MS));
 }
 
 int main(void)

@@ -15,15 +15,15 @@ static void gpu_open(UNUSED int rank)
     CHECK(!driver->enter(0, &scope));
 }
 
-static coll_status reduce_on_gpu(struct team *team)
+static coll_status reduce_on_gpu(struct test_rank *self)
 {
     int32_t *values, own[COUNT];
     for (int i = 0; i < COUNT; i++)
-        own[i] = i + team->rank;
-    CHECK_OK(coll_mem_alloc(team->client, sizeof own, 0, (void **)&values));
+        own[i] = i + self->rank;
+    CHECK_OK(coll_mem_alloc(self->client, sizeof own, 0, (void **)&values));
     CHECK(!driver->stream_copy(NULL, values, own, sizeof own) && !driver->stream_synchronize(NULL));
     coll_status status =
-        coll_allreduce(team->comm, values, values, COUNT, COLL_INT32, COLL_SUM, NULL);
+        coll_allreduce(self->comm, values, values, COUNT, COLL_INT32, COLL_SUM, NULL);
     if (status)
         return status;
     CHECK(!driver->stream_copy(NULL, own, values, sizeof own) && !driver->stream_synchronize(NULL));
@@ -40,46 +40,46 @@ static int failed_gpus(const struct daemon *daemon)
     return status ? json_is_true(json_object_get(gpu, "failed")) : -1;
 }
 
-static void test_sticky_error(struct team *team)
+static void test_sticky_error(struct test_rank *self)
 {
     const struct recipe on_host = {ALLREDUCE, COLL_FLOAT32, .count = 100000};
-    const struct daemon *daemon = team_daemon(team);
-    struct team bystander =
-        team_another(team, "bystander", &(coll_comm_options){.device = COLL_HOST});
-    CHECK_FAILS(reduce_on_gpu(team), COLL_ERR_DEVICE, "GPU-", "ILLEGAL_ADDRESS");
-    team_leave(team);
+    const struct daemon *daemon = rank_daemon(self);
+    struct test_rank bystander =
+        rank_join_another(self, "bystander", &(coll_comm_options){.device = COLL_HOST});
+    CHECK_FAILS(reduce_on_gpu(self), COLL_ERR_DEVICE, "GPU-", "ILLEGAL_ADDRESS");
+    rank_leave(self);
     for (uint64_t end = clock_now() + 300 * MILLISECOND; clock_now() < end; usleep(10000))
         CHECK(failed_gpus(daemon) == 1);
     trial_run(&bystander, &on_host);
 
     check_case("a new job, which has to stage through the host");
-    struct team newcomer = *team;
+    struct test_rank newcomer = *self;
     CHECK_OK(coll_connect(daemon->socket, &newcomer.client));
-    CHECK_OK(team_join(&newcomer, "newcomer", NULL));
+    CHECK_OK(rank_join(&newcomer, "newcomer", NULL));
     CHECK_OK(reduce_on_gpu(&newcomer));
     coll_disconnect(newcomer.client);
 
     check_case("the restart");
-    team_meet(team);
-    coll_disconnect(team->client);
-    for (uint64_t deadline = clock_now() + EVENTUALLY_WITHIN; !team->rank && failed_gpus(daemon);
+    rank_meet(self);
+    coll_disconnect(self->client);
+    for (uint64_t deadline = clock_now() + EVENTUALLY_WITHIN; !self->rank && failed_gpus(daemon);
          usleep(150 * 1000))
         CHECK(clock_now() < deadline);
-    team_meet(team);
-    team_connect(team, team->rank);
-    CHECK_OK(team_join(team, "afterwards", NULL));
-    trial_run(team, &on_host);
+    rank_meet(self);
+    rank_connect(self, self->rank);
+    CHECK_OK(rank_join(self, "afterwards", NULL));
+    trial_run(self, &on_host);
 }
 
 /* Memory past the quota is not imported, so the library stages it. */
-static void test_quota(UNUSED struct team *team)
+static void test_quota(UNUSED struct test_rank *self)
 {
     struct daemon daemon;
     coll_client *client;
     void *first, *second;
     limited_start(&daemon, "user_gpu_memory=10M");
     CHECK_OK(coll_connect(daemon.socket, &client));
-    for (int turn = 0; turn < 3; turn++) {
+    for (int round = 0; round < 3; round++) {
         CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &first));
         CHECK(daemon_memory(&daemon, "gpu_bytes") >= (int64_t)(8 * MIB));
         CHECK_OK(coll_mem_free(client, first));

@@ -85,14 +85,14 @@ static void holder_clear(struct holder *holder, const struct kind *kind)
         coll_disconnect(holder->clients[i]);
 }
 
-static void test_refunds(UNUSED struct team *team)
+static void test_refunds(UNUSED struct test_rank *self)
 {
     for (const struct kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++) {
         struct daemon daemon;
         struct holder holder;
         limited_start(&daemon, kind->setting);
         holder_fill(&holder, &daemon, kind);
-        for (int turn = 0; turn < 20; turn++) {
+        for (int round = 0; round < 20; round++) {
             kind->give(holder.clients[0], holder.things[0]);
             if (kind->take == take_connection)
                 CHECK_EVENTUALLY(!kind->take(&daemon, NULL, &holder.things[0]));
@@ -107,16 +107,16 @@ static void test_refunds(UNUSED struct team *team)
 }
 
 /* What the daemon itself allocates for a user's calls counts too, and comes back after each. */
-static void test_working_memory(struct team *team)
+static void test_working_memory(struct test_rank *self)
 {
     struct daemon daemon;
-    struct team own = *team;
+    struct test_rank own = *self;
     limited_start(&daemon, "user_host_memory=2M");
     CHECK_OK(coll_connect(daemon.socket, &own.client));
-    CHECK_OK(team_join(&own, "own", NULL));
+    CHECK_OK(rank_join(&own, "own", NULL));
     char *buffer, *rest;
     CHECK_OK(coll_mem_alloc(own.client, MIB, COLL_HOST, (void **)&buffer));
-    for (int turn = 0; turn < 100; turn++)
+    for (int round = 0; round < 100; round++)
         CHECK_OK(coll_allreduce(own.comm, buffer, buffer + 8, 1, COLL_INT32, COLL_SUM, NULL));
     CHECK_OK(coll_mem_alloc(own.client, MIB - 16 * KIB, COLL_HOST, (void **)&rest));
     CHECK_FAILS(coll_allreduce(own.comm, buffer, buffer + 8, 1, COLL_INT32, COLL_SUM, NULL),
@@ -133,7 +133,7 @@ static void users_check_possible(void)
 }
 
 /* The daemon goes by the effective user of the moment of connecting. */
-static void test_users_quotas(UNUSED struct team *team)
+static void test_users_quotas(UNUSED struct test_rank *self)
 {
     users_check_possible();
     for (const struct kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++) {
@@ -151,19 +151,19 @@ static void test_users_quotas(UNUSED struct team *team)
 }
 
 /* Two jobs of one name, whose ranks would make one job if the user did not count. */
-static void test_users_names(struct team *team)
+static void test_users_names(struct test_rank *self)
 {
     users_check_possible();
-    CHECK(seteuid(team->rank % 2 ? OTHER_USER : 0) == 0);
-    struct team own = {.rank = team->rank / 2, .size = 2};
-    CHECK_OK(coll_connect(team_daemon(team)->socket, &own.client));
-    CHECK_OK(team_join(&own, "same", NULL));
-    int sum = 1 << team->rank;
+    CHECK(seteuid(self->rank % 2 ? OTHER_USER : 0) == 0);
+    struct test_rank own = {.rank = self->rank / 2, .size = 2};
+    CHECK_OK(coll_connect(rank_daemon(self)->socket, &own.client));
+    CHECK_OK(rank_join(&own, "same", NULL));
+    int sum = 1 << self->rank;
     CHECK_OK(coll_allreduce(own.comm, &sum, &sum, 1, COLL_INT32, COLL_SUM, NULL));
-    CHECK(sum == (team->rank % 2 ? 10 : 5));
-    team_meet(team);
-    CHECK(daemon_communicators(team_daemon(team)) == 1);
-    team_meet(team);
+    CHECK(sum == (self->rank % 2 ? 10 : 5));
+    rank_meet(self);
+    CHECK(daemon_communicators(rank_daemon(self)) == 1);
+    rank_meet(self);
     CHECK(seteuid(0) == 0);
     coll_disconnect(own.client);
 }

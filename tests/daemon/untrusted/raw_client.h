@@ -3,7 +3,7 @@
 
 #include "proto/rpc.h"
 #include "proto/shm.h"
-#include "tests/support/team.h"
+#include "tests/support/rank.h"
 
 #define RPC(body, member, value)                                                                   \
     (&(Colld__Rpc){PROTOBUF_C_MESSAGE_INIT(&colld__rpc__descriptor), .id = 1,                      \

@@ -9,25 +9,25 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-static void bystander_check(struct team *team)
+static void bystander_check(struct test_rank *self)
 {
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 20000});
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 20000});
 }
 
-static void bytes_randomize(struct team *team, void *bytes, size_t size)
+static void bytes_randomize(struct test_rank *self, void *bytes, size_t size)
 {
     for (size_t i = 0; i < size; i++)
-        ((uint8_t *)bytes)[i] = (uint8_t)random_next(&team->own);
+        ((uint8_t *)bytes)[i] = (uint8_t)random_next(&self->own);
 }
 
-static int greeted_connect(const struct team *team, uint32_t protocol)
+static int greeted_connect(const struct test_rank *self, uint32_t protocol)
 {
-    int socket = raw_connect(team_daemon(team));
+    int socket = raw_connect(rank_daemon(self));
     CHECK(raw_send_message(socket, RPC(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
     return socket;
 }
 
-static void test_bad_frames(struct team *team)
+static void test_bad_frames(struct test_rank *self)
 {
     static const struct {
         const char *bytes;
@@ -48,30 +48,30 @@ static void test_bad_frames(struct team *team)
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
         check_case("row %zu", i);
         CLEANUP(close_fd)
-        int socket = rows[i].after_hello ? greeted_connect(team, CLIENT_PROTOCOL)
-                                         : raw_connect(team_daemon(team));
+        int socket = rows[i].after_hello ? greeted_connect(self, CLIENT_PROTOCOL)
+                                         : raw_connect(rank_daemon(self));
         CHECK(raw_send(socket, rows[i].bytes, rows[i].size));
         shutdown(socket, SHUT_WR);
         raw_check_dropped(socket, rows[i].word);
-        bystander_check(team);
+        bystander_check(self);
     }
 }
 
-static void test_out_of_order(struct team *team)
+static void test_out_of_order(struct test_rank *self)
 {
     Colld__Join join = raw_join_message("early", 0, 1);
-    CLEANUP(close_fd) int early = raw_connect(team_daemon(team));
+    CLEANUP(close_fd) int early = raw_connect(rank_daemon(self));
     CHECK(raw_send_message(early, RPC(JOIN, join, &join)));
     raw_check_dropped(early, "hello");
 
-    CLEANUP(close_fd) int twice = greeted_connect(team, CLIENT_PROTOCOL);
+    CLEANUP(close_fd) int twice = greeted_connect(self, CLIENT_PROTOCOL);
     CHECK(raw_send_message(twice, RPC(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
     raw_check_dropped(twice, "twice");
-    bystander_check(team);
+    bystander_check(self);
 }
 
 /* A client of another release may ask for the status, which colld-ctl needs after an upgrade. */
-static void test_other_releases(struct team *team)
+static void test_other_releases(struct test_rank *self)
 {
     static const struct {
         uint32_t protocol;
@@ -84,7 +84,7 @@ static void test_other_releases(struct team *team)
     };
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
         check_case("row %zu", i);
-        CLEANUP(close_fd) int socket = greeted_connect(team, rows[i].protocol);
+        CLEANUP(close_fd) int socket = greeted_connect(self, rows[i].protocol);
         Colld__Join join = raw_join_message("job", 0, 1);
         Colld__Rpc *ask = rows[i].joins ? RPC(JOIN, join, &join)
                                         : RPC(QUERY, query, MESSAGE(Query, query, "status"));
@@ -104,7 +104,7 @@ static void refusal_check(struct rpc_client *rpc, Colld__Rpc *ask, const char *w
                coll_status_name(status), err.text);
 }
 
-static void test_bad_joins(struct team *team)
+static void test_bad_joins(struct test_rank *self)
 {
     char long_text[300] = {0};
     memset(long_text, 'n', sizeof long_text - 1);
@@ -118,18 +118,18 @@ static void test_bad_joins(struct team *team)
     joins[6].flags = UINT32_MAX;
     const char *const words[] = {"name", "name", "size", "size", "rank 7", "token", "flags"};
     CLEANUP(rpc_close) struct rpc_client rpc;
-    raw_rpc(&rpc, team_daemon(team));
+    raw_rpc(&rpc, rank_daemon(self));
     for (size_t i = 0; i < ARRAY_SIZE(joins); i++)
         refusal_check(&rpc, RPC(JOIN, join, &joins[i]), words[i]);
-    bystander_check(team);
+    bystander_check(self);
 }
 
 /* Handles and regions are numbered from 1 in a new daemon, so these are the bystander's. */
-static void test_what_is_not_its_own(struct team *team)
+static void test_what_is_not_its_own(struct test_rank *self)
 {
     CLEANUP(rpc_close) struct rpc_client rpc;
-    raw_rpc(&rpc, team_daemon(team));
-    bystander_check(team);
+    raw_rpc(&rpc, rank_daemon(self));
+    bystander_check(self);
     for (uint64_t id = 0; id < 5; id++) {
         struct error err;
         refusal_check(&rpc, RPC(LEAVE, leave, MESSAGE(Leave, leave, id)), "no such");
@@ -145,44 +145,44 @@ static void test_what_is_not_its_own(struct team *team)
     refusal_check(&rpc, RPC(IMPORT, import, MESSAGE(Import, import, .gpu = NULL)), "GPU");
     refusal_check(&rpc, RPC(QUERY, query, MESSAGE(Query, query, "weather")), "topic");
     refusal_check(&rpc, &(Colld__Rpc)COLLD__RPC__INIT, "does not know");
-    bystander_check(team);
+    bystander_check(self);
 }
 
-static void test_descriptors_are_not_kept(struct team *team)
+static void test_descriptors_are_not_kept(struct test_rank *self)
 {
     int ends[2];
     CHECK(pipe(ends) == 0);
-    CLEANUP(close_fd) int socket = greeted_connect(team, CLIENT_PROTOCOL);
+    CLEANUP(close_fd) int socket = greeted_connect(self, CLIENT_PROTOCOL);
     CHECK(frame_send(socket, (const uint8_t *)"\x20\0", 2, &ends[1], 1) == 2);
     close(ends[1]);
     /* The pipe ends only when no process, and no socket's queue, holds its other end. */
     struct pollfd hung_up = {.fd = ends[0]};
     CHECK_EVENTUALLY(poll(&hung_up, 1, 0) == 1);
     close(ends[0]);
-    bystander_check(team);
+    bystander_check(self);
 }
 
-static void test_client_that_never_reads(struct team *team)
+static void test_client_that_never_reads(struct test_rank *self)
 {
-    CLEANUP(close_fd) int silent = raw_connect(team_daemon(team));
-    CLEANUP(close_fd) int deaf = greeted_connect(team, CLIENT_PROTOCOL);
+    CLEANUP(close_fd) int silent = raw_connect(rank_daemon(self));
+    CLEANUP(close_fd) int deaf = greeted_connect(self, CLIENT_PROTOCOL);
     for (unsigned sent = 0;
          raw_send_message(deaf, RPC(QUERY, query, MESSAGE(Query, query, "status"))); sent++) {
         CHECK_THAT(sent < 1000000, "the daemon keeps replies without end");
         if (sent % 5000 == 0)
-            bystander_check(team);
+            bystander_check(self);
     }
-    bystander_check(team);
+    bystander_check(self);
 }
 
 /* Only the last wants its answer. Together they would hold the control loop up for seconds. */
-static void test_flood_of_queries(struct team *team)
+static void test_flood_of_queries(struct test_rank *self)
 {
     enum { COMMUNICATORS = 200, QUERIES = 2000 };
     static uint8_t frames[QUERIES * 32];
     coll_comm *comms[COMMUNICATORS];
     for (int i = 0; i < COMMUNICATORS; i++)
-        CHECK_OK(coll_comm_join(team->client, "many", 0, 1, NULL, &comms[i]));
+        CHECK_OK(coll_comm_join(self->client, "many", 0, 1, NULL, &comms[i]));
     size_t size = 0;
     for (int i = 1; i <= QUERIES; i++) {
         Colld__Rpc *ask = RPC(QUERY, query, MESSAGE(Query, query, "status"));
@@ -190,35 +190,35 @@ static void test_flood_of_queries(struct team *team)
         frame_pack(&ask->base, frames + size);
         size += frame_size(&ask->base);
     }
-    CLEANUP(close_fd) int socket = greeted_connect(team, CLIENT_PROTOCOL);
+    CLEANUP(close_fd) int socket = greeted_connect(self, CLIENT_PROTOCOL);
     CHECK(raw_send(socket, frames, size));
     shutdown(socket, SHUT_WR);
     raw_check_dropped(socket, "too many queries");
     for (int i = 0; i < COMMUNICATORS; i++)
         coll_comm_leave(comms[i]);
-    CHECK_EVENTUALLY(daemon_communicators(team_daemon(team)) == 1);
-    bystander_check(team);
+    CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 1);
+    bystander_check(self);
 }
 
-static void test_junk_on_the_port(struct team *team)
+static void test_junk_on_the_port(struct test_rank *self)
 {
     static const size_t sizes[] = {0, 1, 3, 9, 200, 5000};
     int sockets[3 * ARRAY_SIZE(sizes)];
     for (size_t i = 0; i < ARRAY_SIZE(sockets); i++) {
         uint8_t junk[5000];
         uint32_t size = (uint32_t)sizes[i / 3];
-        bytes_randomize(team, junk, sizeof junk);
+        bytes_randomize(self, junk, sizeof junk);
         if (i % 3 == 0) /* in a frame of the right length */
             memcpy(junk, &(uint32_t){size - FRAME_HEADER_BYTES}, FRAME_HEADER_BYTES);
         sockets[i] = raw_connect_to_port(&world->daemons[0]);
         raw_send(sockets[i], junk, size);
         if (i % 3 == 1)
             close_fd(&sockets[i]);
-        bystander_check(team);
+        bystander_check(self);
     }
-    struct team newcomer = team_another(team, "newcomer", NULL);
+    struct test_rank newcomer = rank_join_another(self, "newcomer", NULL);
     bystander_check(&newcomer);
-    team_leave(&newcomer);
+    rank_leave(&newcomer);
     raw_check_dropped(sockets[ARRAY_SIZE(sockets) - 1], "");
     for (size_t i = 0; i < ARRAY_SIZE(sockets); i++)
         close_fd(&sockets[i]);

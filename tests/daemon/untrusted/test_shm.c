@@ -55,54 +55,54 @@ static void request_queue(struct raw_rank *raw, uint32_t member, const struct re
 }
 
 /* Rank 1 goes without the library. Returns what rank 0's call of the matching allreduce gives. */
-static coll_status pair_run(struct team *team, const struct damage *damage, bool through_shm)
+static coll_status pair_run(struct test_rank *self, const struct damage *damage, bool through_shm)
 {
     char label[16];
-    char name[TEAM_NAME_SIZE];
-    snprintf(label, sizeof label, "pair%08x", (unsigned)random_next(&team->common));
+    char name[COMM_NAME_SIZE];
+    snprintf(label, sizeof label, "pair%08x", (unsigned)random_next(&self->common));
     coll_status status = COLL_OK;
-    if (team->rank == 0) {
+    if (self->rank == 0) {
         float values[100] = {1};
-        CHECK_OK(team_join(team, label, NULL));
+        CHECK_OK(rank_join(self, label, NULL));
         check_case("a request with a bad %s, on the %s", damage->word,
                    through_shm ? "board" : "socket");
-        status = coll_allreduce(team->comm, values, values, 100, COLL_FLOAT32, COLL_SUM, NULL);
-        team_meet(team);
-        team_leave(team);
+        status = coll_allreduce(self->comm, values, values, 100, COLL_FLOAT32, COLL_SUM, NULL);
+        rank_meet(self);
+        rank_leave(self);
         return status;
     }
     struct raw_rank raw;
-    Colld__Join join = raw_join_message(team_name(name, label), 1, 2);
-    raw_rank_join(&raw, team_daemon(team), &join);
+    Colld__Join join = raw_join_message(comm_name_for(name, label), 1, 2);
+    raw_rank_join(&raw, rank_daemon(self), &join);
     struct request request = raw_rank_request(&raw);
     memcpy((char *)&request + damage->offset, &damage->value, damage->size);
     if (through_shm)
         request_queue(&raw, 1, &request);
     else
         request_send(&raw, &request);
-    team_meet(team);
+    rank_meet(self);
     raw_rank_close(&raw);
     return status;
 }
 
-static void test_bad_requests(struct team *team)
+static void test_bad_requests(struct test_rank *self)
 {
     for (int through_shm = 0; through_shm < 2; through_shm++) {
-        CHECK_OK(pair_run(team, &(struct damage){.word = "nothing"}, through_shm));
+        CHECK_OK(pair_run(self, &(struct damage){.word = "nothing"}, through_shm));
         for (size_t i = 0; i < ARRAY_SIZE(damages); i++) {
-            coll_status status = pair_run(team, &damages[i], through_shm);
-            if (team->rank == 0)
+            coll_status status = pair_run(self, &damages[i], through_shm);
+            if (self->rank == 0)
                 CHECK_FAILS(status, status == COLL_ERR_UNSUPPORTED ? status : COLL_ERR_INVALID,
                             "rank 1", damages[i].word);
         }
     }
 }
 
-static void test_overrun_queue(struct team *team)
+static void test_overrun_queue(struct test_rank *self)
 {
     struct raw_rank raw;
     Colld__Join join = raw_join_message("overrun", 0, 1);
-    raw_rank_join(&raw, team_daemon(team), &join);
+    raw_rank_join(&raw, rank_daemon(self), &join);
     atomic_store(&raw.shm.rank_blocks[0].submitted, 1U << 31);
     raw_rank_wake_daemon(&raw);
     CHECK_EVENTUALLY(atomic_load(&raw.shm.header->status) == COLL_ERR_INVALID);
@@ -118,11 +118,11 @@ static void sync_point_await(struct raw_rank *raw, uint32_t number)
     atomic_store(&sync_point->go.value, 0);
 }
 
-static void test_queue_wraps(struct team *team)
+static void test_queue_wraps(struct test_rank *self)
 {
     struct raw_rank raw;
     Colld__Join join = raw_join_message("wraps", 0, 1);
-    raw_rank_join(&raw, team_daemon(team), &join);
+    raw_rank_join(&raw, rank_daemon(self), &join);
     CLEANUP(rpc_reply_clear) struct rpc_reply region = RPC_REPLY_INIT;
     CHECK(!rpc_call(&raw.rpc,
                     RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, raw.handle, 0, raw.region)),
@@ -131,8 +131,8 @@ static void test_queue_wraps(struct team *team)
         mmap(NULL, RAW_REGION_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, region.fds[0], 0);
     CHECK(memory != MAP_FAILED);
     uint32_t first = atomic_load(&raw.shm.rank_blocks[0].submitted);
-    for (int turn = 0; turn < 200; turn++) {
-        float value = memory[99] = (float)random_below(&team->own, 1000000);
+    for (int round = 0; round < 200; round++) {
+        float value = memory[99] = (float)random_below(&self->own, 1000000);
         struct request request = raw_rank_request(&raw);
         request_queue(&raw, 0, &request);
         sync_point_await(&raw, 0);
@@ -144,12 +144,12 @@ static void test_queue_wraps(struct team *team)
 }
 
 /* Calls on streams run by their tickets, however many came before them with later ones. */
-static void test_calls_in_reverse(struct team *team)
+static void test_calls_in_reverse(struct test_rank *self)
 {
     enum { CALLS = 100000, RUN = 20 };
     struct raw_rank raw;
     Colld__Join join = raw_join_message("reverse", 0, 1);
-    raw_rank_join(&raw, team_daemon(team), &join);
+    raw_rank_join(&raw, rank_daemon(self), &join);
     struct request request = raw_rank_request(&raw);
     request.flags = REQUEST_ON_STREAM;
     for (request.id = CALLS; request.id; request.id--) {
@@ -164,33 +164,33 @@ static void test_calls_in_reverse(struct team *team)
 }
 
 /* Small numbers get further into the daemon than large ones, which the first check stops. */
-static void words_scribble(struct team *team, void *start, size_t bytes, unsigned count)
+static void words_scribble(struct test_rank *self, void *start, size_t bytes, unsigned count)
 {
     for (; count > 0; count--) {
-        uint32_t value = (uint32_t)random_next(&team->own) >> random_below(&team->own, 32);
-        value = random_below(&team->own, 2) ? value : value % 16;
-        memcpy((uint32_t *)start + random_below(&team->own, bytes / 4), &value, sizeof value);
+        uint32_t value = (uint32_t)random_next(&self->own) >> random_below(&self->own, 32);
+        value = random_below(&self->own, 2) ? value : value % 16;
+        memcpy((uint32_t *)start + random_below(&self->own, bytes / 4), &value, sizeof value);
     }
 }
 
-static void shm_scribble(struct team *team, struct raw_rank *raw)
+static void shm_scribble(struct test_rank *self, struct raw_rank *raw)
 {
     const struct shm *shm = &raw->shm;
-    switch (random_below(&team->own, 8)) {
+    switch (random_below(&self->own, 8)) {
     case 0:
-        words_scribble(team, shm->header, shm->bytes, 20000);
+        words_scribble(self, shm->header, shm->bytes, 20000);
         break;
     case 1:
-        words_scribble(team, shm->rank_blocks, offsetof(struct rank_block, queue), 100);
+        words_scribble(self, shm->rank_blocks, offsetof(struct rank_block, queue), 100);
         break;
     case 2:
-        words_scribble(team, shm->heads, sizeof *shm->heads, 4);
+        words_scribble(self, shm->heads, sizeof *shm->heads, 4);
         break;
     case 3:
-        words_scribble(team, shm->sync_points, sizeof *shm->sync_points, 4);
+        words_scribble(self, shm->sync_points, sizeof *shm->sync_points, 4);
         break;
     case 4:
-        words_scribble(team, shm->envelopes, 128, 8);
+        words_scribble(self, shm->envelopes, 128, 8);
         break;
     default:
         break;
@@ -198,26 +198,26 @@ static void shm_scribble(struct team *team, struct raw_rank *raw)
 }
 
 /* Each process is the only local member of its victims, so nobody trusts what it writes. */
-static void test_scribbler(struct team *team)
+static void test_scribbler(struct test_rank *self)
 {
-    for (int turn = 0; turn < 150; turn++) {
+    for (int round = 0; round < 150; round++) {
         char name[16];
-        snprintf(name, sizeof name, "victim%d", turn);
+        snprintf(name, sizeof name, "victim%d", round);
         struct raw_rank raw;
-        Colld__Join join = raw_join_message(name, (uint32_t)team->rank, (uint32_t)team->size);
-        join.coordinator = team->size > 1 ? world->daemons[0].address : "";
+        Colld__Join join = raw_join_message(name, (uint32_t)self->rank, (uint32_t)self->size);
+        join.coordinator = self->size > 1 ? world->daemons[0].address : "";
         check_case("scribbling on %s", name);
-        raw_rank_join(&raw, team_daemon(team), &join);
+        raw_rank_join(&raw, rank_daemon(self), &join);
         for (uint64_t ticket = 0; ticket < 3; ticket++) {
             struct request request = raw_rank_request(&raw);
             request.ticket = ticket;
-            words_scribble(team, &request, sizeof request, (unsigned)random_below(&team->own, 3));
+            words_scribble(self, &request, sizeof request, (unsigned)random_below(&self->own, 3));
             request_queue(&raw, 0, &request);
-            shm_scribble(team, &raw);
+            shm_scribble(self, &raw);
         }
         raw_rank_wake_daemon(&raw);
-        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 100});
-        CHECK(daemon_communicators(team_daemon(team)) >= 2);
+        trial_run(self, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 100});
+        CHECK(daemon_communicators(rank_daemon(self)) >= 2);
         raw_rank_close(&raw);
     }
 }

@@ -46,7 +46,7 @@ void device_open(int rank)
         CHECK_GPU(device.driver->enter(device.ordinal, &(struct gpu_scope){0}));
     CHECK_GPU(device.driver->stream_create(&device.streams[0]));
     CHECK_GPU(device.driver->stream_create(&device.streams[1]));
-    CHECK_GPU(device.driver->stream_create(&device.chores));
+    CHECK_GPU(device.driver->stream_create(&device.own_stream));
 }
 
 static void doze(void *milliseconds)
@@ -70,7 +70,7 @@ static void stream_fill(struct trial *trial, UNUSED enum role role, coll_call *c
 static coll_status stream_wait(struct trial *trial)
 {
     CHECK_GPU(device.driver->stream_synchronize(trial->stream));
-    return coll_comm_error(trial->team->comm);
+    return coll_comm_error(trial->self->comm);
 }
 
 const struct mode mode_stream = {"on a stream", stream_fill, stream_wait};

@@ -17,7 +17,7 @@ struct device {
     int ordinal, count;
     bool concurrent;
     void *streams[2];
-    void *chores; /* the stream of the tests' own copies and allocations */
+    void *own_stream; /* the stream of the tests' own copies and allocations */
 };
 
 extern struct device device;

@@ -1,13 +1,13 @@
 #include "tests/libclient/gpu/graph.h"
 
-void graph_prepare(struct graph *graph, struct team *team, const struct recipe *recipes,
+void graph_prepare(struct graph *graph, struct test_rank *self, const struct recipe *recipes,
                    size_t count)
 {
     *graph = (struct graph){trials_allocate(count), count, NULL};
     for (size_t i = 0; i < count; i++) {
         struct recipe recipe = recipes[i];
         recipe.mode = &mode_stream;
-        trial_prepare(&graph->trials[i], team, &recipe);
+        trial_prepare(&graph->trials[i], self, &recipe);
     }
 }
 
@@ -23,10 +23,10 @@ void graph_record(struct graph *graph, bool grouped)
     CHECK_GPU(device.driver->capture_end(device.streams[0], &graph->executable));
 }
 
-void graph_capture(struct graph *graph, struct team *team, const struct recipe *recipes,
+void graph_capture(struct graph *graph, struct test_rank *self, const struct recipe *recipes,
                    size_t count, bool grouped)
 {
-    graph_prepare(graph, team, recipes, count);
+    graph_prepare(graph, self, recipes, count);
     graph_record(graph, grouped);
     for (size_t i = 0; i < count; i++)
         trial_check_untouched(&graph->trials[i]);

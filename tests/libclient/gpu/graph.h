@@ -10,11 +10,11 @@ struct graph {
 };
 
 /* Captures the recipes on the first stream, which must leave their buffers untouched. */
-void graph_capture(struct graph *graph, struct team *team, const struct recipe *recipes,
+void graph_capture(struct graph *graph, struct test_rank *self, const struct recipe *recipes,
                    size_t count, bool grouped);
 
 /* The same in two steps, of which only the first waits for the GPU. */
-void graph_prepare(struct graph *graph, struct team *team, const struct recipe *recipes,
+void graph_prepare(struct graph *graph, struct test_rank *self, const struct recipe *recipes,
                    size_t count);
 void graph_record(struct graph *graph, bool grouped);
 

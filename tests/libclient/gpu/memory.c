@@ -5,8 +5,8 @@
 
 static void gpu_copy(void *to, const void *from, size_t bytes)
 {
-    CHECK_GPU(device.driver->stream_copy(device.chores, to, from, bytes));
-    CHECK_GPU(device.driver->stream_synchronize(device.chores));
+    CHECK_GPU(device.driver->stream_copy(device.own_stream, to, from, bytes));
+    CHECK_GPU(device.driver->stream_synchronize(device.own_stream));
 }
 
 static void device_allocate(struct buffer *buffer)
@@ -42,13 +42,13 @@ static void shared_release(struct buffer *buffer)
 
 static void pooled_allocate(struct buffer *buffer)
 {
-    CHECK_GPU(device.cuda.pool_alloc((void **)&buffer->base, buffer->bytes, device.chores));
-    CHECK_GPU(device.driver->stream_synchronize(device.chores));
+    CHECK_GPU(device.cuda.pool_alloc((void **)&buffer->base, buffer->bytes, device.own_stream));
+    CHECK_GPU(device.driver->stream_synchronize(device.own_stream));
 }
 
 static void pooled_release(struct buffer *buffer)
 {
-    CHECK_GPU(device.cuda.pool_free(buffer->base, device.chores));
+    CHECK_GPU(device.cuda.pool_free(buffer->base, device.own_stream));
 }
 
 static api_physical_properties mapped_properties(void)

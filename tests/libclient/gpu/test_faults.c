@@ -20,21 +20,22 @@ struct waiters {
     atomic_int status; /* the communicator's error, as the stream found it after the first call */
 };
 
-static void waiters_prepare(struct waiters *waiters, struct team *team, const struct recipe *recipe)
+static void waiters_prepare(struct waiters *waiters, struct test_rank *self,
+                            const struct recipe *recipe)
 {
     struct recipe staged = usual;
     staged.memory[SEND] = staged.memory[RECV] = &memory_pooled;
-    trial_run(team, &usual);
-    graph_capture(&waiters->graph, team, &staged, 1, false);
-    trial_prepare(&waiters->eager, team, recipe);
+    trial_run(self, &usual);
+    graph_capture(&waiters->graph, self, &staged, 1, false);
+    trial_prepare(&waiters->eager, self, recipe);
     atomic_init(&waiters->status, COLL_OK);
-    team_meet(team);
+    rank_meet(self);
 }
 
 static void status_note(void *argument)
 {
     struct waiters *waiters = argument;
-    atomic_store(&waiters->status, coll_comm_error(waiters->eager.team->comm));
+    atomic_store(&waiters->status, coll_comm_error(waiters->eager.self->comm));
 }
 
 /* A peer's failure may get here before the call does, and then the call reports it. */
@@ -42,7 +43,7 @@ static void waiters_start(struct waiters *waiters)
 {
     coll_status status = trial_start(&waiters->eager);
     waiters->enqueued = !status;
-    CHECK(!status || status == coll_comm_error(waiters->eager.team->comm));
+    CHECK(!status || status == coll_comm_error(waiters->eager.self->comm));
     CHECK_GPU(device.api.stream_call(device.streams[0], status_note, waiters));
     graph_launch(&waiters->graph);
 }
@@ -51,7 +52,7 @@ static void waiters_check(struct waiters *waiters, coll_status expected, const c
 {
     CHECK_EVENTUALLY(device.driver->stream_query(device.streams[0]) != GPU_NOT_READY);
     CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
-    CHECK_FAILS(coll_comm_error(waiters->eager.team->comm), expected, word);
+    CHECK_FAILS(coll_comm_error(waiters->eager.self->comm), expected, word);
     CHECK(atomic_load(&waiters->status) == (int)expected);
     if (waiters->enqueued)
         trial_check_poisoned(&waiters->eager);
@@ -70,113 +71,113 @@ static void waiters_release(struct waiters *waiters)
     trial_release(&waiters->eager);
 }
 
-static void test_mismatch(struct team *team)
+static void test_mismatch(struct test_rank *self)
 {
     for (size_t count = 256; count <= 256000; count *= 1000) {
         struct recipe recipe = usual;
-        recipe.count = team->rank ? 512000 : count;
+        recipe.count = self->rank ? 512000 : count;
         struct waiters waiters;
-        CHECK_OK(team_join(team, count == 256 ? "small" : "large", NULL));
-        waiters_prepare(&waiters, team, &recipe);
+        CHECK_OK(rank_join(self, count == 256 ? "small" : "large", NULL));
+        waiters_prepare(&waiters, self, &recipe);
         waiters_start(&waiters);
         waiters_check(&waiters, COLL_ERR_MISMATCH, "512000");
         waiters_release(&waiters);
-        team_leave(team);
+        rank_leave(self);
     }
 }
 
-static void test_refused_before_a_replay(struct team *team)
+static void test_refused_before_a_replay(struct test_rank *self)
 {
     struct waiters waiters;
-    waiters_prepare(&waiters, team, &usual);
-    if (team->rank == 1)
-        CHECK_FAILS(coll_allreduce(team->comm, NULL, NULL, 1, COLL_INT32, COLL_SUM, NULL),
+    waiters_prepare(&waiters, self, &usual);
+    if (self->rank == 1)
+        CHECK_FAILS(coll_allreduce(self->comm, NULL, NULL, 1, COLL_INT32, COLL_SUM, NULL),
                     COLL_ERR_INVALID, "send");
     graph_launch(&waiters.graph);
     CHECK_FAILS(trial_wait(&waiters.graph.trials[0]), COLL_ERR_MISMATCH, "rank 1");
     waiters_release(&waiters);
 }
 
-static void test_timeout(struct team *team)
+static void test_timeout(struct test_rank *self)
 {
     struct waiters waiters;
-    waiters_prepare(&waiters, team, &usual);
+    waiters_prepare(&waiters, self, &usual);
     waiters.eager.timeout_ms = 100;
-    if (team->rank != 1) {
+    if (self->rank != 1) {
         waiters_start(&waiters);
         waiters_check(&waiters, COLL_ERR_TIMEOUT, "rank 1");
     }
-    team_meet(team);
+    rank_meet(self);
     waiters_release(&waiters);
 }
 
 /* Rank 1 does the harm, with no GPU work of its own under way, while the others' streams wait. */
-static void harm_check(struct team *team, void (*harm)(struct team *), coll_status expected,
-                       const char *word)
+static void harm_check(struct test_rank *self, void (*harm)(struct test_rank *),
+                       coll_status expected, const char *word)
 {
     struct waiters waiters;
-    waiters_prepare(&waiters, team, &usual);
-    if (team->rank != 1)
+    waiters_prepare(&waiters, self, &usual);
+    if (self->rank != 1)
         waiters_start(&waiters);
-    team_meet(team);
-    if (team->rank == 1) {
+    rank_meet(self);
+    if (self->rank == 1) {
         usleep(DOZE_US);
-        harm(team);
+        harm(self);
     } else {
         waiters_check(&waiters, expected, word);
     }
-    team_meet(team);
+    rank_meet(self);
     waiters_release(&waiters);
 }
 
-static void harm_abort(struct team *team)
+static void harm_abort(struct test_rank *self)
 {
-    CHECK_OK(coll_comm_abort(team->comm));
+    CHECK_OK(coll_comm_abort(self->comm));
 }
 
-static void harm_die(struct team *team)
+static void harm_die(struct test_rank *self)
 {
-    team_die(team);
+    rank_die(self);
 }
 
-static void harm_daemon(struct team *team)
+static void harm_daemon(struct test_rank *self)
 {
-    team_kill_daemon(team, SIGKILL);
+    rank_kill_daemon(self, SIGKILL);
 }
 
-static void harm_freeze(struct team *team)
+static void harm_freeze(struct test_rank *self)
 {
-    CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
+    CHECK(kill(rank_daemon(self)->pid, SIGSTOP) == 0);
     CHECK_EVENTUALLY(atomic_load(&world->ranks[0].meetings) > 2);
-    CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+    CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
 }
 
-static void test_abort(struct team *team)
+static void test_abort(struct test_rank *self)
 {
-    harm_check(team, harm_abort, COLL_ERR_ABORTED, "rank 1");
+    harm_check(self, harm_abort, COLL_ERR_ABORTED, "rank 1");
 }
 
-static void test_killed_rank(struct team *team)
+static void test_killed_rank(struct test_rank *self)
 {
-    harm_check(team, harm_die, COLL_ERR_PEER_LOST, "rank 1");
+    harm_check(self, harm_die, COLL_ERR_PEER_LOST, "rank 1");
 }
 
-static void test_killed_daemon(struct team *team)
+static void test_killed_daemon(struct test_rank *self)
 {
-    bool local = team->nodes[team->rank] == team->nodes[1];
-    harm_check(team, harm_daemon, local ? COLL_ERR_DAEMON : COLL_ERR_PEER_LOST,
+    bool local = self->nodes[self->rank] == self->nodes[1];
+    harm_check(self, harm_daemon, local ? COLL_ERR_DAEMON : COLL_ERR_PEER_LOST,
                local ? "colld" : "rank");
 }
 
 /* No thread of the waiting ranks is in the library: only their streams wait. */
-static void test_frozen_daemon(struct team *team)
+static void test_frozen_daemon(struct test_rank *self)
 {
     setenv("COLL_DAEMON_TIMEOUT_MS", "1000", 1);
-    coll_disconnect(team->client);
-    team_connect(team, team->rank);
+    coll_disconnect(self->client);
+    rank_connect(self, self->rank);
     unsetenv("COLL_DAEMON_TIMEOUT_MS");
-    CHECK_OK(team_join(team, "frozen", NULL));
-    harm_check(team, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
+    CHECK_OK(rank_join(self, "frozen", NULL));
+    harm_check(self, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
 }
 
 static const struct palette unblocking = {
@@ -185,16 +186,16 @@ static const struct palette unblocking = {
 
 /* The last rank never makes the calls. The first is late, and its earlier work must not be
  * overtaken. */
-static void poison_check(struct team *team, struct recipe *recipes, size_t count, bool grouped)
+static void poison_check(struct test_rank *self, struct recipe *recipes, size_t count, bool grouped)
 {
-    bool calls = team->rank < team->size - 1;
+    bool calls = self->rank < self->size - 1;
     struct trial *trials = trials_allocate(count);
     struct graph graph;
-    CHECK_OK(team_join(team, "poisoned", NULL));
-    graph_capture(&graph, team, recipes, count, grouped);
+    CHECK_OK(rank_join(self, "poisoned", NULL));
+    graph_capture(&graph, self, recipes, count, grouped);
     for (size_t i = 0; i < count; i++)
-        trial_prepare(&trials[i], team, &recipes[i]);
-    if (team->rank == 0)
+        trial_prepare(&trials[i], self, &recipes[i]);
+    if (self->rank == 0)
         stream_delay(device.streams[0], 10);
     CHECK_OK(grouped ? coll_group_start() : COLL_OK);
     for (size_t i = 0; calls && i < count; i++)
@@ -202,9 +203,9 @@ static void poison_check(struct team *team, struct recipe *recipes, size_t count
     CHECK_OK(grouped ? coll_group_end() : COLL_OK);
     if (calls)
         graph_launch(&graph);
-    team_meet(team);
+    rank_meet(self);
     if (!calls)
-        CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_OK(coll_comm_abort(self->comm));
     for (size_t i = 0; calls && i < count; i++) {
         CHECK_FAILS(trial_wait(&trials[i]), COLL_ERR_ABORTED, "aborted");
         trial_check_poisoned(&trials[i]);
@@ -214,30 +215,30 @@ static void poison_check(struct team *team, struct recipe *recipes, size_t count
         trial_release(&trials[i]);
     free(trials);
     graph_destroy(&graph);
-    team_leave(team);
+    rank_leave(self);
 }
 
-static void test_outputs_are_poisoned(struct team *team)
+static void test_outputs_are_poisoned(struct test_rank *self)
 {
     for (enum operation operation = 0; operation < SHIFT; operation++) {
         struct recipe recipe =
-            recipe_random(team, operation % 2 ? &unblocking : &device_palette, operation, 5000);
+            recipe_random(self, operation % 2 ? &unblocking : &device_palette, operation, 5000);
         recipe.mode = &mode_stream;
-        poison_check(team, &recipe, 1, false);
+        poison_check(self, &recipe, 1, false);
     }
     struct recipe fused[40];
     for (size_t i = 0; i < ARRAY_SIZE(fused); i++)
         fused[i] = (struct recipe){ALLREDUCE, COLL_INT32, .count = 1 + i, .mode = &mode_stream,
                                    .memory = {&memory_device, &memory_device}};
-    poison_check(team, fused, ARRAY_SIZE(fused), true);
-    poison_check(team,
+    poison_check(self, fused, ARRAY_SIZE(fused), true);
+    poison_check(self,
                  &(struct recipe){ALLGATHER, COLL_INT32, .count = 3000, .mode = &mode_stream,
                                   .memory = {&memory_device, &memory_device}, .in_place = true},
                  1, false);
 }
 
 /* The driver may block a copy of host memory until its stream moves, so a time-out ends these. */
-static void test_host_memory_is_poisoned(struct team *team)
+static void test_host_memory_is_poisoned(struct test_rank *self)
 {
     const struct memory *const pairs[][ROLE_COUNT] = {{&memory_pinned, &memory_pinned},
                                                       {&memory_device, &memory_pinned},
@@ -247,10 +248,10 @@ static void test_host_memory_is_poisoned(struct team *team)
                                 .memory = {pairs[i][SEND], pairs[i][RECV]}};
         struct graph graph;
         struct trial trial;
-        CHECK_OK(team_join(team, "poisoned", NULL));
-        if (team->rank == 0) {
-            graph_capture(&graph, team, &recipe, 1, false);
-            trial_prepare(&trial, team, &recipe);
+        CHECK_OK(rank_join(self, "poisoned", NULL));
+        if (self->rank == 0) {
+            graph_capture(&graph, self, &recipe, 1, false);
+            trial_prepare(&trial, self, &recipe);
             trial.timeout_ms = 100;
             trial_start(&trial);
             graph_launch(&graph);
@@ -260,8 +261,8 @@ static void test_host_memory_is_poisoned(struct team *team)
             trial_release(&trial);
             graph_destroy(&graph);
         }
-        team_meet(team);
-        team_leave(team);
+        rank_meet(self);
+        rank_leave(self);
     }
 }
 
@@ -272,185 +273,185 @@ static void elsewhere_allocate(struct buffer *buffer)
 }
 
 /* The output lies on the next GPU, if there is one, and the stream on the rank's own. */
-static void test_output_elsewhere_is_poisoned(struct team *team)
+static void test_output_elsewhere_is_poisoned(struct test_rank *self)
 {
     struct memory elsewhere = memory_shared_gpu;
     struct recipe recipe = usual;
     elsewhere.allocate = elsewhere_allocate;
     recipe.memory[RECV] = &elsewhere;
-    poison_check(team, &recipe, 1, false);
+    poison_check(self, &recipe, 1, false);
 }
 
-static void test_requests_are_poisoned(struct team *team)
+static void test_requests_are_poisoned(struct test_rank *self)
 {
     struct recipe recipe = usual;
     struct trial trial;
     recipe.mode = &mode_request;
-    trial_prepare(&trial, team, &recipe);
-    if (team->rank == 0)
+    trial_prepare(&trial, self, &recipe);
+    if (self->rank == 0)
         CHECK_OK(trial_start(&trial));
-    team_meet(team);
-    if (team->rank == 0) {
+    rank_meet(self);
+    if (self->rank == 0) {
         CHECK_FAILS(trial_wait(&trial), COLL_ERR_ABORTED, "rank 1");
         trial_check_poisoned(&trial);
     } else {
-        CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_OK(coll_comm_abort(self->comm));
     }
     trial_release(&trial);
 }
 
 /* The failure strikes amid a series of calls. COLLD_TEST_STRESS makes them more, and larger. */
-static void test_results_are_whole(struct team *team)
+static void test_results_are_whole(struct test_rank *self)
 {
-    enum { CALLS = 6, TURNS = 6 };
+    enum { CALLS = 6, ROUNDS = 6 };
     static const enum operation chosen[] = {ALLREDUCE, ALLGATHER, ALLTOALL};
     uint64_t stress = suite_setting("COLLD_TEST_STRESS", 1);
     struct trial *trials = trials_allocate(CALLS);
-    for (uint64_t turn = 0; turn < TURNS * stress; turn++) {
+    for (uint64_t round = 0; round < ROUNDS * stress; round++) {
         CHECK_OK(
-            team_join(team, "whole", &(coll_comm_options){.tuning = "daemon_lane_gpu=1000000000"}));
+            rank_join(self, "whole", &(coll_comm_options){.tuning = "daemon_lane_gpu=1000000000"}));
         for (int i = 0; i < CALLS; i++) {
             const struct memory *memory =
-                random_below(&team->own, 5) ? &memory_device : &memory_managed;
-            size_t count = 60000 * (1 + random_below(&team->common, stress));
-            trial_prepare(&trials[i], team,
+                random_below(&self->own, 5) ? &memory_device : &memory_managed;
+            size_t count = 60000 * (1 + random_below(&self->common, stress));
+            trial_prepare(&trials[i], self,
                           &(struct recipe){chosen[i % 3], COLL_INT32, .count = count,
                                            .mode = &mode_stream, .memory = {memory, memory},
-                                           .in_place = turn % 2});
+                                           .in_place = round % 2});
         }
-        if (team->rank == 0)
+        if (self->rank == 0)
             stream_delay(device.streams[0], 5); /* so that most calls are still to come */
         for (int i = 0; i < CALLS; i++)
             CHECK_OK(trial_start(&trials[i]));
-        team_meet(team);
-        if ((uint64_t)team->rank == turn % (uint64_t)team->size) {
-            usleep((useconds_t)random_below(&team->own, 500U << turn % TURNS));
-            CHECK_OK(coll_comm_abort(team->comm));
+        rank_meet(self);
+        if ((uint64_t)self->rank == round % (uint64_t)self->size) {
+            usleep((useconds_t)random_below(&self->own, 500U << round % ROUNDS));
+            CHECK_OK(coll_comm_abort(self->comm));
         }
         for (int i = 0; i < CALLS; i++) {
             coll_status status = trial_wait(&trials[i]);
             CHECK(trial_check_whole(&trials[i]) || status == COLL_ERR_ABORTED);
             trial_release(&trials[i]);
         }
-        team_meet(team);
-        team_leave(team);
+        rank_meet(self);
+        rank_leave(self);
     }
     free(trials);
 }
 
 /* Once released, the root's stream stages the second broadcast where the first is being sent. */
-static void test_released_stream_spares_a_send(struct team *team)
+static void test_released_stream_spares_a_send(struct test_rank *self)
 {
-    enum { CALLS = 2, TURNS = 200 };
-    const struct memory *memory = team->rank ? &memory_shared : &memory_device;
+    enum { CALLS = 2, ROUNDS = 200 };
+    const struct memory *memory = self->rank ? &memory_shared : &memory_device;
     struct trial *trials = trials_allocate(CALLS);
-    for (int turn = 0; turn < TURNS; turn++) {
-        CHECK_OK(team_join(team, "sending", NULL));
-        CHECK_OK(coll_barrier(team->comm, NULL));
+    for (int round = 0; round < ROUNDS; round++) {
+        CHECK_OK(rank_join(self, "sending", NULL));
+        CHECK_OK(coll_barrier(self->comm, NULL));
         for (int i = 0; i < CALLS; i++)
-            trial_prepare(&trials[i], team,
+            trial_prepare(&trials[i], self,
                           &(struct recipe){BROADCAST, COLL_INT32, .count = 256 * KIB,
-                                           .mode = team->rank ? &mode_request : &mode_stream,
+                                           .mode = self->rank ? &mode_request : &mode_stream,
                                            .in_place = true, .memory = {memory, memory}});
-        CHECK_OK(team->rank ? trial_start(&trials[0]) : COLL_OK);
-        team_meet(team);
-        for (int i = 0; !team->rank && i < CALLS; i++)
+        CHECK_OK(self->rank ? trial_start(&trials[0]) : COLL_OK);
+        rank_meet(self);
+        for (int i = 0; !self->rank && i < CALLS; i++)
             CHECK_OK(trial_start(&trials[i]));
-        usleep((useconds_t)random_below(&team->own, 1500));
-        CHECK_OK(team->rank ? COLL_OK : coll_comm_abort(team->comm));
+        usleep((useconds_t)random_below(&self->own, 1500));
+        CHECK_OK(self->rank ? COLL_OK : coll_comm_abort(self->comm));
         trial_wait(&trials[0]);
         trial_check_whole(&trials[0]);
-        team_meet(team);
+        rank_meet(self);
         for (int i = 0; i < CALLS; i++)
             trial_release(&trials[i]);
-        team_leave(team);
+        rank_leave(self);
     }
     free(trials);
 }
 
 /* The GPU would go on using pages that were revoked. Only shared pages can be removed. */
-static void test_pinned_pages_stay(struct team *team)
+static void test_pinned_pages_stay(struct test_rank *self)
 {
     size_t bytes = 64 * MIB;
     char *data;
     void *mapped;
     coll_request *request;
-    CHECK_OK(coll_mem_alloc(team->client, bytes, COLL_HOST, (void **)&data));
+    CHECK_OK(coll_mem_alloc(self->client, bytes, COLL_HOST, (void **)&data));
     CHECK_GPU(device.driver->host_register(data, bytes, &mapped));
-    memset(data, !team->rank, bytes);
-    team_meet(team);
-    CHECK_OK(coll_broadcast(team->comm, data, data, bytes, COLL_UINT8, 0,
+    memset(data, !self->rank, bytes);
+    rank_meet(self);
+    CHECK_OK(coll_broadcast(self->comm, data, data, bytes, COLL_UINT8, 0,
                             &(coll_call){sizeof(coll_call), .request = &request}));
-    if (team->rank) {
+    if (self->rank) {
         while (!*(volatile char *)data)
             sched_yield();
         process_stop(world->daemons[1].pid);
-        CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_OK(coll_comm_abort(self->comm));
     }
     coll_request_wait(request);
-    if (team->rank)
+    if (self->rank)
         kill(world->daemons[1].pid, SIGCONT);
     CHECK_GPU(device.driver->host_unregister(data));
     CHECK(madvise(data, bytes, MADV_REMOVE) == 0);
 }
 
-static void test_held_streams(struct team *team)
+static void test_held_streams(struct test_rank *self)
 {
     const struct memory *const memories[] = {&memory_device, &memory_managed, &memory_pinned};
     for (size_t i = 0; i < ARRAY_SIZE(memories); i++) {
         struct recipe recipe = usual;
         struct trial trial;
         recipe.memory[SEND] = recipe.memory[RECV] = memories[i];
-        CHECK_OK(team_join(team, "held", &(coll_comm_options){.flags = COLL_HOLD_STREAMS}));
-        trial_run(team, &recipe);
-        trial_prepare(&trial, team, &recipe);
-        if (team->rank == 0)
+        CHECK_OK(rank_join(self, "held", &(coll_comm_options){.flags = COLL_HOLD_STREAMS}));
+        trial_run(self, &recipe);
+        trial_prepare(&trial, self, &recipe);
+        if (self->rank == 0)
             CHECK_OK(trial_start(&trial));
-        team_meet(team);
-        if (team->rank == 1)
-            CHECK_OK(coll_comm_abort(team->comm));
-        CHECK_EVENTUALLY(coll_comm_flush(team->comm) == COLL_ERR_ABORTED);
+        rank_meet(self);
+        if (self->rank == 1)
+            CHECK_OK(coll_comm_abort(self->comm));
+        CHECK_EVENTUALLY(coll_comm_flush(self->comm) == COLL_ERR_ABORTED);
         usleep(DOZE_US);
-        CHECK(device.driver->stream_query(device.streams[0]) == (team->rank ? 0 : GPU_NOT_READY));
+        CHECK(device.driver->stream_query(device.streams[0]) == (self->rank ? 0 : GPU_NOT_READY));
         if (i % 2)
-            team_leave(team);
+            rank_leave(self);
         else
-            CHECK_OK(coll_comm_abort(team->comm));
+            CHECK_OK(coll_comm_abort(self->comm));
         CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
         trial_release(&trial);
-        team_leave(team);
+        rank_leave(self);
     }
 }
 
 /* What the stream writes after its calls must stay, wherever the daemon was stopped. */
-static void test_daemon_stalls_in_a_call(struct team *team)
+static void test_daemon_stalls_in_a_call(struct test_rank *self)
 {
     enum { CALLS = 20, REUSED = 0x5a };
     struct buffer buffer;
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
-    buffer_allocate(&buffer, &memory_device, team->client, 32 * MIB);
+    buffer_allocate(&buffer, &memory_device, self->client, 32 * MIB);
     for (int i = 0; i < CALLS; i++) {
-        CHECK_OK(coll_allreduce(team->comm, buffer.base, buffer.base, buffer.bytes, COLL_UINT8,
+        CHECK_OK(coll_allreduce(self->comm, buffer.base, buffer.base, buffer.bytes, COLL_UINT8,
                                 COLL_MIN, &call));
         if (i == 0)
             CHECK_GPU(device.driver->stream_synchronize(call.stream));
     }
     CHECK_GPU(
-        device.driver->memory_fill(buffer.base, REUSED + team->rank, buffer.bytes, call.stream));
-    team_meet(team);
-    if (team->rank == 0)
-        process_stop(team_daemon(team)->pid);
-    team_meet(team);
-    CHECK_OK(coll_comm_abort(team->comm));
+        device.driver->memory_fill(buffer.base, REUSED + self->rank, buffer.bytes, call.stream));
+    rank_meet(self);
+    if (self->rank == 0)
+        process_stop(rank_daemon(self)->pid);
+    rank_meet(self);
+    CHECK_OK(coll_comm_abort(self->comm));
     usleep(3 * DOZE_US * (useconds_t)suite_setting("COLLD_TEST_STRESS", 1));
-    team_meet(team);
-    if (team->rank == 0)
-        CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+    rank_meet(self);
+    if (self->rank == 0)
+        CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
     CHECK_GPU(device.driver->stream_synchronize(call.stream));
     usleep(3 * DOZE_US);
     buffer_read(&buffer);
     for (size_t i = 0; i < buffer.bytes; i++)
-        CHECK_THAT(buffer.image[i] == REUSED + team->rank, "byte %zu was written late", i);
+        CHECK_THAT(buffer.image[i] == REUSED + self->rank, "byte %zu was written late", i);
     buffer_release(&buffer);
 }
 

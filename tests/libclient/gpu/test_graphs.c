@@ -9,13 +9,13 @@ static void graph_replay(struct graph *graph)
 }
 
 /* Both graphs and an eager call between them are in flight together. */
-static void graphs_replay_at_once(struct team *team, const struct palette *palette,
+static void graphs_replay_at_once(struct test_rank *self, const struct palette *palette,
                                   struct graph *first, struct graph *second)
 {
-    struct recipe recipe = recipe_random(team, palette, ALLREDUCE, 1000);
+    struct recipe recipe = recipe_random(self, palette, ALLREDUCE, 1000);
     recipe.mode = &mode_stream;
     struct trial eager;
-    trial_prepare(&eager, team, &recipe);
+    trial_prepare(&eager, self, &recipe);
     graph_refill(first);
     graph_refill(second);
     graph_launch(first);
@@ -26,49 +26,49 @@ static void graphs_replay_at_once(struct team *team, const struct palette *palet
     trial_finish(&eager);
 }
 
-static void two_graphs_check(struct team *team, const struct palette *palette)
+static void two_graphs_check(struct test_rank *self, const struct palette *palette)
 {
     static const enum operation choices[] = {ALLREDUCE, ALLGATHERV, SHIFT,    BARRIER,
                                              ALLREDUCE, SHIFT,      ALLREDUCE};
     static const size_t bytes[] = {100, 3000, 20 * KIB, 0, 300 * KIB, 100, 100};
     struct recipe recipes[ARRAY_SIZE(choices)];
     for (size_t i = 0; i < ARRAY_SIZE(choices); i++)
-        recipes[i] = recipe_random(team, palette, choices[i], bytes[i]);
+        recipes[i] = recipe_random(self, palette, choices[i], bytes[i]);
     struct graph graphs[2];
-    graph_capture(&graphs[0], team, recipes, 4, false);
-    graph_capture(&graphs[1], team, recipes + 4, 3, true);
-    for (int turn = 0; turn < 2; turn++) {
-        graph_replay(&graphs[turn]);
-        graph_replay(&graphs[turn]);
-        sweep_random(team, palette, 1, 10 * KIB);
-        graph_replay(&graphs[!turn]);
-        graphs_replay_at_once(team, palette, &graphs[turn], &graphs[!turn]);
+    graph_capture(&graphs[0], self, recipes, 4, false);
+    graph_capture(&graphs[1], self, recipes + 4, 3, true);
+    for (int round = 0; round < 2; round++) {
+        graph_replay(&graphs[round]);
+        graph_replay(&graphs[round]);
+        sweep_random(self, palette, 1, 10 * KIB);
+        graph_replay(&graphs[!round]);
+        graphs_replay_at_once(self, palette, &graphs[round], &graphs[!round]);
     }
     graph_destroy(&graphs[0]);
     graph_destroy(&graphs[1]);
 }
 
-static void test_two_graphs(struct team *team)
+static void test_two_graphs(struct test_rank *self)
 {
-    two_graphs_check(team, &device_palette);
+    two_graphs_check(self, &device_palette);
 }
 
-static void test_two_graphs_staged(struct team *team)
+static void test_two_graphs_staged(struct test_rank *self)
 {
-    two_graphs_check(team, &staged_palette);
+    two_graphs_check(self, &staged_palette);
 }
 
-static void test_two_graphs_mixed(struct team *team)
+static void test_two_graphs_mixed(struct test_rank *self)
 {
-    two_graphs_check(team, &mixed_palette);
+    two_graphs_check(self, &mixed_palette);
 }
 
-static void test_graphs_made_again(struct team *team)
+static void test_graphs_made_again(struct test_rank *self)
 {
     for (enum operation operation = 0; operation < OPERATION_COUNT; operation++) {
-        struct recipe recipe = recipe_random(team, &device_palette, operation, 5000);
+        struct recipe recipe = recipe_random(self, &device_palette, operation, 5000);
         struct graph graph;
-        graph_capture(&graph, team, &recipe, 1, false);
+        graph_capture(&graph, self, &recipe, 1, false);
         for (unsigned replays = 1 + operation % 2; replays > 0; replays--)
             graph_replay(&graph);
         graph_destroy(&graph);
@@ -76,42 +76,42 @@ static void test_graphs_made_again(struct team *team)
 }
 
 /* Capturing is no call, so only one rank need do it, and its replay pairs with an eager call. */
-static void test_replay_meets_eager_call(struct team *team)
+static void test_replay_meets_eager_call(struct test_rank *self)
 {
     struct recipe recipe = {
         ALLREDUCE, COLL_FLOAT32,         .count = 3000,
         .seed = 1, .mode = &mode_stream, .memory = {&memory_device, &memory_device}};
     struct graph graph;
-    if (team->rank == 0) {
-        graph_capture(&graph, team, &recipe, 1, false);
+    if (self->rank == 0) {
+        graph_capture(&graph, self, &recipe, 1, false);
         graph_destroy(&graph);
-        graph_capture(&graph, team, &recipe, 1, false);
+        graph_capture(&graph, self, &recipe, 1, false);
         graph_launch(&graph);
         graph_check(&graph);
         graph_destroy(&graph);
     } else {
-        trial_run(team, &recipe);
+        trial_run(self, &recipe);
     }
     recipe.seed = 2;
-    trial_run(team, &recipe);
+    trial_run(self, &recipe);
 }
 
 /*
  * A replay and another call have the same signature, and are issued in one order. On one rank the
  * first of them is held up, and on the other the second.
  */
-static void order_check(struct team *team, struct graph *graph, const struct mode *mode,
+static void order_check(struct test_rank *self, struct graph *graph, const struct mode *mode,
                         bool replay_first)
 {
     struct recipe recipe = graph->trials[0].recipe;
     struct trial other;
     recipe.seed = 0;
     recipe.mode = mode;
-    trial_prepare(&other, team, &recipe);
+    trial_prepare(&other, self, &recipe);
     graph_refill(graph);
     /* A call that the host drives follows the default stream. */
     void *others_stream = mode == &mode_second_stream ? device.streams[1] : NULL;
-    stream_delay(team->rank % 2 ? device.streams[0] : others_stream, 20);
+    stream_delay(self->rank % 2 ? device.streams[0] : others_stream, 20);
     if (replay_first)
         graph_launch(graph);
     CHECK_OK(trial_start(&other));
@@ -121,33 +121,33 @@ static void order_check(struct team *team, struct graph *graph, const struct mod
     trial_finish(&other);
 }
 
-static void test_order_of_issue(struct team *team)
+static void test_order_of_issue(struct test_rank *self)
 {
     const struct mode *const modes[] = {&mode_second_stream, &mode_request, &mode_blocking};
     for (int transfers = 0; transfers < 2; transfers++) {
         struct graph graph;
-        graph_capture(&graph, team,
+        graph_capture(&graph, self,
                       &(struct recipe){transfers ? SHIFT : ALLREDUCE, COLL_INT32, .count = 3000,
                                        .root = 1, .memory = {&memory_device, &memory_device}},
                       1, false);
         for (size_t i = 0; i < 2 * ARRAY_SIZE(modes); i++)
-            order_check(team, &graph, modes[i / 2], i % 2);
+            order_check(self, &graph, modes[i / 2], i % 2);
         graph_destroy(&graph);
     }
 }
 
-static void test_order_of_replays(struct team *team)
+static void test_order_of_replays(struct test_rank *self)
 {
     struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 3000, .mode = &mode_second_stream,
                             .memory = {&memory_device, &memory_device}};
     struct graph graphs[2];
     struct trial before;
-    trial_run(team, &recipe);
-    trial_prepare(&before, team, &recipe);
-    graph_prepare(&graphs[0], team, &recipe, 1);
-    graph_prepare(&graphs[1], team, &recipe, 1);
+    trial_run(self, &recipe);
+    trial_prepare(&before, self, &recipe);
+    graph_prepare(&graphs[0], self, &recipe, 1);
+    graph_prepare(&graphs[1], self, &recipe, 1);
     /* This call is issued while no graph exists. */
-    stream_delay(device.streams[1], team->rank % 2 * 50);
+    stream_delay(device.streams[1], self->rank % 2 * 50);
     CHECK_OK(trial_start(&before));
     graph_record(&graphs[0], false);
     graph_record(&graphs[1], false);
@@ -156,7 +156,7 @@ static void test_order_of_replays(struct team *team)
     trial_finish(&before);
 
     graph_refill(&graphs[0]);
-    stream_delay(device.streams[team->rank % 2], 20);
+    stream_delay(device.streams[self->rank % 2], 20);
     graph_launch(&graphs[0]);
     CHECK_GPU(device.driver->graph_launch(graphs[1].executable, device.streams[1]));
     CHECK_GPU(device.driver->stream_synchronize(device.streams[1]));
@@ -167,7 +167,7 @@ static void test_order_of_replays(struct team *team)
 }
 
 /* Each replay reads a factor in GPU memory anew, and keeps one from the host as it was. */
-static void test_factors(struct team *team)
+static void test_factors(struct test_rank *self)
 {
     const struct memory *const places[] = {&memory_device, &memory_pooled, &memory_heap};
     struct recipe recipes[ARRAY_SIZE(places)];
@@ -179,15 +179,15 @@ static void test_factors(struct team *team)
                                      .factor_memory = places[i],
                                      .memory = {&memory_device, &memory_device}};
     struct graph graph;
-    graph_capture(&graph, team, recipes, ARRAY_SIZE(recipes), false);
-    for (int turn = 0; turn < 3; turn++)
+    graph_capture(&graph, self, recipes, ARRAY_SIZE(recipes), false);
+    for (int round = 0; round < 3; round++)
         graph_replay(&graph);
     graph_destroy(&graph);
 
     recipes[0].mode = &mode_request;
-    trial_run(team, &recipes[0]);
+    trial_run(self, &recipes[0]);
     recipes[0].memory[SEND] = recipes[0].memory[RECV] = &memory_heap;
-    trial_run(team, &recipes[0]);
+    trial_run(self, &recipes[0]);
 }
 
 const struct test graph_tests[] = {

@@ -5,36 +5,36 @@ static const struct memory *const kinds[] = {&memory_device, &memory_middle, &me
                                              &memory_pooled, &memory_mapped, &memory_managed,
                                              &memory_pinned, &memory_heap};
 
-static void kinds_run(struct team *team, const struct memory *send, const struct memory *recv,
+static void kinds_run(struct test_rank *self, const struct memory *send, const struct memory *recv,
                       size_t bytes)
 {
-    struct recipe recipe = recipe_random(team, &device_palette, ALLREDUCE, bytes);
+    struct recipe recipe = recipe_random(self, &device_palette, ALLREDUCE, bytes);
     recipe.memory[SEND] = send;
     recipe.memory[RECV] = recv;
     recipe.in_place &= send == recv;
-    trial_run(team, &recipe);
+    trial_run(self, &recipe);
 }
 
-static void test_every_kind(struct team *team)
+static void test_every_kind(struct test_rank *self)
 {
     for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
-        kinds_run(team, kinds[i], kinds[i], 100);
-        kinds_run(team, kinds[i], kinds[i], 300 * KIB);
-        kinds_run(team, &memory_heap, kinds[i], 20 * KIB);
-        kinds_run(team, kinds[i], &memory_shared, 20 * KIB);
-        const struct memory *own = kinds[(i + (size_t)team->rank) % ARRAY_SIZE(kinds)];
-        kinds_run(team, own, own, 20 * KIB);
+        kinds_run(self, kinds[i], kinds[i], 100);
+        kinds_run(self, kinds[i], kinds[i], 300 * KIB);
+        kinds_run(self, &memory_heap, kinds[i], 20 * KIB);
+        kinds_run(self, kinds[i], &memory_shared, 20 * KIB);
+        const struct memory *own = kinds[(i + (size_t)self->rank) % ARRAY_SIZE(kinds)];
+        kinds_run(self, own, own, 20 * KIB);
     }
 }
 
-static void test_staged_operations(struct team *team)
+static void test_staged_operations(struct test_rank *self)
 {
     const size_t bytes[] = {30 * KIB};
-    sweep_operations(team, &staged_palette, bytes, ARRAY_SIZE(bytes));
+    sweep_operations(self, &staged_palette, bytes, ARRAY_SIZE(bytes));
 }
 
 /* Past a p2p buffer, twice round, and past the staging memory. */
-static void test_large(struct team *team)
+static void test_large(struct test_rank *self)
 {
     const struct recipe recipes[] = {
         {ALLREDUCE, COLL_FLOAT32, .count = MIB, .memory = {&memory_device, &memory_device}},
@@ -46,21 +46,21 @@ static void test_large(struct team *team)
     for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
         struct recipe recipe = recipes[i];
         recipe.mode = i ? &mode_stream : &mode_blocking;
-        trial_run(team, &recipe);
+        trial_run(self, &recipe);
     }
 }
 
-static void test_reused_addresses(struct team *team)
+static void test_reused_addresses(struct test_rank *self)
 {
     unsigned reuses = 0;
     void *previous = NULL;
-    for (int turn = 0; turn < 10; turn++) {
+    for (int round = 0; round < 10; round++) {
         /* The driver packs small allocations together, and maps large ones on their own. */
         struct trial trial;
-        trial_prepare(&trial, team,
-                      &(struct recipe){ALLREDUCE, COLL_INT64, .count = turn < 6 ? 9000 : 300000,
+        trial_prepare(&trial, self,
+                      &(struct recipe){ALLREDUCE, COLL_INT64, .count = round < 6 ? 9000 : 300000,
                                        .memory = {&memory_device, &memory_device}, .in_place = true,
-                                       .mode = turn % 2 ? &mode_stream : &mode_blocking});
+                                       .mode = round % 2 ? &mode_stream : &mode_blocking});
         reuses += trial_pointer(&trial, SEND) == previous;
         previous = trial_pointer(&trial, SEND);
         CHECK_OK(trial_start(&trial));
@@ -75,20 +75,20 @@ static bool daemon_opens_gpus(void)
 }
 
 /* The rank makes no further call that would let the library notice. */
-static void test_freed_memory_is_dropped(struct team *team)
+static void test_freed_memory_is_dropped(struct test_rank *self)
 {
     const int64_t bytes = 128 * MIB;
-    const struct daemon *daemon = team_daemon(team);
+    const struct daemon *daemon = rank_daemon(self);
     void *memory = NULL;
     CHECK_GPU(device.driver->memory_alloc((size_t)bytes, &memory));
-    CHECK_OK(coll_allreduce(team->comm, memory, memory, 100000, COLL_INT32, COLL_SUM, NULL));
+    CHECK_OK(coll_allreduce(self->comm, memory, memory, 100000, COLL_INT32, COLL_SUM, NULL));
     CHECK((daemon_memory(daemon, "gpu_bytes") >= bytes) == daemon_opens_gpus());
-    team_meet(team);
+    rank_meet(self);
     CHECK_GPU(device.driver->memory_free(memory));
     CHECK_EVENTUALLY(daemon_memory(daemon, "gpu_bytes") < bytes);
 }
 
-static void test_past_the_allocation(struct team *team)
+static void test_past_the_allocation(struct test_rank *self)
 {
     const struct memory *const bounded[] = {&memory_device, &memory_shared_gpu, &memory_pooled,
                                             &memory_mapped, &memory_managed};
@@ -96,23 +96,23 @@ static void test_past_the_allocation(struct team *team)
     for (size_t i = 0; i < ARRAY_SIZE(bounded); i++) {
         check_case("the end of %s", bounded[i]->name);
         struct buffer buffer;
-        buffer_allocate(&buffer, bounded[i], team->client, 2 * MIB);
+        buffer_allocate(&buffer, bounded[i], self->client, 2 * MIB);
         uint8_t *last = buffer.base + buffer.bytes - 400;
-        CHECK_FAILS(coll_allreduce(team->comm, last, buffer.base, 101, COLL_INT32, COLL_SUM, NULL),
+        CHECK_FAILS(coll_allreduce(self->comm, last, buffer.base, 101, COLL_INT32, COLL_SUM, NULL),
                     COLL_ERR_INVALID, "send", "allocation");
-        CHECK_FAILS(coll_allgather(team->comm, buffer.base, last, 51, COLL_INT32, &on_stream),
+        CHECK_FAILS(coll_allgather(self->comm, buffer.base, last, 51, COLL_INT32, &on_stream),
                     COLL_ERR_INVALID, "recv", "allocation");
-        CHECK_OK(coll_allreduce(team->comm, last, last, 100, COLL_INT32, COLL_SUM, NULL));
+        CHECK_OK(coll_allreduce(self->comm, last, last, 100, COLL_INT32, COLL_SUM, NULL));
         buffer_release(&buffer);
     }
-    kinds_run(team, &memory_device, &memory_device, 1000);
+    kinds_run(self, &memory_device, &memory_device, 1000);
 }
 
-static void test_allocation_is_zeroed(struct team *team)
+static void test_allocation_is_zeroed(struct test_rank *self)
 {
-    for (int turn = 0; turn < 2; turn++) {
+    for (int round = 0; round < 2; round++) {
         struct buffer buffer;
-        buffer_allocate(&buffer, &memory_shared_gpu, team->client, 100 * KIB);
+        buffer_allocate(&buffer, &memory_shared_gpu, self->client, 100 * KIB);
         buffer_read(&buffer);
         for (size_t i = 0; i < buffer.bytes; i++) {
             CHECK(buffer.image[i] == 0);
@@ -123,26 +123,26 @@ static void test_allocation_is_zeroed(struct team *team)
     }
 }
 
-static void test_inputs_in_place(struct team *team)
+static void test_inputs_in_place(struct test_rank *self)
 {
-    sweep_in_place(team, &memory_device, &mode_stream);
-    sweep_in_place(team, &memory_pooled, &mode_request);
+    sweep_in_place(self, &memory_device, &mode_stream);
+    sweep_in_place(self, &memory_pooled, &mode_request);
 }
 
 /* A rank on host memory would like the daemon lane, and one on a GPU the p2p buffers. */
-static void test_host_rank_meets_gpu_rank(struct team *team)
+static void test_host_rank_meets_gpu_rank(struct test_rank *self)
 {
-    CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
+    CHECK_OK(rank_join(self, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
     for (int on_host = 0; on_host < 4; on_host++) {
-        const struct memory *memory = on_host >> team->rank & 1 ? &memory_heap : &memory_device;
-        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 3000,
+        const struct memory *memory = on_host >> self->rank & 1 ? &memory_heap : &memory_device;
+        trial_run(self, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 3000,
                                          .memory = {memory, memory}});
     }
 }
 
-static void test_placement_shown(struct team *team)
+static void test_placement_shown(struct test_rank *self)
 {
-    bool shares = device.count < team->size;
+    bool shares = device.count < self->size;
     bool reaches = shares;
     if (!shares)
         CHECK_GPU(device.driver->device_reaches(device.ordinal, !device.ordinal, &reaches));
@@ -153,10 +153,10 @@ static void test_placement_shown(struct team *team)
                            : device.concurrent && device.driver->vendor == GPU_CUDA
                                ? "ranks-and-daemon"
                                : "daemon";
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
                                      .memory = {&memory_device, &memory_device}});
-    team_check_shown(team, "gpu_placement", expected);
-    team_meet(team);
+    rank_check_shown(self, "gpu_placement", expected);
+    rank_meet(self);
 }
 
 const struct test memory_tests[] = {

@@ -13,9 +13,9 @@
 static const struct palette has_device_plan = {
     MEMORIES(&memory_device, &memory_pooled, &memory_mapped), MODES(&mode_stream)};
 
-static void p2p_buffers_join(struct team *team)
+static void p2p_buffers_join(struct test_rank *self)
 {
-    CHECK_OK(team_join(team, "p2p", &(coll_comm_options){.tuning = "daemon_lane_gpu=1000000000"}));
+    CHECK_OK(rank_join(self, "p2p", &(coll_comm_options){.tuning = "daemon_lane_gpu=1000000000"}));
 }
 
 /* Only the simulator tells, and these of its machines have device plans. */
@@ -28,96 +28,96 @@ static bool device_plans_are_counted(unsigned *count, bool on_channels)
            (device.concurrent || suite_setting("COLLD_TEST_ROTATE_GPUS", 0));
 }
 
-static void large_run(struct team *team, const struct palette *palette, bool on_channels)
+static void large_run(struct test_rank *self, const struct palette *palette, bool on_channels)
 {
     static const enum operation chosen[] = {ALLREDUCE, REDUCE, BROADCAST, REDUCE_SCATTER,
                                             ALLTOALLV};
     for (size_t i = 0; i < ARRAY_SIZE(chosen); i++) {
-        size_t blocks = operations[chosen[i]].per_rank[SEND] ? (size_t)team->size : 1;
+        size_t blocks = operations[chosen[i]].per_rank[SEND] ? (size_t)self->size : 1;
         struct recipe recipe = {chosen[i], i % 2 ? COLL_FLOAT32 : COLL_INT64, .root = 1};
         recipe.count = LARGE_BYTES / blocks / dtype_size(recipe.dtype) + 3;
-        recipe_vary(&recipe, team, palette);
+        recipe_vary(&recipe, self, palette);
         unsigned before, after;
         device_plans_are_counted(&before, on_channels);
-        trial_run(team, &recipe);
+        trial_run(self, &recipe);
         /* No rank knows the size of an alltoallv, so a daemon beside them takes it. */
         if (device_plans_are_counted(&after, on_channels) && chosen[i] != ALLTOALLV)
             CHECK(after - before == (palette == &has_device_plan));
     }
 }
 
-static void test_device_plans(struct team *team)
+static void test_device_plans(struct test_rank *self)
 {
-    const size_t bytes[] = {1000, 300 * KIB / (size_t)team->size};
-    p2p_buffers_join(team);
-    sweep_operations(team, &has_device_plan, bytes, ARRAY_SIZE(bytes));
-    sweep_sizes(team, &has_device_plan, ALLREDUCE, 256 * KIB);
-    sweep_arithmetic(team, &has_device_plan, 4 * KIB);
+    const size_t bytes[] = {1000, 300 * KIB / (size_t)self->size};
+    p2p_buffers_join(self);
+    sweep_operations(self, &has_device_plan, bytes, ARRAY_SIZE(bytes));
+    sweep_sizes(self, &has_device_plan, ALLREDUCE, 256 * KIB);
+    sweep_arithmetic(self, &has_device_plan, 4 * KIB);
 }
 
 /* Sums of these types have a loop of their own, for operands that are aligned. */
-static void test_quick_sums(struct team *team)
+static void test_quick_sums(struct test_rank *self)
 {
     static const coll_dtype dtypes[] = {COLL_FLOAT32, COLL_FLOAT16, COLL_BFLOAT16};
-    p2p_buffers_join(team);
+    p2p_buffers_join(self);
     for (size_t i = 0; i < 4 * ARRAY_SIZE(dtypes); i++)
-        trial_run(team, &(struct recipe){ALLREDUCE, dtypes[i / 4], i % 2 ? COLL_AVG : COLL_SUM,
+        trial_run(self, &(struct recipe){ALLREDUCE, dtypes[i / 4], i % 2 ? COLL_AVG : COLL_SUM,
                                          .count = i % 4 < 2 ? 9001 : 200001, .mode = &mode_stream,
                                          .memory = {&memory_device, &memory_device},
                                          .in_place = i % 3 == 0});
 }
 
 /* With the most ranks, pushing makes the longest device plan. */
-static void test_longest_device_plan(struct team *team)
+static void test_longest_device_plan(struct test_rank *self)
 {
-    p2p_buffers_join(team);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 120000, .mode = &mode_stream,
+    p2p_buffers_join(self);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 120000, .mode = &mode_stream,
                                      .memory = {&memory_device, &memory_device}});
 }
 
 /* The root's kernel ends first, and its p2p buffer must outlast the others' kernels. */
-static void test_root_leaves_at_once(struct team *team)
+static void test_root_leaves_at_once(struct test_rank *self)
 {
     struct trial trial;
-    p2p_buffers_join(team);
-    trial_prepare(&trial, team,
+    p2p_buffers_join(self);
+    trial_prepare(&trial, self,
                   &(struct recipe){BROADCAST, COLL_UINT8, .count = 4 * MIB, .mode = &mode_stream,
                                    .memory = {&memory_device, &memory_device}});
     CHECK_OK(trial_start(&trial));
-    team_leave(team);
+    rank_leave(self);
     CHECK_GPU(device.driver->stream_synchronize(trial.stream));
     trial_check(&trial);
     trial_release(&trial);
 }
 
-static void test_large_device_plans(struct team *team)
+static void test_large_device_plans(struct test_rank *self)
 {
-    p2p_buffers_join(team);
-    large_run(team, &has_device_plan, true);
+    p2p_buffers_join(self);
+    large_run(self, &has_device_plan, true);
 }
 
-static void test_device_plans_beside_a_blocking_rank(struct team *team)
+static void test_device_plans_beside_a_blocking_rank(struct test_rank *self)
 {
     const struct palette blocking = {has_device_plan.memories, MODES(&mode_blocking)};
-    p2p_buffers_join(team);
-    large_run(team, team->rank == 1 ? &blocking : &has_device_plan, false);
+    p2p_buffers_join(self);
+    large_run(self, self->rank == 1 ? &blocking : &has_device_plan, false);
 }
 
 /* Each call's channels find the counters that other sizes, and replays, have left. */
-static void test_sizes_in_turn(struct team *team)
+static void test_sizes_in_turn(struct test_rank *self)
 {
     enum { CALLS = 24 };
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
     struct graph graph;
-    p2p_buffers_join(team);
-    struct recipe recipes[] = {recipe_random(team, &has_device_plan, ALLREDUCE, 100),
-                               recipe_random(team, &has_device_plan, ALLREDUCE, 400 * KIB)};
-    graph_capture(&graph, team, recipes, ARRAY_SIZE(recipes), false);
-    for (int turn = 0; turn < 2; turn++) {
+    p2p_buffers_join(self);
+    struct recipe recipes[] = {recipe_random(self, &has_device_plan, ALLREDUCE, 100),
+                               recipe_random(self, &has_device_plan, ALLREDUCE, 400 * KIB)};
+    graph_capture(&graph, self, recipes, ARRAY_SIZE(recipes), false);
+    for (int round = 0; round < 2; round++) {
         graph_refill(&graph);
         for (size_t i = 0; i < CALLS; i++) {
-            struct recipe recipe = recipe_any(team, &has_device_plan, 300 * KIB);
-            trial_prepare(&trials[i], team, &recipe);
+            struct recipe recipe = recipe_any(self, &has_device_plan, 300 * KIB);
+            trial_prepare(&trials[i], self, &recipe);
         }
         graph_launch(&graph);
         trials_run(trials, CALLS, false);

@@ -8,21 +8,21 @@ static const struct palette stream_palettes[] = {
     {MEMORIES(&memory_device, &memory_device, &memory_pooled), MODES(&mode_second_stream)},
 };
 
-static void test_returns_before_peers_arrive(struct team *team)
+static void test_returns_before_peers_arrive(struct test_rank *self)
 {
     static const enum operation choices[] = {ALLREDUCE, BROADCAST, ALLTOALLV, SHIFT, BARRIER};
     for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
-        struct recipe recipe = recipe_random(team, &stream_palettes[0], choices[i], 5000);
+        struct recipe recipe = recipe_random(self, &stream_palettes[0], choices[i], 5000);
         recipe.root = choices[i] == SHIFT;
         struct trial trial;
-        trial_prepare(&trial, team, &recipe);
-        if (team->rank == 0) {
+        trial_prepare(&trial, self, &recipe);
+        if (self->rank == 0) {
             CHECK_OK(trial_start(&trial));
             usleep(3000);
             CHECK(device.driver->stream_query(trial.stream) == GPU_NOT_READY);
         }
-        team_meet(team);
-        if (team->rank != 0)
+        rank_meet(self);
+        if (self->rank != 0)
             CHECK_OK(trial_start(&trial));
         trial_finish(&trial);
     }
@@ -70,31 +70,31 @@ static void spares_give_back(const struct spares *spares, void *stream)
  * The buffers and the factor hold junk until slow work on `before` fills them, and again as soon as
  * `after` gets past the call. One rank at a time is the slow one.
  */
-static void order_check(struct team *team, struct recipe recipe, void *before, void *after)
+static void order_check(struct test_rank *self, struct recipe recipe, void *before, void *after)
 {
     struct trial trial;
     struct spares spares;
     recipe.factor_memory = &memory_device;
-    trial_prepare(&trial, team, &recipe);
+    trial_prepare(&trial, self, &recipe);
     spares_allocate(&spares, &trial);
-    spares_take(&spares, device.chores);
-    team_meet(team);
+    spares_take(&spares, device.own_stream);
+    rank_meet(self);
 
-    if (team->rank == recipe.root)
+    if (self->rank == recipe.root)
         stream_delay(before, DELAY_MS);
     spares_give_back(&spares, before);
     CHECK_OK(trial_start(&trial));
     spares_take(&spares, after);
 
-    team_meet(team);
-    spares_give_back(&spares, device.chores);
-    CHECK_GPU(device.driver->stream_synchronize(device.chores));
+    rank_meet(self);
+    spares_give_back(&spares, device.own_stream);
+    CHECK_GPU(device.driver->stream_synchronize(device.own_stream));
     trial_finish(&trial);
     for (size_t i = 0; i < spares.count; i++)
         CHECK_GPU(device.driver->memory_free(spares.memory[i]));
 }
 
-static void orders_check(struct team *team, const struct mode *mode, void *before, void *after)
+static void orders_check(struct test_rank *self, const struct mode *mode, void *before, void *after)
 {
     const struct recipe recipes[] = {
         {ALLREDUCE, COLL_FLOAT32, .count = 100, .memory = {&memory_device, &memory_device}},
@@ -107,106 +107,106 @@ static void orders_check(struct team *team, const struct mode *mode, void *befor
     for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
         struct recipe recipe = recipes[i];
         recipe.mode = mode;
-        recipe.root = (int)(i + 1) % team->size;
-        order_check(team, recipe, before, after);
+        recipe.root = (int)(i + 1) % self->size;
+        order_check(self, recipe, before, after);
     }
 }
 
-static void test_ordered_on_a_stream(struct team *team)
+static void test_ordered_on_a_stream(struct test_rank *self)
 {
-    orders_check(team, &mode_stream, device.streams[0], device.streams[0]);
+    orders_check(self, &mode_stream, device.streams[0], device.streams[0]);
 }
 
-static void test_blocking_follows_the_default_stream(struct team *team)
+static void test_blocking_follows_the_default_stream(struct test_rank *self)
 {
-    orders_check(team, &mode_blocking, NULL, device.streams[0]);
+    orders_check(self, &mode_blocking, NULL, device.streams[0]);
 }
 
 /* Calls on one communicator keep their order, though the first one's stream is late. */
-static void test_two_streams(struct team *team)
+static void test_two_streams(struct test_rank *self)
 {
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(6);
-    for (int turn = 0; turn < 2; turn++) {
+    for (int round = 0; round < 2; round++) {
         for (int i = 0; i < 6; i++) {
-            struct recipe recipe = recipe_any(team, &stream_palettes[i % 2], 100 * KIB);
-            trial_prepare(&trials[i], team, &recipe);
+            struct recipe recipe = recipe_any(self, &stream_palettes[i % 2], 100 * KIB);
+            trial_prepare(&trials[i], self, &recipe);
         }
-        stream_delay(device.streams[(team->rank + turn) % 2], DELAY_MS);
+        stream_delay(device.streams[(self->rank + round) % 2], DELAY_MS);
         trials_run(trials, 6, false);
     }
 }
 
-static void test_opposite_orders(struct team *team)
+static void test_opposite_orders(struct test_rank *self)
 {
-    sweep_opposite_orders(team, stream_palettes, 3, false);
+    sweep_opposite_orders(self, stream_palettes, 3, false);
 }
 
-static void test_group_across_communicators(struct team *team)
+static void test_group_across_communicators(struct test_rank *self)
 {
-    sweep_opposite_orders(team, (struct palette[]){stream_palettes[0], stream_palettes[0]}, 3,
+    sweep_opposite_orders(self, (struct palette[]){stream_palettes[0], stream_palettes[0]}, 3,
                           true);
 }
 
-static void test_pageable_in_opposite_orders(struct team *team)
+static void test_pageable_in_opposite_orders(struct test_rank *self)
 {
     const struct palette palettes[] = {
         {MEMORIES(&memory_heap, &memory_pinned), MODES(&mode_stream)},
         {MEMORIES(&memory_heap, &memory_shared), MODES(&mode_second_stream)}};
     /* P2p buffers would need the stream to copy. */
     if (layout_forces_daemon_lane(world->layout, 0) || layout_spans_nodes(world->layout))
-        sweep_opposite_orders(team, palettes, 3, false);
-    sweep_small_allreduces(team, &palettes[0], 20);
+        sweep_opposite_orders(self, palettes, 3, false);
+    sweep_small_allreduces(self, &palettes[0], 20);
 }
 
-static void test_groups(struct team *team)
+static void test_groups(struct test_rank *self)
 {
-    sweep_transfers(team, &stream_palettes[0], 100);
-    sweep_transfers(team, &device_palette, 200 * KIB);
-    sweep_small_allreduces(team, &stream_palettes[0], 20);
+    sweep_transfers(self, &stream_palettes[0], 100);
+    sweep_transfers(self, &device_palette, 200 * KIB);
+    sweep_small_allreduces(self, &stream_palettes[0], 20);
 }
 
 /* One buffer, reduced a slice at a time, with the last rank late. */
-static void test_more_calls_than_the_queue(struct team *team)
+static void test_more_calls_than_the_queue(struct test_rank *self)
 {
     enum { CALLS = 400, SLICE = 5 };
     struct trial trial;
-    trial_prepare(&trial, team,
+    trial_prepare(&trial, self,
                   &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = CALLS * SLICE,
                                    .memory = {&memory_device, &memory_device}});
     const float *send = trial_pointer(&trial, SEND);
     float *recv = trial_pointer(&trial, RECV);
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
-    if (team->rank == team->size - 1)
+    if (self->rank == self->size - 1)
         usleep(30 * 1000);
     for (size_t at = 0; at < CALLS * SLICE; at += SLICE)
         CHECK_OK(
-            coll_allreduce(team->comm, send + at, recv + at, SLICE, COLL_FLOAT32, COLL_SUM, &call));
+            coll_allreduce(self->comm, send + at, recv + at, SLICE, COLL_FLOAT32, COLL_SUM, &call));
     CHECK_GPU(device.driver->stream_synchronize(call.stream));
     trial_finish(&trial);
 }
 
-static void test_timeout_starts_on_arrival(struct team *team)
+static void test_timeout_starts_on_arrival(struct test_rank *self)
 {
-    struct recipe recipe = recipe_random(team, &stream_palettes[0], ALLREDUCE, 100);
+    struct recipe recipe = recipe_random(self, &stream_palettes[0], ALLREDUCE, 100);
     struct trial trial;
-    trial_run(team, &recipe);
-    trial_prepare(&trial, team, &recipe);
+    trial_run(self, &recipe);
+    trial_prepare(&trial, self, &recipe);
     trial.timeout_ms = 400;
-    team_meet(team);
+    rank_meet(self);
     stream_delay(device.streams[0], 500);
     CHECK_OK(trial_start(&trial));
     trial_finish(&trial);
 }
 
-static void test_leave_finishes_the_stream(struct team *team)
+static void test_leave_finishes_the_stream(struct test_rank *self)
 {
-    struct recipe recipe = recipe_random(team, &stream_palettes[0], ALLREDUCE, 300 * KIB);
+    struct recipe recipe = recipe_random(self, &stream_palettes[0], ALLREDUCE, 300 * KIB);
     struct trial trial;
-    trial_prepare(&trial, team, &recipe);
-    stream_delay(device.streams[0], DELAY_MS * (unsigned)team->rank);
+    trial_prepare(&trial, self, &recipe);
+    stream_delay(device.streams[0], DELAY_MS * (unsigned)self->rank);
     CHECK_OK(trial_start(&trial));
-    CHECK_OK(coll_comm_leave(team->comm));
-    team->comm = NULL;
+    CHECK_OK(coll_comm_leave(self->comm));
+    self->comm = NULL;
     CHECK_GPU(device.driver->stream_synchronize(trial.stream));
     trial_check(&trial);
     trial_release(&trial);

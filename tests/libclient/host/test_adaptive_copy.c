@@ -1,3 +1,4 @@
+/* How the adaptive copy chooses between cached and non-temporal stores, on made-up times. */
 #include "libclient/queue/adaptive_copy.h"
 #include "tests/support/unit.h"
 
@@ -58,5 +59,5 @@ int main(void)
         cmocka_unit_test(an_interrupted_fill_changes_nothing),
         cmocka_unit_test(a_coarse_clock_does_no_harm),
     };
-    return cmocka_run_group_tests_name("filler", tests, NULL, NULL);
+    return cmocka_run_group_tests_name("adaptive-copy", tests, NULL, NULL);
 }

@@ -8,88 +8,88 @@
 
 #define COUNT (256 * KIB)
 
-static int *ones_allocate(const struct team *team)
+static int *ones_allocate(const struct test_rank *self)
 {
     int *values = NULL;
-    CHECK_OK(coll_mem_alloc(team->client, COUNT * sizeof *values, COLL_HOST, (void **)&values));
+    CHECK_OK(coll_mem_alloc(self->client, COUNT * sizeof *values, COLL_HOST, (void **)&values));
     for (size_t i = 0; i < COUNT; i++)
         values[i] = 1;
     return values;
 }
 
-static coll_request *sum_start(const struct team *team, int *values, size_t count)
+static coll_request *sum_start(const struct test_rank *self, int *values, size_t count)
 {
     coll_request *request = NULL;
     coll_call call = {.size = sizeof call, .request = &request};
-    CHECK_OK(coll_allreduce(team->comm, values, values, count, COLL_INT32, COLL_SUM, &call));
+    CHECK_OK(coll_allreduce(self->comm, values, values, count, COLL_INT32, COLL_SUM, &call));
     return request;
 }
 
 /* Rank 0's daemon sees the request only after the rank has aborted and reused its input. */
-static void test_reused_input_reaches_nobody(struct team *team)
+static void test_reused_input_reaches_nobody(struct test_rank *self)
 {
-    int *values = ones_allocate(team);
-    CHECK_OK(coll_barrier(team->comm, NULL));
-    team_meet(team);
-    if (team->rank == 1) {
-        CHECK_FAILS(coll_request_wait(sum_start(team, values, 1)), COLL_ERR_ABORTED, "rank 0");
+    int *values = ones_allocate(self);
+    CHECK_OK(coll_barrier(self->comm, NULL));
+    rank_meet(self);
+    if (self->rank == 1) {
+        CHECK_FAILS(coll_request_wait(sum_start(self, values, 1)), COLL_ERR_ABORTED, "rank 0");
         return;
     }
-    process_stop(team_daemon(team)->pid);
-    coll_request *request = sum_start(team, values, 1);
-    CHECK_OK(coll_comm_abort(team->comm));
+    process_stop(rank_daemon(self)->pid);
+    coll_request *request = sum_start(self, values, 1);
+    CHECK_OK(coll_comm_abort(self->comm));
     CHECK_FAILS(coll_request_wait(request), COLL_ERR_ABORTED, "rank 0");
     values[0] = 1000;
-    CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
+    CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
 }
 
 /* Rank 1 has posted its call, and is stopped until rank 0 has given up. */
-static void test_late_peer_writes_nothing(struct team *team)
+static void test_late_peer_writes_nothing(struct test_rank *self)
 {
-    int *values = ones_allocate(team);
-    CHECK_OK(coll_request_wait(sum_start(team, values, COUNT)));
-    if (team->rank == 1) {
-        coll_request *request = sum_start(team, values, COUNT);
-        team_meet(team);
+    int *values = ones_allocate(self);
+    CHECK_OK(coll_request_wait(sum_start(self, values, COUNT)));
+    if (self->rank == 1) {
+        coll_request *request = sum_start(self, values, COUNT);
+        rank_meet(self);
         CHECK_FAILS(coll_request_wait(request), COLL_ERR_TIMEOUT, "timed out");
-        team_meet(team);
+        rank_meet(self);
         return;
     }
-    team_meet(team);
+    rank_meet(self);
     process_stop(world->ranks[1].pid);
-    CHECK_FAILS(coll_allreduce(team->comm, values, values, COUNT, COLL_INT32, COLL_SUM,
+    CHECK_FAILS(coll_allreduce(self->comm, values, values, COUNT, COLL_INT32, COLL_SUM,
                                &(coll_call){.timeout_ms = 50}),
                 COLL_ERR_TIMEOUT, "timed out");
     for (size_t i = 0; i < COUNT; i++)
         values[i] = -5;
     CHECK(kill(world->ranks[1].pid, SIGCONT) == 0);
-    team_meet(team);
+    rank_meet(self);
     for (size_t i = 0; i < COUNT; i++)
         CHECK(values[i] == -5);
 }
 
 /* The last rank never makes the call. */
-static void test_outputs_are_poisoned(struct team *team)
+static void test_outputs_are_poisoned(struct test_rank *self)
 {
-    for (size_t turn = 0; turn < 2 * OPERATION_COUNT; turn++) {
+    for (size_t round = 0; round < 2 * OPERATION_COUNT; round++) {
         struct recipe recipe =
-            recipe_random(team, &host_palette, turn / 2, turn % 2 ? 300 * KIB : 100);
+            recipe_random(self, &host_palette, round / 2, round % 2 ? 300 * KIB : 100);
         struct trial trial;
         recipe.mode = &mode_request;
-        CHECK_OK(team_join(team, "poisoned", NULL));
-        trial_prepare(&trial, team, &recipe);
-        bool calls = team->rank < team->size - 1 && recipe.operation != SHIFT;
+        CHECK_OK(rank_join(self, "poisoned", NULL));
+        trial_prepare(&trial, self, &recipe);
+        bool calls = self->rank < self->size - 1 && recipe.operation != SHIFT;
         if (calls)
             CHECK_OK(trial_start(&trial));
-        team_meet(team);
-        if (team->rank == team->size - 1)
-            CHECK_OK(coll_comm_abort(team->comm));
+        rank_meet(self);
+        if (self->rank == self->size - 1)
+            CHECK_OK(coll_comm_abort(self->comm));
         if (calls) {
             CHECK_FAILS(trial_wait(&trial), COLL_ERR_ABORTED, "aborted");
             trial_check_poisoned(&trial);
         }
         trial_release(&trial);
-        team_leave(team);
+        rank_leave(self);
     }
 }
 
@@ -99,15 +99,15 @@ static void *abort_now(void *comm)
     return NULL;
 }
 
-static void test_leave_while_abort_returns(struct team *team)
+static void test_leave_while_abort_returns(struct test_rank *self)
 {
-    for (int turn = 0; turn < 300; turn++) {
+    for (int round = 0; round < 300; round++) {
         pthread_t thread;
-        CHECK_OK(team_join(team, "brief", NULL));
-        CHECK(pthread_create(&thread, NULL, abort_now, team->comm) == 0);
-        while (!coll_comm_error(team->comm))
+        CHECK_OK(rank_join(self, "brief", NULL));
+        CHECK(pthread_create(&thread, NULL, abort_now, self->comm) == 0);
+        while (!coll_comm_error(self->comm))
             sched_yield();
-        team_leave(team);
+        rank_leave(self);
         CHECK(pthread_join(thread, NULL) == 0);
     }
 }

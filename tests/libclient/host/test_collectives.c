@@ -2,73 +2,73 @@
 #include "tests/support/suite.h"
 #include "tests/support/sweep.h"
 
-static void test_allreduce(struct team *team)
+static void test_allreduce(struct test_rank *self)
 {
-    sweep_sizes(team, &host_palette, ALLREDUCE, MIB);
+    sweep_sizes(self, &host_palette, ALLREDUCE, MIB);
 }
 
-static void test_operations(struct team *team)
+static void test_operations(struct test_rank *self)
 {
-    const size_t bytes[] = {1, 500, 8 * KIB + 8, 70 * KIB, (2 * MIB + 999) / (size_t)team->size};
-    sweep_operations(team, &host_palette, bytes, ARRAY_SIZE(bytes));
+    const size_t bytes[] = {1, 500, 8 * KIB + 8, 70 * KIB, (2 * MIB + 999) / (size_t)self->size};
+    sweep_operations(self, &host_palette, bytes, ARRAY_SIZE(bytes));
 }
 
-static void test_sizes(struct team *team)
+static void test_sizes(struct test_rank *self)
 {
     for (enum operation operation = REDUCE; operation < BARRIER; operation++)
-        sweep_sizes(team, &host_palette, operation, 256 * KIB);
+        sweep_sizes(self, &host_palette, operation, 256 * KIB);
 }
 
-static void test_every_root(struct team *team)
+static void test_every_root(struct test_rank *self)
 {
     for (enum operation operation = 0; operation < OPERATION_COUNT; operation++) {
         const bool *root_only = operations[operation].root_only;
         bool rooted = root_only[SEND] || root_only[RECV] || operation == SHIFT;
-        for (int turn = 0; rooted && turn < 2 * team->size; turn++) {
+        for (int round = 0; rooted && round < 2 * self->size; round++) {
             struct recipe recipe =
-                recipe_random(team, &host_palette, operation, turn % 2 ? 40 * KIB : 100);
-            recipe.root = turn / 2;
-            trial_run(team, &recipe);
+                recipe_random(self, &host_palette, operation, round % 2 ? 40 * KIB : 100);
+            recipe.root = round / 2;
+            trial_run(self, &recipe);
         }
     }
 }
 
-static void test_arithmetic(struct team *team)
+static void test_arithmetic(struct test_rank *self)
 {
-    sweep_arithmetic(team, &host_palette, 64 * KIB);
+    sweep_arithmetic(self, &host_palette, 64 * KIB);
 }
 
-static void test_narrow_partials(struct team *team)
+static void test_narrow_partials(struct test_rank *self)
 {
-    CHECK_OK(team_join(team, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
-    sweep_arithmetic(team, &host_palette, 64 * KIB);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT8_E4M3, COLL_AVG, .count = 2 * MIB + 1});
+    CHECK_OK(rank_join(self, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
+    sweep_arithmetic(self, &host_palette, 64 * KIB);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT8_E4M3, COLL_AVG, .count = 2 * MIB + 1});
 }
 
 /* Each memory for each buffer, while the ranks of odd number stay one kind ahead. */
-static void test_memory_pairs(struct team *team)
+static void test_memory_pairs(struct test_rank *self)
 {
     const struct memory *const kinds[] = {&memory_heap, &memory_stack, &memory_shared,
                                           &memory_read_only};
     const size_t counts[] = {9, 5000, 300000};
-    for (size_t turn = 0; turn < 2 * 4 * 3 * ARRAY_SIZE(counts); turn++) {
-        size_t shift = turn % 2 * (size_t)team->rank;
-        struct recipe recipe = {ALLREDUCE, COLL_FLOAT32, .count = counts[turn / 24]};
-        recipe.memory[SEND] = kinds[(turn / 2 + shift) % 4];
-        recipe.memory[RECV] = kinds[(turn / 8 + shift) % 3];
-        trial_run(team, &recipe);
+    for (size_t round = 0; round < 2 * 4 * 3 * ARRAY_SIZE(counts); round++) {
+        size_t shift = round % 2 * (size_t)self->rank;
+        struct recipe recipe = {ALLREDUCE, COLL_FLOAT32, .count = counts[round / 24]};
+        recipe.memory[SEND] = kinds[(round / 2 + shift) % 4];
+        recipe.memory[RECV] = kinds[(round / 8 + shift) % 3];
+        trial_run(self, &recipe);
     }
 }
 
 /* The same size each time, so that both allocators hand the same addresses out again. */
-static void test_reused_addresses(struct team *team)
+static void test_reused_addresses(struct test_rank *self)
 {
     unsigned reuses = 0;
     void *previous = NULL;
-    for (int turn = 0; turn < 24; turn++) {
-        const struct memory *memory = turn % 6 == 5 ? &memory_read_only : &memory_shared;
+    for (int round = 0; round < 24; round++) {
+        const struct memory *memory = round % 6 == 5 ? &memory_read_only : &memory_shared;
         struct trial trial;
-        trial_prepare(&trial, team,
+        trial_prepare(&trial, self,
                       &(struct recipe){ALLREDUCE, COLL_INT32, .count = 50000,
                                        .memory = {memory, &memory_shared}});
         reuses += trial_pointer(&trial, SEND) == previous;
@@ -79,13 +79,13 @@ static void test_reused_addresses(struct team *team)
     CHECK_THAT(reuses > 0, "no address was used twice, so nothing was tested");
 }
 
-static void test_same_buffers_again(struct team *team)
+static void test_same_buffers_again(struct test_rank *self)
 {
     for (enum operation operation = 0; operation < BARRIER; operation++) {
-        struct recipe recipe = recipe_random(team, &host_palette, operation, 30 * KIB);
+        struct recipe recipe = recipe_random(self, &host_palette, operation, 30 * KIB);
         struct trial trial;
-        trial_prepare(&trial, team, &recipe);
-        for (int turn = 0; turn < 5; turn++) {
+        trial_prepare(&trial, self, &recipe);
+        for (int round = 0; round < 5; round++) {
             trial_refill(&trial);
             CHECK_OK(trial_start(&trial));
             CHECK_OK(trial_wait(&trial));
@@ -96,14 +96,14 @@ static void test_same_buffers_again(struct team *team)
 }
 
 /* A rank that is through may begin its next call while the others still read what it showed. */
-static void test_no_pause_between_calls(struct team *team)
+static void test_no_pause_between_calls(struct test_rank *self)
 {
     static const size_t counts[] = {1000, 4000, 20000, 70000};
     enum { CALLS = 12 };
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
     for (enum operation operation = 0; operation < BARRIER; operation++) {
         for (size_t i = 0; i < CALLS; i++)
-            trial_prepare(&trials[i], team,
+            trial_prepare(&trials[i], self,
                           &(struct recipe){operation, COLL_INT32, .root = 1,
                                            .count = counts[i * ARRAY_SIZE(counts) / CALLS]});
         for (size_t i = 0; i < CALLS; i++)
@@ -113,55 +113,55 @@ static void test_no_pause_between_calls(struct team *team)
     }
 }
 
-static void test_lane_shown(struct team *team)
+static void test_lane_shown(struct test_rank *self)
 {
     bool direct = !layout_spans_nodes(world->layout);
-    for (int rank = 0; rank < team->size; rank++)
+    for (int rank = 0; rank < self->size; rank++)
         direct &= !layout_forces_daemon_lane(world->layout, rank);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 50000});
-    team_check_shown(team, "lane", direct ? "direct" : "daemon");
-    team_meet(team);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 50000});
+    rank_check_shown(self, "lane", direct ? "direct" : "daemon");
+    rank_meet(self);
 }
 
 /* Each algorithm at the sizes that would go to the other. */
-static void test_tuning(struct team *team)
+static void test_tuning(struct test_rank *self)
 {
-    static const char *const tables[] = {
+    static const char *const tunings[] = {
         "large_reduce=1,large_broadcast=1,large_exchange=1,large_post=1,large_output=1",
         "large_reduce=9999999999,large_exchange=9999999999,large_post=9999999999"};
-    const size_t bytes[] = {1, 500, 8 * KIB, (2 * MIB + 999) / (size_t)team->size};
-    for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
-        CHECK_OK(team_join(team, i ? "never" : "always",
-                           &(coll_comm_options){.tuning = tables[(i + (size_t)team->rank) % 2]}));
+    const size_t bytes[] = {1, 500, 8 * KIB, (2 * MIB + 999) / (size_t)self->size};
+    for (size_t i = 0; i < ARRAY_SIZE(tunings); i++) {
+        CHECK_OK(rank_join(self, i ? "never" : "always",
+                           &(coll_comm_options){.tuning = tunings[(i + (size_t)self->rank) % 2]}));
         int nodes = 0;
-        for (int rank = 0; rank < team->size; rank++)
-            nodes = team->nodes[rank] >= nodes ? team->nodes[rank] + 1 : nodes;
-        CHECK(coll_comm_node_count(team->comm) == nodes);
-        sweep_operations(team, &host_palette, bytes, ARRAY_SIZE(bytes));
-        team_leave(team);
+        for (int rank = 0; rank < self->size; rank++)
+            nodes = self->nodes[rank] >= nodes ? self->nodes[rank] + 1 : nodes;
+        CHECK(coll_comm_node_count(self->comm) == nodes);
+        sweep_operations(self, &host_palette, bytes, ARRAY_SIZE(bytes));
+        rank_leave(self);
     }
 }
 
-static void test_lane_switch(struct team *team)
+static void test_lane_switch(struct test_rank *self)
 {
-    const char *tuning = team->rank == 0 ? "daemon_lane_host=4000" : "daemon_lane_host=1";
-    CHECK_OK(team_join(team, "lanes", &(coll_comm_options){.tuning = tuning}));
+    const char *tuning = self->rank == 0 ? "daemon_lane_host=4000" : "daemon_lane_host=1";
+    CHECK_OK(rank_join(self, "lanes", &(coll_comm_options){.tuning = tuning}));
     for (size_t count = 999; count <= 1000; count++) {
-        trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = count});
-        team_check_shown(team, "lane", count < 1000 ? "direct" : "daemon");
-        team_meet(team);
+        trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = count});
+        rank_check_shown(self, "lane", count < 1000 ? "direct" : "daemon");
+        rank_meet(self);
     }
 }
 
-static void test_random(struct team *team)
+static void test_random(struct test_rank *self)
 {
-    sweep_random(team, &host_palette, suite_setting("COLLD_TEST_STEPS", 100), 600 * KIB);
+    sweep_random(self, &host_palette, suite_setting("COLLD_TEST_STEPS", 100), 600 * KIB);
 }
 
-static void test_inputs_in_place(struct team *team)
+static void test_inputs_in_place(struct test_rank *self)
 {
-    sweep_in_place(team, &memory_read_only, &mode_blocking);
-    sweep_in_place(team, &memory_shared, &mode_request);
+    sweep_in_place(self, &memory_read_only, &mode_blocking);
+    sweep_in_place(self, &memory_shared, &mode_request);
 }
 
 static const struct test tests[] = {

@@ -7,159 +7,159 @@
 
 #define THREADS 3
 
-static void team_exercise(struct team *team, size_t steps)
+static void rank_exercise(struct test_rank *self, size_t steps)
 {
-    CHECK(coll_comm_rank(team->comm) == team->rank && coll_comm_size(team->comm) == team->size);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_BFLOAT16, .count = 3000});
-    trial_run(team, &(struct recipe){ALLGATHER, COLL_INT32, .count = 10});
-    sweep_random(team, &host_palette, steps, 100 * KIB);
+    CHECK(coll_comm_rank(self->comm) == self->rank && coll_comm_size(self->comm) == self->size);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_BFLOAT16, .count = 3000});
+    trial_run(self, &(struct recipe){ALLGATHER, COLL_INT32, .count = 10});
+    sweep_random(self, &host_palette, steps, 100 * KIB);
 }
 
 /* Splits, and works out from all ranks' colours and keys what the part must be. */
-static struct team team_split(struct team *team, const int *colors, const int *keys)
+static struct test_rank rank_split(struct test_rank *self, const int *colors, const int *keys)
 {
-    int color = colors[team->rank];
-    struct team part = *team;
-    check_case("splitting with colour %d and key %d", color, keys[team->rank]);
-    CHECK_OK(coll_comm_split(team->comm, color, keys[team->rank], NULL, &part.comm));
+    int color = colors[self->rank];
+    struct test_rank part = *self;
+    check_case("splitting with colour %d and key %d", color, keys[self->rank]);
+    CHECK_OK(coll_comm_split(self->comm, color, keys[self->rank], NULL, &part.comm));
     CHECK((part.comm == NULL) == (color == COLL_NO_COLOR));
-    part.common = hash_mix(random_next(&team->common), (uint64_t)color + 2);
+    part.common = hash_mix(random_next(&self->common), (uint64_t)color + 2);
     part.size = 0;
-    for (int rank = 0; rank < team->size; rank++) {
+    for (int rank = 0; rank < self->size; rank++) {
         if (colors[rank] != color)
             continue;
         int place = 0;
-        for (int other = 0; other < team->size; other++)
+        for (int other = 0; other < self->size; other++)
             place += colors[other] == color &&
                      (keys[other] < keys[rank] || (keys[other] == keys[rank] && other < rank));
-        part.nodes[place] = team->nodes[rank];
-        part.rank = rank == team->rank ? place : part.rank;
+        part.nodes[place] = self->nodes[rank];
+        part.rank = rank == self->rank ? place : part.rank;
         part.size++;
     }
     return part;
 }
 
-static struct team team_split_randomly(struct team *team)
+static struct test_rank rank_split_randomly(struct test_rank *self)
 {
-    int colors[MAX_TEAM] = {0};
-    int keys[MAX_TEAM] = {0};
-    for (int rank = 0; rank < team->size; rank++) {
-        uint64_t choice = random_below(&team->common, 7);
+    int colors[MAX_COMM_SIZE] = {0};
+    int keys[MAX_COMM_SIZE] = {0};
+    for (int rank = 0; rank < self->size; rank++) {
+        uint64_t choice = random_below(&self->common, 7);
         colors[rank] = choice == 6 ? COLL_NO_COLOR : (int)(choice % 2) * 1000;
-        keys[rank] = (int)random_below(&team->common, 4) - 2;
+        keys[rank] = (int)random_below(&self->common, 4) - 2;
     }
-    return team_split(team, colors, keys);
+    return rank_split(self, colors, keys);
 }
 
-static void test_split(struct team *team)
+static void test_split(struct test_rank *self)
 {
-    for (int turn = 0; turn < 4; turn++) {
-        struct team part = team_split_randomly(team);
+    for (int round = 0; round < 4; round++) {
+        struct test_rank part = rank_split_randomly(self);
         if (part.comm) {
-            team_exercise(&part, 3);
-            struct team piece = team_split_randomly(&part);
-            team_leave(&part);
+            rank_exercise(&part, 3);
+            struct test_rank piece = rank_split_randomly(&part);
+            rank_leave(&part);
             if (piece.comm)
-                team_exercise(&piece, 1);
-            team_leave(&piece);
+                rank_exercise(&piece, 1);
+            rank_leave(&piece);
         }
-        team_exercise(team, 0);
+        rank_exercise(self, 0);
     }
 }
 
 /* The expected bits depend on the flag, so they show whether it was inherited. */
-static void test_split_inherits_and_outlives(struct team *team)
+static void test_split_inherits_and_outlives(struct test_rank *self)
 {
-    static const int same[MAX_TEAM] = {0};
-    static const int reversed[MAX_TEAM] = {0, -1, -2, -3, -4, -5, -6, -7};
-    CHECK_OK(team_join(team, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
-    struct team part = team_split(team, same, reversed);
-    team_leave(team);
-    team_exercise(&part, 3);
-    team_leave(&part);
+    static const int same[MAX_COMM_SIZE] = {0};
+    static const int reversed[MAX_COMM_SIZE] = {0, -1, -2, -3, -4, -5, -6, -7};
+    CHECK_OK(rank_join(self, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));
+    struct test_rank part = rank_split(self, same, reversed);
+    rank_leave(self);
+    rank_exercise(&part, 3);
+    rank_leave(&part);
 }
 
-static void test_flags_differ(struct team *team)
+static void test_flags_differ(struct test_rank *self)
 {
     static const char advice[] = "give all the same flags and COLL_ORDER";
-    char name[TEAM_NAME_SIZE];
+    char name[COMM_NAME_SIZE];
     coll_comm *comm;
-    coll_comm_options options = {.size = sizeof options, .flags = team->rank ? COLL_ORDER_ANY : 0};
-    CHECK_FAILS(team_join(team, "flags", &options), COLL_ERR_MISMATCH, advice);
+    coll_comm_options options = {.size = sizeof options, .flags = self->rank ? COLL_ORDER_ANY : 0};
+    CHECK_FAILS(rank_join(self, "flags", &options), COLL_ERR_MISMATCH, advice);
 
     check_case("a spare");
-    team_name(name, "spares");
-    if (team->rank) {
-        CHECK_FAILS(coll_comm_join_spare(team->client, name, &options, &comm), COLL_ERR_MISMATCH,
+    comm_name_for(name, "spares");
+    if (self->rank) {
+        CHECK_FAILS(coll_comm_join_spare(self->client, name, &options, &comm), COLL_ERR_MISMATCH,
                     advice);
-        CHECK_OK(coll_comm_join_spare(team->client, name, NULL, &comm));
+        CHECK_OK(coll_comm_join_spare(self->client, name, NULL, &comm));
     } else {
-        struct team alone = {team->client, .size = 1};
-        CHECK_OK(team_join(&alone, "alone", NULL));
+        struct test_rank alone = {self->client, .size = 1};
+        CHECK_OK(rank_join(&alone, "alone", NULL));
         CHECK_OK(coll_comm_grow(alone.comm, name, 1, NULL, &comm));
-        team_leave(&alone);
+        rank_leave(&alone);
     }
     CHECK_OK(coll_comm_leave(comm));
 }
 
-static void threads_run(void *(*run)(void *), struct team teams[THREADS])
+static void threads_run(void *(*run)(void *), struct test_rank ranks[THREADS])
 {
     pthread_t threads[THREADS];
     for (int i = 0; i < THREADS; i++)
-        CHECK(pthread_create(&threads[i], NULL, run, &teams[i]) == 0);
+        CHECK(pthread_create(&threads[i], NULL, run, &ranks[i]) == 0);
     for (int i = 0; i < THREADS; i++)
         CHECK(pthread_join(threads[i], NULL) == 0);
 }
 
-static void *thread_exercise(void *team)
+static void *thread_exercise(void *self)
 {
-    team_exercise(team, 25);
-    team_leave(team);
+    rank_exercise(self, 25);
+    rank_leave(self);
     return NULL;
 }
 
-static void test_communicators_on_threads(struct team *team)
+static void test_communicators_on_threads(struct test_rank *self)
 {
-    struct team teams[THREADS];
+    struct test_rank ranks[THREADS];
     for (int i = 0; i < THREADS; i++)
-        teams[i] = team_another(team, (char[]){(char)('x' + i), '\0'}, NULL);
-    threads_run(thread_exercise, teams);
+        ranks[i] = rank_join_another(self, (char[]){(char)('x' + i), '\0'}, NULL);
+    threads_run(thread_exercise, ranks);
 }
 
 /* Each process holds ranks p, p + size and so on, all through one client. */
-static void ranks_make(const struct team *team, struct team ranks[THREADS])
+static void ranks_make(const struct test_rank *self, struct test_rank ranks[THREADS])
 {
     for (int i = 0; i < THREADS; i++) {
-        ranks[i] = *team;
-        ranks[i].rank = team->rank + i * team->size;
-        ranks[i].size = THREADS * team->size;
-        ranks[i].own = hash_mix(team->own, (uint64_t)i);
+        ranks[i] = *self;
+        ranks[i].rank = self->rank + i * self->size;
+        ranks[i].size = THREADS * self->size;
+        ranks[i].own = hash_mix(self->own, (uint64_t)i);
         for (int rank = 0; rank < ranks[i].size; rank++)
-            ranks[i].nodes[rank] = team->nodes[rank % team->size];
+            ranks[i].nodes[rank] = self->nodes[rank % self->size];
     }
 }
 
-static void *thread_join(void *team)
+static void *thread_join(void *self)
 {
-    CHECK_OK(team_join(team, "threads", NULL));
+    CHECK_OK(rank_join(self, "threads", NULL));
     return NULL;
 }
 
-static void test_ranks_on_threads(struct team *team)
+static void test_ranks_on_threads(struct test_rank *self)
 {
-    struct team ranks[THREADS];
-    ranks_make(team, ranks);
+    struct test_rank ranks[THREADS];
+    ranks_make(self, ranks);
     threads_run(thread_join, ranks);
     threads_run(thread_exercise, ranks);
 }
 
-static void test_ranks_in_one_group(struct team *team)
+static void test_ranks_in_one_group(struct test_rank *self)
 {
-    struct team ranks[THREADS];
-    ranks_make(team, ranks);
+    struct test_rank ranks[THREADS];
+    ranks_make(self, ranks);
     threads_run(thread_join, ranks);
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(THREADS);
-    for (int turn = 0; turn < 30; turn++) {
+    for (int round = 0; round < 30; round++) {
         for (int i = 0; i < THREADS; i++) {
             struct recipe recipe = recipe_any(&ranks[i], &host_palette, 300 * KIB);
             trial_prepare(&trials[i], &ranks[i], &recipe);
@@ -167,84 +167,84 @@ static void test_ranks_in_one_group(struct team *team)
         trials_run(trials, THREADS, true);
     }
     for (int i = 0; i < THREADS; i++)
-        team_leave(&ranks[i]);
+        rank_leave(&ranks[i]);
 }
 
 /* Two jobs of two ranks each have one name. One finds its token in the environment. */
-static void test_tokens_keep_jobs_apart(struct team *team)
+static void test_tokens_keep_jobs_apart(struct test_rank *self)
 {
-    int job = team->rank % 2;
-    struct team pair = {team->client, .rank = team->rank / 2, .size = 2,
-                        .nodes = {team->nodes[job], team->nodes[job + 2]},
-                        .common = team->common + (uint64_t)job};
+    int job = self->rank % 2;
+    struct test_rank pair = {self->client, .rank = self->rank / 2, .size = 2,
+                             .nodes = {self->nodes[job], self->nodes[job + 2]},
+                             .common = self->common + (uint64_t)job};
     setenv("COLL_TOKEN", "first", 1);
-    CHECK_OK(team_join(&pair, "job", &(coll_comm_options){.token = job ? "second" : NULL}));
-    team_exercise(&pair, 3);
-    team_leave(&pair);
+    CHECK_OK(rank_join(&pair, "job", &(coll_comm_options){.token = job ? "second" : NULL}));
+    rank_exercise(&pair, 3);
+    rank_leave(&pair);
 }
 
-static void test_name_is_free_again(struct team *team)
+static void test_name_is_free_again(struct test_rank *self)
 {
-    for (int turn = 0; turn < 20; turn++) {
-        CHECK_OK(team_join(team, "again", NULL));
-        trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 10});
-        team_leave(team);
+    for (int round = 0; round < 20; round++) {
+        CHECK_OK(rank_join(self, "again", NULL));
+        trial_run(self, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 10});
+        rank_leave(self);
     }
 }
 
-static void test_socket_from_the_environment(struct team *team)
+static void test_socket_from_the_environment(struct test_rank *self)
 {
-    struct team other = *team;
-    setenv("COLLD_SOCKET", team_daemon(team)->socket, 1);
+    struct test_rank other = *self;
+    setenv("COLLD_SOCKET", rank_daemon(self)->socket, 1);
     CHECK_OK(coll_connect(NULL, &other.client));
-    CHECK_OK(team_join(&other, "found", NULL));
-    team_exercise(&other, 0);
+    CHECK_OK(rank_join(&other, "found", NULL));
+    rank_exercise(&other, 0);
     coll_disconnect(other.client);
 }
 
 /* Rooted operations let some ranks finish long before others. */
-static struct recipe last_recipe(struct team *team, bool transfers)
+static struct recipe last_recipe(struct test_rank *self, bool transfers)
 {
     static const enum operation choices[] = {ALLREDUCE, BROADCAST, REDUCE, GATHER, SCATTER, SHIFT};
     static const size_t sizes[] = {16, 12 * KIB, 3 * MIB};
-    return recipe_random(team, &host_palette,
-                         choices[random_below(&team->common, ARRAY_SIZE(choices) - !transfers)],
-                         sizes[random_below(&team->common, ARRAY_SIZE(sizes))]);
+    return recipe_random(self, &host_palette,
+                         choices[random_below(&self->common, ARRAY_SIZE(choices) - !transfers)],
+                         sizes[random_below(&self->common, ARRAY_SIZE(sizes))]);
 }
 
 /* Odd ranks go the moment their call returns; even ones stay to check it. */
-static void test_leave_after_last_call(struct team *team)
+static void test_leave_after_last_call(struct test_rank *self)
 {
-    for (int turn = 0; turn < 12; turn++) {
+    for (int round = 0; round < 12; round++) {
         char label[16];
-        snprintf(label, sizeof label, "turn%d", turn);
-        struct team brief = *team;
-        CHECK_OK(coll_connect(team_daemon(team)->socket, &brief.client));
-        CHECK_OK(team_join(&brief, label, NULL));
+        snprintf(label, sizeof label, "turn%d", round);
+        struct test_rank brief = *self;
+        CHECK_OK(coll_connect(rank_daemon(self)->socket, &brief.client));
+        CHECK_OK(rank_join(&brief, label, NULL));
         struct recipe recipe = last_recipe(&brief, true);
         struct trial trial;
         trial_prepare(&trial, &brief, &recipe);
         CHECK_OK(trial_start(&trial));
         CHECK_OK(trial_wait(&trial));
-        if (team->rank % 2)
-            team_leave(&brief);
+        if (self->rank % 2)
+            rank_leave(&brief);
         trial_check(&trial);
         trial_release(&trial);
         coll_disconnect(brief.client);
-        team->common = brief.common;
+        self->common = brief.common;
     }
 }
 
-static void test_exit_after_last_call(struct team *team)
+static void test_exit_after_last_call(struct test_rank *self)
 {
     /* An exit fails the transfers between other ranks too. */
-    struct recipe recipe = last_recipe(team, team->size == 2);
+    struct recipe recipe = last_recipe(self, self->size == 2);
     struct trial trial;
-    trial_prepare(&trial, team, &recipe);
+    trial_prepare(&trial, self, &recipe);
     CHECK_OK(trial_start(&trial));
     CHECK_OK(trial_wait(&trial));
-    if (team->rank != (recipe.root + 1) % team->size)
-        team_exit(team);
+    if (self->rank != (recipe.root + 1) % self->size)
+        rank_exit(self);
     trial_check(&trial);
     trial_release(&trial);
 }

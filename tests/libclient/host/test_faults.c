@@ -15,10 +15,10 @@
 static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 10};
 static const struct recipe large = {ALLREDUCE, COLL_FLOAT32, .count = 500000};
 
-static void check_sticky(struct team *team, coll_status status, const char *word)
+static void check_sticky(struct test_rank *self, coll_status status, const char *word)
 {
-    CHECK_FAILS(coll_comm_error(team->comm), status, word);
-    CHECK_FAILS(trial_attempt(team, &small), status, word);
+    CHECK_FAILS(coll_comm_error(self->comm), status, word);
+    CHECK_FAILS(trial_attempt(self, &small), status, word);
 }
 
 struct disagreement {
@@ -42,154 +42,154 @@ static const struct disagreement disagreements[] = {
     {{FLOATS(SHIFT, 98), .root = 1}, {FLOATS(SHIFT, 99), .root = 1}, {"98", "99"}},
 };
 
-static void test_mismatch(struct team *team)
+static void test_mismatch(struct test_rank *self)
 {
     for (size_t i = 0; i < ARRAY_SIZE(disagreements); i++) {
         const struct disagreement *row = &disagreements[i];
         /* Transfers between other ranks match, and may succeed. */
-        if (row->first.operation == SHIFT && team->size > 2)
+        if (row->first.operation == SHIFT && self->size > 2)
             continue;
-        CHECK_OK(team_join(team, (char[]){(char)('a' + i), '\0'}, NULL));
-        struct recipe recipe = team->rank == 0 ? row->first : row->others;
-        recipe_vary(&recipe, team, &host_palette);
-        CHECK_FAILS(trial_attempt(team, &recipe), COLL_ERR_MISMATCH, row->words[0], row->words[1],
+        CHECK_OK(rank_join(self, (char[]){(char)('a' + i), '\0'}, NULL));
+        struct recipe recipe = self->rank == 0 ? row->first : row->others;
+        recipe_vary(&recipe, self, &host_palette);
+        CHECK_FAILS(trial_attempt(self, &recipe), COLL_ERR_MISMATCH, row->words[0], row->words[1],
                     "rank 0");
-        check_sticky(team, COLL_ERR_MISMATCH, row->words[1]);
-        team_leave(team);
+        check_sticky(self, COLL_ERR_MISMATCH, row->words[1]);
+        rank_leave(self);
     }
 }
 
-static coll_status varying_call(struct team *team, enum operation operation)
+static coll_status varying_call(struct test_rank *self, enum operation operation)
 {
-    float send[MAX_TEAM * 8] = {0};
-    float recv[MAX_TEAM * 8];
-    size_t agreed[MAX_TEAM];
-    size_t counts[MAX_TEAM];
-    for (int rank = 0; rank < MAX_TEAM; rank++)
+    float send[MAX_COMM_SIZE * 8] = {0};
+    float recv[MAX_COMM_SIZE * 8];
+    size_t agreed[MAX_COMM_SIZE];
+    size_t counts[MAX_COMM_SIZE];
+    for (int rank = 0; rank < MAX_COMM_SIZE; rank++)
         agreed[rank] = counts[rank] = rank == 0 ? 8 : 5;
-    counts[1] -= team->rank == 0;
+    counts[1] -= self->rank == 0;
     check_case("%s, where rank 0 has another count for rank 1", operations[operation].name);
-    coll_comm *comm = team->comm;
-    size_t own = agreed[team->rank];
+    coll_comm *comm = self->comm;
+    size_t own = agreed[self->rank];
     if (operation == ALLGATHERV)
         return coll_allgatherv(comm, send, recv, counts, NULL, COLL_FLOAT32, NULL);
     if (operation == GATHERV)
         return coll_gatherv(comm, send, own, recv, counts, NULL, COLL_FLOAT32, 0, NULL);
     if (operation == SCATTERV)
         return coll_scatterv(comm, send, counts, NULL, recv, own, COLL_FLOAT32, 0, NULL);
-    for (int rank = 0; rank < MAX_TEAM; rank++)
+    for (int rank = 0; rank < MAX_COMM_SIZE; rank++)
         agreed[rank] = own;
     return coll_alltoallv(comm, send, counts, NULL, recv, agreed, NULL, COLL_FLOAT32, NULL);
 }
 
-static void test_mismatched_arrays(struct team *team)
+static void test_mismatched_arrays(struct test_rank *self)
 {
     static const enum operation choices[] = {ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV};
     for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
-        CHECK_OK(team_join(team, operations[choices[i]].name, NULL));
-        CHECK_FAILS(varying_call(team, choices[i]), COLL_ERR_MISMATCH, operations[choices[i]].name);
-        team_leave(team);
+        CHECK_OK(rank_join(self, operations[choices[i]].name, NULL));
+        CHECK_FAILS(varying_call(self, choices[i]), COLL_ERR_MISMATCH, operations[choices[i]].name);
+        rank_leave(self);
     }
 }
 
 /* Rank 1's next call looks just like the one that it missed. */
-static void test_refused_on_one_rank(struct team *team)
+static void test_refused_on_one_rank(struct test_rank *self)
 {
     float value = 1;
-    if (team->rank == 1)
-        CHECK_FAILS(coll_allreduce(team->comm, NULL, &value, 10, COLL_FLOAT32, COLL_SUM, NULL),
+    if (self->rank == 1)
+        CHECK_FAILS(coll_allreduce(self->comm, NULL, &value, 10, COLL_FLOAT32, COLL_SUM, NULL),
                     COLL_ERR_INVALID, "send");
-    CHECK_FAILS(trial_attempt(team, &small), COLL_ERR_MISMATCH, "rank 1", "refused");
+    CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_MISMATCH, "rank 1", "refused");
 }
 
-static void test_skipped_call(struct team *team)
+static void test_skipped_call(struct test_rank *self)
 {
-    for (int turn = 0; turn < 2; turn++) {
-        CHECK_OK(team_join(team, turn ? "request" : "blocking", NULL));
-        trial_run(team, &small);
-        struct recipe recipe = turn ? large : small;
-        recipe.mode = turn ? &mode_request : &mode_blocking;
+    for (int round = 0; round < 2; round++) {
+        CHECK_OK(rank_join(self, round ? "request" : "blocking", NULL));
+        trial_run(self, &small);
+        struct recipe recipe = round ? large : small;
+        recipe.mode = round ? &mode_request : &mode_blocking;
         struct trial trial;
-        trial_prepare(&trial, team, &recipe);
+        trial_prepare(&trial, self, &recipe);
         trial.timeout_ms = SHORT_TIMEOUT_MS;
-        team_meet(team);
-        if (team->rank != 1) {
+        rank_meet(self);
+        if (self->rank != 1) {
             coll_status status = trial_start(&trial);
             CHECK_FAILS(status ? status : trial_wait(&trial), COLL_ERR_TIMEOUT, "rank 1");
         }
         trial_release(&trial);
-        CHECK_EVENTUALLY(coll_comm_error(team->comm));
-        check_sticky(team, COLL_ERR_TIMEOUT, "rank 1");
-        team_leave(team);
+        CHECK_EVENTUALLY(coll_comm_error(self->comm));
+        check_sticky(self, COLL_ERR_TIMEOUT, "rank 1");
+        rank_leave(self);
     }
 }
 
-static void test_unmatched_send(struct team *team)
+static void test_unmatched_send(struct test_rank *self)
 {
     coll_call call = {.size = sizeof call, .timeout_ms = SHORT_TIMEOUT_MS};
-    if (team->rank == 0)
-        CHECK_FAILS(coll_send(team->comm, "x", 1, COLL_UINT8, 1, &call), COLL_ERR_TIMEOUT,
+    if (self->rank == 0)
+        CHECK_FAILS(coll_send(self->comm, "x", 1, COLL_UINT8, 1, &call), COLL_ERR_TIMEOUT,
                     "rank 1");
-    team_meet(team);
+    rank_meet(self);
 }
 
-static void test_join_times_out(struct team *team)
+static void test_join_times_out(struct test_rank *self)
 {
     setenv("COLL_TIMEOUT_MS", "400", 1);
-    team_meet(team);
-    if (team->rank != 1)
-        CHECK_FAILS(team_join(team, "incomplete", NULL), COLL_ERR_TIMEOUT, "rank 1");
-    team_meet(team);
-    CHECK_OK(team_join(team, "incomplete", &(coll_comm_options){.timeout_ms = 15000}));
-    trial_run(team, &small);
+    rank_meet(self);
+    if (self->rank != 1)
+        CHECK_FAILS(rank_join(self, "incomplete", NULL), COLL_ERR_TIMEOUT, "rank 1");
+    rank_meet(self);
+    CHECK_OK(rank_join(self, "incomplete", &(coll_comm_options){.timeout_ms = 15000}));
+    trial_run(self, &small);
 }
 
-static void *die_soon(void *team)
+static void *die_soon(void *self)
 {
     usleep(DOZE_US);
-    team_die(team);
+    rank_die(self);
 }
 
 /* Rank 1 dies at whatever point of a call it has reached. */
-static void test_killed_rank(struct team *team)
+static void test_killed_rank(struct test_rank *self)
 {
     pthread_t thread;
-    struct recipe recipe = recipe_random(team, &host_palette, ALLREDUCE, 2 * MIB);
+    struct recipe recipe = recipe_random(self, &host_palette, ALLREDUCE, 2 * MIB);
     struct trial trial;
-    trial_prepare(&trial, team, &recipe);
-    team_meet(team);
-    if (team->rank == 1)
-        CHECK(pthread_create(&thread, NULL, die_soon, team) == 0);
+    trial_prepare(&trial, self, &recipe);
+    rank_meet(self);
+    if (self->rank == 1)
+        CHECK(pthread_create(&thread, NULL, die_soon, self) == 0);
     coll_status status = COLL_OK;
     while (!status)
         status = (status = trial_start(&trial)) ? status : trial_wait(&trial);
     CHECK_FAILS(status, COLL_ERR_PEER_LOST, "rank 1");
     trial_release(&trial);
-    team_meet(team);
-    coll_comm_abort(team->comm);
-    check_sticky(team, COLL_ERR_PEER_LOST, "rank 1");
+    rank_meet(self);
+    coll_comm_abort(self->comm);
+    check_sticky(self, COLL_ERR_PEER_LOST, "rank 1");
 }
 
-static void test_rank_exits_early(struct team *team)
+static void test_rank_exits_early(struct test_rank *self)
 {
-    team_meet(team);
-    if (team->rank == 1) {
+    rank_meet(self);
+    if (self->rank == 1) {
         usleep(DOZE_US);
-        team_exit(team);
+        rank_exit(self);
     }
-    CHECK_FAILS(trial_attempt(team, &small), COLL_ERR_PEER_LOST, "rank 1");
+    CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_PEER_LOST, "rank 1");
 }
 
-static void test_rank_leaves_early(struct team *team)
+static void test_rank_leaves_early(struct test_rank *self)
 {
-    for (int turn = 0; turn < 2; turn++) {
-        CHECK_OK(team_join(team, turn ? "during" : "before", NULL));
-        team_meet(team);
-        usleep((team->rank == 1) == turn ? DOZE_US : 0);
-        if (team->rank != 1)
-            CHECK_FAILS(trial_attempt(team, &large), COLL_ERR_PEER_LOST, "rank 1");
-        team_leave(team);
-        team_meet(team);
+    for (int round = 0; round < 2; round++) {
+        CHECK_OK(rank_join(self, round ? "during" : "before", NULL));
+        rank_meet(self);
+        usleep((self->rank == 1) == round ? DOZE_US : 0);
+        if (self->rank != 1)
+            CHECK_FAILS(trial_attempt(self, &large), COLL_ERR_PEER_LOST, "rank 1");
+        rank_leave(self);
+        rank_meet(self);
     }
 }
 
@@ -201,151 +201,151 @@ static void *abort_soon(void *comm)
 }
 
 /* All but rank 1 wait, and a second thread of rank 0 aborts. */
-static void test_abort(struct team *team)
+static void test_abort(struct test_rank *self)
 {
     pthread_t thread;
-    struct team bystander = team_another(team, "bystander", NULL);
-    bool aborts = team->rank == 0;
+    struct test_rank bystander = rank_join_another(self, "bystander", NULL);
+    bool aborts = self->rank == 0;
     if (aborts)
-        CHECK(pthread_create(&thread, NULL, abort_soon, team->comm) == 0);
-    if (team->rank != 1)
-        CHECK_FAILS(trial_attempt(team, &large), COLL_ERR_ABORTED, "rank 0");
+        CHECK(pthread_create(&thread, NULL, abort_soon, self->comm) == 0);
+    if (self->rank != 1)
+        CHECK_FAILS(trial_attempt(self, &large), COLL_ERR_ABORTED, "rank 0");
     if (aborts)
         CHECK(pthread_join(thread, NULL) == 0);
-    CHECK_EVENTUALLY(coll_comm_error(team->comm));
-    check_sticky(team, COLL_ERR_ABORTED, "rank 0");
+    CHECK_EVENTUALLY(coll_comm_error(self->comm));
+    check_sticky(self, COLL_ERR_ABORTED, "rank 0");
     trial_run(&bystander, &large);
-    team_leave(&bystander);
+    rank_leave(&bystander);
 }
 
 /* The peer is the one to wake the daemon, and only once abort has returned. */
-static void test_abort_waits_for_nobody(struct team *team)
+static void test_abort_waits_for_nobody(struct test_rank *self)
 {
-    team_meet(team);
-    if (team->rank == 0) {
-        CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
-        CHECK_OK(coll_comm_abort(team->comm));
+    rank_meet(self);
+    if (self->rank == 0) {
+        CHECK(kill(rank_daemon(self)->pid, SIGSTOP) == 0);
+        CHECK_OK(coll_comm_abort(self->comm));
     }
-    team_meet(team);
-    if (team->rank == 1)
-        CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
-    CHECK_FAILS(trial_attempt(team, &small), COLL_ERR_ABORTED, "abort");
+    rank_meet(self);
+    if (self->rank == 1)
+        CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
+    CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_ABORTED, "abort");
 }
 
 /* Rank 1's mappings, or descriptors, run out. The others learn of it by their first call. */
-static void starved_join(struct team *team, int resource, const char *label)
+static void starved_join(struct test_rank *self, int resource, const char *label)
 {
     struct rlimit usual;
     CHECK(getrlimit(resource, &usual) == 0);
-    if (team->rank == 1)
+    if (self->rank == 1)
         CHECK(setrlimit(resource, &(struct rlimit){0, usual.rlim_max}) == 0);
-    coll_status status = team_join(team, label, NULL);
+    coll_status status = rank_join(self, label, NULL);
     CHECK(setrlimit(resource, &usual) == 0);
-    if (team->rank == 1) {
+    if (self->rank == 1) {
         CHECK_FAILS(status, COLL_ERR_NO_MEMORY, "memory|descriptor|files");
     } else {
-        status = status ? status : coll_barrier(team->comm, NULL);
+        status = status ? status : coll_barrier(self->comm, NULL);
         CHECK_FAILS(status, status == COLL_ERR_NO_MEMORY ? status : COLL_ERR_PEER_LOST, "rank 1");
     }
-    team_meet(team);
-    team_leave(team);
+    rank_meet(self);
+    rank_leave(self);
 }
 
-static void test_starved_while_joining(struct team *team)
+static void test_starved_while_joining(struct test_rank *self)
 {
 #ifndef COLLD_SANITIZED /* The sanitizers' own allocators end the process when mmap() fails. */
-    starved_join(team, RLIMIT_AS, "memory");
+    starved_join(self, RLIMIT_AS, "memory");
 #endif
-    starved_join(team, RLIMIT_NOFILE, "descriptors");
-    CHECK_OK(team_join(team, "fed", NULL));
-    trial_run(team, &small);
+    starved_join(self, RLIMIT_NOFILE, "descriptors");
+    CHECK_OK(rank_join(self, "fed", NULL));
+    trial_run(self, &small);
 }
 
 /* The last rank ends its daemon while the others wait for it, odd ones with a request. */
-static void daemon_loss_check(struct team *team, int signal_number)
+static void daemon_loss_check(struct test_rank *self, int signal_number)
 {
-    int last = team->size - 1;
+    int last = self->size - 1;
     struct recipe recipe = large;
-    recipe.mode = team->rank % 2 ? &mode_request_polled : &mode_blocking;
-    team_meet(team);
-    if (team->rank == last) {
+    recipe.mode = self->rank % 2 ? &mode_request_polled : &mode_blocking;
+    rank_meet(self);
+    if (self->rank == last) {
         usleep(DOZE_US);
-        team_kill_daemon(team, signal_number);
-        CHECK_EVENTUALLY(coll_comm_error(team->comm));
+        rank_kill_daemon(self, signal_number);
+        CHECK_EVENTUALLY(coll_comm_error(self->comm));
     }
-    bool local = team->nodes[team->rank] == team->nodes[last];
+    bool local = self->nodes[self->rank] == self->nodes[last];
     coll_status expected = local ? COLL_ERR_DAEMON : COLL_ERR_PEER_LOST;
-    CHECK_FAILS(trial_attempt(team, &recipe), expected, local ? "colld" : "rank");
-    check_sticky(team, expected, local ? "colld" : "rank");
+    CHECK_FAILS(trial_attempt(self, &recipe), expected, local ? "colld" : "rank");
+    check_sticky(self, expected, local ? "colld" : "rank");
     void *memory = NULL;
     if (local && signal_number == SIGKILL)
-        CHECK_FAILS(coll_mem_alloc(team->client, 1, COLL_HOST, &memory), COLL_ERR_DAEMON, "colld");
-    team_meet(team);
+        CHECK_FAILS(coll_mem_alloc(self->client, 1, COLL_HOST, &memory), COLL_ERR_DAEMON, "colld");
+    rank_meet(self);
 }
 
-static void test_daemon_killed(struct team *team)
+static void test_daemon_killed(struct test_rank *self)
 {
-    daemon_loss_check(team, SIGKILL);
+    daemon_loss_check(self, SIGKILL);
 }
 
-static void test_daemon_stopped(struct team *team)
+static void test_daemon_stopped(struct test_rank *self)
 {
-    daemon_loss_check(team, SIGTERM);
+    daemon_loss_check(self, SIGTERM);
 }
 
-static void connect_impatiently(struct team *team)
+static void connect_impatiently(struct test_rank *self)
 {
     setenv("COLL_DAEMON_TIMEOUT_MS", "600", 1);
-    coll_disconnect(team->client);
-    team_connect(team, team->rank);
+    coll_disconnect(self->client);
+    rank_connect(self, self->rank);
 }
 
 /* Rank 0 freezes the daemon while the others wait: in a call, behind a request, and in a join. */
-static void test_daemon_frozen(struct team *team)
+static void test_daemon_frozen(struct test_rank *self)
 {
-    connect_impatiently(team);
-    CHECK_OK(team_join(team, "frozen", NULL));
+    connect_impatiently(self);
+    CHECK_OK(rank_join(self, "frozen", NULL));
     struct recipe recipe = large;
-    recipe.mode = team->rank == 1 ? &mode_blocking : &mode_request_polled;
+    recipe.mode = self->rank == 1 ? &mode_blocking : &mode_request_polled;
     coll_comm *other;
-    team_meet(team);
-    if (team->rank == 0) {
+    rank_meet(self);
+    if (self->rank == 0) {
         coll_client *late;
         usleep(DOZE_US);
-        CHECK(kill(team_daemon(team)->pid, SIGSTOP) == 0);
-        CHECK_FAILS(coll_connect(team_daemon(team)->socket, &late), COLL_ERR_DAEMON,
+        CHECK(kill(rank_daemon(self)->pid, SIGSTOP) == 0);
+        CHECK_FAILS(coll_connect(rank_daemon(self)->socket, &late), COLL_ERR_DAEMON,
                     "stopped answering");
-    } else if (team->rank == 3) {
-        CHECK_FAILS(coll_comm_join(team->client, "alone", 0, 2, NULL, &other), COLL_ERR_DAEMON,
+    } else if (self->rank == 3) {
+        CHECK_FAILS(coll_comm_join(self->client, "alone", 0, 2, NULL, &other), COLL_ERR_DAEMON,
                     "stopped answering");
     } else {
-        CHECK_FAILS(trial_attempt(team, &recipe), COLL_ERR_DAEMON, "stopped answering");
+        CHECK_FAILS(trial_attempt(self, &recipe), COLL_ERR_DAEMON, "stopped answering");
     }
-    team_meet(team);
-    if (team->rank == 0)
-        CHECK(kill(team_daemon(team)->pid, SIGCONT) == 0);
-    team_leave(team);
-    team_meet(team);
+    rank_meet(self);
+    if (self->rank == 0)
+        CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
+    rank_leave(self);
+    rank_meet(self);
     unsetenv("COLL_DAEMON_TIMEOUT_MS");
-    coll_disconnect(team->client);
-    team_connect(team, team->rank);
-    CHECK_OK(team_join(team, "thawed", NULL));
-    trial_run(team, &large);
+    coll_disconnect(self->client);
+    rank_connect(self, self->rank);
+    CHECK_OK(rank_join(self, "thawed", NULL));
+    trial_run(self, &large);
 }
 
 /* Neither a long wait nor a pause of the client itself is the daemon's fault. */
-static void test_patient_client(struct team *team)
+static void test_patient_client(struct test_rank *self)
 {
-    connect_impatiently(team);
-    CHECK_OK(team_join(team, "patient", NULL));
-    if (team->rank == 1) {
+    connect_impatiently(self);
+    CHECK_OK(rank_join(self, "patient", NULL));
+    if (self->rank == 1) {
         usleep(400 * 1000);
         CHECK(kill(world->ranks[0].pid, SIGSTOP) == 0);
         usleep(700 * 1000);
         CHECK(kill(world->ranks[0].pid, SIGCONT) == 0);
         usleep(400 * 1000);
     }
-    trial_run(team, &small);
+    trial_run(self, &small);
 }
 
 static bool process_is_stopped(pid_t pid)
@@ -358,94 +358,94 @@ static bool process_is_stopped(pid_t pid)
     return strstr(line, ") T ");
 }
 
-static void test_stopped_rank_times_out(struct team *team)
+static void test_stopped_rank_times_out(struct test_rank *self)
 {
     coll_call call = {.size = sizeof call, .timeout_ms = SHORT_TIMEOUT_MS};
     char byte;
-    CHECK_OK(coll_barrier(team->comm, NULL));
-    team_meet(team);
-    if (team->rank == 1)
+    CHECK_OK(coll_barrier(self->comm, NULL));
+    rank_meet(self);
+    if (self->rank == 1)
         raise(SIGSTOP);
-    if (team->rank != 0)
+    if (self->rank != 0)
         return;
     CHECK_EVENTUALLY(process_is_stopped(world->ranks[1].pid));
-    coll_status status = coll_recv(team->comm, &byte, 1, COLL_UINT8, 1, &call);
+    coll_status status = coll_recv(self->comm, &byte, 1, COLL_UINT8, 1, &call);
     CHECK(kill(world->ranks[1].pid, SIGCONT) == 0);
     CHECK_FAILS(status, COLL_ERR_TIMEOUT, "rank 1 never arrived", "is stopped", "barrier #1");
 }
 
-static void test_pending_transfers_fail(struct team *team)
+static void test_pending_transfers_fail(struct test_rank *self)
 {
     char byte = 0;
     CHECK_EVENTUALLY(world->ranks[1].pid);
     pid_t victim = world->ranks[1].pid;
-    team_meet(team);
-    if (team->rank == 1) {
+    rank_meet(self);
+    if (self->rank == 1) {
         usleep(DOZE_US);
-        team_die(team);
+        rank_die(self);
     }
     /* Rank 3 waits for a rank that lives. */
-    coll_status status = team->rank == 0
-                             ? coll_send(team->comm, &byte, 1, COLL_UINT8, 1, NULL)
-                             : coll_recv(team->comm, &byte, 1, COLL_UINT8, team->rank - 1, NULL);
+    coll_status status = self->rank == 0
+                             ? coll_send(self->comm, &byte, 1, COLL_UINT8, 1, NULL)
+                             : coll_recv(self->comm, &byte, 1, COLL_UINT8, self->rank - 1, NULL);
     char pid[32];
     snprintf(pid, sizeof pid, "pid %d", victim);
     CHECK_FAILS(status, COLL_ERR_PEER_LOST, "rank 1 (node ", pid);
-    team_meet(team);
+    rank_meet(self);
 }
 
 /* The last rank takes the first half of a split, or none of a grow, and dies. */
-static void test_parent_fails_meanwhile(struct team *team)
+static void test_parent_fails_meanwhile(struct test_rank *self)
 {
-    char name[TEAM_NAME_SIZE];
+    char name[COMM_NAME_SIZE];
     coll_comm *child;
-    struct team second = team_another(team, "second", NULL);
-    if (team->rank == team->size - 1) {
-        int32_t choices[MAX_TEAM][2];
-        CHECK_OK(coll_allgather(team->comm, (int32_t[]){0, 0}, choices, 2, COLL_INT32, NULL));
+    struct test_rank second = rank_join_another(self, "second", NULL);
+    if (self->rank == self->size - 1) {
+        int32_t choices[MAX_COMM_SIZE][2];
+        CHECK_OK(coll_allgather(self->comm, (int32_t[]){0, 0}, choices, 2, COLL_INT32, NULL));
         usleep(DOZE_US);
-        team_die(team);
+        rank_die(self);
     }
-    CHECK_FAILS(coll_comm_split(team->comm, 0, 0, NULL, &child), COLL_ERR_PEER_LOST, "rank 2");
-    CHECK_FAILS(coll_comm_grow(second.comm, team_name(name, "more"), 1, NULL, &child),
+    CHECK_FAILS(coll_comm_split(self->comm, 0, 0, NULL, &child), COLL_ERR_PEER_LOST, "rank 2");
+    CHECK_FAILS(coll_comm_grow(second.comm, comm_name_for(name, "more"), 1, NULL, &child),
                 COLL_ERR_PEER_LOST, "rank 2");
-    team_meet(team);
+    rank_meet(self);
 }
 
-static void test_forked_child(struct team *team)
+static void test_forked_child(struct test_rank *self)
 {
     struct trial trial;
     struct recipe recipe = large;
     recipe.mode = &mode_request;
-    trial_prepare(&trial, team, &recipe);
+    trial_prepare(&trial, self, &recipe);
     CHECK_OK(trial_start(&trial));
     pid_t child = process_fork();
     if (!child) {
-        CHECK_FAILS(coll_barrier(team->comm, NULL), COLL_ERR_INVALID, "fork");
-        coll_comm_leave(team->comm);
-        coll_disconnect(team->client);
+        CHECK_FAILS(coll_barrier(self->comm, NULL), COLL_ERR_INVALID, "fork");
+        coll_comm_leave(self->comm);
+        coll_disconnect(self->client);
         _exit(EXIT_SUCCESS);
     }
     int status = process_wait(child, 10 * SECOND);
     CHECK_THAT(status == 0, "the child %s", process_fate(status));
     trial_finish(&trial);
-    trial_run(team, &large);
+    trial_run(self, &large);
 }
 
 /* The child keeps its parent's socket open until the survivor has had its error. */
-static void test_child_outlives_rank(struct team *team)
+static void test_child_outlives_rank(struct test_rank *self)
 {
-    team_meet(team);
-    if (team->rank == 1 && _Fork() != 0)
-        team_die(team);
-    if (team->rank == 1) {
+    rank_meet(self);
+    if (self->rank == 1 && _Fork() != 0)
+        rank_die(self);
+    if (self->rank == 1) {
         uint64_t deadline = clock_now() + 20 * SECOND;
         while (atomic_load(&world->ranks[0].meetings) == 1 && clock_now() < deadline)
             usleep(1000);
         _exit(EXIT_SUCCESS);
     }
-    CHECK_FAILS(trial_attempt(team, &small), COLL_ERR_PEER_LOST, "rank 1");
-    team_meet(team);
+    CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_PEER_LOST, "rank 1");
+    rank_meet(self);
 }
 
 static const struct test tests[] = {

@@ -6,25 +6,25 @@
 
 #define GIB (1024 * MIB)
 
-static void huge_run(struct team *team, const struct recipe *recipe)
+static void huge_run(struct test_rank *self, const struct recipe *recipe)
 {
-    CHECK_OK(team_join(team, "huge", &(coll_comm_options){.timeout_ms = 200 * 1000}));
-    trial_run(team, recipe);
+    CHECK_OK(rank_join(self, "huge", &(coll_comm_options){.timeout_ms = 200 * 1000}));
+    trial_run(self, recipe);
 }
 
-static void test_alltoall(struct team *team)
+static void test_alltoall(struct test_rank *self)
 {
-    huge_run(team, &(struct recipe){ALLTOALL, COLL_UINT8, .count = GIB + 12345});
+    huge_run(self, &(struct recipe){ALLTOALL, COLL_UINT8, .count = GIB + 12345});
 }
 
-static void test_allgather(struct team *team)
+static void test_allgather(struct test_rank *self)
 {
-    huge_run(team, &(struct recipe){ALLGATHER, COLL_UINT8, .count = 2 * GIB + 1, .in_place = true});
+    huge_run(self, &(struct recipe){ALLGATHER, COLL_UINT8, .count = 2 * GIB + 1, .in_place = true});
 }
 
-static void test_shared_allreduce(struct team *team)
+static void test_shared_allreduce(struct test_rank *self)
 {
-    huge_run(team, &(struct recipe){ALLREDUCE, COLL_INT8, .count = 4 * GIB + 5, .in_place = true,
+    huge_run(self, &(struct recipe){ALLREDUCE, COLL_INT8, .count = 4 * GIB + 5, .in_place = true,
                                     .memory = {&memory_shared, &memory_shared}});
 }
 

@@ -20,16 +20,16 @@ static void memory_fill(void)
         memory[i] = (float)i + 1;
 }
 
-static void check_unharmed(struct team *team)
+static void check_unharmed(struct test_rank *self)
 {
     for (size_t i = 0; i < ARRAY_SIZE(memory); i++)
         CHECK(memory[i] == (float)i + 1);
-    CHECK_OK(coll_comm_error(team->comm));
-    trial_run(team, &(struct recipe){ALLREDUCE, F32, .count = 100});
-    trial_run(team, &(struct recipe){SHIFT, F32, .count = 100, .root = 1});
+    CHECK_OK(coll_comm_error(self->comm));
+    trial_run(self, &(struct recipe){ALLREDUCE, F32, .count = 100});
+    trial_run(self, &(struct recipe){SHIFT, F32, .count = 100, .root = 1});
 }
 
-static void test_no_daemon(UNUSED struct team *team)
+static void test_no_daemon(UNUSED struct test_rank *self)
 {
     char path[200];
     coll_client *client = NULL;
@@ -44,7 +44,7 @@ static void test_no_daemon(UNUSED struct team *team)
     REFUSED(coll_connect(path, &client), "path");
 }
 
-static void test_null_handles(struct team *team)
+static void test_null_handles(struct test_rank *self)
 {
     coll_comm *comm = NULL;
     void *pointer = NULL;
@@ -63,15 +63,15 @@ static void test_null_handles(struct team *team)
     REFUSED(coll_group_end(), "group");
     CHECK(coll_comm_rank(NULL) == -1 && coll_comm_size(NULL) == -1);
     CHECK_OK(coll_comm_leave(NULL));
-    CHECK_OK(coll_mem_free(team->client, NULL));
+    CHECK_OK(coll_mem_free(self->client, NULL));
     coll_disconnect(NULL);
     CHECK(!coll_status_name((coll_status)99) && !coll_op_name((coll_op)99));
     CHECK(!coll_dtype_name((coll_dtype)99) && !coll_dtype_size((coll_dtype)99));
 }
 
-static void test_bad_join(struct team *team)
+static void test_bad_join(struct test_rank *self)
 {
-    coll_client *client = team->client;
+    coll_client *client = self->client;
     coll_comm *comm = NULL;
     char long_name[400] = {0};
     memset(long_name, 'n', sizeof long_name - 1);
@@ -85,37 +85,38 @@ static void test_bad_join(struct team *team)
     REFUSED(coll_comm_join(client, long_name, 0, 1, NULL, &comm), "name");
     REFUSED(coll_comm_join(client, "job@127.0.0.1:99999", 0, 2, NULL, &comm), "port|99999");
     REFUSED(coll_comm_join(client, "job", 0, 1, &(coll_comm_options){.size = 1}, &comm), "size");
-    REFUSED(team_join(team, "job", &(coll_comm_options){.weight = 101}), "weight");
+    REFUSED(rank_join(self, "job", &(coll_comm_options){.weight = 101}), "weight");
     static const char *const tunings[] = {"large_post", "large_post=0", "large_post=1,", "lane=1"};
     for (size_t i = 0; i < ARRAY_SIZE(tunings); i++)
-        REFUSED(team_join(team, "job", &(coll_comm_options){.tuning = tunings[i]}), "tuning");
-    REFUSED(team_join(team, "job", &(coll_comm_options){.flags = 1U << 30}), "flags");
-    CHECK(!comm && !team->comm);
-    CHECK_OK(team_join(team, "job", NULL));
+        REFUSED(rank_join(self, "job", &(coll_comm_options){.tuning = tunings[i]}), "tuning");
+    REFUSED(rank_join(self, "job", &(coll_comm_options){.flags = 1U << 30}), "flags");
+    CHECK(!comm && !self->comm);
+    CHECK_OK(rank_join(self, "job", NULL));
 }
 
 /* Nobody can tell which of the two is at fault, so both are told. */
-static void conflict_check(struct team *team, struct team *claim, uint32_t flags, const char *word)
+static void conflict_check(struct test_rank *self, struct test_rank *joiner, uint32_t flags,
+                           const char *word)
 {
     coll_comm_options options = {.flags = flags, .timeout_ms = 20000};
-    coll_status status = team_join(claim, word, &options);
-    CHECK(!claim->comm);
+    coll_status status = rank_join(joiner, word, &options);
+    CHECK(!joiner->comm);
     CHECK_FAILS(status, status == COLL_ERR_INVALID ? status : COLL_ERR_MISMATCH, word);
-    team_meet(team);
+    rank_meet(self);
 }
 
-static void test_conflicting_joins(struct team *team)
+static void test_conflicting_joins(struct test_rank *self)
 {
-    coll_client *client = team->client;
-    conflict_check(team, &(struct team){client, .rank = 1, .size = 2}, 0, "rank 1");
-    conflict_check(team, &(struct team){client, .rank = team->rank, .size = 2 + team->rank}, 0,
+    coll_client *client = self->client;
+    conflict_check(self, &(struct test_rank){client, .rank = 1, .size = 2}, 0, "rank 1");
+    conflict_check(self, &(struct test_rank){client, .rank = self->rank, .size = 2 + self->rank}, 0,
                    "size");
-    conflict_check(team, &(struct team){client, .rank = team->rank, .size = 2},
-                   team->rank ? COLL_FLOAT32_PARTIALS : 0, "flags");
+    conflict_check(self, &(struct test_rank){client, .rank = self->rank, .size = 2},
+                   self->rank ? COLL_FLOAT32_PARTIALS : 0, "flags");
 }
 
 /* A port that is bound, so that it is nobody else's, and on which nothing listens. */
-static void test_no_coordinator(struct team *team)
+static void test_no_coordinator(struct test_rank *self)
 {
     struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof address;
@@ -126,53 +127,53 @@ static void test_no_coordinator(struct team *team)
     snprintf(name, sizeof name, "job@127.0.0.1:%u", ntohs(address.sin_port));
     coll_comm *comm = NULL;
     coll_comm_options options = {.size = sizeof options, .timeout_ms = 600};
-    coll_status status = coll_comm_join(team->client, name, 0, 2, &options, &comm);
+    coll_status status = coll_comm_join(self->client, name, 0, 2, &options, &comm);
     CHECK_FAILS(status, status == COLL_ERR_TIMEOUT ? status : COLL_ERR_NETWORK, name + 4);
 }
 
-static void test_bad_memory_calls(struct team *team)
+static void test_bad_memory_calls(struct test_rank *self)
 {
     char *pointer = NULL;
-    CHECK(coll_mem_alloc(team->client, SIZE_MAX, COLL_HOST, (void **)&pointer) && !pointer);
+    CHECK(coll_mem_alloc(self->client, SIZE_MAX, COLL_HOST, (void **)&pointer) && !pointer);
     CHECK(strstr(coll_last_error(), "bytes"));
-    CHECK(coll_mem_alloc(team->client, 1, 9999, (void **)&pointer) && !pointer);
-    REFUSED(coll_mem_alloc(team->client, 1, -7, (void **)&pointer), "device");
-    REFUSED(coll_mem_alloc(team->client, 1, COLL_HOST, NULL), "ptr");
-    REFUSED(coll_mem_free(team->client, memory), "coll_mem_alloc");
+    CHECK(coll_mem_alloc(self->client, 1, 9999, (void **)&pointer) && !pointer);
+    REFUSED(coll_mem_alloc(self->client, 1, -7, (void **)&pointer), "device");
+    REFUSED(coll_mem_alloc(self->client, 1, COLL_HOST, NULL), "ptr");
+    REFUSED(coll_mem_free(self->client, memory), "coll_mem_alloc");
 
-    CHECK_OK(coll_mem_alloc(team->client, 64 * KIB, COLL_HOST, (void **)&pointer));
+    CHECK_OK(coll_mem_alloc(self->client, 64 * KIB, COLL_HOST, (void **)&pointer));
     for (size_t i = 0; i < 64 * KIB; i++)
         CHECK(pointer[i] == 0);
-    REFUSED(coll_allreduce(team->comm, pointer + 64 * KIB - 4, out, 2, F32, COLL_SUM, NULL),
+    REFUSED(coll_allreduce(self->comm, pointer + 64 * KIB - 4, out, 2, F32, COLL_SUM, NULL),
             "send");
-    REFUSED(coll_mem_free(team->client, pointer + 8), "coll_mem_alloc");
-    CHECK_OK(coll_mem_free(team->client, pointer));
-    REFUSED(coll_mem_free(team->client, pointer), "coll_mem_alloc");
+    REFUSED(coll_mem_free(self->client, pointer + 8), "coll_mem_alloc");
+    CHECK_OK(coll_mem_free(self->client, pointer));
+    REFUSED(coll_mem_free(self->client, pointer), "coll_mem_alloc");
 }
 
-static void test_null_buffers(struct team *team)
+static void test_null_buffers(struct test_rank *self)
 {
-    coll_comm *comm = team->comm;
+    coll_comm *comm = self->comm;
     memory_fill();
     REFUSED(coll_allreduce(comm, NULL, out, 4, F32, COLL_SUM, NULL), "send", "NULL");
     REFUSED(coll_allreduce(comm, in, NULL, 4, F32, COLL_SUM, NULL), "recv", "NULL");
-    REFUSED(coll_reduce(comm, in, NULL, 4, F32, COLL_SUM, team->rank, NULL), "recv");
-    REFUSED(coll_broadcast(comm, NULL, out, 4, F32, team->rank, NULL), "send");
+    REFUSED(coll_reduce(comm, in, NULL, 4, F32, COLL_SUM, self->rank, NULL), "recv");
+    REFUSED(coll_broadcast(comm, NULL, out, 4, F32, self->rank, NULL), "send");
     REFUSED(coll_allgather(comm, in, NULL, 4, F32, NULL), "recv");
     REFUSED(coll_allgatherv(comm, in, out, NULL, NULL, F32, NULL), "counts");
     REFUSED(coll_alltoallv(comm, in, NULL, NULL, out, NULL, NULL, F32, NULL), "counts");
-    REFUSED(coll_send(comm, NULL, 4, F32, team->rank, NULL), "buf");
-    REFUSED(coll_recv(comm, NULL, 4, F32, team->rank, NULL), "buf");
+    REFUSED(coll_send(comm, NULL, 4, F32, self->rank, NULL), "buf");
+    REFUSED(coll_recv(comm, NULL, 4, F32, self->rank, NULL), "buf");
     REFUSED(coll_allreduce(comm, in, out, 4, F32, COLL_PREMUL_SUM, NULL), "factor");
     REFUSED(coll_comm_split(comm, 0, 0, NULL, NULL), "part");
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
-static void test_bad_roots_and_peers(struct team *team)
+static void test_bad_roots_and_peers(struct test_rank *self)
 {
-    coll_comm *comm = team->comm;
-    const size_t counts[MAX_TEAM] = {1, 1, 1};
-    const int outsiders[] = {-1, team->size, INT_MAX, INT_MIN};
+    coll_comm *comm = self->comm;
+    const size_t counts[MAX_COMM_SIZE] = {1, 1, 1};
+    const int outsiders[] = {-1, self->size, INT_MAX, INT_MIN};
     memory_fill();
     for (size_t i = 0; i < ARRAY_SIZE(outsiders); i++) {
         int rank = outsiders[i];
@@ -188,12 +189,12 @@ static void test_bad_roots_and_peers(struct team *team)
         REFUSED(coll_recv(comm, out, 4, F32, rank, NULL), "peer", number);
     }
     REFUSED(coll_comm_split(comm, -2, 0, NULL, &comm), "color|colour");
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
-static void test_bad_types_and_ops(struct team *team)
+static void test_bad_types_and_ops(struct test_rank *self)
 {
-    coll_comm *comm = team->comm;
+    coll_comm *comm = self->comm;
     memory_fill();
     for (coll_dtype dtype = COLL_FLOAT16; dtype <= COLL_FLOAT8_E5M2; dtype++)
         for (coll_op op = COLL_BAND; op <= COLL_BXOR; op++)
@@ -205,15 +206,15 @@ static void test_bad_types_and_ops(struct team *team)
     for (size_t i = 0; i < ARRAY_SIZE(unknown); i++) {
         REFUSED(coll_allreduce(comm, in, out, 4, (coll_dtype)unknown[i], COLL_SUM, NULL), "dtype");
         REFUSED(coll_allreduce(comm, in, out, 4, F32, (coll_op)unknown[i], NULL), "op");
-        REFUSED(coll_send(comm, in, 4, (coll_dtype)unknown[i], !team->rank, NULL), "dtype");
-        REFUSED(coll_recv(comm, out, 4, (coll_dtype)unknown[i], !team->rank, NULL), "dtype");
+        REFUSED(coll_send(comm, in, 4, (coll_dtype)unknown[i], !self->rank, NULL), "dtype");
+        REFUSED(coll_recv(comm, out, 4, (coll_dtype)unknown[i], !self->rank, NULL), "dtype");
     }
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
-static void test_overflowing_counts(struct team *team)
+static void test_overflowing_counts(struct test_rank *self)
 {
-    coll_comm *comm = team->comm;
+    coll_comm *comm = self->comm;
     /* Times four, the second wraps to 4; times the two ranks, the third wraps to 2. */
     const size_t huge[] = {SIZE_MAX, SIZE_MAX / 4 + 2, SIZE_MAX / 2 + 2, (size_t)1 << 50};
     const size_t ones[] = {1, 1};
@@ -223,77 +224,77 @@ static void test_overflowing_counts(struct team *team)
         REFUSED(coll_allreduce(comm, in, out, huge[i], F32, COLL_SUM, NULL), "count");
         REFUSED(coll_allgather(comm, in, out, huge[i], COLL_UINT8, NULL), "count");
         REFUSED(coll_alltoall(comm, in, out, huge[i], F32, NULL), "count");
-        REFUSED(coll_send(comm, in, huge[i], F32, !team->rank, NULL), "count");
-        REFUSED(coll_recv(comm, out, huge[i], F32, !team->rank, NULL), "count");
+        REFUSED(coll_send(comm, in, huge[i], F32, !self->rank, NULL), "count");
+        REFUSED(coll_recv(comm, out, huge[i], F32, !self->rank, NULL), "count");
         REFUSED(coll_allgatherv(comm, in, out, both, NULL, COLL_UINT8, NULL), "count");
         REFUSED(coll_allgatherv(comm, in, out, ones, (size_t[]){0, huge[i]}, F32, NULL), "offset");
         REFUSED(coll_alltoallv(comm, in, ones, NULL, out, both, NULL, F32, NULL), "count");
     }
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
-static void test_overlapping_buffers(struct team *team)
+static void test_overlapping_buffers(struct test_rank *self)
 {
-    coll_comm *comm = team->comm;
-    float *wrong_block = in + 4 * (1 - team->rank);
+    coll_comm *comm = self->comm;
+    float *wrong_block = in + 4 * (1 - self->rank);
     const size_t fours[] = {4, 4};
     memory_fill();
     REFUSED(coll_allreduce(comm, in, in + 1, 4, F32, COLL_SUM, NULL), "overlap", "send", "recv");
     REFUSED(coll_allreduce(comm, in + 3, in, 4, F32, COLL_SUM, NULL), "overlap");
-    REFUSED(coll_reduce(comm, in, in + 1, 4, F32, COLL_SUM, team->rank, NULL), "overlap");
-    REFUSED(coll_broadcast(comm, in, in + 1, 4, F32, team->rank, NULL), "overlap");
+    REFUSED(coll_reduce(comm, in, in + 1, 4, F32, COLL_SUM, self->rank, NULL), "overlap");
+    REFUSED(coll_broadcast(comm, in, in + 1, 4, F32, self->rank, NULL), "overlap");
     REFUSED(coll_allgather(comm, wrong_block, in, 4, F32, NULL), "overlap");
-    REFUSED(coll_gather(comm, wrong_block, in, 4, F32, team->rank, NULL), "overlap");
+    REFUSED(coll_gather(comm, wrong_block, in, 4, F32, self->rank, NULL), "overlap");
     REFUSED(coll_reduce_scatter(comm, in, wrong_block, 4, F32, COLL_SUM, NULL), "overlap");
-    REFUSED(coll_scatter(comm, in, wrong_block, 4, F32, team->rank, NULL), "overlap");
+    REFUSED(coll_scatter(comm, in, wrong_block, 4, F32, self->rank, NULL), "overlap");
     REFUSED(coll_alltoall(comm, in, in + 4, 4, F32, NULL), "overlap");
     REFUSED(coll_alltoallv(comm, in, fours, NULL, in + 7, fours, NULL, F32, NULL), "overlap");
     REFUSED(coll_allgatherv(comm, in, out, fours, (size_t[]){0, 3}, F32, NULL), "overlap");
-    check_unharmed(team);
+    check_unharmed(self);
     CHECK_OK(coll_allreduce(comm, in, in + 4, 4, F32, COLL_SUM, NULL));
     CHECK(in[3] == 4 && in[4] == 2 && in[7] == 8 && in[8] == 9);
 }
 
-static void test_bad_call_options(struct team *team)
+static void test_bad_call_options(struct test_rank *self)
 {
     coll_request *request = NULL;
     const size_t size = sizeof(coll_call);
     memory_fill();
-    REFUSED(coll_barrier(team->comm, &(coll_call){.size = 1}), "size");
-    REFUSED(coll_barrier(team->comm, &(coll_call){size, .flags = 1U << 30}), "flags");
-    REFUSED(coll_barrier(team->comm, &(coll_call){size, COLL_ON_STREAM, .request = &request}),
+    REFUSED(coll_barrier(self->comm, &(coll_call){.size = 1}), "size");
+    REFUSED(coll_barrier(self->comm, &(coll_call){size, .flags = 1U << 30}), "flags");
+    REFUSED(coll_barrier(self->comm, &(coll_call){size, COLL_ON_STREAM, .request = &request}),
             "request", "stream");
-    REFUSED(coll_allreduce(team->comm, NULL, out, 4, F32, COLL_SUM,
+    REFUSED(coll_allreduce(self->comm, NULL, out, 4, F32, COLL_SUM,
                            &(coll_call){size, .request = &request}),
             "send");
     CHECK(!request);
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
 /* An error may come from the call or from the end of its group. */
-static void test_refused_in_a_group(struct team *team)
+static void test_refused_in_a_group(struct test_rank *self)
 {
     memory_fill();
     CHECK_OK(coll_group_start());
-    coll_status status = coll_allreduce(team->comm, NULL, out, 4, F32, COLL_SUM, NULL);
+    coll_status status = coll_allreduce(self->comm, NULL, out, 4, F32, COLL_SUM, NULL);
     coll_status ended = coll_group_end();
     REFUSED(status ? status : ended, "send");
-    check_unharmed(team);
+    check_unharmed(self);
 }
 
-static void test_refused_transfer_counts(struct team *team)
+static void test_refused_transfer_counts(struct test_rank *self)
 {
     for (int refuser = 0; refuser < 2; refuser++) {
-        struct team pair = team_another(team, refuser ? "receiver" : "sender", NULL);
+        struct test_rank pair = rank_join_another(self, refuser ? "receiver" : "sender", NULL);
         coll_comm *comm = pair.comm;
-        if (team->rank == refuser)
+        if (self->rank == refuser)
             REFUSED(refuser ? coll_recv(comm, NULL, 4, F32, 0, NULL)
                             : coll_send(comm, NULL, 4, F32, 1, NULL),
                     "NULL");
-        CHECK_FAILS(team->rank ? coll_recv(comm, out, 4, F32, 0, NULL)
+        CHECK_FAILS(self->rank ? coll_recv(comm, out, 4, F32, 0, NULL)
                                : coll_send(comm, in, 4, F32, 1, NULL),
                     COLL_ERR_MISMATCH, "1 refused call");
-        team_leave(&pair);
+        rank_leave(&pair);
     }
 }
 

@@ -25,10 +25,10 @@ static void values_check(const int *values, size_t count, int value)
         CHECK_THAT(values[i] == value, "element %zu is %d, not %d", i, values[i], value);
 }
 
-static int *values_allocate(const struct team *team, size_t count, int value)
+static int *values_allocate(const struct test_rank *self, size_t count, int value)
 {
     int *values = NULL;
-    CHECK_OK(coll_mem_alloc(team->client, count * sizeof *values, COLL_HOST, (void **)&values));
+    CHECK_OK(coll_mem_alloc(self->client, count * sizeof *values, COLL_HOST, (void **)&values));
     values_fill(values, count, value);
     return values;
 }
@@ -48,30 +48,31 @@ static bool is_shared(const void *address)
     return shared;
 }
 
-static coll_status sum(const struct team *team, int *values, size_t count, const coll_call *call)
+static coll_status sum(const struct test_rank *self, int *values, size_t count,
+                       const coll_call *call)
 {
-    return coll_allreduce(team->comm, values, values, count, COLL_INT32, COLL_SUM, call);
+    return coll_allreduce(self->comm, values, values, count, COLL_INT32, COLL_SUM, call);
 }
 
 /* A page fault holds a rank in the middle of a step, for as long as the test likes. */
 static struct {
-    struct team *team;
+    struct test_rank *self;
     void *page;
     bool dies;
 } trap;
 
 static void trap_spring(UNUSED int signal_number)
 {
-    team_meet(trap.team);
+    rank_meet(trap.self);
     if (trap.dies)
-        team_die(trap.team);
-    team_meet(trap.team);
+        rank_die(trap.self);
+    rank_meet(trap.self);
     mprotect(trap.page, 1, PROT_READ | PROT_WRITE);
 }
 
-static void trap_set(struct team *team, int *values, bool dies)
+static void trap_set(struct test_rank *self, int *values, bool dies)
 {
-    trap.team = team;
+    trap.self = self;
     trap.page = values + COUNT * 3 / 4;
     trap.dies = dies;
     CHECK(signal(SIGSEGV, trap_spring) != SIG_ERR && mprotect(trap.page, 1, PROT_NONE) == 0);
@@ -79,18 +80,18 @@ static void trap_set(struct team *team, int *values, bool dies)
 
 /* Rank 0's call fails while rank 1, which has to write the second half of its output, is trapped.
  */
-static void sum_fail_in_step(struct team *team, int *values, size_t count, bool peer_dies)
+static void sum_fail_in_step(struct test_rank *self, int *values, size_t count, bool peer_dies)
 {
-    if (team->rank == 1) {
-        trap_set(team, values, peer_dies);
-        CHECK_FAILS(sum(team, values, count, NULL), COLL_ERR_ABORTED, "rank 0");
+    if (self->rank == 1) {
+        trap_set(self, values, peer_dies);
+        CHECK_FAILS(sum(self, values, count, NULL), COLL_ERR_ABORTED, "rank 0");
         return;
     }
     coll_request *request;
-    CHECK_OK(sum(team, values, count, &(coll_call){sizeof(coll_call), .request = &request}));
-    team_meet(team);
+    CHECK_OK(sum(self, values, count, &(coll_call){sizeof(coll_call), .request = &request}));
+    rank_meet(self);
     if (!peer_dies)
-        CHECK_OK(coll_comm_abort(team->comm));
+        CHECK_OK(coll_comm_abort(self->comm));
     CHECK(coll_request_wait(request) == (peer_dies ? COLL_ERR_PEER_LOST : COLL_ERR_ABORTED));
 }
 
@@ -106,77 +107,77 @@ static void *count_up(void *argument)
 }
 
 /* Another thread writes to the rest of the buffer's last page all the while. */
-static void test_rank_stalls_in_a_step(struct team *team)
+static void test_rank_stalls_in_a_step(struct test_rank *self)
 {
-    int *values = values_allocate(team, COUNT, 0);
+    int *values = values_allocate(self, COUNT, 0);
     pthread_t thread;
     void *added;
     counting = true;
     CHECK(pthread_create(&thread, NULL, count_up, &values[COUNT - 1]) == 0);
-    sum_fail_in_step(team, values, COUNT - 1, false);
+    sum_fail_in_step(self, values, COUNT - 1, false);
     values_fill(values, COUNT - 1, REUSED);
-    if (team->rank == 0)
-        team_meet(team);
-    team_meet(team);
+    if (self->rank == 0)
+        rank_meet(self);
+    rank_meet(self);
     counting = false;
     CHECK(pthread_join(thread, &added) == 0 && values[COUNT - 1] == (intptr_t)added);
     values_check(values, COUNT - 1, REUSED);
-    CHECK(is_shared(values) == (team->rank == 1));
+    CHECK(is_shared(values) == (self->rank == 1));
 
-    team_leave(team);
-    CHECK_OK(team_join(team, "afterwards", NULL));
-    CHECK_OK(sum(team, values, COUNT - 1, NULL));
+    rank_leave(self);
+    CHECK_OK(rank_join(self, "afterwards", NULL));
+    CHECK_OK(sum(self, values, COUNT - 1, NULL));
     values_check(values, COUNT - 1, 2 * REUSED);
-    CHECK_OK(coll_mem_free(team->client, values));
+    CHECK_OK(coll_mem_free(self->client, values));
 }
 
-static void test_rank_dies_in_a_step(struct team *team)
+static void test_rank_dies_in_a_step(struct test_rank *self)
 {
-    int *values = values_allocate(team, COUNT, 1);
-    sum_fail_in_step(team, values, COUNT, true);
+    int *values = values_allocate(self, COUNT, 1);
+    sum_fail_in_step(self, values, COUNT, true);
     CHECK(is_shared(values));
 }
 
 /* The second call's buffer starts in the page where that of the first ends. */
-static void test_neighbour_of_a_revoked_buffer(struct team *team)
+static void test_neighbour_of_a_revoked_buffer(struct test_rank *self)
 {
     const size_t first = COUNT - 100, second = COUNT;
-    struct team other = team_another(team, "neighbour", NULL);
-    int *values = values_allocate(team, first + second, 1);
+    struct test_rank other = rank_join_another(self, "neighbour", NULL);
+    int *values = values_allocate(self, first + second, 1);
     coll_request *request;
     coll_call call = {sizeof call, .request = &request};
-    if (team->rank == 0)
+    if (self->rank == 0)
         CHECK_OK(sum(&other, values + first, second, &call));
-    sum_fail_in_step(team, values, first, false);
-    if (team->rank == 0)
-        team_meet(team);
+    sum_fail_in_step(self, values, first, false);
+    if (self->rank == 0)
+        rank_meet(self);
     coll_status status =
-        team->rank ? sum(&other, values + first, second, NULL) : coll_request_wait(request);
+        self->rank ? sum(&other, values + first, second, NULL) : coll_request_wait(request);
     CHECK_FAILS(status, COLL_ERR_ABORTED, "shares a page");
-    team_leave(&other);
+    rank_leave(&other);
 }
 
 /*
  * Rank 0 sends to rank 1. Once the first bytes are there, one rank stops a daemon, and the other
  * gives up and reuses its buffer.
  */
-static bool transfer_interrupt(struct team *team, int *values, int stopped, int quitter)
+static bool transfer_interrupt(struct test_rank *self, int *values, int stopped, int quitter)
 {
     coll_request *request;
     coll_call call = {sizeof call, .request = &request};
-    values_fill(values, LONG_COUNT, 7 * (team->rank == 0));
-    team_meet(team);
-    CHECK_OK(team->rank ? coll_recv(team->comm, values, LONG_COUNT, COLL_INT32, 0, &call)
-                        : coll_send(team->comm, values, LONG_COUNT, COLL_INT32, 1, &call));
-    pid_t daemon = world->daemons[team->nodes[stopped]].pid;
-    if (team->rank == 1) {
+    values_fill(values, LONG_COUNT, 7 * (self->rank == 0));
+    rank_meet(self);
+    CHECK_OK(self->rank ? coll_recv(self->comm, values, LONG_COUNT, COLL_INT32, 0, &call)
+                        : coll_send(self->comm, values, LONG_COUNT, COLL_INT32, 1, &call));
+    pid_t daemon = world->daemons[self->nodes[stopped]].pid;
+    if (self->rank == 1) {
         CHECK_EVENTUALLY(*(volatile int *)values == 7);
         process_stop(daemon);
     }
-    team_meet(team);
+    rank_meet(self);
     coll_status status = COLL_OK;
-    if (team->rank == quitter) {
-        CHECK_OK(coll_comm_abort(team->comm));
+    if (self->rank == quitter) {
+        CHECK_OK(coll_comm_abort(self->comm));
         status = coll_request_wait(request);
         values_fill(values, LONG_COUNT, REUSED);
         CHECK(kill(daemon, SIGCONT) == 0);
@@ -189,58 +190,58 @@ static bool transfer_interrupt(struct team *team, int *values, int stopped, int 
 }
 
 /* The transfer may be through before the daemon stops, and then it is tried again. */
-static void stall_check(struct team *team, int stopped, int quitter)
+static void stall_check(struct test_rank *self, int stopped, int quitter)
 {
     for (int interrupted = 0, tries = 0; !interrupted; tries++) {
         CHECK(tries < 20);
-        struct team brief = team_another(team, "stall", NULL);
-        int *values = values_allocate(team, LONG_COUNT, 0);
+        struct test_rank brief = rank_join_another(self, "stall", NULL);
+        int *values = values_allocate(self, LONG_COUNT, 0);
         interrupted = transfer_interrupt(&brief, values, stopped, quitter) && !is_shared(values);
-        team_leave(&brief);
-        CHECK_OK(coll_mem_free(team->client, values));
-        CHECK_OK(sum(team, &interrupted, 1, NULL));
+        rank_leave(&brief);
+        CHECK_OK(coll_mem_free(self->client, values));
+        CHECK_OK(sum(self, &interrupted, 1, NULL));
     }
 }
 
-static void test_own_daemon_stalls_while_writing(struct team *team)
+static void test_own_daemon_stalls_while_writing(struct test_rank *self)
 {
-    stall_check(team, 1, 1);
+    stall_check(self, 1, 1);
 }
 
-static void test_own_daemon_stalls_while_reading(struct team *team)
+static void test_own_daemon_stalls_while_reading(struct test_rank *self)
 {
-    stall_check(team, 0, 0);
+    stall_check(self, 0, 0);
 }
 
-static void test_sending_daemon_stalls(struct team *team)
+static void test_sending_daemon_stalls(struct test_rank *self)
 {
-    stall_check(team, 0, 1);
+    stall_check(self, 0, 1);
 }
 
 /* The allreduce never starts, and its output is what the broadcast is sending. */
-static void test_queued_call_spares_an_input(struct team *team)
+static void test_queued_call_spares_an_input(struct test_rank *self)
 {
-    enum { TURNS = 600 };
-    for (int turn = 0; turn < TURNS; turn++) {
-        struct team brief = team_another(team, "queued", NULL);
+    enum { ROUNDS = 600 };
+    for (int round = 0; round < ROUNDS; round++) {
+        struct test_rank brief = rank_join_another(self, "queued", NULL);
         coll_request *first, *second;
-        int *values = values_allocate(team, COUNT, team->rank ? 0 : 7);
+        int *values = values_allocate(self, COUNT, self->rank ? 0 : 7);
         CHECK_OK(coll_barrier(brief.comm, NULL));
         CHECK_OK(coll_broadcast(brief.comm, values, values, COUNT, COLL_INT32, 0,
                                 &(coll_call){sizeof(coll_call), .request = &first}));
-        team_meet(team);
-        if (team->rank == 0) {
+        rank_meet(self);
+        if (self->rank == 0) {
             CHECK_OK(
                 sum(&brief, values, COUNT, &(coll_call){sizeof(coll_call), .request = &second}));
-            usleep((useconds_t)random_below(&team->own, 600));
+            usleep((useconds_t)random_below(&self->own, 600));
             CHECK_OK(coll_comm_abort(brief.comm));
             CHECK_FAILS(coll_request_wait(second), COLL_ERR_ABORTED, "aborted");
         }
-        if (!coll_request_wait(first) && team->rank)
+        if (!coll_request_wait(first) && self->rank)
             values_check(values, COUNT, 7);
-        team_meet(team);
-        team_leave(&brief);
-        CHECK_OK(coll_mem_free(team->client, values));
+        rank_meet(self);
+        rank_leave(&brief);
+        CHECK_OK(coll_mem_free(self->client, values));
     }
 }
 

@@ -9,260 +9,262 @@
 
 static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 10};
 
-/* Checks that comm holds the team's ranks but for those in `lost`, in their order, and works. */
-static struct team survivors_check(const struct team *team, coll_comm *comm, unsigned lost)
+/* Checks that comm holds the ranks of self's communicator but for those in `lost`, in their order,
+ * and works. */
+static struct test_rank survivors_check(const struct test_rank *self, coll_comm *comm,
+                                        unsigned lost)
 {
-    struct team part = {team->client, comm, .common = team->common, .own = team->own};
-    int expected[MAX_TEAM], gathered[MAX_TEAM];
-    for (int rank = 0; rank < team->size; rank++) {
+    struct test_rank part = {self->client, comm, .common = self->common, .own = self->own};
+    int expected[MAX_COMM_SIZE], gathered[MAX_COMM_SIZE];
+    for (int rank = 0; rank < self->size; rank++) {
         if (lost & BIT(rank))
             continue;
-        part.rank += rank < team->rank;
+        part.rank += rank < self->rank;
         expected[part.size] = rank;
-        part.nodes[part.size++] = team->nodes[rank];
+        part.nodes[part.size++] = self->nodes[rank];
     }
     CHECK(coll_comm_rank(comm) == part.rank && coll_comm_size(comm) == part.size);
-    CHECK_OK(coll_allgather(comm, &team->rank, gathered, 1, COLL_INT32, NULL));
+    CHECK_OK(coll_allgather(comm, &self->rank, gathered, 1, COLL_INT32, NULL));
     for (int rank = 0; rank < part.size; rank++)
         CHECK(gathered[rank] == expected[rank]);
     sweep_random(&part, &host_palette, 3, 100 * KIB);
     return part;
 }
 
-static void shrink_check(const struct team *team, coll_shrink_options options, unsigned lost)
+static void shrink_check(const struct test_rank *self, coll_shrink_options options, unsigned lost)
 {
     coll_comm *comm = NULL;
-    CHECK_OK(coll_comm_shrink(team->comm, &options, &comm));
-    survivors_check(team, comm, lost);
+    CHECK_OK(coll_comm_shrink(self->comm, &options, &comm));
+    survivors_check(self, comm, lost);
     CHECK_OK(coll_comm_leave(comm));
 }
 
-static unsigned ranks_on(const struct team *team, int node)
+static unsigned ranks_on(const struct test_rank *self, int node)
 {
     unsigned ranks = 0;
-    for (int rank = 0; rank < team->size; rank++)
-        ranks |= team->nodes[rank] == node ? BIT(rank) : 0;
+    for (int rank = 0; rank < self->size; rank++)
+        ranks |= self->nodes[rank] == node ? BIT(rank) : 0;
     return ranks;
 }
 
-static void test_healthy(struct team *team)
+static void test_healthy(struct test_rank *self)
 {
-    shrink_check(team, (coll_shrink_options){0}, 0);
-    if (team->rank != 1)
-        shrink_check(team, (coll_shrink_options){.exclude = &(int){1}, .exclude_count = 1}, BIT(1));
-    trial_run(team, &small);
+    shrink_check(self, (coll_shrink_options){0}, 0);
+    if (self->rank != 1)
+        shrink_check(self, (coll_shrink_options){.exclude = &(int){1}, .exclude_count = 1}, BIT(1));
+    trial_run(self, &small);
 }
 
 /* Dead ranks need no majority, down to the last. */
-static void test_one_dies_after_another(struct team *team)
+static void test_one_dies_after_another(struct test_rank *self)
 {
-    struct team part = *team;
+    struct test_rank part = *self;
     while (part.size > 1) {
         int victim = (int)random_below(&part.common, (uint64_t)part.size);
-        team_meet(team);
+        rank_meet(self);
         if (part.rank == victim)
-            team_die(team);
+            rank_die(self);
         CHECK_FAILS(coll_barrier(part.comm, NULL), COLL_ERR_PEER_LOST, "rank");
         coll_comm *comm = NULL;
         CHECK_OK(coll_comm_shrink(part.comm, NULL, &comm));
-        team_leave(&part);
+        rank_leave(&part);
         part = survivors_check(&part, comm, BIT(victim));
     }
-    team->comm = part.comm;
+    self->comm = part.comm;
 }
 
-static void test_death_meanwhile(struct team *team)
+static void test_death_meanwhile(struct test_rank *self)
 {
-    team_meet(team);
-    usleep(team->rank == 2 ? DOZE_US : 0);
-    if (team->rank == 1 || team->rank == 2)
-        team_die(team);
-    shrink_check(team, (coll_shrink_options){0}, BIT(1) | BIT(2));
+    rank_meet(self);
+    usleep(self->rank == 2 ? DOZE_US : 0);
+    if (self->rank == 1 || self->rank == 2)
+        rank_die(self);
+    shrink_check(self, (coll_shrink_options){0}, BIT(1) | BIT(2));
 }
 
-static void node_loss_check(struct team *team, int node)
+static void node_loss_check(struct test_rank *self, int node)
 {
-    unsigned lost = ranks_on(team, node);
-    team_meet(team);
-    if (team->rank == __builtin_ctz(lost))
-        team_kill_daemon(team, SIGKILL);
-    CHECK_EVENTUALLY(coll_comm_error(team->comm));
+    unsigned lost = ranks_on(self, node);
+    rank_meet(self);
+    if (self->rank == __builtin_ctz(lost))
+        rank_kill_daemon(self, SIGKILL);
+    CHECK_EVENTUALLY(coll_comm_error(self->comm));
     coll_comm *comm = NULL, *part = NULL;
-    if (lost & BIT(team->rank)) {
-        CHECK_FAILS(coll_comm_shrink(team->comm, NULL, &comm), COLL_ERR_DAEMON, "colld");
+    if (lost & BIT(self->rank)) {
+        CHECK_FAILS(coll_comm_shrink(self->comm, NULL, &comm), COLL_ERR_DAEMON, "colld");
         return;
     }
-    CHECK_OK(coll_comm_shrink(team->comm, NULL, &comm));
-    survivors_check(team, comm, lost);
+    CHECK_OK(coll_comm_shrink(self->comm, NULL, &comm));
+    survivors_check(self, comm, lost);
     CHECK_OK(coll_comm_split(comm, 0, 0, NULL, &part));
-    survivors_check(team, part, lost);
+    survivors_check(self, part, lost);
     CHECK_OK(coll_comm_leave(part));
     CHECK_OK(coll_comm_leave(comm));
 }
 
-static void test_coordinator_dies(struct team *team)
+static void test_coordinator_dies(struct test_rank *self)
 {
-    node_loss_check(team, 0);
+    node_loss_check(self, 0);
 }
 
-static void test_other_node_dies(struct team *team)
+static void test_other_node_dies(struct test_rank *self)
 {
-    node_loss_check(team, 1);
+    node_loss_check(self, 1);
 }
 
 /* The evicted rank wakes after the others have left, and must not take them for dead. */
-static void eviction_check(struct team *team, coll_shrink_options options)
+static void eviction_check(struct test_rank *self, coll_shrink_options options)
 {
     coll_comm *comm = NULL;
-    team_meet(team);
-    if (team->rank != 1) {
-        shrink_check(team, options, BIT(1));
-        team_leave(team);
+    rank_meet(self);
+    if (self->rank != 1) {
+        shrink_check(self, options, BIT(1));
+        rank_leave(self);
     }
-    team_meet(team);
-    if (team->rank != 1)
+    rank_meet(self);
+    if (self->rank != 1)
         return;
-    CHECK_FAILS(coll_comm_shrink(team->comm, NULL, &comm), COLL_ERR_NO_QUORUM, "rank 1");
+    CHECK_FAILS(coll_comm_shrink(self->comm, NULL, &comm), COLL_ERR_NO_QUORUM, "rank 1");
     CHECK(!comm);
-    shrink_check(team, (coll_shrink_options){.flags = COLL_ALLOW_MINORITY}, ~BIT(1));
+    shrink_check(self, (coll_shrink_options){.flags = COLL_ALLOW_MINORITY}, ~BIT(1));
 }
 
-static void test_stuck_rank_is_excluded(struct team *team)
+static void test_stuck_rank_is_excluded(struct test_rank *self)
 {
-    eviction_check(team, (coll_shrink_options){.exclude = &(int){1}, .exclude_count = !team->rank});
+    eviction_check(self, (coll_shrink_options){.exclude = &(int){1}, .exclude_count = !self->rank});
 }
 
-static void test_stuck_rank_is_outwaited(struct team *team)
+static void test_stuck_rank_is_outwaited(struct test_rank *self)
 {
-    eviction_check(team, (coll_shrink_options){.timeout_ms = 500});
+    eviction_check(self, (coll_shrink_options){.timeout_ms = 500});
 }
 
-static void test_tie_goes_to_the_lowest(struct team *team)
+static void test_tie_goes_to_the_lowest(struct test_rank *self)
 {
     const int halves[] = {2, 3, 0, 1};
-    coll_shrink_options options = {.exclude = halves + team->rank / 2 * 2, .exclude_count = 2};
+    coll_shrink_options options = {.exclude = halves + self->rank / 2 * 2, .exclude_count = 2};
     coll_comm *comm = NULL;
-    if (team->rank >= 2)
-        CHECK_FAILS(coll_comm_shrink(team->comm, &options, &comm), COLL_ERR_NO_QUORUM,
+    if (self->rank >= 2)
+        CHECK_FAILS(coll_comm_shrink(self->comm, &options, &comm), COLL_ERR_NO_QUORUM,
                     "2 of the 4");
-    team_meet(team);
-    if (team->rank < 2)
-        shrink_check(team, options, BIT(2) | BIT(3));
-    team_meet(team);
+    rank_meet(self);
+    if (self->rank < 2)
+        shrink_check(self, options, BIT(2) | BIT(3));
+    rank_meet(self);
 }
 
 /* Ranks 1 and 2 take rank 3 along, and then go back to the old communicator without it. */
-static void test_ranks_that_go_back_are_alive(struct team *team)
+static void test_ranks_that_go_back_are_alive(struct test_rank *self)
 {
     coll_comm *first = NULL, *second = NULL;
-    if (team->rank) {
+    if (self->rank) {
         coll_shrink_options options = {.exclude = &(int){0}, .exclude_count = 1};
-        CHECK_OK(coll_comm_shrink(team->comm, &options, &first));
+        CHECK_OK(coll_comm_shrink(self->comm, &options, &first));
     }
-    team_meet(team);
-    if (team->rank != 3) {
+    rank_meet(self);
+    if (self->rank != 3) {
         CHECK_OK(coll_comm_leave(first));
-        shrink_check(team, (coll_shrink_options){.exclude = &(int){3}, .exclude_count = 1}, BIT(3));
+        shrink_check(self, (coll_shrink_options){.exclude = &(int){3}, .exclude_count = 1}, BIT(3));
     }
-    team_meet(team);
-    if (team->rank == 3)
+    rank_meet(self);
+    if (self->rank == 3)
         CHECK_FAILS(coll_comm_shrink(first, NULL, &second), COLL_ERR_NO_QUORUM, "1 of the 3");
 }
 
-static void test_excluded_caller_is_told(struct team *team)
+static void test_excluded_caller_is_told(struct test_rank *self)
 {
     coll_comm *comm = NULL;
-    usleep(team->rank == 2 ? 0 : DOZE_US);
-    if (team->rank == 2)
-        CHECK_FAILS(coll_comm_shrink(team->comm, NULL, &comm), COLL_ERR_NO_QUORUM, "rank 2");
+    usleep(self->rank == 2 ? 0 : DOZE_US);
+    if (self->rank == 2)
+        CHECK_FAILS(coll_comm_shrink(self->comm, NULL, &comm), COLL_ERR_NO_QUORUM, "rank 2");
     else
-        shrink_check(team, (coll_shrink_options){.exclude = &(int){2}, .exclude_count = 1}, BIT(2));
+        shrink_check(self, (coll_shrink_options){.exclude = &(int){2}, .exclude_count = 1}, BIT(2));
 }
 
-static void test_bad_input(struct team *team)
+static void test_bad_input(struct test_rank *self)
 {
     coll_comm *comm = NULL;
-    const int bad[] = {team->rank, -1, team->size};
+    const int bad[] = {self->rank, -1, self->size};
     for (size_t i = 0; i < ARRAY_SIZE(bad); i++) {
         coll_shrink_options options = {.exclude = &bad[i], .exclude_count = 1};
-        CHECK_FAILS(coll_comm_shrink(team->comm, &options, &comm), COLL_ERR_INVALID, "exclude");
+        CHECK_FAILS(coll_comm_shrink(self->comm, &options, &comm), COLL_ERR_INVALID, "exclude");
     }
-    CHECK_FAILS(coll_comm_shrink(team->comm, &(coll_shrink_options){.exclude_count = 1}, &comm),
+    CHECK_FAILS(coll_comm_shrink(self->comm, &(coll_shrink_options){.exclude_count = 1}, &comm),
                 COLL_ERR_INVALID, "exclude");
-    CHECK_FAILS(coll_comm_shrink(team->comm, &(coll_shrink_options){.flags = 8}, &comm),
+    CHECK_FAILS(coll_comm_shrink(self->comm, &(coll_shrink_options){.flags = 8}, &comm),
                 COLL_ERR_INVALID, "flags");
-    CHECK_FAILS(coll_comm_shrink(team->comm, NULL, NULL), COLL_ERR_INVALID, "survivors");
-    CHECK_FAILS(coll_comm_grow(team->comm, "more", 0, NULL, &comm), COLL_ERR_INVALID, "spares");
+    CHECK_FAILS(coll_comm_shrink(self->comm, NULL, NULL), COLL_ERR_INVALID, "survivors");
+    CHECK_FAILS(coll_comm_grow(self->comm, "more", 0, NULL, &comm), COLL_ERR_INVALID, "spares");
     coll_comm_options brief = {.timeout_ms = 50};
-    CHECK_FAILS(coll_comm_join_spare(team->client, "nobody", &brief, &comm), COLL_ERR_TIMEOUT,
+    CHECK_FAILS(coll_comm_join_spare(self->client, "nobody", &brief, &comm), COLL_ERR_TIMEOUT,
                 "spare");
-    team_meet(team);
-    CHECK_FAILS(coll_comm_grow(team->comm, "more", 1, &brief, &comm), COLL_ERR_TIMEOUT,
+    rank_meet(self);
+    CHECK_FAILS(coll_comm_grow(self->comm, "more", 1, &brief, &comm), COLL_ERR_TIMEOUT,
                 "never joined");
-    trial_run(team, &small);
+    trial_run(self, &small);
 }
 
 /* The last two ranks are spares: one waits before the others grow, and one comes after. */
-static void test_grow(struct team *team)
+static void test_grow(struct test_rank *self)
 {
-    char name[TEAM_NAME_SIZE];
-    struct team core = *team;
+    char name[COMM_NAME_SIZE];
+    struct test_rank core = *self;
     coll_comm_options options = {.token = "which growing inherits"};
     core.size -= 2;
-    team_name(name, "spares");
-    for (int next = team->size - 2; next < team->size; next++) {
+    comm_name_for(name, "spares");
+    for (int next = self->size - 2; next < self->size; next++) {
         coll_comm *comm = NULL;
-        if (next == core.size && team->rank < next && !core.comm)
-            CHECK_OK(team_join(&core, "core", &options));
-        usleep((team->rank == next) == (next == team->size - 1) ? DOZE_US : 0);
-        if (team->rank == next)
-            CHECK_OK(coll_comm_join_spare(team->client, name, &options, &comm));
-        else if (team->rank < next)
+        if (next == core.size && self->rank < next && !core.comm)
+            CHECK_OK(rank_join(&core, "core", &options));
+        usleep((self->rank == next) == (next == self->size - 1) ? DOZE_US : 0);
+        if (self->rank == next)
+            CHECK_OK(coll_comm_join_spare(self->client, name, &options, &comm));
+        else if (self->rank < next)
             CHECK_OK(coll_comm_grow(core.comm, name, 1, NULL, &comm));
-        team_leave(&core);
+        rank_leave(&core);
         if (comm)
-            core = survivors_check(team, comm, ~0U << (next + 1));
-        team_meet(team);
+            core = survivors_check(self, comm, ~0U << (next + 1));
+        rank_meet(self);
     }
-    team_leave(&core);
+    rank_leave(&core);
 }
 
-static void test_a_part_grows(struct team *team)
+static void test_a_part_grows(struct test_rank *self)
 {
-    char name[TEAM_NAME_SIZE];
+    char name[COMM_NAME_SIZE];
     coll_comm_options options = {.token = "which the part inherits"};
-    struct team core = *team;
+    struct test_rank core = *self;
     coll_comm *part = NULL, *grown = NULL;
-    team_name(name, "spares");
-    if (team->rank == --core.size) {
-        CHECK_OK(coll_comm_join_spare(team->client, name, &options, &grown));
+    comm_name_for(name, "spares");
+    if (self->rank == --core.size) {
+        CHECK_OK(coll_comm_join_spare(self->client, name, &options, &grown));
     } else {
-        CHECK_OK(team_join(&core, "core", &options));
+        CHECK_OK(rank_join(&core, "core", &options));
         CHECK_OK(coll_comm_split(core.comm, 0, 0, NULL, &part));
         CHECK_OK(coll_comm_grow(part, name, 1, NULL, &grown));
         CHECK_OK(coll_comm_leave(part));
-        team_leave(&core);
+        rank_leave(&core);
     }
-    core = survivors_check(team, grown, ~0U << team->size);
-    team_leave(&core);
+    core = survivors_check(self, grown, ~0U << self->size);
+    rank_leave(&core);
 }
 
 /* Ranks 0 and 1 are one job, 2 and 3 another, and 4 is a spare. Rank 0 and rank 3 grow first. */
-static void test_two_jobs_grow_under_one_name(struct team *team)
+static void test_two_jobs_grow_under_one_name(struct test_rank *self)
 {
-    char name[TEAM_NAME_SIZE];
-    struct team pair = {team->client, .rank = team->rank % 2, .size = 2};
+    char name[COMM_NAME_SIZE];
+    struct test_rank pair = {self->client, .rank = self->rank % 2, .size = 2};
     coll_comm *comm = NULL;
-    team_name(name, "spares");
-    if (team->rank < 4)
-        CHECK_OK(team_join(&pair, team->rank < 2 ? "first" : "second", NULL));
-    team_meet(team);
-    usleep(team->rank == 1 || team->rank == 2 ? DOZE_US : 0);
-    for (int turn = 0; turn < (pair.comm ? 1 : 2); turn++) {
+    comm_name_for(name, "spares");
+    if (self->rank < 4)
+        CHECK_OK(rank_join(&pair, self->rank < 2 ? "first" : "second", NULL));
+    rank_meet(self);
+    usleep(self->rank == 1 || self->rank == 2 ? DOZE_US : 0);
+    for (int round = 0; round < (pair.comm ? 1 : 2); round++) {
         CHECK_OK(pair.comm ? coll_comm_grow(pair.comm, name, 1, NULL, &comm)
-                           : coll_comm_join_spare(team->client, name, NULL, &comm));
+                           : coll_comm_join_spare(self->client, name, NULL, &comm));
         int ranks[3];
-        CHECK_OK(coll_allgather(comm, &team->rank, ranks, 1, COLL_INT32, NULL));
+        CHECK_OK(coll_allgather(comm, &self->rank, ranks, 1, COLL_INT32, NULL));
         CHECK(ranks[1] == ranks[0] + 1 && ranks[2] == 4);
     }
 }

@@ -53,115 +53,116 @@ static void usage_check_flat(pid_t pid, const struct usage *before)
     }
 }
 
-static void loop_check_flat(struct team *team, void (*step)(struct team *, int turn), int turns)
+static void loop_check_flat(struct test_rank *self, void (*step)(struct test_rank *, int round),
+                            int rounds)
 {
-    pid_t daemon = team_daemon(team)->pid;
-    for (int turn = 0; turn < turns / 5; turn++)
-        step(team, turn);
+    pid_t daemon = rank_daemon(self)->pid;
+    for (int round = 0; round < rounds / 5; round++)
+        step(self, round);
     struct usage before[] = {usage_of(getpid()), usage_of(daemon)};
-    team_meet(team);
-    for (int turn = turns / 5; turn < turns; turn++)
-        step(team, turn);
+    rank_meet(self);
+    for (int round = rounds / 5; round < rounds; round++)
+        step(self, round);
     usage_check_flat(getpid(), &before[0]);
     usage_check_flat(daemon, &before[1]);
-    team_meet(team);
+    rank_meet(self);
 }
 
-static void step_join(struct team *team, int turn)
+static void step_join(struct test_rank *self, int round)
 {
     char label[16];
-    snprintf(label, sizeof label, "turn%d", turn);
-    CHECK_OK(team_join(team, label, NULL));
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 9000,
+    snprintf(label, sizeof label, "turn%d", round);
+    CHECK_OK(rank_join(self, label, NULL));
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_INT32, .count = 9000,
                                      .memory = {&memory_heap, &memory_shared},
-                                     .mode = turn % 2 ? &mode_request_polled : &mode_blocking});
-    team_leave(team);
+                                     .mode = round % 2 ? &mode_request_polled : &mode_blocking});
+    rank_leave(self);
 }
 
 /* Disconnecting must leave the communicator and free the memory. */
-static void step_connect(struct team *team, int turn)
+static void step_connect(struct test_rank *self, int round)
 {
-    struct team brief = *team;
+    struct test_rank brief = *self;
     void *memory = NULL;
-    CHECK_OK(coll_connect(team_daemon(team)->socket, &brief.client));
+    CHECK_OK(coll_connect(rank_daemon(self)->socket, &brief.client));
     CHECK_OK(coll_mem_alloc(brief.client, MIB, COLL_HOST, &memory));
-    step_join(&brief, turn);
-    CHECK_OK(team_join(&brief, "kept", NULL));
-    team_meet(team);
+    step_join(&brief, round);
+    CHECK_OK(rank_join(&brief, "kept", NULL));
+    rank_meet(self);
     coll_disconnect(brief.client);
 }
 
-static void step_reduce(struct team *team, int turn)
+static void step_reduce(struct test_rank *self, int round)
 {
-    int value = turn;
+    int value = round;
     coll_request *request = NULL;
-    coll_call call = {.size = sizeof call, .request = turn % 2 ? &request : NULL};
-    CHECK_OK(coll_allreduce(team->comm, &value, &value, 1, COLL_INT32, COLL_SUM, &call));
+    coll_call call = {.size = sizeof call, .request = round % 2 ? &request : NULL};
+    CHECK_OK(coll_allreduce(self->comm, &value, &value, 1, COLL_INT32, COLL_SUM, &call));
     if (request)
         CHECK_OK(coll_request_wait(request));
-    CHECK(value == turn * team->size);
+    CHECK(value == round * self->size);
 }
 
-static void test_join_loop(struct team *team)
+static void test_join_loop(struct test_rank *self)
 {
-    loop_check_flat(team, step_join, 200);
+    loop_check_flat(self, step_join, 200);
 }
 
-static void test_connect_loop(struct team *team)
+static void test_connect_loop(struct test_rank *self)
 {
-    loop_check_flat(team, step_connect, 60);
+    loop_check_flat(self, step_connect, 60);
 }
 
-static void test_reduction_loop(struct team *team)
+static void test_reduction_loop(struct test_rank *self)
 {
-    loop_check_flat(team, step_reduce, 10000);
+    loop_check_flat(self, step_reduce, 10000);
 }
 
-static int64_t staging_bytes(const struct team *team)
+static int64_t staging_bytes(const struct test_rank *self)
 {
-    int64_t host = daemon_memory(team_daemon(team), "host_bytes");
-    int64_t scratch = daemon_memory(team_daemon(team), "scratch_bytes");
+    int64_t host = daemon_memory(rank_daemon(self), "host_bytes");
+    int64_t scratch = daemon_memory(rank_daemon(self), "scratch_bytes");
     CHECK(host >= 0 && scratch >= 0);
     return host + scratch;
 }
 
-static void test_staging_is_bounded(struct team *team)
+static void test_staging_is_bounded(struct test_rank *self)
 {
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_UINT8, .count = 8 * MIB});
-    team_meet(team);
-    int64_t before = staging_bytes(team);
-    team_meet(team);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_UINT8, .count = 64 * MIB, .in_place = true});
-    int64_t after = staging_bytes(team);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_UINT8, .count = 8 * MIB});
+    rank_meet(self);
+    int64_t before = staging_bytes(self);
+    rank_meet(self);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_UINT8, .count = 64 * MIB, .in_place = true});
+    int64_t after = staging_bytes(self);
     CHECK_THAT(after <= before + (int64_t)(8 * MIB), "staging grew from %ld to %ld bytes", before,
                after);
 }
 
-static void test_freed_memory_is_dropped(struct team *team)
+static void test_freed_memory_is_dropped(struct test_rank *self)
 {
-    const struct daemon *daemon = team_daemon(team);
+    const struct daemon *daemon = rank_daemon(self);
     struct trial trial;
-    trial_prepare(&trial, team,
+    trial_prepare(&trial, self,
                   &(struct recipe){ALLREDUCE, COLL_UINT8, .count = 32 * MIB, .in_place = true,
                                    .memory = {&memory_shared, &memory_shared}});
     CHECK_OK(trial_start(&trial));
     CHECK(daemon_memory(daemon, "host_bytes") >= (int64_t)(32 * MIB));
-    team_meet(team);
+    rank_meet(self);
     trial_finish(&trial);
     CHECK_EVENTUALLY(daemon_memory(daemon, "host_bytes") < (int64_t)(32 * MIB));
 }
 
 /* Files show here even once they are unlinked, and other programs' files do not. */
-static void test_nothing_in_dev_shm(struct team *team)
+static void test_nothing_in_dev_shm(struct test_rank *self)
 {
-    sweep_random(team, &host_palette, 10, 600 * KIB);
-    const pid_t pids[] = {getpid(), team_daemon(team)->pid};
+    sweep_random(self, &host_palette, 10, 600 * KIB);
+    const pid_t pids[] = {getpid(), rank_daemon(self)->pid};
     for (size_t i = 0; i < ARRAY_SIZE(pids); i++) {
         CHECK(process_count_mappings(pids[i], "memfd:") > 0);
         CHECK(process_count_mappings(pids[i], "/dev/shm") == 0);
         CHECK(process_count_fds(pids[i], "/dev/shm") == 0);
     }
-    team_meet(team);
+    rank_meet(self);
 }
 
 /* A daemon that spins is never switched out on an idle machine, so its CPU time counts too. */
@@ -174,9 +175,9 @@ static bool daemon_sleeps(pid_t pid)
     return process_context_switches(pid) == switches && process_cpu_time(pid) == used;
 }
 
-static void test_idle_daemon(struct team *team)
+static void test_idle_daemon(struct test_rank *self)
 {
-    pid_t daemon = team_daemon(team)->pid;
+    pid_t daemon = rank_daemon(self)->pid;
     int64_t kib = process_figure(daemon, "VmRSS");
     CHECK_THAT(kib > 0 && (!MEMORY_COUNTS || kib * 1024 < 30000000), "it holds %ld KiB", kib);
     if (SLEEP_COUNTS)
@@ -185,13 +186,13 @@ static void test_idle_daemon(struct team *team)
         puts("  not checked that the daemon sleeps, since TSan has a thread that does not");
 }
 
-static void test_idle_after_work(struct team *team)
+static void test_idle_after_work(struct test_rank *self)
 {
-    sweep_random(team, &host_palette, 10, 100 * KIB);
-    team_meet(team);
-    test_idle_daemon(team);
-    team_meet(team);
-    trial_run(team, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100});
+    sweep_random(self, &host_palette, 10, 100 * KIB);
+    rank_meet(self);
+    test_idle_daemon(self);
+    rank_meet(self);
+    trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100});
 }
 
 static void needed_check(const char *name)
@@ -230,7 +231,7 @@ static unsigned section_check(const char *image, const Elf64_Shdr *section, cons
     return judged;
 }
 
-static void test_library_surface(UNUSED struct team *team)
+static void test_library_surface(UNUSED struct test_rank *self)
 {
     char path[PATH_MAX];
     struct stat status;

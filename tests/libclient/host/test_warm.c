@@ -95,7 +95,7 @@ static coll_status calls_make(struct trial *trial, int count)
 {
     coll_status status = COLL_OK;
     while (!status && count--)
-        status = recipe_call(&trial->recipe, trial->team, trial_pointer(trial, SEND),
+        status = recipe_call(&trial->recipe, trial->self, trial_pointer(trial, SEND),
                              trial_pointer(trial, RECV), (const coll_call *[ROLE_COUNT]){0});
     return status;
 }
@@ -113,11 +113,11 @@ static void *watch_run(void *context)
     return NULL;
 }
 
-static void recipe_watch(struct team *team, const struct recipe *recipe, bool only_waits)
+static void recipe_watch(struct test_rank *self, const struct recipe *recipe, bool only_waits)
 {
     struct watch watch = {.only_waits = only_waits};
     pthread_t thread;
-    trial_prepare(&watch.trial, team, recipe);
+    trial_prepare(&watch.trial, self, recipe);
     trial_announce(&watch.trial);
     CHECK(pthread_create(&thread, NULL, watch_run, &watch) == 0 && !pthread_join(thread, NULL));
     CHECK_THAT(forbidden_call < 0, "it made system call %d", forbidden_call);
@@ -126,37 +126,37 @@ static void recipe_watch(struct team *team, const struct recipe *recipe, bool on
     trial_finish(&watch.trial);
 }
 
-static void operations_watch(struct team *team, bool only_waits)
+static void operations_watch(struct test_rank *self, bool only_waits)
 {
     static const size_t counts[] = {2, 5000, 100000};
     const struct memory *memories[] = {&memory_heap, &memory_shared};
     for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
         for (size_t count = 0; count < ARRAY_SIZE(counts); count++)
             for (size_t kind = 0; kind < ARRAY_SIZE(memories); kind++)
-                recipe_watch(team,
+                recipe_watch(self,
                              &(struct recipe){operation, COLL_FLOAT32, .count = counts[count],
                                               .root = 1,
                                               .memory = {memories[kind], memories[kind]}},
                              only_waits);
 }
 
-static void test_direct_lane(struct team *team)
+static void test_direct_lane(struct test_rank *self)
 {
-    operations_watch(team, true);
+    operations_watch(self, true);
 }
 
-static void test_daemon_lane(struct team *team)
+static void test_daemon_lane(struct test_rank *self)
 {
-    operations_watch(team, false);
+    operations_watch(self, false);
 }
 
 /* Otherwise the tests above could pass because nothing was watched. */
-static void test_the_watch_sees_the_library(struct team *team)
+static void test_the_watch_sees_the_library(struct test_rank *self)
 {
     allocations = 0;
-    struct team other = team_another(team, "other", NULL);
+    struct test_rank other = rank_join_another(self, "other", NULL);
     CHECK(allocations > 0);
-    team_leave(&other);
+    rank_leave(&other);
 }
 
 static const struct test tests[] = {

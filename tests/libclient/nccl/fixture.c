@@ -12,9 +12,9 @@ void check_result(const char *file, int line, const char *call, ncclResult_t res
                    ncclGetLastError(NULL), expected, words);
 }
 
-void fixture_connect(const struct team *team)
+void fixture_connect(const struct test_rank *self)
 {
-    setenv("COLLD_SOCKET", team_daemon(team)->socket, 1);
+    setenv("COLLD_SOCKET", rank_daemon(self)->socket, 1);
 }
 
 /* Each client has one thread. */
@@ -35,20 +35,20 @@ bool fixture_is_connected(void)
     return clients > 1;
 }
 
-ncclUniqueId fixture_id(const struct team *team)
+ncclUniqueId fixture_id(const struct test_rank *self)
 {
     ncclUniqueId id;
-    fixture_connect(team);
-    if (!team->rank)
+    fixture_connect(self);
+    if (!self->rank)
         CHECK_NCCL(ncclGetUniqueId(&id));
-    CHECK_OK(coll_broadcast(team->comm, &id, &id, sizeof id, COLL_UINT8, 0, NULL));
+    CHECK_OK(coll_broadcast(self->comm, &id, &id, sizeof id, COLL_UINT8, 0, NULL));
     return id;
 }
 
-ncclComm_t fixture_join(const struct team *team)
+ncclComm_t fixture_join(const struct test_rank *self)
 {
     ncclComm_t comm;
-    CHECK_NCCL(ncclCommInitRank(&comm, team->size, fixture_id(team), team->rank));
+    CHECK_NCCL(ncclCommInitRank(&comm, self->size, fixture_id(self), self->rank));
     return comm;
 }
 
@@ -61,7 +61,7 @@ ncclResult_t fixture_await(ncclComm_t comm)
 
 void fixture_check(ncclComm_t comm, int rank, int size)
 {
-    int own, count, ranks[MAX_TEAM];
+    int own, count, ranks[MAX_COMM_SIZE];
     CHECK_NCCL(ncclCommUserRank(comm, &own));
     CHECK_NCCL(ncclCommCount(comm, &count));
     CHECK_THAT(own == rank && count == size, "rank %d of %d, not %d of %d", own, count, rank, size);

@@ -1,4 +1,4 @@
-/* NCCL communicators for a team's ranks, and assertions on NCCL's results. */
+/* NCCL communicators for a test's ranks, and assertions on NCCL's results. */
 #pragma once
 
 #include "libclient/nccl/functions.h"
@@ -17,14 +17,14 @@ void check_result(const char *file, int line, const char *call, ncclResult_t res
     (&(ncclConfig_t){sizeof(ncclConfig_t), CONFIG_MAGIC, NCCL_VERSION_CODE, is_blocking})
 
 /* Points the library at the rank's daemon. */
-void fixture_connect(const struct team *team);
+void fixture_connect(const struct test_rank *self);
 
-/* Whether the library has a connection. The team must have its own. */
+/* Whether the library has a connection. The test's rank must have its own. */
 bool fixture_is_connected(void);
 
 /* The same on every rank. */
-ncclUniqueId fixture_id(const struct team *team);
-ncclComm_t fixture_join(const struct team *team);
+ncclUniqueId fixture_id(const struct test_rank *self);
+ncclComm_t fixture_join(const struct test_rank *self);
 
 /* Waits while it is in progress. */
 ncclResult_t fixture_await(ncclComm_t comm);

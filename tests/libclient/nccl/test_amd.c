@@ -2,11 +2,11 @@
 #include "gpu/gpu.h"
 #include "tests/libclient/nccl/fixture.h"
 
-static void fp8_check(struct team *team, const char *architecture, bool is_ocp)
+static void fp8_check(struct test_rank *self, const char *architecture, bool is_ocp)
 {
     setenv("SIMULATED_HIP_ARCHITECTURE", architecture, 1);
     CHECK(gpu_driver_load(GPU_HIP, &(struct error){0}));
-    fixture_connect(team);
+    fixture_connect(self);
     for (ncclDataType_t type = ncclFloat8e4m3; type <= ncclFloat8e5m2; type++) {
         ncclComm_t comm;
         CHECK_NCCL(ncclCommInitAll(&comm, 1, NULL));
@@ -18,14 +18,14 @@ static void fp8_check(struct team *team, const char *architecture, bool is_ocp)
     }
 }
 
-static void test_fnuz_is_refused(struct team *team)
+static void test_fnuz_is_refused(struct test_rank *self)
 {
-    fp8_check(team, "gfx942", false);
+    fp8_check(self, "gfx942", false);
 }
 
-static void test_ocp_is_reduced(struct team *team)
+static void test_ocp_is_reduced(struct test_rank *self)
 {
-    fp8_check(team, "gfx950", true);
+    fp8_check(self, "gfx950", true);
 }
 
 int main(int argc, char **argv)

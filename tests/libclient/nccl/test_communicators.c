@@ -1,3 +1,4 @@
+/* Creating, splitting, shrinking and ending communicators through NCCL's API. */
 #include "tests/libclient/nccl/fixture.h"
 
 #include <pthread.h>
@@ -5,11 +6,11 @@
 #include <stdio.h>
 #include <string.h>
 
-static void test_ranks_in_one_thread(struct team *team)
+static void test_ranks_in_one_thread(struct test_rank *self)
 {
     ncclComm_t comms[3], parts[3][2];
     int values[] = {1, 20, 300};
-    fixture_connect(team);
+    fixture_connect(self);
     CHECK_NCCL(ncclCommInitAll(comms, 3, NULL));
     CHECK_NCCL(ncclGroupStart());
     for (int rank = 0; rank < 3; rank++) {
@@ -31,27 +32,27 @@ static void test_ranks_in_one_thread(struct team *team)
     }
 }
 
-static void test_non_blocking(struct team *team)
+static void test_non_blocking(struct test_rank *self)
 {
     ncclComm_t comm, part;
-    ncclUniqueId ids[] = {fixture_id(team), fixture_id(team)};
-    if (team->rank)
-        team_meet(team);
-    CHECK_GIVES(ncclCommInitRankScalable(&comm, team->size, team->rank, 2, ids, CONFIG(0)),
+    ncclUniqueId ids[] = {fixture_id(self), fixture_id(self)};
+    if (self->rank)
+        rank_meet(self);
+    CHECK_GIVES(ncclCommInitRankScalable(&comm, self->size, self->rank, 2, ids, CONFIG(0)),
                 ncclInProgress, "");
-    if (!team->rank) {
+    if (!self->rank) {
         ncclResult_t state;
         CHECK(!ncclCommGetAsyncError(comm, &state) && state == ncclInProgress);
         CHECK_GIVES(ncclBcast(ids, 1, ncclInt8, 0, comm, NULL), ncclInvalidArgument, "not ready");
-        team_meet(team);
+        rank_meet(self);
     }
     CHECK_NCCL(fixture_await(comm));
-    CHECK_GIVES(ncclCommSplit(comm, team->rank ? 7 : NCCL_SPLIT_NOCOLOR, 0, &part, NULL),
+    CHECK_GIVES(ncclCommSplit(comm, self->rank ? 7 : NCCL_SPLIT_NOCOLOR, 0, &part, NULL),
                 ncclInProgress, "");
     CHECK_NCCL(fixture_await(comm));
-    CHECK(!part == !team->rank);
+    CHECK(!part == !self->rank);
     if (part)
-        fixture_check(part, team->rank - 1, team->size - 1);
+        fixture_check(part, self->rank - 1, self->size - 1);
     CHECK_NCCL(ncclCommDestroy(part));
     CHECK_GIVES(ncclCommFinalize(comm), ncclInProgress, "");
     CHECK_NCCL(fixture_await(comm));
@@ -59,7 +60,7 @@ static void test_non_blocking(struct team *team)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static void test_failed_joins(struct team *team)
+static void test_failed_joins(struct test_rank *self)
 {
     ncclComm_t comm;
     ncclUniqueId id = {{0}};
@@ -67,7 +68,7 @@ static void test_failed_joins(struct team *team)
     snprintf(missing, sizeof missing, "%s/none", world->folder);
     setenv("COLLD_SOCKET", missing, 1);
     CHECK_GIVES(ncclGetUniqueId(&id), ncclSystemError, "colld-run");
-    fixture_connect(team);
+    fixture_connect(self);
     CHECK_GIVES(ncclCommInitRank(&comm, 1, id, 0), ncclInvalidArgument, "id is not from");
     CHECK(!comm);
     CHECK_GIVES(ncclCommInitRank(&comm, 2, id, 2), ncclInvalidArgument, "no rank 2");
@@ -76,26 +77,26 @@ static void test_failed_joins(struct team *team)
 
     check_case("nobody else comes");
     setenv("COLL_TIMEOUT_MS", "100", 1);
-    CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, fixture_id(team), 0, CONFIG(0)), ncclInProgress,
+    CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, fixture_id(self), 0, CONFIG(0)), ncclInProgress,
                 "");
     CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 1");
     CHECK_NCCL(ncclCommAbort(comm));
 }
 
-static void test_abort_while_joining(struct team *team)
+static void test_abort_while_joining(struct test_rank *self)
 {
     ncclComm_t comm;
-    ncclUniqueId id = fixture_id(team);
-    if (!team->rank) {
+    ncclUniqueId id = fixture_id(self);
+    if (!self->rank) {
         CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, id, 0, CONFIG(0)), ncclInProgress, "");
         CHECK_NCCL(ncclCommAbort(comm));
     }
-    team_meet(team);
-    if (team->rank && !ncclCommInitRank(&comm, 2, id, 1)) {
+    rank_meet(self);
+    if (self->rank && !ncclCommInitRank(&comm, 2, id, 1)) {
         CHECK_GIVES(ncclBcast(&id, 1, ncclInt8, 0, comm, NULL), ncclRemoteError, "rank 0");
         CHECK_NCCL(ncclCommAbort(comm));
     }
-    team_meet(team);
+    rank_meet(self);
 }
 
 static void *watchdog_run(void *comm)
@@ -106,11 +107,11 @@ static void *watchdog_run(void *comm)
 }
 
 /* Whichever comes first, the call must end and must not touch a freed communicator. */
-static void test_abort_from_a_watchdog(struct team *team)
+static void test_abort_from_a_watchdog(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     int value = 0;
-    if (!team->rank) {
+    if (!self->rank) {
         pthread_t watchdog;
         CHECK(!pthread_create(&watchdog, NULL, watchdog_run, comm));
         CHECK(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL) != ncclSuccess);
@@ -122,30 +123,30 @@ static void test_abort_from_a_watchdog(struct team *team)
     CHECK_NCCL(ncclCommAbort(comm));
 }
 
-static void test_shrink_after_a_death(struct team *team)
+static void test_shrink_after_a_death(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team), survivors;
+    ncclComm_t comm = fixture_join(self), survivors;
     int dead = 1, value = 0;
-    team_meet(team);
-    if (team->rank == dead)
-        team_die(team);
+    rank_meet(self);
+    if (self->rank == dead)
+        rank_die(self);
     CHECK_GIVES(ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL), ncclRemoteError,
                 "rank 1");
     CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 1");
     CHECK_NCCL(ncclCommShrink(comm, &dead, 1, &survivors, NULL, NCCL_SHRINK_ABORT));
     CHECK_NCCL(ncclCommDestroy(comm));
-    fixture_check(survivors, team->rank / 2, 2);
+    fixture_check(survivors, self->rank / 2, 2);
     CHECK_NCCL(ncclCommDestroy(survivors));
 }
 
-static void test_shrink_and_revoke(struct team *team)
+static void test_shrink_and_revoke(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team), survivors = NULL, part;
-    if (team->rank) {
+    ncclComm_t comm = fixture_join(self), survivors = NULL, part;
+    if (self->rank) {
         CHECK_NCCL(ncclCommShrink(comm, &(int){0}, 1, &survivors, NULL, 0));
-        fixture_check(survivors, team->rank - 1, 2);
+        fixture_check(survivors, self->rank - 1, 2);
     }
-    team_meet(team);
+    rank_meet(self);
     CHECK_NCCL(ncclCommDestroy(comm));
     if (!survivors)
         return;
@@ -153,26 +154,26 @@ static void test_shrink_and_revoke(struct team *team)
     CHECK_NCCL(fixture_await(survivors));
     CHECK_GIVES(ncclBcast(&part, 1, ncclInt8, 0, survivors, NULL), ncclInvalidUsage, "revoked");
     CHECK_GIVES(ncclCommFinalize(survivors), ncclInvalidArgument, "revoked");
-    CHECK_NCCL(ncclCommSplit(survivors, 0, -team->rank, &part, NULL));
-    fixture_check(part, 2 - team->rank, 2);
+    CHECK_NCCL(ncclCommSplit(survivors, 0, -self->rank, &part, NULL));
+    fixture_check(part, 2 - self->rank, 2);
     CHECK_NCCL(ncclCommDestroy(part));
     CHECK_NCCL(ncclCommDestroy(survivors));
 }
 
-static void test_one_half_goes_on(struct team *team)
+static void test_one_half_goes_on(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team), half;
-    team_meet(team);
-    if (team->rank >= 2)
+    ncclComm_t comm = fixture_join(self), half;
+    rank_meet(self);
+    if (self->rank >= 2)
         CHECK_GIVES(ncclCommShrink(comm, (int[]){0, 1}, 2, &half, NULL, NCCL_SHRINK_ABORT),
                     ncclRemoteError, "may have gone on");
-    team_meet(team);
-    if (team->rank < 2) {
+    rank_meet(self);
+    if (self->rank < 2) {
         CHECK_NCCL(ncclCommShrink(comm, (int[]){2, 3}, 2, &half, NULL, NCCL_SHRINK_ABORT));
-        fixture_check(half, team->rank, 2);
+        fixture_check(half, self->rank, 2);
         CHECK_NCCL(ncclCommDestroy(half));
     }
-    team_meet(team);
+    rank_meet(self);
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
@@ -184,49 +185,49 @@ static void last_rank_goes_on(ncclComm_t comm, int flags)
     CHECK_NCCL(ncclCommDestroy(alone));
 }
 
-static void test_shrink_to_a_minority(struct team *team)
+static void test_shrink_to_a_minority(struct test_rank *self)
 {
     check_case("planned");
-    ncclComm_t comm = fixture_join(team);
-    if (team->rank == 2)
+    ncclComm_t comm = fixture_join(self);
+    if (self->rank == 2)
         last_rank_goes_on(comm, 0);
-    team_meet(team);
+    rank_meet(self);
 
     check_case("the others end only once the shrink has begun");
-    if (team->rank == 2)
+    if (self->rank == 2)
         last_rank_goes_on(comm, NCCL_SHRINK_ABORT);
     else
         CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
-    if (team->rank == 1)
-        team_die(team);
+    if (self->rank == 1)
+        rank_die(self);
     CHECK_NCCL(ncclCommAbort(comm));
 }
 
 /* To the last rank, the others may be alive behind a broken link. */
-static void test_planned_shrink_is_cut_off(struct team *team)
+static void test_planned_shrink_is_cut_off(struct test_rank *self)
 {
     setenv("COLL_TIMEOUT_MS", "1500", 1); /* shortens the waits for a restart of the daemon */
-    ncclComm_t comm = fixture_join(team), alone;
-    team_meet(team);
-    if (!team->rank)
-        team_kill_daemon(team, SIGSTOP);
-    team_meet(team);
-    if (team->rank == 2) {
+    ncclComm_t comm = fixture_join(self), alone;
+    rank_meet(self);
+    if (!self->rank)
+        rank_kill_daemon(self, SIGSTOP);
+    rank_meet(self);
+    if (self->rank == 2) {
         CHECK_GIVES(ncclCommShrink(comm, (int[]){0, 1}, 2, &alone, NULL, 0), ncclRemoteError,
                     "may have gone on");
-    } else if (!team->rank) {
+    } else if (!self->rank) {
         usleep(300 * 1000);
-        team_kill_daemon(team, SIGKILL);
+        rank_kill_daemon(self, SIGKILL);
     }
-    team_meet(team);
+    rank_meet(self);
     CHECK_NCCL(ncclCommAbort(comm));
 }
 
-static void test_refused_splits(struct team *team)
+static void test_refused_splits(struct test_rank *self)
 {
     for (int bad_config = 0; bad_config < 2; bad_config++) {
-        ncclComm_t comm = fixture_join(team), part;
-        if (!team->rank)
+        ncclComm_t comm = fixture_join(self), part;
+        if (!self->rank)
             CHECK_GIVES(ncclCommSplit(comm, 0, 0, bad_config ? &part : NULL, &(ncclConfig_t){0}),
                         ncclInvalidArgument, bad_config ? "NCCL_CONFIG_INITIALIZER" : "newcomm");
         CHECK_GIVES(ncclCommSplit(comm, 0, 0, &part, NULL), ncclInvalidUsage, "rank 0");
@@ -234,12 +235,12 @@ static void test_refused_splits(struct team *team)
     }
 }
 
-static void test_idle_process_lets_go(struct team *team)
+static void test_idle_process_lets_go(struct test_rank *self)
 {
     ncclComm_t comm, part;
     ncclUniqueId id;
     void *memory;
-    fixture_connect(team);
+    fixture_connect(self);
     CHECK_NCCL(ncclGetUniqueId(&id));
     CHECK_GIVES(ncclCommInitRank(&comm, 1, (ncclUniqueId){{0}}, 0), ncclInvalidArgument, "id is");
     CHECK_GIVES(ncclMemAlloc(&memory, SIZE_MAX), ncclSystemError, "cannot allocate");
@@ -258,7 +259,7 @@ static void test_idle_process_lets_go(struct team *team)
 }
 
 /* What is left of the first daemon's time must neither hold up the second's, nor be lost. */
-static void test_daemon_restart(UNUSED struct team *team)
+static void test_daemon_restart(UNUSED struct test_rank *self)
 {
     struct daemon daemon;
     ncclComm_t old, comm;

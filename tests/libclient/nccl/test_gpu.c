@@ -26,14 +26,14 @@ static const struct gpu_driver *driver;
         driver->leave(&scope);                                                                     \
     } while (0)
 
-static void ranks_open(struct team *team, struct rank ranks[RANKS])
+static void ranks_open(struct test_rank *self, struct rank ranks[RANKS])
 {
     struct error err;
     int count, devices[RANKS];
     ncclComm_t comms[RANKS];
     if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
         check_skip(err.text);
-    fixture_connect(team);
+    fixture_connect(self);
     CHECK(!driver->device_count(&count));
     CHECK_GIVES(ncclCommInitAll(comms, 2, (int[]){0, count}), ncclInvalidArgument, "not exist");
     for (int i = 0; i < RANKS; i++)
@@ -70,13 +70,13 @@ static void rank_copy(struct rank *rank, void *to, const void *from, size_t byte
                         driver->stream_synchronize(rank->stream));
 }
 
-static void ranks_fill(struct team *team, struct rank ranks[RANKS], int expected[COUNT])
+static void ranks_fill(struct test_rank *self, struct rank ranks[RANKS], int expected[COUNT])
 {
     memset(expected, 0, COUNT * sizeof *expected);
     for (int i = 0; i < RANKS; i++) {
         int values[COUNT + 1];
         for (int j = 0; j <= COUNT; j++)
-            values[j] = (int)random_below(&team->own, 1000);
+            values[j] = (int)random_below(&self->own, 1000);
         for (int j = 0; j < COUNT; j++)
             expected[j] += values[j] * values[COUNT];
         rank_copy(&ranks[i], ranks[i].values, values, sizeof values);
@@ -101,14 +101,14 @@ static void ranks_check(struct rank ranks[RANKS], const int expected[COUNT])
     }
 }
 
-static void test_streams(struct team *team)
+static void test_streams(struct test_rank *self)
 {
     struct rank ranks[RANKS];
     int expected[COUNT];
     for (int on_default_stream = 0; on_default_stream < 2; on_default_stream++) {
-        ranks_open(team, ranks); /* the second time, on a new connection */
+        ranks_open(self, ranks); /* the second time, on a new connection */
         check_case("on %s", on_default_stream ? "default streams" : "streams");
-        ranks_fill(team, ranks, expected);
+        ranks_fill(self, ranks, expected);
         struct gpu_scope current; /* The communicator's device counts, not the thread's. */
         CHECK(!driver->enter(0, &current));
         ranks_reduce(ranks, on_default_stream);
@@ -120,19 +120,19 @@ static void test_streams(struct team *team)
     }
 }
 
-static void test_graphs(struct team *team)
+static void test_graphs(struct test_rank *self)
 {
     struct rank ranks[RANKS];
     int expected[COUNT];
     void *graphs[RANKS];
-    ranks_open(team, ranks);
+    ranks_open(self, ranks);
     for (int i = 0; i < RANKS; i++)
         ON_DEVICE(&ranks[i], driver->capture_begin(ranks[i].stream));
     ranks_reduce(ranks, false);
     for (int i = 0; i < RANKS; i++)
         ON_DEVICE(&ranks[i], driver->capture_end(ranks[i].stream, &graphs[i]));
     for (int replay = 0; replay < 3; replay++) {
-        ranks_fill(team, ranks, expected);
+        ranks_fill(self, ranks, expected);
         for (int i = 0; i < RANKS; i++)
             ON_DEVICE(&ranks[i], driver->graph_launch(graphs[i], ranks[i].stream));
         ranks_check(ranks, expected);
@@ -143,7 +143,7 @@ static void test_graphs(struct team *team)
 }
 
 /* The last abort disconnects, which waits for the GPU's streams, so it must have released them. */
-static void test_abort_with_a_waiting_stream(struct team *team)
+static void test_abort_with_a_waiting_stream(struct test_rank *self)
 {
     struct error err;
     if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
@@ -153,17 +153,17 @@ static void test_abort_with_a_waiting_stream(struct team *team)
     ON_DEVICE(&rank, driver->memory_alloc(COUNT * sizeof(int), (void **)&rank.values));
     for (int peer_dies = 0; peer_dies < 2; peer_dies++) {
         check_case("the peer %s", peer_dies ? "dies" : "is late");
-        ncclComm_t comm = fixture_join(team);
-        team_meet(team);
-        if (!team->rank)
+        ncclComm_t comm = fixture_join(self);
+        rank_meet(self);
+        if (!self->rank)
             CHECK_NCCL(ncclAllReduce(rank.values, rank.values, COUNT, ncclInt32, ncclSum, comm,
                                      rank.stream));
-        team_meet(team);
-        if (team->rank && peer_dies)
-            team_die(team);
-        if (team->rank || peer_dies) {
+        rank_meet(self);
+        if (self->rank && peer_dies)
+            rank_die(self);
+        if (self->rank || peer_dies) {
             CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
-            CHECK(strstr(ncclGetLastError(comm), team->rank ? "rank 0" : "rank 1"));
+            CHECK(strstr(ncclGetLastError(comm), self->rank ? "rank 0" : "rank 1"));
         }
         if (peer_dies) {
             usleep(50 * 1000);
@@ -186,7 +186,7 @@ static size_t verdicts_count(int log)
 }
 
 /* The program only replays, and never asks for the error. */
-static void test_replay_after_a_death(struct team *team)
+static void test_replay_after_a_death(struct test_rank *self)
 {
     struct error err;
     if (!(driver = gpu_driver_load(GPU_CUDA, &err)))
@@ -195,7 +195,7 @@ static void test_replay_after_a_death(struct team *team)
     void *graph;
     ON_DEVICE(&rank, driver->stream_create(&rank.stream));
     ON_DEVICE(&rank, driver->memory_alloc(COUNT * sizeof(int), (void **)&rank.values));
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     ON_DEVICE(&rank, driver->capture_begin(rank.stream));
     CHECK_NCCL(
         ncclAllReduce(rank.values, rank.values, COUNT, ncclInt32, ncclSum, comm, rank.stream));
@@ -204,9 +204,9 @@ static void test_replay_after_a_death(struct team *team)
               driver->graph_launch(graph, rank.stream) || driver->stream_synchronize(rank.stream));
     int log = memfd_create("log", 0), errors = dup(STDERR_FILENO);
     CHECK(dup2(log, STDERR_FILENO) >= 0);
-    team_meet(team);
-    if (team->rank)
-        team_die(team);
+    rank_meet(self);
+    if (self->rank)
+        rank_die(self);
     for (uint64_t end = clock_now() + EVENTUALLY_WITHIN; !verdicts_count(log) && clock_now() < end;)
         usleep(1000);
     ON_DEVICE(&rank, driver->graph_launch(graph, rank.stream));
@@ -220,7 +220,7 @@ static void test_replay_after_a_death(struct team *team)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static void test_planned_shrink_to_half(struct team *team)
+static void test_planned_shrink_to_half(struct test_rank *self)
 {
     struct error err;
     ncclComm_t comms[4], halves[2];
@@ -228,7 +228,7 @@ static void test_planned_shrink_to_half(struct team *team)
         check_skip(err.text);
     int count;
     CHECK(!driver->device_count(&count));
-    fixture_connect(team);
+    fixture_connect(self);
     CHECK_NCCL(ncclCommInitAll(comms, 4, (int[]){0, 0, 0, 1 % count}));
     CHECK_NCCL(ncclGroupStart());
     for (int i = 0; i < 2; i++)

@@ -10,30 +10,30 @@ struct buffers {
     uint64_t send[WORDS], got[WORDS], expected[WORDS];
 };
 
-static void buffers_fill(struct buffers *buffers, struct team *team)
+static void buffers_fill(struct buffers *buffers, struct test_rank *self)
 {
     /* No float of any width is a NaN, whose bits are not promised. */
     for (size_t i = 0; i < WORDS; i++) {
-        buffers->send[i] = random_next(&team->own) & 0xbfbfbfbfbfbfbfbfU;
-        buffers->got[i] = buffers->expected[i] = random_next(&team->own);
+        buffers->send[i] = random_next(&self->own) & 0xbfbfbfbfbfbfbfbfU;
+        buffers->got[i] = buffers->expected[i] = random_next(&self->own);
     }
 }
 
 #define CHECK_ALIKE(nccl_call, coll_call)                                                          \
     do {                                                                                           \
-        buffers_fill(&b, team);                                                                    \
+        buffers_fill(&b, self);                                                                    \
         CHECK_NCCL(nccl_call);                                                                     \
         CHECK_OK(coll_call);                                                                       \
         CHECK_THAT(!memcmp(b.got, b.expected, sizeof b.got), "%s is wrong", #nccl_call);           \
     } while (0)
 #define NCCL_BUFFERS b.send, b.got, COUNT, type
-#define COLL_BUFFERS team->comm, b.send, b.expected, COUNT, dtype
+#define COLL_BUFFERS self->comm, b.send, b.expected, COUNT, dtype
 
-static void check_reductions(struct team *team, ncclComm_t comm, ncclDataType_t type,
+static void check_reductions(struct test_rank *self, ncclComm_t comm, ncclDataType_t type,
                              coll_dtype dtype)
 {
     struct buffers b;
-    uint64_t factor = random_next(&team->own) & 0x3f3f3f3f3f3f3f3fU, passing = factor;
+    uint64_t factor = random_next(&self->own) & 0x3f3f3f3f3f3f3f3fU, passing = factor;
     const coll_call call = {.size = sizeof call, .factor = &factor};
     const coll_op ops[] = {COLL_SUM, COLL_PROD, COLL_MAX, COLL_MIN, COLL_AVG, COLL_PREMUL_SUM};
     ncclRedOp_t theirs[] = {ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, 0};
@@ -51,41 +51,42 @@ static void check_reductions(struct team *team, ncclComm_t comm, ncclDataType_t 
     CHECK_NCCL(ncclRedOpDestroy(theirs[5], comm));
 }
 
-static void test_reductions(struct team *team)
+static void test_reductions(struct test_rank *self)
 {
     static const coll_dtype dtypes[ncclNumTypes] = {
         COLL_INT8,    COLL_UINT8,    COLL_INT32,       COLL_UINT32,
         COLL_INT64,   COLL_UINT64,   COLL_FLOAT16,     COLL_FLOAT32,
         COLL_FLOAT64, COLL_BFLOAT16, COLL_FLOAT8_E4M3, COLL_FLOAT8_E5M2};
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     for (int type = 0; type < ncclNumTypes; type++)
-        check_reductions(team, comm, type, dtypes[type]);
+        check_reductions(self, comm, type, dtypes[type]);
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static void test_movements(struct team *team)
+static void test_movements(struct test_rank *self)
 {
     struct buffers b;
     const ncclDataType_t type = ncclInt32;
     const coll_dtype dtype = COLL_INT32;
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     CHECK_ALIKE(ncclBroadcast(NCCL_BUFFERS, 1, comm, NULL), coll_broadcast(COLL_BUFFERS, 1, NULL));
     CHECK_ALIKE(ncclBcast(b.got, COUNT, type, 1, comm, NULL),
-                coll_broadcast(team->comm, b.expected, b.expected, COUNT, dtype, 1, NULL));
+                coll_broadcast(self->comm, b.expected, b.expected, COUNT, dtype, 1, NULL));
     CHECK_ALIKE(ncclAllGather(NCCL_BUFFERS, comm, NULL), coll_allgather(COLL_BUFFERS, NULL));
     CHECK_ALIKE(ncclGather(NCCL_BUFFERS, 1, comm, NULL), coll_gather(COLL_BUFFERS, 1, NULL));
     CHECK_ALIKE(ncclScatter(NCCL_BUFFERS, 1, comm, NULL), coll_scatter(COLL_BUFFERS, 1, NULL));
     CHECK_ALIKE(ncclAlltoAll(NCCL_BUFFERS, comm, NULL), coll_alltoall(COLL_BUFFERS, NULL));
     CHECK_ALIKE(ncclAllToAll(NCCL_BUFFERS, comm, NULL), coll_alltoall(COLL_BUFFERS, NULL));
     CHECK_ALIKE(ncclAlltoAll(b.got, b.got, COUNT, type, comm, NULL),
-                coll_alltoall(team->comm, b.expected, b.expected, COUNT, dtype, NULL));
+                coll_alltoall(self->comm, b.expected, b.expected, COUNT, dtype, NULL));
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static ncclResult_t exchange_in_nested_groups(struct team *team, ncclComm_t comm, struct buffers *b)
+static ncclResult_t exchange_in_nested_groups(struct test_rank *self, ncclComm_t comm,
+                                              struct buffers *b)
 {
     CHECK_NCCL(ncclGroupStart());
-    for (int peer = 0; peer < team->size; peer++) {
+    for (int peer = 0; peer < self->size; peer++) {
         CHECK_NCCL(ncclGroupStart());
         CHECK_NCCL(ncclSend(b->send + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
         CHECK_NCCL(ncclRecv(b->got + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
@@ -95,10 +96,10 @@ static ncclResult_t exchange_in_nested_groups(struct team *team, ncclComm_t comm
 }
 
 /* The op and the arrays of counts are gone by the time that the group ends. */
-static ncclResult_t outlive_arguments(struct team *team, ncclComm_t comm, struct buffers *b)
+static ncclResult_t outlive_arguments(struct test_rank *self, ncclComm_t comm, struct buffers *b)
 {
-    size_t counts[MAX_TEAM], offsets[MAX_TEAM];
-    for (int peer = 0; peer < team->size; peer++) {
+    size_t counts[MAX_COMM_SIZE], offsets[MAX_COMM_SIZE];
+    for (int peer = 0; peer < self->size; peer++) {
         counts[peer] = COUNT;
         offsets[peer] = (size_t)peer * COUNT;
     }
@@ -112,22 +113,22 @@ static ncclResult_t outlive_arguments(struct team *team, ncclComm_t comm, struct
     CHECK_NCCL(ncclRedOpDestroy(op, comm));
     memset(counts, 0, sizeof counts);
     ncclResult_t result = ncclGroupEnd();
-    CHECK(value == 5 * team->size);
+    CHECK(value == 5 * self->size);
     return result;
 }
 
-static void test_groups(struct team *team)
+static void test_groups(struct test_rank *self)
 {
     struct buffers b;
     const coll_dtype dtype = COLL_INT64;
-    ncclComm_t comm = fixture_join(team);
-    CHECK_ALIKE(exchange_in_nested_groups(team, comm, &b), coll_alltoall(COLL_BUFFERS, NULL));
-    CHECK_ALIKE(outlive_arguments(team, comm, &b), coll_alltoall(COLL_BUFFERS, NULL));
+    ncclComm_t comm = fixture_join(self);
+    CHECK_ALIKE(exchange_in_nested_groups(self, comm, &b), coll_alltoall(COLL_BUFFERS, NULL));
+    CHECK_ALIKE(outlive_arguments(self, comm, &b), coll_alltoall(COLL_BUFFERS, NULL));
     CHECK_GIVES(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
 
     check_case("an exchange in place, as nccl-tests times it");
     CHECK_NCCL(ncclGroupStart());
-    for (int peer = 0; peer < team->size; peer++) {
+    for (int peer = 0; peer < self->size; peer++) {
         CHECK_NCCL(ncclSend(b.got + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
         CHECK_NCCL(ncclRecv(b.got + peer * COUNT, COUNT, ncclInt64, peer, comm, NULL));
     }
@@ -135,19 +136,19 @@ static void test_groups(struct team *team)
 
     check_case("a simulated group, on one rank alone");
     ncclSimInfo_t info = {sizeof info, SIM_INFO_MAGIC, NCCL_VERSION_CODE, 0};
-    if (!team->rank) {
+    if (!self->rank) {
         CHECK_NCCL(ncclGroupStart());
         CHECK_NCCL(ncclAllReduce(b.send, b.got, 1, ncclInt8, ncclSum, comm, NULL));
         CHECK_NCCL(ncclGroupSimulateEnd(&info));
         CHECK(info.estimatedTime < 0);
     }
-    fixture_check(comm, team->rank, team->size);
+    fixture_check(comm, self->rank, self->size);
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static void test_memory(struct team *team)
+static void test_memory(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     int *value;
     void *handle;
     ncclWindow_t window;
@@ -156,7 +157,7 @@ static void test_memory(struct team *team)
     CHECK_NCCL(ncclCommWindowRegister(comm, value, sizeof *value, &window, 1));
     *value = 3;
     CHECK_NCCL(ncclAllReduce(value, value, 1, ncclInt32, ncclSum, comm, NULL));
-    CHECK(*value == 3 * team->size);
+    CHECK(*value == 3 * self->size);
     CHECK_NCCL(ncclCommDeregister(comm, handle));
     CHECK_GIVES(ncclCommDeregister(comm, handle), ncclInvalidUsage, "not registered");
     CHECK_NCCL(ncclCommWindowDeregister(comm, window));
@@ -165,9 +166,9 @@ static void test_memory(struct team *team)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
-static void test_bad_arguments(struct team *team)
+static void test_bad_arguments(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     int x = 0;
     ncclRedOp_t op;
     CHECK_GIVES(ncclBcast(&x, 1, 12, 0, comm, NULL), ncclInvalidArgument, "12 is not a data type");
@@ -181,10 +182,10 @@ static void test_bad_arguments(struct team *team)
     CHECK_GIVES(ncclAllReduce(&x, &x, 1, ncclInt32, op, comm, NULL), ncclInvalidArgument, "");
     CHECK_GIVES(ncclGroupEnd(), ncclInvalidArgument, "has been destroyed");
     CHECK_GIVES(ncclRedOpDestroy(ncclSum, comm), ncclInvalidArgument, "was not created");
-    fixture_check(comm, team->rank, team->size);
+    fixture_check(comm, self->rank, self->size);
 
     check_case("a refusal on one rank");
-    if (!team->rank)
+    if (!self->rank)
         CHECK_GIVES(ncclAllReduce(&x, &x, 1, 99, ncclSum, comm, NULL), ncclInvalidArgument, "99");
     CHECK_GIVES(ncclAllReduce(&x, &x, 1, ncclInt32, ncclSum, comm, NULL), ncclInvalidUsage,
                 "rank 0");
@@ -198,19 +199,19 @@ struct nccl_team {
 };
 struct nccl_team ncclTeamWorld(ncclComm_t comm);
 struct nccl_team ncclTeamLsa(ncclComm_t comm);
-int ncclTeamRankToWorld(ncclComm_t comm, struct nccl_team team, int rank);
+int ncclTeamRankToWorld(ncclComm_t comm, struct nccl_team self, int rank);
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm);
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 
-static void test_what_is_not_supported(struct team *team)
+static void test_what_is_not_supported(struct test_rank *self)
 {
-    ncclComm_t comm = fixture_join(team);
+    ncclComm_t comm = fixture_join(self);
     CHECK_GIVES(ncclDevCommCreate(comm, NULL, NULL), ncclInvalidUsage, "ncclDevCommCreate is not");
     CHECK_GIVES(ncclCommSuspend(comm, 0), ncclInvalidUsage, "ncclCommSuspend is not");
-    CHECK(ncclTeamWorld(comm).size == team->size && ncclTeamLsa(comm).size == 1);
-    CHECK(ncclTeamRankToWorld(comm, ncclTeamLsa(comm), 0) == team->rank);
+    CHECK(ncclTeamWorld(comm).size == self->size && ncclTeamLsa(comm).size == 1);
+    CHECK(ncclTeamRankToWorld(comm, ncclTeamLsa(comm), 0) == self->rank);
     CHECK(ncclTeamRankToWorld(comm, ncclTeamWorld(comm), 1) == 1);
-    fixture_check(comm, team->rank, team->size);
+    fixture_check(comm, self->rank, self->size);
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 

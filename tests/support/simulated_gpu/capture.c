@@ -97,7 +97,7 @@ int capture_follow(struct stream *stream, uint64_t id, const struct clock *clock
     for (unsigned lane = 0; !error && lane < capture->lane_count; lane++) {
         if (clock->lanes[lane] <= stream->clock.lanes[lane])
             continue;
-        struct work after = {.kind = WORK_AFTER, .after.ticket = clock->lanes[lane]};
+        struct work after = {.kind = WORK_AFTER, .after.serial = clock->lanes[lane]};
         graph_append(capture, stream->lane, &after);
         stream->clock.lanes[lane] = clock->lanes[lane];
     }

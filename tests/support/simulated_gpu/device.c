@@ -20,20 +20,20 @@ static uint64_t setting(const char *name, uint64_t fallback, uint64_t max)
 }
 
 /* As in the real driver, the list ends at the first entry that names no GPU. */
-static void devices_select(int card_count)
+static void devices_select(int physical_count)
 {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     machine.device_count = 0;
-    while (machine.device_count < card_count) {
-        long card = machine.device_count;
+    while (machine.device_count < physical_count) {
+        long physical = machine.device_count;
         if (list) {
             char *end = NULL;
-            card = strtol(list, &end, 10);
-            if (end == list || card < 0 || card >= card_count)
+            physical = strtol(list, &end, 10);
+            if (end == list || physical < 0 || physical >= physical_count)
                 break;
             list = end + (*end == ',');
         }
-        machine.cards[machine.device_count++] = (int)card;
+        machine.physical_ids[machine.device_count++] = (int)physical;
     }
 }
 
@@ -50,7 +50,7 @@ static int machine_start(void)
     devices_select((int)setting("SIMULATED_GPUS", 1, MAX_GPUS));
     if (!machine.device_count)
         return API_NO_DEVICE;
-    machine.device_plan_threads = (unsigned)setting("SIMULATED_SCRIPT_THREADS", 2, 384);
+    machine.device_plan_threads = (unsigned)setting("SIMULATED_PLAN_THREADS", 2, 384);
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);
@@ -156,8 +156,8 @@ int cuDeviceGetUuid_v2(api_uuid *uuid, int device)
     int error = device_check(device);
     if (error)
         return error;
-    uint64_t card = (uint64_t)machine.cards[device];
-    uint64_t halves[] = {hash_mix(1, card << 8), hash_mix(2, card << 8)};
+    uint64_t physical = (uint64_t)machine.physical_ids[device];
+    uint64_t halves[] = {hash_mix(1, physical << 8), hash_mix(2, physical << 8)};
     memcpy(uuid, halves, sizeof halves);
     return 0;
 }
@@ -166,7 +166,8 @@ int cuDeviceGetPCIBusId(char *address, int size, int device)
 {
     int error = device_check(device);
     if (!error)
-        snprintf(address, (size_t)size, "0000:%02X:00.0", 0xe0U + (unsigned)machine.cards[device]);
+        snprintf(address, (size_t)size, "0000:%02X:00.0",
+                 0xe0U + (unsigned)machine.physical_ids[device]);
     return error;
 }
 

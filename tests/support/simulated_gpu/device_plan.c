@@ -17,12 +17,12 @@ static void *device_plan_translate(const void *address, size_t bytes, int device
 {
     void *backing = region_translate(address, bytes, device);
     if (!backing)
-        simulator_trap("a script on device %d cannot reach %zu bytes at %p", device, bytes,
+        simulator_trap("a device plan on device %d cannot reach %zu bytes at %p", device, bytes,
                        address);
     return backing;
 }
 
-/* The bytes of one side of a window that the device plan may use. */
+/* The bytes of one side of a p2p buffer that the device plan may use. */
 static uint64_t device_plan_ring_span(const struct device_plan *device_plan, size_t size)
 {
     uint64_t most = 0;
@@ -50,7 +50,7 @@ void device_plan_run(struct work *work, enum format format, int device)
     struct device_plan device_plan;
     memcpy(&device_plan, work->launch.argument, sizeof device_plan);
     if (work->launch.threads != device_plan.threads || device_plan.threads > DEVICE_PLAN_THREADS)
-        simulator_trap("a script has %u threads", work->launch.threads);
+        simulator_trap("a device plan has %u threads", work->launch.threads);
     device_plan.threads = machine.device_plan_threads;
     device_plan.arrived =
         device_plan_translate(device_plan.arrived, sizeof *device_plan.arrived, device);

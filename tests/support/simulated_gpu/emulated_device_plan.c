@@ -1,4 +1,5 @@
-/* A script's threads meet at barriers, so each is a real thread. Its blocks run one after another.
+/* A device plan's threads meet at barriers, so each is a real thread. Its blocks run one after
+ * another.
  */
 #include "tests/support/simulated_gpu/emulated_kernels.h"
 

@@ -11,6 +11,6 @@
  */
 bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
 
-/* Runs a script, with as many threads as it says. */
+/* Runs a device plan, with as many threads as it says. */
 void device_plan_emulate(enum format format, unsigned blocks,
                          const struct device_plan *device_plan);

@@ -69,7 +69,7 @@ void graph_append(struct graph *graph, unsigned lane, const struct work *work)
     struct work *copy = simulator_alloc(sizeof *copy);
     *copy = *work;
     copy->lane = lane;
-    copy->ticket = ++graph->work_count;
+    copy->serial = ++graph->work_count;
     list_append(&graph->works, &copy->node);
 }
 
@@ -154,11 +154,11 @@ static void executable_replay(struct executable *executable, struct stream *stre
     list_for_each(struct work, work, &graph->works, node) {
         struct stream *lane = work->lane ? executable->lanes[work->lane] : stream;
         if (work->kind == WORK_AFTER)
-            stream_append_after(lane, marks[work->after.ticket]);
+            stream_append_after(lane, marks[work->after.serial]);
         else if (work->kind == WORK_EVENT)
-            marks[work->ticket] = stream_append_after(lane, ((struct event *)work->to)->mark);
+            marks[work->serial] = stream_append_after(lane, ((struct event *)work->to)->mark);
         else
-            marks[work->ticket] = stream_append(lane, work);
+            marks[work->serial] = stream_append(lane, work);
     }
     list_for_each(struct node, record, &graph->nodes, in_graph) {
         for (unsigned lane = 0; lane < MAX_LANES; lane++)

@@ -8,7 +8,7 @@
 
 struct handle {
     int32_t pid, fd;
-    uint64_t card, inode;
+    uint64_t physical, inode;
     uint64_t check;
 };
 _Static_assert(sizeof(struct handle) <= sizeof(api_ipc_handle), "it is the handle's contents");
@@ -16,7 +16,7 @@ _Static_assert(sizeof(struct handle) <= sizeof(api_ipc_handle), "it is the handl
 static uint64_t handle_check(const struct handle *handle)
 {
     uint64_t hash = hash_mix((uint64_t)handle->pid << 32, (uint64_t)handle->fd);
-    return hash_mix(hash_mix(hash, handle->card), handle->inode);
+    return hash_mix(hash_mix(hash, handle->physical), handle->inode);
 }
 
 int cuIpcGetMemHandle(api_ipc_handle *exported, api_address base)
@@ -26,7 +26,7 @@ int cuIpcGetMemHandle(api_ipc_handle *exported, api_address base)
     struct stat status;
     if (!region || region->kind != REGION_DEVICE || fstat(region->fd, &status))
         return API_INVALID_VALUE;
-    struct handle handle = {getpid(), region->fd, (uint64_t)machine.cards[region->device],
+    struct handle handle = {getpid(), region->fd, (uint64_t)machine.physical_ids[region->device],
                             status.st_ino, 0};
     handle.check = handle_check(&handle);
     memcpy(exported, &handle, sizeof handle);
@@ -62,7 +62,7 @@ static int handle_import(const struct handle *handle, api_address *base)
     region->inode = handle->inode;
     region->opens = 1;
     for (int device = 0; device < machine.device_count; device++)
-        if ((uint64_t)machine.cards[device] == handle->card)
+        if ((uint64_t)machine.physical_ids[device] == handle->physical)
             region->device = device;
     *base = region->address;
     return 0;
@@ -78,7 +78,7 @@ int cuIpcOpenMemHandle_v2(api_address *base, api_ipc_handle exported, unsigned f
         return API_INVALID_VALUE;
     if (handle.pid == getpid())
         return CUDA_INVALID_CONTEXT;
-    if (handle.card != (uint64_t)machine.cards[device] && !machine.peer_access)
+    if (handle.physical != (uint64_t)machine.physical_ids[device] && !machine.peer_access)
         return CUDA_PEER_ACCESS_UNSUPPORTED;
     list_for_each(struct region, region, &regions, node) {
         if (region->inode == handle.inode && region->access == 1U << device) {

@@ -12,7 +12,7 @@
 
 static const char *physical_name(char name[NAME_SIZE], int device)
 {
-    snprintf(name, NAME_SIZE, "simulated-gpu:%s:%d:", machine.name, machine.cards[device]);
+    snprintf(name, NAME_SIZE, "simulated-gpu:%s:%d:", machine.name, machine.physical_ids[device]);
     return name;
 }
 
@@ -44,7 +44,7 @@ int physical_create(int device, size_t bytes)
     return fd;
 }
 
-struct census {
+struct memory_usage {
     const char *name;
     size_t count;
     uint64_t inodes[4096];
@@ -56,20 +56,20 @@ static int inode_differs(const void *a, const void *b)
     return memcmp(a, b, sizeof(uint64_t));
 }
 
-static void census_add(struct census *census, const char *maps)
+static void usage_add(struct memory_usage *usage, const char *maps)
 {
     FILE *file = fopen(maps, "re");
     char line[512];
-    while (file && fgets(line, sizeof line, file) && census->count < ARRAY_SIZE(census->inodes)) {
-        if (!strstr(line, census->name))
+    while (file && fgets(line, sizeof line, file) && usage->count < ARRAY_SIZE(usage->inodes)) {
+        if (!strstr(line, usage->name))
             continue;
         char *rest = line; /* start-end permissions offset device inode name */
         uint64_t start = strtoull(rest, &rest, 16);
         uint64_t end = strtoull(rest + 1, &rest, 16);
         uint64_t inode = strtoull(strchr(strchr(rest, ':'), ' '), NULL, 10);
-        size_t before = census->count;
-        lsearch(&inode, census->inodes, &census->count, sizeof inode, inode_differs);
-        census->bytes += census->count > before ? end - start : 0;
+        size_t before = usage->count;
+        lsearch(&inode, usage->inodes, &usage->count, sizeof inode, inode_differs);
+        usage->bytes += usage->count > before ? end - start : 0;
     }
     if (file)
         fclose(file);
@@ -80,15 +80,15 @@ int cuMemGetInfo_v2(size_t *free, size_t *total)
 {
     ENTER(NEEDS_CONTEXT);
     char name[NAME_SIZE];
-    struct census census = {.name = physical_name(name, context_current()->device)};
+    struct memory_usage usage = {.name = physical_name(name, context_current()->device)};
     glob_t paths;
     if (glob("/proc/[0-9]*/maps", GLOB_NOSORT, NULL, &paths))
         return API_NOT_SUPPORTED;
     for (size_t i = 0; i < paths.gl_pathc; i++)
-        census_add(&census, paths.gl_pathv[i]);
+        usage_add(&usage, paths.gl_pathv[i]);
     globfree(&paths);
     *total = machine.memory_bytes;
-    *free = *total - min_u64(census.bytes, *total);
+    *free = *total - min_u64(usage.bytes, *total);
     return 0;
 }
 

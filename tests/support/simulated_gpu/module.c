@@ -134,7 +134,7 @@ static void *operand_translate(const struct kernel *kernel, const void *address,
 static void defect_strike(const struct kernel *kernel, const struct gpu_job *job, int device)
 {
     const char *defect = getenv("SIMULATED_DEFECT");
-    if (!defect || machine.cards[device] != 0)
+    if (!defect || machine.physical_ids[device] != 0)
         return;
     if (strcmp(defect, "trap") == 0) {
         pthread_mutex_lock(&simulator_lock);

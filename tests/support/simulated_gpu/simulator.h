@@ -30,7 +30,7 @@ CUDA_EXTRA_SYMBOLS(X)
 struct machine {
     int device_count;
     unsigned device_plan_threads;
-    int cards[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
+    int physical_ids[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
     bool mps, peer_access, refuse_context;
     uint32_t enabled_peers[MAX_GPUS]; /* bit n: this process lets the device use memory of n */
     uint64_t memory_bytes;
@@ -128,7 +128,7 @@ int physical_create(int device, size_t bytes);
 
 /* A point in a stream's work. It is reached when the work up to it is done. */
 struct mark {
-    uint64_t stream, ticket;
+    uint64_t stream, serial;
 };
 
 enum work_kind {
@@ -145,7 +145,7 @@ enum work_kind {
 struct work {
     struct list node;
     enum work_kind kind;
-    uint64_t ticket; /* rises through the process; in a graph, through the graph */
+    uint64_t serial; /* rises through the process; in a graph, through the graph */
     unsigned lane;   /* in a graph */
     struct mark after;
     void *to;
@@ -157,7 +157,7 @@ struct work {
     struct kernel_launch launch;
 };
 
-/* By lane, the ticket of the last captured work that something is ordered after. */
+/* By lane, the serial of the last captured work that something is ordered after. */
 struct clock {
     uint64_t lanes[MAX_LANES];
 };
@@ -169,7 +169,7 @@ struct stream {
     bool blocking; /* synchronizes with the legacy stream */
     bool destroyed;
     struct list queue; /* the running work stays first until it is done */
-    uint64_t last_ticket;
+    uint64_t last_serial;
     pthread_cond_t filled;
     struct graph *capture;
     unsigned lane;

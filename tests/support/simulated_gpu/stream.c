@@ -5,7 +5,7 @@
 
 struct list streams = {&streams, &streams};
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
-static uint64_t last_ticket;
+static uint64_t last_serial;
 
 static void *stream_run(void *argument)
 {
@@ -84,14 +84,14 @@ int stream_resolve(api_stream handle, struct stream **stream)
 
 struct mark stream_mark(const struct stream *stream)
 {
-    return (struct mark){stream->id, stream->last_ticket};
+    return (struct mark){stream->id, stream->last_serial};
 }
 
 struct mark stream_append(struct stream *stream, const struct work *work)
 {
     struct work *queued = simulator_alloc(sizeof *queued);
     *queued = *work;
-    queued->ticket = stream->last_ticket = ++last_ticket;
+    queued->serial = stream->last_serial = ++last_serial;
     list_append(&stream->queue, &queued->node);
     pthread_cond_signal(&stream->filled);
     return stream_mark(stream);
@@ -130,17 +130,17 @@ int stream_submit(struct stream *stream, const struct work *work)
     return 0;
 }
 
-static bool stream_busy_before(const struct stream *stream, uint64_t ticket)
+static bool stream_busy_before(const struct stream *stream, uint64_t serial)
 {
     const struct work *first = list_first(&stream->queue, struct work, node);
-    return first && first->ticket <= ticket;
+    return first && first->serial <= serial;
 }
 
 bool mark_reached(struct mark mark)
 {
     list_for_each(struct stream, stream, &streams, node)
         if (stream->id == mark.stream)
-            return !stream_busy_before(stream, mark.ticket);
+            return !stream_busy_before(stream, mark.serial);
     return true;
 }
 
@@ -151,18 +151,18 @@ int mark_wait(struct mark mark)
     return sticky_error;
 }
 
-static bool device_busy_before(int device, uint64_t ticket)
+static bool device_busy_before(int device, uint64_t serial)
 {
     list_for_each(struct stream, stream, &streams, node)
         if (stream->context && stream->context->device == device &&
-            stream_busy_before(stream, ticket))
+            stream_busy_before(stream, serial))
             return true;
     return false;
 }
 
 int device_wait(int device)
 {
-    for (uint64_t ticket = last_ticket; device_busy_before(device, ticket);)
+    for (uint64_t serial = last_serial; device_busy_before(device, serial);)
         pthread_cond_wait(&progress, &simulator_lock);
     return sticky_error;
 }

@@ -244,7 +244,7 @@ int hipGetDevice(int *device)
     RETURN(0);
 }
 
-/* A serial number as text. So a card is two different GPUs to a CUDA rank and a HIP rank. */
+/* A serial number as text. So one device is two different GPUs to a CUDA rank and a HIP rank. */
 static int uuid_read(api_uuid *uuid, int device)
 {
     int error = platform.device_uuid(uuid, device);

@@ -1,0 +1,111 @@
+#include "tests/support/rank.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Long enough for ranks that are still opening a GPU. */
+#define MEETING_TIMEOUT (40 * SECOND)
+
+void rank_connect(struct test_rank *self, int rank)
+{
+    *self = (struct test_rank){.rank = rank,
+                               .size = (int)strlen(world->layout),
+                               .common = world->seed,
+                               .own = hash_mix(world->seed, 2 + (uint64_t)rank)};
+    for (int other = 0; other < self->size; other++)
+        self->nodes[other] = layout_node(world->layout, other);
+    if (layout_forces_daemon_lane(world->layout, rank))
+        setenv("COLL_LANE", "daemon", 1);
+    else
+        unsetenv("COLL_LANE");
+    check_case("connecting");
+    CHECK_OK(coll_connect(rank_daemon(self)->socket, &self->client));
+}
+
+const char *comm_name_for(char name[COMM_NAME_SIZE], const char *label)
+{
+    bool spans = layout_spans_nodes(world->layout);
+    snprintf(name, COMM_NAME_SIZE, "%s-%u%s%s", label, world->serial, spans ? "@" : "",
+             spans ? world->daemons[0].address : "");
+    return name;
+}
+
+coll_status rank_join(struct test_rank *self, const char *label, const coll_comm_options *options)
+{
+    char name[COMM_NAME_SIZE];
+    coll_comm_options sized = options ? *options : (coll_comm_options){0};
+    sized.size = sizeof sized;
+    self->flags = sized.flags;
+    check_case("joining %s", comm_name_for(name, label));
+    return coll_comm_join(self->client, name, self->rank, self->size, options ? &sized : NULL,
+                          &self->comm);
+}
+
+struct test_rank rank_join_another(struct test_rank *self, const char *label,
+                                   const coll_comm_options *options)
+{
+    struct test_rank other = *self;
+    other.common = hash_mix(random_next(&self->common), 0);
+    other.own = hash_mix(random_next(&self->own), 0);
+    CHECK_OK(rank_join(&other, label, options));
+    return other;
+}
+
+void rank_leave(struct test_rank *self)
+{
+    coll_comm_leave(self->comm);
+    self->comm = NULL;
+}
+
+const struct daemon *rank_daemon(const struct test_rank *self)
+{
+    return &world->daemons[self->nodes[self->rank]];
+}
+
+void rank_check_shown(const struct test_rank *self, const char *key, const char *expected)
+{
+    json_auto_t *status = daemon_status(rank_daemon(self));
+    const json_t *communicators = json_object_get(status, "communicators");
+    CHECK(json_array_size(communicators) == 1);
+    const json_t *ranks = json_object_get(json_array_get(communicators, 0), "ranks");
+    const char *shown = NULL;
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *entry = json_array_get(ranks, i);
+        if (json_integer_value(json_object_get(entry, "rank")) == self->rank)
+            shown = json_string_value(json_object_get(entry, key));
+    }
+    CHECK_THAT(shown && strcmp(shown, expected) == 0, "the status gives the %s as %s, not %s", key,
+               shown ? shown : "nothing", expected);
+}
+
+void rank_meet(const struct test_rank *self)
+{
+    unsigned meeting = atomic_fetch_add(&world->ranks[self->rank].meetings, 1) + 1;
+    uint64_t deadline = clock_now() + MEETING_TIMEOUT;
+    for (int rank = 0; rank < self->size; rank++) {
+        while (atomic_load(&world->ranks[rank].meetings) < meeting) {
+            CHECK_THAT(clock_now() < deadline, "rank %d missed meeting %u", rank, meeting);
+            usleep(200);
+        }
+    }
+}
+
+void rank_exit(const struct test_rank *self)
+{
+    atomic_store(&world->ranks[self->rank].departs, true);
+    _exit(EXIT_SUCCESS);
+}
+
+void rank_die(const struct test_rank *self)
+{
+    atomic_store(&world->ranks[self->rank].departs, true);
+    raise(SIGKILL);
+    abort();
+}
+
+void rank_kill_daemon(const struct test_rank *self, int signal_number)
+{
+    atomic_store(&world->daemon_signals[self->nodes[self->rank]], signal_number);
+    CHECK(kill(rank_daemon(self)->pid, signal_number) == 0);
+}

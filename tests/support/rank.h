@@ -1,0 +1,60 @@
+/*
+ * One rank of a communicator in a test, and what its process can do to the others. Each test
+ * function gets one, called self; a further communicator gives another.
+ */
+#pragma once
+
+#include "tests/support/world.h"
+
+#define MAX_COMM_SIZE 16
+#define COMM_NAME_SIZE 128
+
+struct test_rank {
+    coll_client *client;
+    coll_comm *comm;
+    int rank, size;
+    int nodes[MAX_COMM_SIZE];
+    uint32_t flags;  /* the communicator's */
+    uint64_t common; /* a random state that all ranks advance in step */
+    uint64_t own;    /* and one that they do not */
+};
+
+static inline uint64_t random_next(uint64_t *state)
+{
+    return *state = hash_mix(*state, 1);
+}
+
+static inline uint64_t random_below(uint64_t *state, uint64_t limit)
+{
+    return random_next(state) % limit;
+}
+
+/* Connects as this rank of the world's layout. */
+void rank_connect(struct test_rank *self, int rank);
+
+/* The name to join, which is unique to the label and this run of the test. */
+const char *comm_name_for(char name[COMM_NAME_SIZE], const char *label);
+
+/* options may be NULL, and need no size. */
+coll_status rank_join(struct test_rank *self, const char *label, const coll_comm_options *options);
+
+/* Joins another communicator of the same ranks, through the same client. */
+struct test_rank rank_join_another(struct test_rank *self, const char *label,
+                                   const coll_comm_options *options);
+void rank_leave(struct test_rank *self);
+
+const struct daemon *rank_daemon(const struct test_rank *self);
+
+/* What the status of the rank's daemon says of it under key. It must be in one communicator. */
+void rank_check_shown(const struct test_rank *self, const char *key, const char *expected);
+
+/* The rest take the rank that the test was given, and bypass colld. */
+
+/* Waits until every other rank has called this as often, or its process has ended. */
+void rank_meet(const struct test_rank *self);
+
+/* End the process without leaving or disconnecting. */
+_Noreturn void rank_exit(const struct test_rank *self);
+_Noreturn void rank_die(const struct test_rank *self);
+
+void rank_kill_daemon(const struct test_rank *self, int signal_number);
