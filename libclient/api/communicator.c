@@ -39,7 +39,7 @@ coll_status coll_comm_abort(coll_comm *comm)
     if (!shm_halted(&comm->shm)) /* Else it could overtake the real cause on another node. */
         comm_report_failure(comm, "",
                             &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
-    comm->aborted = true;
+    comm->failure.aborted = true;
     release_end_hold(comm);
     comm->other_threads--;
     return COLL_OK;

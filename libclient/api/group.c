@@ -53,9 +53,9 @@ struct group_launch {
 static void launch_collect(struct group_launch *launch)
 {
     list_for_each(struct call, call, &group.calls, in_queue) {
-        if (!call->comm->in_starting_group) {
+        if (!call->comm->calls.in_starting_group) {
             comm_lock(call->comm);
-            call->comm->in_starting_group = true;
+            call->comm->calls.in_starting_group = true;
             launch->comms[launch->comm_count++] = call->comm;
         }
         call->started = true;
@@ -85,7 +85,7 @@ static coll_status launch_finish(struct group_launch *launch, struct error *err)
     bool only_waits = launch->blocking_count && !launch->stream_count;
     struct coll_comm *held = only_waits ? launch->blocking[0]->comm : NULL;
     for (size_t i = 0; i < launch->comm_count; i++) {
-        launch->comms[i]->in_starting_group = false;
+        launch->comms[i]->calls.in_starting_group = false;
         if (launch->comms[i] != held)
             comm_unlock(launch->comms[i]);
     }

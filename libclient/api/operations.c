@@ -40,7 +40,7 @@ static coll_status check_self_transfer(const struct call *call, struct error *er
     if (number == COLLECTIVE_OP_QUEUE || op_queue_peer(number) != comm->rank ||
         call->spec.mode != MODE_BLOCKING)
         return COLL_OK;
-    const struct op_queue *other = comm->op_queues[op_queue_opposite(number, comm->rank)];
+    const struct op_queue *other = comm->op_queues.by_number[op_queue_opposite(number, comm->rank)];
     if (other && other->tickets > call->op_queue->tickets)
         return COLL_OK;
     return error_set(err, COLL_ERR_INVALID,

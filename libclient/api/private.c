@@ -8,7 +8,7 @@ int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
     if (comm_check(comm, "a call on a stream"))
         return true;
     comm_lock(comm);
-    *marks = (struct stream_marks){comm->calls_enqueued, comm->calls_captured};
+    *marks = (struct stream_marks){comm->streams.calls_enqueued, comm->streams.calls_captured};
     comm_unlock(comm);
     return shm_halted(&comm->shm);
 }

@@ -102,10 +102,10 @@ static coll_status read_extents(struct call *call, enum side side, const size_t 
     struct shape *shape = &call->spec.shapes[side];
     if (!counts)
         return error_set(err, COLL_ERR_INVALID, "the array of counts is NULL");
-    if (!call->extents &&
-        !(call->extents = calloc((size_t)SIDE_COUNT * shape->blocks, sizeof *call->extents)))
+    if (!call->reused.extents && !(call->reused.extents = calloc((size_t)SIDE_COUNT * shape->blocks,
+                                                                 sizeof *call->reused.extents)))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    struct extent *extents = call->extents + (size_t)side * shape->blocks;
+    struct extent *extents = call->reused.extents + (size_t)side * shape->blocks;
     uint64_t end = 0;
     shape->count = 0;
     for (uint32_t block = 0; block < shape->blocks; block++) {

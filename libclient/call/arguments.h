@@ -21,7 +21,7 @@ static inline struct signature arguments_signature(const struct arguments *argum
                                                    const struct coll_comm *comm)
 {
     bool pair = arguments->collective == COLLECTIVE_TRANSFER;
-    return (struct signature){.refused = pair ? 0 : comm->refused,
+    return (struct signature){.refused = pair ? 0 : comm->calls.refused,
                               .root = pair ? 0 : (uint32_t)arguments->root,
                               .collective = (uint8_t)arguments->collective,
                               .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),

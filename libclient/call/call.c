@@ -7,7 +7,7 @@
 
 struct call *call_new(struct coll_comm *comm)
 {
-    struct call *call = list_first(&comm->spare_calls, struct call, in_comm);
+    struct call *call = list_first(&comm->calls.spare, struct call, in_comm);
     struct coll_request *fresh = call ? NULL : calloc(1, sizeof *fresh);
     if (call)
         list_remove(&call->in_comm);
@@ -15,16 +15,16 @@ struct call *call_new(struct coll_comm *comm)
         call = &fresh->call;
     else
         return NULL;
-    list_append(&comm->calls, &call->in_comm);
+    list_append(&comm->calls.live, &call->in_comm);
     list_init(&call->in_queue);
     list_init(&call->pieces);
     call->comm = comm;
-    call->leased[SIDE_INPUT] = call->leased[SIDE_OUTPUT] = false;
-    call->started = call->done = call->unfinished = false;
-    call->failure = FAILURE_FRESH;
-    call->deadline = 0;
+    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = false;
+    call->started = call->done = call->gpu_work.lacks_event = false;
+    call->host.failure = FAILURE_FRESH;
+    call->host.deadline = 0;
     call->device = NULL;
-    call->sync_point = call->held_sync_point = NULL;
+    call->proxy.sync_point = call->host.held_sync_point = NULL;
     call->fd = -1;
     return call;
 }
@@ -34,7 +34,7 @@ void call_free(struct call *call)
     close_fd(&call->fd);
     list_remove(&call->in_queue);
     list_remove(&call->in_comm);
-    list_append(call->comm->spare_calls.next, &call->in_comm); /* first, while it is in cache */
+    list_append(call->comm->calls.spare.next, &call->in_comm); /* first, while it is in cache */
 }
 
 coll_status call_collect(struct call *call)
@@ -46,11 +46,11 @@ coll_status call_collect(struct call *call)
 
 void calls_clear(struct coll_comm *comm)
 {
-    list_for_each(struct call, call, &comm->calls, in_comm)
+    list_for_each(struct call, call, &comm->calls.live, in_comm)
         call_free(call);
-    list_for_each(struct call, call, &comm->spare_calls, in_comm) {
-        free(call->extents);
-        free(call->packed);
+    list_for_each(struct call, call, &comm->calls.spare, in_comm) {
+        free(call->reused.extents);
+        free(call->reused.packed);
         free(call);
     }
 }
@@ -71,9 +71,9 @@ void call_complete(struct call *call, const struct error *err)
     if (err)
         call_drop_events(call);
     call_mark_done(call, err);
-    if (call->held_sync_point)
+    if (call->host.held_sync_point)
         release_drop_hold(call->comm);
-    if (list_empty(&call->pieces) && !call->held_sync_point)
+    if (list_empty(&call->pieces) && !call->host.held_sync_point)
         return;
     list_for_each(struct call, piece, &call->pieces, in_queue)
         call_mark_done(piece, err);

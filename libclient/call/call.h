@@ -47,47 +47,70 @@ struct call {
     struct list in_comm;
     struct list in_queue; /* of its group, its op queue, or the call that it was fused into */
     struct list pieces;   /* the calls that were fused into this one */
-
-    /* A phase that fails halts the communicator, and makes no progress. */
-    enum call_progress (*phase)(struct call *call);
-    bool will_be_woken; /* what it waits for will wake it */
-    bool started, done; /* a freed call stays done until this thread takes it again */
-    uint64_t serial;    /* its place among all of the communicator's calls */
-    uint64_t ticket, seq, deadline;
-    struct call_record *record;
-    uint32_t envelopes_seen;
-    bool leased[SIDE_COUNT], holds_streams; /* see loan.h */
-    enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
-    bool direct; /* all ranks chose that lane, so the daemon does not see it */
-    uint64_t bytes;
-    struct timing timing;
-
-    struct request request;
-    struct sync_point *sync_point;      /* for a call on a stream, as the GPU sees it */
-    struct sync_point *held_sync_point; /* where its stream waits, if the host drives it for one */
-    bool enqueues;                      /* it is on a stream, and started before any failure */
-    bool ordered;                       /* against replays */
-    struct capture *capture;
-    struct poison *poison;
-    unsigned yields; /* see queues.h */
-    void *home;      /* its own stream, while it runs on a side stream */
-    bool aside;
-    uint32_t wave; /* how many calls of its group precede it on its op queue */
-    struct ring *ring;
+    uint64_t serial;      /* its place among all of the communicator's calls */
     struct client_device *device; /* whose stream copies for it, or NULL for the CPU */
-    bool unfinished;              /* that stream has work that no event follows yet */
-    struct call_event {
-        struct client_device *device;
-        void *event;
-    } events[CALL_EVENTS];
+    struct ring *ring;            /* if it stages a buffer */
 
-    int fd;
-    struct error err; /* once it is done */
+    /* While the host drives it. */
+    struct {
+        /* A phase that fails halts the communicator, and makes no progress. */
+        enum call_progress (*phase)(struct call *call);
+        bool will_be_woken; /* by what it waits for; otherwise that must be polled */
+        bool direct;        /* all ranks chose that lane, so the daemon does not see the call */
+        uint32_t envelopes_seen;
+        uint64_t ticket, seq;
+        uint64_t deadline; /* 0 until it first has to wait */
+        uint64_t bytes;
+        struct call_record *record; /* its entry in the flight recorder */
+        struct timing timing;
+        bool leased[SIDE_COUNT], holds_streams; /* see lease.h */
+        struct sync_point *held_sync_point; /* where a stream waits for it, if it was made on one */
+        enum {
+            FAILURE_FRESH,
+            FAILURE_DRAINING,
+            FAILURE_POISONING
+        } failure; /* see progress/failure.h */
+    } host;
 
-    /* These outlive the call, for the next. */
-    struct extent *extents; /* [side][rank] */
-    char *packed;           /* room for the pieces' data */
-    size_t packed_bytes;
+    /* While it is put on a stream. */
+    struct {
+        bool enqueues;        /* it started before any failure */
+        bool follows_replays; /* it is in no graph, but its op queue has calls that are */
+        bool on_side_stream;
+        void *own_stream;        /* the caller's, while spec.stream is a side stream */
+        unsigned yields;         /* see stream/hardware_queues.h */
+        uint32_t wave;           /* how many calls of its group precede it on its op queue */
+        struct capture *capture; /* or NULL */
+        struct poison *poison;
+    } stream;
+
+    /* If the daemon takes part. */
+    struct {
+        struct request request;
+        struct sync_point *sync_point; /* for a call on a stream, as the GPU sees it */
+    } proxy;
+
+    /* See gpu_work.h. */
+    struct {
+        bool
+            lacks_event; /* the device's stream has work of this call's that no event follows yet */
+        struct call_event {
+            struct client_device *device;
+            void *event;
+        } events[CALL_EVENTS];
+    } gpu_work;
+
+    /* What the caller sees. */
+    bool started, done; /* a freed call stays done until this thread takes it again */
+    int fd;             /* of coll_request_fd(), or -1 */
+    struct error err;   /* once it is done */
+
+    /* Memory that stays with the record, for the next call. */
+    struct {
+        struct extent *extents; /* [side][rank] */
+        char *packed;           /* room for the pieces' data */
+        size_t packed_bytes;
+    } reused;
 };
 
 struct coll_request {
@@ -112,8 +135,8 @@ enum call_progress phase_failed(struct call *call);
 static inline enum call_progress call_enter(struct call *call,
                                             enum call_progress (*phase)(struct call *))
 {
-    call->phase = phase;
-    call->will_be_woken = true;
+    call->host.phase = phase;
+    call->host.will_be_woken = true;
     enum call_progress progress = phase(call);
     return progress == PROGRESS_NONE ? PROGRESS_SOME : progress;
 }

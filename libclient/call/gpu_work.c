@@ -13,8 +13,8 @@ static void event_drop(struct call_event *entry)
 void call_drop_events(struct call *call)
 {
     for (int index = 0; index < CALL_EVENTS; index++)
-        if (call->events[index].device)
-            event_drop(&call->events[index]);
+        if (call->gpu_work.events[index].device)
+            event_drop(&call->gpu_work.events[index]);
 }
 
 static int call_copy_pieces(struct call *call, enum side side, size_t start, char *other,
@@ -39,13 +39,13 @@ static int call_copy_pieces(struct call *call, enum side side, size_t start, cha
 
 int call_copy(struct call *call, void *to, const void *from, size_t bytes)
 {
-    call->unfinished = true;
+    call->gpu_work.lacks_event = true;
     if (list_empty(&call->pieces) || call_is_packed(call))
         return call->device->driver->stream_copy(call_stream(call), to, from, bytes);
-    size_t read_at = (uintptr_t)from - (uintptr_t)call->packed;
-    if (read_at < call->packed_bytes)
+    size_t read_at = (uintptr_t)from - (uintptr_t)call->reused.packed;
+    if (read_at < call->reused.packed_bytes)
         return call_copy_pieces(call, SIDE_INPUT, read_at, to, bytes);
-    return call_copy_pieces(call, SIDE_OUTPUT, (uintptr_t)to - (uintptr_t)call->packed,
+    return call_copy_pieces(call, SIDE_OUTPUT, (uintptr_t)to - (uintptr_t)call->reused.packed,
                             (char *)from, bytes);
 }
 
@@ -60,7 +60,7 @@ bool call_gpu_ok(struct call *call, const struct client_device *device, int erro
 
 int call_record_event(struct call *call, int index, struct client_device *device, void *stream)
 {
-    struct call_event *entry = &call->events[index];
+    struct call_event *entry = &call->gpu_work.events[index];
     DEVICE_GUARD(guard, device);
     int error = guard.error ? guard.error : guard.driver->event_create(&entry->event);
     if (error)
@@ -84,7 +84,8 @@ static bool event_passed(struct call *call, const struct call_event *entry)
 bool call_events_ended(struct call *call)
 {
     for (int index = 0; index < CALL_EVENTS; index++)
-        if (call->events[index].device && event_query(&call->events[index]) == GPU_NOT_READY)
+        if (call->gpu_work.events[index].device &&
+            event_query(&call->gpu_work.events[index]) == GPU_NOT_READY)
             return false;
     call_drop_events(call);
     return true;
@@ -93,11 +94,11 @@ bool call_events_ended(struct call *call)
 bool call_events_passed(struct call *call)
 {
     for (int index = 0; index < CALL_EVENTS; index++) {
-        struct call_event *entry = &call->events[index];
+        struct call_event *entry = &call->gpu_work.events[index];
         if (!entry->device)
             continue;
-        call->will_be_woken = event_passed(call, entry);
-        if (!call->will_be_woken)
+        call->host.will_be_woken = event_passed(call, entry);
+        if (!call->host.will_be_woken)
             return false;
         event_drop(entry);
     }
@@ -106,8 +107,8 @@ bool call_events_passed(struct call *call)
 
 bool call_work_finished(struct call *call)
 {
-    if (call->unfinished) {
-        call->unfinished = false;
+    if (call->gpu_work.lacks_event) {
+        call->gpu_work.lacks_event = false;
         int error = call_record_event(call, 0, call->device, call->device->stream);
         if (!call_gpu_ok(call, call->device, error, "record an event"))
             return false;

@@ -19,27 +19,28 @@ static bool range_is_pinned(struct byte_range range)
 bool lease_open(struct call *call, enum side side)
 {
     struct byte_range range = operand_range(call, side);
-    call->leased[side] = call->spec.operands[side].region &&
-                         (call->spec.mode != MODE_STREAM || call->held_sync_point) &&
-                         !memory_is_revoked(call->comm->client, range) && !range_is_pinned(range);
+    call->host.leased[side] = call->spec.operands[side].region &&
+                              (call->spec.mode != MODE_STREAM || call->host.held_sync_point) &&
+                              !memory_is_revoked(call->comm->client, range) &&
+                              !range_is_pinned(range);
     /* A later call on a stream may write to this buffer as soon as a failure releases it. */
-    if (call->leased[side] && call->spec.mode == MODE_REQUEST && !call->holds_streams) {
-        call->holds_streams = true;
+    if (call->host.leased[side] && call->spec.mode == MODE_REQUEST && !call->host.holds_streams) {
+        call->host.holds_streams = true;
         release_add_hold(call->comm);
     }
-    return call->leased[side];
+    return call->host.leased[side];
 }
 
 void lease_close(struct call *call)
 {
-    if (call->holds_streams)
+    if (call->host.holds_streams)
         release_drop_hold(call->comm);
-    call->holds_streams = false;
+    call->host.holds_streams = false;
 }
 
 bool lease_check(struct call *call)
 {
-    if (!call->leased[SIDE_OUTPUT] ||
+    if (!call->host.leased[SIDE_OUTPUT] ||
         !memory_is_revoked(call->comm->client, operand_range(call, SIDE_OUTPUT)))
         return true;
     comm_fail(call->comm,

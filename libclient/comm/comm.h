@@ -22,47 +22,71 @@ struct join_params {
 };
 
 struct coll_comm {
+    /* Set while it is joined, and constant afterwards. */
     struct coll_client *client;
     struct shm shm;
-    struct rank_block *rank_block;
+    struct rank_block *rank_block; /* this rank's */
     uint32_t rank, size, member, nodes;
     bool direct;      /* the members may run plans themselves */
     bool gpus_shared; /* by some members */
     struct tuning tuning;
-
-    pthread_mutex_t lock;
-    _Atomic bool lock_wanted;           /* its own thread waits for the lock */
-    _Atomic bool needs_progress_thread; /* it has calls that nobody waits for */
-    bool owes_wake;                     /* it wrote something that another member may sleep on */
-    uint32_t refused, last_id;
-    uint64_t calls_enqueued, calls_captured; /* see private.h */
-    uint64_t last_serial;
-    bool in_starting_group;      /* a group that is starting has locked it */
-    struct op_queue **op_queues; /* [op queue number], filled on demand */
-    struct list all_op_queues, active_op_queues;
-    struct list calls, spare_calls;
-    uint64_t verdict_by; /* set once a time-out is reported */
-
-    uint64_t handle, id, round_bytes, splits;
-    uint32_t *local_ranks;
+    uint64_t handle; /* by which the daemon knows this rank's membership */
+    uint64_t id;     /* the same on all ranks */
+    uint64_t round_bytes;
+    uint32_t *local_ranks; /* [member], ascending */
     int doorbell;
-    struct client_device *device;                    /* or NULL */
-    struct sync_points *sync_points;                 /* on demand */
-    _Atomic(struct sync_point *) mapped_sync_points; /* for streams, once one has used them */
-    struct side_streams side_streams;
-    struct p2p_buffer *p2p; /* NULL unless the ranks reduce on their own GPUs */
-    struct list mappings, captures;
-    uint32_t idle_mappings, captured_calls;
+    struct client_device *device; /* or NULL */
+    struct p2p_buffer *p2p;       /* NULL unless the ranks reduce on their own GPUs */
 
-    pthread_mutex_t error_lock;
-    struct error err;
-    _Atomic uint64_t halted_at; /* when this rank first saw it */
-    _Atomic bool holding;       /* COLL_HOLD_STREAMS, until it is aborted or left */
-    _Atomic bool released, aborted;
-    _Atomic uint32_t other_threads; /* other threads, which leaving waits for */
+    pthread_mutex_t lock;               /* guards the four structs that follow */
+    _Atomic bool lock_wanted;           /* by the application's thread */
+    _Atomic bool needs_progress_thread; /* it has calls that nobody waits for */
 
-    struct list node;
-    struct join_params params;
+    struct {
+        struct op_queue **by_number; /* filled on demand */
+        struct list all;
+        struct list active; /* those with calls that the host drives */
+    } op_queues;
+
+    struct {
+        struct list live, spare; /* the call records */
+        uint64_t last_serial;
+        uint32_t refused;       /* collectives so far */
+        bool owes_wake;         /* one wrote something that another member may sleep on */
+        bool in_starting_group; /* which has taken the lock */
+    } calls;
+
+    struct {
+        struct sync_points
+            *sync_points; /* on demand; the proxy uses them for the host's calls too */
+        _Atomic(struct sync_point *)
+            mapped_sync_points; /* once a stream has used them; needs no lock */
+        struct side_streams side_streams;
+        struct list captures;
+        uint32_t calls_in_graphs; /* that are still alive */
+        uint32_t last_request_id;
+        uint64_t calls_enqueued, calls_captured; /* see collclient_private.h */
+    } streams;
+
+    struct {
+        struct list list;
+        uint32_t idle;
+    } mappings;
+
+    /* For any thread. See failure.h and release.h. */
+    struct {
+        pthread_mutex_t lock; /* guards err */
+        struct error err;
+        _Atomic uint64_t halted_at; /* when this rank first saw it */
+        uint64_t verdict_by;  /* set once a time-out is reported, under the communicator's lock */
+        _Atomic bool holding; /* COLL_HOLD_STREAMS, until it is aborted or left */
+        _Atomic bool released, aborted;
+    } failure;
+    _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
+
+    struct list node;            /* among the client's */
+    uint64_t splits;             /* so far */
+    struct join_params params;   /* which a split, a shrink or a grow inherits */
     char name[SHOWN_NAME_BYTES]; /* safe to print */
 };
 
@@ -81,7 +105,7 @@ void comm_unlock(struct coll_comm *comm);
 
 static inline bool comm_is_busy(const struct coll_comm *comm)
 {
-    return !list_empty(&comm->active_op_queues);
+    return !list_empty(&comm->op_queues.active);
 }
 
 /* Whether a call among so many of this node's ranks has reached a switch point. */

@@ -10,14 +10,14 @@ static coll_status comm_settle_error(struct coll_comm *comm, const struct error 
                                      struct error *err)
 {
     const struct shm_header *header = comm->shm.header;
-    pthread_mutex_lock(&comm->error_lock);
+    pthread_mutex_lock(&comm->failure.lock);
     coll_status status = atomic_load(&header->status);
-    if (!comm->err.status && status)
-        error_format(&comm->err, status, "%.*s", ERROR_TEXT_SIZE - 1, header->text);
-    else if (!comm->err.status && proposal)
-        comm->err = *proposal;
-    *err = comm->err;
-    pthread_mutex_unlock(&comm->error_lock);
+    if (!comm->failure.err.status && status)
+        error_format(&comm->failure.err, status, "%.*s", ERROR_TEXT_SIZE - 1, header->text);
+    else if (!comm->failure.err.status && proposal)
+        comm->failure.err = *proposal;
+    *err = comm->failure.err;
+    pthread_mutex_unlock(&comm->failure.lock);
     return err->status;
 }
 
@@ -32,7 +32,7 @@ void comm_halt(struct coll_comm *comm, const struct error *err)
 uint64_t comm_halted_for(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), since = 0;
-    return atomic_compare_exchange_strong(&comm->halted_at, &since, now) || now < since
+    return atomic_compare_exchange_strong(&comm->failure.halted_at, &since, now) || now < since
                ? 0
                : now - since;
 }
@@ -94,18 +94,18 @@ coll_status comm_verdict(struct coll_comm *comm, struct error *err)
 {
     struct comm_wait wait = {0};
     while (!comm_has_verdict(comm))
-        comm_pause(comm, &wait, comm->halted_at + VERDICT_TIME, true);
+        comm_pause(comm, &wait, comm->failure.halted_at + VERDICT_TIME, true);
     return comm_settle_error(comm, NULL, err);
 }
 
 void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms)
 {
-    if (comm->verdict_by) {
-        if (clock_now() > comm->verdict_by)
+    if (comm->failure.verdict_by) {
+        if (clock_now() > comm->failure.verdict_by)
             comm_give_up_on_daemon(comm);
         return;
     }
-    comm->verdict_by = clock_now() + VERDICT_TIME;
+    comm->failure.verdict_by = clock_now() + VERDICT_TIME;
     Colld__Report report = COLLD__REPORT__INIT;
     report.handle = comm->handle;
     report.status = COLL_ERR_TIMEOUT;

@@ -14,12 +14,12 @@ static void mapping_free(struct mapping *mapping)
 
 static void mapping_let_go(struct coll_comm *comm, struct mapping *held)
 {
-    if (!held || --held->holders || ++comm->idle_mappings <= MAX_IDLE_MAPPINGS)
+    if (!held || --held->holders || ++comm->mappings.idle <= MAX_IDLE_MAPPINGS)
         return;
-    list_for_each(struct mapping, mapping, &comm->mappings, node) {
+    list_for_each(struct mapping, mapping, &comm->mappings.list, node) {
         if (!mapping->holders) {
             mapping_free(mapping);
-            comm->idle_mappings--;
+            comm->mappings.idle--;
             return;
         }
     }
@@ -27,11 +27,11 @@ static void mapping_let_go(struct coll_comm *comm, struct mapping *held)
 
 static struct mapping *mapping_find(struct coll_comm *comm, uint64_t region)
 {
-    for (struct list *node = comm->mappings.previous; node != &comm->mappings;
+    for (struct list *node = comm->mappings.list.previous; node != &comm->mappings.list;
          node = node->previous) {
         struct mapping *mapping = CONTAINER_OF(node, struct mapping, node);
         if (mapping->memory.region == region) {
-            comm->idle_mappings -= !mapping->holders;
+            comm->mappings.idle -= !mapping->holders;
             list_remove(node);
             return mapping;
         }
@@ -67,7 +67,7 @@ coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t re
     struct mapping *mapping = mapping_find(comm, region);
     if (!mapping && !(mapping = mapping_new(comm, member, region, err)))
         return err->status;
-    list_append(&comm->mappings, &mapping->node);
+    list_append(&comm->mappings.list, &mapping->node);
     mapping->holders++;
     mapping_let_go(comm, *held);
     *held = mapping;
@@ -76,6 +76,6 @@ coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t re
 
 void mappings_clear(struct coll_comm *comm)
 {
-    list_for_each(struct mapping, mapping, &comm->mappings, node)
+    list_for_each(struct mapping, mapping, &comm->mappings.list, node)
         mapping_free(mapping);
 }

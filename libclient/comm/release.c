@@ -28,7 +28,7 @@ void release_drop_hold(struct coll_comm *comm)
 
 void release_end_hold(struct coll_comm *comm)
 {
-    if (atomic_exchange(&comm->holding, false))
+    if (atomic_exchange(&comm->failure.holding, false))
         release_drop_hold(comm);
     else
         release_prompt(comm);
@@ -41,7 +41,8 @@ void release_end_hold(struct coll_comm *comm)
 static bool stream_is_free(struct coll_comm *comm, void *stream, uint32_t sync_point)
 {
     const struct gpu_driver *driver = comm->device->driver;
-    int error = driver->stream_write32(stream, &comm->mapped_sync_points[sync_point].filled, 0);
+    int error =
+        driver->stream_write32(stream, &comm->streams.mapped_sync_points[sync_point].filled, 0);
     for (uint64_t end = clock_now() + PROBE_TIME;
          !error && driver->stream_query(stream) == GPU_NOT_READY; usleep(100))
         if (clock_now() > end)
@@ -87,7 +88,7 @@ static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
         struct poison_request *request = shm_poison_request(&comm->shm, comm->member, sync_point);
         uint32_t state = atomic_load(&request->state);
         bool orphaned = poison_request_is_orphaned(comm, state);
-        if (orphaned && comm->aborted) {
+        if (orphaned && comm->failure.aborted) {
             if (atomic_compare_exchange_strong(&request->state, &state, POISON_BY_RANK))
                 shm_release_sync_point(&comm->shm, comm->member, sync_point);
         } else if (orphaned && may_block &&
@@ -103,15 +104,15 @@ static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
 
 bool release_progress(struct coll_comm *comm, bool may_block)
 {
-    if (!shm_halted(&comm->shm) || comm->released || atomic_load(&comm->rank_block->holds) ||
-        !comm->mapped_sync_points)
+    if (!shm_halted(&comm->shm) || comm->failure.released ||
+        atomic_load(&comm->rank_block->holds) || !comm->streams.mapped_sync_points)
         return true;
     if (!comm_daemon_has_let_go(comm, USE_GPU))
         return false;
     shm_release_streams(&comm->shm, comm->member);
     if (!poison_requests_progress(comm, may_block))
         return false;
-    comm->released = true;
+    comm->failure.released = true;
     return true;
 }
 

@@ -42,7 +42,7 @@ bool bounce_bind(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
     for (uint32_t peer = 0; peer < op_queue->size; peer++) {
-        const struct envelope *envelope = op_queue_envelope(op_queue, peer, call->seq);
+        const struct envelope *envelope = op_queue_envelope(op_queue, peer, call->host.seq);
         if (!envelope->bounced)
             return false;
         op_queue->on_host.views[peer].of[BUFFER_SHOWN_INPUT] =

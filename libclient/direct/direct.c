@@ -85,7 +85,7 @@ coll_status direct_offer(struct call *call, struct envelope *envelope, struct er
 
 static struct envelope *envelope_of(const struct call *call, uint32_t peer)
 {
-    return op_queue_envelope(call->op_queue, peer, call->seq);
+    return op_queue_envelope(call->op_queue, peer, call->host.seq);
 }
 
 static void direct_move(struct call *call, const struct work *work)
@@ -116,7 +116,7 @@ bool direct_peers_have_let_go(struct call *call)
     atomic_thread_fence(memory_order_seq_cst);
     for (uint32_t peer = 0; peer < call->op_queue->size; peer++) {
         struct envelope *envelope = envelope_of(call, peer);
-        if (atomic_load(&envelope->seq) != call->seq || envelope->lane != LANE_DIRECT)
+        if (atomic_load(&envelope->seq) != call->host.seq || envelope->lane != LANE_DIRECT)
             continue;
         int error = pthread_mutex_trylock(&envelope->access);
         if (error == EBUSY)
@@ -149,7 +149,7 @@ static bool direct_step(void *context, const struct work *work)
         return false;
     struct flag *flag = &envelope_of(call, call->op_queue->self)->counters.of[step->tag].flag;
     atomic_store_explicit(&flag->value, (uint32_t)work->round + 1, memory_order_release);
-    call->comm->owes_wake = true;
+    call->comm->calls.owes_wake = true;
     return true;
 }
 
@@ -247,7 +247,7 @@ static coll_status direct_prepare(struct call *call, struct error *err)
     uint64_t count = shapes_longest(call->spec.shapes);
     uint64_t bytes = count * dtype_size(signature->dtype);
     if (call_is_eager(call))
-        eager_bind(op_queue, call->seq, signature->count);
+        eager_bind(op_queue, call->host.seq, signature->count);
     else if (!bounce_bind(call) && bind_buffers(call, &shape, err))
         return err->status;
     for (int side = 0; side < SIDE_COUNT; side++)
@@ -279,12 +279,13 @@ static enum call_progress phase_envelopes(struct call *call)
 {
     const struct op_queue *op_queue = call->op_queue;
     const struct signature *signature = &call->spec.signature;
-    for (; call->envelopes_seen < op_queue->size; call->envelopes_seen++) {
-        const struct envelope *envelope = envelope_of(call, call->envelopes_seen);
-        if (atomic_load_explicit(&envelope->seq, memory_order_acquire) != call->seq) {
+    for (; call->host.envelopes_seen < op_queue->size; call->host.envelopes_seen++) {
+        const struct envelope *envelope = envelope_of(call, call->host.envelopes_seen);
+        if (atomic_load_explicit(&envelope->seq, memory_order_acquire) != call->host.seq) {
             const struct rank_block *rank_block =
-                &call->comm->shm.rank_blocks[op_queue->peers[call->envelopes_seen].member];
-            bool gone = atomic_load(&rank_block->left) && atomic_load(&envelope->seq) != call->seq;
+                &call->comm->shm.rank_blocks[op_queue->peers[call->host.envelopes_seen].member];
+            bool gone =
+                atomic_load(&rank_block->left) && atomic_load(&envelope->seq) != call->host.seq;
             return gone ? proxy_begin(call, LANE_DAEMON) : PROGRESS_NONE;
         }
         if (!signature_equal(&envelope->signature, signature))
@@ -296,9 +297,9 @@ static enum call_progress phase_envelopes(struct call *call)
     if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
         comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
         return proxy_begin(call, LANE_DAEMON);
-    call->direct = true;
-    if (call->timing.started)
-        call->timing.met = clock_now();
+    call->host.direct = true;
+    if (call->host.timing.started)
+        call->host.timing.met = clock_now();
     if (signature->collective == COLLECTIVE_BARRIER)
         return PROGRESS_DONE;
     struct error err;
@@ -310,6 +311,6 @@ static enum call_progress phase_envelopes(struct call *call)
 
 enum call_progress direct_begin(struct call *call)
 {
-    call->envelopes_seen = 0;
+    call->host.envelopes_seen = 0;
     return call_enter(call, phase_envelopes);
 }

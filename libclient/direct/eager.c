@@ -129,7 +129,7 @@ static bool attempt_run(struct attempt *attempt, const struct arguments *argumen
 bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
                struct started_call *started)
 {
-    struct op_queue *op_queue = comm->op_queues[COLLECTIVE_OP_QUEUE];
+    struct op_queue *op_queue = comm->op_queues.by_number[COLLECTIVE_OP_QUEUE];
     if (arguments->options || arguments->collective == COLLECTIVE_TRANSFER || !comm->direct ||
         !op_queue || !op_queue->peers || comm_is_busy(comm))
         return false;

@@ -27,7 +27,7 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
         entry->op_queue->replay_order.graphs--;
         free(entry);
     }
-    comm->captured_calls -= capture->calls;
+    comm->streams.calls_in_graphs -= capture->calls;
     free(capture->sync_points);
     list_remove(&capture->node);
     capture_drop(capture);
@@ -35,7 +35,7 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
 
 void captures_sweep(struct coll_comm *comm)
 {
-    list_for_each(struct capture, capture, &comm->captures, node) {
+    list_for_each(struct capture, capture, &comm->streams.captures, node) {
         if (capture->owners > 1)
             continue;
         for (uint32_t i = 0; i < capture->sync_point_count; i++) {
@@ -51,7 +51,7 @@ void captures_sweep(struct coll_comm *comm)
 
 void captures_clear(struct coll_comm *comm)
 {
-    list_for_each(struct capture, capture, &comm->captures, node)
+    list_for_each(struct capture, capture, &comm->streams.captures, node)
         capture_close(comm, capture);
 }
 
@@ -70,7 +70,7 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
         return gpu_error(err, driver, error, "tie a call to its graph");
     }
     captures_sweep(call->comm);
-    list_append(call->comm->captures.next, &capture->node);
+    list_append(call->comm->streams.captures.next, &capture->node);
     *result = capture;
     return device_check(call->device, driver->event_create(&capture->event), "create an event",
                         err);
@@ -107,7 +107,7 @@ static coll_status capture_find(struct call *call, struct capture **result, stru
     int error = driver->capture_describe(stream, &id, &graph);
     if (error || !id)
         return device_check(call->device, error, "use the stream", err);
-    list_for_each(struct capture, capture, &call->comm->captures, node) {
+    list_for_each(struct capture, capture, &call->comm->streams.captures, node) {
         if (capture->id != id)
             continue;
         *result = capture;
@@ -127,18 +127,18 @@ coll_status capture_enter(struct call *call, struct capture **result, struct err
 
 int capture_arrive(struct call *call)
 {
-    struct captured_op_queue *entry = capture_find_op_queue(call->capture, call->op_queue);
+    struct captured_op_queue *entry = capture_find_op_queue(call->stream.capture, call->op_queue);
     const struct call *earlier = entry->arrived;
     entry->arrived = call;
     if (!earlier || earlier->spec.stream == call->spec.stream)
         return 0;
-    return side_streams_join(&call->capture->side_streams, earlier->device, earlier->spec.stream,
-                             call->spec.stream);
+    return side_streams_join(&call->stream.capture->side_streams, earlier->device,
+                             earlier->spec.stream, call->spec.stream);
 }
 
 int capture_pass(struct call *call)
 {
-    struct captured_op_queue *entry = capture_find_op_queue(call->capture, call->op_queue);
+    struct captured_op_queue *entry = capture_find_op_queue(call->stream.capture, call->op_queue);
     entry->arrived = NULL;
     return call->device->driver->capture_record_event(
         call->spec.stream, call->op_queue->replay_order.event, &entry->record);

@@ -37,5 +37,6 @@ void captures_clear(struct coll_comm *comm);
 
 static inline struct side_streams *call_side_streams(struct call *call)
 {
-    return call->capture ? &call->capture->side_streams : &call->comm->side_streams;
+    return call->stream.capture ? &call->stream.capture->side_streams
+                                : &call->comm->streams.side_streams;
 }

@@ -59,17 +59,17 @@ static bool call_may_request_poison(const struct call *call)
 {
     const struct coll_comm *comm = call->comm;
     const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
-    return comm->gpus_shared && !call->capture && output->device && output->region &&
+    return comm->gpus_shared && !call->stream.capture && output->device && output->region &&
            output->device == comm->device && !comm->device->daemon_concurrent &&
            comm->device->info.queues >= FEWEST_QUEUES_FOR_REQUESTS &&
-           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->request);
+           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->proxy.request);
 }
 
 static void poison_request(const struct call *call)
 {
     const struct operand *output = &call->spec.operands[SIDE_OUTPUT];
     struct poison_request *request =
-        shm_poison_request(&call->comm->shm, call->comm->member, call->request.sync_point);
+        shm_poison_request(&call->comm->shm, call->comm->member, call->proxy.request.sync_point);
     request->region = output->region;
     request->address = (uintptr_t)output->where.base;
     uint32_t block = 0;
@@ -101,7 +101,7 @@ static coll_status poison_add_output(struct call *call, const struct call_spec *
 {
     struct poison_target target = {.device = spec->operands[SIDE_OUTPUT].device};
     for (uint32_t block = 0; (target.range = output_next_range(spec, &block)).bytes;)
-        if (!poison_add(&call->poison, target))
+        if (!poison_add(&call->stream.poison, target))
             return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     if (!target.device || target.device->program)
         return COLL_OK;
@@ -110,7 +110,7 @@ static coll_status poison_add_output(struct call *call, const struct call_spec *
 
 coll_status poison_prepare(struct call *call, struct call *source, struct error *err)
 {
-    if (!comm_poisons(call->comm) || call->request.flags & REQUEST_DEVICE_PLAN)
+    if (!comm_poisons(call->comm) || call->proxy.request.flags & REQUEST_DEVICE_PLAN)
         return COLL_OK;
     if (call == source && call_may_request_poison(call)) {
         poison_request(call);
@@ -141,11 +141,13 @@ static int poison_enqueue_on_host(struct call *call, struct poison *poison)
 {
     const struct gpu_driver *driver = call->device->driver;
     void *stream = call->spec.stream;
-    int error = call->capture ? driver->graph_on_release(call->capture->graph, free, poison)
-                              : driver->stream_call(stream, poison_on_host_once, poison);
+    int error = call->stream.capture
+                    ? driver->graph_on_release(call->stream.capture->graph, free, poison)
+                    : driver->stream_call(stream, poison_on_host_once, poison);
     if (error)
         free(poison);
-    return error || !call->capture ? error : driver->stream_call(stream, poison_on_host, poison);
+    return error || !call->stream.capture ? error
+                                          : driver->stream_call(stream, poison_on_host, poison);
 }
 
 /* A kernel may not reach another GPU's memory, so it runs there, on a side stream. */
@@ -167,7 +169,7 @@ static int launch_on(struct call *call, struct client_device *device, struct ker
 int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *mapped_word,
                    uint32_t least)
 {
-    struct poison *poison = call->poison;
+    struct poison *poison = call->stream.poison;
     struct byte_range ranges[KERNEL_MAX_OPERANDS];
     uint32_t count = 0;
     bool on_host = false;
@@ -188,7 +190,7 @@ int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *
     }
     if (error || !on_host)
         return error;
-    call->poison = NULL;
+    call->stream.poison = NULL;
     poison->word = word;
     poison->least = least;
     return poison_enqueue_on_host(call, poison);

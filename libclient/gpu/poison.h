@@ -12,7 +12,7 @@ void poison_now(struct call *call);
 
 /*
  * For a call on a stream whose request is complete but not yet submitted. `source` has its buffers.
- * It may set call->poison, which poison_enqueue() takes, or else free().
+ * It may set call->stream.poison, which poison_enqueue() takes, or else free().
  */
 coll_status poison_prepare(struct call *call, struct call *source, struct error *err);
 

@@ -17,8 +17,8 @@ static int replay_fence_set(const struct call *call, uint64_t tickets, bool *lat
         atomic_store(replay_fence_of(call), (uint32_t)tickets);
     if (!(*later = error == GPU_NOT_READY))
         return error;
-    uint32_t *mapped =
-        (uint32_t *)&call->comm->mapped_sync_points[SHM_SYNC_POINTS] + call->op_queue->number;
+    uint32_t *mapped = (uint32_t *)&call->comm->streams.mapped_sync_points[SHM_SYNC_POINTS] +
+                       call->op_queue->number;
     error = replay_order->stream ? 0 : guard.driver->stream_create(&replay_order->stream);
     if (!error)
         error = guard.driver->stream_wait_event(replay_order->stream, replay_order->event);
@@ -56,7 +56,7 @@ int replay_order_precede(struct call *call)
 {
     const struct replay_order *replay_order = &call->op_queue->replay_order;
     if (call->device != replay_order->device)
-        return replay_fence_set(call, call->request.ticket + 1, &(bool){false});
+        return replay_fence_set(call, call->proxy.request.ticket + 1, &(bool){false});
     return call->device->driver->event_record(replay_order->event, call->spec.stream);
 }
 
@@ -83,6 +83,6 @@ static void replay_order_clear(struct replay_order *replay_order)
 
 void replay_orders_clear(struct coll_comm *comm)
 {
-    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         replay_order_clear(&op_queue->replay_order);
 }

@@ -16,7 +16,8 @@ struct sync_points {
 static struct sync_point *sync_point_of(const struct coll_comm *comm,
                                         const struct enqueued_call *call)
 {
-    return shm_sync_point(&comm->shm, comm->member, (uint32_t)(call - comm->sync_points->enqueued));
+    return shm_sync_point(&comm->shm, comm->member,
+                          (uint32_t)(call - comm->streams.sync_points->enqueued));
 }
 
 /* The daemon opens the sync point before it retires the ticket, so a zero now is the stream's. */
@@ -28,7 +29,7 @@ static bool enqueued_call_has_passed(const struct coll_comm *comm, const struct 
 
 bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
 {
-    struct sync_points *sync_points = comm->sync_points;
+    struct sync_points *sync_points = comm->streams.sync_points;
     list_for_each(struct enqueued_call, call, &sync_points->in_use, node) {
         if (enqueued_call_has_passed(comm, call))
             sync_point_return(comm, (uint32_t)(call - sync_points->enqueued));
@@ -40,18 +41,18 @@ bool sync_points_reap(struct coll_comm *comm, bool thoroughly)
 
 bool sync_points_will_return(const struct coll_comm *comm)
 {
-    return !list_empty(&comm->sync_points->in_use);
+    return !list_empty(&comm->streams.sync_points->in_use);
 }
 
 static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
 {
-    if (comm->sync_points)
+    if (comm->streams.sync_points)
         return COLL_OK;
-    if (!(comm->sync_points = malloc(sizeof *comm->sync_points)))
+    if (!(comm->streams.sync_points = malloc(sizeof *comm->streams.sync_points)))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    memset(comm->sync_points, 0, offsetof(struct sync_points, enqueued));
-    list_init(&comm->sync_points->free);
-    list_init(&comm->sync_points->in_use);
+    memset(comm->streams.sync_points, 0, offsetof(struct sync_points, enqueued));
+    list_init(&comm->streams.sync_points->free);
+    list_init(&comm->streams.sync_points->in_use);
     return COLL_OK;
 }
 
@@ -59,7 +60,7 @@ coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct
 {
     if (sync_points_create(comm, err))
         return err->status;
-    struct sync_points *sync_points = comm->sync_points;
+    struct sync_points *sync_points = comm->streams.sync_points;
     if (!list_empty(&sync_points->free) ||
         sync_points_reap(comm, sync_points->used == SHM_SYNC_POINTS)) {
         *sync_point = (uint32_t)(list_first(&sync_points->free, struct enqueued_call, node) -
@@ -77,26 +78,26 @@ coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct
 
 void sync_point_return(struct coll_comm *comm, uint32_t sync_point)
 {
-    struct list *node = &comm->sync_points->enqueued[sync_point].node;
+    struct list *node = &comm->streams.sync_points->enqueued[sync_point].node;
     list_remove(node);
-    list_append(comm->sync_points->free.next, node);
+    list_append(comm->streams.sync_points->free.next, node);
 }
 
 void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
                              const struct op_queue *op_queue, uint64_t ticket)
 {
-    struct enqueued_call *call = &comm->sync_points->enqueued[sync_point];
+    struct enqueued_call *call = &comm->streams.sync_points->enqueued[sync_point];
     call->op_queue = op_queue;
     call->ticket = ticket;
-    call->mark = ++comm->calls_enqueued;
-    list_append(&comm->sync_points->in_use, &call->node);
+    call->mark = ++comm->streams.calls_enqueued;
+    list_append(&comm->streams.sync_points->in_use, &call->node);
 }
 
 bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t until)
 {
-    if (!comm->sync_points)
+    if (!comm->streams.sync_points)
         return true;
-    list_for_each(struct enqueued_call, call, &comm->sync_points->in_use, node) {
+    list_for_each(struct enqueued_call, call, &comm->streams.sync_points->in_use, node) {
         if (call->mark > until)
             break;
         if (call->mark > after && !enqueued_call_has_passed(comm, call))
@@ -109,21 +110,21 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
 {
     if (sync_points_create(comm, err))
         return err->status;
-    if (comm->sync_points->pinned_for)
+    if (comm->streams.sync_points->pinned_for)
         return COLL_OK;
     void *mapped;
     int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
                                               comm->shm.sync_points_bytes, &mapped);
     if (device_check(device, error, "pin the communicator's board", err))
         return err->status;
-    comm->sync_points->pinned_for = device;
-    comm->mapped_sync_points = mapped;
+    comm->streams.sync_points->pinned_for = device;
+    comm->streams.mapped_sync_points = mapped;
     return COLL_OK;
 }
 
 static bool sync_points_have_arrival(const struct coll_comm *comm)
 {
-    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+    for (uint32_t sync_point = 0; sync_point < comm->streams.sync_points->used; sync_point++)
         if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->arrived))
             return true;
     return false;
@@ -131,7 +132,7 @@ static bool sync_points_have_arrival(const struct coll_comm *comm)
 
 bool sync_points_hold_a_stream(const struct coll_comm *comm)
 {
-    return comm->sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
+    return comm->streams.sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
 }
 
 /* A replay shows only once it has arrived: then at its sync point, in its queue head, and at its
@@ -140,12 +141,12 @@ static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;
     sync_points_reap(comm, false);
-    if (!list_empty(&comm->sync_points->in_use) || sync_points_have_arrival(comm))
+    if (!list_empty(&comm->streams.sync_points->in_use) || sync_points_have_arrival(comm))
         return false;
-    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         if (atomic_load(&op_queue->head->taken))
             return false;
-    for (uint32_t sync_point = 0; sync_point < comm->sync_points->used; sync_point++)
+    for (uint32_t sync_point = 0; sync_point < comm->streams.sync_points->used; sync_point++)
         if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->go.value))
             return false;
     return true;
@@ -153,14 +154,14 @@ static bool streams_have_passed(void *context)
 
 void sync_points_await_streams(struct coll_comm *comm)
 {
-    if (comm->mapped_sync_points)
+    if (comm->streams.mapped_sync_points)
         comm_await(comm, streams_have_passed, comm, UINT64_MAX, false);
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */
 void sync_points_clear(struct coll_comm *comm)
 {
-    struct sync_points *sync_points = comm->sync_points;
+    struct sync_points *sync_points = comm->streams.sync_points;
     if (sync_points && sync_points->pinned_for) {
         struct sync_point *first = shm_sync_point(&comm->shm, comm->member, 0);
         for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)

@@ -23,11 +23,11 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
                                .rank = (uint32_t)params->rank,
                                .size = (uint32_t)params->size,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                               .error_lock = PTHREAD_MUTEX_INITIALIZER,
+                               .failure.lock = PTHREAD_MUTEX_INITIALIZER,
                                .doorbell = -1,
                                .params = *params};
-    struct list *lists[] = {&comm->all_op_queues, &comm->active_op_queues, &comm->calls,
-                            &comm->spare_calls,   &comm->mappings,         &comm->captures,
+    struct list *lists[] = {&comm->op_queues.all, &comm->op_queues.active, &comm->calls.live,
+                            &comm->calls.spare,   &comm->mappings.list,    &comm->streams.captures,
                             &comm->node};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
@@ -78,7 +78,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     comm->params.size = (int)comm->size;
     snprintf(comm->params.coordinator, sizeof comm->params.coordinator, "%s", joined->coordinator);
     comm->id = joined->communicator;
-    comm->last_id = COUNTER_START;
+    comm->streams.last_request_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
     comm->gpus_shared = joined->gpus_shared;
@@ -89,13 +89,13 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : reply->fds[0], members, comm->size, err))
         return err->status;
     comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
-    comm->op_queues = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
-    if (!comm->local_ranks || !comm->op_queues)
+    comm->op_queues.by_number = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
+    if (!comm->local_ranks || !comm->op_queues.by_number)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    if ((comm->holding = !comm_poisons(comm)))
+    if ((comm->failure.holding = !comm_poisons(comm)))
         release_add_hold(comm);
 
     struct coll_client *client = comm->client;

@@ -25,7 +25,7 @@ void comm_free(struct coll_comm *comm)
     calls_clear(comm);
     captures_clear(comm);
     sync_points_clear(comm);
-    side_streams_clear(&comm->side_streams);
+    side_streams_clear(&comm->streams.side_streams);
     p2p_buffer_clear(comm);
     replay_orders_clear(comm);
     op_queues_clear(comm);

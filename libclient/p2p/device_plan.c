@@ -101,11 +101,11 @@ static void device_plan_write(struct device_plan *device_plan, const struct call
     const struct signature *signature = &call->spec.signature;
     uint64_t plain_chunk = p2p_chunk_bytes(call) / dtype_size(signature->dtype);
     *device_plan = (struct device_plan){
-        .arrived = (u32 *)&call->sync_point->arrived,
-        .go = (u64 *)&call->sync_point->go,
+        .arrived = (u32 *)&call->proxy.sync_point->arrived,
+        .go = (u64 *)&call->proxy.sync_point->go,
         .intact = (u64 *)comm->p2p->mapped_intact,
-        .go_copy = p2p_buffer_go_copies(comm->p2p, comm->member) + call->request.sync_point,
-        .id = call->request.id,
+        .go_copy = p2p_buffer_go_copies(comm->p2p, comm->member) + call->proxy.request.sync_point,
+        .id = call->proxy.request.id,
         .go_least = GO_DONE,
         .go_device_plan = GO_DEVICE_PLAN,
         .threads = DEVICE_PLAN_THREADS,

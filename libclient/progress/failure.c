@@ -12,7 +12,7 @@
 
 static bool borrowers_have_let_go(struct call *call)
 {
-    if (call->sync_point)
+    if (call->proxy.sync_point)
         return comm_daemon_has_let_go(call->comm, USE_HOST);
     return !call->op_queue->peers || direct_peers_have_let_go(call);
 }
@@ -20,19 +20,21 @@ static bool borrowers_have_let_go(struct call *call)
 /* Returns whether the leased buffers are the caller's again. */
 static bool lease_reclaim(struct call *call)
 {
-    if (!(call->leased[SIDE_INPUT] || call->leased[SIDE_OUTPUT]) || borrowers_have_let_go(call))
+    if (!(call->host.leased[SIDE_INPUT] || call->host.leased[SIDE_OUTPUT]) ||
+        borrowers_have_let_go(call))
         return true;
     if (comm_halted_for(call->comm) < REVOKE_AFTER)
         return false;
     for (int side = 0; side < SIDE_COUNT; side++)
-        if (call->leased[side] && !memory_revoke(call->comm->client, operand_range(call, side)))
+        if (call->host.leased[side] &&
+            !memory_revoke(call->comm->client, operand_range(call, side)))
             return false;
     return true;
 }
 
 static bool call_lends_gpu_memory(const struct call *call)
 {
-    for (int side = 0; call->sync_point && side < SIDE_COUNT; side++)
+    for (int side = 0; call->proxy.sync_point && side < SIDE_COUNT; side++)
         if (call->spec.operands[side].device && call->spec.operands[side].region)
             return true;
     return false;
@@ -62,7 +64,7 @@ static bool pieces_have_ended(struct call *call)
 /* A stream that waits for the call poisons the output itself, when it gets there. */
 static void call_poison(struct call *call)
 {
-    if (!comm_poisons(call->comm) || call->held_sync_point)
+    if (!comm_poisons(call->comm) || call->host.held_sync_point)
         return;
     list_for_each(struct call, piece, &call->pieces, in_queue)
         poison_now(piece);
@@ -72,16 +74,16 @@ static void call_poison(struct call *call)
 
 bool failure_reclaim(struct call *call)
 {
-    if (call->failure == FAILURE_FRESH && call_reclaim(call))
-        call->failure = FAILURE_DRAINING;
-    return call->failure != FAILURE_FRESH;
+    if (call->host.failure == FAILURE_FRESH && call_reclaim(call))
+        call->host.failure = FAILURE_DRAINING;
+    return call->host.failure != FAILURE_FRESH;
 }
 
 bool failure_settle(struct call *call)
 {
-    if (call->failure == FAILURE_DRAINING && call_events_ended(call)) {
+    if (call->host.failure == FAILURE_DRAINING && call_events_ended(call)) {
         call_poison(call);
-        call->failure = FAILURE_POISONING;
+        call->host.failure = FAILURE_POISONING;
     }
-    return call->failure == FAILURE_POISONING && pieces_have_ended(call);
+    return call->host.failure == FAILURE_POISONING && pieces_have_ended(call);
 }

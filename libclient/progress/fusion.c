@@ -49,18 +49,18 @@ static struct call *fused_new(struct call *first)
     struct call *fused = call_new(first->comm);
     if (!fused)
         return NULL;
-    if (!fused->packed && !(fused->packed = malloc(LARGEST_FUSED))) {
+    if (!fused->reused.packed && !(fused->reused.packed = malloc(LARGEST_FUSED))) {
         call_free(fused);
         return NULL;
     }
-    fused->packed_bytes = LARGEST_FUSED;
+    fused->reused.packed_bytes = LARGEST_FUSED;
     fused->op_queue = first->op_queue;
     fused->device = first->device;
     fused->spec = first->spec;
     fused->spec.mode = first->spec.mode == MODE_STREAM ? MODE_STREAM : MODE_REQUEST;
     fused->spec.signature.count = 0;
     for (int side = 0; side < SIDE_COUNT; side++)
-        fused->spec.operands[side] = (struct operand){.base = fused->packed};
+        fused->spec.operands[side] = (struct operand){.base = fused->reused.packed};
     list_append(&first->in_queue, &fused->in_queue);
     fused_add(fused, first);
     return fused;
@@ -68,14 +68,14 @@ static struct call *fused_new(struct call *first)
 
 void fused_pack(struct call *fused)
 {
-    char *packed = fused->packed;
+    char *packed = fused->reused.packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue)
         packed = mempcpy(packed, piece->spec.operands[SIDE_INPUT].base, piece_bytes(piece));
 }
 
 void fused_unpack(struct call *fused)
 {
-    const char *packed = fused->packed;
+    const char *packed = fused->reused.packed;
     list_for_each(struct call, piece, &fused->pieces, in_queue) {
         memcpy(piece->spec.operands[SIDE_OUTPUT].base, packed, piece_bytes(piece));
         packed += piece_bytes(piece);

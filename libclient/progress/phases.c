@@ -25,7 +25,7 @@ static enum lane call_lane(const struct call *call)
 /* From its start. Others are timed once they have had to wait. */
 static bool call_is_timed(const struct call *call)
 {
-    return call->bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
+    return call->host.bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
            shm_is_traced(&call->comm->shm);
 }
 
@@ -33,27 +33,27 @@ static enum call_progress phase_queue_head(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
     const struct call_spec *spec = &call->spec;
-    if (!(call->seq = queue_head_acquire(op_queue->head, call->ticket)))
+    if (!(call->host.seq = queue_head_acquire(op_queue->head, call->host.ticket)))
         return PROGRESS_NONE;
     if (call_is_packed(call))
         fused_pack(call);
     enum lane lane = call_lane(call);
-    call->bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
-    call->direct = false;
-    call->timing =
+    call->host.bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
+    call->host.direct = false;
+    call->host.timing =
         (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
     struct error err;
     if (op_queue->peers) {
-        struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, call->seq);
+        struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, call->host.seq);
         if (lane == LANE_DIRECT && direct_offer(call, envelope, &err)) {
             comm_fail(call->comm, &err);
             return PROGRESS_NONE;
         }
-        envelope_publish(envelope, call->seq, &spec->signature, spec->factor, lane);
-        call->comm->owes_wake = true;
+        envelope_publish(envelope, call->host.seq, &spec->signature, spec->factor, lane);
+        call->comm->calls.owes_wake = true;
     }
-    struct call_record record = {spec->signature, call->seq, op_queue->number, lane};
-    call->record = rank_block_record(call->comm->rank_block, &record, call->bytes);
+    struct call_record record = {spec->signature, call->host.seq, op_queue->number, lane};
+    call->host.record = rank_block_record(call->comm->rank_block, &record, call->host.bytes);
     return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call, lane);
 }
 
@@ -86,7 +86,7 @@ static void call_follow_default_streams(struct call *call)
     for (int i = 0; i < CALL_DEFAULT_STREAMS; i++) {
         if (!devices[i] || (i && devices[i] == devices[i - 1]))
             continue;
-        call->phase = phase_earlier_work;
+        call->host.phase = phase_earlier_work;
         call_gpu_ok(call, devices[i], call_record_event(call, i, devices[i], NULL),
                     "follow the default stream");
     }
@@ -95,16 +95,16 @@ static void call_follow_default_streams(struct call *call)
 static void call_follow_replays(struct call *call)
 {
     const struct replay_order *replay_order = &call->op_queue->replay_order;
-    if (!replay_order->graphs || call->held_sync_point)
+    if (!replay_order->graphs || call->host.held_sync_point)
         return;
-    call->phase = phase_earlier_work;
+    call->host.phase = phase_earlier_work;
     call_gpu_ok(call, replay_order->device, replay_order_fence(call), "follow a graph's replays");
 }
 
 static enum call_progress phase_stream_arrival(struct call *call)
 {
-    call->will_be_woken = false;
-    if (!atomic_load_explicit(&call->held_sync_point->arrived, memory_order_acquire))
+    call->host.will_be_woken = false;
+    if (!atomic_load_explicit(&call->host.held_sync_point->arrived, memory_order_acquire))
         return PROGRESS_NONE;
     return call_enter(call, phase_queue_head);
 }
@@ -113,9 +113,9 @@ void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct op_queue *op_queue = call->op_queue;
-    call->phase = call->held_sync_point ? phase_stream_arrival : phase_queue_head;
-    call->serial = ++comm->last_serial;
-    call->will_be_woken = true;
+    call->host.phase = call->host.held_sync_point ? phase_stream_arrival : phase_queue_head;
+    call->serial = ++comm->calls.last_serial;
+    call->host.will_be_woken = true;
     call_follow_default_streams(call);
     call_follow_replays(call);
     struct error err;
@@ -124,25 +124,25 @@ void call_start(struct call *call)
         call_complete(call, &err);
         return;
     }
-    call->ticket = op_queue->tickets++;
+    call->host.ticket = op_queue->tickets++;
     list_append(&op_queue->queue, &call->in_queue);
     if (list_empty(&op_queue->in_active))
-        list_append(&comm->active_op_queues, &op_queue->in_active);
+        list_append(&comm->op_queues.active, &op_queue->in_active);
 }
 
 void call_resume(struct call *call, const struct started_call *started)
 {
     call_start(call);
-    call->phase = direct_begin;
-    call->seq = started->seq;
-    call->record = started->record;
-    call->bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
-    call->direct = false;
-    call->timing = (struct timing){.started = started->waited_since};
+    call->host.phase = direct_begin;
+    call->host.seq = started->seq;
+    call->host.record = started->record;
+    call->host.bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
+    call->host.direct = false;
+    call->host.timing = (struct timing){.started = started->waited_since};
 }
 
 bool call_can_time_out(const struct call *call)
 {
-    return call->phase != phase_earlier_work && call->phase != phase_stream_arrival &&
-           call->phase != phase_failed;
+    return call->host.phase != phase_earlier_work && call->host.phase != phase_stream_arrival &&
+           call->host.phase != phase_failed;
 }

@@ -10,8 +10,8 @@
 /* Before the ticket retires, as gates.c expects. */
 static void call_release_stream(struct call *call)
 {
-    atomic_store_explicit(&call->held_sync_point->arrived, 0, memory_order_relaxed);
-    atomic_store_explicit(&call->held_sync_point->go.value, GO_DONE, memory_order_release);
+    atomic_store_explicit(&call->host.held_sync_point->arrived, 0, memory_order_relaxed);
+    atomic_store_explicit(&call->host.held_sync_point->go.value, GO_DONE, memory_order_release);
 }
 
 /*
@@ -24,8 +24,8 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
     comm_verdict(comm, &err);
     bool moved = false, reclaimed = true;
     list_for_each(struct call, call, &op_queue->queue, in_queue) {
-        call->phase = phase_failed;
-        call->will_be_woken = false;
+        call->host.phase = phase_failed;
+        call->host.will_be_woken = false;
         reclaimed = reclaimed && failure_reclaim(call);
         if (reclaimed && failure_settle(call)) {
             call_complete(call, &err);
@@ -39,24 +39,24 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
 static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
 {
     struct call *call = list_first(&op_queue->queue, struct call, in_queue);
-    enum call_progress progress = call->phase(call);
+    enum call_progress progress = call->host.phase(call);
     if (progress == PROGRESS_DONE && !lease_check(call)) {
-        call->phase = phase_failed;
+        call->host.phase = phase_failed;
     } else if (progress == PROGRESS_DONE) {
         if (call_is_packed(call))
             fused_unpack(call);
         lease_close(call);
-        if (call->held_sync_point)
+        if (call->host.held_sync_point)
             call_release_stream(call);
-        queue_head_release(op_queue->head, call->ticket);
-        if (call->direct)
+        queue_head_release(op_queue->head, call->host.ticket);
+        if (call->host.direct)
             stats_record(&comm->shm, comm->member,
-                         &(struct call_record){call->spec.signature, call->seq, op_queue->number,
-                                               LANE_DIRECT},
-                         call->bytes, call->timing);
+                         &(struct call_record){call->spec.signature, call->host.seq,
+                                               op_queue->number, LANE_DIRECT},
+                         call->host.bytes, call->host.timing);
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && shm_halted(&comm->shm)) {
-        if (!(call->will_be_woken = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
+        if (!(call->host.will_be_woken = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
             return false;
     } else {
         return progress;
@@ -69,10 +69,10 @@ static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
 bool comm_progress(struct coll_comm *comm)
 {
     bool moved = false;
-    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active)
         moved |= op_queue_progress(comm, op_queue);
-    if (comm->owes_wake) {
-        comm->owes_wake = false;
+    if (comm->calls.owes_wake) {
+        comm->calls.owes_wake = false;
         shm_wake(&comm->shm, EVERY_MEMBER);
     }
     return moved;
@@ -82,36 +82,37 @@ bool comm_progress(struct coll_comm *comm)
 uint64_t comm_watch_deadlines(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), next = UINT64_MAX;
-    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active) {
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active) {
         struct call *call = list_first(&op_queue->queue, struct call, in_queue);
         if (!call_can_time_out(call))
             continue;
-        if (!call->deadline)
-            call->deadline = now + call->spec.timeout_ms * MILLISECOND;
-        uint64_t began = call->deadline - call->spec.timeout_ms * MILLISECOND;
+        if (!call->host.deadline)
+            call->host.deadline = now + call->spec.timeout_ms * MILLISECOND;
+        uint64_t began = call->host.deadline - call->spec.timeout_ms * MILLISECOND;
         if (now - began >= comm->client->rpc.heartbeat_interval)
             rpc_heartbeat(&comm->client->rpc);
-        if (now > call->deadline)
+        if (now > call->host.deadline)
             comm_report_timeout(comm, op_queue->number, call->spec.timeout_ms);
-        next = min_u64(next, now > call->deadline ? comm->verdict_by : call->deadline);
+        next = min_u64(next,
+                       now > call->host.deadline ? comm->failure.verdict_by : call->host.deadline);
     }
     return next;
 }
 
 static bool comm_will_be_woken(const struct coll_comm *comm)
 {
-    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active)
-        if (!list_first(&op_queue->queue, struct call, in_queue)->will_be_woken)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active)
+        if (!list_first(&op_queue->queue, struct call, in_queue)->host.will_be_woken)
             return false;
     return true;
 }
 
 static void comm_note_wait(struct coll_comm *comm, uint64_t since)
 {
-    list_for_each(struct op_queue, op_queue, &comm->active_op_queues, in_active) {
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active) {
         struct call *call = list_first(&op_queue->queue, struct call, in_queue);
-        if (!call->timing.started)
-            call->timing.started = since;
+        if (!call->host.timing.started)
+            call->host.timing.started = since;
     }
 }
 

@@ -20,12 +20,13 @@ static bool host_move(struct call *call, const struct work *work)
 static bool host_step(void *context, const struct work *work)
 {
     struct call *call = context;
-    bool gpu_direct = call->request.flags & REQUEST_GPU_DIRECT;
+    bool gpu_direct = call->proxy.request.flags & REQUEST_GPU_DIRECT;
     if (work->step->kind == STEP_COPY || work->step->kind == STEP_REDUCE)
         return host_move(call, work);
-    struct proxy_flag flag = proxy_flag(call, work, call->sync_point, call->comm->shm.gpu_counters);
+    struct proxy_flag flag =
+        proxy_flag(call, work, call->proxy.sync_point, call->comm->shm.gpu_counters);
     if (work->step->kind == STEP_WAIT) {
-        call->will_be_woken = !gpu_direct;
+        call->host.will_be_woken = !gpu_direct;
         return atomic_load_explicit(flag.word, memory_order_acquire) >= flag.value;
     }
     if (!call_work_finished(call))
@@ -38,8 +39,8 @@ static bool host_step(void *context, const struct work *work)
 
 static bool sync_point_is_released(struct call *call)
 {
-    call->will_be_woken = true;
-    return atomic_load_explicit(&call->sync_point->go.value, memory_order_acquire) == GO_DONE;
+    call->host.will_be_woken = true;
+    return atomic_load_explicit(&call->proxy.sync_point->go.value, memory_order_acquire) == GO_DONE;
 }
 
 static enum call_progress phase_move(struct call *call)
@@ -50,10 +51,10 @@ static enum call_progress phase_move(struct call *call)
     if (!executor_done(executor) || !call_work_finished(call) || !sync_point_is_released(call))
         return PROGRESS_NONE;
     /* A failure releases the others' streams, which then signal whatever they hold. */
-    if (call->request.flags & REQUEST_GPU_DIRECT && shm_halted(&call->comm->shm))
+    if (call->proxy.request.flags & REQUEST_GPU_DIRECT && shm_halted(&call->comm->shm))
         return PROGRESS_NONE;
-    atomic_store_explicit(&call->sync_point->go.value, 0, memory_order_relaxed);
-    sync_point_return(call->comm, call->request.sync_point);
+    atomic_store_explicit(&call->proxy.sync_point->go.value, 0, memory_order_relaxed);
+    sync_point_return(call->comm, call->proxy.request.sync_point);
     return PROGRESS_DONE;
 }
 
@@ -72,14 +73,14 @@ static enum call_progress proxy_fail(struct call *call, struct error *err)
 static enum call_progress phase_submit(struct call *call)
 {
     struct coll_comm *comm = call->comm;
-    struct request *request = &call->request;
+    struct request *request = &call->proxy.request;
     struct error err;
     if (sync_point_take(comm, &request->sync_point, &err))
         return proxy_fail(call, &err);
-    call->will_be_woken = false;
+    call->host.will_be_woken = false;
     if (request->sync_point == NO_SYNC_POINT)
         return PROGRESS_NONE;
-    call->sync_point = shm_sync_point(&comm->shm, comm->member, request->sync_point);
+    call->proxy.sync_point = shm_sync_point(&comm->shm, comm->member, request->sync_point);
     if (proxy_submit(call, &err) || proxy_plan(call, &call->op_queue->on_host, host_step, &err))
         return proxy_fail(call, &err);
     return call_enter(call,
@@ -89,8 +90,8 @@ static enum call_progress phase_submit(struct call *call)
 enum call_progress proxy_begin(struct call *call, enum lane lane)
 {
     struct error err;
-    call->record->lane = lane;
-    call->leased[SIDE_INPUT] = call->leased[SIDE_OUTPUT] =
+    call->host.record->lane = lane;
+    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] =
         false; /* No rank used what it offered. */
     if (lane == LANE_GPU_DIRECT)
         call->device = call->comm->device;

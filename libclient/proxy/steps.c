@@ -8,7 +8,7 @@ static bool proxy_plan_staging(struct call *call, struct runner *runner)
     struct execution *run = &runner->executor.execution;
     uint32_t blocks[SIDE_COUNT] = {0};
     for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct placed_buffer *buffer = &call->request.buffers[side];
+        const struct placed_buffer *buffer = &call->proxy.request.buffers[side];
         const struct shape *shape = &call->spec.shapes[side];
         if (!buffer->slot_bytes)
             continue;
@@ -38,9 +38,9 @@ coll_status proxy_plan(struct call *call, struct runner *runner, executor_backen
                                                     .backend = backend,
                                                     .context = call};
     bool planned = true;
-    if (call->request.flags & REQUEST_GPU_DIRECT)
+    if (call->proxy.request.flags & REQUEST_GPU_DIRECT)
         planned = p2p_plan(call, runner);
-    else if (request_is_staged(&call->request))
+    else if (request_is_staged(&call->proxy.request))
         planned = proxy_plan_staging(call, runner);
     if (!planned)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
@@ -54,7 +54,7 @@ struct proxy_flag proxy_flag(const struct call *call, const struct work *work,
     const struct step *step = work->step;
     uint32_t rounds = (uint32_t)work->round + 1;
     bool waits = step->kind == STEP_WAIT;
-    if (call->request.flags & REQUEST_GPU_DIRECT) {
+    if (call->proxy.request.flags & REQUEST_GPU_DIRECT) {
         uint32_t member = waits ? step->peer : call->comm->member;
         return (struct proxy_flag){&counters[member].of[step->tag].flag.value, rounds};
     }
@@ -66,6 +66,6 @@ int proxy_move(struct call *call, const struct work *work)
 {
     if (work->step->kind == STEP_COPY)
         return call_copy(call, work->job.outputs[0], work->job.inputs[0], work->bytes);
-    call->unfinished = true;
+    call->gpu_work.lacks_event = true;
     return gpu_program_reduce(call->device->program, &work->job, call_stream(call));
 }

@@ -15,8 +15,8 @@ static coll_status proxy_share(struct call *call, enum side side, bool *staged, 
         operand->offset = (uint64_t)(operand->base - operand->where.base);
     }
     *staged = !may_share || !(operand->device ? operand->region : lease_open(call, side));
-    call->request.buffers[side].region = operand->region;
-    call->request.buffers[side].offset = operand->offset;
+    call->proxy.request.buffers[side].region = operand->region;
+    call->proxy.request.buffers[side].offset = operand->offset;
     if (*staged && !call->device)
         call->device = operand->device;
     return COLL_OK;
@@ -46,7 +46,7 @@ static coll_status proxy_place(struct call *call, struct error *err)
                       err))
         return err->status;
     for (int side = 0; side < SIDE_COUNT; side++) {
-        struct placed_buffer *buffer = &call->request.buffers[side];
+        struct placed_buffer *buffer = &call->proxy.request.buffers[side];
         if (!staged[side])
             continue;
         buffer->region = call->ring->memory.region;
@@ -70,15 +70,15 @@ static void proxy_publish_placement(const struct call *call)
 coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err)
 {
     const struct call_spec *spec = &call->spec;
-    call->request = (struct request){.signature = spec->signature,
-                                     .ticket = call->ticket,
-                                     .timeout_ms = spec->timeout_ms,
-                                     .factor = spec->factor,
-                                     .op_queue = call->op_queue->number};
+    call->proxy.request = (struct request){.signature = spec->signature,
+                                           .ticket = call->host.ticket,
+                                           .timeout_ms = spec->timeout_ms,
+                                           .factor = spec->factor,
+                                           .op_queue = call->op_queue->number};
     for (int side = 0; side < SIDE_COUNT; side++)
-        call->request.buffers[side].count = spec->shapes[side].count;
+        call->proxy.request.buffers[side].count = spec->shapes[side].count;
     if (lane == LANE_GPU_DIRECT) {
-        call->request.flags = REQUEST_GPU_DIRECT;
+        call->proxy.request.flags = REQUEST_GPU_DIRECT;
         return COLL_OK;
     }
     coll_status status = proxy_place(call, err);
@@ -93,15 +93,15 @@ coll_status proxy_submit(struct call *call, struct error *err)
     const struct shape *shapes = call->spec.shapes;
     uint32_t submitted = atomic_load_explicit(&rank_block->submitted, memory_order_relaxed);
     if (!comm->client->daemon_lane_only && !shapes[SIDE_INPUT].extents &&
-        !shapes[SIDE_OUTPUT].extents && !(call->request.flags & REQUEST_PERSISTENT) &&
+        !shapes[SIDE_OUTPUT].extents && !(call->proxy.request.flags & REQUEST_PERSISTENT) &&
         submitted - atomic_load_explicit(&rank_block->accepted, memory_order_acquire) < SHM_QUEUE) {
-        rank_block->queue[submitted % SHM_QUEUE] = call->request;
+        rank_block->queue[submitted % SHM_QUEUE] = call->proxy.request;
         atomic_store_explicit(&rank_block->submitted, submitted + 1, memory_order_release);
         comm_wake_daemon(comm);
         return COLL_OK;
     }
     struct request_message message;
-    request_encode(&message, &call->request, shapes);
+    request_encode(&message, &call->proxy.request, shapes);
     message.submit.handle = comm->handle;
     return client_send(comm->client, RPC(SUBMIT), &message.submit, err);
 }

@@ -7,8 +7,8 @@
 #include "libclient/call/call.h"
 
 /*
- * Fills in call->request but for its sync point and id: imports what can be shared and stages the
- * rest. A call on a stream has its device set.
+ * Fills in call->proxy.request but for its sync point and id: imports what can be shared and stages
+ * the rest. A call on a stream has its device set.
  */
 coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err);
 

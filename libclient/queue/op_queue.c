@@ -62,21 +62,21 @@ struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
     }
     if (op_queue->peers && comm->direct)
         envelopes_init(op_queue->peers[op_queue->self].envelopes);
-    list_append(&comm->all_op_queues, &op_queue->in_comm);
-    return comm->op_queues[number] = op_queue;
+    list_append(&comm->op_queues.all, &op_queue->in_comm);
+    return comm->op_queues.by_number[number] = op_queue;
 }
 
 void op_queues_clear(struct coll_comm *comm)
 {
-    list_for_each(struct op_queue, op_queue, &comm->all_op_queues, in_comm)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         op_queue_free(comm, op_queue);
-    free(comm->op_queues);
+    free(comm->op_queues.by_number);
 }
 
 void comm_count_refusal(struct coll_comm *comm)
 {
     atomic_store(&shm_queue_head(&comm->shm, comm->member, COLLECTIVE_OP_QUEUE)->refused,
-                 ++comm->refused);
+                 ++comm->calls.refused);
 }
 
 void op_queue_count_refusal(struct coll_comm *comm, uint32_t number)

@@ -48,7 +48,8 @@ void op_queues_clear(struct coll_comm *comm);
 /* NULL if memory runs out. */
 static inline struct op_queue *op_queue_get(struct coll_comm *comm, uint32_t number)
 {
-    return comm->op_queues[number] ? comm->op_queues[number] : op_queue_create(comm, number);
+    return comm->op_queues.by_number[number] ? comm->op_queues.by_number[number]
+                                             : op_queue_create(comm, number);
 }
 
 static inline struct envelope *op_queue_envelope(const struct op_queue *op_queue, uint32_t peer,

@@ -19,27 +19,31 @@ static bool stream_ok(struct call *call, int error)
 /* Puts the call in its op queue's order. Its GPU is current. */
 static int stream_follow_earlier_calls(struct call *call)
 {
-    return call->capture ? capture_arrive(call) : call->ordered ? replay_order_follow(call) : 0;
+    return call->stream.capture           ? capture_arrive(call)
+           : call->stream.follows_replays ? replay_order_follow(call)
+                                          : 0;
 }
 
 static int stream_precede_later_calls(struct call *call)
 {
-    return call->capture ? capture_pass(call) : call->ordered ? replay_order_precede(call) : 0;
+    return call->stream.capture           ? capture_pass(call)
+           : call->stream.follows_replays ? replay_order_precede(call)
+                                          : 0;
 }
 
 static void stream_arrive(struct call *call)
 {
     const struct call_spec *spec = &call->spec;
     struct sync_point *own =
-        shm_sync_point(&call->comm->shm, call->comm->member, call->request.sync_point);
+        shm_sync_point(&call->comm->shm, call->comm->member, call->proxy.request.sync_point);
     DEVICE_GUARD(guard, call->device);
     int error = guard.error ? guard.error : stream_follow_earlier_calls(call);
     if (!error && spec->device_factor)
         error = guard.driver->stream_copy(spec->stream, &own->factor, spec->device_factor,
                                           dtype_size(spec->signature.dtype));
     if (!error)
-        error = guard.driver->stream_write32(spec->stream, &call->sync_point->arrived,
-                                             call->request.id);
+        error = guard.driver->stream_write32(spec->stream, &call->proxy.sync_point->arrived,
+                                             call->proxy.request.id);
     stream_ok(call, error);
 }
 
@@ -51,7 +55,7 @@ static bool stream_step(void *context, const struct work *work)
         return stream_ok(call, proxy_move(call, work));
     const struct p2p_buffer *p2p = call->comm->p2p;
     struct proxy_flag flag =
-        proxy_flag(call, work, call->sync_point, p2p ? p2p->mapped_counters : NULL);
+        proxy_flag(call, work, call->proxy.sync_point, p2p ? p2p->mapped_counters : NULL);
     if (work->step->kind == STEP_WAIT)
         return stream_ok(call, driver->stream_wait64(call->spec.stream, flag.word, flag.value));
     return stream_ok(call, driver->stream_write32(call->spec.stream, flag.word, flag.value));
@@ -59,17 +63,18 @@ static bool stream_step(void *context, const struct work *work)
 
 static bool call_moves_data(const struct call *call)
 {
-    return call->request.flags & REQUEST_GPU_DIRECT || request_is_staged(&call->request);
+    return call->proxy.request.flags & REQUEST_GPU_DIRECT ||
+           request_is_staged(&call->proxy.request);
 }
 
 static bool call_has_device_plan(const struct call *call)
 {
-    return call->enqueues && call->request.flags & REQUEST_DEVICE_PLAN;
+    return call->stream.enqueues && call->proxy.request.flags & REQUEST_DEVICE_PLAN;
 }
 
 static bool call_has_rounds(const struct call *call)
 {
-    return call->enqueues && call_moves_data(call) && !call_has_device_plan(call);
+    return call->stream.enqueues && call_moves_data(call) && !call_has_device_plan(call);
 }
 
 static void stream_await_go(struct call *call, uint32_t go)
@@ -77,7 +82,7 @@ static void stream_await_go(struct call *call, uint32_t go)
     DEVICE_GUARD(guard, call->device);
     stream_ok(call, guard.error ? guard.error
                                 : guard.driver->stream_wait64(call->spec.stream,
-                                                              &call->sync_point->go, go));
+                                                              &call->proxy.sync_point->go, go));
 }
 
 static void stream_begin_rounds(struct call *call)
@@ -87,7 +92,7 @@ static void stream_begin_rounds(struct call *call)
         call->op_queue->on_stream.executor.rounds = 0;
         comm_fail(call->comm, &err);
     }
-    stream_await_go(call, call->request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
+    stream_await_go(call, call->proxy.request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
 }
 
 static bool stream_add_round(struct call *call)
@@ -104,10 +109,11 @@ static bool stream_add_round(struct call *call)
 static int stream_conclude(struct call *call)
 {
     struct coll_comm *comm = call->comm;
-    struct flag *flag = &shm_sync_point(&comm->shm, comm->member, call->request.sync_point)->go;
-    struct flag *mapped = &call->sync_point->go;
+    struct flag *flag =
+        &shm_sync_point(&comm->shm, comm->member, call->proxy.request.sync_point)->go;
+    struct flag *mapped = &call->proxy.sync_point->go;
     uint32_t least = GO_DONE;
-    if (call->request.flags & REQUEST_GPU_DIRECT) {
+    if (call->proxy.request.flags & REQUEST_GPU_DIRECT) {
         flag = &comm->shm.intact[comm->member];
         mapped = comm->p2p->mapped_intact;
         least = 1;
@@ -121,7 +127,7 @@ static void stream_pass(struct call *call)
     DEVICE_GUARD(guard, call->device);
     int error = guard.error ? guard.error : stream_conclude(call);
     if (!error)
-        error = guard.driver->stream_write32(call->spec.stream, &call->sync_point->go, 0);
+        error = guard.driver->stream_write32(call->spec.stream, &call->proxy.sync_point->go, 0);
     stream_ok(call, error ? error : stream_precede_later_calls(call));
 }
 
@@ -163,7 +169,7 @@ static int compare_waves(const void *left, const void *right)
         const struct call *call = i ? b : a;
         keys[i][0] = call->op_queue->number == COLLECTIVE_OP_QUEUE;
         keys[i][1] = keys[i][0] ? call->comm->id : 0;
-        keys[i][2] = call->wave;
+        keys[i][2] = call->stream.wave;
     }
     for (int k = 0; k < 3; k++)
         if (keys[0][k] != keys[1][k])
@@ -176,7 +182,7 @@ static void stream_add_waves(struct call **calls, size_t count)
     for (size_t i = 0; i < count; i++)
         calls[i]->op_queue->waves = 0;
     for (size_t i = 0; i < count; i++)
-        calls[i]->wave = calls[i]->op_queue->waves++;
+        calls[i]->stream.wave = calls[i]->op_queue->waves++;
     qsort(calls, count, sizeof(struct call *), compare_waves);
     for (size_t first = 0, end = 1; first < count; first = end++) {
         while (end < count && !compare_waves(&calls[first], &calls[end]))
@@ -202,14 +208,14 @@ static void stream_fork(struct call **calls, size_t count)
 {
     unsigned strands = 0;
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->enqueues && call_moves_data(calls[i]))
+        if (calls[i]->stream.enqueues && call_moves_data(calls[i]))
             strands |= 1U << call_strand(calls[i]);
     for (size_t i = 0; i < count; i++) {
         struct call *call = calls[i];
-        call->home = call->spec.stream;
-        call->aside =
-            call->enqueues && call_moves_data(call) && strands & ((1U << call_strand(call)) - 1);
-        if (call->aside)
+        call->stream.own_stream = call->spec.stream;
+        call->stream.on_side_stream = call->stream.enqueues && call_moves_data(call) &&
+                                      strands & ((1U << call_strand(call)) - 1);
+        if (call->stream.on_side_stream)
             stream_ok(call, side_streams_fork(call_side_streams(call), call->device, call->device,
                                               call_strand(call) == STRAND_SENDS ? SIDE_SENDS
                                                                                 : SIDE_RECEIVES,
@@ -220,28 +226,29 @@ static void stream_fork(struct call **calls, size_t count)
 static void stream_join(struct call *call)
 {
     DEVICE_GUARD(guard, call->device);
-    if (call->spec.stream != call->home)
-        stream_ok(call, guard.error ? guard.error
-                                    : side_streams_join(call_side_streams(call), call->device,
-                                                        call->spec.stream, call->home));
-    call->spec.stream = call->home;
+    if (call->spec.stream != call->stream.own_stream)
+        stream_ok(call, guard.error
+                            ? guard.error
+                            : side_streams_join(call_side_streams(call), call->device,
+                                                call->spec.stream, call->stream.own_stream));
+    call->spec.stream = call->stream.own_stream;
 }
 
 static void stream_finish(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     comm_lock(comm);
-    if (call->enqueues && call->capture) {
+    if (call->stream.enqueues && call->stream.capture) {
         DEVICE_GUARD(guard, call->device);
-        stream_ok(call, guard.error ? guard.error : capture_leave(call, call->capture));
-        comm->calls_captured++;
-    } else if (call->enqueues) {
-        sync_point_return_later(comm, call->request.sync_point, call->op_queue,
-                                call->request.ticket);
+        stream_ok(call, guard.error ? guard.error : capture_leave(call, call->stream.capture));
+        comm->streams.calls_captured++;
+    } else if (call->stream.enqueues) {
+        sync_point_return_later(comm, call->proxy.request.sync_point, call->op_queue,
+                                call->proxy.request.ticket);
     }
     list_for_each(struct call, piece, &call->pieces, in_queue)
         call_free(piece);
-    free(call->poison);
+    free(call->stream.poison);
     call_free(call);
     comm_unlock(comm);
 }
@@ -249,15 +256,15 @@ static void stream_finish(struct call *call)
 static void stream_add_steps(struct call **calls, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->enqueues)
+        if (calls[i]->stream.enqueues)
             stream_arrive(calls[i]);
     stream_fork(calls, count);
     stream_add_waves(calls, count);
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->aside)
+        if (calls[i]->stream.on_side_stream)
             stream_join(calls[i]);
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->enqueues && !call_moves_data(calls[i]))
+        if (calls[i]->stream.enqueues && !call_moves_data(calls[i]))
             stream_pass(calls[i]);
 }
 
@@ -292,10 +299,10 @@ coll_status stream_enqueue(struct call **calls, size_t count, struct error *err)
     struct error later;
     for (size_t first = 0, end = 1; first < count; first = end++) {
         while (end < count &&
-               !(calls[end]->yields && call_strand(calls[end]) == STRAND_COLLECTIVES))
+               !(calls[end]->stream.yields && call_strand(calls[end]) == STRAND_COLLECTIVES))
             end++;
         for (size_t i = first; i < end; i++)
-            if (calls[i]->yields)
+            if (calls[i]->stream.yields)
                 hardware_queues_yield(calls[i], first_serial(calls + first, calls[i]));
         coll_status own = stream_add_together(calls + first, end - first, status ? &later : err);
         status = status ? status : own;

@@ -40,20 +40,20 @@ static struct call *call_find_blocker(const struct call *call, uint64_t serial, 
     struct call *blocker = op_queue_find_blocker(call->op_queue, serial);
     if (blocker || !(yields & YIELD_COPIES))
         return blocker;
-    return op_queue_find_blocker(call->comm->op_queues[COLLECTIVE_OP_QUEUE], serial);
+    return op_queue_find_blocker(call->comm->op_queues.by_number[COLLECTIVE_OP_QUEUE], serial);
 }
 
 void hardware_queues_note(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
-    call->serial = ++call->comm->last_serial;
-    call->yields = 0;
+    call->serial = ++call->comm->calls.last_serial;
+    call->stream.yields = 0;
     if (call_copies_with_host(call) && call_find_blocker(call, call->serial, YIELD_COPIES))
-        call->yields = YIELD_COPIES;
+        call->stream.yields = YIELD_COPIES;
     if (!call_find_blocker(call, call->serial, YIELD_KERNELS)) {
         op_queue->has_follower = false;
     } else if (op_queue->has_follower && op_queue->follower != call->spec.stream) {
-        call->yields |= YIELD_KERNELS;
+        call->stream.yields |= YIELD_KERNELS;
     } else {
         op_queue->has_follower = true;
         op_queue->follower = call->spec.stream;
@@ -63,7 +63,7 @@ void hardware_queues_note(struct call *call)
 void hardware_queues_yield(struct call *call, uint64_t serial)
 {
     comm_lock(call->comm);
-    for (struct call *blocker; (blocker = call_find_blocker(call, serial, call->yields));)
+    for (struct call *blocker; (blocker = call_find_blocker(call, serial, call->stream.yields));)
         comm_drive(call->comm, &blocker->done);
     comm_unlock(call->comm);
 }

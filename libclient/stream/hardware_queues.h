@@ -10,7 +10,7 @@
 
 #include "libclient/call/call.h"
 
-/* For a call on a stream that has just started. Sets call->yields. */
+/* For a call on a stream that has just started. Sets call->stream.yields. */
 void hardware_queues_note(struct call *call);
 
 /*

@@ -16,7 +16,7 @@ static bool some_sync_point_is_free(void *comm)
 coll_status reserve_sync_point(struct coll_comm *comm, uint32_t *sync_point, struct error *err)
 {
     if (sync_point_take(comm, sync_point, err) || *sync_point != NO_SYNC_POINT)
-        return comm->sync_points ? COLL_OK : err->status;
+        return comm->streams.sync_points ? COLL_OK : err->status;
     if (!sync_points_will_return(comm))
         return error_set(err, COLL_ERR_LIMIT,
                          "a communicator can have at most %d graphs and grouped calls at once",
@@ -30,7 +30,7 @@ coll_status reserve_captured_sync_point(struct call *call, struct capture *captu
                                         uint32_t *sync_point, struct error *err)
 {
     struct coll_comm *comm = call->comm;
-    if (comm->captured_calls == MAX_CAPTURED_CALLS)
+    if (comm->streams.calls_in_graphs == MAX_CAPTURED_CALLS)
         return error_set(err, COLL_ERR_LIMIT, "live graphs may hold at most %d of its calls",
                          MAX_CAPTURED_CALLS);
     if (capture->sync_points_taken == capture->sync_point_count) {
@@ -45,6 +45,6 @@ coll_status reserve_captured_sync_point(struct call *call, struct capture *captu
     }
     *sync_point = capture->sync_points[capture->sync_points_taken++];
     capture->calls++;
-    comm->captured_calls++;
+    comm->streams.calls_in_graphs++;
     return COLL_OK;
 }

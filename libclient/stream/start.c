@@ -42,14 +42,15 @@ coll_status stream_check(struct call *call, struct error *err)
 static coll_status stream_take_sync_point(struct call *call, struct error *err)
 {
     struct coll_comm *comm = call->comm;
-    struct request *request = &call->request;
+    struct request *request = &call->proxy.request;
     request->flags |=
         REQUEST_ON_STREAM | (call->spec.device_factor ? REQUEST_FACTOR_IN_SYNC_POINT : 0);
-    request->id = ++comm->last_id ? comm->last_id : ++comm->last_id;
+    request->id = ++comm->streams.last_request_id ? comm->streams.last_request_id
+                                                  : ++comm->streams.last_request_id;
     request->flags |= device_plan_suits(call) ? REQUEST_DEVICE_PLAN : 0;
-    if (call->capture) {
+    if (call->stream.capture) {
         request->flags |= REQUEST_PERSISTENT;
-        return reserve_captured_sync_point(call, call->capture, &request->sync_point, err);
+        return reserve_captured_sync_point(call, call->stream.capture, &request->sync_point, err);
     }
     request->ticket = call->op_queue->tickets++;
     return reserve_sync_point(comm, &request->sync_point, err);
@@ -77,19 +78,19 @@ static coll_status stream_hand_to_host(struct call **place, struct error *err)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     stand_in->op_queue = call->op_queue;
     stand_in->spec = (struct call_spec){.mode = MODE_STREAM, .stream = call->spec.stream};
-    stand_in->request =
+    stand_in->proxy.request =
         (struct request){.sync_point = sync_point, .id = 1, .ticket = call->op_queue->tickets};
     stand_in->device = call->device;
-    stand_in->sync_point = &comm->mapped_sync_points[sync_point];
-    stand_in->capture = NULL;
-    stand_in->poison = NULL;
+    stand_in->proxy.sync_point = &comm->streams.mapped_sync_points[sync_point];
+    stand_in->stream.capture = NULL;
+    stand_in->stream.poison = NULL;
     *place = stand_in;
     if (poison_prepare(stand_in, call, err)) {
         call_free(call);
         return err->status;
     }
     release_add_hold(comm);
-    call->held_sync_point = shm_sync_point(&comm->shm, comm->member, sync_point);
+    call->host.held_sync_point = shm_sync_point(&comm->shm, comm->member, sync_point);
     call->device = NULL;
     call_start(call);
     return COLL_OK;
@@ -100,15 +101,17 @@ static coll_status stream_submit(struct call **place, struct error *err)
     struct call *call = *place;
     DEVICE_GUARD(guard, call->device);
     if (device_check(call->device, guard.error, "use the stream's GPU", err) ||
-        sync_points_map(call->comm, call->device, err) || capture_enter(call, &call->capture, err))
+        sync_points_map(call->comm, call->device, err) ||
+        capture_enter(call, &call->stream.capture, err))
         return err->status;
-    if (!call->capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
+    if (!call->stream.capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
         shapes_longest(call->spec.shapes))
         return stream_hand_to_host(place, err);
     if (proxy_prepare(call, p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON, err) ||
         stream_take_sync_point(call, err) || poison_prepare(call, call, err))
         return err->status;
-    call->sync_point = &call->comm->mapped_sync_points[call->request.sync_point];
+    call->proxy.sync_point =
+        &call->comm->streams.mapped_sync_points[call->proxy.request.sync_point];
     return proxy_submit(call, err);
 }
 
@@ -119,15 +122,17 @@ struct call *stream_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct error err;
-    call->poison = NULL;
+    call->stream.poison = NULL;
     if (!shm_halted(&comm->shm) && stream_submit(&call, &err))
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);
-    call->enqueues = !shm_halted(&comm->shm);
-    call->ordered = call->enqueues && !call->capture && call->op_queue->replay_order.graphs;
-    if (!call->enqueues && call->sync_point)
-        atomic_store(&shm_poison_request(&comm->shm, comm->member, call->request.sync_point)->state,
-                     POISON_NONE);
+    call->stream.enqueues = !shm_halted(&comm->shm);
+    call->stream.follows_replays =
+        call->stream.enqueues && !call->stream.capture && call->op_queue->replay_order.graphs;
+    if (!call->stream.enqueues && call->proxy.sync_point)
+        atomic_store(
+            &shm_poison_request(&comm->shm, comm->member, call->proxy.request.sync_point)->state,
+            POISON_NONE);
     hardware_queues_note(call);
     return call;
 }
