@@ -127,12 +127,12 @@ typedef struct coll_comm_options {
     uint32_t flags;
     int device;          /* this rank's GPU, or COLL_HOST; default: the caller's current one */
     uint64_t timeout_ms; /* of the join and of calls; default: $COLL_TIMEOUT_MS, then 10 minutes */
-    const char *token;   /* only ranks with one token meet; default: $COLL_TOKEN */
+    const char *token;   /* only ranks with equal tokens meet; default: $COLL_TOKEN */
     uint32_t weight;     /* share of a busy daemon, 1 to 100; default: 1 */
     uint32_t reserved;
-    uint64_t join_timeout_ms; /* if the join is to have another */
-    const char
-        *tuning; /* "name=bytes,...": switch points instead of the daemon's; rank 0's count */
+    uint64_t join_timeout_ms; /* of the join alone; default: timeout_ms */
+    /* "name=bytes,...": switch points instead of the daemon's. Only rank 0's are used. */
+    const char *tuning;
 } coll_comm_options;
 
 /*
@@ -156,8 +156,7 @@ coll_status coll_comm_join_env(coll_client *client, const char *name,
  */
 coll_status coll_env_place(int *rank, int *size, int *local_rank);
 
-/* For programs that pass bytes round by their own means: one rank creates it, and all join by it.
- */
+/* Like ncclUniqueId: one rank creates it, the program passes it round, and all join by it. */
 #define COLL_ID_BYTES 128
 typedef struct coll_id {
     char opaque[COLL_ID_BYTES];
@@ -186,20 +185,20 @@ typedef struct coll_shrink_options {
     uint32_t reserved;
     const int *exclude; /* ranks not to wait for; any one caller can leave a rank out */
     size_t exclude_count;
-    uint64_t timeout_ms; /* who has not called by then is left out; default: the communicator's */
+    uint64_t timeout_ms; /* ranks that are later are left out; default: the communicator's */
 } coll_shrink_options;
 
 /*
  * Gives the ranks that call it a new communicator, in their old order. It waits for every rank that
  * is not dead, cut off or excluded. The callers must be a majority of the ranks not known to be
- * dead, or half of them with the lowest. comm may have failed or not, and must still be left.
+ * dead, or half of them including the lowest. comm may have failed or not, and must still be left.
  */
 coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *options,
                              coll_comm **survivors);
 
 /*
- * All ranks call this to get a communicator in which so many spares follow them. Spares wait under
- * the same name and token, and are taken oldest first. name is as for coll_comm_join(). NULL
+ * All ranks call this to get a communicator with `spares` more ranks after their own. Spares wait
+ * under the same name and token, and are taken oldest first. name is as for coll_comm_join(). NULL
  * options inherit comm's. comm must still be left.
  */
 coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
@@ -268,7 +267,7 @@ coll_status coll_request_wait(coll_request *request);
 coll_status coll_request_fd(coll_request *request, int *fd);
 
 /*
- * This thread's calls between the two only take note of their arguments; coll_group_end() starts
+ * This thread's calls between the two only record their arguments; coll_group_end() starts
  * them together, and waits for the blocking ones. Groups nest and may span communicators. A
  * communicator's collectives run in order and may share memory, and so may the receives from one
  * peer. Any other use of a call's output refuses the whole group. Small allreduces that follow each
@@ -314,8 +313,8 @@ coll_status coll_alltoall(coll_comm *comm, const void *send, void *recv, size_t 
 
 /*
  * The variable-count forms. Each array has an entry per rank and is read during the call. NULL
- * offsets mean that the blocks follow each other in rank order. In place as above, but for
- * alltoallv.
+ * offsets mean that the blocks follow each other in rank order. In place as above, except
+ * for alltoallv.
  */
 coll_status coll_allgatherv(coll_comm *comm, const void *send, void *recv, const size_t *counts,
                             const size_t *offsets, coll_dtype dtype, const coll_call *call);

@@ -1,4 +1,7 @@
-/* The calling thread's open group. */
+/*
+ * The calls between coll_group_start() and coll_group_end(). Each thread has its own group. At its
+ * end the calls are checked for overlaps, fused, and started together.
+ */
 #pragma once
 
 #include "libclient/call/call.h"

@@ -1,6 +1,6 @@
 /*
  * The entry points of the collectives, sends and receives. Each tries the eager fast path first.
- * Otherwise it makes a call record, and adds that to the open group or starts it: as a blocking
+ * Otherwise it makes a struct call, and adds that to the open group or starts it: as a blocking
  * call, as a request, or on a stream. The caller's thread holds the communicator's lock meanwhile.
  */
 #include "libclient/api/group.h"
@@ -49,9 +49,9 @@ static coll_status check_self_transfer(const struct call *call, struct error *er
 
 static void await_room(struct op_queue *op_queue, struct coll_comm *comm)
 {
-    while (!list_empty(&op_queue->queue) &&
+    while (!list_empty(&op_queue->calls) &&
            op_queue->tickets - atomic_load(&op_queue->head->retired) >= MAX_QUEUED_REQUESTS) {
-        comm_drive(comm, &list_first(&op_queue->queue, struct call, in_queue)->done);
+        comm_drive(comm, &list_first(&op_queue->calls, struct call, in_queue)->done);
     }
 }
 
@@ -78,7 +78,7 @@ static coll_status start_alone(struct call *call)
     return call_collect(call);
 }
 
-/* The others count on a call that has posted, so it can no longer be refused. */
+/* The others count on a call whose envelope is published, so it can no longer be refused. */
 static coll_status resume(struct coll_comm *comm, const struct arguments *arguments,
                           const struct started_call *started)
 {

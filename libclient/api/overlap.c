@@ -66,7 +66,7 @@ static int compare_places(const void *left, const void *right)
     return (first > second) - (first < second);
 }
 
-/* A call keeps its op queue's queue head until its output is in place, whoever drives it. */
+/* A call keeps its queue head until its output is in place, whoever drives it. */
 static bool calls_are_ordered(const struct call *a, const struct call *b)
 {
     return a->op_queue == b->op_queue;

@@ -1,5 +1,5 @@
 /*
- * The API's requests. A request is a call record that the application holds until it has seen the
+ * The API's requests. A request is a struct call that the application holds until it has seen the
  * call done. Testing or waiting drives the communicator in the caller's thread; in between, the
  * progress thread does.
  */

@@ -1,4 +1,7 @@
-/* An operation as the caller wrote it, and its check. */
+/*
+ * An operation's arguments as the caller wrote them, and the check that turns them into a call
+ * spec. The communicator is locked.
+ */
 #pragma once
 
 #include "libclient/call/call.h"
@@ -28,6 +31,6 @@ static inline struct signature arguments_signature(const struct arguments *argum
                               .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
 }
 
-/* Sets the call's op queue and order, and where the caller wants a request, if at all. */
+/* Sets the call's op queue and spec, and where the caller wants a request, if at all. */
 coll_status arguments_read(const struct arguments *arguments, struct call *call,
                            coll_request ***request, struct error *err);

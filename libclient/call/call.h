@@ -1,7 +1,14 @@
 /*
- * One operation of this rank. A call on a stream is enqueued and then forgotten. Any other is
- * driven by the host: it waits in its op queue's queue, and then goes through phases, none of which
- * blocks.
+ * A call is one operation of this rank. The communicator owns and recycles the structs, and its
+ * lock guards them.
+ *
+ * A call on a stream is enqueued and then freed. The host drives any other: it waits in its op
+ * queue, and then goes through phases, none of which blocks. The caller's thread or the progress
+ * thread runs those.
+ *
+ * Two kinds of call have no caller. A fused call runs in place of several small allreduces, its
+ * pieces (progress/fusion.h). A stand-in holds a stream at a sync point while the host drives the
+ * real call (stream/start.c).
  */
 #pragma once
 
@@ -20,7 +27,7 @@ struct operand {
     uint64_t region, offset;      /* 0 unless the daemon can reach it */
 };
 
-/* A call may have to follow the default streams of both buffers and of the factor, and replays. */
+/* Events by which it follows the default streams of both buffers and the factor, and replays. */
 enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = CALL_DEFAULT_STREAMS, CALL_EVENTS };
 
 /* What the caller asked for. */
@@ -105,7 +112,7 @@ struct call {
     int fd;             /* of coll_request_fd(), or -1 */
     struct error err;   /* once it is done */
 
-    /* Memory that stays with the record, for the next call. */
+    /* Memory that stays with the struct, for the next call. */
     struct {
         struct extent *extents; /* [side][rank] */
         char *packed;           /* room for the pieces' data */
@@ -122,7 +129,7 @@ struct call *call_new(struct coll_comm *comm);
 void call_free(struct call *call);
 void calls_clear(struct coll_comm *comm);
 
-/* Ends a call that the host drives, and its pieces; with a fault, if it failed. See failure.h. */
+/* Ends a call that the host drives, and its pieces; with an error, if it failed. */
 void call_complete(struct call *call, const struct error *err);
 
 /* Frees a call that is done. Returns its status, and sets the thread's error. */
@@ -147,7 +154,10 @@ static inline bool call_touches_gpu(const struct call *call)
     return operands[SIDE_INPUT].device || operands[SIDE_OUTPUT].device;
 }
 
-/* Otherwise a fused call's range only stands for its pieces, end to end. */
+/*
+ * Whether a fused call copies its pieces to one buffer. Otherwise its buffer's addresses only stand
+ * for the pieces, end to end, and call_copy() translates them.
+ */
 static inline bool call_is_packed(const struct call *call)
 {
     return !list_empty(&call->pieces) && call->spec.mode != MODE_STREAM && !call_touches_gpu(call);

@@ -16,7 +16,7 @@ static inline void *call_stream(const struct call *call)
 /* Enqueues a copy, of which one side may lie in a fused call's pieces. */
 int call_copy(struct call *call, void *to, const void *from, size_t bytes);
 
-/* Events that the host polls. */
+/* Events that the host polls. The index is below CALL_EVENTS. */
 int call_record_event(struct call *call, int index, struct client_device *device, void *stream);
 bool call_events_passed(struct call *call);
 void call_drop_events(struct call *call);

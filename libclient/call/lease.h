@@ -1,7 +1,8 @@
 /*
- * A call lends host memory from coll_mem_alloc() to the daemon or to other ranks, which use it in
- * place. If the call fails, they confirm that they have let go, or else it is revoked. Only calls
- * that the host drives lend, since no stream could revoke.
+ * A call leases host memory from coll_mem_alloc() to the daemon or to other ranks, which use it in
+ * place. If the call fails, they confirm that they have let go, or else the memory is revoked
+ * (progress/failure.c). Only calls that the host drives lease, since no stream could revoke. The
+ * communicator is locked.
  */
 #pragma once
 

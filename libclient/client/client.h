@@ -1,4 +1,8 @@
-/* One connection to the daemon, and what its communicators share. */
+/*
+ * A client is one connection to the daemon, and what its communicators share: the GPUs, the memory
+ * and the progress thread. The application owns it, from coll_connect() to coll_disconnect() (see
+ * join/connect.c). Any thread may use it.
+ */
 #pragma once
 
 #include "libclient/client/last_error.h"
@@ -9,11 +13,11 @@
 #define MAX_DEVICES 64
 
 struct coll_client {
-    struct list node;
-    bool inherited; /* through fork(), and so void */
-    bool daemon_lane_only;
+    struct list node;      /* among the process's clients */
+    bool inherited;        /* through fork(), and so void */
+    bool daemon_lane_only; /* COLL_LANE=daemon */
     struct rpc_client rpc;
-    _Atomic bool lost;
+    _Atomic bool lost; /* the daemon has closed the connection */
 
     pthread_mutex_t comms_lock; /* taken before any communicator's */
     struct list comms;
@@ -29,18 +33,17 @@ struct coll_client {
 
     struct {
         pthread_t thread;
-        int wakeup;
+        int wakeup; /* an eventfd */
         bool running;
         _Atomic bool asleep, stopping;
-        _Atomic bool has_upkeep; /* GPUs are in use, so it looks round now and then */
+        _Atomic bool has_upkeep; /* GPUs are in use, so it wakes periodically */
     } progress_thread;
 };
 
 /* Sets the thread's error unless the client can be used. */
 coll_status client_check(const struct coll_client *client, const char *function);
 
-/* For messages without a reply. The fault may be NULL: the progress thread notices a lost daemon
- * too. */
+/* For messages without a reply. err may be NULL: the progress thread notices a lost daemon too. */
 coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         struct error *err);
 

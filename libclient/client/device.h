@@ -1,4 +1,7 @@
-/* A GPU that the client has used, by the application's own ordinal. */
+/*
+ * A GPU that the client has used, by the application's own ordinal. The client opens it on first
+ * use and keeps it until it disconnects. Any thread may use it.
+ */
 #pragma once
 
 #include "gpu/program.h"
@@ -12,7 +15,7 @@ struct client_device {
     _Atomic(struct gpu_program *) program;
     _Atomic bool closed;            /* the daemon cannot use this GPU */
     _Atomic bool daemon_concurrent; /* known once it has imported something */
-    _Atomic(void *) probe;
+    _Atomic(void *) probe;          /* see memory_probe() */
 };
 
 /* Loads a driver if the application has not. */

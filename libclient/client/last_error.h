@@ -1,9 +1,9 @@
-/* What coll_last_error() shows. */
+/* Each thread's last error, which coll_last_error() shows. */
 #pragma once
 
 #include "base/error.h"
 
-/* Makes the fault this thread's last error. Returns its status. */
+/* Makes it this thread's last error. Returns its status. */
 coll_status last_error_publish(const struct error *err);
 
 struct error *last_error_of_thread(void);

@@ -1,6 +1,8 @@
 /*
- * One rank's side of a communicator. Its own thread holds the lock while it is in the library, and
- * the progress thread takes it in between. Failure needs no lock but its own.
+ * One rank's side of a communicator, and its lock. The application's thread holds the lock while it
+ * is in the library, and the progress thread takes it in between. join/join.c creates the struct,
+ * and join/leave.c frees it. The higher layers keep their state in it too, behind pointers and
+ * lists.
  */
 #pragma once
 
@@ -18,7 +20,7 @@ struct join_params {
     bool token_is_given; /* and not the launcher's */
     int rank, size;
     coll_comm_options options; /* with the defaults filled in, and no texts */
-    struct tuning tuning;
+    struct tuning tuning;      /* the switch points that the options ask for */
 };
 
 struct coll_comm {
@@ -49,7 +51,7 @@ struct coll_comm {
     } op_queues;
 
     struct {
-        struct list live, spare; /* the call records */
+        struct list live, spare; /* of struct call */
         uint64_t last_serial;
         uint32_t refused;       /* collectives so far */
         bool owes_wake;         /* one wrote something that another member may sleep on */
@@ -99,6 +101,7 @@ static inline coll_status comm_check(const struct coll_comm *comm, const char *f
 }
 
 void comm_lock(struct coll_comm *comm);
+/* For the progress thread. It also fails if the application's thread waits for the lock. */
 bool comm_try_lock(struct coll_comm *comm);
 /* Hands what is still in flight to the progress thread. */
 void comm_unlock(struct coll_comm *comm);
@@ -117,6 +120,7 @@ static inline bool comm_reaches_switch_point(const struct coll_comm *comm, enum 
     return comm->tuning.from[point] != SWITCH_NEVER && tuning_switches(&comm->tuning, point, &call);
 }
 
+/* Whether a failed call's output is poisoned. Otherwise its stream is held. */
 static inline bool comm_poisons(const struct coll_comm *comm)
 {
     return !(comm->params.options.flags & COLL_HOLD_STREAMS);

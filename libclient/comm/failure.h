@@ -8,12 +8,10 @@
 
 #include "libclient/comm/comm.h"
 
-/* Halts it for an error of this rank's, and has the daemon tell the others. *err becomes the
- * verdict. */
+/* Halts it for this rank's error, and has the daemon tell the others. *err becomes the verdict. */
 coll_status comm_fail(struct coll_comm *comm, struct error *err);
 
-/* The same for a communicator that is not halted. The message is "rank N ", the verb, and the
- * error. */
+/* The same if it is not halted yet. The message is "rank N ", the verb, and the error's text. */
 coll_status comm_report_failure(struct coll_comm *comm, const char *verb, struct error *err);
 
 /* Only tells the daemon, so it needs no shm segment. */

@@ -1,11 +1,15 @@
-/* Other members' host memory, mapped when a call first names it. */
+/*
+ * Other members' host memory, mapped when a call in the direct lane first names it. The
+ * communicator owns the mappings, and its lock guards them. It keeps a limited number that no op
+ * queue holds any more.
+ */
 #pragma once
 
 #include "libclient/comm/comm.h"
 #include "libclient/memory/allocation.h"
 
 struct mapping {
-    struct list node; /* the last used is last */
+    struct list node; /* the most recently used is last */
     struct allocation memory;
     uint32_t holders;
 };

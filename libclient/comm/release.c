@@ -50,7 +50,7 @@ static bool stream_is_free(struct coll_comm *comm, void *stream, uint32_t sync_p
     return true;
 }
 
-/* A GPU that gives errors computes nothing more, so they end the order too. */
+/* A GPU that gives errors computes nothing more, so an error ends the request too. */
 static void poison_request_carry_out(struct coll_comm *comm, uint32_t sync_point, uint32_t state)
 {
     struct poison_request *request = shm_poison_request(&comm->shm, comm->member, sync_point);
@@ -79,7 +79,10 @@ static bool poison_request_is_orphaned(const struct coll_comm *comm, uint32_t st
     return state == POISON_REFUSED || (state == POISON_DUE && comm->client->lost);
 }
 
-/* A program that aborts knows of the failure, and that is its way out if no queue is free. */
+/*
+ * After an abort nothing is poisoned. The program knows of the failure, and an abort must free its
+ * streams even if no hardware queue is free.
+ */
 static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
 {
     bool done = true;

@@ -1,8 +1,9 @@
 /*
- * When a failed communicator's streams may move on. The daemon releases them as soon as it can,
- * since it needs no thread of this process for that. The library does the same, for when the daemon
- * is gone. Either waits until the daemon's work on the GPU has ended, because GPU memory cannot be
- * taken away from it. Any thread may call these, without the communicator's lock.
+ * Releases a failed communicator's GPU streams from their sync points. The daemon does so as soon
+ * as it can, since it needs no thread of this process for that. The library does the same, in case
+ * the daemon is gone. Both wait until the daemon's work on the GPU has ended, because GPU memory
+ * cannot be taken away from it, and until this rank has no holds. Any thread may call these,
+ * without the communicator's lock.
  */
 #pragma once
 

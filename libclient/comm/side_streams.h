@@ -1,4 +1,8 @@
-/* Streams of the library's own, for work that must run beside that on the caller's stream. */
+/*
+ * Streams of the library's own, for work that must run beside that on the caller's stream. A
+ * communicator owns one set, and so does each captured graph. Only the thread that enqueues calls
+ * uses them.
+ */
 #pragma once
 
 #include "libclient/client/device.h"
@@ -17,8 +21,7 @@ struct side_streams {
 int side_streams_fork(struct side_streams *side_streams, struct client_device *home,
                       struct client_device *device, enum side_stream which, void **stream);
 
-/* Makes `follower` wait for what is on `leader`, a stream of that GPU. The follower's GPU is
- * current. */
+/* Makes `follower`, whose GPU is current, wait for what is on `leader`, a stream of `device`. */
 int side_streams_join(struct side_streams *side_streams, struct client_device *device, void *leader,
                       void *follower);
 

@@ -2,7 +2,7 @@
 
 #include "plan/direct.h"
 
-/* A signal costs about so much more when it has to wait for a turn on a core. */
+/* A signal costs about so much more when its reader has to wait for a core. */
 #define SHARED_CORE_FACTOR 4
 
 static bool bounce_suits(const struct call *call)

@@ -1,16 +1,15 @@
 /*
- * The direct lane's middle-sized calls. An input that has to be copied anyway is copied before its
- * rank posts, to the envelope's bounce buffer. If all ranks do that, the envelopes are the only
- * signals, where a ring takes two or three more. Each rank decides alone; unless all do, the call
- * uses the rings.
+ * The direct lane's middle-sized calls. An input that has to be copied anyway goes to a bounce
+ * buffer before its rank publishes its envelope. If all ranks do that, the envelopes are the only
+ * signals, where a staging ring takes two or three more. Each rank decides alone; unless all do,
+ * the call uses the rings. The communicator is locked.
  */
 #pragma once
 
 #include "libclient/call/call.h"
 
-/* Returns the envelope's `annexed`. */
+/* Copies the input to the envelope's bounce buffer, if that pays. Returns whether it did. */
 bool bounce_offer(struct call *call, const struct envelope *envelope);
 
-/* Has the op queue's host runner find the ranks' inputs in their bounce buffers, if all are there.
- */
+/* Points the op queue's host runner at the ranks' bounce buffers, if all have used theirs. */
 bool bounce_bind(struct call *call);

@@ -110,7 +110,7 @@ static bool direct_move_borrowed(struct call *call, const struct work *work)
     return allowed;
 }
 
-/* A peer that has yet to post will find the shm segment halted. */
+/* A peer that has yet to publish its envelope will find the shm segment halted. */
 bool direct_peers_have_let_go(struct call *call)
 {
     atomic_thread_fence(memory_order_seq_cst);

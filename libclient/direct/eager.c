@@ -80,7 +80,10 @@ static bool attempt_meet(struct attempt *attempt)
     return true;
 }
 
-/* All have read the last turn's post. Taking its lines back now keeps that out of the next call. */
+/*
+ * All ranks have read the previous call's envelope, which the next call will overwrite. Fetching
+ * its cache lines now spares that call the wait.
+ */
 static void attempt_reclaim_envelope(const struct attempt *attempt)
 {
     const struct envelope *next =
@@ -90,8 +93,7 @@ static void attempt_reclaim_envelope(const struct attempt *attempt)
         prefetch_for_writing((const char *)next + at);
 }
 
-/* It waits only here, so that the executor's own work is done while the envelopes are on their way.
- */
+/* It waits only here, so that the executor is set up while the envelopes are on their way. */
 static bool attempt_step(void *context, const struct work *work)
 {
     if (!attempt_meet(context))

@@ -1,4 +1,8 @@
-/* One communicator's calls in one graph. The daemon keeps their requests until the graph is gone.
+/*
+ * One communicator's calls in one captured CUDA or HIP graph. The daemon keeps their requests, and
+ * runs them again at each replay, until the graph is gone. The communicator and the graph own the
+ * struct together. The driver drops the graph's reference on any thread, and a later sweep tells
+ * the daemon.
  */
 #pragma once
 

@@ -7,7 +7,7 @@ static _Atomic uint32_t *replay_fence_of(const struct call *call)
     return shm_replay_fence(&call->comm->shm, call->comm->member, call->op_queue->number);
 }
 
-/* Sets *later if earlier replays are still under way, so that the claim lands after them. */
+/* Sets *later if earlier replays are still under way, so that the fence is set after them. */
 static int replay_fence_set(const struct call *call, uint64_t tickets, bool *later)
 {
     struct replay_order *replay_order = &call->op_queue->replay_order;
@@ -42,7 +42,7 @@ int replay_order_add_graph(struct call *call)
 
 int replay_order_follow(struct call *call)
 {
-    /* A claim that fell 2^31 calls behind would seem to be ahead. */
+    /* A fence that fell 2^31 calls behind would seem to be ahead. */
     uint32_t fence = atomic_load(replay_fence_of(call));
     uint32_t retired = (uint32_t)atomic_load(&call->op_queue->head->retired);
     if ((int32_t)(fence - retired) < 0)

@@ -5,8 +5,10 @@
  * While such a graph lives, a plain call on a stream does the same.
  *
  * A call that the host drives has no stream to hold the event back. Instead it writes its ticket to
- * the op queue's *claim* in the shm segment, in the event's order, and the daemon admits no replay
- * before the claimed calls have finished.
+ * the op queue's replay fence in the shm segment, in the event's order, and the daemon admits no
+ * replay before the calls up to that ticket have finished.
+ *
+ * The op queue owns the state, and the thread that starts a call runs these.
  */
 #pragma once
 

@@ -20,7 +20,7 @@ static struct sync_point *sync_point_of(const struct coll_comm *comm,
                           (uint32_t)(call - comm->streams.sync_points->enqueued));
 }
 
-/* The daemon opens the sync point before it retires the ticket, so a zero now is the stream's. */
+/* The daemon releases the sync point before it retires the ticket, so a zero is the stream's. */
 static bool enqueued_call_has_passed(const struct coll_comm *comm, const struct enqueued_call *call)
 {
     return (int64_t)(atomic_load(&call->op_queue->head->retired) - call->ticket) > 0 &&
@@ -115,7 +115,7 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
     void *mapped;
     int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
                                               comm->shm.sync_points_bytes, &mapped);
-    if (device_check(device, error, "pin the communicator's board", err))
+    if (device_check(device, error, "pin the communicator's shared memory", err))
         return err->status;
     comm->streams.sync_points->pinned_for = device;
     comm->streams.mapped_sync_points = mapped;
@@ -135,8 +135,10 @@ bool sync_points_hold_a_stream(const struct coll_comm *comm)
     return comm->streams.sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
 }
 
-/* A replay shows only once it has arrived: then at its sync point, in its queue head, and at its
- * sync point again. */
+/*
+ * A replay is visible only once it has arrived: first at its sync point, then in its queue head,
+ * and then at its sync point again. The checks go in that order, so that they cannot miss it.
+ */
 static bool streams_have_passed(void *context)
 {
     struct coll_comm *comm = context;

@@ -1,17 +1,21 @@
-/* Which of this member's sync points are in use. */
+/*
+ * A sync point is a set of flags in the shm segment, at which a stream or a rank waits for the
+ * daemon. Each call that the daemon sees needs one. This module hands out the member's sync points,
+ * and takes them back once their streams have passed. The communicator owns the pool, and its lock
+ * guards it.
+ */
 #pragma once
 
 #include "libclient/queue/op_queue.h"
 
 #define NO_SYNC_POINT UINT32_MAX
 
-/* Sets *sync point to NO_SYNC_POINT if all are taken for now. */
+/* Sets *sync_point to NO_SYNC_POINT if all are taken for now. */
 coll_status sync_point_take(struct coll_comm *comm, uint32_t *sync_point, struct error *err);
 
 void sync_point_return(struct coll_comm *comm, uint32_t sync_point);
 
-/* The sync point returns by itself, once the call with this ticket is done and its stream has
- * passed. */
+/* The sync point comes back once the call with this ticket is done and its stream has passed. */
 void sync_point_return_later(struct coll_comm *comm, uint32_t sync_point,
                              const struct op_queue *op_queue, uint64_t ticket);
 
@@ -31,10 +35,10 @@ bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t u
 coll_status sync_points_map(struct coll_comm *comm, struct client_device *device,
                             struct error *err);
 
-/* Whether a stream has reached a sync point that the daemon has yet to open. */
+/* Whether a stream has arrived at a sync point that the daemon has yet to release. */
 bool sync_points_hold_a_stream(const struct coll_comm *comm);
 
-/* Waits until the streams have passed every lent sync point, or the communicator fails. */
+/* Waits until the streams have passed all their sync points, or the communicator fails. */
 void sync_points_await_streams(struct coll_comm *comm);
 
 void sync_points_clear(struct coll_comm *comm);

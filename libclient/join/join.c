@@ -106,7 +106,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
         return rpc_lost(&client->rpc, err);
     if (!joined->all_on_gpus || !p2p_set_up(comm, err))
         return COLL_OK;
-    /* Others may have their handle already. With one too, this rank can join them in a shrink. */
+    /* Others may have joined already. If a peer died, this rank needs a handle too, to shrink. */
     p2p_buffer_clear(comm);
     return err->status == COLL_ERR_PEER_LOST ? COLL_OK : err->status;
 }
@@ -147,7 +147,8 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
         comm_free(comm);
         return err->status;
     }
-    comm->params.options.join_timeout_ms = comm->params.options.timeout_ms; /* for heirs */
+    comm->params.options.join_timeout_ms =
+        comm->params.options.timeout_ms; /* for a later split or shrink */
     *result = comm;
     return COLL_OK;
 }

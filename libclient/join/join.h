@@ -7,12 +7,12 @@
 
 #include "libclient/comm/comm.h"
 
-/* What a join asks for besides. Zero for an ordinary one. */
+/* What makes a join a split, a shrink or a grow. Zero for an ordinary one. */
 struct join_mode {
     Colld__Shrink *shrink;
     bool spare;
     uint32_t vacancies;
-    uint64_t parent;        /* its handle */
+    uint64_t parent;        /* the handle of the communicator that is split or grown */
     enum identity identity; /* these three as in peer.proto */
     uint64_t launch, together;
     char *token; /* for this join alone: a later grow needs the job's own */

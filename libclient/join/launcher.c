@@ -215,8 +215,7 @@ static uint64_t torchrun_folder_hash(void)
     return attempt ? hash_text(0, path, (size_t)(attempt - path)) : 0;
 }
 
-/* torchrun's own id is "none" by default, and ranks that a device plan starts have not even that.
- */
+/* torchrun's own id is "none" by default, and ranks that a script starts have not even that. */
 static bool launcher_names_job(const struct launcher *launcher)
 {
     for (size_t i = 0; i < launcher->job_ids; i++) {

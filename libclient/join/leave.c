@@ -13,7 +13,7 @@
 
 void comm_free(struct coll_comm *comm)
 {
-    while (comm->other_threads) /* such as the abort that sent this thread here */
+    while (comm->other_threads) /* such as one whose abort made this thread leave */
         sched_yield();
     pthread_mutex_lock(&comm->client->comms_lock);
     list_remove(&comm->node);

@@ -81,7 +81,7 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
     err->status = COLL_OK;
     if (allocation_export(client, allocation, err))
         return err->status;
-    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* A limit passes. */
+    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* which may pass */
         device->closed = true;
     return COLL_OK;
 }

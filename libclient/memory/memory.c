@@ -40,8 +40,9 @@ static void allocations_destroy(struct coll_client *client, struct list *taken)
 }
 
 /*
- * Takes over the memory, also on failure. Whatever the table has at its address was freed behind
- * its back, unless another thread has just imported the same: then *allocation becomes that.
+ * Takes over the memory, also on failure. An older entry at its address is for memory that the
+ * application has freed, unless another thread has just imported the same. Then *allocation
+ * becomes that entry.
  */
 static coll_status table_add(struct coll_client *client, struct allocation *allocation,
                              struct error *err)

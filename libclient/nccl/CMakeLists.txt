@@ -5,7 +5,8 @@ colld_layer(libclient/nccl/api USES libclient/nccl/comm proto)
 # One library under NCCL's name and RCCL's, in a folder where no loader finds it by accident.
 function(colld_compatible_library name version)
   add_library(colld_${name} SHARED $<TARGET_OBJECTS:colld_libclient_nccl>
-              $<TARGET_OBJECTS:colld_libclient_nccl_comm> $<TARGET_OBJECTS:colld_libclient_nccl_api>)
+              $<TARGET_OBJECTS:colld_libclient_nccl_comm>
+              $<TARGET_OBJECTS:colld_libclient_nccl_api>)
   target_link_libraries(colld_${name} PRIVATE collclient colld_gpu)
   # nodelete: a non-blocking join may outlast its communicator.
   target_link_options(colld_${name} PRIVATE LINKER:-z,nodelete,-Bsymbolic-functions)

@@ -40,7 +40,7 @@ static struct nccl_connection *connection_find(void)
     return found;
 }
 
-/* An id takes a word from the daemon, and leaves nothing behind. */
+/* Creating an id needs a reply from the daemon, and has no side effects. */
 static bool connection_is_lost(const struct nccl_connection *connection)
 {
     return coll_id_create(connection->client, &(coll_id){{0}}) == COLL_ERR_DAEMON;

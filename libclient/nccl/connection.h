@@ -1,6 +1,7 @@
 /*
- * The client that NCCL's API leaves implicit. Communicators and allocations hold it, and the last
- * to let go disconnects, since a daemon neither drains nor restarts itself while it has a client.
+ * The libcollclient client that NCCL's API leaves implicit. Communicators and allocations hold
+ * references, from any thread. The last to let go disconnects, since a daemon neither drains nor
+ * restarts itself while it has a client.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The GPU, which NCCL's API leaves implicit. */
+/* Finds the GPU that NCCL's API leaves implicit. Any thread may call these. */
 #pragma once
 
 #include <stdbool.h>

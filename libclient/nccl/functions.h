@@ -1,4 +1,8 @@
-/* What the library exports. The types come first, from types.h or from NVIDIA's header. */
+/*
+ * The functions of NCCL's API that this library implements on top of libcollclient. They are
+ * defined in api/, or beside the object that they concern. The types come from types.h, unless
+ * NVIDIA's header has been included.
+ */
 #pragma once
 
 #ifndef NCCL_H_

@@ -1,4 +1,7 @@
-/* NCCL's results, and the process's last error. */
+/*
+ * NCCL's result codes, their translation from colld's, and the process's last error. Any thread may
+ * call these.
+ */
 #pragma once
 
 #include "base/error.h"

@@ -1,4 +1,4 @@
-/* How many blocks a communicator's device plans may have. */
+/* How many channels (thread blocks) a communicator's device plans may have. */
 #pragma once
 
 #include "libclient/p2p/p2p_buffer.h"
@@ -8,6 +8,5 @@ static inline bool members_share_gpu(const struct peer_info *a, const struct pee
     return !memcmp(a->uuid, b->uuid, sizeof a->uuid);
 }
 
-/* From the members' introductions, so all find the same. Sets none if a GPU cannot run device
- * plans. */
+/* From the members' peer info, so all agree. Sets none if a GPU cannot run device plans. */
 void channels_find(const struct shm *shm, struct p2p_buffer *terms);

@@ -12,7 +12,7 @@
 #define LEAST_CHUNK_BYTES (8 * KIB)
 
 _Static_assert(sizeof(struct counters) == offsetof(struct device_plan_counters, calls),
-               "a script finds the board's counters where it finds its own");
+               "a device plan reads the shm segment's counters as it does its own");
 
 bool device_plan_suits(const struct call *call)
 {
@@ -162,7 +162,7 @@ bool device_plan_enqueue(struct call *call, bool arrives)
     if (runner->plan.step_count > DEVICE_PLAN_MAX_STEPS ||
         runner->plan.ref_count > DEVICE_PLAN_MAX_REFS) {
         comm_fail(comm,
-                  &(struct error){COLL_ERR_LIMIT, "the call's plan is too long for a script"});
+                  &(struct error){COLL_ERR_LIMIT, "the call's plan is too long for one kernel"});
         return false;
     }
     struct reduce_job job = {.input_count = comm->size};

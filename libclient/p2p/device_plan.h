@@ -1,7 +1,7 @@
 /*
- * A call through p2p buffers as one kernel, which runs the whole plan (see
- * kernels/gpu/device_plan.h). Stream flags and a launch for each step cost several microseconds
- * apiece, in every round.
+ * Runs a call through p2p buffers as one kernel, which executes the whole plan (see
+ * kernels/gpu/device_plan.h). The alternative, stream flags and a launch for each step, costs
+ * several microseconds a step in every round. The thread that enqueues the call runs these.
  */
 #pragma once
 

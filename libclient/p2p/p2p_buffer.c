@@ -3,11 +3,10 @@
 #include "libclient/comm/wait.h"
 
 #define ZEROING_TIME (1 * SECOND)
-/* Past this a reader has been stopped, and its import has to keep the p2p buffer alive. */
+/* A reader that takes longer has been stopped. Its import then has to keep the buffer alive. */
 #define READING_TIME (5 * SECOND)
 
-/* Members in one process use each other's p2p buffers without a mapping that would keep them alive.
- */
+/* Members in one process use each other's buffers without IPC, so they count references. */
 struct p2p_buffer_memory {
     _Atomic uint32_t users;
     struct client_device device; /* a copy, since the owner's client may go first */

@@ -1,8 +1,9 @@
 /*
- * The direct lane on GPUs. Each rank has a p2p buffer that the others map, and runs its part of a
- * plan on its own stream; the daemon only checks that the calls agree, and lets them start. That
- * pays wherever the ranks' kernels need not take turns, and is the only way where the daemon cannot
- * use the GPU.
+ * The memory of the gpu-direct lane. Each rank has a p2p buffer on its GPU that the others map, and
+ * runs its part of a plan on its own stream. The daemon only checks that the calls agree, and lets
+ * them start. That pays wherever the ranks' kernels can run at the same time, and is the only
+ * choice where the daemon cannot use the GPU. The communicator owns the struct, which is constant
+ * after the join.
  */
 #pragma once
 

@@ -67,7 +67,7 @@ static bool members_can_pair(const struct shm *shm, bool *share_gpus)
     return true;
 }
 
-/* Sets the terms of a p2p buffer. Leaves most_bytes 0 if p2p buffers do not pay. */
+/* Sets the limits and the channels in *terms. Leaves most_bytes 0 if p2p buffers do not pay. */
 static coll_status p2p_decide(struct coll_comm *comm, struct p2p_buffer *terms, struct error *err)
 {
     struct client_device *device = comm->device;

@@ -1,4 +1,8 @@
-/* What a call that the host drives must do between its communicator's failure and its return. */
+/*
+ * What a call that the host drives must do between its communicator's failure and its return: get
+ * its buffers back, wait for its own GPU work, and poison its output. None of it blocks, so the
+ * caller polls. The communicator is locked.
+ */
 #pragma once
 
 #include "libclient/call/call.h"

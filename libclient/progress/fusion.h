@@ -1,4 +1,7 @@
-/* Makes one call of a group's small allreduces, which then pay for one exchange between them. */
+/*
+ * Fuses a group's small allreduces into one call, so that the ranks exchange data once for all of
+ * them. The fused call is the library's own, and is freed when it ends. The communicator is locked.
+ */
 #pragma once
 
 #include "libclient/call/call.h"
@@ -9,7 +12,7 @@
  */
 void fuse_calls(struct list *calls);
 
-/* Gathers a packed call's inputs. Not before its turn, since earlier calls may write them. */
+/* Gathers a packed call's inputs. Only once it has the queue head: earlier calls may write them. */
 void fused_pack(struct call *fused);
-/* Hands out its results, before its turn ends, since the next call may read them at once. */
+/* Hands out its results, before it gives up the queue head: the next call may read them. */
 void fused_unpack(struct call *fused);

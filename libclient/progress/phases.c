@@ -12,9 +12,7 @@ static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
         return p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    /* Ranks on GPUs choose p2p buffers without a look at the envelopes, so this one must see theirs
-     * first.
-     */
+    /* Ranks on GPUs choose gpu-direct without reading envelopes, so this one must read theirs. */
     bool direct = call->comm->direct && call->op_queue->peers &&
                   (!comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST,
                                               &call->spec.signature, call->op_queue->size) ||
@@ -22,7 +20,7 @@ static enum lane call_lane(const struct call *call)
     return direct ? LANE_DIRECT : LANE_DAEMON;
 }
 
-/* From its start. Others are timed once they have had to wait. */
+/* Whether it is timed from its start. Other calls are timed once they have had to wait. */
 static bool call_is_timed(const struct call *call)
 {
     return call->host.bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
@@ -125,7 +123,7 @@ void call_start(struct call *call)
         return;
     }
     call->host.ticket = op_queue->tickets++;
-    list_append(&op_queue->queue, &call->in_queue);
+    list_append(&op_queue->calls, &call->in_queue);
     if (list_empty(&op_queue->in_active))
         list_append(&comm->op_queues.active, &op_queue->in_active);
 }

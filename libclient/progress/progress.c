@@ -7,7 +7,7 @@
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/phases.h"
 
-/* Before the ticket retires, as gates.c expects. */
+/* Before the ticket retires, as gpu/sync_points.c expects. */
 static void call_release_stream(struct call *call)
 {
     atomic_store_explicit(&call->host.held_sync_point->arrived, 0, memory_order_relaxed);
@@ -23,7 +23,7 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
     struct error err;
     comm_verdict(comm, &err);
     bool moved = false, reclaimed = true;
-    list_for_each(struct call, call, &op_queue->queue, in_queue) {
+    list_for_each(struct call, call, &op_queue->calls, in_queue) {
         call->host.phase = phase_failed;
         call->host.will_be_woken = false;
         reclaimed = reclaimed && failure_reclaim(call);
@@ -38,7 +38,7 @@ static bool op_queue_fail(struct coll_comm *comm, struct op_queue *op_queue)
 /* A call that has all it needs succeeds even if the communicator has failed since. */
 static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
 {
-    struct call *call = list_first(&op_queue->queue, struct call, in_queue);
+    struct call *call = list_first(&op_queue->calls, struct call, in_queue);
     enum call_progress progress = call->host.phase(call);
     if (progress == PROGRESS_DONE && !lease_check(call)) {
         call->host.phase = phase_failed;
@@ -61,7 +61,7 @@ static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
     } else {
         return progress;
     }
-    if (list_empty(&op_queue->queue))
+    if (list_empty(&op_queue->calls))
         list_remove(&op_queue->in_active);
     return true;
 }
@@ -83,7 +83,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), next = UINT64_MAX;
     list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active) {
-        struct call *call = list_first(&op_queue->queue, struct call, in_queue);
+        struct call *call = list_first(&op_queue->calls, struct call, in_queue);
         if (!call_can_time_out(call))
             continue;
         if (!call->host.deadline)
@@ -102,7 +102,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
 static bool comm_will_be_woken(const struct coll_comm *comm)
 {
     list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active)
-        if (!list_first(&op_queue->queue, struct call, in_queue)->host.will_be_woken)
+        if (!list_first(&op_queue->calls, struct call, in_queue)->host.will_be_woken)
             return false;
     return true;
 }
@@ -110,7 +110,7 @@ static bool comm_will_be_woken(const struct coll_comm *comm)
 static void comm_note_wait(struct coll_comm *comm, uint64_t since)
 {
     list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active) {
-        struct call *call = list_first(&op_queue->queue, struct call, in_queue);
+        struct call *call = list_first(&op_queue->calls, struct call, in_queue);
         if (!call->host.timing.started)
             call->host.timing.started = since;
     }

@@ -1,4 +1,8 @@
-/* Moves the calls that the host drives. The communicator's lock is held. */
+/*
+ * Drives a communicator's calls on the host: runs the current phase of the first call in each op
+ * queue, completes or fails the calls, and watches their deadlines. The application's thread or the
+ * progress thread runs it, with the communicator locked.
+ */
 #pragma once
 
 #include "libclient/comm/comm.h"

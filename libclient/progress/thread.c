@@ -25,7 +25,7 @@ static void progress_thread_lose_daemon(struct coll_client *client)
 
 enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 
-/* A communicator whose own thread is in the library moves without help. */
+/* A communicator whose lock the application holds is driven by that thread. */
 static enum load progress_thread_work(struct coll_client *client, bool upkeep)
 {
     enum load load = LOAD_NONE;
@@ -100,7 +100,7 @@ coll_status progress_thread_start(struct coll_client *client, struct error *err)
                                    progress_thread_run, client);
     client->progress_thread.running = !error;
     if (error)
-        return error_set(err, COLL_ERR_NO_MEMORY, "cannot start the client's thread: %s",
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot start the progress thread: %s",
                          strerror(error));
     return COLL_OK;
 }

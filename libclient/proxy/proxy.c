@@ -58,7 +58,7 @@ static enum call_progress phase_move(struct call *call)
     return PROGRESS_DONE;
 }
 
-/* With p2p buffers, the sync point opens to let the ranks start. */
+/* In the gpu-direct lane, the daemon releases the sync point to let the ranks start. */
 static enum call_progress phase_signature_check(struct call *call)
 {
     return sync_point_is_released(call) ? call_enter(call, phase_move) : PROGRESS_NONE;
@@ -91,8 +91,8 @@ enum call_progress proxy_begin(struct call *call, enum lane lane)
 {
     struct error err;
     call->host.record->lane = lane;
-    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] =
-        false; /* No rank used what it offered. */
+    /* No rank has used what the call offered to the direct lane. */
+    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = false;
     if (lane == LANE_GPU_DIRECT)
         call->device = call->comm->device;
     if (proxy_prepare(call, lane, &err))

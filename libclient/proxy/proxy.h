@@ -1,4 +1,8 @@
-/* Calls that need the daemon: what to ask of it, and this rank's part in moving the data. */
+/*
+ * The phases of a call that the host drives and the daemon takes part in. It takes a sync point,
+ * submits its request, does the rank's part in moving the data, and ends when the daemon releases
+ * the sync point. The communicator is locked.
+ */
 #pragma once
 
 #include "libclient/call/call.h"

@@ -7,9 +7,7 @@
 
 #include "libclient/call/call.h"
 
-/* Starts the runner on the call's staging plan or its p2p buffer's; with no rounds if it has
- * neither.
- */
+/* Starts the runner on the call's staging plan or p2p plan; with no rounds if it has neither. */
 coll_status proxy_plan(struct call *call, struct runner *runner, executor_backend *backend,
                        struct error *err);
 

@@ -4,7 +4,7 @@
 
 /* Below this, the fence that ends streaming costs more than it can save. */
 #define LEAST_BYTES (16 * KIB)
-/* One fill in so many tries the way that seems slower. */
+/* One copy in so many tries the kind that seems slower. */
 #define TRIAL_PERIOD 128
 /* The reader of streamed lines pays too, since it finds them in no cache. */
 #define STREAMING_HANDICAP 3
@@ -13,16 +13,16 @@ bool adaptive_copy_streams(const struct adaptive_copy *copier)
 {
     bool streaming_wins =
         copier->costs[true] && copier->costs[true] * STREAMING_HANDICAP < copier->costs[false];
-    return streaming_wins != (copier->fills % TRIAL_PERIOD == TRIAL_PERIOD - 1);
+    return streaming_wins != (copier->copies % TRIAL_PERIOD == TRIAL_PERIOD - 1);
 }
 
 void adaptive_copy_learn(struct adaptive_copy *copier, uint64_t bytes, uint64_t nanoseconds)
 {
     uint64_t *cost = &copier->costs[adaptive_copy_streams(copier)];
     uint64_t seen = nanoseconds * 1000 / bytes + 1;
-    /* Interrupts only ever add time, so a fast fill is believed at once and a slow one slowly. */
+    /* Interrupts only ever add time, so a fast copy is believed at once and a slow one slowly. */
     *cost = *cost ? min_u64(seen, *cost + *cost / 4 + 1) : seen;
-    copier->fills++;
+    copier->copies++;
 }
 
 void adaptive_copy_run(struct adaptive_copy *copier, void *to, const void *from, size_t bytes)

@@ -52,7 +52,7 @@ struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
     op_queue->self = pair ? op_queue_receives(number) : comm->rank;
     op_queue->head = shm_queue_head(&comm->shm, comm->member, number);
     op_queue->tickets = op_queue->head->retired;
-    list_init(&op_queue->queue);
+    list_init(&op_queue->calls);
     list_init(&op_queue->in_active);
     if (!op_queue_find_peers(comm, op_queue) ||
         !runner_init(&op_queue->on_host, op_queue->peers ? op_queue->size : 1) ||

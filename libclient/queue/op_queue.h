@@ -29,12 +29,13 @@ struct op_queue {
     uint32_t number;
     uint32_t size, self; /* in the op queue's own numbering, where a sender is 0 */
     struct queue_head *head;
-    uint64_t tickets;
-    bool has_follower; /* a stream waits behind a call in the queue */
+    uint64_t tickets;  /* handed out so far */
+    bool has_follower; /* a stream waits behind a call in the queue: see stream/hardware_queues.h */
     void *follower;
-    uint32_t waves; /* these two only while a group starts */
-    struct call *open_run;
-    struct list queue, in_active, in_comm;
+    uint32_t waves;        /* these two only while a group starts */
+    struct call *open_run; /* the call that the next may be fused with */
+    struct list calls;     /* that the host drives */
+    struct list in_active, in_comm;
     struct local_peer *peers; /* NULL if some are on other nodes */
     struct runner on_host, on_stream;
     struct ring rings[RING_KIND_COUNT];
@@ -58,8 +59,7 @@ static inline struct envelope *op_queue_envelope(const struct op_queue *op_queue
     return &op_queue->peers[peer].envelopes[seq % 2];
 }
 
-/* Like work_run_on_cpu(), for the host runner; the filler makes the copies that others will read.
- */
+/* Like work_run_on_cpu() for the host runner, with an adaptive copy of what others will read. */
 void op_queue_run_work(struct op_queue *op_queue, const struct work *work);
 
 /* A collective that was refused still counts, so that the next cannot pair with the wrong call. */

@@ -2,7 +2,7 @@
 
 #include "libclient/memory/memory.h"
 
-/* A round of a shared GPU costs a turn of every process on it, so large calls get large slots. */
+/* On a shared GPU a round costs a time slice of every process, so large calls get large slots. */
 #define SMALL_SLOT_BYTES (1 * MIB)
 #define LARGE_SLOT_BYTES (32 * MIB)
 #define LARGE_PINNED_SLOT_BYTES (8 * MIB)
@@ -39,7 +39,7 @@ coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kin
     struct client_device *place = device && !device->closed ? device : NULL;
     if (allocation_create(comm->client, place, ring_offset(ring, SIDE_COUNT), &ring->memory, err))
         return err->status;
-    if (!ring->memory.region) /* The fault says why, if colld did. */
+    if (!ring->memory.region) /* err says why, if colld did. */
         return err->status ? err->status
                            : error_set(err, COLL_ERR_DEVICE, "cannot share memory of the GPU");
     return device && !place ? ring_pin(ring, device, err) : COLL_OK;

@@ -12,7 +12,7 @@ struct runner {
     struct plan plan;
     struct direct_shape planned; /* zero unless the plan is a direct one */
     struct executor executor;
-    struct views *views; /* [peer] */
+    struct views *views; /* [peer]: where the plan finds each buffer */
     uint64_t *factors;   /* [peer] */
 };
 

@@ -102,7 +102,7 @@ static bool stream_add_round(struct call *call)
 }
 
 /*
- * Waits for the verdict on the call. In the daemon lane, the sync point opens only for a success.
+ * Waits for the call's outcome. In the daemon lane, the sync point reaches GO_DONE only on success.
  * Through p2p buffers, the data is right if no rank's stream had been released by the time that it
  * was read.
  */
@@ -202,7 +202,7 @@ static enum strand call_strand(const struct call *call)
 
 /*
  * A peer may finish its receive before it starts its send, so in one group, sends, receives and
- * collectives must not take turns. All but one of these strands go to side streams.
+ * collectives must not wait for each other. All but one of these strands go to side streams.
  */
 static void stream_fork(struct call **calls, size_t count)
 {

@@ -1,4 +1,15 @@
-/* Calls that are ordered on a GPU stream. One that cannot be enqueued fails its communicator. */
+/*
+ * The second half of a call on a GPU stream: puts its waits, copies and kernels on the stream. A
+ * call that cannot be enqueued fails its communicator. The caller's thread runs it.
+ *
+ * The stream arrives at the call's sync point, does the rank's part in moving the data, waits until
+ * the daemon releases the sync point, and resets it. A stream blocks at each wait. So all of a
+ * group's calls arrive first, and those that stage their data alternate round by round, in an order
+ * that is the same on every rank.
+ *
+ * A call that started before a failure is enqueued whole: once its stream has arrived, only its
+ * waits keep the stream from moving on while the daemon still uses the buffers.
+ */
 #pragma once
 
 #include "libclient/call/call.h"

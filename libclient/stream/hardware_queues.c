@@ -28,7 +28,7 @@ static struct call *op_queue_find_blocker(const struct op_queue *op_queue, uint6
 {
     if (!op_queue)
         return NULL;
-    list_for_each(struct call, earlier, &op_queue->queue, in_queue)
+    list_for_each(struct call, earlier, &op_queue->calls, in_queue)
         if (earlier->serial < serial &&
             (call_touches_gpu(earlier) || earlier->spec.device_factor || p2p_suits(earlier)))
             return earlier;

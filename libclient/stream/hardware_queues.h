@@ -1,9 +1,14 @@
 /*
- * Work behind a stream's wait holds one of the GPU's hardware queues, and the driver does not know
- * what the wait is for. If an earlier call that the host drives still needs that queue, neither
- * ends. MPS gives a process two queues for kernels, so only one stream may wait behind such a call
- * on its op queue. Copies to and from the host share one queue, and those of pageable memory block
- * the driver, so a call that makes them may not wait behind one, on its op queue or among the
+ * Avoids a deadlock between a stream and a call that the host drives. Work behind a stream's wait
+ * holds one of the GPU's hardware queues, and the driver does not know what the wait is for. If an
+ * earlier call that the host drives still needs that queue, neither ends. So in two cases the
+ * caller's thread finishes the earlier calls first:
+ *
+ * MPS gives a process two queues for kernels, so only one stream may wait behind such a call on its
+ * op queue.
+ *
+ * Copies to and from the host share one queue, and those of pageable memory block the driver. A
+ * call that makes them must not wait behind such a call at all, on its op queue or among the
  * collectives.
  */
 #pragma once

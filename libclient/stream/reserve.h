@@ -9,7 +9,6 @@
 
 coll_status reserve_sync_point(struct coll_comm *comm, uint32_t *sync_point, struct error *err);
 
-/* For a call that is being captured. The graph keeps the sync point, and its later groups reuse it.
- */
+/* For a call that is being captured. The graph keeps the sync point, and reuses it. */
 coll_status reserve_captured_sync_point(struct call *call, struct capture *capture,
                                         uint32_t *sync_point, struct error *err);

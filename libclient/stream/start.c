@@ -115,8 +115,9 @@ static coll_status stream_submit(struct call **place, struct error *err)
     return proxy_submit(call, err);
 }
 
-/* Whoever releases the streams halts the shm segment first, and so sees the sync point of a call
- * that goes on.
+/*
+ * Whoever releases the streams halts the shm segment first. So either this call sees the halt and
+ * enqueues nothing, or the release sees its sync point.
  */
 struct call *stream_start(struct call *call)
 {

@@ -7,11 +7,11 @@
 
 #include "libclient/call/call.h"
 
-/* Finds the stream's GPU. A failure is only a refusal. */
+/* Finds the stream's GPU. An error here only refuses the call. */
 coll_status stream_check(struct call *call, struct error *err);
 
 /*
- * Gives the call its place in its op queue, and tells the daemon. Returns what to enqueue in its
- * stead. The communicator is locked.
+ * Gives the call its place in its op queue, and tells the daemon. Returns what to enqueue: the
+ * call itself, or a stand-in if the host drives it.
  */
 struct call *stream_start(struct call *call);

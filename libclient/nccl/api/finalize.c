@@ -1,4 +1,4 @@
-/* Every way to be done with a communicator. */
+/* NCCL's functions that end a communicator: finalize, destroy, abort and revoke. */
 #include "libclient/nccl/api/group.h"
 
 static coll_status finalize_run(struct task *task)

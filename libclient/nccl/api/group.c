@@ -85,7 +85,7 @@ static ncclResult_t entries_start(void)
         first = first ? first : result;
     }
     coll_status status = coll_group_end();
-    /* The layer has explained its own refusals better. */
+    /* This library has explained its own refusals better. */
     return first || group.result ? first : result_from(status);
 }
 

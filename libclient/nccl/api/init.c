@@ -1,4 +1,4 @@
-/* Every way to get a communicator. */
+/* NCCL's functions that make a communicator: init, split and shrink. Each submits a task. */
 #include "base/variable.h"
 #include "libclient/nccl/api/group.h"
 #include "libclient/nccl/device.h"
@@ -63,8 +63,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 }
 WITH_PROFILING_NAME(ncclGetUniqueId);
 
-/* As in NCCL, an operation has no time-out unless one is asked for. Zero leaves it to the variable.
- */
+/* As in NCCL, a call has no time-out by default. Returns 0 if COLL_TIMEOUT_MS is to decide. */
 static uint64_t timeout_unless_set(uint64_t timeout_ms)
 {
     uint64_t asked = 0;
@@ -185,7 +184,7 @@ static bool shrink_needs_quorum(coll_comm *parent, coll_comm *survivors, uint32_
            state == FAILED_MEANWHILE;
 }
 
-/* NCCL lets any ranks go on. After a failure that could be both sides, so it takes a quorum. */
+/* NCCL lets any ranks go on. After a failure two halves might both do so, hence the quorum. */
 static coll_status task_find_survivors(const struct task *task, coll_comm **survivors)
 {
     coll_comm *parent = task->comm->joined;

@@ -1,4 +1,7 @@
-/* colld imports a buffer when it is first used, so a registration is only a receipt. */
+/*
+ * NCCL's allocation and registration of memory. colld imports a buffer when it is first used, so a
+ * registration does nothing but hand out a handle.
+ */
 #include "libclient/nccl/comm/communicator.h"
 #include "libclient/nccl/device.h"
 

@@ -1,4 +1,7 @@
-/* A collective or a transfer, in libcollclient's terms. */
+/*
+ * A collective, send or receive in libcollclient's terms, as a value that a group can keep until it
+ * ends.
+ */
 #pragma once
 
 #include "libclient/nccl/comm/factor.h"

@@ -89,7 +89,7 @@ void communicator_drop(ncclComm_t *reference)
     if (!comm || --comm->references)
         return;
     watchdog_remove(comm);
-    /* Leaving releases the streams, so a failure until then must not go untold. */
+    /* Leaving releases the streams, so a failure until then must be printed first. */
     if (comm->joined && comm->connection->owner == getpid() && coll_comm_flush(comm->joined))
         communicator_verdict(comm);
     coll_comm_leave(comm->joined);

@@ -22,11 +22,11 @@ struct ncclComm {
     _Atomic(coll_comm *) joined; /* NULL until the join has succeeded */
     atomic_bool finalized, revoked, announced;
 
-    /* Its tasks run in the order of their tickets. */
+    /* Its tasks run one at a time, in the order in which they were queued. */
     pthread_mutex_t lock;
     pthread_cond_t task_done;
     atomic_uint tasks_queued, tasks_done;
-    ncclResult_t failure; /* of a task; set before the turn moves on */
+    ncclResult_t failure; /* of a task; set before that counts as done */
     char failure_text[ERROR_TEXT_SIZE];
 
     /* Under the lock. */
@@ -62,6 +62,7 @@ ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function);
 void communicator_revoke(ncclComm_t comm);
 void communicator_set_joined(ncclComm_t comm, coll_comm *joined);
 
+/* Waits until so many of its tasks are done. */
 void communicator_await_tasks(ncclComm_t comm, unsigned position);
 void communicator_end_task(ncclComm_t comm);
 void communicator_fail(ncclComm_t comm, ncclResult_t result, const char *text);

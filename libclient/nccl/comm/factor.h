@@ -1,4 +1,7 @@
-/* NCCL's types, and its pre-multiplied sums. */
+/*
+ * Translates NCCL's data types, and keeps the scalars of its pre-multiplied sums. A communicator
+ * owns those, and its lock guards them.
+ */
 #pragma once
 
 #include "libclient/nccl/comm/communicator.h"

@@ -62,7 +62,7 @@ static void *task_thread(void *argument)
     return NULL;
 }
 
-/* Returns whether the task has gone off on its own. */
+/* Returns whether the task now runs detached. */
 static bool task_start(struct task *task)
 {
     pthread_t thread;

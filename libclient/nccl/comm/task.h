@@ -1,6 +1,7 @@
 /*
  * Work that waits for other ranks: a join, a split, a shrink or a flush. Those ranks may belong to
- * the same thread, so each task of a group gets a thread, as does a non-blocking one.
+ * the same thread, so each task of a group gets a thread, as does a non-blocking one. A task holds
+ * references to its communicators, and is freed when it has run.
  */
 #pragma once
 
@@ -8,7 +9,7 @@
 
 struct task {
     struct list node;
-    /* Blocks. On failure, explains in task->fault. */
+    /* Blocks. On failure, explains in task->err. */
     coll_status (*run)(struct task *task);
     struct error err;
     ncclResult_t result;
@@ -16,7 +17,7 @@ struct task {
     ncclComm_t comm;     /* what it works on; NULL for a join */
     ncclComm_t new_comm; /* what it makes, if anything */
     ncclComm_t *handle;  /* where the caller keeps that */
-    unsigned position;
+    unsigned position;   /* how many of comm's tasks come before it */
     bool blocking, has_thread;
     pthread_t thread;
 
@@ -25,7 +26,7 @@ struct task {
     int exclude_count, exclude[];
 };
 
-/* Holds the comm, which may be NULL. */
+/* Holds comm, which may be NULL. */
 struct task *task_new(coll_status (*run)(struct task *), ncclComm_t comm, int exclude_count);
 void task_free(struct task *task);
 

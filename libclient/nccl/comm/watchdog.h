@@ -1,6 +1,6 @@
 /*
  * A failure holds a communicator's streams, and a program that only waits for them never asks why.
- * So one thread, which runs while there are communicators, asks for it. That prints the verdict.
+ * So one thread, which runs while there are communicators, polls them and prints the verdict.
  */
 #pragma once
 

@@ -42,7 +42,7 @@ class Client:
             library().coll_disconnect(self.handle)
 
     def is_lost(self) -> bool:
-        """An id takes a word from the daemon, and leaves nothing behind."""
+        """Creating an id needs a reply from the daemon, and has no side effects."""
         status: int = library().coll_id_create(self.handle, ctypes.create_string_buffer(ID_BYTES))
         return status == Status.DAEMON
 

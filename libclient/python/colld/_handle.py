@@ -52,7 +52,7 @@ class Handle:
         self.size: int = library().coll_comm_size(handle)
         self._handle = handle
         self._lock = threading.RLock()  # the library takes one thread at a time
-        self._handle_lock = threading.Lock()  # abort() and check() need only that the handle stays
+        self._handle_lock = threading.Lock()  # keeps the handle valid in abort() and check()
         self._requests: dict[Request, None] = {}  # oldest first
         self._held = HeldArrays(handle)
         self._holds_arrays = True  # False if their allocator already follows the streams
@@ -206,7 +206,7 @@ class Handle:
             raise
 
     def _count_refusal(self) -> None:
-        """Has the library refuse a call too, so that the peers' does not pair with the next."""
+        """Has the library refuse a call too, so that the peers' call cannot pair with our next."""
         with self._lock, contextlib.suppress(Error):
             self._submit("coll_barrier", byref(Call(ctypes.sizeof(Call), reserved=1)))
 

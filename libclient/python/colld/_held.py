@@ -47,7 +47,7 @@ class HeldArrays:
                     self.release(most_unfinished=2)
 
     def release(self, most_unfinished: int | None = None) -> None:
-        """Gives up after so many unfinished calls. They move to the back, and hide no others."""
+        """Frees the arrays of finished calls. The others move to the back, to hide none."""
         for _ in range(len(self._enqueued)):
             if most_unfinished == 0 or not self._enqueued:
                 return

@@ -2,8 +2,8 @@
 
 The library moves a request along by itself, but an output that is a list, or is not contiguous,
 must then be copied out of its staging buffer. A program need not keep an operation's Work, so the
-group's backlog owns that step. Every wait takes it for all operations that have ended, and a thread
-takes it where nobody waits.
+group's backlog owns that step. Every wait does it for all operations that have ended, and a thread
+does it where nobody waits.
 """
 
 import collections
@@ -167,7 +167,7 @@ class Backlog:
                 self._retire(pending)
 
     def _sweep(self) -> None:
-        """It looks now and then, since waking it for each operation would slow the short ones."""
+        """It polls, since waking it for each operation would slow the short ones."""
         while not self._closed:
             self._busy.wait()
             time.sleep(_SWEEP_SECONDS)

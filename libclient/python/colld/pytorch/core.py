@@ -17,8 +17,8 @@ import torch.distributed as dist
 import colld
 from colld.pytorch import shutdown
 from colld.pytorch.backlog import Backlog, Pending
-from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.gpu import Gpu
+from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.operation import Operation
 from colld.pytorch.staging import copy_out
 from colld.pytorch.work import RequestWork, Work, backend_errors
@@ -32,7 +32,7 @@ _Parameters = ParamSpec("_Parameters")
 def collective(
     method: Callable[Concatenate[_Group, _Parameters], Work],
 ) -> Callable[Concatenate[_Group, _Parameters], Work]:
-    """A refused call takes one place on each communicator: its device may be what was wrong."""
+    """Counts a refused call on both communicators, since its device may be what was wrong."""
 
     @functools.wraps(method)
     def counted(self: _Group, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Work:

@@ -1,4 +1,4 @@
-"""A timer of the kernel's that ends the process unless it is put off in time.
+"""A POSIX timer that ends the process unless it is reset in time.
 
 The watchdog is a Python thread. It cannot run while a thread that holds the GIL waits for a stream,
 which is what a failed call may bring about. A signal needs no GIL.

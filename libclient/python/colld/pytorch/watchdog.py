@@ -1,4 +1,4 @@
-"""Sees to it that no program computes on the output of a failed GPU collective unawares.
+"""Keeps a program from using the output of a failed GPU collective without knowing it.
 
 A call on a stream returns before it runs, and a graph's replay does not pass through the backend at
 all, so there may be no later call to raise the error. A thread for each communicator therefore
