@@ -40,7 +40,7 @@ static coll_status read_factor(struct call *call, const struct gpu_driver *drive
     if (spec->factor_device)
         spec->device_factor = factor;
     else
-        memcpy(&spec->factor, factor, coll_dtype_size(spec->signature.dtype));
+        memcpy(&spec->factor, factor, dtype_size(spec->signature.dtype));
     return COLL_OK;
 }
 
