@@ -72,11 +72,7 @@ struct call {
         struct timing timing;
         bool leased[SIDE_COUNT], holds_streams; /* see lease.h */
         struct sync_point *held_sync_point; /* where a stream waits for it, if it was made on one */
-        enum {
-            FAILURE_FRESH,
-            FAILURE_DRAINING,
-            FAILURE_POISONING
-        } failure; /* see progress/failure.h */
+        enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
     } host;
 
     /* While it is put on a stream. */
@@ -99,8 +95,7 @@ struct call {
 
     /* See gpu_work.h. */
     struct {
-        bool
-            lacks_event; /* the device's stream has work of this call's that no event follows yet */
+        bool lacks_event; /* it has enqueued work that no event follows yet */
         struct call_event {
             struct client_device *device;
             void *event;

@@ -59,10 +59,8 @@ struct coll_comm {
     } calls;
 
     struct {
-        struct sync_points
-            *sync_points; /* on demand; the proxy uses them for the host's calls too */
-        _Atomic(struct sync_point *)
-            mapped_sync_points; /* once a stream has used them; needs no lock */
+        struct sync_points *sync_points; /* on demand; the host's calls use them too */
+        _Atomic(struct sync_point *) mapped_sync_points; /* for GPUs; read without the lock */
         struct side_streams side_streams;
         struct list captures;
         uint32_t calls_in_graphs; /* that are still alive */
