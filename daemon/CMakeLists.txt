@@ -13,7 +13,7 @@ else()
   colld_summarize(http "out: for the setting metrics_listen, install libmicrohttpd-dev")
   set(unused_http http.c)
 endif()
-colld_layer(daemon ALSO daemon/cluster daemon/coordinator daemon/session daemon/comm daemon/ras
+colld_layer(daemon ALSO daemon/cluster/conn daemon/cluster daemon/coordinator daemon/session daemon/comm daemon/ras
             daemon/ping daemon/telemetry USES daemon/engine LINKS colld_peer_protocol
             EXCLUDE main.c telemetry/${unused_http})
 target_include_directories(colld_daemon SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})

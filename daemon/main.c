@@ -1,7 +1,7 @@
 #include "base/program.h"
 #include "daemon/core/log.h"
+#include "daemon/lifecycle.h"
 #include "daemon/preflight.h"
-#include "daemon/service.h"
 #include "kernels/launch/launch.h"
 
 #include <errno.h>

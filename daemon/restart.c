@@ -1,6 +1,6 @@
 #include "daemon/restart.h"
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 #include "daemon/core/log.h"
 #include "daemon/device/gpu.h"
 #include "daemon/session/drain.h"

@@ -1,7 +1,7 @@
 /* The daemon's one net. It is opened when first needed, off the loop, and handed to the engine. */
 #pragma once
 
-#include "daemon/service.h"
+#include "daemon/lifecycle.h"
 
 #include <protobuf-c/protobuf-c.h>
 

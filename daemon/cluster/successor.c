@@ -1,6 +1,6 @@
 #include "daemon/cluster/successor.h"
 
-#include "daemon/cluster/connector.h"
+#include "daemon/cluster/conn/connector.h"
 #include "daemon/cluster/journal.h"
 
 struct successor_query {

@@ -1,7 +1,7 @@
 /* Asks the daemon that now has a lost node's address whether it vouches for that node's end. */
 #pragma once
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 
 struct successor_query;
 

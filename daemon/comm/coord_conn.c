@@ -1,7 +1,7 @@
 #include "daemon/comm/coord_conn.h"
 
 #include "base/text.h"
-#include "daemon/cluster/connector.h"
+#include "daemon/cluster/conn/connector.h"
 #include "daemon/comm/communicator.h"
 #include "daemon/comm/membership.h"
 #include "daemon/comm/shrink_client.h"

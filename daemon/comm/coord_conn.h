@@ -1,7 +1,7 @@
 /* A node's connection to one coordinator. It is made on demand, shared by all jobs, and kept. */
 #pragma once
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 #include "daemon/cluster/network.h"
 
 struct coord_conn {

@@ -1,12 +1,12 @@
 #include "daemon/comm/membership.h"
 
 #include "base/text.h"
+#include "daemon/cluster/egress.h"
 #include "daemon/comm/communicator.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
 #include "daemon/session/drain.h"
-#include "daemon/session/egress.h"
 #include "daemon/telemetry/metrics.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */

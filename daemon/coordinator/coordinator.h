@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 
 #include <string.h>
 

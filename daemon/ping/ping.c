@@ -1,10 +1,10 @@
 #include "daemon/ping/ping.h"
 
-#include "daemon/cluster/connector.h"
+#include "daemon/cluster/conn/connector.h"
+#include "daemon/cluster/egress.h"
 #include "daemon/cluster/network.h"
 #include "daemon/core/json.h"
 #include "daemon/ping/link_test.h"
-#include "daemon/session/egress.h"
 #include "daemon/telemetry/status.h"
 
 #define PING_FORMAT 1

@@ -1,7 +1,7 @@
 /* `colld-ctl ping`: takes each step that a job would, on a control connection of its own. */
 #pragma once
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 #include "daemon/session/session.h"
 
 /* In each direction. */

@@ -1,6 +1,6 @@
 #include "daemon/session/drain.h"
 
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 #include "daemon/core/json.h"
 #include "daemon/core/log.h"
 #include "daemon/telemetry/status.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/core/framed_socket.h"
-#include "daemon/service.h"
+#include "daemon/lifecycle.h"
 
 struct session {
     struct list node;

@@ -1,6 +1,6 @@
 /* The protocol between daemons, from a stranger, from a node and from a coordinator. */
-#include "daemon/cluster/control_conn.h"
-#include "daemon/cluster/owner.h"
+#include "daemon/cluster/conn/control_conn.h"
+#include "daemon/cluster/conn/owner.h"
 #include "tests/fuzz/message.h"
 #include "tests/fuzz/rig.h"
 

@@ -1,7 +1,7 @@
 #include "tests/fuzz/rig.h"
 
-#include "daemon/cluster/connector.h"
-#include "daemon/service.h"
+#include "daemon/cluster/conn/connector.h"
+#include "daemon/lifecycle.h"
 
 #include <errno.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "daemon/service.h"
+#include "daemon/lifecycle.h"
 
 #include "base/text.h"
 #include "daemon/cluster/journal.h"

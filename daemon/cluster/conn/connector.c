@@ -1,7 +1,7 @@
-#include "daemon/cluster/connector.h"
+#include "daemon/cluster/conn/connector.h"
 
 #include "base/text.h"
-#include "daemon/service.h"
+#include "daemon/lifecycle.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 /* A control connection between a node and a coordinator: its greeting, seal and heartbeat. */
 #pragma once
 
-#include "daemon/cluster/cipher.h"
+#include "daemon/cluster/conn/cipher.h"
 #include "daemon/core/framed_socket.h"
-#include "daemon/service.h"
+#include "daemon/lifecycle.h"
 #include "proto/peer.pb-c.h"
 
 struct control_conn;

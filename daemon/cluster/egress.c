@@ -1,4 +1,4 @@
-#include "daemon/session/egress.h"
+#include "daemon/cluster/egress.h"
 
 #include "daemon/config/ports.h"
 

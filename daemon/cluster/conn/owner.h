@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "daemon/cluster/cipher.h"
+#include "daemon/cluster/conn/cipher.h"
 
 /* Returns the socket, which must stay open until the other end's proof has come; or -1. */
 int owner_publish(const uint8_t offer[CIPHER_KEY_BYTES]);

@@ -1,4 +1,4 @@
-#include "daemon/cluster/owner.h"
+#include "daemon/cluster/conn/owner.h"
 
 #include "base/util.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/cluster/cipher.h"
+#include "daemon/cluster/conn/cipher.h"
 
 #include <sodium.h>
 #include <string.h>

@@ -1,7 +1,7 @@
-#include "daemon/cluster/control_conn.h"
+#include "daemon/cluster/conn/control_conn.h"
 
 #include "base/text.h"
-#include "daemon/cluster/owner.h"
+#include "daemon/cluster/conn/owner.h"
 
 #include <netinet/tcp.h>
 
