@@ -5,6 +5,13 @@ colld_layer(daemon/config USES daemon/net/protocol plan proto/admin)
 colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
 colld_layer(daemon/device USES daemon/core gpu plan/executor)
 colld_layer(daemon/engine USES daemon/device daemon/net/protocol plan/node)
+colld_layer(daemon/cluster/conn USES daemon/core LINKS colld_peer_protocol)
+colld_layer(daemon/cluster USES daemon/cluster/conn daemon/engine)
+colld_layer(daemon/session USES daemon/cluster)
+colld_layer(daemon/ping USES daemon/cluster)
+colld_layer(daemon/coordinator USES daemon/ping)
+colld_layer(daemon/comm USES daemon/session daemon/coordinator)
+colld_layer(daemon/ras USES daemon/comm)
 
 if(MICROHTTPD_FOUND)
   colld_summarize(http "in: metrics, by libmicrohttpd ${MICROHTTPD_VERSION}")
@@ -13,10 +20,10 @@ else()
   colld_summarize(http "out: for the setting metrics_listen, install libmicrohttpd-dev")
   set(unused_http http.c)
 endif()
-colld_layer(daemon ALSO daemon/cluster/conn daemon/cluster daemon/coordinator daemon/session daemon/comm daemon/ras
-            daemon/ping daemon/telemetry USES daemon/engine LINKS colld_peer_protocol
-            EXCLUDE main.c telemetry/${unused_http})
-target_include_directories(colld_daemon SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})
+colld_layer(daemon/telemetry USES daemon/ras LINKS PkgConfig::HWLOC EXCLUDE ${unused_http})
+target_include_directories(colld_daemon_telemetry SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})
+
+colld_layer(daemon USES daemon/telemetry EXCLUDE main.c)
 
 add_executable(colld main.c)
 target_link_libraries(colld PRIVATE colld_daemon)

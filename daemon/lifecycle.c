@@ -1,20 +1,21 @@
 #include "daemon/lifecycle.h"
 
-#include "base/text.h"
 #include "daemon/cluster/journal.h"
-#include "daemon/comm/communicator.h"
-#include "daemon/comm/coord_conn.h"
+#include "daemon/comm/observer.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
 #include "daemon/core/worker.h"
+#include "daemon/dispatch.h"
 #include "daemon/engine/engine.h"
 #include "daemon/ping/ping.h"
 #include "daemon/ras/history.h"
 #include "daemon/ras/inspection.h"
 #include "daemon/ras/query.h"
 #include "daemon/restart.h"
-#include "daemon/session/session.h"
+#include "daemon/session/memory.h"
 #include "daemon/telemetry/http.h"
+#include "daemon/telemetry/metrics.h"
+#include "daemon/telemetry/trace.h"
 #include "daemon/watchdog.h"
 
 #include <errno.h>
@@ -25,63 +26,12 @@
 /* A driver that hangs must not keep the daemon from ending. */
 #define SECONDS_TO_STOP 15
 
-struct service service;
-const struct error out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
-
-static uv_poll_t mail, signals;
+static uv_poll_t signals;
 static int signal_fd = -1;
 static const struct config_source *config_source;
-static unsigned holds;
 static int exit_status;
 
-uint64_t random_id(void)
-{
-    uint64_t id;
-    arc4random_buf(&id, sizeof id);
-    return id | 1;
-}
-
-void service_hold(void)
-{
-    if (!holds++)
-        uv_ref((uv_handle_t *)&mail);
-}
-
-void service_release(void)
-{
-    if (!--holds)
-        uv_unref((uv_handle_t *)&mail);
-}
-
-static void work_item_return(struct message *message)
-{
-    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
-    work_item->done(work_item);
-    service_release();
-}
-
-static void work_item_run(struct message *message)
-{
-    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
-    work_item->run(work_item);
-    mailbox_post(&service.mailbox, message, work_item_return);
-}
-
-void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
-                     void (*done)(struct work_item *))
-{
-    work_item->run = run;
-    work_item->done = done;
-    service_hold();
-    worker_post(&work_item->message, work_item_run);
-}
-
-static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
-{
-    mailbox_drain(&service.mailbox);
-}
-
-static void service_stop(void)
+static void lifecycle_stop(void)
 {
     service.stopping = true;
     alarm(SECONDS_TO_STOP);
@@ -96,15 +46,14 @@ static void service_stop(void)
     coordinator_close();
 }
 
-void service_restart(void)
+static void lifecycle_restart(void)
 {
-    exit_status = service.clients.owns_path ? SERVICE_RUN_AGAIN : SERVICE_START_AGAIN;
-    service_stop();
+    exit_status = service.clients.owns_path ? RESTART_BY_EXEC : RESTART_BY_SYSTEMD;
+    lifecycle_stop();
 }
 
-static void service_apply_settings(void)
+static void settings_apply(const struct config *config)
 {
-    const struct config *config = &service.config;
     log_set_level((int)config->log_level);
     quota_set(QUOTA_CONNECTIONS, config->user_connections);
     quota_set(QUOTA_COMMUNICATORS, config->user_communicators);
@@ -114,7 +63,7 @@ static void service_apply_settings(void)
     quota_set(QUOTA_GPU_MEMORY, config->user_gpu_memory);
 }
 
-static void service_reload(void)
+static void lifecycle_reload(void)
 {
     struct config fresh;
     struct error err;
@@ -128,7 +77,7 @@ static void service_reload(void)
     }
     char ignored[256];
     config_update(&service.config, &fresh, ignored, sizeof ignored);
-    service_apply_settings();
+    settings_apply(&service.config);
     log_line(LOG_INFO, "reloaded the settings");
     if (*ignored)
         log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);
@@ -142,13 +91,13 @@ static void on_signal(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int even
     if (signal.ssi_signo == SIGHUP) {
         sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%llu",
                    (unsigned long long)(clock_now() / MICROSECOND));
-        service_reload();
+        lifecycle_reload();
         sd_notify(false, "READY=1");
         return;
     }
     sd_notify(false, "STOPPING=1");
     log_line(LOG_INFO, "stopping");
-    service_stop();
+    lifecycle_stop();
 }
 
 /*
@@ -171,25 +120,50 @@ static bool signals_open(void)
     return true;
 }
 
-static bool service_init(void)
+static void on_join_failed(uid_t user, coll_status status)
 {
-    service_apply_settings();
-    text_escape(service.node, sizeof service.node, service.config.node_name);
-    service.id = random_id();
-    service.started = clock_now();
-    if (sodium_init() < 0 || uv_loop_init(&service.loop) || !signals_open() ||
-        !mailbox_init(&service.mailbox) || uv_poll_init(&service.loop, &mail, service.mailbox.fd) ||
-        !sessions_init() || !worker_start() || !engine_start(&service.mailbox))
+    metrics_count_error(user, ERROR_IN_JOIN, status);
+}
+
+static void on_communicator_failed(const struct communicator *communicator)
+{
+    metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, communicator->err.status);
+}
+
+static void on_communicator_ended(const struct communicator *communicator)
+{
+    history_add(communicator);
+    metrics_retire(communicator);
+    traces_retire(communicator);
+}
+
+static void on_session_ended(struct session *session)
+{
+    memberships_end(session);
+    memory_clear(session);
+}
+
+static bool lifecycle_start(const struct config *config)
+{
+    static const struct session_handler handler = {dispatch_rpc, on_session_ended};
+    static const struct comm_observer observer = {.join_failed = on_join_failed,
+                                                  .opened = traces_adopt,
+                                                  .failed = on_communicator_failed,
+                                                  .ended = on_communicator_ended,
+                                                  .question = ras_query_answer,
+                                                  .answer = ras_query_take_answer};
+    comm_observer = &observer;
+    settings_apply(config);
+    if (sodium_init() < 0 || !service_init(config) || !signals_open() || !sessions_init(&handler) ||
+        !worker_start() || !engine_start(&service.mailbox))
         return false;
-    uv_poll_start(&mail, UV_READABLE, on_mail);
-    uv_unref((uv_handle_t *)&mail);
     control_conns_init();
-    restart_init();
+    restart_init(lifecycle_restart);
     inspections_init();
     return true;
 }
 
-static coll_status service_listen_locally(struct error *err)
+static coll_status lifecycle_listen_locally(struct error *err)
 {
     const struct config *config = &service.config;
     uv_loop_t *loop = &service.loop;
@@ -209,7 +183,7 @@ static coll_status service_listen_locally(struct error *err)
                               session_accept_admin, err);
 }
 
-static coll_status service_listen(struct error *err)
+static coll_status lifecycle_listen(struct error *err)
 {
     const struct config *config = &service.config;
     /* The Unix sockets come last: whoever sees them may take the daemon for ready. */
@@ -217,7 +191,7 @@ static coll_status service_listen(struct error *err)
          listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
                            coordinator_accept_remote, err)) ||
         (*config->metrics_listen && http_open(config->metrics_listen, err)) ||
-        service_listen_locally(err))
+        lifecycle_listen_locally(err))
         return err->status;
     journal_open();
     if (*config->listen)
@@ -230,25 +204,18 @@ static coll_status service_listen(struct error *err)
     return COLL_OK;
 }
 
-static void close_handle(uv_handle_t *handle, UNUSED void *argument)
+int lifecycle_run(const struct config *config, const struct config_source *source)
 {
-    if (!uv_is_closing(handle))
-        uv_close(handle, NULL);
-}
-
-int service_run(const struct config *config, const struct config_source *source)
-{
-    service.config = *config;
     config_source = source;
-    if (!service_init()) {
+    if (!lifecycle_start(config)) {
         log_line(LOG_ERR, "cannot start: %s", strerror(errno));
         return EXIT_FAILURE;
     }
     struct error err;
-    coll_status status = service_listen(&err);
+    coll_status status = lifecycle_listen(&err);
     if (status) {
         log_line(LOG_ERR, "%s", err.text);
-        service_stop();
+        lifecycle_stop();
     }
     uv_run(&service.loop, UV_RUN_DEFAULT);
 
@@ -256,10 +223,7 @@ int service_run(const struct config *config, const struct config_source *source)
     journal_close();
     engine_stop();
     worker_stop();
-    uv_walk(&service.loop, close_handle, NULL);
-    uv_run(&service.loop, UV_RUN_DEFAULT);
-    uv_loop_close(&service.loop);
-    mailbox_clear(&service.mailbox);
+    service_clear();
     close_fd(&signal_fd);
     return status ? EXIT_FAILURE : exit_status;
 }

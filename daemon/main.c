@@ -3,6 +3,7 @@
 #include "daemon/lifecycle.h"
 #include "daemon/preflight.h"
 #include "kernels/launch/launch.h"
+#include "proto/limits.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -109,7 +110,7 @@ static int daemon_run_again(char **argv)
     if (readlink("/proc/self/exe", path, sizeof path - 1) > 0)
         execv(path, argv);
     log_line(LOG_ERR, "cannot restart: %s", strerror(errno));
-    return SERVICE_START_AGAIN;
+    return RESTART_BY_SYSTEMD;
 }
 
 static void problem_log(int priority, const char *text)
@@ -124,7 +125,7 @@ static int daemon_run(const struct config_source *source, bool only_check)
     coll_status status = config_load(&config, source, &(struct error){0});
     prepare_process();
     if (!only_check)
-        return status ? EXIT_FAILURE : service_run(&config, source);
+        return status ? EXIT_FAILURE : lifecycle_run(&config, source);
     struct problems problems = {.report = problem_log};
     preflight_check(&config, &problems);
     if (status || problems.errors)
@@ -157,5 +158,5 @@ int main(int argc, char **argv)
     }
     source.system |= source.file != NULL;
     int status = daemon_run(&source, only_check);
-    return status == SERVICE_RUN_AGAIN ? daemon_run_again(argv) : status;
+    return status == RESTART_BY_EXEC ? daemon_run_again(argv) : status;
 }

@@ -4,11 +4,11 @@
 #include "daemon/core/log.h"
 #include "daemon/device/gpu.h"
 #include "daemon/session/drain.h"
-#include "daemon/session/session.h"
 
 #define INTERVAL_MS 100
 
 static uv_timer_t timer;
+static void (*restart_daemon)(void);
 
 /* A client between two communicators is a job too, and so is one that this daemon coordinates. */
 static bool daemon_is_needed(void)
@@ -28,7 +28,7 @@ static void on_tick(UNUSED uv_timer_t *handle)
     if (service.stopping || drain_is_on() || daemon_is_needed())
         return;
     log_line(LOG_NOTICE, "restarting, to use the failed GPU again");
-    service_restart();
+    restart_daemon();
 }
 
 static void on_failure(UNUSED struct message *message)
@@ -37,8 +37,9 @@ static void on_failure(UNUSED struct message *message)
     uv_timer_start(&timer, on_tick, 0, INTERVAL_MS);
 }
 
-void restart_init(void)
+void restart_init(void (*restart)(void))
 {
+    restart_daemon = restart;
     uv_timer_init(&service.loop, &timer);
     uv_unref((uv_handle_t *)&timer);
     gpus_report_failure(&service.mailbox, on_failure);

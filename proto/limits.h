@@ -25,6 +25,7 @@ enum identity {
 #define COUNTER_START ((uint32_t)-100)
 
 #define MAX_NAME_BYTES 255
+#define SHOWN_NAME_SIZE 96 /* a communicator's or a node's name, escaped for messages */
 #define MAX_WEIGHT 100
 #define MAX_TIMEOUT_MS ((uint64_t)1 << 40)
 #define DEFAULT_TIMEOUT_MS ((uint64_t)10 * 60 * 1000)

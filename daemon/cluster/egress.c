@@ -1,6 +1,7 @@
 #include "daemon/cluster/egress.h"
 
 #include "daemon/config/ports.h"
+#include "daemon/core/service.h"
 
 #include <string.h>
 #include <sys/stat.h>
@@ -15,9 +16,9 @@ static bool process_shares_network(pid_t pid)
     return !stat(path, &other) && own.st_dev == other.st_dev && own.st_ino == other.st_ino;
 }
 
-bool egress_is_restricted(const struct session *session)
+bool egress_is_restricted(uid_t user, pid_t pid)
 {
-    return !session->admin && (session->user != geteuid() || !process_shares_network(session->pid));
+    return user != geteuid() || !process_shares_network(pid);
 }
 
 static bool port_is_allowed(const char *text)

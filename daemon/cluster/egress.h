@@ -6,14 +6,16 @@
  */
 #pragma once
 
-#include "daemon/session/session.h"
+#include "base/error.h"
+
+#include <sys/types.h>
 
 #define NO_DAEMON_ANSWERS                                                                          \
     "no colld answers there; it must run, with the cluster key or --listen, and the network must " \
     "let it through; `colld-ctl ping` tells an administrator more"
 
-/* All but an administrator, and the daemon's own user in the daemon's network namespace. */
-bool egress_is_restricted(const struct session *session);
+/* True unless the process runs as the daemon's own user, in the daemon's network namespace. */
+bool egress_is_restricted(uid_t user, pid_t pid);
 
 /* address is as a connector takes it. */
 coll_status egress_check(const char *address, struct error *err);

@@ -1,7 +1,7 @@
 #include "daemon/cluster/journal.h"
 
 #include "daemon/core/log.h"
-#include "daemon/lifecycle.h"
+#include "daemon/core/service.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,8 @@
 #include "daemon/cluster/network.h"
 
 #include "daemon/core/log.h"
+#include "daemon/core/service.h"
+#include "daemon/core/work_item.h"
 #include "daemon/engine/engine.h"
 
 static struct {

@@ -1,7 +1,8 @@
 /* The daemon's one net. It is opened when first needed, off the loop, and handed to the engine. */
 #pragma once
 
-#include "daemon/lifecycle.h"
+#include "daemon/config/config.h"
+#include "daemon/net/net.h"
 
 #include <protobuf-c/protobuf-c.h>
 

@@ -1,13 +1,11 @@
 #include "daemon/comm/communicator.h"
 
 #include "base/text.h"
+#include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
+#include "daemon/comm/stall.h"
 #include "daemon/core/log.h"
 #include "daemon/device/host.h"
-#include "daemon/ras/history.h"
-#include "daemon/ras/query.h"
-#include "daemon/telemetry/metrics.h"
-#include "daemon/telemetry/trace.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>
@@ -27,7 +25,7 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
                           body);
 }
 
-static void communicator_free(struct communicator *communicator)
+void communicator_free(struct communicator *communicator)
 {
     struct rank_map *rank_map = &communicator->rank_map;
     shrink_client_free(communicator->shrink_client);
@@ -50,7 +48,7 @@ void communicator_fail(struct communicator *communicator, const struct error *er
     struct log_subject subject = {communicator->name, communicator->rank_map.id, communicator->user,
                                   err->status};
     log_about(LOG_NOTICE, &subject, "%s", err->text);
-    metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, err->status);
+    comm_observer->failed(communicator);
     engine_comm_post_failure(communicator->engine_comm, err);
     if (spread && communicator->coord_conn)
         control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id, err);
@@ -87,8 +85,7 @@ void communicator_lose_coord_conn(struct communicator *communicator, const struc
     communicator_fail(communicator, &own, false);
 }
 
-static void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
-                                       uint32_t member)
+void error_exited_while_joining(struct error *err, const struct rank_map *rank_map, uint32_t member)
 {
     error_format(err, COLL_ERR_PEER_LOST, "join \"%s\": ", rank_map->name);
     rank_map_describe(rank_map, rank_map_rank(rank_map, member), err->text, sizeof err->text);
@@ -128,7 +125,7 @@ static void on_failed(void *context, const struct error *err, bool spread)
 
 static void on_stalled(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms)
 {
-    communicator_stalled(context, member, op_queue, timeout_ms);
+    stall_time_out(context, member, op_queue, timeout_ms);
 }
 
 static void on_departed(void *context, const struct leave_event *leave_event)
@@ -145,13 +142,11 @@ static void on_departed(void *context, const struct leave_event *leave_event)
     }
     if (--communicator->staying)
         return;
-    history_add(communicator);
     communicator_tell(communicator, PEER_BODY(CLOSED),
                       &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
     list_remove(&communicator->of_coord_conn);
     list_remove(&communicator->node);
-    metrics_retire(communicator);
-    traces_retire(communicator);
+    comm_observer->ended(communicator);
     communicator->coord_conn = NULL;
     communicator->closing = true;
     shrink_client_free(communicator->shrink_client);
@@ -239,7 +234,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
     case PEER_BODY(LEAVE_EVENT):
         return communicator_note_leave_event(communicator, message->leave_event);
     case PEER_BODY(STRAGGLER_QUERY):
-        communicator_answer_straggler_query(communicator, message->straggler_query);
+        stall_answer_straggler_query(communicator, message->straggler_query);
         return true;
     case PEER_BODY(WARNING):
         log_about(LOG_WARNING,
@@ -248,75 +243,35 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
                   "%s", message->warning->text);
         return true;
     case PEER_BODY(QUESTION):
-        ras_query_answer(communicator, message->question);
+        comm_observer->question(communicator, message->question);
         return true;
     default:
         return false;
     }
 }
 
-static coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__Form *form,
-                                 struct error *err)
+struct communicator *communicator_new(struct coord_conn *coord_conn, uint64_t id,
+                                      const Colld__Peer__Form *form)
 {
-    uint32_t size = (uint32_t)form->n_node_of_rank;
-    rank_map->self = form->self;
-    tuning_complete(&rank_map->tuning, form->tuning, form->n_tuning);
-    tuning_complete(&rank_map->tuning, default_tuning.from, SWITCH_COUNT);
-    rank_map->nodes = calloc(form->n_nodes, sizeof *rank_map->nodes);
-    rank_map->net_addresses = calloc(form->n_nodes, sizeof *rank_map->net_addresses);
-    rank_map->pids = calloc(size, sizeof *rank_map->pids);
-    rank_map->owners = calloc(form->n_join_ids, sizeof *rank_map->owners);
-    if (!rank_map->nodes || !rank_map->net_addresses || !rank_map->pids || !rank_map->owners ||
-        !placement_init(&rank_map->placement, form->node_of_rank, size))
-        return error_set(err, COLL_ERR_NO_MEMORY, "colld on node %s is out of memory",
-                         service.node);
-    if (rank_map->placement.node_count != form->n_nodes ||
-        placement_members(&rank_map->placement, form->self) != form->n_join_ids)
-        return error_set(err, COLL_ERR_NETWORK, "the coordinator sent an invalid placement");
-    memcpy(rank_map->pids, form->pid_of_rank, size * sizeof *rank_map->pids);
-    for (size_t node = 0; node < form->n_nodes; node++) {
-        text_escape(rank_map->nodes[node].name, SHOWN_NAME_SIZE, form->nodes[node]->name);
-        net_address_from_wire(&rank_map->net_addresses[node], &form->nodes[node]->net_address);
-    }
-    return COLL_OK;
+    struct communicator *communicator =
+        calloc(1, sizeof *communicator + form->n_join_ids * sizeof(struct membership *));
+    if (!communicator)
+        return NULL;
+    communicator->coord_conn = coord_conn;
+    communicator->rank_map = (struct rank_map){.id = id, .weight = 1, .doorbell = -1};
+    communicator->shm_fd = -1;
+    communicator->coordinator_node = form->coordinator;
+    return communicator;
 }
 
-static coll_status communicator_place_members(struct communicator *communicator,
-                                              const Colld__Peer__Form *form, struct error *err)
-{
-    struct rank_map *rank_map = &communicator->rank_map;
-    for (uint32_t member = 0; member < form->n_join_ids; member++) {
-        struct membership *membership = communicator->memberships[member] =
-            membership_find_join(communicator->coord_conn, form->join_ids[member]);
-        if (membership && membership->takes_any_rank) {
-            membership->rank = rank_map_rank(rank_map, member);
-            membership->size = rank_map->placement.size;
-        }
-        if (!membership || membership->rank != rank_map_rank(rank_map, member) ||
-            membership->size != rank_map->placement.size) {
-            error_exited_while_joining(err, rank_map, member);
-            return err->status;
-        }
-        text_escape(rank_map->name, sizeof rank_map->name, membership->name);
-        memcpy(communicator->name, membership->name, sizeof communicator->name);
-        communicator->user = membership->session->user;
-        rank_map->owners[member] = membership->session->id;
-        rank_map->account = membership->session->account;
-        rank_map->flags = membership->flags;
-        rank_map->weight = (uint32_t)max_u64(rank_map->weight, membership->weight);
-    }
-    return COLL_OK;
-}
-
-static coll_status communicator_open(struct communicator *communicator,
-                                     const Colld__Peer__Form *form, struct error *err)
+coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
+                              struct error *err)
 {
     static const struct engine_comm_listener listener = {on_opened, on_failed, on_stalled,
                                                          on_departed, on_closed};
     struct rank_map *rank_map = &communicator->rank_map;
     uint32_t members = (uint32_t)form->n_join_ids, size = (uint32_t)form->n_node_of_rank;
-    if (rank_map_fill(rank_map, form, err) || communicator_place_members(communicator, form, err) ||
-        host_create_file("colld-board", shm_bytes(members, size), &communicator->shm_fd, err) ||
+    if (host_create_file("colld-shm", shm_bytes(members, size), &communicator->shm_fd, err) ||
         shm_map(&rank_map->shm, communicator->shm_fd, members, size, err))
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -329,47 +284,10 @@ static coll_status communicator_open(struct communicator *communicator,
     service_hold();
     communicator->staying = members;
     list_append(&communicators, &communicator->node);
-    traces_adopt(communicator);
+    comm_observer->opened(communicator);
     list_append(&communicator->coord_conn->communicators, &communicator->of_coord_conn);
     for (uint32_t member = 0; member < members; member++)
         membership_place(communicator->memberships[member], communicator, member);
     shrink_client_attach(communicator->shrink_client, communicator->coord_conn);
     return COLL_OK;
-}
-
-static bool form_is_valid(const struct coord_conn *coord_conn, const Colld__Peer__Form *form)
-{
-    for (size_t node = 0; node < form->n_nodes; node++)
-        if (form->nodes[node]->net_address.len > NET_ADDRESS_BYTES)
-            return false;
-    return coord_conn_is_ready(coord_conn) && form->self < form->n_nodes && form->n_join_ids &&
-           form->n_join_ids <= MAX_LOCAL_RANKS && form->n_node_of_rank &&
-           form->n_pid_of_rank == form->n_node_of_rank;
-}
-
-bool communicator_form(struct coord_conn *coord_conn, uint64_t id, const Colld__Peer__Form *form)
-{
-    if (!form_is_valid(coord_conn, form))
-        return false;
-    struct error err = out_of_memory;
-    struct communicator *communicator =
-        calloc(1, sizeof *communicator + form->n_join_ids * sizeof(struct membership *));
-    if (communicator) {
-        communicator->coord_conn = coord_conn;
-        communicator->rank_map = (struct rank_map){.id = id, .weight = 1, .doorbell = -1};
-        communicator->shm_fd = -1;
-        communicator->coordinator_node = form->coordinator;
-        if (!communicator_open(communicator, form, &err))
-            return true;
-        communicator_free(communicator);
-    }
-    control_conn_send_failure(&coord_conn->conn, id, &err);
-    control_conn_send(&coord_conn->conn, id, PEER_BODY(CLOSED),
-                      &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
-    for (size_t i = 0; i < form->n_join_ids; i++) {
-        struct membership *membership = membership_find_join(coord_conn, form->join_ids[i]);
-        if (membership)
-            membership_refuse(membership, &err);
-    }
-    return true;
 }

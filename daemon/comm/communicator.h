@@ -4,6 +4,7 @@
 #pragma once
 
 #include "daemon/comm/membership.h"
+#include "daemon/engine/engine_comm.h"
 
 struct communicator {
     struct list node, of_coord_conn;
@@ -23,8 +24,18 @@ struct communicator {
     struct membership *memberships[]; /* [member]; NULL once gone */
 };
 
-/* These two return false if the coordinator's message is invalid. */
-bool communicator_form(struct coord_conn *coord_conn, uint64_t id, const Colld__Peer__Form *form);
+/* NULL if memory runs out. The caller fills in the rank map and the memberships, and opens it. */
+struct communicator *communicator_new(struct coord_conn *coord_conn, uint64_t id,
+                                      const Colld__Peer__Form *form);
+
+/* Creates the shm segment and the engine comm. If this succeeds, it frees itself in the end. */
+coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
+                              struct error *err);
+
+/* Only for one that has not been opened. */
+void communicator_free(struct communicator *communicator);
+
+/* Returns false if the coordinator's message is invalid. */
 bool communicator_receive(struct communicator *communicator, const Colld__Peer__Message *message);
 
 /* `spread` has the coordinator fail it on the other nodes too. */
@@ -34,13 +45,9 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
 
 const struct list *communicators_all(void);
 
+/* Sends to the coordinator, unless that is lost. */
 void communicator_tell(struct communicator *communicator, Colld__Peer__Message__BodyCase body_case,
                        const void *body);
 
-/* stall.c: a member's current call on an op queue has timed out. */
-void communicator_stalled(struct communicator *communicator, uint32_t member, uint32_t op_queue,
-                          uint64_t timeout_ms);
-void communicator_answer_straggler_query(struct communicator *communicator,
-                                         const Colld__Peer__StragglerQuery *straggler_query);
-/* The topic with which a waiting client makes sure that the daemon still runs. */
-void stall_heartbeat(struct session *session, uint64_t rpc_id, const char *argument);
+void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
+                                uint32_t member);

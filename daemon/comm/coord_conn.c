@@ -2,12 +2,11 @@
 
 #include "base/text.h"
 #include "daemon/cluster/conn/connector.h"
-#include "daemon/comm/communicator.h"
-#include "daemon/comm/membership.h"
+#include "daemon/comm/form.h"
+#include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
-#include "daemon/ras/query.h"
 
 #include <errno.h>
 
@@ -51,7 +50,7 @@ static void coord_conn_free(struct coord_conn *coord_conn, const struct error *e
     while (!list_empty(&coord_conn->shrink_clients))
         shrink_client_move_on(
             list_first(&coord_conn->shrink_clients, struct shrink_client, of_coord_conn));
-    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+    list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
         membership_refuse(membership, err);
     list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)
         communicator_lose_coord_conn(communicator, err);
@@ -61,7 +60,7 @@ static void coord_conn_free(struct coord_conn *coord_conn, const struct error *e
 
 static void coord_conn_send_joins(struct coord_conn *coord_conn)
 {
-    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+    list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
         membership_send_join(membership);
     list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients, of_coord_conn)
         shrink_client_send(shrink_client);
@@ -83,7 +82,7 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
         if (other == coord_conn || !other->conn.greeted || !other->conn.remote ||
             other->conn.daemon != coord_conn->conn.daemon)
             continue;
-        list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
+        list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
             membership_attach(membership, other);
         list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients,
                       of_coord_conn)
@@ -108,9 +107,9 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
     struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
     coord_conn->woken = 0;
     if (message->body_case == PEER_BODY(FORM))
-        return communicator_form(coord_conn, message->communicator, message->form);
+        return form_receive(coord_conn, message->communicator, message->form);
     if (message->body_case == PEER_BODY(ANSWER)) {
-        ras_query_take_answer(message->communicator, message->answer);
+        comm_observer->answer(message->communicator, message->answer);
         return true;
     }
     if (message->body_case == PEER_BODY(MISSING)) {
@@ -146,8 +145,8 @@ static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool
                      coord_conn->coordinator, why);
     if (!list_empty(&coord_conn->memberships)) /* Communicators log their own failures. */
         log_line(LOG_NOTICE, "%s", err.text);
-    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn)
-        if (tried && !coord_conn->conn.is_daemon && !membership->predecessor)
+    list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
+        if (tried && !coord_conn->conn.is_daemon && !membership->shrink.from)
             membership_miss_coordinator(membership, &err);
     coord_conn_free(coord_conn, &err);
 }
@@ -162,11 +161,11 @@ static void coord_conn_hand_over(struct coord_conn *coord_conn)
         !list_empty(&coord_conn->communicators) || !list_empty(&coord_conn->shrink_clients))
         return;
     list_remove(&coord_conn->node);
-    list_for_each(struct membership, membership, &coord_conn->memberships, of_coord_conn) {
+    list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn) {
         struct coord_conn *fresh =
-            membership->withdrawn ? NULL : coord_conn_get(coord_conn->coordinator, &ignored);
+            membership->join.withdrawn ? NULL : coord_conn_get(coord_conn->coordinator, &ignored);
         if (fresh) {
-            membership->join_sent = false;
+            membership->join.sent = false;
             membership_attach(membership, fresh);
         }
     }

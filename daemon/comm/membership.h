@@ -7,50 +7,66 @@
 #include "gpu/gpu.h"
 #include "plan/tuning.h"
 
-struct membership {
+/* What a membership needs until its Join is answered. */
+struct membership_join {
+    uint64_t rpc_id;
     uv_timer_t timer;
-    uint64_t handle; /* also its ticket with the coordinator */
+    uint64_t deadline; /* by the loop's clock */
+
+    /* These go into the JoinRequest, and proto/peer.proto explains them. */
+    char token[MAX_NAME_BYTES + 1];
+    uint32_t identity, vacancies;
+    uint64_t launch, together;
+    struct tuning wishes;
+    bool spare;
+
+    bool takes_any_rank;        /* the coordinator chooses its rank and size */
+    uint64_t parent;            /* the handle that it splits or grows from, or 0 */
+    struct error *parent_error; /* once that has failed */
+
+    struct coord_conn *coord_conn; /* until the communicator has formed */
+    struct list of_coord_conn;
+    bool sent, withdrawn;
+    /* For a restricted client (egress.h): the coordinator, until a colld has answered there. */
+    char *unreached;
+};
+
+/* What it needs besides, if that Join is a shrink. */
+struct membership_shrink {
+    struct membership *from; /* the rank's old membership; NULL unless the shrink is under way */
+    uint32_t *exclude;
+    size_t exclude_count;
+    bool allow_minority;
+    bool impatient; /* its time is up, so the shrink is to go ahead with the ranks that it has */
+};
+
+struct membership {
+    uint64_t handle; /* the client's name for it, and its join id at the coordinator */
     struct session *session;
     struct list of_session;
     struct charge charge;
 
-    uint64_t rpc_id; /* the Join that is still to be answered */
-    bool joined;
-    char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
+    char name[MAX_NAME_BYTES + 1];
     uint32_t rank, size, flags, weight;
-    uint32_t identity; /* these three as in Enrol */
-    uint64_t launch, together;
     uint64_t timeout_ms;
-    struct tuning wishes;
-    bool direct; /* it may use that lane */
+    bool direct; /* it may use the direct lane */
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
-
-    bool spare, takes_any_rank;
-    uint32_t vacancies;
-    uint64_t parent;            /* the handle that it splits or grows from, or 0 */
-    struct error *parent_error; /* once that has failed */
-
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
-    /* While a shrink runs, the rank's old and new memberships point at each other. */
-    struct membership *predecessor, *successor;
-    uint32_t *exclude;
-    size_t exclude_count;
-    bool allow_minority, impatient;
+    struct member_notes notes;
 
-    struct coord_conn *coord_conn; /* until the communicator has formed */
-    struct list of_coord_conn;
-    bool join_sent, withdrawn;
-    /* For a restricted client (egress.h): the coordinator, until a colld has answered there. */
-    char *unreached;
-    uint64_t deadline; /* by the loop's clock */
+    struct membership_join join;
+    struct membership_shrink shrink;
 
+    /* From when its communicator has formed. */
     struct communicator *communicator;
     uint32_t member;
-    struct member_notes notes;
+    bool joined;                     /* the communicator has started, and the Join is answered */
+    struct membership *shrinking_to; /* the rank's new membership, while a shrink is under way */
 };
 
-void membership_join(struct session *session, uint64_t rpc_id, const Colld__Join *join);
+/* Starts the time-out of its join. */
+void membership_start_timer(struct membership *membership);
 
 /* Has it wait on the coordinator connection, and enrols it if that is ready. NULL only detaches it.
  */
@@ -73,7 +89,7 @@ bool membership_is_unanswered(const struct membership *membership);
 /* Whether it waits for its coordinator to answer, or for other ranks. */
 static inline bool membership_is_in_rendezvous(const struct membership *membership)
 {
-    return membership->coord_conn || membership_is_unanswered(membership);
+    return membership->join.coord_conn || membership_is_unanswered(membership);
 }
 
 /* Appends what its join is waiting for, other than more ranks. */
@@ -86,6 +102,9 @@ void membership_cancel(struct membership *membership, const struct error *err);
 void membership_orphan_joins(const struct membership *parent);
 
 void membership_end(struct membership *membership, bool died);
+
+/* The session has ended, so all its ranks count as dead. */
+void memberships_end(struct session *session);
 
 /* The first finds only those that have joined; the second only those that wait. */
 struct membership *membership_find(const struct session *session, uint64_t handle);

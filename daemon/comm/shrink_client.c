@@ -1,8 +1,8 @@
 #include "daemon/comm/shrink_client.h"
 
+#include "daemon/cluster/advertise.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/successor.h"
-#include "daemon/coordinator/coordinator.h"
 
 struct shrink_client *shrink_client_new(struct communicator *communicator,
                                         const Colld__Peer__Form *form)
@@ -61,7 +61,7 @@ static struct membership *shrink_client_asker(const struct shrink_client *shrink
                                               uint32_t member)
 {
     const struct membership *membership = shrink_client->communicator->memberships[member];
-    struct membership *asker = membership ? membership->successor : NULL;
+    struct membership *asker = membership ? membership->shrinking_to : NULL;
     return asker && !asker->communicator ? asker : NULL;
 }
 
@@ -182,10 +182,10 @@ static bool rank_state_fill(Colld__Peer__RankState *rank_state,
     rank_state->moved = shrink_client->moved[member];
     if (asker) {
         rank_state->join_id = asker->handle;
-        rank_state->n_exclude = asker->exclude_count;
-        rank_state->exclude = asker->exclude;
-        rank_state->allow_minority = asker->allow_minority;
-        rank_state->impatient = asker->impatient;
+        rank_state->n_exclude = asker->shrink.exclude_count;
+        rank_state->exclude = asker->shrink.exclude;
+        rank_state->allow_minority = asker->shrink.allow_minority;
+        rank_state->impatient = asker->shrink.impatient;
     }
     return asker;
 }
@@ -233,7 +233,7 @@ void shrink_client_send(struct shrink_client *shrink_client)
     }
     char address[HOST_PORT_TEXT_SIZE];
     if (asks)
-        shrink_state.address = (char *)coordinator_address(address);
+        shrink_state.address = (char *)advertised_address(address);
     if (asks && shrink_client->coord_conn->conn.remote)
         shrink_state.net_address = net_address_to_wire(network_net_address());
     control_conn_send(&shrink_client->coord_conn->conn, rank_map->id, PEER_BODY(SHRINK_STATE),

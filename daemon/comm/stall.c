@@ -1,12 +1,8 @@
-/*
- * Calls that wait too long. A client whose call waits takes the daemon's pulse twice a second, and
- * only then does the daemon look at the shm segment, so it needs no timer of its own. Both the
- * warning and the time-out go to the coordinator, which takes a straggler query of who is late.
- */
+#include "daemon/comm/stall.h"
+
 #include "base/text.h"
 #include "daemon/core/log.h"
-#include "daemon/ras/inspection.h"
-#include "daemon/telemetry/status.h"
+#include "daemon/core/process.h"
 
 #define LATEST_WARNING_MS 30000
 #define WARNING_FRACTION 4 /* of the communicator's time-out */
@@ -40,8 +36,8 @@ static void describe_last_call(const struct rank_map *rank_map, uint32_t member,
     }
 }
 
-void communicator_answer_straggler_query(struct communicator *communicator,
-                                         const Colld__Peer__StragglerQuery *straggler_query)
+void stall_answer_straggler_query(struct communicator *communicator,
+                                  const Colld__Peer__StragglerQuery *straggler_query)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
     uint32_t ranks[MAX_LOCAL_RANKS];
@@ -97,8 +93,8 @@ static void stall_report(struct communicator *communicator, uint32_t member, uin
     communicator_tell(communicator, PEER_BODY(STALLED), &stalled);
 }
 
-void communicator_stalled(struct communicator *communicator, uint32_t member, uint32_t op_queue,
-                          uint64_t timeout_ms)
+void stall_time_out(struct communicator *communicator, uint32_t member, uint32_t op_queue,
+                    uint64_t timeout_ms)
 {
     bool valid = op_queue < op_queue_count(communicator->rank_map.placement.size);
     stall_report(communicator, member, valid ? op_queue : COLLECTIVE_OP_QUEUE, timeout_ms, false);
@@ -142,10 +138,10 @@ static void membership_look_at_join(struct membership *membership, uint64_t now)
     struct member_notes *notes = &membership->notes;
     notes->since = notes->since ? notes->since : now;
     uint64_t waited_ms = (now - notes->since) / MILLISECOND;
-    if (!membership->spare && membership_is_overdue(membership, waited_ms))
+    if (!membership->join.spare && membership_is_overdue(membership, waited_ms))
         log_line(LOG_WARNING,
                  "%s \"%s\" has stalled for %llu ms on rank %u: see `colld-ctl doctor`",
-                 membership->predecessor ? "shrink of" : "join", membership->name,
+                 membership->shrink.from ? "shrink of" : "join", membership->name,
                  (unsigned long long)waited_ms, membership->rank);
 }
 
@@ -178,5 +174,5 @@ void stall_heartbeat(struct session *session, uint64_t rpc_id, UNUSED const char
         else if (!membership->communicator->err.status)
             membership_look(membership, now);
     }
-    status_reply(session, rpc_id, json_object());
+    session_reply_json(session, rpc_id, json_object());
 }

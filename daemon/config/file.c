@@ -1,4 +1,5 @@
-/* The file of "name = value" lines. INI libraries limit a line's length, or stop at one error. */
+#include "daemon/config/file.h"
+
 #include "base/text.h"
 #include "daemon/config/setting.h"
 

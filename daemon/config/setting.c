@@ -1,12 +1,93 @@
 #include "daemon/config/setting.h"
 
 #include "base/text.h"
+#include "daemon/config/syntax.h"
+#include "proto/limits.h"
 
 #include <ctype.h>
 #include <string.h>
 #include <strings.h>
+#include <syslog.h>
 
-/* Levenshtein's, with one row. Both are shorter than CONFIG_NAME_SIZE. */
+/* There is no level below info, so that is the most that "debug" can ask for. */
+static const char *const levels[] = {[LOG_ERR] = "error err",
+                                     [LOG_WARNING] = "warning warn",
+                                     [LOG_NOTICE] = "notice",
+                                     [LOG_INFO] = "info debug"};
+
+#define SWITCH_SETTING(constant, key, unused)                                                      \
+    {.name = #key,                                                                                 \
+     .offset = offsetof(struct config, tuning.from[SWITCH_##constant]),                            \
+     .fallback = AUTOMATIC,                                                                        \
+     .nothing = AUTOMATIC,                                                                         \
+     .highest = "never off",                                                                       \
+     .reloads = true,                                                                              \
+     .tunes = true,                                                                                \
+     .units = units_of_bytes,                                                                      \
+     .least = 1,                                                                                   \
+     .most = SWITCH_NEVER,                                                                         \
+     .expected = "a size, such as 64K, never or auto"},
+#define QUOTA                                                                                      \
+    .reloads = true, .units = units_of_things, .least = 1, .most = INT64_MAX,                      \
+    .highest = "unlimited", .expected = "a whole number, at least 1, or unlimited"
+#define NAMED(field) .name = #field, .offset = offsetof(struct config, field)
+#define TIMEOUT                                                                                    \
+    .units = units_of_milliseconds, .least = 100, .most = 60 * 60 * 1000,                          \
+    .expected = "a time from 100 ms to 1 h, with its unit"
+
+/* docs/configuration.md and colld.conf describe each. */
+const struct setting settings[] = {
+    {NAMED(socket), .fallback = DEFAULT_SOCKET, .accepts = syntax_socket_path,
+     .expected = "a path of 1 to 107 bytes"},
+    {NAMED(admin_socket), .fallback = AUTOMATIC, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_socket_path, .expected = "a path of 1 to 107 bytes, auto or none"},
+    {NAMED(node_name), .fallback = AUTOMATIC, .accepts = syntax_node_name,
+     .expected = "a printable name of up to 64 bytes"},
+    {NAMED(log_level), .fallback = "info", .reloads = true, .choices = levels, .least = LOG_ERR,
+     .most = LOG_INFO, .expected = "error, warning, notice or info"},
+    {NAMED(memory_limit), .fallback = "none", .reloads = true,
+     .nothing = WORDS_FOR_NONE " unlimited", .takes_percent = true, .units = units_of_bytes,
+     .least = MIB, .most = INT64_MAX,
+     .expected = "none, or a size of at least 1M, such as 64M, 1.5G or 80%"},
+    {NAMED(metrics_listen), .fallback = "none", .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_listen_address_with_port,
+     .expected = "host:port, [IPv6]:port, *:port or none"},
+    {NAMED(user_connections), .fallback = "4096", QUOTA},
+    {NAMED(user_communicators), .fallback = "16384", QUOTA},
+    {NAMED(user_regions), .fallback = "32768", QUOTA},
+    {NAMED(user_host_memory), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .units = units_of_bytes, .least = MIB, .most = INT64_MAX, .highest = "unlimited none",
+     .takes_percent = true,
+     .expected = "auto, unlimited, or a size of at least 1M, such as 64G or 80%"},
+    {NAMED(user_gpu_memory), .fallback = "4 TiB", .reloads = true, .units = units_of_bytes,
+     .least = MIB, .most = INT64_MAX, .highest = "unlimited",
+     .expected = "unlimited, or a size of at least 1M, such as 64G"},
+    {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_path, .expected = "a path, auto or none"},
+    {NAMED(listen), .fallback = AUTOMATIC, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_listen_address,
+     .expected = "host, host:port, [IPv6]:port, *:port, auto or none"},
+    {NAMED(advertise), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .accepts = syntax_public_address, .expected = "host, host:port, [IPv6]:port or auto"},
+    {NAMED(peer_ports), .fallback = AUTOMATIC, .reloads = true, .nothing = AUTOMATIC,
+     .accepts = syntax_ports, .expected = "auto, or ports and ranges, such as 7000, 8000-8009"},
+    {NAMED(connect_timeout), .fallback = "10 s", .reloads = true, TIMEOUT},
+    {NAMED(peer_timeout), .fallback = "5 s", .reloads = true, TIMEOUT},
+    {NAMED(interfaces), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = syntax_interfaces,
+     .is_list = true,
+     .expected = "auto, or names, patterns, addresses or subnets, such as eth0, ib*, ^docker*"},
+    {NAMED(provider), .fallback = AUTOMATIC, .nothing = AUTOMATIC, .accepts = syntax_provider,
+     .expected = "auto, or a libfabric provider such as tcp or verbs"},
+    {NAMED(gpu_transfers), .fallback = "staged",
+     .choices = (const char *const[]){"staged", "direct"}, .most = 1,
+     .expected = "staged or direct"},
+    {NAMED(tuning_file), .fallback = AUTOMATIC, .reloads = true, .nothing = WORDS_FOR_NONE,
+     .accepts = syntax_path, .expected = "a path, auto or none"},
+    SWITCH_POINTS(SWITCH_SETTING) // each with its comma
+    {0},
+};
+
+/* The Levenshtein distance. Both texts are shorter than CONFIG_NAME_SIZE. */
 static uint64_t edit_distance(const char *from, const char *to)
 {
     uint64_t row[CONFIG_NAME_SIZE] = {0};

@@ -45,7 +45,3 @@ coll_status setting_parse(const struct setting *setting, struct config *config, 
                           struct error *err);
 const char *setting_format(char text[CONFIG_TEXT_SIZE], const struct setting *setting,
                            const struct config *config);
-
-/* file.c */
-void config_read_file(struct config *config, const char *path, bool only_tuning,
-                      struct problems *problems);

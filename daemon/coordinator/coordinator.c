@@ -1,14 +1,12 @@
 #include "daemon/coordinator/coordinator.h"
 
-#include "base/text.h"
-#include "daemon/cluster/network.h"
-#include "daemon/cluster/nic.h"
 #include "daemon/cluster/successor.h"
+#include "daemon/coordinator/coord_comm.h"
+#include "daemon/coordinator/relay.h"
+#include "daemon/coordinator/rendezvous.h"
 #include "daemon/coordinator/shrink_agreement.h"
 #include "daemon/core/log.h"
-#include "daemon/ping/ping.h"
-
-#define LONGEST_LIST 96 /* what an id has room for */
+#include "daemon/ping/ping_server.h"
 
 /* Connections that have not proved the key yet. A new one displaces the oldest. */
 #define MAX_STRANGERS 4096
@@ -27,24 +25,6 @@ static void node_conn_unlist_stranger(struct node_conn *node_conn)
 static void on_greeted(struct control_conn *conn)
 {
     node_conn_unlist_stranger(CONTAINER_OF(conn, struct node_conn, conn));
-}
-
-bool node_conn_introduce(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
-                         const char *address)
-{
-    return (net_address->len != 0) == node_conn->conn.remote &&
-           net_address_from_wire(&node_conn->net_address, net_address) &&
-           snprintf(node_conn->address, sizeof node_conn->address, "%s", address) <
-               (int)sizeof node_conn->address;
-}
-
-void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err)
-{
-    Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
-    message.join_id = join_id;
-    message.status = err->status;
-    message.text = (char *)err->text;
-    control_conn_send(&node_conn->conn, 0, PEER_BODY(REFUSE), &message);
 }
 
 static void node_conn_free(struct node_conn *node_conn, const char *why)
@@ -72,26 +52,30 @@ static void on_lost(struct control_conn *conn, const char *why)
 static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
     struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
-    if (message->body_case == PEER_BODY(JOIN_REQUEST))
+    switch (message->body_case) {
+    case PEER_BODY(JOIN_REQUEST):
         return rendezvous_join(node_conn, message->join_request);
-    if (message->body_case == PEER_BODY(PING))
+    case PEER_BODY(WITHDRAW):
+        rendezvous_withdraw(node_conn, message->withdraw);
+        return true;
+    case PEER_BODY(PING):
         return ping_server_start(&node_conn->ping_server, conn, message);
-    if (message->body_case == PEER_BODY(SHRINK_STATE))
+    case PEER_BODY(SHRINK_STATE):
         return shrink_agreement_hear(node_conn, message->communicator, message->shrink_state);
-    if (message->body_case == PEER_BODY(VOUCH)) {
+    case PEER_BODY(VOUCH):
         successor_answer(conn, message);
         return true;
-    }
-    if (message->body_case == PEER_BODY(CLOSED))
+    case PEER_BODY(CLOSED):
         shrink_agreement_dismiss(node_conn, message->communicator);
-    if (message->body_case == PEER_BODY(QUESTION) && !message->communicator) {
+        return relay_receive(node_conn, message);
+    case PEER_BODY(QUESTION):
+        if (message->communicator)
+            return relay_receive(node_conn, message);
         rendezvous_answer(node_conn, message->question);
         return true;
+    default:
+        return relay_receive(node_conn, message);
     }
-    if (message->body_case != PEER_BODY(WITHDRAW))
-        return coord_comm_receive(node_conn, message);
-    rendezvous_withdraw(node_conn, message->withdraw);
-    return true;
 }
 
 static bool in_use(const struct control_conn *conn)
@@ -142,23 +126,4 @@ void coordinator_close(void)
         control_conn_close(&node_conn->conn);
     list_for_each(struct node_conn, node_conn, &node_conns, node)
         node_conn_free(node_conn, "the coordinator is stopping");
-}
-
-const char *coordinator_address(char text[HOST_PORT_TEXT_SIZE])
-{
-    const struct sockaddr *bound = (const struct sockaddr *)&service.nodes.address;
-    struct host_port listening, told;
-    *text = '\0';
-    if (!service.nodes.accepted)
-        return text;
-    host_port_from_address(&listening, bound);
-    if (!host_port_parse(&told, service.config.advertise, &(struct error){0})) {
-        if (!told.has_port)
-            memcpy(told.port, listening.port, sizeof told.port);
-        return host_port_format(text, &told);
-    }
-    if (!address_is_wildcard(bound))
-        return host_port_format(text, &listening);
-    nics_spell(text, LONGEST_LIST + 1, listening.port, bound->sa_family == AF_INET6);
-    return text;
 }

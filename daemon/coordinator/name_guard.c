@@ -1,7 +1,6 @@
 #include "daemon/coordinator/name_guard.h"
 
 #define NAME_GUARD_MS 5000
-#define REMEMBERED_COMMUNICATORS 4096
 
 struct holder {
     uint64_t daemon;
@@ -18,16 +17,15 @@ struct name_guard {
 
 static struct list guarded = {&guarded, &guarded}; /* the recent ones */
 
-struct name_guard *name_guard_new(uint64_t communicator, const struct proposal *proposal)
+struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
+                                  const struct joiner *joiners, uint32_t size)
 {
-    const struct joiner *joiners = proposal->joiners;
-    uint32_t size = proposal->size;
     struct name_guard *name_guard = malloc(sizeof *name_guard + size * sizeof *name_guard->holders);
     if (!name_guard)
         return NULL;
     *name_guard = (struct name_guard){.communicator = communicator,
                                       .expires = uv_now(&service.loop) + NAME_GUARD_MS,
-                                      .key = *proposal->guarded,
+                                      .key = *key,
                                       .size = size};
     for (uint32_t rank = 0; rank < size; rank++)
         name_guard->holders[rank] =
@@ -70,43 +68,4 @@ uint64_t name_guard_contested(const struct rendezvous_key *key, const struct nod
         }
     }
     return 0;
-}
-
-/* A ring, since a process may have left its last communicator long before it joins the next. */
-static struct lineage {
-    uint64_t communicator;
-    struct job job;
-} lineages[REMEMBERED_COMMUNICATORS];
-static uint64_t lineage_count;
-
-struct job job_of(const Colld__Peer__JoinRequest *join_request)
-{
-    uint64_t kept = join_request->together ? min_u64(lineage_count, ARRAY_SIZE(lineages)) : 0;
-    for (uint64_t age = 1; age <= kept; age++) {
-        const struct lineage *lineage = &lineages[(lineage_count - age) % ARRAY_SIZE(lineages)];
-        /* What is too small to fill this communicator was only a part of the job. */
-        if (lineage->communicator == join_request->together)
-            return lineage->job.size < join_request->size ? (struct job){0} : lineage->job;
-    }
-    /* In doubt ranks stay apart: a time-out is better than a mixed sum. */
-    return (struct job){join_request->together, join_request->size};
-}
-
-/* Named after its processes, so that first joins made by several threads at once give one job. */
-static struct job job_new(const struct proposal *proposal)
-{
-    struct job job = {.size = proposal->size};
-    for (uint32_t rank = 0; rank < proposal->size; rank++) {
-        const struct joiner *joiner = &proposal->joiners[rank];
-        /* A daemon sees no pid for a process outside its namespace. */
-        job.id +=
-            hash_mix(joiner->node_conn->conn.daemon, joiner->pid ? joiner->pid : proposal->id);
-    }
-    return job;
-}
-
-void job_note(const struct proposal *proposal, struct job job)
-{
-    lineages[lineage_count++ % ARRAY_SIZE(lineages)] =
-        (struct lineage){proposal->id, job.id ? job : job_new(proposal)};
 }

@@ -5,33 +5,15 @@
  */
 #pragma once
 
-#include "daemon/coordinator/coordinator.h"
+#include "daemon/coordinator/joiner.h"
 
 struct name_guard;
 
 /* NULL if memory runs out. */
-struct name_guard *name_guard_new(uint64_t communicator, const struct proposal *proposal);
+struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
+                                  const struct joiner *joiners, uint32_t size);
 void name_guard_free(struct name_guard *name_guard);
 
 /* The communicator whose claim the enrolment contests, or 0. Each is returned once. */
 uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
                               const Colld__Peer__JoinRequest *join_request);
-
-/*
- * Ambiguous ranks that have formed a communicator are one job from then on, whatever subgroups they
- * join. Ranks of different jobs do not meet.
- */
-struct job {
-    uint64_t id; /* 0 if it is not known */
-    uint32_t size;
-};
-
-static inline bool jobs_differ(struct job first, struct job second)
-{
-    return first.id && second.id && first.id != second.id;
-}
-
-struct job job_of(const Colld__Peer__JoinRequest *join_request);
-
-/* The communicator is that job's. If the job is not known, its ranks become one. */
-void job_note(const struct proposal *proposal, struct job job);

@@ -1,5 +1,10 @@
+#include "daemon/coordinator/rendezvous.h"
+
 #include "base/text.h"
+#include "daemon/coordinator/coord_comm.h"
+#include "daemon/coordinator/job.h"
 #include "daemon/coordinator/name_guard.h"
+#include "daemon/coordinator/proposal.h"
 #include "daemon/coordinator/shrink_agreement.h"
 
 #define MAX_JOINERS_PER_NODE 65536
@@ -92,6 +97,17 @@ static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struc
     return rendezvous_new(key, join_request);
 }
 
+/* Fails the communicator for good, and returns true, unless it has failed or lost a rank already.
+ */
+static bool communicator_contest(uint64_t id, const struct error *err)
+{
+    struct coord_comm *coord_comm = coord_comm_find(id);
+    if (!coord_comm || coord_comm->failed || !shrink_agreement_contest(id))
+        return false;
+    coord_comm_fail(coord_comm, err);
+    return true;
+}
+
 static coll_status rendezvous_check_claims(const struct rendezvous *rendezvous,
                                            const struct node_conn *node_conn,
                                            const Colld__Peer__JoinRequest *join_request,
@@ -104,7 +120,7 @@ static coll_status rendezvous_check_claims(const struct rendezvous *rendezvous,
                      "processes had joined, whose results may mix two jobs; " TWO_JOBS_ADVICE,
                      rendezvous->shown, join_request->rank, join_request->pid,
                      node_conn->conn.name);
-        status = coord_comm_contest(id, err) ? err->status : status;
+        status = communicator_contest(id, err) ? err->status : status;
     }
     return status;
 }
@@ -177,8 +193,8 @@ static void rendezvous_form(struct rendezvous *rendezvous)
                                 .wishes = rendezvous->wishes,
                                 .guarded = sure ? NULL : &rendezvous->key};
     if (rendezvous->identity == IDENTITY_AMBIGUOUS)
-        job_note(&proposal, rendezvous->job);
-    rendezvous_free(rendezvous, coord_comm_form(&proposal, &err) ? &err : NULL);
+        job_note(rendezvous->job, proposal.id, rendezvous->joiners, rendezvous->size);
+    rendezvous_free(rendezvous, proposal_form(&proposal, &err) ? &err : NULL);
 }
 
 static void on_grace_over(uv_timer_t *timer)
@@ -257,7 +273,7 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
         (join_request->spare && join_request->size != 1) ||
         strlen(join_request->name) > MAX_NAME_BYTES ||
         strlen(join_request->token) > MAX_NAME_BYTES ||
-        !node_conn_introduce(node_conn, &join_request->net_address, join_request->address))
+        !node_conn_set_addresses(node_conn, &join_request->net_address, join_request->address))
         return false;
 
     static const struct error too_many = {COLL_ERR_LIMIT,

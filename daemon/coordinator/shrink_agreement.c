@@ -1,6 +1,7 @@
 #include "daemon/coordinator/shrink_agreement.h"
 
 #include "base/text.h"
+#include "daemon/coordinator/proposal.h"
 
 /* While ranks ask, a node looks for the successors of lost daemons: soon, and then now and again.
  */
@@ -172,13 +173,13 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
                                      .join_id = voter->join_id,
                                      .pid = voter->pid};
     }
-    return coord_comm_form(&(struct proposal){.id = random_id(),
-                                              .name = shrink_agreement->name,
-                                              .joiners = joiners,
-                                              .size = vote->count,
-                                              .left_out = vote->left_out,
-                                              .left_out_count = vote->left_out_count},
-                           err);
+    return proposal_form(&(struct proposal){.id = random_id(),
+                                            .name = shrink_agreement->name,
+                                            .joiners = joiners,
+                                            .size = vote->count,
+                                            .left_out = vote->left_out,
+                                            .left_out_count = vote->left_out_count},
+                         err);
 }
 
 static void shrink_agreement_decide(struct shrink_agreement *shrink_agreement, struct vote *vote)
@@ -486,7 +487,8 @@ bool shrink_agreement_hear(struct node_conn *node_conn, uint64_t id,
         if (!voter_update(voting_node, shrink_state->rank_states[i]))
             return false;
     }
-    if (asks && !node_conn_introduce(node_conn, &shrink_state->net_address, shrink_state->address))
+    if (asks &&
+        !node_conn_set_addresses(node_conn, &shrink_state->net_address, shrink_state->address))
         return false;
     if (stays)
         shrink_agreement_review(shrink_agreement);

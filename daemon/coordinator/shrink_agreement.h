@@ -18,7 +18,7 @@
  */
 #pragma once
 
-#include "daemon/coordinator/coordinator.h"
+#include "daemon/coordinator/joiner.h"
 
 /* For a communicator that forms here; enrolments is indexed by rank. False if memory runs out. */
 bool shrink_agreement_convene(uint64_t id, const struct joiner *joiners, uint32_t size);

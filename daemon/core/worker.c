@@ -22,7 +22,7 @@ static void *worker_run(UNUSED void *argument)
 bool worker_start(void)
 {
     return mailbox_init(&worker.mailbox) &&
-           !thread_start(&worker.thread, "colld-chores", worker_run, NULL);
+           !thread_start(&worker.thread, "colld-worker", worker_run, NULL);
 }
 
 static void stop(UNUSED struct message *message)

@@ -8,9 +8,8 @@
 #include "daemon/net/net.h"
 #include "plan/placement.h"
 #include "plan/tuning.h"
+#include "proto/limits.h"
 #include "proto/shm.h"
-
-#define SHOWN_NAME_SIZE 96
 
 struct rank_map_node {
     char name[SHOWN_NAME_SIZE];

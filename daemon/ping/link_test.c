@@ -1,7 +1,7 @@
 #include "daemon/ping/link_test.h"
 
+#include "daemon/core/service.h"
 #include "daemon/engine/engine.h"
-#include "daemon/lifecycle.h"
 
 #define LATENCY_ROUNDS 1000
 #define LATENCY_TIME (200 * MILLISECOND)

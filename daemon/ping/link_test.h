@@ -7,6 +7,7 @@
 
 #include "daemon/net/net.h"
 
+#define MAX_PINGS 16 /* that a daemon sends at a time, and that it answers */
 #define LINK_TEST_MOST_BYTES (16 * MIB)
 
 struct link_test_report {

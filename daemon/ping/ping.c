@@ -1,11 +1,11 @@
 #include "daemon/ping/ping.h"
 
 #include "daemon/cluster/conn/connector.h"
+#include "daemon/cluster/conn/control_conn.h"
 #include "daemon/cluster/egress.h"
 #include "daemon/cluster/network.h"
 #include "daemon/core/json.h"
 #include "daemon/ping/link_test.h"
-#include "daemon/telemetry/status.h"
 
 #define PING_FORMAT 1
 #define PING_MS 25000  /* less than a client waits */
@@ -17,7 +17,8 @@ static const char *const step_names[] = {"resolve", "connect", "authenticate",
                                          "open",    "link",    "measure"};
 
 struct ping {
-    struct session_work base;
+    ping_done *done;
+    void *context;
     struct list node;
     uv_timer_t timer;
     enum step step;  /* under way */
@@ -79,15 +80,14 @@ static json_t *ping_describe(const struct ping *ping, const struct link_test_rep
 
 static void on_closed(uv_handle_t *handle)
 {
-    session_work_item_free(&CONTAINER_OF(handle, struct ping, timer)->base);
+    free(CONTAINER_OF(handle, struct ping, timer));
 }
 
 /* why is NULL if the step under way has succeeded; report is NULL if nothing was measured. */
 static void ping_finish(struct ping *ping, const struct link_test_report *report, const char *why)
 {
     static const struct link_test_report nothing;
-    status_reply(ping->base.session, ping->base.rpc_id,
-                 ping_describe(ping, report ? report : &nothing, why));
+    ping->done(ping->context, ping_describe(ping, report ? report : &nothing, why));
     connector_cancel(ping->connector);
     control_conn_close(&ping->conn);
     list_remove(&ping->waiter.node);
@@ -204,18 +204,20 @@ static void on_answer_timeout(uv_timer_t *timer)
     ping_finish(ping, NULL, NO_DAEMON_ANSWERS);
 }
 
-void ping_start(struct session *session, uint64_t rpc_id, const char *address)
+coll_status ping_start(const char *address, bool restricted, ping_done *done, void *context,
+                       struct error *err)
 {
-    struct error err = {COLL_ERR_LIMIT, "colld already runs too many pings"};
-    struct ping *ping = session_work_item_new(session, rpc_id, sizeof *ping);
+    if (ping_count == MAX_PINGS)
+        return error_set(err, COLL_ERR_LIMIT, "colld already runs too many pings");
+    if (restricted && egress_check(address, err))
+        return err->status;
+    struct ping *ping = malloc(sizeof *ping);
     if (!ping)
-        return;
-    ping->restricted = egress_is_restricted(session);
-    if (ping_count == MAX_PINGS || (ping->restricted && egress_check(address, &err)) ||
-        connector_start(&ping->connector, address, 0, on_connected, ping, &err)) {
-        session_refuse(session, rpc_id, &err);
-        session_work_item_free(&ping->base);
-        return;
+        return error_set(err, out_of_memory.status, "%s", out_of_memory.text);
+    *ping = (struct ping){.done = done, .context = context, .restricted = restricted};
+    if (connector_start(&ping->connector, address, 0, on_connected, ping, err)) {
+        free(ping);
+        return err->status;
     }
     ping_count++;
     list_append(&pings, &ping->node);
@@ -225,6 +227,7 @@ void ping_start(struct session *session, uint64_t rpc_id, const char *address)
         uv_timer_start(&ping->timer, on_answer_timeout, ANSWER_MS, 0);
     else
         uv_timer_start(&ping->timer, on_timeout, PING_MS, 0);
+    return COLL_OK;
 }
 
 void pings_close(void)

@@ -1,20 +1,20 @@
-/* `colld-ctl ping`: takes each step that a job would, on a control connection of its own. */
+/*
+ * The asking side of `colld-ctl ping`. It takes each step that a job would take to reach another
+ * daemon, on a control connection of its own, and reports how far it got. A ping runs on the
+ * control loop, and frees itself when it is done.
+ */
 #pragma once
 
-#include "daemon/cluster/conn/control_conn.h"
-#include "daemon/session/session.h"
+#include "base/error.h"
 
-/* In each direction. */
-#define MAX_PINGS 16
+#include <jansson.h>
 
-/* ping.c: the asking side. It answers the ask with JSON, also where a step fails. */
-void ping_start(struct session *session, uint64_t rpc_id, const char *address);
+/* Runs once, from the loop, and takes the report. There is a report even if a step has failed. */
+typedef void ping_done(void *context, json_t *report);
+
+/* `restricted` applies the limits of egress.h. done() follows unless this fails. */
+coll_status ping_start(const char *address, bool restricted, ping_done *done, void *context,
+                       struct error *err);
+
+/* Ends all pings that are under way. */
 void pings_close(void);
-
-/* echo.c: the other side. It lasts as long as the connection. */
-struct ping_server;
-
-/* Returns false if the message is invalid. *echo stays NULL if it has refused. */
-bool ping_server_start(struct ping_server **ping_server, struct control_conn *conn,
-                       const Colld__Peer__Message *message);
-void ping_server_free(struct ping_server *ping_server); /* takes NULL */

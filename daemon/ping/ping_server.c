@@ -1,6 +1,7 @@
+#include "daemon/ping/ping_server.h"
+
 #include "daemon/cluster/network.h"
 #include "daemon/ping/link_test.h"
-#include "daemon/ping/ping.h"
 
 struct ping_server {
     struct control_conn *conn;

@@ -1,8 +1,8 @@
-/* `colld-ctl abort`: fails one communicator on all its nodes, or the joins that wait for it. */
+#include "daemon/ras/abort.h"
+
+#include "daemon/comm/communicator.h"
 #include "daemon/core/json.h"
-#include "daemon/ras/query.h"
-#include "daemon/ras/snapshot.h"
-#include "daemon/telemetry/status.h"
+#include "daemon/ras/selector.h"
 
 static void error_aborted(struct error *err, const struct session *asker, const char *name)
 {
@@ -43,10 +43,10 @@ static void abort_joins(struct session *session, uint64_t rpc_id, const char *na
     error_aborted(&err, session, name);
     for (; membership; membership = join_find(session, name))
         membership_cancel(membership, &err);
-    status_reply(session, rpc_id, abort_describe(name, NULL, session->user, NULL));
+    session_reply_json(session, rpc_id, abort_describe(name, NULL, session->user, NULL));
 }
 
-void abort_selected(struct session *session, uint64_t rpc_id, const char *selector)
+void abort_query(struct session *session, uint64_t rpc_id, const char *selector)
 {
     struct error err = {COLL_ERR_INVALID, "several communicators have that name; give an id:"};
     struct communicator *chosen = NULL;
@@ -69,6 +69,6 @@ void abort_selected(struct session *session, uint64_t rpc_id, const char *select
                                        chosen->err.status ? chosen->err.text : NULL);
         error_aborted(&err, session, chosen->name);
         communicator_fail(chosen, &err, true);
-        status_reply(session, rpc_id, reply);
+        session_reply_json(session, rpc_id, reply);
     }
 }

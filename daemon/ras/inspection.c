@@ -1,38 +1,13 @@
 #include "daemon/ras/inspection.h"
 
 #include "daemon/core/json.h"
-
-#include <fcntl.h>
+#include "daemon/core/process.h"
 
 #define MOST_PENDING 64
 /* Samples are this far apart on average, at random, so that they keep in step with no job. */
 #define SAMPLE_MS 3
 
 static uv_timer_t sampler;
-
-const char *process_state(uint32_t pid)
-{
-    static const char key[] = "\nState:\t";
-    char text[256];
-    /* Unlike "stat", this file takes no lock that a hung process could hold. */
-    snprintf(text, sizeof text, "/proc/%u/status", pid);
-    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    text[length > 0 ? length : 0] = '\0';
-    const char *line = strstr(text, key);
-    switch (line ? line[sizeof key - 1] : '\0') {
-    case '\0':
-        return NULL;
-    case 'T':
-        return "stopped";
-    case 't':
-        return "traced";
-    case 'D':
-        return "uninterruptible";
-    default:
-        return "running";
-    }
-}
 
 void inspections_init(void)
 {

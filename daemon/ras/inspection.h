@@ -12,6 +12,3 @@ void inspections_init(void);
  */
 void inspection_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
                     json_t *snapshots);
-
-/* "running", "stopped", "traced" or "uninterruptible"; NULL if the process cannot be seen. */
-const char *process_state(uint32_t pid);

@@ -3,7 +3,8 @@
 #include "daemon/core/json.h"
 #include "daemon/ras/history.h"
 #include "daemon/ras/inspection.h"
-#include "daemon/telemetry/status.h"
+#include "daemon/ras/selector.h"
+#include "daemon/session/pending_rpc.h"
 
 #define ANSWER_MS 1000
 #define MAX_RAS_QUERIES_PER_USER 16
@@ -21,7 +22,7 @@ struct summons {
 };
 
 struct ras_query {
-    struct session_work base;
+    struct pending_rpc base;
     struct list node;
     uv_timer_t timer;
     Colld__Peer__Question question;
@@ -93,7 +94,7 @@ static json_t *describe_silent(const struct ras_query *ras_query)
 
 static void on_closed(uv_handle_t *handle)
 {
-    session_work_item_free(&CONTAINER_OF(handle, struct ras_query, timer)->base);
+    pending_rpc_free(&CONTAINER_OF(handle, struct ras_query, timer)->base);
 }
 
 static void ras_query_finish(uv_timer_t *timer)
@@ -104,10 +105,10 @@ static void ras_query_finish(uv_timer_t *timer)
     if (ras_query->bytes > MOST_ANSWER_BYTES)
         session_refuse(ras_query->base.session, ras_query->base.rpc_id, &too_much);
     else
-        status_reply(ras_query->base.session, ras_query->base.rpc_id,
-                     json_pack("{s:i, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT, "node",
-                               service.node, "charts", ras_query->snapshots, "joins",
-                               ras_query->joins, "silent", describe_silent(ras_query)));
+        session_reply_json(ras_query->base.session, ras_query->base.rpc_id,
+                           json_pack("{s:i, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT, "node",
+                                     service.node, "charts", ras_query->snapshots, "joins",
+                                     ras_query->joins, "silent", describe_silent(ras_query)));
     json_decref(ras_query->snapshots);
     json_decref(ras_query->joins);
     for (size_t i = 0; i < ras_query->entry_count; i++)
@@ -190,17 +191,19 @@ static void ras_query_ask_nodes(struct ras_query *ras_query, struct communicator
 
 static bool same_join(const struct membership *a, const struct membership *b)
 {
-    if (a->predecessor || b->predecessor)
-        return a->predecessor && b->predecessor &&
-               a->predecessor->communicator == b->predecessor->communicator;
-    return a->session->user == b->session->user && a->spare == b->spare && a->launch == b->launch &&
-           !strcmp(a->name, b->name) && !strcmp(a->token, b->token);
+    if (a->shrink.from || b->shrink.from)
+        return a->shrink.from && b->shrink.from &&
+               a->shrink.from->communicator == b->shrink.from->communicator;
+    return a->session->user == b->session->user && a->join.spare == b->join.spare &&
+           a->join.launch == b->join.launch && !strcmp(a->name, b->name) &&
+           !strcmp(a->join.token, b->join.token);
 }
 
 /* A join is described once, for the first of its ranks here. */
 static bool join_is_described(const struct membership *membership)
 {
-    list_for_each(struct membership, other, &membership->coord_conn->memberships, of_coord_conn) {
+    list_for_each(struct membership, other, &membership->join.coord_conn->memberships,
+                  join.of_coord_conn) {
         if (other == membership)
             break;
         if (same_join(other, membership))
@@ -220,26 +223,26 @@ static bool json_array_holds(const json_t *array, const json_t *value)
 static void ras_query_ask_about_join(struct ras_query *ras_query,
                                      const struct membership *membership)
 {
-    struct coord_conn *coord_conn = membership->coord_conn;
+    struct coord_conn *coord_conn = membership->join.coord_conn;
     if (!membership_is_unanswered(membership) && join_is_described(membership))
         return;
     char obstacle[ERROR_TEXT_SIZE] = "";
     membership_explain(membership, obstacle, sizeof obstacle);
     json_t *join =
         json_pack("{s:o, s:b, s:I, s:I, s:o}", "name", json_text(membership->name), "shrink",
-                  membership->predecessor != NULL, "user", json_count(membership->session->user),
+                  membership->shrink.from != NULL, "user", json_count(membership->session->user),
                   "size", json_count(membership->size), "obstacle", json_text(obstacle));
     if (membership_is_unanswered(membership) && json_array_holds(ras_query->joins, join)) {
         json_decref(join);
         return;
     }
-    if (json_array_append_new(ras_query->joins, join) || !membership->join_sent ||
+    if (json_array_append_new(ras_query->joins, join) || !membership->join.sent ||
         !ras_query_await(ras_query, (struct summons){0, membership->handle, join, NULL, 1}))
         return;
     Colld__Peer__Question question = ras_query->question;
     question.join_id = membership->handle;
-    if (membership->predecessor)
-        question.shrinks = membership->predecessor->communicator->rank_map.id;
+    if (membership->shrink.from)
+        question.shrinks = membership->shrink.from->communicator->rank_map.id;
     control_conn_send(&coord_conn->conn, 0, PEER_BODY(QUESTION), &question);
 }
 
@@ -288,7 +291,7 @@ static struct ras_query *ras_query_new(struct session *session, uint64_t rpc_id,
         session_refuse(session, rpc_id, rest == argument ? &invalid : &busy);
         return NULL;
     }
-    struct ras_query *ras_query = session_work_item_new(session, rpc_id, sizeof *ras_query);
+    struct ras_query *ras_query = pending_rpc_new(session, rpc_id, sizeof *ras_query);
     if (!ras_query)
         return NULL;
     colld__peer__question__init(&ras_query->question);

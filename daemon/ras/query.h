@@ -14,6 +14,3 @@ void ras_query_history(struct session *session, uint64_t rpc_id, const char *arg
 void ras_query_answer(struct communicator *communicator, const Colld__Peer__Question *question);
 void ras_query_take_answer(uint64_t communicator, const Colld__Peer__Answer *answer);
 void ras_queries_close(void);
-
-/* abort.c: a topic, which takes a selector. */
-void abort_selected(struct session *session, uint64_t rpc_id, const char *selector);

@@ -1,18 +1,12 @@
 #include "daemon/ras/snapshot.h"
 
 #include "daemon/core/json.h"
-#include "daemon/telemetry/status.h"
+#include "daemon/ras/selector.h"
 
-const char *id_format(char text[ID_TEXT_SIZE], uint64_t id)
+const char *lane_name(uint32_t lane)
 {
-    snprintf(text, ID_TEXT_SIZE, "%016llx", (unsigned long long)id);
-    return text;
-}
-
-bool selector_matches(const char *selector, const char *name, uint64_t id)
-{
-    char text[ID_TEXT_SIZE];
-    return !*selector || !strcmp(selector, name) || (id && !strcmp(selector, id_format(text, id)));
+    static const char *const lanes[LANE_COUNT] = {"direct", "daemon", "gpu-direct"};
+    return lane < LANE_COUNT ? lanes[lane] : NULL;
 }
 
 static void snapshot_copy_calls(struct snapshot_rank *rank, const struct shm *shm, uint32_t member,
@@ -78,14 +72,13 @@ json_t *snapshot_describe_call(const struct call_record *record)
     const struct collective_traits *traits = signature_traits(signature);
     bool transfer = record->op_queue != COLLECTIVE_OP_QUEUE;
     const char *direction = op_queue_receives(record->op_queue) ? "recv" : "send";
-    return json_pack("{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:s?}", "collective",
-                     transfer ? direction : traits->name, "number",
-                     json_count(record->seq + signature->refused), "count",
-                     json_count(signature->count), "type", dtype_name(signature->dtype), "op",
-                     traits->reduces ? op_name(signature->op) : NULL, "root",
-                     json_count_if(!transfer && collective_is_rooted(traits), signature->root),
-                     "peer", json_count_if(transfer, op_queue_peer(record->op_queue)), "lane",
-                     status_lane_name(record->lane));
+    return json_pack(
+        "{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:s?}", "collective",
+        transfer ? direction : traits->name, "number", json_count(record->seq + signature->refused),
+        "count", json_count(signature->count), "type", dtype_name(signature->dtype), "op",
+        traits->reduces ? op_name(signature->op) : NULL, "root",
+        json_count_if(!transfer && collective_is_rooted(traits), signature->root), "peer",
+        json_count_if(transfer, op_queue_peer(record->op_queue)), "lane", lane_name(record->lane));
 }
 
 static json_t *snapshot_describe_rank(const struct snapshot_rank *rank, uint32_t most_calls)

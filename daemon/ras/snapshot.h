@@ -6,8 +6,6 @@
 
 #include <jansson.h>
 
-#define ID_TEXT_SIZE 17
-
 struct snapshot {
     struct list node;
     size_t bytes;
@@ -35,7 +33,5 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
 json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);
 json_t *snapshot_describe_call(const struct call_record *record);
 
-const char *id_format(char text[ID_TEXT_SIZE], uint64_t id);
-
-/* Whether the selector is that name or that id. An empty one selects all. */
-bool selector_matches(const char *selector, const char *name, uint64_t id);
+/* The name that users see, or NULL for an unknown lane. */
+const char *lane_name(uint32_t lane);

@@ -3,7 +3,6 @@
 #include "daemon/cluster/conn/control_conn.h"
 #include "daemon/core/json.h"
 #include "daemon/core/log.h"
-#include "daemon/telemetry/status.h"
 
 #define NOT_DRAINING UINT64_MAX
 
@@ -87,8 +86,8 @@ void drain_query(struct session *session, uint64_t rpc_id, const char *argument)
         session_refuse(session, rpc_id, &err);
         return;
     }
-    status_reply(session, rpc_id,
-                 json_pack("{s:i, s:b, s:I, s:I}", "format", JSON_FORMAT, "draining", drain_is_on(),
-                           "clients", json_count(clients_left()), "peers",
-                           json_count(control_conns_left())));
+    session_reply_json(session, rpc_id,
+                       json_pack("{s:i, s:b, s:I, s:I}", "format", JSON_FORMAT, "draining",
+                                 drain_is_on(), "clients", json_count(clients_left()), "peers",
+                                 json_count(control_conns_left())));
 }

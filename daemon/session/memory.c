@@ -1,10 +1,12 @@
-/* A session's regions: host memory that the daemon makes, and GPU memory that it imports. */
-#include "daemon/comm/communicator.h"
+#include "daemon/session/memory.h"
+
 #include "daemon/device/gpu.h"
 #include "daemon/device/host.h"
-#include "daemon/device/region.h"
+#include "daemon/session/pending_rpc.h"
 
-static void reply_with(struct session *session, uint64_t rpc_id, const struct region *region)
+#include <string.h>
+
+void memory_reply(struct session *session, uint64_t rpc_id, const struct region *region)
 {
     Colld__Region body = COLLD__REGION__INIT;
     body.id = region->id;
@@ -42,7 +44,7 @@ static void memory_conclude(struct session *session, uint64_t rpc_id, struct reg
     }
     list_append(&session->regions, &region->of_owner);
     session->region_count++;
-    reply_with(session, rpc_id, region);
+    memory_reply(session, rpc_id, region);
 }
 
 static struct region *region_allocate(struct session *session, uint64_t bytes, struct error *err)
@@ -65,7 +67,7 @@ static struct region *region_allocate(struct session *session, uint64_t bytes, s
 }
 
 struct retry {
-    struct session_work base;
+    struct pending_rpc base;
     uint64_t bytes;
 };
 
@@ -79,7 +81,7 @@ static void retry_done(struct work_item *work_item)
     struct error err;
     struct region *region = region_allocate(retry->base.session, retry->bytes, &err);
     memory_conclude(retry->base.session, retry->base.rpc_id, region, &err);
-    session_work_item_free(&retry->base);
+    pending_rpc_free(&retry->base);
 }
 
 void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate)
@@ -91,7 +93,7 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
         return;
     }
     /* What was just freed is refunded on the worker thread, so queue behind that. */
-    struct retry *retry = session_work_item_new(session, rpc_id, sizeof *retry);
+    struct retry *retry = pending_rpc_new(session, rpc_id, sizeof *retry);
     if (!retry)
         return;
     retry->bytes = allocate->bytes;
@@ -99,7 +101,7 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
 }
 
 struct import {
-    struct session_work base;
+    struct pending_rpc base;
     struct region *region;
     enum gpu_vendor vendor;
     uint8_t uuid[GPU_UUID_BYTES], handle[GPU_HANDLE_BYTES];
@@ -124,7 +126,7 @@ static void import_done(struct work_item *work_item)
 {
     struct import *import = CONTAINER_OF(work_item, struct import, base.work_item);
     memory_conclude(import->base.session, import->base.rpc_id, import->region, &import->err);
-    session_work_item_free(&import->base);
+    pending_rpc_free(&import->base);
 }
 
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message)
@@ -135,7 +137,7 @@ void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import
                        &(struct error){COLL_ERR_INVALID, "the GPU or the IPC handle is malformed"});
         return;
     }
-    struct import *import = session_work_item_new(session, rpc_id, sizeof *import);
+    struct import *import = pending_rpc_new(session, rpc_id, sizeof *import);
     if (!import)
         return;
     import->region = region_for(session, &import->err);
@@ -167,20 +169,4 @@ void memory_clear(struct session *session)
 {
     list_for_each(struct region, region, &session->regions, of_owner)
         memory_drop(session, region);
-}
-
-/* A communicator's ranks have one user, so they may see each other's memory. */
-void memory_map_peer(struct session *session, uint64_t rpc_id, const Colld__MapPeer *map)
-{
-    const struct membership *membership = membership_find(session, map->handle);
-    const struct rank_map *rank_map = membership ? &membership->communicator->rank_map : NULL;
-    struct region *region = NULL;
-    if (rank_map && map->member < rank_map->shm.members)
-        region = region_find(map->region, rank_map->owners[map->member]);
-    if (region && region->fd >= 0)
-        reply_with(session, rpc_id, region);
-    else
-        session_refuse(session, rpc_id,
-                       &(struct error){COLL_ERR_PEER_LOST, "another rank's buffer is gone"});
-    region_drop(region);
 }

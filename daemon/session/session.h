@@ -1,8 +1,14 @@
 /* One client's connection, and all that it owns. */
 #pragma once
 
+#include "base/list.h"
+#include "daemon/cluster/egress.h"
 #include "daemon/core/framed_socket.h"
-#include "daemon/lifecycle.h"
+#include "daemon/core/quota.h"
+#include "daemon/core/service.h"
+#include "proto/client.pb-c.h"
+
+#include <jansson.h>
 
 struct session {
     struct list node;
@@ -18,16 +24,35 @@ struct session {
     uv_poll_t exit_watch;
     int pidfd;
     struct list memberships, regions;
-    uint32_t membership_count, region_count, work_count;
+    uint32_t membership_count, region_count, pending_count;
     unsigned holders;
 };
 
-bool sessions_init(void);
+/* How the layers above serve a session. */
+struct session_handler {
+    void (*rpc)(struct session *session, const Colld__Rpc *rpc); /* each one after the Hello */
+    void (*ended)(struct session *session); /* must free its memberships and regions */
+};
+
+bool sessions_init(const struct session_handler *handler);
 void session_accept(int socket);
 void session_accept_admin(int socket);
 void sessions_close(void);
 size_t sessions_count(void);
 const struct list *sessions_all(void);
+
+/* Keeps the session's memory valid, even after it has ended. */
+void session_hold(struct session *session);
+void session_release(struct session *session);
+
+/* Tells the client why, and ends the session. */
+void session_expel(struct session *session, coll_status status, const char *why);
+
+/* Whether the limits of egress.h apply to it. */
+static inline bool session_is_restricted(const struct session *session)
+{
+    return !session->admin && egress_is_restricted(session->user, session->pid);
+}
 
 /* Whether it may inspect or abort that user's jobs. Root is a user like any other. */
 static inline bool session_may_see(const struct session *session, uid_t user)
@@ -40,25 +65,6 @@ void session_reply(struct session *session, uint64_t rpc_id, Colld__Reply *reply
                    size_t fd_count);
 void session_refuse(struct session *session, uint64_t rpc_id, const struct error *err);
 
-/* A work item that will answer an ask. It keeps the session's memory, though not the session,
- * alive.
- */
-struct session_work {
-    struct work_item work_item;
-    struct session *session;
-    uint64_t rpc_id;
-};
-
-/* Returns zeroed memory that starts with a session_work; or refuses the ask and returns NULL. */
-void *session_work_item_new(struct session *session, uint64_t rpc_id, size_t size);
-void session_work_item_free(struct session_work *work_item);
-
-/* memory.c */
-void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate);
-void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *import);
-void memory_release(struct session *session, uint64_t id);
-void memory_map_peer(struct session *session, uint64_t rpc_id, const Colld__MapPeer *map);
-void memory_clear(struct session *session);
-
-/* status.c */
-void status_query(struct session *session, uint64_t rpc_id, const Colld__Query *query);
+/* Replies to a query. The first takes the value. In both, NULL means that memory ran out. */
+void session_reply_json(struct session *session, uint64_t rpc_id, json_t *value);
+void session_reply_text(struct session *session, uint64_t rpc_id, const char *text);

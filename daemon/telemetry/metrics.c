@@ -234,3 +234,8 @@ json_t *metrics_describe(const struct session *session)
     describe_ranks(metrics, session);
     return json_pack("{s:i, s:o}", "format", JSON_FORMAT, "metrics", metrics);
 }
+
+void metrics_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
+{
+    session_reply_json(session, rpc_id, metrics_describe(session));
+}

@@ -23,3 +23,6 @@ void metrics_retire(const struct communicator *communicator);
 
 /* What the session may see. Without one: all users' figures, but none of their text. */
 json_t *metrics_describe(const struct session *session);
+
+/* The topic "metrics". */
+void metrics_query(struct session *session, uint64_t rpc_id, const char *argument);

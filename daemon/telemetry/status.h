@@ -1,13 +1,10 @@
-/* Answers to colld-ctl's queries. status.c has the table of topics. */
+/*
+ * What `colld-ctl status` shows, as JSON. Keys are only ever added, and docs/programs.md describes
+ * them. It runs on the control loop.
+ */
 #pragma once
 
 #include "daemon/session/session.h"
 
-#include <jansson.h>
-
-/* Takes the value. NULL stands for a lack of memory. */
-void status_reply(struct session *session, uint64_t rpc_id, json_t *value);
-void status_reply_text(struct session *session, uint64_t rpc_id, const char *text);
-
-/* NULL for an unknown one. */
-const char *status_lane_name(uint32_t lane);
+/* The topic "status". */
+void status_query(struct session *session, uint64_t rpc_id, const char *argument);

@@ -2,6 +2,8 @@
 
 #include "daemon/cluster/nic.h"
 #include "daemon/core/json.h"
+#include "daemon/session/pending_rpc.h"
+#include "daemon/telemetry/peers.h"
 #include "gpu/program.h"
 
 #include <hwloc.h>
@@ -141,7 +143,8 @@ static json_t *describe_all(hwloc_topology_t topology)
                      "gpus", gpus, "drivers", drivers, "nics", describe_nics(topology));
 }
 
-json_t *topology_describe(void)
+/* Slow: reads sysfs and initializes the GPU drivers. NULL if memory runs out. */
+static json_t *topology_describe(void)
 {
     hwloc_topology_t topology;
     if (hwloc_topology_init(&topology))
@@ -153,4 +156,32 @@ json_t *topology_describe(void)
     json_t *description = hwloc_topology_load(topology) ? NULL : describe_all(topology);
     hwloc_topology_destroy(topology);
     return description;
+}
+
+struct survey {
+    struct pending_rpc base;
+    json_t *topology;
+};
+
+static void survey_run(struct work_item *work_item)
+{
+    CONTAINER_OF(work_item, struct survey, base.work_item)->topology = topology_describe();
+}
+
+static void survey_done(struct work_item *work_item)
+{
+    struct survey *survey = CONTAINER_OF(work_item, struct survey, base.work_item);
+    json_object_set_new(survey->topology, "node", json_string(service.node));
+    json_object_set_new(survey->topology, "provider", json_pack("s?", peers_provider()));
+    json_object_set_new(survey->topology, "network", peers_describe_network());
+    json_object_set_new(survey->topology, "peers", peers_describe(survey->base.session));
+    session_reply_json(survey->base.session, survey->base.rpc_id, survey->topology);
+    pending_rpc_free(&survey->base);
+}
+
+void topology_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
+{
+    struct survey *survey = pending_rpc_new(session, rpc_id, sizeof *survey);
+    if (survey)
+        work_item_start(&survey->base.work_item, survey_run, survey_done);
 }

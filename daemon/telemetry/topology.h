@@ -1,7 +1,10 @@
-/* What this node is made of. */
+/*
+ * What `colld-ctl topology` shows: this node's CPUs, NUMA nodes, GPUs and NICs. The hardware is
+ * examined on the worker thread, and the control loop replies.
+ */
 #pragma once
 
-#include <jansson.h>
+#include "daemon/session/session.h"
 
-/* Slow: reads sysfs and initializes the GPU drivers. NULL if memory runs out. */
-json_t *topology_describe(void);
+/* The topic "topology". */
+void topology_query(struct session *session, uint64_t rpc_id, const char *argument);

@@ -1,7 +1,8 @@
 #include "daemon/telemetry/trace.h"
 
 #include "daemon/core/json.h"
-#include "daemon/telemetry/status.h"
+#include "daemon/ras/snapshot.h"
+#include "daemon/session/pending_rpc.h"
 #include "proto/stats.h"
 
 #define COLLECT_INTERVAL_MS 4
@@ -25,7 +26,7 @@ struct subject {
 };
 
 struct trace {
-    struct session_work base;
+    struct pending_rpc base;
     struct list node, subjects;
     uv_timer_t timer;
     char name[MAX_NAME_BYTES + 1]; /* empty for all */
@@ -151,7 +152,7 @@ static json_t *describe_call(const struct trace *trace, const struct traced_call
                      call->pid, pair ? (int)op_queue_peer(record->op_queue) : -1,
                      pair ? transfer : signature_traits(signature)->name,
                      json_count(record->seq + signature->refused), json_count(signature->count),
-                     dtype_name(signature->dtype), status_lane_name(record->lane),
+                     dtype_name(signature->dtype), lane_name(record->lane),
                      (json_int_t)(timing->started - trace->started),
                      json_count(timing->met - timing->started),
                      json_count(call->span.ended - timing->started));
@@ -177,11 +178,11 @@ static void trace_write_answer(struct work_item *work_item)
 static void trace_answer(struct work_item *work_item)
 {
     struct trace *trace = CONTAINER_OF(work_item, struct trace, base.work_item);
-    status_reply_text(trace->base.session, trace->base.rpc_id, trace->answer);
+    session_reply_text(trace->base.session, trace->base.rpc_id, trace->answer);
     free(trace->answer);
     json_decref(trace->communicators);
     list_remove(&trace->node);
-    session_work_item_free(&trace->base);
+    pending_rpc_free(&trace->base);
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -240,7 +241,7 @@ void trace_query(struct session *session, uint64_t rpc_id, const char *argument)
         session_refuse(session, rpc_id, &err);
         return;
     }
-    struct trace *trace = session_work_item_new(session, rpc_id, sizeof *trace);
+    struct trace *trace = pending_rpc_new(session, rpc_id, sizeof *trace);
     if (!trace)
         return;
     memcpy(trace->name, name, strlen(name) + 1);

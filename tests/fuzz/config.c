@@ -1,4 +1,5 @@
 /* The configuration file. Nothing that it names is opened. */
+#include "daemon/config/file.h"
 #include "daemon/config/setting.h"
 #include "tests/fuzz/input.h"
 #include "tests/support/check.h"

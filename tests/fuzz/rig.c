@@ -1,7 +1,9 @@
 #include "tests/fuzz/rig.h"
 
 #include "daemon/cluster/conn/connector.h"
+#include "daemon/core/service.h"
 #include "daemon/lifecycle.h"
+#include "daemon/net/net.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -77,7 +79,7 @@ void __wrap__exit(UNUSED int status)
 
 static void *rig_serve(UNUSED void *argument)
 {
-    service_run(&rig.config, &rig.source);
+    lifecycle_run(&rig.config, &rig.source);
     return NULL;
 }
 

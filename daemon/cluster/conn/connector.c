@@ -1,7 +1,7 @@
 #include "daemon/cluster/conn/connector.h"
 
 #include "base/text.h"
-#include "daemon/lifecycle.h"
+#include "daemon/core/service.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,16 +1,8 @@
 #include "daemon/cluster/conn/control_conn.h"
 
 #include "base/text.h"
-#include "daemon/cluster/conn/owner.h"
 
 #include <netinet/tcp.h>
-
-/*
- * Silence is counted in ticks, not timed, so that a daemon that was itself stopped blames nobody.
- * The last tick of peer_timeout is left for the news to reach the ranks.
- */
-#define TICKS_PER_TIMEOUT 10
-#define TICKS_BEFORE_ASKING 2
 
 /* Connections that no job uses get no beats; the kernel clears away those whose host has gone. */
 #define KEEPALIVE_SECONDS 15
@@ -21,40 +13,6 @@
 const char control_conn_hung_up[] = "it closed the connection";
 
 static struct list conns = {&conns, &conns};
-static struct list locals = {&locals, &locals}; /* the ends of this daemon's own socket pair */
-static uv_prepare_t pump;
-static uv_timer_t heart;
-
-static bool locals_are_behind(void)
-{
-    list_for_each(struct control_conn, conn, &locals, of_locals)
-        if (framed_socket_is_behind(conn->connection))
-            return true;
-    return false;
-}
-
-/*
- * All jobs of one node share that pair, and clients can feed it faster than it is read in fair
- * turns. So it catches up before any client is read again.
- */
-static void on_pump(UNUSED uv_prepare_t *handle)
-{
-    while (locals_are_behind()) {
-        struct control_conn *conn = list_first(&locals, struct control_conn, of_locals);
-        list_remove(&conn->of_locals);
-        list_append(&locals, &conn->of_locals);
-        framed_socket_pump(conn->connection);
-    }
-}
-
-void control_conns_init(void)
-{
-    uv_prepare_init(&service.loop, &pump);
-    uv_prepare_start(&pump, on_pump);
-    uv_unref((uv_handle_t *)&pump);
-    uv_timer_init(&service.loop, &heart);
-    uv_unref((uv_handle_t *)&heart);
-}
 
 const struct list *control_conns_all(void)
 {
@@ -63,34 +21,25 @@ const struct list *control_conns_all(void)
 
 /* --- The heartbeat --- */
 
-static bool control_conn_is_watched(const struct control_conn *conn)
+static bool heartbeat_is_watched(const struct heartbeat *heartbeat)
 {
+    const struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
     return conn->remote && (!conn->greeted || conn->handler->in_use(conn));
 }
 
-static void heart_start(void);
-
-static void on_tick(UNUSED uv_timer_t *timer)
+static void heartbeat_probe(struct heartbeat *heartbeat)
 {
-    list_for_each(struct control_conn, conn, &conns, node) {
-        if (!control_conn_is_watched(conn)) {
-            conn->silent_ticks = 0;
-            continue;
-        }
-        heart_start();
-        if (++conn->silent_ticks >= TICKS_PER_TIMEOUT - 1)
-            conn->handler->lost(conn, conn->greeted ? "it has stopped answering"
-                                                    : "it took the connection, but stays silent");
-        else if (conn->greeted && conn->silent_ticks > TICKS_BEFORE_ASKING)
-            control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
-                              &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
-    }
+    struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
+    if (conn->greeted)
+        control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
+                          &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
 }
 
-static void heart_start(void)
+static void heartbeat_expired(struct heartbeat *heartbeat)
 {
-    if (!uv_is_active((uv_handle_t *)&heart))
-        uv_timer_start(&heart, on_tick, service.config.peer_timeout / TICKS_PER_TIMEOUT, 0);
+    struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
+    conn->handler->lost(conn, conn->greeted ? "it has stopped answering"
+                                            : "it took the connection, but stays silent");
 }
 
 /* --- Sending --- */
@@ -111,7 +60,7 @@ static void control_conn_send_plain(struct control_conn *conn,
     Colld__Peer__Message message = message_with(0, body_case, body);
     framed_socket_send(conn->connection, &message.base, NULL, 0);
     if (conn->remote) /* Any message may be the one that puts the connection in use. */
-        heart_start();
+        heartbeats_wake();
 }
 
 void control_conn_send(struct control_conn *conn, uint64_t communicator,
@@ -148,18 +97,7 @@ void error_from_peer(struct error *err, uint32_t status, const char *text)
     text_escape(err->text, sizeof err->text, text);
 }
 
-/* --- The greeting --- */
-
-static Colld__Peer__Hello hello_for(struct control_conn *conn)
-{
-    Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
-    hello.protocol = PEER_PROTOCOL;
-    hello.daemon = service.id;
-    hello.node = service.node;
-    hello.offer = (ProtobufCBinaryData){sizeof conn->cipher.offer, conn->cipher.offer};
-    hello.has_key = conn->has_key;
-    return hello;
-}
+/* --- The handshake --- */
 
 static coll_status control_conn_check_hello(struct control_conn *conn,
                                             const Colld__Peer__Message *message, struct error *err)
@@ -169,35 +107,23 @@ static coll_status control_conn_check_hello(struct control_conn *conn,
     const Colld__Peer__Hello *hello = message->hello;
     conn->is_daemon = true;
     text_escape(conn->name, sizeof conn->name, hello->node);
-    if (hello->protocol != PEER_PROTOCOL)
-        return error_set(err, COLL_ERR_NETWORK,
-                         "node %s speaks protocol %u, and node %s protocol %d: run the same "
-                         "release of colld on all nodes",
-                         conn->name, hello->protocol, service.node, PEER_PROTOCOL);
-    if (!hello->has_key != !conn->has_key)
-        return error_set(
-            err, COLL_ERR_NETWORK, "node %s has a cluster key, and node %s has none; copy it there",
-            conn->has_key ? service.node : conn->name, conn->has_key ? conn->name : service.node);
-    return COLL_OK;
+    return handshake_check(&conn->handshake, hello, conn->name, err);
 }
 
-/* The first Hello, which anyone could have sent. The answer is ours again, sealed, as the proof. */
+/* The first Hello, which anyone could have sent. The answer is ours again, encrypted, as proof. */
 static void control_conn_take_offer(struct control_conn *conn, const Colld__Peer__Message *message)
 {
     struct error err;
-    if (control_conn_check_hello(conn, message, &err)) {
-        conn->handler->lost(conn, err.text);
-    } else if (!cipher_agree(&conn->cipher, message->hello->offer.data,
-                             message->hello->offer.len)) {
-        conn->handler->lost(conn, "it sent an invalid greeting");
-    } else if (conn->owner_socket >= 0 && !owner_is_same(message->hello->offer.data)) {
-        conn->handler->lost(conn, "it does not run as the same user; daemons of different users "
-                                  "need a cluster key, from `colld-ctl keygen`");
-    } else {
-        conn->encrypted = true;
-        Colld__Peer__Hello hello = hello_for(conn);
-        control_conn_send(conn, 0, PEER_BODY(HELLO), &hello);
+    const char *why = control_conn_check_hello(conn, message, &err)
+                          ? err.text
+                          : handshake_take_offer(&conn->handshake, &conn->cipher, message->hello);
+    if (why) {
+        conn->handler->lost(conn, why);
+        return;
     }
+    conn->encrypted = true;
+    Colld__Peer__Hello hello = handshake_hello(&conn->handshake, &conn->cipher);
+    control_conn_send(conn, 0, PEER_BODY(HELLO), &hello);
 }
 
 static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer__Message *message)
@@ -208,8 +134,8 @@ static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer
         return;
     }
     conn->greeted = true;
-    close_fd(&conn->owner_socket);
-    conn->silent_ticks = 0;
+    handshake_end(&conn->handshake);
+    conn->heartbeat.silent_ticks = 0;
     conn->daemon = message->hello->daemon;
     framed_socket_allow(conn->connection, MAX_PEER_MESSAGE_BYTES);
     conn->handler->greeted(conn);
@@ -219,9 +145,9 @@ static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer
 
 static void control_conn_take(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    conn->silent_ticks = 0;
+    conn->heartbeat.silent_ticks = 0;
     if (conn->remote)
-        heart_start();
+        heartbeats_wake();
     if (message->body_case != PEER_BODY(HEARTBEAT)) {
         if (!conn->handler->message(conn, message))
             conn->handler->lost(conn, "it sent an invalid message");
@@ -239,7 +165,7 @@ static void control_conn_refuse_ciphertext(struct control_conn *conn)
                  "nodes %s and %s have different cluster keys; `colld-ctl status` shows their "
                  "fingerprints",
                  conn->name, service.node);
-    conn->handler->lost(conn, conn->greeted || !conn->has_key
+    conn->handler->lost(conn, conn->greeted || !conn->handshake.has_key
                                   ? "a message from it was changed, repeated or lost on the way"
                                   : err.text);
 }
@@ -274,7 +200,15 @@ static void on_lost(void *context, const char *why)
     conn->handler->lost(conn, why ? why : control_conn_hung_up);
 }
 
-/* --- Life --- */
+/* --- Opening and closing --- */
+
+void control_conns_init(void)
+{
+    static const struct heartbeat_handler handler = {heartbeat_is_watched, heartbeat_probe,
+                                                     heartbeat_expired};
+    local_pump_init();
+    heartbeats_init(&handler);
+}
 
 static void socket_tune(int socket)
 {
@@ -292,10 +226,7 @@ bool control_conn_open(struct control_conn *conn, int socket,
                                                         on_message, on_lost, 256 * MIB};
     struct sockaddr_storage address = {0};
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
-    *conn = (struct control_conn){.handler = handler,
-                                  .remote = address.ss_family != AF_UNIX,
-                                  .has_key = service.config.key.present,
-                                  .owner_socket = -1};
+    *conn = (struct control_conn){.handler = handler, .remote = address.ss_family != AF_UNIX};
     if (conn->remote) {
         address_format(conn->address, (struct sockaddr *)&address);
         socket_tune(socket);
@@ -304,16 +235,15 @@ bool control_conn_open(struct control_conn *conn, int socket,
     if (!conn->connection)
         return false;
     list_append(&conns, &conn->node);
-    list_init(&conn->of_locals);
+    heartbeat_add(&conn->heartbeat);
+    list_init(&conn->local_end.node);
     if (!conn->remote)
-        list_append(&locals, &conn->of_locals);
-    cipher_init(&conn->cipher, &service.config.key, handler->calls);
-    if (conn->remote && !conn->has_key &&
-        (conn->owner_socket = owner_publish(conn->cipher.offer)) < 0) {
+        local_pump_add(&conn->local_end, conn->connection);
+    if (!handshake_begin(&conn->handshake, &conn->cipher, handler->calls, conn->remote)) {
         control_conn_close(conn);
         return false;
     }
-    Colld__Peer__Hello hello = hello_for(conn);
+    Colld__Peer__Hello hello = handshake_hello(&conn->handshake, &conn->cipher);
     control_conn_send_plain(conn, PEER_BODY(HELLO), &hello);
     return true;
 }
@@ -324,8 +254,9 @@ void control_conn_close(struct control_conn *conn)
         return;
     framed_socket_close(conn->connection);
     conn->connection = NULL;
-    close_fd(&conn->owner_socket);
+    handshake_end(&conn->handshake);
     cipher_clear(&conn->cipher);
     list_remove(&conn->node);
-    list_remove(&conn->of_locals);
+    list_remove(&conn->heartbeat.node);
+    list_remove(&conn->local_end.node);
 }

@@ -1,9 +1,10 @@
 /* A control connection between a node and a coordinator: its greeting, seal and heartbeat. */
 #pragma once
 
-#include "daemon/cluster/conn/cipher.h"
-#include "daemon/core/framed_socket.h"
-#include "daemon/lifecycle.h"
+#include "daemon/cluster/conn/handshake.h"
+#include "daemon/cluster/conn/heartbeat.h"
+#include "daemon/cluster/conn/local_pump.h"
+#include "daemon/core/service.h"
 #include "proto/peer.pb-c.h"
 
 struct control_conn;
@@ -19,23 +20,27 @@ struct control_conn_handler {
 };
 
 struct control_conn {
-    struct list node, of_locals;
+    struct list node;
     const struct control_conn_handler *handler;
-    struct framed_socket *connection;
+    struct framed_socket *connection; /* NULL once closed */
     struct cipher cipher;
-    bool remote, has_key;
-    int owner_socket; /* see owner.h; or -1 */
-    bool is_daemon;   /* it has sent a colld's greeting, whether that suits or not */
-    bool encrypted;   /* keys are agreed */
-    bool greeted; /* it has proved that it holds the cluster key; until then its name is a claim */
+    struct handshake handshake;
+    struct heartbeat heartbeat;
+    struct local_end local_end; /* unless it is remote */
+    bool remote;                /* over TCP, and not this daemon's own socket pair */
+
+    /* How far the handshake has come. */
+    bool is_daemon; /* the other end has sent a Hello, acceptable or not */
+    bool encrypted; /* the keys are agreed */
+    bool greeted;   /* it has proved that it holds the cluster key */
+
+    /* The other end. Its name cannot be trusted until it is authenticated. */
     uint64_t daemon;
     char name[SHOWN_NAME_SIZE];
     char address[ADDRESS_TEXT_SIZE];
-    unsigned silent_ticks;
 };
 
-/* The reason for a loss that is no fault in itself. It may be the network's doing, like any other.
- */
+/* The reason that lost() gets if the other end just closed the connection. Compare the pointer. */
 extern const char control_conn_hung_up[];
 
 void control_conns_init(void);

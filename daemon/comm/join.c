@@ -1,0 +1,153 @@
+#include "daemon/comm/join.h"
+
+#include "daemon/comm/observer.h"
+#include "daemon/comm/shrink_client.h"
+#include "daemon/session/drain.h"
+
+#include <string.h>
+
+static bool join_is_restricted(const struct session *session, const Colld__Join *join)
+{
+    return !join->shrink && *join->coordinator && session_is_restricted(session);
+}
+
+static coll_status join_check(const struct session *session, const Colld__Join *join,
+                              struct error *err)
+{
+    if (!*join->name || strlen(join->name) > MAX_NAME_BYTES)
+        return error_set(err, COLL_ERR_INVALID, "name must have 1 to %d bytes", MAX_NAME_BYTES);
+    if (strlen(join->token) > MAX_NAME_BYTES)
+        return error_set(err, COLL_ERR_INVALID, "token must have at most %d bytes", MAX_NAME_BYTES);
+    uint32_t most = *join->coordinator ? MAX_RANKS : MAX_LOCAL_RANKS;
+    if (!join->size || join->size > most)
+        return error_set(err, COLL_ERR_INVALID, "size %d is not from 1 to %u%s", (int)join->size,
+                         most, *join->coordinator ? "" : ", the limit for one node");
+    if (join->rank >= join->size)
+        return error_set(err, COLL_ERR_INVALID, "rank %d is out of range for size %u",
+                         (int)join->rank, join->size);
+    if (join->vacancies > join->size - 1 - join->rank || (join->spare && join->size != 1))
+        return error_set(err, COLL_ERR_INVALID, "rank %u of %u leaves no %u vacancies", join->rank,
+                         join->size, join->vacancies);
+    if (join->flags & ~SHARED_COMM_FLAGS)
+        return error_set(err, COLL_ERR_UNSUPPORTED, "colld does not know the flags %#x",
+                         join->flags & ~SHARED_COMM_FLAGS);
+    if (join->identity > IDENTITY_AMBIGUOUS)
+        return error_set(err, COLL_ERR_INVALID, "identity %u is unknown", join->identity);
+    if (join->weight > MAX_WEIGHT)
+        return error_set(err, COLL_ERR_INVALID, "weight %u is not from 1 to %d", join->weight,
+                         MAX_WEIGHT);
+    if (session->membership_count >= MAX_COMMUNICATORS)
+        return error_set(err, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
+                         MAX_COMMUNICATORS);
+    return drain_admit(session, err);
+}
+
+static coll_status shrink_check(const struct membership *old, const Colld__Shrink *shrink,
+                                struct error *err)
+{
+    if (!old || old->shrinking_to)
+        return error_set(err, COLL_ERR_INVALID, "the client has no such communicator to shrink");
+    if (shrink->n_exclude > MAX_RANKS)
+        return error_set(err, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
+    for (size_t i = 0; i < shrink->n_exclude; i++)
+        if (shrink->exclude[i] >= old->size || shrink->exclude[i] == old->rank)
+            return error_set(err, COLL_ERR_INVALID,
+                             "exclude has %d, which is not another rank from 0 to %u",
+                             (int)shrink->exclude[i], old->size - 1);
+    return COLL_OK;
+}
+
+/* Its wish travels in the old communicator's shrink client, so it neither enrols nor withdraws. */
+static void shrink_start(struct membership *membership, const Colld__Shrink *shrink)
+{
+    struct membership *old = membership_find(membership->session, shrink->handle);
+    struct error err = out_of_memory;
+    membership->join.sent = membership->join.withdrawn = membership->join.takes_any_rank = true;
+    if (shrink_check(old, shrink, &err) ||
+        !(membership->shrink.exclude = calloc(shrink->n_exclude + 1, sizeof *shrink->exclude))) {
+        membership_refuse(membership, &err);
+        return;
+    }
+    for (; membership->shrink.exclude_count < shrink->n_exclude; membership->shrink.exclude_count++)
+        membership->shrink.exclude[membership->shrink.exclude_count] =
+            shrink->exclude[membership->shrink.exclude_count];
+    membership->shrink.allow_minority = shrink->allow_minority;
+    membership->flags = old->flags;
+    membership->origin = old->handle;
+    membership->shrink.from = old;
+    old->shrinking_to = membership;
+    struct shrink_client *shrink_client = old->communicator->shrink_client;
+    membership_attach(membership, shrink_client->coord_conn);
+    shrink_client_send(shrink_client);
+}
+
+/* Fills in what the request says, and zeroes the rest. */
+static void membership_init(struct membership *membership, const Colld__Join *join)
+{
+    *membership = (struct membership){
+        .rank = join->rank,
+        .size = join->size,
+        .flags = join->flags,
+        .weight = join->weight,
+        .timeout_ms =
+            join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
+        .direct = join->direct,
+        .origin = join->vacancies ? join->parent : 0,
+        .join = {.identity = join->identity,
+                 .launch = join->launch,
+                 .together = join->together,
+                 .spare = join->spare,
+                 .takes_any_rank = join->spare,
+                 .vacancies = join->vacancies,
+                 .parent = join->shrink ? 0 : join->parent},
+    };
+    memcpy(membership->name, join->name, strlen(join->name) + 1);
+    memcpy(membership->join.token, join->token, strlen(join->token) + 1);
+    tuning_complete(&membership->join.wishes, join->tuning, join->n_tuning);
+    if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
+        membership->has_gpu = true;
+        memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
+    }
+}
+
+void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *join)
+{
+    static uint64_t last_handle;
+    struct error err = out_of_memory;
+    struct coord_conn *coord_conn = NULL;
+    struct charge charge = {0};
+    bool restricted = join_is_restricted(session, join);
+    char *unreached = NULL;
+    /* A split follows its parent's coordinator, which a shrink may have moved to any daemon. */
+    bool valid = !join_check(session, join, &err) &&
+                 (!restricted || coord_conn_is_known(join->coordinator) ||
+                  !egress_check(join->coordinator, &err)) &&
+                 (!restricted || (unreached = strdup(join->coordinator))) &&
+                 !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &err) &&
+                 (join->shrink || (coord_conn = coord_conn_get(join->coordinator, &err)));
+    struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
+    if (!membership) {
+        comm_observer->join_failed(session->user, err.status);
+        charge_refund(&charge);
+        free(unreached);
+        session_refuse(session, rpc_id, &err);
+        return;
+    }
+    membership_init(membership, join);
+    membership->handle = ++last_handle;
+    membership->session = session;
+    membership->charge = charge;
+    membership->join.rpc_id = rpc_id;
+    membership->join.unreached = unreached;
+    list_append(&session->memberships, &membership->of_session);
+    session->membership_count++;
+    membership_start_timer(membership);
+    list_init(&membership->join.of_coord_conn);
+    const struct membership *parent = membership_find(session, membership->join.parent);
+    if (parent && parent->communicator->err.status)
+        membership_orphan_joins(parent);
+    if (join->shrink)
+        shrink_start(membership, join->shrink);
+    else
+        membership_attach(membership, coord_conn);
+}

@@ -1,0 +1,3 @@
+#include "daemon/comm/observer.h"
+
+const struct comm_observer *comm_observer;

@@ -1,0 +1,55 @@
+/*
+ * A formed communicator, as its coordinator sees it: which nodes take part, and whether it has
+ * failed. A proposal creates it, and it frees itself when its last node has left or is lost. It
+ * runs on the control loop.
+ */
+#pragma once
+
+#include "daemon/coordinator/node_conn.h"
+#include "plan/placement.h"
+
+/* One node's part in a coord comm. */
+struct comm_node {
+    struct list of_node_conn;
+    struct node_conn *node_conn; /* NULL once the node has left */
+    struct coord_comm *coord_comm;
+    bool prepared;
+    bool counted; /* the straggler query does not wait for it */
+};
+
+struct coord_comm {
+    struct list node;
+    uint64_t id;
+    char name[SHOWN_NAME_SIZE];
+    struct placement placement;
+    uint32_t present, prepared; /* counts of nodes */
+    bool failed;
+    struct name_guard *name_guard; /* or NULL */
+    struct {
+        uv_timer_t timer;
+        struct straggler_query *current; /* or NULL; one block for free() */
+        uint64_t count;                  /* of queries so far */
+        uint64_t warned_seq;             /* the last collective that was warned of */
+    } stragglers;
+    struct comm_node comm_nodes[]; /* [node] */
+};
+
+/* Takes over a coord comm from calloc(). The caller must then add its nodes. */
+void coord_comm_open(struct coord_comm *coord_comm);
+
+/* Sends to all nodes that have not left, other than `except`, which may be NULL. */
+void coord_comm_tell(struct coord_comm *coord_comm, const struct comm_node *except,
+                     Colld__Peer__Message__BodyCase body_case, const void *body);
+void comm_node_tell(struct comm_node *comm_node, Colld__Peer__Message__BodyCase body_case,
+                    const void *body);
+
+/* Sends the verdict to all nodes. Only the first failure counts. */
+void coord_comm_fail(struct coord_comm *coord_comm, const struct error *err);
+
+/* NULL if there is none. */
+struct coord_comm *coord_comm_find(uint64_t id);
+
+void comm_node_leave(struct comm_node *comm_node);
+
+/* Fails every communicator in which the node has a rank. */
+void coord_comms_lose(struct node_conn *node_conn, const char *why);

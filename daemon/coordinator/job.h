@@ -1,0 +1,24 @@
+/*
+ * Tells jobs apart when neither a token nor a launcher does. Such ranks are called ambiguous. Once
+ * they have formed a communicator together they count as one job, whatever subgroups they join
+ * later, and they never meet ranks of another job. The module remembers the jobs of recent
+ * communicators, on the control loop.
+ */
+#pragma once
+
+#include "daemon/coordinator/joiner.h"
+
+struct job {
+    uint64_t id; /* 0 if it is not known */
+    uint32_t size;
+};
+
+static inline bool jobs_differ(struct job first, struct job second)
+{
+    return first.id && second.id && first.id != second.id;
+}
+
+struct job job_of(const Colld__Peer__JoinRequest *join_request);
+
+/* The communicator is that job's. If the job is not known, its ranks become one. */
+void job_note(struct job job, uint64_t communicator, const struct joiner *joiners, uint32_t size);

@@ -1,0 +1,21 @@
+#include "daemon/coordinator/node_conn.h"
+
+#include "daemon/cluster/network.h"
+
+bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
+                             const char *address)
+{
+    return (net_address->len != 0) == node_conn->conn.remote &&
+           net_address_from_wire(&node_conn->net_address, net_address) &&
+           snprintf(node_conn->address, sizeof node_conn->address, "%s", address) <
+               (int)sizeof node_conn->address;
+}
+
+void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err)
+{
+    Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
+    message.join_id = join_id;
+    message.status = err->status;
+    message.text = (char *)err->text;
+    control_conn_send(&node_conn->conn, 0, PEER_BODY(REFUSE), &message);
+}

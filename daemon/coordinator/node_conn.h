@@ -1,0 +1,27 @@
+/*
+ * A node's control connection, as its coordinator sees it. It lists all that the node takes part
+ * in, so that losing the node can fail each of those. coordinator.c owns these objects, on the
+ * control loop.
+ */
+#pragma once
+
+#include "daemon/cluster/conn/control_conn.h"
+#include "daemon/net/net.h"
+
+struct node_conn {
+    struct control_conn conn;
+    struct list node;
+    struct list stranger; /* on the list of connections that are not authenticated yet */
+    struct list joiners, comm_nodes, voting_nodes;
+    size_t joiner_count;
+    struct net_address net_address;
+    char address[HOST_PORT_TEXT_SIZE]; /* where the node would coordinate */
+    struct ping_server *ping_server;   /* if the connection serves a ping */
+};
+
+/* Records how to reach the node. Returns false if an address is invalid. */
+bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
+                             const char *address);
+
+/* Refuses one of the node's join requests. */
+void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err);

@@ -1,0 +1,75 @@
+#include "daemon/coordinator/relay.h"
+
+#include "daemon/coordinator/straggler_query.h"
+
+/* The coordinator itself answers for nodes whose ranks have all gone. */
+static void question_relay(struct comm_node *asker, Colld__Peer__Question question)
+{
+    struct coord_comm *coord_comm = asker->coord_comm;
+    question.asker = (uint32_t)(asker - coord_comm->comm_nodes);
+    coord_comm_tell(coord_comm, asker, PEER_BODY(QUESTION), &question);
+    Colld__Peer__Answer nothing = COLLD__PEER__ANSWER__INIT;
+    nothing.id = question.id;
+    for (; nothing.node < coord_comm->placement.node_count; nothing.node++)
+        if (!coord_comm->comm_nodes[nothing.node].node_conn)
+            comm_node_tell(asker, PEER_BODY(ANSWER), &nothing);
+}
+
+static bool answer_relay(struct comm_node *comm_node, Colld__Peer__Answer answer)
+{
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    if (answer.asker >= coord_comm->placement.node_count)
+        return false;
+    answer.node = (uint32_t)(comm_node - coord_comm->comm_nodes);
+    comm_node_tell(&coord_comm->comm_nodes[answer.asker], PEER_BODY(ANSWER), &answer);
+    return true;
+}
+
+static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Message *message)
+{
+    struct coord_comm *coord_comm = comm_node->coord_comm;
+    const struct placement *placement = &coord_comm->placement;
+    struct error err;
+    switch (message->body_case) {
+    case PEER_BODY(PREPARED):
+        if (!comm_node->prepared && ++coord_comm->prepared == placement->node_count &&
+            !coord_comm->failed)
+            coord_comm_tell(coord_comm, NULL, PEER_BODY(START),
+                            &(Colld__Peer__Start)COLLD__PEER__START__INIT);
+        comm_node->prepared = true;
+        return true;
+    case PEER_BODY(FAILURE):
+        error_from_peer(&err, message->failure->status, message->failure->text);
+        coord_comm_fail(coord_comm, &err);
+        return true;
+    case PEER_BODY(LEAVE_EVENT):
+        if (message->leave_event->rank >= placement->size ||
+            &coord_comm->comm_nodes[placement->node_of[message->leave_event->rank]] != comm_node ||
+            message->leave_event->n_op_queues != message->leave_event->n_finished)
+            return false;
+        coord_comm_tell(coord_comm, comm_node, PEER_BODY(LEAVE_EVENT), message->leave_event);
+        return true;
+    case PEER_BODY(STALLED):
+        return straggler_query_begin(comm_node, message->stalled);
+    case PEER_BODY(QUESTION):
+        question_relay(comm_node, *message->question);
+        return true;
+    case PEER_BODY(ANSWER):
+        return answer_relay(comm_node, *message->answer);
+    case PEER_BODY(ABSENT):
+        return straggler_query_count(comm_node, message->absent);
+    case PEER_BODY(CLOSED):
+        comm_node_leave(comm_node);
+        return true;
+    default:
+        return false;
+    }
+}
+
+bool relay_receive(struct node_conn *node_conn, const Colld__Peer__Message *message)
+{
+    list_for_each(struct comm_node, comm_node, &node_conn->comm_nodes, of_node_conn)
+        if (comm_node->coord_comm->id == message->communicator)
+            return comm_node_receive(comm_node, message);
+    return true;
+}

@@ -1,0 +1,27 @@
+#include "daemon/core/work_item.h"
+
+#include "daemon/core/service.h"
+#include "daemon/core/worker.h"
+
+static void work_item_return(struct message *message)
+{
+    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
+    work_item->done(work_item);
+    service_release();
+}
+
+static void work_item_run(struct message *message)
+{
+    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
+    work_item->run(work_item);
+    mailbox_post(&service.mailbox, message, work_item_return);
+}
+
+void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
+                     void (*done)(struct work_item *))
+{
+    work_item->run = run;
+    work_item->done = done;
+    service_hold();
+    worker_post(&work_item->message, work_item_run);
+}

@@ -1,0 +1,163 @@
+#include "daemon/dispatch.h"
+
+#include "daemon/cluster/advertise.h"
+#include "daemon/comm/join.h"
+#include "daemon/comm/rank_rpc.h"
+#include "daemon/comm/stall.h"
+#include "daemon/ping/ping.h"
+#include "daemon/ras/abort.h"
+#include "daemon/ras/query.h"
+#include "daemon/session/drain.h"
+#include "daemon/session/memory.h"
+#include "daemon/session/pending_rpc.h"
+#include "daemon/telemetry/metrics.h"
+#include "daemon/telemetry/status.h"
+#include "daemon/telemetry/topology.h"
+#include "daemon/telemetry/trace.h"
+
+#include <string.h>
+
+/* What one user's queries may take of one iteration of the loop: heartbeats must get through. */
+#define MOST_QUERY_TIME (100 * MILLISECOND)
+
+/* Plain text, so that the library needs no JSON parser. */
+static void coordinator_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
+{
+    char address[HOST_PORT_TEXT_SIZE];
+    session_reply_text(session, rpc_id, advertised_address(address));
+}
+
+static void on_ping_done(void *context, json_t *report)
+{
+    struct pending_rpc *pending = context;
+    session_reply_json(pending->session, pending->rpc_id, report);
+    pending_rpc_free(pending);
+}
+
+static void ping_query(struct session *session, uint64_t rpc_id, const char *address)
+{
+    struct error err;
+    struct pending_rpc *pending = pending_rpc_new(session, rpc_id, sizeof *pending);
+    if (pending &&
+        ping_start(address, session_is_restricted(session), on_ping_done, pending, &err)) {
+        session_refuse(session, rpc_id, &err);
+        pending_rpc_free(pending);
+    }
+}
+
+/* A query holds the name of a topic, and for some topics a space and an argument. */
+static const struct {
+    const char *name;
+    void (*answer)(struct session *session, uint64_t rpc_id, const char *argument);
+} topics[] = {
+    {"status", status_query},
+    {"topology", topology_query},
+    {"coordinator", coordinator_query},
+    {"ping", ping_query},
+    {"drain", drain_query},
+    {"metrics", metrics_query},
+    {"trace", trace_query},
+    {"pulse", stall_heartbeat},
+    {"examine", ras_query_inspect},
+    {"history", ras_query_history},
+    {"abort", abort_query},
+};
+
+static void dispatch_topic(struct session *session, uint64_t rpc_id, const Colld__Query *query)
+{
+    size_t length = strcspn(query->topic, " ");
+    for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
+        if (strlen(topics[i].name) == length && !strncmp(query->topic, topics[i].name, length)) {
+            topics[i].answer(session, rpc_id, query->topic + length + (query->topic[length] != 0));
+            return;
+        }
+    }
+    session_refuse(session, rpc_id,
+                   &(struct error){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
+}
+
+static uint64_t thread_time(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+/* A query is a few bytes, and its answer may take milliseconds. */
+static void dispatch_query(struct session *session, const Colld__Rpc *rpc)
+{
+    static const struct error too_many = {COLL_ERR_LIMIT,
+                                          "this user has sent colld too many queries at once"};
+    struct account *account = session->account;
+    if (account->turn != uv_now(&service.loop)) {
+        account->turn = uv_now(&service.loop);
+        account->query_time = 0;
+    }
+    if (account->query_time > MOST_QUERY_TIME && !session->admin) {
+        session_refuse(session, rpc->id, &too_many);
+        return;
+    }
+    uint64_t start = thread_time();
+    dispatch_topic(session, rpc->id, rpc->query);
+    account->query_time += thread_time() - start;
+}
+
+static void refuse_protocol(struct session *session, uint64_t rpc_id)
+{
+    struct error err;
+    error_format(&err, COLL_ERR_UNSUPPORTED,
+                 "libcollclient speaks protocol %u, and the running colld %s protocol %d: %s",
+                 session->protocol, COLLD_VERSION, CLIENT_PROTOCOL,
+                 session->protocol < CLIENT_PROTOCOL
+                     ? "upgrade the program's libcollclient to the daemon's release"
+                     : "upgrade colld to the library's release, and restart it");
+    session_refuse(session, rpc_id, &err);
+}
+
+void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
+{
+    if (session->protocol != CLIENT_PROTOCOL && rpc->body_case != COLLD__RPC__BODY_QUERY) {
+        refuse_protocol(session, rpc->id);
+        return;
+    }
+    switch (rpc->body_case) {
+    case COLLD__RPC__BODY_JOIN:
+        join_start(session, rpc->id, rpc->join);
+        break;
+    case COLLD__RPC__BODY_LEAVE:
+        rank_rpc_leave(session, rpc->id, rpc->leave);
+        break;
+    case COLLD__RPC__BODY_SUBMIT:
+        rank_rpc_submit(session, rpc->id, rpc->submit);
+        break;
+    case COLLD__RPC__BODY_FORGET:
+        rank_rpc_forget(session, rpc->id, rpc->forget);
+        break;
+    case COLLD__RPC__BODY_REPORT:
+        rank_rpc_report(session, rpc->id, rpc->report);
+        break;
+    case COLLD__RPC__BODY_ALLOCATE:
+        memory_allocate(session, rpc->id, rpc->allocate);
+        break;
+    case COLLD__RPC__BODY_IMPORT:
+        memory_import(session, rpc->id, rpc->import);
+        break;
+    case COLLD__RPC__BODY_RELEASE:
+        memory_release(session, rpc->release->region);
+        session_reply(session, rpc->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+        break;
+    case COLLD__RPC__BODY_MAP_PEER:
+        rank_rpc_map_peer(session, rpc->id, rpc->map_peer);
+        break;
+    case COLLD__RPC__BODY_QUERY:
+        dispatch_query(session, rpc);
+        break;
+    case COLLD__RPC__BODY_HELLO:
+        session_expel(session, COLL_ERR_INVALID, "it said hello twice");
+        break;
+    default:
+        session_refuse(session, rpc->id,
+                       &(struct error){COLL_ERR_UNSUPPORTED,
+                                       "colld " COLLD_VERSION " does not know this request"});
+    }
+}

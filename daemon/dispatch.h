@@ -1,0 +1,10 @@
+/*
+ * Routes each RPC of a client (proto/client.proto) to its handler, and each query of colld-ctl to
+ * the handler of its topic. Add a new RPC or topic here. Handlers run on the control loop. Each
+ * replies or refuses once, either at once or later through a pending_rpc.
+ */
+#pragma once
+
+#include "daemon/session/session.h"
+
+void dispatch_rpc(struct session *session, const Colld__Rpc *rpc);

@@ -1,0 +1,19 @@
+/*
+ * The RPCs by which a client shares memory with the daemon: host memory that the daemon allocates,
+ * and GPU memory that it imports. Each becomes a region, which the session owns and its user's
+ * quota pays for. The handlers run on the control loop, and imports on the worker thread.
+ */
+#pragma once
+
+#include "daemon/device/region.h"
+#include "daemon/session/session.h"
+
+void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate);
+void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message);
+void memory_release(struct session *session, uint64_t id);
+
+/* Releases all of the session's regions. */
+void memory_clear(struct session *session);
+
+/* Replies with the region, and with its file descriptor if it has one. */
+void memory_reply(struct session *session, uint64_t rpc_id, const struct region *region);

@@ -1,0 +1,51 @@
+#include "daemon/telemetry/peers.h"
+
+#include "daemon/comm/communicator.h"
+#include "daemon/core/json.h"
+
+static void peer_append(json_t *all, json_t *names, const char *name, const char *address,
+                        const char *role)
+{
+    json_object_set_new(names, name, json_true());
+    json_array_append_new(
+        all, json_pack("{s:s, s:s, s:s}", "node", name, "address", address, "role", role));
+}
+
+json_t *peers_describe(const struct session *asker)
+{
+    json_t *all = json_array(), *names = json_object();
+    list_for_each(struct control_conn, conn, control_conns_all(), node)
+        if (conn->greeted && conn->daemon != service.id && conn->handler->role)
+            peer_append(all, names, conn->name, conn->address, conn->handler->role);
+    list_for_each(struct communicator, communicator, communicators_all(), node) {
+        const struct rank_map *rank_map = &communicator->rank_map;
+        bool shown = network_info() && session_may_see(asker, communicator->user);
+        char address[NET_NAME_BYTES];
+        for (uint32_t node = 0; shown && node < rank_map->placement.node_count; node++)
+            if (node != rank_map->self && !json_object_get(names, rank_map->nodes[node].name))
+                peer_append(all, names, rank_map->nodes[node].name,
+                            network_show(&rank_map->net_addresses[node], address), "partner");
+    }
+    json_decref(names);
+    return all;
+}
+
+const char *peers_provider(void)
+{
+    return network_info() ? network_info()->provider : NULL;
+}
+
+json_t *peers_describe_network(void)
+{
+    const struct net_info *info = network_info();
+    if (!info)
+        return json_null();
+    json_t *rails = json_array();
+    for (const struct net_rail *rail = info->rails; rail < info->rails + info->rail_count; rail++)
+        json_array_append_new(rails, json_pack("{s:o, s:o}", "name", json_text(rail->name),
+                                               "address", json_text(rail->address)));
+    return json_pack("{s:o, s:s, s:b, s:o}", "libfabric",
+                     json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",
+                     info->connected ? "connected" : "connectionless", "gpu_memory",
+                     info->gpu_memory, "interfaces", rails);
+}
