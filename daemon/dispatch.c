@@ -89,8 +89,8 @@ static void dispatch_query(struct session *session, const Colld__Rpc *rpc)
     static const struct error too_many = {COLL_ERR_LIMIT,
                                           "this user has sent colld too many queries at once"};
     struct account *account = session->account;
-    if (account->turn != uv_now(&service.loop)) {
-        account->turn = uv_now(&service.loop);
+    if (account->query_loop_time != uv_now(&service.loop)) {
+        account->query_loop_time = uv_now(&service.loop);
         account->query_time = 0;
     }
     if (account->query_time > MOST_QUERY_TIME && !session->admin) {

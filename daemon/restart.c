@@ -17,7 +17,7 @@ static bool daemon_is_needed(void)
         if (!session->admin)
             return true;
     list_for_each(struct control_conn, conn, control_conns_all(), node)
-        if (conn->greeted && conn->handler->in_use(conn))
+        if (conn->authenticated && conn->handler->in_use(conn))
             return true;
     return false;
 }

@@ -19,30 +19,30 @@ static uv_timer_t status_timer, watchdog_timer;
 static struct {
     struct message message;
     bool away, missed;
-} heartbeat;
+} probe;
 
-static void heartbeat_return(UNUSED struct message *message)
+static void probe_return(UNUSED struct message *message)
 {
-    heartbeat.away = heartbeat.missed = false;
+    probe.away = probe.missed = false;
     sd_notify(false, "WATCHDOG=1");
     service_release();
 }
 
-static void heartbeat_turn(struct message *message)
+static void probe_on_engine(struct message *message)
 {
-    engine_tell_control(message, heartbeat_return);
+    engine_tell_control(message, probe_return);
 }
 
 static void on_watchdog_due(UNUSED uv_timer_t *timer)
 {
-    if (heartbeat.away && !heartbeat.missed)
+    if (probe.away && !probe.missed)
         log_line(LOG_WARNING, "the engine does not answer, so the watchdog is not fed");
-    heartbeat.missed = heartbeat.away;
-    if (heartbeat.away || service.stopping)
+    probe.missed = probe.away;
+    if (probe.away || service.stopping)
         return;
-    heartbeat.away = true;
+    probe.away = true;
     service_hold();
-    engine_post(&heartbeat.message, heartbeat_turn);
+    engine_post(&probe.message, probe_on_engine);
 }
 
 static void on_status_due(uv_timer_t *timer)

@@ -22,6 +22,6 @@ const char *advertised_address(char text[HOST_PORT_TEXT_SIZE])
     }
     if (!address_is_wildcard(bound))
         return host_port_format(text, &listening);
-    nics_spell(text, LONGEST_LIST + 1, listening.port, bound->sa_family == AF_INET6);
+    nics_format_addresses(text, LONGEST_LIST + 1, listening.port, bound->sa_family == AF_INET6);
     return text;
 }

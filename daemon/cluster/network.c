@@ -16,7 +16,7 @@ static struct {
     struct net_info info;
 } network = {.waiters = {&network.waiters, &network.waiters}};
 
-const struct net_address *network_net_address(void)
+const struct net_address *network_address(void)
 {
     return network.state == NETWORK_OPEN ? &network.net_address : NULL;
 }

@@ -16,7 +16,7 @@ void network_await(struct network_waiter *waiter,
                    void (*done)(struct network_waiter *, const struct error *));
 
 /* NULL until it is open. */
-const struct net_address *network_net_address(void);
+const struct net_address *network_address(void);
 const struct net_info *network_info(void);
 
 /* They point into the settings. `on_loopback` is whether the daemon listens there. */

@@ -22,4 +22,4 @@ size_t nics_list(struct nic *chosen, size_t most);
  * Fills an empty text with as many of their addresses as fit, with commas between them: only the
  * caller can find out which one works. Loopback appears only if there is no other.
  */
-void nics_spell(char *text, size_t size, const char *port, bool ipv6);
+void nics_format_addresses(char *text, size_t size, const char *port, bool ipv6);

@@ -21,7 +21,7 @@ void successor_query_free(struct successor_query *query)
     free(query);
 }
 
-static void on_greeted(struct control_conn *conn)
+static void on_authenticated(struct control_conn *conn)
 {
     struct successor_query *query = CONTAINER_OF(conn, struct successor_query, conn);
     Colld__Peer__Vouch question = COLLD__PEER__VOUCH__INIT;
@@ -51,7 +51,7 @@ static bool in_use(UNUSED const struct control_conn *conn)
 
 static void on_connected(void *context, const struct connect_result *result)
 {
-    static const struct control_conn_handler handler = {NULL,       true,    on_greeted,
+    static const struct control_conn_handler handler = {NULL,       true,    on_authenticated,
                                                         on_message, on_lost, in_use};
     struct successor_query *query = context;
     query->connector = NULL;

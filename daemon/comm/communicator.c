@@ -287,7 +287,7 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
     comm_observer->opened(communicator);
     list_append(&communicator->coord_conn->communicators, &communicator->of_coord_conn);
     for (uint32_t member = 0; member < members; member++)
-        membership_place(communicator->memberships[member], communicator, member);
+        membership_bind(communicator->memberships[member], communicator, member);
     shrink_client_attach(communicator->shrink_client, communicator->coord_conn);
     return COLL_OK;
 }

@@ -17,13 +17,13 @@ static unsigned coord_conn_count;
 
 bool coord_conn_is_ready(const struct coord_conn *coord_conn)
 {
-    return coord_conn->conn.greeted && (!coord_conn->conn.remote || network_net_address());
+    return coord_conn->conn.authenticated && (!coord_conn->conn.remote || network_address());
 }
 
 bool coord_conn_is_known(const char *coordinator)
 {
     list_for_each(struct coord_conn, coord_conn, &coord_conns, node)
-        if (coord_conn->conn.greeted && !strcmp(coord_conn->coordinator, coordinator))
+        if (coord_conn->conn.authenticated && !strcmp(coord_conn->coordinator, coordinator))
             return true;
     return false;
 }
@@ -32,8 +32,8 @@ void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t 
 {
     if (coord_conn->connector)
         text_append(text, size, "cannot reach the coordinator at %s: %s", coord_conn->coordinator,
-                    connector_trouble(coord_conn->connector));
-    else if (coord_conn->conn.greeted && !coord_conn_is_ready(coord_conn))
+                    connector_last_error(coord_conn->connector));
+    else if (coord_conn->conn.authenticated && !coord_conn_is_ready(coord_conn))
         text_append(text, size, "node %s is still opening its network", service.node);
     else
         text_append(text, size, "the coordinator at %s does not answer",
@@ -79,7 +79,7 @@ static void on_network(struct network_waiter *waiter, const struct error *err)
 static bool coord_conn_merge(struct coord_conn *coord_conn)
 {
     list_for_each(struct coord_conn, other, &coord_conns, node) {
-        if (other == coord_conn || !other->conn.greeted || !other->conn.remote ||
+        if (other == coord_conn || !other->conn.authenticated || !other->conn.remote ||
             other->conn.daemon != coord_conn->conn.daemon)
             continue;
         list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
@@ -93,7 +93,7 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
     return false;
 }
 
-static void on_greeted(struct control_conn *conn)
+static void on_authenticated(struct control_conn *conn)
 {
     struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
     if (!conn->remote)
@@ -137,7 +137,7 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
 static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool tried)
 {
     struct error err;
-    if (coord_conn->conn.greeted)
+    if (coord_conn->conn.authenticated)
         error_format(&err, COLL_ERR_PEER_LOST, "lost the coordinating daemon on node %s (%s): %s",
                      coord_conn->conn.name, coord_conn->conn.address, why);
     else
@@ -185,7 +185,7 @@ static bool in_use(const struct control_conn *conn)
            !list_empty(&coord_conn->shrink_clients);
 }
 
-static const struct control_conn_handler handler = {"coordinator", true,    on_greeted,
+static const struct control_conn_handler handler = {"coordinator", true,    on_authenticated,
                                                     on_message,    on_lost, in_use};
 
 static void on_connected(void *context, const struct connect_result *result)
@@ -233,7 +233,7 @@ struct coord_conn *coord_conn_get(const char *coordinator, struct error *err)
             continue;
         if (list_empty(&coord_conn->memberships))
             connector_renew(coord_conn->connector);
-        if (coord_conn->conn.greeted && coord_conn->conn.remote && !in_use(&coord_conn->conn))
+        if (coord_conn->conn.authenticated && coord_conn->conn.remote && !in_use(&coord_conn->conn))
             coord_conn->woken = clock_now();
         return coord_conn;
     }

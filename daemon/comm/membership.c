@@ -7,7 +7,7 @@
 #include "daemon/core/log.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
-#define VERDICT_MS 3000
+#define EXPLAIN_MS 3000
 /* A rank that is through with a split may end the parent while the others' parts still form. */
 #define ORPHAN_MS 500
 
@@ -48,8 +48,8 @@ static void membership_conclude(struct membership *membership)
     shrink_client_send(old->shrink_client);
 }
 
-void membership_place(struct membership *membership, struct communicator *communicator,
-                      uint32_t member)
+void membership_bind(struct membership *membership, struct communicator *communicator,
+                     uint32_t member)
 {
     membership_attach(membership, NULL);
     membership->communicator = communicator;
@@ -149,27 +149,27 @@ void membership_send_join(struct membership *membership)
     if (membership->join.sent || !coord_conn_is_ready(coord_conn))
         return;
     membership->join.sent = true;
-    Colld__Peer__JoinRequest join_request = COLLD__PEER__JOIN_REQUEST__INIT;
-    join_request.join_id = membership->handle;
-    join_request.user = membership->session->user;
-    join_request.name = membership->name;
-    join_request.token = membership->join.token;
-    join_request.identity = membership->join.identity;
-    join_request.launch = membership->join.launch;
-    join_request.together = membership->join.together;
-    join_request.rank = membership->rank;
-    join_request.size = membership->size;
-    join_request.flags = membership->flags;
-    join_request.pid = (uint32_t)membership->session->pid;
-    join_request.spare = membership->join.spare;
-    join_request.vacancies = membership->join.vacancies;
-    join_request.tuning = membership->join.wishes.from;
-    join_request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
+    Colld__Peer__JoinRequest request = COLLD__PEER__JOIN_REQUEST__INIT;
+    request.join_id = membership->handle;
+    request.user = membership->session->user;
+    request.name = membership->name;
+    request.token = membership->join.token;
+    request.identity = membership->join.identity;
+    request.launch = membership->join.launch;
+    request.together = membership->join.together;
+    request.rank = membership->rank;
+    request.size = membership->size;
+    request.flags = membership->flags;
+    request.pid = (uint32_t)membership->session->pid;
+    request.spare = membership->join.spare;
+    request.vacancies = membership->join.vacancies;
+    request.tuning = membership->join.wishes.from;
+    request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
     char address[HOST_PORT_TEXT_SIZE];
-    join_request.address = (char *)advertised_address(address);
+    request.address = (char *)advertised_address(address);
     if (coord_conn->conn.remote)
-        join_request.net_address = net_address_to_wire(network_net_address());
-    control_conn_send(&coord_conn->conn, 0, PEER_BODY(JOIN_REQUEST), &join_request);
+        request.net_address = net_address_to_wire(network_address());
+    control_conn_send(&coord_conn->conn, 0, PEER_BODY(JOIN_REQUEST), &request);
 }
 
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn)
@@ -252,7 +252,7 @@ static void on_connect_timeout(uv_timer_t *timer)
     free(membership->join.unreached);
     membership->join.unreached = NULL;
     uint64_t now = uv_now(&service.loop);
-    uv_timer_start(timer, on_timeout, max_u64(membership->join.deadline, now) - now, VERDICT_MS);
+    uv_timer_start(timer, on_timeout, max_u64(membership->join.deadline, now) - now, EXPLAIN_MS);
 }
 
 void membership_start_timer(struct membership *membership)
@@ -263,7 +263,7 @@ void membership_start_timer(struct membership *membership)
         uv_timer_start(&membership->join.timer, on_connect_timeout, service.config.connect_timeout,
                        0);
     else
-        uv_timer_start(&membership->join.timer, on_timeout, membership->timeout_ms, VERDICT_MS);
+        uv_timer_start(&membership->join.timer, on_timeout, membership->timeout_ms, EXPLAIN_MS);
 }
 
 void membership_orphan_joins(const struct membership *parent)
@@ -275,7 +275,7 @@ void membership_orphan_joins(const struct membership *parent)
             continue;
         *child->join.parent_error = parent->communicator->err;
         uv_timer_start(&child->join.timer, on_timeout,
-                       min_u64(uv_timer_get_due_in(&child->join.timer), ORPHAN_MS), VERDICT_MS);
+                       min_u64(uv_timer_get_due_in(&child->join.timer), ORPHAN_MS), EXPLAIN_MS);
     }
 }
 

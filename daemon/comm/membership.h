@@ -74,8 +74,8 @@ void membership_attach(struct membership *membership, struct coord_conn *coord_c
 void membership_send_join(struct membership *membership);
 
 /* Its communicator forms, and may start on other nodes from now on. */
-void membership_place(struct membership *membership, struct communicator *communicator,
-                      uint32_t member);
+void membership_bind(struct membership *membership, struct communicator *communicator,
+                     uint32_t member);
 
 /* These answer the Join. Refusing frees the membership. */
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);

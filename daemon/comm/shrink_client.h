@@ -22,7 +22,7 @@ struct shrink_client {
     uint32_t *left_out; /* by the shrink that made this communicator, as ranks of the old one */
     size_t left_out_count;
     uint32_t node_count;
-    struct candidate {
+    struct shrink_candidate {
         char *address;
         bool lost, dead;
         struct successor_query *query;
@@ -32,28 +32,27 @@ struct shrink_client {
 /* NULL if memory runs out. */
 struct shrink_client *shrink_client_new(struct communicator *communicator,
                                         const Colld__Peer__Form *form);
-void shrink_client_free(struct shrink_client *shrink_client);
+void shrink_client_free(struct shrink_client *client);
 
 /* Takes along the ranks that are waiting for an answer. */
-void shrink_client_attach(struct shrink_client *shrink_client, struct coord_conn *coord_conn);
+void shrink_client_attach(struct shrink_client *client, struct coord_conn *coord_conn);
 
 /* Its coordinator connection is lost. */
-void shrink_client_move_on(struct shrink_client *shrink_client);
+void shrink_client_move_on(struct shrink_client *client);
 
 /* Returns false if the message is invalid. */
-bool shrink_client_ask_successors(struct shrink_client *shrink_client,
+bool shrink_client_ask_successors(struct shrink_client *client,
                                   const Colld__Peer__Missing *missing);
 
 /* From the start until a rank takes part in a later communicator, a successor may vouch for all. */
-void shrink_client_note_start(struct shrink_client *shrink_client);
-void shrink_client_note_proposal(struct shrink_client *shrink_client);
+void shrink_client_note_start(struct shrink_client *client);
+void shrink_client_note_proposal(struct shrink_client *client);
 
 /* The member may be part of a later communicator, and never counts as dead in this one. */
-void shrink_client_note_move(struct shrink_client *shrink_client, uint32_t member);
+void shrink_client_note_move(struct shrink_client *client, uint32_t member);
 
 /* A communicator that was shrunk or grown from this one may go on, whatever this one decides. */
-void shrink_client_note_rival(struct shrink_client *shrink_client,
-                              const struct shrink_client *rival);
+void shrink_client_note_rival(struct shrink_client *client, const struct shrink_client *rival);
 
 /* Tells the shrink agreement how things stand, if it can be reached yet. Takes NULL. */
-void shrink_client_send(struct shrink_client *shrink_client);
+void shrink_client_send(struct shrink_client *client);

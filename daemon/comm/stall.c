@@ -37,7 +37,7 @@ static void describe_last_call(const struct rank_map *rank_map, uint32_t member,
 }
 
 void stall_answer_straggler_query(struct communicator *communicator,
-                                  const Colld__Peer__StragglerQuery *straggler_query)
+                                  const Colld__Peer__StragglerQuery *query)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
     uint32_t ranks[MAX_LOCAL_RANKS];
@@ -45,11 +45,11 @@ void stall_answer_straggler_query(struct communicator *communicator,
     Colld__Peer__Absent absent = COLLD__PEER__ABSENT__INIT;
     for (uint32_t member = 0; member < rank_map->shm.members; member++) {
         uint32_t rank = rank_map_rank(rank_map, member);
-        if (straggler_query->op_queue >= op_queue_count(rank_map->placement.size) ||
-            (straggler_query->op_queue != COLLECTIVE_OP_QUEUE && rank != straggler_query->rank))
+        if (query->op_queue >= op_queue_count(rank_map->placement.size) ||
+            (query->op_queue != COLLECTIVE_OP_QUEUE && rank != query->rank))
             continue;
-        if (atomic_load(&shm_queue_head(&rank_map->shm, member, straggler_query->op_queue)->seq) >=
-            straggler_query->seq) {
+        if (atomic_load(&shm_queue_head(&rank_map->shm, member, query->op_queue)->seq) >=
+            query->seq) {
             if (!*stopped)
                 describe_halt(rank_map, rank, stopped, sizeof stopped);
             continue;
@@ -61,7 +61,7 @@ void stall_answer_straggler_query(struct communicator *communicator,
     absent.ranks = ranks;
     absent.first = first;
     absent.stopped = stopped;
-    absent.number = straggler_query->number;
+    absent.number = query->number;
     communicator_tell(communicator, PEER_BODY(ABSENT), &absent);
 }
 

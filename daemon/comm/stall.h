@@ -14,7 +14,7 @@ void stall_time_out(struct communicator *communicator, uint32_t member, uint32_t
 
 /* Tells the coordinator which ranks on this node have not reached the call. */
 void stall_answer_straggler_query(struct communicator *communicator,
-                                  const Colld__Peer__StragglerQuery *straggler_query);
+                                  const Colld__Peer__StragglerQuery *query);
 
 /* The topic "pulse": a waiting client's heartbeat. The reply shows it that the daemon still runs.
  */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct range {
+struct port_range {
     unsigned long first, last;
 };
 
@@ -21,7 +21,7 @@ static bool port_read(const char **text, unsigned long *port)
 }
 
 /* Moves on to the next range. */
-static bool range_read(const char **text, struct range *range)
+static bool range_read(const char **text, struct port_range *range)
 {
     if (!port_read(text, &range->first))
         return false;
@@ -37,7 +37,7 @@ static bool range_read(const char **text, struct range *range)
 
 bool ports_are_valid(const char *list)
 {
-    for (struct range range; range_read(&list, &range);)
+    for (struct port_range range; range_read(&list, &range);)
         if (!*list)
             return true;
     return false;
@@ -45,7 +45,7 @@ bool ports_are_valid(const char *list)
 
 bool ports_include(const char *list, unsigned port)
 {
-    for (struct range range; range_read(&list, &range);)
+    for (struct port_range range; range_read(&list, &range);)
         if (range.first <= port && port <= range.last)
             return true;
     return false;

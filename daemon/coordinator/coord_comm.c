@@ -5,56 +5,55 @@
 
 static struct list coord_comms = {&coord_comms, &coord_comms};
 
-void coord_comm_tell(struct coord_comm *coord_comm, const struct comm_node *except,
+void coord_comm_tell(struct coord_comm *comm, const struct comm_node *except,
                      Colld__Peer__Message__BodyCase body_case, const void *body)
 {
-    for (uint32_t node = 0; node < coord_comm->placement.node_count; node++) {
-        struct comm_node *comm_node = &coord_comm->comm_nodes[node];
+    for (uint32_t node = 0; node < comm->placement.node_count; node++) {
+        struct comm_node *comm_node = &comm->comm_nodes[node];
         if (comm_node != except && comm_node->node_conn)
-            control_conn_send(&comm_node->node_conn->conn, coord_comm->id, body_case, body);
+            control_conn_send(&comm_node->node_conn->conn, comm->id, body_case, body);
     }
 }
 
-void coord_comm_fail(struct coord_comm *coord_comm, const struct error *err)
+void coord_comm_fail(struct coord_comm *comm, const struct error *err)
 {
-    for (uint32_t node = 0; !coord_comm->failed && node < coord_comm->placement.node_count; node++)
-        if (coord_comm->comm_nodes[node].node_conn)
-            control_conn_send_failure(&coord_comm->comm_nodes[node].node_conn->conn, coord_comm->id,
-                                      err);
-    coord_comm->failed = true;
+    for (uint32_t node = 0; !comm->failed && node < comm->placement.node_count; node++)
+        if (comm->comm_nodes[node].node_conn)
+            control_conn_send_failure(&comm->comm_nodes[node].node_conn->conn, comm->id, err);
+    comm->failed = true;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct coord_comm *coord_comm = CONTAINER_OF(handle, struct coord_comm, stragglers.timer);
-    placement_clear(&coord_comm->placement);
-    free(coord_comm->stragglers.current);
-    free(coord_comm);
+    struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, stragglers.timer);
+    placement_clear(&comm->placement);
+    free(comm->stragglers.current);
+    free(comm);
 }
 
 void comm_node_leave(struct comm_node *comm_node)
 {
     list_remove(&comm_node->of_node_conn);
     comm_node->node_conn = NULL;
-    struct coord_comm *coord_comm = comm_node->coord_comm;
-    if (--coord_comm->present)
+    struct coord_comm *comm = comm_node->coord_comm;
+    if (--comm->present)
         return;
-    name_guard_free(coord_comm->name_guard);
-    list_remove(&coord_comm->node);
-    uv_close((uv_handle_t *)&coord_comm->stragglers.timer, on_closed);
+    name_guard_free(comm->name_guard);
+    list_remove(&comm->node);
+    uv_close((uv_handle_t *)&comm->stragglers.timer, on_closed);
 }
 
-void coord_comm_open(struct coord_comm *coord_comm)
+void coord_comm_open(struct coord_comm *comm)
 {
-    uv_timer_init(&service.loop, &coord_comm->stragglers.timer);
-    list_append(&coord_comms, &coord_comm->node);
+    uv_timer_init(&service.loop, &comm->stragglers.timer);
+    list_append(&coord_comms, &comm->node);
 }
 
 struct coord_comm *coord_comm_find(uint64_t id)
 {
-    list_for_each(struct coord_comm, coord_comm, &coord_comms, node)
-        if (coord_comm->id == id)
-            return coord_comm;
+    list_for_each(struct coord_comm, comm, &coord_comms, node)
+        if (comm->id == id)
+            return comm;
     return NULL;
 }
 
@@ -68,15 +67,15 @@ void comm_node_tell(struct comm_node *comm_node, Colld__Peer__Message__BodyCase 
 void coord_comms_lose(struct node_conn *node_conn, const char *why)
 {
     list_for_each(struct comm_node, comm_node, &node_conn->comm_nodes, of_node_conn) {
-        struct coord_comm *coord_comm = comm_node->coord_comm;
-        uint32_t node = (uint32_t)(comm_node - coord_comm->comm_nodes);
+        struct coord_comm *comm = comm_node->coord_comm;
+        uint32_t node = (uint32_t)(comm_node - comm->comm_nodes);
         char ranks[160] = "";
-        text_append_ranks(ranks, sizeof ranks, placement_ranks(&coord_comm->placement, node),
-                          placement_members(&coord_comm->placement, node));
+        text_append_ranks(ranks, sizeof ranks, placement_ranks(&comm->placement, node),
+                          placement_members(&comm->placement, node));
         struct error err;
         error_format(&err, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
-                     coord_comm->name, node_conn->conn.name, ranks, why);
-        coord_comm_fail(coord_comm, &err);
+                     comm->name, node_conn->conn.name, ranks, why);
+        coord_comm_fail(comm, &err);
         comm_node_leave(comm_node);
     }
 }

@@ -35,16 +35,16 @@ struct coord_comm {
 };
 
 /* Takes over a coord comm from calloc(). The caller must then add its nodes. */
-void coord_comm_open(struct coord_comm *coord_comm);
+void coord_comm_open(struct coord_comm *comm);
 
 /* Sends to all nodes that have not left, other than `except`, which may be NULL. */
-void coord_comm_tell(struct coord_comm *coord_comm, const struct comm_node *except,
+void coord_comm_tell(struct coord_comm *comm, const struct comm_node *except,
                      Colld__Peer__Message__BodyCase body_case, const void *body);
 void comm_node_tell(struct comm_node *comm_node, Colld__Peer__Message__BodyCase body_case,
                     const void *body);
 
 /* Sends the verdict to all nodes. Only the first failure counts. */
-void coord_comm_fail(struct coord_comm *coord_comm, const struct error *err);
+void coord_comm_fail(struct coord_comm *comm, const struct error *err);
 
 /* NULL if there is none. */
 struct coord_comm *coord_comm_find(uint64_t id);

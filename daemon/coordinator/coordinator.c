@@ -22,7 +22,7 @@ static void node_conn_unlist_stranger(struct node_conn *node_conn)
     list_remove(&node_conn->stranger);
 }
 
-static void on_greeted(struct control_conn *conn)
+static void on_authenticated(struct control_conn *conn)
 {
     node_conn_unlist_stranger(CONTAINER_OF(conn, struct node_conn, conn));
 }
@@ -41,7 +41,7 @@ static void node_conn_free(struct node_conn *node_conn, const char *why)
 
 static void on_lost(struct control_conn *conn, const char *why)
 {
-    if (!conn->greeted)
+    if (!conn->authenticated)
         log_line(*conn->name ? LOG_NOTICE : LOG_INFO, "dropped a connection from %s: %s",
                  conn->address, why);
     else if (why != control_conn_hung_up)
@@ -61,7 +61,7 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
     case PEER_BODY(PING):
         return ping_server_start(&node_conn->ping_server, conn, message);
     case PEER_BODY(SHRINK_STATE):
-        return shrink_agreement_hear(node_conn, message->communicator, message->shrink_state);
+        return shrink_agreement_receive(node_conn, message->communicator, message->shrink_state);
     case PEER_BODY(VOUCH):
         successor_answer(conn, message);
         return true;
@@ -87,7 +87,7 @@ static bool in_use(const struct control_conn *conn)
 
 bool coordinator_accept(int socket)
 {
-    static const struct control_conn_handler handler = {"node",     false,   on_greeted,
+    static const struct control_conn_handler handler = {"node",     false,   on_authenticated,
                                                         on_message, on_lost, in_use};
     struct node_conn *node_conn = calloc(1, sizeof *node_conn);
     if (!node_conn)

@@ -8,17 +8,18 @@
 
 #include "daemon/coordinator/joiner.h"
 
-struct job {
+struct job_identity {
     uint64_t id; /* 0 if it is not known */
     uint32_t size;
 };
 
-static inline bool jobs_differ(struct job first, struct job second)
+static inline bool jobs_differ(struct job_identity first, struct job_identity second)
 {
     return first.id && second.id && first.id != second.id;
 }
 
-struct job job_of(const Colld__Peer__JoinRequest *join_request);
+struct job_identity job_of(const Colld__Peer__JoinRequest *request);
 
 /* The communicator is that job's. If the job is not known, its ranks become one. */
-void job_note(struct job job, uint64_t communicator, const struct joiner *joiners, uint32_t size);
+void job_note(struct job_identity job, uint64_t communicator, const struct joiner *joiners,
+              uint32_t size);

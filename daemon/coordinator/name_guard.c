@@ -20,33 +20,33 @@ static struct list guarded = {&guarded, &guarded}; /* the recent ones */
 struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
                                   const struct joiner *joiners, uint32_t size)
 {
-    struct name_guard *name_guard = malloc(sizeof *name_guard + size * sizeof *name_guard->holders);
-    if (!name_guard)
+    struct name_guard *guard = malloc(sizeof *guard + size * sizeof *guard->holders);
+    if (!guard)
         return NULL;
-    *name_guard = (struct name_guard){.communicator = communicator,
-                                      .expires = uv_now(&service.loop) + NAME_GUARD_MS,
-                                      .key = *key,
-                                      .size = size};
+    *guard = (struct name_guard){.communicator = communicator,
+                                 .expires = uv_now(&service.loop) + NAME_GUARD_MS,
+                                 .key = *key,
+                                 .size = size};
     for (uint32_t rank = 0; rank < size; rank++)
-        name_guard->holders[rank] =
+        guard->holders[rank] =
             (struct holder){joiners[rank].node_conn->conn.daemon, joiners[rank].pid};
-    list_append(&guarded, &name_guard->node);
-    return name_guard;
+    list_append(&guarded, &guard->node);
+    return guard;
 }
 
-void name_guard_free(struct name_guard *name_guard)
+void name_guard_free(struct name_guard *guard)
 {
-    if (name_guard)
-        list_remove(&name_guard->node);
-    free(name_guard);
+    if (guard)
+        list_remove(&guard->node);
+    free(guard);
 }
 
 /* A job's own processes may use a name again at any time, in any order. */
-static bool name_guard_includes(const struct name_guard *name_guard, struct holder process,
+static bool name_guard_includes(const struct name_guard *guard, struct holder process,
                                 uint32_t likely_rank)
 {
-    for (uint32_t i = 0; i < name_guard->size; i++) {
-        const struct holder *holder = &name_guard->holders[(likely_rank + i) % name_guard->size];
+    for (uint32_t i = 0; i < guard->size; i++) {
+        const struct holder *holder = &guard->holders[(likely_rank + i) % guard->size];
         if (holder->daemon == process.daemon && holder->pid == process.pid)
             return true;
     }
@@ -54,17 +54,16 @@ static bool name_guard_includes(const struct name_guard *name_guard, struct hold
 }
 
 uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
-                              const Colld__Peer__JoinRequest *join_request)
+                              const Colld__Peer__JoinRequest *request)
 {
-    struct holder process = {node_conn->conn.daemon, join_request->pid};
-    list_for_each(struct name_guard, name_guard, &guarded, node) {
-        if (uv_now(&service.loop) >= name_guard->expires) {
-            list_remove(&name_guard->node);
-        } else if (name_guard->size == join_request->size &&
-                   rendezvous_key_equal(&name_guard->key, key) &&
-                   !name_guard_includes(name_guard, process, join_request->rank)) {
-            list_remove(&name_guard->node);
-            return name_guard->communicator;
+    struct holder process = {node_conn->conn.daemon, request->pid};
+    list_for_each(struct name_guard, guard, &guarded, node) {
+        if (uv_now(&service.loop) >= guard->expires) {
+            list_remove(&guard->node);
+        } else if (guard->size == request->size && rendezvous_key_equal(&guard->key, key) &&
+                   !name_guard_includes(guard, process, request->rank)) {
+            list_remove(&guard->node);
+            return guard->communicator;
         }
     }
     return 0;

@@ -12,8 +12,8 @@ struct name_guard;
 /* NULL if memory runs out. */
 struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
                                   const struct joiner *joiners, uint32_t size);
-void name_guard_free(struct name_guard *name_guard);
+void name_guard_free(struct name_guard *guard);
 
 /* The communicator whose claim the enrolment contests, or 0. Each is returned once. */
 uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
-                              const Colld__Peer__JoinRequest *join_request);
+                              const Colld__Peer__JoinRequest *request);

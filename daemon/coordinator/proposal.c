@@ -6,7 +6,7 @@
 #include "daemon/coordinator/shrink_agreement.h"
 
 /* What a Form message is built from. */
-struct draft {
+struct form_draft {
     struct tuning tuning;
     uint32_t node_count, own_node;
     struct node_conn *node_conns[MAX_RANKS];
@@ -14,7 +14,7 @@ struct draft {
     Colld__Peer__Node nodes[MAX_RANKS], *node_pointers[MAX_RANKS];
 };
 
-static void draft_fill(struct draft *draft, const struct joiner *joiners, uint32_t size)
+static void draft_fill(struct form_draft *draft, const struct joiner *joiners, uint32_t size)
 {
     draft->node_count = 0;
     draft->own_node = MAX_RANKS;
@@ -39,14 +39,14 @@ static void draft_fill(struct draft *draft, const struct joiner *joiners, uint32
     }
 }
 
-static void coord_comm_invite(struct coord_comm *coord_comm, struct draft *draft,
+static void proposal_add_node(struct coord_comm *comm, struct form_draft *draft,
                               const struct proposal *proposal, uint32_t node)
 {
-    const struct placement *placement = &coord_comm->placement;
-    struct comm_node *comm_node = &coord_comm->comm_nodes[node];
-    *comm_node = (struct comm_node){.node_conn = draft->node_conns[node], .coord_comm = coord_comm};
+    const struct placement *placement = &comm->placement;
+    struct comm_node *comm_node = &comm->comm_nodes[node];
+    *comm_node = (struct comm_node){.node_conn = draft->node_conns[node], .coord_comm = comm};
     list_append(&comm_node->node_conn->comm_nodes, &comm_node->of_node_conn);
-    coord_comm->present++;
+    comm->present++;
 
     uint64_t join_ids[MAX_LOCAL_RANKS];
     Colld__Peer__Form form = COLLD__PEER__FORM__INIT;
@@ -65,37 +65,36 @@ static void coord_comm_invite(struct coord_comm *coord_comm, struct draft *draft
     form.join_ids = join_ids;
     for (size_t member = 0; member < form.n_join_ids; member++)
         join_ids[member] = proposal->joiners[placement_ranks(placement, node)[member]].join_id;
-    control_conn_send(&comm_node->node_conn->conn, coord_comm->id, PEER_BODY(FORM), &form);
+    control_conn_send(&comm_node->node_conn->conn, comm->id, PEER_BODY(FORM), &form);
 }
 
 coll_status proposal_form(const struct proposal *proposal, struct error *err)
 {
-    static struct draft draft; /* Only the pages that it needs are ever touched. */
+    static struct form_draft draft; /* Only the pages that it needs are ever touched. */
     draft_fill(&draft, proposal->joiners, proposal->size);
     draft.tuning = proposal->wishes;
     tuning_complete(&draft.tuning, service.config.tuning.from, SWITCH_COUNT);
-    struct coord_comm *coord_comm =
-        calloc(1, sizeof *coord_comm + draft.node_count * sizeof *coord_comm->comm_nodes);
-    if (!coord_comm)
+    struct coord_comm *comm = calloc(1, sizeof *comm + draft.node_count * sizeof *comm->comm_nodes);
+    if (!comm)
         return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
-    if (!placement_init(&coord_comm->placement, draft.node_of, proposal->size)) {
-        free(coord_comm);
+    if (!placement_init(&comm->placement, draft.node_of, proposal->size)) {
+        free(comm);
         return error_set(err, COLL_ERR_LIMIT, "join \"%s\": a node may have at most %d ranks",
                          proposal->name, MAX_LOCAL_RANKS);
     }
-    coord_comm->id = proposal->id;
+    comm->id = proposal->id;
     if ((proposal->guarded &&
-         !(coord_comm->name_guard = name_guard_new(coord_comm->id, proposal->guarded,
-                                                   proposal->joiners, proposal->size))) ||
-        !shrink_agreement_convene(coord_comm->id, proposal->joiners, proposal->size)) {
-        name_guard_free(coord_comm->name_guard);
-        placement_clear(&coord_comm->placement);
-        free(coord_comm);
+         !(comm->name_guard =
+               name_guard_new(comm->id, proposal->guarded, proposal->joiners, proposal->size))) ||
+        !shrink_agreement_create(comm->id, proposal->joiners, proposal->size)) {
+        name_guard_free(comm->name_guard);
+        placement_clear(&comm->placement);
+        free(comm);
         return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
-    coord_comm_open(coord_comm);
-    snprintf(coord_comm->name, sizeof coord_comm->name, "%s", proposal->name);
+    coord_comm_open(comm);
+    snprintf(comm->name, sizeof comm->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
-        coord_comm_invite(coord_comm, &draft, proposal, node);
+        proposal_add_node(comm, &draft, proposal, node);
     return COLL_OK;
 }

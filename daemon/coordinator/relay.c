@@ -5,49 +5,48 @@
 /* The coordinator itself answers for nodes whose ranks have all gone. */
 static void question_relay(struct comm_node *asker, Colld__Peer__Question question)
 {
-    struct coord_comm *coord_comm = asker->coord_comm;
-    question.asker = (uint32_t)(asker - coord_comm->comm_nodes);
-    coord_comm_tell(coord_comm, asker, PEER_BODY(QUESTION), &question);
+    struct coord_comm *comm = asker->coord_comm;
+    question.asker = (uint32_t)(asker - comm->comm_nodes);
+    coord_comm_tell(comm, asker, PEER_BODY(QUESTION), &question);
     Colld__Peer__Answer nothing = COLLD__PEER__ANSWER__INIT;
     nothing.id = question.id;
-    for (; nothing.node < coord_comm->placement.node_count; nothing.node++)
-        if (!coord_comm->comm_nodes[nothing.node].node_conn)
+    for (; nothing.node < comm->placement.node_count; nothing.node++)
+        if (!comm->comm_nodes[nothing.node].node_conn)
             comm_node_tell(asker, PEER_BODY(ANSWER), &nothing);
 }
 
 static bool answer_relay(struct comm_node *comm_node, Colld__Peer__Answer answer)
 {
-    struct coord_comm *coord_comm = comm_node->coord_comm;
-    if (answer.asker >= coord_comm->placement.node_count)
+    struct coord_comm *comm = comm_node->coord_comm;
+    if (answer.asker >= comm->placement.node_count)
         return false;
-    answer.node = (uint32_t)(comm_node - coord_comm->comm_nodes);
-    comm_node_tell(&coord_comm->comm_nodes[answer.asker], PEER_BODY(ANSWER), &answer);
+    answer.node = (uint32_t)(comm_node - comm->comm_nodes);
+    comm_node_tell(&comm->comm_nodes[answer.asker], PEER_BODY(ANSWER), &answer);
     return true;
 }
 
 static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Message *message)
 {
-    struct coord_comm *coord_comm = comm_node->coord_comm;
-    const struct placement *placement = &coord_comm->placement;
+    struct coord_comm *comm = comm_node->coord_comm;
+    const struct placement *placement = &comm->placement;
     struct error err;
     switch (message->body_case) {
     case PEER_BODY(PREPARED):
-        if (!comm_node->prepared && ++coord_comm->prepared == placement->node_count &&
-            !coord_comm->failed)
-            coord_comm_tell(coord_comm, NULL, PEER_BODY(START),
+        if (!comm_node->prepared && ++comm->prepared == placement->node_count && !comm->failed)
+            coord_comm_tell(comm, NULL, PEER_BODY(START),
                             &(Colld__Peer__Start)COLLD__PEER__START__INIT);
         comm_node->prepared = true;
         return true;
     case PEER_BODY(FAILURE):
         error_from_peer(&err, message->failure->status, message->failure->text);
-        coord_comm_fail(coord_comm, &err);
+        coord_comm_fail(comm, &err);
         return true;
     case PEER_BODY(LEAVE_EVENT):
         if (message->leave_event->rank >= placement->size ||
-            &coord_comm->comm_nodes[placement->node_of[message->leave_event->rank]] != comm_node ||
+            &comm->comm_nodes[placement->node_of[message->leave_event->rank]] != comm_node ||
             message->leave_event->n_op_queues != message->leave_event->n_finished)
             return false;
-        coord_comm_tell(coord_comm, comm_node, PEER_BODY(LEAVE_EVENT), message->leave_event);
+        coord_comm_tell(comm, comm_node, PEER_BODY(LEAVE_EVENT), message->leave_event);
         return true;
     case PEER_BODY(STALLED):
         return straggler_query_begin(comm_node, message->stalled);

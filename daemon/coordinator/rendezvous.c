@@ -24,11 +24,11 @@ struct rendezvous {
     struct rendezvous_key key;
     bool spare; /* it holds one spare, and is never complete */
     char shown[SHOWN_NAME_SIZE];
-    uint32_t size, flags, vacancies, first_rank, join_sent;
-    uint32_t identity;     /* the weakest among its ranks */
-    struct job job;        /* of the ranks that are known to have one */
-    bool has_newcomers;    /* ranks that are not */
-    struct error conflict; /* with this, it is empty and refuses the two jobs' other ranks */
+    uint32_t size, flags, vacancies, first_rank, arrived;
+    uint32_t identity;       /* the weakest among its ranks */
+    struct job_identity job; /* of the ranks that are known to have one */
+    bool has_newcomers;      /* ranks that are not */
+    struct error conflict;   /* with this, it is empty and refuses the two jobs' other ranks */
     struct tuning wishes;
     struct joiner joiners[]; /* [rank] */
 };
@@ -49,7 +49,7 @@ static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *
         list_remove(&joiner->of_node_conn);
         joiner->node_conn = NULL;
     }
-    rendezvous->join_sent = 0;
+    rendezvous->arrived = 0;
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -66,35 +66,35 @@ static void rendezvous_free(struct rendezvous *rendezvous, const struct error *e
 }
 
 static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
-                                         const Colld__Peer__JoinRequest *join_request)
+                                         const Colld__Peer__JoinRequest *request)
 {
-    if (awaited_ranks + join_request->size > MAX_AWAITED_RANKS)
+    if (awaited_ranks + request->size > MAX_AWAITED_RANKS)
         return NULL;
     struct rendezvous *rendezvous =
-        calloc(1, sizeof *rendezvous + join_request->size * sizeof *rendezvous->joiners);
+        calloc(1, sizeof *rendezvous + request->size * sizeof *rendezvous->joiners);
     if (!rendezvous)
         return NULL;
     uv_timer_init(&service.loop, &rendezvous->timer);
     rendezvous->key = *key;
-    text_escape(rendezvous->shown, sizeof rendezvous->shown, join_request->name);
-    rendezvous->size = join_request->size;
-    rendezvous->flags = join_request->flags;
-    rendezvous->spare = join_request->spare;
-    rendezvous->vacancies = join_request->vacancies;
-    rendezvous->first_rank = join_request->rank;
-    awaited_ranks += join_request->size;
+    text_escape(rendezvous->shown, sizeof rendezvous->shown, request->name);
+    rendezvous->size = request->size;
+    rendezvous->flags = request->flags;
+    rendezvous->spare = request->spare;
+    rendezvous->vacancies = request->vacancies;
+    rendezvous->first_rank = request->rank;
+    awaited_ranks += request->size;
     list_append(&all_rendezvous, &rendezvous->node);
     return rendezvous;
 }
 
-static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struct job job,
-                                         const Colld__Peer__JoinRequest *join_request)
+static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struct job_identity job,
+                                         const Colld__Peer__JoinRequest *request)
 {
     list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
-        if (!join_request->spare && !rendezvous->spare && !jobs_differ(rendezvous->job, job) &&
+        if (!request->spare && !rendezvous->spare && !jobs_differ(rendezvous->job, job) &&
             rendezvous_key_equal(&rendezvous->key, key))
             return rendezvous;
-    return rendezvous_new(key, join_request);
+    return rendezvous_new(key, request);
 }
 
 /* Fails the communicator for good, and returns true, unless it has failed or lost a rank already.
@@ -108,18 +108,17 @@ static bool communicator_contest(uint64_t id, const struct error *err)
     return true;
 }
 
-static coll_status rendezvous_check_claims(const struct rendezvous *rendezvous,
+static coll_status rendezvous_check_guards(const struct rendezvous *rendezvous,
                                            const struct node_conn *node_conn,
-                                           const Colld__Peer__JoinRequest *join_request,
+                                           const Colld__Peer__JoinRequest *request,
                                            struct error *err)
 {
     coll_status status = COLL_OK;
-    for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, join_request));) {
+    for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, request));) {
         error_format(err, COLL_ERR_INVALID,
                      "join \"%s\": duplicate rank %u, wanted by pid %u on node %s just after other "
                      "processes had joined, whose results may mix two jobs; " TWO_JOBS_ADVICE,
-                     rendezvous->shown, join_request->rank, join_request->pid,
-                     node_conn->conn.name);
+                     rendezvous->shown, request->rank, request->pid, node_conn->conn.name);
         status = communicator_contest(id, err) ? err->status : status;
     }
     return status;
@@ -127,30 +126,29 @@ static coll_status rendezvous_check_claims(const struct rendezvous *rendezvous,
 
 static coll_status rendezvous_check(const struct rendezvous *rendezvous,
                                     const struct node_conn *node_conn,
-                                    const Colld__Peer__JoinRequest *join_request, struct error *err)
+                                    const Colld__Peer__JoinRequest *request, struct error *err)
 {
-    if (join_request->size != rendezvous->size || join_request->vacancies != rendezvous->vacancies)
+    if (request->size != rendezvous->size || request->vacancies != rendezvous->vacancies)
         return error_set(
             err, COLL_ERR_MISMATCH,
             "join \"%s\": rank %u passed size %u, but rank %u passed size %u; " TWO_JOBS_ADVICE,
-            rendezvous->shown, join_request->rank, join_request->size, rendezvous->first_rank,
+            rendezvous->shown, request->rank, request->size, rendezvous->first_rank,
             rendezvous->size);
-    if (join_request->flags != rendezvous->flags)
+    if (request->flags != rendezvous->flags)
         return error_set(
             err, COLL_ERR_MISMATCH,
             "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x; " FLAGS_ADVICE,
-            rendezvous->shown, join_request->rank, join_request->flags, rendezvous->first_rank,
+            rendezvous->shown, request->rank, request->flags, rendezvous->first_rank,
             rendezvous->flags);
-    const struct joiner *holder = &rendezvous->joiners[join_request->rank];
+    const struct joiner *holder = &rendezvous->joiners[request->rank];
     if (holder->node_conn)
         return error_set(
             err, COLL_ERR_INVALID,
             "join \"%s\": duplicate rank %u, wanted by pid %u on node %s and by pid %u "
             "on node %s; " TWO_JOBS_ADVICE,
-            rendezvous->shown, join_request->rank, holder->pid, holder->node_conn->conn.name,
-            join_request->pid, node_conn->conn.name);
-    return join_request->spare ? COLL_OK
-                               : rendezvous_check_claims(rendezvous, node_conn, join_request, err);
+            rendezvous->shown, request->rank, holder->pid, holder->node_conn->conn.name,
+            request->pid, node_conn->conn.name);
+    return request->spare ? COLL_OK : rendezvous_check_guards(rendezvous, node_conn, request, err);
 }
 
 static void on_conflict_over(uv_timer_t *timer)
@@ -171,14 +169,14 @@ static void rendezvous_fail(struct rendezvous *rendezvous, const struct error *e
     uv_unref((uv_handle_t *)&rendezvous->timer);
 }
 
-static void rendezvous_place(struct rendezvous *rendezvous, uint32_t rank, struct joiner wish)
+static void rendezvous_place(struct rendezvous *rendezvous, uint32_t rank, struct joiner arrival)
 {
     struct joiner *joiner = &rendezvous->joiners[rank];
-    *joiner = wish;
+    *joiner = arrival;
     joiner->rendezvous = rendezvous;
-    list_append(&wish.node_conn->joiners, &joiner->of_node_conn);
-    wish.node_conn->joiner_count++;
-    rendezvous->join_sent++;
+    list_append(&arrival.node_conn->joiners, &joiner->of_node_conn);
+    arrival.node_conn->joiner_count++;
+    rendezvous->arrived++;
 }
 
 static void rendezvous_form(struct rendezvous *rendezvous)
@@ -204,8 +202,8 @@ static void on_grace_over(uv_timer_t *timer)
 
 static bool rendezvous_wants_spares(const struct rendezvous *rendezvous)
 {
-    return rendezvous->join_sent < rendezvous->size &&
-           rendezvous->join_sent >= rendezvous->size - rendezvous->vacancies;
+    return rendezvous->arrived < rendezvous->size &&
+           rendezvous->arrived >= rendezvous->size - rendezvous->vacancies;
 }
 
 /* The oldest spare for a rendezvous, or the oldest rendezvous for a spare. */
@@ -225,7 +223,7 @@ static void rendezvous_complete(struct rendezvous *rendezvous)
          rendezvous_wants_spares(rendezvous) && (spare = rendezvous_partner(rendezvous));) {
         bool suits = spare->flags == rendezvous->flags;
         if (suits)
-            rendezvous_place(rendezvous, rendezvous->join_sent, spare->joiners[0]);
+            rendezvous_place(rendezvous, rendezvous->arrived, spare->joiners[0]);
         struct error err;
         error_format(&err, COLL_ERR_MISMATCH,
                      "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
@@ -233,7 +231,7 @@ static void rendezvous_complete(struct rendezvous *rendezvous)
                      spare->shown, spare->flags, rendezvous->flags);
         rendezvous_free(spare, suits ? NULL : &err);
     }
-    if (rendezvous->join_sent < rendezvous->size)
+    if (rendezvous->arrived < rendezvous->size)
         return;
     if (rendezvous->identity == IDENTITY_AMBIGUOUS && rendezvous->has_newcomers &&
         rendezvous->size > 1)
@@ -243,55 +241,51 @@ static void rendezvous_complete(struct rendezvous *rendezvous)
 }
 
 static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *node_conn,
-                             struct job job, const Colld__Peer__JoinRequest *join_request)
+                             struct job_identity job, const Colld__Peer__JoinRequest *request)
 {
     struct error err;
-    rendezvous->identity = (uint32_t)max_u64(rendezvous->identity, join_request->identity);
+    rendezvous->identity = (uint32_t)max_u64(rendezvous->identity, request->identity);
     if (job.id)
         rendezvous->job = job;
     else
         rendezvous->has_newcomers = true;
-    if (rendezvous_check(rendezvous, node_conn, join_request, &err)) {
-        node_conn_refuse(node_conn, join_request->join_id, &err);
+    if (rendezvous_check(rendezvous, node_conn, request, &err)) {
+        node_conn_refuse(node_conn, request->join_id, &err);
         rendezvous_fail(rendezvous, &err);
         return;
     }
-    tuning_complete(&rendezvous->wishes, join_request->tuning, join_request->n_tuning);
-    rendezvous_place(rendezvous, join_request->rank,
-                     (struct joiner){.node_conn = node_conn,
-                                     .join_id = join_request->join_id,
-                                     .pid = join_request->pid});
+    tuning_complete(&rendezvous->wishes, request->tuning, request->n_tuning);
+    rendezvous_place(
+        rendezvous, request->rank,
+        (struct joiner){.node_conn = node_conn, .join_id = request->join_id, .pid = request->pid});
     if (!rendezvous->spare || (rendezvous = rendezvous_partner(rendezvous)))
         rendezvous_complete(rendezvous);
 }
 
-bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *join_request)
+bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *request)
 {
-    if (join_request->size > MAX_RANKS || join_request->identity > IDENTITY_AMBIGUOUS ||
-        join_request->vacancies >= join_request->size ||
-        join_request->rank >= join_request->size - join_request->vacancies ||
-        (join_request->spare && join_request->size != 1) ||
-        strlen(join_request->name) > MAX_NAME_BYTES ||
-        strlen(join_request->token) > MAX_NAME_BYTES ||
-        !node_conn_set_addresses(node_conn, &join_request->net_address, join_request->address))
+    if (request->size > MAX_RANKS || request->identity > IDENTITY_AMBIGUOUS ||
+        request->vacancies >= request->size ||
+        request->rank >= request->size - request->vacancies ||
+        (request->spare && request->size != 1) || strlen(request->name) > MAX_NAME_BYTES ||
+        strlen(request->token) > MAX_NAME_BYTES ||
+        !node_conn_set_addresses(node_conn, &request->net_address, request->address))
         return false;
 
     static const struct error too_many = {COLL_ERR_LIMIT,
                                           "the coordinator has too many joins waiting"};
-    struct rendezvous_key key = {.launch = join_request->launch,
-                                 .user = join_request->user,
-                                 .remote = node_conn->conn.remote};
-    memcpy(key.name, join_request->name, strlen(join_request->name) + 1);
-    memcpy(key.token, join_request->token, strlen(join_request->token) + 1);
-    struct job job = job_of(join_request);
-    struct rendezvous *rendezvous = node_conn->joiner_count < MAX_JOINERS_PER_NODE
-                                        ? rendezvous_for(&key, job, join_request)
-                                        : NULL;
+    struct rendezvous_key key = {
+        .launch = request->launch, .user = request->user, .remote = node_conn->conn.remote};
+    memcpy(key.name, request->name, strlen(request->name) + 1);
+    memcpy(key.token, request->token, strlen(request->token) + 1);
+    struct job_identity job = job_of(request);
+    struct rendezvous *rendezvous =
+        node_conn->joiner_count < MAX_JOINERS_PER_NODE ? rendezvous_for(&key, job, request) : NULL;
     if (!rendezvous || rendezvous->conflict.status)
-        node_conn_refuse(node_conn, join_request->join_id,
+        node_conn_refuse(node_conn, request->join_id,
                          rendezvous ? &rendezvous->conflict : &too_many);
     else
-        rendezvous_admit(rendezvous, node_conn, job, join_request);
+        rendezvous_admit(rendezvous, node_conn, job, request);
     return true;
 }
 

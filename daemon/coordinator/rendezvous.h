@@ -9,7 +9,7 @@
 #include "daemon/coordinator/node_conn.h"
 
 /* Returns false if the request is invalid. */
-bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *join_request);
+bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *request);
 void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdraw *withdraw);
 
 /* Tells a RAS query which ranks a join or a shrink still waits for. */

@@ -24,7 +24,7 @@ struct voter {
 struct voting_node {
     struct list of_node_conn;
     struct node_conn *node_conn;
-    struct shrink_agreement *shrink_agreement;
+    struct shrink_agreement *agreement;
 };
 
 struct shrink_agreement {
@@ -39,7 +39,7 @@ struct shrink_agreement {
     struct voter voters[]; /* [rank] */
 };
 
-static struct list shrink_agreements = {&shrink_agreements, &shrink_agreements};
+static struct list agreements = {&agreements, &agreements};
 
 /* --- The decision --- */
 
@@ -61,54 +61,53 @@ struct vote {
     bool impatient, allow_minority;
 };
 
-struct tally {
+struct vote_tally {
     uint32_t votes;
     uint32_t alive; /* as far as anyone knows */
     bool has_lowest;
 };
 
 /* With `hopeful`, as if successors had vouched for all missing ranks. */
-static struct tally vote_tally(const struct vote *vote,
-                               const struct shrink_agreement *shrink_agreement, bool hopeful)
+static struct vote_tally vote_tally(const struct vote *vote,
+                                    const struct shrink_agreement *agreement, bool hopeful)
 {
-    struct tally tally = {0};
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
-        const struct voter *voter = &shrink_agreement->voters[rank];
+    struct vote_tally tally = {0};
+    for (uint32_t rank = 0; rank < agreement->size; rank++) {
+        const struct voter *voter = &agreement->voters[rank];
         bool votes = voter_asks(voter) && !vote->excluded[rank] && !voter->passed_over;
         bool dead = voter->presence == RANK_GONE || (hopeful && voter_is_missing(voter));
         tally.votes += votes;
         tally.has_lowest |= votes && !tally.alive;
         tally.alive += !dead || voter->moved;
     }
-    tally.alive += shrink_agreement->spares;
+    tally.alive += agreement->spares;
     return tally;
 }
 
-static bool vote_passes(const struct vote *vote, struct tally tally)
+static bool vote_passes(const struct vote *vote, struct vote_tally tally)
 {
     return vote->count &&
            (vote->allow_minority || 2 * tally.votes + tally.has_lowest > tally.alive);
 }
 
-static void vote_await_successors(struct vote *vote,
-                                  const struct shrink_agreement *shrink_agreement)
+static void vote_await_successors(struct vote *vote, const struct shrink_agreement *agreement)
 {
     if (vote->awaited_count || vote->impatient ||
-        uv_now(&service.loop) >= shrink_agreement->restarts_end ||
-        vote_passes(vote, vote_tally(vote, shrink_agreement, false)) ||
-        !vote_passes(vote, vote_tally(vote, shrink_agreement, true)))
+        uv_now(&service.loop) >= agreement->restarts_end ||
+        vote_passes(vote, vote_tally(vote, agreement, false)) ||
+        !vote_passes(vote, vote_tally(vote, agreement, true)))
         return;
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
-        if (voter_is_missing(&shrink_agreement->voters[rank]))
+    for (uint32_t rank = 0; rank < agreement->size; rank++)
+        if (voter_is_missing(&agreement->voters[rank]))
             vote->awaited[vote->awaited_count++] = rank;
 }
 
-static void vote_count(struct vote *vote, const struct shrink_agreement *shrink_agreement)
+static void vote_count(struct vote *vote, const struct shrink_agreement *agreement)
 {
     bool any_moved = vote->impatient = false;
-    memset(vote->excluded, 0, shrink_agreement->size);
-    for (const struct voter *voter = shrink_agreement->voters;
-         voter < shrink_agreement->voters + shrink_agreement->size; voter++) {
+    memset(vote->excluded, 0, agreement->size);
+    for (const struct voter *voter = agreement->voters; voter < agreement->voters + agreement->size;
+         voter++) {
         if (!voter_asks(voter))
             continue;
         vote->impatient |= voter->impatient;
@@ -118,8 +117,8 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *shrink_
     }
     vote->count = vote->left_out_count = vote->awaited_count = 0;
     vote->allow_minority = true;
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
-        const struct voter *voter = &shrink_agreement->voters[rank];
+    for (uint32_t rank = 0; rank < agreement->size; rank++) {
+        const struct voter *voter = &agreement->voters[rank];
         if (voter_asks(voter) && !vote->excluded[rank]) {
             vote->survivors[vote->count++] = rank;
             vote->allow_minority &= voter->allow_minority;
@@ -128,53 +127,51 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *shrink_
         vote->left_out[vote->left_out_count++] = rank;
         /* Who has moved on from a failed communicator will not come back for a straggler. */
         bool expected = voter->presence == RANK_PRESENT
-                            ? !(voter->moved && shrink_agreement->failed && !any_moved)
+                            ? !(voter->moved && agreement->failed && !any_moved)
                             : voter->presence == RANK_UNHEARD &&
-                                  uv_now(&service.loop) < shrink_agreement->arrivals_end;
+                                  uv_now(&service.loop) < agreement->arrivals_end;
         if (expected && !vote->excluded[rank] && !vote->impatient)
             vote->awaited[vote->awaited_count++] = rank;
     }
-    vote_await_successors(vote, shrink_agreement);
+    vote_await_successors(vote, agreement);
 }
 
-static coll_status vote_refuse(const struct vote *vote,
-                               const struct shrink_agreement *shrink_agreement, struct tally tally,
-                               struct error *err)
+static coll_status vote_refuse(const struct vote *vote, const struct shrink_agreement *agreement,
+                               struct vote_tally tally, struct error *err)
 {
     char ranks[160] = "";
     text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
     error_format(err, COLL_ERR_NO_QUORUM,
                  "shrink of \"%s\": only %u of the %u ranks that may be alive took part (%s)",
-                 shrink_agreement->name, vote->count, tally.alive, ranks);
+                 agreement->name, vote->count, tally.alive, ranks);
     if (tally.votes < vote->count)
         text_append(err->text, sizeof err->text, ", and an earlier shrink left %u of them out",
                     vote->count - tally.votes);
     text_append(err->text, sizeof err->text, "; the others may have gone on without them");
-    if (vote_passes(vote, vote_tally(vote, shrink_agreement, true)))
+    if (vote_passes(vote, vote_tally(vote, agreement, true)))
         text_append(err->text, sizeof err->text,
                     "; if their colld has ended, start it again and repeat the shrink");
     return err->status;
 }
 
-static coll_status vote_conclude(struct vote *vote, const struct shrink_agreement *shrink_agreement,
+static coll_status vote_conclude(struct vote *vote, const struct shrink_agreement *agreement,
                                  struct error *err)
 {
     static struct joiner joiners[MAX_RANKS];
-    struct tally tally = vote_tally(vote, shrink_agreement, false);
-    if (shrink_agreement->contested)
+    struct vote_tally tally = vote_tally(vote, agreement, false);
+    if (agreement->contested)
         return error_set(err, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": its ranks may belong to two jobs",
-                         shrink_agreement->name);
+                         "shrink of \"%s\": its ranks may belong to two jobs", agreement->name);
     if (!vote_passes(vote, tally))
-        return vote_refuse(vote, shrink_agreement, tally, err);
+        return vote_refuse(vote, agreement, tally, err);
     for (uint32_t i = 0; i < vote->count; i++) {
-        const struct voter *voter = &shrink_agreement->voters[vote->survivors[i]];
+        const struct voter *voter = &agreement->voters[vote->survivors[i]];
         joiners[i] = (struct joiner){.node_conn = voter->voting_node->node_conn,
                                      .join_id = voter->join_id,
                                      .pid = voter->pid};
     }
     return proposal_form(&(struct proposal){.id = random_id(),
-                                            .name = shrink_agreement->name,
+                                            .name = agreement->name,
                                             .joiners = joiners,
                                             .size = vote->count,
                                             .left_out = vote->left_out,
@@ -182,165 +179,161 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
                          err);
 }
 
-static void shrink_agreement_decide(struct shrink_agreement *shrink_agreement, struct vote *vote)
+static void shrink_agreement_decide(struct shrink_agreement *agreement, struct vote *vote)
 {
     struct error err, left_out;
-    bool refused = vote_conclude(vote, shrink_agreement, &err);
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
-        struct voter *voter = &shrink_agreement->voters[rank];
+    bool refused = vote_conclude(vote, agreement, &err);
+    for (uint32_t rank = 0; rank < agreement->size; rank++) {
+        struct voter *voter = &agreement->voters[rank];
         if (!voter_asks(voter))
             continue;
         if (vote->excluded[rank])
             error_format(&left_out, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": another rank excluded rank %u", shrink_agreement->name,
-                         rank);
+                         "shrink of \"%s\": another rank excluded rank %u", agreement->name, rank);
         if (refused || vote->excluded[rank])
             node_conn_refuse(voter->voting_node->node_conn, voter->join_id,
                              vote->excluded[rank] ? &left_out : &err);
         voter->answered = voter->join_id;
     }
-    shrink_agreement->askers = 0;
+    agreement->askers = 0;
 }
 
 /* The nodes know each other's addresses, so one whose rank asks does the search. */
-static void shrink_agreement_search(const struct shrink_agreement *shrink_agreement)
+static void shrink_agreement_search(const struct shrink_agreement *agreement)
 {
     static uint32_t ranks[MAX_RANKS];
     Colld__Peer__Missing missing = COLLD__PEER__MISSING__INIT;
     missing.ranks = ranks;
     struct voting_node *searcher = NULL;
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++) {
-        const struct voter *voter = &shrink_agreement->voters[rank];
+    for (uint32_t rank = 0; rank < agreement->size; rank++) {
+        const struct voter *voter = &agreement->voters[rank];
         if (voter_is_missing(voter))
             ranks[missing.n_ranks++] = rank;
         else if (!searcher && voter_asks(voter))
             searcher = voter->voting_node;
     }
     if (searcher && missing.n_ranks)
-        control_conn_send(&searcher->node_conn->conn, shrink_agreement->id, PEER_BODY(MISSING),
-                          &missing);
+        control_conn_send(&searcher->node_conn->conn, agreement->id, PEER_BODY(MISSING), &missing);
 }
 
-static void shrink_agreement_expect_restarts(struct shrink_agreement *shrink_agreement)
+static void shrink_agreement_expect_restarts(struct shrink_agreement *agreement)
 {
-    shrink_agreement->restarts_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
+    agreement->restarts_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
 }
 
-static void shrink_agreement_review(struct shrink_agreement *shrink_agreement);
+static void shrink_agreement_review(struct shrink_agreement *agreement);
 
 static void on_tick(uv_timer_t *timer)
 {
-    struct shrink_agreement *shrink_agreement = CONTAINER_OF(timer, struct shrink_agreement, timer);
-    shrink_agreement_review(shrink_agreement);
-    shrink_agreement_search(shrink_agreement);
+    struct shrink_agreement *agreement = CONTAINER_OF(timer, struct shrink_agreement, timer);
+    shrink_agreement_review(agreement);
+    shrink_agreement_search(agreement);
 }
 
-static void shrink_agreement_review(struct shrink_agreement *shrink_agreement)
+static void shrink_agreement_review(struct shrink_agreement *agreement)
 {
     static struct vote vote;
-    if (shrink_agreement->askers && !uv_is_active((uv_handle_t *)&shrink_agreement->timer)) {
-        shrink_agreement_expect_restarts(shrink_agreement);
-        uv_timer_start(&shrink_agreement->timer, on_tick, FIRST_SEARCH_MS,
+    if (agreement->askers && !uv_is_active((uv_handle_t *)&agreement->timer)) {
+        shrink_agreement_expect_restarts(agreement);
+        uv_timer_start(&agreement->timer, on_tick, FIRST_SEARCH_MS,
                        service.config.peer_timeout / SEARCHES_PER_TIMEOUT);
     }
-    if (shrink_agreement->askers) {
-        vote_count(&vote, shrink_agreement);
+    if (agreement->askers) {
+        vote_count(&vote, agreement);
         if (vote.awaited_count)
             return;
-        shrink_agreement_decide(shrink_agreement, &vote);
+        shrink_agreement_decide(agreement, &vote);
     }
-    uv_timer_stop(&shrink_agreement->timer);
+    uv_timer_stop(&agreement->timer);
 }
 
 /* --- Who is there --- */
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct shrink_agreement *shrink_agreement =
-        CONTAINER_OF(handle, struct shrink_agreement, timer);
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
-        free(shrink_agreement->voters[rank].exclude);
-    free(shrink_agreement);
+    struct shrink_agreement *agreement = CONTAINER_OF(handle, struct shrink_agreement, timer);
+    for (uint32_t rank = 0; rank < agreement->size; rank++)
+        free(agreement->voters[rank].exclude);
+    free(agreement);
 }
 
-static void shrink_agreement_close(struct shrink_agreement *shrink_agreement)
+static void shrink_agreement_close(struct shrink_agreement *agreement)
 {
-    list_remove(&shrink_agreement->node);
-    uv_close((uv_handle_t *)&shrink_agreement->timer, on_closed);
+    list_remove(&agreement->node);
+    uv_close((uv_handle_t *)&agreement->timer, on_closed);
 }
 
 static struct shrink_agreement *shrink_agreement_new(uint64_t id, uint32_t size)
 {
-    struct shrink_agreement *shrink_agreement =
-        calloc(1, sizeof *shrink_agreement + size * sizeof *shrink_agreement->voters);
-    if (shrink_agreement) {
-        uv_timer_init(&service.loop, &shrink_agreement->timer);
-        list_append(&shrink_agreements, &shrink_agreement->node);
-        shrink_agreement->id = id;
-        shrink_agreement->size = size;
+    struct shrink_agreement *agreement =
+        calloc(1, sizeof *agreement + size * sizeof *agreement->voters);
+    if (agreement) {
+        uv_timer_init(&service.loop, &agreement->timer);
+        list_append(&agreements, &agreement->node);
+        agreement->id = id;
+        agreement->size = size;
     }
-    return shrink_agreement;
+    return agreement;
 }
 
 static struct shrink_agreement *shrink_agreement_find(uint64_t id)
 {
-    list_for_each(struct shrink_agreement, shrink_agreement, &shrink_agreements, node)
-        if (shrink_agreement->id == id)
-            return shrink_agreement;
+    list_for_each(struct shrink_agreement, agreement, &agreements, node)
+        if (agreement->id == id)
+            return agreement;
     return NULL;
 }
 
 bool shrink_agreement_contest(uint64_t id)
 {
-    struct shrink_agreement *shrink_agreement = shrink_agreement_find(id);
-    for (uint32_t rank = 0; shrink_agreement && rank < shrink_agreement->size; rank++)
-        if (shrink_agreement->voters[rank].presence != RANK_PRESENT)
+    struct shrink_agreement *agreement = shrink_agreement_find(id);
+    for (uint32_t rank = 0; agreement && rank < agreement->size; rank++)
+        if (agreement->voters[rank].presence != RANK_PRESENT)
             return false;
-    return shrink_agreement && (shrink_agreement->contested = true);
+    return agreement && (agreement->contested = true);
 }
 
 static struct voting_node *voting_node_find(const struct node_conn *node_conn, uint64_t id)
 {
     list_for_each(struct voting_node, voting_node, &node_conn->voting_nodes, of_node_conn)
-        if (voting_node->shrink_agreement->id == id)
+        if (voting_node->agreement->id == id)
             return voting_node;
     return NULL;
 }
 
 /* The newest comes first, where forming looks for it. */
 static struct voting_node *voting_node_new(struct node_conn *node_conn,
-                                           struct shrink_agreement *shrink_agreement)
+                                           struct shrink_agreement *agreement)
 {
     struct voting_node *voting_node = malloc(sizeof *voting_node);
     if (voting_node) {
-        *voting_node =
-            (struct voting_node){.node_conn = node_conn, .shrink_agreement = shrink_agreement};
+        *voting_node = (struct voting_node){.node_conn = node_conn, .agreement = agreement};
         list_append(node_conn->voting_nodes.next, &voting_node->of_node_conn);
-        shrink_agreement->voting_nodes++;
+        agreement->voting_nodes++;
     }
     return voting_node;
 }
 
-static void voter_depart(struct shrink_agreement *shrink_agreement, struct voter *voter,
+static void voter_depart(struct shrink_agreement *agreement, struct voter *voter,
                          enum presence presence)
 {
-    shrink_agreement->askers -= voter_asks(voter);
+    agreement->askers -= voter_asks(voter);
     voter->presence = presence;
     voter->voting_node = NULL;
 }
 
 static void voting_node_free(struct voting_node *voting_node, enum presence presence)
 {
-    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
-    for (uint32_t rank = 0; rank < shrink_agreement->size; rank++)
-        if (shrink_agreement->voters[rank].voting_node == voting_node)
-            voter_depart(shrink_agreement, &shrink_agreement->voters[rank], presence);
+    struct shrink_agreement *agreement = voting_node->agreement;
+    for (uint32_t rank = 0; rank < agreement->size; rank++)
+        if (agreement->voters[rank].voting_node == voting_node)
+            voter_depart(agreement, &agreement->voters[rank], presence);
     list_remove(&voting_node->of_node_conn);
     free(voting_node);
-    if (--shrink_agreement->voting_nodes)
-        shrink_agreement_review(shrink_agreement);
+    if (--agreement->voting_nodes)
+        shrink_agreement_review(agreement);
     else
-        shrink_agreement_close(shrink_agreement);
+        shrink_agreement_close(agreement);
 }
 
 uint32_t *shrink_agreement_awaited(const struct node_conn *node_conn, uint64_t id, size_t *count)
@@ -348,7 +341,7 @@ uint32_t *shrink_agreement_awaited(const struct node_conn *node_conn, uint64_t i
     static struct vote vote;
     const struct voting_node *voting_node = voting_node_find(node_conn, id);
     if (voting_node)
-        vote_count(&vote, voting_node->shrink_agreement);
+        vote_count(&vote, voting_node->agreement);
     *count = voting_node ? vote.awaited_count : 0;
     return vote.awaited;
 }
@@ -363,47 +356,45 @@ void shrink_agreement_dismiss(struct node_conn *node_conn, uint64_t id)
 void shrink_agreements_lose(struct node_conn *node_conn)
 {
     list_for_each(struct voting_node, voting_node, &node_conn->voting_nodes, of_node_conn) {
-        shrink_agreement_expect_restarts(voting_node->shrink_agreement);
+        shrink_agreement_expect_restarts(voting_node->agreement);
         voting_node_free(voting_node, RANK_CUT_OFF);
     }
 }
 
-bool shrink_agreement_convene(uint64_t id, const struct joiner *joiners, uint32_t size)
+bool shrink_agreement_create(uint64_t id, const struct joiner *joiners, uint32_t size)
 {
-    struct shrink_agreement *shrink_agreement = shrink_agreement_new(id, size);
-    for (uint32_t rank = 0; shrink_agreement && rank < size; rank++) {
+    struct shrink_agreement *agreement = shrink_agreement_new(id, size);
+    for (uint32_t rank = 0; agreement && rank < size; rank++) {
         struct node_conn *node_conn = joiners[rank].node_conn;
         struct voting_node *voting_node =
             CONTAINER_OF(node_conn->voting_nodes.next, struct voting_node, of_node_conn);
-        if ((list_empty(&node_conn->voting_nodes) ||
-             voting_node->shrink_agreement != shrink_agreement) &&
-            !(voting_node = voting_node_new(node_conn, shrink_agreement))) {
+        if ((list_empty(&node_conn->voting_nodes) || voting_node->agreement != agreement) &&
+            !(voting_node = voting_node_new(node_conn, agreement))) {
             if (!rank)
-                shrink_agreement_close(shrink_agreement);
+                shrink_agreement_close(agreement);
             while (rank--)
                 shrink_agreement_dismiss(joiners[rank].node_conn, id);
             return false;
         }
-        shrink_agreement->voters[rank] =
+        agreement->voters[rank] =
             (struct voter){.voting_node = voting_node, .presence = RANK_PRESENT};
     }
-    return shrink_agreement;
+    return agreement;
 }
 
 /* A node may take peer_timeout to miss the coordinator, and about as long to find its way here. */
 static struct voting_node *voting_node_admit(struct node_conn *node_conn, uint64_t id,
                                              uint32_t size)
 {
-    struct shrink_agreement *shrink_agreement = shrink_agreement_find(id);
-    if (shrink_agreement)
-        return voting_node_new(node_conn, shrink_agreement);
-    shrink_agreement = shrink_agreement_new(id, size);
-    struct voting_node *voting_node =
-        shrink_agreement ? voting_node_new(node_conn, shrink_agreement) : NULL;
+    struct shrink_agreement *agreement = shrink_agreement_find(id);
+    if (agreement)
+        return voting_node_new(node_conn, agreement);
+    agreement = shrink_agreement_new(id, size);
+    struct voting_node *voting_node = agreement ? voting_node_new(node_conn, agreement) : NULL;
     if (voting_node)
-        shrink_agreement->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
-    else if (shrink_agreement)
-        shrink_agreement_close(shrink_agreement);
+        agreement->arrivals_end = uv_now(&service.loop) + 2 * service.config.peer_timeout;
+    else if (agreement)
+        shrink_agreement_close(agreement);
     return voting_node;
 }
 
@@ -417,9 +408,9 @@ static bool ranks_are_valid(const uint32_t *ranks, size_t count, uint32_t size)
 
 static bool voter_update(struct voting_node *voting_node, const Colld__Peer__RankState *rank_state)
 {
-    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
-    if (rank_state->rank >= shrink_agreement->size ||
-        !ranks_are_valid(rank_state->exclude, rank_state->n_exclude, shrink_agreement->size))
+    struct shrink_agreement *agreement = voting_node->agreement;
+    if (rank_state->rank >= agreement->size ||
+        !ranks_are_valid(rank_state->exclude, rank_state->n_exclude, agreement->size))
         return false;
     uint32_t *exclude =
         rank_state->n_exclude ? calloc(rank_state->n_exclude, sizeof *exclude) : NULL;
@@ -427,8 +418,8 @@ static bool voter_update(struct voting_node *voting_node, const Colld__Peer__Ran
         return false;
     if (exclude)
         memcpy(exclude, rank_state->exclude, rank_state->n_exclude * sizeof *exclude);
-    struct voter *voter = &shrink_agreement->voters[rank_state->rank];
-    shrink_agreement->askers -= voter_asks(voter);
+    struct voter *voter = &agreement->voters[rank_state->rank];
+    agreement->askers -= voter_asks(voter);
     free(voter->exclude);
     *voter = (struct voter){.voting_node = rank_state->gone ? NULL : voting_node,
                             .presence = rank_state->gone ? RANK_GONE : RANK_PRESENT,
@@ -441,57 +432,55 @@ static bool voter_update(struct voting_node *voting_node, const Colld__Peer__Ran
                             .passed_over = voter->passed_over,
                             .exclude = exclude,
                             .exclude_count = rank_state->n_exclude};
-    shrink_agreement->askers += voter_asks(voter);
+    agreement->askers += voter_asks(voter);
     return true;
 }
 
 /* What a node knows of other nodes' ranks. Returns false if that is invalid. */
-static bool shrink_agreement_take_news(struct shrink_agreement *shrink_agreement,
-                                       const Colld__Peer__ShrinkState *shrink_state)
+static bool shrink_agreement_take_news(struct shrink_agreement *agreement,
+                                       const Colld__Peer__ShrinkState *state)
 {
-    if (!ranks_are_valid(shrink_state->dead, shrink_state->n_dead, shrink_agreement->size) ||
-        !ranks_are_valid(shrink_state->lost, shrink_state->n_lost, shrink_agreement->size) ||
-        !ranks_are_valid(shrink_state->passed_over, shrink_state->n_passed_over,
-                         shrink_agreement->size) ||
-        shrink_state->spares > MAX_RANKS)
+    if (!ranks_are_valid(state->dead, state->n_dead, agreement->size) ||
+        !ranks_are_valid(state->lost, state->n_lost, agreement->size) ||
+        !ranks_are_valid(state->passed_over, state->n_passed_over, agreement->size) ||
+        state->spares > MAX_RANKS)
         return false;
-    for (size_t i = 0; i < shrink_state->n_lost; i++)
-        if (shrink_agreement->voters[shrink_state->lost[i]].presence == RANK_UNHEARD)
-            shrink_agreement->voters[shrink_state->lost[i]].presence = RANK_CUT_OFF;
-    for (size_t i = 0; i < shrink_state->n_dead; i++)
-        if (voter_is_missing(&shrink_agreement->voters[shrink_state->dead[i]]))
-            shrink_agreement->voters[shrink_state->dead[i]].presence = RANK_GONE;
-    for (size_t i = 0; i < shrink_state->n_passed_over; i++)
-        shrink_agreement->voters[shrink_state->passed_over[i]].passed_over = true;
-    shrink_agreement->spares = (uint32_t)max_u64(shrink_agreement->spares, shrink_state->spares);
+    for (size_t i = 0; i < state->n_lost; i++)
+        if (agreement->voters[state->lost[i]].presence == RANK_UNHEARD)
+            agreement->voters[state->lost[i]].presence = RANK_CUT_OFF;
+    for (size_t i = 0; i < state->n_dead; i++)
+        if (voter_is_missing(&agreement->voters[state->dead[i]]))
+            agreement->voters[state->dead[i]].presence = RANK_GONE;
+    for (size_t i = 0; i < state->n_passed_over; i++)
+        agreement->voters[state->passed_over[i]].passed_over = true;
+    agreement->spares = (uint32_t)max_u64(agreement->spares, state->spares);
     return true;
 }
 
-bool shrink_agreement_hear(struct node_conn *node_conn, uint64_t id,
-                           const Colld__Peer__ShrinkState *shrink_state)
+bool shrink_agreement_receive(struct node_conn *node_conn, uint64_t id,
+                              const Colld__Peer__ShrinkState *state)
 {
-    if (shrink_state->size > MAX_RANKS || shrink_state->n_rank_states > MAX_LOCAL_RANKS)
+    if (state->size > MAX_RANKS || state->n_rank_states > MAX_LOCAL_RANKS)
         return false;
     struct voting_node *voting_node = voting_node_find(node_conn, id);
-    if ((!voting_node && !(voting_node = voting_node_admit(node_conn, id, shrink_state->size))) ||
-        voting_node->shrink_agreement->size != shrink_state->size ||
-        !shrink_agreement_take_news(voting_node->shrink_agreement, shrink_state))
+    if ((!voting_node && !(voting_node = voting_node_admit(node_conn, id, state->size))) ||
+        voting_node->agreement->size != state->size ||
+        !shrink_agreement_take_news(voting_node->agreement, state))
         return false;
-    struct shrink_agreement *shrink_agreement = voting_node->shrink_agreement;
-    text_escape(shrink_agreement->name, sizeof shrink_agreement->name, shrink_state->name);
-    shrink_agreement->failed |= shrink_state->failed;
+    struct shrink_agreement *agreement = voting_node->agreement;
+    text_escape(agreement->name, sizeof agreement->name, state->name);
+    agreement->failed |= state->failed;
     bool asks = false, stays = false;
-    for (size_t i = 0; i < shrink_state->n_rank_states; i++) {
-        asks |= shrink_state->rank_states[i]->join_id != 0;
-        stays |= !shrink_state->rank_states[i]->gone;
-        if (!voter_update(voting_node, shrink_state->rank_states[i]))
+    for (size_t i = 0; i < state->n_rank_states; i++) {
+        asks |= state->rank_states[i]->join_id != 0;
+        stays |= !state->rank_states[i]->gone;
+        if (!voter_update(voting_node, state->rank_states[i]))
             return false;
     }
-    if (asks &&
-        !node_conn_set_addresses(node_conn, &shrink_state->net_address, shrink_state->address))
+    if (asks && !node_conn_set_addresses(node_conn, &state->net_address, state->address))
         return false;
     if (stays)
-        shrink_agreement_review(shrink_agreement);
+        shrink_agreement_review(agreement);
     else
         voting_node_free(voting_node, RANK_GONE);
     return true;

@@ -21,11 +21,11 @@
 #include "daemon/coordinator/joiner.h"
 
 /* For a communicator that forms here; enrolments is indexed by rank. False if memory runs out. */
-bool shrink_agreement_convene(uint64_t id, const struct joiner *joiners, uint32_t size);
+bool shrink_agreement_create(uint64_t id, const struct joiner *joiners, uint32_t size);
 
 /* Returns false if the message is invalid. */
-bool shrink_agreement_hear(struct node_conn *node_conn, uint64_t id,
-                           const Colld__Peer__ShrinkState *shrink_state);
+bool shrink_agreement_receive(struct node_conn *node_conn, uint64_t id,
+                              const Colld__Peer__ShrinkState *state);
 
 /* Its ranks may be of two jobs, so no shrink is to succeed. False, and no change, if one has gone.
  */

@@ -18,129 +18,128 @@ struct straggler_query {
 };
 
 /* Returns the first node that the straggler query still waits for, or NULL. */
-static const struct comm_node *straggler_query_awaited(const struct coord_comm *coord_comm)
+static const struct comm_node *straggler_query_awaited(const struct coord_comm *comm)
 {
-    for (uint32_t node = 0; node < coord_comm->placement.node_count; node++)
-        if (coord_comm->comm_nodes[node].node_conn && !coord_comm->comm_nodes[node].counted)
-            return &coord_comm->comm_nodes[node];
+    for (uint32_t node = 0; node < comm->placement.node_count; node++)
+        if (comm->comm_nodes[node].node_conn && !comm->comm_nodes[node].counted)
+            return &comm->comm_nodes[node];
     return NULL;
 }
 
-static void straggler_query_explain(const struct coord_comm *coord_comm, char *text, size_t size)
+static void straggler_query_explain(const struct coord_comm *comm, char *text, size_t size)
 {
-    struct straggler_query *straggler_query = coord_comm->stragglers.current;
-    const struct comm_node *silent = straggler_query_awaited(coord_comm);
+    struct straggler_query *query = comm->stragglers.current;
+    const struct comm_node *silent = straggler_query_awaited(comm);
     size_t count = 0;
-    for (uint32_t rank = 0; rank < coord_comm->placement.size; rank++)
-        if (straggler_query->absent[rank])
-            straggler_query->absent[count++] = rank;
+    for (uint32_t rank = 0; rank < comm->placement.size; rank++)
+        if (query->absent[rank])
+            query->absent[count++] = rank;
     if (count) {
-        text_append_ranks(text, size, straggler_query->absent, count);
+        text_append_ranks(text, size, query->absent, count);
         const char *not_yet = count == 1 ? "has not" : "have not";
-        text_append(text, size, " %s arrived; %s", straggler_query->warning ? not_yet : "never",
-                    straggler_query->first);
-    } else if (*straggler_query->stopped) {
-        text_append(text, size, "%s", straggler_query->stopped);
+        text_append(text, size, " %s arrived; %s", query->warning ? not_yet : "never",
+                    query->first);
+    } else if (*query->stopped) {
+        text_append(text, size, "%s", query->stopped);
     } else if (silent) {
-        uint32_t node = (uint32_t)(silent - coord_comm->comm_nodes);
+        uint32_t node = (uint32_t)(silent - comm->comm_nodes);
         text_append(text, size, "node %s, with rank %u, does not answer",
-                    silent->node_conn->conn.name, placement_ranks(&coord_comm->placement, node)[0]);
+                    silent->node_conn->conn.name, placement_ranks(&comm->placement, node)[0]);
     } else {
         text_append(text, size, "all ranks arrived, so a GPU or a link is slow%s",
-                    straggler_query->warning ? "" : ", or the time-out is too short");
+                    query->warning ? "" : ", or the time-out is too short");
     }
 }
 
 static void straggler_query_conclude(uv_timer_t *timer)
 {
-    struct coord_comm *coord_comm = CONTAINER_OF(timer, struct coord_comm, stragglers.timer);
-    CLEANUP(free_pointer) struct straggler_query *straggler_query = coord_comm->stragglers.current;
+    struct coord_comm *comm = CONTAINER_OF(timer, struct coord_comm, stragglers.timer);
+    CLEANUP(free_pointer) struct straggler_query *query = comm->stragglers.current;
     uv_timer_stop(timer);
     struct error err;
-    error_format(&err, COLL_ERR_TIMEOUT, "%s: ", straggler_query->text);
-    straggler_query_explain(coord_comm, err.text, sizeof err.text);
-    coord_comm->stragglers.current = NULL;
+    error_format(&err, COLL_ERR_TIMEOUT, "%s: ", query->text);
+    straggler_query_explain(comm, err.text, sizeof err.text);
+    comm->stragglers.current = NULL;
     Colld__Peer__Warning warning = COLLD__PEER__WARNING__INIT;
     warning.text = err.text;
-    if (!straggler_query->warning)
-        coord_comm_fail(coord_comm, &err);
-    else if (straggler_query->of_pair)
-        comm_node_tell(straggler_query->reporter, PEER_BODY(WARNING), &warning);
+    if (!query->warning)
+        coord_comm_fail(comm, &err);
+    else if (query->of_pair)
+        comm_node_tell(query->reporter, PEER_BODY(WARNING), &warning);
     else
-        coord_comm_tell(coord_comm, NULL, PEER_BODY(WARNING), &warning);
+        coord_comm_tell(comm, NULL, PEER_BODY(WARNING), &warning);
 }
 
 /* One at a time, but a time-out displaces a warning. All ranks report a collective; one is enough.
  */
-static bool straggler_query_is_wanted(struct coord_comm *coord_comm,
-                                      const Colld__Peer__Stalled *stalled)
+static bool straggler_query_is_wanted(struct coord_comm *comm, const Colld__Peer__Stalled *stalled)
 {
-    if (coord_comm->failed || (coord_comm->stragglers.current &&
-                               (stalled->warning || !coord_comm->stragglers.current->warning)))
+    if (comm->failed ||
+        (comm->stragglers.current && (stalled->warning || !comm->stragglers.current->warning)))
         return false;
     if (!stalled->warning || stalled->op_queue != COLLECTIVE_OP_QUEUE)
         return true;
-    bool news = stalled->seq != coord_comm->stragglers.warned_seq;
-    coord_comm->stragglers.warned_seq = stalled->seq;
+    bool news = stalled->seq != comm->stragglers.warned_seq;
+    comm->stragglers.warned_seq = stalled->seq;
     return news;
 }
 
 bool straggler_query_begin(struct comm_node *reporter, const Colld__Peer__Stalled *stalled)
 {
-    struct coord_comm *coord_comm = reporter->coord_comm;
-    const struct placement *placement = &coord_comm->placement;
+    struct coord_comm *comm = reporter->coord_comm;
+    const struct placement *placement = &comm->placement;
     if (stalled->rank >= placement->size)
         return false;
-    if (!straggler_query_is_wanted(coord_comm, stalled))
+    if (!straggler_query_is_wanted(comm, stalled))
         return true;
     struct error err;
     error_from_peer(&err, COLL_ERR_TIMEOUT, stalled->text);
-    struct straggler_query *straggler_query =
-        calloc(1, sizeof *straggler_query + placement->size * sizeof *straggler_query->absent);
-    if (!straggler_query) {
+    struct straggler_query *query =
+        calloc(1, sizeof *query + placement->size * sizeof *query->absent);
+    if (!query) {
         if (!stalled->warning)
-            coord_comm_fail(coord_comm, &err);
+            coord_comm_fail(comm, &err);
         return true;
     }
-    free(coord_comm->stragglers.current);
-    coord_comm->stragglers.current = straggler_query;
-    *straggler_query = (struct straggler_query){
+    free(comm->stragglers.current);
+    comm->stragglers.current = query;
+    *query = (struct straggler_query){
         reporter, stalled->warning, stalled->op_queue != COLLECTIVE_OP_QUEUE, .lowest = UINT32_MAX};
-    memcpy(straggler_query->text, err.text, sizeof straggler_query->text);
+    memcpy(query->text, err.text, sizeof query->text);
     Colld__Peer__StragglerQuery question = COLLD__PEER__STRAGGLER_QUERY__INIT;
     question.seq = stalled->seq;
     question.op_queue = stalled->op_queue;
     question.rank = stalled->rank;
-    question.number = ++coord_comm->stragglers.count;
+    question.number = ++comm->stragglers.count;
     for (uint32_t node = 0; node < placement->node_count; node++) {
-        struct comm_node *comm_node = &coord_comm->comm_nodes[node];
-        comm_node->counted = straggler_query->of_pair && node != placement->node_of[stalled->rank];
+        struct comm_node *comm_node = &comm->comm_nodes[node];
+        comm_node->counted = query->of_pair && node != placement->node_of[stalled->rank];
         if (!comm_node->counted)
             comm_node_tell(comm_node, PEER_BODY(STRAGGLER_QUERY), &question);
     }
-    uv_timer_start(&coord_comm->stragglers.timer, straggler_query_conclude, STRAGGLER_QUERY_MS, 0);
+    uv_timer_start(&comm->stragglers.timer, straggler_query_conclude, STRAGGLER_QUERY_MS, 0);
     return true;
 }
 
 bool straggler_query_count(struct comm_node *comm_node, const Colld__Peer__Absent *absent)
 {
-    struct coord_comm *coord_comm = comm_node->coord_comm;
-    struct straggler_query *straggler_query = coord_comm->stragglers.current;
-    if (!straggler_query || absent->number != coord_comm->stragglers.count)
+    struct coord_comm *comm = comm_node->coord_comm;
+    struct straggler_query *query = comm->stragglers.current;
+    if (!query || absent->number != comm->stragglers.count)
         return true;
     for (size_t i = 0; i < absent->n_ranks; i++) {
-        if (absent->ranks[i] >= coord_comm->placement.size)
+        if (absent->ranks[i] >= comm->placement.size)
             return false;
-        straggler_query->absent[absent->ranks[i]] = true;
+        query->absent[absent->ranks[i]] = true;
     }
-    if (absent->n_ranks && absent->ranks[0] < straggler_query->lowest) {
-        straggler_query->lowest = absent->ranks[0];
-        text_escape(straggler_query->first, sizeof straggler_query->first, absent->first);
+    if (absent->n_ranks && absent->ranks[0] < query->lowest) {
+        query->lowest = absent->ranks[0];
+        text_escape(query->first, sizeof query->first, absent->first);
     }
-    if (!*straggler_query->stopped)
-        text_escape(straggler_query->stopped, sizeof straggler_query->stopped, absent->stopped);
+    if (!*query->stopped)
+        text_escape(query->stopped, sizeof query->stopped, absent->stopped);
     comm_node->counted = true;
-    if (!straggler_query_awaited(coord_comm))
-        straggler_query_conclude(&coord_comm->stragglers.timer);
+    if (!straggler_query_awaited(comm))
+        straggler_query_conclude(&comm->stragglers.timer);
     return true;
 }

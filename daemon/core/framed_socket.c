@@ -10,7 +10,7 @@
 
 #define READ_BYTES (4 * KIB)
 /* Reads per turn of the loop, so that one busy socket cannot starve the others. */
-#define READS_PER_TURN 16
+#define READS_PER_ITERATION 16
 #define READS_TO_DRAIN 4096
 /* What an unsent descriptor counts as, against most_unsent. */
 #define FD_COST (16 * KIB)
@@ -37,204 +37,204 @@ struct framed_socket {
 
 static void on_ready(uv_poll_t *poll, int status, int events);
 
-static void unsent_free(struct framed_socket *connection, struct unsent *unsent)
+static void unsent_free(struct framed_socket *framed, struct unsent *unsent)
 {
     for (size_t i = 0; i < unsent->fd_count; i++)
         close_fd(&unsent->fds[i]);
-    connection->unsent_cost -= unsent->cost;
+    framed->unsent_cost -= unsent->cost;
     list_remove(&unsent->node);
     free(unsent);
 }
 
-void framed_socket_break(struct framed_socket *connection, const char *why)
+void framed_socket_break(struct framed_socket *framed, const char *why)
 {
-    connection->broken = why;
-    shutdown(connection->socket, SHUT_RDWR);
+    framed->broken = why;
+    shutdown(framed->socket, SHUT_RDWR);
 }
 
-static void framed_socket_flush(struct framed_socket *connection)
+static void framed_socket_flush(struct framed_socket *framed)
 {
-    list_for_each(struct unsent, unsent, &connection->unsent, node) {
-        ssize_t sent = frame_send(connection->socket, unsent->bytes + unsent->sent,
-                                  unsent->size - unsent->sent, unsent->fds,
-                                  unsent->sent ? 0 : unsent->fd_count);
+    list_for_each(struct unsent, unsent, &framed->unsent, node) {
+        ssize_t sent =
+            frame_send(framed->socket, unsent->bytes + unsent->sent, unsent->size - unsent->sent,
+                       unsent->fds, unsent->sent ? 0 : unsent->fd_count);
         if (sent >= 0)
             unsent->sent += (size_t)sent;
         else if (errno == EPIPE || errno == ECONNRESET)
             unsent->sent = unsent->size; /* What it sent before it hung up still counts. */
         else if (errno != EAGAIN && errno != EINTR)
-            framed_socket_break(connection, strerrordesc_np(errno));
+            framed_socket_break(framed, strerrordesc_np(errno));
         if (unsent->sent < unsent->size)
             break;
-        unsent_free(connection, unsent);
+        unsent_free(framed, unsent);
     }
 }
 
-void framed_socket_send(struct framed_socket *connection, const ProtobufCMessage *message,
+void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *message,
                         const int *fds, size_t fd_count)
 {
-    if (connection->broken)
+    if (framed->broken)
         return;
-    if (connection->unsent_cost > connection->handler->most_unsent) {
-        framed_socket_break(connection, "it does not read what it is sent");
+    if (framed->unsent_cost > framed->handler->most_unsent) {
+        framed_socket_break(framed, "it does not read what it is sent");
         return;
     }
     size_t size = frame_size(message);
     struct unsent *unsent = malloc(sizeof *unsent + size);
     if (!unsent) {
-        framed_socket_break(connection, "colld is out of memory");
+        framed_socket_break(framed, "colld is out of memory");
         return;
     }
     *unsent = (struct unsent){.cost = sizeof *unsent + size + fd_count * FD_COST, .size = size};
     frame_pack(message, unsent->bytes);
     for (; unsent->fd_count < fd_count; unsent->fd_count++)
         if ((unsent->fds[unsent->fd_count] = fcntl(fds[unsent->fd_count], F_DUPFD_CLOEXEC, 0)) < 0)
-            framed_socket_break(connection, "colld has too many open files");
-    bool first = list_empty(&connection->unsent);
-    list_append(&connection->unsent, &unsent->node);
-    connection->unsent_cost += unsent->cost;
-    if (!first || connection->broken)
+            framed_socket_break(framed, "colld has too many open files");
+    bool first = list_empty(&framed->unsent);
+    list_append(&framed->unsent, &unsent->node);
+    framed->unsent_cost += unsent->cost;
+    if (!first || framed->broken)
         return;
-    framed_socket_flush(connection);
-    if (!list_empty(&connection->unsent))
-        uv_poll_start(&connection->poll, UV_READABLE | UV_WRITABLE, on_ready);
+    framed_socket_flush(framed);
+    if (!list_empty(&framed->unsent))
+        uv_poll_start(&framed->poll, UV_READABLE | UV_WRITABLE, on_ready);
 }
 
-static void framed_socket_lose(struct framed_socket *connection, const char *why)
+static void framed_socket_lose(struct framed_socket *framed, const char *why)
 {
-    connection->handler->lost(connection->context, connection->broken ? connection->broken : why);
+    framed->handler->lost(framed->context, framed->broken ? framed->broken : why);
 }
 
 /* Returns the size of the frame that is still incomplete, as far as it is known. */
-static size_t framed_socket_dispatch(struct framed_socket *connection)
+static size_t framed_socket_dispatch(struct framed_socket *framed)
 {
     size_t done = 0, size = 0;
-    while (connection->handler && connection->input_used - done >= FRAME_HEADER_BYTES) {
-        size = FRAME_HEADER_BYTES + frame_payload_size(connection->input + done);
-        if (size > connection->frame_limit) {
-            framed_socket_lose(connection, "it sent an oversized message");
+    while (framed->handler && framed->input_used - done >= FRAME_HEADER_BYTES) {
+        size = FRAME_HEADER_BYTES + frame_payload_size(framed->input + done);
+        if (size > framed->frame_limit) {
+            framed_socket_lose(framed, "it sent an oversized message");
             return 0;
         }
-        if (size > connection->input_used - done)
+        if (size > framed->input_used - done)
             break;
         ProtobufCMessage *message =
-            protobuf_c_message_unpack(connection->handler->type, NULL, size - FRAME_HEADER_BYTES,
-                                      connection->input + done + FRAME_HEADER_BYTES);
+            protobuf_c_message_unpack(framed->handler->type, NULL, size - FRAME_HEADER_BYTES,
+                                      framed->input + done + FRAME_HEADER_BYTES);
         if (!message) {
-            framed_socket_lose(connection, "it sent a malformed message");
+            framed_socket_lose(framed, "it sent a malformed message");
             return 0;
         }
-        connection->handler->message(connection->context, message);
+        framed->handler->message(framed->context, message);
         protobuf_c_message_free_unpacked(message, NULL);
         done += size;
         size = 0;
     }
-    connection->input_used -= done;
-    memmove(connection->input, connection->input + done, connection->input_used);
+    framed->input_used -= done;
+    memmove(framed->input, framed->input + done, framed->input_used);
     return size;
 }
 
-static void framed_socket_read(struct framed_socket *connection, int reads)
+static void framed_socket_read(struct framed_socket *framed, int reads)
 {
-    while (connection->handler && reads--) {
-        ssize_t got = recv(connection->socket, connection->input + connection->input_used,
-                           connection->input_room - connection->input_used, MSG_DONTWAIT);
+    while (framed->handler && reads--) {
+        ssize_t got = recv(framed->socket, framed->input + framed->input_used,
+                           framed->input_room - framed->input_used, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             return;
-        if (got <= 0 || connection->broken) {
+        if (got <= 0 || framed->broken) {
             const char *why = got < 0 && errno != ECONNRESET ? strerror(errno) : NULL;
-            framed_socket_lose(connection, connection->input_used ? "it sent half a message" : why);
+            framed_socket_lose(framed, framed->input_used ? "it sent half a message" : why);
             return;
         }
-        connection->input_used += (size_t)got;
-        size_t room = max_u64(framed_socket_dispatch(connection), READ_BYTES);
-        if (!connection->handler || room == connection->input_room)
+        framed->input_used += (size_t)got;
+        size_t room = max_u64(framed_socket_dispatch(framed), READ_BYTES);
+        if (!framed->handler || room == framed->input_room)
             continue;
-        uint8_t *input = realloc(connection->input, room);
+        uint8_t *input = realloc(framed->input, room);
         if (!input) {
-            framed_socket_lose(connection, "colld is out of memory");
+            framed_socket_lose(framed, "colld is out of memory");
             return;
         }
-        connection->input = input;
-        connection->input_room = room;
+        framed->input = input;
+        framed->input_room = room;
     }
 }
 
-void framed_socket_drain(struct framed_socket *connection)
+void framed_socket_drain(struct framed_socket *framed)
 {
-    framed_socket_read(connection, READS_TO_DRAIN);
+    framed_socket_read(framed, READS_TO_DRAIN);
 }
 
-bool framed_socket_is_behind(const struct framed_socket *connection)
+bool framed_socket_is_behind(const struct framed_socket *framed)
 {
-    return !list_empty(&connection->unsent);
+    return !list_empty(&framed->unsent);
 }
 
-void framed_socket_pump(struct framed_socket *connection)
+void framed_socket_pump(struct framed_socket *framed)
 {
-    framed_socket_flush(connection);
-    framed_socket_drain(connection);
+    framed_socket_flush(framed);
+    framed_socket_drain(framed);
 }
 
 static void on_ready(uv_poll_t *poll, int status, int events)
 {
-    struct framed_socket *connection = CONTAINER_OF(poll, struct framed_socket, poll);
+    struct framed_socket *framed = CONTAINER_OF(poll, struct framed_socket, poll);
     if (status < 0) { /* libuv has stopped polling. */
-        framed_socket_drain(connection);
-        if (connection->handler)
-            framed_socket_lose(connection, NULL);
+        framed_socket_drain(framed);
+        if (framed->handler)
+            framed_socket_lose(framed, NULL);
         return;
     }
     if (events & UV_WRITABLE) {
-        framed_socket_flush(connection);
-        if (list_empty(&connection->unsent))
+        framed_socket_flush(framed);
+        if (list_empty(&framed->unsent))
             uv_poll_start(poll, UV_READABLE, on_ready);
     }
     if (events & UV_READABLE)
-        framed_socket_read(connection, READS_PER_TURN);
+        framed_socket_read(framed, READS_PER_ITERATION);
 }
 
 struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context)
 {
-    struct framed_socket *connection = calloc(1, sizeof *connection);
+    struct framed_socket *framed = calloc(1, sizeof *framed);
     uint8_t *input = malloc(READ_BYTES);
-    if (!connection || !input || uv_poll_init(loop, &connection->poll, socket)) {
-        free(connection);
+    if (!framed || !input || uv_poll_init(loop, &framed->poll, socket)) {
+        free(framed);
         free(input);
         close(socket);
         return NULL;
     }
-    connection->socket = socket;
-    connection->handler = handler;
-    connection->context = context;
-    connection->frame_limit = MAX_GREETING_BYTES;
-    connection->input = input;
-    connection->input_room = READ_BYTES;
-    list_init(&connection->unsent);
-    uv_poll_start(&connection->poll, UV_READABLE, on_ready);
-    return connection;
+    framed->socket = socket;
+    framed->handler = handler;
+    framed->context = context;
+    framed->frame_limit = MAX_GREETING_BYTES;
+    framed->input = input;
+    framed->input_room = READ_BYTES;
+    list_init(&framed->unsent);
+    uv_poll_start(&framed->poll, UV_READABLE, on_ready);
+    return framed;
 }
 
-void framed_socket_allow(struct framed_socket *connection, size_t frame_bytes)
+void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes)
 {
-    connection->frame_limit = frame_bytes;
+    framed->frame_limit = frame_bytes;
 }
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct framed_socket *connection = CONTAINER_OF(handle, struct framed_socket, poll);
-    list_for_each(struct unsent, unsent, &connection->unsent, node)
-        unsent_free(connection, unsent);
-    free(connection->input);
-    free(connection);
+    struct framed_socket *framed = CONTAINER_OF(handle, struct framed_socket, poll);
+    list_for_each(struct unsent, unsent, &framed->unsent, node)
+        unsent_free(framed, unsent);
+    free(framed->input);
+    free(framed);
 }
 
-void framed_socket_close(struct framed_socket *connection)
+void framed_socket_close(struct framed_socket *framed)
 {
-    if (!connection)
+    if (!framed)
         return;
-    connection->handler = NULL;
-    uv_close((uv_handle_t *)&connection->poll, on_closed);
-    close_fd(&connection->socket);
+    framed->handler = NULL;
+    uv_close((uv_handle_t *)&framed->poll, on_closed);
+    close_fd(&framed->socket);
 }

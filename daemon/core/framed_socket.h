@@ -18,23 +18,23 @@ struct framed_socket_handler {
 /* Takes the socket, also if it returns NULL. Frames are limited to MAX_GREETING_BYTES at first. */
 struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context);
-void framed_socket_allow(struct framed_socket *connection, size_t frame_bytes);
+void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes);
 
 /* Never calls the handler: a failure is reported later, from the loop. */
-void framed_socket_send(struct framed_socket *connection, const ProtobufCMessage *message,
+void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *message,
                         const int *fds, size_t fd_count);
 
 /* Gives up on it. lost() follows from the loop, with this reason, which must stay valid. */
-void framed_socket_break(struct framed_socket *connection, const char *why);
+void framed_socket_break(struct framed_socket *framed, const char *why);
 
 /* Handles all that has already arrived. The handler may close the connection meanwhile. */
-void framed_socket_drain(struct framed_socket *connection);
+void framed_socket_drain(struct framed_socket *framed);
 
 /* Whether something has yet to be sent. */
-bool framed_socket_is_behind(const struct framed_socket *connection);
+bool framed_socket_is_behind(const struct framed_socket *framed);
 
 /* Sends what the socket takes now, and then drains. */
-void framed_socket_pump(struct framed_socket *connection);
+void framed_socket_pump(struct framed_socket *framed);
 
 /* No handler runs after this. Takes NULL. */
-void framed_socket_close(struct framed_socket *connection);
+void framed_socket_close(struct framed_socket *framed);

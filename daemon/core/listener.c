@@ -11,7 +11,7 @@
 #include <sys/un.h>
 #include <systemd/sd-daemon.h>
 
-#define ACCEPTS_PER_TURN 64
+#define ACCEPTS_PER_ITERATION 64
 #define ADMIN_NAME "admin" /* as in colld-admin.socket */
 
 /* Given up for a moment to turn a connection away when no descriptor is left. */
@@ -20,7 +20,7 @@ static int spare_fd = -1;
 static void on_connection(uv_poll_t *poll, UNUSED int status, UNUSED int events)
 {
     struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
-    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+    for (int i = 0; i < ACCEPTS_PER_ITERATION; i++) {
         if (spare_fd < 0)
             spare_fd = fcntl(listener->socket, F_DUPFD_CLOEXEC, 0);
         int socket = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);

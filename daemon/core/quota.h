@@ -21,7 +21,8 @@ enum quota {
 struct account {
     uid_t user;
     _Atomic uint64_t used[QUOTA_COUNT];
-    uint64_t turn, query_time; /* the control loop's: what the user's queries took of that turn */
+    uint64_t query_loop_time,
+        query_time; /* the control loop's: what the user's queries took of that turn */
 };
 
 /* Zeroed, it is worth nothing. */

@@ -5,23 +5,23 @@
 
 static void work_item_return(struct message *message)
 {
-    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
-    work_item->done(work_item);
+    struct work_item *item = CONTAINER_OF(message, struct work_item, message);
+    item->done(item);
     service_release();
 }
 
 static void work_item_run(struct message *message)
 {
-    struct work_item *work_item = CONTAINER_OF(message, struct work_item, message);
-    work_item->run(work_item);
+    struct work_item *item = CONTAINER_OF(message, struct work_item, message);
+    item->run(item);
     mailbox_post(&service.mailbox, message, work_item_return);
 }
 
-void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
+void work_item_start(struct work_item *item, void (*run)(struct work_item *),
                      void (*done)(struct work_item *))
 {
-    work_item->run = run;
-    work_item->done = done;
+    item->run = run;
+    item->done = done;
     service_hold();
-    worker_post(&work_item->message, work_item_run);
+    worker_post(&item->message, work_item_run);
 }

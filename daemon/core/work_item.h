@@ -8,10 +8,10 @@
 
 struct work_item {
     struct message message;
-    void (*run)(struct work_item *work_item);
-    void (*done)(struct work_item *work_item);
+    void (*run)(struct work_item *item);
+    void (*done)(struct work_item *item);
 };
 
 /* Calls run() on the worker thread, and then done() on the control loop. */
-void work_item_start(struct work_item *work_item, void (*run)(struct work_item *),
+void work_item_start(struct work_item *item, void (*run)(struct work_item *),
                      void (*done)(struct work_item *));

@@ -8,11 +8,11 @@
 #define BANDWIDTH_TIME (400 * MILLISECOND)
 #define FIRST_BYTES (64 * KIB) /* doubled each round, so that a slow link is not flooded */
 
-enum part { PART_SIZE, PART_DATA, PART_RECEIPT, PART_COUNT };
+enum link_test_part { PART_SIZE, PART_DATA, PART_RECEIPT, PART_COUNT };
 
 struct link_test_transfer {
     struct net_transfer base;
-    struct link_test *link_test;
+    struct link_test *test;
 };
 
 struct link_test {
@@ -40,75 +40,74 @@ struct link_test {
 
 static void tell_ready(struct message *message)
 {
-    struct link_test *link_test = CONTAINER_OF(message, struct link_test, ready);
-    if (link_test->listener)
-        link_test->listener->ready(link_test->context);
+    struct link_test *test = CONTAINER_OF(message, struct link_test, ready);
+    if (test->listener)
+        test->listener->ready(test->context);
 }
 
 static void tell_ended(struct message *message)
 {
-    struct link_test *link_test = CONTAINER_OF(message, struct link_test, ended);
-    if (link_test->listener)
-        link_test->listener->ended(link_test->context, &link_test->report);
+    struct link_test *test = CONTAINER_OF(message, struct link_test, ended);
+    if (test->listener)
+        test->listener->ended(test->context, &test->report);
 }
 
 static void tell_closed(struct message *message)
 {
-    struct link_test *link_test = CONTAINER_OF(message, struct link_test, closed);
-    free(link_test->data);
-    free(link_test);
+    struct link_test *test = CONTAINER_OF(message, struct link_test, closed);
+    free(test->data);
+    free(test);
     service_release();
 }
 
 /* --- On the engine --- */
 
-static void link_test_end(struct link_test *link_test)
+static void link_test_end(struct link_test *test)
 {
-    if (link_test->over)
+    if (test->over)
         return;
-    link_test->over = true;
-    if (link_test->net_comm)
-        link_test->report.path_count =
-            net_comm_paths(link_test->net_comm, link_test->leads, link_test->report.paths);
-    engine_tell_control(&link_test->ended, tell_ended);
+    test->over = true;
+    if (test->net_comm)
+        test->report.path_count = net_comm_paths(test->net_comm, test->leads, test->report.paths);
+    engine_tell_control(&test->ended, tell_ended);
 }
 
 static void on_lost(void *context, UNUSED uint32_t node, const char *why)
 {
-    struct link_test *link_test = context;
-    if (!link_test->over)
-        error_format(&link_test->report.err, COLL_ERR_NETWORK, "%s", why);
-    link_test_end(link_test);
+    struct link_test *test = context;
+    if (!test->over)
+        error_format(&test->report.err, COLL_ERR_NETWORK, "%s", why);
+    link_test_end(test);
 }
 
 static void on_done(struct net_transfer *transfer, bool delivered);
 
-static void link_test_post(struct link_test *link_test, enum part part)
+static void link_test_post(struct link_test *test, enum link_test_part part)
 {
-    void *const places[PART_COUNT] = {&link_test->size, link_test->data, &link_test->receipt};
-    struct link_test_transfer *transfer = &link_test->transfers[part];
-    *transfer = (struct link_test_transfer){
-        {.node = link_test->leads,
-         .label = {.round = link_test->round, .tag = part},
-         .data = places[part],
-         .bytes = part == PART_DATA ? link_test->size : sizeof(uint64_t),
-         .eager = part != PART_DATA,
-         .done = on_done},
-        link_test};
-    link_test->pending++;
-    (link_test->leads == (part == PART_RECEIPT) ? net_receive : net_send)(link_test->net_comm,
-                                                                          &transfer->base);
+    void *const places[PART_COUNT] = {&test->size, test->data, &test->receipt};
+    struct link_test_transfer *transfer = &test->transfers[part];
+    *transfer =
+        (struct link_test_transfer){{.node = test->leads,
+                                     .label = {.round = test->round, .tag = part},
+                                     .data = places[part],
+                                     .bytes = part == PART_DATA ? test->size : sizeof(uint64_t),
+                                     .eager = part != PART_DATA,
+                                     .done = on_done},
+                                    test};
+    test->pending++;
+    (test->leads == (part == PART_RECEIPT) ? net_receive : net_send)(test->net_comm,
+                                                                     &transfer->base);
 }
 
-static void round_begin(struct link_test *link_test)
+static void round_begin(struct link_test *test)
 {
-    link_test->round++;
-    link_test->round_began = clock_now();
-    link_test_post(link_test, PART_SIZE);
-    if (link_test->leads && link_test->size)
-        link_test_post(link_test, PART_DATA);
-    if (link_test->leads)
-        link_test_post(link_test, PART_RECEIPT);
+    test->round++;
+    test->round_began = clock_now();
+    link_test_post(test, PART_SIZE);
+    if (test->leads && test->size)
+        link_test_post(test, PART_DATA);
+    if (test->leads)
+        link_test_post(test, PART_RECEIPT);
 }
 
 static int time_compare(const void *first, const void *second)
@@ -118,83 +117,80 @@ static int time_compare(const void *first, const void *second)
 }
 
 /* Records the round that is over and chooses the next one's size. False if there is none. */
-static bool leader_advance(struct link_test *link_test)
+static bool leader_advance(struct link_test *test)
 {
-    struct link_test_report *report = &link_test->report;
-    uint64_t now = clock_now(), took = max_u64(now - link_test->round_began, 1);
-    if (link_test->size) {
-        double rate = (double)link_test->size * SECOND / (double)took;
+    struct link_test_report *report = &test->report;
+    uint64_t now = clock_now(), took = max_u64(now - test->round_began, 1);
+    if (test->size) {
+        double rate = (double)test->size * SECOND / (double)took;
         if (rate > report->bytes_per_second)
             report->bytes_per_second = rate;
-        link_test->size = min_u64(2 * link_test->size, LINK_TEST_MOST_BYTES);
-        return now - link_test->phase_began < BANDWIDTH_TIME;
+        test->size = min_u64(2 * test->size, LINK_TEST_MOST_BYTES);
+        return now - test->phase_began < BANDWIDTH_TIME;
     }
-    if (link_test->round == 1) { /* It has made the link. */
-        engine_tell_control(&link_test->ready, tell_ready);
-        link_test->phase_began = now;
+    if (test->round == 1) { /* It has made the link. */
+        engine_tell_control(&test->ready, tell_ready);
+        test->phase_began = now;
         return true;
     }
-    link_test->samples[link_test->sample_count++] = took;
-    if (link_test->sample_count == LATENCY_ROUNDS || now - link_test->phase_began > LATENCY_TIME) {
-        qsort(link_test->samples, link_test->sample_count, sizeof *link_test->samples,
-              time_compare);
-        report->round_trip = link_test->samples[link_test->sample_count / 2];
-        link_test->size = FIRST_BYTES;
-        link_test->phase_began = now;
+    test->samples[test->sample_count++] = took;
+    if (test->sample_count == LATENCY_ROUNDS || now - test->phase_began > LATENCY_TIME) {
+        qsort(test->samples, test->sample_count, sizeof *test->samples, time_compare);
+        report->round_trip = test->samples[test->sample_count / 2];
+        test->size = FIRST_BYTES;
+        test->phase_began = now;
     }
     return true;
 }
 
-static void follower_advance(struct link_test *link_test, enum part finished)
+static void follower_advance(struct link_test *test, enum link_test_part finished)
 {
-    if (link_test->size > LINK_TEST_MOST_BYTES)
-        on_lost(link_test, 0, "it announced more data than a ping may have");
+    if (test->size > LINK_TEST_MOST_BYTES)
+        on_lost(test, 0, "it announced more data than a ping may have");
     else if (finished == PART_RECEIPT)
-        round_begin(link_test);
+        round_begin(test);
     else
-        link_test_post(link_test,
-                       finished == PART_SIZE && link_test->size ? PART_DATA : PART_RECEIPT);
+        link_test_post(test, finished == PART_SIZE && test->size ? PART_DATA : PART_RECEIPT);
 }
 
 static void on_done(struct net_transfer *transfer, bool delivered)
 {
-    struct link_test *link_test =
-        CONTAINER_OF(transfer, struct link_test_transfer, base)->link_test;
+    struct link_test *test = CONTAINER_OF(transfer, struct link_test_transfer, base)->test;
     if (!delivered)
-        on_lost(link_test, 0, "a transfer was not delivered");
-    if (--link_test->pending)
+        on_lost(test, 0, "a transfer was not delivered");
+    if (--test->pending)
         return;
-    if (link_test->closing)
-        engine_tell_control(&link_test->closed, tell_closed);
-    else if (link_test->over)
+    if (test->closing)
+        engine_tell_control(&test->closed, tell_closed);
+    else if (test->over)
         return;
-    else if (!link_test->leads)
-        follower_advance(link_test, (enum part)transfer->label.tag);
+    else if (!test->leads)
+        follower_advance(test, (enum link_test_part)transfer->label.tag);
     else
-        (leader_advance(link_test) ? round_begin : link_test_end)(link_test);
+        (leader_advance(test) ? round_begin : link_test_end)(test);
 }
 
 static void run_open(struct message *message)
 {
-    struct link_test *link_test = CONTAINER_OF(message, struct link_test, open);
-    if (net_comm_open(engine_net(), link_test->id, link_test->net_addresses, 2, !link_test->leads,
-                      on_lost, link_test, &link_test->net_comm, &link_test->report.err)) {
-        link_test->net_comm = NULL;
-        link_test_end(link_test);
+    struct link_test *test = CONTAINER_OF(message, struct link_test, open);
+    if (net_comm_open(engine_net(), test->id, test->net_addresses, 2, !test->leads, on_lost, test,
+                      &test->net_comm, &test->report.err)) {
+        test->net_comm = NULL;
+        link_test_end(test);
         return;
     }
-    if (!link_test->leads)
-        engine_tell_control(&link_test->ready, tell_ready);
-    round_begin(link_test);
+    if (!test->leads)
+        engine_tell_control(&test->ready, tell_ready);
+    round_begin(test);
 }
 
 static void run_close(struct message *message)
 {
-    struct link_test *link_test = CONTAINER_OF(message, struct link_test, close);
-    link_test->over = link_test->closing = true;
-    net_comm_close(link_test->net_comm);
-    if (!link_test->pending)
-        engine_tell_control(&link_test->closed, tell_closed);
+    struct link_test *test = CONTAINER_OF(message, struct link_test, close);
+    test->over = test->closing = true;
+    net_comm_close(test->net_comm);
+    if (!test->pending)
+        engine_tell_control(&test->closed, tell_closed);
 }
 
 /* --- Orders --- */
@@ -202,28 +198,28 @@ static void run_close(struct message *message)
 struct link_test *link_test_open(uint64_t id, const struct net_address net_addresses[2], bool leads,
                                  const struct link_test_listener *listener, void *context)
 {
-    struct link_test *link_test = malloc(sizeof *link_test);
+    struct link_test *test = malloc(sizeof *test);
     void *data = calloc(1, LINK_TEST_MOST_BYTES);
-    if (!link_test || !data) {
-        free(link_test);
+    if (!test || !data) {
+        free(test);
         free(data);
         return NULL;
     }
-    *link_test = (struct link_test){.listener = listener,
-                                    .context = context,
-                                    .id = id,
-                                    .net_addresses = {net_addresses[0], net_addresses[1]},
-                                    .leads = leads,
-                                    .data = data};
+    *test = (struct link_test){.listener = listener,
+                               .context = context,
+                               .id = id,
+                               .net_addresses = {net_addresses[0], net_addresses[1]},
+                               .leads = leads,
+                               .data = data};
     service_hold();
-    engine_post(&link_test->open, run_open);
-    return link_test;
+    engine_post(&test->open, run_open);
+    return test;
 }
 
-void link_test_close(struct link_test *link_test)
+void link_test_close(struct link_test *test)
 {
-    if (!link_test)
+    if (!test)
         return;
-    link_test->listener = NULL;
-    engine_post(&link_test->close, run_close);
+    test->listener = NULL;
+    engine_post(&test->close, run_close);
 }

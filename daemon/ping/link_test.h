@@ -32,4 +32,4 @@ struct link_test *link_test_open(uint64_t id, const struct net_address net_addre
                                  const struct link_test_listener *listener, void *context);
 
 /* The listener does not run after this. Takes NULL. */
-void link_test_close(struct link_test *link_test);
+void link_test_close(struct link_test *test);

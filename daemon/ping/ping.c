@@ -11,7 +11,14 @@
 #define PING_MS 25000  /* less than a client waits */
 #define ANSWER_MS 3000 /* of that, for a restricted client: until a colld has answered */
 
-enum step { STEP_RESOLVE, STEP_CONNECT, STEP_AUTHENTICATE, STEP_OPEN, STEP_LINK, STEP_MEASURE };
+enum ping_step {
+    STEP_RESOLVE,
+    STEP_CONNECT,
+    STEP_AUTHENTICATE,
+    STEP_OPEN,
+    STEP_LINK,
+    STEP_MEASURE
+};
 
 static const char *const step_names[] = {"resolve", "connect", "authenticate",
                                          "open",    "link",    "measure"};
@@ -21,8 +28,8 @@ struct ping {
     void *context;
     struct list node;
     uv_timer_t timer;
-    enum step step;  /* under way */
-    bool restricted; /* see egress.h */
+    enum ping_step step; /* under way */
+    bool restricted;     /* see egress.h */
     struct connector *connector;
     struct control_conn conn;
     struct network_waiter waiter;
@@ -124,7 +131,7 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
     if (!ping->id || ping->link_test ||
         !net_address_from_wire(&net_addresses[1], &message->ping->net_address))
         return false;
-    net_addresses[0] = *network_net_address();
+    net_addresses[0] = *network_address();
     ping->step = STEP_LINK;
     ping->link_test = link_test_open(ping->id, net_addresses, true, &listener, ping);
     if (!ping->link_test)
@@ -140,12 +147,12 @@ static void on_network(struct network_waiter *waiter, const struct error *err)
         return;
     }
     Colld__Peer__Ping question = COLLD__PEER__PING__INIT;
-    question.net_address = net_address_to_wire(network_net_address());
+    question.net_address = net_address_to_wire(network_address());
     ping->id = random_id();
     control_conn_send(&ping->conn, ping->id, PEER_BODY(PING), &question);
 }
 
-static void on_greeted(struct control_conn *conn)
+static void on_authenticated(struct control_conn *conn)
 {
     struct ping *ping = CONTAINER_OF(conn, struct ping, conn);
     if (conn->daemon == service.id) { /* A daemon has no link to itself. */
@@ -172,7 +179,7 @@ static bool in_use(UNUSED const struct control_conn *conn)
 
 static void on_connected(void *context, const struct connect_result *result)
 {
-    static const struct control_conn_handler handler = {NULL,       true,    on_greeted,
+    static const struct control_conn_handler handler = {NULL,       true,    on_authenticated,
                                                         on_message, on_lost, in_use};
     struct ping *ping = context;
     ping->connector = NULL;

@@ -9,6 +9,6 @@
 struct ping_server;
 
 /* Returns false if the message is invalid. *ping_server stays NULL if it has refused. */
-bool ping_server_start(struct ping_server **ping_server, struct control_conn *conn,
+bool ping_server_start(struct ping_server **server, struct control_conn *conn,
                        const Colld__Peer__Message *message);
-void ping_server_free(struct ping_server *ping_server); /* takes NULL */
+void ping_server_free(struct ping_server *server); /* takes NULL */

@@ -8,9 +8,9 @@
  * Each user has one shelf for communicators that ended in trouble and one for the others, so that
  * neither another user nor a loop of short jobs pushes out the evidence.
  */
-#define SHELF_BYTES (4 * MIB)
-#define TROUBLED_PER_SHELF 256
-#define UNTROUBLED_PER_SHELF 16
+#define SHARE_BYTES (4 * MIB)
+#define TROUBLED_PER_USER 256
+#define UNTROUBLED_PER_USER 16
 
 static struct list snapshots = {&snapshots, &snapshots};
 static size_t snapshot_count, snapshot_bytes;
@@ -36,16 +36,16 @@ const struct list *history_snapshots(void)
     return &snapshots;
 }
 
-static void shelf_trim(uid_t user, bool troubled)
+static void history_trim(uid_t user, bool troubled)
 {
-    size_t count = 0, bytes = 0, most = troubled ? TROUBLED_PER_SHELF : UNTROUBLED_PER_SHELF;
+    size_t count = 0, bytes = 0, most = troubled ? TROUBLED_PER_USER : UNTROUBLED_PER_USER;
     for (struct list *node = snapshots.previous; node != &snapshots;) {
         struct snapshot *snapshot = CONTAINER_OF(node, struct snapshot, node);
         node = node->previous;
         if (snapshot->user != user || snapshot->troubled != troubled)
             continue;
         bytes += snapshot->bytes;
-        if (++count > most || bytes > SHELF_BYTES)
+        if (++count > most || bytes > SHARE_BYTES)
             history_drop(snapshot);
     }
 }
@@ -59,7 +59,7 @@ void history_add(const struct communicator *communicator)
     list_append(&snapshots, &snapshot->node);
     snapshot_count++;
     snapshot_bytes += snapshot->bytes;
-    shelf_trim(snapshot->user, snapshot->troubled);
+    history_trim(snapshot->user, snapshot->troubled);
     history_snapshots();
 }
 

@@ -14,7 +14,7 @@
 #define MOST_CALLS_SHOWN 32768
 
 /* A question under way: to a communicator's nodes, or to the coordinator about a join. */
-struct summons {
+struct ras_question {
     uint64_t communicator, join_id;
     json_t *join;
     bool *answered; /* [node] */
@@ -27,7 +27,7 @@ struct ras_query {
     uv_timer_t timer;
     Colld__Peer__Question question;
     json_t *snapshots, *joins;
-    struct summons *entries;
+    struct ras_question *entries;
     size_t entry_count, awaited, bytes;
 };
 
@@ -68,7 +68,7 @@ static json_t *describe_ranks(const uint32_t *ranks, size_t count)
     return all;
 }
 
-static void silent_append(json_t *silent, const struct summons *entry,
+static void silent_append(json_t *silent, const struct ras_question *entry,
                           const struct rank_map *rank_map)
 {
     const struct placement *placement = &rank_map->placement;
@@ -81,14 +81,14 @@ static void silent_append(json_t *silent, const struct summons *entry,
                                                            placement_members(placement, node))));
 }
 
-static json_t *describe_silent(const struct ras_query *ras_query)
+static json_t *describe_silent(const struct ras_query *query)
 {
     json_t *silent = json_array();
-    for (size_t i = 0; ras_query->awaited && i < ras_query->entry_count; i++)
+    for (size_t i = 0; query->awaited && i < query->entry_count; i++)
         list_for_each(struct communicator, communicator, communicators_all(), node)
-            if (communicator->rank_map.id == ras_query->entries[i].communicator &&
-                communicator->rank_map.placement.node_count == ras_query->entries[i].node_count)
-                silent_append(silent, &ras_query->entries[i], &communicator->rank_map);
+            if (communicator->rank_map.id == query->entries[i].communicator &&
+                communicator->rank_map.placement.node_count == query->entries[i].node_count)
+                silent_append(silent, &query->entries[i], &communicator->rank_map);
     return silent;
 }
 
@@ -101,56 +101,55 @@ static void ras_query_finish(uv_timer_t *timer)
 {
     static const struct error too_much = {COLL_ERR_LIMIT,
                                           "the answer is too large: name one communicator"};
-    struct ras_query *ras_query = CONTAINER_OF(timer, struct ras_query, timer);
-    if (ras_query->bytes > MOST_ANSWER_BYTES)
-        session_refuse(ras_query->base.session, ras_query->base.rpc_id, &too_much);
+    struct ras_query *query = CONTAINER_OF(timer, struct ras_query, timer);
+    if (query->bytes > MOST_ANSWER_BYTES)
+        session_refuse(query->base.session, query->base.rpc_id, &too_much);
     else
-        session_reply_json(ras_query->base.session, ras_query->base.rpc_id,
+        session_reply_json(query->base.session, query->base.rpc_id,
                            json_pack("{s:i, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT, "node",
-                                     service.node, "charts", ras_query->snapshots, "joins",
-                                     ras_query->joins, "silent", describe_silent(ras_query)));
-    json_decref(ras_query->snapshots);
-    json_decref(ras_query->joins);
-    for (size_t i = 0; i < ras_query->entry_count; i++)
-        free(ras_query->entries[i].answered);
-    free(ras_query->entries);
-    list_remove(&ras_query->node);
+                                     service.node, "charts", query->snapshots, "joins",
+                                     query->joins, "silent", describe_silent(query)));
+    json_decref(query->snapshots);
+    json_decref(query->joins);
+    for (size_t i = 0; i < query->entry_count; i++)
+        free(query->entries[i].answered);
+    free(query->entries);
+    list_remove(&query->node);
     uv_close((uv_handle_t *)timer, on_closed);
 }
 
 void ras_queries_close(void)
 {
-    list_for_each(struct ras_query, ras_query, &ras_queries, node)
-        ras_query_finish(&ras_query->timer);
+    list_for_each(struct ras_query, query, &ras_queries, node)
+        ras_query_finish(&query->timer);
 }
 
-static void ras_query_note(struct ras_query *ras_query, struct summons *entry,
+static void ras_query_note(struct ras_query *query, struct ras_question *entry,
                            const Colld__Peer__Answer *answer)
 {
     if (answer->node >= entry->node_count || entry->answered[answer->node])
         return;
     entry->answered[answer->node] = true;
-    ras_query->awaited--;
-    ras_query->bytes += strlen(answer->json);
+    query->awaited--;
+    query->bytes += strlen(answer->json);
     if (entry->join) {
         json_object_set_new(entry->join, "missing",
                             describe_ranks(answer->missing, min_u64(answer->n_missing, MAX_RANKS)));
-    } else if (ras_query->bytes <= MOST_ANSWER_BYTES) {
+    } else if (query->bytes <= MOST_ANSWER_BYTES) {
         json_auto_t *snapshots = json_loads(answer->json, 0, NULL);
-        json_array_extend(ras_query->snapshots, snapshots);
+        json_array_extend(query->snapshots, snapshots);
     }
-    if (!ras_query->awaited)
-        ras_query_finish(&ras_query->timer);
+    if (!query->awaited)
+        ras_query_finish(&query->timer);
 }
 
 void ras_query_take_answer(uint64_t communicator, const Colld__Peer__Answer *answer)
 {
-    list_for_each(struct ras_query, ras_query, &ras_queries, node) {
-        for (size_t i = 0; ras_query->question.id == answer->id && i < ras_query->entry_count;
-             i++) {
-            struct summons *entry = &ras_query->entries[i];
+    list_for_each(struct ras_query, query, &ras_queries, node) {
+        for (size_t i = 0; query->question.id == answer->id && i < query->entry_count; i++) {
+            struct ras_question *entry = &query->entries[i];
             if (entry->communicator == communicator && entry->join_id == answer->join_id) {
-                ras_query_note(ras_query, entry, answer);
+                ras_query_note(query, entry, answer);
                 return;
             }
         }
@@ -160,33 +159,33 @@ void ras_query_take_answer(uint64_t communicator, const Colld__Peer__Answer *ans
 /* --- Asking --- */
 
 /* Returns NULL if memory runs out. */
-static struct summons *ras_query_await(struct ras_query *ras_query, struct summons entry)
+static struct ras_question *ras_query_await(struct ras_query *query, struct ras_question entry)
 {
-    struct summons *entries =
-        reallocarray(ras_query->entries, ras_query->entry_count + 1, sizeof *entries);
+    struct ras_question *entries =
+        reallocarray(query->entries, query->entry_count + 1, sizeof *entries);
     if (!entries)
         return NULL;
-    ras_query->entries = entries;
+    query->entries = entries;
     if (!(entry.answered = calloc(entry.node_count, sizeof *entry.answered)))
         return NULL;
-    ras_query->awaited += entry.node_count;
-    entries[ras_query->entry_count] = entry;
-    return &entries[ras_query->entry_count++];
+    query->awaited += entry.node_count;
+    entries[query->entry_count] = entry;
+    return &entries[query->entry_count++];
 }
 
-static void ras_query_ask_nodes(struct ras_query *ras_query, struct communicator *communicator)
+static void ras_query_ask_nodes(struct ras_query *query, struct communicator *communicator)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
-    snapshots_append(ras_query->snapshots, communicator, &ras_query->question);
+    snapshots_append(query->snapshots, communicator, &query->question);
     if (rank_map->placement.node_count == 1 || !communicator->coord_conn)
         return;
-    struct summons *entry = ras_query_await(
-        ras_query, (struct summons){rank_map->id, .node_count = rank_map->placement.node_count});
+    struct ras_question *entry = ras_query_await(
+        query, (struct ras_question){rank_map->id, .node_count = rank_map->placement.node_count});
     if (!entry)
         return;
     entry->answered[rank_map->self] = true;
-    ras_query->awaited--;
-    communicator_tell(communicator, PEER_BODY(QUESTION), &ras_query->question);
+    query->awaited--;
+    communicator_tell(communicator, PEER_BODY(QUESTION), &query->question);
 }
 
 static bool same_join(const struct membership *a, const struct membership *b)
@@ -220,8 +219,7 @@ static bool json_array_holds(const json_t *array, const json_t *value)
     return false;
 }
 
-static void ras_query_ask_about_join(struct ras_query *ras_query,
-                                     const struct membership *membership)
+static void ras_query_ask_about_join(struct ras_query *query, const struct membership *membership)
 {
     struct coord_conn *coord_conn = membership->join.coord_conn;
     if (!membership_is_unanswered(membership) && join_is_described(membership))
@@ -232,46 +230,46 @@ static void ras_query_ask_about_join(struct ras_query *ras_query,
         json_pack("{s:o, s:b, s:I, s:I, s:o}", "name", json_text(membership->name), "shrink",
                   membership->shrink.from != NULL, "user", json_count(membership->session->user),
                   "size", json_count(membership->size), "obstacle", json_text(obstacle));
-    if (membership_is_unanswered(membership) && json_array_holds(ras_query->joins, join)) {
+    if (membership_is_unanswered(membership) && json_array_holds(query->joins, join)) {
         json_decref(join);
         return;
     }
-    if (json_array_append_new(ras_query->joins, join) || !membership->join.sent ||
-        !ras_query_await(ras_query, (struct summons){0, membership->handle, join, NULL, 1}))
+    if (json_array_append_new(query->joins, join) || !membership->join.sent ||
+        !ras_query_await(query, (struct ras_question){0, membership->handle, join, NULL, 1}))
         return;
-    Colld__Peer__Question question = ras_query->question;
+    Colld__Peer__Question question = query->question;
     question.join_id = membership->handle;
     if (membership->shrink.from)
         question.shrinks = membership->shrink.from->communicator->rank_map.id;
     control_conn_send(&coord_conn->conn, 0, PEER_BODY(QUESTION), &question);
 }
 
-static void ras_query_ask_about_joins(struct ras_query *ras_query, const char *selector)
+static void ras_query_ask_about_joins(struct ras_query *query, const char *selector)
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
             if (membership_is_in_rendezvous(membership) &&
-                session_may_see(ras_query->base.session, session->user) &&
+                session_may_see(query->base.session, session->user) &&
                 selector_matches(selector, membership->name, 0))
-                ras_query_ask_about_join(ras_query, membership);
+                ras_query_ask_about_join(query, membership);
 }
 
-static bool ras_query_covers(const struct ras_query *ras_query, const char *selector,
+static bool ras_query_covers(const struct ras_query *query, const char *selector,
                              const struct communicator *communicator)
 {
-    return session_may_see(ras_query->base.session, communicator->user) &&
+    return session_may_see(query->base.session, communicator->user) &&
            selector_matches(selector, communicator->name, communicator->rank_map.id);
 }
 
-static void ras_query_launch(struct ras_query *ras_query, const char *selector)
+static void ras_query_launch(struct ras_query *query, const char *selector)
 {
     list_for_each(struct communicator, communicator, communicators_all(), node)
-        if (ras_query_covers(ras_query, selector, communicator))
-            ras_query_ask_nodes(ras_query, communicator);
-    if (ras_query->awaited)
-        uv_timer_start(&ras_query->timer, ras_query_finish, ANSWER_MS, 0);
+        if (ras_query_covers(query, selector, communicator))
+            ras_query_ask_nodes(query, communicator);
+    if (query->awaited)
+        uv_timer_start(&query->timer, ras_query_finish, ANSWER_MS, 0);
     else
-        ras_query_finish(&ras_query->timer);
+        ras_query_finish(&query->timer);
 }
 
 /* Splits the argument. Returns NULL if it has refused the ask. */
@@ -291,34 +289,34 @@ static struct ras_query *ras_query_new(struct session *session, uint64_t rpc_id,
         session_refuse(session, rpc_id, rest == argument ? &invalid : &busy);
         return NULL;
     }
-    struct ras_query *ras_query = pending_rpc_new(session, rpc_id, sizeof *ras_query);
-    if (!ras_query)
+    struct ras_query *query = pending_rpc_new(session, rpc_id, sizeof *query);
+    if (!query)
         return NULL;
-    colld__peer__question__init(&ras_query->question);
-    ras_query->question.id = random_id();
-    ras_query->snapshots = json_array();
-    ras_query->joins = json_array();
-    list_append(&ras_queries, &ras_query->node);
-    uv_timer_init(&service.loop, &ras_query->timer);
-    return ras_query;
+    colld__peer__question__init(&query->question);
+    query->question.id = random_id();
+    query->snapshots = json_array();
+    query->joins = json_array();
+    list_append(&ras_queries, &query->node);
+    uv_timer_init(&service.loop, &query->timer);
+    return query;
 }
 
 void ras_query_inspect(struct session *session, uint64_t rpc_id, const char *argument)
 {
     uint64_t watch_ms;
     const char *selector;
-    struct ras_query *ras_query = ras_query_new(session, rpc_id, argument, &watch_ms, &selector);
-    if (!ras_query)
+    struct ras_query *query = ras_query_new(session, rpc_id, argument, &watch_ms, &selector);
+    if (!query)
         return;
-    ras_query->question.watch_ms = watch_ms;
-    ras_query_ask_about_joins(ras_query, selector);
-    ras_query_launch(ras_query, selector);
+    query->question.watch_ms = watch_ms;
+    ras_query_ask_about_joins(query, selector);
+    ras_query_launch(query, selector);
 }
 
-static bool ras_query_covers_snapshot(const struct ras_query *ras_query, const char *selector,
+static bool ras_query_covers_snapshot(const struct ras_query *query, const char *selector,
                                       const struct snapshot *snapshot)
 {
-    return session_may_see(ras_query->base.session, snapshot->user) &&
+    return session_may_see(query->base.session, snapshot->user) &&
            selector_matches(selector, snapshot->name, snapshot->id);
 }
 
@@ -326,19 +324,19 @@ void ras_query_history(struct session *session, uint64_t rpc_id, const char *arg
 {
     uint64_t calls, ranks = 1;
     const char *selector;
-    struct ras_query *ras_query = ras_query_new(session, rpc_id, argument, &calls, &selector);
-    if (!ras_query)
+    struct ras_query *query = ras_query_new(session, rpc_id, argument, &calls, &selector);
+    if (!query)
         return;
     const struct list *history = history_snapshots();
     list_for_each(struct snapshot, snapshot, history, node)
-        ranks += ras_query_covers_snapshot(ras_query, selector, snapshot) ? snapshot->members : 0;
+        ranks += ras_query_covers_snapshot(query, selector, snapshot) ? snapshot->members : 0;
     list_for_each(struct communicator, communicator, communicators_all(), node)
-        if (ras_query_covers(ras_query, selector, communicator))
+        if (ras_query_covers(query, selector, communicator))
             ranks += communicator->rank_map.placement.size;
-    ras_query->question.calls = (uint32_t)max_u64(min_u64(calls, MOST_CALLS_SHOWN / ranks), 1);
+    query->question.calls = (uint32_t)max_u64(min_u64(calls, MOST_CALLS_SHOWN / ranks), 1);
     list_for_each(struct snapshot, snapshot, history, node)
-        if (ras_query_covers_snapshot(ras_query, selector, snapshot))
-            json_array_append_new(ras_query->snapshots,
-                                  snapshot_describe(snapshot, ras_query->question.calls));
-    ras_query_launch(ras_query, selector);
+        if (ras_query_covers_snapshot(query, selector, snapshot))
+            json_array_append_new(query->snapshots,
+                                  snapshot_describe(snapshot, query->question.calls));
+    ras_query_launch(query, selector);
 }

@@ -40,8 +40,8 @@ static size_t control_conns_left(void)
 {
     size_t count = 0;
     list_for_each(struct control_conn, conn, control_conns_all(), node)
-        count +=
-            conn->remote && conn->greeted && !conn->handler->calls && conn->handler->in_use(conn);
+        count += conn->remote && conn->authenticated && !conn->handler->calls &&
+                 conn->handler->in_use(conn);
     return count;
 }
 
@@ -60,20 +60,20 @@ static void drain_cancel(const struct session *asker)
     last_admitted = NOT_DRAINING;
 }
 
-static coll_status drain_order(const struct session *asker, const char *order, struct error *err)
+static coll_status drain_apply(const struct session *asker, const char *action, struct error *err)
 {
     if (!asker->admin)
         return error_set(err, COLL_ERR_INVALID,
                          "only an administrator may drain colld: that takes access to its "
                          "administration socket, as root has on the host");
-    if (!strcmp(order, "cancel")) {
+    if (!strcmp(action, "cancel")) {
         drain_cancel(asker);
-    } else if (!strcmp(order, "if-idle")) {
+    } else if (!strcmp(action, "if-idle")) {
         if (!clients_left() && !control_conns_left())
             drain_start(asker);
-    } else if (!strcmp(order, "start")) {
+    } else if (!strcmp(action, "start")) {
         drain_start(asker);
-    } else if (*order) {
+    } else if (*action) {
         return error_set(err, COLL_ERR_UNSUPPORTED, "colld does not know this way to drain");
     }
     return COLL_OK;
@@ -82,7 +82,7 @@ static coll_status drain_order(const struct session *asker, const char *order, s
 void drain_query(struct session *session, uint64_t rpc_id, const char *argument)
 {
     struct error err;
-    if (drain_order(session, argument, &err)) {
+    if (drain_apply(session, argument, &err)) {
         session_refuse(session, rpc_id, &err);
         return;
     }

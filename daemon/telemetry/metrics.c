@@ -10,17 +10,17 @@
 #define OTHER_USERS ((uid_t) - 1) /* share the last entry */
 #define STATUS_ROOM 32
 
-struct usage {
+struct user_metrics {
     uid_t user;
     uint64_t errors[ERROR_STAGES][STATUS_ROOM];
-    struct totals retired[COLLECTIVE_COUNT];
-    struct totals current[COLLECTIVE_COUNT]; /* with live communicators, as of the last look */
+    struct call_sums retired[COLLECTIVE_COUNT];
+    struct call_sums current[COLLECTIVE_COUNT]; /* with live communicators, as of the last look */
 };
 
-static struct usage usages[MAX_USERS]; /* Only those in use are ever touched. */
+static struct user_metrics usages[MAX_USERS]; /* Only those in use are ever touched. */
 static size_t usage_count;
 
-static struct usage *usage_of(uid_t user)
+static struct user_metrics *usage_of(uid_t user)
 {
     for (size_t i = 0; i < usage_count; i++)
         if (usages[i].user == user || usages[i].user == OTHER_USERS)
@@ -29,7 +29,7 @@ static struct usage *usage_of(uid_t user)
     return &usages[usage_count++];
 }
 
-static void totals_add(struct totals *totals, const struct shm *shm, uint32_t member,
+static void totals_add(struct call_sums *totals, const struct shm *shm, uint32_t member,
                        int collective)
 {
     for (int writer = 0; writer < WRITER_COUNT; writer++) {
@@ -46,15 +46,15 @@ static void totals_add(struct totals *totals, const struct shm *shm, uint32_t me
     }
 }
 
-struct totals totals_of_member(const struct shm *shm, uint32_t member)
+struct call_sums member_totals(const struct shm *shm, uint32_t member)
 {
-    struct totals totals = {0};
+    struct call_sums totals = {0};
     for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
         totals_add(&totals, shm, member, collective);
     return totals;
 }
 
-static void totals_add_shm(struct totals totals[COLLECTIVE_COUNT], const struct shm *shm)
+static void totals_add_shm(struct call_sums totals[COLLECTIVE_COUNT], const struct shm *shm)
 {
     for (uint32_t member = 0; member < shm->members; member++)
         for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
@@ -138,7 +138,7 @@ static void describe_daemon(json_t *metrics)
     gauge_add(metrics, "colld_scratch_bytes", scratch_total_bytes(), "Memory for partial results.");
 }
 
-static json_t *describe_histogram(const struct totals *totals)
+static json_t *describe_histogram(const struct call_sums *totals)
 {
     json_t *buckets = json_array();
     uint64_t calls = 0;
@@ -164,9 +164,9 @@ static void describe_calls(json_t *metrics, const struct session *session)
     json_t *bytes = metric_add(metrics, "colld_bytes_total", "counter", "Bytes of those calls.");
     json_t *durations = metric_add(metrics, "colld_call_duration_seconds", "histogram",
                                    "Time from a call's start to its end.");
-    for (const struct usage *usage = usages; usage < usages + usage_count; usage++) {
+    for (const struct user_metrics *usage = usages; usage < usages + usage_count; usage++) {
         for (int collective = 0; collective < COLLECTIVE_COUNT; collective++) {
-            const struct totals *totals = &usage->current[collective];
+            const struct call_sums *totals = &usage->current[collective];
             if (!totals->calls || !is_visible(session, usage->user))
                 continue;
             json_auto_t *labels = json_pack("{s:o, s:s}", "user", json_user(usage->user),
@@ -178,7 +178,7 @@ static void describe_calls(json_t *metrics, const struct session *session)
     }
 }
 
-static void describe_errors_of(json_t *samples, const struct usage *usage)
+static void describe_errors_of(json_t *samples, const struct user_metrics *usage)
 {
     static const char *const stages[ERROR_STAGES] = {"join", "communicator"};
     for (int stage = 0; stage < ERROR_STAGES; stage++) {
@@ -197,7 +197,7 @@ static void describe_errors(json_t *metrics, const struct session *session)
 {
     json_t *samples = metric_add(metrics, "colld_errors_total", "counter",
                                  "Ranks whose join failed, and communicators that failed.");
-    for (const struct usage *usage = usages; usage < usages + usage_count; usage++)
+    for (const struct user_metrics *usage = usages; usage < usages + usage_count; usage++)
         if (is_visible(session, usage->user))
             describe_errors_of(samples, usage);
 }
@@ -217,7 +217,7 @@ static void describe_ranks(json_t *metrics, const struct session *session)
                 "{s:o, s:s*, s:o, s:o}", "user", json_user(communicator->user), "communicator",
                 session ? rank_map->name : NULL, "id", json_id(rank_map->id), "rank",
                 json_sprintf("%u", rank_map_rank(rank_map, member)));
-            struct totals totals = totals_of_member(&rank_map->shm, member);
+            struct call_sums totals = member_totals(&rank_map->shm, member);
             sample_add(calls, labels, json_whole(totals.calls));
             sample_add(waits, labels, json_seconds(totals.nanoseconds_waited));
         }

@@ -7,12 +7,12 @@
 #include <jansson.h>
 
 /* A sum of tallies. */
-struct totals {
+struct call_sums {
     uint64_t calls, buckets[LATENCY_BUCKETS];
     uint64_t bytes, nanoseconds, nanoseconds_waited;
 };
 
-struct totals totals_of_member(const struct shm *shm, uint32_t member);
+struct call_sums member_totals(const struct shm *shm, uint32_t member);
 
 enum error_stage { ERROR_IN_JOIN, ERROR_IN_COMMUNICATOR, ERROR_STAGES };
 

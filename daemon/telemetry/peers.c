@@ -15,7 +15,7 @@ json_t *peers_describe(const struct session *asker)
 {
     json_t *all = json_array(), *names = json_object();
     list_for_each(struct control_conn, conn, control_conns_all(), node)
-        if (conn->greeted && conn->daemon != service.id && conn->handler->role)
+        if (conn->authenticated && conn->daemon != service.id && conn->handler->role)
             peer_append(all, names, conn->name, conn->address, conn->handler->role);
     list_for_each(struct communicator, communicator, communicators_all(), node) {
         const struct rank_map *rank_map = &communicator->rank_map;

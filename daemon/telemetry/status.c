@@ -29,8 +29,8 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
         json_count(rank_map->pids[rank]), "left", !membership, "calls",
         json_count(atomic_load(&rank_block->calls)), "bytes",
         json_count(atomic_load(&rank_block->bytes)), "waited_us",
-        json_count(totals_of_member(&rank_map->shm, member).nanoseconds_waited / MICROSECOND),
-        "lane", json_object_get(call, "lane"), "last_call", call, "gpu",
+        json_count(member_totals(&rank_map->shm, member).nanoseconds_waited / MICROSECOND), "lane",
+        json_object_get(call, "lane"), "last_call", call, "gpu",
         membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,
         "gpu_placement", placement < GPU_PLACEMENT_COUNT ? placements[placement] : NULL);
 }

@@ -97,13 +97,14 @@ static json_t *describe_driver(hwloc_topology_t topology, enum gpu_vendor vendor
 static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_obj_t device,
                             const struct nic *interface)
 {
-    hwloc_obj_t card = device;
-    while (card && card->type != HWLOC_OBJ_PCI_DEVICE)
-        card = card->parent;
+    hwloc_obj_t pci_device = device;
+    while (pci_device && pci_device->type != HWLOC_OBJ_PCI_DEVICE)
+        pci_device = pci_device->parent;
     char pci[24] = "", address[HOST_PORT_TEXT_SIZE] = "";
-    if (card)
-        text_append(pci, sizeof pci, "%04x:%02x:%02x.%x", card->attr->pcidev.domain,
-                    card->attr->pcidev.bus, card->attr->pcidev.dev, card->attr->pcidev.func);
+    if (pci_device)
+        text_append(pci, sizeof pci, "%04x:%02x:%02x.%x", pci_device->attr->pcidev.domain,
+                    pci_device->attr->pcidev.bus, pci_device->attr->pcidev.dev,
+                    pci_device->attr->pcidev.func);
     struct host_port host_port;
     if (interface) {
         host_port_from_address(&host_port, (const struct sockaddr *)&interface->address);
@@ -113,7 +114,8 @@ static json_t *describe_nic(hwloc_topology_t topology, const char *name, hwloc_o
         "{s:o, s:s, s:s?, s:o?, s:s?, s:o?}", "name", json_text(name), "kind",
         interface ? "ip" : "rdma", "address", interface ? address : NULL, "megabits_per_s",
         interface && interface->megabits ? json_integer(json_count(interface->megabits)) : NULL,
-        "pci", card ? pci : NULL, "numa_node", device ? numa_node_of(topology, device) : NULL);
+        "pci", pci_device ? pci : NULL, "numa_node",
+        device ? numa_node_of(topology, device) : NULL);
 }
 
 static json_t *describe_nics(hwloc_topology_t topology)
@@ -158,30 +160,30 @@ static json_t *topology_describe(void)
     return description;
 }
 
-struct survey {
+struct topology_rpc {
     struct pending_rpc base;
     json_t *topology;
 };
 
-static void survey_run(struct work_item *work_item)
+static void topology_run(struct work_item *work_item)
 {
-    CONTAINER_OF(work_item, struct survey, base.work_item)->topology = topology_describe();
+    CONTAINER_OF(work_item, struct topology_rpc, base.work_item)->topology = topology_describe();
 }
 
-static void survey_done(struct work_item *work_item)
+static void topology_done(struct work_item *work_item)
 {
-    struct survey *survey = CONTAINER_OF(work_item, struct survey, base.work_item);
-    json_object_set_new(survey->topology, "node", json_string(service.node));
-    json_object_set_new(survey->topology, "provider", json_pack("s?", peers_provider()));
-    json_object_set_new(survey->topology, "network", peers_describe_network());
-    json_object_set_new(survey->topology, "peers", peers_describe(survey->base.session));
-    session_reply_json(survey->base.session, survey->base.rpc_id, survey->topology);
-    pending_rpc_free(&survey->base);
+    struct topology_rpc *rpc = CONTAINER_OF(work_item, struct topology_rpc, base.work_item);
+    json_object_set_new(rpc->topology, "node", json_string(service.node));
+    json_object_set_new(rpc->topology, "provider", json_pack("s?", peers_provider()));
+    json_object_set_new(rpc->topology, "network", peers_describe_network());
+    json_object_set_new(rpc->topology, "peers", peers_describe(rpc->base.session));
+    session_reply_json(rpc->base.session, rpc->base.rpc_id, rpc->topology);
+    pending_rpc_free(&rpc->base);
 }
 
 void topology_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
-    struct survey *survey = pending_rpc_new(session, rpc_id, sizeof *survey);
-    if (survey)
-        work_item_start(&survey->base.work_item, survey_run, survey_done);
+    struct topology_rpc *rpc = pending_rpc_new(session, rpc_id, sizeof *rpc);
+    if (rpc)
+        work_item_start(&rpc->base.work_item, topology_run, topology_done);
 }

@@ -18,7 +18,7 @@ struct traced_call {
 };
 
 /* A live communicator that a trace follows. */
-struct subject {
+struct traced_comm {
     struct list node;
     const struct rank_map *rank_map;
     uint32_t index;
@@ -27,7 +27,7 @@ struct subject {
 
 struct trace {
     struct pending_rpc base;
-    struct list node, subjects;
+    struct list node, comms;
     uv_timer_t timer;
     char name[MAX_NAME_BYTES + 1]; /* empty for all */
     uint64_t started, until, missed;
@@ -40,11 +40,11 @@ struct trace {
 
 static struct list traces = {&traces, &traces};
 
-static struct subject *trace_find(const struct trace *trace, const struct rank_map *rank_map)
+static struct traced_comm *trace_find(const struct trace *trace, const struct rank_map *rank_map)
 {
-    list_for_each(struct subject, subject, &trace->subjects, node)
-        if (subject->rank_map == rank_map)
-            return subject;
+    list_for_each(struct traced_comm, traced, &trace->comms, node)
+        if (traced->rank_map == rank_map)
+            return traced;
     return NULL;
 }
 
@@ -56,21 +56,21 @@ static void trace_adopt(struct trace *trace, const struct communicator *communic
         return;
     size_t stats = (size_t)rank_map->shm.members * WRITER_COUNT;
     size_t index = json_array_size(trace->communicators);
-    struct subject *subject = malloc(sizeof *subject + stats * sizeof(uint64_t));
-    if (!subject || index == MAX_TRACED_COMMUNICATORS ||
+    struct traced_comm *traced = malloc(sizeof *traced + stats * sizeof(uint64_t));
+    if (!traced || index == MAX_TRACED_COMMUNICATORS ||
         json_array_append_new(trace->communicators,
                               json_pack("{s:s, s:o, s:I}", "name", rank_map->name, "id",
                                         json_id(rank_map->id), "user",
                                         json_count(communicator->user)))) {
-        free(subject);
+        free(traced);
         trace->full = true;
         return;
     }
-    subject->rank_map = rank_map;
-    subject->index = (uint32_t)index;
+    traced->rank_map = rank_map;
+    traced->index = (uint32_t)index;
     for (size_t i = 0; i < stats; i++)
-        subject->collected[i] = atomic_load(&rank_map->shm.stats[i].span_count);
-    list_append(&trace->subjects, &subject->node);
+        traced->collected[i] = atomic_load(&rank_map->shm.stats[i].span_count);
+    list_append(&trace->comms, &traced->node);
     atomic_store(&rank_map->shm.header->traced, 1);
 }
 
@@ -82,13 +82,13 @@ static bool span_is_valid(const struct span *span, const struct shm *shm)
 }
 
 /* The writer never waits, so a span counts only if it has not been lapped once it is copied. */
-static void trace_collect_ledger(struct trace *trace, struct subject *subject, uint32_t index)
+static void trace_collect_stats(struct trace *trace, struct traced_comm *traced, uint32_t index)
 {
-    const struct rank_map *rank_map = subject->rank_map;
+    const struct rank_map *rank_map = traced->rank_map;
     const struct call_stats *stats = &rank_map->shm.stats[index];
     uint32_t rank = rank_map_rank(rank_map, index / WRITER_COUNT);
-    uint64_t end = atomic_load(&stats->span_count), due = end - subject->collected[index];
-    subject->collected[index] = end;
+    uint64_t end = atomic_load(&stats->span_count), due = end - traced->collected[index];
+    traced->collected[index] = end;
     trace->missed += due - min_u64(due, STATS_SPANS);
     for (uint64_t next = end - min_u64(due, STATS_SPANS); next != end; next++) {
         if (trace->count == MAX_TRACED_CALLS) {
@@ -100,26 +100,26 @@ static void trace_collect_ledger(struct trace *trace, struct subject *subject, u
         if (atomic_load(&stats->span_count) - next < STATS_SPANS &&
             span_is_valid(&span, &rank_map->shm))
             trace->calls[trace->count++] =
-                (struct traced_call){span, subject->index, rank, rank_map->pids[rank]};
+                (struct traced_call){span, traced->index, rank, rank_map->pids[rank]};
         else
             trace->missed++;
     }
 }
 
-static void trace_collect(struct trace *trace, struct subject *subject)
+static void trace_collect(struct trace *trace, struct traced_comm *traced)
 {
-    for (uint32_t index = 0; index < subject->rank_map->shm.members * WRITER_COUNT; index++)
-        trace_collect_ledger(trace, subject, index);
+    for (uint32_t index = 0; index < traced->rank_map->shm.members * WRITER_COUNT; index++)
+        trace_collect_stats(trace, traced, index);
 }
 
-static void subject_free(struct subject *subject)
+static void traced_comm_free(struct traced_comm *traced)
 {
     bool wanted = false;
-    list_remove(&subject->node);
+    list_remove(&traced->node);
     list_for_each(struct trace, trace, &traces, node)
-        wanted |= trace_find(trace, subject->rank_map) != NULL;
-    atomic_store(&subject->rank_map->shm.header->traced, wanted);
-    free(subject);
+        wanted |= trace_find(trace, traced->rank_map) != NULL;
+    atomic_store(&traced->rank_map->shm.header->traced, wanted);
+    free(traced);
 }
 
 void traces_adopt(const struct communicator *communicator)
@@ -132,10 +132,10 @@ void traces_adopt(const struct communicator *communicator)
 void traces_retire(const struct communicator *communicator)
 {
     list_for_each(struct trace, trace, &traces, node) {
-        struct subject *subject = trace_find(trace, &communicator->rank_map);
-        if (subject) {
-            trace_collect(trace, subject);
-            subject_free(subject);
+        struct traced_comm *traced = trace_find(trace, &communicator->rank_map);
+        if (traced) {
+            trace_collect(trace, traced);
+            traced_comm_free(traced);
         }
     }
 }
@@ -188,16 +188,16 @@ static void trace_answer(struct work_item *work_item)
 static void on_closed(uv_handle_t *handle)
 {
     struct trace *trace = CONTAINER_OF(handle, struct trace, timer);
-    list_for_each(struct subject, subject, &trace->subjects, node)
-        subject_free(subject);
+    list_for_each(struct traced_comm, traced, &trace->comms, node)
+        traced_comm_free(traced);
     work_item_start(&trace->base.work_item, trace_write_answer, trace_answer);
 }
 
 static void on_tick(uv_timer_t *timer)
 {
     struct trace *trace = CONTAINER_OF(timer, struct trace, timer);
-    list_for_each(struct subject, subject, &trace->subjects, node)
-        trace_collect(trace, subject);
+    list_for_each(struct traced_comm, traced, &trace->comms, node)
+        trace_collect(trace, traced);
     if (trace->full || clock_now() >= trace->until || !trace->base.session->connection)
         uv_close((uv_handle_t *)timer, on_closed);
 }
@@ -248,7 +248,7 @@ void trace_query(struct session *session, uint64_t rpc_id, const char *argument)
     trace->started = clock_now();
     trace->until = trace->started + milliseconds * MILLISECOND;
     trace->communicators = json_array();
-    list_init(&trace->subjects);
+    list_init(&trace->comms);
     list_append(&traces, &trace->node);
     list_for_each(struct communicator, communicator, communicators_all(), node)
         trace_adopt(trace, communicator);

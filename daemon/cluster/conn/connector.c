@@ -9,7 +9,8 @@
 #define MOST_ADDRESSES 16
 #define RESOLVE_MS 10000
 #define ATTEMPT_MS 2000
-#define GLANCE_MS 200 /* for each of several addresses at first, so that dead ends cost little */
+#define QUICK_ATTEMPT_MS                                                                           \
+    200 /* for each of several addresses at first, so that dead ends cost little */
 #define FIRST_PAUSE_MS 20
 #define LONGEST_PAUSE_MS 500
 
@@ -23,9 +24,9 @@ struct connector {
     uv_timer_t timer;
     uv_tcp_t tcp;
     uv_connect_t connect;
-    bool connecting, glancing, tried;
+    bool connecting, quick_round, tried;
     unsigned holders;                   /* libuv's requests and handles */
-    uint64_t patience, deadline, pause; /* in the loop's milliseconds */
+    uint64_t retry_ms, deadline, pause; /* in the loop's milliseconds */
     char why[320];                      /* each address of the latest round, and its fate */
 };
 
@@ -121,7 +122,7 @@ static void connector_begin_round(struct connector *connector)
         connector_finish(connector, -1, LOOPBACK_ONLY);
         return;
     }
-    connector->glancing = connector->count > 1 && !*connector->why;
+    connector->quick_round = connector->count > 1 && !*connector->why;
     connector->next = 0;
     connector_try(connector);
 }
@@ -144,14 +145,14 @@ static void connector_try(struct connector *connector)
         uv_tcp_init(&service.loop, &connector->tcp);
         connector->holders++;
         connector->connecting = connector->tried = true;
-        uv_timer_start(&connector->timer, on_timer, connector->glancing ? GLANCE_MS : ATTEMPT_MS,
-                       0);
+        uv_timer_start(&connector->timer, on_timer,
+                       connector->quick_round ? QUICK_ATTEMPT_MS : ATTEMPT_MS, 0);
         int error =
             uv_tcp_connect(&connector->connect, &connector->tcp,
                            (struct sockaddr *)&connector->addresses[connector->next], on_connected);
         if (error)
             connector_end_attempt(connector, uv_strerror(error));
-    } else if (connector->glancing || uv_now(&service.loop) < connector->deadline) {
+    } else if (connector->quick_round || uv_now(&service.loop) < connector->deadline) {
         uv_timer_start(&connector->timer, on_timer, connector->pause, 0);
         connector->pause = min_u64(2 * connector->pause, LONGEST_PAUSE_MS);
     } else {
@@ -230,13 +231,13 @@ static coll_status connector_take_list(struct connector *connector, const char *
     return COLL_OK;
 }
 
-coll_status connector_start(struct connector **connector, const char *address, uint64_t patience,
+coll_status connector_start(struct connector **connector, const char *address, uint64_t retry_ms,
                             connector_done *done, void *context, struct error *err)
 {
     struct connector *own = malloc(sizeof *own);
     if (!own)
         return error_set(err, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
-    *own = (struct connector){.done = done, .context = context, .holders = 1, .patience = patience};
+    *own = (struct connector){.done = done, .context = context, .holders = 1, .retry_ms = retry_ms};
     if ((strchr(address, ',') ? connector_take_list : connector_resolve)(own, address, err)) {
         free(own);
         return err->status;
@@ -252,11 +253,11 @@ void connector_renew(struct connector *connector)
 {
     if (!connector)
         return;
-    connector->deadline = uv_now(&service.loop) + connector->patience;
+    connector->deadline = uv_now(&service.loop) + connector->retry_ms;
     connector->pause = FIRST_PAUSE_MS;
 }
 
-const char *connector_trouble(const struct connector *connector)
+const char *connector_last_error(const struct connector *connector)
 {
     if (connector->resolving)
         return "its name is still being resolved";

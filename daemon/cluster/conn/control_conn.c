@@ -24,13 +24,13 @@ const struct list *control_conns_all(void)
 static bool heartbeat_is_watched(const struct heartbeat *heartbeat)
 {
     const struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
-    return conn->remote && (!conn->greeted || conn->handler->in_use(conn));
+    return conn->remote && (!conn->authenticated || conn->handler->in_use(conn));
 }
 
 static void heartbeat_probe(struct heartbeat *heartbeat)
 {
     struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
-    if (conn->greeted)
+    if (conn->authenticated)
         control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
                           &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
 }
@@ -38,8 +38,8 @@ static void heartbeat_probe(struct heartbeat *heartbeat)
 static void heartbeat_expired(struct heartbeat *heartbeat)
 {
     struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
-    conn->handler->lost(conn, conn->greeted ? "it has stopped answering"
-                                            : "it took the connection, but stays silent");
+    conn->handler->lost(conn, conn->authenticated ? "it has stopped answering"
+                                                  : "it took the connection, but stays silent");
 }
 
 /* --- Sending --- */
@@ -133,12 +133,12 @@ static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer
         conn->handler->lost(conn, err.text);
         return;
     }
-    conn->greeted = true;
+    conn->authenticated = true;
     handshake_end(&conn->handshake);
     conn->heartbeat.silent_ticks = 0;
     conn->daemon = message->hello->daemon;
     framed_socket_allow(conn->connection, MAX_PEER_MESSAGE_BYTES);
-    conn->handler->greeted(conn);
+    conn->handler->authenticated(conn);
 }
 
 /* --- Receiving --- */
@@ -165,7 +165,7 @@ static void control_conn_refuse_ciphertext(struct control_conn *conn)
                  "nodes %s and %s have different cluster keys; `colld-ctl status` shows their "
                  "fingerprints",
                  conn->name, service.node);
-    conn->handler->lost(conn, conn->greeted || !conn->handshake.has_key
+    conn->handler->lost(conn, conn->authenticated || !conn->handshake.has_key
                                   ? "a message from it was changed, repeated or lost on the way"
                                   : err.text);
 }
@@ -190,7 +190,7 @@ static void on_message(void *context, const ProtobufCMessage *base)
         conn->handler->lost(conn, "it sent a malformed message");
         return;
     }
-    (conn->greeted ? control_conn_take : control_conn_take_proof)(conn, message);
+    (conn->authenticated ? control_conn_take : control_conn_take_proof)(conn, message);
     colld__peer__message__free_unpacked(message, NULL);
 }
 

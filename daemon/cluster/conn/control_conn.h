@@ -12,7 +12,7 @@ struct control_conn;
 struct control_conn_handler {
     const char *role; /* of the other end; NULL keeps it out of the status */
     bool calls;       /* this end made the connection */
-    void (*greeted)(struct control_conn *conn);
+    void (*authenticated)(struct control_conn *conn);
     /* Returns false if the message is invalid, which ends the connection. */
     bool (*message)(struct control_conn *conn, const Colld__Peer__Message *message);
     void (*lost)(struct control_conn *conn, const char *why); /* must call control_conn_close() */
@@ -30,9 +30,9 @@ struct control_conn {
     bool remote;                /* over TCP, and not this daemon's own socket pair */
 
     /* How far the handshake has come. */
-    bool is_daemon; /* the other end has sent a Hello, acceptable or not */
-    bool encrypted; /* the keys are agreed */
-    bool greeted;   /* it has proved that it holds the cluster key */
+    bool is_daemon;     /* the other end has sent a Hello, acceptable or not */
+    bool encrypted;     /* the keys are agreed */
+    bool authenticated; /* it has proved that it holds the cluster key */
 
     /* The other end. Its name cannot be trusted until it is authenticated. */
     uint64_t daemon;
