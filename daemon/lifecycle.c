@@ -101,8 +101,9 @@ static void on_signal(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int even
 }
 
 /*
- * Blocked for good, before any thread starts. With libuv's handlers, the default action would be
- * back while the daemon stops, and a second signal to any thread would cut the stop short.
+ * The signals are blocked for good, before any thread starts. With libuv's handlers, the default
+ * action would be back while the daemon stops, and a second signal to any thread would cut the stop
+ * short.
  */
 static bool signals_open(void)
 {

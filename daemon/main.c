@@ -1,3 +1,7 @@
+/*
+ * The colld program. It parses the command line and loads the settings, and then checks them
+ * (preflight.h) or runs the daemon (lifecycle.h).
+ */
 #include "base/program.h"
 #include "daemon/core/log.h"
 #include "daemon/lifecycle.h"
@@ -102,7 +106,7 @@ static void prepare_process(void)
     }
 }
 
-/* The alarm of a daemon that has stopped would outlive exec. */
+/* Cancels the alarm that limits the shut-down, which would survive exec. */
 static int daemon_run_again(char **argv)
 {
     char path[PATH_MAX] = "";

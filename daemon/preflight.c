@@ -26,7 +26,7 @@ static void socket_check(const char *name, const char *path, struct problems *pr
         problems_error(problems, "%s: the folder %s does not exist", name, above);
 }
 
-/* On any free port, since the one that is wanted may belong to the running daemon. */
+/* Binds to any free port, since the configured one may belong to the running daemon. */
 static const char *host_try(const struct addrinfo *found, bool beyond_loopback, bool *loopback)
 {
     *loopback = address_is_loopback(found->ai_addr);

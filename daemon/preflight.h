@@ -1,6 +1,7 @@
 /*
- * The part of --check-config that depends on this node: what the daemon would find out only when it
- * listens, or at the first job across nodes. It disturbs no daemon that is running.
+ * The part of --check-config that depends on this node. It finds the errors that the daemon would
+ * otherwise meet only when it listens, or at its first job across nodes. It does not disturb a
+ * running daemon.
  */
 #pragma once
 

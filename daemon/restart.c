@@ -10,7 +10,7 @@
 static uv_timer_t timer;
 static void (*restart_daemon)(void);
 
-/* A client between two communicators is a job too, and so is one that this daemon coordinates. */
+/* A client needs it even between two communicators, and so does a job that it only coordinates. */
 static bool daemon_is_needed(void)
 {
     list_for_each(struct session, session, sessions_all(), node)

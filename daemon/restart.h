@@ -1,4 +1,7 @@
-/* After a GPU's sticky error only a new process can use it again. */
+/*
+ * Restarts the daemon after a GPU's sticky error, because only a new process can use that GPU
+ * again. It waits on the control loop until no job would be harmed.
+ */
 #pragma once
 
 /* After such an error, calls restart() as soon as no job depends on the daemon. */

@@ -13,8 +13,8 @@
 static uv_timer_t status_timer, watchdog_timer;
 
 /*
- * The watchdog is fed when this message has been through the engine and back, so a hang of either
- * thread starves it. A job that waits for its own ranks holds up neither.
+ * The watchdog is fed when this message has been through the engine and back, so systemd notices if
+ * either thread hangs. A job that waits for its own ranks holds up neither.
  */
 static struct {
     struct message message;

@@ -1,8 +1,8 @@
 /*
- * Where a client may have the daemon connect, and what it learns if that fails. The daemon may see
- * networks that the client cannot, so it must not serve as a port scanner. A client is held to the
- * ports on which daemons listen, and until a colld has answered there, every failure has the same
- * text and takes the same time.
+ * Limits where a client may have the daemon connect, and what the client learns if that fails. The
+ * daemon may see networks that the client cannot, so it must not serve as a port scanner. A
+ * restricted client may name only ports on which daemons listen. Until a colld has answered there,
+ * every failure has the same text and takes the same time. Only the control loop calls this.
  */
 #pragma once
 
@@ -17,5 +17,5 @@
 /* True unless the process runs as the daemon's own user, in the daemon's network namespace. */
 bool egress_is_restricted(uid_t user, pid_t pid);
 
-/* address is as a connector takes it. */
+/* Whether a restricted client may name this address, which is as connector_start() takes it. */
 coll_status egress_check(const char *address, struct error *err);

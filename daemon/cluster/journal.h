@@ -1,11 +1,12 @@
 /*
- * What a daemon leaves for the one that is started in its place, its successor.
+ * A file that a daemon leaves for its successor, the daemon that is started in its place. There is
+ * one for the process, used on the control loop.
  *
- * That a daemon has ended does not make its ranks dead for a quorum (see council.h): they may first
- * have given their votes to a side that lives on elsewhere. So a daemon keeps a file of the
- * communicators in which none of its ranks has, and holds a lock on it. A daemon that gets the lock
- * knows that the writer's process is gone, and vouches for the entries that it finds. Whatever goes
- * wrong with the file, the result is a missing entry, and those ranks count as alive.
+ * When a daemon ends, its ranks cannot simply count as dead in a shrink (shrink_agreement.h),
+ * because they may already have voted for a group that lives on elsewhere. So each daemon lists the
+ * communicators in which none of its ranks has done that, and holds a lock on the file. A daemon
+ * that gets the lock knows that the writer has ended, and vouches for the entries that it finds.
+ * Any trouble with the file only loses entries, and those ranks then count as alive.
  */
 #pragma once
 

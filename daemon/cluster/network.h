@@ -1,4 +1,8 @@
-/* The daemon's one net. It is opened when first needed, off the loop, and handed to the engine. */
+/*
+ * Opens the daemon's one net (daemon/net) when a job or a ping first needs it. The worker thread
+ * opens it, and the engine then owns it. These functions are for the control loop, which keeps
+ * copies of the net's address and description.
+ */
 #pragma once
 
 #include "daemon/config/config.h"
@@ -19,12 +23,12 @@ void network_await(struct network_waiter *waiter,
 const struct net_address *network_address(void);
 const struct net_info *network_info(void);
 
-/* They point into the settings. `on_loopback` is whether the daemon listens there. */
+/* The options point into the settings. `on_loopback` is whether the daemon listens there. */
 struct net_options network_options(const struct config *config, bool on_loopback);
 
-/* The first address on another node's card. The net must be open. */
+/* Formats the first rail of another node's net address. The net must be open. */
 const char *network_show(const struct net_address *net_address, char text[NET_NAME_BYTES]);
 
-/* A card on the control connection: without its final zeros. */
+/* On a control connection, a net address travels without its final zeros. */
 ProtobufCBinaryData net_address_to_wire(const struct net_address *net_address);
 bool net_address_from_wire(struct net_address *net_address, const ProtobufCBinaryData *wire);

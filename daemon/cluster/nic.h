@@ -1,4 +1,8 @@
-/* This node's network interfaces that have an IP address. */
+/*
+ * Lists this node's IP interfaces, those most likely to reach other nodes first, to advertise them
+ * and to show them. It does not choose the rails that carry data. It keeps no state, so any thread
+ * may call it.
+ */
 #pragma once
 
 #include "daemon/config/address.h"
@@ -14,7 +18,7 @@ struct nic {
 
 /*
  * Fills in up to `most` that are up, and returns how many. The likeliest to lead to other nodes
- * come first: cards, the fastest first; then virtual interfaces, bridges and loopback.
+ * come first: NICs, the fastest first; then virtual interfaces, bridges and loopback.
  */
 size_t nics_list(struct nic *chosen, size_t most);
 

@@ -1,11 +1,15 @@
-/* Asks the daemon that now has a lost node's address whether it vouches for that node's end. */
+/*
+ * Asks the daemon that now listens at a lost node's address whether it can vouch that the node's
+ * ranks are dead (journal.h). The caller owns the query, which makes a control connection of its
+ * own. It runs on the control loop.
+ */
 #pragma once
 
 #include "daemon/cluster/conn/control_conn.h"
 
 struct successor_query;
 
-/* Runs once, from the loop, and must free the query. No answer is as good as a no. */
+/* Runs once, from the loop, and must free the query. Silence counts as a no. */
 typedef void successor_done(void *context, uint32_t node, bool vouched);
 
 /* It connects once. NULL if it cannot start. */
@@ -15,5 +19,5 @@ struct successor_query *successor_ask(const char *address, uint64_t communicator
 /* Takes NULL. */
 void successor_query_free(struct successor_query *query);
 
-/* The other end's part. */
+/* Answers another daemon's query from this daemon's journal. */
 void successor_answer(struct control_conn *conn, const Colld__Peer__Message *question);

@@ -1,5 +1,8 @@
-/* A communicator on this node: its shm segment, its engine comm in the engine, and its tie to the
- * coordinator.
+/*
+ * A communicator on this node. It owns the shm segment and the engine comm, and connects them to
+ * the local ranks' memberships and to the coordinator. It is prepared when the engine has opened
+ * it, starts when all nodes are prepared, and frees itself after its last rank has left. It belongs
+ * to the control loop, but the engine reads its rank map.
  */
 #pragma once
 
@@ -19,8 +22,8 @@ struct communicator {
     bool prepared, started, closing;
     bool cancelled; /* by its coordinator, so it has started nowhere */
     struct communicator_notes notes;
-    struct error err;                 /* COLL_OK until it fails */
-    uint32_t staying;                 /* members that the engine has not yet seen off */
+    struct error err;                 /* the verdict; COLL_OK until it fails */
+    uint32_t staying;                 /* members whose leaving the engine has not yet confirmed */
     struct membership *memberships[]; /* [member]; NULL once gone */
 };
 

@@ -1,4 +1,8 @@
-/* A node's connection to one coordinator. It is made on demand, shared by all jobs, and kept. */
+/*
+ * This node's control connection to one coordinator. It is made when a join first needs it, shared
+ * by all jobs, and kept for later ones. It routes the coordinator's messages, and fails all that
+ * depends on it if it is lost. This module owns the connections, on the control loop.
+ */
 #pragma once
 
 #include "daemon/cluster/conn/control_conn.h"
@@ -15,13 +19,14 @@ struct coord_conn {
     struct list communicators, shrink_clients;
 };
 
-/* Finds or starts one. Waiting memberships are enrolled when it is ready, or else refused. */
+/* Finds or starts one. Its memberships' join requests are sent once it is ready, or else refused.
+ */
 struct coord_conn *coord_conn_get(const char *coordinator, struct error *err);
 
 /* Whether a daemon has proved itself at that address, and is still connected. */
 bool coord_conn_is_known(const char *coordinator);
 
-/* Whether ranks can enrol now. */
+/* Whether join requests can be sent now. */
 bool coord_conn_is_ready(const struct coord_conn *coord_conn);
 
 /* Appends what a join on it is waiting for, other than more ranks. */

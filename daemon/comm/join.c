@@ -57,7 +57,7 @@ static coll_status shrink_check(const struct membership *old, const Colld__Shrin
     return COLL_OK;
 }
 
-/* Its wish travels in the old communicator's shrink client, so it neither enrols nor withdraws. */
+/* The old communicator's shrink client carries the request, so no JoinRequest is ever sent. */
 static void shrink_start(struct membership *membership, const Colld__Shrink *shrink)
 {
     struct membership *old = membership_find(membership->session, shrink->handle);

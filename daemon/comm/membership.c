@@ -8,7 +8,7 @@
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
 #define EXPLAIN_MS 3000
-/* A rank that is through with a split may end the parent while the others' parts still form. */
+/* A rank that has finished a split may end the parent while the others' parts are still forming. */
 #define ORPHAN_MS 500
 
 static void on_closed(uv_handle_t *handle)

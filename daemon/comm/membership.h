@@ -1,4 +1,9 @@
-/* One rank's place in a communicator, from its Join until it leaves or its session ends. */
+/*
+ * One rank's place in a communicator, from its Join until it leaves or its session ends. It first
+ * waits in a rendezvous at the coordinator, is bound to a communicator when that forms, and has
+ * joined once that starts. A shrink gives the rank a second membership, in the new communicator.
+ * The session owns it, on the control loop.
+ */
 #pragma once
 
 #include "daemon/comm/coord_conn.h"
@@ -68,7 +73,7 @@ struct membership {
 /* Starts the time-out of its join. */
 void membership_start_timer(struct membership *membership);
 
-/* Has it wait on the coordinator connection, and enrols it if that is ready. NULL only detaches it.
+/* Moves it to the connection, and sends its join request if that is ready. NULL detaches it.
  */
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn);
 void membership_send_join(struct membership *membership);
@@ -84,6 +89,7 @@ void membership_refuse(struct membership *membership, const struct error *err);
 /* No colld has answered. A restricted client hears of that only when its time is up. */
 void membership_miss_coordinator(struct membership *membership, const struct error *err);
 
+/* Whether it is a restricted client's, and no colld has answered at its coordinator's address. */
 bool membership_is_unanswered(const struct membership *membership);
 
 /* Whether it waits for its coordinator to answer, or for other ranks. */
@@ -95,7 +101,7 @@ static inline bool membership_is_in_rendezvous(const struct membership *membersh
 /* Appends what its join is waiting for, other than more ranks. */
 void membership_explain(const struct membership *membership, char *text, size_t size);
 
-/* Refuses a join that still gathers, and all others that wait with it. */
+/* Refuses a join that is still in its rendezvous, and all others that wait with it. */
 void membership_cancel(struct membership *membership, const struct error *err);
 
 /* Its communicator has failed, so the joins that split or grow it must not wait for long. */

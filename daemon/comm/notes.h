@@ -1,4 +1,6 @@
-/* What the daemon notes down, beside the shm segment, to explain a stall. All of it starts as zero.
+/*
+ * What the control loop records about ranks and communicators, beyond the shm segment, in order to
+ * explain a stall. The notes live inside their membership or communicator, and start as zeros.
  */
 #pragma once
 
@@ -10,7 +12,7 @@ struct member_notes {
     uint32_t op_queue;
     uint64_t seq, since;
     bool logged;
-    uint64_t looked; /* when */
+    uint64_t looked; /* when the daemon last looked */
 
     uint64_t samples, samples_in_call;
 };
@@ -18,11 +20,11 @@ struct member_notes {
 /* Of a communicator. */
 struct communicator_notes {
     uint64_t sample_until;
-    uint64_t question; /* the last that it was described for */
+    uint64_t question; /* the last RAS query that it was described for */
     bool died[MAX_LOCAL_RANKS];
 };
 
-/* The turn of the call that the member has started on the op queue and not finished, or 0. */
+/* The seq of the call that the member has started on the op queue and not finished, or 0. */
 static inline uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
     const struct queue_head *head = shm_queue_head(shm, member, op_queue);

@@ -80,13 +80,13 @@ void shrink_client_attach(struct shrink_client *client, struct coord_conn *coord
     if (!coord_conn)
         return;
     list_append(&coord_conn->shrink_clients, &client->of_coord_conn);
-    if (first) /* The coordinator knows where everyone starts. */
+    if (first) /* The coordinator already knows the initial state. */
         return;
     uv_timer_start(&client->timer, on_unanswered, service.config.peer_timeout / 2, 0);
     shrink_client_send(client);
 }
 
-/* After all who listen comes this node alone. */
+/* Tries each node that listens, and in the end this daemon's own coordinator. */
 static struct coord_conn *shrink_client_next_coord_conn(struct shrink_client *client)
 {
     const struct communicator *communicator = client->communicator;

@@ -1,7 +1,8 @@
 /*
- * A node's side of shrinking: it keeps a communicator's shrink agreement (see council.h) informed.
- * When the coordinator is lost, every node tries the other nodes in the same order, so those that
- * can reach each other meet at the first.
+ * This node's side of a shrink. It keeps the communicator's shrink agreement (shrink_agreement.h)
+ * informed of the local ranks. When the coordinator is lost, every node tries the other nodes in
+ * the same order, so nodes that can reach each other meet at the same one. Each communicator owns
+ * one, on the control loop.
  */
 #pragma once
 
@@ -12,12 +13,11 @@ struct shrink_client {
     struct communicator *communicator;
     struct coord_conn *coord_conn; /* NULL if no daemon is left to ask */
     struct list of_coord_conn;
-    uint32_t host; /* the node that the coordinator connection leads to; past the last if it has no
-                      ranks */
+    uint32_t host; /* the node that coord_conn leads to; past the last if that has no ranks */
     uint32_t next; /* the node to try after it */
     bool moved[MAX_LOCAL_RANKS];
     uint32_t journal_entry;
-    bool *passed_over; /* [rank]; this and spares are as in a Standing */
+    bool *passed_over; /* [rank]; this and spares are as in a ShrinkState */
     uint32_t spares;
     uint32_t *left_out; /* by the shrink that made this communicator, as ranks of the old one */
     size_t left_out_count;
@@ -34,10 +34,10 @@ struct shrink_client *shrink_client_new(struct communicator *communicator,
                                         const Colld__Peer__Form *form);
 void shrink_client_free(struct shrink_client *client);
 
-/* Takes along the ranks that are waiting for an answer. */
+/* Moves it to the connection, with the memberships that are waiting for the shrink. */
 void shrink_client_attach(struct shrink_client *client, struct coord_conn *coord_conn);
 
-/* Its coordinator connection is lost. */
+/* Its connection is lost or silent, so it tries the next node. */
 void shrink_client_move_on(struct shrink_client *client);
 
 /* Returns false if the message is invalid. */

@@ -1,4 +1,7 @@
-/* Daemons' TCP addresses, as people write them: "host", "host:port", "[::1]:port". */
+/*
+ * Parses and formats daemons' TCP addresses as people write them: "host", "host:port" or
+ * "[::1]:port". It never resolves a name.
+ */
 #pragma once
 
 #include "base/error.h"

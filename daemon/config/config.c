@@ -14,7 +14,7 @@
 
 #define CREDENTIAL "cluster.key"
 
-/* One that cannot be examined counts, so that reading it says why. */
+/* A file that cannot be examined counts as existing, so that reading it reports why. */
 static bool may_exist(const char *path)
 {
     return !access(path, F_OK) || errno != ENOENT;
@@ -33,7 +33,7 @@ static void key_locate(char path[CONFIG_TEXT_SIZE])
         snprintf(path, CONFIG_TEXT_SIZE, "%s", may_exist(DEFAULT_KEY_FILE) ? DEFAULT_KEY_FILE : "");
 }
 
-/* The tuning file has what the settings leave open, and the defaults the rest. */
+/* A switch point comes from the settings, or else the tuning file, or else the defaults. */
 static void tuning_load(struct config *config, bool system, struct problems *problems)
 {
     struct config tuned = {0};

@@ -1,4 +1,8 @@
-/* The daemon's settings: defaults, then the file, then the command line. config.c has the table. */
+/*
+ * The daemon's settings. Each takes its default, then its value from the file, and then its value
+ * from the command line. A config is a plain value that its caller owns. The table of settings is
+ * in setting.c.
+ */
 #pragma once
 
 #include "daemon/config/problems.h"
@@ -51,7 +55,7 @@ struct config_source {
     problem_reporter *report; /* gets every error and warning; or NULL */
 };
 
-/* The fault is the first error. A setting with an error keeps its earlier value. */
+/* `err` gets the first error. A setting with an error keeps its earlier value. */
 coll_status config_load(struct config *config, const struct config_source *source,
                         struct error *err);
 

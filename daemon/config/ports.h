@@ -1,4 +1,4 @@
-/* A list of TCP ports and ranges, as in "7000, 8000-8009". */
+/* Reads a list of TCP ports and ranges, such as "7000, 8000-8009". */
 #pragma once
 
 #include <stdbool.h>

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <syslog.h>
 
-/* More than there are settings: it is the wrong file. */
+/* With more errors than there are settings, it must be the wrong file. */
 #define MOST_ERRORS 50
 
 void problems_error(struct problems *problems, const char *format, ...)

@@ -1,4 +1,7 @@
-/* One row of the table of settings, and how its value is read and written. */
+/*
+ * The table of settings. Each row gives a setting's name, default and range, and its place in
+ * struct config, and so drives both parsing and printing. To add a setting, add a field and a row.
+ */
 #pragma once
 
 #include "base/quantity.h"
@@ -15,9 +18,9 @@ struct setting {
     bool tunes;           /* a tuning file may hold it */
     const char *expected; /* completes "NAME takes ..." */
 
-    /* Words that mean the same have spaces between them, and the first is printed. */
+    /* Special values. Each is a list of synonyms with spaces between them; the first is printed. */
     const char *nothing; /* for the empty text, or for 0; or NULL */
-    const char *highest; /* for the most; or NULL */
+    const char *highest; /* for the value `most`; or NULL */
 
     /* One of these three says what kind it is. */
     bool (*accepts)(char *text, struct error *why); /* see syntax.h */

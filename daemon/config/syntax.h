@@ -1,6 +1,7 @@
 /*
- * What each kind of text setting may be. These return whether they accept the text, which they may
- * put in its usual form, one byte longer at most. They may say why not.
+ * Checks the values of text settings. Each function returns whether it accepts the text, and may
+ * set `why` if it does not. It may also rewrite the text in its usual form, which is at most one
+ * byte longer.
  */
 #pragma once
 

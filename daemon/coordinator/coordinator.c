@@ -8,9 +8,9 @@
 #include "daemon/core/log.h"
 #include "daemon/ping/ping_server.h"
 
-/* Connections that have not proved the key yet. A new one displaces the oldest. */
+/* Strangers are connections that are not authenticated yet. A new one displaces the oldest. */
 #define MAX_STRANGERS 4096
-/* Of the limit on open files, so that strangers cannot shut clients out. */
+/* They get at most a quarter of the limit on open files, so that they cannot shut clients out. */
 #define STRANGERS_SHARE 4
 
 static struct list node_conns = {&node_conns, &node_conns}, strangers = {&strangers, &strangers};

@@ -18,8 +18,9 @@ static inline bool jobs_differ(struct job_identity first, struct job_identity se
     return first.id && second.id && first.id != second.id;
 }
 
+/* The job of the last communicator that the rank's process joined. */
 struct job_identity job_of(const Colld__Peer__JoinRequest *request);
 
-/* The communicator is that job's. If the job is not known, its ranks become one. */
+/* Records the job of a new communicator. If the job is not known, its ranks become a new one. */
 void job_note(struct job_identity job, uint64_t communicator, const struct joiner *joiners,
               uint32_t size);

@@ -10,7 +10,7 @@
 
 /* What ranks must have in common to meet. */
 struct rendezvous_key {
-    uint64_t launch; /* as in Enrol; spares have none, and suit any */
+    uint64_t launch; /* as in a JoinRequest; spares have none, and match any */
     uint32_t user;
     bool remote;
     char name[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
@@ -31,7 +31,7 @@ static inline bool rendezvous_key_equal(const struct rendezvous_key *first,
 
 struct joiner {
     struct list of_node_conn;
-    struct node_conn *node_conn; /* NULL until the rank has enrolled */
+    struct node_conn *node_conn; /* NULL until the rank has asked to join */
     struct rendezvous *rendezvous;
     uint64_t join_id;
     uint32_t pid;

@@ -1,7 +1,8 @@
 /*
- * Which processes took the ranks of a communicator that has no job id. If another process asks for
- * one of those ranks just afterwards, two jobs use the name, and the communicator may hold ranks of
- * both. A conference owns its claim.
+ * Detects two jobs that use the same communicator name at once. A guard remembers for a few seconds
+ * which processes took the ranks of a communicator that has no job id. If another process asks for
+ * one of those ranks meanwhile, the communicator may hold ranks of both jobs. A coord comm owns its
+ * guard, on the control loop.
  */
 #pragma once
 
@@ -14,6 +15,6 @@ struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous
                                   const struct joiner *joiners, uint32_t size);
 void name_guard_free(struct name_guard *guard);
 
-/* The communicator whose claim the enrolment contests, or 0. Each is returned once. */
+/* The communicator whose guard the request conflicts with, or 0. Each is returned once. */
 uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
                               const Colld__Peer__JoinRequest *request);

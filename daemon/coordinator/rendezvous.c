@@ -27,8 +27,8 @@ struct rendezvous {
     uint32_t size, flags, vacancies, first_rank, arrived;
     uint32_t identity;       /* the weakest among its ranks */
     struct job_identity job; /* of the ranks that are known to have one */
-    bool has_newcomers;      /* ranks that are not */
-    struct error conflict;   /* with this, it is empty and refuses the two jobs' other ranks */
+    bool has_newcomers;      /* it has ranks whose job is not known */
+    struct error conflict;   /* if set, it is empty and refuses all who come */
     struct tuning wishes;
     struct joiner joiners[]; /* [rank] */
 };
@@ -36,7 +36,7 @@ struct rendezvous {
 static struct list all_rendezvous = {&all_rendezvous, &all_rendezvous};
 static uint64_t awaited_ranks;
 
-/* With a fault, all who wait are refused. */
+/* With an error, all who wait are refused. */
 static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *err)
 {
     for (uint32_t rank = 0; rank < rendezvous->size; rank++) {
@@ -344,7 +344,7 @@ static void joiner_lose(struct joiner *joiner, const char *how, const char *why)
     rendezvous_free(rendezvous, &err);
 }
 
-/* An unknown ticket is no error: its rendezvous may just have ended. */
+/* An unknown join id is no error: its rendezvous may just have ended. */
 void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdraw *withdraw)
 {
     list_for_each(struct joiner, joiner, &node_conn->joiners, of_node_conn) {

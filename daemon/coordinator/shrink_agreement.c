@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "daemon/coordinator/proposal.h"
 
-/* While ranks ask, a node looks for the successors of lost daemons: soon, and then now and again.
+/* While ranks ask to shrink, a node searches for the successors of lost daemons, repeatedly.
  */
 #define FIRST_SEARCH_MS 50
 #define SEARCHES_PER_TIMEOUT 10
@@ -63,8 +63,8 @@ struct vote {
 
 struct vote_tally {
     uint32_t votes;
-    uint32_t alive; /* as far as anyone knows */
-    bool has_lowest;
+    uint32_t alive;  /* as far as anyone knows */
+    bool has_lowest; /* the lowest of those ranks votes, which breaks a tie */
 };
 
 /* With `hopeful`, as if successors had vouched for all missing ranks. */
@@ -125,7 +125,8 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *agreeme
             continue;
         }
         vote->left_out[vote->left_out_count++] = rank;
-        /* Who has moved on from a failed communicator will not come back for a straggler. */
+        /* A rank that has moved on from a failed communicator will not ask again for a straggler.
+         */
         bool expected = voter->presence == RANK_PRESENT
                             ? !(voter->moved && agreement->failed && !any_moved)
                             : voter->presence == RANK_UNHEARD &&

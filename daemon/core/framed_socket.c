@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 
 #define READ_BYTES (4 * KIB)
-/* Reads per turn of the loop, so that one busy socket cannot starve the others. */
+/* Limited, so that one busy socket cannot starve the others. */
 #define READS_PER_ITERATION 16
 #define READS_TO_DRAIN 4096
 /* What an unsent descriptor counts as, against most_unsent. */

@@ -1,4 +1,8 @@
-/* Frames over a non-blocking stream socket. Descriptors go out but are never taken in. */
+/*
+ * Sends and receives length-prefixed protobuf messages on a non-blocking stream socket, and queues
+ * what cannot be sent yet. It can send file descriptors, but never accepts any. A session or a
+ * control connection owns it, and it runs on the control loop.
+ */
 #pragma once
 
 #include "proto/frame.h"

@@ -1,4 +1,4 @@
-/* JSON values from numbers and text of any origin. */
+/* Makes valid JSON values from numbers and text of any origin, for the answers to colld-ctl. */
 #pragma once
 
 #include "base/error.h"
@@ -22,7 +22,7 @@ static inline json_t *json_text(const char *text)
     return value || !text ? value : json_string(text_escape(safe, sizeof safe, text));
 }
 
-/* A communicator's. */
+/* A communicator's id, in hexadecimal. */
 static inline json_t *json_id(uint64_t id)
 {
     return json_sprintf("%016llx", (unsigned long long)id);

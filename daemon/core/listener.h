@@ -1,4 +1,7 @@
-/* The sockets that the daemon listens on. */
+/*
+ * A listening socket: Unix, TCP, or inherited from systemd. The caller owns the struct. The control
+ * loop accepts connections, and hands each new socket to a callback.
+ */
 #pragma once
 
 #include "daemon/config/address.h"

@@ -1,4 +1,7 @@
-/* Lines on standard error, or entries with fields if that is the journal. Control loop only. */
+/*
+ * The daemon's log: lines on standard error, or entries with fields if that leads to systemd's
+ * journal. Only the control loop may log.
+ */
 #pragma once
 
 #include "base/error.h"

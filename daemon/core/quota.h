@@ -1,6 +1,7 @@
 /*
- * What each user holds of the daemon. A charge lives inside what it pays for, so freeing that
- * refunds it. Any thread may take and refund charges.
+ * Limits what each user may hold of the daemon's resources. A user has one account, and each object
+ * holds a charge against it, which is refunded when the object is freed. Any thread may take and
+ * refund charges.
  */
 #pragma once
 
@@ -21,11 +22,11 @@ enum quota {
 struct account {
     uid_t user;
     _Atomic uint64_t used[QUOTA_COUNT];
-    uint64_t query_loop_time,
-        query_time; /* the control loop's: what the user's queries took of that turn */
+    /* Control loop only: the CPU time of the user's queries in the iteration at that loop time. */
+    uint64_t query_time, query_loop_time;
 };
 
-/* Zeroed, it is worth nothing. */
+/* A zeroed charge holds nothing. */
 struct charge {
     _Atomic uint64_t *used;
     uint64_t amount;
@@ -37,7 +38,7 @@ void quota_set(enum quota quota, uint64_t limit);
 /* On the control loop. Accounts are small, and last for ever. NULL if memory runs out. */
 struct account *account_of(uid_t user);
 
-/* Replaces what the charge held, or leaves it worth nothing. Without an account all is free. */
+/* Refunds what the charge held, and then takes the amount. Without an account it does not fail. */
 coll_status charge_take(struct charge *charge, struct account *account, enum quota quota,
                         uint64_t amount, struct error *err);
 void charge_refund(struct charge *charge);

@@ -1,6 +1,7 @@
 /*
- * The thread for whatever may take long: opening a GPU, importing and freeing memory, loading
- * libfabric. It keeps such work away from the control loop and the engine.
+ * The worker thread runs whatever may take long, such as opening a GPU, importing or freeing
+ * memory, and loading libfabric. That keeps the control loop and the engine responsive. Any thread
+ * may post to it, and messages run in order.
  */
 #pragma once
 

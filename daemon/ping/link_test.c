@@ -27,7 +27,7 @@ struct link_test {
     struct link_test_transfer transfers[PART_COUNT];
     unsigned pending;
     uint32_t round;
-    uint64_t size, receipt; /* as they travel */
+    uint64_t size, receipt; /* the buffers of those transfers */
     void *data;
 
     uint64_t round_began, phase_began;
@@ -193,7 +193,7 @@ static void run_close(struct message *message)
         engine_tell_control(&test->closed, tell_closed);
 }
 
-/* --- Orders --- */
+/* --- Opening and closing, on the control loop --- */
 
 struct link_test *link_test_open(uint64_t id, const struct net_address net_addresses[2], bool leads,
                                  const struct link_test_listener *listener, void *context)

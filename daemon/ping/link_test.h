@@ -1,7 +1,8 @@
 /*
- * Measures the data link to one other daemon, on the engine's thread. In each round the leader
- * sends a size, then that many bytes, and the follower acknowledges them. The functions here, and
- * the listener, run on the control loop.
+ * Measures the latency and bandwidth of the data link to one other daemon. In each round the leader
+ * sends a size and then that many bytes, and the follower acknowledges them. The rounds run on the
+ * engine. The functions here and the listener run on the control loop, where a ping or a ping
+ * server owns the test.
  */
 #pragma once
 
@@ -23,11 +24,11 @@ struct link_test;
 struct link_test_listener {
     /* The follower is ready for the first round; or the leader has finished that. */
     void (*ready)(void *context);
-    /* The leader is through, or the link has failed. Close the probe. */
+    /* The leader has finished, or the link has failed. The owner should close the test. */
     void (*ended)(void *context, const struct link_test_report *report);
 };
 
-/* The net is open. cards[0] is the leader's. Returns NULL if memory runs out. */
+/* The net must be open. net_addresses[0] is the leader's. Returns NULL if memory runs out. */
 struct link_test *link_test_open(uint64_t id, const struct net_address net_addresses[2], bool leads,
                                  const struct link_test_listener *listener, void *context);
 

@@ -5,8 +5,8 @@
 #define MOST_BYTES (32 * MIB)
 
 /*
- * Each user has one shelf for communicators that ended in trouble and one for the others, so that
- * neither another user nor a loop of short jobs pushes out the evidence.
+ * Each user has one share for communicators that ended in trouble and one for the others, so that
+ * neither another user nor a loop of short jobs pushes out the snapshots of a failure.
  */
 #define SHARE_BYTES (4 * MIB)
 #define TROUBLED_PER_USER 256
@@ -23,7 +23,7 @@ static void history_drop(struct snapshot *snapshot)
     free(snapshot);
 }
 
-/* Expiry needs no timer, which would wake an idle daemon: nobody looks but through here. */
+/* Snapshots expire when they are looked at, because a timer would wake an idle daemon. */
 const struct list *history_snapshots(void)
 {
     uint64_t now = clock_now();

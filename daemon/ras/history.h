@@ -1,4 +1,7 @@
-/* The snapshots of communicators that have ended, kept for `colld-ctl history`. */
+/*
+ * Keeps snapshots of communicators that have ended, for `colld-ctl history`. It owns them, and
+ * drops them after an hour or when it runs out of room. It runs on the control loop.
+ */
 #pragma once
 
 #include "daemon/ras/snapshot.h"

@@ -1,4 +1,8 @@
-/* What a communicator's ranks on this node are doing now: the facts for `colld-ctl doctor`. */
+/*
+ * Describes what a communicator's ranks on this node are doing now, for `colld-ctl doctor`: their
+ * pending calls, the state of their processes, and how often they are found inside a collective. It
+ * runs on the control loop.
+ */
 #pragma once
 
 #include "daemon/ras/snapshot.h"

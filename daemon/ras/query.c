@@ -272,7 +272,7 @@ static void ras_query_launch(struct ras_query *query, const char *selector)
         ras_query_finish(&query->timer);
 }
 
-/* Splits the argument. Returns NULL if it has refused the ask. */
+/* Splits the argument. Returns NULL if it has refused the RPC. */
 static struct ras_query *ras_query_new(struct session *session, uint64_t rpc_id,
                                        const char *argument, uint64_t *number,
                                        const char **selector)

@@ -1,13 +1,17 @@
 /*
- * Gathers snapshots from all nodes of the communicators that a client may see. Each communicator's
- * coordinator passes the Question on and the Answers back, and keeps nothing. The daemons only
- * collect: colld-ctl draws the conclusions.
+ * A RAS query collects snapshots from all nodes of the communicators that a client may see, for
+ * `colld-ctl doctor` and `colld-ctl history`. Each communicator's coordinator passes the Question
+ * on and the Answers back. The daemons only collect, and colld-ctl draws the conclusions. A query
+ * runs on the control loop, and frees itself when all nodes have answered or a second has passed.
  */
 #pragma once
 
 #include "daemon/comm/communicator.h"
 
-/* Topics. Each takes a number (of ms to sample for; of calls), a space and a selector. */
+/*
+ * The topics "examine" and "history". Each takes a number, a space and a selector. The number is
+ * the milliseconds to sample for in the first, and the calls to show of each rank in the second.
+ */
 void ras_query_inspect(struct session *session, uint64_t rpc_id, const char *argument);
 void ras_query_history(struct session *session, uint64_t rpc_id, const char *argument);
 

@@ -1,5 +1,7 @@
-/* A copy of what a communicator's shm segment says about its ranks' last calls. It can outlive
- * both. */
+/*
+ * A copy of a communicator's flight recorder, that is, of its local ranks' last calls in the shm
+ * segment. The control loop takes it, and the caller owns it. It can outlive the communicator.
+ */
 #pragma once
 
 #include "daemon/comm/communicator.h"

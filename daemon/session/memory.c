@@ -18,7 +18,7 @@ void memory_reply(struct session *session, uint64_t rpc_id, const struct region 
     session_reply(session, rpc_id, &reply, &region->fd, region->fd >= 0);
 }
 
-/* Returns the region, which has paid for itself, or NULL. */
+/* Returns a new region, charged to the user's quota of regions, or NULL. */
 static struct region *region_for(struct session *session, struct error *err)
 {
     if (session->region_count >= MAX_REGIONS) {
@@ -33,7 +33,7 @@ static struct region *region_for(struct session *session, struct error *err)
     return NULL;
 }
 
-/* Takes the region, which is NULL if there is a fault. */
+/* Takes the region, which is NULL after an error. */
 static void memory_conclude(struct session *session, uint64_t rpc_id, struct region *region,
                             struct error *err)
 {
@@ -108,7 +108,7 @@ struct import {
     struct error err;
 };
 
-/* Only the driver knows the size, so that is paid for afterwards. */
+/* Only the driver knows the size, so the bytes are charged after the import. */
 static void import_run(struct work_item *work_item)
 {
     struct import *import = CONTAINER_OF(work_item, struct import, base.work_item);

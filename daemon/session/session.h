@@ -1,4 +1,8 @@
-/* One client's connection, and all that it owns. */
+/*
+ * A session is one client's connection to the daemon. It holds the client's identity and all that
+ * the client owns, which is released when the connection closes or the process exits. This module
+ * owns the sessions, answers their Hello and sends their replies. It runs on the control loop.
+ */
 #pragma once
 
 #include "base/list.h"
@@ -19,13 +23,13 @@ struct session {
     struct charge charge;
     bool admin;                       /* it came through the administration socket */
     struct framed_socket *connection; /* NULL once it has ended */
-    bool greeted;
-    uint32_t protocol; /* the client's */
+    bool greeted;                     /* it has sent its Hello */
+    uint32_t protocol;                /* the client's */
     uv_poll_t exit_watch;
     int pidfd;
     struct list memberships, regions;
     uint32_t membership_count, region_count, pending_count;
-    unsigned holders;
+    unsigned holders; /* of its memory: itself until it ends, and its pending RPCs */
 };
 
 /* How the layers above serve a session. */
@@ -60,7 +64,7 @@ static inline bool session_may_see(const struct session *session, uid_t user)
     return session->admin || session->user == user;
 }
 
-/* These do nothing if the session has ended, or the ask wants no reply. */
+/* These do nothing if the session has ended, or the RPC wants no reply. */
 void session_reply(struct session *session, uint64_t rpc_id, Colld__Reply *reply, const int *fds,
                    size_t fd_count);
 void session_refuse(struct session *session, uint64_t rpc_id, const struct error *err);

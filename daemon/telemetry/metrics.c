@@ -1,4 +1,3 @@
-/* Ranks can write their stats blocks, so sums are kept by user: nobody can falsify another's. */
 #include "daemon/telemetry/metrics.h"
 
 #include "daemon/core/json.h"

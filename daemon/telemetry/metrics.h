@@ -1,4 +1,8 @@
-/* Counters for monitoring, from the shm segments' stats blocks. docs/operating.md lists them. */
+/*
+ * Counters for monitoring, which docs/operating.md lists. Most are sums of the stats in the shm
+ * segments. Ranks can write their own stats, so the sums are kept by user, and nobody can falsify
+ * another user's. It runs on the control loop.
+ */
 #pragma once
 
 #include "daemon/comm/communicator.h"
@@ -6,7 +10,7 @@
 
 #include <jansson.h>
 
-/* A sum of tallies. */
+/* A sum of call_totals. */
 struct call_sums {
     uint64_t calls, buckets[LATENCY_BUCKETS];
     uint64_t bytes, nanoseconds, nanoseconds_waited;

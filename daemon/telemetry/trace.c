@@ -22,7 +22,7 @@ struct traced_comm {
     struct list node;
     const struct rank_map *rank_map;
     uint32_t index;
-    uint64_t collected[]; /* [member][keeper] */
+    uint64_t collected[]; /* [member][writer] */
 };
 
 struct trace {
@@ -81,7 +81,7 @@ static bool span_is_valid(const struct span *span, const struct shm *shm)
            span->timing.started <= span->timing.met && span->timing.met <= span->ended;
 }
 
-/* The writer never waits, so a span counts only if it has not been lapped once it is copied. */
+/* The writer never waits, so a span counts only if it was not overwritten while it was copied. */
 static void trace_collect_stats(struct trace *trace, struct traced_comm *traced, uint32_t index)
 {
     const struct rank_map *rank_map = traced->rank_map;

@@ -1,5 +1,9 @@
-/* Collects the spans that stats blocks hold while a shm segment is traced. colld-ctl makes the
- * timeline. */
+/*
+ * `colld-ctl trace`: records each call's timing for a while. Ranks and the engine write spans into
+ * the shm segment while it is traced, and the control loop collects them before they are
+ * overwritten. The worker thread writes the answer, and the trace then frees itself. colld-ctl
+ * makes the timeline.
+ */
 #pragma once
 
 #include "daemon/comm/communicator.h"

@@ -1,4 +1,4 @@
-/* Where the daemon puts its administration socket unless told otherwise, and colld-ctl looks. */
+/* The default path of the administration socket, on which the daemon and colld-ctl must agree. */
 #pragma once
 
 #include "proto/limits.h"

@@ -1,4 +1,7 @@
-/* The secret that a cluster's daemons share. Its file holds it in base64, on one line. */
+/*
+ * Reads and creates the cluster key, the secret that a cluster's daemons share. Its file holds it
+ * in base64, on one line.
+ */
 #pragma once
 
 #include "base/error.h"

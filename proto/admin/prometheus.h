@@ -1,4 +1,4 @@
-/* The daemon's document of metrics, in Prometheus's text format. */
+/* Converts the daemon's JSON document of metrics to Prometheus's text format. */
 #pragma once
 
 #include <jansson.h>

@@ -1,10 +1,11 @@
 /*
- * The secrecy and integrity of one control connection.
+ * Encrypts and authenticates the messages of one control connection, which owns it.
  *
- * Each end offers a fresh X25519 key. Each direction's key is the exchange's result, hashed under
- * the cluster key, so only a holder of that can make or read a box, and a later theft of it opens
- * no recorded traffic. A box is ChaCha20-Poly1305 with the count of boxes as its nonce: one that is
- * changed, repeated, left out, reflected or taken from another connection does not open.
+ * Each end offers a fresh X25519 key. The key for each direction is the result of that exchange,
+ * hashed under the cluster key. So only a holder of the cluster key can write or read messages, and
+ * stealing it later does not reveal recorded traffic. Messages use ChaCha20-Poly1305, with a count
+ * of messages as the nonce. Decryption therefore fails if a message is changed, repeated, left out,
+ * reflected or taken from another connection.
  */
 #pragma once
 
@@ -27,6 +28,6 @@ void cipher_clear(struct cipher *cipher);
 /* Takes the other end's offer. False if that is no valid key. */
 bool cipher_agree(struct cipher *cipher, const uint8_t *offer, size_t size);
 
-/* In place. A box is its contents and then CIPHER_TAG_BYTES; size is that of the whole box. */
+/* These work in place. `size` includes the CIPHER_TAG_BYTES that follow the message. */
 void cipher_encrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size);
 bool cipher_decrypt(struct cipher *cipher, uint8_t *ciphertext, size_t size);

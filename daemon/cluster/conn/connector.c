@@ -9,8 +9,7 @@
 #define MOST_ADDRESSES 16
 #define RESOLVE_MS 10000
 #define ATTEMPT_MS 2000
-#define QUICK_ATTEMPT_MS                                                                           \
-    200 /* for each of several addresses at first, so that dead ends cost little */
+#define QUICK_ATTEMPT_MS 200 /* in the first round of several addresses, to skip dead ones */
 #define FIRST_PAUSE_MS 20
 #define LONGEST_PAUSE_MS 500
 
@@ -27,7 +26,7 @@ struct connector {
     bool connecting, quick_round, tried;
     unsigned holders;                   /* libuv's requests and handles */
     uint64_t retry_ms, deadline, pause; /* in the loop's milliseconds */
-    char why[320];                      /* each address of the latest round, and its fate */
+    char why[320];                      /* why each address failed in the latest round */
 };
 
 static void connector_try(struct connector *connector);

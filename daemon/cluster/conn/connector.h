@@ -1,4 +1,7 @@
-/* Resolves another daemon's name and connects to it, trying each of its addresses. */
+/*
+ * Resolves another daemon's name and connects to it over TCP, trying each of its addresses. A
+ * connector runs on the control loop, and frees itself when it finishes or is cancelled.
+ */
 #pragma once
 
 #include "base/error.h"
@@ -7,7 +10,8 @@ struct connector;
 
 struct connect_result {
     int socket; /* or -1 */
-    bool resolved, tried;
+    bool resolved;
+    bool tried;      /* a packet may have been sent */
     const char *why; /* it failed */
 };
 
@@ -15,13 +19,13 @@ struct connect_result {
 typedef void connector_done(void *context, const struct connect_result *result);
 
 /*
- * address is one endpoint, or IP addresses of one daemon with commas between them. It goes round
- * them again and again for `patience` milliseconds, and at least once.
+ * `address` is one host and port, or a comma-separated list of one daemon's IP addresses. The
+ * connector tries each at least once, and goes on trying for `retry_ms`.
  */
 coll_status connector_start(struct connector **connector, const char *address, uint64_t retry_ms,
                             connector_done *done, void *context, struct error *err);
 
-/* Starts its patience anew. Takes NULL. */
+/* Starts the time for retries anew. Takes NULL. */
 void connector_renew(struct connector *connector);
 
 /* Why it has not got through yet. */

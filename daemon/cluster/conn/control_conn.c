@@ -4,7 +4,7 @@
 
 #include <netinet/tcp.h>
 
-/* Connections that no job uses get no beats; the kernel clears away those whose host has gone. */
+/* Connections that no job uses get no heartbeats, so the kernel must notice a vanished host. */
 #define KEEPALIVE_SECONDS 15
 #define KEEPALIVE_PROBES 3
 

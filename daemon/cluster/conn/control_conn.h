@@ -1,4 +1,9 @@
-/* A control connection between a node and a coordinator: its greeting, seal and heartbeat. */
+/*
+ * A control connection between two daemons, which carries the messages of proto/peer.proto and
+ * never any data. It does the handshake, encrypts all that follows, and reports the loss of the
+ * other end. The struct lives inside its owner, such as a coord_conn or a node_conn. It runs on the
+ * control loop.
+ */
 #pragma once
 
 #include "daemon/cluster/conn/handshake.h"
@@ -51,7 +56,7 @@ bool control_conn_open(struct control_conn *conn, int socket,
                        const struct control_conn_handler *handler);
 void control_conn_close(struct control_conn *conn);
 
-/* body is the member of the oneof that the case names. Does nothing on a closed peer. */
+/* body is the member of the oneof that the case names. Does nothing on a closed connection. */
 void control_conn_send(struct control_conn *conn, uint64_t communicator,
                        Colld__Peer__Message__BodyCase body_case, const void *body);
 

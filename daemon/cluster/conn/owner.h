@@ -1,8 +1,9 @@
 /*
- * Without a cluster key, daemons work together only if one user runs them. TCP does not tell who is
- * at the other end, but a Unix socket does. So before a daemon sends its offer (seal.h), it listens
- * on an abstract socket named after it, and the other end asks the kernel whose that is. To repeat
- * somebody else's offer is useless, since the proof that follows needs its secret half.
+ * Checks that the same user runs both daemons, which is required if there is no cluster key. TCP
+ * does not tell who is at the other end, but a Unix socket does. So before a daemon sends its offer
+ * (cipher.h), it listens on an abstract socket named after that offer, and the other end asks the
+ * kernel who owns the socket. Repeating another daemon's offer gains nothing, because the rest of
+ * the handshake needs its secret key.
  */
 #pragma once
 
