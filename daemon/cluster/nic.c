@@ -1,9 +1,9 @@
 #include "daemon/cluster/nic.h"
 
 #include "base/text.h"
+#include "daemon/net/interfaces/interface.h"
 #include "proto/limits.h"
 
-#include <fcntl.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -17,29 +17,11 @@ struct ranked_nic {
     enum { KIND_DEVICE, KIND_VIRTUAL, KIND_BRIDGE, KIND_LOOPBACK } kind;
 };
 
-static int attribute_open(const char *nic, const char *name)
+static bool attribute_exists(const char *interface, const char *name)
 {
     char path[64];
-    snprintf(path, sizeof path, "/sys/class/net/%.*s/%s", IF_NAMESIZE, nic, name);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
-static bool attribute_exists(const char *nic, const char *name)
-{
-    CLEANUP(close_fd) int fd = attribute_open(nic, name);
-    return fd >= 0;
-}
-
-static uint64_t speed_read(const char *nic)
-{
-    char text[24] = "";
-    uint64_t megabits = 0;
-    CLEANUP(close_fd) int fd = attribute_open(nic, "speed");
-    if (fd >= 0 && read(fd, text, sizeof text - 1) > 0) {
-        text[strcspn(text, "\n")] = '\0';
-        text_to_number(text, INT32_MAX, &megabits);
-    }
-    return megabits;
+    snprintf(path, sizeof path, "/sys/class/net/%.*s/%s", IF_NAMESIZE, interface, name);
+    return !access(path, R_OK);
 }
 
 static bool ranked_nic_init(struct ranked_nic *ranked, const struct ifaddrs *entry)
@@ -57,7 +39,7 @@ static bool ranked_nic_init(struct ranked_nic *ranked, const struct ifaddrs *ent
     memcpy(&nic->address, address, address_length(address));
     for (size_t i = address_bytes(entry->ifa_netmask, &bytes); i--;)
         nic->prefix += (unsigned)__builtin_popcount(bytes[i]);
-    nic->megabits = speed_read(nic->name);
+    nic->megabits = interface_read_speed(nic->name);
     if (entry->ifa_flags & IFF_LOOPBACK)
         ranked->kind = KIND_LOOPBACK;
     else if (attribute_exists(nic->name, "bridge"))

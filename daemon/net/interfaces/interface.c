@@ -97,7 +97,7 @@ bool interface_has_neighbour(const struct interface *interface, const struct hos
     return true;
 }
 
-static uint32_t interface_read_speed(const char *name)
+uint32_t interface_read_speed(const char *name)
 {
     char path[PATH_MAX], text[32] = "";
     snprintf(path, sizeof(path), "/sys/class/net/%s/speed", name);

@@ -32,3 +32,6 @@ bool host_source(const struct host *destination, struct host *source);
 /* Leaves all but the host zero if no interface has it. */
 void interface_find(const struct host *host, struct interface *interface);
 bool interface_has_neighbour(const struct interface *interface, const struct host *host);
+
+/* In megabits a second; 0 if it is not known. */
+uint32_t interface_read_speed(const char *name);
