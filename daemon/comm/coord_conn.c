@@ -151,8 +151,7 @@ static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool
     coord_conn_free(coord_conn, &err);
 }
 
-/* An idle connection may have ended unnoticed. The joins that discover this get a new one.
- */
+/* An idle connection may have ended unnoticed. The joins that discover this get a new one. */
 static void coord_conn_hand_over(struct coord_conn *coord_conn)
 {
     struct error ignored;

@@ -19,8 +19,7 @@ struct coord_conn {
     struct list communicators, shrink_clients;
 };
 
-/* Finds or starts one. Its memberships' join requests are sent once it is ready, or else refused.
- */
+/* Finds or starts one. Join requests are sent once it is ready, or else refused. */
 struct coord_conn *coord_conn_get(const char *coordinator, struct error *err);
 
 /* Whether a daemon has proved itself at that address, and is still connected. */

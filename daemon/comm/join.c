@@ -68,9 +68,9 @@ static void shrink_start(struct membership *membership, const Colld__Shrink *shr
         membership_refuse(membership, &err);
         return;
     }
-    for (; membership->shrink.exclude_count < shrink->n_exclude; membership->shrink.exclude_count++)
-        membership->shrink.exclude[membership->shrink.exclude_count] =
-            shrink->exclude[membership->shrink.exclude_count];
+    for (size_t i = 0; i < shrink->n_exclude; i++)
+        membership->shrink.exclude[i] = shrink->exclude[i];
+    membership->shrink.exclude_count = shrink->n_exclude;
     membership->shrink.allow_minority = shrink->allow_minority;
     membership->flags = old->flags;
     membership->origin = old->handle;
@@ -103,7 +103,7 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
     };
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->join.token, join->token, strlen(join->token) + 1);
-    tuning_complete(&membership->join.wishes, join->tuning, join->n_tuning);
+    tuning_complete(&membership->join.tuning, join->tuning, join->n_tuning);
     if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
         membership->has_gpu = true;
         memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);

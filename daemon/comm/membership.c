@@ -163,7 +163,7 @@ void membership_send_join(struct membership *membership)
     request.pid = (uint32_t)membership->session->pid;
     request.spare = membership->join.spare;
     request.vacancies = membership->join.vacancies;
-    request.tuning = membership->join.wishes.from;
+    request.tuning = membership->join.tuning.from;
     request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
     char address[HOST_PORT_TEXT_SIZE];
     request.address = (char *)advertised_address(address);

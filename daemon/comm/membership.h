@@ -22,7 +22,7 @@ struct membership_join {
     char token[MAX_NAME_BYTES + 1];
     uint32_t identity, vacancies;
     uint64_t launch, together;
-    struct tuning wishes;
+    struct tuning tuning;
     bool spare;
 
     bool takes_any_rank;        /* the coordinator chooses its rank and size */
@@ -73,8 +73,7 @@ struct membership {
 /* Starts the time-out of its join. */
 void membership_start_timer(struct membership *membership);
 
-/* Moves it to the connection, and sends its join request if that is ready. NULL detaches it.
- */
+/* Moves it to the connection, and sends its join request if that is ready. NULL detaches it. */
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn);
 void membership_send_join(struct membership *membership);
 

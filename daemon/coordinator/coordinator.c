@@ -114,7 +114,7 @@ void coordinator_accept_remote(int socket)
     if (stranger_count >=
         min_u64(MAX_STRANGERS, (uint64_t)getdtablesize() / STRANGERS_SHARE / descriptors_each))
         on_lost(&list_first(&strangers, struct node_conn, stranger)->conn,
-                "too many connections wait to be greeted");
+                "too many connections wait to be authenticated");
     if (!coordinator_accept(socket))
         log_line(LOG_WARNING, "turned a daemon away: out of memory");
 }

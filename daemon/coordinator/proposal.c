@@ -72,7 +72,7 @@ coll_status proposal_form(const struct proposal *proposal, struct error *err)
 {
     static struct form_draft draft; /* Only the pages that it needs are ever touched. */
     draft_fill(&draft, proposal->joiners, proposal->size);
-    draft.tuning = proposal->wishes;
+    draft.tuning = proposal->tuning;
     tuning_complete(&draft.tuning, service.config.tuning.from, SWITCH_COUNT);
     struct coord_comm *comm = calloc(1, sizeof *comm + draft.node_count * sizeof *comm->comm_nodes);
     if (!comm)

@@ -13,8 +13,8 @@ struct proposal {
     const char *name;
     const struct joiner *joiners; /* [rank] */
     uint32_t size;
-    struct tuning wishes;
-    uint32_t *left_out; /* by a shrink, as ranks of the old communicator */
+    struct tuning tuning; /* what rank 0 asked for */
+    uint32_t *left_out;   /* by a shrink, as ranks of the old communicator */
     size_t left_out_count;
     const struct rendezvous_key *guarded; /* see name_guard.h; NULL if they are surely one job */
 };

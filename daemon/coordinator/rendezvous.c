@@ -29,7 +29,7 @@ struct rendezvous {
     struct job_identity job; /* of the ranks that are known to have one */
     bool has_newcomers;      /* it has ranks whose job is not known */
     struct error conflict;   /* if set, it is empty and refuses all who come */
-    struct tuning wishes;
+    struct tuning tuning;
     struct joiner joiners[]; /* [rank] */
 };
 
@@ -97,8 +97,7 @@ static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struc
     return rendezvous_new(key, request);
 }
 
-/* Fails the communicator for good, and returns true, unless it has failed or lost a rank already.
- */
+/* Fails it for good, and returns true, unless it has failed or lost a rank already. */
 static bool communicator_contest(uint64_t id, const struct error *err)
 {
     struct coord_comm *coord_comm = coord_comm_find(id);
@@ -188,7 +187,7 @@ static void rendezvous_form(struct rendezvous *rendezvous)
                                 .name = rendezvous->shown,
                                 .joiners = rendezvous->joiners,
                                 .size = rendezvous->size,
-                                .wishes = rendezvous->wishes,
+                                .tuning = rendezvous->tuning,
                                 .guarded = sure ? NULL : &rendezvous->key};
     if (rendezvous->identity == IDENTITY_AMBIGUOUS)
         job_note(rendezvous->job, proposal.id, rendezvous->joiners, rendezvous->size);
@@ -254,7 +253,7 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
         rendezvous_fail(rendezvous, &err);
         return;
     }
-    tuning_complete(&rendezvous->wishes, request->tuning, request->n_tuning);
+    tuning_complete(&rendezvous->tuning, request->tuning, request->n_tuning);
     rendezvous_place(
         rendezvous, request->rank,
         (struct joiner){.node_conn = node_conn, .join_id = request->join_id, .pid = request->pid});

@@ -3,8 +3,7 @@
 #include "base/text.h"
 #include "daemon/coordinator/proposal.h"
 
-/* While ranks ask to shrink, a node searches for the successors of lost daemons, repeatedly.
- */
+/* While ranks ask to shrink, a node searches for the successors of lost daemons, repeatedly. */
 #define FIRST_SEARCH_MS 50
 #define SEARCHES_PER_TIMEOUT 10
 

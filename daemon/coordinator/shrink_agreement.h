@@ -26,8 +26,7 @@ bool shrink_agreement_create(uint64_t id, const struct joiner *joiners, uint32_t
 bool shrink_agreement_receive(struct node_conn *node_conn, uint64_t id,
                               const Colld__Peer__ShrinkState *state);
 
-/* Bars all shrinks, as its ranks may be of two jobs. Does nothing, and fails, if a rank is gone.
- */
+/* Bars all shrinks, as its ranks may be of two jobs. Fails instead if a rank is gone. */
 bool shrink_agreement_contest(uint64_t id);
 
 /* The node has no ranks left. */

@@ -70,8 +70,7 @@ static void straggler_query_conclude(uv_timer_t *timer)
         coord_comm_tell(comm, NULL, PEER_BODY(WARNING), &warning);
 }
 
-/* A time-out displaces a warning. All ranks report a stalled collective, and one is enough.
- */
+/* A time-out displaces a warning. All ranks report a stalled collective, and one is enough. */
 static bool straggler_query_is_wanted(struct coord_comm *comm, const Colld__Peer__Stalled *stalled)
 {
     if (comm->failed ||

@@ -14,7 +14,6 @@ struct pending_rpc {
     uint64_t rpc_id;
 };
 
-/* Returns `size` zeroed bytes that start with a pending_rpc; or refuses the RPC and returns NULL.
- */
+/* `size` zeroed bytes that start with a pending_rpc; or NULL, after refusing the RPC. */
 void *pending_rpc_new(struct session *session, uint64_t rpc_id, size_t size);
 void pending_rpc_free(struct pending_rpc *pending);

@@ -78,7 +78,7 @@ for _ in {1..80}; do
     port_open cramped
 done
 job_run "crowded@${address[cramped]}" "a b"
-holds cramped.log "too many connections wait to be greeted"
+holds cramped.log "too many connections wait to be authenticated"
 
 scenario "a new key counts for new connections"
 cp other-key key
