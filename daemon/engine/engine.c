@@ -13,7 +13,7 @@
 
 #include "base/backoff.h"
 #include "daemon/device/scratch.h"
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
 #include <poll.h>
 #include <sys/epoll.h>
@@ -32,7 +32,7 @@ static struct {
     int doorbells; /* an epoll set */
     struct net *net, *offered_net;
     struct list awake;
-    uint32_t engine_comms, parked;
+    uint32_t comm_count, parked;
     uint32_t heaviest; /* the greatest weight that used up its turn in this pass */
     uint64_t swept;
     bool stopping;
@@ -53,49 +53,49 @@ struct net *engine_net(void)
     return engine.net;
 }
 
-bool engine_watch(struct engine_comm *engine_comm)
+bool engine_thread_add(struct engine_comm *comm)
 {
-    engine.engine_comms++;
-    list_append(&engine.awake, &engine_comm->in_awake);
+    engine.comm_count++;
+    list_append(&engine.awake, &comm->in_awake);
     /* Edge-triggered and never read, so no client can make the engine block on it. */
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = engine_comm};
-    return !epoll_ctl(engine.doorbells, EPOLL_CTL_ADD, engine_comm->rank_map->doorbell, &event);
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = comm};
+    return !epoll_ctl(engine.doorbells, EPOLL_CTL_ADD, comm->rank_map->doorbell, &event);
 }
 
-void engine_unwatch(struct engine_comm *engine_comm)
+void engine_thread_remove(struct engine_comm *comm)
 {
-    engine.engine_comms--;
-    list_remove(&engine_comm->in_awake);
-    epoll_ctl(engine.doorbells, EPOLL_CTL_DEL, engine_comm->rank_map->doorbell, NULL);
+    engine.comm_count--;
+    list_remove(&comm->in_awake);
+    epoll_ctl(engine.doorbells, EPOLL_CTL_DEL, comm->rank_map->doorbell, NULL);
 }
 
-void engine_wake(struct engine_comm *engine_comm)
+void engine_thread_wake(struct engine_comm *comm)
 {
-    engine_comm->idle_for = 0;
-    if (!list_empty(&engine_comm->in_awake))
+    comm->idle_for = 0;
+    if (!list_empty(&comm->in_awake))
         return;
     engine.parked--;
-    list_append(&engine.awake, &engine_comm->in_awake);
-    atomic_store(&engine_comm->shm->header->daemon_asleep, 0);
+    list_append(&engine.awake, &comm->in_awake);
+    atomic_store(&comm->shm->header->daemon_asleep, 0);
 }
 
 /* Returns false if the engine comm turned out to have work. */
-static bool engine_park(struct engine_comm *engine_comm)
+static bool engine_park(struct engine_comm *comm)
 {
-    if (engine_comm->polling)
+    if (comm->polling)
         return true;
-    atomic_store(&engine_comm->shm->header->daemon_asleep, 1);
+    atomic_store(&comm->shm->header->daemon_asleep, 1);
     atomic_thread_fence(memory_order_seq_cst);
-    enum progress progress = engine_comm_progress(engine_comm);
+    enum comm_progress progress = engine_comm_progress(comm);
     if (progress == PROGRESS_CLOSED)
         return false;
-    if (progress == PROGRESS_SOME || engine_comm->polling) {
-        atomic_store(&engine_comm->shm->header->daemon_asleep, 0);
-        engine_comm->idle_for = 0;
+    if (progress == PROGRESS_SOME || comm->polling) {
+        atomic_store(&comm->shm->header->daemon_asleep, 0);
+        comm->idle_for = 0;
         return false;
     }
     engine.parked++;
-    list_remove(&engine_comm->in_awake);
+    list_remove(&comm->in_awake);
     return true;
 }
 
@@ -104,7 +104,7 @@ static void engine_answer_doorbells(void)
     struct epoll_event events[64];
     int count = epoll_wait(engine.doorbells, events, ARRAY_SIZE(events), 0);
     for (int i = 0; i < count; i++)
-        engine_wake(events[i].data.ptr);
+        engine_thread_wake(events[i].data.ptr);
 }
 
 /* While some engine comms keep the engine busy, the others must still be woken and parked. */
@@ -115,31 +115,29 @@ static void engine_sweep(uint64_t now)
     engine.swept = now;
     if (engine.parked)
         engine_answer_doorbells();
-    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
-        if (++engine_comm->idle_for > SWEEPS_BEFORE_PARKING)
-            engine_park(engine_comm);
+    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
+        if (++comm->idle_for > SWEEPS_BEFORE_PARKING)
+            engine_park(comm);
     scratch_trim(now);
 }
 
-static bool engine_give_turn(struct engine_comm *engine_comm, uint32_t heaviest)
+static bool engine_give_turn(struct engine_comm *comm, uint32_t heaviest)
 {
-    uint32_t weight = engine_comm->rank_map->weight;
-    engine_comm->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
-    engine_comm->allowance =
-        engine_comm->allowance < TURN_BYTES ? engine_comm->allowance : TURN_BYTES;
-    int64_t before = engine_comm->allowance;
-    enum progress progress = engine_comm_progress(engine_comm);
+    uint32_t weight = comm->rank_map->weight;
+    comm->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
+    comm->allowance = comm->allowance < TURN_BYTES ? comm->allowance : TURN_BYTES;
+    int64_t before = comm->allowance;
+    enum comm_progress progress = engine_comm_progress(comm);
     /* A round that ended within the turn leaves some of it for the next round. */
-    if (progress == PROGRESS_SOME && engine_comm->allowance > 0 && engine_comm->allowance < before)
-        progress =
-            engine_comm_progress(engine_comm) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
+    if (progress == PROGRESS_SOME && comm->allowance > 0 && comm->allowance < before)
+        progress = engine_comm_progress(comm) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
     if (progress == PROGRESS_CLOSED)
         return true;
-    if (engine_comm->allowance <= 0)
+    if (comm->allowance <= 0)
         engine.heaviest = (uint32_t)max_u64(engine.heaviest, weight);
     else if (progress == PROGRESS_NONE)
         return false;
-    engine_comm->idle_for = 0;
+    comm->idle_for = 0;
     return true;
 }
 
@@ -148,8 +146,8 @@ static bool engine_work(void)
     bool moved = mailbox_drain(&engine.mailbox);
     uint32_t heaviest = engine.heaviest;
     engine.heaviest = 0;
-    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
-        moved |= engine_give_turn(engine_comm, heaviest);
+    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
+        moved |= engine_give_turn(comm, heaviest);
     moved |= gpus_poll();
     return (engine.net && net_poll(engine.net)) || moved;
 }
@@ -157,8 +155,8 @@ static bool engine_work(void)
 static void engine_sleep(uint64_t now, uint64_t idle)
 {
     bool quiet = true;
-    list_for_each(struct engine_comm, engine_comm, &engine.awake, in_awake)
-        quiet &= engine_park(engine_comm);
+    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
+        quiet &= engine_park(comm);
     uint64_t trim = scratch_trim(now);
     uint64_t timeout = trim == UINT64_MAX ? UINT64_MAX : trim - now;
     if (!list_empty(&engine.awake) || gpus_busy()) {
@@ -183,7 +181,7 @@ static void *engine_run(UNUSED void *argument)
     prctl(PR_SET_TIMERSLACK, 1000);
     struct backoff backoff = {0};
     uint64_t last_moved = 0;
-    while (!engine.stopping || engine.engine_comms) {
+    while (!engine.stopping || engine.comm_count) {
         bool moved = engine_work();
         uint64_t now = clock_now();
         engine_sweep(now);

@@ -80,7 +80,7 @@ struct engine_comm_listener {
     void (*failed)(void *context, const struct error *err, bool spread);
     void (*stalled)(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms);
     /* Once after each engine_comm_post_leave(); departure is NULL if the engine comm has failed. */
-    void (*departed)(void *context, const struct leave_event *leave_event);
+    void (*left)(void *context, const struct leave_event *event);
     void (*closed)(void *context); /* the last: the engine comm is gone, and the rank map is free */
 };
 
@@ -88,19 +88,19 @@ struct engine_comm_listener {
 struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
                                      const struct engine_comm_listener *listener, void *context);
 
-void engine_comm_post_submit(struct engine_comm *engine_comm, uint32_t member,
+void engine_comm_post_submit(struct engine_comm *comm, uint32_t member,
                              const Colld__Submit *submit);
-void engine_comm_post_forget(struct engine_comm *engine_comm, uint32_t member, uint32_t sync_point);
-void engine_comm_post_leave(struct engine_comm *engine_comm, uint32_t member, bool died);
+void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point);
+void engine_comm_post_leave(struct engine_comm *comm, uint32_t member, bool died);
 
 /* Of a rank on another node. The engine comm takes it over. */
-void engine_comm_post_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event);
+void engine_comm_post_leave_event(struct engine_comm *comm, struct leave_event *event);
 
 /* Only the first counts. */
-void engine_comm_post_failure(struct engine_comm *engine_comm, const struct error *err);
+void engine_comm_post_failure(struct engine_comm *comm, const struct error *err);
 
 /* True only once for each member, whose first time-out is enough to end the communicator. */
-bool engine_comm_first_timeout(struct engine_comm *engine_comm, uint32_t member);
+bool engine_comm_first_timeout(struct engine_comm *comm, uint32_t member);
 
 /* The last order. */
-void engine_comm_post_close(struct engine_comm *engine_comm);
+void engine_comm_post_close(struct engine_comm *comm);

@@ -1,6 +1,6 @@
 /* How calls reach their member queues: from the shm segment, from the socket, or from a graph's
  * replay. */
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
 #include <search.h>
 
@@ -12,11 +12,12 @@ static int call_compare(const void *left, const void *right)
     return (a->request.id > b->request.id) - (a->request.id < b->request.id);
 }
 
-static struct watch *member_watch(struct member *member, uint32_t sync_point)
+static struct replay_watch *member_get_watch(struct member *member, uint32_t sync_point)
 {
-    if (!member->watch_at && !(member->watch_at = calloc(SHM_SYNC_POINTS, sizeof(struct watch *))))
+    if (!member->watch_at &&
+        !(member->watch_at = calloc(SHM_SYNC_POINTS, sizeof(struct replay_watch *))))
         return NULL;
-    struct watch *watch = member->watch_at[sync_point];
+    struct replay_watch *watch = member->watch_at[sync_point];
     if (!watch && (watch = member->watch_at[sync_point] = calloc(1, sizeof *watch))) {
         watch->sync_point = sync_point;
         list_init(&watch->calls);
@@ -25,12 +26,12 @@ static struct watch *member_watch(struct member *member, uint32_t sync_point)
     return watch;
 }
 
-static void member_keep(struct member *member, struct engine_call *call)
+static void member_keep_persistent(struct member *member, struct engine_call *call)
 {
-    struct watch *watch = member_watch(member, call->request.sync_point);
+    struct replay_watch *watch = member_get_watch(member, call->request.sync_point);
     if (!watch || !tsearch(call, &watch->calls_by_id, call_compare)) {
-        call_free(call);
-        engine_comm_fail_with(member->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_call_free(call);
+        engine_comm_fail_with(member->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
     }
     call->watch = watch;
@@ -39,21 +40,21 @@ static void member_keep(struct member *member, struct engine_call *call)
 
 void member_intake(struct member *member, struct engine_call *call)
 {
-    struct engine_comm *engine_comm = member->engine_comm;
+    struct engine_comm *comm = member->comm;
     struct error err;
-    if (engine_comm->failed) {
-        call_destroy(call);
-    } else if (call_check(call, &err)) {
-        call_free(call);
+    if (comm->failed) {
+        engine_call_destroy(call);
+    } else if (engine_call_check(call, &err)) {
+        engine_call_free(call);
         /* A dead rank's memory may go before its last request is read; its death says more. */
         if (!member->died)
-            engine_comm_fail_with(engine_comm, err.status,
+            engine_comm_fail_with(comm, err.status,
                                   "\"%s\": colld refused a request of rank %u: %s",
-                                  engine_comm->rank_map->name, member->rank, err.text);
+                                  comm->rank_map->name, member->rank, err.text);
     } else if (call->request.flags & REQUEST_PERSISTENT) {
-        member_keep(member, call);
+        member_keep_persistent(member, call);
     } else {
-        op_queue_enqueue(call);
+        engine_queue_add(call);
     }
 }
 
@@ -64,14 +65,13 @@ static bool member_read_shm(struct member *member)
     if (submitted == member->accepted)
         return false;
     if (submitted - member->accepted > SHM_QUEUE)
-        engine_comm_fail_with(member->engine_comm, COLL_ERR_INVALID,
-                              "\"%s\": rank %u overwrote its board",
-                              member->engine_comm->rank_map->name, member->rank);
-    while (member->accepted != submitted && !member->engine_comm->failed) {
+        engine_comm_fail_with(member->comm, COLL_ERR_INVALID, "\"%s\": rank %u overwrote its board",
+                              member->comm->rank_map->name, member->rank);
+    while (member->accepted != submitted && !member->comm->failed) {
         struct error err;
         struct engine_call *call = list_first(&member->spare_calls, struct engine_call, in_list);
-        if (!call && !(call = call_new(member, 0, &err))) {
-            engine_comm_fail(member->engine_comm, &err);
+        if (!call && !(call = engine_call_new(member, 0, &err))) {
+            engine_comm_fail(member->comm, &err);
             break;
         }
         list_remove(&call->in_list);
@@ -82,14 +82,14 @@ static bool member_read_shm(struct member *member)
         member_intake(member, call);
     }
     atomic_store_explicit(&rank_block->accepted, member->accepted, memory_order_release);
-    shm_wake(member->engine_comm->shm, member_bit(member->index));
+    shm_wake(member->comm->shm, member_bit(member->index));
     return true;
 }
 
 /* A replay follows the calls that have finished, and those that were issued before its launch. */
 static uint64_t replay_ticket(const struct engine_call *call)
 {
-    const struct shm *shm = call->member->engine_comm->shm;
+    const struct shm *shm = call->member->comm->shm;
     uint32_t member = call->member->index, op_queue = call->request.op_queue;
     uint64_t retired = atomic_load(&shm_queue_head(shm, member, op_queue)->retired);
     int32_t ahead =
@@ -98,7 +98,7 @@ static uint64_t replay_ticket(const struct engine_call *call)
 }
 
 /* An unknown id is no error: its request may still be on the socket. */
-static bool watch_poll(struct watch *watch, const struct sync_point *sync_point)
+static bool watch_poll(struct replay_watch *watch, const struct sync_point *sync_point)
 {
     uint32_t id =
         watch->arrived ? 0 : atomic_load_explicit(&sync_point->arrived, memory_order_acquire);
@@ -110,17 +110,17 @@ static bool watch_poll(struct watch *watch, const struct sync_point *sync_point)
         return false;
     watch->arrived = *found;
     watch->arrived->request.ticket = replay_ticket(*found);
-    op_queue_enqueue(*found);
+    engine_queue_add(*found);
     return true;
 }
 
 static bool member_poll_watches(struct member *member)
 {
     bool arrived = false;
-    list_for_each(struct watch, watch, &member->watches, node)
-        arrived |= !member->engine_comm->failed &&
-                   watch_poll(watch, shm_sync_point(member->engine_comm->shm, member->index,
-                                                    watch->sync_point));
+    list_for_each(struct replay_watch, watch, &member->watches, node)
+        arrived |=
+            !member->comm->failed &&
+            watch_poll(watch, shm_sync_point(member->comm->shm, member->index, watch->sync_point));
     return arrived;
 }
 
@@ -133,23 +133,23 @@ bool member_progress(struct member *member)
     int looks = 0;
     while (looks < LOOKS_PER_TURN && member_poll_watches(member))
         looks++;
-    member->engine_comm->arriving |= looks == LOOKS_PER_TURN;
-    member->engine_comm->polling |= !list_empty(&member->watches);
+    member->comm->arriving |= looks == LOOKS_PER_TURN;
+    member->comm->polling |= !list_empty(&member->watches);
     return moved || looks;
 }
 
-static void keep(UNUSED void *call)
+static void free_nothing(UNUSED void *call)
 {
 }
 
-static void watch_free(struct watch *watch)
+static void watch_free(struct replay_watch *watch)
 {
-    tdestroy(watch->calls_by_id, keep);
+    tdestroy(watch->calls_by_id, free_nothing);
     list_for_each(struct engine_call, call, &watch->calls, in_list) {
         list_remove(&call->in_list);
         call->watch = NULL;
         if (!call->queued)
-            call_free(call);
+            engine_call_free(call);
     }
     list_remove(&watch->node);
     free(watch);
@@ -165,10 +165,10 @@ void member_forget(struct member *member, uint32_t sync_point)
 
 void member_clear(struct member *member)
 {
-    list_for_each(struct watch, watch, &member->watches, node)
+    list_for_each(struct replay_watch, watch, &member->watches, node)
         watch_free(watch);
     list_for_each(struct engine_call, call, &member->spare_calls, in_list)
-        call_destroy(call);
+        engine_call_destroy(call);
     free(member->watch_at);
     member->watch_at = NULL;
     free(member->member_queues);

@@ -4,50 +4,50 @@
  * silent.
  */
 #include "daemon/device/region.h"
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
-bool engine_comm_begin_use(struct engine_comm *engine_comm, enum daemon_use use)
+bool engine_comm_begin_use(struct engine_comm *comm, enum daemon_use use)
 {
-    if (!engine_comm->uses[use]++) {
-        atomic_store_explicit(&engine_comm->shm->header->in_use[use], 1, memory_order_relaxed);
+    if (!comm->uses[use]++) {
+        atomic_store_explicit(&comm->shm->header->in_use[use], 1, memory_order_relaxed);
         atomic_thread_fence(memory_order_seq_cst);
     }
-    return !shm_halted(engine_comm->shm);
+    return !shm_halted(comm->shm);
 }
 
-void engine_comm_end_use(struct engine_comm *engine_comm, enum daemon_use use)
+void engine_comm_end_use(struct engine_comm *comm, enum daemon_use use)
 {
-    if (!--engine_comm->uses[use])
-        atomic_store_explicit(&engine_comm->shm->header->in_use[use], 0, memory_order_release);
+    if (!--comm->uses[use])
+        atomic_store_explicit(&comm->shm->header->in_use[use], 0, memory_order_release);
 }
 
 static void fill_finished(struct device_user *user, const struct error *err)
 {
     struct member *member = CONTAINER_OF(user, struct member, release.user);
     member->release.refused |= err != NULL;
-    engine_wake(member->engine_comm);
+    engine_thread_wake(member->comm);
 }
 
 static void member_begin_poison(struct member *member, uint32_t sync_point)
 {
-    struct release *release = &member->release;
+    struct stream_release *release = &member->release;
     struct poison_request *shared =
-        shm_poison_request(member->engine_comm->shm, member->index, sync_point);
+        shm_poison_request(member->comm->shm, member->index, sync_point);
     struct poison_request request;
     memcpy(&request, shared, sizeof request);
     atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
     struct region *region =
-        region_find(request.region, member->engine_comm->rank_map->owners[member->index]);
+        region_find(request.region, member->comm->rank_map->owners[member->index]);
     if (!region) {
         atomic_store(&shared->state, POISON_REFUSED);
         return;
     }
-    *release = (struct release){RELEASE_POISONING,
-                                {.finished = fill_finished},
-                                region,
-                                sync_point,
-                                0,
-                                region->device == &host_device};
+    *release = (struct stream_release){RELEASE_POISONING,
+                                       {.finished = fill_finished},
+                                       region,
+                                       sync_point,
+                                       0,
+                                       region->device == &host_device};
     for (size_t i = 0; !release->refused && i < ARRAY_SIZE(request.ranges); i++) {
         struct extent range = request.ranges[i];
         release->refused =
@@ -59,8 +59,8 @@ static void member_begin_poison(struct member *member, uint32_t sync_point)
 
 static void member_end_poison(struct member *member)
 {
-    const struct shm *shm = member->engine_comm->shm;
-    struct release *release = &member->release;
+    const struct shm *shm = member->comm->shm;
+    struct stream_release *release = &member->release;
     if (release->refused)
         atomic_store(&shm_poison_request(shm, member->index, release->sync_point)->state,
                      POISON_REFUSED);
@@ -73,7 +73,7 @@ static void member_end_poison(struct member *member)
 /* Earlier work on a stream may use the same memory, so an order waits until its stream arrives. */
 static void member_find_poison(struct member *member)
 {
-    const struct shm *shm = member->engine_comm->shm;
+    const struct shm *shm = member->comm->shm;
     bool any = false;
     for (uint32_t sync_point = 0, used = shm_sync_points_used(shm, member->index);
          sync_point < used; sync_point++) {
@@ -94,28 +94,28 @@ static void member_find_poison(struct member *member)
 
 static void member_release(struct member *member)
 {
-    struct release *release = &member->release;
+    struct stream_release *release = &member->release;
     if (release->region && !release->fills)
         member_end_poison(member);
     if (member->gone)
         return;
     if (release->stage == RELEASE_HELD && !atomic_load(&member->rank_block->holds)) {
-        shm_release_streams(member->engine_comm->shm, member->index);
+        shm_release_streams(member->comm->shm, member->index);
         release->stage = RELEASE_POISONING;
     }
     if (release->stage == RELEASE_POISONING && !release->region)
         member_find_poison(member);
-    member->engine_comm->polling |= release->stage == RELEASE_POISONING;
+    member->comm->polling |= release->stage == RELEASE_POISONING;
 }
 
-bool engine_comm_release_streams(struct engine_comm *engine_comm)
+bool engine_comm_release_streams(struct engine_comm *comm)
 {
-    if (engine_comm->uses[USE_GPU])
+    if (comm->uses[USE_GPU])
         return false;
     bool idle = true;
-    for (uint32_t index = 0; index < engine_comm->member_count; index++) {
-        member_release(&engine_comm->members[index]);
-        idle &= !engine_comm->members[index].release.region;
+    for (uint32_t index = 0; index < comm->member_count; index++) {
+        member_release(&comm->members[index]);
+        idle &= !comm->members[index].release.region;
     }
     return idle;
 }

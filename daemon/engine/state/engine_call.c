@@ -1,7 +1,7 @@
 /* A rank's request, copied into the daemon's own memory and checked there. */
 #include "base/text.h"
 #include "daemon/device/region.h"
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
 /* Room for far more than a rank's queued and captured calls, with their counts. */
 #define MAX_CALL_BYTES (256 * MIB)
@@ -11,7 +11,7 @@ static size_t call_cost(size_t extent_count)
     return sizeof(struct engine_call) + extent_count * sizeof(struct extent);
 }
 
-struct engine_call *call_new(struct member *member, size_t extent_count, struct error *err)
+struct engine_call *engine_call_new(struct member *member, size_t extent_count, struct error *err)
 {
     size_t cost = call_cost(extent_count);
     bool allowed = atomic_fetch_add(&member->call_bytes, cost) + cost <= MAX_CALL_BYTES;
@@ -20,13 +20,12 @@ struct engine_call *call_new(struct member *member, size_t extent_count, struct 
         atomic_fetch_sub(&member->call_bytes, cost);
         error_format(err, allowed ? COLL_ERR_NO_MEMORY : COLL_ERR_LIMIT,
                      "\"%s\": colld has no room for more calls of rank %u",
-                     member->engine_comm->rank_map->name, member->rank);
+                     member->comm->rank_map->name, member->rank);
         return NULL;
     }
     *call = (struct engine_call){.member = member};
     list_init(&call->in_list);
-    if (!charge_take(&call->charge, member->engine_comm->rank_map->account, QUOTA_HOST_MEMORY, cost,
-                     err))
+    if (!charge_take(&call->charge, member->comm->rank_map->account, QUOTA_HOST_MEMORY, cost, err))
         return call;
     atomic_fetch_sub(&member->call_bytes, cost);
     free(call);
@@ -37,17 +36,18 @@ static struct region *call_find_region(const struct engine_call *call, enum side
 {
     const struct member *member = call->member;
     return region_find(call->request.buffers[side].region,
-                       member->engine_comm->rank_map->owners[member->index]);
+                       member->comm->rank_map->owners[member->index]);
 }
 
-struct engine_call *call_decode(struct member *member, const Colld__Submit *submit,
-                                struct error *err)
+struct engine_call *engine_call_decode(struct member *member, const Colld__Submit *submit,
+                                       struct error *err)
 {
     const Colld__Buffer *buffers[SIDE_COUNT] = {submit->input, submit->output};
     size_t counts[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++)
         counts[side] = buffers[side] ? buffers[side]->n_extents / 2 : 0;
-    struct engine_call *call = call_new(member, counts[SIDE_INPUT] + counts[SIDE_OUTPUT], err);
+    struct engine_call *call =
+        engine_call_new(member, counts[SIDE_INPUT] + counts[SIDE_OUTPUT], err);
     if (!call)
         return NULL;
     request_decode(&call->request, submit);
@@ -62,7 +62,7 @@ struct engine_call *call_decode(struct member *member, const Colld__Submit *subm
     return call;
 }
 
-static void call_let_go(struct engine_call *call)
+static void call_drop_references(struct engine_call *call)
 {
     list_remove(&call->in_list);
     call->watch = NULL;
@@ -72,9 +72,9 @@ static void call_let_go(struct engine_call *call)
     }
 }
 
-void call_destroy(struct engine_call *call)
+void engine_call_destroy(struct engine_call *call)
 {
-    call_let_go(call);
+    call_drop_references(call);
     charge_refund(&call->charge);
     atomic_fetch_sub(&call->member->call_bytes,
                      call_cost(call->extent_counts[SIDE_INPUT] + call->extent_counts[SIDE_OUTPUT]));
@@ -82,21 +82,21 @@ void call_destroy(struct engine_call *call)
 }
 
 /* A call from the shm segment is kept for the next one, so that a warm rank costs no allocation. */
-void call_free(struct engine_call *call)
+void engine_call_free(struct engine_call *call)
 {
     if (!call->from_shm) {
-        call_destroy(call);
+        engine_call_destroy(call);
         return;
     }
-    call_let_go(call);
+    call_drop_references(call);
     list_append(&call->member->spare_calls, &call->in_list);
 }
 
-void call_describe(const struct engine_call *call, char *text, size_t size)
+void engine_call_describe(const struct engine_call *call, char *text, size_t size)
 {
     struct call_record record = {
         .signature = call->request.signature, .seq = call->seq, .op_queue = call->request.op_queue};
-    rank_map_describe_call(call->member->engine_comm->rank_map, &record, text, size);
+    rank_map_describe_call(call->member->comm->rank_map, &record, text, size);
 }
 
 static coll_status call_check_shape(struct engine_call *call, enum side side, uint32_t rank,
@@ -131,7 +131,7 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
             slot < plan_chunk_bytes(&request->signature, size,
-                                    round_bytes(&call->member->engine_comm->rank_map->placement)) ||
+                                    round_bytes(&call->member->comm->rank_map->placement)) ||
             (other_slot && other_slot != slot))
             return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;
@@ -148,11 +148,11 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
     return COLL_OK;
 }
 
-coll_status call_check(struct engine_call *call, struct error *err)
+coll_status engine_call_check(struct engine_call *call, struct error *err)
 {
     const struct request *request = &call->request;
     const struct member *member = call->member;
-    const struct shm *shm = member->engine_comm->shm;
+    const struct shm *shm = member->comm->shm;
     bool pair = request->op_queue != COLLECTIVE_OP_QUEUE;
     uint32_t size = pair ? 2 : shm->size;
     uint32_t rank = pair ? op_queue_receives(request->op_queue) : member->rank;
@@ -162,8 +162,7 @@ coll_status call_check(struct engine_call *call, struct error *err)
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
         (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_DEVICE_PLAN)) ||
         (request->flags & REQUEST_DEVICE_PLAN && !(request->flags & REQUEST_GPU_DIRECT)) ||
-        (request->flags & REQUEST_GPU_DIRECT &&
-         member->engine_comm->rank_map->placement.node_count > 1))
+        (request->flags & REQUEST_GPU_DIRECT && member->comm->rank_map->placement.node_count > 1))
         return error_set(err, COLL_ERR_INVALID, "its flags make no sense");
     if (signature_validate(&request->signature, size, err))
         return err->status;

@@ -1,14 +1,14 @@
-#include "daemon/engine/run.h"
+#include "daemon/engine/operation/engine_runner.h"
 
 #include "daemon/device/scratch.h"
-#include "daemon/engine/signature_check.h"
+#include "daemon/engine/operation/signature_check.h"
 
 #define SPARE_TRANSFERS 1024
 #define KNOWN_GPUS 64
 
 struct transfer {
     struct net_transfer net;
-    struct run *run;
+    struct engine_runner *runner;
     uint32_t *pending;
     bool holds_streams; /* it uses memory that a rank's stream would overwrite once released */
     struct transfer *next_spare;
@@ -74,8 +74,9 @@ static bool call_may_have_eager_transfers(const struct node_shape *shape,
     return first / nodes <= NET_EAGER_BYTES + nodes * PLAN_PART_ALIGNMENT * element;
 }
 
-uint64_t run_reached_gpus(const struct node_shape *shape, const struct signature *signature,
-                          const struct execution *execution)
+uint64_t nic_affinity_reached_gpus(const struct node_shape *shape,
+                                   const struct signature *signature,
+                                   const struct execution *execution)
 {
     if (shape->placement->node_count == 1 || !net_info(engine_net())->gpu_memory ||
         call_may_have_eager_transfers(shape, signature, execution->count))
@@ -91,29 +92,29 @@ uint64_t run_reached_gpus(const struct node_shape *shape, const struct signature
     return gpus;
 }
 
-static int16_t run_device_of(const struct run *run, const struct ref *ref)
+static int16_t ref_device(const struct engine_runner *runner, const struct ref *ref)
 {
     if (ref->buffer == BUFFER_SCRATCH)
         return PLAN_HOST;
-    return run->executor.execution.views[ref->member].of[ref->buffer].device;
+    return runner->executor.execution.views[ref->member].of[ref->buffer].device;
 }
 
 /*
  * Data that is staged for one GPU prefers that GPU's rails too. What all of a node's GPUs have a
  * part in must not crowd on the rails of one.
  */
-static void transfer_place(struct net_transfer *transfer, const struct run *run,
-                           const struct step *step)
+static void nic_affinity_place(struct net_transfer *transfer, const struct engine_runner *runner,
+                               const struct step *step)
 {
-    int16_t gpu = run_device_of(run, step_inputs(&run->plan, step)); /* its only operand */
+    int16_t gpu = ref_device(runner, step_inputs(&runner->plan, step)); /* its only operand */
     const struct collective_traits *traits =
-        signature_traits(&run->op_queue->member_queues[0].current->request.signature);
+        signature_traits(&runner->queue->member_queues[0].current->request.signature);
     if (gpu != PLAN_HOST) {
         transfer->memory = affinities[gpu].memory;
         transfer->device = affinities[gpu].ordinal;
-    } else if (run->op_queue->member_queue_count == 1 ||
+    } else if (runner->queue->member_queue_count == 1 ||
                (!traits->reduces && traits->per_rank[SIDE_INPUT])) {
-        gpu = run_device_of(run, &step->measure.ref);
+        gpu = ref_device(runner, &step->measure.ref);
     }
     transfer->rails = gpu_rails(gpu);
 }
@@ -121,15 +122,15 @@ static void transfer_place(struct net_transfer *transfer, const struct run *run,
 static void transfer_done(struct net_transfer *net, bool delivered)
 {
     struct transfer *transfer = CONTAINER_OF(net, struct transfer, net);
-    struct engine_comm *engine_comm = transfer->run->op_queue->engine_comm;
+    struct engine_comm *comm = transfer->runner->queue->comm;
     --*transfer->pending;
-    transfer->run->outstanding--;
+    transfer->runner->outstanding--;
     if (transfer->holds_streams)
-        engine_comm_end_use(engine_comm, USE_GPU);
+        engine_comm_end_use(comm, USE_GPU);
     /* The net says why in a moment, and no call may succeed meanwhile. */
     if (!delivered)
-        transfer->run->broken = true;
-    engine_wake(engine_comm);
+        transfer->runner->broken = true;
+    engine_thread_wake(comm);
     if (spare_count == SPARE_TRANSFERS) {
         free(transfer);
         return;
@@ -139,38 +140,35 @@ static void transfer_done(struct net_transfer *net, bool delivered)
     spare_count++;
 }
 
-static bool run_reads_a_streams_ring(const struct run *run, const struct work *work)
+static bool send_reads_stream_buffer(const struct engine_runner *runner, const struct work *work)
 {
-    const struct ref *ref = step_inputs(&run->plan, work->step);
-    return run->purpose == PURPOSE_DATA && ref->buffer != BUFFER_SCRATCH &&
-           run->op_queue->member_queues[ref->member].current->request.flags & REQUEST_ON_STREAM;
+    const struct ref *ref = step_inputs(&runner->plan, work->step);
+    return runner->purpose == PURPOSE_DATA && ref->buffer != BUFFER_SCRATCH &&
+           runner->queue->member_queues[ref->member].current->request.flags & REQUEST_ON_STREAM;
 }
 
-static bool run_transfer(struct run *run, const struct work *work)
+static bool transfer_start(struct engine_runner *runner, const struct work *work)
 {
-    const struct engine_queue *op_queue = run->op_queue;
+    const struct engine_queue *queue = runner->queue;
     struct transfer *transfer = spare_transfers;
     if (transfer) {
         spare_transfers = transfer->next_spare;
         spare_count--;
     } else if (!(transfer = malloc(sizeof *transfer))) {
-        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        engine_comm_fail_with(queue->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return false;
     }
     bool sends = work->step->kind == STEP_SEND;
     uint32_t node = work->step->peer;
-    uint64_t pair = (uint64_t)1 << 63 | (uint64_t)op_queue->pair[0] << 32 | op_queue->pair[1];
-    size_t eager_bytes = run->is_incast && !work->step->bundle
-                             ? op_queue->engine_comm->incast_eager_bytes
-                             : NET_EAGER_BYTES;
-    transfer->run = run;
+    uint64_t pair = (uint64_t)1 << 63 | (uint64_t)queue->pair[0] << 32 | queue->pair[1];
+    size_t eager_bytes = runner->is_incast && !work->step->bundle ? queue->comm->incast_eager_bytes
+                                                                  : NET_EAGER_BYTES;
+    transfer->runner = runner;
     transfer->pending = work->pending;
     transfer->net = (struct net_transfer){
-        .node = op_queue->is_pair
-                    ? op_queue->engine_comm->rank_map->placement.node_of[op_queue->pair[node]]
-                    : node,
-        .label = {.operation = op_queue->operations * PURPOSE_COUNT + run->purpose,
-                  .op_queue = op_queue->is_pair ? pair : 0,
+        .node = queue->is_pair ? queue->comm->rank_map->placement.node_of[queue->pair[node]] : node,
+        .label = {.operation = queue->operations * PURPOSE_COUNT + runner->purpose,
+                  .op_queue = queue->is_pair ? pair : 0,
                   .round = (uint32_t)work->round,
                   .tag = work->step->tag},
         .data = sends ? (void *)work->job.inputs[0] : work->job.outputs[0],
@@ -179,28 +177,28 @@ static bool run_transfer(struct run *run, const struct work *work)
         .eager = work->round == 0 && work->bytes <= eager_bytes,
         .done = transfer_done};
     if (!transfer->net.eager)
-        transfer_place(&transfer->net, run, work->step);
+        nic_affinity_place(&transfer->net, runner, work->step);
     ++*work->pending;
-    run->outstanding++;
-    transfer->holds_streams =
-        transfer->net.memory != NET_MEMORY_HOST || (sends && run_reads_a_streams_ring(run, work));
-    if (transfer->holds_streams && !engine_comm_begin_use(op_queue->engine_comm, USE_GPU)) {
+    runner->outstanding++;
+    transfer->holds_streams = transfer->net.memory != NET_MEMORY_HOST ||
+                              (sends && send_reads_stream_buffer(runner, work));
+    if (transfer->holds_streams && !engine_comm_begin_use(queue->comm, USE_GPU)) {
         transfer_done(&transfer->net, false);
         return false;
     }
-    (sends ? net_send : net_receive)(op_queue->engine_comm->net_comm, &transfer->net);
+    (sends ? net_send : net_receive)(queue->comm->net_comm, &transfer->net);
     return true;
 }
 
 static void device_finished(struct device_user *user, const struct error *err)
 {
-    struct run *run = CONTAINER_OF(user, struct run, user);
-    struct engine_comm *engine_comm = run->op_queue->engine_comm;
-    run->outstanding--;
+    struct engine_runner *runner = CONTAINER_OF(user, struct engine_runner, user);
+    struct engine_comm *comm = runner->queue->comm;
+    runner->outstanding--;
     if (err)
-        engine_comm_fail(engine_comm, err);
-    engine_comm_end_use(engine_comm, USE_GPU);
-    engine_wake(engine_comm);
+        engine_comm_fail(comm, err);
+    engine_comm_end_use(comm, USE_GPU);
+    engine_thread_wake(comm);
 }
 
 static struct device *device_find(int number)
@@ -208,10 +206,10 @@ static struct device *device_find(int number)
     return number == PLAN_HOST ? &host_device : gpus_find(number);
 }
 
-static bool run_compute(struct run *run, const struct work *work)
+static bool runner_compute(struct engine_runner *runner, const struct work *work)
 {
-    struct engine_comm *engine_comm = run->op_queue->engine_comm;
-    if (run->purpose == PURPOSE_SIGNATURE_CHECK) {
+    struct engine_comm *comm = runner->queue->comm;
+    if (runner->purpose == PURPOSE_SIGNATURE_CHECK) {
         signature_check_merge(work->job.outputs[0], work->job.inputs[0], work->job.inputs[1]);
         return true;
     }
@@ -219,16 +217,16 @@ static bool run_compute(struct run *run, const struct work *work)
     struct device *device = device_find(work->step->device);
     bool on_gpu = device != &host_device;
     enum device_start start = DEVICE_FULL;
-    if (!on_gpu || engine_comm_begin_use(engine_comm, USE_GPU))
-        start = device->ops->start(device, work, &run->user, &err);
+    if (!on_gpu || engine_comm_begin_use(comm, USE_GPU))
+        start = device->ops->start(device, work, &runner->user, &err);
     if (on_gpu && start != DEVICE_PENDING)
-        engine_comm_end_use(engine_comm, USE_GPU);
+        engine_comm_end_use(comm, USE_GPU);
     if (start == DEVICE_PENDING) {
-        run->outstanding++;
+        runner->outstanding++;
     } else if (start == DEVICE_FULL) {
-        engine_comm->polling = true;
+        comm->polling = true;
     } else if (start == DEVICE_FAILED) {
-        engine_comm_fail(engine_comm, &err);
+        engine_comm_fail(comm, &err);
     }
     return start == DEVICE_DONE || start == DEVICE_PENDING;
 }
@@ -252,11 +250,11 @@ static uint64_t call_slots_before(const struct engine_call *call, uint64_t bytes
     return begun ? divide_up(bytes, slot) : bytes / slot;
 }
 
-static bool run_await_stagers(const struct run *run, uint64_t round)
+static bool staging_is_filled(const struct engine_runner *runner, uint64_t round)
 {
-    uint64_t end = (round + 1) * run->executor.execution.chunk_bytes;
-    for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
-        const struct engine_call *call = run->op_queue->member_queues[i].current;
+    uint64_t end = (round + 1) * runner->executor.execution.chunk_bytes;
+    for (uint32_t i = 0; i < runner->queue->member_queue_count; i++) {
+        const struct engine_call *call = runner->queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, true);
         if (slots && atomic_load_explicit(&call->sync_point->filled, memory_order_acquire) < slots)
             return false;
@@ -264,12 +262,12 @@ static bool run_await_stagers(const struct run *run, uint64_t round)
     return true;
 }
 
-static void run_signal_stagers(const struct run *run, uint64_t round)
+static void staging_signal_done(const struct engine_runner *runner, uint64_t round)
 {
-    uint64_t end = (round + 1) * run->executor.execution.chunk_bytes;
+    uint64_t end = (round + 1) * runner->executor.execution.chunk_bytes;
     uint32_t members = 0;
-    for (uint32_t i = 0; i < run->op_queue->member_queue_count; i++) {
-        const struct engine_call *call = run->op_queue->member_queues[i].current;
+    for (uint32_t i = 0; i < runner->queue->member_queue_count; i++) {
+        const struct engine_call *call = runner->queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, false);
         if (!slots)
             continue;
@@ -278,60 +276,60 @@ static void run_signal_stagers(const struct run *run, uint64_t round)
         members |= member_bit(call->member->index);
     }
     if (members)
-        shm_wake(run->op_queue->engine_comm->shm, members);
+        shm_wake(runner->queue->comm->shm, members);
 }
 
-static bool run_step(void *context, const struct work *work)
+static bool runner_step(void *context, const struct work *work)
 {
-    struct run *run = context;
-    if (run->op_queue->engine_comm->failed || run->broken ||
-        shm_halted(run->op_queue->engine_comm->shm))
+    struct engine_runner *runner = context;
+    if (runner->queue->comm->failed || runner->broken || shm_halted(runner->queue->comm->shm))
         return false;
     switch (work->step->kind) {
     case STEP_WAIT:
-        return run->purpose != PURPOSE_DATA || run_await_stagers(run, work->round);
+        return runner->purpose != PURPOSE_DATA || staging_is_filled(runner, work->round);
     case STEP_SIGNAL:
-        if (run->purpose == PURPOSE_DATA)
-            run_signal_stagers(run, work->round);
+        if (runner->purpose == PURPOSE_DATA)
+            staging_signal_done(runner, work->round);
         return true;
     case STEP_SEND:
     case STEP_RECEIVE:
-        return run_transfer(run, work);
+        return transfer_start(runner, work);
     default:
-        return run_compute(run, work);
+        return runner_compute(runner, work);
     }
 }
 
-void run_start(struct run *run, struct engine_queue *op_queue, enum purpose purpose, bool planned,
-               const struct execution *execution)
+void engine_runner_start(struct engine_runner *runner, struct engine_queue *queue,
+                         enum runner_purpose purpose, bool planned,
+                         const struct execution *execution)
 {
-    run->op_queue = op_queue;
-    run->purpose = purpose;
-    run->user = (struct device_user){.finished = device_finished};
-    struct execution *own = &run->executor.execution;
+    runner->queue = queue;
+    runner->purpose = purpose;
+    runner->user = (struct device_user){.finished = device_finished};
+    struct execution *own = &runner->executor.execution;
     *own = *execution;
-    own->plan = &run->plan;
-    own->pipeline = &run->pipeline;
-    own->backend = run_step;
-    own->context = run;
-    executor_start(&run->executor);
-    size_t bytes = planned ? executor_scratch_bytes(&run->executor) : 0;
-    if (!planned || (bytes && !(run->user.scratch = scratch_take(bytes)))) {
-        engine_comm_fail_with(op_queue->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+    own->plan = &runner->plan;
+    own->pipeline = &runner->pipeline;
+    own->backend = runner_step;
+    own->context = runner;
+    executor_start(&runner->executor);
+    size_t bytes = planned ? executor_scratch_bytes(&runner->executor) : 0;
+    if (!planned || (bytes && !(runner->user.scratch = scratch_take(bytes)))) {
+        engine_comm_fail_with(queue->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
     }
-    own->scratch = bytes ? run->user.scratch->base : NULL;
-    run->started = true;
+    own->scratch = bytes ? runner->user.scratch->base : NULL;
+    runner->started = true;
 }
 
-void run_stop(struct run *run)
+void engine_runner_stop(struct engine_runner *runner)
 {
-    scratch_return(run->user.scratch);
-    run->user.scratch = NULL;
-    run->started = run->broken = false;
+    scratch_return(runner->user.scratch);
+    runner->user.scratch = NULL;
+    runner->started = runner->broken = false;
 }
 
-void runs_clear(void)
+void transfers_clear(void)
 {
     while (spare_transfers) {
         struct transfer *transfer = spare_transfers;

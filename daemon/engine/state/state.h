@@ -21,7 +21,7 @@ struct engine_call {
     struct shape shapes[SIDE_COUNT];
     struct region *regions[SIDE_COUNT];
     uint64_t seq, deadline, factor; /* set when it is admitted */
-    struct watch *watch;            /* of a persistent call, until it is forgotten */
+    struct replay_watch *watch;     /* of a persistent call, until it is forgotten */
     bool from_shm;
     bool queued;                      /* a member queue has it, waiting or admitted */
     struct engine_call *left, *right; /* in its member queue's heap */
@@ -33,7 +33,7 @@ struct engine_call {
 };
 
 /* A sync point that persistent calls arrive at. */
-struct watch {
+struct replay_watch {
     struct list node;
     uint32_t sync_point;
     struct list calls;
@@ -42,7 +42,7 @@ struct watch {
 };
 
 struct member_queue {
-    struct engine_queue *op_queue;
+    struct engine_queue *queue;
     struct member *member;
     uint32_t number; /* the op queue, as this member knows it */
     struct queue_head *head;
@@ -54,21 +54,21 @@ struct member_queue {
 };
 
 struct engine_queue {
-    struct engine_comm *engine_comm;
-    struct list in_engine_comm, in_active;
+    struct engine_comm *comm;
+    struct list in_comm, in_active;
     /* Within an op queue, ranks and nodes are numbered by its own placement. */
     const struct placement *placement;
     uint32_t self;
     bool is_pair;
     uint32_t pair[2]; /* the sender's and the receiver's rank in the engine comm */
     uint64_t operations;
-    struct operation *operation;
+    struct engine_operation *operation;
     uint32_t member_queue_count;
     struct member_queue member_queues[];
 };
 
 /* How far a member's streams have been released since the engine comm failed. */
-struct release {
+struct stream_release {
     enum { RELEASE_HELD, RELEASE_POISONING, RELEASE_DONE } stage;
     struct device_user user;
     struct region *region; /* of the poison request under way, or NULL */
@@ -77,19 +77,19 @@ struct release {
 };
 
 struct member {
-    struct engine_comm *engine_comm;
+    struct engine_comm *comm;
     uint32_t index, rank;
     struct rank_block *rank_block;
     uint32_t accepted;
     struct member_queue **member_queues; /* [op queue number], filled on demand */
     struct list watches, spare_calls;
-    struct watch **watch_at;   /* [sync point], once there is one */
-    _Atomic size_t call_bytes; /* what its calls cost the daemon */
+    struct replay_watch **watch_at; /* [sync point], once there is one */
+    _Atomic size_t call_bytes;      /* what its calls cost the daemon */
     bool gone;
     _Atomic bool died; /* set by the control loop */
     bool timed_out;    /* the control loop's own */
-    struct leave_event *leave_event;
-    struct release release;
+    struct leave_event *event;
+    struct stream_release release;
     struct message leave, departed;
 };
 
@@ -100,7 +100,7 @@ struct engine_comm {
     void *context;
     struct net_comm *net_comm;
     size_t incast_eager_bytes; /* see run.crowds */
-    struct list op_queues, active_op_queues;
+    struct list queues, active_queues;
 
     struct list in_awake;
     bool polling;      /* it awaits something that rings no doorbell */
@@ -135,43 +135,43 @@ struct engine_comm {
 };
 
 /* engine.c */
-bool engine_watch(struct engine_comm *engine_comm);
-void engine_unwatch(struct engine_comm *engine_comm);
-void engine_wake(struct engine_comm *engine_comm);
+bool engine_thread_add(struct engine_comm *comm);
+void engine_thread_remove(struct engine_comm *comm);
+void engine_thread_wake(struct engine_comm *comm);
 
 /* team.c */
-enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_CLOSED };
-enum progress engine_comm_progress(struct engine_comm *engine_comm);
-void engine_comm_fail(struct engine_comm *engine_comm, const struct error *err);
-void engine_comm_fail_with(struct engine_comm *engine_comm, coll_status status, const char *format,
-                           ...) PRINTF_LIKE(3);
-void engine_comm_stall(struct engine_comm *engine_comm, const struct engine_call *call);
+enum comm_progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_CLOSED };
+enum comm_progress engine_comm_progress(struct engine_comm *comm);
+void engine_comm_fail(struct engine_comm *comm, const struct error *err);
+void engine_comm_fail_with(struct engine_comm *comm, coll_status status, const char *format, ...)
+    PRINTF_LIKE(3);
+void engine_comm_stall(struct engine_comm *comm, const struct engine_call *call);
 
 /* release.c */
 
 /* Returns false if the shm segment has halted: then nothing may touch a buffer. End the use either
  * way.
  */
-bool engine_comm_begin_use(struct engine_comm *engine_comm, enum daemon_use use);
-void engine_comm_end_use(struct engine_comm *engine_comm, enum daemon_use use);
+bool engine_comm_begin_use(struct engine_comm *comm, enum daemon_use use);
+void engine_comm_end_use(struct engine_comm *comm, enum daemon_use use);
 
 /* For an engine comm that has failed. Returns false while it has work on a GPU. */
-bool engine_comm_release_streams(struct engine_comm *engine_comm);
+bool engine_comm_release_streams(struct engine_comm *comm);
 
 /* departure.c */
-void member_depart(struct member *member);
-void engine_comm_note_leave_event(struct engine_comm *engine_comm, struct leave_event *leave_event);
-void engine_comm_check_dead(struct engine_comm *engine_comm);
-void member_queue_check_leave_events(const struct member_queue *member_queue);
+void member_leave(struct member *member);
+void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event);
+void engine_comm_check_dead(struct engine_comm *comm);
+void member_queue_check_leaves(const struct member_queue *member_queue);
 
-/* call.c; call_new() and call_decode() may run on any thread */
-struct engine_call *call_new(struct member *member, size_t extent_count, struct error *err);
-struct engine_call *call_decode(struct member *member, const Colld__Submit *submit,
-                                struct error *err);
-coll_status call_check(struct engine_call *call, struct error *err);
-void call_free(struct engine_call *call);
-void call_destroy(struct engine_call *call);
-void call_describe(const struct engine_call *call, char *text, size_t size);
+/* call.c; engine_call_new() and engine_call_decode() may run on any thread */
+struct engine_call *engine_call_new(struct member *member, size_t extent_count, struct error *err);
+struct engine_call *engine_call_decode(struct member *member, const Colld__Submit *submit,
+                                       struct error *err);
+coll_status engine_call_check(struct engine_call *call, struct error *err);
+void engine_call_free(struct engine_call *call);
+void engine_call_destroy(struct engine_call *call);
+void engine_call_describe(const struct engine_call *call, char *text, size_t size);
 
 /* intake.c */
 void member_intake(struct member *member, struct engine_call *call);
@@ -180,28 +180,28 @@ void member_forget(struct member *member, uint32_t sync_point);
 void member_clear(struct member *member);
 
 /* track.c */
-void op_queue_enqueue(struct engine_call *call);
-void op_queue_note_meeting(struct engine_queue *op_queue); /* every rank has arrived */
-bool op_queue_progress(struct engine_queue *op_queue);
-bool op_queue_is_quiet(struct engine_queue *op_queue);
-void op_queue_free(struct engine_queue *op_queue);
+void engine_queue_add(struct engine_call *call);
+void queue_note_all_arrived(struct engine_queue *queue); /* every rank has arrived */
+bool engine_queue_progress(struct engine_queue *queue);
+bool engine_queue_is_quiet(struct engine_queue *queue);
+void engine_queue_free(struct engine_queue *queue);
 
-static inline uint32_t op_queue_engine_comm_rank(const struct engine_queue *op_queue, uint32_t rank)
+static inline uint32_t engine_queue_comm_rank(const struct engine_queue *queue, uint32_t rank)
 {
-    return op_queue->is_pair ? op_queue->pair[rank] : rank;
+    return queue->is_pair ? queue->pair[rank] : rank;
 }
 
 /* A member queue's rank within its op queue. */
-static inline uint32_t op_queue_rank(const struct engine_queue *op_queue, uint32_t member_queue)
+static inline uint32_t engine_queue_rank(const struct engine_queue *queue, uint32_t index)
 {
-    return placement_ranks(op_queue->placement, op_queue->self)[member_queue];
+    return placement_ranks(queue->placement, queue->self)[index];
 }
 
 /* operation.c */
-struct operation *
-operation_start(struct engine_queue *op_queue); /* NULL if it failed the engine comm */
-bool operation_advance(struct operation *operation);
-bool operation_succeeded(const struct operation *operation);
-bool operation_is_quiet(const struct operation *operation);
-void operation_free(struct operation *operation);
+struct engine_operation *
+operation_start(struct engine_queue *queue); /* NULL if it failed the engine comm */
+bool operation_advance(struct engine_operation *operation);
+bool operation_succeeded(const struct engine_operation *operation);
+bool operation_is_quiet(const struct engine_operation *operation);
+void operation_free(struct engine_operation *operation);
 void operations_clear(void);

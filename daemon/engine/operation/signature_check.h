@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
 struct rank_signature {
     struct signature signature;
@@ -20,20 +20,20 @@ struct signature_summary {
 
 /* Compares the calls that the op queue's member queues have admitted. Fails the engine comm if they
  * differ. */
-bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *op_queue);
+bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *queue);
 
 void signature_check_merge(struct signature_summary *merged, const struct signature_summary *left,
                            const struct signature_summary *right);
 
 /* Fails the engine comm if the nodes' signatures differ. */
 bool signature_check_conclude(const struct signature_summary *summary,
-                              const struct engine_queue *op_queue);
+                              const struct engine_queue *queue);
 
 /* The elements that a member queue's call sends to, or expects from, another rank of the op queue.
  */
-uint64_t member_queue_count_with(const struct engine_queue *op_queue, uint32_t member_queue,
-                                 enum side side, uint32_t other);
+uint64_t member_queue_count_with(const struct engine_queue *queue, uint32_t index, enum side side,
+                                 uint32_t other);
 
 /* Fails the engine comm unless the member queue expects as many elements as the sender gives. */
-bool member_queue_expects(const struct engine_queue *op_queue, uint32_t member_queue,
-                          uint32_t sender, uint64_t count);
+bool member_queue_expects(const struct engine_queue *queue, uint32_t index, uint32_t sender,
+                          uint64_t count);

@@ -1,5 +1,5 @@
 /* Admits each member's calls in order, and finishes them once their operation has succeeded. */
-#include "daemon/engine/internal.h"
+#include "daemon/engine/state/state.h"
 
 static const struct placement *pair_placement(bool one_node)
 {
@@ -9,67 +9,64 @@ static const struct placement *pair_placement(bool one_node)
     return one_node ? &together : &apart;
 }
 
-static bool op_queue_add_member_queue(struct engine_queue *op_queue, uint32_t rank, uint32_t number)
+static bool queue_add_member(struct engine_queue *queue, uint32_t rank, uint32_t number)
 {
-    struct engine_comm *engine_comm = op_queue->engine_comm;
-    const struct placement *placement = &engine_comm->rank_map->placement;
-    struct member *member = &engine_comm->members[placement->member_of[rank]];
+    struct engine_comm *comm = queue->comm;
+    const struct placement *placement = &comm->rank_map->placement;
+    struct member *member = &comm->members[placement->member_of[rank]];
     if (!member->member_queues)
         member->member_queues =
             calloc(op_queue_count(placement->size), sizeof(struct member_queue *));
     if (!member->member_queues)
         return false;
     struct member_queue *member_queue = member->member_queues[number] =
-        &op_queue->member_queues[op_queue->member_queue_count++];
-    *member_queue =
-        (struct member_queue){.op_queue = op_queue,
-                              .member = member,
-                              .number = number,
-                              .head = shm_queue_head(engine_comm->shm, member->index, number)};
-    if (op_queue->placement->node_count == 1) {
+        &queue->member_queues[queue->member_queue_count++];
+    *member_queue = (struct member_queue){.queue = queue,
+                                          .member = member,
+                                          .number = number,
+                                          .head = shm_queue_head(comm->shm, member->index, number)};
+    if (queue->placement->node_count == 1) {
         uint32_t local = number;
-        if (op_queue->is_pair)
+        if (queue->is_pair)
             local = op_queue_with(placement->member_of[op_queue_peer(number)],
                                   op_queue_receives(number));
-        member_queue->envelopes = shm_envelopes(engine_comm->shm, member->index, local);
+        member_queue->envelopes = shm_envelopes(comm->shm, member->index, local);
     }
     return true;
 }
 
-static bool op_queue_create(struct member *member, uint32_t number)
+static bool queue_create(struct member *member, uint32_t number)
 {
-    struct engine_comm *engine_comm = member->engine_comm;
-    const struct rank_map *rank_map = engine_comm->rank_map;
+    struct engine_comm *comm = member->comm;
+    const struct rank_map *rank_map = comm->rank_map;
     bool is_pair = number != COLLECTIVE_OP_QUEUE;
-    struct engine_queue *op_queue =
-        calloc(1, sizeof *op_queue +
-                      (is_pair ? 2 : engine_comm->member_count) * sizeof *op_queue->member_queues);
-    if (!op_queue)
+    struct engine_queue *queue = calloc(1, sizeof *queue + (is_pair ? 2 : comm->member_count) *
+                                                               sizeof *queue->member_queues);
+    if (!queue)
         return false;
-    *op_queue = (struct engine_queue){.engine_comm = engine_comm,
-                                      .placement = &rank_map->placement,
-                                      .self = rank_map->self,
-                                      .is_pair = is_pair};
-    list_append(&engine_comm->op_queues, &op_queue->in_engine_comm);
-    list_init(&op_queue->in_active);
+    *queue = (struct engine_queue){.comm = comm,
+                                   .placement = &rank_map->placement,
+                                   .self = rank_map->self,
+                                   .is_pair = is_pair};
+    list_append(&comm->queues, &queue->in_comm);
+    list_init(&queue->in_active);
 
     bool complete = true;
     if (!is_pair) {
-        for (uint32_t index = 0; complete && index < engine_comm->member_count; index++)
-            complete =
-                op_queue_add_member_queue(op_queue, engine_comm->members[index].rank, number);
+        for (uint32_t index = 0; complete && index < comm->member_count; index++)
+            complete = queue_add_member(queue, comm->members[index].rank, number);
         return complete;
     }
     bool receives = op_queue_receives(number),
          one_node = rank_map_is_local(rank_map, op_queue_peer(number));
-    op_queue->pair[receives] = member->rank;
-    op_queue->pair[!receives] = op_queue_peer(number);
-    op_queue->placement = pair_placement(one_node);
-    op_queue->self = one_node ? 0 : receives;
+    queue->pair[receives] = member->rank;
+    queue->pair[!receives] = op_queue_peer(number);
+    queue->placement = pair_placement(one_node);
+    queue->self = one_node ? 0 : receives;
     for (int end = 0; complete && end < 2; end++)
-        if (rank_map_is_local(rank_map, op_queue->pair[end]))
-            complete = op_queue_add_member_queue(op_queue, op_queue->pair[end],
-                                                 op_queue_with(op_queue->pair[!end], end));
+        if (rank_map_is_local(rank_map, queue->pair[end]))
+            complete =
+                queue_add_member(queue, queue->pair[end], op_queue_with(queue->pair[!end], end));
     return complete;
 }
 
@@ -116,32 +113,32 @@ static struct engine_call *member_queue_take_first(struct member_queue *member_q
     return call;
 }
 
-static void call_unseat(struct engine_call *call)
+static void call_dequeued(struct engine_call *call)
 {
     call->queued = false;
     if (call->watch)
         call->watch->arrived = NULL;
     else
-        call_free(call);
+        engine_call_free(call);
 }
 
-void op_queue_enqueue(struct engine_call *call)
+void engine_queue_add(struct engine_call *call)
 {
     struct member *member = call->member;
     uint32_t number = call->request.op_queue;
     if (((!member->member_queues || !member->member_queues[number]) &&
-         !op_queue_create(member, number)) ||
+         !queue_create(member, number)) ||
         !member->member_queues) {
-        call_unseat(call);
-        engine_comm_fail_with(member->engine_comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        call_dequeued(call);
+        engine_comm_fail_with(member->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
         return;
     }
     struct member_queue *member_queue = member->member_queues[number];
     call->left = call->right = NULL;
     member_queue->waiting = heaps_merge(member_queue->waiting, call);
     call->queued = true;
-    if (list_empty(&member_queue->op_queue->in_active))
-        list_append(&member->engine_comm->active_op_queues, &member_queue->op_queue->in_active);
+    if (list_empty(&member_queue->queue->in_active))
+        list_append(&member->comm->active_queues, &member_queue->queue->in_active);
 }
 
 static uint64_t call_ticket(const struct engine_call *call)
@@ -156,8 +153,7 @@ static struct call_record call_record(const struct engine_call *call)
 }
 
 /* Does for a stream what a rank does for the calls that it drives itself. */
-static bool member_queue_take_queue_head(struct member_queue *member_queue,
-                                         struct engine_call *call)
+static bool member_queue_acquire_head(struct member_queue *member_queue, struct engine_call *call)
 {
     struct request *request = &call->request;
     if (atomic_load_explicit(&call->sync_point->arrived, memory_order_acquire) != request->id ||
@@ -177,7 +173,7 @@ static bool member_queue_take_queue_head(struct member_queue *member_queue,
     if (member_queue->envelopes) {
         envelope_publish(&member_queue->envelopes[call->seq % 2], call->seq, &request->signature, 0,
                          record.lane);
-        shm_wake(member_queue->member->engine_comm->shm, EVERY_MEMBER);
+        shm_wake(member_queue->member->comm->shm, EVERY_MEMBER);
     }
     return true;
 }
@@ -189,7 +185,7 @@ static bool member_queue_admit(struct member_queue *member_queue)
         return false;
     if (!call_is(call, REQUEST_ON_STREAM))
         call->seq = atomic_load(&member_queue->head->seq);
-    else if (!member_queue_take_queue_head(member_queue, call))
+    else if (!member_queue_acquire_head(member_queue, call))
         return false;
     call->factor = call_is(call, REQUEST_FACTOR_IN_SYNC_POINT)
                        ? atomic_load(&call->sync_point->factor)
@@ -205,11 +201,11 @@ static void member_queue_retire(struct member_queue *member_queue)
     if (call_is(call, REQUEST_ON_STREAM))
         queue_head_release(member_queue->head, call_ticket(call));
     struct call_record record = call_record(call);
-    stats_record(member_queue->member->engine_comm->shm, member_queue->member->index, &record,
+    stats_record(member_queue->member->comm->shm, member_queue->member->index, &record,
                  shapes_bytes(call->shapes, record.signature.dtype), member_queue->timing);
     member_queue->current = NULL;
     member_queue->draining = false;
-    call_unseat(call);
+    call_dequeued(call);
 }
 
 static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
@@ -221,7 +217,7 @@ static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
     atomic_store_explicit(&sync_point->arrived, 0, memory_order_relaxed);
     atomic_store_explicit(&sync_point->filled, 0, memory_order_relaxed);
     if (call_is(call, REQUEST_ON_STREAM))
-        atomic_store_explicit(&shm_poison_request(member_queue->member->engine_comm->shm,
+        atomic_store_explicit(&shm_poison_request(member_queue->member->comm->shm,
                                                   member_queue->member->index,
                                                   call->request.sync_point)
                                    ->state,
@@ -236,90 +232,90 @@ static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
 
 static bool member_queue_progress(struct member_queue *member_queue)
 {
-    struct engine_comm *engine_comm = member_queue->member->engine_comm;
+    struct engine_comm *comm = member_queue->member->comm;
     bool moved = member_queue->draining &&
                  atomic_load(&member_queue->current->sync_point->go.value) < GO_DONE;
     if (moved) {
         member_queue_retire(member_queue);
-        shm_wake(engine_comm->shm, EVERY_MEMBER);
+        shm_wake(comm->shm, EVERY_MEMBER);
     }
     moved |= !member_queue->current && member_queue_admit(member_queue);
     const struct engine_call *call = member_queue->current;
-    if (call && engine_comm->leave_events)
-        member_queue_check_leave_events(member_queue);
+    if (call && comm->leave_events)
+        member_queue_check_leaves(member_queue);
     /* Ranks time the calls that they drive. */
     if (call && call_is(call, REQUEST_ON_STREAM) && clock_now() > call->deadline)
-        engine_comm_stall(engine_comm, call);
-    engine_comm->polling |= !member_queue->member->gone &&
-                            (member_queue->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
+        engine_comm_stall(comm, call);
+    comm->polling |= !member_queue->member->gone &&
+                     (member_queue->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
     return moved;
 }
 
-static void op_queue_finish(struct engine_queue *op_queue)
+static void queue_finish(struct engine_queue *queue)
 {
     uint32_t members = 0, go = GO_DEVICE_PLAN;
-    operation_free(op_queue->operation);
-    op_queue->operation = NULL;
-    for (uint32_t i = 0; i < op_queue->member_queue_count; i++)
-        if (!call_is(op_queue->member_queues[i].current, REQUEST_DEVICE_PLAN))
+    operation_free(queue->operation);
+    queue->operation = NULL;
+    for (uint32_t i = 0; i < queue->member_queue_count; i++)
+        if (!call_is(queue->member_queues[i].current, REQUEST_DEVICE_PLAN))
             go = GO_DONE;
-    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
-        members |= member_bit(op_queue->member_queues[i].member->index);
-        member_queue_finish(&op_queue->member_queues[i], go);
+    for (uint32_t i = 0; i < queue->member_queue_count; i++) {
+        members |= member_bit(queue->member_queues[i].member->index);
+        member_queue_finish(&queue->member_queues[i], go);
     }
-    shm_wake(op_queue->engine_comm->shm, members);
+    shm_wake(queue->comm->shm, members);
 }
 
-void op_queue_note_meeting(struct engine_queue *op_queue)
+void queue_note_all_arrived(struct engine_queue *queue)
 {
     uint64_t now = clock_now();
-    for (uint32_t i = 0; i < op_queue->member_queue_count; i++)
-        op_queue->member_queues[i].timing.met = now;
+    for (uint32_t i = 0; i < queue->member_queue_count; i++)
+        queue->member_queues[i].timing.met = now;
 }
 
-bool op_queue_progress(struct engine_queue *op_queue)
+bool engine_queue_progress(struct engine_queue *queue)
 {
     bool moved = false, all_ready = true, any_calls = false;
-    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
-        struct member_queue *member_queue = &op_queue->member_queues[i];
+    for (uint32_t i = 0; i < queue->member_queue_count; i++) {
+        struct member_queue *member_queue = &queue->member_queues[i];
         moved |= member_queue_progress(member_queue);
         all_ready &= member_queue->current && !member_queue->draining;
         any_calls |= member_queue->current || member_queue->waiting;
     }
     if (!any_calls)
-        list_remove(&op_queue->in_active);
-    if (!all_ready || op_queue->engine_comm->failed)
+        list_remove(&queue->in_active);
+    if (!all_ready || queue->comm->failed)
         return moved;
-    if (!op_queue->operation && !(op_queue->operation = operation_start(op_queue)))
+    if (!queue->operation && !(queue->operation = operation_start(queue)))
         return true;
-    moved |= operation_advance(op_queue->operation);
-    if (!operation_succeeded(op_queue->operation))
+    moved |= operation_advance(queue->operation);
+    if (!operation_succeeded(queue->operation))
         return moved;
     /* A sync point must not open for a call that its stream has already taken for failed. */
-    bool live = engine_comm_begin_use(op_queue->engine_comm, USE_GPU);
+    bool live = engine_comm_begin_use(queue->comm, USE_GPU);
     if (live)
-        op_queue_finish(op_queue);
-    engine_comm_end_use(op_queue->engine_comm, USE_GPU);
+        queue_finish(queue);
+    engine_comm_end_use(queue->comm, USE_GPU);
     return moved || live;
 }
 
 /* Returns whether nothing uses the op queue's buffers any more. */
-bool op_queue_is_quiet(struct engine_queue *op_queue)
+bool engine_queue_is_quiet(struct engine_queue *queue)
 {
-    return !op_queue->operation || operation_is_quiet(op_queue->operation);
+    return !queue->operation || operation_is_quiet(queue->operation);
 }
 
-void op_queue_free(struct engine_queue *op_queue)
+void engine_queue_free(struct engine_queue *queue)
 {
-    operation_free(op_queue->operation);
-    for (uint32_t i = 0; i < op_queue->member_queue_count; i++) {
-        struct member_queue *member_queue = &op_queue->member_queues[i];
+    operation_free(queue->operation);
+    for (uint32_t i = 0; i < queue->member_queue_count; i++) {
+        struct member_queue *member_queue = &queue->member_queues[i];
         if (member_queue->current)
-            call_unseat(member_queue->current);
+            call_dequeued(member_queue->current);
         while (member_queue->waiting)
-            call_unseat(member_queue_take_first(member_queue));
+            call_dequeued(member_queue_take_first(member_queue));
     }
-    list_remove(&op_queue->in_engine_comm);
-    list_remove(&op_queue->in_active);
-    free(op_queue);
+    list_remove(&queue->in_comm);
+    list_remove(&queue->in_active);
+    free(queue);
 }
