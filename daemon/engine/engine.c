@@ -1,19 +1,22 @@
 /*
- * The engine polls only engine comms that are awake. One that has nothing to do for a while is
- * parked: its shm segment then tells ranks to ring the doorbell. With all engine comms parked the
- * thread sleeps, so idle communicators cost nothing. A GPU's write rings no bell, so engine comms
- * that expect one stay awake, and the thread naps for a fraction of the time that it has already
- * waited.
+ * The engine polls only the engine comms that are awake. One that has had nothing to do for a while
+ * is parked: its shm segment then tells the ranks to ring the doorbell. When all are parked the
+ * thread sleeps, so idle communicators cost nothing. A GPU cannot ring a doorbell, so an engine
+ * comm that waits for one stays awake, and the thread only naps, for a fraction of the time that it
+ * has already waited.
  *
  * Engine comms share the thread by deficit round robin over the bytes that it reads and writes for
- * them. Of those that used up their last turn, the heaviest gets a whole one and the others a part,
- * so no weight and no size of message makes a turn long.
+ * them. Of those that used up their last turn, the one with the greatest weight gets a whole turn
+ * and the others a part of one. So no weight and no size of message makes a turn long.
  */
 #include "daemon/engine/engine.h"
 
 #include "base/backoff.h"
+#include "daemon/device/gpu.h"
 #include "daemon/device/scratch.h"
-#include "daemon/engine/state/state.h"
+#include "daemon/engine/operation/operation.h"
+#include "daemon/engine/progress.h"
+#include "daemon/engine/state/thread.h"
 
 #include <poll.h>
 #include <sys/epoll.h>
@@ -28,11 +31,7 @@
 
 static struct {
     pthread_t thread;
-    struct mailbox mailbox, *control;
-    int doorbells; /* an epoll set */
-    struct net *net, *offered_net;
-    struct list awake;
-    uint32_t comm_count, parked;
+    struct net *offered_net;
     uint32_t heaviest; /* the greatest weight that used up its turn in this pass */
     uint64_t swept;
     bool stopping;
@@ -40,69 +39,43 @@ static struct {
 
 void engine_post(struct message *message, void (*run)(struct message *))
 {
-    mailbox_post(&engine.mailbox, message, run);
+    mailbox_post(&engine_thread.mailbox, message, run);
 }
 
 void engine_tell_control(struct message *message, void (*run)(struct message *))
 {
-    mailbox_post(engine.control, message, run);
+    mailbox_post(engine_thread.control, message, run);
 }
 
 struct net *engine_net(void)
 {
-    return engine.net;
-}
-
-bool engine_thread_add(struct engine_comm *comm)
-{
-    engine.comm_count++;
-    list_append(&engine.awake, &comm->in_awake);
-    /* Edge-triggered and never read, so no client can make the engine block on it. */
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = comm};
-    return !epoll_ctl(engine.doorbells, EPOLL_CTL_ADD, comm->rank_map->doorbell, &event);
-}
-
-void engine_thread_remove(struct engine_comm *comm)
-{
-    engine.comm_count--;
-    list_remove(&comm->in_awake);
-    epoll_ctl(engine.doorbells, EPOLL_CTL_DEL, comm->rank_map->doorbell, NULL);
-}
-
-void engine_thread_wake(struct engine_comm *comm)
-{
-    comm->idle_for = 0;
-    if (!list_empty(&comm->in_awake))
-        return;
-    engine.parked--;
-    list_append(&engine.awake, &comm->in_awake);
-    atomic_store(&comm->shm->header->daemon_asleep, 0);
+    return engine_thread.net;
 }
 
 /* Returns false if the engine comm turned out to have work. */
 static bool engine_park(struct engine_comm *comm)
 {
-    if (comm->polling)
+    if (comm->schedule.polling)
         return true;
     atomic_store(&comm->shm->header->daemon_asleep, 1);
     atomic_thread_fence(memory_order_seq_cst);
     enum comm_progress progress = engine_comm_progress(comm);
     if (progress == PROGRESS_CLOSED)
         return false;
-    if (progress == PROGRESS_SOME || comm->polling) {
+    if (progress == PROGRESS_SOME || comm->schedule.polling) {
         atomic_store(&comm->shm->header->daemon_asleep, 0);
-        comm->idle_for = 0;
+        comm->schedule.idle_for = 0;
         return false;
     }
-    engine.parked++;
-    list_remove(&comm->in_awake);
+    engine_thread.parked++;
+    list_remove(&comm->schedule.in_awake);
     return true;
 }
 
 static void engine_answer_doorbells(void)
 {
     struct epoll_event events[64];
-    int count = epoll_wait(engine.doorbells, events, ARRAY_SIZE(events), 0);
+    int count = epoll_wait(engine_thread.doorbells, events, ARRAY_SIZE(events), 0);
     for (int i = 0; i < count; i++)
         engine_thread_wake(events[i].data.ptr);
 }
@@ -113,10 +86,10 @@ static void engine_sweep(uint64_t now)
     if (now - engine.swept < SWEEP_INTERVAL)
         return;
     engine.swept = now;
-    if (engine.parked)
+    if (engine_thread.parked)
         engine_answer_doorbells();
-    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
-        if (++comm->idle_for > SWEEPS_BEFORE_PARKING)
+    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake)
+        if (++comm->schedule.idle_for > SWEEPS_BEFORE_PARKING)
             engine_park(comm);
     scratch_trim(now);
 }
@@ -124,52 +97,55 @@ static void engine_sweep(uint64_t now)
 static bool engine_give_turn(struct engine_comm *comm, uint32_t heaviest)
 {
     uint32_t weight = comm->rank_map->weight;
-    comm->allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
-    comm->allowance = comm->allowance < TURN_BYTES ? comm->allowance : TURN_BYTES;
-    int64_t before = comm->allowance;
+    comm->schedule.allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
+    comm->schedule.allowance =
+        comm->schedule.allowance < TURN_BYTES ? comm->schedule.allowance : TURN_BYTES;
+    int64_t before = comm->schedule.allowance;
     enum comm_progress progress = engine_comm_progress(comm);
     /* A round that ended within the turn leaves some of it for the next round. */
-    if (progress == PROGRESS_SOME && comm->allowance > 0 && comm->allowance < before)
+    if (progress == PROGRESS_SOME && comm->schedule.allowance > 0 &&
+        comm->schedule.allowance < before)
         progress = engine_comm_progress(comm) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
     if (progress == PROGRESS_CLOSED)
         return true;
-    if (comm->allowance <= 0)
+    if (comm->schedule.allowance <= 0)
         engine.heaviest = (uint32_t)max_u64(engine.heaviest, weight);
     else if (progress == PROGRESS_NONE)
         return false;
-    comm->idle_for = 0;
+    comm->schedule.idle_for = 0;
     return true;
 }
 
 static bool engine_work(void)
 {
-    bool moved = mailbox_drain(&engine.mailbox);
+    bool moved = mailbox_drain(&engine_thread.mailbox);
     uint32_t heaviest = engine.heaviest;
     engine.heaviest = 0;
-    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
+    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake)
         moved |= engine_give_turn(comm, heaviest);
     moved |= gpus_poll();
-    return (engine.net && net_poll(engine.net)) || moved;
+    return (engine_thread.net && net_poll(engine_thread.net)) || moved;
 }
 
 static void engine_sleep(uint64_t now, uint64_t idle)
 {
     bool quiet = true;
-    list_for_each(struct engine_comm, comm, &engine.awake, in_awake)
+    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake)
         quiet &= engine_park(comm);
     uint64_t trim = scratch_trim(now);
     uint64_t timeout = trim == UINT64_MAX ? UINT64_MAX : trim - now;
-    if (!list_empty(&engine.awake) || gpus_busy()) {
+    if (!list_empty(&engine_thread.awake) || gpus_busy()) {
         timeout = min_u64(idle / NAP_FRACTION, LONGEST_NAP);
         quiet &= timeout >= SHORTEST_NAP;
     }
-    if (quiet && engine.net)
-        timeout = min_u64(timeout, net_may_sleep(engine.net));
+    if (quiet && engine_thread.net)
+        timeout = min_u64(timeout, net_may_sleep(engine_thread.net));
     if (!quiet || !timeout)
         return;
-    struct pollfd fds[] = {{.fd = engine.doorbells, .events = POLLIN},
-                           {.fd = engine.mailbox.fd, .events = POLLIN},
-                           {.fd = engine.net ? net_fd(engine.net) : -1, .events = POLLIN}};
+    struct pollfd fds[] = {
+        {.fd = engine_thread.doorbells, .events = POLLIN},
+        {.fd = engine_thread.mailbox.fd, .events = POLLIN},
+        {.fd = engine_thread.net ? net_fd(engine_thread.net) : -1, .events = POLLIN}};
     struct timespec duration = timespec_from(timeout);
     ppoll(fds, ARRAY_SIZE(fds), timeout == UINT64_MAX ? NULL : &duration, NULL);
     if (fds[0].revents)
@@ -181,7 +157,7 @@ static void *engine_run(UNUSED void *argument)
     prctl(PR_SET_TIMERSLACK, 1000);
     struct backoff backoff = {0};
     uint64_t last_moved = 0;
-    while (!engine.stopping || engine.comm_count) {
+    while (!engine.stopping || engine_thread.comm_count) {
         bool moved = engine_work();
         uint64_t now = clock_now();
         engine_sweep(now);
@@ -192,7 +168,7 @@ static void *engine_run(UNUSED void *argument)
             engine_sleep(now, now - last_moved);
         }
     }
-    net_close(engine.net);
+    net_close(engine_thread.net);
     operations_clear();
     scratch_trim(UINT64_MAX);
     return NULL;
@@ -200,10 +176,10 @@ static void *engine_run(UNUSED void *argument)
 
 bool engine_start(struct mailbox *control)
 {
-    engine.control = control;
-    list_init(&engine.awake);
-    engine.doorbells = epoll_create1(EPOLL_CLOEXEC);
-    return engine.doorbells >= 0 && mailbox_init(&engine.mailbox) &&
+    engine_thread.control = control;
+    list_init(&engine_thread.awake);
+    engine_thread.doorbells = epoll_create1(EPOLL_CLOEXEC);
+    return engine_thread.doorbells >= 0 && mailbox_init(&engine_thread.mailbox) &&
            !thread_start(&engine.thread, "colld-engine", engine_run, NULL);
 }
 
@@ -217,13 +193,13 @@ void engine_stop(void)
     static struct message message;
     engine_post(&message, stop);
     pthread_join(engine.thread, NULL);
-    mailbox_clear(&engine.mailbox);
-    close_fd(&engine.doorbells);
+    mailbox_clear(&engine_thread.mailbox);
+    close_fd(&engine_thread.doorbells);
 }
 
 static void adopt_net(UNUSED struct message *message)
 {
-    engine.net = engine.offered_net;
+    engine_thread.net = engine.offered_net;
 }
 
 void engine_adopt_net(struct net *net)

@@ -1,16 +1,20 @@
 /*
- * The thread that moves data. It runs every communicator's daemon lane, and it alone uses the
- * network. The control loop talks to it only through messages.
+ * The engine is the thread that moves data. It runs every communicator's daemon lane, and it alone
+ * uses the network. There is one for the process. The control loop starts and stops it, and talks
+ * to it only through messages: engine_comm.h has those for a communicator.
+ *
+ * A call passes through intake.h, engine_queue.h and operation/operation.h, in that order.
+ * state/state.h explains the terms.
  */
 #pragma once
 
 #include "base/mailbox.h"
 #include "daemon/net/net.h"
 
-/* What the engine has to say goes to the control loop's mailbox. */
+/* `control` is the control loop's mailbox. */
 bool engine_start(struct mailbox *control);
 
-/* All engine comms have closed. */
+/* Only after all engine comms have closed. */
 void engine_stop(void);
 
 /* Hands over the net, once, before the first engine comm of several nodes. */
@@ -20,5 +24,5 @@ void engine_adopt_net(struct net *net);
 void engine_post(struct message *message, void (*run)(struct message *));
 void engine_tell_control(struct message *message, void (*run)(struct message *));
 
-/* On the engine's thread. */
+/* On the engine's thread. NULL before engine_adopt_net(). */
 struct net *engine_net(void);

@@ -1,5 +1,10 @@
-/* Admits each member's calls in order, and finishes them once their operation has succeeded. */
-#include "daemon/engine/state/state.h"
+#include "daemon/engine/engine_queue.h"
+
+#include "daemon/engine/leave.h"
+#include "daemon/engine/operation/operation.h"
+#include "daemon/engine/state/engine_call.h"
+#include "daemon/engine/state/events.h"
+#include "daemon/engine/state/failure.h"
 
 static const struct placement *pair_placement(bool one_node)
 {
@@ -76,8 +81,8 @@ static bool call_is(const struct engine_call *call, enum request_flag flag)
 }
 
 /*
- * A call that its rank drives already holds the queue head. A replay comes before the call whose
- * ticket it was given as it arrived.
+ * A call that its rank drives comes first, since it already holds the queue head. A replay is given
+ * a ticket as it arrives, and comes before the call that has the same one.
  */
 static bool call_precedes(const struct engine_call *a, const struct engine_call *b)
 {
@@ -212,8 +217,7 @@ static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
 {
     struct engine_call *call = member_queue->current;
     struct sync_point *sync_point = call->sync_point;
-    /* A replay may come back to the sync point at once, so it is reset before the stream is let go.
-     */
+    /* A replay may come back to the sync point at once, so reset it before releasing it. */
     atomic_store_explicit(&sync_point->arrived, 0, memory_order_relaxed);
     atomic_store_explicit(&sync_point->filled, 0, memory_order_relaxed);
     if (call_is(call, REQUEST_ON_STREAM))
@@ -241,13 +245,13 @@ static bool member_queue_progress(struct member_queue *member_queue)
     }
     moved |= !member_queue->current && member_queue_admit(member_queue);
     const struct engine_call *call = member_queue->current;
-    if (call && comm->leave_events)
+    if (call && comm->leaves.of_rank)
         member_queue_check_leaves(member_queue);
     /* Ranks time the calls that they drive. */
     if (call && call_is(call, REQUEST_ON_STREAM) && clock_now() > call->deadline)
-        engine_comm_stall(comm, call);
-    comm->polling |= !member_queue->member->gone &&
-                     (member_queue->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
+        engine_comm_tell_stalled(comm, call);
+    comm->schedule.polling |= !member_queue->member->gone &&
+                              (member_queue->waiting || (call && call_is(call, REQUEST_ON_STREAM)));
     return moved;
 }
 
@@ -264,13 +268,6 @@ static void queue_finish(struct engine_queue *queue)
         member_queue_finish(&queue->member_queues[i], go);
     }
     shm_wake(queue->comm->shm, members);
-}
-
-void queue_note_all_arrived(struct engine_queue *queue)
-{
-    uint64_t now = clock_now();
-    for (uint32_t i = 0; i < queue->member_queue_count; i++)
-        queue->member_queues[i].timing.met = now;
 }
 
 bool engine_queue_progress(struct engine_queue *queue)
@@ -291,7 +288,7 @@ bool engine_queue_progress(struct engine_queue *queue)
     moved |= operation_advance(queue->operation);
     if (!operation_succeeded(queue->operation))
         return moved;
-    /* A sync point must not open for a call that its stream has already taken for failed. */
+    /* A sync point must not be released for a call that its stream has already taken for failed. */
     bool live = engine_comm_begin_use(queue->comm, USE_GPU);
     if (live)
         queue_finish(queue);
@@ -299,7 +296,6 @@ bool engine_queue_progress(struct engine_queue *queue)
     return moved || live;
 }
 
-/* Returns whether nothing uses the op queue's buffers any more. */
 bool engine_queue_is_quiet(struct engine_queue *queue)
 {
     return !queue->operation || operation_is_quiet(queue->operation);

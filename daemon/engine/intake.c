@@ -1,6 +1,8 @@
-/* How calls reach their member queues: from the shm segment, from the socket, or from a graph's
- * replay. */
-#include "daemon/engine/state/state.h"
+#include "daemon/engine/intake.h"
+
+#include "daemon/engine/engine_queue.h"
+#include "daemon/engine/state/engine_call.h"
+#include "daemon/engine/state/failure.h"
 
 #include <search.h>
 
@@ -47,7 +49,7 @@ void member_intake(struct member *member, struct engine_call *call)
     } else if (engine_call_check(call, &err)) {
         engine_call_free(call);
         /* A dead rank's memory may go before its last request is read; its death says more. */
-        if (!member->died)
+        if (!member->shared.died)
             engine_comm_fail_with(comm, err.status,
                                   "\"%s\": colld refused a request of rank %u: %s",
                                   comm->rank_map->name, member->rank, err.text);
@@ -65,7 +67,8 @@ static bool member_read_shm(struct member *member)
     if (submitted == member->accepted)
         return false;
     if (submitted - member->accepted > SHM_QUEUE)
-        engine_comm_fail_with(member->comm, COLL_ERR_INVALID, "\"%s\": rank %u overwrote its board",
+        engine_comm_fail_with(member->comm, COLL_ERR_INVALID,
+                              "\"%s\": rank %u overwrote its shared memory",
                               member->comm->rank_map->name, member->rank);
     while (member->accepted != submitted && !member->comm->failed) {
         struct error err;
@@ -133,8 +136,8 @@ bool member_progress(struct member *member)
     int looks = 0;
     while (looks < LOOKS_PER_TURN && member_poll_watches(member))
         looks++;
-    member->comm->arriving |= looks == LOOKS_PER_TURN;
-    member->comm->polling |= !list_empty(&member->watches);
+    member->comm->schedule.arriving |= looks == LOOKS_PER_TURN;
+    member->comm->schedule.polling |= !list_empty(&member->watches);
     return moved || looks;
 }
 

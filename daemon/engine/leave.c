@@ -1,32 +1,10 @@
-/*
- * Ranks that leave or die. Either way, calls that the rank had finished still complete elsewhere,
- * and a call that needs more of it fails at once. A death also fails the communicator unasked, as
- * soon as those finished calls are through.
- */
+#include "daemon/engine/leave.h"
+
 #include "base/text.h"
-#include "daemon/engine/state/state.h"
+#include "daemon/engine/state/engine_call.h"
+#include "daemon/engine/state/failure.h"
 
 #define LAST_CALLS_GRACE (1 * SECOND)
-
-struct leave_event *leave_event_new(size_t count)
-{
-    struct leave_event *event =
-        calloc(1, sizeof *event + count * (sizeof(uint64_t) + sizeof(uint32_t)));
-    if (event) {
-        event->count = count;
-        event->finished = (void *)(event + 1);
-        event->op_queues = (void *)(event->finished + count);
-    }
-    return event;
-}
-
-static uint64_t leave_event_finished(const struct leave_event *event, uint32_t op_queue)
-{
-    for (size_t i = 0; i < event->count; i++)
-        if (event->op_queues[i] == op_queue)
-            return event->finished[i];
-    return 0;
-}
 
 static uint64_t queue_head_finished(const struct queue_head *head)
 {
@@ -54,10 +32,10 @@ static void engine_comm_fail_without_call(struct engine_comm *comm, const struct
 void member_queue_check_leaves(const struct member_queue *member_queue)
 {
     struct engine_comm *comm = member_queue->member->comm;
-    const struct leave_event *event = comm->first_gone;
+    const struct leave_event *event = comm->leaves.first_gone;
     uint32_t theirs = COLLECTIVE_OP_QUEUE;
     if (member_queue->number != COLLECTIVE_OP_QUEUE) {
-        event = comm->leave_events[op_queue_peer(member_queue->number)];
+        event = comm->leaves.of_rank[op_queue_peer(member_queue->number)];
         theirs = op_queue_opposite(member_queue->number, member_queue->member->rank);
     }
     if (!event || member_queue->current->seq <= leave_event_finished(event, theirs))
@@ -86,30 +64,31 @@ void engine_comm_check_dead(struct engine_comm *comm)
 {
     bool caught_up = true;
     for (uint32_t member = 0; caught_up && member < comm->member_count; member++)
-        caught_up = member_has_caught_up(&comm->members[member], comm->dead);
-    if (!comm->failed && (caught_up || clock_now() > comm->fail_by)) {
-        comm->failure_is_local = true;
-        engine_comm_fail_without_call(comm, comm->dead);
+        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead);
+    if (!comm->failed && (caught_up || clock_now() > comm->leaves.fail_by)) {
+        comm->to_control.failure_is_local = true;
+        engine_comm_fail_without_call(comm, comm->leaves.dead);
     }
-    comm->polling = true;
+    comm->schedule.polling = true;
 }
 
 void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
 {
-    if (!comm->leave_events)
-        comm->leave_events = calloc(comm->shm->size, sizeof(struct leave_event *));
-    if (!comm->leave_events || comm->leave_events[event->rank]) {
+    if (!comm->leaves.of_rank)
+        comm->leaves.of_rank = calloc(comm->shm->size, sizeof(struct leave_event *));
+    if (!comm->leaves.of_rank || comm->leaves.of_rank[event->rank]) {
         engine_comm_fail_without_call(comm, event);
         free(event);
         return;
     }
-    comm->leave_events[event->rank] = event;
-    if (!comm->first_gone || leave_event_finished(event, COLLECTIVE_OP_QUEUE) <
-                                 leave_event_finished(comm->first_gone, COLLECTIVE_OP_QUEUE))
-        comm->first_gone = event;
-    if (event->died && !comm->dead) {
-        comm->dead = event;
-        comm->fail_by = clock_now() + LAST_CALLS_GRACE;
+    comm->leaves.of_rank[event->rank] = event;
+    if (!comm->leaves.first_gone ||
+        leave_event_finished(event, COLLECTIVE_OP_QUEUE) <
+            leave_event_finished(comm->leaves.first_gone, COLLECTIVE_OP_QUEUE))
+        comm->leaves.first_gone = event;
+    if (event->died && !comm->leaves.dead) {
+        comm->leaves.dead = event;
+        comm->leaves.fail_by = clock_now() + LAST_CALLS_GRACE;
     }
 }
 
@@ -136,13 +115,12 @@ static struct leave_event *member_count_calls(const struct member *member)
 void member_leave(struct member *member)
 {
     struct engine_comm *comm = member->comm;
-    engine_comm_progress(comm); /* Its stream may have just passed its last sync point. */
     member->gone = true;
     atomic_store(&member->rank_block->left, 1);
     shm_wake(comm->shm, EVERY_MEMBER);
 
     struct leave_event *event = comm->failed ? NULL : member_count_calls(member);
-    struct leave_event brief = {.rank = member->rank, .died = member->died};
+    struct leave_event brief = {.rank = member->rank, .died = member->shared.died};
     if (!event) {
         engine_comm_fail_without_call(comm, &brief);
         return;
@@ -151,5 +129,5 @@ void member_leave(struct member *member)
     event->died = brief.died;
     engine_comm_note_leave(comm, event);
     if (!comm->failed)
-        member->event = event;
+        member->to_control.event = event;
 }

@@ -1,25 +1,9 @@
-/*
- * Gives the ranks their buffers and streams back after a failure. The shm segment shows whether the
- * daemon may still be using buffers, so that a rank need not guess from how long it has been
- * silent.
- */
+#include "daemon/engine/release.h"
+
+#include "daemon/device/gpu.h"
+#include "daemon/device/host.h"
 #include "daemon/device/region.h"
-#include "daemon/engine/state/state.h"
-
-bool engine_comm_begin_use(struct engine_comm *comm, enum daemon_use use)
-{
-    if (!comm->uses[use]++) {
-        atomic_store_explicit(&comm->shm->header->in_use[use], 1, memory_order_relaxed);
-        atomic_thread_fence(memory_order_seq_cst);
-    }
-    return !shm_halted(comm->shm);
-}
-
-void engine_comm_end_use(struct engine_comm *comm, enum daemon_use use)
-{
-    if (!--comm->uses[use])
-        atomic_store_explicit(&comm->shm->header->in_use[use], 0, memory_order_release);
-}
+#include "daemon/engine/state/thread.h"
 
 static void fill_finished(struct device_user *user, const struct error *err)
 {
@@ -70,7 +54,7 @@ static void member_end_poison(struct member *member)
     release->region = NULL;
 }
 
-/* Earlier work on a stream may use the same memory, so an order waits until its stream arrives. */
+/* Earlier work on a stream may use the same memory, so a request waits for its stream to arrive. */
 static void member_find_poison(struct member *member)
 {
     const struct shm *shm = member->comm->shm;
@@ -105,7 +89,7 @@ static void member_release(struct member *member)
     }
     if (release->stage == RELEASE_POISONING && !release->region)
         member_find_poison(member);
-    member->comm->polling |= release->stage == RELEASE_POISONING;
+    member->comm->schedule.polling |= release->stage == RELEASE_POISONING;
 }
 
 bool engine_comm_release_streams(struct engine_comm *comm)

@@ -1,6 +1,8 @@
 #include "daemon/engine/operation/signature_check.h"
 
 #include "base/text.h"
+#include "daemon/engine/state/engine_call.h"
+#include "daemon/engine/state/failure.h"
 
 #define MOST_GROUPS_SHOWN 3
 
@@ -88,8 +90,8 @@ bool member_queue_expects(const struct engine_queue *queue, uint32_t index, uint
 }
 
 /*
- * A step is measured by one member's block and touches the others', so here the counts themselves
- * must match: a digest could be forged.
+ * A step takes its length from one member's block and touches the others' too. So within a node the
+ * counts themselves must match, since a rank could forge a digest.
  */
 static bool counts_match(const struct engine_queue *queue)
 {

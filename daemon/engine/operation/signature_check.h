@@ -1,6 +1,7 @@
 /*
- * Whether all ranks made the same call. Each node compares its own ranks, and the nodes then
- * allreduce a summary, by an algorithm that depends on nothing that the ranks passed.
+ * Checks that all ranks made the same call. Each node compares its own ranks. The nodes then
+ * allreduce a summary, by an algorithm that depends on nothing that the ranks passed, so that it
+ * completes even if they differ. On the engine's thread.
  */
 #pragma once
 
@@ -8,7 +9,7 @@
 
 struct rank_signature {
     struct signature signature;
-    uint32_t rank; /* in the engine comm */
+    uint32_t rank; /* in the communicator */
     uint32_t present;
 };
 
@@ -18,10 +19,10 @@ struct signature_summary {
     uint64_t balance;                   /* zero if all private counts sent are those expected */
 };
 
-/* Compares the calls that the op queue's member queues have admitted. Fails the engine comm if they
- * differ. */
+/* Compares this node's calls, and sums them up. Fails the engine comm if they differ. */
 bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *queue);
 
+/* The allreduce's operator. */
 void signature_check_merge(struct signature_summary *merged, const struct signature_summary *left,
                            const struct signature_summary *right);
 
@@ -29,8 +30,7 @@ void signature_check_merge(struct signature_summary *merged, const struct signat
 bool signature_check_conclude(const struct signature_summary *summary,
                               const struct engine_queue *queue);
 
-/* The elements that a member queue's call sends to, or expects from, another rank of the op queue.
- */
+/* The elements that a member queue's call sends to, or expects from, another rank of the queue. */
 uint64_t member_queue_count_with(const struct engine_queue *queue, uint32_t index, enum side side,
                                  uint32_t other);
 

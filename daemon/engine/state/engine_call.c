@@ -1,7 +1,6 @@
-/* A rank's request, copied into the daemon's own memory and checked there. */
-#include "base/text.h"
+#include "daemon/engine/state/engine_call.h"
+
 #include "daemon/device/region.h"
-#include "daemon/engine/state/state.h"
 
 /* Room for far more than a rank's queued and captured calls, with their counts. */
 #define MAX_CALL_BYTES (256 * MIB)
@@ -14,10 +13,10 @@ static size_t call_cost(size_t extent_count)
 struct engine_call *engine_call_new(struct member *member, size_t extent_count, struct error *err)
 {
     size_t cost = call_cost(extent_count);
-    bool allowed = atomic_fetch_add(&member->call_bytes, cost) + cost <= MAX_CALL_BYTES;
+    bool allowed = atomic_fetch_add(&member->shared.call_bytes, cost) + cost <= MAX_CALL_BYTES;
     struct engine_call *call = allowed ? malloc(cost) : NULL;
     if (!call) {
-        atomic_fetch_sub(&member->call_bytes, cost);
+        atomic_fetch_sub(&member->shared.call_bytes, cost);
         error_format(err, allowed ? COLL_ERR_NO_MEMORY : COLL_ERR_LIMIT,
                      "\"%s\": colld has no room for more calls of rank %u",
                      member->comm->rank_map->name, member->rank);
@@ -27,7 +26,7 @@ struct engine_call *engine_call_new(struct member *member, size_t extent_count, 
     list_init(&call->in_list);
     if (!charge_take(&call->charge, member->comm->rank_map->account, QUOTA_HOST_MEMORY, cost, err))
         return call;
-    atomic_fetch_sub(&member->call_bytes, cost);
+    atomic_fetch_sub(&member->shared.call_bytes, cost);
     free(call);
     return NULL;
 }
@@ -53,7 +52,7 @@ struct engine_call *engine_call_decode(struct member *member, const Colld__Submi
     request_decode(&call->request, submit);
     struct extent *extents = call->extents;
     for (int side = 0; side < SIDE_COUNT; extents += counts[side++]) {
-        /* Now, in the socket's order: a graph that never ran may be followed by a Release. */
+        /* Not later: the next message may release the region, if this graph never runs. */
         call->regions[side] = call_find_region(call, side);
         call->extent_counts[side] = counts[side];
         if (counts[side])
@@ -76,7 +75,7 @@ void engine_call_destroy(struct engine_call *call)
 {
     call_drop_references(call);
     charge_refund(&call->charge);
-    atomic_fetch_sub(&call->member->call_bytes,
+    atomic_fetch_sub(&call->member->shared.call_bytes,
                      call_cost(call->extent_counts[SIDE_INPUT] + call->extent_counts[SIDE_OUTPUT]));
     free(call);
 }
@@ -157,7 +156,7 @@ coll_status engine_call_check(struct engine_call *call, struct error *err)
     uint32_t size = pair ? 2 : shm->size;
     uint32_t rank = pair ? op_queue_receives(request->op_queue) : member->rank;
     if (request->op_queue >= op_queue_count(shm->size) || request->sync_point >= SHM_SYNC_POINTS)
-        return error_set(err, COLL_ERR_INVALID, "its track or gate does not exist");
+        return error_set(err, COLL_ERR_INVALID, "its op queue or sync point does not exist");
     bool on_stream = request->flags & REQUEST_ON_STREAM;
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
         (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_DEVICE_PLAN)) ||
@@ -168,7 +167,7 @@ coll_status engine_call_check(struct engine_call *call, struct error *err)
         return err->status;
     if (pair != (request->signature.collective == COLLECTIVE_TRANSFER) ||
         (pair && request->signature.root))
-        return error_set(err, COLL_ERR_INVALID, "its collective does not suit its track");
+        return error_set(err, COLL_ERR_INVALID, "its collective does not suit its op queue");
     for (int side = 0; side < SIDE_COUNT; side++)
         if (call_check_shape(call, side, rank, size, err) ||
             call_check_buffer(call, side, size, err))

@@ -1,5 +1,6 @@
+#include "daemon/engine/state/rank_map.h"
+
 #include "base/text.h"
-#include "daemon/engine/engine_comm.h"
 
 void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size)
 {

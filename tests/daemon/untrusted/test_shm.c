@@ -106,7 +106,7 @@ static void test_overrun_queue(struct test_rank *self)
     atomic_store(&raw.shm.rank_blocks[0].submitted, 1U << 31);
     raw_rank_wake_daemon(&raw);
     CHECK_EVENTUALLY(atomic_load(&raw.shm.header->status) == COLL_ERR_INVALID);
-    CHECK(strstr(raw.shm.header->text, "board"));
+    CHECK(strstr(raw.shm.header->text, "shared memory"));
     raw_rank_close(&raw);
 }
 

@@ -1,0 +1,28 @@
+#include "daemon/engine/operation/link_share.h"
+
+/* How long a weight counts on the links after its engine comm last had a long call there. */
+#define WEIGHT_LINGERS (100 * MILLISECOND)
+/* For this long after a short call on the links, other engine comms keep the queues there short. */
+#define COURTESY_LINGERS (2 * MILLISECOND)
+#define COURTEOUS_ROUNDS 1
+
+void link_share_adjust(struct engine_runner *runner)
+{
+    static uint64_t heaviest, seen, short_comm, short_seen;
+    struct executor *executor = &runner->executor;
+    const struct rank_map *rank_map = runner->queue->comm->rank_map;
+    uint64_t weight = rank_map->weight, now = clock_now();
+    if (executor->rounds == 1) {
+        short_comm = rank_map->id;
+        short_seen = now;
+        return;
+    }
+    if (weight >= heaviest || now - seen > WEIGHT_LINGERS) {
+        heaviest = weight;
+        seen = now;
+    }
+    bool courteous = short_comm != rank_map->id && now - short_seen < COURTESY_LINGERS;
+    uint64_t part = (courteous ? COURTEOUS_ROUNDS : executor->depth) * weight;
+    executor->most_in_flight =
+        (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
+}

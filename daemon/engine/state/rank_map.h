@@ -1,0 +1,60 @@
+/*
+ * A rank map says who is in a communicator, and where. The control loop fills it in and owns it. It
+ * does not change while its engine comm exists, so both threads read it.
+ */
+#pragma once
+
+#include "daemon/core/quota.h"
+#include "daemon/net/net.h"
+#include "plan/placement.h"
+#include "plan/tuning.h"
+#include "proto/limits.h"
+#include "proto/shm.h"
+
+struct rank_map_node {
+    char name[SHOWN_NAME_SIZE];
+};
+
+struct rank_map {
+    uint64_t id;
+    char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
+    uint32_t flags, weight;
+    struct account *account; /* pays for its calls and their working memory */
+    struct tuning tuning;
+    struct placement placement;
+    uint32_t self; /* this node */
+    struct rank_map_node *nodes;
+    struct net_address *net_addresses; /* [node] */
+    uint32_t *pids;                    /* [rank] */
+    uint64_t *owners;                  /* [member]: whose regions it may name */
+    struct shm shm;
+    int doorbell; /* the eventfd by which ranks wake the engine */
+};
+
+static inline uint32_t rank_map_rank(const struct rank_map *rank_map, uint32_t member)
+{
+    return placement_ranks(&rank_map->placement, rank_map->self)[member];
+}
+
+static inline bool rank_map_is_local(const struct rank_map *rank_map, uint32_t rank)
+{
+    return rank_map->placement.node_of[rank] == rank_map->self;
+}
+
+/*
+ * The bytes of a buffer that one round of the daemon lane covers, over all its blocks.
+ * Nodes must agree on it.
+ * Across nodes it grows with the ranks, or a large job's transfers would be tiny.
+ */
+static inline uint64_t round_bytes(const struct placement *placement)
+{
+    uint64_t wanted = placement->node_count > 1 ? 64 * KIB * placement->size : 0;
+    return power_of_two_floor(min_u64(max_u64(wanted, MIB), 16 * MIB));
+}
+
+/* Appends "rank 3 (node b, pid 4711)". */
+void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size);
+
+/* Appends `allreduce #12 on "train"`, or `send #3 to rank 1 on "train"`. */
+void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
+                            char *text, size_t size);
