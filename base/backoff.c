@@ -35,8 +35,7 @@ static void relax(void)
 #endif
 }
 
-/* Time cannot tell: a thread that yields all the time meets the timer's interrupts in its yields.
- */
+/* Counts context switches, since a slow yield may be due only to the timer's interrupt. */
 static void core_review(uint64_t now)
 {
     struct rusage usage;

@@ -18,7 +18,7 @@ struct backoff {
 bool backoff_pause(struct backoff *backoff);
 
 /*
- * After waking another thread. Where that takes longer than patience lasts, the two would go on to
+ * After waking another thread. Where that takes longer than a backoff lasts, the two would go on to
  * wake each other in every call, so this one stays awake for a while if its core is its own.
  */
 void backoff_note_waking(void);
@@ -27,7 +27,7 @@ void backoff_note_waking(void);
 bool backoff_core_is_shared(void);
 
 /*
- * Once patience has run out, how long to sleep when nobody will ring: a fraction of the time
- * already waited, so that the delay stays small beside the wait.
+ * Once backoff_pause() has returned false, how long to sleep if nobody will wake this thread: a
+ * fraction of the time already waited, so that the delay stays small beside the wait.
  */
 uint64_t backoff_nap(const struct backoff *backoff);

@@ -6,7 +6,7 @@
 
 void error_format(struct error *err, coll_status status, const char *format, ...)
 {
-    char text[ERROR_TEXT_SIZE]; /* An argument may be the fault's own text. */
+    char text[ERROR_TEXT_SIZE]; /* An argument may be the error's own text. */
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);

@@ -1,4 +1,7 @@
-/* A failure and its explanation, filled in where the cause is known. */
+/*
+ * A status with its explanation for the user. A function that can fail takes one from its caller,
+ * and it is filled in where the cause is known.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -13,7 +16,7 @@ struct error {
 
 void error_format(struct error *err, coll_status status, const char *format, ...) PRINTF_LIKE(3);
 
-/* Fills in the fault and yields its status. A macro, so that analysers see which. */
+/* Fills in the error and yields its status. A macro, so that analysers see which. */
 #define error_set(err, status, ...) (error_format(err, status, __VA_ARGS__), (status))
 
 /* "COLL_ERR_TIMEOUT"; NULL for an unknown one. */

@@ -1,4 +1,7 @@
-/* An intrusive hash table. Nodes with equal hashes are found oldest first. */
+/*
+ * An intrusive hash table, for one thread. The caller owns the nodes, and compares their keys.
+ * Nodes with equal hashes are found oldest first.
+ */
 #pragma once
 
 #include "base/list.h"

@@ -1,4 +1,7 @@
-/* Messages between threads, delivered in order. Posting cannot fail: the sender owns the memory. */
+/*
+ * Messages between threads, delivered in order. Any thread may post, and one drains. Posting cannot
+ * fail, because the sender supplies the memory, which must last until the message has run.
+ */
 #pragma once
 
 #include "base/list.h"
@@ -14,8 +17,8 @@ struct message {
 struct mailbox {
     pthread_mutex_t lock;
     struct list messages;
-    _Atomic bool full;
-    int fd; /* readable while there are messages */
+    _Atomic bool full; /* it has messages */
+    int fd;            /* readable while there are messages */
 };
 
 bool mailbox_init(struct mailbox *mailbox);

@@ -1,4 +1,4 @@
-/* What the command-line tools share: complaining, and finding each other. */
+/* What the command-line tools share: error messages, options, and finding each other. */
 #pragma once
 
 #include "base/util.h"

@@ -20,8 +20,7 @@
 #define MILLISECOND (1000 * MICROSECOND)
 #define SECOND (1000 * MILLISECOND)
 
-/* Unless told that the CPU has it, GCC gives x86 a prefetch for reading. All of x86-64 accepts it.
- */
+/* All of x86-64 accepts prefetchw, but by default GCC emits a prefetch for reading. */
 static inline void prefetch_for_writing(const void *address)
 {
 #if defined(__x86_64__)

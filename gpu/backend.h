@@ -1,4 +1,4 @@
-/* What the loader needs of each vendor. */
+/* What the loader (gpu.c) needs of each vendor's file. Private to this folder. */
 #pragma once
 
 #include "gpu/gpu.h"

@@ -1,6 +1,7 @@
 /*
  * What colld needs of a GPU driver, for the daemon, the library and the tools alike. Drivers are
- * loaded at run time, so nothing links them and no vendor header is needed.
+ * loaded at run time, so nothing links them and no vendor header is needed. A driver stays loaded,
+ * and any thread may use it.
  *
  * Functions that return int return 0 or the vendor's error number. Those that take no device act
  * on the calling thread's current one.
@@ -86,7 +87,7 @@ struct gpu_driver {
     int (*host_register)(void *pointer, size_t bytes, void **mapped);
     int (*host_unregister)(void *pointer);
     int (*ipc_export)(void *base, uint8_t handle[GPU_HANDLE_BYTES]);
-    /* *bytes is the driver's word for the size, not the exporter's. */
+    /* *bytes is the size that the driver reports, not one that the exporter claims. */
     int (*ipc_open)(const uint8_t handle[GPU_HANDLE_BYTES], void **base, size_t *bytes);
     int (*ipc_close)(void *base);
 
@@ -97,7 +98,7 @@ struct gpu_driver {
     /* Works while it captures. A default stream's is the current device, and fails without one. */
     int (*stream_device)(void *stream, int *device);
     int (*stream_copy)(void *stream, void *to, const void *from, size_t bytes); /* any to any */
-    /* From pinned memory to the GPU, without waiting for the turn of other processes' kernels. */
+    /* From pinned memory to the GPU, without waiting for other processes' time slices. */
     int (*stream_upload)(void *stream, void *to, const void *from, size_t bytes);
     /* Writes after all earlier work on the stream is visible. These two can be captured. */
     int (*stream_write32)(void *stream, void *mapped, uint32_t value);

@@ -46,7 +46,7 @@ static int device_describe(int device, struct gpu_info *info)
         properties + (IS_ROCM5 ? HIP5_ARCHITECTURE_OFFSET : HIP6_ARCHITECTURE_OFFSET);
     snprintf(info->architecture, sizeof info->architecture, "%.*s", (int)strcspn(name, ":"), name);
 
-    /* A UUID is the card's serial number as text. Cards that have none all say "XX". */
+    /* A UUID is the GPU's serial number as text. GPUs that have none all say "XX". */
     if (memcmp(info->uuid, "XX", 3) == 0)
         memcpy(info->uuid, info->pci_address, GPU_UUID_BYTES);
     info->concurrent = true; /* The hardware schedules the queues of all processes together. */

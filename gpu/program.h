@@ -1,4 +1,7 @@
-/* colld's kernels, loaded on one GPU. All calls need that GPU to be current. */
+/*
+ * A program is colld's kernels, loaded on one GPU. Whoever loads it frees it. All calls need that
+ * GPU to be current.
+ */
 #pragma once
 
 #include "gpu/gpu.h"

@@ -1,4 +1,4 @@
-/* From a job to the terms of the arithmetic core. */
+/* Translates a reduce_job into the format and the recipe that kernels/arithmetic works with. */
 #pragma once
 
 #include "kernels/arithmetic/recipe.h"

@@ -1,4 +1,8 @@
-/* The one computation in colld: n inputs combined element by element into m outputs. */
+/*
+ * The one computation in colld: n inputs combined element by element into m outputs. kernels/cpu
+ * runs such a job on the CPU, and kernels/launch prepares it for a GPU. Both compile the same
+ * source, in kernels/arithmetic, so they give the same bits.
+ */
 #pragma once
 
 #include "base/dtype.h"

@@ -140,8 +140,7 @@ static void plan_pull(const struct builder *b)
     }
 }
 
-/* Copies the parts that others reduce. A reduction that stays in the p2p buffers needs the rest
- * too. */
+/* Copies the parts that others reduce. With p2p buffers, this rank's own part is needed too. */
 static void copy_parts(const struct builder *b, enum plan_buffer from, enum plan_buffer to)
 {
     struct ref input = own(b, BUFFER_INPUT, 0);

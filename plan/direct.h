@@ -1,4 +1,7 @@
-/* Plans that ranks run themselves: one node's collectives, and staging for the daemon. */
+/*
+ * The planner for ranks that move the data themselves, in the direct and gpu-direct lanes. It also
+ * plans a rank's staging for the daemon lane.
+ */
 #pragma once
 
 #include "plan/plan.h"

@@ -1,10 +1,13 @@
 /*
- * A plan says what one actor (a rank, or a node's daemon) does in one round of a collective. Round
- * k covers the k-th chunk of every block, so a plan does not grow with the message. It names
- * buffers symbolically and knows nothing of pointers, devices' calls or the network's.
+ * A plan is the list of steps that one actor, a rank or a node's daemon, takes in one round of a
+ * collective. Round k covers the k-th chunk of every block, so a plan does not grow with the
+ * message. It names buffers symbolically, and knows nothing of pointers, drivers or the network.
+ * The planners (direct.h, node/node.h) are pure functions that fill in their caller's plan, and
+ * executor/executor.h runs it.
  *
- * Steps start in order. Copies and reductions on a GPU, sends and receives may finish later; a step
- * starts only when all that are due in earlier stages have finished.
+ * Steps start in order. Copies and reductions on a GPU, sends and receives may finish later. So
+ * each step has a *stage* at which it starts, and one in which it is *due*. A step starts only when
+ * all that are due in earlier stages have finished.
  */
 #pragma once
 
@@ -26,11 +29,12 @@ enum plan_buffer {
     BUFFER_SCRATCH, /* the daemon's own pinned host memory, fresh in each round */
 };
 
+/* An operand: a block of a member's buffer, or of scratch. */
 struct ref {
     uint16_t buffer;
     uint16_t member;
     uint32_t block;
-    uint32_t part; /* where in the block's chunk it starts */
+    uint32_t part; /* at which part of the chunk it starts; see plan.parts */
 };
 
 /* How many elements a step covers: this round's chunk of a block, or one part of that. */

@@ -66,8 +66,7 @@ uint64_t switch_measure(enum switch_point point, const struct call_size *call)
         bool pairs = traits->per_rank[SIDE_INPUT] && traits->per_rank[SIDE_OUTPUT];
         return bytes * members * (pairs ? members : 1);
     }
-    case SWITCH_LARGE_POST: /* about what a receiver reads more, if the ranks do not divide the work
-                             */
+    case SWITCH_LARGE_POST: /* roughly the extra bytes that a rank reads if each reduces all */
         return call->ranks > 2 ? bytes * (call->ranks - 2) : bytes / 4;
     case SWITCH_LARGE_OUTPUT:
         return traits->per_rank[SIDE_OUTPUT] ? bytes * call->ranks : bytes;

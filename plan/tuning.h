@@ -1,6 +1,6 @@
 /*
- * The sizes at which one algorithm or lane gives way to another. A communicator takes its
- * coordinator's table. Results do not depend on it.
+ * The switch points: the sizes at which one algorithm or lane gives way to another. All ranks of a
+ * communicator use the tuning that its coordinator chose. Results do not depend on it.
  */
 #pragma once
 
@@ -21,7 +21,7 @@
 #define SWITCH_ENUMERATOR(constant, name, fallback) SWITCH_##constant,
 enum switch_point { SWITCH_POINTS(SWITCH_ENUMERATOR) SWITCH_COUNT };
 
-/* 0 leaves a point to the next table in line. */
+/* A point that is 0 is not set; see tuning_complete(). */
 struct tuning {
     uint64_t from[SWITCH_COUNT];
 };

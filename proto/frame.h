@@ -1,4 +1,7 @@
-/* A frame is a 32-bit little-endian length and one protobuf message of that length. */
+/*
+ * The framing of messages on colld's stream sockets. A frame is a 32-bit little-endian length and
+ * one protobuf message of that length.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -9,7 +12,7 @@
 #define FRAME_HEADER_BYTES 4
 #define FRAME_MAX_FDS 2
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames and boards are little-endian");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
 
 size_t frame_size(const ProtobufCMessage *message);
 void frame_pack(const ProtobufCMessage *message, uint8_t *frame);

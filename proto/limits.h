@@ -9,10 +9,8 @@
 #define DEFAULT_PORT 7457
 
 /* Both ends must have the same number, so raise it in a release that changes what it covers. */
-#define CLIENT_PROTOCOL                                                                            \
-    2                   /* client.proto, the shm segment's layout, and the direct lane's plans     \
-                         */
-#define PEER_PROTOCOL 2 /* peer.proto, and the plans between nodes */
+#define CLIENT_PROTOCOL 2 /* client.proto, the shm layout, and the direct lane's plans */
+#define PEER_PROTOCOL 2   /* peer.proto, and the plans between nodes */
 
 /* How well a join tells its job from the same user's others. */
 enum identity {

@@ -1,4 +1,7 @@
-/* What a rank asks of the daemon for one call, through the shm segment or the socket alike. */
+/*
+ * A request describes one call to the daemon. A rank writes it to its rank block in the shm
+ * segment, or sends it over the socket as a Submit message, which has room for arrays of counts.
+ */
 #pragma once
 
 #include "proto/client.pb-c.h"
@@ -6,8 +9,8 @@
 #include "proto/collective/rounds.h"
 
 /*
- * An op queue is one order of calls. Op queue 0 holds a rank's collectives; it has one more for its
- * sends to each peer, and one for its receives from each.
+ * An op queue is a sequence of calls that run in order. Op queue 0 holds a rank's collectives. The
+ * rank has one more for its sends to each peer, and one for its receives from each.
  */
 #define COLLECTIVE_OP_QUEUE 0
 
@@ -49,11 +52,10 @@ struct placed_buffer {
 };
 
 enum request_flag {
-    REQUEST_ON_STREAM = 1 << 0,  /* it starts when its id appears in the sync point */
-    REQUEST_PERSISTENT = 1 << 1, /* and does so again on each replay of a graph */
-    REQUEST_GPU_DIRECT = 1 << 2, /* the ranks move the data; the daemon lets them start */
-    REQUEST_FACTOR_IN_SYNC_POINT = 1
-                                   << 3, /* the stream copies the factor there before it arrives */
+    REQUEST_ON_STREAM = 1 << 0,            /* it starts when its id appears in the sync point */
+    REQUEST_PERSISTENT = 1 << 1,           /* and does so again on each replay of a graph */
+    REQUEST_GPU_DIRECT = 1 << 2,           /* the ranks move the data; the daemon lets them start */
+    REQUEST_FACTOR_IN_SYNC_POINT = 1 << 3, /* the stream puts it there before it arrives */
     REQUEST_DEVICE_PLAN = 1 << 4, /* one kernel moves the data, and would like GO_DEVICE_PLAN */
     REQUEST_FLAGS = (1 << 5) - 1,
 };
@@ -63,7 +65,7 @@ struct request {
     struct placed_buffer buffers[SIDE_COUNT];
     uint64_t ticket; /* its place among the op queue's calls, replays aside */
     uint64_t timeout_ms;
-    uint64_t factor;
+    uint64_t factor; /* of COLL_PREMUL_SUM, as an element in the low bytes */
     uint32_t op_queue, sync_point, id, flags;
 };
 

@@ -176,8 +176,8 @@ static void rpc_send_heartbeat(struct rpc_client *rpc)
 }
 
 /*
- * Called and returns with the lock held. Silence is counted in pulses, not timed, so that a process
- * that was itself stopped blames nobody.
+ * Called and returns with the lock held. Silence is counted in heartbeats, not timed, so that a
+ * process that was itself stopped blames nobody.
  */
 static void rpc_heartbeat_if_due(struct rpc_client *rpc)
 {
@@ -274,14 +274,14 @@ static coll_status rpc_connect(struct rpc_client *rpc, struct error *err)
                      rpc->path, strerror(errno));
 }
 
-static coll_status rpc_read_timeout(struct rpc_client *rpc, struct error *err)
+static coll_status rpc_configure_heartbeat(struct rpc_client *rpc, struct error *err)
 {
     uint64_t silence_ms = DEFAULT_SILENCE_MS;
     if (variable_milliseconds("COLL_DAEMON_TIMEOUT_MS", LEAST_SILENCE_MS, &silence_ms, err))
         return err->status;
     uint64_t silence = min_u64(silence_ms, MAX_TIMEOUT_MS) * MILLISECOND;
     rpc->heartbeat_interval = min_u64(silence / FEWEST_HEARTBEATS, LONGEST_HEARTBEAT_INTERVAL);
-    /* One interval passes before the first pulse, and one is left for the news to spread. */
+    /* One interval passes before the first heartbeat, and one is left for the news to spread. */
     rpc->heartbeats_allowed = silence / rpc->heartbeat_interval - 2;
     return COLL_OK;
 }
@@ -303,7 +303,7 @@ coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err
         return error_set(err, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
                          sizeof rpc->path - 1, path);
     memcpy(rpc->path, path, strlen(path) + 1);
-    if (rpc_read_timeout(rpc, err) || rpc_connect(rpc, err))
+    if (rpc_configure_heartbeat(rpc, err) || rpc_connect(rpc, err))
         return err->status;
 
     Colld__Hello hello = COLLD__HELLO__INIT;

@@ -1,4 +1,8 @@
-/* The client's end of the daemon's socket. Any thread may ask; replies find their askers by id. */
+/*
+ * A client's connection to its daemon, for the library and the command-line tools. Its caller owns
+ * it. Any number of threads may make calls on it at once: one of them at a time reads the socket,
+ * and hands each reply to its caller by id.
+ */
 #pragma once
 
 #include "base/error.h"
@@ -10,7 +14,7 @@
 #include <stdatomic.h>
 #include <sys/un.h>
 
-/* How long a daemon may take over a question that waits for no other rank. */
+/* How long a daemon may take over a call that waits for no other rank. */
 #define RPC_TIMEOUT (30 * SECOND)
 
 struct rpc_reply {
@@ -34,7 +38,7 @@ struct rpc_client {
     uint64_t heartbeat_due, missed_heartbeats;
     bool heartbeat_sent; /* and nothing has been heard since */
     _Atomic bool silent; /* that is why the connection was given up */
-    bool reading;        /* one asker at a time reads for all, and owns what follows */
+    bool reading;        /* one caller at a time reads for all, and owns what follows */
 
     uint8_t header[FRAME_HEADER_BYTES];
     uint8_t *payload;
@@ -42,14 +46,14 @@ struct rpc_client {
     int fds[FRAME_MAX_FDS];
 };
 
-/* NULL means $COLLD_SOCKET, then the default. Close the dial whether or not this succeeds. */
+/* NULL means $COLLD_SOCKET, then the default. Call rpc_close() whether or not this succeeds. */
 coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err);
 void rpc_close(struct rpc_client *rpc);
 
 /* Sends a message that has no reply. */
 coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err);
 
-/* Fails unless the reply is a success with the expected body. The answer may be NULL. */
+/* Fails unless the reply is a success with the expected body. The response may be NULL. */
 coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
                      Colld__Reply__BodyCase expected, struct rpc_reply *response,
                      struct error *err);
@@ -64,7 +68,7 @@ void rpc_heartbeat(struct rpc_client *rpc);
 /* Unlike a closed socket, this proves that the daemon touches no memory any more. */
 bool rpc_daemon_has_exited(const struct rpc_client *rpc);
 
-/* The fault for a daemon that has gone. */
+/* Sets the error for a daemon that has gone. */
 coll_status rpc_lost(const struct rpc_client *rpc, struct error *err);
 
 void rpc_reply_clear(struct rpc_reply *response);

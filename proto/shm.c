@@ -19,6 +19,7 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                    sizeof(struct shm_header) == 896,
                "a new layout needs a new CLIENT_PROTOCOL");
 
+/* Where each section starts. */
 struct shm_layout {
     size_t gpu_counters, intact, sync_points, sync_points_bytes, poison_requests, rank_blocks,
         heads, envelopes, bounce_buffers, stats, end;
@@ -55,11 +56,12 @@ coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, st
     struct shm_layout at = layout_for(members, size);
     struct stat file;
     if (fstat(fd, &file) || (uint64_t)file.st_size != at.end)
-        return error_set(err, COLL_ERR_NO_MEMORY,
-                         "the communicator's board did not arrive: out of file descriptors?");
+        return error_set(
+            err, COLL_ERR_NO_MEMORY,
+            "the communicator's shared memory did not arrive: out of file descriptors?");
     char *base = mmap(NULL, at.end, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (base == MAP_FAILED)
-        return error_set(err, COLL_ERR_NO_MEMORY, "cannot map the communicator's board: %s",
+        return error_set(err, COLL_ERR_NO_MEMORY, "cannot map the communicator's shared memory: %s",
                          strerror(errno));
     madvise(base, at.end, MADV_DONTDUMP); /* A core dump would fill in all the holes. */
     *shm = (struct shm){.header = (void *)base,

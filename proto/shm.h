@@ -1,14 +1,28 @@
 /*
- * The shm segment is the memory that one communicator's ranks on a node (its members) share with
- * the daemon. It is one sealed, sparse memfd, so only the parts in use cost anything.
+ * The shm segment is the memory that a communicator's ranks on one node share with each other and
+ * with the daemon. Those ranks are its *members*, numbered from 0 in rank order. The daemon creates
+ * it as one sealed, sparse memfd, so only the parts in use cost anything. Any thread of any of
+ * these processes may use it; the comments say who writes what.
  *
- * A member's calls on one op queue run one at a time. A call starts by taking the op queue's *queue
- * head*, which gives it the next turn, and then shows its signature in a *post*. The rank does that
- * for calls that it drives itself, and the daemon for calls on a stream, when the stream gets
- * there. Calls that need the daemon then talk to it through a *sync point*.
+ * The life of a call explains most of the layout:
  *
- * Members can write anywhere, so they trust each other as one job does. The daemon trusts none of
- * it: it copies what it reads, checks the copy, and keeps its own indices private.
+ *   1. Each call belongs to an *op queue* (see request.h), whose calls run one at a time. It starts
+ *      by taking its member's *queue head*, which gives it the next sequence number. The rank does
+ *      that for a call that it drives itself. For a call on a GPU stream the daemon does, when the
+ *      stream gets there.
+ *   2. The call is noted in the flight recorder, in the member's *rank block*.
+ *   3. If all its ranks are on this node, it shows its signature in an *envelope*, so that the
+ *      members can check that they made the same call.
+ *   4. In the direct lane, the ranks then move the data themselves: through the envelopes if it is
+ *      small, and else in rounds, which they count in the envelopes' counters.
+ *   5. For any other call, the rank has put a request in its rank block or sent it over the socket.
+ *      The rank or its stream waits at a *sync point* until the daemon releases it.
+ *
+ * A failure *halts* the segment for good; see struct shm_header.
+ *
+ * Members can write anywhere in it, so they must trust each other, as the ranks of one job do. The
+ * daemon trusts none of it: it copies what it reads, checks the copy, and keeps its own indices
+ * private.
  */
 #pragma once
 
@@ -21,15 +35,22 @@
 /* Twice the cache line, which keeps prefetchers from pairing two writers' lines. */
 #define APART _Alignas(128)
 
-#define SHM_QUEUE 256
-#define SHM_SYNC_POINTS 4096
-#define SHM_RECORDER_CALLS 64
-#define EAGER_BYTES (8 * KIB)
+#define SHM_QUEUE 256         /* requests in a rank block */
+#define SHM_SYNC_POINTS 4096  /* of each member */
+#define SHM_RECORDER_CALLS 64 /* in a member's flight recorder */
+#define EAGER_BYTES (8 * KIB) /* of data in an envelope */
 #define BOUNCE_BYTES (256 * KIB)
-/* Posts grow with the square of the members, so a shm segment with more has no bounce buffers. */
+/* There are envelopes for each pair of members, so with more members there are no bounce buffers.
+ */
 #define MOST_MEMBERS_BOUNCED 16
 
-enum lane { LANE_DIRECT, LANE_DAEMON, LANE_GPU_DIRECT, LANE_COUNT };
+/* Who moves a call's data. */
+enum lane {
+    LANE_DIRECT, /* the ranks, through host memory */
+    LANE_DAEMON,
+    LANE_GPU_DIRECT, /* the ranks' GPUs, through p2p buffers */
+    LANE_COUNT
+};
 
 /* Where a communicator's GPU reductions run. */
 enum gpu_placement {
@@ -50,6 +71,7 @@ struct flag {
     _Atomic uint32_t failed;
 };
 
+/* One member's progress through a call's rounds, which the others poll. See enum counter. */
 struct counters {
     struct {
         APART struct flag flag;
@@ -62,22 +84,32 @@ static inline void counters_reset(struct counters *counters)
         atomic_store_explicit(&counters->of[counter].flag.value, 0, memory_order_relaxed);
 }
 
-/* sync point.go: 0, GO_START, one more for each staged slot that is done, and at last GO_DONE. */
+/*
+ * The values of sync_point.go during a call. It starts as 0. If the call is staged, it becomes
+ * GO_START when the call starts, and rises by one for each slot that the daemon has finished with.
+ * GO_DONE releases the sync point.
+ */
 #define GO_START 1U
 #define GO_DONE 0x7fffffffU
 #define GO_DEVICE_PLAN (GO_DONE + 1) /* instead, if all requests have REQUEST_DEVICE_PLAN */
 
+/*
+ * Where a GPU stream or a rank waits for the daemon. A stream *arrives* by writing its request's
+ * id, which tells the daemon that the input is ready, and then waits for `go`. The daemon
+ * *releases* it when the call is done, or in the gpu-direct lane when all ranks may begin.
+ */
 struct sync_point {
     _Alignas(64) struct flag go; /* by the daemon; a stream zeroes it once it has passed */
     _Atomic uint32_t arrived;    /* by a stream: the request's id */
-    _Atomic uint32_t filled;     /* by the rank: slots staged, and so also drained a lap ago */
-    _Atomic uint64_t factor;
+    _Atomic uint32_t filled; /* by the rank: slots of its staging rings that the daemon may use */
+    _Atomic uint64_t factor; /* by a stream: see REQUEST_FACTOR_IN_SYNC_POINT */
 };
 
 /*
- * A call on a stream usually ends with a kernel that poisons its output if it has failed. Where
- * that kernel would cost a turn on a shared GPU, the rank leaves this order instead. If the call
- * fails, its sync point stays shut until the stream has arrived and the order has been carried out.
+ * A call on a stream usually ends with a kernel that *poisons* its output if the call has failed:
+ * it sets all bits, so that the output cannot pass for a result. Where that kernel would cost a
+ * time slice on a shared GPU, the rank leaves a poison request instead. If the call fails, its sync
+ * point is released only after the stream has arrived and the request has been carried out.
  */
 enum poison_state {
     POISON_NONE,
@@ -94,6 +126,10 @@ struct poison_request {
     struct extent ranges[2]; /* in bytes: before and after a block that is in place */
 };
 
+/*
+ * The lock on one member's op queue, which the call under way holds. It is a ticket lock: a call
+ * gets a ticket when it is issued, and may take the queue head once `retired` has reached that.
+ */
 struct queue_head {
     _Alignas(64) _Atomic uint32_t taken;
     _Atomic uint32_t refused; /* by the rank: signature.refused for a graph's next replay */
@@ -102,8 +138,10 @@ struct queue_head {
 };
 
 /*
- * A queue head has two posts, for odd and even turns. Nobody finishes a turn before all have posted
- * it, so nobody still reads the envelope that is about to be rewritten.
+ * What a member shows the others of one call: its signature, and either a small input itself or
+ * where its buffers are. A member has two envelopes for each op queue, for odd and even sequence
+ * numbers. Nobody finishes a call before all have published it, so nobody still reads the envelope
+ * that is about to be rewritten.
  */
 struct envelope {
     APART _Atomic uint64_t seq; /* written last */
@@ -118,9 +156,10 @@ struct envelope {
     struct counters counters;
     /* Held while the member uses the others' buffers. It is robust, so a death lets go of it. */
     APART pthread_mutex_t access;
-    APART struct extent extents[SIDE_COUNT][MAX_LOCAL_RANKS];
+    APART struct extent extents[SIDE_COUNT][MAX_LOCAL_RANKS]; /* of a call with variable counts */
 };
 
+/* An entry of the flight recorder: one call that a member has started. */
 struct call_record {
     struct signature signature;
     uint64_t seq;
@@ -139,38 +178,40 @@ struct peer_info {
     uint8_t handle[64];
 };
 
+/* One member's state, its flight recorder, and its ring of requests to the daemon. */
 struct rank_block {
-    APART _Atomic uint32_t left;
-    _Atomic uint32_t gpu_placement;
+    APART _Atomic uint32_t left;       /* it has left or died */
+    _Atomic uint32_t gpu_placement;    /* an enum gpu_placement */
     _Atomic uint32_t sync_points_used; /* those beyond were never taken */
     _Atomic uint32_t holds; /* reasons not to release the member's streams after a failure */
     struct peer_info peer_info;
 
-    APART _Atomic uint64_t calls; /* started, on all op queues; indexes the history */
+    APART _Atomic uint64_t calls; /* started, on all op queues; indexes the recorder */
     _Atomic uint64_t bytes;
     struct call_record recorder[SHM_RECORDER_CALLS];
 
-    APART _Atomic uint32_t submitted; /* by the rank */
-    APART _Atomic uint32_t accepted;  /* by the daemon */
+    APART _Atomic uint32_t submitted; /* by the rank: requests written */
+    APART _Atomic uint32_t accepted;  /* by the daemon: requests copied out */
     struct request queue[SHM_QUEUE];
 };
 
 /* What the daemon may be doing with the ranks' buffers. */
 enum daemon_use {
     USE_HOST, /* an operation is under way */
-    USE_GPU,  /* work on memory that streams write is, or sync points are being opened */
+    USE_GPU,  /* it works on memory that streams write, or is releasing sync points */
     USE_COUNT
 };
 
+/* What concerns the whole communicator: whether it has failed and why, and who is asleep. */
 struct shm_header {
     /* Set by whoever fails first, before it gives up its buffers. No call succeeds after it. */
     APART _Atomic uint32_t halted;
-    _Atomic uint32_t status; /* the daemon's verdict, written after its text */
-    _Atomic uint32_t daemon_asleep;
-    _Atomic uint32_t traced; /* by the daemon */
+    _Atomic uint32_t status;        /* the daemon's verdict, written after its text */
+    _Atomic uint32_t daemon_asleep; /* ranks must ring the doorbell after a request */
+    _Atomic uint32_t traced;        /* by the daemon: a trace is being taken; see stats.h */
 
     APART _Atomic uint32_t sleepers; /* a bit per member, modulo 32 */
-    _Atomic uint32_t futex;          /* the futex that they sleep on */
+    _Atomic uint32_t futex;          /* what they sleep on; it rises with each wake-up */
 
     /*
      * The daemon sets a word and then reads `halted`; a rank halts and then reads the word. So if
@@ -178,29 +219,30 @@ struct shm_header {
      */
     APART _Atomic uint32_t in_use[USE_COUNT];
 
-    APART char text[ERROR_TEXT_SIZE];
+    APART char text[ERROR_TEXT_SIZE]; /* of the verdict */
 };
 
 /* One process's mapping of a shm segment. */
 struct shm {
     struct shm_header *header;
-    struct counters
-        *gpu_counters; /* [member]; these and the sync points start on page boundaries */
+    /* [member], for the gpu-direct lane. These and the sync points start on page boundaries. */
+    struct counters *gpu_counters;
     /*
-     * [member]. 1 until any member's streams are released, which then signal whatever their p2p
-     * buffers hold. Only the member's own release sets `failed`.
+     * [member]. The value is 1 until any member's streams are released after a failure. Those
+     * streams then run on and signal data that is not valid, so a call checks this before it
+     * succeeds. Only the member's own release sets `failed`.
      */
     struct flag *intact;
-    struct sync_point *sync_points; /* for each member SHM_SYNC_POINTS, and then its claims */
-    size_t sync_points_bytes;       /* of one member */
+    struct sync_point *sync_points;         /* each member's, followed by its replay fences */
+    size_t sync_points_bytes;               /* of one member */
     struct poison_request *poison_requests; /* [member][SHM_SYNC_POINTS] */
     struct rank_block *rank_blocks;         /* [member] */
     struct queue_head *heads;               /* [member][op queue] */
     struct envelope *envelopes;             /* [op queue, with members for peers][member][2] */
-    char *bounce_buffers;                   /* BOUNCE_BYTES for each post, or NULL */
-    struct call_stats *stats;               /* see ledger.h */
+    char *bounce_buffers;                   /* BOUNCE_BYTES for each envelope, or NULL */
+    struct call_stats *stats;               /* see stats.h */
     size_t bytes;
-    uint32_t members, size;
+    uint32_t members, size; /* the ranks on this node, and on all */
 };
 
 size_t shm_bytes(uint32_t members, uint32_t size);
@@ -242,15 +284,14 @@ static inline struct queue_head *shm_queue_head(const struct shm *shm, uint32_t 
     return &shm->heads[(size_t)member * op_queue_count(shm->size) + op_queue];
 }
 
-/* local_op_queue is like an op queue, but names the peer by its member number. */
+/* Returns the member's two. local_op_queue names a peer by its member number, not by its rank. */
 static inline struct envelope *shm_envelopes(const struct shm *shm, uint32_t member,
                                              uint32_t local_op_queue)
 {
     return &shm->envelopes[2 * ((size_t)local_op_queue * shm->members + member)];
 }
 
-/* Room for an input that is too large for the envelope. It may be rewritten when the envelope may.
- */
+/* Room for an input that is too large for the envelope. The two are rewritten together. */
 static inline char *shm_bounce_buffer(const struct shm *shm, const struct envelope *envelope)
 {
     return shm->bounce_buffers + (size_t)(envelope - shm->envelopes) * BOUNCE_BYTES;
@@ -263,7 +304,7 @@ static inline bool shm_halted(const struct shm *shm)
 
 #define NO_TICKET UINT64_MAX
 
-/* Returns the call's turn, from 1, or 0 if it must still wait. Replays have no ticket. */
+/* Returns the call's sequence number, from 1, or 0 if it must wait. Replays have no ticket. */
 static inline uint64_t queue_head_acquire(struct queue_head *head, uint64_t ticket)
 {
     if (ticket != NO_TICKET && atomic_load_explicit(&head->retired, memory_order_acquire) != ticket)
@@ -292,13 +333,13 @@ static inline void envelope_publish(struct envelope *envelope, uint64_t seq,
     atomic_store_explicit(&envelope->seq, seq, memory_order_release);
 }
 
-/* Adds a call to the member's history. Returns the entry, whose lane may be corrected later. */
+/* Adds a call to the flight recorder. Returns the entry, whose lane may be corrected later. */
 struct call_record *rank_block_record(struct rank_block *rank_block,
                                       const struct call_record *record, uint64_t bytes);
 
 #define ANY_OP_QUEUE UINT32_MAX
 
-/* Copies the member's latest call on the op queue, if the history still holds one. */
+/* Copies the member's latest call on the op queue, if the recorder still holds one. */
 bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue,
                           struct call_record *record);
 
@@ -320,7 +361,7 @@ void shm_wake(const struct shm *shm, uint32_t member_bits);
 
 /*
  * After a failure, once USE_GPU has ended and the member has no holds: lets the waits of its
- * streams pass, now and in later replays. Sync points with a poison request stay shut.
+ * streams pass, now and in later replays. Sync points with a poison request are left out.
  */
 void shm_release_streams(const struct shm *shm, uint32_t member);
 

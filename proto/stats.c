@@ -19,19 +19,19 @@ void stats_record(const struct shm *shm, uint32_t member, const struct call_reco
 {
     struct call_stats *stats =
         shm_stats(shm, member, record->lane == LANE_DIRECT ? WRITER_RANK : WRITER_DAEMON);
-    struct call_totals *call_totals = &stats->totals_by_collective[record->signature.collective];
-    counter_add(&call_totals->bytes, bytes);
+    struct call_totals *totals = &stats->totals_by_collective[record->signature.collective];
+    counter_add(&totals->bytes, bytes);
     if (!timing.started) {
-        counter_add(&call_totals->calls[0], 1);
+        counter_add(&totals->calls[0], 1);
         return;
     }
     uint64_t now = clock_now(), bucket = 0;
     timing.met = max_u64(timing.met, timing.started);
     while (now - timing.started > latency_bounds[bucket])
         bucket++;
-    counter_add(&call_totals->calls[bucket], 1);
-    counter_add(&call_totals->nanoseconds, now - timing.started);
-    counter_add(&call_totals->nanoseconds_waited, timing.met - timing.started);
+    counter_add(&totals->calls[bucket], 1);
+    counter_add(&totals->nanoseconds, now - timing.started);
+    counter_add(&totals->nanoseconds_waited, timing.met - timing.started);
     if (!shm_is_traced(shm))
         return;
     uint64_t index = atomic_load_explicit(&stats->span_count, memory_order_relaxed);

@@ -1,6 +1,6 @@
 /*
  * How long a member's finished calls took, for metrics and traces. Each member has two stats blocks
- * on the shm segment, so that each has one writer: the rank enters the calls of the direct lane,
+ * in the shm segment, so that each has one writer: the rank records the calls of the direct lane,
  * and the daemon all others.
  *
  * Reading the clock twice would slow the quickest calls by a sixth. So unless a trace is being
@@ -28,6 +28,7 @@ struct call_totals {
     _Atomic uint64_t bytes, nanoseconds, nanoseconds_waited;
 };
 
+/* One call in a trace. */
 struct span {
     struct call_record record;
     struct timing timing;
@@ -53,6 +54,6 @@ static inline bool shm_is_traced(const struct shm *shm)
     return atomic_load_explicit(&shm->header->traced, memory_order_relaxed);
 }
 
-/* Enters a call that has just succeeded. Its lane says in which stats block. */
+/* Records a call that has just succeeded, in the stats block that its lane belongs to. */
 void stats_record(const struct shm *shm, uint32_t member, const struct call_record *record,
                   uint64_t bytes, struct timing timing);

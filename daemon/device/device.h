@@ -1,4 +1,8 @@
-/* Whatever holds memory and can copy and reduce it: the host, or a GPU of either vendor. */
+/*
+ * A device is whatever holds memory and can copy and reduce it: the host (host.h), or a GPU
+ * (gpu.h). The engine starts a plan's steps through this interface. Devices live as long as the
+ * daemon.
+ */
 #pragma once
 
 #include "plan/executor/executor.h"
@@ -7,12 +11,14 @@ struct device;
 struct region;
 struct scratch;
 
-/* Told when work that a device left pending has ended; with a fault, if the device failed. */
+/* Whoever starts work on a device. */
 struct device_user {
+    /* Work that was left pending has ended. err is NULL unless the device failed. */
     void (*finished)(struct device_user *user, const struct error *err);
     struct scratch *scratch; /* that its work may name */
 
-    /* The bytes that the CPU may still read and write in this turn. It may overdraw a little. */
+    /* The bytes that the CPU may still read and write in this turn of the engine. It may overdraw a
+     * little. */
     int64_t *allowance;
     struct {
         const struct step *step; /* or NULL */
@@ -20,7 +26,12 @@ struct device_user {
     } interrupted; /* the work during which that ran out */
 };
 
-enum device_start { DEVICE_DONE, DEVICE_PENDING, DEVICE_FULL, DEVICE_FAILED };
+enum device_start {
+    DEVICE_DONE,
+    DEVICE_PENDING, /* finished() follows */
+    DEVICE_FULL,    /* offer the same work again later */
+    DEVICE_FAILED,
+};
 
 struct device_ops {
     /* On the engine's thread. */

@@ -106,7 +106,7 @@ void gpus_report_failure(struct mailbox *mailbox, void (*run)(struct message *))
     report.mailbox = mailbox;
 }
 
-/* Takes the answer to a call on one of its streams. */
+/* An error from one of its streams is a failure of the whole GPU. */
 static void gpu_note_result(struct gpu *gpu, int error)
 {
     if (!error || error == GPU_NOT_READY)
@@ -117,8 +117,7 @@ static void gpu_note_result(struct gpu *gpu, int error)
         mailbox_post(mailbox, &report.message, report.run);
 }
 
-/* After a call that failed, which is either its caller's trouble or the first sign of everyone's.
- */
+/* After a driver call has failed, finds out whether the whole GPU has. */
 static void gpu_check_health(struct gpu *gpu)
 {
     struct gpu_scope scope;
@@ -236,7 +235,8 @@ bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct 
     return !error;
 }
 
-/* Has the stream report the work started since the last call; or else asks if it is still well. */
+/* Has the stream report the work started since the last call; if there is none, checks its health.
+ */
 static void queue_mark(struct gpu *gpu, int index)
 {
     struct gpu_queue *queue = &gpu->queues[index];

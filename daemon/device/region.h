@@ -1,4 +1,8 @@
-/* A client's memory that the daemon has mapped. Any thread may find and hold a region. */
+/*
+ * A region is a client's memory that the daemon has mapped: shared host memory, or an imported GPU
+ * allocation. It is reference-counted. Any thread may find and hold one, so a call keeps its
+ * buffers mapped even if the client frees them or exits.
+ */
 #pragma once
 
 #include "base/mailbox.h"

@@ -6,7 +6,7 @@
 
 #define SMALLEST (64 * KIB)
 #define KEPT_FOR (5 * SECOND)
-/* No user is charged for idle pieces. */
+/* No user is charged for idle buffers. */
 #define MOST_IDLE_BYTES (1024 * MIB)
 
 static struct list idle = {&idle, &idle}; /* the longest idle first */

@@ -1,6 +1,7 @@
 /*
  * The engine's working memory. No client ever maps it, and plans write it before they read it, so
- * all jobs share one pool. An operation holds a piece only while it runs.
+ * all jobs share one pool. An operation holds a buffer only while it runs. On the engine's thread,
+ * but for unmapping, which the worker thread does.
  */
 #pragma once
 
@@ -29,8 +30,7 @@ void scratch_return(struct scratch *scratch);
 /* Returns the driver's error. The device is current. */
 int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device);
 
-/* Frees the pieces that have lain idle for a while, or are too many. Returns when to call again, or
- * UINT64_MAX. */
+/* Frees buffers that are long idle, or too many. Returns when to call again, or UINT64_MAX. */
 uint64_t scratch_trim(uint64_t now);
 
 /* On any thread. */

@@ -1,7 +1,9 @@
 /*
- * The network as a table of functions. A port is this daemon's place on one network. A link joins
- * it to one other port, and reliably carries packets, in order, and writes to registered memory.
- * Whether the provider has connections makes no difference here.
+ * What the protocol needs of a network, as a table of functions. The folder ofi/ implements it.
+ *
+ * A *port* is this daemon's endpoint on one rail. A *link* joins it to one other port. It reliably
+ * carries packets, in order, and RDMA writes to registered memory. Whether the provider has
+ * connections makes no difference here. A port owns its links, and all run on the net's thread.
  */
 #pragma once
 
@@ -15,7 +17,7 @@
 #define LINK_WRITES 32
 #define LINK_WRITE_BYTES (4 * MIB)
 
-/* In the provider's own format, padded with zeros. */
+/* A port's address in the provider's own format, padded with zeros. */
 struct link_address {
     uint16_t length;
     uint8_t bytes[LINK_ADDRESS_BYTES];
@@ -28,7 +30,7 @@ struct link_buffer {
     int device;
 };
 
-/* Where a write goes, and the number that its arrival shows to the receiver. */
+/* Where a write goes, and the immediate data that tells the receiver of its arrival. */
 struct link_target {
     uint64_t address;
     uint64_t key;
@@ -44,7 +46,7 @@ struct link_region;
 
 /* These run only inside poll(), and may call anything but poll() and close(). */
 struct link_events {
-    /* Another port calls. Either sets link->owner and returns 0, or returns a refusal. */
+    /* Another port connects. Either sets link->owner and returns 0, or returns a refusal. */
     uint8_t (*connect_requested)(void *context, struct link *link,
                                  const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
     void (*up)(void *owner);
@@ -56,7 +58,8 @@ struct link_events {
      * more gets through, though what the other side sent may still be arriving.
      */
     void (*sent)(void *owner, void *cookie, const char *error);
-    /* The last event: no memory is touched for this link any more. refusal is 0 or the callee's. */
+    /* The last event: no memory is touched for this link any more. refusal is the other port's, or
+     * 0. */
     void (*down)(void *owner, const char *why, uint8_t refusal);
 };
 
@@ -64,7 +67,7 @@ struct link_port {
     const struct link_functions *functions;
     struct fabric *fabric;
     struct link_address address;
-    size_t imm_data_bytes;   /* how much of a notice arrives: 4 to 8 */
+    size_t imm_data_bytes;   /* how much immediate data arrives: 4 to 8 */
     int fd;                  /* readable when poll() has work, if may_sleep() was the last call */
     uint64_t heartbeat_time; /* between signs of life, where the provider reports no deaths */
 };
@@ -80,7 +83,7 @@ struct link_functions {
     /* Opens memory to writes, and fills in the target's address and key. */
     int (*register_memory)(struct link *link, const struct link_buffer *buffer,
                            struct link_target *target, struct link_region **region);
-    /* Only after the write has landed or been declined, or the link is down. */
+    /* Only after the write has landed or been cancelled, or the link is down. */
     void (*deregister_memory)(struct link_port *port, struct link_region *region);
 
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
@@ -93,6 +96,6 @@ struct link_functions {
     bool (*poll)(struct link_port *port);
     /* As net_may_sleep(). */
     uint64_t (*may_sleep)(struct link_port *port);
-    /* Ends the links that remain without any event. Every region must be concealed. */
+    /* Ends the links that remain without any event. Every region must be deregistered. */
     void (*close)(struct link_port *port);
 };

@@ -1,14 +1,18 @@
 /*
- * Transfers between daemons. A net comm is one communicator's view of its nodes; links beneath it
- * are made on demand and shared by all net comms. A send meets the receive that has the same
+ * Transfers between daemons: tagged sends and receives, like MPI's. This is the interface, and the
+ * folder protocol/ implements it.
+ *
+ * The daemon has one *net*. A *net comm* is one communicator's view of its nodes. The links beneath
+ * it are made on demand, and shared by all net comms. A send meets the receive that has the same
  * net comm, pair of nodes and label, whichever is posted first.
  *
- * A rail is one network interface of this node, in one IP family if it has both. A path joins a
+ * A *rail* is one network interface of this node, in one IP family if it has both. A *path* joins a
  * rail to one of another node's, and is found to work by trying it. Large transfers are striped
  * over the paths that do.
  *
- * net_create() may run on any thread; after it, one thread makes all calls. Callbacks run only
- * inside net_poll() and net_close(), and may post transfers and close net comms.
+ * net_create() may run on any thread. After it, one thread owns the net and makes all calls: in the
+ * daemon, the engine's. Callbacks run only inside net_poll() and net_close(), and may post
+ * transfers and close net comms.
  */
 #pragma once
 
@@ -58,8 +62,8 @@ enum net_path_state {
     NET_PATH_UP,
     NET_PATH_SPARE,      /* not tried, since a faster one or its twin works */
     NET_PATH_NO_ROUTE,   /* no rail of this node leads to that address */
-    NET_PATH_UNANSWERED, /* the call failed, or nothing came back in time */
-    NET_PATH_REFUSED,    /* a daemon answered, but turned the call down */
+    NET_PATH_UNANSWERED, /* connecting failed, or nothing came back in time */
+    NET_PATH_REFUSED,    /* a daemon answered, but refused the link */
     NET_PATH_ENDED,      /* it was up */
 };
 
@@ -74,8 +78,8 @@ struct net_path {
 enum net_memory { NET_MEMORY_HOST, NET_MEMORY_CUDA, NET_MEMORY_HIP };
 
 /*
- * All that another daemon needs to link to this one. It holds a secret: never show it. Only the
- * first net_address_length() bytes need travel; the rest are zeros.
+ * All that another daemon needs to link to this one, as an opaque blob. It holds a secret: never
+ * show it. Only the first net_address_length() bytes need travel; the rest are zeros.
  */
 struct net_address {
     uint8_t bytes[NET_ADDRESS_BYTES];
@@ -124,11 +128,11 @@ const struct net_address *net_address(const struct net *net);
 size_t net_address_length(const struct net_address *address);
 const struct net_info *net_info(const struct net *net);
 
-/* The first address on a net address, or "" if it is malformed. Any thread may call this. */
+/* The address of its first rail, or "" if it is malformed. Any thread may call this. */
 const char *net_address_show(const struct net *net, const struct net_address *address,
                              char text[NET_NAME_BYTES]);
 
-/* Whether a net comm could include that node. The fault calls the two by these words. */
+/* Whether a net comm could include that node. An error uses `other` and `self` as their names. */
 coll_status net_address_check(const struct net *net, const struct net_address *address,
                               const char *other, const char *self, struct error *err);
 
@@ -157,7 +161,7 @@ coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address
 void net_comm_close(struct net_comm *net_comm);
 
 /*
- * Makes room for a incast of so many transfers, in a few rounds each, to arrive before this node
+ * Makes room for an incast of so many transfers, in a few rounds each, to arrive before this node
  * posts its own. Returns the most bytes that each may have if it is eager.
  */
 size_t net_comm_expect_incast(struct net_comm *net_comm, uint64_t transfers);

@@ -1,4 +1,4 @@
-/* Unguessable numbers from the kernel, fetched in batches. */
+/* Unguessable numbers from the kernel, fetched in batches. Each struct serves one thread. */
 #pragma once
 
 #include "base/util.h"

@@ -1,4 +1,4 @@
-/* Lets each layout be written once, as a walk that either encodes or decodes it. */
+/* Lets each wire layout be written once, as a function that either encodes or decodes it. */
 #pragma once
 
 #include "daemon/net/link.h"

@@ -1,6 +1,6 @@
 /*
- * What the arithmetic core is told about a job. The core (this file, vector.h, convert.h,
- * arithmetic.h and fold.h) includes no system header, since GPU compilers get none.
+ * What the arithmetic core is told about a job. The core, this folder, includes no system header
+ * for GPUs, since their compilers get none.
  */
 #pragma once
 

@@ -77,7 +77,7 @@ void cpu_variant_reduce(const struct cpu_variant *variant, const struct reduce_j
         float_mode_restore(&saved);
 }
 
-/* Intel's cores gain from claiming lines, and those of Skylake's line more than from streaming. */
+/* Intel's cores gain from prefetching the outputs; Skylake's family more so than from streaming. */
 static void job_suit_to_cpu(UNUSED struct reduce_job *job)
 {
 #if defined(__x86_64__)

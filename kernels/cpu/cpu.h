@@ -1,4 +1,7 @@
-/* The instruction sets that the CPU kernels are built for. For this folder and its tests. */
+/*
+ * Reductions and copies on the CPU, on any thread. The loops are built for several instruction
+ * sets, the *variants*, and the best that the CPU supports is chosen at run time.
+ */
 #pragma once
 
 #include "kernels/reduce.h"

@@ -36,8 +36,7 @@ INLINE void range_fold(enum format format, struct fold fold, size_t first, size_
     }
 }
 
-/* The same for the end of a plain sum. Every branch shows in its latency, so sizes are constants.
- */
+/* The same for the end of a plain sum. Sizes are constants, since every branch adds latency. */
 INLINE void range_sum(enum format format, struct fold fold, size_t first, size_t end)
 {
     recipe_assume_plain_sum(&fold.recipe);

@@ -53,10 +53,12 @@ struct device_plan_ref {
     u8 part;
 };
 
-/* What one launch does of a call. One that does not run the device plan has a single block. */
+/* What one launch does of a call: arrive at the sync point, wait for its release, run the plan. A
+ * launch that does not run the plan has a single block. */
 enum device_plan_duty { DEVICE_PLAN_ARRIVES = 1, DEVICE_PLAN_AWAITS = 2, DEVICE_PLAN_RUNS = 4 };
 
-/* One channel's counters in one rank's window. They are never reset, but rise from call to call. */
+/* One channel's counters in one rank's p2p buffer. They are never reset, but rise from call to
+ * call. */
 struct device_plan_counters {
     struct {
         _Alignas(128) u64 value;
@@ -65,13 +67,13 @@ struct device_plan_counters {
     u32 blocks_done; /* only the first channel's counts */
 };
 
-/* How the channels divide the data and the windows. */
+/* How the channels divide the data and the p2p buffers. */
 struct device_plan_layout {
     struct device_plan_counters *counters[DEVICE_PLAN_MAX_MEMBERS]; /* [member][channel] */
     u32 channels;
     u32 slots; /* of a ring, 1 or 2 */
     u32 chunk; /* elements */
-    u32 first; /* bytes: where its rings start in a side of the window */
+    u32 first; /* bytes: where its rings start in a side of the p2p buffer */
     _Bool one_gpu;
 };
 
@@ -79,21 +81,21 @@ struct device_plan {
     u32 *arrived; /* the sync point's words */
     u64 *go;
     u64 *intact;        /* the member's flag in the shm segment */
-    u64 *go_copy;       /* of go, in the window; 0 between calls */
+    u64 *go_copy;       /* in the p2p buffer, where it is quick to read; 0 between calls */
     u32 id;             /* to arrive with */
-    u32 go_least;       /* from this value on, the sync point is open */
+    u32 go_least;       /* from this value on, the sync point is released */
     u32 go_device_plan; /* and with this one, all ranks run device plans */
     u32 threads;        /* of a block */
 
     /*
-     * If another rank has no device plan, the first block alone goes its way: it uses the layout of
-     * the plain executor, and 32-bit counters that start from zero.
+     * If another rank has no device plan, the first block does all the work, in that rank's manner:
+     * with the host executor's layout, and 32-bit counters that start from zero.
      */
     struct device_plan_layout layouts[2]; /* by whether all have device plans */
 
     struct recipe recipe;
     u8 duty, self, step_count, ref_count, most_lag;
-    u8 rings; /* of a channel, in one side of a window */
+    u8 rings; /* of a channel, in one side of a p2p buffer */
     u8 parts, part_alignment;
     u64 count; /* of the longest block */
     struct device_plan_step steps[DEVICE_PLAN_MAX_STEPS];

@@ -8,7 +8,7 @@
 #define GPU_PACK_BYTES 16
 
 /*
- * X(name, function, format), where the function is in gpu_reduce.h, gpu_flag.h or gpu_poison.h. The
+ * X(name, function, format), where the function is in reduce.h, flag.h or poison.h. The
  * build reads the names from here, and checks that every module has them all.
  */
 #define FOR_EACH_KERNEL(X)                                                                         \

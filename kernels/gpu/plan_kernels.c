@@ -164,7 +164,7 @@ INLINE void channel_move(struct channel *channel, enum format format,
 
 /*
  * Device plans leave out the waits that only keep a ring from being overwritten too soon after the
- * last round: no sync point opens again before every rank has passed this one.
+ * last round: no sync point is released again before every rank has passed this one.
  */
 INLINE void channel_run_round(struct channel *channel, enum format format, u32 round)
 {
@@ -217,7 +217,7 @@ INLINE u64 sync_point_await_release(const struct device_plan *device_plan)
     return go;
 }
 
-/* On one thread. The rest of the window is this call's only once the sync point is open. */
+/* On one thread. The rest of the p2p buffer is this call's only once the sync point is released. */
 INLINE void sync_point_await(const struct channel *channel)
 {
     const struct device_plan *device_plan = &state()->device_plan;
@@ -234,9 +234,7 @@ INLINE void sync_point_await(const struct channel *channel)
             << ROUND_BITS;
 }
 
-/* On one thread. Ranks without a device plan signal whatever they hold once their streams are
- * released.
- */
+/* On one thread. After a failure, ranks without a device plan signal data that is not valid. */
 INLINE _Bool peers_were_intact(void)
 {
     u64 intact;
@@ -248,7 +246,7 @@ INLINE _Bool peers_were_intact(void)
 
 /*
  * On one thread. Returns whether this block is the last of a call that failed. Else the last
- * closes the sync point, since all have seen it open.
+ * resets the sync point, since all have seen its release.
  */
 INLINE _Bool sync_point_pass(const struct channel *channel)
 {

@@ -1,6 +1,9 @@
 /*
  * Runs a plan over real buffers, round after round, without ever blocking. The daemon, a rank's
- * thread and a rank's GPU stream differ only in the backend that carries out the steps.
+ * thread and a rank's GPU stream differ only in the back end that carries out the steps. The caller
+ * owns the executor, and advances it from one thread at a time.
+ *
+ * Device plans do not use this: kernels/gpu/plan_kernels.c is a second interpreter, on the GPU.
  */
 #pragma once
 
@@ -48,6 +51,7 @@ struct pipeline {
     uint32_t pending[EXECUTOR_MAX_DEPTH][PLAN_MAX_STAGES];
 };
 
+/* What to run, and on what. */
 struct execution {
     const struct plan *plan;
     const struct views *views; /* [member] */
@@ -68,15 +72,14 @@ struct executor {
     uint64_t rounds;        /* that have data */
     uint64_t oldest, fresh; /* rounds in flight; those after `rounds` serve lagging steps */
     uint32_t depth;
-    uint32_t
-        most_in_flight; /* the most rounds in flight; may be lowered from depth to 1 at any time */
+    uint32_t most_in_flight; /* rounds; may be set between 1 and depth at any time */
     struct cursor {
         uint32_t step;
         uint32_t settled; /* all earlier stages have finished */
     } cursors[EXECUTOR_MAX_DEPTH];
 };
 
-/* executor->execution is filled in. */
+/* Fill in executor->execution first. */
 void executor_start(struct executor *executor);
 size_t executor_scratch_bytes(const struct executor *executor);
 

@@ -1,4 +1,7 @@
-/* Plans that a daemon runs for all of its node's ranks. */
+/*
+ * The planner for the daemon lane. One plan covers all of a node's ranks, and its sends and
+ * receives name nodes, not ranks.
+ */
 #pragma once
 
 #include "plan/placement.h"

@@ -39,7 +39,7 @@ static uint32_t leaf_node(const struct node_builder *b, uint32_t leaf)
 
 /*
  * Finds where the members' inputs can be reduced, and brings them there. Ranks that share a GPU get
- * one fused kernel. A rank alone on its GPU would wait for the daemon's kernel to take its turn
+ * one fused kernel. A rank alone on its GPU would wait for the daemon's kernel to get a time slice
  * there, but not for a copy, so all other cases go to the CPU.
  */
 static int16_t gather_inputs(struct node_builder *b, uint32_t block, struct value *inputs)
@@ -109,8 +109,7 @@ static struct value node_partial_in_reach(struct node_builder *b, uint32_t block
     return node_partial(b, block);
 }
 
-/* A step's inputs have one width, so this widens the one that needs it. Returns the step's flags.
- */
+/* A step's inputs have one width, so this widens the narrower. Returns the step's flags. */
 static uint8_t pair_match_widths(struct node_builder *b, struct value pair[2])
 {
     if (pair[0].wide != pair[1].wide) {
@@ -217,7 +216,7 @@ static bool node_receives(const struct node_builder *b, uint32_t node)
            b->shape->placement->node_of[b->shape->root] == node;
 }
 
-/* Finishes this node's part. Returns it in host memory, and makes the landing wait for it. */
+/* Finishes this node's part. Returns it in host memory, and makes the destination wait for it. */
 static struct value combine_part(struct node_builder *b, struct value halves[2],
                                  struct value *destination)
 {

@@ -89,7 +89,7 @@ struct value value_host_sink(struct node_builder *b, struct sinks *sinks)
     return index < sinks->count ? sinks_take(sinks, index) : value_scratch(b);
 }
 
-/* Blocks take turns among the GPUs, and so among the network cards beside them. */
+/* Blocks take turns among the GPUs, and so among the NICs beside them. */
 struct value value_network_sink(struct node_builder *b, struct sinks *sinks)
 {
     bool any_gpu = b->shape->reached_gpus && sinks_find_host(sinks) == sinks->count;

@@ -1,8 +1,10 @@
 /*
- * The vocabulary of a node's plans. Algorithms pass values around, and these functions add the
- * steps that bring them where they are needed, whatever memory they lie in. Scratch is written
- * once per round, so a step's stage follows from its inputs alone, and every receive can be posted
- * at the round's start.
+ * This folder's private header: the building blocks of a node's plans, and the algorithms.
+ *
+ * A *value* is a block of data at some place in memory. Algorithms pass values around, and these
+ * functions add the steps that bring them where they are needed, whatever memory they lie in.
+ * Scratch is written once per round, so a step's stage follows from its inputs alone, and every
+ * receive can be posted at the round's start.
  *
  * A receive holds up only steps that come after all sends added before it. So plans cannot deadlock
  * if every algorithm proceeds in levels, and adds a level's sends before its receives.
@@ -81,6 +83,7 @@ struct value value_in_reach(struct node_builder *b, struct value value);
 /* One of the two is scratch. Returns the copy, once it is written. */
 struct value value_copy(struct node_builder *b, struct value from, struct value to);
 
+/* Copies the value to each sink. */
 void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks);
 
 /* Receives a block, and delivers it. */
@@ -92,11 +95,11 @@ struct value value_reduce(struct node_builder *b, int16_t device, const struct v
                           uint32_t input_count, const struct value *outputs, uint32_t output_count,
                           uint8_t flags);
 
-/* The network reaches the value. */
+/* The network must be able to reach the value. */
 void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag);
 struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag);
 
-/* The algorithms. */
+/* The algorithms, in reduction.c, movement.c and exchange.c. */
 void node_reduce(struct node_builder *b);
 void node_reduce_scatter(struct node_builder *b);
 void node_allreduce_summary(struct node_builder *b);

@@ -1,7 +1,9 @@
 /*
- * What each collective means, as data. A buffer is one block, or one block per rank. Sender s gives
- * receiver r its input block (r, or the only one), which lands in or is reduced into r's output
- * block (s, or the only one).
+ * What each collective means, as data, so that one planner and one set of checks serve them all.
+ *
+ * A rank has an input and an output buffer. Each is one *block*, or one block for each rank. Sender
+ * s gives receiver r its input block r, or its only one. That is copied or reduced into r's output
+ * block s, or its only one.
  */
 #pragma once
 
@@ -31,6 +33,7 @@ enum collective {
     COLLECTIVE_COUNT
 };
 
+/* Which ranks have a buffer. */
 enum party { PARTY_NONE, PARTY_ALL, PARTY_ROOT, PARTY_OTHERS };
 
 enum counts {
@@ -54,10 +57,9 @@ extern const struct collective_traits collective_traits[COLLECTIVE_COUNT];
 
 /* What all ranks must agree on. Unused fields are zero. */
 struct signature {
-    uint64_t count;  /* elements per block; for public counts the largest, for private ones 0 */
-    uint32_t digest; /* of the public counts, or of those of fused calls */
-    uint32_t
-        refused; /* how many of this rank's calls on the op queue were refused before this one */
+    uint64_t count;   /* elements per block; for public counts the largest, for private ones 0 */
+    uint32_t digest;  /* of the public counts, or of those of fused calls */
+    uint32_t refused; /* how many of the rank's earlier calls on the op queue were refused */
     uint32_t root;
     uint8_t collective, dtype, op, reserved;
 };

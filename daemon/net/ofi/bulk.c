@@ -1,8 +1,8 @@
 /*
  * The writes of virtual connections, and the renewal of the endpoint that carries them.
  *
- * A write waits for delivery, and only then is its notice sent, as a message. That asks for no
- * order and no remote completions, which efa and cxi do not all have.
+ * A write waits for delivery, and only then is its immediate data sent, as a message. That asks for
+ * no order and no remote completions, which efa and cxi do not all have.
  */
 #include "daemon/net/ofi/connectionless.h"
 
@@ -244,7 +244,7 @@ void bulk_pause_if_renewing(struct virtual_conn *conn)
     messages_send(conn, MESSAGE_PAUSE, NULL, 0);
 }
 
-/* A peer without CTS cannot be writing, and any that it gets now comes after the pause. */
+/* A peer without a CTS cannot be writing, and any that it gets now comes after the pause. */
 static bool virtual_conn_delays_renewal(const struct virtual_conn *conn)
 {
     return !list_empty(&conn->posted_writes) ||
@@ -265,7 +265,7 @@ static void virtual_conn_unbind(struct virtual_conn *conn)
         fabric_release(region->registered);
 }
 
-/* No live virtual connection has a write posted. Afterwards no ended one has anything at stake. */
+/* No live virtual connection has a write posted. Afterwards no ended one has memory in use. */
 void bulk_close(struct connectionless_port *port)
 {
     list_for_each(struct virtual_conn, conn, &port->live, in_port)
@@ -300,7 +300,7 @@ static int virtual_conn_resume(struct virtual_conn *conn)
     return 0;
 }
 
-/* Without live virtual connections the endpoint stays closed until the next call. */
+/* Without live virtual connections the endpoint stays closed until the next link. */
 static bool bulk_try_renewal(struct connectionless_port *port)
 {
     list_for_each(struct virtual_conn, conn, &port->live, in_port)
@@ -317,8 +317,7 @@ static bool bulk_try_renewal(struct connectionless_port *port)
     return true;
 }
 
-/* For an ended virtual connection. Returns true, its writes failed, once the provider holds
- * nothing. */
+/* For an ended connection. Once the provider holds nothing, fails its writes and returns true. */
 bool bulk_release(struct virtual_conn *conn)
 {
     struct connectionless_port *port = conn->port;

@@ -191,7 +191,7 @@ static bool connected_read_event(struct connected_port *port)
     struct fi_eq_cm_entry *entry = (struct fi_eq_cm_entry *)buffer;
     uint32_t event = 0;
 
-    /* tcp 1.17 blames a stale EAGAIN for a caller's hang-up, and then spins on that socket. */
+    /* tcp 1.17 blames a stale EAGAIN for a client's hang-up, and then spins on that socket. */
     errno = 0;
     ssize_t bytes = fi_eq_read(port->event_queue, &event, entry, sizeof(buffer), 0);
     if (bytes == -FI_EAVAIL)

@@ -1,4 +1,7 @@
-/* Links over FI_EP_MSG: what connected.c (their life) and connected_io.c (their traffic) share. */
+/*
+ * The back end for FI_EP_MSG, where each link is a connected endpoint. This is the private header
+ * of connected.c, which makes and ends links, and connected_io.c, which carries their traffic.
+ */
 #pragma once
 
 #include "base/list.h"
@@ -31,11 +34,11 @@ struct msg_connection {
     struct fid_ep *endpoint;
     struct list in_port, in_stalled;
     bool up, ended;
-    bool is_cut; /* cut: packets that have arrived are dropped too */
+    bool is_cut; /* so packets that have arrived are dropped too */
     uint8_t refusal;
     char why[NET_WHY_BYTES];
 
-    /* Every operation is on one of these lists, or is the claimed packet. */
+    /* Every operation is on one of these lists, or is the acquired packet. */
     struct list waiting_receives, waiting_transmits, posted;
     struct msg_operation *acquired;
     unsigned packets, writes; /* under way */

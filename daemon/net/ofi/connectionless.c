@@ -59,7 +59,7 @@ static void virtual_conn_free(struct virtual_conn *conn)
     free(conn);
 }
 
-/* Ends it without a word to the other side. */
+/* Does not tell the other side. */
 static void virtual_conn_end_silently(struct virtual_conn *conn, const char *why)
 {
     if (!virtual_conn_is_live(conn))
@@ -125,8 +125,7 @@ static struct link *connectionless_connect(struct link_port *base,
     return &conn->base;
 }
 
-/* The virtual connection is up only when the caller speaks again: its call may have lain here for
- * long. */
+/* It is up only when the other side sends again, since its request may have lain here for long. */
 void virtual_conn_accept(struct connectionless_port *port, uint64_t token, struct serializer *body)
 {
     struct connect_request request = {0};
@@ -181,7 +180,7 @@ static void connectionless_tick(struct connectionless_port *port)
 {
     list_for_each(struct virtual_conn, conn, &port->live, in_port) {
         if (conn->state != VIRTUAL_CONN_UP)
-            continue; /* the owner times calls */
+            continue; /* the owner times connecting */
         if (++conn->silent_ticks > SILENT_HEARTBEATS)
             virtual_conn_end(conn, "it has fallen silent");
         else if (!conn->has_sent && list_empty(&conn->ready))

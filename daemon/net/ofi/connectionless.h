@@ -1,12 +1,15 @@
 /*
- * Links over FI_EP_RDM. Such a provider has no calls, no order that we could count on, and no word
- * of a peer's death, so a virtual connection supplies them with messages of its own.
+ * The back end for FI_EP_RDM. This is the private header of connectionless.c, messages.c and
+ * bulk.c.
  *
- * Nor can it cancel: the only promise that it has let go of a buffer is a closed endpoint. So a
- * port has two. The message endpoint has the port's address and sees only memory of ours, which can
- * wait for ever. Callers' memory goes through the bulk endpoint alone. When a virtual connection
- * ends with any of that at stake, the others let their writes run out, and the bulk endpoint is
- * replaced.
+ * Such a provider has no connections and does not report a peer's death, and this code asks it for
+ * no order. So a *virtual connection* supplies all three with messages of its own.
+ *
+ * Nor can the provider cancel an operation: only a closed endpoint proves that it has let go of a
+ * buffer. So a port has two endpoints. The *message endpoint* has the port's address, and sees only
+ * the port's own memory, which can wait for ever. Transfers' memory goes through the *bulk
+ * endpoint* alone. When a virtual connection ends with such memory in use, the others let their
+ * writes finish, and the bulk endpoint is *renewed*: closed and opened again.
  *
  * A message is token:8 sequence:2 acknowledged:2 type:1, little-endian, and then what its type
  * says.
@@ -20,12 +23,12 @@
 #include "daemon/net/ofi/port.h"
 #include "daemon/net/serializer.h"
 
-/* A virtual connection ends after this many beats' time without a sign of life. */
+/* A virtual connection ends after this many heartbeat intervals without a sign of life. */
 #define SILENT_HEARTBEATS 10
 
 enum message_type {
     /* Outside the sequence. */
-    MESSAGE_CONNECT = 1, /* address, bulk address, greeting */
+    MESSAGE_CONNECT = 1, /* address, bulk address, private data */
     MESSAGE_REFUSE,      /* refusal:1 */
     MESSAGE_HEARTBEAT,
     MESSAGE_END,
@@ -33,7 +36,7 @@ enum message_type {
     MESSAGE_ACCEPT,   /* bulk address */
     MESSAGE_PART,     /* of a packet, with more to come */
     MESSAGE_PACKET,   /* the last part */
-    MESSAGE_IMM_DATA, /* notice:8 of a write that has been delivered */
+    MESSAGE_IMM_DATA, /* imm_data:8 of a write that has been delivered */
     MESSAGE_PAUSE,    /* start no write, and answer when the last is over */
     MESSAGE_PAUSED,
     MESSAGE_RESUME, /* bulk address */
@@ -61,7 +64,7 @@ struct connectionless_port {
     bool renewing;
     unsigned renewal_ticks;
 
-    uint8_t packet[LINK_PACKET_BYTES]; /* the claimed one */
+    uint8_t packet[LINK_PACKET_BYTES]; /* the acquired one */
 };
 
 enum virtual_conn_state {
@@ -75,7 +78,7 @@ enum virtual_conn_state {
 struct virtual_conn {
     struct link base;
     struct connectionless_port *port;
-    struct hash_node in_table; /* the hash is the token, which the caller drew */
+    struct hash_node in_table; /* the hash is the token, drawn by the side that connects */
     struct list in_port, in_stalled;
     enum virtual_conn_state state;
     struct av_entry *av_entry;

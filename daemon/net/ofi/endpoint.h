@@ -1,4 +1,7 @@
-/* A connectionless endpoint, with a completion queue and an address vector of its own. */
+/*
+ * An FI_EP_RDM endpoint, with a completion queue and an address vector of its own. Its port owns
+ * it.
+ */
 #pragma once
 
 #include "base/list.h"
@@ -27,14 +30,14 @@ struct rdm_endpoint {
 /* rdm_endpoint_close() must follow, after a failure too. */
 int rdm_endpoint_open(struct rdm_endpoint *rdm, struct fabric *fabric);
 
-/* The provider lets go of all that was posted. Frees the contacts, used or not. */
+/* The provider lets go of all that was posted. Frees the AV entries, used or not. */
 void rdm_endpoint_close(struct rdm_endpoint *rdm);
 
-/* The caller counts as a user. */
+/* Finds or inserts the AV entry. The caller counts as a user of it. */
 int rdm_endpoint_resolve(struct rdm_endpoint *rdm, const struct link_address *address,
                          struct av_entry **av_entry);
 
-/* Forgets contacts that nobody has used for that many calls. */
+/* Call it at intervals. Removes the AV entries that nobody has used for so many. */
 void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks);
 
 /* Drives the provider, and calls complete() for each operation that is over; error is positive. */

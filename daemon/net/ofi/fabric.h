@@ -1,4 +1,7 @@
-/* What a port needs of libfabric whatever its kind of endpoint: a domain, queues, memory keys. */
+/*
+ * Loads libfabric, and wraps what both back ends need of it: a domain, completion queues and memory
+ * registration. Each port owns one struct fabric.
+ */
 #pragma once
 
 #include "daemon/net/link.h"

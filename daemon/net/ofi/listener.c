@@ -1,12 +1,13 @@
 /*
- * The tcp provider (1.17 to 2.6 at least) reads a connection request from a blocking socket, so a
- * caller that sends the header and withholds the rest would stop the polling thread, and keep a
+ * The tcp provider (1.17 to 2.6 at least) reads a connection request from a blocking socket. So a
+ * client that sends the header and withholds the rest would stop the polling thread, and keep a
  * descriptor for good. So would a silent one. libfabric has no option for either and does not show
  * its socket, so we find that by its address and set options on it.
  *
  * We also define accept(), which the provider then calls in place of the C library's. It hands over
- * only callers who have sent more than the header. The provider reads what they sent without
- * waiting, and either passes a whole request on for its ticket to be checked, or closes the socket.
+ * only clients that have sent more than the header. The provider reads what they sent without
+ * waiting, and either passes a whole request on for its auth token to be checked, or closes the
+ * socket.
  */
 #include "daemon/net/ofi/listener.h"
 
@@ -42,7 +43,7 @@ static int socket_unread(int fd)
 }
 
 /*
- * With its queue full of silent callers, the kernel hands over new ones before they speak. An
+ * With its queue full of silent clients, the kernel hands over new ones before they speak. An
  * honest one's request is then close behind. Waiting in vain takes a small share of the time at
  * most.
  */
@@ -87,7 +88,7 @@ static void socket_guard(int fd)
     struct timeval one_tick = {.tv_usec = 1};
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &one_tick, sizeof(one_tick));
 
-    /* A caller stays in the kernel, and costs us no descriptor, until it has said something. */
+    /* A client stays in the kernel, and costs us no descriptor, until it has said something. */
     int seconds = SILENCE_SECONDS;
     setsockopt(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof(seconds));
 }

@@ -16,7 +16,7 @@
  */
 #define LONGEST_MESSAGE (8 * KIB)
 #define WORTH_INJECTING (4 * KIB)
-#define SHORTEST_LIMIT 256 /* a call must fit */
+#define SHORTEST_LIMIT 256 /* a connection request must fit */
 
 struct message_header {
     uint64_t token;
@@ -149,7 +149,8 @@ bool messages_issue(struct virtual_conn *conn)
     return issued;
 }
 
-/* A caller's sequence starts only with the answer, since it might overtake the call. */
+/* The side that connects holds its messages until it is accepted: they might overtake its request.
+ */
 static void messages_release(struct virtual_conn *conn)
 {
     list_for_each(struct datagram, datagram, &conn->backlog, in_list) {
@@ -254,7 +255,7 @@ static void datagram_keep(const struct datagram *datagram, struct virtual_conn *
     list_for_each(struct datagram, other, &conn->early, in_list)
         repeated |= other->header.sequence == datagram->header.sequence;
     if (repeated || (uint16_t)(datagram->header.sequence - conn->expected) >= WINDOW) {
-        virtual_conn_end(conn, "it sent a message out of turn");
+        virtual_conn_end(conn, "it sent a message out of sequence");
         return;
     }
     struct datagram *copy = datagram_take(datagram->port);

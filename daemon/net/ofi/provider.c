@@ -77,7 +77,7 @@ static struct fi_info *query(const struct provider *provider, const char *source
 }
 
 /*
- * A connectionless port moves exposed memory to a new endpoint under the keys that peers already
+ * A connectionless port moves registered memory to a new endpoint under the keys that peers already
  * hold. So it can have regions tied to an endpoint, or keys from the provider, but not both.
  */
 static struct fi_info *query_modes(const struct provider *provider, const char *source,
@@ -104,6 +104,6 @@ bool provider_suits(const struct fi_info *info)
 {
     if (info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN)
         return false;
-    /* Its messages are shorter than max_msg_size says. The same net addresses come as "efa" too. */
+    /* Its messages are shorter than max_msg_size says. The same NICs come as "efa" too. */
     return strcmp(info->fabric_attr->name, "efa-direct") != 0;
 }

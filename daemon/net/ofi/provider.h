@@ -11,8 +11,7 @@ struct provider {
 /* Those that colld tries if none is named, best first. Ends with a NULL name. */
 extern const struct provider preferred_providers[];
 
-/* Refuses a name that neither colld nor libfabric knows. Whether this node can use it is not asked.
- */
+/* Refuses a name that neither colld nor libfabric knows. This node need not be able to use it. */
 coll_status provider_check_name(const char *name, struct error *err);
 
 /*

@@ -47,14 +47,14 @@ void fragment_free_spares(struct net *net)
         free(fragment);
 }
 
-/* Notices are random, so they serve as their own hashes, and no peer can guess another's. */
+/* Immediate data is random, so it serves as its own hash, and no peer can guess another's. */
 struct fragment *fragment_find_awaited(const struct net *net, uint64_t imm_data)
 {
     struct hash_node *node = hash_table_find(&net->awaited_fragments, imm_data, NULL);
     return node ? CONTAINER_OF(node, struct fragment, in_table) : NULL;
 }
 
-/* Opens the next bytes of a receive to its peer, and fills in the CTS for them. */
+/* Registers the next bytes of a receive, and fills in the CTS for them. */
 int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts)
 {
     struct net *net = receive->peer->net;
@@ -85,8 +85,8 @@ bool fragment_queue(struct net_op *send, const struct cts *cts)
     if (!path->link || cts->bytes > left) {
         /* While the session drains, paths go before their CTS frames do. */
         if (peer->state == PEER_UP)
-            peer_cut(peer, path->link ? "it gave credit beyond the end of a transfer"
-                                      : "it gave credit on a path that is down");
+            peer_cut(peer, path->link ? "it sent a CTS beyond the end of a transfer"
+                                      : "it sent a CTS for a path that is down");
         return false;
     }
     struct fragment *fragment = fragment_new(send, path, cts->bytes);
@@ -102,7 +102,7 @@ bool fragment_queue(struct net_op *send, const struct cts *cts)
     return true;
 }
 
-/* The network has let go of the fragment. A transfer that lacks one waits for its net comm's end.
+/* The network is done with it. If it was not delivered, its transfer waits for the net comm's end.
  */
 void fragment_settle(struct fragment *fragment, bool delivered)
 {

@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-/* Keeps a frame until its transfer is posted. Returns false, and fails the member, if it cannot. */
+/* Keeps a frame until its transfer is posted. Returns false, and fails the net comm, if it cannot.
+ */
 static bool inbox_hold(struct comm_peer *comm_peer, const struct frame *frame)
 {
     bool eager = frame->type == FRAME_EAGER;
@@ -60,7 +61,7 @@ static void inbox_cancel(struct peer *peer, uint64_t imm_data)
     if (fragment && fragment->path->peer == peer)
         fragment_settle(fragment, false);
     else
-        peer_cut(peer, "it declined a credit that it was not given");
+        peer_cut(peer, "it cancelled a CTS that it was not given");
 }
 
 static void inbox_frame(struct path *path, const struct frame *frame)
@@ -109,7 +110,7 @@ void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
     } while (at < bytes && peer->state != PEER_CUT);
 }
 
-/* An unknown notice names no peer to blame, and needed a valid key to get here. */
+/* Unknown immediate data names no peer to blame, and needed a valid key to get here. */
 void inbox_written(void *context, uint64_t imm_data)
 {
     const struct rail *rail = context;

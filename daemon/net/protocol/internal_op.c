@@ -1,4 +1,4 @@
-/* Ops of the net's own, from free lists. A net comm is charged for the notes that it holds. */
+/* Internal ops, from free lists by size. A net comm is charged for those that it holds. */
 #include "daemon/net/protocol/state.h"
 
 #define SMALLEST_DATA_BYTES ((size_t)64)
@@ -36,7 +36,7 @@ static struct internal_op *internal_op_take(struct net *net, unsigned size_class
     return internal_op_of(spare);
 }
 
-/* Returns NULL if out of memory. member is NULL for a control frame. */
+/* Returns NULL if out of memory. comm_peer is NULL for a control frame. */
 struct net_op *internal_op_new(struct peer *peer, struct comm_peer *comm_peer, size_t data_bytes)
 {
     unsigned size_class = 0;

@@ -60,7 +60,7 @@ static struct net *net_new(void)
     return NULL;
 }
 
-/* Rails that do not fit on the net address can still call, though nobody calls them. */
+/* Rails that do not fit in the net address can still connect, though nobody connects to them. */
 static void net_fill_profile(struct net *net)
 {
     const struct net_info *info = &net->rails.info;

@@ -136,7 +136,7 @@ coll_status net_address_check(const struct net *net, const struct net_address *a
 {
     struct node_profile profile;
     if (!node_profile_decode(address, &profile))
-        return error_set(err, COLL_ERR_INVALID, "%s has a malformed network card", other);
+        return error_set(err, COLL_ERR_INVALID, "%s has a malformed network address", other);
     return node_profile_check(net, &profile, other, self, err);
 }
 
@@ -146,7 +146,7 @@ static coll_status net_comm_add_peer(struct net_comm *net_comm, const struct net
     struct net *net = net_comm->net;
     struct node_profile profile;
     if (!node_profile_decode(address, &profile))
-        return error_set(err, COLL_ERR_INVALID, "node %u has a malformed network card", node);
+        return error_set(err, COLL_ERR_INVALID, "node %u has a malformed network address", node);
     coll_status status = node_profile_check(net, &profile, "the other node", "this one", err);
     if (status != COLL_OK)
         return status;
@@ -197,7 +197,7 @@ static coll_status net_comm_check(const struct net *net, uint64_t id, uint32_t n
         return error_set(err, COLL_ERR_INVALID, "node %u is not one of %u", self, node_count);
     list_for_each(struct net_comm, net_comm, &net->net_comms, in_net)
         if (net_comm->id == id)
-            return error_set(err, COLL_ERR_INVALID, "channel %" PRIx64 " is already open", id);
+            return error_set(err, COLL_ERR_INVALID, "communicator %" PRIx64 " is already open", id);
     return COLL_OK;
 }
 
@@ -256,7 +256,7 @@ static struct net_op *net_comm_take_transfer(struct net_comm *net_comm,
 {
     const char *flaw = NULL;
     if (transfer->node >= net_comm->node_count || !net_comm->comm_peers[transfer->node].peer)
-        flaw = "a transfer names no other node of the channel";
+        flaw = "a transfer names no other node of the communicator";
     else if (transfer->bytes == 0 || (transfer->eager && transfer->bytes > NET_EAGER_BYTES))
         flaw = "a transfer is empty, or too long to be eager";
     else if (transfer->memory != NET_MEMORY_HOST && transfer->eager)

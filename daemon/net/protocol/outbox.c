@@ -7,7 +7,7 @@
 
 #define FRAGMENT_ALIGNMENT (4 * KIB)
 
-/* subject is the notice to decline or the net comm to revoke. Both die with the session. */
+/* subject is the immediate data to cancel or the net comm to revoke. Both end with the session. */
 void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
 {
     if (peer->state != PEER_UP)

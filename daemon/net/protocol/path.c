@@ -50,7 +50,7 @@ void path_cut(struct path *path, const char *why)
 void path_mark_down(struct path *path, const char *why, uint8_t refusal)
 {
     if (refusal == REFUSAL_AUTH_TOKEN)
-        why = "it refused our ticket; its daemon may have restarted";
+        why = "it refused our auth token; its daemon may have restarted";
     else if (refusal == REFUSAL_VERSION)
         why = "it speaks another version of the link protocol";
     else if (refusal == REFUSAL_BUSY)

@@ -1,11 +1,12 @@
 /*
  * The life of the session with one other daemon.
  *
- * Either side may call, and does so on all promising paths at once. The first that comes up starts
- * the session, and others join it. When calls cross, that of the lower id wins: the higher side
- * drops its own, and the lower side refuses it as busy. Nothing is sent before a path is up, so
- * nothing is lost. A call is also refused as busy while the last session seems alive. That is then
- * probed, and given up if the caller keeps trying, as it does until its time is up.
+ * Either side may connect, and does so on all promising paths at once. The first link that comes up
+ * starts the session, and the others join it. When both sides connect at once, the lower id wins:
+ * the higher side drops its own attempt, and the lower side refuses that as busy. Nothing is sent
+ * before a path is up, so nothing is lost. A request is also refused as busy while the last session
+ * seems alive. That session is then probed, and given up if the other side keeps trying, as it does
+ * until its time is up.
  *
  * What was under way on a path that fails is unknown, so the session ends with it. The next one
  * does without that path.
@@ -16,7 +17,7 @@
 #include <string.h>
 
 #define PAUSE_TIME (20 * MILLISECOND)
-/* One call may be left over from calls that crossed. This many are not. */
+/* One request may be left over from attempts that crossed. This many are not. */
 #define REQUESTS_TO_START_OVER 3
 #define NEVER UINT64_MAX
 
@@ -208,7 +209,7 @@ void peer_expire(struct peer *peer, uint64_t now)
     else if (peer->state == PEER_PAUSED)
         peer_reset(peer);
     else if (peer->state == PEER_UP)
-        peer_cut(peer, "it did not answer for the transfers of a closed channel");
+        peer_cut(peer, "it did not answer for the transfers of a closed communicator");
     else if (peer->state == PEER_DRAINING)
         peer_cut(peer, "sending failed");
     else
@@ -228,7 +229,7 @@ static void peer_drop_attempts(struct peer *peer)
     for (uint32_t i = 0; i < peer->path_count; i++) {
         if (peer->paths[i].link)
             peer->paths[i].link->owner = NULL;
-        path_cut(&peer->paths[i], "the calls crossed");
+        path_cut(&peer->paths[i], "both sides connected at once");
     }
     peer->link_count = 0;
 }
@@ -240,14 +241,14 @@ static void peer_doubt_session(struct peer *peer)
     outbox_control(peer, FRAME_PROBE, 0);
 }
 
-/* Whether the call may start a session, or join the present one. */
+/* Whether the request may start a session, or join the present one. */
 static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t session)
 {
     struct net *net = peer->net;
     if (session == peer->session)
         return (peer->state == PEER_ACCEPTING || peer->state == PEER_UP) &&
                !peer->paths[rail->index].peer;
-    /* One answer for all paths, since a caller that is told busy on one drops the others. */
+    /* One answer for all paths, since a peer that is told busy on one drops the others. */
     if (session == peer->refused_session)
         return false;
     if (peer->state == PEER_CONNECTING && peer->profile.id < net->profile.id)

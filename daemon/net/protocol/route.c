@@ -1,4 +1,4 @@
-/* Which rail calls which, and which paths a transfer takes. */
+/* Which rail connects to which, and which paths a transfer takes. */
 #include "daemon/net/protocol/state.h"
 
 /* A smaller fragment costs more in CTS frames and completions than it saves. */

@@ -1,15 +1,17 @@
 /*
- * The state behind net.h.
+ * This folder implements net.h on link.h, and this is its private header. The net owns everything
+ * here, and one thread runs it.
  *
- * A peer is another daemon, with a link on each path that works. Together these are one session,
- * which begins and ends as a whole. A member is one net comm's view of one peer. An op is a
- * transfer that the caller posted, or a note of our own in the same shape: data or a CTS that
- * came before its transfer, or a control frame that waits to be sent.
+ * A *peer* is another daemon, with a link on each path that works. Together these links are one
+ * *session*, which begins and ends as a whole. A *comm peer* is one net comm's view of one peer. A
+ * *net op* is a transfer that the caller posted, or an *internal op* in the same shape: data or a
+ * CTS that came before its transfer, or a control frame that waits to be sent.
  *
- * Eager data travels in packets, all on one path. Any other receive is divided into fragments, one
- * for each path that it uses. Each fragment is exposed and announced by a CTS, which the sender
- * answers exactly once, with the write or a decline. Only that answer or the end of the session
- * makes the buffer safe again, so closing a net comm never has to break a link that others share.
+ * Eager data travels in packets, all on one path. Any other receive is divided into *fragments*,
+ * one for each path that it uses. The receiver registers each fragment and announces it with a CTS
+ * (clear to send). The sender answers that exactly once, with the write or with a cancel. Only that
+ * answer or the end of the session makes the buffer safe again, so closing a net comm never has to
+ * break a link that others share.
  *
  * Link events only move ops between lists. The caller's callbacks run later, from net_poll()
  * itself, so whatever they do finds this state consistent.
@@ -41,7 +43,7 @@ struct net {
     struct hwloc_topology *topology;
     int fd; /* an epoll set of the ports, if there are several */
     struct node_profile profile;
-    struct net_address address;
+    struct net_address address; /* the profile, encoded */
     struct net_limits limits;
     struct random random;
     uint64_t seed; /* of all hashes, so that peers cannot aim at one bucket */
@@ -50,7 +52,7 @@ struct net {
     struct hash_table peers;             /* by id */
     struct hash_table comm_peers;        /* by peer and net comm id */
     struct hash_table waiting;           /* ops, by what they must meet */
-    struct hash_table awaited_fragments; /* fragments, by notice */
+    struct hash_table awaited_fragments; /* that a CTS was sent for, by immediate data */
 
     struct list net_comms, all_peers;
     struct list busy_peers;  /* with something to flush */
@@ -77,7 +79,7 @@ struct path {
     struct peer *peer; /* NULL if this session has no such path */
     struct link *link;
     struct rail *rail;
-    uint8_t far_rail; /* in the peer's net address */
+    uint8_t far_rail; /* in the peer's profile */
     uint32_t megabits;
     enum net_path_state state;
     bool used; /* something relies on it, so its end is the session's */
@@ -101,7 +103,7 @@ struct peer {
 
     struct path *main; /* carries our packets; set once the session has been up */
     uint32_t link_count, path_count;
-    uint32_t next_path;      /* which path the next fragment takes */
+    uint32_t next_path;      /* fragments take the paths in turn */
     char why[NET_WHY_BYTES]; /* the first reason for the session to end */
 
     struct list comm_peers;
@@ -141,9 +143,7 @@ struct net_comm {
 };
 
 enum net_op_state {
-    NET_OP_DETACHED, /* in no table or queue; a transfer waits for its fragments, or the net comm's
-                      * end
-                      */
+    NET_OP_DETACHED, /* in no table or queue: it waits for its fragments, or the net comm's end */
 
     /* In net->waiting. */
     NET_OP_AWAITS_DATA,
@@ -160,11 +160,11 @@ enum net_op_state {
 /* Lives in a transfer's state. */
 struct net_op {
     struct hash_node in_table;
-    struct list in_owner; /* a member's transfers or notes, or a peer's orphans */
+    struct list in_owner; /* a comm peer's transfers or internal ops, or a peer's orphans */
     struct list in_queue;
     struct comm_peer *comm_peer; /* NULL for orphans and control frames */
     struct peer *peer;
-    struct cts cts;        /* that is held; a control frame has its subject as the notice */
+    struct cts cts;        /* that is held; a control frame's subject is in its imm_data */
     size_t divided, moved; /* bytes that were given to fragments, and that these have delivered */
     uint32_t fragment_count;
     enum net_op_state state;
@@ -172,7 +172,7 @@ struct net_op {
     bool delivered;
 };
 
-_Static_assert(sizeof(struct net_op) <= sizeof(((struct net_transfer *)0)->state), "an item fits");
+_Static_assert(sizeof(struct net_op) <= sizeof(((struct net_transfer *)0)->state), "an op fits");
 
 enum fragment_state { FRAGMENT_QUEUED, FRAGMENT_WRITING, FRAGMENT_CTS_SENT };
 
@@ -193,7 +193,7 @@ static inline struct net_transfer *net_op_transfer(struct net_op *op)
     return CONTAINER_OF(op, struct net_transfer, state);
 }
 
-/* item.c */
+/* net_op.c */
 struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
                            struct comm_peer *comm_peer);
 void net_op_wait(struct net_op *op, enum net_op_state state);
@@ -203,7 +203,7 @@ void net_op_queue(struct net_op *op, enum net_op_state state);
 void net_op_detach(struct net_op *op);
 void net_op_finish(struct net *net, struct net_op *op, bool delivered);
 
-/* piece.c */
+/* fragment.c */
 int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts);
 bool fragment_queue(struct net_op *send, const struct cts *cts);
 struct fragment *fragment_find_awaited(const struct net *net, uint64_t imm_data);
@@ -225,12 +225,12 @@ void path_mark_down(struct path *path, const char *why, uint8_t refusal);
 void paths_clear(struct peer *peer);
 void paths_explain(const struct peer *peer, char *text, size_t size);
 
-/* note.c */
+/* internal_op.c */
 struct net_op *internal_op_new(struct peer *peer, struct comm_peer *comm_peer, size_t data_bytes);
 void internal_op_free(struct net_op *op);
 void internal_op_free_spares(struct net *net);
 
-/* channel.c */
+/* net_comm.c */
 struct comm_peer *comm_peer_find(const struct peer *peer, uint64_t net_comm_id);
 void comm_peer_cancel_cts(struct comm_peer *comm_peer);
 void comm_peer_abandon(struct comm_peer *comm_peer);

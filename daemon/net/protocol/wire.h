@@ -1,14 +1,14 @@
 /*
  * What daemons say to each other. Numbers are little-endian and nothing is padded.
  *
- *   net address      magic:4 version:2 id:8 ticket:16 provider:24 rails:1, then for each
- *             megabits:4 address length:1 address
- *   greeting  magic:4 version:2 caller's id:8 callee's ticket:16 session:8 megabits:4 rail:1
- *   packet    one or more frames, each type:1 and then
- *     eager     net comm:8 label:24 bytes:8 data:bytes
- *     CTS    net comm:8 label:24 bytes:8 notice:8 address:8 key:8 fragment bytes:8 path:1
- *     decline   notice:8
- *     revoke    net comm:8
+ *   net address   magic:4 version:2 id:8 auth token:16 provider:24 rails:1, then for each rail
+ *                 megabits:4 address length:1 address
+ *   private data  magic:4 version:2 own id:8 other's auth token:16 session:8 megabits:4 rail:1
+ *   packet        one or more frames, each type:1 and then
+ *     eager       net comm:8 label:24 bytes:8 data:bytes
+ *     CTS         net comm:8 label:24 bytes:8 imm_data:8 address:8 key:8 fragment bytes:8 path:1
+ *     cancel      imm_data:8
+ *     revoke      net comm:8
  *     probe, farewell
  */
 #pragma once
@@ -19,10 +19,12 @@
 #define WIRE_VERSION 1
 #define WIRE_AUTH_TOKEN_BYTES 16
 #define WIRE_PROVIDER_BYTES 24
-/* A incast's eager data, in all: a quarter of what a net comm holds. Both ends must count alike. */
+/* An incast's eager data, in all: a quarter of what a net comm holds. Both ends must count alike.
+ */
 #define WIRE_INCAST_BYTES (64 * MIB)
 #define WIRE_HEADER_BYTES 74 /* the longest frame, data aside */
 
+/* What a net address says of its node, decoded. */
 struct node_profile {
     uint16_t version;
     uint64_t id;
@@ -35,27 +37,28 @@ struct node_profile {
     } rails[NET_MAX_RAILS];
 };
 
+/* What comes with a connection request. */
 struct private_data {
     uint16_t version;
     uint64_t id;
     uint8_t auth_token[WIRE_AUTH_TOKEN_BYTES];
-    uint64_t session;  /* the same on all paths of one call */
+    uint64_t session;  /* the same on all paths of one attempt */
     uint32_t megabits; /* of the path */
-    uint8_t rail;      /* the caller's */
+    uint8_t rail;      /* of the side that connects */
 };
 
 enum refusal {
     REFUSAL_NONE,
     REFUSAL_AUTH_TOKEN,
     REFUSAL_VERSION,
-    REFUSAL_BUSY, /* the callee has, or is making, a link to the caller: try again if none comes */
+    REFUSAL_BUSY, /* it has a link to us, or is making one: try again if none comes */
 };
 
 enum frame_type {
     FRAME_EAGER = 1,
-    FRAME_CTS,      /* write the next fragment of the matching send there, or decline */
+    FRAME_CTS,      /* write the next fragment of the matching send there, or cancel */
     FRAME_CANCEL,   /* that CTS will never be used */
-    FRAME_REVOKE,   /* decline every CTS that you hold for this net comm */
+    FRAME_REVOKE,   /* cancel every CTS that you hold for this net comm */
     FRAME_PROBE,    /* means nothing, but brings out a link that is dead at the other end */
     FRAME_FAREWELL, /* nothing follows on this path: cut it */
 };
@@ -63,7 +66,7 @@ enum frame_type {
 struct cts {
     struct link_target target;
     uint64_t bytes;
-    uint8_t path; /* paths are numbered as the callee's rails */
+    uint8_t path; /* paths are numbered as the rails of the side that accepted */
 };
 
 struct frame {

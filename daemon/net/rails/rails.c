@@ -42,7 +42,7 @@ static bool info_uses_ip(const struct fi_info *info)
            info->addr_format == FI_SOCKADDR_IN6;
 }
 
-/* Twins come late, so that they never incast out an interface. */
+/* Twins come late, so that they never take another interface's place. */
 enum pass { PASS_NAMED, PASS_IPV4, PASS_OTHERS, PASS_TWINS, PASS_LOOPBACK };
 
 /* As bits: the rails that are open on that interface. */

@@ -1,4 +1,6 @@
-/* Chooses a provider and this node's rails, and opens a port on each. */
+/*
+ * Chooses a libfabric provider and this node's rails, and opens a port on each. The net owns them.
+ */
 #pragma once
 
 #include "daemon/net/interfaces/interface.h"

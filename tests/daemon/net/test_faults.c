@@ -107,7 +107,7 @@ static void wrong_auth_token_is_refused(UNUSED void **state)
         node_profile_encode(&profile, &net_addresses[1]);
         struct end *zero = end_open(1, 2, 0);
         expect_undelivered(send_to(zero, 1, 1, 8));
-        expect_lost(zero, 1, "refused our ticket");
+        expect_lost(zero, 1, "refused our auth token");
         assert_int_equal(nets[1]->peers.node_count, 0);
         end_close(zero);
     }

@@ -167,7 +167,7 @@ static void malformed_messages_end_only_that_virtual_conn(UNUSED void **state)
         {MESSAGE_PAUSED, 0, 1, 0, "malformed"},
         {MESSAGE_RESUME, 300, 1, 0, "malformed"},
         {MESSAGE_PART, sizeof(body), (LINK_PACKET_BYTES / sizeof(body)) + 1, 0, "malformed"},
-        {MESSAGE_PAUSE, 0, 1, 1000, "out of turn"},
+        {MESSAGE_PAUSE, 0, 1, 1000, "out of sequence"},
         {MESSAGE_PAUSE, 0, 1, 1, "fallen silent"}, /* though its heartbeats go on */
     };
     if (net_info(nets[0])->connected)
