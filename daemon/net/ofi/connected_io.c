@@ -11,13 +11,13 @@
 #define INJECTS_PER_COMPLETION 64
 #define SPARE_PACKETS 64
 
-enum operation_kind { OPERATION_RECEIVE, OPERATION_PACKET, OPERATION_WRITE };
+enum msg_operation_kind { OPERATION_RECEIVE, OPERATION_PACKET, OPERATION_WRITE };
 
 struct msg_operation {
     struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
     struct list in_list;
     struct msg_connection *connection;
-    enum operation_kind kind;
+    enum msg_operation_kind kind;
     struct fid_mr *region; /* NULL if the provider needs none */
     uint8_t *data;
     size_t bytes;
@@ -37,7 +37,7 @@ static void operation_free(struct msg_operation *operation)
 }
 
 static struct msg_operation *packet_take(struct msg_connection *connection,
-                                         enum operation_kind kind)
+                                         enum msg_operation_kind kind)
 {
     struct connected_port *port = connection->port;
     struct msg_operation *packet = list_first(&port->spare_packets, struct msg_operation, in_list);
