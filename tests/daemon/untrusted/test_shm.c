@@ -25,13 +25,13 @@ static const struct damage damages[] = {
     {FIELD(buffers[SIDE_OUTPUT].slot_bytes), 16 * MIB, "allocation"},
     {FIELD(signature.count), ((uint64_t)1 << 62) + 100, "count"},
     {FIELD(signature.collective), 200, "collective"},
-    {FIELD(signature.collective), COLLECTIVE_TRANSFER, "track"},
+    {FIELD(signature.collective), COLLECTIVE_TRANSFER, "op queue"},
     {FIELD(signature.collective), COLLECTIVE_ALLTOALLV, "counts"},
     {FIELD(signature.dtype), 14, "dtype"},
     {FIELD(signature.op), COLL_BXOR, "bxor"},
     {FIELD(signature.root), 2, "root"},
-    {FIELD(op_queue), 5, "track"},
-    {FIELD(sync_point), SHM_SYNC_POINTS, "gate"},
+    {FIELD(op_queue), 5, "op queue"},
+    {FIELD(sync_point), SHM_SYNC_POINTS, "sync point"},
     {FIELD(flags), 1 << 20, "flags"},
 };
 
