@@ -1,7 +1,7 @@
 # From the bottom up. docs/architecture.md says what each folder is for.
 
 add_subdirectory(net)
-colld_layer(daemon/config USES daemon/net/protocol plan proto/admin)
+colld_layer(daemon/config USES daemon/net/interfaces plan proto/admin)
 colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
 colld_layer(daemon/device USES daemon/core gpu plan/executor)
 colld_layer(daemon/engine/state USES daemon/device daemon/net/protocol proto)

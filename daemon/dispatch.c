@@ -57,8 +57,8 @@ static const struct {
     {"drain", drain_query},
     {"metrics", metrics_query},
     {"trace", trace_query},
-    {"pulse", stall_heartbeat},
-    {"examine", ras_query_inspect},
+    {"heartbeat", stall_heartbeat},
+    {"inspect", ras_query_inspect},
     {"history", ras_query_history},
     {"abort", abort_query},
 };

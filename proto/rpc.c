@@ -158,7 +158,7 @@ static coll_status rpc_read_for_all(struct rpc_client *rpc, uint64_t deadline, s
 static void rpc_send_heartbeat(struct rpc_client *rpc)
 {
     Colld__Query query = COLLD__QUERY__INIT;
-    query.topic = "pulse";
+    query.topic = "heartbeat";
     Colld__Rpc message = COLLD__RPC__INIT;
     message.id = ++rpc->last_id;
     message.body_case = COLLD__RPC__BODY_QUERY;

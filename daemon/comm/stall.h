@@ -16,5 +16,5 @@ void stall_time_out(struct communicator *communicator, uint32_t member, uint32_t
 void stall_answer_straggler_query(struct communicator *communicator,
                                   const Colld__Peer__StragglerQuery *query);
 
-/* The topic "pulse": a waiting client's heartbeat. The reply shows that the daemon runs. */
+/* The topic "heartbeat": a waiting client's heartbeat. The reply shows that the daemon runs. */
 void stall_heartbeat(struct session *session, uint64_t rpc_id, const char *argument);

@@ -9,7 +9,7 @@
 #include "daemon/comm/communicator.h"
 
 /*
- * The topics "examine" and "history". Each takes a number, a space and a selector. The number is
+ * The topics "inspect" and "history". Each takes a number, a space and a selector. The number is
  * the milliseconds to sample for in the first, and the calls to show of each rank in the second.
  */
 void ras_query_inspect(struct session *session, uint64_t rpc_id, const char *argument);

@@ -72,7 +72,7 @@ static int run(const struct invocation *invocation)
         return EXIT_USAGE;
     }
     json_auto_t *before = NULL, *now = NULL;
-    int status = command_query_selected(invocation, "examine", watch_ms + SLACK_MS, &before);
+    int status = command_query_selected(invocation, "inspect", watch_ms + SLACK_MS, &before);
     if (status)
         return status;
     if (!json_array_size(json_object_get(before, "charts")) &&
@@ -80,7 +80,7 @@ static int run(const struct invocation *invocation)
         watch_ms = 0;
     struct timespec pause = timespec_from(watch_ms * MILLISECOND);
     nanosleep(&pause, NULL);
-    if ((status = command_query_selected(invocation, "examine", 0, &now)))
+    if ((status = command_query_selected(invocation, "inspect", 0, &now)))
         return status;
     json_auto_t *diagnosis = diagnose(before, now);
     json_object_set_new(diagnosis, "watched_ms", json_integer((json_int_t)watch_ms));

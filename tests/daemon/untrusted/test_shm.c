@@ -65,7 +65,7 @@ static coll_status pair_run(struct test_rank *self, const struct damage *damage,
         float values[100] = {1};
         CHECK_OK(rank_join(self, label, NULL));
         check_case("a request with a bad %s, on the %s", damage->word,
-                   through_shm ? "board" : "socket");
+                   through_shm ? "shm segment" : "socket");
         status = coll_allreduce(self->comm, values, values, 100, COLL_FLOAT32, COLL_SUM, NULL);
         rank_meet(self);
         rank_leave(self);
