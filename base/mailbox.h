@@ -1,6 +1,7 @@
 /*
  * Messages between threads, delivered in order. Any thread may post, and one drains. Posting cannot
- * fail, because the sender supplies the memory, which must last until the message has run.
+ * fail, because the sender supplies the memory, which must last until the message has run. This
+ * module also starts threads.
  */
 #pragma once
 

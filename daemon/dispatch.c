@@ -83,7 +83,7 @@ static uint64_t thread_time(void)
     return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
 }
 
-/* A query is a few bytes, and its answer may take milliseconds. */
+/* Limits each user's time, since a query costs little to send and milliseconds to answer. */
 static void dispatch_query(struct session *session, const Colld__Rpc *rpc)
 {
     static const struct error too_many = {COLL_ERR_LIMIT,

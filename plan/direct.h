@@ -18,11 +18,11 @@ enum direct_algorithm {
     DIRECT_SPLIT,
 };
 
-/* What the ranks show each other. */
+/* What the ranks show each other. A ring is a staging ring, not a ring of ranks. */
 enum direct_access {
     ACCESS_EAGER,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
     ACCESS_SHARED, /* their buffers; allreduce and reduce may be in place, so must not pull */
-    ACCESS_STAGED, /* rings or buffers, as each can; with the same restriction */
+    ACCESS_STAGED, /* a ring or its buffer, as each rank can; pulling is restricted as above */
     ACCESS_RINGS,  /* the same, when all use rings */
     ACCESS_P2P,    /* rings, and reductions touch nothing else; others may use ACCESS_RINGS */
 };

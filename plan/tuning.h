@@ -6,7 +6,7 @@
 
 #include "proto/collective/collective.h"
 
-/* Name, and default in bytes. The order is part of the protocols. */
+/* Enumerator, setting, and default in bytes. The order is part of the protocols. */
 #define SWITCH_POINTS(X)                                                                           \
     X(LARGE_REDUCE, large_reduce, 32 * KIB)                                                        \
     X(LARGE_BROADCAST, large_broadcast, 64 * KIB)                                                  \

@@ -40,7 +40,9 @@
 #define SHM_RECORDER_CALLS 64 /* in a member's flight recorder */
 #define EAGER_BYTES (8 * KIB) /* of data in an envelope */
 #define BOUNCE_BYTES (256 * KIB)
-/* There are envelopes for each pair of members, so with more members there are no bounce buffers.
+/*
+ * Each envelope has a bounce buffer, and envelopes grow with the square of the members. So a
+ * segment with more members than this has no bounce buffers.
  */
 #define MOST_MEMBERS_BOUNCED 16
 

@@ -8,7 +8,7 @@
 
 enum job_kind { ONE_NODE_ON_HOST, ONE_NODE_ON_GPUS, SEVERAL_NODES };
 
-/* Each tries the calls whose measure lies in a range. */
+/* Each experiment times the calls whose switch_measure() lies between least and most. */
 static const struct design {
     enum switch_point point;
     enum job_kind job_kind;
@@ -55,7 +55,7 @@ bool experiment_design(struct experiment *experiment, size_t index, const struct
     return true;
 }
 
-/* Moves the point down, and then up, over one size after another. */
+/* Tries each size below and above the usual point, and keeps the one that gains most overall. */
 uint64_t experiment_conclude(const struct experiment *experiment)
 {
     const struct timed_size *sizes = experiment->sizes;

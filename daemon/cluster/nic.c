@@ -106,8 +106,7 @@ void nics_format_addresses(char *text, size_t size, const char *port, bool ipv6)
     struct nic four[MOST_LISTED], six[MOST_LISTED];
     size_t fours = nics_of_family(four, MOST_LISTED, AF_INET);
     size_t sixes = ipv6 ? nics_of_family(six, MOST_LISTED, AF_INET6) : 0;
-    /* The best address of each family comes first, since the other node may have only that family.
-     */
+    /* Each family's best address comes first, since the other node may have only one family. */
     const struct nic *order[] = {four, six, four + 1, six + 1};
     size_t counts[] = {fours > 0, sixes > 0, fours - (fours > 0), sixes - (sixes > 0)};
     for (size_t run = 0; run < ARRAY_SIZE(order); run++)

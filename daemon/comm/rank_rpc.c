@@ -23,7 +23,7 @@ static void membership_report(struct membership *membership, const Colld__Report
 {
     struct communicator *communicator = membership->communicator;
     if (!*report->text) {
-        /* Each is a message on a connection that other users' jobs depend on. */
+        /* Only a rank's first time-out is passed on, since other jobs share the connection. */
         if (engine_comm_first_timeout(communicator->engine_comm, membership->member))
             stall_time_out(communicator, membership->member, report->op_queue, report->timeout_ms);
         return;

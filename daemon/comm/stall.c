@@ -122,7 +122,7 @@ static uint32_t membership_waiting_op_queue(const struct membership *membership)
     return COLLECTIVE_OP_QUEUE;
 }
 
-/* Holds once for each wait. */
+/* Returns true at most once for each wait, so that it is logged once. */
 static bool membership_is_overdue(struct membership *membership, uint64_t waited_ms)
 {
     if (membership->notes.logged || !waited_ms ||

@@ -124,7 +124,9 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *agreeme
             continue;
         }
         vote->left_out[vote->left_out_count++] = rank;
-        /* A rank that has moved on from a failed communicator will not ask again for a straggler.
+        /*
+         * A rank that has moved on from a failed communicator will not ask again, so it is awaited
+         * only if a rank that asks has moved on too.
          */
         bool expected = voter->presence == RANK_PRESENT
                             ? !(voter->moved && agreement->failed && !any_moved)

@@ -17,8 +17,10 @@ struct device_user {
     void (*finished)(struct device_user *user, const struct error *err);
     struct scratch *scratch; /* that its work may name */
 
-    /* The bytes that the CPU may still read and write in this turn of the engine. It may overdraw a
-     * little. */
+    /*
+     * The bytes that the CPU may still read and write in this turn of the engine. It may overdraw a
+     * little.
+     */
     int64_t *allowance;
     struct {
         const struct step *step; /* or NULL */

@@ -235,8 +235,7 @@ bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct 
     return !error;
 }
 
-/* Has the stream report the work started since the last call; if there is none, checks its health.
- */
+/* Has the stream report the work started since the last call, or else checks its health. */
 static void queue_mark(struct gpu *gpu, int index)
 {
     struct gpu_queue *queue = &gpu->queues[index];

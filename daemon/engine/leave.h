@@ -16,6 +16,5 @@ void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
 /* Once a rank has died: fails the engine comm if its members have caught up, or time is up. */
 void engine_comm_check_dead(struct engine_comm *comm);
 
-/* Once a rank has gone: fails the engine comm if the member queue's current call needs that rank.
- */
+/* Fails the engine comm if the member queue's current call needs a rank that has gone. */
 void member_queue_check_leaves(const struct member_queue *member_queue);

@@ -58,8 +58,7 @@ struct link_events {
      * more gets through, though what the other side sent may still be arriving.
      */
     void (*sent)(void *owner, void *cookie, const char *error);
-    /* The last event: no memory is touched for this link any more. refusal is the other port's, or
-     * 0. */
+    /* The last event: the link touches no memory any more. refusal is the other port's, or 0. */
     void (*down)(void *owner, const char *why, uint8_t refusal);
 };
 
@@ -80,7 +79,7 @@ struct link_functions {
     /* Drops what is under way in both directions. down() follows. */
     void (*cut)(struct link *link, const char *why);
 
-    /* Opens memory to writes, and fills in the target's address and key. */
+    /* Opens memory to remote writes, and fills in the target's address and key. */
     int (*register_memory)(struct link *link, const struct link_buffer *buffer,
                            struct link_target *target, struct link_region **region);
     /* Only after the write has landed or been cancelled, or the link is down. */
@@ -89,7 +88,7 @@ struct link_functions {
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
     uint8_t *(*acquire_packet)(struct link *link);
     void (*send)(struct link *link, size_t bytes);
-    /* -EAGAIN until sent() or down() has run. Packets may overtake a write until it is sent(). */
+    /* -EAGAIN until sent() or down() has run. Packets may overtake a write until its sent(). */
     int (*write)(struct link *link, const struct link_buffer *buffer,
                  const struct link_target *target, void *cookie);
 

@@ -19,9 +19,10 @@ struct node_shape {
     uint32_t root;
     enum collective collective;
     enum node_algorithm algorithm;
-    bool wide_partials, scaled_inputs;  /* see arithmetic_widens_partials() and its neighbour */
+    /* See arithmetic_widens_partials() and arithmetic_scales_inputs(). */
+    bool wide_partials, scaled_inputs;
     const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
-    /* A bit for each GPU whose memory transfers may name. Other nodes cannot tell. */
+    /* A bit for each GPU that the network can reach. It must not change other nodes' plans. */
     uint64_t reached_gpus;
     uint64_t hip_gpus; /* a bit for each; one vendor's driver cannot copy to the other's GPU */
 };

@@ -100,9 +100,9 @@ void value_send(struct node_builder *b, struct value value, uint32_t node, uint3
 struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag);
 
 /* The algorithms, in reduction.c, movement.c and exchange.c. */
-void node_reduce(struct node_builder *b);
+void node_reduce(struct node_builder *b); /* reduce and allreduce */
 void node_reduce_scatter(struct node_builder *b);
-void node_allreduce_summary(struct node_builder *b);
+void node_allreduce_summary(struct node_builder *b); /* only for the signature check */
 void node_broadcast(struct node_builder *b);
 void node_allgather(struct node_builder *b);
 void node_exchange(struct node_builder *b);

@@ -13,8 +13,8 @@ enum buffer_shape { SHAPE_NONE, SHAPE_WHOLE, SHAPE_OWN_BLOCK, SHAPE_ALL_BLOCKS }
 enum origin { ORIGIN_REDUCTION, ORIGIN_ROOT, ORIGIN_EACH_RANK, ORIGIN_PREVIOUS_RANK };
 
 enum {
-    BENCH_TO_ROOT = 1 << 0, /* only the root receives */
-    BENCH_UNEVEN = 1 << 1,
+    BENCH_TO_ROOT = 1 << 0,  /* only the root receives */
+    BENCH_UNEVEN = 1 << 1,   /* its blocks differ in size */
     BENCH_IN_PLACE = 1 << 2, /* it has an in-place form */
 };
 

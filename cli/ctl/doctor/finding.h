@@ -9,15 +9,13 @@
 
 #define SENTENCE_SIZE 1024
 
-/* Appends a finding to the array, and returns it. Takes over the reference to the array of ranks.
- */
+/* Appends a finding to the array, and returns it. Takes over the reference to `ranks`. */
 json_t *finding_add(json_t *findings, const char *kind, const struct comm_view *comm, json_t *ranks,
                     const char *text);
 void finding_add_detail(json_t *finding, const char *text);
 
-/* These append to a sentence. */
-void say_rank(char *text, const struct comm_view *comm,
-              uint32_t rank);                    /* "rank 3 (node b, pid 7)" */
-void say_ranks(char *text, const json_t *ranks); /* "ranks 0-2, 5" */
-void say_call(char *text, const json_t *call);   /* "send #3 to rank 1" */
+/* These append to a sentence: "rank 3 (node b, pid 7)", "ranks 0-2, 5", "send #3 to rank 1". */
+void say_rank(char *text, const struct comm_view *comm, uint32_t rank);
+void say_ranks(char *text, const json_t *ranks);
+void say_call(char *text, const json_t *call);
 #define say(text, ...) text_append(text, SENTENCE_SIZE, __VA_ARGS__)

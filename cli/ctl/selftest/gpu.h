@@ -27,7 +27,6 @@ void selftest_list_gpus(enum gpu_vendor vendor, struct gpu_inventory *inventory)
 
 const char *selftest_gpu_check_name(unsigned check);
 
-/* Fills in the outcomes in order, so that if the process dies, the first CHECK_NOT_RUN shows where.
- */
+/* Fills in the outcomes in order, so the first CHECK_NOT_RUN shows where the process died. */
 void selftest_gpu(enum gpu_vendor vendor, int device,
                   struct check_outcome outcomes[SELFTEST_GPU_CHECKS]);

@@ -9,6 +9,8 @@
 
 void count_audit_start(struct engine_operation *operation);
 
-/* Once the audit's runner is done. The node that finds the pair fails; the others wait to be told.
+/*
+ * Call it when the audit's runner is done. The node that finds the pair fails the engine comm, and
+ * the others wait to be told.
  */
 void count_audit_finish(struct engine_operation *operation);

@@ -87,7 +87,9 @@ static uint64_t operation_cost(const struct engine_operation *operation)
     return bytes;
 }
 
-/* Charging after the start is safe: scratch has no pages until a step, and a failure starts none.
+/*
+ * The quota may be charged after the start, because scratch gets its pages only when a step uses
+ * it, and no step starts after a failure.
  */
 void operation_start_runner(struct engine_operation *operation, enum runner_purpose purpose,
                             bool planned, const struct execution *execution)

@@ -14,8 +14,7 @@ extern struct engine_thread {
     uint32_t comm_count, parked;
 } engine_thread;
 
-/* Returns false if the doorbell cannot be watched. engine_thread_remove() must follow either way.
- */
+/* Returns false if the doorbell cannot be watched. Call engine_thread_remove() either way. */
 bool engine_thread_add(struct engine_comm *comm);
 void engine_thread_remove(struct engine_comm *comm);
 

@@ -149,8 +149,7 @@ bool messages_issue(struct virtual_conn *conn)
     return issued;
 }
 
-/* The side that connects holds its messages until it is accepted: they might overtake its request.
- */
+/* The side that connects holds its messages until accepted, or they might overtake its request. */
 static void messages_release(struct virtual_conn *conn)
 {
     list_for_each(struct datagram, datagram, &conn->backlog, in_list) {

@@ -102,7 +102,9 @@ bool fragment_queue(struct net_op *send, const struct cts *cts)
     return true;
 }
 
-/* The network is done with it. If it was not delivered, its transfer waits for the net comm's end.
+/*
+ * Frees a fragment that the network is done with. If it was not delivered, its transfer stays
+ * pending until the net comm ends.
  */
 void fragment_settle(struct fragment *fragment, bool delivered)
 {

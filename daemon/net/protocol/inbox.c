@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-/* Keeps a frame until its transfer is posted. Returns false, and fails the net comm, if it cannot.
+/*
+ * Keeps a frame until its transfer is posted. If it cannot, fails the net comm and returns false.
  */
 static bool inbox_hold(struct comm_peer *comm_peer, const struct frame *frame)
 {

@@ -19,7 +19,9 @@
 #define WIRE_VERSION 1
 #define WIRE_AUTH_TOKEN_BYTES 16
 #define WIRE_PROVIDER_BYTES 24
-/* An incast's eager data, in all: a quarter of what a net comm holds. Both ends must count alike.
+/*
+ * The most eager data in one incast, in which many ranks send to one node at once. It is a quarter
+ * of the default limit on a net comm's held bytes. Both ends must use the same value.
  */
 #define WIRE_INCAST_BYTES (64 * MIB)
 #define WIRE_HEADER_BYTES 74 /* the longest frame, data aside */
