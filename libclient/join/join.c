@@ -95,7 +95,8 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    if ((comm->failure.holding = !comm_poisons(comm)))
+    comm->failure.holding = !comm_poisons(comm);
+    if (comm->failure.holding)
         release_add_hold(comm);
 
     struct coll_client *client = comm->client;
