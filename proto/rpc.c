@@ -292,8 +292,8 @@ coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err
                                .daemon = -1,
                                .write_lock = PTHREAD_MUTEX_INITIALIZER,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                               .changed = PTHREAD_COND_INITIALIZER,
                                .fds = {-1, -1}};
+    pthread_cond_init(&rpc->changed, NULL);
     list_init(&rpc->callers);
     if (!path) {
         path = secure_getenv("COLLD_SOCKET");

@@ -36,7 +36,8 @@ coll_status coll_comm_abort(coll_comm *comm)
     if (comm_check(comm, "coll_comm_abort"))
         return COLL_ERR_INVALID;
     comm->other_threads++;
-    if (!shm_halted(&comm->shm)) /* Else it could overtake the real cause on another node. */
+    /* After a failure, another node might hear of the abort first and give it as the cause. */
+    if (!shm_halted(&comm->shm))
         comm_report_failure(comm, "",
                             &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
     comm->failure.aborted = true;

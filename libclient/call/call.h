@@ -28,7 +28,7 @@ struct operand {
 };
 
 /* Events by which it follows the default streams of both buffers and the factor, and replays. */
-enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = CALL_DEFAULT_STREAMS, CALL_EVENTS };
+enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = 3, CALL_EVENTS = 4 };
 
 /* What the caller asked for. */
 struct call_spec {

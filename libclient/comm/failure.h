@@ -1,6 +1,6 @@
 /*
  * How a communicator fails. Whoever notices first, a rank or the daemon, halts the shm segment, and
- * no call succeeds after that. The daemon then publishes its verdict, the error that all ranks
+ * no call starts after that. The daemon then publishes its verdict, the error that all ranks
  * return. A rank that gets none in time uses its own. Any thread may call these without the
  * communicator's lock, except where it says otherwise.
  */
@@ -11,7 +11,7 @@
 /* Halts it for this rank's error, and has the daemon tell the others. *err becomes the verdict. */
 coll_status comm_fail(struct coll_comm *comm, struct error *err);
 
-/* The same if it is not halted yet. The message is "rank N ", the verb, and the error's text. */
+/* As comm_fail(), before any halt. The message is "rank N ", the verb, and the error's text. */
 coll_status comm_report_failure(struct coll_comm *comm, const char *verb, struct error *err);
 
 /* Only tells the daemon, so it needs no shm segment. */

@@ -61,6 +61,7 @@ static struct {
     bool dies;
 } trap;
 
+// NOLINTBEGIN(bugprone-signal-handler,cert-msc54-cpp,cert-sig30-c): the fault is in a plain copy
 static void trap_spring(UNUSED int signal_number)
 {
     rank_meet(trap.self);
@@ -69,6 +70,7 @@ static void trap_spring(UNUSED int signal_number)
     rank_meet(trap.self);
     mprotect(trap.page, 1, PROT_READ | PROT_WRITE);
 }
+// NOLINTEND(bugprone-signal-handler,cert-msc54-cpp,cert-sig30-c)
 
 static void trap_set(struct test_rank *self, int *values, bool dies)
 {
