@@ -3,7 +3,7 @@
 # Tells the assembler how many blocks of each kernel must fit on a processor. Kernels that wait for
 # each other rely on that, and clang has no attribute for it in C.
 file(READ "${KERNEL_LIST}" header)
-string(REGEX MATCH "DEVICE_PLAN_THREADS ([0-9]+)\n#define DEVICE_PLAN_BLOCKS_PER_PROCESSOR ([0-9]+)" found
+string(REGEX MATCH "DIRECT_THREADS ([0-9]+)\n#define DIRECT_BLOCKS_PER_PROCESSOR ([0-9]+)" found
              "${header}")
 if(NOT found)
   message(FATAL_ERROR "${KERNEL_LIST} gives no bounds")

@@ -222,6 +222,7 @@ static struct gpu_driver driver = {
     .leave = leave,
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
+    .memory_alloc_coherent = memory_alloc,
     .stream_copy = stream_copy,
     .stream_upload = stream_upload,
     .stream_write32 = stream_write32,

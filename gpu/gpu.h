@@ -22,8 +22,8 @@ struct gpu_info {
     char pci_address[16];  /* "0000:3b:00.0" */
     char architecture[16]; /* "sm_90", "gfx942" */
     uint64_t memory_bytes;
-    /* For device plans, and 0 if it cannot run them. Streams beyond the queues share one. */
-    uint32_t processors, queues;
+    uint32_t processors;
+    uint32_t queues; /* in the hardware, which further streams share; 0 if unknown */
     bool concurrent; /* this process's kernels run beside those of others, as under MPS */
 };
 
@@ -81,6 +81,8 @@ struct gpu_driver {
     /* Needs no current device, and is cheap. Says GPU_MEMORY_UNKNOWN if the driver cannot tell. */
     void (*pointer_describe)(const void *pointer, struct gpu_pointer *description);
     int (*memory_alloc)(size_t bytes, void **pointer);
+    /* Memory in which a running kernel sees what other GPUs write. */
+    int (*memory_alloc_coherent)(size_t bytes, void **pointer);
     int (*memory_free)(void *pointer);
     int (*memory_fill)(void *pointer, uint8_t value, size_t bytes, void *stream);
     /* Pins host memory for every device; *mapped is its address for kernels and stream flags. */

@@ -41,6 +41,10 @@ static int device_describe(int device, struct gpu_info *info)
     int error = device_describe_shared(device, info);
     if (!error)
         error = CALL(device_properties, properties, device);
+    int processors = 0;
+    if (!error)
+        error = CALL(device_attribute, &processors, HIP_DEVICE_PROCESSORS, device);
+    info->processors = (uint32_t)processors;
     /* Such as "gfx90a:sramecc+:xnack-". The kernels are built for any setting of the features. */
     const char *name =
         properties + (IS_ROCM5 ? HIP5_ARCHITECTURE_OFFSET : HIP6_ARCHITECTURE_OFFSET);
@@ -51,6 +55,13 @@ static int device_describe(int device, struct gpu_info *info)
         memcpy(info->uuid, info->pci_address, GPU_UUID_BYTES);
     info->concurrent = true; /* The hardware schedules the queues of all processes together. */
     return error;
+}
+
+/* Plain memory is coherent with other GPUs only between kernels. */
+static int memory_alloc_coherent(size_t bytes, void **pointer)
+{
+    return CALL(memory_alloc_with_flags, pointer, bytes,
+                IS_ROCM5 ? HIP_MEMORY_FINE_GRAINED : HIP6_MEMORY_UNCACHED);
 }
 
 /* Every thread has one, which starts as device 0. */
@@ -222,6 +233,7 @@ static struct gpu_driver driver = {
     .leave = leave,
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
+    .memory_alloc_coherent = memory_alloc_coherent,
     .stream_copy = stream_copy,
     .stream_upload = stream_copy,
     .stream_write32 = stream_write32,

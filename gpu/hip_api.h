@@ -12,6 +12,8 @@ enum {
     HIP_POINTER_IS_MANAGED = 8,
     HIP_POINTER_DEVICE = 9,
     HIP_POINTER_IS_EXPORTABLE = 10,
+    HIP_DEVICE_PROCESSORS = 63,
+    HIP_MEMORY_FINE_GRAINED = 1,
     HIP_COPY_ANY = 4,
     HIP_LAUNCH_END = 3,
 };
@@ -24,6 +26,7 @@ enum {
     HIP5_ARCHITECTURE_OFFSET = 396,
     HIP6_IPC_LAZY_PEER_ACCESS = 1,
     HIP6_MEMORY_DEVICE = 2,
+    HIP6_MEMORY_UNCACHED = 3,
     HIP6_PROPERTIES_BYTES = 1472,
     HIP6_ARCHITECTURE_OFFSET = 1160,
 };
@@ -36,6 +39,8 @@ struct hip_api {
     API_SHARED_MEMBERS
     const char *(*error_name)(api_result error);
     api_result (*error_clear)(void);
+    api_result (*device_attribute)(int *value, api_device_attribute attribute, int device);
+    api_result (*memory_alloc_with_flags)(void **pointer, size_t bytes, unsigned flags);
     api_result (*device_get)(int *device);
     api_result (*device_set)(int device);
     api_result (*device_enable_peer)(int peer, unsigned flags);
@@ -66,6 +71,8 @@ struct hip_api {
     X(device_properties, hipGetDeviceProperties) /* always with ROCm 5's layout */                 \
     X(pointer_attributes, hipDrvPointerGetAttributes)                                              \
     X(memory_alloc, hipMalloc)                                                                     \
+    X(memory_alloc_with_flags, hipExtMallocWithFlags)                                              \
+    X(device_attribute, hipDeviceGetAttribute)                                                     \
     X(memory_free, hipFree)                                                                        \
     X(memory_fill, hipMemsetD8Async)                                                               \
     X(memory_range, hipMemGetAddressRange)                                                         \

@@ -12,7 +12,7 @@ struct gpu_program {
     struct module {
         void *handle;
         void *functions[KERNEL_MAX_COUNT];
-    } kernels, device_plans;
+    } kernels, direct;
 };
 
 static bool is_nvidia(const struct gpu_info *info)
@@ -98,25 +98,29 @@ void gpu_program_free(struct gpu_program *program)
     if (!program)
         return;
     program->driver->module_unload(program->kernels.handle);
-    program->driver->module_unload(program->device_plans.handle);
+    program->driver->module_unload(program->direct.handle);
     free(program);
 }
 
-int gpu_program_load_device_plans(struct gpu_program *program, const struct gpu_info *info)
+int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *info)
 {
-    if (program->device_plans.handle)
+    if (program->direct.handle)
         return 0;
-    return module_load(&program->device_plans, program->driver, info, "plans_",
-                       device_plan_kernel_name);
+    return module_load(&program->direct, program->driver, info, "direct_", direct_kernel_name);
 }
 
-int gpu_program_run_device_plan(struct gpu_program *program, struct device_plan *device_plan,
-                                enum format format, void *stream)
+int gpu_program_run_direct(struct gpu_program *program, struct colld_direct_large_work *work,
+                           uint32_t words, uint32_t blocks, void *stream)
 {
-    unsigned blocks =
-        device_plan->duty & DEVICE_PLAN_RUNS ? device_plan->layouts[true].channels : 1;
-    return program->driver->launch(program->device_plans.functions[format], blocks,
-                                   device_plan->threads, device_plan, sizeof *device_plan, stream);
+    struct colld_direct_small_work small = {.batch_count = work->batch_count,
+                                            .threads = work->threads};
+    if (work->batch_count > ARRAY_SIZE(small.batches) || words > ARRAY_SIZE(small.words))
+        return program->driver->launch(program->direct.functions[1], blocks, work->threads, work,
+                                       sizeof *work, stream);
+    memcpy(small.batches, work->batches, work->batch_count * sizeof *small.batches);
+    memcpy(small.words, work->words, words * sizeof *small.words);
+    return program->driver->launch(program->direct.functions[0], blocks, work->threads, &small,
+                                   sizeof small, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gpu/gpu.h"
-#include "kernels/gpu/device_plan.h"
+#include "kernels/direct/work.h"
 #include "kernels/launch/launch.h"
 
 struct gpu_program;
@@ -18,10 +18,12 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
                              struct gpu_program **program, struct error *err);
 void gpu_program_free(struct gpu_program *program);
 
-/* Adds the kernels that run device plans, unless it has them. As slow; only for NVIDIA GPUs. */
-int gpu_program_load_device_plans(struct gpu_program *program, const struct gpu_info *info);
-int gpu_program_run_device_plan(struct gpu_program *program, struct device_plan *device_plan,
-                                enum format format, void *stream);
+/* Adds the gpu-direct lane's kernel, unless it has that. As slow. */
+int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *info);
+
+/* Launches it, with the smallest parameter that holds so many words of the work. */
+int gpu_program_run_direct(struct gpu_program *program, struct colld_direct_large_work *work,
+                           uint32_t words, uint32_t blocks, void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

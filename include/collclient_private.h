@@ -9,6 +9,13 @@
  */
 #define CALL_MAY_SWAP 0x80000000u
 
+/* coll_comm_options.flags: the GPUs are not to map each other's memory. */
+#define COMM_NO_PEER_ACCESS 0x80000000u
+
+/* coll_comm_options.flags, in these bits: the most blocks that a collective may have, or 0. */
+#define COMM_CHANNELS_SHIFT 23
+#define COMM_CHANNELS (0xffu << COMM_CHANNELS_SHIFT)
+
 #pragma GCC visibility push(default)
 
 /* Counts of a communicator's calls on streams so far. */

@@ -2,8 +2,9 @@ include(Kernels)
 
 colld_layer(kernels/arithmetic)
 colld_layer(kernels USES base kernels/arithmetic)
-colld_layer(kernels/gpu USES kernels/arithmetic EXCLUDE kernels.c plan_kernels.c)
-colld_layer(kernels/launch USES kernels kernels/gpu)
+colld_layer(kernels/gpu USES kernels/arithmetic EXCLUDE kernels.c)
+colld_layer(kernels/direct USES kernels/gpu proto EXCLUDE kernel.c)
+colld_layer(kernels/launch USES kernels kernels/direct)
 
 set(variants "")
 set(variant_definitions "")
@@ -20,5 +21,5 @@ colld_layer(kernels/cpu USES kernels LINKS ${variants} m EXCLUDE variant.c)
 target_compile_definitions(colld_kernels_cpu PRIVATE ${variant_definitions})
 target_compile_options(colld_kernels_cpu PRIVATE -O3)
 
-file(GLOB headers CONFIGURE_DEPENDS arithmetic/*.h gpu/*.h)
+file(GLOB headers CONFIGURE_DEPENDS arithmetic/*.h gpu/*.h direct/*.h ../proto/kernel_log.h)
 colld_add_gpu_modules(launch/images.c HEADERS ${headers})

@@ -1,8 +1,5 @@
 #include "plan/direct.h"
 
-/* Up to here a GPU reads every input rather than spend a second exchange of flags. */
-#define P2P_PULL_BYTES (3 * MIB)
-
 struct builder {
     struct plan *plan;
     const struct direct_shape *shape;
@@ -62,7 +59,7 @@ static void add_reduce(const struct builder *b, uint32_t block, struct measure m
 {
     struct ref inputs[MAX_LOCAL_RANKS];
     for (uint32_t member = 0; member < b->shape->members; member++) {
-        bool mine = member == b->self && b->shape->access != ACCESS_P2P;
+        bool mine = member == b->self;
         inputs[member] = ref_to(mine ? BUFFER_INPUT : BUFFER_SHOWN_INPUT, member, block);
         inputs[member].part = measure.part == PLAN_WHOLE ? 0 : measure.part;
     }
@@ -81,8 +78,7 @@ static void fill_block(const struct builder *b, uint32_t block)
 
 static void pull_fill(const struct builder *b)
 {
-    bool reads_own_ring = b->traits->reduces && b->shape->access == ACCESS_P2P;
-    for (uint32_t i = reads_own_ring ? 0 : 1; i < b->shape->members; i++) {
+    for (uint32_t i = 1; i < b->shape->members; i++) {
         if (!has(b, SIDE_OUTPUT, other(b, i)))
             continue;
         fill_block(b, collective_block(b->traits, SIDE_INPUT, other(b, i)));
@@ -94,14 +90,11 @@ static void pull_fill(const struct builder *b)
 
 static void pull_reduce(const struct builder *b, bool rings)
 {
-    struct ref output = own(b, BUFFER_OUTPUT, 0), shown = own(b, BUFFER_SHOWN_OUTPUT, 0);
-    bool p2p = b->shape->access == ACCESS_P2P;
+    struct ref output = own(b, BUFFER_OUTPUT, 0);
     if (rings)
         wait_for_all(b, COUNTER_FILLED, output);
-    add_reduce(b, collective_block(b->traits, SIDE_INPUT, b->self), measure_whole(output),
-               p2p ? &shown : &output, 1);
-    if (p2p)
-        add_copy(b->plan, shown, output, measure_whole(output), 0);
+    add_reduce(b, collective_block(b->traits, SIDE_INPUT, b->self), measure_whole(output), &output,
+               1);
 }
 
 static void pull_copy(const struct builder *b, bool rings)
@@ -140,14 +133,10 @@ static void plan_pull(const struct builder *b)
     }
 }
 
-/* Copies the parts that others reduce. With p2p buffers, this rank's own part is needed too. */
+/* Copies the parts that others reduce. */
 static void copy_parts(const struct builder *b, enum plan_buffer from, enum plan_buffer to)
 {
     struct ref input = own(b, BUFFER_INPUT, 0);
-    if (b->shape->access == ACCESS_P2P) {
-        add_copy(b->plan, own(b, from, 0), own(b, to, 0), measure_whole(input), 0);
-        return;
-    }
     for (uint32_t i = 1; i < b->shape->members; i++) {
         uint32_t part = other(b, i);
         add_copy(b->plan, ref_part(own(b, from, 0), part), ref_part(own(b, to, 0), part),
@@ -170,8 +159,7 @@ static void plan_push(const struct builder *b)
         fill_parts(b);
     uint32_t count = 0;
     for (uint32_t i = 0; i < b->shape->members; i++) {
-        enum plan_buffer to =
-            i || b->shape->access == ACCESS_P2P ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
+        enum plan_buffer to = i ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT;
         if (has(b, SIDE_OUTPUT, other(b, i)))
             outputs[count++] = ref_part(ref_to(to, other(b, i), 0), b->self);
     }
@@ -228,12 +216,10 @@ bool plan_direct(struct plan *plan, const struct direct_shape *shape)
     return plan_finish(plan);
 }
 
-enum direct_algorithm direct_choose(enum collective collective, enum direct_access access,
-                                    uint64_t pulled_bytes)
+enum direct_algorithm direct_choose(enum collective collective, enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    if (!divides || access == ACCESS_EAGER ||
-        (access == ACCESS_P2P && pulled_bytes <= P2P_PULL_BYTES))
+    if (!divides || access == ACCESS_EAGER)
         return DIRECT_PULL;
     bool staged = access == ACCESS_STAGED || access == ACCESS_RINGS;
     return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;

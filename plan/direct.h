@@ -13,7 +13,7 @@ enum direct_algorithm {
     DIRECT_PUSH,
     /*
      * Each rank reduces one part and the others fetch it, so less is staged. allreduce only, and
-     * not with ACCESS_EAGER or ACCESS_P2P.
+     * not with ACCESS_EAGER.
      */
     DIRECT_SPLIT,
 };
@@ -24,7 +24,6 @@ enum direct_access {
     ACCESS_SHARED, /* their buffers; allreduce and reduce may be in place, so must not pull */
     ACCESS_STAGED, /* a ring or its buffer, as each rank can; pulling is restricted as above */
     ACCESS_RINGS,  /* the same, when all use rings */
-    ACCESS_P2P,    /* rings, and reductions touch nothing else; others may use ACCESS_RINGS */
 };
 
 struct direct_shape {
@@ -39,8 +38,7 @@ struct direct_shape {
 bool plan_direct(struct plan *plan, const struct direct_shape *shape);
 
 /* Chooses the algorithm for a call in which a rank that pulls would fetch so many bytes. */
-enum direct_algorithm direct_choose(enum collective collective, enum direct_access access,
-                                    uint64_t pulled_bytes);
+enum direct_algorithm direct_choose(enum collective collective, enum direct_access access);
 
 /*
  * A rank's part in the daemon lane: fill the input's rings and drain the output's. It signals

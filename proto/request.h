@@ -54,10 +54,8 @@ struct placed_buffer {
 enum request_flag {
     REQUEST_ON_STREAM = 1 << 0,            /* it starts when its id appears in the sync point */
     REQUEST_PERSISTENT = 1 << 1,           /* and does so again on each replay of a graph */
-    REQUEST_GPU_DIRECT = 1 << 2,           /* the ranks move the data; the daemon lets them start */
-    REQUEST_FACTOR_IN_SYNC_POINT = 1 << 3, /* the stream puts it there before it arrives */
-    REQUEST_DEVICE_PLAN = 1 << 4, /* one kernel moves the data, and would like GO_DEVICE_PLAN */
-    REQUEST_FLAGS = (1 << 5) - 1,
+    REQUEST_FACTOR_IN_SYNC_POINT = 1 << 2, /* the stream puts it there before it arrives */
+    REQUEST_FLAGS = (1 << 3) - 1,
 };
 
 struct request {

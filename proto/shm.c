@@ -15,21 +15,22 @@
 
 _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &&
                    sizeof(struct sync_point) == 64 && sizeof(struct queue_head) == 64 &&
-                   sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 35968 &&
-                   sizeof(struct shm_header) == 896,
+                   sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 36480 &&
+                   sizeof(struct shm_header) == 896 &&
+                   sizeof(struct kernel_log) <= KERNEL_LOG_BYTES,
                "a new layout needs a new CLIENT_PROTOCOL");
 
 /* Where each section starts. */
 struct shm_layout {
-    size_t gpu_counters, intact, sync_points, sync_points_bytes, poison_requests, rank_blocks,
-        heads, envelopes, bounce_buffers, stats, end;
+    size_t kernel_logs, sync_points, sync_points_bytes, poison_requests, rank_blocks, heads,
+        envelopes, bounce_buffers, stats, end;
 };
 
 static struct shm_layout layout_for(size_t members, uint32_t size)
 {
-    struct shm_layout at = {.gpu_counters = SECTION};
-    at.intact = at.gpu_counters + members * sizeof(struct counters);
-    at.sync_points = round_up(at.intact + members * sizeof(struct flag), SECTION);
+    struct shm_layout at = {.kernel_logs = SECTION};
+    bool has_logs = members == size && size <= KERNEL_MAX_RANKS;
+    at.sync_points = at.kernel_logs + (has_logs ? members * KERNEL_LOG_BYTES : 0);
     at.sync_points_bytes = round_up(SHM_SYNC_POINTS * sizeof(struct sync_point) +
                                         op_queue_count(size) * sizeof(uint32_t),
                                     SECTION);
@@ -64,21 +65,21 @@ coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, st
         return error_set(err, COLL_ERR_NO_MEMORY, "cannot map the communicator's shared memory: %s",
                          strerror(errno));
     madvise(base, at.end, MADV_DONTDUMP); /* A core dump would fill in all the holes. */
-    *shm = (struct shm){.header = (void *)base,
-                        .gpu_counters = (void *)(base + at.gpu_counters),
-                        .intact = (void *)(base + at.intact),
-                        .sync_points = (void *)(base + at.sync_points),
-                        .sync_points_bytes = at.sync_points_bytes,
-                        .poison_requests = (void *)(base + at.poison_requests),
-                        .rank_blocks = (void *)(base + at.rank_blocks),
-                        .heads = (void *)(base + at.heads),
-                        .envelopes = (void *)(base + at.envelopes),
-                        .bounce_buffers =
-                            at.bounce_buffers < at.stats ? base + at.bounce_buffers : NULL,
-                        .stats = (void *)(base + at.stats),
-                        .bytes = at.end,
-                        .members = members,
-                        .size = size};
+    *shm = (struct shm){
+        .header = (void *)base,
+        .kernel_logs = at.kernel_logs < at.sync_points ? base + at.kernel_logs : NULL,
+        .sync_points = (void *)(base + at.sync_points),
+        .sync_points_bytes = at.sync_points_bytes,
+        .poison_requests = (void *)(base + at.poison_requests),
+        .rank_blocks = (void *)(base + at.rank_blocks),
+        .heads = (void *)(base + at.heads),
+        .heads_bytes = at.envelopes - at.heads,
+        .envelopes = (void *)(base + at.envelopes),
+        .bounce_buffers = at.bounce_buffers < at.stats ? base + at.bounce_buffers : NULL,
+        .stats = (void *)(base + at.stats),
+        .bytes = at.end,
+        .members = members,
+        .size = size};
     return COLL_OK;
 }
 
@@ -100,18 +101,12 @@ rank_block_record(struct rank_block *rank_block, const struct call_record *recor
     return entry;
 }
 
-bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue,
-                          struct call_record *record)
+__attribute__((no_sanitize("thread"))) void
+rank_block_withdraw(struct rank_block *rank_block, struct call_record *entry, uint64_t bytes)
 {
-    uint64_t calls = atomic_load(&rank_block->calls);
-    for (uint64_t back = 1; back <= min_u64(calls, SHM_RECORDER_CALLS); back++) {
-        *record = *(const volatile struct call_record *)&rank_block
-                       ->recorder[(calls - back) % SHM_RECORDER_CALLS];
-        if ((op_queue == ANY_OP_QUEUE || record->op_queue == op_queue) &&
-            record->signature.collective < COLLECTIVE_COUNT)
-            return true;
-    }
-    return false;
+    entry->seq = 0;
+    atomic_fetch_add(&rank_block->withdrawn, 1);
+    atomic_fetch_sub(&rank_block->bytes, bytes);
 }
 
 uint32_t shm_prepare_sleep(const struct shm *shm, uint32_t member)
@@ -151,14 +146,8 @@ void shm_release_sync_point(const struct shm *shm, uint32_t member, uint32_t syn
 void shm_release_streams(const struct shm *shm, uint32_t member)
 {
     uint32_t used = shm_sync_points_used(shm, member);
-    if (!used)
-        return;
-    for (uint32_t other = 0; other < shm->members; other++)
-        atomic_store(&shm->intact[other].value, 0);
-    atomic_store(&shm->intact[member].failed, 1);
-    for (uint32_t other = 0; other < shm->members; other++)
-        for (int counter = 0; counter < COUNTER_COUNT; counter++)
-            atomic_store(&shm->gpu_counters[other].of[counter].flag.failed, 1);
+    if (shm_has_kernel_logs(shm))
+        __atomic_store_n(&shm_kernel_log(shm, member)->streams_released, 1, __ATOMIC_SEQ_CST);
     for (uint32_t sync_point = 0; sync_point < used; sync_point++)
         if (!atomic_load(&shm_poison_request(shm, member, sync_point)->state))
             atomic_store(&shm_sync_point(shm, member, sync_point)->go.failed, 1);

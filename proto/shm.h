@@ -26,6 +26,7 @@
  */
 #pragma once
 
+#include "proto/kernel_log.h"
 #include "proto/limits.h"
 #include "proto/request.h"
 
@@ -93,7 +94,6 @@ static inline void counters_reset(struct counters *counters)
  */
 #define GO_START 1U
 #define GO_DONE 0x7fffffffU
-#define GO_DEVICE_PLAN (GO_DONE + 1) /* instead, if all requests have REQUEST_DEVICE_PLAN */
 
 /*
  * Where a GPU stream or a rank waits for the daemon. A stream *arrives* by writing its request's
@@ -149,8 +149,9 @@ struct envelope {
     APART _Atomic uint64_t seq; /* written last */
     struct signature signature;
     uint64_t factor;
-    uint16_t lane;    /* the one that this member would like */
-    uint16_t bounced; /* its input, if any, is in its bounce buffer too */
+    uint16_t lane;         /* the one that this member would like */
+    uint16_t bounced;      /* its input, if any, is in its bounce buffer too */
+    uint32_t kernel_calls; /* that came before it on the op queue, in the gpu-direct lane */
     union {
         _Alignas(16) uint8_t input[EAGER_BYTES]; /* of a small call */
         struct placed_buffer buffers[SIDE_COUNT];
@@ -164,19 +165,21 @@ struct envelope {
 /* An entry of the flight recorder: one call that a member has started. */
 struct call_record {
     struct signature signature;
-    uint64_t seq;
+    uint64_t seq; /* in all lanes; 0 if the entry is void */
     uint32_t op_queue, lane;
+    uint64_t kernel_records; /* that the kernel log had by then */
 };
 
-#define PEER_INFO_STAGES 4
+#define PEER_INFO_STAGES 6
 
-/* What ranks on GPUs tell each other while they join, to set up their p2p buffers. */
+/* What ranks on GPUs tell each other while they join, to set up their inboxes. */
 struct peer_info {
     _Atomic uint32_t answers[PEER_INFO_STAGES];
     uint64_t process; /* random */
-    uint16_t vendor, ordinal, processors, queues;
+    uint16_t vendor, ordinal, processors, most_channels;
     uint8_t uuid[16];
-    uint64_t address; /* by which members in the same process find the p2p buffer */
+    uint64_t address; /* by which members in the same process find the inbox */
+    uint64_t region;  /* of a pinned inbox */
     uint8_t handle[64];
 };
 
@@ -190,6 +193,7 @@ struct rank_block {
 
     APART _Atomic uint64_t calls; /* started, on all op queues; indexes the recorder */
     _Atomic uint64_t bytes;
+    _Atomic uint64_t withdrawn; /* calls that went on in the kernel log */
     struct call_record recorder[SHM_RECORDER_CALLS];
 
     APART _Atomic uint32_t submitted; /* by the rank: requests written */
@@ -206,7 +210,7 @@ enum daemon_use {
 
 /* What concerns the whole communicator: whether it has failed and why, and who is asleep. */
 struct shm_header {
-    /* Set by whoever fails first, before it gives up its buffers. No call succeeds after it. */
+    /* Set by whoever fails first, before it gives up its buffers. No call starts after it. */
     APART _Atomic uint32_t halted;
     _Atomic uint32_t status;        /* the daemon's verdict, written after its text */
     _Atomic uint32_t daemon_asleep; /* ranks must ring the doorbell after a request */
@@ -228,21 +232,16 @@ struct shm_header {
 struct shm {
     struct shm_header *header;
     /* [member], for the gpu-direct lane. These and the sync points start on page boundaries. */
-    struct counters *gpu_counters;
-    /*
-     * [member]. The value is 1 until any member's streams are released after a failure. Those
-     * streams then run on and signal data that is not valid, so a call checks this before it
-     * succeeds. Only the member's own release sets `failed`.
-     */
-    struct flag *intact;
+    char *kernel_logs;                      /* KERNEL_LOG_BYTES for each member, or NULL */
     struct sync_point *sync_points;         /* each member's, followed by its replay fences */
     size_t sync_points_bytes;               /* of one member */
     struct poison_request *poison_requests; /* [member][SHM_SYNC_POINTS] */
     struct rank_block *rank_blocks;         /* [member] */
     struct queue_head *heads;               /* [member][op queue] */
-    struct envelope *envelopes;             /* [op queue, with members for peers][member][2] */
-    char *bounce_buffers;                   /* BOUNCE_BYTES for each envelope, or NULL */
-    struct call_stats *stats;               /* see stats.h */
+    size_t heads_bytes;
+    struct envelope *envelopes; /* [op queue, with members for peers][member][2] */
+    char *bounce_buffers;       /* BOUNCE_BYTES for each envelope, or NULL */
+    struct call_stats *stats;   /* see stats.h */
     size_t bytes;
     uint32_t members, size; /* the ranks on this node, and on all */
 };
@@ -335,15 +334,27 @@ static inline void envelope_publish(struct envelope *envelope, uint64_t seq,
     atomic_store_explicit(&envelope->seq, seq, memory_order_release);
 }
 
+#define KERNEL_LOG_BYTES (128 * KIB)
+
+static inline bool shm_has_kernel_logs(const struct shm *shm)
+{
+    return shm->kernel_logs;
+}
+
+static inline struct kernel_log *shm_kernel_log(const struct shm *shm, uint32_t member)
+{
+    return (struct kernel_log *)(shm->kernel_logs + member * KERNEL_LOG_BYTES);
+}
+
+/* For words that a GPU writes, which have no atomic type. */
+#define shm_read(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+
 /* Adds a call to the flight recorder. Returns the entry, whose lane may be corrected later. */
 struct call_record *rank_block_record(struct rank_block *rank_block,
                                       const struct call_record *record, uint64_t bytes);
 
-#define ANY_OP_QUEUE UINT32_MAX
-
-/* Copies the member's latest call on the op queue, if the recorder still holds one. */
-bool rank_block_last_call(const struct rank_block *rank_block, uint32_t op_queue,
-                          struct call_record *record);
+/* Voids an entry. */
+void rank_block_withdraw(struct rank_block *rank_block, struct call_record *entry, uint64_t bytes);
 
 /*
  * To sleep: shm_prepare_sleep(), check once more for what is awaited, shm_sleep(). Whoever

@@ -57,3 +57,9 @@ static inline bool shm_is_traced(const struct shm *shm)
 /* Records a call that has just succeeded, in the stats block that its lane belongs to. */
 void stats_record(const struct shm *shm, uint32_t member, const struct call_record *record,
                   uint64_t bytes, struct timing timing);
+
+/* The totals in the member's kernel log that belong to a collective, or to all sends and receives.
+ */
+struct kernel_totals shm_kernel_totals(const struct shm *shm, uint32_t member,
+                                       enum collective collective);
+uint64_t shm_kernel_bytes(const struct shm *shm, uint32_t member);

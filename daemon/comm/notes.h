@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "proto/shm.h"
+#include "proto/recorder.h"
 
 /* Of a membership. */
 struct member_notes {
@@ -23,10 +23,3 @@ struct communicator_notes {
     uint64_t question; /* the last RAS query that it was described for */
     bool died[MAX_LOCAL_RANKS];
 };
-
-/* The seq of the call that the member has started on the op queue and not finished, or 0. */
-static inline uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
-{
-    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
-    return atomic_load(&head->taken) ? atomic_load(&head->seq) : 0;
-}

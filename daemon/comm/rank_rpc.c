@@ -1,6 +1,7 @@
 #include "daemon/comm/rank_rpc.h"
 
 #include "base/text.h"
+#include "daemon/comm/kernel_check.h"
 #include "daemon/comm/stall.h"
 #include "daemon/session/memory.h"
 
@@ -22,6 +23,10 @@ static void acknowledge(struct session *session, uint64_t rpc_id)
 static void membership_report(struct membership *membership, const Colld__Report *report)
 {
     struct communicator *communicator = membership->communicator;
+    if (report->status == COLL_OK) {
+        kernel_check(communicator, membership->member, report->op_queue);
+        return;
+    }
     if (!*report->text) {
         /* Only a rank's first time-out is passed on, since other jobs share the connection. */
         if (engine_comm_first_timeout(communicator->engine_comm, membership->member))

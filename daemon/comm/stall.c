@@ -9,7 +9,8 @@
 #define LOOK_INTERVAL (100 * MILLISECOND)
 
 /* Appends "rank 2 (node a, pid 7) is stopped", if it is. */
-static bool describe_halt(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size)
+static bool describe_stopped(const struct rank_map *rank_map, uint32_t rank, char *text,
+                             size_t size)
 {
     const char *state = process_state(rank_map->pids[rank]);
     if (!state || (strcmp(state, "stopped") != 0 && strcmp(state, "traced") != 0))
@@ -24,11 +25,11 @@ static void describe_last_call(const struct rank_map *rank_map, uint32_t member,
                                size_t size)
 {
     struct call_record record;
-    if (describe_halt(rank_map, rank_map_rank(rank_map, member), text, size))
+    if (describe_stopped(rank_map, rank_map_rank(rank_map, member), text, size))
         text_append(text, size, ", and");
     else
         rank_map_describe(rank_map, rank_map_rank(rank_map, member), text, size);
-    if (rank_block_last_call(&rank_map->shm.rank_blocks[member], ANY_OP_QUEUE, &record)) {
+    if (shm_find_call(&rank_map->shm, member, ANY_OP_QUEUE, ANY_SEQ, &record)) {
         text_append(text, size, " last made ");
         rank_map_describe_call(rank_map, &record, text, size);
     } else {
@@ -48,10 +49,9 @@ void stall_answer_straggler_query(struct communicator *communicator,
         if (query->op_queue >= op_queue_count(rank_map->placement.size) ||
             (query->op_queue != COLLECTIVE_OP_QUEUE && rank != query->rank))
             continue;
-        if (atomic_load(&shm_queue_head(&rank_map->shm, member, query->op_queue)->seq) >=
-            query->seq) {
+        if (shm_seq_started(&rank_map->shm, member, query->op_queue) >= query->seq) {
             if (!*stopped)
-                describe_halt(rank_map, rank, stopped, sizeof stopped);
+                describe_stopped(rank_map, rank, stopped, sizeof stopped);
             continue;
         }
         if (!absent.n_ranks)
@@ -69,13 +69,13 @@ static void stall_report(struct communicator *communicator, uint32_t member, uin
                          uint64_t waited_ms, bool warning)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
-    uint64_t seq = atomic_load(&shm_queue_head(&rank_map->shm, member, op_queue)->seq);
+    uint64_t seq = shm_seq_started(&rank_map->shm, member, op_queue);
     char text[ERROR_TEXT_SIZE] = "";
     struct call_record record = {.seq = seq, .op_queue = op_queue};
     if (op_queue != COLLECTIVE_OP_QUEUE)
         text_append(text, sizeof text, "rank %u's ", rank_map_rank(rank_map, member));
     if (op_queue != COLLECTIVE_OP_QUEUE ||
-        rank_block_last_call(&rank_map->shm.rank_blocks[member], op_queue, &record))
+        shm_find_call(&rank_map->shm, member, op_queue, ANY_SEQ, &record))
         rank_map_describe_call(rank_map, &record, text, sizeof text);
     else
         text_append(text, sizeof text, "a collective on \"%s\"", rank_map->name);
@@ -110,15 +110,10 @@ static uint32_t membership_waiting_op_queue(const struct membership *membership)
         return COLLECTIVE_OP_QUEUE;
     if (notes->seq && shm_seq_under_way(shm, member, notes->op_queue) == notes->seq)
         return notes->op_queue;
-    const struct rank_block *rank_block = &shm->rank_blocks[member];
-    uint64_t calls = atomic_load(&rank_block->calls);
-    for (uint64_t back = 1; back <= min_u64(calls, SHM_RECORDER_CALLS); back++) {
-        uint32_t op_queue =
-            *(const volatile uint32_t *)&rank_block->recorder[(calls - back) % SHM_RECORDER_CALLS]
-                 .op_queue;
-        if (op_queue < op_queue_count(shm->size) && shm_seq_under_way(shm, member, op_queue))
-            return op_queue;
-    }
+    struct call_record records[SHM_RECORDER_CALLS];
+    for (uint32_t i = 0, count = shm_last_calls(shm, member, records); i < count; i++)
+        if (shm_seq_under_way(shm, member, records[i].op_queue))
+            return records[i].op_queue;
     return COLLECTIVE_OP_QUEUE;
 }
 

@@ -5,6 +5,7 @@
 #include "daemon/engine/state/engine_call.h"
 #include "daemon/engine/state/events.h"
 #include "daemon/engine/state/failure.h"
+#include "proto/recorder.h"
 
 static const struct placement *pair_placement(bool one_node)
 {
@@ -153,8 +154,8 @@ static uint64_t call_ticket(const struct engine_call *call)
 
 static struct call_record call_record(const struct engine_call *call)
 {
-    return (struct call_record){call->request.signature, call->seq, call->request.op_queue,
-                                call_is(call, REQUEST_GPU_DIRECT) ? LANE_GPU_DIRECT : LANE_DAEMON};
+    return shm_record_of(call->member->comm->shm, call->member->index, call->request.op_queue,
+                         &call->request.signature, call->seq, LANE_DAEMON);
 }
 
 /* Does for a stream what a rank does for the calls that it drives itself. */
@@ -213,7 +214,7 @@ static void member_queue_retire(struct member_queue *member_queue)
     call_dequeued(call);
 }
 
-static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
+static void member_queue_finish(struct member_queue *member_queue)
 {
     struct engine_call *call = member_queue->current;
     struct sync_point *sync_point = call->sync_point;
@@ -226,10 +227,8 @@ static void member_queue_finish(struct member_queue *member_queue, uint32_t go)
                                                   call->request.sync_point)
                                    ->state,
                               POISON_NONE, memory_order_relaxed);
-    atomic_store_explicit(&sync_point->go.value, go, memory_order_release);
-    member_queue->draining =
-        call_is(call, REQUEST_ON_STREAM) &&
-        (request_is_staged(&call->request) || call_is(call, REQUEST_GPU_DIRECT));
+    atomic_store_explicit(&sync_point->go.value, GO_DONE, memory_order_release);
+    member_queue->draining = call_is(call, REQUEST_ON_STREAM) && request_is_staged(&call->request);
     if (!member_queue->draining)
         member_queue_retire(member_queue);
 }
@@ -257,15 +256,12 @@ static bool member_queue_progress(struct member_queue *member_queue)
 
 static void queue_finish(struct engine_queue *queue)
 {
-    uint32_t members = 0, go = GO_DEVICE_PLAN;
+    uint32_t members = 0;
     operation_free(queue->operation);
     queue->operation = NULL;
-    for (uint32_t i = 0; i < queue->member_queue_count; i++)
-        if (!call_is(queue->member_queues[i].current, REQUEST_DEVICE_PLAN))
-            go = GO_DONE;
     for (uint32_t i = 0; i < queue->member_queue_count; i++) {
         members |= member_bit(queue->member_queues[i].member->index);
-        member_queue_finish(&queue->member_queues[i], go);
+        member_queue_finish(&queue->member_queues[i]);
     }
     shm_wake(queue->comm->shm, members);
 }

@@ -17,9 +17,7 @@ static void engine_comm_fail_for(struct engine_comm *comm, const struct leave_ev
 {
     text_append(text, size, ": ");
     rank_map_describe(comm->rank_map, event->rank, text, size);
-    engine_comm_fail_with(comm, COLL_ERR_PEER_LOST, "%s %s", text,
-                          event->died ? "exited or was killed without leaving"
-                                      : "has left the communicator");
+    engine_comm_fail_with(comm, COLL_ERR_PEER_LOST, "%s %s", text, leave_reason(event->died));
 }
 
 static void engine_comm_fail_without_call(struct engine_comm *comm, const struct leave_event *event)

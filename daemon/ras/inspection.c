@@ -46,10 +46,9 @@ static json_t *describe_pending(const struct membership *membership, uint32_t op
                                 uint64_t seq)
 {
     const struct member_notes *notes = &membership->notes;
-    const struct rank_block *rank_block =
-        &membership->communicator->rank_map.shm.rank_blocks[membership->member];
     struct call_record record;
-    bool known = rank_block_last_call(rank_block, op_queue, &record) && record.seq == seq;
+    bool known = shm_find_call(&membership->communicator->rank_map.shm, membership->member,
+                               op_queue, seq, &record);
     if (!known)
         record = (struct call_record){.seq = seq, .op_queue = op_queue, .lane = LANE_COUNT};
     json_t *call = snapshot_describe_call(&record);
@@ -86,7 +85,7 @@ static const char *session_joining(const struct session *session)
 static json_t *describe_member(const struct membership *membership)
 {
     const struct shm *shm = &membership->communicator->rank_map.shm;
-    uint64_t seq = atomic_load(&shm_queue_head(shm, membership->member, COLLECTIVE_OP_QUEUE)->seq);
+    uint64_t seq = shm_seq_started(shm, membership->member, COLLECTIVE_OP_QUEUE);
     return json_pack("{s:s?, s:I, s:o, s:I, s:o, s:I, s:I}", "process",
                      process_state((uint32_t)membership->session->pid), "client",
                      json_count(membership->session->id), "joining",

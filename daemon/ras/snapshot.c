@@ -12,15 +12,11 @@ const char *lane_name(uint32_t lane)
 static void snapshot_copy_calls(struct snapshot_rank *rank, const struct shm *shm, uint32_t member,
                                 uint64_t wanted)
 {
-    const struct rank_block *rank_block = &shm->rank_blocks[member];
-    uint64_t calls = atomic_load(&rank_block->calls);
-    for (uint64_t index = calls - min_u64(calls, wanted); index != calls; index++) {
-        struct call_record record =
-            *(const volatile struct call_record *)&rank_block->recorder[index % SHM_RECORDER_CALLS];
-        if (record.seq && record.signature.collective < COLLECTIVE_COUNT &&
-            record.op_queue < op_queue_count(shm->size))
-            rank->calls[rank->count++] = (struct snapshot_call){
-                record, shm_seq_under_way(shm, member, record.op_queue) != record.seq};
+    struct call_record records[SHM_RECORDER_CALLS];
+    for (uint64_t left = min_u64(shm_last_calls(shm, member, records), wanted); left--;) {
+        uint64_t under_way = shm_seq_under_way(shm, member, records[left].op_queue);
+        rank->calls[rank->count++] =
+            (struct snapshot_call){records[left], !under_way || records[left].seq < under_way};
     }
 }
 
@@ -30,7 +26,7 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
     uint32_t members = rank_map->shm.members;
     uint64_t wanted[MAX_LOCAL_RANKS], total = 0;
     for (uint32_t member = 0; member < members; member++)
-        total += wanted[member] = min_u64(atomic_load(&rank_map->shm.rank_blocks[member].calls),
+        total += wanted[member] = min_u64(shm_calls_started(&rank_map->shm, member),
                                           min_u64(most_calls, SHM_RECORDER_CALLS));
     size_t bytes = sizeof(struct snapshot) + members * sizeof(struct snapshot_rank) +
                    total * sizeof(struct snapshot_call);

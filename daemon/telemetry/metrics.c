@@ -31,6 +31,14 @@ static struct user_metrics *usage_of(uid_t user)
 static void totals_add(struct call_sums *totals, const struct shm *shm, uint32_t member,
                        int collective)
 {
+    struct kernel_totals kernels = shm_kernel_totals(shm, member, (enum collective)collective);
+    for (int bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
+        totals->buckets[bucket] += kernels.calls[bucket];
+        totals->calls += kernels.calls[bucket];
+    }
+    totals->bytes += kernels.bytes;
+    totals->nanoseconds += kernels.nanoseconds;
+    totals->nanoseconds_waited += kernels.nanoseconds_waited;
     for (int writer = 0; writer < WRITER_COUNT; writer++) {
         const struct call_totals *call_totals =
             &shm_stats(shm, member, writer)->totals_by_collective[collective];

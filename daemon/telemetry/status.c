@@ -20,15 +20,16 @@ static json_t *describe_member(const struct communicator *communicator, uint32_t
     uint32_t rank = rank_map_rank(rank_map, member),
              placement = atomic_load(&rank_block->gpu_placement);
     struct call_record record;
-    json_t *call = rank_block_last_call(rank_block, ANY_OP_QUEUE, &record)
+    json_t *call = shm_find_call(&rank_map->shm, member, ANY_OP_QUEUE, ANY_SEQ, &record)
                        ? snapshot_describe_call(&record)
                        : NULL;
     char uuid[GPU_UUID_TEXT_SIZE];
     return json_pack(
         "{s:I, s:I, s:b, s:I, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
         json_count(rank_map->pids[rank]), "left", !membership, "calls",
-        json_count(atomic_load(&rank_block->calls)), "bytes",
-        json_count(atomic_load(&rank_block->bytes)), "waited_us",
+        json_count(shm_calls_started(&rank_map->shm, member)), "bytes",
+        json_count(atomic_load(&rank_block->bytes) + shm_kernel_bytes(&rank_map->shm, member)),
+        "waited_us",
         json_count(member_totals(&rank_map->shm, member).nanoseconds_waited / MICROSECOND), "lane",
         json_object_get(call, "lane"), "last_call", call, "gpu",
         membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,

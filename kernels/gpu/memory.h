@@ -4,7 +4,7 @@
 #include "kernels/arithmetic/fold.h"
 
 /* Naming the address space saves the hardware a look-up on every access. */
-#if defined(__NVPTX__) || defined(__AMDGCN__)
+#if (defined(__NVPTX__) || defined(__AMDGCN__)) && !defined(GENERIC_ADDRESSES)
 #define GLOBAL __attribute__((address_space(1), may_alias))
 #else
 #define GLOBAL __attribute__((may_alias))

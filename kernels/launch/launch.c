@@ -3,12 +3,12 @@
 
 #include "base/util.h"
 #include "kernels/describe.h"
-#include "kernels/gpu/device_plan.h"
+#include "kernels/direct/work.h"
 #include "kernels/gpu/job.h"
 #include <string.h>
 
 /* A wave's accesses are cheapest from the start of a line of this size. */
-#define LINE_BYTES 128
+#define CACHE_LINE_BYTES 128
 #define WARP_THREADS 32
 /* HIP counts a grid's threads in 32 bits. Beyond this, each thread takes several packs. */
 #define MAX_BLOCKS ((uint64_t)1 << 22)
@@ -27,11 +27,11 @@ const char *kernel_name(unsigned kernel)
     return kernel < KERNEL_COUNT ? names[kernel] : NULL;
 }
 
-const char *device_plan_kernel_name(unsigned format)
+const char *direct_kernel_name(unsigned kernel)
 {
-#define DEVICE_PLAN_KERNEL_NAME(name, format) [format] = #name,
-    static const char *const names[] = {FOR_EACH_DEVICE_PLAN_KERNEL(DEVICE_PLAN_KERNEL_NAME)};
-    return format < FORMAT_COUNT ? names[format] : NULL;
+#define DIRECT_KERNEL_NAME(name, batches, words) #name,
+    static const char *const names[] = {FOR_EACH_DIRECT_KERNEL(DIRECT_KERNEL_NAME)};
+    return kernel < ARRAY_SIZE(names) ? names[kernel] : NULL;
 }
 
 static bool job_is_copy(const struct reduce_job *job)
@@ -89,7 +89,7 @@ void kernel_launch_prepare(struct kernel_launch *launch, const struct reduce_job
         launch->kernel = kernel_choose(job, &argument.recipe);
     }
 
-    argument.skew = (u32)((uintptr_t)job->outputs[0] % LINE_BYTES / output_size);
+    argument.skew = (u32)((uintptr_t)job->outputs[0] % CACHE_LINE_BYTES / output_size);
     uint64_t packs = divide_up(argument.skew + argument.count, GPU_PACK_BYTES / size);
     launch->threads = GPU_BLOCK_THREADS;
     launch->blocks = (unsigned)min_u64(divide_up(packs, GPU_BLOCK_THREADS), MAX_BLOCKS);

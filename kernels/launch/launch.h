@@ -4,12 +4,12 @@
 #include "kernels/reduce.h"
 
 #define KERNEL_MAX_COUNT 64
-#define KERNEL_ARGUMENT_BYTES 1216
+#define KERNEL_ARGUMENT_BYTES 4096
 
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
  * architecture such as "gfx942" or "sm_90". NULL if this build has none. For NVIDIA's there is also
- * one that runs device plans, under "plans_ptx" and so on.
+ * one that runs device plans, under "direct_ptx" and so on.
  */
 const void *kernel_image(const char *architecture);
 
@@ -20,7 +20,7 @@ const char *kernel_architecture(unsigned module);
 const char *kernel_name(unsigned kernel);
 
 /* The same for the kernels that run device plans, by enum format. */
-const char *device_plan_kernel_name(unsigned format);
+const char *direct_kernel_name(unsigned kernel);
 
 struct kernel_launch {
     unsigned kernel;

@@ -2,6 +2,7 @@
 
 #include "libclient/api/overlap.h"
 #include "libclient/comm/failure.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
@@ -117,7 +118,7 @@ static coll_status group_abandon(struct error *err)
         struct error own = *err;
         comm_lock(comm);
         if (err->status == COLL_ERR_INVALID)
-            op_queue_count_refusal(comm, call->op_queue->number);
+            refusal_count(comm, call->op_queue->number);
         else
             comm_fail(comm, &own);
         call->started = true;

@@ -7,6 +7,7 @@
 #include "libclient/call/arguments.h"
 #include "libclient/comm/failure.h"
 #include "libclient/direct/eager.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
 #include "libclient/stream/enqueue.h"
@@ -23,9 +24,9 @@ static coll_status refuse(struct coll_comm *comm, const struct arguments *argume
                           struct error *err)
 {
     if (arguments->collective != COLLECTIVE_TRANSFER)
-        comm_count_refusal(comm);
+        refusal_count(comm, COLLECTIVE_OP_QUEUE);
     else if ((uint32_t)arguments->root < comm->size)
-        op_queue_count_refusal(comm, op_queue_with((uint32_t)arguments->root, arguments->receives));
+        refusal_count(comm, op_queue_with((uint32_t)arguments->root, arguments->receives));
     if (group_is_open())
         group_add(NULL, err);
     return last_error_set(err->status, "%s on \"%s\": %s", operation_name(arguments), comm->name,

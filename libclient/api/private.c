@@ -1,5 +1,6 @@
 /* The functions of collclient_private.h. */
 #include "libclient/gpu/sync_points.h"
+#include "libclient/p2p/enqueue.h"
 
 #include <collclient_private.h>
 
@@ -18,7 +19,7 @@ int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
     if (comm_check(comm, "a call on a stream"))
         return false;
     comm_lock(comm);
-    bool passed = sync_points_passed(comm, after, until);
+    bool passed = sync_points_passed(comm, after, until) && (!comm->p2p || p2p_passed(comm, until));
     comm_unlock(comm);
     return passed && !shm_halted(&comm->shm);
 }

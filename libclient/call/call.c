@@ -25,6 +25,7 @@ struct call *call_new(struct coll_comm *comm)
     call->host.deadline = 0;
     call->device = NULL;
     call->proxy.sync_point = call->host.held_sync_point = NULL;
+    call->stream.in_kernel = call->kernel.launched = false;
     call->fd = -1;
     return call;
 }
@@ -83,4 +84,29 @@ void call_complete(struct call *call, const struct error *err)
 enum call_progress phase_failed(UNUSED struct call *call)
 {
     return PROGRESS_NONE;
+}
+
+struct byte_range spec_next_range(const struct call_spec *spec, enum side side, uint32_t *block)
+{
+    const struct shape *shape = &spec->shapes[side];
+    size_t element = dtype_size(spec->signature.dtype);
+    struct byte_range range = {0};
+    for (; *block < shape->blocks; ++*block) {
+        uint64_t bytes = shape_count(shape, *block) * element;
+        if (!bytes || (side == SIDE_OUTPUT && *block == spec->kept))
+            continue;
+        char *start = spec->operands[side].base + shape_offset(shape, *block) * element;
+        if (range.bytes && start != range.start + range.bytes)
+            break;
+        range = (struct byte_range){range.bytes ? range.start : start, range.bytes + bytes};
+    }
+    return range;
+}
+
+void calls_number_waves(struct call *const *calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        calls[i]->op_queue->waves = 0;
+    for (size_t i = 0; i < count; i++)
+        calls[i]->stream.wave = calls[i]->op_queue->waves++;
 }

@@ -66,7 +66,8 @@ struct call {
         bool direct;        /* all ranks chose that lane, so the daemon does not see the call */
         uint32_t envelopes_seen;
         uint64_t ticket, seq;
-        uint64_t deadline; /* 0 until it first has to wait */
+        uint64_t after_serial; /* of the op queue's last kernel before it, or 0 */
+        uint64_t deadline;     /* 0 until it first has to wait */
         uint64_t bytes;
         struct call_record *record; /* its entry in the flight recorder */
         struct timing timing;
@@ -77,6 +78,7 @@ struct call {
 
     /* While it is put on a stream. */
     struct {
+        bool in_kernel;       /* of the gpu-direct lane */
         bool enqueues;        /* it started before any failure */
         bool follows_replays; /* it is in no graph, but its op queue has calls that are */
         bool on_side_stream;
@@ -85,7 +87,21 @@ struct call {
         uint32_t wave;           /* how many calls of its group precede it on its op queue */
         struct capture *capture; /* or NULL */
         struct poison *poison;
+        uint32_t stage; /* how often its op queue has changed lanes in its group */
+        struct home_stream {
+            struct client_device *device; /* NULL unless spec.stream stands in for this one */
+            void *stream;
+        } home;
     } stream;
+
+    /* In the gpu-direct lane. */
+    struct {
+        char *buffers[SIDE_COUNT]; /* as the kernel reaches them */
+        const void *factor;
+        uint64_t ticket, serial; /* as in struct device_batch */
+        uint64_t count;          /* in the kernel log, once a call that the host drives is done */
+        bool follows_host, launched;
+    } kernel;
 
     /* If the daemon takes part. */
     struct {
@@ -129,6 +145,15 @@ void call_complete(struct call *call, const struct error *err);
 
 /* Frees a call that is done. Returns its status, and sets the thread's error. */
 coll_status call_collect(struct call *call);
+
+/*
+ * The next run of adjacent blocks of a buffer, from *block on. It is empty after the last. An
+ * output's block that is the input in place is left out.
+ */
+struct byte_range spec_next_range(const struct call_spec *spec, enum side side, uint32_t *block);
+
+/* Sets each call's wave. */
+void calls_number_waves(struct call *const *calls, size_t count);
 
 /* The phase of a call that will make no more progress. */
 enum call_progress phase_failed(struct call *call);

@@ -36,7 +36,8 @@ struct coll_client {
         int wakeup; /* an eventfd */
         bool running;
         _Atomic bool asleep, stopping;
-        _Atomic bool has_upkeep; /* GPUs are in use, so it wakes periodically */
+        _Atomic bool has_upkeep;      /* GPUs are in use, so it wakes periodically */
+        _Atomic bool watches_kernels; /* see p2p/watch.h */
     } progress_thread;
 };
 

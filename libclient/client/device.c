@@ -60,7 +60,7 @@ coll_status device_get(struct coll_client *client, int ordinal, struct client_de
 }
 
 coll_status device_load_program(struct coll_client *client, struct client_device *device,
-                                bool device_plans, struct error *err)
+                                bool direct, struct error *err)
 {
     DEVICE_GUARD(guard, device);
     struct gpu_program *program = NULL;
@@ -69,8 +69,8 @@ coll_status device_load_program(struct coll_client *client, struct client_device
     if (!status && !device->program &&
         !(status = gpu_program_load(device->driver, device->ordinal, &program, err)))
         device->program = program;
-    if (!status && device_plans)
-        status = device_check(device, gpu_program_load_device_plans(device->program, &device->info),
+    if (!status && direct)
+        status = device_check(device, gpu_program_load_direct(device->program, &device->info),
                               "load the GPU kernels", err);
     pthread_mutex_unlock(&client->devices_lock);
     return status;

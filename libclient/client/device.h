@@ -23,7 +23,7 @@ coll_status device_get(struct coll_client *client, int ordinal, struct client_de
                        struct error *err);
 
 coll_status device_load_program(struct coll_client *client, struct client_device *device,
-                                bool device_plans, struct error *err);
+                                bool direct, struct error *err);
 
 void devices_clear(struct coll_client *client);
 

@@ -37,8 +37,10 @@ struct coll_comm {
     uint64_t round_bytes;
     uint32_t *local_ranks; /* [member], ascending */
     int doorbell;
-    struct client_device *device; /* or NULL */
-    struct p2p_buffer *p2p;       /* NULL unless the ranks reduce on their own GPUs */
+    struct client_device *device;    /* or NULL */
+    struct p2p *p2p;                 /* NULL without the gpu-direct lane */
+    struct device_comm *device_comm; /* its state, in GPU memory */
+    bool has_kernel_transfers;       /* sends and receives use that lane too */
 
     pthread_mutex_t lock;               /* guards the four structs that follow */
     _Atomic bool lock_wanted;           /* by the application's thread */

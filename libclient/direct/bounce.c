@@ -12,7 +12,7 @@ static bool bounce_suits(const struct call *call)
     if (!call->comm->shm.bounce_buffers || signature_traits(signature)->counts != COUNTS_UNIFORM ||
         input->span > BOUNCE_BYTES || (input->span && input->region && !call->spec.overwrites))
         return false;
-    if (direct_choose(signature->collective, ACCESS_STAGED, 0) == DIRECT_PULL)
+    if (direct_choose(signature->collective, ACCESS_STAGED) == DIRECT_PULL)
         return true;
     struct call_size size = {signature->collective, call->op_queue->size, 1,
                              input->span / (backoff_core_is_shared() ? SHARED_CORE_FACTOR : 1)};

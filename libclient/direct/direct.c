@@ -30,7 +30,7 @@ static uint64_t staged_chunk_bytes(const struct call *call)
 
 static bool call_pulls(const struct call *call)
 {
-    return direct_choose(call->spec.signature.collective, ACCESS_STAGED, 0) == DIRECT_PULL;
+    return direct_choose(call->spec.signature.collective, ACCESS_STAGED) == DIRECT_PULL;
 }
 
 /*
@@ -252,8 +252,7 @@ static coll_status direct_prepare(struct call *call, struct error *err)
         return err->status;
     for (int side = 0; side < SIDE_COUNT; side++)
         runner->views[op_queue->self].of[side] = call_own_view(call, side);
-    shape.algorithm =
-        (uint8_t)direct_choose(signature->collective, shape.access, bytes * (op_queue->size - 1));
+    shape.algorithm = (uint8_t)direct_choose(signature->collective, shape.access);
     if (!runner_plan(runner, &shape))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     for (uint32_t peer = 0; signature->op == COLL_PREMUL_SUM && peer < op_queue->size; peer++)
@@ -286,17 +285,16 @@ static enum call_progress phase_envelopes(struct call *call)
                 &call->comm->shm.rank_blocks[op_queue->peers[call->host.envelopes_seen].member];
             bool gone =
                 atomic_load(&rank_block->left) && atomic_load(&envelope->seq) != call->host.seq;
-            return gone ? proxy_begin(call, LANE_DAEMON) : PROGRESS_NONE;
+            return gone ? proxy_begin(call) : PROGRESS_NONE;
         }
         if (!signature_equal(&envelope->signature, signature))
-            return proxy_begin(call, LANE_DAEMON);
+            return proxy_begin(call);
         if (envelope->lane != LANE_DIRECT)
-            return proxy_begin(call,
-                               envelope->lane == LANE_GPU_DIRECT ? LANE_GPU_DIRECT : LANE_DAEMON);
+            return proxy_begin(call);
     }
     if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
         comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
-        return proxy_begin(call, LANE_DAEMON);
+        return proxy_begin(call);
     call->host.direct = true;
     if (call->host.timing.started)
         call->host.timing.met = clock_now();

@@ -145,7 +145,8 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
     if (attempt.spans[SIDE_INPUT])
         memcpy(envelope->input, arguments->buffers[SIDE_INPUT], attempt.spans[SIDE_INPUT]);
     envelope_publish(envelope, attempt.seq, &attempt.signature, 0, LANE_DIRECT);
-    struct call_record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT};
+    struct call_record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT,
+                                 0};
     uint64_t bytes = max_u64(attempt.spans[SIDE_INPUT], attempt.spans[SIDE_OUTPUT]);
     struct call_record *entry = rank_block_record(comm->rank_block, &record, bytes);
     shm_wake(&comm->shm, EVERY_MEMBER);

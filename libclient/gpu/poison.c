@@ -16,30 +16,12 @@ struct poison {
     } targets[];
 };
 
-/* The next run of adjacent blocks of the output, from *block on. It is empty after the last. */
-static struct byte_range output_next_range(const struct call_spec *spec, uint32_t *block)
-{
-    const struct shape *shape = &spec->shapes[SIDE_OUTPUT];
-    size_t element = dtype_size(spec->signature.dtype);
-    struct byte_range range = {0};
-    for (; *block < shape->blocks; ++*block) {
-        uint64_t bytes = shape_count(shape, *block) * element;
-        if (!bytes || *block == spec->kept)
-            continue;
-        char *start = spec->operands[SIDE_OUTPUT].base + shape_offset(shape, *block) * element;
-        if (range.bytes && start != range.start + range.bytes)
-            break;
-        range = (struct byte_range){range.bytes ? range.start : start, range.bytes + bytes};
-    }
-    return range;
-}
-
 static void poison_now_on_gpu(struct call *call, struct client_device *device)
 {
     DEVICE_GUARD(guard, device);
     struct byte_range range;
     for (uint32_t block = 0;
-         !guard.error && (range = output_next_range(&call->spec, &block)).bytes;)
+         !guard.error && (range = spec_next_range(&call->spec, SIDE_OUTPUT, &block)).bytes;)
         guard.driver->memory_fill(range.start, UINT8_MAX, range.bytes, device->stream);
     if (call_record_event(call, 0, device, device->stream))
         call_drop_events(call);
@@ -51,7 +33,8 @@ void poison_now(struct call *call)
     struct byte_range range;
     if (device)
         poison_now_on_gpu(call, device);
-    for (uint32_t block = 0; !device && (range = output_next_range(&call->spec, &block)).bytes;)
+    for (uint32_t block = 0;
+         !device && (range = spec_next_range(&call->spec, SIDE_OUTPUT, &block)).bytes;)
         memset(range.start, UINT8_MAX, range.bytes);
 }
 
@@ -74,7 +57,7 @@ static void poison_request(const struct call *call)
     request->address = (uintptr_t)output->where.base;
     uint32_t block = 0;
     for (size_t i = 0; i < ARRAY_SIZE(request->ranges); i++) {
-        struct byte_range range = output_next_range(&call->spec, &block);
+        struct byte_range range = spec_next_range(&call->spec, SIDE_OUTPUT, &block);
         request->ranges[i] = (struct extent){
             range.bytes ? (uintptr_t)range.start - request->address : 0, range.bytes};
     }
@@ -100,7 +83,7 @@ static coll_status poison_add_output(struct call *call, const struct call_spec *
                                      struct error *err)
 {
     struct poison_target target = {.device = spec->operands[SIDE_OUTPUT].device};
-    for (uint32_t block = 0; (target.range = output_next_range(spec, &block)).bytes;)
+    for (uint32_t block = 0; (target.range = spec_next_range(spec, SIDE_OUTPUT, &block)).bytes;)
         if (!poison_add(&call->stream.poison, target))
             return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     if (!target.device || target.device->program)
@@ -110,7 +93,7 @@ static coll_status poison_add_output(struct call *call, const struct call_spec *
 
 coll_status poison_prepare(struct call *call, struct call *source, struct error *err)
 {
-    if (!comm_poisons(call->comm) || call->proxy.request.flags & REQUEST_DEVICE_PLAN)
+    if (!comm_poisons(call->comm))
         return COLL_OK;
     if (call == source && call_may_request_poison(call)) {
         poison_request(call);

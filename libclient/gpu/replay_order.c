@@ -1,6 +1,7 @@
 #include "libclient/gpu/replay_order.h"
 
 #include "libclient/call/gpu_work.h"
+#include "libclient/comm/failure.h"
 
 static _Atomic uint32_t *replay_fence_of(const struct call *call)
 {
@@ -27,6 +28,38 @@ static int replay_fence_set(const struct call *call, uint64_t tickets, bool *lat
     return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
 }
 
+int replay_order_note_host(struct coll_comm *comm, struct op_queue *op_queue)
+{
+    struct replay_order *replay_order = &op_queue->replay_order;
+    if (!replay_order->graphs || !op_queue_has_kernels(comm, op_queue))
+        return 0;
+    DEVICE_GUARD(guard, replay_order->device);
+    int error = guard.error || replay_order->stream
+                    ? guard.error
+                    : guard.driver->stream_create(&replay_order->stream);
+    if (!error)
+        error = guard.driver->stream_wait_event(replay_order->stream, replay_order->event);
+    if (!error && op_queue->kernels.mark)
+        error =
+            guard.driver->stream_wait_event(replay_order->stream, op_queue->kernels.mark->event);
+    if (!error)
+        error = guard.driver->stream_write32(replay_order->stream,
+                                             &comm->device_comm->queues[op_queue->number].stale, 1);
+    return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
+}
+
+void refusal_count(struct coll_comm *comm, uint32_t number)
+{
+    struct op_queue *op_queue = comm->op_queues.by_number[number];
+    struct error err;
+    comm->calls.refused += number == COLLECTIVE_OP_QUEUE;
+    atomic_fetch_add(&shm_queue_head(&comm->shm, comm->member, number)->refused, 1);
+    if (op_queue && op_queue->replay_order.graphs &&
+        device_check(op_queue->replay_order.device, replay_order_note_host(comm, op_queue),
+                     "order a graph's replays", &err))
+        comm_fail(comm, &err);
+}
+
 int replay_order_add_graph(struct call *call)
 {
     struct replay_order *replay_order = &call->op_queue->replay_order;
@@ -35,8 +68,11 @@ int replay_order_add_graph(struct call *call)
     if (!replay_order->device)
         replay_order->device = call->device;
     /* Calls that came while no graph lived have not recorded the event. */
-    if (!replay_order->graphs++ && !error)
+    if (!replay_order->graphs++ && !error) {
         error = replay_fence_set(call, call->op_queue->tickets, &(bool){false});
+        if (!error)
+            error = replay_order_note_host(call->comm, call->op_queue);
+    }
     return error ? error : driver->capture_wait_event(call->spec.stream, replay_order->event);
 }
 

@@ -26,5 +26,17 @@ int replay_order_precede(struct call *call);
 /* For a call that the host drives, before it takes its ticket. It is to wait for CALL_REPLAYS. */
 int replay_order_fence(struct call *call);
 
+/*
+ * Has the op queue's next kernel, which may be a replay, look at the queue head and the replay
+ * fence. It follows every call that the host drives, and every refusal.
+ */
+int replay_order_note_host(struct coll_comm *comm, struct op_queue *op_queue);
+
+/*
+ * A call that was refused still counts, so that the next cannot pair with the wrong one. The op
+ * queue need not exist yet.
+ */
+void refusal_count(struct coll_comm *comm, uint32_t number);
+
 /* Of all op queues, before those are freed. */
 void replay_orders_clear(struct coll_comm *comm);

@@ -6,7 +6,6 @@
 #include "libclient/join/launcher.h"
 #include "libclient/join/leave.h"
 #include "libclient/join/params.h"
-#include "libclient/p2p/p2p_buffer.h"
 #include "libclient/p2p/setup.h"
 
 #include <stdio.h>
@@ -108,7 +107,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     if (!joined->all_on_gpus || !p2p_set_up(comm, err))
         return COLL_OK;
     /* Others may have joined already. If a peer died, this rank needs a handle too, to shrink. */
-    p2p_buffer_clear(comm);
+    p2p_clear(comm);
     return err->status == COLL_ERR_PEER_LOST ? COLL_OK : err->status;
 }
 

@@ -3,10 +3,13 @@
 #include "libclient/call/call.h"
 #include "libclient/comm/mapping.h"
 #include "libclient/comm/release.h"
+#include "libclient/comm/wait.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
-#include "libclient/p2p/p2p_buffer.h"
+#include "libclient/p2p/enqueue.h"
+#include "libclient/p2p/setup.h"
+#include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"
 
 #include <sched.h>
@@ -24,9 +27,11 @@ void comm_free(struct coll_comm *comm)
         client_send(comm->client, RPC(LEAVE), &leave, NULL);
     calls_clear(comm);
     captures_clear(comm);
+    if (comm->p2p) /* A replay that starts now must end, since freeing waits for it. */
+        shm_release_streams(&comm->shm, comm->member);
+    p2p_clear(comm);
     sync_points_clear(comm);
     side_streams_clear(&comm->streams.side_streams);
-    p2p_buffer_clear(comm);
     replay_orders_clear(comm);
     op_queues_clear(comm);
     mappings_clear(comm);
@@ -36,10 +41,17 @@ void comm_free(struct coll_comm *comm)
     free(comm);
 }
 
+static bool kernels_have_ended(void *comm)
+{
+    return !p2p_watch(comm) && p2p_is_idle(comm);
+}
+
 static void comm_flush(struct coll_comm *comm)
 {
     comm_lock(comm);
     comm_drive(comm, NULL);
+    if (comm->p2p)
+        comm_await(comm, kernels_have_ended, comm, UINT64_MAX, false);
     sync_points_await_streams(comm);
     comm_unlock(comm);
     release_await(comm);
@@ -57,7 +69,6 @@ void comm_leave(struct coll_comm *comm)
 {
     release_end_hold(comm);
     comm_flush(comm);
-    p2p_buffer_await_readers(comm);
     comm_free(comm);
 }
 

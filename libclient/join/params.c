@@ -3,6 +3,7 @@
 #include "base/variable.h"
 #include "libclient/client/options.h"
 #include "libclient/join/launcher.h"
+#include <collclient_private.h>
 
 #define FIRST_OPTIONS_SIZE (offsetof(coll_comm_options, join_timeout_ms) + sizeof(uint64_t))
 
@@ -39,7 +40,8 @@ coll_status join_params_init(struct join_params *params, const coll_comm_options
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err) ||
         options_default_timeout(options, err) || variable_order_is_any(&any_order, err))
         return err->status;
-    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS) ||
+    if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS |
+                           COMM_NO_PEER_ACCESS | COMM_CHANNELS) ||
         options->reserved)
         return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);

@@ -1,6 +1,7 @@
 /* A split is an allgather of colours and keys, and then an ordinary join. */
 #include "libclient/api/group.h"
 #include "libclient/comm/failure.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/join/join.h"
 #include "libclient/join/params.h"
 
@@ -47,7 +48,7 @@ coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm
     struct error err;
     struct join_params params = comm->params;
     if (split_check(color, options, part, &params, &err)) {
-        comm_count_refusal(comm);
+        refusal_count(comm, COLLECTIVE_OP_QUEUE);
         return last_error_set(err.status, "split of \"%s\": %s", comm->name, err.text);
     }
     *part = NULL;

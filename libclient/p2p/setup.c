@@ -3,15 +3,24 @@
 #include "libclient/comm/failure.h"
 #include "libclient/comm/wait.h"
 #include "libclient/memory/memory.h"
-#include "libclient/p2p/channels.h"
-#include "libclient/p2p/p2p_buffer.h"
+#include "libclient/p2p/enqueue.h"
+#include "libclient/p2p/inbox.h"
+#include "libclient/p2p/staging.h"
 
-enum vote_stage { STAGE_IDENTITY, STAGE_DAEMON, STAGE_EXPORT, STAGE_IMPORT };
+#include <collclient_private.h>
+
+enum vote_stage {
+    STAGE_IDENTITY,
+    STAGE_DAEMON,
+    STAGE_EXPORT,
+    STAGE_IMPORT,
+    STAGE_EXPORT_PINNED,
+    STAGE_IMPORT_PINNED
+};
 enum answer_bit {
     ANSWERED = 1,
     ANSWER_YES = 2,
     ANSWER_CONCURRENT = 4,
-    ANSWER_ZEROED = ANSWER_CONCURRENT, /* at STAGE_EXPORT */
 };
 
 struct p2p_vote {
@@ -50,80 +59,132 @@ static coll_status p2p_vote(struct coll_comm *comm, enum vote_stage stage, bool 
                      comm->name, late);
 }
 
-/* Streams of one process may share a hardware queue, so they must not wait for each other. */
-static bool members_can_pair(const struct shm *shm, bool *share_gpus)
+static void peer_info_fill(const struct coll_comm *comm)
 {
-    *share_gpus = false;
-    for (uint32_t i = 0; i < shm->members; i++) {
-        for (uint32_t j = 0; j < i; j++) {
-            const struct peer_info *a = &shm->rank_blocks[i].peer_info;
-            const struct peer_info *b = &shm->rank_blocks[j].peer_info;
-            bool same_gpu = members_share_gpu(a, b);
-            if (a->vendor != b->vendor || (same_gpu && a->process == b->process))
-                return false;
-            *share_gpus |= same_gpu;
-        }
-    }
-    return true;
-}
-
-/* Sets the limits and the channels in *terms. Leaves most_bytes 0 if p2p buffers do not pay. */
-static coll_status p2p_decide(struct coll_comm *comm, struct p2p_buffer *terms, struct error *err)
-{
-    struct client_device *device = comm->device;
+    const struct client_device *device = comm->device;
     struct peer_info *own = &comm->rank_block->peer_info;
     own->process = process_identity();
     own->vendor = (uint16_t)device->driver->vendor;
     own->ordinal = (uint16_t)device->ordinal;
     own->processors = (uint16_t)device->info.processors;
-    own->queues = (uint16_t)device->info.queues;
+    own->most_channels =
+        (uint16_t)((comm->params.options.flags & COMM_CHANNELS) >> COMM_CHANNELS_SHIFT);
     memcpy(own->uuid, device->info.uuid, sizeof own->uuid);
+}
+
+/* Returns false if two members have one process and one GPU: their streams may share a hardware
+ * queue. */
+static bool machine_find(const struct shm *shm, struct gpu_machine *machine)
+{
+    *machine = (struct gpu_machine){
+        .size = shm->members, .processors = UINT32_MAX, .most_channels = MAX_CHANNELS};
+    for (uint32_t i = 0; i < shm->members; i++) {
+        const struct peer_info *a = &shm->rank_blocks[i].peer_info;
+        uint32_t sharers = 1;
+        for (uint32_t j = 0; j < i; j++) {
+            const struct peer_info *b = &shm->rank_blocks[j].peer_info;
+            bool same_gpu = !memcmp(a->uuid, b->uuid, sizeof a->uuid);
+            if (same_gpu && a->process == b->process)
+                return false;
+            sharers += same_gpu;
+            machine->pinned |= a->vendor != b->vendor;
+        }
+        machine->sharers = (uint32_t)max_u64(machine->sharers, sharers);
+        machine->processors = (uint32_t)min_u64(machine->processors, max_u64(a->processors, 1));
+        if (a->most_channels)
+            machine->most_channels = (uint32_t)min_u64(machine->most_channels, a->most_channels);
+    }
+    return true;
+}
+
+/*
+ * Leaves *most_bytes 0 if the lane does not pay. Kernels that wait for each other in time slices
+ * take milliseconds. On a shared GPU, the daemon's one kernel moves half the bytes.
+ */
+static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machine,
+                              uint64_t *most_bytes, struct error *err)
+{
+    struct client_device *device = comm->device;
     uint32_t ranks, daemon;
-    bool share_gpus;
-    if (p2p_vote(comm, STAGE_IDENTITY, true, device->info.concurrent, &ranks, err))
+    peer_info_fill(comm);
+    if (p2p_vote(comm, STAGE_IDENTITY, !(comm->params.options.flags & COMM_NO_PEER_ACCESS),
+                 device->info.concurrent, &ranks, err))
         return err->status;
-    if (!members_can_pair(&comm->shm, &share_gpus))
+    if (!machine_find(&comm->shm, machine) ||
+        (machine->sharers > 1 && !(ranks & ANSWER_CONCURRENT)))
         return COLL_OK;
-    terms->most_bytes = UINT64_MAX;
-    if (comm->size <= DEVICE_PLAN_MAX_MEMBERS && (!share_gpus || ranks & ANSWER_CONCURRENT))
-        channels_find(&comm->shm, terms);
-    if (!share_gpus)
+    machine->pinned |= !(ranks & ANSWER_YES);
+    *most_bytes = UINT64_MAX;
+    if (machine->sharers == 1)
         return COLL_OK;
     if (memory_probe(comm->client, device, err) ||
         p2p_vote(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, err))
         return err->status;
-    if (daemon & ANSWER_YES && !(ranks & ANSWER_CONCURRENT))
-        terms->most_bytes = 0;
-    else if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT)
-        terms->most_bytes = terms->channels ? comm->tuning.from[SWITCH_DAEMON_LANE_GPU] - 1 : 0;
+    uint64_t from = comm->tuning.from[SWITCH_DAEMON_LANE_GPU];
+    if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT && from < SWITCH_NEVER)
+        *most_bytes = from - 1;
+    return COLL_OK;
+}
+
+/* Sets *connected on all members, or on none. */
+static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine *machine,
+                               bool *connected, struct error *err)
+{
+    enum vote_stage stage = machine->pinned ? STAGE_EXPORT_PINNED : STAGE_EXPORT;
+    uint32_t all;
+    comm->p2p->layout = plan_inbox(machine);
+    comm->p2p->pinned = machine->pinned;
+    if (p2p_vote(comm, stage, inbox_export(comm), false, &all, err))
+        return err->status;
+    inbox_find_in_process(comm);
+    if (all & ANSWER_YES &&
+        p2p_vote(comm, stage + 1, inbox_import(comm) && device_comm_create(comm), false, &all, err))
+        return err->status;
+    if (!(*connected = all & ANSWER_YES))
+        inboxes_clear(comm);
     return COLL_OK;
 }
 
 coll_status p2p_set_up(struct coll_comm *comm, struct error *err)
 {
-    struct p2p_buffer terms = {0};
-    uint32_t all;
-    if (!comm->direct || comm->shm.members != comm->size || comm->size > KERNEL_MAX_OPERANDS)
+    struct gpu_machine machine;
+    uint64_t most_bytes = 0;
+    if (!comm->direct || !shm_has_kernel_logs(&comm->shm))
         return COLL_OK;
-    coll_status status = p2p_decide(comm, &terms, err);
-    if (status || !terms.most_bytes)
+    coll_status status = p2p_decide(comm, &machine, &most_bytes, err);
+    if (status || !most_bytes)
         return status;
-    if ((comm->p2p = malloc(sizeof terms)))
-        *comm->p2p = terms;
-    bool exported = p2p_buffer_export(comm);
-    if (p2p_vote(comm, STAGE_EXPORT, exported, exported && p2p_buffer_zero_counters(comm), &all,
-                 err))
+    if (!(comm->p2p = calloc(1, sizeof *comm->p2p)))
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    list_init(&comm->p2p->marks);
+    comm->p2p->most_bytes = most_bytes;
+    bool connected = false;
+    if (!machine.pinned && p2p_connect(comm, &machine, &connected, err))
         return err->status;
-    if (comm->p2p && !(all & ANSWER_ZEROED))
-        comm->p2p->channels = 0;
-    p2p_buffer_find_in_process(comm);
-    if (all & ANSWER_YES && p2p_vote(comm, STAGE_IMPORT, p2p_buffer_import(comm), false, &all, err))
+    machine.pinned = true;
+    if (!connected && p2p_connect(comm, &machine, &connected, err))
         return err->status;
-    if (!(all & ANSWER_YES) || !comm->p2p) {
-        p2p_buffer_clear(comm);
+    if (!connected) {
+        p2p_clear(comm);
         return COLL_OK;
     }
+    comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
-        terms.most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
+        most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
     return COLL_OK;
+}
+
+void p2p_clear(struct coll_comm *comm)
+{
+    if (!comm->p2p)
+        return;
+    inboxes_clear(comm);
+    DEVICE_GUARD(guard, comm->device);
+    p2p_marks_clear(comm);
+    staging_clear(comm);
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        if (op_queue->kernels.stream)
+            guard.driver->stream_destroy(op_queue->kernels.stream);
+    free(comm->p2p);
+    comm->p2p = NULL;
 }

@@ -1,8 +1,8 @@
 /*
- * Decides, while a communicator is joined, whether its ranks use p2p buffers. The members vote
- * through the shm segment in up to four stages: which GPUs they have, whether the daemon can use
- * those, whether each could export its buffer, and whether each could import the others'. The
- * joining thread runs it.
+ * Decides, while a communicator is joined, whether it has the gpu-direct lane. The members vote
+ * through the shm segment in stages: which GPUs they have, whether the daemon can use those,
+ * whether each could export its inbox, and whether each could import the others'. If not, they try
+ * the last two again with inboxes in pinned host memory. The joining thread runs it.
  */
 #pragma once
 
@@ -10,3 +10,6 @@
 
 /* Every member calls it. It leaves comm->p2p NULL on all of them, or on none. */
 coll_status p2p_set_up(struct coll_comm *comm, struct error *err);
+
+/* Frees comm->p2p, if there is one. It waits for the GPU's streams. */
+void p2p_clear(struct coll_comm *comm);

@@ -6,6 +6,7 @@
 #include "libclient/direct/direct.h"
 #include "libclient/gpu/poison.h"
 #include "libclient/memory/memory.h"
+#include "libclient/p2p/host.h"
 
 /* Revoked pages are staged from then on, so borrowers get this long to let go by themselves. */
 #define REVOKE_AFTER (1 * SECOND)
@@ -44,7 +45,7 @@ static bool call_reclaim(struct call *call)
 {
     if (call_lends_gpu_memory(call) && !comm_daemon_has_let_go(call->comm, USE_GPU))
         return false;
-    if (!lease_reclaim(call))
+    if (!p2p_reclaim(call) || !lease_reclaim(call))
         return false;
     lease_close(call);
     call_drop_events(call);

@@ -10,11 +10,12 @@ static uint64_t piece_bytes(const struct call *call)
     return call->spec.operands[SIDE_INPUT].span;
 }
 
+/* In the gpu-direct lane, a group's calls run side by side in one kernel instead. */
 static bool call_is_piece(const struct call *call)
 {
     const struct signature *signature = &call->spec.signature;
     return signature->collective == COLLECTIVE_ALLREDUCE && signature->op != COLL_PREMUL_SUM &&
-           piece_bytes(call) && piece_bytes(call) <= LARGEST_PIECE;
+           !call->comm->p2p && piece_bytes(call) && piece_bytes(call) <= LARGEST_PIECE;
 }
 
 static bool call_extends(const struct call *run, const struct call *call)

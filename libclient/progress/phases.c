@@ -4,15 +4,16 @@
 #include "libclient/comm/failure.h"
 #include "libclient/direct/direct.h"
 #include "libclient/gpu/replay_order.h"
-#include "libclient/p2p/p2p_plan.h"
+#include "libclient/p2p/host.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/proxy/proxy.h"
+#include "proto/recorder.h"
 
 static enum lane call_lane(const struct call *call)
 {
     if (call_touches_gpu(call))
         return p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
-    /* Ranks on GPUs choose gpu-direct without reading envelopes, so this one must read theirs. */
+    /* Its peers may be in kernels, which the daemon cannot stand in for. */
     bool direct = call->comm->direct && call->op_queue->peers &&
                   (!comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST,
                                               &call->spec.signature, call->op_queue->size) ||
@@ -25,6 +26,21 @@ static bool call_is_timed(const struct call *call)
 {
     return call->host.bytes > EAGER_BYTES || call->spec.mode != MODE_BLOCKING ||
            shm_is_traced(&call->comm->shm);
+}
+
+static enum call_progress phase_choose_lane(struct call *call)
+{
+    call->host.will_be_woken = false; /* A kernel wakes nobody. */
+    switch (p2p_choose_lane(call)) {
+    case LANE_DIRECT:
+        return direct_begin(call);
+    case LANE_DAEMON:
+        return proxy_begin(call);
+    case LANE_GPU_DIRECT:
+        return p2p_begin(call);
+    default:
+        return PROGRESS_NONE;
+    }
 }
 
 static enum call_progress phase_queue_head(struct call *call)
@@ -47,12 +63,19 @@ static enum call_progress phase_queue_head(struct call *call)
             comm_fail(call->comm, &err);
             return PROGRESS_NONE;
         }
+        if (call->comm->p2p)
+            envelope->kernel_calls = (uint32_t)shm_kernels_finished(
+                &call->comm->shm, call->comm->member, op_queue->number);
         envelope_publish(envelope, call->host.seq, &spec->signature, spec->factor, lane);
         call->comm->calls.owes_wake = true;
     }
-    struct call_record record = {spec->signature, call->host.seq, op_queue->number, lane};
+    struct call_record record =
+        shm_record_of(&call->comm->shm, call->comm->member, op_queue->number, &spec->signature,
+                      call->host.seq, lane);
     call->host.record = rank_block_record(call->comm->rank_block, &record, call->host.bytes);
-    return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call, lane);
+    if (p2p_suits(call))
+        return call_enter(call, phase_choose_lane);
+    return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call);
 }
 
 static bool call_fetch_factor(struct call *call)
@@ -71,6 +94,10 @@ static bool call_fetch_factor(struct call *call)
 
 static enum call_progress phase_earlier_work(struct call *call)
 {
+    call->host.will_be_woken = false;
+    if (call->host.after_serial &&
+        !op_queue_kernels_passed(call->comm, call->op_queue, call->host.after_serial))
+        return PROGRESS_NONE;
     if (!call_events_passed(call) || (call->spec.device_factor && !call_fetch_factor(call)))
         return PROGRESS_NONE;
     return call_enter(call, phase_queue_head);
@@ -96,7 +123,10 @@ static void call_follow_replays(struct call *call)
     if (!replay_order->graphs || call->host.held_sync_point)
         return;
     call->host.phase = phase_earlier_work;
-    call_gpu_ok(call, replay_order->device, replay_order_fence(call), "follow a graph's replays");
+    int error = replay_order_fence(call);
+    call_gpu_ok(call, replay_order->device,
+                error ? error : replay_order_note_host(call->comm, call->op_queue),
+                "follow a graph's replays");
 }
 
 static enum call_progress phase_stream_arrival(struct call *call)
@@ -116,6 +146,9 @@ void call_start(struct call *call)
     call->host.will_be_woken = true;
     call_follow_default_streams(call);
     call_follow_replays(call);
+    call->host.after_serial = call->host.held_sync_point ? 0 : op_queue->kernels.serial;
+    if (call->host.after_serial)
+        call->host.phase = phase_earlier_work;
     struct error err;
     if (shm_halted(&comm->shm)) {
         comm_verdict(comm, &err);

@@ -3,9 +3,11 @@
 #include "libclient/call/lease.h"
 #include "libclient/comm/failure.h"
 #include "libclient/comm/wait.h"
+#include "libclient/p2p/watch.h"
 #include "libclient/progress/failure.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/phases.h"
+#include "proto/recorder.h"
 
 /* Before the ticket retires, as gpu/sync_points.c expects. */
 static void call_release_stream(struct call *call)
@@ -49,11 +51,12 @@ static bool op_queue_progress(struct coll_comm *comm, struct op_queue *op_queue)
         if (call->host.held_sync_point)
             call_release_stream(call);
         queue_head_release(op_queue->head, call->host.ticket);
-        if (call->host.direct)
-            stats_record(&comm->shm, comm->member,
-                         &(struct call_record){call->spec.signature, call->host.seq,
-                                               op_queue->number, LANE_DIRECT},
-                         call->host.bytes, call->host.timing);
+        if (call->host.direct) {
+            struct call_record record =
+                shm_record_of(&comm->shm, comm->member, op_queue->number, &call->spec.signature,
+                              call->host.seq, LANE_DIRECT);
+            stats_record(&comm->shm, comm->member, &record, call->host.bytes, call->host.timing);
+        }
         call_complete(call, NULL);
     } else if (progress == PROGRESS_NONE && shm_halted(&comm->shm)) {
         if (!(call->host.will_be_woken = comm_has_verdict(comm)) || !op_queue_fail(comm, op_queue))
@@ -82,6 +85,8 @@ bool comm_progress(struct coll_comm *comm)
 uint64_t comm_watch_deadlines(struct coll_comm *comm)
 {
     uint64_t now = clock_now(), next = UINT64_MAX;
+    if (comm->p2p && p2p_watch(comm))
+        next = now + P2P_WATCH_INTERVAL;
     list_for_each(struct op_queue, op_queue, &comm->op_queues.active, in_active) {
         struct call *call = list_first(&op_queue->calls, struct call, in_queue);
         if (!call_can_time_out(call))

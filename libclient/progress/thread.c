@@ -6,6 +6,7 @@
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/sync_points.h"
 #include "libclient/memory/memory.h"
+#include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"
 
 #include <errno.h>
@@ -26,19 +27,22 @@ static void progress_thread_lose_daemon(struct coll_client *client)
 enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 
 /* A communicator whose lock the application holds is driven by that thread. */
-static enum load progress_thread_work(struct coll_client *client, bool upkeep)
+static enum load progress_thread_work(struct coll_client *client, bool upkeep, bool watch)
 {
     enum load load = LOAD_NONE;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
-        if (!(comm->needs_progress_thread || upkeep) || !comm_try_lock(comm))
+        if (!(comm->needs_progress_thread || upkeep || (watch && comm->p2p)) ||
+            !comm_try_lock(comm))
             continue;
         if (upkeep)
             captures_sweep(comm);
         if (upkeep && sync_points_hold_a_stream(comm))
             rpc_heartbeat(&client->rpc);
+        if (watch && comm->p2p)
+            p2p_watch(comm);
         if (comm_progress(comm))
             load = LOAD_MOVING;
         else if (comm_is_busy(comm))
@@ -69,12 +73,14 @@ static void *progress_thread_run(void *argument)
 {
     struct coll_client *client = argument;
     struct backoff backoff = {0};
-    uint64_t upkeep_at = 0;
+    uint64_t upkeep_at = 0, watch_at = 0;
     while (!client->progress_thread.stopping) {
         uint64_t now = clock_now();
         bool upkeep = client->progress_thread.has_upkeep && now >= upkeep_at;
         upkeep_at = upkeep ? now + client->rpc.heartbeat_interval : upkeep_at;
-        enum load load = progress_thread_work(client, upkeep);
+        bool watch = client->progress_thread.watches_kernels && now >= watch_at;
+        watch_at = watch ? now + P2P_WATCH_INTERVAL : watch_at;
+        enum load load = progress_thread_work(client, upkeep, watch);
         if (load == LOAD_MOVING)
             backoff = (struct backoff){0};
         if (load == LOAD_MOVING || (load == LOAD_WAITING && backoff_pause(&backoff)))
@@ -84,6 +90,8 @@ static void *progress_thread_run(void *argument)
             continue;
         uint64_t idle =
             client->progress_thread.has_upkeep ? client->rpc.heartbeat_interval : UINT64_MAX;
+        if (client->progress_thread.watches_kernels)
+            idle = min_u64(idle, P2P_WATCH_INTERVAL);
         progress_thread_sleep(client, load == LOAD_WAITING ? backoff_nap(&backoff) : idle);
         if (!atomic_exchange(&client->progress_thread.asleep, false))
             backoff = (struct backoff){0};

@@ -20,20 +20,17 @@ static bool host_move(struct call *call, const struct work *work)
 static bool host_step(void *context, const struct work *work)
 {
     struct call *call = context;
-    bool gpu_direct = call->proxy.request.flags & REQUEST_GPU_DIRECT;
-    if (work->step->kind == STEP_COPY || work->step->kind == STEP_REDUCE)
+    if (work->step->kind == STEP_COPY)
         return host_move(call, work);
-    struct proxy_flag flag =
-        proxy_flag(call, work, call->proxy.sync_point, call->comm->shm.gpu_counters);
+    struct proxy_flag flag = proxy_flag(work, call->proxy.sync_point);
     if (work->step->kind == STEP_WAIT) {
-        call->host.will_be_woken = !gpu_direct;
+        call->host.will_be_woken = true;
         return atomic_load_explicit(flag.word, memory_order_acquire) >= flag.value;
     }
     if (!call_work_finished(call))
         return false;
     atomic_store_explicit(flag.word, flag.value, memory_order_release);
-    if (!gpu_direct)
-        comm_wake_daemon(call->comm);
+    comm_wake_daemon(call->comm);
     return true;
 }
 
@@ -50,18 +47,9 @@ static enum call_progress phase_move(struct call *call)
         return PROGRESS_SOME;
     if (!executor_done(executor) || !call_work_finished(call) || !sync_point_is_released(call))
         return PROGRESS_NONE;
-    /* A failure releases the others' streams, which then signal whatever they hold. */
-    if (call->proxy.request.flags & REQUEST_GPU_DIRECT && shm_halted(&call->comm->shm))
-        return PROGRESS_NONE;
     atomic_store_explicit(&call->proxy.sync_point->go.value, 0, memory_order_relaxed);
     sync_point_return(call->comm, call->proxy.request.sync_point);
     return PROGRESS_DONE;
-}
-
-/* In the gpu-direct lane, the daemon releases the sync point to let the ranks start. */
-static enum call_progress phase_signature_check(struct call *call)
-{
-    return sync_point_is_released(call) ? call_enter(call, phase_move) : PROGRESS_NONE;
 }
 
 static enum call_progress proxy_fail(struct call *call, struct error *err)
@@ -83,19 +71,16 @@ static enum call_progress phase_submit(struct call *call)
     call->proxy.sync_point = shm_sync_point(&comm->shm, comm->member, request->sync_point);
     if (proxy_submit(call, &err) || proxy_plan(call, &call->op_queue->on_host, host_step, &err))
         return proxy_fail(call, &err);
-    return call_enter(call,
-                      request->flags & REQUEST_GPU_DIRECT ? phase_signature_check : phase_move);
+    return call_enter(call, phase_move);
 }
 
-enum call_progress proxy_begin(struct call *call, enum lane lane)
+enum call_progress proxy_begin(struct call *call)
 {
     struct error err;
-    call->host.record->lane = lane;
+    call->host.record->lane = LANE_DAEMON;
     /* No rank has used what the call offered to the direct lane. */
     call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = false;
-    if (lane == LANE_GPU_DIRECT)
-        call->device = call->comm->device;
-    if (proxy_prepare(call, lane, &err))
+    if (proxy_prepare(call, &err))
         return proxy_fail(call, &err);
     return call_enter(call, phase_submit);
 }

@@ -8,4 +8,4 @@
 #include "libclient/call/call.h"
 
 /* For a call that the host drives, and that has its queue head. */
-enum call_progress proxy_begin(struct call *call, enum lane lane);
+enum call_progress proxy_begin(struct call *call);

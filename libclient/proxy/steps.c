@@ -1,7 +1,6 @@
 #include "libclient/proxy/steps.h"
 
 #include "libclient/call/gpu_work.h"
-#include "libclient/p2p/p2p_plan.h"
 
 static bool proxy_plan_staging(struct call *call, struct runner *runner)
 {
@@ -37,35 +36,22 @@ coll_status proxy_plan(struct call *call, struct runner *runner, executor_backen
                                                     .chunk_bytes = call->comm->round_bytes,
                                                     .backend = backend,
                                                     .context = call};
-    bool planned = true;
-    if (call->proxy.request.flags & REQUEST_GPU_DIRECT)
-        planned = p2p_plan(call, runner);
-    else if (request_is_staged(&call->proxy.request))
-        planned = proxy_plan_staging(call, runner);
-    if (!planned)
+    if (request_is_staged(&call->proxy.request) && !proxy_plan_staging(call, runner))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     executor_start(&runner->executor);
     return COLL_OK;
 }
 
-struct proxy_flag proxy_flag(const struct call *call, const struct work *work,
-                             struct sync_point *sync_point, struct counters *counters)
+struct proxy_flag proxy_flag(const struct work *work, struct sync_point *sync_point)
 {
     const struct step *step = work->step;
     uint32_t rounds = (uint32_t)work->round + 1;
     bool waits = step->kind == STEP_WAIT;
-    if (call->proxy.request.flags & REQUEST_GPU_DIRECT) {
-        uint32_t member = waits ? step->peer : call->comm->member;
-        return (struct proxy_flag){&counters[member].of[step->tag].flag.value, rounds};
-    }
     return waits ? (struct proxy_flag){&sync_point->go.value, GO_START + rounds}
                  : (struct proxy_flag){&sync_point->filled, rounds};
 }
 
 int proxy_move(struct call *call, const struct work *work)
 {
-    if (work->step->kind == STEP_COPY)
-        return call_copy(call, work->job.outputs[0], work->job.inputs[0], work->bytes);
-    call->gpu_work.lacks_event = true;
-    return gpu_program_reduce(call->device->program, &work->job, call_stream(call));
+    return call_copy(call, work->job.outputs[0], work->job.inputs[0], work->bytes);
 }

@@ -1,13 +1,13 @@
 /*
- * The rank's own part in a call that the daemon sees: copies to and from a staging ring, or in the
- * gpu-direct lane the whole plan. Two executor back ends are built from these. proxy.c runs the
- * steps from the host, and stream/enqueue.c puts them on a stream.
+ * The rank's own part in a call that the daemon sees: copies to and from a staging ring. Two
+ * executor back ends are built from these. proxy.c runs the steps from the host, and
+ * stream/enqueue.c puts them on a stream.
  */
 #pragma once
 
 #include "libclient/call/call.h"
 
-/* Starts the runner on the call's staging plan or p2p plan; with no rounds if it has neither. */
+/* Starts the runner on the call's staging plan; with no rounds if it has none. */
 coll_status proxy_plan(struct call *call, struct runner *runner, executor_backend *backend,
                        struct error *err);
 
@@ -16,8 +16,7 @@ struct proxy_flag {
     _Atomic uint32_t *word;
     uint32_t value;
 };
-struct proxy_flag proxy_flag(const struct call *call, const struct work *work,
-                             struct sync_point *sync_point, struct counters *counters);
+struct proxy_flag proxy_flag(const struct work *work, struct sync_point *sync_point);
 
-/* Enqueues a copy or a reduction of that plan. Returns the driver's error. */
+/* Enqueues a copy of that plan. Returns the driver's error. */
 int proxy_move(struct call *call, const struct work *work);

@@ -67,7 +67,7 @@ static void proxy_publish_placement(const struct call *call)
                               memory_order_relaxed);
 }
 
-coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err)
+coll_status proxy_prepare(struct call *call, struct error *err)
 {
     const struct call_spec *spec = &call->spec;
     call->proxy.request = (struct request){.signature = spec->signature,
@@ -77,10 +77,6 @@ coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err)
                                            .op_queue = call->op_queue->number};
     for (int side = 0; side < SIDE_COUNT; side++)
         call->proxy.request.buffers[side].count = spec->shapes[side].count;
-    if (lane == LANE_GPU_DIRECT) {
-        call->proxy.request.flags = REQUEST_GPU_DIRECT;
-        return COLL_OK;
-    }
     coll_status status = proxy_place(call, err);
     proxy_publish_placement(call);
     return status;

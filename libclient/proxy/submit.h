@@ -10,7 +10,7 @@
  * Fills in call->proxy.request but for its sync point and id: imports what can be shared and stages
  * the rest. A call on a stream has its device set.
  */
-coll_status proxy_prepare(struct call *call, enum lane lane, struct error *err);
+coll_status proxy_prepare(struct call *call, struct error *err);
 
 /* Through the rank block's queue if the request fits there, else over the socket. */
 coll_status proxy_submit(struct call *call, struct error *err);

@@ -73,20 +73,6 @@ void op_queues_clear(struct coll_comm *comm)
     free(comm->op_queues.by_number);
 }
 
-void comm_count_refusal(struct coll_comm *comm)
-{
-    atomic_store(&shm_queue_head(&comm->shm, comm->member, COLLECTIVE_OP_QUEUE)->refused,
-                 ++comm->calls.refused);
-}
-
-void op_queue_count_refusal(struct coll_comm *comm, uint32_t number)
-{
-    if (number == COLLECTIVE_OP_QUEUE)
-        comm_count_refusal(comm);
-    else
-        atomic_fetch_add(&shm_queue_head(&comm->shm, comm->member, number)->refused, 1);
-}
-
 void op_queue_run_work(struct op_queue *op_queue, const struct work *work)
 {
     if (work->step->kind == STEP_COPY &&

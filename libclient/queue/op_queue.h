@@ -25,6 +25,27 @@ struct replay_order {
     void *stream; /* writes the replay fence; it waits only for the event */
 };
 
+/* An event after a launch in the gpu-direct lane. The op queues that it served last are its users.
+ */
+struct launch_mark {
+    struct list node;
+    void *event;
+    uint32_t users;
+};
+
+/* See p2p/. */
+struct queue_kernels {
+    struct launch_mark *mark;
+    uint64_t serial;                 /* of its last call on a stream, graphs aside */
+    uint64_t host_events;            /* tickets and refusals by then */
+    struct staging_area *staging[2]; /* by whether the call is on a stream */
+    void *stream;                    /* for calls that the host drives */
+    struct kernel_watch {
+        uint64_t started; /* the count in the kernel log, which names the launch */
+        uint64_t since, ask_at, timeout_ms;
+    } watch;
+};
+
 struct op_queue {
     uint32_t number;
     uint32_t size, self; /* in the op queue's own numbering, where a sender is 0 */
@@ -32,7 +53,8 @@ struct op_queue {
     uint64_t tickets;  /* handed out so far */
     bool has_follower; /* a stream waits behind a call in the queue: see stream/hardware_queues.h */
     void *follower;
-    uint32_t waves;        /* these two only while a group starts */
+    uint32_t waves; /* these three only while a group starts */
+    const struct call *latest;
     struct call *open_run; /* the call that the next may be fused with */
     struct list calls;     /* that the host drives */
     struct list in_active, in_comm;
@@ -41,6 +63,7 @@ struct op_queue {
     struct ring rings[RING_KIND_COUNT];
     struct adaptive_copy adaptive_copy;
     struct replay_order replay_order;
+    struct queue_kernels kernels;
 };
 
 struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number);
@@ -59,13 +82,23 @@ static inline struct envelope *op_queue_envelope(const struct op_queue *op_queue
     return &op_queue->peers[peer].envelopes[seq % 2];
 }
 
+static inline bool op_queue_has_kernels(const struct coll_comm *comm,
+                                        const struct op_queue *op_queue)
+{
+    return comm->device_comm &&
+           (op_queue->number == COLLECTIVE_OP_QUEUE || comm->has_kernel_transfers);
+}
+
+/* Whether its kernels have finished the call of that serial. A stream writes only 32 bits of it. */
+static inline bool op_queue_kernels_passed(const struct coll_comm *comm,
+                                           const struct op_queue *op_queue, uint64_t serial)
+{
+    const struct kernel_log *log = shm_kernel_log(&comm->shm, comm->member);
+    return (int32_t)(shm_read(&log->progress[op_queue->number].serial) - serial) >= 0;
+}
+
 /* Like work_run_on_cpu() for the host runner, with an adaptive copy of what others will read. */
 void op_queue_run_work(struct op_queue *op_queue, const struct work *work);
-
-/* A collective that was refused still counts, so that the next cannot pair with the wrong call. */
-void comm_count_refusal(struct coll_comm *comm);
-/* The same on any op queue, which need not exist yet. */
-void op_queue_count_refusal(struct coll_comm *comm, uint32_t number);
 
 /* Allocates the ring on first use. device is NULL for RING_HOST. */
 coll_status op_queue_ring(struct coll_comm *comm, struct op_queue *op_queue, enum ring_kind kind,

@@ -6,8 +6,7 @@
 #include "libclient/gpu/poison.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
-#include "libclient/p2p/device_plan.h"
-#include "libclient/p2p/p2p_buffer.h"
+#include "libclient/p2p/enqueue.h"
 #include "libclient/proxy/steps.h"
 #include "libclient/stream/hardware_queues.h"
 
@@ -38,6 +37,8 @@ static void stream_arrive(struct call *call)
         shm_sync_point(&call->comm->shm, call->comm->member, call->proxy.request.sync_point);
     DEVICE_GUARD(guard, call->device);
     int error = guard.error ? guard.error : stream_follow_earlier_calls(call);
+    if (!error)
+        error = p2p_yield(call);
     if (!error && spec->device_factor)
         error = guard.driver->stream_copy(spec->stream, &own->factor, spec->device_factor,
                                           dtype_size(spec->signature.dtype));
@@ -51,30 +52,17 @@ static bool stream_step(void *context, const struct work *work)
 {
     struct call *call = context;
     const struct gpu_driver *driver = call->device->driver;
-    if (work->step->kind == STEP_COPY || work->step->kind == STEP_REDUCE)
+    if (work->step->kind == STEP_COPY)
         return stream_ok(call, proxy_move(call, work));
-    const struct p2p_buffer *p2p = call->comm->p2p;
-    struct proxy_flag flag =
-        proxy_flag(call, work, call->proxy.sync_point, p2p ? p2p->mapped_counters : NULL);
+    struct proxy_flag flag = proxy_flag(work, call->proxy.sync_point);
     if (work->step->kind == STEP_WAIT)
         return stream_ok(call, driver->stream_wait64(call->spec.stream, flag.word, flag.value));
     return stream_ok(call, driver->stream_write32(call->spec.stream, flag.word, flag.value));
 }
 
-static bool call_moves_data(const struct call *call)
-{
-    return call->proxy.request.flags & REQUEST_GPU_DIRECT ||
-           request_is_staged(&call->proxy.request);
-}
-
-static bool call_has_device_plan(const struct call *call)
-{
-    return call->stream.enqueues && call->proxy.request.flags & REQUEST_DEVICE_PLAN;
-}
-
 static bool call_has_rounds(const struct call *call)
 {
-    return call->stream.enqueues && call_moves_data(call) && !call_has_device_plan(call);
+    return call->stream.enqueues && request_is_staged(&call->proxy.request);
 }
 
 static void stream_await_go(struct call *call, uint32_t go)
@@ -92,7 +80,7 @@ static void stream_begin_rounds(struct call *call)
         call->op_queue->on_stream.executor.rounds = 0;
         comm_fail(call->comm, &err);
     }
-    stream_await_go(call, call->proxy.request.flags & REQUEST_GPU_DIRECT ? GO_DONE : GO_START);
+    stream_await_go(call, GO_START);
 }
 
 static bool stream_add_round(struct call *call)
@@ -101,25 +89,15 @@ static bool stream_add_round(struct call *call)
     return stream_ok(call, guard.error) && executor_advance(&call->op_queue->on_stream.executor);
 }
 
-/*
- * Waits for the call's outcome. In the daemon lane, the sync point reaches GO_DONE only on success.
- * Through p2p buffers, the data is right if no rank's stream had been released by the time that it
- * was read.
- */
+/* Waits for the verdict on the call. The daemon sets GO_DONE only for a success. */
 static int stream_conclude(struct call *call)
 {
     struct coll_comm *comm = call->comm;
     struct flag *flag =
         &shm_sync_point(&comm->shm, comm->member, call->proxy.request.sync_point)->go;
     struct flag *mapped = &call->proxy.sync_point->go;
-    uint32_t least = GO_DONE;
-    if (call->proxy.request.flags & REQUEST_GPU_DIRECT) {
-        flag = &comm->shm.intact[comm->member];
-        mapped = comm->p2p->mapped_intact;
-        least = 1;
-    }
-    int error = call->device->driver->stream_wait64(call->spec.stream, mapped, least);
-    return error ? error : poison_enqueue(call, &flag->value, mapped, least);
+    int error = call->device->driver->stream_wait64(call->spec.stream, mapped, GO_DONE);
+    return error ? error : poison_enqueue(call, &flag->value, mapped, GO_DONE);
 }
 
 static void stream_pass(struct call *call)
@@ -131,25 +109,12 @@ static void stream_pass(struct call *call)
     stream_ok(call, error ? error : stream_precede_later_calls(call));
 }
 
-/* A device plan that is alone in its group arrives by itself. */
-static void stream_add_device_plan(struct call *call, bool arrives)
-{
-    DEVICE_GUARD(guard, call->device);
-    if (stream_ok(call,
-                  guard.error || !arrives ? guard.error : stream_follow_earlier_calls(call)) &&
-        device_plan_enqueue(call, arrives))
-        stream_ok(call, stream_precede_later_calls(call));
-}
-
 /* A wave holds at most one call of each op queue. */
 static void stream_add_wave(struct call **calls, size_t count)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (call_has_device_plan(calls[i]))
-            stream_add_device_plan(calls[i], false);
-        else if (call_has_rounds(calls[i]))
+    for (size_t i = 0; i < count; i++)
+        if (call_has_rounds(calls[i]))
             stream_begin_rounds(calls[i]);
-    }
     for (bool moved = true; moved;) {
         moved = false;
         for (size_t i = 0; i < count; i++)
@@ -179,10 +144,7 @@ static int compare_waves(const void *left, const void *right)
 
 static void stream_add_waves(struct call **calls, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        calls[i]->op_queue->waves = 0;
-    for (size_t i = 0; i < count; i++)
-        calls[i]->stream.wave = calls[i]->op_queue->waves++;
+    calls_number_waves(calls, count);
     qsort(calls, count, sizeof(struct call *), compare_waves);
     for (size_t first = 0, end = 1; first < count; first = end++) {
         while (end < count && !compare_waves(&calls[first], &calls[end]))
@@ -204,17 +166,17 @@ static enum strand call_strand(const struct call *call)
  * A peer may finish its receive before it starts its send, so in one group, sends, receives and
  * collectives must not wait for each other. All but one of these strands go to side streams.
  */
-static void stream_fork(struct call **calls, size_t count)
+static void stream_fork(struct call **calls, size_t count, bool beside_kernel)
 {
-    unsigned strands = 0;
+    unsigned strands = beside_kernel ? 1U << STRAND_COLLECTIVES : 0;
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->stream.enqueues && call_moves_data(calls[i]))
+        if (call_has_rounds(calls[i]))
             strands |= 1U << call_strand(calls[i]);
     for (size_t i = 0; i < count; i++) {
         struct call *call = calls[i];
         call->stream.own_stream = call->spec.stream;
-        call->stream.on_side_stream = call->stream.enqueues && call_moves_data(call) &&
-                                      strands & ((1U << call_strand(call)) - 1);
+        call->stream.on_side_stream =
+            call_has_rounds(call) && strands & ((1U << call_strand(call)) - 1);
         if (call->stream.on_side_stream)
             stream_ok(call, side_streams_fork(call_side_streams(call), call->device, call->device,
                                               call_strand(call) == STRAND_SENDS ? SIDE_SENDS
@@ -242,9 +204,16 @@ static void stream_finish(struct call *call)
         DEVICE_GUARD(guard, call->device);
         stream_ok(call, guard.error ? guard.error : capture_leave(call, call->stream.capture));
         comm->streams.calls_captured++;
-    } else if (call->stream.enqueues) {
+    } else if (call->stream.enqueues && !call->stream.in_kernel) {
         sync_point_return_later(comm, call->proxy.request.sync_point, call->op_queue,
                                 call->proxy.request.ticket);
+    }
+    if (call->stream.home.device) {
+        DEVICE_GUARD(guard, call->stream.home.device);
+        stream_ok(call, guard.error
+                            ? guard.error
+                            : side_streams_join(&comm->streams.side_streams, call->device,
+                                                call->spec.stream, call->stream.home.stream));
     }
     list_for_each(struct call, piece, &call->pieces, in_queue)
         call_free(piece);
@@ -253,27 +222,63 @@ static void stream_finish(struct call *call)
     comm_unlock(comm);
 }
 
-static void stream_add_steps(struct call **calls, size_t count)
+/* The first calls are in the daemon lane, and the rest in kernels. */
+static void stream_add_stage(struct call **calls, size_t count, size_t in_kernels)
 {
     for (size_t i = 0; i < count; i++)
         if (calls[i]->stream.enqueues)
             stream_arrive(calls[i]);
-    stream_fork(calls, count);
+    stream_fork(calls, count, in_kernels);
+    p2p_enqueue(calls + count, in_kernels);
     stream_add_waves(calls, count);
     for (size_t i = 0; i < count; i++)
         if (calls[i]->stream.on_side_stream)
             stream_join(calls[i]);
     for (size_t i = 0; i < count; i++)
-        if (calls[i]->stream.enqueues && !call_moves_data(calls[i]))
+        if (calls[i]->stream.enqueues && !call_has_rounds(calls[i]))
             stream_pass(calls[i]);
+}
+
+static int compare_stages(const void *left, const void *right)
+{
+    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
+    if (a->stream.stage != b->stream.stage)
+        return a->stream.stage < b->stream.stage ? -1 : 1;
+    if (a->stream.in_kernel != b->stream.in_kernel)
+        return a->stream.in_kernel - b->stream.in_kernel;
+    return (a->serial > b->serial) - (a->serial < b->serial);
+}
+
+/* An op queue's calls in one stage are all in one lane, with no call of the host's between them. */
+static void stream_add_stages(struct call **calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        calls[i]->op_queue->latest = NULL;
+    for (size_t i = 0; i < count; i++) {
+        struct call *call = calls[i];
+        const struct call *latest = call->op_queue->latest;
+        call->stream.stage =
+            !latest
+                ? 0
+                : latest->stream.stage +
+                      (latest->stream.in_kernel != call->stream.in_kernel ||
+                       (call->stream.in_kernel && latest->kernel.ticket != call->kernel.ticket));
+        call->op_queue->latest = call;
+    }
+    if (count > 1)
+        qsort(calls, count, sizeof(struct call *), compare_stages);
+    for (size_t first = 0, end; first < count; first = end) {
+        size_t in_kernels = 0;
+        for (end = first; end < count && calls[end]->stream.stage == calls[first]->stream.stage;
+             end++)
+            in_kernels += calls[end]->stream.in_kernel;
+        stream_add_stage(calls + first, end - first - in_kernels, in_kernels);
+    }
 }
 
 static coll_status stream_add_together(struct call **calls, size_t count, struct error *err)
 {
-    if (count == 1 && call_has_device_plan(calls[0]))
-        stream_add_device_plan(calls[0], true);
-    else
-        stream_add_steps(calls, count);
+    stream_add_stages(calls, count);
     coll_status status = COLL_OK;
     for (size_t i = 0; i < count; i++) {
         struct coll_comm *comm = calls[i]->comm;

@@ -1,6 +1,6 @@
 #include "libclient/stream/hardware_queues.h"
 
-#include "libclient/p2p/p2p_plan.h"
+#include "libclient/p2p/p2p.h"
 #include "libclient/progress/progress.h"
 
 enum yield { YIELD_KERNELS = 1, YIELD_COPIES = 2 };

@@ -4,8 +4,7 @@
 #include "libclient/comm/release.h"
 #include "libclient/gpu/poison.h"
 #include "libclient/gpu/sync_points.h"
-#include "libclient/p2p/device_plan.h"
-#include "libclient/p2p/p2p_plan.h"
+#include "libclient/p2p/enqueue.h"
 #include "libclient/progress/phases.h"
 #include "libclient/proxy/submit.h"
 #include "libclient/stream/hardware_queues.h"
@@ -47,7 +46,6 @@ static coll_status stream_take_sync_point(struct call *call, struct error *err)
         REQUEST_ON_STREAM | (call->spec.device_factor ? REQUEST_FACTOR_IN_SYNC_POINT : 0);
     request->id = ++comm->streams.last_request_id ? comm->streams.last_request_id
                                                   : ++comm->streams.last_request_id;
-    request->flags |= device_plan_suits(call) ? REQUEST_DEVICE_PLAN : 0;
     if (call->stream.capture) {
         request->flags |= REQUEST_PERSISTENT;
         return reserve_captured_sync_point(call, call->stream.capture, &request->sync_point, err);
@@ -58,7 +56,8 @@ static coll_status stream_take_sync_point(struct call *call, struct error *err)
 
 static bool call_needs_no_gpu(const struct call *call)
 {
-    return !call_touches_gpu(call) && !call->spec.device_factor && !p2p_suits(call);
+    return !call_touches_gpu(call) && !call->spec.device_factor &&
+           !(p2p_suits(call) && call->op_queue->number == COLLECTIVE_OP_QUEUE);
 }
 
 /*
@@ -82,6 +81,7 @@ static coll_status stream_hand_to_host(struct call **place, struct error *err)
         (struct request){.sync_point = sync_point, .id = 1, .ticket = call->op_queue->tickets};
     stand_in->device = call->device;
     stand_in->proxy.sync_point = &comm->streams.mapped_sync_points[sync_point];
+    stand_in->stream.home = call->stream.home;
     stand_in->stream.capture = NULL;
     stand_in->stream.poison = NULL;
     *place = stand_in;
@@ -96,9 +96,26 @@ static coll_status stream_hand_to_host(struct call **place, struct error *err)
     return COLL_OK;
 }
 
+/* A kernel runs on the communicator's GPU, so a send or a receive on another's takes a side stream.
+ */
+static coll_status stream_borrow(struct call *call, struct error *err)
+{
+    struct client_device *home = call->device;
+    call->stream.home = (struct home_stream){home, call->spec.stream};
+    call->device = call->comm->device;
+    return device_check(
+        home,
+        side_streams_fork(&call->comm->streams.side_streams, home, call->device,
+                          op_queue_receives(call->op_queue->number) ? SIDE_RECEIVES : SIDE_SENDS,
+                          &call->spec.stream),
+        "enqueue on the stream", err);
+}
+
 static coll_status stream_submit(struct call **place, struct error *err)
 {
     struct call *call = *place;
+    if (p2p_suits(call) && call->device != call->comm->device && stream_borrow(call, err))
+        return err->status;
     DEVICE_GUARD(guard, call->device);
     if (device_check(call->device, guard.error, "use the stream's GPU", err) ||
         sync_points_map(call->comm, call->device, err) ||
@@ -107,8 +124,12 @@ static coll_status stream_submit(struct call **place, struct error *err)
     if (!call->stream.capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
         shapes_longest(call->spec.shapes))
         return stream_hand_to_host(place, err);
-    if (proxy_prepare(call, p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON, err) ||
-        stream_take_sync_point(call, err) || poison_prepare(call, call, err))
+    if (p2p_suits(call)) {
+        p2p_start(call);
+        return COLL_OK;
+    }
+    if (proxy_prepare(call, err) || stream_take_sync_point(call, err) ||
+        poison_prepare(call, call, err))
         return err->status;
     call->proxy.sync_point =
         &call->comm->streams.mapped_sync_points[call->proxy.request.sync_point];
@@ -124,6 +145,7 @@ struct call *stream_start(struct call *call)
     struct coll_comm *comm = call->comm;
     struct error err;
     call->stream.poison = NULL;
+    call->stream.home.device = NULL;
     if (!shm_halted(&comm->shm) && stream_submit(&call, &err))
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);

@@ -7,6 +7,7 @@
 #define API_VENDOR_TYPES
 typedef hipError_t api_result;
 typedef hipPointer_attribute api_pointer_attribute;
+typedef hipDeviceAttribute_t api_device_attribute;
 typedef hipStreamCaptureMode api_capture_mode;
 typedef hipStreamCaptureStatus api_capture_status;
 typedef hipMemcpyKind api_copy_kind;
@@ -39,6 +40,7 @@ HIP6_SYMBOLS(X)
 SAME(HIP6_IPC_LAZY_PEER_ACCESS, hipIpcMemLazyEnablePeerAccess);
 SAME(HIP6_MEMORY_DEVICE, hipMemoryTypeDevice);
 SAME(HIP6_PROPERTIES_BYTES, sizeof(hipDeviceProp_t));
+SAME(HIP6_MEMORY_UNCACHED, hipDeviceMallocUncached);
 SAME(HIP6_ARCHITECTURE_OFFSET, offsetof(hipDeviceProp_t, gcnArchName));
 SAME(API_USER_OBJECT_NO_SYNC, hipUserObjectNoDestructorSync);
 SAME(API_USER_OBJECT_MOVE, hipGraphUserObjectMove);
@@ -76,6 +78,8 @@ SAME(HIP_POINTER_BUFFER_ID, HIP_POINTER_ATTRIBUTE_BUFFER_ID);
 SAME(HIP_POINTER_IS_MANAGED, HIP_POINTER_ATTRIBUTE_IS_MANAGED);
 SAME(HIP_POINTER_DEVICE, HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 SAME(HIP_POINTER_IS_EXPORTABLE, HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE);
+SAME(HIP_DEVICE_PROCESSORS, hipDeviceAttributeMultiprocessorCount);
+SAME(HIP_MEMORY_FINE_GRAINED, hipDeviceMallocFinegrained);
 SAME(HIP_COPY_ANY, hipMemcpyDefault);
 
 /* Pointers are not constants to the compiler. */

@@ -12,3 +12,6 @@ target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${
 
 colld_test(kernels-gpu SOURCES test_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels_cpu colld_kernels_launch
            LABEL gpu)
+
+colld_test(kernels-direct SOURCES test_direct.c
+           LIBRARIES colld_kernels_emulated colld_plan_gpu Threads::Threads LABEL unit)

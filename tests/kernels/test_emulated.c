@@ -1,4 +1,5 @@
 /* The GPU kernels' logic and their launches, run on the host, and the embedded modules. */
+#include "kernels/direct/work.h"
 #include "kernels/gpu/job.h"
 #include "kernels/launch/launch.h"
 #include "tests/kernels/fences.h"
@@ -156,31 +157,38 @@ static void test_counts_have_64_bits(UNUSED void **state)
     munmap(data, bytes);
 }
 
-/* ptxas fuses arithmetic that names no rounding, and a local array means a spilled parameter. */
-static void ptx_check(const char *ptx, const char *(*name_of)(unsigned), size_t parameter_bytes,
-                      const char *bounds)
+/* ptxas fuses arithmetic that names no rounding. */
+static void ptx_check_arithmetic(const char *ptx)
 {
-    static const char *const banned[] = {".ftz",    ".approx", "fma.",    "mad.rn",  "div.full",
-                                         "add.f32", "mul.f32", "add.f64", "mul.f64", ".local"};
+    static const char *const banned[] = {".ftz",    ".approx", "fma.",    "mad.rn", "div.full",
+                                         "add.f32", "mul.f32", "add.f64", "mul.f64"};
     for (size_t i = 0; i < ARRAY_SIZE(banned); i++)
         if (strstr(ptx, banned[i]))
             fail_msg("the PTX contains %s", banned[i]);
-    for (unsigned kernel = 0; name_of(kernel); kernel++) {
-        char parameter[128];
-        snprintf(parameter, sizeof parameter, "%s_param_0[%zu]\n)%s", name_of(kernel),
-                 parameter_bytes, bounds);
-        assert_non_null(strstr(ptx, parameter));
-    }
+}
+
+static void ptx_check_entry(const char *ptx, const char *name, size_t bytes, const char *bounds)
+{
+    char entry[128];
+    snprintf(entry, sizeof entry, "%s_param_0[%zu]\n)%s", name, bytes, bounds);
+    assert_non_null(strstr(ptx, entry));
 }
 
 static void test_ptx_keeps_the_contract(UNUSED void **state)
 {
-    const char *ptx = kernel_image("ptx");
+    const char *ptx = kernel_image("ptx"), *direct = kernel_image("direct_ptx");
     assert_int_equal(ptx != NULL, strstr(GPU_ARCHITECTURES, "ptx") != NULL);
     skip_unless(ptx);
-    ptx_check(ptx, kernel_name, sizeof(struct gpu_job), "");
-    ptx_check(kernel_image("plans_ptx"), device_plan_kernel_name, sizeof(struct device_plan),
-              "\n.maxntid 384, 1, 1\n.minnctapersm 2");
+    ptx_check_arithmetic(ptx);
+    ptx_check_arithmetic(direct);
+    /* A local array means a spilled parameter. */
+    assert_null(strstr(ptx, ".local"));
+    for (unsigned kernel = 0; kernel_name(kernel); kernel++)
+        ptx_check_entry(ptx, kernel_name(kernel), sizeof(struct gpu_job), "");
+#define CHECK_DIRECT_ENTRY(name, batches, words)                                                   \
+    ptx_check_entry(direct, #name, sizeof(struct name##_work),                                     \
+                    "\n.maxntid 512, 1, 1\n.minnctapersm 2");
+    FOR_EACH_DIRECT_KERNEL(CHECK_DIRECT_ENTRY)
 }
 
 /* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */

@@ -93,11 +93,7 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
     struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT + side];
     struct region region = region_for(
         world, rank, view, side == SIDE_INPUT ? "input rings of rank" : "output rings of rank");
-    /* Device plans that push have one slot. */
-    const struct scenario *scenario = world->scenario;
-    bool single = scenario->access == ACCESS_P2P && scenario->has_device_plan == SHARE_ALL &&
-                  scenario->algorithm == DIRECT_PUSH;
-    uint64_t ring_bytes = (single ? 1 : RING_SLOTS) * slot_bytes;
+    uint64_t ring_bytes = RING_SLOTS * slot_bytes;
     region.bytes = view->shape.blocks * ring_bytes;
     view->base = memory_add(world, &region, rank->keeper);
     memory_allow_writes(world, view->base, region.bytes);
@@ -110,18 +106,6 @@ static void show_eager_input(struct world *world, struct rank *rank)
     struct region region = region_for(world, rank, view, "envelope of rank");
     view->base = memory_add(world, &region, NULL);
     fill_input(world, rank, view);
-}
-
-/* Nobody else looks at the shown output of a rank that pulls; a p2p buffer's may still be a ring.
- */
-static void show_pulled_output(struct world *world, struct rank *rank, uint64_t slot_bytes)
-{
-    const struct scenario *scenario = world->scenario;
-    if (scenario->access != ACCESS_P2P || scenario_device_plans(scenario, rank->number) ||
-        scenario_pick(scenario, "ring", rank->number, 2))
-        return;
-    show_rings(world, rank, SIDE_OUTPUT, slot_bytes);
-    memory_region(world, rank->views->of[BUFFER_SHOWN_OUTPUT].base)->private_to = rank->keeper;
 }
 
 void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_bytes)
@@ -143,9 +127,8 @@ void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_byt
         show_eager_input(world, rank);
     else if (rank->staged[SIDE_INPUT])
         show_rings(world, rank, SIDE_INPUT, slot_bytes);
-    if (direct && scenario->algorithm == DIRECT_PULL)
-        show_pulled_output(world, rank, slot_bytes);
-    else if (rank->staged[SIDE_OUTPUT])
+    /* Nobody looks at the output of a rank that pulls. */
+    if (rank->staged[SIDE_OUTPUT] && !(direct && scenario->algorithm == DIRECT_PULL))
         show_rings(world, rank, SIDE_OUTPUT, slot_bytes);
 }
 

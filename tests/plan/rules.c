@@ -139,18 +139,6 @@ static void check_transfer(const struct actor *actor, const struct work *work)
         work_fail(actor, work, VERDICT_UNREACHABLE, "names a GPU that the network does not reach");
 }
 
-static void check_in_p2p_buffers(const struct actor *actor, const struct work *work)
-{
-    const struct view *shown = &actor->node->views[actor->index].of[BUFFER_SHOWN_OUTPUT];
-    const struct reduce_job *job = &work->job;
-    for (uint32_t i = 0; i < job->input_count + job->output_count; i++) {
-        const struct region *region = operand_region(actor, job, i);
-        bool bound = i >= job->input_count && region == memory_region(actor->world, shown->base);
-        if (!region->ring_bytes && !bound)
-            work_fail(actor, work, VERDICT_UNREACHABLE, "reaches outside the p2p buffers");
-    }
-}
-
 void rules_check_work(const struct actor *actor, const struct work *work)
 {
     const struct step *step = work->step;
@@ -159,7 +147,4 @@ void rules_check_work(const struct actor *actor, const struct work *work)
         check_transfer(actor, work);
     else if (actor->role == ROLE_DAEMON)
         (step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);
-    else if (step->kind == STEP_REDUCE && actor->world->scenario->access == ACCESS_P2P &&
-             !scenario_device_plans(actor->world->scenario, actor->index))
-        check_in_p2p_buffers(actor, work);
 }

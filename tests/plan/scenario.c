@@ -93,16 +93,10 @@ static enum side deciding_side(const struct scenario *scenario, uint32_t rank, e
     return scenario_in_place(scenario, rank) ? SIDE_INPUT : side;
 }
 
-bool scenario_device_plans(const struct scenario *scenario, uint32_t rank)
-{
-    return scenario->access == ACCESS_P2P &&
-           share_includes(scenario, scenario->has_device_plan, "device plan", rank);
-}
-
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side)
 {
     if (scenario->subject == SUBJECT_DIRECT && scenario->access != ACCESS_STAGED)
-        return scenario->access == ACCESS_RINGS || scenario->access == ACCESS_P2P;
+        return scenario->access == ACCESS_RINGS;
     return share_includes(scenario, scenario->staged, "staged",
                           2 * rank + deciding_side(scenario, rank, side));
 }

@@ -37,9 +37,9 @@ struct scenario {
     enum layout layout;
     uint32_t per_node;
     enum devices devices;
-    enum share in_place;        /* of the ranks, where the collective has such a form */
-    enum share staged;          /* of the buffers, for SUBJECT_NODE and ACCESS_STAGED */
-    enum share has_device_plan; /* of the ranks, for ACCESS_P2P */
+    enum share in_place; /* of the ranks, where the collective has such a form */
+    enum share staged;   /* of the buffers, for SUBJECT_NODE and ACCESS_STAGED */
+
     coll_dtype dtype;
     coll_op op;
     bool narrow_partials;
@@ -59,8 +59,6 @@ void scenario_draw_call(struct scenario *scenario);
 
 void scenario_place(const struct scenario *scenario, uint32_t *node_of);
 bool scenario_in_place(const struct scenario *scenario, uint32_t rank);
-/* Among p2p buffers, whether the rank has a device plan, which plans as ACCESS_RINGS. */
-bool scenario_device_plans(const struct scenario *scenario, uint32_t rank);
 bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side);
 int16_t scenario_device(const struct scenario *scenario, const struct placement *placement,
                         uint32_t rank, enum side side);

@@ -107,9 +107,7 @@ static bool rank_make_plan(struct actor *actor)
                                      .root = scenario->root,
                                      .collective = (uint8_t)scenario->collective,
                                      .algorithm = (uint8_t)scenario->algorithm,
-                                     .access = scenario_device_plans(scenario, actor->index)
-                                                   ? ACCESS_RINGS
-                                                   : (uint8_t)scenario->access};
+                                     .access = (uint8_t)scenario->access};
         return plan_direct(&actor->plan, &shape);
     }
     const struct rank *rank = actor_rank(actor);
@@ -141,8 +139,7 @@ static uint64_t actor_chunk_bytes(const struct actor *actor)
 
 static uint64_t actor_count_of(const struct actor *actor)
 {
-    bool p2p_buffers = actor->role == ROLE_RANK && actor->world->scenario->access == ACCESS_P2P;
-    if (actor->role == ROLE_STAGER || p2p_buffers)
+    if (actor->role == ROLE_STAGER)
         return rank_longest_block(actor_rank(actor));
     uint64_t count = 0;
     for (uint32_t member = 0; member < actor->node->members; member++)

@@ -2,7 +2,7 @@
 #include "tests/plan/expect.h"
 
 #define MOST_RANKS 33
-#define ACCESS_COUNT (ACCESS_P2P + 1)
+#define ACCESS_COUNT (ACCESS_RINGS + 1)
 #define METHOD_COUNT ((DIRECT_SPLIT + 1) * ACCESS_COUNT)
 
 /* The rules in direct.h. */
@@ -10,7 +10,7 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
                      enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    bool shows_buffers = access != ACCESS_EAGER && access != ACCESS_P2P;
+    bool shows_buffers = access != ACCESS_EAGER;
     if (algorithm == DIRECT_PULL)
         return !(divides && shows_buffers);
     if (algorithm == DIRECT_PUSH)
@@ -18,8 +18,7 @@ static bool is_legal(enum collective collective, enum direct_algorithm algorithm
     return collective == COLLECTIVE_ALLREDUCE && shows_buffers;
 }
 
-/* A variant numbers the combinations of in_place and staged or has_device_plan. Does nothing if it
- * is illegal. */
+/* A variant numbers the combinations of in_place and staged. Does nothing if it is illegal. */
 static void prove(struct sweep *sweep, enum collective collective, uint32_t size, unsigned method,
                   unsigned variant)
 {
@@ -30,7 +29,6 @@ static void prove(struct sweep *sweep, enum collective collective, uint32_t size
                                 .size = size,
                                 .in_place = variant % SHARE_COUNT,
                                 .staged = SHARE_SOME - variant / SHARE_COUNT % SHARE_COUNT,
-                                .has_device_plan = (variant / SHARE_COUNT + size) % SHARE_COUNT,
                                 .seed = sweep_seed(sweep)};
     if (!is_legal(collective, scenario.algorithm, scenario.access) ||
         (collective == COLLECTIVE_TRANSFER && size != 2))
@@ -76,8 +74,7 @@ static void only_legal_algorithms_are_chosen(void **state UNUSED)
 {
     for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
         for (int access = 0; access < ACCESS_COUNT; access++)
-            for (uint64_t bytes = 1; bytes < (uint64_t)1 << 42; bytes *= 2)
-                assert_true(is_legal(collective, direct_choose(collective, access, bytes), access));
+            assert_true(is_legal(collective, direct_choose(collective, access), access));
 }
 
 int main(void)

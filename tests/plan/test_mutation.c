@@ -36,9 +36,8 @@ static const struct scenario alltoall = {CALL(ALLTOALL, 2, 200), .layout = LAYOU
                                          .algorithm = NODE_BANDWIDTH};
 static const struct scenario gpu_root = {CALL(BROADCAST, 2, 200), .layout = LAYOUT_ONE_EACH,
                                          .devices = DEVICES_ONE_GPU};
-static const struct scenario rings = {CALL(BROADCAST, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
-static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_P2P)};
-static const struct scenario pull = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_P2P)};
+static const struct scenario rings = {CALL(BROADCAST, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_RINGS)};
+static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_RINGS)};
 static const struct scenario shared = {CALL(BROADCAST, 2, 200), DIRECT(DIRECT_PULL, ACCESS_SHARED)};
 static const struct scenario posted = {CALL(ALLREDUCE, 2, 200), DIRECT(DIRECT_PULL, ACCESS_EAGER)};
 
@@ -56,7 +55,7 @@ static const struct trial {
 } trials[] = {
     {"swap two ranks", &one_node, ON(DAEMON, 0, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"swap two nodes", &four_nodes, ON(DAEMON, 2, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
-    {"swap two p2p buffers", &pull, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"swap two envelopes", &posted, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"count a rank twice", &one_node, ON(DAEMON, 0, REDUCE, 0, REPEAT_INPUT, 0),
      GETS(CONTRIBUTIONS)},
     {"leave a rank out", &one_node, ON(DAEMON, 0, REDUCE, 0, DROP_INPUT, 0), GETS(CONTRIBUTIONS)},
@@ -103,8 +102,6 @@ static const struct trial {
     {"run a kernel beside a lone rank", &gpu_nodes, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1),
      GETS(KERNEL)},
     {"give a kernel 33 inputs", &incast, ON(DAEMON, 0, REDUCE, 0, DEVICE, 1), GETS(KERNEL)},
-    {"reduce outside the p2p buffers", &pull, ON(RANK, 0, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
-     GETS(UNREACHABLE)},
     {"read a peer's private input", &posted, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
      GETS(UNREACHABLE)},
     {"drop the wait for filled rings", &push, ON(RANK, 0, WAIT, 0, DROP, 0), UNORDERED},

@@ -1,5 +1,5 @@
 /* The shm segment: its layout, queue heads, wake-ups and flight recorder. */
-#include "proto/shm.h"
+#include "proto/recorder.h"
 #include "tests/proto/descriptor.h"
 #include "tests/support/unit.h"
 
@@ -47,10 +47,11 @@ static void assert_layout(const struct shm *shm)
         bounce_buffers_end = shm_bounce_buffer(shm, last_envelope) + BOUNCE_BYTES;
         assert_ptr_equal(bounce_buffers_end, shm->stats);
     }
+    const char *logs = shm_has_kernel_logs(shm) ? shm->kernel_logs : (char *)shm->sync_points;
     const void *bounds[] = {shm->header,
                             shm->header + 1,
-                            shm->gpu_counters,
-                            shm->gpu_counters + shm->members,
+                            logs,
+                            logs + (shm_has_kernel_logs(shm) ? shm->members * KERNEL_LOG_BYTES : 0),
                             shm_sync_point(shm, 0, 0),
                             shm_sync_point(shm, last, SHM_SYNC_POINTS - 1) + 1,
                             shm->rank_blocks,
@@ -131,22 +132,22 @@ static void queue_heads_go_by_ticket(void **state UNUSED)
 static void history_keeps_the_latest_calls(void **state UNUSED)
 {
     struct call_record record = {.seq = 1, .op_queue = 4}, found;
-    assert_false(rank_block_last_call(theirs.rank_blocks, COLLECTIVE_OP_QUEUE, &found));
+    assert_false(shm_find_call(&theirs, 0, COLLECTIVE_OP_QUEUE, ANY_SEQ, &found));
     rank_block_record(mine.rank_blocks, &record, 100);
     record.seq = 2;
     rank_block_record(mine.rank_blocks, &record, 20)->lane = LANE_DAEMON;
     for (uint64_t seq = 1; seq <= SHM_RECORDER_CALLS; seq++) {
-        assert_true(rank_block_last_call(theirs.rank_blocks, 4, &found));
+        assert_true(shm_find_call(&theirs, 0, 4, ANY_SEQ, &found));
         assert_int_equal(found.seq, 2);
         assert_int_equal(found.lane, LANE_DAEMON);
         rank_block_record(mine.rank_blocks, &(struct call_record){.seq = seq}, 0);
     }
-    assert_false(rank_block_last_call(theirs.rank_blocks, 4, &found));
+    assert_false(shm_find_call(&theirs, 0, 4, ANY_SEQ, &found));
     assert_int_equal(theirs.rank_blocks->bytes, 120);
 
     rank_block_record(mine.rank_blocks,
                       &(struct call_record){.signature.collective = COLLECTIVE_COUNT}, 0);
-    assert_true(rank_block_last_call(theirs.rank_blocks, COLLECTIVE_OP_QUEUE, &found));
+    assert_true(shm_find_call(&theirs, 0, COLLECTIVE_OP_QUEUE, ANY_SEQ, &found));
     assert_int_equal(found.seq, SHM_RECORDER_CALLS);
 }
 
@@ -223,10 +224,8 @@ static uint64_t flag_word(const struct flag *flag)
 static void release_passes_one_members_waits(void **state UNUSED)
 {
     enum { USED = 20, ORDERED = 9 };
-    for (uint32_t member = 0; member < MEMBERS; member++) {
+    for (uint32_t member = 0; member < MEMBERS; member++)
         theirs.rank_blocks[member].sync_points_used = USED;
-        theirs.intact[member].value = 1;
-    }
     shm_poison_request(&theirs, 1, ORDERED)->state = POISON_DUE;
     shm_release_streams(&mine, 1);
 
@@ -237,9 +236,6 @@ static void release_passes_one_members_waits(void **state UNUSED)
             assert_int_equal(flag_word(go) > UINT32_MAX,
                              member == 1 && sync_point < USED && sync_point != ORDERED);
         }
-        for (int counter = 0; counter < COUNTER_COUNT; counter++)
-            assert_true(flag_word(&theirs.gpu_counters[member].of[counter].flag) > UINT32_MAX);
-        assert_int_equal(flag_word(&theirs.intact[member]), (uint64_t)(member == 1) << 32);
     }
     shm_release_sync_point(&mine, 1, ORDERED);
     assert_true(flag_word(&shm_sync_point(&theirs, 1, ORDERED)->go) > UINT32_MAX);

@@ -34,26 +34,10 @@ static void operation_conclude_check(struct engine_operation *operation)
         operation_start_data(operation, min_u64(longest, MAX_BUFFER_BYTES));
 }
 
-/* No member is in a call, so their counters can start again from zero. */
-static bool queue_prepare_gpu_direct(struct engine_queue *queue)
-{
-    uint32_t direct = 0;
-    for (uint32_t i = 0; i < queue->member_queue_count; i++)
-        direct += !!(queue->member_queues[i].current->request.flags & REQUEST_GPU_DIRECT);
-    if (direct && direct != queue->member_queue_count) {
-        engine_comm_fail_with(queue->comm, COLL_ERR_INVALID, "\"%s\": ranks chose different lanes",
-                              queue->comm->rank_map->name);
-        return false;
-    }
-    for (uint32_t i = 0; i < direct; i++)
-        counters_reset(&queue->comm->shm->gpu_counters[queue->member_queues[i].member->index]);
-    return true;
-}
-
 struct engine_operation *operation_start(struct engine_queue *queue)
 {
     struct signature_summary own;
-    if (!signature_check_begin(&own, queue) || !queue_prepare_gpu_direct(queue))
+    if (!signature_check_begin(&own, queue))
         return NULL;
     struct engine_operation *operation = spare_operations;
     if (operation) {

@@ -125,7 +125,7 @@ void operation_start_data(struct engine_operation *operation, uint64_t longest)
                        .ranks = queue->placement->size,
                        .narrow_partials = flags_allow_narrow_partials(queue->comm->rank_map->flags),
                        .factors = operation->factors},
-        .count = request->flags & REQUEST_GPU_DIRECT ? 0 : longest,
+        .count = longest,
         .streaming = size.nodes == 1 &&
                      tuning_switches(&queue->comm->rank_map->tuning, SWITCH_LARGE_OUTPUT, &size)};
     operation->runners[PURPOSE_DATA].is_incast =

@@ -1,6 +1,7 @@
 #include "daemon/engine/state/engine_call.h"
 
 #include "daemon/device/region.h"
+#include "proto/recorder.h"
 
 /* Room for far more than a rank's queued and captured calls, with their counts. */
 #define MAX_CALL_BYTES (256 * MIB)
@@ -93,8 +94,9 @@ void engine_call_free(struct engine_call *call)
 
 void engine_call_describe(const struct engine_call *call, char *text, size_t size)
 {
-    struct call_record record = {
-        .signature = call->request.signature, .seq = call->seq, .op_queue = call->request.op_queue};
+    struct call_record record =
+        shm_record_of(call->member->comm->shm, call->member->index, call->request.op_queue,
+                      &call->request.signature, call->seq, LANE_DAEMON);
     rank_map_describe_call(call->member->comm->rank_map, &record, text, size);
 }
 
@@ -135,7 +137,7 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
             return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;
     }
-    if (!span || request->flags & REQUEST_GPU_DIRECT) {
+    if (!span) {
         region_drop(call->regions[side]);
         call->regions[side] = NULL;
         return COLL_OK;
@@ -159,9 +161,7 @@ coll_status engine_call_check(struct engine_call *call, struct error *err)
         return error_set(err, COLL_ERR_INVALID, "its op queue or sync point does not exist");
     bool on_stream = request->flags & REQUEST_ON_STREAM;
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
-        (!on_stream && request->flags & (REQUEST_PERSISTENT | REQUEST_DEVICE_PLAN)) ||
-        (request->flags & REQUEST_DEVICE_PLAN && !(request->flags & REQUEST_GPU_DIRECT)) ||
-        (request->flags & REQUEST_GPU_DIRECT && member->comm->rank_map->placement.node_count > 1))
+        (!on_stream && request->flags & REQUEST_PERSISTENT))
         return error_set(err, COLL_ERR_INVALID, "its flags make no sense");
     if (signature_validate(&request->signature, size, err))
         return err->status;

@@ -20,3 +20,8 @@ struct leave_event *leave_event_new(size_t count);
 
 /* How many calls the rank had finished on the op queue. */
 uint64_t leave_event_finished(const struct leave_event *event, uint32_t op_queue);
+
+static inline const char *leave_reason(bool died)
+{
+    return died ? "exited or was killed without leaving" : "has left the communicator";
+}

@@ -1,16 +1,13 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
-                   test_memory.c test_overlap.c test_p2p_buffers.c test_streams.c)
+                   test_kernels.c test_memory.c test_overlap.c test_streams.c)
 add_dependencies(test-gpu colld colld_simulated_cuda)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
-# and the others share them out. Only some have p2p buffers, or device plans.
+# and the others share them out. Only some have the gpu-direct lane.
 function(colld_gpu_topology name)
-  if(NOT name MATCHES "^(mps|peer-access)$")
-    set(filter -device-plans-)
-  endif()
-  if(name MATCHES "^(shared-gpu|no-peer-access)$")
-    list(APPEND filter -p2p-buffers-)
+  if(name MATCHES "^(shared-gpu|closed-gpu)$")
+    set(filter -kernels-)
   endif()
   add_test(NAME simulated-${name} COMMAND test-gpu ${filter})
   set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)

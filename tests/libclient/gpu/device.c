@@ -49,6 +49,22 @@ void device_open(int rank)
     CHECK_GPU(device.driver->stream_create(&device.own_stream));
 }
 
+/* HIP and CUDA ranks take one device for two GPUs. */
+bool gpu_is_shared(const struct test_rank *self)
+{
+    int vendors = suite_setting("COLLD_TEST_HIP_EVERY", 0) > 1 ? 2 : 1;
+    return device.count * vendors < self->size;
+}
+
+bool kernels_run_calls(const struct test_rank *self)
+{
+    bool one_node = true;
+    for (int rank = 0; rank < self->size; rank++)
+        one_node &= self->nodes[rank] == self->nodes[0];
+    return one_node && (!gpu_is_shared(self) ||
+                        (device.concurrent && !suite_setting("COLLD_TEST_HIP_EVERY", 0)));
+}
+
 static void doze(void *milliseconds)
 {
     usleep(1000 * (useconds_t)(uintptr_t)milliseconds);

@@ -25,6 +25,12 @@ extern struct device device;
 /* Makes the GPU current, once. Skips the program if there is none. */
 void device_open(int rank);
 
+/* Whether two of the job's ranks have one GPU. */
+bool gpu_is_shared(const struct test_rank *self);
+
+/* Whether the job's first communicator has the gpu-direct lane. */
+bool kernels_run_calls(const struct test_rank *self);
+
 /* Holds up the stream's later work. */
 void stream_delay(void *stream, unsigned milliseconds);
 
@@ -48,4 +54,4 @@ extern const struct palette staged_palette; /* GPU memory that it cannot */
 extern const struct palette mixed_palette;  /* every kind, on the host too */
 
 extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
-    graph_tests[], p2p_buffer_tests[], fault_tests[];
+    graph_tests[], kernel_tests[], fault_tests[];

@@ -33,7 +33,7 @@ static void test_staged_operations(struct test_rank *self)
     sweep_operations(self, &staged_palette, bytes, ARRAY_SIZE(bytes));
 }
 
-/* Past a p2p buffer, twice round, and past the staging memory. */
+/* Past an inbox, twice round, and past the staging memory. */
 static void test_large(struct test_rank *self)
 {
     const struct recipe recipes[] = {
@@ -129,7 +129,7 @@ static void test_inputs_in_place(struct test_rank *self)
     sweep_in_place(self, &memory_pooled, &mode_request);
 }
 
-/* A rank on host memory would like the daemon lane, and one on a GPU the p2p buffers. */
+/* A rank on host memory would like the daemon lane, and one on a GPU the gpu-direct lane. */
 static void test_host_rank_meets_gpu_rank(struct test_rank *self)
 {
     CHECK_OK(rank_join(self, "lanes", &(coll_comm_options){.tuning = "daemon_lane_host=1"}));
@@ -142,17 +142,10 @@ static void test_host_rank_meets_gpu_rank(struct test_rank *self)
 
 static void test_placement_shown(struct test_rank *self)
 {
-    bool shares = device.count < self->size;
-    bool reaches = shares;
-    if (!shares)
-        CHECK_GPU(device.driver->device_reaches(device.ordinal, !device.ordinal, &reaches));
-    /* Ranks of different vendors cannot map each other's p2p buffers. */
-    bool p2p_buffers = reaches && suite_setting("COLLD_TEST_HIP_EVERY", 0) < 2;
-    const char *expected = !p2p_buffers ? (daemon_opens_gpus() ? "daemon" : "through-host")
-                           : !shares || !daemon_opens_gpus() ? "ranks"
-                           : device.concurrent && device.driver->vendor == GPU_CUDA
-                               ? "ranks-and-daemon"
-                               : "daemon";
+    const char *expected = !kernels_run_calls(self)
+                               ? (daemon_opens_gpus() ? "daemon" : "through-host")
+                           : gpu_is_shared(self) && daemon_opens_gpus() ? "ranks-and-daemon"
+                                                                        : "ranks";
     trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
                                      .memory = {&memory_device, &memory_device}});
     rank_check_shown(self, "gpu_placement", expected);

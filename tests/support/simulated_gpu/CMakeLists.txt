@@ -1,4 +1,4 @@
-add_library(colld_kernels_emulated STATIC emulated_device_plan.c emulated_kernels.c)
+add_library(colld_kernels_emulated STATIC emulated_direct.c emulated_kernels.c)
 target_compile_options(colld_kernels_emulated PRIVATE -O2 -g1 -fno-fast-math -ffp-contract=off)
 if(COLLD_SANITIZE MATCHES "address")
   # As for the CPU variants, but alignment stays checked: a GPU would fault.
@@ -9,7 +9,7 @@ target_link_libraries(colld_kernels_emulated PRIVATE m Threads::Threads)
 
 # The simulated driver. A program uses it with LD_LIBRARY_PATH=<build>/simulated.
 set(COLLD_SIMULATED_DIRECTORY "${PROJECT_BINARY_DIR}/simulated" CACHE INTERNAL "")
-add_library(colld_simulated_cuda SHARED capture.c context.c device.c device_plan.c event.c graph.c
+add_library(colld_simulated_cuda SHARED capture.c context.c device.c direct.c event.c graph.c
                                         ipc.c memory.c module.c node.c region.c stream.c virtual.c
                                         work.c)
 target_link_libraries(colld_simulated_cuda PRIVATE colld_base colld_kernels_emulated)

@@ -50,7 +50,8 @@ static int machine_start(void)
     devices_select((int)setting("SIMULATED_GPUS", 1, MAX_GPUS));
     if (!machine.device_count)
         return API_NO_DEVICE;
-    machine.device_plan_threads = (unsigned)setting("SIMULATED_PLAN_THREADS", 2, 384);
+    machine.direct_threads =
+        (unsigned)power_of_two_floor(max_u64(setting("SIMULATED_BLOCK_THREADS", 2, 512), 1));
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);

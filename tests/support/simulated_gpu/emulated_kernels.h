@@ -1,7 +1,7 @@
 /* The GPU kernels' own source, compiled for the host (target colld_kernels_emulated). */
 #pragma once
 
-#include "kernels/gpu/device_plan.h"
+#include "kernels/direct/work.h"
 
 #include <stdbool.h>
 
@@ -11,6 +11,10 @@
  */
 bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
 
-/* Runs a device plan, with as many threads as it says. */
-void device_plan_emulate(enum format format, unsigned blocks,
-                         const struct device_plan *device_plan);
+/*
+ * Runs the gpu-direct lane's kernel. Each thread of each block is a real one. `written`, which may
+ * be NULL, hears of every store of data to an inbox.
+ */
+void direct_emulate(const struct colld_direct_large_work *work, unsigned blocks,
+                    void (*written)(void *context, const char *address, unsigned bytes),
+                    void *context);

@@ -1,6 +1,6 @@
 /* Modules and launches. A module must be colld's PTX; what runs is its source, built for the CPU.
  */
-#include "kernels/gpu/device_plan.h"
+#include "kernels/direct/work.h"
 #include "kernels/gpu/job.h"
 #include "tests/support/simulated_gpu/emulated_kernels.h"
 #include "tests/support/simulated_gpu/simulator.h"
@@ -10,13 +10,15 @@
 
 #define MAX_THREADS 1024
 
-#define LIST_KERNEL(name, function, format) {#name, format, false},
-#define LIST_DEVICE_PLAN_KERNEL(name, format) {#name, format, true},
+#define LIST_KERNEL(name, function, format) {#name, format, sizeof(struct gpu_job), false},
+#define LIST_DIRECT_KERNEL(name, batches, words)                                                   \
+    {#name, FORMAT_INT8, sizeof(struct name##_work), true},
 static const struct kernel {
     const char *name;
     enum format format;
-    bool runs_device_plans;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DEVICE_PLAN_KERNEL(LIST_DEVICE_PLAN_KERNEL)};
+    size_t argument_bytes;
+    bool is_direct;
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DIRECT_KERNEL(LIST_DIRECT_KERNEL)};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -85,9 +87,7 @@ static bool argument_read(struct kernel_launch *launch, void **extra)
         else
             return false;
     }
-    bool device_plan = kernels[launch->kernel].runs_device_plans;
-    if (!argument || launch->argument_bytes !=
-                         (device_plan ? sizeof(struct device_plan) : sizeof(struct gpu_job)))
+    if (!argument || launch->argument_bytes != kernels[launch->kernel].argument_bytes)
         return false;
     memcpy(launch->argument, argument, launch->argument_bytes);
     return true;
@@ -153,8 +153,8 @@ static void defect_strike(const struct kernel *kernel, const struct gpu_job *job
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
-    if (kernel->runs_device_plans) {
-        device_plan_run(work, kernel->format, device);
+    if (kernel->is_direct) {
+        direct_run(work, device);
         return;
     }
     struct gpu_job job;

@@ -29,7 +29,7 @@ CUDA_EXTRA_SYMBOLS(X)
 
 struct machine {
     int device_count;
-    unsigned device_plan_threads;
+    unsigned direct_threads;
     int physical_ids[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
     bool mps, peer_access, refuse_context;
     uint32_t enabled_peers[MAX_GPUS]; /* bit n: this process lets the device use memory of n */
@@ -206,7 +206,7 @@ struct event {
 /* These give up the lock while they run. */
 void work_run(struct work *work, int device);
 void kernel_run(struct work *work, int device);
-void device_plan_run(struct work *work, enum format format, int device);
+void direct_run(struct work *work, int device);
 
 /* capture.c */
 

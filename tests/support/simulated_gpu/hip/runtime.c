@@ -265,6 +265,21 @@ static int properties_read(char *properties, size_t bytes, size_t offset, int de
     return device_check(device);
 }
 
+int hipDeviceGetAttribute(int *value, api_device_attribute attribute, int device)
+{
+    RETURN(attribute == HIP_DEVICE_PROCESSORS
+               ? cuda.device_attribute(value, CUDA_DEVICE_PROCESSORS, device)
+               : API_INVALID_VALUE);
+}
+
+/* NVIDIA's memory is coherent as it is. */
+int hipExtMallocWithFlags(void **address, size_t bytes, unsigned flags)
+{
+    if (flags == HIP_MEMORY_FINE_GRAINED || (flags == HIP6_MEMORY_UNCACHED && !is_rocm5()))
+        return hipMalloc(address, bytes);
+    RETURN(API_INVALID_VALUE);
+}
+
 int hipGetDeviceProperties(api_properties *properties, int device)
 {
     RETURN(properties_read(properties, HIP5_PROPERTIES_BYTES, HIP5_ARCHITECTURE_OFFSET, device));
@@ -365,7 +380,9 @@ int hipModuleLoadData(void **module, const void *image)
 {
     if (!image_suits(image) || !kernel_image("ptx"))
         return error_keep(HIP_NO_BINARY_FOR_GPU);
-    RETURN_ON_DEVICE(platform.module_load(module, kernel_image("ptx")));
+    const char *kernel = direct_kernel_name(0);
+    bool direct = memmem(image, ((const Elf64_Ehdr *)image)->e_shoff, kernel, strlen(kernel));
+    RETURN_ON_DEVICE(platform.module_load(module, kernel_image(direct ? "direct_ptx" : "ptx")));
 }
 
 int hipModuleLaunchKernel(void *function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,

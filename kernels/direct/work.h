@@ -1,0 +1,94 @@
+/*
+ * What one launch of the gpu-direct lane's kernel does. It has a batch for each op queue that it
+ * serves, of any communicator, and all batches run side by side on blocks of their own.
+ */
+#pragma once
+
+#include "kernels/direct/layout.h"
+
+/* The build reads these two, and has the assembler keep to the registers that they leave. */
+#define DIRECT_THREADS 512
+#define DIRECT_BLOCKS_PER_PROCESSOR 2
+
+/* X(name, batches, words), the smallest first. The build reads the names from here. */
+#define FOR_EACH_DIRECT_KERNEL(X)                                                                  \
+    X(colld_direct_small, 2, 24)                                                                   \
+    X(colld_direct_large, WORK_BATCHES, WORK_WORDS)
+
+#define WORK_BATCHES 24
+#define WORK_WORDS 408
+
+enum device_algorithm {
+    /* Each sender sends each receiver its block, and the receiver copies or reduces those. */
+    ALGORITHM_DIRECT,
+    /*
+     * For one block: workers each combine a part of it, and send that to the receivers. So no link
+     * carries more than it must. A root is no worker, since its link has enough to do.
+     */
+    ALGORITHM_SPLIT,
+};
+
+enum device_call_flag {
+    CALL_LINES = 1 << 0, /* not bulk data */
+    CALL_REDUCES = 1 << 1,
+    CALL_INPUT_PER_RANK = 1 << 2,
+    CALL_OUTPUT_PER_RANK = 1 << 3,
+    CALL_PRIVATE_COUNTS = 1 << 4,
+    CALL_OVERWRITES = 1 << 5, /* an alltoall in place */
+    CALL_SIGNED = 1 << 6,
+    CALL_AVERAGES = 1 << 7,
+    CALL_SATURATES = 1 << 8,
+    CALL_HAS_FACTOR = 1 << 9,
+    CALL_FACTOR_IS_ADDRESS = 1 << 10,
+};
+
+#define NO_RANK 0xff
+
+/* Bytes within a buffer. */
+struct device_extent {
+    u64 offset, bytes;
+};
+
+struct device_call {
+    u64 signature[3];
+    char *input, *output;
+    u64 bytes[2];           /* of each block, or the longest, of the input and of the output */
+    u64 factor;             /* or its address */
+    u32 senders, receivers; /* a bit for each rank that has an input, or an output */
+    u32 timeout_ms;
+    u32 chunk; /* bytes of a block that a channel moves in one step */
+    u16 flags;
+    u16 extents[2]; /* the word of the batch at which a side's begin, one for each rank; or 0 */
+    u8 algorithm, channels;
+    u8 format, operation;
+    u8 kept; /* the block of the output that is the input in place, or NO_RANK */
+    u8 totals, unused[4];
+};
+
+#define CALL_WORDS (sizeof(struct device_call) / sizeof(u64))
+
+enum device_batch_flag {
+    BATCH_CAPTURED = 1 << 0,
+    BATCH_FOLLOWS_HOST = 1 << 1, /* calls in other lanes came since the last batch */
+    BATCH_OF_HOST = 1 << 2,      /* a host thread drives it, and holds its place in the op queue */
+    BATCH_POISONS = 1 << 3,
+};
+
+struct device_batch {
+    struct device_comm *comm;
+    u64 serial;                 /* or 0 */
+    u32 ticket;                 /* it follows the calls in other lanes that have a lower one */
+    u16 first_word, word_count; /* its calls, and then their extents */
+    u16 first_block, blocks;
+    u8 op_queue, call_count, flags, unused;
+};
+
+#define DEFINE_WORK(name, most_batches, most_words)                                                \
+    struct name##_work {                                                                           \
+        u32 batch_count, threads;                                                                  \
+        struct device_batch batches[most_batches];                                                 \
+        u64 words[most_words];                                                                     \
+    };
+FOR_EACH_DIRECT_KERNEL(DEFINE_WORK)
+
+_Static_assert(sizeof(struct colld_direct_large_work) <= 4096, "it is a kernel's parameter");

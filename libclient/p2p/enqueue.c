@@ -1,0 +1,270 @@
+#include "libclient/p2p/enqueue.h"
+
+#include "gpu/api.h"
+#include "libclient/call/gpu_work.h"
+#include "libclient/gpu/capture.h"
+#include "libclient/gpu/replay_order.h"
+#include "libclient/p2p/launch.h"
+#include "libclient/p2p/staging.h"
+#include "libclient/p2p/watch.h"
+
+void p2p_start(struct call *call)
+{
+    struct op_queue *op_queue = call->op_queue;
+    call->stream.in_kernel = true;
+    call->kernel.ticket = op_queue->tickets;
+    call->kernel.follows_host = false;
+    call->kernel.serial = 0;
+    p2p_begin_watching(call->comm);
+    if (call->stream.capture)
+        return;
+    uint32_t refused = atomic_load_explicit(&op_queue->head->refused, memory_order_relaxed);
+    call->kernel.follows_host = op_queue->kernels.host_events != op_queue->tickets + refused;
+    op_queue->kernels.host_events = op_queue->tickets + refused;
+    call->kernel.serial = op_queue->kernels.serial = ++call->comm->streams.calls_enqueued;
+}
+
+static uint64_t call_graph(const struct call *call)
+{
+    return call->stream.capture ? call->stream.capture->id : 0;
+}
+
+/*
+ * Launches that follow each other on a stream cannot deadlock if all ranks cut the same order. So
+ * transfers go by their distance round the ring of ranks, and collectives come last.
+ */
+static int compare_calls(const void *left, const void *right)
+{
+    uint64_t keys[2][7];
+    for (int i = 0; i < 2; i++) {
+        const struct call *call = *(struct call *const *)(i ? right : left);
+        const struct coll_comm *comm = call->comm;
+        uint32_t number = call->op_queue->number, peer = op_queue_peer(number);
+        bool pair = number != COLLECTIVE_OP_QUEUE, receives = pair && op_queue_receives(number);
+        uint32_t distance =
+            (comm->size + (receives ? comm->rank - peer : peer - comm->rank)) % comm->size;
+        memcpy(keys[i],
+               (uint64_t[]){(uintptr_t)comm->device, call_graph(call), !pair, comm->id,
+                            pair ? distance : 0, call->stream.wave, receives},
+               sizeof keys[i]);
+    }
+    for (size_t k = 0; k < ARRAY_SIZE(keys[0]); k++)
+        if (keys[0][k] != keys[1][k])
+            return keys[0][k] < keys[1][k] ? -1 : 1;
+    return 0;
+}
+
+/* Waits for the op queue's last launch, unless `waited` says that the stream has just done so. */
+static int mark_await(const struct call *call, const struct launch_mark **waited, void *stream)
+{
+    const struct launch_mark *mark = call->op_queue->kernels.mark;
+    if (!mark || mark == *waited || call->stream.capture)
+        return 0;
+    *waited = mark;
+    return call->device->driver->stream_wait_event(stream, mark->event);
+}
+
+static int mark_new(struct coll_comm *comm, void *stream, struct launch_mark **result)
+{
+    struct launch_mark *found = NULL;
+    list_for_each(struct launch_mark, mark, &comm->p2p->marks, node)
+        found = mark->users ? found : mark;
+    if (!found) {
+        if (!(found = calloc(1, sizeof *found)))
+            return API_OUT_OF_MEMORY;
+        int error = comm->device->driver->event_create(&found->event);
+        if (error) {
+            free(found);
+            return error;
+        }
+        list_append(&comm->p2p->marks, &found->node);
+    }
+    *result = found;
+    return comm->device->driver->event_record(found->event, stream);
+}
+
+/* Only the first call of each op queue counts. A communicator's calls share one event. */
+static int marks_set(struct call *const *calls, size_t count, void *stream)
+{
+    struct launch_mark *mark = NULL;
+    int error = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct launch_mark **own = &calls[i]->op_queue->kernels.mark;
+        if (*own)
+            (*own)->users--;
+        *own = NULL;
+    }
+    for (size_t i = 0; !error && i < count; i++) {
+        struct call *call = calls[i];
+        if (!i || call->comm != calls[i - 1]->comm)
+            error = mark_new(call->comm, stream, &mark);
+        if (error || call->stream.wave)
+            continue;
+        call->op_queue->kernels.mark = mark;
+        mark->users++;
+    }
+    return error;
+}
+
+/* Whether no earlier call has the same stream. */
+static bool stream_is_new(struct call *const *calls, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (calls[i]->spec.stream == calls[index]->spec.stream)
+            return false;
+    return true;
+}
+
+static int streams_join(struct call *const *calls, size_t count, bool before)
+{
+    void *stream = calls[0]->spec.stream;
+    int error = 0;
+    for (size_t i = 1; !error && i < count; i++) {
+        void *other = calls[i]->spec.stream;
+        if (other != stream && stream_is_new(calls, i))
+            error = side_streams_join(call_side_streams(calls[i]), calls[i]->device,
+                                      before ? other : stream, before ? stream : other);
+    }
+    return error;
+}
+
+static int calls_follow(struct call *const *calls, size_t count)
+{
+    const struct launch_mark *waited = NULL;
+    int error = 0;
+    for (size_t i = 0; !error && i < count; i++) {
+        if (calls[i]->stream.wave)
+            continue;
+        error = mark_await(calls[i], &waited, calls[0]->spec.stream);
+        if (!error && calls[i]->stream.follows_replays)
+            error = replay_order_follow(calls[i]);
+    }
+    return error ? error : streams_join(calls, count, true);
+}
+
+static int calls_precede(struct call *const *calls, size_t count)
+{
+    void *stream = calls[0]->spec.stream;
+    int error = calls[0]->stream.capture ? 0 : marks_set(calls, count, stream);
+    for (size_t i = 0; !error && i < count; i++) {
+        struct call *call = calls[i];
+        void *own = call->spec.stream;
+        call->spec.stream = stream;
+        if (!call->stream.wave && call->stream.capture)
+            error = capture_pass(call);
+        else if (!call->stream.wave && call->stream.follows_replays)
+            error = replay_order_precede(call);
+        call->spec.stream = own;
+    }
+    return error ? error : streams_join(calls, count, false);
+}
+
+static int calls_reserve_staging(struct call *const *calls, size_t count)
+{
+    int error = 0;
+    for (size_t i = 0; !error && i < count; i++) {
+        uint64_t bytes = 0;
+        for (size_t later = i; !calls[i]->stream.wave && later < count; later++)
+            bytes += calls[later]->op_queue == calls[i]->op_queue ? staging_bytes(calls[later]) : 0;
+        if (bytes)
+            error = staging_reserve(calls[i], bytes);
+    }
+    return error;
+}
+
+/* The kernel cannot say that a staged call is done, so the stream does. */
+static int call_finish_staged(struct call *call, void *stream)
+{
+    struct kernel_progress *progress =
+        &call->comm->p2p->table.log->progress[call->op_queue->number];
+    int error = staging_copy_out(call, stream);
+    if (error || !call->kernel.serial)
+        return error;
+    return call->device->driver->stream_write32(stream, &progress->serial,
+                                                (uint32_t)call->kernel.serial);
+}
+
+static int calls_launch(struct call *const *calls, size_t count, void *stream)
+{
+    bool staged = false;
+    for (size_t i = 0; i < count; i++)
+        staged |= staging_bytes(calls[i]) > 0;
+    /* An earlier call in another lane may still have to write the input. */
+    int error = staged ? launch_calls(calls, count, true, stream) : 0;
+    for (size_t i = 0; !error && i < count; i++)
+        error = staging_copy_in(calls[i], stream);
+    if (!error)
+        error = launch_calls(calls, count, false, stream);
+    for (size_t i = 0; !error && staged && i < count; i++)
+        error = call_finish_staged(calls[i], stream);
+    return error;
+}
+
+/* They are on one GPU, and in one graph or none. */
+static void calls_enqueue(struct call *const *calls, size_t count)
+{
+    struct client_device *device = calls[0]->comm->device;
+    DEVICE_GUARD(guard, device);
+    int error = guard.error ? guard.error : calls_reserve_staging(calls, count);
+    if (!error)
+        error = calls_follow(calls, count);
+    for (size_t first = 0, taken; !error && first < count; first += taken) {
+        taken = launch_capacity(calls + first, count - first);
+        error = calls_launch(calls + first, taken, calls[0]->spec.stream);
+    }
+    if (!error)
+        error = calls_precede(calls, count);
+    for (size_t i = 0; error && i < count; i++)
+        call_gpu_ok(calls[i], device, error, "enqueue on the stream");
+}
+
+void p2p_enqueue(struct call **calls, size_t count)
+{
+    calls_number_waves(calls, count);
+    if (count > 1)
+        qsort(calls, count, sizeof(struct call *), compare_calls);
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && calls[end]->comm->device == calls[first]->comm->device &&
+               call_graph(calls[end]) == call_graph(calls[first]))
+            end++;
+        calls_enqueue(calls + first, end - first);
+    }
+}
+
+int p2p_yield(struct call *call)
+{
+    const struct launch_mark *waited = NULL;
+    if (!op_queue_has_kernels(call->comm, call->op_queue))
+        return 0;
+    int error = mark_await(call, &waited, call->spec.stream);
+    if (error || !(call->stream.capture || call->stream.follows_replays))
+        return error;
+    return call->device->driver->stream_write32(
+        call->spec.stream, &call->comm->device_comm->queues[call->op_queue->number].stale, 1);
+}
+
+bool p2p_is_idle(struct coll_comm *comm)
+{
+    DEVICE_GUARD(guard, comm->device);
+    list_for_each(struct launch_mark, mark, &comm->p2p->marks, node)
+        if (!guard.error && mark->users && guard.driver->event_query(mark->event) == GPU_NOT_READY)
+            return false;
+    return true;
+}
+
+bool p2p_passed(struct coll_comm *comm, uint64_t until)
+{
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        if (op_queue->kernels.serial &&
+            !op_queue_kernels_passed(comm, op_queue, min_u64(op_queue->kernels.serial, until)))
+            return false;
+    return true;
+}
+
+void p2p_marks_clear(struct coll_comm *comm)
+{
+    list_for_each(struct launch_mark, mark, &comm->p2p->marks, node) {
+        comm->device->driver->event_destroy(mark->event);
+        free(mark);
+    }
+}

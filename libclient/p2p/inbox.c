@@ -1,0 +1,196 @@
+#include "libclient/p2p/inbox.h"
+
+#include "libclient/comm/mapping.h"
+#include "libclient/comm/wait.h"
+#include "libclient/gpu/sync_points.h"
+#include "proto/stats.h"
+
+_Static_assert(offsetof(struct host_queue, refused) == offsetof(struct queue_head, refused) &&
+                   offsetof(struct host_queue, seq) == offsetof(struct queue_head, seq) &&
+                   offsetof(struct host_queue, retired) == offsetof(struct queue_head, retired) &&
+                   sizeof(struct host_queue) == sizeof(struct queue_head),
+               "kernels read queue heads");
+
+/* Members in one process use each other's inboxes without IPC, so they count references. */
+struct gpu_inbox {
+    _Atomic uint32_t users;
+    struct client_device device; /* a copy, since the owner's client may go first */
+    void *base;
+};
+
+static bool member_shares_process(const struct coll_comm *comm, uint32_t member)
+{
+    return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
+}
+
+static void gpu_inbox_drop(struct gpu_inbox *inbox)
+{
+    if (!inbox || --inbox->users)
+        return;
+    DEVICE_GUARD(guard, &inbox->device);
+    if (!guard.error)
+        guard.driver->memory_free(inbox->base);
+    free(inbox);
+}
+
+static bool own_stream_has_drained(void *context)
+{
+    const struct client_device *device = context;
+    return device->driver->stream_query(device->stream) != GPU_NOT_READY;
+}
+
+static bool own_stream_await(struct coll_comm *comm)
+{
+    return comm_await(comm, own_stream_has_drained, comm->device,
+                      deadline_after(comm->params.options.join_timeout_ms), false) &&
+           !comm->device->driver->stream_query(comm->device->stream);
+}
+
+static bool inbox_export_gpu(struct coll_comm *comm, size_t bytes)
+{
+    const struct gpu_driver *driver = comm->device->driver;
+    struct peer_info *own = &comm->rank_block->peer_info;
+    struct gpu_inbox *inbox = calloc(1, sizeof *inbox);
+    if (!inbox || driver->memory_alloc_coherent(gpu_allocation_size(bytes), &inbox->base)) {
+        free(inbox);
+        return false;
+    }
+    inbox->device.driver = driver;
+    inbox->device.ordinal = comm->device->ordinal;
+    for (uint32_t member = 0; member < comm->size; member++)
+        inbox->users += member_shares_process(comm, member);
+    comm->p2p->shared[comm->member] = inbox;
+    own->address = (uintptr_t)inbox;
+    return !driver->memory_fill(inbox->base, 0, bytes, comm->device->stream) &&
+           (comm->size == 1 || !driver->ipc_export(inbox->base, own->handle)) &&
+           own_stream_await(comm);
+}
+
+bool inbox_export(struct coll_comm *comm)
+{
+    struct p2p *p2p = comm->p2p;
+    struct error ignored;
+    DEVICE_GUARD(guard, comm->device);
+    if (guard.error || device_load_program(comm->client, comm->device, true, &ignored))
+        return false;
+    if (!p2p->pinned)
+        return inbox_export_gpu(comm, inbox_bytes(&p2p->layout));
+    if (allocation_create(comm->client, NULL, inbox_bytes(&p2p->layout), &p2p->host_inbox,
+                          &ignored))
+        return false;
+    comm->rank_block->peer_info.region = p2p->host_inbox.region;
+    return true;
+}
+
+void inbox_find_in_process(const struct coll_comm *comm)
+{
+    for (uint32_t member = 0; !comm->p2p->pinned && member < comm->size; member++)
+        if (member_shares_process(comm, member))
+            comm->p2p->shared[member] =
+                (void *)(uintptr_t)comm->shm.rank_blocks[member].peer_info.address;
+}
+
+/* Returns the GPU's address of the memory, or NULL. */
+static void *host_pin(struct coll_comm *comm, void *start, size_t bytes)
+{
+    void *mapped;
+    if (comm->device->driver->host_register(start, bytes, &mapped))
+        return NULL;
+    comm->p2p->registered[comm->p2p->registered_count++] = start;
+    return mapped;
+}
+
+static void *inbox_import_pinned(struct coll_comm *comm, uint32_t member)
+{
+    struct p2p *p2p = comm->p2p;
+    struct error ignored;
+    const struct allocation *memory = &p2p->host_inbox;
+    if (member != comm->member) {
+        if (mapping_hold(comm, member, comm->shm.rank_blocks[member].peer_info.region,
+                         &p2p->mappings[member], &ignored))
+            return NULL;
+        memory = &p2p->mappings[member]->memory;
+    }
+    return host_pin(comm, memory->base, memory->bytes);
+}
+
+static void *inbox_import_gpu(struct coll_comm *comm, uint32_t member)
+{
+    const struct peer_info *other = &comm->shm.rank_blocks[member].peer_info;
+    const struct gpu_driver *driver = comm->device->driver;
+    const struct gpu_inbox *shared = comm->p2p->shared[member];
+    void *base;
+    size_t bytes;
+    if (shared)
+        return member == comm->member || !driver->device_enable_peer(other->ordinal) ? shared->base
+                                                                                     : NULL;
+    if (driver->ipc_open(other->handle, &base, &bytes))
+        return NULL;
+    comm->p2p->opened |= 1U << member;
+    return base;
+}
+
+bool inbox_import(struct coll_comm *comm)
+{
+    struct p2p *p2p = comm->p2p;
+    DEVICE_GUARD(guard, comm->device);
+    bool imported = !guard.error;
+    for (uint32_t member = 0; imported && member < comm->size; member++)
+        imported = (p2p->table.inboxes[member] = p2p->pinned ? inbox_import_pinned(comm, member)
+                                                             : inbox_import_gpu(comm, member));
+    return imported;
+}
+
+static bool table_fill(struct coll_comm *comm)
+{
+    struct device_table *table = &comm->p2p->table;
+    const struct shm *shm = &comm->shm;
+    struct error ignored;
+    struct host_queue *heads = host_pin(comm, shm->heads, shm->heads_bytes);
+    table->layout = comm->p2p->layout;
+    table->rank = comm->rank;
+    table->log = host_pin(comm, shm_kernel_log(shm, comm->member), KERNEL_LOG_BYTES);
+    if (!heads || !table->log || sync_points_map(comm, comm->device, &ignored))
+        return false;
+    table->heads = heads + (size_t)comm->member * op_queue_count(comm->size);
+    table->replay_fences = (const uint32_t *)&comm->streams.mapped_sync_points[SHM_SYNC_POINTS];
+    return true;
+}
+
+bool device_comm_create(struct coll_comm *comm)
+{
+    DEVICE_GUARD(guard, comm->device);
+    CLEANUP(free_pointer) struct device_comm *image = calloc(1, sizeof *image);
+    if (guard.error || !image || !table_fill(comm) ||
+        guard.driver->memory_alloc(sizeof *image, (void **)&comm->device_comm))
+        return false;
+    image->table = comm->p2p->table;
+    memcpy(image->latency_bounds, latency_bounds, sizeof image->latency_bounds);
+    for (size_t channel = 0; channel < MAX_CHANNELS; channel++)
+        image->channels[channel].tag = TAG_CLEANING - 5; /* Every job goes through a cleaning. */
+    return !guard.driver->stream_copy(comm->device->stream, comm->device_comm, image,
+                                      sizeof *image) &&
+           own_stream_await(comm);
+}
+
+/* A peer may still write to this rank's inbox, but its import keeps the memory alive. */
+void inboxes_clear(struct coll_comm *comm)
+{
+    struct p2p *p2p = comm->p2p;
+    DEVICE_GUARD(guard, comm->device);
+    if (!guard.error && comm->device_comm)
+        guard.driver->memory_free(comm->device_comm);
+    comm->device_comm = NULL;
+    while (!guard.error && p2p->registered_count)
+        guard.driver->host_unregister(p2p->registered[--p2p->registered_count]);
+    for (uint32_t member = 0; !guard.error && member < comm->size; member++)
+        if (p2p->opened >> member & 1)
+            guard.driver->ipc_close(p2p->table.inboxes[member]);
+    for (uint32_t member = 0; member < comm->size; member++) {
+        gpu_inbox_drop(p2p->shared[member]);
+        p2p->shared[member] = NULL;
+    }
+    p2p->opened = 0;
+    if (p2p->host_inbox.base)
+        allocation_destroy(comm->client, &p2p->host_inbox);
+}

@@ -1,0 +1,17 @@
+/*
+ * Makes a rank's inbox and device comm, and maps its peers' inboxes. These are the steps of
+ * p2p_set_up(), in order, on the joining thread. Those that return a bool say if they succeeded.
+ */
+#pragma once
+
+#include "libclient/p2p/p2p.h"
+
+bool inbox_export(struct coll_comm *comm);
+/* Follows every export, even if another member's has failed: it takes over the references. */
+void inbox_find_in_process(const struct coll_comm *comm);
+/* This fails where GPUs have no peer access, unless the inboxes are pinned. */
+bool inbox_import(struct coll_comm *comm);
+bool device_comm_create(struct coll_comm *comm);
+
+/* Undoes all of them. It waits for the GPU's streams. */
+void inboxes_clear(struct coll_comm *comm);

@@ -1,0 +1,48 @@
+/*
+ * The gpu-direct lane: one kernel runs a rank's calls, and exchanges data with its peers' kernels
+ * through their inboxes (kernels/direct/layout.h). The daemon only watches. The communicator owns
+ * this struct, and the first part is constant after the join.
+ */
+#pragma once
+
+#include "libclient/call/call.h"
+#include "plan/gpu/gpu.h"
+
+struct p2p {
+    struct inbox_layout layout;
+    uint64_t most_bytes; /* larger collectives are faster in the daemon's one kernel */
+    bool pinned;         /* the inboxes are in host memory */
+    struct device_table table;
+
+    /* What inbox.c must give back. */
+    struct gpu_inbox *shared[KERNEL_MAX_RANKS]; /* of the members in this process */
+    uint32_t opened;                            /* a bit for each that came through IPC */
+    struct allocation host_inbox;
+    struct mapping *mappings[KERNEL_MAX_RANKS];
+    void *registered[KERNEL_MAX_RANKS + 2];
+    uint32_t registered_count;
+
+    struct list marks; /* of struct launch_mark */
+    _Atomic(struct staging_area *)
+        staging; /* all that were ever allocated, since a graph may use any */
+};
+
+/* Whether the call's peers may run it in this lane. Depends only on what they must agree on. */
+static inline bool p2p_suits(const struct call *call)
+{
+    const struct p2p *p2p = call->comm->p2p;
+    const struct signature *signature = &call->spec.signature;
+    if (!op_queue_has_kernels(call->comm, call->op_queue))
+        return false;
+    if (signature->collective == COLLECTIVE_TRANSFER)
+        return true;
+    if (signature_traits(signature)->counts == COUNTS_PRIVATE)
+        return p2p->most_bytes == UINT64_MAX;
+    uint64_t blocks = signature_most_blocks(signature, call->op_queue->size);
+    return blocks * signature->count * dtype_size(signature->dtype) <= p2p->most_bytes;
+}
+
+static inline const struct kernel_progress *p2p_progress(const struct call *call)
+{
+    return &shm_kernel_log(&call->comm->shm, call->comm->member)->progress[call->op_queue->number];
+}

@@ -1,0 +1,64 @@
+#include "libclient/p2p/watch.h"
+
+#include "libclient/comm/failure.h"
+
+void p2p_begin_watching(struct coll_comm *comm)
+{
+    if (!comm->client->progress_thread.watches_kernels &&
+        !atomic_exchange(&comm->client->progress_thread.watches_kernels, true))
+        client_wake_progress_thread(comm->client);
+}
+
+static void op_queue_ask_daemon(struct coll_comm *comm, const struct op_queue *op_queue)
+{
+    Colld__Report report = COLLD__REPORT__INIT;
+    report.handle = comm->handle;
+    report.op_queue = op_queue->number;
+    client_send(comm->client, RPC(REPORT), &report, NULL);
+    rpc_heartbeat(&comm->client->rpc);
+}
+
+/* The time-out is the shortest of the calls that started together. */
+static uint64_t op_queue_timeout_ms(const struct kernel_log *log, uint32_t number, uint64_t calls)
+{
+    uint64_t end = shm_read(&log->progress[number].records), shortest = UINT64_MAX;
+    for (uint64_t back = 1; back <= calls; back++) {
+        const struct kernel_record *record = &log->records[(end - back) % KERNEL_RECORDS];
+        if (shm_read(&record->number) == end - back + 1 &&
+            shm_read(&record->timeout_ms) < UINT32_MAX)
+            shortest = min_u64(shortest, shm_read(&record->timeout_ms));
+    }
+    return shortest;
+}
+
+static bool op_queue_watch(struct coll_comm *comm, struct op_queue *op_queue, uint64_t now)
+{
+    const struct kernel_log *log = shm_kernel_log(&comm->shm, comm->member);
+    uint64_t started = shm_read(&log->progress[op_queue->number].started);
+    uint64_t finished = shm_read(&log->progress[op_queue->number].finished);
+    struct kernel_watch *watch = &op_queue->kernels.watch;
+    if (started <= finished)
+        return false;
+    if (watch->started != started)
+        *watch =
+            (struct kernel_watch){started, now, now + P2P_WATCH_INTERVAL / 2,
+                                  op_queue_timeout_ms(log, op_queue->number, started - finished)};
+    if (now >= watch->ask_at) {
+        /* At first often, then as seldom as a heartbeat. */
+        watch->ask_at = now + min_u64(now - watch->since, comm->client->rpc.heartbeat_interval);
+        op_queue_ask_daemon(comm, op_queue);
+    }
+    if ((now - watch->since) / MILLISECOND >= watch->timeout_ms)
+        comm_report_timeout(comm, op_queue->number, watch->timeout_ms);
+    return true;
+}
+
+bool p2p_watch(struct coll_comm *comm)
+{
+    bool under_way = false;
+    uint64_t now = clock_now();
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        if (op_queue_has_kernels(comm, op_queue) && !shm_halted(&comm->shm))
+            under_way |= op_queue_watch(comm, op_queue, now);
+    return under_way;
+}

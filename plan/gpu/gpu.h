@@ -1,0 +1,32 @@
+/*
+ * Plans for the gpu-direct lane: how to divide the inboxes, and each call's algorithm and chunks.
+ * These are pure functions of what all ranks agree on. kernels/direct says what a step does.
+ */
+#pragma once
+
+#include "kernels/direct/work.h"
+#include "proto/collective/collective.h"
+
+/* The least favourable over all ranks. */
+struct gpu_machine {
+    uint32_t size;
+    uint32_t sharers;    /* ranks on one GPU */
+    uint32_t processors; /* of a GPU */
+    uint32_t most_channels;
+    bool pinned; /* the inboxes are in host memory */
+};
+
+struct inbox_layout plan_inbox(const struct gpu_machine *machine);
+
+/* Whether every rank can run a send and a receive for each peer, all at the same time. */
+bool plan_allows_transfers(const struct gpu_machine *machine);
+
+/*
+ * Fills in all but the buffers, the factor and the time-out. For a send or a receive, it leaves
+ * `senders`, `receivers` and `totals` to the caller too.
+ */
+void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
+                      const struct signature *signature);
+
+/* The blocks for a batch of so many chunks of sends or receives, in a launch of so many batches. */
+uint32_t plan_transfer_blocks(const struct inbox_layout *layout, uint64_t chunks, uint32_t batches);

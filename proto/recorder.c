@@ -1,0 +1,119 @@
+#include "proto/recorder.h"
+
+_Static_assert(KERNEL_COLLECTIVES == COLLECTIVE_TRANSFER, "the kernel log has totals for each");
+
+static const struct kernel_progress *progress_of(const struct shm *shm, uint32_t member,
+                                                 uint32_t op_queue)
+{
+    static const struct kernel_progress none;
+    return shm_has_kernel_logs(shm) ? &shm_kernel_log(shm, member)->progress[op_queue] : &none;
+}
+
+uint64_t shm_kernels_finished(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    return shm_read(&progress_of(shm, member, op_queue)->finished);
+}
+
+/* Different blocks write the two counts, so they may arrive in either order. */
+uint64_t shm_kernels_started(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    return max_u64(shm_read(&progress_of(shm, member, op_queue)->started),
+                   shm_kernels_finished(shm, member, op_queue));
+}
+
+uint64_t shm_seq_started(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    return atomic_load(&shm_queue_head(shm, member, op_queue)->seq) +
+           shm_kernels_started(shm, member, op_queue);
+}
+
+uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
+    uint64_t finished = shm_kernels_finished(shm, member, op_queue);
+    if (shm_kernels_started(shm, member, op_queue) > finished)
+        return atomic_load(&head->seq) + finished + 1;
+    return atomic_load(&head->taken) ? atomic_load(&head->seq) + finished : 0;
+}
+
+uint64_t shm_kernel_records(const struct shm *shm, uint32_t member)
+{
+    uint64_t records = 0;
+    for (uint32_t op_queue = 0; shm_has_kernel_logs(shm) && op_queue < op_queue_count(shm->size);
+         op_queue++)
+        records = max_u64(records, shm_read(&progress_of(shm, member, op_queue)->records));
+    return records;
+}
+
+uint64_t shm_calls_started(const struct shm *shm, uint32_t member)
+{
+    const struct rank_block *rank_block = &shm->rank_blocks[member];
+    return atomic_load(&rank_block->calls) - atomic_load(&rank_block->withdrawn) +
+           shm_kernel_records(shm, member);
+}
+
+struct call_record shm_record_of(const struct shm *shm, uint32_t member, uint32_t op_queue,
+                                 const struct signature *signature, uint64_t host_seq,
+                                 enum lane lane)
+{
+    struct call_record record = {*signature, host_seq, op_queue, lane, 0};
+    uint32_t placement =
+        atomic_load_explicit(&shm->rank_blocks[member].gpu_placement, memory_order_relaxed);
+    if (placement == GPU_PLACEMENT_RANKS || placement == GPU_PLACEMENT_RANKS_SMALL) {
+        record.seq += shm_kernels_finished(shm, member, op_queue);
+        record.kernel_records = shm_kernel_records(shm, member);
+    }
+    return record;
+}
+
+static bool record_is_valid(const struct shm *shm, const struct call_record *record)
+{
+    return record->seq && record->signature.collective < COLLECTIVE_COUNT &&
+           record->op_queue < op_queue_count(shm->size);
+}
+
+bool shm_kernel_record(const struct shm *shm, uint32_t member, uint64_t number,
+                       struct call_record *record, struct kernel_record *whole)
+{
+    *whole = *(const volatile struct kernel_record *)&shm_kernel_log(shm, member)
+                  ->records[(number - 1) % KERNEL_RECORDS];
+    *record = (struct call_record){
+        .seq = whole->seq, .op_queue = whole->op_queue, .lane = LANE_GPU_DIRECT};
+    memcpy(&record->signature, whole->signature, sizeof record->signature);
+    return whole->number == number && record_is_valid(shm, record);
+}
+
+uint32_t shm_last_calls(const struct shm *shm, uint32_t member,
+                        struct call_record records[SHM_RECORDER_CALLS])
+{
+    const struct rank_block *rank_block = &shm->rank_blocks[member];
+    uint64_t calls = atomic_load(&rank_block->calls), kernels = shm_kernel_records(shm, member);
+    uint32_t count = 0;
+    for (uint32_t tried = 0; tried < SHM_RECORDER_CALLS && (calls || kernels); tried++) {
+        struct call_record *record = &records[count];
+        struct kernel_record whole;
+        *record = *(const volatile struct call_record *)&rank_block
+                       ->recorder[(calls - 1) % SHM_RECORDER_CALLS];
+        if (kernels && (!calls || kernels > record->kernel_records)) {
+            count += shm_kernel_record(shm, member, kernels--, record, &whole);
+        } else {
+            calls--;
+            count += record_is_valid(shm, record);
+        }
+    }
+    return count;
+}
+
+bool shm_find_call(const struct shm *shm, uint32_t member, uint32_t op_queue, uint64_t seq,
+                   struct call_record *record)
+{
+    struct call_record records[SHM_RECORDER_CALLS];
+    for (uint32_t i = 0, count = shm_last_calls(shm, member, records); i < count; i++) {
+        if ((op_queue == ANY_OP_QUEUE || records[i].op_queue == op_queue) &&
+            (seq == ANY_SEQ || records[i].seq == seq)) {
+            *record = records[i];
+            return true;
+        }
+    }
+    return false;
+}

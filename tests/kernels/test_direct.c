@@ -1,0 +1,210 @@
+/* The gpu-direct lane's plans and kernel, for a GPU on each rank: results, and each link's bytes.
+ */
+#include "plan/gpu/gpu.h"
+#include "tests/support/simulated_gpu/emulated_kernels.h"
+#include "tests/support/unit.h"
+
+#include <pthread.h>
+
+#define CHANNELS 2
+#define ROOT 1
+
+struct node;
+
+struct gpu {
+    struct node *node;
+    struct device_comm comm;
+    struct kernel_log log;
+    struct colld_direct_large_work work;
+    float *buffers[SIDE_COUNT];
+    _Atomic uint64_t sent, received;
+    pthread_t thread;
+};
+
+struct node {
+    struct inbox_layout layout;
+    char *inboxes;
+    struct gpu gpus[];
+};
+
+static struct node *node_create(uint32_t size)
+{
+    struct node *node = aligned_alloc(128, round_up(sizeof *node + size * sizeof *node->gpus, 128));
+    assert_non_null(node);
+    memset(node, 0, sizeof *node + size * sizeof *node->gpus);
+    node->layout = plan_inbox(&(struct gpu_machine){size, 1, 132, CHANNELS, false});
+    node->inboxes = calloc(size, inbox_bytes(&node->layout));
+    assert_non_null(node->inboxes);
+    for (uint32_t rank = 0; rank < size; rank++) {
+        struct gpu *gpu = &node->gpus[rank];
+        gpu->node = node;
+        gpu->comm.table = (struct device_table){node->layout, rank, .log = &gpu->log};
+        gpu->comm.latency_bounds[0] = UINT64_MAX;
+        for (uint32_t peer = 0; peer < size; peer++)
+            gpu->comm.table.inboxes[peer] =
+                node->inboxes + (size_t)peer * inbox_bytes(&node->layout);
+    }
+    return node;
+}
+
+static void node_free(struct node *node)
+{
+    free(node->inboxes);
+    free(node);
+}
+
+static void link_count(void *context, const char *address, unsigned bytes)
+{
+    struct gpu *from = context;
+    const struct node *node = from->node;
+    struct gpu *to =
+        &from->node->gpus[(size_t)(address - node->inboxes) / inbox_bytes(&node->layout)];
+    from->sent += to == from ? 0 : bytes;
+    to->received += to == from ? 0 : bytes;
+}
+
+static void *gpu_run(void *argument)
+{
+    struct gpu *gpu = argument;
+    direct_emulate(&gpu->work, gpu->work.batches[0].blocks, link_count, gpu);
+    return NULL;
+}
+
+/* Small whole numbers, whose sums are exact. */
+static float input_at(uint32_t rank, uint64_t index)
+{
+    return (float)(hash_mix(rank, index) % 100000);
+}
+
+static void gpu_start(struct gpu *gpu, const struct signature *signature)
+{
+    const struct inbox_layout *layout = &gpu->node->layout;
+    uint32_t rank = gpu->comm.table.rank;
+    struct device_call call;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        uint64_t count = signature_blocks(signature, side, rank, layout->size) * signature->count;
+        gpu->buffers[side] = calloc(count + 1, sizeof(float));
+        assert_non_null(gpu->buffers[side]);
+        for (uint64_t i = 0; side == SIDE_INPUT && i < count; i++)
+            gpu->buffers[side][i] = input_at(rank, i);
+    }
+    plan_device_call(&call, layout, signature);
+    call.input = (char *)gpu->buffers[SIDE_INPUT];
+    call.output = (char *)gpu->buffers[SIDE_OUTPUT];
+    gpu->work = (struct colld_direct_large_work){
+        1,
+        1,
+        {{&gpu->comm, .word_count = CALL_WORDS, .blocks = call.channels, .call_count = 1}},
+        {0}};
+    memcpy(gpu->work.words, &call, sizeof call);
+    assert_int_equal(pthread_create(&gpu->thread, NULL, gpu_run, gpu), 0);
+}
+
+static void gpu_check_output(const struct gpu *gpu, const struct signature *signature)
+{
+    const struct collective_traits *traits = signature_traits(signature);
+    uint32_t rank = gpu->comm.table.rank, size = gpu->node->layout.size;
+    uint64_t count = signature->count, from = collective_block(traits, SIDE_INPUT, rank) * count;
+    for (uint64_t i = 0; i < signature_blocks(signature, SIDE_OUTPUT, rank, size) * count; i++) {
+        uint32_t sender = traits->per_rank[SIDE_OUTPUT] ? (uint32_t)(i / count) : ROOT;
+        float expected = traits->reduces ? 0 : input_at(sender, from + i % count);
+        for (sender = 0; traits->reduces && sender < size; sender++)
+            expected += input_at(sender, from + i);
+        if (gpu->buffers[SIDE_OUTPUT][i] != expected)
+            fail_msg("%s on %u ranks: element %zu of rank %u", traits->name, size, (size_t)i, rank);
+    }
+}
+
+/* Returns the most that one GPU's link carried in one direction. */
+static uint64_t node_run(struct node *node, enum collective collective, uint64_t count)
+{
+    struct signature signature = {count, .collective = collective, .dtype = COLL_FLOAT32};
+    uint64_t most = 0;
+    signature.root = collective_is_rooted(&collective_traits[collective]) ? ROOT : 0;
+    for (uint32_t rank = 0; rank < node->layout.size; rank++)
+        gpu_start(&node->gpus[rank], &signature);
+    for (uint32_t rank = 0; rank < node->layout.size; rank++)
+        pthread_join(node->gpus[rank].thread, NULL);
+    for (struct gpu *gpu = node->gpus; gpu < node->gpus + node->layout.size; gpu++) {
+        gpu_check_output(gpu, &signature);
+        most = max_u64(most, max_u64(gpu->sent, gpu->received));
+        gpu->sent = gpu->received = 0;
+        free(gpu->buffers[SIDE_INPUT]);
+        free(gpu->buffers[SIDE_OUTPUT]);
+    }
+    return most;
+}
+
+/* What the busiest link must carry under any algorithm, where no switch copies or sums. */
+static uint64_t least_link_bytes(enum collective collective, uint32_t size, uint64_t block)
+{
+    if (collective == COLLECTIVE_ALLREDUCE)
+        return 2 * (size - 1) * block / size;
+    return collective == COLLECTIVE_REDUCE || collective == COLLECTIVE_BROADCAST
+               ? block
+               : (size - 1) * block;
+}
+
+static void links_carry_the_least(UNUSED void **state)
+{
+    static const uint32_t sizes[] = {2, 3, 8, KERNEL_MAX_RANKS};
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+        struct node *node = node_create(sizes[i]);
+        for (int collective = COLLECTIVE_ALLREDUCE; collective <= COLLECTIVE_ALLTOALL;
+             collective++) {
+            struct signature kind = {.collective = (uint8_t)collective};
+            uint64_t count = 300001 / signature_most_blocks(&kind, sizes[i]);
+            uint64_t least = least_link_bytes(collective, sizes[i], count * sizeof(float));
+            assert_in_range(node_run(node, collective, count), least - least / 1000,
+                            least + least / 50);
+        }
+        node_free(node);
+    }
+}
+
+/* Small calls take one hop instead, in lines of twice the size. */
+static void small_calls_take_one_hop(UNUSED void **state)
+{
+    for (uint32_t size = 2; size <= KERNEL_MAX_RANKS; size += 15) {
+        struct node *node = node_create(size);
+        for (int collective = COLLECTIVE_ALLREDUCE; collective <= COLLECTIVE_ALLTOALL; collective++)
+            assert_int_equal(node_run(node, collective, 10),
+                             (size - 1) * (5 + HEADER_LINES) * LINE_BYTES);
+        node_free(node);
+    }
+}
+
+static void inboxes_stay_small(UNUSED void **state)
+{
+    for (uint32_t size = 1; size <= 8; size++) {
+        for (uint32_t sharers = 1; sharers <= size; sharers++) {
+            struct inbox_layout layout =
+                plan_inbox(&(struct gpu_machine){size, sharers, 132, 0, false});
+            assert_in_range(inbox_bytes(&layout) + sizeof(struct device_comm), 1, 30 * MIB);
+        }
+    }
+}
+
+/* Blocks wait for each other, so those of two calls of all ranks must fit the GPU together. */
+static void two_calls_fit_a_shared_gpu(UNUSED void **state)
+{
+    for (uint32_t processors = KERNEL_MAX_RANKS; processors <= 304; processors++) {
+        for (uint32_t size = 1; size <= KERNEL_MAX_RANKS; size++) {
+            struct inbox_layout layout =
+                plan_inbox(&(struct gpu_machine){size, size, processors, 0, false});
+            assert_in_range(2 * size * layout.channels, 1,
+                            processors * DIRECT_BLOCKS_PER_PROCESSOR);
+        }
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(links_carry_the_least),
+        cmocka_unit_test(small_calls_take_one_hop),
+        cmocka_unit_test(inboxes_stay_small),
+        cmocka_unit_test(two_calls_fit_a_shared_gpu),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

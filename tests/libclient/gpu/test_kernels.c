@@ -1,0 +1,188 @@
+/* The gpu-direct lane. Where the placement has no such lane, the daemon makes these calls. */
+#include "kernels/reduce.h"
+#include "tests/libclient/gpu/graph.h"
+#include "tests/support/process.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+
+/* More than an inbox holds. */
+#define LARGE_BYTES (15 * MIB)
+
+static const struct palette on_streams = {MEMORIES(&memory_device, &memory_pooled, &memory_mapped),
+                                          MODES(&mode_stream)};
+
+/* That number means never. */
+static void kernels_join(struct test_rank *self)
+{
+    CHECK_OK(rank_join(self, "kernels",
+                       &(coll_comm_options){.tuning = "daemon_lane_gpu=1125899906842624"}));
+}
+
+/* Only the simulator counts them. */
+static unsigned launches_so_far(bool *counted)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    unsigned (*ask)(void) = driver ? dlsym(driver, "simulated_direct_launches") : NULL;
+    *counted = ask;
+    return ask ? ask() : 0;
+}
+
+static void launches_check(const struct test_rank *self, unsigned before, unsigned expected)
+{
+    bool counted;
+    unsigned launches = launches_so_far(&counted) - before;
+    CHECK_THAT(!counted || !kernels_run_calls(self) || launches == expected, "%u launches",
+               launches);
+}
+
+static void large_run(struct test_rank *self, const struct palette *palette)
+{
+    static const enum operation chosen[] = {ALLREDUCE,      REDUCE,    BROADCAST,
+                                            REDUCE_SCATTER, ALLTOALLV, SHIFT};
+    for (size_t i = 0; i < ARRAY_SIZE(chosen); i++) {
+        size_t blocks = operations[chosen[i]].per_rank[SEND] ? (size_t)self->size : 1;
+        struct recipe recipe = {chosen[i], i % 2 ? COLL_FLOAT32 : COLL_INT64, .root = 1};
+        recipe.count = LARGE_BYTES / blocks / dtype_size(recipe.dtype) + 3;
+        recipe_vary(&recipe, self, palette);
+        trial_run(self, &recipe);
+    }
+}
+
+static void test_small(struct test_rank *self)
+{
+    const size_t bytes[] = {1000, 300 * KIB / (size_t)self->size};
+    kernels_join(self);
+    sweep_operations(self, &on_streams, bytes, ARRAY_SIZE(bytes));
+    sweep_sizes(self, &on_streams, ALLREDUCE, 256 * KIB);
+    sweep_arithmetic(self, &on_streams, 4 * KIB);
+}
+
+/* Each call is one launch, and so is a group of all. The daemon is stopped meanwhile. */
+static void test_one_launch(struct test_rank *self)
+{
+    struct trial *trials = trials_allocate(OPERATION_COUNT);
+    kernels_join(self);
+    for (int grouped = 0; grouped < 2; grouped++) {
+        for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
+            trial_prepare(&trials[operation], self,
+                          &(struct recipe){operation, COLL_FLOAT32, COLL_PREMUL_SUM, .count = 3000,
+                                           .root = 1, .mode = &mode_stream,
+                                           .factor_memory = &memory_device,
+                                           .memory = {&memory_device, &memory_pooled}});
+        bool counted, stops = self->rank == 0 && kernels_run_calls(self);
+        unsigned before = launches_so_far(&counted);
+        rank_meet(self);
+        if (stops)
+            process_stop(rank_daemon(self)->pid);
+        rank_meet(self);
+        CHECK_OK(grouped ? coll_group_start() : COLL_OK);
+        for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
+            CHECK_OK(trial_start(&trials[operation]));
+        CHECK_OK(grouped ? coll_group_end() : COLL_OK);
+        CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+        launches_check(self, before, grouped ? 1 : OPERATION_COUNT);
+        rank_meet(self);
+        CHECK(!stops || kill(rank_daemon(self)->pid, SIGCONT) == 0);
+        for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
+            trial_finish(&trials[operation]);
+    }
+    free(trials);
+}
+
+/* Sums of these types have a loop of their own, for operands that are aligned. */
+static void test_quick_sums(struct test_rank *self)
+{
+    static const coll_dtype dtypes[] = {COLL_FLOAT32, COLL_FLOAT16, COLL_BFLOAT16};
+    kernels_join(self);
+    for (size_t i = 0; i < 4 * ARRAY_SIZE(dtypes); i++)
+        trial_run(self, &(struct recipe){ALLREDUCE, dtypes[i / 4], i % 2 ? COLL_AVG : COLL_SUM,
+                                         .count = i % 4 < 2 ? 9001 : 200001, .mode = &mode_stream,
+                                         .memory = {&memory_device, &memory_device},
+                                         .in_place = i % 3 == 0});
+}
+
+/* The root's kernel ends first, and its inbox must outlast the others' kernels. */
+static void test_root_leaves_at_once(struct test_rank *self)
+{
+    struct trial trial;
+    kernels_join(self);
+    trial_prepare(&trial, self,
+                  &(struct recipe){BROADCAST, COLL_UINT8, .count = 4 * MIB, .mode = &mode_stream,
+                                   .memory = {&memory_device, &memory_device}});
+    CHECK_OK(trial_start(&trial));
+    rank_leave(self);
+    CHECK_GPU(device.driver->stream_synchronize(trial.stream));
+    trial_check(&trial);
+    trial_release(&trial);
+}
+
+static void test_large(struct test_rank *self)
+{
+    kernels_join(self);
+    large_run(self, &on_streams);
+}
+
+static void test_beside_a_blocking_rank(struct test_rank *self)
+{
+    const struct palette blocking = {on_streams.memories, MODES(&mode_blocking)};
+    kernels_join(self);
+    large_run(self, self->rank == 1 ? &blocking : &on_streams);
+}
+
+/* Random calls and groups, with ranks that come late. COLLD_TEST_STRESS makes them more, and
+ * larger. */
+static void test_skew(struct test_rank *self)
+{
+    enum { MOST_CALLS = 12 };
+    uint64_t stress = suite_setting("COLLD_TEST_STRESS", 1);
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(MOST_CALLS);
+    kernels_join(self);
+    for (uint64_t round = 0; round < 6 * stress; round++) {
+        size_t count = 1 + random_below(&self->common, MOST_CALLS);
+        for (size_t i = 0; i < count; i++) {
+            size_t most = (size_t)64 << random_below(&self->common, stress > 1 ? 17 : 12);
+            struct recipe recipe = recipe_any(self, &on_streams, most);
+            recipe.mode = random_below(&self->own, 3) ? &mode_stream : &mode_second_stream;
+            trial_prepare(&trials[i], self, &recipe);
+        }
+        if (!random_below(&self->own, 3))
+            stream_delay(device.streams[random_below(&self->own, 2)], 1);
+        trials_run(trials, count, random_below(&self->common, 2));
+    }
+}
+
+/* Each call's channels find the counters that other sizes, and replays, have left. */
+static void test_sizes_in_turn(struct test_rank *self)
+{
+    enum { CALLS = 24 };
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
+    struct graph graph;
+    kernels_join(self);
+    struct recipe recipes[] = {recipe_random(self, &on_streams, ALLREDUCE, 100),
+                               recipe_random(self, &on_streams, ALLREDUCE, 400 * KIB)};
+    graph_capture(&graph, self, recipes, ARRAY_SIZE(recipes), false);
+    for (int round = 0; round < 2; round++) {
+        graph_refill(&graph);
+        for (size_t i = 0; i < CALLS; i++) {
+            struct recipe recipe = recipe_any(self, &on_streams, 300 * KIB);
+            trial_prepare(&trials[i], self, &recipe);
+        }
+        graph_launch(&graph);
+        trials_run(trials, CALLS, false);
+        graph_check(&graph);
+    }
+    graph_destroy(&graph);
+}
+
+const struct test kernel_tests[] = {
+    {"kernels-small", test_small, "aaa aaaaa", TEST_UNJOINED},
+    {"kernels-one-launch", test_one_launch, "aa aaaa", TEST_UNJOINED},
+    {"kernels-root-leaves-at-once", test_root_leaves_at_once, "aaa", TEST_UNJOINED},
+    {"kernels-quick-sums", test_quick_sums, "aa aaaaa", TEST_UNJOINED},
+    {"kernels-large", test_large, "aa aaa", TEST_UNJOINED},
+    {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},
+    {"kernels-skew", test_skew, "aa aaa aaaaaaaa", TEST_UNJOINED},
+    {"kernels-in-turn", test_sizes_in_turn, "aa aaaa", TEST_UNJOINED},
+    {0},
+};
