@@ -12,9 +12,15 @@
 /* coll_comm_options.flags: the GPUs are not to map each other's memory. */
 #define COMM_NO_PEER_ACCESS 0x80000000u
 
-/* coll_comm_options.flags, in these bits: the most blocks that a collective may have, or 0. */
+/*
+ * coll_comm_options.flags, in these bits: the most blocks that a collective may have, or 0. In
+ * coll_shrink_options.flags, 0 keeps the communicator's.
+ */
 #define COMM_CHANNELS_SHIFT 23
 #define COMM_CHANNELS (0xffu << COMM_CHANNELS_SHIFT)
+
+/* A coll_id starts with this, and is also a name that can be joined. */
+#define ID_PREFIX "colld-id-1 "
 
 #pragma GCC visibility push(default)
 
@@ -31,5 +37,32 @@ int colld_stream_marks(coll_comm *comm, struct stream_marks *marks);
  * the driver, so it disturbs no capture. After a failure it says no: only leaving waits for them.
  */
 int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until);
+
+/*
+ * If the communicator is healthy and this rank's calls have finished, tells the daemon that the
+ * rank has left, and returns true. The handle can then only be left or discarded. It waits for no
+ * stream. A process that `is_exiting` may have no GPU driver any more, and its replays never start.
+ */
+int colld_comm_depart(coll_comm *comm, int is_exiting);
+
+/*
+ * As coll_comm_leave(), for a thread that nobody waits for. Freeing GPU memory may block other
+ * threads in the driver, so it first waits until no communicator of the client keeps a GPU waiting.
+ */
+void colld_comm_discard(coll_comm *comm);
+
+/*
+ * Collective calls that give back the GPU memory of the inboxes, and get it again. No call or
+ * replay may start in between. Each changes the state on all ranks or on none.
+ */
+coll_status colld_comm_suspend(coll_comm *comm);
+coll_status colld_comm_resume(coll_comm *comm);
+
+/* Bytes of a communicator's GPU memory: those that a suspend gives back, and those that stay. */
+struct comm_memory {
+    uint64_t suspendable, kept;
+};
+
+struct comm_memory colld_comm_memory(coll_comm *comm);
 
 #pragma GCC visibility pop

@@ -66,15 +66,17 @@ static bool peer_fails_call(const struct communicator *communicator, const struc
                             ? COLLECTIVE_OP_QUEUE
                             : op_queue_opposite(call->op_queue, rank);
     struct call_record theirs;
+    uint64_t under_way = shm_seq_under_way(&rank_map->shm, peer, op_queue);
+    /* A replay may start as its rank leaves, and is then never finished. */
     if (!communicator->memberships[peer] &&
-        shm_seq_started(&rank_map->shm, peer, op_queue) < call->seq) {
+        (under_way ? under_way - 1 : shm_seq_started(&rank_map->shm, peer, op_queue)) < call->seq) {
         error_begin(err, COLL_ERR_PEER_LOST, rank_map, call);
         rank_map_describe(rank_map, peer, err->text, sizeof err->text);
         text_append(err->text, sizeof err->text, " %s",
                     leave_reason(communicator->notes.died[peer]));
         return true;
     }
-    if (shm_seq_under_way(&rank_map->shm, peer, op_queue) != call->seq ||
+    if (under_way != call->seq ||
         !shm_find_call(&rank_map->shm, peer, op_queue, call->seq, &theirs) ||
         theirs.lane == LANE_GPU_DIRECT || signature_equal(&theirs.signature, &call->signature))
         return false;

@@ -86,6 +86,8 @@ struct coll_comm {
     } failure;
     _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
 
+    bool departed;               /* the daemon has been told that this rank has left */
+    void *saved_inbox;           /* while it is suspended; see p2p/suspend.h */
     struct list node;            /* among the client's */
     uint64_t splits;             /* so far */
     struct join_params params;   /* which a split, a shrink or a grow inherits */

@@ -106,6 +106,19 @@ int replay_order_fence(struct call *call)
                : call_record_event(call, CALL_REPLAYS, replay_order->device, replay_order->stream);
 }
 
+bool replay_orders_are_idle(struct coll_comm *comm)
+{
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm) {
+        const struct replay_order *replay_order = &op_queue->replay_order;
+        if (!replay_order->graphs || !replay_order->event)
+            continue;
+        DEVICE_GUARD(guard, replay_order->device);
+        if (!guard.error && guard.driver->event_query(replay_order->event) == GPU_NOT_READY)
+            return false;
+    }
+    return true;
+}
+
 static void replay_order_clear(struct replay_order *replay_order)
 {
     if (!replay_order->device)

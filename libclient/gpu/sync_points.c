@@ -154,10 +154,10 @@ static bool streams_have_passed(void *context)
     return true;
 }
 
-void sync_points_await_streams(struct coll_comm *comm)
+bool sync_points_await_streams(struct coll_comm *comm, uint64_t deadline)
 {
-    if (comm->streams.mapped_sync_points)
-        comm_await(comm, streams_have_passed, comm, UINT64_MAX, false);
+    return !comm->streams.mapped_sync_points ||
+           comm_await(comm, streams_have_passed, comm, deadline, false);
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */

@@ -5,10 +5,9 @@
 #include "libclient/join/join.h"
 #include "libclient/join/params.h"
 
+#include <collclient_private.h>
 #include <stdio.h>
 #include <sys/random.h>
-
-#define ID_PREFIX "colld-id-1 "
 
 coll_status coll_id_create(coll_client *client, coll_id *id)
 {

@@ -11,13 +11,20 @@
 #include "libclient/p2p/setup.h"
 #include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"
+#include "proto/recorder.h"
 
+#include <collclient_private.h>
 #include <sched.h>
 
-void comm_free(struct coll_comm *comm)
+/* The daemon retires a call a moment after its stream has moved on. */
+#define RETIRE_TIME (50 * MILLISECOND)
+#define QUIET_POLL_US 2000
+
+static void comm_depart(struct coll_comm *comm)
 {
-    while (comm->other_threads) /* such as one whose abort made this thread leave */
-        sched_yield();
+    if (comm->departed)
+        return;
+    comm->departed = true;
     pthread_mutex_lock(&comm->client->comms_lock);
     list_remove(&comm->node);
     pthread_mutex_unlock(&comm->client->comms_lock);
@@ -25,6 +32,13 @@ void comm_free(struct coll_comm *comm)
     leave.handle = comm->handle;
     if (comm->handle)
         client_send(comm->client, RPC(LEAVE), &leave, NULL);
+}
+
+void comm_free(struct coll_comm *comm)
+{
+    while (comm->other_threads) /* such as one whose abort made this thread leave */
+        sched_yield();
+    comm_depart(comm);
     calls_clear(comm);
     captures_clear(comm);
     if (comm->p2p) /* A replay that starts now must end, since freeing waits for it. */
@@ -37,6 +51,7 @@ void comm_free(struct coll_comm *comm)
     mappings_clear(comm);
     shm_unmap(&comm->shm);
     close_fd(&comm->doorbell);
+    free(comm->saved_inbox);
     free(comm->local_ranks);
     free(comm);
 }
@@ -48,11 +63,13 @@ static bool kernels_have_ended(void *comm)
 
 static void comm_flush(struct coll_comm *comm)
 {
+    if (comm->departed)
+        return;
     comm_lock(comm);
     comm_drive(comm, NULL);
     if (comm->p2p)
         comm_await(comm, kernels_have_ended, comm, UINT64_MAX, false);
-    sync_points_await_streams(comm);
+    sync_points_await_streams(comm, UINT64_MAX);
     comm_unlock(comm);
     release_await(comm);
 }
@@ -79,4 +96,55 @@ coll_status coll_comm_leave(coll_comm *comm)
     if (comm)
         comm_leave(comm);
     return COLL_OK;
+}
+
+/* The driver is asked last, since another thread may hold it up while a stream is stuck. */
+int colld_comm_depart(coll_comm *comm, int is_exiting)
+{
+    if (comm->client->inherited || shm_halted(&comm->shm))
+        return false;
+    comm_lock(comm);
+    bool finished = (!comm->p2p || (p2p_passed(comm, UINT64_MAX) && !p2p_watch(comm))) &&
+                    !comm_is_busy(comm) &&
+                    sync_points_await_streams(comm, clock_now() + RETIRE_TIME) &&
+                    (is_exiting || replay_orders_are_idle(comm));
+    comm_unlock(comm);
+    if (finished)
+        comm_depart(comm);
+    return finished;
+}
+
+static bool comm_keeps_gpu_waiting(struct coll_comm *comm)
+{
+    if (!comm->streams.mapped_sync_points || comm->failure.released)
+        return false;
+    if (!comm_try_lock(comm))
+        return true;
+    bool waiting = false;
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        waiting |= shm_seq_under_way(&comm->shm, comm->member, op_queue->number) != 0;
+    comm_unlock(comm);
+    return waiting;
+}
+
+static bool client_keeps_gpu_waiting(struct coll_client *client)
+{
+    bool waiting = false;
+    pthread_mutex_lock(&client->comms_lock);
+    list_for_each(struct coll_comm, comm, &client->comms, node)
+        waiting = waiting || comm_keeps_gpu_waiting(comm);
+    pthread_mutex_unlock(&client->comms_lock);
+    return waiting;
+}
+
+void colld_comm_discard(coll_comm *comm)
+{
+    if (!comm || comm->client->inherited)
+        return;
+    release_end_hold(comm);
+    comm_flush(comm);
+    comm_depart(comm);
+    while (comm->streams.mapped_sync_points && client_keeps_gpu_waiting(comm->client))
+        usleep(QUIET_POLL_US);
+    comm_free(comm);
 }

@@ -1,6 +1,6 @@
 /*
  * Flushing a communicator, leaving it, and freeing all that it owns. The application's thread does
- * this.
+ * this, or one that it has handed the communicator to.
  */
 #pragma once
 

@@ -7,6 +7,8 @@
 #include "libclient/join/join.h"
 #include "libclient/join/params.h"
 
+#include <collclient_private.h>
+
 #define FIRST_OPTIONS_SIZE (offsetof(coll_shrink_options, timeout_ms) + sizeof(uint64_t))
 
 static coll_status shrink_read(const coll_shrink_options *given, coll_shrink_options *options,
@@ -14,7 +16,7 @@ static coll_status shrink_read(const coll_shrink_options *given, coll_shrink_opt
 {
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err))
         return err->status;
-    if (options->flags & ~COLL_ALLOW_MINORITY || options->reserved)
+    if (options->flags & ~(COLL_ALLOW_MINORITY | COMM_CHANNELS) || options->reserved)
         return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
     if (options->exclude_count > MAX_RANKS || (options->exclude_count && !options->exclude))
@@ -41,6 +43,9 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *given,
     shrink.exclude = (uint32_t *)options.exclude;
     shrink.allow_minority = (options.flags & COLL_ALLOW_MINORITY) != 0;
     struct join_params params = comm->params;
+    if (options.flags & COMM_CHANNELS)
+        params.options.flags =
+            (params.options.flags & ~COMM_CHANNELS) | (options.flags & COMM_CHANNELS);
     uint64_t *timeout_ms = &params.options.join_timeout_ms;
     *timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS) : *timeout_ms;
     uint64_t deadline = deadline_after(*timeout_ms);

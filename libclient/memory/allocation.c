@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-static void region_release(struct coll_client *client, uint64_t region)
+void region_release(struct coll_client *client, uint64_t region)
 {
     Colld__Release release = COLLD__RELEASE__INIT;
     release.region = region;
@@ -78,6 +78,8 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
     struct gpu_pointer where;
     driver->pointer_describe(allocation->base, &where);
     allocation->buffer_id = where.id;
+    if ((allocation->awaits_export = allocation->owner == OWNER_MEM_ALLOC))
+        return COLL_OK;
     err->status = COLL_OK;
     if (allocation_export(client, allocation, err))
         return err->status;

@@ -15,6 +15,7 @@ struct allocation {
     uint64_t region;              /* 0 if the daemon could not import it */
     struct client_device *device; /* NULL for host memory */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
+    bool awaits_export; /* from coll_mem_alloc(), until a call in the daemon lane uses it */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
     struct revocation revocation; /* for host memory from coll_mem_alloc() */
 };
@@ -35,3 +36,6 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
 /* Maps the host memory of a Region reply. */
 coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
                            struct error *err);
+
+/* Tells the daemon that a region is no longer used. Takes 0. */
+void region_release(struct coll_client *client, uint64_t region);

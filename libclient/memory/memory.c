@@ -129,6 +129,26 @@ bool memory_is_revoked(struct coll_client *client, struct byte_range range)
     return revoked;
 }
 
+/* *copy is of an entry, and gets its region. Another thread may be doing the same. */
+static coll_status table_export(struct coll_client *client, struct allocation *copy,
+                                struct error *err)
+{
+    if (allocation_export(client, copy, err))
+        return err->status;
+    uint64_t spare = copy->region;
+    pthread_mutex_lock(&client->memory_lock);
+    struct allocation *entry = table_find(client, copy->base, 1);
+    if (entry && entry->awaits_export && entry->buffer_id == copy->buffer_id) {
+        entry->awaits_export = false;
+        entry->region = spare;
+        spare = 0;
+    }
+    copy->region = entry ? entry->region : 0;
+    pthread_mutex_unlock(&client->memory_lock);
+    region_release(client, spare);
+    return COLL_OK;
+}
+
 coll_status memory_import(struct coll_client *client, struct client_device *device,
                           const struct gpu_pointer *where, uint64_t *region, struct error *err)
 {
@@ -142,6 +162,8 @@ coll_status memory_import(struct coll_client *client, struct client_device *devi
             .base = where->base, .bytes = where->bytes, .device = device, .buffer_id = where->id};
         if (allocation_export(client, &allocation, err) || table_add(client, &allocation, err))
             return err->status;
+    } else if (allocation.awaits_export && table_export(client, &allocation, err)) {
+        return err->status;
     }
     *region = allocation.region;
     return COLL_OK;

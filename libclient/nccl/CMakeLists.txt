@@ -1,6 +1,6 @@
-colld_layer(libclient/nccl USES gpu LINKS collclient)
+colld_layer(libclient/nccl USES gpu proto LINKS collclient)
 colld_layer(libclient/nccl/comm USES libclient/nccl)
-colld_layer(libclient/nccl/api USES libclient/nccl/comm proto)
+colld_layer(libclient/nccl/api USES libclient/nccl/comm)
 
 # One library under NCCL's name and RCCL's, in a folder where no loader finds it by accident.
 function(colld_compatible_library name version)

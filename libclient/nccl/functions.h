@@ -81,6 +81,16 @@ ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int p
 ncclResult_t ncclRecv(void *recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream);
 
+#if NCCL_VERSION_CODE >= 23000 /* The tests also take an older header of NVIDIA's. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+                          ncclComm_t *grown, ncclConfig_t *config);
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **pointer);
+#endif
+
 /* RCCL's own. Its releases spell "To" in two ways. */
 extern __typeof__(ncclAlltoAll) ncclAllToAll;
 ncclResult_t ncclAlltoAllv(const void *send, const size_t *send_counts, const size_t *send_offsets,

@@ -98,6 +98,7 @@ const char *ncclGetErrorString(ncclResult_t result)
         [ncclInvalidUsage] = "invalid usage (NCCL_DEBUG=WARN says why)",
         [ncclRemoteError] = "another rank failed or is late (NCCL_DEBUG=WARN says which)",
         [ncclInProgress] = "in progress",
+        [ncclTimeout] = "timed out",
     };
     return (unsigned)result < ncclNumResults ? texts[result] : "unknown result";
 }

@@ -1,15 +1,17 @@
-/* The types of NCCL 2.28's ABI. tests/libclient/nccl compares them with NVIDIA's header. */
+/* The types of NCCL 2.30's ABI. tests/libclient/nccl compares them with NVIDIA's header. */
 #pragma once
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
-#define NCCL_VERSION_CODE 22809
+#define NCCL_VERSION_CODE 23007
 #define NCCL_UNIQUE_ID_BYTES 128
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_UNDEF_FLOAT (-1.0F)
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_SHRINK_ABORT 1
+#define NCCL_SUSPEND_MEM 1
 
 #define CONFIG_MAGIC 0xcafebeefU
 #define SIM_INFO_MAGIC 0x74685283U
@@ -31,6 +33,7 @@ typedef enum {
     ncclInvalidUsage,
     ncclRemoteError,
     ncclInProgress,
+    ncclTimeout,
     ncclNumResults
 } ncclResult_t;
 
@@ -63,11 +66,18 @@ typedef enum {
 
 typedef enum { ncclScalarDevice, ncclScalarHostImmediate } ncclScalarResidence_t;
 
-/* Only the start that every release shares. The rest tunes NCCL's own kernels and transports. */
+typedef enum {
+    ncclStatGpuMemSuspend,
+    ncclStatGpuMemSuspended,
+    ncclStatGpuMemPersist,
+    ncclStatGpuMemTotal
+} ncclCommMemStat_t;
+
+/* Only the start. Before 2.17 it ended after `blocking`. The rest tunes NCCL's own transports. */
 typedef struct {
     size_t size;
     unsigned magic, version;
-    int blocking;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs;
 } ncclConfig_t;
 
 typedef struct {

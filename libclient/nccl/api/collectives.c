@@ -4,6 +4,22 @@
  */
 #include "libclient/nccl/api/group.h"
 
+/* NCCL moves bytes, so ranks may name different types. A count that overflows stays too large. */
+static void operation_count_bytes(struct nccl_operation *operation)
+{
+    if (__builtin_mul_overflow(operation->count, coll_dtype_size(operation->dtype),
+                               &operation->count))
+        operation->count = SIZE_MAX;
+    operation->dtype = COLL_UINT8;
+}
+
+/* NCCL drops such a collective, so the other ranks need not make it. */
+static bool operation_is_empty(const struct nccl_operation *operation)
+{
+    return !operation->count && operation->kind < KIND_SEND && operation->kind != KIND_ALLTOALLV &&
+           (unsigned)operation->root < (unsigned)coll_comm_size(operation->comm->joined);
+}
+
 static ncclResult_t operation_translate(struct nccl_operation *operation, ncclDataType_t type,
                                         ncclRedOp_t op, const char *function)
 {
@@ -13,6 +29,8 @@ static ncclResult_t operation_translate(struct nccl_operation *operation, ncclDa
                                             [ncclMin] = COLL_MIN,
                                             [ncclAvg] = COLL_AVG};
     ncclResult_t result = type_translate(type, &operation->dtype, function);
+    if (!result && operation->kind > KIND_REDUCE_SCATTER && operation->kind != KIND_ALLTOALLV)
+        operation_count_bytes(operation);
     if (result || operation->kind > KIND_REDUCE_SCATTER)
         return result;
     if (operation->comm->fp8_is_fnuz && (type == ncclFloat8e4m3 || type == ncclFloat8e5m2))
@@ -28,20 +46,30 @@ static ncclResult_t operation_translate(struct nccl_operation *operation, ncclDa
     return factor_read(operation->comm, op, operation->dtype, &operation->factor, function);
 }
 
+static ncclResult_t operation_add(struct nccl_operation *operation, ncclDataType_t type,
+                                  ncclRedOp_t op, const char *function)
+{
+    ncclResult_t result = communicator_check_ready(operation->comm, function);
+    if (result || (result = communicator_check_active(operation->comm, function)))
+        return result;
+    ncclResult_t refusal = operation_translate(operation, type, op, function);
+    if (!refusal && operation_is_empty(operation))
+        return ncclSuccess;
+    operation->refused = refusal;
+    result = group_add_operation(operation);
+    return refusal ? refusal : result;
+}
+
 static ncclResult_t operation_submit(struct nccl_operation *operation, ncclDataType_t type,
                                      ncclRedOp_t op, const char *function)
 {
     CLEANUP(communicator_drop) ncclComm_t comm = communicator_get(operation->comm, function);
-    ncclResult_t result = comm ? communicator_check_ready(comm, function) : ncclInvalidArgument;
-    if (result)
-        return result;
-    if (comm->finalized || comm->revoked)
-        return result_set(ncclInvalidUsage, "%s: the communicator has been %s", function,
-                          comm->revoked ? "revoked" : "finalized");
-    ncclResult_t refusal = operation_translate(operation, type, op, function);
-    operation->refused = refusal;
-    result = group_add_operation(operation);
-    return refusal ? refusal : result;
+    if (!comm)
+        return ncclInvalidArgument;
+    comm->calls++;
+    ncclResult_t result = operation_add(operation, type, op, function);
+    comm->calls--;
+    return result;
 }
 
 #define SUBMIT(which, op, ...)                                                                     \

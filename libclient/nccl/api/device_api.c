@@ -3,7 +3,20 @@
  * structures. colld cannot serve them, but programs that link these names must still load. Teams
  * are described truly: no rank can load from or store to another.
  */
+#include "base/util.h"
 #include "libclient/nccl/api/export.h"
+
+#include <string.h>
+
+struct nccl_properties {
+    size_t size;
+    unsigned magic, version;
+    int rank, ranks, device, nvml_device;
+    bool has_device_api, has_multimem;
+    int gin_type, lsa_teams;
+    bool has_host_rma;
+    int railed_gin_type;
+};
 
 struct nccl_team {
     int size, rank, stride;
@@ -11,9 +24,38 @@ struct nccl_team {
 
 UNSUPPORTED(ncclDevCommCreate)
 UNSUPPORTED(ncclDevCommDestroy)
+UNSUPPORTED(ncclGetLsaDevicePointer)
+UNSUPPORTED(ncclGetLsaMultimemDevicePointer)
+UNSUPPORTED(ncclGetMultimemDevicePointer)
+UNSUPPORTED(ncclGetPeerDevicePointer)
 UNSUPPORTED(ncclGinBarrierCreateRequirement)
+UNSUPPORTED(ncclGinInboxA2ACreateRequirement)
+UNSUPPORTED(ncclGinOutboxCreateRequirement)
 UNSUPPORTED(ncclLLA2ACreateRequirement)
 UNSUPPORTED(ncclLsaBarrierCreateRequirement)
+
+/* The one-sided calls need windows too. */
+UNSUPPORTED(ncclPutSignal)
+UNSUPPORTED(ncclSignal)
+UNSUPPORTED(ncclWaitSignal)
+
+/* Programs ask this before they use any of the above. */
+EXPORTED(ncclResult_t, ncclCommQueryProperties, ncclComm_t comm, struct nccl_properties *given)
+{
+    if (!given)
+        return result_null("props");
+    if (given->magic != CONFIG_MAGIC)
+        return result_set(ncclInvalidUsage, "%s: props needs NCCL_COMM_PROPERTIES_INITIALIZER",
+                          __func__);
+    struct nccl_properties own = {given->size, given->magic, given->version, .nvml_device = -1};
+    ncclResult_t result = ncclCommUserRank(comm, &own.rank);
+    if (result || (result = ncclCommCount(comm, &own.ranks)) ||
+        (result = ncclCommCuDevice(comm, &own.device)))
+        return result;
+    own.lsa_teams = own.ranks;
+    memcpy(given, &own, min_u64(own.size, sizeof own));
+    return ncclSuccess;
+}
 
 EXPORTED(int, ncclLLA2ACalcSlots, void)
 {

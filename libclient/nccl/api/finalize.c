@@ -41,9 +41,13 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     if (!comm)
         return ncclSuccess;
-    HOLD_OR_RETURN(comm);
-    communicator_revoke(comm);
+    ncclComm_t held = communicator_get(comm, __func__);
+    if (!held)
+        return ncclInvalidArgument;
+    communicator_abort(comm);
     communicator_close(comm);
+    communicator_drop(&held);
+    group_await_reapers();
     return ncclSuccess;
 }
 WITH_PROFILING_NAME(ncclCommAbort);

@@ -1,5 +1,6 @@
 #include "libclient/nccl/api/group.h"
 
+#include "libclient/nccl/comm/reaper.h"
 #include "proto/limits.h"
 
 #include <string.h>
@@ -7,11 +8,13 @@
 struct group_entry {
     struct list node;
     struct nccl_operation operation;
-    size_t arrays[]; /* copies of the operation's */
+    bool paired, skipped; /* of a send to this rank, or its receive */
+    size_t arrays[];      /* copies of the operation's */
 };
 
 static _Thread_local struct {
     unsigned depth, count;
+    bool has_aborts;
     ncclResult_t result;
     struct list entries, tasks;
 } group;
@@ -36,6 +39,14 @@ ncclResult_t group_add_task(struct task *task)
     return ncclGroupEnd();
 }
 
+void group_await_reapers(void)
+{
+    if (group.depth)
+        group.has_aborts = true;
+    else
+        reapers_await();
+}
+
 static struct group_entry *entry_new(const struct nccl_operation *operation)
 {
     size_t ranks = operation->arrays[0] ? (size_t)coll_comm_size(operation->comm->joined) : 0;
@@ -43,7 +54,8 @@ static struct group_entry *entry_new(const struct nccl_operation *operation)
     if (!entry)
         return NULL;
     entry->operation = *operation;
-    communicator_hold(operation->comm);
+    entry->paired = entry->skipped = false;
+    communicator_hold(operation->comm)->calls++;
     for (size_t i = 0; ranks && i < ARRAY_COUNT; i++)
         if (operation->arrays[i])
             entry->operation.arrays[i] =
@@ -71,17 +83,37 @@ ncclResult_t group_add_operation(const struct nccl_operation *operation)
 static void entries_clear(void)
 {
     list_for_each(struct group_entry, entry, &group.entries, node) {
+        entry->operation.comm->calls--;
         communicator_drop(&entry->operation.comm);
         free(entry);
+    }
+}
+
+/* NCCL skips a send to oneself whose receive has its buffer, so other calls may use that. */
+static void entries_skip_copies_in_place(void)
+{
+    list_for_each(struct group_entry, send, &group.entries, node) {
+        if (!operation_is_with_self(&send->operation, KIND_SEND))
+            continue;
+        list_for_each(struct group_entry, receive, &group.entries, node) {
+            if (receive->paired || receive->operation.comm != send->operation.comm ||
+                !operation_is_with_self(&receive->operation, KIND_RECV))
+                continue;
+            receive->paired = true;
+            send->skipped = receive->skipped = send->operation.send == receive->operation.recv &&
+                                               send->operation.count == receive->operation.count;
+            break;
+        }
     }
 }
 
 static ncclResult_t entries_start(void)
 {
     ncclResult_t first = ncclSuccess;
+    entries_skip_copies_in_place();
     coll_group_start();
     list_for_each(struct group_entry, entry, &group.entries, node) {
-        ncclResult_t result = operation_start(&entry->operation);
+        ncclResult_t result = entry->skipped ? ncclSuccess : operation_start(&entry->operation);
         first = first ? first : result;
     }
     coll_status status = coll_group_end();
@@ -93,6 +125,7 @@ ncclResult_t ncclGroupStart(void)
 {
     if (!group.depth++) {
         group.count = 0;
+        group.has_aborts = false;
         group.result = ncclSuccess;
         list_init(&group.entries);
         list_init(&group.tasks);
@@ -110,6 +143,8 @@ ncclResult_t ncclGroupEnd(void)
     ncclResult_t operations = group.count ? entries_start() : ncclSuccess;
     entries_clear();
     ncclResult_t tasks = tasks_run(&group.tasks);
+    if (group.has_aborts)
+        reapers_await();
     if (group.result)
         return group.result;
     return operations ? operations : tasks;

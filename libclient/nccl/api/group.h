@@ -13,5 +13,8 @@ bool group_is_open(void);
 ncclResult_t group_add_task(struct task *task);
 ncclResult_t group_add_operation(const struct nccl_operation *operation);
 
+/* After an abort. An open group waits at its end, when its other aborts have been made. */
+void group_await_reapers(void);
+
 /* Has an open group end with this result, unless it has failed already. Returns the result. */
 ncclResult_t group_note(ncclResult_t result);

@@ -1,9 +1,10 @@
 /* NCCL's functions that make a communicator: init, split and shrink. Each submits a task. */
-#include "base/variable.h"
-#include "libclient/nccl/api/group.h"
+#include "libclient/nccl/api/init.h"
+
 #include "libclient/nccl/device.h"
 #include "proto/limits.h"
 
+#include <collclient_private.h>
 #include <string.h>
 
 /* Between the tries of a shrink that lacks a quorum. */
@@ -12,43 +13,31 @@
 
 _Static_assert(sizeof(ncclUniqueId) == sizeof(coll_id), "an id is passed on as it is");
 
-static ncclResult_t config_read(const ncclConfig_t *config, bool *blocking)
-{
-    if (config && (config->size < sizeof *config || config->magic != CONFIG_MAGIC))
-        return result_set(ncclInvalidArgument, "config needs NCCL_CONFIG_INITIALIZER");
-    if (config && config->blocking != NCCL_CONFIG_UNDEF_INT) {
-        if (config->blocking != 0 && config->blocking != 1)
-            return result_set(ncclInvalidArgument, "config->blocking is %d, not 0 or 1",
-                              config->blocking);
-        *blocking = config->blocking;
-    }
-    const char *forced = getenv("NCCL_COMM_BLOCKING");
-    if (forced && (!strcmp(forced, "0") || !strcmp(forced, "1")))
-        *blocking = *forced == '1';
-    return ncclSuccess;
-}
-
-/* Consumes the task, which may be NULL. The handle is usable at once, if only to abort it. */
-static ncclResult_t task_submit(struct task *task, ncclComm_t *handle,
-                                struct nccl_connection *connection, int device,
-                                const ncclConfig_t *config)
+ncclResult_t task_submit(struct task *task, ncclComm_t *handle, struct nccl_connection *connection,
+                         int device, const ncclConfig_t *given)
 {
     if (!task)
         return result_no_memory();
-    bool blocking = config || task->blocking;
-    ncclResult_t result = config_read(config, &blocking);
+    struct nccl_config config;
+    ncclResult_t result = config_read(given, task->comm ? &task->comm->config : NULL, &config);
     if (!result && task->color != NCCL_SPLIT_NOCOLOR &&
-        !(task->new_comm = communicator_hold(communicator_new(connection, device, blocking))))
+        !(task->new_comm = communicator_hold(communicator_new(connection, device, config))))
         result = result_no_memory();
     if (result) {
         task_free(task);
         return result;
     }
-    if (!task->comm)
-        task->blocking = blocking;
+    if (task->follows_new_comm)
+        task->blocking = config.blocking;
     task->handle = handle;
     *handle = task->new_comm;
     return group_add_task(task);
+}
+
+coll_comm_options task_join_options(const struct task *task)
+{
+    ncclComm_t comm = task->new_comm ? task->new_comm : task->comm;
+    return config_join_options(&comm->config, comm->device);
 }
 
 /* --- Joining --- */
@@ -63,22 +52,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 }
 WITH_PROFILING_NAME(ncclGetUniqueId);
 
-/* As in NCCL, a call has no time-out by default. Returns 0 if COLL_TIMEOUT_MS is to decide. */
-static uint64_t timeout_unless_set(uint64_t timeout_ms)
-{
-    uint64_t asked = 0;
-    struct error err;
-    return variable_milliseconds("COLL_TIMEOUT_MS", 1, &asked, &err) || asked ? 0 : timeout_ms;
-}
-
 static coll_status join_run(struct task *task)
 {
     coll_comm *joined;
-    coll_comm_options options = {.size = sizeof options,
-                                 .flags = COLL_ON_DEVICE | COLL_HOLD_STREAMS,
-                                 .device = task->new_comm->device,
-                                 .timeout_ms = timeout_unless_set(MAX_TIMEOUT_MS),
-                                 .join_timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
+    coll_comm_options options = task_join_options(task);
     coll_status status = coll_comm_join_id(task->new_comm->connection->client, &task->id,
                                            task->rank, task->size, &options, &joined);
     if (!status)
@@ -103,6 +80,7 @@ static ncclResult_t join(ncclComm_t *comm, const ncclUniqueId *id, int rank, int
         memcpy(&task->id, id, sizeof task->id);
         task->rank = rank;
         task->size = size;
+        task->follows_new_comm = true;
     }
     return task_submit(task, comm, connection, device, config);
 }
@@ -167,7 +145,7 @@ static coll_status task_request_shrink(const struct task *task, uint32_t flags,
                                        coll_comm **survivors)
 {
     coll_shrink_options options = {.size = sizeof options,
-                                   .flags = flags,
+                                   .flags = flags | (task_join_options(task).flags & COMM_CHANNELS),
                                    .exclude = task->exclude,
                                    .exclude_count = (size_t)task->exclude_count,
                                    .timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
@@ -239,29 +217,30 @@ static coll_status split_run(struct task *task)
     if (task->comm->revoked && task_shrink(task, &renewed))
         return task->err.status;
     coll_comm *parent = renewed ? renewed : task->comm->joined;
-    if (!task_note(task, coll_comm_split(parent, task->color, task->key, NULL, &part)) && part)
+    coll_comm_options options = task_join_options(task);
+    if (!task_note(task, coll_comm_split(parent, task->color, task->key, &options, &part)) && part)
         communicator_set_joined(task->new_comm, part);
     coll_comm_leave(renewed);
     return task->err.status;
 }
 
-static ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const char *function)
+ncclResult_t parent_check(ncclComm_t parent, ncclComm_t *child, const char *function)
 {
     if (!child)
         return result_set(ncclInvalidArgument, "%s: newcomm is NULL", function);
     *child = NULL;
     if (!parent)
         return ncclInvalidArgument;
-    if (parent->finalized)
-        return result_set(ncclInvalidUsage, "%s: the communicator has been finalized", function);
+    if (parent->finalized || (parent->suspended && !parent->revoked))
+        return communicator_check_active(parent, function);
     return parent->joined ? ncclSuccess : communicator_check_ready(parent, function);
 }
 
-/* A split is a collective, so the peers' must not pair with this rank's next. */
-static ncclResult_t split_refuse(ncclComm_t parent, ncclResult_t refusal)
+ncclResult_t parent_refuse(ncclComm_t parent, ncclResult_t refusal)
 {
     group_note(refusal);
-    if (parent && parent->joined && parent->tasks_done == parent->tasks_queued)
+    if (parent && parent->joined && !parent->suspended && !parent->revoked &&
+        parent->tasks_done == parent->tasks_queued)
         group_add_operation(&(struct nccl_operation){.comm = parent, .refused = true});
     return refusal;
 }
@@ -271,8 +250,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
 {
     CLEANUP(communicator_drop) ncclComm_t parent = communicator_get(comm, __func__);
     ncclResult_t result = parent_check(parent, part, __func__);
-    if (result || (result = config_read(config, &(bool){true})))
-        return split_refuse(parent, result);
+    if (result || (result = config_read(config, NULL, &(struct nccl_config){0})))
+        return parent_refuse(parent, result);
     struct task *task = task_new(split_run, parent, 0);
     if (task) {
         task->color = color;

@@ -112,16 +112,3 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
     return ncclSuccess;
 }
 WITH_PROFILING_NAME(ncclCommDeregister);
-
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
-                                    ncclWindow_t *window, UNUSED int flags)
-{
-    return ncclCommRegister(comm, buffer, bytes, (void **)window);
-}
-WITH_PROFILING_NAME(ncclCommWindowRegister);
-
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
-{
-    return ncclCommDeregister(comm, window);
-}
-WITH_PROFILING_NAME(ncclCommWindowDeregister);

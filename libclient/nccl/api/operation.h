@@ -39,3 +39,10 @@ struct nccl_operation {
 };
 
 ncclResult_t operation_start(const struct nccl_operation *operation);
+
+static inline bool operation_is_with_self(const struct nccl_operation *operation,
+                                          enum operation_kind kind)
+{
+    return operation->kind == kind && !operation->refused &&
+           operation->root == coll_comm_rank(operation->comm->joined);
+}

@@ -1,22 +1,54 @@
 #include "libclient/nccl/comm/communicator.h"
 
+#include "libclient/nccl/comm/reaper.h"
 #include "libclient/nccl/comm/watchdog.h"
 #include "libclient/nccl/device.h"
 
+#include <collclient_private.h>
 #include <stdio.h>
 
 static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list handles = {&handles, &handles};
 
-ncclComm_t communicator_new(struct nccl_connection *connection, int device, bool blocking)
+static _Atomic pid_t exit_watcher; /* the process that has registered exit_note() */
+static bool exits_well;
+
+/* Whoever starts a call or a task counts it first, and then looks whether it has been revoked. */
+static bool communicator_depart(ncclComm_t comm, bool is_exiting)
 {
+    comm->revoked = true;
+    return comm->joined && !comm->calls && comm->tasks_done == comm->tasks_queued &&
+           colld_comm_depart(comm->joined, is_exiting);
+}
+
+static void exit_note(int status, UNUSED void *argument)
+{
+    exits_well = !status;
+}
+
+/* Many programs end without ncclCommDestroy(). This runs after their own exit handlers. */
+__attribute__((destructor)) static void communicators_depart(void)
+{
+    if (!exits_well || exit_watcher != getpid())
+        return;
+    pthread_mutex_lock(&handles_lock);
+    list_for_each(struct ncclComm, comm, &handles, node)
+        communicator_depart(comm, true);
+    pthread_mutex_unlock(&handles_lock);
+}
+
+ncclComm_t communicator_new(struct nccl_connection *connection, int device,
+                            struct nccl_config config)
+{
+    if (atomic_exchange(&exit_watcher, connection->owner) != connection->owner)
+        on_exit(exit_note, NULL);
     ncclComm_t comm = malloc(sizeof *comm);
     if (!comm)
         return NULL;
     *comm = (struct ncclComm){.references = 1,
                               .connection = connection_hold(connection),
                               .device = device,
-                              .blocking = blocking,
+                              .config = config,
                               .fp8_is_fnuz = device_fp8_is_fnuz(device),
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .task_done = PTHREAD_COND_INITIALIZER};
@@ -89,11 +121,14 @@ void communicator_drop(ncclComm_t *reference)
     if (!comm || --comm->references)
         return;
     watchdog_remove(comm);
-    /* Leaving releases the streams, so a failure until then must be printed first. */
-    if (comm->joined && comm->connection->owner == getpid() && coll_comm_flush(comm->joined))
-        communicator_verdict(comm);
-    coll_comm_leave(comm->joined);
-    connection_drop(&comm->connection);
+    bool own = comm->connection->owner == getpid();
+    if (!own || !comm->aborted || !reaper_start(comm->joined, comm->connection)) {
+        /* Leaving releases the streams, so a failure until then must be printed first. */
+        if (comm->joined && own && coll_comm_flush(comm->joined))
+            communicator_verdict(comm);
+        coll_comm_leave(comm->joined);
+        connection_drop(&comm->connection);
+    }
     items_free(&comm->factors);
     items_free(&comm->registrations);
     free(comm);
@@ -128,6 +163,27 @@ ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function)
                           "ncclCommGetAsyncError() gives ncclSuccess",
                           function);
     return comm->joined ? ncclSuccess : communicator_state(comm);
+}
+
+ncclResult_t communicator_check_active(ncclComm_t comm, const char *function)
+{
+    if (comm->finalized || comm->revoked)
+        return result_set(ncclInvalidUsage, "%s: the communicator has been %s", function,
+                          comm->revoked ? "revoked" : "finalized");
+    if (comm->suspended)
+        return result_set(ncclInvalidUsage,
+                          "%s: the communicator is suspended: call ncclCommResume() first",
+                          function);
+    return ncclSuccess;
+}
+
+void communicator_abort(ncclComm_t comm)
+{
+    if (atomic_exchange(&comm->aborted, true))
+        return;
+    communicator_verdict(comm);
+    if (!communicator_depart(comm, false))
+        communicator_revoke(comm);
 }
 
 void communicator_revoke(ncclComm_t comm)

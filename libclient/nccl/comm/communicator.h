@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "libclient/nccl/config.h"
 #include "libclient/nccl/connection.h"
 
 #include <pthread.h>
@@ -17,10 +18,12 @@ struct ncclComm {
     atomic_uint references;
     struct nccl_connection *connection;
     int device;
-    bool blocking, fp8_is_fnuz;
+    struct nccl_config config;
+    bool fp8_is_fnuz;
 
     _Atomic(coll_comm *) joined; /* NULL until the join has succeeded */
-    atomic_bool finalized, revoked, announced;
+    atomic_bool finalized, revoked, aborted, suspended, announced;
+    atomic_uint calls; /* that threads are making, or that their groups keep back */
 
     /* Its tasks run one at a time, in the order in which they were queued. */
     pthread_mutex_t lock;
@@ -31,10 +34,12 @@ struct ncclComm {
 
     /* Under the lock. */
     struct list factors, registrations;
+    coll_id grow_id; /* from ncclCommGetUniqueId(), until a grow has used it; or zeros */
 };
 
 /* The new handle is valid, and has the reference that communicator_close() drops. */
-ncclComm_t communicator_new(struct nccl_connection *connection, int device, bool blocking);
+ncclComm_t communicator_new(struct nccl_connection *connection, int device,
+                            struct nccl_config config);
 void communicator_close(ncclComm_t comm);
 
 /* These take a reference. The last two give NULL for a handle that is not valid. */
@@ -57,6 +62,12 @@ ncclResult_t communicator_state(ncclComm_t comm);
 
 /* Fails unless the communicator has joined and no task is using it. */
 ncclResult_t communicator_check_ready(ncclComm_t comm, const char *function);
+
+/* Fails if it has been finalized, revoked or suspended. */
+ncclResult_t communicator_check_active(ncclComm_t comm, const char *function);
+
+/* As communicator_revoke(), but a rank that has finished only leaves, which fails no last call. */
+void communicator_abort(ncclComm_t comm);
 
 /* Stops what it is doing, on every rank, even if it has yet to join. */
 void communicator_revoke(ncclComm_t comm);

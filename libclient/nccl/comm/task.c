@@ -11,7 +11,7 @@ struct task *task_new(coll_status (*run)(struct task *), ncclComm_t comm, int ex
         return NULL;
     task->run = run;
     task->comm = communicator_hold(comm);
-    task->blocking = !comm || comm->blocking;
+    task->blocking = !comm || comm->config.blocking;
     task->exclude_count = exclude_count;
     return task;
 }
@@ -36,6 +36,13 @@ coll_status task_note(struct task *task, coll_status status)
     return status ? error_set(&task->err, status, "%s", coll_last_error()) : COLL_OK;
 }
 
+coll_status task_check_revoked(struct task *task)
+{
+    return task->comm->revoked
+               ? error_set(&task->err, COLL_ERR_ABORTED, "the communicator was aborted or revoked")
+               : COLL_OK;
+}
+
 static void task_perform(struct task *task)
 {
     if (task->comm)
@@ -47,10 +54,11 @@ static void task_perform(struct task *task)
     ncclComm_t failed = task->new_comm || task->blocking ? task->new_comm : task->comm;
     if (task->result && failed)
         communicator_fail(failed, task->result, task->err.text);
-    if (task->new_comm)
-        communicator_end_task(task->new_comm);
-    if (task->comm)
-        communicator_end_task(task->comm);
+    /* Once the one that the program polls is ready, so is the other. */
+    ncclComm_t ended[] = {task->new_comm, task->comm};
+    for (int i = 0; i < 2; i++)
+        if (ended[i ^ task->follows_new_comm])
+            communicator_end_task(ended[i ^ task->follows_new_comm]);
 }
 
 static void *task_thread(void *argument)

@@ -3,7 +3,9 @@
  * the same. With NVIDIA's, it does not compile unless our prototypes are the same as theirs.
  */
 #ifdef WITH_NVIDIA_HEADER
+#define NCCL_OS_LINUX
 #include <nccl.h>
+#define HEADER_MINOR NCCL_MINOR
 #define CONFIG_MAGIC (((ncclConfig_t)NCCL_CONFIG_INITIALIZER).magic)
 #define SIM_INFO_MAGIC (((ncclSimInfo_t)NCCL_SIM_INFO_INITIALIZER).magic)
 #endif
@@ -38,5 +40,10 @@ int main(void)
     SHOW(offsetof(ncclConfig_t, size), offsetof(ncclConfig_t, magic),
          offsetof(ncclConfig_t, blocking), offsetof(ncclSimInfo_t, magic),
          offsetof(ncclSimInfo_t, estimatedTime));
+    SHOW(offsetof(ncclConfig_t, cgaClusterSize), offsetof(ncclConfig_t, maxCTAs));
+#if HEADER_MINOR >= 30
+    SHOW(ncclTimeout, ncclNumResults, NCCL_SUSPEND_MEM, ncclStatGpuMemSuspend,
+         ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal);
+#endif
     return 0;
 }

@@ -47,9 +47,25 @@ ncclUniqueId fixture_id(const struct test_rank *self)
 
 ncclComm_t fixture_join(const struct test_rank *self)
 {
-    ncclComm_t comm;
-    CHECK_NCCL(ncclCommInitRank(&comm, self->size, fixture_id(self), self->rank));
+    return fixture_join_some(self, self->size, NULL);
+}
+
+ncclComm_t fixture_join_some(const struct test_rank *self, int size, ncclConfig_t *config)
+{
+    ncclComm_t comm = NULL;
+    ncclUniqueId id = fixture_id(self);
+    if (self->rank < size)
+        CHECK_NCCL(ncclCommInitRankConfig(&comm, size, id, self->rank, config));
     return comm;
+}
+
+ncclUniqueId fixture_grow_id(const struct test_rank *self, ncclComm_t comm, int maker)
+{
+    ncclUniqueId id;
+    if (self->rank == maker)
+        CHECK_NCCL(ncclCommGetUniqueId(comm, &id));
+    CHECK_OK(coll_broadcast(self->comm, &id, &id, sizeof id, COLL_UINT8, maker, NULL));
+    return id;
 }
 
 ncclResult_t fixture_await(ncclComm_t comm)

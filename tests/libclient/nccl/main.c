@@ -5,6 +5,6 @@ int main(int argc, char **argv)
 {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     setenv("HIP_VISIBLE_DEVICES", "-1", 1);
-    const struct test *const lists[] = {operation_tests, communicator_tests, NULL};
+    const struct test *const lists[] = {operation_tests, communicator_tests, grow_tests, NULL};
     return suite_main(&(struct suite){.lists = lists}, argc, argv);
 }

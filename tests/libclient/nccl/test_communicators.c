@@ -74,6 +74,8 @@ static void test_failed_joins(struct test_rank *self)
     CHECK_GIVES(ncclCommInitRank(&comm, 2, id, 2), ncclInvalidArgument, "no rank 2");
     CHECK_GIVES(ncclCommInitRankConfig(&comm, 1, id, 0, &(ncclConfig_t){0}), ncclInvalidArgument,
                 "NCCL_CONFIG_INITIALIZER");
+    CHECK_GIVES(ncclCommInitRankConfig(&comm, 1, id, 0, CONFIG_WITH(1, 0)), ncclInvalidArgument,
+                "maxCTAs is 0");
 
     check_case("nobody else comes");
     setenv("COLL_TIMEOUT_MS", "100", 1);
@@ -118,8 +120,8 @@ static void test_abort_from_a_watchdog(struct test_rank *self)
         pthread_join(watchdog, NULL);
         return;
     }
-    CHECK_EVENTUALLY(fixture_await(comm) == ncclRemoteError);
-    CHECK(strstr(ncclGetLastError(comm), "rank 0"));
+    CHECK_GIVES(ncclRecv(&value, 1, ncclInt32, 0, comm, NULL), ncclRemoteError, "rank 0");
+    CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 0");
     CHECK_NCCL(ncclCommAbort(comm));
 }
 

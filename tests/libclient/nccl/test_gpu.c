@@ -132,6 +132,13 @@ static void test_graphs(struct test_rank *self)
     for (int i = 0; i < RANKS; i++)
         ON_DEVICE(&ranks[i], driver->capture_end(ranks[i].stream, &graphs[i]));
     for (int replay = 0; replay < 3; replay++) {
+        for (int resumes = 0; replay == 2 && resumes < 2; resumes++) {
+            CHECK_NCCL(ncclGroupStart());
+            for (int i = 0; i < RANKS; i++)
+                CHECK_NCCL(resumes ? ncclCommResume(ranks[i].comm)
+                                   : ncclCommSuspend(ranks[i].comm, NCCL_SUSPEND_MEM));
+            CHECK_NCCL(ncclGroupEnd());
+        }
         ranks_fill(self, ranks, expected);
         for (int i = 0; i < RANKS; i++)
             ON_DEVICE(&ranks[i], driver->graph_launch(graphs[i], ranks[i].stream));

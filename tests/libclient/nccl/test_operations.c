@@ -146,6 +146,50 @@ static void test_groups(struct test_rank *self)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
+static void test_bytes_and_nothing(struct test_rank *self)
+{
+    ncclComm_t comm = fixture_join(self);
+    ncclDataType_t type = self->rank ? ncclFloat16 : ncclInt64;
+    size_t count = self->rank ? 4 : 1;
+    uint64_t own = 0x0102030405060708U + (uint64_t)self->rank, got[2];
+    CHECK_NCCL(ncclAllGather(&own, got, count, type, comm, NULL));
+    CHECK(got[self->rank] == own && got[1] == got[0] + 1);
+    CHECK_NCCL(ncclBroadcast(&own, got, count, type, 1, comm, NULL));
+    CHECK(got[0] == got[1]);
+    CHECK_NCCL(self->rank ? ncclRecv(got, count, type, 0, comm, NULL)
+                          : ncclSend(&own, count, type, 1, comm, NULL));
+    CHECK(!self->rank || got[0] == own - 1);
+    CHECK_GIVES(ncclBcast(got, SIZE_MAX / 8 + 2, ncclInt64, 0, comm, NULL), ncclInvalidArgument,
+                "too large");
+
+    check_case("no elements, on one rank alone");
+    CHECK_GIVES(ncclBcast(NULL, 0, type, 2, comm, NULL), ncclInvalidArgument, "root 2");
+    if (self->rank)
+        CHECK_NCCL(ncclAllReduce(NULL, NULL, 0, type, ncclSum, comm, NULL));
+    fixture_check(comm, self->rank, self->size);
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
+/* The root keeps the first half of what it sends. */
+static void test_send_to_self_in_place(struct test_rank *self)
+{
+    ncclComm_t comm = fixture_join(self);
+    int values[] = {self->rank ? 0 : 5, self->rank ? 0 : 6, 0};
+    CHECK_NCCL(ncclGroupStart());
+    if (!self->rank) {
+        CHECK_NCCL(ncclRecv(&values[2], 1, ncclInt32, 0, comm, NULL));
+        CHECK_NCCL(ncclRecv(values, 1, ncclInt32, 0, comm, NULL));
+        CHECK_NCCL(ncclSend(&values[1], 1, ncclInt32, 0, comm, NULL));
+        CHECK_NCCL(ncclSend(values, 1, ncclInt32, 0, comm, NULL));
+        CHECK_NCCL(ncclSend(values, 2, ncclInt32, 1, comm, NULL));
+    } else {
+        CHECK_NCCL(ncclRecv(values, 2, ncclInt32, 0, comm, NULL));
+    }
+    CHECK_NCCL(ncclGroupEnd());
+    CHECK(values[0] == 5 && values[1] == 6 && values[2] == (self->rank ? 0 : 6));
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
 static void test_memory(struct test_rank *self)
 {
     ncclComm_t comm = fixture_join(self);
@@ -154,7 +198,11 @@ static void test_memory(struct test_rank *self)
     ncclWindow_t window;
     CHECK_NCCL(ncclMemAlloc((void **)&value, sizeof *value));
     CHECK_NCCL(ncclCommRegister(comm, value, sizeof *value, &handle));
-    CHECK_NCCL(ncclCommWindowRegister(comm, value, sizeof *value, &window, 1));
+    CHECK_GIVES(ncclCommWindowRegister(comm, value, sizeof *value, &window, 1), ncclInvalidUsage,
+                "NCCL_WIN_ENABLE=0");
+    setenv("NCCL_WIN_ENABLE", "0", 1);
+    window = handle;
+    CHECK(!ncclCommWindowRegister(comm, value, sizeof *value, &window, 1) && !window);
     *value = 3;
     CHECK_NCCL(ncclAllReduce(value, value, 1, ncclInt32, ncclSum, comm, NULL));
     CHECK(*value == 3 * self->size);
@@ -201,13 +249,27 @@ struct nccl_team ncclTeamWorld(ncclComm_t comm);
 struct nccl_team ncclTeamLsa(ncclComm_t comm);
 int ncclTeamRankToWorld(ncclComm_t comm, struct nccl_team self, int rank);
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm);
-ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+struct nccl_properties {
+    size_t size;
+    unsigned magic, version;
+    int rank, ranks, device, nvml_device;
+    bool has_device_api, has_multimem;
+    int after_the_first_release;
+};
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, struct nccl_properties *properties);
+ncclResult_t ncclParamBind(void **handle, const char *key);
 
 static void test_what_is_not_supported(struct test_rank *self)
 {
     ncclComm_t comm = fixture_join(self);
     CHECK_GIVES(ncclDevCommCreate(comm, NULL, NULL), ncclInvalidUsage, "ncclDevCommCreate is not");
-    CHECK_GIVES(ncclCommSuspend(comm, 0), ncclInvalidUsage, "ncclCommSuspend is not");
+    CHECK_GIVES(ncclParamBind(&(void *){0}, "NCCL_ALGO"), ncclInvalidArgument, "none of NCCL's");
+    struct nccl_properties properties = {offsetof(struct nccl_properties, after_the_first_release),
+                                         CONFIG_MAGIC, .has_device_api = true,
+                                         .after_the_first_release = 7};
+    CHECK_NCCL(ncclCommQueryProperties(comm, &properties));
+    CHECK(properties.rank == self->rank && properties.ranks == self->size);
+    CHECK(!properties.has_device_api && properties.after_the_first_release == 7);
     CHECK(ncclTeamWorld(comm).size == self->size && ncclTeamLsa(comm).size == 1);
     CHECK(ncclTeamRankToWorld(comm, ncclTeamLsa(comm), 0) == self->rank);
     CHECK(ncclTeamRankToWorld(comm, ncclTeamWorld(comm), 1) == 1);
@@ -219,6 +281,8 @@ const struct test operation_tests[] = {
     {"reductions", test_reductions, "aaa", 0},
     {"movements", test_movements, "aab", 0},
     {"groups", test_groups, "aab", 0},
+    {"bytes-and-nothing", test_bytes_and_nothing, "aa ab", 0},
+    {"send-to-self-in-place", test_send_to_self_in_place, "aa", 0},
     {"memory", test_memory, "aa", 0},
     {"bad-arguments", test_bad_arguments, "aa", 0},
     {"not-supported", test_what_is_not_supported, "aa", 0},

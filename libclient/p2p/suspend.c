@@ -1,0 +1,61 @@
+#include "libclient/p2p/suspend.h"
+
+#include "libclient/p2p/inbox.h"
+
+size_t inbox_gpu_bytes(const struct coll_comm *comm)
+{
+    return comm->p2p && !comm->p2p->pinned ? inbox_bytes(&comm->p2p->layout) : 0;
+}
+
+static bool copy_and_wait(const struct coll_comm *comm, void *to, const void *from, size_t bytes)
+{
+    DEVICE_GUARD(guard, comm->device);
+    return !guard.error && !guard.driver->stream_copy(comm->device->stream, to, from, bytes) &&
+           !guard.driver->stream_synchronize(comm->device->stream);
+}
+
+static bool table_upload(const struct coll_comm *comm)
+{
+    return copy_and_wait(comm, &comm->device_comm->table, &comm->p2p->table,
+                         sizeof comm->p2p->table);
+}
+
+bool inbox_save(struct coll_comm *comm)
+{
+    size_t bytes = inbox_bytes(&comm->p2p->layout);
+    return (comm->saved_inbox = malloc(bytes)) &&
+           copy_and_wait(comm, comm->saved_inbox, comm->p2p->table.inboxes[comm->member], bytes);
+}
+
+/* The device comm and the pinned parts of the shm segment stay, so they are hidden meanwhile. */
+void inboxes_release(struct coll_comm *comm)
+{
+    struct p2p *p2p = comm->p2p;
+    comm_lock(comm);
+    struct device_comm *device_comm = comm->device_comm;
+    uint32_t registered_count = p2p->registered_count;
+    comm->device_comm = NULL;
+    p2p->registered_count = 0;
+    inboxes_clear(comm);
+    comm->device_comm = device_comm;
+    p2p->registered_count = registered_count;
+    comm_unlock(comm);
+    /* A replay that comes too early must fault, and not write to the memory's next owner. */
+    memset(p2p->table.inboxes, 0, sizeof p2p->table.inboxes);
+    table_upload(comm);
+}
+
+bool inbox_recreate(struct coll_comm *comm)
+{
+    comm->rank_block->peer_info.address = 0;
+    return inbox_export(comm);
+}
+
+bool inboxes_restore(struct coll_comm *comm, bool all_exist)
+{
+    inbox_find_in_process(comm);
+    return all_exist && inbox_import(comm) &&
+           copy_and_wait(comm, comm->p2p->table.inboxes[comm->member], comm->saved_inbox,
+                         inbox_gpu_bytes(comm)) &&
+           table_upload(comm);
+}
