@@ -25,6 +25,7 @@ endif()
 if(BUILD_TESTING)
   add_subdirectory(tests)
   add_subdirectory(benchmarks/components)
+  add_subdirectory(benchmarks/race)
 endif()
 
 colld_print_summary()

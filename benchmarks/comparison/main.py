@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import colld, machine, nccl, peers, plot, results, tables
+from . import colld, machine, peers, plot, results, tables
+from .gpu import race
 from .measuring import measure
 from .options import PEERS, Options, parse
 from .process import CompareError, note
@@ -16,10 +17,7 @@ from .results import Comparison
 
 
 def describe_setting(options: Options, collective: str) -> str:
-    if options.gpu:
-        words = ["one GPU", "a kernel between calls"]
-    else:
-        words = ["TCP on loopback" if options.tcp else "shared memory"]
+    words = ["TCP on loopback" if options.tcp else "shared memory"]
     words += ["in place"] if collective == "broadcast" else []
     words += ["fresh inputs"] if options.fresh else []
     words += ["beside a busy process"] if options.busy else []
@@ -28,9 +26,9 @@ def describe_setting(options: Options, collective: str) -> str:
 
 def measure_all(options: Options, command: str) -> Iterator[Comparison]:
     os.environ.pop("COLL_LANE", None)
-    programs = colld.find_programs(options)
+    programs = colld.find_programs(options.bin, "colld-bench")
     with tempfile.TemporaryDirectory(prefix="colld-compare.") as work:
-        prepared = [] if options.gpu else peers.prepare(options, programs, Path(work))
+        prepared = peers.prepare(options, programs, Path(work))
         # Only now, since installing needs the network.
         if prepared and not options.host_network:
             machine.keep_to_loopback()
@@ -40,7 +38,7 @@ def measure_all(options: Options, command: str) -> Iterator[Comparison]:
             theirs = [each for peer in prepared for each in peer.contenders(options, collective)]
             with machine.busy_process(options.busy):
                 measure(ours, theirs, options.repeats, options.timeout)
-            comparison = Comparison(
+            yield Comparison(
                 collective,
                 options.ranks,
                 describe_setting(options, collective),
@@ -50,14 +48,10 @@ def measure_all(options: Options, command: str) -> Iterator[Comparison]:
                 command,
                 datetime.date.today().isoformat(),
             )
-            if options.gpu:
-                nccl.add_recorded(comparison, ours[0].gpu)
-            yield comparison
 
 
 def load_all(options: Options) -> list[Comparison]:
-    kinds = (colld.HOST_MEMORY, colld.GPU_MEMORY)
-    memories = {kind[memory][1] for kind in kinds for memory in options.memory}
+    memories = {colld.MEMORY_NAMES[memory] for memory in options.memory}
     unwanted = set(PEERS) - set(options.peers)
     saved = [comparison for path in options.load for comparison in results.load(path)]
     for each in saved:
@@ -90,11 +84,14 @@ def compare(options: Options, command: str) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    options = parse(arguments)
+    command = shlex.join(["benchmarks/compare", *arguments])
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
-        compare(options, shlex.join(["benchmarks/compare", *arguments]))
+        if "--gpu" in arguments:
+            race.run(arguments, command)
+        else:
+            compare(parse(arguments), command)
     except (CompareError, OSError) as error:
         note(str(error))
         return 1

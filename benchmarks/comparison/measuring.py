@@ -32,10 +32,9 @@ class Contender:
     command: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     sizes: list[int] = field(default_factory=list)  # a peer's last arguments
-    gpu: dict[str, Any] = field(default_factory=dict)  # as colld-bench describes it
 
 
-def parse_rows(contender: Contender, output: str) -> list[dict[str, Any]]:
+def parse_rows(output: str) -> list[dict[str, Any]]:
     """Skips what is not JSON, since UCX and oneCCL write their warnings to the standard output."""
     rows = []
     for start in re.finditer(r"^\{", output, re.MULTILINE):
@@ -43,7 +42,6 @@ def parse_rows(contender: Contender, output: str) -> list[dict[str, Any]]:
             document, _ = json.JSONDecoder().raw_decode(output, start.start())
             keys = ("bytes", "wrong", *STATISTICS)
             rows += [{key: row[key] for key in keys} for row in document["results"]]
-            contender.gpu = document.get("gpu") or {}
     return rows
 
 
@@ -58,13 +56,13 @@ def run_once(contender: Contender, timeout: float) -> list[dict[str, Any]]:
             output = run([folder if w == FOLDER else w for w in command], timeout, environment)
         except OverdueError as error:
             output = error.output
-            finished = len(parse_rows(contender, output))
+            finished = len(parse_rows(output))
             if not 0 < finished < len(contender.sizes):
                 raise
             size = format_size(contender.sizes[finished])
             contender.series.remark = f"has no times from {size} up, where its {timeout} s ran out"
             del contender.sizes[finished:], contender.series.results[finished:]
-    rows = parse_rows(contender, output)
+    rows = parse_rows(output)
     if not rows or not all(is_time(row[key]) for row in rows for key in STATISTICS):
         raise CompareError(f"it printed no times\n{output[-2000:]}")
     return rows

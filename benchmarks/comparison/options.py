@@ -10,14 +10,16 @@ from .results import UNITS
 
 COLLECTIVES = ("allreduce", "allgather", "reduce-scatter", "broadcast", "alltoall", "sendrecv")
 PEERS = ("openmpi", "ucc", "mpich", "gloo", "oneccl")
-HOST_SIZES, GPU_SIZES = "8,1K,64K,1M,16M,128M", "1K,1M,16M,256M"
+SIZES = "8,1K,64K,1M,16M,128M"
 
 DESCRIPTION = """\
 Times colld and its peers side by side, and prints Markdown tables.
 
 All contenders run in interleaved repeats, on float32 data that colld-bench's own code makes,
 checks and times. A ratio is the peer's time over colld's, so above 1 colld is faster. Each peer
-runs in its few best configurations, and the best peer is the fastest of them all at that size."""
+runs in its few best configurations, and the best peer is the fastest of them all at that size.
+
+This is for host memory. For GPU memory and NCCL, see benchmarks/compare --gpu --help."""
 
 EPILOG = """\
 peers, installed in the cache on first use:
@@ -39,11 +41,6 @@ the work:
   is from rank 0 and in place, which is the only form that MPI has. The rest are out of place.
   sendrecv is a ring: each rank sends to the next and receives from the one before.
 
---gpu:
-  All ranks share the first visible GPU, with a small kernel before each call. They use the
-  running daemon (or COLLD_SOCKET's) if there is one, and MPS if it is on. NCCL is not run: its
-  recorded allreduce times for 2 and 4 ranks are shown, and only on an H200.
-
 exit status:
   1 if colld fails or gives a wrong value, or if every peer of a table fails; 2 for bad usage.
 
@@ -52,7 +49,6 @@ examples:
   taskset -c 0,1 benchmarks/compare -n 4 --busy --timeout 30 --json busy.json
   benchmarks/compare --tcp --memory shared --peers openmpi,mpich
   benchmarks/compare --collective all --sizes 64K,1M,16M
-  benchmarks/compare --gpu -n 4
   benchmarks/compare --load two.json busy.json --plot ratios.svg"""
 
 
@@ -63,7 +59,6 @@ class Options(argparse.Namespace):
     tcp: bool
     fresh: bool
     busy: bool
-    gpu: bool
     peers: list[str]
     memory: list[str]
     lane: list[str]
@@ -138,12 +133,10 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("what to measure").add_argument
     add_list("--collective", COLLECTIVES, "allreduce", "")
     add_number("-n", "--ranks", default=2, metavar="N", what="may be more than the cores")
-    sizes = f"(default: {HOST_SIZES}; with --gpu, {GPU_SIZES})"
-    add("--sizes", type=size_list, metavar="LIST", help=sizes)
+    add("--sizes", type=size_list, metavar="LIST", help=f"(default: {SIZES})")
     add("--tcp", action="store_true", help="TCP on loopback, with a daemon for each rank")
     add("--fresh", action="store_true", help="rewrite the input before each call, untimed")
     add("--busy", action="store_true", help="run one busy process beside every contender")
-    add("--gpu", action="store_true", help="GPU memory, beside NCCL's recorded times")
 
     add = parser.add_argument_group("contenders").add_argument
     add_list("--peers", PEERS, "all", "none, ")
@@ -178,18 +171,16 @@ def parse(arguments: list[str]) -> Options:
     if options.load:
         parser.set_defaults(collective="all", memory="all", lane="all")
         options = parser.parse_args(arguments, Options())
-        if options.sizes or options.tcp or options.fresh or options.busy or options.gpu:
-            parser.error("--load takes no --sizes, --tcp, --fresh, --busy or --gpu")
+        if options.sizes or options.tcp or options.fresh or options.busy:
+            parser.error("--load takes no --sizes, --tcp, --fresh or --busy")
     if not (options.collective and options.memory and options.lane):
         parser.error("only --peers can be none")
     if bool(options.mpicc) != bool(options.mpirun):
         parser.error("give both --mpicc and --mpirun, or neither")
-    if options.gpu and (options.tcp or options.fresh or options.busy):
-        parser.error("--gpu takes no --tcp, --fresh or --busy: NCCL's times were taken without")
     if options.plot_times and not options.plot:
         parser.error("--plot-times needs --plot")
     if options.plot and options.plot.suffix not in (".svg", ".png"):
         parser.error("--plot takes a name that ends in .svg or .png")
-    options.sizes = options.sizes or size_list(GPU_SIZES if options.gpu else HOST_SIZES)
+    options.sizes = options.sizes or size_list(SIZES)
     options.cache = options.cache.resolve()
     return options

@@ -28,17 +28,23 @@ def note(text: str) -> None:
 
 @contextlib.contextmanager
 def started(
-    words: list[str], environment: Mapping[str, str], folder: Path | None = None
+    words: list[str],
+    environment: Mapping[str, str],
+    folder: Path | None = None,
+    dialogue: bool = False,
 ) -> Iterator[subprocess.Popen[str]]:
-    """Leaves nothing of the program's process group, which would slow whatever runs next."""
+    """Leaves nothing of the program's process group, which would slow whatever runs next.
+
+    In a dialogue, the program has an input, and its errors are part of its output.
+    """
     try:
         process = subprocess.Popen(
             words,
             env={**os.environ, **environment},
             cwd=folder,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if dialogue else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=subprocess.STDOUT if dialogue else subprocess.PIPE,
             text=True,
             errors="replace",
             process_group=0,

@@ -20,7 +20,7 @@ def format_size(size: int) -> str:
 
 @dataclass
 class Times:
-    """One size's statistics, from each repeat. A recorded figure has only a mean."""
+    """One size's statistics, from each repeat."""
 
     bytes: int
     median_us: list[float] = field(default_factory=list)
@@ -28,12 +28,8 @@ class Times:
     mean_us: list[float] = field(default_factory=list)
 
     @property
-    def repeats(self) -> list[float]:
-        return self.median_us or self.mean_us
-
-    @property
     def typical(self) -> float:
-        return statistics.median(self.repeats)
+        return statistics.median(self.median_us)
 
 
 @dataclass
@@ -101,13 +97,12 @@ class Spread:
 
     @staticmethod
     def of_times(times: Times) -> "Spread":
-        return Spread(times.typical, min(times.repeats), max(times.repeats))
+        return Spread(times.typical, min(times.median_us), max(times.median_us))
 
     @staticmethod
     def of_ratio(peer: Times, ours: Times) -> "Spread":
         """The range is over the repeats, each of which compares two runs close in time."""
-        theirs = peer.repeats * len(ours.repeats) if len(peer.repeats) == 1 else peer.repeats
-        ratios = [a / b for a, b in zip(theirs, ours.repeats, strict=True)]
+        ratios = [a / b for a, b in zip(peer.median_us, ours.median_us, strict=True)]
         return Spread(peer.typical / ours.typical, min(ratios), max(ratios))
 
 
@@ -131,7 +126,9 @@ def known(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
 def parse_series(saved: dict[str, Any]) -> Series:
     results = [Times(**known(Times, times)) for times in saved["results"]]
     for times in results:
-        if not times.repeats or not all(map(is_time, [times.bytes, *times.repeats, *times.p99_us])):
+        if not times.median_us or not all(
+            map(is_time, [times.bytes, *times.median_us, *times.p99_us])
+        ):
             raise ValueError("a size or a time is missing, or is not a positive number")
     return Series(**known(Series, saved | {"results": results}))
 

@@ -19,7 +19,7 @@ def format_spread(times: Times | None) -> str:
     if not times:
         return ""
     spread = Spread.of_times(times)
-    if len(times.repeats) == 1:
+    if len(times.median_us) == 1:
         return format_time(spread.middle)
     return f"{format_time(spread.middle)} ({format_time(spread.least)}-{format_time(spread.most)})"
 
@@ -61,7 +61,7 @@ def peer_table(comparison: Comparison) -> str:
 
 
 def format_comparison(comparison: Comparison) -> str:
-    repeats = len(comparison.ours[0].results[0].repeats)
+    repeats = len(comparison.ours[0].results[0].median_us)
     parts = [
         f"## {comparison.title}",
         f"{comparison.machine}; {repeats} repeat{'s' * (repeats > 1)}, on {comparison.date}.",

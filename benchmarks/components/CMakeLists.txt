@@ -8,9 +8,6 @@ target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
 add_executable(plan-costs plan_costs.c)
 target_link_libraries(plan-costs PRIVATE colld_cost)
 
-add_executable(gpu-join-benchmark gpu_join.c)
-target_link_libraries(gpu-join-benchmark PRIVATE collclient colld_gpu colld_cli_bench)
-
 add_executable(sharing-benchmark sharing.c)
 target_link_libraries(sharing-benchmark PRIVATE colld_harness)
 add_dependencies(sharing-benchmark colld)

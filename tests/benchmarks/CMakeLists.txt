@@ -2,3 +2,10 @@ add_executable(test-compare-peer lone_backend.c "${PROJECT_SOURCE_DIR}/benchmark
 target_link_libraries(test-compare-peer PRIVATE colld_cli_bench_method)
 add_dependencies(test-compare-peer colld colld-run colld-bench colld_simulated_cuda)
 colld_shell_test(compare run)
+
+add_library(test-race-stand-in MODULE race_stand_in.c)
+target_link_libraries(test-race-stand-in PRIVATE colld_nccl)
+add_dependencies(test-race-stand-in gpu-race colld colld-run colld_simulated_cuda)
+colld_shell_test(compare-gpu run)
+set_tests_properties(compare-gpu PROPERTIES ENVIRONMENT TEST_FILE=test_race.py)
+colld_test_simulated(compare-gpu)

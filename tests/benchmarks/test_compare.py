@@ -21,15 +21,14 @@ from comparison.results import Spread, Times
 
 BUILD = Path(os.environ["COLLD_BUILD_DIR"]).resolve()
 KIB, MIB = 1 << 10, 1 << 20
-H200 = {"name": "NVIDIA H200", "shared_by_all_ranks": True, "concurrent": False}
 
 
-def document(times: dict[int, float], wrong: int = 0, gpu: object = None) -> str:
+def document(times: dict[int, float], wrong: int = 0) -> str:
     rows = [
         {"bytes": size, "median_us": time, "p99_us": 2 * time, "mean_us": time, "wrong": wrong}
         for size, time in times.items()
     ]
-    return json.dumps({"gpu": gpu, "results": rows})
+    return json.dumps({"results": rows})
 
 
 class CompareTest(unittest.TestCase):
@@ -86,7 +85,6 @@ class CompareTest(unittest.TestCase):
     def test_the_spread_of_a_ratio_pairs_the_repeats(self) -> None:
         ours = Times(KIB, [1, 2, 4])
         self.assertEqual(Spread.of_ratio(Times(KIB, [3, 4, 4]), ours), Spread(2, 1, 3))
-        self.assertEqual(Spread.of_ratio(Times(KIB, mean_us=[8]), ours), Spread(4, 2, 8))
 
     def test_bad_peers_are_left_out_and_named(self) -> None:
         fast = {KIB: 1.0, MIB: 1.0}
@@ -172,25 +170,6 @@ class CompareTest(unittest.TestCase):
         self.assertEqual(result.stderr, "")
         self.assertEqual({address.split(".")[0] for address in result.stdout.split()}, {"127"})
 
-    def test_recorded_times_are_only_for_the_same_gpu_and_work(self) -> None:
-        def on(arguments: str, **changes: object) -> str:
-            self.program("colld-bench", document({8: 1, KIB: 10}, gpu=H200 | changes))
-            return self.compare(f"--gpu {arguments}")
-
-        row = "| 1 KiB | NCCL 2.30.7 (recorded) | {} |  | 10.0 | 20.0 | {} |"
-        self.assertIn(row.format("4,504", "450.40"), on(""))
-        self.assertIn(row.format("25.5", "2.55"), on("-n 4", concurrent=True))
-        self.assertIn("| 8 B |  |  |  | 1.00 | 2.00 |  |", on(""))
-        self.assertIn("recorded, not measured in this run", on(""))
-        for output, reason in [
-            (on("", name="NVIDIA GH200"), "only for an H200, and this GPU is NVIDIA GH200"),
-            (on("", shared_by_all_ranks=False), "only for ranks that share one GPU"),
-            (on("-n 3"), "no times for allreduce, 3 ranks"),
-            (on("--collective alltoall"), "no times for alltoall"),
-        ]:
-            self.assertIn(reason, output)
-            self.assertNotIn("Ratio", output)
-
     # --- With colld-bench and the peers' driver ---
 
     REAL = f"--bin {BUILD}/bin --sizes 8,1K --time 1"
@@ -207,13 +186,6 @@ class CompareTest(unittest.TestCase):
         output = self.compare(f"{self.REAL} -n 1", *map(self.lone_peer, defects), status=1)
         for defect in defects:
             self.assertRegex(output, rf"Peer, {defect} failed: \d+ wrong values at 8 B")
-
-    def test_the_simulated_gpu(self) -> None:
-        simulated = {"LD_LIBRARY_PATH": str(BUILD / "simulated"), "SIMULATED_MPS": "1"}
-        with mock.patch.dict(os.environ, simulated):
-            output = self.compare(f"{self.REAL} --gpu")
-        self.assertIn("## allreduce, 2 ranks, one GPU, a kernel between calls, MPS", output)
-        self.assertIn("holds only for an H200", output)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,6 @@
 #include <float.h>
 #include <string.h>
 
-#define PERIOD 8191
-
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an element is the low bytes of a word");
 
 static const struct number_format {
@@ -160,9 +158,9 @@ static size_t period_write(const struct pattern *pattern, struct pattern_span sp
                            char *buffer)
 {
     const struct number_format *format = &formats[pattern->dtype];
-    size_t count = min_u64(span.count, PERIOD);
+    size_t count = min_u64(span.count, PATTERN_PERIOD);
     for (size_t i = 0; i < count; i++) {
-        size_t index = (span.first + i) % PERIOD;
+        size_t index = (span.first + i) % PATTERN_PERIOD;
         uint64_t value = span.rank == PATTERN_REDUCED ? reduction_at(pattern, index)
                                                       : input_at(pattern, span.rank, index);
         uint64_t bits = format_encode(format, value) ^ flip;
@@ -202,7 +200,7 @@ void pattern_poison(const struct pattern *pattern, struct pattern_span span, voi
 uint64_t pattern_count_wrong(const struct pattern *pattern, struct pattern_span span,
                              const void *buffer)
 {
-    char expected[PERIOD * sizeof(uint64_t)];
+    char expected[PATTERN_PERIOD * sizeof(uint64_t)];
     size_t element = formats[pattern->dtype].bytes, bytes = span.count * element;
     size_t period = period_write(pattern, span, 0, expected);
     uint64_t wrong = 0;

@@ -8,6 +8,9 @@
 #include "base/util.h"
 #include <collclient.h>
 
+/* Every span repeats after so many elements. */
+#define PATTERN_PERIOD 8191
+
 /* In place of a rank: the reduction of all ranks' inputs. */
 #define PATTERN_REDUCED (-1)
 

@@ -1,5 +1,6 @@
 /* Modules and launches. A module must be colld's PTX; what runs is its source, built for the CPU.
  */
+#include "benchmarks/race/spin.h"
 #include "kernels/direct/work.h"
 #include "kernels/gpu/job.h"
 #include "tests/support/simulated_gpu/emulated_kernels.h"
@@ -13,12 +14,13 @@
 #define LIST_KERNEL(name, function, format) {#name, format, sizeof(struct gpu_job), false},
 #define LIST_DIRECT_KERNEL(name, batches, words)                                                   \
     {#name, FORMAT_INT8, sizeof(struct name##_work), true},
+#define SPIN_KERNEL {SPIN_NAME, FORMAT_INT8, sizeof(struct spin_argument), false}
 static const struct kernel {
     const char *name;
     enum format format;
     size_t argument_bytes;
     bool is_direct;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DIRECT_KERNEL(LIST_DIRECT_KERNEL)};
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DIRECT_KERNEL(LIST_DIRECT_KERNEL) SPIN_KERNEL};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -150,11 +152,30 @@ static void defect_strike(const struct kernel *kernel, const struct gpu_job *job
         abort();
 }
 
+/* The benchmarks' own kernel, with the host's clock for the GPU's. */
+static void spin_run(const struct kernel *kernel, const struct work *work, int device)
+{
+    struct spin_argument argument;
+    memcpy(&argument, work->launch.argument, sizeof argument);
+    struct spin_stamps *stamps = operand_translate(kernel, argument.stamps, sizeof *stamps, device);
+    if (!stamps || !argument.nanoseconds)
+        return;
+    pthread_mutex_unlock(&simulator_lock);
+    stamps->start = clock_now();
+    usleep(argument.nanoseconds / MICROSECOND);
+    stamps->end = clock_now();
+    pthread_mutex_lock(&simulator_lock);
+}
+
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
     if (kernel->is_direct) {
         direct_run(work, device);
+        return;
+    }
+    if (strcmp(kernel->name, SPIN_NAME) == 0) {
+        spin_run(kernel, work, device);
         return;
     }
     struct gpu_job job;

@@ -1,0 +1,1 @@
+"""benchmarks/compare --gpu: colld beside NCCL. race.py is the way in."""
