@@ -1,7 +1,7 @@
 colld_layer(cli/ctl/common USES proto/admin)
 colld_layer(cli/ctl/commands USES cli/ctl/common)
 colld_layer(cli/ctl/doctor USES cli/ctl/common)
-colld_layer(cli/ctl/selftest USES cli/ctl/common gpu kernels/cpu)
+colld_layer(cli/ctl/selftest USES cli/ctl/common gpu kernels/cpu plan/gpu)
 colld_layer(cli/ctl USES cli/ctl/commands cli/ctl/doctor cli/ctl/selftest EXCLUDE main.c)
 
 colld_layer(cli/run USES proto/admin LINKS PkgConfig::HWLOC EXCLUDE main.c)

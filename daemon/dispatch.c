@@ -143,8 +143,7 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
         memory_import(session, rpc->id, rpc->import);
         break;
     case COLLD__RPC__BODY_RELEASE:
-        memory_release(session, rpc->release->region);
-        session_reply(session, rpc->id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+        memory_release(session, rpc->id, rpc->release);
         break;
     case COLLD__RPC__BODY_MAP_PEER:
         rank_rpc_map_peer(session, rpc->id, rpc->map_peer);

@@ -5,6 +5,7 @@
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
 #include "daemon/core/worker.h"
+#include "daemon/device/idle_gpus.h"
 #include "daemon/dispatch.h"
 #include "daemon/engine/engine.h"
 #include "daemon/ping/ping.h"
@@ -161,6 +162,7 @@ static bool lifecycle_start(const struct config *config)
     control_conns_init();
     restart_init(lifecycle_restart);
     inspections_init();
+    idle_gpus_init();
     return true;
 }
 

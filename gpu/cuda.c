@@ -58,19 +58,26 @@ static int device_current(void)
     return CALL(context_device, &device) ? -1 : device;
 }
 
+static _Atomic(api_context) retained[API_MAX_DEVICES];
+
 static int primary_context(int device, api_context *context)
 {
-    static _Atomic(api_context) retained[API_MAX_DEVICES];
     if (device < 0 || device >= API_MAX_DEVICES)
         return API_INVALID_DEVICE;
     *context = atomic_load(&retained[device]);
     if (*context)
         return 0;
-    /* Threads that race here get the same context, and it is never released. */
     int error = CALL(context_retain, context, device);
-    if (!error)
-        atomic_store(&retained[device], *context);
+    /* Threads that race here get the same context, and keep one reference between them. */
+    if (!error && atomic_exchange(&retained[device], *context))
+        (void)CALL(context_release, device);
     return error;
+}
+
+static void device_close(int device)
+{
+    if (atomic_exchange(&retained[device], NULL))
+        (void)CALL(context_release, device);
 }
 
 static int device_enable_peer(int peer)
@@ -220,6 +227,7 @@ static struct gpu_driver driver = {
     .device_enable_peer = device_enable_peer,
     .enter = enter,
     .leave = leave,
+    .device_close = device_close,
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .memory_alloc_coherent = memory_alloc,

@@ -42,6 +42,7 @@ struct cuda_api {
     api_result (*error_name)(api_result error, const char **name);
     api_result (*device_attribute)(int *value, api_device_attribute, int device);
     api_result (*context_retain)(api_context *primary, int device);
+    api_result (*context_release)(int device);
     api_result (*context_get)(api_context *current);
     api_result (*context_set)(api_context);
     api_result (*context_push)(api_context);
@@ -73,6 +74,7 @@ struct cuda_api {
     X(device_reaches, cuDeviceCanAccessPeer)                                                       \
     X(device_attribute, cuDeviceGetAttribute)                                                      \
     X(context_retain, cuDevicePrimaryCtxRetain)                                                    \
+    X(context_release, cuDevicePrimaryCtxRelease_v2)                                               \
     X(context_get, cuCtxGetCurrent)                                                                \
     X(context_set, cuCtxSetCurrent)                                                                \
     X(context_push, cuCtxPushCurrent_v2)                                                           \

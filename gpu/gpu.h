@@ -77,6 +77,11 @@ struct gpu_driver {
      */
     int (*enter)(int device, struct gpu_scope *scope);
     void (*leave)(const struct gpu_scope *scope);
+    /*
+     * Gives up the context that enter() kept, with its peer access. No thread may be using it. HIP
+     * has no context to give up.
+     */
+    void (*device_close)(int device);
 
     /* Needs no current device, and is cheap. Says GPU_MEMORY_UNKNOWN if the driver cannot tell. */
     void (*pointer_describe)(const void *pointer, struct gpu_pointer *description);

@@ -103,6 +103,10 @@ static void leave(const struct gpu_scope *scope)
     device_restore(scope);
 }
 
+static void device_close(UNUSED int device)
+{
+}
+
 /* The range is asked for apart, because its attribute cuts the size to 32 bits. */
 static void allocation_describe(const void *pointer, struct gpu_pointer *found)
 {
@@ -231,6 +235,7 @@ static struct gpu_driver driver = {
     .device_enable_peer = device_enable_peer,
     .enter = enter,
     .leave = leave,
+    .device_close = device_close,
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .memory_alloc_coherent = memory_alloc_coherent,

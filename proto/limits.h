@@ -34,7 +34,7 @@ enum identity {
 #define MAX_COMMUNICATORS 4096
 #define MAX_REGIONS 16384
 /* Per rank: calls captured in live graphs. */
-#define MAX_CAPTURED_CALLS 65536
+#define MAX_CAPTURED_CALLS 262144
 #define MAX_GROUP_CALLS 65536
 /* Per op queue: a further request waits until the oldest is done. */
 #define MAX_QUEUED_REQUESTS 4096

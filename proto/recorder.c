@@ -36,6 +36,20 @@ uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_q
     return atomic_load(&head->taken) ? atomic_load(&head->seq) + finished : 0;
 }
 
+/* With kernel logs, a member's number is its rank. */
+uint64_t shm_seq_awaited(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    uint64_t first = shm_seq_under_way(shm, member, op_queue);
+    uint64_t last = shm_seq_started(shm, member, op_queue), met = last;
+    if (!first || first >= last || !shm_has_kernel_logs(shm))
+        return first;
+    if (op_queue != COLLECTIVE_OP_QUEUE)
+        met = shm_seq_started(shm, op_queue_peer(op_queue), op_queue_opposite(op_queue, member));
+    for (uint32_t peer = 0; op_queue == COLLECTIVE_OP_QUEUE && peer < shm->members; peer++)
+        met = min_u64(met, shm_seq_started(shm, peer, op_queue));
+    return met < last ? max_u64(first, met + 1) : first;
+}
+
 uint64_t shm_kernel_records(const struct shm *shm, uint32_t member)
 {
     uint64_t records = 0;

@@ -17,6 +17,12 @@ uint64_t shm_seq_started(const struct shm *shm, uint32_t member, uint32_t op_que
 /* That of the first call that it has started and not finished, or 0. */
 uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue);
 
+/*
+ * A launch's calls start and finish together. Of those under way, this is the first that a peer has
+ * not started, or else the first of all; 0 if there is none.
+ */
+uint64_t shm_seq_awaited(const struct shm *shm, uint32_t member, uint32_t op_queue);
+
 /* On all op queues. */
 uint64_t shm_calls_started(const struct shm *shm, uint32_t member);
 uint64_t shm_kernel_records(const struct shm *shm, uint32_t member);

@@ -55,8 +55,18 @@ enum request_flag {
     REQUEST_ON_STREAM = 1 << 0,            /* it starts when its id appears in the sync point */
     REQUEST_PERSISTENT = 1 << 1,           /* and does so again on each replay of a graph */
     REQUEST_FACTOR_IN_SYNC_POINT = 1 << 2, /* the stream puts it there before it arrives */
-    REQUEST_FLAGS = (1 << 3) - 1,
+    /* Over the socket only: releases the buffer's region, and the call ends once that is unmapped.
+     */
+    REQUEST_RELEASES_INPUT = 1 << 3,
+    REQUEST_RELEASES_OUTPUT = 1 << 4,
+    REQUEST_RELEASES = REQUEST_RELEASES_INPUT | REQUEST_RELEASES_OUTPUT,
+    REQUEST_FLAGS = (1 << 5) - 1,
 };
+
+static inline uint32_t request_releases(enum side side)
+{
+    return (uint32_t)REQUEST_RELEASES_INPUT << side;
+}
 
 struct request {
     struct signature signature;

@@ -53,6 +53,7 @@ static coll_status form_match_members(struct communicator *communicator,
         rank_map->owners[member] = membership->session->id;
         rank_map->account = membership->session->account;
         rank_map->flags = membership->flags;
+        rank_map->no_peer_access |= membership->no_peer_access;
         rank_map->weight = (uint32_t)max_u64(rank_map->weight, membership->weight);
     }
     return COLL_OK;

@@ -92,6 +92,7 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
         .timeout_ms =
             join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
         .direct = join->direct,
+        .no_peer_access = join->no_peer_access,
         .origin = join->vacancies ? join->parent : 0,
         .join = {.identity = join->identity,
                  .launch = join->launch,

@@ -55,6 +55,7 @@ struct membership {
     uint32_t rank, size, flags, weight;
     uint64_t timeout_ms;
     bool direct; /* it may use the direct lane */
+    bool no_peer_access;
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */

@@ -55,7 +55,15 @@ void rank_rpc_submit(struct session *session, uint64_t rpc_id, const Colld__Subm
     struct membership *membership = membership_for(session, rpc_id, submit->handle);
     if (!membership)
         return;
-    engine_comm_post_submit(membership->communicator->engine_comm, membership->member, submit);
+    struct engine_call *call =
+        engine_comm_decode_call(membership->communicator->engine_comm, membership->member, submit);
+    /* In between, so that the call is the last to hold them. */
+    const Colld__Buffer *buffers[SIDE_COUNT] = {submit->input, submit->output};
+    for (int side = 0; side < SIDE_COUNT; side++)
+        if (submit->flags & request_releases(side) && buffers[side])
+            memory_withdraw(session, buffers[side]->region);
+    if (call)
+        engine_comm_post_call(call);
     acknowledge(session, rpc_id);
 }
 
@@ -65,7 +73,7 @@ void rank_rpc_forget(struct session *session, uint64_t rpc_id, const Colld__Forg
     if (!membership)
         return;
     engine_comm_post_forget(membership->communicator->engine_comm, membership->member,
-                            forget->sync_point);
+                            forget->sync_point, forget->id);
     acknowledge(session, rpc_id);
 }
 

@@ -69,13 +69,14 @@ static void stall_report(struct communicator *communicator, uint32_t member, uin
                          uint64_t waited_ms, bool warning)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
-    uint64_t seq = shm_seq_started(&rank_map->shm, member, op_queue);
+    uint64_t seq = shm_seq_awaited(&rank_map->shm, member, op_queue);
+    seq = seq ? seq : shm_seq_started(&rank_map->shm, member, op_queue);
     char text[ERROR_TEXT_SIZE] = "";
     struct call_record record = {.seq = seq, .op_queue = op_queue};
     if (op_queue != COLLECTIVE_OP_QUEUE)
         text_append(text, sizeof text, "rank %u's ", rank_map_rank(rank_map, member));
     if (op_queue != COLLECTIVE_OP_QUEUE ||
-        shm_find_call(&rank_map->shm, member, op_queue, ANY_SEQ, &record))
+        shm_find_call(&rank_map->shm, member, op_queue, seq, &record))
         rank_map_describe_call(rank_map, &record, text, sizeof text);
     else
         text_append(text, sizeof text, "a collective on \"%s\"", rank_map->name);
@@ -108,7 +109,7 @@ static uint32_t membership_waiting_op_queue(const struct membership *membership)
     uint32_t member = membership->member;
     if (shm_seq_under_way(shm, member, COLLECTIVE_OP_QUEUE))
         return COLLECTIVE_OP_QUEUE;
-    if (notes->seq && shm_seq_under_way(shm, member, notes->op_queue) == notes->seq)
+    if (notes->seq && shm_seq_awaited(shm, member, notes->op_queue) == notes->seq)
         return notes->op_queue;
     struct call_record records[SHM_RECORDER_CALLS];
     for (uint32_t i = 0, count = shm_last_calls(shm, member, records); i < count; i++)
@@ -145,7 +146,7 @@ static void membership_look(struct membership *membership, uint64_t now)
     struct member_notes *notes = &membership->notes;
     struct communicator *communicator = membership->communicator;
     uint32_t op_queue = membership_waiting_op_queue(membership);
-    uint64_t seq = shm_seq_under_way(&communicator->rank_map.shm, membership->member, op_queue);
+    uint64_t seq = shm_seq_awaited(&communicator->rank_map.shm, membership->member, op_queue);
     if (op_queue != notes->op_queue || seq != notes->seq) {
         notes->op_queue = op_queue;
         notes->seq = seq;

@@ -28,6 +28,7 @@ struct config {
     char metrics_listen[CONFIG_TEXT_SIZE];
     uint64_t user_connections, user_communicators, user_regions;
     uint64_t user_host_memory, user_gpu_memory; /* bytes; the first is 0 for the node's memory */
+    uint64_t gpu_idle_timeout;                  /* ms */
 
     char key_file[CONFIG_TEXT_SIZE];
     char listen[CONFIG_TEXT_SIZE];

@@ -62,6 +62,7 @@ const struct setting settings[] = {
     {NAMED(user_gpu_memory), .fallback = "4 TiB", .reloads = true, .units = units_of_bytes,
      .least = MIB, .most = INT64_MAX, .highest = "unlimited",
      .expected = "unlimited, or a size of at least 1M, such as 64G"},
+    {NAMED(gpu_idle_timeout), .fallback = "30 s", .reloads = true, TIMEOUT},
     {NAMED(key_file), .fallback = AUTOMATIC, .reloads = true, .nothing = WORDS_FOR_NONE,
      .accepts = syntax_path, .expected = "a path, auto or none"},
     {NAMED(listen), .fallback = AUTOMATIC, .nothing = WORDS_FOR_NONE,

@@ -7,6 +7,8 @@
 
 #include "plan/executor/executor.h"
 
+#include <stdatomic.h>
+
 struct device;
 struct region;
 struct scratch;
@@ -46,4 +48,7 @@ struct device_ops {
 struct device {
     const struct device_ops *ops;
     int16_t number; /* in plans */
+    /* Of a GPU, which stays open for them: its regions, and the scratch buffers that it has pinned.
+     */
+    _Atomic uint32_t regions, pins;
 };

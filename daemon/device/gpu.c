@@ -5,6 +5,7 @@
  */
 #include "daemon/device/gpu.h"
 
+#include "daemon/core/worker.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "gpu/program.h"
@@ -33,6 +34,12 @@ struct gpu_queue {
     } entries[QUEUE_DEPTH];
 };
 
+struct peer_access {
+    _Atomic enum { PEER_UNTRIED, PEER_ASKED, PEER_TRIED } state;
+    struct gpu *ends[2];
+    struct message message;
+};
+
 struct gpu {
     struct device device;
     const struct gpu_driver *driver;
@@ -43,6 +50,9 @@ struct gpu {
     struct gpu_queue queues[QUEUE_COUNT];
     uint32_t pending;
     uint64_t checked;
+    struct peer_access peers[MAX_GPUS];
+    uint64_t unmapped; /* when it last lost a region */
+    _Atomic bool open;
     _Atomic int error; /* sticky: only a new process recovers */
 };
 
@@ -86,6 +96,11 @@ enum gpu_vendor gpu_device_vendor(const struct device *device)
 const char *gpu_device_vendor_name(const struct device *device)
 {
     return gpu_of(device)->driver->name;
+}
+
+bool gpu_device_is_open(const struct device *device)
+{
+    return gpu_of(device)->open;
 }
 
 bool gpu_device_failed(const struct device *device)
@@ -176,7 +191,7 @@ static int gpu_enqueue(struct gpu *gpu, struct gpu_queue *queue, const struct wo
     if (error)
         return error;
     if (scratch)
-        error = scratch_pin(scratch, gpu->driver, gpu->ordinal);
+        error = scratch_pin(scratch, gpu->driver, &gpu->device, gpu->ordinal);
     bool uploads = queue == &gpu->queues[QUEUE_FROM_HOST];
     if (!error && work->step->kind == STEP_COPY && work->job.output_count == 1)
         error = (uploads ? gpu->driver->stream_upload : gpu->driver->stream_copy)(
@@ -233,6 +248,32 @@ bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct 
     if (!error)
         queue_add(gpu, queue, (struct pending_work){user, pending});
     return !error;
+}
+
+/* In both directions, since the driver may give a copy to either GPU. */
+static void peer_access_enable(struct message *message)
+{
+    struct peer_access *access = CONTAINER_OF(message, struct peer_access, message);
+    for (int end = 0; end < 2; end++) {
+        const struct gpu *gpu = access->ends[end];
+        struct gpu_scope scope;
+        if (!gpu->driver->enter(gpu->ordinal, &scope)) {
+            gpu->driver->device_enable_peer(access->ends[!end]->ordinal);
+            gpu->driver->leave(&scope);
+        }
+    }
+    access->state = PEER_TRIED;
+}
+
+/* The caller's regions are unmapped by later messages, so both GPUs stay open for this one. */
+bool gpu_device_connect(struct device *device, struct device *peer)
+{
+    struct peer_access *access = &gpu_of(device)->peers[peer->number];
+    if (access->state == PEER_UNTRIED) {
+        *access = (struct peer_access){PEER_ASKED, .ends = {gpu_of(device), gpu_of(peer)}};
+        worker_post(&access->message, peer_access_enable);
+    }
+    return access->state == PEER_TRIED;
 }
 
 /* Has the stream report the work started since the last call, or else checks its health. */
@@ -302,22 +343,49 @@ static void gpu_unmap(struct device *device, struct region *region)
         gpu->driver->ipc_close(region->base);
         gpu->driver->leave(&scope);
     }
+    gpu->unmapped = clock_now();
+    device->regions--;
 }
 
 static const struct device_ops gpu_ops = {gpu_start, gpu_unmap};
 
-/* The GPU is current, here and in gpu_set_up(). */
-static void gpu_tear_down(struct gpu *gpu)
+static void gpu_close(struct gpu *gpu)
 {
-    for (int index = 0; index < QUEUE_COUNT; index++)
-        if (gpu->queues[index].stream)
+    struct gpu_scope scope;
+    if (!gpu->driver->enter(gpu->ordinal, &scope)) {
+        for (int index = 0; index < QUEUE_COUNT; index++)
             gpu->driver->stream_destroy(gpu->queues[index].stream);
-    if (gpu->mapped_counts)
-        gpu->driver->host_unregister(gpu->counts);
+        if (gpu->mapped_counts)
+            gpu->driver->host_unregister(gpu->counts);
+        gpu_program_free(gpu->program);
+        gpu->driver->leave(&scope);
+    }
+    gpu->driver->device_close(gpu->ordinal);
     free(gpu->counts);
-    gpu_program_free(gpu->program);
+    gpu->counts = gpu->mapped_counts = NULL;
+    gpu->program = NULL;
+    for (int index = 0; index < QUEUE_COUNT; index++)
+        gpu->queues[index].stream = NULL;
+    for (int number = 0; number < gpu_count; number++)
+        gpu->peers[number].state = gpus[number]->peers[gpu->device.number].state = PEER_UNTRIED;
+    gpu->open = false;
 }
 
+/* Work holds its regions, so a GPU without any is not in use by the engine either. */
+bool gpus_close_idle(uint64_t nanoseconds)
+{
+    bool any_open = false;
+    for (int number = 0; number < gpu_count; number++) {
+        struct gpu *gpu = gpus[number];
+        if (gpu->open && !gpu->error && !gpu->device.regions && !gpu->device.pins &&
+            clock_now() - gpu->unmapped >= nanoseconds)
+            gpu_close(gpu);
+        any_open |= gpu->open;
+    }
+    return any_open;
+}
+
+/* The GPU is current. */
 static coll_status gpu_set_up(struct gpu *gpu, struct error *err)
 {
     if (gpu_program_load(gpu->driver, gpu->ordinal, &gpu->program, err))
@@ -351,33 +419,38 @@ static coll_status gpu_identify(struct gpu *gpu, const uint8_t uuid[GPU_UUID_BYT
     return error_set(err, COLL_ERR_DEVICE, "colld does not see %s", gpu_uuid_format(text, uuid));
 }
 
-static struct gpu *gpu_open(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_BYTES],
-                            struct error *err)
+static coll_status gpu_open(struct gpu *gpu, struct error *err)
+{
+    struct gpu_scope scope;
+    int error = gpu->driver->enter(gpu->ordinal, &scope);
+    if (error)
+        return gpu_error(err, gpu->driver, error, "open the GPU in colld");
+    coll_status status = gpu_set_up(gpu, err);
+    gpu->driver->leave(&scope);
+    gpu->unmapped = clock_now();
+    if (status)
+        gpu_close(gpu);
+    else
+        gpu->open = true;
+    return status;
+}
+
+/* Returns it open. */
+static struct gpu *gpu_get(enum gpu_vendor vendor, const uint8_t uuid[GPU_UUID_BYTES],
+                           struct error *err)
 {
     for (int number = 0; number < gpu_count; number++)
         if (gpus[number]->driver->vendor == vendor &&
             !memcmp(gpus[number]->info.uuid, uuid, GPU_UUID_BYTES))
-            return gpus[number];
+            return gpus[number]->open || !gpu_open(gpus[number], err) ? gpus[number] : NULL;
     CLEANUP(free_pointer) struct gpu *gpu = gpu_count < MAX_GPUS ? calloc(1, sizeof *gpu) : NULL;
     if (!gpu) {
         error_format(err, COLL_ERR_LIMIT, "colld cannot open another GPU");
         return NULL;
     }
-    gpu->device = (struct device){&gpu_ops, (int16_t)gpu_count};
+    gpu->device = (struct device){.ops = &gpu_ops, .number = (int16_t)gpu_count};
     gpu->driver = gpu_driver_load(vendor, err);
-    if (!gpu->driver || gpu_identify(gpu, uuid, err))
-        return NULL;
-    struct gpu_scope scope;
-    int error = gpu->driver->enter(gpu->ordinal, &scope);
-    if (error) {
-        gpu_error(err, gpu->driver, error, "open the GPU in colld");
-        return NULL;
-    }
-    coll_status status = gpu_set_up(gpu, err);
-    if (status)
-        gpu_tear_down(gpu);
-    gpu->driver->leave(&scope);
-    if (status)
+    if (!gpu->driver || gpu_identify(gpu, uuid, err) || gpu_open(gpu, err))
         return NULL;
     gpus[gpu_count] = gpu;
     gpu = NULL;
@@ -388,7 +461,7 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
                         const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
                         struct error *err)
 {
-    struct gpu *gpu = gpu_open(vendor, uuid, err);
+    struct gpu *gpu = gpu_get(vendor, uuid, err);
     if (!gpu)
         return err->status;
     if (gpu->error)
@@ -406,5 +479,6 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
     }
     region->device = &gpu->device;
     region->base = base;
+    gpu->device.regions++;
     return COLL_OK;
 }

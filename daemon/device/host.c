@@ -62,7 +62,7 @@ static void host_unmap(UNUSED struct device *device, struct region *region)
 }
 
 static const struct device_ops host_ops = {host_start, host_unmap};
-struct device host_device = {&host_ops, PLAN_HOST};
+struct device host_device = {.ops = &host_ops, .number = PLAN_HOST};
 
 coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err)
 {

@@ -15,6 +15,8 @@ static struct {
     struct region_totals totals;
 } table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+static _Atomic uint64_t dropped_count, unmapped_count;
+
 struct region *region_new(uint64_t owner)
 {
     struct region *region = calloc(1, sizeof *region);
@@ -100,12 +102,25 @@ static void region_release(struct message *message)
         pthread_mutex_unlock(&table.lock);
     }
     free(region);
+    unmapped_count++;
 }
 
 void region_drop(struct region *region)
 {
-    if (region && atomic_fetch_sub(&region->holders, 1) == 1)
-        worker_post(&region->release, region_release);
+    if (!region || atomic_fetch_sub(&region->holders, 1) > 1)
+        return;
+    dropped_count++;
+    worker_post(&region->release, region_release);
+}
+
+uint64_t regions_dropped(void)
+{
+    return dropped_count;
+}
+
+bool regions_are_unmapped(uint64_t dropped)
+{
+    return unmapped_count >= dropped;
 }
 
 struct region_totals region_totals(void)

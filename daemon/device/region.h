@@ -39,4 +39,8 @@ struct region *region_find(uint64_t id, uint64_t owner);
 /* The last to let go has it unmapped on the worker thread. Takes NULL. */
 void region_drop(struct region *region);
 
+/* Counts the regions that the worker has been given to unmap, and says if it has done so many. */
+uint64_t regions_dropped(void);
+bool regions_are_unmapped(uint64_t dropped);
+
 struct region_totals region_totals(void);

@@ -15,12 +15,21 @@ static _Atomic uint64_t total_bytes;
 
 static void scratch_release(struct message *message);
 
+/* A pin lasts only as long as its GPU is open, so using such a buffer would keep that open. */
+static bool scratch_holds_idle_gpu(const struct scratch *scratch)
+{
+    for (int vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++)
+        if (scratch->pins[vendor].device && !scratch->pins[vendor].device->regions)
+            return true;
+    return false;
+}
+
 struct scratch *scratch_take(size_t bytes)
 {
     bytes = power_of_two_floor(2 * max_u64(bytes, SMALLEST) - 1);
     for (struct list *node = idle.previous; node != &idle; node = node->previous) {
         struct scratch *scratch = CONTAINER_OF(node, struct scratch, node);
-        if (scratch->bytes == bytes) {
+        if (scratch->bytes == bytes && !scratch_holds_idle_gpu(scratch)) {
             list_remove(node);
             idle_bytes -= bytes;
             return scratch;
@@ -54,16 +63,19 @@ void scratch_return(struct scratch *scratch)
     list_append(&idle, &scratch->node);
 }
 
-int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device)
+int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, struct device *device,
+                int ordinal)
 {
     struct pin *pin = &scratch->pins[driver->vendor];
     if (pin->driver)
         return 0;
     void *mapped;
     int error = driver->host_register(scratch->base, scratch->bytes, &mapped);
-    if (!error)
-        *pin = (struct pin){driver, device, mapped};
-    return error;
+    if (error)
+        return error;
+    *pin = (struct pin){driver, device, ordinal, mapped};
+    device->pins++;
+    return 0;
 }
 
 static void scratch_release(struct message *message)
@@ -72,10 +84,12 @@ static void scratch_release(struct message *message)
     for (int vendor = 0; vendor < GPU_VENDOR_COUNT; vendor++) {
         const struct pin *pin = &scratch->pins[vendor];
         struct gpu_scope scope;
-        if (pin->driver && !pin->driver->enter(pin->device, &scope)) {
+        if (pin->driver && !pin->driver->enter(pin->ordinal, &scope)) {
             pin->driver->host_unregister(scratch->base);
             pin->driver->leave(&scope);
         }
+        if (pin->device)
+            pin->device->pins--;
     }
     munmap(scratch->base, scratch->bytes);
     total_bytes -= scratch->bytes;

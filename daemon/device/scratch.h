@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/mailbox.h"
+#include "daemon/device/device.h"
 #include "gpu/gpu.h"
 
 struct scratch {
@@ -15,7 +16,8 @@ struct scratch {
 
     struct pin {
         const struct gpu_driver *driver;
-        int device;
+        struct device *device;
+        int ordinal;
         char *mapped;
     } pins[GPU_VENDOR_COUNT];
     uint64_t idle_since;
@@ -28,7 +30,8 @@ struct scratch *scratch_take(size_t bytes);
 void scratch_return(struct scratch *scratch);
 
 /* Returns the driver's error. The device is current. */
-int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, int device);
+int scratch_pin(struct scratch *scratch, const struct gpu_driver *driver, struct device *device,
+                int ordinal);
 
 /* Frees buffers that are long idle, or too many. Returns when to call again, or UINT64_MAX. */
 uint64_t scratch_trim(uint64_t now);

@@ -112,7 +112,7 @@ struct posted_message {
     struct message message;
     struct engine_comm *comm;
     struct leave_event *event;
-    uint32_t member, sync_point;
+    uint32_t member, sync_point, id;
 };
 
 static void handle_posted(struct message *message)
@@ -123,7 +123,7 @@ static void handle_posted(struct message *message)
     if (posted->event)
         engine_comm_note_leave(posted->comm, posted->event);
     else
-        member_forget(&posted->comm->members[posted->member], posted->sync_point);
+        member_forget(&posted->comm->members[posted->member], posted->sync_point, posted->id);
 }
 
 /* --- On the control loop --- */
@@ -176,14 +176,19 @@ static void engine_comm_fail_from_control(struct engine_comm *comm, const struct
         comm->control.listener->failed(comm->control.context, err, true);
 }
 
-void engine_comm_post_submit(struct engine_comm *comm, uint32_t member, const Colld__Submit *submit)
+struct engine_call *engine_comm_decode_call(struct engine_comm *comm, uint32_t member,
+                                            const Colld__Submit *submit)
 {
     struct error err;
     struct engine_call *call = engine_call_decode(&comm->members[member], submit, &err);
-    if (call)
-        engine_post(&call->message, handle_submit);
-    else
+    if (!call)
         engine_comm_fail_from_control(comm, &err);
+    return call;
+}
+
+void engine_comm_post_call(struct engine_call *call)
+{
+    engine_post(&call->message, handle_submit);
 }
 
 static void engine_comm_post(struct posted_message posted)
@@ -199,10 +204,11 @@ static void engine_comm_post(struct posted_message posted)
     engine_post(&copy->message, handle_posted);
 }
 
-void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point)
+void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point,
+                             uint32_t id)
 {
-    engine_comm_post(
-        (struct posted_message){.comm = comm, .member = member, .sync_point = sync_point});
+    engine_comm_post((struct posted_message){
+        .comm = comm, .member = member, .sync_point = sync_point, .id = id});
 }
 
 void engine_comm_post_leave_event(struct engine_comm *comm, struct leave_event *event)

@@ -14,12 +14,17 @@ struct engine_comm;
 struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
                                      const struct engine_comm_listener *listener, void *context);
 
-/* Takes a request that came over the socket, not through the shm segment. */
-void engine_comm_post_submit(struct engine_comm *comm, uint32_t member,
-                             const Colld__Submit *submit);
+/*
+ * For a request that came over the socket, not through the shm segment. The call holds its regions
+ * from the first step on. That returns NULL if it has failed the engine comm.
+ */
+struct engine_call *engine_comm_decode_call(struct engine_comm *comm, uint32_t member,
+                                            const Colld__Submit *submit);
+void engine_comm_post_call(struct engine_call *call);
 
-/* Drops the persistent calls that use a sync point, once their graph is gone. */
-void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point);
+/* Drops a persistent call, once its graph is gone. */
+void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point,
+                             uint32_t id);
 
 /* For a rank on this node, once. */
 void engine_comm_post_leave(struct engine_comm *comm, uint32_t member, bool died);

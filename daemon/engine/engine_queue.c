@@ -1,5 +1,6 @@
 #include "daemon/engine/engine_queue.h"
 
+#include "daemon/device/region.h"
 #include "daemon/engine/leave.h"
 #include "daemon/engine/operation/operation.h"
 #include "daemon/engine/state/engine_call.h"
@@ -254,6 +255,24 @@ static bool member_queue_progress(struct member_queue *member_queue)
     return moved;
 }
 
+/* Returns whether the regions that the calls release are unmapped, so that a free takes effect. */
+static bool queue_release_regions(struct engine_queue *queue)
+{
+    for (uint32_t i = 0; i < queue->member_queue_count; i++) {
+        struct engine_call *call = queue->member_queues[i].current;
+        for (int side = 0; side < SIDE_COUNT; side++) {
+            if (!(call->request.flags & request_releases(side)) || !call->regions[side])
+                continue;
+            region_drop(call->regions[side]);
+            call->regions[side] = NULL;
+            queue->unmaps_awaited = regions_dropped();
+        }
+    }
+    bool unmapped = regions_are_unmapped(queue->unmaps_awaited);
+    queue->comm->schedule.polling |= !unmapped;
+    return unmapped;
+}
+
 static void queue_finish(struct engine_queue *queue)
 {
     uint32_t members = 0;
@@ -282,7 +301,7 @@ bool engine_queue_progress(struct engine_queue *queue)
     if (!queue->operation && !(queue->operation = operation_start(queue)))
         return true;
     moved |= operation_advance(queue->operation);
-    if (!operation_succeeded(queue->operation))
+    if (!operation_succeeded(queue->operation) || !queue_release_regions(queue))
         return moved;
     /* A sync point must not be released for a call that its stream has already taken for failed. */
     bool live = engine_comm_begin_use(queue->comm, USE_GPU);

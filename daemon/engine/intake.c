@@ -31,13 +31,19 @@ static struct replay_watch *member_get_watch(struct member *member, uint32_t syn
 static void member_keep_persistent(struct member *member, struct engine_call *call)
 {
     struct replay_watch *watch = member_get_watch(member, call->request.sync_point);
-    if (!watch || !tsearch(call, &watch->calls_by_id, call_compare)) {
-        engine_call_free(call);
-        engine_comm_fail_with(member->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+    struct engine_call **kept = watch ? tsearch(call, &watch->calls_by_id, call_compare) : NULL;
+    if (kept && *kept == call) {
+        call->watch = watch;
+        list_append(&watch->calls, &call->in_list);
         return;
     }
-    call->watch = watch;
-    list_append(&watch->calls, &call->in_list);
+    engine_call_free(call);
+    if (kept)
+        engine_comm_fail_with(member->comm, COLL_ERR_INVALID,
+                              "\"%s\": rank %u captured two calls under one id",
+                              member->comm->rank_map->name, member->rank);
+    else
+        engine_comm_fail_with(member->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
 }
 
 void member_intake(struct member *member, struct engine_call *call)
@@ -100,20 +106,24 @@ static uint64_t replay_ticket(const struct engine_call *call)
     return retired + (ahead > 0 ? (uint64_t)ahead : 0);
 }
 
+static struct engine_call *watch_find(const struct replay_watch *watch, uint32_t id)
+{
+    struct engine_call **found =
+        tfind(&(struct engine_call){.request.id = id}, &watch->calls_by_id, call_compare);
+    return found ? *found : NULL;
+}
+
 /* An unknown id is no error: its request may still be on the socket. */
 static bool watch_poll(struct replay_watch *watch, const struct sync_point *sync_point)
 {
     uint32_t id =
         watch->arrived ? 0 : atomic_load_explicit(&sync_point->arrived, memory_order_acquire);
-    if (!id)
+    struct engine_call *call = id ? watch_find(watch, id) : NULL;
+    if (!call)
         return false;
-    struct engine_call **found =
-        tfind(&(struct engine_call){.request.id = id}, &watch->calls_by_id, call_compare);
-    if (!found)
-        return false;
-    watch->arrived = *found;
-    watch->arrived->request.ticket = replay_ticket(*found);
-    engine_queue_add(*found);
+    watch->arrived = call;
+    call->request.ticket = replay_ticket(call);
+    engine_queue_add(call);
     return true;
 }
 
@@ -141,29 +151,38 @@ bool member_progress(struct member *member)
     return moved || looks;
 }
 
-static void free_nothing(UNUSED void *call)
+/* A call that is in a queue is freed from there. */
+static void watch_remove(struct replay_watch *watch, struct engine_call *call)
 {
+    tdelete(call, &watch->calls_by_id, call_compare);
+    list_remove(&call->in_list);
+    call->watch = NULL;
+    if (watch->arrived == call)
+        watch->arrived = NULL;
+    if (!call->queued)
+        engine_call_free(call);
 }
 
 static void watch_free(struct replay_watch *watch)
 {
-    tdestroy(watch->calls_by_id, free_nothing);
-    list_for_each(struct engine_call, call, &watch->calls, in_list) {
-        list_remove(&call->in_list);
-        call->watch = NULL;
-        if (!call->queued)
-            engine_call_free(call);
-    }
+    list_for_each(struct engine_call, call, &watch->calls, in_list)
+        watch_remove(watch, call);
     list_remove(&watch->node);
     free(watch);
 }
 
-void member_forget(struct member *member, uint32_t sync_point)
+void member_forget(struct member *member, uint32_t sync_point, uint32_t id)
 {
-    if (sync_point >= SHM_SYNC_POINTS || !member->watch_at || !member->watch_at[sync_point])
+    struct replay_watch *watch =
+        sync_point < SHM_SYNC_POINTS && member->watch_at ? member->watch_at[sync_point] : NULL;
+    struct engine_call *call = watch ? watch_find(watch, id) : NULL;
+    if (!call)
         return;
-    watch_free(member->watch_at[sync_point]);
-    member->watch_at[sync_point] = NULL;
+    watch_remove(watch, call);
+    if (list_empty(&watch->calls)) {
+        watch_free(watch);
+        member->watch_at[sync_point] = NULL;
+    }
 }
 
 void member_clear(struct member *member)

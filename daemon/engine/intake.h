@@ -13,8 +13,8 @@ void member_intake(struct member *member, struct engine_call *call);
 /* Looks for new requests and replays in the shm segment. Returns whether there were any. */
 bool member_progress(struct member *member);
 
-/* Drops the persistent calls that use the sync point. */
-void member_forget(struct member *member, uint32_t sync_point);
+/* Drops a persistent call, if there is one of that id at the sync point. */
+void member_forget(struct member *member, uint32_t sync_point, uint32_t id);
 
 /* Frees all that the member owns, once no queue is left. */
 void member_clear(struct member *member);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/engine/state/engine_call.h"
 #include "daemon/engine/state/failure.h"
+#include "proto/recorder.h"
 
 #define LAST_CALLS_GRACE (1 * SECOND)
 
@@ -58,11 +59,26 @@ static bool member_has_caught_up(const struct member *member, const struct leave
     return true;
 }
 
+/* A leave event counts no kernels' calls. With kernel logs, a member's number is its rank. */
+static bool kernels_have_caught_up(const struct member *member, uint32_t dead)
+{
+    const struct shm *shm = member->comm->shm;
+    const uint32_t op_queues[] = {COLLECTIVE_OP_QUEUE, op_queue_with(dead, false),
+                                  op_queue_with(dead, true)};
+    for (size_t i = 0; !member->gone && shm_has_kernel_logs(shm) && i < ARRAY_SIZE(op_queues); i++)
+        if (shm_kernels_finished(shm, member->index, op_queues[i]) <
+            shm_kernels_finished(
+                shm, dead, i ? op_queue_opposite(op_queues[i], member->rank) : COLLECTIVE_OP_QUEUE))
+            return false;
+    return true;
+}
+
 void engine_comm_check_dead(struct engine_comm *comm)
 {
     bool caught_up = true;
     for (uint32_t member = 0; caught_up && member < comm->member_count; member++)
-        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead);
+        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead) &&
+                    kernels_have_caught_up(&comm->members[member], comm->leaves.dead->rank);
     if (!comm->failed && (caught_up || clock_now() > comm->leaves.fail_by)) {
         comm->to_control.failure_is_local = true;
         engine_comm_fail_without_call(comm, comm->leaves.dead);

@@ -67,7 +67,7 @@ static json_t *describe_all_pending(const struct membership *membership)
     json_t *all = json_array();
     for (uint32_t op_queue = 0;
          op_queue < op_queue_count(shm->size) && json_array_size(all) < MOST_PENDING; op_queue++) {
-        uint64_t seq = shm_seq_under_way(shm, membership->member, op_queue);
+        uint64_t seq = shm_seq_awaited(shm, membership->member, op_queue);
         if (seq)
             json_array_append_new(all, describe_pending(membership, op_queue, seq));
     }

@@ -2,6 +2,7 @@
 
 #include "daemon/device/gpu.h"
 #include "daemon/device/host.h"
+#include "daemon/device/idle_gpus.h"
 #include "daemon/session/pending_rpc.h"
 
 #include <string.h>
@@ -71,7 +72,7 @@ struct retry {
     uint64_t bytes;
 };
 
-static void retry_wait(UNUSED struct work_item *work_item)
+static void await_worker(UNUSED struct work_item *work_item)
 {
 }
 
@@ -97,7 +98,7 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
     if (!retry)
         return;
     retry->bytes = allocate->bytes;
-    work_item_start(&retry->base.work_item, retry_wait, retry_done);
+    work_item_start(&retry->base.work_item, await_worker, retry_done);
 }
 
 struct import {
@@ -127,6 +128,7 @@ static void import_done(struct work_item *work_item)
     struct import *import = CONTAINER_OF(work_item, struct import, base.work_item);
     memory_conclude(import->base.session, import->base.rpc_id, import->region, &import->err);
     pending_rpc_free(&import->base);
+    idle_gpus_watch();
 }
 
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message)
@@ -155,7 +157,7 @@ static void memory_drop(struct session *session, struct region *region)
     region_drop(region);
 }
 
-void memory_release(struct session *session, uint64_t id)
+void memory_withdraw(struct session *session, uint64_t id)
 {
     struct region *region = region_find(id, session->id);
     if (!region)
@@ -163,6 +165,21 @@ void memory_release(struct session *session, uint64_t id)
     region->discard = true;
     memory_drop(session, region);
     region_drop(region);
+}
+
+static void release_done(struct work_item *work_item)
+{
+    struct pending_rpc *pending = CONTAINER_OF(work_item, struct pending_rpc, work_item);
+    session_reply(pending->session, pending->rpc_id, &(Colld__Reply)COLLD__REPLY__INIT, NULL, 0);
+    pending_rpc_free(pending);
+}
+
+void memory_release(struct session *session, uint64_t rpc_id, const Colld__Release *release)
+{
+    memory_withdraw(session, release->region);
+    struct pending_rpc *pending = rpc_id ? pending_rpc_new(session, rpc_id, sizeof *pending) : NULL;
+    if (pending)
+        work_item_start(&pending->work_item, await_worker, release_done);
 }
 
 void memory_clear(struct session *session)

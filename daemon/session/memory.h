@@ -10,7 +10,10 @@
 
 void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate);
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message);
-void memory_release(struct session *session, uint64_t id);
+void memory_release(struct session *session, uint64_t rpc_id, const Colld__Release *release);
+
+/* Ends the session's hold on a region, if it has one of that id. */
+void memory_withdraw(struct session *session, uint64_t id);
 
 /* Releases all of the session's regions. */
 void memory_clear(struct session *session);

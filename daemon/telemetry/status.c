@@ -81,6 +81,8 @@ static json_t *describe_gpus(void)
     json_t *all = json_array();
     const struct device *device;
     for (int index = 0; (device = gpus_find(index)); index++) {
+        if (!gpu_device_is_open(device))
+            continue;
         const struct gpu_info *info = gpu_device_info(device);
         char uuid[GPU_UUID_TEXT_SIZE];
         json_array_append_new(

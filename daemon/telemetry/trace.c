@@ -3,7 +3,7 @@
 #include "daemon/core/json.h"
 #include "daemon/ras/snapshot.h"
 #include "daemon/session/pending_rpc.h"
-#include "proto/stats.h"
+#include "daemon/telemetry/kernel_spans.h"
 
 #define COLLECT_INTERVAL_MS 4
 #define LONGEST_TRACE_MS ((uint64_t)60 * 60 * 1000)
@@ -22,6 +22,8 @@ struct traced_comm {
     struct list node;
     const struct rank_map *rank_map;
     uint32_t index;
+    struct kernel_spans *kernels; /* [member], or NULL without the gpu-direct lane */
+    size_t first_call;
     uint64_t collected[]; /* [member][writer] */
 };
 
@@ -48,6 +50,14 @@ static struct traced_comm *trace_find(const struct trace *trace, const struct ra
     return NULL;
 }
 
+static bool communicator_has_gpus(const struct communicator *communicator)
+{
+    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
+        if (communicator->memberships[member] && communicator->memberships[member]->has_gpu)
+            return true;
+    return false;
+}
+
 static void trace_adopt(struct trace *trace, const struct communicator *communicator)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
@@ -57,17 +67,25 @@ static void trace_adopt(struct trace *trace, const struct communicator *communic
     size_t stats = (size_t)rank_map->shm.members * WRITER_COUNT;
     size_t index = json_array_size(trace->communicators);
     struct traced_comm *traced = malloc(sizeof *traced + stats * sizeof(uint64_t));
-    if (!traced || index == MAX_TRACED_COMMUNICATORS ||
+    const struct shm *shm = &rank_map->shm;
+    bool has_kernels = shm_has_kernel_logs(shm) && communicator_has_gpus(communicator);
+    struct kernel_spans *kernels = has_kernels ? calloc(shm->members, sizeof *kernels) : NULL;
+    if (!traced || (has_kernels && !kernels) || index == MAX_TRACED_COMMUNICATORS ||
         json_array_append_new(trace->communicators,
                               json_pack("{s:s, s:o, s:I}", "name", rank_map->name, "id",
                                         json_id(rank_map->id), "user",
                                         json_count(communicator->user)))) {
         free(traced);
+        free(kernels);
         trace->full = true;
         return;
     }
     traced->rank_map = rank_map;
     traced->index = (uint32_t)index;
+    traced->kernels = kernels;
+    traced->first_call = trace->count;
+    for (uint32_t member = 0; kernels && member < shm->members; member++)
+        kernel_spans_init(&kernels[member], shm, member);
     for (size_t i = 0; i < stats; i++)
         traced->collected[i] = atomic_load(&rank_map->shm.stats[i].span_count);
     list_append(&trace->comms, &traced->node);
@@ -76,7 +94,8 @@ static void trace_adopt(struct trace *trace, const struct communicator *communic
 
 static bool span_is_valid(const struct span *span, const struct shm *shm)
 {
-    return span->record.signature.collective < COLLECTIVE_COUNT && span->record.lane < LANE_COUNT &&
+    return span->record.signature.collective < COLLECTIVE_COUNT &&
+           span->record.lane < LANE_GPU_DIRECT &&
            span->record.op_queue < op_queue_count(shm->size) &&
            span->timing.started <= span->timing.met && span->timing.met <= span->ended;
 }
@@ -106,15 +125,45 @@ static void trace_collect_stats(struct trace *trace, struct traced_comm *traced,
     }
 }
 
+/* With kernel logs, a member's number is its rank. */
+static void trace_collect_kernels(struct trace *trace, struct traced_comm *traced, uint32_t rank)
+{
+    static struct span spans[KERNEL_RECORDS];
+    const struct rank_map *rank_map = traced->rank_map;
+    size_t count =
+        kernel_spans_take(&traced->kernels[rank], &rank_map->shm, rank, spans, &trace->missed);
+    for (size_t i = 0; i < count && !(trace->full |= trace->count == MAX_TRACED_CALLS); i++)
+        trace->calls[trace->count++] =
+            (struct traced_call){spans[i], traced->index, rank, rank_map->pids[rank]};
+}
+
+/* At the end, when the offsets of the GPUs' clocks are best known. */
+static void trace_convert_times(struct trace *trace, const struct traced_comm *traced)
+{
+    for (size_t i = traced->first_call; traced->kernels && i < trace->count; i++) {
+        struct traced_call *call = &trace->calls[i];
+        if (call->communicator != traced->index || call->span.record.lane != LANE_GPU_DIRECT)
+            continue;
+        uint64_t offset = traced->kernels[call->rank].offset;
+        call->span.timing.started += offset;
+        call->span.timing.met += offset;
+        call->span.ended += offset;
+    }
+}
+
 static void trace_collect(struct trace *trace, struct traced_comm *traced)
 {
     for (uint32_t index = 0; index < traced->rank_map->shm.members * WRITER_COUNT; index++)
         trace_collect_stats(trace, traced, index);
+    for (uint32_t rank = 0; traced->kernels && rank < traced->rank_map->shm.members; rank++)
+        trace_collect_kernels(trace, traced, rank);
 }
 
-static void traced_comm_free(struct traced_comm *traced)
+static void traced_comm_free(struct trace *owner, struct traced_comm *traced)
 {
     bool wanted = false;
+    trace_convert_times(owner, traced);
+    free(traced->kernels);
     list_remove(&traced->node);
     list_for_each(struct trace, trace, &traces, node)
         wanted |= trace_find(trace, traced->rank_map) != NULL;
@@ -135,7 +184,7 @@ void traces_retire(const struct communicator *communicator)
         struct traced_comm *traced = trace_find(trace, &communicator->rank_map);
         if (traced) {
             trace_collect(trace, traced);
-            traced_comm_free(traced);
+            traced_comm_free(trace, traced);
         }
     }
 }
@@ -189,7 +238,7 @@ static void on_closed(uv_handle_t *handle)
 {
     struct trace *trace = CONTAINER_OF(handle, struct trace, timer);
     list_for_each(struct traced_comm, traced, &trace->comms, node)
-        traced_comm_free(traced);
+        traced_comm_free(trace, traced);
     work_item_start(&trace->base.work_item, trace_write_answer, trace_answer);
 }
 

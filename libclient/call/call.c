@@ -32,6 +32,11 @@ struct call *call_new(struct coll_comm *comm)
 
 void call_free(struct call *call)
 {
+    struct request *request = &call->proxy.request;
+    for (int side = 0; side < SIDE_COUNT; side++) /* It failed before it was submitted. */
+        if (request->flags & request_releases(side))
+            region_release(call->comm->client, request->buffers[side].region);
+    request->flags = 0;
     close_fd(&call->fd);
     list_remove(&call->in_queue);
     list_remove(&call->in_comm);

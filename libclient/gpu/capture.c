@@ -3,18 +3,49 @@
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 
+#include <search.h>
+
 struct captured_op_queue {
     struct list node;
     struct op_queue *op_queue;
     struct gpu_record_node record;
-    const struct call *arrived; /* its last call in the group that is being enqueued, or NULL */
+    /* Of the group that is being enqueued. */
+    uint32_t sync_points_taken;
+    const struct call *arrived; /* its last call so far, or NULL */
+    struct sync_point *passed;  /* the last that a stream has passed, or NULL */
+    void *passed_on;
 };
 
-static void capture_drop(void *argument)
+struct captured_request {
+    uint32_t sync_point, id;
+};
+
+/* Spares a sweep from walking all graphs while none has gone. */
+static _Atomic uint64_t graphs_released;
+
+static int capture_compare(const void *left, const void *right)
 {
-    struct capture *capture = argument;
+    const struct capture *a = left, *b = right;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+static void capture_drop(struct capture *capture)
+{
     if (atomic_fetch_sub(&capture->owners, 1) == 1)
         free(capture);
+}
+
+static void on_graph_released(void *capture)
+{
+    capture_drop(capture);
+    graphs_released++;
+}
+
+static void op_queue_drop_graph(struct coll_comm *comm, struct op_queue *op_queue)
+{
+    struct replay_order *order = &op_queue->replay_order;
+    for (order->graphs--; !order->graphs && order->sync_point_count;)
+        sync_point_return(comm, order->sync_points[--order->sync_point_count]);
 }
 
 static void capture_close(struct coll_comm *comm, struct capture *capture)
@@ -24,26 +55,32 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
         guard.driver->event_destroy(capture->event);
     side_streams_clear(&capture->side_streams);
     list_for_each(struct captured_op_queue, entry, &capture->op_queues, node) {
-        entry->op_queue->replay_order.graphs--;
+        op_queue_drop_graph(comm, entry->op_queue);
         free(entry);
     }
     comm->streams.calls_in_graphs -= capture->calls;
+    free(capture->requests);
     free(capture->sync_points);
+    tdelete(capture, &comm->streams.captures_by_id, capture_compare);
     list_remove(&capture->node);
     capture_drop(capture);
 }
 
 void captures_sweep(struct coll_comm *comm)
 {
+    uint64_t released = graphs_released;
+    if (released == comm->streams.captures_swept)
+        return;
+    comm->streams.captures_swept = released;
     list_for_each(struct capture, capture, &comm->streams.captures, node) {
         if (capture->owners > 1)
             continue;
-        for (uint32_t i = 0; i < capture->sync_point_count; i++) {
+        for (uint32_t i = 0; i < capture->request_count; i++) {
             Colld__Forget forget = COLLD__FORGET__INIT;
             forget.handle = comm->handle;
-            forget.sync_point = capture->sync_points[i];
+            forget.sync_point = capture->requests[i].sync_point;
+            forget.id = capture->requests[i].id;
             client_send(comm->client, RPC(FORGET), &forget, NULL);
-            sync_point_return(comm, forget.sync_point);
         }
         capture_close(comm, capture);
     }
@@ -64,13 +101,16 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     *capture = (struct capture){.id = id, .owners = 2, .device = call->device, .graph = graph};
     list_init(&capture->op_queues);
-    int error = driver->graph_on_release(graph, capture_drop, capture);
+    int error = driver->graph_on_release(graph, on_graph_released, capture);
     if (error) {
         free(capture);
         return gpu_error(err, driver, error, "tie a call to its graph");
     }
     captures_sweep(call->comm);
     list_append(call->comm->streams.captures.next, &capture->node);
+    if (!(capture->sync_points = malloc(sizeof *capture->sync_points)) ||
+        !tsearch(capture, &call->comm->streams.captures_by_id, capture_compare))
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     *result = capture;
     return device_check(call->device, driver->event_create(&capture->event), "create an event",
                         err);
@@ -107,22 +147,60 @@ static coll_status capture_find(struct call *call, struct capture **result, stru
     int error = driver->capture_describe(stream, &id, &graph);
     if (error || !id)
         return device_check(call->device, error, "use the stream", err);
-    list_for_each(struct capture, capture, &call->comm->streams.captures, node) {
-        if (capture->id != id)
-            continue;
-        *result = capture;
-        if (capture->stream && capture->stream != stream)
-            error = driver->stream_wait_event(stream, capture->event);
-        return device_check(call->device, error, "order calls in a graph", err);
-    }
-    return capture_new(call, id, graph, result, err);
+    struct capture **found =
+        tfind(&(struct capture){.id = id}, &call->comm->streams.captures_by_id, capture_compare);
+    if (!found)
+        return capture_new(call, id, graph, result, err);
+    struct capture *capture = *result = *found;
+    if (capture->stream && capture->stream != stream)
+        error = driver->stream_wait_event(stream, capture->event);
+    return device_check(call->device, error, "order calls in a graph", err);
 }
 
 coll_status capture_enter(struct call *call, struct capture **result, struct error *err)
 {
-    if (capture_find(call, result, err))
+    if (capture_find(call, result, err) || (*result && capture_add_op_queue(call, *result, err)))
         return err->status;
-    return *result ? capture_add_op_queue(call, *result, err) : COLL_OK;
+    struct capture *capture = *result;
+    if (!capture)
+        return COLL_OK;
+    const struct replay_order *order = &call->op_queue->replay_order;
+    struct captured_op_queue *entry = capture_find_op_queue(capture, call->op_queue);
+    uint32_t next = entry->sync_points_taken;
+    entry->passed = NULL;
+    capture->group_has_ended = false;
+    capture->sync_points_taken = 0;
+    capture->sync_point_count = next < order->sync_point_count;
+    if (capture->sync_point_count)
+        capture->sync_points[0] = order->sync_points[next];
+    return COLL_OK;
+}
+
+/* Makes room for one more element, in an array whose room is a power of two. */
+static void *array_grow(void *array, uint32_t count, size_t size)
+{
+    return count & (count - 1) ? array : reallocarray(array, max_u64(2 * (uint64_t)count, 1), size);
+}
+
+coll_status capture_keep(struct call *call, struct error *err)
+{
+    struct capture *capture = call->stream.capture;
+    struct replay_order *order = &call->op_queue->replay_order;
+    const struct request *request = &call->proxy.request;
+    uint32_t *sync_points =
+        array_grow(order->sync_points, order->sync_point_count, sizeof *sync_points);
+    struct captured_request *requests =
+        array_grow(capture->requests, capture->request_count, sizeof *requests);
+    order->sync_points = sync_points ? sync_points : order->sync_points;
+    capture->requests = requests ? requests : capture->requests;
+    if (!sync_points || !requests)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    if (capture_find_op_queue(capture, call->op_queue)->sync_points_taken++ ==
+        order->sync_point_count)
+        sync_points[order->sync_point_count++] = request->sync_point;
+    requests[capture->request_count++] =
+        (struct captured_request){request->sync_point, request->id};
+    return COLL_OK;
 }
 
 int capture_arrive(struct call *call)
@@ -136,12 +214,30 @@ int capture_arrive(struct call *call)
                              earlier->spec.stream, call->spec.stream);
 }
 
+/*
+ * The next graph may come to any of the group's sync points, so the record must follow all streams
+ * that pass one. It can follow only one operation, which is a harmless write.
+ */
+static int capture_follow_passes(struct call *call, struct captured_op_queue *entry)
+{
+    void *stream = call->spec.stream;
+    if (!entry->passed || entry->passed_on == stream)
+        return 0;
+    int error = side_streams_join(&call->stream.capture->side_streams, call->device,
+                                  entry->passed_on, stream);
+    return error ? error : call->device->driver->stream_write32(stream, &entry->passed->go, 0);
+}
+
 int capture_pass(struct call *call)
 {
     struct captured_op_queue *entry = capture_find_op_queue(call->stream.capture, call->op_queue);
+    int error = capture_follow_passes(call, entry);
     entry->arrived = NULL;
-    return call->device->driver->capture_record_event(
-        call->spec.stream, call->op_queue->replay_order.event, &entry->record);
+    entry->passed = call->proxy.sync_point ? call->proxy.sync_point : entry->passed;
+    entry->passed_on = call->spec.stream;
+    return error ? error
+                 : call->device->driver->capture_record_event(
+                       call->spec.stream, call->op_queue->replay_order.event, &entry->record);
 }
 
 /* A group's calls may end on several streams, so each end follows the one before. */
@@ -150,9 +246,10 @@ int capture_leave(struct call *call, struct capture *capture)
     const struct gpu_driver *driver = call->device->driver;
     void *stream = call->spec.stream;
     int error = 0;
-    if (!capture->sync_points_taken && capture->stream != stream)
+    capture_find_op_queue(capture, call->op_queue)->sync_points_taken = 0;
+    if (capture->group_has_ended && capture->stream != stream)
         error = driver->stream_wait_event(stream, capture->event);
-    capture->sync_points_taken = 0;
+    capture->group_has_ended = true;
     capture->stream = stream;
     return error ? error : driver->event_record(capture->event, stream);
 }

@@ -1,8 +1,12 @@
 /*
- * One communicator's calls in one captured CUDA or HIP graph. The daemon keeps their requests, and
- * runs them again at each replay, until the graph is gone. The communicator and the graph own the
- * struct together. The driver drops the graph's reference on any thread, and a later sweep tells
- * the daemon.
+ * One communicator's calls in one captured CUDA or HIP graph. In the daemon lane, the daemon keeps
+ * their requests, and runs them again at each replay, until the graph is gone. The communicator and
+ * the graph own the struct together. The driver drops the graph's reference on any thread, and a
+ * later sweep tells the daemon.
+ *
+ * An op queue's captured calls run one group at a time, whichever graphs they are in (see
+ * replay_order.h). So all groups use the same few sync points, which the op queue keeps while it
+ * has graphs, and a graph that does not run costs no call anything.
  */
 #pragma once
 
@@ -17,13 +21,22 @@ struct capture {
     struct list op_queues;            /* that it has calls on */
     void *event, *stream;             /* where its last call ended */
     struct side_streams side_streams; /* its own, since they stay in the capture until that ends */
-    uint32_t calls;
-    /* Its calls run one group at a time, so each group uses the same sync points again. */
+    bool group_has_ended;             /* on some stream */
+    uint32_t calls;                   /* in the daemon lane */
+    struct captured_request *requests;
+    uint32_t request_count;
+    /*
+     * For the call that is starting: the op queue's next sync point, if it has one. Otherwise the
+     * call reserves one here, and capture_keep() gives it to the op queue.
+     */
     uint32_t *sync_points, sync_point_count, sync_points_taken;
 };
 
 /* Sets *capture to NULL unless the call's stream captures; else orders it after the last group. */
 coll_status capture_enter(struct call *call, struct capture **capture, struct error *err);
+
+/* For a call in the daemon lane, before its request is sent. */
+coll_status capture_keep(struct call *call, struct error *err);
 
 /*
  * Just before the call's stream arrives, and just after the call's last operation. These keep the

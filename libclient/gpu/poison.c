@@ -45,7 +45,8 @@ static bool call_may_request_poison(const struct call *call)
     return comm->gpus_shared && !call->stream.capture && output->device && output->region &&
            output->device == comm->device && !comm->device->daemon_concurrent &&
            comm->device->info.queues >= FEWEST_QUEUES_FOR_REQUESTS &&
-           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->proxy.request);
+           !call->spec.shapes[SIDE_OUTPUT].extents && !request_is_staged(&call->proxy.request) &&
+           !(call->proxy.request.flags & REQUEST_RELEASES_OUTPUT);
 }
 
 static void poison_request(const struct call *call)

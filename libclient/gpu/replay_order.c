@@ -121,6 +121,7 @@ bool replay_orders_are_idle(struct coll_comm *comm)
 
 static void replay_order_clear(struct replay_order *replay_order)
 {
+    free(replay_order->sync_points);
     if (!replay_order->device)
         return;
     DEVICE_GUARD(guard, replay_order->device);

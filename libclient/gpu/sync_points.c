@@ -44,6 +44,16 @@ bool sync_points_will_return(const struct coll_comm *comm)
     return !list_empty(&comm->streams.sync_points->in_use);
 }
 
+bool sync_points_are_idle(struct coll_comm *comm)
+{
+    if (!comm->streams.sync_points)
+        return true;
+    sync_points_reap(comm, false);
+    /* A call that is still being put on its stream shows only as a request. */
+    return !sync_points_will_return(comm) &&
+           atomic_load(&comm->rank_block->accepted) == atomic_load(&comm->rank_block->submitted);
+}
+
 static coll_status sync_points_create(struct coll_comm *comm, struct error *err)
 {
     if (comm->streams.sync_points)

@@ -28,6 +28,9 @@ bool sync_points_will_return(const struct coll_comm *comm);
  */
 bool sync_points_reap(struct coll_comm *comm, bool thoroughly);
 
+/* Whether the streams have passed all calls, graphs aside. */
+bool sync_points_are_idle(struct coll_comm *comm);
+
 /* Whether the streams have passed the calls between two marks. See collclient_private.h. */
 bool sync_points_passed(const struct coll_comm *comm, uint64_t after, uint64_t until);
 

@@ -8,6 +8,7 @@
 #include "libclient/join/params.h"
 #include "libclient/p2p/setup.h"
 
+#include <collclient_private.h>
 #include <stdio.h>
 
 /* The daemon times a join, and then needs a moment to say who is missing. */
@@ -50,6 +51,7 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.rank = comm->rank;
     join.size = comm->size;
     join.flags = params->options.flags & SHARED_COMM_FLAGS;
+    join.no_peer_access = (params->options.flags & COMM_NO_PEER_ACCESS) != 0;
     join.timeout_ms = params->options.join_timeout_ms;
     join.shrink = join_mode.shrink;
     join.spare = join_mode.spare;

@@ -14,6 +14,17 @@ void region_release(struct coll_client *client, uint64_t region)
         client_send(client, RPC(RELEASE), &release, NULL);
 }
 
+/* GPU memory comes back only once the daemon has closed its import. */
+static void region_release_and_wait(struct coll_client *client, uint64_t region)
+{
+    Colld__Release release = COLLD__RELEASE__INIT;
+    release.region = region;
+    struct error ignored;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    client_call(client, RPC(RELEASE), &release, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET, &reply,
+                &ignored);
+}
+
 static coll_status allocation_unmappable(const struct allocation *allocation, struct error *err)
 {
     return error_set(err, COLL_ERR_NO_MEMORY, "cannot map %zu bytes: %s", allocation->bytes,
@@ -56,8 +67,7 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
     return COLL_OK;
 }
 
-static coll_status allocation_create_on_gpu(struct coll_client *client,
-                                            struct allocation *allocation, struct error *err)
+static coll_status allocation_create_on_gpu(struct allocation *allocation, struct error *err)
 {
     struct client_device *device = allocation->device;
     const struct gpu_driver *driver = device->driver;
@@ -78,13 +88,6 @@ static coll_status allocation_create_on_gpu(struct coll_client *client,
     struct gpu_pointer where;
     driver->pointer_describe(allocation->base, &where);
     allocation->buffer_id = where.id;
-    if ((allocation->awaits_export = allocation->owner == OWNER_MEM_ALLOC))
-        return COLL_OK;
-    err->status = COLL_OK;
-    if (allocation_export(client, allocation, err))
-        return err->status;
-    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* which may pass */
-        device->closed = true;
     return COLL_OK;
 }
 
@@ -107,8 +110,8 @@ static coll_status allocation_create_on_host(struct coll_client *client,
 coll_status allocation_fill(struct coll_client *client, struct allocation *allocation,
                             struct error *err)
 {
-    coll_status status = (allocation->device ? allocation_create_on_gpu
-                                             : allocation_create_on_host)(client, allocation, err);
+    coll_status status = allocation->device ? allocation_create_on_gpu(allocation, err)
+                                            : allocation_create_on_host(client, allocation, err);
     if (status)
         allocation_destroy(client, allocation);
     return status;
@@ -118,7 +121,17 @@ coll_status allocation_create(struct coll_client *client, struct client_device *
                               size_t bytes, struct allocation *allocation, struct error *err)
 {
     *allocation = (struct allocation){.bytes = bytes, .device = device, .owner = OWNER_LIBRARY};
-    return allocation_fill(client, allocation, err);
+    coll_status status = allocation_fill(client, allocation, err);
+    if (status || !device)
+        return status;
+    err->status = COLL_OK;
+    if (allocation_export(client, allocation, err)) {
+        allocation_destroy(client, allocation);
+        return err->status;
+    }
+    if (!allocation->region && err->status != COLL_ERR_LIMIT) /* which may pass */
+        device->closed = true;
+    return COLL_OK;
 }
 
 /* Freeing GPU memory waits for the streams, so by then the daemon has seen every call on it. */
@@ -132,6 +145,9 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
         if (!guard.error)
             guard.driver->memory_free(allocation->base);
     }
-    region_release(client, allocation->region);
+    if (allocation->device && allocation->owner == OWNER_MEM_ALLOC && allocation->region)
+        region_release_and_wait(client, allocation->region);
+    else
+        region_release(client, allocation->region);
     *allocation = (struct allocation){0};
 }

@@ -12,11 +12,14 @@ struct allocation {
     struct list node;
     char *base;
     size_t bytes;
-    uint64_t region;              /* 0 if the daemon could not import it */
+    uint64_t region;              /* 0 while the daemon has no import of it */
     struct client_device *device; /* NULL for host memory */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
-    bool awaits_export; /* from coll_mem_alloc(), until a call in the daemon lane uses it */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
+    struct allocation_uses {
+        uint64_t count, last, longest_pause; /* by calls in the daemon lane */
+        bool refused;                        /* the daemon could not import it */
+    } uses;
     struct revocation revocation; /* for host memory from coll_mem_alloc() */
 };
 
@@ -25,7 +28,7 @@ coll_status allocation_create(struct coll_client *client, struct client_device *
                               size_t bytes, struct allocation *allocation, struct error *err);
 void allocation_destroy(struct coll_client *client, struct allocation *allocation);
 
-/* Like allocation_create(), for an allocation whose bytes, device and owner are set. */
+/* For an allocation whose bytes, device and owner are set. GPU memory is not yet imported. */
 coll_status allocation_fill(struct coll_client *client, struct allocation *allocation,
                             struct error *err);
 
@@ -33,9 +36,9 @@ coll_status allocation_fill(struct coll_client *client, struct allocation *alloc
 coll_status allocation_export(struct coll_client *client, struct allocation *allocation,
                               struct error *err);
 
+/* Tells the daemon that the client has no more use for a region. Takes 0. */
+void region_release(struct coll_client *client, uint64_t region);
+
 /* Maps the host memory of a Region reply. */
 coll_status allocation_map(struct allocation *allocation, const struct rpc_reply *reply,
                            struct error *err);
-
-/* Tells the daemon that a region is no longer used. Takes 0. */
-void region_release(struct coll_client *client, uint64_t region);

@@ -5,6 +5,13 @@
 #include <search.h>
 
 #define PROBE_BYTES 256
+/* An allocation of this size is imported anew for each of its first few calls. */
+#define LARGE_ALLOCATION (64 * MIB)
+#define BRIEF_IMPORTS 2
+/* An import is out of use after this long, or after so many of its longest pauses if that is more.
+ */
+#define SHORTEST_KEEP (1 * SECOND)
+#define PAUSES_KEPT 4
 
 /* Ranges that overlap compare as equal. */
 static int allocation_compare(const void *left, const void *right)
@@ -41,8 +48,8 @@ static void allocations_destroy(struct coll_client *client, struct list *taken)
 
 /*
  * Takes over the memory, also on failure. An older entry at its address is for memory that the
- * application has freed, unless another thread has just imported the same. Then *allocation
- * becomes that entry.
+ * application has freed, unless it has the same buffer id. Then it gets the import if it has none,
+ * and *allocation becomes that entry.
  */
 static coll_status table_add(struct coll_client *client, struct allocation *allocation,
                              struct error *err)
@@ -57,6 +64,11 @@ static coll_status table_add(struct coll_client *client, struct allocation *allo
         old->base = NULL;
     }
     if (old) {
+        if (!old->region) {
+            old->region = spare.region;
+            old->uses = spare.uses;
+            spare.region = 0;
+        }
         *allocation = *old;
     } else if (entry) {
         *entry = *allocation;
@@ -129,43 +141,48 @@ bool memory_is_revoked(struct coll_client *client, struct byte_range range)
     return revoked;
 }
 
-/* *copy is of an entry, and gets its region. Another thread may be doing the same. */
-static coll_status table_export(struct coll_client *client, struct allocation *copy,
-                                struct error *err)
+/* Counts a use of the allocation's entry, and copies that over it, if there is one. */
+static void table_note_use(struct coll_client *client, struct allocation *allocation)
 {
-    if (allocation_export(client, copy, err))
-        return err->status;
-    uint64_t spare = copy->region;
+    uint64_t now = clock_now();
     pthread_mutex_lock(&client->memory_lock);
-    struct allocation *entry = table_find(client, copy->base, 1);
-    if (entry && entry->awaits_export && entry->buffer_id == copy->buffer_id) {
-        entry->awaits_export = false;
-        entry->region = spare;
-        spare = 0;
-    }
-    copy->region = entry ? entry->region : 0;
+    struct allocation *entry = table_find(client, allocation->base, 1);
+    if (!entry || !entry->device || entry->buffer_id != allocation->buffer_id)
+        entry = allocation;
+    struct allocation_uses *uses = &entry->uses;
+    if (uses->count++ && now > uses->last)
+        uses->longest_pause = max_u64(uses->longest_pause, now - uses->last);
+    uses->last = now;
+    *allocation = *entry;
     pthread_mutex_unlock(&client->memory_lock);
-    region_release(client, spare);
-    return COLL_OK;
 }
 
 coll_status memory_import(struct coll_client *client, struct client_device *device,
-                          const struct gpu_pointer *where, uint64_t *region, struct error *err)
+                          const struct gpu_pointer *where, uint64_t *region, bool *brief,
+                          struct error *err)
 {
-    struct allocation allocation;
+    struct allocation allocation = {
+        .base = where->base, .bytes = where->bytes, .device = device, .buffer_id = where->id};
     *region = 0;
     if (!where->exportable || device->closed)
         return COLL_OK;
-    if (!table_copy(client, where->base, &allocation) || !allocation.device ||
-        allocation.buffer_id != where->id) {
-        allocation = (struct allocation){
-            .base = where->base, .bytes = where->bytes, .device = device, .buffer_id = where->id};
-        if (allocation_export(client, &allocation, err) || table_add(client, &allocation, err))
-            return err->status;
-    } else if (allocation.awaits_export && table_export(client, &allocation, err)) {
-        return err->status;
-    }
+    table_note_use(client, &allocation);
     *region = allocation.region;
+    if (allocation.region || allocation.uses.refused)
+        return COLL_OK;
+    if (allocation_export(client, &allocation, err))
+        return err->status;
+    allocation.uses.refused = !allocation.region;
+    if (brief && allocation.region && allocation.owner == OWNER_APPLICATION &&
+        allocation.bytes >= LARGE_ALLOCATION && allocation.uses.count <= BRIEF_IMPORTS) {
+        *brief = true;
+        *region = allocation.region;
+        allocation.region = 0;
+    }
+    allocation.owner = OWNER_APPLICATION; /* of this copy, which is not to free the memory */
+    if (table_add(client, &allocation, err))
+        return err->status;
+    *region = *region ? *region : allocation.region;
     return COLL_OK;
 }
 
@@ -192,25 +209,45 @@ static bool allocation_was_freed(const struct allocation *allocation)
     return where.memory != GPU_MEMORY_DEVICE || where.id != allocation->buffer_id;
 }
 
-static void table_prune(struct coll_client *client, bool all)
+static bool allocation_is_out_of_use(const struct allocation *allocation, uint64_t drained)
 {
-    struct list taken = {&taken, &taken};
-    pthread_mutex_lock(&client->memory_lock);
-    list_for_each(struct allocation, allocation, &client->allocations, node)
-        if (all || allocation_was_freed(allocation))
-            table_take(client, allocation, &taken);
-    pthread_mutex_unlock(&client->memory_lock);
-    allocations_destroy(client, &taken);
+    const struct allocation_uses *uses = &allocation->uses;
+    return allocation->owner == OWNER_APPLICATION && allocation->region &&
+           drained > uses->last + max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause);
 }
 
-void memory_sweep(struct coll_client *client)
+/* Those out of use keep their entries, so that a slow loop is known by its pauses. */
+void memory_sweep(struct coll_client *client, uint64_t drained)
 {
-    table_prune(client, false);
+    struct list taken = {&taken, &taken};
+    uint64_t regions[256];
+    size_t count = 0;
+    pthread_mutex_lock(&client->memory_lock);
+    list_for_each(struct allocation, allocation, &client->allocations, node) {
+        if (allocation_was_freed(allocation)) {
+            table_take(client, allocation, &taken);
+        } else if (count < ARRAY_SIZE(regions) && allocation_is_out_of_use(allocation, drained)) {
+            regions[count++] = allocation->region;
+            allocation->region = 0;
+        }
+    }
+    pthread_mutex_unlock(&client->memory_lock);
+    allocations_destroy(client, &taken);
+    while (count)
+        region_release(client, regions[--count]);
 }
 
 void memory_clear(struct coll_client *client)
 {
-    table_prune(client, true);
+    struct list taken = {&taken, &taken};
+    pthread_mutex_lock(&client->memory_lock);
+    list_for_each(struct allocation, allocation, &client->allocations, node) {
+        if (allocation->device) /* The connection's end releases it, with no wait for the daemon. */
+            allocation->region = 0;
+        table_take(client, allocation, &taken);
+    }
+    pthread_mutex_unlock(&client->memory_lock);
+    allocations_destroy(client, &taken);
 }
 
 coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void **ptr)

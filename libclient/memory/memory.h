@@ -2,6 +2,11 @@
  * The client's table of the application's memory that the daemon can reach: what coll_mem_alloc()
  * made, and the GPU allocations that calls have had imported. The table owns its entries, and a
  * look-up returns a copy. Any thread may call these.
+ *
+ * An import keeps GPU memory allocated after its owner has freed it, and no driver reports a free.
+ * But importing for every call would slow a training loop. So an import is kept only while calls
+ * come back to it: a large allocation's first imports end with their calls, and a sweep releases
+ * those that have fallen out of use.
  */
 #pragma once
 
@@ -17,14 +22,22 @@ bool memory_find_host(struct coll_client *client, const void *address, struct al
 bool memory_revoke(struct coll_client *client, struct byte_range range);
 bool memory_is_revoked(struct coll_client *client, struct byte_range range);
 
-/* Imports the allocation, once. *region is 0 if the memory must be staged instead. */
+/*
+ * Finds or makes an import of the allocation. *region is 0 if the memory must be staged instead. If
+ * *brief is set on return, the import serves one call, and the caller releases it. Pass NULL to
+ * rule that out.
+ */
 coll_status memory_import(struct coll_client *client, struct client_device *device,
-                          const struct gpu_pointer *where, uint64_t *region, struct error *err);
+                          const struct gpu_pointer *where, uint64_t *region, bool *brief,
+                          struct error *err);
 
 /* Finds out whether the daemon can use the GPU, and sets device->closed if not. */
 coll_status memory_probe(struct coll_client *client, struct client_device *device,
                          struct error *err);
 
-/* Releases the imports of memory that the application has freed. */
-void memory_sweep(struct coll_client *client);
+/*
+ * Releases the imports of memory that the application has freed. Those out of use go too, if their
+ * last use was well before `drained`: a time by which all earlier calls had ended, or 0.
+ */
+void memory_sweep(struct coll_client *client, uint64_t drained);
 void memory_clear(struct coll_client *client);

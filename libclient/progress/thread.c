@@ -30,8 +30,11 @@ enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 static enum load progress_thread_work(struct coll_client *client, bool upkeep, bool watch)
 {
     enum load load = LOAD_NONE;
+    uint64_t began = upkeep ? clock_now() : 0;
+    size_t unfinished = 0; /* communicators that may have calls in the daemon lane */
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
+        unfinished++;
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
         if (!(comm->needs_progress_thread || upkeep || (watch && comm->p2p)) ||
@@ -48,12 +51,13 @@ static enum load progress_thread_work(struct coll_client *client, bool upkeep, b
         else if (comm_is_busy(comm))
             comm_watch_deadlines(comm);
         comm->needs_progress_thread = comm_is_busy(comm);
+        unfinished -= upkeep && !comm_is_busy(comm) && sync_points_are_idle(comm);
         load = (enum load)max_u64(load, comm->needs_progress_thread);
         pthread_mutex_unlock(&comm->lock);
     }
     pthread_mutex_unlock(&client->comms_lock);
     if (upkeep)
-        memory_sweep(client);
+        memory_sweep(client, unfinished ? 0 : began);
     return load;
 }
 

@@ -1,19 +1,37 @@
 #include "libclient/proxy/submit.h"
 
 #include "libclient/call/lease.h"
+#include "libclient/gpu/capture.h"
 #include "libclient/memory/memory.h"
+
+static coll_status proxy_import(struct call *call, enum side side, struct error *err)
+{
+    struct operand *operand = &call->spec.operands[side];
+    const struct operand *input = &call->spec.operands[SIDE_INPUT];
+    struct request *request = &call->proxy.request;
+    bool captured = call->spec.mode == MODE_STREAM && call->stream.capture, brief = false;
+    coll_status status = COLL_OK;
+    operand->offset = (uint64_t)(operand->base - operand->where.base);
+    if (side == SIDE_OUTPUT && request->buffers[SIDE_INPUT].region && input->device &&
+        input->where.id == operand->where.id) {
+        operand->region = input->region;
+        brief = request->flags & REQUEST_RELEASES_INPUT;
+    } else {
+        status = memory_import(call->comm->client, operand->device, &operand->where,
+                               &operand->region, captured ? NULL : &brief, err);
+    }
+    request->flags |= brief ? request_releases(side) : 0;
+    request->buffers[side].region = operand->region;
+    return status;
+}
 
 /* Returns with *staged set if the buffer cannot be shared. */
 static coll_status proxy_share(struct call *call, enum side side, bool *staged, struct error *err)
 {
     struct operand *operand = &call->spec.operands[side];
     bool may_share = list_empty(&call->pieces) && !(side == SIDE_INPUT && call->spec.overwrites);
-    if (may_share && operand->device) {
-        if (memory_import(call->comm->client, operand->device, &operand->where, &operand->region,
-                          err))
-            return err->status;
-        operand->offset = (uint64_t)(operand->base - operand->where.base);
-    }
+    if (may_share && operand->device && proxy_import(call, side, err))
+        return err->status;
     *staged = !may_share || !(operand->device ? operand->region : lease_open(call, side));
     call->proxy.request.buffers[side].region = operand->region;
     call->proxy.request.buffers[side].offset = operand->offset;
@@ -88,16 +106,21 @@ coll_status proxy_submit(struct call *call, struct error *err)
     struct rank_block *rank_block = comm->rank_block;
     const struct shape *shapes = call->spec.shapes;
     uint32_t submitted = atomic_load_explicit(&rank_block->submitted, memory_order_relaxed);
+    struct request *request = &call->proxy.request;
+    if (request->flags & REQUEST_PERSISTENT && capture_keep(call, err))
+        return err->status;
     if (!comm->client->daemon_lane_only && !shapes[SIDE_INPUT].extents &&
-        !shapes[SIDE_OUTPUT].extents && !(call->proxy.request.flags & REQUEST_PERSISTENT) &&
+        !shapes[SIDE_OUTPUT].extents &&
+        !(request->flags & (REQUEST_PERSISTENT | REQUEST_RELEASES)) &&
         submitted - atomic_load_explicit(&rank_block->accepted, memory_order_acquire) < SHM_QUEUE) {
-        rank_block->queue[submitted % SHM_QUEUE] = call->proxy.request;
+        rank_block->queue[submitted % SHM_QUEUE] = *request;
         atomic_store_explicit(&rank_block->submitted, submitted + 1, memory_order_release);
         comm_wake_daemon(comm);
         return COLL_OK;
     }
     struct request_message message;
-    request_encode(&message, &call->proxy.request, shapes);
+    request_encode(&message, request, shapes);
+    request->flags &= ~REQUEST_RELEASES; /* That is now up to the daemon. */
     message.submit.handle = comm->handle;
     return client_send(comm->client, RPC(SUBMIT), &message.submit, err);
 }

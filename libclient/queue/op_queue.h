@@ -23,6 +23,7 @@ struct replay_order {
     struct client_device *device;
     void *event;
     void *stream; /* writes the replay fence; it waits only for the event */
+    uint32_t *sync_points, sync_point_count; /* that its graphs share; see gpu/capture.h */
 };
 
 /* An event after a launch in the gpu-direct lane. The op queues that it served last are its users.

@@ -24,7 +24,8 @@ struct node_shape {
     const int16_t *devices[SIDE_COUNT]; /* [member]: where each buffer lies */
     /* A bit for each GPU that the network can reach. It must not change other nodes' plans. */
     uint64_t reached_gpus;
-    uint64_t hip_gpus; /* a bit for each; one vendor's driver cannot copy to the other's GPU */
+    uint64_t hip_gpus;   /* a bit for each; one vendor's driver cannot copy to the other's GPU */
+    bool no_peer_access; /* nor may any GPU copy to another */
 };
 
 /*

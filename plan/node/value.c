@@ -163,7 +163,8 @@ void value_deliver(struct node_builder *b, struct value value, const struct sink
     uint32_t beside_count = 0, host_count = 0;
     for (uint32_t i = 0; i < sinks->count; i++) {
         struct value sink = sinks->values[i];
-        bool bounces = vendor_of(b, sink.device) != vendor_of(b, value.device);
+        bool bounces = vendor_of(b, sink.device) != vendor_of(b, value.device) ||
+                       (b->shape->no_peer_access && sink.device != value.device);
         if (bounces)
             bounced = value_in_scratch(b, bounced);
         if (sink.device == PLAN_HOST)

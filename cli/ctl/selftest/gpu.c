@@ -1,6 +1,7 @@
 #include "cli/ctl/selftest/gpu.h"
 
 #include "cli/ctl/selftest/arithmetic.h"
+#include "cli/ctl/selftest/direct.h"
 #include "gpu/api.h"
 #include "gpu/program.h"
 
@@ -294,13 +295,32 @@ static coll_status check_peer(struct tested_gpu *gpu, struct error *err)
     return words_expect(gpu->page, 8, 4, err);
 }
 
+static coll_status check_collectives(struct tested_gpu *gpu, struct error *err)
+{
+    return selftest_direct(gpu->driver, gpu->device, gpu->device, err);
+}
+
+static coll_status check_links(struct tested_gpu *gpu, struct error *err)
+{
+    int peer = peer_find(gpu);
+    if (peer == gpu->device)
+        return error_set(err, COLL_ERR_UNSUPPORTED, "it reaches no other GPU");
+    return selftest_direct(gpu->driver, gpu->device, peer, err);
+}
+
 /* COLL_ERR_UNSUPPORTED means skipped. Graphs are last: a failed capture spoils the stream. */
 static const struct {
     const char *name;
     coll_status (*run)(struct tested_gpu *gpu, struct error *err);
 } checks[] = {
-    {"open", check_open},       {"pointers", check_pointers}, {"arithmetic", check_arithmetic},
-    {"sharing", check_sharing}, {"peer-access", check_peer},  {"stream-flags", check_flags},
+    {"open", check_open},
+    {"pointers", check_pointers},
+    {"arithmetic", check_arithmetic},
+    {"sharing", check_sharing},
+    {"peer-access", check_peer},
+    {"stream-flags", check_flags},
+    {"collectives", check_collectives},
+    {"links", check_links},
     {"graphs", check_graphs},
 };
 _Static_assert(ARRAY_SIZE(checks) == SELFTEST_GPU_CHECKS, "every check has an outcome");

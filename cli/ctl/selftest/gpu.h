@@ -15,7 +15,7 @@ struct check_outcome {
 };
 
 #define SELFTEST_MAX_GPUS 64
-#define SELFTEST_GPU_CHECKS 7
+#define SELFTEST_GPU_CHECKS 9
 
 struct gpu_inventory {
     struct error absence; /* why the vendor has no GPUs here */

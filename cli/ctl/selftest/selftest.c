@@ -256,8 +256,8 @@ const struct command selftest_command = {
     .summary = "Check every device of this node against the CPU",
     .help =
         "Needs no daemon. On each GPU that this user sees, it compares every type and op with the\n"
-        "CPU bit for bit, and tries sharing between processes, peer access, stream flags and "
-        "graphs.\n"
+        "CPU bit for bit, and tries sharing between processes, peer access, stream flags,\n"
+        "graphs, and the kernel that runs collectives, sends and receives.\n"
         "The exit status is 1 if a check fails. A missing driver is reported, and is no failure.\n"
         "\n"
         "  --gpus N           also fail unless N GPUs pass\n"

@@ -24,6 +24,14 @@ static struct device *device_find(int number)
     return number == PLAN_HOST ? &host_device : gpus_find(number);
 }
 
+/* A step that writes to another GPU has only that output. */
+static bool runner_reaches_output(const struct engine_runner *runner, const struct step *step)
+{
+    int16_t output = engine_runner_device(runner, step_outputs(&runner->plan, step));
+    return output == PLAN_HOST || output == step->device ||
+           gpu_device_connect(gpus_find(step->device), gpus_find(output));
+}
+
 static bool runner_compute(struct engine_runner *runner, const struct work *work)
 {
     struct engine_comm *comm = runner->queue->comm;
@@ -34,6 +42,10 @@ static bool runner_compute(struct engine_runner *runner, const struct work *work
     struct error err;
     struct device *device = device_find(work->step->device);
     bool on_gpu = device != &host_device;
+    if (on_gpu && !runner_reaches_output(runner, work->step)) {
+        comm->schedule.polling = true;
+        return false;
+    }
     enum device_start start = DEVICE_FULL;
     if (!on_gpu || engine_comm_begin_use(comm, USE_GPU))
         start = device->ops->start(device, work, &runner->user, &err);

@@ -81,13 +81,6 @@ uint64_t nic_affinity_reached_gpus(const struct node_shape *shape,
     return gpus;
 }
 
-static int16_t ref_device(const struct engine_runner *runner, const struct ref *ref)
-{
-    if (ref->buffer == BUFFER_SCRATCH)
-        return PLAN_HOST;
-    return runner->executor.execution.views[ref->member].of[ref->buffer].device;
-}
-
 /*
  * Data that is staged for one GPU prefers that GPU's rails too. Data in which all of a node's GPUs
  * have a part prefers none, or it would crowd the rails of one.
@@ -95,7 +88,8 @@ static int16_t ref_device(const struct engine_runner *runner, const struct ref *
 void nic_affinity_place(struct net_transfer *transfer, const struct engine_runner *runner,
                         const struct step *step)
 {
-    int16_t gpu = ref_device(runner, step_inputs(&runner->plan, step)); /* its only operand */
+    int16_t gpu =
+        engine_runner_device(runner, step_inputs(&runner->plan, step)); /* its only operand */
     const struct collective_traits *traits =
         signature_traits(&runner->queue->member_queues[0].current->request.signature);
     if (gpu != PLAN_HOST) {
@@ -103,7 +97,7 @@ void nic_affinity_place(struct net_transfer *transfer, const struct engine_runne
         transfer->device = affinities[gpu].ordinal;
     } else if (runner->queue->member_queue_count == 1 ||
                (!traits->reduces && traits->per_rank[SIDE_INPUT])) {
-        gpu = ref_device(runner, &step->measure.ref);
+        gpu = engine_runner_device(runner, &step->measure.ref);
     }
     transfer->rails = gpu_rails(gpu);
 }

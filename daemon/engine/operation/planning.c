@@ -46,6 +46,7 @@ bool operation_plan(struct engine_operation *operation, enum runner_purpose purp
         .algorithm = node_choose(&queue->comm->rank_map->tuning, signature->collective,
                                  queue->placement, execution->count * dtype_size(signature->dtype)),
         .hip_gpus = gpus_of_vendor(GPU_HIP),
+        .no_peer_access = queue->comm->rank_map->no_peer_access,
         .wide_partials = arithmetic_widens_partials(&execution->arithmetic),
         .scaled_inputs = arithmetic_scales_inputs(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};

@@ -37,3 +37,12 @@ struct engine_operation {
     uint64_t factors[MAX_LOCAL_RANKS];
     struct views views[MAX_LOCAL_RANKS];
 };
+
+/* Where an operand of the runner's plan lies. */
+static inline int16_t engine_runner_device(const struct engine_runner *runner,
+                                           const struct ref *ref)
+{
+    if (ref->buffer == BUFFER_SCRATCH)
+        return PLAN_HOST;
+    return runner->executor.execution.views[ref->member].of[ref->buffer].device;
+}

@@ -161,7 +161,7 @@ coll_status engine_call_check(struct engine_call *call, struct error *err)
         return error_set(err, COLL_ERR_INVALID, "its op queue or sync point does not exist");
     bool on_stream = request->flags & REQUEST_ON_STREAM;
     if (request->flags & ~REQUEST_FLAGS || (on_stream && !request->id) ||
-        (!on_stream && request->flags & REQUEST_PERSISTENT))
+        (request->flags & REQUEST_PERSISTENT && (!on_stream || request->flags & REQUEST_RELEASES)))
         return error_set(err, COLL_ERR_INVALID, "its flags make no sense");
     if (signature_validate(&request->signature, size, err))
         return err->status;

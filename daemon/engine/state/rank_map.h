@@ -19,6 +19,7 @@ struct rank_map {
     uint64_t id;
     char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
     uint32_t flags, weight;
+    bool no_peer_access;     /* by the wish of any rank on this node */
     struct account *account; /* pays for its calls and their working memory */
     struct tuning tuning;
     struct placement placement;

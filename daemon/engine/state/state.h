@@ -35,7 +35,8 @@ struct engine_call {
     struct extent extents[];
 };
 
-/* The persistent calls of one sync point. The engine polls it to see when a graph replays one. */
+/* The persistent calls of one sync point, of any graph. The engine polls it to see their replays.
+ */
 struct replay_watch {
     struct list node;
     uint32_t sync_point;
@@ -66,6 +67,7 @@ struct engine_queue {
     uint32_t pair[2];    /* the sender's and the receiver's rank in the communicator */
     uint64_t operations; /* started so far */
     struct engine_operation *operation; /* under way, or NULL */
+    uint64_t unmaps_awaited;            /* before the operation's calls may end; see region.h */
     uint32_t member_queue_count;
     struct member_queue member_queues[];
 };

@@ -1,66 +1,13 @@
 /* `colld-ctl doctor`, `history` and `abort` on real jobs. The last rank is the operator. */
+#include "tests/support/ctl.h"
 #include "tests/support/suite.h"
 #include "tests/support/sweep.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
-#include <spawn.h>
 #include <string.h>
 
-#define OUTPUT_SIZE (256 * KIB)
-
 static const struct recipe small = {ALLREDUCE, COLL_FLOAT32, .count = 10};
-
-static char output[OUTPUT_SIZE];
-
-/* Returns the exit status. */
-static int ctl_run(const struct daemon *daemon, const char *const *arguments)
-{
-    char path[PATH_MAX];
-    const char *argv[16] = {"colld-ctl", "--socket", daemon->socket};
-    for (size_t i = 0; arguments[i]; i++)
-        argv[3 + i] = arguments[i];
-    int ends[2];
-    pid_t pid;
-    posix_spawn_file_actions_t actions;
-    CHECK(pipe2(ends, O_CLOEXEC) == 0);
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-    posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
-    CHECK(posix_spawn(&pid, process_locate(path, "bin/colld-ctl"), &actions, NULL, (char **)argv,
-                      environ) == 0);
-    posix_spawn_file_actions_destroy(&actions);
-    close(ends[1]);
-    size_t length = 0;
-    for (ssize_t got; (got = read(ends[0], output + length, sizeof output - 1 - length)) > 0;)
-        length += (size_t)got;
-    output[length] = '\0';
-    close(ends[0]);
-    int status = process_wait(pid, EVENTUALLY_WITHIN);
-    CHECK_THAT(WIFEXITED(status), "colld-ctl %s: %s", process_fate(status), output);
-    return WEXITSTATUS(status);
-}
-
-#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
-#define DOCTOR LIST("doctor", "--watch", "100ms")
-
-static bool output_holds(const char *const *words)
-{
-    for (; *words; words++)
-        if (!strstr(output, *words))
-            return false;
-    return true;
-}
-
-/* The other ranks may not have got there yet, so it tries again. */
-static void ctl_expect(const struct daemon *daemon, const char *const *arguments,
-                       const char *const *words)
-{
-    uint64_t deadline = clock_now() + EVENTUALLY_WITHIN;
-    while (ctl_run(daemon, arguments) || !output_holds(words))
-        CHECK_THAT(clock_now() < deadline, "colld-ctl %s said:\n%s", arguments[0], output);
-}
 
 static bool is_operator(const struct test_rank *self)
 {
@@ -190,9 +137,9 @@ static void test_silent_node(struct test_rank *self)
         int status = ctl_run(rank_daemon(self), DOCTOR);
         CHECK(kill(world->daemons[1].pid, SIGCONT) == 0);
         /* On a slow machine the heartbeat is the first to tell. */
-        CHECK_THAT(!status && (output_holds(LIST("with rank 1 of", "does not answer")) ||
-                               output_holds(LIST("with rank 1", "has stopped answering"))),
-                   "colld-ctl said:\n%s", output);
+        CHECK_THAT(!status && (ctl_said(LIST("with rank 1 of", "does not answer")) ||
+                               ctl_said(LIST("with rank 1", "has stopped answering"))),
+                   "colld-ctl said:\n%s", ctl_output);
     }
     rank_meet(self);
 }
@@ -209,7 +156,7 @@ static void test_history(struct test_rank *self)
     if (is_operator(self)) {
         ctl_expect(rank_daemon(self), LIST("history", name, "--calls", "64"),
                    LIST("running", "rank 0 (", "rank 1 (", "barrier #8 ", "broadcast #71", "4321"));
-        CHECK(!strstr(output, "barrier #7 "));
+        CHECK(!strstr(ctl_output, "barrier #7 "));
     }
     rank_meet(self);
     if (self->rank == 0)
@@ -240,8 +187,8 @@ static void test_abort_by_id(struct test_rank *self)
         CHECK(ctl_run(rank_daemon(self), LIST("doctor", "--watch", "301s")) == 2);
         CHECK(ctl_run(rank_daemon(self), LIST("history", "--calls", "65")) == 2);
         CHECK(ctl_run(rank_daemon(self), LIST("abort", short_name(name, "twin"))) == 1);
-        const char *ids = strstr(output, "give an id: ");
-        CHECK_THAT(ids && sscanf(ids, "give an id: %16s", id) == 1, "it said %s", output);
+        const char *ids = strstr(ctl_output, "give an id: ");
+        CHECK_THAT(ids && sscanf(ids, "give an id: %16s", id) == 1, "it said %s", ctl_output);
         ctl_expect(rank_daemon(self), LIST("abort", id, "--json"), LIST(id));
         ctl_expect(rank_daemon(self), LIST("abort", id), LIST("already failed"));
     }

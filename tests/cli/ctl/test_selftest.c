@@ -37,7 +37,7 @@ static void both_vendors_pass_every_check(void **state)
         const json_t *gpu = json_array_get(devices, i);
         assert_string_equal(json_string_value(json_object_get(gpu, "backend")),
                             i < 3 ? "cuda" : "hip");
-        assert_int_equal(json_array_size(json_object_get(gpu, "checks")), 7);
+        assert_int_equal(json_array_size(json_object_get(gpu, "checks")), 9);
         size_t index = 0;
         const json_t *check = NULL;
         json_array_foreach(json_object_get(gpu, "checks"), index, check)
@@ -69,6 +69,9 @@ static void defects_are_found(void **state)
     kernels_require();
     shell_run(shell, 1, "SIMULATED_DEFECT=wrong colld-ctl selftest");
     assert_contains(shell->out, "arithmetic    failed: int8 sum of 2 inputs: element 9000 is");
+    assert_contains(shell->out,
+                    "collectives   failed: allreduce of 61 uint32: element 0 on rank 0");
+    assert_contains(shell->out, "links         skipped: it reaches no other GPU");
     shell_run(shell, 1, "ulimit -c 0; SIMULATED_GPUS=2 SIMULATED_DEFECT=crash colld-ctl selftest");
     assert_contains(shell->out,
                     "arithmetic    failed: the process died: Aborted\n  sharing       not run");

@@ -71,29 +71,40 @@ static void test_sticky_error(struct test_rank *self)
     trial_run(self, &on_host);
 }
 
+/* A call makes the daemon import it. The daemon's kernels would trap, so this one copies nothing.
+ */
+static void *allocate_and_use(coll_client *client, coll_comm *comm)
+{
+    void *memory;
+    CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &memory));
+    CHECK_OK(coll_broadcast(comm, memory, memory, 1, COLL_INT32, 0, NULL));
+    return memory;
+}
+
 /* Memory past the quota is not imported, so the library stages it. */
 static void test_quota(UNUSED struct test_rank *self)
 {
     struct daemon daemon;
     coll_client *client;
-    void *first, *second;
-    limited_start(&daemon, "user_gpu_memory=10M");
+    coll_comm *comm;
+    limited_start(&daemon, "user_gpu_memory=15M");
     CHECK_OK(coll_connect(daemon.socket, &client));
+    CHECK_OK(coll_comm_join(client, "alone", 0, 1, NULL, &comm));
     for (int round = 0; round < 3; round++) {
-        CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &first));
+        void *memory = allocate_and_use(client, comm);
         CHECK(daemon_memory(&daemon, "gpu_bytes") >= (int64_t)(8 * MIB));
-        CHECK_OK(coll_mem_free(client, first));
-        CHECK_EVENTUALLY(daemon_memory(&daemon, "gpu_bytes") < (int64_t)(8 * MIB));
+        CHECK_OK(coll_mem_free(client, memory));
+        CHECK(daemon_memory(&daemon, "gpu_bytes") < (int64_t)(8 * MIB));
     }
-    CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &first));
-    CHECK_OK(coll_mem_alloc(client, 8 * MIB, 0, &second));
-    CHECK(daemon_memory(&daemon, "gpu_bytes") / (int64_t)MIB == 8);
+    allocate_and_use(client, comm);
+    allocate_and_use(client, comm);
+    CHECK(daemon_memory(&daemon, "gpu_bytes") / (int64_t)MIB == 8 + 4);
     coll_disconnect(client);
     CHECK(daemon_stop(&daemon));
 }
 
 static const struct test tests[] = {
-    {"quota", test_quota, "a", TEST_UNJOINED},
+    {"quota", test_quota, "A", TEST_UNJOINED},
     {"sticky-error", test_sticky_error, "AA", 0},
     {0},
 };

@@ -134,7 +134,7 @@ static void test_what_is_not_its_own(struct test_rank *self)
         struct error err;
         refusal_check(&rpc, RPC(LEAVE, leave, MESSAGE(Leave, leave, id)), "no such");
         refusal_check(&rpc, RPC(SUBMIT, submit, MESSAGE(Submit, submit, .handle = id)), "no such");
-        refusal_check(&rpc, RPC(FORGET, forget, MESSAGE(Forget, forget, id, 0)), "no such");
+        refusal_check(&rpc, RPC(FORGET, forget, MESSAGE(Forget, forget, id, 0, 1)), "no such");
         refusal_check(&rpc, RPC(REPORT, report, MESSAGE(Report, report, id, .text = "x")),
                       "no such");
         refusal_check(&rpc, RPC(MAP_PEER, map_peer, MESSAGE(MapPeer, map_peer, 1, 0, id)),

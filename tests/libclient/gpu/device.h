@@ -43,6 +43,7 @@ extern const struct mode mode_stream, mode_second_stream, mode_default_stream;
 /* memory.c */
 extern const struct memory memory_device;     /* cuMemAlloc */
 extern const struct memory memory_middle;     /* the middle of a larger cuMemAlloc */
+extern const struct memory memory_in_large;   /* the start of a cuMemAlloc of 64 MiB */
 extern const struct memory memory_shared_gpu; /* coll_mem_alloc */
 extern const struct memory memory_pooled;     /* cuMemAllocAsync */
 extern const struct memory memory_mapped;     /* cuMemCreate */

@@ -30,6 +30,11 @@ static void middle_release(struct buffer *buffer)
     CHECK_GPU(device.driver->memory_free(buffer->base - MARGIN));
 }
 
+static void large_allocate(struct buffer *buffer)
+{
+    CHECK_GPU(device.driver->memory_alloc(64 * MIB, (void **)&buffer->base));
+}
+
 static void shared_allocate(struct buffer *buffer)
 {
     CHECK_OK(coll_mem_alloc(buffer->client, buffer->bytes, device.ordinal, (void **)&buffer->base));
@@ -103,6 +108,8 @@ const struct memory memory_device = {"cuMemAlloc", device_allocate, device_relea
                                      false};
 const struct memory memory_middle = {"inside cuMemAlloc", middle_allocate, middle_release, gpu_copy,
                                      false};
+const struct memory memory_in_large = {"in a large cuMemAlloc", large_allocate, device_release,
+                                       gpu_copy, false};
 const struct memory memory_shared_gpu = {"coll_mem_alloc on the GPU", shared_allocate,
                                          shared_release, gpu_copy, false};
 const struct memory memory_pooled = {"cuMemAllocAsync", pooled_allocate, pooled_release, gpu_copy,

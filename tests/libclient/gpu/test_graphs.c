@@ -190,6 +190,73 @@ static void test_factors(struct test_rank *self)
     trial_run(self, &recipes[0]);
 }
 
+/* There are more of them than sync points. Every other one goes before the rest have run again. */
+static void test_many_graphs(struct test_rank *self)
+{
+    size_t count = suite_setting("COLLD_TEST_GRAPHS", 4200);
+    void **executables = calloc(count, sizeof *executables);
+    struct graph graphs[2];
+    CHECK(executables);
+    for (size_t i = 0; i < 2; i++)
+        graph_prepare(&graphs[i], self,
+                      &(struct recipe){ALLREDUCE, COLL_INT32, .count = 100 + i,
+                                       .memory = {&memory_device, &memory_device}},
+                      1);
+    for (size_t i = 0; i < count; i++) {
+        graph_record(&graphs[i % 2], false);
+        executables[i] = graphs[i % 2].executable;
+    }
+    for (size_t parity = 0; parity < 2; parity++) {
+        for (size_t i = parity; i < count; i += 2) {
+            graphs[parity].executable = executables[i];
+            if (i % 500 < 2)
+                graph_replay(&graphs[parity]);
+            if (i + 2 < count)
+                CHECK_GPU(device.driver->graph_destroy(executables[i]));
+        }
+        graph_destroy(&graphs[parity]);
+        /* A capture makes the library look for graphs that have gone. */
+        test_replay_meets_eager_call(self);
+    }
+    free(executables);
+}
+
+/* The graphs share sync points, so the second must not start when only its last stream is done. */
+static void test_groups_on_two_streams(struct test_rank *self)
+{
+    const struct gpu_driver *driver = device.driver;
+    struct graph graphs[2];
+    void *event;
+    CHECK_GPU(driver->event_create(&event));
+    for (int i = 0; i < 2; i++) {
+        struct recipe recipe = {ALLREDUCE, COLL_INT32, .count = 30000,
+                                .memory = {&memory_device, &memory_device}};
+        graph_prepare(&graphs[i], self, (struct recipe[]){recipe, recipe}, 2);
+        graphs[i].trials[1].recipe.mode = &mode_second_stream;
+        CHECK_GPU(driver->capture_begin(device.streams[0]));
+        CHECK_GPU(driver->event_record(event, device.streams[0]));
+        CHECK_GPU(driver->stream_wait_event(device.streams[1], event));
+        CHECK_OK(coll_group_start());
+        CHECK_OK(trial_start(&graphs[i].trials[0]));
+        CHECK_OK(trial_start(&graphs[i].trials[1]));
+        CHECK_OK(coll_group_end());
+        CHECK_GPU(driver->event_record(event, device.streams[1]));
+        CHECK_GPU(driver->stream_wait_event(device.streams[0], event));
+        CHECK_GPU(driver->capture_end(device.streams[0], &graphs[i].executable));
+    }
+    for (int round = 0; round < 10; round++) {
+        for (int i = 0; i < 2; i++)
+            graph_refill(&graphs[i]);
+        for (int i = 0; i < 2; i++)
+            CHECK_GPU(driver->graph_launch(graphs[i].executable, device.streams[i]));
+        for (int i = 0; i < 2; i++)
+            graph_check(&graphs[i]);
+    }
+    for (int i = 0; i < 2; i++)
+        graph_destroy(&graphs[i]);
+    CHECK_GPU(driver->event_destroy(event));
+}
+
 const struct test graph_tests[] = {
     {"two-graphs", test_two_graphs, "a aa aaaa AA ab aabc", 0},
     {"two-graphs-staged", test_two_graphs_staged, "aa aab", 0},
@@ -199,5 +266,7 @@ const struct test graph_tests[] = {
     {"order-of-issue", test_order_of_issue, "aa AA ab", 0},
     {"order-of-replays", test_order_of_replays, "aa ab", 0},
     {"factors", test_factors, "aa aab", 0},
+    {"many-graphs", test_many_graphs, "aa", 0},
+    {"groups-on-two-streams", test_groups_on_two_streams, "aa AA", 0},
     {0},
 };

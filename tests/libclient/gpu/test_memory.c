@@ -74,18 +74,76 @@ static bool daemon_opens_gpus(void)
     return !getenv("COLLD_TEST_DAEMON_ENV");
 }
 
+#define LARGE_BYTES (64 * MIB)
+
+static bool daemon_holds_large(const struct test_rank *self)
+{
+    return daemon_memory(rank_daemon(self), "gpu_bytes") >= (int64_t)LARGE_BYTES;
+}
+
+/* Afterwards the daemon keeps its import. */
+static void use_often(struct test_rank *self, void *memory)
+{
+    for (int call = 0; call < 3; call++)
+        CHECK_OK(coll_allreduce(self->comm, memory, memory, 1000, COLL_INT32, COLL_SUM, NULL));
+    CHECK(daemon_holds_large(self) == daemon_opens_gpus());
+    rank_meet(self);
+}
+
 /* The rank makes no further call that would let the library notice. */
 static void test_freed_memory_is_dropped(struct test_rank *self)
 {
-    const int64_t bytes = 128 * MIB;
-    const struct daemon *daemon = rank_daemon(self);
     void *memory = NULL;
-    CHECK_GPU(device.driver->memory_alloc((size_t)bytes, &memory));
-    CHECK_OK(coll_allreduce(self->comm, memory, memory, 100000, COLL_INT32, COLL_SUM, NULL));
-    CHECK((daemon_memory(daemon, "gpu_bytes") >= bytes) == daemon_opens_gpus());
-    rank_meet(self);
+    CHECK_GPU(device.driver->memory_alloc(LARGE_BYTES, &memory));
+    use_often(self, memory);
     CHECK_GPU(device.driver->memory_free(memory));
-    CHECK_EVENTUALLY(daemon_memory(daemon, "gpu_bytes") < bytes);
+    CHECK_EVENTUALLY(!daemon_holds_large(self));
+}
+
+static void test_unused_memory_is_dropped(struct test_rank *self)
+{
+    void *memory = NULL;
+    CHECK_GPU(device.driver->memory_alloc(LARGE_BYTES, &memory));
+    use_often(self, memory);
+    CHECK_EVENTUALLY(!daemon_holds_large(self));
+    rank_meet(self);
+    use_often(self, memory);
+    CHECK_GPU(device.driver->memory_free(memory));
+}
+
+/* So a free that follows at once gives the memory back. */
+static void test_first_imports_end_with_their_calls(struct test_rank *self)
+{
+    for (int round = 0; round < 4; round++) {
+        struct trial trial;
+        struct recipe recipe = {round % 2 ? SHIFT : ALLREDUCE,
+                                COLL_INT32,
+                                .count = 1000,
+                                .root = 1,
+                                .mode = round / 2 ? &mode_stream : &mode_blocking,
+                                .memory = {&memory_in_large, &memory_in_large},
+                                .in_place = !round};
+        trial_prepare(&trial, self, &recipe);
+        for (int call = 0; call < 2; call++) {
+            trial_refill(&trial);
+            CHECK_OK(trial_start(&trial));
+            CHECK_OK(trial_wait(&trial));
+            CHECK(!daemon_holds_large(self));
+            trial_check(&trial);
+            rank_meet(self);
+        }
+        trial_release(&trial);
+    }
+}
+
+static void test_free_waits_for_the_daemon(struct test_rank *self)
+{
+    void *memory = NULL;
+    CHECK_OK(coll_mem_alloc(self->client, LARGE_BYTES, device.ordinal, &memory));
+    use_often(self, memory);
+    CHECK_OK(coll_mem_free(self->client, memory));
+    rank_meet(self);
+    CHECK(!daemon_holds_large(self));
 }
 
 static void test_past_the_allocation(struct test_rank *self)
@@ -158,6 +216,9 @@ const struct test memory_tests[] = {
     {"large", test_large, "aa ab", 0},
     {"reused-addresses", test_reused_addresses, "aa ab", 0},
     {"freed-memory-is-dropped", test_freed_memory_is_dropped, "AA", 0},
+    {"unused-memory-is-dropped", test_unused_memory_is_dropped, "AA", 0},
+    {"first-imports-end-with-their-calls", test_first_imports_end_with_their_calls, "AA ab", 0},
+    {"free-waits-for-the-daemon", test_free_waits_for_the_daemon, "AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},
     {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
     {"inputs-in-place", test_inputs_in_place, "aaa AA aab", 0},

@@ -1,6 +1,7 @@
 /* What every call checks first, and each thread's stack of contexts. */
 #include "tests/support/simulated_gpu/simulator.h"
 
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -40,6 +41,21 @@ void simulator_trap(const char *format, ...)
     va_end(arguments);
     fprintf(stderr, "simulated GPU in process %d: %s\n", getpid(), text);
     sticky_error = CUDA_ILLEGAL_ADDRESS;
+}
+
+void simulator_log(const char *format, ...)
+{
+    const char *path = getenv("SIMULATED_LOG");
+    CLEANUP(close_fd)
+    int fd = path ? open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600) : -1;
+    if (fd < 0)
+        return;
+    char text[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    dprintf(fd, "%d %s\n", getpid(), text);
 }
 
 void *simulator_alloc(size_t bytes)
@@ -83,16 +99,39 @@ int cuDevicePrimaryCtxRetain(api_context *primary, int device)
 {
     ENTER(NEEDS_HEALTH);
     int error = context_check(device);
-    if (!error)
-        *primary = context_open(&primaries[device], device);
-    return error;
+    if (error)
+        return error;
+    *primary = context_open(&primaries[device], device);
+    if (!primaries[device].references++)
+        simulator_log("opens GPU %d", machine.physical_ids[device]);
+    return 0;
 }
 
-/* Contexts are not torn down, and what they own stays valid. */
+static void primary_reset(struct context *context)
+{
+    int device = context->device;
+    device_wait(device);
+    list_for_each(struct stream, stream, &streams, node)
+        if (stream->context == context)
+            stream_destroy(stream);
+    context->legacy = NULL;
+    list_for_each(struct region, region, &regions, node)
+        if (region->device == device && region->kind != REGION_RESERVED && !region->reservation)
+            region_destroy(region);
+    machine.enabled_peers[device] = 0;
+    for (int other = 0; other < machine.device_count; other++)
+        machine.enabled_peers[other] &= ~(1U << device);
+    simulator_log("closes GPU %d", machine.physical_ids[device]);
+}
+
 int cuDevicePrimaryCtxRelease_v2(int device)
 {
     ENTER(NEEDS_INIT);
-    return device_exists(device) && primaries[device].legacy ? 0 : CUDA_INVALID_CONTEXT;
+    if (!device_exists(device) || !primaries[device].references)
+        return CUDA_INVALID_CONTEXT;
+    if (!--primaries[device].references)
+        primary_reset(&primaries[device]);
+    return 0;
 }
 
 int cuCtxCreate_v2(api_context *context, UNUSED unsigned flags, int device)

@@ -62,7 +62,6 @@ struct cuda_extra {
     api_result (*device_get)(int *device, int ordinal);
     api_result (*context_create)(api_context *context, unsigned flags, int device);
     api_result (*context_destroy)(api_context);
-    api_result (*context_release)(int device);
     api_result (*context_synchronize)(void);
     api_result (*memory_info)(size_t *free, size_t *total);
     api_result (*managed_alloc)(api_address *address, size_t bytes, unsigned flags);
@@ -94,7 +93,6 @@ struct cuda_extra {
     X(device_get, cuDeviceGet)                                                                     \
     X(context_create, cuCtxCreate_v2)                                                              \
     X(context_destroy, cuCtxDestroy_v2)                                                            \
-    X(context_release, cuDevicePrimaryCtxRelease_v2)                                               \
     X(context_synchronize, cuCtxSynchronize)                                                       \
     X(memory_info, cuMemGetInfo_v2)                                                                \
     X(managed_alloc, cuMemAllocManaged)                                                            \

@@ -135,14 +135,15 @@ int cuGraphInstantiateWithFlags(api_executable *handle, api_graph original,
         graph_retain(executable->graph, graph->objects[i]);
     for (unsigned lane = 1; lane < graph->lane_count; lane++)
         executable->lanes[lane] = stream_create(graph->contexts[lane], false);
-    if (!list_empty(&executable->graph->nodes))
-        executable->recorder = stream_create(context_current(), false);
     *handle = executable;
     return 0;
 }
 
 static void executable_replay(struct executable *executable, struct stream *stream)
 {
+    /* Not before, since a stream is a thread, and a program may keep thousands of graphs. */
+    if (!executable->recorder && !list_empty(&executable->graph->nodes))
+        executable->recorder = stream_create(stream->context, false);
     /* Launches of one executable never overlap. */
     struct mark start = stream_append_after(stream, executable->last_launch);
     for (unsigned lane = 1; lane < MAX_LANES && executable->lanes[lane]; lane++)

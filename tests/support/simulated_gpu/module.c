@@ -167,11 +167,28 @@ static void spin_run(const struct kernel *kernel, const struct work *work, int d
     pthread_mutex_lock(&simulator_lock);
 }
 
+/* Of the gpu-direct lane's kernels, SIMULATED_DEFECT=wrong spoils those with a large parameter. */
+static void defect_strike_direct(const struct kernel_launch *launch, int device)
+{
+    const char *defect = getenv("SIMULATED_DEFECT");
+    struct colld_direct_large_work large;
+    struct device_call call;
+    if (!defect || strcmp(defect, "wrong") != 0 || machine.physical_ids[device] != 0 ||
+        launch->argument_bytes != sizeof large)
+        return;
+    memcpy(&large, launch->argument, sizeof large);
+    memcpy(&call, large.words, sizeof call);
+    char *output = region_translate(call.output, 1, device);
+    if (output)
+        *output ^= 1;
+}
+
 void kernel_run(struct work *work, int device)
 {
     const struct kernel *kernel = &kernels[work->launch.kernel];
     if (kernel->is_direct) {
         direct_run(work, device);
+        defect_strike_direct(&work->launch, device);
         return;
     }
     if (strcmp(kernel->name, SPIN_NAME) == 0) {

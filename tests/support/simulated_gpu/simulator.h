@@ -44,6 +44,7 @@ bool device_exists(int device);
 
 struct context {
     int device;
+    unsigned references; /* to a primary context */
     struct stream *legacy;
 };
 
@@ -67,6 +68,8 @@ void simulator_leave(const int *entered);
 
 /* Says what the GPU tripped over, and fails all later work of this process. */
 void simulator_trap(const char *format, ...) PRINTF_LIKE(1);
+/* Adds a line to $SIMULATED_LOG. */
+void simulator_log(const char *format, ...) PRINTF_LIKE(1);
 /* Zeroed memory. The simulator does not outlive a failure to get it. */
 void *simulator_alloc(size_t bytes);
 struct context *context_current(void);

@@ -14,6 +14,21 @@ static char *copy_operand(const void *address, size_t bytes)
     return region_translate(address, bytes, ANY_DEVICE);
 }
 
+/* -1 for host memory. */
+static int operand_device(const void *address)
+{
+    const struct region *region = region_find(address);
+    return region && region->access != UINT32_MAX ? region->device : -1;
+}
+
+static void copy_log(const struct work *work)
+{
+    int from = operand_device(work->from), to = operand_device(work->to);
+    if (from >= 0 && to >= 0 && from != to)
+        simulator_log("copies between GPUs %s peer access",
+                      machine.enabled_peers[from] >> to & 1 ? "with" : "without");
+}
+
 static void copy_run(const struct work *work)
 {
     char *to = work->to_pageable ? work->to : copy_operand(work->to, work->bytes);
@@ -25,6 +40,7 @@ static void copy_run(const struct work *work)
                        to ? work->from : work->to);
         return;
     }
+    copy_log(work);
     pthread_mutex_unlock(&simulator_lock);
     if (work->kind == WORK_COPY)
         memmove(to, from, work->bytes);
