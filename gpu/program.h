@@ -23,7 +23,7 @@ int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *
 
 /* Launches it, with the smallest parameter that holds so many words of the work. */
 int gpu_program_run_direct(struct gpu_program *program, struct colld_direct_large_work *work,
-                           uint32_t words, uint32_t blocks, void *stream);
+                           uint32_t words, void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

@@ -10,6 +10,7 @@
 #define KERNEL_OP_QUEUES (1 + 2 * KERNEL_MAX_RANKS)
 #define KERNEL_RECORDS 1024
 #define KERNEL_COLLECTIVES 14 /* all but sends and receives */
+#define KERNEL_EXPORTS 128    /* allocations of one rank that its peers can map */
 #define KERNEL_BUCKETS 13
 
 typedef __UINT32_TYPE__ log_u32;

@@ -1,16 +1,17 @@
 /*
  * What differs between GPUs: how a block's threads meet, and how they order their accesses to
  * memory that other ranks use. To compile for the host, define BLOCK_SHARED, BLOCK_BARRIER,
- * BLOCK_PAUSE and CLOCK_READ first.
+ * BLOCK_PAUSE, BLOCK_THREADS, CLOCK_READ, MEMORY_TOUCHED and IMPORT_ADDRESS first.
  */
 #pragma once
 
 /* The arithmetic's operands may lie in a block's shared memory too. */
 #define GENERIC_ADDRESSES
-#include "kernels/direct/layout.h"
+#include "kernels/direct/work.h"
 #include "kernels/gpu/kernel.h"
 #include "kernels/gpu/memory.h"
 
+#define SELDOM(condition) __builtin_expect(!!(condition), 0)
 #define OUT_OF_LINE static __attribute__((noinline))
 
 struct line {
@@ -26,9 +27,33 @@ struct line {
     })
 /* So many threads in a row access memory in a row. */
 #define WARP 32
+#define WORKERS DIRECT_WORKERS
+#define TEAM_PLACE(first) (THREAD_INDEX - (first))
+#define TEAM_SIZE(first, size) (size)
+#define IMPORT_ADDRESS(address) ((char *)(address))
+#define MEMORY_TOUCHED(address, bytes, written) ((void)0)
 #else
+/* The last thread stands for all teams after the workers, and a lone one for those too. */
 #define WARP 1
+#define WORKERS (BLOCK_THREADS - (BLOCK_THREADS > 1))
+#define TEAM_PLACE(first) (THREAD_INDEX - ((first) < DIRECT_WORKERS ? 0 : BLOCK_THREADS - 1))
+#define TEAM_SIZE(first, size) ((first) < DIRECT_WORKERS ? WORKERS : 1)
 #endif
+
+/*
+ * Shares a loop among a team of threads. Instructions, not memory, set the time of a small call, so
+ * its parts run side by side on different teams.
+ */
+#define FOR_EACH_IN(first, size, index, count)                                                     \
+    if (TEAM_PLACE(first) < TEAM_SIZE(first, size))                                                \
+    NOT_UNROLLED for (u32 index = TEAM_PLACE(first); index < (count);                              \
+                      index += TEAM_SIZE(first, size))
+#define LOGGERS TEAM_SIZE(DIRECT_WORKERS, 32)
+#define THREAD_IS_WORKER (THREAD_INDEX < WORKERS)
+#define THREAD_IS_CONTROL (TEAM_PLACE(DIRECT_WORKERS) < DIRECT_THREADS - DIRECT_WORKERS)
+#define FOR_EACH_WORKER(index, count) FOR_EACH_IN(0, DIRECT_WORKERS, index, count)
+#define FOR_EACH_SIGNALLER(index, count) FOR_EACH_IN(DIRECT_WORKERS, 32, index, count)
+#define FOR_EACH_LOGGER(index, count) FOR_EACH_IN(DIRECT_WORKERS + 32, 32, index, count)
 
 #if defined(__NVPTX__)
 #define BLOCK_BARRIER() __nvvm_bar_sync(0)
@@ -77,36 +102,29 @@ INLINE void line_store(char *address, struct line line)
                      "l"(line.words[1]));
 }
 
-/* Bulk data is read once, and only an inbox is worth keeping in the cache. */
-INLINE vector bulk_load(const char *address)
-{
-    u32 a, b, c, d;
-    __asm__ volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "l"(address));
-    return (vector){a, b, c, d};
-}
-
-INLINE vector inbox_load(const char *address)
-{
-    u32 a, b, c, d;
-    __asm__ volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "l"(address));
-    return (vector){a, b, c, d};
-}
-
-INLINE void bulk_store(char *address, vector pack)
-{
-    __asm__ volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack[0]),
-                     "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
-}
-
-INLINE void inbox_store(char *address, vector pack)
-{
-    __asm__ volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack[0]),
-                     "r"(pack[1]), "r"(pack[2]), "r"(pack[3]));
-}
+/*
+ * A buffer is touched once, and only an inbox is worth keeping in the cache. These do nothing
+ * unless `wanted`. That takes no branch, which could hold the next load up.
+ */
+#define DEFINE_PACK_ACCESS(name, policy)                                                           \
+    INLINE vector name##_load(const char *address, _Bool wanted)                                   \
+    {                                                                                              \
+        u32 a, b, c, d;                                                                            \
+        __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global." policy              \
+                         ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                                       \
+                         : "=r"(a), "=r"(b), "=r"(c), "=r"(d)                                      \
+                         : "l"(address), "r"((u32)wanted), "0"(0), "1"(0), "2"(0), "3"(0));        \
+        return (vector){a, b, c, d};                                                               \
+    }                                                                                              \
+    INLINE void name##_store(char *address, vector pack, _Bool wanted)                             \
+    {                                                                                              \
+        __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global." policy              \
+                         ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),                       \
+                         "r"(pack[0]), "r"(pack[1]), "r"(pack[2]), "r"(pack[3]),                   \
+                         "r"((u32)wanted));                                                        \
+    }
+DEFINE_PACK_ACCESS(buffer, "cs")
+DEFINE_PACK_ACCESS(inbox, "cg")
 
 INLINE u64 clock_read(void)
 {
@@ -139,26 +157,31 @@ INLINE struct line line_load(const char *address)
     return (struct line){{RELAXED_LOAD(&words[0]), RELAXED_LOAD(&words[1])}};
 }
 
-#ifndef INBOX_WRITTEN /* A simulator may count the bytes. */
-#define INBOX_WRITTEN(address, bytes) ((void)0)
-#endif
-
 INLINE void line_store(char *address, struct line line)
 {
-    INBOX_WRITTEN(address, LINE_BYTES);
+    MEMORY_TOUCHED(address, LINE_BYTES, 1);
     RELAXED_STORE((u64 *)address, line.words[0]);
     RELAXED_STORE((u64 *)address + 1, line.words[1]);
 }
 
-#define bulk_load aligned_load
-#define inbox_load aligned_load
-#define bulk_store aligned_store
-
-INLINE void inbox_store(char *address, vector pack)
+INLINE vector inbox_load(const char *address, _Bool wanted)
 {
-    INBOX_WRITTEN(address, VECTOR_BYTES);
+    if (!wanted)
+        return (vector){0};
+    MEMORY_TOUCHED(address, VECTOR_BYTES, 0);
+    return aligned_load(address);
+}
+
+INLINE void inbox_store(char *address, vector pack, _Bool wanted)
+{
+    if (!wanted)
+        return;
+    MEMORY_TOUCHED(address, VECTOR_BYTES, 1);
     aligned_store(address, pack);
 }
+
+#define buffer_load inbox_load
+#define buffer_store inbox_store
 #endif
 
 #if defined(__AMDGCN__)

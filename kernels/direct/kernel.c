@@ -3,33 +3,32 @@
  * calls, and reports. The last block of a batch to finish moves the op queue on, and poisons the
  * outputs if any block has failed.
  */
+#include "kernels/direct/bulk.h"
 #include "kernels/direct/log.h"
+#include "kernels/direct/small.h"
 #include "kernels/direct/transfer.h"
 #include "kernels/gpu/poison.h"
 
-/* Added to blocks_done by a block that has failed. */
+/* In blocks_done: a count, a count of failed blocks, and from the first block its first record. */
 #define FAILED_BLOCK 0x10000U
+#define RECORD_SHIFT 32
 
 typedef __attribute__((may_alias)) u64 word;
 
 #define WORDS_OF(type) ((u32)(sizeof(type) / (sizeof(word))))
 
-/* All of these loads are under way at once. */
-INLINE void state_load(const struct device_comm *comm, u32 op_queue, u32 threads)
+#define WORDS_LOAD(first, size, to, from, count)                                                   \
+    FOR_EACH_IN(first, size, i, count)                                                             \
+    ((word *)(to))[i] = RELAXED_LOAD((const word *)(from) + i)
+
+/* Each thread loads one word at most. */
+INLINE void state_load(const struct device_comm *comm, u32 op_queue)
 {
     struct block_state *s = state();
-    u32 table = WORDS_OF(s->table), queue = table + WORDS_OF(s->queue);
-    u32 end = queue + (op_queue ? 0 : WORDS_OF(s->channels));
-    NOT_UNROLLED
-    for (u32 i = THREAD_INDEX; i < end; i += threads) {
-        const word *from = i < table   ? (const word *)&comm->table + i
-                           : i < queue ? (const word *)&comm->queues[op_queue] + (i - table)
-                                       : (const word *)comm->channels + (i - queue);
-        word *to = i < table   ? (word *)&s->table + i
-                   : i < queue ? (word *)&s->queue + (i - table)
-                               : (word *)s->channels + (i - queue);
-        *to = RELAXED_LOAD(from);
-    }
+    WORDS_LOAD(0, 96, &s->table, &comm->table, WORDS_OF(s->table));
+    WORDS_LOAD(96, 32, &s->queue, &comm->queues[op_queue], WORDS_OF(s->queue));
+    WORDS_LOAD(128, 224, s->totals, &comm->totals[op_queue ? KERNEL_COLLECTIVES - 1 + op_queue : 0],
+               op_queue ? WORDS_OF(*s->totals) : WORDS_OF(s->totals));
 }
 
 /*
@@ -41,6 +40,7 @@ OUT_OF_LINE void batch_follow_host(void)
     struct block_state *s = state();
     const struct host_queue *head = &s->table.heads[s->batch.op_queue];
     u32 flags = s->batch.flags;
+    BLOCK_BARRIER(); /* All have read the state that sent them here. */
     if (THREAD_INDEX == 0 && !(flags & BATCH_OF_HOST)) {
         u32 ticket = flags & BATCH_CAPTURED
                          ? RELAXED_LOAD(&s->table.replay_fences[s->batch.op_queue])
@@ -50,7 +50,7 @@ OUT_OF_LINE void batch_follow_host(void)
             continue;
     }
     BLOCK_BARRIER();
-    state_load(s->batch.comm, s->batch.op_queue, s->threads);
+    state_load(s->batch.comm, s->batch.op_queue);
     BLOCK_BARRIER();
     if (THREAD_INDEX == 0) {
         struct line line = line_load((const char *)head);
@@ -72,24 +72,29 @@ OUT_OF_LINE void batch_poison(void)
         NOT_UNROLLED
         for (u32 block = 0; call->receivers >> s->table.rank & 1 && block < blocks; block++) {
             struct segment output = call_block(call, 1, block);
-            if (block != call->kept)
-                bytes_poison(output.start, output.bytes, THREAD_INDEX, s->threads);
+            if (block != call->kept && THREAD_IS_WORKER)
+                bytes_poison(output.start, output.bytes, THREAD_INDEX, WORKERS);
         }
     }
 }
 
-/* Returns whether this block is the last, and one has failed. */
-OUT_OF_LINE _Bool batch_finish(u32 chunks)
+/* The last block to finish moves the op queue on. */
+INLINE enum ending batch_finish(u32 chunks)
 {
     struct block_state *s = state();
     struct device_queue *queue = &s->batch.comm->queues[s->batch.op_queue];
-    u32 others = 0;
-    fence(1); /* Poison, or a later call, must not be overtaken by this block's output. */
+    u64 others = 0,
+        own = (s->failed ? FAILED_BLOCK + 1 : 1) + (s->block ? 0 : s->first_record << RECORD_SHIFT);
+    /* This block's output must not overtake the poison, or a later call that the host starts. */
+    if (s->batch.blocks > 1 || s->batch.serial)
+        fence(1);
     if (s->batch.blocks > 1)
-        others = RELAXED_ADD(&queue->blocks_done, s->failed ? FAILED_BLOCK + 1 : 1);
+        others = RELAXED_ADD(&queue->blocks_done, own);
     if (others % FAILED_BLOCK != s->batch.blocks - 1U)
-        return 0;
-    _Bool failed = s->failed || others >= FAILED_BLOCK;
+        return ENDING_NOT_LAST;
+    if (s->block)
+        s->first_record = others >> RECORD_SHIFT;
+    _Bool failed = s->failed || (u32)others >= FAILED_BLOCK;
     if (failed)
         RELAXED_STORE(&s->batch.comm->table.failed, 1);
     queue->calls = s->queue.calls + s->batch.call_count;
@@ -104,7 +109,57 @@ OUT_OF_LINE _Bool batch_finish(u32 chunks)
         log_write(&progress->finished, queue->calls, s->batch.serial);
     else if (!failed)
         RELAXED_STORE(&progress->finished, queue->calls);
-    return failed;
+    return failed ? ENDING_FAILURE : ENDING_SUCCESS;
+}
+
+/* After a barrier behind the block's last wait. Its output need not be complete. */
+INLINE void batch_end(u32 chunks)
+{
+    struct block_state *s = state();
+    _Bool shared = s->batch.blocks > 1, failed = s->failed;
+    if (shared || s->batch.serial)
+        BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(first, 1)
+        s->ending = batch_finish(chunks);
+    struct batch_timing timing = log_count();
+    if (shared)
+        BLOCK_BARRIER();
+    enum ending ending = shared ? s->ending : failed ? ENDING_FAILURE : ENDING_SUCCESS;
+    if (ending == ENDING_SUCCESS)
+        log_end(timing);
+    if (SELDOM(ending == ENDING_FAILURE && s->batch.flags & BATCH_POISONS))
+        batch_poison();
+}
+
+INLINE void channel_end(u32 number, u32 next_half)
+{
+    FOR_EACH_LOGGER(first, 1)
+        state()->batch.comm->table.halves[number] = (u8)next_half;
+}
+
+OUT_OF_LINE _Bool call_run_small(u32 index, u32 half)
+{
+    return channel_run_small(channel_of(index, half));
+}
+
+OUT_OF_LINE void batch_run_collectives(void)
+{
+    const struct block_state *s = state();
+    u32 half = s->table.halves[channel_of(0, 0).number];
+    NOT_UNROLLED
+    for (u32 index = 0; index < s->batch.call_count; index++) {
+        if (channel_of(index, half).place >= batch_call(index)->channels)
+            continue;
+        if (index)
+            BLOCK_BARRIER();
+        if (!(batch_call(index)->flags & CALL_LINES ? call_run_small(index, half)
+                                                    : channel_run_bulk(index, half)))
+            return;
+        if (SELDOM(channel_needs_cleaning(channel_of(index, half))))
+            channel_clean(index, half);
+        half ^= 1;
+    }
+    channel_end(channel_of(0, 0).number, half);
 }
 
 OUT_OF_LINE void batch_run(void)
@@ -124,14 +179,29 @@ OUT_OF_LINE void batch_run(void)
         else
             batch_run_collectives();
     }
-    if (block_goes_on() && s->block == 0)
-        log_end();
-    _Bool poisons = THREAD_INDEX == 0 && batch_finish(chunks) && s->batch.flags & BATCH_POISONS;
-    if (THREAD_INDEX == 0)
-        s->poisons = poisons;
     BLOCK_BARRIER();
-    if (s->poisons)
-        batch_poison();
+    batch_end(chunks);
+}
+
+/* The same steps without the loops and the calls, which would take a third of its time. */
+INLINE _Bool batch_run_simple(void)
+{
+    const struct block_state *s = state();
+    struct channel channel = channel_of(0, 0);
+    if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | s->queue.stale | s->table.failed |
+               channel_needs_cleaning(channel)))
+        return 0;
+    if (s->block == 0)
+        log_start();
+    if (s->batch.op_queue) {
+        chunk_run_lines(0, s->block, s->block);
+    } else {
+        channel.half = s->table.halves[channel.number];
+        channel_run_small(channel);
+        channel_end(channel.number, channel.half ^ 1);
+    }
+    batch_end(s->batch.op_queue ? s->batch.blocks : 0);
+    return 1;
 }
 
 /* Only the kernel itself can read its parameter without a copy of all of it. */
@@ -139,20 +209,14 @@ OUT_OF_LINE void batch_run(void)
     KERNEL void name(struct name##_work work)                                                      \
     {                                                                                              \
         struct block_state *s = state();                                                           \
-        u32 which = 0;                                                                             \
-        while (which + 1 < work.batch_count && work.batches[which + 1].first_block <= BLOCK_INDEX) \
-            which++;                                                                               \
+        u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);        \
         struct device_comm *comm = work.batches[which].comm;                                       \
-        u32 block = BLOCK_INDEX - work.batches[which].first_block;                                 \
-        u32 last = work.threads - 1 - THREAD_INDEX;                                                \
-        if (last == 0 && block == 0)                                                               \
-            s->first_record = RELAXED_ADD(&comm->records, work.batches[which].call_count);         \
-        state_load(comm, work.batches[which].op_queue, work.threads);                              \
-        NOT_UNROLLED                                                                               \
-        for (u32 i = (THREAD_INDEX + 64) % work.threads; i < work.batches[which].word_count;       \
-             i += work.threads)                                                                    \
+        if (block >= work.batches[which].blocks)                                                   \
+            return;                                                                                \
+        state_load(comm, work.batches[which].op_queue);                                            \
+        FOR_EACH_IN(352, 96, i, work.batches[which].word_count)                                    \
             s->words[i] = work.words[work.batches[which].first_word + i];                          \
-        if (THREAD_INDEX == work.threads * 3 / 4) {                                                \
+        FOR_EACH_SIGNALLER(first, 1) {                                                             \
             s->batch = (struct device_batch){comm,                                                 \
                                              work.batches[which].serial,                           \
                                              work.batches[which].ticket,                           \
@@ -160,12 +224,16 @@ OUT_OF_LINE void batch_run(void)
                                              .op_queue = work.batches[which].op_queue,             \
                                              .call_count = work.batches[which].call_count,         \
                                              .flags = work.batches[which].flags};                  \
-            s->threads = work.threads;                                                             \
             s->block = block;                                                                      \
             s->failed = 0;                                                                         \
+        }                                                                                          \
+        FOR_EACH_LOGGER(first, 1) {                                                                \
             s->started = s->met = clock_read();                                                    \
+            if (block == 0)                                                                        \
+                s->first_record = RELAXED_ADD(&comm->records, work.batches[which].call_count);     \
         }                                                                                          \
         BLOCK_BARRIER();                                                                           \
-        batch_run();                                                                               \
+        if (!batch_run_simple())                                                                   \
+            batch_run();                                                                           \
     }
 FOR_EACH_DIRECT_KERNEL(DEFINE_KERNEL)

@@ -21,68 +21,71 @@
  */
 #define LINE_BYTES 16
 #define LINE_DATA 8
-#define HEADER_LINES 4
+#define LINE_DEPTH 4 /* lines that a thread has in flight */
 #define HEADER_BYTES 128
 /* A block gathers its lines' data in this much of its shared memory, to reduce it. */
 #define LINE_BUFFER_BYTES (32 * 1024)
 /* Lines are overwritten this often, so that a stale tag cannot come round again. */
 #define TAG_CLEANING (1U << 30)
 
+/* Bulk data is read two steps after it is written, and that is acknowledged two steps later. */
+#define BULK_LAG 2
+#define BULK_SLOTS (2 * BULK_LAG)
+#define COUNTER_BYTES 128
+
 /* The same on all ranks. See plan/gpu. */
 struct inbox_layout {
-    u32 size; /* ranks */
-    /* For collectives. Each channel has a mailbox for each sender. */
-    u32 channels;
-    u32 line_data; /* bytes that a mailbox takes as lines, in one call */
-    u32 chunk;     /* bytes that it takes in bulk, in one stage of one step */
-    /* For sends and receives. Each sender has a ring of slots. */
-    u32 slots, slot_line_data, slot_chunk;
+    u32 size;    /* ranks */
     u32 one_gpu; /* all ranks are on it, so that fences need not reach further */
+    /* Each rank's lines get so many threads. A thread's rank is its index * reciprocal >> 20. */
+    u32 line_threads, line_reciprocal;
+
+    /*
+     * For collectives, each channel has a mailbox for each other rank. A mailbox is a counter, two
+     * halves of a header and lines, which calls use in turn, and slots of two chunks of bulk data.
+     */
+    u32 channels, mailbox_bytes;
+    u32 line_data;           /* bytes that a half takes */
+    u32 chunk, cached_chunk; /* the most, and the most with which all slots stay in the cache */
+
+    /*
+     * For sends and receives, each rank has a ring. A slot is a counter, a header, lines, and bulk
+     * data. The counter belongs to the opposite direction: it says how often the peer has emptied
+     * that slot of its own ring.
+     */
+    u32 rings_start, slots, slot_bytes, slot_line_data, slot_chunk;
 };
 
-/*
- * A mailbox is a counter, two halves of lines, and two halves of bulk data. Calls, or their steps,
- * use the halves in turn. Each half of bulk data has a chunk for each of two stages.
- */
-INLINE u32 mailbox_lines(const struct inbox_layout *layout, u32 half)
+/* Where the header of that half starts. The bulk data follows as a third. */
+INLINE u32 mailbox_half(const struct inbox_layout *layout, u32 half)
 {
-    return 128 + half * (HEADER_BYTES + 2 * layout->line_data);
+    return COUNTER_BYTES + half * (HEADER_BYTES + 2 * layout->line_data);
 }
 
-INLINE u32 mailbox_bulk(const struct inbox_layout *layout, u32 half, u32 stage)
+INLINE u32 inbox_mailbox(const struct inbox_layout *layout, u32 channel, u32 sender, u32 receiver)
 {
-    return mailbox_lines(layout, 2) + (2 * half + stage) * layout->chunk;
+    return (channel * (layout->size - 1) + sender - (sender > receiver)) * layout->mailbox_bytes;
 }
 
-/* Numbers the other ranks from 0, starting after `rank`, which comes last itself. */
-INLINE u32 rank_distance(const struct inbox_layout *layout, u32 rank, u32 other)
-{
-    return other > rank ? other - rank - 1 : other + layout->size - rank - 1;
-}
-
-INLINE u32 inbox_mailbox(const struct inbox_layout *layout, u32 channel, u32 distance)
-{
-    return (channel * (layout->size - 1) + distance) * mailbox_bulk(layout, 2, 0);
-}
-
-/*
- * A slot is a counter, a header, lines, and bulk data. The counter belongs to the opposite
- * direction: it says how often the peer has emptied that slot of its own ring.
- */
 INLINE u32 slot_bulk(const struct inbox_layout *layout)
 {
-    return 128 + HEADER_BYTES + 2 * layout->slot_line_data;
+    return COUNTER_BYTES + HEADER_BYTES + 2 * layout->slot_line_data;
 }
 
-INLINE u32 inbox_slot(const struct inbox_layout *layout, u32 distance, u32 slot)
+INLINE u32 inbox_slot(const struct inbox_layout *layout, u32 sender, u32 slot)
 {
-    return inbox_mailbox(layout, layout->channels, 0) +
-           (distance * layout->slots + slot) * (slot_bulk(layout) + layout->slot_chunk);
+    return layout->rings_start + (sender * layout->slots + slot) * layout->slot_bytes;
 }
 
 INLINE u32 inbox_bytes(const struct inbox_layout *layout)
 {
     return inbox_slot(layout, layout->size, 0);
+}
+
+/* The tag of a call or of a ring's lap, by its number. A new inbox is zero, which is no tag yet. */
+INLINE u32 tag_of(u64 number)
+{
+    return (u32)number + TAG_CLEANING / 2;
 }
 
 /* A view of struct queue_head. */
@@ -98,15 +101,10 @@ struct device_queue {
     u64 host_calls;
     u32 refused;
     u32 stale; /* the host has changed the last two since a kernel read them; a stream sets this */
-    u32 blocks_done, unused;
+    u64 blocks_done;
 };
 
-struct device_channel {
-    u64 steps; /* of bulk data */
-    u64 tag;   /* of its last call */
-};
-
-/* What a block needs first. It never changes, but for `failed`. */
+/* What a block needs first. Only `failed` and `halves` change. */
 struct device_table {
     struct inbox_layout layout;
     u32 rank, failed;
@@ -114,14 +112,17 @@ struct device_table {
     const struct host_queue *heads; /* [op queue] */
     const u32 *replay_fences;       /* [op queue] */
     char *inboxes[KERNEL_MAX_RANKS];
+    u64 latency_bounds[KERNEL_BUCKETS];
+    u8 halves[MAX_CHANNELS]; /* that each channel's next call uses */
 };
 
 struct device_comm {
     struct device_table table;
     u64 records;
     u32 has_mismatch, unused;
-    u64 latency_bounds[KERNEL_BUCKETS];
-    struct device_channel channels[MAX_CHANNELS];
+    u64 steps[MAX_CHANNELS]; /* of bulk data */
     struct device_queue queues[KERNEL_OP_QUEUES];
     struct kernel_totals totals[KERNEL_COLLECTIVES + KERNEL_OP_QUEUES - 1];
+    u64 imports[KERNEL_MAX_RANKS]
+               [KERNEL_EXPORTS]; /* where the host has mapped each rank's exports */
 };

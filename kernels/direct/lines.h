@@ -1,10 +1,9 @@
-/* Sending and receiving lines, which carry their own tags (see layout.h), and headers. */
+/* Sending and receiving lines, which carry their own tags (see layout.h). */
 #pragma once
 
 #include "kernels/direct/state.h"
 
-/* Lines that a thread has in flight. */
-#define LINE_DEPTH 4
+#define NO_TAG (~(u64)0)
 
 typedef __attribute__((may_alias)) u64 data_word;
 
@@ -52,152 +51,97 @@ INLINE void data_store(char *address, u32 bytes, u64 data)
         NOT_UNROLLED for (u32 i = 0; i < bytes; i++) address[i] = (char)(data >> 8 * i);
 }
 
-/*
- * These two carry out `count` of the block's copies. The side that is
- * in an inbox holds lines. Each copy gets a power of two of threads, so that all go on at once.
- */
+/* A thread's part in a copy: the lines whose data starts at `at`, and every `step` bytes on. */
 struct line_share {
-    u32 copy, copy_step;
-    u32 at, step; /* bytes of data */
+    u32 at, step;
 };
 
-INLINE struct line_share line_share(u32 count)
+INLINE u32 whole_lines(const char *data, u32 bytes)
 {
-    u32 threads = state()->threads, all = (u32)__builtin_ctz(threads);
-    u32 shift = all - min32(all, count > 1 ? 32 - (u32)__builtin_clz(count - 1) : 0);
-    return (struct line_share){THREAD_INDEX >> shift, threads >> shift,
-                               (THREAD_INDEX & ((1U << shift) - 1)) * LINE_DATA,
-                               LINE_DATA << shift};
+    return is_aligned(data, LINE_DATA) ? bytes / LINE_DATA * LINE_DATA : 0;
 }
 
-OUT_OF_LINE void lines_send(u32 first, u32 count, u32 tag)
+/* With a tag, `to` is in an inbox and gets lines. Without, it gets the plain data. */
+OUT_OF_LINE void lines_send_ragged(const char *from, char *to, u32 bytes, u32 at, u32 step, u64 tag)
 {
-    struct line_share share = line_share(count);
     NOT_UNROLLED
-    for (u32 i = share.copy; i < count; i += share.copy_step) {
-        struct copy copy = state()->copies[first + i];
-        u32 quick =
-            is_aligned(copy.from, LINE_DATA) && (copy.to_inbox || is_aligned(copy.to, LINE_DATA))
-                ? copy.bytes / LINE_DATA * LINE_DATA
-                : 0;
-        u32 at = share.at;
-        NOT_UNROLLED
-        for (; at + (LINE_DEPTH - 1) * share.step < quick; at += LINE_DEPTH * share.step) {
-            u64 held[LINE_DEPTH];
-            UNROLLED
-            for (u32 k = 0; k < LINE_DEPTH; k++)
-                held[k] = *(const data_word *)(copy.from + (at + k * share.step));
-            UNROLLED
-            for (u32 k = 0; k < LINE_DEPTH; k++) {
-                if (copy.to_inbox)
-                    line_store(copy.to + (u64)(2 * (at + k * share.step)), line_make(held[k], tag));
-                else
-                    *(data_word *)(copy.to + (at + k * share.step)) = held[k];
-            }
-        }
-        NOT_UNROLLED
-        for (; at < copy.bytes; at += share.step) {
-            u32 bytes = min32(copy.bytes - at, LINE_DATA);
-            u64 data = data_load(copy.from + at, bytes);
-            if (copy.to_inbox)
-                line_store(copy.to + (u64)(2 * at), line_make(data, tag));
-            else
-                data_store(copy.to + at, bytes, data);
-        }
+    for (; at < bytes; at += step) {
+        u64 data = data_load(from + at, min32(bytes - at, LINE_DATA));
+        if (tag == NO_TAG)
+            data_store(to + at, min32(bytes - at, LINE_DATA), data);
+        else
+            line_store(to + (u64)(2 * at), line_make(data, (u32)tag));
     }
 }
 
-OUT_OF_LINE void lines_receive(u32 first, u32 count, u32 tag)
+INLINE void lines_send(const char *from, char *to, u32 bytes, struct line_share share, u64 tag)
 {
-    struct line_share share = line_share(count);
+    u32 quick = whole_lines(from, whole_lines(to, bytes));
     NOT_UNROLLED
-    for (u32 i = share.copy; i < count; i += share.copy_step) {
-        struct copy copy = state()->copies[first + i];
-        u32 quick = is_aligned(copy.to, LINE_DATA) ? copy.bytes / LINE_DATA * LINE_DATA : 0;
-        u32 at = share.at;
-        NOT_UNROLLED
-        for (u32 polls = 0; at + (LINE_DEPTH - 1) * share.step < quick;) {
-            struct line held[LINE_DEPTH];
-            _Bool complete = 1;
-            UNROLLED
-            for (u32 k = 0; k < LINE_DEPTH; k++)
-                held[k] = line_load(copy.from + (u64)(2 * (at + k * share.step)));
-            UNROLLED
-            for (u32 k = 0; k < LINE_DEPTH; k++)
-                complete &= line_has_tag(held[k], tag);
-            if (!complete && wait_goes_on(&polls, LOOK_SELDOM))
-                continue;
-            UNROLLED
-            for (u32 k = 0; k < LINE_DEPTH; k++)
-                *(data_word *)(copy.to + (at + k * share.step)) = line_data(held[k]);
-            at += LINE_DEPTH * share.step;
+    for (u32 at = share.at; at < quick; at += LINE_DEPTH * share.step) {
+        u64 held[LINE_DEPTH] = {0};
+        UNROLLED
+        for (u32 k = 0; k < LINE_DEPTH; k++)
+            if (at + k * share.step < quick)
+                held[k] = *(const data_word *)(from + (at + k * share.step));
+        UNROLLED
+        for (u32 k = 0; k < LINE_DEPTH; k++) {
+            u32 offset = at + k * share.step;
+            if (offset < quick && tag == NO_TAG)
+                *(data_word *)(to + offset) = held[k];
+            else if (offset < quick)
+                line_store(to + (u64)(2 * offset), line_make(held[k], (u32)tag));
         }
-        NOT_UNROLLED
-        for (; at < copy.bytes; at += share.step)
-            data_store(copy.to + at, min32(copy.bytes - at, LINE_DATA),
-                       line_await(copy.from + (u64)(2 * at), tag, LOOK_SELDOM));
     }
+    if (SELDOM(quick < bytes))
+        lines_send_ragged(from, to, bytes, quick + share.at, share.step, tag);
 }
 
-/* For lines that have been read, and that their sender cannot write again before a later signal. */
-OUT_OF_LINE void lines_clean(char *start, u32 bytes, u32 tag)
+OUT_OF_LINE void lines_receive_ragged(const char *from, char *to, u32 bytes, u32 at, u32 step,
+                                      u32 tag)
 {
-    FOR_EACH_THREAD(line, bytes / LINE_BYTES)
-        line_store(start + (u64)line * LINE_BYTES, line_make(0, tag));
-    fence(0);
+    NOT_UNROLLED
+    for (; at < bytes; at += step)
+        data_store(to + at, min32(bytes - at, LINE_DATA),
+                   line_await(from + (u64)(2 * at), tag, LOOK_SELDOM));
 }
 
-/* A replay takes the count of refused calls from the host, since it has changed after the capture.
- */
-INLINE u64 signature_word(const struct device_call *call, u32 index)
+/* A thread gets the same bytes as it would send from that buffer, so the two may be one. */
+INLINE void lines_receive(const char *from, char *to, u32 bytes, struct line_share share, u32 tag)
 {
-    if (index == 1 && state()->batch.flags & BATCH_CAPTURED)
-        return (u32)call->signature[1] | (u64)state()->queue.refused << 32;
-    return call->signature[index];
-}
-
-INLINE u64 call_seq(u32 index)
-{
-    return state()->queue.host_calls + state()->queue.calls + index + 1;
-}
-
-/* The daemon hears of it from the rank's progress thread, and fails the communicator. */
-OUT_OF_LINE void header_differs(u32 index, u32 peer, const char *header, u32 tag, u64 own_count)
-{
-    struct block_state *s = state();
-    struct kernel_mismatch *mismatch = &s->table.log->mismatch;
-    if (!RELAXED_ADD(&s->batch.comm->has_mismatch, 1)) {
-        for (u32 word = 0; word < 3; word++) {
-            const char *line = header + (u64)word * LINE_BYTES;
-            mismatch->own[word] = word ? signature_word(batch_call(index), word) : own_count;
-            mismatch->theirs[word] = line_await(line, tag, LOOK_OFTEN);
-        }
-        mismatch->seq = call_seq(index);
-        mismatch->op_queue = s->batch.op_queue;
-        fence(0);
-        RELAXED_STORE(&mismatch->found, peer + 1);
+    u32 quick = whole_lines(to, bytes), polls = 0;
+    NOT_UNROLLED
+    for (u32 at = share.at; at < quick;) {
+        struct line held[LINE_DEPTH];
+        _Bool complete = 1;
+        /* A thread with fewer lines reads its first again, which spares it a branch. */
+        UNROLLED
+        for (u32 k = 0; k < LINE_DEPTH; k++)
+            held[k] = line_load(
+                from + (u64)(2 * (at + k * share.step < quick ? at + k * share.step : at)));
+        UNROLLED
+        for (u32 k = 0; k < LINE_DEPTH; k++)
+            complete &= line_has_tag(held[k], tag);
+        if (!complete && wait_goes_on(&polls, LOOK_SELDOM))
+            continue;
+        UNROLLED
+        for (u32 k = 0; k < LINE_DEPTH; k++)
+            if (at + k * share.step < quick)
+                *(data_word *)(to + (at + k * share.step)) = line_data(held[k]);
+        at += LINE_DEPTH * share.step;
     }
-    wait_for_release();
+    if (SELDOM(quick < bytes))
+        lines_receive_ragged(from, to, bytes, quick + share.at, share.step, tag);
 }
 
 /*
- * A header is the signature and one more word. `count` replaces the signature's own. Each thread
- * takes one word.
+ * One thread does this, for a header and lines that have been read, and that their sender cannot
+ * write again before a later signal.
  */
-INLINE void header_send(const struct device_call *call, char *header, u32 word, u32 tag, u64 count,
-                        u64 extra)
+OUT_OF_LINE void lines_clean(char *header, u32 data_bytes, u32 tag)
 {
-    u64 value = word == 0 ? count : word == 3 ? extra : signature_word(call, word);
-    line_store(header + (u64)word * LINE_BYTES, line_make(value, tag));
-}
-
-INLINE void header_check(u32 index, u32 peer, const char *header, u32 word, u32 tag, u64 count)
-{
-    const char *line = header + (u64)word * LINE_BYTES;
-    u64 value = line_await(line, tag, LOOK_OFTEN);
-    if (word == 3)
-        state()->extras[peer] = value;
-    else if (value != (word ? signature_word(batch_call(index), word) : count) &&
-             !block_has_failed())
-        header_differs(index, peer, header, tag, count);
+    NOT_UNROLLED
+    for (u32 at = 0; at < HEADER_BYTES + 2 * data_bytes; at += LINE_BYTES)
+        line_store(header + at, line_make(0, tag));
+    fence(0);
 }

@@ -1,7 +1,8 @@
-/* What a batch's first block tells the host, in the kernel log. It waits for none of it. */
+/* What a batch's first block tells the host at its start, and its last at its end. Neither waits.
+ */
 #pragma once
 
-#include "kernels/direct/collective.h"
+#include "kernels/direct/header.h"
 
 INLINE struct kernel_record *batch_record(u32 index)
 {
@@ -14,11 +15,11 @@ INLINE void log_write(void *address, u64 first, u64 second)
     *(volatile u64s *)address = (u64s){first, second};
 }
 
-OUT_OF_LINE void log_start(void)
+INLINE void log_start(void)
 {
     const struct block_state *s = state();
     u32 count = s->batch.call_count;
-    FOR_EACH_LAST_THREAD(i, 4 * count + 1) {
+    FOR_EACH_LOGGER(i, 4 * count + 1) {
         u32 index = i / 4, piece = i % 4;
         if (index == count) {
             log_write(&s->table.log->progress[s->batch.op_queue], s->queue.calls + count,
@@ -26,11 +27,11 @@ OUT_OF_LINE void log_start(void)
             continue;
         }
         const struct device_call *call = batch_call(index);
-        u64 first = piece == 0   ? call->signature[0]
-                    : piece == 1 ? call->signature[2]
+        u64 first = piece == 0   ? call->header[0]
+                    : piece == 1 ? call->header[2]
                     : piece == 2 ? s->batch.op_queue | (u64)call->timeout_ms << 32
                                  : s->started;
-        u64 second = piece == 0   ? signature_word(call, 1)
+        u64 second = piece == 0   ? header_word(call, HEADER_REFUSED)
                      : piece == 1 ? call_seq(index)
                      : piece == 2 ? s->first_record + index + 1
                                   : 0;
@@ -38,58 +39,60 @@ OUT_OF_LINE void log_start(void)
     }
 }
 
-/* The data in its larger buffer, as shapes_bytes() counts it. */
-INLINE u64 call_bytes(const struct device_call *call)
+/* Four loggers keep a word of the totals each: a bucket of the calls, and the three sums. */
+#define TOTAL_WORDS 4
+
+struct batch_timing {
+    u64 waited, ran;
+    u32 bucket;
+};
+
+INLINE u32 total_place(u32 word, struct batch_timing timing)
+{
+    return word ? KERNEL_BUCKETS + word - 1 : timing.bucket;
+}
+
+INLINE u64 *call_totals(const struct device_call *call)
+{
+    return (u64 *)&state()->totals[state()->batch.op_queue ? 0 : call->totals];
+}
+
+/* Every block adds the batch to its own copy, while it finds out whether it is the last. */
+INLINE struct batch_timing log_count(void)
 {
     const struct block_state *s = state();
-    u64 most = 0;
-    NOT_UNROLLED
-    for (u32 side = 0; side < 2; side++) {
-        u32 has = (side ? call->receivers : call->senders) >> s->table.rank & 1;
-        _Bool per_rank = call->flags & (side ? CALL_OUTPUT_PER_RANK : CALL_INPUT_PER_RANK);
-        u64 bytes =
-            call->extents[side] ? 0 : call->bytes[side] * (per_rank ? s->table.layout.size : 1);
+    struct batch_timing timing = {0};
+    FOR_EACH_LOGGER(each, LOGGERS) {
+        timing = (struct batch_timing){s->met - s->started, clock_read() - s->started + 1, 0};
         NOT_UNROLLED
-        for (u32 rank = 0; call->extents[side] && rank < s->table.layout.size; rank++)
-            bytes += call_block(call, side, rank).bytes;
-        most = has && bytes > most ? bytes : most;
+        while (timing.ran > s->table.latency_bounds[timing.bucket])
+            timing.bucket++;
     }
-    return most;
+    FOR_EACH_LOGGER(word, TOTAL_WORDS) {
+        u64 amount = word == 0 ? 1 : word == 2 ? timing.ran : timing.waited;
+        NOT_UNROLLED
+        for (u32 index = 0; index < s->batch.call_count; index++)
+            call_totals(batch_call(index))[total_place(word, timing)] +=
+                word == 1 ? batch_call(index)->logged_bytes : amount;
+    }
+    return timing;
 }
 
-/* Each thread keeps one word of the totals, on the GPU and in the log. */
-INLINE void log_total(u32 word, u64 waited, u64 ran)
+INLINE void log_end(struct batch_timing timing)
 {
     const struct block_state *s = state();
-    struct device_comm *comm = s->batch.comm;
-    u32 count = s->batch.call_count, at = KERNEL_BUCKETS + word - 1;
-    if (word == 0)
-        for (at = 0; ran > comm->latency_bounds[at];)
-            at++;
-    u64 amount = 0;
-    NOT_UNROLLED
-    for (u32 index = 0; index < count; index++) {
-        const struct device_call *call = batch_call(index);
-        amount += word == 0 ? 1 : word == 1 ? call_bytes(call) : word == 2 ? ran : waited;
-        if (index + 1 < count && batch_call(index + 1)->totals == call->totals)
-            continue;
-        u64 *total = (u64 *)&comm->totals[call->totals] + at;
-        RELAXED_STORE((u64 *)&s->table.log->totals[call->totals] + at, *total += amount);
-        amount = 0;
-    }
-}
-
-OUT_OF_LINE void log_end(void)
-{
-    const struct block_state *s = state();
-    FOR_EACH_LAST_THREAD(i, 4U + s->batch.call_count) {
-        u64 ran = clock_read() - s->started + 1;
-        u64 waited = s->met - s->started < ran ? s->met - s->started : ran;
-        u64 limit = ~0U; /* over 4 s */
-        if (i < 4)
-            log_total(i, waited, ran);
-        else
-            RELAXED_STORE((u64 *)&batch_record(i - 4)->met,
-                          (waited < limit ? waited : limit) | (ran < limit ? ran : limit) << 32);
+    u64 limit = ~0U; /* over 4 s */
+    FOR_EACH_LOGGER(index, s->batch.call_count)
+        RELAXED_STORE((u64 *)&batch_record(index)->met,
+                      (timing.waited < limit ? timing.waited : limit) |
+                          (timing.ran < limit ? timing.ran : limit) << 32);
+    FOR_EACH_LOGGER(word, TOTAL_WORDS) {
+        u32 at = total_place(word, timing);
+        NOT_UNROLLED
+        for (u32 index = 0; index < s->batch.call_count; index++) {
+            const struct device_call *call = batch_call(index);
+            ((u64 *)&s->batch.comm->totals[call->totals])[at] = call_totals(call)[at];
+            RELAXED_STORE((u64 *)&s->table.log->totals[call->totals] + at, call_totals(call)[at]);
+        }
     }
 }

@@ -5,14 +5,16 @@
 #pragma once
 
 #include "kernels/direct/block.h"
-#include "kernels/direct/work.h"
 
 /* Polls before a wait starts to pause. */
 #define EAGER_POLLS 64
-/* Reading host memory is slow, so one kind of wait does that often, and the many others seldom. */
+/*
+ * Polls between two looks at the host's word, for signallers and for workers: about 6 and 200 ms.
+ * A GPU reads host memory about once a microsecond, so more would delay the end of a wait.
+ */
 #ifndef LOOK_OFTEN
-#define LOOK_OFTEN 128
-#define LOOK_SELDOM 65536
+#define LOOK_OFTEN (1U << 14)
+#define LOOK_SELDOM (1U << 19)
 #endif
 
 struct segment {
@@ -20,42 +22,54 @@ struct segment {
     u64 bytes;
 };
 
-struct copy {
+/* A series of copies, one chunk in each step from step `lag` on. */
+struct route {
     const char *from;
     char *to;
-    u32 bytes;
-    _Bool to_inbox;
+    u64 bytes;
+    u8 lag;
+    _Bool from_inbox, to_inbox;
 };
 
-/* What block_reduce() does, to the block's inputs and outputs. */
-struct reduction {
-    u32 bytes;
-    u8 first_warp;
+/* How a block moves a call's bulk data. */
+struct schedule {
+    u32 index, half; /* the call's */
+    u32 chunk, rounds;
+    u32 lag;          /* of the last stage */
+    u32 stride;       /* from one of the block's chunks to the next, in a buffer */
+    u32 slot_stride;  /* and in an inbox */
+    u64 first;        /* the number of its first chunk, among all of the channel's */
+    u8 stage_ends[3]; /* in the routes */
+    _Bool pulls;      /* it reads the peers' buffers */
+
+    /* A reduction of all ranks' inputs. */
+    u64 reduced_bytes;
     u8 outputs;
+    _Bool sums;           /* in tiles */
     _Bool has_own_output; /* as the first; the others are in inboxes */
-    _Bool is_bulk;
+};
+
+struct operands {
+    const void *inputs[KERNEL_MAX_RANKS];
+    void *outputs[KERNEL_MAX_RANKS];
 };
 
 struct block_state {
     struct device_batch batch;
     struct device_table table;
     struct device_queue queue;
-    struct device_channel channels[MAX_CHANNELS];
-    u32 threads, block; /* its index within the batch */
-    u32 failed, poisons;
+    u32 block; /* its index within the batch */
+    u32 failed;
+    enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
     u64 words[WORK_WORDS];
+    struct kernel_totals totals[KERNEL_COLLECTIVES];
 
     /* The current call. */
-    struct segment sends[KERNEL_MAX_RANKS], receives[KERNEL_MAX_RANKS]; /* [rank] */
-    u64 extras[KERNEL_MAX_RANKS]; /* [rank]: its factor, or with private counts its longest block */
-
-    /* The current step. */
-    struct copy copies[3 * KERNEL_MAX_RANKS];
-    u32 copy_count;
-    struct reduction reduction;
-    const void *inputs[KERNEL_MAX_RANKS];
-    void *outputs[KERNEL_MAX_RANKS];
+    u64 heard[HEADER_WORDS - HEADER_EXTRA][KERNEL_MAX_RANKS]; /* the ends of the ranks' headers */
+    struct schedule schedule;
+    struct route routes[3 * KERNEL_MAX_RANKS];
+    struct operands first_operands, operands[2]; /* of the first round, and of steps in turn */
     _Alignas(16) char line_buffer[LINE_BUFFER_BYTES];
 };
 
@@ -63,14 +77,6 @@ INLINE struct block_state *state(void)
 {
     return BLOCK_SHARED(struct block_state);
 }
-
-#define FOR_EACH_THREAD(index, count)                                                              \
-    NOT_UNROLLED for (u32 index = THREAD_INDEX; index < (count); index += state()->threads)
-
-/* The same from the last thread down, for work that runs beside the first threads' waits. */
-#define FOR_EACH_LAST_THREAD(index, count)                                                         \
-    NOT_UNROLLED for (u32 index = state()->threads - 1 - THREAD_INDEX; index < (count);            \
-                      index += state()->threads)
 
 INLINE const struct device_call *batch_call(u32 index)
 {
@@ -82,11 +88,13 @@ INLINE _Bool block_has_failed(void)
     return RELAXED_LOAD(&state()->failed);
 }
 
-/* A barrier after waits. All threads get the same answer, if none waits before the next barrier. */
+/* A barrier after waits. The second keeps a later wait from changing a slow thread's answer. */
 INLINE _Bool block_goes_on(void)
 {
     BLOCK_BARRIER();
-    return !block_has_failed();
+    _Bool failed = block_has_failed();
+    BLOCK_BARRIER();
+    return !failed;
 }
 
 INLINE _Bool wait_pause(u32 polls, u32 look_every)
@@ -104,20 +112,35 @@ INLINE _Bool wait_pause(u32 polls, u32 look_every)
 /* Call it after each poll in vain. Returns false if the wait is to be given up. */
 INLINE _Bool wait_goes_on(u32 *polls, u32 look_every)
 {
-    return ++*polls < EAGER_POLLS || wait_pause(*polls, look_every);
+    return !SELDOM(++*polls >= EAGER_POLLS) || wait_pause(*polls, look_every);
 }
 
 INLINE void wait_for_release(void)
 {
-    for (u32 polls = 2 * EAGER_POLLS - 1; wait_goes_on(&polls, LOOK_OFTEN);)
+    for (u32 polls = EAGER_POLLS * LOOK_OFTEN - 1; wait_goes_on(&polls, LOOK_OFTEN);)
         continue;
 }
 
-/* What the counter's writer had written before is visible after the block's next barrier. */
-INLINE void wait_for_counter(const char *counter, u64 least)
+/* It orders no later load, so it is enough only for reusing a slot. */
+INLINE _Bool wait_for_counter(const char *counter, u64 least, u32 look_every)
 {
-    u32 polls = 0;
-    while (load_acquire((const u64 *)counter, state()->table.layout.one_gpu) < least &&
-           wait_goes_on(&polls, LOOK_OFTEN))
-        continue;
+    for (u32 polls = 0; RELAXED_LOAD((const u64 *)counter) < least;)
+        if (!wait_goes_on(&polls, look_every))
+            return 0;
+    return 1;
+}
+
+/* Where this rank has mapped what a peer offers. */
+INLINE char *offer_address(u32 peer, u64 offer)
+{
+    u64 base =
+        RELAXED_LOAD(&state()->batch.comm->imports[peer][(offer >> OFFER_SHIFT) % KERNEL_EXPORTS]);
+    return IMPORT_ADDRESS(base + offer % ((u64)1 << OFFER_SHIFT));
+}
+
+/* The peers have arrived for the batch's call or chunk of that index. */
+INLINE void batch_note_meeting(u32 index)
+{
+    FOR_EACH_LOGGER(each, index ? 0 : LOGGERS) /* Each writes it, to read it without a barrier. */
+        state()->met = clock_read();
 }

@@ -98,8 +98,9 @@ struct call {
     struct {
         char *buffers[SIDE_COUNT]; /* as the kernel reaches them */
         const void *factor;
-        uint64_t ticket, serial; /* as in struct device_batch */
-        uint64_t count;          /* in the kernel log, once a call that the host drives is done */
+        uint64_t offers[SIDE_COUNT]; /* see p2p/exports.h */
+        uint64_t ticket, serial;     /* as in struct device_batch */
+        uint64_t count; /* in the kernel log, once a call that the host drives is done */
         bool follows_host, launched;
     } kernel;
 

@@ -60,7 +60,6 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
     }
     comm->streams.calls_in_graphs -= capture->calls;
     free(capture->requests);
-    free(capture->sync_points);
     tdelete(capture, &comm->streams.captures_by_id, capture_compare);
     list_remove(&capture->node);
     capture_drop(capture);
@@ -108,8 +107,7 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
     }
     captures_sweep(call->comm);
     list_append(call->comm->streams.captures.next, &capture->node);
-    if (!(capture->sync_points = malloc(sizeof *capture->sync_points)) ||
-        !tsearch(capture, &call->comm->streams.captures_by_id, capture_compare))
+    if (!tsearch(capture, &call->comm->streams.captures_by_id, capture_compare))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     *result = capture;
     return device_check(call->device, driver->event_create(&capture->event), "create an event",
@@ -164,16 +162,16 @@ coll_status capture_enter(struct call *call, struct capture **result, struct err
     struct capture *capture = *result;
     if (!capture)
         return COLL_OK;
-    const struct replay_order *order = &call->op_queue->replay_order;
-    struct captured_op_queue *entry = capture_find_op_queue(capture, call->op_queue);
-    uint32_t next = entry->sync_points_taken;
-    entry->passed = NULL;
+    capture_find_op_queue(capture, call->op_queue)->passed = NULL;
     capture->group_has_ended = false;
-    capture->sync_points_taken = 0;
-    capture->sync_point_count = next < order->sync_point_count;
-    if (capture->sync_point_count)
-        capture->sync_points[0] = order->sync_points[next];
     return COLL_OK;
+}
+
+uint32_t capture_next_sync_point(const struct call *call)
+{
+    const struct replay_order *order = &call->op_queue->replay_order;
+    uint32_t next = capture_find_op_queue(call->stream.capture, call->op_queue)->sync_points_taken;
+    return next < order->sync_point_count ? order->sync_points[next] : NO_SYNC_POINT;
 }
 
 /* Makes room for one more element, in an array whose room is a power of two. */

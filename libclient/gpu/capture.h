@@ -25,17 +25,16 @@ struct capture {
     uint32_t calls;                   /* in the daemon lane */
     struct captured_request *requests;
     uint32_t request_count;
-    /*
-     * For the call that is starting: the op queue's next sync point, if it has one. Otherwise the
-     * call reserves one here, and capture_keep() gives it to the op queue.
-     */
-    uint32_t *sync_points, sync_point_count, sync_points_taken;
 };
 
 /* Sets *capture to NULL unless the call's stream captures; else orders it after the last group. */
 coll_status capture_enter(struct call *call, struct capture **capture, struct error *err);
 
-/* For a call in the daemon lane, before its request is sent. */
+/*
+ * For a call in the daemon lane: its op queue's next sync point, or NO_SYNC_POINT if it must
+ * reserve one. Before its request is sent, capture_keep() gives that to the op queue.
+ */
+uint32_t capture_next_sync_point(const struct call *call);
 coll_status capture_keep(struct call *call, struct error *err);
 
 /*

@@ -103,6 +103,12 @@ bool memory_find_host(struct coll_client *client, const void *address, struct al
     return table_copy(client, address, found) && !found->device;
 }
 
+bool memory_is_allocated(struct coll_client *client, const void *address)
+{
+    struct allocation found;
+    return table_copy(client, address, &found) && found.owner == OWNER_MEM_ALLOC;
+}
+
 static struct byte_range allocation_range(const struct allocation *allocation)
 {
     return (struct byte_range){allocation->base, allocation->bytes};
@@ -269,12 +275,8 @@ coll_status coll_mem_alloc(coll_client *client, size_t bytes, int ordinal, void 
     return COLL_OK;
 }
 
-coll_status coll_mem_free(coll_client *client, void *ptr)
+coll_status memory_free(struct coll_client *client, void *ptr)
 {
-    if (!ptr)
-        return COLL_OK;
-    if (client_check(client, "coll_mem_free"))
-        return COLL_ERR_INVALID;
     struct list taken = {&taken, &taken};
     pthread_mutex_lock(&client->memory_lock);
     struct allocation *allocation = table_find(client, ptr, 1);

@@ -15,6 +15,12 @@
 /* Copies the entry for host memory from coll_mem_alloc(), if the address lies in any. */
 bool memory_find_host(struct coll_client *client, const void *address, struct allocation *found);
 
+/* Whether the address lies in any memory from coll_mem_alloc(). */
+bool memory_is_allocated(struct coll_client *client, const void *address);
+
+/* The end of coll_mem_free(). */
+coll_status memory_free(struct coll_client *client, void *ptr);
+
 /*
  * Takes a range of such memory away from everyone else who has mapped it. It cannot be shared
  * again. Returns false, for now, if the system has no memory for that.

@@ -4,6 +4,7 @@
 #include "libclient/call/gpu_work.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/replay_order.h"
+#include "libclient/p2p/exports.h"
 #include "libclient/p2p/launch.h"
 #include "libclient/p2p/staging.h"
 #include "libclient/p2p/watch.h"
@@ -15,6 +16,7 @@ void p2p_start(struct call *call)
     call->kernel.ticket = op_queue->tickets;
     call->kernel.follows_host = false;
     call->kernel.serial = 0;
+    exports_offer(call);
     p2p_begin_watching(call->comm);
     if (call->stream.capture)
         return;

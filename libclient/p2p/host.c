@@ -1,6 +1,7 @@
 #include "libclient/p2p/host.h"
 
 #include "libclient/call/gpu_work.h"
+#include "libclient/p2p/exports.h"
 #include "libclient/p2p/launch.h"
 #include "libclient/p2p/staging.h"
 #include "libclient/p2p/watch.h"
@@ -85,6 +86,7 @@ enum call_progress p2p_begin(struct call *call)
     uint64_t bytes = staging_bytes(call);
     call->kernel.count = shm_read(&p2p_progress(call)->finished) + 1;
     call_withdraw(call);
+    exports_offer(call);
     p2p_begin_watching(call->comm);
     DEVICE_GUARD(guard, call->comm->device);
     int error = guard.error || *stream ? guard.error : guard.driver->stream_create(stream);

@@ -18,11 +18,6 @@ struct gpu_inbox {
     void *base;
 };
 
-static bool member_shares_process(const struct coll_comm *comm, uint32_t member)
-{
-    return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
-}
-
 static void gpu_inbox_drop(struct gpu_inbox *inbox)
 {
     if (!inbox || --inbox->users)
@@ -165,15 +160,26 @@ bool device_comm_create(struct coll_comm *comm)
         guard.driver->memory_alloc(sizeof *image, (void **)&comm->device_comm))
         return false;
     image->table = comm->p2p->table;
-    memcpy(image->latency_bounds, latency_bounds, sizeof image->latency_bounds);
-    for (size_t channel = 0; channel < MAX_CHANNELS; channel++)
-        image->channels[channel].tag = TAG_CLEANING - 5; /* Every job goes through a cleaning. */
+    memcpy(image->table.latency_bounds, latency_bounds, sizeof latency_bounds);
     return !guard.driver->stream_copy(comm->device->stream, comm->device_comm, image,
                                       sizeof *image) &&
            own_stream_await(comm);
 }
 
 /* A peer may still write to this rank's inbox, but its import keeps the memory alive. */
+void inboxes_unmap(struct coll_comm *comm)
+{
+    struct p2p *p2p = comm->p2p;
+    DEVICE_GUARD(guard, comm->device);
+    for (uint32_t member = 0; member < comm->size; member++) {
+        if (!guard.error && p2p->opened >> member & 1)
+            guard.driver->ipc_close(p2p->table.inboxes[member]);
+        gpu_inbox_drop(p2p->shared[member]);
+        p2p->shared[member] = NULL;
+    }
+    p2p->opened = 0;
+}
+
 void inboxes_clear(struct coll_comm *comm)
 {
     struct p2p *p2p = comm->p2p;
@@ -183,14 +189,7 @@ void inboxes_clear(struct coll_comm *comm)
     comm->device_comm = NULL;
     while (!guard.error && p2p->registered_count)
         guard.driver->host_unregister(p2p->registered[--p2p->registered_count]);
-    for (uint32_t member = 0; !guard.error && member < comm->size; member++)
-        if (p2p->opened >> member & 1)
-            guard.driver->ipc_close(p2p->table.inboxes[member]);
-    for (uint32_t member = 0; member < comm->size; member++) {
-        gpu_inbox_drop(p2p->shared[member]);
-        p2p->shared[member] = NULL;
-    }
-    p2p->opened = 0;
+    inboxes_unmap(comm);
     if (p2p->host_inbox.base)
         allocation_destroy(comm->client, &p2p->host_inbox);
 }

@@ -13,5 +13,7 @@ void inbox_find_in_process(const struct coll_comm *comm);
 bool inbox_import(struct coll_comm *comm);
 bool device_comm_create(struct coll_comm *comm);
 
-/* Undoes all of them. It waits for the GPU's streams. */
+/* These wait for the GPU's streams. The first lets go of inboxes in GPU memory, the second of all.
+ */
+void inboxes_unmap(struct coll_comm *comm);
 void inboxes_clear(struct coll_comm *comm);

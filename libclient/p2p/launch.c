@@ -43,12 +43,11 @@ static void call_describe(const struct call *call, struct device_call *described
     const struct call_spec *spec = &call->spec;
     const struct coll_comm *comm = call->comm;
     uint32_t number = call->op_queue->number;
+    uint64_t *header = described->header;
     plan_device_call(described, &comm->p2p->layout, &spec->signature);
     described->input = call->kernel.buffers[SIDE_INPUT];
     described->output = call->kernel.buffers[SIDE_OUTPUT];
-    described->factor = call->kernel.factor ? (uintptr_t)call->kernel.factor : spec->factor;
-    described->flags |= (call->kernel.factor ? CALL_FACTOR_IS_ADDRESS : 0) |
-                        (spec->overwrites ? CALL_OVERWRITES : 0);
+    described->logged_bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
     described->timeout_ms = (uint32_t)min_u64(spec->timeout_ms, UINT32_MAX);
     described->kept = (uint8_t)min_u64(spec->kept, NO_RANK);
     if (number != COLLECTIVE_OP_QUEUE) {
@@ -59,6 +58,14 @@ static void call_describe(const struct call *call, struct device_call *described
     for (int side = 0; side < SIDE_COUNT; side++)
         if (signature_traits(&spec->signature)->counts != COUNTS_UNIFORM)
             described->bytes[side] = spec->shapes[side].count * dtype_size(spec->signature.dtype);
+    header[HEADER_EXTRA] = call->kernel.factor ? (uintptr_t)call->kernel.factor : spec->factor;
+    memcpy(&header[HEADER_OFFERS], call->kernel.offers, sizeof call->kernel.offers);
+    described->flags |= (call->kernel.factor ? CALL_FACTOR_IS_ADDRESS : 0) |
+                        (header[HEADER_OFFERS] ? CALL_OFFERS : 0);
+    if (described->flags & CALL_PRIVATE_COUNTS)
+        header[HEADER_EXTRA] = max_u64(described->bytes[SIDE_INPUT], described->bytes[SIDE_OUTPUT]);
+    if (number != COLLECTIVE_OP_QUEUE)
+        header[HEADER_EXTRA] = described->senders ? header[HEADER_OFFERS] : 0;
 }
 
 static uint32_t extents_add(uint64_t *words, const struct call *call, enum side side)
@@ -92,7 +99,7 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
 {
     const struct inbox_layout *layout = &calls[0]->comm->p2p->layout;
     uint64_t blocks = 0;
-    bool staged = false;
+    bool staged = false, lines = true;
     for (size_t i = 0; i < count; i++)
         batch->word_count += calls[i]->op_queue == calls[0]->op_queue ? CALL_WORDS : 0;
     for (size_t i = 0; i < count; i++) {
@@ -110,23 +117,26 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
         if (batch->op_queue == COLLECTIVE_OP_QUEUE)
             blocks = max_u64(blocks, batch->call_count + described.channels);
         else
-            blocks += max_u64(divide_up(described.bytes[0], described.chunk), 1);
+            blocks += described.rounds;
         memcpy(&words[batch->call_count++ * CALL_WORDS], &described, sizeof described);
+        lines &= described.flags & CALL_LINES;
         staged |= staging_bytes(call) > 0;
         batch->serial = staged ? 0 : call->kernel.serial;
     }
-    batch->blocks = (uint16_t)(batch->op_queue == COLLECTIVE_OP_QUEUE
+    batch->blocks = (uint32_t)(batch->op_queue == COLLECTIVE_OP_QUEUE
                                    ? min_u64(blocks, layout->channels)
                                    : plan_transfer_blocks(layout, blocks, batches));
+    if (batch->call_count == 1 && lines && batch->blocks == blocks &&
+        !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
+        batch->flags |= BATCH_IS_SIMPLE;
 }
 
 int launch_calls(struct call *const *calls, size_t count, bool only_waits, void *stream)
 {
     struct colld_direct_large_work work;
     size_t leaders[WORK_BATCHES];
-    uint32_t words = 0, blocks = 0;
+    uint32_t words = 0;
     work.batch_count = 0;
-    work.threads = DIRECT_THREADS;
     for (size_t index = 0; index < count; index++)
         if (batch_leader(calls, index) == index)
             leaders[work.batch_count++] = index;
@@ -137,9 +147,7 @@ int launch_calls(struct call *const *calls, size_t count, bool only_waits, void 
             batch_fill(batch, &work.words[words], calls + leaders[i], count - leaders[i],
                        work.batch_count);
         batch->first_word = (uint16_t)words;
-        batch->first_block = (uint16_t)blocks;
         words += batch->word_count;
-        blocks += batch->blocks;
     }
-    return gpu_program_run_direct(calls[0]->comm->device->program, &work, words, blocks, stream);
+    return gpu_program_run_direct(calls[0]->comm->device->program, &work, words, stream);
 }

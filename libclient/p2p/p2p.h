@@ -8,10 +8,20 @@
 #include "libclient/call/call.h"
 #include "plan/gpu/gpu.h"
 
+/* See exports.h. */
+struct export
+{
+    char *base; /* NULL if the entry is free */
+    uint64_t buffer_id;
+    uint32_t registrations;
+    bool captured; /* so a graph may offer it until it is freed */
+};
+
 struct p2p {
     struct inbox_layout layout;
     uint64_t most_bytes; /* larger collectives are faster in the daemon's one kernel */
     bool pinned;         /* the inboxes are in host memory */
+    bool reads_peers;    /* kernels may read the peers' exports */
     struct device_table table;
 
     /* What inbox.c must give back. */
@@ -21,6 +31,13 @@ struct p2p {
     struct mapping *mappings[KERNEL_MAX_RANKS];
     void *registered[KERNEL_MAX_RANKS + 2];
     uint32_t registered_count;
+
+    struct export exports[KERNEL_EXPORTS];
+    struct importer {
+        pthread_t thread;
+        bool running;
+        _Atomic bool stopping;
+    } importer;
 
     struct list marks; /* of struct launch_mark */
     _Atomic(struct staging_area *)
@@ -40,6 +57,11 @@ static inline bool p2p_suits(const struct call *call)
         return p2p->most_bytes == UINT64_MAX;
     uint64_t blocks = signature_most_blocks(signature, call->op_queue->size);
     return blocks * signature->count * dtype_size(signature->dtype) <= p2p->most_bytes;
+}
+
+static inline bool member_shares_process(const struct coll_comm *comm, uint32_t member)
+{
+    return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
 }
 
 static inline const struct kernel_progress *p2p_progress(const struct call *call)

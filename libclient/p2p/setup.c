@@ -4,6 +4,8 @@
 #include "libclient/comm/wait.h"
 #include "libclient/memory/memory.h"
 #include "libclient/p2p/enqueue.h"
+#include "libclient/p2p/exports.h"
+#include "libclient/p2p/imports.h"
 #include "libclient/p2p/inbox.h"
 #include "libclient/p2p/staging.h"
 
@@ -168,6 +170,9 @@ coll_status p2p_set_up(struct coll_comm *comm, struct error *err)
         p2p_clear(comm);
         return COLL_OK;
     }
+    /* AMD's ordinary memory is not coherent between GPUs while kernels run. */
+    comm->p2p->reads_peers =
+        !comm->p2p->pinned && comm->size > 1 && comm->device->driver->vendor == GPU_CUDA;
     comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
         most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
@@ -178,6 +183,8 @@ void p2p_clear(struct coll_comm *comm)
 {
     if (!comm->p2p)
         return;
+    exports_sweep(comm, true);
+    imports_clear(comm);
     inboxes_clear(comm);
     DEVICE_GUARD(guard, comm->device);
     p2p_marks_clear(comm);

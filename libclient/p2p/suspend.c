@@ -16,8 +16,8 @@ static bool copy_and_wait(const struct coll_comm *comm, void *to, const void *fr
 
 static bool table_upload(const struct coll_comm *comm)
 {
-    return copy_and_wait(comm, &comm->device_comm->table, &comm->p2p->table,
-                         sizeof comm->p2p->table);
+    return copy_and_wait(comm, comm->device_comm->table.inboxes, comm->p2p->table.inboxes,
+                         sizeof comm->p2p->table.inboxes);
 }
 
 bool inbox_save(struct coll_comm *comm)
@@ -27,19 +27,10 @@ bool inbox_save(struct coll_comm *comm)
            copy_and_wait(comm, comm->saved_inbox, comm->p2p->table.inboxes[comm->member], bytes);
 }
 
-/* The device comm and the pinned parts of the shm segment stay, so they are hidden meanwhile. */
 void inboxes_release(struct coll_comm *comm)
 {
     struct p2p *p2p = comm->p2p;
-    comm_lock(comm);
-    struct device_comm *device_comm = comm->device_comm;
-    uint32_t registered_count = p2p->registered_count;
-    comm->device_comm = NULL;
-    p2p->registered_count = 0;
-    inboxes_clear(comm);
-    comm->device_comm = device_comm;
-    p2p->registered_count = registered_count;
-    comm_unlock(comm);
+    inboxes_unmap(comm);
     /* A replay that comes too early must fault, and not write to the memory's next owner. */
     memset(p2p->table.inboxes, 0, sizeof p2p->table.inboxes);
     table_upload(comm);

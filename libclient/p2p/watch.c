@@ -1,6 +1,7 @@
 #include "libclient/p2p/watch.h"
 
 #include "libclient/comm/failure.h"
+#include "libclient/p2p/imports.h"
 
 void p2p_begin_watching(struct coll_comm *comm)
 {
@@ -57,6 +58,7 @@ bool p2p_watch(struct coll_comm *comm)
 {
     bool under_way = false;
     uint64_t now = clock_now();
+    imports_follow(comm);
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         if (op_queue_has_kernels(comm, op_queue) && !shm_halted(&comm->shm))
             under_way |= op_queue_watch(comm, op_queue, now);

@@ -6,6 +6,7 @@
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/sync_points.h"
 #include "libclient/memory/memory.h"
+#include "libclient/p2p/exports.h"
 #include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"
 
@@ -44,6 +45,8 @@ static enum load progress_thread_work(struct coll_client *client, bool upkeep, b
             captures_sweep(comm);
         if (upkeep && sync_points_hold_a_stream(comm))
             rpc_heartbeat(&client->rpc);
+        if (upkeep && comm->p2p)
+            exports_sweep(comm, false);
         if (watch && comm->p2p)
             p2p_watch(comm);
         if (comm_progress(comm))

@@ -19,7 +19,7 @@ coll_status reserve_sync_point(struct coll_comm *comm, uint32_t *sync_point, str
         return comm->streams.sync_points ? COLL_OK : err->status;
     if (!sync_points_will_return(comm))
         return error_set(err, COLL_ERR_LIMIT,
-                         "a communicator can have at most %d graphs and grouped calls at once",
+                         "a communicator can have at most %d grouped calls under way",
                          SHM_SYNC_POINTS);
     if (!comm_await(comm, some_sync_point_is_free, comm, UINT64_MAX, false))
         return comm_verdict(comm, err);
@@ -33,17 +33,9 @@ coll_status reserve_captured_sync_point(struct call *call, struct capture *captu
     if (comm->streams.calls_in_graphs == MAX_CAPTURED_CALLS)
         return error_set(err, COLL_ERR_LIMIT, "live graphs may hold at most %d of its calls",
                          MAX_CAPTURED_CALLS);
-    if (capture->sync_points_taken == capture->sync_point_count) {
-        uint32_t *sync_points =
-            reallocarray(capture->sync_points, capture->sync_point_count + 1, sizeof *sync_points);
-        if (!sync_points)
-            return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-        capture->sync_points = sync_points;
-        if (reserve_sync_point(comm, &sync_points[capture->sync_point_count], err))
-            return err->status;
-        capture->sync_point_count++;
-    }
-    *sync_point = capture->sync_points[capture->sync_points_taken++];
+    *sync_point = capture_next_sync_point(call);
+    if (*sync_point == NO_SYNC_POINT && reserve_sync_point(comm, sync_point, err))
+        return err->status;
     capture->calls++;
     comm->streams.calls_in_graphs++;
     return COLL_OK;

@@ -7,19 +7,26 @@
 #define MOST_MAILBOXES 256
 /* Of one inbox, for collectives' bulk data and for that of sends. */
 #define BULK_BYTES (12 * MIB)
-#define SLOT_BYTES (7 * MIB)
-/* On a shared GPU, all inboxes together should stay near the size of its cache. */
-#define SHARED_GPU_BYTES (64 * MIB)
-#define PINNED_BYTES (2 * MIB)
-#define LONGEST_CHUNK (64 * KIB)
-#define LONGEST_SLOT_CHUNK (256 * KIB)
+#define RING_BYTES (9 * MIB)
+#define PINNED_BYTES (4 * MIB)
+/* Of a GPU's cache, for the inboxes of all ranks on it. */
+#define CACHED_BYTES (24 * MIB)
+#define LONGEST_CACHED_CHUNK (12 * KIB)
+/* A block's workers have so much in flight. */
+#define PASS_BYTES (56 * KIB)
+#define LONGEST_CHUNK PASS_BYTES
+#define LONGEST_SLOT_CHUNK (2 * PASS_BYTES)
+#define PULLED_CHUNK PASS_BYTES
 /* With less, another channel costs more than it saves. */
 #define SHORTEST_CHUNK (2 * KIB)
-#define SHORTEST_SLOT_CHUNK (32 * KIB)
+#define SHORTEST_SLOT_CHUNK (PASS_BYTES / 2)
 /* Lines double the bytes on a link, which beyond this costs more than a fence. */
-#define MOST_LINE_BYTES (512 * KIB)
-#define MOST_TRANSFER_LINE_BYTES (128 * KIB)
-#define SLOT_LINE_DATA (16 * KIB)
+#define MOST_LINE_BYTES (1 * MIB)
+#define MOST_TRANSFER_LINE_BYTES (64 * KIB)
+#define FEWEST_SLOTS 8
+#define SLOT_LINE_DATA (8 * KIB)
+/* Of the larger buffer: from here, fewer copies are worth more signals. */
+#define LARGE_BYTES (4 * MIB)
 #define CHUNK_UNIT 512
 
 static uint64_t power_of_two_ceiling(uint64_t value)
@@ -48,21 +55,45 @@ static uint32_t chunk_within(uint64_t bytes, uint64_t most)
     return (uint32_t)max_u64(min_u64(bytes, most) / KIB * KIB, KIB);
 }
 
+static void plan_mailboxes(struct inbox_layout *layout, const struct gpu_machine *machine)
+{
+    layout->channels = machine_channels(machine);
+    uint32_t mailboxes = layout->channels * (machine->size - 1);
+    uint64_t chunks = max_u64(mailboxes, 1) * BULK_SLOTS * 2;
+    layout->line_data =
+        (uint32_t)min_u64(LINE_BUFFER_BYTES / power_of_two_ceiling(machine->size), 16 * KIB);
+    layout->chunk =
+        chunk_within((machine->pinned ? PINNED_BYTES : BULK_BYTES) / chunks, LONGEST_CHUNK);
+    uint64_t cached =
+        min_u64(round_up(CACHED_BYTES / machine->sharers / chunks, 4 * KIB), LONGEST_CACHED_CHUNK);
+    layout->cached_chunk =
+        chunk_within(machine->sharers > 1 ? cached : layout->chunk, layout->chunk);
+    layout->mailbox_bytes = mailbox_half(layout, 2) + BULK_SLOTS * 2 * layout->chunk;
+    layout->rings_start = mailboxes * layout->mailbox_bytes;
+}
+
+/* Many slots let many blocks serve one peer. A shared GPU has few to spare, and gains from long
+ * chunks. */
+static void plan_rings(struct inbox_layout *layout, const struct gpu_machine *machine)
+{
+    uint64_t bytes = (machine->pinned ? PINNED_BYTES : RING_BYTES) / machine->size;
+    uint64_t slots = machine->size > 8 ? FEWEST_SLOTS : 2 * MAX_SLOTS / machine->sharers;
+    layout->slots = (uint32_t)power_of_two_floor(min_u64(slots, MAX_SLOTS));
+    layout->slot_line_data = SLOT_LINE_DATA;
+    layout->slot_chunk = chunk_within(bytes / layout->slots, LONGEST_SLOT_CHUNK);
+    layout->slot_bytes = slot_bulk(layout) + layout->slot_chunk;
+}
+
 struct inbox_layout plan_inbox(const struct gpu_machine *machine)
 {
-    uint32_t size = machine->size, channels = machine_channels(machine);
-    uint64_t limit = machine->pinned ? PINNED_BYTES : SHARED_GPU_BYTES / machine->sharers;
-    uint64_t mailboxes = channels * max_u64(size - 1, 1);
-    uint32_t slots = size <= 4 ? MAX_SLOTS : size <= 8 ? MAX_SLOTS / 2 : MAX_SLOTS / 8;
-    return (struct inbox_layout){
-        .size = size,
-        .channels = channels,
-        .line_data = (uint32_t)min_u64(LINE_BUFFER_BYTES / power_of_two_ceiling(size), 8 * KIB),
-        .chunk = chunk_within(min_u64(BULK_BYTES, limit) / (4 * mailboxes), LONGEST_CHUNK),
-        .slots = slots,
-        .slot_line_data = SLOT_LINE_DATA,
-        .slot_chunk = chunk_within(min_u64(SLOT_BYTES, limit) / size / slots, LONGEST_SLOT_CHUNK),
-        .one_gpu = machine->sharers == size && !machine->pinned};
+    uint32_t line_threads = DIRECT_WORKERS / machine->size;
+    struct inbox_layout layout = {.size = machine->size,
+                                  .one_gpu = machine->sharers == machine->size && !machine->pinned,
+                                  .line_threads = line_threads,
+                                  .line_reciprocal = (1U << 20) / line_threads + 1};
+    plan_mailboxes(&layout, machine);
+    plan_rings(&layout, machine);
+    return layout;
 }
 
 bool plan_allows_transfers(const struct gpu_machine *machine)
@@ -81,29 +112,33 @@ static void plan_arithmetic(struct device_call *call, const struct signature *si
     call->operation = averages || has_factor ? COLL_SUM : signature->op;
     call->flags |= CALL_REDUCES | (job_recipe(&job).is_signed ? CALL_SIGNED : 0) |
                    (averages ? CALL_AVERAGES : 0) | (has_factor ? CALL_HAS_FACTOR : 0) |
+                   (call->operation == COLL_SUM && !has_factor && format_has_long_sums(call->format)
+                        ? CALL_PLAIN_SUM
+                        : 0) |
                    (averages && signature->dtype == COLL_FLOAT16 ? CALL_SATURATES : 0);
 }
 
 static void plan_transfer(struct device_call *call, const struct inbox_layout *layout,
                           uint64_t bytes)
 {
-    if (bytes <= MOST_TRANSFER_LINE_BYTES && bytes <= (uint64_t)layout->slots * SLOT_LINE_DATA) {
-        call->flags |= CALL_LINES;
-        call->chunk = layout->slot_line_data;
-        return;
-    }
     uint64_t share = round_up(divide_up(bytes, layout->slots), CHUNK_UNIT);
     call->chunk = (uint32_t)min_u64(max_u64(share, SHORTEST_SLOT_CHUNK), layout->slot_chunk);
+    if (bytes <= MOST_TRANSFER_LINE_BYTES) {
+        call->flags |= CALL_LINES;
+        call->chunk = layout->slot_line_data;
+    }
+    call->rounds = (uint32_t)max_u64(divide_up(bytes, call->chunk), 1);
+    if (call->rounds >= 2 * layout->slots)
+        call->pulled_chunk =
+            (uint32_t)round_up(divide_up(bytes, call->rounds - layout->slots), CHUNK_UNIT);
 }
 
-/* A block's threads take one line of each peer in a pass, and have four passes in flight. */
+/* A block takes at least what its threads have in flight at once. */
 static bool plan_lines(struct device_call *call, const struct inbox_layout *layout, uint64_t bytes)
 {
-    uint64_t pass = DIRECT_THREADS / power_of_two_ceiling(layout->size) * LINE_DATA;
-    uint64_t chunk = bytes <= 2 * pass ? 2 * pass : pass;
-    if (bytes > layout->channels * chunk)
-        chunk = round_up(divide_up(bytes, layout->channels), 4 * pass);
-    chunk = min_u64(chunk, layout->line_data);
+    uint64_t pass = (uint64_t)layout->line_threads * LINE_DEPTH * LINE_DATA;
+    uint64_t chunk =
+        min_u64(max_u64(round_up(divide_up(bytes, layout->channels), 16), pass), layout->line_data);
     if (bytes > layout->channels * chunk || bytes * (layout->size - 1) > MOST_LINE_BYTES)
         return false;
     call->flags |= CALL_LINES;
@@ -112,21 +147,37 @@ static bool plan_lines(struct device_call *call, const struct inbox_layout *layo
     return true;
 }
 
-/* Between two ranks, splitting would save nothing. */
+/* Cuts a channel's share evenly into chunks. Returns the number of rounds. */
+static uint32_t rounds_plan(uint64_t bytes, uint32_t channels, uint64_t most, uint32_t *chunk)
+{
+    uint64_t rounds = divide_up(bytes, channels * most);
+    uint64_t share = round_up(divide_up(bytes, channels * rounds), CHUNK_UNIT);
+    *chunk = (uint32_t)min_u64(max_u64(share, SHORTEST_CHUNK), most);
+    return (uint32_t)divide_up(bytes, (uint64_t)channels * *chunk);
+}
+
+/* Between two ranks, splitting spares no link anything, but it spares an allreduce a second read.
+ */
 static void plan_bulk(struct device_call *call, const struct inbox_layout *layout, uint64_t bytes)
 {
     bool one_block = !(call->flags & (CALL_INPUT_PER_RANK | CALL_OUTPUT_PER_RANK));
-    uint64_t most = 2 * (uint64_t)layout->chunk;
-    if (one_block && layout->size > 2) {
+    bool all = call->senders == call->receivers,
+         large = bytes * (one_block ? 1 : layout->size) >= LARGE_BYTES;
+    uint64_t chunks = 2;
+    if (one_block && (layout->size > 2 || (layout->size == 2 && all && large))) {
         call->algorithm = ALGORITHM_SPLIT;
-        bytes = divide_up(bytes, layout->size - (call->senders != call->receivers));
-        bytes = round_up(bytes, 128);
-        most = layout->chunk;
+        bytes = call->part = round_up(divide_up(bytes, layout->size - !all), 128);
+        chunks = 1;
     }
-    uint64_t rounds = divide_up(bytes, layout->channels * most);
-    uint64_t share = round_up(divide_up(bytes, layout->channels * rounds), CHUNK_UNIT);
-    call->chunk = (uint32_t)min_u64(max_u64(share, SHORTEST_CHUNK), most);
+    bool laps = all && bytes > chunks * layout->chunk * layout->channels * BULK_LAG;
+    call->rounds =
+        rounds_plan(bytes, layout->channels, chunks * (laps ? layout->cached_chunk : layout->chunk),
+                    &call->chunk);
     call->channels = (uint8_t)min_u64(divide_up(bytes, call->chunk), layout->channels);
+    /* The workers of a reduce have no output to offer. */
+    if (large && (all || !call->part || !(call->flags & CALL_REDUCES)))
+        call->pulled_rounds =
+            rounds_plan(bytes, call->channels, chunks * PULLED_CHUNK, &call->pulled_chunk);
 }
 
 static uint32_t party_ranks(enum party party, uint32_t size, uint32_t root)
@@ -144,7 +195,7 @@ void plan_device_call(struct device_call *call, const struct inbox_layout *layou
     uint64_t bytes = signature->count * dtype_size(signature->dtype);
     *call = (struct device_call){
         .bytes = {bytes, bytes}, .kept = NO_RANK, .totals = signature->collective};
-    memcpy(call->signature, signature, sizeof call->signature);
+    memcpy(call->header, signature, sizeof *signature);
     plan_arithmetic(call, signature);
     if (signature->collective == COLLECTIVE_TRANSFER) {
         plan_transfer(call, layout, bytes);
@@ -163,9 +214,21 @@ void plan_device_call(struct device_call *call, const struct inbox_layout *layou
     }
 }
 
-/* With two slots for each block, the sender fills one while the receiver empties the other. */
+bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,
+                bool read[SIDE_COUNT])
+{
+    struct device_call call;
+    if (signature->count * dtype_size(signature->dtype) <= MOST_TRANSFER_LINE_BYTES)
+        return false;
+    plan_device_call(&call, layout, signature);
+    read[SIDE_INPUT] = true;
+    read[SIDE_OUTPUT] = call.algorithm == ALGORITHM_SPLIT;
+    return call.pulled_chunk;
+}
+
+/* A block holds two slots at a time, so both ends together must leave one free. */
 uint32_t plan_transfer_blocks(const struct inbox_layout *layout, uint64_t chunks, uint32_t batches)
 {
-    uint64_t most = chunks <= layout->slots ? chunks : layout->slots / 2;
+    uint64_t most = chunks <= layout->slots ? chunks : layout->slots * 3 / 8;
     return (uint32_t)max_u64(min_u64(most, layout->channels / batches), 1);
 }

@@ -5,9 +5,12 @@
 #include "tests/support/unit.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #define CHANNELS 2
 #define ROOT 1
+#define BUFFER_BYTES (8 * MIB)
+#define GPU_BYTES (2 * BUFFER_BYTES + 64 * MIB)
 
 struct node;
 
@@ -23,7 +26,8 @@ struct gpu {
 
 struct node {
     struct inbox_layout layout;
-    char *inboxes;
+    char *memory;
+    bool offers;
     struct gpu gpus[];
 };
 
@@ -33,40 +37,47 @@ static struct node *node_create(uint32_t size)
     assert_non_null(node);
     memset(node, 0, sizeof *node + size * sizeof *node->gpus);
     node->layout = plan_inbox(&(struct gpu_machine){size, 1, 132, CHANNELS, false});
-    node->inboxes = calloc(size, inbox_bytes(&node->layout));
-    assert_non_null(node->inboxes);
+    assert_true(2 * BUFFER_BYTES + inbox_bytes(&node->layout) <= GPU_BYTES);
+    node->memory = mmap(NULL, size * GPU_BYTES, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    assert_true(node->memory != MAP_FAILED);
     for (uint32_t rank = 0; rank < size; rank++) {
         struct gpu *gpu = &node->gpus[rank];
         gpu->node = node;
         gpu->comm.table = (struct device_table){node->layout, rank, .log = &gpu->log};
-        gpu->comm.latency_bounds[0] = UINT64_MAX;
-        for (uint32_t peer = 0; peer < size; peer++)
-            gpu->comm.table.inboxes[peer] =
-                node->inboxes + (size_t)peer * inbox_bytes(&node->layout);
+        gpu->comm.table.latency_bounds[0] = UINT64_MAX;
+        for (int side = 0; side < SIDE_COUNT; side++)
+            gpu->buffers[side] = (float *)(node->memory + rank * GPU_BYTES + side * BUFFER_BYTES);
+        for (uint32_t peer = 0; peer < size; peer++) {
+            gpu->comm.imports[peer][0] = (uintptr_t)node->memory + peer * GPU_BYTES;
+            gpu->comm.table.inboxes[peer] = node->memory + peer * GPU_BYTES + 2 * BUFFER_BYTES;
+        }
     }
     return node;
 }
 
 static void node_free(struct node *node)
 {
-    free(node->inboxes);
+    munmap(node->memory, node->layout.size * GPU_BYTES);
     free(node);
 }
 
-static void link_count(void *context, const char *address, unsigned bytes)
+/* A GPU's inbox and buffers lie in its own part of the node's memory. */
+static void link_count(void *context, const char *address, unsigned bytes, bool written)
 {
-    struct gpu *from = context;
-    const struct node *node = from->node;
-    struct gpu *to =
-        &from->node->gpus[(size_t)(address - node->inboxes) / inbox_bytes(&node->layout)];
-    from->sent += to == from ? 0 : bytes;
-    to->received += to == from ? 0 : bytes;
+    struct gpu *own = context;
+    struct node *node = own->node;
+    struct gpu *other = &node->gpus[(size_t)(address - node->memory) / GPU_BYTES];
+    if (other == own)
+        return;
+    (written ? own : other)->sent += bytes;
+    (written ? other : own)->received += bytes;
 }
 
 static void *gpu_run(void *argument)
 {
     struct gpu *gpu = argument;
-    direct_emulate(&gpu->work, gpu->work.batches[0].blocks, link_count, gpu);
+    direct_emulate(&gpu->work, &(struct emulation){1, link_count, NULL, gpu});
     return NULL;
 }
 
@@ -81,19 +92,19 @@ static void gpu_start(struct gpu *gpu, const struct signature *signature)
     const struct inbox_layout *layout = &gpu->node->layout;
     uint32_t rank = gpu->comm.table.rank;
     struct device_call call;
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        uint64_t count = signature_blocks(signature, side, rank, layout->size) * signature->count;
-        gpu->buffers[side] = calloc(count + 1, sizeof(float));
-        assert_non_null(gpu->buffers[side]);
-        for (uint64_t i = 0; side == SIDE_INPUT && i < count; i++)
-            gpu->buffers[side][i] = input_at(rank, i);
-    }
+    for (int side = 0; side < SIDE_COUNT; side++)
+        for (uint64_t i = 0;
+             i < signature_blocks(signature, side, rank, layout->size) * signature->count; i++)
+            gpu->buffers[side][i] = side == SIDE_INPUT ? input_at(rank, i) : -1;
     plan_device_call(&call, layout, signature);
+    call.flags |= gpu->node->offers && call.pulled_chunk ? CALL_OFFERS : 0;
+    call.header[HEADER_OFFERS + SIDE_INPUT] = OFFER;
+    call.header[HEADER_OFFERS + SIDE_OUTPUT] = OFFER | BUFFER_BYTES;
     call.input = (char *)gpu->buffers[SIDE_INPUT];
     call.output = (char *)gpu->buffers[SIDE_OUTPUT];
     gpu->work = (struct colld_direct_large_work){
         1,
-        1,
+        __builtin_ctz(CHANNELS),
         {{&gpu->comm, .word_count = CALL_WORDS, .blocks = call.channels, .call_count = 1}},
         {0}};
     memcpy(gpu->work.words, &call, sizeof call);
@@ -129,8 +140,6 @@ static uint64_t node_run(struct node *node, enum collective collective, uint64_t
         gpu_check_output(gpu, &signature);
         most = max_u64(most, max_u64(gpu->sent, gpu->received));
         gpu->sent = gpu->received = 0;
-        free(gpu->buffers[SIDE_INPUT]);
-        free(gpu->buffers[SIDE_OUTPUT]);
     }
     return most;
 }
@@ -145,21 +154,50 @@ static uint64_t least_link_bytes(enum collective collective, uint32_t size, uint
                : (size - 1) * block;
 }
 
+static void links_check(uint32_t size, bool offers, uint64_t elements)
+{
+    struct node *node = node_create(size);
+    node->offers = offers;
+    for (int collective = COLLECTIVE_ALLREDUCE; collective <= COLLECTIVE_ALLTOALL; collective++) {
+        struct signature kind = {.collective = (uint8_t)collective};
+        uint64_t count = elements / signature_most_blocks(&kind, size) / 4 * 4;
+        uint64_t least = least_link_bytes(collective, size, count * sizeof(float));
+        assert_in_range(node_run(node, collective, count), least, least + least / 50);
+    }
+    node_free(node);
+}
+
 static void links_carry_the_least(UNUSED void **state)
 {
     static const uint32_t sizes[] = {2, 3, 8, KERNEL_MAX_RANKS};
-    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-        struct node *node = node_create(sizes[i]);
-        for (int collective = COLLECTIVE_ALLREDUCE; collective <= COLLECTIVE_ALLTOALL;
-             collective++) {
-            struct signature kind = {.collective = (uint8_t)collective};
-            uint64_t count = 300001 / signature_most_blocks(&kind, sizes[i]);
-            uint64_t least = least_link_bytes(collective, sizes[i], count * sizeof(float));
-            assert_in_range(node_run(node, collective, count), least - least / 1000,
-                            least + least / 50);
-        }
-        node_free(node);
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)
+        links_check(sizes[i], false, 300001);
+}
+
+static void so_they_do_without_copies(UNUSED void **state)
+{
+    for (uint32_t size = 2; size <= 8; size += 3)
+        links_check(size, true, 1100000);
+}
+
+/* After 2^32 calls, the lines that a long call has left have the tag of a new one. */
+static void stale_lines_are_cleaned(UNUSED void **state)
+{
+    enum { LONG = 2000, FIRST = TAG_CLEANING / 2 - 2 * CHANNELS };
+    struct node *node = node_create(2);
+    const struct inbox_layout *layout = &node->layout;
+    for (uint32_t rank = 0; rank < 2; rank++)
+        node->gpus[rank].comm.queues[0].calls = FIRST;
+    for (int call = 0; call < 4 * CHANNELS; call++)
+        node_run(node, COLLECTIVE_ALLREDUCE, call < 2 * CHANNELS ? LONG : 1);
+    for (uint32_t i = 0; i < 2 * CHANNELS; i++) {
+        const char *half = node->gpus[0].comm.table.inboxes[0] +
+                           inbox_mailbox(layout, i / 2, 1, 0) + mailbox_half(layout, i % 2);
+        for (uint32_t at = 0; at < HEADER_BYTES + 2 * layout->line_data; at += 8)
+            assert_in_range(*(const uint64_t *)(half + at) >> 32, TAG_CLEANING,
+                            TAG_CLEANING + 2 * CHANNELS);
     }
+    node_free(node);
 }
 
 /* Small calls take one hop instead, in lines of twice the size. */
@@ -169,7 +207,7 @@ static void small_calls_take_one_hop(UNUSED void **state)
         struct node *node = node_create(size);
         for (int collective = COLLECTIVE_ALLREDUCE; collective <= COLLECTIVE_ALLTOALL; collective++)
             assert_int_equal(node_run(node, collective, 10),
-                             (size - 1) * (5 + HEADER_LINES) * LINE_BYTES);
+                             (size - 1) * (5 + HEADER_OFFERS) * LINE_BYTES);
         node_free(node);
     }
 }
@@ -201,10 +239,9 @@ static void two_calls_fit_a_shared_gpu(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(links_carry_the_least),
-        cmocka_unit_test(small_calls_take_one_hop),
-        cmocka_unit_test(inboxes_stay_small),
-        cmocka_unit_test(two_calls_fit_a_shared_gpu),
+        cmocka_unit_test(links_carry_the_least),   cmocka_unit_test(so_they_do_without_copies),
+        cmocka_unit_test(stale_lines_are_cleaned), cmocka_unit_test(small_calls_take_one_hop),
+        cmocka_unit_test(inboxes_stay_small),      cmocka_unit_test(two_calls_fit_a_shared_gpu),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -110,7 +110,7 @@ static coll_status rank_connect(struct job *job, uint32_t number, struct error *
                                            .log = &rank->mapped->log,
                                            .heads = rank->mapped->heads,
                                            .replay_fences = rank->mapped->replay_fences}};
-    memcpy(image.latency_bounds, latency_bounds, sizeof image.latency_bounds);
+    memcpy(image.table.latency_bounds, latency_bounds, sizeof latency_bounds);
     for (uint32_t other = 0; other < RANKS; other++)
         image.table.inboxes[other] = job->ranks[other].inbox;
     for (size_t i = 0; i < ARRAY_SIZE(rank->pages->words); i++)
@@ -140,14 +140,11 @@ static void work_add(struct colld_direct_large_work *work, const struct job *job
                                    .word_count = CALL_WORDS,
                                    .blocks = call.channels,
                                    .call_count = 1};
-    if (batch > work->batches) {
+    if (batch > work->batches)
         batch->first_word = batch[-1].first_word + batch[-1].word_count;
-        batch->first_block = batch[-1].first_block + batch[-1].blocks;
-    }
     if (pair) {
         batch->op_queue = (uint8_t)op_queue_with(receives ? ROOT : RANKS - 1, receives);
-        batch->blocks =
-            (uint16_t)plan_transfer_blocks(&job->layout, divide_up(call.bytes[0], call.chunk), 1);
+        batch->blocks = plan_transfer_blocks(&job->layout, call.rounds, 1);
         *(receives ? &call.receivers : &call.senders) = 1U << rank;
         call.totals = KERNEL_COLLECTIVES + batch->op_queue - 1;
     }
@@ -161,20 +158,22 @@ static void work_add(struct colld_direct_large_work *work, const struct job *job
             words[batch->word_count++] = call.bytes[side];
         }
     }
+    call.header[HEADER_EXTRA] = traits->counts == COUNTS_PRIVATE ? count * sizeof(uint32_t) : 0;
+    batch->flags = call.flags & CALL_LINES ? BATCH_IS_SIMPLE : 0;
     memcpy(words, &call, sizeof call);
 }
 
 static coll_status site_launch(struct job *job, const struct site *site, enum collective collective,
                                uint64_t count, struct error *err)
 {
-    struct colld_direct_large_work work = {.threads = DIRECT_THREADS};
+    struct colld_direct_large_work work = {0};
     ENTER(site);
     for (uint32_t rank = collective == COLLECTIVE_TRANSFER ? ROOT : 0; rank < RANKS; rank++)
         if (job->ranks[rank].site == site)
             work_add(&work, job, rank, collective, count);
     const struct device_batch *last = &work.batches[work.batch_count - 1];
     TRY(gpu_program_run_direct(site->program, &work, last->first_word + last->word_count,
-                               last->first_block + last->blocks, site->stream),
+                               site->stream),
         "launch the kernel");
     return COLL_OK;
 }

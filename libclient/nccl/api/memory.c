@@ -5,6 +5,8 @@
 #include "libclient/nccl/comm/communicator.h"
 #include "libclient/nccl/device.h"
 
+#include <collclient_private.h>
+
 /* Memory goes with the connection that made it, which need not be the newest. */
 struct nccl_allocation {
     struct list node;
@@ -77,16 +79,25 @@ ncclResult_t ncclMemFree(void *pointer)
 }
 WITH_PROFILING_NAME(ncclMemFree);
 
+/* The communicator frees those that are left by their first member. */
+struct registration {
+    struct list node;
+    const void *buffer;
+};
+
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, UNUSED size_t bytes, void **handle)
 {
     HOLD_OR_RETURN(comm);
     if (!buffer || !handle)
         return result_null("buff or handle");
-    struct list *receipt = malloc(sizeof *receipt);
-    if (!(*handle = receipt))
+    struct registration *registration = malloc(sizeof *registration);
+    if (!(*handle = registration))
         return result_no_memory();
+    registration->buffer = buffer;
+    if (comm->joined)
+        colld_comm_register(comm->joined, buffer);
     pthread_mutex_lock(&comm->lock);
-    list_append(&comm->registrations, receipt);
+    list_append(&comm->registrations, &registration->node);
     pthread_mutex_unlock(&comm->lock);
     return ncclSuccess;
 }
@@ -98,17 +109,17 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
     if (!handle)
         return ncclSuccess;
     pthread_mutex_lock(&comm->lock);
-    struct list *receipt = comm->registrations.next;
-    while (receipt != &comm->registrations && receipt != handle)
-        receipt = receipt->next;
-    bool found = receipt != &comm->registrations;
-    if (found) {
-        list_remove(receipt);
-        free(receipt);
-    }
+    struct registration *found = NULL;
+    list_for_each(struct registration, registration, &comm->registrations, node)
+        found = registration == handle ? registration : found;
+    if (found)
+        list_remove(&found->node);
     pthread_mutex_unlock(&comm->lock);
     if (!found)
         return result_set(ncclInvalidUsage, "the handle is not registered with this communicator");
+    if (comm->joined)
+        colld_comm_deregister(comm->joined, found->buffer);
+    free(found);
     return ncclSuccess;
 }
 WITH_PROFILING_NAME(ncclCommDeregister);

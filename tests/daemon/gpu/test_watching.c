@@ -110,6 +110,7 @@ static void late_rank(struct test_rank *self)
         expect("status", LIST("gpu-direct", "allreduce #3", "allreduce #1"));
         expect_last_call(0, 3, false);
         expect_last_call(2, 1, true);
+        expect_metric("colld_calls_total", "allreduce", 1);
         CHECK_EVENTUALLY(observed_lines("rank 2 has not arrived"));
         CHECK(observed_lines("allreduce #2 on") == 1 && observed_lines("last made allreduce #1"));
         allreduces(self, 2, COUNT);

@@ -3,6 +3,7 @@
 #include "tests/libclient/gpu/graph.h"
 #include "tests/support/process.h"
 
+#include <collclient_private.h>
 #include <dlfcn.h>
 #include <signal.h>
 
@@ -19,21 +20,12 @@ static void kernels_join(struct test_rank *self)
                        &(coll_comm_options){.tuning = "daemon_lane_gpu=1125899906842624"}));
 }
 
-/* Only the simulator counts them. */
-static unsigned launches_so_far(bool *counted)
+/* Only the simulator counts. Returns -1 elsewhere, and where the daemon makes the calls. */
+static long simulator_count(const struct test_rank *self, const char *function)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    unsigned (*ask)(void) = driver ? dlsym(driver, "simulated_direct_launches") : NULL;
-    *counted = ask;
-    return ask ? ask() : 0;
-}
-
-static void launches_check(const struct test_rank *self, unsigned before, unsigned expected)
-{
-    bool counted;
-    unsigned launches = launches_so_far(&counted) - before;
-    CHECK_THAT(!counted || !kernels_run_calls(self) || launches == expected, "%u launches",
-               launches);
+    unsigned (*ask)(void) = driver ? dlsym(driver, function) : NULL;
+    return ask && kernels_run_calls(self) ? (long)ask() : -1;
 }
 
 static void large_run(struct test_rank *self, const struct palette *palette)
@@ -70,8 +62,8 @@ static void test_one_launch(struct test_rank *self)
                                            .root = 1, .mode = &mode_stream,
                                            .factor_memory = &memory_device,
                                            .memory = {&memory_device, &memory_pooled}});
-        bool counted, stops = self->rank == 0 && kernels_run_calls(self);
-        unsigned before = launches_so_far(&counted);
+        bool stops = self->rank == 0 && kernels_run_calls(self);
+        long before = simulator_count(self, "simulated_direct_launches");
         rank_meet(self);
         if (stops)
             process_stop(rank_daemon(self)->pid);
@@ -81,7 +73,8 @@ static void test_one_launch(struct test_rank *self)
             CHECK_OK(trial_start(&trials[operation]));
         CHECK_OK(grouped ? coll_group_end() : COLL_OK);
         CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
-        launches_check(self, before, grouped ? 1 : OPERATION_COUNT);
+        CHECK(before < 0 || simulator_count(self, "simulated_direct_launches") - before ==
+                                (grouped ? 1 : OPERATION_COUNT));
         rank_meet(self);
         CHECK(!stops || kill(rank_daemon(self)->pid, SIGCONT) == 0);
         for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
@@ -121,6 +114,79 @@ static void test_large(struct test_rank *self)
 {
     kernels_join(self);
     large_run(self, &on_streams);
+}
+
+static bool kernels_read_peers(void)
+{
+    return suite_setting("SIMULATED_PEER_ACCESS", 1) && !suite_setting("COLLD_TEST_HIP_EVERY", 0);
+}
+
+/* A capture waits until the peers have mapped its buffers. The last rank may have other memory. */
+static void test_zero_copy(struct test_rank *self)
+{
+    static const enum operation chosen[] = {ALLREDUCE,      ALLREDUCE,  BROADCAST,
+                                            REDUCE_SCATTER, ALLGATHERV, ALLTOALL,
+                                            SHIFT,          SHIFT,      ALLREDUCE};
+    kernels_join(self);
+    for (size_t i = 0; i < ARRAY_SIZE(chosen); i++) {
+        bool per_rank =
+            operations[chosen[i]].per_rank[SEND] || operations[chosen[i]].per_rank[RECV];
+        bool all = i + 1 < ARRAY_SIZE(chosen);
+        const struct memory *memory =
+            all || self->rank + 1 < self->size ? &memory_shared_gpu : &memory_device;
+        struct recipe recipe = {chosen[i],
+                                i % 2 ? COLL_INT32 : COLL_FLOAT32,
+                                .count =
+                                    (per_rank ? 5 * MIB / (size_t)self->size : 8 * MIB) / 4 + i,
+                                .root = i != 7,
+                                .mode = &mode_stream,
+                                .memory = {memory, memory},
+                                .in_place = i < 3,
+                                .misalignment = {i == 3 ? 4 * (unsigned)self->rank : 0}};
+        struct graph graph;
+        long before = simulator_count(self, "simulated_imports_read");
+        graph_capture(&graph, self, &recipe, 1, false);
+        graph_launch(&graph);
+        graph_check(&graph);
+        bool reads =
+            all && kernels_read_peers() && !(chosen[i] == BROADCAST && self->rank == recipe.root);
+        CHECK(before < 0 || chosen[i] == ALLGATHERV ||
+              (simulator_count(self, "simulated_imports_read") > before) == reads);
+        graph_destroy(&graph);
+    }
+}
+
+/* A graph goes on working when its memory is deregistered, and the entries of others are reused. */
+static void test_registered(struct test_rank *self)
+{
+    struct recipe recipe = {ALLREDUCE,
+                            COLL_FLOAT32,
+                            .count = MIB + 1,
+                            .mode = &mode_stream,
+                            .memory = {&memory_device, &memory_device},
+                            .in_place = true};
+    struct graph graph;
+    kernels_join(self);
+    graph_prepare(&graph, self, &recipe, 1);
+    colld_comm_register(self->comm, trial_pointer(graph.trials, SEND));
+    graph_record(&graph, false);
+    colld_comm_deregister(self->comm, trial_pointer(graph.trials, SEND));
+    for (int round = 0; round < 3; round++) {
+        struct trial trial;
+        trial_prepare(&trial, self, &recipe);
+        colld_comm_register(self->comm, trial_pointer(&trial, SEND));
+        long before = simulator_count(self, "simulated_imports_read");
+        graph_refill(&graph);
+        graph_launch(&graph);
+        graph_check(&graph);
+        CHECK(before < 0 ||
+              (simulator_count(self, "simulated_imports_read") > before) == kernels_read_peers());
+        CHECK_OK(trial_start(&trial));
+        CHECK_OK(round ? trial_wait(&trial) : COLL_OK);
+        colld_comm_deregister(self->comm, trial_pointer(&trial, SEND));
+        trial_finish(&trial);
+    }
+    graph_destroy(&graph);
 }
 
 static void test_beside_a_blocking_rank(struct test_rank *self)
@@ -181,6 +247,8 @@ const struct test kernel_tests[] = {
     {"kernels-root-leaves-at-once", test_root_leaves_at_once, "aaa", TEST_UNJOINED},
     {"kernels-quick-sums", test_quick_sums, "aa aaaaa", TEST_UNJOINED},
     {"kernels-large", test_large, "aa aaa", TEST_UNJOINED},
+    {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
+    {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
     {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},
     {"kernels-skew", test_skew, "aa aaa aaaaaaaa", TEST_UNJOINED},
     {"kernels-in-turn", test_sizes_in_turn, "aa aaaa", TEST_UNJOINED},

@@ -7,13 +7,19 @@
 /* A launch with more blocks gets one thread for each. */
 #define MOST_THREADED_BLOCKS 4
 
-static _Atomic unsigned launches;
+static _Atomic unsigned launches, imports_read;
 
 /* For tests. */
 __attribute__((visibility("default"))) unsigned simulated_direct_launches(void);
 unsigned simulated_direct_launches(void)
 {
     return launches;
+}
+
+__attribute__((visibility("default"))) unsigned simulated_imports_read(void);
+unsigned simulated_imports_read(void)
+{
+    return imports_read;
 }
 
 static void *direct_translate(const void *address, size_t bytes, int device)
@@ -28,15 +34,16 @@ static void *direct_translate(const void *address, size_t bytes, int device)
 /* The first launch turns the table's addresses into the simulator's, for good. */
 static void table_translate(struct device_table *table, int device)
 {
+    for (uint32_t rank = 0; rank < table->layout.size; rank++)
+        if (!table->inboxes[rank] || region_find(table->inboxes[rank]))
+            table->inboxes[rank] =
+                direct_translate(table->inboxes[rank], inbox_bytes(&table->layout), device);
     if (!arena_contains(table->log))
         return;
     uint32_t op_queues = 1 + 2 * table->layout.size;
     table->log = direct_translate(table->log, sizeof *table->log, device);
     table->heads = direct_translate(table->heads, op_queues * sizeof *table->heads, device);
     table->replay_fences = direct_translate(table->replay_fences, op_queues * sizeof(u32), device);
-    for (uint32_t rank = 0; rank < table->layout.size; rank++)
-        table->inboxes[rank] =
-            direct_translate(table->inboxes[rank], inbox_bytes(&table->layout), device);
 }
 
 static uint64_t call_span(const struct device_call *call, const u64 *words,
@@ -65,10 +72,20 @@ static void batch_translate(struct device_batch *batch, u64 *words, int device)
         call.output =
             direct_translate(call.output, call_span(&call, words, &batch->comm->table, 1), device);
         if (call.flags & CALL_FACTOR_IS_ADDRESS)
-            call.factor = (uintptr_t)direct_translate((void *)(uintptr_t)call.factor,
-                                                      format_size(call.format), device);
+            call.header[HEADER_EXTRA] = (uintptr_t)direct_translate(
+                (void *)(uintptr_t)call.header[HEADER_EXTRA], format_size(call.format), device);
         memcpy(&words[index * CALL_WORDS], &call, sizeof call);
     }
+}
+
+/* An empty segment may start at the end of its allocation, and is never read. */
+static char *import_translate(void *device, u64 address)
+{
+    pthread_mutex_lock(&simulator_lock);
+    char *backing = region_translate((void *)(uintptr_t)address, 1, *(int *)device);
+    pthread_mutex_unlock(&simulator_lock);
+    imports_read++;
+    return backing;
 }
 
 void direct_run(struct work *work, int device)
@@ -80,19 +97,23 @@ void direct_run(struct work *work, int device)
     } else {
         memcpy(&small, work->launch.argument, sizeof small);
         large = (struct colld_direct_large_work){.batch_count = small.batch_count,
-                                                 .threads = small.threads};
+                                                 .shift = small.shift};
         memcpy(large.batches, small.batches, sizeof small.batches);
         memcpy(large.words, small.words, sizeof small.words);
     }
-    if (work->launch.threads != large.threads || large.threads > DIRECT_THREADS)
-        simulator_trap("a kernel has %u threads", work->launch.threads);
-    large.threads = work->launch.blocks <= MOST_THREADED_BLOCKS ? machine.direct_threads : 1;
+    if (work->launch.threads != DIRECT_THREADS || work->launch.blocks != large.batch_count
+                                                                             << large.shift)
+        simulator_trap("a kernel has %u blocks of %u threads", work->launch.blocks,
+                       work->launch.threads);
     for (uint32_t i = 0; i < large.batch_count; i++)
         batch_translate(&large.batches[i], &large.words[large.batches[i].first_word], device);
     if (sticky_error)
         return;
     pthread_mutex_unlock(&simulator_lock);
     launches++;
-    direct_emulate(&large, work->launch.blocks, NULL, NULL);
+    direct_emulate(&large, &(struct emulation){work->launch.blocks <= MOST_THREADED_BLOCKS
+                                                   ? machine.direct_threads
+                                                   : 1,
+                                               NULL, import_translate, &device});
     pthread_mutex_lock(&simulator_lock);
 }

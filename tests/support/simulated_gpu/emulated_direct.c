@@ -9,15 +9,10 @@
 
 #define STACK_BYTES (256 * KIB)
 
-struct grid {
-    const struct colld_direct_large_work *work;
-    void (*written)(void *context, const char *address, unsigned bytes);
-    void *context;
-};
-
 struct thread {
     pthread_t handle;
-    const struct grid *grid;
+    const struct colld_direct_large_work *work;
+    const struct emulation *emulation;
     unsigned block, index;
     pthread_barrier_t *barrier; /* NULL if it is its block's only one */
     void *shared;
@@ -45,12 +40,18 @@ static void thread_pause(void)
 #define BLOCK_SHARED(type) ((type *)running->shared)
 #define BLOCK_BARRIER() thread_meet()
 #define BLOCK_PAUSE() thread_pause()
-#define CLOCK_READ() clock_now()
+#define CLOCK_READ() (clock_now() + 86400 * SECOND) /* A GPU's clock is not the host's. */
 #define LOOK_OFTEN 4
 #define LOOK_SELDOM 256
-#define INBOX_WRITTEN(address, bytes)                                                              \
-    (running->grid->written ? running->grid->written(running->grid->context, address, bytes)       \
-                            : (void)0)
+#define BLOCK_THREADS (running->emulation->threads)
+#define MEMORY_TOUCHED(...)                                                                        \
+    (running->emulation->touched                                                                   \
+         ? running->emulation->touched(running->emulation->context, __VA_ARGS__)                   \
+         : (void)0)
+#define IMPORT_ADDRESS(address)                                                                    \
+    (running->emulation->import_translate                                                          \
+         ? running->emulation->import_translate(running->emulation->context, address)              \
+         : (char *)(address))
 
 /* GCC warns of loops that it cannot annotate. */
 #undef NOT_UNROLLED
@@ -64,19 +65,16 @@ static void *thread_run(void *argument)
     running = argument;
     float_mode saved;
     bool changed = float_mode_reset(&saved);
-    colld_direct_large(*running->grid->work);
+    colld_direct_large(*running->work);
     if (changed)
         float_mode_restore(&saved);
     running = NULL;
     return NULL;
 }
 
-void direct_emulate(const struct colld_direct_large_work *work, unsigned blocks,
-                    void (*written)(void *context, const char *address, unsigned bytes),
-                    void *context)
+void direct_emulate(const struct colld_direct_large_work *work, const struct emulation *emulation)
 {
-    struct grid grid = {work, written, context};
-    unsigned count = blocks * work->threads;
+    unsigned blocks = work->batch_count << work->shift, count = blocks * emulation->threads;
     struct thread *threads = calloc(count, sizeof *threads);
     struct block_state *shared = malloc(blocks * sizeof *shared);
     pthread_barrier_t *barriers = calloc(blocks, sizeof *barriers);
@@ -87,13 +85,14 @@ void direct_emulate(const struct colld_direct_large_work *work, unsigned blocks,
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     memset(shared, 0xa5, blocks * sizeof *shared);
     for (unsigned block = 0; block < blocks; block++)
-        pthread_barrier_init(&barriers[block], NULL, work->threads);
+        pthread_barrier_init(&barriers[block], NULL, emulation->threads);
     for (unsigned i = 0; i < count; i++) {
-        unsigned block = i / work->threads;
-        threads[i] = (struct thread){.grid = &grid,
+        unsigned block = i / emulation->threads;
+        threads[i] = (struct thread){.work = work,
+                                     .emulation = emulation,
                                      .block = block,
-                                     .index = i % work->threads,
-                                     .barrier = work->threads > 1 ? &barriers[block] : NULL,
+                                     .index = i % emulation->threads,
+                                     .barrier = emulation->threads > 1 ? &barriers[block] : NULL,
                                      .shared = &shared[block]};
         if (i && pthread_create(&threads[i].handle, &attributes, thread_run, &threads[i]))
             abort();

@@ -11,10 +11,13 @@
  */
 bool kernel_emulate(const char *name, unsigned blocks, unsigned threads, const void *argument);
 
-/*
- * Runs the gpu-direct lane's kernel. Each thread of each block is a real one. `written`, which may
- * be NULL, hears of every store of data to an inbox.
- */
-void direct_emulate(const struct colld_direct_large_work *work, unsigned blocks,
-                    void (*written)(void *context, const char *address, unsigned bytes),
-                    void *context);
+/* How a launch of the gpu-direct lane's kernel is run. The functions may be NULL. */
+struct emulation {
+    unsigned threads; /* of each block; each is a real one */
+    /* Hears of the bulk data and the lines that are loaded or stored in whole packs. */
+    void (*touched)(void *context, const char *address, unsigned bytes, bool written);
+    char *(*import_translate)(void *context, u64 address);
+    void *context;
+};
+
+void direct_emulate(const struct colld_direct_large_work *work, const struct emulation *emulation);

@@ -1,0 +1,21 @@
+/*
+ * The allocations that a rank lets its peers' kernels read in place: those of coll_mem_alloc(),
+ * from their first large call on, and registered ones. A call offers a buffer only once every peer
+ * has mapped it, and goes through the inboxes until then. The communicator is locked.
+ */
+#pragma once
+
+#include "libclient/p2p/p2p.h"
+
+/* Sets call->kernel.offers, to 0 unless all that its peers would read is mapped. */
+void exports_offer(struct call *call);
+
+/* These take any address in the allocation. Memory that cannot be exported is left alone. */
+void exports_register(struct coll_comm *comm, const void *address);
+void exports_deregister(struct coll_comm *comm, const void *address);
+
+/* For memory that is about to be freed. It waits a short while for the peers to unmap it. */
+void exports_withdraw(struct coll_comm *comm, const void *address);
+
+/* Withdraws what the application has freed without saying so, or all. */
+void exports_sweep(struct coll_comm *comm, bool all);

@@ -1,0 +1,89 @@
+#include "libclient/p2p/imports.h"
+
+#include "base/mailbox.h"
+#include "proto/export_table.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+/* Where this process has mapped each member's exports. The thread owns it. */
+struct imports {
+    void *bases[KERNEL_MAX_RANKS][KERNEL_EXPORTS];
+};
+
+static void import_close(const struct coll_comm *comm, uint32_t member, void **base)
+{
+    if (*base && !member_shares_process(comm, member))
+        comm->device->driver->ipc_close(*base);
+    *base = NULL;
+}
+
+static bool import_open(const struct coll_comm *comm, uint32_t member, uint32_t number,
+                        uint32_t generation, void **base)
+{
+    const struct gpu_driver *driver = comm->device->driver;
+    struct export_entry *entry = &shm_export_table(&comm->shm, member)->entries[number];
+    uint64_t handle[EXPORT_HANDLE_WORDS];
+    void *opened = (void *)(uintptr_t)entry->address;
+    for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
+        handle[i] = entry->handle[i];
+    if (entry->generation != generation ||
+        (!member_shares_process(comm, member) &&
+         driver->ipc_open((uint8_t *)handle, &opened, &(size_t){0})))
+        return false;
+    *base = opened;
+    return !driver->stream_copy(comm->device->stream, &comm->device_comm->imports[member][number],
+                                base, sizeof *base) &&
+           !driver->stream_synchronize(comm->device->stream);
+}
+
+static void imports_update(const struct coll_comm *comm, struct imports *imports, bool ending)
+{
+    DEVICE_GUARD(guard, comm->device);
+    for (uint32_t i = 0; !guard.error && i < comm->size * KERNEL_EXPORTS; i++) {
+        uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
+        _Atomic uint32_t *followed =
+            &shm_export_table(&comm->shm, comm->member)->followed[member][number];
+        uint32_t generation = shm_export_table(&comm->shm, member)->entries[number].generation;
+        void **base = &imports->bases[member][number];
+        if (!ending && (*followed | 1) == 2 * generation + 1)
+            continue;
+        import_close(comm, member, base);
+        *followed = 2 * generation + (!ending && generation % 2 &&
+                                      import_open(comm, member, number, generation, base));
+    }
+}
+
+static void *imports_run(void *argument)
+{
+    struct coll_comm *comm = argument;
+    _Atomic uint32_t *bell = &shm_export_table(&comm->shm, comm->member)->bell;
+    struct imports imports = {0};
+    for (uint32_t seen; seen = *bell, !comm->p2p->importer.stopping;) {
+        imports_update(comm, &imports, false);
+        syscall(SYS_futex, bell, FUTEX_WAIT, seen, NULL, NULL, 0);
+    }
+    imports_update(comm, &imports, true);
+    return NULL;
+}
+
+void imports_follow(struct coll_comm *comm)
+{
+    struct importer *importer = &comm->p2p->importer;
+    if (!importer->running && !importer->stopping &&
+        shm_export_table(&comm->shm, comm->member)->bell)
+        importer->running = !thread_start(&importer->thread, "collclient-ipc", imports_run, comm);
+}
+
+void imports_clear(struct coll_comm *comm)
+{
+    struct importer *importer = &comm->p2p->importer;
+    _Atomic uint32_t *bell = &shm_export_table(&comm->shm, comm->member)->bell;
+    importer->stopping = true;
+    if (!importer->running)
+        return;
+    atomic_fetch_add(bell, 1);
+    syscall(SYS_futex, bell, FUTEX_WAKE, 1, NULL, NULL, 0);
+    pthread_join(importer->thread, NULL);
+    importer->running = false;
+}

@@ -1,0 +1,13 @@
+/*
+ * Maps what the peers export, and unmaps it again. Unmapping waits for the GPU's streams, so a
+ * thread of its own does this. A communicator has one only once a rank has exported something.
+ */
+#pragma once
+
+#include "libclient/p2p/p2p.h"
+
+/* Starts the thread if it is needed. The communicator is locked. */
+void imports_follow(struct coll_comm *comm);
+
+/* Ends the thread, which unmaps all. The rank's own kernels have ended. */
+void imports_clear(struct coll_comm *comm);
