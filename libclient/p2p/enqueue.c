@@ -164,13 +164,8 @@ static int calls_precede(struct call *const *calls, size_t count)
 static int calls_reserve_staging(struct call *const *calls, size_t count)
 {
     int error = 0;
-    for (size_t i = 0; !error && i < count; i++) {
-        uint64_t bytes = 0;
-        for (size_t later = i; !calls[i]->stream.wave && later < count; later++)
-            bytes += calls[later]->op_queue == calls[i]->op_queue ? staging_bytes(calls[later]) : 0;
-        if (bytes)
-            error = staging_reserve(calls[i], bytes);
-    }
+    for (size_t i = 0; !error && i < count; i++)
+        error = calls[i]->stream.wave ? 0 : staging_reserve(calls + i, count - i);
     return error;
 }
 
@@ -190,7 +185,7 @@ static int calls_launch(struct call *const *calls, size_t count, void *stream)
 {
     bool staged = false;
     for (size_t i = 0; i < count; i++)
-        staged |= staging_bytes(calls[i]) > 0;
+        staged |= call_is_staged(calls[i]);
     /* An earlier call in another lane may still have to write the input. */
     int error = staged ? launch_calls(calls, count, true, stream) : 0;
     for (size_t i = 0; !error && i < count; i++)

@@ -61,7 +61,7 @@ static enum call_progress phase_kernel(struct call *call)
 {
     if (!stream_has_drained(call) || shm_read(&p2p_progress(call)->finished) < call->kernel.count)
         return PROGRESS_NONE;
-    if (!staging_bytes(call))
+    if (!call_is_staged(call))
         return PROGRESS_DONE;
     DEVICE_GUARD(guard, call->comm->device);
     int error = guard.error ? guard.error : staging_copy_out(call, call->op_queue->kernels.stream);
@@ -83,7 +83,6 @@ static void call_withdraw(struct call *call)
 enum call_progress p2p_begin(struct call *call)
 {
     void **stream = &call->op_queue->kernels.stream;
-    uint64_t bytes = staging_bytes(call);
     call->kernel.count = shm_read(&p2p_progress(call)->finished) + 1;
     call_withdraw(call);
     exports_offer(call);
@@ -92,8 +91,8 @@ enum call_progress p2p_begin(struct call *call)
     int error = guard.error || *stream ? guard.error : guard.driver->stream_create(stream);
     call->kernel.launched = !error;
     call->kernel.serial = 0;
-    if (!error && bytes)
-        error = staging_reserve(call, bytes);
+    if (!error)
+        error = staging_reserve(&call, 1);
     if (!error)
         error = staging_copy_in(call, *stream);
     if (!error)

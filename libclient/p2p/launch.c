@@ -120,7 +120,7 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
             blocks += described.rounds;
         memcpy(&words[batch->call_count++ * CALL_WORDS], &described, sizeof described);
         lines &= described.flags & CALL_LINES;
-        staged |= staging_bytes(call) > 0;
+        staged |= call_is_staged(call);
         batch->serial = staged ? 0 : call->kernel.serial;
     }
     batch->blocks = (uint32_t)(batch->op_queue == COLLECTIVE_OP_QUEUE

@@ -40,8 +40,10 @@ struct p2p {
     } importer;
 
     struct list marks; /* of struct launch_mark */
-    _Atomic(struct staging_area *)
-        staging; /* all that were ever allocated, since a graph may use any */
+
+    /* All that staging.c ever allocated, since a graph may use any. */
+    _Atomic(struct staging_area *) staging;
+    _Atomic(struct host_copies *) captured_copies;
 };
 
 /* Whether the call's peers may run it in this lane. Depends only on what they must agree on. */

@@ -2,19 +2,38 @@
 
 #include "gpu/api.h"
 
+#include <sys/mman.h>
+
 #define ALIGNMENT 256
 #define SMALLEST_AREA (64 * KIB)
 
+enum area_kind { AREA_GPU, AREA_PINNED, AREA_NONE };
+
 struct staging_area {
     struct staging_area *next;
-    char *base;
+    char *base; /* for the kernel */
+    char *host; /* NULL on the GPU */
     uint64_t bytes, used;
 };
 
-static bool side_is_staged(const struct call *call, enum side side)
+/* What a host function copies. It frees this, unless a graph may run it again. */
+struct host_copies {
+    struct host_copies *next;
+    bool captured;
+    uint32_t count;
+    struct {
+        char *to;
+        const char *from;
+        size_t bytes;
+    } copies[];
+};
+
+static enum area_kind side_area(const struct call *call, enum side side)
 {
     const struct operand *operand = &call->spec.operands[side];
-    return operand->span && operand->device != call->comm->device;
+    if (!operand->span || operand->device == call->comm->device)
+        return AREA_NONE;
+    return operand->device ? AREA_GPU : AREA_PINNED;
 }
 
 /* The host has fetched the factor of a call that it drives. */
@@ -24,95 +43,171 @@ static bool factor_is_staged(const struct call *call)
            call->spec.factor_device != call->comm->device;
 }
 
-uint64_t staging_bytes(const struct call *call)
+bool call_is_staged(const struct call *call)
 {
-    uint64_t bytes = factor_is_staged(call) ? ALIGNMENT : 0;
-    for (int side = 0; side < SIDE_COUNT; side++)
-        bytes +=
-            side_is_staged(call, side) ? round_up(call->spec.operands[side].span, ALIGNMENT) : 0;
-    return bytes;
+    return side_area(call, SIDE_INPUT) != AREA_NONE || side_area(call, SIDE_OUTPUT) != AREA_NONE ||
+           factor_is_staged(call);
 }
 
-static struct staging_area **area_of(const struct call *call)
+static struct staging_area **area_of(const struct call *call, enum area_kind kind)
 {
-    return &call->op_queue->kernels.staging[call->stream.in_kernel];
+    return &call->op_queue->kernels.staging[call->stream.in_kernel][kind];
+}
+
+static int area_pin(struct staging_area *area, const struct gpu_driver *driver)
+{
+    area->host = mmap(NULL, area->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (area->host == MAP_FAILED)
+        return API_OUT_OF_MEMORY;
+    int error = driver->host_register(area->host, area->bytes, (void **)&area->base);
+    if (error)
+        munmap(area->host, area->bytes);
+    return error;
 }
 
 /* Freeing would wait for the GPU's streams, so an area that is outgrown stays until the leave. */
-int staging_reserve(struct call *call, uint64_t bytes)
+static int area_reserve(const struct call *call, enum area_kind kind, uint64_t bytes)
 {
-    struct staging_area **place = area_of(call), *area = *place;
+    const struct gpu_driver *driver = call->comm->device->driver;
+    struct staging_area **place = area_of(call, kind), *area = *place;
     if (area && area->bytes >= bytes) {
         area->used = 0;
         return 0;
     }
-    bytes = max_u64(bytes, area ? 2 * area->bytes : SMALLEST_AREA);
+    bytes = round_up(max_u64(bytes, area ? 2 * area->bytes : 0), SMALLEST_AREA);
     if (!(area = calloc(1, sizeof *area)))
         return API_OUT_OF_MEMORY;
-    int error = call->comm->device->driver->memory_alloc(bytes, (void **)&area->base);
+    area->bytes = bytes;
+    int error = kind == AREA_PINNED ? area_pin(area, driver)
+                                    : driver->memory_alloc(bytes, (void **)&area->base);
     if (error) {
         free(area);
         return error;
     }
-    area->bytes = bytes;
     area->next = atomic_exchange(&call->comm->p2p->staging, area);
     *place = area;
     return 0;
 }
 
-static char *area_take(const struct call *call, uint64_t bytes)
+int staging_reserve(struct call *const *calls, size_t count)
 {
-    struct staging_area *area = *area_of(call);
+    uint64_t bytes[AREA_NONE + 1] = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (calls[i]->op_queue != calls[0]->op_queue)
+            continue;
+        bytes[AREA_GPU] += factor_is_staged(calls[i]) ? ALIGNMENT : 0;
+        for (int side = 0; side < SIDE_COUNT; side++)
+            bytes[side_area(calls[i], side)] +=
+                round_up(calls[i]->spec.operands[side].span, ALIGNMENT);
+    }
+    int error = 0;
+    for (enum area_kind kind = 0; !error && kind < AREA_NONE; kind++)
+        error = bytes[kind] ? area_reserve(calls[0], kind, bytes[kind]) : 0;
+    return error;
+}
+
+static char *area_take(const struct call *call, enum area_kind kind, uint64_t bytes)
+{
+    struct staging_area *area = *area_of(call, kind);
     char *start = area->base + area->used;
     area->used += round_up(bytes, ALIGNMENT);
     return start;
 }
 
+static void host_copies_run(void *argument)
+{
+    struct host_copies *all = argument;
+    for (uint32_t i = 0; i < all->count; i++)
+        memcpy(all->copies[i].to, all->copies[i].from, all->copies[i].bytes);
+    if (!all->captured)
+        free(all);
+}
+
+static int host_copies_start(struct call *call, struct host_copies *all, void *stream)
+{
+    if (!call->stream.in_kernel) {
+        host_copies_run(all);
+        return 0;
+    }
+    bool captured = all->captured = call->stream.capture;
+    if (captured)
+        all->next = atomic_exchange(&call->comm->p2p->captured_copies, all);
+    int error = call->comm->device->driver->stream_call(stream, host_copies_run, all);
+    if (error && !captured)
+        free(all);
+    return error;
+}
+
+static int side_copy(struct call *call, enum side side, void *stream)
+{
+    const struct call_spec *spec = &call->spec;
+    enum area_kind kind = side_area(call, side);
+    if (kind == AREA_NONE)
+        return 0;
+    const struct staging_area *area = *area_of(call, kind);
+    char *staged = area->host ? area->host + (call->kernel.buffers[side] - area->base)
+                              : call->kernel.buffers[side];
+    struct host_copies *all =
+        calloc(1, sizeof *all + spec->shapes[side].blocks * sizeof *all->copies);
+    if (!all)
+        return API_OUT_OF_MEMORY;
+    struct byte_range range;
+    for (uint32_t block = 0; (range = spec_next_range(spec, side, &block)).bytes; all->count++) {
+        char *other = staged + (range.start - spec->operands[side].base);
+        all->copies[all->count].to = side == SIDE_INPUT ? other : range.start;
+        all->copies[all->count].from = side == SIDE_INPUT ? range.start : other;
+        all->copies[all->count].bytes = range.bytes;
+    }
+    if (kind == AREA_PINNED)
+        return host_copies_start(call, all, stream);
+    int error = 0;
+    for (uint32_t i = 0; !error && i < all->count; i++)
+        error = call->comm->device->driver->stream_copy(stream, all->copies[i].to,
+                                                        all->copies[i].from, all->copies[i].bytes);
+    free(all);
+    return error;
+}
+
 int staging_copy_in(struct call *call, void *stream)
 {
-    const struct gpu_driver *driver = call->comm->device->driver;
     const struct call_spec *spec = &call->spec;
-    int error = 0;
-    for (int side = 0; side < SIDE_COUNT; side++)
-        call->kernel.buffers[side] = side_is_staged(call, side)
-                                         ? area_take(call, spec->operands[side].span)
-                                         : spec->operands[side].base;
-    call->kernel.factor = call->stream.in_kernel ? spec->device_factor : NULL;
-    if (factor_is_staged(call)) {
-        char *staged = area_take(call, ALIGNMENT);
-        call->kernel.factor = staged;
-        error = driver->stream_copy(stream, staged, spec->device_factor,
-                                    dtype_size(spec->signature.dtype));
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        enum area_kind kind = side_area(call, side);
+        call->kernel.buffers[side] = kind == AREA_NONE
+                                         ? spec->operands[side].base
+                                         : area_take(call, kind, spec->operands[side].span);
     }
-    struct byte_range range;
-    for (uint32_t block = 0; !error && side_is_staged(call, SIDE_INPUT) &&
-                             (range = spec_next_range(spec, SIDE_INPUT, &block)).bytes;)
-        error = driver->stream_copy(stream,
-                                    call->kernel.buffers[SIDE_INPUT] +
-                                        (range.start - spec->operands[SIDE_INPUT].base),
-                                    range.start, range.bytes);
-    return error;
+    call->kernel.factor = call->stream.in_kernel ? spec->device_factor : NULL;
+    int error = 0;
+    if (factor_is_staged(call)) {
+        char *staged = area_take(call, AREA_GPU, ALIGNMENT);
+        call->kernel.factor = staged;
+        error = call->comm->device->driver->stream_copy(stream, staged, spec->device_factor,
+                                                        dtype_size(spec->signature.dtype));
+    }
+    return error ? error : side_copy(call, SIDE_INPUT, stream);
 }
 
 int staging_copy_out(struct call *call, void *stream)
 {
-    const struct call_spec *spec = &call->spec;
-    struct byte_range range;
-    int error = 0;
-    for (uint32_t block = 0; !error && side_is_staged(call, SIDE_OUTPUT) &&
-                             (range = spec_next_range(spec, SIDE_OUTPUT, &block)).bytes;)
-        error = call->comm->device->driver->stream_copy(
-            stream, range.start,
-            call->kernel.buffers[SIDE_OUTPUT] + (range.start - spec->operands[SIDE_OUTPUT].base),
-            range.bytes);
-    return error;
+    return side_copy(call, SIDE_OUTPUT, stream);
 }
 
 void staging_clear(struct coll_comm *comm)
 {
+    const struct gpu_driver *driver = comm->device->driver;
     for (struct staging_area *area = comm->p2p->staging, *next; area; area = next) {
         next = area->next;
-        comm->device->driver->memory_free(area->base);
+        if (area->host) {
+            driver->host_unregister(area->host);
+            munmap(area->host, area->bytes);
+        } else {
+            driver->memory_free(area->base);
+        }
         free(area);
+    }
+    for (struct host_copies *all = comm->p2p->captured_copies, *next; all; all = next) {
+        next = all->next;
+        free(all);
     }
 }

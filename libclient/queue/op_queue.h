@@ -37,10 +37,10 @@ struct launch_mark {
 /* See p2p/. */
 struct queue_kernels {
     struct launch_mark *mark;
-    uint64_t serial;                 /* of its last call on a stream, graphs aside */
-    uint64_t host_events;            /* tickets and refusals by then */
-    struct staging_area *staging[2]; /* by whether the call is on a stream */
-    void *stream;                    /* for calls that the host drives */
+    uint64_t serial;                    /* of its last call on a stream, graphs aside */
+    uint64_t host_events;               /* tickets and refusals by then */
+    struct staging_area *staging[2][2]; /* by whether the call is on a stream */
+    void *stream;                       /* for calls that the host drives */
     struct kernel_watch {
         uint64_t started; /* the count in the kernel log, which names the launch */
         uint64_t since, ask_at, timeout_ms;

@@ -21,7 +21,7 @@ static bool call_copies_with_host(const struct call *call)
     list_for_each(struct call, piece, &call->pieces, in_queue)
         if (spec_leaves_gpu(&piece->spec))
             return true;
-    return list_empty(&call->pieces) && spec_leaves_gpu(&call->spec);
+    return list_empty(&call->pieces) && !call->stream.in_kernel && spec_leaves_gpu(&call->spec);
 }
 
 static struct call *op_queue_find_blocker(const struct op_queue *op_queue, uint64_t serial)

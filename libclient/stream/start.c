@@ -56,8 +56,7 @@ static coll_status stream_take_sync_point(struct call *call, struct error *err)
 
 static bool call_needs_no_gpu(const struct call *call)
 {
-    return !call_touches_gpu(call) && !call->spec.device_factor &&
-           !(p2p_suits(call) && call->op_queue->number == COLLECTIVE_OP_QUEUE);
+    return !call_touches_gpu(call) && !call->spec.device_factor && !p2p_suits(call);
 }
 
 /*

@@ -10,7 +10,7 @@
 #define RING_BYTES (9 * MIB)
 #define PINNED_BYTES (4 * MIB)
 /* Of a GPU's cache, for the inboxes of all ranks on it. */
-#define CACHED_BYTES (24 * MIB)
+#define CACHED_BYTES (25 * MIB)
 #define LONGEST_CACHED_CHUNK (12 * KIB)
 /* A block's workers have so much in flight. */
 #define PASS_BYTES (56 * KIB)
@@ -52,7 +52,7 @@ static uint32_t machine_channels(const struct gpu_machine *machine)
 
 static uint32_t chunk_within(uint64_t bytes, uint64_t most)
 {
-    return (uint32_t)max_u64(min_u64(bytes, most) / KIB * KIB, KIB);
+    return (uint32_t)max_u64(min_u64(bytes, most) / CHUNK_UNIT * CHUNK_UNIT, KIB);
 }
 
 static void plan_mailboxes(struct inbox_layout *layout, const struct gpu_machine *machine)
@@ -64,10 +64,10 @@ static void plan_mailboxes(struct inbox_layout *layout, const struct gpu_machine
         (uint32_t)min_u64(LINE_BUFFER_BYTES / power_of_two_ceiling(machine->size), 16 * KIB);
     layout->chunk =
         chunk_within((machine->pinned ? PINNED_BYTES : BULK_BYTES) / chunks, LONGEST_CHUNK);
-    uint64_t cached =
-        min_u64(round_up(CACHED_BYTES / machine->sharers / chunks, 4 * KIB), LONGEST_CACHED_CHUNK);
-    layout->cached_chunk =
-        chunk_within(machine->sharers > 1 ? cached : layout->chunk, layout->chunk);
+    uint64_t cached = machine->sharers > 1
+                          ? min_u64(CACHED_BYTES / machine->sharers / chunks, LONGEST_CACHED_CHUNK)
+                          : layout->chunk;
+    layout->cached_chunk = chunk_within(cached, layout->chunk);
     layout->mailbox_bytes = mailbox_half(layout, 2) + BULK_SLOTS * 2 * layout->chunk;
     layout->rings_start = mailboxes * layout->mailbox_bytes;
 }
@@ -169,10 +169,11 @@ static void plan_bulk(struct device_call *call, const struct inbox_layout *layou
         bytes = call->part = round_up(divide_up(bytes, layout->size - !all), 128);
         chunks = 1;
     }
-    bool laps = all && bytes > chunks * layout->chunk * layout->channels * BULK_LAG;
-    call->rounds =
-        rounds_plan(bytes, layout->channels, chunks * (laps ? layout->cached_chunk : layout->chunk),
-                    &call->chunk);
+    /* A call with a root leaves half of the slots alone. */
+    uint64_t most = layout->chunk;
+    if (bytes > chunks * most * layout->channels * BULK_LAG)
+        most = min_u64(most, (all ? 1 : 2) * (uint64_t)layout->cached_chunk);
+    call->rounds = rounds_plan(bytes, layout->channels, chunks * most, &call->chunk);
     call->channels = (uint8_t)min_u64(divide_up(bytes, call->chunk), layout->channels);
     /* The workers of a reduce have no output to offer. */
     if (large && (all || !call->part || !(call->flags & CALL_REDUCES)))
