@@ -27,7 +27,7 @@ static uint32_t queue_count(bool mps)
 {
     const char *text = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     uint64_t count = text ? strtoul(text, NULL, 10) : 0;
-    return (uint32_t)(count ? min_u64(max_u64(count, 2), 32) : mps ? 2 : 8);
+    return (uint32_t)(count ? min_u64(count, 32) : mps ? 2 : 8);
 }
 
 static int device_describe(int device, struct gpu_info *info)

@@ -51,7 +51,7 @@
 enum lane {
     LANE_DIRECT, /* the ranks, through host memory */
     LANE_DAEMON,
-    LANE_GPU_DIRECT, /* the ranks' GPUs, through p2p buffers */
+    LANE_GPU_DIRECT, /* the ranks' GPUs, through their inboxes */
     LANE_COUNT
 };
 

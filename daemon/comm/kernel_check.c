@@ -22,7 +22,7 @@ static void error_differs(struct error *err, const struct rank_map *rank_map,
     but_for_count.count = call->signature.count;
     error_begin(err, COLL_ERR_MISMATCH, rank_map, call);
     if (signature_traits(&call->signature)->counts == COUNTS_PRIVATE &&
-        signature_equal(&but_for_count, &call->signature)) {
+        theirs->dtype < DTYPE_COUNT && signature_equal(&but_for_count, &call->signature)) {
         rank_map_describe(rank_map, peer, err->text, sizeof err->text);
         text_append(err->text, sizeof err->text, " sends %llu %s to ",
                     (unsigned long long)theirs->count, dtype_name(theirs->dtype));
@@ -57,47 +57,58 @@ static bool kernel_has_found_mismatch(const struct rank_map *rank_map, uint32_t 
     return true;
 }
 
+static uint32_t peer_op_queue(uint32_t op_queue, uint32_t rank)
+{
+    return op_queue == COLLECTIVE_OP_QUEUE ? op_queue : op_queue_opposite(op_queue, rank);
+}
+
 /* A peer whose call is in another lane sends no header, so only its record shows the difference. */
-static bool peer_fails_call(const struct communicator *communicator, const struct call_record *call,
-                            uint32_t rank, uint32_t peer, struct error *err)
+static bool peer_differs(const struct rank_map *rank_map, uint32_t rank, uint32_t op_queue,
+                         uint32_t peer, struct error *err)
+{
+    const struct shm *shm = &rank_map->shm;
+    uint64_t first = shm_seq_under_way(shm, rank, op_queue);
+    uint64_t seq = shm_seq_under_way(shm, peer, peer_op_queue(op_queue, rank));
+    struct call_record own, theirs;
+    if (!first || seq < first || !shm_find_call(shm, rank, op_queue, seq, &own) ||
+        !shm_find_call(shm, peer, peer_op_queue(op_queue, rank), seq, &theirs) ||
+        theirs.lane == LANE_GPU_DIRECT || signature_equal(&theirs.signature, &own.signature))
+        return false;
+    error_differs(err, rank_map, &own, rank, &theirs.signature, peer);
+    return true;
+}
+
+/* This goes by the counts, since the calls of other op queues may have displaced the record. */
+static bool peer_has_left(const struct communicator *communicator, uint32_t rank, uint32_t op_queue,
+                          uint32_t peer, struct error *err)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
-    uint32_t op_queue = call->op_queue == COLLECTIVE_OP_QUEUE
-                            ? COLLECTIVE_OP_QUEUE
-                            : op_queue_opposite(call->op_queue, rank);
-    struct call_record theirs;
-    uint64_t under_way = shm_seq_under_way(&rank_map->shm, peer, op_queue);
-    /* A replay may start as its rank leaves, and is then never finished. */
-    if (!communicator->memberships[peer] &&
-        (under_way ? under_way - 1 : shm_seq_started(&rank_map->shm, peer, op_queue)) < call->seq) {
-        error_begin(err, COLL_ERR_PEER_LOST, rank_map, call);
-        rank_map_describe(rank_map, peer, err->text, sizeof err->text);
-        text_append(err->text, sizeof err->text, " %s",
-                    leave_reason(communicator->notes.died[peer]));
-        return true;
-    }
-    if (under_way != call->seq ||
-        !shm_find_call(&rank_map->shm, peer, op_queue, call->seq, &theirs) ||
-        theirs.lane == LANE_GPU_DIRECT || signature_equal(&theirs.signature, &call->signature))
+    const struct shm *shm = &rank_map->shm;
+    uint64_t started = shm_kernels_started(shm, rank, op_queue);
+    uint64_t done = max_u64(shm_kernels_finished(shm, rank, op_queue),
+                            shm_kernels_finished(shm, peer, peer_op_queue(op_queue, rank)));
+    if (communicator->memberships[peer] || started <= done)
         return false;
-    error_differs(err, rank_map, call, rank, &theirs.signature, peer);
+    uint64_t seq = atomic_load(&shm_queue_head(shm, rank, op_queue)->seq) + done + 1;
+    struct call_record call;
+    if (shm_find_call(shm, rank, op_queue, seq, &call))
+        error_begin(err, COLL_ERR_PEER_LOST, rank_map, &call);
+    else
+        error_format(err, COLL_ERR_PEER_LOST, "a call of rank %u on \"%s\": ", rank,
+                     rank_map->name);
+    rank_map_describe(rank_map, peer, err->text, sizeof err->text);
+    text_append(err->text, sizeof err->text, " %s", leave_reason(communicator->notes.died[peer]));
     return true;
 }
 
 static bool kernel_waits_in_vain(const struct communicator *communicator, uint32_t rank,
                                  uint32_t op_queue, struct error *err)
 {
-    const struct shm *shm = &communicator->rank_map.shm;
-    uint64_t first = shm_seq_under_way(shm, rank, op_queue);
-    struct call_record records[SHM_RECORDER_CALLS];
-    for (uint32_t left = first ? shm_last_calls(shm, rank, records) : 0; left--;) {
-        const struct call_record *call = &records[left];
-        for (uint32_t peer = 0;
-             call->op_queue == op_queue && call->seq >= first && peer < shm->size; peer++)
-            if ((op_queue == COLLECTIVE_OP_QUEUE || peer == op_queue_peer(op_queue)) &&
-                peer_fails_call(communicator, call, rank, peer, err))
-                return true;
-    }
+    for (uint32_t peer = 0; peer < communicator->rank_map.shm.size; peer++)
+        if ((op_queue == COLLECTIVE_OP_QUEUE || peer == op_queue_peer(op_queue)) &&
+            (peer_has_left(communicator, rank, op_queue, peer, err) ||
+             peer_differs(&communicator->rank_map, rank, op_queue, peer, err)))
+            return true;
     return false;
 }
 

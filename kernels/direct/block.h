@@ -44,10 +44,12 @@ struct line {
  * Shares a loop among a team of threads. Instructions, not memory, set the time of a small call, so
  * its parts run side by side on different teams.
  */
+// NOLINTBEGIN(bugprone-macro-parentheses): `index` is a name
 #define FOR_EACH_IN(first, size, index, count)                                                     \
     if (TEAM_PLACE(first) < TEAM_SIZE(first, size))                                                \
     NOT_UNROLLED for (u32 index = TEAM_PLACE(first); index < (count);                              \
                       index += TEAM_SIZE(first, size))
+// NOLINTEND(bugprone-macro-parentheses)
 #define LOGGERS TEAM_SIZE(DIRECT_WORKERS, 32)
 #define THREAD_IS_WORKER (THREAD_INDEX < WORKERS)
 #define THREAD_IS_CONTROL (TEAM_PLACE(DIRECT_WORKERS) < DIRECT_THREADS - DIRECT_WORKERS)

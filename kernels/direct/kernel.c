@@ -15,7 +15,8 @@
 
 typedef __attribute__((may_alias)) u64 word;
 
-#define WORDS_OF(type) ((u32)(sizeof(type) / (sizeof(word))))
+#define WORD_BYTES 8
+#define WORDS_OF(type) ((u32)(sizeof(type) / WORD_BYTES))
 
 #define WORDS_LOAD(first, size, to, from, count)                                                   \
     FOR_EACH_IN(first, size, i, count)                                                             \

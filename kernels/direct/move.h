@@ -10,6 +10,7 @@
 #define TILE_DEPTH 8
 #define TILE_BYTES (TILE_DEPTH * WARP_BYTES)
 
+// NOLINTBEGIN(bugprone-branch-clone): only on NVIDIA do these accesses differ
 /* Takes whole, aligned packs. */
 INLINE void tile_copy(const char *from, char *to, u32 bytes, _Bool to_inbox)
 {
@@ -30,6 +31,7 @@ INLINE void tile_copy(const char *from, char *to, u32 bytes, _Bool to_inbox)
             buffer_store(to + k, held[k / WARP_BYTES], k < left);
     }
 }
+// NOLINTEND(bugprone-branch-clone)
 
 /* An inbox is aligned, and has room for a whole last pack. */
 OUT_OF_LINE void tile_copy_ragged(const char *from, char *to, u32 bytes, _Bool to_inbox)

@@ -112,7 +112,8 @@ INLINE _Bool wait_pause(u32 polls, u32 look_every)
 /* Call it after each poll in vain. Returns false if the wait is to be given up. */
 INLINE _Bool wait_goes_on(u32 *polls, u32 look_every)
 {
-    return !SELDOM(++*polls >= EAGER_POLLS) || wait_pause(*polls, look_every);
+    ++*polls;
+    return !SELDOM(*polls >= EAGER_POLLS) || wait_pause(*polls, look_every);
 }
 
 INLINE void wait_for_release(void)

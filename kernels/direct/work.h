@@ -55,10 +55,10 @@ struct device_extent {
 
 /* What ranks tell each other in each call. Small calls stop before the offers. */
 enum header_word {
-    HEADER_COUNT, /* the first of the signature's three */
-    HEADER_REFUSED,
-    HEADER_EXTRA = 3, /* the factor; with private counts, the rank's longest block */
-    HEADER_OFFERS,    /* for the input and the output: OFFER, an export's number and an offset */
+    HEADER_COUNT = 0, /* the first of the signature's three */
+    HEADER_REFUSED = 1,
+    HEADER_EXTRA = 3,  /* the factor; with private counts, the rank's longest block */
+    HEADER_OFFERS = 4, /* for the input and the output: OFFER, an export's number and an offset */
     HEADER_WORDS = HEADER_OFFERS + 2,
 };
 

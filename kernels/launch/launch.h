@@ -9,7 +9,7 @@
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
  * architecture such as "gfx942" or "sm_90". NULL if this build has none. For NVIDIA's there is also
- * one that runs device plans, under "direct_ptx" and so on.
+ * one for the gpu-direct lane, under "direct_ptx" and so on.
  */
 const void *kernel_image(const char *architecture);
 
@@ -19,7 +19,7 @@ const char *kernel_architecture(unsigned module);
 /* The name of each kernel in a module; NULL past the last. */
 const char *kernel_name(unsigned kernel);
 
-/* The same for the kernels that run device plans, by enum format. */
+/* The same for the gpu-direct lane's kernels. */
 const char *direct_kernel_name(unsigned kernel);
 
 struct kernel_launch {

@@ -9,7 +9,8 @@
 
 static bool comm_kernels_are_idle(struct coll_comm *comm)
 {
-    return comm->p2p && p2p_is_idle(comm) && replay_orders_are_idle(comm) && !comm_is_busy(comm);
+    return comm->p2p && p2p_passed(comm, UINT64_MAX) && replay_orders_are_idle(comm) &&
+           !comm_is_busy(comm);
 }
 
 coll_status coll_mem_free(coll_client *client, void *ptr)
@@ -20,7 +21,7 @@ coll_status coll_mem_free(coll_client *client, void *ptr)
         return COLL_ERR_INVALID;
     pthread_mutex_lock(&client->comms_lock);
     list_for_each(struct coll_comm, comm, &client->comms, node) {
-        if (!comm->p2p || !memory_is_allocated(client, ptr) || !comm_try_lock(comm))
+        if (!memory_is_allocated(client, ptr) || !comm_try_lock(comm))
             continue;
         if (comm_kernels_are_idle(comm))
             exports_withdraw(comm, ptr);

@@ -108,6 +108,13 @@ struct byte_range spec_next_range(const struct call_spec *spec, enum side side, 
     return range;
 }
 
+enum strand call_strand(const struct call *call)
+{
+    if (call->op_queue->number == COLLECTIVE_OP_QUEUE)
+        return STRAND_COLLECTIVES;
+    return op_queue_receives(call->op_queue->number) ? STRAND_RECEIVES : STRAND_SENDS;
+}
+
 void calls_number_waves(struct call *const *calls, size_t count)
 {
     for (size_t i = 0; i < count; i++)

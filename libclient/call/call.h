@@ -153,6 +153,11 @@ coll_status call_collect(struct call *call);
  */
 struct byte_range spec_next_range(const struct call_spec *spec, enum side side, uint32_t *block);
 
+/* A group's strands must not wait for each other: a peer may make its calls one by one. */
+enum strand { STRAND_COLLECTIVES, STRAND_RECEIVES, STRAND_SENDS, STRAND_COUNT };
+
+enum strand call_strand(const struct call *call);
+
 /* Sets each call's wave. */
 void calls_number_waves(struct call *const *calls, size_t count);
 

@@ -1,9 +1,9 @@
 /*
  * Poisons a failed call's output: sets all of its bits. A stream cannot know beforehand whether its
  * call will fail, so the call ends with a step that checks: a small kernel, or for host memory a
- * function that the driver calls. There are two exceptions. A device plan checks by itself, and on
- * a shared GPU the rank may leave a poison request instead (proto/shm.h). The thread that drives or
- * enqueues the call runs these.
+ * function that the driver calls. There are two exceptions. The gpu-direct lane's kernel checks by
+ * itself, and on a shared GPU the rank may leave a poison request instead (proto/shm.h). The thread
+ * that drives or enqueues the call runs these.
  */
 #pragma once
 

@@ -106,11 +106,15 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     pthread_mutex_unlock(&client->comms_lock);
     if (client->lost)
         return rpc_lost(&client->rpc, err);
-    if (!joined->all_on_gpus || !p2p_set_up(comm, err))
+    if (!joined->all_on_gpus)
         return COLL_OK;
+    comm_lock(comm); /* Other threads find it in the list. */
+    coll_status status = p2p_set_up(comm, err);
+    if (status)
+        p2p_clear(comm);
+    comm_unlock(comm);
     /* Others may have joined already. If a peer died, this rank needs a handle too, to shrink. */
-    p2p_clear(comm);
-    return err->status == COLL_ERR_PEER_LOST ? COLL_OK : err->status;
+    return status == COLL_ERR_PEER_LOST ? COLL_OK : status;
 }
 
 /* The others have been told that all joined, so they must hear that this one could not. */

@@ -1,7 +1,8 @@
 /*
  * Every communicator comes from a join. The caller's thread sends the daemon a join request and
- * waits until all ranks have done so. It then maps the shm segment, and sets up the p2p buffers.
- * Split, shrink and grow are joins with a mode of their own. The client owns the new communicator.
+ * waits until all ranks have done so. It then maps the shm segment, and sets up the gpu-direct
+ * lane. Split, shrink and grow are joins with a mode of their own. The client owns the new
+ * communicator.
  */
 #pragma once
 

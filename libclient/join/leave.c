@@ -56,9 +56,10 @@ void comm_free(struct coll_comm *comm)
     free(comm);
 }
 
-static bool kernels_have_ended(void *comm)
+static bool launches_have_ended(void *context)
 {
-    return !p2p_watch(comm) && p2p_is_idle(comm);
+    struct coll_comm *comm = context;
+    return (!comm->p2p || (!p2p_watch(comm) && p2p_is_idle(comm))) && replay_orders_are_idle(comm);
 }
 
 static void comm_flush(struct coll_comm *comm)
@@ -67,8 +68,7 @@ static void comm_flush(struct coll_comm *comm)
         return;
     comm_lock(comm);
     comm_drive(comm, NULL);
-    if (comm->p2p)
-        comm_await(comm, kernels_have_ended, comm, UINT64_MAX, false);
+    comm_await(comm, launches_have_ended, comm, UINT64_MAX, false);
     sync_points_await_streams(comm, UINT64_MAX);
     comm_unlock(comm);
     release_await(comm);

@@ -4,9 +4,6 @@
  */
 #include "libclient/p2p/suspend.h"
 
-#include "libclient/comm/wait.h"
-#include "libclient/gpu/replay_order.h"
-
 #include <collclient_private.h>
 
 #define NOBODY INT32_MAX
@@ -31,17 +28,9 @@ static void saved_inbox_free(struct coll_comm *comm)
     comm->saved_inbox = NULL;
 }
 
-static bool replays_have_passed(void *comm)
-{
-    return replay_orders_are_idle(comm);
-}
-
 /* A peer's kernel may write to this rank's inbox until it ends, so all ranks must be idle. */
 static coll_status ranks_drain(struct coll_comm *comm)
 {
-    comm_lock(comm);
-    comm_await(comm, replays_have_passed, comm, UINT64_MAX, false);
-    comm_unlock(comm);
     coll_status status = coll_comm_flush(comm);
     return status ? status : ranks_agree(comm, true, &(int32_t){0});
 }

@@ -9,6 +9,17 @@
 #include "libclient/p2p/staging.h"
 #include "libclient/p2p/watch.h"
 
+/* Only 32 bits of a serial are compared, so that of a long idle op queue would seem to be ahead. */
+static void serial_catch_up(const struct call *call)
+{
+    const struct op_queue *op_queue = call->op_queue;
+    struct kernel_log *log = shm_kernel_log(&call->comm->shm, call->comm->member);
+    if (call->kernel.serial - op_queue->kernels.serial > INT32_MAX / 2 &&
+        op_queue_kernels_passed(call->comm, op_queue, op_queue->kernels.serial))
+        __atomic_store_n(&log->progress[op_queue->number].serial, call->kernel.serial - 1,
+                         __ATOMIC_RELAXED);
+}
+
 void p2p_start(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
@@ -17,13 +28,15 @@ void p2p_start(struct call *call)
     call->kernel.follows_host = false;
     call->kernel.serial = 0;
     exports_offer(call);
-    p2p_begin_watching(call->comm);
+    p2p_watch_call(call);
     if (call->stream.capture)
         return;
     uint32_t refused = atomic_load_explicit(&op_queue->head->refused, memory_order_relaxed);
     call->kernel.follows_host = op_queue->kernels.host_events != op_queue->tickets + refused;
     op_queue->kernels.host_events = op_queue->tickets + refused;
-    call->kernel.serial = op_queue->kernels.serial = ++call->comm->streams.calls_enqueued;
+    call->kernel.serial = ++call->comm->streams.calls_enqueued;
+    serial_catch_up(call);
+    op_queue->kernels.serial = call->kernel.serial;
 }
 
 static uint64_t call_graph(const struct call *call)
@@ -181,19 +194,78 @@ static int call_finish_staged(struct call *call, void *stream)
                                                 (uint32_t)call->kernel.serial);
 }
 
-static int calls_launch(struct call *const *calls, size_t count, void *stream)
+static int calls_launch(struct call *const *calls, size_t count, enum launch_kind kind,
+                        void *stream)
 {
     bool staged = false;
     for (size_t i = 0; i < count; i++)
         staged |= call_is_staged(calls[i]);
     /* An earlier call in another lane may still have to write the input. */
-    int error = staged ? launch_calls(calls, count, true, stream) : 0;
+    int error = staged ? launch_calls(calls, count, LAUNCH_ONLY_WAITS, stream) : 0;
     for (size_t i = 0; !error && i < count; i++)
         error = staging_copy_in(calls[i], stream);
     if (!error)
-        error = launch_calls(calls, count, false, stream);
+        error = launch_calls(calls, count, kind, stream);
     for (size_t i = 0; !error && staged && i < count; i++)
         error = call_finish_staged(calls[i], stream);
+    return error;
+}
+
+struct strand_cursor {
+    struct call **next, **end;
+    void *stream;
+};
+
+static int strand_launch_next(struct strand_cursor *strand, void *home)
+{
+    struct call **calls = strand->next;
+    size_t taken = launch_capacity(calls, (size_t)(strand->end - calls));
+    strand->next += taken;
+    return calls_launch(calls, taken, strand->stream == home ? LAUNCH_WHOLE : LAUNCH_ONE_DIRECTION,
+                        strand->stream);
+}
+
+/* Launches go out in the calls' order, so they pass even if all streams share a hardware queue. */
+static struct strand_cursor *strand_first(struct strand_cursor strands[STRAND_COUNT])
+{
+    struct strand_cursor *first = NULL;
+    for (struct strand_cursor *strand = strands; strand < strands + STRAND_COUNT; strand++)
+        if (strand->next < strand->end && (!first || compare_calls(strand->next, first->next) < 0))
+            first = strand;
+    return first;
+}
+
+/* For calls that need several launches. Their sends and their receives get a side stream each. */
+static int calls_launch_in_strands(struct call *const *calls, size_t count)
+{
+    struct call *first = calls[0];
+    struct side_streams *side_streams = call_side_streams(first);
+    void *home = first->spec.stream;
+    struct strand_cursor strands[STRAND_COUNT];
+    CLEANUP(free_pointer) struct call **sorted = calloc(count, sizeof(struct call *));
+    if (!sorted)
+        return API_OUT_OF_MEMORY;
+    int error = 0;
+    for (enum strand which = 0; which < STRAND_COUNT; which++) {
+        struct strand_cursor *strand = &strands[which];
+        strand->next = strand->end = which ? strands[which - 1].end : sorted;
+        strand->stream = home;
+        for (size_t i = 0; i < count; i++)
+            if (call_strand(calls[i]) == which)
+                *strand->end++ = calls[i];
+        if (!error && which != STRAND_COLLECTIVES && strand->next < strand->end)
+            error = side_streams_fork(side_streams, first->device, first->device,
+                                      which == STRAND_SENDS ? SIDE_SENDS : SIDE_RECEIVES,
+                                      &strand->stream);
+    }
+    for (struct strand_cursor *strand; !error && (strand = strand_first(strands));)
+        error = strand_launch_next(strand, home);
+    for (enum strand which = 0; !error && which < STRAND_COUNT; which++)
+        if (strands[which].stream != home)
+            error = side_streams_join(side_streams, first->device, strands[which].stream, home);
+    /* A graph's record can follow only one operation. */
+    if (!error && first->stream.capture && call_strand(first) != STRAND_COLLECTIVES)
+        error = first->device->driver->stream_write32(home, &first->comm->device_comm->unused, 0);
     return error;
 }
 
@@ -205,10 +277,10 @@ static void calls_enqueue(struct call *const *calls, size_t count)
     int error = guard.error ? guard.error : calls_reserve_staging(calls, count);
     if (!error)
         error = calls_follow(calls, count);
-    for (size_t first = 0, taken; !error && first < count; first += taken) {
-        taken = launch_capacity(calls + first, count - first);
-        error = calls_launch(calls + first, taken, calls[0]->spec.stream);
-    }
+    if (!error)
+        error = launch_capacity(calls, count) == count
+                    ? calls_launch(calls, count, LAUNCH_WHOLE, calls[0]->spec.stream)
+                    : calls_launch_in_strands(calls, count);
     if (!error)
         error = calls_precede(calls, count);
     for (size_t i = 0; error && i < count; i++)

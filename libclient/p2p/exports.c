@@ -152,8 +152,10 @@ static void exports_release(struct coll_comm *comm, const void *address, bool fr
     if (!address_suits(comm, address, &where))
         return;
     struct export *export = export_find(comm, &where);
-    if (export &&
-        (frees || (export->registrations && !--export->registrations && !export->captured))) {
+    if (!export || (!frees && !export->registrations))
+        return;
+    export->registrations -= !frees;
+    if (frees || (!export->registrations && !export->captured)) {
         export_remove(comm, export);
         peers_await(comm, export);
     }

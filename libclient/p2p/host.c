@@ -86,7 +86,7 @@ enum call_progress p2p_begin(struct call *call)
     call->kernel.count = shm_read(&p2p_progress(call)->finished) + 1;
     call_withdraw(call);
     exports_offer(call);
-    p2p_begin_watching(call->comm);
+    p2p_watch_call(call);
     DEVICE_GUARD(guard, call->comm->device);
     int error = guard.error || *stream ? guard.error : guard.driver->stream_create(stream);
     call->kernel.launched = !error;
@@ -96,7 +96,7 @@ enum call_progress p2p_begin(struct call *call)
     if (!error)
         error = staging_copy_in(call, *stream);
     if (!error)
-        error = launch_calls(&call, 1, false, *stream);
+        error = launch_calls(&call, 1, LAUNCH_WHOLE, *stream);
     return call_enter(call, call_gpu_ok(call, call->comm->device, error, "launch a kernel")
                                 ? phase_kernel
                                 : phase_failed);

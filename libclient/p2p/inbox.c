@@ -121,8 +121,7 @@ static void *inbox_import_gpu(struct coll_comm *comm, uint32_t member)
                                                                                      : NULL;
     if (driver->ipc_open(other->handle, &base, &bytes))
         return NULL;
-    comm->p2p->opened |= 1U << member;
-    return base;
+    return comm->p2p->opened[member] = base;
 }
 
 bool inbox_import(struct coll_comm *comm)
@@ -142,7 +141,6 @@ static bool table_fill(struct coll_comm *comm)
     const struct shm *shm = &comm->shm;
     struct error ignored;
     struct host_queue *heads = host_pin(comm, shm->heads, shm->heads_bytes);
-    table->layout = comm->p2p->layout;
     table->rank = comm->rank;
     table->log = host_pin(comm, shm_kernel_log(shm, comm->member), KERNEL_LOG_BYTES);
     if (!heads || !table->log || sync_points_map(comm, comm->device, &ignored))
@@ -156,9 +154,14 @@ bool device_comm_create(struct coll_comm *comm)
 {
     DEVICE_GUARD(guard, comm->device);
     CLEANUP(free_pointer) struct device_comm *image = calloc(1, sizeof *image);
-    if (guard.error || !image || !table_fill(comm) ||
-        guard.driver->memory_alloc(sizeof *image, (void **)&comm->device_comm))
+    if (guard.error || !image)
         return false;
+    /* It is there already if only other members failed to import the inboxes in GPU memory. */
+    if (!comm->device_comm &&
+        (!table_fill(comm) ||
+         guard.driver->memory_alloc(sizeof *image, (void **)&comm->device_comm)))
+        return false;
+    comm->p2p->table.layout = comm->p2p->layout;
     image->table = comm->p2p->table;
     memcpy(image->table.latency_bounds, latency_bounds, sizeof latency_bounds);
     return !guard.driver->stream_copy(comm->device->stream, comm->device_comm, image,
@@ -172,12 +175,12 @@ void inboxes_unmap(struct coll_comm *comm)
     struct p2p *p2p = comm->p2p;
     DEVICE_GUARD(guard, comm->device);
     for (uint32_t member = 0; member < comm->size; member++) {
-        if (!guard.error && p2p->opened >> member & 1)
-            guard.driver->ipc_close(p2p->table.inboxes[member]);
+        if (!guard.error && p2p->opened[member])
+            guard.driver->ipc_close(p2p->opened[member]);
+        p2p->opened[member] = NULL;
         gpu_inbox_drop(p2p->shared[member]);
         p2p->shared[member] = NULL;
     }
-    p2p->opened = 0;
 }
 
 void inboxes_clear(struct coll_comm *comm)

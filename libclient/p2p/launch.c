@@ -27,11 +27,9 @@ size_t launch_capacity(struct call *const *calls, size_t count)
     uint32_t words = 0, batches = 0;
     for (size_t index = 0; index < count; index++) {
         const struct call *call = calls[index], *leader = calls[batch_leader(calls, index)];
-        uint32_t number = call->op_queue->number;
-        uint32_t partners = number != COLLECTIVE_OP_QUEUE && !op_queue_receives(number);
         words += call_words(call);
         batches += call == leader;
-        if (words + partners * CALL_WORDS > WORK_WORDS || batches + partners > WORK_BATCHES ||
+        if (words > WORK_WORDS || batches > WORK_BATCHES ||
             (call != leader && call->spec.after >= leader->spec.place))
             return index;
     }
@@ -131,10 +129,10 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
         batch->flags |= BATCH_IS_SIMPLE;
 }
 
-int launch_calls(struct call *const *calls, size_t count, bool only_waits, void *stream)
+int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind, void *stream)
 {
     struct colld_direct_large_work work;
-    size_t leaders[WORK_BATCHES];
+    size_t leaders[WORK_BATCHES] = {0};
     uint32_t words = 0;
     work.batch_count = 0;
     for (size_t index = 0; index < count; index++)
@@ -143,9 +141,9 @@ int launch_calls(struct call *const *calls, size_t count, bool only_waits, void 
     for (uint32_t i = 0; i < work.batch_count; i++) {
         struct device_batch *batch = &work.batches[i];
         *batch = batch_begin(calls[leaders[i]]);
-        if (!only_waits)
+        if (kind != LAUNCH_ONLY_WAITS)
             batch_fill(batch, &work.words[words], calls + leaders[i], count - leaders[i],
-                       work.batch_count);
+                       (kind == LAUNCH_ONE_DIRECTION ? 2 : 1) * work.batch_count);
         batch->first_word = (uint16_t)words;
         words += batch->word_count;
     }

@@ -6,14 +6,17 @@
 
 #include "libclient/p2p/p2p.h"
 
+enum launch_kind {
+    LAUNCH_WHOLE,
+    LAUNCH_ONE_DIRECTION, /* sends or receives, which leave half of the blocks to the others */
+    LAUNCH_ONLY_WAITS,    /* the kernel ends as soon as the calls could start */
+};
+
 /*
- * How many of the first calls fit one launch; at least one. It keeps a send with the receive that
- * follows it, and parts a call from an earlier one whose memory it uses.
+ * How many of the first calls fit one launch; at least one. It parts a call from an earlier one
+ * whose memory it uses.
  */
 size_t launch_capacity(struct call *const *calls, size_t count);
 
-/*
- * Launches them, after staging_copy_in(). If it `only_waits`, the kernel ends as soon as the calls
- * could start. Returns the driver's error.
- */
-int launch_calls(struct call *const *calls, size_t count, bool only_waits, void *stream);
+/* Launches them, after staging_copy_in(). Returns the driver's error. */
+int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind, void *stream);

@@ -26,7 +26,7 @@ struct p2p {
 
     /* What inbox.c must give back. */
     struct gpu_inbox *shared[KERNEL_MAX_RANKS]; /* of the members in this process */
-    uint32_t opened;                            /* a bit for each that came through IPC */
+    void *opened[KERNEL_MAX_RANKS];             /* of the others, through IPC */
     struct allocation host_inbox;
     struct mapping *mappings[KERNEL_MAX_RANKS];
     void *registered[KERNEL_MAX_RANKS + 2];
@@ -51,7 +51,7 @@ static inline bool p2p_suits(const struct call *call)
 {
     const struct p2p *p2p = call->comm->p2p;
     const struct signature *signature = &call->spec.signature;
-    if (!op_queue_has_kernels(call->comm, call->op_queue))
+    if (!p2p || !op_queue_has_kernels(call->comm, call->op_queue))
         return false;
     if (signature->collective == COLLECTIVE_TRANSFER)
         return true;

@@ -128,7 +128,10 @@ static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machin
     return COLL_OK;
 }
 
-/* Sets *connected on all members, or on none. */
+/*
+ * Sets *connected on all members, or on none. What a failed attempt has made stays until the leave:
+ * freeing it would wait for other communicators' kernels, which may wait for a rank in this join.
+ */
 static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine *machine,
                                bool *connected, struct error *err)
 {
@@ -142,8 +145,7 @@ static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine 
     if (all & ANSWER_YES &&
         p2p_vote(comm, stage + 1, inbox_import(comm) && device_comm_create(comm), false, &all, err))
         return err->status;
-    if (!(*connected = all & ANSWER_YES))
-        inboxes_clear(comm);
+    *connected = all & ANSWER_YES;
     return COLL_OK;
 }
 

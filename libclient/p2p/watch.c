@@ -10,6 +10,13 @@ void p2p_begin_watching(struct coll_comm *comm)
         client_wake_progress_thread(comm->client);
 }
 
+void p2p_watch_call(const struct call *call)
+{
+    struct queue_kernels *kernels = &call->op_queue->kernels;
+    kernels->longest_timeout_ms = max_u64(kernels->longest_timeout_ms, call->spec.timeout_ms);
+    p2p_begin_watching(call->comm);
+}
+
 static void op_queue_ask_daemon(struct coll_comm *comm, const struct op_queue *op_queue)
 {
     Colld__Report report = COLLD__REPORT__INIT;
@@ -19,10 +26,12 @@ static void op_queue_ask_daemon(struct coll_comm *comm, const struct op_queue *o
     rpc_heartbeat(&comm->client->rpc);
 }
 
-/* The time-out is the shortest of the calls that started together. */
-static uint64_t op_queue_timeout_ms(const struct kernel_log *log, uint32_t number, uint64_t calls)
+/* The shortest of the calls that started together. Other op queues may overwrite their records. */
+static uint64_t op_queue_timeout_ms(const struct kernel_log *log, const struct op_queue *op_queue,
+                                    uint64_t calls)
 {
-    uint64_t end = shm_read(&log->progress[number].records), shortest = UINT64_MAX;
+    uint64_t end = shm_read(&log->progress[op_queue->number].records);
+    uint64_t shortest = op_queue->kernels.longest_timeout_ms;
     for (uint64_t back = 1; back <= calls; back++) {
         const struct kernel_record *record = &log->records[(end - back) % KERNEL_RECORDS];
         if (shm_read(&record->number) == end - back + 1 &&
@@ -41,9 +50,8 @@ static bool op_queue_watch(struct coll_comm *comm, struct op_queue *op_queue, ui
     if (started <= finished)
         return false;
     if (watch->started != started)
-        *watch =
-            (struct kernel_watch){started, now, now + P2P_WATCH_INTERVAL / 2,
-                                  op_queue_timeout_ms(log, op_queue->number, started - finished)};
+        *watch = (struct kernel_watch){started, now, now + P2P_WATCH_INTERVAL / 2,
+                                       op_queue_timeout_ms(log, op_queue, started - finished)};
     if (now >= watch->ask_at) {
         /* At first often, then as seldom as a heartbeat. */
         watch->ask_at = now + min_u64(now - watch->since, comm->client->rpc.heartbeat_interval);

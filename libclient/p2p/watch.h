@@ -11,5 +11,8 @@
 
 void p2p_begin_watching(struct coll_comm *comm);
 
+/* For a call that a kernel will run. The communicator is locked. */
+void p2p_watch_call(const struct call *call);
+
 /* The communicator is locked. Returns whether a kernel is under way. */
 bool p2p_watch(struct coll_comm *comm);

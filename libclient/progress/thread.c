@@ -38,8 +38,7 @@ static enum load progress_thread_work(struct coll_client *client, bool upkeep, b
         unfinished++;
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
-        if (!(comm->needs_progress_thread || upkeep || (watch && comm->p2p)) ||
-            !comm_try_lock(comm))
+        if (!(comm->needs_progress_thread || upkeep || watch) || !comm_try_lock(comm))
             continue;
         if (upkeep)
             captures_sweep(comm);

@@ -153,19 +153,7 @@ static void stream_add_waves(struct call **calls, size_t count)
     }
 }
 
-enum strand { STRAND_COLLECTIVES, STRAND_RECEIVES, STRAND_SENDS };
-
-static enum strand call_strand(const struct call *call)
-{
-    if (call->op_queue->number == COLLECTIVE_OP_QUEUE)
-        return STRAND_COLLECTIVES;
-    return op_queue_receives(call->op_queue->number) ? STRAND_RECEIVES : STRAND_SENDS;
-}
-
-/*
- * A peer may finish its receive before it starts its send, so in one group, sends, receives and
- * collectives must not wait for each other. All but one of these strands go to side streams.
- */
+/* All strands but one go to side streams. */
 static void stream_fork(struct call **calls, size_t count, bool beside_kernel)
 {
     unsigned strands = beside_kernel ? 1U << STRAND_COLLECTIVES : 0;

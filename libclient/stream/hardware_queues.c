@@ -52,7 +52,8 @@ void hardware_queues_note(struct call *call)
         call->stream.yields = YIELD_COPIES;
     if (!call_find_blocker(call, call->serial, YIELD_KERNELS)) {
         op_queue->has_follower = false;
-    } else if (op_queue->has_follower && op_queue->follower != call->spec.stream) {
+    } else if ((op_queue->has_follower && op_queue->follower != call->spec.stream) ||
+               (call->device && call->device->info.queues == 1)) {
         call->stream.yields |= YIELD_KERNELS;
     } else {
         op_queue->has_follower = true;

@@ -5,7 +5,7 @@
  * caller's thread finishes the earlier calls first:
  *
  * MPS gives a process two queues for kernels, so only one stream may wait behind such a call on its
- * op queue.
+ * op queue. With CUDA_DEVICE_MAX_CONNECTIONS=1, none may.
  *
  * Copies to and from the host share one queue, and those of pageable memory block the driver. A
  * call that makes them must not wait behind such a call at all, on its op queue or among the

@@ -2,8 +2,6 @@
  * Runs a plan over real buffers, round after round, without ever blocking. The daemon, a rank's
  * thread and a rank's GPU stream differ only in the back end that carries out the steps. The caller
  * owns the executor, and advances it from one thread at a time.
- *
- * Device plans do not use this: kernels/gpu/plan_kernels.c is a second interpreter, on the GPU.
  */
 #pragma once
 

@@ -5,6 +5,7 @@
 
 #include <collclient_private.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 
 /* More than an inbox holds. */
@@ -189,6 +190,48 @@ static void test_registered(struct test_rank *self)
     graph_destroy(&graph);
 }
 
+struct churn {
+    coll_client *client;
+    _Atomic bool ends;
+};
+
+static void *churn_run(void *argument)
+{
+    for (struct churn *churn = argument; !churn->ends; usleep(500)) {
+        void *memory;
+        CHECK_OK(coll_mem_alloc(churn->client, KIB, device.ordinal, &memory));
+        CHECK_OK(coll_mem_free(churn->client, memory));
+    }
+    return NULL;
+}
+
+/* Communicators come and go with their import threads, while another thread frees memory. */
+static void test_threads(struct test_rank *self)
+{
+    struct churn churn = {.client = self->client};
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, churn_run, &churn) == 0);
+    for (int round = 0; round < 3; round++) {
+        kernels_join(self);
+        for (int call = 0; call < 4; call++) {
+            struct trial trial;
+            trial_prepare(&trial, self,
+                          &(struct recipe){ALLREDUCE, COLL_INT32, .count = 4, .mode = &mode_stream,
+                                           .memory = {&memory_device, &memory_shared_gpu}});
+            colld_comm_register(self->comm, trial_pointer(&trial, SEND));
+            colld_comm_register(self->comm, trial_pointer(&trial, RECV));
+            CHECK_OK(trial_start(&trial));
+            CHECK_OK(trial_wait(&trial));
+            if (call % 2)
+                colld_comm_deregister(self->comm, trial_pointer(&trial, SEND));
+            trial_finish(&trial);
+        }
+        rank_leave(self);
+    }
+    churn.ends = true;
+    CHECK(pthread_join(thread, NULL) == 0);
+}
+
 static void test_beside_a_blocking_rank(struct test_rank *self)
 {
     const struct palette blocking = {on_streams.memories, MODES(&mode_blocking)};
@@ -249,6 +292,7 @@ const struct test kernel_tests[] = {
     {"kernels-large", test_large, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
+    {"kernels-threads", test_threads, "aa", TEST_UNJOINED},
     {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},
     {"kernels-skew", test_skew, "aa aaa aaaaaaaa", TEST_UNJOINED},
     {"kernels-in-turn", test_sizes_in_turn, "aa aaaa", TEST_UNJOINED},

@@ -152,7 +152,7 @@ static void test_pageable_in_opposite_orders(struct test_rank *self)
     const struct palette palettes[] = {
         {MEMORIES(&memory_heap, &memory_pinned), MODES(&mode_stream)},
         {MEMORIES(&memory_heap, &memory_shared), MODES(&mode_second_stream)}};
-    /* P2p buffers would need the stream to copy. */
+    /* The gpu-direct lane would need the stream to copy. */
     if (layout_forces_daemon_lane(world->layout, 0) || layout_spans_nodes(world->layout))
         sweep_opposite_orders(self, palettes, 3, false);
     sweep_small_allreduces(self, &palettes[0], 20);

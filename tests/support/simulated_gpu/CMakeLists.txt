@@ -28,3 +28,9 @@ endfunction()
 find_path(COLLD_CUDA_HEADERS cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 find_path(COLLD_HIP_HEADERS hip/hip_runtime_api.h PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include)
 add_subdirectory(hip)
+
+# This kernel orders its accesses with fences and through other processes, and ThreadSanitizer sees
+# neither.
+if(COLLD_SANITIZE MATCHES "thread")
+  set_property(SOURCE emulated_direct.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+endif()

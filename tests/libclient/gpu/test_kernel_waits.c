@@ -1,0 +1,181 @@
+/* Ways in which a kernel of the gpu-direct lane might wait for good, or be cut short. */
+#include "proto/kernel_log.h"
+#include "tests/libclient/gpu/graph.h"
+
+/* More than a pair's ring holds. */
+#define LARGE_BYTES (5 * MIB)
+
+static const struct recipe small = {ALLREDUCE, COLL_INT32, .count = 100, .mode = &mode_stream,
+                                    .memory = {&memory_device, &memory_device}};
+
+/* The second receive needs a launch of its own, which must not wait for the second send. */
+static void test_group_reuses_a_buffer(struct test_rank *self)
+{
+    struct recipe recipe = small;
+    struct trial trial;
+    recipe.operation = SHIFT;
+    recipe.count = LARGE_BYTES / 4;
+    recipe.root = 1;
+    trial_prepare(&trial, self, &recipe);
+    CHECK_OK(coll_group_start());
+    CHECK_OK(trial_start(&trial));
+    CHECK_OK(trial_start(&trial));
+    CHECK_OK(coll_group_end());
+    trial_finish(&trial);
+}
+
+/* It has more op queues and more calls than one launch takes. */
+static void test_wide_group(struct test_rank *self)
+{
+    size_t count = 2 * (size_t)self->size + 1;
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(count);
+    for (size_t i = 0; i < count; i++) {
+        struct recipe recipe = small;
+        recipe.operation = i == 3 ? ALLTOALLV : SHIFT;
+        recipe.root = (int)i % self->size;
+        recipe.count = recipe.root >= self->size - 3 ? 300 * KIB : 100;
+        trial_prepare(&trials[i], self, &recipe);
+    }
+    trials_run(trials, count, true);
+}
+
+/* Rank 0 groups more calls than a launch takes, and replays them. Rank 1 receives, then sends. */
+static void test_long_group_meets_single_calls(struct test_rank *self)
+{
+    enum { CALLS = 30 };
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
+    struct recipe recipe = small;
+    recipe.operation = SHIFT;
+    recipe.root = 1;
+    for (int captures = 0; captures < 2; captures++) {
+        void *executable = NULL;
+        for (int i = 0; i < CALLS; i++) {
+            trial_prepare(&trials[i], self, &recipe);
+            trials[i].stream = call.stream;
+        }
+        CHECK_GPU(captures ? device.driver->capture_begin(call.stream) : 0);
+        CHECK_OK(self->rank ? COLL_OK : coll_group_start());
+        for (int i = 0; i < CALLS; i++)
+            CHECK_OK(coll_recv(self->comm, trial_pointer(&trials[i], RECV), recipe.count,
+                               recipe.dtype, !self->rank, &call));
+        for (int i = 0; i < CALLS; i++)
+            CHECK_OK(coll_send(self->comm, trial_pointer(&trials[i], SEND), recipe.count,
+                               recipe.dtype, !self->rank, &call));
+        CHECK_OK(self->rank ? COLL_OK : coll_group_end());
+        if (captures) {
+            CHECK_GPU(device.driver->capture_end(call.stream, &executable));
+            CHECK_GPU(device.driver->graph_launch(executable, call.stream));
+        }
+        for (int i = 0; i < CALLS; i++)
+            trial_finish(&trials[i]);
+        CHECK_GPU(captures ? device.driver->graph_destroy(executable) : 0);
+    }
+}
+
+/* Rank 0 starts a receive that nothing matches, and then so many calls that its record is lost. */
+static void receive_bury(struct test_rank *self, struct buffer *buffer, uint64_t timeout_ms)
+{
+    coll_call waiting = {sizeof waiting, COLL_ON_STREAM, .stream = device.streams[1],
+                         .timeout_ms = timeout_ms};
+    coll_call others = {sizeof others, COLL_ON_STREAM, .stream = device.streams[0]};
+    buffer_allocate(buffer, &memory_device, self->client, 8);
+    if (self->rank)
+        return;
+    CHECK_OK(coll_recv(self->comm, buffer->base, 1, COLL_INT32, 1, &waiting));
+    CHECK_OK(coll_group_start());
+    for (int i = 0; i <= KERNEL_RECORDS / 2; i++) {
+        CHECK_OK(coll_send(self->comm, NULL, 0, COLL_INT32, 0, &others));
+        CHECK_OK(coll_recv(self->comm, NULL, 0, COLL_INT32, 0, &others));
+    }
+    coll_group_end(); /* The receive may have failed by now. */
+    CHECK_GPU(device.driver->stream_synchronize(others.stream));
+}
+
+static void test_buried_call_sees_a_leave(struct test_rank *self)
+{
+    struct buffer buffer;
+    receive_bury(self, &buffer, 0);
+    rank_meet(self);
+    if (self->rank == 0)
+        CHECK_FAILS(coll_comm_flush(self->comm), COLL_ERR_PEER_LOST, "rank 1");
+    rank_leave(self);
+    buffer_release(&buffer);
+}
+
+static void test_buried_call_times_out(struct test_rank *self)
+{
+    struct buffer buffer;
+    receive_bury(self, &buffer, 100);
+    if (self->rank == 0)
+        CHECK_FAILS(coll_comm_flush(self->comm), COLL_ERR_TIMEOUT, "100 ms");
+    rank_meet(self);
+    buffer_release(&buffer);
+}
+
+/* Rank 0 leaves before its replay has started, and that must then wait for rank 1. */
+static void test_leave_finishes_a_replay(struct test_rank *self)
+{
+    struct graph graph;
+    graph_capture(&graph, self, &small, 1, false);
+    rank_meet(self);
+    stream_delay(device.streams[0], self->rank ? 150 : 50);
+    graph_launch(&graph);
+    rank_leave(self);
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    trial_check(&graph.trials[0]);
+    graph_destroy(&graph);
+}
+
+/* Without peer access, a join must not free the inbox that it has tried first. */
+static void test_join_beside_a_waiting_call(struct test_rank *self)
+{
+    struct trial trial;
+    trial_prepare(&trial, self, &small);
+    CHECK_OK(self->rank ? COLL_OK : trial_start(&trial));
+    struct test_rank other = rank_join_another(self, "beside", NULL);
+    CHECK_OK(self->rank ? trial_start(&trial) : COLL_OK);
+    trial_finish(&trial);
+    trial_run(&other, &small);
+    rank_leave(&other);
+}
+
+/* The request's kernel is launched last, and would be stuck behind the stream's. */
+static void test_request_precedes_with_one_queue(struct test_rank *self)
+{
+    struct recipe recipe = small;
+    struct trial first, second;
+    const char *saved = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    CLEANUP(free_pointer) char *queues = saved ? strdup(saved) : NULL;
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    coll_disconnect(self->client);
+    rank_connect(self, self->rank);
+    CHECK_OK(rank_join(self, "narrow", NULL));
+    if (queues)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues, 1);
+    else
+        unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    recipe.mode = &mode_request;
+    trial_prepare(&first, self, &recipe);
+    trial_prepare(&second, self, &small);
+    usleep(self->rank ? 50 * 1000 : 0);
+    CHECK_OK(trial_start(&first));
+    CHECK_OK(trial_start(&second));
+    if (device.driver->vendor == GPU_CUDA)
+        trial_check(&first);
+    trial_finish(&first);
+    trial_finish(&second);
+}
+
+const struct test kernel_wait_tests[] = {
+    {"kernels-group-reuses-a-buffer", test_group_reuses_a_buffer, "aa", 0},
+    {"kernels-wide-group", test_wide_group, "aaa aaaaaaaa", 0},
+    {"kernels-long-group", test_long_group_meets_single_calls, "aa", 0},
+    {"kernels-buried-call-sees-a-leave", test_buried_call_sees_a_leave, "aa", 0},
+    {"kernels-buried-call-times-out", test_buried_call_times_out, "aa", 0},
+    {"kernels-leave-finishes-a-replay", test_leave_finishes_a_replay, "aa", 0},
+    {"kernels-join-beside-a-waiting-call", test_join_beside_a_waiting_call, "aa", 0},
+    {"kernels-request-precedes-with-one-queue", test_request_precedes_with_one_queue, "aa",
+     TEST_UNJOINED},
+    {0},
+};
