@@ -2,7 +2,7 @@
 #
 # Fails unless the GPU module has an entry point for each kernel in the header. A compiler that
 # ignores the kernel attribute succeeds, and writes plain functions.
-file(STRINGS "${KERNEL_LIST}" lines REGEX "^ +X\\(colld_")
+file(STRINGS "${KERNEL_LIST}" lines REGEX "(^ +X\\(|KERNEL \")colld_")
 string(REGEX MATCHALL "colld_[a-z0-9_]+" kernels "${lines}")
 if(NOT kernels)
   message(FATAL_ERROR "${KERNEL_LIST} lists no kernels")

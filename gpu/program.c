@@ -109,22 +109,17 @@ int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *
     return module_load(&program->direct, program->driver, info, "direct_", direct_kernel_name);
 }
 
-int gpu_program_run_direct(struct gpu_program *program, struct colld_direct_large_work *work,
-                           uint32_t words, void *stream)
+int gpu_program_run_direct(struct gpu_program *program, struct direct_work *work, uint32_t words,
+                           void *stream)
 {
     work->shift = 0;
     for (uint32_t i = 0; i < work->batch_count; i++)
         while (work->batches[i].blocks > 1U << work->shift)
             work->shift++;
     uint32_t blocks = work->batch_count << work->shift;
-    struct colld_direct_small_work small = {.batch_count = work->batch_count, .shift = work->shift};
-    if (work->batch_count > ARRAY_SIZE(small.batches) || words > ARRAY_SIZE(small.words))
-        return program->driver->launch(program->direct.functions[1], blocks, DIRECT_THREADS, work,
-                                       sizeof *work, stream);
-    memcpy(small.batches, work->batches, work->batch_count * sizeof *small.batches);
-    memcpy(small.words, work->words, words * sizeof *small.words);
-    return program->driver->launch(program->direct.functions[0], blocks, DIRECT_THREADS, &small,
-                                   sizeof small, stream);
+    return program->driver->launch(
+        program->direct.functions[0], blocks, DIRECT_THREADS, work,
+        offsetof(struct direct_work, words) + words * sizeof *work->words, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)

@@ -22,8 +22,8 @@ void gpu_program_free(struct gpu_program *program);
 int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *info);
 
 /* Launches it, with the smallest parameter that holds so many words of the work. */
-int gpu_program_run_direct(struct gpu_program *program, struct colld_direct_large_work *work,
-                           uint32_t words, void *stream);
+int gpu_program_run_direct(struct gpu_program *program, struct direct_work *work, uint32_t words,
+                           void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

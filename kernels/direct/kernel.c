@@ -188,7 +188,7 @@ OUT_OF_LINE void batch_run(void)
 INLINE _Bool batch_run_simple(void)
 {
     const struct block_state *s = state();
-    struct channel channel = channel_of(0, 0);
+    struct channel channel = channel_of(s->batch.call_count > 1 ? s->block : 0, 0);
     if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | s->queue.stale | s->table.failed |
                channel_needs_cleaning(channel)))
         return 0;
@@ -206,35 +206,33 @@ INLINE _Bool batch_run_simple(void)
 }
 
 /* Only the kernel itself can read its parameter without a copy of all of it. */
-#define DEFINE_KERNEL(name, most_batches, most_words)                                              \
-    KERNEL void name(struct name##_work work)                                                      \
-    {                                                                                              \
-        struct block_state *s = state();                                                           \
-        u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);        \
-        struct device_comm *comm = work.batches[which].comm;                                       \
-        if (block >= work.batches[which].blocks)                                                   \
-            return;                                                                                \
-        state_load(comm, work.batches[which].op_queue);                                            \
-        FOR_EACH_IN(352, 96, i, work.batches[which].word_count)                                    \
-            s->words[i] = work.words[work.batches[which].first_word + i];                          \
-        FOR_EACH_SIGNALLER(first, 1) {                                                             \
-            s->batch = (struct device_batch){comm,                                                 \
-                                             work.batches[which].serial,                           \
-                                             work.batches[which].ticket,                           \
-                                             .blocks = work.batches[which].blocks,                 \
-                                             .op_queue = work.batches[which].op_queue,             \
-                                             .call_count = work.batches[which].call_count,         \
-                                             .flags = work.batches[which].flags};                  \
-            s->block = block;                                                                      \
-            s->failed = 0;                                                                         \
-        }                                                                                          \
-        FOR_EACH_LOGGER(first, 1) {                                                                \
-            s->started = s->met = clock_read();                                                    \
-            if (block == 0)                                                                        \
-                s->first_record = RELAXED_ADD(&comm->records, work.batches[which].call_count);     \
-        }                                                                                          \
-        BLOCK_BARRIER();                                                                           \
-        if (!batch_run_simple())                                                                   \
-            batch_run();                                                                           \
+KERNEL void colld_direct(struct direct_work work)
+{
+    struct block_state *s = state();
+    u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);
+    const struct device_batch *batch = &work.batches[which];
+    if (block >= batch->blocks)
+        return;
+    state_load(batch->comm, batch->op_queue);
+    FOR_EACH_IN(352, 96, i, batch->word_count)
+        s->words[i] = work.words[batch->first_word + i];
+    FOR_EACH_SIGNALLER(first, 1) {
+        s->batch = (struct device_batch){batch->comm,
+                                         batch->serial,
+                                         batch->ticket,
+                                         .blocks = batch->blocks,
+                                         .op_queue = batch->op_queue,
+                                         .call_count = batch->call_count,
+                                         .flags = batch->flags};
+        s->block = block;
+        s->failed = 0;
     }
-FOR_EACH_DIRECT_KERNEL(DEFINE_KERNEL)
+    FOR_EACH_LOGGER(first, 1) {
+        s->started = s->met = clock_read();
+        if (block == 0)
+            s->first_record = RELAXED_ADD(&batch->comm->records, batch->call_count);
+    }
+    BLOCK_BARRIER();
+    if (!batch_run_simple())
+        batch_run();
+}

@@ -91,6 +91,8 @@ INLINE void log_end(struct batch_timing timing)
         NOT_UNROLLED
         for (u32 index = 0; index < s->batch.call_count; index++) {
             const struct device_call *call = batch_call(index);
+            if (index + 1 < s->batch.call_count && batch_call(index + 1)->totals == call->totals)
+                continue;
             ((u64 *)&s->batch.comm->totals[call->totals])[at] = call_totals(call)[at];
             RELAXED_STORE((u64 *)&s->table.log->totals[call->totals] + at, call_totals(call)[at]);
         }

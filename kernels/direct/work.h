@@ -13,13 +13,10 @@
  */
 #define DIRECT_WORKERS 448
 
-/* X(name, batches, words), the smallest first. The build reads the names from here. */
-#define FOR_EACH_DIRECT_KERNEL(X)                                                                  \
-    X(colld_direct_small, 2, 32)                                                                   \
-    X(colld_direct_large, WORK_BATCHES, WORK_WORDS)
+/* The build reads the name from here. */
+#define DIRECT_KERNEL "colld_direct"
 
-#define WORK_BATCHES 16
-#define WORK_WORDS 440
+#define WORK_WORDS 511
 
 enum device_algorithm {
     /* Each sender sends each receiver its block, and the receiver copies or reduces those. */
@@ -90,7 +87,7 @@ enum device_batch_flag {
     BATCH_FOLLOWS_HOST = 1 << 1, /* calls in other lanes came since the last batch */
     BATCH_OF_HOST = 1 << 2,      /* a host thread drives it, and holds its place in the op queue */
     BATCH_POISONS = 1 << 3,
-    BATCH_IS_SIMPLE = 1 << 4, /* one call, in lines, with a block for each chunk */
+    BATCH_IS_SIMPLE = 1 << 4, /* lines, with a block for each chunk of one call, or each call */
 };
 
 struct device_batch {
@@ -102,14 +99,19 @@ struct device_batch {
     u8 op_queue, call_count, flags, unused;
 };
 
-/* Each batch is launched with 1 << shift blocks, of which those that it has no use for end at once.
- */
-#define DEFINE_WORK(name, most_batches, most_words)                                                \
-    struct name##_work {                                                                           \
-        u32 batch_count, shift;                                                                    \
-        struct device_batch batches[most_batches];                                                 \
-        u64 words[most_words];                                                                     \
-    };
-FOR_EACH_DIRECT_KERNEL(DEFINE_WORK)
+#define BATCH_WORDS (sizeof(struct device_batch) / sizeof(u64))
+#define WORK_BATCHES (WORK_WORDS / (BATCH_WORDS + CALL_WORDS))
 
-_Static_assert(sizeof(struct colld_direct_large_work) <= 4096, "it is a kernel's parameter");
+/* The kernel's parameter. A launch takes longer for each byte, so it passes only the words in use.
+ */
+struct direct_work {
+    u32 batch_count;
+    u32 shift; /* each batch gets 1 << shift blocks, of which those that it cannot use end at once
+                */
+    union {
+        struct device_batch batches[WORK_BATCHES];
+        u64 words[WORK_WORDS]; /* the batches', and then their calls' */
+    };
+};
+
+_Static_assert(sizeof(struct direct_work) <= 4096, "the most that a kernel can be passed");

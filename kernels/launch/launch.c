@@ -29,9 +29,7 @@ const char *kernel_name(unsigned kernel)
 
 const char *direct_kernel_name(unsigned kernel)
 {
-#define DIRECT_KERNEL_NAME(name, batches, words) #name,
-    static const char *const names[] = {FOR_EACH_DIRECT_KERNEL(DIRECT_KERNEL_NAME)};
-    return kernel < ARRAY_SIZE(names) ? names[kernel] : NULL;
+    return kernel ? NULL : DIRECT_KERNEL;
 }
 
 static bool job_is_copy(const struct reduce_job *job)

@@ -24,13 +24,11 @@ static size_t batch_leader(struct call *const *calls, size_t index)
 
 size_t launch_capacity(struct call *const *calls, size_t count)
 {
-    uint32_t words = 0, batches = 0;
+    uint32_t words = 0;
     for (size_t index = 0; index < count; index++) {
         const struct call *call = calls[index], *leader = calls[batch_leader(calls, index)];
-        words += call_words(call);
-        batches += call == leader;
-        if (words > WORK_WORDS || batches > WORK_BATCHES ||
-            (call != leader && call->spec.after >= leader->spec.place))
+        words += call_words(call) + (call == leader ? BATCH_WORDS : 0);
+        if (words > WORK_WORDS || (call != leader && call->spec.after >= leader->spec.place))
             return index;
     }
     return count;
@@ -97,7 +95,7 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
 {
     const struct inbox_layout *layout = &calls[0]->comm->p2p->layout;
     uint64_t blocks = 0;
-    bool staged = false, lines = true;
+    bool staged = false, lines = true, narrow = batch->op_queue == COLLECTIVE_OP_QUEUE;
     for (size_t i = 0; i < count; i++)
         batch->word_count += calls[i]->op_queue == calls[0]->op_queue ? CALL_WORDS : 0;
     for (size_t i = 0; i < count; i++) {
@@ -117,6 +115,7 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
         else
             blocks += described.rounds;
         memcpy(&words[batch->call_count++ * CALL_WORDS], &described, sizeof described);
+        narrow &= described.channels == 1;
         lines &= described.flags & CALL_LINES;
         staged |= call_is_staged(call);
         batch->serial = staged ? 0 : call->kernel.serial;
@@ -124,20 +123,20 @@ static void batch_fill(struct device_batch *batch, uint64_t *words, struct call 
     batch->blocks = (uint32_t)(batch->op_queue == COLLECTIVE_OP_QUEUE
                                    ? min_u64(blocks, layout->channels)
                                    : plan_transfer_blocks(layout, blocks, batches));
-    if (batch->call_count == 1 && lines && batch->blocks == blocks &&
+    if ((batch->call_count == 1 || narrow) && lines && batch->blocks == blocks &&
         !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
         batch->flags |= BATCH_IS_SIMPLE;
 }
 
 int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind, void *stream)
 {
-    struct colld_direct_large_work work;
+    struct direct_work work;
     size_t leaders[WORK_BATCHES] = {0};
-    uint32_t words = 0;
     work.batch_count = 0;
     for (size_t index = 0; index < count; index++)
         if (batch_leader(calls, index) == index)
             leaders[work.batch_count++] = index;
+    uint32_t words = work.batch_count * BATCH_WORDS;
     for (uint32_t i = 0; i < work.batch_count; i++) {
         struct device_batch *batch = &work.batches[i];
         *batch = batch_begin(calls[leaders[i]]);

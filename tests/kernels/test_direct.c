@@ -18,7 +18,7 @@ struct gpu {
     struct node *node;
     struct device_comm comm;
     struct kernel_log log;
-    struct colld_direct_large_work work;
+    struct direct_work work;
     float *buffers[SIDE_COUNT];
     _Atomic uint64_t sent, received;
     pthread_t thread;
@@ -102,12 +102,11 @@ static void gpu_start(struct gpu *gpu, const struct signature *signature)
     call.header[HEADER_OFFERS + SIDE_OUTPUT] = OFFER | BUFFER_BYTES;
     call.input = (char *)gpu->buffers[SIDE_INPUT];
     call.output = (char *)gpu->buffers[SIDE_OUTPUT];
-    gpu->work = (struct colld_direct_large_work){
-        1,
-        __builtin_ctz(CHANNELS),
-        {{&gpu->comm, .word_count = CALL_WORDS, .blocks = call.channels, .call_count = 1}},
-        {0}};
-    memcpy(gpu->work.words, &call, sizeof call);
+    gpu->work = (struct direct_work){
+        1, __builtin_ctz(CHANNELS),
+        .batches = {{&gpu->comm, .first_word = BATCH_WORDS, .word_count = CALL_WORDS,
+                     .blocks = call.channels, .call_count = 1}}};
+    memcpy(&gpu->work.words[BATCH_WORDS], &call, sizeof call);
     assert_int_equal(pthread_create(&gpu->thread, NULL, gpu_run, gpu), 0);
 }
 

@@ -185,10 +185,8 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
     assert_null(strstr(ptx, ".local"));
     for (unsigned kernel = 0; kernel_name(kernel); kernel++)
         ptx_check_entry(ptx, kernel_name(kernel), sizeof(struct gpu_job), "");
-#define CHECK_DIRECT_ENTRY(name, batches, words)                                                   \
-    ptx_check_entry(direct, #name, sizeof(struct name##_work),                                     \
+    ptx_check_entry(direct, DIRECT_KERNEL, sizeof(struct direct_work),
                     "\n.maxntid 512, 1, 1\n.minnctapersm 2");
-    FOR_EACH_DIRECT_KERNEL(CHECK_DIRECT_ENTRY)
 }
 
 /* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */

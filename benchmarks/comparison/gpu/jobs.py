@@ -66,6 +66,7 @@ class Machine:
     def command(self, launch: Launch, folder: str) -> list[str]:
         options = self.options
         capacity = max(options.sizes[-1] + KIB, options.groups[-1] * KIB, MIB)
+        capacity += -capacity % (2 * MIB)  # as caching allocators do, so that it has large pages
         words = [
             *(self.programs / "colld-run", "-n", launch.ranks, "--private", "--", "env"),
             *(f"{name}={value}" for name, value in launch.rank_environment.items()),

@@ -121,7 +121,7 @@ static coll_status rank_connect(struct job *job, uint32_t number, struct error *
 }
 
 /* Blocks have one length even where they might differ, but are then given by extents. */
-static void work_add(struct colld_direct_large_work *work, const struct job *job, uint32_t rank,
+static void work_add(struct direct_work *work, const struct job *job, uint32_t rank,
                      enum collective collective, uint64_t count)
 {
     const struct collective_traits *traits = &collective_traits[collective];
@@ -137,6 +137,7 @@ static void work_add(struct colld_direct_large_work *work, const struct job *job
     call.input = job->ranks[rank].buffers[SIDE_INPUT];
     call.output = job->ranks[rank].buffers[SIDE_OUTPUT];
     *batch = (struct device_batch){.comm = job->ranks[rank].comm,
+                                   .first_word = RANKS * BATCH_WORDS,
                                    .word_count = CALL_WORDS,
                                    .blocks = call.channels,
                                    .call_count = 1};
@@ -166,7 +167,7 @@ static void work_add(struct colld_direct_large_work *work, const struct job *job
 static coll_status site_launch(struct job *job, const struct site *site, enum collective collective,
                                uint64_t count, struct error *err)
 {
-    struct colld_direct_large_work work = {0};
+    struct direct_work work = {0};
     ENTER(site);
     for (uint32_t rank = collective == COLLECTIVE_TRANSFER ? ROOT : 0; rank < RANKS; rank++)
         if (job->ranks[rank].site == site)

@@ -90,30 +90,23 @@ static char *import_translate(void *device, u64 address)
 
 void direct_run(struct work *work, int device)
 {
-    struct colld_direct_large_work large;
-    struct colld_direct_small_work small;
-    if (work->launch.argument_bytes == sizeof large) {
-        memcpy(&large, work->launch.argument, sizeof large);
-    } else {
-        memcpy(&small, work->launch.argument, sizeof small);
-        large = (struct colld_direct_large_work){.batch_count = small.batch_count,
-                                                 .shift = small.shift};
-        memcpy(large.batches, small.batches, sizeof small.batches);
-        memcpy(large.words, small.words, sizeof small.words);
-    }
-    if (work->launch.threads != DIRECT_THREADS || work->launch.blocks != large.batch_count
-                                                                             << large.shift)
+    struct direct_work argument;
+    memset(&argument, 0xa5, sizeof argument);
+    memcpy(&argument, work->launch.argument, work->launch.argument_bytes);
+    if (work->launch.threads != DIRECT_THREADS || work->launch.blocks != argument.batch_count
+                                                                             << argument.shift)
         simulator_trap("a kernel has %u blocks of %u threads", work->launch.blocks,
                        work->launch.threads);
-    for (uint32_t i = 0; i < large.batch_count; i++)
-        batch_translate(&large.batches[i], &large.words[large.batches[i].first_word], device);
+    for (uint32_t i = 0; i < argument.batch_count; i++)
+        batch_translate(&argument.batches[i], &argument.words[argument.batches[i].first_word],
+                        device);
     if (sticky_error)
         return;
     pthread_mutex_unlock(&simulator_lock);
     launches++;
-    direct_emulate(&large, &(struct emulation){work->launch.blocks <= MOST_THREADED_BLOCKS
-                                                   ? machine.direct_threads
-                                                   : 1,
-                                               NULL, import_translate, &device});
+    direct_emulate(&argument, &(struct emulation){work->launch.blocks <= MOST_THREADED_BLOCKS
+                                                      ? machine.direct_threads
+                                                      : 1,
+                                                  NULL, import_translate, &device});
     pthread_mutex_lock(&simulator_lock);
 }

@@ -11,7 +11,7 @@
 
 struct thread {
     pthread_t handle;
-    const struct colld_direct_large_work *work;
+    const struct direct_work *work;
     const struct emulation *emulation;
     unsigned block, index;
     pthread_barrier_t *barrier; /* NULL if it is its block's only one */
@@ -65,14 +65,14 @@ static void *thread_run(void *argument)
     running = argument;
     float_mode saved;
     bool changed = float_mode_reset(&saved);
-    colld_direct_large(*running->work);
+    colld_direct(*running->work);
     if (changed)
         float_mode_restore(&saved);
     running = NULL;
     return NULL;
 }
 
-void direct_emulate(const struct colld_direct_large_work *work, const struct emulation *emulation)
+void direct_emulate(const struct direct_work *work, const struct emulation *emulation)
 {
     unsigned blocks = work->batch_count << work->shift, count = blocks * emulation->threads;
     struct thread *threads = calloc(count, sizeof *threads);

@@ -20,4 +20,4 @@ struct emulation {
     void *context;
 };
 
-void direct_emulate(const struct colld_direct_large_work *work, const struct emulation *emulation);
+void direct_emulate(const struct direct_work *work, const struct emulation *emulation);

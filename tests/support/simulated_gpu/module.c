@@ -12,15 +12,14 @@
 #define MAX_THREADS 1024
 
 #define LIST_KERNEL(name, function, format) {#name, format, sizeof(struct gpu_job), false},
-#define LIST_DIRECT_KERNEL(name, batches, words)                                                   \
-    {#name, FORMAT_INT8, sizeof(struct name##_work), true},
+#define LIST_DIRECT_KERNEL {DIRECT_KERNEL, FORMAT_INT8, sizeof(struct direct_work), true},
 #define SPIN_KERNEL {SPIN_NAME, FORMAT_INT8, sizeof(struct spin_argument), false}
 static const struct kernel {
     const char *name;
     enum format format;
     size_t argument_bytes;
     bool is_direct;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_DIRECT_KERNEL(LIST_DIRECT_KERNEL) SPIN_KERNEL};
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) LIST_DIRECT_KERNEL SPIN_KERNEL};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -89,7 +88,9 @@ static bool argument_read(struct kernel_launch *launch, void **extra)
         else
             return false;
     }
-    if (!argument || launch->argument_bytes != kernels[launch->kernel].argument_bytes)
+    const struct kernel *kernel = &kernels[launch->kernel];
+    if (!argument || launch->argument_bytes > kernel->argument_bytes ||
+        (launch->argument_bytes < kernel->argument_bytes && !kernel->is_direct))
         return false;
     memcpy(launch->argument, argument, launch->argument_bytes);
     return true;
@@ -167,17 +168,18 @@ static void spin_run(const struct kernel *kernel, const struct work *work, int d
     pthread_mutex_lock(&simulator_lock);
 }
 
-/* Of the gpu-direct lane's kernels, SIMULATED_DEFECT=wrong spoils those with a large parameter. */
+/* Of the gpu-direct lane's launches, SIMULATED_DEFECT=wrong spoils those with three batches or
+ * more. */
 static void defect_strike_direct(const struct kernel_launch *launch, int device)
 {
     const char *defect = getenv("SIMULATED_DEFECT");
-    struct colld_direct_large_work large;
+    struct direct_work work;
     struct device_call call;
+    memcpy(&work, launch->argument, launch->argument_bytes);
     if (!defect || strcmp(defect, "wrong") != 0 || machine.physical_ids[device] != 0 ||
-        launch->argument_bytes != sizeof large)
+        work.batch_count < 3)
         return;
-    memcpy(&large, launch->argument, sizeof large);
-    memcpy(&call, large.words, sizeof call);
+    memcpy(&call, &work.words[work.batches[0].first_word], sizeof call);
     char *output = region_translate(call.output, 1, device);
     if (output)
         *output ^= 1;
