@@ -64,10 +64,10 @@ struct coll_comm {
         struct sync_points *sync_points; /* on demand; the host's calls use them too */
         _Atomic(struct sync_point *) mapped_sync_points; /* for GPUs; read without the lock */
         struct side_streams side_streams;
-        struct list captures;
-        void *captures_by_id;     /* a tsearch() tree */
-        uint64_t captures_swept;  /* see gpu/capture.c */
-        uint32_t calls_in_graphs; /* that are still alive */
+        struct list captures, untied_captures; /* see gpu/capture.h */
+        void *captures_by_id;                  /* a tsearch() tree */
+        uint64_t captures_swept;               /* see gpu/capture.c */
+        uint32_t calls_in_graphs;              /* that are still alive */
         uint32_t last_request_id;
         uint64_t calls_enqueued, calls_captured; /* see collclient_private.h */
     } streams;

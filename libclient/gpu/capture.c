@@ -5,6 +5,9 @@
 
 #include <search.h>
 
+/* Far more than one communicator is ever being captured into at once. */
+#define MOST_UNTIED_CAPTURES 32
+
 struct captured_op_queue {
     struct list node;
     struct op_queue *op_queue;
@@ -55,7 +58,8 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
         guard.driver->event_destroy(capture->event);
     side_streams_clear(&capture->side_streams);
     list_for_each(struct captured_op_queue, entry, &capture->op_queues, node) {
-        op_queue_drop_graph(comm, entry->op_queue);
+        if (capture->tied)
+            op_queue_drop_graph(comm, entry->op_queue);
         free(entry);
     }
     comm->streams.calls_in_graphs -= capture->calls;
@@ -89,6 +93,32 @@ void captures_clear(struct coll_comm *comm)
 {
     list_for_each(struct capture, capture, &comm->streams.captures, node)
         capture_close(comm, capture);
+    list_for_each(struct capture, capture, &comm->streams.untied_captures, node)
+        capture_close(comm, capture);
+}
+
+/* The list has the latest first. */
+static void untied_captures_trim(struct coll_comm *comm)
+{
+    uint32_t count = 0;
+    list_for_each(struct capture, capture, &comm->streams.untied_captures, node)
+        if (++count >= MOST_UNTIED_CAPTURES && capture->group_has_ended)
+            capture_close(comm, capture);
+}
+
+coll_status capture_tie(struct call *call, struct error *err)
+{
+    struct capture *capture = call->stream.capture;
+    if (capture->tied)
+        return COLL_OK;
+    int error = call->device->driver->graph_on_release(capture->graph, on_graph_released, capture);
+    if (error)
+        return gpu_error(err, call->device->driver, error, "tie a call to its graph");
+    capture->tied = true;
+    capture->owners++;
+    list_remove(&capture->node);
+    list_append(call->comm->streams.captures.next, &capture->node);
+    return COLL_OK;
 }
 
 static coll_status capture_new(struct call *call, uint64_t id, void *graph, struct capture **result,
@@ -98,15 +128,11 @@ static coll_status capture_new(struct call *call, uint64_t id, void *graph, stru
     struct capture *capture = malloc(sizeof *capture);
     if (!capture)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    *capture = (struct capture){.id = id, .owners = 2, .device = call->device, .graph = graph};
+    *capture = (struct capture){.id = id, .owners = 1, .device = call->device, .graph = graph};
     list_init(&capture->op_queues);
-    int error = driver->graph_on_release(graph, on_graph_released, capture);
-    if (error) {
-        free(capture);
-        return gpu_error(err, driver, error, "tie a call to its graph");
-    }
     captures_sweep(call->comm);
-    list_append(call->comm->streams.captures.next, &capture->node);
+    untied_captures_trim(call->comm);
+    list_append(call->comm->streams.untied_captures.next, &capture->node);
     if (!tsearch(capture, &call->comm->streams.captures_by_id, capture_compare))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     *result = capture;
@@ -150,6 +176,11 @@ static coll_status capture_find(struct call *call, struct capture **result, stru
     if (!found)
         return capture_new(call, id, graph, result, err);
     struct capture *capture = *result = *found;
+    list_remove(&capture->node);
+    list_append(
+        (capture->tied ? &call->comm->streams.captures : &call->comm->streams.untied_captures)
+            ->next,
+        &capture->node);
     if (capture->stream && capture->stream != stream)
         error = driver->stream_wait_event(stream, capture->event);
     return device_check(call->device, error, "order calls in a graph", err);

@@ -1,8 +1,13 @@
 /*
- * One communicator's calls in one captured CUDA or HIP graph. In the daemon lane, the daemon keeps
- * their requests, and runs them again at each replay, until the graph is gone. The communicator and
- * the graph own the struct together. The driver drops the graph's reference on any thread, and a
- * later sweep tells the daemon.
+ * One communicator's calls in one captured CUDA or HIP graph.
+ *
+ * A graph with calls in the daemon lane is *tied* to the struct, and owns it together with the
+ * communicator. The daemon keeps those calls' requests until the graph is gone. The driver drops
+ * the graph's reference on any thread, and a later sweep tells the daemon.
+ *
+ * Kernels need no such state, and a tie makes each launch of the graph up to 100 µs slower. So an
+ * untied struct serves only the capture, and the communicator keeps the latest few. Their op queues
+ * count the graphs as alive for good.
  *
  * An op queue's captured calls run one group at a time, whichever graphs they are in (see
  * replay_order.h). So all groups use the same few sync points, which the op queue keeps while it
@@ -16,6 +21,7 @@ struct capture {
     struct list node;
     uint64_t id;
     _Atomic int owners; /* the communicator and the graph */
+    bool tied;
     struct client_device *device;
     void *graph;
     struct list op_queues;            /* that it has calls on */
@@ -29,6 +35,9 @@ struct capture {
 
 /* Sets *capture to NULL unless the call's stream captures; else orders it after the last group. */
 coll_status capture_enter(struct call *call, struct capture **capture, struct error *err);
+
+/* For a call in the daemon lane. */
+coll_status capture_tie(struct call *call, struct error *err);
 
 /*
  * For a call in the daemon lane: its op queue's next sync point, or NO_SYNC_POINT if it must

@@ -26,8 +26,13 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
                                .failure.lock = PTHREAD_MUTEX_INITIALIZER,
                                .doorbell = -1,
                                .params = *params};
-    struct list *lists[] = {&comm->op_queues.all, &comm->op_queues.active, &comm->calls.live,
-                            &comm->calls.spare,   &comm->mappings.list,    &comm->streams.captures,
+    struct list *lists[] = {&comm->op_queues.all,
+                            &comm->op_queues.active,
+                            &comm->calls.live,
+                            &comm->calls.spare,
+                            &comm->mappings.list,
+                            &comm->streams.captures,
+                            &comm->streams.untied_captures,
                             &comm->node};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);

@@ -33,6 +33,8 @@ coll_status reserve_captured_sync_point(struct call *call, struct capture *captu
     if (comm->streams.calls_in_graphs == MAX_CAPTURED_CALLS)
         return error_set(err, COLL_ERR_LIMIT, "live graphs may hold at most %d of its calls",
                          MAX_CAPTURED_CALLS);
+    if (capture_tie(call, err))
+        return err->status;
     *sync_point = capture_next_sync_point(call);
     if (*sync_point == NO_SYNC_POINT && reserve_sync_point(comm, sync_point, err))
         return err->status;
