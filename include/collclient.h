@@ -271,7 +271,7 @@ coll_status coll_request_fd(coll_request *request, int *fd);
  * them together, and waits for the blocking ones. Groups nest and may span communicators. A
  * communicator's collectives run in order and may share memory, and so may the receives from one
  * peer. Any other use of a call's output refuses the whole group. Small allreduces that follow each
- * other are fused, so all ranks must group them alike.
+ * other may be fused, so all ranks must group them alike.
  */
 coll_status coll_group_start(void);
 coll_status coll_group_end(void);
@@ -333,7 +333,7 @@ coll_status coll_alltoallv(coll_comm *comm, const void *send, const size_t *send
 
 /*
  * Sends and receives match first in, first out per ordered pair, and must agree on count and type.
- * A send waits for its receive, so exchanges and sends to oneself need a group or requests.
+ * A send may wait for its receive, so exchanges and sends to oneself need a group or requests.
  */
 coll_status coll_send(coll_comm *comm, const void *buf, size_t count, coll_dtype dtype, int peer,
                       const coll_call *call);
