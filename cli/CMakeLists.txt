@@ -4,7 +4,7 @@ colld_layer(cli/ctl/doctor USES cli/ctl/common)
 colld_layer(cli/ctl/selftest USES cli/ctl/common gpu kernels/cpu plan/gpu)
 colld_layer(cli/ctl USES cli/ctl/commands cli/ctl/doctor cli/ctl/selftest EXCLUDE main.c)
 
-colld_layer(cli/run USES proto/admin LINKS PkgConfig::HWLOC EXCLUDE main.c)
+colld_layer(cli/run USES daemon/config LINKS PkgConfig::HWLOC EXCLUDE main.c)
 target_compile_definitions(colld_cli_run PRIVATE
                            "NCCL_FROM_BIN=\"${bin_to_lib}/colld/libnccl.so.2\"")
 

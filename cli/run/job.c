@@ -148,7 +148,7 @@ static bool job_start_daemons(struct run_job *job, const char *folder)
     if (count > 1 && !node_folder_add_key(folder))
         return false;
     for (unsigned index = 0; index < count; index++, job->daemons_running++)
-        if (!node_start(&job->nodes[index], folder, index, count > 1))
+        if (!node_start(&job->nodes[index], folder, index, job->options))
             return false;
     uint64_t deadline = clock_now() + seconds * SECOND;
     for (unsigned index = 0; index < count; index++)

@@ -28,6 +28,10 @@ static bool daemon_choose(struct run_options *options, char absolute[PATH_MAX])
         named = inherited;
     options->socket = named ? named : DEFAULT_SOCKET;
     int error = node_probe(options->socket);
+    if (options->setting_count && (named || !error))
+        return program_fail("--set is for private daemons, but the job would use the one at %s: "
+                            "add --private",
+                            options->socket);
     if (error && named)
         return program_fail("cannot reach colld at %s: %s; start it, or use --private", named,
                             strerror(error));

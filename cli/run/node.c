@@ -14,6 +14,7 @@
 #define FOLDER_PATTERN "/colld-run.XXXXXX"
 #define LONGEST_ENTRY "/4096.notify"
 #define KEY_ENTRY "/key"
+#define MOST_OWN_ARGUMENTS 8
 #define LISTEN_KEY "X_COLLD_LISTEN="
 
 int node_probe(const char *path)
@@ -73,7 +74,8 @@ static void daemon_prepare(const void *notify_path)
     unsetenv("LISTEN_FDS");
 }
 
-bool node_start(struct node *node, const char *folder, unsigned index, bool clustered)
+bool node_start(struct node *node, const char *folder, unsigned index,
+                const struct run_options *options)
 {
     struct sockaddr_un notify = {.sun_family = AF_UNIX};
     snprintf(notify.sun_path, sizeof notify.sun_path, "%s/%u.notify", folder, index);
@@ -87,15 +89,18 @@ bool node_start(struct node *node, const char *folder, unsigned index, bool clus
     snprintf(name, sizeof name, "--set=node_name=%u", index);
     /* Only this user reaches the daemons, whose ports are not known yet. */
     char any_port[] = "--set=peer_ports=1024-65535";
-    char *command[] = {(char *)program_locate("colld", path),
-                       "--quiet",
-                       "--socket",
-                       node->socket,
-                       clustered ? "--listen=127.0.0.1:0" : NULL,
-                       key,
-                       name,
-                       any_port,
-                       NULL};
+    char *command[MOST_OWN_ARGUMENTS + 2 * MOST_SETTINGS + 1] = {
+        (char *)program_locate("colld", path), "--quiet", "--socket", node->socket};
+    size_t count = 0;
+    while (command[count])
+        count++;
+    char *const clustered[] = {"--listen=127.0.0.1:0", key, name, any_port};
+    for (size_t i = 0; options->nodes > 1 && i < ARRAY_SIZE(clustered); i++)
+        command[count++] = clustered[i];
+    for (unsigned i = 0; i < options->setting_count; i++) { /* The last value counts. */
+        command[count++] = "--set";
+        command[count++] = options->settings[i];
+    }
     pid_t pid = process_start(&(struct process_spec){.command = command,
                                                      .orphan_signal = SIGTERM,
                                                      .prepare = daemon_prepare,

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "cli/run/options.h"
 #include "proto/admin/admin.h"
 #include <sys/types.h>
 
@@ -26,8 +27,9 @@ void node_folder_remove(const char *folder); /* takes "" */
 bool node_folder_add_key(const char *folder);
 
 /*
- * Starts a private daemon; a clustered one listens, and needs the key. It is ready once
+ * Starts a private daemon; one of several listens, and needs the key. It is ready once
  * node_read_notification() has closed node->notify.
  */
-bool node_start(struct node *node, const char *folder, unsigned index, bool clustered);
+bool node_start(struct node *node, const char *folder, unsigned index,
+                const struct run_options *options);
 void node_read_notification(struct node *node);

@@ -1,6 +1,7 @@
 #include "cli/run/options.h"
 
 #include "base/program.h"
+#include "daemon/config/setting.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,6 +16,7 @@ static const char usage[] =
     "      --nodes K          start K private daemons on loopback, with the ranks in blocks\n"
     "      --private          start a private daemon even if one is running\n"
     "      --socket PATH      use the daemon at PATH, as COLLD_SOCKET does; it must be running\n"
+    "      --set NAME=VALUE   give the private daemons a setting of colld.conf; may be repeated\n"
     "      --nccl             preload colld's libnccl.so.2, for programs written for NCCL or RCCL\n"
     "      --bind POLICY      share: divide the allowed CPUs evenly between the ranks, if there\n"
     "                         are enough (default); core: one CPU each; none: do not bind\n"
@@ -34,13 +36,14 @@ static const char usage[] =
     "  colld-run -n 4 -- ./train --epochs 3\n"
     "  colld-run -n 4 --nodes 2 -- colld-bench allreduce\n";
 
-enum { NODES = CHAR_MAX + 1, PRIVATE, SOCKET, NCCL, BIND, STARTUP_TIMEOUT, VERSION };
+enum { NODES = CHAR_MAX + 1, PRIVATE, SOCKET, SET, NCCL, BIND, STARTUP_TIMEOUT, VERSION };
 
 static const struct option known[] = {
     {"ranks", required_argument, NULL, 'n'},
     {"nodes", required_argument, NULL, NODES},
     {"private", no_argument, NULL, PRIVATE},
     {"socket", required_argument, NULL, SOCKET},
+    {"set", required_argument, NULL, SET},
     {"nccl", no_argument, NULL, NCCL},
     {"bind", required_argument, NULL, BIND},
     {"startup-timeout", required_argument, NULL, STARTUP_TIMEOUT},
@@ -85,6 +88,27 @@ static bool nccl_locate(char library[PATH_MAX])
     return true;
 }
 
+/* Checked here, so that a mistake is reported once, and not by every daemon. */
+static bool setting_add(struct run_options *options, char *text)
+{
+    static struct config scratch;
+    char name[CONFIG_NAME_SIZE];
+    struct error err;
+    const char *equals = strchr(text, '=');
+    if (!equals)
+        return program_fail("--set takes NAME=VALUE, not \"%s\"", text);
+    snprintf(name, sizeof name, "%.*s", (int)(equals - text), text);
+    const struct setting *setting = setting_find(name, &err);
+    if (!setting || setting_parse(setting, &scratch, equals + 1, &err))
+        return program_fail("--set: %s", err.text);
+    if (!strcmp(setting->name, "socket"))
+        return program_fail("--set: colld-run chooses each private daemon's socket");
+    if (options->setting_count == MOST_SETTINGS)
+        return program_fail("--set can be given at most %d times", MOST_SETTINGS);
+    options->settings[options->setting_count++] = text;
+    return true;
+}
+
 static bool option_apply(struct run_options *options, int option, char **argv)
 {
     switch (option) {
@@ -98,6 +122,8 @@ static bool option_apply(struct run_options *options, int option, char **argv)
     case SOCKET:
         options->socket = optarg;
         return true;
+    case SET:
+        return setting_add(options, optarg);
     case NCCL:
         return nccl_locate(options->nccl);
     case BIND:
@@ -122,6 +148,8 @@ static bool options_validate(const struct run_options *options)
     if (options->nodes && options->socket)
         return program_fail("--socket names a running daemon, but --nodes and --private start "
                             "their own");
+    if (options->setting_count && options->socket)
+        return program_fail("--socket names a running daemon, but --set is for private ones");
     return true;
 }
 

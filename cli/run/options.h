@@ -5,6 +5,8 @@
 
 #include <limits.h>
 
+#define MOST_SETTINGS 48
+
 struct run_options {
     unsigned ranks;
     unsigned nodes;      /* private daemons; 0 to use the running one */
@@ -12,6 +14,8 @@ struct run_options {
     char nccl[PATH_MAX]; /* the library to preload, or empty */
     enum binding_policy binding;
     unsigned startup_seconds;
+    char *settings[MOST_SETTINGS]; /* NAME=VALUE, for the private daemons */
+    unsigned setting_count;
     char **command;
 };
 

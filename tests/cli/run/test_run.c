@@ -50,6 +50,19 @@ static void a_running_daemon_is_used_and_jobs_have_their_own_names(void **state)
     assert_string_equal(shell->out, "1\n1\n1\n2\n");
 }
 
+static void settings_reach_every_private_daemon(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              "colld-run -n 2 --nodes 2 --set node_name=first --set=Node-Name=last "
+              "--set log_level=info colld-ctl status --json | grep -c '\"node\": *\"last\"'");
+    assert_string_equal(shell->out, "2\n");
+    assert_contains(shell->err, "is ready");
+    shell_run(shell, 1, "colld-run -n 1 --set provider=tcp echo ran");
+    assert_contains(shell->err, "--set is for private daemons");
+    assert_string_equal(shell->out, "");
+}
+
 static void nccl_is_preloaded_or_missed(void **state)
 {
     struct shell *shell = *state;
@@ -234,6 +247,12 @@ static void bad_usage_is_explained(void **state)
         {"-n 2x true", "not \"2x\""},
         {"-n 2 --nodes 3 true", "--nodes 3 needs at least as many ranks"},
         {"-n 2 --nodes 2 --socket here true", "--socket names a running daemon"},
+        {"-n 2 --private --set provider true", "--set takes NAME=VALUE"},
+        {"-n 2 --private --set provder=tcp true", "the nearest is \"provider\""},
+        {"-n 2 --private --set peer_timeout=soon true", "--set: peer_timeout takes"},
+        {"-n 2 --private --set socket=/tmp/s true", "chooses each private daemon's socket"},
+        {"-n 2 --private $(yes -- --set=provider=tcp | head -49) true", "at most 48 times"},
+        {"-n 2 --socket here --set provider=tcp true", "--set is for private ones"},
         {"-n 2 --bind socket true", "share, core or none"},
         {"-n 2 --frobnicate true", "unknown option --frobnicate"},
         {"-xn 2 true", "unknown option -x"},
@@ -254,6 +273,7 @@ int main(void)
         shell_test(ranks_get_their_place_in_blocks),
         shell_test(the_example_runs_on_one_daemon_and_on_two),
         shell_test(a_running_daemon_is_used_and_jobs_have_their_own_names),
+        shell_test(settings_reach_every_private_daemon),
         shell_test(nccl_is_preloaded_or_missed),
         shell_test(a_named_daemon_must_be_there),
         shell_test(only_rank_0_reads_the_input),
