@@ -59,6 +59,7 @@ dpkg --install --no-triggers /payload/*.deb >dpkg.out
 systemctl start colld
 daemon=$(property MainPID)
 [[ $(stat -c %U "/proc/$daemon") == colld ]]
+grep -q . "/proc/$daemon/root/proc/kallsyms" # where verbs looks for GPUDirect
 systemd-analyze verify --man=no colld.service
 systemd-analyze security --threshold=30 colld.service | tail -n 1
 [[ -e /usr/lib/colld/libnccl.so.2 ]]
