@@ -90,6 +90,15 @@ static void version_print(void)
            hip ? " hip" : "");
 }
 
+static void limit_raise(int resource)
+{
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    if (!setrlimit(resource, &limit) || getrlimit(resource, &limit))
+        return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+}
+
 static void prepare_process(void)
 {
     /* Keeps libraries that libfabric loads from installing their own signal handlers. */
@@ -99,11 +108,8 @@ static void prepare_process(void)
     /* hwloc's plug-ins would load GPU and X11 libraries; sysfs tells all that is shown. */
     setenv("HWLOC_PLUGINS_PATH", "", 0);
     signal(SIGPIPE, SIG_IGN);
-    struct rlimit files;
-    if (!getrlimit(RLIMIT_NOFILE, &files)) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    limit_raise(RLIMIT_NOFILE);
+    limit_raise(RLIMIT_MEMLOCK);
 }
 
 /* Cancels the alarm that limits the shut-down, which would survive exec. */

@@ -78,6 +78,8 @@ static void network_check(const struct config *config, bool on_loopback, struct 
     }
     if (*net_info(net)->warning)
         problems_warn(problems, "%s", net_info(net)->warning);
+    if (*net_info(net)->handicap)
+        problems_warn(problems, "%s", net_info(net)->handicap);
     net_close(net);
 }
 

@@ -4,14 +4,19 @@
 #include "daemon/core/service.h"
 #include "daemon/core/work_item.h"
 #include "daemon/engine/engine.h"
+#include "daemon/net/rails/hardware.h"
 
 static struct {
     struct work_item work_item;
     enum { NETWORK_CLOSED, NETWORK_OPENING, NETWORK_OPEN } state;
     struct list waiters;
+    size_t holds;
+    uint64_t hardware; /* its digest, from just before the net was opened */
+    struct message handover;
     struct net_options options;
     struct net *net;
-    struct error err;
+    struct error err;     /* the worker thread's */
+    struct error failure; /* of the last attempt */
     struct net_address net_address;
     struct net_info info;
 } network = {.waiters = {&network.waiters, &network.waiters}};
@@ -26,8 +31,26 @@ const struct net_info *network_info(void)
     return network.state == NETWORK_OPEN ? &network.info : NULL;
 }
 
+const char *network_error(void)
+{
+    return network.failure.status ? network.failure.text : NULL;
+}
+
+void network_hold(struct network_hold *hold)
+{
+    network.holds += !hold->held;
+    hold->held = true;
+}
+
+void network_release(struct network_hold *hold)
+{
+    network.holds -= hold->held;
+    hold->held = false;
+}
+
 static void network_open(UNUSED struct work_item *work_item)
 {
+    net_close(network.net);
     if (net_create(&network.options, &network.net, &network.err)) {
         network.net = NULL;
         return;
@@ -38,7 +61,7 @@ static void network_open(UNUSED struct work_item *work_item)
 
 static void network_opened(UNUSED struct work_item *work_item)
 {
-    struct error err;
+    struct error err = {COLL_OK, ""};
     network.state = network.net ? NETWORK_OPEN : NETWORK_CLOSED;
     if (network.net) {
         engine_adopt_net(network.net);
@@ -46,11 +69,14 @@ static void network_opened(UNUSED struct work_item *work_item)
                  network.info.rail_count, network.info.rail_count == 1 ? "" : "es");
         if (*network.info.warning)
             log_line(LOG_WARNING, "%s", network.info.warning);
+        if (*network.info.handicap)
+            log_line(LOG_WARNING, "%s", network.info.handicap);
     } else {
         error_format(&err, network.err.status, "node %s cannot open its network: %s", service.node,
                      network.err.text);
         log_line(LOG_ERR, "%s", err.text);
     }
+    network.failure = err;
     while (!list_empty(&network.waiters)) {
         struct network_waiter *waiter = list_first(&network.waiters, struct network_waiter, node);
         list_remove(&waiter->node);
@@ -68,12 +94,25 @@ struct net_options network_options(const struct config *config, bool on_loopback
     return options;
 }
 
+static void network_taken_back(UNUSED struct message *message)
+{
+    work_item_start(&network.work_item, network_open, network_opened);
+    service_release();
+}
+
+/* On the engine's thread. */
+static void network_take_back(struct message *message)
+{
+    engine_give_up_net();
+    engine_tell_control(message, network_taken_back);
+}
+
 void network_await(struct network_waiter *waiter,
                    void (*done)(struct network_waiter *, const struct error *))
 {
     list_init(&waiter->node);
     waiter->done = done;
-    if (network.state == NETWORK_OPEN) {
+    if (network.state == NETWORK_OPEN && (network.holds || network.hardware == hardware_digest())) {
         done(waiter, NULL);
         return;
     }
@@ -85,7 +124,14 @@ void network_await(struct network_waiter *waiter,
                        address_is_loopback((const struct sockaddr *)&service.nodes.address);
     /* These settings change only at a restart, so the worker thread may read them. */
     network.options = network_options(&service.config, on_loopback);
-    work_item_start(&network.work_item, network_open, network_opened);
+    network.hardware = hardware_digest();
+    if (!network.net) {
+        work_item_start(&network.work_item, network_open, network_opened);
+        return;
+    }
+    log_line(LOG_INFO, "the node's interfaces have changed, so the network is opened anew");
+    service_hold();
+    engine_post(&network.handover, network_take_back);
 }
 
 const char *network_show(const struct net_address *net_address, char text[NET_NAME_BYTES])

@@ -2,6 +2,9 @@
  * Opens the daemon's one net (daemon/net) when a job or a ping first needs it. The worker thread
  * opens it, and the engine then owns it. These functions are for the control loop, which keeps
  * copies of the net's address and description.
+ *
+ * If the node's NICs have changed, the next waiter gets a new net. Its address differs, so that
+ * happens only while nothing holds the old one.
  */
 #pragma once
 
@@ -15,13 +18,26 @@ struct network_waiter {
     void (*done)(struct network_waiter *waiter, const struct error *err); /* NULL if it is open */
 };
 
-/* done() runs once, and at once if the net is open. After a failure, the next waiter tries anew. */
+/* Part of whatever has told another node the net's address, or has a net comm. Starts as zeros. */
+struct network_hold {
+    bool held;
+};
+
+/* Both may be repeated. */
+void network_hold(struct network_hold *hold);
+void network_release(struct network_hold *hold);
+
+/* done() runs once, and at once if the net is open and current. After a failure, the next waiter
+ * tries anew. */
 void network_await(struct network_waiter *waiter,
                    void (*done)(struct network_waiter *, const struct error *));
 
 /* NULL until it is open. */
 const struct net_address *network_address(void);
 const struct net_info *network_info(void);
+
+/* Why the last attempt to open it failed, or NULL. */
+const char *network_error(void);
 
 /* The options point into the settings. `on_loopback` is whether the daemon listens there. */
 struct net_options network_options(const struct config *config, bool on_loopback);

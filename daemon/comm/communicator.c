@@ -29,6 +29,7 @@ void communicator_free(struct communicator *communicator)
 {
     struct rank_map *rank_map = &communicator->rank_map;
     shrink_client_free(communicator->shrink_client);
+    network_release(&communicator->network_hold);
     shm_unmap(&rank_map->shm);
     close_fd(&communicator->shm_fd);
     close_fd(&rank_map->doorbell);
@@ -201,9 +202,10 @@ static bool communicator_note_leave_event(struct communicator *communicator,
                                           const Colld__Peer__LeaveEvent *message)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
-    if (message->rank >= rank_map->placement.size || rank_map_is_local(rank_map, message->rank) ||
-        message->n_op_queues != message->n_finished)
+    if (message->rank >= rank_map->placement.size || message->n_op_queues != message->n_finished)
         return false;
+    if (rank_map_is_local(rank_map, message->rank))
+        return true;
     struct leave_event *leave_event = leave_event_new(message->n_op_queues);
     if (!leave_event) {
         communicator_fail(communicator, &out_of_memory, true);
@@ -231,8 +233,11 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
         communicator->cancelled = !communicator->started && !communicator->err.status;
         communicator_fail(communicator, &err, false);
         return true;
-    case PEER_BODY(LEAVE_EVENT):
-        return communicator_note_leave_event(communicator, message->leave_event);
+    case PEER_BODY(LEAVE_EVENTS):
+        for (size_t i = 0; i < message->leave_events->n_events; i++)
+            if (!communicator_note_leave_event(communicator, message->leave_events->events[i]))
+                return false;
+        return true;
     case PEER_BODY(STRAGGLER_QUERY):
         stall_answer_straggler_query(communicator, message->straggler_query);
         return true;
@@ -281,6 +286,8 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
         return error_set(err, COLL_ERR_NO_MEMORY,
                          "colld on node %s cannot hold another communicator: %s", service.node,
                          strerror(errno));
+    if (communicator->coord_conn->conn.remote)
+        network_hold(&communicator->network_hold);
     service_hold();
     communicator->staying = members;
     list_append(&communicators, &communicator->node);

@@ -12,6 +12,7 @@
 struct communicator {
     struct list node, of_coord_conn;
     struct coord_conn *coord_conn; /* NULL once that is lost */
+    struct network_hold network_hold;
     struct rank_map rank_map;
     struct engine_comm *engine_comm;
     struct shrink_client *shrink_client;

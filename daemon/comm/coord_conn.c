@@ -33,7 +33,7 @@ void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t 
     if (coord_conn->connector)
         text_append(text, size, "cannot reach the coordinator at %s: %s", coord_conn->coordinator,
                     connector_last_error(coord_conn->connector));
-    else if (coord_conn->conn.authenticated && !coord_conn_is_ready(coord_conn))
+    else if (coord_conn->conn.authenticated && !list_empty(&coord_conn->waiter.node))
         text_append(text, size, "node %s is still opening its network", service.node);
     else
         text_append(text, size, "the coordinator at %s does not answer",
@@ -58,21 +58,26 @@ static void coord_conn_free(struct coord_conn *coord_conn, const struct error *e
     free(coord_conn);
 }
 
-static void coord_conn_send_joins(struct coord_conn *coord_conn)
+static void on_network(struct network_waiter *waiter, const struct error *err)
 {
+    struct coord_conn *coord_conn = CONTAINER_OF(waiter, struct coord_conn, waiter);
     list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
-        membership_send_join(membership);
+        membership_send_join(membership, err);
+    if (err || coord_conn->was_ready)
+        return;
+    coord_conn->was_ready = true;
     list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients, of_coord_conn)
         shrink_client_send(shrink_client);
 }
 
-static void on_network(struct network_waiter *waiter, const struct error *err)
+void coord_conn_send_joins(struct coord_conn *coord_conn)
 {
-    struct coord_conn *coord_conn = CONTAINER_OF(waiter, struct coord_conn, waiter);
-    if (err)
-        coord_conn_free(coord_conn, err);
+    if (!coord_conn->conn.authenticated || !list_empty(&coord_conn->waiter.node))
+        return;
+    if (coord_conn->conn.remote)
+        network_await(&coord_conn->waiter, on_network);
     else
-        coord_conn_send_joins(coord_conn);
+        on_network(&coord_conn->waiter, NULL);
 }
 
 /* Two names for one coordinator must not make this daemon two nodes. */
@@ -96,10 +101,8 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
 static void on_authenticated(struct control_conn *conn)
 {
     struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
-    if (!conn->remote)
+    if (!conn->remote || !coord_conn_merge(coord_conn))
         coord_conn_send_joins(coord_conn);
-    else if (!coord_conn_merge(coord_conn))
-        network_await(&coord_conn->waiter, on_network);
 }
 
 static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)

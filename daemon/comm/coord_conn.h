@@ -15,6 +15,7 @@ struct coord_conn {
     struct connector *connector;
     uint64_t woken; /* when a join last found it unused */
     struct network_waiter waiter;
+    bool was_ready;
     struct list memberships; /* that are still joining */
     struct list communicators, shrink_clients;
 };
@@ -27,6 +28,9 @@ bool coord_conn_is_known(const char *coordinator);
 
 /* Whether join requests can be sent now. */
 bool coord_conn_is_ready(const struct coord_conn *coord_conn);
+
+/* Sends the join requests that wait, now or once it is ready. */
+void coord_conn_send_joins(struct coord_conn *coord_conn);
 
 /* Appends what a join on it is waiting for, other than more ranks. */
 void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t size);

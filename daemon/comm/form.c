@@ -42,7 +42,8 @@ static coll_status form_match_members(struct communicator *communicator,
             membership->rank = rank_map_rank(rank_map, member);
             membership->size = rank_map->placement.size;
         }
-        if (!membership || membership->rank != rank_map_rank(rank_map, member) ||
+        if (!membership || !coord_conn_is_ready(communicator->coord_conn) ||
+            membership->rank != rank_map_rank(rank_map, member) ||
             membership->size != rank_map->placement.size) {
             error_exited_while_joining(err, rank_map, member);
             return err->status;
@@ -59,19 +60,18 @@ static coll_status form_match_members(struct communicator *communicator,
     return COLL_OK;
 }
 
-static bool form_is_valid(const struct coord_conn *coord_conn, const Colld__Peer__Form *form)
+static bool form_is_valid(const Colld__Peer__Form *form)
 {
     for (size_t node = 0; node < form->n_nodes; node++)
         if (form->nodes[node]->net_address.len > NET_ADDRESS_BYTES)
             return false;
-    return coord_conn_is_ready(coord_conn) && form->self < form->n_nodes && form->n_join_ids &&
-           form->n_join_ids <= MAX_LOCAL_RANKS && form->n_node_of_rank &&
-           form->n_pid_of_rank == form->n_node_of_rank;
+    return form->self < form->n_nodes && form->n_join_ids && form->n_join_ids <= MAX_LOCAL_RANKS &&
+           form->n_node_of_rank && form->n_pid_of_rank == form->n_node_of_rank;
 }
 
 bool form_receive(struct coord_conn *coord_conn, uint64_t id, const Colld__Peer__Form *form)
 {
-    if (!form_is_valid(coord_conn, form))
+    if (!form_is_valid(form))
         return false;
     struct error err = out_of_memory;
     struct communicator *communicator = communicator_new(coord_conn, id, form);

@@ -83,6 +83,7 @@ static void membership_close(struct membership *membership, bool died)
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);
     membership->session->membership_count--;
+    network_release(&membership->network_hold);
     charge_refund(&membership->charge);
     uv_close((uv_handle_t *)&membership->join.timer, on_closed);
     if (membership->communicator)
@@ -143,10 +144,10 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
     session_reply(membership->session, membership->join.rpc_id, &reply, fds, 2);
 }
 
-void membership_send_join(struct membership *membership)
+void membership_send_join(struct membership *membership, const struct error *network_err)
 {
     struct coord_conn *coord_conn = membership->join.coord_conn;
-    if (membership->join.sent || !coord_conn_is_ready(coord_conn))
+    if (membership->join.sent)
         return;
     membership->join.sent = true;
     Colld__Peer__JoinRequest request = COLLD__PEER__JOIN_REQUEST__INIT;
@@ -167,8 +168,15 @@ void membership_send_join(struct membership *membership)
     request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
     char address[HOST_PORT_TEXT_SIZE];
     request.address = (char *)advertised_address(address);
-    if (coord_conn->conn.remote)
+    Colld__Peer__Failure failure = COLLD__PEER__FAILURE__INIT;
+    if (network_err) {
+        failure.status = network_err->status;
+        failure.text = (char *)network_err->text;
+        request.failure = &failure;
+    } else if (coord_conn->conn.remote) {
         request.net_address = net_address_to_wire(network_address());
+        network_hold(&membership->network_hold);
+    }
     control_conn_send(&coord_conn->conn, 0, PEER_BODY(JOIN_REQUEST), &request);
 }
 
@@ -179,7 +187,7 @@ void membership_attach(struct membership *membership, struct coord_conn *coord_c
     if (!coord_conn)
         return;
     list_append(&coord_conn->memberships, &membership->join.of_coord_conn);
-    membership_send_join(membership);
+    coord_conn_send_joins(coord_conn);
 }
 
 void membership_miss_coordinator(struct membership *membership, const struct error *err)

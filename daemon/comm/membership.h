@@ -49,6 +49,7 @@ struct membership {
     uint64_t handle; /* the client's name for it, and its join id at the coordinator */
     struct session *session;
     struct list of_session;
+    struct network_hold network_hold;
     struct charge charge;
 
     char name[MAX_NAME_BYTES + 1];
@@ -76,7 +77,8 @@ void membership_start_timer(struct membership *membership);
 
 /* Moves it to the connection, and sends its join request if that is ready. NULL detaches it. */
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn);
-void membership_send_join(struct membership *membership);
+/* For its coord conn, once that is ready, or the network has failed to open. */
+void membership_send_join(struct membership *membership, const struct error *network_err);
 
 /* Its communicator forms, and may start on other nodes from now on. */
 void membership_bind(struct membership *membership, struct communicator *communicator,

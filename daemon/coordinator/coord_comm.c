@@ -23,12 +23,28 @@ void coord_comm_fail(struct coord_comm *comm, const struct error *err)
     comm->failed = true;
 }
 
+void coord_comm_drop_leaves(struct coord_comm *comm)
+{
+    Colld__Peer__LeaveEvents *gathered = &comm->leaves.gathered;
+    while (gathered->n_events)
+        colld__peer__leave_event__free_unpacked(gathered->events[--gathered->n_events], NULL);
+    comm->leaves.bytes = 0;
+}
+
 static void on_closed(uv_handle_t *handle)
 {
     struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, stragglers.timer);
     placement_clear(&comm->placement);
     free(comm->stragglers.current);
+    coord_comm_drop_leaves(comm);
+    free(comm->leaves.gathered.events);
     free(comm);
+}
+
+static void on_first_closed(uv_handle_t *handle)
+{
+    struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, leaves.timer);
+    uv_close((uv_handle_t *)&comm->stragglers.timer, on_closed);
 }
 
 void comm_node_leave(struct comm_node *comm_node)
@@ -40,12 +56,15 @@ void comm_node_leave(struct comm_node *comm_node)
         return;
     name_guard_free(comm->name_guard);
     list_remove(&comm->node);
-    uv_close((uv_handle_t *)&comm->stragglers.timer, on_closed);
+    uv_timer_stop(&comm->stragglers.timer);
+    uv_close((uv_handle_t *)&comm->leaves.timer, on_first_closed);
 }
 
 void coord_comm_open(struct coord_comm *comm)
 {
     uv_timer_init(&service.loop, &comm->stragglers.timer);
+    uv_timer_init(&service.loop, &comm->leaves.timer);
+    colld__peer__leave_events__init(&comm->leaves.gathered);
     list_append(&coord_comms, &comm->node);
 }
 

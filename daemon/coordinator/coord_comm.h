@@ -31,6 +31,13 @@ struct coord_comm {
         uint64_t count;                  /* of queries so far */
         uint64_t warned_seq;             /* the last collective that was warned of */
     } stragglers;
+    struct {
+        uv_timer_t timer; /* runs during a pause */
+        Colld__Peer__LeaveEvents gathered;
+        size_t bytes;
+        uint64_t pause_ms;
+        bool has_dead;
+    } leaves;                      /* see leave_relay.h */
     struct comm_node comm_nodes[]; /* [node] */
 };
 
@@ -45,6 +52,9 @@ void comm_node_tell(struct comm_node *comm_node, Colld__Peer__Message__BodyCase 
 
 /* Sends the verdict to all nodes. Only the first failure counts. */
 void coord_comm_fail(struct coord_comm *comm, const struct error *err);
+
+/* Frees the leave events that have been gathered. */
+void coord_comm_drop_leaves(struct coord_comm *comm);
 
 /* NULL if there is none. */
 struct coord_comm *coord_comm_find(uint64_t id);

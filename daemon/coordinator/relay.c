@@ -1,5 +1,6 @@
 #include "daemon/coordinator/relay.h"
 
+#include "daemon/coordinator/leave_relay.h"
 #include "daemon/coordinator/straggler_query.h"
 
 /* The coordinator itself answers for nodes whose ranks have all gone. */
@@ -46,9 +47,10 @@ static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Me
             &comm->comm_nodes[placement->node_of[message->leave_event->rank]] != comm_node ||
             message->leave_event->n_op_queues != message->leave_event->n_finished)
             return false;
-        coord_comm_tell(comm, comm_node, PEER_BODY(LEAVE_EVENT), message->leave_event);
+        leave_relay_add(comm, message->leave_event);
         return true;
     case PEER_BODY(STALLED):
+        leave_relay_flush(comm); /* It may wait for a rank that has left. */
         return straggler_query_begin(comm_node, message->stalled);
     case PEER_BODY(QUESTION):
         question_relay(comm_node, *message->question);

@@ -29,6 +29,7 @@ struct rendezvous {
     struct job_identity job; /* of the ranks that are known to have one */
     bool has_newcomers;      /* it has ranks whose job is not known */
     struct error conflict;   /* if set, it is empty and refuses all who come */
+    struct error failure;    /* if set, a rank's node has no network; all are refused with this */
     struct tuning tuning;
     struct joiner joiners[]; /* [rank] */
 };
@@ -39,6 +40,8 @@ static uint64_t awaited_ranks;
 /* With an error, all who wait are refused. */
 static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *err)
 {
+    if (err && rendezvous->failure.status)
+        err = &rendezvous->failure;
     for (uint32_t rank = 0; rank < rendezvous->size; rank++) {
         struct joiner *joiner = &rendezvous->joiners[rank];
         if (!joiner->node_conn)
@@ -257,7 +260,13 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
     rendezvous_place(
         rendezvous, request->rank,
         (struct joiner){.node_conn = node_conn, .join_id = request->join_id, .pid = request->pid});
-    if (!rendezvous->spare || (rendezvous = rendezvous_partner(rendezvous)))
+    if (request->failure && !rendezvous->failure.status)
+        error_from_peer(&rendezvous->failure, request->failure->status, request->failure->text);
+    /* Refused any sooner, the ranks that come later would wait for these until their time-out. */
+    if (rendezvous->failure.status &&
+        rendezvous->arrived >= rendezvous->size - rendezvous->vacancies)
+        rendezvous_free(rendezvous, &rendezvous->failure);
+    else if (!rendezvous->spare || (rendezvous = rendezvous_partner(rendezvous)))
         rendezvous_complete(rendezvous);
 }
 
@@ -268,7 +277,8 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
         request->rank >= request->size - request->vacancies ||
         (request->spare && request->size != 1) || strlen(request->name) > MAX_NAME_BYTES ||
         strlen(request->token) > MAX_NAME_BYTES ||
-        !node_conn_set_addresses(node_conn, &request->net_address, request->address))
+        (!request->failure &&
+         !node_conn_set_addresses(node_conn, &request->net_address, request->address)))
         return false;
 
     static const struct error too_many = {COLL_ERR_LIMIT,

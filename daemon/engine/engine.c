@@ -197,6 +197,11 @@ void engine_stop(void)
     close_fd(&engine_thread.doorbells);
 }
 
+void engine_give_up_net(void)
+{
+    engine_thread.net = NULL;
+}
+
 static void adopt_net(UNUSED struct message *message)
 {
     engine_thread.net = engine.offered_net;

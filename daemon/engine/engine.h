@@ -17,8 +17,11 @@ bool engine_start(struct mailbox *control);
 /* Only after all engine comms have closed. */
 void engine_stop(void);
 
-/* Hands over the net, once, before the first engine comm of several nodes. */
+/* Hands over the net, before the first engine comm of several nodes. */
 void engine_adopt_net(struct net *net);
+
+/* On the engine's thread, while no net comm is open. The caller then owns the net. */
+void engine_give_up_net(void);
 
 /* Messages to the engine's thread, and from it. */
 void engine_post(struct message *message, void (*run)(struct message *));

@@ -21,8 +21,10 @@ static void on_link_lost(void *context, uint32_t node, const char *why)
     char ranks[128] = "";
     text_append_ranks(ranks, sizeof ranks, placement_ranks(&rank_map->placement, node),
                       placement_members(&rank_map->placement, node));
-    engine_comm_fail_with(comm, COLL_ERR_PEER_LOST, "\"%s\": lost the link to node %s, with %s: %s",
-                          rank_map->name, rank_map->nodes[node].name, ranks, why);
+    engine_comm_fail_with(comm, COLL_ERR_PEER_LOST,
+                          "\"%s\": node %s lost the link to node %s, with %s: %s", rank_map->name,
+                          rank_map->nodes[rank_map->self].name, rank_map->nodes[node].name, ranks,
+                          why);
 }
 
 /* If some node's net address was refused, rewords the error with both nodes' names. The net does

@@ -21,10 +21,11 @@
 
 #include <sys/socket.h>
 
-#define NET_ADDRESS_BYTES 768
+#define NET_ADDRESS_BYTES 1536
 #define NET_EAGER_BYTES (16 * KIB)
-#define NET_MAX_RAILS 16
+#define NET_MAX_RAILS 32 /* sets of rails are 32-bit masks */
 #define NET_NAME_BYTES 64
+#define NET_HANDICAP_BYTES 256
 #define NET_WHY_BYTES 128
 
 struct net;
@@ -54,7 +55,9 @@ struct net_info {
     bool gpu_memory;                     /* the provider has FI_HMEM; see net_reaches() */
     uint32_t rail_count;
     struct net_rail rails[NET_MAX_RAILS];
-    char warning[ERROR_TEXT_SIZE]; /* which interfaces are wanted but not used; or empty */
+    char warning[ERROR_TEXT_SIZE]; /* what is wanted but not used; or empty */
+    /* Why it fell back from RDMA, or may lock too little memory; or empty. Peers learn it too. */
+    char handicap[NET_HANDICAP_BYTES];
 };
 
 enum net_path_state {

@@ -1,5 +1,6 @@
 #include "daemon/ping/link_test.h"
 
+#include "daemon/cluster/network.h"
 #include "daemon/core/service.h"
 #include "daemon/engine/engine.h"
 
@@ -18,6 +19,7 @@ struct link_test_transfer {
 struct link_test {
     const struct link_test_listener *listener; /* the control loop's own; NULL once closed */
     void *context;
+    struct network_hold hold;
     struct message open, close, ready, ended, closed;
 
     uint64_t id;
@@ -55,6 +57,7 @@ static void tell_ended(struct message *message)
 static void tell_closed(struct message *message)
 {
     struct link_test *test = CONTAINER_OF(message, struct link_test, closed);
+    network_release(&test->hold);
     free(test->data);
     free(test);
     service_release();
@@ -211,6 +214,7 @@ struct link_test *link_test_open(uint64_t id, const struct net_address net_addre
                                .net_addresses = {net_addresses[0], net_addresses[1]},
                                .leads = leads,
                                .data = data};
+    network_hold(&test->hold);
     service_hold();
     engine_post(&test->open, run_open);
     return test;

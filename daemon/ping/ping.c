@@ -33,6 +33,7 @@ struct ping {
     struct connector *connector;
     struct control_conn conn;
     struct network_waiter waiter;
+    struct network_hold hold;
     uint64_t id;
     struct link_test *link_test;
 };
@@ -98,6 +99,7 @@ static void ping_finish(struct ping *ping, const struct link_test_report *report
     connector_cancel(ping->connector);
     control_conn_close(&ping->conn);
     list_remove(&ping->waiter.node);
+    network_release(&ping->hold);
     link_test_close(ping->link_test);
     list_remove(&ping->node);
     ping_count--;
@@ -118,8 +120,8 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
 {
     static const struct link_test_listener listener = {on_linked, on_measured};
     struct ping *ping = CONTAINER_OF(conn, struct ping, conn);
-    /* Once the link is being tried, this end's own account of it says more. */
-    if (message->body_case == PEER_BODY(FAILURE) && !ping->link_test) {
+    /* While the link is being tried, this end's own account of it says more. */
+    if (message->body_case == PEER_BODY(FAILURE) && ping->step != STEP_LINK) {
         struct error err;
         error_from_peer(&err, message->failure->status, message->failure->text);
         ping_finish(ping, NULL, err.text);
@@ -148,6 +150,7 @@ static void on_network(struct network_waiter *waiter, const struct error *err)
     }
     Colld__Peer__Ping question = COLLD__PEER__PING__INIT;
     question.net_address = net_address_to_wire(network_address());
+    network_hold(&ping->hold);
     ping->id = random_id();
     control_conn_send(&ping->conn, ping->id, PEER_BODY(PING), &question);
 }

@@ -44,8 +44,13 @@ json_t *peers_describe_network(void)
     for (const struct net_rail *rail = info->rails; rail < info->rails + info->rail_count; rail++)
         json_array_append_new(rails, json_pack("{s:o, s:o}", "name", json_text(rail->name),
                                                "address", json_text(rail->address)));
-    return json_pack("{s:o, s:s, s:b, s:o}", "libfabric",
+    json_t *warnings = json_array();
+    if (*info->handicap)
+        json_array_append_new(warnings, json_text(info->handicap));
+    if (*info->warning)
+        json_array_append_new(warnings, json_text(info->warning));
+    return json_pack("{s:o, s:s, s:b, s:o, s:o}", "libfabric",
                      json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",
                      info->connected ? "connected" : "connectionless", "gpu_memory",
-                     info->gpu_memory, "interfaces", rails);
+                     info->gpu_memory, "interfaces", rails, "warnings", warnings);
 }

@@ -1,5 +1,6 @@
 #include "daemon/telemetry/topology.h"
 
+#include "daemon/cluster/network.h"
 #include "daemon/cluster/nic.h"
 #include "daemon/core/json.h"
 #include "daemon/session/pending_rpc.h"
@@ -176,6 +177,7 @@ static void topology_done(struct work_item *work_item)
     json_object_set_new(rpc->topology, "node", json_string(service.node));
     json_object_set_new(rpc->topology, "provider", json_pack("s?", peers_provider()));
     json_object_set_new(rpc->topology, "network", peers_describe_network());
+    json_object_set_new(rpc->topology, "network_error", json_text(network_error()));
     json_object_set_new(rpc->topology, "peers", peers_describe(rpc->base.session));
     session_reply_json(rpc->base.session, rpc->base.rpc_id, rpc->topology);
     pending_rpc_free(&rpc->base);

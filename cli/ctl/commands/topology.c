@@ -104,9 +104,18 @@ static void show(const json_t *topology)
                     text_at(topology, "provider"), text_at(network, "libfabric"),
                     text_at(network, "endpoints"),
                     is_set_at(network, "gpu_memory") ? ", reaches GPU memory" : "");
+    else if (is_set_at(topology, "network_error"))
+        output_text(STYLE_WARNING, ": %s", text_at(topology, "network_error"));
     else
         printf(": no job has needed the network yet");
     putchar('\n');
+    size_t i;
+    const json_t *warning;
+    json_array_foreach(json_object_get(network, "warnings"), i, warning) {
+        output_text(STYLE_WARNING, "  %s",
+                    json_is_string(warning) ? json_string_value(warning) : "");
+        putchar('\n');
+    }
     show_processors(topology);
     show_gpus(topology);
     show_nics(json_object_get(topology, "nics"));

@@ -32,7 +32,7 @@ struct host host_from(const void *socket_address, size_t length)
     return host;
 }
 
-static struct host host_of(const struct sockaddr *address)
+struct host host_of(const struct sockaddr *address)
 {
     if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
         return (struct host){0};

@@ -20,6 +20,7 @@ struct interface {
 };
 
 struct host host_from(const void *socket_address, size_t length);
+struct host host_of(const struct sockaddr *address); /* takes NULL */
 bool host_parse(const char *text, struct host *host);
 void host_show(const struct host *host, char text[NET_NAME_BYTES]);
 bool host_equal(const struct host *a, const struct host *b);

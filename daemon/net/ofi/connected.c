@@ -79,7 +79,8 @@ void connection_end(struct msg_connection *connection, const char *why)
 
 void connection_fail(struct msg_connection *connection, int error)
 {
-    connection_end(connection, libfabric.describe(abs(error)));
+    char why[NET_WHY_BYTES];
+    connection_end(connection, fabric_describe(error, why));
 }
 
 static void connection_free(struct msg_connection *connection)

@@ -84,7 +84,8 @@ void virtual_conn_end(struct virtual_conn *conn, const char *why)
 
 void virtual_conn_fail(struct virtual_conn *conn, int error)
 {
-    virtual_conn_end(conn, libfabric.describe(abs(error)));
+    char why[NET_WHY_BYTES];
+    virtual_conn_end(conn, fabric_describe(error, why));
 }
 
 void virtual_conn_stall(struct virtual_conn *conn)

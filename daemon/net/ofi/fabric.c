@@ -1,10 +1,14 @@
 #include "daemon/net/ofi/fabric.h"
 
+#include "base/text.h"
+
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 
 #ifndef FABRIC_LIBRARY
 #define FABRIC_LIBRARY "libfabric.so.1"
@@ -46,6 +50,22 @@ coll_status libfabric_load(struct error *err)
     return load_error.status;
 }
 
+void fabric_append_lock_limit(char *text, size_t size, uint64_t enough)
+{
+    struct rlimit limit;
+    if (!getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur < enough)
+        text_append(text, size, "%scolld may lock only %llu KiB: raise `ulimit -l` or LimitMEMLOCK",
+                    *text ? "; " : "", (unsigned long long)(limit.rlim_cur / KIB));
+}
+
+const char *fabric_describe(int error, char text[NET_WHY_BYTES])
+{
+    snprintf(text, NET_WHY_BYTES, "%s", libfabric.describe(abs(error)));
+    if (abs(error) == FI_ENOMEM || abs(error) == EPERM) /* the latter for a limit of 0 */
+        fabric_append_lock_limit(text, NET_WHY_BYTES, RLIM_INFINITY);
+    return text;
+}
+
 int fabric_open(struct fabric *fabric, const struct fi_info *info)
 {
     *fabric = (struct fabric){.fd = epoll_create1(EPOLL_CLOEXEC)};
@@ -69,9 +89,10 @@ void fabric_close(struct fabric *fabric)
 
 coll_status fabric_explain(const struct fi_info *info, int error, struct error *err)
 {
+    char why[NET_WHY_BYTES];
     return error_set(err, COLL_ERR_NETWORK, "cannot open libfabric's provider \"%s\" on %s: %s",
                      info->fabric_attr->prov_name, info->domain_attr->name,
-                     libfabric.describe(-error));
+                     fabric_describe(error, why));
 }
 
 int fabric_watch(struct fabric *fabric, struct fid *queue, int operation)

@@ -31,6 +31,12 @@ extern struct libfabric {
 
 coll_status libfabric_load(struct error *err);
 
+/* The provider's text for an error of either sign, and the limit on locked memory if that fits. */
+const char *fabric_describe(int error, char text[NET_WHY_BYTES]);
+
+/* Appends the limit on locked memory and how to raise it, if it is less than `enough` bytes. */
+void fabric_append_lock_limit(char *text, size_t size, uint64_t enough);
+
 struct fabric {
     struct fi_info *info;
     struct fid_fabric *fabric;

@@ -5,11 +5,41 @@
 #include <stdio.h>
 #include <string.h>
 
-#define API_VERSION FI_VERSION(1, 11)
+/*
+ * Below 1.18, efa leaves RDMA off on its older cards. A later version would hide providers that
+ * were built before it. The structures that colld fills in are alike in the headers of 1.17.
+ */
+#define API_VERSION FI_VERSION(1, 18)
+#define RESCAN_VERSION FI_VERSION(2, 2)
+#define RESCAN_FLAG (1ULL << 35) /* FI_RESCAN, which older headers lack */
 #define MEMORY_MODES (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED)
 
 const struct provider preferred_providers[] = {
     {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}, {0}};
+
+static uint32_t api_version(void)
+{
+    return (uint32_t)min_u64(libfabric.version(), API_VERSION);
+}
+
+bool provider_is_rdma(const char *name)
+{
+    char core[NET_NAME_BYTES];
+    snprintf(core, sizeof core, "%.*s", (int)strcspn(name, ";"), name);
+    return text_is_among(core, "efa cxi verbs");
+}
+
+bool provider_rescan(void)
+{
+    if (libfabric.version() < RESCAN_VERSION)
+        return false;
+    struct fi_info *hints = libfabric.copy_info(NULL), *found = NULL;
+    if (hints && (hints->fabric_attr->prov_name = strdup("verbs")) &&
+        !libfabric.get_info(api_version(), NULL, NULL, RESCAN_FLAG, hints, &found))
+        libfabric.free_info(found);
+    libfabric.free_info(hints);
+    return true;
+}
 
 static void name_add(char names[ERROR_TEXT_SIZE], const char *name)
 {
@@ -25,7 +55,7 @@ coll_status provider_check_name(const char *name, struct error *err)
         return err->status;
     for (const struct provider *provider = preferred_providers; provider->name; provider++)
         name_add(known, provider->name);
-    if (libfabric.get_info(API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &all))
+    if (libfabric.get_info(api_version(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &all))
         all = NULL;
     for (const struct fi_info *info = all; info; info = info->next)
         if (!strstr(info->fabric_attr->prov_name, "hook"))
@@ -70,7 +100,7 @@ static struct fi_info *query(const struct provider *provider, const char *source
     }
     hints->fabric_attr->prov_name = strdup(provider->name);
     if (!hints->fabric_attr->prov_name ||
-        libfabric.get_info(API_VERSION, source, NULL, source ? FI_SOURCE : 0, hints, &found))
+        libfabric.get_info(api_version(), source, NULL, source ? FI_SOURCE : 0, hints, &found))
         found = NULL;
     libfabric.free_info(hints);
     return found;

@@ -11,6 +11,12 @@ struct provider {
 /* Those that colld tries if none is named, best first. Ends with a NULL name. */
 extern const struct provider preferred_providers[];
 
+/* Whether it drives RDMA cards, and so locks the memory that it registers. */
+bool provider_is_rdma(const char *name);
+
+/* Has verbs list its cards anew. False if this libfabric lists them only once in a process. */
+bool provider_rescan(void);
+
 /* Refuses a name that neither colld nor libfabric knows. This node need not be able to use it. */
 coll_status provider_check_name(const char *name, struct error *err);
 

@@ -70,6 +70,7 @@ static void net_fill_profile(struct net *net)
     for (size_t i = 0; i < sizeof(profile->auth_token); i++)
         profile->auth_token[i] = (uint8_t)random_take(&net->random, 1);
     memcpy(profile->provider, info->provider, sizeof(profile->provider) - 1);
+    memcpy(profile->handicap, info->handicap, sizeof(profile->handicap));
     profile->rail_count = (uint8_t)info->rail_count;
     for (uint32_t i = 0; i < info->rail_count; i++) {
         const struct rail *rail = &net->rails.of[i];

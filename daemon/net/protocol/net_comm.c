@@ -2,6 +2,7 @@
 #include "daemon/net/protocol/state.h"
 
 #include "base/text.h"
+#include "daemon/net/ofi/provider.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -37,10 +38,24 @@ static void net_comm_lose(struct net_comm *net_comm, uint32_t node, const char *
     list_append(&net_comm->net->losses, &net_comm->in_losses);
 }
 
+static void handicap_append(char *text, size_t size, const char *node,
+                            const struct node_profile *profile)
+{
+    char safe[NET_HANDICAP_BYTES];
+    if (*profile->handicap)
+        text_append(text, size, "; %s says: %s", node,
+                    text_escape(safe, sizeof(safe), profile->handicap));
+}
+
+/* A peer that cannot lock memory for a link can only hang up, so its limit is named here. */
 static void comm_peer_lose(struct comm_peer *comm_peer)
 {
+    char why[LOSS_WHY_BYTES];
+    snprintf(why, sizeof(why), "%s", comm_peer->why ? comm_peer->why : "the link ended");
+    if (provider_is_rdma(comm_peer->peer->profile.provider))
+        handicap_append(why, sizeof(why), "the other node", &comm_peer->peer->profile);
     net_comm_lose(comm_peer->net_comm, (uint32_t)(comm_peer - comm_peer->net_comm->comm_peers),
-                  comm_peer->why ? comm_peer->why : "the link ended");
+                  why);
 }
 
 void comm_peer_cancel_cts(struct comm_peer *comm_peer)
@@ -112,13 +127,17 @@ static coll_status node_profile_check(const struct net *net, const struct node_p
                          "%s speaks version %u of the link protocol, %s version %u: run the same "
                          "release of colld on all nodes",
                          other, profile->version, self, WIRE_VERSION);
-    if (strcmp(profile->provider, net->profile.provider) != 0)
-        return error_set(err, COLL_ERR_NETWORK,
-                         "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on "
-                         "all nodes",
-                         other, text_escape(provider, sizeof(provider), profile->provider), self,
-                         net->profile.provider);
-    return COLL_OK;
+    if (!strcmp(profile->provider, net->profile.provider))
+        return COLL_OK;
+    error_format(
+        err, COLL_ERR_NETWORK,
+        "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on all nodes", other,
+        text_escape(provider, sizeof(provider), profile->provider), self, net->profile.provider);
+    if (!provider_is_rdma(profile->provider))
+        handicap_append(err->text, sizeof(err->text), other, profile);
+    if (!provider_is_rdma(net->profile.provider))
+        handicap_append(err->text, sizeof(err->text), self, &net->profile);
+    return err->status;
 }
 
 const char *net_address_show(const struct net *net, const struct net_address *address,

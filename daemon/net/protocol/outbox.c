@@ -1,9 +1,10 @@
 /* Hands a peer's queued ops to its links, as far as they have room. */
 #include "daemon/net/protocol/state.h"
 
+#include "daemon/net/ofi/fabric.h"
+
 #include <errno.h>
 #include <stdio.h>
-#include <string.h>
 
 #define FRAGMENT_ALIGNMENT (4 * KIB)
 
@@ -28,9 +29,9 @@ void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
 
 static void comm_peer_fail_to_register(struct comm_peer *comm_peer, size_t bytes, int error)
 {
-    char why[NET_WHY_BYTES];
+    char why[LOSS_WHY_BYTES], cause[NET_WHY_BYTES];
     snprintf(why, sizeof(why), "cannot register %zu bytes with the network: %s", bytes,
-             strerror(-error));
+             fabric_describe(error, cause));
     comm_peer_fail(comm_peer, why);
 }
 

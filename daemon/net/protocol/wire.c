@@ -29,6 +29,7 @@ static void serialize_node_profile(struct serializer *serializer, struct node_pr
         serialize_number(serializer, profile->rails[i].megabits);
         serialize_address(serializer, &profile->rails[i].address);
     }
+    serialize_bytes(serializer, profile->handicap, sizeof(profile->handicap));
 }
 
 static void serialize_private_data(struct serializer *serializer, struct private_data *private_data)
@@ -126,6 +127,7 @@ bool node_profile_decode(const struct net_address *address, struct node_profile 
     struct serializer serializer = {.input = address->bytes, .size = sizeof(address->bytes)};
     *profile = (struct node_profile){0};
     serialize_node_profile(&serializer, profile);
+    profile->handicap[NET_HANDICAP_BYTES - 1] = '\0';
     return !serializer.failed && profile->provider[WIRE_PROVIDER_BYTES - 1] == '\0';
 }
 

@@ -2,7 +2,7 @@
  * What daemons say to each other. Numbers are little-endian and nothing is padded.
  *
  *   net address   magic:4 version:2 id:8 auth token:16 provider:24 rails:1, then for each rail
- *                 megabits:4 address length:1 address
+ *                 megabits:4 address length:1 address, and last handicap:256
  *   private data  magic:4 version:2 own id:8 other's auth token:16 session:8 megabits:4 rail:1
  *   packet        one or more frames, each type:1 and then
  *     eager       net comm:8 label:24 bytes:8 data:bytes
@@ -37,6 +37,7 @@ struct node_profile {
         uint32_t megabits;
         struct link_address address;
     } rails[NET_MAX_RAILS];
+    char handicap[NET_HANDICAP_BYTES]; /* as in struct net_info */
 };
 
 /* What comes with a connection request. */

@@ -34,7 +34,7 @@ static bool object_lies_under(const struct hwloc_obj *object, const struct hwloc
 uint32_t locality_nearest(struct hwloc_topology *topology, const struct net_info *info,
                           const char *pci_address)
 {
-    uint32_t near = 0, all = (1U << info->rail_count) - 1;
+    uint32_t near = 0, all = (uint32_t)((1ULL << info->rail_count) - 1);
     const struct hwloc_obj *above =
         topology ? hwloc_get_pcidev_by_busidstring(topology, pci_address) : NULL;
     for (; above && above->parent && !near; above = above->parent)

@@ -4,12 +4,14 @@
 #include "daemon/net/interfaces/interface_list.h"
 #include "daemon/net/ofi/port.h"
 #include "daemon/net/ofi/provider.h"
+#include "daemon/net/rails/hardware.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #define BITS_PER_MEGABIT 1000000
 #define NAMES_BYTES 160
+#define ENOUGH_LOCKED_BYTES (1024 * MIB)
 
 /* One attempt to open a provider's rails. */
 struct search {
@@ -22,6 +24,9 @@ struct search {
     char seen[NAMES_BYTES];    /* the rails that were passed over */
     char surplus[NAMES_BYTES]; /* those that were wanted after the last place had been taken */
     struct error err;          /* why the last one would not open */
+    struct error rdma_err;     /* the same, of the RDMA providers that were given up */
+    bool rdma_excluded;        /* `interfaces` ruled out the cards that they offer */
+    bool rescanned;
 };
 
 /* Adds it once, or an ellipsis when there is no more room. */
@@ -189,12 +194,18 @@ static bool search_provider(struct search *search, const struct provider *provid
 
 static bool search_providers(struct search *search, const char *name)
 {
+    search->rescanned = (!name || provider_is_rdma(name)) && provider_rescan();
     if (name)
         return search_provider(search, &(struct provider){name, FI_EP_MSG}) ||
                search_provider(search, &(struct provider){name, FI_EP_RDM});
-    for (const struct provider *provider = preferred_providers; provider->name; provider++)
+    for (const struct provider *provider = preferred_providers; provider->name; provider++) {
+        search->rdma_excluded = *search->seen && *search->interfaces;
+        if (search->err.status)
+            search->rdma_err = search->err;
+        search->err.status = COLL_OK;
         if (search_provider(search, provider))
             return true;
+    }
     return false;
 }
 
@@ -215,7 +226,7 @@ static bool rails_match(const struct rails *rails, const struct interface_entry 
     return false;
 }
 
-static void search_warn(const struct search *search, struct net_info *info)
+static void search_warn_of_list(const struct search *search, struct net_info *info)
 {
     if (*search->surplus) {
         snprintf(info->warning, sizeof(info->warning),
@@ -235,12 +246,50 @@ static void search_warn(const struct search *search, struct net_info *info)
                  unused, info->provider);
 }
 
+static void search_warn(const struct search *search, struct net_info *info)
+{
+    search_warn_of_list(search, info);
+    if (search->err.status)
+        text_append(info->warning, sizeof(info->warning), "%s%s", *info->warning ? "; " : "",
+                    search->err.text);
+    if (search->gpu_memory && !info->gpu_memory)
+        text_append(
+            info->warning, sizeof(info->warning),
+            "%s`gpu_transfers` is direct, but provider %s offers no FI_HMEM, so GPU data is "
+            "staged",
+            *info->warning ? "; " : "", info->provider);
+}
+
+/* Leaves the text empty if the node has no RDMA card that it should use. */
+static void search_explain_fallback(const struct search *search, char *text, size_t size)
+{
+    struct rdma_ports ports = hardware_rdma_ports();
+    if (search->rdma_err.status) {
+        text_append(text, size, "fell back from RDMA to tcp: %s", search->rdma_err.text);
+        return;
+    }
+    if (search->rdma_excluded || !strcmp(search->interfaces, "lo") ||
+        (!*ports.active && !*ports.idle))
+        return;
+    if (*ports.active)
+        text_append(text, size,
+                    "fell back from RDMA to tcp: libfabric does not offer %s; give it an IP "
+                    "address, and see `fi_info`",
+                    ports.active);
+    else
+        text_append(text, size, "fell back from RDMA to tcp: no port of %s is active", ports.idle);
+    if (!search->rescanned)
+        text_append(text, size, "; restart colld once it works");
+}
+
 static coll_status search_explain(const struct search *search, const char *provider,
                                   struct error *err)
 {
     char shown[128];
     if (search->err.status != COLL_OK)
         return error_set(err, COLL_ERR_NETWORK, "%s", search->err.text);
+    if (search->rdma_err.status != COLL_OK)
+        return error_set(err, COLL_ERR_NETWORK, "%s", search->rdma_err.text);
     if (*search->seen)
         return error_set(
             err, COLL_ERR_NETWORK,
@@ -270,6 +319,10 @@ coll_status rails_open(struct rails *rails, const struct net_options *options,
     if (!search_providers(&search, provider))
         return search_explain(&search, provider, err);
     search_warn(&search, &rails->info);
+    if (provider_is_rdma(rails->info.provider))
+        fabric_append_lock_limit(rails->info.handicap, NET_HANDICAP_BYTES, ENOUGH_LOCKED_BYTES);
+    else if (!provider)
+        search_explain_fallback(&search, rails->info.handicap, NET_HANDICAP_BYTES);
     return COLL_OK;
 }
 

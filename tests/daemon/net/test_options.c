@@ -86,6 +86,12 @@ static void nearest_rails_share_the_innermost_branch(UNUSED void **state)
     assert_int_equal(locality_nearest(topology, &info, "0000:99:00.0"), 0);
     assert_int_equal(locality_nearest(topology, &info, "nonsense"), 0);
     assert_int_equal(locality_nearest(NULL, &info, "0000:10:00.0"), 0);
+    struct net_info full = {.rail_count = NET_MAX_RAILS};
+    full.rails[NET_MAX_RAILS - 1] = info.rails[3];
+    assert_int_equal(locality_nearest(topology, &full, "0000:80:00.0"), 1U << (NET_MAX_RAILS - 1));
+    for (size_t i = 0; i < NET_MAX_RAILS; i++)
+        full.rails[i] = info.rails[3];
+    assert_int_equal(locality_nearest(topology, &full, "0000:80:00.0"), 0);
     locality_free(topology);
 }
 

@@ -218,6 +218,24 @@ static void interfaces_can_be_chosen(UNUSED void **state)
     expect_shares(pair, 8 * MIB, 0, 0, 8);
 }
 
+static void the_most_rails_all_carry_data(UNUSED void **state)
+{
+    for (int i = 0; i < NET_MAX_RAILS; i++) {
+        char name[] = {(char)(i < 26 ? 'a' + i : 'A' + i - 26), '\0'}, addresses[2][32];
+        for (int node = 0; node < 2; node++)
+            snprintf(addresses[node], sizeof(addresses[node]), "10.%d.0.%d/24", i, node + 1);
+        cable(name, addresses[0], addresses[1]);
+    }
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, NET_MAX_RAILS);
+    send_to(pair.zero, 1, 99, 4 * MIB);
+    expect_delivered(receive_from(pair.one, 0, 99, 4 * MIB));
+    struct net_path paths[NET_MAX_RAILS];
+    assert_int_equal(net_comm_paths(pair.zero->net_comm, 1, paths), NET_MAX_RAILS);
+    for (int i = 0; i < NET_MAX_RAILS; i++)
+        assert_true(paths[i].bytes_written >= 4 * MIB / NET_MAX_RAILS);
+}
+
 static void interfaces_that_are_not_used_are_named(UNUSED void **state)
 {
     char list[8 * KIB] = "";
@@ -230,15 +248,15 @@ static void interfaces_that_are_not_used_are_named(UNUSED void **state)
     node_open(0, "n*");
     assert_int_equal(net_info(nets[0])->rail_count, NET_MAX_RAILS);
     assert_non_null(
-        strstr(net_info(nets[0])->warning, "at most 16 network interfaces, and leaves out n"));
+        strstr(net_info(nets[0])->warning, "at most 32 network interfaces, and leaves out n"));
     node_open(0, "n?");
     assert_string_equal(net_info(nets[0])->warning, "");
     for (int i = 0; i < 500; i++)
-        text_append(list, sizeof(list), "n%d, ", 516 - i);
+        text_append(list, sizeof(list), "n%d, ", 532 - i);
     node_open(0, list);
     assert_int_equal(net_info(nets[0])->rail_count, 1);
-    assert_string_equal(net_info(nets[0])->rails[0].name, "n17");
-    assert_non_null(strstr(net_info(nets[0])->warning, "lists n516, n515, "));
+    assert_string_equal(net_info(nets[0])->rails[0].name, "n33");
+    assert_non_null(strstr(net_info(nets[0])->warning, "lists n532, n531, "));
 }
 
 static void loopback_serves_when_there_is_nothing_else(UNUSED void **state)
@@ -442,6 +460,7 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         rails_test(transfers_are_striped_or_follow_their_hint),
         rails_test(interfaces_can_be_chosen),
+        rails_test(the_most_rails_all_carry_data),
         rails_test(interfaces_that_are_not_used_are_named),
         rails_test(loopback_serves_when_there_is_nothing_else),
         rails_test(dead_ends_are_skipped),

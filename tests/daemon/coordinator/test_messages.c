@@ -1,0 +1,174 @@
+/*
+ * Counts the messages that a job costs its coordinator, in both directions. The coordinator is the
+ * real one. The nodes are played here, and its timers run on a clock of the test's own.
+ */
+#include "daemon/coordinator/coord_comm.h"
+#include "daemon/coordinator/relay.h"
+#include "daemon/coordinator/rendezvous.h"
+#include "daemon/coordinator/shrink_agreement.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define RANKS_PER_NODE 8
+#define LOG_NODES 10
+#define NODES (1U << LOG_NODES)
+#define RANKS (NODES * RANKS_PER_NODE)
+#define AN_HOUR_MS 3600000
+
+static struct played_node {
+    struct node_conn node_conn;
+    uint32_t leaves_heard;
+    bool started;
+} nodes[NODES];
+static uint64_t messages, id, now_ms;
+static struct {
+    uv_timer_t *handle;
+    uv_timer_cb run;
+    uint64_t due_ms;
+} timer;
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+__typeof__(control_conn_send) __wrap_control_conn_send;
+__typeof__(control_conn_send_failure) __wrap_control_conn_send_failure;
+__typeof__(uv_timer_start) __wrap_uv_timer_start, __real_uv_timer_start;
+
+void __wrap_control_conn_send(struct control_conn *conn, uint64_t communicator,
+                              Colld__Peer__Message__BodyCase body_case, const void *body)
+{
+    struct played_node *node = CONTAINER_OF(conn, struct played_node, node_conn.conn);
+    messages++;
+    id = communicator;
+    node->started |= body_case == PEER_BODY(START);
+    if (body_case == PEER_BODY(LEAVE_EVENTS))
+        node->leaves_heard += ((const Colld__Peer__LeaveEvents *)body)->n_events;
+}
+
+void __wrap_control_conn_send_failure(UNUSED struct control_conn *conn,
+                                      UNUSED uint64_t communicator, const struct error *err)
+{
+    fail_msg("%s", err->text);
+}
+
+int __wrap_uv_timer_start(uv_timer_t *handle, uv_timer_cb run, uint64_t ms, UNUSED uint64_t repeat)
+{
+    timer.handle = handle;
+    timer.run = run;
+    timer.due_ms = now_ms + ms;
+    return __real_uv_timer_start(handle, run, AN_HOUR_MS, 0);
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+static void time_pass(uint64_t ms)
+{
+    now_ms += ms;
+    if (!timer.handle || !uv_is_active((uv_handle_t *)timer.handle) || now_ms < timer.due_ms)
+        return;
+    uv_timer_stop(timer.handle);
+    timer.run(timer.handle);
+}
+
+static void node_say(uint32_t node, Colld__Peer__Message__BodyCase body_case, void *body)
+{
+    Colld__Peer__Message message = COLLD__PEER__MESSAGE__INIT;
+    message.communicator = id;
+    message.body_case = body_case;
+    message.hello = body;
+    messages++;
+    assert_true(relay_receive(&nodes[node].node_conn, &message));
+}
+
+static void job_form(void)
+{
+    messages = 0;
+    timer.handle = NULL;
+    for (struct played_node *node = nodes; node < nodes + NODES; node++) {
+        *node = (struct played_node){.node_conn.conn.remote = true};
+        list_init(&node->node_conn.joiners);
+        list_init(&node->node_conn.comm_nodes);
+        list_init(&node->node_conn.voting_nodes);
+    }
+    for (uint32_t rank = 0; rank < RANKS; rank++, messages++) {
+        Colld__Peer__JoinRequest request = COLLD__PEER__JOIN_REQUEST__INIT;
+        request.join_id = rank + 1;
+        request.rank = rank;
+        request.size = RANKS;
+        request.net_address = (ProtobufCBinaryData){1, (uint8_t[]){1}};
+        assert_true(rendezvous_join(&nodes[rank / RANKS_PER_NODE].node_conn, &request));
+    }
+    for (uint32_t node = 0; node < NODES; node++)
+        node_say(node, PEER_BODY(PREPARED), NULL);
+    for (uint32_t node = 0; node < NODES; node++)
+        assert_true(nodes[node].started);
+}
+
+static void rank_leave(uint32_t rank, bool died)
+{
+    Colld__Peer__LeaveEvent event = COLLD__PEER__LEAVE_EVENT__INIT;
+    event.rank = rank;
+    event.died = died;
+    node_say(rank / RANKS_PER_NODE, PEER_BODY(LEAVE_EVENT), &event);
+}
+
+static void job_close(void)
+{
+    for (uint32_t node = 0; node < NODES; node++) {
+        shrink_agreement_dismiss(&nodes[node].node_conn, id);
+        node_say(node, PEER_BODY(CLOSED), NULL);
+    }
+    assert_null(coord_comm_find(id));
+    uv_run(&service.loop, UV_RUN_NOWAIT);
+    uv_run(&service.loop, UV_RUN_NOWAIT);
+}
+
+/* The worst order: every node keeps a rank to the last, and so must hear of all the others. */
+static void a_job_costs_few_messages_for_each_node(UNUSED void **state)
+{
+    job_form();
+    assert_int_equal(messages, RANKS + 3 * NODES);
+    for (uint32_t i = 0; i < RANKS; i++) {
+        rank_leave(i % NODES * RANKS_PER_NODE + i / NODES, false);
+        time_pass(i % 4 == 0); /* 2 s in all */
+    }
+    time_pass(1000);
+    for (uint32_t node = 0; node < NODES; node++)
+        assert_int_equal(nodes[node].leaves_heard, RANKS);
+    job_close();
+    /* Besides each rank's own join and leave. */
+    assert_in_range(messages - 2 * (uint64_t)RANKS, 0, (4 + LOG_NODES) * NODES);
+}
+
+static void the_first_leave_and_the_first_death_do_not_wait(UNUSED void **state)
+{
+    const struct played_node *last = &nodes[NODES - 1];
+    job_form();
+    rank_leave(0, false);
+    rank_leave(1, false);
+    assert_int_equal(last->leaves_heard, 1);
+    rank_leave(2, true);
+    rank_leave(3, true);
+    assert_int_equal(last->leaves_heard, 3);
+    time_pass(10);
+    assert_int_equal(last->leaves_heard, 4);
+    time_pass(1000);
+    rank_leave(4, false);
+    rank_leave(5, false);
+    assert_int_equal(last->leaves_heard, 5);
+    job_close();
+}
+
+int main(void)
+{
+    static const struct config config;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_job_costs_few_messages_for_each_node),
+        cmocka_unit_test(the_first_leave_and_the_first_death_do_not_wait),
+    };
+    if (!service_init(&config))
+        return EXIT_FAILURE;
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    service_clear();
+    return failures;
+}
