@@ -20,6 +20,12 @@ bool group_is_open(void)
     return group.depth;
 }
 
+const struct call *group_last_call(void)
+{
+    return group.depth && group.count ? CONTAINER_OF(group.calls.previous, struct call, in_queue)
+                                      : NULL;
+}
+
 coll_status group_add(struct call *call, struct error *err)
 {
     if (call && group.count < MAX_GROUP_CALLS) {
@@ -67,11 +73,12 @@ static void launch_collect(struct group_launch *launch)
 
 static void launch_start(struct group_launch *launch)
 {
+    struct call *previous = NULL;
     fuse_calls(&group.calls);
     list_for_each(struct call, call, &group.calls, in_queue) {
         list_remove(&call->in_queue);
         if (call->spec.mode == MODE_STREAM) {
-            launch->on_streams[launch->stream_count++] = stream_start(call);
+            launch->on_streams[launch->stream_count++] = previous = stream_start(call, previous);
         } else {
             call_start(call);
         }

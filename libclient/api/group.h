@@ -8,5 +8,8 @@
 
 bool group_is_open(void);
 
+/* NULL if the thread has no group, or an empty one. */
+const struct call *group_last_call(void);
+
 /* Takes note of a call, or if that is NULL, of a refusal. */
 coll_status group_add(struct call *call, struct error *err);

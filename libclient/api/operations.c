@@ -62,7 +62,7 @@ static coll_status start_alone(struct call *call)
     call->started = true;
     if (call->spec.mode == MODE_STREAM) {
         struct error err;
-        call = stream_start(call);
+        call = stream_start(call, NULL);
         comm_unlock(comm);
         coll_status status = stream_enqueue(&call, 1, &err) ? last_error_publish(&err) : COLL_OK;
         comm_lock(comm);
@@ -118,7 +118,7 @@ static coll_status operate_locked(struct coll_comm *comm, const struct arguments
         return refuse(comm, arguments, &(struct error){COLL_ERR_NO_MEMORY, "out of memory"});
     coll_request **request = NULL;
     if (arguments_read(arguments, call, &request, &err) ||
-        (call->spec.mode == MODE_STREAM && stream_check(call, &err)) ||
+        (call->spec.mode == MODE_STREAM && stream_check(call, group_last_call(), &err)) ||
         (grouped ? group_add(call, &err) : check_self_transfer(call, &err))) {
         call_free(call);
         return refuse(comm, arguments, &err);

@@ -26,10 +26,20 @@ static coll_status stream_find_device(struct call *call, struct error *err)
     return device_get(call->comm->client, ordinal, &call->device, err);
 }
 
-coll_status stream_check(struct call *call, struct error *err)
+/* Asking the driver about a stream is most of what a small call costs, so a group asks once. */
+static bool stream_is_same(const struct call *call, const struct call *previous)
+{
+    return previous && previous->spec.mode == MODE_STREAM && previous->comm == call->comm &&
+           previous->spec.stream == call->spec.stream &&
+           (uintptr_t)call->spec.stream > LAST_DEFAULT_STREAM;
+}
+
+coll_status stream_check(struct call *call, const struct call *previous, struct error *err)
 {
     const struct coll_comm *comm = call->comm;
-    if (stream_find_device(call, err))
+    if (stream_is_same(call, previous))
+        call->device = previous->device;
+    else if (stream_find_device(call, err))
         return err->status;
     if (comm->p2p && call->op_queue->number == COLLECTIVE_OP_QUEUE && call->device != comm->device)
         return error_set(err, COLL_ERR_INVALID,
@@ -110,9 +120,16 @@ static coll_status stream_borrow(struct call *call, struct error *err)
         "enqueue on the stream", err);
 }
 
-static coll_status stream_submit(struct call **place, struct error *err)
+static coll_status stream_submit(struct call **place, const struct call *previous,
+                                 struct error *err)
 {
     struct call *call = *place;
+    if (stream_is_same(call, previous) && previous->stream.in_kernel && !previous->stream.capture &&
+        p2p_suits(call)) {
+        call->stream.capture = NULL;
+        p2p_start(call);
+        return COLL_OK;
+    }
     if (p2p_suits(call) && call->device != call->comm->device && stream_borrow(call, err))
         return err->status;
     DEVICE_GUARD(guard, call->device);
@@ -139,13 +156,13 @@ static coll_status stream_submit(struct call **place, struct error *err)
  * Whoever releases the streams halts the shm segment first. So either this call sees the halt and
  * enqueues nothing, or the release sees its sync point.
  */
-struct call *stream_start(struct call *call)
+struct call *stream_start(struct call *call, const struct call *previous)
 {
     struct coll_comm *comm = call->comm;
     struct error err;
     call->stream.poison = NULL;
     call->stream.home.device = NULL;
-    if (!shm_halted(&comm->shm) && stream_submit(&call, &err))
+    if (!shm_halted(&comm->shm) && stream_submit(&call, previous, &err))
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);
     call->stream.enqueues = !shm_halted(&comm->shm);
