@@ -188,7 +188,7 @@ OUT_OF_LINE void batch_run(void)
 INLINE _Bool batch_run_simple(void)
 {
     const struct block_state *s = state();
-    struct channel channel = channel_of(s->batch.call_count > 1 ? s->block : 0, 0);
+    struct channel channel = channel_of(s->block < s->batch.call_count ? s->block : 0, 0);
     if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | s->queue.stale | s->table.failed |
                channel_needs_cleaning(channel)))
         return 0;
