@@ -38,6 +38,7 @@ static void issue_end(void)
         return;
     CHECK_GPU(device.driver->capture_end(device.streams[0], &graph));
     CHECK_GPU(device.driver->graph_launch(graph, device.streams[0]));
+    CHECK_GPU(device.driver->graph_destroy(graph)); /* once the launch has ended */
 }
 
 static coll_call on_stream(void)
