@@ -15,23 +15,38 @@ void text_append(char *buffer, size_t size, const char *format, ...)
     va_end(arguments);
 }
 
-void text_append_ranks(char *buffer, size_t size, const uint32_t *ranks, size_t count)
+void text_append_global_ranks(char *buffer, size_t size, const uint32_t *global_ranks,
+                              const uint32_t *ranks, size_t count)
 {
     enum { MOST_RUNS = 8 };
-    text_append(buffer, size, count == 1 ? "rank" : "ranks");
-    for (size_t first = 0, runs = 0; first < count; runs++) {
+    bool differ = false;
+    for (size_t i = 0; i < count; i++)
+        differ |= global_rank(global_ranks, ranks[i]) != ranks[i];
+    text_append(buffer, size, "%s%s", differ ? "global " : "", count == 1 ? "rank" : "ranks");
+    for (size_t next = 0, runs = 0; next < count; runs++) {
         if (runs == MOST_RUNS) {
-            text_append(buffer, size, " and %zu more", count - first);
+            text_append(buffer, size, " and %zu more", count - next);
             return;
         }
-        size_t last = first;
-        while (last + 1 < count && ranks[last + 1] == ranks[last] + 1)
+        uint32_t first = global_rank(global_ranks, ranks[next++]), last = first;
+        for (; next < count && global_rank(global_ranks, ranks[next]) == last + 1; next++)
             last++;
-        text_append(buffer, size, "%s %u", runs ? "," : "", ranks[first]);
+        text_append(buffer, size, "%s %u", runs ? "," : "", first);
         if (last > first)
-            text_append(buffer, size, "-%u", ranks[last]);
-        first = last + 1;
+            text_append(buffer, size, "-%u", last);
     }
+}
+
+void text_append_ranks(char *buffer, size_t size, const uint32_t *ranks, size_t count)
+{
+    text_append_global_ranks(buffer, size, NULL, ranks, count);
+}
+
+struct rank_name rank_name(uint32_t rank, uint32_t global)
+{
+    struct rank_name name;
+    snprintf(name.text, sizeof name.text, "%srank %u", rank == global ? "" : "global ", global);
+    return name;
 }
 
 /* The length of the printable UTF-8 character at text, or 0. */

@@ -133,6 +133,10 @@ typedef struct coll_comm_options {
     uint64_t join_timeout_ms; /* of the join alone; default: timeout_ms */
     /* "name=bytes,...": switch points instead of the daemon's. Only rank 0's are used. */
     const char *tuning;
+    /* Labels, which only errors, logs and colld-ctl use. All ranks should give the same. */
+    const char *description; /* shown in place of the name, such as "tensor_parallel" */
+    const char *job;         /* default: $COLL_JOB_ID, then the launcher's job id */
+    const int *global_ranks; /* each rank's number in its job; a split or a grow inherits them */
 } coll_comm_options;
 
 /*

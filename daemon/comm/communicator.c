@@ -37,6 +37,7 @@ void communicator_free(struct communicator *communicator)
     free(rank_map->nodes);
     free(rank_map->net_addresses);
     free(rank_map->pids);
+    free(rank_map->global_ranks);
     free(rank_map->owners);
     free(communicator);
 }
@@ -47,7 +48,7 @@ void communicator_fail(struct communicator *communicator, const struct error *er
         return;
     communicator->err = *err;
     struct log_subject subject = {communicator->name, communicator->rank_map.id, communicator->user,
-                                  err->status};
+                                  err->status, communicator->labels.job};
     log_about(LOG_NOTICE, &subject, "%s", err->text);
     comm_observer->failed(communicator);
     engine_comm_post_failure(communicator->engine_comm, err);
@@ -77,9 +78,10 @@ void communicator_lose_coord_conn(struct communicator *communicator, const struc
     if (communicator->coordinator_node < rank_map->placement.node_count &&
         communicator->coordinator_node != rank_map->self) {
         text_append(own.text, sizeof own.text, "; it had ");
-        text_append_ranks(own.text, sizeof own.text,
-                          placement_ranks(&rank_map->placement, communicator->coordinator_node),
-                          placement_members(&rank_map->placement, communicator->coordinator_node));
+        text_append_global_ranks(
+            own.text, sizeof own.text, rank_map->global_ranks,
+            placement_ranks(&rank_map->placement, communicator->coordinator_node),
+            placement_members(&rank_map->placement, communicator->coordinator_node));
     }
     list_remove(&communicator->of_coord_conn);
     communicator->coord_conn = NULL;
@@ -173,6 +175,8 @@ static void communicator_start(struct communicator *communicator)
     joined.communicator = rank_map->id;
     joined.n_local_ranks = members;
     joined.local_ranks = (uint32_t *)placement_ranks(&rank_map->placement, rank_map->self);
+    joined.global_of_rank = rank_map->global_ranks;
+    joined.n_global_of_rank = rank_map->global_ranks ? rank_map->placement.size : 0;
     joined.round_bytes = round_bytes(&rank_map->placement);
     joined.size = rank_map->placement.size;
     joined.nodes = rank_map->placement.node_count;
@@ -244,7 +248,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
     case PEER_BODY(WARNING):
         log_about(LOG_WARNING,
                   &(struct log_subject){communicator->name, communicator->rank_map.id,
-                                        communicator->user, COLL_OK},
+                                        communicator->user, COLL_OK, communicator->labels.job},
                   "%s", message->warning->text);
         return true;
     case PEER_BODY(QUESTION):

@@ -17,6 +17,7 @@ struct communicator {
     struct engine_comm *engine_comm;
     struct shrink_client *shrink_client;
     char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
+    struct labels labels;          /* only the texts; the rank map has the global ranks */
     uid_t user;
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int shm_fd;                /* until the members have it */

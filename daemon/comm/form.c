@@ -24,6 +24,8 @@ static coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__F
         placement_members(&rank_map->placement, form->self) != form->n_join_ids)
         return error_set(err, COLL_ERR_NETWORK, "the coordinator sent an invalid placement");
     memcpy(rank_map->pids, form->pid_of_rank, size * sizeof *rank_map->pids);
+    if (form->n_global_of_rank == size && (rank_map->global_ranks = calloc(size, sizeof(uint32_t))))
+        memcpy(rank_map->global_ranks, form->global_of_rank, size * sizeof(uint32_t));
     for (size_t node = 0; node < form->n_nodes; node++) {
         text_escape(rank_map->nodes[node].name, SHOWN_NAME_SIZE, form->nodes[node]->name);
         net_address_from_wire(&rank_map->net_addresses[node], &form->nodes[node]->net_address);
@@ -48,7 +50,9 @@ static coll_status form_match_members(struct communicator *communicator,
             error_exited_while_joining(err, rank_map, member);
             return err->status;
         }
-        text_escape(rank_map->name, sizeof rank_map->name, membership->name);
+        text_escape(rank_map->name, sizeof rank_map->name, membership_title(membership));
+        communicator->labels = membership->labels;
+        communicator->labels.global_ranks = NULL;
         memcpy(communicator->name, membership->name, sizeof communicator->name);
         communicator->user = membership->session->user;
         rank_map->owners[member] = membership->session->id;

@@ -39,7 +39,7 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (session->membership_count >= MAX_COMMUNICATORS)
         return error_set(err, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
                          MAX_COMMUNICATORS);
-    return drain_admit(session, err);
+    return labels_check(join, err) ? err->status : drain_admit(session, err);
 }
 
 static coll_status shrink_check(const struct membership *old, const Colld__Shrink *shrink,
@@ -104,6 +104,7 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
     };
     memcpy(membership->name, join->name, strlen(join->name) + 1);
     memcpy(membership->join.token, join->token, strlen(join->token) + 1);
+    labels_init(&membership->labels, join->labels);
     tuning_complete(&membership->join.tuning, join->tuning, join->n_tuning);
     if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
         membership->has_gpu = true;
@@ -145,6 +146,9 @@ void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *joi
     membership_start_timer(membership);
     list_init(&membership->join.of_coord_conn);
     const struct membership *parent = membership_find(session, membership->join.parent);
+    if (parent && join->vacancies)
+        labels_extend(&membership->labels, parent->communicator->rank_map.global_ranks,
+                      parent->size, join->size);
     if (parent && parent->communicator->err.status)
         membership_orphan_joins(parent);
     if (join->shrink)

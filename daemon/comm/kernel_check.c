@@ -94,7 +94,8 @@ static bool peer_has_left(const struct communicator *communicator, uint32_t rank
     if (shm_find_call(shm, rank, op_queue, seq, &call))
         error_begin(err, COLL_ERR_PEER_LOST, rank_map, &call);
     else
-        error_format(err, COLL_ERR_PEER_LOST, "a call of rank %u on \"%s\": ", rank,
+        error_format(err, COLL_ERR_PEER_LOST,
+                     "a call of %s on \"%s\": ", RANK_NAME(rank_map->global_ranks, rank),
                      rank_map->name);
     rank_map_describe(rank_map, peer, err->text, sizeof err->text);
     text_append(err->text, sizeof err->text, " %s", leave_reason(communicator->notes.died[peer]));

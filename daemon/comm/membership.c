@@ -14,6 +14,7 @@
 static void on_closed(uv_handle_t *handle)
 {
     struct membership *membership = CONTAINER_OF(handle, struct membership, join.timer);
+    labels_clear(&membership->labels);
     free(membership->shrink.exclude);
     free(membership->join.unreached);
     free(membership->join.parent_error);
@@ -154,6 +155,10 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.join_id = membership->handle;
     request.user = membership->session->user;
     request.name = membership->name;
+    request.description = membership->labels.description;
+    request.numbered = membership->labels.numbered;
+    request.global_ranks = membership->labels.global_ranks;
+    request.n_global_ranks = request.global_ranks ? membership->size : 0;
     request.token = membership->join.token;
     request.identity = membership->join.identity;
     request.launch = membership->join.launch;
@@ -232,7 +237,7 @@ static void on_timeout(uv_timer_t *timer)
     char name[SHOWN_NAME_SIZE];
     struct error err;
     error_format(&err, COLL_ERR_TIMEOUT, "join \"%s\" timed out after %llu ms: %s",
-                 text_escape(name, sizeof name, membership->name),
+                 text_escape(name, sizeof name, membership_title(membership)),
                  (unsigned long long)membership->timeout_ms,
                  membership->communicator ? "a node did not get ready" : "");
     if (membership->communicator) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "daemon/comm/coord_conn.h"
+#include "daemon/comm/labels.h"
 #include "daemon/comm/notes.h"
 #include "daemon/session/session.h"
 #include "gpu/gpu.h"
@@ -53,6 +54,7 @@ struct membership {
     struct charge charge;
 
     char name[MAX_NAME_BYTES + 1];
+    struct labels labels;
     uint32_t rank, size, flags, weight;
     uint64_t timeout_ms;
     bool direct; /* it may use the direct lane */
@@ -71,6 +73,12 @@ struct membership {
     bool joined;                     /* the communicator has started, and the Join is answered */
     struct membership *shrinking_to; /* the rank's new membership, while a shrink is under way */
 };
+
+/* Its communicator's description, or else the name. Not safe to print. */
+static inline const char *membership_title(const struct membership *membership)
+{
+    return *membership->labels.description ? membership->labels.description : membership->name;
+}
 
 /* Starts the time-out of its join. */
 void membership_start_timer(struct membership *membership);

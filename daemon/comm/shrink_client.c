@@ -173,6 +173,8 @@ static bool rank_state_fill(Colld__Peer__RankState *rank_state, const struct shr
     colld__peer__rank_state__init(rank_state);
     rank_state->rank = rank_map_rank(&communicator->rank_map, member);
     rank_state->pid = communicator->rank_map.pids[rank_state->rank];
+    rank_state->numbered = communicator->rank_map.global_ranks != NULL;
+    rank_state->global_rank = global_rank(communicator->rank_map.global_ranks, rank_state->rank);
     rank_state->gone = !communicator->memberships[member];
     rank_state->moved = client->moved[member];
     if (asker) {

@@ -74,7 +74,8 @@ static void stall_report(struct communicator *communicator, uint32_t member, uin
     char text[ERROR_TEXT_SIZE] = "";
     struct call_record record = {.seq = seq, .op_queue = op_queue};
     if (op_queue != COLLECTIVE_OP_QUEUE)
-        text_append(text, sizeof text, "rank %u's ", rank_map_rank(rank_map, member));
+        text_append(text, sizeof text, "%s's ",
+                    RANK_NAME(rank_map->global_ranks, rank_map_rank(rank_map, member)));
     if (op_queue != COLLECTIVE_OP_QUEUE ||
         shm_find_call(&rank_map->shm, member, op_queue, seq, &record))
         rank_map_describe_call(rank_map, &record, text, sizeof text);
@@ -135,10 +136,10 @@ static void membership_look_at_join(struct membership *membership, uint64_t now)
     notes->since = notes->since ? notes->since : now;
     uint64_t waited_ms = (now - notes->since) / MILLISECOND;
     if (!membership->join.spare && membership_is_overdue(membership, waited_ms))
-        log_line(LOG_WARNING,
-                 "%s \"%s\" has stalled for %llu ms on rank %u: see `colld-ctl doctor`",
-                 membership->shrink.from ? "shrink of" : "join", membership->name,
-                 (unsigned long long)waited_ms, membership->rank);
+        log_line(LOG_WARNING, "%s \"%s\" has stalled for %llu ms on %s: see `colld-ctl doctor`",
+                 membership->shrink.from ? "shrink of" : "join", membership_title(membership),
+                 (unsigned long long)waited_ms,
+                 RANK_NAME(membership->labels.global_ranks, membership->rank));
 }
 
 static void membership_look(struct membership *membership, uint64_t now)

@@ -35,6 +35,7 @@ static void on_closed(uv_handle_t *handle)
 {
     struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, stragglers.timer);
     placement_clear(&comm->placement);
+    free(comm->global_ranks);
     free(comm->stragglers.current);
     coord_comm_drop_leaves(comm);
     free(comm->leaves.gathered.events);
@@ -89,8 +90,9 @@ void coord_comms_lose(struct node_conn *node_conn, const char *why)
         struct coord_comm *comm = comm_node->coord_comm;
         uint32_t node = (uint32_t)(comm_node - comm->comm_nodes);
         char ranks[160] = "";
-        text_append_ranks(ranks, sizeof ranks, placement_ranks(&comm->placement, node),
-                          placement_members(&comm->placement, node));
+        text_append_global_ranks(ranks, sizeof ranks, comm->global_ranks,
+                                 placement_ranks(&comm->placement, node),
+                                 placement_members(&comm->placement, node));
         struct error err;
         error_format(&err, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
                      comm->name, node_conn->conn.name, ranks, why);

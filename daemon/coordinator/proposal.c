@@ -55,6 +55,8 @@ static void proposal_add_node(struct coord_comm *comm, struct form_draft *draft,
     form.n_node_of_rank = form.n_pid_of_rank = placement->size;
     form.node_of_rank = draft->node_of;
     form.pid_of_rank = draft->pids;
+    form.global_of_rank = comm->global_ranks;
+    form.n_global_of_rank = comm->global_ranks ? placement->size : 0;
     form.self = node;
     form.n_tuning = SWITCH_COUNT;
     form.tuning = draft->tuning.from;
@@ -93,6 +95,8 @@ coll_status proposal_form(const struct proposal *proposal, struct error *err)
         return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
     coord_comm_open(comm);
+    if (proposal->global_ranks && (comm->global_ranks = calloc(proposal->size, sizeof(uint32_t))))
+        memcpy(comm->global_ranks, proposal->global_ranks, proposal->size * sizeof(uint32_t));
     snprintf(comm->name, sizeof comm->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
         proposal_add_node(comm, &draft, proposal, node);

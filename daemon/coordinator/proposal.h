@@ -12,6 +12,7 @@ struct proposal {
     uint64_t id;
     const char *name;
     const struct joiner *joiners; /* [rank] */
+    const uint32_t *global_ranks; /* [rank], or NULL */
     uint32_t size;
     struct tuning tuning; /* what rank 0 asked for */
     uint32_t *left_out;   /* by a shrink, as ranks of the old communicator */

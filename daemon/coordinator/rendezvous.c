@@ -31,6 +31,7 @@ struct rendezvous {
     struct error conflict;   /* if set, it is empty and refuses all who come */
     struct error failure;    /* if set, a rank's node has no network; all are refused with this */
     struct tuning tuning;
+    uint32_t *global_ranks;  /* [rank], from the first rank that has them; or NULL */
     struct joiner joiners[]; /* [rank] */
 };
 
@@ -63,6 +64,7 @@ static void on_closed(uv_handle_t *handle)
 static void rendezvous_free(struct rendezvous *rendezvous, const struct error *err)
 {
     rendezvous_empty(rendezvous, err);
+    free(rendezvous->global_ranks);
     awaited_ranks -= rendezvous->size;
     list_remove(&rendezvous->node);
     uv_close((uv_handle_t *)&rendezvous->timer, on_closed);
@@ -79,7 +81,8 @@ static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
         return NULL;
     uv_timer_init(&service.loop, &rendezvous->timer);
     rendezvous->key = *key;
-    text_escape(rendezvous->shown, sizeof rendezvous->shown, request->name);
+    text_escape(rendezvous->shown, sizeof rendezvous->shown,
+                *request->description ? request->description : request->name);
     rendezvous->size = request->size;
     rendezvous->flags = request->flags;
     rendezvous->spare = request->spare;
@@ -189,6 +192,7 @@ static void rendezvous_form(struct rendezvous *rendezvous)
     struct proposal proposal = {.id = random_id(),
                                 .name = rendezvous->shown,
                                 .joiners = rendezvous->joiners,
+                                .global_ranks = rendezvous->global_ranks,
                                 .size = rendezvous->size,
                                 .tuning = rendezvous->tuning,
                                 .guarded = sure ? NULL : &rendezvous->key};
@@ -242,6 +246,17 @@ static void rendezvous_complete(struct rendezvous *rendezvous)
         rendezvous_form(rendezvous);
 }
 
+static void rendezvous_number(struct rendezvous *rendezvous,
+                              const Colld__Peer__JoinRequest *request)
+{
+    if (!request->numbered || rendezvous->global_ranks ||
+        !(rendezvous->global_ranks = calloc(request->size, sizeof(uint32_t))))
+        return;
+    for (uint32_t rank = 0; rank < request->size; rank++)
+        rendezvous->global_ranks[rank] =
+            rank < request->n_global_ranks ? request->global_ranks[rank] : rank;
+}
+
 static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *node_conn,
                              struct job_identity job, const Colld__Peer__JoinRequest *request)
 {
@@ -256,6 +271,7 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
         rendezvous_fail(rendezvous, &err);
         return;
     }
+    rendezvous_number(rendezvous, request);
     tuning_complete(&rendezvous->tuning, request->tuning, request->n_tuning);
     rendezvous_place(
         rendezvous, request->rank,
@@ -327,7 +343,7 @@ static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_
     size_t count;
     const uint32_t *missing = rendezvous_missing(rendezvous, &count);
     char ranks[160] = "";
-    text_append_ranks(ranks, sizeof ranks, missing, count);
+    text_append_global_ranks(ranks, sizeof ranks, rendezvous->global_ranks, missing, count);
     struct error err;
     error_format(&err, COLL_ERR_TIMEOUT,
                  "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
@@ -347,8 +363,9 @@ static void joiner_lose(struct joiner *joiner, const char *how, const char *why)
 {
     struct rendezvous *rendezvous = joiner->rendezvous;
     struct error err;
-    error_format(&err, COLL_ERR_PEER_LOST, "join \"%s\": rank %u (node %s, pid %u) %s%s",
-                 rendezvous->shown, (unsigned)(joiner - rendezvous->joiners),
+    error_format(&err, COLL_ERR_PEER_LOST, "join \"%s\": %s (node %s, pid %u) %s%s",
+                 rendezvous->shown,
+                 RANK_NAME(rendezvous->global_ranks, (uint32_t)(joiner - rendezvous->joiners)),
                  joiner->node_conn->conn.name, joiner->pid, how, why);
     rendezvous_free(rendezvous, &err);
 }

@@ -13,7 +13,8 @@ struct voter {
     struct voting_node *voting_node; /* while it is present */
     enum presence presence;
     bool moved, passed_over, allow_minority, impatient;
-    uint32_t pid;
+    bool numbered;
+    uint32_t pid, global_rank;
     uint64_t join_id, answered; /* it asks while these differ */
     uint32_t *exclude;
     size_t exclude_count;
@@ -160,6 +161,8 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
                                  struct error *err)
 {
     static struct joiner joiners[MAX_RANKS];
+    static uint32_t global_ranks[MAX_RANKS];
+    bool numbered = true;
     struct vote_tally tally = vote_tally(vote, agreement, false);
     if (agreement->contested)
         return error_set(err, COLL_ERR_NO_QUORUM,
@@ -171,10 +174,13 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
         joiners[i] = (struct joiner){.node_conn = voter->voting_node->node_conn,
                                      .join_id = voter->join_id,
                                      .pid = voter->pid};
+        global_ranks[i] = voter->global_rank;
+        numbered &= voter->numbered;
     }
     return proposal_form(&(struct proposal){.id = random_id(),
                                             .name = agreement->name,
                                             .joiners = joiners,
+                                            .global_ranks = numbered ? global_ranks : NULL,
                                             .size = vote->count,
                                             .left_out = vote->left_out,
                                             .left_out_count = vote->left_out_count},
@@ -429,6 +435,8 @@ static bool voter_update(struct voting_node *voting_node, const Colld__Peer__Ran
                             .allow_minority = rank_state->allow_minority,
                             .impatient = rank_state->impatient,
                             .pid = rank_state->pid,
+                            .numbered = rank_state->numbered,
+                            .global_rank = rank_state->global_rank,
                             .join_id = rank_state->join_id,
                             .answered = voter->answered,
                             .passed_over = voter->passed_over,

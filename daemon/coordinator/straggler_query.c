@@ -35,7 +35,7 @@ static void straggler_query_explain(const struct coord_comm *comm, char *text, s
         if (query->absent[rank])
             query->absent[count++] = rank;
     if (count) {
-        text_append_ranks(text, size, query->absent, count);
+        text_append_global_ranks(text, size, comm->global_ranks, query->absent, count);
         const char *not_yet = count == 1 ? "has not" : "have not";
         text_append(text, size, " %s arrived; %s", query->warning ? not_yet : "never",
                     query->first);
@@ -43,8 +43,8 @@ static void straggler_query_explain(const struct coord_comm *comm, char *text, s
         text_append(text, size, "%s", query->stopped);
     } else if (silent) {
         uint32_t node = (uint32_t)(silent - comm->comm_nodes);
-        text_append(text, size, "node %s, with rank %u, does not answer",
-                    silent->node_conn->conn.name, placement_ranks(&comm->placement, node)[0]);
+        text_append(text, size, "node %s, with %s, does not answer", silent->node_conn->conn.name,
+                    RANK_NAME(comm->global_ranks, placement_ranks(&comm->placement, node)[0]));
     } else {
         text_append(text, size, "all ranks arrived, so a GPU or a link is slow%s",
                     query->warning ? "" : ", or the time-out is too short");

@@ -40,13 +40,14 @@ static bool journal_write(int priority, const struct log_subject *subject, const
 {
     if (!subject)
         return !sd_journal_send("MESSAGE=%s", line, "PRIORITY=%d", priority, NULL);
-    char name[LINE_SIZE];
+    char name[LINE_SIZE], job[LINE_SIZE];
     const char *status = status_name(subject->status);
     return !sd_journal_send("MESSAGE=%s", line, "PRIORITY=%d", priority, "COLLD_COMMUNICATOR=%s",
                             text_escape(name, sizeof name, subject->name),
                             "COLLD_COMMUNICATOR_ID=%016llx", (unsigned long long)subject->id,
                             "COLLD_USER=%u", subject->user, "COLLD_STATUS=%s",
-                            status ? status : "unknown", NULL);
+                            status ? status : "unknown", "COLLD_JOB=%s",
+                            text_escape(job, sizeof job, subject->job), NULL);
 }
 
 __attribute__((format(printf, 3, 0))) static void
@@ -64,6 +65,8 @@ log_write(int priority, const struct log_subject *subject, const char *format, v
         vsnprintf(line, sizeof line, format, arguments);
     else
         subject = NULL;
+    if (subject && *subject->job)
+        text_append(line, sizeof line, " (job %s)", subject->job);
     text_escape(safe, sizeof safe, line);
     if (!state.journal)
         fprintf(stderr, "colld: %s\n", safe);

@@ -20,6 +20,7 @@ struct log_subject {
     uint64_t id;
     uid_t user;
     coll_status status; /* or COLL_OK */
+    const char *job;    /* its id, or empty */
 };
 
 void log_about(int priority, const struct log_subject *subject, const char *format, ...)

@@ -19,8 +19,9 @@ static void on_link_lost(void *context, uint32_t node, const char *why)
     struct engine_comm *comm = context;
     const struct rank_map *rank_map = comm->rank_map;
     char ranks[128] = "";
-    text_append_ranks(ranks, sizeof ranks, placement_ranks(&rank_map->placement, node),
-                      placement_members(&rank_map->placement, node));
+    text_append_global_ranks(ranks, sizeof ranks, rank_map->global_ranks,
+                             placement_ranks(&rank_map->placement, node),
+                             placement_members(&rank_map->placement, node));
     engine_comm_fail_with(comm, COLL_ERR_PEER_LOST,
                           "\"%s\": node %s lost the link to node %s, with %s: %s", rank_map->name,
                           rank_map->nodes[rank_map->self].name, rank_map->nodes[node].name, ranks,

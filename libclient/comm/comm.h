@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/backoff.h"
+#include "base/text.h"
 #include "libclient/client/device.h"
 #include "libclient/comm/side_streams.h"
 #include "plan/tuning.h"
@@ -17,6 +18,7 @@
 /* Where, and as whom, to join. */
 struct join_params {
     char name[MAX_NAME_BYTES + 1], coordinator[MAX_NAME_BYTES + 1], token[MAX_NAME_BYTES + 1];
+    char description[MAX_NAME_BYTES + 1], job[MAX_NAME_BYTES + 1];
     bool token_is_given; /* and not the launcher's */
     int rank, size;
     coll_comm_options options; /* with the defaults filled in, and no texts */
@@ -35,7 +37,8 @@ struct coll_comm {
     uint64_t handle; /* by which the daemon knows this rank's membership */
     uint64_t id;     /* the same on all ranks */
     uint64_t round_bytes;
-    uint32_t *local_ranks; /* [member], ascending */
+    uint32_t *local_ranks;  /* [member], ascending */
+    uint32_t *global_ranks; /* [rank], or NULL; see base/text.h */
     int doorbell;
     struct client_device *device;    /* or NULL */
     struct p2p *p2p;                 /* NULL without the gpu-direct lane */
@@ -93,7 +96,7 @@ struct coll_comm {
     struct list node;            /* among the client's */
     uint64_t splits;             /* so far */
     struct join_params params;   /* which a split, a shrink or a grow inherits */
-    char name[SHOWN_NAME_BYTES]; /* safe to print */
+    char name[SHOWN_NAME_BYTES]; /* or its description; safe to print */
 };
 
 /* Sets the thread's error unless the communicator can be used. */

@@ -12,10 +12,15 @@ static coll_status comm_settle_error(struct coll_comm *comm, const struct error 
     const struct shm_header *header = comm->shm.header;
     pthread_mutex_lock(&comm->failure.lock);
     coll_status status = atomic_load(&header->status);
-    if (!comm->failure.err.status && status)
+    bool settled = comm->failure.err.status;
+    if (!settled && status)
         error_format(&comm->failure.err, status, "%.*s", ERROR_TEXT_SIZE - 1, header->text);
-    else if (!comm->failure.err.status && proposal)
+    else if (!settled && proposal)
         comm->failure.err = *proposal;
+    char job[SHOWN_NAME_BYTES];
+    if (!settled && comm->failure.err.status && *comm->params.job)
+        text_append(comm->failure.err.text, ERROR_TEXT_SIZE, " (job %s)",
+                    text_escape(job, sizeof job, comm->params.job));
     *err = comm->failure.err;
     pthread_mutex_unlock(&comm->failure.lock);
     return err->status;
@@ -57,7 +62,8 @@ coll_status comm_report_failure(struct coll_comm *comm, const char *verb, struct
 {
     struct error said, own;
     error_format(&said, err->status, "%s%s", verb, err->text);
-    error_format(&own, err->status, "\"%s\": rank %u %s", comm->name, comm->rank, said.text);
+    error_format(&own, err->status, "\"%s\": %s %s", comm->name,
+                 RANK_NAME(comm->global_ranks, comm->rank), said.text);
     comm_halt(comm, &own);
     comm_send_report(comm, &said);
     return comm_settle_error(comm, NULL, err);

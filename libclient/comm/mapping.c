@@ -56,8 +56,8 @@ static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint
         return mapping;
     free(mapping);
     if (err->status == COLL_ERR_PEER_LOST)
-        error_format(err, COLL_ERR_PEER_LOST, "rank %u exited, or freed its buffer, in mid-call",
-                     comm->local_ranks[member]);
+        error_format(err, COLL_ERR_PEER_LOST, "%s exited, or freed its buffer, in mid-call",
+                     RANK_NAME(comm->global_ranks, comm->local_ranks[member]));
     return NULL;
 }
 

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
+#include "libclient/join/labels.h"
 #include "libclient/join/launcher.h"
 #include "libclient/join/leave.h"
 #include "libclient/join/params.h"
@@ -36,7 +37,8 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
                             &comm->node};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
-    text_escape(comm->name, sizeof comm->name, params->name);
+    text_escape(comm->name, sizeof comm->name,
+                *params->description ? params->description : params->name);
     return comm;
 }
 
@@ -50,6 +52,10 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
         gpu = device_id(comm->device);
         join.gpu = &gpu;
     }
+    Colld__Labels labels;
+    if (labels_describe(params, &labels, err))
+        return err->status;
+    join.labels = &labels;
     join.name = params->name;
     join.coordinator = params->coordinator;
     join.token = join_mode.token ? join_mode.token : params->token;
@@ -92,7 +98,8 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     tuning_complete(&comm->tuning, joined->tuning, joined->n_tuning);
     comm->doorbell = reply->fds[1];
     reply->fds[1] = -1;
-    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : reply->fds[0], members, comm->size, err))
+    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : reply->fds[0], members, comm->size, err) ||
+        labels_accept(comm, joined, err))
         return err->status;
     comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
     comm->op_queues.by_number = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
@@ -179,6 +186,8 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
         return last_error_publish(&err);
     params.rank = rank;
     params.size = size;
+    if (spare)
+        params.options.global_ranks = NULL;
     static _Atomic uint64_t last_ambiguous_comm;
     struct join_mode join_mode = {.spare = spare};
     if (!spare && !params.token_is_given)

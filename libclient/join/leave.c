@@ -53,6 +53,7 @@ void comm_free(struct coll_comm *comm)
     close_fd(&comm->doorbell);
     free(comm->saved_inbox);
     free(comm->local_ranks);
+    free(comm->global_ranks);
     free(comm);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/variable.h"
 #include "libclient/client/options.h"
+#include "libclient/join/labels.h"
 #include "libclient/join/launcher.h"
 #include <collclient_private.h>
 
@@ -38,7 +39,8 @@ coll_status join_params_init(struct join_params *params, const coll_comm_options
     *params = (struct join_params){0};
     bool any_order = false;
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err) ||
-        options_default_timeout(options, err) || variable_order_is_any(&any_order, err))
+        options_default_timeout(options, err) || variable_order_is_any(&any_order, err) ||
+        labels_read(params, err))
         return err->status;
     if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS |
                            COMM_NO_PEER_ACCESS | COMM_CHANNELS) ||

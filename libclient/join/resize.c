@@ -77,11 +77,14 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     struct join_params params;
     coll_comm_options inherited = comm->params.options;
     inherited.token = comm->params.token;
+    inherited.description = comm->params.description;
     if (join_params_init(&params, options ? options : &inherited, &err) ||
         join_params_address(&params, name, &err))
         return last_error_publish(&err);
     if (!options) /* whatever COLL_ORDER says by now */
         params.options.flags = inherited.flags;
+    memcpy(params.job, comm->params.job, sizeof params.job);
+    params.options.global_ranks = NULL; /* The daemon passes on the parent's. */
     params.rank = (int)comm->rank;
     params.size = (int)comm->size + spares;
     struct join_mode join_mode = {

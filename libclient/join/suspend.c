@@ -18,8 +18,8 @@ static coll_status ranks_agree(struct coll_comm *comm, bool succeeded, int32_t *
 static coll_status step_failed(const struct coll_comm *comm, int32_t rank, const char *what)
 {
     return last_error_set(COLL_ERR_NO_MEMORY,
-                          "\"%s\": rank %d could not %s: memory has run out, or its GPU has failed",
-                          comm->name, rank, what);
+                          "\"%s\": %s could not %s: memory has run out, or its GPU has failed",
+                          comm->name, RANK_NAME(comm->global_ranks, (uint32_t)rank), what);
 }
 
 static void saved_inbox_free(struct coll_comm *comm)

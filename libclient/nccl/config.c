@@ -1,9 +1,9 @@
 #include "libclient/nccl/config.h"
 
 #include "base/variable.h"
-#include "proto/limits.h"
 
 #include <collclient_private.h>
+#include <stdio.h>
 #include <string.h>
 
 #define ANY_BLOCKS (COMM_CHANNELS >> COMM_CHANNELS_SHIFT)
@@ -24,7 +24,9 @@ static ncclResult_t config_read_given(const ncclConfig_t *given, struct nccl_con
         return result_set(ncclInvalidArgument, "config->blocking is %d, not 0 or 1",
                           given->blocking);
     config->blocking = given->blocking != 0;
-    if (given->size < sizeof *given || given->maxCTAs == NCCL_CONFIG_UNDEF_INT)
+    if (given->size >= sizeof *given && given->commName)
+        snprintf(config->name, sizeof config->name, "%s", given->commName);
+    if (given->size < offsetof(ncclConfig_t, netName) || given->maxCTAs == NCCL_CONFIG_UNDEF_INT)
         return ncclSuccess;
     if (given->maxCTAs < 1)
         return result_set(ncclInvalidArgument, "config->maxCTAs is %d, not 1 or more",
@@ -37,7 +39,7 @@ static ncclResult_t config_read_given(const ncclConfig_t *given, struct nccl_con
 ncclResult_t config_read(const ncclConfig_t *given, const struct nccl_config *inherited,
                          struct nccl_config *config)
 {
-    *config = inherited && !given ? *inherited : (struct nccl_config){true, ANY_BLOCKS};
+    *config = inherited && !given ? *inherited : (struct nccl_config){true, ANY_BLOCKS, ""};
     if (given && config_read_given(given, config))
         return ncclInvalidArgument;
     long blocking = variable_number_or("NCCL_COMM_BLOCKING", -1);
@@ -71,6 +73,7 @@ coll_comm_options config_join_options(const struct nccl_config *config, int devi
                                         config->most_blocks << COMM_CHANNELS_SHIFT |
                                         (peer_access_is_disabled() ? COMM_NO_PEER_ACCESS : 0),
                                .device = device,
+                               .description = config->name,
                                .timeout_ms = timeout_unless_set(MAX_TIMEOUT_MS),
                                .join_timeout_ms = timeout_unless_set(DEFAULT_TIMEOUT_MS)};
 }

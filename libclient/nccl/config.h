@@ -5,10 +5,12 @@
 #pragma once
 
 #include "libclient/nccl/result.h"
+#include "proto/limits.h"
 
 struct nccl_config {
     bool blocking;
     uint32_t most_blocks;
+    char name[MAX_NAME_BYTES + 1];
 };
 
 /* Without a config, it follows `inherited`, or the defaults if that is NULL too. */

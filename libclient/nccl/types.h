@@ -78,6 +78,9 @@ typedef struct {
     size_t size;
     unsigned magic, version;
     int blocking, cgaClusterSize, minCTAs, maxCTAs;
+    const char *netName;
+    int splitShare, trafficClass;
+    const char *commName;
 } ncclConfig_t;
 
 typedef struct {

@@ -57,8 +57,8 @@ static coll_status p2p_vote(struct coll_comm *comm, enum vote_stage stage, bool 
     uint32_t late = 0;
     while (late + 1 < comm->size && comm->shm.rank_blocks[late].peer_info.answers[stage])
         late++;
-    return error_set(err, COLL_ERR_TIMEOUT, "join \"%s\": rank %u did not set up its GPU in time",
-                     comm->name, late);
+    return error_set(err, COLL_ERR_TIMEOUT, "join \"%s\": %s did not set up its GPU in time",
+                     comm->name, RANK_NAME(comm->global_ranks, late));
 }
 
 static void peer_info_fill(const struct coll_comm *comm)

@@ -30,7 +30,8 @@ static void describe_ranks(const struct engine_queue *queue, const uint32_t *ran
     if (count == 1)
         rank_map_describe(queue->comm->rank_map, ranks[0], text, ERROR_TEXT_SIZE);
     else
-        text_append_ranks(text, ERROR_TEXT_SIZE, ranks, count);
+        text_append_global_ranks(text, ERROR_TEXT_SIZE, queue->comm->rank_map->global_ranks, ranks,
+                                 count);
     text_append(text, ERROR_TEXT_SIZE, " ");
     signature_describe(signature, text, ERROR_TEXT_SIZE);
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/text.h"
 #include "daemon/core/quota.h"
 #include "daemon/net/net.h"
 #include "plan/placement.h"
@@ -17,7 +18,7 @@ struct rank_map_node {
 
 struct rank_map {
     uint64_t id;
-    char name[SHOWN_NAME_SIZE]; /* safe to print, like the nodes' */
+    char name[SHOWN_NAME_SIZE]; /* or its description; safe to print, like the nodes' */
     uint32_t flags, weight;
     bool no_peer_access;     /* by the wish of any rank on this node */
     struct account *account; /* pays for its calls and their working memory */
@@ -27,6 +28,7 @@ struct rank_map {
     struct rank_map_node *nodes;
     struct net_address *net_addresses; /* [node] */
     uint32_t *pids;                    /* [rank] */
+    uint32_t *global_ranks;            /* [rank], or NULL; see base/text.h */
     uint64_t *owners;                  /* [member]: whose regions it may name */
     struct shm shm;
     int doorbell; /* the eventfd by which ranks wake the engine */

@@ -1,5 +1,5 @@
 foreach(name collectives results huge requests communicators recovery after-error leases faults
-        input resources warm)
+        input resources warm labels)
   string(REPLACE "-" "_" file ${name})
   colld_test(host-${name} SOURCES test_${file}.c LIBRARIES colld_harness LABEL e2e)
   add_dependencies(test-host-${name} colld)

@@ -40,7 +40,8 @@ int main(void)
     SHOW(offsetof(ncclConfig_t, size), offsetof(ncclConfig_t, magic),
          offsetof(ncclConfig_t, blocking), offsetof(ncclSimInfo_t, magic),
          offsetof(ncclSimInfo_t, estimatedTime));
-    SHOW(offsetof(ncclConfig_t, cgaClusterSize), offsetof(ncclConfig_t, maxCTAs));
+    SHOW(offsetof(ncclConfig_t, cgaClusterSize), offsetof(ncclConfig_t, maxCTAs),
+         offsetof(ncclConfig_t, commName));
 #if HEADER_MINOR >= 30
     SHOW(ncclTimeout, ncclNumResults, NCCL_SUSPEND_MEM, ncclStatGpuMemSuspend,
          ncclStatGpuMemSuspended, ncclStatGpuMemPersist, ncclStatGpuMemTotal);

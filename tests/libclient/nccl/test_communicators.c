@@ -79,9 +79,10 @@ static void test_failed_joins(struct test_rank *self)
 
     check_case("nobody else comes");
     setenv("COLL_TIMEOUT_MS", "100", 1);
-    CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, fixture_id(self), 0, CONFIG(0)), ncclInProgress,
-                "");
-    CHECK_GIVES(fixture_await(comm), ncclRemoteError, "rank 1");
+    ncclConfig_t config = *CONFIG(0);
+    config.commName = "experts";
+    CHECK_GIVES(ncclCommInitRankConfig(&comm, 2, fixture_id(self), 0, &config), ncclInProgress, "");
+    CHECK_GIVES(fixture_await(comm), ncclRemoteError, "\"experts\" timed out after 100 ms: rank 1");
     CHECK_NCCL(ncclCommAbort(comm));
 }
 
