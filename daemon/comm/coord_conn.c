@@ -7,6 +7,7 @@
 #include "daemon/comm/shrink_client.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
+#include "daemon/core/process.h"
 
 #include <errno.h>
 
@@ -105,6 +106,15 @@ static void on_authenticated(struct control_conn *conn)
         coord_conn_send_joins(coord_conn);
 }
 
+static void roll_call_answer(struct control_conn *conn, const Colld__Peer__RollCall *question)
+{
+    Colld__Peer__RollCall answer = COLLD__PEER__ROLL_CALL__INIT;
+    answer.job = question->job;
+    for (size_t i = 0; i < question->n_pids; i++)
+        answer.ended |= !process_is_alive(question->pids[i]);
+    control_conn_send(conn, 0, PEER_BODY(ROLL_CALL), &answer);
+}
+
 static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
     struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
@@ -123,11 +133,13 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
         return true;
     }
     if (message->body_case == PEER_BODY(REFUSE)) {
-        struct error err;
-        error_from_peer(&err, message->refuse->status, message->refuse->text);
         struct membership *membership = membership_find_join(coord_conn, message->refuse->join_id);
         if (membership)
-            membership_refuse(membership, &err);
+            membership_take_refusal(membership, message->refuse);
+        return true;
+    }
+    if (message->body_case == PEER_BODY(ROLL_CALL)) {
+        roll_call_answer(conn, message->roll_call);
         return true;
     }
     list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)

@@ -97,6 +97,7 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
         .join = {.identity = join->identity,
                  .launch = join->launch,
                  .together = join->together,
+                 .part_of = join->part_of,
                  .spare = join->spare,
                  .takes_any_rank = join->spare,
                  .vacancies = join->vacancies,

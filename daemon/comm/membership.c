@@ -163,6 +163,7 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.identity = membership->join.identity;
     request.launch = membership->join.launch;
     request.together = membership->join.together;
+    request.part_of = membership->join.part_of;
     request.rank = membership->rank;
     request.size = membership->size;
     request.flags = membership->flags;
@@ -193,6 +194,21 @@ void membership_attach(struct membership *membership, struct coord_conn *coord_c
         return;
     list_append(&coord_conn->memberships, &membership->join.of_coord_conn);
     coord_conn_send_joins(coord_conn);
+}
+
+void membership_take_refusal(struct membership *membership, const Colld__Peer__Refuse *refuse)
+{
+    if (refuse->status || membership->shrink.from) {
+        struct error err;
+        error_from_peer(&err, refuse->status, refuse->text);
+        membership_refuse(membership, &err);
+        return;
+    }
+    bool timed_out = membership->join.withdrawn;
+    membership->join.sent = membership->join.withdrawn = false;
+    membership_send_join(membership, NULL);
+    if (timed_out)
+        membership_withdraw(membership, membership->timeout_ms);
 }
 
 void membership_miss_coordinator(struct membership *membership, const struct error *err)

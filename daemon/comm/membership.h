@@ -22,7 +22,7 @@ struct membership_join {
     /* These go into the JoinRequest, and proto/peer.proto explains them. */
     char token[MAX_NAME_BYTES + 1];
     uint32_t identity, vacancies;
-    uint64_t launch, together;
+    uint64_t launch, together, part_of;
     struct tuning tuning;
     bool spare;
 
@@ -87,6 +87,9 @@ void membership_start_timer(struct membership *membership);
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn);
 /* For its coord conn, once that is ready, or the network has failed to open. */
 void membership_send_join(struct membership *membership, const struct error *network_err);
+
+/* Takes the coordinator's refusal, which may be a call to ask again. */
+void membership_take_refusal(struct membership *membership, const Colld__Peer__Refuse *refuse);
 
 /* Its communicator forms, and may start on other nodes from now on. */
 void membership_bind(struct membership *membership, struct communicator *communicator,

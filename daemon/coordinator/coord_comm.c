@@ -1,6 +1,7 @@
 #include "daemon/coordinator/coord_comm.h"
 
 #include "base/text.h"
+#include "daemon/coordinator/job.h"
 #include "daemon/coordinator/name_guard.h"
 
 static struct list coord_comms = {&coord_comms, &coord_comms};
@@ -20,6 +21,8 @@ void coord_comm_fail(struct coord_comm *comm, const struct error *err)
     for (uint32_t node = 0; !comm->failed && node < comm->placement.node_count; node++)
         if (comm->comm_nodes[node].node_conn)
             control_conn_send_failure(&comm->comm_nodes[node].node_conn->conn, comm->id, err);
+    if (!comm->failed)
+        job_open_by_communicator(comm->id);
     comm->failed = true;
 }
 

@@ -2,6 +2,7 @@
 
 #include "daemon/cluster/successor.h"
 #include "daemon/coordinator/coord_comm.h"
+#include "daemon/coordinator/job.h"
 #include "daemon/coordinator/relay.h"
 #include "daemon/coordinator/rendezvous.h"
 #include "daemon/coordinator/shrink_agreement.h"
@@ -57,6 +58,9 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
         return rendezvous_join(node_conn, message->join_request);
     case PEER_BODY(WITHDRAW):
         rendezvous_withdraw(node_conn, message->withdraw);
+        return true;
+    case PEER_BODY(ROLL_CALL):
+        job_take_roll(message->roll_call);
         return true;
     case PEER_BODY(PING):
         return ping_server_start(&node_conn->ping_server, conn, message);

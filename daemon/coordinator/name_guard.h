@@ -15,6 +15,8 @@ struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous
                                   const struct joiner *joiners, uint32_t size);
 void name_guard_free(struct name_guard *guard);
 
+bool name_is_guarded(const struct rendezvous_key *key);
+
 /* The communicator whose guard the request conflicts with, or 0. Each is returned once. */
 uint64_t name_guard_contested(const struct rendezvous_key *key, const struct node_conn *node_conn,
                               const Colld__Peer__JoinRequest *request);

@@ -2,6 +2,16 @@
 
 #include "daemon/cluster/network.h"
 
+struct node_conn *node_conn_find(uint64_t daemon)
+{
+    list_for_each(struct control_conn, conn, control_conns_all(), node) {
+        struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
+        if (!conn->handler->calls && conn->daemon == daemon && node_conn->has_joined)
+            return node_conn;
+    }
+    return NULL;
+}
+
 bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
                              const char *address)
 {

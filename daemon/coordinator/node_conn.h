@@ -14,14 +14,18 @@ struct node_conn {
     struct list stranger; /* on the list of connections that are not authenticated yet */
     struct list joiners, comm_nodes, voting_nodes;
     size_t joiner_count;
+    bool has_joined; /* unlike the connection of a ping */
     struct net_address net_address;
     char address[HOST_PORT_TEXT_SIZE]; /* where the node would coordinate */
     struct ping_server *ping_server;   /* if the connection serves a ping */
 };
 
+/* A connection on which that daemon has joined ranks, or NULL. */
+struct node_conn *node_conn_find(uint64_t daemon);
+
 /* Records how to reach the node. Returns false if an address is invalid. */
 bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
                              const char *address);
 
-/* Refuses one of the node's join requests. */
+/* Refuses one of the node's join requests. With COLL_OK, the node is to send it again. */
 void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err);

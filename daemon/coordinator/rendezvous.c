@@ -13,13 +13,14 @@
 
 /* How long a complete rendezvous of ambiguous ranks waits for a second job to show itself. */
 #define GRACE_MS 2000
+#define RIVAL_CHECK_MS 200
 
 #define TWO_JOBS_ADVICE                                                                            \
     "if two jobs use this name, or an earlier run still does, give each its own COLL_TOKEN"
 #define FLAGS_ADVICE "give all the same flags and COLL_ORDER"
 
 struct rendezvous {
-    uv_timer_t timer; /* runs during the grace period, and after a conflict */
+    uv_timer_t timer; /* runs while it is exclusive, in the grace period, and after a conflict */
     struct list node;
     struct rendezvous_key key;
     bool spare; /* it holds one spare, and is never complete */
@@ -28,6 +29,10 @@ struct rendezvous {
     uint32_t identity;       /* the weakest among its ranks */
     struct job_identity job; /* of the ranks that are known to have one */
     bool has_newcomers;      /* it has ranks whose job is not known */
+    bool has_first_joins;    /* some are ambiguous, and have joined nothing before */
+    bool exclusive;          /* its job was whole, so first joins wait in a rival rendezvous */
+    uint64_t part_of;        /* as in its first JoinRequest */
+    bool spans_jobs;         /* another differs in that */
     struct error conflict;   /* if set, it is empty and refuses all who come */
     struct error failure;    /* if set, a rank's node has no network; all are refused with this */
     struct tuning tuning;
@@ -88,17 +93,32 @@ static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
     rendezvous->spare = request->spare;
     rendezvous->vacancies = request->vacancies;
     rendezvous->first_rank = request->rank;
+    rendezvous->part_of = request->part_of;
     awaited_ranks += request->size;
     list_append(&all_rendezvous, &rendezvous->node);
     return rendezvous;
+}
+
+static bool join_is_first(const Colld__Peer__JoinRequest *request)
+{
+    return request->identity == IDENTITY_AMBIGUOUS && !request->together;
+}
+
+static bool rendezvous_is_for(const struct rendezvous *rendezvous, struct job_identity job,
+                              const Colld__Peer__JoinRequest *request)
+{
+    if (job.id && rendezvous->job.id)
+        return !jobs_differ(rendezvous->job, job);
+    return join_is_first(request) ? !rendezvous->exclusive
+                                  : !(rendezvous->has_first_joins && job_roster(job));
 }
 
 static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struct job_identity job,
                                          const Colld__Peer__JoinRequest *request)
 {
     list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
-        if (!request->spare && !rendezvous->spare && !jobs_differ(rendezvous->job, job) &&
-            rendezvous_key_equal(&rendezvous->key, key))
+        if (!request->spare && !rendezvous->spare && rendezvous_key_equal(&rendezvous->key, key) &&
+            rendezvous_is_for(rendezvous, job, request))
             return rendezvous;
     return rendezvous_new(key, request);
 }
@@ -153,7 +173,9 @@ static coll_status rendezvous_check(const struct rendezvous *rendezvous,
             "on node %s; " TWO_JOBS_ADVICE,
             rendezvous->shown, request->rank, holder->pid, holder->node_conn->conn.name,
             request->pid, node_conn->conn.name);
-    return request->spare ? COLL_OK : rendezvous_check_guards(rendezvous, node_conn, request, err);
+    if (request->spare || (rendezvous->exclusive && request->together))
+        return COLL_OK;
+    return rendezvous_check_guards(rendezvous, node_conn, request, err);
 }
 
 static void on_conflict_over(uv_timer_t *timer)
@@ -164,7 +186,7 @@ static void on_conflict_over(uv_timer_t *timer)
 /* Nobody can tell which of its ranks are right, so all are refused. */
 static void rendezvous_fail(struct rendezvous *rendezvous, const struct error *err)
 {
-    if (rendezvous->identity != IDENTITY_AMBIGUOUS) {
+    if (rendezvous->identity != IDENTITY_AMBIGUOUS && !rendezvous->spans_jobs) {
         rendezvous_free(rendezvous, err);
         return;
     }
@@ -184,11 +206,19 @@ static void rendezvous_place(struct rendezvous *rendezvous, uint32_t rank, struc
     rendezvous->arrived++;
 }
 
+/* Whether its ranks are so likely to be of two jobs that it waits for more to show up. */
+static bool rendezvous_needs_grace(const struct rendezvous *rendezvous)
+{
+    return rendezvous->spans_jobs || (rendezvous->identity == IDENTITY_AMBIGUOUS &&
+                                      rendezvous->has_newcomers && rendezvous->size > 1);
+}
+
 static void rendezvous_form(struct rendezvous *rendezvous)
 {
     struct error err;
-    bool sure = rendezvous->identity == IDENTITY_UNIQUE || !rendezvous->has_newcomers ||
-                rendezvous->size == 1;
+    bool sure = !rendezvous_needs_grace(rendezvous) &&
+                (rendezvous->identity != IDENTITY_NAMED || !rendezvous->has_newcomers ||
+                 rendezvous->part_of || rendezvous->size == 1);
     struct proposal proposal = {.id = random_id(),
                                 .name = rendezvous->shown,
                                 .joiners = rendezvous->joiners,
@@ -239,8 +269,7 @@ static void rendezvous_complete(struct rendezvous *rendezvous)
     }
     if (rendezvous->arrived < rendezvous->size)
         return;
-    if (rendezvous->identity == IDENTITY_AMBIGUOUS && rendezvous->has_newcomers &&
-        rendezvous->size > 1)
+    if (rendezvous_needs_grace(rendezvous))
         uv_timer_start(&rendezvous->timer, on_grace_over, GRACE_MS, 0);
     else
         rendezvous_form(rendezvous);
@@ -257,15 +286,54 @@ static void rendezvous_number(struct rendezvous *rendezvous,
             rank < request->n_global_ranks ? request->global_ranks[rank] : rank;
 }
 
-static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *node_conn,
-                             struct job_identity job, const Colld__Peer__JoinRequest *request)
+static const struct rendezvous *rendezvous_rival(const struct rendezvous *rendezvous)
 {
-    struct error err;
+    list_for_each(struct rendezvous, other, &all_rendezvous, node)
+        if (other->has_first_joins && !other->exclusive &&
+            rendezvous_key_equal(&other->key, &rendezvous->key))
+            return other;
+    return NULL;
+}
+
+/* Once the job is not whole, first joins may be its own. Its ranks then ask again, to meet them. */
+static void on_rival_check(uv_timer_t *timer)
+{
+    struct rendezvous *rendezvous = CONTAINER_OF(timer, struct rendezvous, timer);
+    const struct rendezvous *rival = rendezvous_rival(rendezvous);
+    if (!rival && !name_is_guarded(&rendezvous->key))
+        return;
+    /* One of the job's processes makes a first join if it has several threads, or has exec'd. */
+    const struct roster *roster = job_roster(rendezvous->job);
+    if (roster && rival && rival->arrived &&
+        roster_includes(roster, joiner_holder(&rival->joiners[rival->first_rank]),
+                        rival->first_rank))
+        job_open(rendezvous->job);
+    job_call_roll(rendezvous->job);
+    if (!job_roster(rendezvous->job))
+        rendezvous_free(rendezvous, &(struct error){COLL_OK, ""});
+}
+
+static void rendezvous_note_job(struct rendezvous *rendezvous, struct job_identity job,
+                                const Colld__Peer__JoinRequest *request)
+{
     rendezvous->identity = (uint32_t)max_u64(rendezvous->identity, request->identity);
+    rendezvous->has_first_joins |= join_is_first(request);
+    rendezvous->spans_jobs |= request->part_of != rendezvous->part_of;
     if (job.id)
         rendezvous->job = job;
     else
         rendezvous->has_newcomers = true;
+    if (!rendezvous->exclusive && !rendezvous->has_first_joins && job_roster(job)) {
+        rendezvous->exclusive = true;
+        uv_timer_start(&rendezvous->timer, on_rival_check, RIVAL_CHECK_MS, RIVAL_CHECK_MS);
+    }
+}
+
+static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *node_conn,
+                             struct job_identity job, const Colld__Peer__JoinRequest *request)
+{
+    struct error err;
+    rendezvous_note_job(rendezvous, job, request);
     if (rendezvous_check(rendezvous, node_conn, request, &err)) {
         node_conn_refuse(node_conn, request->join_id, &err);
         rendezvous_fail(rendezvous, &err);
@@ -303,6 +371,7 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
         .launch = request->launch, .user = request->user, .remote = node_conn->conn.remote};
     memcpy(key.name, request->name, strlen(request->name) + 1);
     memcpy(key.token, request->token, strlen(request->token) + 1);
+    node_conn->has_joined = true;
     struct job_identity job = job_of(request);
     struct rendezvous *rendezvous =
         node_conn->joiner_count < MAX_JOINERS_PER_NODE ? rendezvous_for(&key, job, request) : NULL;
@@ -349,9 +418,9 @@ static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_
                  "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
                  "same user, name and token",
                  rendezvous->shown, (unsigned long long)timeout_ms, ranks, rendezvous->size);
-    if (rendezvous->job.id)
+    if (rendezvous->job.id || rendezvous->has_first_joins)
         text_append(err.text, sizeof err.text,
-                    "; ranks that first joined apart meet only if COLL_TOKEN is set");
+                    "; ranks whose first joins were not the same may need COLL_TOKEN to meet");
     if (rendezvous->spare)
         error_format(&err, COLL_ERR_TIMEOUT,
                      "join \"%s\" timed out after %llu ms: no communicator grew by this spare",
@@ -380,8 +449,8 @@ void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdra
         if (withdraw->failure) {
             error_from_peer(&err, withdraw->failure->status, withdraw->failure->text);
             rendezvous_free(joiner->rendezvous, &err);
-        } else if (withdraw->timeout_ms &&
-                   uv_is_active((uv_handle_t *)&joiner->rendezvous->timer)) {
+        } else if (withdraw->timeout_ms && !joiner->rendezvous->spare &&
+                   joiner->rendezvous->arrived == joiner->rendezvous->size) {
             rendezvous_form(joiner->rendezvous); /* A short time-out cuts the grace period short. */
         } else if (withdraw->timeout_ms) {
             rendezvous_time_out(joiner->rendezvous, withdraw->timeout_ms);

@@ -1,6 +1,7 @@
 #include "daemon/coordinator/shrink_agreement.h"
 
 #include "base/text.h"
+#include "daemon/coordinator/job.h"
 #include "daemon/coordinator/proposal.h"
 
 /* While ranks ask to shrink, a node searches for the successors of lost daemons, repeatedly. */
@@ -177,6 +178,8 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
         global_ranks[i] = voter->global_rank;
         numbered &= voter->numbered;
     }
+    if (vote->left_out_count)
+        job_open_by_communicator(agreement->id);
     return proposal_form(&(struct proposal){.id = random_id(),
                                             .name = agreement->name,
                                             .joiners = joiners,

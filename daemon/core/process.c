@@ -2,9 +2,13 @@
 
 #include "base/util.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+
+static const char zombie[] = "zombie";
 
 const char *process_state(uint32_t pid)
 {
@@ -23,9 +27,17 @@ const char *process_state(uint32_t pid)
         return "stopped";
     case 't':
         return "traced";
+    case 'Z':
+        return zombie;
     case 'D':
         return "uninterruptible";
     default:
         return "running";
     }
+}
+
+bool process_is_alive(uint32_t pid)
+{
+    return (pid_t)pid > 0 && (!kill((pid_t)pid, 0) || errno != ESRCH) &&
+           process_state(pid) != zombie;
 }

@@ -1,7 +1,11 @@
 /* What the kernel says about another process on this node. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
-/* "running", "stopped", "traced" or "uninterruptible"; NULL if the process cannot be seen. */
+/* "running", "stopped", "traced", "uninterruptible" or "zombie"; NULL if it cannot be seen. */
 const char *process_state(uint32_t pid);
+
+/* False for a zombie, and for pid 0, which stands for a process outside the daemon's namespace. */
+bool process_is_alive(uint32_t pid);

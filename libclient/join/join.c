@@ -71,6 +71,7 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.identity = join_mode.identity;
     join.launch = join_mode.launch;
     join.together = join_mode.together;
+    join.part_of = join_mode.part_of;
     join.weight = params->options.weight;
     join.n_tuning = SWITCH_COUNT;
     join.tuning = params->tuning.from;
@@ -171,6 +172,24 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
     return COLL_OK;
 }
 
+static _Atomic uint64_t last_ambiguous_comm;
+
+/* In a communicator of another size than the job's, ranks of several jobs may meet on purpose. */
+static void join_mode_identify(struct join_mode *join_mode, int size)
+{
+    struct launcher_identity job = launcher_identify();
+    uint64_t together = job.identity == IDENTITY_AMBIGUOUS ? last_ambiguous_comm : 0;
+    if (size == job.size) {
+        join_mode->identity = job.identity;
+        join_mode->launch = job.launch;
+        join_mode->together = together;
+        return;
+    }
+    join_mode->identity = job.has_id ? IDENTITY_UNIQUE : IDENTITY_NAMED;
+    if (size < job.size)
+        join_mode->part_of = job.identity == IDENTITY_UNIQUE ? job.launch : together;
+}
+
 static coll_status join_by_name(coll_client *client, const char *name, int rank, int size,
                                 bool spare, const coll_comm_options *options, coll_comm **comm)
 {
@@ -188,12 +207,9 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
     params.size = size;
     if (spare)
         params.options.global_ranks = NULL;
-    static _Atomic uint64_t last_ambiguous_comm;
     struct join_mode join_mode = {.spare = spare};
     if (!spare && !params.token_is_given)
-        join_mode.identity = launcher_identify(size, &join_mode.launch);
-    if (join_mode.identity == IDENTITY_AMBIGUOUS)
-        join_mode.together = last_ambiguous_comm;
+        join_mode_identify(&join_mode, size);
     if (comm_join(client, &params, join_mode, comm, &err))
         return last_error_publish(&err);
     if (join_mode.identity == IDENTITY_AMBIGUOUS)

@@ -14,8 +14,8 @@ struct join_mode {
     bool spare;
     uint32_t vacancies;
     uint64_t parent;        /* the handle of the communicator that is split or grown */
-    enum identity identity; /* these three as in peer.proto */
-    uint64_t launch, together;
+    enum identity identity; /* these four as in peer.proto */
+    uint64_t launch, together, part_of;
     char *token; /* for this join alone: a later grow needs the job's own */
 };
 

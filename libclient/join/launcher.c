@@ -239,14 +239,8 @@ static enum identity torchrun_identify(const struct launcher *launcher, uint64_t
     return folder || launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_AMBIGUOUS;
 }
 
-enum identity launcher_identify(int size, uint64_t *launch)
+static enum identity launcher_identify_launch(const struct launcher *launcher, uint64_t *launch)
 {
-    const struct launcher *launcher = launcher_find();
-    int job_size = 0;
-    *launch = 0;
-    if (!launcher || variable_number(launcher->size, &job_size, &(struct error){0}) ||
-        size != job_size)
-        return launcher && launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_NAMED;
     if (launcher == launchers) { /* colld-run sets COLL_NODE, and makes up a name. */
         *launch = variable("COLL_NODE") ? hash_variable(0, "COLL_JOB") : 0;
         return *launch ? IDENTITY_UNIQUE : IDENTITY_NAMED;
@@ -257,6 +251,16 @@ enum identity launcher_identify(int size, uint64_t *launch)
     if (launcher->read_host == read_open_mpi)
         *launch = hash_variable(0, "OMPI_MCA_orte_precondition_transports");
     return launcher_names_job(launcher) ? IDENTITY_UNIQUE : IDENTITY_AMBIGUOUS;
+}
+
+struct launcher_identity launcher_identify(void)
+{
+    const struct launcher *launcher = launcher_find();
+    struct launcher_identity job = {.identity = IDENTITY_NAMED};
+    job.has_id = launcher && launcher_names_job(launcher);
+    if (launcher && !variable_number(launcher->size, &job.size, &(struct error){0}))
+        job.identity = launcher_identify_launch(launcher, &job.launch);
+    return job;
 }
 
 /* Gives "job" or "job@host". */

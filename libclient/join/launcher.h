@@ -18,8 +18,11 @@ coll_status launcher_read_job(const char *own_name, struct launcher_job *job, st
 /* The job's id and restart count, or an empty string without a launcher. */
 void launcher_token(char *token, size_t size);
 
-/*
- * How well that token tells this job from others. For a communicator of the job's own size, *launch
- * becomes a hash of what else does so. That is no part of the token, which spares must share.
- */
-enum identity launcher_identify(int size, uint64_t *launch);
+struct launcher_identity {
+    int size;               /* of the job; 0 if it is not known */
+    bool has_id;            /* the token alone tells the job from others */
+    uint64_t launch;        /* a hash of what else does; no part of the token, which spares share */
+    enum identity identity; /* how well the two do together */
+};
+
+struct launcher_identity launcher_identify(void);

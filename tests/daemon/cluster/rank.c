@@ -6,10 +6,12 @@
  *     id FILE    checks a communicator whose id rank 0 passes on in FILE
  *     form N     forms N more communicators, and prints the median time
  *     steps ...  checks, and then joins more communicators: see steps()
+ *     only ...   takes those steps, and joins nothing else
  */
 #include "base/util.h"
 
 #include <collclient.h>
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -127,10 +129,33 @@ static coll_comm *join_by_id(coll_client *client, const char *path)
     return comm;
 }
 
-/* "NAME:RANK:SIZE" joins, checks and leaves. Any other step is a file to wait for. */
+static coll_comm *join_as(coll_client *client, const char *name, const char *rank, const char *size)
+{
+    coll_comm *comm;
+    if (*name == '=') {
+        must(coll_comm_join(client, name, (int)strtol(rank, NULL, 10), (int)strtol(size, NULL, 10),
+                            NULL, &comm));
+        return comm;
+    }
+    setenv("RANK", rank, 1);
+    setenv("WORLD_SIZE", size, 1);
+    setenv("LOCAL_WORLD_SIZE", size, 1);
+    must(coll_comm_join_env(client, name, NULL, &comm));
+    return comm;
+}
+
+/*
+ * "NAME:RANK:SIZE" joins, checks and leaves: through the environment, unless the name starts with
+ * '='. "exec" takes the remaining steps in a new program. Any other step is a file to wait for.
+ */
 static void steps(coll_client *client, char **step)
 {
     for (; *step; step++) {
+        if (!strcmp(*step, "exec")) {
+            *step = "only";
+            execv("/proc/self/exe", step - 1);
+            fail("exec", strerror(errno));
+        }
         char name[32], rank[8], size[8];
         if (sscanf(*step, "%31[^:]:%7[^:]:%7s", name, rank, size) != 3) {
             printf("awaits %s\n", *step);
@@ -138,11 +163,7 @@ static void steps(coll_client *client, char **step)
                 usleep(2000);
             continue;
         }
-        setenv("RANK", rank, 1);
-        setenv("WORLD_SIZE", size, 1);
-        setenv("LOCAL_WORLD_SIZE", size, 1);
-        coll_comm *comm;
-        must(coll_comm_join_env(client, name, NULL, &comm));
+        coll_comm *comm = join_as(client, name, rank, size);
         const char *job = getenv("TEST_JOB");
         check_count(comm, job ? strtoul(job, NULL, 10) : 0, 1);
         must(coll_comm_leave(comm));
@@ -156,6 +177,12 @@ int main(int argc, char **argv)
     coll_client *client;
     coll_comm *comm;
     must(coll_connect(NULL, &client));
+    if (!strcmp(mode, "only")) {
+        steps(client, argv + 2);
+        puts("each step is right");
+        coll_disconnect(client);
+        return EXIT_SUCCESS;
+    }
     if (!strcmp(mode, "id"))
         comm = join_by_id(client, argument);
     else

@@ -62,6 +62,47 @@ sleep 3 # longer than the grace period
 touch late
 job_succeeds apart
 
+scenario "a job's first join does not meet another job's later one"
+daemon_start b
+export COLL_COORDINATOR=${address[a]}
+first="=first@a" second="=second@a"
+declare -A port=([older]=29506 [renewed]=29507 [doubted]=29508 [reborn]=29509) last_rank
+for job in older renewed doubted; do
+    TEST_JOB=1 script_start $job "${port[$job]}" 0 only "$first:0:2" $job.0 "$second:0:2"
+    TEST_JOB=1 COLLD_SOCKET=$folder/b.sock \
+        script_start $job "${port[$job]}" 1 only "$first:1:2" $job.1 "$second:1:2"
+    last_rank[$job]=$!
+done
+for job in older renewed doubted; do
+    eventually awaiting $job 2
+done
+touch older.0
+eventually waiting 1
+TEST_JOB=2 script_start newer "${port[older]}" 1 only "$second:1:2"
+eventually waiting 2
+sleep 2.5 # longer than the grace period
+waiting 2 || fail "the jobs met"
+TEST_JOB=2 script_start newer "${port[older]}" 0 only "$second:0:2"
+job_succeeds newer
+touch older.1
+job_succeeds older
+
+scenario "but a new process takes the place of one that has ended, even if it comes first"
+touch renewed.0 doubted.0
+TEST_JOB=1 script_start renewed "${port[renewed]}" 1 only "$second:1:2"
+TEST_JOB=2 script_start doubted "${port[doubted]}" 0 only "$second:0:2"
+eventually waiting 4
+for job in renewed doubted; do
+    rank_kill "${last_rank[$job]}"
+    job_pids[$job]=${job_pids[$job]/ ${last_rank[$job]}/}
+done
+script_start reborn "${port[reborn]}" 0 only first:0:2 second:0:2 # for a later scenario
+script_start reborn "${port[reborn]}" 1 only first:1:2 exec second:1:2
+job_succeeds renewed
+
+scenario "from then on nothing tells the jobs apart, so both are told"
+job_ends doubted COLL_ERR_INVALID "duplicate rank 0"
+
 scenario "one job's ranks meet again after subgroups, and in a larger group"
 for rank in 0 1 2 3; do
     row=row$((rank / 2)):$((rank % 2)):2 column=column$((rank % 2)):$((rank / 2)):2
@@ -100,6 +141,9 @@ job_run restarted "a a"
 rank_kill "$stale"
 job_succeeds alone
 
+scenario "nor is a rank that has executed a new program"
+job_succeeds reborn
+
 # kept_apart VARIABLE FIRST SECOND: rank 0 of one job does not meet rank 1 of the other.
 kept_apart() {
     local -x "$1=$2"
@@ -130,5 +174,23 @@ eventually awk 'END { exit NR < 4 }' runs.out
 kill "${runs[@]}"
 wait "${runs[@]}" || true
 (($(grep -c "size 2" runs.out) == 4)) || fail "not all ranks joined"
+
+# leader_start JOB RANK: a colld-run of three, one of which joins a communicator of two.
+leader_start() {
+    # shellcheck disable=SC2016 # the rank's shell expands these
+    colld-run -n 3 -- sh -c '[ $COLL_RANK != 0 ] || exec test-cluster-rank only $0' \
+        "=$1:$2:2" >>"$1.out" 2>/dev/null &
+    job_pids[$1]+=" $!"
+}
+
+scenario "parts of two jobs meet by a name, but only after a third had time to claim a rank"
+for rank in 0 1; do
+    leader_start leaders $rank
+    leader_start rivals $rank
+done
+eventually waiting 4
+leader_start rivals 1
+job_ends rivals COLL_ERR_INVALID "duplicate rank 1"
+job_succeeds leaders
 
 daemons_stop
