@@ -26,6 +26,18 @@ static struct membership *membership_origin(const struct membership *membership)
     return membership->origin ? membership_find(membership->session, membership->origin) : NULL;
 }
 
+static struct membership *membership_fallback(const struct membership *membership)
+{
+    return membership->fallback ? membership_find(membership->session, membership->fallback) : NULL;
+}
+
+static bool membership_descends_from(const struct membership *membership, uint64_t handle)
+{
+    while (membership && membership->origin != handle && membership->fallback != handle)
+        membership = membership_fallback(membership);
+    return membership;
+}
+
 static void membership_note_move(const struct membership *membership)
 {
     shrink_client_note_move(membership->communicator->shrink_client, membership->member);
@@ -47,6 +59,11 @@ static void membership_conclude(struct membership *membership)
     if (membership->joined ? old->err.status : fresh && !fresh->cancelled)
         shrink_client_note_rival(old->shrink_client, fresh->shrink_client);
     shrink_client_send(old->shrink_client);
+    if (!fresh || fresh->cancelled)
+        return;
+    /* Their agreements hear of it with the rank's request, if it ever goes back. */
+    for (const struct membership *older = origin; (older = membership_fallback(older));)
+        shrink_client_note_descendant(older->communicator->shrink_client, older->member, fresh);
 }
 
 void membership_bind(struct membership *membership, struct communicator *communicator,
@@ -58,9 +75,10 @@ void membership_bind(struct membership *membership, struct communicator *communi
     const struct membership *origin = membership_origin(membership);
     if (!origin)
         return;
+    membership->fallback = origin->communicator->err.status ? origin->handle : origin->fallback;
     shrink_client_note_proposal(origin->communicator->shrink_client);
     list_for_each(struct membership, earlier, &membership->session->memberships, of_session)
-        if (earlier->origin == membership->origin && earlier->joined)
+        if (earlier->joined && membership_descends_from(earlier, origin->handle))
             membership_note_move(earlier);
 }
 
@@ -78,8 +96,12 @@ static void membership_close(struct membership *membership, bool died)
 {
     if (!membership->joined)
         membership_conclude(membership);
-    else if (!died && membership->communicator && membership_origin(membership))
-        membership_note_move(membership); /* It may go on from the old one. */
+    else if (!died && membership->communicator &&
+             (membership_origin(membership) || membership->fallback))
+        membership_note_move(membership); /* It may go on from an old one. */
+    list_for_each(struct membership, later, &membership->session->memberships, of_session)
+        if (later->fallback == membership->handle)
+            later->fallback = membership->fallback;
     membership_withdraw(membership, 0);
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);

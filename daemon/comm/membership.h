@@ -62,6 +62,8 @@ struct membership {
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
+    /* Of the communicators that this one descends from, the last that had failed by then; or 0. */
+    uint64_t fallback; /* a handle */
     struct member_notes notes;
 
     struct membership_join join;

@@ -17,7 +17,8 @@ struct shrink_client *shrink_client_new(struct communicator *communicator,
     client->host = form->coordinator;
     client->passed_over = calloc(form->n_node_of_rank, sizeof *client->passed_over);
     client->left_out = calloc(form->n_left_out + 1, sizeof *client->left_out);
-    if (!client->passed_over || !client->left_out) {
+    client->members = calloc(form->n_join_ids, sizeof *client->members);
+    if (!client->members || !client->passed_over || !client->left_out) {
         shrink_client_free(client);
         return NULL;
     }
@@ -38,6 +39,7 @@ static void on_closed(uv_handle_t *handle)
     struct shrink_client *client = CONTAINER_OF(handle, struct shrink_client, timer);
     for (uint32_t node = 0; node < client->node_count; node++)
         free(client->candidates[node].address);
+    free(client->members);
     free(client->passed_over);
     free(client->left_out);
     free(client);
@@ -151,7 +153,15 @@ void shrink_client_note_proposal(struct shrink_client *client)
 void shrink_client_note_move(struct shrink_client *client, uint32_t member)
 {
     shrink_client_note_proposal(client);
-    client->moved[member] = true;
+    client->members[member].moved = true;
+    client->members[member].abandoned |= client->communicator->err.status != COLL_OK;
+}
+
+void shrink_client_note_descendant(struct shrink_client *client, uint32_t member,
+                                   const struct communicator *descendant)
+{
+    client->members[member].descendant = descendant->rank_map.id;
+    client->members[member].descendant_size = descendant->rank_map.placement.size;
 }
 
 void shrink_client_note_rival(struct shrink_client *client, const struct shrink_client *rival)
@@ -176,7 +186,10 @@ static bool rank_state_fill(Colld__Peer__RankState *rank_state, const struct shr
     rank_state->numbered = communicator->rank_map.global_ranks != NULL;
     rank_state->global_rank = global_rank(communicator->rank_map.global_ranks, rank_state->rank);
     rank_state->gone = !communicator->memberships[member];
-    rank_state->moved = client->moved[member];
+    rank_state->moved = client->members[member].moved;
+    rank_state->abandoned = client->members[member].abandoned;
+    rank_state->descendant = client->members[member].descendant;
+    rank_state->descendant_size = client->members[member].descendant_size;
     if (asker) {
         rank_state->join_id = asker->handle;
         rank_state->n_exclude = asker->shrink.exclude_count;
@@ -218,7 +231,6 @@ void shrink_client_send(struct shrink_client *client)
     Colld__Peer__ShrinkState state = COLLD__PEER__SHRINK_STATE__INIT;
     state.size = rank_map->placement.size;
     state.name = rank_map->name;
-    state.failed = communicator->err.status;
     state.rank_states = pointers;
     shrink_state_add_news(&state, client);
     bool asks = false;

@@ -15,7 +15,11 @@ struct shrink_client {
     struct list of_coord_conn;
     uint32_t host; /* the node that coord_conn leads to; past the last if that has no ranks */
     uint32_t next; /* the node to try after it */
-    bool moved[MAX_LOCAL_RANKS];
+    struct shrink_member { /* as in a RankState */
+        bool moved, abandoned;
+        uint32_t descendant_size;
+        uint64_t descendant;
+    } *members;
     uint32_t journal_entry;
     bool *passed_over; /* [rank]; this and spares are as in a ShrinkState */
     uint32_t spares;
@@ -53,6 +57,10 @@ void shrink_client_note_move(struct shrink_client *client, uint32_t member);
 
 /* A communicator that was shrunk or grown from this one may go on, whatever this one decides. */
 void shrink_client_note_rival(struct shrink_client *client, const struct shrink_client *rival);
+
+/* The member may be part of a communicator that is two or more steps on from this one. */
+void shrink_client_note_descendant(struct shrink_client *client, uint32_t member,
+                                   const struct communicator *descendant);
 
 /* Tells the shrink agreement how things stand, if it can be reached yet. Takes NULL. */
 void shrink_client_send(struct shrink_client *client);

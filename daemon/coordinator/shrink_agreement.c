@@ -13,9 +13,10 @@ enum presence { RANK_UNHEARD, RANK_PRESENT, RANK_GONE, RANK_CUT_OFF };
 struct voter {
     struct voting_node *voting_node; /* while it is present */
     enum presence presence;
-    bool moved, passed_over, allow_minority, impatient;
+    bool moved, abandoned, passed_over, allow_minority, impatient;
     bool numbered;
-    uint32_t pid, global_rank;
+    uint32_t pid, global_rank, descendant_size;
+    uint64_t descendant;
     uint64_t join_id, answered; /* it asks while these differ */
     uint32_t *exclude;
     size_t exclude_count;
@@ -35,7 +36,7 @@ struct shrink_agreement {
     struct list node;
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
-    bool failed, contested;
+    bool contested;
     uint32_t size, spares, voting_nodes, askers;
     struct voter voters[]; /* [rank] */
 };
@@ -68,20 +69,44 @@ struct vote_tally {
     bool has_lowest; /* the lowest of those ranks votes, which breaks a tie */
 };
 
+static bool voter_may_vote(const struct voter *voter, bool excluded)
+{
+    return voter_asks(voter) && !excluded && !voter->passed_over;
+}
+
+/* A voter with the descendant that more than half of them have, if any has; by Boyer and Moore. */
+static const struct voter *vote_leader(const struct vote *vote,
+                                       const struct shrink_agreement *agreement)
+{
+    const struct voter *leader = NULL;
+    uint32_t lead = 0;
+    for (uint32_t rank = 0; rank < agreement->size; rank++) {
+        const struct voter *voter = &agreement->voters[rank];
+        if (!voter_may_vote(voter, vote->excluded[rank]))
+            continue;
+        leader = lead ? leader : voter;
+        lead = voter->descendant == leader->descendant ? lead + 1 : lead - 1;
+    }
+    return leader;
+}
+
 /* With `hopeful`, as if successors had vouched for all missing ranks. */
 static struct vote_tally vote_tally(const struct vote *vote,
                                     const struct shrink_agreement *agreement, bool hopeful)
 {
+    const struct voter *leader = vote_leader(vote, agreement);
     struct vote_tally tally = {0};
     for (uint32_t rank = 0; rank < agreement->size; rank++) {
         const struct voter *voter = &agreement->voters[rank];
-        bool votes = voter_asks(voter) && !vote->excluded[rank] && !voter->passed_over;
+        bool votes =
+            voter_may_vote(voter, vote->excluded[rank]) && voter->descendant == leader->descendant;
         bool dead = voter->presence == RANK_GONE || (hopeful && voter_is_missing(voter));
         tally.votes += votes;
         tally.has_lowest |= votes && !tally.alive;
         tally.alive += !dead || voter->moved;
     }
-    tally.alive += agreement->spares;
+    tally.alive =
+        (uint32_t)max_u64(tally.alive + agreement->spares, leader ? leader->descendant_size : 0);
     return tally;
 }
 
@@ -105,14 +130,14 @@ static void vote_await_successors(struct vote *vote, const struct shrink_agreeme
 
 static void vote_count(struct vote *vote, const struct shrink_agreement *agreement)
 {
-    bool any_moved = vote->impatient = false;
+    bool any_abandoned = vote->impatient = false;
     memset(vote->excluded, 0, agreement->size);
     for (const struct voter *voter = agreement->voters; voter < agreement->voters + agreement->size;
          voter++) {
         if (!voter_asks(voter))
             continue;
         vote->impatient |= voter->impatient;
-        any_moved |= voter->moved;
+        any_abandoned |= voter->abandoned;
         for (size_t i = 0; i < voter->exclude_count; i++)
             vote->excluded[voter->exclude[i]] = true;
     }
@@ -131,7 +156,7 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *agreeme
          * only if a rank that asks has moved on too.
          */
         bool expected = voter->presence == RANK_PRESENT
-                            ? !(voter->moved && agreement->failed && !any_moved)
+                            ? !voter->abandoned || any_abandoned
                             : voter->presence == RANK_UNHEARD &&
                                   uv_now(&service.loop) < agreement->arrivals_end;
         if (expected && !vote->excluded[rank] && !vote->impatient)
@@ -435,6 +460,9 @@ static bool voter_update(struct voting_node *voting_node, const Colld__Peer__Ran
     *voter = (struct voter){.voting_node = rank_state->gone ? NULL : voting_node,
                             .presence = rank_state->gone ? RANK_GONE : RANK_PRESENT,
                             .moved = rank_state->moved,
+                            .abandoned = rank_state->abandoned,
+                            .descendant = rank_state->descendant,
+                            .descendant_size = rank_state->descendant_size,
                             .allow_minority = rank_state->allow_minority,
                             .impatient = rank_state->impatient,
                             .pid = rank_state->pid,
@@ -482,7 +510,6 @@ bool shrink_agreement_receive(struct node_conn *node_conn, uint64_t id,
         return false;
     struct shrink_agreement *agreement = voting_node->agreement;
     text_escape(agreement->name, sizeof agreement->name, state->name);
-    agreement->failed |= state->failed;
     bool asks = false, stays = false;
     for (size_t i = 0; i < state->n_rank_states; i++) {
         asks |= state->rank_states[i]->join_id != 0;

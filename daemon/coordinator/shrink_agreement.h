@@ -4,7 +4,7 @@
  * may be one on each side. It runs on the control loop, and frees itself when no node is left.
  *
  * A rank asks one agreement at a time, and an agreement goes ahead only with a majority of the
- * ranks that it does not know to be dead. So at most one side goes ahead, given three more rules:
+ * ranks that it does not know to be dead. So at most one side goes ahead, given four more rules:
  *
  * - Only a rank's own daemon, or that daemon's successor (journal.h), can declare the rank dead. A
  *   lost connection proves nothing.
@@ -14,6 +14,9 @@
  *   again, and must not form a second majority with others. So their nodes report which ranks that
  *   shrink left out, and those have no vote; or how many spares that grow took, and those count as
  *   alive.
+ * - Ranks may go back to a failed communicator after several shrinks and grows, while others go on
+ *   from the last. So only ranks that got equally far vote together, and they must be a majority of
+ *   the communicator that they got to as well.
  */
 #pragma once
 

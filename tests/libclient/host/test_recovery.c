@@ -171,6 +171,110 @@ static void test_ranks_that_go_back_are_alive(struct test_rank *self)
         CHECK_FAILS(coll_comm_shrink(first, NULL, &second), COLL_ERR_NO_QUORUM, "1 of the 3");
 }
 
+/* NULL for the ranks from `size` on, which are left out as if they were cut off. */
+static coll_comm *shrink_to(coll_comm *comm, int size)
+{
+    int exclude[MAX_COMM_SIZE];
+    coll_shrink_options options = {.exclude = exclude};
+    for (int rank = size; rank < coll_comm_size(comm); rank++)
+        exclude[options.exclude_count++] = rank;
+    coll_comm *next = NULL;
+    if (comm && coll_comm_rank(comm) < size)
+        CHECK_OK(coll_comm_shrink(comm, &options, &next));
+    return next;
+}
+
+static void fail_everywhere(const struct test_rank *self, coll_comm *comm)
+{
+    rank_meet(self);
+    if (!self->rank)
+        CHECK_OK(coll_comm_abort(comm));
+    if (comm)
+        CHECK_EVENTUALLY(coll_comm_error(comm));
+}
+
+static const int first_two[] = {0, 1};
+static const coll_shrink_options without_first_two = {.exclude = first_two, .exclude_count = 2};
+
+/* Five ranks stay five, and then become three and two. The other three are a majority of five. */
+static void test_no_second_side_by_going_back(struct test_rank *self)
+{
+    coll_comm *comm = self->comm, *next = NULL;
+    static const int sizes[] = {5, 3, 2};
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+        fail_everywhere(self, comm);
+        next = shrink_to(comm, sizes[i]);
+        if (comm != self->comm)
+            CHECK_OK(coll_comm_leave(comm));
+        comm = next;
+    }
+    rank_meet(self);
+    if (self->rank >= 2)
+        CHECK_FAILS(coll_comm_shrink(self->comm, &without_first_two, &next), COLL_ERR_NO_QUORUM,
+                    "earlier shrink");
+    rank_meet(self);
+}
+
+/* Ranks 1 and 2 go back past the communicator in which rank 0 stays. There they never seem dead. */
+static void test_a_majority_may_go_back(struct test_rank *self)
+{
+    coll_comm *next = NULL;
+    fail_everywhere(self, self->comm);
+    coll_comm *first = shrink_to(self->comm, 3), *second = shrink_to(first, 3);
+    CHECK_OK(coll_comm_leave(first));
+    if (self->rank) {
+        if (self->rank == 1)
+            CHECK_OK(coll_comm_leave(second));
+        shrink_check(self, (coll_shrink_options){.exclude = first_two, .exclude_count = 1}, BIT(0));
+    }
+    rank_meet(self);
+    if (self->rank == 2)
+        rank_die(self);
+    if (!self->rank)
+        CHECK_FAILS(coll_comm_shrink(second, NULL, &next), COLL_ERR_NO_QUORUM, "1 of the 3");
+}
+
+/* Ranks 0 and 1 go back to where they were two of three, from where they are two of five. */
+static void test_no_going_back_past_spares(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    struct test_rank core = *self;
+    coll_comm *grown = NULL, *next = NULL;
+    core.size = 3;
+    comm_name_for(name, "spares");
+    if (self->rank < core.size)
+        CHECK_OK(rank_join(&core, "core", NULL));
+    fail_everywhere(self, core.comm);
+    CHECK_OK(core.comm ? coll_comm_grow(shrink_to(core.comm, 3), name, 2, NULL, &grown)
+                       : coll_comm_join_spare(self->client, name, NULL, &grown));
+    const coll_shrink_options options = {.exclude = &(int){2}, .exclude_count = 1};
+    if (self->rank < 2)
+        CHECK_FAILS(coll_comm_shrink(core.comm, &options, &next), COLL_ERR_NO_QUORUM, "2 of the 5");
+    rank_meet(self);
+}
+
+/*
+ * Ranks 0 and 1 are cut off from the rest. They have the majority of a subset, whether a split or a
+ * shrink has made it, and the others have that of the whole. A program that shrinks both gets both.
+ */
+static void test_a_subset_has_its_own_quorum(struct test_rank *self)
+{
+    coll_comm *subsets[] = {shrink_to(self->comm, 3), NULL};
+    CHECK_OK(coll_comm_split(self->comm, self->rank < 3 ? 0 : COLL_NO_COLOR, 0, NULL, &subsets[1]));
+    fail_everywhere(self, self->comm);
+    for (size_t i = 0; self->rank < 2 && i < ARRAY_SIZE(subsets); i++)
+        survivors_check(self, shrink_to(subsets[i], 2), ~(BIT(0) | BIT(1)));
+    usleep(self->rank == 2 ? DOZE_US : 0); /* That it is in a subset is no reason not to wait. */
+    if (self->rank >= 2)
+        shrink_check(self, without_first_two, BIT(0) | BIT(1));
+    rank_meet(self);
+    const coll_shrink_options alone = {.exclude = (int[]){2, 3, 4}, .exclude_count = 3};
+    if (self->rank < 2)
+        CHECK_FAILS(coll_comm_shrink(self->comm, &alone, &subsets[0]), COLL_ERR_NO_QUORUM,
+                    "2 of the 5");
+    rank_meet(self);
+}
+
 static void test_excluded_caller_is_told(struct test_rank *self)
 {
     coll_comm *comm = NULL;
@@ -179,6 +283,20 @@ static void test_excluded_caller_is_told(struct test_rank *self)
         CHECK_FAILS(coll_comm_shrink(self->comm, NULL, &comm), COLL_ERR_NO_QUORUM, "rank 2");
     else
         shrink_check(self, (coll_shrink_options){.exclude = &(int){2}, .exclude_count = 1}, BIT(2));
+}
+
+/* So many ranks have left before, one by one, that the news of the last rides on a heartbeat. */
+static void test_late_leave_is_told(struct test_rank *self)
+{
+    for (int rank = 1; rank < self->size; rank++) {
+        rank_meet(self);
+        if (self->rank == rank)
+            rank_leave(self);
+        usleep(rank > 3 ? 700 * 1000 : 200 * 1000);
+    }
+    if (!self->rank)
+        CHECK_FAILS(coll_recv(self->comm, &(int){0}, 1, COLL_INT32, self->size - 1, NULL),
+                    COLL_ERR_PEER_LOST, "has left");
 }
 
 static void test_bad_input(struct test_rank *self)
@@ -279,7 +397,12 @@ static const struct test tests[] = {
     {"stuck-rank-is-outwaited", test_stuck_rank_is_outwaited, "aab", 0},
     {"tie-goes-to-the-lowest", test_tie_goes_to_the_lowest, "aaaa abab", 0},
     {"ranks-that-go-back-are-alive", test_ranks_that_go_back_are_alive, "aaaa abab", 0},
+    {"no-second-side-by-going-back", test_no_second_side_by_going_back, "aaaaa aabcc", 0},
+    {"a-majority-may-go-back", test_a_majority_may_go_back, "aaa abb", 0},
+    {"no-going-back-past-spares", test_no_going_back_past_spares, "aabab", TEST_UNJOINED},
+    {"a-subset-has-its-own-quorum", test_a_subset_has_its_own_quorum, "aabbb", 0},
     {"excluded-caller-is-told", test_excluded_caller_is_told, "aaa aab", 0},
+    {"late-leave-is-told", test_late_leave_is_told, "abbbbbb", 0},
     {"bad-input", test_bad_input, "aa", 0},
     {"grow", test_grow, "aaa abcb", TEST_UNJOINED},
     {"a-part-grows", test_a_part_grows, "aaa aba", TEST_UNJOINED},
