@@ -36,7 +36,7 @@ struct coord_comm {
         uv_timer_t timer; /* runs during a pause */
         Colld__Peer__LeaveEvents gathered;
         size_t bytes;
-        uint64_t pause_ms;
+        uint64_t pause_ms, batches;
         bool has_dead;
     } leaves;                      /* see leave_relay.h */
     struct comm_node comm_nodes[]; /* [node] */

@@ -2,14 +2,25 @@
 
 #define FIRST_PAUSE_MS 10
 #define PAUSE_GROWTH 4
-#define LONGEST_PAUSE_MS 1000
+#define PROMPT_BATCHES 5 /* besides that of the first death */
+#define LATE_PAUSE_MS 200
 #define MOST_GATHERED_BYTES (4 * MIB) /* well within the limit on a message */
+
+static void leave_relay_send(struct coord_comm *comm, bool promptly)
+{
+    bool any = comm->leaves.gathered.n_events && !comm->failed;
+    for (uint32_t node = 0; any && node < comm->placement.node_count; node++) {
+        struct node_conn *node_conn = comm->comm_nodes[node].node_conn;
+        if (node_conn)
+            (promptly ? control_conn_send : control_conn_send_later)(
+                &node_conn->conn, comm->id, PEER_BODY(LEAVE_EVENTS), &comm->leaves.gathered);
+    }
+    coord_comm_drop_leaves(comm);
+}
 
 void leave_relay_flush(struct coord_comm *comm)
 {
-    if (comm->leaves.gathered.n_events && !comm->failed)
-        coord_comm_tell(comm, NULL, PEER_BODY(LEAVE_EVENTS), &comm->leaves.gathered);
-    coord_comm_drop_leaves(comm);
+    leave_relay_send(comm, false);
 }
 
 static void on_pause_over(uv_timer_t *timer)
@@ -17,9 +28,10 @@ static void on_pause_over(uv_timer_t *timer)
     struct coord_comm *comm = CONTAINER_OF(timer, struct coord_comm, leaves.timer);
     if (!comm->leaves.gathered.n_events)
         return;
-    leave_relay_flush(comm);
-    comm->leaves.pause_ms =
-        min_u64(max_u64(PAUSE_GROWTH * comm->leaves.pause_ms, FIRST_PAUSE_MS), LONGEST_PAUSE_MS);
+    leave_relay_send(comm, comm->leaves.batches++ < PROMPT_BATCHES);
+    comm->leaves.pause_ms = comm->leaves.batches < PROMPT_BATCHES
+                                ? max_u64(PAUSE_GROWTH * comm->leaves.pause_ms, FIRST_PAUSE_MS)
+                                : LATE_PAUSE_MS;
     uv_timer_start(timer, on_pause_over, comm->leaves.pause_ms, 0);
 }
 
@@ -44,10 +56,11 @@ void leave_relay_add(struct coord_comm *comm, const Colld__Peer__LeaveEvent *eve
     }
     gathered->n_events++;
     comm->leaves.bytes += bytes;
-    if (!uv_is_active((uv_handle_t *)&comm->leaves.timer))
+    if (event->died && !comm->leaves.has_dead)
+        leave_relay_send(comm, true);
+    else if (!uv_is_active((uv_handle_t *)&comm->leaves.timer))
         on_pause_over(&comm->leaves.timer);
-    else if ((event->died && !comm->leaves.has_dead) || comm->leaves.bytes > MOST_GATHERED_BYTES ||
-             gathered->n_events == comm->placement.size)
+    else if (comm->leaves.bytes > MOST_GATHERED_BYTES || gathered->n_events == comm->placement.size)
         leave_relay_flush(comm);
     comm->leaves.has_dead |= event->died;
 }

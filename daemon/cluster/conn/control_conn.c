@@ -9,6 +9,7 @@
 #define KEEPALIVE_PROBES 3
 
 #define MAX_PEER_MESSAGE_BYTES (16 * MIB)
+#define MOST_WAITING_BYTES (4 * MIB)
 
 const char control_conn_hung_up[] = "it closed the connection";
 
@@ -69,6 +70,8 @@ void control_conn_send(struct control_conn *conn, uint64_t communicator,
     if (!conn || !conn->connection)
         return;
     Colld__Peer__Message message = message_with(communicator, body_case, body);
+    message.n_earlier = conn->outbox.count;
+    message.earlier = conn->outbox.messages;
     size_t size = colld__peer__message__get_packed_size(&message) + CIPHER_TAG_BYTES;
     CLEANUP(free_pointer) uint8_t *ciphertext = malloc(size);
     if (!ciphertext) {
@@ -76,10 +79,20 @@ void control_conn_send(struct control_conn *conn, uint64_t communicator,
         return;
     }
     colld__peer__message__pack(&message, ciphertext);
+    outbox_drop(&conn->outbox, conn->outbox.count);
     cipher_encrypt(&conn->cipher, ciphertext, size);
     Colld__Peer__Encrypted encrypted = COLLD__PEER__ENCRYPTED__INIT;
     encrypted.ciphertext = (ProtobufCBinaryData){size, ciphertext};
     control_conn_send_plain(conn, PEER_BODY(ENCRYPTED), &encrypted);
+}
+
+void control_conn_send_later(struct control_conn *conn, uint64_t communicator,
+                             Colld__Peer__Message__BodyCase body_case, const void *body)
+{
+    Colld__Peer__Message message = message_with(communicator, body_case, body);
+    if (!conn->connection || !conn->remote || conn->outbox.bytes > MOST_WAITING_BYTES ||
+        !outbox_add(&conn->outbox, &message))
+        control_conn_send(conn, communicator, body_case, body);
 }
 
 void control_conn_send_failure(struct control_conn *conn, uint64_t communicator,
@@ -143,11 +156,8 @@ static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer
 
 /* --- Receiving --- */
 
-static void control_conn_take(struct control_conn *conn, const Colld__Peer__Message *message)
+static void control_conn_take_one(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    conn->heartbeat.silent_ticks = 0;
-    if (conn->remote)
-        heartbeats_wake();
     if (message->body_case != PEER_BODY(HEARTBEAT)) {
         if (!conn->handler->message(conn, message))
             conn->handler->lost(conn, "it sent an invalid message");
@@ -156,6 +166,28 @@ static void control_conn_take(struct control_conn *conn, const Colld__Peer__Mess
         heartbeat.answer = true;
         control_conn_send(conn, 0, PEER_BODY(HEARTBEAT), &heartbeat);
     }
+}
+
+static void control_conn_take(struct control_conn *conn, const Colld__Peer__Message *message)
+{
+    bool closed = false;
+    conn->closed = &closed;
+    conn->heartbeat.silent_ticks = 0;
+    if (conn->remote)
+        heartbeats_wake();
+    for (size_t i = 0; !closed && i < message->n_earlier; i++) {
+        Colld__Peer__Message *earlier =
+            colld__peer__message__unpack(NULL, message->earlier[i].len, message->earlier[i].data);
+        if (earlier)
+            control_conn_take_one(conn, earlier);
+        else
+            conn->handler->lost(conn, "it sent a malformed message");
+        colld__peer__message__free_unpacked(earlier, NULL);
+    }
+    if (!closed)
+        control_conn_take_one(conn, message);
+    if (!closed)
+        conn->closed = NULL;
 }
 
 static void control_conn_refuse_ciphertext(struct control_conn *conn)
@@ -254,6 +286,9 @@ void control_conn_close(struct control_conn *conn)
         return;
     framed_socket_close(conn->connection);
     conn->connection = NULL;
+    if (conn->closed)
+        *conn->closed = true;
+    outbox_drop(&conn->outbox, conn->outbox.count);
     handshake_end(&conn->handshake);
     cipher_clear(&conn->cipher);
     list_remove(&conn->node);

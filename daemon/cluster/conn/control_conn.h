@@ -9,6 +9,7 @@
 #include "daemon/cluster/conn/handshake.h"
 #include "daemon/cluster/conn/heartbeat.h"
 #include "daemon/cluster/conn/local_pump.h"
+#include "daemon/cluster/conn/outbox.h"
 #include "daemon/core/service.h"
 #include "proto/peer.pb-c.h"
 
@@ -31,6 +32,8 @@ struct control_conn {
     struct cipher cipher;
     struct handshake handshake;
     struct heartbeat heartbeat;
+    struct outbox outbox;
+    bool *closed;               /* while it takes messages, whose handlers may free it */
     struct local_end local_end; /* unless it is remote */
     bool remote;                /* over TCP, and not this daemon's own socket pair */
 
@@ -59,6 +62,11 @@ void control_conn_close(struct control_conn *conn);
 /* body is the member of the oneof that the case names. Does nothing on a closed connection. */
 void control_conn_send(struct control_conn *conn, uint64_t communicator,
                        Colld__Peer__Message__BodyCase body_case, const void *body);
+
+/* The same, but it waits for the next message, which is a heartbeat at the latest, and rides on it.
+ */
+void control_conn_send_later(struct control_conn *conn, uint64_t communicator,
+                             Colld__Peer__Message__BodyCase body_case, const void *body);
 
 void control_conn_send_failure(struct control_conn *conn, uint64_t communicator,
                                const struct error *err);

@@ -1,6 +1,7 @@
 /*
- * Counts the messages that a job costs its coordinator, in both directions. The coordinator is the
- * real one. The nodes are played here, and its timers run on a clock of the test's own.
+ * Counts the messages that a job costs its coordinator, in both directions. The coordinator and its
+ * control connections are the real ones, but for their sockets and ciphers. The nodes are played
+ * here, and the coordinator's timers run on a clock of the test's own.
  */
 #include "daemon/coordinator/coord_comm.h"
 #include "daemon/coordinator/relay.h"
@@ -30,26 +31,45 @@ static struct {
     uint64_t due_ms;
 } timer;
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
-__typeof__(control_conn_send) __wrap_control_conn_send;
-__typeof__(control_conn_send_failure) __wrap_control_conn_send_failure;
-__typeof__(uv_timer_start) __wrap_uv_timer_start, __real_uv_timer_start;
-
-void __wrap_control_conn_send(struct control_conn *conn, uint64_t communicator,
-                              Colld__Peer__Message__BodyCase body_case, const void *body)
+static void node_hear(struct played_node *node, const Colld__Peer__Message *message)
 {
-    struct played_node *node = CONTAINER_OF(conn, struct played_node, node_conn.conn);
-    messages++;
-    id = communicator;
-    node->started |= body_case == PEER_BODY(START);
-    if (body_case == PEER_BODY(LEAVE_EVENTS))
-        node->leaves_heard += ((const Colld__Peer__LeaveEvents *)body)->n_events;
+    assert_int_not_equal(message->body_case, PEER_BODY(FAILURE));
+    id = message->body_case == PEER_BODY(FORM) ? message->communicator : id;
+    node->started |= message->body_case == PEER_BODY(START);
+    if (message->body_case == PEER_BODY(LEAVE_EVENTS))
+        node->leaves_heard += message->leave_events->n_events;
 }
 
-void __wrap_control_conn_send_failure(UNUSED struct control_conn *conn,
-                                      UNUSED uint64_t communicator, const struct error *err)
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+__typeof__(framed_socket_send) __wrap_framed_socket_send;
+__typeof__(cipher_encrypt) __wrap_cipher_encrypt;
+__typeof__(heartbeats_wake) __wrap_heartbeats_wake;
+__typeof__(uv_timer_start) __wrap_uv_timer_start, __real_uv_timer_start;
+
+void __wrap_framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *frame,
+                               UNUSED const int *fds, UNUSED size_t fd_count)
 {
-    fail_msg("%s", err->text);
+    const ProtobufCBinaryData *text = &((const Colld__Peer__Message *)frame)->encrypted->ciphertext;
+    Colld__Peer__Message *message =
+        colld__peer__message__unpack(NULL, text->len - CIPHER_TAG_BYTES, text->data);
+    for (size_t i = 0; i < message->n_earlier; i++) {
+        Colld__Peer__Message *earlier =
+            colld__peer__message__unpack(NULL, message->earlier[i].len, message->earlier[i].data);
+        node_hear((struct played_node *)framed, earlier);
+        colld__peer__message__free_unpacked(earlier, NULL);
+    }
+    node_hear((struct played_node *)framed, message);
+    colld__peer__message__free_unpacked(message, NULL);
+    messages++;
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): as the real one
+void __wrap_cipher_encrypt(UNUSED struct cipher *cipher, UNUSED uint8_t *text, UNUSED size_t size)
+{
+}
+
+void __wrap_heartbeats_wake(void)
+{
 }
 
 int __wrap_uv_timer_start(uv_timer_t *handle, uv_timer_cb run, uint64_t ms, UNUSED uint64_t repeat)
@@ -70,6 +90,14 @@ static void time_pass(uint64_t ms)
     timer.run(timer.handle);
 }
 
+/* They go on whether or not ranks leave, and so are not counted. */
+static void heartbeats_send(void)
+{
+    for (struct played_node *node = nodes; node < nodes + NODES; node++, messages--)
+        control_conn_send(&node->node_conn.conn, 0, PEER_BODY(HEARTBEAT),
+                          &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
+}
+
 static void node_say(uint32_t node, Colld__Peer__Message__BodyCase body_case, void *body)
 {
     Colld__Peer__Message message = COLLD__PEER__MESSAGE__INIT;
@@ -85,7 +113,8 @@ static void job_form(void)
     messages = 0;
     timer.handle = NULL;
     for (struct played_node *node = nodes; node < nodes + NODES; node++) {
-        *node = (struct played_node){.node_conn.conn.remote = true};
+        *node = (struct played_node){
+            .node_conn.conn = {.remote = true, .connection = (struct framed_socket *)node}};
         list_init(&node->node_conn.joiners);
         list_init(&node->node_conn.comm_nodes);
         list_init(&node->node_conn.voting_nodes);
@@ -123,21 +152,35 @@ static void job_close(void)
     uv_run(&service.loop, UV_RUN_NOWAIT);
 }
 
-/* The worst order: every node keeps a rank to the last, and so must hear of all the others. */
-static void a_job_costs_few_messages_for_each_node(UNUSED void **state)
+/*
+ * The worst order: every node keeps a rank to the last, and so must hear of all the others. Ranks
+ * leave in `bursts`, with a pause after each, and one of the last dies.
+ */
+static void job_end_check(uint32_t bursts, uint64_t pause_ms)
 {
     job_form();
     assert_int_equal(messages, RANKS + 3 * NODES);
     for (uint32_t i = 0; i < RANKS; i++) {
-        rank_leave(i % NODES * RANKS_PER_NODE + i / NODES, false);
-        time_pass(i % 4 == 0); /* 2 s in all */
+        rank_leave(i % NODES * RANKS_PER_NODE + i / NODES, i == RANKS - 3);
+        time_pass((i + 1) % (RANKS / bursts) ? 0 : pause_ms);
     }
     time_pass(1000);
+    heartbeats_send();
     for (uint32_t node = 0; node < NODES; node++)
         assert_int_equal(nodes[node].leaves_heard, RANKS);
     job_close();
     /* Besides each rank's own join and leave. */
-    assert_in_range(messages - 2 * (uint64_t)RANKS, 0, (4 + LOG_NODES) * NODES);
+    assert_in_range(messages - 2 * (uint64_t)RANKS, 0, LOG_NODES * NODES);
+}
+
+static void a_job_costs_few_messages_for_each_node(UNUSED void **state)
+{
+    job_end_check(2048, 1);
+}
+
+static void so_does_one_whose_ranks_leave_for_hours(UNUSED void **state)
+{
+    job_end_check(128, 60000);
 }
 
 static void the_first_leave_and_the_first_death_do_not_wait(UNUSED void **state)
@@ -147,15 +190,15 @@ static void the_first_leave_and_the_first_death_do_not_wait(UNUSED void **state)
     rank_leave(0, false);
     rank_leave(1, false);
     assert_int_equal(last->leaves_heard, 1);
-    rank_leave(2, true);
-    rank_leave(3, true);
-    assert_int_equal(last->leaves_heard, 3);
     time_pass(10);
-    assert_int_equal(last->leaves_heard, 4);
-    time_pass(1000);
-    rank_leave(4, false);
-    rank_leave(5, false);
-    assert_int_equal(last->leaves_heard, 5);
+    assert_int_equal(last->leaves_heard, 2);
+    for (uint32_t rank = 2; rank < 20; rank++) {
+        rank_leave(rank, false);
+        time_pass(1000);
+    }
+    assert_in_range(last->leaves_heard, 3, 10);
+    rank_leave(20, true);
+    assert_int_equal(last->leaves_heard, 21);
     job_close();
 }
 
@@ -164,6 +207,7 @@ int main(void)
     static const struct config config;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_job_costs_few_messages_for_each_node),
+        cmocka_unit_test(so_does_one_whose_ranks_leave_for_hours),
         cmocka_unit_test(the_first_leave_and_the_first_death_do_not_wait),
     };
     if (!service_init(&config))
