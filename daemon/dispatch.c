@@ -2,6 +2,7 @@
 
 #include "daemon/cluster/advertise.h"
 #include "daemon/comm/join.h"
+#include "daemon/comm/pools.h"
 #include "daemon/comm/rank_rpc.h"
 #include "daemon/comm/stall.h"
 #include "daemon/ping/ping.h"
@@ -147,6 +148,9 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
         break;
     case COLLD__RPC__BODY_MAP_PEER:
         rank_rpc_map_peer(session, rpc->id, rpc->map_peer);
+        break;
+    case COLLD__RPC__BODY_ADD_POOL:
+        pools_add(session, rpc->id, rpc->add_pool);
         break;
     case COLLD__RPC__BODY_QUERY:
         dispatch_query(session, rpc);

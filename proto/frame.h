@@ -10,7 +10,8 @@
 #include <sys/types.h>
 
 #define FRAME_HEADER_BYTES 4
-#define FRAME_MAX_FDS 2
+#define FRAME_MAX_FDS 3
+#define FRAME_NO_FDS {-1, -1, -1}
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
 

@@ -14,6 +14,7 @@
 #pragma once
 
 #define NET_QUEUE_COMMANDS 512
+#define NET_QUEUE_STRIDE 65536         /* bytes between queues; a multiple of every page size */
 #define NET_POOLS 32                   /* of one member */
 #define NET_MAX_CHUNK_BYTES (1U << 26) /* of one command */
 #define NET_MAX_PENDING 262144         /* commands of one queue that have not completed */

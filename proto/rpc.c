@@ -292,7 +292,7 @@ coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err
                                .daemon = -1,
                                .write_lock = PTHREAD_MUTEX_INITIALIZER,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                               .fds = {-1, -1}};
+                               .fds = FRAME_NO_FDS};
     pthread_cond_init(&rpc->changed, NULL);
     list_init(&rpc->callers);
     if (!path) {

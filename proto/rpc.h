@@ -22,7 +22,7 @@ struct rpc_reply {
     int fds[FRAME_MAX_FDS];
 };
 
-#define RPC_REPLY_INIT {NULL, {-1, -1}}
+#define RPC_REPLY_INIT {NULL, FRAME_NO_FDS}
 
 struct rpc_client {
     int socket;

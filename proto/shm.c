@@ -17,13 +17,14 @@ _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &
                    sizeof(struct sync_point) == 64 && sizeof(struct queue_head) == 64 &&
                    sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 36480 &&
                    sizeof(struct shm_header) == 896 &&
-                   sizeof(struct kernel_log) <= KERNEL_LOG_BYTES,
+                   sizeof(struct kernel_log) <= KERNEL_LOG_BYTES &&
+                   sizeof(struct net_queue) <= NET_QUEUE_STRIDE,
                "a new layout needs a new CLIENT_PROTOCOL");
 
 /* Where each section starts. */
 struct shm_layout {
     size_t kernel_logs, sync_points, sync_points_bytes, poison_requests, rank_blocks, heads,
-        envelopes, bounce_buffers, stats, end;
+        envelopes, bounce_buffers, stats, net_queues, end;
 };
 
 static struct shm_layout layout_for(size_t members, uint32_t size)
@@ -43,7 +44,9 @@ static struct shm_layout layout_for(size_t members, uint32_t size)
     size_t envelopes = 2 * members * op_queue_count((uint32_t)members);
     at.bounce_buffers = at.envelopes + round_up(envelopes * sizeof(struct envelope), SECTION);
     at.stats = at.bounce_buffers + (members <= MOST_MEMBERS_BOUNCED ? envelopes * BOUNCE_BYTES : 0);
-    at.end = at.stats + round_up(members * WRITER_COUNT * sizeof(struct call_stats), SECTION);
+    at.net_queues =
+        at.stats + round_up(members * WRITER_COUNT * sizeof(struct call_stats), SECTION);
+    at.end = at.net_queues + (members < size ? members * NET_QUEUE_KINDS * NET_QUEUE_STRIDE : 0);
     return at;
 }
 
@@ -77,6 +80,7 @@ coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, st
         .envelopes = (void *)(base + at.envelopes),
         .bounce_buffers = at.bounce_buffers < at.stats ? base + at.bounce_buffers : NULL,
         .stats = (void *)(base + at.stats),
+        .net_queues = members < size ? base + at.net_queues : NULL,
         .bytes = at.end,
         .members = members,
         .size = size};

@@ -28,6 +28,7 @@
 
 #include "proto/kernel_log.h"
 #include "proto/limits.h"
+#include "proto/net_queue.h"
 #include "proto/request.h"
 
 #include <pthread.h>
@@ -242,6 +243,7 @@ struct shm {
     struct envelope *envelopes; /* [op queue, with members for peers][member][2] */
     char *bounce_buffers;       /* BOUNCE_BYTES for each envelope, or NULL */
     struct call_stats *stats;   /* see stats.h */
+    char *net_queues;           /* [member][kind]; NULL on one node */
     size_t bytes;
     uint32_t members, size; /* the ranks on this node, and on all */
 };
@@ -296,6 +298,14 @@ static inline struct envelope *shm_envelopes(const struct shm *shm, uint32_t mem
 static inline char *shm_bounce_buffer(const struct shm *shm, const struct envelope *envelope)
 {
     return shm->bounce_buffers + (size_t)(envelope - shm->envelopes) * BOUNCE_BYTES;
+}
+
+/* Only if the communicator spans nodes. Each starts on a page boundary. */
+static inline struct net_queue *shm_net_queue(const struct shm *shm, uint32_t member,
+                                              enum net_queue_kind kind)
+{
+    return (struct net_queue *)(shm->net_queues +
+                                ((size_t)member * NET_QUEUE_KINDS + kind) * NET_QUEUE_STRIDE);
 }
 
 static inline bool shm_halted(const struct shm *shm)

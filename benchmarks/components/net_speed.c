@@ -1,28 +1,45 @@
 /*
- * Measures the network layer alone, on loopback: what an idle peer costs, and round trips between
- * two processes that wait as the daemon does. FI_PROVIDER chooses the provider.
+ * Measures the network layer alone: two nets in this process, on loopback, and a thread for each
+ * rank, which exchanges chunks with its partner through its net queue. FI_PROVIDER chooses the
+ * provider. Usage: net-speed [RANKS-A-NODE]
  */
 #include "base/backoff.h"
+#include "base/text.h"
 #include "daemon/net/net.h"
 
-#include <poll.h>
-#include <signal.h>
+#include <sched.h>
 #include <stdio.h>
-#include <string.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
 
-#define IDLE_PEERS 16
-#define TIMEOUT (120 * SECOND)
-#define MOST_TRIPS 20000
-#define TIME_PER_SIZE (300 * MILLISECOND)
+#define MOST_MEMBERS 8
+#define IN_FLIGHT 16
+#define LARGEST_CHUNK (512 * KIB)
+#define COUNTER_OFFSET (2 * LARGEST_CHUNK * IN_FLIGHT)
+#define POOL_BYTES (COUNTER_OFFSET + 4 * KIB)
+#define TIMEOUT_SECONDS 120
 
-static const size_t sizes[] = {8, KIB, NET_EAGER_BYTES, 64 * KIB, MIB, 16 * MIB};
+static const struct trial {
+    uint32_t bytes, in_flight, chunks;
+} trials[] = {{8, 1, 20000},
+              {16 * KIB, 1, 10000},
+              {64 * KIB, 1, 4000},
+              {64 * KIB, IN_FLIGHT, 20000},
+              {256 * KIB, IN_FLIGHT, 8000},
+              {LARGEST_CHUNK, IN_FLIGHT, 4000}};
 
-static struct net *net;
-static struct net_address net_addresses[1 + IDLE_PEERS];
-static struct net_comm *net_comm;
-static uint8_t data[16 * MIB];
+static struct rank {
+    struct net_queue queue;
+    struct net_member *member;
+    pthread_t thread;
+    uint8_t *pool;
+    uint32_t posted, rounds;
+    int doorbell;
+} ranks[2 * MOST_MEMBERS];
+
+static uint32_t members = 1, node_of[2 * MOST_MEMBERS], member_of[2 * MOST_MEMBERS];
+static struct net *nets[2];
+static pthread_barrier_t barrier;
 
 _Noreturn static void give_up(const char *why)
 {
@@ -30,161 +47,141 @@ _Noreturn static void give_up(const char *why)
     exit(1);
 }
 
-static void on_lost(UNUSED void *context, UNUSED uint32_t node, const char *why)
+static void rank_post(struct rank *rank, uint32_t bytes, uint32_t flags)
 {
-    give_up(why);
+    uint32_t slot = 2 * (rank->rounds % IN_FLIGHT) + (flags & NET_RECEIVE);
+    struct net_command *entry = &rank->queue.commands[rank->posted % NET_QUEUE_COMMANDS];
+    *entry =
+        (struct net_command){.round = rank->rounds,
+                             .offset = (uint32_t)(slot * LARGEST_CHUNK),
+                             .bytes = bytes,
+                             .counter = (uint32_t)COUNTER_OFFSET + slot / 2 * 64,
+                             .peer = (uint16_t)((rank->member->rank + members) % (2 * members)),
+                             .flags = flags};
+    __atomic_store_n(&entry->number, ++rank->posted, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&rank->queue.asleep, __ATOMIC_SEQ_CST))
+        eventfd_write(rank->doorbell, 1);
 }
 
-static void on_done(struct net_transfer *transfer, bool delivered)
+static void rank_await(const struct rank *rank, uint32_t round)
 {
-    if (!delivered)
-        give_up("a transfer was not delivered");
-    transfer->done = NULL;
+    _Atomic uint32_t *counter = (void *)(rank->pool + COUNTER_OFFSET + round % IN_FLIGHT * 64UL);
+    for (struct backoff backoff = {0}; *counter < 2 * (round / IN_FLIGHT + 1);)
+        if (!backoff_pause(&backoff))
+            sched_yield();
 }
 
-static void net_wait(void)
+static void rank_exchange(struct rank *rank, const struct trial *trial, uint32_t chunks)
 {
-    uint64_t time = min_u64(net_may_sleep(net), SECOND);
-    ppoll(&(struct pollfd){.fd = net_fd(net), .events = POLLIN}, 1,
-          (struct timespec[]){timespec_from(time)}, NULL);
-}
-
-static void transfer(uint32_t node, size_t bytes, bool sends)
-{
-    struct net_transfer one = {.node = node,
-                               .data = data,
-                               .bytes = bytes,
-                               .eager = bytes <= NET_EAGER_BYTES,
-                               .done = on_done};
-    (sends ? net_send : net_receive)(net_comm, &one);
-    for (struct backoff backoff = {0}; one.done;) {
-        if (net_poll(net))
-            backoff = (struct backoff){0};
-        else if (!backoff_pause(&backoff))
-            net_wait();
-    }
-}
-
-static void round_trip(uint32_t node, size_t bytes)
-{
-    transfer(node, bytes, node != 0);
-    transfer(node, bytes, node == 0);
-}
-
-static int compare(const void *a, const void *b)
-{
-    return (*(const uint64_t *)a > *(const uint64_t *)b) -
-           (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
-static void measure_round_trips(uint32_t node)
-{
-    static uint64_t times[MOST_TRIPS];
-    for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-        size_t trips = 0;
-        uint64_t end = clock_now() + TIME_PER_SIZE;
-        /* Node 0 says in the first byte when a size is over. */
-        for (data[0] = false; !data[0] && trips < MOST_TRIPS; trips++) {
-            uint64_t start = clock_now();
-            data[0] = start > end;
-            round_trip(node, sizes[i]);
-            times[trips] = clock_now() - start;
+    uint32_t flags = trial->in_flight == 1 ? NET_MAY_BE_EAGER : 0, awaited = rank->rounds;
+    for (uint32_t end = rank->rounds + chunks; awaited < end; rank_await(rank, awaited++)) {
+        for (; rank->rounds < min_u64(awaited + trial->in_flight, end); rank->rounds++) {
+            rank_post(rank, trial->bytes, flags | NET_RECEIVE);
+            rank_post(rank, trial->bytes, flags);
         }
-        qsort(times, trips, sizeof(times[0]), compare);
-        uint64_t median = times[trips / 2];
-        if (node != 0)
-            printf("%9zu B: %8.1f us one way (median), %5.2f GB/s\n", sizes[i],
-                   (double)median / 2e3, 2 * (double)sizes[i] / (double)median);
     }
 }
 
-static long resident_kib(void)
+static void *rank_run(void *argument)
 {
-    char line[256];
-    long kib = 0;
-    FILE *file = fopen("/proc/self/status", "re");
-    if (!file)
-        give_up("cannot read /proc/self/status");
-    while (fgets(line, sizeof(line), file))
-        if (strncmp(line, "VmRSS:", 6) == 0)
-            kib = strtol(line + 6, NULL, 10);
-    fclose(file);
-    return kib;
+    struct rank *rank = argument;
+    for (const struct trial *trial = trials; trial < trials + ARRAY_SIZE(trials); trial++) {
+        rank_exchange(rank, trial, trial->chunks / 10);
+        pthread_barrier_wait(&barrier);
+        uint64_t start = clock_now();
+        rank_exchange(rank, trial, trial->chunks);
+        pthread_barrier_wait(&barrier);
+        double each = (double)(clock_now() - start) / trial->chunks;
+        if (rank == ranks)
+            printf("%7u B, %2u in flight: %8.2f us a chunk, %7.2f GB/s each way\n", trial->bytes,
+                   trial->in_flight, each / MICROSECOND, members * (double)trial->bytes / each);
+    }
+    return NULL;
 }
 
-/* Enough full packets to have touched every buffer that the link keeps. */
-static void warm_up(uint32_t node)
+static void on_counted(UNUSED void *context, UNUSED uint32_t member)
 {
-    for (int i = 0; i < 64; i++)
-        round_trip(node, i % 16 ? NET_EAGER_BYTES : MIB);
+    atomic_thread_fence(memory_order_seq_cst); /* as the daemon's does */
 }
 
-static void node_start(uint32_t self, int fd)
+static void on_failed(UNUSED void *context, const struct net_fault *fault)
 {
-    struct error err;
-    alarm(TIMEOUT / SECOND);
-    if (net_create(&(struct net_options){.interfaces = "lo"}, &net, &err))
+    give_up(fault->err.text);
+}
+
+static void on_closed(UNUSED void *context)
+{
+}
+
+static void rank_init(uint32_t number, struct net_member *member, int doorbell)
+{
+    struct rank *rank = &ranks[number];
+    struct net_pool *pool = NULL;
+    struct error err = {.text = "out of memory"};
+    rank->member = member;
+    rank->doorbell = doorbell;
+    rank->pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    struct net_buffer buffer = {.data = rank->pool, .bytes = POOL_BYTES};
+    if (rank->pool == MAP_FAILED || net_pool_create(nets[node_of[number]], &buffer, &pool, &err))
         give_up(err.text);
-    net_addresses[self] = *net_address(net);
-    if (fd >= 0 && (write(fd, &net_addresses[self], sizeof(net_addresses[self])) < 0 ||
-                    read(fd, net_addresses, sizeof(net_addresses)) != sizeof(net_addresses)))
-        give_up("cannot exchange addresses");
+    *member = (struct net_member){.rank = number, .queues = {&rank->queue}, .pools = {pool}};
 }
 
-static void comm_open(uint32_t self)
+static void node_join(uint32_t node)
 {
+    static const struct net_listener listener = {on_failed, on_closed, on_counted};
+    static struct net_member all[2][MOST_MEMBERS];
+    struct net_address addresses[] = {*net_address(nets[0]), *net_address(nets[1])};
+    struct net_comm_options options = {.id = 1,
+                                       .addresses = addresses,
+                                       .node_count = 2,
+                                       .self = node,
+                                       .size = 2 * members,
+                                       .node_of = node_of,
+                                       .member_of = member_of,
+                                       .members = all[node],
+                                       .member_count = members,
+                                       .doorbell = eventfd(0, EFD_NONBLOCK),
+                                       .listener = &listener};
     struct error err;
-    if (net_comm_open(net, 1, net_addresses, ARRAY_SIZE(net_addresses), self, on_lost, NULL,
-                      &net_comm, &err))
+    for (uint32_t member = 0; member < members; member++)
+        rank_init(node * members + member, &all[node][member], options.doorbell);
+    if (net_comm_open(nets[node], &options, &(struct net_comm *){0}, &err))
         give_up(err.text);
 }
 
-_Noreturn static void peer_run(uint32_t self, int fd)
+int main(int argc, char **argv)
 {
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    node_start(self, fd);
-    comm_open(self);
-    warm_up(0);
-    if (self == IDLE_PEERS)
-        measure_round_trips(0);
-    transfer(0, 1, false);
-    net_close(net);
-    exit(0);
-}
-
-int main(void)
-{
-    int fds[1 + IDLE_PEERS][2];
+    uint64_t number = 1;
+    struct error err;
+    if (argc > 2 || (argc > 1 && (!text_to_number(argv[1], MOST_MEMBERS, &number) || !number)))
+        give_up("usage: net-speed [RANKS-A-NODE]");
+    members = (uint32_t)number;
     setenv("IPATH_NO_BACKTRACE", "1", 1);
-    for (uint32_t node = 1; node <= IDLE_PEERS; node++) {
-        pid_t child = socketpair(AF_UNIX, SOCK_SEQPACKET, 0, fds[node]) ? -1 : fork();
-        if (child == 0)
-            peer_run(node, fds[node][1]);
-        close(fds[node][1]);
-        if (child < 0)
-            give_up("cannot start a peer");
+    setlinebuf(stdout);
+    alarm(TIMEOUT_SECONDS);
+    for (uint32_t rank = 0; rank < 2 * members; rank++) {
+        node_of[rank] = rank / members;
+        member_of[rank] = rank % members;
     }
-    for (uint32_t node = 1; node <= IDLE_PEERS; node++)
-        if (read(fds[node][0], &net_addresses[node], sizeof(net_addresses[node])) <= 0)
-            give_up("a peer did not start");
-    node_start(0, -1);
-    for (uint32_t node = 1; node <= IDLE_PEERS; node++)
-        if (write(fds[node][0], net_addresses, sizeof(net_addresses)) < 0)
-            give_up("cannot exchange addresses");
-    comm_open(0);
-    warm_up(1);
-    long first = resident_kib();
-    for (uint32_t node = 2; node <= IDLE_PEERS; node++)
-        warm_up(node);
-    const struct net_info *info = net_info(net);
-    printf("libfabric %u.%u, %s: %ld KiB resident with one peer, %ld KiB for each further one\n",
-           info->fabric_major, info->fabric_minor, info->provider, first,
-           (resident_kib() - first) / (IDLE_PEERS - 1));
-    measure_round_trips(IDLE_PEERS);
-    for (uint32_t node = 1; node <= IDLE_PEERS; node++)
-        transfer(node, 1, true);
-    net_close(net);
-    while (wait(NULL) > 0)
-        continue;
+    for (uint32_t node = 0; node < 2; node++)
+        if (net_create(&(struct net_options){.interfaces = "lo"}, &nets[node], &err))
+            give_up(err.text);
+    const struct net_info *info = net_info(nets[0]);
+    printf("libfabric %u.%u, %s; ranks a node: %u; rails: %u\n", info->fabric_major,
+           info->fabric_minor, info->provider, members, info->rail_count);
+    node_join(0);
+    node_join(1);
+    pthread_barrier_init(&barrier, NULL, 2 * members);
+    for (uint32_t rank = 0; rank < 2 * members; rank++)
+        if (thread_start(&ranks[rank].thread, "rank", rank_run, &ranks[rank]))
+            give_up("cannot start a thread");
+    for (uint32_t rank = 0; rank < 2 * members; rank++)
+        while (pthread_clockjoin_np(ranks[rank].thread, NULL, CLOCK_MONOTONIC,
+                                    (struct timespec[]){timespec_from(clock_now() + SECOND)}))
+            (void)(net_poll(nets[0]) | net_poll(nets[1]));
+    net_close(nets[0]);
+    net_close(nets[1]);
     return 0;
 }

@@ -31,6 +31,11 @@ const struct net_info *network_info(void)
     return network.state == NETWORK_OPEN ? &network.info : NULL;
 }
 
+struct net *network_net(void)
+{
+    return network.state == NETWORK_OPEN ? network.net : NULL;
+}
+
 const char *network_error(void)
 {
     return network.failure.status ? network.failure.text : NULL;

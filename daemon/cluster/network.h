@@ -35,6 +35,7 @@ void network_await(struct network_waiter *waiter,
 /* NULL until it is open. */
 const struct net_address *network_address(void);
 const struct net_info *network_info(void);
+struct net *network_net(void); /* for what any thread may do with it, while it is held */
 
 /* Why the last attempt to open it failed, or NULL. */
 const char *network_error(void);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "daemon/comm/observer.h"
+#include "daemon/comm/pools.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/comm/stall.h"
 #include "daemon/core/log.h"
@@ -33,6 +34,9 @@ void communicator_free(struct communicator *communicator)
     shm_unmap(&rank_map->shm);
     close_fd(&communicator->shm_fd);
     close_fd(&rank_map->doorbell);
+    close_fd(&rank_map->net_doorbell);
+    pools_clear(&communicator->pools);
+    free(rank_map->net_members);
     placement_clear(&rank_map->placement);
     free(rank_map->nodes);
     free(rank_map->net_addresses);
@@ -180,6 +184,8 @@ static void communicator_start(struct communicator *communicator)
     joined.round_bytes = round_bytes(&rank_map->placement);
     joined.size = rank_map->placement.size;
     joined.nodes = rank_map->placement.node_count;
+    joined.n_node_of = joined.nodes > 1 ? joined.size : 0;
+    joined.node_of = rank_map->placement.node_of;
     joined.n_tuning = SWITCH_COUNT;
     joined.tuning = (uint64_t *)rank_map->tuning.from;
     joined.coordinator = communicator->coord_conn->coordinator;
@@ -197,8 +203,9 @@ static void communicator_start(struct communicator *communicator)
     }
     for (uint32_t member = 0; member < members; member++)
         if (communicator->memberships[member])
-            membership_accept(communicator->memberships[member], &joined,
-                              (int[]){communicator->shm_fd, rank_map->doorbell});
+            membership_accept(
+                communicator->memberships[member], &joined,
+                (int[]){communicator->shm_fd, rank_map->doorbell, rank_map->net_doorbell});
     close_fd(&communicator->shm_fd);
 }
 
@@ -267,10 +274,27 @@ struct communicator *communicator_new(struct coord_conn *coord_conn, uint64_t id
     if (!communicator)
         return NULL;
     communicator->coord_conn = coord_conn;
-    communicator->rank_map = (struct rank_map){.id = id, .weight = 1, .doorbell = -1};
+    communicator->rank_map =
+        (struct rank_map){.id = id, .weight = 1, .doorbell = -1, .net_doorbell = -1};
+    list_init(&communicator->pools);
     communicator->shm_fd = -1;
     communicator->coordinator_node = form->coordinator;
     return communicator;
+}
+
+static bool rank_map_add_net_members(struct rank_map *rank_map)
+{
+    if (rank_map->placement.node_count == 1)
+        return true;
+    rank_map->net_doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    rank_map->net_members = calloc(rank_map->shm.members, sizeof *rank_map->net_members);
+    for (uint32_t member = 0; rank_map->net_members && member < rank_map->shm.members; member++) {
+        rank_map->net_members[member].rank = rank_map_rank(rank_map, member);
+        for (int kind = 0; kind < NET_QUEUE_KINDS; kind++)
+            rank_map->net_members[member].queues[kind] =
+                shm_net_queue(&rank_map->shm, member, kind);
+    }
+    return rank_map->net_doorbell >= 0 && rank_map->net_members;
 }
 
 coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
@@ -285,7 +309,8 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     communicator->shrink_client = shrink_client_new(communicator, form);
-    if (rank_map->doorbell < 0 || !communicator->shrink_client ||
+    if (rank_map->doorbell < 0 || !rank_map_add_net_members(rank_map) ||
+        !communicator->shrink_client ||
         !(communicator->engine_comm = engine_comm_open(rank_map, &listener, communicator)))
         return error_set(err, COLL_ERR_NO_MEMORY,
                          "colld on node %s cannot hold another communicator: %s", service.node,

@@ -16,6 +16,7 @@ struct communicator {
     struct rank_map rank_map;
     struct engine_comm *engine_comm;
     struct shrink_client *shrink_client;
+    struct list pools;             /* see pools.h */
     char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
     struct labels labels;          /* only the texts; the rank map has the global ranks */
     uid_t user;

@@ -154,7 +154,7 @@ void membership_cancel(struct membership *membership, const struct error *err)
     membership_refuse(membership, err);
 }
 
-void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2])
+void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[3])
 {
     uv_timer_stop(&membership->join.timer);
     membership->joined = true;
@@ -164,7 +164,7 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JOINED;
     reply.joined = joined;
-    session_reply(membership->session, membership->join.rpc_id, &reply, fds, 2);
+    session_reply(membership->session, membership->join.rpc_id, &reply, fds, fds[2] < 0 ? 2 : 3);
 }
 
 void membership_send_join(struct membership *membership, const struct error *network_err)

@@ -98,7 +98,7 @@ void membership_bind(struct membership *membership, struct communicator *communi
                      uint32_t member);
 
 /* These answer the Join. Refusing frees the membership. */
-void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[2]);
+void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[3]);
 void membership_refuse(struct membership *membership, const struct error *err);
 
 /* No colld has answered. A restricted client hears of that only when its time is up. */

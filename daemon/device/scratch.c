@@ -1,6 +1,7 @@
 #include "daemon/device/scratch.h"
 
 #include "daemon/core/worker.h"
+#include "daemon/net/net.h"
 
 #include <sys/mman.h>
 
@@ -91,7 +92,8 @@ static void scratch_release(struct message *message)
         if (pin->device)
             pin->device->pins--;
     }
-    munmap(scratch->base, scratch->bytes);
+    if (net_pool_destroy(scratch->pool))
+        munmap(scratch->base, scratch->bytes);
     total_bytes -= scratch->bytes;
     free(scratch);
 }

@@ -12,7 +12,8 @@
 struct scratch {
     char *base;
     size_t bytes;
-    bool spoiled; /* a GPU that failed may yet write to it, so it serves nobody else */
+    bool spoiled; /* a GPU or a node that failed may yet write to it, so it serves nobody else */
+    struct net_pool *pool; /* once it has been registered with the net */
 
     struct pin {
         const struct gpu_driver *driver;

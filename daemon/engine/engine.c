@@ -138,9 +138,7 @@ static void engine_sleep(uint64_t now, uint64_t idle)
         timeout = min_u64(idle / NAP_FRACTION, LONGEST_NAP);
         quiet &= timeout >= SHORTEST_NAP;
     }
-    if (quiet && engine_thread.net)
-        timeout = min_u64(timeout, net_may_sleep(engine_thread.net));
-    if (!quiet || !timeout)
+    if (!quiet || !timeout || (engine_thread.net && !net_may_sleep(engine_thread.net)))
         return;
     struct pollfd fds[] = {
         {.fd = engine_thread.doorbells, .events = POLLIN},
@@ -199,6 +197,7 @@ void engine_stop(void)
 
 void engine_give_up_net(void)
 {
+    scratch_trim(UINT64_MAX); /* It is registered with that net. */
     engine_thread.net = NULL;
 }
 

@@ -1,6 +1,6 @@
 /*
- * The engine is the thread that moves data. It runs every communicator's daemon lane, and it alone
- * uses the network. There is one for the process. The control loop starts and stops it, and talks
+ * The engine is the thread that moves data. It runs every communicator's daemon lane, and it owns
+ * the net. There is one for the process. The control loop starts and stops it, and talks
  * to it only through messages: engine_comm.h has those for a communicator.
  *
  * A call passes through intake.h, engine_queue.h and operation/operation.h, in that order.

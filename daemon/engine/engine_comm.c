@@ -1,6 +1,5 @@
 #include "daemon/engine/engine_comm.h"
 
-#include "base/text.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/intake.h"
 #include "daemon/engine/leave.h"
@@ -8,74 +7,18 @@
 #include "daemon/engine/state/engine_call.h"
 #include "daemon/engine/state/events.h"
 #include "daemon/engine/state/failure.h"
+#include "daemon/engine/state/net_side.h"
 #include "daemon/engine/state/thread.h"
 
-#include <stdio.h>
-
 /* --- On the engine's thread --- */
-
-static void on_link_lost(void *context, uint32_t node, const char *why)
-{
-    struct engine_comm *comm = context;
-    const struct rank_map *rank_map = comm->rank_map;
-    char ranks[128] = "";
-    text_append_global_ranks(ranks, sizeof ranks, rank_map->global_ranks,
-                             placement_ranks(&rank_map->placement, node),
-                             placement_members(&rank_map->placement, node));
-    engine_comm_fail_with(comm, COLL_ERR_PEER_LOST,
-                          "\"%s\": node %s lost the link to node %s, with %s: %s", rank_map->name,
-                          rank_map->nodes[rank_map->self].name, rank_map->nodes[node].name, ranks,
-                          why);
-}
-
-/* If some node's net address was refused, rewords the error with both nodes' names. The net does
- * not know them, and every node will show this text. */
-static const struct error *error_name_nodes(const struct rank_map *rank_map, struct error *err)
-{
-    char other[2 * SHOWN_NAME_SIZE], self[2 * SHOWN_NAME_SIZE];
-    snprintf(self, sizeof self, "node %s", rank_map->nodes[rank_map->self].name);
-    for (uint32_t node = 0; node < rank_map->placement.node_count; node++) {
-        snprintf(other, sizeof other, "node %s", rank_map->nodes[node].name);
-        if (node != rank_map->self &&
-            net_address_check(engine_net(), &rank_map->net_addresses[node], other, self, err))
-            break;
-    }
-    return err;
-}
-
-/* The most pairs of a rank on one node and a rank elsewhere. All nodes must get the same count. */
-static uint64_t most_pairs(const struct placement *placement)
-{
-    uint64_t most = 0;
-    for (uint32_t node = 0; node < placement->node_count; node++) {
-        uint64_t members = placement_members(placement, node);
-        most = max_u64(most, members * (placement->size - members));
-    }
-    return most;
-}
-
-static bool engine_comm_open_net(struct engine_comm *comm, struct error *err)
-{
-    const struct rank_map *rank_map = comm->rank_map;
-    if (net_comm_open(engine_net(), rank_map->id, rank_map->net_addresses,
-                      rank_map->placement.node_count, rank_map->self, on_link_lost, comm,
-                      &comm->net_comm, err))
-        return false;
-    comm->incast_eager_bytes =
-        net_comm_expect_incast(comm->net_comm, most_pairs(&rank_map->placement));
-    return true;
-}
 
 static void handle_open(struct message *message)
 {
     struct engine_comm *comm = COMM_OF(message, to_engine.open);
     const struct rank_map *rank_map = comm->rank_map;
-    struct error err;
     if (!engine_thread_add(comm))
         engine_comm_fail_with(comm, COLL_ERR_NO_MEMORY, "colld cannot watch another communicator");
-    else if (rank_map->placement.node_count > 1 && !engine_comm_open_net(comm, &err))
-        engine_comm_fail(comm, error_name_nodes(rank_map, &err));
-    else
+    else if (rank_map->placement.node_count == 1 || engine_comm_open_net(comm))
         engine_comm_tell_opened(comm);
 }
 

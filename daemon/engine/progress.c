@@ -16,7 +16,7 @@ static enum comm_progress engine_comm_wind_down(struct engine_comm *comm)
         return PROGRESS_NONE;
     for (uint32_t member = 0; member < comm->member_count; member++)
         member_clear(&comm->members[member]);
-    if (!comm->closing)
+    if (!comm->closing || comm->net_holds)
         return PROGRESS_NONE;
     engine_thread_remove(comm);
     engine_comm_tell_closed(comm);

@@ -3,7 +3,8 @@
  *
  * A *port* is this daemon's endpoint on one rail. A *link* joins it to one other port. It reliably
  * carries packets, in order, and RDMA writes to registered memory. Whether the provider has
- * connections makes no difference here. A port owns its links, and all run on the net's thread.
+ * connections makes no difference here. A port owns its links, and all run on its rail's
+ * progress thread.
  */
 #pragma once
 
@@ -11,7 +12,7 @@
 
 #define LINK_ADDRESS_BYTES 64
 #define LINK_PRIVATE_DATA_BYTES 48
-#define LINK_PACKET_BYTES (32 * KIB)
+#define LINK_PACKET_BYTES (NET_EAGER_BYTES + 512)
 
 /* What one link may have under way, so that a small packet never queues behind much bulk data. */
 #define LINK_WRITES 32
@@ -23,18 +24,18 @@ struct link_address {
     uint8_t bytes[LINK_ADDRESS_BYTES];
 };
 
-struct link_buffer {
-    uint8_t *data;
+/* Registered memory to write from. */
+struct link_source {
+    const uint8_t *data;
     size_t bytes;
-    enum net_memory memory;
-    int device;
+    void *descriptor;
 };
 
 /* Where a write goes, and the immediate data that tells the receiver of its arrival. */
 struct link_target {
     uint64_t address;
     uint64_t key;
-    uint64_t imm_data;
+    uint32_t imm_data;
 };
 
 struct link {
@@ -42,7 +43,7 @@ struct link {
 };
 
 struct fabric;
-struct link_region;
+struct fid_ep;
 
 /* These run only inside poll(), and may call anything but poll() and close(). */
 struct link_events {
@@ -52,13 +53,17 @@ struct link_events {
     void (*up)(void *owner);
     void (*received)(void *owner, const uint8_t *packet, size_t bytes);
     /* A write has landed, over whichever link. */
-    void (*written)(void *context, uint64_t imm_data);
+    void (*written)(void *context, uint32_t imm_data);
     /*
-     * There is room again, since a packet (cookie NULL) or a write is over. After an error nothing
-     * more gets through, though what the other side sent may still be arriving.
+     * There is room for a packet again. After an error nothing more gets through, though what the
+     * other side sent may still be arriving.
      */
-    void (*sent)(void *owner, void *cookie, const char *error);
-    /* The last event: the link touches no memory any more. refusal is the other port's, or 0. */
+    void (*sent)(void *owner, const char *error);
+    /* The provider has let go of a write's source. Without connections, this may follow down(). */
+    void (*wrote)(void *cookie, const char *error);
+    /* In place of that, long after down(): the provider may never let go. */
+    void (*stuck)(void *cookie);
+    /* The last event of the link. refusal is the other port's, or 0. */
     void (*down)(void *owner, const char *why, uint8_t refusal);
 };
 
@@ -66,7 +71,7 @@ struct link_port {
     const struct link_functions *functions;
     struct fabric *fabric;
     struct link_address address;
-    size_t imm_data_bytes;   /* how much immediate data arrives: 4 to 8 */
+    struct fid_ep *endpoint; /* of all links, if there are no connections */
     int fd;                  /* readable when poll() has work, if may_sleep() was the last call */
     uint64_t heartbeat_time; /* between signs of life, where the provider reports no deaths */
 };
@@ -79,22 +84,16 @@ struct link_functions {
     /* Drops what is under way in both directions. down() follows. */
     void (*cut)(struct link *link, const char *why);
 
-    /* Opens memory to remote writes, and fills in the target's address and key. */
-    int (*register_memory)(struct link *link, const struct link_buffer *buffer,
-                           struct link_target *target, struct link_region **region);
-    /* Only after the write has landed or been cancelled, or the link is down. */
-    void (*deregister_memory)(struct link_port *port, struct link_region *region);
-
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
     uint8_t *(*acquire_packet)(struct link *link);
     void (*send)(struct link *link, size_t bytes);
-    /* -EAGAIN until sent() or down() has run. Packets may overtake a write until its sent(). */
-    int (*write)(struct link *link, const struct link_buffer *buffer,
+    /* -EAGAIN until wrote() or down() has run. Packets may overtake a write. */
+    int (*write)(struct link *link, const struct link_source *source,
                  const struct link_target *target, void *cookie);
 
     bool (*poll)(struct link_port *port);
-    /* As net_may_sleep(). */
+    /* How many nanoseconds the caller may sleep on fd: 0 for not now, UINT64_MAX for ever. */
     uint64_t (*may_sleep)(struct link_port *port);
-    /* Ends the links that remain without any event. Every region must be deregistered. */
+    /* Ends the links that remain, with no event but wrote(). No pool may be registered. */
     void (*close)(struct link_port *port);
 };

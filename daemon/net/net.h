@@ -1,35 +1,38 @@
 /*
- * Transfers between daemons: tagged sends and receives, like MPI's. This is the interface, and the
- * folder protocol/ implements it.
+ * Carries chunks between the ranks of different nodes. This is the interface, and the folder
+ * protocol/ implements it.
  *
- * The daemon has one *net*. A *net comm* is one communicator's view of its nodes. The links beneath
- * it are made on demand, and shared by all net comms. A send meets the receive that has the same
- * net comm, pair of nodes and label, whichever is posted first.
+ * The daemon has one *net*. A *net comm* is one communicator's view of it. The links beneath are
+ * made on demand, and shared by all net comms. Ranks post chunks into their net queues, whose
+ * header (proto/net_queue.h) says how sends meet receives. The daemon posts its own as *transfers*.
  *
- * A *rail* is one network interface of this node, in one IP family if it has both. A *path* joins a
- * rail to one of another node's, and is found to work by trying it. Large transfers are striped
- * over the paths that do.
+ * A *rail* is an endpoint on one NIC of this node, with a *progress thread* of its own. A *path*
+ * joins a rail to one of another node's, and is found to work by trying it.
  *
- * net_create() may run on any thread. After it, one thread owns the net and makes all calls: in the
- * daemon, the engine's. Callbacks run only inside net_poll() and net_close(), and may post
- * transfers and close net comms.
+ * net_create() may run on any thread. After it, one thread owns the net and makes the calls that do
+ * not say otherwise: in the daemon, the engine's. Callbacks run on it, inside net_poll() and
+ * net_close(), and may post transfers and close net comms.
  */
 #pragma once
 
 #include "base/error.h"
-#include "base/list.h"
+#include "base/mailbox.h"
+#include "proto/collective/collective.h"
+#include "proto/net_queue.h"
 
 #include <sys/socket.h>
 
 #define NET_ADDRESS_BYTES 1536
-#define NET_EAGER_BYTES (16 * KIB)
-#define NET_MAX_RAILS 32 /* sets of rails are 32-bit masks */
+#define NET_EAGER_BYTES (64 * KIB) /* a larger chunk waits for its receive, whatever its flags */
+#define NET_MAX_RAILS 32           /* sets of rails are 32-bit masks */
 #define NET_NAME_BYTES 64
 #define NET_HANDICAP_BYTES 256
 #define NET_WHY_BYTES 128
+#define NET_PCI_BYTES 16
 
 struct net;
 struct net_comm;
+struct net_pool;
 
 /* Zero is the default of every field. */
 struct net_options {
@@ -41,10 +44,10 @@ struct net_options {
 };
 
 struct net_rail {
-    char name[NET_NAME_BYTES];    /* "eth0", "mlx5_0" */
-    char address[NET_NAME_BYTES]; /* to show */
-    char pci_address[16];         /* "0000:3b:00.0", or empty */
-    uint32_t megabits;            /* per second; 0 if unknown */
+    char name[NET_NAME_BYTES];       /* "eth0", "mlx5_0" */
+    char address[NET_NAME_BYTES];    /* to show */
+    char pci_address[NET_PCI_BYTES]; /* "0000:3b:00.0", or empty */
+    uint32_t megabits;               /* per second; 0 if unknown */
 };
 
 /* What a net uses. It never changes, so any thread may read it until net_close(). */
@@ -52,7 +55,7 @@ struct net_info {
     char provider[NET_NAME_BYTES];
     uint32_t fabric_major, fabric_minor; /* libfabric's version */
     bool connected;                      /* the kind of endpoint */
-    bool gpu_memory;                     /* the provider has FI_HMEM; see net_reaches() */
+    bool gpu_memory;                     /* the provider has FI_HMEM */
     uint32_t rail_count;
     struct net_rail rails[NET_MAX_RAILS];
     char warning[ERROR_TEXT_SIZE]; /* what is wanted but not used; or empty */
@@ -88,42 +91,94 @@ struct net_address {
     uint8_t bytes[NET_ADDRESS_BYTES];
 };
 
+/* A range of host or GPU memory. */
+struct net_buffer {
+    uint8_t *data;
+    size_t bytes;
+    enum net_memory memory;
+    int device; /* the vendor's ordinal */
+};
+
+/* A send meets the receive that has the same label. */
 struct net_label {
-    uint64_t operation;
-    uint64_t op_queue;
-    uint32_t round;
-    uint32_t tag;
+    uint64_t seq;
+    uint32_t round, tag;
+    uint16_t sender, receiver; /* ranks */
+    bool is_transfer;          /* NET_TRANSFER */
+};
+
+/* What one end says of a chunk. If the other end says otherwise, the net comm fails. */
+struct net_chunk {
+    struct net_label label;
+    struct signature signature;
+    uint32_t bytes;
+    bool eager; /* NET_MAY_BE_EAGER */
 };
 
 /* The caller owns it, and keeps it and the data in place until done() has run, exactly once. */
 struct net_transfer {
-    uint32_t node; /* index into the net comm's net addresses */
-    struct net_label label;
+    struct net_chunk chunk;
     void *data;
-    size_t bytes; /* not 0 */
-    /*
-     * Send without waiting for the receiver's CTS; at most NET_EAGER_BYTES. The callers bound
-     * how many are unmatched. A send and a receive that differ in this or in bytes never meet:
-     * both stay pending until the net comm closes.
-     */
-    bool eager;
+    /* That holds the data. Without one it is host memory that no NIC sees, and is copied. */
+    struct net_pool *pool;
+    /* If it was not delivered, a late write may yet reach a receive's pool. */
     void (*done)(struct net_transfer *transfer, bool delivered);
 
-    /* GPU memory only where net_reaches() says so, and never eager. The two ends may differ. */
-    enum net_memory memory;
-    int device; /* the vendor's ordinal */
-    /* A bit for each rail that is near the data; 0 for all. The receiver's choice counts. */
-    uint32_t rails;
-
-    _Alignas(16) unsigned char state[160]; /* the net's own */
+    struct message message; /* these two are the net's own */
+    bool delivered;
 };
 
-/* Loads libfabric and listens on each rail, on any free port. Slow. */
+/* One of a net comm's ranks on this node. */
+struct net_member {
+    uint32_t rank;
+    struct net_queue *queues[NET_QUEUE_KINDS]; /* or NULL */
+    char pci_address[NET_PCI_BYTES];           /* of its GPU, or empty */
+    /* Any thread may fill an empty entry. The pools must last until closed(). */
+    _Atomic(struct net_pool *) pools[NET_POOLS];
+};
+
+enum net_fault_kind {
+    NET_FAULT_LOST,     /* a link that it needs has failed, or cannot be made */
+    NET_FAULT_MISMATCH, /* a send and its receive differ */
+    NET_FAULT_MEMBER,   /* a member's command cannot be carried out */
+};
+
+struct net_fault {
+    enum net_fault_kind kind;
+    uint32_t node;                  /* that is lost */
+    uint32_t rank;                  /* of the member */
+    struct net_chunk send, receive; /* that differ */
+    struct error err;               /* why, unless it is a mismatch */
+};
+
+struct net_listener {
+    /* At most once, and not after net_comm_close(). A node that closes its end is not lost. */
+    void (*failed)(void *context, const struct net_fault *fault);
+    /* The last call. Its transfers are done, and the net has let go of its queues and pools. */
+    void (*closed)(void *context);
+    /* On a progress thread, after it has added to a member's counter. */
+    void (*counted)(void *context, uint32_t member);
+};
+
+/* The listener and the arrays, but for the addresses, must last until closed(). */
+struct net_comm_options {
+    uint64_t id; /* never used again, since frames of the old net comm may be on their way */
+    const struct net_address *addresses; /* [node] */
+    uint32_t node_count, self, size;
+    const uint32_t *node_of, *member_of; /* [rank] */
+    struct net_member *members;
+    uint32_t member_count;
+    int doorbell; /* an eventfd, or -1 without queues */
+    const struct net_listener *listener;
+    void *context;
+};
+
+/* Loads libfabric, listens on each rail, on any free port, and starts the threads. Slow. */
 coll_status net_create(const struct net_options *options, struct net **net, struct error *err);
 
 /*
  * Gives peers up to half a second to read what was reported as delivered, then cuts all links,
- * completes all transfers and frees the net comms that are still open. Takes NULL.
+ * closes the net comms that are still open, and deregisters the pools that remain. Takes NULL.
  */
 void net_close(struct net *net);
 
@@ -139,58 +194,44 @@ const char *net_address_show(const struct net *net, const struct net_address *ad
 coll_status net_address_check(const struct net *net, const struct net_address *address,
                               const char *other, const char *self, struct error *err);
 
-/* For net_transfer.rails: those nearest a PCI device, or 0 if none is nearer than the others. */
-uint32_t net_rails_near(const struct net *net, const char *pci_address);
-
-/* Whether transfers may name this GPU memory. Tries to register it, so ask once for each GPU. */
-bool net_reaches(struct net *net, enum net_memory memory, int device, void *data, size_t bytes);
+/* Registers memory with every rail. Slow; for any thread but a progress thread. */
+coll_status net_pool_create(struct net *net, const struct net_buffer *buffer,
+                            struct net_pool **pool, struct error *err);
 
 /*
- * All nodes pass the same id and net addresses, and open the net comm before any posts on it. An id
- * is never used again, since frames of the old net comm may be on their way. lost() runs at most
- * once: when a link that this net comm still needs fails, or cannot be made. A node that closes its
- * end is not lost; transfers with it just stay pending.
+ * On such a thread, also after net_close(). Nothing may name the pool any more. Returns false if a
+ * write with a lost node may still be under way: the addresses must then never be used again, so
+ * the net has put blank pages in place of host memory, which the caller must not unmap. Takes NULL.
  */
-coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *addresses,
-                          uint32_t node_count, uint32_t self,
-                          void (*lost)(void *context, uint32_t node, const char *why),
-                          void *context, struct net_comm **net_comm, struct error *err);
+bool net_pool_destroy(struct net_pool *pool);
+
+/* Of all pools. On any thread. */
+uint64_t net_pooled_bytes(enum net_memory memory);
+
+/* All nodes pass the same id, addresses and ranks, and open the net comm before any posts on it. */
+coll_status net_comm_open(struct net *net, const struct net_comm_options *options,
+                          struct net_comm **net_comm, struct error *err);
 
 /*
- * Frees the net comm; lost() will not run again. What was reported as delivered still arrives.
- * Pending transfers complete, perhaps undelivered, once the network can no longer touch their
- * data. If a node keeps that waiting for seconds, its link is cut. Takes NULL.
+ * Sends that have completed still arrive. Pending transfers complete, perhaps undelivered, and
+ * closed() follows. If a node keeps that waiting for seconds, its link is cut. Takes NULL.
  */
 void net_comm_close(struct net_comm *net_comm);
 
 /*
- * Makes room for an incast of so many transfers, in a few rounds each, to arrive before this node
- * posts its own. Returns the most bytes that each may have if it is eager.
- */
-size_t net_comm_expect_incast(struct net_comm *net_comm, uint64_t transfers);
-
-/*
- * The paths to a node as they stand, or as they ended; lost() may call this. Returns how many: 0
+ * The paths to a node as they stand, or as they ended; failed() may call this. Returns how many: 0
  * before the first attempt to link.
  */
 uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
                         struct net_path paths[NET_MAX_RAILS]);
 
-/*
- * Never fail and never block: trouble is reported through lost(), and after it through done() of
- * the transfers with that node. The node must not be this one.
- */
+/* Never fail and never block. After failed(), done() may wait until the net comm is closed. */
 void net_send(struct net_comm *net_comm, struct net_transfer *transfer);
 void net_receive(struct net_comm *net_comm, struct net_transfer *transfer);
 
-/*
- * Sends what was posted, with the small messages for one node in one packet, and handles what has
- * arrived. Returns whether anything happened.
- */
+/* Runs the callbacks that are due. Returns whether there were any; very cheap if not. */
 bool net_poll(struct net *net);
 
-/* Turns readable when net_poll() has work, provided net_may_sleep() was the last call. */
+/* After net_may_sleep() has returned true, net_fd() turns readable when net_poll() has work. */
+bool net_may_sleep(struct net *net);
 int net_fd(const struct net *net);
-
-/* How many nanoseconds the caller may sleep on net_fd(): 0 for not now, UINT64_MAX for ever. */
-uint64_t net_may_sleep(struct net *net);

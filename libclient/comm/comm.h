@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "libclient/client/device.h"
 #include "libclient/comm/side_streams.h"
+#include "plan/placement.h"
 #include "plan/tuning.h"
 #include "proto/shm.h"
 
@@ -40,6 +41,8 @@ struct coll_comm {
     uint32_t *local_ranks;  /* [member], ascending */
     uint32_t *global_ranks; /* [rank], or NULL; see base/text.h */
     int doorbell;
+    int net_doorbell; /* these two only if it spans nodes */
+    struct placement placement;
     struct client_device *device;    /* or NULL */
     struct p2p *p2p;                 /* NULL without the gpu-direct lane */
     struct device_comm *device_comm; /* its state, in GPU memory */

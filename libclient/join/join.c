@@ -26,6 +26,7 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
                                .lock = PTHREAD_MUTEX_INITIALIZER,
                                .failure.lock = PTHREAD_MUTEX_INITIALIZER,
                                .doorbell = -1,
+                               .net_doorbell = -1,
                                .params = *params};
     struct list *lists[] = {&comm->op_queues.all,
                             &comm->op_queues.active,
@@ -98,13 +99,17 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     comm->nodes = joined->nodes;
     tuning_complete(&comm->tuning, joined->tuning, joined->n_tuning);
     comm->doorbell = reply->fds[1];
-    reply->fds[1] = -1;
-    if (shm_map(&comm->shm, comm->doorbell < 0 ? -1 : reply->fds[0], members, comm->size, err) ||
+    comm->net_doorbell = reply->fds[2];
+    reply->fds[1] = reply->fds[2] = -1;
+    bool complete = comm->doorbell >= 0 && (comm->nodes == 1 || comm->net_doorbell >= 0);
+    if (shm_map(&comm->shm, complete ? reply->fds[0] : -1, members, comm->size, err) ||
         labels_accept(comm, joined, err))
         return err->status;
     comm->local_ranks = calloc(members, sizeof *comm->local_ranks);
     comm->op_queues.by_number = calloc(op_queue_count(comm->size), sizeof(struct op_queue *));
-    if (!comm->local_ranks || !comm->op_queues.by_number)
+    if (!comm->local_ranks || !comm->op_queues.by_number ||
+        (comm->nodes > 1 &&
+         !placement_init(&comm->placement, joined->node_of, (uint32_t)joined->n_node_of)))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);

@@ -51,6 +51,8 @@ void comm_free(struct coll_comm *comm)
     mappings_clear(comm);
     shm_unmap(&comm->shm);
     close_fd(&comm->doorbell);
+    close_fd(&comm->net_doorbell);
+    placement_clear(&comm->placement);
     free(comm->saved_inbox);
     free(comm->local_ranks);
     free(comm->global_ranks);

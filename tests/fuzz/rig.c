@@ -36,16 +36,13 @@ coll_status __wrap_connector_start(struct connector **connector, const char *add
     return __real_connector_start(connector, address, timeout, done, context, err);
 }
 
-coll_status __wrap_net_comm_open(UNUSED struct net *net, uint64_t id,
-                                 UNUSED const struct net_address *net_addresses,
-                                 UNUSED uint32_t node_count, UNUSED uint32_t self,
-                                 UNUSED void (*lost)(void *, uint32_t, const char *),
-                                 UNUSED void *context, struct net_comm **net_comm,
-                                 struct error *err)
+coll_status __wrap_net_comm_open(UNUSED struct net *net, const struct net_comm_options *options,
+                                 struct net_comm **net_comm, struct error *err)
 {
     *net_comm = NULL;
-    return id && id == rig.self ? COLL_OK
-                                : error_set(err, COLL_ERR_NETWORK, "the fuzzer links to nobody");
+    return options->id && options->id == rig.self
+               ? COLL_OK
+               : error_set(err, COLL_ERR_NETWORK, "the fuzzer links to nobody");
 }
 
 void *__wrap_mmap(void *hint, size_t bytes, int protection, int flags, int fd, off_t offset)

@@ -33,7 +33,7 @@ static int pair_close(void **state UNUSED)
 
 static void send_marked(const char *text, off_t first_mark, size_t fd_count)
 {
-    int fds[FRAME_MAX_FDS] = {-1, -1};
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
     for (size_t i = 0; i < fd_count; i++)
         fds[i] = descriptor_marked(first_mark + (off_t)i);
     assert_int_equal(frame_send(pair.far, (const uint8_t *)text, strlen(text), fds, fd_count),
@@ -59,9 +59,9 @@ static void header_is_a_little_endian_length(void **state UNUSED)
 static void descriptors_come_with_the_first_byte(void **state UNUSED)
 {
     uint8_t bytes[8];
-    int fds[FRAME_MAX_FDS] = {-1, -1};
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
     send_marked("ab", 0, 0);
-    send_marked("cde", 10, 2);
+    send_marked("cde", 10, FRAME_MAX_FDS);
     assert_int_equal(frame_receive(pair.near, bytes, 2, fds), 2);
     assert_int_equal(fds[0], -1);
     assert_int_equal(frame_receive(pair.near, bytes + 2, 1, fds), 1);
@@ -78,21 +78,21 @@ static void descriptors_come_with_the_first_byte(void **state UNUSED)
 static void surplus_descriptors_are_closed(void **state UNUSED)
 {
     uint8_t byte;
-    int fds[FRAME_MAX_FDS] = {-1, -1};
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
     send_marked("a", 10, 1);
-    send_marked("b", 20, 2);
+    send_marked("b", 20, FRAME_MAX_FDS);
     assert_int_equal(frame_receive(pair.near, &byte, 1, fds), 1);
     assert_int_equal(frame_receive(pair.near, &byte, 1, fds), 1);
     assert_int_equal(descriptor_mark(fds[0]), 10);
     assert_int_equal(descriptor_mark(fds[1]), 20);
-    close(fds[0]);
-    close(fds[1]);
+    for (int i = 0; i < FRAME_MAX_FDS; i++)
+        close(fds[i]);
 }
 
 static void neither_end_blocks(void **state UNUSED)
 {
     static uint8_t bytes[64 * KIB];
-    int fds[FRAME_MAX_FDS] = {-1, -1};
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
     assert_int_equal(frame_receive(pair.near, bytes, 1, fds), -1);
     assert_int_equal(errno, EAGAIN);
     while (frame_send(pair.far, bytes, sizeof bytes, NULL, 0) > 0)
@@ -103,7 +103,7 @@ static void neither_end_blocks(void **state UNUSED)
 static void hang_up_raises_no_signal(void **state UNUSED)
 {
     uint8_t byte = 0;
-    int fds[FRAME_MAX_FDS] = {-1, -1};
+    int fds[FRAME_MAX_FDS] = FRAME_NO_FDS;
     close_fd(&pair.far);
     assert_int_equal(frame_receive(pair.near, &byte, 1, fds), 0);
     assert_int_equal(frame_send(pair.near, &byte, 1, NULL, 0), -1);

@@ -4,8 +4,8 @@
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/engine/operation/engine_runner.h"
-#include "daemon/engine/operation/nic_affinity.h"
 #include "daemon/engine/state/failure.h"
+#include "plan/node/node.h"
 
 /* A round that stays on GPUs. Each costs a time slice there, yet none should hog the GPU. */
 #define GPU_ROUND_BYTES (1024 * MIB)
@@ -50,7 +50,6 @@ bool operation_plan(struct engine_operation *operation, enum runner_purpose purp
         .wide_partials = arithmetic_widens_partials(&execution->arithmetic),
         .scaled_inputs = arithmetic_scales_inputs(&execution->arithmetic),
         .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
-    shape.reached_gpus = nic_affinity_reached_gpus(&shape, signature, execution);
     return plan_node(&operation->runners[purpose].plan, &shape);
 }
 
@@ -129,8 +128,6 @@ void operation_start_data(struct engine_operation *operation, uint64_t longest)
         .count = longest,
         .streaming = size.nodes == 1 &&
                      tuning_switches(&queue->comm->rank_map->tuning, SWITCH_LARGE_OUTPUT, &size)};
-    operation->runners[PURPOSE_DATA].is_incast =
-        queue->is_pair || signature_traits(signature)->per_rank[SIDE_INPUT];
     plan_reset(&operation->runners[PURPOSE_DATA].plan);
     bool planned =
         !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);

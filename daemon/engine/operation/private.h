@@ -12,7 +12,6 @@ struct engine_runner {
     struct engine_queue *queue;
     enum runner_purpose purpose;
     bool started;
-    bool is_incast;       /* it may take a transfer for each pair of ranks */
     bool broken;          /* a transfer was not delivered */
     uint32_t outstanding; /* transfers and device work */
     struct plan plan;

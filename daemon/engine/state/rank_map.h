@@ -32,6 +32,10 @@ struct rank_map {
     uint64_t *owners;                  /* [member]: whose regions it may name */
     struct shm shm;
     int doorbell; /* the eventfd by which ranks wake the engine */
+
+    /* Across nodes. The control loop adds the members' pools later. */
+    struct net_member *net_members; /* [member] */
+    int net_doorbell;               /* wakes the progress threads */
 };
 
 static inline uint32_t rank_map_rank(const struct rank_map *rank_map, uint32_t member)

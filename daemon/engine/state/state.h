@@ -167,7 +167,7 @@ struct engine_comm {
     /* The engine's. */
     bool failed, stalled, closing;
     struct net_comm *net_comm; /* NULL on one node, and once it has failed or is closing */
-    size_t incast_eager_bytes; /* see net_comm_expect_incast() */
+    bool net_holds;            /* it has not yet let go of the shm segment and the pools */
     struct list queues, active_queues;
     uint32_t uses[USE_COUNT]; /* see engine_comm_begin_use() */
     struct comm_schedule schedule;

@@ -5,8 +5,6 @@
  * the shared completion queue may still hold its entries: packets to deliver, and cancellations,
  * which some providers write and others do not. So its operations live until the queue has been
  * seen empty. fi_shutdown() is never used, since tcp's blocks while the other side does not read.
- *
- * Tested with the tcp provider. It has never run with verbs or on RDMA hardware.
  */
 #include "daemon/net/ofi/connected.h"
 
@@ -285,8 +283,6 @@ static void connected_close(struct link_port *base)
 static const struct link_functions connected_functions = {
     .connect = connected_connect,
     .cut = connected_cut,
-    .register_memory = connected_register_memory,
-    .deregister_memory = connected_deregister_memory,
     .acquire_packet = connected_acquire_packet,
     .send = connected_send,
     .write = connected_write,
@@ -320,7 +316,6 @@ static int connected_listen(struct connected_port *port)
 
     port->base.address.length = (uint16_t)length;
     port->base.fabric = fabric;
-    port->base.imm_data_bytes = min_u64(fabric->info->domain_attr->cq_data_size, sizeof(uint64_t));
     port->base.fd = fabric->fd;
     listener_guard(&port->base.address);
     return 0;

@@ -68,10 +68,7 @@ bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);
 void connected_free_spares(struct connected_port *port);
 
-int connected_register_memory(struct link *link, const struct link_buffer *buffer,
-                              struct link_target *target, struct link_region **region);
-void connected_deregister_memory(struct link_port *port, struct link_region *region);
 uint8_t *connected_acquire_packet(struct link *link);
 void connected_send(struct link *link, size_t bytes);
-int connected_write(struct link *link, const struct link_buffer *buffer,
+int connected_write(struct link *link, const struct link_source *source,
                     const struct link_target *target, void *cookie);

@@ -18,7 +18,8 @@ struct msg_operation {
     struct list in_list;
     struct msg_connection *connection;
     enum msg_operation_kind kind;
-    struct fid_mr *region; /* NULL if the provider needs none */
+    struct fid_mr *region; /* of a packet; NULL if the provider needs none */
+    void *descriptor;
     uint8_t *data;
     size_t bytes;
 
@@ -46,13 +47,12 @@ static struct msg_operation *packet_take(struct msg_connection *connection,
         port->spare_packet_count--;
     } else {
         packet = malloc(sizeof(*packet) + LINK_PACKET_BYTES);
-        if (!packet || fabric_register_local(&port->fabric, NULL,
-                                             &(struct link_buffer){.data = packet->buffer,
-                                                                   .bytes = LINK_PACKET_BYTES},
-                                             FI_SEND | FI_RECV, &packet->region)) {
+        if (!packet || fabric_register_local(&port->fabric, NULL, packet->buffer, LINK_PACKET_BYTES,
+                                             &packet->region)) {
             free(packet);
             return NULL;
         }
+        packet->descriptor = fabric_descriptor(packet->region);
         list_init(&packet->in_list);
     }
     packet->connection = connection;
@@ -69,7 +69,6 @@ static void operation_recycle(struct msg_operation *operation)
     list_remove(&operation->in_list);
     /* Spares go to the front, where the next taker finds them still in the cache. */
     if (operation->kind == OPERATION_WRITE) {
-        fabric_release(operation->region);
         list_append(port->spare_writes.next, &operation->in_list);
     } else if (port->spare_packet_count < SPARE_PACKETS) {
         port->spare_packet_count++;
@@ -95,7 +94,7 @@ static size_t write_step_bytes(const struct msg_operation *write)
 static ssize_t operation_issue(struct msg_operation *operation)
 {
     struct fid_ep *endpoint = operation->connection->endpoint;
-    void *descriptor = fabric_descriptor(operation->region);
+    void *descriptor = operation->descriptor;
     if (operation->kind == OPERATION_RECEIVE)
         return fi_recv(endpoint, operation->data, operation->bytes, descriptor, 0, operation);
     if (operation->kind == OPERATION_PACKET)
@@ -150,15 +149,17 @@ static void transmit_finish(struct msg_operation *operation, const char *error)
         connection->packets--;
     }
     operation_recycle(operation);
-    if (connection->base.owner)
-        connection->port->events->sent(connection->base.owner, cookie, error);
+    if (cookie)
+        connection->port->events->wrote(cookie, error);
+    else if (connection->base.owner)
+        connection->port->events->sent(connection->base.owner, error);
 }
 
-static void operation_fail(struct msg_operation *operation, int error)
+static void operation_fail(struct msg_operation *operation, int error, const char *why)
 {
     struct msg_connection *connection = operation->connection;
     if (operation->kind != OPERATION_RECEIVE) {
-        transmit_finish(operation, libfabric.describe(error));
+        transmit_finish(operation, connection->ended ? connection->why : why);
         return;
     }
     operation_recycle(operation);
@@ -167,7 +168,7 @@ static void operation_fail(struct msg_operation *operation, int error)
     if (error == FI_ECANCELED || error == FI_ENOTCONN)
         connection_end(connection, "the connection was closed");
     else
-        connection_fail(connection, error);
+        connection_end(connection, why);
 }
 
 static bool connection_retry(struct msg_connection *connection, struct list *waiting)
@@ -182,7 +183,7 @@ static bool connection_retry(struct msg_connection *connection, struct list *wai
         if (first->kind == OPERATION_RECEIVE)
             connection_fail(connection, (int)error);
         else
-            operation_fail(first, (int)-error);
+            operation_fail(first, (int)-error, libfabric.describe((int)-error));
         return true;
     }
     list_remove(&first->in_list);
@@ -221,7 +222,7 @@ void connection_drop_operations(struct msg_connection *connection)
                             &connection->waiting_receives};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_for_each(struct msg_operation, operation, lists[i], in_list)
-            operation_fail(operation, FI_ECANCELED);
+            operation_fail(operation, FI_ECANCELED, connection->why);
     if (connection->acquired)
         operation_recycle(connection->acquired);
     connection->acquired = NULL;
@@ -262,7 +263,7 @@ static void connected_complete(struct connected_port *port, const struct fi_cq_d
     struct msg_operation *operation = completion_operation(port, entry->flags, entry->op_context);
     if (entry->flags & FI_REMOTE_WRITE) {
         if (entry->flags & FI_REMOTE_CQ_DATA)
-            port->events->written(port->context, entry->data);
+            port->events->written(port->context, (uint32_t)entry->data);
         if (operation)
             operation_submit(operation);
     } else if (operation) {
@@ -282,26 +283,13 @@ bool connected_read_completions(struct connected_port *port)
     struct fi_cq_err_entry entry = {0};
     while (fi_cq_readerr(port->completions, &entry, 0) > 0) {
         struct msg_operation *operation = completion_operation(port, entry.flags, entry.op_context);
+        char why[NET_WHY_BYTES];
         if (operation)
-            operation_fail(operation, entry.err);
+            operation_fail(operation, entry.err,
+                           fabric_describe_completion(port->completions, &entry, why));
         entry = (struct fi_cq_err_entry){0};
     }
     return true;
-}
-
-int connected_register_memory(struct link *link, const struct link_buffer *buffer,
-                              struct link_target *target, struct link_region **region)
-{
-    struct fid_mr *registered = NULL;
-    int error = fabric_register_target(&connection_of(link)->port->fabric, NULL, buffer, target,
-                                       &registered);
-    *region = (struct link_region *)registered;
-    return error;
-}
-
-void connected_deregister_memory(UNUSED struct link_port *port, struct link_region *region)
-{
-    fi_close(&((struct fid_mr *)region)->fid);
 }
 
 uint8_t *connected_acquire_packet(struct link *link)
@@ -339,7 +327,7 @@ void connected_send(struct link *link, size_t bytes)
     operation_submit(packet);
 }
 
-int connected_write(struct link *link, const struct link_buffer *buffer,
+int connected_write(struct link *link, const struct link_source *source,
                     const struct link_target *target, void *cookie)
 {
     struct msg_connection *connection = connection_of(link);
@@ -357,18 +345,14 @@ int connected_write(struct link *link, const struct link_buffer *buffer,
         return -ENOMEM;
     *write = (struct msg_operation){.connection = connection,
                                     .kind = OPERATION_WRITE,
-                                    .data = buffer->data,
-                                    .bytes = buffer->bytes,
+                                    .descriptor = source->descriptor,
+                                    .data = (uint8_t *)source->data,
+                                    .bytes = source->bytes,
                                     .target = *target,
                                     .cookie = cookie};
     list_init(&write->in_list);
-    int error = fabric_register_local(&port->fabric, NULL, buffer, FI_WRITE, &write->region);
-    if (error) {
-        operation_recycle(write);
-        return error;
-    }
     connection->writes++;
-    connection->write_bytes += buffer->bytes;
+    connection->write_bytes += source->bytes;
     operation_submit(write);
     return 0;
 }

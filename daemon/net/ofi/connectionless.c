@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #define HEARTBEAT_TIME (1 * SECOND)
-#define CONNECT_REQUEST_BYTES (2 * (1 + LINK_ADDRESS_BYTES) + LINK_PRIVATE_DATA_BYTES)
+#define CONNECT_REQUEST_BYTES (1 + LINK_ADDRESS_BYTES + LINK_PRIVATE_DATA_BYTES)
 
 /* Where no descriptor tells of work, a nap lasts this fraction of the time since the last. */
 #define NAP_FRACTION 16
@@ -12,7 +12,7 @@
 #define LONGEST_NAP (5 * MILLISECOND)
 
 struct connect_request {
-    struct link_address address, bulk_address;
+    struct link_address address;
     uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 
@@ -20,7 +20,6 @@ static void serialize_connect_request(struct serializer *serializer,
                                       struct connect_request *request)
 {
     serialize_address(serializer, &request->address);
-    serialize_address(serializer, &request->bulk_address);
     serialize_bytes(serializer, request->private_data, sizeof(request->private_data));
 }
 
@@ -39,8 +38,7 @@ static struct virtual_conn *virtual_conn_new(struct connectionless_port *port, u
     conn->port = port;
     conn->state = state;
     struct list *lists[] = {&conn->in_stalled, &conn->backlog,        &conn->ready,
-                            &conn->early,      &conn->waiting_writes, &conn->posted_writes,
-                            &conn->regions};
+                            &conn->early,      &conn->waiting_writes, &conn->posted_writes};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     list_append(&port->live, &conn->in_port);
@@ -106,23 +104,22 @@ static struct link *connectionless_connect(struct link_port *base,
                                            void *owner)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    struct virtual_conn *conn = virtual_conn_new(
-        port, random_take(&port->fabric.random, sizeof(uint64_t)), VIRTUAL_CONN_CONNECTING);
+    struct virtual_conn *conn =
+        virtual_conn_new(port, random_number(sizeof(uint64_t)), VIRTUAL_CONN_CONNECTING);
     if (!conn)
         return NULL;
     conn->base.owner = owner;
-    int error = bulk_open(port);
-    if (error || (error = rdm_endpoint_resolve(&port->messages, address, &conn->av_entry))) {
+    int error = rdm_endpoint_resolve(&port->messages, address, &conn->av_entry);
+    if (error) {
         virtual_conn_fail(conn, error);
         return &conn->base;
     }
     uint8_t body[CONNECT_REQUEST_BYTES];
-    struct connect_request request = {.address = base->address, .bulk_address = port->bulk.address};
+    struct connect_request request = {.address = base->address};
     struct serializer serializer = {.output = body, .size = sizeof(body)};
     memcpy(request.private_data, private_data, sizeof(request.private_data));
     serialize_connect_request(&serializer, &request);
     messages_send(conn, MESSAGE_CONNECT, body, serializer.at);
-    bulk_pause_if_renewing(conn);
     return &conn->base;
 }
 
@@ -137,7 +134,7 @@ void virtual_conn_accept(struct connectionless_port *port, uint64_t token, struc
         return;
     int error = rdm_endpoint_resolve(&port->messages, &request.address, &conn->av_entry);
     conn->is_known = !error;
-    if (error || (error = bulk_open(port))) {
+    if (error) {
         virtual_conn_fail(conn, error);
         return;
     }
@@ -148,9 +145,7 @@ void virtual_conn_accept(struct connectionless_port *port, uint64_t token, struc
         messages_send(conn, MESSAGE_REFUSE, &refusal, sizeof(refusal));
         return;
     }
-    conn->bulk_address = request.bulk_address;
-    messages_send_address(conn, MESSAGE_ACCEPT, port->bulk.address);
-    bulk_pause_if_renewing(conn);
+    messages_send(conn, MESSAGE_ACCEPT, NULL, 0);
 }
 
 /* A message about the virtual connection itself. */
@@ -163,7 +158,6 @@ void virtual_conn_handle(struct virtual_conn *conn, enum message_type type, stru
         serialize_number(body, conn->refusal);
         virtual_conn_end_silently(conn, "Connection refused");
     } else if (connecting && type == MESSAGE_ACCEPT) {
-        serialize_address(body, &conn->bulk_address);
         virtual_conn_mark_up(conn);
         messages_send(conn, MESSAGE_HEARTBEAT, NULL, 0);
     } else {
@@ -191,8 +185,8 @@ static void connectionless_tick(struct connectionless_port *port)
     list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled)
         if (conn->state == VIRTUAL_CONN_GONE && ++conn->silent_ticks > SILENT_HEARTBEATS)
             virtual_conn_free(conn);
+    writes_tick(port);
     rdm_endpoint_tick(&port->messages, SILENT_HEARTBEATS);
-    bulk_tick(port);
 }
 
 /* To say -FI_EAGAIN for a peer that is away, a provider may try a whole connection each time. */
@@ -209,8 +203,8 @@ static bool connectionless_retry(struct connectionless_port *port, uint64_t now)
     bool active = false;
     list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled) {
         active |= messages_issue(conn);
-        active |= bulk_issue(conn);
-        if (!list_empty(&conn->ready) || (!list_empty(&conn->waiting_writes) && !conn->paused))
+        active |= writes_issue(conn);
+        if (!list_empty(&conn->ready) || !list_empty(&conn->waiting_writes))
             continue;
         list_remove(&conn->in_stalled);
         if (conn->state == VIRTUAL_CONN_GONE)
@@ -223,8 +217,7 @@ static bool connectionless_reap(struct connectionless_port *port)
 {
     bool active = false;
     list_for_each(struct virtual_conn, conn, &port->ended, in_port) {
-        if (!bulk_release(conn))
-            continue;
+        writes_abandon(conn);
         active = true;
         if (conn->base.owner)
             port->events->down(conn->base.owner, conn->why, conn->refusal);
@@ -240,7 +233,6 @@ static bool connectionless_poll(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
     bool active = messages_poll(port);
-    active |= bulk_poll(port, active);
     uint64_t now = clock_now();
     if (!list_empty(&port->stalled))
         active |= connectionless_retry(port, now);
@@ -257,15 +249,12 @@ static bool connectionless_poll(struct link_port *base)
 static uint64_t connectionless_may_sleep(struct link_port *base)
 {
     struct connectionless_port *port = connectionless_port_of(base);
-    port->polls_since_bulk = FABRIC_IDLE_POLLS;
-    if ((!list_empty(&port->ended) && !port->renewing) ||
-        !rdm_endpoint_may_sleep(&port->messages) || !rdm_endpoint_may_sleep(&port->bulk))
+    if (!list_empty(&port->ended) || !rdm_endpoint_may_sleep(&port->messages))
         return 0;
     uint64_t now = clock_now(), time = UINT64_MAX;
-    if (port->messages.av_entry_count > 0 || port->bulk.av_entry_count > 0)
+    if (port->messages.av_entry_count > 0)
         time = max_u64(port->last_tick + base->heartbeat_time, now) - now;
-    if (!port->messages.wakes || port->renewing || !list_empty(&port->stalled) ||
-        !list_empty(&port->unposted))
+    if (!port->messages.wakes || !list_empty(&port->stalled) || !list_empty(&port->unposted))
         time = min_u64(time, max_u64(connectionless_retry_time(port, now), SHORTEST_NAP));
     return time;
 }
@@ -275,16 +264,14 @@ static void connectionless_close(struct link_port *base)
     struct connectionless_port *port = connectionless_port_of(base);
     list_for_each(struct virtual_conn, conn, &port->live, in_port)
         virtual_conn_end(conn, "");
-    bulk_close(port);
     list_for_each(struct virtual_conn, conn, &port->ended, in_port) {
-        conn->base.owner = NULL;
-        bulk_release(conn);
+        writes_abandon(conn);
         virtual_conn_free(conn);
     }
     list_for_each(struct virtual_conn, conn, &port->stalled, in_stalled)
         virtual_conn_free(conn);
-    bulk_free_spares(port);
     messages_close(port);
+    writes_close(port);
     fabric_close(&port->fabric);
     hash_table_destroy(&port->by_token);
     free(port);
@@ -293,8 +280,6 @@ static void connectionless_close(struct link_port *base)
 static const struct link_functions connectionless_functions = {
     .connect = connectionless_connect,
     .cut = connectionless_cut,
-    .register_memory = connectionless_register_memory,
-    .deregister_memory = connectionless_deregister_memory,
     .acquire_packet = connectionless_acquire_packet,
     .send = connectionless_send,
     .write = connectionless_write,
@@ -313,21 +298,21 @@ coll_status connectionless_open(const struct fi_info *info, const struct link_ev
     }
     opened->events = events;
     opened->context = context;
-    struct list *lists[] = {&opened->live,        &opened->ended,          &opened->stalled,
-                            &opened->posted,      &opened->spare_messages, &opened->unposted,
-                            &opened->spare_writes};
+    struct list *lists[] = {&opened->live,         &opened->ended,          &opened->stalled,
+                            &opened->posted,       &opened->spare_messages, &opened->unposted,
+                            &opened->orphan_writes};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
 
     int error = fabric_open(&opened->fabric, info);
-    if (error || (error = messages_open(opened)) || (error = bulk_open(opened))) {
+    if (error || (error = messages_open(opened))) {
         connectionless_close(&opened->base);
         return fabric_explain(info, error, err);
     }
     opened->base = (struct link_port){.functions = &connectionless_functions,
                                       .fabric = &opened->fabric,
                                       .address = opened->messages.address,
-                                      .imm_data_bytes = sizeof(uint64_t),
+                                      .endpoint = opened->messages.endpoint,
                                       .fd = opened->fabric.fd,
                                       .heartbeat_time = HEARTBEAT_TIME};
     *port = &opened->base;

@@ -1,20 +1,15 @@
 /*
  * The back end for FI_EP_RDM. This is the private header of connectionless.c, messages.c and
- * bulk.c.
+ * writes.c.
  *
  * Such a provider has no connections and does not report a peer's death, and this code asks it for
  * no order. So a *virtual connection* supplies all three with messages of its own.
  *
- * Nor can the provider cancel an operation: only a closed endpoint proves that it has let go of a
- * buffer. So a port has two endpoints. The *message endpoint* has the port's address, and sees only
- * the port's own memory, which can wait for ever. Transfers' memory goes through the *bulk
- * endpoint* alone. When a virtual connection ends with such memory in use, the others let their
- * writes finish, and the bulk endpoint is *renewed*: closed and opened again.
+ * Nor can the provider cancel an operation. So a write to a lost peer keeps its source until the
+ * provider gives it up, and one from such a peer may still land after its link is down.
  *
  * A message is token:8 sequence:2 acknowledged:2 type:1, little-endian, and then what its type
  * says.
- *
- * Tested with tcp;ofi_rxm and shm. It has never run with efa or cxi.
  */
 #pragma once
 
@@ -28,24 +23,21 @@
 
 enum message_type {
     /* Outside the sequence. */
-    MESSAGE_CONNECT = 1, /* address, bulk address, private data */
+    MESSAGE_CONNECT = 1, /* address, private data */
     MESSAGE_REFUSE,      /* refusal:1 */
     MESSAGE_HEARTBEAT,
     MESSAGE_END,
 
-    MESSAGE_ACCEPT,   /* bulk address */
+    MESSAGE_ACCEPT,
     MESSAGE_PART,     /* of a packet, with more to come */
     MESSAGE_PACKET,   /* the last part */
-    MESSAGE_IMM_DATA, /* imm_data:8 of a write that has been delivered */
-    MESSAGE_PAUSE,    /* start no write, and answer when the last is over */
-    MESSAGE_PAUSED,
-    MESSAGE_RESUME, /* bulk address */
+    MESSAGE_IMM_DATA, /* imm_data:4 of a write that has been delivered */
 };
 
 struct connectionless_port {
     struct link_port base;
     struct fabric fabric;
-    struct rdm_endpoint messages, bulk;
+    struct rdm_endpoint messages;
     const struct link_events *events;
     void *context;
 
@@ -58,11 +50,7 @@ struct connectionless_port {
     struct list posted, unposted, spare_messages;
     size_t spare_message_count;
 
-    struct list spare_writes;
-    size_t bulk_users; /* regions and posted writes */
-    unsigned polls_since_bulk;
-    bool renewing;
-    unsigned renewal_ticks;
+    struct list orphan_writes; /* that the provider has, of virtual connections that ended */
 
     uint8_t packet[LINK_PACKET_BYTES]; /* the acquired one */
 };
@@ -95,13 +83,9 @@ struct virtual_conn {
     uint8_t *packet;             /* that is being put together */
     size_t packet_bytes;
 
-    struct link_address bulk_address;
-    struct av_entry *bulk_av_entry; /* NULL until a write needs it */
-    struct list waiting_writes, posted_writes, regions;
+    struct list waiting_writes, posted_writes;
     unsigned writes;
     size_t write_bytes;
-    bool paused;
-    unsigned pauses_to_answer, pauses_unanswered;
 };
 
 static inline struct connectionless_port *connectionless_port_of(struct link_port *port)
@@ -135,25 +119,15 @@ void messages_close(struct connectionless_port *port);
 bool messages_poll(struct connectionless_port *port);
 void messages_send(struct virtual_conn *conn, enum message_type type, const void *body,
                    size_t bytes);
-void messages_send_address(struct virtual_conn *conn, enum message_type type,
-                           struct link_address address);
 bool messages_issue(struct virtual_conn *conn);
 void messages_drop(struct virtual_conn *conn);
 uint8_t *connectionless_acquire_packet(struct link *link);
 void connectionless_send(struct link *link, size_t bytes);
 
-/* bulk.c */
-int bulk_open(struct connectionless_port *port);
-void bulk_close(struct connectionless_port *port);
-void bulk_free_spares(struct connectionless_port *port);
-bool bulk_poll(struct connectionless_port *port, bool busy);
-void bulk_tick(struct connectionless_port *port);
-void bulk_pause_if_renewing(struct virtual_conn *conn);
-void bulk_handle(struct virtual_conn *conn, enum message_type type, struct serializer *body);
-bool bulk_issue(struct virtual_conn *conn);
-bool bulk_release(struct virtual_conn *conn);
-int connectionless_register_memory(struct link *link, const struct link_buffer *buffer,
-                                   struct link_target *target, struct link_region **region);
-void connectionless_deregister_memory(struct link_port *port, struct link_region *region);
-int connectionless_write(struct link *link, const struct link_buffer *buffer,
+/* writes.c */
+bool writes_issue(struct virtual_conn *conn);
+void writes_abandon(struct virtual_conn *conn);
+void writes_tick(struct connectionless_port *port);
+void writes_close(struct connectionless_port *port);
+int connectionless_write(struct link *link, const struct link_source *source,
                          const struct link_target *target, void *cookie);

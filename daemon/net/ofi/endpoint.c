@@ -117,22 +117,28 @@ void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks)
     }
 }
 
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm,
-                       void (*complete)(void *context, size_t bytes, int error))
+static void rdm_complete(struct rdm_operation *operation, uint64_t flags, size_t bytes,
+                         const char *error)
+{
+    if (operation && !(flags & FI_REMOTE_WRITE))
+        operation->complete(operation, bytes, error);
+}
+
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm)
 {
     struct fi_cq_data_entry entries[FABRIC_COMPLETIONS_PER_READ];
     errno = 0; /* tcp 1.17 takes a stale EAGAIN for the result of reading a closed socket */
     ssize_t count = fi_cq_read(rdm->completions, entries, ARRAY_SIZE(entries));
     for (ssize_t i = 0; i < count; i++)
-        if (entries[i].op_context && !(entries[i].flags & FI_REMOTE_WRITE))
-            complete(entries[i].op_context, entries[i].len, 0);
+        rdm_complete(entries[i].op_context, entries[i].flags, entries[i].len, NULL);
     if (count != -FI_EAVAIL)
         return count > 0;
 
+    char why[NET_WHY_BYTES];
     struct fi_cq_err_entry entry = {0};
-    if (fi_cq_readerr(rdm->completions, &entry, 0) > 0 && entry.op_context &&
-        !(entry.flags & FI_REMOTE_WRITE))
-        complete(entry.op_context, 0, entry.err ? abs(entry.err) : FI_EIO);
+    if (fi_cq_readerr(rdm->completions, &entry, 0) > 0)
+        rdm_complete(entry.op_context, entry.flags, 0,
+                     fabric_describe_completion(rdm->completions, &entry, why));
     return true;
 }
 

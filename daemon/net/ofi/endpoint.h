@@ -16,6 +16,12 @@ struct av_entry {
     unsigned idle_ticks;
 };
 
+/* The start of whatever a completion names. */
+struct rdm_operation {
+    struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
+    void (*complete)(struct rdm_operation *operation, size_t bytes, const char *error);
+};
+
 struct rdm_endpoint {
     struct fabric *fabric;
     struct fid_ep *endpoint; /* NULL while it is closed */
@@ -40,8 +46,7 @@ int rdm_endpoint_resolve(struct rdm_endpoint *rdm, const struct link_address *ad
 /* Call it at intervals. Removes the AV entries that nobody has used for so many. */
 void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks);
 
-/* Drives the provider, and calls complete() for each operation that is over; error is positive. */
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm,
-                       void (*complete)(void *context, size_t bytes, int error));
+/* Drives the provider, and completes the operations that are over. */
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm);
 
 bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm);

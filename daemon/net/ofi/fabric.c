@@ -66,6 +66,20 @@ const char *fabric_describe(int error, char text[NET_WHY_BYTES])
     return text;
 }
 
+const char *fabric_describe_completion(struct fid_cq *queue, const struct fi_cq_err_entry *entry,
+                                       char text[NET_WHY_BYTES])
+{
+    char room[NET_WHY_BYTES] = "";
+    fabric_describe(entry->err ? entry->err : FI_EIO, text);
+    const char *detail =
+        entry->prov_errno && abs(entry->prov_errno) != abs(entry->err)
+            ? fi_cq_strerror(queue, entry->prov_errno, entry->err_data, room, sizeof(room))
+            : NULL;
+    if (detail && *detail)
+        text_append(text, NET_WHY_BYTES, ": %s", detail);
+    return text;
+}
+
 int fabric_open(struct fabric *fabric, const struct fi_info *info)
 {
     *fabric = (struct fabric){.fd = epoll_create1(EPOLL_CLOEXEC)};
@@ -120,7 +134,7 @@ int fabric_open_completions(struct fabric *fabric, enum fi_wait_obj wait, struct
 }
 
 static int register_with_key(struct fabric *fabric, struct fid_ep *endpoint,
-                             const struct link_buffer *buffer, uint64_t access, uint64_t key,
+                             const struct net_buffer *buffer, uint64_t access, uint64_t key,
                              struct fid_mr **region)
 {
     struct iovec range = {buffer->data, buffer->bytes};
@@ -144,52 +158,23 @@ static int register_with_key(struct fabric *fabric, struct fid_ep *endpoint,
     return error;
 }
 
-static int register_with_random_key(struct fabric *fabric, struct fid_ep *endpoint,
-                                    const struct link_buffer *buffer, uint64_t access,
-                                    struct fid_mr **region)
+int fabric_register(struct fabric *fabric, struct fid_ep *endpoint, const struct net_buffer *buffer,
+                    uint64_t access, struct fid_mr **region)
 {
     int error = -FI_ENOKEY; /* the key is taken */
     *region = NULL;
-    for (int i = 0; i < KEY_ATTEMPTS && error == -FI_ENOKEY; i++) {
-        uint64_t key = random_take(&fabric->random, fabric->info->domain_attr->mr_key_size);
-        error = register_with_key(fabric, endpoint, buffer, access, key, region);
-    }
-    /* To the callers of a link, -EAGAIN promises an event. */
-    return error == -FI_EAGAIN ? -FI_ENOMEM : error;
+    for (int i = 0; i < KEY_ATTEMPTS && error == -FI_ENOKEY; i++)
+        error = register_with_key(fabric, endpoint, buffer, access,
+                                  random_number(fabric->info->domain_attr->mr_key_size), region);
+    return error;
 }
 
-int fabric_register_target(struct fabric *fabric, struct fid_ep *endpoint,
-                           const struct link_buffer *buffer, struct link_target *target,
-                           struct fid_mr **region)
-{
-    int error = register_with_random_key(fabric, endpoint, buffer, FI_REMOTE_WRITE, region);
-    if (error)
-        return error;
-    target->address = fabric_needs(fabric, FI_MR_VIRT_ADDR) ? (uintptr_t)buffer->data : 0;
-    target->key = fi_mr_key(*region);
-    return 0;
-}
-
-int fabric_register_target_again(struct fabric *fabric, struct fid_ep *endpoint,
-                                 const struct link_buffer *buffer, uint64_t key,
-                                 struct fid_mr **region)
-{
-    return register_with_key(fabric, endpoint, buffer, FI_REMOTE_WRITE, key, region);
-}
-
-int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,
-                          const struct link_buffer *buffer, uint64_t access, struct fid_mr **region)
+int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint, void *data, size_t bytes,
+                          struct fid_mr **region)
 {
     *region = NULL;
-    if (buffer->memory == NET_MEMORY_HOST && !fabric_needs(fabric, FI_MR_LOCAL))
+    if (!fabric_needs(fabric, FI_MR_LOCAL))
         return 0;
-    return register_with_random_key(fabric, endpoint, buffer, access, region);
-}
-
-bool fabric_reaches(struct fabric *fabric, const struct link_buffer *buffer)
-{
-    struct fid_mr *region = NULL;
-    int error = register_with_random_key(fabric, NULL, buffer, FI_WRITE | FI_REMOTE_WRITE, &region);
-    fabric_release(region);
-    return !error;
+    return fabric_register(fabric, endpoint, &(struct net_buffer){.data = data, .bytes = bytes},
+                           FI_SEND | FI_RECV, region);
 }

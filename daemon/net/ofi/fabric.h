@@ -34,6 +34,10 @@ coll_status libfabric_load(struct error *err);
 /* The provider's text for an error of either sign, and the limit on locked memory if that fits. */
 const char *fabric_describe(int error, char text[NET_WHY_BYTES]);
 
+/* The same for a failed operation, with the device's own words, which often say much more. */
+const char *fabric_describe_completion(struct fid_cq *queue, const struct fi_cq_err_entry *entry,
+                                       char text[NET_WHY_BYTES]);
+
 /* Appends the limit on locked memory and how to raise it, if it is less than `enough` bytes. */
 void fabric_append_lock_limit(char *text, size_t size, uint64_t enough);
 
@@ -42,7 +46,6 @@ struct fabric {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     int fd; /* an epoll set of the queues */
-    struct random random;
 };
 
 /* Those that return int give 0 or a negative error of libfabric's. */
@@ -63,24 +66,15 @@ static inline bool fabric_needs(const struct fabric *fabric, int memory_mode)
 }
 
 /*
- * Opens memory to writes through an endpoint, which matters only with FI_MR_ENDPOINT. The key is
- * unguessable if the provider lets us choose.
+ * For any thread. The endpoint matters only with FI_MR_ENDPOINT. The key is unguessable if the
+ * provider lets us choose.
  */
-int fabric_register_target(struct fabric *fabric, struct fid_ep *endpoint,
-                           const struct link_buffer *buffer, struct link_target *target,
-                           struct fid_mr **region);
+int fabric_register(struct fabric *fabric, struct fid_ep *endpoint, const struct net_buffer *buffer,
+                    uint64_t access, struct fid_mr **region);
 
-/* The same under a key that we chose before. */
-int fabric_register_target_again(struct fabric *fabric, struct fid_ep *endpoint,
-                                 const struct link_buffer *buffer, uint64_t key,
-                                 struct fid_mr **region);
-
-/* Registers memory that only this side names. Leaves NULL if the provider needs no region. */
-int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint,
-                          const struct link_buffer *buffer, uint64_t access,
+/* For packets. Leaves NULL if the provider needs no region. */
+int fabric_register_local(struct fabric *fabric, struct fid_ep *endpoint, void *data, size_t bytes,
                           struct fid_mr **region);
-
-bool fabric_reaches(struct fabric *fabric, const struct link_buffer *buffer);
 
 /* How much of a write of `left` bytes the provider gets at a time. */
 static inline size_t fabric_write_step(const struct fabric *fabric, size_t left)

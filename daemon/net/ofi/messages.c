@@ -26,7 +26,7 @@ struct message_header {
 };
 
 struct datagram {
-    struct fi_context2 context; /* the provider's, in the modes FI_CONTEXT and FI_CONTEXT2 */
+    struct rdm_operation base;
     struct list in_list;
     struct connectionless_port *port;
     struct av_entry *av_entry; /* of a send that is posted; NULL for a receive */
@@ -49,6 +49,8 @@ static bool is_sequenced(uint8_t type)
     return type >= MESSAGE_ACCEPT;
 }
 
+static void datagram_complete(struct rdm_operation *operation, size_t bytes, const char *error);
+
 static struct datagram *datagram_take(struct connectionless_port *port)
 {
     struct datagram *datagram = list_first(&port->spare_messages, struct datagram, in_list);
@@ -60,11 +62,10 @@ static struct datagram *datagram_take(struct connectionless_port *port)
     datagram = malloc(sizeof(*datagram) + port->message_bytes);
     if (!datagram)
         return NULL;
-    *datagram = (struct datagram){.port = port};
+    *datagram = (struct datagram){.base.complete = datagram_complete, .port = port};
     list_init(&datagram->in_list);
-    struct link_buffer buffer = {.data = datagram->buffer, .bytes = port->message_bytes};
-    if (!fabric_register_local(&port->fabric, port->messages.endpoint, &buffer, FI_SEND | FI_RECV,
-                               &datagram->region))
+    if (!fabric_register_local(&port->fabric, port->messages.endpoint, datagram->buffer,
+                               port->message_bytes, &datagram->region))
         return datagram;
     free(datagram);
     return NULL;
@@ -182,15 +183,6 @@ void messages_send(struct virtual_conn *conn, enum message_type type, const void
     messages_release(conn);
 }
 
-void messages_send_address(struct virtual_conn *conn, enum message_type type,
-                           struct link_address address)
-{
-    uint8_t body[1 + LINK_ADDRESS_BYTES];
-    struct serializer serializer = {.output = body, .size = sizeof(body)};
-    serialize_address(&serializer, &address);
-    messages_send(conn, type, body, serializer.at);
-}
-
 uint8_t *connectionless_acquire_packet(struct link *link)
 {
     struct virtual_conn *conn = virtual_conn_of(link);
@@ -241,8 +233,11 @@ static void datagram_deliver(const struct datagram *datagram, struct virtual_con
         virtual_conn_handle(conn, type, &body);
     else if (type == MESSAGE_PART || type == MESSAGE_PACKET)
         packet_handle(conn, type, &body);
+    else if (type == MESSAGE_IMM_DATA && body.size - body.at == sizeof(uint32_t))
+        conn->port->events->written(conn->port->context,
+                                    (uint32_t)serialize_value(&body, 0, sizeof(uint32_t)));
     else
-        bulk_handle(conn, type, &body);
+        body.failed = true;
     if (body.failed)
         virtual_conn_end(conn, "it sent a malformed message");
 }
@@ -302,7 +297,7 @@ static void messages_acknowledge(struct virtual_conn *conn, uint16_t acknowledge
         return;
     messages_release(conn);
     if (list_empty(&conn->backlog) && conn->state == VIRTUAL_CONN_UP)
-        conn->port->events->sent(conn->base.owner, NULL, NULL);
+        conn->port->events->sent(conn->base.owner, NULL);
 }
 
 static void virtual_conn_receive(struct virtual_conn *conn, const struct datagram *datagram)
@@ -341,9 +336,9 @@ static void datagram_receive(struct datagram *datagram)
         virtual_conn_receive(conn, datagram);
 }
 
-static void datagram_complete(void *context, size_t bytes, int error)
+static void datagram_complete(struct rdm_operation *operation, size_t bytes, const char *error)
 {
-    struct datagram *datagram = context;
+    struct datagram *datagram = CONTAINER_OF(operation, struct datagram, base);
     struct connectionless_port *port = datagram->port;
     if (!datagram->av_entry) {
         datagram->bytes = min_u64(bytes, port->message_bytes);
@@ -356,7 +351,7 @@ static void datagram_complete(void *context, size_t bytes, int error)
     datagram->av_entry = NULL;
     datagram_recycle(datagram);
     if (conn)
-        virtual_conn_fail(conn, error);
+        virtual_conn_end(conn, error);
 }
 
 static int messages_post_receives(struct connectionless_port *port)
@@ -374,7 +369,7 @@ static int messages_post_receives(struct connectionless_port *port)
 bool messages_poll(struct connectionless_port *port)
 {
     messages_post_receives(port);
-    return rdm_endpoint_poll(&port->messages, datagram_complete);
+    return rdm_endpoint_poll(&port->messages);
 }
 
 int messages_open(struct connectionless_port *port)

@@ -12,7 +12,7 @@
 #define API_VERSION FI_VERSION(1, 18)
 #define RESCAN_VERSION FI_VERSION(2, 2)
 #define RESCAN_FLAG (1ULL << 35) /* FI_RESCAN, which older headers lack */
-#define MEMORY_MODES (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED)
+#define MEMORY_MODES (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
 
 const struct provider preferred_providers[] = {
     {"efa", FI_EP_RDM}, {"cxi", FI_EP_RDM}, {"verbs", FI_EP_MSG}, {"tcp", FI_EP_MSG}, {0}};
@@ -74,7 +74,7 @@ static void hints_fill(struct fi_info *hints, enum fi_ep_type type)
     hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = type;
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->threading = FI_THREAD_SAFE; /* other threads register pools */
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     if (type == FI_EP_RDM) {
         hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
@@ -86,14 +86,13 @@ static void hints_fill(struct fi_info *hints, enum fi_ep_type type)
     hints->domain_attr->cq_data_size = sizeof(uint32_t);
 }
 
-static struct fi_info *query(const struct provider *provider, const char *source, bool gpu_memory,
-                             int memory_mode)
+static struct fi_info *query(const struct provider *provider, const char *source, bool gpu_memory)
 {
     struct fi_info *hints = libfabric.copy_info(NULL), *found = NULL;
     if (!hints)
         return NULL;
     hints_fill(hints, provider->type);
-    hints->domain_attr->mr_mode = MEMORY_MODES | memory_mode;
+    hints->domain_attr->mr_mode = MEMORY_MODES | (provider->type == FI_EP_RDM ? FI_MR_ENDPOINT : 0);
     if (gpu_memory) {
         hints->caps |= FI_HMEM;
         hints->domain_attr->mr_mode |= FI_MR_HMEM;
@@ -106,24 +105,11 @@ static struct fi_info *query(const struct provider *provider, const char *source
     return found;
 }
 
-/*
- * A connectionless port moves registered memory to a new endpoint under the keys that peers already
- * hold. So it can have regions tied to an endpoint, or keys from the provider, but not both.
- */
-static struct fi_info *query_modes(const struct provider *provider, const char *source,
-                                   bool gpu_memory)
-{
-    struct fi_info *found = query(provider, source, gpu_memory, FI_MR_PROV_KEY);
-    if (!found && provider->type == FI_EP_RDM)
-        found = query(provider, source, gpu_memory, FI_MR_ENDPOINT);
-    return found;
-}
-
 struct fi_info *provider_query(const struct provider *provider, const char *source, bool gpu_memory)
 {
-    struct fi_info *found = gpu_memory ? query_modes(provider, source, true) : NULL;
+    struct fi_info *found = gpu_memory ? query(provider, source, true) : NULL;
     if (!found)
-        found = query_modes(provider, source, false);
+        found = query(provider, source, false);
     /* Only writes wait for delivery, and they say so one by one. */
     for (struct fi_info *info = found; info; info = info->next)
         info->tx_attr->op_flags &= ~FI_DELIVERY_COMPLETE;

@@ -1,121 +1,141 @@
-/* Acts on what peers send. Nothing in it is trusted; whatever breaks the protocol cuts the link. */
+/* What arrives on a path: packets, and the writes for which it carried a CTS. */
 #include "daemon/net/protocol/state.h"
 
 #include <string.h>
 
-/*
- * Keeps a frame until its transfer is posted. If it cannot, fails the net comm and returns false.
- */
-static bool inbox_hold(struct comm_peer *comm_peer, const struct frame *frame)
+static struct op *awaited_find(const struct progress_thread *thread, uint32_t number)
 {
-    bool eager = frame->type == FRAME_EAGER;
-    const struct net_comm *net_comm = comm_peer->net_comm;
-    if (net_comm->held_bytes >= net_comm->net->limits.held_bytes + net_comm->incast_bytes) {
-        comm_peer_fail(comm_peer, "too much has arrived that no transfer was posted for");
-        return false;
+    struct hash_node *node = hash_table_find(&thread->awaited, number & ~NUMBER_ANNOUNCED, NULL);
+    return node ? CONTAINER_OF(node, struct op, in_awaited) : NULL;
+}
+
+/* Gives the receive a number, and fills in its CTS. */
+void inbox_await(struct path *path, struct op *receive)
+{
+    struct progress_thread *thread = path->thread;
+    struct cts *cts = &receive->cts;
+    do
+        cts->target.imm_data = ++thread->last_number & ~NUMBER_ANNOUNCED;
+    while (awaited_find(thread, cts->target.imm_data));
+    cts->writable = receive->pool && receive->chunk.bytes;
+    if (cts->writable) {
+        const struct pool_rail *rail = &receive->pool->rails[thread->rail->index];
+        cts->target.address = rail->address + (size_t)(receive->data - receive->pool->buffer.data);
+        cts->target.key = rail->key;
     }
-    struct net_op *internal_op =
-        internal_op_new(comm_peer->peer, comm_peer, eager ? frame->bytes : 0);
-    if (!internal_op) {
-        comm_peer_fail(comm_peer, "this daemon ran out of memory");
-        return false;
+    hash_table_insert(&thread->awaited, &receive->in_awaited, cts->target.imm_data);
+    list_remove(&receive->message.node);
+    list_append(&path->awaited, &receive->message.node);
+}
+
+void inbox_forget(struct op *receive)
+{
+    hash_table_remove(&receive->path->thread->awaited, &receive->in_awaited);
+}
+
+static void receive_complete(struct op *receive, uint32_t number)
+{
+    struct path *path = receive->path;
+    path->has_moved = true;
+    inbox_forget(receive);
+    match_retire(receive, number & NUMBER_ANNOUNCED);
+    op_finish(receive, true);
+    outbox_control(path, FRAME_DONE, number & ~NUMBER_ANNOUNCED);
+}
+
+void inbox_written(void *context, uint32_t imm_data)
+{
+    const struct rail *rail = context;
+    struct net *net = rail->context;
+    struct op *receive = awaited_find(&net->threads[rail->index], imm_data);
+    if (receive && receive->cts.writable)
+        receive_complete(receive, imm_data);
+}
+
+/* These return false for a frame that breaks the protocol. */
+
+static bool inbox_answer(struct path *path, const struct frame *frame)
+{
+    struct op *receive = awaited_find(path->thread, frame->number);
+    if (!receive || receive->path != path)
+        return true;
+    if (frame->type == FRAME_CANCEL) {
+        inbox_forget(receive);
+        op_abandon(receive, NULL);
+        return true;
     }
-    struct net_transfer *held = net_op_transfer(internal_op);
-    held->label = frame->label;
-    held->bytes = frame->bytes;
-    internal_op->cts = frame->cts;
-    if (eager)
-        memcpy(held->data, frame->data, frame->bytes);
-    net_op_wait(internal_op, eager ? NET_OP_HELD_DATA : NET_OP_HELD_CTS);
+    if (!range_fits(receive->moved, frame->bytes, receive->chunk.bytes) ||
+        (receive->pool && receive->pool->buffer.memory != NET_MEMORY_HOST))
+        return false;
+    if (frame->bytes)
+        memcpy(receive->data + receive->moved, frame->data, frame->bytes);
+    receive->moved += frame->bytes;
+    if (receive->moved == receive->chunk.bytes)
+        receive_complete(receive, frame->number);
     return true;
 }
 
-static void inbox_eager(struct peer *peer, const struct frame *frame)
+static bool inbox_chunk(struct path *path, struct net_comm *net_comm, const struct frame *frame)
 {
-    struct comm_peer *comm_peer = comm_peer_find(peer, frame->net_comm);
-    if (!comm_peer || comm_peer->broken)
-        return;
-    struct net_op *receive =
-        net_op_find_waiting(comm_peer, NET_OP_AWAITS_DATA, &frame->label, frame->bytes);
-    if (!receive) {
-        inbox_hold(comm_peer, frame);
-        return;
-    }
-    memcpy(net_op_transfer(receive)->data, frame->data, frame->bytes);
-    net_op_finish(peer->net, receive, true);
-}
-
-/* Returns false if the CTS will never be used. */
-static bool inbox_cts(struct peer *peer, const struct frame *frame)
-{
-    struct comm_peer *comm_peer = comm_peer_find(peer, frame->net_comm);
-    if (!comm_peer || comm_peer->broken)
+    const struct net_comm_options *options = &net_comm->options;
+    const struct net_label *label = &frame->chunk.label;
+    uint32_t own = frame->type == FRAME_CTS ? label->sender : label->receiver;
+    uint32_t other = frame->type == FRAME_CTS ? label->receiver : label->sender;
+    if (own >= options->size || other >= options->size || options->node_of[own] != options->self ||
+        comm_peer_of_rank(net_comm, other)->peer != path->peer)
         return false;
-    struct net_op *send =
-        net_op_find_waiting(comm_peer, NET_OP_AWAITS_CTS, &frame->label, frame->bytes);
-    return send ? fragment_queue(send, &frame->cts) : inbox_hold(comm_peer, frame);
+    match_frame(&net_comm->members[options->member_of[own]], path, frame);
+    return true;
 }
 
-static void inbox_cancel(struct peer *peer, uint64_t imm_data)
+static bool inbox_for_net_comm(struct path *path, const struct frame *frame)
 {
-    struct fragment *fragment = fragment_find_awaited(peer->net, imm_data);
-    if (fragment && fragment->path->peer == peer)
-        fragment_settle(fragment, false);
-    else
-        peer_cut(peer, "it cancelled a CTS that it was not given");
+    struct net_comm *net_comm = net_comm_find(path->thread, frame->net_comm);
+    if (!net_comm) {
+        if (frame->type == FRAME_CTS)
+            outbox_control(path, FRAME_CANCEL, frame->cts.target.imm_data);
+        return true;
+    }
+    if (frame->type == FRAME_REVOKE) {
+        for (uint32_t member = 0; member < net_comm->options.member_count; member++)
+            match_revoke(&net_comm->members[member], path);
+        return true;
+    }
+    if (frame->type != FRAME_CREDIT)
+        return inbox_chunk(path, net_comm, frame);
+    if (frame->number >= net_comm->options.node_count ||
+        net_comm->comm_peers[frame->number].peer != path->peer)
+        return false;
+    net_comm->comm_peers[frame->number].credit += frame->bytes;
+    return true;
 }
 
-static void inbox_frame(struct path *path, const struct frame *frame)
+static bool inbox_frame(struct path *path, const struct frame *frame)
 {
-    struct peer *peer = path->peer;
-    struct comm_peer *comm_peer = NULL;
     switch (frame->type) {
-    case FRAME_EAGER:
-        inbox_eager(peer, frame);
-        break;
-    case FRAME_CTS:
-        if (!inbox_cts(peer, frame))
-            outbox_control(peer, FRAME_CANCEL, frame->cts.target.imm_data);
-        break;
+    case FRAME_PIECE:
     case FRAME_CANCEL:
-        inbox_cancel(peer, frame->cts.target.imm_data);
-        break;
-    case FRAME_REVOKE:
-        comm_peer = comm_peer_find(peer, frame->net_comm);
-        if (comm_peer)
-            comm_peer_cancel_cts(comm_peer);
-        break;
+        return inbox_answer(path, frame);
+    case FRAME_DONE:
+        outbox_acknowledged(path, frame->number);
+        return true;
     case FRAME_FAREWELL:
-        path_cut(path, "its daemon has shut down");
-        break;
+        path_cut(path, "its daemon has closed the network");
+        return true;
     default:
-        break;
+        return inbox_for_net_comm(path, frame);
     }
 }
 
 void inbox_packet(void *owner, const uint8_t *packet, size_t bytes)
 {
     struct path *path = owner;
-    struct peer *peer = path->peer;
-    path->used = true;
-    size_t at = 0;
-    do {
+    for (size_t at = 0, length = 0; at < bytes; at += length) {
         struct frame frame;
-        size_t length = frame_decode(packet + at, bytes - at, &frame);
-        if (length == 0) {
-            peer_cut(peer, "it sent a malformed frame");
+        length = frame_decode(packet + at, bytes - at, &frame);
+        if (!length || !inbox_frame(path, &frame)) {
+            path_cut(path, "it sent a malformed packet");
             return;
         }
-        inbox_frame(path, &frame);
-        at += length;
-    } while (at < bytes && peer->state != PEER_CUT);
-}
-
-/* Unknown immediate data names no peer to blame, and needed a valid key to get here. */
-void inbox_written(void *context, uint64_t imm_data)
-{
-    const struct rail *rail = context;
-    struct fragment *fragment = fragment_find_awaited(rail->context, imm_data);
-    if (fragment)
-        fragment_settle(fragment, true);
+    }
 }

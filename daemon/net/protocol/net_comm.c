@@ -1,172 +1,149 @@
-/* Net comms: opening, posting, failing and closing. */
+/*
+ * Net comms: opening, failing and closing. A closed one is freed when every progress thread has
+ * detached from it, and the last of its ops is over.
+ */
 #include "daemon/net/protocol/state.h"
 
-#include "base/text.h"
-#include "daemon/net/ofi/provider.h"
-
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 /* Up to this many nodes all pairs are likely to talk, so links are made ahead of need. */
 #define FEW_NODES 8
+#define LARGEST_WINDOW (4 * MIB)
+#define SMALLEST_WINDOW (16 * KIB)
 
-static uint64_t comm_peer_hash(const struct peer *peer, uint64_t net_comm_id)
+static uint64_t net_comm_hash(const struct net *net, uint64_t id)
 {
-    return hash_mix(peer->in_table.hash, net_comm_id);
+    return hash_mix(net->seed, id); /* one to one */
 }
 
-struct comm_peer *comm_peer_find(const struct peer *peer, uint64_t net_comm_id)
+/* --- On any thread that holds the net comm --- */
+
+static void net_comm_report(struct message *message)
 {
-    uint64_t hash = comm_peer_hash(peer, net_comm_id);
-    for (struct hash_node *node = NULL;
-         (node = hash_table_find(&peer->net->comm_peers, hash, node));) {
-        struct comm_peer *comm_peer = CONTAINER_OF(node, struct comm_peer, in_table);
-        if (comm_peer->peer == peer && comm_peer->net_comm->id == net_comm_id)
-            return comm_peer;
-    }
-    return NULL;
+    struct net_comm *net_comm = CONTAINER_OF(message, struct net_comm, report);
+    if (!net_comm->closing)
+        net_comm->options.listener->failed(net_comm->options.context, &net_comm->fault);
 }
 
-static void net_comm_lose(struct net_comm *net_comm, uint32_t node, const char *why)
+void net_comm_fail(struct net_comm *net_comm, const struct net_fault *fault)
 {
-    if (net_comm->is_lost || net_comm->net->closing)
+    if (atomic_exchange(&net_comm->failed, true))
         return;
-    net_comm->is_lost = true;
-    net_comm->lost_node = node;
-    snprintf(net_comm->why, sizeof(net_comm->why), "%s", why);
-    list_append(&net_comm->net->losses, &net_comm->in_losses);
+    net_comm->fault = *fault;
+    handoff_post(&net_comm->net->to_owner, &net_comm->report, net_comm_report);
 }
 
-static void handicap_append(char *text, size_t size, const char *node,
-                            const struct node_profile *profile)
+static void net_comm_free(struct net_comm *net_comm)
 {
-    char safe[NET_HANDICAP_BYTES];
-    if (*profile->handicap)
-        text_append(text, size, "; %s says: %s", node,
-                    text_escape(safe, sizeof(safe), profile->handicap));
-}
-
-/* A peer that cannot lock memory for a link can only hang up, so its limit is named here. */
-static void comm_peer_lose(struct comm_peer *comm_peer)
-{
-    char why[LOSS_WHY_BYTES];
-    snprintf(why, sizeof(why), "%s", comm_peer->why ? comm_peer->why : "the link ended");
-    if (provider_is_rdma(comm_peer->peer->profile.provider))
-        handicap_append(why, sizeof(why), "the other node", &comm_peer->peer->profile);
-    net_comm_lose(comm_peer->net_comm, (uint32_t)(comm_peer - comm_peer->net_comm->comm_peers),
-                  why);
-}
-
-void comm_peer_cancel_cts(struct comm_peer *comm_peer)
-{
-    list_for_each(struct net_op, internal_op, &comm_peer->internal_ops, in_owner) {
-        if (internal_op->state != NET_OP_HELD_CTS)
+    struct net *net = net_comm->net;
+    pthread_mutex_lock(&net->lock);
+    for (uint32_t node = 0; net_comm->comm_peers && node < net_comm->options.node_count; node++) {
+        struct comm_peer *comm_peer = &net_comm->comm_peers[node];
+        if (!comm_peer->peer)
             continue;
-        uint64_t imm_data = internal_op->cts.target.imm_data;
-        internal_op_free(internal_op);
-        outbox_control(comm_peer->peer, FRAME_CANCEL, imm_data);
+        list_remove(&comm_peer->in_peer);
+        free(comm_peer->why);
+        peer_release(comm_peer->peer);
     }
+    pthread_mutex_unlock(&net->lock);
+    for (uint32_t member = 0; net_comm->members && member < net_comm->options.member_count;
+         member++)
+        hash_table_destroy(&net_comm->members[member].table);
+    free(net_comm->members);
+    free(net_comm->comm_peers);
+    free(net_comm);
 }
 
-/* Answers every CTS taken, asks for the answers to those given, and lets all transfers go. */
-void comm_peer_abandon(struct comm_peer *comm_peer)
+static void net_comm_conclude(struct message *message)
 {
-    struct peer *peer = comm_peer->peer;
-    bool cts_out = false;
-    comm_peer->broken = true;
-    comm_peer_cancel_cts(comm_peer);
-    list_for_each(struct fragment, fragment, &peer->fragments, in_peer) {
-        if (fragment->op->comm_peer != comm_peer)
+    struct net_comm *net_comm = CONTAINER_OF(message, struct net_comm, release);
+    struct net_comm_options options = net_comm->options;
+    net_comm_free(net_comm);
+    options.listener->closed(options.context);
+}
+
+void net_comm_release(struct net_comm *net_comm)
+{
+    if (atomic_fetch_sub(&net_comm->holds, 1) == 1)
+        handoff_post(&net_comm->net->to_owner, &net_comm->release, net_comm_conclude);
+}
+
+/* --- On a progress thread --- */
+
+/* The thread may use it until it has run the message that detaches it. */
+struct net_comm *net_comm_find(struct progress_thread *thread, uint64_t id)
+{
+    struct net *net = thread->net;
+    uint64_t hash = net_comm_hash(net, id);
+    struct hash_node *node = hash_table_find(&thread->net_comms, hash, NULL);
+    if (node)
+        return CONTAINER_OF(node, struct comm_view, in_thread)->net_comm;
+    pthread_mutex_lock(&net->lock);
+    node = hash_table_find(&net->net_comms, hash, NULL);
+    pthread_mutex_unlock(&net->lock);
+    if (!node)
+        return NULL;
+    struct comm_view *view =
+        &CONTAINER_OF(node, struct net_comm, in_table)->views[thread->rail->index];
+    view->attached = true;
+    hash_table_insert(&thread->net_comms, &view->in_thread, hash);
+    return view->net_comm;
+}
+
+static void view_serve(struct message *message)
+{
+    struct comm_view *view = CONTAINER_OF(message, struct comm_view, serve);
+    struct net_comm *net_comm = view->net_comm;
+    for (uint32_t i = 0; i < net_comm->options.member_count; i++) {
+        struct member_state *member = &net_comm->members[i];
+        if (member->home != view->thread)
             continue;
-        cts_out |= fragment->state == FRAGMENT_CTS_SENT;
-        if (fragment->state == FRAGMENT_QUEUED) {
-            outbox_control(peer, FRAME_CANCEL, fragment->target.imm_data);
-            fragment_free(fragment);
-        }
+        member->is_served = true;
+        list_append(&view->thread->awake, &member->in_awake);
     }
-    list_for_each(struct net_op, op, &comm_peer->transfers, in_owner) {
-        if (op->fragment_count > 0)
-            peer_adopt(peer, op);
-        else
-            net_op_finish(peer->net, op, false);
+    /* Edge-triggered and never read, so no client can make the thread block on it. */
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = net_comm};
+    if (net_comm->options.doorbell >= 0 &&
+        epoll_ctl(view->thread->doorbells, EPOLL_CTL_ADD, net_comm->options.doorbell, &event))
+        member_fail(net_comm->members, COLL_ERR_NO_MEMORY,
+                    "has a doorbell that colld cannot watch");
+}
+
+static void view_detach(struct message *message)
+{
+    struct comm_view *view = CONTAINER_OF(message, struct comm_view, detach);
+    struct progress_thread *thread = view->thread;
+    struct net_comm *net_comm = view->net_comm;
+    for (uint32_t i = 0; i < net_comm->options.member_count; i++) {
+        struct member_state *member = &net_comm->members[i];
+        if (member->home != thread)
+            continue;
+        member->is_served = false;
+        thread->parked -= list_empty(&member->in_awake);
+        list_remove(&member->in_awake);
     }
-    if (cts_out)
-        outbox_control(peer, FRAME_REVOKE, comm_peer->net_comm->id);
+    if (view->serve.run && net_comm->options.doorbell >= 0)
+        epoll_ctl(thread->doorbells, EPOLL_CTL_DEL, net_comm->options.doorbell, NULL);
+    if (view->attached)
+        hash_table_remove(&thread->net_comms, &view->in_thread);
+    paths_forsake(thread, net_comm);
+    if (atomic_fetch_sub(&net_comm->attached, 1) > 1)
+        return;
+    for (uint32_t i = 0, count = net_comm->options.member_count; i < count; i++)
+        member_release(&net_comm->members[i]);
 }
 
-static void comm_peer_break(struct comm_peer *comm_peer, const char *why)
-{
-    if (!comm_peer->broken)
-        comm_peer->why = strdup(why);
-    comm_peer_abandon(comm_peer);
-}
+/* --- On the owner's thread --- */
 
-/* Fails this net comm alone. */
-void comm_peer_fail(struct comm_peer *comm_peer, const char *why)
-{
-    comm_peer_break(comm_peer, why);
-    comm_peer_lose(comm_peer);
-}
-
-/* The link is gone, which is a loss only if it was needed. */
-void comm_peer_unlink(struct comm_peer *comm_peer, const char *why)
-{
-    if (list_empty(&comm_peer->transfers))
-        comm_peer_break(comm_peer, why);
-    else
-        comm_peer_fail(comm_peer, why);
-}
-
-static coll_status node_profile_check(const struct net *net, const struct node_profile *profile,
-                                      const char *other, const char *self, struct error *err)
-{
-    char provider[4 * WIRE_PROVIDER_BYTES];
-    if (profile->version != WIRE_VERSION)
-        return error_set(err, COLL_ERR_UNSUPPORTED,
-                         "%s speaks version %u of the link protocol, %s version %u: run the same "
-                         "release of colld on all nodes",
-                         other, profile->version, self, WIRE_VERSION);
-    if (!strcmp(profile->provider, net->profile.provider))
-        return COLL_OK;
-    error_format(
-        err, COLL_ERR_NETWORK,
-        "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on all nodes", other,
-        text_escape(provider, sizeof(provider), profile->provider), self, net->profile.provider);
-    if (!provider_is_rdma(profile->provider))
-        handicap_append(err->text, sizeof(err->text), other, profile);
-    if (!provider_is_rdma(net->profile.provider))
-        handicap_append(err->text, sizeof(err->text), self, &net->profile);
-    return err->status;
-}
-
-const char *net_address_show(const struct net *net, const struct net_address *address,
-                             char text[NET_NAME_BYTES])
-{
-    struct node_profile profile;
-    *text = '\0';
-    if (node_profile_decode(address, &profile) && profile.rail_count)
-        rails_show(&net->rails, &profile.rails[0].address, text);
-    return text;
-}
-
-coll_status net_address_check(const struct net *net, const struct net_address *address,
-                              const char *other, const char *self, struct error *err)
-{
-    struct node_profile profile;
-    if (!node_profile_decode(address, &profile))
-        return error_set(err, COLL_ERR_INVALID, "%s has a malformed network address", other);
-    return node_profile_check(net, &profile, other, self, err);
-}
-
-static coll_status net_comm_add_peer(struct net_comm *net_comm, const struct net_address *address,
-                                     uint32_t node, struct error *err)
+static coll_status net_comm_add_peer(struct net_comm *net_comm, uint32_t node, struct error *err)
 {
     struct net *net = net_comm->net;
     struct node_profile profile;
-    if (!node_profile_decode(address, &profile))
+    if (!node_profile_decode(&net_comm->options.addresses[node], &profile))
         return error_set(err, COLL_ERR_INVALID, "node %u has a malformed network address", node);
-    coll_status status = node_profile_check(net, &profile, "the other node", "this one", err);
+    coll_status status = peer_check(net, &profile, "the other node", "this one", err);
     if (status != COLL_OK)
         return status;
     if (profile.id == net->profile.id)
@@ -174,75 +151,110 @@ static coll_status net_comm_add_peer(struct net_comm *net_comm, const struct net
     struct peer *peer = peer_get(net, profile.id);
     if (!peer)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for node %u", node);
-    if (comm_peer_find(peer, net_comm->id))
+    if (!list_empty(&peer->comm_peers) &&
+        CONTAINER_OF(peer->comm_peers.previous, struct comm_peer, in_peer)->net_comm == net_comm)
         return error_set(err, COLL_ERR_INVALID, "node %u repeats an earlier node", node);
 
     struct comm_peer *comm_peer = &net_comm->comm_peers[node];
-    peer->profile = profile;
+    if (list_empty(&peer->comm_peers))
+        peer->profile = profile;
     comm_peer->net_comm = net_comm;
     comm_peer->peer = peer;
-    list_init(&comm_peer->transfers);
-    list_init(&comm_peer->internal_ops);
+    comm_peer->credit = net_comm->window;
     list_append(&peer->comm_peers, &comm_peer->in_peer);
-    hash_table_insert(&net->comm_peers, &comm_peer->in_table, comm_peer_hash(peer, net_comm->id));
     return COLL_OK;
 }
 
-static coll_status net_comm_add_peers(struct net_comm *net_comm,
-                                      const struct net_address *addresses, uint32_t self,
-                                      struct error *err)
+/* With the net's lock. */
+static coll_status net_comm_enter(struct net_comm *net_comm, struct error *err)
 {
-    for (uint32_t node = 0; node < net_comm->node_count; node++) {
-        coll_status status =
-            node == self ? COLL_OK : net_comm_add_peer(net_comm, &addresses[node], node, err);
-        if (status != COLL_OK)
-            return status;
-    }
-    for (uint32_t node = 0; node < net_comm->node_count && net_comm->node_count <= FEW_NODES;
+    struct net *net = net_comm->net;
+    const struct net_comm_options *options = &net_comm->options;
+    uint64_t hash = net_comm_hash(net, options->id);
+    if (net->closing)
+        return error_set(err, COLL_ERR_INVALID, "the network is closing");
+    if (hash_table_find(&net->net_comms, hash, NULL))
+        return error_set(err, COLL_ERR_INVALID, "communicator %" PRIx64 " is already open",
+                         options->id);
+    for (uint32_t node = 0; node < options->node_count; node++)
+        if (node != options->self && net_comm_add_peer(net_comm, node, err)) {
+            net_comm->failed = true;
+            return err->status;
+        }
+    route_share(net_comm);
+    hash_table_insert(&net->net_comms, &net_comm->in_table, hash);
+    for (uint32_t node = 0; node < options->node_count && options->node_count <= FEW_NODES;
          node++) {
         struct peer *peer = net_comm->comm_peers[node].peer;
-        if (peer && net_comm->net->profile.id < peer->profile.id)
+        if (peer && net->profile.id < peer->profile.id)
             peer_demand(peer);
     }
     return COLL_OK;
 }
 
-static coll_status net_comm_check(const struct net *net, uint64_t id, uint32_t node_count,
-                                  uint32_t self, struct error *err)
+static bool net_comm_add_members(struct net_comm *net_comm)
 {
-    if (net->closing)
-        return error_set(err, COLL_ERR_INVALID, "the network is closing");
-    if (self >= node_count)
-        return error_set(err, COLL_ERR_INVALID, "node %u is not one of %u", self, node_count);
-    list_for_each(struct net_comm, net_comm, &net->net_comms, in_net)
-        if (net_comm->id == id)
-            return error_set(err, COLL_ERR_INVALID, "communicator %" PRIx64 " is already open", id);
-    return COLL_OK;
+    const struct net_comm_options *options = &net_comm->options;
+    bool complete = true;
+    net_comm->members = aligned_alloc(_Alignof(struct member_state),
+                                      options->member_count * sizeof(struct member_state));
+    for (uint32_t i = 0; net_comm->members && i < options->member_count; i++) {
+        struct member_state *member = &net_comm->members[i];
+        *member = (struct member_state){.net_comm = net_comm,
+                                        .shown = &options->members[i],
+                                        .index = i,
+                                        .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+                                        .holds = 1};
+        list_init(&member->in_awake);
+        list_init(&member->unannounced);
+        complete &= hash_table_init(&member->table);
+    }
+    return net_comm->members && complete;
 }
 
-coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address *addresses,
-                          uint32_t node_count, uint32_t self,
-                          void (*lost)(void *context, uint32_t node, const char *why),
-                          void *context, struct net_comm **net_comm, struct error *err)
+static struct net_comm *net_comm_new(struct net *net, const struct net_comm_options *options)
 {
-    coll_status status = net_comm_check(net, id, node_count, self, err);
-    if (status != COLL_OK)
-        return status;
-    struct net_comm *opened = calloc(1, sizeof(*opened) + node_count * sizeof(struct comm_peer));
-    if (!opened)
-        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for %u nodes", node_count);
-    opened->net = net;
-    opened->id = id;
-    opened->lost = lost;
-    opened->context = context;
-    opened->node_count = node_count;
-    list_init(&opened->in_losses);
-    list_append(&net->net_comms, &opened->in_net);
+    uint32_t threads = net->rails.info.rail_count;
+    struct net_comm *net_comm = calloc(1, sizeof(*net_comm) + threads * sizeof(struct comm_view));
+    if (!net_comm)
+        return NULL;
+    net_comm->net = net;
+    net_comm->options = *options;
+    net_comm->holds = options->member_count;
+    net_comm->attached = threads;
+    net_comm->window = (uint32_t)max_u64(
+        min_u64(net->limits.eager_bytes / options->node_count, LARGEST_WINDOW), SMALLEST_WINDOW);
+    for (uint32_t i = 0; i < threads; i++)
+        net_comm->views[i] = (struct comm_view){.net_comm = net_comm, .thread = &net->threads[i]};
+    net_comm->comm_peers = calloc(options->node_count, sizeof(struct comm_peer));
+    if (net_comm->comm_peers && net_comm_add_members(net_comm))
+        return net_comm;
+    net_comm_free(net_comm);
+    return NULL;
+}
 
-    status = net_comm_add_peers(opened, addresses, self, err);
+coll_status net_comm_open(struct net *net, const struct net_comm_options *options,
+                          struct net_comm **net_comm, struct error *err)
+{
+    if (options->self >= options->node_count)
+        return error_set(err, COLL_ERR_INVALID, "node %u is not one of %u", options->self,
+                         options->node_count);
+    struct net_comm *opened = net_comm_new(net, options);
+    if (!opened)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for %u nodes",
+                         options->node_count);
+    pthread_mutex_lock(&net->lock);
+    coll_status status = net_comm_enter(opened, err);
+    pthread_mutex_unlock(&net->lock);
     if (status != COLL_OK) {
-        net_comm_close(opened);
+        net_comm_free(opened);
         return status;
+    }
+    list_append(&net->open_comms, &opened->in_open);
+    for (uint32_t i = 0; i < options->member_count; i++) {
+        struct progress_thread *home = opened->members[i].home;
+        if (!opened->views[home->rail->index].serve.run)
+            handoff_post(&home->handoff, &opened->views[home->rail->index].serve, view_serve);
     }
     *net_comm = opened;
     return COLL_OK;
@@ -250,103 +262,21 @@ coll_status net_comm_open(struct net *net, uint64_t id, const struct net_address
 
 void net_comm_close(struct net_comm *net_comm)
 {
-    if (!net_comm)
+    if (!net_comm || net_comm->closing)
         return;
-    for (uint32_t node = 0; node < net_comm->node_count; node++) {
-        struct comm_peer *comm_peer = &net_comm->comm_peers[node];
-        if (!comm_peer->peer)
-            continue;
-        comm_peer_abandon(comm_peer);
-        list_for_each(struct net_op, internal_op, &comm_peer->internal_ops, in_owner)
-            internal_op_free(internal_op);
-        hash_table_remove(&net_comm->net->comm_peers, &comm_peer->in_table);
-        list_remove(&comm_peer->in_peer);
-        free(comm_peer->why);
-        peer_release(comm_peer->peer);
-    }
-    list_remove(&net_comm->in_losses);
-    list_remove(&net_comm->in_net);
-    free(net_comm);
-}
-
-/* Returns the transfer's op, or NULL after failing a transfer that is not valid. */
-static struct net_op *net_comm_take_transfer(struct net_comm *net_comm,
-                                             struct net_transfer *transfer)
-{
-    const char *flaw = NULL;
-    if (transfer->node >= net_comm->node_count || !net_comm->comm_peers[transfer->node].peer)
-        flaw = "a transfer names no other node of the communicator";
-    else if (transfer->bytes == 0 || (transfer->eager && transfer->bytes > NET_EAGER_BYTES))
-        flaw = "a transfer is empty, or too long to be eager";
-    else if (transfer->memory != NET_MEMORY_HOST && transfer->eager)
-        flaw = "a transfer of GPU memory is eager";
-    if (flaw) {
-        net_comm_lose(net_comm, transfer->node, flaw);
-        net_op_finish(net_comm->net, net_op_init(transfer, NULL, NULL), false);
-        return NULL;
-    }
-    struct comm_peer *comm_peer = &net_comm->comm_peers[transfer->node];
-    struct net_op *op = net_op_init(transfer, comm_peer->peer, comm_peer);
-    list_append(&comm_peer->transfers, &op->in_owner);
-    return op;
-}
-
-/* A receive needs the link too: nothing else would tell it that the sender is gone. */
-static void comm_peer_need_link(struct comm_peer *comm_peer)
-{
-    if (comm_peer->broken)
-        comm_peer_fail(comm_peer, "");
-    else
-        peer_demand(comm_peer->peer);
-}
-
-static void send_use_held_cts(struct net_op *send)
-{
-    const struct net_transfer *transfer = net_op_transfer(send);
-    struct net_op *internal_op = NULL;
-    while (send->state == NET_OP_AWAITS_CTS &&
-           (internal_op = net_op_find_waiting(send->comm_peer, NET_OP_HELD_CTS, &transfer->label,
-                                              transfer->bytes))) {
-        struct cts cts = internal_op->cts;
-        internal_op_free(internal_op);
-        if (!fragment_queue(send, &cts))
-            outbox_control(send->peer, FRAME_CANCEL, cts.target.imm_data);
-    }
-}
-
-void net_send(struct net_comm *net_comm, struct net_transfer *transfer)
-{
-    struct net_op *send = net_comm_take_transfer(net_comm, transfer);
-    if (!send)
-        return;
-    struct comm_peer *comm_peer = send->comm_peer;
-    if (transfer->eager) {
-        net_op_queue(send, NET_OP_QUEUED_DATA);
-    } else {
-        net_op_wait(send, NET_OP_AWAITS_CTS);
-        send_use_held_cts(send);
-    }
-    comm_peer_need_link(comm_peer);
-}
-
-void net_receive(struct net_comm *net_comm, struct net_transfer *transfer)
-{
-    struct net_op *receive = net_comm_take_transfer(net_comm, transfer);
-    if (!receive)
-        return;
-    struct net_op *held = transfer->eager
-                              ? net_op_find_waiting(receive->comm_peer, NET_OP_HELD_DATA,
-                                                    &transfer->label, transfer->bytes)
-                              : NULL;
-    if (held) {
-        memcpy(transfer->data, net_op_transfer(held)->data, transfer->bytes);
-        internal_op_free(held);
-        net_op_finish(net_comm->net, receive, true);
-        return;
-    }
-    if (transfer->eager)
-        net_op_wait(receive, NET_OP_AWAITS_DATA);
-    else
-        net_op_queue(receive, NET_OP_QUEUED_CTS);
-    comm_peer_need_link(receive->comm_peer);
+    struct net *net = net_comm->net;
+    list_remove(&net_comm->in_open);
+    pthread_mutex_lock(&net->lock);
+    net_comm->closing = net_comm->failed = true;
+    hash_table_remove(&net->net_comms, &net_comm->in_table);
+    for (uint32_t node = 0; node < net_comm->options.node_count; node++)
+        if (net_comm->comm_peers[node].peer)
+            op_for_each(op, &net_comm->comm_peers[node].peer->parked)
+                if (op->member->net_comm == net_comm)
+                    op_abandon(op, NULL);
+    pthread_mutex_unlock(&net->lock);
+    for (uint32_t i = 0; i < net_comm->options.member_count; i++)
+        match_close(&net_comm->members[i]);
+    for (uint32_t i = 0; i < net->rails.info.rail_count; i++)
+        handoff_post(&net->threads[i].handoff, &net_comm->views[i].detach, view_detach);
 }

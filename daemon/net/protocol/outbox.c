@@ -1,156 +1,225 @@
-/* Hands a peer's queued ops to its links, as far as they have room. */
+/*
+ * What leaves on a path. Frames that are ready together share a packet, and go before bulk data. A
+ * frame that nobody waits for urgently is *lazy*: it leaves with the next packet, or when the
+ * thread has nothing better to do.
+ */
 #include "daemon/net/protocol/state.h"
 
-#include "daemon/net/ofi/fabric.h"
-
 #include <errno.h>
-#include <stdio.h>
 
-#define FRAGMENT_ALIGNMENT (4 * KIB)
+#define MOST_LAZY_FRAMES 8
+#define SMALLEST_PIECE (4 * KIB)
 
-/* subject is the immediate data to cancel or the net comm to revoke. Both end with the session. */
-void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject)
+struct packet {
+    struct path *path;
+    uint8_t *data; /* NULL until a frame needs it */
+    size_t bytes;
+};
+
+void outbox_mark_busy(struct path *path)
 {
-    if (peer->state != PEER_UP)
+    if (!list_empty(&path->in_busy) && !path->is_lazy)
         return;
-    if (peer->control_frames >= peer->net->limits.control_frames) {
-        peer_cut(peer, "it does not read the answers to what it sends");
-        return;
+    path->is_lazy = false;
+    list_remove(&path->in_busy);
+    list_append(&path->thread->busy, &path->in_busy);
+}
+
+static void outbox_mark_lazy(struct path *path)
+{
+    struct progress_thread *thread = path->thread;
+    if (++path->lazy_frames >= MOST_LAZY_FRAMES) {
+        outbox_mark_busy(path);
+    } else if (list_empty(&path->in_busy)) {
+        if (list_empty(&thread->lazy))
+            thread->lazy_since = thread->now;
+        path->is_lazy = true;
+        list_append(&thread->lazy, &path->in_busy);
     }
-    struct net_op *op = internal_op_new(peer, NULL, 0);
-    if (!op) {
-        peer_cut(peer, "this daemon ran out of memory");
-        return;
-    }
-    op->frame_type = (uint8_t)type;
-    op->cts.target.imm_data = subject;
-    net_op_queue(op, NET_OP_QUEUED_CONTROL);
 }
 
-static void comm_peer_fail_to_register(struct comm_peer *comm_peer, size_t bytes, int error)
+void outbox_hurry(struct progress_thread *thread)
 {
-    char why[LOSS_WHY_BYTES], cause[NET_WHY_BYTES];
-    snprintf(why, sizeof(why), "cannot register %zu bytes with the network: %s", bytes,
-             fabric_describe(error, cause));
-    comm_peer_fail(comm_peer, why);
+    list_for_each(struct path, path, &thread->lazy, in_busy)
+        outbox_mark_busy(path);
 }
 
-static size_t outbox_pack_control(struct net_op *op, uint8_t *packet, size_t room)
+void outbox_queue(struct path *path, struct op *op)
 {
-    struct frame frame = {
-        .type = op->frame_type, .net_comm = op->cts.target.imm_data, .cts = op->cts};
-    internal_op_free(op);
-    return frame_encode(&frame, packet, room);
+    op->path = path;
+    list_append(op->kind == OP_SEND && op->has_cts ? &path->bulk : &path->frames,
+                &op->message.node);
+    if (op->frame_type == FRAME_DONE || op->frame_type == FRAME_CREDIT)
+        outbox_mark_lazy(path);
+    else
+        outbox_mark_busy(path);
 }
 
-/* A receive's CTS frames follow each other, which tells the sender where each fragment begins. */
-static size_t outbox_pack_cts(struct net_op *op, struct frame *frame, uint8_t *packet, size_t room)
+void outbox_control(struct path *path, enum frame_type type, uint32_t number)
 {
-    struct path *paths[NET_MAX_RAILS];
-    uint32_t count = route_stripe(op->peer, net_op_transfer(op), paths);
-    size_t used = 0, share = round_up(divide_up(frame->bytes, count), FRAGMENT_ALIGNMENT);
-    net_op_detach(op);
-    for (uint32_t i = 0; i < count && op->divided < frame->bytes; i++) {
-        size_t bytes = min_u64(share, frame->bytes - op->divided);
-        int error = fragment_register(op, paths[i], bytes, &frame->cts);
-        if (error) {
-            comm_peer_fail_to_register(op->comm_peer, bytes, error);
-            break;
-        }
-        used += frame_encode(frame, packet + used, room - used);
-    }
-    return used;
+    struct op *control = op_new_control(type, number);
+    if (control)
+        outbox_queue(path, control);
+    else
+        path_cut(path, "this daemon ran out of memory");
 }
 
-static size_t outbox_pack_transfer(struct net_op *op, uint8_t *packet, size_t room)
+static void packet_send(struct packet *packet)
 {
-    const struct net_transfer *transfer = net_op_transfer(op);
-    struct frame frame = {.type = transfer->eager ? FRAME_EAGER : FRAME_CTS,
-                          .net_comm = op->comm_peer->net_comm->id,
-                          .label = transfer->label,
-                          .bytes = transfer->bytes,
-                          .data = transfer->data};
-    if (!transfer->eager)
-        return outbox_pack_cts(op, &frame, packet, room);
-    net_op_finish(op->peer->net, op, true);
-    return frame_encode(&frame, packet, room);
+    if (packet->bytes)
+        packet->path->thread->net->link->send(packet->path->link, packet->bytes);
+    *packet = (struct packet){.path = packet->path};
 }
 
-static size_t outbox_pack(struct peer *peer, uint8_t *packet)
+/* Returns how much data a frame may have, at least `bytes`; or -1 until the link has room. */
+static ssize_t packet_reserve(struct packet *packet, size_t bytes)
 {
-    size_t used = 0;
-    for (struct net_op *op; (op = list_first(&peer->frames, struct net_op, in_queue));) {
-        size_t room = LINK_PACKET_BYTES - used;
-        size_t most = op->state == NET_OP_QUEUED_DATA
-                          ? WIRE_HEADER_BYTES + net_op_transfer(op)->bytes
-                          : WIRE_HEADER_BYTES * (size_t)peer->path_count;
-        if (most > room || peer->state != PEER_UP)
-            break;
-        used += op->state == NET_OP_QUEUED_CONTROL ? outbox_pack_control(op, packet + used, room)
-                                                   : outbox_pack_transfer(op, packet + used, room);
-    }
-    return used;
+    if (packet->bytes + WIRE_HEADER_BYTES + bytes > LINK_PACKET_BYTES)
+        packet_send(packet);
+    if (!packet->data)
+        packet->data = packet->path->thread->net->link->acquire_packet(packet->path->link);
+    return packet->data ? (ssize_t)(LINK_PACKET_BYTES - WIRE_HEADER_BYTES - packet->bytes) : -1;
 }
 
-static void outbox_flush_frames(struct peer *peer)
+static void packet_add(struct packet *packet, const struct frame *frame)
 {
-    const struct link_functions *link = peer->net->link;
-    while (peer->state == PEER_UP && !list_empty(&peer->frames)) {
-        uint8_t *packet = link->acquire_packet(peer->main->link);
-        if (!packet)
+    packet->bytes +=
+        frame_encode(frame, packet->data + packet->bytes, LINK_PACKET_BYTES - packet->bytes);
+}
+
+static struct frame op_frame(const struct op *op)
+{
+    struct frame frame = {.type = op->frame_type,
+                          .net_comm =
+                              op->member ? op->member->net_comm->options.id : op->net_comm_id,
+                          .chunk = op->chunk,
+                          .cts = op->cts,
+                          .number = op->number,
+                          .bytes = op->amount,
+                          .data = op->data};
+    if (op->kind != OP_CONTROL)
+        frame.type = op->kind == OP_SEND ? FRAME_EAGER : FRAME_CTS;
+    return frame;
+}
+
+static void outbox_pack_frames(struct path *path, struct packet *packet)
+{
+    op_for_each(op, &path->frames) {
+        if (packet_reserve(packet, op->kind == OP_SEND ? op->chunk.bytes : 0) < 0)
             return;
-        size_t bytes = outbox_pack(peer, packet);
-        if (bytes > 0)
-            link->send(peer->main->link, bytes);
+        if (op->kind == OP_RECEIVE)
+            inbox_await(path, op);
+        struct frame frame = op_frame(op);
+        packet_add(packet, &frame);
+        if (op->kind != OP_RECEIVE)
+            op_finish(op, true);
     }
 }
 
-static void outbox_flush_writes(struct path *path)
+static uint32_t send_number(const struct op *send)
 {
-    struct peer *peer = path->peer;
-    struct fragment *fragment = NULL;
-    while (peer->state == PEER_UP &&
-           (fragment = list_first(&path->writes, struct fragment, in_queue))) {
-        int error =
-            peer->net->link->write(path->link, &fragment->buffer, &fragment->target, fragment);
-        if (error == -EAGAIN)
+    return send->cts.target.imm_data | (send->announced ? NUMBER_ANNOUNCED : 0);
+}
+
+/* These two return whether all of the send is under way. */
+
+static bool send_in_pieces(struct op *send, struct packet *packet)
+{
+    do {
+        size_t left = send->chunk.bytes - send->moved;
+        ssize_t room = packet_reserve(packet, min_u64(left, SMALLEST_PIECE));
+        if (room < 0)
+            return false;
+        struct frame frame = {.type = FRAME_PIECE,
+                              .number = send_number(send),
+                              .bytes = (uint32_t)min_u64(left, (uint64_t)room),
+                              .data = left ? send->data + send->moved : NULL};
+        packet_add(packet, &frame);
+        send->moved += frame.bytes;
+    } while (send->moved < send->chunk.bytes);
+    return true;
+}
+
+static bool send_by_write(struct op *send)
+{
+    struct path *path = send->path;
+    struct link_source source = {send->data, send->chunk.bytes,
+                                 send->pool->rails[path->thread->rail->index].descriptor};
+    struct link_target target = send->cts.target;
+    target.imm_data = send_number(send);
+    int error = path->thread->net->link->write(path->link, &source, &target, send);
+    if (error && error != -EAGAIN)
+        path_cut(path, "this daemon ran out of memory");
+    send->writing = !error;
+    return !error;
+}
+
+static void outbox_send_bulk(struct path *path, struct packet *packet)
+{
+    op_for_each(send, &path->bulk) {
+        bool writes = send->cts.writable && send->pool;
+        if (writes)
+            packet_send(packet);
+        if (writes ? !send_by_write(send) : !send_in_pieces(send, packet))
             return;
-        if (error) {
-            comm_peer_fail_to_register(fragment->op->comm_peer, fragment->buffer.bytes, error);
-            continue;
-        }
-        list_remove(&fragment->in_queue);
-        fragment->state = FRAGMENT_WRITING;
-        path->bytes_written += fragment->buffer.bytes;
-        peer->writes_under_way++;
+        atomic_fetch_add_explicit(&path->bytes_written, send->chunk.bytes, memory_order_relaxed);
+        list_remove(&send->message.node);
+        list_append(&path->unacked, &send->message.node);
     }
 }
 
-/* On each path, since it must not overtake what went there. */
-static void outbox_flush_farewell(struct path *path)
+static void outbox_flush_path(struct path *path)
 {
-    struct peer *peer = path->peer;
-    const struct link_functions *link = peer->net->link;
-    if (path->farewell_said || peer->state != PEER_UP || peer->writes_under_way > 0)
-        return;
-    uint8_t *packet = link->acquire_packet(path->link);
-    if (!packet)
-        return;
-    path->farewell_said = true;
-    link->send(path->link,
-               frame_encode(&(struct frame){.type = FRAME_FAREWELL}, packet, LINK_PACKET_BYTES));
+    struct packet packet = {.path = path};
+    list_remove(&path->in_busy);
+    path->lazy_frames = 0;
+    outbox_pack_frames(path, &packet);
+    outbox_send_bulk(path, &packet);
+    if (path->thread->stopping && !path->farewell_said && list_empty(&path->frames) &&
+        packet_reserve(&packet, 0) >= 0) {
+        packet_add(&packet, &(struct frame){.type = FRAME_FAREWELL});
+        path->farewell_said = true;
+    }
+    packet_send(&packet);
 }
 
-/* Frames go first: they are small, and a CTS lets the other direction start. */
-void outbox_flush(struct peer *peer)
+bool outbox_flush(struct progress_thread *thread)
 {
-    list_remove(&peer->in_busy);
-    outbox_flush_frames(peer);
-    for (uint32_t i = 0; i < peer->path_count; i++) {
-        if (peer->paths[i].state != NET_PATH_UP)
+    bool active = !list_empty(&thread->busy);
+    for (struct path *path; (path = list_first(&thread->busy, struct path, in_busy));)
+        outbox_flush_path(path);
+    return active;
+}
+
+/* After an error the send stays on its path, whose end gives the reason. */
+void outbox_wrote(void *cookie, const char *error)
+{
+    struct op *send = cookie;
+    struct path *path = send->path;
+    send->writing = false;
+    if (path) {
+        path->has_moved = true;
+        path_events.sent(path, error);
+    }
+    if (send->acked || !path || op_is_orphan(send))
+        op_finish(send, send->acked);
+}
+
+void outbox_stuck(void *cookie)
+{
+    struct op *send = cookie;
+    send->pool->stuck = true;
+    op_finish(send, false);
+}
+
+void outbox_acknowledged(struct path *path, uint32_t number)
+{
+    op_for_each(send, &path->unacked) {
+        if (send->cts.target.imm_data != number)
             continue;
-        outbox_flush_writes(&peer->paths[i]);
-        if (peer->net->closing)
-            outbox_flush_farewell(&peer->paths[i]);
+        send->acked = true;
+        if (!send->writing)
+            op_finish(send, true);
+        return;
     }
 }

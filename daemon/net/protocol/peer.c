@@ -1,25 +1,99 @@
 /*
- * The life of the session with one other daemon.
+ * The links with one other daemon, as a whole.
  *
- * Either side may connect, and does so on all promising paths at once. The first link that comes up
- * starts the session, and the others join it. When both sides connect at once, the lower id wins:
- * the higher side drops its own attempt, and the lower side refuses that as busy. Nothing is sent
- * before a path is up, so nothing is lost. A request is also refused as busy while the last session
- * seems alive. That session is then probed, and given up if the other side keeps trying, as it does
- * until its time is up.
+ * Either side may connect, and does so on all promising paths at once. When both do, the lower id
+ * wins: it refuses the other's requests as busy while its own are fresh. The other tries again
+ * until a link is up or its time is over, so it is enough if one side can reach the other.
  *
- * What was under way on a path that fails is unknown, so the session ends with it. The next one
- * does without that path.
+ * What was under way on a path that fails is unknown, so the others *drain* and end with it.
  */
 #include "daemon/net/protocol/state.h"
+
+#include "base/text.h"
+#include "daemon/net/ofi/provider.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #define PAUSE_TIME (20 * MILLISECOND)
-/* One request may be left over from attempts that crossed. This many are not. */
-#define REQUESTS_TO_START_OVER 3
-#define NEVER UINT64_MAX
+#define INSIST_TIME (1 * SECOND)
+
+static void handicap_append(char *text, size_t size, const char *node,
+                            const struct node_profile *profile)
+{
+    char safe[NET_HANDICAP_BYTES];
+    if (*profile->handicap)
+        text_append(text, size, "; %s says: %s", node,
+                    text_escape(safe, sizeof(safe), profile->handicap));
+}
+
+/* Needs no lock. */
+coll_status peer_check(const struct net *net, const struct node_profile *profile, const char *other,
+                       const char *self, struct error *err)
+{
+    char provider[4 * WIRE_PROVIDER_BYTES];
+    if (profile->version != WIRE_VERSION)
+        return error_set(err, COLL_ERR_UNSUPPORTED,
+                         "%s speaks version %u of the link protocol, %s version %u: run the same "
+                         "release of colld on all nodes",
+                         other, profile->version, self, WIRE_VERSION);
+    if (!strcmp(profile->provider, net->profile.provider))
+        return COLL_OK;
+    error_format(
+        err, COLL_ERR_NETWORK,
+        "%s uses libfabric's provider \"%s\", %s \"%s\": set `provider` alike on all nodes", other,
+        text_escape(provider, sizeof(provider), profile->provider), self, net->profile.provider);
+    if (!provider_is_rdma(profile->provider))
+        handicap_append(err->text, sizeof(err->text), other, profile);
+    if (!provider_is_rdma(net->profile.provider))
+        handicap_append(err->text, sizeof(err->text), self, &net->profile);
+    return err->status;
+}
+
+/* A peer that cannot lock memory for a link can only hang up, so its limit is named here. */
+void comm_peer_lose(struct comm_peer *comm_peer, const char *why)
+{
+    struct net_comm *net_comm = comm_peer->net_comm;
+    if (net_comm->failed)
+        return;
+    struct net_fault fault = {.kind = NET_FAULT_LOST,
+                              .node = (uint32_t)(comm_peer - net_comm->comm_peers)};
+    error_format(&fault.err, COLL_ERR_PEER_LOST, "%s", why ? why : "the link ended");
+    if (provider_is_rdma(comm_peer->peer->profile.provider))
+        handicap_append(fault.err.text, LOSS_WHY_BYTES, "the other node",
+                        &comm_peer->peer->profile);
+    net_comm_fail(net_comm, &fault);
+}
+
+/* For an op that waits in a table: nothing else would tell it that the other node is gone. */
+void comm_peer_need_link(struct comm_peer *comm_peer)
+{
+    struct peer *peer = comm_peer->peer;
+    if (peer->usable && !comm_peer->broken)
+        return;
+    pthread_mutex_lock(&peer->net->lock);
+    if (comm_peer->broken)
+        comm_peer_lose(comm_peer, comm_peer->why);
+    else
+        peer_demand(peer);
+    pthread_mutex_unlock(&peer->net->lock);
+}
+
+/* Takes the op, unless a path has come up meanwhile. */
+bool comm_peer_park(struct comm_peer *comm_peer, struct op *op)
+{
+    struct peer *peer = comm_peer->peer;
+    pthread_mutex_lock(&peer->net->lock);
+    bool hopeless = comm_peer->broken || op_is_orphan(op), takes = hopeless || !peer->usable;
+    if (hopeless) {
+        op_abandon(op, comm_peer->why ? comm_peer->why : "the link ended");
+    } else if (takes) {
+        list_append(&peer->parked, &op->message.node);
+        peer_demand(peer);
+    }
+    pthread_mutex_unlock(&peer->net->lock);
+    return takes;
+}
 
 /* Finds or makes the peer. NULL if out of memory. */
 struct peer *peer_get(struct net *net, uint64_t id)
@@ -34,329 +108,196 @@ struct peer *peer_get(struct net *net, uint64_t id)
         return NULL;
     peer->net = net;
     peer->profile.id = id;
-    peer->deadline = peer->path_deadline = NEVER;
-    list_init(&peer->in_busy);
-    list_init(&peer->in_timed);
     list_init(&peer->comm_peers);
-    list_init(&peer->frames);
-    list_init(&peer->fragments);
-    list_init(&peer->orphans);
-    list_append(&net->all_peers, &peer->in_net);
+    list_init(&peer->paths);
+    list_init(&peer->parked);
     hash_table_insert(&net->peers, &peer->in_table, hash);
     return peer;
 }
 
-/* Frees the peer unless a net comm or a link needs it. */
+static void path_free(struct path *path)
+{
+    list_remove(&path->in_peer);
+    free(path);
+}
+
+static void peer_forget_records(struct peer *peer)
+{
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (!path->live)
+            path_free(path);
+}
+
+/* Frees the peer unless a net comm or a path needs it. */
 void peer_release(struct peer *peer)
 {
-    if (peer->link_count > 0 || !list_empty(&peer->comm_peers))
+    if (peer->live_paths > 0 || !list_empty(&peer->comm_peers))
         return;
+    peer_forget_records(peer);
     hash_table_remove(&peer->net->peers, &peer->in_table);
-    list_remove(&peer->in_net);
-    list_remove(&peer->in_busy);
-    list_remove(&peer->in_timed);
     free(peer);
 }
 
-void peer_mark_busy(struct peer *peer)
+static bool comm_peer_is_needed(const struct comm_peer *comm_peer)
 {
-    if (list_empty(&peer->in_busy))
-        list_append(&peer->net->busy_peers, &peer->in_busy);
+    struct net_comm *net_comm = comm_peer->net_comm;
+    for (uint32_t member = 0; member < net_comm->options.member_count; member++)
+        if (match_waits_for(&net_comm->members[member], comm_peer))
+            return true;
+    return false;
 }
 
-/* timer is one of the peer's two deadlines. */
-static void peer_set(struct peer *peer, uint64_t *timer, uint64_t time)
-{
-    *timer = time;
-    if (peer_next_deadline(peer) == NEVER)
-        list_remove(&peer->in_timed);
-    else if (list_empty(&peer->in_timed))
-        list_append(&peer->net->timed_peers, &peer->in_timed);
-}
-
-static void peer_enter(struct peer *peer, enum peer_state state, uint64_t deadline)
-{
-    peer->state = state;
-    peer->path_deadline = NEVER;
-    peer_set(peer, &peer->deadline, deadline);
-}
-
-static void peer_note_why(struct peer *peer, const char *why)
-{
-    if (!*peer->why)
-        snprintf(peer->why, sizeof(peer->why), "%s", why);
-}
-
-/* All links are gone, or none could be made. May free the peer. */
+/* All links are gone, or none could be made. In the latter case nothing was lost on them. */
 static void peer_reset(struct peer *peer)
 {
     char why[LOSS_WHY_BYTES] = "cannot link: ";
-    if (peer->main)
+    if (peer->draining)
         snprintf(why, sizeof(why), "the link ended: %s", peer->why);
     else
         paths_explain(peer, why, sizeof(why));
-    peer_enter(peer, PEER_IDLE, NEVER);
-    list_for_each(struct fragment, fragment, &peer->fragments, in_peer)
-        fragment_free(fragment);
-    list_for_each(struct net_op, op, &peer->orphans, in_owner)
-        net_op_finish(peer->net, op, false);
-    /* A session that never was up has lost nothing, so those who did not need it may try again. */
-    list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer)
-        if (peer->main || !list_empty(&comm_peer->transfers))
-            comm_peer_unlink(comm_peer, why);
-    list_for_each(struct net_op, control, &peer->frames, in_queue)
-        internal_op_free(control);
-    peer->main = NULL;
-    peer->refusals = 0;
-    peer->why[0] = '\0';
-    peer_release(peer);
+    list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer) {
+        if (peer->draining && !comm_peer->broken) {
+            comm_peer->why = strdup(why);
+            comm_peer->broken = true;
+        }
+        if (comm_peer_is_needed(comm_peer))
+            comm_peer_lose(comm_peer, why);
+    }
+    op_for_each(op, &peer->parked)
+        op_abandon(op, why);
+    peer->draining = false;
 }
 
-static void peer_connect_paths(struct peer *peer, enum net_path_state state)
-{
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == state)
-            path_connect(&peer->paths[i]);
-}
-
-static void peer_connect(struct peer *peer)
-{
-    struct net *net = peer->net;
-    peer->session = random_take(&net->random, sizeof(peer->session));
-    peer->was_busy = false;
-    route_plan(peer);
-    peer_enter(peer, PEER_CONNECTING, peer->give_up_time);
-    peer_set(peer, &peer->path_deadline, clock_now() + net->limits.spare_time);
-    peer_connect_paths(peer, NET_PATH_TRYING);
-    if (peer->link_count == 0)
-        peer_reset(peer);
-}
-
-/* Starts to make the session, if there is none. */
+/* Starts to make links, if there are none. */
 void peer_demand(struct peer *peer)
 {
-    if (peer->state != PEER_IDLE)
+    if (peer->live_paths > 0 || peer->net->closing)
         return;
-    peer->give_up_time = clock_now() + peer->net->limits.connect_time;
-    peer_connect(peer);
-}
-
-/* Changes no op: they are settled when the last link reports that it is down. */
-void peer_cut(struct peer *peer, const char *why)
-{
-    if (peer->link_count == 0 || peer->state == PEER_CUT)
-        return;
-    peer_note_why(peer, why);
-    peer_enter(peer, PEER_CUT, NEVER);
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        path_cut(&peer->paths[i], why);
-}
-
-static void peer_cut_stragglers(struct peer *peer)
-{
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == NET_PATH_TRYING)
-            path_cut(&peer->paths[i], "no answer in time");
-}
-
-/* Nothing more can be sent, but what the peer has sent gets a moment to arrive. */
-static void peer_drain(struct peer *peer)
-{
-    if (peer->state != PEER_UP)
-        return;
-    peer_enter(peer, PEER_DRAINING, clock_now() + peer->net->limits.linger_time);
-    peer_cut_stragglers(peer);
-}
-
-/* Takes over an op whose net comm is going while the network may still touch its data. */
-void peer_adopt(struct peer *peer, struct net_op *op)
-{
-    if (list_empty(&peer->orphans) && peer->state == PEER_UP)
-        peer_set(peer, &peer->deadline, clock_now() + peer->net->limits.answer_time);
-    net_op_detach(op);
-    op->comm_peer = NULL;
-    list_remove(&op->in_owner);
-    list_append(&peer->orphans, &op->in_owner);
-}
-
-/* Orphans may be queued behind other net comms' data, so any fragment that moves buys them time. */
-void peer_note_answer(struct peer *peer, bool delivered)
-{
-    if (peer->state != PEER_UP)
-        return;
-    if (list_empty(&peer->orphans))
-        peer_set(peer, &peer->deadline, NEVER);
-    else if (delivered)
-        peer_set(peer, &peer->deadline, clock_now() + peer->net->limits.answer_time);
-}
-
-static void peer_expire_paths(struct peer *peer)
-{
-    peer_set(peer, &peer->path_deadline, NEVER);
-    if (peer->state == PEER_CONNECTING && !peer->was_busy)
-        peer_connect_paths(peer, NET_PATH_SPARE);
-    else
-        peer_cut_stragglers(peer);
-}
-
-/* A deadline has passed. May free the peer. */
-void peer_expire(struct peer *peer, uint64_t now)
-{
-    if (peer->path_deadline <= now)
-        peer_expire_paths(peer);
-    else if (peer->state == PEER_PAUSED && now < peer->give_up_time)
-        peer_connect(peer);
-    else if (peer->state == PEER_PAUSED)
+    uint64_t now = clock_now();
+    peer->give_up_time = now + peer->net->limits.connect_time;
+    peer_forget_records(peer);
+    route_plan(peer);
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->state != NET_PATH_NO_ROUTE)
+            path_schedule(path,
+                          path->state == NET_PATH_SPARE ? now + peer->net->limits.spare_time : now);
+    if (peer->live_paths == 0)
         peer_reset(peer);
-    else if (peer->state == PEER_UP)
-        peer_cut(peer, "it did not answer for the transfers of a closed communicator");
-    else if (peer->state == PEER_DRAINING)
-        peer_cut(peer, "sending failed");
-    else
-        peer_cut(peer, "no answer in time");
 }
 
-static bool auth_token_equal(const uint8_t *a, const uint8_t *b)
+/* For a connection request: returns a refusal, or 0. */
+uint8_t peer_admit(struct peer *peer)
 {
-    volatile uint8_t difference = 0; /* volatile, so that the loop cannot end early */
-    for (size_t i = 0; i < WIRE_AUTH_TOKEN_BYTES; i++)
-        difference |= a[i] ^ b[i];
-    return difference == 0;
+    bool yields = peer->profile.id < peer->net->profile.id ||
+                  clock_now() + peer->net->limits.connect_time > peer->give_up_time + INSIST_TIME;
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->live && !path->incoming && path->state == NET_PATH_TRYING && !yields)
+            return REFUSAL_BUSY;
+    if (peer->live_paths == 0)
+        peer_forget_records(peer);
+    return peer->draining ? REFUSAL_BUSY : REFUSAL_NONE;
 }
 
-static void peer_drop_attempts(struct peer *peer)
+/* On that rail's thread. Both ends prefer the same of several links, so that it carries both ways.
+ */
+static void peer_choose_paths(struct peer *peer, const struct progress_thread *thread)
 {
-    for (uint32_t i = 0; i < peer->path_count; i++) {
-        if (peer->paths[i].link)
-            peer->paths[i].link->owner = NULL;
-        path_cut(&peer->paths[i], "both sides connected at once");
+    struct path *best = NULL;
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->thread == thread && path->state == NET_PATH_UP &&
+            (!best || path->name < best->name))
+            best = path;
+    peer->by_rail[thread->rail->index] = best;
+    peer->usable = route_usable(peer);
+}
+
+void peer_note_up(struct path *path)
+{
+    struct peer *peer = path->peer;
+    path->state = NET_PATH_UP;
+    path->why[0] = '\0';
+    if (!peer->draining && !peer->net->closing)
+        path->deadline = NEVER;
+    peer_choose_paths(peer, path->thread);
+    op_for_each(op, &peer->parked) {
+        list_remove(&op->message.node);
+        op_hand(op, path->thread);
     }
-    peer->link_count = 0;
 }
 
-static void peer_doubt_session(struct peer *peer)
+/* Nothing more can be relied on, but what the peer has sent gets a moment to arrive. */
+void peer_drain(struct peer *peer, const char *why)
 {
-    if (peer->state == PEER_UP && ++peer->refusals == REQUESTS_TO_START_OVER)
-        peer_cut(peer, "it has started over");
-    outbox_control(peer, FRAME_PROBE, 0);
+    if (peer->draining)
+        return;
+    uint64_t now = clock_now();
+    peer->draining = true;
+    snprintf(peer->why, sizeof(peer->why), "%s", why);
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->live)
+            path_schedule(path,
+                          path->state == NET_PATH_UP ? now + peer->net->limits.linger_time : now);
 }
 
-/* Whether the request may start a session, or join the present one. */
-static bool peer_admit(struct peer *peer, const struct rail *rail, uint64_t session)
+void peer_try_spares(struct peer *peer)
 {
-    struct net *net = peer->net;
-    if (session == peer->session)
-        return (peer->state == PEER_ACCEPTING || peer->state == PEER_UP) &&
-               !peer->paths[rail->index].peer;
-    /* One answer for all paths, since a peer that is told busy on one drops the others. */
-    if (session == peer->refused_session)
-        return false;
-    if (peer->state == PEER_CONNECTING && peer->profile.id < net->profile.id)
-        peer_drop_attempts(peer);
-    if (peer->link_count > 0) {
-        peer->refused_session = session;
-        peer_doubt_session(peer);
-        return false;
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->live && path->state == NET_PATH_SPARE) {
+            path->state = NET_PATH_TRYING;
+            path_schedule(path, 0);
+        }
     }
-    paths_clear(peer);
-    peer->session = session;
-    peer_enter(peer, PEER_ACCEPTING, clock_now() + net->limits.connect_time);
+}
+
+static bool peer_has_only_spares(const struct peer *peer)
+{
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->live && path->state != NET_PATH_SPARE)
+            return false;
     return true;
 }
 
-static uint8_t peer_on_connect_request(void *context, struct link *link,
-                                       const uint8_t encoded[LINK_PRIVATE_DATA_BYTES])
+static bool peer_has_called(const struct peer *peer)
 {
-    struct rail *rail = context;
-    struct net *net = rail->context;
-    struct private_data private_data;
-    if (!private_data_decode(encoded, &private_data) || private_data.version != WIRE_VERSION)
-        return REFUSAL_VERSION;
-    if (!auth_token_equal(private_data.auth_token, net->profile.auth_token))
-        return REFUSAL_AUTH_TOKEN;
-    struct peer *peer = net->closing ? NULL : peer_get(net, private_data.id);
-    if (!peer)
-        return REFUSAL_BUSY;
-    if (!peer_admit(peer, rail, private_data.session)) {
-        peer_release(peer);
-        return REFUSAL_BUSY;
-    }
-    struct path *path = &peer->paths[rail->index];
-    path_init(path, peer, rail, private_data.rail, private_data.megabits);
-    path->link = link;
-    link->owner = path;
-    peer->link_count++;
-    if (peer->state == PEER_UP)
-        peer_set(peer, &peer->path_deadline, clock_now() + net->limits.straggle_time);
-    return REFUSAL_NONE;
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->live && path->incoming)
+            return true;
+    return false;
 }
 
-static void peer_stop_waiting_for_paths(struct peer *peer)
+static const char *refusal_explain(uint8_t refusal, const char *why)
 {
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].link && peer->paths[i].state == NET_PATH_TRYING)
-            return;
-    peer_set(peer, &peer->path_deadline, NEVER);
+    if (refusal == REFUSAL_AUTH_TOKEN)
+        return "it refused our auth token; its daemon may have restarted";
+    if (refusal == REFUSAL_VERSION)
+        return "it speaks another version of the link protocol";
+    return refusal == REFUSAL_BUSY ? "it answered that it is busy" : why;
 }
 
-static void peer_on_up(void *owner)
+/* `why` is NULL for a path that is not needed after all. May free the path and the peer. */
+void peer_note_down(struct path *path, const char *why, uint8_t refusal)
 {
-    struct path *path = owner;
     struct peer *peer = path->peer;
-    path->state = NET_PATH_UP;
-    if (!peer->main) {
-        peer->main = path;
-        path->used = true;
-        peer_enter(peer, PEER_UP, NEVER);
-        peer_set(peer, &peer->path_deadline, clock_now() + peer->net->limits.straggle_time);
-    }
-    peer_stop_waiting_for_paths(peer);
-    peer_mark_busy(peer);
-}
-
-static void peer_on_sent(void *owner, void *cookie, const char *error)
-{
-    struct path *path = owner;
-    struct peer *peer = path->peer;
-    if (error && path->used)
-        peer_drain(peer);
-    if (cookie)
-        fragment_settle(cookie, !error);
-    if (!list_empty(&peer->frames) || !list_empty(&path->writes) || peer->net->closing)
-        peer_mark_busy(peer);
-}
-
-static void peer_on_down(void *owner, const char *why, uint8_t refusal)
-{
-    struct path *path = owner;
-    struct peer *peer = path->peer;
-    path_mark_down(path, why, refusal);
-    if (refusal == REFUSAL_BUSY && peer->state == PEER_CONNECTING) {
-        peer->was_busy = true;
-        peer_cut_stragglers(peer);
-    }
-    if (path->used) {
-        peer_note_why(peer, why);
-        peer_drain(peer);
-    }
-    if (peer->link_count == 0 && peer->state == PEER_CONNECTING && !peer->was_busy)
-        peer_connect_paths(peer, NET_PATH_SPARE);
-    peer_stop_waiting_for_paths(peer);
-    if (peer->link_count > 0)
-        return;
-    if (peer->state != PEER_CONNECTING || !peer->was_busy) {
-        peer_reset(peer);
+    bool was_up = path->state == NET_PATH_UP;
+    bool superseded = refusal == REFUSAL_BUSY && peer_has_called(peer);
+    if (why)
+        snprintf(path->why, sizeof(path->why), "%s", refusal_explain(refusal, why));
+    if (refusal == REFUSAL_BUSY && !superseded && clock_now() + PAUSE_TIME < peer->give_up_time) {
+        path_schedule(path, clock_now() + PAUSE_TIME);
         return;
     }
-    peer_enter(peer, PEER_PAUSED, clock_now() + PAUSE_TIME);
+    enum net_path_state failed = refusal ? NET_PATH_REFUSED : NET_PATH_UNANSWERED;
+    path_retire(path, was_up ? NET_PATH_ENDED : why ? failed : NET_PATH_SPARE);
+    if (was_up) {
+        peer_choose_paths(peer, path->thread);
+        peer_drain(peer, path->why);
+    }
+    if (superseded)
+        path_free(path);
+    if (why && peer_has_only_spares(peer))
+        peer_try_spares(peer);
+    if (peer->live_paths > 0)
+        return;
+    peer_reset(peer);
     peer_release(peer);
 }
-
-const struct link_events peer_events = {
-    .connect_requested = peer_on_connect_request,
-    .up = peer_on_up,
-    .received = inbox_packet,
-    .written = inbox_written,
-    .sent = peer_on_sent,
-    .down = peer_on_down,
-};

@@ -1,13 +1,19 @@
-/* Which rail connects to which, and which paths a transfer takes. */
+/* Which rail connects to which, which rails serve a member, and which of them a chunk takes. */
 #include "daemon/net/protocol/state.h"
 
-/* A smaller fragment costs more in CTS frames and completions than it saves. */
-#define SMALLEST_FRAGMENT (64 * KIB)
+/* A smaller chunk gains less from another rail than it costs to hand it to that thread. */
+#define SMALLEST_SPREAD (32 * KIB)
+
+/* Where a path to one of a peer's rails would start. */
+struct route {
+    uint32_t rail, megabits;
+    bool exists, worthy;
+};
 
 /* Equal shares for a path of half the speed would gain nothing. An unknown speed is trusted. */
-static bool path_keeps_up(const struct path *path, uint32_t fastest)
+static bool route_keeps_up(const struct route *route, uint32_t fastest)
 {
-    return path->megabits == 0 || path->megabits > fastest / 2;
+    return route->megabits == 0 || route->megabits > fastest / 2;
 }
 
 /* As bits: the rails on the host's subnet, or else the one that the kernel routes it through. */
@@ -44,39 +50,27 @@ static uint32_t rail_choose(uint32_t candidates, uint32_t loads[NET_MAX_RAILS])
     return best;
 }
 
-/* As bits: the paths in that state which are worth using beside the others. */
-static uint32_t route_worthy(const struct peer *peer, enum net_path_state state)
+/* Marks the routes that are worth using beside the others, and returns their rails as bits. */
+static uint32_t routes_rate(const struct rails *rails, struct route *routes, uint32_t count)
 {
-    uint32_t fastest = 0, rails = 0, worthy = 0;
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].peer && peer->paths[i].state == state)
-            fastest = max_u64(fastest, peer->paths[i].megabits);
-    for (uint32_t i = 0; i < peer->path_count; i++) {
-        const struct path *path = &peer->paths[i];
-        if (path->peer && path->state == state && path_keeps_up(path, fastest)) {
-            worthy |= 1U << i;
-            rails |= 1U << path->rail->index;
-        }
-    }
+    uint32_t fastest = 0, fast = 0, worthy = 0;
+    for (uint32_t i = 0; i < count; i++)
+        if (routes[i].exists)
+            fastest = max_u64(fastest, routes[i].megabits);
+    for (uint32_t i = 0; i < count; i++)
+        if ((routes[i].worthy = routes[i].exists && route_keeps_up(&routes[i], fastest)))
+            fast |= 1U << routes[i].rail;
     /* A second IP family adds no cable. */
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if ((worthy >> i & 1) && (peer->paths[i].rail->twins & rails))
-            worthy &= ~(1U << i);
+    for (uint32_t i = 0; i < count; i++)
+        if ((routes[i].worthy = routes[i].worthy && !(rails->of[routes[i].rail].twins & fast)))
+            worthy |= 1U << routes[i].rail;
     return worthy;
 }
 
-static void route_set_spares(struct peer *peer)
+/* Finds a route to each of the peer's rails. Returns our rails that are worth trying, as bits. */
+static uint32_t routes_find(const struct peer *peer, struct route routes[NET_MAX_RAILS])
 {
-    uint32_t worthy = route_worthy(peer, NET_PATH_TRYING);
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if (peer->paths[i].state == NET_PATH_TRYING && !(worthy >> i & 1))
-            peer->paths[i].state = NET_PATH_SPARE;
-}
-
-/* Lays out a path to each of the peer's rails: one to try now, a spare, or one with no route. */
-void route_plan(struct peer *peer)
-{
-    struct net *net = peer->net;
+    const struct net *net = peer->net;
     struct host hosts[NET_MAX_RAILS];
     uint32_t candidates[NET_MAX_RAILS], loads[NET_MAX_RAILS] = {0}, any = 0;
     uint8_t count = peer->profile.rail_count;
@@ -84,40 +78,95 @@ void route_plan(struct peer *peer)
         hosts[i] = rails_host(&net->rails, &peer->profile.rails[i].address);
         any |= candidates[i] = rails_towards(&net->rails, &hosts[i]);
     }
-    paths_clear(peer);
     for (uint8_t i = 0; i < count; i++) {
         /* Not all networks are IP, and rules may route by source; then only trying tells. */
         uint32_t family = rails_of_family(&net->rails, &hosts[i]);
         uint32_t usable = any & family ? candidates[i] : family;
         uint32_t rail = rail_choose(usable, loads);
         uint32_t near = net->profile.rails[rail].megabits, far = peer->profile.rails[i].megabits;
-        path_init(&peer->paths[i], peer, &net->rails.of[rail], i,
-                  near && far ? min_u64(near, far) : max_u64(near, far));
-        if (!usable)
-            peer->paths[i].state = NET_PATH_NO_ROUTE;
+        routes[i] = (struct route){rail, near && far ? min_u64(near, far) : max_u64(near, far),
+                                   usable != 0, false};
     }
-    route_set_spares(peer);
+    return routes_rate(&net->rails, routes, count);
 }
 
-static uint32_t route_collect(struct peer *peer, uint32_t rails, struct path **paths)
+/* Lays out a path to each of the peer's rails: one to try now, a spare, or one with no route. */
+void route_plan(struct peer *peer)
 {
-    uint32_t worthy = route_worthy(peer, NET_PATH_UP), count = 0;
-    for (uint32_t i = 0; i < peer->path_count; i++)
-        if ((worthy >> i & 1) && (rails >> peer->paths[i].rail->index & 1))
-            paths[count++] = &peer->paths[i];
-    return count;
+    struct route routes[NET_MAX_RAILS];
+    routes_find(peer, routes);
+    for (uint8_t i = 0; i < peer->profile.rail_count; i++) {
+        struct path *path =
+            path_new(peer, &peer->net->threads[routes[i].rail], i, routes[i].megabits);
+        if (path && !routes[i].worthy)
+            path->state = routes[i].exists ? NET_PATH_SPARE : NET_PATH_NO_ROUTE;
+    }
 }
 
-/* The paths for a receive's fragments. Transfers too small to use all take them in turn. */
-uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
-                      struct path *paths[NET_MAX_RAILS])
+uint32_t route_usable(const struct peer *peer)
 {
-    struct path *usable[NET_MAX_RAILS];
-    uint32_t count = receive->rails ? route_collect(peer, receive->rails, usable) : 0;
-    if (count == 0)
-        count = route_collect(peer, UINT32_MAX, usable);
-    uint32_t fragments = min_u64(count, max_u64(receive->bytes / SMALLEST_FRAGMENT, 1));
-    for (uint32_t i = 0; i < fragments; i++)
-        paths[i] = usable[peer->next_path++ % count];
-    return fragments;
+    struct route routes[NET_MAX_RAILS];
+    uint32_t count = 0;
+    for (uint32_t rail = 0; rail < peer->net->rails.info.rail_count; rail++)
+        if (peer->by_rail[rail])
+            routes[count++] = (struct route){rail, peer->by_rail[rail]->megabits, true, false};
+    return routes_rate(&peer->net->rails, routes, count);
+}
+
+/* Counts round and round. */
+static uint32_t nth_bit(uint32_t bits, uint32_t n)
+{
+    for (n %= (uint32_t)__builtin_popcount(bits); n > 0; n--)
+        bits &= bits - 1;
+    return (uint32_t)__builtin_ctz(bits);
+}
+
+/* The part of `rails` for one of so many takers, each of whom gets at least one. */
+static uint32_t rails_deal(uint32_t rails, uint32_t taker, uint32_t takers)
+{
+    uint32_t share = 1U << nth_bit(rails, taker);
+    for (uint32_t n = taker; n < (uint32_t)__builtin_popcount(rails); n += takers)
+        share |= 1U << nth_bit(rails, n);
+    return share;
+}
+
+/* Members share out the rails nearest to their GPUs, and then those that are near to none. */
+void route_share(struct net_comm *net_comm)
+{
+    struct net *net = net_comm->net;
+    const struct net_comm_options *options = &net_comm->options;
+    const struct peer *next = net_comm->comm_peers[(options->self + 1) % options->node_count].peer;
+    struct route routes[NET_MAX_RAILS];
+    uint32_t routed = next ? routes_find(next, routes) : 0, near[MAX_LOCAL_RANKS];
+    uint32_t unclaimed = routed = routed ? routed : 1;
+    for (uint32_t i = 0; i < options->member_count; i++) {
+        near[i] = locality_nearest(net->topology, &net->rails.info, routed,
+                                   options->members[i].pci_address);
+        unclaimed &= ~near[i];
+    }
+    for (uint32_t i = 0; i < options->member_count; i++) {
+        uint32_t before = 0, rivals = 0;
+        for (uint32_t j = 0; j < options->member_count; j++) {
+            rivals += near[j] == near[i];
+            before += near[j] == near[i] && j < i;
+        }
+        struct member_state *member = &net_comm->members[i];
+        member->rails = rails_deal(near[i], before, rivals);
+        member->home = &net->threads[nth_bit(near[i], before)];
+        if (unclaimed)
+            member->rails |= rails_deal(unclaimed, i, options->member_count);
+    }
+}
+
+/* The receiver's choice counts for a chunk that is not eager, since the CTS names the path. */
+struct progress_thread *route_choose(struct op *op, uint32_t usable, struct progress_thread *self)
+{
+    struct member_state *member = op->member;
+    bool spreads = op->kind == OP_RECEIVE && op->chunk.bytes >= SMALLEST_SPREAD && !op->spread;
+    if (!spreads && (usable & thread_bit(self)))
+        return self;
+    uint32_t rails = member->rails & usable ? member->rails & usable : usable;
+    uint32_t turn = spreads && (rails & (rails - 1)) ? member->turn++ : member->index;
+    op->spread = true;
+    return &self->net->threads[nth_bit(rails, turn)];
 }

@@ -1,262 +1,362 @@
 /*
- * This folder implements net.h on link.h, and this is its private header. The net owns everything
- * here, and one thread runs it.
+ * This folder implements net.h on link.h, and this is its private header.
  *
- * A *peer* is another daemon, with a link on each path that works. Together these links are one
- * *session*, which begins and ends as a whole. A *comm peer* is one net comm's view of one peer. A
- * *net op* is a transfer that the caller posted, or an *internal op* in the same shape: data or a
- * CTS that came before its transfer, or a control frame that waits to be sent.
+ * An *op* is a send or a receive, something that came before its op and is *held*, or a control
+ * frame that waits to leave. Each *member* has a table in which its ops meet what other nodes say,
+ * on whichever rail that arrives. So the two ends need not agree on a route.
  *
- * Eager data travels in packets, all on one path. Any other receive is divided into *fragments*,
- * one for each path that it uses. The receiver registers each fragment and announces it with a CTS
- * (clear to send). The sender answers that exactly once, with the write or with a cancel. Only that
- * answer or the end of the session makes the buffer safe again, so closing a net comm never has to
- * break a link that others share.
+ * An eager chunk travels at once, in a packet, if the sender has *credit* for the memory that
+ * holding it would cost. For any other, the receiver picks a path and sends a CTS (clear to send)
+ * on it, which gives the chunk a number. The sender answers on that path, exactly once: with a
+ * write, with the data in pieces, or with a cancel. It keeps the chunk until a DONE frame comes. A
+ * sender without credit, or whose CTS is slow to come, announces its chunk with an RTS. So a
+ * mismatch is found even if both ends wait.
  *
- * Link events only move ops between lists. The caller's callbacks run later, from net_poll()
- * itself, so whatever they do finds this state consistent.
+ * A *peer* is another daemon, and a *comm peer* one net comm's view of it.
+ *
+ * A progress thread owns its rail's paths and the ops on them, and other threads *hand* it ops. A
+ * member's lock guards its table. The net's lock guards the peers and the making and ending of
+ * paths; it is taken before a member's, and no chunk needs it once a path is up.
  */
 #pragma once
 
 #include "base/hash_table.h"
+#include "daemon/net/protocol/handoff.h"
 #include "daemon/net/protocol/wire.h"
 #include "daemon/net/rails/locality.h"
 #include "daemon/net/rails/rails.h"
 #include "daemon/net/random.h"
 
-#define INTERNAL_OP_CLASSES 5
+#define NEVER UINT64_MAX
 #define LOSS_WHY_BYTES 400
+#define OWN_LINE _Alignas(64)
 
 struct net_limits {
-    uint64_t connect_time;  /* to make a link */
-    uint64_t spare_time;    /* for the fast paths to come up, before the slow ones are tried */
-    uint64_t straggle_time; /* for the other paths to come up, once one has */
-    uint64_t answer_time;   /* for a peer to move any data while a closed net comm waits for it */
-    uint64_t linger_time;   /* for the last data to get through a link that is ending */
-    size_t held_bytes;      /* of data and CTS frames that one net comm has no transfers for */
-    size_t control_frames;  /* that wait for one peer to read */
+    uint64_t connect_time; /* to make a link */
+    uint64_t spare_time;   /* for the fast paths to come up, before the slow ones are tried */
+    uint64_t answer_time;  /* for a peer to move any data while a closed net comm waits for it */
+    uint64_t linger_time;  /* for the last data to get through a link that is ending */
+    uint64_t eager_bytes;  /* that one net comm holds for all other nodes; alike on all */
+};
+
+struct progress_thread {
+    struct handoff handoff;
+    _Atomic bool paths_changed; /* one of them has a new deadline */
+    struct list paths;          /* that are live; under the net's lock */
+
+    OWN_LINE struct net *net;
+    struct rail *rail;
+    pthread_t thread;
+    bool started, stopping;
+    struct message stop;
+    int doorbells; /* an epoll set */
+
+    struct hash_table net_comms; /* the views that it has attached, by id */
+    struct hash_table up_paths;  /* by link name */
+    struct hash_table awaited;   /* receives whose CTS it has sent, by number */
+    uint32_t last_number;
+    struct list awake;      /* the members whose queues it polls */
+    struct list busy, lazy; /* paths with something to send now, and when there is time */
+    struct list open;       /* paths that are up */
+    uint64_t next_deadline; /* of its paths */
+    uint64_t now, lazy_since, last_tick, last_doorbells;
+    uint32_t parked, polling; /* members that sleep; that wanted polling in the last pass */
 };
 
 struct net {
     struct rails rails;
     const struct link_functions *link; /* of all rails */
     struct hwloc_topology *topology;
-    int fd; /* an epoll set of the ports, if there are several */
     struct node_profile profile;
     struct net_address address; /* the profile, encoded */
     struct net_limits limits;
-    struct random random;
-    uint64_t seed; /* of all hashes, so that peers cannot aim at one bucket */
+    uint64_t seed; /* of all hashes, so that nobody can aim at one bucket */
+    struct handoff to_owner;
+    struct list open_comms; /* the owner's */
+    struct list pools;      /* see pool.c */
+
+    pthread_mutex_t lock;
     bool closing;
+    struct hash_table peers, net_comms; /* by id */
 
-    struct hash_table peers;             /* by id */
-    struct hash_table comm_peers;        /* by peer and net comm id */
-    struct hash_table waiting;           /* ops, by what they must meet */
-    struct hash_table awaited_fragments; /* that a CTS was sent for, by immediate data */
-
-    struct list net_comms, all_peers;
-    struct list busy_peers;  /* with something to flush */
-    struct list timed_peers; /* with a deadline */
-    struct list losses;      /* net comms whose lost() is due */
-    struct list finished;    /* ops whose done() is due */
-
-    struct list spare_internal_ops[INTERNAL_OP_CLASSES];
-    size_t spare_bytes;
-    struct list spare_fragments;
+    struct progress_thread threads[NET_MAX_RAILS];
 };
 
-enum peer_state {
-    PEER_IDLE,
-    PEER_CONNECTING,
-    PEER_PAUSED, /* was told REFUSAL_BUSY; has no links */
-    PEER_ACCEPTING,
-    PEER_UP,
-    PEER_DRAINING, /* cannot send, but may still receive */
-    PEER_CUT,
+struct net_pool {
+    struct net *net; /* NULL once that has closed */
+    struct list in_net;
+    struct net_buffer buffer;
+    _Atomic bool exposed; /* to a write that nothing can stop */
+    _Atomic bool stuck;   /* the provider keeps a write from it, so it stays registered */
+    bool destroyed;
+    struct pool_rail {
+        struct fid_mr *region;
+        void *descriptor;
+        uint64_t address, key; /* for remote writes to its start */
+    } rails[NET_MAX_RAILS];
 };
 
 struct path {
-    struct peer *peer; /* NULL if this session has no such path */
-    struct link *link;
-    struct rail *rail;
+    /* Constant. */
+    struct peer *peer;
+    struct progress_thread *thread;
     uint8_t far_rail; /* in the peer's profile */
+    bool incoming;
     uint32_t megabits;
+
+    /* Under the net's lock. A path that is not live is only a record of how it fared. */
+    struct list in_peer, in_thread;
+    bool live;
     enum net_path_state state;
-    bool used; /* something relies on it, so its end is the session's */
-    bool farewell_said;
-    struct list writes; /* fragments that wait for room on the link */
-    uint64_t bytes_written;
+    uint64_t deadline; /* without a link, to connect; with one, to cut it */
     char why[NET_WHY_BYTES];
+
+    /* Its thread's. */
+    struct link *link;
+    uint64_t name;
+    struct hash_node in_up_paths;
+    struct list in_open, in_busy;
+    struct list frames;   /* ops that wait for room in a packet */
+    struct list bulk;     /* sends that have their CTS */
+    struct list unacked;  /* sends that are under way */
+    struct list awaited;  /* receives whose CTS has left */
+    unsigned lazy_frames; /* since the last packet */
+    bool is_lazy, farewell_said;
+    uint64_t answer_deadline; /* for closed net comms' ops */
+    bool has_moved;           /* data, since that was set */
+    _Atomic uint64_t bytes_written;
 };
 
 struct peer {
+    _Atomic uint32_t usable;             /* as bits: the rails whose paths are worth using */
+    struct path *by_rail[NET_MAX_RAILS]; /* one that is up; only that rail's thread writes it */
+
+    /* Under the net's lock. */
     struct net *net;
     struct hash_node in_table;
-    struct list in_net, in_busy, in_timed;
-    enum peer_state state;
-    uint64_t session;
-    uint64_t deadline, path_deadline; /* UINT64_MAX for none */
+    struct list comm_peers, paths;
+    struct list parked; /* ops that wait for any path */
+    uint32_t live_paths;
     uint64_t give_up_time;
-    bool was_busy;
-    uint64_t refused_session;
-    unsigned refusals; /* of other sessions, while this one was up */
-
-    struct path *main; /* carries our packets; set once the session has been up */
-    uint32_t link_count, path_count;
-    uint32_t next_path;      /* fragments take the paths in turn */
-    char why[NET_WHY_BYTES]; /* the first reason for the session to end */
-
-    struct list comm_peers;
-    struct list frames; /* ops that wait for room on the main path */
-    struct list fragments;
-    struct list orphans; /* ops of closed net comms that still have fragments */
-    size_t control_frames;
-    size_t writes_under_way;
-
+    bool draining;               /* a path that was up has failed, so all end */
+    char why[NET_WHY_BYTES];     /* of that path */
     struct node_profile profile; /* only the id, until a net comm names this peer */
-    struct path paths[NET_MAX_RAILS];
 };
 
 struct comm_peer {
     struct net_comm *net_comm;
     struct peer *peer; /* NULL for this node itself */
-    struct hash_node in_table;
     struct list in_peer;
-    struct list transfers, internal_ops;
-    bool broken; /* nothing more will pass, though held data can still be received */
-    char *why;   /* NULL without memory for it */
+    _Atomic bool broken;     /* nothing more will pass, though held data can still be received */
+    char *why;               /* under the net's lock; NULL without memory for it */
+    _Atomic int64_t credit;  /* that we may spend on eager data */
+    _Atomic uint32_t repaid; /* of its credit, and not yet reported */
+};
+
+struct member_state {
+    /* Constant. */
+    OWN_LINE struct net_comm *net_comm;
+    struct net_member *shown;
+    struct progress_thread *home; /* which reads its queues */
+    uint32_t index, rails;        /* the latter as bits: where its chunks should arrive */
+
+    /* Its home thread's. */
+    struct list in_awake;
+    uint32_t accepted[NET_QUEUE_KINDS];
+    unsigned idle_ticks;
+    bool is_served;
+
+    OWN_LINE pthread_mutex_t lock;
+    struct hash_table table; /* ops, by label */
+    struct list unannounced; /* sends in it, for which no RTS has left */
+    bool closed;
+    _Atomic uint32_t turn;  /* chunks take its rails in turn */
+    _Atomic uint32_t holds; /* one for each op that names it, and one until it is closed */
+};
+
+/* A net comm, as one progress thread knows it. */
+struct comm_view {
+    struct net_comm *net_comm;
+    struct progress_thread *thread;
+    struct hash_node in_thread;
+    bool attached;
+    struct message serve, detach;
 };
 
 struct net_comm {
     struct net *net;
-    struct list in_net, in_losses;
-    uint64_t id;
-    void (*lost)(void *context, uint32_t node, const char *why);
-    void *context;
-    bool is_lost;
-    uint32_t lost_node;
-    char why[LOSS_WHY_BYTES];
-    size_t held_bytes;
-    size_t incast_bytes; /* that it may hold beyond the net's limit */
-    uint32_t node_count;
-    struct comm_peer comm_peers[];
-};
-
-enum net_op_state {
-    NET_OP_DETACHED, /* in no table or queue: it waits for its fragments, or the net comm's end */
-
-    /* In net->waiting. */
-    NET_OP_AWAITS_DATA,
-    NET_OP_AWAITS_CTS,
-    NET_OP_HELD_DATA,
-    NET_OP_HELD_CTS,
-
-    /* In peer->frames. */
-    NET_OP_QUEUED_DATA,
-    NET_OP_QUEUED_CTS,
-    NET_OP_QUEUED_CONTROL,
-};
-
-/* Lives in a transfer's state. */
-struct net_op {
+    struct net_comm_options options;
     struct hash_node in_table;
-    struct list in_owner; /* a comm peer's transfers or internal ops, or a peer's orphans */
-    struct list in_queue;
-    struct comm_peer *comm_peer; /* NULL for orphans and control frames */
-    struct peer *peer;
-    struct cts cts;        /* that is held; a control frame's subject is in its imm_data */
-    size_t divided, moved; /* bytes that were given to fragments, and that these have delivered */
-    uint32_t fragment_count;
-    enum net_op_state state;
-    uint8_t frame_type; /* of a control frame */
-    bool delivered;
+    struct list in_open;
+    uint32_t window; /* each node's credit */
+    struct comm_peer *comm_peers;
+    struct member_state *members;
+
+    _Atomic bool closing, failed;
+    _Atomic uint32_t attached; /* threads; the last to detach lets go of the members */
+    _Atomic uint32_t holds;    /* by members */
+    struct net_fault fault;
+    struct message report, release;
+    struct comm_view views[];
 };
 
-_Static_assert(sizeof(struct net_op) <= sizeof(((struct net_transfer *)0)->state), "an op fits");
+enum op_kind {
+    OP_SEND = 1 << 0,
+    OP_RECEIVE = 1 << 1,
+    OP_CONTROL = 1 << 2,
+    OP_HELD_DATA = 1 << 3,
+    OP_HELD_RTS = 1 << 4,
+    OP_HELD_CTS = 1 << 5,
+    OP_TOMBSTONE = 1 << 6, /* of a receive whose data overtook its RTS */
+};
 
-enum fragment_state { FRAGMENT_QUEUED, FRAGMENT_WRITING, FRAGMENT_CTS_SENT };
+struct op {
+    struct message message; /* whose node also keeps it on any other list */
+    enum op_kind kind;
+    struct member_state *member; /* NULL if it is held, or a control frame for one link */
+    struct net_chunk chunk;
+    struct progress_thread *thread; /* that it is handed to, or that its CTS came to */
+    struct path *path;              /* while it is on one */
+    uint64_t link;                  /* the name of the link that its CTS came on */
+    struct cts cts;
 
-/* A range of a transfer that goes over one path. Unless it is queued, the network may touch it. */
-struct fragment {
+    /* Under the member's lock. */
     struct hash_node in_table;
-    struct list in_peer, in_queue;
-    struct net_op *op;
-    struct path *path;
-    enum fragment_state state;
-    struct link_buffer buffer;
-    struct link_target target;
-    struct link_region *region;
+    bool listed;    /* in the table */
+    bool cleared;   /* a receive that some thread sends a CTS for, and so owns */
+    bool announced; /* its RTS has left, or has come */
+
+    /* A send or a receive. */
+    uint8_t *data;
+    struct net_pool *pool;
+    struct net_transfer *transfer; /* or else */
+    _Atomic uint32_t *counter;
+    struct hash_node in_awaited;
+    uint32_t moved;               /* bytes, in pieces */
+    bool spread;                  /* its rail has been chosen */
+    bool has_cts, writing, acked; /* of a send */
+
+    /* A control frame. */
+    uint8_t frame_type;
+    uint32_t number, amount;
+    uint64_t net_comm_id;
+
+    uint8_t held_data[];
 };
 
-static inline struct net_transfer *net_op_transfer(struct net_op *op)
+#define op_for_each(item, head) list_for_each(struct op, item, head, message.node)
+
+static inline struct comm_peer *comm_peer_of_rank(const struct net_comm *net_comm, uint32_t rank)
 {
-    return CONTAINER_OF(op, struct net_transfer, state);
+    return &net_comm->comm_peers[net_comm->options.node_of[rank]];
 }
 
-/* net_op.c */
-struct net_op *net_op_init(struct net_transfer *transfer, struct peer *peer,
-                           struct comm_peer *comm_peer);
-void net_op_wait(struct net_op *op, enum net_op_state state);
-struct net_op *net_op_find_waiting(const struct comm_peer *comm_peer, enum net_op_state state,
-                                   const struct net_label *label, uint64_t bytes);
-void net_op_queue(struct net_op *op, enum net_op_state state);
-void net_op_detach(struct net_op *op);
-void net_op_finish(struct net *net, struct net_op *op, bool delivered);
+/* Of an op that names a member. */
+static inline struct comm_peer *op_comm_peer(const struct op *op)
+{
+    const struct net_label *label = &op->chunk.label;
+    return comm_peer_of_rank(op->member->net_comm, label->sender == op->member->shown->rank
+                                                       ? label->receiver
+                                                       : label->sender);
+}
 
-/* fragment.c */
-int fragment_register(struct net_op *receive, struct path *path, size_t bytes, struct cts *cts);
-bool fragment_queue(struct net_op *send, const struct cts *cts);
-struct fragment *fragment_find_awaited(const struct net *net, uint64_t imm_data);
-void fragment_free(struct fragment *fragment);
-void fragment_settle(struct fragment *fragment, bool delivered);
-void fragment_free_spares(struct net *net);
+static inline bool op_is_orphan(const struct op *op)
+{
+    return op->member && atomic_load_explicit(&op->member->net_comm->closing, memory_order_relaxed);
+}
 
-/* route.c */
-void route_plan(struct peer *peer);
-uint32_t route_stripe(struct peer *peer, const struct net_transfer *receive,
-                      struct path *paths[NET_MAX_RAILS]);
+static inline uint32_t thread_bit(const struct progress_thread *thread)
+{
+    return 1U << thread->rail->index;
+}
 
-/* path.c */
-void path_init(struct path *path, struct peer *peer, struct rail *rail, uint8_t far_rail,
-               uint32_t megabits);
-void path_connect(struct path *path);
-void path_cut(struct path *path, const char *why);
-void path_mark_down(struct path *path, const char *why, uint8_t refusal);
-void paths_clear(struct peer *peer);
-void paths_explain(const struct peer *peer, char *text, size_t size);
+/* op.c */
+struct op *op_new(enum op_kind kind, struct member_state *member, const struct net_chunk *chunk,
+                  size_t held_bytes);
+struct op *op_new_control(enum frame_type type, uint32_t number);
+void op_finish(struct op *op, bool delivered);
+void op_abandon(struct op *op, const char *why);
+void op_hand(struct op *op, struct progress_thread *thread);
+void op_dispatch(struct op *op, struct progress_thread *self);
+void transfer_finish(struct net *net, struct net_transfer *transfer, bool delivered);
 
-/* internal_op.c */
-struct net_op *internal_op_new(struct peer *peer, struct comm_peer *comm_peer, size_t data_bytes);
-void internal_op_free(struct net_op *op);
-void internal_op_free_spares(struct net *net);
+/* match.c */
+void match_post(struct op *op, struct progress_thread *self);
+void match_frame(struct member_state *member, struct path *path, const struct frame *frame);
+void match_retire(struct op *receive, bool was_announced);
+void match_announce(struct member_state *member);
+void match_revoke(struct member_state *member, struct path *path);
+bool match_waits_for(struct member_state *member, const struct comm_peer *comm_peer);
+void match_close(struct member_state *member);
+
+/* member.c */
+void member_fail(struct member_state *member, coll_status status, const char *format, ...)
+    PRINTF_LIKE(3);
+void member_release(struct member_state *member);
+void member_wake(struct member_state *member);
+bool member_park(struct member_state *member);
+bool member_serve(struct member_state *member);
 
 /* net_comm.c */
-struct comm_peer *comm_peer_find(const struct peer *peer, uint64_t net_comm_id);
-void comm_peer_cancel_cts(struct comm_peer *comm_peer);
-void comm_peer_abandon(struct comm_peer *comm_peer);
-void comm_peer_fail(struct comm_peer *comm_peer, const char *why);
-void comm_peer_unlink(struct comm_peer *comm_peer, const char *why);
+struct net_comm *net_comm_find(struct progress_thread *thread, uint64_t id);
+void net_comm_fail(struct net_comm *net_comm, const struct net_fault *fault);
+void net_comm_release(struct net_comm *net_comm);
 
-/* peer.c */
-extern const struct link_events peer_events;
+/* peer.c; all but the first three need the net's lock */
+void comm_peer_need_link(struct comm_peer *comm_peer);
+bool comm_peer_park(struct comm_peer *comm_peer, struct op *op);
+void comm_peer_lose(struct comm_peer *comm_peer, const char *why);
+coll_status peer_check(const struct net *net, const struct node_profile *profile, const char *other,
+                       const char *self, struct error *err);
 struct peer *peer_get(struct net *net, uint64_t id);
 void peer_release(struct peer *peer);
 void peer_demand(struct peer *peer);
-void peer_cut(struct peer *peer, const char *why);
-void peer_mark_busy(struct peer *peer);
-void peer_adopt(struct peer *peer, struct net_op *op);
-void peer_note_answer(struct peer *peer, bool delivered);
-void peer_expire(struct peer *peer, uint64_t now);
+void peer_try_spares(struct peer *peer);
+uint8_t peer_admit(struct peer *peer);
+void peer_note_up(struct path *path);
+void peer_note_down(struct path *path, const char *why, uint8_t refusal);
+void peer_drain(struct peer *peer, const char *why);
 
-static inline uint64_t peer_next_deadline(const struct peer *peer)
-{
-    return min_u64(peer->deadline, peer->path_deadline);
-}
+/* path.c */
+extern const struct link_events path_events;
+struct path *path_new(struct peer *peer, struct progress_thread *thread, uint8_t far_rail,
+                      uint32_t megabits);
+void path_schedule(struct path *path, uint64_t deadline);
+void path_retire(struct path *path, enum net_path_state state);
+void path_cut(struct path *path, const char *why);
+struct path *path_find(const struct progress_thread *thread, uint64_t link);
+void paths_attend(struct progress_thread *thread);
+void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm);
+void paths_explain(const struct peer *peer, char *text, size_t size);
+
+/* route.c */
+void route_plan(struct peer *peer);
+uint32_t route_usable(const struct peer *peer);
+void route_share(struct net_comm *net_comm);
+struct progress_thread *route_choose(struct op *op, uint32_t usable, struct progress_thread *self);
 
 /* outbox.c */
-void outbox_control(struct peer *peer, enum frame_type type, uint64_t subject);
-void outbox_flush(struct peer *peer);
+void outbox_queue(struct path *path, struct op *op);
+void outbox_control(struct path *path, enum frame_type type, uint32_t number);
+void outbox_mark_busy(struct path *path);
+bool outbox_flush(struct progress_thread *thread);
+void outbox_hurry(struct progress_thread *thread);
+void outbox_wrote(void *cookie, const char *error);
+void outbox_stuck(void *cookie);
+void outbox_acknowledged(struct path *path, uint32_t number);
 
 /* inbox.c */
 void inbox_packet(void *owner, const uint8_t *packet, size_t bytes);
-void inbox_written(void *context, uint64_t imm_data);
+void inbox_written(void *context, uint32_t imm_data);
+void inbox_await(struct path *path, struct op *receive);
+void inbox_forget(struct op *receive);
+
+/* pool.c */
+void pools_deregister(struct net *net);
+
+/* progress.c */
+bool progress_init(struct progress_thread *thread, struct net *net, struct rail *rail);
+int progress_start(struct progress_thread *thread);
+void progress_ask_to_stop(struct progress_thread *thread);
+void progress_join(struct progress_thread *thread);
+void progress_clear(struct progress_thread *thread);

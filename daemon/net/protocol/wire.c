@@ -38,65 +38,81 @@ static void serialize_private_data(struct serializer *serializer, struct private
         return;
     serialize_number(serializer, private_data->id);
     serialize_bytes(serializer, private_data->auth_token, sizeof(private_data->auth_token));
-    serialize_number(serializer, private_data->session);
+    serialize_number(serializer, private_data->link);
     serialize_number(serializer, private_data->megabits);
     if (serialize_number(serializer, private_data->rail) >= NET_MAX_RAILS)
         serializer->failed = true;
 }
 
-static void serialize_transfer_header(struct serializer *serializer, struct frame *frame,
-                                      uint64_t max_bytes)
+static void serialize_chunk(struct serializer *serializer, struct frame *frame)
 {
+    struct net_chunk *chunk = &frame->chunk;
     serialize_number(serializer, frame->net_comm);
-    serialize_number(serializer, frame->label.operation);
-    serialize_number(serializer, frame->label.op_queue);
-    serialize_number(serializer, frame->label.round);
-    serialize_number(serializer, frame->label.tag);
-    serialize_number(serializer, frame->bytes);
-    if (frame->bytes == 0 || frame->bytes > max_bytes)
+    serialize_number(serializer, chunk->label.seq);
+    serialize_number(serializer, chunk->label.round);
+    serialize_number(serializer, chunk->label.tag);
+    serialize_number(serializer, chunk->label.sender);
+    serialize_number(serializer, chunk->label.receiver);
+    uint64_t flags = serialize_value(serializer, chunk->label.is_transfer | chunk->eager << 1, 1);
+    chunk->label.is_transfer = flags & 1;
+    chunk->eager = flags & 2;
+    serialize_bytes(serializer, &chunk->signature, sizeof(chunk->signature));
+    if (serialize_number(serializer, chunk->bytes) > NET_EAGER_BYTES && chunk->eager)
         serializer->failed = true;
 }
 
 /* Data is decoded in place. */
-static void serialize_data(struct serializer *serializer, struct frame *frame)
+static void serialize_data(struct serializer *serializer, struct frame *frame, size_t bytes)
 {
     size_t at = serializer->at;
-    if (!serialize_advance(serializer, frame->bytes))
+    if (!serialize_advance(serializer, bytes))
         return;
     if (serializer->input)
         frame->data = serializer->input + at;
-    else if (serializer->output)
-        memcpy(serializer->output + at, frame->data, frame->bytes);
+    else if (bytes)
+        memcpy(serializer->output + at, frame->data, bytes);
 }
 
 static void serialize_cts(struct serializer *serializer, struct cts *cts)
 {
     serialize_number(serializer, cts->target.imm_data);
+    serialize_number(serializer, cts->writable);
     serialize_number(serializer, cts->target.address);
     serialize_number(serializer, cts->target.key);
-    serialize_number(serializer, cts->bytes);
-    if (serialize_number(serializer, cts->path) >= NET_MAX_RAILS || cts->bytes == 0)
-        serializer->failed = true;
 }
 
 static size_t serialize_frame(struct serializer *serializer, struct frame *frame)
 {
     switch (serialize_number(serializer, frame->type)) {
     case FRAME_EAGER:
-        serialize_transfer_header(serializer, frame, NET_EAGER_BYTES);
-        serialize_data(serializer, frame);
+        serialize_chunk(serializer, frame);
+        serialize_data(serializer, frame, frame->chunk.bytes);
+        serializer->failed |= !frame->chunk.eager;
+        break;
+    case FRAME_RTS:
+        serialize_chunk(serializer, frame);
         break;
     case FRAME_CTS:
-        serialize_transfer_header(serializer, frame, SIZE_MAX);
+        serialize_chunk(serializer, frame);
         serialize_cts(serializer, &frame->cts);
         break;
+    case FRAME_PIECE:
+        serialize_number(serializer, frame->number);
+        serialize_number(serializer, frame->bytes);
+        serialize_data(serializer, frame, frame->bytes);
+        break;
+    case FRAME_DONE:
     case FRAME_CANCEL:
-        serialize_number(serializer, frame->cts.target.imm_data);
+        serialize_number(serializer, frame->number);
+        break;
+    case FRAME_CREDIT:
+        serialize_number(serializer, frame->net_comm);
+        serialize_number(serializer, frame->number);
+        serialize_number(serializer, frame->bytes);
         break;
     case FRAME_REVOKE:
         serialize_number(serializer, frame->net_comm);
         break;
-    case FRAME_PROBE:
     case FRAME_FAREWELL:
         break;
     default:

@@ -3,28 +3,30 @@
  *
  *   net address   magic:4 version:2 id:8 auth token:16 provider:24 rails:1, then for each rail
  *                 megabits:4 address length:1 address, and last handicap:256
- *   private data  magic:4 version:2 own id:8 other's auth token:16 session:8 megabits:4 rail:1
+ *   private data  magic:4 version:2 own id:8 other's auth token:16 link:8 megabits:4 rail:1
  *   packet        one or more frames, each type:1 and then
- *     eager       net comm:8 label:24 bytes:8 data:bytes
- *     CTS         net comm:8 label:24 bytes:8 imm_data:8 address:8 key:8 fragment bytes:8 path:1
- *     cancel      imm_data:8
+ *     eager       net comm:8 chunk data
+ *     RTS         net comm:8 chunk
+ *     CTS         net comm:8 chunk number:4 writable:1 address:8 key:8
+ *     piece       number:4 bytes:4 data
+ *     done, cancel  number:4
+ *     credit      net comm:8 node:4 bytes:4
  *     revoke      net comm:8
- *     probe, farewell
+ *     farewell
+ *   chunk         seq:8 round:4 tag:4 sender:2 receiver:2 flags:1 signature:24 bytes:4
  */
 #pragma once
 
 #include "daemon/net/link.h"
 #include "daemon/net/net.h"
 
-#define WIRE_VERSION 1
+#define WIRE_VERSION 2
 #define WIRE_AUTH_TOKEN_BYTES 16
 #define WIRE_PROVIDER_BYTES 24
-/*
- * The most eager data in one incast, in which many ranks send to one node at once. It is a quarter
- * of the default limit on a net comm's held bytes. Both ends must use the same value.
- */
-#define WIRE_INCAST_BYTES (64 * MIB)
-#define WIRE_HEADER_BYTES 74 /* the longest frame, data aside */
+#define WIRE_HEADER_BYTES 80 /* the longest frame, data aside */
+
+/* In the number of a piece or a write: an RTS was sent for the chunk, and may be late. */
+#define NUMBER_ANNOUNCED (1U << 31)
 
 /* What a net address says of its node, decoded. */
 struct node_profile {
@@ -45,7 +47,7 @@ struct private_data {
     uint16_t version;
     uint64_t id;
     uint8_t auth_token[WIRE_AUTH_TOKEN_BYTES];
-    uint64_t session;  /* the same on all paths of one attempt */
+    uint64_t link;     /* a random name, by which both ends know it */
     uint32_t megabits; /* of the path */
     uint8_t rail;      /* of the side that connects */
 };
@@ -59,25 +61,27 @@ enum refusal {
 
 enum frame_type {
     FRAME_EAGER = 1,
-    FRAME_CTS,      /* write the next fragment of the matching send there, or cancel */
+    FRAME_RTS,      /* ready to send: this send waits for a CTS */
+    FRAME_CTS,      /* clear to send: answer on this link, with the data or with a cancel */
+    FRAME_PIECE,    /* the next part of the data for a CTS */
+    FRAME_DONE,     /* all of it has arrived */
     FRAME_CANCEL,   /* that CTS will never be used */
-    FRAME_REVOKE,   /* cancel every CTS that you hold for this net comm */
-    FRAME_PROBE,    /* means nothing, but brings out a link that is dead at the other end */
-    FRAME_FAREWELL, /* nothing follows on this path: cut it */
+    FRAME_CREDIT,   /* so much eager data has met its receives */
+    FRAME_REVOKE,   /* cancel every CTS of this net comm that came on this link */
+    FRAME_FAREWELL, /* nothing follows on this link: cut it */
 };
 
 struct cts {
-    struct link_target target;
-    uint64_t bytes;
-    uint8_t path; /* paths are numbered as the rails of the side that accepted */
+    struct link_target target; /* its immediate data is the chunk's number */
+    bool writable;             /* else the data must come in pieces */
 };
 
 struct frame {
     uint8_t type;
     uint64_t net_comm;
-    struct net_label label;
-    uint64_t bytes;
+    struct net_chunk chunk;
     struct cts cts;
+    uint32_t number, bytes; /* of a piece; or of credit, with the node that gives it */
     const void *data;
 };
 

@@ -32,15 +32,16 @@ static bool object_lies_under(const struct hwloc_obj *object, const struct hwloc
 }
 
 uint32_t locality_nearest(struct hwloc_topology *topology, const struct net_info *info,
-                          const char *pci_address)
+                          uint32_t rails, const char *pci_address)
 {
-    uint32_t near = 0, all = (uint32_t)((1ULL << info->rail_count) - 1);
+    uint32_t near = 0;
     const struct hwloc_obj *above =
-        topology ? hwloc_get_pcidev_by_busidstring(topology, pci_address) : NULL;
+        topology && *pci_address ? hwloc_get_pcidev_by_busidstring(topology, pci_address) : NULL;
     for (; above && above->parent && !near; above = above->parent)
         for (uint32_t i = 0; i < info->rail_count; i++)
-            if (object_lies_under(
+            if ((rails >> i & 1) &&
+                object_lies_under(
                     hwloc_get_pcidev_by_busidstring(topology, info->rails[i].pci_address), above))
                 near |= 1U << i;
-    return near == all ? 0 : near;
+    return near ? near : rails;
 }

@@ -9,6 +9,6 @@ struct hwloc_topology;
 struct hwloc_topology *locality_load(const struct net_info *info);
 void locality_free(struct hwloc_topology *topology);
 
-/* As net_rails_near(). Takes NULL. */
+/* As bits: those of `rails` that lie nearest a PCI device, or all if none does. Takes NULL. */
 uint32_t locality_nearest(struct hwloc_topology *topology, const struct net_info *info,
-                          const char *pci_address);
+                          uint32_t rails, const char *pci_address);

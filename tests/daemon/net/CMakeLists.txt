@@ -1,7 +1,7 @@
 add_library(colld_net_harness STATIC harness.c strict.c)
 target_link_libraries(colld_net_harness PUBLIC colld_daemon_net_protocol PkgConfig::CMOCKA PkgConfig::HWLOC)
 
-foreach(topic transfers faults processes protocol options rails)
+foreach(topic transfers queues faults processes protocol options rails)
   colld_test(net-${topic} SOURCES test_${topic}.c LIBRARIES colld_net_harness LABEL unit)
 endforeach()
 
@@ -21,13 +21,14 @@ net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
 net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
 
 add_library(colld_strict_fabric MODULE strict_library.c strict.c
-            "${PROJECT_SOURCE_DIR}/daemon/net/ofi/fabric.c" "${PROJECT_SOURCE_DIR}/daemon/net/random.c")
+            "${PROJECT_SOURCE_DIR}/daemon/net/ofi/fabric.c")
 target_compile_definitions(colld_strict_fabric PRIVATE "FABRIC_LIBRARY=\"${pkgcfg_lib_FABRIC_fabric}\"")
 target_include_directories(colld_strict_fabric SYSTEM PRIVATE ${FABRIC_INCLUDE_DIRS})
-target_link_libraries(colld_strict_fabric PRIVATE colld_gpu)
+target_link_libraries(colld_strict_fabric PRIVATE colld_gpu colld_proto)
 set_target_properties(colld_strict_fabric PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/strict")
-add_test(NAME simulated-gpu-transfers
-         COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/test_gpu_transfers.sh" "${PROJECT_BINARY_DIR}")
-set_tests_properties(simulated-gpu-transfers PROPERTIES LABELS simulated TIMEOUT 240
-                     ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)
+
+add_executable(test-net-rank rank.c)
+target_link_libraries(test-net-rank PRIVATE colld_libclient_join)
+add_dependencies(test-net-rank colld colld-run)
+colld_shell_test(net-ranks test_ranks.sh)

@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,7 +13,7 @@
 
 #define POISON 0xa5
 #define TIMEOUT (30 * SECOND)
-#define QUIET_ROUNDS 300
+#define SETTLE_TIME (10 * MILLISECOND)
 #define SHM_ENDPOINT_BYTES (16 * MIB)
 
 struct net *nets[NODES];
@@ -22,7 +23,8 @@ size_t sockets_left_by_provider;
 
 static struct parcel *parcels[1 << 17];
 static struct end ends[1 << 10];
-static size_t parcel_count, end_count, descriptors_before;
+static struct net_pool *pools[1 << 17];
+static size_t pool_count, parcel_count, end_count, descriptors_before;
 static uint64_t deadline;
 static bool keep_shm_mapped;
 
@@ -40,6 +42,7 @@ static struct net *net_of(uint32_t node)
 
 void node_close(uint32_t node)
 {
+    node_thaw(node);
     net_close(net_of(node));
     nets[node] = NULL;
 }
@@ -66,10 +69,58 @@ bool provider_is(const char *name)
     return strcmp(chosen ? chosen : "tcp", name) == 0;
 }
 
+static struct freeze {
+    struct message message;
+    sem_t held, released;
+    bool is_on;
+} freezes[NODES][NET_MAX_RAILS];
+
+static void freeze_hold(struct message *message)
+{
+    struct freeze *freeze = CONTAINER_OF(message, struct freeze, message);
+    sem_post(&freeze->held);
+    sem_wait(&freeze->released);
+    sem_post(&freeze->held);
+}
+
+void node_freeze(uint32_t node)
+{
+    for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++) {
+        struct freeze *freeze = &freezes[node][i];
+        sem_init(&freeze->held, 0, 0);
+        sem_init(&freeze->released, 0, 0);
+        freeze->is_on = true;
+        handoff_post(&nets[node]->threads[i].handoff, &freeze->message, freeze_hold);
+        sem_wait(&freeze->held);
+    }
+}
+
+void node_thaw(uint32_t node)
+{
+    for (struct freeze *freeze = freezes[node];
+         freeze < freezes[node] + NET_MAX_RAILS && freeze->is_on; freeze++) {
+        freeze->is_on = false;
+        sem_post(&freeze->released);
+        sem_wait(&freeze->held);
+    }
+}
+
 void node_set_heartbeat(uint32_t node, uint64_t time)
 {
+    node_freeze(node);
     for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
         nets[node]->rails.of[i].port->heartbeat_time = time;
+    node_thaw(node);
+}
+
+void node_cut(uint32_t node, uint32_t rails)
+{
+    node_freeze(node);
+    for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
+        list_for_each(struct path, path, &nets[node]->threads[i].open, in_open)
+            if (rails >> i & 1)
+                path_cut(path, "the test cut it");
+    node_thaw(node);
 }
 
 size_t descriptor_count(void)
@@ -150,20 +201,25 @@ static void *close_net(void *net)
 
 static bool nets_are_linking(void)
 {
+    bool linking = false;
     for (size_t node = 0; node < NODES; node++) {
         if (!nets[node])
             continue;
-        list_for_each(struct peer, peer, &nets[node]->all_peers, in_net)
-            if (peer->state == PEER_CONNECTING || peer->state == PEER_ACCEPTING)
-                return true;
+        pthread_mutex_lock(&nets[node]->lock);
+        for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
+            list_for_each(struct path, path, &nets[node]->threads[i].paths, in_thread)
+                linking |= path->state == NET_PATH_TRYING;
+        pthread_mutex_unlock(&nets[node]->lock);
     }
-    return false;
+    return linking;
 }
 
 int harness_teardown(UNUSED void **state)
 {
+    for (uint32_t node = 0; node < NODES; node++)
+        node_thaw(node);
     /* Or the provider would leave their sockets. */
-    for (uint64_t end = clock_now() + SECOND; nets_are_linking() && clock_now() < end;)
+    for (uint64_t end = clock_now() + 200 * MILLISECOND; nets_are_linking() && clock_now() < end;)
         harness_poll();
     settle();
 
@@ -183,28 +239,67 @@ int harness_teardown(UNUSED void **state)
         free(data_of(&parcel->transfer));
         free(parcel);
     }
-    end_count = 0;
+    while (pool_count > 0)
+        net_pool_destroy(pools[--pool_count]);
+    while (end_count > 0) {
+        const struct end *end = &ends[--end_count];
+        not_done_once += end->net_comm && end->closed_count != 1;
+    }
+    assert_int_equal(net_pooled_bytes(NET_MEMORY_HOST), 0);
     assert_int_equal(not_done_once, 0);
     assert_in_range(descriptor_count() - descriptors_before, 0, sockets_left_by_provider);
     return 0;
 }
 
-static void end_lost(void *context, uint32_t node, const char *why)
+static void end_failed(void *context, const struct net_fault *fault)
 {
     struct end *end = context;
-    end->lost_count++;
-    end->lost_node = node;
-    strncpy(end->why, why, sizeof(end->why) - 1);
+    end->fault_count++;
+    end->fault = *fault;
+}
+
+static void end_closed(void *context)
+{
+    ((struct end *)context)->closed_count++;
+}
+
+static void end_counted(void *context, UNUSED uint32_t member)
+{
+    ((struct end *)context)->counted++;
+}
+
+struct end *end_new(uint32_t self)
+{
+    assert_true(end_count < ARRAY_SIZE(ends));
+    ends[end_count] = (struct end){.self = self, .member.rank = self};
+    return &ends[end_count++];
+}
+
+coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int doorbell,
+                         struct error *err)
+{
+    static const struct net_listener listener = {end_failed, end_closed, end_counted};
+    static const uint32_t node_of[NODES] = {0, 1, 2}, member_of[NODES];
+    struct net_comm_options options = {.id = id,
+                                       .addresses = net_addresses,
+                                       .node_count = node_count,
+                                       .self = end->self,
+                                       .size = node_count,
+                                       .node_of = node_of,
+                                       .member_of = member_of,
+                                       .members = &end->member,
+                                       .member_count = 1,
+                                       .doorbell = doorbell,
+                                       .listener = &listener,
+                                       .context = end};
+    return net_comm_open(net_of(end->self % NODES), &options, &end->net_comm, err);
 }
 
 struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self)
 {
-    assert_true(end_count < ARRAY_SIZE(ends));
-    struct end *end = &ends[end_count++];
+    struct end *end = end_new(self);
     struct error err;
-    *end = (struct end){.self = self};
-    if (net_comm_open(net_of(self), id, net_addresses, node_count, self, end_lost, end,
-                      &end->net_comm, &err) != COLL_OK)
+    if (end_try_open(end, id, node_count, -1, &err) != COLL_OK)
         fail_msg("%s", err.text);
     return end;
 }
@@ -219,10 +314,10 @@ void end_close(struct end *end)
 static bool pattern_apply(const struct net_transfer *transfer, bool write)
 {
     uint8_t *data = data_of(transfer);
-    uint64_t seed = hash_mix(transfer->label.operation, transfer->bytes);
-    for (size_t at = 0; at < transfer->bytes; at += sizeof(uint64_t)) {
+    uint64_t seed = hash_mix(transfer->chunk.label.seq, transfer->chunk.bytes);
+    for (size_t at = 0; at < transfer->chunk.bytes; at += sizeof(uint64_t)) {
         uint64_t word = hash_mix(seed, at);
-        size_t bytes = min_u64(sizeof(word), transfer->bytes - at);
+        size_t bytes = min_u64(sizeof(word), transfer->chunk.bytes - at);
         if (write)
             memcpy(data + at, &word, bytes);
         else if (memcmp(data + at, &word, bytes) != 0)
@@ -233,7 +328,7 @@ static bool pattern_apply(const struct net_transfer *transfer, bool write)
 
 void parcel_poison(struct parcel *parcel)
 {
-    memset(data_of(&parcel->transfer), POISON, parcel->transfer.bytes);
+    memset(data_of(&parcel->transfer), POISON, parcel->transfer.chunk.bytes);
 }
 
 /* A send's data is the caller's again, so spoil it. */
@@ -246,20 +341,21 @@ static void parcel_done(struct net_transfer *transfer, bool delivered)
         parcel_poison(parcel);
 }
 
-struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eager, bool is_send)
+struct parcel *parcel_new(struct end *end, uint32_t node, uint64_t label, size_t bytes,
+                          bool is_send)
 {
     struct parcel *parcel = malloc(sizeof(*parcel));
     void *data = malloc(max_u64(bytes, 1));
     if (!parcel || !data || parcel_count == ARRAY_SIZE(parcels))
         abort();
-    *parcel = (struct parcel){.transfer = {.node = node,
-                                           .label = {.operation = label},
-                                           .data = data,
-                                           .bytes = bytes,
-                                           .eager = eager,
-                                           .done = parcel_done},
+    struct net_chunk chunk = {.label = {.seq = label,
+                                        .sender = (uint16_t)(is_send ? end->self : node),
+                                        .receiver = (uint16_t)(is_send ? node : end->self)},
+                              .bytes = (uint32_t)bytes,
+                              .eager = bytes <= NET_EAGER_BYTES};
+    *parcel = (struct parcel){.transfer = {.chunk = chunk, .data = data, .done = parcel_done},
+                              .end = end,
                               .is_send = is_send};
-    memset(parcel->transfer.state, POISON, sizeof(parcel->transfer.state));
     if (is_send)
         pattern_apply(&parcel->transfer, true);
     else
@@ -267,20 +363,40 @@ struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eage
     return parcels[parcel_count++] = parcel;
 }
 
+struct net_pool *pool_of(uint32_t node, struct net_buffer buffer)
+{
+    struct error err;
+    assert_true(pool_count < ARRAY_SIZE(pools));
+    if (net_pool_create(nets[node], &buffer, &pools[pool_count], &err))
+        fail_msg("%s", err.text);
+    return pools[pool_count++];
+}
+
+struct parcel *parcel_post(struct parcel *parcel)
+{
+    net_of(parcel->end->self);
+    (parcel->is_send ? net_send : net_receive)(parcel->end->net_comm, &parcel->transfer);
+    return parcel;
+}
+
+static struct parcel *parcel_post_pooled(struct parcel *parcel)
+{
+    struct net_transfer *transfer = &parcel->transfer;
+    if (!transfer->chunk.eager)
+        transfer->pool =
+            pool_of(parcel->end->self,
+                    (struct net_buffer){.data = transfer->data, .bytes = transfer->chunk.bytes});
+    return parcel_post(parcel);
+}
+
 struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t bytes)
 {
-    struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, true);
-    net_of(end->self);
-    net_send(end->net_comm, &parcel->transfer);
-    return parcel;
+    return parcel_post_pooled(parcel_new(end, node, label, bytes, true));
 }
 
 struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size_t bytes)
 {
-    struct parcel *parcel = parcel_new(node, label, bytes, bytes <= NET_EAGER_BYTES, false);
-    net_of(end->self);
-    net_receive(end->net_comm, &parcel->transfer);
-    return parcel;
+    return parcel_post_pooled(parcel_new(end, node, label, bytes, false));
 }
 
 bool parcel_is_intact(const struct parcel *parcel)
@@ -291,7 +407,7 @@ bool parcel_is_intact(const struct parcel *parcel)
 bool parcel_is_untouched(const struct parcel *parcel)
 {
     const uint8_t *data = data_of(&parcel->transfer);
-    return data[0] == POISON && memcmp(data, data + 1, parcel->transfer.bytes - 1) == 0;
+    return data[0] == POISON && memcmp(data, data + 1, parcel->transfer.chunk.bytes - 1) == 0;
 }
 
 bool harness_poll(void)
@@ -301,13 +417,15 @@ bool harness_poll(void)
     bool active = false;
     for (uint32_t node = 0; node < NODES; node++)
         active |= nets[node] && net_poll(net_of(node));
+    if (!active)
+        usleep(50);
     return active;
 }
 
 void settle(void)
 {
-    for (unsigned quiet = 0; quiet < QUIET_ROUNDS;)
-        quiet = harness_poll() ? 0 : quiet + 1;
+    for (uint64_t end = clock_now() + SETTLE_TIME; clock_now() < end;)
+        harness_poll();
 }
 
 void expect_delivered(struct parcel *parcel)
@@ -319,28 +437,33 @@ void expect_delivered(struct parcel *parcel)
 
 void expect_undelivered(struct parcel *parcel)
 {
+    poll_until(parcel->done_count > 0 || parcel->end->fault_count > 0);
+    if (parcel->end->fault_count > 0)
+        end_close(parcel->end);
     poll_until(parcel->done_count > 0);
     assert_false(parcel->delivered);
 }
 
 void expect_lost(struct end *end, uint32_t node, const char *why)
 {
-    poll_until(end->lost_count > 0);
-    assert_int_equal(end->lost_count, 1);
-    assert_int_equal(end->lost_node, node);
-    if (!strstr(end->why, why))
-        fail_msg("\"%s\" does not say \"%s\"", end->why, why);
+    poll_until(end->fault_count > 0);
+    assert_int_equal(end->fault_count, 1);
+    assert_int_equal(end->fault.kind, NET_FAULT_LOST);
+    assert_int_equal(end->fault.node, node);
+    if (!strstr(end->fault.err.text, why))
+        fail_msg("\"%s\" does not say \"%s\"", end->fault.err.text, why);
 }
 
 void expect_working(struct end *zero, struct end *one)
 {
     static uint64_t label = UINT32_MAX;
-    label++;
-    struct parcel *all[] = {send_to(zero, 1, label, 40),    receive_from(one, 0, label, 40),
-                            send_to(one, 0, label, 50),     receive_from(zero, 1, label, 50),
-                            send_to(zero, 1, label, LARGE), receive_from(one, 0, label, LARGE),
-                            send_to(one, 0, label, LARGE),  receive_from(zero, 1, label, LARGE)};
+    label += 2;
+    struct parcel *all[] = {
+        send_to(zero, 1, label, 40),        receive_from(one, 0, label, 40),
+        send_to(one, 0, label, 50),         receive_from(zero, 1, label, 50),
+        send_to(zero, 1, label + 1, LARGE), receive_from(one, 0, label + 1, LARGE),
+        send_to(one, 0, label + 1, LARGE),  receive_from(zero, 1, label + 1, LARGE)};
     for (size_t i = 0; i < ARRAY_SIZE(all); i++)
         expect_delivered(all[i]);
-    assert_int_equal(zero->lost_count + one->lost_count, 0);
+    assert_int_equal(zero->fault_count + one->fault_count, 0);
 }

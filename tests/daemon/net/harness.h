@@ -13,7 +13,7 @@
 
 #define EXIT_SKIPPED 77
 #define NODES 3
-#define QUICK_HEARTBEAT (10 * MILLISECOND)
+#define QUICK_HEARTBEAT (30 * MILLISECOND)
 #define LARGE (256 * KIB)
 /* More than sockets buffer, so it stays under way while nobody reads. */
 #define ENORMOUS (24 * MIB)
@@ -21,18 +21,20 @@
 /* The same bits are a send's data and a receive's expectation, given equal label and length. */
 struct parcel {
     struct net_transfer transfer;
+    struct end *end;
     bool is_send;
     unsigned done_count;
     bool delivered;
 };
 
-/* One node's end of a net comm. */
+/* One node's end of a net comm. Each node has one rank, with the node's number. */
 struct end {
     struct net_comm *net_comm;
     uint32_t self;
-    unsigned lost_count;
-    uint32_t lost_node;
-    char why[LOSS_WHY_BYTES];
+    struct net_member member;
+    unsigned fault_count, closed_count;
+    struct net_fault fault;
+    _Atomic unsigned counted;
 };
 
 /* A NULL net is not polled. */
@@ -64,17 +66,31 @@ void node_open(uint32_t node, const char *interfaces);
 void node_close(uint32_t node);
 bool provider_is(const char *name);
 
+/* Holds a net's progress threads between two polls, as if its process had been stopped. */
+void node_freeze(uint32_t node);
+void node_thaw(uint32_t node);
+
 /* Makes a connectionless net send heartbeats that often, and expect them from its peers. */
 void node_set_heartbeat(uint32_t node, uint64_t time);
+
+/* Cuts a net's links on the rails that are given as bits. */
+void node_cut(uint32_t node, uint32_t rails);
 size_t descriptor_count(void);
 
 /* The tcp provider leaks the socket of a call that it has taken, but not read, when it closes. */
 extern size_t sockets_left_by_provider;
 
+struct end *end_new(uint32_t self);
+coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int doorbell,
+                         struct error *err);
 struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self);
 void end_close(struct end *end);
 
-struct parcel *parcel_new(uint32_t node, uint64_t label, size_t bytes, bool eager, bool is_send);
+/* The parcel may be eager if it is small enough. Larger ones get a pool when they are posted. */
+struct parcel *parcel_new(struct end *end, uint32_t node, uint64_t label, size_t bytes,
+                          bool is_send);
+struct parcel *parcel_post(struct parcel *parcel);
+struct net_pool *pool_of(uint32_t node, struct net_buffer buffer);
 struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t bytes);
 struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size_t bytes);
 void parcel_poison(struct parcel *parcel);
@@ -87,10 +103,10 @@ bool harness_poll(void);
     while (!(condition))                                                                           \
     harness_poll()
 
-/* Polls until no net has had anything to do for many rounds. */
+/* Gives the progress threads a moment. No test may depend on its being long enough. */
 void settle(void);
 void expect_delivered(struct parcel *parcel);
-void expect_undelivered(struct parcel *parcel);
+void expect_undelivered(struct parcel *parcel); /* closes its end if that fails */
 void expect_lost(struct end *end, uint32_t node, const char *why);
 
 /* Passes small and large data both ways between nodes 0 and 1. */

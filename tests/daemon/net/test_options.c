@@ -79,52 +79,47 @@ static void nearest_rails_share_the_innermost_branch(UNUSED void **state)
     assert_int_equal(hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_ALL), 0);
     assert_int_equal(hwloc_topology_set_xmlbuffer(topology, machine, sizeof(machine)), 0);
     assert_int_equal(hwloc_topology_load(topology), 0);
-    assert_int_equal(locality_nearest(topology, &info, "0000:10:00.0"), 0x3);
-    assert_int_equal(locality_nearest(topology, &info, "0000:20:00.0"), 0x7);
-    assert_int_equal(locality_nearest(topology, &info, "0000:80:00.0"), 0x8);
-    assert_int_equal(locality_nearest(topology, &info, "0000:f0:00.0"), 0);
-    assert_int_equal(locality_nearest(topology, &info, "0000:99:00.0"), 0);
-    assert_int_equal(locality_nearest(topology, &info, "nonsense"), 0);
-    assert_int_equal(locality_nearest(NULL, &info, "0000:10:00.0"), 0);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "0000:10:00.0"), 0x3);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "0000:20:00.0"), 0x7);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "0000:80:00.0"), 0x8);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "0000:f0:00.0"), 0x1f);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "0000:99:00.0"), 0x1f);
+    assert_int_equal(locality_nearest(topology, &info, 0x1f, "nonsense"), 0x1f);
+    assert_int_equal(locality_nearest(NULL, &info, 0x1f, "0000:10:00.0"), 0x1f);
+    assert_int_equal(locality_nearest(topology, &info, 0x1c, "0000:10:00.0"), 0x4);
     struct net_info full = {.rail_count = NET_MAX_RAILS};
     full.rails[NET_MAX_RAILS - 1] = info.rails[3];
-    assert_int_equal(locality_nearest(topology, &full, "0000:80:00.0"), 1U << (NET_MAX_RAILS - 1));
-    for (size_t i = 0; i < NET_MAX_RAILS; i++)
-        full.rails[i] = info.rails[3];
-    assert_int_equal(locality_nearest(topology, &full, "0000:80:00.0"), 0);
+    assert_int_equal(locality_nearest(topology, &full, UINT32_MAX, "0000:80:00.0"),
+                     1U << (NET_MAX_RAILS - 1));
     locality_free(topology);
 }
 
-static struct parcel *post_on_gpu(struct end *end, size_t bytes, bool eager, bool is_send)
+static struct net_buffer on_gpu(void *data, size_t bytes)
 {
-    struct parcel *parcel = parcel_new(1 - end->self, 1, bytes, eager, is_send);
-    parcel->transfer.data = (void *)((uintptr_t)parcel->transfer.data | STRICT_GPU_BIT);
-    parcel->transfer.memory = NET_MEMORY_CUDA;
-    parcel->transfer.device = STRICT_GPU_DEVICE;
-    (is_send ? net_send : net_receive)(end->net_comm, &parcel->transfer);
-    return parcel;
+    return (struct net_buffer){(void *)((uintptr_t)data | STRICT_GPU_BIT), bytes, NET_MEMORY_CUDA,
+                               STRICT_GPU_DEVICE};
 }
 
-static bool reaches(enum net_memory memory)
+static struct parcel *post_on_gpu(struct end *end, size_t bytes, bool is_send)
+{
+    struct parcel *parcel = parcel_new(end, 1 - end->self, 1, bytes, is_send);
+    struct net_buffer buffer = on_gpu(parcel->transfer.data, bytes);
+    parcel->transfer.chunk.eager = false;
+    parcel->transfer.data = buffer.data;
+    parcel->transfer.pool = pool_of(end->self, buffer);
+    return parcel_post(parcel);
+}
+
+static void gpu_memory_is_refused_without_the_capability(UNUSED void **state)
 {
     static uint8_t data[4 * KIB];
-    return net_reaches(nets[0], memory, STRICT_GPU_DEVICE,
-                       (void *)((uintptr_t)data | STRICT_GPU_BIT), sizeof(data));
-}
-
-static void gpu_memory_fails_only_its_net_comm_without_the_capability(UNUSED void **state)
-{
-    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
-    assert_false(net_info(nets[0])->gpu_memory || reaches(NET_MEMORY_CUDA));
-    for (int is_send = 0; is_send < 2; is_send++) {
-        struct end *gpu = end_open(2 + is_send, 2, 0), *host = end_open(2 + is_send, 2, 1);
-        (is_send ? receive_from : send_to)(host, 0, 1, LARGE);
-        expect_undelivered(post_on_gpu(gpu, LARGE, false, is_send));
-        expect_lost(gpu, 1, "cannot register");
-        expect_working(zero, one);
-    }
-    expect_undelivered(post_on_gpu(zero, 8, true, true));
-    expect_lost(zero, 1, "GPU memory is eager");
+    struct net_buffer buffer = on_gpu(data, sizeof(data));
+    struct error err;
+    assert_false(net_info(nets[0])->gpu_memory);
+    assert_int_equal(net_pool_create(nets[0], &buffer, &(struct net_pool *){0}, &err),
+                     COLL_ERR_NETWORK);
+    assert_non_null(strstr(err.text, "cannot register 4096 bytes with "));
+    assert_int_equal(net_pooled_bytes(NET_MEMORY_CUDA), 0);
 }
 
 static void gpu_memory_goes_to_the_provider_untouched(UNUSED void **state)
@@ -136,16 +131,15 @@ static void gpu_memory_goes_to_the_provider_untouched(UNUSED void **state)
     expect_working(zero, one);
     if (!strict_is_installed())
         skip(); /* only the strict provider knows such addresses */
-    assert_true(net_info(nets[0])->gpu_memory && reaches(NET_MEMORY_CUDA));
-    assert_false(reaches(NET_MEMORY_HIP));
+    assert_true(net_info(nets[0])->gpu_memory);
     for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-        post_on_gpu(zero, sizes[i], false, true);
-        expect_delivered(post_on_gpu(one, sizes[i], false, false));
+        post_on_gpu(zero, sizes[i], true);
+        expect_delivered(post_on_gpu(one, sizes[i], false));
     }
-    post_on_gpu(zero, LARGE, false, true);
+    post_on_gpu(zero, LARGE, true);
     expect_delivered(receive_from(one, 0, 1, LARGE));
     send_to(zero, 1, 1, LARGE);
-    expect_delivered(post_on_gpu(one, LARGE, false, false));
+    expect_delivered(post_on_gpu(one, LARGE, false));
 }
 
 int main(UNUSED int argc, char **argv)
@@ -154,7 +148,7 @@ int main(UNUSED int argc, char **argv)
         bare_test(bad_options_are_explained),
         bare_test(loopback_has_many_names),
         cmocka_unit_test(nearest_rails_share_the_innermost_branch),
-        net_test(gpu_memory_fails_only_its_net_comm_without_the_capability),
+        net_test(gpu_memory_is_refused_without_the_capability),
         bare_test(gpu_memory_goes_to_the_provider_untouched),
     };
     return harness_run(tests, argv);

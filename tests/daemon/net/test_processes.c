@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 
 #define CHILD_NET_COMMS 3
-#define CHILD_SENDS 300
+#define CHILD_SENDS 50 /* within its credit */
 #define MIXED_PAIRS 500
 
 enum habit { CHILD_STAYS, CHILD_LEAVES, CHILD_MIXES };
@@ -68,11 +68,12 @@ static void child_run(int fd, enum habit habit)
         _exit(0);
     }
     for (;;) {
-        if (!harness_poll())
-            usleep(100);
+        harness_poll();
         if (asked_to_stop) {
             asked_to_stop = false;
+            node_freeze(1);
             raise(SIGSTOP);
+            node_thaw(1);
         }
     }
 }
@@ -147,13 +148,12 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     node_set_heartbeat(0, QUICK_HEARTBEAT);
     for (size_t i = 0; i < ARRAY_SIZE(pending); i++) {
         expect_undelivered(pending[i]);
-        assert_int_equal(ends[1]->lost_count, 1);
+        assert_int_equal(ends[1]->fault_count, 1);
     }
     expect_lost(ends[1], 1, "the link ended");
 
     expect_delivered(receive_from(ends[0], 1, 0, NET_EAGER_BYTES));
-    assert_int_equal(ends[0]->lost_count + ends[2]->lost_count, 0);
-    expect_undelivered(send_to(ends[2], 1, 1, 8));
+    assert_int_equal(ends[0]->fault_count + ends[2]->fault_count, 0);
     expect_undelivered(receive_from(ends[2], 1, 1, 8));
     expect_lost(ends[2], 1, "the link ended");
 
@@ -165,40 +165,6 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     expect_lost(later, 1, connected ? "cannot link: Connection refused" : "cannot link: ");
 }
 
-/* A connection stays up while its peer is stopped, so there the net comm is closed instead. */
-static void buffers_are_safe_from_a_peer_that_wakes(UNUSED void **state)
-{
-    struct end *ends[CHILD_NET_COMMS];
-    child_start(ends, CHILD_STAYS);
-    nets[0]->limits.answer_time = 50 * MILLISECOND;
-    expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
-    expect_delivered(receive_from(ends[1], 1, 5, LARGE));
-    /* Its write is caught half way, except by shm, which copies all at once. */
-    struct parcel *receive = provider_is("shm") ? NULL : receive_from(ends[1], 1, 6, ENORMOUS);
-    poll_until(!receive ||
-               *(uint64_t *)receive->transfer.data != ((uint64_t *)receive->transfer.data)[1]);
-    child_stop();
-    if (!receive)
-        receive = receive_from(ends[1], 1, 6, ENORMOUS);
-    struct parcel *send = send_to(ends[1], 1, 1, ENORMOUS);
-    settle();
-    node_set_heartbeat(0, QUICK_HEARTBEAT);
-    if (net_info(nets[0])->connected)
-        end_close(ends[1]);
-    else
-        expect_lost(ends[1], 1, "fallen silent");
-    expect_undelivered(receive);
-    expect_undelivered(send);
-
-    parcel_poison(receive);
-    assert_int_equal(kill(child, SIGCONT), 0);
-    for (uint64_t end = clock_now() + 100 * MILLISECOND; clock_now() < end;)
-        harness_poll();
-    child_stop();
-    child_kill();
-    assert_true(parcel_is_untouched(receive));
-}
-
 static void leaving_peer_delivers_what_it_sent(UNUSED void **state)
 {
     struct end *ends[CHILD_NET_COMMS];
@@ -207,9 +173,9 @@ static void leaving_peer_delivers_what_it_sent(UNUSED void **state)
     settle();
     for (uint64_t label = 0; label < CHILD_SENDS; label++)
         expect_delivered(receive_from(ends[0], 1, label, NET_EAGER_BYTES));
-    assert_int_equal(ends[0]->lost_count + ends[1]->lost_count, 0);
+    assert_int_equal(ends[0]->fault_count + ends[1]->fault_count, 0);
     expect_undelivered(receive_from(ends[0], 1, CHILD_SENDS, 8));
-    expect_lost(ends[0], 1, "has shut down");
+    expect_lost(ends[0], 1, "has closed the network");
 }
 
 static void stopped_peer_cannot_hold_a_closed_net_comm(UNUSED void **state)
@@ -220,11 +186,11 @@ static void stopped_peer_cannot_hold_a_closed_net_comm(UNUSED void **state)
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     child_stop();
     struct parcel *cts_sent = receive_from(ends[1], 1, 2, LARGE);
-    struct parcel *writing = send_to(ends[1], 1, 1, ENORMOUS);
+    /* Without connections, nothing makes the provider give up a write to a stopped process. */
+    struct parcel *writing = send_to(ends[1], 1, net_info(nets[0])->connected ? 1 : 2, ENORMOUS);
     struct parcel *bystander = receive_from(ends[2], 1, 1, 8);
-    settle();
+    poll_until(nets[0]->threads[0].awaited.node_count > 0);
     end_close(ends[1]);
-    assert_true(net_may_sleep(nets[0]) <= 50 * MILLISECOND);
     expect_undelivered(cts_sent);
     expect_undelivered(writing);
     expect_undelivered(bystander);
@@ -242,7 +208,6 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         bare_test(all_sizes_pass_both_ways),
         bare_test(killed_peer_fails_those_who_need_it),
-        bare_test(buffers_are_safe_from_a_peer_that_wakes),
         bare_test(leaving_peer_delivers_what_it_sent),
         bare_test(stopped_peer_cannot_hold_a_closed_net_comm),
     };

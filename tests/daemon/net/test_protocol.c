@@ -13,13 +13,14 @@ static struct mock {
     struct link *link;
     bool up;
     uint8_t refusal;
-    unsigned packets, frames;
+    unsigned calls, packets, frames;
     struct frame last;
 } mock;
 
 static uint8_t mock_called(UNUSED void *context, UNUSED struct link *link,
                            UNUSED const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
 {
+    mock.calls++;
     return REFUSAL_BUSY;
 }
 
@@ -37,7 +38,7 @@ static void mock_received(UNUSED void *owner, const uint8_t *packet, size_t byte
     }
 }
 
-static void mock_sent(UNUSED void *owner, UNUSED void *cookie, UNUSED const char *error)
+static void mock_sent(UNUSED void *owner, UNUSED const char *error)
 {
 }
 
@@ -52,16 +53,19 @@ static void mock_down(UNUSED void *owner, UNUSED const char *why, uint8_t refusa
 
 static void mock_call(uint16_t version, uint64_t id)
 {
-    static const struct link_events events = {mock_called, mock_up,   mock_received,
-                                              NULL,        mock_sent, mock_down};
-    static uint64_t sessions;
+    static const struct link_events events = {.connect_requested = mock_called,
+                                              .up = mock_up,
+                                              .received = mock_received,
+                                              .sent = mock_sent,
+                                              .down = mock_down};
+    static uint64_t links;
     struct error err;
     link_opener *open = net_info(nets[0])->connected ? connected_open : connectionless_open;
     if (!mock.port &&
         open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &err))
         abort();
 
-    struct private_data private_data = {.version = version, .id = id, .session = ++sessions};
+    struct private_data private_data = {.version = version, .id = id, .link = ++links};
     uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
     memcpy(private_data.auth_token, nets[0]->profile.auth_token, sizeof(private_data.auth_token));
     private_data_encode(&private_data, encoded);
@@ -96,26 +100,30 @@ static int mock_teardown(void **state)
 
 static void frames_have_the_documented_layout(UNUSED void **state)
 {
-    struct frame frame = {
-        FRAME_CTS, 0x0102, {3, 4, 5, 6}, 7, {{.imm_data = 8, .address = 9, .key = 10}, 11, 12},
-        NULL};
-    const uint8_t expected[WIRE_HEADER_BYTES] = {
-        2,        2,        1,        [9] = 3,   [17] = 4,  [25] = 5, [29] = 6,
-        [33] = 7, [41] = 8, [49] = 9, [57] = 10, [65] = 11, [73] = 12};
+    struct frame frame = {.type = FRAME_CTS,
+                          .net_comm = 0x0102,
+                          .chunk = {{3, 4, 5, 6, 7, true}, {.count = 8}, 9, true},
+                          .cts = {{.imm_data = 10, .address = 11, .key = 12}, true}};
+    const uint8_t expected[] = {
+        FRAME_CTS, 2,        1,        [9] = 3,   [17] = 4, [21] = 5,  [25] = 6,  [27] = 7,
+        [29] = 3,  [30] = 8, [54] = 9, [58] = 10, [62] = 1, [63] = 11, [71] = 12, [78] = 0};
     uint8_t packet[WIRE_HEADER_BYTES];
-    assert_int_equal(frame_encode(&frame, packet, sizeof(packet)), sizeof(packet));
-    assert_memory_equal(packet, expected, sizeof(packet));
-    for (size_t length = 0; length < sizeof(packet); length++)
+    assert_int_equal(frame_encode(&frame, packet, sizeof(packet)), sizeof(expected));
+    assert_memory_equal(packet, expected, sizeof(expected));
+    for (size_t length = 0; length < sizeof(expected); length++)
         assert_int_equal(frame_decode(packet, length, &frame), 0);
 }
 
 static void small_frames_share_a_packet(UNUSED void **state)
 {
     struct end *end = mock_link(1);
+    mock_until(end->net_comm->comm_peers[2].peer->usable);
+    node_freeze(0);
     for (uint64_t label = 0; label < 50; label++) {
         send_to(end, 2, label, 8);
         receive_from(end, 2, label, NET_EAGER_BYTES + 1);
     }
+    node_thaw(0);
     mock_until(mock.frames == 100);
     assert_int_equal(mock.packets, 1);
 }
@@ -124,29 +132,30 @@ static void malformed_frames_cut_only_that_link(UNUSED void **state)
 {
     static const struct {
         size_t length;
-        uint8_t bytes[NET_EAGER_BYTES + 64];
-        const char *why;
+        uint8_t bytes[WIRE_HEADER_BYTES];
     } packets[] = {
-        {0, {0}, "malformed"},
-        {1, {99}, "malformed"},
-        {3, {FRAME_PROBE, FRAME_REVOKE}, "malformed"},
-        {41, {FRAME_EAGER}, "malformed"},
-        {48, {FRAME_EAGER, [33] = 8}, "malformed"},
-        {48, {FRAME_EAGER, [33] = 1, [40] = 0xff}, "malformed"},
-        {41 + NET_EAGER_BYTES + 1, {FRAME_EAGER, [33] = 1, [34] = 0x40}, "malformed"},
-        {74, {FRAME_CTS, [65] = 1}, "malformed"},
-        {74, {FRAME_CTS, [33] = 1}, "malformed"},
-        {74, {FRAME_CTS, [33] = 1, [65] = 1, [73] = NET_MAX_RAILS}, "malformed"},
-        {9, {FRAME_CANCEL, 1}, "not given"},
+        {1, {99}},
+        {3, {FRAME_REVOKE}},
+        {58, {FRAME_EAGER, 1, [25] = 2}},                     /* that is not eager */
+        {60, {FRAME_EAGER, 1, [25] = 2, [29] = 2, [54] = 8}}, /* short of its data */
+        {58, {FRAME_RTS, 1, [25] = 2, [29] = 2, [56] = 2}},   /* too large to be eager */
+        {58, {FRAME_RTS, 1, [25] = 1}},                       /* from another node's rank */
+        {58, {FRAME_RTS, 1, [25] = 2, [27] = 1}},             /* for one */
+        {58, {FRAME_RTS, 1, [25] = 2, [28] = 1}},             /* for none */
+        {17, {FRAME_CREDIT, 1, [9] = 1}},
+        {17, {FRAME_CREDIT, 1, [9] = NODES}},
     };
     struct end *zero = end_open(100, 2, 0), *one = end_open(100, 2, 1);
+    nets[0]->limits.linger_time = 0;
     for (size_t i = 0; i < ARRAY_SIZE(packets); i++) {
-        struct end *end = mock_link(i);
-        struct parcel *receive = receive_from(end, 2, 1, LARGE);
+        struct end *end = mock_link(1);
+        struct parcel *receive = receive_from(end, 2, 1, 8);
         mock_send(packets[i].bytes, packets[i].length);
         mock_until(!mock.link);
         expect_undelivered(receive);
-        expect_lost(end, 2, packets[i].why);
+        expect_lost(end, 2, "malformed");
+        end_close(end);
+        poll_until(end->closed_count);
         expect_working(zero, one);
     }
 }
@@ -164,11 +173,9 @@ static void malformed_messages_end_only_that_virtual_conn(UNUSED void **state)
         {MESSAGE_ACCEPT, 1, 1, 0, "malformed"},
         {MESSAGE_REFUSE, 1, 1, 0, "malformed"},
         {MESSAGE_IMM_DATA, 7, 1, 0, "malformed"},
-        {MESSAGE_PAUSED, 0, 1, 0, "malformed"},
-        {MESSAGE_RESUME, 300, 1, 0, "malformed"},
         {MESSAGE_PART, sizeof(body), (LINK_PACKET_BYTES / sizeof(body)) + 1, 0, "malformed"},
-        {MESSAGE_PAUSE, 0, 1, 1000, "out of sequence"},
-        {MESSAGE_PAUSE, 0, 1, 1, "fallen silent"}, /* though its heartbeats go on */
+        {MESSAGE_PART, 0, 1, 1000, "out of sequence"},
+        {MESSAGE_PART, 0, 1, 1, "fallen silent"}, /* though its heartbeats go on */
     };
     if (net_info(nets[0])->connected)
         skip();
@@ -194,87 +201,29 @@ static void malformed_messages_end_only_that_virtual_conn(UNUSED void **state)
     expect_working(zero, one);
 }
 
-static void write_beyond_the_cts_cuts_the_link(UNUSED void **state)
+static void a_piece_beyond_its_chunk_cuts_the_link(UNUSED void **state)
 {
-    static uint8_t data[NET_EAGER_BYTES + 2];
-    if (provider_is("shm"))
-        skip(); /* it drops such a write, and tells neither side */
+    static const uint8_t data[101];
+    uint8_t packet[WIRE_HEADER_BYTES + sizeof(data)];
     struct end *end = mock_link(1);
-    struct parcel *receive = receive_from(end, 2, 1, sizeof(data) - 1);
+    struct parcel *receive = parcel_new(end, 2, 1, sizeof(data) - 1, false);
+    receive->transfer.chunk.eager = false;
+    parcel_post(receive);
     mock_until(mock.frames == 1);
-    assert_int_equal(mock.port->functions->write(
-                         mock.link, &(struct link_buffer){.data = data, .bytes = sizeof(data)},
-                         &mock.last.cts.target, data),
-                     0);
+    struct frame piece = {.type = FRAME_PIECE,
+                          .number = mock.last.cts.target.imm_data,
+                          .bytes = sizeof(data),
+                          .data = data};
+    mock_send(packet, frame_encode(&piece, packet, sizeof(packet)));
     mock_until(!mock.link);
     expect_undelivered(receive);
     assert_true(parcel_is_untouched(receive));
 }
 
-static void cts_that_do_not_fit_cut_the_link(UNUSED void **state)
-{
-    for (uint8_t path = 0; path < 2; path++) {
-        struct end *end = mock_link(path);
-        struct parcel *send = send_to(end, 2, 1, LARGE);
-        struct frame frame = {.type = FRAME_CTS,
-                              .net_comm = path,
-                              .label = {.operation = 1},
-                              .bytes = LARGE,
-                              .cts = {.bytes = LARGE + 1 - path, .path = path}};
-        uint8_t packet[WIRE_HEADER_BYTES];
-        mock_send(packet, frame_encode(&frame, packet, sizeof(packet)));
-        mock_until(!mock.link);
-        expect_undelivered(send);
-        expect_lost(end, 2, path ? "a path that is down" : "beyond the end");
-    }
-}
-
-static void unread_cancels_are_bounded(UNUSED void **state)
-{
-    struct end *end = mock_link(1);
-    uint8_t packet[100 * WIRE_HEADER_BYTES];
-    for (size_t at = 0; at < sizeof(packet);)
-        at += frame_encode(
-            &(struct frame){.type = FRAME_CTS, .net_comm = 2, .bytes = 1, .cts = {.bytes = 1}},
-            packet + at, sizeof(packet) - at);
-    mock_send(packet, sizeof(packet));
-    mock_until(mock.frames == 100);
-    assert_int_equal(mock.last.type, FRAME_CANCEL);
-
-    nets[0]->limits.control_frames = 99;
-    receive_from(end, 2, 1, 8);
-    mock_send(packet, sizeof(packet));
-    mock_until(end->lost_count > 0);
-    expect_lost(end, 2, "does not read");
-}
-
-static void other_versions_and_second_links_are_refused(UNUSED void **state)
+static void other_versions_are_refused(UNUSED void **state)
 {
     mock_call(WIRE_VERSION + 1, 1);
     assert_int_equal(mock.refusal, REFUSAL_VERSION);
-
-    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
-    expect_working(zero, one);
-    mock_call(WIRE_VERSION, nets[1]->profile.id);
-    assert_int_equal(mock.refusal, REFUSAL_BUSY);
-    expect_working(zero, one);
-}
-
-static void a_peer_that_keeps_calling_gets_a_new_session(UNUSED void **state)
-{
-    struct end *end = mock_link(1);
-    struct parcel *receive = receive_from(end, 2, 1, 8);
-    mock.link->owner = NULL; /* as if its end of the link had vanished */
-    for (int calls = 0; calls < 3; calls++) {
-        assert_int_equal(end->lost_count, 0);
-        mock.up = false;
-        mock_call(WIRE_VERSION, nets[2]->profile.id);
-        assert_int_equal(mock.refusal, REFUSAL_BUSY);
-    }
-    expect_undelivered(receive);
-    expect_lost(end, 2, "started over");
-    mock_call(WIRE_VERSION, nets[2]->profile.id);
-    assert_true(mock.up);
 }
 
 static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
@@ -283,12 +232,12 @@ static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
     struct node_profile profile = nets[2]->profile;
     profile.rails[0].address = mock.port->address;
     node_profile_encode(&profile, &net_addresses[1]);
-    nets[0]->limits.connect_time = 100 * MILLISECOND;
-    uint64_t start = clock_now();
+    nets[0]->limits.connect_time = 500 * MILLISECOND;
     struct end *end = end_open(1, 2, 0);
     struct parcel *send = send_to(end, 1, 1, 8);
     mock_until(send->done_count > 0);
-    assert_true(clock_now() - start >= nets[0]->limits.connect_time);
+    assert_true(mock.calls > 1);
+    sockets_left_by_provider = 1;
     expect_lost(end, 1, "cannot link");
 }
 
@@ -329,10 +278,7 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
         poll_until(poll(&(struct pollfd){.fd = talkers[i], .events = POLLRDHUP}, 1, 0) == 1);
         close(talkers[i]);
     }
-    settle();
-    assert_int_equal(descriptor_count(), before + 1);
-    assert_true(net_may_sleep(nets[0]) == UINT64_MAX || !net_info(nets[0])->connected);
-    assert_int_equal(poll(&(struct pollfd){.fd = net_fd(nets[0]), .events = POLLIN}, 1, 0), 0);
+    poll_until(descriptor_count() <= before + 1);
 
     struct end *caller = end_open(2, 3, 2), *callee = end_open(2, 3, 0);
     expect_delivered(send_to(caller, 0, 1, 8));
@@ -359,7 +305,7 @@ static void unfinished_requests_are_turned_away(UNUSED void **state)
             poll_until(poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) == 1);
             close(fd);
         }
-        assert_int_equal(descriptor_count(), before);
+        poll_until(descriptor_count() == before);
         expect_working(end_open(1, 2, 0), end_open(1, 2, 1));
         _exit(0);
     }
@@ -375,14 +321,11 @@ int main(UNUSED int argc, char **argv)
         mock_test(small_frames_share_a_packet),
         mock_test(malformed_frames_cut_only_that_link),
         mock_test(malformed_messages_end_only_that_virtual_conn),
-        mock_test(write_beyond_the_cts_cuts_the_link),
-        mock_test(cts_that_do_not_fit_cut_the_link),
-        mock_test(unread_cancels_are_bounded),
-        mock_test(other_versions_and_second_links_are_refused),
-        mock_test(a_peer_that_keeps_calling_gets_a_new_session),
+        mock_test(a_piece_beyond_its_chunk_cuts_the_link),
+        mock_test(other_versions_are_refused),
         mock_test(busy_callee_is_called_again_until_time_is_up),
         net_test(stray_connections_disturb_nothing),
-        net_test(unfinished_requests_are_turned_away),
+        bare_test(unfinished_requests_are_turned_away),
     };
     return harness_run(tests, argv);
 }

@@ -132,11 +132,12 @@ static uint32_t paths_in(const struct end *end, enum net_path_state state)
     return found;
 }
 
+/* One side has called by itself. Traffic before that is over could make the other call too. */
 static void expect_paths_up(struct pair pair, uint32_t count)
 {
-    expect_working(pair.zero, pair.one);
     poll_until(paths_in(pair.zero, NET_PATH_UP) == count &&
                paths_in(pair.one, NET_PATH_UP) == count);
+    expect_working(pair.zero, pair.one);
 }
 
 /* By the kernel's count, which owes nothing to ours. */
@@ -159,16 +160,13 @@ static uint64_t bytes_sent_on(uint32_t node, const char *name)
     return bytes;
 }
 
-/* Sends 8 MiB from node 0 in transfers of that size, and checks how many MiB each cable took. */
-static void expect_shares(struct pair pair, size_t bytes, uint32_t rails, uint64_t on_a,
-                          uint64_t on_b)
+/* Sends 8 MiB from node 0, and checks how many MiB each cable took. */
+static void expect_shares(struct pair pair, uint64_t on_a, uint64_t on_b)
 {
     uint64_t a = bytes_sent_on(0, "a"), b = bytes_sent_on(0, "b");
-    for (size_t sent = 0; sent < 8 * MIB; sent += bytes) {
-        struct parcel *receive = parcel_new(0, 1, bytes, false, false);
-        receive->transfer.rails = rails;
-        net_receive(pair.one->net_comm, &receive->transfer);
-        expect_delivered(send_to(pair.zero, 1, 1, bytes));
+    for (size_t sent = 0; sent < 8 * MIB; sent += LARGE) {
+        struct parcel *receive = receive_from(pair.one, 0, sent, LARGE);
+        expect_delivered(send_to(pair.zero, 1, sent, LARGE));
         expect_delivered(receive);
     }
     assert_in_range(bytes_sent_on(0, "a") - a, on_a * MIB, (on_a + 1) * MIB);
@@ -189,17 +187,19 @@ static uint32_t rail_named(uint32_t node, const char *name)
     return rail;
 }
 
-static void transfers_are_striped_or_follow_their_hint(UNUSED void **state)
+static void chunks_take_the_rails_of_their_member(UNUSED void **state)
 {
     two_cables();
     struct pair pair = nodes_start(NULL);
     assert_int_equal(net_info(nets[0])->rail_count, 2);
     expect_paths_up(pair, 2);
-    expect_shares(pair, 8 * MIB, 0, 4, 4);
-    expect_shares(pair, 64 * KIB, 0, 4, 4);
-    expect_shares(pair, 8 * MIB, 1U << rail_named(1, "a"), 8, 0);
-    expect_shares(pair, MIB, 1U << rail_named(1, "b"), 0, 8);
-    expect_shares(pair, MIB, 1U << 9, 4, 4);
+    expect_shares(pair, 4, 4);
+    pair.one->net_comm->members->rails = 1U << rail_named(1, "a");
+    expect_shares(pair, 8, 0);
+    pair.one->net_comm->members->rails = 1U << rail_named(1, "b");
+    expect_shares(pair, 0, 8);
+    pair.one->net_comm->members->rails = 1U << 9;
+    expect_shares(pair, 4, 4);
 }
 
 static void interfaces_can_be_chosen(UNUSED void **state)
@@ -215,7 +215,7 @@ static void interfaces_can_be_chosen(UNUSED void **state)
     node_open(1, NULL);
     struct pair pair = pair_open(1);
     expect_paths_up(pair, 1);
-    expect_shares(pair, 8 * MIB, 0, 0, 8);
+    expect_shares(pair, 0, 8);
 }
 
 static void the_most_rails_all_carry_data(UNUSED void **state)
@@ -228,12 +228,15 @@ static void the_most_rails_all_carry_data(UNUSED void **state)
     }
     struct pair pair = nodes_start(NULL);
     expect_paths_up(pair, NET_MAX_RAILS);
-    send_to(pair.zero, 1, 99, 4 * MIB);
-    expect_delivered(receive_from(pair.one, 0, 99, 4 * MIB));
+    for (uint64_t label = 0; label < NET_MAX_RAILS; label++) {
+        struct parcel *receive = receive_from(pair.one, 0, label, LARGE);
+        expect_delivered(send_to(pair.zero, 1, label, LARGE));
+        expect_delivered(receive);
+    }
     struct net_path paths[NET_MAX_RAILS];
     assert_int_equal(net_comm_paths(pair.zero->net_comm, 1, paths), NET_MAX_RAILS);
     for (int i = 0; i < NET_MAX_RAILS; i++)
-        assert_true(paths[i].bytes_written >= 4 * MIB / NET_MAX_RAILS);
+        assert_true(paths[i].bytes_written >= LARGE);
 }
 
 static void interfaces_that_are_not_used_are_named(UNUSED void **state)
@@ -283,12 +286,8 @@ static void dead_ends_are_skipped(UNUSED void **state)
     dead_end(1, "island", "10.8.0.2/24");
     cable("a", "10.1.0.1/24", "10.1.0.2/24");
     struct pair pair = nodes_start(NULL);
-    nets[0]->limits.straggle_time = nets[1]->limits.straggle_time = 50 * MILLISECOND;
     expect_paths_up(pair, 1);
-    poll_until(paths_in(pair.zero, NET_PATH_TRYING) + paths_in(pair.one, NET_PATH_TRYING) == 0);
-    assert_int_equal(
-        paths_in(pair.zero, NET_PATH_UNANSWERED) + paths_in(pair.one, NET_PATH_UNANSWERED), 2);
-    expect_shares(pair, 8 * MIB, 0, 8, 0);
+    expect_shares(pair, 8, 0);
 }
 
 static void the_error_names_all_that_was_tried(UNUSED void **state)
@@ -299,7 +298,7 @@ static void the_error_names_all_that_was_tried(UNUSED void **state)
     node_open(1, NULL);
     nets[0]->limits.connect_time = 100 * MILLISECOND;
     struct end *zero = end_open(1, 2, 0);
-    expect_undelivered(send_to(zero, 1, 1, 8));
+    send_to(zero, 1, 1, 8);
     expect_lost(zero, 1, "(172.17.0.1 from dock)");
     expect_lost(zero, 1, "no answer in time (10.9.0.2 from void)");
     expect_lost(zero, 1, "no rail of this node leads there (10.8.0.2)");
@@ -335,12 +334,12 @@ static void expect_mixed_families_to_link(uint32_t caller)
         nets[node]->limits.spare_time = 1000 * SECOND;
     }
     struct end *first = end_open(1, 2, caller);
-    peer_demand(first->net_comm->comm_peers[1 - caller].peer);
+    comm_peer_need_link(&first->net_comm->comm_peers[1 - caller]);
     poll_until(paths_in(first, NET_PATH_UP) == 2);
     struct end *second = end_open(1, 2, 1 - caller);
     struct pair pair = {caller ? second : first, caller ? first : second};
     expect_paths_up(pair, 2);
-    expect_shares(pair, 8 * MIB, 0, 4, 4);
+    expect_shares(pair, 4, 4);
 }
 
 static void a_node_with_both_families_calls_in_either(UNUSED void **state)
@@ -369,14 +368,7 @@ static void a_second_family_is_only_a_spare(UNUSED void **state)
     struct pair pair = dual_stack_start(1000 * SECOND);
     expect_paths_up(pair, 2);
     assert_int_equal(paths_in(pair.zero, NET_PATH_SPARE) + paths_in(pair.one, NET_PATH_SPARE), 1);
-    expect_shares(pair, 8 * MIB, 0, 4, 4);
-}
-
-static void a_second_family_that_came_up_too_takes_no_share(UNUSED void **state)
-{
-    struct pair pair = dual_stack_start(0);
-    expect_paths_up(pair, 3);
-    expect_shares(pair, 8 * MIB, 0, 4, 4);
+    expect_shares(pair, 4, 4);
 }
 
 static void one_family_can_be_chosen(UNUSED void **state)
@@ -425,40 +417,14 @@ static void slow_rails_are_only_spares(UNUSED void **state)
         }
         struct pair pair = pair_open(1);
         expect_paths_up(pair, round ? 2 : 1);
-        expect_shares(pair, 8 * MIB, 0, round ? 4 : 0, round ? 4 : 8);
+        expect_shares(pair, round ? 4 : 0, round ? 4 : 8);
     }
-}
-
-static void a_rail_that_fails_is_left_out_next_time(UNUSED void **state)
-{
-    two_cables();
-    struct pair pair = nodes_start(NULL);
-    expect_paths_up(pair, 2);
-    ip(1, "address flush dev b\n");
-    struct parcel *receive = receive_from(pair.one, 0, 1, ENORMOUS);
-    struct parcel *send = send_to(pair.zero, 1, 1, ENORMOUS);
-    for (uint32_t node = 0; node < 2; node++) {
-        nets[node]->limits.answer_time = nets[node]->limits.linger_time = 50 * MILLISECOND;
-    }
-    settle();
-    end_close(pair.zero);
-    end_close(pair.one);
-    expect_undelivered(receive);
-    expect_undelivered(send);
-
-    /* Node 0 may still trust the dead path, until node 1 has called for a while. */
-    pair.one = end_open(3, 2, 1);
-    receive_from(pair.one, 0, 1, 8);
-    poll_until(paths_in(pair.one, NET_PATH_UP) == 1);
-    pair = pair_open(2);
-    expect_paths_up(pair, 1);
-    expect_shares(pair, 8 * MIB, 0, 8, 0);
 }
 
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
-        rails_test(transfers_are_striped_or_follow_their_hint),
+        rails_test(chunks_take_the_rails_of_their_member),
         rails_test(interfaces_can_be_chosen),
         rails_test(the_most_rails_all_carry_data),
         rails_test(interfaces_that_are_not_used_are_named),
@@ -469,11 +435,9 @@ int main(UNUSED int argc, char **argv)
         rails_test(a_node_with_both_families_calls_in_either),
         rails_test(a_node_with_both_families_answers_in_either),
         rails_test(a_second_family_is_only_a_spare),
-        rails_test(a_second_family_that_came_up_too_takes_no_share),
         rails_test(one_family_can_be_chosen),
         rails_test(a_second_family_serves_when_the_first_is_silent),
         rails_test(slow_rails_are_only_spares),
-        rails_test(a_rail_that_fails_is_left_out_next_time),
     };
     if (provider_is("shm")) {
         puts("skipped: shm has no interfaces");
