@@ -8,6 +8,7 @@
 #include "daemon/ping/ping.h"
 #include "daemon/ras/abort.h"
 #include "daemon/ras/query.h"
+#include "daemon/ras/stack.h"
 #include "daemon/session/drain.h"
 #include "daemon/session/memory.h"
 #include "daemon/session/pending_rpc.h"
@@ -26,6 +27,17 @@ static void coordinator_query(struct session *session, uint64_t rpc_id, UNUSED c
 {
     char address[HOST_PORT_TEXT_SIZE];
     session_reply_text(session, rpc_id, advertised_address(address));
+}
+
+/* What tells this daemon from others, even of one host name, and stays the same after a restart. */
+static void origin_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
+{
+    uint64_t hash = 0;
+    for (const char *at = service.config.socket; *at; at++)
+        hash = hash_mix(hash, (uint8_t)*at);
+    char origin[96];
+    snprintf(origin, sizeof origin, "%.64s (%08x)", service.node, (unsigned)hash);
+    session_reply_text(session, rpc_id, origin);
 }
 
 static void on_ping_done(void *context, json_t *report)
@@ -54,6 +66,7 @@ static const struct {
     {"status", status_query},
     {"topology", topology_query},
     {"coordinator", coordinator_query},
+    {"origin", origin_query},
     {"ping", ping_query},
     {"drain", drain_query},
     {"metrics", metrics_query},
@@ -61,6 +74,9 @@ static const struct {
     {"heartbeat", stall_heartbeat},
     {"inspect", ras_query_inspect},
     {"history", ras_query_history},
+    {"activity", ras_query_activity},
+    {"stack", ras_query_stack},
+    {"stack-socket", stack_socket_query},
     {"abort", abort_query},
 };
 

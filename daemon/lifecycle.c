@@ -12,11 +12,14 @@
 #include "daemon/ras/history.h"
 #include "daemon/ras/inspection.h"
 #include "daemon/ras/query.h"
+#include "daemon/ras/stack.h"
 #include "daemon/restart.h"
 #include "daemon/session/memory.h"
 #include "daemon/telemetry/http.h"
 #include "daemon/telemetry/metrics.h"
+#include "daemon/telemetry/recording.h"
 #include "daemon/telemetry/trace.h"
+#include "daemon/telemetry/trace_part.h"
 #include "daemon/watchdog.h"
 
 #include <errno.h>
@@ -42,6 +45,7 @@ static void lifecycle_stop(void)
     http_close();
     pings_close();
     ras_queries_close();
+    trace_parts_close();
     coord_conns_close();
     sessions_close();
     coordinator_close();
@@ -136,24 +140,43 @@ static void on_communicator_ended(const struct communicator *communicator)
 {
     history_add(communicator);
     metrics_retire(communicator);
-    traces_retire(communicator);
+    recordings_retire(communicator);
+}
+
+static void on_communicator_opened(const struct communicator *communicator)
+{
+    traces_adopt(communicator);
+    trace_parts_adopt(communicator);
+}
+
+static void on_question(struct communicator *communicator, const Colld__Peer__Question *question)
+{
+    (question->kind >= QUESTION(TRACE) ? trace_part_answer : ras_query_answer)(communicator,
+                                                                               question);
+}
+
+static void on_answer(uint64_t communicator, const Colld__Peer__Answer *answer)
+{
+    ras_query_take_answer(communicator, answer);
+    traces_take_answer(answer);
 }
 
 static void on_session_ended(struct session *session)
 {
     memberships_end(session);
     memory_clear(session);
+    stack_socket_close(session);
 }
 
 static bool lifecycle_start(const struct config *config)
 {
     static const struct session_handler handler = {dispatch_rpc, on_session_ended};
     static const struct comm_observer observer = {.join_failed = on_join_failed,
-                                                  .opened = traces_adopt,
+                                                  .opened = on_communicator_opened,
                                                   .failed = on_communicator_failed,
                                                   .ended = on_communicator_ended,
-                                                  .question = ras_query_answer,
-                                                  .answer = ras_query_take_answer};
+                                                  .question = on_question,
+                                                  .answer = on_answer};
     comm_observer = &observer;
     settings_apply(config);
     if (sodium_init() < 0 || !service_init(config) || !signals_open() || !sessions_init(&handler) ||

@@ -29,6 +29,7 @@ enum identity {
 #define DEFAULT_TIMEOUT_MS ((uint64_t)10 * 60 * 1000)
 /* Of `colld-ctl doctor`. */
 #define MAX_WATCH_SECONDS 300
+#define MAX_STACK_BYTES (8 * KIB)
 
 /* Per client. */
 #define MAX_COMMUNICATORS 4096

@@ -29,6 +29,15 @@ bool coord_conn_is_known(const char *coordinator)
     return false;
 }
 
+struct coord_conn *coord_conn_to(uint64_t daemon)
+{
+    list_for_each(struct coord_conn, coord_conn, &coord_conns, node)
+        if (coord_conn->conn.authenticated && coord_conn->conn.remote &&
+            coord_conn->conn.daemon == daemon)
+            return coord_conn;
+    return NULL;
+}
+
 void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t size)
 {
     if (coord_conn->connector)

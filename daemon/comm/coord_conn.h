@@ -29,6 +29,9 @@ bool coord_conn_is_known(const char *coordinator);
 /* Whether join requests can be sent now. */
 bool coord_conn_is_ready(const struct coord_conn *coord_conn);
 
+/* The one over TCP to the daemon with that id, or NULL. */
+struct coord_conn *coord_conn_to(uint64_t daemon);
+
 /* Sends the join requests that wait, now or once it is ready. */
 void coord_conn_send_joins(struct coord_conn *coord_conn);
 

@@ -26,6 +26,7 @@ struct config {
     uint64_t log_level;    /* a syslog priority */
     uint64_t memory_limit; /* bytes; 0 for none */
     char metrics_listen[CONFIG_TEXT_SIZE];
+    uint64_t metrics_labels; /* 1 for names */
     uint64_t user_connections, user_communicators, user_regions;
     uint64_t user_host_memory, user_gpu_memory; /* bytes; the first is 0 for the node's memory */
     uint64_t gpu_idle_timeout;                  /* ms */

@@ -50,6 +50,13 @@ static void on_lost(struct control_conn *conn, const char *why)
     node_conn_free(CONTAINER_OF(conn, struct node_conn, conn), why);
 }
 
+static void answer_route(const Colld__Peer__Answer *answer)
+{
+    list_for_each(struct node_conn, node_conn, &node_conns, node)
+        if (node_conn->route == answer->route)
+            control_conn_send(&node_conn->conn, 0, PEER_BODY(ANSWER), answer);
+}
+
 static bool on_message(struct control_conn *conn, const Colld__Peer__Message *message)
 {
     struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
@@ -77,6 +84,11 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
             return relay_receive(node_conn, message);
         rendezvous_answer(node_conn, message->question);
         return true;
+    case PEER_BODY(ANSWER):
+        if (!message->answer->route)
+            return relay_receive(node_conn, message);
+        answer_route(message->answer);
+        return true;
     default:
         return relay_receive(node_conn, message);
     }
@@ -100,6 +112,7 @@ bool coordinator_accept(int socket)
         free(node_conn);
         return false;
     }
+    node_conn->route = random_id();
     list_init(&node_conn->joiners);
     list_init(&node_conn->comm_nodes);
     list_init(&node_conn->voting_nodes);

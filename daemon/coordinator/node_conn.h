@@ -11,6 +11,7 @@
 struct node_conn {
     struct control_conn conn;
     struct list node;
+    uint64_t route;       /* a number of its own, by which late answers find it */
     struct list stranger; /* on the list of connections that are not authenticated yet */
     struct list joiners, comm_nodes, voting_nodes;
     size_t joiner_count;

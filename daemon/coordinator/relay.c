@@ -8,9 +8,11 @@ static void question_relay(struct comm_node *asker, Colld__Peer__Question questi
 {
     struct coord_comm *comm = asker->coord_comm;
     question.asker = (uint32_t)(asker - comm->comm_nodes);
+    question.route = asker->node_conn->route;
     coord_comm_tell(comm, asker, PEER_BODY(QUESTION), &question);
     Colld__Peer__Answer nothing = COLLD__PEER__ANSWER__INIT;
     nothing.id = question.id;
+    nothing.asked_at = question.asked_at;
     for (; nothing.node < comm->placement.node_count; nothing.node++)
         if (!comm->comm_nodes[nothing.node].node_conn)
             comm_node_tell(asker, PEER_BODY(ANSWER), &nothing);

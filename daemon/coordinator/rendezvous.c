@@ -421,6 +421,9 @@ static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_
     if (rendezvous->job.id || rendezvous->has_first_joins)
         text_append(err.text, sizeof err.text,
                     "; ranks whose first joins were not the same may need COLL_TOKEN to meet");
+    if (!rendezvous->key.remote && !service.nodes.accepted)
+        text_append(err.text, sizeof err.text,
+                    "; all must be on this node, whose colld does not listen for others");
     if (rendezvous->spare)
         error_format(&err, COLL_ERR_TIMEOUT,
                      "join \"%s\" timed out after %llu ms: no communicator grew by this spare",

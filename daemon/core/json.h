@@ -14,6 +14,19 @@ static inline json_int_t json_count(uint64_t value)
     return (json_int_t)min_u64(value, INT64_MAX);
 }
 
+static inline json_t *json_count_if(bool known, uint64_t value)
+{
+    return known ? json_integer(json_count(value)) : json_null();
+}
+
+static inline json_t *json_ranks(const uint32_t *ranks, size_t count)
+{
+    json_t *all = json_array();
+    for (size_t i = 0; i < count; i++)
+        json_array_append_new(all, json_integer(ranks[i]));
+    return all;
+}
+
 /* JSON must be valid UTF-8, which a name or a cut text need not be. NULL gives null. */
 static inline json_t *json_text(const char *text)
 {

@@ -3,6 +3,7 @@
 #include "daemon/comm/communicator.h"
 #include "daemon/core/json.h"
 #include "daemon/ras/selector.h"
+#include "daemon/ras/snapshot.h"
 
 static void error_aborted(struct error *err, const struct session *asker, const char *name)
 {
@@ -22,8 +23,8 @@ static struct membership *join_find(const struct session *asker, const char *nam
 {
     list_for_each(struct session, session, sessions_all(), node)
         list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership_is_in_rendezvous(membership) && session->user == asker->user &&
-                !strcmp(membership->name, name))
+            if (membership_is_in_rendezvous(membership) && session->user == asker->user && *name &&
+                selector_matches(name, membership->name, &membership->labels, 0))
                 return membership;
     return NULL;
 }
@@ -54,7 +55,7 @@ void abort_query(struct session *session, uint64_t rpc_id, const char *selector)
     unsigned matches = 0;
     list_for_each(struct communicator, communicator, communicators_all(), node) {
         if (*selector && session_may_see(session, communicator->user) &&
-            selector_matches(selector, communicator->name, communicator->rank_map.id)) {
+            selector_picks(selector, communicator)) {
             text_append(err.text, sizeof err.text, " %s", id_format(id, communicator->rank_map.id));
             chosen = communicator;
             matches++;
@@ -67,8 +68,10 @@ void abort_query(struct session *session, uint64_t rpc_id, const char *selector)
     } else {
         json_t *reply = abort_describe(chosen->name, id, chosen->user,
                                        chosen->err.status ? chosen->err.text : NULL);
-        error_aborted(&err, session, chosen->name);
+        json_t *labelled = describe_labels(reply, &chosen->labels);
+        error_aborted(&err, session,
+                      *chosen->labels.description ? chosen->labels.description : chosen->name);
         communicator_fail(chosen, &err, true);
-        session_reply_json(session, rpc_id, reply);
+        session_reply_json(session, rpc_id, labelled);
     }
 }

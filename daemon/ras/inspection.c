@@ -1,7 +1,9 @@
 #include "daemon/ras/inspection.h"
 
+#include "daemon/cluster/advertise.h"
 #include "daemon/core/json.h"
 #include "daemon/core/process.h"
+#include "daemon/ras/activity.h"
 
 #define MOST_PENDING 64
 /* Samples are this far apart on average, at random, so that they keep in step with no job. */
@@ -51,7 +53,8 @@ static json_t *describe_pending(const struct membership *membership, uint32_t op
                                op_queue, seq, &record);
     if (!known)
         record = (struct call_record){.seq = seq, .op_queue = op_queue, .lane = LANE_COUNT};
-    json_t *call = snapshot_describe_call(&record);
+    json_t *call = snapshot_describe_call(
+        &record, record_global_peer(&record, &membership->communicator->rank_map));
     if (!known && op_queue == COLLECTIVE_OP_QUEUE)
         json_object_set_new(call, "collective", json_string("collective"));
     json_object_set_new(call, "turn", json_integer(json_count(seq)));
@@ -78,7 +81,7 @@ static const char *session_joining(const struct session *session)
 {
     list_for_each(struct membership, membership, &session->memberships, of_session)
         if (!membership->joined)
-            return membership->name;
+            return membership_title(membership);
     return NULL;
 }
 
@@ -86,55 +89,40 @@ static json_t *describe_member(const struct membership *membership)
 {
     const struct shm *shm = &membership->communicator->rank_map.shm;
     uint64_t seq = shm_seq_started(shm, membership->member, COLLECTIVE_OP_QUEUE);
-    return json_pack("{s:s?, s:I, s:o, s:I, s:o, s:I, s:I}", "process",
+    struct call_sums sums = member_collective_totals(shm, membership->member);
+    return json_pack("{s:s?, s:I, s:o, s:I, s:o, s:I, s:I, s:I}", "process",
                      process_state((uint32_t)membership->session->pid), "client",
                      json_count(membership->session->id), "joining",
                      json_text(session_joining(membership->session)), "turn", json_count(seq),
                      "pending", describe_all_pending(membership), "samples",
                      json_count(membership->notes.samples), "samples_in_call",
-                     json_count(membership->notes.samples_in_call));
+                     json_count(membership->notes.samples_in_call), "bytes",
+                     json_count(sums.bytes));
 }
 
-static void communicator_inspect(struct communicator *communicator, uint64_t question,
-                                 uint64_t until, json_t *snapshots)
+static void communicator_watch(struct communicator *communicator, uint64_t watch_ms)
 {
-    if (communicator->notes.question == question)
-        return;
-    communicator->notes.question = question;
+    uint64_t until = clock_now() + min_u64(watch_ms, MAX_WATCH_SECONDS * 1000) * MILLISECOND;
     communicator->notes.sample_until = max_u64(communicator->notes.sample_until, until);
+    if (watch_ms && !uv_is_active((uv_handle_t *)&sampler))
+        on_sample(&sampler);
+}
+
+json_t *inspection_run(struct communicator *communicator, uint64_t watch_ms, bool asked_here)
+{
+    const struct rank_map *rank_map = &communicator->rank_map;
     CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, 1);
     json_t *described = snapshot ? snapshot_describe(snapshot, 1) : NULL;
     for (uint32_t member = 0; described && member < snapshot->members; member++)
         if (communicator->memberships[member])
             json_object_update_new(json_array_get(json_object_get(described, "ranks"), member),
                                    describe_member(communicator->memberships[member]));
-    json_array_append_new(snapshots, described);
-}
-
-static bool communicator_has_process(const struct communicator *communicator,
-                                     const struct session *session)
-{
-    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++) {
-        const struct membership *membership = communicator->memberships[member];
-        if (membership && (membership->session == session ||
-                           (session->pid && membership->session->pid == session->pid)))
-            return true;
-    }
-    return false;
-}
-
-void inspection_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
-                    json_t *snapshots)
-{
-    uint64_t until = clock_now() + min_u64(watch_ms, MAX_WATCH_SECONDS * 1000) * MILLISECOND;
-    communicator_inspect(communicator, question, until, snapshots);
-    list_for_each(struct session, session, sessions_all(), node) {
-        if (session->user != communicator->user || !communicator_has_process(communicator, session))
-            continue;
-        list_for_each(struct membership, membership, &session->memberships, of_session)
-            if (membership->communicator)
-                communicator_inspect(membership->communicator, question, until, snapshots);
-    }
-    if (watch_ms && !uv_is_active((uv_handle_t *)&sampler))
-        on_sample(&sampler);
+    char address[HOST_PORT_TEXT_SIZE];
+    if (rank_map->placement.node_count > 1)
+        json_object_set_new(described, "address", json_text(advertised_address(address)));
+    if (rank_map->global_ranks && (asked_here || !rank_map->self))
+        json_object_set_new(described, "global_ranks",
+                            json_ranks(rank_map->global_ranks, rank_map->placement.size));
+    communicator_watch(communicator, watch_ms);
+    return described;
 }

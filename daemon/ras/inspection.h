@@ -10,9 +10,7 @@
 void inspections_init(void);
 
 /*
- * Appends the communicator's snapshot with those facts, and the snapshots of the others that its
- * ranks' processes are in, but none twice for one question. For watch_ms from now on, it then
- * samples which ranks are inside a collective.
+ * The communicator's snapshot with those facts. For watch_ms from now on, it then samples which
+ * ranks are inside a collective. `asked_here` adds all ranks' global ranks, as the first node does.
  */
-void inspection_run(struct communicator *communicator, uint64_t question, uint64_t watch_ms,
-                    json_t *snapshots);
+json_t *inspection_run(struct communicator *communicator, uint64_t watch_ms, bool asked_here);

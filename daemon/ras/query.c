@@ -1,9 +1,12 @@
 #include "daemon/ras/query.h"
 
 #include "daemon/core/json.h"
+#include "daemon/ras/activity.h"
 #include "daemon/ras/history.h"
 #include "daemon/ras/inspection.h"
+#include "daemon/ras/job.h"
 #include "daemon/ras/selector.h"
+#include "daemon/ras/stack.h"
 #include "daemon/session/pending_rpc.h"
 
 #define ANSWER_MS 1000
@@ -33,16 +36,38 @@ struct ras_query {
 
 static struct list ras_queries = {&ras_queries, &ras_queries};
 
-static void snapshots_append(json_t *snapshots, struct communicator *communicator,
+static json_t *describe_history(const struct communicator *communicator, uint32_t calls)
+{
+    CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, calls);
+    return snapshot ? snapshot_describe(snapshot, calls) : NULL;
+}
+
+/* Adds the communicator and the others of its processes, but none twice for one question. */
+static void job_append(json_t *snapshots, const struct communicator *communicator,
+                       const Colld__Peer__Question *question)
+{
+    list_for_each(struct communicator, other, communicators_all(), node) {
+        if (other->notes.question == question->id ||
+            !communicators_share_process(communicator, other))
+            continue;
+        other->notes.question = question->id;
+        json_array_append_new(snapshots,
+                              question->kind == QUESTION(ACTIVITY)
+                                  ? activity_describe(other)
+                                  : inspection_run(other, question->watch_ms, !question->route));
+    }
+}
+
+static void snapshots_append(json_t *snapshots, const struct communicator *communicator,
                              const Colld__Peer__Question *question)
 {
-    if (!question->calls) {
-        inspection_run(communicator, question->id, question->watch_ms, snapshots);
-        return;
-    }
-    CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, question->calls);
-    if (snapshot)
-        json_array_append_new(snapshots, snapshot_describe(snapshot, question->calls));
+    if (question->calls)
+        json_array_append_new(snapshots, describe_history(communicator, question->calls));
+    else if (question->kind != QUESTION(STACK))
+        job_append(snapshots, communicator, question);
+    else if (question->daemon == service.id)
+        json_array_append_new(
+            snapshots, stack_describe(question->client, communicator->user, question->watch_ms));
 }
 
 void ras_query_answer(struct communicator *communicator, const Colld__Peer__Question *question)
@@ -60,14 +85,6 @@ void ras_query_answer(struct communicator *communicator, const Colld__Peer__Ques
 
 /* --- Finishing --- */
 
-static json_t *describe_ranks(const uint32_t *ranks, size_t count)
-{
-    json_t *all = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(all, json_integer(ranks[i]));
-    return all;
-}
-
 static void silent_append(json_t *silent, const struct ras_question *entry,
                           const struct rank_map *rank_map)
 {
@@ -77,8 +94,8 @@ static void silent_append(json_t *silent, const struct ras_question *entry,
             json_array_append_new(silent,
                                   json_pack("{s:o, s:s, s:o}", "id", json_id(rank_map->id), "node",
                                             rank_map->nodes[node].name, "ranks",
-                                            describe_ranks(placement_ranks(placement, node),
-                                                           placement_members(placement, node))));
+                                            json_ranks(placement_ranks(placement, node),
+                                                       placement_members(placement, node))));
 }
 
 static json_t *describe_silent(const struct ras_query *query)
@@ -106,9 +123,10 @@ static void ras_query_finish(uv_timer_t *timer)
         session_refuse(query->base.session, query->base.rpc_id, &too_much);
     else
         session_reply_json(query->base.session, query->base.rpc_id,
-                           json_pack("{s:i, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT, "node",
-                                     service.node, "charts", query->snapshots, "joins",
-                                     query->joins, "silent", describe_silent(query)));
+                           json_pack("{s:i, s:o, s:s, s:O, s:O, s:o}", "format", JSON_FORMAT,
+                                     "daemon", json_id(service.id), "node", service.node, "charts",
+                                     query->snapshots, "joins", query->joins, "silent",
+                                     describe_silent(query)));
     json_decref(query->snapshots);
     json_decref(query->joins);
     for (size_t i = 0; i < query->entry_count; i++)
@@ -134,7 +152,7 @@ static void ras_query_note(struct ras_query *query, struct ras_question *entry,
     query->bytes += strlen(answer->json);
     if (entry->join) {
         json_object_set_new(entry->join, "missing",
-                            describe_ranks(answer->missing, min_u64(answer->n_missing, MAX_RANKS)));
+                            json_ranks(answer->missing, min_u64(answer->n_missing, MAX_RANKS)));
     } else if (query->bytes <= MOST_ANSWER_BYTES) {
         json_auto_t *snapshots = json_loads(answer->json, 0, NULL);
         json_array_extend(query->snapshots, snapshots);
@@ -211,12 +229,33 @@ static bool join_is_described(const struct membership *membership)
     return false;
 }
 
-static bool json_array_holds(const json_t *array, const json_t *value)
+static bool same_at(const json_t *first, const json_t *second, const char *key)
 {
-    for (size_t i = 0; i < json_array_size(array); i++)
-        if (json_equal(json_array_get(array, i), value))
+    return json_equal(json_object_get(first, key), json_object_get(second, key));
+}
+
+static bool joins_hold(const json_t *joins, const json_t *join)
+{
+    size_t i;
+    const json_t *other;
+    json_array_foreach(joins, i, other)
+        if (same_at(other, join, "name") && same_at(other, join, "user") &&
+            same_at(other, join, "obstacle"))
             return true;
     return false;
+}
+
+static void join_add_details(json_t *join, const struct membership *membership)
+{
+    const struct membership *old = membership->shrink.from;
+    const uint32_t *global_ranks =
+        old ? old->communicator->rank_map.global_ranks : membership->labels.global_ranks;
+    describe_labels(join, &membership->labels);
+    json_object_set_new(join, "waited_ms",
+                        json_integer(json_count(membership_stalled_for(membership) / MILLISECOND)));
+    if (global_ranks)
+        json_object_set_new(join, "global_ranks",
+                            json_ranks(global_ranks, old ? old->size : membership->size));
 }
 
 static void ras_query_ask_about_join(struct ras_query *query, const struct membership *membership)
@@ -230,10 +269,11 @@ static void ras_query_ask_about_join(struct ras_query *query, const struct membe
         json_pack("{s:o, s:b, s:I, s:I, s:o}", "name", json_text(membership->name), "shrink",
                   membership->shrink.from != NULL, "user", json_count(membership->session->user),
                   "size", json_count(membership->size), "obstacle", json_text(obstacle));
-    if (membership_is_unanswered(membership) && json_array_holds(query->joins, join)) {
+    if (membership_is_unanswered(membership) && joins_hold(query->joins, join)) {
         json_decref(join);
         return;
     }
+    join_add_details(join, membership);
     if (json_array_append_new(query->joins, join) || !membership->join.sent ||
         !ras_query_await(query, (struct ras_question){0, membership->handle, join, NULL, 1}))
         return;
@@ -250,7 +290,7 @@ static void ras_query_ask_about_joins(struct ras_query *query, const char *selec
         list_for_each(struct membership, membership, &session->memberships, of_session)
             if (membership_is_in_rendezvous(membership) &&
                 session_may_see(query->base.session, session->user) &&
-                selector_matches(selector, membership->name, 0))
+                selector_matches(selector, membership->name, &membership->labels, 0))
                 ras_query_ask_about_join(query, membership);
 }
 
@@ -258,7 +298,8 @@ static bool ras_query_covers(const struct ras_query *query, const char *selector
                              const struct communicator *communicator)
 {
     return session_may_see(query->base.session, communicator->user) &&
-           selector_matches(selector, communicator->name, communicator->rank_map.id);
+           (query->question.calls ? selector_picks(selector, communicator)
+                                  : selector_picks_job(selector, communicator));
 }
 
 static void ras_query_launch(struct ras_query *query, const char *selector)
@@ -313,11 +354,37 @@ void ras_query_inspect(struct session *session, uint64_t rpc_id, const char *arg
     ras_query_launch(query, selector);
 }
 
+void ras_query_activity(struct session *session, uint64_t rpc_id, const char *argument)
+{
+    uint64_t unused;
+    const char *selector;
+    struct ras_query *query = ras_query_new(session, rpc_id, argument, &unused, &selector);
+    if (!query)
+        return;
+    query->question.kind = QUESTION(ACTIVITY);
+    ras_query_launch(query, selector);
+}
+
+void ras_query_stack(struct session *session, uint64_t rpc_id, const char *argument)
+{
+    char *rest;
+    uint64_t daemon = strtoull(argument, &rest, 16), client = strtoull(rest, &rest, 10), age_ms;
+    const char *selector;
+    struct ras_query *query = ras_query_new(session, rpc_id, rest, &age_ms, &selector);
+    if (!query)
+        return;
+    query->question.kind = QUESTION(STACK);
+    query->question.daemon = daemon;
+    query->question.client = client;
+    query->question.watch_ms = age_ms;
+    ras_query_launch(query, selector);
+}
+
 static bool ras_query_covers_snapshot(const struct ras_query *query, const char *selector,
                                       const struct snapshot *snapshot)
 {
     return session_may_see(query->base.session, snapshot->user) &&
-           selector_matches(selector, snapshot->name, snapshot->id);
+           selector_matches(selector, snapshot->name, &snapshot->labels, snapshot->id);
 }
 
 void ras_query_history(struct session *session, uint64_t rpc_id, const char *argument)

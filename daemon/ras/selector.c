@@ -9,8 +9,10 @@ const char *id_format(char text[ID_TEXT_SIZE], uint64_t id)
     return text;
 }
 
-bool selector_matches(const char *selector, const char *name, uint64_t id)
+bool selector_matches(const char *selector, const char *name, const struct labels *labels,
+                      uint64_t id)
 {
     char text[ID_TEXT_SIZE];
-    return !*selector || !strcmp(selector, name) || (id && !strcmp(selector, id_format(text, id)));
+    return !*selector || !strcmp(selector, name) || !strcmp(selector, labels->description) ||
+           !strcmp(selector, labels->job) || (id && !strcmp(selector, id_format(text, id)));
 }

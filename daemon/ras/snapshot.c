@@ -9,14 +9,31 @@ const char *lane_name(uint32_t lane)
     return lane < LANE_COUNT ? lanes[lane] : NULL;
 }
 
-static void snapshot_copy_calls(struct snapshot_rank *rank, const struct shm *shm, uint32_t member,
-                                uint64_t wanted)
+uint32_t record_global_peer(const struct call_record *record, const struct rank_map *rank_map)
 {
+    return record->op_queue == COLLECTIVE_OP_QUEUE
+               ? 0
+               : global_rank(rank_map->global_ranks, op_queue_peer(record->op_queue));
+}
+
+json_t *describe_labels(json_t *object, const struct labels *labels)
+{
+    json_object_set_new(object, "description",
+                        json_text(*labels->description ? labels->description : NULL));
+    json_object_set_new(object, "job", json_text(*labels->job ? labels->job : NULL));
+    return object;
+}
+
+static void snapshot_copy_calls(struct snapshot_rank *rank, const struct rank_map *rank_map,
+                                uint32_t member, uint64_t wanted)
+{
+    const struct shm *shm = &rank_map->shm;
     struct call_record records[SHM_RECORDER_CALLS];
     for (uint64_t left = min_u64(shm_last_calls(shm, member, records), wanted); left--;) {
         uint64_t under_way = shm_seq_under_way(shm, member, records[left].op_queue);
         rank->calls[rank->count++] =
-            (struct snapshot_call){records[left], !under_way || records[left].seq < under_way};
+            (struct snapshot_call){records[left], record_global_peer(&records[left], rank_map),
+                                   !under_way || records[left].seq < under_way};
     }
 }
 
@@ -36,6 +53,7 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
     *snapshot = (struct snapshot){.bytes = bytes,
                                   .id = rank_map->id,
                                   .user = communicator->user,
+                                  .labels = communicator->labels,
                                   .size = rank_map->placement.size,
                                   .node_count = rank_map->placement.node_count,
                                   .members = members,
@@ -46,47 +64,46 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
     struct snapshot_call *room = (void *)(snapshot->ranks + members);
     for (uint32_t member = 0; member < members; room += wanted[member++]) {
         uint32_t rank = rank_map_rank(rank_map, member);
-        snapshot->ranks[member] = (struct snapshot_rank){.rank = rank,
-                                                         .pid = rank_map->pids[rank],
-                                                         .left = !communicator->memberships[member],
-                                                         .died = communicator->notes.died[member],
-                                                         .calls = room};
+        snapshot->ranks[member] =
+            (struct snapshot_rank){.rank = rank,
+                                   .global_rank = global_rank(rank_map->global_ranks, rank),
+                                   .pid = rank_map->pids[rank],
+                                   .left = !communicator->memberships[member],
+                                   .died = communicator->notes.died[member],
+                                   .calls = room};
         snapshot->troubled |= snapshot->ranks[member].died;
-        snapshot_copy_calls(&snapshot->ranks[member], &rank_map->shm, member, wanted[member]);
+        snapshot_copy_calls(&snapshot->ranks[member], rank_map, member, wanted[member]);
     }
     return snapshot;
 }
 
-static json_t *json_count_if(bool known, uint64_t value)
-{
-    return known ? json_integer(json_count(value)) : json_null();
-}
-
-json_t *snapshot_describe_call(const struct call_record *record)
+json_t *snapshot_describe_call(const struct call_record *record, uint32_t global_peer)
 {
     const struct signature *signature = &record->signature;
     const struct collective_traits *traits = signature_traits(signature);
     bool transfer = record->op_queue != COLLECTIVE_OP_QUEUE;
     const char *direction = op_queue_receives(record->op_queue) ? "recv" : "send";
     return json_pack(
-        "{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:s?}", "collective",
+        "{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:o, s:s?}", "collective",
         transfer ? direction : traits->name, "number", json_count(record->seq + signature->refused),
         "count", json_count(signature->count), "type", dtype_name(signature->dtype), "op",
         traits->reduces ? op_name(signature->op) : NULL, "root",
         json_count_if(!transfer && collective_is_rooted(traits), signature->root), "peer",
-        json_count_if(transfer, op_queue_peer(record->op_queue)), "lane", lane_name(record->lane));
+        json_count_if(transfer, op_queue_peer(record->op_queue)), "global_peer",
+        json_count_if(transfer, global_peer), "lane", lane_name(record->lane));
 }
 
 static json_t *snapshot_describe_rank(const struct snapshot_rank *rank, uint32_t most_calls)
 {
     json_t *calls = json_array();
     for (uint64_t i = rank->count - min_u64(rank->count, most_calls); i < rank->count; i++) {
-        json_t *call = snapshot_describe_call(&rank->calls[i].record);
+        json_t *call = snapshot_describe_call(&rank->calls[i].record, rank->calls[i].global_peer);
         json_object_set_new(call, "finished", json_boolean(rank->calls[i].finished));
         json_array_append_new(calls, call);
     }
-    return json_pack("{s:I, s:I, s:b, s:b, s:o}", "rank", json_count(rank->rank), "pid",
-                     json_count(rank->pid), "left", rank->left, "died", rank->died, "calls", calls);
+    return json_pack("{s:I, s:I, s:I, s:b, s:b, s:o}", "rank", json_count(rank->rank),
+                     "global_rank", json_count(rank->global_rank), "pid", json_count(rank->pid),
+                     "left", rank->left, "died", rank->died, "calls", calls);
 }
 
 static const char *snapshot_state(const struct snapshot *snapshot)
@@ -104,12 +121,13 @@ json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls)
     for (uint32_t member = 0; member < snapshot->members; member++)
         json_array_append_new(ranks, snapshot_describe_rank(&snapshot->ranks[member], most_calls));
     char id[ID_TEXT_SIZE], daemon[ID_TEXT_SIZE];
-    return json_pack("{s:o, s:s, s:I, s:I, s:I, s:s, s:o, s:o, s:s, s:s, s:o}", "name",
-                     json_text(snapshot->name), "id", id_format(id, snapshot->id), "user",
-                     json_count(snapshot->user), "size", json_count(snapshot->size), "nodes",
-                     json_count(snapshot->node_count), "state", snapshot_state(snapshot), "error",
-                     json_text(snapshot->err.status ? snapshot->err.text : NULL),
-                     "ended_seconds_ago",
-                     json_count_if(snapshot->ended, (clock_now() - snapshot->ended) / SECOND),
-                     "node", service.node, "daemon", id_format(daemon, service.id), "ranks", ranks);
+    json_t *described =
+        json_pack("{s:o, s:s, s:I, s:I, s:I, s:s, s:o, s:o, s:s, s:s, s:o}", "name",
+                  json_text(snapshot->name), "id", id_format(id, snapshot->id), "user",
+                  json_count(snapshot->user), "size", json_count(snapshot->size), "nodes",
+                  json_count(snapshot->node_count), "state", snapshot_state(snapshot), "error",
+                  json_text(snapshot->err.status ? snapshot->err.text : NULL), "ended_seconds_ago",
+                  json_count_if(snapshot->ended, (clock_now() - snapshot->ended) / SECOND), "node",
+                  service.node, "daemon", id_format(daemon, service.id), "ranks", ranks);
+    return describe_labels(described, &snapshot->labels);
 }

@@ -15,15 +15,17 @@ struct snapshot {
     uint64_t ended; /* 0 while the communicator exists */
     uid_t user;
     char name[MAX_NAME_BYTES + 1];
+    struct labels labels; /* only the texts */
     uint32_t size, node_count, members;
     bool started, troubled; /* it has failed, or a rank died */
     struct error err;
     struct snapshot_rank {
-        uint32_t rank, pid;
+        uint32_t rank, global_rank, pid;
         bool left, died;
         uint32_t count;
         struct snapshot_call {
             struct call_record record;
+            uint32_t global_peer;
             bool finished;
         } *calls; /* the oldest first */
     } ranks[];
@@ -33,7 +35,13 @@ struct snapshot {
 struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t most_calls);
 
 json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);
-json_t *snapshot_describe_call(const struct call_record *record);
+json_t *snapshot_describe_call(const struct call_record *record, uint32_t global_peer);
+
+/* The global rank at the other end of a send or a receive; 0 for a collective. */
+uint32_t record_global_peer(const struct call_record *record, const struct rank_map *rank_map);
+
+/* Adds the description and the job to the object, and returns it. */
+json_t *describe_labels(json_t *object, const struct labels *labels);
 
 /* The name that users see, or NULL for an unknown lane. */
 const char *lane_name(uint32_t lane);

@@ -3,6 +3,7 @@
 #include "daemon/core/json.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
+#include "daemon/ras/activity.h"
 #include "daemon/session/drain.h"
 
 #define MAX_USERS 1024
@@ -14,6 +15,7 @@ struct user_metrics {
     uint64_t errors[ERROR_STAGES][STATUS_ROOM];
     struct call_sums retired[COLLECTIVE_COUNT];
     struct call_sums current[COLLECTIVE_COUNT]; /* with live communicators, as of the last look */
+    uint64_t longest_join;                      /* likewise */
 };
 
 static struct user_metrics usages[MAX_USERS]; /* Only those in use are ever touched. */
@@ -28,44 +30,11 @@ static struct user_metrics *usage_of(uid_t user)
     return &usages[usage_count++];
 }
 
-static void totals_add(struct call_sums *totals, const struct shm *shm, uint32_t member,
-                       int collective)
-{
-    struct kernel_totals kernels = shm_kernel_totals(shm, member, (enum collective)collective);
-    for (int bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
-        totals->buckets[bucket] += kernels.calls[bucket];
-        totals->calls += kernels.calls[bucket];
-    }
-    totals->bytes += kernels.bytes;
-    totals->nanoseconds += kernels.nanoseconds;
-    totals->nanoseconds_waited += kernels.nanoseconds_waited;
-    for (int writer = 0; writer < WRITER_COUNT; writer++) {
-        const struct call_totals *call_totals =
-            &shm_stats(shm, member, writer)->totals_by_collective[collective];
-        for (int bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
-            uint64_t calls = atomic_load(&call_totals->calls[bucket]);
-            totals->buckets[bucket] += calls;
-            totals->calls += calls;
-        }
-        totals->bytes += atomic_load(&call_totals->bytes);
-        totals->nanoseconds += atomic_load(&call_totals->nanoseconds);
-        totals->nanoseconds_waited += atomic_load(&call_totals->nanoseconds_waited);
-    }
-}
-
-struct call_sums member_totals(const struct shm *shm, uint32_t member)
-{
-    struct call_sums totals = {0};
-    for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
-        totals_add(&totals, shm, member, collective);
-    return totals;
-}
-
 static void totals_add_shm(struct call_sums totals[COLLECTIVE_COUNT], const struct shm *shm)
 {
     for (uint32_t member = 0; member < shm->members; member++)
         for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
-            totals_add(&totals[collective], shm, member, collective);
+            call_sums_add(&totals[collective], shm, member, collective);
 }
 
 void metrics_count_error(uid_t user, enum error_stage stage, coll_status status)
@@ -81,8 +50,16 @@ void metrics_retire(const struct communicator *communicator)
 
 static void usages_update(void)
 {
-    for (size_t i = 0; i < usage_count; i++)
+    for (size_t i = 0; i < usage_count; i++) {
         memcpy(usages[i].current, usages[i].retired, sizeof usages[i].current);
+        usages[i].longest_join = 0;
+    }
+    list_for_each(struct session, session, sessions_all(), node)
+        list_for_each(struct membership, membership, &session->memberships, of_session)
+            if (!membership->joined) {
+                uint64_t *longest = &usage_of(session->user)->longest_join;
+                *longest = max_u64(*longest, membership_stalled_for(membership));
+            }
     list_for_each(struct communicator, communicator, communicators_all(), node)
         totals_add_shm(usage_of(communicator->user)->current, &communicator->rank_map.shm);
 }
@@ -209,25 +186,63 @@ static void describe_errors(json_t *metrics, const struct session *session)
             describe_errors_of(samples, usage);
 }
 
+static json_t *json_label(const char *text, bool shown)
+{
+    char safe[SHOWN_NAME_SIZE];
+    return shown && *text ? json_string(text_escape(safe, sizeof safe, text)) : NULL;
+}
+
+/* Prometheus has a label "job" of its own. */
+static json_t *describe_rank_labels(const struct communicator *communicator, uint32_t member,
+                                    bool named)
+{
+    const struct rank_map *rank_map = &communicator->rank_map;
+    uint32_t rank = rank_map_rank(rank_map, member);
+    return json_pack("{s:o, s:o*, s:o, s:o, s:o, s:o*, s:o*}", "user",
+                     json_user(communicator->user), "communicator",
+                     json_label(communicator->name, named), "id", json_id(rank_map->id), "rank",
+                     json_sprintf("%u", rank), "global_rank",
+                     json_sprintf("%u", global_rank(rank_map->global_ranks, rank)), "description",
+                     json_label(communicator->labels.description, named), "job_id",
+                     json_label(communicator->labels.job, named));
+}
+
 static void describe_ranks(json_t *metrics, const struct session *session)
 {
     json_t *calls = metric_add(metrics, "colld_rank_calls_total", "counter",
                                "Calls that a rank of a live communicator has finished.");
     json_t *waits = metric_add(metrics, "colld_rank_wait_seconds_total", "counter",
                                "Time that those calls waited for the other ranks to arrive.");
+    json_t *started = metric_add(metrics, "colld_rank_collectives_started_total", "counter",
+                                 "Collectives that it has started. A late rank has fewer.");
+    json_t *stalls = metric_add(metrics, "colld_rank_stall_seconds", "gauge",
+                                "How long it has been in a call that has not ended.");
     list_for_each(struct communicator, communicator, communicators_all(), node) {
-        const struct rank_map *rank_map = &communicator->rank_map;
+        const struct shm *shm = &communicator->rank_map.shm;
         if (!is_visible(session, communicator->user))
             continue;
-        for (uint32_t member = 0; member < rank_map->shm.members; member++) {
-            json_auto_t *labels = json_pack(
-                "{s:o, s:s*, s:o, s:o}", "user", json_user(communicator->user), "communicator",
-                session ? rank_map->name : NULL, "id", json_id(rank_map->id), "rank",
-                json_sprintf("%u", rank_map_rank(rank_map, member)));
-            struct call_sums totals = member_totals(&rank_map->shm, member);
+        for (uint32_t member = 0; member < shm->members; member++) {
+            json_auto_t *labels = describe_rank_labels(communicator, member,
+                                                       session || service.config.metrics_labels);
+            struct call_sums totals = member_totals(shm, member);
             sample_add(calls, labels, json_whole(totals.calls));
             sample_add(waits, labels, json_seconds(totals.nanoseconds_waited));
+            sample_add(started, labels,
+                       json_whole(shm_seq_started(shm, member, COLLECTIVE_OP_QUEUE)));
+            sample_add(stalls, labels,
+                       json_seconds(membership_stalled_for(communicator->memberships[member])));
         }
+    }
+}
+
+static void describe_joins(json_t *metrics, const struct session *session)
+{
+    json_t *samples = metric_add(metrics, "colld_join_stall_seconds", "gauge",
+                                 "How long a user's oldest unfinished join has waited.");
+    for (const struct user_metrics *usage = usages; usage < usages + usage_count; usage++) {
+        json_auto_t *labels = json_pack("{s:o}", "user", json_user(usage->user));
+        if (is_visible(session, usage->user))
+            sample_add(samples, labels, json_seconds(usage->longest_join));
     }
 }
 
@@ -239,6 +254,7 @@ json_t *metrics_describe(const struct session *session)
     describe_calls(metrics, session);
     describe_errors(metrics, session);
     describe_ranks(metrics, session);
+    describe_joins(metrics, session);
     return json_pack("{s:i, s:o}", "format", JSON_FORMAT, "metrics", metrics);
 }
 

@@ -6,17 +6,8 @@
 #pragma once
 
 #include "daemon/comm/communicator.h"
-#include "proto/stats.h"
 
 #include <jansson.h>
-
-/* A sum of call_totals. */
-struct call_sums {
-    uint64_t calls, buckets[LATENCY_BUCKETS];
-    uint64_t bytes, nanoseconds, nanoseconds_waited;
-};
-
-struct call_sums member_totals(const struct shm *shm, uint32_t member);
 
 enum error_stage { ERROR_IN_JOIN, ERROR_IN_COMMUNICATOR, ERROR_STAGES };
 
@@ -25,7 +16,8 @@ void metrics_count_error(uid_t user, enum error_stage stage, coll_status status)
 /* Keeps the counts of a communicator that is leaving communicators_all(). */
 void metrics_retire(const struct communicator *communicator);
 
-/* What the session may see. Without one: all users' figures, but none of their text. */
+/* What the session may see. Without one: all users' figures, and their text only by the setting
+ * metrics_labels. */
 json_t *metrics_describe(const struct session *session);
 
 /* The topic "metrics". */

@@ -4,60 +4,17 @@
 #include "daemon/device/gpu.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
-#include "daemon/ras/snapshot.h"
+#include "daemon/ras/activity.h"
 #include "daemon/session/drain.h"
-#include "daemon/telemetry/metrics.h"
 #include "daemon/telemetry/peers.h"
 #include "kernels/cpu/cpu.h"
-
-static json_t *describe_member(const struct communicator *communicator, uint32_t member)
-{
-    static const char *const placements[GPU_PLACEMENT_COUNT] = {NULL, "daemon", "ranks",
-                                                                "ranks-and-daemon", "through-host"};
-    const struct rank_map *rank_map = &communicator->rank_map;
-    const struct membership *membership = communicator->memberships[member];
-    const struct rank_block *rank_block = &rank_map->shm.rank_blocks[member];
-    uint32_t rank = rank_map_rank(rank_map, member),
-             placement = atomic_load(&rank_block->gpu_placement);
-    struct call_record record;
-    json_t *call = shm_find_call(&rank_map->shm, member, ANY_OP_QUEUE, ANY_SEQ, &record)
-                       ? snapshot_describe_call(&record)
-                       : NULL;
-    char uuid[GPU_UUID_TEXT_SIZE];
-    return json_pack(
-        "{s:I, s:I, s:b, s:I, s:I, s:I, s:O?, s:o?, s:s?, s:s?}", "rank", json_count(rank), "pid",
-        json_count(rank_map->pids[rank]), "left", !membership, "calls",
-        json_count(shm_calls_started(&rank_map->shm, member)), "bytes",
-        json_count(atomic_load(&rank_block->bytes) + shm_kernel_bytes(&rank_map->shm, member)),
-        "waited_us",
-        json_count(member_totals(&rank_map->shm, member).nanoseconds_waited / MICROSECOND), "lane",
-        json_object_get(call, "lane"), "last_call", call, "gpu",
-        membership && membership->has_gpu ? gpu_uuid_format(uuid, membership->gpu) : NULL,
-        "gpu_placement", placement < GPU_PLACEMENT_COUNT ? placements[placement] : NULL);
-}
-
-static json_t *describe_communicator(const struct communicator *communicator)
-{
-    const struct rank_map *rank_map = &communicator->rank_map;
-    json_t *ranks = json_array();
-    for (uint32_t member = 0; member < rank_map->shm.members; member++)
-        json_array_append_new(ranks, describe_member(communicator, member));
-    bool failed = communicator->err.status;
-    const char *state = communicator->started ? "running" : "forming";
-    return json_pack("{s:o, s:o, s:I, s:I, s:I, s:s, s:o?, s:o}", "name",
-                     json_text(communicator->name), "id", json_id(rank_map->id), "user",
-                     json_count(communicator->user), "size", json_count(rank_map->placement.size),
-                     "nodes", json_count(rank_map->placement.node_count), "state",
-                     failed ? "failed" : state, "error",
-                     failed ? json_text(communicator->err.text) : NULL, "ranks", ranks);
-}
 
 static json_t *describe_communicators(const struct session *session)
 {
     json_t *all = json_array();
     list_for_each(struct communicator, communicator, communicators_all(), node)
         if (session_may_see(session, communicator->user))
-            json_array_append_new(all, describe_communicator(communicator));
+            json_array_append_new(all, activity_describe(communicator));
     return all;
 }
 
@@ -67,11 +24,7 @@ static json_t *describe_joining(const struct session *asker)
     list_for_each(struct session, session, sessions_all(), node) {
         list_for_each(struct membership, membership, &session->memberships, of_session)
             if (!membership->communicator && session_may_see(asker, session->user))
-                json_array_append_new(
-                    all, json_pack("{s:o, s:I, s:I, s:I, s:i}", "name", json_text(membership->name),
-                                   "user", json_count(session->user), "rank",
-                                   json_count(membership->rank), "size",
-                                   json_count(membership->size), "pid", session->pid));
+                json_array_append_new(all, activity_describe_join(membership));
     }
     return all;
 }

@@ -1,256 +1,215 @@
 #include "daemon/telemetry/trace.h"
 
 #include "daemon/core/json.h"
-#include "daemon/ras/snapshot.h"
+#include "daemon/ras/job.h"
+#include "daemon/ras/query.h"
+#include "daemon/ras/selector.h"
 #include "daemon/session/pending_rpc.h"
-#include "daemon/telemetry/kernel_spans.h"
+#include "daemon/telemetry/recording.h"
 
-#define COLLECT_INTERVAL_MS 4
-#define LONGEST_TRACE_MS ((uint64_t)60 * 60 * 1000)
-/* Together these keep the answer within what a session may have unsent. */
-#define MAX_TRACED_CALLS 65536
-#define MAX_TRACED_COMMUNICATORS 2048
-#define MAX_TRACES 8 /* one a user; an administrator's is never turned away for others' */
+/* With the node's own calls, these keep the answer within what a session may have unsent. */
+#define CALLS_FROM_OTHERS 65536
+#define MOST_BYTES_FROM_OTHERS (8 * MIB)
+#define FEWEST_CALLS_OF_A_NODE 64
 
-struct traced_call {
-    struct span span;
-    uint32_t communicator, rank, pid;
-};
-
-/* A live communicator that a trace follows. */
-struct traced_comm {
-    struct list node;
-    const struct rank_map *rank_map;
-    uint32_t index;
-    struct kernel_spans *kernels; /* [member], or NULL without the gpu-direct lane */
-    size_t first_call;
-    uint64_t collected[]; /* [member][writer] */
-};
+#define PARTS_TIME (3 * SECOND) /* for the other nodes to answer, after the end */
+#define QUICK_READINGS 8        /* of the clocks, one in each tick after a node was first asked */
+#define READING_INTERVAL (500 * MILLISECOND)
 
 struct trace {
     struct pending_rpc base;
-    struct list node, comms;
+    struct list node;
     uv_timer_t timer;
-    char name[MAX_NAME_BYTES + 1]; /* empty for all */
-    uint64_t started, until, missed;
-    bool full;
-    json_t *communicators;
+    char selector[MAX_NAME_BYTES + 1];
+    uint64_t id, until;
+    struct recording recording;
+    bool stopped; /* it only waits for the parts */
+
+    size_t awaited, left_out, part_bytes;
+    uint32_t most_nodes; /* of any communicator so far */
+    unsigned quick_readings;
+    uint64_t next_reading;
+    json_t *parts;  /* as the text that they came in */
+    json_t *clocks; /* by daemon: the best reading of each half, or null */
     char *answer;
-    size_t count;
-    struct traced_call calls[MAX_TRACED_CALLS];
 };
 
 static struct list traces = {&traces, &traces};
 
-static struct traced_comm *trace_find(const struct trace *trace, const struct rank_map *rank_map)
+/* --- The other nodes --- */
+
+static bool trace_goes_through(const struct trace *trace, const struct communicator *communicator)
 {
-    list_for_each(struct traced_comm, traced, &trace->comms, node)
-        if (traced->rank_map == rank_map)
-            return traced;
-    return NULL;
+    return communicator->rank_map.placement.node_count > 1 && communicator->coord_conn &&
+           session_may_see(trace->base.session, communicator->user) &&
+           selector_picks_job(trace->selector, communicator);
 }
 
-static bool communicator_has_gpus(const struct communicator *communicator)
+static void trace_ask(const struct trace *trace, const struct communicator *communicator,
+                      Colld__Peer__Question__Kind kind)
 {
-    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
-        if (communicator->memberships[member] && communicator->memberships[member]->has_gpu)
-            return true;
-    return false;
+    uint64_t now = clock_now();
+    Colld__Peer__Question question = COLLD__PEER__QUESTION__INIT;
+    question.id = trace->id;
+    question.kind = kind;
+    question.selector = (char *)trace->selector;
+    question.watch_ms = (max_u64(trace->until, now) - now) / MILLISECOND;
+    question.calls =
+        (uint32_t)max_u64(CALLS_FROM_OTHERS / (trace->most_nodes - 1), FEWEST_CALLS_OF_A_NODE);
+    question.asked_at = kind == QUESTION(TRACE) ? 0 : now;
+    control_conn_send(&communicator->coord_conn->conn, communicator->rank_map.id,
+                      PEER_BODY(QUESTION), &question);
+}
+
+static void trace_ask_all(const struct trace *trace, Colld__Peer__Question__Kind kind)
+{
+    list_for_each(struct communicator, communicator, communicators_all(), node)
+        if (trace_goes_through(trace, communicator))
+            trace_ask(trace, communicator, kind);
+}
+
+static void trace_note_clock(struct trace *trace, const Colld__Peer__Answer *answer)
+{
+    char daemon[ID_TEXT_SIZE];
+    uint64_t round_trip = clock_now() - answer->asked_at, at = answer->asked_at + round_trip / 2;
+    if (!json_object_get(trace->clocks, id_format(daemon, answer->daemon)))
+        json_object_set_new(trace->clocks, daemon, json_pack("[n, n]"));
+    json_t *halves = json_object_get(trace->clocks, daemon);
+    size_t half = at > trace->recording.started / 2 + trace->until / 2;
+    const json_t *best = json_object_get(json_array_get(halves, half), "round_trip_ns");
+    if (!best || json_count(round_trip) < json_integer_value(best))
+        json_array_set_new(halves, half,
+                           json_pack("{s:I, s:I, s:I}", "here_ns", json_count(at), "there_ns",
+                                     json_count(answer->clock), "round_trip_ns",
+                                     json_count(round_trip)));
+}
+
+static void trace_note_part(struct trace *trace, const char *json)
+{
+    size_t bytes = strlen(json);
+    trace->awaited -= trace->awaited > 0;
+    trace->part_bytes += bytes;
+    if (bytes && (trace->part_bytes > MOST_BYTES_FROM_OTHERS ||
+                  json_array_append_new(trace->parts, json_string_nocheck(json))))
+        trace->left_out++;
+}
+
+/* The coordinator answers any question with nothing for a node whose ranks have all gone. */
+void traces_take_answer(const Colld__Peer__Answer *answer)
+{
+    list_for_each(struct trace, trace, &traces, node) {
+        if (trace->id != answer->id || uv_is_closing((uv_handle_t *)&trace->timer))
+            continue;
+        if (answer->daemon)
+            trace_note_clock(trace, answer);
+        else if (!answer->asked_at)
+            trace_note_part(trace, answer->json);
+    }
+}
+
+static void trace_count_nodes(struct trace *trace, const struct communicator *communicator)
+{
+    if (trace_goes_through(trace, communicator))
+        trace->most_nodes =
+            (uint32_t)max_u64(trace->most_nodes, communicator->rank_map.placement.node_count);
 }
 
 static void trace_adopt(struct trace *trace, const struct communicator *communicator)
 {
-    const struct rank_map *rank_map = &communicator->rank_map;
-    if (!session_may_see(trace->base.session, communicator->user) ||
-        (*trace->name && strcmp(trace->name, communicator->name) != 0))
+    if (session_may_see(trace->base.session, communicator->user) &&
+        selector_picks(trace->selector, communicator))
+        recording_adopt(&trace->recording, communicator);
+    if (!trace_goes_through(trace, communicator))
         return;
-    size_t stats = (size_t)rank_map->shm.members * WRITER_COUNT;
-    size_t index = json_array_size(trace->communicators);
-    struct traced_comm *traced = malloc(sizeof *traced + stats * sizeof(uint64_t));
-    const struct shm *shm = &rank_map->shm;
-    bool has_kernels = shm_has_kernel_logs(shm) && communicator_has_gpus(communicator);
-    struct kernel_spans *kernels = has_kernels ? calloc(shm->members, sizeof *kernels) : NULL;
-    if (!traced || (has_kernels && !kernels) || index == MAX_TRACED_COMMUNICATORS ||
-        json_array_append_new(trace->communicators,
-                              json_pack("{s:s, s:o, s:I}", "name", rank_map->name, "id",
-                                        json_id(rank_map->id), "user",
-                                        json_count(communicator->user)))) {
-        free(traced);
-        free(kernels);
-        trace->full = true;
-        return;
-    }
-    traced->rank_map = rank_map;
-    traced->index = (uint32_t)index;
-    traced->kernels = kernels;
-    traced->first_call = trace->count;
-    for (uint32_t member = 0; kernels && member < shm->members; member++)
-        kernel_spans_init(&kernels[member], shm, member);
-    for (size_t i = 0; i < stats; i++)
-        traced->collected[i] = atomic_load(&rank_map->shm.stats[i].span_count);
-    list_append(&trace->comms, &traced->node);
-    atomic_store(&rank_map->shm.header->traced, 1);
-}
-
-static bool span_is_valid(const struct span *span, const struct shm *shm)
-{
-    return span->record.signature.collective < COLLECTIVE_COUNT &&
-           span->record.lane < LANE_GPU_DIRECT &&
-           span->record.op_queue < op_queue_count(shm->size) &&
-           span->timing.started <= span->timing.met && span->timing.met <= span->ended;
-}
-
-/* The writer never waits, so a span counts only if it was not overwritten while it was copied. */
-static void trace_collect_stats(struct trace *trace, struct traced_comm *traced, uint32_t index)
-{
-    const struct rank_map *rank_map = traced->rank_map;
-    const struct call_stats *stats = &rank_map->shm.stats[index];
-    uint32_t rank = rank_map_rank(rank_map, index / WRITER_COUNT);
-    uint64_t end = atomic_load(&stats->span_count), due = end - traced->collected[index];
-    traced->collected[index] = end;
-    trace->missed += due - min_u64(due, STATS_SPANS);
-    for (uint64_t next = end - min_u64(due, STATS_SPANS); next != end; next++) {
-        if (trace->count == MAX_TRACED_CALLS) {
-            trace->full = true;
-            return;
-        }
-        struct span span = *(const volatile struct span *)&stats->spans[next % STATS_SPANS];
-        atomic_thread_fence(memory_order_acquire);
-        if (atomic_load(&stats->span_count) - next < STATS_SPANS &&
-            span_is_valid(&span, &rank_map->shm))
-            trace->calls[trace->count++] =
-                (struct traced_call){span, traced->index, rank, rank_map->pids[rank]};
-        else
-            trace->missed++;
-    }
-}
-
-/* With kernel logs, a member's number is its rank. */
-static void trace_collect_kernels(struct trace *trace, struct traced_comm *traced, uint32_t rank)
-{
-    static struct span spans[KERNEL_RECORDS];
-    const struct rank_map *rank_map = traced->rank_map;
-    size_t count =
-        kernel_spans_take(&traced->kernels[rank], &rank_map->shm, rank, spans, &trace->missed);
-    for (size_t i = 0; i < count && !(trace->full |= trace->count == MAX_TRACED_CALLS); i++)
-        trace->calls[trace->count++] =
-            (struct traced_call){spans[i], traced->index, rank, rank_map->pids[rank]};
-}
-
-/* At the end, when the offsets of the GPUs' clocks are best known. */
-static void trace_convert_times(struct trace *trace, const struct traced_comm *traced)
-{
-    for (size_t i = traced->first_call; traced->kernels && i < trace->count; i++) {
-        struct traced_call *call = &trace->calls[i];
-        if (call->communicator != traced->index || call->span.record.lane != LANE_GPU_DIRECT)
-            continue;
-        uint64_t offset = traced->kernels[call->rank].offset;
-        call->span.timing.started += offset;
-        call->span.timing.met += offset;
-        call->span.ended += offset;
-    }
-}
-
-static void trace_collect(struct trace *trace, struct traced_comm *traced)
-{
-    for (uint32_t index = 0; index < traced->rank_map->shm.members * WRITER_COUNT; index++)
-        trace_collect_stats(trace, traced, index);
-    for (uint32_t rank = 0; traced->kernels && rank < traced->rank_map->shm.members; rank++)
-        trace_collect_kernels(trace, traced, rank);
-}
-
-static void traced_comm_free(struct trace *owner, struct traced_comm *traced)
-{
-    bool wanted = false;
-    trace_convert_times(owner, traced);
-    free(traced->kernels);
-    list_remove(&traced->node);
-    list_for_each(struct trace, trace, &traces, node)
-        wanted |= trace_find(trace, traced->rank_map) != NULL;
-    atomic_store(&traced->rank_map->shm.header->traced, wanted);
-    free(traced);
+    trace_count_nodes(trace, communicator);
+    trace->awaited += communicator->rank_map.placement.node_count - 1;
+    trace->quick_readings = QUICK_READINGS;
+    trace_ask(trace, communicator, QUESTION(TRACE));
+    trace_ask(trace, communicator, QUESTION(CLOCK));
 }
 
 void traces_adopt(const struct communicator *communicator)
 {
     list_for_each(struct trace, trace, &traces, node)
-        if (!uv_is_closing((uv_handle_t *)&trace->timer))
+        if (!trace->stopped)
             trace_adopt(trace, communicator);
 }
 
-void traces_retire(const struct communicator *communicator)
-{
-    list_for_each(struct trace, trace, &traces, node) {
-        struct traced_comm *traced = trace_find(trace, &communicator->rank_map);
-        if (traced) {
-            trace_collect(trace, traced);
-            traced_comm_free(trace, traced);
-        }
-    }
-}
+/* --- Ending --- */
 
-/* A row, for brevity; cli/ctl/commands/trace.c names the columns. New ones go at the end. */
-static json_t *describe_call(const struct trace *trace, const struct traced_call *call)
-{
-    const struct call_record *record = &call->span.record;
-    const struct signature *signature = &record->signature;
-    const struct timing *timing = &call->span.timing;
-    const char *transfer = op_queue_receives(record->op_queue) ? "recv" : "send";
-    bool pair = record->op_queue != COLLECTIVE_OP_QUEUE;
-    return json_pack("[i, i, i, i, s, I, I, s?, s, I, I, I]", call->communicator, call->rank,
-                     call->pid, pair ? (int)op_queue_peer(record->op_queue) : -1,
-                     pair ? transfer : signature_traits(signature)->name,
-                     json_count(record->seq + signature->refused), json_count(signature->count),
-                     dtype_name(signature->dtype), lane_name(record->lane),
-                     (json_int_t)(timing->started - trace->started),
-                     json_count(timing->met - timing->started),
-                     json_count(call->span.ended - timing->started));
-}
-
-/* It may take a tenth of a second, so not on the control loop. */
 static void trace_write_answer(struct work_item *work_item)
 {
     struct trace *trace = CONTAINER_OF(work_item, struct trace, base.work_item);
-    json_t *calls = json_array();
-    for (size_t i = 0; i < trace->count; i++)
-        json_array_append_new(calls, describe_call(trace, &trace->calls[i]));
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     uint64_t unix_time = (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
-    json_auto_t *document = json_pack(
-        "{s:s, s:I, s:b, s:I, s:O, s:o}", "node", service.node, "started_unix_us",
-        json_count((unix_time - (clock_now() - trace->started)) / MICROSECOND), "full", trace->full,
-        "missed", json_count(trace->missed), "communicators", trace->communicators, "calls", calls);
+    json_auto_t *document = recording_describe(&trace->recording);
+    json_object_update_new(
+        document,
+        json_pack("{s:I, s:O, s:O, s:I}", "started_unix_us",
+                  json_count((unix_time - (clock_now() - trace->recording.started)) / MICROSECOND),
+                  "parts", trace->parts, "clocks", trace->clocks, "parts_missing",
+                  json_count(trace->awaited + trace->left_out)));
     trace->answer = document ? json_dumps(document, JSON_COMPACT) : NULL;
+}
+
+static void trace_free(struct trace *trace)
+{
+    free(trace->answer);
+    recording_clear(&trace->recording);
+    json_decref(trace->parts);
+    json_decref(trace->clocks);
+    pending_rpc_free(&trace->base);
 }
 
 static void trace_answer(struct work_item *work_item)
 {
     struct trace *trace = CONTAINER_OF(work_item, struct trace, base.work_item);
     session_reply_text(trace->base.session, trace->base.rpc_id, trace->answer);
-    free(trace->answer);
-    json_decref(trace->communicators);
     list_remove(&trace->node);
-    pending_rpc_free(&trace->base);
+    trace_free(trace);
 }
 
 static void on_closed(uv_handle_t *handle)
 {
     struct trace *trace = CONTAINER_OF(handle, struct trace, timer);
-    list_for_each(struct traced_comm, traced, &trace->comms, node)
-        traced_comm_free(trace, traced);
     work_item_start(&trace->base.work_item, trace_write_answer, trace_answer);
+}
+
+static void trace_stop(struct trace *trace)
+{
+    trace->stopped = true;
+    trace->until = min_u64(trace->until, clock_now());
+    recording_stop(&trace->recording);
+    trace_ask_all(trace, QUESTION(TRACE_END));
+}
+
+static void trace_advance(struct trace *trace, uint64_t now)
+{
+    recording_collect(&trace->recording);
+    if (trace->quick_readings || now >= trace->next_reading) {
+        trace->quick_readings -= trace->quick_readings > 0;
+        trace->next_reading = now + READING_INTERVAL;
+        trace_ask_all(trace, QUESTION(CLOCK));
+    }
+    if (trace->recording.full || now >= trace->until || !trace->base.session->connection)
+        trace_stop(trace);
 }
 
 static void on_tick(uv_timer_t *timer)
 {
     struct trace *trace = CONTAINER_OF(timer, struct trace, timer);
-    list_for_each(struct traced_comm, traced, &trace->comms, node)
-        trace_collect(trace, traced);
-    if (trace->full || clock_now() >= trace->until || !trace->base.session->connection)
+    uint64_t now = clock_now();
+    if (!trace->stopped)
+        trace_advance(trace, now);
+    if (trace->stopped &&
+        (!trace->awaited || now >= trace->until + PARTS_TIME || !trace->base.session->connection))
         uv_close((uv_handle_t *)timer, on_closed);
 }
 
+/* --- Starting --- */
+
+/* One for each user. An administrator's is never turned away for others'. */
 static bool trace_may_start(const struct session *session)
 {
     size_t count = 0;
@@ -284,21 +243,29 @@ static coll_status trace_check(const struct session *session, const char *argume
 void trace_query(struct session *session, uint64_t rpc_id, const char *argument)
 {
     uint64_t milliseconds = 0;
-    const char *name;
+    const char *selector;
     struct error err;
-    if (trace_check(session, argument, &milliseconds, &name, &err)) {
+    if (trace_check(session, argument, &milliseconds, &selector, &err)) {
         session_refuse(session, rpc_id, &err);
         return;
     }
     struct trace *trace = pending_rpc_new(session, rpc_id, sizeof *trace);
     if (!trace)
         return;
-    memcpy(trace->name, name, strlen(name) + 1);
-    trace->started = clock_now();
-    trace->until = trace->started + milliseconds * MILLISECOND;
-    trace->communicators = json_array();
-    list_init(&trace->comms);
+    if (!recording_start(&trace->recording, MAX_TRACED_CALLS)) {
+        session_refuse(session, rpc_id, &out_of_memory);
+        trace_free(trace);
+        return;
+    }
+    memcpy(trace->selector, selector, strlen(selector) + 1);
+    trace->id = random_id();
+    trace->until = trace->recording.started + milliseconds * MILLISECOND;
+    trace->most_nodes = 2;
+    trace->parts = json_array();
+    trace->clocks = json_object();
     list_append(&traces, &trace->node);
+    list_for_each(struct communicator, communicator, communicators_all(), node)
+        trace_count_nodes(trace, communicator);
     list_for_each(struct communicator, communicator, communicators_all(), node)
         trace_adopt(trace, communicator);
     uv_timer_init(&service.loop, &trace->timer);

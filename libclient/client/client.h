@@ -39,6 +39,12 @@ struct coll_client {
         _Atomic bool has_upkeep;      /* GPUs are in use, so it wakes periodically */
         _Atomic bool watches_kernels; /* see p2p/watch.h */
     } progress_thread;
+
+    struct {
+        pthread_t thread;
+        int socket; /* -1 without a reporter */
+        pid_t connecting_thread;
+    } stack_reporter;
 };
 
 /* Sets the thread's error unless the client can be used. */

@@ -41,8 +41,10 @@ if as_stranger status &>/dev/null; then
     ctl a history >own.out
     holds own.out '"direct" ended' '"apart" running'
     as_stranger history >stranger.out
-    as_stranger doctor "$id" >>stranger.out
-    if as_stranger abort "$id" 2>/dev/null || grep -E "direct|apart" stranger.out; then
+    as_stranger top --count 1 --interval 50ms >>stranger.out
+    as_stranger trace - --time 50ms >>stranger.out
+    if as_stranger doctor "$id" 2>/dev/null || as_stranger abort "$id" 2>/dev/null ||
+        grep -E "direct|apart" stranger.out; then
         fail "another user reached the job"
     fi
 else

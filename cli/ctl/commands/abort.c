@@ -5,13 +5,12 @@
 static void show(const json_t *result)
 {
     if (is_set_at(result, "earlier_error"))
-        output_text(STYLE_PLAIN, "\"%s\" had already failed: %s", text_at(result, "name"),
+        output_text(STYLE_PLAIN, "\"%s\" had already failed: %s", title_of(result),
                     text_at(result, "earlier_error"));
     else if (is_set_at(result, "id"))
-        output_text(STYLE_PLAIN, "Aborted \"%s\", id %s", text_at(result, "name"),
-                    text_at(result, "id"));
+        output_text(STYLE_PLAIN, "Aborted \"%s\", id %s", title_of(result), text_at(result, "id"));
     else
-        output_text(STYLE_PLAIN, "Aborted the join of \"%s\"", text_at(result, "name"));
+        output_text(STYLE_PLAIN, "Aborted the join of \"%s\"", title_of(result));
     putchar('\n');
 }
 

@@ -1,5 +1,6 @@
 /* `colld-ctl status`: prints the daemon, its peers, and the ranks on this node. */
 #include "cli/ctl/commands/status.h"
+#include "base/text.h"
 #include "cli/ctl/commands/commands.h"
 #include "cli/ctl/common/text_table.h"
 
@@ -75,18 +76,27 @@ void status_show_peers(const json_t *peers)
     text_table_finish(&table);
 }
 
+static long long stall_seconds(const json_t *rank)
+{
+    return count_at(rank, "stalled_ms") / 1000;
+}
+
 void status_add_last_call(struct text_table *table, const json_t *rank)
 {
     const json_t *call = json_object_get(rank, "last_call");
-    if (is_set_at(rank, "left"))
-        text_table_add(table, "(has left)");
-    else if (!json_is_object(call))
-        text_table_add(table, "-");
-    else if (!count_at(call, "count"))
-        text_table_add(table, "%s #%lld", text_at(call, "collective"), count_at(call, "number"));
-    else
-        text_table_add(table, "%s #%lld, %lld %s", text_at(call, "collective"),
-                       count_at(call, "number"), count_at(call, "count"), text_at(call, "type"));
+    if (is_set_at(rank, "left") || !json_is_object(call)) {
+        text_table_add(table, is_set_at(rank, "left") ? "(has left)" : "-");
+        return;
+    }
+    char more[128] = "";
+    if (count_at(call, "count"))
+        text_append(more, sizeof more, ", %lld %s", count_at(call, "count"), text_at(call, "type"));
+    if (stall_seconds(rank))
+        text_append(more, sizeof more, " (stalled for %s)",
+                    format_seconds(stall_seconds(rank)).text);
+    text_table_add(table, "%s #%lld%s", text_at(call, "collective"), count_at(call, "number"),
+                   more);
+    text_table_style(table, stall_seconds(rank) ? STYLE_BAD : STYLE_PLAIN);
 }
 
 static void show_ranks(const json_t *ranks)
@@ -97,7 +107,7 @@ static void show_ranks(const json_t *ranks)
     size_t i;
     const json_t *rank;
     json_array_foreach(ranks, i, rank) {
-        text_table_add(&table, "%lld", count_at(rank, "rank"));
+        text_table_add(&table, "%lld", global_rank_of(rank));
         text_table_add(&table, "%lld", count_at(rank, "pid"));
         text_table_add(&table, "%s", text_at(rank, "lane"));
         text_table_add(&table, "%.*s", SHORT_UUID, text_at(rank, "gpu"));
@@ -109,15 +119,30 @@ static void show_ranks(const json_t *ranks)
     text_table_finish(&table);
 }
 
+static long long longest_stall_seconds(const json_t *ranks)
+{
+    long long longest = 0;
+    size_t i;
+    const json_t *rank;
+    json_array_foreach(ranks, i, rank)
+        longest = stall_seconds(rank) > longest ? stall_seconds(rank) : longest;
+    return longest;
+}
+
 static void show_communicator(const json_t *communicator)
 {
     const char *state = text_at(communicator, "state");
     bool failed = is_set_at(communicator, "error");
     long long size = count_at(communicator, "size"), nodes = count_at(communicator, "nodes");
-    output_text(STYLE_BOLD, "  \"%s\" ", text_at(communicator, "name"));
+    output_text(STYLE_BOLD, "  \"%s\" ", title_of(communicator));
     enum style style = strcmp(state, "running") ? STYLE_WARNING : STYLE_GOOD;
     output_text(failed ? STYLE_BAD : style, "%s", state);
-    output_text(STYLE_PLAIN, ": user %s, %lld rank%s on %lld node%s, id %s",
+    long long stalled = longest_stall_seconds(json_object_get(communicator, "ranks"));
+    if (stalled)
+        output_text(STYLE_BAD, ", stalled for %s", format_seconds(stalled).text);
+    printf(": ");
+    output_job(communicator);
+    output_text(STYLE_PLAIN, "user %s, %lld rank%s on %lld node%s, id %s",
                 format_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s", nodes,
                 nodes == 1 ? "" : "s", text_at(communicator, "id"));
     putchar('\n');
@@ -130,15 +155,18 @@ static void show_communicator(const json_t *communicator)
 
 static void show_joining(const json_t *joining)
 {
-    struct text_table table = {.headings = {"NAME", "USER", ">RANK", ">SIZE", ">PID"}};
+    struct text_table table = {
+        .headings = {"NAME", "JOB", "USER", ">RANK", ">SIZE", ">PID", ">WAITED"}};
     size_t i;
     const json_t *rank;
     json_array_foreach(joining, i, rank) {
-        text_table_add(&table, "%s", text_at(rank, "name"));
+        text_table_add(&table, "%s", title_of(rank));
+        text_table_add(&table, "%s", text_at(rank, "job"));
         text_table_add(&table, "%s", format_user(count_at(rank, "user")).text);
-        text_table_add(&table, "%lld", count_at(rank, "rank"));
+        text_table_add(&table, "%lld", global_rank_of(rank));
         text_table_add(&table, "%lld", count_at(rank, "size"));
         text_table_add(&table, "%lld", count_at(rank, "pid"));
+        text_table_add(&table, "%s", format_seconds(stall_seconds(rank)).text);
     }
     if (table.count)
         output_heading("Waiting to join");

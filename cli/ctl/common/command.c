@@ -87,3 +87,20 @@ int command_query_selected(const struct invocation *invocation, const char *topi
              selector ? selector : "");
     return command_query(invocation, text, RPC_TIMEOUT, document);
 }
+
+bool answer_is_empty(const json_t *answer)
+{
+    return !json_array_size(json_object_get(answer, "charts")) &&
+           !json_array_size(json_object_get(answer, "joins"));
+}
+
+int command_check_selector(const struct invocation *invocation, const json_t *answer)
+{
+    const char *selector = invocation->arguments[0];
+    if (!selector || !*selector || !answer_is_empty(answer))
+        return EXIT_SUCCESS;
+    program_complain("this node has no communicator or job \"%s\": see `colld-ctl status`, or "
+                     "`colld-ctl history` if it has ended",
+                     selector);
+    return EXIT_FAILURE;
+}

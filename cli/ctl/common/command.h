@@ -45,3 +45,9 @@ bool command_time(const char *option, const char *text, uint64_t least_ms, uint6
 /* command_query() for a topic that takes a number, and the NAME|ID argument if one was given. */
 int command_query_selected(const struct invocation *invocation, const char *topic, uint64_t number,
                            json_t **document);
+
+/* Whether such a query has found no communicator and no join. */
+bool answer_is_empty(const json_t *answer);
+
+/* Complains if it has found none of the name that was given. Returns the exit status. */
+int command_check_selector(const struct invocation *invocation, const json_t *answer);

@@ -112,3 +112,46 @@ struct short_text format_count_at(const json_t *object, const char *key)
     return is_set_at(object, key) ? short_text_format("%lld", count_at(object, key))
                                   : short_text_format("-");
 }
+
+const char *title_of(const json_t *object)
+{
+    return text_at(object, is_set_at(object, "description") ? "description" : "name");
+}
+
+long long global_rank_of(const json_t *rank)
+{
+    return count_at(rank, is_set_at(rank, "global_rank") ? "global_rank" : "rank");
+}
+
+void output_job(const json_t *object)
+{
+    if (is_set_at(object, "job"))
+        output_text(STYLE_PLAIN, "job %s, ", text_at(object, "job"));
+}
+
+void *calloc_or_exit(size_t count, size_t size)
+{
+    void *memory = calloc(count + 1, size);
+    if (memory)
+        return memory;
+    fputs("colld-ctl: out of memory\n", stderr);
+    exit(EXIT_FAILURE);
+}
+
+static int rank_compare(const void *a, const void *b)
+{
+    long long first = count_at(*(json_t *const *)a, "rank");
+    long long second = count_at(*(json_t *const *)b, "rank");
+    return (first > second) - (first < second);
+}
+
+void ranks_sort(json_t *ranks)
+{
+    size_t count = json_array_size(ranks);
+    CLEANUP(free_pointer) json_t **entries = calloc_or_exit(count, sizeof(json_t *));
+    for (size_t i = 0; i < count; i++)
+        entries[i] = json_incref(json_array_get(ranks, i));
+    qsort(entries, count, sizeof(json_t *), rank_compare);
+    for (size_t i = 0; i < count; i++)
+        json_array_set_new(ranks, i, entries[i]);
+}

@@ -23,6 +23,19 @@ long long count_at(const json_t *object, const char *key);
 double real_at(const json_t *object, const char *key);
 bool is_set_at(const json_t *object, const char *key); /* neither null nor false */
 
+/* Of a communicator or a join: its description, or else its name. */
+const char *title_of(const json_t *object);
+long long global_rank_of(const json_t *rank);
+
+/* Prints "job 4711, " if it has one. */
+void output_job(const json_t *object);
+
+/* Sorts objects by their "rank". */
+void ranks_sort(json_t *ranks);
+
+/* Zeroed. Ends the program if memory runs out. */
+void *calloc_or_exit(size_t count, size_t size);
+
 /* Returned by value, so that several can be arguments of one call. */
 struct short_text {
     char text[40];

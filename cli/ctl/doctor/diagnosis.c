@@ -2,6 +2,7 @@
 
 #include "cli/ctl/doctor/finding.h"
 #include "cli/ctl/doctor/wait_graph.h"
+#include "proto/limits.h"
 
 #include <string.h>
 
@@ -13,6 +14,8 @@
 #define FEWEST_SAMPLES 20
 /* A straggler spends this many percentage points less time in collectives than a typical rank. */
 #define STRAGGLER_LEAD_PERCENT 25
+/* If even the last rank to come spends this long in collectives, they are what takes the time. */
+#define BOUND_PERCENT 50
 
 static void find_stopped(const struct snapshot_index *index, json_t *findings)
 {
@@ -32,7 +35,7 @@ static void find_stopped(const struct snapshot_index *index, json_t *findings)
         if (!count)
             continue;
         char text[SENTENCE_SIZE] = "";
-        say_ranks(text, ranks);
+        say_ranks(text, comm, ranks);
         say(text, " of \"%s\" %s stopped", comm->name, count == 1 ? "is" : "are");
         json_t *finding = finding_add(findings, "stopped", comm, json_incref(ranks), text);
         for (size_t i = 0; i < min_u64(count, MOST_DETAILS); i++) {
@@ -60,7 +63,7 @@ static void find_silent(const struct snapshot_index *index, const json_t *now, j
         char text[SENTENCE_SIZE] = "";
         json_t *ranks = json_object_get(silent, "ranks");
         say(text, "node %s, with ", text_at(silent, "node"));
-        say_ranks(text, ranks);
+        say_ranks(text, comm, ranks);
         say(text,
             " of \"%s\", does not answer: its daemon or the coordinator is stopped or cut off",
             comm->name);
@@ -91,30 +94,38 @@ static bool joins_include(const json_t *joins, const json_t *join)
     return false;
 }
 
+static void join_report(const json_t *join, const json_t *missing, json_t *findings)
+{
+    uint32_t size = (uint32_t)min_u64((uint64_t)count_at(join, "size"), MAX_RANKS);
+    CLEANUP(free_pointer) uint32_t *global_ranks = global_ranks_read(join, size);
+    const struct comm_view comm = {
+        .name = title_of(join), .snapshot = join, .size = size, .global_ranks = global_ranks};
+    char text[SENTENCE_SIZE] = "";
+    bool shrink = is_set_at(join, "shrink");
+    say(text, "the %s of \"%s\" waits", shrink ? "shrink" : "join", comm.name);
+    if (missing) {
+        say(text, " for ");
+        say_ranks(text, &comm, missing);
+        say(text, " of %u; %s", size,
+            shrink ? "it ends when they call it or die, or at its time-out"
+                   : "all ranks need the same user, name and token");
+    } else {
+        say(text, ": %s", text_at(join, "obstacle"));
+    }
+    json_object_set_new(finding_add(findings, "joining", &comm,
+                                    missing ? json_deep_copy(missing) : json_array(), text),
+                        "waited_ms", json_integer(count_at(join, "waited_ms")));
+}
+
 static void find_joins(const json_t *before, const json_t *now, json_t *findings)
 {
     size_t i;
     const json_t *join;
     json_array_foreach(json_object_get(now, "joins"), i, join) {
         const json_t *missing = json_object_get(join, "missing");
-        if (!joins_include(json_object_get(before, "joins"), join) ||
-            (missing && !json_array_size(missing)))
-            continue;
-        const struct comm_view comm = {.name = text_at(join, "name")};
-        char text[SENTENCE_SIZE] = "";
-        bool shrink = is_set_at(join, "shrink");
-        say(text, "the %s of \"%s\" waits", shrink ? "shrink" : "join", comm.name);
-        if (missing) {
-            say(text, " for ");
-            say_ranks(text, missing);
-            say(text, " of %lld; %s", count_at(join, "size"),
-                shrink ? "it ends when they call it or die, or at its time-out"
-                       : "all ranks need the same user, name and token");
-        } else {
-            say(text, ": %s", text_at(join, "obstacle"));
-        }
-        finding_add(findings, "joining", &comm, missing ? json_deep_copy(missing) : json_array(),
-                    text);
+        if (joins_include(json_object_get(before, "joins"), join) &&
+            (!missing || json_array_size(missing)))
+            join_report(join, missing, findings);
     }
 }
 
@@ -161,8 +172,22 @@ static int comm_view_typical_share(const struct comm_view *comm)
     return share;
 }
 
-/* The rank that comes last waits least. That needs no common clock, and holds in every lane. */
-static void find_stragglers(const struct comm_view *comm, json_t *findings)
+/* By process: the sum of its ranks' shares. The caller frees them. */
+static int *process_shares(const struct snapshot_index *index)
+{
+    int *shares = calloc_or_exit(index->process_count, sizeof *shares);
+    for (const struct comm_view *comm = index->comms; comm < index->comms + index->comm_count;
+         comm++)
+        for (const struct rank_view *at = comm->ranks; at < comm->ranks + comm->size; at++)
+            shares[at->process] += rank_view_share(at) > 0 ? rank_view_share(at) : 0;
+    return shares;
+}
+
+/*
+ * The rank that comes last waits least. That needs no common clock, and holds in every lane. One
+ * that is late because it waits in another communicator is a victim, and is not named.
+ */
+static void find_stragglers(const struct comm_view *comm, const int *shares, json_t *findings)
 {
     uint64_t collectives = comm_view_collectives(comm);
     if (comm->error || collectives < FEWEST_COLLECTIVES)
@@ -172,7 +197,8 @@ static void find_stragglers(const struct comm_view *comm, json_t *findings)
     json_auto_t *ranks = json_array();
     for (uint32_t rank = 0; rank < comm->size; rank++) {
         int share = rank_view_share(&comm->ranks[rank]);
-        if (share < 0 || share > typical / 2 || share > typical - STRAGGLER_LEAD_PERCENT)
+        if (share < 0 || share > typical / 2 ||
+            shares[comm->ranks[rank].process] > typical - STRAGGLER_LEAD_PERCENT)
             continue;
         json_array_append_new(ranks, json_integer(rank));
         last = share < least ? rank : last;
@@ -181,13 +207,35 @@ static void find_stragglers(const struct comm_view *comm, json_t *findings)
     if (!json_array_size(ranks))
         return;
     char text[SENTENCE_SIZE] = "", detail[SENTENCE_SIZE] = "";
-    say_ranks(text, ranks);
+    say_ranks(text, comm, ranks);
     say(text, " of \"%s\" %s always last, and the others wait", comm->name,
         json_array_size(ranks) == 1 ? "is" : "are");
     say(detail, "over %llu collectives, ", (unsigned long long)collectives);
     say_rank(detail, comm, last);
     say(detail, " spent %d%% of the time in them, and a typical rank %d%%", least, typical);
     finding_add_detail(finding_add(findings, "straggler", comm, json_incref(ranks), text), detail);
+}
+
+/* A slow rank is outside the collectives while the others wait. A slow link keeps all ranks in. */
+static void find_network_bound(const struct comm_view *comm, json_t *findings)
+{
+    uint64_t collectives = comm_view_collectives(comm), bytes = 0;
+    int least = 100;
+    for (const struct rank_view *at = comm->ranks; at < comm->ranks + comm->size; at++) {
+        int share = rank_view_share(at);
+        least = share < least ? share : least;
+        bytes = max_u64(bytes, rank_view_increase(at, "bytes"));
+    }
+    if (comm->error || count_at(comm->snapshot, "nodes") < 2 || !collectives ||
+        least < BOUND_PERCENT)
+        return;
+    char text[SENTENCE_SIZE] = "", detail[SENTENCE_SIZE] = "";
+    say(text, "no rank of \"%s\" is late: its time goes into the collectives themselves",
+        comm->name);
+    say(detail, "every rank spent at least %d%% of the time in %llu of them, of %s on average",
+        least, (unsigned long long)collectives,
+        format_bytes((long long)(bytes / collectives)).text);
+    finding_add_detail(finding_add(findings, "network", comm, json_array(), text), detail);
 }
 
 static const char *comm_view_activity(const struct comm_view *comm)
@@ -209,9 +257,12 @@ static json_t *comm_view_summarize(const struct comm_view *comm)
     json_int_t seen = 0;
     for (uint32_t rank = 0; rank < comm->size; rank++)
         seen += comm->ranks[rank].now != NULL;
-    return json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:s, s:I}", "name", comm->name, "id", comm->id,
-                     "user", count_at(comm->snapshot, "user"), "size", (json_int_t)comm->size,
-                     "nodes", count_at(comm->snapshot, "nodes"), "ranks_seen", seen, "activity",
+    return json_pack("{s:s, s:O?, s:O?, s:s, s:I, s:I, s:I, s:I, s:s, s:I}", "name",
+                     text_at(comm->snapshot, "name"), "description",
+                     json_object_get(comm->snapshot, "description"), "job",
+                     json_object_get(comm->snapshot, "job"), "id", comm->id, "user",
+                     count_at(comm->snapshot, "user"), "size", (json_int_t)comm->size, "nodes",
+                     count_at(comm->snapshot, "nodes"), "ranks_seen", seen, "activity",
                      comm_view_activity(comm), "collectives",
                      (json_int_t)comm_view_collectives(comm));
 }
@@ -226,10 +277,12 @@ json_t *diagnose(const json_t *before, const json_t *now)
     wait_graph_diagnose(&index, findings);
     find_joins(before, now, findings);
     find_failed(&index, findings);
+    CLEANUP(free_pointer) int *shares = process_shares(&index);
     json_t *summaries = json_array();
     for (const struct comm_view *comm = index.comms; comm < index.comms + index.comm_count;
          comm++) {
-        find_stragglers(comm, findings);
+        find_stragglers(comm, shares, findings);
+        find_network_bound(comm, findings);
         json_array_append_new(summaries, comm_view_summarize(comm));
     }
     return json_pack("{s:i, s:s, s:o, s:O}", "format", DIAGNOSIS_FORMAT, "node",

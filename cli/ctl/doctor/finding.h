@@ -16,6 +16,6 @@ void finding_add_detail(json_t *finding, const char *text);
 
 /* These append to a sentence: "rank 3 (node b, pid 7)", "ranks 0-2, 5", "send #3 to rank 1". */
 void say_rank(char *text, const struct comm_view *comm, uint32_t rank);
-void say_ranks(char *text, const json_t *ranks);
+void say_ranks(char *text, const struct comm_view *comm, const json_t *ranks);
 void say_call(char *text, const json_t *call);
 #define say(text, ...) text_append(text, SENTENCE_SIZE, __VA_ARGS__)

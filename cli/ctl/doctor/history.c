@@ -12,24 +12,6 @@
 
 enum { CALLS };
 
-static int rank_compare(const void *a, const void *b)
-{
-    long long first = count_at(*(json_t *const *)a, "rank");
-    long long second = count_at(*(json_t *const *)b, "rank");
-    return (first > second) - (first < second);
-}
-
-static void ranks_sort(json_t *ranks)
-{
-    size_t count = json_array_size(ranks);
-    CLEANUP(free_pointer) json_t **entries = calloc_or_exit(count, sizeof(json_t *));
-    for (size_t i = 0; i < count; i++)
-        entries[i] = json_incref(json_array_get(ranks, i));
-    qsort(entries, count, sizeof(json_t *), rank_compare);
-    for (size_t i = 0; i < count; i++)
-        json_array_set_new(ranks, i, entries[i]);
-}
-
 /* Each node's snapshot has its own ranks; the result has one entry for each communicator. */
 static json_t *history_merge(const json_t *answer)
 {
@@ -80,7 +62,8 @@ static void show_rank(const json_t *rank)
 {
     const json_t *calls = json_object_get(rank, "calls");
     const char *gone = is_set_at(rank, "died") ? ", died" : ", left";
-    output_text(STYLE_PLAIN, "  rank %lld (node %s, pid %lld)%s%s", count_at(rank, "rank"),
+    output_text(STYLE_PLAIN, "  %s (node %s, pid %lld)%s%s",
+                rank_name((uint32_t)count_at(rank, "rank"), (uint32_t)global_rank_of(rank)).text,
                 text_at(rank, "node"), count_at(rank, "pid"), is_set_at(rank, "left") ? gone : "",
                 json_array_size(calls) ? "" : ": no calls");
     putchar('\n');
@@ -91,11 +74,12 @@ static void show_communicator(const json_t *communicator)
 {
     const json_t *ranks = json_object_get(communicator, "ranks"), *rank;
     long long size = count_at(communicator, "size");
-    output_text(STYLE_BOLD, "\"%s\" %s", text_at(communicator, "name"),
-                text_at(communicator, "state"));
+    output_text(STYLE_BOLD, "\"%s\" %s", title_of(communicator), text_at(communicator, "state"));
     if (is_set_at(communicator, "ended_seconds_ago"))
         printf(" %s ago", format_seconds(count_at(communicator, "ended_seconds_ago")).text);
-    output_text(STYLE_PLAIN, ": user %s, %lld rank%s, id %s",
+    printf(": ");
+    output_job(communicator);
+    output_text(STYLE_PLAIN, "user %s, %lld rank%s, id %s",
                 format_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s",
                 text_at(communicator, "id"));
     putchar('\n');
@@ -142,7 +126,7 @@ static int run(const struct invocation *invocation)
 
 const struct command history_command = {
     .name = "history",
-    .synopsis = "[NAME|ID] [--calls N] [--json]",
+    .synopsis = "[NAME|JOB|ID] [--calls N] [--json]",
     .summary = "Show each rank's last calls, also after its job has ended",
     .help =
         "A live communicator's ranks are shown from all its nodes. Once it has ended, each node\n"

@@ -4,19 +4,19 @@
 
 #include <string.h>
 
-void *calloc_or_exit(size_t count, size_t size)
-{
-    void *memory = calloc(count + 1, size);
-    if (memory)
-        return memory;
-    fputs("colld-ctl: out of memory\n", stderr);
-    exit(EXIT_FAILURE);
-}
-
 struct comm_view *snapshot_index_find(const struct snapshot_index *index, const char *id)
 {
     const json_t *number = json_object_get(index->comm_indices, id);
     return number ? &index->comms[json_integer_value(number)] : NULL;
+}
+
+uint32_t *global_ranks_read(const json_t *object, uint32_t size)
+{
+    const json_t *given = json_object_get(object, "global_ranks");
+    uint32_t *global_ranks = calloc_or_exit(size, sizeof *global_ranks);
+    for (uint32_t rank = 0; rank < size; rank++)
+        global_ranks[rank] = rank < json_array_size(given) ? number_at(given, rank) : rank;
+    return global_ranks;
 }
 
 static struct comm_view *snapshot_index_add(struct snapshot_index *index, const json_t *snapshot)
@@ -28,10 +28,14 @@ static struct comm_view *snapshot_index_add(struct snapshot_index *index, const 
         comm = &index->comms[index->comm_count++];
         *comm = (struct comm_view){
             .id = id,
-            .name = text_at(snapshot, "name"),
+            .name = title_of(snapshot),
             .snapshot = snapshot,
             .size = (uint32_t)min_u64((uint64_t)count_at(snapshot, "size"), MAX_RANKS)};
         comm->ranks = calloc_or_exit(comm->size, sizeof *comm->ranks);
+    }
+    if (!comm->global_ranks || is_set_at(snapshot, "global_ranks")) {
+        free(comm->global_ranks);
+        comm->global_ranks = global_ranks_read(snapshot, comm->size);
     }
     if (!comm->error && is_set_at(snapshot, "error"))
         comm->error = text_at(snapshot, "error");
@@ -68,9 +72,11 @@ void snapshot_index_init(struct snapshot_index *index, const json_t *before, con
         const struct comm_view *comm = snapshot_index_add(index, snapshot);
         json_array_foreach(json_object_get(snapshot, "ranks"), j, entry) {
             struct rank_view *view = comm_view_rank(comm, entry);
-            if (view)
-                *view = (struct rank_view){entry, NULL, text_at(snapshot, "node"),
-                                           process_number(processes, snapshot, entry)};
+            if (!view)
+                continue;
+            *view = (struct rank_view){entry, NULL, snapshot,
+                                       process_number(processes, snapshot, entry)};
+            comm->global_ranks[view - comm->ranks] = (uint32_t)global_rank_of(entry);
         }
     }
     index->process_count = json_object_size(processes);
@@ -86,8 +92,10 @@ void snapshot_index_init(struct snapshot_index *index, const json_t *before, con
 
 void snapshot_index_clear(struct snapshot_index *index)
 {
-    for (size_t i = 0; i < index->comm_count; i++)
+    for (size_t i = 0; i < index->comm_count; i++) {
         free(index->comms[i].ranks);
+        free(index->comms[i].global_ranks);
+    }
     free(index->comms);
     json_decref(index->comm_indices);
 }

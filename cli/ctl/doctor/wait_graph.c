@@ -25,11 +25,6 @@ struct wait_graph {
     json_t **waits_of; /* [process]: an array of indices, or NULL */
 };
 
-static uint32_t number_at(const json_t *array, size_t position)
-{
-    return (uint32_t)json_integer_value(json_array_get(array, position));
-}
-
 /* The entry's pending call with that peer, or its collective if peer is NULL. */
 static const json_t *entry_pending(const json_t *entry, const char *name, const json_t *peer,
                                    long long seq)
@@ -249,21 +244,22 @@ static void wait_report(const struct wait_graph *graph, const struct call_wait *
 {
     char text[SENTENCE_SIZE] = "";
     size_t count = json_array_size(wait->awaited);
-    say_ranks(text, wait->waiters);
+    say_ranks(text, wait->comm, wait->waiters);
     say(text, json_array_size(wait->waiters) == 1 ? " waits in " : " wait in ");
     say_wait(text, wait);
     if (count) {
         say(text, " for ");
-        say_ranks(text, wait->awaited);
+        say_ranks(text, wait->comm, wait->awaited);
     }
     if (wait->waited_ms >= 1000)
         say(text, ", %s so far", format_seconds(wait->waited_ms / 1000).text);
     json_t *finding =
         finding_add(findings, "waiting", wait->comm, json_incref(wait->awaited), text);
     json_object_set(finding, "waiting_ranks", wait->waiters);
+    json_object_set_new(finding, "waited_ms", json_integer(wait->waited_ms));
     if (!count)
         finding_add_detail(finding, "all ranks have arrived, so the call is large, or a GPU or a "
-                                    "link is slow: try `colld-ctl ping`");
+                                    "link is slow");
     for (size_t i = 0; i < min_u64(count, MOST_DETAILS); i++) {
         uint32_t rank = number_at(wait->awaited, i);
         *text = '\0';

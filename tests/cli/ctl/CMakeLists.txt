@@ -14,3 +14,10 @@ colld_test_simulated(selftest)
 add_dependencies(test-selftest colld_simulated_cuda colld_simulated_hip)
 target_compile_definitions(test-selftest PRIVATE
                            "SIMULATED_HIP=\"$<TARGET_FILE:colld_simulated_hip>\"")
+
+add_executable(test-ctl-rank rank.c)
+target_link_libraries(test-ctl-rank PRIVATE collclient colld_base)
+add_dependencies(test-ctl-rank colld colld-ctl)
+foreach(name jobs links)
+  colld_shell_test(ctl-${name} test_${name}.sh)
+endforeach()

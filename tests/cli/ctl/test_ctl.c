@@ -107,7 +107,8 @@ static void ranks_are_shown_with_lane_and_placement(void **state)
         "       0   70  gpu-direct  GPU-01234567  ranks         12  1.5 MiB  allreduce #12, 256 "
         "float32\n"
         "       1   71  daemon      -             -              0      0 B  (has left)\n");
-    assert_contains(shell->out, "  NAME  USER  RANK  SIZE  PID\n  \u8a13\u7df4  root     1");
+    assert_contains(shell->out,
+                    "  NAME  JOB  USER  RANK  SIZE  PID  WAITED\n  \u8a13\u7df4  -    root     1");
     assert_lacks(shell->out, "\033");
 }
 

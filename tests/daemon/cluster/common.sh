@@ -54,6 +54,11 @@ holds() {
     done
 }
 
+# is FILE FILTER: jq finds it true.
+is() {
+    jq -e "$2" "$1" >/dev/null || fail "$1 does not satisfy: $2"
+}
+
 ctl() {
     colld-ctl --socket "$1.sock" "${@:2}"
 }

@@ -27,6 +27,16 @@ scenario "an id that a rank makes"
 job_run id "d e e f" id id.bytes
 holds id.bytes "@localhost:${address[d]##*:}"
 
+scenario "daemons without a key say that they form no cluster"
+daemon_start lone key_file=none listen=auto
+daemon_start stray key_file=none listen=auto connect_timeout=100ms
+COLL_TIMEOUT_MS=100 rank_start maker 0 2 lone id lone.bytes
+job_ends maker COLL_ERR_TIMEOUT "must be on this node, whose colld does not listen"
+rank_start taker 1 2 stray id lone.bytes
+job_ends taker COLL_ERR_NETWORK "do not form a cluster: .* on node lone .* on node stray .*keygen"
+job_run near "lone lone" id near.bytes
+join_fails stray "${address[a]}" COLL_ERR_NETWORK "key"
+
 scenario "the topology and ping"
 ctl b topology >topology.out
 holds topology.out "^Node b: provider tcp" "^  a +coordinator +${address[a]}$" "^  lo +127"

@@ -16,11 +16,6 @@ fetch() {
     exec {socket}<&-
 }
 
-# is FILE FILTER: jq finds it true.
-is() {
-    jq -e "$2" "$1" >/dev/null || fail "$1 does not satisfy: $2"
-}
-
 is_traced() {
     ! ctl a trace - --time 1ms
 }
@@ -77,7 +72,7 @@ is metrics.json '.metrics[] | select(.type == "histogram").samples[0].value |
     .sum > 0.1 and (.buckets[] | select(.le == 0.003).count) < .count'
 
 scenario "a straggler on another node shows too"
-straggle "late@${address[a]}" "a b" 11
+straggle "late@${address[a]}" "a b" 22
 is trace.json "$waited waited(0) > 50"
 
 scenario "top and the metrics show who waits, and a name stays text"

@@ -1,0 +1,26 @@
+"""rank.py LIBRARY sleeps|holds: a rank that is late for a barrier until the file "go" exists."""
+
+import ctypes
+import os
+import sys
+import time
+
+
+def load_batch() -> None:
+    print("running", flush=True)
+    if sys.argv[2] == "holds":  # A PyDLL keeps the GIL during its calls.
+        ctypes.PyDLL(None).open(b"go", os.O_RDONLY)
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+
+
+library = ctypes.CDLL(sys.argv[1])
+client, comm = ctypes.c_void_p(), ctypes.c_void_p()
+assert not library.coll_connect(None, ctypes.byref(client))
+assert not library.coll_comm_join_env(client, None, None, ctypes.byref(comm))
+if library.coll_comm_rank(comm):
+    load_batch()
+else:
+    print("running", flush=True)
+assert not library.coll_barrier(comm, None)
+print("its end is right")
