@@ -75,9 +75,11 @@ function(colld_gpu_flags architecture)
   if(COLLD_WERROR)
     list(APPEND flags -Werror)
   endif()
+  set(ptx_flags --target=nvptx64-nvidia-cuda -S -fconvergent-functions -DNATIVE_FLOAT16=1)
   if(architecture STREQUAL "ptx")
-    list(APPEND flags --target=nvptx64-nvidia-cuda -march=sm_70 --cuda-feature=+ptx70 -S
-                      -fconvergent-functions -DNATIVE_FLOAT16=1)
+    list(APPEND flags ${ptx_flags} -march=sm_70 --cuda-feature=+ptx70)
+  elseif(architecture STREQUAL "ptx90")
+    list(APPEND flags ${ptx_flags} -march=sm_90 --cuda-feature=+ptx78 -DLAUNCHED_EARLY)
   else()
     # Version 4 is the newest that ROCm 5 loads.
     list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -nogpulib
@@ -205,6 +207,9 @@ function(colld_add_gpu_module prefix architecture source kernel_list)
   set(list "${list} \\\n    X(${prefix}${architecture}, \"${module}\")" PARENT_SCOPE)
   if(architecture MATCHES "^sm_")
     set(ptx "${CMAKE_CURRENT_BINARY_DIR}/module.${prefix}ptx")
+    if(prefix AND architecture MATCHES "^sm_(9[0-9]|[0-9][0-9][0-9])$")
+      string(APPEND ptx 90)
+    endif()
     add_custom_command(OUTPUT "${module}" DEPENDS "${ptx}"
                        COMMAND "${COLLD_PTXAS}" -arch ${architecture} "${ptx}" -o "${module}"
                        COMMENT "Assembling ${source} for ${architecture}" VERBATIM)
@@ -241,6 +246,9 @@ function(colld_add_gpu_modules embedder)
       set(bounds "")
     endif()
     colld_add_gpu_module(direct_ ${architecture} direct/kernel.c direct/work.h ${bounds})
+    if(architecture STREQUAL "ptx")
+      colld_add_gpu_module(direct_ ptx90 direct/kernel.c direct/work.h ${bounds})
+    endif()
   endforeach()
   file(CONFIGURE OUTPUT kernel_images.h CONTENT "#define FOR_EACH_IMAGE(X)@list@\n" @ONLY)
   # Link-time optimization would hide the assembler's symbols from the archive's index.

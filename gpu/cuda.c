@@ -44,6 +44,7 @@ static int device_describe(int device, struct gpu_info *info)
         error = CALL(device_attribute, &processors, CUDA_DEVICE_PROCESSORS, device);
     info->processors = (uint32_t)processors;
     snprintf(info->architecture, sizeof info->architecture, "sm_%d", major * 10 + minor);
+    info->launches_early = major >= 9 && api.launch_with;
 
     /* Older drivers refuse the question. Assuming that processes take turns is always safe. */
     int mps = 0;
@@ -172,6 +173,12 @@ static int stream_device(void *stream, int *device)
     return error;
 }
 
+static uint64_t stream_identify(void *stream)
+{
+    unsigned long long id = 0;
+    return CALL(stream_identify, stream, &id) ? 0 : id;
+}
+
 static int stream_copy(void *stream, void *to, const void *from, size_t bytes)
 {
     return CALL(stream_copy, to, (void *)from, bytes, stream);
@@ -218,6 +225,14 @@ static int module_function(void *module, const char *name, void **function)
     return !error && api.function_load ? api.function_load(*function) : error;
 }
 
+static int launch_early(void *function, unsigned blocks, unsigned threads, void *argument,
+                        size_t argument_bytes, void *stream)
+{
+    struct cuda_launch_attribute early = {.id = CUDA_LAUNCH_EARLY, .value = 1};
+    struct cuda_launch launch = {{blocks, 1, 1}, {threads, 1, 1}, 0, stream, &early, 1};
+    return CALL(launch_with, &launch, function, NULL, LAUNCH_EXTRA(argument, &argument_bytes));
+}
+
 static struct gpu_driver driver = {
     .vendor = GPU_CUDA,
     .name = "cuda",
@@ -235,7 +250,9 @@ static struct gpu_driver driver = {
     .stream_upload = stream_upload,
     .stream_write32 = stream_write32,
     .stream_wait64 = stream_wait64,
+    .stream_identify = stream_identify,
     .module_function = module_function,
+    .launch_early = launch_early,
     SHARED_ENTRIES,
 };
 

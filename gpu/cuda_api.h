@@ -20,6 +20,7 @@ enum {
     CUDA_MEMORY_ANY = 4,
     CUDA_IPC_LAZY_PEER_ACCESS = 1,
     CUDA_LAUNCH_END = 0,
+    CUDA_LAUNCH_EARLY = 6,
 };
 
 /* A copy in two dimensions. */
@@ -33,7 +34,21 @@ struct cuda_rows {
     size_t width, height;
 };
 
+struct cuda_launch_attribute {
+    int id;
+    _Alignas(8) int value;
+    char rest[60];
+};
+
+struct cuda_launch {
+    unsigned blocks[3], threads[3], shared_bytes;
+    void *stream;
+    struct cuda_launch_attribute *attributes;
+    unsigned attribute_count;
+};
+
 #ifndef API_VENDOR_TYPES
+typedef struct cuda_launch api_launch;
 typedef struct cuda_rows api_rows;
 #endif
 
@@ -55,7 +70,9 @@ struct cuda_api {
     api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
     api_result (*stream_copy_rows)(const api_rows *rows, api_stream);
     api_result (*stream_wait64)(api_stream, api_address address, uint64_t value, unsigned flags);
+    api_result (*stream_identify)(api_stream, unsigned long long *id);
     api_result (*function_load)(api_function);
+    api_result (*launch_with)(const api_launch *, api_function, void **parameters, void **extra);
 };
 
 /*
@@ -97,6 +114,7 @@ struct cuda_api {
     X(stream_query, cuStreamQuery)                                                                 \
     X(stream_synchronize, cuStreamSynchronize)                                                     \
     X(stream_context, cuStreamGetCtx)                                                              \
+    X(stream_identify, cuStreamGetId) /* from CUDA 12.0 */                                         \
     X(stream_copy, cuMemcpyAsync)                                                                  \
     X(stream_copy_rows, cuMemcpy2DAsync_v2)                                                        \
     X(stream_write32, cuStreamWriteValue32_v2)                                                     \
@@ -126,5 +144,6 @@ struct cuda_api {
     X(module_load, cuModuleLoadData)                                                               \
     X(module_unload, cuModuleUnload)                                                               \
     X(module_function, cuModuleGetFunction)                                                        \
-    X(function_load, cuFuncLoad) /* from CUDA 12.4 */                                              \
+    X(function_load, cuFuncLoad)     /* from CUDA 12.4 */                                          \
+    X(launch_with, cuLaunchKernelEx) /* from CUDA 11.8 */                                          \
     X(launch, cuLaunchKernel)

@@ -23,8 +23,9 @@ struct gpu_info {
     char architecture[16]; /* "sm_90", "gfx942" */
     uint64_t memory_bytes;
     uint32_t processors;
-    uint32_t queues; /* in the hardware, which further streams share; 0 if unknown */
-    bool concurrent; /* this process's kernels run beside those of others, as under MPS */
+    uint32_t queues;     /* in the hardware, which further streams share; 0 if unknown */
+    bool launches_early; /* see launch_early() */
+    bool concurrent;     /* this process's kernels run beside those of others, as under MPS */
 };
 
 enum gpu_memory {
@@ -104,6 +105,8 @@ struct gpu_driver {
     int (*stream_synchronize)(void *stream);
     /* Works while it captures. A default stream's is the current device, and fails without one. */
     int (*stream_device)(void *stream, int *device);
+    /* Never repeats in a process, unlike the handle. It is 0 if the driver cannot tell. */
+    uint64_t (*stream_identify)(void *stream);
     int (*stream_copy)(void *stream, void *to, const void *from, size_t bytes); /* any to any */
     /* From pinned memory to the GPU, without waiting for other processes' time slices. */
     int (*stream_upload)(void *stream, void *to, const void *from, size_t bytes);
@@ -143,6 +146,12 @@ struct gpu_driver {
     int (*module_function)(void *module, const char *name, void **function); /* fully loaded */
     int (*launch)(void *function, unsigned blocks, unsigned threads, void *argument,
                   size_t argument_bytes, void *stream);
+    /*
+     * CUDA's programmatic dependent launch. The kernel may start while the one before it on the
+     * stream is ending, and must wait for that itself before it touches memory.
+     */
+    int (*launch_early)(void *function, unsigned blocks, unsigned threads, void *argument,
+                        size_t argument_bytes, void *stream);
 };
 
 /* Loads and initializes a driver, once. Returns NULL and says why if it or its GPUs are missing. */

@@ -226,6 +226,12 @@ static int module_function(void *module, const char *name, void **function)
     return CALL(module_function, function, module, name);
 }
 
+/* Not all supported runtimes can tell. */
+static uint64_t stream_identify(UNUSED void *stream)
+{
+    return 0;
+}
+
 static struct gpu_driver driver = {
     .vendor = GPU_HIP,
     .name = "hip",
@@ -244,6 +250,7 @@ static struct gpu_driver driver = {
     .stream_write32 = stream_write32,
     .stream_wait64 = stream_wait64,
     .module_function = module_function,
+    .stream_identify = stream_identify,
     SHARED_ENTRIES,
 };
 

@@ -13,6 +13,7 @@ struct gpu_program {
         void *handle;
         void *functions[KERNEL_MAX_COUNT];
     } kernels, direct;
+    bool launches_early; /* the gpu-direct lane's kernel */
 };
 
 static bool is_nvidia(const struct gpu_info *info)
@@ -50,13 +51,13 @@ static int image_load(const struct gpu_driver *driver, const char *prefix, const
 
 /* Machine code for an NVIDIA GPU is optional, and may be too new for the driver. */
 static int module_load(struct module *module, const struct gpu_driver *driver,
-                       const struct gpu_info *info, const char *prefix,
+                       const struct gpu_info *info, const char *prefix, const char *ptx,
                        const char *(*name_of)(unsigned kernel))
 {
     void *handle = NULL;
     int error = image_load(driver, prefix, info->architecture, &handle);
     if (error && is_nvidia(info))
-        error = image_load(driver, prefix, "ptx", &handle);
+        error = image_load(driver, prefix, ptx, &handle);
     if (error)
         return error;
     for (unsigned i = 0; !error && i < KERNEL_MAX_COUNT && name_of(i); i++)
@@ -84,7 +85,7 @@ coll_status gpu_program_load(const struct gpu_driver *driver, int device,
     if (!loaded)
         return error_set(err, COLL_ERR_NO_MEMORY, "cannot load the GPU kernels: out of memory");
     loaded->driver = driver;
-    error = module_load(&loaded->kernels, driver, &info, "", kernel_name);
+    error = module_load(&loaded->kernels, driver, &info, "", "ptx", kernel_name);
     if (error) {
         gpu_program_free(loaded);
         return gpu_error(err, driver, error, "load the GPU kernels");
@@ -106,20 +107,41 @@ int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *
 {
     if (program->direct.handle)
         return 0;
-    return module_load(&program->direct, program->driver, info, "direct_", direct_kernel_name);
+    program->launches_early = info->launches_early;
+    return module_load(&program->direct, program->driver, info, "direct_",
+                       info->launches_early ? "ptx90" : "ptx", direct_kernel_name);
 }
 
-int gpu_program_run_direct(struct gpu_program *program, struct direct_work *work, uint32_t words,
-                           void *stream)
+static int direct_launch(struct gpu_program *program, struct direct_work *work, const u64 *words,
+                         size_t count, bool early, void *stream)
 {
-    work->shift = 0;
-    for (uint32_t i = 0; i < work->batch_count; i++)
-        while (work->batches[i].blocks > 1U << work->shift)
-            work->shift++;
-    uint32_t blocks = work->batch_count << work->shift;
-    return program->driver->launch(
-        program->direct.functions[0], blocks, DIRECT_THREADS, work,
-        offsetof(struct direct_work, words) + words * sizeof *work->words, stream);
+    const struct gpu_driver *driver = program->driver;
+    memcpy(work->words, words, count * sizeof *words);
+    return (early ? driver->launch_early : driver->launch)(
+        program->direct.functions[0], direct_blocks(work), DIRECT_THREADS, work,
+        offsetof(struct direct_work, words) + count * sizeof *words, stream);
+}
+
+int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t count,
+                           uint32_t batch_count, u64 *room, void *stream)
+{
+    const struct device_batch *batches = (const struct device_batch *)words;
+    /* In a graph, kernels follow each other faster without that. */
+    bool early = program->launches_early && !(batches->flags & BATCH_CAPTURED);
+    struct direct_work work;
+    int error = 0;
+    work.batch_count = work.shift = 0;
+    for (size_t at = 0; !error && room && at < count; at += WORK_WORDS) {
+        work.list = room + at;
+        work.word_count = (u32)min_u64(count - at, WORK_WORDS);
+        error = direct_launch(program, &work, words + at, work.word_count, early, stream);
+    }
+    work.list = room;
+    work.word_count = (u32)count;
+    for (; work.batch_count < batch_count; work.batch_count++)
+        while (batches[work.batch_count].blocks > 1U << work.shift)
+            work.shift++;
+    return error ? error : direct_launch(program, &work, words, room ? 0 : count, early, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)

@@ -21,9 +21,12 @@ void gpu_program_free(struct gpu_program *program);
 /* Adds the gpu-direct lane's kernel, unless it has that. As slow. */
 int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *info);
 
-/* Launches it, with the smallest parameter that holds so many words of the work. */
-int gpu_program_run_direct(struct gpu_program *program, struct direct_work *work, uint32_t words,
-                           void *stream);
+/*
+ * Launches it on a work list. With `room`, the list is first uploaded to that GPU memory. Without,
+ * it has at most WORK_WORDS, and no batch that continues.
+ */
+int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t count,
+                           uint32_t batch_count, u64 *room, void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

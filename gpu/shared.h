@@ -312,12 +312,15 @@ static int module_unload(void *module)
     return module ? CALL(module_unload, module) : 0;
 }
 
+#define LAUNCH_EXTRA(argument, bytes)                                                              \
+    ((void *[]){(void *)API_LAUNCH_BUFFER, argument, (void *)API_LAUNCH_BUFFER_SIZE, bytes,        \
+                (void *)(uintptr_t)VENDOR_LAUNCH_END})
+
 static int launch(void *function, unsigned blocks, unsigned threads, void *argument,
                   size_t argument_bytes, void *stream)
 {
-    void *extra[] = {(void *)API_LAUNCH_BUFFER, argument, (void *)API_LAUNCH_BUFFER_SIZE,
-                     &argument_bytes, (void *)(uintptr_t)VENDOR_LAUNCH_END};
-    return CALL(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, NULL, extra);
+    return CALL(launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, NULL,
+                LAUNCH_EXTRA(argument, &argument_bytes));
 }
 
 #define SHARED_ENTRIES                                                                             \

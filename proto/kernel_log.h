@@ -56,6 +56,6 @@ struct kernel_log {
     _Alignas(128) struct kernel_mismatch mismatch;
     struct kernel_progress progress[KERNEL_OP_QUEUES];
     /* One for each collective, then one for each op queue of sends or receives. */
-    struct kernel_totals totals[KERNEL_COLLECTIVES + KERNEL_OP_QUEUES - 1];
+    _Alignas(128) struct kernel_totals totals[KERNEL_COLLECTIVES + KERNEL_OP_QUEUES - 1];
     struct kernel_record records[KERNEL_RECORDS];
 };

@@ -128,6 +128,14 @@ INLINE void line_store(char *address, struct line line)
 DEFINE_PACK_ACCESS(buffer, "cs")
 DEFINE_PACK_ACCESS(inbox, "cg")
 
+/* A kernel may be launched early (see gpu/gpu.h), so this precedes all access to memory. */
+INLINE void stream_await(void)
+{
+#ifdef LAUNCHED_EARLY
+    __asm__ volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE u64 clock_read(void)
 {
     u64 nanoseconds;
@@ -180,6 +188,10 @@ INLINE void inbox_store(char *address, vector pack, _Bool wanted)
         return;
     MEMORY_TOUCHED(address, VECTOR_BYTES, 1);
     aligned_store(address, pack);
+}
+
+INLINE void stream_await(void)
+{
 }
 
 #define buffer_load inbox_load

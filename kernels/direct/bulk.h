@@ -9,8 +9,9 @@
  * signallers tell the peers that the step before is done, and wait for theirs. That one counter
  * says both which slots are full and which are free, and its round trip is hidden.
  *
- * If all ranks offer their buffers, nothing is sent: the other stages read the peers' buffers. No
- * rank ever writes to another's. Two more signals then end the call. The first says that a rank has
+ * If all ranks offer their buffers, nothing is sent: the other stages read the peers' buffers. Only
+ * a reduce's workers, which have no output, still use the root's inbox. No rank ever writes to
+ * another's buffer. Two more signals then end the call. The first says that a rank has
  * read all, and the second that its peer's call was still under way by then.
  */
 #pragma once
@@ -132,6 +133,12 @@ INLINE u32 stage_lag(_Bool pulls, enum stage stage)
     return stage == STAGE_SEND ? 0 : (stage - pulls) * BULK_LAG;
 }
 
+/* Whether the peers' inputs (side 0) or results are read in place. */
+INLINE _Bool bulk_reads(struct bulk bulk, u32 side)
+{
+    return bulk.pulls && !(side && call_workers(bulk.channel.call) & ~bulk.channel.call->receivers);
+}
+
 /* The ranks that this one passes its part on to, which may be itself. */
 INLINE u32 bulk_forwards_to(struct bulk bulk)
 {
@@ -139,7 +146,7 @@ INLINE u32 bulk_forwards_to(struct bulk bulk)
     u32 own = 1U << state()->table.rank, workers = call_workers(call);
     if (!(workers & own))
         return 0;
-    return bulk.pulls ? own : call->flags & CALL_REDUCES ? call->receivers : workers;
+    return bulk_reads(bulk, 1) ? own : call->flags & CALL_REDUCES ? call->receivers : workers;
 }
 
 /* The ranks for which a stage has a route. */
@@ -176,7 +183,7 @@ INLINE char *bulk_slot(struct bulk bulk, u32 side, u32 sender, u32 receiver)
 /* Where a peer's input (side 0) or result is read from. */
 INLINE char *bulk_source(struct bulk bulk, u32 side, u32 peer)
 {
-    if (!bulk.pulls)
+    if (!bulk_reads(bulk, side))
         return bulk_slot(bulk, side, peer, state()->table.rank);
     return offer_address(peer, state()->heard[HEADER_OFFERS - HEADER_EXTRA + side][peer]) +
            (u64)(bulk.channel.place * bulk.chunk);
@@ -199,7 +206,7 @@ INLINE struct route route_find(struct bulk bulk, enum stage stage, u32 peer)
     if (stage == STAGE_COMBINE || (stage == STAGE_COLLECT && call->senders != 1U << rank)) {
         route.from = bulk_source(bulk, stage == STAGE_COLLECT,
                                  forwards ? (u32)__builtin_ctz(call->senders) : peer);
-        route.from_inbox = !bulk.pulls;
+        route.from_inbox = !bulk_reads(bulk, stage == STAGE_COLLECT);
     }
     if (peer != rank && (stage == STAGE_SEND || forwards)) {
         route.to = bulk_slot(bulk, forwards, rank, peer);
@@ -249,7 +256,7 @@ INLINE void reduction_plan(struct bulk bulk, u32 peer)
 OUT_OF_LINE void bulk_plan(u32 index, u32 half, _Bool pulls)
 {
     struct block_state *s = state();
-    const struct device_call *call = batch_call(index);
+    const struct device_call *call = current_call();
     struct bulk bulk = {channel_of(index, half), pulls, pulls ? call->pulled_chunk : call->chunk};
     u32 size = s->table.layout.size;
     FOR_EACH_IN(0, 32, peer, size)
@@ -301,8 +308,7 @@ OUT_OF_LINE void reduction_choose_loop(void)
     NOT_UNROLLED
     for (u32 rank = 0; rank < (s->schedule.pulls ? s->table.layout.size : 0); rank++)
         all |= (u64)s->first_operands.inputs[rank];
-    s->schedule.sums =
-        batch_call(s->schedule.index)->flags & CALL_PLAIN_SUM && all % VECTOR_BYTES == 0;
+    s->schedule.sums = current_call()->flags & CALL_PLAIN_SUM && all % VECTOR_BYTES == 0;
 }
 
 OUT_OF_LINE void step_reduce(u32 round)
@@ -311,10 +317,10 @@ OUT_OF_LINE void step_reduce(u32 round)
     u32 bytes = bytes_within(schedule->reduced_bytes, round_offset(round, 0), schedule->chunk);
     u32 quick = schedule->sums ? bytes - bytes % VECTOR_BYTES : 0;
     if (quick < bytes)
-        block_fold(schedule->index, round % 2, quick, bytes);
+        block_fold(round % 2, quick, bytes);
 #define SUM_BULK_IF(name, which)                                                                   \
-    if (quick && batch_call(schedule->index)->format == (which)) {                                 \
-        bulk_sum_##name(schedule->index, round % 2, quick);                                        \
+    if (quick && current_call()->format == (which)) {                                              \
+        bulk_sum_##name(round % 2, quick);                                                         \
         return;                                                                                    \
     }
     FOR_EACH_SUMMED_FORMAT(SUM_BULK_IF)
@@ -391,7 +397,7 @@ INLINE _Bool bulk_run_steps(void)
             step_prepare_next(step);
         if (THREAD_IS_WORKER)
             step_move(step);
-        if (step == 0 && !call_needs_headers(batch_call(schedule->index)) && THREAD_IS_CONTROL)
+        if (step == 0 && !call_needs_headers(current_call()) && THREAD_IS_CONTROL)
             bulk_headers_receive(schedule->index, schedule->half);
         if (!block_goes_on())
             return 0;
@@ -406,7 +412,7 @@ INLINE _Bool bulk_run_steps(void)
 
 OUT_OF_LINE _Bool channel_run_bulk(u32 index, u32 half)
 {
-    const struct device_call *call = batch_call(index);
+    const struct device_call *call = current_call();
     if (THREAD_IS_CONTROL)
         bulk_headers_send(index, half);
     if (call_needs_headers(call)) {

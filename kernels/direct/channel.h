@@ -25,9 +25,12 @@ INLINE struct channel channel_of(u32 index, u32 half)
 {
     const struct block_state *s = state();
     u32 mask = s->table.layout.channels - 1;
-    return (struct channel){
-        batch_call(index),         index, ((u32)s->queue.calls + s->block) & mask,
-        (s->block - index) & mask, half,  tag_of(s->queue.calls + index)};
+    return (struct channel){current_call(),
+                            index,
+                            ((u32)s->queue.calls + s->block) & mask,
+                            (s->block - index) & mask,
+                            half,
+                            tag_of(s->queue.calls + index)};
 }
 
 /* These have a bit for each rank, which may be this one. */
@@ -67,17 +70,17 @@ INLINE char *channel_header(struct channel channel, u32 sender, u32 receiver)
            mailbox_half(&state()->table.layout, channel.half);
 }
 
-OUT_OF_LINE u64 factor_load(u32 index)
+OUT_OF_LINE u64 factor_load(void)
 {
-    const struct device_call *call = batch_call(index);
+    const struct device_call *call = current_call();
     return data_load((const char *)call->header[HEADER_EXTRA], format_size(call->format));
 }
 
 INLINE u64 channel_word(struct channel channel, u32 word)
 {
     return SELDOM(channel.call->flags & CALL_FACTOR_IS_ADDRESS && word == HEADER_EXTRA)
-               ? factor_load(channel.index)
-               : header_word(channel.call, word);
+               ? factor_load()
+               : header_word(word);
 }
 
 INLINE void channel_tell(struct channel channel, u32 peer, u32 word, u64 value)

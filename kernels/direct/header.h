@@ -4,11 +4,15 @@
 #include "kernels/direct/lines.h"
 
 /* A replay takes the count of refused calls from the host, since that changes after the capture. */
-INLINE u64 header_word(const struct device_call *call, u32 word)
+INLINE u64 header_refresh(u32 word, u64 value)
 {
-    u64 value = call->header[word];
     _Bool stale = word == HEADER_REFUSED && state()->batch.flags & BATCH_CAPTURED;
     return stale ? (u32)value | (u64)state()->queue.refused << 32 : value;
+}
+
+INLINE u64 header_word(u32 word)
+{
+    return header_refresh(word, current_call()->header[word]);
 }
 
 INLINE u64 call_seq(u32 index)
@@ -31,7 +35,7 @@ OUT_OF_LINE void header_differs(u32 index, u32 peer, const char *header, u32 tag
     if (!RELAXED_ADD(&s->batch.comm->has_mismatch, 1)) {
         NOT_UNROLLED
         for (u32 word = 0; word < HEADER_EXTRA; word++) {
-            mismatch->own[word] = word ? header_word(batch_call(index), word) : own_count;
+            mismatch->own[word] = word ? header_word(word) : own_count;
             mismatch->theirs[word] = line_await(header + (u64)word * LINE_BYTES, tag, LOOK_OFTEN);
         }
         mismatch->seq = call_seq(index);
@@ -45,7 +49,7 @@ OUT_OF_LINE void header_differs(u32 index, u32 peer, const char *header, u32 tag
 /* `count` replaces the signature's own. */
 INLINE void header_receive(u32 index, u32 peer, const char *header, u32 word, u32 tag, u64 count)
 {
-    u64 expected = word == HEADER_COUNT ? count : header_word(batch_call(index), word);
+    u64 expected = word == HEADER_COUNT ? count : header_word(word);
     u64 value = line_await(header + (u64)word * LINE_BYTES, tag, LOOK_OFTEN);
     if (word >= HEADER_EXTRA)
         state()->heard[word - HEADER_EXTRA][peer] = value;

@@ -12,22 +12,22 @@
 /* In blocks_done: a count, a count of failed blocks, and from the first block its first record. */
 #define FAILED_BLOCK 0x10000U
 #define RECORD_SHIFT 32
-
-typedef __attribute__((may_alias)) u64 word;
+/* In meetings: a count of blocks, and one of meetings. */
+#define MEETING 0x10000U
 
 #define WORD_BYTES 8
 #define WORDS_OF(type) ((u32)(sizeof(type) / WORD_BYTES))
 
 #define WORDS_LOAD(first, size, to, from, count)                                                   \
     FOR_EACH_IN(first, size, i, count)                                                             \
-    ((word *)(to))[i] = RELAXED_LOAD((const word *)(from) + i)
+    ((any_word *)(to))[i] = RELAXED_LOAD((const any_word *)(from) + i)
 
 /* Each thread loads one word at most. */
 INLINE void state_load(const struct device_comm *comm, u32 op_queue)
 {
     struct block_state *s = state();
-    WORDS_LOAD(0, 96, &s->table, &comm->table, WORDS_OF(s->table));
-    WORDS_LOAD(96, 32, &s->queue, &comm->queues[op_queue], WORDS_OF(s->queue));
+    WORDS_LOAD(0, 72, &s->table, &comm->table, WORDS_OF(s->table));
+    WORDS_LOAD(72, 24, &s->queue, &comm->queues[op_queue], WORDS_OF(s->queue));
     WORDS_LOAD(128, 224, s->totals, &comm->totals[op_queue ? KERNEL_COLLECTIVES - 1 + op_queue : 0],
                op_queue ? WORDS_OF(*s->totals) : WORDS_OF(s->totals));
 }
@@ -68,10 +68,13 @@ OUT_OF_LINE void batch_poison(void)
     const struct block_state *s = state();
     NOT_UNROLLED
     for (u32 index = 0; index < s->batch.call_count; index++) {
-        const struct device_call *call = batch_call(index);
+        const struct device_call *call = current_call();
+        call_select(index);
         u32 blocks = call->flags & CALL_OUTPUT_PER_RANK ? s->table.layout.size : 1;
+        _Bool receives =
+            s->batch.op_queue ? batch_receives() : call->receivers >> s->table.rank & 1;
         NOT_UNROLLED
-        for (u32 block = 0; call->receivers >> s->table.rank & 1 && block < blocks; block++) {
+        for (u32 block = 0; receives && block < blocks; block++) {
             struct segment output = call_block(call, 1, block);
             if (block != call->kept && THREAD_IS_WORKER)
                 bytes_poison(output.start, output.bytes, THREAD_INDEX, WORKERS);
@@ -103,6 +106,7 @@ INLINE enum ending batch_finish(u32 chunks)
     queue->host_calls = s->queue.host_calls;
     queue->refused = s->queue.refused;
     queue->blocks_done = 0;
+    queue->readers = 0;
     if (!(s->batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
     struct kernel_progress *progress = &s->table.log->progress[s->batch.op_queue];
@@ -122,7 +126,7 @@ INLINE void batch_end(u32 chunks)
         BLOCK_BARRIER();
     FOR_EACH_SIGNALLER(first, 1)
         s->ending = batch_finish(chunks);
-    struct batch_timing timing = log_count();
+    struct batch_timing timing = log_time();
     if (shared)
         BLOCK_BARRIER();
     enum ending ending = shared ? s->ending : failed ? ENDING_FAILURE : ENDING_SUCCESS;
@@ -149,12 +153,14 @@ OUT_OF_LINE void batch_run_collectives(void)
     u32 half = s->table.halves[channel_of(0, 0).number];
     NOT_UNROLLED
     for (u32 index = 0; index < s->batch.call_count; index++) {
-        if (channel_of(index, half).place >= batch_call(index)->channels)
+        u32 place = channel_of(index, half).place;
+        if (place >= s->batch.width)
+            index += place - s->batch.width; /* The next calls start too far before this channel. */
+        if (place >= s->batch.width || place >= CALL_FIELD(index, channels))
             continue;
-        if (index)
-            BLOCK_BARRIER();
-        if (!(batch_call(index)->flags & CALL_LINES ? call_run_small(index, half)
-                                                    : channel_run_bulk(index, half)))
+        call_select(index);
+        if (!(current_call()->flags & CALL_LINES ? call_run_small(index, half)
+                                                 : channel_run_bulk(index, half)))
             return;
         if (SELDOM(channel_needs_cleaning(channel_of(index, half))))
             channel_clean(index, half);
@@ -205,34 +211,90 @@ INLINE _Bool batch_run_simple(void)
     return 1;
 }
 
-/* Only the kernel itself can read its parameter without a copy of all of it. */
-KERNEL void colld_direct(struct direct_work work)
+/* The control warps' part of starting a batch. */
+INLINE void batch_begin(const struct device_batch *batch, u32 block)
 {
     struct block_state *s = state();
-    u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);
-    const struct device_batch *batch = &work.batches[which];
-    if (block >= batch->blocks)
-        return;
-    state_load(batch->comm, batch->op_queue);
-    FOR_EACH_IN(352, 96, i, batch->word_count)
-        s->words[i] = work.words[batch->first_word + i];
     FOR_EACH_SIGNALLER(first, 1) {
-        s->batch = (struct device_batch){batch->comm,
-                                         batch->serial,
-                                         batch->ticket,
-                                         .blocks = batch->blocks,
-                                         .op_queue = batch->op_queue,
-                                         .call_count = batch->call_count,
-                                         .flags = batch->flags};
+        s->batch = (struct device_batch){batch->comm,        batch->serial,     batch->ticket,
+                                         batch->first_word,  batch->word_count, batch->call_count,
+                                         batch->tally_count, batch->blocks,     batch->width,
+                                         batch->op_queue,    batch->flags};
         s->block = block;
         s->failed = 0;
     }
     FOR_EACH_LOGGER(first, 1) {
+        stream_await();
         s->started = s->met = clock_read();
         if (block == 0)
             s->first_record = RELAXED_ADD(&batch->comm->records, batch->call_count);
     }
+}
+
+/* It also selects the call that batch_run_simple() would run. */
+INLINE void batch_load(const u64 *list, u32 batches, const struct device_batch *batch, u32 block)
+{
+    struct block_state *s = state();
+    u32 index = block < batch->call_count ? block : 0;
+    FOR_EACH_IN(352, 96, i, (u32)CALL_WORDS + batch->word_count)
+        s->words[i] = list[list_word(batch, batches, i)];
+    FOR_EACH_IN(96, 32, i, batch->call_count ? CALL_WORDS : 0) {
+        u64 pair = list[list_word(batch, batches, batch_entries(batch) + index / 2)];
+        ((any_word *)&s->call)[i] =
+            list[list_word(batch, batches, entry_word(entry_unpack(pair, index), i))];
+    }
+    batch_begin(batch, block);
+    stream_await();
+    state_load(batch->comm, batch->op_queue);
     BLOCK_BARRIER();
-    if (!batch_run_simple())
+}
+
+/* A barrier for all of a batch's blocks. It needs no way out, since all of their waits have one. */
+INLINE void blocks_meet(void)
+{
+    const struct block_state *s = state();
+    u32 *meetings = &s->batch.comm->queues[s->batch.op_queue].meetings;
+    BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(first, 1) {
+        fence(0);
+        u32 before = RELAXED_ADD(meetings, 1);
+        if (before % MEETING == s->batch.blocks - 1U)
+            RELAXED_ADD(meetings, MEETING - s->batch.blocks);
+        while (RELAXED_LOAD(meetings) / MEETING == before / MEETING)
+            BLOCK_PAUSE();
+        fence(0);
+    }
+    BLOCK_BARRIER();
+}
+
+OUT_OF_LINE void list_run(const u64 *list, u32 batches, u32 which, u32 block)
+{
+    const struct device_batch *batch = (const struct device_batch *)list + which;
+    while (block < batch->blocks) {
+        batch_load(list, batches, batch, block);
         batch_run();
+        if (!(batch->flags & BATCH_CONTINUES))
+            return;
+        blocks_meet();
+        batch = (const struct device_batch *)(list + batch->first_word + batch->word_count);
+    }
+}
+
+/* Only the kernel itself, and what it inlines, can read its parameter without a copy of all of it.
+ */
+KERNEL void colld_direct(struct direct_work work)
+{
+    u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);
+    const struct device_batch *batch = (const struct device_batch *)work.words + which;
+    if (SELDOM(work.list)) {
+        stream_await();
+        FOR_EACH_WORKER(i, work.batch_count ? 0 : work.word_count)
+            work.list[i] = work.words[i];
+        if (work.batch_count)
+            list_run(work.list, work.batch_count, which, block);
+    } else if (block < batch->blocks) {
+        batch_load(work.words, work.batch_count, batch, block);
+        if (!batch_run_simple())
+            batch_run();
+    }
 }

@@ -5,8 +5,6 @@
 
 #define NO_TAG (~(u64)0)
 
-typedef __attribute__((may_alias)) u64 data_word;
-
 INLINE struct line line_make(u64 data, u32 tag)
 {
     return (struct line){{(u32)data | (u64)tag << 32, data >> 32 | (u64)tag << 32}};
@@ -15,6 +13,12 @@ INLINE struct line line_make(u64 data, u32 tag)
 INLINE _Bool line_has_tag(struct line line, u32 tag)
 {
     return line.words[0] >> 32 == tag && line.words[1] >> 32 == tag;
+}
+
+INLINE _Bool line_is_older(struct line line, u32 tag)
+{
+    return (int)((u32)(line.words[0] >> 32) - tag) < 0 ||
+           (int)((u32)(line.words[1] >> 32) - tag) < 0;
 }
 
 INLINE u64 line_data(struct line line)
@@ -35,7 +39,7 @@ INLINE u64 line_await(const char *address, u32 tag, u32 look_every)
 INLINE u64 data_load(const char *address, u32 bytes)
 {
     if (bytes == LINE_DATA && is_aligned(address, LINE_DATA))
-        return *(const data_word *)address;
+        return *(const any_word *)address;
     u64 data = 0;
     NOT_UNROLLED
     for (u32 i = 0; i < bytes; i++)
@@ -46,7 +50,7 @@ INLINE u64 data_load(const char *address, u32 bytes)
 INLINE void data_store(char *address, u32 bytes, u64 data)
 {
     if (bytes == LINE_DATA && is_aligned(address, LINE_DATA))
-        *(data_word *)address = data;
+        *(any_word *)address = data;
     else
         NOT_UNROLLED for (u32 i = 0; i < bytes; i++) address[i] = (char)(data >> 8 * i);
 }
@@ -83,12 +87,12 @@ INLINE void lines_send(const char *from, char *to, u32 bytes, struct line_share 
         UNROLLED
         for (u32 k = 0; k < LINE_DEPTH; k++)
             if (at + k * share.step < quick)
-                held[k] = *(const data_word *)(from + (at + k * share.step));
+                held[k] = *(const any_word *)(from + (at + k * share.step));
         UNROLLED
         for (u32 k = 0; k < LINE_DEPTH; k++) {
             u32 offset = at + k * share.step;
             if (offset < quick && tag == NO_TAG)
-                *(data_word *)(to + offset) = held[k];
+                *(any_word *)(to + offset) = held[k];
             else if (offset < quick)
                 line_store(to + (u64)(2 * offset), line_make(held[k], (u32)tag));
         }
@@ -127,7 +131,7 @@ INLINE void lines_receive(const char *from, char *to, u32 bytes, struct line_sha
         UNROLLED
         for (u32 k = 0; k < LINE_DEPTH; k++)
             if (at + k * share.step < quick)
-                *(data_word *)(to + (at + k * share.step)) = line_data(held[k]);
+                *(any_word *)(to + (at + k * share.step)) = line_data(held[k]);
         at += LINE_DEPTH * share.step;
     }
     if (SELDOM(quick < bytes))

@@ -26,12 +26,11 @@ INLINE void log_start(void)
                       s->first_record + count);
             continue;
         }
-        const struct device_call *call = batch_call(index);
-        u64 first = piece == 0   ? call->header[0]
-                    : piece == 1 ? call->header[2]
-                    : piece == 2 ? s->batch.op_queue | (u64)call->timeout_ms << 32
+        u64 first = piece == 0   ? call_word(index, 0)
+                    : piece == 1 ? call_word(index, 2)
+                    : piece == 2 ? s->batch.op_queue | (u64)CALL_FIELD(index, timeout_ms) << 32
                                  : s->started;
-        u64 second = piece == 0   ? header_word(call, HEADER_REFUSED)
+        u64 second = piece == 0   ? header_refresh(HEADER_REFUSED, call_word(index, HEADER_REFUSED))
                      : piece == 1 ? call_seq(index)
                      : piece == 2 ? s->first_record + index + 1
                                   : 0;
@@ -39,26 +38,16 @@ INLINE void log_start(void)
     }
 }
 
-/* Four loggers keep a word of the totals each: a bucket of the calls, and the three sums. */
-#define TOTAL_WORDS 4
+/* Totals are written whole, since that takes one transaction on the bus. */
+#define TOTAL_WORDS (KERNEL_BUCKETS + 3)
 
 struct batch_timing {
     u64 waited, ran;
     u32 bucket;
 };
 
-INLINE u32 total_place(u32 word, struct batch_timing timing)
-{
-    return word ? KERNEL_BUCKETS + word - 1 : timing.bucket;
-}
-
-INLINE u64 *call_totals(const struct device_call *call)
-{
-    return (u64 *)&state()->totals[state()->batch.op_queue ? 0 : call->totals];
-}
-
-/* Every block adds the batch to its own copy, while it finds out whether it is the last. */
-INLINE struct batch_timing log_count(void)
+/* Every block takes the time, while it finds out whether it is the last. */
+INLINE struct batch_timing log_time(void)
 {
     const struct block_state *s = state();
     struct batch_timing timing = {0};
@@ -67,13 +56,6 @@ INLINE struct batch_timing log_count(void)
         NOT_UNROLLED
         while (timing.ran > s->table.latency_bounds[timing.bucket])
             timing.bucket++;
-    }
-    FOR_EACH_LOGGER(word, TOTAL_WORDS) {
-        u64 amount = word == 0 ? 1 : word == 2 ? timing.ran : timing.waited;
-        NOT_UNROLLED
-        for (u32 index = 0; index < s->batch.call_count; index++)
-            call_totals(batch_call(index))[total_place(word, timing)] +=
-                word == 1 ? batch_call(index)->logged_bytes : amount;
     }
     return timing;
 }
@@ -86,15 +68,17 @@ INLINE void log_end(struct batch_timing timing)
         RELAXED_STORE((u64 *)&batch_record(index)->met,
                       (timing.waited < limit ? timing.waited : limit) |
                           (timing.ran < limit ? timing.ran : limit) << 32);
-    FOR_EACH_LOGGER(word, TOTAL_WORDS) {
-        u32 at = total_place(word, timing);
-        NOT_UNROLLED
-        for (u32 index = 0; index < s->batch.call_count; index++) {
-            const struct device_call *call = batch_call(index);
-            if (index + 1 < s->batch.call_count && batch_call(index + 1)->totals == call->totals)
-                continue;
-            ((u64 *)&s->batch.comm->totals[call->totals])[at] = call_totals(call)[at];
-            RELAXED_STORE((u64 *)&s->table.log->totals[call->totals] + at, call_totals(call)[at]);
-        }
+    FOR_EACH_LOGGER(i, TOTAL_WORDS * s->batch.tally_count) {
+        u32 at = i % TOTAL_WORDS;
+        struct tally tally;
+        __builtin_memcpy(&tally, &s->words[batch_entries(&s->batch) - 1 - i / TOTAL_WORDS],
+                         sizeof tally);
+        u64 each = at < KERNEL_BUCKETS        ? at == timing.bucket
+                   : at == KERNEL_BUCKETS + 1 ? timing.ran
+                                              : timing.waited;
+        u64 total = ((const u64 *)&s->totals[s->batch.op_queue ? 0 : tally.totals])[at] +
+                    (at == KERNEL_BUCKETS ? tally.bytes : each * tally.calls);
+        ((u64 *)&s->batch.comm->totals[tally.totals])[at] = total;
+        RELAXED_STORE((u64 *)&s->table.log->totals[tally.totals] + at, total);
     }
 }

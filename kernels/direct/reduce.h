@@ -39,6 +39,20 @@ INLINE void line_buffer_sum(enum format format, const struct device_call *call, 
     }
 }
 
+/*
+ * A zero that depends on all of a tile's loads. Sums that start from it cannot be moved among
+ * those, which the assembler likes to do to save registers, and which makes them wait for each
+ * other.
+ */
+INLINE u32 tile_arrival(const vector held[TILE_DEPTH], u32 outputs)
+{
+    u32 all = 0;
+    UNROLLED
+    for (u32 i = 0; i < TILE_DEPTH; i++)
+        all |= held[i][0];
+    return all & outputs / (2 * KERNEL_MAX_RANKS); /* a zero that the compiler cannot see */
+}
+
 /* A tile is TILE_DEPTH loads: of `width` inputs, and of as many packs as that leaves. */
 INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
                      const struct operands *operands, u32 at, int left)
@@ -56,8 +70,10 @@ INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
                 held[k * width + i] = inbox_load(from + (u64)(k * WARP_BYTES),
                                                  first + i < size && (int)(k * WARP_BYTES) < left);
         }
+        u32 zero = tile_arrival(held, recipe->output_count);
         UNROLLED
         for (u32 k = 0; k < depth; k++) {
+            held[k * width] |= zero;
             UNROLLED
             for (u32 i = 0; i < width; i++) {
                 struct parts value = pack_widen(format, held[k * width + i]);
@@ -108,18 +124,18 @@ INLINE void bulk_sum(enum format format, const struct device_call *call,
 }
 
 #define DEFINE_BULK_SUM(name, format)                                                              \
-    OUT_OF_LINE void bulk_sum_##name(u32 index, u32 turn, u32 bytes)                               \
+    OUT_OF_LINE void bulk_sum_##name(u32 turn, u32 bytes)                                          \
     {                                                                                              \
-        bulk_sum(format, batch_call(index), &state()->operands[turn], bytes);                      \
+        bulk_sum(format, current_call(), &state()->operands[turn], bytes);                         \
     }
 FOR_EACH_SUMMED_FORMAT(DEFINE_BULK_SUM)
 
 /* Any reduction of operands[turn], from byte `start` on. */
 #define DEFINE_FOLD(name, format)                                                                  \
-    OUT_OF_LINE void fold_##name(u32 index, u32 turn, u32 start, u32 bytes)                        \
+    OUT_OF_LINE void fold_##name(u32 turn, u32 start, u32 bytes)                                   \
     {                                                                                              \
         const struct block_state *s = state();                                                     \
-        struct fold fold = {call_recipe(batch_call(index), s->schedule.outputs),                   \
+        struct fold fold = {call_recipe(current_call(), s->schedule.outputs),                      \
                             s->operands[turn].inputs, s->operands[turn].outputs, s->heard[0]};     \
         FOR_EACH_WORKER(pack, (bytes - start + VECTOR_BYTES - 1) / VECTOR_BYTES) {                 \
             u32 at = start + pack * VECTOR_BYTES;                                                  \
@@ -129,10 +145,10 @@ FOR_EACH_SUMMED_FORMAT(DEFINE_BULK_SUM)
     }
 FOR_EACH_FORMAT(DEFINE_FOLD)
 
-OUT_OF_LINE void block_fold(u32 index, u32 turn, u32 start, u32 bytes)
+OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
 {
 #define FOLD_IF(name, which)                                                                       \
-    if (batch_call(index)->format == (which))                                                      \
-        fold_##name(index, turn, start, bytes);
+    if (current_call()->format == (which))                                                         \
+        fold_##name(turn, start, bytes);
     FOR_EACH_FORMAT(FOLD_IF)
 }

@@ -49,18 +49,18 @@ INLINE void small_receive(struct channel channel, u32 worker)
                   share, channel.tag);
 }
 
-OUT_OF_LINE void small_fold(u32 index, char *output, u32 bytes)
+OUT_OF_LINE void small_fold(char *output, u32 bytes)
 {
     struct block_state *s = state();
     FOR_EACH_WORKER(peer, s->table.layout.size) {
-        s->operands[0].inputs[peer] = &s->line_buffer[(u64)peer * batch_call(index)->chunk];
+        s->operands[0].inputs[peer] = &s->line_buffer[(u64)peer * current_call()->chunk];
         if (peer == 0) {
             s->operands[0].outputs[0] = output;
             s->schedule.outputs = 1;
         }
     }
     BLOCK_BARRIER();
-    block_fold(index, 0, 0, bytes);
+    block_fold(0, 0, bytes);
 }
 
 INLINE void small_reduce(struct channel channel)
@@ -70,7 +70,7 @@ INLINE void small_reduce(struct channel channel)
         bytes = bytes_within(call->bytes[1], start, call->chunk);
     char *output = call->output + start;
     if (!(call->flags & CALL_PLAIN_SUM) || ((u32)(u64)output | bytes) % VECTOR_BYTES) {
-        small_fold(channel.index, output, bytes);
+        small_fold(output, bytes);
         return;
     }
 #define SUM_LINES_IF(name, which)                                                                  \

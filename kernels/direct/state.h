@@ -62,11 +62,13 @@ struct block_state {
     u32 failed;
     enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
-    u64 words[WORK_WORDS];
+    u64 words[BATCH_MOST_WORDS];
     struct kernel_totals totals[KERNEL_COLLECTIVES];
 
     /* The current call. */
+    struct device_call call;
     u64 heard[HEADER_WORDS - HEADER_EXTRA][KERNEL_MAX_RANKS]; /* the ends of the ranks' headers */
+    _Bool is_offered;
     struct schedule schedule;
     struct route routes[3 * KERNEL_MAX_RANKS];
     struct operands first_operands, operands[2]; /* of the first round, and of steps in turn */
@@ -78,9 +80,36 @@ INLINE struct block_state *state(void)
     return BLOCK_SHARED(struct block_state);
 }
 
-INLINE const struct device_call *batch_call(u32 index)
+typedef __attribute__((may_alias)) u64 any_word;
+
+INLINE const struct device_call *current_call(void)
 {
-    return (const struct device_call *)&state()->words[index * CALL_WORDS];
+    return &state()->call;
+}
+
+/* A word of any of the batch's calls. */
+INLINE u64 call_word(u32 index, u32 word)
+{
+    const struct block_state *s = state();
+    u64 pair = s->words[batch_entries(&s->batch) + index / 2];
+    return s->words[entry_word(entry_unpack(pair, index), word)];
+}
+
+#define CALL_FIELD(index, field)                                                                   \
+    ((__typeof__(current_call()->field))(call_word(index,                                          \
+                                                   __builtin_offsetof(struct device_call, field) / \
+                                                       8) >>                                       \
+                                         __builtin_offsetof(struct device_call, field) % 8 * 8))
+
+/* Makes it the current call. A batch's only call is that from the start. */
+INLINE void call_select(u32 index)
+{
+    if (state()->batch.call_count == 1)
+        return;
+    BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(word, CALL_WORDS)
+        ((any_word *)&state()->call)[word] = call_word(index, word);
+    BLOCK_BARRIER();
 }
 
 INLINE _Bool block_has_failed(void)

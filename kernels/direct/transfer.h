@@ -4,9 +4,10 @@
  * chunks in turn, and the two sides need not have the same number of blocks. A send is done once
  * its last chunk is in the ring.
  *
- * A sender that offers its buffer sends only the headers, and the receiver reads larger chunks from
- * that buffer. That leaves a whole last lap empty. Its headers follow the receiver's signals, and
- * so tell it that the send was still under way when it had read all.
+ * A send that offers its buffer takes just two chunks, which are only headers. At the first, all of
+ * the receiver's blocks read the buffer, even those that do not serve the ring, and the last of
+ * them frees the slot. The second follows that, and so tells the receiver that the send was still
+ * under way when it had read all.
  */
 #pragma once
 
@@ -42,16 +43,15 @@ INLINE struct chunk chunk_find(u32 n)
 }
 
 /* A transfer's header ends with the offer. */
-INLINE void chunk_tell(struct chunk chunk, u32 index, u32 word)
+INLINE void chunk_tell(struct chunk chunk, u32 word)
 {
-    header_send(chunk.remote + COUNTER_BYTES, word, tag_of(chunk.lap),
-                header_word(batch_call(index), word));
+    header_send(chunk.remote + COUNTER_BYTES, word, tag_of(chunk.lap), header_word(word));
 }
 
 INLINE void chunk_listen(struct chunk chunk, u32 index, u32 word)
 {
     header_receive(index, batch_peer(), chunk.local + COUNTER_BYTES, word, tag_of(chunk.lap),
-                   batch_call(index)->header[HEADER_COUNT]);
+                   current_call()->header[HEADER_COUNT]);
 }
 
 /* After a barrier. Every load from the slot has returned by then, since its value was stored. */
@@ -68,7 +68,7 @@ INLINE void chunk_release(struct chunk chunk)
 /* It is the call's k-th, and the batch's n-th. */
 INLINE _Bool chunk_run_lines(u32 index, u32 k, u32 n)
 {
-    const struct device_call *call = batch_call(index);
+    const struct device_call *call = current_call();
     struct chunk chunk = chunk_find(n);
     u32 start = k * call->chunk, bytes = bytes_within(call->bytes[0], start, call->chunk);
     struct line_share share = {THREAD_INDEX * LINE_DATA, WORKERS * LINE_DATA};
@@ -82,7 +82,7 @@ INLINE _Bool chunk_run_lines(u32 index, u32 k, u32 n)
     } else {
         FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
             if (wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN))
-                chunk_tell(chunk, index, word);
+                chunk_tell(chunk, word);
         if (THREAD_IS_WORKER && share.at < bytes &&
             wait_for_counter(chunk.local, chunk.lap, LOOK_SELDOM))
             lines_send(call->input + start, chunk.remote + lines, bytes, share, tag_of(chunk.lap));
@@ -99,11 +99,10 @@ INLINE _Bool chunk_run_lines(u32 index, u32 k, u32 n)
 INLINE void chunk_prepare(u32 index, u32 k, u32 n, u32 turn)
 {
     struct block_state *s = state();
-    const struct device_call *call = batch_call(index);
+    const struct device_call *call = current_call();
     struct chunk chunk = chunk_find(n);
     u32 bulk = slot_bulk(&s->table.layout);
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS) {
-        u64 offer = call->header[HEADER_EXTRA];
         if (batch_receives()) {
             chunk_listen(chunk, index, word);
             load_acquire((const u64 *)(chunk.local + COUNTER_BYTES + (u64)word * LINE_BYTES),
@@ -111,29 +110,17 @@ INLINE void chunk_prepare(u32 index, u32 k, u32 n, u32 turn)
         }
         if (word != HEADER_EXTRA)
             continue;
-        if (batch_receives())
-            offer = block_has_failed() ? 0 : s->heard[0][batch_peer()];
-        else
+        u64 at = (u64)k * call->chunk, bytes = bytes_within(call->bytes[0], at, call->chunk);
+        if (batch_receives()) {
+            s->routes[turn] = (struct route){chunk.local + bulk, call->output + at, bytes, 0, 0, 0};
+        } else {
             wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN);
-        u32 most = offer ? call->pulled_chunk : call->chunk;
-        u64 at = (u64)k * most, bytes = bytes_within(call->bytes[0], at, most);
-        if (batch_receives() && offer && k < s->batch.blocks)
-            s->first_operands.inputs[0] = offer_address(batch_peer(), offer);
-        if (batch_receives())
-            s->routes[turn] = (struct route){offer ? (const char *)s->first_operands.inputs[0] + at
-                                                   : chunk.local + bulk,
-                                             call->output + at,
-                                             bytes,
-                                             0,
-                                             0,
-                                             0};
-        else
-            s->routes[turn] =
-                (struct route){call->input + at, chunk.remote + bulk, offer ? 0 : bytes, 0, 0, 1};
+            s->routes[turn] = (struct route){call->input + at, chunk.remote + bulk, bytes, 0, 0, 1};
+        }
     }
 }
 
-INLINE void chunk_signal(u32 index, u32 n)
+INLINE void chunk_signal(u32 n)
 {
     struct chunk chunk = chunk_find(n);
     if (batch_receives()) {
@@ -142,7 +129,7 @@ INLINE void chunk_signal(u32 index, u32 n)
     }
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS) {
         fence(state()->table.layout.one_gpu);
-        chunk_tell(chunk, index, word);
+        chunk_tell(chunk, word);
     }
 }
 
@@ -153,13 +140,13 @@ INLINE void chunk_signal(u32 index, u32 n)
 OUT_OF_LINE _Bool transfer_run_bulk(u32 index, u32 k, u32 before)
 {
     struct block_state *s = state();
-    u32 blocks = s->batch.blocks, own = (batch_call(index)->rounds - k + blocks - 1) / blocks;
+    u32 blocks = s->batch.width, own = (current_call()->rounds - k + blocks - 1) / blocks;
     FOR_EACH_LOGGER(first, 1)
         s->schedule = (struct schedule){0};
     NOT_UNROLLED
     for (u32 step = 0; step < own + 2; step++, k += blocks) {
         if (step >= 2)
-            chunk_signal(index, before + k - 2 * blocks);
+            chunk_signal(before + k - 2 * blocks);
         if (step < own)
             chunk_prepare(index, k, before + k, step % 2);
         if (step - 1 < own && THREAD_IS_WORKER)
@@ -172,22 +159,132 @@ OUT_OF_LINE _Bool transfer_run_bulk(u32 index, u32 k, u32 before)
     return 1;
 }
 
+/* --- Offered sends --- */
+
+/* One block does this. Its first chunk is the batch's n-th. */
+OUT_OF_LINE _Bool offer_send(u32 n)
+{
+    struct chunk first = chunk_find(n), second = chunk_find(n + 1);
+    FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
+        if (wait_for_counter(first.local, first.lap, LOOK_OFTEN))
+            chunk_tell(first, word);
+    FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
+        if (wait_for_counter(first.local, first.lap + 1, LOOK_OFTEN) &&
+            wait_for_counter(second.local, second.lap, LOOK_OFTEN))
+            chunk_tell(second, word);
+    _Bool goes_on = block_goes_on();
+    batch_note_meeting(n);
+    return goes_on;
+}
+
+/*
+ * Whether the send that starts at the batch's n-th chunk has an offer. If that slot has gone on to
+ * a later lap it had none, since an offer stays until all blocks have seen it.
+ */
+OUT_OF_LINE _Bool offer_await(u32 n)
+{
+    struct block_state *s = state();
+    struct chunk chunk = chunk_find(n);
+    const char *address = chunk.local + COUNTER_BYTES + (u64)HEADER_EXTRA * LINE_BYTES;
+    u32 tag = tag_of(chunk.lap);
+    BLOCK_BARRIER(); /* All have read the last answer. */
+    FOR_EACH_SIGNALLER(first, 1) {
+        struct line line = line_load(address);
+        for (u32 polls = 0; line_is_older(line, tag) && wait_goes_on(&polls, LOOK_OFTEN);)
+            line = line_load(address);
+        s->is_offered = line_has_tag(line, tag) && line_data(line);
+    }
+    BLOCK_BARRIER();
+    batch_note_meeting(n);
+    return s->is_offered;
+}
+
+INLINE void offer_read(void)
+{
+    struct block_state *s = state();
+    const struct device_call *call = current_call();
+    u64 start = (u64)s->block * call->pulled_chunk;
+    FOR_EACH_SIGNALLER(first, 1) {
+        fence(s->table.layout.one_gpu);
+        s->schedule = (struct schedule){.stride = s->batch.blocks * call->pulled_chunk};
+        s->routes[0] =
+            (struct route){offer_address(batch_peer(), s->heard[0][batch_peer()]) + start,
+                           call->output + start,
+                           call->bytes[0] - start,
+                           0,
+                           0,
+                           0};
+    }
+    BLOCK_BARRIER();
+    NOT_UNROLLED
+    for (u32 round = 0; THREAD_IS_WORKER && start + round_offset(round, 0) < call->bytes[0];
+         round++)
+        block_copy(0, 1, round, call->pulled_chunk);
+    BLOCK_BARRIER();
+}
+
+OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
+{
+    struct block_state *s = state();
+    FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
+        chunk_listen(chunk_find(n), index, word);
+    if (!block_goes_on())
+        return 0;
+    offer_read();
+    FOR_EACH_SIGNALLER(first, 1) {
+        u32 readers = RELAXED_ADD(&s->batch.comm->queues[s->batch.op_queue].readers, 1) + 1;
+        if (readers % s->batch.blocks)
+            continue;
+        fence(s->table.layout.one_gpu);
+        chunk_release(chunk_find(n));
+        NOT_UNROLLED
+        for (u32 word = 0; word < HEADER_OFFERS; word++)
+            chunk_listen(chunk_find(n + 1), index, word);
+        if (!block_has_failed())
+            chunk_release(chunk_find(n + 1));
+    }
+    return block_goes_on();
+}
+
+/* --- A batch --- */
+
+/* Takes the block's share of the call's chunks, whose first is the batch's `before`-th. */
+INLINE _Bool transfer_run(u32 index, u32 before, u32 rounds)
+{
+    const struct block_state *s = state();
+    u32 width = s->batch.width, k = (s->block + width - before % width) % width;
+    if (s->block >= width || k >= rounds)
+        return 1;
+    call_select(index);
+    if (!(current_call()->flags & CALL_LINES))
+        return transfer_run_bulk(index, k, before);
+    NOT_UNROLLED
+    for (; k < rounds; k += width)
+        if (!chunk_run_lines(index, k, before + k))
+            return 0;
+    return 1;
+}
+
+INLINE _Bool offer_run(u32 index, u32 before)
+{
+    if (!batch_receives() && state()->block)
+        return 1;
+    call_select(index);
+    return batch_receives() ? offer_receive(index, before) : offer_send(before);
+}
+
 /* Returns how many chunks the batch has. */
 OUT_OF_LINE u32 batch_run_transfers(void)
 {
-    const struct block_state *s = state();
-    u32 before = 0, next = s->block;
+    u32 before = 0;
     NOT_UNROLLED
-    for (u32 index = 0; index < s->batch.call_count; index++) {
-        u32 end = before + batch_call(index)->rounds;
-        _Bool lines = batch_call(index)->flags & CALL_LINES;
-        if (!lines && next < end && !transfer_run_bulk(index, next - before, before))
+    for (u32 index = 0; index < state()->batch.call_count; index++) {
+        _Bool offered = CALL_FIELD(index, pulled_chunk) &&
+                        (batch_receives() ? offer_await(before) : call_word(index, HEADER_EXTRA));
+        u32 rounds = offered ? OFFER_CHUNKS : CALL_FIELD(index, rounds);
+        if (!(offered ? offer_run(index, before) : transfer_run(index, before, rounds)))
             return 0;
-        NOT_UNROLLED
-        for (; next < end; next += s->batch.blocks)
-            if (lines && !chunk_run_lines(index, next - before, next))
-                return 0;
-        before = end;
+        before += rounds;
     }
     return before;
 }

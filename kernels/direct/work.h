@@ -1,6 +1,11 @@
 /*
  * What one launch of the gpu-direct lane's kernel does. It has a batch for each op queue that it
  * serves, of any communicator, and all batches run side by side on blocks of their own.
+ *
+ * The work is a list of words, which plan/gpu/work_list.h writes: the batches, the base call, and
+ * each batch's own words. A call lists only the words in which it differs from the base call. So
+ * the kernel's parameter holds from 64 to 300 calls. A longer list is uploaded first, by launches
+ * that do nothing else, and which a graph therefore repeats.
  */
 #pragma once
 
@@ -16,7 +21,10 @@
 /* The build reads the name from here. */
 #define DIRECT_KERNEL "colld_direct"
 
-#define WORK_WORDS 511
+#define WORK_WORDS 510
+/* What a block keeps in its shared memory: the base call, and its batch's own words. */
+#define BATCH_MOST_WORDS 512
+#define BATCH_MOST_CALLS 128
 
 enum device_algorithm {
     /* Each sender sends each receiver its block, and the receiver copies or reduces those. */
@@ -61,14 +69,14 @@ enum header_word {
 
 #define OFFER ((u64)1 << 63)
 #define OFFER_SHIFT 48
+#define OFFER_CHUNKS 2 /* that a send with an offer takes */
 
 struct device_call {
     u64 header[HEADER_WORDS]; /* the factor may be given by its address */
     char *input, *output;
     u64 bytes[2];           /* of each block, or the longest, of the input and of the output */
     u64 part;               /* bytes that each worker combines, if it is split */
-    u64 logged_bytes;       /* as shapes_bytes() counts them */
-    u32 senders, receivers; /* a bit for each rank that has an input, or an output */
+    u32 senders, receivers; /* of a collective: a bit for each rank with an input, an output */
     u32 timeout_ms;
     u32 chunk, pulled_chunk;   /* bytes of a block that a channel moves in one step */
     u32 rounds, pulled_rounds; /* such steps; for a send or a receive, its chunks */
@@ -77,10 +85,29 @@ struct device_call {
     u8 algorithm, channels;
     u8 format, operation;
     u8 kept; /* the block of the output that is the input in place, or NO_RANK */
-    u8 totals;
+    u8 unused;
 };
 
 #define CALL_WORDS (sizeof(struct device_call) / sizeof(u64))
+
+/* How a batch lists a call. Words of a batch are numbered as a block keeps them. */
+struct call_entry {
+    u16 differs; /* a bit for each word that is not the base call's */
+    u16 first;   /* the word of the batch at which those begin */
+};
+
+_Static_assert(CALL_WORDS == 16, "an entry has a bit for each");
+
+INLINE u32 entry_word(struct call_entry entry, u32 word)
+{
+    u32 before = (u32)__builtin_popcount(entry.differs & ((1U << word) - 1));
+    return entry.differs >> word & 1 ? entry.first + before : word;
+}
+
+/* What a batch adds to one of the kernel log's totals. */
+struct tally {
+    u64 totals : 8, calls : 8, bytes : 48;
+};
 
 enum device_batch_flag {
     BATCH_CAPTURED = 1 << 0,
@@ -88,30 +115,55 @@ enum device_batch_flag {
     BATCH_OF_HOST = 1 << 2,      /* a host thread drives it, and holds its place in the op queue */
     BATCH_POISONS = 1 << 3,
     BATCH_IS_SIMPLE = 1 << 4, /* lines, with a block for each chunk of one call, or each call */
+    BATCH_CONTINUES = 1 << 5, /* another follows its words, and starts when it is done */
 };
 
-struct device_batch {
+struct __attribute__((may_alias)) device_batch {
     struct device_comm *comm;
-    u64 serial;                 /* or 0 */
-    u32 ticket;                 /* it follows the calls in other lanes that have a lower one */
-    u16 first_word, word_count; /* its calls, and then their extents */
-    u32 blocks;
-    u8 op_queue, call_count, flags, unused;
+    u64 serial; /* or 0 */
+    u32 ticket; /* it follows the calls in other lanes that have a lower one */
+    /* Its own words: those of its calls with their extents, then the tallies, then the entries. */
+    u32 first_word;
+    u16 word_count;
+    u8 call_count, tally_count;
+    u8 blocks;
+    u8 width; /* the most channels of one collective, or the blocks that serve the ring */
+    u8 op_queue, flags;
 };
 
 #define BATCH_WORDS (sizeof(struct device_batch) / sizeof(u64))
-#define WORK_BATCHES (WORK_WORDS / (BATCH_WORDS + CALL_WORDS))
 
-/* The kernel's parameter. A launch takes longer for each byte, so it passes only the words in use.
- */
+/* The word of the batch at which its entries begin. */
+INLINE u32 batch_entries(const struct device_batch *batch)
+{
+    return CALL_WORDS + batch->word_count - (batch->call_count + 1U) / 2;
+}
+
+INLINE struct call_entry entry_unpack(u64 pair, u32 index)
+{
+    u32 half = (u32)(pair >> index % 2 * 32);
+    return (struct call_entry){(u16)half, (u16)(half >> 16)};
+}
+
+/* The kernel's parameter. A launch passes only the words in use. */
 struct direct_work {
-    u32 batch_count;
-    u32 shift; /* each batch gets 1 << shift blocks, of which those that it cannot use end at once
-                */
-    union {
-        struct device_batch batches[WORK_BATCHES];
-        u64 words[WORK_WORDS]; /* the batches', and then their calls' */
-    };
+    u64 *list;            /* in GPU memory, or NULL if the list is below */
+    u32 word_count;       /* of the list, or of the upload */
+    u32 batch_count : 24; /* or 0 to upload the words below to `list` */
+    u32 shift : 8; /* each batch gets 1 << shift blocks; those that it cannot use end at once */
+    u64 words[WORK_WORDS];
 };
+
+/* Where a word of the batch lies in a list of so many batches. */
+INLINE u32 list_word(const struct device_batch *batch, u32 batch_count, u32 word)
+{
+    return word + (word < CALL_WORDS ? batch_count * (u32)BATCH_WORDS
+                                     : batch->first_word - (u32)CALL_WORDS);
+}
+
+INLINE u32 direct_blocks(const struct direct_work *work)
+{
+    return work->batch_count ? (u32)work->batch_count << work->shift : 1;
+}
 
 _Static_assert(sizeof(struct direct_work) <= 4096, "the most that a kernel can be passed");

@@ -1,17 +1,9 @@
 /* Freeing and registering memory, which concern the client's communicators too. */
 #include "libclient/memory/memory.h"
-#include "libclient/gpu/replay_order.h"
-#include "libclient/p2p/enqueue.h"
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/watch.h"
 
 #include <collclient_private.h>
-
-static bool comm_kernels_are_idle(struct coll_comm *comm)
-{
-    return comm->p2p && p2p_passed(comm, UINT64_MAX) && replay_orders_are_idle(comm) &&
-           !comm_is_busy(comm);
-}
 
 coll_status coll_mem_free(coll_client *client, void *ptr)
 {
@@ -23,8 +15,7 @@ coll_status coll_mem_free(coll_client *client, void *ptr)
     list_for_each(struct coll_comm, comm, &client->comms, node) {
         if (!memory_is_allocated(client, ptr) || !comm_try_lock(comm))
             continue;
-        if (comm_kernels_are_idle(comm))
-            exports_withdraw(comm, ptr);
+        exports_withdraw(comm, ptr);
         comm_unlock(comm);
     }
     pthread_mutex_unlock(&client->comms_lock);
@@ -41,13 +32,11 @@ void colld_comm_register(coll_comm *comm, const void *address)
     comm_unlock(comm);
 }
 
-/* While a kernel may still be reading the memory, it stays exported until it is freed. */
 void colld_comm_deregister(coll_comm *comm, const void *address)
 {
     if (comm_check(comm, "deregistering memory"))
         return;
     comm_lock(comm);
-    if (comm_kernels_are_idle(comm))
-        exports_deregister(comm, address);
+    exports_deregister(comm, address);
     comm_unlock(comm);
 }

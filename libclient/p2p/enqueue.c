@@ -44,39 +44,55 @@ static uint64_t call_graph(const struct call *call)
     return call->stream.capture ? call->stream.capture->id : 0;
 }
 
-/*
- * Launches that follow each other on a stream cannot deadlock if all ranks cut the same order. So
- * transfers go by their distance round the ring of ranks, and collectives come last.
- */
-static int compare_calls(const void *left, const void *right)
+static int compare_numbers(uint64_t a, uint64_t b)
 {
-    uint64_t keys[2][7];
-    for (int i = 0; i < 2; i++) {
-        const struct call *call = *(struct call *const *)(i ? right : left);
-        const struct coll_comm *comm = call->comm;
-        uint32_t number = call->op_queue->number, peer = op_queue_peer(number);
-        bool pair = number != COLLECTIVE_OP_QUEUE, receives = pair && op_queue_receives(number);
-        uint32_t distance =
-            (comm->size + (receives ? comm->rank - peer : peer - comm->rank)) % comm->size;
-        memcpy(keys[i],
-               (uint64_t[]){(uintptr_t)comm->device, call_graph(call), !pair, comm->id,
-                            pair ? distance : 0, call->stream.wave, receives},
-               sizeof keys[i]);
-    }
-    for (size_t k = 0; k < ARRAY_SIZE(keys[0]); k++)
-        if (keys[0][k] != keys[1][k])
-            return keys[0][k] < keys[1][k] ? -1 : 1;
-    return 0;
+    return (a > b) - (a < b);
 }
 
-/* Waits for the op queue's last launch, unless `waited` says that the stream has just done so. */
+/* Transfers go by their distance round the ring of ranks, and collectives come last. */
+static uint32_t call_distance(const struct call *call)
+{
+    const struct coll_comm *comm = call->comm;
+    uint32_t number = call->op_queue->number, peer = op_queue_peer(number);
+    if (number == COLLECTIVE_OP_QUEUE)
+        return 0;
+    uint32_t ahead = op_queue_receives(number) ? comm->rank - peer : peer - comm->rank;
+    return ahead < comm->size ? ahead : ahead + comm->size;
+}
+
+/* Launches that follow each other on a stream cannot deadlock if all ranks cut the same order. */
+static int compare_partners(const struct call *a, const struct call *b)
+{
+    return compare_numbers((uintptr_t)a->comm->device, (uintptr_t)b->comm->device)
+               ?: compare_numbers(call_graph(a), call_graph(b))
+               ?: compare_numbers(a->op_queue->number == COLLECTIVE_OP_QUEUE,
+                                  b->op_queue->number == COLLECTIVE_OP_QUEUE)
+               ?: compare_numbers(a->comm->id, b->comm->id)
+               ?: compare_numbers(call_distance(a), call_distance(b));
+}
+
+static int compare_calls(const void *left, const void *right)
+{
+    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
+    return compare_partners(a, b)
+               ?: compare_numbers((uintptr_t)a->op_queue, (uintptr_t)b->op_queue)
+               ?: compare_numbers(a->stream.wave, b->stream.wave);
+}
+
+/*
+ * Waits for the op queue's last launch, unless `waited` says that the stream has just done so. A
+ * wait for the stream's own event would keep the next kernel from starting early.
+ */
 static int mark_await(const struct call *call, const struct launch_mark **waited, void *stream)
 {
+    const struct gpu_driver *driver = call->device->driver;
     const struct launch_mark *mark = call->op_queue->kernels.mark;
     if (!mark || mark == *waited || call->stream.capture)
         return 0;
     *waited = mark;
-    return call->device->driver->stream_wait_event(stream, mark->event);
+    if (mark->stream && mark->stream == driver->stream_identify(stream))
+        return 0;
+    return driver->stream_wait_event(stream, mark->event);
 }
 
 static int mark_new(struct coll_comm *comm, void *stream, struct launch_mark **result)
@@ -95,6 +111,7 @@ static int mark_new(struct coll_comm *comm, void *stream, struct launch_mark **r
         list_append(&comm->p2p->marks, &found->node);
     }
     *result = found;
+    found->stream = comm->device->driver->stream_identify(stream);
     return comm->device->driver->event_record(found->event, stream);
 }
 
@@ -225,12 +242,18 @@ static int strand_launch_next(struct strand_cursor *strand, void *home)
                         strand->stream);
 }
 
+static bool call_goes_before(const struct call *a, const struct call *b)
+{
+    return (compare_partners(a, b) ?: compare_numbers(a->stream.wave, b->stream.wave)
+                                   ?: compare_numbers(call_strand(b), call_strand(a))) < 0;
+}
+
 /* Launches go out in the calls' order, so they pass even if all streams share a hardware queue. */
 static struct strand_cursor *strand_first(struct strand_cursor strands[STRAND_COUNT])
 {
     struct strand_cursor *first = NULL;
     for (struct strand_cursor *strand = strands; strand < strands + STRAND_COUNT; strand++)
-        if (strand->next < strand->end && (!first || compare_calls(strand->next, first->next) < 0))
+        if (strand->next < strand->end && (!first || call_goes_before(*strand->next, *first->next)))
             first = strand;
     return first;
 }

@@ -1,41 +1,37 @@
 #include "libclient/p2p/exports.h"
 
+#include "libclient/comm/wait.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/memory/memory.h"
+#include "libclient/p2p/enqueue.h"
 #include "libclient/p2p/imports.h"
 #include "proto/export_table.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-
 /* Longer than a peer takes to notice its first export; see watch.h. */
 #define LONGEST_WAIT (250 * MILLISECOND)
-#define NAP_US 50
 
 _Static_assert(EXPORT_HANDLE_WORDS * sizeof(uint64_t) == GPU_HANDLE_BYTES, "an entry holds one");
 
-static struct export_entry *entry_of(const struct coll_comm *comm, const struct export *export)
+static struct export_entry *entry_of(const struct coll_comm *comm, const struct gpu_export *shown)
 {
-    return &shm_export_table(&comm->shm, comm->member)->entries[export - comm->p2p->exports];
+    return &shm_export_table(&comm->shm, comm->member)->entries[shown - comm->p2p->exports];
 }
 
-static void export_announce(const struct coll_comm *comm, const struct export *export)
+static void export_announce(const struct coll_comm *comm, const struct gpu_export *shown)
 {
-    atomic_fetch_add(&entry_of(comm, export)->generation, 1);
-    for (uint32_t member = 0; member < comm->size; member++) {
-        _Atomic uint32_t *bell = &shm_export_table(&comm->shm, member)->bell;
-        atomic_fetch_add(bell, 1);
-        syscall(SYS_futex, bell, FUTEX_WAKE, 1, NULL, NULL, 0);
-    }
+    atomic_fetch_add(&entry_of(comm, shown)->generation, 1);
+    for (uint32_t member = 0; member < comm->size; member++)
+        imports_ring(comm, member);
 }
 
 /* Whether all members have acted on the entry's last change; or with `mapped`, have mapped it. */
-static bool members_have_followed(const struct coll_comm *comm, const struct export *export,
+static bool members_have_followed(const struct coll_comm *comm, const struct gpu_export *shown,
                                   bool mapped)
 {
-    uint32_t wanted = 2 * entry_of(comm, export)->generation + 1;
+    uint32_t wanted = 2 * entry_of(comm, shown)->generation + 1;
     for (uint32_t member = 0; member < comm->size; member++) {
         uint32_t followed = shm_export_table(&comm->shm, member)
-                                ->followed[comm->member][export - comm->p2p->exports];
+                                ->followed[comm->member][shown - comm->p2p->exports];
         if (mapped ? followed != wanted
                    : (followed | 1) != wanted && !comm->shm.rank_blocks[member].left)
             return false;
@@ -43,44 +39,53 @@ static bool members_have_followed(const struct coll_comm *comm, const struct exp
     return true;
 }
 
-static void peers_await(const struct coll_comm *comm, const struct export *export)
+struct export_change {
+    const struct coll_comm *comm;
+    const struct gpu_export *shown;
+};
+
+static bool change_is_followed(void *context)
 {
-    uint64_t deadline = clock_now() + LONGEST_WAIT;
-    while (!members_have_followed(comm, export, false) && !shm_halted(&comm->shm) &&
-           clock_now() < deadline)
-        usleep(NAP_US);
+    const struct export_change *change = context;
+    return members_have_followed(change->comm, change->shown, false);
 }
 
-static struct export *export_find(const struct coll_comm *comm, const struct gpu_pointer *where)
+static void peers_await(struct coll_comm *comm, const struct gpu_export *shown)
 {
-    struct export *exports = comm->p2p->exports;
-    for (struct export *export = exports; export < exports + KERNEL_EXPORTS; export ++)
-        if (export->base == where->base && (!where->base || export->buffer_id == where->id))
-            return export;
+    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
+               clock_now() + LONGEST_WAIT, false);
+}
+
+static struct gpu_export *export_find(const struct coll_comm *comm, const struct gpu_pointer *where)
+{
+    struct gpu_export *exports = comm->p2p->exports;
+    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
+        if (shown->base == where->base && (!where->base || shown->buffer_id == where->id))
+            return shown;
     return NULL;
 }
 
-static struct export *export_add(struct coll_comm *comm, const struct gpu_pointer *where)
+static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_pointer *where)
 {
-    struct export *export = export_find(comm, &(struct gpu_pointer){0});
+    struct gpu_export *shown = export_find(comm, &(struct gpu_pointer){0});
     uint64_t handle[EXPORT_HANDLE_WORDS];
     DEVICE_GUARD(guard, comm->device);
-    if (!export || guard.error || guard.driver->ipc_export(where->base, (uint8_t *)handle))
+    if (!shown || guard.error || guard.driver->ipc_export(where->base, (uint8_t *)handle))
         return NULL;
-    *export = (struct export){.base = where->base, .buffer_id = where->id};
-    struct export_entry *entry = entry_of(comm, export);
+    *shown = (struct gpu_export){.base = where->base, .buffer_id = where->id};
+    struct export_entry *entry = entry_of(comm, shown);
     entry->address = (uintptr_t)where->base;
     for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
         entry->handle[i] = handle[i];
-    export_announce(comm, export);
+    export_announce(comm, shown);
     imports_follow(comm); /* A rank may send to itself. */
-    return export;
+    return shown;
 }
 
-static void export_remove(const struct coll_comm *comm, struct export *export)
+static void export_remove(const struct coll_comm *comm, struct gpu_export *shown)
 {
-    *export = (struct export){0};
-    export_announce(comm, export);
+    *shown = (struct gpu_export){0};
+    export_announce(comm, shown);
 }
 
 static bool memory_suits(const struct coll_comm *comm, const struct gpu_pointer *where)
@@ -89,25 +94,30 @@ static bool memory_suits(const struct coll_comm *comm, const struct gpu_pointer 
            where->exportable && where->device == comm->device->ordinal;
 }
 
+static bool export_is_unwanted(const struct gpu_export *shown)
+{
+    return shown->deregistered && !shown->registrations && !shown->captured;
+}
+
 /* A graph keeps its offer for good, so a capture waits for the peers, once. */
 static uint64_t operand_offer(struct call *call, const struct operand *operand)
 {
     struct coll_comm *comm = call->comm;
     if (!memory_suits(comm, &operand->where))
         return 0;
-    struct export *export = export_find(comm, &operand->where);
-    if (!export && memory_is_allocated(comm->client, operand->base))
-        export = export_add(comm, &operand->where);
-    if (!export)
+    struct gpu_export *shown = export_find(comm, &operand->where);
+    if (!shown && memory_is_allocated(comm->client, operand->base))
+        shown = export_add(comm, &operand->where);
+    if (!shown || (export_is_unwanted(shown) && !memory_is_allocated(comm->client, operand->base)))
         return 0;
-    if (call->stream.in_kernel && call->stream.capture && !export->captured) {
-        export->captured = true;
-        peers_await(comm, export);
+    if (call->stream.in_kernel && call->stream.capture && !shown->captured) {
+        shown->captured = true;
+        peers_await(comm, shown);
     }
-    if (!members_have_followed(comm, export, true))
+    if (!members_have_followed(comm, shown, true))
         return 0;
-    return OFFER | (uint64_t)(export - comm->p2p->exports) << OFFER_SHIFT |
-           (uint64_t)(operand->base - export->base);
+    return OFFER | (uint64_t)(shown - comm->p2p->exports) << OFFER_SHIFT |
+           (uint64_t)(operand->base - shown->base);
 }
 
 void exports_offer(struct call *call)
@@ -141,9 +151,14 @@ void exports_register(struct coll_comm *comm, const void *address)
     struct gpu_pointer where;
     if (!address_suits(comm, address, &where))
         return;
-    struct export *export = export_find(comm, &where);
-    if (export || (export = export_add(comm, &where)))
-        export->registrations++;
+    struct gpu_export *shown = export_find(comm, &where);
+    if (shown || (shown = export_add(comm, &where)))
+        shown->registrations++;
+}
+
+static bool kernels_are_idle(struct coll_comm *comm)
+{
+    return p2p_passed(comm, UINT64_MAX) && replay_orders_are_idle(comm) && !comm_is_busy(comm);
 }
 
 static void exports_release(struct coll_comm *comm, const void *address, bool frees)
@@ -151,13 +166,14 @@ static void exports_release(struct coll_comm *comm, const void *address, bool fr
     struct gpu_pointer where;
     if (!address_suits(comm, address, &where))
         return;
-    struct export *export = export_find(comm, &where);
-    if (!export || (!frees && !export->registrations))
+    struct gpu_export *shown = export_find(comm, &where);
+    if (!shown || (!frees && !shown->registrations))
         return;
-    export->registrations -= !frees;
-    if (frees || (!export->registrations && !export->captured)) {
-        export_remove(comm, export);
-        peers_await(comm, export);
+    shown->registrations -= !frees;
+    shown->deregistered |= !frees;
+    if ((frees || export_is_unwanted(shown)) && kernels_are_idle(comm)) {
+        export_remove(comm, shown);
+        peers_await(comm, shown);
     }
 }
 
@@ -174,11 +190,12 @@ void exports_withdraw(struct coll_comm *comm, const void *address)
 void exports_sweep(struct coll_comm *comm, bool all)
 {
     struct p2p *p2p = comm->p2p;
-    for (struct export *export = p2p->exports; export < p2p->exports + KERNEL_EXPORTS; export ++) {
+    for (struct gpu_export *shown = p2p->exports; shown < p2p->exports + KERNEL_EXPORTS; shown++) {
         struct gpu_pointer where = {0};
-        if (export->base && !all)
-            comm->device->driver->pointer_describe(export->base, &where);
-        if (export->base && (where.memory != GPU_MEMORY_DEVICE || where.id != export->buffer_id))
-            export_remove(comm, export);
+        if (shown->base && !all)
+            comm->device->driver->pointer_describe(shown->base, &where);
+        if (shown->base && (where.memory != GPU_MEMORY_DEVICE || where.id != shown->buffer_id ||
+                            (export_is_unwanted(shown) && kernels_are_idle(comm))))
+            export_remove(comm, shown);
     }
 }

@@ -14,8 +14,10 @@ void exports_offer(struct call *call);
 void exports_register(struct coll_comm *comm, const void *address);
 void exports_deregister(struct coll_comm *comm, const void *address);
 
-/* For memory that is about to be freed. It waits a short while for the peers to unmap it. */
+/* For memory that is about to be freed. Unless calls are under way, it waits a short while for the
+ * peers to unmap it. */
 void exports_withdraw(struct coll_comm *comm, const void *address);
 
-/* Withdraws what the application has freed without saying so, or all. */
+/* Withdraws what the application has freed without saying so or deregistered during a call, or all.
+ */
 void exports_sweep(struct coll_comm *comm, bool all);

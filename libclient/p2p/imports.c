@@ -32,9 +32,7 @@ static bool import_open(const struct coll_comm *comm, uint32_t member, uint32_t 
          driver->ipc_open((uint8_t *)handle, &opened, &(size_t){0})))
         return false;
     *base = opened;
-    return !driver->stream_copy(comm->device->stream, &comm->device_comm->imports[member][number],
-                                base, sizeof *base) &&
-           !driver->stream_synchronize(comm->device->stream);
+    return p2p_copy(comm, &comm->device_comm->imports[member][number], base, sizeof *base);
 }
 
 static void imports_update(const struct coll_comm *comm, struct imports *imports, bool ending)
@@ -67,6 +65,13 @@ static void *imports_run(void *argument)
     return NULL;
 }
 
+void imports_ring(const struct coll_comm *comm, uint32_t member)
+{
+    _Atomic uint32_t *bell = &shm_export_table(&comm->shm, member)->bell;
+    atomic_fetch_add(bell, 1);
+    syscall(SYS_futex, bell, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
 void imports_follow(struct coll_comm *comm)
 {
     struct importer *importer = &comm->p2p->importer;
@@ -78,12 +83,10 @@ void imports_follow(struct coll_comm *comm)
 void imports_clear(struct coll_comm *comm)
 {
     struct importer *importer = &comm->p2p->importer;
-    _Atomic uint32_t *bell = &shm_export_table(&comm->shm, comm->member)->bell;
     importer->stopping = true;
     if (!importer->running)
         return;
-    atomic_fetch_add(bell, 1);
-    syscall(SYS_futex, bell, FUTEX_WAKE, 1, NULL, NULL, 0);
+    imports_ring(comm, comm->member);
     pthread_join(importer->thread, NULL);
     importer->running = false;
 }

@@ -6,6 +6,9 @@
 
 #include "libclient/p2p/p2p.h"
 
+/* Tells a member that there is something for its thread to do. */
+void imports_ring(const struct coll_comm *comm, uint32_t member);
+
 /* Starts the thread if it is needed. The communicator is locked. */
 void imports_follow(struct coll_comm *comm);
 

@@ -13,14 +13,51 @@ _Static_assert(offsetof(struct host_queue, refused) == offsetof(struct queue_hea
 
 /* Members in one process use each other's inboxes without IPC, so they count references. */
 struct gpu_inbox {
-    _Atomic uint32_t users;
+    struct list node;
+    uint64_t number; /* by which those members find it */
+    uint32_t users;
     struct client_device device; /* a copy, since the owner's client may go first */
     void *base;
 };
 
+static struct {
+    pthread_mutex_t lock;
+    struct list all;
+    uint64_t last_number;
+} inboxes = {PTHREAD_MUTEX_INITIALIZER, {&inboxes.all, &inboxes.all}, 0};
+
+static void gpu_inbox_add(struct gpu_inbox *inbox)
+{
+    pthread_mutex_lock(&inboxes.lock);
+    inbox->number = ++inboxes.last_number;
+    inbox->users = 1;
+    list_append(&inboxes.all, &inbox->node);
+    pthread_mutex_unlock(&inboxes.lock);
+}
+
+/* NULL if its owner has given up already. */
+static struct gpu_inbox *gpu_inbox_hold(uint64_t number)
+{
+    struct gpu_inbox *found = NULL;
+    pthread_mutex_lock(&inboxes.lock);
+    list_for_each(struct gpu_inbox, inbox, &inboxes.all, node)
+        found = inbox->number == number ? inbox : found;
+    if (found)
+        found->users++;
+    pthread_mutex_unlock(&inboxes.lock);
+    return found;
+}
+
 static void gpu_inbox_drop(struct gpu_inbox *inbox)
 {
-    if (!inbox || --inbox->users)
+    if (!inbox)
+        return;
+    pthread_mutex_lock(&inboxes.lock);
+    bool unused = !--inbox->users;
+    if (unused)
+        list_remove(&inbox->node);
+    pthread_mutex_unlock(&inboxes.lock);
+    if (!unused)
         return;
     DEVICE_GUARD(guard, &inbox->device);
     if (!guard.error)
@@ -52,10 +89,9 @@ static bool inbox_export_gpu(struct coll_comm *comm, size_t bytes)
     }
     inbox->device.driver = driver;
     inbox->device.ordinal = comm->device->ordinal;
-    for (uint32_t member = 0; member < comm->size; member++)
-        inbox->users += member_shares_process(comm, member);
+    gpu_inbox_add(inbox);
     comm->p2p->shared[comm->member] = inbox;
-    own->address = (uintptr_t)inbox;
+    own->address = inbox->number;
     return !driver->memory_fill(inbox->base, 0, bytes, comm->device->stream) &&
            (comm->size == 1 || !driver->ipc_export(inbox->base, own->handle)) &&
            own_stream_await(comm);
@@ -75,14 +111,6 @@ bool inbox_export(struct coll_comm *comm)
         return false;
     comm->rank_block->peer_info.region = p2p->host_inbox.region;
     return true;
-}
-
-void inbox_find_in_process(const struct coll_comm *comm)
-{
-    for (uint32_t member = 0; !comm->p2p->pinned && member < comm->size; member++)
-        if (member_shares_process(comm, member))
-            comm->p2p->shared[member] =
-                (void *)(uintptr_t)comm->shm.rank_blocks[member].peer_info.address;
 }
 
 /* Returns the GPU's address of the memory, or NULL. */
@@ -113,12 +141,16 @@ static void *inbox_import_gpu(struct coll_comm *comm, uint32_t member)
 {
     const struct peer_info *other = &comm->shm.rank_blocks[member].peer_info;
     const struct gpu_driver *driver = comm->device->driver;
-    const struct gpu_inbox *shared = comm->p2p->shared[member];
+    struct gpu_inbox **shared = &comm->p2p->shared[member];
     void *base;
     size_t bytes;
-    if (shared)
-        return member == comm->member || !driver->device_enable_peer(other->ordinal) ? shared->base
-                                                                                     : NULL;
+    if (member == comm->member)
+        return (*shared)->base;
+    if (member_shares_process(comm, member))
+        return (*shared = gpu_inbox_hold(other->address)) &&
+                       !driver->device_enable_peer(other->ordinal)
+                   ? (*shared)->base
+                   : NULL;
     if (driver->ipc_open(other->handle, &base, &bytes))
         return NULL;
     return comm->p2p->opened[member] = base;

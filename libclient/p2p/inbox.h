@@ -7,8 +7,6 @@
 #include "libclient/p2p/p2p.h"
 
 bool inbox_export(struct coll_comm *comm);
-/* Follows every export, even if another member's has failed: it takes over the references. */
-void inbox_find_in_process(const struct coll_comm *comm);
 /* This fails where GPUs have no peer access, unless the inboxes are pinned. */
 bool inbox_import(struct coll_comm *comm);
 bool device_comm_create(struct coll_comm *comm);

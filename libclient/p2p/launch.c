@@ -1,35 +1,30 @@
 #include "libclient/p2p/launch.h"
 
+#include "gpu/api.h"
 #include "libclient/p2p/staging.h"
+#include "plan/gpu/work_list.h"
+#include "proto/export_table.h"
 
-#define EXTENT_WORDS (sizeof(struct device_extent) / sizeof(uint64_t))
-
-static uint32_t call_words(const struct call *call)
+/* How many of the first calls are on one op queue. */
+static size_t queue_length(struct call *const *calls, size_t count)
 {
-    uint32_t words = CALL_WORDS;
-    for (int side = 0; side < SIDE_COUNT; side++)
-        words +=
-            call->spec.shapes[side].extents ? call->spec.shapes[side].blocks * EXTENT_WORDS : 0;
-    return words;
-}
-
-/* The first of the calls that is on the same op queue as calls[index]. */
-static size_t batch_leader(struct call *const *calls, size_t index)
-{
-    size_t first = 0;
-    while (calls[first]->op_queue != calls[index]->op_queue)
-        first++;
-    return first;
+    size_t length = 1;
+    while (length < count && calls[length]->op_queue == calls[0]->op_queue)
+        length++;
+    return length;
 }
 
 size_t launch_capacity(struct call *const *calls, size_t count)
 {
-    uint32_t words = 0;
+    const struct call *first_staged = NULL;
     for (size_t index = 0; index < count; index++) {
-        const struct call *call = calls[index], *leader = calls[batch_leader(calls, index)];
-        words += call_words(call) + (call == leader ? BATCH_WORDS : 0);
-        if (words > WORK_WORDS || (call != leader && call->spec.after >= leader->spec.place))
+        const struct call *call = calls[index];
+        if (first_staged && first_staged->op_queue != call->op_queue)
+            first_staged = NULL;
+        if (first_staged && call->spec.after >= first_staged->spec.place)
             return index;
+        if (!first_staged && call_is_staged(call))
+            first_staged = call;
     }
     return count;
 }
@@ -43,14 +38,8 @@ static void call_describe(const struct call *call, struct device_call *described
     plan_device_call(described, &comm->p2p->layout, &spec->signature);
     described->input = call->kernel.buffers[SIDE_INPUT];
     described->output = call->kernel.buffers[SIDE_OUTPUT];
-    described->logged_bytes = shapes_bytes(spec->shapes, spec->signature.dtype);
     described->timeout_ms = (uint32_t)min_u64(spec->timeout_ms, UINT32_MAX);
     described->kept = (uint8_t)min_u64(spec->kept, NO_RANK);
-    if (number != COLLECTIVE_OP_QUEUE) {
-        *(op_queue_receives(number) ? &described->receivers : &described->senders) = 1U
-                                                                                     << comm->rank;
-        described->totals = (uint8_t)(KERNEL_COLLECTIVES + number - 1);
-    }
     for (int side = 0; side < SIDE_COUNT; side++)
         if (signature_traits(&spec->signature)->counts != COUNTS_UNIFORM)
             described->bytes[side] = spec->shapes[side].count * dtype_size(spec->signature.dtype);
@@ -61,18 +50,7 @@ static void call_describe(const struct call *call, struct device_call *described
     if (described->flags & CALL_PRIVATE_COUNTS)
         header[HEADER_EXTRA] = max_u64(described->bytes[SIDE_INPUT], described->bytes[SIDE_OUTPUT]);
     if (number != COLLECTIVE_OP_QUEUE)
-        header[HEADER_EXTRA] = described->senders ? header[HEADER_OFFERS] : 0;
-}
-
-static uint32_t extents_add(uint64_t *words, const struct call *call, enum side side)
-{
-    const struct shape *shape = &call->spec.shapes[side];
-    size_t element = dtype_size(call->spec.signature.dtype);
-    for (uint32_t block = 0; block < shape->blocks; block++) {
-        *words++ = shape->extents[block].offset * element;
-        *words++ = shape->extents[block].count * element;
-    }
-    return shape->blocks * EXTENT_WORDS;
+        header[HEADER_EXTRA] = op_queue_receives(number) ? 0 : header[HEADER_OFFERS];
 }
 
 static struct device_batch batch_begin(const struct call *call)
@@ -84,67 +62,82 @@ static struct device_batch batch_begin(const struct call *call)
                 (comm_poisons(call->comm) ? BATCH_POISONS : 0);
     return (struct device_batch){.comm = call->comm->device_comm,
                                  .ticket = (uint32_t)call->kernel.ticket,
-                                 .blocks = 1,
                                  .op_queue = (uint8_t)call->op_queue->number,
                                  .flags = flags};
 }
 
-/* Adds the calls that are on the first one's op queue. */
-static void batch_fill(struct device_batch *batch, uint64_t *words, struct call *const *calls,
-                       size_t count, uint32_t batches)
+static void queue_add(struct work_list *list, struct call *const *calls, size_t count)
 {
-    const struct inbox_layout *layout = &calls[0]->comm->p2p->layout;
-    uint64_t blocks = 0;
-    bool staged = false, lines = true, narrow = batch->op_queue == COLLECTIVE_OP_QUEUE;
+    bool staged = false;
     for (size_t i = 0; i < count; i++)
-        batch->word_count += calls[i]->op_queue == calls[0]->op_queue ? CALL_WORDS : 0;
+        staged |= call_is_staged(calls[i]);
+    uint32_t waited = calls[0]->spec.place; /* The calls before this place are done by now. */
     for (size_t i = 0; i < count; i++) {
-        const struct call *call = calls[i];
-        struct device_call described;
-        if (call->op_queue != calls[0]->op_queue)
-            continue;
-        call_describe(call, &described);
-        for (int side = 0; side < SIDE_COUNT; side++) {
-            if (!call->spec.shapes[side].extents || !call->spec.shapes[side].blocks)
-                continue;
-            described.extents[side] = batch->word_count;
-            batch->word_count += extents_add(&words[batch->word_count], call, side);
-        }
-        if (batch->op_queue == COLLECTIVE_OP_QUEUE)
-            blocks = max_u64(blocks, batch->call_count + described.channels);
-        else
-            blocks += described.rounds;
-        memcpy(&words[batch->call_count++ * CALL_WORDS], &described, sizeof described);
-        narrow &= described.channels == 1;
-        lines &= described.flags & CALL_LINES;
-        staged |= call_is_staged(call);
-        batch->serial = staged ? 0 : call->kernel.serial;
+        const struct call_spec *spec = &calls[i]->spec;
+        struct listed_call listed = {.signature = &spec->signature,
+                                     .shapes = spec->shapes,
+                                     .serial = staged ? 0 : calls[i]->kernel.serial,
+                                     .waits = i && spec->after >= waited};
+        waited = listed.waits ? spec->place : waited;
+        call_describe(calls[i], &listed.call);
+        work_list_add(list, &listed);
     }
-    batch->blocks = (uint32_t)(batch->op_queue == COLLECTIVE_OP_QUEUE
-                                   ? min_u64(blocks, layout->channels)
-                                   : plan_transfer_blocks(layout, blocks, batches));
-    if ((batch->call_count == 1 || narrow) && lines && batch->blocks == blocks &&
-        !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
-        batch->flags |= BATCH_IS_SIMPLE;
+}
+
+struct launch_census {
+    uint32_t queues;
+    uint32_t offering; /* op queues with nothing but offered sends, which need one block */
+    size_t extents;
+};
+
+static struct launch_census launch_count(struct call *const *calls, size_t count)
+{
+    struct launch_census census = {0};
+    for (size_t first = 0, end; first < count; first = end) {
+        bool offers = call_strand(calls[first]) == STRAND_SENDS;
+        end = first + queue_length(calls + first, count - first);
+        for (size_t i = first; i < end; i++) {
+            const struct shape *shapes = calls[i]->spec.shapes;
+            offers &= calls[i]->kernel.offers[SIDE_INPUT] != 0;
+            for (int side = 0; side < SIDE_COUNT; side++)
+                census.extents += shapes[side].extents ? shapes[side].blocks : 0;
+        }
+        census.queues++;
+        census.offering += offers;
+    }
+    return census;
+}
+
+/* Sends and receives share as many blocks as a collective has channels. */
+static uint32_t transfer_share(const struct coll_comm *comm, struct launch_census census,
+                               enum launch_kind kind)
+{
+    uint32_t blocks = comm->p2p->layout.channels / (kind == LAUNCH_ONE_DIRECTION ? 2 : 1);
+    if (blocks <= census.queues || census.offering == census.queues)
+        return 1;
+    return (blocks - census.offering) / (census.queues - census.offering);
 }
 
 int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind, void *stream)
 {
-    struct direct_work work;
-    size_t leaders[WORK_BATCHES] = {0};
-    work.batch_count = 0;
-    for (size_t index = 0; index < count; index++)
-        if (batch_leader(calls, index) == index)
-            leaders[work.batch_count++] = index;
-    uint32_t words = work.batch_count * BATCH_WORDS;
-    for (uint32_t i = 0; i < work.batch_count; i++) {
-        struct device_batch *batch = &work.batches[i];
-        *batch = batch_begin(calls[leaders[i]]);
+    struct launch_census census = launch_count(calls, count);
+    CLEANUP(work_list_clear) struct work_list list;
+    if (!work_list_init(&list, census.queues, count, census.extents))
+        return API_OUT_OF_MEMORY;
+    for (size_t first = 0, length; first < count; first += length) {
+        const struct coll_comm *comm = calls[first]->comm;
+        length = queue_length(calls + first, count - first);
+        work_list_open(&list, batch_begin(calls[first]));
         if (kind != LAUNCH_ONLY_WAITS)
-            batch_fill(batch, &work.words[words], calls + leaders[i], count - leaders[i],
-                       (kind == LAUNCH_ONE_DIRECTION ? 2 : 1) * work.batch_count);
-        batch->first_word = (uint16_t)words;
-        words += batch->word_count;
+            queue_add(&list, calls + first, length);
+        work_list_close(&list, &comm->p2p->layout, transfer_share(comm, census, kind),
+                        shm_export_table(&comm->shm, comm->member)->bell);
     }
-    return gpu_program_run_direct(calls[0]->comm->device->program, &work, words, stream);
+    u64 *room = NULL;
+    int error = work_list_needs_upload(&list)
+                    ? staging_reserve_list(calls[0], list.count * sizeof *room, &room)
+                    : 0;
+    return error ? error
+                 : gpu_program_run_direct(calls[0]->comm->device->program, list.words, list.count,
+                                          census.queues, room, stream);
 }

@@ -13,8 +13,10 @@ enum launch_kind {
 };
 
 /*
- * How many of the first calls fit one launch; at least one. It parts a call from an earlier one
- * whose memory it uses.
+ * In both functions, the calls of one op queue are next to each other, and in order.
+ *
+ * How many of the first calls fit one launch; at least one. That is all, unless a call uses an
+ * earlier one's memory and staging copies must come between the two.
  */
 size_t launch_capacity(struct call *const *calls, size_t count);
 

@@ -9,12 +9,12 @@
 #include "plan/gpu/gpu.h"
 
 /* See exports.h. */
-struct export
-{
+struct gpu_export {
     char *base; /* NULL if the entry is free */
     uint64_t buffer_id;
     uint32_t registrations;
-    bool captured; /* so a graph may offer it until it is freed */
+    bool deregistered; /* at least once; if calls were under way, a sweep ends it later */
+    bool captured;     /* so a graph may offer it until it is freed */
 };
 
 struct p2p {
@@ -32,7 +32,7 @@ struct p2p {
     void *registered[KERNEL_MAX_RANKS + 2];
     uint32_t registered_count;
 
-    struct export exports[KERNEL_EXPORTS];
+    struct gpu_export exports[KERNEL_EXPORTS];
     struct importer {
         pthread_t thread;
         bool running;
@@ -43,6 +43,7 @@ struct p2p {
 
     /* All that staging.c ever allocated, since a graph may use any. */
     _Atomic(struct staging_area *) staging;
+    struct staging_area *work_lists[KERNEL_OP_QUEUES]; /* the ones in use for those */
     _Atomic(struct host_copies *) captured_copies;
 };
 
@@ -59,6 +60,14 @@ static inline bool p2p_suits(const struct call *call)
         return p2p->most_bytes == UINT64_MAX;
     uint64_t blocks = signature_most_blocks(signature, call->op_queue->size);
     return blocks * signature->count * dtype_size(signature->dtype) <= p2p->most_bytes;
+}
+
+/* Copies to or from the GPU, on the library's own stream, and waits for that. */
+static inline bool p2p_copy(const struct coll_comm *comm, void *to, const void *from, size_t bytes)
+{
+    DEVICE_GUARD(guard, comm->device);
+    return !guard.error && !guard.driver->stream_copy(comm->device->stream, to, from, bytes) &&
+           !guard.driver->stream_synchronize(comm->device->stream);
 }
 
 static inline bool member_shares_process(const struct coll_comm *comm, uint32_t member)

@@ -141,7 +141,6 @@ static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine 
     comm->p2p->pinned = machine->pinned;
     if (p2p_vote(comm, stage, inbox_export(comm), false, &all, err))
         return err->status;
-    inbox_find_in_process(comm);
     if (all & ANSWER_YES &&
         p2p_vote(comm, stage + 1, inbox_import(comm) && device_comm_create(comm), false, &all, err))
         return err->status;

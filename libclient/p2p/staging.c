@@ -66,10 +66,11 @@ static int area_pin(struct staging_area *area, const struct gpu_driver *driver)
 }
 
 /* Freeing would wait for the GPU's streams, so an area that is outgrown stays until the leave. */
-static int area_reserve(const struct call *call, enum area_kind kind, uint64_t bytes)
+static int area_reserve(const struct call *call, struct staging_area **place, enum area_kind kind,
+                        uint64_t bytes)
 {
     const struct gpu_driver *driver = call->comm->device->driver;
-    struct staging_area **place = area_of(call, kind), *area = *place;
+    struct staging_area *area = *place;
     if (area && area->bytes >= bytes) {
         area->used = 0;
         return 0;
@@ -102,7 +103,16 @@ int staging_reserve(struct call *const *calls, size_t count)
     }
     int error = 0;
     for (enum area_kind kind = 0; !error && kind < AREA_NONE; kind++)
-        error = bytes[kind] ? area_reserve(calls[0], kind, bytes[kind]) : 0;
+        error =
+            bytes[kind] ? area_reserve(calls[0], area_of(calls[0], kind), kind, bytes[kind]) : 0;
+    return error;
+}
+
+int staging_reserve_list(const struct call *call, size_t bytes, u64 **room)
+{
+    struct staging_area **place = &call->comm->p2p->work_lists[call->op_queue->number];
+    int error = area_reserve(call, place, AREA_GPU, bytes);
+    *room = error ? NULL : (u64 *)(*place)->base;
     return error;
 }
 

@@ -17,6 +17,9 @@ bool call_is_staged(const struct call *call);
 /* Makes room for those of the calls that are on the first one's op queue, and hands it out anew. */
 int staging_reserve(struct call *const *calls, size_t count);
 
+/* GPU memory for the work list of a launch that has this call. */
+int staging_reserve_list(const struct call *call, size_t bytes, u64 **room);
+
 /* Sets the addresses that the kernel is to use, and enqueues the copies that precede it. */
 int staging_copy_in(struct call *call, void *stream);
 /* For a call that the host drives, the kernel has ended. */

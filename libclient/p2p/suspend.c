@@ -7,24 +7,17 @@ size_t inbox_gpu_bytes(const struct coll_comm *comm)
     return comm->p2p && !comm->p2p->pinned ? inbox_bytes(&comm->p2p->layout) : 0;
 }
 
-static bool copy_and_wait(const struct coll_comm *comm, void *to, const void *from, size_t bytes)
-{
-    DEVICE_GUARD(guard, comm->device);
-    return !guard.error && !guard.driver->stream_copy(comm->device->stream, to, from, bytes) &&
-           !guard.driver->stream_synchronize(comm->device->stream);
-}
-
 static bool table_upload(const struct coll_comm *comm)
 {
-    return copy_and_wait(comm, comm->device_comm->table.inboxes, comm->p2p->table.inboxes,
-                         sizeof comm->p2p->table.inboxes);
+    return p2p_copy(comm, comm->device_comm->table.inboxes, comm->p2p->table.inboxes,
+                    sizeof comm->p2p->table.inboxes);
 }
 
 bool inbox_save(struct coll_comm *comm)
 {
     size_t bytes = inbox_bytes(&comm->p2p->layout);
     return (comm->saved_inbox = malloc(bytes)) &&
-           copy_and_wait(comm, comm->saved_inbox, comm->p2p->table.inboxes[comm->member], bytes);
+           p2p_copy(comm, comm->saved_inbox, comm->p2p->table.inboxes[comm->member], bytes);
 }
 
 void inboxes_release(struct coll_comm *comm)
@@ -44,9 +37,8 @@ bool inbox_recreate(struct coll_comm *comm)
 
 bool inboxes_restore(struct coll_comm *comm, bool all_exist)
 {
-    inbox_find_in_process(comm);
     return all_exist && inbox_import(comm) &&
-           copy_and_wait(comm, comm->p2p->table.inboxes[comm->member], comm->saved_inbox,
-                         inbox_gpu_bytes(comm)) &&
+           p2p_copy(comm, comm->p2p->table.inboxes[comm->member], comm->saved_inbox,
+                    inbox_gpu_bytes(comm)) &&
            table_upload(comm);
 }

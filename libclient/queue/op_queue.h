@@ -31,6 +31,7 @@ struct replay_order {
 struct launch_mark {
     struct list node;
     void *event;
+    uint64_t stream; /* as the driver identifies it */
     uint32_t users;
 };
 

@@ -128,9 +128,7 @@ static void plan_transfer(struct device_call *call, const struct inbox_layout *l
         call->chunk = layout->slot_line_data;
     }
     call->rounds = (uint32_t)max_u64(divide_up(bytes, call->chunk), 1);
-    if (call->rounds >= 2 * layout->slots)
-        call->pulled_chunk =
-            (uint32_t)round_up(divide_up(bytes, call->rounds - layout->slots), CHUNK_UNIT);
+    call->pulled_chunk = bytes >= LARGE_BYTES ? PULLED_CHUNK : 0;
 }
 
 /* A block takes at least what its threads have in flight at once. */
@@ -156,15 +154,29 @@ static uint32_t rounds_plan(uint64_t bytes, uint32_t channels, uint64_t most, ui
     return (uint32_t)divide_up(bytes, (uint64_t)channels * *chunk);
 }
 
+static bool call_is_large(const struct signature *signature, uint32_t size)
+{
+    return signature->count * dtype_size(signature->dtype) *
+               signature_most_blocks(signature, size) >=
+           LARGE_BYTES;
+}
+
 /* Between two ranks, splitting spares no link anything, but it spares an allreduce a second read.
  */
-static void plan_bulk(struct device_call *call, const struct inbox_layout *layout, uint64_t bytes)
+static bool bulk_is_split(const struct signature *signature, uint32_t size)
 {
-    bool one_block = !(call->flags & (CALL_INPUT_PER_RANK | CALL_OUTPUT_PER_RANK));
-    bool all = call->senders == call->receivers,
-         large = bytes * (one_block ? 1 : layout->size) >= LARGE_BYTES;
-    uint64_t chunks = 2;
-    if (one_block && (layout->size > 2 || (layout->size == 2 && all && large))) {
+    const struct collective_traits *traits = signature_traits(signature);
+    if (traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT] || size < 2)
+        return false;
+    return size > 2 || (!collective_is_rooted(traits) && call_is_large(signature, size));
+}
+
+static void plan_bulk(struct device_call *call, const struct inbox_layout *layout,
+                      const struct signature *signature)
+{
+    bool all = call->senders == call->receivers;
+    uint64_t bytes = call->bytes[SIDE_INPUT], chunks = 2;
+    if (bulk_is_split(signature, layout->size)) {
         call->algorithm = ALGORITHM_SPLIT;
         bytes = call->part = round_up(divide_up(bytes, layout->size - !all), 128);
         chunks = 1;
@@ -175,10 +187,11 @@ static void plan_bulk(struct device_call *call, const struct inbox_layout *layou
         most = min_u64(most, (all ? 1 : 2) * (uint64_t)layout->cached_chunk);
     call->rounds = rounds_plan(bytes, layout->channels, chunks * most, &call->chunk);
     call->channels = (uint8_t)min_u64(divide_up(bytes, call->chunk), layout->channels);
-    /* The workers of a reduce have no output to offer. */
-    if (large && (all || !call->part || !(call->flags & CALL_REDUCES)))
-        call->pulled_rounds =
-            rounds_plan(bytes, call->channels, chunks * PULLED_CHUNK, &call->pulled_chunk);
+    if (!call_is_large(signature, layout->size))
+        return;
+    /* A reduce's results go through slots. */
+    most = call->part && !all && call->flags & CALL_REDUCES ? layout->chunk : chunks * PULLED_CHUNK;
+    call->pulled_rounds = rounds_plan(bytes, call->channels, most, &call->pulled_chunk);
 }
 
 static uint32_t party_ranks(enum party party, uint32_t size, uint32_t root)
@@ -194,8 +207,7 @@ void plan_device_call(struct device_call *call, const struct inbox_layout *layou
 {
     const struct collective_traits *traits = signature_traits(signature);
     uint64_t bytes = signature->count * dtype_size(signature->dtype);
-    *call = (struct device_call){
-        .bytes = {bytes, bytes}, .kept = NO_RANK, .totals = signature->collective};
+    *call = (struct device_call){.bytes = {bytes, bytes}, .kept = NO_RANK};
     memcpy(call->header, signature, sizeof *signature);
     plan_arithmetic(call, signature);
     if (signature->collective == COLLECTIVE_TRANSFER) {
@@ -211,25 +223,16 @@ void plan_device_call(struct device_call *call, const struct inbox_layout *layou
         call->chunk = layout->chunk;
         call->channels = (uint8_t)layout->channels;
     } else if (!plan_lines(call, layout, bytes)) {
-        plan_bulk(call, layout, bytes);
+        plan_bulk(call, layout, signature);
     }
 }
 
 bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,
                 bool read[SIDE_COUNT])
 {
-    struct device_call call;
-    if (signature->count * dtype_size(signature->dtype) <= MOST_TRANSFER_LINE_BYTES)
-        return false;
-    plan_device_call(&call, layout, signature);
     read[SIDE_INPUT] = true;
-    read[SIDE_OUTPUT] = call.algorithm == ALGORITHM_SPLIT;
-    return call.pulled_chunk;
-}
-
-/* A block holds two slots at a time, so both ends together must leave one free. */
-uint32_t plan_transfer_blocks(const struct inbox_layout *layout, uint64_t chunks, uint32_t batches)
-{
-    uint64_t most = chunks <= layout->slots ? chunks : layout->slots * 3 / 8;
-    return (uint32_t)max_u64(min_u64(most, layout->channels / batches), 1);
+    read[SIDE_OUTPUT] = signature->collective != COLLECTIVE_TRANSFER &&
+                        signature_traits(signature)->party[SIDE_OUTPUT] == PARTY_ALL &&
+                        bulk_is_split(signature, layout->size);
+    return call_is_large(signature, layout->size);
 }

@@ -21,16 +21,10 @@ struct inbox_layout plan_inbox(const struct gpu_machine *machine);
 /* Whether every rank can run a send and a receive for each peer, all at the same time. */
 bool plan_allows_transfers(const struct gpu_machine *machine);
 
-/*
- * Fills in what follows from the signature. For a send or a receive, it leaves
- * `senders`, `receivers` and `totals` to the caller too.
- */
+/* Fills in what follows from the signature. */
 void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
                       const struct signature *signature);
 
 /* Whether a call is to read its peers' buffers if all offer them, and which those are. */
 bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,
                 bool read[SIDE_COUNT]);
-
-/* The blocks for a batch of so many chunks of sends or receives, in a launch of so many batches. */
-uint32_t plan_transfer_blocks(const struct inbox_layout *layout, uint64_t chunks, uint32_t batches);

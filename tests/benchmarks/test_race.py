@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from comparison.gpu import jobs
+from comparison.gpu import jobs, measuring
 from comparison.gpu.cells import COLLD, MIB, NCCL, Cell, Outcome, Placement
 from comparison.gpu.options import parse
 from comparison.gpu.tables import Tables
@@ -42,6 +43,8 @@ class RaceTest(unittest.TestCase):
         self.mps.chmod(0o755)
         self.enterContext(mock.patch.object(jobs, "MPS_CONTROL", str(self.mps)))
         self.enterContext(mock.patch.dict(os.environ, SIMULATED_MPS="1"))
+        # Otherwise a slow machine gets fewer turns.
+        self.enterContext(mock.patch.object(measuring, "CELL_US", math.inf))
         self.errors = ""
 
     def race(self, arguments: str, status: int = 0) -> str:

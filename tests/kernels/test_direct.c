@@ -1,6 +1,6 @@
 /* The gpu-direct lane's plans and kernel, for a GPU on each rank: results, and each link's bytes.
  */
-#include "plan/gpu/gpu.h"
+#include "plan/gpu/work_list.h"
 #include "tests/support/simulated_gpu/emulated_kernels.h"
 #include "tests/support/unit.h"
 
@@ -102,11 +102,14 @@ static void gpu_start(struct gpu *gpu, const struct signature *signature)
     call.header[HEADER_OFFERS + SIDE_OUTPUT] = OFFER | BUFFER_BYTES;
     call.input = (char *)gpu->buffers[SIDE_INPUT];
     call.output = (char *)gpu->buffers[SIDE_OUTPUT];
-    gpu->work = (struct direct_work){
-        1, __builtin_ctz(CHANNELS),
-        .batches = {{&gpu->comm, .first_word = BATCH_WORDS, .word_count = CALL_WORDS,
-                     .blocks = call.channels, .call_count = 1}}};
-    memcpy(&gpu->work.words[BATCH_WORDS], &call, sizeof call);
+    CLEANUP(work_list_clear) struct work_list list;
+    assert_true(work_list_init(&list, 1, 1, 0));
+    work_list_open(&list, (struct device_batch){.comm = &gpu->comm});
+    work_list_add(
+        &list, &(struct listed_call){call, signature, .shapes = (struct shape[SIDE_COUNT]){{0}}});
+    work_list_close(&list, layout, CHANNELS, false);
+    gpu->work = (struct direct_work){.batch_count = 1, .shift = __builtin_ctz(CHANNELS)};
+    memcpy(gpu->work.words, list.words, list.count * sizeof *list.words);
     assert_int_equal(pthread_create(&gpu->thread, NULL, gpu_run, gpu), 0);
 }
 

@@ -187,6 +187,8 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
         ptx_check_entry(ptx, kernel_name(kernel), sizeof(struct gpu_job), "");
     ptx_check_entry(direct, DIRECT_KERNEL, sizeof(struct direct_work),
                     "\n.maxntid 512, 1, 1\n.minnctapersm 2");
+    ptx_check_arithmetic(kernel_image("direct_ptx90"));
+    assert_non_null(strstr(kernel_image("direct_ptx90"), "griddepcontrol.wait"));
 }
 
 /* The start of an amdgcn kernel descriptor, as in LLVM's "User Guide for AMDGPU Backend". */

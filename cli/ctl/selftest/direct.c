@@ -1,7 +1,7 @@
 #include "cli/ctl/selftest/direct.h"
 
 #include "gpu/program.h"
-#include "plan/gpu/gpu.h"
+#include "plan/gpu/work_list.h"
 #include "proto/request.h"
 #include "proto/stats.h"
 
@@ -121,7 +121,7 @@ static coll_status rank_connect(struct job *job, uint32_t number, struct error *
 }
 
 /* Blocks have one length even where they might differ, but are then given by extents. */
-static void work_add(struct direct_work *work, const struct job *job, uint32_t rank,
+static void work_add(struct work_list *list, const struct job *job, uint32_t rank,
                      enum collective collective, uint64_t count)
 {
     const struct collective_traits *traits = &collective_traits[collective];
@@ -131,50 +131,43 @@ static void work_add(struct direct_work *work, const struct job *job, uint32_t r
                                   .collective = collective,
                                   .dtype = COLL_UINT32,
                                   .op = COLL_SUM};
-    struct device_batch *batch = &work->batches[work->batch_count++];
-    struct device_call call;
-    plan_device_call(&call, &job->layout, &signature);
-    call.input = job->ranks[rank].buffers[SIDE_INPUT];
-    call.output = job->ranks[rank].buffers[SIDE_OUTPUT];
-    *batch = (struct device_batch){.comm = job->ranks[rank].comm,
-                                   .first_word = RANKS * BATCH_WORDS,
-                                   .word_count = CALL_WORDS,
-                                   .blocks = call.channels,
-                                   .call_count = 1};
-    if (batch > work->batches)
-        batch->first_word = batch[-1].first_word + batch[-1].word_count;
-    if (pair) {
-        batch->op_queue = (uint8_t)op_queue_with(receives ? ROOT : RANKS - 1, receives);
-        batch->blocks = plan_transfer_blocks(&job->layout, call.rounds, 1);
-        *(receives ? &call.receivers : &call.senders) = 1U << rank;
-        call.totals = KERNEL_COLLECTIVES + batch->op_queue - 1;
-    }
-    u64 *words = &work->words[batch->first_word];
+    struct extent extents[RANKS];
+    struct shape shapes[SIDE_COUNT] = {{0}};
+    struct listed_call listed = {.signature = &signature, .shapes = shapes};
+    struct device_call *call = &listed.call;
+    plan_device_call(call, &job->layout, &signature);
+    call->input = job->ranks[rank].buffers[SIDE_INPUT];
+    call->output = job->ranks[rank].buffers[SIDE_OUTPUT];
+    call->header[HEADER_EXTRA] = traits->counts == COUNTS_PRIVATE ? count * sizeof(uint32_t) : 0;
+    for (uint32_t block = 0; block < RANKS; block++)
+        extents[block] = (struct extent){block * count, count};
     for (int side = 0; traits->counts != COUNTS_UNIFORM && side < SIDE_COUNT; side++) {
         uint32_t blocks = signature_blocks(&signature, side, rank, RANKS);
-        call.bytes[side] = blocks ? count * sizeof(uint32_t) : 0;
-        call.extents[side] = blocks > 1 ? batch->word_count : 0;
-        for (uint32_t block = 0; blocks > 1 && block < blocks; block++) {
-            words[batch->word_count++] = block * call.bytes[side];
-            words[batch->word_count++] = call.bytes[side];
-        }
+        call->bytes[side] = blocks ? count * sizeof(uint32_t) : 0;
+        shapes[side] = (struct shape){blocks, count, blocks > 1 ? extents : NULL};
     }
-    call.header[HEADER_EXTRA] = traits->counts == COUNTS_PRIVATE ? count * sizeof(uint32_t) : 0;
-    batch->flags = call.flags & CALL_LINES ? BATCH_IS_SIMPLE : 0;
-    memcpy(words, &call, sizeof call);
+    uint32_t op_queue =
+        pair ? op_queue_with(receives ? ROOT : RANKS - 1, receives) : COLLECTIVE_OP_QUEUE;
+    work_list_open(list,
+                   (struct device_batch){job->ranks[rank].comm, .op_queue = (uint8_t)op_queue});
+    work_list_add(list, &listed);
+    work_list_close(list, &job->layout, CHANNELS, false);
 }
 
 static coll_status site_launch(struct job *job, const struct site *site, enum collective collective,
                                uint64_t count, struct error *err)
 {
-    struct direct_work work = {0};
-    ENTER(site);
-    for (uint32_t rank = collective == COLLECTIVE_TRANSFER ? ROOT : 0; rank < RANKS; rank++)
+    uint32_t first = collective == COLLECTIVE_TRANSFER ? ROOT : 0, ranks = 0;
+    for (uint32_t rank = first; rank < RANKS; rank++)
+        ranks += job->ranks[rank].site == site;
+    CLEANUP(work_list_clear) struct work_list list;
+    if (!work_list_init(&list, ranks, ranks, (size_t)ranks * SIDE_COUNT * RANKS))
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    for (uint32_t rank = first; rank < RANKS; rank++)
         if (job->ranks[rank].site == site)
-            work_add(&work, job, rank, collective, count);
-    const struct device_batch *last = &work.batches[work.batch_count - 1];
-    TRY(gpu_program_run_direct(site->program, &work, last->first_word + last->word_count,
-                               site->stream),
+            work_add(&list, job, rank, collective, count);
+    ENTER(site);
+    TRY(gpu_program_run_direct(site->program, list.words, list.count, ranks, NULL, site->stream),
         "launch the kernel");
     return COLL_OK;
 }

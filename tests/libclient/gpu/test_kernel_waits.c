@@ -8,23 +8,49 @@
 static const struct recipe small = {ALLREDUCE, COLL_INT32, .count = 100, .mode = &mode_stream,
                                     .memory = {&memory_device, &memory_device}};
 
-/* The second receive needs a launch of its own, which must not wait for the second send. */
+/* The second receive waits for the first, but not for the second send. Staging parts the launch. */
 static void test_group_reuses_a_buffer(struct test_rank *self)
 {
-    struct recipe recipe = small;
-    struct trial trial;
-    recipe.operation = SHIFT;
-    recipe.count = LARGE_BYTES / 4;
-    recipe.root = 1;
-    trial_prepare(&trial, self, &recipe);
-    CHECK_OK(coll_group_start());
-    CHECK_OK(trial_start(&trial));
-    CHECK_OK(trial_start(&trial));
-    CHECK_OK(coll_group_end());
-    trial_finish(&trial);
+    for (int staged = 0; staged < 2; staged++) {
+        struct recipe recipe = small;
+        struct trial trial;
+        recipe.operation = SHIFT;
+        recipe.count = LARGE_BYTES / 4;
+        recipe.root = 1;
+        recipe.memory[RECV] = staged && kernels_run_calls(self) ? &memory_shared : &memory_device;
+        trial_prepare(&trial, self, &recipe);
+        CHECK_OK(coll_group_start());
+        CHECK_OK(trial_start(&trial));
+        CHECK_OK(trial_start(&trial));
+        CHECK_OK(coll_group_end());
+        trial_finish(&trial);
+    }
 }
 
-/* It has more op queues and more calls than one launch takes. */
+/*
+ * Rank 0 receives from two ranks in one long group. One of those sends only when the other's sends,
+ * which are more than a ring holds, are done.
+ */
+static void test_senders_depend_on_each_other(struct test_rank *self)
+{
+    enum { CALLS = 140 };
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    for (int first = 1; first <= 2; first++) {
+        int second = 3 - first;
+        if (self->rank == second)
+            CHECK_OK(coll_recv(self->comm, NULL, 0, COLL_INT32, first, &call));
+        CHECK_OK(coll_group_start());
+        for (int i = 0; i < (self->rank ? CALLS : 2 * CALLS); i++)
+            CHECK_OK(self->rank ? coll_send(self->comm, NULL, 0, COLL_INT32, 0, &call)
+                                : coll_recv(self->comm, NULL, 0, COLL_INT32, 1 + i % 2, &call));
+        CHECK_OK(coll_group_end());
+        if (self->rank == first)
+            CHECK_OK(coll_send(self->comm, NULL, 0, COLL_INT32, second, &call));
+        CHECK_OK(coll_comm_flush(self->comm));
+    }
+}
+
+/* It has more op queues than a collective has channels. */
 static void test_wide_group(struct test_rank *self)
 {
     size_t count = 2 * (size_t)self->size + 1;
@@ -39,7 +65,7 @@ static void test_wide_group(struct test_rank *self)
     trials_run(trials, count, true);
 }
 
-/* Rank 0 groups more calls than a launch takes, and replays them. Rank 1 receives, then sends. */
+/* Rank 0 groups many calls, and replays them. Rank 1 receives, then sends. */
 static void test_long_group_meets_single_calls(struct test_rank *self)
 {
     enum { CALLS = 30 };
@@ -169,6 +195,7 @@ static void test_request_precedes_with_one_queue(struct test_rank *self)
 
 const struct test kernel_wait_tests[] = {
     {"kernels-group-reuses-a-buffer", test_group_reuses_a_buffer, "aa", 0},
+    {"kernels-dependent-senders", test_senders_depend_on_each_other, "aaa", 0},
     {"kernels-wide-group", test_wide_group, "aaa aaaaaaaa", 0},
     {"kernels-long-group", test_long_group_meets_single_calls, "aa", 0},
     {"kernels-buried-call-sees-a-leave", test_buried_call_sees_a_leave, "aa", 0},

@@ -125,9 +125,9 @@ static bool kernels_read_peers(void)
 /* A capture waits until the peers have mapped its buffers. The last rank may have other memory. */
 static void test_zero_copy(struct test_rank *self)
 {
-    static const enum operation chosen[] = {ALLREDUCE,      ALLREDUCE,  BROADCAST,
-                                            REDUCE_SCATTER, ALLGATHERV, ALLTOALL,
-                                            SHIFT,          SHIFT,      ALLREDUCE};
+    static const enum operation chosen[] = {ALLREDUCE,  ALLREDUCE, BROADCAST, REDUCE_SCATTER,
+                                            ALLGATHERV, ALLTOALL,  SHIFT,     SHIFT,
+                                            REDUCE,     ALLREDUCE};
     kernels_join(self);
     for (size_t i = 0; i < ARRAY_SIZE(chosen); i++) {
         bool per_rank =
@@ -149,12 +149,62 @@ static void test_zero_copy(struct test_rank *self)
         graph_capture(&graph, self, &recipe, 1, false);
         graph_launch(&graph);
         graph_check(&graph);
-        bool reads =
-            all && kernels_read_peers() && !(chosen[i] == BROADCAST && self->rank == recipe.root);
+        bool is_passive = chosen[i] == BROADCAST || (chosen[i] == REDUCE && self->size > 2);
+        bool reads = all && kernels_read_peers() && !(is_passive && self->rank == recipe.root) &&
+                     (chosen[i] != REDUCE || self->size > 2 || self->rank == recipe.root);
         CHECK(before < 0 || chosen[i] == ALLGATHERV ||
               (simulator_count(self, "simulated_imports_read") > before) == reads);
         graph_destroy(&graph);
     }
+}
+
+/* Offered sends take two chunks, and the ring's other messages must still find theirs. */
+static void test_offers_among_messages(struct test_rank *self)
+{
+    static const size_t bytes[] = {100, 4 * MIB, 300 * KIB, 4 * MIB + 4, 5 * MIB, 4 * MIB, 0};
+    struct recipe recipes[ARRAY_SIZE(bytes)];
+    struct graph graph;
+    kernels_join(self);
+    for (size_t i = 0; i < ARRAY_SIZE(bytes); i++)
+        recipes[i] = (struct recipe){
+            SHIFT,
+            COLL_INT32,
+            .count = bytes[i] / 4,
+            .root = 1,
+            .mode = &mode_stream,
+            .memory = {i == 4 ? &memory_device : &memory_shared_gpu, &memory_device}};
+    graph_capture(&graph, self, recipes, ARRAY_SIZE(recipes), true);
+    for (int round = 0; round < 2; round++) {
+        graph_refill(&graph);
+        graph_launch(&graph);
+        graph_check(&graph);
+    }
+    graph_destroy(&graph);
+}
+
+/* Hundreds of calls, of any kind and size, are still one kernel that waits. */
+static void test_long_list(struct test_rank *self)
+{
+    enum { CALLS = 300 };
+    static struct recipe recipes[CALLS];
+    struct graph graph;
+    kernels_join(self);
+    for (size_t i = 0; i < CALLS; i++)
+        recipes[i] = i % 50 ? (struct recipe){i < 150 ? ALLREDUCE
+                                              : i % 2 ? ALLGATHERV
+                                                      : SHIFT,
+                                              COLL_INT32,
+                                              .count = i,
+                                              .root = 1,
+                                              .mode = &mode_stream,
+                                              .memory = {&memory_device, &memory_device}}
+                            : recipe_random(self, &on_streams, ALLREDUCE, 100 * KIB);
+    graph_capture(&graph, self, recipes, CALLS, true);
+    long before = simulator_count(self, "simulated_direct_launches");
+    graph_launch(&graph);
+    graph_check(&graph);
+    CHECK(before < 0 || simulator_count(self, "simulated_direct_launches") == before + 1);
+    graph_destroy(&graph);
 }
 
 /* A graph goes on working when its memory is deregistered, and the entries of others are reused. */
@@ -291,6 +341,8 @@ const struct test kernel_tests[] = {
     {"kernels-quick-sums", test_quick_sums, "aa aaaaa", TEST_UNJOINED},
     {"kernels-large", test_large, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
+    {"kernels-zero-copy-among-messages", test_offers_among_messages, "aa", TEST_UNJOINED},
+    {"kernels-long-list", test_long_list, "aa", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
     {"kernels-threads", test_threads, "aa", TEST_UNJOINED},
     {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},

@@ -47,7 +47,7 @@ static void table_translate(struct device_table *table, int device)
 }
 
 static uint64_t call_span(const struct device_call *call, const u64 *words,
-                          const struct device_table *table, int side)
+                          const struct device_table *table, int op_queue, int side)
 {
     bool per_rank = call->flags & (side ? CALL_OUTPUT_PER_RANK : CALL_INPUT_PER_RANK);
     uint64_t span =
@@ -56,26 +56,64 @@ static uint64_t call_span(const struct device_call *call, const u64 *words,
         const u64 *extent = &words[call->extents[side] + 2 * rank];
         span = max_u64(span, extent[1] ? extent[0] + extent[1] : 0);
     }
+    if (op_queue)
+        return op_queue % 2 != side ? span : 0;
     return (side ? call->receivers : call->senders) >> table->rank & 1 ? span : 0;
 }
 
-static void batch_translate(struct device_batch *batch, u64 *words, int device)
+/* Calls share words, so it reads `given` and writes its copy `list`. */
+static void call_translate(const struct device_batch *batch, uint32_t batches, uint32_t index,
+                           const u64 *given, u64 *list, int device)
 {
-    if (!(batch->comm = direct_translate(batch->comm, sizeof *batch->comm, device)))
-        return;
-    table_translate(&batch->comm->table, device);
-    for (uint32_t index = 0; index < batch->call_count; index++) {
-        struct device_call call;
-        memcpy(&call, &words[index * CALL_WORDS], sizeof call);
-        call.input =
-            direct_translate(call.input, call_span(&call, words, &batch->comm->table, 0), device);
-        call.output =
-            direct_translate(call.output, call_span(&call, words, &batch->comm->table, 1), device);
-        if (call.flags & CALL_FACTOR_IS_ADDRESS)
-            call.header[HEADER_EXTRA] = (uintptr_t)direct_translate(
-                (void *)(uintptr_t)call.header[HEADER_EXTRA], format_size(call.format), device);
-        memcpy(&words[index * CALL_WORDS], &call, sizeof call);
+    const u64 *words = given + (batch->first_word - CALL_WORDS);
+    struct call_entry entry = entry_unpack(words[batch_entries(batch) + index / 2], index);
+    size_t places[CALL_WORDS];
+    struct device_call call;
+    for (uint32_t word = 0; word < CALL_WORDS; word++) {
+        places[word] = list_word(batch, batches, entry_word(entry, word));
+        memcpy((u64 *)&call + word, &given[places[word]], sizeof *given);
     }
+    for (int side = 0; side < 2; side++) {
+        uint64_t span = call_span(&call, words, &batch->comm->table, batch->op_queue, side);
+        if (span)
+            list[places[offsetof(struct device_call, input) / sizeof *list + side]] =
+                (uintptr_t)direct_translate(side ? call.output : call.input, span, device);
+    }
+    if (call.flags & CALL_FACTOR_IS_ADDRESS)
+        list[places[HEADER_EXTRA]] = (uintptr_t)direct_translate(
+            (void *)(uintptr_t)call.header[HEADER_EXTRA], format_size(call.format), device);
+}
+
+static void batch_translate(struct device_batch *batch, uint32_t batches, const u64 *given,
+                            u64 *list, int device)
+{
+    while ((batch->comm = direct_translate(batch->comm, sizeof *batch->comm, device))) {
+        table_translate(&batch->comm->table, device);
+        for (uint32_t index = 0; index < batch->call_count; index++)
+            call_translate(batch, batches, index, given, list, device);
+        if (!(batch->flags & BATCH_CONTINUES))
+            return;
+        batch = (struct device_batch *)(list + batch->first_word + batch->word_count);
+    }
+}
+
+/* Returns the translated copy of the list, which is to be freed. */
+static u64 *work_translate(struct direct_work *work, int device)
+{
+    size_t bytes = work->word_count * sizeof *work->words;
+    if (work->list && !(work->list = direct_translate(work->list, bytes, device)))
+        return NULL;
+    if (!work->batch_count)
+        return NULL;
+    const u64 *given = work->list ? work->list : work->words;
+    u64 *list = memcpy(simulator_alloc(bytes), given, bytes);
+    for (uint32_t i = 0; i < work->batch_count; i++)
+        batch_translate((struct device_batch *)list + i, work->batch_count, given, list, device);
+    if (work->list)
+        work->list = list;
+    else
+        memcpy(work->words, list, bytes);
+    return list;
 }
 
 /* An empty segment may start at the end of its allocation, and is never read. */
@@ -93,17 +131,14 @@ void direct_run(struct work *work, int device)
     struct direct_work argument;
     memset(&argument, 0xa5, sizeof argument);
     memcpy(&argument, work->launch.argument, work->launch.argument_bytes);
-    if (work->launch.threads != DIRECT_THREADS || work->launch.blocks != argument.batch_count
-                                                                             << argument.shift)
+    if (work->launch.threads != DIRECT_THREADS || work->launch.blocks != direct_blocks(&argument))
         simulator_trap("a kernel has %u blocks of %u threads", work->launch.blocks,
                        work->launch.threads);
-    for (uint32_t i = 0; i < argument.batch_count; i++)
-        batch_translate(&argument.batches[i], &argument.words[argument.batches[i].first_word],
-                        device);
+    CLEANUP(free_pointer) UNUSED u64 *list = work_translate(&argument, device);
     if (sticky_error)
         return;
     pthread_mutex_unlock(&simulator_lock);
-    launches++;
+    launches += argument.batch_count > 0;
     direct_emulate(&argument, &(struct emulation){work->launch.blocks <= MOST_THREADED_BLOCKS
                                                       ? machine.direct_threads
                                                       : 1,

@@ -74,7 +74,7 @@ static void *thread_run(void *argument)
 
 void direct_emulate(const struct direct_work *work, const struct emulation *emulation)
 {
-    unsigned blocks = work->batch_count << work->shift, count = blocks * emulation->threads;
+    unsigned blocks = direct_blocks(work), count = blocks * emulation->threads;
     struct thread *threads = calloc(count, sizeof *threads);
     struct block_state *shared = malloc(blocks * sizeof *shared);
     pthread_barrier_t *barriers = calloc(blocks, sizeof *barriers);

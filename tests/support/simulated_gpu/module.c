@@ -117,6 +117,18 @@ int cuLaunchKernel(api_function handle, unsigned blocks_x, unsigned blocks_y, un
     return stream_submit(stream, &work);
 }
 
+/* A kernel that may start early is simply started late. */
+int cuLaunchKernelEx(const struct cuda_launch *launch, api_function handle, void **parameters,
+                     void **extra)
+{
+    for (unsigned i = 0; i < launch->attribute_count; i++)
+        if (launch->attributes[i].id != CUDA_LAUNCH_EARLY)
+            return API_NOT_SUPPORTED;
+    return cuLaunchKernel(handle, launch->blocks[0], launch->blocks[1], launch->blocks[2],
+                          launch->threads[0], launch->threads[1], launch->threads[2],
+                          launch->shared_bytes, launch->stream, parameters, extra);
+}
+
 static size_t operand_bytes(const struct kernel *kernel, const struct gpu_job *job, bool wide)
 {
     bool counts_bytes = strcmp(kernel->name, "colld_copy") == 0;
@@ -174,13 +186,13 @@ static void defect_strike_direct(const struct kernel_launch *launch, int device)
 {
     const char *defect = getenv("SIMULATED_DEFECT");
     struct direct_work work;
-    struct device_call call;
     memcpy(&work, launch->argument, launch->argument_bytes);
     if (!defect || strcmp(defect, "wrong") != 0 || machine.physical_ids[device] != 0 ||
-        work.batch_count < 3)
+        work.batch_count < 3 || work.list)
         return;
-    memcpy(&call, &work.words[work.batches[0].first_word], sizeof call);
-    char *output = region_translate(call.output, 1, device);
+    struct device_call base;
+    memcpy(&base, &work.words[work.batch_count * BATCH_WORDS], sizeof base);
+    char *output = region_translate(base.output, 1, device);
     if (output)
         *output ^= 1;
 }

@@ -196,6 +196,16 @@ int cuStreamGetCtx(api_stream handle, api_context *context)
     return error;
 }
 
+int cuStreamGetId(api_stream handle, unsigned long long *id)
+{
+    ENTER(NEEDS_INIT);
+    struct stream *stream = NULL;
+    int error = stream_resolve(handle, &stream);
+    if (!error)
+        *id = stream->id;
+    return error;
+}
+
 static int stream_observe(api_stream handle, struct mark *mark)
 {
     struct stream *stream = NULL;

@@ -1,0 +1,179 @@
+#include "plan/gpu/work_list.h"
+
+#include "proto/request.h"
+
+#define EXTENT_WORDS (sizeof(struct device_extent) / sizeof(u64))
+/* At worst, a call has a batch, a tally and an entry's word to itself. */
+#define CALL_MOST_WORDS (BATCH_WORDS + CALL_WORDS + 2)
+
+bool work_list_init(struct work_list *list, uint32_t queues, size_t calls, size_t extents)
+{
+    list->count = CALL_WORDS + queues * BATCH_WORDS;
+    list->has_base = list->continues = false;
+    list->opened = 0;
+    size_t most = list->count + calls * CALL_MOST_WORDS + extents * EXTENT_WORDS;
+    list->words = most <= ARRAY_SIZE(list->few) ? list->few : malloc(most * sizeof(u64));
+    if (list->words)
+        list->base = memset(list->words + queues * BATCH_WORDS, 0, sizeof(struct device_call));
+    return list->words;
+}
+
+void work_list_clear(struct work_list *list)
+{
+    if (list->words != list->few)
+        free(list->words);
+}
+
+static void batch_open(struct work_list *list, size_t at, const struct device_batch *like)
+{
+    list->last = (struct device_batch *)&list->words[at];
+    *list->last =
+        (struct device_batch){like->comm, .ticket = like->ticket, .first_word = (u32)list->count,
+                              .op_queue = like->op_queue, .flags = like->flags};
+}
+
+void work_list_open(struct work_list *list, struct device_batch batch)
+{
+    batch_open(list, list->opened++ * BATCH_WORDS, &batch);
+    list->first = list->last;
+    list->needs = (struct queue_needs){.only_offers = true};
+}
+
+/* The number of the next word, within the last batch. */
+static uint32_t batch_end(const struct work_list *list)
+{
+    return (uint32_t)(CALL_WORDS + list->count - list->last->first_word);
+}
+
+static void batch_close(struct work_list *list)
+{
+    struct device_batch *batch = list->last;
+    memcpy(&list->words[list->count], list->tallies, batch->tally_count * sizeof(u64));
+    list->count += batch->tally_count;
+    list->entries[batch->call_count] = 0;
+    for (uint32_t i = 0; i < batch->call_count; i += 2)
+        list->words[list->count++] = list->entries[i] | (u64)list->entries[i + 1] << 32;
+    batch->word_count = (u16)(list->count - batch->first_word);
+}
+
+static void batch_continue(struct work_list *list)
+{
+    struct device_batch like = *list->last;
+    batch_close(list);
+    list->last->flags |= BATCH_CONTINUES;
+    list->continues = true;
+    like.flags &= ~BATCH_FOLLOWS_HOST;
+    list->count += BATCH_WORDS;
+    batch_open(list, list->count - BATCH_WORDS, &like);
+}
+
+static bool batch_has_room(const struct work_list *list, const struct listed_call *listed)
+{
+    const struct device_batch *batch = list->last;
+    size_t words = batch_end(list) + CALL_WORDS + batch->tally_count + batch->call_count / 2 + 2;
+    for (int side = 0; side < SIDE_COUNT; side++)
+        words += listed->shapes[side].extents ? listed->shapes[side].blocks * EXTENT_WORDS : 0;
+    return words <= BATCH_MOST_WORDS && batch->call_count < BATCH_MOST_CALLS;
+}
+
+/* Returns the word at which they begin, or 0 if there are none. */
+static u16 extents_add(struct work_list *list, const struct shape *shape, size_t element)
+{
+    uint32_t first = batch_end(list);
+    for (uint32_t block = 0; shape->extents && block < shape->blocks; block++) {
+        list->words[list->count++] = shape->extents[block].offset * element;
+        list->words[list->count++] = shape->extents[block].count * element;
+    }
+    return (u16)(first < batch_end(list) ? first : 0);
+}
+
+static void entry_add(struct work_list *list, const struct device_call *call)
+{
+    u64 words[CALL_WORDS];
+    uint32_t entry = batch_end(list) << 16;
+    memcpy(words, call, sizeof words);
+    if (!list->has_base)
+        memcpy(list->base, words, sizeof words);
+    list->has_base = true;
+    for (uint32_t word = 0; word < CALL_WORDS; word++) {
+        if (words[word] == list->base[word])
+            continue;
+        list->words[list->count++] = words[word];
+        entry |= 1U << word;
+    }
+    list->entries[list->last->call_count++] = entry;
+}
+
+static void tally_add(struct work_list *list, const struct listed_call *listed)
+{
+    struct device_batch *batch = list->last;
+    uint8_t totals = batch->op_queue == COLLECTIVE_OP_QUEUE
+                         ? listed->signature->collective
+                         : KERNEL_COLLECTIVES + batch->op_queue - 1;
+    uint32_t i = 0;
+    while (i < batch->tally_count && list->tallies[i].totals != totals)
+        i++;
+    if (i == batch->tally_count)
+        list->tallies[batch->tally_count++] = (struct tally){.totals = totals};
+    list->tallies[i].calls++;
+    list->tallies[i].bytes += shapes_bytes(listed->shapes, listed->signature->dtype);
+}
+
+static void needs_add(struct queue_needs *needs, const struct device_batch *batch,
+                      const struct device_call *call)
+{
+    bool offers = call->pulled_chunk && call->header[HEADER_EXTRA];
+    needs->chunks += call->rounds;
+    needs->channels = (uint32_t)max_u64(needs->channels, call->channels);
+    needs->span = (uint32_t)max_u64(needs->span, batch->call_count + call->channels);
+    needs->has_bulk |= !(call->flags & CALL_LINES);
+    needs->may_pull |= call->pulled_chunk != 0;
+    needs->only_offers &= offers;
+}
+
+void work_list_add(struct work_list *list, const struct listed_call *listed)
+{
+    struct device_call call = listed->call;
+    if (listed->waits || !batch_has_room(list, listed))
+        batch_continue(list);
+    for (int side = 0; side < SIDE_COUNT; side++)
+        call.extents[side] =
+            extents_add(list, &listed->shapes[side], dtype_size(listed->signature->dtype));
+    needs_add(&list->needs, list->last, &call);
+    entry_add(list, &call);
+    tally_add(list, listed);
+    list->last->serial = listed->serial;
+}
+
+/* A block holds two slots at a time, so both ends together must leave one free. */
+static uint64_t ring_blocks(const struct queue_needs *needs, const struct inbox_layout *layout)
+{
+    if (needs->only_offers)
+        return 1;
+    return needs->chunks <= layout->slots ? needs->chunks : layout->slots * 3 / 8;
+}
+
+void work_list_close(struct work_list *list, const struct inbox_layout *layout, uint32_t share,
+                     bool expects_offers)
+{
+    const struct queue_needs *needs = &list->needs;
+    struct device_batch *batch = list->first;
+    uint64_t width = needs->channels, blocks = min_u64(needs->span, layout->channels);
+    bool one_each = blocks == needs->span && (batch->call_count == 1 || width == 1);
+    if (batch->op_queue != COLLECTIVE_OP_QUEUE) {
+        bool pulls = expects_offers && needs->may_pull && op_queue_receives(batch->op_queue);
+        width = min_u64(ring_blocks(needs, layout), share);
+        blocks = pulls ? share : width;
+        one_each = blocks == needs->chunks && batch->call_count == 1;
+    }
+    batch_close(list);
+    if (one_each && !needs->has_bulk && batch->call_count &&
+        !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
+        batch->flags |= BATCH_IS_SIMPLE;
+    for (;; batch = (struct device_batch *)&list->words[batch->first_word + batch->word_count]) {
+        batch->blocks = (u8)max_u64(blocks, 1);
+        batch->width = (u8)max_u64(width, 1);
+        if (batch == list->last)
+            return;
+    }
+}
