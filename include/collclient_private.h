@@ -9,6 +9,12 @@
  */
 #define CALL_MAY_SWAP 0x80000000u
 
+/*
+ * coll_call.flags: the caller will wait for the request at once. So the call first does that for as
+ * long as a blocking one would spin, which spares a short one the progress thread.
+ */
+#define CALL_SPINS 0x40000000u
+
 /* coll_comm_options.flags: the GPUs are not to map each other's memory. */
 #define COMM_NO_PEER_ACCESS 0x80000000u
 
@@ -23,6 +29,9 @@
 #define ID_PREFIX "colld-id-1 "
 
 #pragma GCC visibility push(default)
+
+/* The device that a join in this thread would take by default. */
+int colld_current_device(void);
 
 /* Counts of a communicator's calls on streams so far. */
 struct stream_marks {

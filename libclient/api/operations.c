@@ -56,6 +56,14 @@ static void await_room(struct op_queue *op_queue, struct coll_comm *comm)
     }
 }
 
+static void call_spin(struct call *call)
+{
+    struct backoff backoff = {0};
+    while (!call->done && (comm_progress(call->comm) || backoff_pause(&backoff)))
+        if (!call->host.timing.started)
+            call->host.timing.started = backoff.since;
+}
+
 static coll_status start_alone(struct call *call)
 {
     struct coll_comm *comm = call->comm;
@@ -72,6 +80,8 @@ static coll_status start_alone(struct call *call)
         await_room(call->op_queue, comm);
         call_start(call);
         comm_progress(comm);
+        if (call->spec.spins)
+            call_spin(call);
         return COLL_OK;
     }
     call_start(call);

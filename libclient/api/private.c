@@ -4,6 +4,12 @@
 
 #include <collclient_private.h>
 
+int colld_current_device(void)
+{
+    const struct gpu_driver *driver = gpu_driver_in_use();
+    return driver ? driver->device_current() : COLL_HOST;
+}
+
 int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
 {
     if (comm_check(comm, "a call on a stream"))

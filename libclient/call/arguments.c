@@ -52,7 +52,7 @@ static coll_status read_options(const coll_call *given, struct call *call,
     coll_call options = {0};
     if (given && options_read(&options, sizeof options, FIRST_CALL_SIZE, given, "call", err))
         return err->status;
-    if (options.flags & ~(COLL_ON_STREAM | CALL_MAY_SWAP) || options.reserved)
+    if (options.flags & ~(COLL_ON_STREAM | CALL_MAY_SWAP | CALL_SPINS) || options.reserved)
         return error_set(err, COLL_ERR_INVALID, "call->flags %#x or ->reserved is unknown",
                          options.flags);
     if (options.flags & COLL_ON_STREAM && options.request)
@@ -66,6 +66,7 @@ static coll_status read_options(const coll_call *given, struct call *call,
     spec->timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS)
                                           : call->comm->params.options.timeout_ms;
     spec->may_swap = options.flags & CALL_MAY_SWAP;
+    spec->spins = options.flags & CALL_SPINS;
     spec->factor = 0;
     spec->device_factor = NULL;
     spec->factor_device = NULL;

@@ -43,6 +43,7 @@ struct call_spec {
     enum call_mode mode;
     void *stream;
     bool may_swap; /* see CALL_MAY_SWAP */
+    bool spins;    /* see CALL_SPINS */
     /* In its group, from 1: its own place, and that of the last call whose memory it waits for. */
     uint32_t place, after;
 };
