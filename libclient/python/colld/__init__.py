@@ -6,6 +6,7 @@
 Installing the package also gives PyTorch the backend "colld".
 """
 
+from colld import _library
 from colld._buffer import Buffer
 from colld._communicator import CallOptions, Communicator
 from colld._join import JoinOptions, allocate, create_id, join, join_env, join_id
@@ -27,3 +28,10 @@ __all__ = [
     "join_env",
     "join_id",
 ]
+
+
+def __getattr__(name: str) -> str:
+    """Every `import torch` imports this module, so it does not load the library unasked."""
+    if name != "__version__":
+        raise AttributeError(f"module 'colld' has no attribute {name!r}")
+    return str(_library.library().coll_version().decode())

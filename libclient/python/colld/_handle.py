@@ -14,6 +14,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 from colld import _library
 from colld._client import Client
 from colld._held import HeldArrays
+from colld._interrupt import interruptibly
 from colld._library import Call, Error, Status, check, fitted, library, milliseconds
 from colld._request import Request
 
@@ -22,6 +23,29 @@ _EXIT_WAIT_SECONDS = 1.0
 _Handle = TypeVar("_Handle", bound="Handle")
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+
+def _blocking(
+    method: Callable[Concatenate[_Handle, _Parameters], _Result],
+) -> Callable[Concatenate[_Handle, _Parameters], _Result]:
+    """Ctrl-C aborts the communicator, since the library cannot take such a call back."""
+
+    @functools.wraps(method)
+    def call(self: _Handle, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if self._deferred is not None:  # A group, and the lock, belong to one thread.
+            return method(self, *args, **kwargs)
+        try:
+            return interruptibly(lambda: method(self, *args, **kwargs), _discard_any)
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    return call
+
+
+def _discard_any(result: object) -> None:
+    if isinstance(result, Handle):
+        result._discard()
 
 
 def collective(
@@ -78,6 +102,7 @@ class Handle:
             elif self._last_error:
                 raise self._last_error
 
+    @_blocking
     def flush(self) -> None:
         """Waits for this rank's operations, on streams too. check() says how they ended."""
         with self._lock:
@@ -91,6 +116,7 @@ class Handle:
             if self._handle:
                 check(library().coll_comm_abort(self._handle))
 
+    @_blocking
     def leave(self) -> None:
         """Waits for this rank's operations, and frees the communicator, failed or not."""
         with self._lock:
@@ -115,6 +141,7 @@ class Handle:
         """Ranks with one colour form a communicator, in the order of their keys."""
         return self._split(_library.NO_COLOR if color is None else color, key, None)
 
+    @_blocking
     def shrink(
         self,
         exclude: Sequence[int] = (),
@@ -154,6 +181,11 @@ class Handle:
         for request in waits if outer is None else ():
             request.wait()
 
+    def _discard(self) -> None:
+        """For a rank that has given its join up: the others must not wait for it."""
+        self.abort()
+        self.leave()
+
     def _holding(self, *arrays: object) -> contextlib.AbstractContextManager[None]:
         holds = self._holds_arrays and self._handle
         return self._held.launch(*arrays) if holds else contextlib.nullcontext()
@@ -163,6 +195,7 @@ class Handle:
             raise Error("this rank has left the communicator")
         return self._handle
 
+    @_blocking
     def _split(self, color: int, key: int, options: _library.CommOptions | None) -> Self | None:
         part = c_void_p()
         with self._lock:
@@ -220,6 +253,7 @@ class Handle:
                 self._submit(name, *arguments, byref(call))
             return Request(self._lock, None)
         request = Request(self._lock, arrays)
+        call.flags |= _library.SPINS * wait
         call.request = ctypes.pointer(request._handle)
         with self._lock:
             if self._deferred is None:
@@ -232,6 +266,14 @@ class Handle:
                 return request
         if wait:
             request.wait()
+        return request
+
+    def _adopt(self, handle: c_void_p, arrays: object) -> Request:
+        """Takes over a request that the caller has started. The lock is held."""
+        request = Request(self._lock, arrays)
+        request._handle.value, handle.value = handle.value, None
+        self._forget_finished()
+        self._requests[request] = None
         return request
 
     def _forget_finished(self) -> None:

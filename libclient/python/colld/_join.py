@@ -2,12 +2,14 @@
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_uint32, c_void_p
 from typing import TypedDict, Unpack
 
 from colld import _library
 from colld._client import Client, connected
 from colld._communicator import Communicator
+from colld._interrupt import interruptibly
 from colld._library import CommOptions, check, fitted, library
 
 
@@ -19,6 +21,9 @@ class JoinOptions(TypedDict, total=False):
     weight: int
     order_any: bool
     float32_partials: bool
+    description: str  # These three are what errors and colld-ctl call it, its job and its ranks.
+    job: str
+    global_ranks: Sequence[int]
 
 
 def _text(text: str | None) -> bytes | None:
@@ -30,6 +35,7 @@ def _text(text: str | None) -> bytes | None:
 def comm_options(options: JoinOptions) -> CommOptions:
     if unknown := options.keys() - JoinOptions.__optional_keys__:
         raise TypeError(f"there is no option {unknown.pop()!r}")
+    ranks = [fitted(c_int, rank) for rank in options.get("global_ranks", ())]
     return CommOptions(
         size=ctypes.sizeof(CommOptions),
         flags=_library.ORDER_ANY * options.get("order_any", False)
@@ -40,24 +46,38 @@ def comm_options(options: JoinOptions) -> CommOptions:
         token=_text(options.get("token")),
         weight=fitted(c_uint32, options.get("weight", 0)),
         join_timeout_ms=_library.milliseconds(options.get("join_timeout")),
+        description=_text(options.get("description")),
+        job=_text(options.get("job")),
+        global_ranks=(c_int * len(ranks))(*ranks) if ranks else None,
     )
 
 
-def _join(function: str, options: JoinOptions, *arguments: object) -> Communicator:
+def _join(function: str, options: JoinOptions, size: int, *arguments: object) -> Communicator:
+    if "device" not in options:  # Another thread may join.
+        options["device"] = library().colld_current_device()
+    if (ranks := options.get("global_ranks")) and len(ranks) != size:
+        raise ValueError(f"there are {len(ranks)} global ranks for {size} ranks")
     handle, given = c_void_p(), comm_options(options)
-    with connected() as client:
-        check(getattr(library(), function)(client.handle, *arguments, byref(given), byref(handle)))
-        return Communicator(handle, client)
+
+    def call() -> Communicator:
+        with connected() as client:
+            joins = getattr(library(), function)
+            check(joins(client.handle, *arguments, byref(given), byref(handle)))
+            return Communicator(handle, client)
+
+    return interruptibly(call, Communicator._discard)
 
 
 def join(name: str, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
     """Returns once all ranks have joined "job", or "job@host[:port]" across nodes."""
-    return _join("coll_comm_join", options, _text(name), rank, size)
+    return _join("coll_comm_join", options, size, _text(name), rank, size)
 
 
 def join_env(name: str | None = None, **options: Unpack[JoinOptions]) -> Communicator:
     """Joins as the rank that colld-run, torchrun, mpirun or srun has made this process."""
-    return _join("coll_comm_join_env", options, _text(name))
+    size = c_int()
+    check(library().coll_env_place(None, byref(size), None))
+    return _join("coll_comm_join_env", options, size.value, _text(name))
 
 
 def create_id() -> bytes:
@@ -71,7 +91,7 @@ def create_id() -> bytes:
 def join_id(identity: bytes, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
     if not isinstance(identity, bytes) or len(identity) != _library.ID_BYTES:
         raise ValueError("the id is not from create_id()")
-    return _join("coll_comm_join_id", options, identity, rank, size)
+    return _join("coll_comm_join_id", options, size, identity, rank, size)
 
 
 def _free(client: Client, address: c_void_p) -> None:

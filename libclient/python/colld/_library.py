@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import math
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ NO_COLOR = -1
 ID_BYTES = 128
 ORDER_ANY, FLOAT32_PARTIALS, ON_DEVICE = 1, 2, 4
 HOLD_STREAMS = 1 << 8
-ON_STREAM = 1
+ON_STREAM, SPINS = 1, 1 << 30
 ALLOW_MINORITY = 1
 
 # In the order of their numbers, with their sizes.
@@ -60,6 +61,10 @@ class CommOptions(ctypes.Structure):
         ("weight", c_uint32),
         ("reserved", c_uint32),
         ("join_timeout_ms", c_uint64),
+        ("tuning", c_char_p),
+        ("description", c_char_p),
+        ("job", c_char_p),
+        ("global_ranks", POINTER(c_int)),
     )
 
 
@@ -149,8 +154,16 @@ def library() -> ctypes.CDLL:
         getattr(loaded, f"coll_{name}").argtypes = [_ARGUMENTS[letter] for letter in letters]
     loaded.colld_stream_marks.argtypes = [c_void_p, c_void_p]
     loaded.colld_streams_passed.argtypes = [c_void_p, c_uint64, c_uint64]
-    loaded.coll_last_error.restype = c_char_p
+    loaded.coll_last_error.restype = loaded.coll_version.restype = c_char_p
     return loaded
+
+
+def unchecked(name: str) -> Callable[..., int]:
+    """A function that takes less time to call, for arguments that are known to fit."""
+    function = library()[f"coll_{name}"]
+    kinds: dict[str, Any] = {"p": c_void_p, "i": c_int, "z": c_size_t}
+    function.argtypes = [kinds[letter] for letter in _FUNCTIONS[name]]
+    return function
 
 
 def last_error(status: int) -> Error:

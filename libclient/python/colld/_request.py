@@ -1,16 +1,18 @@
 """An operation in flight."""
 
+import contextlib
 import math
 import os
 import select
 import threading
 import time
+from collections.abc import Iterable
 from ctypes import byref, c_int, c_void_p
 
 from colld._library import Error, check, last_error, library
 
 # A test moves the operation along in this thread, which spares a short one two wake-ups.
-_SPIN_SECONDS = 200e-6
+SPIN_SECONDS = 200e-6
 
 
 class Request:
@@ -42,21 +44,30 @@ class Request:
             waited = time.monotonic() - start
             if timeout is not None and waited >= timeout:
                 raise TimeoutError(f"the operation has not ended after {timeout} s")
-            if waited > _SPIN_SECONDS:
-                self._sleep(None if timeout is None else timeout - waited)
+            if waited > SPIN_SECONDS:
+                await_any([self], None if timeout is None else timeout - waited)
         if self._error:
             raise self._error
 
-    def _sleep(self, seconds: float | None) -> None:
+    def _descriptor(self) -> int | None:
+        """A copy, since another thread may free the request's own. None if it has ended."""
         with self._lock:
             if not self._handle:
-                return
+                return None
             own = c_int()
             check(library().coll_request_fd(self._handle, byref(own)))
-            descriptor = os.dup(own.value)  # Another thread may free the request's.
-        try:
-            poll = select.poll()
+            return os.dup(own.value)
+
+
+def await_any(requests: Iterable[Request], seconds: float | None, *others: int) -> None:
+    """Sleeps until a request has ended, another descriptor is readable, or the time is over."""
+    poll = select.poll()
+    for other in others:
+        poll.register(other, select.POLLIN)
+    with contextlib.ExitStack() as opened:
+        for request in requests:
+            if (descriptor := request._descriptor()) is None:
+                return
+            opened.callback(os.close, descriptor)
             poll.register(descriptor, select.POLLIN)
-            poll.poll(None if seconds is None else math.ceil(1000 * min(seconds, 3600)))
-        finally:
-            os.close(descriptor)
+        poll.poll(None if seconds is None else math.ceil(1000 * min(seconds, 3600)))

@@ -19,10 +19,16 @@ def objdump(option: str) -> str:
     return subprocess.check_output(["objdump", option, *FOLDER.glob("lib[ct]*.so")], text=True)
 
 
+def definition(function: str) -> str:
+    if function.endswith(("ErrorString", "ErrorName")):
+        return f'const char *{function}(void) {{ return "no device"; }}\n'
+    return f"int {function}(void) {{ return {NO_DEVICE}; }}\n"
+
+
 def build(library: str, functions: set[str], version: str) -> None:
     with tempfile.TemporaryDirectory() as work:
         source, script = Path(work, "functions.c"), Path(work, "versions")
-        source.write_text("".join(f"int {f}(void) {{ return {NO_DEVICE}; }}\n" for f in functions))
+        source.write_text("".join(map(definition, functions)))
         script.write_text(f"{version} {{ global: *; }};")
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library},--version-script,{script}"]
         subprocess.run(["cc", *flags, "-o", str(FOLDER / library), str(source)], check=True)

@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import gc
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -163,6 +164,10 @@ def test_a_wait_lets_threads_and_signals_through() -> None:
     threading.Timer(0.01, comm.send, [data(7), RANK]).start()
     request.wait()
     same(got, data(7))
+
+
+def test_the_version() -> None:
+    assert colld.__version__ == importlib.metadata.version("colld")
 
 
 def test_refusals() -> None:

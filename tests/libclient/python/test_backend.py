@@ -1,7 +1,4 @@
-"""The PyTorch backend: colld-run -n 3 python3 test_backend.py
-
-COLLD_TEST_STORE names a file that does not exist yet. COLLD_TEST_DEVICE may be cuda.
-"""
+"""The PyTorch backend's collectives and failures: colld-run -n 3 python3 test_backend.py"""
 
 import contextlib
 import copy
@@ -13,7 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
-from unittest import SkipTest, mock
+from unittest import mock
 
 from ranks import LAST, RANK, SIZE, allow_death, await_clients, await_true, die, raises, run
 
@@ -26,48 +23,19 @@ import train  # noqa: E402
 from torch.distributed import DistBackendError, ReduceOp  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
-
-DEVICE = torch.device(os.getenv("COLLD_TEST_DEVICE", "cpu"))
-if DEVICE.type == "cuda":
-    DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
-    torch.cuda.set_device(DEVICE)
-os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = (
-    "2"  # or the tests of failures would end the process
+from torch_job import (  # noqa: E402
+    AFTER,
+    BEFORE,
+    DEVICE,
+    data,
+    everyone,
+    needs_gpu,
+    poison,
+    same,
+    settle,
+    spread,
+    store,
 )
-torch.set_num_threads(1)
-store = dist.FileStore(os.environ["COLLD_TEST_STORE"], SIZE)
-dist.init_process_group("colld", store=store, rank=RANK, world_size=SIZE)
-AFTER, BEFORE = (RANK + 1) % SIZE, (RANK - 1) % SIZE
-
-
-def data(rank: int, rows: int = 6) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(rank)
-    return torch.randint(-3, 4, (rows, 5), generator=generator).float().to(DEVICE)
-
-
-def everyone(rows: int = 6) -> torch.Tensor:
-    return torch.stack([data(rank, rows) for rank in range(SIZE)])
-
-
-def poison(rows: int = 6) -> torch.Tensor:
-    return torch.full((rows, 5), 99.0, device=DEVICE)
-
-
-def spread(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, with a stride of 2."""
-    return torch.stack([tensor, tensor], -1)[..., 0]
-
-
-def same(got: object, expected: object) -> None:
-    torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
-
-
-def settle(group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
-    """On a stream, an error shows at the wait after it has happened."""
-    work = dist.all_reduce(tensor, group=group, async_op=True)
-    if tensor.is_cuda:
-        torch.cuda.synchronize()
-    work.wait()
 
 
 def test_types_and_ops() -> None:
@@ -154,14 +122,6 @@ def test_transfers() -> None:
         for work in dist.batch_isend_irecv([dist.P2POp(*step) for step in steps]):
             work.wait()
         same(got, data(BEFORE, 50_000))
-    if RANK == 0:
-        dist.send(data(0), 1, tag=4)
-        dist.send(data(0).cpu(), 1, tag=5)
-    if RANK == 1:
-        dist.recv(got := poison(), 0, tag=4)
-        same(got, data(0))
-        with raises(DistBackendError, "rank 0 sent tag 5"):
-            dist.recv(poison().cpu(), 0, tag=6)
 
 
 def test_objects_and_subgroups() -> None:
@@ -311,8 +271,7 @@ def test_compiled_ddp() -> None:
 
 
 def test_order_on_streams() -> None:
-    if DEVICE.type != "cuda":
-        raise SkipTest("it needs a GPU")
+    needs_gpu()
     expected, values = everyone().sum(0), data(RANK)
     for async_op in (False, True):
         tensor, received = poison(), poison()
@@ -336,8 +295,7 @@ def test_order_on_streams() -> None:
 
 
 def test_gpu_arrays() -> None:
-    if DEVICE.type != "cuda":
-        raise SkipTest("it needs a GPU")
+    needs_gpu()
     import colld  # not at the top, since PyTorch must find the backend without that
 
     with colld.join_env("arrays") as comm:
@@ -368,34 +326,40 @@ def test_forked_workers() -> None:
 
 
 def test_refusals() -> None:
-    with raises(TypeError, "sparse_coo"):
-        dist.all_reduce(data(0).to_sparse())
+    with raises(ValueError, "only op of sparse"):
+        dist.all_reduce(data(0).to_sparse(), ReduceOp.MAX)
     with raises(TypeError, "float8_e4m3fnuz"):
         dist.all_reduce(torch.empty(1, dtype=torch.float8_e4m3fnuz, device=DEVICE))
     with raises(TypeError, "bool has no AVG"):
         dist.all_reduce(data(0).bool(), ReduceOp.AVG)
     with raises(ValueError, "recv has 30 elements"):
         dist.all_gather_into_tensor(poison(), data(0))
-    with raises(ValueError, "any source"):
-        dist.recv(poison())
     settle(group := dist.new_group(), data(0))
     if RANK == LAST:
-        with raises(TypeError, "sparse_coo"):
-            dist.all_reduce(data(0).to_sparse(), group=group)
+        with raises(TypeError, "bool has no AVG"):
+            dist.all_reduce(data(0).bool(), ReduceOp.AVG, group)
     with raises(DistBackendError, f"rank {LAST}"):
         settle(group, data(0))
 
 
-REFUSALS: dict[str, Callable[[dist.ProcessGroup], object]] = {
-    "one tensor for each rank": lambda group: group.allreduce([data(0), data(0)]),
-    "not 0": lambda group: group.broadcast([]),
-    "is empty": lambda group: group.allreduce_coalesced([]),
-    "on meta": lambda group: dist.all_reduce(data(0).to("meta"), group=group),
-    "no tensors on": lambda group: group.all_gather_single(data(0).to("meta"), data(0)),
-    "sparse_coo": lambda group: dist.all_reduce(data(0).to_sparse(), group=group),
-    "expanded": lambda group: dist.all_reduce(data(0, 1).expand(6, 5), group=group),
-    "recv has 30": lambda group: dist.all_gather_into_tensor(poison(), data(0), group=group),
-    "root 9": lambda group: group.broadcast([data(0)], 9),
+def backend_of(group: dist.ProcessGroup) -> Any:  # noqa: ANN401
+    """The dispatcher would answer some bad calls itself."""
+    return group._get_backend(DEVICE)
+
+
+REFUSALS: dict[str, Callable[[Any], object]] = {
+    "one tensor for each rank": lambda backend: backend.allreduce([data(0), data(0)]),
+    "not 0": lambda backend: backend.broadcast([]),
+    "is empty": lambda backend: backend.allreduce_coalesced([]),
+    "on meta": lambda backend: backend.allreduce([data(0).to("meta")], dist.AllreduceOptions()),
+    "no tensors on": lambda backend: backend.all_gather_single(data(0).to("meta"), data(0)),
+    "sparse_coo": lambda backend: backend.broadcast([data(0).to_sparse()]),
+    "expanded": lambda backend: backend.allreduce([data(0, 1).expand(6, 5)]),
+    "recv has 30": lambda backend: backend.all_gather_single(poison(), data(0)),
+    "overlap": lambda backend: backend.all_gather_single(
+        whole := poison(6 * SIZE), whole[1:7], dist.distributed_c10d.AllgatherOptions()
+    ),
+    "root 9": lambda backend: backend.broadcast([data(0)], 9),
 }
 
 
@@ -403,7 +367,7 @@ def test_every_refusal_takes_one_place() -> None:
     settle(group := dist.new_group(), data(0))
     for words, refusal in REFUSALS.items():
         with raises(Exception, words if RANK == LAST else "root 9"):
-            REFUSALS["root 9"](group) if RANK != LAST else refusal(group)
+            (refusal if RANK == LAST else REFUSALS["root 9"])(backend_of(group))
         dist.all_reduce(got := data(RANK), group=group)
         same(got, everyone().sum(0))
         dist.barrier(group)
@@ -411,20 +375,18 @@ def test_every_refusal_takes_one_place() -> None:
 
 def test_a_refusal_counts_on_both_communicators() -> None:
     """A second communicator on the host stands in for the GPU's, so that no GPU is needed."""
-    group = dist.new_group()
-    second = group._host.split(0)
-    group._gpu = SimpleNamespace(comm=second, device=torch.device("cuda", 0))
-    elsewhere = SimpleNamespace(device=torch.device("cuda", 1))
-    for words, tensor in (("uses cuda:0, not cuda:1", elsewhere), ("meta", data(0).to("meta"))):
-        if RANK == LAST:
-            with raises(Exception, words):
-                group.allreduce([tensor])
-        for comm in (group._host, second):
-            if RANK != LAST:
-                with raises(RuntimeError, "root 9"):
-                    comm.broadcast(bytearray(1), root=9)
-            comm.barrier()
-    group._gpu = None
+    backend = backend_of(dist.new_group())
+    second = backend._host.comm.split(0)
+    backend._gpu = SimpleNamespace(comm=second)
+    if RANK == LAST:
+        with raises(TypeError, "meta"):
+            backend.allreduce([data(0).to("meta")])
+    for comm in (backend._host.comm, second):
+        if RANK != LAST:
+            with raises(RuntimeError, "root 9"):
+                comm.broadcast(bytearray(1), root=9)
+        comm.barrier()
+    backend._gpu = None
     second.leave()
 
 
@@ -457,8 +419,12 @@ def test_destroying_after_an_exception() -> None:
     cases: list[tuple[Any, Any, bool]] = [
         (lambda group: dist.irecv(poison(), 1, group), dist.barrier, False),
         (lambda group: dist.irecv(poison(), 1, group), dist.barrier, True),
-        (lambda group: dist.isend(data(0), 1, group), dist.barrier, False),
-        (lambda group: reduce(data(0), group=group), lambda g: dist.recv(poison(), 0, g), False),
+        (lambda group: dist.isend(data(0).cpu(), 1, group), dist.barrier, False),
+        (
+            lambda group: reduce(data(0), group=group),
+            lambda g: dist.recv(poison().cpu(), 0, g),
+            False,
+        ),
     ]
     for start, of_peers, is_caught in cases:
         groups = [dist.new_group(), dist.new_group()]

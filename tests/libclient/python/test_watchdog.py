@@ -51,31 +51,48 @@ class DriverJob:
         assert not cuda.cuStreamCreate(byref(self.stream), 1)
         assert not cuda.cuMemAlloc_v2(byref(self.memory), c_size_t(4))
         self.watchdog = Watchdog(colld.join_env(path.name, device=colld.HOST), 0, timeout)
-        self.comm, self.replays = self.watchdog.comm, False
+        self.comm = self.watchdog.comm
+        self.watchdog.note_stream(0, lambda: not cuda.cuStreamQuery(self.stream), receives=False)
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
 
     def call(self) -> None:
         self._copy(self.memory, byref(c_float(1)))
-        buffer = colld.Buffer(self.memory.value or 0, 1, "float32", True, None)
-        self.comm.allreduce(buffer, stream=self.stream.value, timeout=self.watchdog.timeout)
-        if not self.replays:
-            self.watchdog.note_call(0, lambda: not self.cuda.cuStreamQuery(self.stream))
+        self._add()
 
     def capture(self) -> Callable[[], object]:
-        """A replay is a call that the watchdog does not hear of."""
-        self.watchdog.note_capture()
-        self.replays = True
-        return self.call
+        graph, replay = c_void_p(), c_void_p()
+        assert not self.cuda.cuStreamBeginCapture_v2(self.stream, 0)
+        self._add()
+        assert not self.cuda.cuStreamEndCapture(self.stream, byref(graph))
+        assert not self.cuda.cuGraphInstantiateWithFlags(byref(replay), graph, c_size_t(0))
+
+        def step() -> None:
+            self._copy(self.memory, byref(c_float(1)))
+            assert not self.cuda.cuGraphLaunch(replay, self.stream)
+
+        return step
 
     def result(self) -> float:
         self._copy(byref(value := c_float()), self.memory)
         return value.value
 
+    def receive_ahead(self) -> None:
+        stream = c_void_p()
+        assert not self.cuda.cuStreamCreate(byref(stream), 1)
+        self.watchdog.note_stream(1, lambda: not self.cuda.cuStreamQuery(stream), receives=True)
+        self.comm.recv(
+            colld.Buffer(self.memory.value or 0, 1, "float32"), LAST, stream=stream.value
+        )
+
     def destroy(self) -> None:
         self.watchdog.finish()
         self.comm.leave()
+
+    def _add(self) -> None:
+        buffer = colld.Buffer(self.memory.value or 0, 1, "float32", True, None)
+        self.comm.allreduce(buffer, stream=self.stream.value, timeout=self.watchdog.timeout)
 
     def _copy(self, to: object, source: object) -> None:
         assert not self.cuda.cuStreamSynchronize(self.stream)
@@ -105,6 +122,9 @@ class BackendJob:
 
     def result(self) -> float:
         return float(self.tensor.item())
+
+    def receive_ahead(self) -> None:
+        dist.irecv(self.tensor, LAST)
 
     def destroy(self) -> None:
         dist.destroy_process_group()
@@ -220,6 +240,35 @@ def test_a_rank_without_a_call_goes_on() -> None:
             step()
 
     check(scenario, 0, f"rank {LAST} (node")
+
+
+def test_the_ends_of_calls_are_reported() -> None:
+    """The Flight Recorder learns of them in this way."""
+    if ON_GPU:
+        raise SkipTest("it needs the watchdog alone")
+
+    def scenario(job: Job, step: Callable[[], object], kill: Callable[[], None]) -> None:
+        assert isinstance(job, DriverJob)
+        reports: list[Exception | None] = []
+        job.watchdog.when_passed(reports.append)
+        step()
+        job.watchdog.when_passed(reports.append)
+        await_true(lambda: reports)
+        time.sleep(0.2)  # two ticks
+        assert reports == [None]
+        kill()
+        await_true(lambda: len(reports) == 2)
+        assert f"rank {LAST}" in str(reports[1])
+
+    check(scenario, 0, TORCH_NCCL_ASYNC_ERROR_HANDLING="2")
+
+
+def test_a_receive_posted_ahead_is_given_up() -> None:
+    def scenario(job: Job, *_: object) -> None:
+        job.receive_ahead()
+        job.destroy()
+
+    check(scenario, 0, "have no result")
 
 
 def test_a_thread_that_blocks_with_the_gil() -> None:

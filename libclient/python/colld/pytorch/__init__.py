@@ -2,15 +2,25 @@
 
 `import torch` calls register() through an entry point, in every program. So this module must be
 quick, must not fail, and cannot import torch at its top.
+
+The backend is Python alone, and so does not depend on PyTorch's C++ ABI. `collectives` has the
+operations and `core` the group. `backend` makes a c10d Backend of them, and `legacy` a whole
+ProcessGroup for earlier releases.
 """
 
-from datetime import timedelta
+from typing import Any
 
 
-def _create(store: object, rank: int, size: int, timeout: timedelta) -> object:
-    from colld.pytorch.group import ProcessGroup
+def _create(group: Any, given: object) -> object:  # noqa: ANN401
+    import torch
 
-    return ProcessGroup(store, rank, size, timeout)
+    from colld.pytorch.options import Options
+
+    if torch.__version__ >= (2, 16):
+        from colld.pytorch.backend import Backend as Group
+    else:
+        from colld.pytorch.legacy import ProcessGroup as Group
+    return Group(group.store, group.group_rank, Options.of_new_group(group, given))
 
 
 def register() -> None:
@@ -18,4 +28,4 @@ def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available() and "colld" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("colld", _create, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("colld", _create, extended_api=True, devices=["cpu", "cuda"])

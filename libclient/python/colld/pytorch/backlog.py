@@ -12,7 +12,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -28,22 +28,31 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() - 1
 
 
+class Request(Protocol):
+    """As colld.Request."""
+
+    def done(self) -> bool: ...
+
+    def wait(self, timeout: float | None = None) -> None: ...
+
+
 class Pending:
     """One operation. `copy_out` runs once, after all of its requests have succeeded."""
 
     def __init__(
         self,
-        requests: Sequence[colld.Request],
+        requests: Sequence[Request],
         outputs: list[torch.Tensor],
         copy_out: Callable[[], None],
         *,
-        staged: bool,
+        staged: bool = False,
     ) -> None:
         self.staged = staged
         self.error: Exception | None = None
         self._requests = requests
         self._outputs = outputs
         self._copy_out: Callable[[], None] | None = copy_out
+        self._reports: list[Callable[[Exception | None], None]] = []
         self._lock = threading.Lock()
 
     def done(self) -> bool:
@@ -66,6 +75,15 @@ class Pending:
             except RuntimeError as error:
                 self.error = error
             self._copy_out = None
+            reports, self._reports = self._reports, []
+        for report in reports:
+            report(self.error)
+
+    def when_finished(self, report: Callable[[Exception | None], None]) -> None:
+        with self._lock:
+            if self._copy_out:
+                return self._reports.append(report)
+        return report(self.error)
 
     def writes(self, tensor: torch.Tensor) -> bool:
         """May say so too of a tensor that only lies between the elements of the outputs."""
@@ -89,10 +107,11 @@ class Pending:
 class Backlog:
     """Any thread may use it. Collectives end in the order of their start, and transfers in any."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[], None]) -> None:
+        self._on_failure = on_failure
         self._collectives: collections.deque[Pending] = collections.deque()
         self._transfers: dict[Pending, bool] = {}  # whether each one sends
-        self._staged: dict[Pending, None] = {}  # of both kinds
+        self.staged: dict[Pending, None] = {}  # those that have copies to make, of both kinds
         self._lock = threading.Lock()
         self._busy = threading.Event()
         self._closed = False
@@ -100,20 +119,20 @@ class Backlog:
 
     def add_collective(self, pending: Pending) -> None:
         if pending.staged:
-            self._staged[pending] = None
+            self.staged[pending] = None
         self._collectives.append(pending)
         self._wake()
 
     def add_transfer(self, pending: Pending, *, sends: bool) -> None:
         if pending.staged:
-            self._staged[pending] = None
+            self.staged[pending] = None
         self._transfers[pending] = sends
         self._wake()
 
     def finish(self, pending: Pending, timeout: float | None = None) -> None:
         """Waits for the operation, and puts its outputs in place after those of earlier ones."""
         pending.await_requests(timeout)
-        self._collect(self._staged)
+        self.collect()
         self._retire(pending)
 
     def await_writers(self, tensor: torch.Tensor, copies_in: bool) -> None:
@@ -121,7 +140,7 @@ class Backlog:
 
         The library keeps the order of calls on their own buffers, but knows nothing of our copies.
         """
-        if copies_in or self._staged:
+        if copies_in or self.staged:
             for earlier in self._collectives.copy():
                 if (copies_in or earlier.staged) and earlier.writes(tensor):
                     self.finish(earlier)
@@ -136,6 +155,10 @@ class Backlog:
             return True
         return False
 
+    def collect(self) -> None:
+        """Puts the outputs of what has ended in place."""
+        self._collect(self.staged)
+
     def close(self) -> None:
         self._closed = True
         self._busy.set()
@@ -146,8 +169,10 @@ class Backlog:
 
     def _retire(self, pending: Pending) -> None:
         pending.finish()
+        if isinstance(pending.error, colld.Error):
+            self._on_failure()
         self._transfers.pop(pending, None)
-        self._staged.pop(pending, None)
+        self.staged.pop(pending, None)
         with self._lock:
             if self._oldest() is pending:
                 self._collectives.popleft()

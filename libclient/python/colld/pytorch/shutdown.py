@@ -6,15 +6,15 @@ import threading
 
 import colld
 from colld.pytorch import threads
-from colld.pytorch.backlog import Backlog
 from colld.pytorch.gpu import Gpu
-from colld.pytorch.watchdog import warn
+from colld.pytorch.host import Host
+from colld.pytorch.watchdog import give_up
 
 # For operations that the program has given up, but that are about to end anyway.
 _GRACE_SECONDS = 0.5
 
 
-def shut_down(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> None:
+def shut_down(host: Host, gpu: Gpu | None) -> None:
     """Peers need this rank's collectives and sends, but a receive posted ahead may never end."""
     clean = not _is_handling_an_exception()
     if gpu and clean:
@@ -22,20 +22,20 @@ def shut_down(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> No
     elif gpu:
         gpu.watchdog.dismiss()
         if not _flushes_soon(gpu.comm):
-            _give_up(gpu.comm)
+            give_up(gpu.comm)
     if clean:
-        backlog.drain(receives=False)
-    if not backlog.drain(_GRACE_SECONDS, receives=True):
-        _give_up(host)
-    _leave(host, backlog, gpu, None if clean else _GRACE_SECONDS)
+        host.backlog.drain(receives=False)
+    if not host.backlog.drain(_GRACE_SECONDS, receives=True):
+        give_up(host.comm)
+    _leave(host, gpu, None if clean else _GRACE_SECONDS)
 
 
-def abort(host: colld.Communicator, backlog: Backlog, gpu: Gpu | None) -> None:
+def abort(host: Host, gpu: Gpu | None) -> None:
     if gpu:
         gpu.watchdog.dismiss()
         gpu.comm.abort()
-    host.abort()
-    _leave(host, backlog, gpu, _GRACE_SECONDS)
+    host.comm.abort()
+    _leave(host, gpu, _GRACE_SECONDS)
 
 
 def _is_handling_an_exception() -> bool:
@@ -58,18 +58,11 @@ def _flushes_soon(comm: colld.Communicator) -> bool:
     return flushed.is_set()
 
 
-def _give_up(comm: colld.Communicator) -> None:
-    warn(f"rank {comm.rank} destroys its group: operations that have not ended have no result")
-    comm.abort()
-
-
-def _leave(
-    host: colld.Communicator, backlog: Backlog, gpu: Gpu | None, timeout: float | None
-) -> None:
+def _leave(host: Host, gpu: Gpu | None, timeout: float | None) -> None:
     """Freeing GPU memory waits for every stream, and the next group to be aborted may hold one."""
-    backlog.drain(receives=True)
-    backlog.close()
-    for comm in [host, gpu.comm] if gpu else [host]:
+    host.backlog.drain(receives=True)
+    host.close()
+    for comm in [host.comm, gpu.comm] if gpu else [host.comm]:
         if timeout is None:
             comm.leave()
         else:

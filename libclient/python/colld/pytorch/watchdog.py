@@ -8,24 +8,31 @@ settings for NCCL. For such a program, the library poisons the output and lets t
 """
 
 import atexit
+import bisect
+import collections
 import contextlib
+import functools
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from ctypes import c_uint64
 from dataclasses import dataclass
 from typing import Self
 
 import colld
 from colld._join import comm_options
-from colld._library import HOLD_STREAMS
+from colld._library import HOLD_STREAMS, library
 from colld.pytorch.heartbeat import Heartbeat
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for a call that had all it needed when the communicator failed
 _DRIVER_SECONDS = 10.0  # for the GPU to say whether a call has ended, or to poison an output
+_LOCK_SECONDS = 0.01
+
+_Report = Callable[[Exception | None], None]
 
 
 def _number(name: str, default: int, most: int) -> int:
@@ -35,7 +42,7 @@ def _number(name: str, default: int, most: int) -> int:
     return int(text)
 
 
-def _switch(name: str, default: bool) -> bool:
+def switch(name: str, default: bool) -> bool:
     text = os.environ.get(name, "").strip().lower()
     on, off = ("1", "y", "yes", "t", "true"), ("0", "n", "no", "f", "false")
     if text and text not in on + off:
@@ -52,11 +59,11 @@ class Policy:
     @classmethod
     def from_environment(cls) -> Self:
         mode = _number("TORCH_NCCL_ASYNC_ERROR_HANDLING", 3, 3)
-        blocking_wait = _switch("TORCH_NCCL_BLOCKING_WAIT", False)
+        blocking_wait = switch("TORCH_NCCL_BLOCKING_WAIT", False)
         heartbeat = _number("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480, 2**31 - 1)
         # In mode 1 NCCL aborts first, but that would let the program run on for a moment.
         ends_process = mode in (1, 3) and not blocking_wait
-        monitors = _switch("TORCH_NCCL_ENABLE_MONITORING", True) and ends_process
+        monitors = switch("TORCH_NCCL_ENABLE_MONITORING", True) and ends_process
         return cls(ends_process, blocking_wait, heartbeat if monitors else math.inf)
 
 
@@ -66,48 +73,61 @@ def warn(text: str) -> None:
         os.write(2, f"colld: {text}\n".encode())
 
 
-class Watchdog:
-    """It makes no call of the GPU's driver before a failure, since that could spoil a capture."""
+def give_up(comm: colld.Communicator) -> None:
+    warn(f"rank {comm.rank} destroys its group: operations that have not ended have no result")
+    comm.abort()
 
-    def __init__(self, parent: colld.Communicator, device: int, timeout: float) -> None:
+
+class Watchdog:
+    """Its thread calls the GPU's driver only after a failure, since that could spoil a capture."""
+
+    def __init__(
+        self,
+        parent: colld.Communicator,
+        device: int,
+        timeout: float,
+        description: str = "",
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
         """Splits the communicator that it watches off the parent, which is a collective call."""
         self.policy = Policy.from_environment()
-        options = comm_options({"device": device, "timeout": timeout})
+        options = comm_options({"device": device, "timeout": timeout, "description": description})
         options.flags |= HOLD_STREAMS * self.policy.ends_process
         comm = parent._split(0, 0, options)
         assert comm
         self.comm = comm
         self.timeout = timeout  # of the calls
+        self._on_failure = on_failure
         self._ends_process = self.policy.ends_process
-        self._last_calls: dict[int, Callable[[], bool]] = {}  # by stream
-        self._enqueuers: set[int] = set()
-        self._captured = False
+        self._streams: dict[int, tuple[Callable[[], bool], bool]] = {}
+        self._passed = 0  # so many calls are known to have ended
+        self._reports: collections.deque[tuple[int, _Report]] = collections.deque()
         self._stopping = threading.Event()
         self._heartbeat = Heartbeat()
         self._thread = threading.Thread(target=self._run, name="colld watchdog", daemon=True)
         self._thread.start()
         _watching.add(self)
 
-    @contextlib.contextmanager
-    def enqueuing(self) -> Iterator[None]:
-        """A long call can fill the driver's queue, and so block behind its own failure."""
-        self._enqueuers.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._enqueuers.discard(threading.get_ident())
+    def note_stream(self, stream: int, is_idle: Callable[[], bool], *, receives: bool) -> None:
+        """Before a stream's first call. `receives` says that it has nothing but receives."""
+        self._streams[stream] = is_idle, receives
 
-    def note_call(self, stream: int, has_ended: Callable[[], bool]) -> None:
-        self._last_calls[stream] = has_ended
-
-    def note_capture(self) -> None:
-        """From now on, a replay may be under way at any time."""
-        self._captured = True
+    def when_passed(self, report: _Report) -> None:
+        """Reports, a tick late at most, how the calls that have been enqueued so far have ended."""
+        with self.comm._lock:
+            self._reports.append((self._marks()[0], report))
+        if self._stopping.is_set() or not self._thread.is_alive():
+            self._report_rest()
 
     def finish(self) -> None:
-        """Watches until the calls in flight have ended."""
-        self.comm.flush()
-        self._stop()
+        """Watches until the calls in flight have ended. A receive posted ahead may never end."""
+        if self._streams_idle_soon(receives=True):
+            self.comm.flush()
+            return self._stop()
+        while not self._streams_idle_soon(receives=False):
+            continue
+        self.dismiss()
+        return give_up(self.comm)
 
     def dismiss(self) -> None:
         """For a program that gives its calls up: a failure so far is only printed."""
@@ -119,12 +139,31 @@ class Watchdog:
         self._thread.join()
         _watching.discard(self)
 
+    def _marks(self) -> tuple[int, int]:
+        """The calls that have been enqueued, and captured. The communicator's lock is held."""
+        marks = (c_uint64 * 2)()
+        library().colld_stream_marks(self.comm._handle, marks)
+        return marks[0], marks[1]
+
+    def _streams_idle_soon(self, *, receives: bool) -> bool:
+        asked = [is_idle for is_idle, kind in self._streams.copy().values() if kind == receives]
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not all(is_idle() for is_idle in asked):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
     def _run(self) -> None:
         with contextlib.closing(self._heartbeat):
             try:
                 self._watch()
             except colld.Error as error:
+                with contextlib.suppress(Exception):  # Nothing must keep it from what follows.
+                    self._report_rest()
+                    self._on_failure()
                 self._handle(error)
+        self._report_rest()
 
     def _watch(self) -> None:
         stopping = False
@@ -133,6 +172,31 @@ class Watchdog:
             self._heartbeat.beat(_TICK_SECONDS + self.timeout + self.policy.heartbeat_seconds)
             stopping = self._stopping.wait(_TICK_SECONDS)
             self.comm.check()
+            self._note_progress()
+
+    def _note_progress(self) -> None:
+        if not self.comm._lock.acquire(timeout=_LOCK_SECONDS):
+            return
+        try:
+            passed = functools.partial(library().colld_streams_passed, self.comm._handle, 0)
+            marks = [*(mark for mark, _ in self._reports.copy()), self._marks()[0]]
+            if ended := bisect.bisect(marks, False, key=lambda mark: not passed(mark)):
+                self._passed = marks[ended - 1]
+        finally:
+            self.comm._lock.release()
+        with contextlib.suppress(IndexError):
+            while self._reports[0][0] <= self._passed:
+                self._reports.popleft()[1](None)
+
+    def _report_rest(self) -> None:
+        failure = None
+        try:
+            self.comm.check()
+        except colld.Error as error:
+            failure = error
+        with contextlib.suppress(IndexError):
+            while True:
+                self._reports.popleft()[1](failure)
 
     def _handle(self, error: colld.Error) -> None:
         warn(f"rank {self.comm.rank}'s GPU communicator has failed: {error}")
@@ -152,8 +216,16 @@ class Watchdog:
         self._heartbeat.beat(_DRIVER_SECONDS)
         deadline = time.monotonic() + _GRACE_SECONDS
         with contextlib.suppress(RuntimeError):  # The GPU itself may have failed.
-            while not self._captured and time.monotonic() < deadline:
-                if not self._enqueuers and all(ask() for ask in self._last_calls.copy().values()):
+            while time.monotonic() < deadline:
+                # A long call can fill the driver's queue, and so block behind its own failure.
+                if not self.comm._lock.acquire(timeout=_LOCK_SECONDS):
+                    continue
+                enqueued, captured = self._marks()
+                self.comm._lock.release()
+                if captured:  # A replay may be under way at any time.
+                    return False
+                streams = self._streams.copy().values()
+                if enqueued == self._passed or all(is_idle() for is_idle, _ in streams):
                     return True
                 time.sleep(0.01)
         return False

@@ -1,17 +1,23 @@
-"""What an operation returns: something to wait for."""
+"""What an operation returns: something to wait for. `gpu` has the kind that is on a stream."""
 
 import contextlib
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.futures import Future
 
 import colld
 from colld.pytorch import threads
 from colld.pytorch.backlog import Backlog, Pending
 from colld.pytorch.no_compile import never_compiled
+
+Report = Callable[[Exception | None], None]  # is told how an operation has ended
+
+_SUCCESS = 0  # of c10d's WorkResult
+_SUCCEEDED = Future()
+_SUCCEEDED.set_result(_SUCCESS)
 
 
 @contextlib.contextmanager
@@ -20,16 +26,37 @@ def backend_errors() -> Iterator[None]:
     try:
         yield
     except (colld.Error, TimeoutError) as error:
-        raise dist.DistBackendError(f"colld: {error}") from error
+        raise backend_error(error) from error
+
+
+def backend_error(error: Exception) -> Exception:
+    converted: Exception = dist.DistBackendError(f"colld: {error}")
+    return converted
+
+
+def _unwrap(trigger: Future) -> object:
+    outcome = trigger.value()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 @never_compiled
 class Work(dist.Work):
-    def __init__(self, results: list[torch.Tensor], device: torch.device) -> None:
-        super().__init__()
+    """As it stands, that of an operation which has succeeded."""
+
+    _devices: list[torch.device] | None = None  # those of the results, unless it is the CPU
+    _future: Future | None = None
+
+    def __init__(self, results: list[torch.Tensor]) -> None:
+        dist.Work.__init__(self)
         self._results = results
-        self._devices = [device] if device.type == "cuda" else None
-        self._future: torch.futures.Future | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
 
     def result(self) -> list[torch.Tensor]:
         return self._results
@@ -48,19 +75,43 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
-    def get_future(self) -> torch.futures.Future:
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future:
         if self._future is None:
             # C++, where DDP waits, sees a Python future fail only if a callback has raised.
-            trigger = torch.futures.Future(devices=self._devices)
+            trigger = Future(devices=self._devices)
             self._future = trigger.then(_unwrap)
             self._settle(trigger)
         return self._future
 
-    def _settle(self, trigger: torch.futures.Future) -> None:
-        """Sees to it that _deliver() runs."""
-        raise NotImplementedError
+    def get_future_result(self) -> Future:
+        """The Flight Recorder asks for it, and takes any value for success, so a failure raises."""
+        if type(self) is Work:
+            return _SUCCEEDED
+        future = Future()
 
-    def _deliver(self, trigger: torch.futures.Future) -> None:
+        def report(error: Exception | None) -> None:
+            if error:
+                future.set_exception(backend_error(error))
+            else:
+                future.set_result(_SUCCESS)
+
+        self._when_ended(report)
+        return future
+
+    def _when_ended(self, report: Report) -> None:
+        report(None)
+
+    def _settle(self, trigger: Future) -> None:
+        """Sees to it that _deliver() runs."""
+        if self.is_completed():
+            self._deliver(trigger)
+        else:  # A thread each, since one future's callback may wait for another future.
+            threads.start(lambda: self._deliver(trigger))
+
+    def _deliver(self, trigger: Future) -> None:
         try:
             self.wait()
         except Exception as error:
@@ -69,58 +120,12 @@ class Work(dist.Work):
             trigger.set_result(self._results)
 
 
-def _unwrap(trigger: torch.futures.Future) -> object:
-    outcome = trigger.value()
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
-@never_compiled
-class StreamWork(Work):
-    """On a GPU stream. As with NCCL, waiting orders the current stream after it and returns."""
-
-    def __init__(
-        self, results: list[torch.Tensor], comm: colld.Communicator, *, blocks: bool
-    ) -> None:
-        self._stream = torch.cuda.current_stream()
-        super().__init__(results, self._stream.device)
-        self._comm = comm
-        self._blocks = blocks
-        self.event = self._stream.record_event()
-
-    def is_completed(self) -> bool:
-        return bool(self.event.query())
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        torch.cuda.current_stream(self._stream.device).wait_event(self.event)
-        with backend_errors():
-            if timeout or self._blocks:
-                self._block(timeout)
-            self._comm.check()
-        return True
-
-    def _block(self, timeout: timedelta | None) -> None:
-        start = time.monotonic()
-        while not self.event.query():
-            self._comm.check()  # A failed call holds its stream.
-            if timeout and time.monotonic() - start > timeout.total_seconds():
-                raise TimeoutError(f"the operation has not ended after {timeout.total_seconds()} s")
-            time.sleep(100e-6)
-
-    def _settle(self, trigger: torch.futures.Future) -> None:
-        with torch.cuda.stream(self._stream):
-            self._deliver(trigger)
-
-
 @never_compiled
 class RequestWork(Work):
     """Driven by the host. Waiting blocks the thread."""
 
-    def __init__(
-        self, results: list[torch.Tensor], device: torch.device, backlog: Backlog, pending: Pending
-    ) -> None:
-        super().__init__(results, device)
+    def __init__(self, results: list[torch.Tensor], backlog: Backlog, pending: Pending) -> None:
+        Work.__init__(self, results)
         self._backlog = backlog
         self._pending = pending
 
@@ -137,8 +142,5 @@ class RequestWork(Work):
                 raise self._pending.error
         return True
 
-    def _settle(self, trigger: torch.futures.Future) -> None:
-        if self.is_completed():
-            self._deliver(trigger)
-        else:  # A thread each, since one future's callback may wait for another future.
-            threads.start(lambda: self._deliver(trigger))
+    def _when_ended(self, report: Report) -> None:
+        self._pending.when_finished(report)

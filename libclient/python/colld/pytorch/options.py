@@ -1,0 +1,55 @@
+"""A group's options, as PyTorch passes them to a backend and asks for them again."""
+
+import sys
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+
+from colld.pytorch.watchdog import switch
+
+_LONGEST = 240  # bytes of a description; the library takes a few more
+
+
+def _description(group: object) -> str:
+    """PyTorch before 2.16 tells a backend only after it has joined. Its caller knows already."""
+    text = getattr(group, "group_desc", None)
+    frame: Any = sys._getframe()
+    while text is None and (frame := frame.f_back):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            text = frame.f_locals.get("group_desc")
+    return text or ""
+
+
+class Options(torch._C._distributed_c10d.Backend.Options):
+    """Programs may pass this as `pg_options`, or ProcessGroupNCCL.Options in its place."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        super().__init__("colld")
+        self.is_high_priority_stream = is_high_priority_stream
+        self.description = ""
+
+    @classmethod
+    def of(cls, given: object, timeout: timedelta, ranks: list[int], description: str) -> Self:
+        is_high = getattr(given, "is_high_priority_stream", False)
+        options = cls(is_high or switch("TORCH_NCCL_HIGH_PRIORITY", False))
+        options._timeout = timeout
+        options.global_ranks_in_group = ranks
+        if description != "undefined":
+            options.description = description.encode()[:_LONGEST].decode(errors="ignore")
+        return options
+
+    @classmethod
+    def of_new_group(cls, group: Any, given: object) -> Self:  # noqa: ANN401
+        ranks = group.global_ranks_in_group or list(range(group.group_size))
+        options = cls.of(given, group.timeout, ranks, _description(group))
+        options.group_name = group.group_id
+        return options
+
+    def __copy__(self) -> Self:
+        options = self.of(self, self._timeout, self.global_ranks_in_group, self.description)
+        options.group_name = self.group_name
+        return options
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
