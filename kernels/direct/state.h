@@ -160,9 +160,11 @@ INLINE _Bool wait_for_counter(const char *counter, u64 least, u32 look_every)
     return 1;
 }
 
-/* Where this rank has mapped what a peer offers. */
+/* Where this rank has mapped what a peer offers. To itself, it offers an address. */
 INLINE char *offer_address(u32 peer, u64 offer)
 {
+    if (peer == state()->table.rank)
+        return IMPORT_ADDRESS(offer & ~OFFER);
     u64 base =
         RELAXED_LOAD(&state()->batch.comm->imports[peer][(offer >> OFFER_SHIFT) % KERNEL_EXPORTS]);
     return IMPORT_ADDRESS(base + offer % ((u64)1 << OFFER_SHIFT));

@@ -78,7 +78,7 @@ static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_po
     for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
         entry->handle[i] = handle[i];
     export_announce(comm, shown);
-    imports_follow(comm); /* A rank may send to itself. */
+    imports_follow(comm); /* Every member answers, this one too. */
     return shown;
 }
 
@@ -127,7 +127,15 @@ void exports_offer(struct call *call)
     uint64_t *offers = call->kernel.offers;
     bool read[SIDE_COUNT];
     offers[SIDE_INPUT] = offers[SIDE_OUTPUT] = 0;
-    if (!p2p->reads_peers || spec->overwrites || !plan_pulls(&p2p->layout, &spec->signature, read))
+    if (spec->overwrites || !plan_pulls(&p2p->layout, &spec->signature, read))
+        return;
+    if (call->op_queue->number == op_queue_with(call->comm->rank, false)) {
+        const struct operand *input = &spec->operands[SIDE_INPUT];
+        offers[SIDE_INPUT] =
+            input->device == call->comm->device ? OFFER | (uintptr_t)input->base : 0;
+        return;
+    }
+    if (!p2p->reads_peers)
         return;
     for (int side = 0; side < SIDE_COUNT; side++)
         offers[side] = read[side] && spec->operands[side].span

@@ -7,7 +7,8 @@
 
 #include "libclient/p2p/p2p.h"
 
-/* Sets call->kernel.offers, to 0 unless all that its peers would read is mapped. */
+/* Sets call->kernel.offers, to 0 unless all that its peers would read is mapped. A send to the rank
+ * itself needs no export. */
 void exports_offer(struct call *call);
 
 /* These take any address in the allocation. Memory that cannot be exported is left alone. */

@@ -131,7 +131,8 @@ int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind,
         if (kind != LAUNCH_ONLY_WAITS)
             queue_add(&list, calls + first, length);
         work_list_close(&list, &comm->p2p->layout, transfer_share(comm, census, kind),
-                        shm_export_table(&comm->shm, comm->member)->bell);
+                        shm_export_table(&comm->shm, comm->member)->bell ||
+                            calls[first]->op_queue->number == op_queue_with(comm->rank, true));
     }
     u64 *room = NULL;
     int error = work_list_needs_upload(&list)

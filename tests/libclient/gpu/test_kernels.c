@@ -150,7 +150,8 @@ static void test_zero_copy(struct test_rank *self)
         graph_launch(&graph);
         graph_check(&graph);
         bool is_passive = chosen[i] == BROADCAST || (chosen[i] == REDUCE && self->size > 2);
-        bool reads = all && kernels_read_peers() && !(is_passive && self->rank == recipe.root) &&
+        bool reads = all && (kernels_read_peers() || !recipe.root) &&
+                     !(is_passive && self->rank == recipe.root) &&
                      (chosen[i] != REDUCE || self->size > 2 || self->rank == recipe.root);
         CHECK(before < 0 || chosen[i] == ALLGATHERV ||
               (simulator_count(self, "simulated_imports_read") > before) == reads);
