@@ -69,6 +69,7 @@ enum {
     api_result (*memory_alloc)(api_address * address, size_t bytes);                               \
     api_result (*memory_free)(api_address address);                                                \
     api_result (*memory_fill)(api_address address, unsigned char value, size_t bytes, api_stream); \
+    api_result (*memory_info)(size_t *available, size_t *total);                                   \
     api_result (*memory_range)(api_address * base, size_t *bytes, api_address address);            \
     api_result (*host_register)(void *pointer, size_t bytes, unsigned flags);                      \
     api_result (*host_address)(api_address * address, void *pointer, unsigned flags);              \

@@ -102,6 +102,7 @@ struct cuda_api {
     X(memory_alloc, cuMemAlloc_v2)                                                                 \
     X(memory_free, cuMemFree_v2)                                                                   \
     X(memory_fill, cuMemsetD8Async)                                                                \
+    X(memory_info, cuMemGetInfo_v2)                                                                \
     X(memory_range, cuMemGetAddressRange_v2)                                                       \
     X(host_register, cuMemHostRegister_v2)                                                         \
     X(host_address, cuMemHostGetDevicePointer_v2)                                                  \

@@ -90,6 +90,7 @@ struct gpu_driver {
     /* Memory in which a running kernel sees what other GPUs write. */
     int (*memory_alloc_coherent)(size_t bytes, void **pointer);
     int (*memory_free)(void *pointer);
+    int (*memory_available)(size_t *bytes);
     int (*memory_fill)(void *pointer, uint8_t value, size_t bytes, void *stream);
     /* Pins host memory for every device; *mapped is its address for kernels and stream flags. */
     int (*host_register)(void *pointer, size_t bytes, void **mapped);

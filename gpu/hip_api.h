@@ -75,6 +75,7 @@ struct hip_api {
     X(device_attribute, hipDeviceGetAttribute)                                                     \
     X(memory_free, hipFree)                                                                        \
     X(memory_fill, hipMemsetD8Async)                                                               \
+    X(memory_info, hipMemGetInfo)                                                                  \
     X(memory_range, hipMemGetAddressRange)                                                         \
     X(host_register, hipHostRegister)                                                              \
     X(host_address, hipHostGetDevicePointer)                                                       \

@@ -69,6 +69,11 @@ static int memory_alloc(size_t bytes, void **pointer)
     return CALL(memory_alloc, pointer, bytes);
 }
 
+static int memory_available(size_t *bytes)
+{
+    return CALL(memory_info, bytes, &(size_t){0});
+}
+
 static int memory_free(void *pointer)
 {
     return pointer ? CALL(memory_free, pointer) : 0;
@@ -325,14 +330,15 @@ static int launch(void *function, unsigned blocks, unsigned threads, void *argum
 
 #define SHARED_ENTRIES                                                                             \
     .device_count = device_count, .device_reaches = device_reaches, .memory_alloc = memory_alloc,  \
-    .memory_free = memory_free, .memory_fill = memory_fill, .host_register = host_register,        \
-    .host_unregister = host_unregister, .ipc_export = ipc_export, .ipc_open = ipc_open,            \
-    .ipc_close = ipc_close, .stream_create = stream_create, .stream_destroy = stream_destroy,      \
-    .stream_query = stream_query, .stream_synchronize = stream_synchronize,                        \
-    .stream_wait_event = stream_wait_event, .stream_call = stream_call,                            \
-    .event_create = event_create, .event_destroy = event_destroy, .event_record = event_record,    \
-    .event_query = event_query, .capture_describe = capture_describe,                              \
-    .graph_on_release = graph_on_release, .capture_wait_event = capture_wait_event,                \
-    .capture_record_event = capture_record_event, .capture_begin = capture_begin,                  \
-    .capture_end = capture_end, .graph_launch = graph_launch, .graph_destroy = graph_destroy,      \
-    .module_load = module_load, .module_unload = module_unload, .launch = launch
+    .memory_free = memory_free, .memory_available = memory_available, .memory_fill = memory_fill,  \
+    .host_register = host_register, .host_unregister = host_unregister, .ipc_export = ipc_export,  \
+    .ipc_open = ipc_open, .ipc_close = ipc_close, .stream_create = stream_create,                  \
+    .stream_destroy = stream_destroy, .stream_query = stream_query,                                \
+    .stream_synchronize = stream_synchronize, .stream_wait_event = stream_wait_event,              \
+    .stream_call = stream_call, .event_create = event_create, .event_destroy = event_destroy,      \
+    .event_record = event_record, .event_query = event_query,                                      \
+    .capture_describe = capture_describe, .graph_on_release = graph_on_release,                    \
+    .capture_wait_event = capture_wait_event, .capture_record_event = capture_record_event,        \
+    .capture_begin = capture_begin, .capture_end = capture_end, .graph_launch = graph_launch,      \
+    .graph_destroy = graph_destroy, .module_load = module_load, .module_unload = module_unload,    \
+    .launch = launch

@@ -59,10 +59,7 @@ void race_rank_read(const struct race_rank *rank, void *to, const void *from, si
 
 size_t race_rank_free_memory(const struct race_rank *rank)
 {
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
-    int (*memory_info)(size_t *, size_t *) = driver ? dlsym(driver, "cuMemGetInfo_v2") : NULL;
-    REQUIRE(memory_info, "%s", dlerror());
-    size_t left, total;
-    race_rank_require(rank, memory_info(&left, &total), "cuMemGetInfo");
+    size_t left;
+    GPU_CALL(rank, memory_available, &left);
     return left;
 }

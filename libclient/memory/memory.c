@@ -163,6 +163,40 @@ static void table_note_use(struct coll_client *client, struct allocation *alloca
     pthread_mutex_unlock(&client->memory_lock);
 }
 
+static bool allocation_is_large(const struct allocation *allocation)
+{
+    return allocation->owner == OWNER_APPLICATION && allocation->bytes >= LARGE_ALLOCATION;
+}
+
+/* The table is locked. */
+static uint64_t table_large_imports(struct coll_client *client, const struct client_device *device)
+{
+    uint64_t bytes = 0;
+    list_for_each(struct allocation, allocation, &client->allocations, node)
+        if (allocation->device == device && allocation->region && allocation_is_large(allocation))
+            bytes += allocation->bytes;
+    return bytes;
+}
+
+/* Whether the application could not replace so much memory while the daemon held it. */
+static bool device_lacks(struct client_device *device, uint64_t bytes)
+{
+    size_t available;
+    DEVICE_GUARD(guard, device);
+    return !guard.error && !guard.driver->memory_available(&available) && available < bytes;
+}
+
+static bool import_is_brief(struct coll_client *client, const struct allocation *allocation)
+{
+    if (!allocation_is_large(allocation))
+        return false;
+    pthread_mutex_lock(&client->memory_lock);
+    uint64_t kept = table_large_imports(client, allocation->device);
+    pthread_mutex_unlock(&client->memory_lock);
+    return allocation->uses.count <= BRIEF_IMPORTS ||
+           device_lacks(allocation->device, kept + allocation->bytes);
+}
+
 coll_status memory_import(struct coll_client *client, struct client_device *device,
                           const struct gpu_pointer *where, uint64_t *region, bool *brief,
                           struct error *err)
@@ -179,8 +213,7 @@ coll_status memory_import(struct coll_client *client, struct client_device *devi
     if (allocation_export(client, &allocation, err))
         return err->status;
     allocation.uses.refused = !allocation.region;
-    if (brief && allocation.region && allocation.owner == OWNER_APPLICATION &&
-        allocation.bytes >= LARGE_ALLOCATION && allocation.uses.count <= BRIEF_IMPORTS) {
+    if (brief && allocation.region && import_is_brief(client, &allocation)) {
         *brief = true;
         *region = allocation.region;
         allocation.region = 0;
@@ -215,11 +248,15 @@ static bool allocation_was_freed(const struct allocation *allocation)
     return where.memory != GPU_MEMORY_DEVICE || where.id != allocation->buffer_id;
 }
 
-static bool allocation_is_out_of_use(const struct allocation *allocation, uint64_t drained)
+static bool import_should_end(struct coll_client *client, const struct allocation *allocation,
+                              uint64_t drained)
 {
     const struct allocation_uses *uses = &allocation->uses;
-    return allocation->owner == OWNER_APPLICATION && allocation->region &&
-           drained > uses->last + max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause);
+    if (allocation->owner != OWNER_APPLICATION || !allocation->region || drained <= uses->last)
+        return false;
+    return drained - uses->last > max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause) ||
+           (allocation_is_large(allocation) &&
+            device_lacks(allocation->device, table_large_imports(client, allocation->device)));
 }
 
 /* Those out of use keep their entries, so that a slow loop is known by its pauses. */
@@ -232,7 +269,7 @@ void memory_sweep(struct coll_client *client, uint64_t drained)
     list_for_each(struct allocation, allocation, &client->allocations, node) {
         if (allocation_was_freed(allocation)) {
             table_take(client, allocation, &taken);
-        } else if (count < ARRAY_SIZE(regions) && allocation_is_out_of_use(allocation, drained)) {
+        } else if (count < ARRAY_SIZE(regions) && import_should_end(client, allocation, drained)) {
             regions[count++] = allocation->region;
             allocation->region = 0;
         }

@@ -6,7 +6,7 @@
  * An import keeps GPU memory allocated after its owner has freed it, and no driver reports a free.
  * But importing for every call would slow a training loop. So an import is kept only while calls
  * come back to it: a large allocation's first imports end with their calls, and a sweep releases
- * those that have fallen out of use.
+ * those that have fallen out of use. Nor is a large one kept on a GPU that is nearly full.
  */
 #pragma once
 

@@ -101,7 +101,8 @@ static bool machine_find(const struct shm *shm, struct gpu_machine *machine)
 
 /*
  * Leaves *most_bytes 0 if the lane does not pay. Kernels that wait for each other in time slices
- * take milliseconds. On a shared GPU, the daemon's one kernel moves half the bytes.
+ * take milliseconds. On a shared GPU, the daemon's one kernel moves half the bytes. But a stream
+ * that waits for that holds a hardware queue, which a rank with only one cannot spare.
  */
 static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machine,
                               uint64_t *most_bytes, struct error *err)
@@ -120,7 +121,8 @@ static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machin
     if (machine->sharers == 1)
         return COLL_OK;
     if (memory_probe(comm->client, device, err) ||
-        p2p_vote(comm, STAGE_DAEMON, !device->closed, device->daemon_concurrent, &daemon, err))
+        p2p_vote(comm, STAGE_DAEMON, !device->closed && device->info.queues != 1,
+                 device->daemon_concurrent, &daemon, err))
         return err->status;
     uint64_t from = comm->tuning.from[SWITCH_DAEMON_LANE_GPU];
     if (daemon & ANSWER_YES && daemon & ANSWER_CONCURRENT && from < SWITCH_NEVER)

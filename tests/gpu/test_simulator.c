@@ -296,9 +296,10 @@ static void captures_must_be_closed(void)
 static uint64_t memory_used(void)
 {
     size_t free = 0;
-    size_t total = 0;
-    OK(extra.memory_info(&free, &total));
-    return total - free;
+    struct gpu_info info;
+    OK(gpu->device_describe(0, &info));
+    OK(gpu->memory_available(&free));
+    return info.memory_bytes - free;
 }
 
 static void import_and_hold(void)

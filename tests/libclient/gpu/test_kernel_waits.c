@@ -191,6 +191,11 @@ static void test_request_precedes_with_one_queue(struct test_rank *self)
         trial_check(&first);
     trial_finish(&first);
     trial_finish(&second);
+    /* Large calls too are kernels, since a stream that waited for the daemon would hold the queue.
+     */
+    if (device.driver->vendor == GPU_CUDA && kernels_run_calls(self))
+        rank_check_shown(self, "gpu_placement", "ranks");
+    rank_meet(self);
 }
 
 const struct test kernel_wait_tests[] = {

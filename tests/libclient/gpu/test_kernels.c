@@ -241,6 +241,35 @@ static void test_registered(struct test_rank *self)
     graph_destroy(&graph);
 }
 
+/* Returns whether the call read its peers' buffers. */
+static bool call_reads_peers(struct test_rank *self, struct trial *trial, bool deregisters)
+{
+    long before = simulator_count(self, "simulated_imports_read");
+    trial_refill(trial);
+    stream_delay(device.streams[0], deregisters ? 50 : 0);
+    CHECK_OK(trial_start(trial));
+    if (deregisters)
+        colld_comm_deregister(self->comm, trial_pointer(trial, SEND));
+    CHECK_OK(trial_wait(trial));
+    trial_check(trial);
+    return simulator_count(self, "simulated_imports_read") > before;
+}
+
+static void test_deregistered_during_a_call(struct test_rank *self)
+{
+    struct trial trial;
+    kernels_join(self);
+    trial_prepare(&trial, self,
+                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB, .mode = &mode_stream,
+                                   .memory = {&memory_device, &memory_device}, .in_place = true});
+    colld_comm_register(self->comm, trial_pointer(&trial, SEND));
+    if (simulator_count(self, "simulated_imports_read") >= 0 && kernels_read_peers())
+        CHECK_EVENTUALLY(call_reads_peers(self, &trial, false));
+    call_reads_peers(self, &trial, true);
+    CHECK(!call_reads_peers(self, &trial, false));
+    trial_release(&trial);
+}
+
 struct churn {
     coll_client *client;
     _Atomic bool ends;
@@ -345,6 +374,7 @@ const struct test kernel_tests[] = {
     {"kernels-zero-copy-among-messages", test_offers_among_messages, "aa", TEST_UNJOINED},
     {"kernels-long-list", test_long_list, "aa", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
+    {"kernels-deregistered-during-a-call", test_deregistered_during_a_call, "aa", TEST_UNJOINED},
     {"kernels-threads", test_threads, "aa", TEST_UNJOINED},
     {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},
     {"kernels-skew", test_skew, "aa aaa aaaaaaaa", TEST_UNJOINED},

@@ -200,10 +200,12 @@ static void test_host_rank_meets_gpu_rank(struct test_rank *self)
 
 static void test_placement_shown(struct test_rank *self)
 {
-    const char *expected = !kernels_run_calls(self)
-                               ? (daemon_opens_gpus() ? "daemon" : "through-host")
-                           : gpu_is_shared(self) && daemon_opens_gpus() ? "ranks-and-daemon"
-                                                                        : "ranks";
+    struct gpu_info info;
+    CHECK_GPU(device.driver->device_describe(device.ordinal, &info));
+    const char *expected =
+        !kernels_run_calls(self) ? (daemon_opens_gpus() ? "daemon" : "through-host")
+        : gpu_is_shared(self) && daemon_opens_gpus() && info.queues != 1 ? "ranks-and-daemon"
+                                                                         : "ranks";
     trial_run(self, &(struct recipe){ALLREDUCE, COLL_FLOAT32, .count = 100, .mode = &mode_stream,
                                      .memory = {&memory_device, &memory_device}});
     rank_check_shown(self, "gpu_placement", expected);

@@ -94,9 +94,9 @@ static void *sum_capture(ncclComm_t comm, int count)
 
 static size_t memory_free_now(const struct test_rank *self)
 {
-    size_t free, total;
+    size_t free;
     rank_meet(self);
-    CHECK(!cuda.memory_info(&free, &total));
+    CHECK(!driver->memory_available(&free));
     rank_meet(self);
     return free;
 }
@@ -325,6 +325,23 @@ static void test_memory_is_imported_on_demand(struct test_rank *self)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
+/* The program could not allocate it again after a free, if the daemon kept its import. */
+static void test_most_of_the_gpu_is_not_kept(struct test_rank *self)
+{
+    ncclComm_t comm = fixture_join(self);
+    size_t bytes = max_u64(memory_free_now(self) / 5 * 3 / (2 * MIB) * (2 * MIB), 64 * MIB);
+    void *memory = values[0];
+    CHECK(self->rank || !driver->memory_alloc(bytes, &memory));
+    for (int call = 0; call < 4; call++) {
+        CHECK_NCCL(ncclAllReduce(memory, memory, SMALL, ncclInt32, ncclSum, comm, streams[0]));
+        CHECK(!driver->stream_synchronize(streams[0]));
+        CHECK(daemon_memory(rank_daemon(self), "gpu_bytes") < (int64_t)bytes || self->rank);
+        rank_meet(self);
+    }
+    CHECK(self->rank || !driver->memory_free(memory));
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -337,6 +354,7 @@ int main(int argc, char **argv)
         {"one-rank-needs-no-daemon", test_one_rank_needs_no_daemon, "a", 0},
         {"memory-is-imported-on-demand", test_memory_is_imported_on_demand, "AA",
          TEST_FRESH_DAEMONS},
+        {"most-of-the-gpu-is-not-kept", test_most_of_the_gpu_is_not_kept, "AA", TEST_FRESH_DAEMONS},
         {0},
     };
     return suite_main(

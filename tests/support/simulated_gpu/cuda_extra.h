@@ -63,7 +63,6 @@ struct cuda_extra {
     api_result (*context_create)(api_context *context, unsigned flags, int device);
     api_result (*context_destroy)(api_context);
     api_result (*context_synchronize)(void);
-    api_result (*memory_info)(size_t *free, size_t *total);
     api_result (*managed_alloc)(api_address *address, size_t bytes, unsigned flags);
     api_result (*pinned_alloc)(void **pointer, size_t bytes);
     api_result (*pinned_free)(void *pointer);
@@ -94,7 +93,6 @@ struct cuda_extra {
     X(context_create, cuCtxCreate_v2)                                                              \
     X(context_destroy, cuCtxDestroy_v2)                                                            \
     X(context_synchronize, cuCtxSynchronize)                                                       \
-    X(memory_info, cuMemGetInfo_v2)                                                                \
     X(managed_alloc, cuMemAllocManaged)                                                            \
     X(pinned_alloc, cuMemAllocHost_v2)                                                             \
     X(pinned_free, cuMemFreeHost)                                                                  \

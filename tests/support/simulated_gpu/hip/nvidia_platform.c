@@ -53,6 +53,7 @@ struct properties_of_cuda_11 {
     X(memory_alloc, hipMalloc)                                                                     \
     X(memory_free, hipFree)                                                                        \
     X(memory_fill, hipMemsetD8Async)                                                               \
+    X(memory_info, hipMemGetInfo)                                                                  \
     X(memory_range, hipMemGetAddressRange)                                                         \
     X(host_register, hipHostRegister)                                                              \
     X(host_address, hipHostGetDevicePointer)                                                       \

@@ -127,6 +127,7 @@ ON_DEVICE(hipMalloc, memory_alloc, (void **address, size_t bytes), (address, byt
 ON_DEVICE(hipFree, memory_free, (void *address), (address))
 ON_DEVICE(hipMemsetD8Async, memory_fill, (void *to, unsigned char value, size_t bytes, void *stream),
           (to, value, bytes, stream))
+ON_DEVICE(hipMemGetInfo, memory_info, (size_t *available, size_t *total), (available, total))
 ON_DEVICE(hipMemGetAddressRange, memory_range, (void **base, size_t *bytes, void *address),
           (base, bytes, address))
 ON_DEVICE(hipHostRegister, host_register, (void *at, size_t bytes, unsigned flags), (at, bytes, flags))
