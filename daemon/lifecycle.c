@@ -183,7 +183,7 @@ static bool lifecycle_start(const struct config *config)
         !worker_start() || !engine_start(&service.mailbox))
         return false;
     control_conns_init();
-    restart_init(lifecycle_restart);
+    restart_init(lifecycle_restart, lifecycle_stop);
     inspections_init();
     idle_gpus_init();
     return true;

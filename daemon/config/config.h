@@ -29,6 +29,7 @@ struct config {
     uint64_t metrics_labels; /* 1 for names */
     uint64_t user_connections, user_communicators, user_regions;
     uint64_t user_host_memory, user_gpu_memory; /* bytes; the first is 0 for the node's memory */
+    uint64_t exit_when_idle;                    /* ms, or 0 */
     uint64_t gpu_idle_timeout;                  /* ms */
 
     char key_file[CONFIG_TEXT_SIZE];

@@ -30,6 +30,10 @@ static bool symbol_load(void *library, const char *name, void *function)
 static void libfabric_load_once(void)
 {
     void *library = dlopen(FABRIC_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+#ifdef FABRIC_FALLBACK /* The wheel's. The system's comes first, since it knows the node's NICs.   \
+                        */
+    library = library ? library : dlopen(FABRIC_FALLBACK, RTLD_NOW | RTLD_LOCAL);
+#endif
     if (!library || !symbol_load(library, "fi_version", (void *)&libfabric.version) ||
         !symbol_load(library, "fi_getinfo", (void *)&libfabric.get_info) ||
         !symbol_load(library, "fi_dupinfo", (void *)&libfabric.copy_info) ||
