@@ -10,6 +10,13 @@ function(colld_require name module package)
 endfunction()
 
 colld_require(PROTOBUF_C libprotobuf-c libprotobuf-c-dev)
+if(SKBUILD AND NOT COLLD_CLIENT_ONLY) # pip leaves the programs out if it cannot build them.
+  pkg_check_modules(PROGRAMS QUIET libuv libfabric libsystemd hwloc jansson libsodium)
+  if(NOT PROGRAMS_FOUND)
+    message(WARNING "Building without the daemon and the tools: see docs/pytorch.md")
+    set(COLLD_CLIENT_ONLY ON)
+  endif()
+endif()
 if(NOT COLLD_CLIENT_ONLY)
   colld_require(UV libuv libuv1-dev)
   colld_require(FABRIC libfabric libfabric-dev)

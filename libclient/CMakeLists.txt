@@ -46,4 +46,3 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/collclient.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
 add_subdirectory(nccl)
-add_subdirectory(python)

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from ctypes import byref, c_void_p
 
+from colld import _private_daemon
 from colld._library import ID_BYTES, Status, check, library
 
 
@@ -19,10 +20,16 @@ class Client:
 
     def __init__(self) -> None:
         self.handle = c_void_p()
-        check(library().coll_connect(None, byref(self.handle)))
+        if _private_daemon.is_wanted():
+            _private_daemon.connect(self._connect)
+        else:
+            self._connect(None)
         self._owner = os.getpid()
         self._lock = threading.RLock()  # The garbage collector may free an allocation anywhere.
         self._users = 1
+
+    def _connect(self, socket: bytes | None) -> None:
+        check(library().coll_connect(socket, byref(self.handle)))
 
     def hold(self) -> bool:
         """Fails after the last release, and in a forked child."""
