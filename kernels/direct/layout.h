@@ -12,7 +12,6 @@
 #include "proto/kernel_log.h"
 
 #define MAX_CHANNELS 128
-#define MAX_SLOTS 32
 
 /*
  * Small data travels in lines, as in NCCL's LL protocol: 8 bytes of data as two 64-bit words, each

@@ -24,6 +24,7 @@
 #define MOST_LINE_BYTES (1 * MIB)
 #define MOST_TRANSFER_LINE_BYTES (64 * KIB)
 #define FEWEST_SLOTS 8
+#define MOST_SLOTS 64
 #define SLOT_LINE_DATA (8 * KIB)
 /* Of the larger buffer: from here, fewer copies are worth more signals. */
 #define LARGE_BYTES (4 * MIB)
@@ -77,8 +78,10 @@ static void plan_mailboxes(struct inbox_layout *layout, const struct gpu_machine
 static void plan_rings(struct inbox_layout *layout, const struct gpu_machine *machine)
 {
     uint64_t bytes = (machine->pinned ? PINNED_BYTES : RING_BYTES) / machine->size;
-    uint64_t slots = machine->size > 8 ? FEWEST_SLOTS : 2 * MAX_SLOTS / machine->sharers;
-    layout->slots = (uint32_t)power_of_two_floor(min_u64(slots, MAX_SLOTS));
+    uint64_t slots = machine->size > 8   ? FEWEST_SLOTS
+                     : machine->size > 2 ? MOST_SLOTS / max_u64(machine->sharers, 2)
+                                         : MOST_SLOTS;
+    layout->slots = (uint32_t)power_of_two_floor(slots);
     layout->slot_line_data = SLOT_LINE_DATA;
     layout->slot_chunk = chunk_within(bytes / layout->slots, LONGEST_SLOT_CHUNK);
     layout->slot_bytes = slot_bulk(layout) + layout->slot_chunk;
