@@ -3,6 +3,8 @@ foreach(program colld colld-bench colld-ctl colld-run)
           RENAME ${program})
 endforeach()
 
+install(DIRECTORY monitoring DESTINATION "${CMAKE_INSTALL_DATADIR}/colld")
+
 # The man pages are made from --help, so that the two cannot disagree.
 find_program(HELP2MAN help2man)
 if(CMAKE_CROSSCOMPILING OR COLLD_SANITIZE)

@@ -34,7 +34,7 @@ void output_job(const json_t *object);
 void ranks_sort(json_t *ranks);
 
 /* Zeroed. Ends the program if memory runs out. */
-void *calloc_or_exit(size_t count, size_t size);
+__attribute__((returns_nonnull)) void *calloc_or_exit(size_t count, size_t size);
 
 /* Returned by value, so that several can be arguments of one call. */
 struct short_text {

@@ -10,7 +10,7 @@ def load_batch() -> None:
     print("running", flush=True)
     if sys.argv[2] == "holds":  # A PyDLL keeps the GIL during its calls.
         ctypes.PyDLL(None).open(b"go", os.O_RDONLY)
-    while not os.path.exists("go"):
+    while not os.access("go", os.F_OK):
         time.sleep(0.02)
 
 
