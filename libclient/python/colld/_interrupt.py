@@ -7,15 +7,22 @@ a blocking call to another, and waits in a way that a signal can end.
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
 
-def interruptibly(job: Callable[[], _Result], discard: Callable[[_Result], object]) -> _Result:
-    """After an interruption the job goes on, and `discard` gets its result."""
-    if threading.current_thread() is not threading.main_thread():
+def interruptibly(
+    job: Callable[[], _Result],
+    discard: Callable[[_Result], object],
+    watch: Callable[[], None] | None = None,
+) -> _Result:
+    """After an interruption the job goes on, and `discard` gets its result.
+
+    `watch` runs once a second, and interrupts by raising.
+    """
+    if not watch and threading.current_thread() is not threading.main_thread():
         return job()
     outcome: Future[_Result] = Future()
 
@@ -34,6 +41,8 @@ def interruptibly(job: Callable[[], _Result], discard: Callable[[_Result], objec
     except RuntimeError:  # Python is ending.
         return job()
     try:
+        while watch and not wait([outcome], timeout=1).done:
+            watch()
         outcome.exception()
     except BaseException:
         outcome.add_done_callback(abandon)
