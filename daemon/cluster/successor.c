@@ -51,8 +51,8 @@ static bool in_use(UNUSED const struct control_conn *conn)
 
 static void on_connected(void *context, const struct connect_result *result)
 {
-    static const struct control_conn_handler handler = {NULL,       true,    on_authenticated,
-                                                        on_message, on_lost, in_use};
+    static const struct control_conn_handler handler = {
+        NULL, true, on_authenticated, on_message, on_lost, in_use, false};
     struct successor_query *query = context;
     query->connector = NULL;
     if (result->socket < 0 || !control_conn_open(&query->conn, result->socket, &handler))

@@ -208,8 +208,8 @@ static bool in_use(const struct control_conn *conn)
            !list_empty(&coord_conn->shrink_clients);
 }
 
-static const struct control_conn_handler handler = {"coordinator", true,    on_authenticated,
-                                                    on_message,    on_lost, in_use};
+static const struct control_conn_handler handler = {
+    "coordinator", true, on_authenticated, on_message, on_lost, in_use, true};
 
 static void on_connected(void *context, const struct connect_result *result)
 {

@@ -103,8 +103,8 @@ static bool in_use(const struct control_conn *conn)
 
 bool coordinator_accept(int socket)
 {
-    static const struct control_conn_handler handler = {"node",     false,   on_authenticated,
-                                                        on_message, on_lost, in_use};
+    static const struct control_conn_handler handler = {
+        "node", false, on_authenticated, on_message, on_lost, in_use, true};
     struct node_conn *node_conn = calloc(1, sizeof *node_conn);
     if (!node_conn)
         close(socket);

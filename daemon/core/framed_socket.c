@@ -221,6 +221,11 @@ void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes)
     framed->frame_limit = frame_bytes;
 }
 
+void framed_socket_set_context(struct framed_socket *framed, void *context)
+{
+    framed->context = context;
+}
+
 static void on_closed(uv_handle_t *handle)
 {
     struct framed_socket *framed = CONTAINER_OF(handle, struct framed_socket, poll);

@@ -23,6 +23,7 @@ struct framed_socket_handler {
 struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context);
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes);
+void framed_socket_set_context(struct framed_socket *framed, void *context);
 
 /* Never calls the handler: a failure is reported later, from the loop. */
 void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *message,

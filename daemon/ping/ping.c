@@ -182,8 +182,8 @@ static bool in_use(UNUSED const struct control_conn *conn)
 
 static void on_connected(void *context, const struct connect_result *result)
 {
-    static const struct control_conn_handler handler = {NULL,       true,    on_authenticated,
-                                                        on_message, on_lost, in_use};
+    static const struct control_conn_handler handler = {
+        NULL, true, on_authenticated, on_message, on_lost, in_use, false};
     struct ping *ping = context;
     ping->connector = NULL;
     ping->step = result->resolved ? STEP_CONNECT : STEP_RESOLVE;

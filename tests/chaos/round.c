@@ -22,6 +22,7 @@ struct round {
     unsigned excluded; /* these and the others must not share a communicator */
     unsigned expected; /* exactly these must go on, unless it is left open */
     bool open;
+    bool flawless; /* no call may fail */
     uint64_t struck;
 };
 
@@ -253,7 +254,7 @@ static void round_freeze(struct round *round)
     round_signal_node(round, SIGCONT);
 }
 
-/* The connection ends though both daemons live, so neither side may take the other for dead. */
+/* Connections end though both daemons live. */
 static void round_reset(struct round *round, bool control)
 {
     int ends[] = {round->node, round->coordinator};
@@ -261,7 +262,7 @@ static void round_reset(struct round *round, bool control)
         ends[1] = (round->node + 1 + (int)random_below(&round->random, NODES - 1)) % NODES;
     uint64_t first = random_below(&round->random, 2);
     cluster_reset(round->cluster, ends[first], ends[!first], control);
-    round->open = control;
+    round->flawless = control;
 }
 
 /* Its ranks give up, and reuse their buffers, while the other nodes still wait for it. */
@@ -327,7 +328,7 @@ static void round_strike(struct round *round, enum fault_kind kind)
         round_freeze(round);
         break;
     case FLAP_LINK:
-        round_cut_briefly(round, PEER_TIMEOUT_MS * 500, PEER_TIMEOUT_MS * 600);
+        round_cut_briefly(round, PEER_TIMEOUT_MS * 800, PEER_TIMEOUT_MS * 600);
         break;
     case RESET_CONTROL:
     case RESET_DATA:
@@ -365,6 +366,8 @@ static struct round_result round_judge(const struct round *round)
             round_fail(round, "two parts of the job went on");
     if (!round->open && finished != round->expected)
         round_fail(round, "the wrong processes went on");
+    if (round->flawless && result.errors)
+        round_fail(round, "a call failed");
     result.went_on = finished;
     if (learnt > round->struck && shrunk > learnt) {
         result.to_learn = learnt - round->struck;

@@ -19,7 +19,7 @@ struct connector {
     uv_getaddrinfo_t lookup;
     bool resolving;
     struct sockaddr_storage addresses[MOST_ADDRESSES];
-    size_t count, next;
+    size_t count, next, refusals;
     uv_timer_t timer;
     uv_tcp_t tcp;
     uv_connect_t connect;
@@ -81,8 +81,9 @@ static void connector_finish(struct connector *connector, int socket, const char
 {
     connector_done *done = connector->done;
     connector_cancel(connector);
-    done(connector->context,
-         &(struct connect_result){socket, connector->count != 0, connector->tried, why});
+    done(connector->context, &(struct connect_result){
+                                 socket, connector->count != 0, connector->tried,
+                                 connector->count && connector->refusals == connector->count, why});
 }
 
 static void on_connected(uv_connect_t *connect, int status)
@@ -92,6 +93,7 @@ static void on_connected(uv_connect_t *connect, int status)
         return;
     uv_os_fd_t fd = -1;
     if (status || (status = uv_fileno((uv_handle_t *)&connector->tcp, &fd))) {
+        connector->refusals += status == UV_ECONNREFUSED;
         connector_end_attempt(connector, uv_strerror(status));
         return;
     }
@@ -122,7 +124,7 @@ static void connector_begin_round(struct connector *connector)
         return;
     }
     connector->quick_round = connector->count > 1 && !*connector->why;
-    connector->next = 0;
+    connector->next = connector->refusals = 0;
     connector_try(connector);
 }
 
@@ -184,6 +186,18 @@ static void on_resolved(uv_getaddrinfo_t *lookup, int status, struct addrinfo *f
     connector_drop(connector);
 }
 
+/* An IP address does not wait for a resolver's thread. Returns false for a name. */
+static bool connector_add_numeric(struct connector *connector, const struct host_port *host_port)
+{
+    static const struct addrinfo hints = {.ai_socktype = SOCK_STREAM,
+                                          .ai_flags = AI_NUMERICSERV | AI_NUMERICHOST};
+    struct addrinfo *found;
+    if (getaddrinfo(host_port->host, host_port->port, &hints, &found))
+        return false;
+    connector_add(connector, found);
+    return true;
+}
+
 static coll_status connector_resolve(struct connector *connector, const char *address,
                                      struct error *err)
 {
@@ -191,6 +205,8 @@ static coll_status connector_resolve(struct connector *connector, const char *ad
     struct host_port host_port;
     if (host_port_parse(&host_port, address, err))
         return err->status;
+    if (connector_add_numeric(connector, &host_port))
+        return COLL_OK;
     if (uv_getaddrinfo(&service.loop, &connector->lookup, on_resolved, host_port.host,
                        host_port.port, &hints))
         return error_set(err, COLL_ERR_NO_MEMORY, "%s", out_of_memory.text);
@@ -211,19 +227,15 @@ static bool address_is_foreign(const struct sockaddr *address)
 static coll_status connector_take_list(struct connector *connector, const char *list,
                                        struct error *err)
 {
-    static const struct addrinfo hints = {.ai_socktype = SOCK_STREAM,
-                                          .ai_flags = AI_NUMERICSERV | AI_NUMERICHOST};
     char copy[HOST_PORT_TEXT_SIZE];
     snprintf(copy, sizeof copy, "%s", list);
     for (char *rest = copy, *item; (item = strsep(&rest, ","));) {
         struct host_port host_port;
-        struct addrinfo *found;
         if (host_port_parse(&host_port, item, err))
             return err->status;
-        if (getaddrinfo(host_port.host, host_port.port, &hints, &found))
+        if (!connector_add_numeric(connector, &host_port))
             return error_set(err, COLL_ERR_INVALID, "a list may hold only IP addresses, not '%s'",
                              item);
-        connector_add(connector, found);
     }
     /* A container bridge has the same address on every node, and would lead back to this one. */
     connector_prefer(connector, address_is_foreign);

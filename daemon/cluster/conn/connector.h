@@ -12,6 +12,7 @@ struct connect_result {
     int socket; /* or -1 */
     bool resolved;
     bool tried;      /* a packet may have been sent */
+    bool refused;    /* at every address */
     const char *why; /* it failed */
 };
 

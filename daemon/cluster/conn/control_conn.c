@@ -1,6 +1,8 @@
 #include "daemon/cluster/conn/control_conn.h"
 
 #include "base/text.h"
+#include "daemon/cluster/conn/redial.h"
+#include "daemon/core/log.h"
 
 #include <netinet/tcp.h>
 
@@ -12,6 +14,7 @@
 #define MOST_WAITING_BYTES (4 * MIB)
 
 const char control_conn_hung_up[] = "it closed the connection";
+const char control_conn_silent[] = "it has stopped answering";
 
 static struct list conns = {&conns, &conns};
 
@@ -25,21 +28,23 @@ const struct list *control_conns_all(void)
 static bool heartbeat_is_watched(const struct heartbeat *heartbeat)
 {
     const struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
-    return conn->remote && (!conn->authenticated || conn->handler->in_use(conn));
+    return conn->remote && (!conn->authenticated || conn->broken || conn->handler->in_use(conn));
 }
 
-static void heartbeat_probe(struct heartbeat *heartbeat)
+static void heartbeat_probe(struct heartbeat *heartbeat, bool overdue)
 {
     struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
     if (conn->authenticated)
         control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
                           &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
+    if (overdue && conn->id && conn->handler->calls && !conn->redial)
+        conn->redial = redial_new(conn);
 }
 
 static void heartbeat_expired(struct heartbeat *heartbeat)
 {
     struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
-    conn->handler->lost(conn, conn->authenticated ? "it has stopped answering"
+    conn->handler->lost(conn, conn->authenticated ? control_conn_silent
                                                   : "it took the connection, but stays silent");
 }
 
@@ -64,14 +69,13 @@ static void control_conn_send_plain(struct control_conn *conn,
         heartbeats_wake();
 }
 
-void control_conn_send(struct control_conn *conn, uint64_t communicator,
-                       Colld__Peer__Message__BodyCase body_case, const void *body)
+/* The messages of the outbox from `first` up to `end` ride on it. */
+static void control_conn_transmit(struct control_conn *conn, Colld__Peer__Message message,
+                                  size_t first, size_t end)
 {
-    if (!conn || !conn->connection)
-        return;
-    Colld__Peer__Message message = message_with(communicator, body_case, body);
-    message.n_earlier = conn->outbox.count;
-    message.earlier = conn->outbox.messages;
+    message.received = conn->id ? conn->received : 0;
+    message.n_earlier = end - first;
+    message.earlier = message.n_earlier ? conn->outbox.messages + first : NULL;
     size_t size = colld__peer__message__get_packed_size(&message) + CIPHER_TAG_BYTES;
     CLEANUP(free_pointer) uint8_t *ciphertext = malloc(size);
     if (!ciphertext) {
@@ -79,18 +83,38 @@ void control_conn_send(struct control_conn *conn, uint64_t communicator,
         return;
     }
     colld__peer__message__pack(&message, ciphertext);
-    outbox_drop(&conn->outbox, conn->outbox.count);
     cipher_encrypt(&conn->cipher, ciphertext, size);
     Colld__Peer__Encrypted encrypted = COLLD__PEER__ENCRYPTED__INIT;
     encrypted.ciphertext = (ProtobufCBinaryData){size, ciphertext};
     control_conn_send_plain(conn, PEER_BODY(ENCRYPTED), &encrypted);
 }
 
+static bool message_counts(Colld__Peer__Message__BodyCase body_case)
+{
+    return body_case != PEER_BODY(HELLO) && body_case != PEER_BODY(HEARTBEAT) &&
+           body_case != PEER_BODY(RESUME);
+}
+
+void control_conn_send(struct control_conn *conn, uint64_t communicator,
+                       Colld__Peer__Message__BodyCase body_case, const void *body)
+{
+    if (!conn || !conn->open)
+        return;
+    Colld__Peer__Message message = message_with(communicator, body_case, body);
+    if (conn->connection)
+        control_conn_transmit(conn, message, conn->outbox.sent, conn->outbox.count);
+    if (conn->id && message_counts(body_case) && !outbox_add(&conn->outbox, &message))
+        conn->id = 0; /* It can no longer be resumed. */
+    outbox_mark_sent(&conn->outbox);
+    if (!conn->id)
+        outbox_clear(&conn->outbox);
+}
+
 void control_conn_send_later(struct control_conn *conn, uint64_t communicator,
                              Colld__Peer__Message__BodyCase body_case, const void *body)
 {
     Colld__Peer__Message message = message_with(communicator, body_case, body);
-    if (!conn->connection || !conn->remote || conn->outbox.bytes > MOST_WAITING_BYTES ||
+    if (!conn->open || !conn->remote || conn->outbox.unsent_bytes > MOST_WAITING_BYTES ||
         !outbox_add(&conn->outbox, &message))
         control_conn_send(conn, communicator, body_case, body);
 }
@@ -136,6 +160,7 @@ static void control_conn_take_offer(struct control_conn *conn, const Colld__Peer
     }
     conn->encrypted = true;
     Colld__Peer__Hello hello = handshake_hello(&conn->handshake, &conn->cipher);
+    hello.id_part = conn->id_part;
     control_conn_send(conn, 0, PEER_BODY(HELLO), &hello);
 }
 
@@ -150,15 +175,71 @@ static void control_conn_take_proof(struct control_conn *conn, const Colld__Peer
     handshake_end(&conn->handshake);
     conn->heartbeat.silent_ticks = 0;
     conn->daemon = message->hello->daemon;
+    conn->id =
+        conn->id_part && message->hello->id_part ? conn->id_part + message->hello->id_part : 0;
     framed_socket_allow(conn->connection, MAX_PEER_MESSAGE_BYTES);
     conn->handler->authenticated(conn);
+}
+
+/* --- Resuming --- */
+
+static void control_conn_stop_redial(struct control_conn *conn)
+{
+    redial_free(conn->redial);
+    conn->redial = NULL;
+}
+
+void control_conn_drop_socket(struct control_conn *conn, const char *why)
+{
+    framed_socket_close(conn->connection);
+    conn->connection = NULL;
+    conn->broken = conn->broken ? conn->broken : why;
+    cipher_clear(&conn->cipher);
+}
+
+/* Its socket is of no more use. The reason must stay valid if it can be resumed. */
+static void control_conn_break(struct control_conn *conn, const char *why)
+{
+    control_conn_stop_redial(conn);
+    if (!conn->id || !(conn->redial = redial_new(conn))) {
+        conn->handler->lost(conn, why);
+        return;
+    }
+    control_conn_drop_socket(conn, why);
+    heartbeats_wake();
+}
+
+/* The silence ends only with the next message, in case one of those sent again never gets through.
+ */
+bool control_conn_resume(struct control_conn *conn, struct control_conn *fresh, uint64_t received)
+{
+    if (!conn->id || !outbox_acknowledge(&conn->outbox, received))
+        return false;
+    control_conn_drop_socket(conn, "it has called again");
+    log_line(LOG_NOTICE, "resumed the connection with node %s (%s): %s", conn->name, conn->address,
+             conn->broken);
+    conn->broken = NULL;
+    conn->cipher = fresh->cipher;
+    conn->connection = fresh->connection;
+    fresh->connection = NULL;
+    framed_socket_set_context(conn->connection, conn);
+    control_conn_stop_redial(conn);
+    Colld__Peer__Heartbeat heartbeat = COLLD__PEER__HEARTBEAT__INIT;
+    heartbeat.answer = true;
+    for (size_t i = 0; i < conn->outbox.sent; i++)
+        control_conn_transmit(conn, message_with(0, PEER_BODY(HEARTBEAT), &heartbeat), i, i + 1);
+    control_conn_send(conn, 0, PEER_BODY(HEARTBEAT), &heartbeat);
+    return true;
 }
 
 /* --- Receiving --- */
 
 static void control_conn_take_one(struct control_conn *conn, const Colld__Peer__Message *message)
 {
-    if (message->body_case != PEER_BODY(HEARTBEAT)) {
+    conn->received += message_counts(message->body_case);
+    if (message->body_case == PEER_BODY(RESUME) && !conn->handler->calls) {
+        redial_answer(conn, message->resume);
+    } else if (message->body_case != PEER_BODY(HEARTBEAT)) {
         if (!conn->handler->message(conn, message))
             conn->handler->lost(conn, "it sent an invalid message");
     } else if (!message->heartbeat->answer) {
@@ -173,8 +254,11 @@ static void control_conn_take(struct control_conn *conn, const Colld__Peer__Mess
     bool closed = false;
     conn->closed = &closed;
     conn->heartbeat.silent_ticks = 0;
+    control_conn_stop_redial(conn);
     if (conn->remote)
         heartbeats_wake();
+    if (conn->id && !outbox_acknowledge(&conn->outbox, message->received))
+        conn->handler->lost(conn, "it sent an invalid message");
     for (size_t i = 0; !closed && i < message->n_earlier; i++) {
         Colld__Peer__Message *earlier =
             colld__peer__message__unpack(NULL, message->earlier[i].len, message->earlier[i].data);
@@ -197,9 +281,9 @@ static void control_conn_refuse_ciphertext(struct control_conn *conn)
                  "nodes %s and %s have different cluster keys; `colld-ctl status` shows their "
                  "fingerprints",
                  conn->name, service.node);
-    conn->handler->lost(conn, conn->authenticated || !conn->handshake.has_key
-                                  ? "a message from it was changed, repeated or lost on the way"
-                                  : err.text);
+    control_conn_break(conn, conn->authenticated || !conn->handshake.has_key
+                                 ? "a message from it was changed, repeated or lost on the way"
+                                 : err.text);
 }
 
 static void on_message(void *context, const ProtobufCMessage *base)
@@ -228,8 +312,7 @@ static void on_message(void *context, const ProtobufCMessage *base)
 
 static void on_lost(void *context, const char *why)
 {
-    struct control_conn *conn = context;
-    conn->handler->lost(conn, why ? why : control_conn_hung_up);
+    control_conn_break(context, why ? why : control_conn_hung_up);
 }
 
 /* --- Opening and closing --- */
@@ -262,10 +345,13 @@ bool control_conn_open(struct control_conn *conn, int socket,
     if (conn->remote) {
         address_format(conn->address, (struct sockaddr *)&address);
         socket_tune(socket);
+        conn->id_part = handler->resumes ? random_id() : 0;
+        redial_set_way_back(conn, handler->calls ? conn->address : "");
     }
     conn->connection = framed_socket_new(&service.loop, socket, &frames, conn);
     if (!conn->connection)
         return false;
+    conn->open = true;
     list_append(&conns, &conn->node);
     heartbeat_add(&conn->heartbeat);
     list_init(&conn->local_end.node);
@@ -282,15 +368,15 @@ bool control_conn_open(struct control_conn *conn, int socket,
 
 void control_conn_close(struct control_conn *conn)
 {
-    if (!conn->connection)
+    if (!conn->open)
         return;
-    framed_socket_close(conn->connection);
-    conn->connection = NULL;
+    conn->open = false;
+    control_conn_stop_redial(conn);
+    control_conn_drop_socket(conn, NULL);
     if (conn->closed)
         *conn->closed = true;
-    outbox_drop(&conn->outbox, conn->outbox.count);
+    outbox_clear(&conn->outbox);
     handshake_end(&conn->handshake);
-    cipher_clear(&conn->cipher);
     list_remove(&conn->node);
     list_remove(&conn->heartbeat.node);
     list_remove(&conn->local_end.node);

@@ -12,8 +12,9 @@ struct heartbeat;
 
 struct heartbeat_handler {
     bool (*is_watched)(const struct heartbeat *heartbeat); /* whether silence matters now */
-    void (*probe)(struct heartbeat *heartbeat);   /* ask the other end for a sign of life */
-    void (*expired)(struct heartbeat *heartbeat); /* it has been silent for peer_timeout */
+    /* Ask the other end for a sign of life. `overdue` if earlier probes got none. */
+    void (*probe)(struct heartbeat *heartbeat, bool overdue);
+    void (*expired)(struct heartbeat *heartbeat); /* it has been out of reach for peer_timeout */
 };
 
 /* It lives inside its connection. */
@@ -24,6 +25,8 @@ struct heartbeat {
 
 void heartbeats_init(const struct heartbeat_handler *handler);
 void heartbeat_add(struct heartbeat *heartbeat);
+
+uint64_t heartbeat_tick_ms(void);
 
 /* Starts the timer unless it runs. Call it whenever a connection may have become watched. */
 void heartbeats_wake(void);

@@ -19,22 +19,34 @@ bool outbox_add(struct outbox *outbox, const Colld__Peer__Message *message)
         return false;
     colld__peer__message__pack(message, packed);
     outbox->messages[outbox->count++] = (ProtobufCBinaryData){size, packed};
-    outbox->bytes += size;
+    outbox->unsent_bytes += size;
     return true;
 }
 
-void outbox_drop(struct outbox *outbox, size_t count)
+void outbox_mark_sent(struct outbox *outbox)
 {
-    for (size_t i = 0; i < count; i++) {
-        outbox->bytes -= outbox->messages[i].len;
+    outbox->sent = outbox->count;
+    outbox->unsent_bytes = 0;
+}
+
+bool outbox_acknowledge(struct outbox *outbox, uint64_t total)
+{
+    uint64_t count = total - outbox->dropped;
+    if (!count || count > outbox->sent)
+        return !count;
+    for (size_t i = 0; i < count; i++)
         free(outbox->messages[i].data);
-    }
+    outbox->dropped = total;
     outbox->count -= count;
-    if (!outbox->count) {
-        free(outbox->messages);
-        *outbox = (struct outbox){0};
-    } else if (count) {
-        memmove(outbox->messages, outbox->messages + count,
-                outbox->count * sizeof *outbox->messages);
-    }
+    outbox->sent -= count;
+    memmove(outbox->messages, outbox->messages + count, outbox->count * sizeof *outbox->messages);
+    return true;
+}
+
+void outbox_clear(struct outbox *outbox)
+{
+    for (size_t i = 0; i < outbox->count; i++)
+        free(outbox->messages[i].data);
+    free(outbox->messages);
+    *outbox = (struct outbox){0};
 }

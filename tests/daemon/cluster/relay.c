@@ -5,6 +5,9 @@
  * each end sent is kept in the files "caller" and "callee". The fault hits what the callee sends,
  * whose frames are its greeting, its proof, and then the first real message. Heartbeats do not
  * count.
+ *
+ * With the fault "chop" it relays any number of connections, one at a time, and ends each by
+ * swallowing a frame from either end.
  */
 #include "proto/frame.h"
 #include "proto/peer.pb-c.h"
@@ -12,13 +15,16 @@
 #include <err.h>
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
 
 enum { GREETING = 1, PROOF, FIRST_MESSAGE, FIRST_START, SECOND_FORM, SECOND_START };
 
-#define MOST_HEARTBEAT_BYTES 26
+#define MOST_HEARTBEAT_BYTES 30
+#define FRAMES_TO_RESUME 6
 
 struct end {
     int socket, record;
@@ -90,40 +96,64 @@ static void callee_pass(const char *fault)
         shutdown(caller.socket, SHUT_WR);
 }
 
-static void ends_open(uint16_t port)
+static int listener_open(void)
 {
     struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) ||
-        listen(listener, 1) ||
+        listen(listener, 16) ||
         getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}))
         err(EXIT_FAILURE, "cannot listen");
     printf("%u\n", ntohs(address.sin_port));
     fflush(stdout);
+    return listener;
+}
+
+static void ends_open(int listener, uint16_t port)
+{
+    struct sockaddr_in address = {AF_INET, htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     caller.socket = accept(listener, NULL, NULL);
     callee.socket = socket(AF_INET, SOCK_STREAM, 0);
-    address.sin_port = htons(port);
     if (caller.socket < 0 || callee.socket < 0 ||
         connect(callee.socket, (struct sockaddr *)&address, sizeof address))
         err(EXIT_FAILURE, "cannot connect");
+    setsockopt(caller.socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(callee.socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     caller.record = creat("caller", 0600);
     callee.record = creat("callee", 0600);
+}
+
+static void frames_relay(const char *fault, uint64_t count)
+{
+    for (;;) {
+        struct pollfd ready[] = {{caller.socket, POLLIN, 0}, {callee.socket, POLLIN, 0}};
+        poll(ready, ARRAY_SIZE(ready), -1);
+        end_read(ready[0].revents ? &caller : &callee);
+        if (!count--)
+            exit(EXIT_SUCCESS);
+        if (ready[0].revents)
+            end_pass(&caller, &callee);
+        else
+            callee_pass(fault);
+    }
 }
 
 int main(int argc, char **argv)
 {
     if (argc != 3)
         errx(EXIT_FAILURE, "usage: test-cluster-relay FAULT PORT");
-    ends_open((uint16_t)strtoul(argv[2], NULL, 10));
-    for (;;) {
-        struct pollfd ready[] = {{caller.socket, POLLIN, 0}, {callee.socket, POLLIN, 0}};
-        poll(ready, ARRAY_SIZE(ready), -1);
-        if (ready[0].revents) {
-            end_read(&caller);
-            end_pass(&caller, &callee);
-        } else if (ready[1].revents) {
-            end_read(&callee);
-            callee_pass(argv[1]);
-        }
+    int listener = listener_open();
+    bool chops = !strcmp(argv[1], "chop");
+    for (uint64_t number = 1;; number++) {
+        ends_open(listener, (uint16_t)strtoul(argv[2], NULL, 10));
+        if (!chops)
+            frames_relay(argv[1], UINT64_MAX);
+        if (!fork()) /* Only the first handshake is sure to get through. */
+            frames_relay("none", (number == 1) * FRAMES_TO_RESUME +
+                                     hash_mix(number, 1) % (4 * FRAMES_TO_RESUME));
+        int *fds[] = {&caller.socket, &callee.socket, &caller.record, &callee.record};
+        for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
+            close_fd(fds[i]);
+        wait(NULL);
     }
 }

@@ -114,7 +114,8 @@ static void job_form(void)
     timer.handle = NULL;
     for (struct played_node *node = nodes; node < nodes + NODES; node++) {
         *node = (struct played_node){
-            .node_conn.conn = {.remote = true, .connection = (struct framed_socket *)node}};
+            .node_conn.conn = {
+                .open = true, .remote = true, .connection = (struct framed_socket *)node}};
         list_init(&node->node_conn.joiners);
         list_init(&node->node_conn.comm_nodes);
         list_init(&node->node_conn.voting_nodes);
