@@ -64,6 +64,9 @@ void cluster_start(const struct cluster *cluster, int node)
     CHECK_EVENTUALLY(daemon_communicators(daemon) == 0);
 }
 
+/* One of them waits for TCP, whose back-off grows with the outage. */
+#define COMMAND_WITHIN (60 * SECOND)
+
 PRINTF_LIKE(1) static void command_run(const char *format, ...)
 {
     char command[256];
@@ -76,7 +79,7 @@ PRINTF_LIKE(1) static void command_run(const char *format, ...)
         execlp("sh", "sh", "-c", command, NULL);
         FAIL("cannot run sh");
     }
-    CHECK_THAT(process_wait(pid, EVENTUALLY_WITHIN) == 0, "%s failed", command);
+    CHECK_THAT(process_wait(pid, COMMAND_WITHIN) == 0, "%s failed", command);
 }
 
 /* Off the switch, its packets vanish: neither end sees the link go down. */
