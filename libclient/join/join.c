@@ -54,8 +54,9 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
         join.gpu = &gpu;
     }
     Colld__Labels labels;
-    if (labels_describe(params, &labels, err))
-        return err->status;
+    coll_status status = labels_describe(params, &labels, err);
+    if (status)
+        return status;
     join.labels = &labels;
     join.name = params->name;
     join.coordinator = params->coordinator;
