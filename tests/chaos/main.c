@@ -144,7 +144,8 @@ int main(int argc, char **argv)
     faults_run(&cluster);
     check_case("counting descriptors");
     cluster_warm_up(&cluster);
-    for (uint64_t deadline = clock_now() + 60 * SECOND; process_count_fds(first, "") > fds;
+    int most = fds + NODES - 1; /* Two daemons that link at the same moment may keep both links. */
+    for (uint64_t deadline = clock_now() + 60 * SECOND; process_count_fds(first, "") > most;
          usleep(10000))
         CHECK_THAT(clock_now() < deadline, "daemon a went from %d descriptors to %d", fds,
                    process_count_fds(first, ""));
