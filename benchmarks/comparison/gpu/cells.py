@@ -20,6 +20,8 @@ class Placement(enum.Enum):
 
 
 PLACEMENTS = {"shared": Placement.SHARED, "shared-no-mps": Placement.SHARED_NO_MPS}
+# Both libraries order plain calls against replays, so mixing the two would slow both kinds.
+APART_FROM_GRAPHS = ("stream", "pause", "groups")
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..process import CompareError, note
-from .cells import Cell, Placement
+from .cells import APART_FROM_GRAPHS, Cell, Placement
 from .jobs import START_FACTOR, HungError, Job, Launch, Machine, mps_server
 
 CELL_US = 200_000  # of timed calls, after which a library takes no further turn at a cell
@@ -128,6 +128,16 @@ class Race:
                         self.prepare(cells)
             libraries.reverse()
 
+    def measure_apart(self, cells: list[Cell]) -> None:
+        plain = [cell for cell in cells if cell.case in APART_FROM_GRAPHS]
+        others = [cell for cell in cells if cell.case not in APART_FROM_GRAPHS]
+        if plain:
+            self.measure(plain)
+        if plain and others:
+            self.stop_jobs(list(self.jobs))
+        if others:
+            self.measure(others)
+
     def run(self) -> None:
         """Leaves every cell with an outcome, even if it is interrupted."""
         cause = "the run was interrupted"
@@ -137,7 +147,7 @@ class Race:
                     cells = [c for c in self.cells if (c.ranks, c.placement) == (ranks, placement)]
                     if cells:
                         note(f"at {self.elapsed:.0f} s: {ranks} ranks, {placement.value}")
-                        self.measure(cells)
+                        self.measure_apart(cells)
             cause = f"the --limit of {self.options.limit} s ran out"
         finally:
             for library in self.machine.libraries:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..options import COLLECTIVES, list_of, positive, size_list
 
 CASES = (
-    *("stream", "pause", "groups", "graph", "registered"),
+    *("graph", "registered", "stream", "pause", "groups"),
     *("communicator", "product", "shared", "shared-no-mps"),
 )
 
@@ -30,9 +30,6 @@ cases:
   product        how much cuBLAS is slowed by allreduces of the largest size on another stream
   shared         each size on a stream; the ranks and the daemon share one GPU under MPS
   shared-no-mps  the same without MPS
-
-  Cases run in the order given, on one communicator. Once that has been captured, both libraries
-  order its plain calls against replays, so `--cases graph,stream` shows what that costs.
 
   But for the last two, each rank has a GPU. With too few GPUs that is imitated: the ranks share the
   first one under MPS, and the daemon sees none. The race starts its own daemons and MPS server.
