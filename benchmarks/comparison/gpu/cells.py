@@ -20,7 +20,7 @@ class Placement(enum.Enum):
 
 
 PLACEMENTS = {"shared": Placement.SHARED, "shared-no-mps": Placement.SHARED_NO_MPS}
-# Both libraries order plain calls against replays, so mixing the two would slow both kinds.
+# Once a communicator has been captured, its plain calls must also be ordered against replays.
 APART_FROM_GRAPHS = ("stream", "pause", "groups")
 
 
