@@ -99,6 +99,29 @@ static void test_long_group_meets_single_calls(struct test_rank *self)
     }
 }
 
+/* The batches that follow a failed one in the same launch must poison their outputs too. */
+static void test_long_group_fails(struct test_rank *self)
+{
+    enum { CALLS = 140 };
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(CALLS);
+    size_t count = self->rank || !kernels_run_calls(self) ? 0 : CALLS;
+    for (size_t i = 0; i < count; i++) {
+        trial_prepare(&trials[i], self, &small);
+        trials[i].stream = device.streams[0];
+    }
+    CHECK_OK(coll_group_start());
+    for (size_t i = 0; i < count; i++)
+        CHECK_OK(trial_start(&trials[i]));
+    CHECK_OK(coll_group_end());
+    rank_meet(self);
+    coll_comm_abort(self->comm);
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    for (size_t i = 0; i < count; i++) {
+        trial_check_poisoned(&trials[i]);
+        trial_release(&trials[i]);
+    }
+}
+
 /* Rank 0 starts a receive that nothing matches, and then so many calls that its record is lost. */
 static void receive_bury(struct test_rank *self, struct buffer *buffer, uint64_t timeout_ms)
 {
@@ -203,6 +226,7 @@ const struct test kernel_wait_tests[] = {
     {"kernels-dependent-senders", test_senders_depend_on_each_other, "aaa", 0},
     {"kernels-wide-group", test_wide_group, "aaa aaaaaaaa", 0},
     {"kernels-long-group", test_long_group_meets_single_calls, "aa", 0},
+    {"kernels-long-group-fails", test_long_group_fails, "aa", 0},
     {"kernels-buried-call-sees-a-leave", test_buried_call_sees_a_leave, "aa", 0},
     {"kernels-buried-call-times-out", test_buried_call_times_out, "aa", 0},
     {"kernels-leave-finishes-a-replay", test_leave_finishes_a_replay, "aa", 0},

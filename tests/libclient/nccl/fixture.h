@@ -15,7 +15,7 @@ void check_result(const char *file, int line, const char *call, ncclResult_t res
 
 #define CONFIG_WITH(is_blocking, most_blocks)                                                      \
     (&(ncclConfig_t){sizeof(ncclConfig_t), CONFIG_MAGIC, NCCL_VERSION_CODE, is_blocking,           \
-                     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, .maxCTAs = most_blocks})
+                     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, .maxCTAs = (most_blocks)})
 #define CONFIG(is_blocking) CONFIG_WITH(is_blocking, NCCL_CONFIG_UNDEF_INT)
 
 /* Points the library at the rank's daemon. */
