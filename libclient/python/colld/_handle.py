@@ -32,7 +32,8 @@ def _blocking(
 
     @functools.wraps(method)
     def call(self: _Handle, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if self._deferred is not None:  # A group, and the lock, belong to one thread.
+        # In a group, or in a signal's handler, no other thread could have the lock.
+        if self._lock._is_owned():  # type: ignore[attr-defined]
             return method(self, *args, **kwargs)
         try:
             return interruptibly(lambda: method(self, *args, **kwargs), _discard_any)

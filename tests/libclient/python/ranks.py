@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -55,8 +56,14 @@ def raises(kind: type[BaseException], pattern: str) -> Iterator[None]:
         raise AssertionError(f"no {kind.__name__} was raised")
 
 
+def _end_process(failure: threading.ExceptHookArgs) -> None:
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def run(names: Mapping[str, Callable[[], None]]) -> None:
     """Arguments choose tests by a part of their names."""
+    threading.excepthook = _end_process
     for name, test in list(names.items()):
         if name.startswith("test_") and any(word in name for word in sys.argv[1:] or [""]):
             faulthandler.dump_traceback_later(int(os.getenv("COLLD_TEST_SECONDS", "60")), exit=True)

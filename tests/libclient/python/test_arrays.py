@@ -166,6 +166,15 @@ def test_a_wait_lets_threads_and_signals_through() -> None:
     same(got, data(7))
 
 
+def test_leaving_in_a_signals_handler() -> None:
+    """The handler may find the thread in a call, with the communicator's lock."""
+    part = another()
+    with part._lock:
+        part.leave()
+    with raises(colld.Error, "has left"):
+        part.barrier()
+
+
 def test_the_version() -> None:
     assert colld.__version__ == importlib.metadata.version("colld")
 

@@ -73,12 +73,14 @@ class Host:
             try:
                 comm._places += 1
                 status = shortcut[0](comm._handle, *shortcut[1], self._addresses[0])
+                if not comm._handle:  # A signal's handler has left it, which frees requests.
+                    self._request.value = None
                 if not status:
                     status = _test(self._request, self._addresses[1])
                     if self._done.value:
                         self._request.value = None
             finally:  # After Ctrl-C too, the tensors must outlive the call.
-                if self._request:
+                if self._request and comm._handle:
                     request = comm._adopt(self._request, (output, tensor))
         if request:
             return self._track([output], Pending([request], [output], _nothing), is_async)

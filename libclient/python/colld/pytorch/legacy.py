@@ -84,6 +84,9 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
             arguments = _arguments(op, self, given)
         except (KeyError, StopIteration):  # a short form, which only ProcessGroup has
             return run()
+        lists = [isinstance(argument.type, torch.ListType) for argument in op._schema.arguments]
+        if lists != [isinstance(argument, list) for argument in arguments]:  # another such form
+            return run()
         kernel = _Kernel(run)
         with modes._disable_current_modes() as active, contextlib.ExitStack() as pushed:
             for mode in (kernel, *reversed(active)):

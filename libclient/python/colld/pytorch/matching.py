@@ -26,7 +26,6 @@ from colld.pytorch import threads
 from colld.pytorch.notices import Notices
 
 _WINDOW = 64  # sends to one peer that the library has at a time; it blocks when it has too many
-_CHECK_SECONDS = 0.05  # of a receive from any source, which has no call that could fail
 
 
 def _bytes(tensor: torch.Tensor, count: int) -> colld.Buffer:
@@ -95,7 +94,7 @@ class Matcher:
 
     def __init__(self, comm: colld.Communicator, store: dist.Store) -> None:
         self._comm = comm
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may destroy the group.
         self._notices = Notices(store, comm.rank, comm.size, self.advance)
         self._orders = itertools.count()
         self._receives: dict[int | None, list[Transfer]] = {}  # unmatched, by source
@@ -140,8 +139,8 @@ class Matcher:
         except colld.Error as error:
             self._fail_all(error)
             return
-        if (any(changed) and (self._reading or self._unsent)) or None in self._receives:
-            self._wake_thread(is_urgent=any(changed))
+        if any(changed) and (self._reading or self._unsent):
+            self._wake_thread()
 
     # --- Sends ---
 
@@ -238,6 +237,7 @@ class Matcher:
         message.request = self._comm.recv(buffer, message.peer, wait=False, timeout=timeout)
 
     def _check_any_source(self) -> None:
+        """Such a receive has no call that could fail. The backlog's polling brings us here."""
         for receive in list(self._receives.get(None, ())):
             self._comm.check()
             error = self._notices.error
@@ -257,12 +257,12 @@ class Matcher:
 
     # --- The thread ---
 
-    def _wake_thread(self, *, is_urgent: bool) -> None:
-        if self._wake is None and not self._closed:
+    def _wake_thread(self) -> None:
+        if self._wake is not None:
+            os.eventfd_write(self._wake, 1)
+        elif not self._closed:
             self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             threads.start(self._run, self.close)
-        if self._wake is not None and is_urgent:
-            os.eventfd_write(self._wake, 1)
 
     def _run(self) -> None:
         wake = self._wake
@@ -274,9 +274,8 @@ class Matcher:
                     os.eventfd_read(wake)
                 requests = [request for request, _ in self._reading.values()]
                 requests += [self._sending[peer][0] for peer in self._unsent]
-                seconds = _CHECK_SECONDS if None in self._receives else None
             if not self._closed:
-                await_any(requests, seconds, wake)
+                await_any(requests, None, wake)
         with self._lock:
             os.close(wake)
             self._wake = None
