@@ -24,6 +24,7 @@ if(NOT COLLD_CLIENT_ONLY)
   colld_require(HWLOC hwloc libhwloc-dev)
   colld_require(JANSSON jansson libjansson-dev)
   colld_require(SODIUM libsodium libsodium-dev)
+  colld_require(CRYPTO libcrypto libssl-dev)
   pkg_check_modules(MICROHTTPD QUIET libmicrohttpd>=0.9.71) # optional, and loaded at run time
 endif()
 if(BUILD_TESTING)

@@ -233,6 +233,23 @@ static int launch_early(void *function, unsigned blocks, unsigned threads, void 
     return CALL(launch_with, &launch, function, NULL, LAUNCH_EXTRA(argument, &argument_bytes));
 }
 
+static int memory_open_to_nics(int device, void *pointer, bool *needs_flush)
+{
+    int ordering = 0, options = 0;
+    int error = CALL(device_attribute, &ordering, CUDA_DEVICE_WRITES_ORDERING, device);
+    *needs_flush = ordering < CUDA_ORDERED_FOR_OWNER;
+    if (!error && *needs_flush)
+        error = CALL(device_attribute, &options, CUDA_DEVICE_FLUSH_OPTIONS, device);
+    if (!error && *needs_flush && !(options & CUDA_FLUSH_BY_HOST))
+        return API_NOT_SUPPORTED;
+    return error ? error : CALL(pointer_set, &(int){1}, CUDA_POINTER_SYNC_MEMOPS, pointer);
+}
+
+static int flush_nic_writes(void)
+{
+    return CALL(flush_nic_writes, CUDA_FLUSH_CURRENT_CONTEXT, CUDA_FLUSH_TO_OWNER);
+}
+
 static struct gpu_driver driver = {
     .vendor = GPU_CUDA,
     .name = "cuda",
@@ -246,6 +263,8 @@ static struct gpu_driver driver = {
     .pointer_describe = pointer_describe,
     .stream_device = stream_device,
     .memory_alloc_coherent = memory_alloc,
+    .memory_open_to_nics = memory_open_to_nics,
+    .flush_nic_writes = flush_nic_writes,
     .stream_copy = stream_copy,
     .stream_upload = stream_upload,
     .stream_write32 = stream_write32,

@@ -7,8 +7,11 @@ enum {
     CUDA_DEVICE_PROCESSORS = 16,
     CUDA_DEVICE_MAJOR = 75,
     CUDA_DEVICE_MINOR = 76,
+    CUDA_DEVICE_FLUSH_OPTIONS = 117,
+    CUDA_DEVICE_WRITES_ORDERING = 118,
     CUDA_DEVICE_MPS_ENABLED = 133,
     CUDA_POINTER_MEMORY_TYPE = 2,
+    CUDA_POINTER_SYNC_MEMOPS = 6,
     CUDA_POINTER_BUFFER_ID = 7,
     CUDA_POINTER_IS_MANAGED = 8,
     CUDA_POINTER_DEVICE = 9,
@@ -19,6 +22,10 @@ enum {
     CUDA_MEMORY_DEVICE = 2,
     CUDA_MEMORY_ANY = 4,
     CUDA_IPC_LAZY_PEER_ACCESS = 1,
+    CUDA_FLUSH_BY_HOST = 1,
+    CUDA_FLUSH_CURRENT_CONTEXT = 0,
+    CUDA_FLUSH_TO_OWNER = 100,
+    CUDA_ORDERED_FOR_OWNER = 100,
     CUDA_LAUNCH_END = 0,
     CUDA_LAUNCH_EARLY = 6,
 };
@@ -50,6 +57,7 @@ struct cuda_launch {
 #ifndef API_VENDOR_TYPES
 typedef struct cuda_launch api_launch;
 typedef struct cuda_rows api_rows;
+typedef int api_flush_target, api_flush_scope;
 #endif
 
 struct cuda_api {
@@ -66,6 +74,8 @@ struct cuda_api {
     api_result (*context_enable_peer)(api_context peer, unsigned flags);
     api_result (*pointer_attributes)(unsigned count, api_pointer_attribute *attributes,
                                      void **values, api_address address);
+    api_result (*pointer_set)(const void *value, api_pointer_attribute, api_address address);
+    api_result (*flush_nic_writes)(api_flush_target, api_flush_scope);
     api_result (*stream_context)(api_stream, api_context *context);
     api_result (*stream_copy)(api_address to, api_address from, size_t bytes, api_stream);
     api_result (*stream_copy_rows)(const api_rows *rows, api_stream);
@@ -99,6 +109,8 @@ struct cuda_api {
     X(context_device, cuCtxGetDevice)                                                              \
     X(context_enable_peer, cuCtxEnablePeerAccess)                                                  \
     X(pointer_attributes, cuPointerGetAttributes)                                                  \
+    X(pointer_set, cuPointerSetAttribute)                                                          \
+    X(flush_nic_writes, cuFlushGPUDirectRDMAWrites)                                                \
     X(memory_alloc, cuMemAlloc_v2)                                                                 \
     X(memory_free, cuMemFree_v2)                                                                   \
     X(memory_fill, cuMemsetD8Async)                                                                \

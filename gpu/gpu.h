@@ -92,6 +92,12 @@ struct gpu_driver {
     int (*memory_free)(void *pointer);
     int (*memory_available)(size_t *bytes);
     int (*memory_fill)(void *pointer, uint8_t value, size_t bytes, void *stream);
+    /*
+     * Readies an allocation for a NIC's reads and writes. Unless the GPU orders these by itself,
+     * its kernels are sure to see a write only after flush_nic_writes(). Both are NULL on HIP.
+     */
+    int (*memory_open_to_nics)(int device, void *pointer, bool *needs_flush);
+    int (*flush_nic_writes)(void);
     /* Pins host memory for every device; *mapped is its address for kernels and stream flags. */
     int (*host_register)(void *pointer, size_t bytes, void **mapped);
     int (*host_unregister)(void *pointer);

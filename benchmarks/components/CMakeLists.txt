@@ -2,7 +2,7 @@
 add_executable(kernel-speed kernel_speed.c)
 target_link_libraries(kernel-speed PRIVATE colld_kernels_cpu colld_kernels_launch colld_reference)
 
-add_executable(net-speed net_speed.c)
+add_executable(net-speed net_speed.c null_fabric.c)
 target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
 
 add_executable(plan-costs plan_costs.c)

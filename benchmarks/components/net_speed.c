@@ -1,14 +1,19 @@
 /*
  * Measures the network layer alone: two nets in this process, on loopback, and a thread for each
- * rank, which exchanges chunks with its partner through its net queue. FI_PROVIDER chooses the
- * provider. Usage: net-speed [RANKS-A-NODE]
+ * rank, which exchanges chunks with its partner through its net queue.
+ *
+ *     net-speed sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]
+ *
+ * FI_PROVIDER chooses the provider, but `ceiling` uses one that moves no bulk data (null_fabric.h).
  */
 #include "base/backoff.h"
 #include "base/text.h"
+#include "benchmarks/components/null_fabric.h"
 #include "daemon/net/net.h"
 
 #include <sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
@@ -17,16 +22,19 @@
 #define LARGEST_CHUNK (512 * KIB)
 #define COUNTER_OFFSET (2 * LARGEST_CHUNK * IN_FLIGHT)
 #define POOL_BYTES (COUNTER_OFFSET + 4 * KIB)
+#define USAGE "usage: net-speed sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]"
+#define TIME_PER_TRIAL (500 * MILLISECOND)
+#define LINKING_MICROSECONDS 200000
 #define TIMEOUT_SECONDS 120
 
 static const struct trial {
-    uint32_t bytes, in_flight, chunks;
-} trials[] = {{8, 1, 20000},
-              {16 * KIB, 1, 10000},
-              {64 * KIB, 1, 4000},
-              {64 * KIB, IN_FLIGHT, 20000},
-              {256 * KIB, IN_FLIGHT, 8000},
-              {LARGEST_CHUNK, IN_FLIGHT, 4000}};
+    uint32_t bytes, in_flight;
+} trials[] = {{8, 1},
+              {16 * KIB, 1},
+              {64 * KIB, 1},
+              {64 * KIB, IN_FLIGHT},
+              {256 * KIB, IN_FLIGHT},
+              {LARGEST_CHUNK, IN_FLIGHT}};
 
 static struct rank {
     struct net_queue queue;
@@ -82,16 +90,29 @@ static void rank_exchange(struct rank *rank, const struct trial *trial, uint32_t
     }
 }
 
+/* Returns the time that all ranks took, as the first saw it. */
+static uint64_t rank_time(struct rank *rank, const struct trial *trial, uint32_t chunks)
+{
+    static uint64_t took;
+    pthread_barrier_wait(&barrier);
+    uint64_t start = clock_now();
+    rank_exchange(rank, trial, chunks);
+    pthread_barrier_wait(&barrier);
+    if (rank == ranks)
+        took = clock_now() - start;
+    pthread_barrier_wait(&barrier);
+    return took;
+}
+
 static void *rank_run(void *argument)
 {
     struct rank *rank = argument;
     for (const struct trial *trial = trials; trial < trials + ARRAY_SIZE(trials); trial++) {
-        rank_exchange(rank, trial, trial->chunks / 10);
-        pthread_barrier_wait(&barrier);
-        uint64_t start = clock_now();
-        rank_exchange(rank, trial, trial->chunks);
-        pthread_barrier_wait(&barrier);
-        double each = (double)(clock_now() - start) / trial->chunks;
+        uint32_t chunks = IN_FLIGHT;
+        uint64_t took = 0;
+        while ((took = rank_time(rank, trial, chunks)) < TIME_PER_TRIAL / 2)
+            chunks *= 2;
+        double each = (double)took / chunks;
         if (rank == ranks)
             printf("%7u B, %2u in flight: %8.2f us a chunk, %7.2f GB/s each way\n", trial->bytes,
                    trial->in_flight, each / MICROSECOND, members * (double)trial->bytes / each);
@@ -151,14 +172,33 @@ static void node_join(uint32_t node)
         give_up(err.text);
 }
 
+static uint32_t argument_number(const char *text, uint32_t most)
+{
+    uint64_t number = 0;
+    if (!text_to_number(text, most, &number) || !number)
+        give_up(USAGE);
+    return (uint32_t)number;
+}
+
+static struct net_options options_parse(int argc, char **argv)
+{
+    if (argc < 2 || argc > 4 || !text_is_among(argv[1], "sealed trusted ceiling"))
+        give_up(USAGE);
+    members = argc > 2 ? argument_number(argv[2], MOST_MEMBERS) : 1;
+    uint32_t rails = argc > 3 ? argument_number(argv[3], NET_MAX_RAILS) : 0;
+    if (strcmp(argv[1], "ceiling") != 0)
+        return (struct net_options){.interfaces = "lo",
+                                    .trusted_interfaces = strcmp(argv[1], "sealed") ? "lo" : NULL,
+                                    .tcp_streams = rails};
+    null_fabric_install(rails ? rails : members);
+    return (struct net_options){.provider = "null", .trusted_interfaces = "*"};
+}
+
 int main(int argc, char **argv)
 {
-    uint64_t number = 1;
     struct error err;
-    if (argc > 2 || (argc > 1 && (!text_to_number(argv[1], MOST_MEMBERS, &number) || !number)))
-        give_up("usage: net-speed [RANKS-A-NODE]");
-    members = (uint32_t)number;
     setenv("IPATH_NO_BACKTRACE", "1", 1);
+    struct net_options options = options_parse(argc, argv);
     setlinebuf(stdout);
     alarm(TIMEOUT_SECONDS);
     for (uint32_t rank = 0; rank < 2 * members; rank++) {
@@ -166,13 +206,14 @@ int main(int argc, char **argv)
         member_of[rank] = rank % members;
     }
     for (uint32_t node = 0; node < 2; node++)
-        if (net_create(&(struct net_options){.interfaces = "lo"}, &nets[node], &err))
+        if (net_create(&options, &nets[node], &err))
             give_up(err.text);
     const struct net_info *info = net_info(nets[0]);
     printf("libfabric %u.%u, %s; ranks a node: %u; rails: %u\n", info->fabric_major,
            info->fabric_minor, info->provider, members, info->rail_count);
     node_join(0);
     node_join(1);
+    usleep(LINKING_MICROSECONDS); /* so that only one side calls */
     pthread_barrier_init(&barrier, NULL, 2 * members);
     for (uint32_t rank = 0; rank < 2 * members; rank++)
         if (thread_start(&ranks[rank].thread, "rank", rank_run, &ranks[rank]))

@@ -6,6 +6,10 @@
 #include "daemon/engine/engine.h"
 #include "daemon/net/rails/hardware.h"
 
+#include <stdio.h>
+
+#define LAYER ";ofi_rxm"
+
 static struct {
     struct work_item work_item;
     enum { NETWORK_CLOSED, NETWORK_OPENING, NETWORK_OPEN } state;
@@ -19,6 +23,7 @@ static struct {
     struct error failure; /* of the last attempt */
     struct net_address net_address;
     struct net_info info;
+    char gpu_obstacle[ERROR_TEXT_SIZE]; /* why the last GPU pool was refused */
 } network = {.waiters = {&network.waiters, &network.waiters}};
 
 const struct net_address *network_address(void)
@@ -53,6 +58,51 @@ void network_release(struct network_hold *hold)
     hold->held = false;
 }
 
+/* Returns why not, or NULL. */
+static const char *network_allows_gpu_pools(void)
+{
+    if (service.config.gpu_transfers == GPU_TRANSFERS_STAGED)
+        return "`gpu_transfers` is staged";
+    if (!net_address_is_trusted(&network.net_address))
+        return "`trusted_interfaces` does not list all interfaces in use";
+    return network.info.gpu_memory ? NULL : "the provider offers no FI_HMEM";
+}
+
+const char *network_gpu_obstacle(bool with_last_attempt)
+{
+    const char *why = network_allows_gpu_pools();
+    return why || !with_last_attempt || !*network.gpu_obstacle ? why : network.gpu_obstacle;
+}
+
+void network_note_gpu_attempt(const char *why)
+{
+    if (*why && strcmp(why, network.gpu_obstacle) != 0)
+        log_line(service.config.gpu_transfers == GPU_TRANSFERS_DIRECT ? LOG_WARNING : LOG_INFO,
+                 "GPU data is staged through host memory: %s", why);
+    snprintf(network.gpu_obstacle, sizeof network.gpu_obstacle, "%s", why);
+}
+
+struct note {
+    struct message message;
+    char text[ERROR_TEXT_SIZE];
+};
+
+static void note_log(struct message *message)
+{
+    CLEANUP(free_pointer) struct note *note = CONTAINER_OF(message, struct note, message);
+    log_line(LOG_NOTICE, "%s", note->text);
+}
+
+/* On a progress thread. */
+static void network_note(const char *text)
+{
+    struct note *note = malloc(sizeof *note);
+    if (!note)
+        return;
+    snprintf(note->text, sizeof note->text, "%s", text);
+    engine_tell_control(&note->message, note_log);
+}
+
 static void network_open(UNUSED struct work_item *work_item)
 {
     net_close(network.net);
@@ -70,12 +120,15 @@ static void network_opened(UNUSED struct work_item *work_item)
     network.state = network.net ? NETWORK_OPEN : NETWORK_CLOSED;
     if (network.net) {
         engine_adopt_net(network.net);
-        log_line(LOG_INFO, "opened the network: provider %s, %u address%s", network.info.provider,
-                 network.info.rail_count, network.info.rail_count == 1 ? "" : "es");
+        log_line(LOG_INFO, "opened the network: provider %s, %u rail%s", network.info.provider,
+                 network.info.rail_count, network.info.rail_count == 1 ? "" : "s");
         if (*network.info.warning)
             log_line(LOG_WARNING, "%s", network.info.warning);
         if (*network.info.handicap)
             log_line(LOG_WARNING, "%s", network.info.handicap);
+        const char *obstacle = network_gpu_obstacle(false);
+        network_note_gpu_attempt(
+            obstacle && service.config.gpu_transfers == GPU_TRANSFERS_DIRECT ? obstacle : "");
     } else {
         error_format(&err, network.err.status, "node %s cannot open its network: %s", service.node,
                      network.err.text);
@@ -89,11 +142,30 @@ static void network_opened(UNUSED struct work_item *work_item)
     }
 }
 
+/*
+ * colld makes a provider's connections itself. ofi_rxm would make them instead, for any stranger
+ * who calls, so that layer is left out.
+ */
+static const char *provider_without_layer(const struct config *config)
+{
+    static char core[CONFIG_TEXT_SIZE];
+    const char *name = *config->provider ? config->provider : getenv("FI_PROVIDER");
+    const char *layer = name && !strpbrk(name, ",^") ? strstr(name, LAYER) : NULL;
+    if (!layer)
+        return *config->provider ? config->provider : NULL;
+    snprintf(core, sizeof core, "%.*s", (int)(layer - name), name);
+    return core;
+}
+
 struct net_options network_options(const struct config *config, bool on_loopback)
 {
-    struct net_options options = {.provider = *config->provider ? config->provider : NULL,
+    struct net_options options = {.provider = provider_without_layer(config),
                                   .interfaces = *config->interfaces ? config->interfaces : NULL,
-                                  .gpu_memory = config->gpu_transfers};
+                                  .trusted_interfaces = config->trusted_interfaces,
+                                  .tcp_streams = (uint32_t)config->tcp_streams,
+                                  .gpu_memory = config->gpu_transfers != GPU_TRANSFERS_STAGED &&
+                                                *config->trusted_interfaces,
+                                  .outage_time = 2 * config->peer_timeout * MILLISECOND};
     if (!config->key.present || (on_loopback && !options.interfaces))
         options.interfaces = "lo";
     return options;
@@ -129,6 +201,7 @@ void network_await(struct network_waiter *waiter,
                        address_is_loopback((const struct sockaddr *)&service.nodes.address);
     /* These settings change only at a restart, so the worker thread may read them. */
     network.options = network_options(&service.config, on_loopback);
+    network.options.note = network_note;
     network.hardware = hardware_digest();
     if (!network.net) {
         work_item_start(&network.work_item, network_open, network_opened);

@@ -40,6 +40,10 @@ struct net *network_net(void); /* for what any thread may do with it, while it i
 /* Why the last attempt to open it failed, or NULL. */
 const char *network_error(void);
 
+/* The net must be open. Why GPU data is staged through host memory, or NULL if it need not be. */
+const char *network_gpu_obstacle(bool with_last_attempt);
+void network_note_gpu_attempt(const char *why); /* it failed, or "" */
+
 /* The options point into the settings. `on_loopback` is whether the daemon listens there. */
 struct net_options network_options(const struct config *config, bool on_loopback);
 

@@ -282,14 +282,17 @@ struct communicator *communicator_new(struct coord_conn *coord_conn, uint64_t id
     return communicator;
 }
 
-static bool rank_map_add_net_members(struct rank_map *rank_map)
+static bool communicator_add_net_members(struct communicator *communicator)
 {
+    struct rank_map *rank_map = &communicator->rank_map;
     if (rank_map->placement.node_count == 1)
         return true;
     rank_map->net_doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     rank_map->net_members = calloc(rank_map->shm.members, sizeof *rank_map->net_members);
     for (uint32_t member = 0; rank_map->net_members && member < rank_map->shm.members; member++) {
         rank_map->net_members[member].rank = rank_map_rank(rank_map, member);
+        memcpy(rank_map->net_members[member].pci_address,
+               communicator->memberships[member]->gpu_pci_address, NET_PCI_BYTES);
         for (int kind = 0; kind < NET_QUEUE_KINDS; kind++)
             rank_map->net_members[member].queues[kind] =
                 shm_net_queue(&rank_map->shm, member, kind);
@@ -309,7 +312,7 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     communicator->shrink_client = shrink_client_new(communicator, form);
-    if (rank_map->doorbell < 0 || !rank_map_add_net_members(rank_map) ||
+    if (rank_map->doorbell < 0 || !communicator_add_net_members(communicator) ||
         !communicator->shrink_client ||
         !(communicator->engine_comm = engine_comm_open(rank_map, &listener, communicator)))
         return error_set(err, COLL_ERR_NO_MEMORY,

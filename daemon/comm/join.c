@@ -109,6 +109,8 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
     tuning_complete(&membership->join.tuning, join->tuning, join->n_tuning);
     if (join->gpu && join->gpu->uuid.len == GPU_UUID_BYTES) {
         membership->has_gpu = true;
+        membership->gpu_vendor = join->gpu->vendor;
+        strncpy(membership->gpu_pci_address, join->gpu->pci_address, NET_PCI_BYTES - 1);
         memcpy(membership->gpu, join->gpu->uuid.data, GPU_UUID_BYTES);
     }
 }

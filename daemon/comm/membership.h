@@ -61,6 +61,8 @@ struct membership {
     bool no_peer_access;
     bool has_gpu;
     uint8_t gpu[GPU_UUID_BYTES];
+    uint32_t gpu_vendor;
+    char gpu_pci_address[NET_PCI_BYTES];
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
     /* Of the communicators that this one descends from, the last that had failed by then; or 0. */
     uint64_t fallback; /* a handle */

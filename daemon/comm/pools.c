@@ -2,12 +2,16 @@
 
 #include "daemon/comm/communicator.h"
 #include "daemon/core/worker.h"
+#include "daemon/device/gpu.h"
 #include "daemon/device/host.h"
+#include "daemon/device/idle_gpus.h"
 #include "daemon/device/region.h"
 #include "daemon/session/pending_rpc.h"
 
 #include <errno.h>
 #include <sys/mman.h>
+
+#define GPU_PAGE_BYTES (2 * MIB)
 
 struct pool {
     struct list in_communicator;
@@ -21,8 +25,9 @@ struct pool_request {
     struct pending_rpc base;
     uint64_t handle;
     struct network_hold hold;
-    struct net *net;
     struct pool *pool;
+    bool on_gpu;
+    struct gpu_pool gpu; /* its net serves host memory too */
     struct error err;
 };
 
@@ -31,10 +36,19 @@ struct pool_request {
 static void pool_release(struct message *message)
 {
     struct pool *pool = CONTAINER_OF(message, struct pool, release);
-    if (net_pool_destroy(pool->registered) && pool->mapping)
+    bool is_quiet = net_pool_destroy(pool->registered);
+    if (is_quiet && pool->mapping)
         munmap(pool->mapping, pool->region->bytes);
-    region_drop(pool->region);
+    if (is_quiet || pool->mapping)
+        region_drop(pool->region);
     free(pool);
+}
+
+static void pool_allocate(struct work_item *work_item)
+{
+    struct pool_request *request = CONTAINER_OF(work_item, struct pool_request, base.work_item);
+    gpus_make_pool(&request->gpu, &request->err);
+    request->pool->registered = request->gpu.registered;
 }
 
 static void pool_register(struct work_item *work_item)
@@ -50,7 +64,7 @@ static void pool_register(struct work_item *work_item)
     }
     madvise(mapping, bytes, MADV_DONTDUMP);
     pool->mapping = mapping;
-    net_pool_create(request->net, &(struct net_buffer){.data = mapping, .bytes = bytes},
+    net_pool_create(request->gpu.net, &(struct net_buffer){.data = mapping, .bytes = bytes},
                     &pool->registered, &request->err);
 }
 
@@ -82,10 +96,13 @@ static struct communicator *pools_find_room(struct session *session, uint64_t ha
     return NULL;
 }
 
-static void pool_reply(const struct pending_rpc *rpc, uint32_t index)
+static void pool_reply(struct pool_request *request, uint32_t index)
 {
+    const struct pending_rpc *rpc = &request->base;
     Colld__Pool body = COLLD__POOL__INIT;
     body.index = index;
+    body.ipc_handle =
+        (ProtobufCBinaryData){request->on_gpu ? GPU_HANDLE_BYTES : 0, request->gpu.handle};
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_POOL;
     reply.pool = &body;
@@ -105,39 +122,89 @@ static void pool_conclude(struct work_item *work_item)
     if (communicator && pool->registered) {
         list_append(&communicator->pools, &pool->in_communicator);
         member->pools[index] = pool->registered;
-        pool_reply(&request->base, index);
+        pool_reply(request, index);
     } else {
         if (communicator)
             error_format(&err, request->err.status, "node %s: %s", service.node, request->err.text);
         session_refuse(request->base.session, request->base.rpc_id, &err);
         worker_post(&pool->release, pool_release);
     }
+    if (request->on_gpu) {
+        network_note_gpu_attempt(request->err.status ? request->err.text : "");
+        idle_gpus_watch();
+    }
     network_release(&request->hold);
     pending_rpc_free(&request->base);
 }
 
-static struct pool *pool_new(struct session *session, const Colld__AddPool *add, struct error *err)
+static struct region *region_on_host(struct session *session, uint64_t id, struct error *err)
 {
-    struct region *region = region_find(add->region, session->id);
-    bool on_host = region && region->device == &host_device;
-    struct pool *pool = on_host ? calloc(1, sizeof *pool) : NULL;
-    if (pool) {
-        pool->region = region;
-        return pool;
-    }
-    *err = on_host ? out_of_memory
-                   : (struct error){COLL_ERR_INVALID, "the client has no such host memory"};
+    struct region *region = region_find(id, session->id);
+    if (region && region->device == &host_device)
+        return region;
+    error_format(err, COLL_ERR_INVALID, "the client has no such host memory");
     region_drop(region);
     return NULL;
+}
+
+/* A sealed path would have to copy from the GPU, so one is enough to rule it out. */
+static coll_status gpu_pool_check(const struct membership *membership, uint64_t bytes,
+                                  struct error *err)
+{
+    const struct rank_map *rank_map = &membership->communicator->rank_map;
+    if (!membership->has_gpu || membership->gpu_vendor >= GPU_VENDOR_COUNT || bytes > UINT32_MAX)
+        return error_set(err, COLL_ERR_INVALID, "a GPU pool needs a GPU, and is less than 4 GiB");
+    if (network_gpu_obstacle(false))
+        return error_set(err, COLL_ERR_UNSUPPORTED, "node %s: %s", service.node,
+                         network_gpu_obstacle(false));
+    for (uint32_t node = 0; node < rank_map->placement.node_count; node++) {
+        if (net_address_is_trusted(&rank_map->net_addresses[node]))
+            continue;
+        error_format(err, COLL_ERR_UNSUPPORTED, "node %s does not trust all of its interfaces",
+                     rank_map->nodes[node].name);
+        network_note_gpu_attempt(err->text);
+        return err->status;
+    }
+    return COLL_OK;
+}
+
+/* Small allocations would share their pages with other jobs'. */
+static struct region *region_for_gpu(const struct membership *membership, uint64_t bytes,
+                                     struct error *err)
+{
+    *err = out_of_memory;
+    struct region *region =
+        gpu_pool_check(membership, bytes, err) ? NULL : region_new(membership->session->id);
+    if (!region)
+        return NULL;
+    region->bytes = round_up(bytes, GPU_PAGE_BYTES);
+    if (!charge_take(&region->for_bytes, membership->session->account, QUOTA_GPU_MEMORY,
+                     region->bytes, err))
+        return region;
+    region_drop(region);
+    return NULL;
+}
+
+static struct pool *pool_new(struct session *session, const Colld__AddPool *add, struct error *err)
+{
+    if (!pools_find_room(session, add->handle, &(struct net_member *){0}, &(uint32_t){0}, err))
+        return NULL;
+    struct region *region =
+        add->gpu_bytes ? region_for_gpu(membership_find(session, add->handle), add->gpu_bytes, err)
+                       : region_on_host(session, add->region, err);
+    struct pool *pool = region ? calloc(1, sizeof *pool) : NULL;
+    if (pool)
+        pool->region = region;
+    else if (region)
+        *err = out_of_memory;
+    region_drop(pool ? NULL : region);
+    return pool;
 }
 
 void pools_add(struct session *session, uint64_t rpc_id, const Colld__AddPool *add)
 {
     struct error err;
-    struct pool *pool =
-        pools_find_room(session, add->handle, &(struct net_member *){0}, &(uint32_t){0}, &err)
-            ? pool_new(session, add, &err)
-            : NULL;
+    struct pool *pool = pool_new(session, add, &err);
     if (!pool) {
         session_refuse(session, rpc_id, &err);
         return;
@@ -147,9 +214,14 @@ void pools_add(struct session *session, uint64_t rpc_id, const Colld__AddPool *a
         worker_post(&pool->release, pool_release);
         return;
     }
+    const struct membership *membership = membership_find(session, add->handle);
     request->handle = add->handle;
     request->pool = pool;
-    request->net = network_net();
+    request->on_gpu = add->gpu_bytes;
+    request->gpu = (struct gpu_pool){
+        .net = network_net(), .vendor = membership->gpu_vendor, .region = pool->region};
+    memcpy(request->gpu.uuid, membership->gpu, GPU_UUID_BYTES);
     network_hold(&request->hold);
-    work_item_start(&request->base.work_item, pool_register, pool_conclude);
+    work_item_start(&request->base.work_item, request->on_gpu ? pool_allocate : pool_register,
+                    pool_conclude);
 }

@@ -18,6 +18,8 @@
 #define CONFIG_LIST_SIZE 32768
 #define MAX_OVERRIDES 64
 
+enum gpu_transfers { GPU_TRANSFERS_STAGED, GPU_TRANSFERS_DIRECT, GPU_TRANSFERS_AUTO };
+
 /* Empty text means that there is none, or that the daemon chooses. */
 struct config {
     char socket[CONFIG_TEXT_SIZE];
@@ -38,8 +40,10 @@ struct config {
     char peer_ports[CONFIG_TEXT_SIZE];
     uint64_t connect_timeout, peer_timeout; /* ms */
     char interfaces[CONFIG_LIST_SIZE];      /* see interface_list.h */
+    char trusted_interfaces[CONFIG_LIST_SIZE];
+    uint64_t tcp_streams; /* 0 for auto */
     char provider[CONFIG_TEXT_SIZE];
-    uint64_t gpu_transfers; /* 1 for direct */
+    uint64_t gpu_transfers; /* an enum gpu_transfers */
     char tuning_file[CONFIG_TEXT_SIZE];
     struct tuning tuning;
 

@@ -115,15 +115,25 @@ bool syntax_ports(char *text, UNUSED struct error *why)
     return ports_are_valid(text);
 }
 
-bool syntax_interfaces(char *text, struct error *why)
+static bool syntax_interface_list(char *text, const char *about_words, struct error *why)
 {
     list_unquote(text);
     struct interface_entry entry;
     unsigned count = 0;
     for (const char *rest = text; interface_list_next(&rest, &entry); count++)
         if (is_keyword(entry.text) || text_is_among(entry.text, "all any"))
-            return refuse(why, "auto, by itself, is all that work");
+            return refuse(why, about_words);
     return count && !interface_list_check(text, why);
+}
+
+bool syntax_interfaces(char *text, struct error *why)
+{
+    return syntax_interface_list(text, "auto, by itself, is all that work", why);
+}
+
+bool syntax_trusted_interfaces(char *text, struct error *why)
+{
+    return syntax_interface_list(text, "none stands by itself, and * is all", why);
 }
 
 bool syntax_provider(char *text, UNUSED struct error *why)

@@ -20,4 +20,5 @@ bool syntax_listen_address_with_port(char *text, struct error *why);
 bool syntax_public_address(char *text, struct error *why);
 bool syntax_ports(char *text, struct error *why);
 bool syntax_interfaces(char *text, struct error *why);
+bool syntax_trusted_interfaces(char *text, struct error *why);
 bool syntax_provider(char *text, struct error *why);

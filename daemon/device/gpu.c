@@ -340,7 +340,7 @@ static void gpu_unmap(struct device *device, struct region *region)
     struct gpu *gpu = gpu_of(device);
     struct gpu_scope scope;
     if (!gpu->driver->enter(gpu->ordinal, &scope)) {
-        gpu->driver->ipc_close(region->base);
+        (region->is_own ? gpu->driver->memory_free : gpu->driver->ipc_close)(region->base);
         gpu->driver->leave(&scope);
     }
     gpu->unmapped = clock_now();
@@ -481,4 +481,56 @@ coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
     region->base = base;
     gpu->device.regions++;
     return COLL_OK;
+}
+
+static bool gpu_flush(void *context)
+{
+    const struct gpu *gpu = context;
+    struct gpu_scope scope;
+    if (gpu->driver->enter(gpu->ordinal, &scope))
+        return false;
+    int error = gpu->driver->flush_nic_writes();
+    gpu->driver->leave(&scope);
+    return !error;
+}
+
+/* The GPU is current, as a provider needs it to get a dmabuf. */
+static coll_status gpu_make_pool(struct gpu *gpu, struct gpu_pool *pool, struct error *err)
+{
+    const struct gpu_driver *driver = gpu->driver;
+    struct region *region = pool->region;
+    void *base = NULL, *stream = NULL;
+    bool needs_flush = false;
+    int error = driver->memory_alloc_coherent(region->bytes, &base);
+    if (error)
+        return gpu_error(err, driver, error, "allocate GPU memory in colld");
+    region->device = &gpu->device;
+    region->base = base;
+    region->is_own = true;
+    gpu->device.regions++;
+    if ((error = driver->memory_fill(base, 0, region->bytes, stream)) ||
+        (error = driver->stream_synchronize(stream)) ||
+        (error = driver->memory_open_to_nics(gpu->ordinal, base, &needs_flush)) ||
+        (error = driver->ipc_export(base, pool->handle)))
+        return gpu_error(err, driver, error, "open GPU memory to the network");
+    struct net_buffer buffer = {
+        base, region->bytes, NET_MEMORY_CUDA, gpu->ordinal, needs_flush ? gpu_flush : NULL, gpu};
+    return net_pool_create(pool->net, &buffer, &pool->registered, err);
+}
+
+coll_status gpus_make_pool(struct gpu_pool *pool, struct error *err)
+{
+    if (pool->vendor != GPU_CUDA)
+        return error_set(err, COLL_ERR_UNSUPPORTED,
+                         "colld cannot flush a NIC's writes on AMD GPUs");
+    struct gpu *gpu = gpu_get(pool->vendor, pool->uuid, err);
+    if (!gpu)
+        return err->status;
+    struct gpu_scope scope;
+    int error = gpu->error ? gpu->error : gpu->driver->enter(gpu->ordinal, &scope);
+    if (error)
+        return gpu_error(err, gpu->driver, error, "use the GPU in colld");
+    coll_status status = gpu_make_pool(gpu, pool, err);
+    gpu->driver->leave(&scope);
+    return status;
 }

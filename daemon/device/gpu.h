@@ -7,12 +7,27 @@
 
 #include "base/mailbox.h"
 #include "daemon/device/device.h"
+#include "daemon/net/net.h"
 #include "gpu/gpu.h"
 
 /* On the worker thread. Opens the GPU if need be, and fills in the region's memory. */
 coll_status gpus_import(struct region *region, enum gpu_vendor vendor,
                         const uint8_t uuid[GPU_UUID_BYTES], const uint8_t handle[GPU_HANDLE_BYTES],
                         struct error *err);
+
+/* Zeroed GPU memory of the daemon's own, which NICs read and write, and a rank can import. */
+struct gpu_pool {
+    struct net *net;
+    enum gpu_vendor vendor;
+    uint8_t uuid[GPU_UUID_BYTES];
+    struct region *region; /* with its size; gets the memory, also if a later step fails */
+
+    struct net_pool *registered;
+    uint8_t handle[GPU_HANDLE_BYTES];
+};
+
+/* On the worker thread. Opens the GPU if need be. */
+coll_status gpus_make_pool(struct gpu_pool *pool, struct error *err);
 
 /* On the worker thread. Closes those that have been idle so long. Returns whether any is open. */
 bool gpus_close_idle(uint64_t nanoseconds);

@@ -14,6 +14,7 @@ struct region {
     size_t bytes;
     int fd;       /* of host memory */
     bool discard; /* its owner has freed it */
+    bool is_own;  /* GPU memory that the daemon has allocated */
 
     uint64_t id, owner;
     struct charge for_itself, for_bytes;

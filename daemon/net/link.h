@@ -12,6 +12,7 @@
 
 #define LINK_ADDRESS_BYTES 64
 #define LINK_PRIVATE_DATA_BYTES 48
+#define LINK_NO_LISTENER 0xff /* as a refusal: the other host has no such port */
 #define LINK_PACKET_BYTES (NET_EAGER_BYTES + 512)
 
 /* What one link may have under way, so that a small packet never queues behind much bulk data. */
@@ -51,7 +52,11 @@ struct link_events {
     uint8_t (*connect_requested)(void *context, struct link *link,
                                  const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
     void (*up)(void *owner);
-    void (*received)(void *owner, const uint8_t *packet, size_t bytes);
+    /*
+     * The owner may change the packet. Where links share their receives, owner is NULL: the packet
+     * itself must tell its link, which need not be up yet, or may have been cut.
+     */
+    void (*received)(void *context, void *owner, uint8_t *packet, size_t bytes);
     /* A write has landed, over whichever link. */
     void (*written)(void *context, uint32_t imm_data);
     /*

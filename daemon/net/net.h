@@ -7,7 +7,9 @@
  * header (proto/net_queue.h) says how sends meet receives. The daemon posts its own as *transfers*.
  *
  * A *rail* is an endpoint on one NIC of this node, with a *progress thread* of its own. A *path*
- * joins a rail to one of another node's, and is found to work by trying it.
+ * joins a rail to one of another node's, and is found to work by trying it. Unless both rails are
+ * *trusted*, all that crosses it is encrypted and authenticated. When a path fails, its chunks take
+ * another, or wait until it is back.
  *
  * net_create() may run on any thread. After it, one thread owns the net and makes the calls that do
  * not say otherwise: in the daemon, the engine's. Callbacks run on it, inside net_poll() and
@@ -40,14 +42,19 @@ struct net_options {
     const char *provider;
     /* See interface_list.h. Else all that are up, and loopback only if there is no other. */
     const char *interfaces;
-    bool gpu_memory; /* ask the provider for FI_HMEM, and do without if it has none */
+    const char *trusted_interfaces; /* in the same syntax. Else none. */
+    uint32_t tcp_streams; /* rails for each interface; else as its speed and the cores allow */
+    bool gpu_memory;      /* ask the provider for FI_HMEM, and do without if it has none */
+    uint64_t outage_time; /* nanoseconds, if it is to outlast one of more than 10 s */
+    void (*note)(const char *text); /* for the log, on any thread */
 };
 
 struct net_rail {
     char name[NET_NAME_BYTES];       /* "eth0", "mlx5_0" */
     char address[NET_NAME_BYTES];    /* to show */
     char pci_address[NET_PCI_BYTES]; /* "0000:3b:00.0", or empty */
-    uint32_t megabits;               /* per second; 0 if unknown */
+    bool trusted;
+    uint32_t megabits; /* per second; 0 if unknown */
 };
 
 /* What a net uses. It never changes, so any thread may read it until net_close(). */
@@ -78,6 +85,7 @@ struct net_path {
     uint32_t rail;                /* ours; means nothing with NET_PATH_NO_ROUTE */
     char address[NET_NAME_BYTES]; /* of the other node's rail, to show */
     char why[NET_WHY_BYTES];      /* if it failed */
+    bool sealed;                  /* if it has been up */
     uint64_t bytes_written;       /* by this node, eager data aside */
 };
 
@@ -97,6 +105,9 @@ struct net_buffer {
     size_t bytes;
     enum net_memory memory;
     int device; /* the vendor's ordinal */
+    /* If it is set, a progress thread calls it after a write, before that counts as arrived. */
+    bool (*flush)(void *context);
+    void *context;
 };
 
 /* A send meets the receive that has the same label. */
@@ -194,7 +205,13 @@ const char *net_address_show(const struct net *net, const struct net_address *ad
 coll_status net_address_check(const struct net *net, const struct net_address *address,
                               const char *other, const char *self, struct error *err);
 
-/* Registers memory with every rail. Slow; for any thread but a progress thread. */
+/* Whether that node trusts all of its rails. Only then may GPU pools meet it. */
+bool net_address_is_trusted(const struct net_address *address);
+
+/* How many of a rail's links have ended unasked. On any thread. */
+uint64_t net_rail_faults(const struct net *net, uint32_t rail);
+
+/* Registers memory with every trusted rail. Slow; for any thread but a progress thread. */
 coll_status net_pool_create(struct net *net, const struct net_buffer *buffer,
                             struct net_pool **pool, struct error *err);
 

@@ -55,11 +55,11 @@ static json_t *describe_paths(const struct link_test_report *report)
          path++) {
         const char *rail =
             path->state == NET_PATH_NO_ROUTE ? NULL : network_info()->rails[path->rail].name;
-        json_array_append_new(all, json_pack("{s:o, s:o, s:s, s:o, s:I}", "interface",
-                                             json_text(rail), "address", json_text(path->address),
-                                             "state", states[path->state], "error",
-                                             json_text(*path->why ? path->why : NULL), "sent_bytes",
-                                             json_count(path->bytes_written)));
+        json_array_append_new(all, json_pack("{s:b, s:o, s:o, s:s, s:o, s:I}", "sealed",
+                                             path->sealed, "interface", json_text(rail), "address",
+                                             json_text(path->address), "state", states[path->state],
+                                             "error", json_text(*path->why ? path->why : NULL),
+                                             "sent_bytes", json_count(path->bytes_written)));
     }
     return all;
 }

@@ -99,6 +99,21 @@ static void gauge_add(json_t *metrics, const char *name, uint64_t value, const c
     sample_add(metric_add(metrics, name, "gauge", help), labels, json_whole(value));
 }
 
+static void network_metrics_add(json_t *metrics)
+{
+    const struct net_info *info = network_info();
+    json_t *samples = metric_add(metrics, "colld_link_faults_total", "counter",
+                                 "Links to other daemons that ended unasked.");
+    for (uint32_t i = 0; info && i < info->rail_count; i++) {
+        json_auto_t *labels = json_pack("{s:o, s:o}", "interface", json_text(info->rails[i].name),
+                                        "rail", json_sprintf("%u", i));
+        sample_add(samples, labels, json_whole(net_rail_faults(network_net(), i)));
+    }
+    gauge_add(metrics, "colld_pool_bytes",
+              net_pooled_bytes(NET_MEMORY_HOST) + net_pooled_bytes(NET_MEMORY_CUDA),
+              "Memory for chunks on their way between nodes.");
+}
+
 static void describe_daemon(json_t *metrics)
 {
     json_auto_t *labels = json_pack("{s:s, s:s}", "version", COLLD_VERSION, "node", service.node);
@@ -119,6 +134,7 @@ static void describe_daemon(json_t *metrics)
               "Host memory shared with clients.");
     gauge_add(metrics, "colld_shared_gpu_bytes", regions.gpu_bytes,
               "GPU memory shared with clients.");
+    network_metrics_add(metrics);
     gauge_add(metrics, "colld_scratch_bytes", scratch_total_bytes(), "Memory for partial results.");
 }
 

@@ -41,16 +41,24 @@ json_t *peers_describe_network(void)
     if (!info)
         return json_null();
     json_t *rails = json_array();
-    for (const struct net_rail *rail = info->rails; rail < info->rails + info->rail_count; rail++)
-        json_array_append_new(rails, json_pack("{s:o, s:o}", "name", json_text(rail->name),
-                                               "address", json_text(rail->address)));
+    for (uint32_t i = 0; i < info->rail_count; i++) {
+        const struct net_rail *rail = &info->rails[i];
+        json_array_append_new(
+            rails, json_pack("{s:o, s:o, s:b, s:I}", "name", json_text(rail->name), "address",
+                             json_text(rail->address), "sealed", !rail->trusted, "link_faults",
+                             json_count(net_rail_faults(network_net(), i))));
+    }
+    const char *obstacle = network_gpu_obstacle(true);
     json_t *warnings = json_array();
     if (*info->handicap)
         json_array_append_new(warnings, json_text(info->handicap));
     if (*info->warning)
         json_array_append_new(warnings, json_text(info->warning));
-    return json_pack("{s:o, s:s, s:b, s:o, s:o}", "libfabric",
-                     json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",
-                     info->connected ? "connected" : "connectionless", "gpu_memory",
-                     info->gpu_memory, "interfaces", rails, "warnings", warnings);
+    return json_pack(
+        "{s:o, s:s, s:b, s:s, s:o, s:I, s:I, s:o, s:o}", "libfabric",
+        json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",
+        info->connected ? "connected" : "connectionless", "gpu_memory", info->gpu_memory,
+        "gpu_transfers", obstacle ? "staged" : "direct", "gpu_obstacle", json_text(obstacle),
+        "pool_bytes", json_count(net_pooled_bytes(NET_MEMORY_HOST)), "gpu_pool_bytes",
+        json_count(net_pooled_bytes(NET_MEMORY_CUDA)), "interfaces", rails, "warnings", warnings);
 }

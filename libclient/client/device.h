@@ -62,5 +62,6 @@ static inline Colld__GpuId device_id(struct client_device *device)
     Colld__GpuId id = COLLD__GPU_ID__INIT;
     id.vendor = device->driver->vendor;
     id.uuid = (ProtobufCBinaryData){GPU_UUID_BYTES, device->info.uuid};
+    id.pci_address = device->info.pci_address;
     return id;
 }

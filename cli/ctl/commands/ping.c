@@ -25,7 +25,7 @@ static void show_steps(const json_t *ping)
 
 static void show_paths(const json_t *paths)
 {
-    struct text_table table = {.headings = {"FROM", "TO", "STATE", ">SENT", "WHY"}};
+    struct text_table table = {.headings = {"FROM", "TO", "STATE", ">SENT", "DATA", "WHY"}};
     size_t i;
     const json_t *path;
     json_array_foreach(paths, i, path) {
@@ -34,6 +34,11 @@ static void show_paths(const json_t *paths)
         text_table_add(&table, "%s", text_at(path, "state"));
         text_table_style(&table, strcmp(text_at(path, "state"), "up") ? STYLE_WARNING : STYLE_GOOD);
         text_table_add(&table, "%s", format_bytes(count_at(path, "sent_bytes")).text);
+        bool is_up = !strcmp(text_at(path, "state"), "up");
+        text_table_add(&table, "%s",
+                       is_set_at(path, "sealed") ? "sealed"
+                       : is_up                   ? "trusted"
+                                                 : "-");
         text_table_add(&table, "%s", text_at(path, "error"));
     }
     if (table.count)

@@ -83,16 +83,22 @@ static void show_nics(const json_t *nics)
 
 static void show_network(const json_t *network)
 {
-    struct text_table table = {.headings = {"NAME", "ADDRESS"}};
+    struct text_table table = {.headings = {"NAME", "ADDRESS", "DATA"}};
     size_t i;
     const json_t *interface;
     json_array_foreach(json_object_get(network, "interfaces"), i, interface) {
         text_table_add(&table, "%s", text_at(interface, "name"));
         text_table_add(&table, "%s", text_at(interface, "address"));
+        text_table_add(&table, "%s", is_set_at(interface, "sealed") ? "sealed" : "trusted");
     }
-    if (table.count)
-        output_heading("Open for data");
+    if (!table.count)
+        return;
+    output_heading("Open for data");
     text_table_finish(&table);
+    output_text(STYLE_PLAIN, "  GPU data is %s%s%s", text_at(network, "gpu_transfers"),
+                is_set_at(network, "gpu_obstacle") ? ": " : "",
+                is_set_at(network, "gpu_obstacle") ? text_at(network, "gpu_obstacle") : "");
+    putchar('\n');
 }
 
 static void show(const json_t *topology)

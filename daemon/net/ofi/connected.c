@@ -38,6 +38,10 @@ static int connection_open_endpoint(struct msg_connection *connection, struct fi
 {
     struct connected_port *port = connection->port;
     struct fid_ep *endpoint = NULL;
+    info->tx_attr->size = min_u64(info->tx_attr->size, TRANSMITS_PER_LINK);
+    info->rx_attr->size = min_u64(info->rx_attr->size, RECEIVES_PER_LINK);
+    if (port->shared)
+        info->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
     int error = fi_endpoint(port->fabric.domain, info, &endpoint, NULL);
     if (error)
         return error;
@@ -45,9 +49,12 @@ static int connection_open_endpoint(struct msg_connection *connection, struct fi
     error = fi_ep_bind(endpoint, &port->event_queue->fid, 0);
     if (!error)
         error = fi_ep_bind(endpoint, &port->completions->fid, FI_TRANSMIT | FI_RECV);
+    if (!error && port->shared)
+        error = fi_ep_bind(endpoint, &port->shared->endpoint->fid, 0);
     if (!error)
         error = fi_enable(endpoint);
-    return error ? error : connection_start_receiving(connection);
+    return error || port->shared ? error
+                                 : connection_start_receiving(connection, info->rx_attr->size);
 }
 
 void connection_mark_up(struct msg_connection *connection)
@@ -124,6 +131,8 @@ static struct link *connected_connect(struct link_port *port, const struct link_
         return NULL;
     connection->base.owner = owner;
     int error = connection_connect(connection, address, private_data);
+    if (error == -FI_ECONNREFUSED)
+        connection->refusal = LINK_NO_LISTENER;
     if (error)
         connection_fail(connection, error);
     return &connection->base;
@@ -180,6 +189,8 @@ static bool connected_read_event_error(struct connected_port *port)
         return true;
     if (entry.err == FI_ECONNREFUSED && entry.err_data && entry.err_data_size > 0)
         connection->refusal = *(const uint8_t *)entry.err_data;
+    if (entry.err == FI_ECONNREFUSED && !connection->refusal)
+        connection->refusal = LINK_NO_LISTENER;
     connection_fail(connection, entry.err);
     return true;
 }
@@ -268,6 +279,8 @@ static void connected_close(struct link_port *base)
     struct connected_port *port = connected_port_of(base);
     list_for_each(struct msg_connection, connection, &port->open, in_port)
         connection_end(connection, "");
+    if (port->shared)
+        connection_end(port->shared, "");
     list_for_each(struct msg_connection, connection, &port->ended, in_port) {
         connection->base.owner = NULL;
         connection_free(connection);
@@ -290,6 +303,32 @@ static const struct link_functions connected_functions = {
     .may_sleep = connected_may_sleep,
     .close = connected_close,
 };
+
+/*
+ * Every write's notice uses up a receive, so a few for each link would often run out, and many
+ * would pin much memory. A card without shared receives does with a few.
+ */
+static int connected_share_receives(struct connected_port *port)
+{
+    struct fi_info *info = port->fabric.info;
+    struct fi_rx_attr attributes = *info->rx_attr;
+    struct fid_ep *queue = NULL;
+    attributes.size = SHARED_RECEIVES;
+    if (!(info->mode & FI_RX_CQ_DATA) && !(info->rx_attr->mode & FI_RX_CQ_DATA))
+        return 0;
+    if (!info->domain_attr->max_ep_srx_ctx ||
+        fi_srx_context(port->fabric.domain, &attributes, &queue, NULL))
+        return 0;
+    port->shared = connection_new(port);
+    if (!port->shared) {
+        fi_close(&queue->fid);
+        return -FI_ENOMEM;
+    }
+    port->shared->endpoint = queue;
+    list_remove(&port->shared->in_port);
+    connection_mark_up(port->shared);
+    return connection_start_receiving(port->shared, SHARED_RECEIVES);
+}
 
 static int connected_listen(struct connected_port *port)
 {
@@ -337,7 +376,7 @@ coll_status connected_open(const struct fi_info *info, const struct link_events 
     list_init(&opened->spare_writes);
 
     int error = fabric_open(&opened->fabric, info);
-    if (error || (error = connected_listen(opened))) {
+    if (error || (error = connected_listen(opened)) || (error = connected_share_receives(opened))) {
         connected_close(&opened->base);
         return fabric_explain(info, error, err);
     }

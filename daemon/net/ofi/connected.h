@@ -9,12 +9,19 @@
 #include "daemon/net/ofi/fabric.h"
 #include "daemon/net/ofi/port.h"
 
+#define RECEIVES_PER_LINK 8
+#define SHARED_RECEIVES 256
+#define TRANSMITS_PER_LINK 128
+
 struct connected_port {
     struct link_port base;
     struct fabric fabric;
     struct fid_eq *event_queue;
     struct fid_cq *completions;
     struct fid_pep *listener;
+    /* On RDMA cards, where receives are pinned: a connection of no link, whose receives all use. */
+    struct msg_connection *shared;
+    unsigned transmits; /* that the provider has */
     const struct link_events *events;
     void *context;
 
@@ -62,7 +69,7 @@ void connection_end(struct msg_connection *connection, const char *why);
 void connection_fail(struct msg_connection *connection, int error);
 
 /* connected_io.c */
-int connection_start_receiving(struct msg_connection *connection);
+int connection_start_receiving(struct msg_connection *connection, size_t count);
 void connection_drop_operations(struct msg_connection *connection);
 bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);

@@ -6,10 +6,11 @@
 
 #include <errno.h>
 
-#define RECEIVES_PER_LINK 8
 #define PACKETS_PER_LINK 8
 #define INJECTS_PER_COMPLETION 64
-#define SPARE_PACKETS 64
+#define SPARE_PACKETS 256
+/* So that the completion queue cannot overflow, however many peers are busy. */
+#define TRANSMITS_PER_PORT (FABRIC_QUEUE_SIZE / 2)
 
 enum msg_operation_kind { OPERATION_RECEIVE, OPERATION_PACKET, OPERATION_WRITE };
 
@@ -18,6 +19,7 @@ struct msg_operation {
     struct list in_list;
     struct msg_connection *connection;
     enum msg_operation_kind kind;
+    bool counted;          /* in the port's transmits */
     struct fid_mr *region; /* of a packet; NULL if the provider needs none */
     void *descriptor;
     uint8_t *data;
@@ -60,6 +62,7 @@ static struct msg_operation *packet_take(struct msg_connection *connection,
     packet->data = packet->buffer;
     packet->bytes = LINK_PACKET_BYTES;
     packet->cookie = NULL;
+    packet->counted = false;
     return packet;
 }
 
@@ -91,7 +94,7 @@ static size_t write_step_bytes(const struct msg_operation *write)
     return fabric_write_step(&write->connection->port->fabric, write->bytes - write->offset);
 }
 
-static ssize_t operation_issue(struct msg_operation *operation)
+static ssize_t operation_post(struct msg_operation *operation)
 {
     struct fid_ep *endpoint = operation->connection->endpoint;
     void *descriptor = operation->descriptor;
@@ -108,6 +111,22 @@ static ssize_t operation_issue(struct msg_operation *operation)
         return fi_write(endpoint, data, bytes, descriptor, 0, address, target->key, operation);
     return fi_writedata(endpoint, data, bytes, descriptor, target->imm_data, 0, address,
                         target->key, operation);
+}
+
+static void operation_count(struct msg_operation *operation, bool counted)
+{
+    operation->connection->port->transmits += (unsigned)(counted - operation->counted);
+    operation->counted = counted;
+}
+
+static ssize_t operation_issue(struct msg_operation *operation)
+{
+    bool transmits = operation->kind != OPERATION_RECEIVE;
+    if (transmits && operation->connection->port->transmits >= TRANSMITS_PER_PORT)
+        return -FI_EAGAIN;
+    ssize_t error = operation_post(operation);
+    operation_count(operation, transmits && !error);
+    return error;
 }
 
 /* Issues waiting operations in order until the provider is full. Returns whether any went. */
@@ -142,6 +161,7 @@ static void transmit_finish(struct msg_operation *operation, const char *error)
 {
     struct msg_connection *connection = operation->connection;
     void *cookie = operation->cookie;
+    operation_count(operation, false);
     if (operation->kind == OPERATION_WRITE) {
         connection->writes--;
         connection->write_bytes -= operation->bytes;
@@ -160,6 +180,10 @@ static void operation_fail(struct msg_operation *operation, int error, const cha
     struct msg_connection *connection = operation->connection;
     if (operation->kind != OPERATION_RECEIVE) {
         transmit_finish(operation, connection->ended ? connection->why : why);
+        return;
+    }
+    if (connection == connection->port->shared && !connection->ended) {
+        operation_submit(operation); /* the event queue tells which link has failed */
         return;
     }
     operation_recycle(operation);
@@ -204,9 +228,8 @@ bool connected_retry(struct connected_port *port)
     return active;
 }
 
-int connection_start_receiving(struct msg_connection *connection)
+int connection_start_receiving(struct msg_connection *connection, size_t count)
 {
-    size_t count = min_u64(RECEIVES_PER_LINK, connection->port->fabric.info->rx_attr->size);
     for (size_t i = 0; i < count; i++) {
         struct msg_operation *receive = packet_take(connection, OPERATION_RECEIVE);
         if (!receive)
@@ -232,14 +255,16 @@ static void operation_complete(struct msg_operation *operation, size_t received_
 {
     struct msg_connection *connection = operation->connection;
     if (operation->kind == OPERATION_RECEIVE) {
+        struct connected_port *port = connection->port;
         connection_mark_up(connection); /* a packet can overtake the event */
-        if (connection->base.owner && !connection->is_cut)
-            connection->port->events->received(connection->base.owner, operation->data,
-                                               min_u64(received_bytes, LINK_PACKET_BYTES));
+        if (connection == port->shared || (connection->base.owner && !connection->is_cut))
+            port->events->received(port->context, connection->base.owner, operation->data,
+                                   min_u64(received_bytes, LINK_PACKET_BYTES));
         operation_submit(operation);
         return;
     }
     if (operation->kind == OPERATION_WRITE) {
+        operation_count(operation, false);
         operation->offset += write_step_bytes(operation);
         if (operation->offset < operation->bytes) {
             operation_submit(operation);

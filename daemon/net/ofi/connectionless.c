@@ -1,6 +1,8 @@
 /* Making, watching and ending virtual connections. connectionless.h describes the design. */
 #include "daemon/net/ofi/connectionless.h"
 
+#include "daemon/net/ofi/provider.h"
+
 #include <stdio.h>
 
 #define HEARTBEAT_TIME (1 * SECOND)
@@ -296,6 +298,7 @@ coll_status connectionless_open(const struct fi_info *info, const struct link_ev
         free(opened);
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a network port");
     }
+    opened->has_write_data = provider_has_write_data(info);
     opened->events = events;
     opened->context = context;
     struct list *lists[] = {&opened->live,         &opened->ended,          &opened->stalled,

@@ -50,6 +50,7 @@ struct connectionless_port {
     struct list posted, unposted, spare_messages;
     size_t spare_message_count;
 
+    bool has_write_data;
     struct list orphan_writes; /* that the provider has, of virtual connections that ended */
 
     uint8_t packet[LINK_PACKET_BYTES]; /* the acquired one */

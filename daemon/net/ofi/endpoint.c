@@ -124,13 +124,16 @@ static void rdm_complete(struct rdm_operation *operation, uint64_t flags, size_t
         operation->complete(operation, bytes, error);
 }
 
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm)
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm, const struct link_events *events, void *context)
 {
     struct fi_cq_data_entry entries[FABRIC_COMPLETIONS_PER_READ];
     errno = 0; /* tcp 1.17 takes a stale EAGAIN for the result of reading a closed socket */
     ssize_t count = fi_cq_read(rdm->completions, entries, ARRAY_SIZE(entries));
-    for (ssize_t i = 0; i < count; i++)
+    for (ssize_t i = 0; i < count; i++) {
+        if ((entries[i].flags & FI_REMOTE_WRITE) && (entries[i].flags & FI_REMOTE_CQ_DATA))
+            events->written(context, (uint32_t)entries[i].data);
         rdm_complete(entries[i].op_context, entries[i].flags, entries[i].len, NULL);
+    }
     if (count != -FI_EAVAIL)
         return count > 0;
 

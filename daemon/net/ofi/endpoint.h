@@ -47,6 +47,6 @@ int rdm_endpoint_resolve(struct rdm_endpoint *rdm, const struct link_address *ad
 void rdm_endpoint_tick(struct rdm_endpoint *rdm, unsigned most_idle_ticks);
 
 /* Drives the provider, and completes the operations that are over. */
-bool rdm_endpoint_poll(struct rdm_endpoint *rdm);
+bool rdm_endpoint_poll(struct rdm_endpoint *rdm, const struct link_events *events, void *context);
 
 bool rdm_endpoint_may_sleep(struct rdm_endpoint *rdm);

@@ -13,7 +13,6 @@
 #ifndef FABRIC_LIBRARY
 #define FABRIC_LIBRARY "libfabric.so.1"
 #endif
-#define COMPLETION_QUEUE_SIZE 8192
 #define KEY_ATTEMPTS 8
 
 struct libfabric libfabric;
@@ -126,7 +125,7 @@ int fabric_watch(struct fabric *fabric, struct fid *queue, int operation)
 int fabric_open_completions(struct fabric *fabric, enum fi_wait_obj wait, struct fid_cq **queue)
 {
     struct fi_cq_attr attributes = {
-        .size = COMPLETION_QUEUE_SIZE, .format = FI_CQ_FORMAT_DATA, .wait_obj = wait};
+        .size = FABRIC_QUEUE_SIZE, .format = FI_CQ_FORMAT_DATA, .wait_obj = wait};
     struct fid_cq *opened = NULL;
     int error = fi_cq_open(fabric->domain, &attributes, &opened, NULL);
     if (error)

@@ -17,6 +17,7 @@
 /* No completion need follow when a provider that said -FI_EAGAIN finds room again. */
 #define FABRIC_RETRY_TIME (100 * MICROSECOND)
 #define FABRIC_COMPLETIONS_PER_READ 32
+#define FABRIC_QUEUE_SIZE 8192
 #define FABRIC_IDLE_POLLS 64
 
 /* The library's exports. The rest of its API is inline calls through the objects. */

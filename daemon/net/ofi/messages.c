@@ -220,7 +220,7 @@ static void packet_handle(struct virtual_conn *conn, enum message_type type,
     }
     if (type == MESSAGE_PACKET) {
         conn->packet_bytes = 0;
-        conn->port->events->received(conn->base.owner, data, bytes);
+        conn->port->events->received(conn->port->context, conn->base.owner, (uint8_t *)data, bytes);
     }
 }
 
@@ -369,7 +369,7 @@ static int messages_post_receives(struct connectionless_port *port)
 bool messages_poll(struct connectionless_port *port)
 {
     messages_post_receives(port);
-    return rdm_endpoint_poll(&port->messages);
+    return rdm_endpoint_poll(&port->messages, port->events, port->context);
 }
 
 int messages_open(struct connectionless_port *port)

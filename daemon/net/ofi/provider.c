@@ -116,6 +116,14 @@ struct fi_info *provider_query(const struct provider *provider, const char *sour
     return found;
 }
 
+/* cxi claims the size for its messages, but its writes have none unless a variable says so. */
+bool provider_has_write_data(const struct fi_info *info)
+{
+    return info->domain_attr->cq_data_size >= sizeof(uint32_t) &&
+           !((info->mode | info->rx_attr->mode) & FI_RX_CQ_DATA) &&
+           text_is_among(info->fabric_attr->prov_name, "efa tcp;ofi_rxm verbs;ofi_rxm");
+}
+
 bool provider_suits(const struct fi_info *info)
 {
     if (info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN)

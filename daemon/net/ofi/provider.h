@@ -27,5 +27,8 @@ coll_status provider_check_name(const char *name, struct error *err);
 struct fi_info *provider_query(const struct provider *provider, const char *source,
                                bool gpu_memory);
 
+/* Whether a connectionless write can tell its receiver by itself that it has landed. */
+bool provider_has_write_data(const struct fi_info *info);
+
 /* Whether links can use this one of them. */
 bool provider_suits(const struct fi_info *info);

@@ -1,6 +1,6 @@
 /*
- * The writes of virtual connections. A write waits for delivery, and only then is its immediate
- * data sent, as a message. That asks for no order and no remote completions.
+ * The writes of virtual connections. Where the provider has remote completions for them, a write
+ * carries its immediate data. Elsewhere it waits for delivery, and that follows as a message.
  */
 #include "daemon/net/ofi/connectionless.h"
 
@@ -30,6 +30,11 @@ static size_t write_step(const struct rdm_write *write)
     return fabric_write_step(&write->port->fabric, write->source.bytes - write->offset);
 }
 
+static bool write_notifies(const struct rdm_write *write)
+{
+    return write->port->has_write_data && write->offset + write_step(write) == write->source.bytes;
+}
+
 static int write_issue(struct rdm_write *write)
 {
     size_t bytes = write_step(write);
@@ -41,9 +46,11 @@ static int write_issue(struct rdm_write *write)
                                  .addr = write->av_entry->handle,
                                  .rma_iov = &target,
                                  .rma_iov_count = 1,
-                                 .context = write};
+                                 .context = write,
+                                 .data = write->target.imm_data};
     return (int)fi_writemsg(write->port->messages.endpoint, &message,
-                            FI_COMPLETION | FI_DELIVERY_COMPLETE);
+                            FI_COMPLETION |
+                                (write_notifies(write) ? FI_REMOTE_CQ_DATA : FI_DELIVERY_COMPLETE));
 }
 
 /* Hands the provider the writes that wait, until it is full. Returns whether any went. */
@@ -95,7 +102,8 @@ static void write_complete(struct rdm_operation *operation, UNUSED size_t bytes,
     write->offset += write_step(write);
     if (write->offset == write->source.bytes) {
         uint32_t imm_data = htole32(write->target.imm_data);
-        messages_send(conn, MESSAGE_IMM_DATA, &imm_data, sizeof(imm_data));
+        if (!write->port->has_write_data)
+            messages_send(conn, MESSAGE_IMM_DATA, &imm_data, sizeof(imm_data));
         if (virtual_conn_is_live(conn))
             write_finish(write, NULL);
     }

@@ -22,12 +22,6 @@ static uint64_t label_hash(const struct member_state *member, const struct net_l
                               label->receiver);
 }
 
-static bool label_equal(const struct net_label *a, const struct net_label *b)
-{
-    return a->seq == b->seq && a->round == b->round && a->tag == b->tag && a->sender == b->sender &&
-           a->receiver == b->receiver && a->is_transfer == b->is_transfer;
-}
-
 /* --- Under the member's lock --- */
 
 static struct op *table_find(const struct member_state *member, const struct net_label *label,
@@ -174,32 +168,42 @@ static void receive_post(struct op *receive, struct progress_thread *self)
     free(held);
 }
 
+/* One that has had a CTS before need not be announced. */
 static void send_await_cts(struct op *send, struct progress_thread *self)
 {
     struct member_state *member = send->member;
     struct comm_peer *comm_peer = op_comm_peer(send);
-    bool lacks_credit = send->chunk.eager;
+    bool is_fresh = !send->has_cts, lacks_credit = is_fresh && send->chunk.eager;
     pthread_mutex_lock(&member->lock);
-    struct op *held = table_find(member, &send->chunk.label, OP_HELD_CTS);
+    struct op *held = is_fresh ? NULL : table_find(member, &send->chunk.label, OP_HELD_DONE);
+    held = held ? held : table_find(member, &send->chunk.label, OP_HELD_CTS);
     bool valid = !member->closed && (!held || chunks_agree(member, &send->chunk, &held->chunk));
-    if (valid && held) {
+    if (held && valid)
         table_remove(member, held);
-    } else if (valid) {
+    else if (valid)
         table_add(member, send);
+    if (!held && valid && is_fresh)
         list_append(&member->unannounced, &send->message.node);
-    }
     pthread_mutex_unlock(&member->lock);
-    if (!valid) {
-        op_finish(send, false);
+    if (!valid || (held && held->kind == OP_HELD_DONE)) {
+        op_finish(send, valid);
     } else if (held) {
         send_take_cts(send, held->thread, held->link, &held->cts);
-        free(held);
         op_dispatch(send, self);
     } else if (lacks_credit) {
         match_announce(member);
     } else {
         comm_peer_need_link(comm_peer);
     }
+    if (valid)
+        free(held);
+}
+
+/* For a send whose CTS came on a link that has ended. */
+void match_put_back(struct op *send, struct progress_thread *self)
+{
+    send->moved = 0;
+    send_await_cts(send, self);
 }
 
 /* On the member's home thread. */
@@ -235,7 +239,7 @@ void match_announce(struct member_state *member)
     }
 }
 
-/* These three run under the lock, and return the op that may go on. */
+/* These run under the lock, and return the op that may go on. */
 
 static struct op *meet_data(struct member_state *member, const struct frame *frame)
 {
@@ -281,22 +285,37 @@ static struct op *meet_cts(struct member_state *member, struct path *path,
     if (held)
         send_take_cts(held, path->thread, path->name, &frame->cts);
     else
-        outbox_control(path, FRAME_CANCEL, frame->cts.target.imm_data);
+        transmit_control(path, FRAME_CANCEL, frame->cts.target.imm_data);
     return NULL;
 }
 
-/* For eager data, an RTS or a CTS. */
+static struct op *meet_done(struct member_state *member, const struct frame *frame)
+{
+    struct op *send = table_find(member, &frame->chunk.label, OP_SEND);
+    if (!send || !send->has_cts) {
+        table_hold(member, OP_HELD_DONE, &frame->chunk, NULL);
+        return NULL;
+    }
+    table_remove(member, send);
+    return send;
+}
+
+/* For eager data, an RTS, a CTS, or a DONE frame whose send is not on that path. */
 void match_frame(struct member_state *member, struct path *path, const struct frame *frame)
 {
     struct op *op = NULL;
     pthread_mutex_lock(&member->lock);
     if (frame->type == FRAME_CTS)
         op = meet_cts(member, path, frame);
+    else if (frame->type == FRAME_DONE && !member->closed)
+        op = meet_done(member, frame);
     else if (!member->closed)
         op = frame->type == FRAME_EAGER ? meet_data(member, frame) : meet_rts(member, frame);
     pthread_mutex_unlock(&member->lock);
     if (op && frame->type == FRAME_EAGER)
         receive_fill(op, frame->data, path->thread);
+    else if (op && frame->type == FRAME_DONE)
+        op_finish(op, true);
     else if (op)
         op_dispatch(op, path->thread);
 }
@@ -314,11 +333,12 @@ void match_retire(struct op *receive, bool was_announced)
     pthread_mutex_unlock(&member->lock);
 }
 
-void match_revoke(struct member_state *member, struct path *path)
+/* Drops each CTS that came on that link, and says so if it is still up. */
+void match_revoke(struct member_state *member, uint64_t link)
 {
     pthread_mutex_lock(&member->lock);
     table_for_each(op, member) {
-        if (op->kind == OP_HELD_CTS && op->link == path->name) {
+        if (op->kind == OP_HELD_CTS && op->link == link) {
             table_remove(member, op);
             cts_cancel(op);
         }

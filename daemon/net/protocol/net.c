@@ -10,7 +10,8 @@
 static const struct net_limits default_limits = {
     .connect_time = 10 * SECOND,
     .spare_time = 250 * MILLISECOND,
-    .answer_time = 5 * SECOND,
+    .watch_time = 50 * MILLISECOND,
+    .silence_time = 1500 * MILLISECOND,
     .linger_time = 500 * MILLISECOND,
     .eager_bytes = 64 * MIB,
 };
@@ -57,8 +58,9 @@ static void net_fill_profile(struct net *net)
     for (uint32_t i = 0; i < info->rail_count; i++) {
         const struct rail *rail = &net->rails.of[i];
         bool is_tunnel = rail->interface.flags & IFF_POINTOPOINT;
-        profile->rails[i] = (struct node_profile_rail){
-            is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits, rail->port->address};
+        profile->rails[i] =
+            (struct node_profile_rail){is_tunnel ? TUNNEL_MEGABITS : info->rails[i].megabits,
+                                       info->rails[i].trusted, rail->port->address};
     }
     while (!node_profile_encode(profile, &net->address))
         profile->rail_count--;
@@ -77,12 +79,16 @@ static int net_start_threads(struct net *net)
 
 static coll_status net_start(struct net *net, const struct net_options *options, struct error *err)
 {
-    if (!random_fill(&net->seed, sizeof(net->seed)))
+    if (!random_fill(&net->seed, sizeof(net->seed)) || !seal_load())
         return error_set(err, COLL_ERR_NETWORK, "cannot get random numbers: %s", strerror(errno));
     coll_status status = rails_open(&net->rails, options, &path_events, net, err);
     if (status != COLL_OK)
         return status;
     net->link = net->rails.of[0].port->functions;
+    net->note = options->note;
+    net->limits.connect_time = max_u64(net->limits.connect_time, options->outage_time);
+    if (!net->rails.info.connected) /* There, cutting a link may cost its jobs; see resend.c. */
+        net->limits.silence_time = net->limits.connect_time;
     net->topology = locality_load(&net->rails.info);
     net_fill_profile(net);
     int error = net_start_threads(net);
@@ -133,6 +139,20 @@ coll_status net_address_check(const struct net *net, const struct net_address *a
     if (!node_profile_decode(address, &profile))
         return error_set(err, COLL_ERR_INVALID, "%s has a malformed network address", other);
     return peer_check(net, &profile, other, self, err);
+}
+
+bool net_address_is_trusted(const struct net_address *address)
+{
+    struct node_profile profile;
+    bool trusted = node_profile_decode(address, &profile);
+    for (uint32_t i = 0; trusted && i < profile.rail_count; i++)
+        trusted = profile.rails[i].trusted;
+    return trusted;
+}
+
+uint64_t net_rail_faults(const struct net *net, uint32_t rail)
+{
+    return net->threads[rail].faults;
 }
 
 int net_fd(const struct net *net)

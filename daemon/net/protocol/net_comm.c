@@ -272,7 +272,7 @@ void net_comm_close(struct net_comm *net_comm)
     for (uint32_t node = 0; node < net_comm->options.node_count; node++)
         if (net_comm->comm_peers[node].peer)
             op_for_each(op, &net_comm->comm_peers[node].peer->parked)
-                if (op->member->net_comm == net_comm)
+                if (op->member && op->member->net_comm == net_comm)
                     op_abandon(op, NULL);
     pthread_mutex_unlock(&net->lock);
     for (uint32_t i = 0; i < net_comm->options.member_count; i++)

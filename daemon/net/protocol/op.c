@@ -41,6 +41,7 @@ void transfer_finish(struct net *net, struct net_transfer *transfer, bool delive
 void op_finish(struct op *op, bool delivered)
 {
     struct member_state *member = op->member;
+    route_release(op);
     if (op->transfer) {
         transfer_finish(member->net_comm->net, op->transfer, delivered);
     } else if (op->counter && delivered) {
@@ -84,13 +85,16 @@ static void op_dispatch_answer(struct op *op, struct progress_thread *self)
         return;
     }
     struct path *path = path_find(self, op->link);
-    if (path && !op_is_orphan(op)) {
-        outbox_queue(path, op);
-        return;
+    if (path && path_is_up(path) && op_is_orphan(op)) {
+        transmit_control(path, FRAME_CANCEL, op->cts.target.imm_data);
+        op_finish(op, false);
+    } else if (path && path_is_up(path)) {
+        transmit_queue(path, op);
+    } else if (op->kind == OP_SEND) {
+        match_put_back(op, self);
+    } else {
+        op_finish(op, false);
     }
-    if (path)
-        outbox_control(path, FRAME_CANCEL, op->cts.target.imm_data);
-    op_abandon(op, "the link ended");
 }
 
 /* Brings the op to a path, of this thread or of another. */
@@ -111,7 +115,7 @@ void op_dispatch(struct op *op, struct progress_thread *self)
             return;
     struct progress_thread *thread = route_choose(op, usable, self);
     if (thread == self)
-        outbox_queue(comm_peer->peer->by_rail[self->rail->index], op);
+        transmit_queue(comm_peer->peer->by_rail[self->rail->index], op);
     else
         op_hand(op, thread);
 }

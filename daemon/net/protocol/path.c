@@ -6,8 +6,14 @@
 
 #include "base/text.h"
 
+#include <endian.h>
 #include <stdio.h>
 #include <string.h>
+
+/* An attempt to bring a path back gets so long, and four times its pause. */
+#define RETRY_TIME (1 * SECOND)
+/* A provider may block while it connects. That takes at most this part of a thread's time. */
+#define CONNECTING_FRACTION 16
 
 /* --- Under the net's lock, on any thread --- */
 
@@ -22,9 +28,10 @@ struct path *path_new(struct peer *peer, struct progress_thread *thread, uint8_t
     path->thread = thread;
     path->far_rail = far_rail;
     path->megabits = megabits;
-    path->deadline = path->answer_deadline = NEVER;
-    struct list *lists[] = {&path->in_thread, &path->in_open, &path->in_busy, &path->frames,
-                            &path->bulk,      &path->unacked, &path->awaited};
+    path->deadline = NEVER;
+    struct list *lists[] = {&path->in_thread, &path->in_open,    &path->in_busy,
+                            &path->frames,    &path->bulk,       &path->unacked,
+                            &path->awaited,   &path->in_watched, &path->retained};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     list_append(&peer->paths, &path->in_peer);
@@ -45,9 +52,8 @@ void path_schedule(struct path *path, uint64_t deadline)
 }
 
 /* On its own thread. */
-void path_retire(struct path *path, enum net_path_state state)
+void path_retire(struct path *path)
 {
-    path->state = state;
     path->live = false;
     path->peer->live_paths--;
     list_remove(&path->in_thread);
@@ -58,10 +64,25 @@ static void path_describe(const struct path *path, struct net_path *shown)
     const struct peer *peer = path->peer;
     *shown = (struct net_path){.state = path->state,
                                .rail = path->thread->rail->index,
+                               .sealed = path->sealed,
                                .bytes_written = path->bytes_written};
     rails_show(&peer->net->rails, &peer->profile.rails[path->far_rail].address, shown->address);
     snprintf(shown->why, sizeof(shown->why), "%s",
              path->state == NET_PATH_NO_ROUTE ? "no rail of this node leads there" : path->why);
+}
+
+/* For the log. `why` may be empty. */
+void path_note(const struct path *path, const char *what, const char *why)
+{
+    const struct net *net = path->peer->net;
+    struct net_path shown;
+    char text[2 * NET_NAME_BYTES + 2 * NET_WHY_BYTES];
+    if (!net->note || net->closing || path->peer->departed || list_empty(&path->peer->comm_peers))
+        return;
+    path_describe(path, &shown);
+    snprintf(text, sizeof(text), "the link from %s to %s %s%s",
+             net->rails.info.rails[shown.rail].name, shown.address, what, why);
+    net->note(text);
 }
 
 /* Appends what became of each path. */
@@ -105,109 +126,141 @@ uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
 /* Changes no op: they are settled when the link reports that it is down. */
 void path_cut(struct path *path, const char *why)
 {
+    path->is_cut = true;
     path->thread->net->link->cut(path->link, why);
 }
 
 struct path *path_find(const struct progress_thread *thread, uint64_t link)
 {
-    struct hash_node *node = hash_table_find(&thread->up_paths, link, NULL);
-    return node ? CONTAINER_OF(node, struct path, in_up_paths) : NULL;
+    struct hash_node *node = hash_table_find(&thread->links, link, NULL);
+    return node ? CONTAINER_OF(node, struct path, in_links) : NULL;
 }
 
+static void path_take_link(struct path *path, struct link *link, const uint8_t *token,
+                           const uint8_t request[LINK_PRIVATE_DATA_BYTES])
+{
+    struct progress_thread *thread = path->thread;
+    path->link = link;
+    hash_table_insert(&thread->links, &path->in_links, path->name);
+    seal_start(&path->seal, !path->incoming,
+               thread->net->rails.info.rails[thread->rail->index].trusted, token, request);
+}
+
+static void path_send_greeting(struct path *path, const uint8_t *greeting, size_t bytes)
+{
+    const struct link_functions *link = path->thread->net->link;
+    uint8_t *packet = link->acquire_packet(path->link);
+    uint64_t name = htole64(path->name);
+    if (!packet)
+        return; /* the link has ended */
+    memcpy(packet, &name, sizeof(name));
+    memcpy(packet + WIRE_LINK_BYTES, greeting, bytes);
+    link->send(path->link, WIRE_LINK_BYTES + bytes);
+}
+
+/* The other side's hello may have overtaken this event. */
 static void path_on_up(void *owner)
 {
     struct path *path = owner;
+    path->has_greeted = true;
+    path_send_greeting(path, path->seal.hello, sizeof(path->seal.hello));
+    if (path->seal.has_keys)
+        path_send_greeting(path, path->seal.proof, sizeof(path->seal.proof));
+}
+
+static void path_open(struct path *path)
+{
     struct progress_thread *thread = path->thread;
-    hash_table_insert(&thread->up_paths, &path->in_up_paths, path->name);
     list_append(&thread->open, &path->in_open);
     pthread_mutex_lock(&thread->net->lock);
     peer_note_up(path);
     pthread_mutex_unlock(&thread->net->lock);
     if (thread->stopping)
-        outbox_mark_busy(path);
+        transmit_mark_busy(path);
 }
 
+/* For the hello, and then for the proof. */
+void path_greet(struct path *path, const uint8_t *greeting, size_t bytes)
+{
+    struct seal *seal = &path->seal;
+    if (seal->has_keys && path->has_greeted && seal_is_proven(seal, greeting, bytes))
+        path_open(path);
+    else if (seal->has_keys || !seal_agree(seal, greeting, bytes))
+        path_cut(path, "the handshake failed");
+    else if (path->has_greeted)
+        path_send_greeting(path, seal->proof, sizeof(seal->proof));
+}
+
+/* After an error, what the other side has sent gets a moment to arrive. */
 static void path_on_sent(void *owner, const char *error)
 {
     struct path *path = owner;
-    if (list_empty(&path->in_open))
+    struct net *net = path->thread->net;
+    if (!path_is_up(path))
         return;
     if (error) {
-        pthread_mutex_lock(&path->thread->net->lock);
-        peer_drain(path->peer, error);
-        pthread_mutex_unlock(&path->thread->net->lock);
+        pthread_mutex_lock(&net->lock);
+        snprintf(path->why, sizeof(path->why), "%s", error);
+        path_schedule(path, min_u64(path->deadline, clock_now() + net->limits.linger_time));
+        pthread_mutex_unlock(&net->lock);
     } else if (!list_empty(&path->bulk) || path->thread->stopping ||
                (!list_empty(&path->frames) && list_empty(&path->in_busy))) {
-        outbox_mark_busy(path);
+        transmit_mark_busy(path);
     }
 }
 
-static void path_drop_ops(struct path *path, const char *reason)
+static void path_end(struct path *path, const char *reason)
 {
+    struct net *net = path->thread->net;
     char why[LOSS_WHY_BYTES];
     snprintf(why, sizeof(why), "the link ended: %s", reason);
-    op_for_each(op, &path->frames)
-        op_abandon(op, why);
-    op_for_each(send, &path->bulk)
-        op_abandon(send, why);
-    op_for_each(receive, &path->awaited) {
-        if (receive->cts.writable && !path->thread->net->rails.info.connected)
-            receive->pool->exposed = true;
-        inbox_forget(receive);
-        op_abandon(receive, why);
-    }
-    op_for_each(send, &path->unacked) {
-        if (!send->acked)
-            comm_peer_lose(op_comm_peer(send), why);
-        list_remove(&send->message.node);
-        send->path = NULL;
-        if (!send->writing)
-            op_finish(send, false);
-    }
+    list_remove(&path->in_open);
+    list_remove(&path->in_busy);
+    list_remove(&path->in_watched);
+    pthread_mutex_lock(&net->lock);
+    peer_note_ended(path, reason);
+    pthread_mutex_unlock(&net->lock);
+    resend_chunks(path, why);
 }
 
 static void path_on_down(void *owner, const char *why, uint8_t refusal)
 {
     struct path *path = owner;
     struct progress_thread *thread = path->thread;
-    if (!list_empty(&path->in_open))
-        hash_table_remove(&thread->up_paths, &path->in_up_paths);
-    list_remove(&path->in_open);
-    list_remove(&path->in_busy);
-    path_drop_ops(path, why);
+    bool was_up = path_is_up(path);
+    hash_table_remove(&thread->links, &path->in_links);
+    if (was_up)
+        path_end(path, why);
+    seal_clear(&path->seal);
     pthread_mutex_lock(&thread->net->lock);
+    if (was_up || path->far_end.has_ended)
+        resend_frames(path);
     path->link = NULL;
+    path->name = 0;
+    path->has_greeted = path->is_cut = false;
+    path->flow = (struct flow){0};
+    path->far_end = (struct far_end){0};
     peer_note_down(path, why, refusal);
     pthread_mutex_unlock(&thread->net->lock);
 }
 
-static bool auth_token_equal(const uint8_t *a, const uint8_t *b)
-{
-    volatile uint8_t difference = 0; /* volatile, so that the loop cannot end early */
-    for (size_t i = 0; i < WIRE_AUTH_TOKEN_BYTES; i++)
-        difference |= a[i] ^ b[i];
-    return difference == 0;
-}
-
-static uint8_t path_accept(struct progress_thread *thread, struct link *link,
-                           const struct private_data *request)
+/* With the net's lock. */
+static struct path *path_accept(struct progress_thread *thread, const struct private_data *request)
 {
     struct net *net = thread->net;
-    struct peer *peer = net->closing ? NULL : peer_get(net, request->id);
-    if (!peer)
-        return REFUSAL_BUSY;
+    struct peer *peer =
+        net->closing || path_find(thread, request->link) ? NULL : peer_get(net, request->id);
     struct path *path =
-        peer_admit(peer) ? NULL : path_new(peer, thread, request->rail, request->megabits);
+        peer && peer_admits(peer) ? path_new(peer, thread, request->rail, request->megabits) : NULL;
     if (!path) {
-        peer_release(peer);
-        return REFUSAL_BUSY;
+        if (peer)
+            peer_release(peer);
+        return NULL;
     }
     path->incoming = true;
     path->name = request->link;
-    path->link = link;
-    link->owner = path;
     path_schedule(path, clock_now() + net->limits.connect_time);
-    return REFUSAL_NONE;
+    return path;
 }
 
 static uint8_t path_on_connect_request(void *context, struct link *link,
@@ -218,22 +271,26 @@ static uint8_t path_on_connect_request(void *context, struct link *link,
     struct private_data request;
     if (!private_data_decode(encoded, &request) || request.version != WIRE_VERSION)
         return REFUSAL_VERSION;
-    if (!auth_token_equal(request.auth_token, net->profile.auth_token))
+    if (!seal_request_is_signed(encoded, net->profile.auth_token))
         return REFUSAL_AUTH_TOKEN;
     pthread_mutex_lock(&net->lock);
-    uint8_t refusal = path_accept(&net->threads[rail->index], link, &request);
+    struct path *path = path_accept(&net->threads[rail->index], &request);
     pthread_mutex_unlock(&net->lock);
-    return refusal;
+    if (!path)
+        return REFUSAL_BUSY;
+    link->owner = path;
+    path_take_link(path, link, net->profile.auth_token, encoded);
+    return REFUSAL_NONE;
 }
 
 const struct link_events path_events = {
     .connect_requested = path_on_connect_request,
     .up = path_on_up,
-    .received = inbox_packet,
-    .written = inbox_written,
+    .received = arrival_packet,
+    .written = arrival_written,
     .sent = path_on_sent,
-    .wrote = outbox_wrote,
-    .stuck = outbox_stuck,
+    .wrote = transmit_wrote,
+    .stuck = transmit_stuck,
     .down = path_on_down,
 };
 
@@ -247,16 +304,24 @@ static void path_connect(struct path *path)
                                    .link = path->name = random_number(sizeof(path->name)),
                                    .megabits = path->megabits,
                                    .rail = (uint8_t)path->thread->rail->index};
-    memcpy(request.auth_token, peer->profile.auth_token, sizeof(request.auth_token));
-    uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
-    private_data_encode(&request, encoded);
+    uint8_t encoded[LINK_PRIVATE_DATA_BYTES], token[WIRE_AUTH_TOKEN_BYTES];
+    memcpy(token, peer->profile.auth_token, sizeof(token));
     struct link_address address = peer->profile.rails[path->far_rail].address;
+    uint64_t began = clock_now(), soon = began + RETRY_TIME + 4 * path->pause;
     path->state = NET_PATH_TRYING;
-    path->deadline = peer->give_up_time;
+    path->deadline = peer->recovering   ? min_u64(soon, peer->give_up_time)
+                     : path->has_worked ? soon
+                                        : peer->give_up_time;
     pthread_mutex_unlock(&net->lock);
+    private_data_encode(&request, encoded);
+    seal_sign_request(encoded, token);
     struct link *link = net->link->connect(path->thread->rail->port, &address, encoded, path);
+    uint64_t took = clock_now() - began;
+    if (link)
+        path_take_link(path, link, token, encoded);
     pthread_mutex_lock(&net->lock);
-    path->link = link;
+    if (took > RETRY_TIME)
+        path->pause = CONNECTING_FRACTION * took;
     if (!link)
         peer_note_down(path, "this daemon ran out of memory", REFUSAL_NONE);
 }
@@ -264,41 +329,17 @@ static void path_connect(struct path *path)
 /* With the net's lock. May free the path. */
 static void path_expire(struct path *path)
 {
-    struct peer *peer = path->peer;
-    bool is_optional = path->state == NET_PATH_SPARE || path->name; /* it was refused as busy */
     path->deadline = NEVER;
-    if (path->link)
-        path_cut(path, peer->draining ? peer->why : "no answer in time");
-    else if (peer->draining || peer->net->closing || (peer->usable && is_optional))
+    if (path->link && path_is_up(path) && *path->why)
+        path_cut(path, path->why);
+    else if (path->link)
+        path_cut(path, path->far_end.has_ended ? "the other node gave it up" : "no answer in time");
+    else if (!peer_needs_path(path))
         peer_note_down(path, NULL, REFUSAL_NONE);
     else if (path->state == NET_PATH_SPARE)
-        peer_try_spares(peer);
+        peer_try_spares(path->peer);
     else
         path_connect(path);
-}
-
-static bool path_has_orphans(const struct path *path)
-{
-    const struct list *lists[] = {&path->awaited, &path->unacked};
-    for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
-        op_for_each(op, lists[i])
-            if (op_is_orphan(op))
-                return true;
-    return false;
-}
-
-/* Orphans may be queued behind other net comms' data, so anything that moves buys them time. */
-static void path_watch_orphans(struct path *path)
-{
-    struct progress_thread *thread = path->thread;
-    if (path->answer_deadline <= thread->now) {
-        bool waits = path_has_orphans(path);
-        if (waits && !path->has_moved)
-            path_cut(path, "it did not answer for the transfers of a closed communicator");
-        path->answer_deadline = waits ? thread->now + thread->net->limits.answer_time : NEVER;
-        path->has_moved = false;
-    }
-    thread->next_deadline = min_u64(thread->next_deadline, path->answer_deadline);
 }
 
 /* Acts on one path that is due, since a provider may take long to connect, and finds the next. */
@@ -307,10 +348,9 @@ void paths_attend(struct progress_thread *thread)
     struct path *due = NULL;
     thread->paths_changed = false;
     thread->next_deadline = NEVER;
-    list_for_each(struct path, path, &thread->open, in_open)
-        path_watch_orphans(path);
     pthread_mutex_lock(&thread->net->lock);
     list_for_each(struct path, path, &thread->paths, in_thread) {
+        peer_unpark(path);
         thread->next_deadline = min_u64(thread->next_deadline, path->deadline);
         if (!due && path->deadline <= thread->now)
             due = path;
@@ -318,66 +358,4 @@ void paths_attend(struct progress_thread *thread)
     if (due)
         path_expire(due);
     pthread_mutex_unlock(&thread->net->lock);
-}
-
-static bool op_belongs(const struct op *op, const struct net_comm *net_comm)
-{
-    return op->member && op->member->net_comm == net_comm;
-}
-
-/* Returns whether a write may still come. */
-static bool path_forsake_receives(struct path *path, const struct net_comm *net_comm)
-{
-    bool any = false, waits = false;
-    op_for_each(receive, &path->awaited) {
-        if (!op_belongs(receive, net_comm))
-            continue;
-        any = true;
-        waits |= receive->cts.writable;
-        if (!receive->cts.writable) {
-            inbox_forget(receive);
-            op_abandon(receive, NULL);
-        }
-    }
-    struct op *revoke = any ? op_new_control(FRAME_REVOKE, 0) : NULL;
-    if (revoke) {
-        revoke->net_comm_id = net_comm->options.id;
-        outbox_queue(path, revoke);
-    }
-    return waits;
-}
-
-/* Returns whether the provider still has a write. */
-static bool path_forsake_sends(struct path *path, const struct net_comm *net_comm)
-{
-    bool waits = false;
-    op_for_each(send, &path->bulk) {
-        if (op_belongs(send, net_comm)) {
-            outbox_control(path, FRAME_CANCEL, send->cts.target.imm_data);
-            op_abandon(send, NULL);
-        }
-    }
-    op_for_each(send, &path->unacked) {
-        waits |= op_belongs(send, net_comm) && send->writing;
-        if (op_belongs(send, net_comm) && !send->writing)
-            op_abandon(send, NULL);
-    }
-    return waits;
-}
-
-/* Answers every CTS that the net comm has taken, and asks for the answers to those that it gave. */
-void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm)
-{
-    list_for_each(struct path, path, &thread->open, in_open) {
-        op_for_each(op, &path->frames)
-            if (op_belongs(op, net_comm))
-                op_abandon(op, NULL);
-        bool waits = path_forsake_receives(path, net_comm);
-        waits |= path_forsake_sends(path, net_comm);
-        if (!waits || path->answer_deadline != NEVER)
-            continue;
-        path->has_moved = false;
-        path->answer_deadline = clock_now() + thread->net->limits.answer_time;
-        thread->next_deadline = min_u64(thread->next_deadline, path->answer_deadline);
-    }
 }

@@ -5,7 +5,9 @@
  * wins: it refuses the other's requests as busy while its own are fresh. The other tries again
  * until a link is up or its time is over, so it is enough if one side can reach the other.
  *
- * What was under way on a path that fails is unknown, so the others *drain* and end with it.
+ * The side that made a link makes it again when it fails, with growing pauses, for as long as any
+ * other is up. When the last one fails, both sides *recover*: they try all paths again, until a
+ * link is up, their time is over, or it is clear that the other daemon is gone.
  */
 #include "daemon/net/protocol/state.h"
 
@@ -15,7 +17,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#define PAUSE_TIME (20 * MILLISECOND)
+#define SHORTEST_PAUSE (20 * MILLISECOND)
+#define LONGEST_PAUSE (1 * SECOND)
+#define PAUSE_WHILE_UNWANTED (10 * SECOND)
+/* Of one peer. Someone who repeats its requests gets no further. */
+#define MOST_HANDSHAKES (2 * NET_MAX_RAILS)
 #define INSIST_TIME (1 * SECOND)
 
 static void handicap_append(char *text, size_t size, const char *node,
@@ -110,6 +116,7 @@ struct peer *peer_get(struct net *net, uint64_t id)
     peer->profile.id = id;
     list_init(&peer->comm_peers);
     list_init(&peer->paths);
+    list_init(&peer->remnants);
     list_init(&peer->parked);
     hash_table_insert(&net->peers, &peer->in_table, hash);
     return peer;
@@ -134,6 +141,7 @@ void peer_release(struct peer *peer)
     if (peer->live_paths > 0 || !list_empty(&peer->comm_peers))
         return;
     peer_forget_records(peer);
+    resend_give_up(peer, NULL);
     hash_table_remove(&peer->net->peers, &peer->in_table);
     free(peer);
 }
@@ -147,16 +155,17 @@ static bool comm_peer_is_needed(const struct comm_peer *comm_peer)
     return false;
 }
 
-/* All links are gone, or none could be made. In the latter case nothing was lost on them. */
-static void peer_reset(struct peer *peer)
+/* No link could be made. Unless there had been one, nothing was lost. */
+static void peer_give_up(struct peer *peer)
 {
     char why[LOSS_WHY_BYTES] = "cannot link: ";
-    if (peer->draining)
-        snprintf(why, sizeof(why), "the link ended: %s", peer->why);
-    else
+    if (peer->recovering)
+        snprintf(why, sizeof(why), "the link ended: %s%s", peer->why,
+                 peer->departed ? "" : "; cannot link again: ");
+    if (!peer->departed)
         paths_explain(peer, why, sizeof(why));
     list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer) {
-        if (peer->draining && !comm_peer->broken) {
+        if (peer->recovering && !comm_peer->broken) {
             comm_peer->why = strdup(why);
             comm_peer->broken = true;
         }
@@ -164,8 +173,49 @@ static void peer_reset(struct peer *peer)
             comm_peer_lose(comm_peer, why);
     }
     op_for_each(op, &peer->parked)
-        op_abandon(op, why);
-    peer->draining = false;
+        if (op->member)
+            op_abandon(op, why);
+    resend_give_up(peer, peer->departed ? NULL : why);
+    peer->recovering = peer->departed = false;
+}
+
+/* For a frame that belongs to no member. */
+void peer_park(struct peer *peer, struct op *op)
+{
+    list_append(&peer->parked, &op->message.node);
+    if (!peer->usable)
+        return;
+    struct path *path = peer->by_rail[__builtin_ctz(peer->usable)];
+    path_schedule(path, path->deadline);
+}
+
+/* On the path's thread. */
+void peer_unpark(struct path *path)
+{
+    if (path->state != NET_PATH_UP)
+        return;
+    op_for_each(op, &path->peer->parked) {
+        list_remove(&op->message.node);
+        if (op->member)
+            op_hand(op, path->thread);
+        else
+            transmit_queue(path, op);
+    }
+}
+
+/* Tries every path that is not being tried. */
+static void peer_call(struct peer *peer)
+{
+    uint64_t now = clock_now();
+    peer->give_up_time = now + peer->net->limits.connect_time;
+    peer_forget_records(peer);
+    route_plan(peer);
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->state == NET_PATH_NO_ROUTE || path->incoming || (path->live && path->name))
+            continue;
+        path_schedule(path,
+                      path->state == NET_PATH_SPARE ? now + peer->net->limits.spare_time : now);
+    }
 }
 
 /* Starts to make links, if there are none. */
@@ -173,33 +223,58 @@ void peer_demand(struct peer *peer)
 {
     if (peer->live_paths > 0 || peer->net->closing)
         return;
-    uint64_t now = clock_now();
-    peer->give_up_time = now + peer->net->limits.connect_time;
-    peer_forget_records(peer);
-    route_plan(peer);
-    list_for_each(struct path, path, &peer->paths, in_peer)
-        if (path->state != NET_PATH_NO_ROUTE)
-            path_schedule(path,
-                          path->state == NET_PATH_SPARE ? now + peer->net->limits.spare_time : now);
+    peer_call(peer);
     if (peer->live_paths == 0)
-        peer_reset(peer);
+        peer_give_up(peer);
 }
 
-/* For a connection request: returns a refusal, or 0. */
-uint8_t peer_admit(struct peer *peer)
+void peer_try_spares(struct peer *peer)
 {
-    bool yields = peer->profile.id < peer->net->profile.id ||
-                  clock_now() + peer->net->limits.connect_time > peer->give_up_time + INSIST_TIME;
-    list_for_each(struct path, path, &peer->paths, in_peer)
-        if (path->live && !path->incoming && path->state == NET_PATH_TRYING && !yields)
-            return REFUSAL_BUSY;
-    if (peer->live_paths == 0)
-        peer_forget_records(peer);
-    return peer->draining ? REFUSAL_BUSY : REFUSAL_NONE;
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->live && path->state == NET_PATH_SPARE) {
+            path->state = NET_PATH_TRYING;
+            path_schedule(path, 0);
+        }
+    }
 }
 
-/* On that rail's thread. Both ends prefer the same of several links, so that it carries both ways.
- */
+static bool peer_is_wanted(const struct peer *peer)
+{
+    return !list_empty(&peer->comm_peers) || resend_is_pending(peer);
+}
+
+/* Whether a path without a link should try to get one. */
+bool peer_needs_path(const struct path *path)
+{
+    const struct peer *peer = path->peer;
+    if (path->incoming || peer->departed || peer->net->closing)
+        return false;
+    if (!peer->usable)
+        return peer_is_wanted(peer) && clock_now() < peer->give_up_time;
+    list_for_each(struct path, twin, &peer->paths, in_peer)
+        if (twin->state == NET_PATH_UP && twin->thread == path->thread &&
+            twin->far_rail == path->far_rail)
+            return false;
+    return path->has_worked || (path->state == NET_PATH_TRYING && !path->pause);
+}
+
+/* For a connection request. */
+bool peer_admits(struct peer *peer)
+{
+    bool insists = peer->net->profile.id < peer->profile.id && !peer->usable &&
+                   clock_now() + peer->net->limits.connect_time < peer->give_up_time + INSIST_TIME;
+    unsigned handshakes = 0;
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->live && path->state == NET_PATH_TRYING && !path->incoming && insists)
+            return false;
+        handshakes += path->live && path->state == NET_PATH_TRYING && path->incoming;
+        if (!path->live && (path->incoming || peer->live_paths == 0))
+            path_free(path);
+    }
+    return handshakes < MOST_HANDSHAKES;
+}
+
+/* On that rail's thread. Both ends prefer the same of several links, so it carries both ways. */
 static void peer_choose_paths(struct peer *peer, const struct progress_thread *thread)
 {
     struct path *best = NULL;
@@ -214,39 +289,42 @@ static void peer_choose_paths(struct peer *peer, const struct progress_thread *t
 void peer_note_up(struct path *path)
 {
     struct peer *peer = path->peer;
+    if (path->has_worked || peer->recovering)
+        path_note(path, "is back", "");
     path->state = NET_PATH_UP;
+    path->has_worked = true;
+    path->sealed = path->seal.is_on;
+    path->pause = 0;
     path->why[0] = '\0';
-    if (!peer->draining && !peer->net->closing)
+    if (!peer->net->closing && !path->far_end.has_ended)
         path->deadline = NEVER;
+    peer->recovering = false;
     peer_choose_paths(peer, path->thread);
-    op_for_each(op, &peer->parked) {
-        list_remove(&op->message.node);
-        op_hand(op, path->thread);
-    }
+    peer_unpark(path);
 }
 
-/* Nothing more can be relied on, but what the peer has sent gets a moment to arrive. */
-void peer_drain(struct peer *peer, const char *why)
+static void peer_revoke_link(struct peer *peer, uint64_t link)
 {
-    if (peer->draining)
+    list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer)
+        for (uint32_t member = 0; member < comm_peer->net_comm->options.member_count; member++)
+            match_revoke(&comm_peer->net_comm->members[member], link);
+}
+
+/* For a path that was up. peer_note_down() follows. */
+void peer_note_ended(struct path *path, const char *why)
+{
+    struct peer *peer = path->peer;
+    path->state = NET_PATH_ENDED;
+    path->thread->faults += !peer->departed && !peer->net->closing;
+    path_note(path, "has ended: ", why);
+    peer_choose_paths(peer, path->thread);
+    peer_revoke_link(peer, path->name);
+    if (peer->usable)
         return;
-    uint64_t now = clock_now();
-    peer->draining = true;
+    peer->recovering = true;
     snprintf(peer->why, sizeof(peer->why), "%s", why);
-    list_for_each(struct path, path, &peer->paths, in_peer)
-        if (path->live)
-            path_schedule(path,
-                          path->state == NET_PATH_UP ? now + peer->net->limits.linger_time : now);
-}
-
-void peer_try_spares(struct peer *peer)
-{
-    list_for_each(struct path, path, &peer->paths, in_peer) {
-        if (path->live && path->state == NET_PATH_SPARE) {
-            path->state = NET_PATH_TRYING;
-            path_schedule(path, 0);
-        }
-    }
+    if (!peer->departed && !peer->net->closing)
+        peer_call(peer);
 }
 
 static bool peer_has_only_spares(const struct peer *peer)
@@ -255,14 +333,6 @@ static bool peer_has_only_spares(const struct peer *peer)
         if (path->live && path->state != NET_PATH_SPARE)
             return false;
     return true;
-}
-
-static bool peer_has_called(const struct peer *peer)
-{
-    list_for_each(struct path, path, &peer->paths, in_peer)
-        if (path->live && path->incoming)
-            return true;
-    return false;
 }
 
 static const char *refusal_explain(uint8_t refusal, const char *why)
@@ -274,30 +344,44 @@ static const char *refusal_explain(uint8_t refusal, const char *why)
     return refusal == REFUSAL_BUSY ? "it answered that it is busy" : why;
 }
 
+/* Any refusal but as busy means that the daemon which we knew is not there. */
+static bool path_try_again(struct path *path, uint8_t refusal)
+{
+    struct peer *peer = path->peer;
+    bool is_hopeful = refusal == REFUSAL_BUSY || (peer->usable && path->has_worked) ||
+                      (peer->recovering && !refusal);
+    uint64_t pause = path->pause, now = clock_now();
+    path->pause = min_u64(max_u64(2 * pause, SHORTEST_PAUSE), LONGEST_PAUSE);
+    if (!is_hopeful || !peer_needs_path(path))
+        return false;
+    pause = !peer_is_wanted(peer) ? PAUSE_WHILE_UNWANTED : refusal ? path->pause : pause;
+    path_schedule(path, min_u64(now + pause, peer->usable ? NEVER : peer->give_up_time));
+    return true;
+}
+
 /* `why` is NULL for a path that is not needed after all. May free the path and the peer. */
 void peer_note_down(struct path *path, const char *why, uint8_t refusal)
 {
     struct peer *peer = path->peer;
-    bool was_up = path->state == NET_PATH_UP;
-    bool superseded = refusal == REFUSAL_BUSY && peer_has_called(peer);
     if (why)
         snprintf(path->why, sizeof(path->why), "%s", refusal_explain(refusal, why));
-    if (refusal == REFUSAL_BUSY && !superseded && clock_now() + PAUSE_TIME < peer->give_up_time) {
-        path_schedule(path, clock_now() + PAUSE_TIME);
+    if (path->state == NET_PATH_TRYING)
+        path->state = !why                                     ? NET_PATH_SPARE
+                      : refusal && refusal != LINK_NO_LISTENER ? NET_PATH_REFUSED
+                                                               : NET_PATH_UNANSWERED;
+    if (why && path_try_again(path, refusal))
         return;
-    }
-    enum net_path_state failed = refusal ? NET_PATH_REFUSED : NET_PATH_UNANSWERED;
-    path_retire(path, was_up ? NET_PATH_ENDED : why ? failed : NET_PATH_SPARE);
-    if (was_up) {
-        peer_choose_paths(peer, path->thread);
-        peer_drain(peer, path->why);
-    }
-    if (superseded)
+    bool was_called = path->incoming && !peer->recovering && !peer->net->closing;
+    path_retire(path);
+    /* The other side's call has won, or that side will call again. */
+    if (peer->usable && (path->state == NET_PATH_REFUSED || path->incoming))
         path_free(path);
     if (why && peer_has_only_spares(peer))
         peer_try_spares(peer);
+    if (peer->live_paths == 0 && was_called && peer_is_wanted(peer))
+        peer_call(peer);
     if (peer->live_paths > 0)
         return;
-    peer_reset(peer);
+    peer_give_up(peer);
     peer_release(peer);
 }

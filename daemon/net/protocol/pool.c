@@ -1,4 +1,7 @@
-/* Pools, and their registration with every rail. A pool may outlast its net. */
+/*
+ * Pools, and their registration with every trusted rail: no other sees more than packets.
+ * A pool may outlast its net.
+ */
 #include "daemon/net/protocol/state.h"
 
 #include "daemon/net/ofi/fabric.h"
@@ -87,7 +90,9 @@ coll_status net_pool_create(struct net *net, const struct net_buffer *buffer,
     pthread_mutex_unlock(&lock);
     for (uint32_t i = 0; i < net->rails.info.rail_count; i++) {
         char why[NET_WHY_BYTES];
-        int error = pool_register(created, net->rails.of[i].port, &created->rails[i]);
+        int error = net->rails.info.rails[i].trusted
+                        ? pool_register(created, net->rails.of[i].port, &created->rails[i])
+                        : 0;
         if (!error)
             continue;
         net_pool_destroy(created);

@@ -52,12 +52,14 @@ static void progress_keep_time(struct progress_thread *thread, bool moved)
     uint64_t now = thread->now = clock_now();
     if (thread->paths_changed || thread->next_deadline <= now)
         paths_attend(thread);
+    if (thread->next_watch <= now)
+        watch_tick(thread);
     if (thread->parked && now - thread->last_doorbells >= DOORBELL_INTERVAL)
         progress_answer_doorbells(thread);
     if (now - thread->last_tick >= TICK)
         progress_tick(thread);
     if (!moved || now - thread->lazy_since >= LONGEST_LAZINESS)
-        outbox_hurry(thread);
+        transmit_hurry(thread);
 }
 
 static bool progress_work(struct progress_thread *thread)
@@ -66,11 +68,11 @@ static bool progress_work(struct progress_thread *thread)
     thread->polling = 0;
     list_for_each(struct member_state, member, &thread->awake, in_awake)
         moved |= member_serve(member);
-    moved |= outbox_flush(thread);
+    moved |= transmit_flush(thread);
     moved |= thread->net->link->poll(thread->rail->port);
-    moved |= outbox_flush(thread);
+    moved |= transmit_flush(thread);
     progress_keep_time(thread, moved);
-    return outbox_flush(thread) || moved;
+    return transmit_flush(thread) || moved;
 }
 
 static void progress_sleep(struct progress_thread *thread)
@@ -78,11 +80,12 @@ static void progress_sleep(struct progress_thread *thread)
     bool quiet = true;
     list_for_each(struct member_state, member, &thread->awake, in_awake)
         quiet &= member_park(member);
-    if (outbox_flush(thread) || !quiet || !list_empty(&thread->lazy))
+    if (transmit_flush(thread) || !quiet || !list_empty(&thread->lazy))
         return;
     uint64_t now = clock_now(), time = list_empty(&thread->awake) ? NEVER : NAP;
-    if (thread->next_deadline != NEVER)
-        time = min_u64(time, max_u64(thread->next_deadline, now) - now);
+    uint64_t deadline = min_u64(thread->next_deadline, thread->next_watch);
+    if (deadline != NEVER)
+        time = min_u64(time, max_u64(deadline, now) - now);
     time = min_u64(time, thread->net->link->may_sleep(thread->rail->port));
     if (!time || !handoff_may_sleep(&thread->handoff))
         return;
@@ -91,6 +94,7 @@ static void progress_sleep(struct progress_thread *thread)
                            {.fd = thread->rail->port->fd, .events = POLLIN}};
     struct timespec duration = timespec_from(time);
     ppoll(fds, ARRAY_SIZE(fds), time == NEVER ? NULL : &duration, NULL);
+    thread->now = clock_now();
     if (fds[0].revents)
         progress_answer_doorbells(thread);
 }
@@ -110,6 +114,7 @@ static void *progress_run(void *argument)
     struct progress_thread *thread = argument;
     struct backoff backoff = {0};
     uint64_t last_moved = 0;
+    locality_bind(thread->net->topology, &thread->net->rails.info.rails[thread->rail->index]);
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NANOSECONDS);
     for (;;) {
         bool moved = progress_work(thread);
@@ -135,14 +140,14 @@ bool progress_init(struct progress_thread *thread, struct net *net, struct rail 
 {
     thread->net = net;
     thread->rail = rail;
-    thread->next_deadline = NEVER;
+    thread->next_deadline = thread->next_watch = NEVER;
     thread->doorbells = epoll_create1(EPOLL_CLOEXEC);
-    struct list *lists[] = {&thread->paths, &thread->awake, &thread->busy, &thread->lazy,
-                            &thread->open};
+    struct list *lists[] = {&thread->paths, &thread->awake, &thread->busy,
+                            &thread->lazy,  &thread->open,  &thread->watched};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     return handoff_init(&thread->handoff) && thread->doorbells >= 0 &&
-           hash_table_init(&thread->net_comms) && hash_table_init(&thread->up_paths) &&
+           hash_table_init(&thread->net_comms) && hash_table_init(&thread->links) &&
            hash_table_init(&thread->awaited);
 }
 
@@ -170,7 +175,7 @@ static void progress_stop(struct message *message)
         path_schedule(path, path->state == NET_PATH_UP ? deadline : 0);
     pthread_mutex_unlock(&thread->net->lock);
     list_for_each(struct path, path, &thread->open, in_open)
-        outbox_mark_busy(path);
+        transmit_mark_busy(path);
 }
 
 void progress_ask_to_stop(struct progress_thread *thread)
@@ -193,6 +198,6 @@ void progress_clear(struct progress_thread *thread)
     handoff_clear(&thread->handoff);
     close_fd(&thread->doorbells);
     hash_table_destroy(&thread->net_comms);
-    hash_table_destroy(&thread->up_paths);
+    hash_table_destroy(&thread->links);
     hash_table_destroy(&thread->awaited);
 }

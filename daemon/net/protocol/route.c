@@ -90,14 +90,19 @@ static uint32_t routes_find(const struct peer *peer, struct route routes[NET_MAX
     return routes_rate(&net->rails, routes, count);
 }
 
-/* Lays out a path to each of the peer's rails: one to try now, a spare, or one with no route. */
+/* Adds a path to each of the peer's rails that has none: one to try, a spare, or one with no route.
+ */
 void route_plan(struct peer *peer)
 {
     struct route routes[NET_MAX_RAILS];
+    uint32_t tried = 0;
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        tried |= (uint32_t)!path->incoming << path->far_rail;
     routes_find(peer, routes);
     for (uint8_t i = 0; i < peer->profile.rail_count; i++) {
-        struct path *path =
-            path_new(peer, &peer->net->threads[routes[i].rail], i, routes[i].megabits);
+        struct path *path = tried >> i & 1 ? NULL
+                                           : path_new(peer, &peer->net->threads[routes[i].rail], i,
+                                                      routes[i].megabits);
         if (path && !routes[i].worthy)
             path->state = routes[i].exists ? NET_PATH_SPARE : NET_PATH_NO_ROUTE;
     }
@@ -158,15 +163,36 @@ void route_share(struct net_comm *net_comm)
     }
 }
 
+/* A rail that is slower keeps its chunks longer, and so gets fewer. */
+static uint32_t member_choose_rail(struct member_state *member, uint32_t rails)
+{
+    uint32_t first = nth_bit(rails, member->turn++), best = first;
+    for (uint32_t left = rails; left; left &= left - 1) {
+        uint32_t rail = (uint32_t)__builtin_ctz(left);
+        if (member->loads[rail] < member->loads[best])
+            best = rail;
+    }
+    return best;
+}
+
+void route_release(struct op *op)
+{
+    if (op->load)
+        atomic_fetch_sub_explicit(op->load, 1, memory_order_relaxed);
+    op->load = NULL;
+}
+
 /* The receiver's choice counts for a chunk that is not eager, since the CTS names the path. */
 struct progress_thread *route_choose(struct op *op, uint32_t usable, struct progress_thread *self)
 {
     struct member_state *member = op->member;
-    bool spreads = op->kind == OP_RECEIVE && op->chunk.bytes >= SMALLEST_SPREAD && !op->spread;
-    if (!spreads && (usable & thread_bit(self)))
-        return self;
     uint32_t rails = member->rails & usable ? member->rails & usable : usable;
-    uint32_t turn = spreads && (rails & (rails - 1)) ? member->turn++ : member->index;
-    op->spread = true;
-    return &self->net->threads[nth_bit(rails, turn)];
+    if (op->kind != OP_RECEIVE || op->chunk.bytes < SMALLEST_SPREAD || op->load ||
+        rails == thread_bit(self))
+        return usable & thread_bit(self) ? self
+                                         : &self->net->threads[nth_bit(rails, member->index)];
+    uint32_t rail = member_choose_rail(member, rails);
+    op->load = &member->loads[rail];
+    atomic_fetch_add_explicit(op->load, 1, memory_order_relaxed);
+    return &self->net->threads[rail];
 }

@@ -10,7 +10,8 @@
  * on it, which gives the chunk a number. The sender answers on that path, exactly once: with a
  * write, with the data in pieces, or with a cancel. It keeps the chunk until a DONE frame comes. A
  * sender without credit, or whose CTS is slow to come, announces its chunk with an RTS. So a
- * mismatch is found even if both ends wait.
+ * mismatch is found even if both ends wait. A sealed path (seal.h) carries no writes. resend.c says
+ * what happens when a link ends.
  *
  * A *peer* is another daemon, and a *comm peer* one net comm's view of it.
  *
@@ -22,7 +23,7 @@
 
 #include "base/hash_table.h"
 #include "daemon/net/protocol/handoff.h"
-#include "daemon/net/protocol/wire.h"
+#include "daemon/net/protocol/seal.h"
 #include "daemon/net/rails/locality.h"
 #include "daemon/net/rails/rails.h"
 #include "daemon/net/random.h"
@@ -32,9 +33,10 @@
 #define OWN_LINE _Alignas(64)
 
 struct net_limits {
-    uint64_t connect_time; /* to make a link */
+    uint64_t connect_time; /* to make a link, at first or after an outage */
     uint64_t spare_time;   /* for the fast paths to come up, before the slow ones are tried */
-    uint64_t answer_time;  /* for a peer to move any data while a closed net comm waits for it */
+    uint64_t watch_time;   /* between looks at a link that has something under way */
+    uint64_t silence_time; /* for any sign of life on it */
     uint64_t linger_time;  /* for the last data to get through a link that is ending */
     uint64_t eager_bytes;  /* that one net comm holds for all other nodes; alike on all */
 };
@@ -42,6 +44,7 @@ struct net_limits {
 struct progress_thread {
     struct handoff handoff;
     _Atomic bool paths_changed; /* one of them has a new deadline */
+    _Atomic uint64_t faults;    /* links that have ended unasked */
     struct list paths;          /* that are live; under the net's lock */
 
     OWN_LINE struct net *net;
@@ -52,13 +55,13 @@ struct progress_thread {
     int doorbells; /* an epoll set */
 
     struct hash_table net_comms; /* the views that it has attached, by id */
-    struct hash_table up_paths;  /* by link name */
+    struct hash_table links;     /* its paths that have one, by its name */
     struct hash_table awaited;   /* receives whose CTS it has sent, by number */
     uint32_t last_number;
-    struct list awake;      /* the members whose queues it polls */
-    struct list busy, lazy; /* paths with something to send now, and when there is time */
-    struct list open;       /* paths that are up */
-    uint64_t next_deadline; /* of its paths */
+    struct list awake;         /* the members whose queues it polls */
+    struct list busy, lazy;    /* paths with something to send now, and when there is time */
+    struct list open, watched; /* paths that are up; see watch.c */
+    uint64_t next_deadline, next_watch;
     uint64_t now, lazy_since, last_tick, last_doorbells;
     uint32_t parked, polling; /* members that sleep; that wanted polling in the last pass */
 };
@@ -70,6 +73,7 @@ struct net {
     struct node_profile profile;
     struct net_address address; /* the profile, encoded */
     struct net_limits limits;
+    void (*note)(const char *text);
     uint64_t seed; /* of all hashes, so that nobody can aim at one bucket */
     struct handoff to_owner;
     struct list open_comms; /* the owner's */
@@ -96,6 +100,22 @@ struct net_pool {
     } rails[NET_MAX_RAILS];
 };
 
+/* The packets of a link that is up. The counts wrap around. */
+struct flow {
+    uint32_t sent, last_with_frames, acknowledged; /* ours */
+    uint32_t received;
+    bool owes_acknowledgement, acknowledges_now, farewell_said;
+    bool has_heard, may_have_orphans; /* since the last look; of closed net comms */
+    uint64_t silent_time;
+    unsigned lazy_frames; /* since the last packet */
+};
+
+/* What the other side has said of a link, on another. */
+struct far_end {
+    bool has_ended;
+    uint32_t received;
+};
+
 struct path {
     /* Constant. */
     struct peer *peer;
@@ -106,24 +126,27 @@ struct path {
 
     /* Under the net's lock. A path that is not live is only a record of how it fared. */
     struct list in_peer, in_thread;
-    bool live;
+    bool live, sealed;
+    bool has_worked; /* so it is tried again whenever it fails */
     enum net_path_state state;
+    uint64_t name;     /* of its link; only its thread writes this */
     uint64_t deadline; /* without a link, to connect; with one, to cut it */
+    uint64_t pause;    /* before the next attempt */
+    struct far_end far_end;
     char why[NET_WHY_BYTES];
 
     /* Its thread's. */
     struct link *link;
-    uint64_t name;
-    struct hash_node in_up_paths;
-    struct list in_open, in_busy;
+    bool has_greeted, is_cut, is_lazy;
+    struct hash_node in_links;
+    struct list in_open, in_busy, in_watched;
     struct list frames;   /* ops that wait for room in a packet */
+    struct list retained; /* frames whose packet has not been acknowledged */
     struct list bulk;     /* sends that have their CTS */
     struct list unacked;  /* sends that are under way */
     struct list awaited;  /* receives whose CTS has left */
-    unsigned lazy_frames; /* since the last packet */
-    bool is_lazy, farewell_said;
-    uint64_t answer_deadline; /* for closed net comms' ops */
-    bool has_moved;           /* data, since that was set */
+    struct flow flow;
+    struct seal seal;
     _Atomic uint64_t bytes_written;
 };
 
@@ -134,12 +157,13 @@ struct peer {
     /* Under the net's lock. */
     struct net *net;
     struct hash_node in_table;
-    struct list comm_peers, paths;
+    struct list comm_peers, paths, remnants;
     struct list parked; /* ops that wait for any path */
     uint32_t live_paths;
     uint64_t give_up_time;
-    bool draining;               /* a path that was up has failed, so all end */
-    char why[NET_WHY_BYTES];     /* of that path */
+    bool recovering;             /* it had a link, and has none now */
+    bool departed;               /* it has said farewell */
+    char why[NET_WHY_BYTES];     /* the last link ended */
     struct node_profile profile; /* only the id, until a net comm names this peer */
 };
 
@@ -170,7 +194,8 @@ struct member_state {
     struct hash_table table; /* ops, by label */
     struct list unannounced; /* sends in it, for which no RTS has left */
     bool closed;
-    _Atomic uint32_t turn;  /* chunks take its rails in turn */
+    _Atomic uint32_t turn;                 /* equally loaded rails are taken in turn */
+    _Atomic uint16_t loads[NET_MAX_RAILS]; /* the chunks that it awaits on each */
     _Atomic uint32_t holds; /* one for each op that names it, and one until it is closed */
 };
 
@@ -207,7 +232,8 @@ enum op_kind {
     OP_HELD_DATA = 1 << 3,
     OP_HELD_RTS = 1 << 4,
     OP_HELD_CTS = 1 << 5,
-    OP_TOMBSTONE = 1 << 6, /* of a receive whose data overtook its RTS */
+    OP_HELD_DONE = 1 << 6, /* that was resent, and came before its send was put back */
+    OP_TOMBSTONE = 1 << 7, /* of a receive whose data overtook its RTS */
 };
 
 struct op {
@@ -233,12 +259,13 @@ struct op {
     _Atomic uint32_t *counter;
     struct hash_node in_awaited;
     uint32_t moved;               /* bytes, in pieces */
-    bool spread;                  /* its rail has been chosen */
+    _Atomic uint16_t *load;       /* that counts it, once its rail has been chosen */
     bool has_cts, writing, acked; /* of a send */
 
     /* A control frame. */
     uint8_t frame_type;
     uint32_t number, amount;
+    uint32_t packet; /* that it went in */
     uint64_t net_comm_id;
 
     uint8_t held_data[];
@@ -265,6 +292,17 @@ static inline bool op_is_orphan(const struct op *op)
     return op->member && atomic_load_explicit(&op->member->net_comm->closing, memory_order_relaxed);
 }
 
+static inline bool label_equal(const struct net_label *a, const struct net_label *b)
+{
+    return a->seq == b->seq && a->round == b->round && a->tag == b->tag && a->sender == b->sender &&
+           a->receiver == b->receiver && a->is_transfer == b->is_transfer;
+}
+
+static inline bool path_is_up(const struct path *path)
+{
+    return !list_empty(&path->in_open);
+}
+
 static inline uint32_t thread_bit(const struct progress_thread *thread)
 {
     return 1U << thread->rail->index;
@@ -284,8 +322,9 @@ void transfer_finish(struct net *net, struct net_transfer *transfer, bool delive
 void match_post(struct op *op, struct progress_thread *self);
 void match_frame(struct member_state *member, struct path *path, const struct frame *frame);
 void match_retire(struct op *receive, bool was_announced);
+void match_put_back(struct op *send, struct progress_thread *self);
 void match_announce(struct member_state *member);
-void match_revoke(struct member_state *member, struct path *path);
+void match_revoke(struct member_state *member, uint64_t link);
 bool match_waits_for(struct member_state *member, const struct comm_peer *comm_peer);
 void match_close(struct member_state *member);
 
@@ -302,7 +341,7 @@ struct net_comm *net_comm_find(struct progress_thread *thread, uint64_t id);
 void net_comm_fail(struct net_comm *net_comm, const struct net_fault *fault);
 void net_comm_release(struct net_comm *net_comm);
 
-/* peer.c; all but the first three need the net's lock */
+/* peer.c; all but the first four need the net's lock */
 void comm_peer_need_link(struct comm_peer *comm_peer);
 bool comm_peer_park(struct comm_peer *comm_peer, struct op *op);
 void comm_peer_lose(struct comm_peer *comm_peer, const char *why);
@@ -310,46 +349,68 @@ coll_status peer_check(const struct net *net, const struct node_profile *profile
                        const char *self, struct error *err);
 struct peer *peer_get(struct net *net, uint64_t id);
 void peer_release(struct peer *peer);
+void peer_park(struct peer *peer, struct op *op);
+void peer_unpark(struct path *path);
 void peer_demand(struct peer *peer);
 void peer_try_spares(struct peer *peer);
-uint8_t peer_admit(struct peer *peer);
+bool peer_needs_path(const struct path *path);
+bool peer_admits(struct peer *peer);
 void peer_note_up(struct path *path);
+void peer_note_ended(struct path *path, const char *why);
 void peer_note_down(struct path *path, const char *why, uint8_t refusal);
-void peer_drain(struct peer *peer, const char *why);
 
 /* path.c */
 extern const struct link_events path_events;
 struct path *path_new(struct peer *peer, struct progress_thread *thread, uint8_t far_rail,
                       uint32_t megabits);
 void path_schedule(struct path *path, uint64_t deadline);
-void path_retire(struct path *path, enum net_path_state state);
+void path_retire(struct path *path);
+void path_note(const struct path *path, const char *what, const char *why);
 void path_cut(struct path *path, const char *why);
+void path_greet(struct path *path, const uint8_t *greeting, size_t bytes);
 struct path *path_find(const struct progress_thread *thread, uint64_t link);
 void paths_attend(struct progress_thread *thread);
-void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm);
 void paths_explain(const struct peer *peer, char *text, size_t size);
 
+/* forsake.c */
+void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm);
+
+/* resend.c */
+void resend_retain(struct path *path, struct op *op);
+void resend_acknowledge(struct path *path, uint32_t packets);
+void resend_chunks(struct path *path, const char *why);
+void resend_frames(struct path *path);
+void resend_note_ended(struct peer *peer, const struct frame *frame);
+bool resend_is_pending(const struct peer *peer);
+void resend_give_up(struct peer *peer, const char *why);
+
+/* watch.c */
+void watch_start(struct path *path);
+void watch_tick(struct progress_thread *thread);
+
 /* route.c */
+void route_release(struct op *op);
 void route_plan(struct peer *peer);
 uint32_t route_usable(const struct peer *peer);
 void route_share(struct net_comm *net_comm);
 struct progress_thread *route_choose(struct op *op, uint32_t usable, struct progress_thread *self);
 
-/* outbox.c */
-void outbox_queue(struct path *path, struct op *op);
-void outbox_control(struct path *path, enum frame_type type, uint32_t number);
-void outbox_mark_busy(struct path *path);
-bool outbox_flush(struct progress_thread *thread);
-void outbox_hurry(struct progress_thread *thread);
-void outbox_wrote(void *cookie, const char *error);
-void outbox_stuck(void *cookie);
-void outbox_acknowledged(struct path *path, uint32_t number);
+/* transmit.c */
+void transmit_queue(struct path *path, struct op *op);
+void transmit_control(struct path *path, enum frame_type type, uint32_t number);
+void transmit_mark_busy(struct path *path);
+bool transmit_flush(struct progress_thread *thread);
+void transmit_hurry(struct progress_thread *thread);
+void transmit_wrote(void *cookie, const char *error);
+void transmit_stuck(void *cookie);
+bool transmit_done(struct path *path, const struct frame *frame);
+void transmit_acknowledge(struct path *path);
 
-/* inbox.c */
-void inbox_packet(void *owner, const uint8_t *packet, size_t bytes);
-void inbox_written(void *context, uint32_t imm_data);
-void inbox_await(struct path *path, struct op *receive);
-void inbox_forget(struct op *receive);
+/* arrival.c */
+void arrival_packet(void *context, void *owner, uint8_t *packet, size_t bytes);
+void arrival_written(void *context, uint32_t imm_data);
+void arrival_await(struct path *path, struct op *receive);
+void arrival_forget(struct op *receive);
 
 /* pool.c */
 void pools_deregister(struct net *net);

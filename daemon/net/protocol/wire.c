@@ -4,8 +4,6 @@
 
 #define MAGIC 0x6b6e6c63 /* "clnk" */
 
-_Static_assert(WIRE_HEADER_BYTES + NET_EAGER_BYTES <= LINK_PACKET_BYTES, "a frame fits a packet");
-
 /* Returns whether the rest is in a layout that we know. */
 static bool serialize_preamble(struct serializer *serializer, uint16_t *version)
 {
@@ -27,6 +25,7 @@ static void serialize_node_profile(struct serializer *serializer, struct node_pr
         serializer->failed = true;
     for (size_t i = 0; i < profile->rail_count && !serializer->failed; i++) {
         serialize_number(serializer, profile->rails[i].megabits);
+        serialize_number(serializer, profile->rails[i].trusted);
         serialize_address(serializer, &profile->rails[i].address);
     }
     serialize_bytes(serializer, profile->handicap, sizeof(profile->handicap));
@@ -37,7 +36,6 @@ static void serialize_private_data(struct serializer *serializer, struct private
     if (!serialize_preamble(serializer, &private_data->version))
         return;
     serialize_number(serializer, private_data->id);
-    serialize_bytes(serializer, private_data->auth_token, sizeof(private_data->auth_token));
     serialize_number(serializer, private_data->link);
     serialize_number(serializer, private_data->megabits);
     if (serialize_number(serializer, private_data->rail) >= NET_MAX_RAILS)
@@ -69,7 +67,7 @@ static void serialize_data(struct serializer *serializer, struct frame *frame, s
         return;
     if (serializer->input)
         frame->data = serializer->input + at;
-    else if (bytes)
+    else if (frame->data)
         memcpy(serializer->output + at, frame->data, bytes);
 }
 
@@ -102,6 +100,14 @@ static size_t serialize_frame(struct serializer *serializer, struct frame *frame
         serialize_data(serializer, frame, frame->bytes);
         break;
     case FRAME_DONE:
+        serialize_chunk(serializer, frame);
+        serialize_number(serializer, frame->number);
+        break;
+    case FRAME_ENDED:
+        serialize_number(serializer, frame->link);
+        serialize_number(serializer, frame->number);
+        serialize_number(serializer, frame->bytes);
+        break;
     case FRAME_CANCEL:
         serialize_number(serializer, frame->number);
         break;

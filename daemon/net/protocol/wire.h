@@ -2,14 +2,18 @@
  * What daemons say to each other. Numbers are little-endian and nothing is padded.
  *
  *   net address   magic:4 version:2 id:8 auth token:16 provider:24 rails:1, then for each rail
- *                 megabits:4 address length:1 address, and last handicap:256
- *   private data  magic:4 version:2 own id:8 other's auth token:16 link:8 megabits:4 rail:1
- *   packet        one or more frames, each type:1 and then
+ *                 megabits:4 trusted:1 address length:1 address, and last handicap:256
+ *   private data  magic:4 version:2 own id:8 link:8 megabits:4 rail:1 zero:5 signature:16
+ *   packet        link:8, and then a hello or a proof (see seal.h), or else
+ *                 packets received:4, any number of frames, and if it is sealed tag:16
+ *   frame         type:1, and then
  *     eager       net comm:8 chunk data
  *     RTS         net comm:8 chunk
  *     CTS         net comm:8 chunk number:4 writable:1 address:8 key:8
  *     piece       number:4 bytes:4 data
- *     done, cancel  number:4
+ *     done        net comm:8 chunk number:4
+ *     cancel      number:4
+ *     ended       link:8 packets received:4 is an answer:4
  *     credit      net comm:8 node:4 bytes:4
  *     revoke      net comm:8
  *     farewell
@@ -22,6 +26,9 @@
 
 #define WIRE_VERSION 2
 #define WIRE_AUTH_TOKEN_BYTES 16
+#define WIRE_SIGNATURE_BYTES 16
+#define WIRE_LINK_BYTES 8
+#define WIRE_PACKET_HEADER_BYTES 12
 #define WIRE_PROVIDER_BYTES 24
 #define WIRE_HEADER_BYTES 80 /* the longest frame, data aside */
 
@@ -37,6 +44,7 @@ struct node_profile {
     uint8_t rail_count;
     struct node_profile_rail {
         uint32_t megabits;
+        bool trusted;
         struct link_address address;
     } rails[NET_MAX_RAILS];
     char handicap[NET_HANDICAP_BYTES]; /* as in struct net_info */
@@ -46,7 +54,6 @@ struct node_profile {
 struct private_data {
     uint16_t version;
     uint64_t id;
-    uint8_t auth_token[WIRE_AUTH_TOKEN_BYTES];
     uint64_t link;     /* a random name, by which both ends know it */
     uint32_t megabits; /* of the path */
     uint8_t rail;      /* of the side that connects */
@@ -68,6 +75,7 @@ enum frame_type {
     FRAME_CANCEL,   /* that CTS will never be used */
     FRAME_CREDIT,   /* so much eager data has met its receives */
     FRAME_REVOKE,   /* cancel every CTS of this net comm that came on this link */
+    FRAME_ENDED,    /* that other link has ended, and so many of its packets had arrived */
     FRAME_FAREWELL, /* nothing follows on this link: cut it */
 };
 
@@ -78,11 +86,11 @@ struct cts {
 
 struct frame {
     uint8_t type;
-    uint64_t net_comm;
+    uint64_t net_comm, link;
     struct net_chunk chunk;
     struct cts cts;
-    uint32_t number, bytes; /* of a piece; or of credit, with the node that gives it */
-    const void *data;
+    uint32_t number, bytes; /* the last two fields of a piece, of credit or of an end */
+    const void *data;       /* if it is NULL, encoding leaves room for it */
 };
 
 /* Returns false if it has too many rails to fit. */

@@ -5,7 +5,10 @@
 struct hwloc_topology *locality_load(const struct net_info *info)
 {
     hwloc_topology_t topology = NULL;
-    if (info->rail_count < 2 || hwloc_topology_init(&topology))
+    bool on_pci = false;
+    for (uint32_t i = 0; i < info->rail_count; i++)
+        on_pci |= *info->rails[i].pci_address;
+    if (!on_pci || hwloc_topology_init(&topology))
         return NULL;
     hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED |
                                            HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
@@ -44,4 +47,16 @@ uint32_t locality_nearest(struct hwloc_topology *topology, const struct net_info
                     hwloc_get_pcidev_by_busidstring(topology, info->rails[i].pci_address), above))
                 near |= 1U << i;
     return near ? near : rails;
+}
+
+void locality_bind(struct hwloc_topology *topology, const struct net_rail *rail)
+{
+    hwloc_obj_t nic =
+        topology ? hwloc_get_pcidev_by_busidstring(topology, rail->pci_address) : NULL;
+    hwloc_bitmap_t cores = nic ? hwloc_bitmap_alloc() : NULL;
+    if (cores && !hwloc_get_cpubind(topology, cores, HWLOC_CPUBIND_THREAD) &&
+        !hwloc_bitmap_and(cores, cores, hwloc_get_non_io_ancestor_obj(topology, nic)->cpuset) &&
+        !hwloc_bitmap_iszero(cores))
+        hwloc_set_cpubind(topology, cores, HWLOC_CPUBIND_THREAD);
+    hwloc_bitmap_free(cores);
 }

@@ -6,10 +6,16 @@
 #include "daemon/net/ofi/provider.h"
 #include "daemon/net/rails/hardware.h"
 
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 
 #define BITS_PER_MEGABIT 1000000
+/* One thread moves about this much over TCP, sealed. */
+#define MEGABITS_PER_STREAM 12500
+#define USUAL_STREAMS 4 /* where the speed is unknown */
+#define MOST_STREAMS 8
+#define CORES_PER_STREAM 4
 #define NAMES_BYTES 160
 #define ENOUGH_LOCKED_BYTES (1024 * MIB)
 
@@ -19,7 +25,8 @@ struct search {
     const struct link_events *events;
     void *context;
     bool gpu_memory;
-    const char *interfaces;
+    const char *interfaces, *trusted;
+    uint32_t streams;
 
     char seen[NAMES_BYTES];    /* the rails that were passed over */
     char surplus[NAMES_BYTES]; /* those that were wanted after the last place had been taken */
@@ -116,7 +123,38 @@ static void search_open(struct search *search, const struct fi_info *info,
     snprintf(all->provider, sizeof(all->provider), "%s", provider);
     all->gpu_memory = info->caps & FI_HMEM;
     rails->use_ip = info_uses_ip(info);
+    enum interface_choice trust =
+        interface_list_choose(search->trusted, info->domain_attr->name, interface);
+    all->rails[all->rail_count].trusted =
+        *search->trusted && (trust == INTERFACE_LISTED || trust == INTERFACE_ALLOWED);
     rail_describe(rails, rail, info, &all->rails[all->rail_count++]);
+}
+
+static uint32_t search_count_streams(const struct search *search, const struct net_rail *rail,
+                                     uint32_t nics)
+{
+    cpu_set_t cores;
+    if (search->streams || sched_getaffinity(0, sizeof(cores), &cores))
+        return search->streams;
+    uint64_t wanted =
+        rail->megabits ? divide_up(rail->megabits, MEGABITS_PER_STREAM) : USUAL_STREAMS;
+    return (uint32_t)min_u64(min_u64(wanted, MOST_STREAMS),
+                             (uint64_t)CPU_COUNT(&cores) / CORES_PER_STREAM / nics);
+}
+
+/* TCP takes processor time, so a fast interface becomes several rails. */
+static void search_add_streams(struct search *search)
+{
+    struct rails *rails = search->rails;
+    uint32_t first_count = rails->info.rail_count, nics = 0;
+    for (uint32_t i = 0; i < first_count; i++)
+        nics += !rails->of[i].twins && !(rails->of[i].interface.flags & IFF_POINTOPOINT) &&
+                (*rails->info.rails[i].pci_address || i == 0);
+    for (uint32_t stream = 1; stream < NET_MAX_RAILS; stream++)
+        for (uint32_t i = 0; i < first_count && rails->info.rail_count < NET_MAX_RAILS; i++)
+            if (!rails->of[i].twins &&
+                stream < search_count_streams(search, &rails->info.rails[i], max_u64(nics, 1)))
+                search_open(search, rails->of[i].port->fabric->info, &rails->of[i].interface, 0);
 }
 
 static bool search_wants(const struct search *search, const struct fi_info *info,
@@ -252,12 +290,6 @@ static void search_warn(const struct search *search, struct net_info *info)
     if (search->err.status)
         text_append(info->warning, sizeof(info->warning), "%s%s", *info->warning ? "; " : "",
                     search->err.text);
-    if (search->gpu_memory && !info->gpu_memory)
-        text_append(
-            info->warning, sizeof(info->warning),
-            "%s`gpu_transfers` is direct, but provider %s offers no FI_HMEM, so GPU data is "
-            "staged",
-            *info->warning ? "; " : "", info->provider);
 }
 
 /* Leaves the text empty if the node has no RDMA card that it should use. */
@@ -309,6 +341,9 @@ coll_status rails_open(struct rails *rails, const struct net_options *options,
                             .events = events,
                             .context = context,
                             .gpu_memory = options->gpu_memory,
+                            .trusted =
+                                options->trusted_interfaces ? options->trusted_interfaces : "",
+                            .streams = options->tcp_streams,
                             .interfaces = options->interfaces ? options->interfaces : ""};
     *rails = (struct rails){0};
     coll_status status = interface_list_check(search.interfaces, err);
@@ -318,6 +353,8 @@ coll_status rails_open(struct rails *rails, const struct net_options *options,
     rails->info.fabric_minor = FI_MINOR(libfabric.version());
     if (!search_providers(&search, provider))
         return search_explain(&search, provider, err);
+    if (!strcmp(rails->info.provider, "tcp"))
+        search_add_streams(&search);
     search_warn(&search, &rails->info);
     if (provider_is_rdma(rails->info.provider))
         fabric_append_lock_limit(rails->info.handicap, NET_HANDICAP_BYTES, ENOUGH_LOCKED_BYTES);

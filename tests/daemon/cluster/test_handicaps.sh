@@ -7,7 +7,7 @@ source "$(dirname "$0")/nodes.sh"
 libraries=$(dirname "$(command -v colld)")/../faulty-verbs
 
 verbs_start() {
-    LD_LIBRARY_PATH=$libraries daemon_start "$1" listen=auto "${@:2}"
+    LD_LIBRARY_PATH=$libraries daemon_start "$1" listen=auto "trusted_interfaces=*" "${@:2}"
 }
 
 # reports DAEMON PATTERN: in its log and in its topology.
@@ -40,7 +40,7 @@ eventually grep "cannot open its network" b.log
 rank_start closed@10.1.0.1 2 3 a
 job_ends closed COLL_ERR_NETWORK "node b cannot open its network: $why"
 reports b "cannot open its network: $why"
-reports a "direct, but provider verbs offers no FI_HMEM"
+reports a "staged.*: the provider offers no FI_HMEM"
 rm broken
 job_run opened@10.1.0.1 "a b"
 
@@ -70,7 +70,7 @@ touch card
 plug b eth1 first 10.2.0.2
 job_run late@10.1.0.1 "a b"
 reports b "provider verbs"
-holds topology.out "^  eth1 +10.2.0.2$"
+holds topology.out "^  eth1 +10.2.0.2 +trusted$"
 
 scenario "too little locked memory"
 prlimit --pid "${daemon_pid[b]}" --memlock=65536

@@ -57,15 +57,19 @@ join_fails odd "${address[a]}" COLL_ERR_NETWORK "node odd cannot open its networ
 ping_fails a "${address[odd]}" open "node odd cannot open its network"
 
 scenario "two providers"
-FI_OFI_RXM_MSG_RX_SIZE=16 FI_OFI_RXM_BUFFER_SIZE=1024 daemon_start other "provider=tcp;ofi_rxm"
+daemon_start other "provider=shm"
 job_start "unlike@${address[a]}" "a b other"
-job_ends unlike COLL_ERR_NETWORK 'node other (uses .*)?"tcp;ofi_rxm"' 'node [ab] (uses .*)?"tcp"'
+job_ends unlike COLL_ERR_NETWORK 'node other (uses .*)?"shm"' 'node [ab] (uses .*)?"tcp"'
 
 scenario "a connectionless provider"
 for name in second third; do
-    FI_OFI_RXM_MSG_RX_SIZE=16 FI_OFI_RXM_BUFFER_SIZE=1024 daemon_start $name "provider=tcp;ofi_rxm"
+    daemon_start $name "provider=shm"
 done
 job_run "alike@${address[other]}" "other second third second"
+
+scenario "ofi_rxm, which would take strangers' calls, is left out"
+daemon_start layered "provider=tcp;ofi_rxm"
+job_run "plain@${address[a]}" "a layered"
 
 scenario "no coordinator"
 daemon_stop g

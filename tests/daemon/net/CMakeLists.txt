@@ -1,7 +1,7 @@
 add_library(colld_net_harness STATIC harness.c strict.c)
 target_link_libraries(colld_net_harness PUBLIC colld_daemon_net_protocol PkgConfig::CMOCKA PkgConfig::HWLOC)
 
-foreach(topic transfers queues faults processes protocol options rails)
+foreach(topic transfers queues faults sealing processes protocol options rails)
   colld_test(net-${topic} SOURCES test_${topic}.c LIBRARIES colld_net_harness LABEL unit)
 endforeach()
 
@@ -14,6 +14,8 @@ function(net_test_over name provider manner)
                          ENVIRONMENT "FI_PROVIDER=${provider};COLLD_TEST_MANNER=${manner}")
   endforeach()
 endfunction()
+net_test_over(sealed tcp "" transfers faults)
+set_property(TEST net-transfers-sealed net-faults-sealed APPEND PROPERTY ENVIRONMENT COLLD_TEST_SEALED=1)
 net_test_over(rxm "tcp;ofi_rxm" "" processes protocol)
 net_test_over(shm shm "" processes)
 net_test_over(like-verbs tcp verbs options)
@@ -30,5 +32,5 @@ set_target_properties(colld_strict_fabric PROPERTIES OUTPUT_NAME fabric SUFFIX .
 
 add_executable(test-net-rank rank.c)
 target_link_libraries(test-net-rank PRIVATE colld_libclient_join)
-add_dependencies(test-net-rank colld colld-run)
+add_dependencies(test-net-rank colld colld-run colld-ctl colld_strict_fabric)
 colld_shell_test(net-ranks test_ranks.sh)

@@ -20,6 +20,7 @@ struct net *nets[NODES];
 struct net_address net_addresses[NODES];
 void (*node_enter)(uint32_t node);
 size_t sockets_left_by_provider;
+struct net_options node_options;
 
 static struct parcel *parcels[1 << 17];
 static struct end ends[1 << 10];
@@ -60,7 +61,14 @@ void node_open_with(uint32_t node, const struct net_options *options)
 
 void node_open(uint32_t node, const char *interfaces)
 {
-    node_open_with(node, &(struct net_options){.interfaces = interfaces});
+    node_options.interfaces = interfaces;
+    node_open_with(node, &node_options);
+}
+
+const char *loopback(void)
+{
+    const char *chosen = getenv("COLLD_TEST_INTERFACES");
+    return chosen ? chosen : "127.0.0.1";
 }
 
 bool provider_is(const char *name)
@@ -151,7 +159,7 @@ void harness_start(const char *pattern)
         strict_install(manner, NULL);
 
     /* Loading libfabric opens descriptors for good. */
-    node_open(0, "127.0.0.1");
+    node_open(0, loopback());
     const struct net_info *info = net_info(nets[0]);
     print_message("libfabric %u.%u, provider %s\n", info->fabric_major, info->fabric_minor,
                   info->provider);
@@ -179,6 +187,8 @@ void harness_need_one_process(void)
 
 int harness_setup_bare(UNUSED void **state)
 {
+    node_options = (struct net_options){
+        .trusted_interfaces = getenv("COLLD_TEST_SEALED") ? NULL : "*", .tcp_streams = 1};
     descriptors_before = descriptor_count();
     sockets_left_by_provider = 0;
     deadline = clock_now() + TIMEOUT;
@@ -189,7 +199,7 @@ int harness_setup(void **state)
 {
     harness_setup_bare(state);
     for (uint32_t node = 0; node < NODES; node++)
-        node_open(node, "127.0.0.1");
+        node_open(node, loopback());
     return 0;
 }
 
@@ -214,6 +224,21 @@ static bool nets_are_linking(void)
     return linking;
 }
 
+void harness_forget_parcels(void)
+{
+    size_t not_done_once = 0;
+    while (pool_count > 0)
+        net_pool_destroy(pools[--pool_count]);
+    while (parcel_count > 0) {
+        struct parcel *parcel = parcels[--parcel_count];
+        not_done_once += parcel->done_count != 1;
+        free(data_of(&parcel->transfer));
+        free(parcel);
+    }
+    deadline = clock_now() + TIMEOUT;
+    assert_int_equal(not_done_once, 0);
+}
+
 int harness_teardown(UNUSED void **state)
 {
     for (uint32_t node = 0; node < NODES; node++)
@@ -233,14 +258,7 @@ int harness_teardown(UNUSED void **state)
     }
 
     size_t not_done_once = 0;
-    while (parcel_count > 0) {
-        struct parcel *parcel = parcels[--parcel_count];
-        not_done_once += parcel->done_count != 1;
-        free(data_of(&parcel->transfer));
-        free(parcel);
-    }
-    while (pool_count > 0)
-        net_pool_destroy(pools[--pool_count]);
+    harness_forget_parcels();
     while (end_count > 0) {
         const struct end *end = &ends[--end_count];
         not_done_once += end->net_comm && end->closed_count != 1;
@@ -466,4 +484,13 @@ void expect_working(struct end *zero, struct end *one)
     for (size_t i = 0; i < ARRAY_SIZE(all); i++)
         expect_delivered(all[i]);
     assert_int_equal(zero->fault_count + one->fault_count, 0);
+}
+
+size_t ops_listed(const struct end *end)
+{
+    struct member_state *member = end->net_comm->members;
+    pthread_mutex_lock(&member->lock);
+    size_t count = member->table.node_count;
+    pthread_mutex_unlock(&member->lock);
+    return count;
 }

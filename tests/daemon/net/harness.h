@@ -41,6 +41,9 @@ struct end {
 extern struct net *nets[NODES];
 extern struct net_address net_addresses[NODES];
 
+/* Of the nets that node_open() makes. COLLD_TEST_SEALED makes it trust nothing. */
+extern struct net_options node_options;
+
 /* If set, runs before a node's net is used. */
 extern void (*node_enter)(uint32_t node);
 
@@ -64,6 +67,7 @@ int harness_teardown(void **state);
 void node_open_with(uint32_t node, const struct net_options *options);
 void node_open(uint32_t node, const char *interfaces);
 void node_close(uint32_t node);
+const char *loopback(void); /* or $COLLD_TEST_INTERFACES, for a card that has none */
 bool provider_is(const char *name);
 
 /* Holds a net's progress threads between two polls, as if its process had been stopped. */
@@ -85,6 +89,7 @@ coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int 
                          struct error *err);
 struct end *end_open(uint64_t id, uint32_t node_count, uint32_t self);
 void end_close(struct end *end);
+size_t ops_listed(const struct end *end); /* in its table */
 
 /* The parcel may be eager if it is small enough. Larger ones get a pool when they are posted. */
 struct parcel *parcel_new(struct end *end, uint32_t node, uint64_t label, size_t bytes,
@@ -93,6 +98,8 @@ struct parcel *parcel_post(struct parcel *parcel);
 struct net_pool *pool_of(uint32_t node, struct net_buffer buffer);
 struct parcel *send_to(struct end *end, uint32_t node, uint64_t label, size_t bytes);
 struct parcel *receive_from(struct end *end, uint32_t node, uint64_t label, size_t bytes);
+void harness_forget_parcels(
+    void); /* and their pools; all must be done. The time-out starts anew. */
 void parcel_poison(struct parcel *parcel);
 bool parcel_is_intact(const struct parcel *parcel);
 bool parcel_is_untouched(const struct parcel *parcel);

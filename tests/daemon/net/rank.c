@@ -3,6 +3,7 @@
  * half the job away, and checks the one that it gets. Then, by its argument:
  *
  *     leave      the first half sends another and leaves at once; the second receives it late
+ *     gpu        they exchange one more between GPU pools, or print why they have none
  *     mismatch   the two halves post different calls, and print the verdict
  */
 #include "libclient/comm/pool.h"
@@ -15,7 +16,7 @@
 
 static coll_comm *comm;
 static struct allocation memory; /* the counter, the chunk to send, and the one to receive */
-static uint8_t pool;
+static uint8_t pool, data_pool;
 static uint32_t posted;
 
 static void require(bool condition, const char *why)
@@ -40,7 +41,7 @@ static void post(uint64_t seq, uint32_t flags, uint32_t bytes, uint64_t count)
     *entry = (struct net_command){.seq = seq,
                                   .offset = (flags & NET_RECEIVE ? 2 : 1) * CHUNK_BYTES,
                                   .bytes = bytes,
-                                  .pool = pool,
+                                  .pool = data_pool,
                                   .counter_pool = pool,
                                   .peer = (uint16_t)partner(),
                                   .flags = flags};
@@ -71,32 +72,70 @@ static void expect_received(uint32_t bytes)
     memset(memory.base + 2 * CHUNK_BYTES, 0, bytes);
 }
 
-static void add_pools(coll_client *client)
+static void add_pools(coll_client *client, uint8_t count)
 {
     struct error err;
     require(!allocation_create(client, NULL, 3 * CHUNK_BYTES, &memory, &err), err.text);
     require(pool_add(comm, &(struct allocation){.region = memory.region + 1}, &pool, &err) ==
                 COLL_ERR_INVALID,
             "it could add another's memory");
-    for (uint8_t i = 0; i < NET_POOLS; i++)
+    for (uint8_t i = 0; i < count; i++)
         require(!pool_add(comm, &memory, &pool, &err) && pool == i, err.text);
-    require(pool_add(comm, &memory, &pool, &err) == COLL_ERR_LIMIT, "it could add too many pools");
+    require(count < NET_POOLS || pool_add(comm, &memory, &pool, &err) == COLL_ERR_LIMIT,
+            "it could add too many pools");
+    data_pool = pool;
+}
+
+static void copy_chunk(void *to, const void *from)
+{
+    const struct client_device *device = comm->device;
+    DEVICE_GUARD(guard, device);
+    require(!device->driver->stream_copy(device->stream, to, from, CHUNK_BYTES) &&
+                !device->driver->stream_synchronize(device->stream),
+            "a copy failed");
+}
+
+static void exchange_between_gpus(void)
+{
+    struct gpu_pool on_gpu;
+    struct error err;
+    if (pool_add_gpu(comm, 3 * CHUNK_BYTES, &on_gpu, &err)) {
+        printf("staged: %s\n", err.text);
+    } else {
+        puts("direct");
+        data_pool = on_gpu.index;
+        copy_chunk((char *)on_gpu.base + CHUNK_BYTES, memory.base + CHUNK_BYTES);
+    }
+    post(9, NET_RECEIVE, CHUNK_BYTES, 1);
+    post(9, 0, CHUNK_BYTES, 1);
+    await_all();
+    if (on_gpu.base)
+        copy_chunk(memory.base + 2 * CHUNK_BYTES, (char *)on_gpu.base + 2 * CHUNK_BYTES);
+    expect_received(CHUNK_BYTES);
+    pool_close_gpu(comm, &on_gpu);
+    data_pool = pool;
 }
 
 int main(int argc, char **argv)
 {
     coll_client *client;
+    bool on_gpu = argc == 2 && !strcmp(argv[1], "gpu");
+    coll_comm_options options = {
+        .size = sizeof options, .flags = COLL_ON_DEVICE, .device = on_gpu ? 0 : COLL_HOST};
     require(argc == 2 && !coll_connect(NULL, &client) &&
-                !coll_comm_join_env(client, NULL, NULL, &comm),
+                !coll_comm_join_env(client, NULL, &options, &comm),
             coll_last_error());
     require(comm->placement.node_of[partner()] != comm->placement.node_of[comm->rank],
             "its partner is on this node");
-    add_pools(client);
+    add_pools(client, on_gpu ? 1 : NET_POOLS);
     for (size_t i = 0; i < CHUNK_BYTES; i++)
         memory.base[CHUNK_BYTES + i] = (char)(i + comm->rank);
     post(1, NET_RECEIVE, CHUNK_BYTES, 1);
     post(1, 0, CHUNK_BYTES, 1);
     expect_received(CHUNK_BYTES);
+
+    if (on_gpu)
+        exchange_between_gpus();
 
     bool sends = comm->rank < partner(), differs = !strcmp(argv[1], "mismatch");
     if (!sends && !differs)

@@ -1,23 +1,18 @@
 /*
  * A libfabric.so.1 for the daemon: the real one, made strict in the manner of verbs, with FI_HMEM
- * for the simulated CUDA driver's memory. It creates the file $COLLD_TEST_WITNESS when it is given
- * such memory for transfers, not just on trial.
+ * for the simulated CUDA driver's memory.
  */
 #include "daemon/net/ofi/fabric.h"
 #include "gpu/gpu.h"
 #include "tests/daemon/net/strict.h"
 
-#include <fcntl.h>
-
 #define EXPORTED __attribute__((visibility("default")))
 
 /* How far above its device address the simulated driver keeps the memory itself. */
 #define BACKING_OFFSET ((size_t)1 << 37)
-#define MORE_CALLS_THAN_TRIALS_MAKE 100
 
 static void *locate(const void *address, int *device)
 {
-    static unsigned calls;
     struct error err;
     struct gpu_pointer pointer = {0};
     const struct gpu_driver *driver = gpu_driver_load(GPU_CUDA, &err);
@@ -26,9 +21,6 @@ static void *locate(const void *address, int *device)
     *device = pointer.memory == GPU_MEMORY_DEVICE ? pointer.device : -1;
     if (*device < 0)
         return (void *)address;
-    const char *witness = getenv("COLLD_TEST_WITNESS");
-    if (++calls == MORE_CALLS_THAN_TRIALS_MAKE && witness)
-        close_fd(&(int){open(witness, O_CREAT | O_WRONLY | O_CLOEXEC, 0600)});
     return (char *)address + BACKING_OFFSET;
 }
 

@@ -48,23 +48,93 @@ static void closing_the_net_completes_everything(UNUSED void **state)
     for (size_t i = 0; i < ARRAY_SIZE(pending); i++)
         assert_true(pending[i]->done_count == 1 && !pending[i]->delivered);
     assert_int_equal(zero->fault_count, 0);
+    nets[1]->limits.connect_time = 200 * MILLISECOND;
     node_thaw(1);
     node_set_heartbeat(1, QUICK_HEARTBEAT);
     expect_lost(one, 0, "the link ended");
 }
 
-static void failed_link_is_made_again(UNUSED void **state)
+static uint64_t draw(uint64_t *seed, uint64_t bound)
 {
-    for (uint64_t id = 0; id < 8; id += 2) {
-        struct end *zero = end_open(id, 2, 0), *one = end_open(id, 2, 1);
-        expect_working(zero, one);
-        struct parcel *pending[] = {receive_from(zero, 1, 1, LARGE), receive_from(one, 0, 1, 8)};
-        node_cut(id / 2 % 2, UINT32_MAX);
-        expect_undelivered(pending[0]);
-        expect_undelivered(pending[1]);
-        expect_lost(zero, 1, "the link ended");
-        expect_lost(one, 0, "the link ended");
+    return hash_mix(0, ++*seed) % bound;
+}
+
+/* A frame that came twice would stay behind in a table, or leave too much credit. */
+static void expect_nothing_left(const struct end *end, const struct end *other)
+{
+    const struct net_comm *net_comm = end->net_comm;
+    const struct comm_peer *far = &other->net_comm->comm_peers[end->self];
+    poll_until(net_comm->comm_peers[other->self].credit + far->repaid == net_comm->window);
+    poll_until(ops_listed(end) == 0);
+    assert_int_equal(end->fault_count, 0);
+}
+
+static void traffic_survives_cuts(uint32_t streams, uint64_t seed)
+{
+    enum { BURST = 12 };
+    node_options.tcp_streams = streams;
+    for (uint32_t node = 0; node < 2; node++) {
+        node_open(node, loopback());
+        nets[node]->limits.eager_bytes = 256 * KIB;
     }
+    struct end *ends[] = {end_open(1, 2, 0), end_open(1, 2, 1)};
+    for (uint64_t lap = 0; lap < (getenv("COLLD_THOROUGH") ? 2500 : 40); lap++) {
+        struct parcel *all[2 * BURST];
+        for (size_t i = 0; i < BURST; i++) {
+            uint32_t from = draw(&seed, 2);
+            size_t bytes = draw(&seed, (uint64_t)1 << (10 + draw(&seed, 10)));
+            all[2 * i] = send_to(ends[from], !from, lap * BURST + i, bytes);
+            all[2 * i + 1] = receive_from(ends[!from], from, lap * BURST + i, bytes);
+        }
+        for (uint64_t cuts = 1 + draw(&seed, 3); cuts > 0; cuts--) {
+            usleep(draw(&seed, 800));
+            node_cut(draw(&seed, 2), 1 + draw(&seed, (1U << streams) - 1));
+        }
+        for (size_t i = 0; i < ARRAY_SIZE(all); i++)
+            expect_delivered(all[i]);
+        harness_forget_parcels();
+    }
+    expect_nothing_left(ends[0], ends[1]);
+    expect_nothing_left(ends[1], ends[0]);
+    uint32_t all_rails = (1U << net_info(nets[0])->rail_count) - 1;
+    poll_until(ends[0]->net_comm->comm_peers[1].peer->usable == all_rails);
+    assert_true(net_rail_faults(nets[0], 0) > 0);
+    sockets_left_by_provider = 1000;
+}
+
+/* Without connections, only if no write can be under way. */
+static bool links_can_be_cut(void)
+{
+    return net_info(nets[0])->connected || !node_options.trusted_interfaces;
+}
+
+static void one_path_is_made_again(UNUSED void **state)
+{
+    if (!links_can_be_cut())
+        skip();
+    traffic_survives_cuts(1, 1000000);
+}
+
+static void traffic_moves_to_other_paths_and_back(UNUSED void **state)
+{
+    if (!provider_is("tcp"))
+        skip();
+    traffic_survives_cuts(3, 2000000);
+}
+
+static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **state)
+{
+    if (links_can_be_cut())
+        skip();
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    struct end *other_zero = end_open(2, 2, 0), *other_one = end_open(2, 2, 1);
+    struct parcel *receive = receive_from(zero, 1, 1, LARGE);
+    poll_until(ops_listed(one) == 1);
+    node_cut(0, 1);
+    expect_undelivered(receive);
+    expect_lost(zero, 1, "the link ended: the test cut it");
+    assert_true(receive->transfer.pool->exposed);
+    expect_working(other_zero, other_one);
 }
 
 static void wrong_auth_token_is_refused(UNUSED void **state)
@@ -138,7 +208,9 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         net_test(idle_links_stay_up),
         net_test(closing_the_net_completes_everything),
-        net_test(failed_link_is_made_again),
+        net_test(one_path_is_made_again),
+        net_test(traffic_moves_to_other_paths_and_back),
+        net_test(a_write_that_cannot_be_stopped_fails_its_net_comm),
         net_test(wrong_auth_token_is_refused),
         net_test(transfers_with_wrong_ranks_fail_their_net_comm),
         net_test(invalid_net_comms_are_refused),

@@ -94,10 +94,22 @@ static void nearest_rails_share_the_innermost_branch(UNUSED void **state)
     locality_free(topology);
 }
 
+static _Atomic unsigned flushes;
+
+static bool count_flush(UNUSED void *context)
+{
+    flushes++;
+    return true;
+}
+
 static struct net_buffer on_gpu(void *data, size_t bytes)
 {
-    return (struct net_buffer){(void *)((uintptr_t)data | STRICT_GPU_BIT), bytes, NET_MEMORY_CUDA,
-                               STRICT_GPU_DEVICE};
+    return (struct net_buffer){(void *)((uintptr_t)data | STRICT_GPU_BIT),
+                               bytes,
+                               NET_MEMORY_CUDA,
+                               STRICT_GPU_DEVICE,
+                               count_flush,
+                               NULL};
 }
 
 static struct parcel *post_on_gpu(struct end *end, size_t bytes, bool is_send)
@@ -126,7 +138,9 @@ static void gpu_memory_goes_to_the_provider_untouched(UNUSED void **state)
 {
     static const size_t sizes[] = {1, LARGE, 3 * MIB + 5};
     for (uint32_t node = 0; node < 2; node++)
-        node_open_with(node, &(struct net_options){.interfaces = "lo", .gpu_memory = true});
+        node_open_with(node, &(struct net_options){.interfaces = "lo",
+                                                   .trusted_interfaces = "*",
+                                                   .gpu_memory = true});
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
     if (!strict_is_installed())
@@ -135,6 +149,7 @@ static void gpu_memory_goes_to_the_provider_untouched(UNUSED void **state)
     for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
         post_on_gpu(zero, sizes[i], true);
         expect_delivered(post_on_gpu(one, sizes[i], false));
+        assert_int_equal(flushes, i + 1);
     }
     post_on_gpu(zero, LARGE, true);
     expect_delivered(receive_from(one, 0, 1, LARGE));

@@ -43,7 +43,7 @@ static void child_run(int fd, enum habit habit)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setenv("CMOCKA_TEST_ABORT", "1", 1);
     signal(SIGUSR1, child_note_stop);
-    node_open(1, "127.0.0.1");
+    node_open(1, loopback());
     if (read(fd, &net_addresses[0], sizeof(net_addresses[0])) != sizeof(net_addresses[0]))
         _exit(1);
     struct end *ends[CHILD_NET_COMMS];
@@ -88,7 +88,7 @@ static void child_start(struct end *ends[CHILD_NET_COMMS], enum habit habit)
     if (child == 0)
         child_run(fds[1], habit);
     close(fds[1]);
-    node_open(0, "127.0.0.1");
+    node_open(0, loopback());
     assert_int_equal(write(fds[0], &net_addresses[0], sizeof(net_addresses[0])),
                      sizeof(net_addresses[0]));
     assert_int_equal(read(fds[0], &net_addresses[1], sizeof(net_addresses[1])),
@@ -142,6 +142,9 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     struct parcel *pending[] = {send_to(ends[1], 1, 1, ENORMOUS), send_to(ends[1], 1, 2, LARGE),
                                 receive_from(ends[1], 1, 3, LARGE), receive_from(ends[1], 1, 4, 8)};
+    bool connected = net_info(nets[0])->connected;
+    if (!connected) /* so nobody refuses a call */
+        nets[0]->limits.connect_time = 50 * MILLISECOND;
     child_stop();
     settle();
     child_kill();
@@ -157,9 +160,6 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     expect_undelivered(receive_from(ends[2], 1, 1, 8));
     expect_lost(ends[2], 1, "the link ended");
 
-    bool connected = net_info(nets[0])->connected;
-    if (!connected)
-        nets[0]->limits.connect_time = 50 * MILLISECOND;
     struct end *later = end_open(9, 2, 0);
     expect_undelivered(receive_from(later, 1, 1, 8));
     expect_lost(later, 1, connected ? "cannot link: Connection refused" : "cannot link: ");
@@ -182,21 +182,17 @@ static void stopped_peer_cannot_hold_a_closed_net_comm(UNUSED void **state)
 {
     struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_STAYS);
-    nets[0]->limits.answer_time = 50 * MILLISECOND;
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     child_stop();
+    nets[0]->limits.silence_time = nets[0]->limits.connect_time = 50 * MILLISECOND;
     struct parcel *cts_sent = receive_from(ends[1], 1, 2, LARGE);
-    /* Without connections, nothing makes the provider give up a write to a stopped process. */
-    struct parcel *writing = send_to(ends[1], 1, net_info(nets[0])->connected ? 1 : 2, ENORMOUS);
     struct parcel *bystander = receive_from(ends[2], 1, 1, 8);
     poll_until(nets[0]->threads[0].awaited.node_count > 0);
     end_close(ends[1]);
     expect_undelivered(cts_sent);
-    expect_undelivered(writing);
     expect_undelivered(bystander);
-    expect_lost(ends[2], 1, "did not answer");
+    expect_lost(ends[2], 1, "it has fallen silent; cannot link again");
 
-    nets[0]->limits.connect_time = 50 * MILLISECOND;
     struct end *later = end_open(9, 2, 0);
     expect_undelivered(send_to(later, 1, 1, 8));
     expect_lost(later, 1, "cannot link: no answer in time");

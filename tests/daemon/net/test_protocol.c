@@ -11,6 +11,8 @@
 static struct mock {
     struct link_port *port;
     struct link *link;
+    struct seal seal;
+    uint64_t name;
     bool up;
     uint8_t refusal;
     unsigned calls, packets, frames;
@@ -24,15 +26,33 @@ static uint8_t mock_called(UNUSED void *context, UNUSED struct link *link,
     return REFUSAL_BUSY;
 }
 
-static void mock_up(UNUSED void *owner)
+static void mock_send_raw(const uint8_t *bytes, size_t length, size_t header_bytes)
 {
-    mock.up = true;
+    uint8_t *packet = mock.port->functions->acquire_packet(mock.link);
+    memset(packet, 0, header_bytes);
+    memcpy(packet, &mock.name, WIRE_LINK_BYTES);
+    memcpy(packet + header_bytes, bytes, length);
+    mock.port->functions->send(mock.link, header_bytes + length);
 }
 
-static void mock_received(UNUSED void *owner, const uint8_t *packet, size_t bytes)
+static void mock_up(UNUSED void *owner)
 {
-    mock.packets++;
-    for (size_t at = 0, length; at < bytes; at += length, mock.frames++) {
+    mock_send_raw(mock.seal.hello, sizeof(mock.seal.hello), WIRE_LINK_BYTES);
+}
+
+static void mock_received(UNUSED void *context, UNUSED void *owner, uint8_t *packet, size_t bytes)
+{
+    if (!mock.seal.has_keys) {
+        assert_true(seal_agree(&mock.seal, packet + WIRE_LINK_BYTES, bytes - WIRE_LINK_BYTES));
+        mock_send_raw(mock.seal.proof, sizeof(mock.seal.proof), WIRE_LINK_BYTES);
+        return;
+    }
+    if (!mock.up) {
+        mock.up = seal_is_proven(&mock.seal, packet + WIRE_LINK_BYTES, bytes - WIRE_LINK_BYTES);
+        return;
+    }
+    mock.packets += bytes > WIRE_PACKET_HEADER_BYTES;
+    for (size_t at = WIRE_PACKET_HEADER_BYTES, length; at < bytes; at += length, mock.frames++) {
         length = frame_decode(packet + at, bytes - at, &mock.last);
         assert_int_not_equal(length, 0);
     }
@@ -65,10 +85,12 @@ static void mock_call(uint16_t version, uint64_t id)
         open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &err))
         abort();
 
-    struct private_data private_data = {.version = version, .id = id, .link = ++links};
+    struct private_data private_data = {.version = version, .id = id, .link = mock.name = ++links};
     uint8_t encoded[LINK_PRIVATE_DATA_BYTES];
-    memcpy(private_data.auth_token, nets[0]->profile.auth_token, sizeof(private_data.auth_token));
     private_data_encode(&private_data, encoded);
+    seal_sign_request(encoded, nets[0]->profile.auth_token);
+    seal_clear(&mock.seal);
+    seal_start(&mock.seal, true, true, nets[0]->profile.auth_token, encoded);
     mock.link = mock.port->functions->connect(mock.port, &nets[0]->profile.rails[0].address,
                                               encoded, &mock);
     mock_until(mock.up || !mock.link);
@@ -77,15 +99,19 @@ static void mock_call(uint16_t version, uint64_t id)
 
 static struct end *mock_link(uint64_t net_comm)
 {
-    mock_call(WIRE_VERSION, nets[2]->profile.id);
+    /* Node 2 is nowhere to be called, so no link but the mock's is made to it. */
+    struct node_profile profile = nets[2]->profile;
+    profile.id = 0;
+    profile.auth_token[0] ^= 1;
+    node_profile_encode(&profile, &net_addresses[2]);
+    mock_call(WIRE_VERSION, profile.id);
     assert_true(mock.up);
     return end_open(net_comm, NODES, 0);
 }
 
 static void mock_send(const uint8_t *bytes, size_t length)
 {
-    memcpy(mock.port->functions->acquire_packet(mock.link), bytes, length);
-    mock.port->functions->send(mock.link, length);
+    mock_send_raw(bytes, length, WIRE_PACKET_HEADER_BYTES);
 }
 
 static int mock_teardown(void **state)

@@ -421,6 +421,35 @@ static void slow_rails_are_only_spares(UNUSED void **state)
     }
 }
 
+static void a_cable_that_falls_silent_is_left_and_taken_again(UNUSED void **state)
+{
+    two_cables();
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, 2);
+    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 100 * MILLISECOND;
+    ip(0, "neighbour replace 10.2.0.2 lladdr 02:00:00:00:00:09 dev b\n");
+    expect_shares(pair, 8, 0);
+    ip(0, "neighbour del 10.2.0.2 dev b\n");
+    expect_paths_up(pair, 2);
+    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 1000 * SECOND;
+    expect_shares(pair, 4, 4);
+}
+
+static void the_only_cable_may_be_pulled_for_a_while(UNUSED void **state)
+{
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, 1);
+    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 100 * MILLISECOND;
+    ip(0, "link set dev a down\n");
+    struct parcel *all[] = {send_to(pair.zero, 1, 1, 8), receive_from(pair.one, 0, 1, 8),
+                            send_to(pair.one, 0, 2, LARGE), receive_from(pair.zero, 1, 2, LARGE)};
+    poll_until(paths_in(pair.zero, NET_PATH_UP) == 0);
+    ip(0, "link set dev a up\n");
+    for (size_t i = 0; i < ARRAY_SIZE(all); i++)
+        expect_delivered(all[i]);
+}
+
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -438,6 +467,8 @@ int main(UNUSED int argc, char **argv)
         rails_test(one_family_can_be_chosen),
         rails_test(a_second_family_serves_when_the_first_is_silent),
         rails_test(slow_rails_are_only_spares),
+        rails_test(a_cable_that_falls_silent_is_left_and_taken_again),
+        rails_test(the_only_cable_may_be_pulled_for_a_while),
     };
     if (provider_is("shm")) {
         puts("skipped: shm has no interfaces");

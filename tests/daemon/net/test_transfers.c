@@ -8,15 +8,6 @@ static uint64_t draw(uint64_t *seed, uint64_t bound)
     return hash_mix(0, ++*seed) % bound;
 }
 
-static size_t ops_listed(const struct end *end)
-{
-    struct member_state *member = end->net_comm->members;
-    pthread_mutex_lock(&member->lock);
-    size_t count = member->table.node_count;
-    pthread_mutex_unlock(&member->lock);
-    return count;
-}
-
 static void either_may_be_posted_first(UNUSED void **state)
 {
     static const size_t sizes[] = {0, 1, NET_EAGER_BYTES, NET_EAGER_BYTES + 1, 5 * MIB + 3};
@@ -165,7 +156,7 @@ static void one_end_closes_without_the_other(UNUSED void **state)
 {
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     struct parcel *receive = receive_from(zero, 1, 1, LARGE);
-    nets[0]->limits.answer_time = 1000 * SECOND;
+    nets[0]->limits.silence_time = 1000 * SECOND;
     poll_until(ops_listed(one) == 1);
     end_close(zero);
     expect_undelivered(receive);
@@ -185,8 +176,8 @@ static void delivered_data_outlives_its_net_comm(UNUSED void **state)
 static void calls_may_cross(UNUSED void **state)
 {
     for (uint64_t id = 0; id < 10; id++) {
-        node_open(0, "127.0.0.1");
-        node_open(1, "127.0.0.1");
+        node_open(0, loopback());
+        node_open(1, loopback());
         expect_working(end_open(id, 2, 0), end_open(id, 2, 1));
     }
     sockets_left_by_provider = 20;

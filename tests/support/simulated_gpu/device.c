@@ -193,7 +193,9 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
         *value = 9;
     else if (attribute == CUDA_DEVICE_PROCESSORS)
         *value = 32;
-    else if (attribute == CUDA_DEVICE_MINOR)
+    else if (attribute == CUDA_DEVICE_FLUSH_OPTIONS)
+        *value = CUDA_FLUSH_BY_HOST;
+    else if (attribute == CUDA_DEVICE_MINOR || attribute == CUDA_DEVICE_WRITES_ORDERING)
         *value = 0;
     else if (attribute == CUDA_DEVICE_MPS_ENABLED)
         *value = machine.mps;

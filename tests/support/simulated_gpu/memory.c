@@ -275,3 +275,19 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **values, api_a
         error = attribute_read(region ? region : &nothing, attributes[i], values[i]);
     return error;
 }
+
+int cuPointerSetAttribute(UNUSED const void *value, int attribute, api_address address)
+{
+    int type = 0;
+    int error =
+        cuPointerGetAttributes(1, &(int){CUDA_POINTER_MEMORY_TYPE}, &(void *){&type}, address);
+    bool valid = attribute == CUDA_POINTER_SYNC_MEMOPS && type == CUDA_MEMORY_DEVICE;
+    return error || valid ? error : API_INVALID_VALUE;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope)
+{
+    if (target != CUDA_FLUSH_CURRENT_CONTEXT || scope != CUDA_FLUSH_TO_OWNER)
+        return API_INVALID_VALUE;
+    return cuCtxGetDevice(&(int){0});
+}

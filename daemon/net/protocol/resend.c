@@ -1,0 +1,218 @@
+/*
+ * What was under way on a link that ends goes on over another, exactly once.
+ *
+ * A chunk that had a CTS starts over: its receiver sends a new one, and its sender waits for that.
+ * Frames that matter beyond their link are *retained* until a packet from the other side
+ * acknowledges theirs. When the link ends, they stay behind in a *remnant*, and each side tells the
+ * other in an ENDED frame how many of its packets had arrived. What came later is sent again. ENDED
+ * frames are retained too, so a further fault in the middle of this changes nothing.
+ */
+#include "daemon/net/protocol/state.h"
+
+#include <string.h>
+
+struct remnant {
+    struct list in_peer;
+    uint64_t link;
+    struct list retained;
+};
+
+static bool frame_outlives_link(enum frame_type type)
+{
+    return type != FRAME_CANCEL && type != FRAME_REVOKE;
+}
+
+static void retained_release(struct list *retained, uint32_t packets)
+{
+    op_for_each(op, retained) {
+        if ((int32_t)(packets - op->packet) < 0)
+            break;
+        op_finish(op, true);
+    }
+}
+
+/* --- On the path's thread --- */
+
+/* Takes an op that has gone into a packet. An eager send is over once there is a copy of it. */
+void resend_retain(struct path *path, struct op *op)
+{
+    if (op->kind == OP_CONTROL && !frame_outlives_link(op->frame_type)) {
+        op_finish(op, true);
+        return;
+    }
+    list_remove(&op->message.node);
+    if (!op->member) {
+        list_append(&path->retained, &op->message.node);
+        return;
+    }
+    size_t bytes = op->kind == OP_SEND ? op->chunk.bytes : 0;
+    struct op *copy = op_new(OP_CONTROL, NULL, &op->chunk, bytes);
+    if (copy) {
+        copy->frame_type = op->kind == OP_SEND ? FRAME_EAGER : op->frame_type;
+        copy->net_comm_id = op->member->net_comm->options.id;
+        copy->number = op->number;
+        copy->amount = op->amount;
+        copy->packet = op->packet;
+        copy->data = bytes ? memcpy(copy->held_data, op->data, bytes) : NULL;
+        list_append(&path->retained, &copy->message.node);
+    } else {
+        member_fail(op->member, COLL_ERR_NO_MEMORY, "made colld run out of memory");
+    }
+    op_finish(op, copy);
+}
+
+void resend_acknowledge(struct path *path, uint32_t packets)
+{
+    path->flow.acknowledged = packets;
+    retained_release(&path->retained, packets);
+}
+
+/* Without connections nothing stops a write, and a late one could spoil the chunk after this. */
+static void receive_start_over(struct op *receive, const char *why)
+{
+    struct progress_thread *thread = receive->path->thread;
+    arrival_forget(receive);
+    if (receive->cts.writable && !thread->net->rails.info.connected) {
+        receive->pool->exposed = true;
+        op_abandon(receive, why);
+        return;
+    }
+    list_remove(&receive->message.node);
+    route_release(receive);
+    receive->moved = 0;
+    op_dispatch(receive, thread);
+}
+
+static void send_start_over(struct op *send, const char *why)
+{
+    struct progress_thread *thread = send->path->thread;
+    list_remove(&send->message.node);
+    send->path = NULL;
+    if (!send->writing)
+        match_put_back(send, thread);
+    else if (!send->acked)
+        comm_peer_lose(op_comm_peer(send), why);
+}
+
+/* For a path whose link is down, and which no op is routed to any more. */
+void resend_chunks(struct path *path, const char *why)
+{
+    op_for_each(receive, &path->awaited)
+        receive_start_over(receive, why);
+    op_for_each(send, &path->unacked)
+        send_start_over(send, why);
+    op_for_each(send, &path->bulk)
+        send_start_over(send, why);
+    op_for_each(op, &path->frames) {
+        list_remove(&op->message.node);
+        op->packet = path->flow.sent + 1;
+        if (!op->member) {
+            resend_retain(path, op);
+            continue;
+        }
+        route_release(op);
+        op_dispatch(op, path->thread);
+    }
+}
+
+/* --- Under the net's lock --- */
+
+/* Frames that were lost for good fail their net comms. */
+static void retained_give_up(struct peer *peer, struct list *ops, const char *why)
+{
+    op_for_each(op, ops) {
+        list_for_each(struct comm_peer, comm_peer, &peer->comm_peers, in_peer)
+            if (why && op->frame_type == FRAME_EAGER &&
+                comm_peer->net_comm->options.id == op->net_comm_id)
+                comm_peer_lose(comm_peer, why);
+        op_finish(op, false);
+    }
+}
+
+static void remnant_free(struct remnant *remnant)
+{
+    list_remove(&remnant->in_peer);
+    free(remnant);
+}
+
+static void retained_resend(struct peer *peer, struct list *retained, uint32_t packets)
+{
+    retained_release(retained, packets);
+    op_for_each(op, retained) {
+        list_remove(&op->message.node);
+        peer_park(peer, op);
+    }
+}
+
+static void ended_tell(struct peer *peer, uint64_t link, uint32_t packets, bool is_answer)
+{
+    struct op *ended = op_new_control(FRAME_ENDED, packets);
+    if (!ended)
+        return;
+    ended->link = link;
+    ended->amount = is_answer;
+    peer_park(peer, ended);
+}
+
+/* After resend_chunks(). */
+void resend_frames(struct path *path)
+{
+    struct peer *peer = path->peer;
+    struct remnant *remnant = path->far_end.has_ended ? NULL : malloc(sizeof(*remnant));
+    ended_tell(peer, path->name, path->flow.received, path->far_end.has_ended);
+    if (remnant) {
+        remnant->link = path->name;
+        list_append(&path->retained, &remnant->retained); /* It takes the old head's place. */
+        list_remove(&path->retained);
+        list_append(&peer->remnants, &remnant->in_peer);
+    } else if (path->far_end.has_ended) {
+        retained_resend(peer, &path->retained, path->far_end.received);
+    } else {
+        retained_give_up(peer, &path->retained, "this daemon ran out of memory");
+    }
+}
+
+/*
+ * A link that is not known here never came up here, so nothing arrived. Or it was forgotten with
+ * all net comms that it could matter to.
+ */
+void resend_note_ended(struct peer *peer, const struct frame *frame)
+{
+    list_for_each(struct remnant, remnant, &peer->remnants, in_peer) {
+        if (remnant->link == frame->link) {
+            retained_resend(peer, &remnant->retained, frame->number);
+            remnant_free(remnant);
+            return;
+        }
+    }
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->live && path->name == frame->link) {
+            path->far_end = (struct far_end){true, frame->number};
+            path_schedule(path, 0);
+            return;
+        }
+    }
+    if (!frame->bytes)
+        ended_tell(peer, frame->link, 0, true);
+}
+
+bool resend_is_pending(const struct peer *peer)
+{
+    list_for_each(struct remnant, remnant, &peer->remnants, in_peer)
+        if (!list_empty(&remnant->retained))
+            return true;
+    op_for_each(op, &peer->parked)
+        if (op->frame_type != FRAME_ENDED)
+            return true;
+    return false;
+}
+
+/* Drops all that waits for a link. Without a reason, no net comm fails for its retained frames. */
+void resend_give_up(struct peer *peer, const char *why)
+{
+    list_for_each(struct remnant, remnant, &peer->remnants, in_peer) {
+        retained_give_up(peer, &remnant->retained, why);
+        remnant_free(remnant);
+    }
+    retained_give_up(peer, &peer->parked, why);
+}
