@@ -21,5 +21,6 @@ colld_layer(kernels/cpu USES kernels LINKS ${variants} m EXCLUDE variant.c)
 target_compile_definitions(colld_kernels_cpu PRIVATE ${variant_definitions})
 target_compile_options(colld_kernels_cpu PRIVATE -O3)
 
-file(GLOB headers CONFIGURE_DEPENDS arithmetic/*.h gpu/*.h direct/*.h ../proto/kernel_log.h)
+file(GLOB headers CONFIGURE_DEPENDS arithmetic/*.h gpu/*.h direct/*.h ../proto/kernel_log.h
+     ../proto/net_queue.h ../proto/collective/step.h)
 colld_add_gpu_modules(launch/images.c HEADERS ${headers})

@@ -140,7 +140,7 @@ static void copy_parts(const struct builder *b, enum plan_buffer from, enum plan
     for (uint32_t i = 1; i < b->shape->members; i++) {
         uint32_t part = other(b, i);
         add_copy(b->plan, ref_part(own(b, from, 0), part), ref_part(own(b, to, 0), part),
-                 (struct measure){input, part}, 0);
+                 measure_parts(input, part, 1), 0);
     }
 }
 
@@ -164,7 +164,7 @@ static void plan_push(const struct builder *b)
             outputs[count++] = ref_part(ref_to(to, other(b, i), 0), b->self);
     }
     if (count)
-        add_reduce(b, 0, (struct measure){input, b->self}, outputs, count);
+        add_reduce(b, 0, measure_parts(input, b->self, 1), outputs, count);
     enum counter counter = rings ? COUNTER_REDUCED : COUNTER_DONE;
     add_signal(b->plan, counter);
     wait_for_all(b, counter, input);
@@ -189,14 +189,14 @@ static void plan_split(const struct builder *b)
     fill_parts(b);
 
     struct ref results[] = {split_result(b, b->self), ref_part(output, b->self)};
-    add_reduce(b, 0, (struct measure){input, b->self}, results, ARRAY_SIZE(results));
+    add_reduce(b, 0, measure_parts(input, b->self, 1), results, ARRAY_SIZE(results));
     add_signal(b->plan, COUNTER_REDUCED);
 
     for (uint32_t i = 1; i < b->shape->members; i++) {
         uint32_t part = other(b, i);
         add_wait(b->plan, part, COUNTER_REDUCED, input);
         add_copy(b->plan, split_result(b, part), ref_part(output, part),
-                 (struct measure){input, part}, 0);
+                 measure_parts(input, part, 1), 0);
     }
     add_signal(b->plan, COUNTER_DONE);
     wait_for_all(b, COUNTER_DONE, input);
@@ -206,7 +206,7 @@ bool plan_direct(struct plan *plan, const struct direct_shape *shape)
 {
     struct builder b = {plan, shape, &collective_traits[shape->collective], shape->self};
     plan_reset(plan);
-    plan->parts = shape->members;
+    plan->layout.parts = shape->members;
     if (shape->algorithm == DIRECT_PULL)
         plan_pull(&b);
     else if (shape->algorithm == DIRECT_PUSH)

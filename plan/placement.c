@@ -21,8 +21,13 @@ bool placement_init(struct placement *placement, const uint32_t *node_of, uint32
         placement->node_count += node == placement->node_count;
         placement->member_of[rank] = placement->first[node + 1]++;
     }
-    for (uint32_t node = 0; node < placement->node_count; node++)
+    placement->fewest_members = size;
+    for (uint32_t node = 0; node < placement->node_count; node++) {
+        uint32_t members = placement->first[node + 1];
+        placement->fewest_members = (uint32_t)min_u64(placement->fewest_members, members);
+        placement->most_members = (uint32_t)max_u64(placement->most_members, members);
         placement->first[node + 1] += placement->first[node];
+    }
     for (uint32_t rank = 0; rank < size; rank++)
         placement->ranks[placement->first[node_of[rank]] + placement->member_of[rank]] = rank;
     return true;
@@ -32,4 +37,12 @@ void placement_clear(struct placement *placement)
 {
     free(placement->node_of);
     *placement = (struct placement){0};
+}
+
+const struct placement *placement_of_pair(bool one_node)
+{
+    static uint32_t zeroes[] = {0, 0}, ascending[] = {0, 1, 2}, both[] = {0, 2};
+    static const struct placement together = {2, 1, zeroes, ascending, ascending, both, 2, 2};
+    static const struct placement apart = {2, 2, ascending, zeroes, ascending, ascending, 1, 1};
+    return one_node ? &together : &apart;
 }

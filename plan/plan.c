@@ -2,10 +2,10 @@
 
 void plan_reset(struct plan *plan)
 {
-    plan->step_count = plan->ref_count = plan->scratch_blocks = 0;
-    plan->parts = 1;
+    plan->step_count = plan->ref_count = plan->units[0] = plan->units[1] = 0;
+    plan->layout = (struct plan_layout){.waves = 1, .parts = 1, .alignment = PLAN_PART_ALIGNMENT};
     plan->most_lag = 0;
-    plan->packed = plan->wide_scratch = plan->out_of_memory = false;
+    plan->crosses_nodes = plan->out_of_memory = false;
 }
 
 void plan_clear(struct plan *plan)
@@ -57,18 +57,47 @@ void plan_add(struct plan *plan, const struct step *step, const struct ref *inpu
         plan->most_lag = step->lag;
 }
 
+/* A step that is due in a stage without steps is due in the last before it that has some. */
+static void plan_close_gaps(struct plan *plan)
+{
+    uint16_t numbers[PLAN_LAST_STAGE + 1], last = 0, count = 0;
+    struct step *end = plan->steps + plan->step_count;
+    for (const struct step *step = plan->steps; step < end; step++)
+        last = step->stage > last ? step->stage : last;
+    memset(numbers, 0, (last + 1U) * sizeof *numbers);
+    for (const struct step *step = plan->steps; step < end; step++)
+        numbers[step->stage] = 1;
+    for (uint32_t stage = 0; stage <= last; stage++)
+        numbers[stage] = (uint16_t)((count += numbers[stage]) - 1);
+    for (struct step *step = plan->steps; step < end; step++) {
+        step->stage = numbers[step->stage];
+        step->due = numbers[min_u64(step->due, last)];
+    }
+    plan->layout.stages = count;
+}
+
+static void steps_sort(struct step *steps, uint32_t count, uint32_t stages, struct step *spare)
+{
+    uint32_t starts[PLAN_MAX_STAGES + 1] = {0};
+    for (uint32_t i = 0; i < count; i++)
+        starts[steps[i].stage + 1]++;
+    for (uint32_t stage = 1; stage < stages; stage++)
+        starts[stage] += starts[stage - 1];
+    for (uint32_t i = 0; i < count; i++)
+        spare[starts[steps[i].stage]++] = steps[i];
+    memcpy(steps, spare, count * sizeof *spare);
+}
+
 bool plan_finish(struct plan *plan)
 {
     if (plan->out_of_memory || !plan->step_count)
         return !plan->out_of_memory;
-    uint32_t starts[PLAN_MAX_STAGES + 1] = {0};
-    for (uint32_t i = 0; i < plan->step_count; i++)
-        starts[plan->steps[i].stage + 1]++;
-    for (int stage = 1; stage < PLAN_MAX_STAGES; stage++)
-        starts[stage] += starts[stage - 1];
-    struct step *sorted = plan->steps + plan->step_count;
-    for (uint32_t i = 0; i < plan->step_count; i++)
-        sorted[starts[plan->steps[i].stage]++] = plan->steps[i];
-    memcpy(plan->steps, sorted, plan->step_count * sizeof *sorted);
+    plan_close_gaps(plan);
+    for (uint32_t wave = 0, first = 0; wave < plan->layout.waves; wave++) {
+        uint32_t end = wave_start(plan->steps, plan->step_count, wave + 1);
+        steps_sort(plan->steps + first, end - first, plan->layout.stages,
+                   plan->steps + plan->step_count);
+        first = end;
+    }
     return true;
 }

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#define KERNEL_MAX_RANKS 32
+#define KERNEL_MAX_RANKS 32 /* on one node */
 #define KERNEL_OP_QUEUES (1 + 2 * KERNEL_MAX_RANKS)
 #define KERNEL_RECORDS 1024
 #define KERNEL_COLLECTIVES 14 /* all but sends and receives */
@@ -45,7 +45,7 @@ struct kernel_mismatch {
         theirs[3]; /* signatures; with private counts, those of the block between them */
     log_u64 seq;
     log_u32 op_queue;
-    log_u32 found; /* the peer's rank, plus 1. Written last. */
+    log_u32 found; /* the peer's member number, plus 1. Written last. */
 };
 
 struct kernel_log {
@@ -54,8 +54,21 @@ struct kernel_log {
     log_u32 host_calls_released;
 
     _Alignas(128) struct kernel_mismatch mismatch;
-    struct kernel_progress progress[KERNEL_OP_QUEUES];
-    /* One for each collective, then one for each op queue of sends or receives. */
+    /* One for each collective. Sends and receives have the rest, by their op queues in turn. */
     _Alignas(128) struct kernel_totals totals[KERNEL_COLLECTIVES + KERNEL_OP_QUEUES - 1];
     struct kernel_record records[KERNEL_RECORDS];
+    struct kernel_progress progress[KERNEL_OP_QUEUES]; /* and more, in a larger communicator */
 };
+
+static inline __attribute__((always_inline)) struct kernel_progress *
+log_progress(const struct kernel_log *log, log_u32 op_queue)
+{
+    return (struct kernel_progress *)((char *)log +
+                                      __builtin_offsetof(struct kernel_log, progress)) +
+           op_queue;
+}
+
+static inline __attribute__((always_inline)) log_u32 transfer_totals(log_u32 op_queue)
+{
+    return KERNEL_COLLECTIVES + (op_queue - 1) % (KERNEL_OP_QUEUES - 1);
+}

@@ -6,7 +6,7 @@ static const struct kernel_progress *progress_of(const struct shm *shm, uint32_t
                                                  uint32_t op_queue)
 {
     static const struct kernel_progress none;
-    return shm_has_kernel_logs(shm) ? &shm_kernel_log(shm, member)->progress[op_queue] : &none;
+    return shm_has_kernel_logs(shm) ? log_progress(shm_kernel_log(shm, member), op_queue) : &none;
 }
 
 uint64_t shm_kernels_finished(const struct shm *shm, uint32_t member, uint32_t op_queue)
@@ -23,8 +23,9 @@ uint64_t shm_kernels_started(const struct shm *shm, uint32_t member, uint32_t op
 
 uint64_t shm_seq_started(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
-    return atomic_load(&shm_queue_head(shm, member, op_queue)->seq) +
-           shm_kernels_started(shm, member, op_queue);
+    /* In this order, since a call that moves to a kernel gives up its place in the queue head. */
+    uint64_t in_kernels = shm_kernels_started(shm, member, op_queue);
+    return in_kernels + atomic_load(&shm_queue_head(shm, member, op_queue)->seq);
 }
 
 uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
@@ -36,12 +37,12 @@ uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_q
     return atomic_load(&head->taken) ? atomic_load(&head->seq) + finished : 0;
 }
 
-/* With kernel logs, a member's number is its rank. */
+/* Only on one node does the shm segment show how far a kernel's peers are. */
 uint64_t shm_seq_awaited(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
     uint64_t first = shm_seq_under_way(shm, member, op_queue);
     uint64_t last = shm_seq_started(shm, member, op_queue), met = last;
-    if (!first || first >= last || !shm_has_kernel_logs(shm))
+    if (!first || first >= last || shm->members < shm->size)
         return first;
     if (op_queue != COLLECTIVE_OP_QUEUE)
         met = shm_seq_started(shm, op_queue_peer(op_queue), op_queue_opposite(op_queue, member));

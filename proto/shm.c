@@ -30,8 +30,8 @@ struct shm_layout {
 static struct shm_layout layout_for(size_t members, uint32_t size)
 {
     struct shm_layout at = {.kernel_logs = SECTION};
-    bool has_logs = members == size && size <= KERNEL_MAX_RANKS;
-    at.sync_points = at.kernel_logs + (has_logs ? members * KERNEL_LOG_BYTES : 0);
+    bool has_logs = members <= KERNEL_MAX_RANKS;
+    at.sync_points = at.kernel_logs + (has_logs ? members * shm_kernel_log_bytes(size) : 0);
     at.sync_points_bytes = round_up(SHM_SYNC_POINTS * sizeof(struct sync_point) +
                                         op_queue_count(size) * sizeof(uint32_t),
                                     SECTION);

@@ -186,9 +186,10 @@ struct peer_info {
 
 /* One member's state, its flight recorder, and its ring of requests to the daemon. */
 struct rank_block {
-    APART _Atomic uint32_t left;       /* it has left or died */
-    _Atomic uint32_t gpu_placement;    /* an enum gpu_placement */
-    _Atomic uint32_t sync_points_used; /* those beyond were never taken */
+    APART _Atomic uint32_t left;        /* it has left or died */
+    _Atomic uint32_t gpu_placement;     /* an enum gpu_placement */
+    _Atomic uint32_t sync_points_used;  /* those beyond were never taken */
+    _Atomic uint32_t asks_about_leaves; /* whether one of its calls waits for a rank that left */
     _Atomic uint32_t holds; /* reasons not to release the member's streams after a failure */
     struct peer_info peer_info;
 
@@ -215,6 +216,7 @@ struct shm_header {
     APART _Atomic uint32_t halted;
     _Atomic uint32_t status;        /* the daemon's verdict, written after its text */
     _Atomic uint32_t daemon_asleep; /* ranks must ring the doorbell after a request */
+    _Atomic uint32_t leaves;        /* by the daemon: ranks that have left or died, on any node */
     _Atomic uint32_t traced;        /* by the daemon: a trace is being taken; see stats.h */
 
     APART _Atomic uint32_t sleepers; /* a bit per member, modulo 32 */
@@ -233,7 +235,7 @@ struct shm_header {
 struct shm {
     struct shm_header *header;
     /* [member], for the gpu-direct lane. These and the sync points start on page boundaries. */
-    char *kernel_logs;                      /* KERNEL_LOG_BYTES for each member, or NULL */
+    char *kernel_logs;                      /* shm_kernel_log_bytes() for each member, or NULL */
     struct sync_point *sync_points;         /* each member's, followed by its replay fences */
     size_t sync_points_bytes;               /* of one member */
     struct poison_request *poison_requests; /* [member][SHM_SYNC_POINTS] */
@@ -344,7 +346,14 @@ static inline void envelope_publish(struct envelope *envelope, uint64_t seq,
     atomic_store_explicit(&envelope->seq, seq, memory_order_release);
 }
 
-#define KERNEL_LOG_BYTES (128 * KIB)
+#define KERNEL_LOG_BYTES (128 * KIB) /* for a communicator of one node */
+
+static inline size_t shm_kernel_log_bytes(uint32_t size)
+{
+    size_t more =
+        size > KERNEL_MAX_RANKS ? op_queue_count(size) * sizeof(struct kernel_progress) : 0;
+    return KERNEL_LOG_BYTES + round_up(more, 64 * KIB);
+}
 
 static inline bool shm_has_kernel_logs(const struct shm *shm)
 {
@@ -353,7 +362,7 @@ static inline bool shm_has_kernel_logs(const struct shm *shm)
 
 static inline struct kernel_log *shm_kernel_log(const struct shm *shm, uint32_t member)
 {
-    return (struct kernel_log *)(shm->kernel_logs + member * KERNEL_LOG_BYTES);
+    return (struct kernel_log *)(shm->kernel_logs + member * shm_kernel_log_bytes(shm->size));
 }
 
 /* For words that a GPU writes, which have no atomic type. */

@@ -44,7 +44,9 @@ struct kernel_totals shm_kernel_totals(const struct shm *shm, uint32_t member,
 {
     _Static_assert(KERNEL_BUCKETS == LATENCY_BUCKETS, "kernels use the same bounds");
     struct kernel_totals sum = {0};
-    uint32_t count = collective == COLLECTIVE_TRANSFER ? 2 * shm->size : 1;
+    uint32_t count = collective == COLLECTIVE_TRANSFER
+                         ? (uint32_t)min_u64(2 * (uint64_t)shm->size, KERNEL_OP_QUEUES - 1)
+                         : 1;
     for (uint32_t i = 0; shm_has_kernel_logs(shm) && i < count; i++) {
         const struct kernel_totals *totals = &shm_kernel_log(shm, member)->totals[collective + i];
         for (int bucket = 0; bucket < KERNEL_BUCKETS; bucket++)

@@ -6,7 +6,7 @@ add_executable(net-speed net_speed.c null_fabric.c)
 target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
 
 add_executable(plan-costs plan_costs.c)
-target_link_libraries(plan-costs PRIVATE colld_cost)
+target_link_libraries(plan-costs PRIVATE colld_cost m)
 
 add_executable(sharing-benchmark sharing.c)
 target_link_libraries(sharing-benchmark PRIVATE colld_harness)

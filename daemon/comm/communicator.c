@@ -117,12 +117,21 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
     engine_comm_post_leave(communicator->engine_comm, member, died);
 }
 
+bool communicator_has_gpus(const struct communicator *communicator)
+{
+    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
+        if (communicator->memberships[member] && communicator->memberships[member]->has_gpu)
+            return true;
+    return false;
+}
+
 static void on_opened(void *context)
 {
     struct communicator *communicator = context;
     communicator->prepared = true;
-    communicator_tell(communicator, PEER_BODY(PREPARED),
-                      &(Colld__Peer__Prepared)COLLD__PEER__PREPARED__INIT);
+    Colld__Peer__Prepared prepared = COLLD__PEER__PREPARED__INIT;
+    prepared.has_gpus = communicator_has_gpus(communicator);
+    communicator_tell(communicator, PEER_BODY(PREPARED), &prepared);
 }
 
 static void on_failed(void *context, const struct error *err, bool spread)
@@ -167,7 +176,7 @@ static void on_closed(void *context)
     service_release();
 }
 
-static void communicator_start(struct communicator *communicator)
+static void communicator_start(struct communicator *communicator, const Colld__Peer__Start *start)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
     uint32_t members = rank_map->shm.members;
@@ -181,7 +190,7 @@ static void communicator_start(struct communicator *communicator)
     joined.local_ranks = (uint32_t *)placement_ranks(&rank_map->placement, rank_map->self);
     joined.global_of_rank = rank_map->global_ranks;
     joined.n_global_of_rank = rank_map->global_ranks ? rank_map->placement.size : 0;
-    joined.round_bytes = round_bytes(&rank_map->placement);
+    joined.round_bytes = node_round_bytes(&rank_map->placement);
     joined.size = rank_map->placement.size;
     joined.nodes = rank_map->placement.node_count;
     joined.n_node_of = joined.nodes > 1 ? joined.size : 0;
@@ -189,6 +198,7 @@ static void communicator_start(struct communicator *communicator)
     joined.n_tuning = SWITCH_COUNT;
     joined.tuning = (uint64_t *)rank_map->tuning.from;
     joined.coordinator = communicator->coord_conn->coordinator;
+    joined.has_gpus = start->has_gpus;
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {
         const struct membership *membership = communicator->memberships[member];
@@ -237,7 +247,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
     struct error err;
     switch (message->body_case) {
     case PEER_BODY(START):
-        communicator_start(communicator);
+        communicator_start(communicator, message->start);
         return true;
     case PEER_BODY(FAILURE):
         error_from_peer(&err, message->failure->status, message->failure->text);

@@ -57,3 +57,6 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
 
 void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
                                 uint32_t member);
+
+/* Whether one of its ranks on this node has named a GPU. */
+bool communicator_has_gpus(const struct communicator *communicator);

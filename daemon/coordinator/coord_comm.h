@@ -22,7 +22,8 @@ struct coord_comm {
     uint64_t id;
     char name[SHOWN_NAME_SIZE];
     struct placement placement;
-    uint32_t *global_ranks;     /* [rank], or NULL; see base/text.h */
+    uint32_t *global_ranks; /* [rank], or NULL; see base/text.h */
+    bool has_gpus;
     uint32_t present, prepared; /* counts of nodes */
     bool failed;
     struct name_guard *name_guard; /* or NULL */

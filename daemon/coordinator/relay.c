@@ -32,12 +32,13 @@ static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Me
 {
     struct coord_comm *comm = comm_node->coord_comm;
     const struct placement *placement = &comm->placement;
+    Colld__Peer__Start start = COLLD__PEER__START__INIT;
     struct error err;
     switch (message->body_case) {
     case PEER_BODY(PREPARED):
+        start.has_gpus = comm->has_gpus |= message->prepared->has_gpus;
         if (!comm_node->prepared && ++comm->prepared == placement->node_count && !comm->failed)
-            coord_comm_tell(comm, NULL, PEER_BODY(START),
-                            &(Colld__Peer__Start)COLLD__PEER__START__INIT);
+            coord_comm_tell(comm, NULL, PEER_BODY(START), &start);
         comm_node->prepared = true;
         return true;
     case PEER_BODY(FAILURE):

@@ -8,14 +8,6 @@
 #include "daemon/engine/state/failure.h"
 #include "proto/recorder.h"
 
-static const struct placement *pair_placement(bool one_node)
-{
-    static uint32_t zeroes[] = {0, 0}, ascending[] = {0, 1, 2}, both[] = {0, 2};
-    static const struct placement together = {2, 1, zeroes, ascending, ascending, both};
-    static const struct placement apart = {2, 2, ascending, zeroes, ascending, ascending};
-    return one_node ? &together : &apart;
-}
-
 static bool queue_add_member(struct engine_queue *queue, uint32_t rank, uint32_t number)
 {
     struct engine_comm *comm = queue->comm;
@@ -32,7 +24,7 @@ static bool queue_add_member(struct engine_queue *queue, uint32_t rank, uint32_t
                                           .member = member,
                                           .number = number,
                                           .head = shm_queue_head(comm->shm, member->index, number)};
-    if (queue->placement->node_count == 1) {
+    if (!queue->is_pair || queue->placement->node_count == 1) {
         uint32_t local = number;
         if (queue->is_pair)
             local = op_queue_with(placement->member_of[op_queue_peer(number)],
@@ -68,7 +60,7 @@ static bool queue_create(struct member *member, uint32_t number)
          one_node = rank_map_is_local(rank_map, op_queue_peer(number));
     queue->pair[receives] = member->rank;
     queue->pair[!receives] = op_queue_peer(number);
-    queue->placement = pair_placement(one_node);
+    queue->placement = placement_of_pair(one_node);
     queue->self = one_node ? 0 : receives;
     for (int end = 0; complete && end < 2; end++)
         if (rank_map_is_local(rank_map, queue->pair[end]))
@@ -246,7 +238,7 @@ static bool member_queue_progress(struct member_queue *member_queue)
     moved |= !member_queue->current && member_queue_admit(member_queue);
     const struct engine_call *call = member_queue->current;
     if (call && comm->leaves.of_rank)
-        member_queue_check_leaves(member_queue);
+        member_check_leaves(member_queue->member, member_queue->number);
     /* Ranks time the calls that they drive. */
     if (call && call_is(call, REQUEST_ON_STREAM) && clock_now() > call->deadline)
         engine_comm_tell_stalled(comm, call);

@@ -7,10 +7,12 @@
 
 #define LAST_CALLS_GRACE (1 * SECOND)
 
-static uint64_t queue_head_finished(const struct queue_head *head)
+/* In all lanes. */
+static uint64_t calls_finished(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
+    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
     uint64_t seq = atomic_load(&head->seq);
-    return seq - (seq && atomic_load(&head->taken));
+    return seq - (seq && atomic_load(&head->taken)) + shm_kernels_finished(shm, member, op_queue);
 }
 
 static void engine_comm_fail_for(struct engine_comm *comm, const struct leave_event *event,
@@ -28,20 +30,39 @@ static void engine_comm_fail_without_call(struct engine_comm *comm, const struct
     engine_comm_fail_for(comm, event, text, sizeof text);
 }
 
-void member_queue_check_leaves(const struct member_queue *member_queue)
+/* This goes by the counts, since the calls of other op queues may have displaced the record. */
+void member_check_leaves(const struct member *member, uint32_t op_queue)
 {
-    struct engine_comm *comm = member_queue->member->comm;
+    struct engine_comm *comm = member->comm;
     const struct leave_event *event = comm->leaves.first_gone;
     uint32_t theirs = COLLECTIVE_OP_QUEUE;
-    if (member_queue->number != COLLECTIVE_OP_QUEUE) {
-        event = comm->leaves.of_rank[op_queue_peer(member_queue->number)];
-        theirs = op_queue_opposite(member_queue->number, member_queue->member->rank);
+    if (op_queue != COLLECTIVE_OP_QUEUE) {
+        event = comm->leaves.of_rank[op_queue_peer(op_queue)];
+        theirs = op_queue_opposite(op_queue, member->rank);
     }
-    if (!event || member_queue->current->seq <= leave_event_finished(event, theirs))
+    uint64_t first = event ? shm_seq_under_way(comm->shm, member->index, op_queue) : 0;
+    uint64_t needed = first ? max_u64(first, leave_event_finished(event, theirs) + 1) : 0;
+    if (!first || member->gone || shm_seq_started(comm->shm, member->index, op_queue) < needed)
         return;
     char text[ERROR_TEXT_SIZE] = "";
-    engine_call_describe(member_queue->current, text, sizeof text);
+    struct call_record call;
+    if (shm_find_call(comm->shm, member->index, op_queue, needed, &call))
+        rank_map_describe_call(comm->rank_map, &call, text, sizeof text);
+    else
+        text_append(text, sizeof text, "a call of %s on \"%s\"",
+                    RANK_NAME(comm->rank_map->global_ranks, member->rank), comm->rank_map->name);
     engine_comm_fail_for(comm, event, text, sizeof text);
+}
+
+void member_answer_about_leaves(const struct member *member)
+{
+    const struct engine_comm *comm = member->comm;
+    if (!atomic_load(&member->rank_block->asks_about_leaves))
+        return;
+    atomic_store(&member->rank_block->asks_about_leaves, 0);
+    for (uint32_t op_queue = 0; !comm->failed && op_queue < op_queue_count(comm->shm->size);
+         op_queue++)
+        member_check_leaves(member, op_queue);
 }
 
 static bool member_has_caught_up(const struct member *member, const struct leave_event *event)
@@ -52,24 +73,9 @@ static bool member_has_caught_up(const struct member *member, const struct leave
             continue;
         uint32_t own =
             op_queue == COLLECTIVE_OP_QUEUE ? op_queue : op_queue_opposite(op_queue, event->rank);
-        if (queue_head_finished(shm_queue_head(member->comm->shm, member->index, own)) <
-            event->finished[i])
+        if (calls_finished(member->comm->shm, member->index, own) < event->finished[i])
             return false;
     }
-    return true;
-}
-
-/* A leave event counts no kernels' calls. With kernel logs, a member's number is its rank. */
-static bool kernels_have_caught_up(const struct member *member, uint32_t dead)
-{
-    const struct shm *shm = member->comm->shm;
-    const uint32_t op_queues[] = {COLLECTIVE_OP_QUEUE, op_queue_with(dead, false),
-                                  op_queue_with(dead, true)};
-    for (size_t i = 0; !member->gone && shm_has_kernel_logs(shm) && i < ARRAY_SIZE(op_queues); i++)
-        if (shm_kernels_finished(shm, member->index, op_queues[i]) <
-            shm_kernels_finished(
-                shm, dead, i ? op_queue_opposite(op_queues[i], member->rank) : COLLECTIVE_OP_QUEUE))
-            return false;
     return true;
 }
 
@@ -77,8 +83,7 @@ void engine_comm_check_dead(struct engine_comm *comm)
 {
     bool caught_up = true;
     for (uint32_t member = 0; caught_up && member < comm->member_count; member++)
-        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead) &&
-                    kernels_have_caught_up(&comm->members[member], comm->leaves.dead->rank);
+        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead);
     if (!comm->failed && (caught_up || clock_now() > comm->leaves.fail_by)) {
         comm->to_control.failure_is_local = true;
         engine_comm_fail_without_call(comm, comm->leaves.dead);
@@ -104,6 +109,8 @@ void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
         comm->leaves.dead = event;
         comm->leaves.fail_by = clock_now() + LAST_CALLS_GRACE;
     }
+    atomic_fetch_add(&comm->shm->header->leaves, 1);
+    shm_wake(comm->shm, EVERY_MEMBER);
 }
 
 static struct leave_event *member_count_calls(const struct member *member)
@@ -111,14 +118,14 @@ static struct leave_event *member_count_calls(const struct member *member)
     const struct shm *shm = member->comm->shm;
     size_t used = 0;
     for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size); op_queue++)
-        used += queue_head_finished(shm_queue_head(shm, member->index, op_queue)) > 0;
+        used += calls_finished(shm, member->index, op_queue) > 0;
     struct leave_event *event = leave_event_new(used);
     if (!event)
         return NULL;
     event->count = 0;
     for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size) && event->count < used;
          op_queue++) {
-        uint64_t finished = queue_head_finished(shm_queue_head(shm, member->index, op_queue));
+        uint64_t finished = calls_finished(shm, member->index, op_queue);
         event->op_queues[event->count] = op_queue;
         event->finished[event->count] = finished;
         event->count += finished > 0;

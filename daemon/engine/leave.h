@@ -16,5 +16,9 @@ void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
 /* Once a rank has died: fails the engine comm if its members have caught up, or time is up. */
 void engine_comm_check_dead(struct engine_comm *comm);
 
-/* Fails the engine comm if the member queue's current call needs a rank that has gone. */
-void member_queue_check_leaves(const struct member_queue *member_queue);
+/*
+ * Once a rank has gone, these fail the engine comm if a call under way needs it: one on that op
+ * queue, or any if the member has asked. The engine does not see the other lanes' calls start.
+ */
+void member_check_leaves(const struct member *member, uint32_t op_queue);
+void member_answer_about_leaves(const struct member *member);

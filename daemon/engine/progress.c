@@ -39,6 +39,8 @@ enum comm_progress engine_comm_progress(struct engine_comm *comm)
         list_remove(first);
         list_append(&comm->active_queues, first);
     }
+    for (uint32_t member = 0; comm->leaves.of_rank && member < comm->member_count; member++)
+        member_answer_about_leaves(&comm->members[member]);
     if (comm->leaves.dead)
         engine_comm_check_dead(comm);
     return moved || comm->failed ? PROGRESS_SOME : PROGRESS_NONE;

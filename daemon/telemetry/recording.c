@@ -43,14 +43,6 @@ static struct traced_comm *recording_find(const struct recording *recording,
     return NULL;
 }
 
-static bool communicator_has_gpus(const struct communicator *communicator)
-{
-    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
-        if (communicator->memberships[member] && communicator->memberships[member]->has_gpu)
-            return true;
-    return false;
-}
-
 static json_t *describe_communicator(const struct communicator *communicator)
 {
     return describe_labels(json_pack("{s:o, s:o, s:I}", "name", json_text(communicator->name), "id",

@@ -1,7 +1,7 @@
 /*
  * What differs between GPUs: how a block's threads meet, and how they order their accesses to
  * memory that other ranks use. To compile for the host, define BLOCK_SHARED, BLOCK_BARRIER,
- * BLOCK_PAUSE, BLOCK_THREADS, CLOCK_READ, MEMORY_TOUCHED and IMPORT_ADDRESS first.
+ * BLOCK_PAUSE, BLOCK_THREADS, CLOCK_READ, MEMORY_TOUCHED, IMPORT_ADDRESS and HOST_ADDRESS first.
  */
 #pragma once
 
@@ -31,10 +31,12 @@ struct line {
 #define TEAM_PLACE(first) (THREAD_INDEX - (first))
 #define TEAM_SIZE(first, size) (size)
 #define IMPORT_ADDRESS(address) ((char *)(address))
+#define HOST_ADDRESS(address) ((char *)(address))
 #define MEMORY_TOUCHED(address, bytes, written) ((void)0)
 #else
 /* The last thread stands for all teams after the workers, and a lone one for those too. */
 #define WARP 1
+#define WARP_BARRIER() ((void)0)
 #define WORKERS (BLOCK_THREADS - (BLOCK_THREADS > 1))
 #define TEAM_PLACE(first) (THREAD_INDEX - ((first) < DIRECT_WORKERS ? 0 : BLOCK_THREADS - 1))
 #define TEAM_SIZE(first, size) ((first) < DIRECT_WORKERS ? WORKERS : 1)
@@ -59,6 +61,7 @@ struct line {
 
 #if defined(__NVPTX__)
 #define BLOCK_BARRIER() __nvvm_bar_sync(0)
+#define WARP_BARRIER() __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory")
 #define BLOCK_PAUSE() __asm__ volatile("nanosleep.u32 100;")
 
 /* clang 19 has no ordered atomics for PTX, but there a volatile access is a relaxed atomic one. */
@@ -211,6 +214,9 @@ INLINE void stream_await(void)
 #else
 #define WAIT_FOR_STORES() __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent")
 #endif
+#define WARP_BARRIER()                                                                             \
+    (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"), __builtin_amdgcn_wave_barrier(),       \
+     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront"))
 #define BLOCK_PAUSE() __builtin_amdgcn_s_sleep(2)
 
 /* The counter runs at 100 MHz. */

@@ -66,8 +66,10 @@ INLINE u64 bulk_count(const struct device_call *call, u32 side, u32 peer)
     if (!(call->flags & CALL_PRIVATE_COUNTS))
         return call->header[HEADER_COUNT];
     u32 partners = side ? call_receives_from(call) : call_sends_to(call);
+    const struct block_state *s = state();
+    u32 rank = call->algorithm == ALGORITHM_PLAN ? s->batch.comm->ranks[peer] : peer;
     return partners >> peer & 1
-               ? call_block(call, side, peer).bytes >> __builtin_ctz(format_size(call->format))
+               ? call_block(call, side, rank).bytes >> __builtin_ctz(format_size(call->format))
                : 0;
 }
 
@@ -110,13 +112,19 @@ INLINE _Bool all_ranks_offer(void)
     return all;
 }
 
-OUT_OF_LINE u32 private_rounds(u32 stride)
+OUT_OF_LINE u64 longest_heard(void)
 {
-    u64 longest = 1;
+    u64 longest = 0;
     NOT_UNROLLED
     for (u32 rank = 0; rank < state()->table.layout.size; rank++)
         longest = state()->heard[0][rank] > longest ? state()->heard[0][rank] : longest;
-    return (u32)((longest + stride - 1) / stride);
+    return longest;
+}
+
+OUT_OF_LINE u32 private_rounds(u32 stride)
+{
+    u64 longest = longest_heard();
+    return longest ? (u32)((longest + stride - 1) / stride) : 1;
 }
 
 /* --- Routes --- */
@@ -349,12 +357,11 @@ INLINE void step_move(u32 step)
         step_reduce(step - stage_lag(schedule->pulls, STAGE_COMBINE));
 }
 
-/* Tells the peers that the steps before this one are done, and waits for theirs. */
-INLINE void step_meet(u32 step)
+/* Tells the peers that the channel's steps before that number are done, and waits for theirs. */
+INLINE void channel_meet(u64 number)
 {
     const struct device_table *table = &state()->table;
     struct channel channel = channel_of(0, 0);
-    u64 number = state()->schedule.first + step;
     FOR_EACH_SIGNALLER(peer, table->layout.size) {
         if (peer == table->rank)
             continue;
@@ -379,7 +386,7 @@ OUT_OF_LINE void step_prepare_next(u32 step)
     _Bool next_has_work = step + 1 < working && (schedule->rounds > 1 || step % BULK_LAG);
     operands_advance(step + 1 - stage_lag(schedule->pulls, STAGE_COMBINE));
     if (step && (next_has_work || step >= working))
-        step_meet(step);
+        channel_meet(schedule->first + step);
 }
 
 INLINE _Bool call_needs_headers(const struct device_call *call)

@@ -5,6 +5,7 @@
  */
 #include "kernels/direct/bulk.h"
 #include "kernels/direct/log.h"
+#include "kernels/direct/network.h"
 #include "kernels/direct/small.h"
 #include "kernels/direct/transfer.h"
 #include "kernels/gpu/poison.h"
@@ -26,9 +27,9 @@
 INLINE void state_load(const struct device_comm *comm, u32 op_queue)
 {
     struct block_state *s = state();
-    WORDS_LOAD(0, 72, &s->table, &comm->table, WORDS_OF(s->table));
-    WORDS_LOAD(72, 24, &s->queue, &comm->queues[op_queue], WORDS_OF(s->queue));
-    WORDS_LOAD(128, 224, s->totals, &comm->totals[op_queue ? KERNEL_COLLECTIVES - 1 + op_queue : 0],
+    WORDS_LOAD(0, 80, &s->table, &comm->table, WORDS_OF(s->table));
+    WORDS_LOAD(80, 16, &s->queue, device_queue(comm, op_queue), WORDS_OF(s->queue));
+    WORDS_LOAD(128, 224, s->totals, &comm->totals[op_queue ? transfer_totals(op_queue) : 0],
                op_queue ? WORDS_OF(*s->totals) : WORDS_OF(s->totals));
 }
 
@@ -70,7 +71,7 @@ OUT_OF_LINE void batch_poison(void)
     for (u32 index = 0; index < s->batch.call_count; index++) {
         const struct device_call *call = current_call();
         call_select(index);
-        u32 blocks = call->flags & CALL_OUTPUT_PER_RANK ? s->table.layout.size : 1;
+        u32 blocks = call->flags & CALL_OUTPUT_PER_RANK ? s->table.layout.ranks : 1;
         _Bool receives =
             s->batch.op_queue ? batch_receives() : call->receivers >> s->table.rank & 1;
         NOT_UNROLLED
@@ -86,7 +87,7 @@ OUT_OF_LINE void batch_poison(void)
 INLINE enum ending batch_finish(u32 chunks)
 {
     struct block_state *s = state();
-    struct device_queue *queue = &s->batch.comm->queues[s->batch.op_queue];
+    struct device_queue *queue = device_queue(s->batch.comm, s->batch.op_queue);
     u64 others = 0,
         own = (s->failed ? FAILED_BLOCK + 1 : 1) + (s->block ? 0 : s->first_record << RECORD_SHIFT);
     /* This block's output must not overtake the poison, or a later call that the host starts. */
@@ -109,7 +110,7 @@ INLINE enum ending batch_finish(u32 chunks)
     queue->readers = 0;
     if (!(s->batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
-    struct kernel_progress *progress = &s->table.log->progress[s->batch.op_queue];
+    struct kernel_progress *progress = log_progress(s->table.log, s->batch.op_queue);
     if (!failed && s->batch.serial)
         log_write(&progress->finished, queue->calls, s->batch.serial);
     else if (!failed)
@@ -159,8 +160,10 @@ OUT_OF_LINE void batch_run_collectives(void)
         if (place >= s->batch.width || place >= CALL_FIELD(index, channels))
             continue;
         call_select(index);
-        if (!(current_call()->flags & CALL_LINES ? call_run_small(index, half)
-                                                 : channel_run_bulk(index, half)))
+        const struct device_call *call = current_call();
+        if (!(call->flags & CALL_LINES            ? call_run_small(index, half)
+              : call->algorithm == ALGORITHM_PLAN ? channel_run_plan(index, half)
+                                                  : channel_run_bulk(index, half)))
             return;
         if (SELDOM(channel_needs_cleaning(channel_of(index, half))))
             channel_clean(index, half);
@@ -181,10 +184,12 @@ OUT_OF_LINE void batch_run(void)
     } else {
         if (s->block == 0)
             log_start();
-        if (s->batch.op_queue)
-            chunks = batch_run_transfers();
-        else
+        if (!s->batch.op_queue)
             batch_run_collectives();
+        else if (s->batch.peer == REMOTE_PEER)
+            batch_run_remote_transfers();
+        else
+            chunks = batch_run_transfers();
     }
     BLOCK_BARRIER();
     batch_end(chunks);
@@ -216,10 +221,10 @@ INLINE void batch_begin(const struct device_batch *batch, u32 block)
 {
     struct block_state *s = state();
     FOR_EACH_SIGNALLER(first, 1) {
-        s->batch = (struct device_batch){batch->comm,        batch->serial,     batch->ticket,
-                                         batch->first_word,  batch->word_count, batch->call_count,
-                                         batch->tally_count, batch->blocks,     batch->width,
-                                         batch->op_queue,    batch->flags};
+        s->batch = (struct device_batch){batch->comm,       batch->serial,      batch->op_queue,
+                                         batch->ticket,     batch->first_word,  batch->word_count,
+                                         batch->call_count, batch->tally_count, batch->blocks,
+                                         batch->width,      batch->peer,        batch->flags};
         s->block = block;
         s->failed = 0;
     }
@@ -253,7 +258,7 @@ INLINE void batch_load(const u64 *list, u32 batches, const struct device_batch *
 INLINE void blocks_meet(void)
 {
     const struct block_state *s = state();
-    u32 *meetings = &s->batch.comm->queues[s->batch.op_queue].meetings;
+    u32 *meetings = &device_queue(s->batch.comm, s->batch.op_queue)->meetings;
     BLOCK_BARRIER();
     FOR_EACH_SIGNALLER(first, 1) {
         fence(0);

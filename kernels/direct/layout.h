@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "kernels/arithmetic/recipe.h"
+#include "kernels/direct/network_plan.h"
 #include "proto/kernel_log.h"
 
 #define MAX_CHANNELS 128
@@ -34,8 +34,8 @@
 
 /* The same on all ranks. See plan/gpu. */
 struct inbox_layout {
-    u32 size;    /* ranks */
-    u32 one_gpu; /* all ranks are on it, so that fences need not reach further */
+    u32 size, ranks; /* on this node, where they go by their member numbers; and on all */
+    u32 one_gpu;     /* all ranks are on it, so that fences need not reach further */
     /* Each rank's lines get so many threads. A thread's rank is its index * reciprocal >> 20. */
     u32 line_threads, line_reciprocal;
 
@@ -53,6 +53,9 @@ struct inbox_layout {
      * that slot of its own ring.
      */
     u32 rings_start, slots, slot_bytes, slot_line_data, slot_chunk;
+
+    /* Across nodes, mailboxes have only headers, and each channel has a round's BUFFER_INBOX. */
+    u32 scratch_bytes;
 };
 
 /* Where the header of that half starts. The bulk data follows as a third. */
@@ -76,9 +79,20 @@ INLINE u32 inbox_slot(const struct inbox_layout *layout, u32 sender, u32 slot)
     return layout->rings_start + (sender * layout->slots + slot) * layout->slot_bytes;
 }
 
-INLINE u32 inbox_bytes(const struct inbox_layout *layout)
+/* What carries on from call to call. The channels' scratch follows it. */
+INLINE u32 inbox_state_bytes(const struct inbox_layout *layout)
 {
     return inbox_slot(layout, layout->size, 0);
+}
+
+INLINE u32 inbox_scratch(const struct inbox_layout *layout, u32 channel)
+{
+    return inbox_state_bytes(layout) + channel * layout->scratch_bytes;
+}
+
+INLINE u32 inbox_bytes(const struct inbox_layout *layout)
+{
+    return inbox_scratch(layout, layout->channels);
 }
 
 /* The tag of a call or of a ring's lap, by its number. A new inbox is zero, which is no tag yet. */
@@ -121,9 +135,21 @@ struct device_comm {
     struct device_table table;
     u64 records;
     u32 has_mismatch, unused;
-    u64 steps[MAX_CHANNELS]; /* of bulk data */
-    struct device_queue queues[KERNEL_OP_QUEUES];
+    u64 steps[MAX_CHANNELS]; /* of bulk data, or meetings */
     struct kernel_totals totals[KERNEL_COLLECTIVES + KERNEL_OP_QUEUES - 1];
     u64 imports[KERNEL_MAX_RANKS]
                [KERNEL_EXPORTS]; /* where the host has mapped each rank's exports */
+
+    /* Across nodes. */
+    u32 net_commands, net_accepted; /* the latter as last seen */
+    u32 berths_taken[BERTHS];
+    u32 ranks[KERNEL_MAX_RANKS]; /* [member] */
+
+    struct device_queue queues[KERNEL_OP_QUEUES]; /* and more, in a larger communicator */
 };
+
+INLINE struct device_queue *device_queue(const struct device_comm *comm, u32 op_queue)
+{
+    return (struct device_queue *)((char *)comm + __builtin_offsetof(struct device_comm, queues)) +
+           op_queue;
+}

@@ -22,7 +22,7 @@ INLINE void log_start(void)
     FOR_EACH_LOGGER(i, 4 * count + 1) {
         u32 index = i / 4, piece = i % 4;
         if (index == count) {
-            log_write(&s->table.log->progress[s->batch.op_queue], s->queue.calls + count,
+            log_write(log_progress(s->table.log, s->batch.op_queue), s->queue.calls + count,
                       s->first_record + count);
             continue;
         }
@@ -76,9 +76,12 @@ INLINE void log_end(struct batch_timing timing)
         u64 each = at < KERNEL_BUCKETS        ? at == timing.bucket
                    : at == KERNEL_BUCKETS + 1 ? timing.ran
                                               : timing.waited;
-        u64 total = ((const u64 *)&s->totals[s->batch.op_queue ? 0 : tally.totals])[at] +
-                    (at == KERNEL_BUCKETS ? tally.bytes : each * tally.calls);
-        ((u64 *)&s->batch.comm->totals[tally.totals])[at] = total;
+        u64 total = at == KERNEL_BUCKETS ? tally.bytes : each * tally.calls;
+        u64 *kept = (u64 *)&s->batch.comm->totals[tally.totals] + at;
+        if (SELDOM(s->table.layout.ranks > KERNEL_MAX_RANKS)) /* Op queues share their totals. */
+            total += RELAXED_ADD(kept, total);
+        else
+            *kept = total += ((const u64 *)&s->totals[s->batch.op_queue ? 0 : tally.totals])[at];
         RELAXED_STORE((u64 *)&s->table.log->totals[tally.totals] + at, total);
     }
 }

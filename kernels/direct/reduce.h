@@ -130,25 +130,60 @@ INLINE void bulk_sum(enum format format, const struct device_call *call,
     }
 FOR_EACH_SUMMED_FORMAT(DEFINE_BULK_SUM)
 
-/* Any reduction of operands[turn], from byte `start` on. */
+/* A reduction's recipe, in one register. */
+struct fold_job {
+    u8 inputs, outputs;
+    u8 arithmetic; /* see enum step_arithmetic */
+    u8 unused;
+};
+
+INLINE struct recipe job_recipe_of(struct fold_job job)
+{
+    const struct device_call *call = current_call();
+    return (struct recipe){
+        .input_count = job.inputs,
+        .output_count = job.outputs,
+        .divisor = job.arithmetic & ARITHMETIC_DIVIDES ? state()->table.layout.ranks : 0,
+        .operation = call->operation,
+        .is_signed = call->flags & CALL_SIGNED,
+        .has_factors = job.arithmetic & ARITHMETIC_FACTORS,
+        .wide_inputs = job.arithmetic & ARITHMETIC_WIDE_INPUTS,
+        .wide_outputs = job.arithmetic & ARITHMETIC_WIDE_OUTPUTS,
+        .saturate = job.arithmetic & ARITHMETIC_SATURATES};
+}
+
+/* Any reduction: a thread's packs, from byte `at` of the elements on, and every `step` bytes. */
 #define DEFINE_FOLD(name, format)                                                                  \
-    OUT_OF_LINE void fold_##name(u32 turn, u32 start, u32 bytes)                                   \
+    OUT_OF_LINE void fold_##name(const struct operands *operands, struct fold_job job, u32 at,     \
+                                 u32 step, u32 bytes)                                              \
     {                                                                                              \
-        const struct block_state *s = state();                                                     \
-        struct fold fold = {call_recipe(current_call(), s->schedule.outputs),                      \
-                            s->operands[turn].inputs, s->operands[turn].outputs, s->heard[0]};     \
-        FOR_EACH_WORKER(pack, (bytes - start + VECTOR_BYTES - 1) / VECTOR_BYTES) {                 \
-            u32 at = start + pack * VECTOR_BYTES;                                                  \
+        struct fold fold = {job_recipe_of(job), operands->inputs, operands->outputs,               \
+                            state()->heard[0]};                                                    \
+        NOT_UNROLLED                                                                               \
+        for (; at < bytes; at += step)                                                             \
             fold_pack(format, &fold, at / format_size(format),                                     \
                       min32(bytes - at, VECTOR_BYTES) / format_size(format));                      \
-        }                                                                                          \
     }
 FOR_EACH_FORMAT(DEFINE_FOLD)
 
-OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
-{
+OUT_OF_LINE void packs_fold(const struct operands *operands, struct fold_job job, u32 at, u32 step,
+                            u32 bytes){
 #define FOLD_IF(name, which)                                                                       \
     if (current_call()->format == (which))                                                         \
-        fold_##name(turn, start, bytes);
-    FOR_EACH_FORMAT(FOLD_IF)
+        fold_##name(operands, job, at, step, bytes);
+    FOR_EACH_FORMAT(FOLD_IF)}
+
+/* Reduces operands[turn], which are all ranks' inputs, from byte `start` on. */
+OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
+{
+    const struct block_state *s = state();
+    u32 flags = current_call()->flags;
+    struct fold_job job = {(u8)s->table.layout.size, s->schedule.outputs,
+                           (flags & CALL_AVERAGES ? ARITHMETIC_DIVIDES : 0) |
+                               (flags & CALL_HAS_FACTOR ? ARITHMETIC_FACTORS : 0) |
+                               (flags & CALL_SATURATES ? ARITHMETIC_SATURATES : 0),
+                           0};
+    if (THREAD_IS_WORKER)
+        packs_fold(&s->operands[turn], job, start + THREAD_INDEX * VECTOR_BYTES,
+                   WORKERS * VECTOR_BYTES, bytes);
 }

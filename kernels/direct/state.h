@@ -51,7 +51,19 @@ struct schedule {
 
 struct operands {
     const void *inputs[KERNEL_MAX_RANKS];
-    void *outputs[KERNEL_MAX_RANKS];
+    void *outputs[KERNEL_MAX_RANKS + 1];
+};
+
+/* How a block runs a plan across nodes. */
+struct network_state {
+    const struct device_plan *plan;
+    char *scratch;
+    u64 longest;  /* elements of a block */
+    u64 meetings; /* of the channel, so far */
+    u32 berth, inbox_offset;
+    u32 expected[PLAN_MAX_STAGES];                 /* transfers that are due in each */
+    struct operands operands[DIRECT_WORKERS / 32]; /* of each warp's step */
+    _Alignas(16) char plan_copy[24 * 1024];
 };
 
 struct block_state {
@@ -72,7 +84,10 @@ struct block_state {
     struct schedule schedule;
     struct route routes[3 * KERNEL_MAX_RANKS];
     struct operands first_operands, operands[2]; /* of the first round, and of steps in turn */
-    _Alignas(16) char line_buffer[LINE_BUFFER_BYTES];
+    union {
+        _Alignas(16) char line_buffer[LINE_BUFFER_BYTES];
+        struct network_state network;
+    };
 };
 
 INLINE struct block_state *state(void)

@@ -22,7 +22,7 @@ struct chunk {
 
 INLINE u32 batch_peer(void)
 {
-    return (state()->batch.op_queue - 1U) / 2;
+    return state()->batch.peer;
 }
 
 INLINE _Bool batch_receives(void)
@@ -232,7 +232,7 @@ OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
         return 0;
     offer_read();
     FOR_EACH_SIGNALLER(first, 1) {
-        u32 readers = RELAXED_ADD(&s->batch.comm->queues[s->batch.op_queue].readers, 1) + 1;
+        u32 readers = RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->readers, 1) + 1;
         if (readers % s->batch.blocks)
             continue;
         fence(s->table.layout.one_gpu);

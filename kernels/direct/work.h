@@ -34,6 +34,7 @@ enum device_algorithm {
      * carries more than it must. A root is no worker, since its link has enough to do.
      */
     ALGORITHM_SPLIT,
+    ALGORITHM_PLAN, /* across nodes */
 };
 
 enum device_call_flag {
@@ -51,7 +52,8 @@ enum device_call_flag {
     CALL_OFFERS = 1 << 11,    /* its peers have mapped the buffers that they would read */
 };
 
-#define NO_RANK 0xff
+#define NO_RANK 0xffff
+#define REMOTE_PEER 0xff
 
 /* Bytes within a buffer. */
 struct device_extent {
@@ -74,18 +76,28 @@ enum header_word {
 struct device_call {
     u64 header[HEADER_WORDS]; /* the factor may be given by its address */
     char *input, *output;
-    u64 bytes[2];           /* of each block, or the longest, of the input and of the output */
-    u64 part;               /* bytes that each worker combines, if it is split */
+    u64 bytes[2]; /* of each block, or the longest, of the input and of the output */
+    union {
+        u64 part; /* bytes that each worker combines, if it is split */
+        u64 plan; /* the address of its struct device_plan */
+    };
     u32 senders, receivers; /* of a collective: a bit for each rank with an input, an output */
     u32 timeout_ms;
-    u32 chunk, pulled_chunk;   /* bytes of a block that a channel moves in one step */
-    u32 rounds, pulled_rounds; /* such steps; for a send or a receive, its chunks */
+    /* Across nodes, the first counts elements. */
+    u32 chunk, rounds; /* bytes of a block that a channel moves in one step; and such steps */
+    union {
+        struct {
+            u32 pulled_chunk, pulled_rounds;
+        };
+        struct {
+            u32 plan_bytes, arithmetic; /* see enum step_arithmetic */
+        };
+    };
     u16 flags;
     u16 extents[2]; /* the word of the batch at which a side's begin, one for each rank; or 0 */
     u8 algorithm, channels;
     u8 format, operation;
-    u8 kept; /* the block of the output that is the input in place, or NO_RANK */
-    u8 unused;
+    u16 kept; /* the block of the output that is the input in place, or NO_RANK */
 };
 
 #define CALL_WORDS (sizeof(struct device_call) / sizeof(u64))
@@ -120,7 +132,8 @@ enum device_batch_flag {
 
 struct __attribute__((may_alias)) device_batch {
     struct device_comm *comm;
-    u64 serial; /* or 0 */
+    u64 serial : 48; /* or 0 */
+    u64 op_queue : 16;
     u32 ticket; /* it follows the calls in other lanes that have a lower one */
     /* Its own words: those of its calls with their extents, then the tallies, then the entries. */
     u32 first_word;
@@ -128,7 +141,8 @@ struct __attribute__((may_alias)) device_batch {
     u8 call_count, tally_count;
     u8 blocks;
     u8 width; /* the most channels of one collective, or the blocks that serve the ring */
-    u8 op_queue, flags;
+    u8 peer;  /* of sends or receives: a member, or REMOTE_PEER */
+    u8 flags;
 };
 
 #define BATCH_WORDS (sizeof(struct device_batch) / sizeof(u64))

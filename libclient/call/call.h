@@ -13,6 +13,7 @@
 #pragma once
 
 #include "libclient/queue/op_queue.h"
+#include "plan/gpu/gpu.h"
 #include "proto/stats.h"
 
 enum call_mode { MODE_BLOCKING, MODE_REQUEST, MODE_STREAM };
@@ -63,10 +64,11 @@ struct call {
     struct {
         /* A phase that fails halts the communicator, and makes no progress. */
         enum call_progress (*phase)(struct call *call);
-        bool will_be_woken; /* by what it waits for; otherwise that must be polled */
-        bool direct;        /* all ranks chose that lane, so the daemon does not see the call */
-        uint32_t envelopes_seen;
-        uint64_t ticket, seq;
+        bool will_be_woken;    /* by what it waits for; otherwise that must be polled */
+        bool direct;           /* all ranks chose that lane, so the daemon does not see the call */
+        uint32_t eager_rounds; /* see node_method */
+        uint32_t envelopes_seen, leaves_seen;
+        uint64_t ticket, seq, all_lanes_seq;
         uint64_t after_serial; /* of the op queue's last kernel before it, or 0 */
         uint64_t deadline;     /* 0 until it first has to wait */
         uint64_t bytes;
@@ -103,6 +105,7 @@ struct call {
         uint64_t ticket, serial;     /* as in struct device_batch */
         uint64_t count; /* in the kernel log, once a call that the host drives is done */
         bool follows_host, launched;
+        struct call_across across;
     } kernel;
 
     /* If the daemon takes part. */

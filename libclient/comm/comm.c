@@ -32,6 +32,23 @@ void comm_wake_daemon(struct coll_comm *comm)
         eventfd_write(comm->doorbell, 1);
 }
 
+void comm_wake_network(const struct coll_comm *comm, const struct net_queue *queue)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    if (__atomic_load_n(&queue->asleep, __ATOMIC_RELAXED))
+        eventfd_write(comm->net_doorbell, 1);
+}
+
+void comm_ask_about_leaves(struct coll_comm *comm, uint32_t *seen)
+{
+    uint32_t leaves = atomic_load(&comm->shm.header->leaves);
+    if (leaves == *seen)
+        return;
+    *seen = leaves;
+    atomic_store(&comm->rank_block->asks_about_leaves, 1);
+    comm_wake_daemon(comm);
+}
+
 static int compare_ranks(const void *left, const void *right)
 {
     uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;

@@ -9,9 +9,9 @@
 #include "base/backoff.h"
 #include "base/text.h"
 #include "libclient/client/device.h"
+#include "libclient/comm/plan_cache.h"
+#include "libclient/comm/scratch.h"
 #include "libclient/comm/side_streams.h"
-#include "plan/placement.h"
-#include "plan/tuning.h"
 #include "proto/shm.h"
 
 #define SHOWN_NAME_BYTES 96
@@ -34,6 +34,7 @@ struct coll_comm {
     uint32_t rank, size, member, nodes;
     bool direct;      /* the members may run plans themselves */
     bool gpus_shared; /* by some members */
+    bool has_gpus;    /* on any node */
     struct tuning tuning;
     uint64_t handle; /* by which the daemon knows this rank's membership */
     uint64_t id;     /* the same on all ranks */
@@ -48,7 +49,7 @@ struct coll_comm {
     struct device_comm *device_comm; /* its state, in GPU memory */
     bool has_kernel_transfers;       /* sends and receives use that lane too */
 
-    pthread_mutex_t lock;               /* guards the four structs that follow */
+    pthread_mutex_t lock;               /* guards what follows, up to `failure` */
     _Atomic bool lock_wanted;           /* by the application's thread */
     _Atomic bool needs_progress_thread; /* it has calls that nobody waits for */
 
@@ -82,6 +83,11 @@ struct coll_comm {
         struct list list;
         uint32_t idle;
     } mappings;
+
+    /* For calls across nodes. */
+    struct plan_cache plans;
+    struct scratch_pools scratch_pools;
+    uint32_t net_commands; /* posted by its threads */
 
     /* For any thread. See failure.h and release.h. */
     struct {
@@ -138,6 +144,15 @@ static inline bool comm_poisons(const struct coll_comm *comm)
 
 /* After a write that the daemon may be waiting for. */
 void comm_wake_daemon(struct coll_comm *comm);
+
+/* After a write to one of this rank's net queues. */
+void comm_wake_network(const struct coll_comm *comm, const struct net_queue *queue);
+
+/*
+ * For a call that waits outside the daemon lane. If more ranks have left than *seen, the daemon
+ * looks whether it waits for one of them.
+ */
+void comm_ask_about_leaves(struct coll_comm *comm, uint32_t *seen);
 
 /* UINT32_MAX for a rank on another node. */
 uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank);

@@ -5,6 +5,7 @@
 #include "libclient/comm/mapping.h"
 #include "libclient/direct/bounce.h"
 #include "libclient/direct/eager.h"
+#include "libclient/direct/network.h"
 #include "libclient/proxy/proxy.h"
 
 #include <errno.h>
@@ -47,9 +48,26 @@ static void ring_spread(struct call *call, struct placed_buffer *buffer)
     ring->cursor = (ring->cursor + used) % (RING_SLOTS * buffer->slot_bytes);
 }
 
+/* The envelope has the extents of only the blocks that concern this node's ranks. */
+static void shapes_offer(const struct call *call, struct envelope *envelope)
+{
+    counters_reset(&envelope->counters);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const struct shape *shape = &call->spec.shapes[side];
+        envelope->buffers[side] = (struct placed_buffer){.count = shape->count};
+        for (uint32_t peer = 0; shape->extents && shape->blocks && peer < call->op_queue->locals;
+             peer++)
+            envelope->extents[side][peer] = shape->extents[call->comm->local_ranks[peer]];
+    }
+}
+
 coll_status direct_offer(struct call *call, struct envelope *envelope, struct error *err)
 {
     const struct call_spec *spec = &call->spec;
+    if (op_queue_crosses_nodes(call->op_queue)) {
+        shapes_offer(call, envelope);
+        return COLL_OK;
+    }
     if (call_is_eager(call)) {
         if (spec->operands[SIDE_INPUT].span)
             memcpy(envelope->input, spec->operands[SIDE_INPUT].base,
@@ -57,14 +75,10 @@ coll_status direct_offer(struct call *call, struct envelope *envelope, struct er
         return COLL_OK;
     }
     envelope->bounced = bounce_offer(call, envelope);
-    counters_reset(&envelope->counters);
+    shapes_offer(call, envelope);
     for (int side = 0; side < SIDE_COUNT; side++) {
         const struct operand *operand = &spec->operands[side];
-        const struct shape *shape = &spec->shapes[side];
         struct placed_buffer *buffer = &envelope->buffers[side];
-        *buffer = (struct placed_buffer){.count = shape->count};
-        if (shape->extents)
-            memcpy(envelope->extents[side], shape->extents, shape->blocks * sizeof *shape->extents);
         if (!operand->span || (side == SIDE_OUTPUT && call_pulls(call)))
             continue;
         if (!spec->overwrites && lease_open(call, side)) {
@@ -114,7 +128,8 @@ static bool direct_move_borrowed(struct call *call, const struct work *work)
 bool direct_peers_have_let_go(struct call *call)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    for (uint32_t peer = 0; peer < call->op_queue->size; peer++) {
+    for (uint32_t peer = 0; !op_queue_crosses_nodes(call->op_queue) && peer < call->op_queue->size;
+         peer++) {
         struct envelope *envelope = envelope_of(call, peer);
         if (atomic_load(&envelope->seq) != call->host.seq || envelope->lane != LANE_DIRECT)
             continue;
@@ -166,7 +181,8 @@ static struct shape envelope_shape(const struct call *call, uint32_t peer, enum 
     const struct collective_traits *traits = signature_traits(signature);
     const struct envelope *envelope = envelope_of(call, peer);
     bool extents = traits->counts != COUNTS_UNIFORM && traits->per_rank[side];
-    uint32_t blocks = signature_blocks(signature, side, peer, call->op_queue->size);
+    uint32_t blocks = signature_blocks(
+        signature, side, op_queue_rank(call->comm, call->op_queue, peer), call->op_queue->locals);
     return (struct shape){blocks, envelope->buffers[side].count,
                           extents && blocks ? envelope->extents[side] : NULL};
 }
@@ -175,9 +191,9 @@ static struct shape envelope_shape(const struct call *call, uint32_t peer, enum 
 static bool private_counts_match(const struct call *call)
 {
     const struct collective_traits *traits = signature_traits(&call->spec.signature);
-    for (uint32_t sender = 0; sender < call->op_queue->size; sender++) {
+    for (uint32_t sender = 0; sender < call->op_queue->locals; sender++) {
         struct shape input = envelope_shape(call, sender, SIDE_INPUT);
-        for (uint32_t receiver = 0; input.blocks && receiver < call->op_queue->size; receiver++) {
+        for (uint32_t receiver = 0; input.blocks && receiver < call->op_queue->locals; receiver++) {
             struct shape output = envelope_shape(call, receiver, SIDE_OUTPUT);
             if (output.blocks &&
                 shape_count(&input, collective_block(traits, SIDE_INPUT, receiver)) !=
@@ -274,11 +290,21 @@ static coll_status direct_prepare(struct call *call, struct error *err)
     return COLL_OK;
 }
 
+static uint64_t longest_local_block(const struct call *call)
+{
+    uint64_t longest = call->spec.signature.count;
+    bool private = signature_traits(&call->spec.signature)->counts == COUNTS_PRIVATE;
+    for (uint32_t peer = 0; private && peer < call->op_queue->locals; peer++)
+        for (int side = 0; side < SIDE_COUNT; side++)
+            longest = max_u64(longest, envelope_of(call, peer)->buffers[side].count);
+    return longest;
+}
+
 static enum call_progress phase_envelopes(struct call *call)
 {
     const struct op_queue *op_queue = call->op_queue;
     const struct signature *signature = &call->spec.signature;
-    for (; call->host.envelopes_seen < op_queue->size; call->host.envelopes_seen++) {
+    for (; call->host.envelopes_seen < op_queue->locals; call->host.envelopes_seen++) {
         const struct envelope *envelope = envelope_of(call, call->host.envelopes_seen);
         if (atomic_load_explicit(&envelope->seq, memory_order_acquire) != call->host.seq) {
             const struct rank_block *rank_block =
@@ -295,6 +321,8 @@ static enum call_progress phase_envelopes(struct call *call)
     if ((signature_traits(signature)->counts == COUNTS_PRIVATE && !private_counts_match(call)) ||
         comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size))
         return proxy_begin(call);
+    if (op_queue_crosses_nodes(op_queue))
+        return network_begin(call, longest_local_block(call));
     call->host.direct = true;
     if (call->host.timing.started)
         call->host.timing.met = clock_now();
@@ -309,6 +337,8 @@ static enum call_progress phase_envelopes(struct call *call)
 
 enum call_progress direct_begin(struct call *call)
 {
+    if (!call->op_queue->peers)
+        return network_begin(call, call->spec.signature.count);
     call->host.envelopes_seen = 0;
     return call_enter(call, phase_envelopes);
 }

@@ -133,7 +133,7 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
 {
     struct op_queue *op_queue = comm->op_queues.by_number[COLLECTIVE_OP_QUEUE];
     if (arguments->options || arguments->collective == COLLECTIVE_TRANSFER || !comm->direct ||
-        !op_queue || !op_queue->peers || comm_is_busy(comm))
+        !op_queue || comm->nodes > 1 || comm_is_busy(comm))
         return false;
     struct attempt attempt = {comm, op_queue, .signature = arguments_signature(arguments, comm)};
     attempt.signature.count = arguments->count;

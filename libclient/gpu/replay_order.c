@@ -43,8 +43,8 @@ int replay_order_note_host(struct coll_comm *comm, struct op_queue *op_queue)
         error =
             guard.driver->stream_wait_event(replay_order->stream, op_queue->kernels.mark->event);
     if (!error)
-        error = guard.driver->stream_write32(replay_order->stream,
-                                             &comm->device_comm->queues[op_queue->number].stale, 1);
+        error = guard.driver->stream_write32(
+            replay_order->stream, &device_queue(comm->device_comm, op_queue->number)->stale, 1);
     return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
 }
 

@@ -28,14 +28,10 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
                                .doorbell = -1,
                                .net_doorbell = -1,
                                .params = *params};
-    struct list *lists[] = {&comm->op_queues.all,
-                            &comm->op_queues.active,
-                            &comm->calls.live,
-                            &comm->calls.spare,
-                            &comm->mappings.list,
-                            &comm->streams.captures,
-                            &comm->streams.untied_captures,
-                            &comm->node};
+    struct list *lists[] = {
+        &comm->op_queues.all,    &comm->op_queues.active,        &comm->calls.live,
+        &comm->calls.spare,      &comm->mappings.list,           &comm->scratch_pools.list,
+        &comm->streams.captures, &comm->streams.untied_captures, &comm->node};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     text_escape(comm->name, sizeof comm->name,
@@ -96,6 +92,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     comm->streams.last_request_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
     comm->direct = joined->direct;
+    comm->has_gpus = joined->has_gpus;
     comm->gpus_shared = joined->gpus_shared;
     comm->nodes = joined->nodes;
     tuning_complete(&comm->tuning, joined->tuning, joined->n_tuning);

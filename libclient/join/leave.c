@@ -48,12 +48,14 @@ void comm_free(struct coll_comm *comm)
     side_streams_clear(&comm->streams.side_streams);
     replay_orders_clear(comm);
     op_queues_clear(comm);
+    scratch_pools_clear(comm);
     mappings_clear(comm);
     shm_unmap(&comm->shm);
     close_fd(&comm->doorbell);
     close_fd(&comm->net_doorbell);
     placement_clear(&comm->placement);
     free(comm->saved_inbox);
+    plan_cache_clear(&comm->plans);
     free(comm->local_ranks);
     free(comm->global_ranks);
     free(comm);

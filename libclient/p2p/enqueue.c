@@ -6,6 +6,7 @@
 #include "libclient/gpu/replay_order.h"
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/launch.h"
+#include "libclient/p2p/network.h"
 #include "libclient/p2p/staging.h"
 #include "libclient/p2p/watch.h"
 
@@ -16,13 +17,15 @@ static void serial_catch_up(const struct call *call)
     struct kernel_log *log = shm_kernel_log(&call->comm->shm, call->comm->member);
     if (call->kernel.serial - op_queue->kernels.serial > INT32_MAX / 2 &&
         op_queue_kernels_passed(call->comm, op_queue, op_queue->kernels.serial))
-        __atomic_store_n(&log->progress[op_queue->number].serial, call->kernel.serial - 1,
+        __atomic_store_n(&log_progress(log, op_queue->number)->serial, call->kernel.serial - 1,
                          __ATOMIC_RELAXED);
 }
 
-void p2p_start(struct call *call)
+coll_status p2p_start(struct call *call, struct error *err)
 {
     struct op_queue *op_queue = call->op_queue;
+    if (op_queue_crosses_nodes(op_queue) && network_prepare_kernel(call, err))
+        return err->status;
     call->stream.in_kernel = true;
     call->kernel.ticket = op_queue->tickets;
     call->kernel.follows_host = false;
@@ -30,13 +33,14 @@ void p2p_start(struct call *call)
     exports_offer(call);
     p2p_watch_call(call);
     if (call->stream.capture)
-        return;
+        return COLL_OK;
     uint32_t refused = atomic_load_explicit(&op_queue->head->refused, memory_order_relaxed);
     call->kernel.follows_host = op_queue->kernels.host_events != op_queue->tickets + refused;
     op_queue->kernels.host_events = op_queue->tickets + refused;
     call->kernel.serial = ++call->comm->streams.calls_enqueued;
     serial_catch_up(call);
     op_queue->kernels.serial = call->kernel.serial;
+    return COLL_OK;
 }
 
 static uint64_t call_graph(const struct call *call)
@@ -203,7 +207,7 @@ static int calls_reserve_staging(struct call *const *calls, size_t count)
 static int call_finish_staged(struct call *call, void *stream)
 {
     struct kernel_progress *progress =
-        &call->comm->p2p->table.log->progress[call->op_queue->number];
+        log_progress(call->comm->p2p->table.log, call->op_queue->number);
     int error = staging_copy_out(call, stream);
     if (error || !call->kernel.serial)
         return error;
@@ -332,7 +336,8 @@ int p2p_yield(struct call *call)
     if (error || !(call->stream.capture || call->stream.follows_replays))
         return error;
     return call->device->driver->stream_write32(
-        call->spec.stream, &call->comm->device_comm->queues[call->op_queue->number].stale, 1);
+        call->spec.stream, &device_queue(call->comm->device_comm, call->op_queue->number)->stale,
+        1);
 }
 
 bool p2p_is_idle(struct coll_comm *comm)

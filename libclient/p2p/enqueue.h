@@ -8,7 +8,7 @@
 #include "libclient/p2p/p2p.h"
 
 /* Gives the call its place in its op queue. */
-void p2p_start(struct call *call);
+coll_status p2p_start(struct call *call, struct error *err);
 
 /*
  * All calls on one op queue follow the same calls of other lanes. The streams of one GPU wait for

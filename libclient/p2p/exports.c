@@ -20,7 +20,7 @@ static struct export_entry *entry_of(const struct coll_comm *comm, const struct 
 static void export_announce(const struct coll_comm *comm, const struct gpu_export *shown)
 {
     atomic_fetch_add(&entry_of(comm, shown)->generation, 1);
-    for (uint32_t member = 0; member < comm->size; member++)
+    for (uint32_t member = 0; member < comm->shm.members; member++)
         imports_ring(comm, member);
 }
 
@@ -29,7 +29,7 @@ static bool members_have_followed(const struct coll_comm *comm, const struct gpu
                                   bool mapped)
 {
     uint32_t wanted = 2 * entry_of(comm, shown)->generation + 1;
-    for (uint32_t member = 0; member < comm->size; member++) {
+    for (uint32_t member = 0; member < comm->shm.members; member++) {
         uint32_t followed = shm_export_table(&comm->shm, member)
                                 ->followed[comm->member][shown - comm->p2p->exports];
         if (mapped ? followed != wanted
@@ -135,7 +135,7 @@ void exports_offer(struct call *call)
             input->device == call->comm->device ? OFFER | (uintptr_t)input->base : 0;
         return;
     }
-    if (!p2p->reads_peers)
+    if (!p2p->reads_peers || op_queue_crosses_nodes(call->op_queue))
         return;
     for (int side = 0; side < SIDE_COUNT; side++)
         offers[side] = read[side] && spec->operands[side].span

@@ -1,8 +1,10 @@
 #include "libclient/p2p/host.h"
 
 #include "libclient/call/gpu_work.h"
+#include "libclient/comm/failure.h"
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/launch.h"
+#include "libclient/p2p/network.h"
 #include "libclient/p2p/staging.h"
 #include "libclient/p2p/watch.h"
 
@@ -19,7 +21,7 @@ static enum lane peer_lane(const struct call *call, uint32_t peer, bool *on_stre
         number = op_queue_opposite(number, comm->rank);
     bool left = atomic_load(&comm->shm.rank_blocks[member].left);
     uint64_t own = shm_read(&p2p_progress(call)->finished);
-    uint64_t started = shm_read(&shm_kernel_log(&comm->shm, member)->progress[number].started);
+    uint64_t started = shm_read(&log_progress(shm_kernel_log(&comm->shm, member), number)->started);
     const struct envelope *envelope = op_queue_envelope(op_queue, peer, call->host.seq);
     if (atomic_load(&envelope->seq) == call->host.seq &&
         (envelope->lane == LANE_DAEMON || envelope->kernel_calls == (uint32_t)own))
@@ -33,7 +35,7 @@ static enum lane peer_lane(const struct call *call, uint32_t peer, bool *on_stre
 enum lane p2p_choose_lane(const struct call *call)
 {
     bool seen[LANE_COUNT + 1] = {false}, on_stream = false;
-    for (uint32_t peer = 0; peer < call->op_queue->size; peer++)
+    for (uint32_t peer = 0; peer < call->op_queue->locals; peer++)
         seen[min_u64(peer_lane(call, peer, &on_stream), LANE_COUNT)] = true;
     if (seen[LANE_DAEMON] || seen[LANE_COUNT])
         return seen[LANE_DAEMON] ? LANE_DAEMON : LANE_COUNT;
@@ -74,7 +76,7 @@ static enum call_progress phase_kernel(struct call *call)
 static void call_withdraw(struct call *call)
 {
     struct op_queue *op_queue = call->op_queue;
-    atomic_store(&op_queue_envelope(op_queue, op_queue->self, call->host.seq)->seq, 0);
+    atomic_store(&op_queue_envelope(op_queue, op_queue->local_self, call->host.seq)->seq, 0);
     atomic_store(&op_queue->head->seq, call->host.seq - 1);
     rank_block_withdraw(call->comm->rank_block, call->host.record, call->host.bytes);
     call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = false;
@@ -83,6 +85,11 @@ static void call_withdraw(struct call *call)
 enum call_progress p2p_begin(struct call *call)
 {
     void **stream = &call->op_queue->kernels.stream;
+    struct error err;
+    if (op_queue_crosses_nodes(call->op_queue) && network_prepare_kernel(call, &err)) {
+        comm_fail(call->comm, &err);
+        return call_enter(call, phase_failed);
+    }
     call->kernel.count = shm_read(&p2p_progress(call)->finished) + 1;
     call_withdraw(call);
     exports_offer(call);

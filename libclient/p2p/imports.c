@@ -38,7 +38,7 @@ static bool import_open(const struct coll_comm *comm, uint32_t member, uint32_t 
 static void imports_update(const struct coll_comm *comm, struct imports *imports, bool ending)
 {
     DEVICE_GUARD(guard, comm->device);
-    for (uint32_t i = 0; !guard.error && i < comm->size * KERNEL_EXPORTS; i++) {
+    for (uint32_t i = 0; !guard.error && i < comm->shm.members * KERNEL_EXPORTS; i++) {
         uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
         _Atomic uint32_t *followed =
             &shm_export_table(&comm->shm, comm->member)->followed[member][number];

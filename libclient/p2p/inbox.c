@@ -92,8 +92,9 @@ static bool inbox_export_gpu(struct coll_comm *comm, size_t bytes)
     gpu_inbox_add(inbox);
     comm->p2p->shared[comm->member] = inbox;
     own->address = inbox->number;
-    return !driver->memory_fill(inbox->base, 0, bytes, comm->device->stream) &&
-           (comm->size == 1 || !driver->ipc_export(inbox->base, own->handle)) &&
+    return !driver->memory_fill(inbox->base, 0, inbox_state_bytes(&comm->p2p->layout),
+                                comm->device->stream) &&
+           (comm->shm.members == 1 || !driver->ipc_export(inbox->base, own->handle)) &&
            own_stream_await(comm);
 }
 
@@ -161,7 +162,7 @@ bool inbox_import(struct coll_comm *comm)
     struct p2p *p2p = comm->p2p;
     DEVICE_GUARD(guard, comm->device);
     bool imported = !guard.error;
-    for (uint32_t member = 0; imported && member < comm->size; member++)
+    for (uint32_t member = 0; imported && member < comm->shm.members; member++)
         imported = (p2p->table.inboxes[member] = p2p->pinned ? inbox_import_pinned(comm, member)
                                                              : inbox_import_gpu(comm, member));
     return imported;
@@ -173,8 +174,9 @@ static bool table_fill(struct coll_comm *comm)
     const struct shm *shm = &comm->shm;
     struct error ignored;
     struct host_queue *heads = host_pin(comm, shm->heads, shm->heads_bytes);
-    table->rank = comm->rank;
-    table->log = host_pin(comm, shm_kernel_log(shm, comm->member), KERNEL_LOG_BYTES);
+    table->rank = comm->member;
+    table->log =
+        host_pin(comm, shm_kernel_log(shm, comm->member), shm_kernel_log_bytes(comm->size));
     if (!heads || !table->log || sync_points_map(comm, comm->device, &ignored))
         return false;
     table->heads = heads + (size_t)comm->member * op_queue_count(comm->size);
@@ -185,19 +187,20 @@ static bool table_fill(struct coll_comm *comm)
 bool device_comm_create(struct coll_comm *comm)
 {
     DEVICE_GUARD(guard, comm->device);
-    CLEANUP(free_pointer) struct device_comm *image = calloc(1, sizeof *image);
+    size_t bytes =
+        sizeof(struct device_comm) + op_queue_count(comm->size) * sizeof(struct device_queue);
+    CLEANUP(free_pointer) struct device_comm *image = calloc(1, bytes);
     if (guard.error || !image)
         return false;
     /* It is there already if only other members failed to import the inboxes in GPU memory. */
     if (!comm->device_comm &&
-        (!table_fill(comm) ||
-         guard.driver->memory_alloc(sizeof *image, (void **)&comm->device_comm)))
+        (!table_fill(comm) || guard.driver->memory_alloc(bytes, (void **)&comm->device_comm)))
         return false;
     comm->p2p->table.layout = comm->p2p->layout;
     image->table = comm->p2p->table;
+    memcpy(image->ranks, comm->local_ranks, comm->shm.members * sizeof *image->ranks);
     memcpy(image->table.latency_bounds, latency_bounds, sizeof latency_bounds);
-    return !guard.driver->stream_copy(comm->device->stream, comm->device_comm, image,
-                                      sizeof *image) &&
+    return !guard.driver->stream_copy(comm->device->stream, comm->device_comm, image, bytes) &&
            own_stream_await(comm);
 }
 
@@ -206,7 +209,7 @@ void inboxes_unmap(struct coll_comm *comm)
 {
     struct p2p *p2p = comm->p2p;
     DEVICE_GUARD(guard, comm->device);
-    for (uint32_t member = 0; member < comm->size; member++) {
+    for (uint32_t member = 0; member < comm->shm.members; member++) {
         if (!guard.error && p2p->opened[member])
             guard.driver->ipc_close(p2p->opened[member]);
         p2p->opened[member] = NULL;

@@ -14,11 +14,18 @@ static size_t queue_length(struct call *const *calls, size_t count)
     return length;
 }
 
+/* Two launches' sends or receives across nodes must find berths, all at once. */
+#define MOST_REMOTE_PEERS (TRANSFER_BERTHS / 2)
+
 size_t launch_capacity(struct call *const *calls, size_t count)
 {
     const struct call *first_staged = NULL;
+    uint32_t remote_peers[STRAND_COUNT] = {0};
     for (size_t index = 0; index < count; index++) {
         const struct call *call = calls[index];
+        if (!call->op_queue->peers && (!index || call->op_queue != calls[index - 1]->op_queue) &&
+            ++remote_peers[call_strand(call)] > MOST_REMOTE_PEERS)
+            return index;
         if (first_staged && first_staged->op_queue != call->op_queue)
             first_staged = NULL;
         if (first_staged && call->spec.after >= first_staged->spec.place)
@@ -35,11 +42,15 @@ static void call_describe(const struct call *call, struct device_call *described
     const struct coll_comm *comm = call->comm;
     uint32_t number = call->op_queue->number;
     uint64_t *header = described->header;
-    plan_device_call(described, &comm->p2p->layout, &spec->signature);
+    if (op_queue_crosses_nodes(call->op_queue))
+        plan_device_call_across(described, &comm->p2p->layout, &spec->signature, comm->local_ranks,
+                                &call->kernel.across);
+    else
+        plan_device_call(described, &comm->p2p->layout, &spec->signature);
     described->input = call->kernel.buffers[SIDE_INPUT];
     described->output = call->kernel.buffers[SIDE_OUTPUT];
     described->timeout_ms = (uint32_t)min_u64(spec->timeout_ms, UINT32_MAX);
-    described->kept = (uint8_t)min_u64(spec->kept, NO_RANK);
+    described->kept = (uint16_t)min_u64(spec->kept, NO_RANK);
     for (int side = 0; side < SIDE_COUNT; side++)
         if (signature_traits(&spec->signature)->counts != COUNTS_UNIFORM)
             described->bytes[side] = spec->shapes[side].count * dtype_size(spec->signature.dtype);
@@ -53,6 +64,13 @@ static void call_describe(const struct call *call, struct device_call *described
         header[HEADER_EXTRA] = op_queue_receives(number) ? 0 : header[HEADER_OFFERS];
 }
 
+static uint32_t op_queue_peer_member(const struct op_queue *op_queue)
+{
+    if (op_queue->number == COLLECTIVE_OP_QUEUE)
+        return 0;
+    return op_queue->peers ? op_queue->peers[!op_queue->self].member : REMOTE_PEER;
+}
+
 static struct device_batch batch_begin(const struct call *call)
 {
     uint8_t flags = BATCH_OF_HOST;
@@ -62,7 +80,8 @@ static struct device_batch batch_begin(const struct call *call)
                 (comm_poisons(call->comm) ? BATCH_POISONS : 0);
     return (struct device_batch){.comm = call->comm->device_comm,
                                  .ticket = (uint32_t)call->kernel.ticket,
-                                 .op_queue = (uint8_t)call->op_queue->number,
+                                 .op_queue = (uint16_t)call->op_queue->number,
+                                 .peer = (uint8_t)op_queue_peer_member(call->op_queue),
                                  .flags = flags};
 }
 

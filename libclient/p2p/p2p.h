@@ -6,7 +6,7 @@
 #pragma once
 
 #include "libclient/call/call.h"
-#include "plan/gpu/gpu.h"
+#include "libclient/comm/pool.h"
 
 /* See exports.h. */
 struct gpu_export {
@@ -15,6 +15,16 @@ struct gpu_export {
     uint32_t registrations;
     bool deregistered; /* at least once; if calls were under way, a sweep ends it later */
     bool captured;     /* so a graph may offer it until it is freed */
+};
+
+/* See network.h. Collectives, sends and receives each have a pool of large berths and one of small.
+ */
+enum { POOL_COUNTERS = 0, POOL_COLLECTIVES = 1, POOL_TRANSFERS = 3, POOL_KINDS = 7 };
+
+struct kernel_pool {
+    struct allocation memory;
+    struct device_pool device; /* that memory, once it is pinned */
+    struct gpu_pool on_gpu;
 };
 
 struct p2p {
@@ -39,11 +49,15 @@ struct p2p {
         _Atomic bool stopping;
     } importer;
 
+    struct kernel_pool pools[POOL_KINDS];
+    bool gpu_pools_refused;
+    u64 net_queue; /* for the GPU, once it is pinned */
+
     struct list marks; /* of struct launch_mark */
 
     /* All that staging.c ever allocated, since a graph may use any. */
     _Atomic(struct staging_area *) staging;
-    struct staging_area *work_lists[KERNEL_OP_QUEUES]; /* the ones in use for those */
+    struct staging_area *kept; /* the one that staging_keep() fills */
     _Atomic(struct host_copies *) captured_copies;
 };
 
@@ -56,6 +70,9 @@ static inline bool p2p_suits(const struct call *call)
         return false;
     if (signature->collective == COLLECTIVE_TRANSFER)
         return true;
+    if (signature_traits(signature)->counts != COUNTS_UNIFORM &&
+        call->op_queue->size > MOST_COUNTED_RANKS)
+        return false;
     if (signature_traits(signature)->counts == COUNTS_PRIVATE)
         return p2p->most_bytes == UINT64_MAX;
     uint64_t blocks = signature_most_blocks(signature, call->op_queue->size);
@@ -77,5 +94,6 @@ static inline bool member_shares_process(const struct coll_comm *comm, uint32_t 
 
 static inline const struct kernel_progress *p2p_progress(const struct call *call)
 {
-    return &shm_kernel_log(&call->comm->shm, call->comm->member)->progress[call->op_queue->number];
+    return log_progress(shm_kernel_log(&call->comm->shm, call->comm->member),
+                        call->op_queue->number);
 }

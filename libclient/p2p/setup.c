@@ -7,6 +7,7 @@
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/imports.h"
 #include "libclient/p2p/inbox.h"
+#include "libclient/p2p/network.h"
 #include "libclient/p2p/staging.h"
 
 #include <collclient_private.h>
@@ -55,10 +56,10 @@ static coll_status p2p_vote(struct coll_comm *comm, enum vote_stage stage, bool 
     if (shm_halted(&comm->shm))
         return comm_verdict(comm, err);
     uint32_t late = 0;
-    while (late + 1 < comm->size && comm->shm.rank_blocks[late].peer_info.answers[stage])
+    while (late + 1 < comm->shm.members && comm->shm.rank_blocks[late].peer_info.answers[stage])
         late++;
     return error_set(err, COLL_ERR_TIMEOUT, "join \"%s\": %s did not set up its GPU in time",
-                     comm->name, RANK_NAME(comm->global_ranks, late));
+                     comm->name, RANK_NAME(comm->global_ranks, comm->local_ranks[late]));
 }
 
 static void peer_info_fill(const struct coll_comm *comm)
@@ -118,7 +119,7 @@ static coll_status p2p_decide(struct coll_comm *comm, struct gpu_machine *machin
         return COLL_OK;
     machine->pinned |= !(ranks & ANSWER_YES);
     *most_bytes = UINT64_MAX;
-    if (machine->sharers == 1)
+    if (machine->sharers == 1 || comm->nodes > 1)
         return COLL_OK;
     if (memory_probe(comm->client, device, err) ||
         p2p_vote(comm, STAGE_DAEMON, !device->closed && device->info.queues != 1,
@@ -139,7 +140,12 @@ static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine 
 {
     enum vote_stage stage = machine->pinned ? STAGE_EXPORT_PINNED : STAGE_EXPORT;
     uint32_t all;
-    comm->p2p->layout = plan_inbox(machine);
+    comm->p2p->layout =
+        comm->nodes == 1
+            ? plan_inbox(machine)
+            : plan_inbox_across(machine, comm->size,
+                                node_most_bytes(&comm->placement,
+                                                comm->placement.node_of[comm->rank], BUFFER_INBOX));
     comm->p2p->pinned = machine->pinned;
     if (p2p_vote(comm, stage, inbox_export(comm), false, &all, err))
         return err->status;
@@ -175,7 +181,7 @@ coll_status p2p_set_up(struct coll_comm *comm, struct error *err)
     }
     /* AMD's ordinary memory is not coherent between GPUs while kernels run. */
     comm->p2p->reads_peers =
-        !comm->p2p->pinned && comm->size > 1 && comm->device->driver->vendor == GPU_CUDA;
+        !comm->p2p->pinned && comm->shm.members > 1 && comm->device->driver->vendor == GPU_CUDA;
     comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
         most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
@@ -191,6 +197,7 @@ void p2p_clear(struct coll_comm *comm)
     inboxes_clear(comm);
     DEVICE_GUARD(guard, comm->device);
     p2p_marks_clear(comm);
+    network_pools_clear(comm);
     staging_clear(comm);
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         if (op_queue->kernels.stream)

@@ -110,10 +110,25 @@ int staging_reserve(struct call *const *calls, size_t count)
 
 int staging_reserve_list(const struct call *call, size_t bytes, u64 **room)
 {
-    struct staging_area **place = &call->comm->p2p->work_lists[call->op_queue->number];
+    struct staging_area **place = &call->op_queue->kernels.work_list;
     int error = area_reserve(call, place, AREA_GPU, bytes);
     *room = error ? NULL : (u64 *)(*place)->base;
     return error;
+}
+
+int staging_keep(const struct call *call, size_t bytes, void **host, void **mapped)
+{
+    struct staging_area **place = &call->comm->p2p->kept;
+    bytes = round_up(bytes, ALIGNMENT);
+    if (*place && (*place)->bytes - (*place)->used < bytes)
+        *place = NULL;
+    int error = *place ? 0 : area_reserve(call, place, AREA_PINNED, bytes);
+    if (error)
+        return error;
+    *host = (*place)->host + (*place)->used;
+    *mapped = (*place)->base + (*place)->used;
+    (*place)->used += bytes;
+    return 0;
 }
 
 static char *area_take(const struct call *call, enum area_kind kind, uint64_t bytes)

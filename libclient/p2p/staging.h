@@ -20,6 +20,9 @@ int staging_reserve(struct call *const *calls, size_t count);
 /* GPU memory for the work list of a launch that has this call. */
 int staging_reserve_list(const struct call *call, size_t bytes, u64 **room);
 
+/* Zeroed, pinned memory that lasts until the leave. The communicator is locked. */
+int staging_keep(const struct call *call, size_t bytes, void **host, void **mapped);
+
 /* Sets the addresses that the kernel is to use, and enqueues the copies that precede it. */
 int staging_copy_in(struct call *call, void *stream);
 /* For a call that the host drives, the kernel has ended. */

@@ -15,7 +15,7 @@ static bool table_upload(const struct coll_comm *comm)
 
 bool inbox_save(struct coll_comm *comm)
 {
-    size_t bytes = inbox_bytes(&comm->p2p->layout);
+    size_t bytes = inbox_state_bytes(&comm->p2p->layout);
     return (comm->saved_inbox = malloc(bytes)) &&
            p2p_copy(comm, comm->saved_inbox, comm->p2p->table.inboxes[comm->member], bytes);
 }
@@ -39,6 +39,6 @@ bool inboxes_restore(struct coll_comm *comm, bool all_exist)
 {
     return all_exist && inbox_import(comm) &&
            p2p_copy(comm, comm->p2p->table.inboxes[comm->member], comm->saved_inbox,
-                    inbox_gpu_bytes(comm)) &&
+                    inbox_state_bytes(&comm->p2p->layout)) &&
            table_upload(comm);
 }

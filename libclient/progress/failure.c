@@ -15,7 +15,7 @@ static bool borrowers_have_let_go(struct call *call)
 {
     if (call->proxy.sync_point)
         return comm_daemon_has_let_go(call->comm, USE_HOST);
-    return !call->op_queue->peers || direct_peers_have_let_go(call);
+    return direct_peers_have_let_go(call);
 }
 
 /* Returns whether the leased buffers are the caller's again. */

@@ -10,12 +10,20 @@ static uint64_t piece_bytes(const struct call *call)
     return call->spec.operands[SIDE_INPUT].span;
 }
 
-/* In the gpu-direct lane, a group's calls run side by side in one kernel instead. */
+/*
+ * In the gpu-direct lane, a group's calls run side by side in one kernel instead. All ranks must
+ * fuse alike, and another node may use that lane.
+ */
+static bool comm_fuses(const struct coll_comm *comm)
+{
+    return comm->nodes == 1 ? !comm->p2p : !comm->has_gpus;
+}
+
 static bool call_is_piece(const struct call *call)
 {
     const struct signature *signature = &call->spec.signature;
     return signature->collective == COLLECTIVE_ALLREDUCE && signature->op != COLL_PREMUL_SUM &&
-           !call->comm->p2p && piece_bytes(call) && piece_bytes(call) <= LARGEST_PIECE;
+           comm_fuses(call->comm) && piece_bytes(call) && piece_bytes(call) <= LARGEST_PIECE;
 }
 
 static bool call_extends(const struct call *run, const struct call *call)

@@ -14,7 +14,7 @@ static enum lane call_lane(const struct call *call)
     if (call_touches_gpu(call))
         return p2p_suits(call) ? LANE_GPU_DIRECT : LANE_DAEMON;
     /* Its peers may be in kernels, which the daemon cannot stand in for. */
-    bool direct = call->comm->direct && call->op_queue->peers &&
+    bool direct = call->comm->direct &&
                   (!comm_reaches_switch_point(call->comm, SWITCH_DAEMON_LANE_HOST,
                                               &call->spec.signature, call->op_queue->size) ||
                    p2p_suits(call));
@@ -58,7 +58,8 @@ static enum call_progress phase_queue_head(struct call *call)
         (struct timing){.started = lane == LANE_DIRECT && call_is_timed(call) ? clock_now() : 0};
     struct error err;
     if (op_queue->peers) {
-        struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, call->host.seq);
+        struct envelope *envelope =
+            op_queue_envelope(op_queue, op_queue->local_self, call->host.seq);
         if (lane == LANE_DIRECT && direct_offer(call, envelope, &err)) {
             comm_fail(call->comm, &err);
             return PROGRESS_NONE;
@@ -73,6 +74,9 @@ static enum call_progress phase_queue_head(struct call *call)
         shm_record_of(&call->comm->shm, call->comm->member, op_queue->number, &spec->signature,
                       call->host.seq, lane);
     call->host.record = rank_block_record(call->comm->rank_block, &record, call->host.bytes);
+    call->host.all_lanes_seq = record.seq;
+    if (!op_queue->peers) /* It needs no kernel, which might have to wait for long. */
+        return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call);
     if (p2p_suits(call))
         return call_enter(call, phase_choose_lane);
     return lane == LANE_DIRECT ? direct_begin(call) : proxy_begin(call);

@@ -4,11 +4,13 @@ static bool op_queue_find_peers(struct coll_comm *comm, struct op_queue *op_queu
 {
     bool pair = op_queue->number != COLLECTIVE_OP_QUEUE;
     uint32_t other = pair ? comm_member_of(comm, op_queue_peer(op_queue->number)) : 0;
-    if (pair ? other == UINT32_MAX : comm->shm.members != comm->size)
+    op_queue->locals = !pair ? comm->shm.members : other == UINT32_MAX ? 1 : 2;
+    if (other == UINT32_MAX)
         return true;
-    if (!(op_queue->peers = calloc(op_queue->size, sizeof *op_queue->peers)))
+    op_queue->local_self = pair ? op_queue->self : comm->member;
+    if (!(op_queue->peers = calloc(op_queue->locals, sizeof *op_queue->peers)))
         return false;
-    for (uint32_t i = 0; i < op_queue->size; i++) {
+    for (uint32_t i = 0; i < op_queue->locals; i++) {
         uint32_t member = i, local = COLLECTIVE_OP_QUEUE;
         if (pair) {
             member = i == op_queue->self ? comm->member : other;
@@ -55,13 +57,13 @@ struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
     list_init(&op_queue->calls);
     list_init(&op_queue->in_active);
     if (!op_queue_find_peers(comm, op_queue) ||
-        !runner_init(&op_queue->on_host, op_queue->peers ? op_queue->size : 1) ||
-        !runner_init(&op_queue->on_stream, op_queue->peers ? op_queue->size : 1)) {
+        !runner_init(&op_queue->on_host, op_queue->locals) ||
+        !runner_init(&op_queue->on_stream, op_queue->locals)) {
         op_queue_free(comm, op_queue);
         return NULL;
     }
     if (op_queue->peers && comm->direct)
-        envelopes_init(op_queue->peers[op_queue->self].envelopes);
+        envelopes_init(op_queue->peers[op_queue->local_self].envelopes);
     list_append(&comm->op_queues.all, &op_queue->in_comm);
     return comm->op_queues.by_number[number] = op_queue;
 }
@@ -71,6 +73,19 @@ void op_queues_clear(struct coll_comm *comm)
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         op_queue_free(comm, op_queue);
     free(comm->op_queues.by_number);
+}
+
+struct node_call op_queue_node_call(const struct coll_comm *comm, const struct op_queue *op_queue,
+                                    const struct signature *signature, enum node_actor actor)
+{
+    bool pair = op_queue->number != COLLECTIVE_OP_QUEUE;
+    const struct placement *placement = pair ? placement_of_pair(false) : &comm->placement;
+    struct node_call call =
+        node_call_of(signature, placement, placement->node_of[op_queue->self], &comm->tuning,
+                     flags_allow_narrow_partials(comm->params.options.flags));
+    call.shape.actor = (uint8_t)actor;
+    call.shape.member = op_queue->local_self;
+    return call;
 }
 
 void op_queue_run_work(struct op_queue *op_queue, const struct work *work)

@@ -9,8 +9,9 @@
 #include "libclient/queue/adaptive_copy.h"
 #include "libclient/queue/ring.h"
 #include "libclient/queue/runner.h"
+#include "plan/node/call.h"
 
-/* One of the op queue's ranks, when all are on this node. */
+/* One of the op queue's ranks on this node. */
 struct local_peer {
     uint32_t member;
     struct envelope *envelopes;
@@ -41,17 +42,20 @@ struct queue_kernels {
     uint64_t serial;                    /* of its last call on a stream, graphs aside */
     uint64_t host_events;               /* tickets and refusals by then */
     struct staging_area *staging[2][2]; /* by whether the call is on a stream */
-    void *stream;                       /* for calls that the host drives */
-    uint64_t longest_timeout_ms;        /* of all its calls, for one whose record is lost */
+    struct staging_area *work_list;
+    void *stream;                /* for calls that the host drives */
+    uint64_t longest_timeout_ms; /* of all its calls, for one whose record is lost */
     struct kernel_watch {
         uint64_t started; /* the count in the kernel log, which names the launch */
         uint64_t since, ask_at, timeout_ms;
+        uint32_t leaves_seen;
     } watch;
 };
 
 struct op_queue {
     uint32_t number;
-    uint32_t size, self; /* in the op queue's own numbering, where a sender is 0 */
+    uint32_t size, self;         /* in the op queue's own numbering, where a sender is 0 */
+    uint32_t locals, local_self; /* how many of those are on this node, and which this one is */
     struct queue_head *head;
     uint64_t tickets;  /* handed out so far */
     bool has_follower; /* a stream waits behind a call in the queue: see stream/hardware_queues.h */
@@ -61,7 +65,8 @@ struct op_queue {
     struct call *open_run; /* the call that the next may be fused with */
     struct list calls;     /* that the host drives */
     struct list in_active, in_comm;
-    struct local_peer *peers; /* NULL if some are on other nodes */
+    struct local_peer *peers; /* [locals]; NULL for a pair on two nodes */
+    struct scratch scratch;   /* of its last call across nodes */
     struct runner on_host, on_stream;
     struct ring rings[RING_KIND_COUNT];
     struct adaptive_copy adaptive_copy;
@@ -78,6 +83,22 @@ static inline struct op_queue *op_queue_get(struct coll_comm *comm, uint32_t num
     return comm->op_queues.by_number[number] ? comm->op_queues.by_number[number]
                                              : op_queue_create(comm, number);
 }
+
+static inline bool op_queue_crosses_nodes(const struct op_queue *op_queue)
+{
+    return op_queue->locals < op_queue->size;
+}
+
+/* A local peer's rank, in the op queue's numbering. */
+static inline uint32_t op_queue_rank(const struct coll_comm *comm, const struct op_queue *op_queue,
+                                     uint32_t peer)
+{
+    return op_queue->number == COLLECTIVE_OP_QUEUE ? comm->local_ranks[peer] : peer;
+}
+
+/* For an op queue that crosses nodes. */
+struct node_call op_queue_node_call(const struct coll_comm *comm, const struct op_queue *op_queue,
+                                    const struct signature *signature, enum node_actor actor);
 
 static inline struct envelope *op_queue_envelope(const struct op_queue *op_queue, uint32_t peer,
                                                  uint64_t seq)
@@ -97,7 +118,7 @@ static inline bool op_queue_kernels_passed(const struct coll_comm *comm,
                                            const struct op_queue *op_queue, uint64_t serial)
 {
     const struct kernel_log *log = shm_kernel_log(&comm->shm, comm->member);
-    return (int32_t)(shm_read(&log->progress[op_queue->number].serial) - serial) >= 0;
+    return (int32_t)(shm_read(&log_progress(log, op_queue->number)->serial) - serial) >= 0;
 }
 
 /* Like work_run_on_cpu() for the host runner, with an adaptive copy of what others will read. */

@@ -127,8 +127,7 @@ static coll_status stream_submit(struct call **place, const struct call *previou
     if (stream_is_same(call, previous) && previous->stream.in_kernel && !previous->stream.capture &&
         p2p_suits(call)) {
         call->stream.capture = NULL;
-        p2p_start(call);
-        return COLL_OK;
+        return p2p_start(call, err);
     }
     if (p2p_suits(call) && call->device != call->comm->device && stream_borrow(call, err))
         return err->status;
@@ -140,10 +139,8 @@ static coll_status stream_submit(struct call **place, const struct call *previou
     if (!call->stream.capture && list_empty(&call->pieces) && call_needs_no_gpu(call) &&
         shapes_longest(call->spec.shapes))
         return stream_hand_to_host(place, err);
-    if (p2p_suits(call)) {
-        p2p_start(call);
-        return COLL_OK;
-    }
+    if (p2p_suits(call))
+        return p2p_start(call, err);
     if (proxy_prepare(call, err) || stream_take_sync_point(call, err) ||
         poison_prepare(call, call, err))
         return err->status;

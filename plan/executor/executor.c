@@ -3,10 +3,17 @@
 #include "kernels/cpu/cpu.h"
 
 /* A minimum or a maximum is one of the inputs, so their type holds it. */
-bool arithmetic_widens_partials(const struct arithmetic *arithmetic)
+static bool arithmetic_widens_partials(const struct arithmetic *arithmetic)
 {
     return !arithmetic->narrow_partials && dtype_is_narrow(arithmetic->dtype) &&
            arithmetic->op != COLL_MIN && arithmetic->op != COLL_MAX;
+}
+
+uint32_t arithmetic_widening(const struct arithmetic *arithmetic)
+{
+    return arithmetic_widens_partials(arithmetic)
+               ? (uint32_t)(sizeof(float) / dtype_size(arithmetic->dtype))
+               : 1;
 }
 
 /* A sum in these types could overflow on its way to an average, so each node divides its share. */
@@ -41,75 +48,36 @@ void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithme
 void executor_start(struct executor *executor)
 {
     const struct execution *execution = &executor->execution;
-    unsigned element_shift = (unsigned)__builtin_ctzll(dtype_size(execution->arithmetic.dtype));
-    executor->chunk = execution->chunk_bytes >> element_shift;
-    executor->rounds = (execution->count + executor->chunk - 1) >> __builtin_ctzll(executor->chunk);
+    const struct plan *plan = execution->plan;
+    coll_dtype dtype = execution->arithmetic.dtype;
+    executor->chunk = execution->chunk_bytes >> __builtin_ctzll(dtype_size(dtype));
+    uint64_t chunks = (execution->count + executor->chunk - 1) >> __builtin_ctzll(executor->chunk);
+    executor->rounds = max_u64(chunks, plan->crosses_nodes) * plan->layout.waves;
     executor->oldest = executor->fresh = 0;
-    executor->most_in_flight = executor->depth = execution->pipeline ? EXECUTOR_MAX_DEPTH : 1;
-}
-
-static size_t scratch_block_bytes(const struct executor *executor)
-{
-    const struct execution *execution = &executor->execution;
-    /* Any part may lie in the last position, and parts are rounded up. */
-    uint64_t count = round_up(
-        min_u64(execution->count, executor->chunk),
-        execution->plan->packed ? 1 : (uint64_t)execution->plan->parts * PLAN_PART_ALIGNMENT);
-    return count * (execution->plan->wide_scratch ? sizeof(float)
-                                                  : dtype_size(execution->arithmetic.dtype));
-}
-
-size_t executor_scratch_bytes(const struct executor *executor)
-{
-    return min_u64(executor->rounds, executor->depth) * executor->execution.plan->scratch_blocks *
-           scratch_block_bytes(executor);
-}
-
-/* The elements that a step covers in one round. */
-struct step_range {
-    uint64_t round, start; /* where the round's chunk starts in a block */
-    uint64_t part_count;   /* the distance between parts */
-    uint64_t count;
-};
-
-static struct step_range step_range(const struct executor *executor, const struct step *step,
-                                    uint64_t round)
-{
-    const struct measure *measure = &step->measure;
-    const struct view *view =
-        &executor->execution.views[measure->ref.member].of[measure->ref.buffer];
-    uint64_t total = shape_count(&view->shape, measure->ref.block);
-    struct step_range range = {.round = round, .start = round * executor->chunk};
-    range.count = total > range.start ? min_u64(total - range.start, executor->chunk) : 0;
-    if (measure->part != PLAN_WHOLE) {
-        range.part_count =
-            round_up(divide_up(range.count, executor->execution.plan->parts), PLAN_PART_ALIGNMENT);
-        uint64_t before = measure->part * range.part_count;
-        range.count = range.count > before ? min_u64(range.count - before, range.part_count) : 0;
-    }
-    return range;
+    executor->most_in_flight = executor->depth = (uint32_t)max_u64(execution->depth, 1);
+    for (int buffer = BUFFER_SCRATCH; buffer < BUFFER_COUNT; buffer++)
+        executor->round_bytes[buffer - BUFFER_SCRATCH] =
+            plan_round_bytes(plan, buffer, dtype, execution->count, execution->chunk_bytes);
 }
 
 static char *ref_address(const struct executor *executor, const struct ref *ref,
-                         const struct step_range *range, size_t element)
+                         const struct round *round, uint64_t number)
 {
     const struct execution *execution = &executor->execution;
-    uint64_t within = ref->part * range->part_count * element;
-    if (ref->buffer == BUFFER_SCRATCH) {
-        size_t block = scratch_block_bytes(executor);
-        size_t slot = range->round % executor->depth * execution->plan->scratch_blocks * block;
-        size_t stride = execution->plan->packed ? range->count * element : block;
-        return execution->scratch + slot + ref->block * stride + within;
-    }
     const struct view *view = &execution->views[ref->member].of[ref->buffer];
-    uint64_t position = range->start * element + within;
+    size_t element = dtype_size(execution->arithmetic.dtype);
+    uint64_t position = ref_start(ref, round) * element;
+    if (ref->buffer >= BUFFER_SCRATCH)
+        return view->base + position +
+               (number & (executor->depth - 1)) *
+                   executor->round_bytes[ref->buffer - BUFFER_SCRATCH];
     if (view->ring_bytes)
         return view->base + ref->block * view->ring_bytes + (position & (view->ring_bytes - 1));
     return view->base + shape_offset(&view->shape, ref->block) * element + position;
 }
 
 static bool step_move_data(const struct executor *executor, struct work *work,
-                           const struct step_range *range)
+                           const struct round *round)
 {
     const struct execution *execution = &executor->execution;
     const struct step *step = work->step;
@@ -117,25 +85,20 @@ static bool step_move_data(const struct executor *executor, struct work *work,
                      *to = step_outputs(execution->plan, step);
     struct reduce_job *job = &work->job;
     job_set_arithmetic(job, &execution->arithmetic, step->flags);
-    size_t element = dtype_size(job->dtype);
-    size_t output_element = job->wide_outputs ? sizeof(float) : element;
-    size_t input_element = job->wide_inputs ? sizeof(float) : element;
-    if (step->kind == STEP_SEND)
-        input_element = output_element;
 
     const void *inputs[REDUCE_MAX_OPERANDS];
     void *outputs[REDUCE_MAX_OPERANDS + 1];
     for (uint32_t i = 0; i < step->input_count; i++)
-        inputs[job->input_count++] = ref_address(executor, &from[i], range, input_element);
+        inputs[job->input_count++] = ref_address(executor, &from[i], round, work->round);
     const void *copied = step->kind == STEP_COPY && job->input_count ? inputs[0] : NULL;
     job->streaming = execution->streaming;
     for (uint32_t i = 0; i < step->output_count; i++) {
         /* Two names may be one place: in place, or where a buffer is shown as it is. */
-        void *output = ref_address(executor, &to[i], range, output_element);
+        void *output = ref_address(executor, &to[i], round, work->round);
         if (output == copied || (job->output_count && output == outputs[0]))
             continue;
         outputs[job->output_count++] = output;
-        if (to[i].buffer == BUFFER_SCRATCH ||
+        if (to[i].buffer >= BUFFER_SCRATCH ||
             execution->views[to[i].member].of[to[i].buffer].ring_bytes)
             job->streaming = false;
     }
@@ -143,39 +106,59 @@ static bool step_move_data(const struct executor *executor, struct work *work,
         return true;
     job->inputs = inputs;
     job->outputs = outputs;
-    job->count = range->count;
-    work->bytes = range->count * output_element * max_u64(step->bundle, 1);
+    work->bytes = job->count * (job->wide_outputs ? sizeof(float) : dtype_size(job->dtype));
     bool started = execution->backend(execution->context, work);
     job->inputs = NULL;
     job->outputs = NULL;
     return started;
 }
 
-static bool step_start(const struct executor *executor, const struct step *step, uint64_t round,
+static uint64_t measure_block_count(const struct execution *execution, const struct ref *ref)
+{
+    if (ref->buffer >= BUFFER_COUNT)
+        return ref->buffer == BUFFER_LONGEST ? execution->count : 0;
+    return shape_count(&execution->views[ref->member].of[ref->buffer].shape, ref->block);
+}
+
+static bool step_start(const struct executor *executor, const struct step *step, uint64_t number,
                        uint32_t *pending) // NOLINT(readability-non-const-parameter)
 {
-    if (round < step->lag || round - step->lag >= executor->rounds)
+    const struct execution *execution = &executor->execution;
+    const struct plan_layout *layout = &execution->plan->layout;
+    if (number < step->lag || number - step->lag >= executor->rounds)
         return true;
-    struct work work = {.step = step, .round = round - step->lag, .pending = pending};
+    struct work work = {.step = step, .round = number - step->lag, .pending = pending};
     if (!(step->flags & STEP_EVERY_ROUND)) {
-        struct step_range range = step_range(executor, step, work.round);
-        if (!range.count)
+        struct round round = round_of(layout, execution->count, executor->chunk,
+                                      layout->waves > 1 ? work.round / layout->waves : work.round);
+        work.block_count = measure_block_count(execution, &step->measure.ref);
+        work.job.count = measure_count(&step->measure, &round, work.block_count);
+        if (!work.job.count && !step_runs_empty(step, &round))
             return true;
         if (step->kind != STEP_WAIT)
-            return step_move_data(executor, &work, &range);
+            return step_move_data(executor, &work, &round);
     }
-    return executor->execution.backend(executor->execution.context, &work);
+    return execution->backend(execution->context, &work);
 }
 
 /* Whether all of a round's work that is due before the stage has finished. */
 static bool round_settle(struct cursor *cursor, const uint32_t *pending, uint32_t stage)
 {
     while (pending && cursor->settled < stage) {
-        if (pending[cursor->settled])
+        if (__atomic_load_n(&pending[cursor->settled], __ATOMIC_ACQUIRE))
             return false;
         cursor->settled++;
     }
     return true;
+}
+
+/* Waves have different steps, so they keep their order by stages. */
+static bool round_has_passed(const struct plan *plan, const struct cursor *cursor, uint32_t step)
+{
+    if (cursor->step == cursor->end)
+        return true;
+    return plan->layout.waves == 1 ? step < cursor->step
+                                   : plan->steps[step].stage < plan->steps[cursor->step].stage;
 }
 
 /* No round starts a step before the round ahead of it has, so signals rise in order. */
@@ -184,35 +167,47 @@ static bool round_advance(struct executor *executor, uint64_t round)
     const struct plan *plan = executor->execution.plan;
     uint32_t mask = executor->depth - 1, slot = round & mask;
     struct cursor *cursor = &executor->cursors[slot];
-    uint32_t *pending =
-        executor->execution.pipeline ? executor->execution.pipeline->pending[slot] : NULL;
+    const struct cursor *ahead =
+        round == executor->oldest ? NULL : &executor->cursors[(round - 1) & mask];
+    uint32_t *pending = executor->execution.depth
+                            ? &executor->execution.pending[(size_t)slot * plan->layout.stages]
+                            : NULL;
     uint32_t before = cursor->step;
-    uint32_t limit =
-        round == executor->oldest ? plan->step_count : executor->cursors[(round - 1) & mask].step;
-    for (; cursor->step < limit; cursor->step++) {
+    for (; cursor->step < cursor->end; cursor->step++) {
         const struct step *step = &plan->steps[cursor->step];
-        if (!round_settle(cursor, pending, step->stage) ||
+        if ((ahead && !round_has_passed(plan, ahead, cursor->step)) ||
+            !round_settle(cursor, pending, step->stage) ||
             !step_start(executor, step, round, pending ? &pending[step->due] : NULL))
             break;
     }
-    if (round == executor->oldest && cursor->step == plan->step_count &&
-        round_settle(cursor, pending, PLAN_MAX_STAGES)) {
+    if (!ahead && cursor->step == cursor->end &&
+        round_settle(cursor, pending, plan->layout.stages)) {
         executor->oldest++;
         return true;
     }
     return cursor->step != before;
 }
 
+static void round_open(struct executor *executor)
+{
+    const struct plan *plan = executor->execution.plan;
+    struct cursor cursor = {.end = plan->step_count};
+    if (plan->layout.waves > 1) {
+        uint32_t wave = (uint32_t)(executor->fresh % plan->layout.waves);
+        cursor.step = wave_start(plan->steps, plan->step_count, wave);
+        cursor.end = wave_start(plan->steps, plan->step_count, wave + 1);
+    }
+    executor->cursors[executor->fresh++ & (executor->depth - 1)] = cursor;
+}
+
 bool executor_advance(struct executor *executor)
 {
     if (executor_done(executor))
         return false;
-    bool moved = false;
-    if (executor->fresh < executor->rounds + executor->execution.plan->most_lag &&
-        executor->fresh - executor->oldest < executor->most_in_flight) {
-        executor->cursors[executor->fresh++ & (executor->depth - 1)] = (struct cursor){0};
-        moved = true;
-    }
+    bool moved = executor->fresh < executor->rounds + executor->execution.plan->most_lag &&
+                 executor->fresh - executor->oldest < executor->most_in_flight;
+    if (moved)
+        round_open(executor);
     for (uint64_t round = executor->oldest; round < executor->fresh; round++)
         moved |= round_advance(executor, round);
     return moved;

@@ -8,7 +8,7 @@
 #include "kernels/reduce.h"
 #include "plan/plan.h"
 
-#define EXECUTOR_MAX_DEPTH 4
+#define EXECUTOR_MAX_DEPTH 8
 
 /* Where a symbolic buffer lies. */
 struct view {
@@ -18,9 +18,9 @@ struct view {
     int16_t device;
 };
 
-/* One member's, by enum plan_buffer. */
+/* One member's, by enum plan_buffer. Scratch and an inbox have only a base. */
 struct views {
-    struct view of[BUFFER_SCRATCH];
+    struct view of[BUFFER_COUNT];
 };
 
 struct arithmetic {
@@ -35,19 +35,17 @@ struct arithmetic {
 struct work {
     const struct step *step;
     uint64_t round;
+    uint64_t block_count;  /* of the measure's block */
     struct reduce_job job; /* for all but reductions, only the operands are set */
     size_t bytes;          /* of a copy or a transfer */
-    /* A backend that finishes the work later adds one to this, and takes it off then. */
+    /* A backend that finishes the work later makes this differ from 0 until then. */
     uint32_t *pending;
 };
 
 /* Starts the work. Returns false to be asked again later, as for a wait that is not over. */
 typedef bool executor_backend(void *context, const struct work *work);
 
-/* The state of rounds in flight. Zero it once; it is ready again whenever a run has finished. */
-struct pipeline {
-    uint32_t pending[EXECUTOR_MAX_DEPTH][PLAN_MAX_STAGES];
-};
+#define EXECUTOR_MAX_COUNTERS (EXECUTOR_MAX_DEPTH * PLAN_MAX_STAGES)
 
 /* What to run, and on what. */
 struct execution {
@@ -57,29 +55,48 @@ struct execution {
     uint64_t count;       /* elements in the longest block */
     uint64_t chunk_bytes; /* a power of two */
     bool streaming;       /* see reduce_job */
-    /* Without a pipeline, rounds run one at a time and the backend must keep work in order. */
-    struct pipeline *pipeline;
-    char *scratch; /* executor_scratch_bytes(); may be set after executor_start() */
+    /*
+     * The most rounds in flight, a power of two. If 0, they run one at a time, and the backend
+     * must keep work in order.
+     */
+    uint32_t depth;
+    /*
+     * With a depth, executor_counters() zeroes, which are zeroes again after a run. These and the
+     * bases of scratch may be set after executor_start().
+     */
+    uint32_t *pending;
     executor_backend *backend;
     void *context;
 };
 
 struct executor {
     struct execution execution;
-    uint64_t chunk;         /* elements */
-    uint64_t rounds;        /* that have data */
-    uint64_t oldest, fresh; /* rounds in flight; those after `rounds` serve lagging steps */
+    uint64_t chunk;          /* elements */
+    uint64_t rounds;         /* that have data, or check the call */
+    uint64_t round_bytes[2]; /* of scratch, and of an inbox */
+    uint64_t oldest, fresh;  /* rounds in flight; those after `rounds` serve lagging steps */
     uint32_t depth;
     uint32_t most_in_flight; /* rounds; may be set between 1 and depth at any time */
     struct cursor {
-        uint32_t step;
+        uint32_t step, end;
         uint32_t settled; /* all earlier stages have finished */
     } cursors[EXECUTOR_MAX_DEPTH];
 };
 
 /* Fill in executor->execution first. */
 void executor_start(struct executor *executor);
-size_t executor_scratch_bytes(const struct executor *executor);
+
+/* What each member needs of BUFFER_SCRATCH or BUFFER_INBOX. */
+static inline size_t executor_bytes(const struct executor *executor, enum plan_buffer buffer)
+{
+    return min_u64(executor->rounds, executor->depth) *
+           executor->round_bytes[buffer - BUFFER_SCRATCH];
+}
+
+static inline size_t executor_counters(const struct executor *executor)
+{
+    return min_u64(executor->rounds, executor->depth) * executor->execution.plan->layout.stages;
+}
 
 /* Does what it can, but opens at most one round. Returns whether anything moved. */
 bool executor_advance(struct executor *executor);
@@ -94,8 +111,8 @@ static inline bool executor_done(const struct executor *executor)
 void job_set_arithmetic(struct reduce_job *job, const struct arithmetic *arithmetic,
                         unsigned flags);
 
-/* Whether partial results hold float32 in place of a narrower type. */
-bool arithmetic_widens_partials(const struct arithmetic *arithmetic);
+/* How many elements a partial result is wide: more than 1 if it holds float32 in their place. */
+uint32_t arithmetic_widening(const struct arithmetic *arithmetic);
 
 /* Whether a node multiplies or divides its ranks' inputs before it passes them on. */
 bool arithmetic_scales_inputs(const struct arithmetic *arithmetic);

@@ -91,11 +91,27 @@ struct inbox_layout plan_inbox(const struct gpu_machine *machine)
 {
     uint32_t line_threads = DIRECT_WORKERS / machine->size;
     struct inbox_layout layout = {.size = machine->size,
+                                  .ranks = machine->size,
                                   .one_gpu = machine->sharers == machine->size && !machine->pinned,
                                   .line_threads = line_threads,
                                   .line_reciprocal = (1U << 20) / line_threads + 1};
     plan_mailboxes(&layout, machine);
     plan_rings(&layout, machine);
+    return layout;
+}
+
+/* A channel is idle while its round is on the network, so a GPU with peers to serve needs more. */
+struct inbox_layout plan_inbox_across(const struct gpu_machine *machine, uint32_t ranks,
+                                      uint64_t scratch_bytes)
+{
+    struct inbox_layout layout = plan_inbox(machine);
+    bool few = machine->size == 1 || machine->sharers > 1 || machine->pinned;
+    layout.ranks = ranks;
+    layout.channels = (uint32_t)min_u64(layout.channels, COLLECTIVE_BERTHS / (few ? 2 : 1));
+    layout.line_data = layout.chunk = layout.cached_chunk = 0;
+    layout.mailbox_bytes = mailbox_half(&layout, 2);
+    layout.rings_start = layout.channels * (machine->size - 1) * layout.mailbox_bytes;
+    layout.scratch_bytes = (uint32_t)scratch_bytes;
     return layout;
 }
 
@@ -197,37 +213,61 @@ static void plan_bulk(struct device_call *call, const struct inbox_layout *layou
     call->pulled_rounds = rounds_plan(bytes, call->channels, most, &call->pulled_chunk);
 }
 
-static uint32_t party_ranks(enum party party, uint32_t size, uint32_t root)
+/* A bit for each member. `ranks` is NULL if members and ranks are the same. */
+static uint32_t party_members(enum party party, uint32_t size, const uint32_t *ranks, uint32_t root)
 {
-    uint32_t ranks = 0;
-    for (uint32_t rank = 0; party != PARTY_NONE && rank < size; rank++)
-        ranks |= (uint32_t)party_includes(party, rank, root) << rank;
-    return ranks;
+    uint32_t members = 0;
+    for (uint32_t member = 0; party != PARTY_NONE && member < size; member++)
+        members |= (uint32_t)party_includes(party, ranks ? ranks[member] : member, root) << member;
+    return members;
 }
 
-void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
-                      const struct signature *signature)
+static void call_begin(struct device_call *call, const struct inbox_layout *layout,
+                       const struct signature *signature, const uint32_t *ranks)
 {
     const struct collective_traits *traits = signature_traits(signature);
     uint64_t bytes = signature->count * dtype_size(signature->dtype);
     *call = (struct device_call){.bytes = {bytes, bytes}, .kept = NO_RANK};
     memcpy(call->header, signature, sizeof *signature);
     plan_arithmetic(call, signature);
-    if (signature->collective == COLLECTIVE_TRANSFER) {
-        plan_transfer(call, layout, bytes);
+    if (signature->collective == COLLECTIVE_TRANSFER)
         return;
-    }
-    call->senders = party_ranks(traits->party[SIDE_INPUT], layout->size, signature->root);
-    call->receivers = party_ranks(traits->party[SIDE_OUTPUT], layout->size, signature->root);
+    call->senders = party_members(traits->party[SIDE_INPUT], layout->size, ranks, signature->root);
+    call->receivers =
+        party_members(traits->party[SIDE_OUTPUT], layout->size, ranks, signature->root);
     call->flags |= (traits->per_rank[SIDE_INPUT] ? CALL_INPUT_PER_RANK : 0) |
-                   (traits->per_rank[SIDE_OUTPUT] ? CALL_OUTPUT_PER_RANK : 0);
-    if (traits->counts == COUNTS_PRIVATE) {
-        call->flags |= CALL_PRIVATE_COUNTS;
+                   (traits->per_rank[SIDE_OUTPUT] ? CALL_OUTPUT_PER_RANK : 0) |
+                   (traits->counts == COUNTS_PRIVATE ? CALL_PRIVATE_COUNTS : 0);
+}
+
+void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
+                      const struct signature *signature)
+{
+    call_begin(call, layout, signature, NULL);
+    if (signature->collective == COLLECTIVE_TRANSFER) {
+        plan_transfer(call, layout, call->bytes[SIDE_INPUT]);
+    } else if (call->flags & CALL_PRIVATE_COUNTS) {
         call->chunk = layout->chunk;
         call->channels = (uint8_t)layout->channels;
-    } else if (!plan_lines(call, layout, bytes)) {
+    } else if (!plan_lines(call, layout, call->bytes[SIDE_INPUT])) {
         plan_bulk(call, layout, signature);
     }
+}
+
+void plan_device_call_across(struct device_call *call, const struct inbox_layout *layout,
+                             const struct signature *signature, const uint32_t *local_ranks,
+                             const struct call_across *across)
+{
+    call_begin(call, layout, signature, local_ranks);
+    call->algorithm = ALGORITHM_PLAN;
+    call->plan = across->plan;
+    call->plan_bytes = across->plan_bytes;
+    call->arithmetic = across->arithmetic;
+    call->chunk = across->chunk_bytes / (uint32_t)dtype_size(signature->dtype);
+    call->rounds = (uint32_t)max_u64(divide_up(signature->count, call->chunk), 1) * across->waves;
+    call->channels =
+        (uint8_t)(call->flags & CALL_PRIVATE_COUNTS ? layout->channels
+                                                    : min_u64(call->rounds, layout->channels));
 }
 
 bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,

@@ -18,12 +18,27 @@ struct gpu_machine {
 
 struct inbox_layout plan_inbox(const struct gpu_machine *machine);
 
+/* The same for a communicator of so many ranks across nodes. See node_most_bytes(). */
+struct inbox_layout plan_inbox_across(const struct gpu_machine *machine, uint32_t ranks,
+                                      uint64_t scratch_bytes);
+
 /* Whether every rank can run a send and a receive for each peer, all at the same time. */
 bool plan_allows_transfers(const struct gpu_machine *machine);
 
 /* Fills in what follows from the signature. */
 void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
                       const struct signature *signature);
+
+/* What a call across nodes has been planned as. */
+struct call_across {
+    uint64_t plan;
+    uint32_t plan_bytes, chunk_bytes, waves, arithmetic;
+};
+
+/* The same for such a call. `local_ranks` are those of the members. */
+void plan_device_call_across(struct device_call *call, const struct inbox_layout *layout,
+                             const struct signature *signature, const uint32_t *local_ranks,
+                             const struct call_across *across);
 
 /* Whether a call is to read its peers' buffers if all offer them, and which those are. */
 bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,

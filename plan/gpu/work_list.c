@@ -27,9 +27,12 @@ void work_list_clear(struct work_list *list)
 static void batch_open(struct work_list *list, size_t at, const struct device_batch *like)
 {
     list->last = (struct device_batch *)&list->words[at];
-    *list->last =
-        (struct device_batch){like->comm, .ticket = like->ticket, .first_word = (u32)list->count,
-                              .op_queue = like->op_queue, .flags = like->flags};
+    *list->last = (struct device_batch){like->comm,
+                                        .ticket = like->ticket,
+                                        .first_word = (u32)list->count,
+                                        .op_queue = like->op_queue,
+                                        .peer = like->peer,
+                                        .flags = like->flags};
 }
 
 void work_list_open(struct work_list *list, struct device_batch batch)
@@ -109,7 +112,7 @@ static void tally_add(struct work_list *list, const struct listed_call *listed)
     struct device_batch *batch = list->last;
     uint8_t totals = batch->op_queue == COLLECTIVE_OP_QUEUE
                          ? listed->signature->collective
-                         : KERNEL_COLLECTIVES + batch->op_queue - 1;
+                         : (uint8_t)transfer_totals(batch->op_queue);
     uint32_t i = 0;
     while (i < batch->tally_count && list->tallies[i].totals != totals)
         i++;
@@ -122,13 +125,13 @@ static void tally_add(struct work_list *list, const struct listed_call *listed)
 static void needs_add(struct queue_needs *needs, const struct device_batch *batch,
                       const struct device_call *call)
 {
-    bool offers = call->pulled_chunk && call->header[HEADER_EXTRA];
+    bool pulls = call->algorithm != ALGORITHM_PLAN && call->pulled_chunk;
     needs->chunks += call->rounds;
     needs->channels = (uint32_t)max_u64(needs->channels, call->channels);
     needs->span = (uint32_t)max_u64(needs->span, batch->call_count + call->channels);
     needs->has_bulk |= !(call->flags & CALL_LINES);
-    needs->may_pull |= call->pulled_chunk != 0;
-    needs->only_offers &= offers;
+    needs->may_pull |= pulls;
+    needs->only_offers &= pulls && call->header[HEADER_EXTRA];
 }
 
 void work_list_add(struct work_list *list, const struct listed_call *listed)
@@ -162,7 +165,8 @@ void work_list_close(struct work_list *list, const struct inbox_layout *layout, 
     bool one_each = blocks == needs->span && (batch->call_count == 1 || width == 1);
     if (batch->op_queue != COLLECTIVE_OP_QUEUE) {
         bool pulls = expects_offers && needs->may_pull && op_queue_receives(batch->op_queue);
-        width = min_u64(ring_blocks(needs, layout), share);
+        width =
+            min_u64(batch->peer == REMOTE_PEER ? needs->chunks : ring_blocks(needs, layout), share);
         blocks = pulls ? share : width;
         one_each = blocks == needs->chunks && batch->call_count == 1;
     }

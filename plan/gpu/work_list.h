@@ -37,7 +37,7 @@ struct work_list {
 bool work_list_init(struct work_list *list, uint32_t queues, size_t calls, size_t extents);
 void work_list_clear(struct work_list *list);
 
-/* Takes the batch's comm, ticket, op queue and flags. */
+/* Takes the batch's comm, ticket, op queue, peer and flags. */
 void work_list_open(struct work_list *list, struct device_batch batch);
 void work_list_add(struct work_list *list, const struct listed_call *listed);
 

@@ -1,23 +1,54 @@
 #include "plan/node/value.h"
 
-enum node_algorithm node_choose(const struct tuning *tuning, enum collective collective,
-                                const struct placement *placement, uint64_t block_bytes)
+_Static_assert(STAGE_COLLECT < PLAN_LAST_STAGE, "the stages fit");
+
+static void add_counter_step(struct node_builder *b, enum step_kind kind, enum counter counter,
+                             uint32_t stage)
 {
-    struct call_size call = {collective, placement->size, placement->node_count, block_bytes};
-    return tuning_switches(tuning, switch_between_nodes(collective), &call) ? NODE_BANDWIDTH
-                                                                            : NODE_LOGARITHMIC;
+    struct step step = {.kind = (uint8_t)kind,
+                        .flags = STEP_EVERY_ROUND,
+                        .wave = (uint16_t)b->wave,
+                        .stage = (uint16_t)stage,
+                        .due = (uint16_t)stage,
+                        .peer = PLAN_EVERY_MEMBER,
+                        .tag = counter};
+    plan_add(b->plan, &step, NULL, NULL);
+}
+
+/* The first meeting says that all have finished the round that last used this one's scratch. */
+static void add_meetings(struct node_builder *b)
+{
+    static const uint32_t stages[COUNTER_COUNT] = {0, STAGE_NETWORK - 1, STAGE_COLLECT - 1};
+    if (b->shape->actor == NODE_DAEMON) {
+        add_counter_step(b, STEP_WAIT, COUNTER_FILLED, 0);
+        add_counter_step(b, STEP_SIGNAL, COUNTER_DONE, PLAN_LAST_STAGE);
+    }
+    for (int counter = 0;
+         b->shape->actor != NODE_DAEMON && b->members > 1 && counter < COUNTER_COUNT; counter++) {
+        add_counter_step(b, STEP_SIGNAL, counter, stages[counter]);
+        add_counter_step(b, STEP_WAIT, counter, stages[counter]);
+    }
+}
+
+/* A small allreduce is its own check. */
+static bool needs_check(const struct node_builder *b)
+{
+    bool doubles =
+        b->traits->reduces && !b->traits->per_rank[SIDE_INPUT] && b->shape->algorithm == NODE_SMALL;
+    return b->nodes > 1 && !b->wave && !doubles;
 }
 
 static void add_algorithm(struct node_builder *b)
 {
     const struct collective_traits *traits = b->traits;
-    bool forwards = b->shape->algorithm == NODE_LOGARITHMIC && b->nodes > 1 &&
-                    traits->counts == COUNTS_UNIFORM &&
-                    (traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT]);
-    if (traits->reduces)
+    if (needs_check(b))
+        node_check(b);
+    if (b->shape->collective == COLLECTIVE_BARRIER)
+        return;
+    if (collective_exchanges(traits))
+        node_exchange(b);
+    else if (traits->reduces)
         (traits->per_rank[SIDE_INPUT] ? node_reduce_scatter : node_reduce)(b);
-    else if (traits->per_rank[SIDE_INPUT] || traits->party[SIDE_OUTPUT] != PARTY_ALL)
-        (forwards ? node_forward : node_exchange)(b);
     else
         (traits->per_rank[SIDE_OUTPUT] ? node_allgather : node_broadcast)(b);
 }
@@ -30,23 +61,18 @@ bool plan_node(struct plan *plan, const struct node_shape *shape)
                              .nodes = shape->placement->node_count,
                              .self = shape->self,
                              .members = placement_members(shape->placement, shape->self),
+                             .shards = shape->shards,
                              .ranks = placement_ranks(shape->placement, shape->self)};
     plan_reset(plan);
-    struct step wait = {.kind = STEP_WAIT, .flags = STEP_EVERY_ROUND, .tag = COUNTER_FILLED};
-    plan_add(plan, &wait, NULL, NULL);
-    add_algorithm(&b);
-    struct step signal = {.kind = STEP_SIGNAL, .flags = STEP_EVERY_ROUND, .tag = COUNTER_DONE};
-    signal.stage = signal.due = b.last_stage + 1;
-    plan_add(plan, &signal, NULL, NULL);
-    return plan_finish(plan);
-}
-
-bool plan_signature_check(struct plan *plan, uint32_t node_count, uint32_t self)
-{
-    static const int16_t host = PLAN_HOST;
-    struct node_shape shape = {.devices = {&host, &host}};
-    struct node_builder b = {.plan = plan, .shape = &shape, .nodes = node_count, .self = self};
-    plan_reset(plan);
-    node_allreduce_summary(&b);
+    plan->crosses_nodes = b.nodes > 1;
+    plan->units[0] = plan->crosses_nodes; /* so that even an empty transfer has an address */
+    /* Many small blocks must not be padded, and a run of them is one transfer. */
+    if (plan->crosses_nodes && (b.traits->per_rank[SIDE_INPUT] || b.traits->per_rank[SIDE_OUTPUT]))
+        plan->layout.alignment = 1;
+    for (; b.wave < plan->layout.waves; b.wave++) {
+        memset(b.used, 0, sizeof b.used);
+        add_algorithm(&b);
+        add_meetings(&b);
+    }
     return plan_finish(plan);
 }

@@ -1,109 +1,167 @@
 /*
  * This folder's private header: the building blocks of a node's plans, and the algorithms.
  *
- * A *value* is a block of data at some place in memory. Algorithms pass values around, and these
- * functions add the steps that bring them where they are needed, whatever memory they lie in.
- * Scratch is written once per round, so a step's stage follows from its inputs alone, and every
- * receive can be posted at the round's start.
+ * An algorithm adds the steps of all of the node's members, and says who acts in each. A rank's
+ * plan keeps only its own. So all members agree on where everything lies.
  *
- * A receive holds up only steps that come after all sends added before it. So plans cannot deadlock
- * if every algorithm proceeds in levels, and adds a level's sends before its receives.
+ * A *value* is data at some place in memory. Algorithms pass values around, and these functions add
+ * the steps that bring them where they are needed. Scratch is written once per round, so a step's
+ * stage follows from its inputs alone, and every receive can be posted at the round's start.
+ *
+ * Transfers have *levels*, which both ends must agree on. A send may depend only on receives of
+ * lower levels, and nothing waits for a receive before all sends of its level have started. So
+ * plans cannot deadlock.
  */
 #pragma once
 
 #include "plan/node/node.h"
 
+/* Each phase and each level has a band of so many stages. */
+#define BAND 32
+#define MOST_LEVELS 32
+
+enum {
+    STAGE_RECEIVE = 1,
+    STAGE_GATHER = BAND,
+    STAGE_NETWORK = 2 * BAND,
+    STAGE_COLLECT = STAGE_NETWORK + (MOST_LEVELS + 2) * BAND,
+};
+
 struct value {
     struct ref ref;
     int16_t device;
-    uint8_t ready; /* the first stage that may read it */
-    bool wide;     /* a partial result that holds float32 in place of a narrower type */
+    uint16_t ready; /* the first stage that may read it */
+    bool wide;      /* a partial result that holds float32 in place of a narrower type */
 };
 
-/* The members' outputs that a result is meant for. */
+/* A block of some members' outputs, for which a result is meant. */
 struct sinks {
     uint32_t count;
-    struct value values[MAX_LOCAL_RANKS];
+    uint32_t block;
+    uint8_t members[MAX_LOCAL_RANKS];
+};
+
+/* A copy or a reduction of values that the actor can read. */
+struct source {
+    struct value *inputs;
+    uint32_t count;
+    uint8_t kind, flags; /* of its step */
+    int16_t device;
 };
 
 struct node_builder {
     struct plan *plan;
     const struct node_shape *shape;
     const struct collective_traits *traits;
-    uint32_t nodes, self, members;
+    uint32_t nodes, self, members, shards;
     const uint32_t *ranks; /* [member] */
 
-    struct measure measure; /* of the steps added from now on */
-    uint32_t bundle;        /* of the transfers */
-    uint8_t last_send_stage, last_stage;
-    /* [wide]: of the scratch block that is being handed out in parts, which have one width. */
-    struct ref next_parts[2];
+    /* Of the steps added from now on. */
+    uint32_t actor, wave;
+    struct measure measure;
+    uint16_t earliest;
+
+    uint16_t last_send_stage;
+    uint32_t used[2][MAX_LOCAL_RANKS]; /* units of each member's scratch and inbox */
 };
 
-#define FIRST_STAGE 1
-
-/* These two also make the block the measure. */
-struct value value_input(struct node_builder *b, uint32_t member, uint32_t block);
-struct value value_output(struct node_builder *b, uint32_t member, uint32_t block);
-
-/* Also makes the part the measure. */
-static inline struct value value_part(struct node_builder *b, struct value value, uint32_t part)
+static inline void builder_act(struct node_builder *b, uint32_t member)
 {
-    b->measure.part = value.ref.part = part;
-    return value;
+    b->actor = member;
+    b->earliest = 0;
 }
 
-/* That block of every member who has an output. */
-void sinks_of_all(struct node_builder *b, struct sinks *sinks, uint32_t block);
-void sinks_of_one(struct node_builder *b, struct sinks *sinks, uint32_t member, uint32_t block);
-
-/* Room to keep so many values while planning. NULL if memory runs out. */
-static inline struct value *values_keep(struct node_builder *b, uint32_t count)
+/* What is added from now on does not hold up the last send. */
+static inline void builder_follow_send(struct node_builder *b)
 {
-    return plan_workspace(b->plan, count * (uint32_t)sizeof(struct value));
+    b->earliest = b->last_send_stage;
 }
 
-/* Fresh scratch, as long as the measure. */
-struct value value_scratch(struct node_builder *b);
-struct value value_scratch_for_partial(struct node_builder *b);
+/* Into how many groups an allgather or a reduce-scatter divides the nodes' blocks, for its waves.
+ */
+static inline uint32_t builder_groups(const struct node_builder *b)
+{
+    return (uint32_t)power_of_two_floor(max_u64(b->nodes / b->shape->wave_nodes, 1));
+}
 
-/* Whether transfers may name the value where it lies. */
-bool value_is_reached(const struct node_builder *b, struct value value);
+/* The measure is so many parts of the one block, or so many blocks of a uniform count. */
+void measure_set_parts(struct node_builder *b, uint32_t first, uint32_t count);
+void measure_set_blocks(struct node_builder *b, uint32_t count);
 
-/* Host memory for a result: a sink, which is then removed, or else scratch. */
-struct value value_host_sink(struct node_builder *b, struct sinks *sinks);
+/* The measure is that block of the actor's buffer. */
+void measure_set_block(struct node_builder *b, enum side side, uint32_t block);
 
-/* The same for what only the network writes, which may be a sink on a GPU too. */
-struct value value_network_sink(struct node_builder *b, struct sinks *sinks);
+/* The measured part of a member's buffer. */
+struct value value_of(const struct node_builder *b, enum side side, uint32_t member,
+                      uint32_t block);
 
-/* The value in host memory, or where the network reaches it: itself, or a copy. */
-struct value value_on_host(struct node_builder *b, struct value value);
-struct value value_in_reach(struct node_builder *b, struct value value);
+/* The value in scratch that lies so many units further on. */
+struct value value_after(const struct node_builder *b, struct value value, uint32_t units);
 
-/* One of the two is scratch. Returns the copy, once it is written. */
-struct value value_copy(struct node_builder *b, struct value from, struct value to);
+/* Fresh room, as long as the measure: in a member's scratch or inbox, or in the actor's. */
+struct value value_room(struct node_builder *b, enum plan_buffer buffer, uint32_t member,
+                        bool wide);
+struct value value_scratch(struct node_builder *b, bool wide);
+struct value value_local(struct node_builder *b, bool wide); /* for what is not sent */
 
-/* Copies the value to each sink. */
-void value_deliver(struct node_builder *b, struct value value, const struct sinks *sinks);
+/* That block of every member who has an output, or of one. */
+void sinks_of_all(const struct node_builder *b, struct sinks *sinks, uint32_t block);
+void sinks_of_one(struct sinks *sinks, uint32_t member, uint32_t block);
 
-/* Receives a block, and delivers it. */
-struct value value_receive_for(struct node_builder *b, struct sinks *sinks, uint32_t node,
-                               uint32_t tag);
+/* Adds a step of the actor's. Returns the first stage that may read its outputs. */
+uint16_t step_add(struct node_builder *b, struct step step, const struct value *inputs,
+                  const struct value *outputs);
+uint16_t source_add(struct node_builder *b, const struct source *source,
+                    const struct value *outputs, uint32_t count);
 
-/* Runs on the device. Returns the first output, once it is written. */
-struct value value_reduce(struct node_builder *b, int16_t device, const struct value *inputs,
-                          uint32_t input_count, const struct value *outputs, uint32_t output_count,
-                          uint8_t flags);
+/* The node's partial result for the measured part of a block. `inputs` has room for each member. */
+struct source source_of_inputs(struct node_builder *b, uint32_t block, struct value *inputs);
 
-/* The network must be able to reach the value. */
-void value_send(struct node_builder *b, struct value value, uint32_t node, uint32_t tag);
-struct value value_receive(struct node_builder *b, struct value into, uint32_t node, uint32_t tag);
+/* The whole reduction of a block, where there is but one node. */
+void inputs_reduce(struct node_builder *b, uint32_t block, const struct sinks *sinks);
 
-/* The algorithms, in reduction.c, movement.c and exchange.c. */
+/* Writes the result to the actor's room, the sinks, or both. Sets when the room is ready. */
+void source_write(struct node_builder *b, const struct source *source, struct value *room,
+                  const struct sinks *sinks);
+
+/* The same for a copy. The value is the actor's, or any member's input. */
+void value_write(struct node_builder *b, struct value value, struct value *room,
+                 const struct sinks *sinks);
+
+/* The value where the actor's processor can read it: itself, or a copy. */
+struct value value_fetch(struct node_builder *b, struct value value);
+
+/* Which transfer of a round it is. Index 0 is for the signature check. */
+struct label {
+    uint32_t node, member; /* at the other end */
+    uint32_t level, index;
+    bool checks; /* see STEP_CHECKS */
+};
+
+/* The values lie in the actor's scratch. */
+void value_send(struct node_builder *b, struct value value, struct label label);
+struct value value_receive(struct node_builder *b, struct value into, struct label label);
+
+/* How the daemon moves values between devices (devices.c), and how ranks share them (members.c). */
+struct value devices_fetch(struct node_builder *b, struct value value);
+int16_t devices_choose_reducer(const struct node_builder *b);
+void devices_write(struct node_builder *b, const struct source *source, struct value *room,
+                   const struct sinks *sinks);
+struct value members_fetch(struct node_builder *b, struct value value);
+void members_write(struct node_builder *b, const struct source *source, struct value *room,
+                   const struct sinks *sinks);
+
+/* Whether each block has one sender and one receiver; see exchange.c. */
+static inline bool collective_exchanges(const struct collective_traits *traits)
+{
+    return !traits->reduces &&
+           (traits->per_rank[SIDE_INPUT] || traits->party[SIDE_OUTPUT] != PARTY_ALL);
+}
+
+/* The algorithms. Each adds one wave, and sets how many the plan has. */
+void node_check(struct node_builder *b);
 void node_reduce(struct node_builder *b); /* reduce and allreduce */
 void node_reduce_scatter(struct node_builder *b);
-void node_allreduce_summary(struct node_builder *b); /* only for the signature check */
 void node_broadcast(struct node_builder *b);
 void node_allgather(struct node_builder *b);
 void node_exchange(struct node_builder *b);
-void node_forward(struct node_builder *b);

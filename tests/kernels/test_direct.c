@@ -77,7 +77,7 @@ static void link_count(void *context, const char *address, unsigned bytes, bool 
 static void *gpu_run(void *argument)
 {
     struct gpu *gpu = argument;
-    direct_emulate(&gpu->work, &(struct emulation){1, link_count, NULL, gpu});
+    direct_emulate(&gpu->work, &(struct emulation){1, link_count, NULL, gpu, NULL});
     return NULL;
 }
 

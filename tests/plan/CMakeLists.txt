@@ -1,9 +1,9 @@
-add_library(colld_simulator STATIC backend.c buffers.c contract.c expect.c memory.c mutation.c
+add_library(colld_simulator STATIC arrival.c backend.c buffers.c contract.c expect.c memory.c mutation.c
                                    network.c order.c rules.c scenario.c setup.c simulator.c term.c
                                    world.c)
 target_link_libraries(colld_simulator PUBLIC colld_plan_node colld_plan_executor colld_proto PkgConfig::CMOCKA)
 
-foreach(name direct large mutation node)
+foreach(name direct large method mutation node)
   colld_test(plan-${name} SOURCES test_${name}.c LIBRARIES colld_simulator LABEL sim)
 endforeach()
 

@@ -4,27 +4,36 @@
 /* A real backend may turn any work away for now; this one does so once in as many times. */
 #define REFUSAL_PERIOD 32
 
-/* Which of the peer's rounds holds the last element of the actor's. */
+/* Which of the peer's rounds is the last to hold the last element of the actor's. */
 static uint64_t round_covering(const struct actor *actor, uint64_t round, const struct actor *peer)
 {
-    uint64_t last = (round + 1) * actor->executor.chunk - 1;
-    return min_u64(last / peer->executor.chunk, peer->executor.rounds - 1);
+    if (actor->role == ROLE_RANK)
+        return round;
+    uint64_t last = (round / actor->plan.layout.waves + 1) * actor->executor.chunk - 1;
+    return min_u64((last / peer->executor.chunk + 1) * peer->plan.layout.waves,
+                   peer->executor.rounds) -
+           1;
 }
 
-/* A rank waits for the peer that the step names, a daemon for all its stagers, and they for it. */
+/* A rank waits for the peers that the step names, a daemon for all its stagers, and they for it. */
 static bool start_wait(struct actor *actor, const struct work *work)
 {
     const struct node *node = actor->node;
-    uint32_t first = actor->role == ROLE_RANK ? work->step->peer : actor->role == ROLE_DAEMON;
-    uint32_t end = actor->role == ROLE_DAEMON ? node->actor_count : first + 1;
-    for (const struct actor *peer = &node->actors[first]; peer < &node->actors[end]; peer++) {
-        if (peer->role == ROLE_STAGER && !peer->executor.rounds)
-            continue;
-        uint64_t round =
-            actor->role == ROLE_RANK ? work->round : round_covering(actor, work->round, peer);
-        if (peer->signal_count[work->step->tag] <= round)
-            return false;
-        order_acquire(actor, work, peer, round);
+    bool every = work->step->peer == PLAN_EVERY_MEMBER;
+    const struct actor *first = &node->actors[every ? 0 : work->step->peer];
+    const struct actor *end = every ? node->actors + node->actor_count : first + 1;
+    for (int pass = 0; pass < 2; pass++) {
+        for (const struct actor *peer = first; peer < end; peer++) {
+            if (peer == actor || (peer->role == ROLE_STAGER && !peer->executor.rounds))
+                continue;
+            uint64_t round = round_covering(actor, work->round, peer);
+            if (peer->signal_count[work->step->tag] <= round)
+                return false;
+            if (pass) {
+                order_acquire(actor, work, peer, round);
+                arrival_wait(actor, work, peer);
+            }
+        }
     }
     return true;
 }
@@ -32,6 +41,7 @@ static bool start_wait(struct actor *actor, const struct work *work)
 static void start_signal(struct actor *actor, const struct work *work)
 {
     order_signal(actor, work);
+    arrival_signal(actor, work);
     uint32_t listeners = actor->role == ROLE_STAGER ? 1 : actor->node->actor_count;
     for (uint32_t i = 0; i < listeners; i++)
         actor_wake(&actor->node->actors[i]);
@@ -42,12 +52,13 @@ static uint32_t element_bytes(const struct reduce_job *job, bool wide)
     return (uint32_t)(wide ? sizeof(float) : dtype_size(job->dtype));
 }
 
-static struct term read_and_reduce(const struct event *event, const struct reduce_job *job)
+static struct term read_and_reduce(const struct event *event, const struct reduce_job *job,
+                                   uint64_t offset, uint64_t bytes)
 {
     struct term inputs[REDUCE_MAX_OPERANDS];
     uint32_t width = element_bytes(job, job->wide_inputs);
     for (uint32_t i = 0; i < job->input_count; i++) {
-        inputs[i] = memory_read(event, job->inputs[i], job->count * width);
+        inputs[i] = memory_read(event, (const char *)job->inputs[i] + offset, bytes);
         if (inputs[i].width != width)
             world_fail(event->actor->world, VERDICT_WIDTH, "%s takes elements of %u bytes for %u",
                        event_name(event).text, inputs[i].width, width);
@@ -89,15 +100,21 @@ static void start_computation(struct actor *actor, const struct work *work)
 {
     const struct reduce_job *job = &work->job;
     bool reduces = work->step->kind == STEP_REDUCE;
-    bool on_gpu = actor->role == ROLE_DAEMON && work->step->device != PLAN_HOST;
+    /* A GPU rank's kernel may run the steps of a stage side by side. */
+    bool on_gpu = actor->role == ROLE_DAEMON ? work->step->device != PLAN_HOST
+                                             : actor->node->kind == NODE_GPU_RANK;
     struct event *event = order_begin(actor, work, on_gpu);
     uint64_t read = reduces ? job->count * element_bytes(job, job->wide_inputs) : work->bytes;
     uint64_t written = reduces ? job->count * element_bytes(job, job->wide_outputs) : work->bytes;
     check_overlaps(event, work, read, written);
-    struct term term =
-        reduces ? read_and_reduce(event, job) : memory_read(event, job->inputs[0], read);
-    for (uint32_t i = 0; i < job->output_count; i++)
-        memory_write(event, job->outputs[i], written, term);
+    uint32_t blocks = step_blocks(work->step);
+    for (uint64_t block = 0, from = read / blocks, to = written / blocks; block < blocks; block++) {
+        struct term term =
+            reduces ? read_and_reduce(event, job, block * from, from)
+                    : memory_read(event, (const char *)job->inputs[0] + block * from, from);
+        for (uint32_t i = 0; i < job->output_count; i++)
+            memory_write(event, (char *)job->outputs[i] + block * to, to, term);
+    }
     if (on_gpu)
         world_schedule(actor->world, actor, event);
 }
@@ -119,6 +136,7 @@ bool backend_start(void *context, const struct work *work)
     rules_check_work(actor, work);
     actor->world->outcome->tallies[TALLY_PIPELINE_LAPS] +=
         work->pending && work->round >= actor->executor.depth;
+    actor->world->outcome->tallies[TALLY_WAVES] += work->step->wave > 0;
     if (kind == STEP_SEND || kind == STEP_RECEIVE)
         network_post(order_begin(actor, work, true), work);
     else

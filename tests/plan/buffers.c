@@ -1,9 +1,9 @@
 /* A rank's buffers, and what it shows of them. */
 #include "tests/plan/memory.h"
 
-static struct shape shape_for(struct world *world, uint32_t rank, enum side side)
+static struct shape shape_for(struct world *world, const struct scenario *scenario, uint32_t rank,
+                              enum side side)
 {
-    const struct scenario *scenario = world->scenario;
     const struct collective_traits *traits = &collective_traits[scenario->collective];
     uint32_t size = scenario->size;
     if (!party_includes(traits->party[side], rank, scenario->root))
@@ -42,7 +42,7 @@ static struct region region_for(const struct world *world, const struct rank *ra
 {
     return (struct region){.name = name,
                            .owner = rank->number,
-                           .node = rank->keeper->node,
+                           .node = rank->node,
                            .device = view->device,
                            .bytes = shape_span(&view->shape, world->scenario->dtype)};
 }
@@ -50,26 +50,27 @@ static struct region region_for(const struct world *world, const struct rank *ra
 static void add_buffer(struct world *world, struct rank *rank, enum side side)
 {
     const struct scenario *scenario = world->scenario;
-    bool posted = scenario->subject == SUBJECT_DIRECT && scenario->access == ACCESS_EAGER;
+    bool hidden = scenario->subject == SUBJECT_DIRECT ? scenario->access == ACCESS_EAGER
+                                                      : !rank->node->daemon;
     struct view *view = &rank->views->of[side];
     struct region region =
         region_for(world, rank, view, side == SIDE_INPUT ? "input of rank" : "output of rank");
-    region.private_to = rank->staged[side] || posted ? rank->keeper : NULL;
+    region.only_reader = region.only_writer = rank->staged[side] || hidden ? rank->keeper : NULL;
     view->base = memory_add(world, &region, rank->keeper);
 }
 
 static void add_buffers(struct world *world, struct rank *rank)
 {
     struct view *views = rank->views->of;
-    if (!scenario_in_place(world->scenario, rank->number)) {
+    if (!scenario_in_place(rank->node->call, &world->placement, rank->number)) {
         add_buffer(world, rank, SIDE_INPUT);
         add_buffer(world, rank, SIDE_OUTPUT);
         return;
     }
     enum side whole = views[SIDE_INPUT].shape.blocks > 1 ? SIDE_INPUT : SIDE_OUTPUT;
     add_buffer(world, rank, whole);
-    views[!whole].base =
-        block_address(world, &views[whole], views[whole].shape.blocks > 1 ? rank->number : 0);
+    bool within = views[whole].shape.blocks > views[!whole].shape.blocks;
+    views[!whole].base = block_address(world, &views[whole], within ? rank->number : 0);
 }
 
 static void fill_input(struct world *world, const struct rank *rank, const struct view *view)
@@ -80,10 +81,18 @@ static void fill_input(struct world *world, const struct rank *rank, const struc
                         term_of_input(rank->number, block, world->scenario->dtype));
 }
 
-static void open_output(struct world *world, const struct view *view)
+uint32_t rank_kept_block(const struct world *world, const struct rank *rank)
+{
+    const struct scenario *call = rank->node->call;
+    bool kept = call->subject == SUBJECT_NODE && call->collective == COLLECTIVE_BROADCAST &&
+                scenario_in_place(call, &world->placement, rank->number);
+    return kept ? 0 : NO_BLOCK;
+}
+
+static void open_output(struct world *world, const struct rank *rank, const struct view *view)
 {
     for (uint32_t block = 0; block < view->shape.blocks; block++)
-        if (block_bytes(world, view, block))
+        if (block_bytes(world, view, block) && block != rank_kept_block(world, rank))
             memory_allow_writes(world, block_address(world, view, block),
                                 block_bytes(world, view, block));
 }
@@ -110,16 +119,14 @@ static void show_eager_input(struct world *world, struct rank *rank)
 
 void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_bytes)
 {
-    const struct scenario *scenario = world->scenario;
+    const struct scenario *scenario = rank->node->call;
     bool direct = scenario->subject == SUBJECT_DIRECT;
     struct view *views = rank->views->of;
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        views[side].shape = shape_for(world, rank->number, side);
-        views[side].device = scenario_device(scenario, &world->placement, rank->number, side);
-    }
+    for (int side = 0; side < SIDE_COUNT; side++)
+        views[side].shape = shape_for(world, scenario, rank->number, side);
     add_buffers(world, rank);
     fill_input(world, rank, &views[SIDE_INPUT]);
-    open_output(world, &views[SIDE_OUTPUT]);
+    open_output(world, rank, &views[SIDE_OUTPUT]);
 
     views[BUFFER_SHOWN_INPUT] = views[BUFFER_INPUT];
     views[BUFFER_SHOWN_OUTPUT] = views[BUFFER_OUTPUT];

@@ -89,7 +89,7 @@ static void span_fill(struct span span, struct term term)
     }
 }
 
-/* No step covers more than one block, so what it reads must be one run of elements. */
+/* Steps are carried out block by block, so what is read must be one run of elements. */
 static struct term span_term(struct world *world, struct span span)
 {
     const struct segment *first = span.first;
@@ -122,12 +122,14 @@ struct term memory_peek(struct world *world, const void *address, uint64_t bytes
     return span_term(world, span_of(world, address, bytes));
 }
 
-static struct span span_access(const struct event *event, const void *address, uint64_t bytes)
+static struct span span_access(const struct event *event, const void *address, uint64_t bytes,
+                               bool writes)
 {
     const struct actor *actor = event->actor;
     struct span span = span_of(actor->world, address, bytes);
     const struct region *region = span.region;
-    if (region->node != actor->node || (region->private_to && region->private_to != actor))
+    const struct actor *only = writes ? region->only_writer : region->only_reader;
+    if (region->node != actor->node || (only && only != actor))
         world_fail(actor->world, VERDICT_UNREACHABLE, "%s touches the private %s %u",
                    event_name(event).text, region->name, region->owner);
     if (region->released)
@@ -158,7 +160,7 @@ static void segment_claim(const struct region *region, struct segment *segment,
 struct term memory_read(const struct event *event, const void *address, uint64_t bytes)
 {
     struct world *world = event->actor->world;
-    struct span span = span_access(event, address, bytes);
+    struct span span = span_access(event, address, bytes, false);
     for (struct segment *segment = span.first; segment < span.end; segment++) {
         require_order(span.region, segment->writer, event);
         struct reader *reader = world_allocate(world, 1, sizeof *reader);
@@ -171,7 +173,10 @@ struct term memory_read(const struct event *event, const void *address, uint64_t
 void memory_write(const struct event *event, const void *address, uint64_t bytes, struct term term)
 {
     struct world *world = event->actor->world;
-    struct span span = span_access(event, address, bytes);
+    struct span span = span_access(event, address, bytes, true);
+    if (span.region->inherited && !event->thread->has_waited)
+        world_fail(world, VERDICT_RACE, "%s writes the %s %u before the ranks have met",
+                   event_name(event).text, span.region->name, span.region->owner);
     world->outcome->tallies[TALLY_RING_LAPS] += span.region->ring_bytes && span.first->writer;
     for (struct segment *segment = span.first; segment < span.end; segment++) {
         if (!segment->writable)

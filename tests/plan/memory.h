@@ -6,11 +6,12 @@
 
 struct region {
     const char *name;
-    uint32_t owner; /* a rank, or for scratch a node */
+    uint32_t owner; /* a rank, or for a daemon's scratch its node */
     const struct node *node;
-    const struct actor *private_to; /* or NULL: the node's actors can all reach it */
+    const struct actor *only_reader, *only_writer; /* or NULL: all of the node's actors may */
     int16_t device;
     bool pinned, released;
+    bool inherited; /* until the ranks have met, one may still be reading it for the last call */
     uint64_t bytes;
     uint64_t ring_bytes; /* of each block; 0 unless it holds rings */
 

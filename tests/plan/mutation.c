@@ -17,13 +17,22 @@ static void change_operands(const struct mutation *mutation, struct plan *plan, 
         step->input_count--;
         break;
     case CHANGE_INPUT_BUFFER:
-        inputs->buffer = (uint16_t)mutation->value;
+        inputs->buffer = (uint8_t)mutation->value;
         break;
     case CHANGE_INPUT_PART:
-        inputs->part = (uint32_t)mutation->value;
+        inputs->part = (uint16_t)mutation->value;
+        break;
+    case CHANGE_INPUT_BLOCK:
+        inputs->block = (uint32_t)mutation->value;
+        break;
+    case CHANGE_INPUT_MEMBER:
+        inputs->member = (uint8_t)mutation->value;
+        break;
+    case CHANGE_OUTPUT_MEMBER:
+        outputs->member = (uint8_t)mutation->value;
         break;
     case CHANGE_OUTPUT_BUFFER:
-        outputs->buffer = (uint16_t)mutation->value;
+        outputs->buffer = (uint8_t)mutation->value;
         break;
     default:
         outputs->block = (uint32_t)mutation->value;
@@ -58,9 +67,9 @@ static void change_step(const struct mutation *mutation, struct plan *plan, stru
 
 bool mutation_apply(const struct mutation *mutation, struct plan *plan)
 {
-    struct plan mutant = {.parts = plan->parts,
-                          .scratch_blocks = plan->scratch_blocks,
-                          .wide_scratch = plan->wide_scratch};
+    struct plan mutant = {.layout = plan->layout,
+                          .units = {plan->units[0], plan->units[1]},
+                          .crosses_nodes = plan->crosses_nodes};
     uint32_t seen = 0;
     for (uint32_t i = 0; i < plan->step_count; i++) {
         struct step *step = &plan->steps[i];

@@ -21,8 +21,11 @@ enum change {
     CHANGE_TAG,
     CHANGE_INPUT_BUFFER, /* of the first input */
     CHANGE_INPUT_PART,
+    CHANGE_INPUT_BLOCK,
+    CHANGE_INPUT_MEMBER,
     CHANGE_OUTPUT_BUFFER, /* of the first output */
     CHANGE_OUTPUT_BLOCK,
+    CHANGE_OUTPUT_MEMBER,
 };
 
 struct mutation {

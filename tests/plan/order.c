@@ -14,24 +14,24 @@ static void clock_join(const struct actor *actor, uint32_t *clock, const uint32_
         clock[i] = other[i] > clock[i] ? other[i] : clock[i];
 }
 
+static uint32_t actor_threads(const struct actor *actor)
+{
+    return (uint32_t)min_u64(actor->executor.depth, actor->executor.rounds);
+}
+
 void order_add_actor(struct actor *actor)
 {
     const struct executor *executor = &actor->executor;
-    actor->threads = world_allocate(actor->world, executor->depth, sizeof *actor->threads);
-    for (uint32_t i = 0; i < executor->depth; i++)
+    actor->threads = world_allocate(actor->world, actor_threads(actor), sizeof *actor->threads);
+    for (uint32_t i = 0; i < actor_threads(actor); i++)
         actor->threads[i].index = actor->node->thread_count++;
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         actor->signals[counter] = world_allocate(actor->world, executor->rounds, sizeof(void *));
-    for (uint32_t stage = 0, step = 0; stage < PLAN_MAX_STAGES; stage++) {
-        while (step < actor->plan.step_count && actor->plan.steps[step].stage <= stage)
-            step++;
-        actor->first_after[stage] = step;
-    }
 }
 
 void order_start_actor(struct actor *actor)
 {
-    for (uint32_t i = 0; i < actor->executor.depth; i++)
+    for (uint32_t i = 0; i < actor_threads(actor); i++)
         actor->threads[i].known = clock_copy(actor, NULL);
 }
 
@@ -39,6 +39,20 @@ static uint32_t time_of(const struct actor *actor, const struct work *work, size
 {
     uint64_t round = work->round + work->step->lag;
     return (uint32_t)(round * (actor->plan.step_count + 1) + step + 1);
+}
+
+/* The first step that may count on this one's having finished. */
+static size_t step_awaited_at(const struct plan *plan, const struct step *step)
+{
+    size_t first = (size_t)(step - plan->steps);
+    for (size_t end = plan->step_count; first < end;) {
+        const struct step *middle = &plan->steps[(first + end) / 2];
+        if (middle->wave == step->wave && middle->stage <= step->due)
+            first = (first + end) / 2 + 1;
+        else
+            end = (first + end) / 2;
+    }
+    return first;
 }
 
 /* Brings the work's thread up to its step. */
@@ -69,7 +83,7 @@ struct event *order_begin(struct actor *actor, const struct work *work, bool asy
         if (!thread->snapshot)
             thread->snapshot = clock_copy(actor, thread->known);
         event->known = thread->snapshot;
-        event->end = time_of(actor, work, actor->first_after[work->step->due]);
+        event->end = time_of(actor, work, step_awaited_at(&actor->plan, work->step));
         event->pending = work->pending;
         ++*event->pending;
     }
@@ -88,7 +102,7 @@ void order_complete(struct event *event)
 struct event *order_finish(struct actor *actor)
 {
     uint32_t *known = clock_copy(actor, NULL);
-    for (uint32_t i = 0; i < actor->executor.depth; i++) {
+    for (uint32_t i = 0; i < actor_threads(actor); i++) {
         clock_join(actor, known, actor->threads[i].known);
         known[actor->threads[i].index] = UINT32_MAX;
     }
@@ -97,7 +111,8 @@ struct event *order_finish(struct actor *actor)
     return event;
 }
 
-/* A counter only rises, so a signal also vouches for those of earlier rounds. */
+/* A counter only rises, so it vouches for earlier rounds too. But a kernel has one for each slot.
+ */
 void order_signal(struct actor *actor, const struct work *work)
 {
     const struct thread *thread = thread_reach(actor, work);
@@ -106,7 +121,7 @@ void order_signal(struct actor *actor, const struct work *work)
         world_fail(actor->world, VERDICT_EXECUTOR, "counter %u of %s %u does not rise by one",
                    counter, actor_role_name(actor), actor->index);
     uint32_t *known = clock_copy(actor, thread->known);
-    if (work->round)
+    if (work->round && actor->node->kind != NODE_GPU_RANK)
         clock_join(actor, known, actor->signals[counter][work->round - 1]);
     known[thread->index] = thread->now;
     actor->signals[counter][work->round] = known;
@@ -118,30 +133,14 @@ void order_acquire(struct actor *actor, const struct work *work, const struct ac
     struct thread *thread = thread_reach(actor, work);
     clock_join(actor, thread->known, peer->signals[work->step->tag][round]);
     thread->snapshot = NULL;
-}
-
-static bool precedes_locally(const struct event *earlier, const struct event *later)
-{
-    if (earlier->thread == later->thread)
-        return earlier->end <= later->start;
-    return earlier->end <= later->known[earlier->thread->index];
+    thread->has_waited = true;
 }
 
 bool event_precedes(const struct event *earlier, const struct event *later)
 {
-    if (precedes_locally(earlier, later))
-        return true;
-    if (!later->step || later->step->kind != STEP_RECEIVE)
-        return false;
-    const struct event *answer = later->match;
-    for (const struct event *sent = later->actor->transfers; sent; sent = sent->next) {
-        bool answered = sent->step->kind == STEP_SEND && sent->match &&
-                        sent->match->actor == answer->actor &&
-                        precedes_locally(sent->match, answer);
-        if (answered && (sent == earlier || precedes_locally(earlier, sent)))
-            return true;
-    }
-    return false;
+    if (earlier->thread == later->thread)
+        return earlier->end <= later->start;
+    return earlier->end <= later->known[earlier->thread->index];
 }
 
 struct event_name event_name(const struct event *event)

@@ -4,8 +4,7 @@
  * The rounds that share a slot of an actor's pipeline form a thread, whose time counts steps.
  * Asynchronous work ends, as far as anyone may assume, at the first step of a stage after the one
  * it is due in. Threads learn of each other through signals and waits, with a vector clock per
- * node. The network adds one rule: an answer is written after the message that it follows was read.
- * Whatever else might order two accesses is left out, which can only find more races.
+ * node. Whatever else might order two accesses is left out, which can only find more races.
  */
 #pragma once
 
@@ -14,6 +13,7 @@
 struct thread {
     uint32_t index; /* in its node's clocks */
     uint32_t now;
+    bool has_waited;
     uint32_t *known;          /* [thread]: the time that it has certainly reached */
     const uint32_t *snapshot; /* of known, or NULL if that has changed since */
 };
@@ -47,6 +47,12 @@ void order_signal(struct actor *actor, const struct work *work);
 /* Takes in the peer's signal of that round, which it must have given. */
 void order_acquire(struct actor *actor, const struct work *work, const struct actor *peer,
                    uint64_t round);
+
+/* How many blocks a step covers, each of which has a term of its own. */
+static inline uint32_t step_blocks(const struct step *step)
+{
+    return step->measure.part == PLAN_WHOLE ? step->measure.span : 1;
+}
 
 bool event_precedes(const struct event *earlier, const struct event *later);
 

@@ -1,60 +1,74 @@
 /* What a plan may say, and what each kind of hardware may be asked to do. */
-#include "kernels/launch/launch.h"
 #include "tests/plan/memory.h"
 
 static bool ref_is_valid(const struct actor *actor, const struct ref *ref)
 {
-    if (ref->part >= actor->plan.parts)
+    const struct node *node = actor->node;
+    if (ref->part >= actor->plan.layout.parts || ref->buffer >= BUFFER_COUNT ||
+        ref->member >= (actor->role == ROLE_STAGER ? 1 : node->members))
         return false;
-    if (ref->buffer == BUFFER_SCRATCH)
-        return actor->role == ROLE_DAEMON && ref->block < actor->plan.scratch_blocks;
-    if (ref->buffer > BUFFER_SCRATCH ||
-        ref->member >= (actor->role == ROLE_STAGER ? 1 : actor->node->members))
-        return false;
-    const struct scenario *scenario = actor->world->scenario;
-    struct signature signature = {.collective = (uint8_t)scenario->collective,
-                                  .root = scenario->root};
-    uint32_t rank =
-        actor->role == ROLE_STAGER ? actor->index : actor->node->ranks[ref->member].number;
+    if (ref->buffer >= BUFFER_SCRATCH)
+        return ref->block < actor->plan.units[ref->buffer - BUFFER_SCRATCH] &&
+               !(node->daemon && ref->member) &&
+               (ref->buffer == BUFFER_SCRATCH || node->kind == NODE_GPU_RANK);
+    struct signature signature = {.collective = (uint8_t)node->call->collective,
+                                  .root = node->call->root};
+    uint32_t rank = actor->role == ROLE_STAGER ? actor->index : node->ranks[ref->member].number;
     return ref->block <
-           signature_blocks(&signature, ref->buffer % SIDE_COUNT, rank, scenario->size);
+           signature_blocks(&signature, ref->buffer % SIDE_COUNT, rank, node->call->size);
+}
+
+/* A rank does not know the counts of its peers' blocks. */
+static bool measure_is_valid(const struct actor *actor, const struct ref *ref)
+{
+    if (ref->buffer >= BUFFER_SCRATCH)
+        return ref->buffer >= BUFFER_COUNT;
+    return ref_is_valid(actor, ref) &&
+           (actor->role != ROLE_RANK || actor->node->ranks[ref->member].number == actor->index);
+}
+
+static bool transfer_is_valid(const struct actor *actor, const struct step *step)
+{
+    const struct world *world = actor->world;
+    return step->member < actor->node->members && step->peer < world->placement.size &&
+           world_actor_of(world, actor->node->ranks[step->member].number) == actor &&
+           world_actor_of(world, step->peer)->node != actor->node;
 }
 
 static bool step_suits_kind(const struct actor *actor, const struct step *step)
 {
     uint32_t inputs = step->input_count, outputs = step->output_count;
-    bool reaches_peer = actor->role == ROLE_DAEMON && step->peer != actor->index &&
-                        step->peer < actor->world->placement.node_count;
     switch (step->kind) {
     case STEP_COPY:
-        return inputs == 1 && outputs && outputs <= REDUCE_MAX_OPERANDS;
+        return inputs == 1 && outputs && outputs <= REDUCE_MAX_OPERANDS + 1;
     case STEP_REDUCE:
-        return inputs && outputs && max_u64(inputs, outputs) <= REDUCE_MAX_OPERANDS;
+        return inputs && outputs && inputs <= REDUCE_MAX_OPERANDS &&
+               outputs <= REDUCE_MAX_OPERANDS + 1;
     case STEP_SEND:
-        return inputs == 1 && !outputs && reaches_peer;
+        return inputs == 1 && !outputs && transfer_is_valid(actor, step);
     case STEP_RECEIVE:
-        return !inputs && outputs == 1 && reaches_peer;
+        return !inputs && outputs == 1 && transfer_is_valid(actor, step);
     default:
         return !inputs && !outputs && step->tag < COUNTER_COUNT &&
-               step->peer < actor->node->members;
+               (step->peer < actor->node->members || step->peer == PLAN_EVERY_MEMBER);
     }
 }
 
 static const char *step_flaw(const struct actor *actor, const struct step *step)
 {
     const struct plan *plan = &actor->plan;
-    if (step->due >= PLAN_MAX_STAGES || step->stage > step->due)
+    if (plan->layout.stages > PLAN_MAX_STAGES || step->due >= plan->layout.stages ||
+        step->stage > step->due)
         return "is due before its stage, or after the last";
-    if (step > plan->steps && step->stage < step[-1].stage)
+    if (step > plan->steps &&
+        (step->wave == step[-1].wave ? step->stage < step[-1].stage : step->wave < step[-1].wave))
         return "comes after a later stage";
     if (step->lag > plan->most_lag || !step_suits_kind(actor, step))
         return "has fields that do not suit its kind";
     for (uint32_t i = 0; i < step->input_count + step->output_count; i++)
         if (!ref_is_valid(actor, &plan->refs[step->first_ref + i]))
             return "names a block that does not exist";
-    const struct ref *measure = &step->measure.ref;
-    if (!(step->flags & STEP_EVERY_ROUND) &&
-        (measure->buffer == BUFFER_SCRATCH || !ref_is_valid(actor, measure)))
+    if (!(step->flags & STEP_EVERY_ROUND) && !measure_is_valid(actor, &step->measure.ref))
         return "is measured by a block that does not exist";
     return NULL;
 }
@@ -67,6 +81,28 @@ void rules_check_plan(const struct actor *actor)
             world_fail(actor->world, VERDICT_MALFORMED, "step %u of %s %u %s", i,
                        actor_role_name(actor), actor->index, flaw);
     }
+}
+
+static int label_compare(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(uint32_t[4]));
+}
+
+void rules_check_labels(const struct actor *actor)
+{
+    const struct plan *plan = &actor->plan;
+    uint32_t(*labels)[4] = world_allocate(actor->world, plan->step_count, sizeof *labels);
+    size_t count = 0;
+    for (const struct step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+        if (step->kind == STEP_SEND || step->kind == STEP_RECEIVE)
+            memcpy(labels[count++],
+                   (uint32_t[]){step->peer, step->tag, step->wave, step->member << 8 | step->kind},
+                   sizeof *labels);
+    qsort(labels, count, sizeof *labels, label_compare);
+    for (size_t i = 1; i < count; i++)
+        if (!label_compare(labels[i - 1], labels[i]))
+            world_fail(actor->world, VERDICT_LABEL, "two transfers with rank %u have tag %u",
+                       labels[i][0], labels[i][1]);
 }
 
 static _Noreturn void work_fail(const struct actor *actor, const struct work *work,
@@ -90,8 +126,8 @@ static void check_kernel(const struct actor *actor, const struct work *work)
         work_fail(actor, work, VERDICT_KERNEL, "has too many operands for a kernel");
     uint32_t sharers = 0;
     for (uint32_t member = 0; member < node->members; member++)
-        sharers += node->devices[SIDE_INPUT][member] == work->step->device ||
-                   node->devices[SIDE_OUTPUT][member] == work->step->device;
+        sharers += node->views[member].of[SIDE_INPUT].device == work->step->device ||
+                   node->views[member].of[SIDE_OUTPUT].device == work->step->device;
     if (sharers < 2 && actor->world->scenario->size > 1)
         work_fail(actor, work, VERDICT_KERNEL, "is a kernel on a GPU that one rank has to itself");
     actor->world->outcome->tallies[TALLY_KERNELS]++;
@@ -99,7 +135,7 @@ static void check_kernel(const struct actor *actor, const struct work *work)
 
 static bool is_hip(const struct actor *actor, int device)
 {
-    return device < 64 && scenario_hip_gpus(actor->world->scenario) >> device & 1;
+    return device < 64 && scenario_hip_gpus(actor->node->call) >> device & 1;
 }
 
 static void check_on_gpu(const struct actor *actor, const struct work *work)
@@ -117,7 +153,7 @@ static void check_on_gpu(const struct actor *actor, const struct work *work)
         own += region->device == work->step->device;
         foreign += region->device != work->step->device && region->device != PLAN_HOST;
     }
-    if (foreign && (kernel || !own))
+    if (foreign && (kernel || !own || scenario_lacks_peer_access(actor->node->call, actor->index)))
         work_fail(actor, work, VERDICT_UNREACHABLE, "gives a GPU the memory of another");
     actor->world->outcome->tallies[TALLY_PEER_COPIES] += foreign;
     if (kernel)
@@ -131,19 +167,21 @@ static void check_on_host(const struct actor *actor, const struct work *work)
             work_fail(actor, work, VERDICT_UNREACHABLE, "runs on the host but names GPU memory");
 }
 
+/* Even an empty transfer names a place in the actor's own scratch. */
 static void check_transfer(const struct actor *actor, const struct work *work)
 {
-    int device = operand_region(actor, &work->job, 0)->device;
-    uint64_t reached = scenario_reached_gpus(actor->world->scenario, actor->index);
-    if (device != PLAN_HOST && (device >= 64 || !(reached >> device & 1)))
-        work_fail(actor, work, VERDICT_UNREACHABLE, "names a GPU that the network does not reach");
+    uint32_t member = actor->role == ROLE_DAEMON ? 0 : work->step->member;
+    const char *scratch = actor->node->views[member].of[BUFFER_SCRATCH].base;
+    const char *data = work->job.input_count ? work->job.inputs[0] : work->job.outputs[0];
+    if (!range_fits((uintptr_t)data - (uintptr_t)scratch, work->bytes,
+                    executor_bytes(&actor->executor, BUFFER_SCRATCH)))
+        work_fail(actor, work, VERDICT_UNREACHABLE, "names memory that the network does not reach");
 }
 
 void rules_check_work(const struct actor *actor, const struct work *work)
 {
     const struct step *step = work->step;
-    bool transfer = step->kind == STEP_SEND || step->kind == STEP_RECEIVE;
-    if (actor->role == ROLE_DAEMON && transfer)
+    if (step->kind == STEP_SEND || step->kind == STEP_RECEIVE)
         check_transfer(actor, work);
     else if (actor->role == ROLE_DAEMON)
         (step->device == PLAN_HOST ? check_on_host : check_on_gpu)(actor, work);

@@ -5,7 +5,7 @@
 #include "plan/node/node.h"
 #include "tests/plan/mutation.h"
 
-enum subject { SUBJECT_NODE, SUBJECT_SIGNATURE_CHECK, SUBJECT_DIRECT };
+enum subject { SUBJECT_NODE, SUBJECT_DIRECT };
 
 enum layout {
     LAYOUT_ONE_NODE,
@@ -14,6 +14,7 @@ enum layout {
     LAYOUT_UNEVEN,      /* runs of random lengths */
     LAYOUT_INTERLEAVED, /* round robin */
     LAYOUT_SHUFFLED,
+    LAYOUT_ONE_CROWD, /* per_node ranks on the first node, and one on each other */
     LAYOUT_COUNT
 };
 
@@ -26,6 +27,9 @@ enum devices {
     DEVICES_COUNT
 };
 
+/* Who runs the nodes' plans: an enum node_actor, or this. A single node has only its daemon. */
+#define ACTORS_MIXED (NODE_GPU_RANK + 1)
+
 enum share { SHARE_NONE, SHARE_ALL, SHARE_SOME, SHARE_COUNT };
 
 struct scenario {
@@ -33,6 +37,10 @@ struct scenario {
     enum collective collective;
     unsigned algorithm; /* an enum node_algorithm or direct_algorithm */
     enum direct_access access;
+    unsigned actors;
+    uint32_t shards;     /* at most; 0 for one */
+    uint32_t wave_nodes; /* 0 for all */
+    uint32_t depth;      /* 0 lets each node draw its own */
     uint32_t size, root;
     enum layout layout;
     uint32_t per_node;
@@ -48,6 +56,8 @@ struct scenario {
     uint64_t seed;  /* decides the schedule and all that the fields above leave open */
 
     const struct mutation *mutation; /* or NULL */
+    const struct scenario *dissent;  /* or NULL: a different call, on the same nodes */
+    uint64_t dissenters;             /* a bit for each node that makes that call instead */
 };
 
 /* A number below limit that depends only on the seed, the topic and the index. */
@@ -57,17 +67,31 @@ uint64_t scenario_pick(const struct scenario *scenario, const char *topic, uint6
 /* Sets the root, the arithmetic and the counts from the seed. */
 void scenario_draw_call(struct scenario *scenario);
 
-void scenario_place(const struct scenario *scenario, uint32_t *node_of);
-bool scenario_in_place(const struct scenario *scenario, uint32_t rank);
-bool scenario_stages(const struct scenario *scenario, uint32_t rank, enum side side);
+/* Aborts if the layout gives a node too many ranks. */
+void scenario_place(const struct scenario *scenario, struct placement *placement);
+enum node_actor scenario_actor(const struct scenario *scenario, const struct placement *placement,
+                               uint32_t node);
+uint32_t scenario_depth(const struct scenario *scenario, uint32_t node);
+
+/* The scenario's method, within the limits that node.h sets for its collective and placement. */
+struct node_method scenario_method(const struct scenario *scenario,
+                                   const struct placement *placement);
+
+/* Takes the method that node_choose() gives. */
+void scenario_choose(struct scenario *scenario, const struct placement *placement,
+                     const struct tuning *tuning);
+
+bool scenario_in_place(const struct scenario *scenario, const struct placement *placement,
+                       uint32_t rank);
+bool scenario_stages(const struct scenario *scenario, const struct placement *placement,
+                     uint32_t rank, enum side side);
 int16_t scenario_device(const struct scenario *scenario, const struct placement *placement,
                         uint32_t rank, enum side side);
 
 /* A bit for each GPU of the second vendor: none or some. */
 uint64_t scenario_hip_gpus(const struct scenario *scenario);
 
-/* The GPUs whose memory a node's network reaches: none, all or some. */
-uint64_t scenario_reached_gpus(const struct scenario *scenario, uint32_t node);
+bool scenario_lacks_peer_access(const struct scenario *scenario, uint32_t node);
 
 /* How many elements the sender gives the receiver. */
 uint64_t scenario_count(const struct scenario *scenario, uint32_t sender, uint32_t receiver);

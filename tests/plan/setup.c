@@ -1,26 +1,28 @@
 /* Casts the actors of a scenario, and binds their plans to buffers as the lanes do. */
 #include "tests/plan/memory.h"
 
-/* Each rank has two buffers and shows two; each node has scratch. */
+/* Each rank has two buffers, and shows two or has scratch and an inbox. A daemon has scratch. */
 #define REGIONS_PER_RANK 5
 
 static void node_init(struct world *world, uint32_t index)
 {
     const struct placement *placement = &world->placement;
+    const struct scenario *scenario = world->scenario;
     struct node *node = &world->nodes[index];
+    node->call = index < 64 && scenario->dissenters >> index & 1 ? scenario->dissent : scenario;
+    node->kind = scenario_actor(node->call, placement, index);
     node->members = placement_members(placement, index);
     node->ranks = world_allocate(world, node->members, sizeof *node->ranks);
     node->views = world_allocate(world, node->members, sizeof *node->views);
     node->factors = world_allocate(world, node->members, sizeof *node->factors);
-    for (int side = 0; side < SIDE_COUNT; side++)
-        node->devices[side] = world_allocate(world, node->members, sizeof(int16_t));
     for (uint32_t member = 0; member < node->members; member++) {
         uint32_t number = placement_ranks(placement, index)[member];
-        node->ranks[member] = (struct rank){.number = number, .views = &node->views[member]};
+        struct rank *rank = &node->ranks[member];
+        *rank = (struct rank){.number = number, .node = node, .views = &node->views[member]};
         node->factors[member] = contract_factor(number);
         for (int side = 0; side < SIDE_COUNT; side++) {
-            node->ranks[member].staged[side] = scenario_stages(world->scenario, number, side);
-            node->devices[side][member] = scenario_device(world->scenario, placement, number, side);
+            rank->staged[side] = scenario_stages(node->call, placement, number, side);
+            rank->views->of[side].device = scenario_device(node->call, placement, number, side);
         }
     }
 }
@@ -38,7 +40,7 @@ static struct actor *node_add_actor(struct world *world, struct node *node, enum
 static void node_cast(struct world *world, uint32_t index)
 {
     struct node *node = &world->nodes[index];
-    if (world->scenario->subject != SUBJECT_DIRECT)
+    if (world->scenario->subject != SUBJECT_DIRECT && node->kind == NODE_DAEMON)
         node->daemon = node_add_actor(world, node, ROLE_DAEMON, index);
     for (struct rank *rank = node->ranks; rank < node->ranks + node->members; rank++) {
         if (!node->daemon)
@@ -53,10 +55,7 @@ static void node_cast(struct world *world, uint32_t index)
 void world_place(struct world *world)
 {
     uint32_t size = world->scenario->size;
-    uint32_t *node_of = world_allocate(world, size, sizeof *node_of);
-    scenario_place(world->scenario, node_of);
-    if (!placement_init(&world->placement, node_of, size))
-        world_fail(world, VERDICT_MALFORMED, "the placement was refused");
+    scenario_place(world->scenario, &world->placement);
     uint32_t nodes = world->placement.node_count;
     world->nodes = world_allocate(world, nodes, sizeof *world->nodes);
     world->actors = world_allocate(world, nodes + size, sizeof *world->actors);
@@ -71,55 +70,77 @@ static struct rank *actor_rank(const struct actor *actor)
     return &actor->node->ranks[actor->world->placement.member_of[actor->index]];
 }
 
-static struct arithmetic actor_arithmetic(const struct actor *actor)
+struct actor *world_actor_of(const struct world *world, uint32_t rank)
 {
-    const struct scenario *scenario = actor->world->scenario;
-    return (struct arithmetic){scenario->dtype, scenario->op, scenario->size,
-                               scenario->narrow_partials, actor->node->factors};
+    const struct node *node = &world->nodes[world->placement.node_of[rank]];
+    return node->daemon ? node->daemon : &node->actors[world->placement.member_of[rank]];
 }
 
-static bool daemon_make_plan(struct actor *actor)
+static bool actor_follows_node_plan(const struct actor *actor)
 {
-    const struct world *world = actor->world;
-    if (world->scenario->subject == SUBJECT_SIGNATURE_CHECK)
-        return plan_signature_check(&actor->plan, world->placement.node_count, actor->index);
+    return actor->role != ROLE_STAGER && actor->world->scenario->subject == SUBJECT_NODE;
+}
+
+static struct arithmetic actor_arithmetic(const struct actor *actor)
+{
+    const struct scenario *call = actor->node->call;
+    return (struct arithmetic){call->dtype, call->op, call->size, call->narrow_partials,
+                               actor->node->factors};
+}
+
+static bool actor_plan_node(struct actor *actor)
+{
+    const struct placement *placement = &actor->world->placement;
+    const struct node *node = actor->node;
+    uint32_t self = (uint32_t)(node - actor->world->nodes);
     struct arithmetic arithmetic = actor_arithmetic(actor);
-    struct node_shape shape = {
-        .placement = &world->placement,
-        .self = actor->index,
-        .root = world->scenario->root,
-        .collective = world->scenario->collective,
-        .algorithm = world->scenario->algorithm,
-        .wide_partials = arithmetic_widens_partials(&arithmetic),
-        .scaled_inputs = arithmetic_scales_inputs(&arithmetic),
-        .devices = {actor->node->devices[SIDE_INPUT], actor->node->devices[SIDE_OUTPUT]},
-        .hip_gpus = scenario_hip_gpus(world->scenario),
-        .reached_gpus = scenario_reached_gpus(world->scenario, actor->index)};
+    struct node_method method = scenario_method(node->call, placement);
+    struct node_devices devices = {.hip_gpus = scenario_hip_gpus(node->call),
+                                   .no_peer_access = scenario_lacks_peer_access(node->call, self)};
+    for (uint32_t member = 0; member < node->members; member++)
+        for (int side = 0; side < SIDE_COUNT; side++)
+            devices.of[side][member] = node->views[member].of[side].device;
+    struct node_shape shape = {.placement = placement,
+                               .devices = node->daemon ? &devices : NULL,
+                               .self = self,
+                               .member = node->daemon ? 0 : placement->member_of[actor->index],
+                               .root = node->call->root,
+                               .shards = method.shards,
+                               .wave_nodes = method.wave_nodes,
+                               .collective = node->call->collective,
+                               .algorithm = method.algorithm,
+                               .actor = node->kind,
+                               .widening = arithmetic_widening(&arithmetic),
+                               .scaled_inputs = arithmetic_scales_inputs(&arithmetic)};
     return plan_node(&actor->plan, &shape);
 }
 
-static bool rank_make_plan(struct actor *actor)
+static bool actor_plan_direct(struct actor *actor)
 {
-    const struct scenario *scenario = actor->world->scenario;
-    if (actor->role == ROLE_RANK) {
-        struct direct_shape shape = {.members = scenario->size,
-                                     .self = actor->index,
-                                     .root = scenario->root,
-                                     .collective = (uint8_t)scenario->collective,
-                                     .algorithm = (uint8_t)scenario->algorithm,
-                                     .access = (uint8_t)scenario->access};
-        return plan_direct(&actor->plan, &shape);
-    }
+    const struct scenario *call = actor->node->call;
+    struct direct_shape shape = {.members = call->size,
+                                 .self = actor->index,
+                                 .root = call->root,
+                                 .collective = (uint8_t)call->collective,
+                                 .algorithm = (uint8_t)call->algorithm,
+                                 .access = (uint8_t)call->access};
+    return plan_direct(&actor->plan, &shape);
+}
+
+static bool actor_plan_staging(struct actor *actor)
+{
     const struct rank *rank = actor_rank(actor);
     uint32_t blocks[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++)
         blocks[side] = rank->staged[side] ? rank->views->of[side].shape.blocks : 0;
-    return plan_staging(&actor->plan, blocks, NO_BLOCK);
+    return plan_staging(&actor->plan, blocks, rank_kept_block(actor->world, rank));
 }
 
 void actor_make_plan(struct actor *actor)
 {
-    if (!(actor->role == ROLE_DAEMON ? daemon_make_plan : rank_make_plan)(actor))
+    if (!(actor_follows_node_plan(actor) ? actor_plan_node
+          : actor->role == ROLE_STAGER   ? actor_plan_staging
+                                         : actor_plan_direct)(actor))
         abort();
     const struct mutation *mutation = actor->world->scenario->mutation;
     if (mutation && mutation->role == actor->role &&
@@ -131,7 +152,7 @@ void actor_make_plan(struct actor *actor)
 /* A stager's slots hold one or more of the daemon's chunks. */
 static uint64_t actor_chunk_bytes(const struct actor *actor)
 {
-    const struct scenario *scenario = actor->world->scenario;
+    const struct scenario *scenario = actor->node->call;
     uint64_t bytes = scenario->chunk * dtype_size(scenario->dtype);
     return actor->role == ROLE_STAGER ? bytes << scenario_pick(scenario, "slot", actor->index, 3)
                                       : bytes;
@@ -147,36 +168,59 @@ static uint64_t actor_count_of(const struct actor *actor)
     return count;
 }
 
-static void daemon_equip(struct actor *actor)
+/* Host ranks may read each other's scratch, and GPU ranks write each other's inboxes. */
+static void actor_add_room(struct actor *actor, enum plan_buffer buffer)
 {
     struct world *world = actor->world;
-    struct region region = {.name = "scratch of node",
+    bool shown = actor->node->kind == NODE_HOST_RANK, inbox = buffer == BUFFER_INBOX;
+    struct region region = {.name = actor->role == ROLE_DAEMON ? "scratch of node"
+                                    : inbox                    ? "inbox of rank"
+                                                               : "scratch of rank",
                             .owner = actor->index,
                             .node = actor->node,
-                            .private_to = actor,
+                            .only_reader = shown ? NULL : actor,
+                            .only_writer = inbox ? NULL : actor,
                             .device = PLAN_HOST,
                             .pinned = true,
-                            .bytes = executor_scratch_bytes(&actor->executor)};
-    actor->executor.execution.scratch = memory_add(world, &region, actor);
-    memory_allow_writes(world, actor->executor.execution.scratch, region.bytes);
-    actor->label_mask = power_of_two_floor(actor->plan.step_count * actor->executor.rounds + 1) - 1;
+                            .inherited = (shown || inbox) && actor->node->members > 1,
+                            .bytes = executor_bytes(&actor->executor, buffer)};
+    struct views *views =
+        actor->role == ROLE_DAEMON ? actor->node->views : actor_rank(actor)->views;
+    views->of[buffer].base = memory_add(world, &region, shown ? NULL : actor);
+    memory_allow_writes(world, views->of[buffer].base, region.bytes);
+}
+
+static void actor_equip(struct actor *actor)
+{
+    struct world *world = actor->world;
+    struct executor *executor = &actor->executor;
+    executor->execution.pending =
+        world_allocate(world, executor_counters(executor), sizeof(uint32_t));
+    actor_add_room(actor, BUFFER_SCRATCH);
+    if (actor->node->kind == NODE_GPU_RANK)
+        actor_add_room(actor, BUFFER_INBOX);
+    uint64_t steps = actor->plan.step_count * executor->rounds / actor->plan.layout.waves;
+    actor->label_mask = power_of_two_floor(steps / 4 + 1) - 1;
     actor->labels = world_allocate(world, actor->label_mask + 1, sizeof(void *));
+    arrival_start(actor);
 }
 
 static void actor_bind(struct actor *actor)
 {
+    bool pipelined = actor_follows_node_plan(actor);
+    uint32_t node = (uint32_t)(actor->node - actor->world->nodes);
     actor->executor.execution = (struct execution){
         .plan = &actor->plan,
         .views = actor->role == ROLE_STAGER ? actor_rank(actor)->views : actor->node->views,
         .arithmetic = actor_arithmetic(actor),
         .count = actor_count_of(actor),
         .chunk_bytes = actor_chunk_bytes(actor),
-        .pipeline = actor->role == ROLE_DAEMON ? &actor->pipeline : NULL,
+        .depth = pipelined ? scenario_depth(actor->node->call, node) : 0,
         .backend = backend_start,
         .context = actor};
     executor_start(&actor->executor);
-    if (actor->role == ROLE_DAEMON)
-        daemon_equip(actor);
+    if (pipelined)
+        actor_equip(actor);
     order_add_actor(actor);
 }
 

@@ -20,6 +20,8 @@ const char *verdict_name(enum verdict verdict)
         [VERDICT_UNMATCHED] = "unmatched transfer",
         [VERDICT_LABEL] = "repeated label",
         [VERDICT_DEADLOCK] = "deadlock",
+        [VERDICT_EARLY] = "early finish",
+        [VERDICT_MISMATCH] = "mismatch",
         [VERDICT_EXECUTOR] = "executor out of order",
     };
     return names[verdict];
@@ -28,6 +30,7 @@ const char *verdict_name(enum verdict verdict)
 static void actor_finish(struct actor *actor)
 {
     actor->finished = true;
+    arrival_check_finish(actor);
     memory_release(order_finish(actor));
     for (uint32_t member = 0; member < actor->node->members; member++)
         if (actor->node->ranks[member].keeper == actor)
@@ -49,6 +52,8 @@ static void actor_advance(struct actor *actor)
 static void world_check_finished(struct world *world)
 {
     const struct actor *end = world->actors + world->actor_count;
+    if (world->mismatch_seen)
+        world_fail(world, VERDICT_MISMATCH, "two nodes compared different calls");
     for (const struct actor *actor = world->actors; actor < end; actor++)
         network_check_stalled(actor);
     for (const struct actor *actor = world->actors; actor < end; actor++) {
@@ -78,6 +83,16 @@ static void world_run(struct world *world)
     world_check_finished(world);
 }
 
+/* Of ranks, the first has a shard and the signature check, and the last may have neither. */
+static void node_inspect(struct node *node)
+{
+    struct actor *ends[] = {node->actors, node->actors + (node->daemon ? 0 : node->members - 1)};
+    for (int i = 0; i <= (ends[0] != ends[1]); i++) {
+        actor_make_plan(ends[i]);
+        rules_check_labels(ends[i]);
+    }
+}
+
 /* Apart from the owner of the world, whose locals a longjmp() would leave indeterminate. */
 static __attribute__((noinline)) void world_try(struct world *world, uint32_t node)
 {
@@ -87,7 +102,7 @@ static __attribute__((noinline)) void world_try(struct world *world, uint32_t no
     if (node == EVERY_ACTOR)
         world_run(world);
     else
-        actor_make_plan(world->nodes[node].daemon);
+        node_inspect(&world->nodes[node]);
 }
 
 void inspect_node(const struct scenario *scenario, uint32_t node, struct outcome *outcome)

@@ -1,6 +1,6 @@
 /*
  * Runs every actor's plan through the real executor, over addresses that have no memory behind
- * them. A backend op queues what each range of bytes stands for (term.h) and who touched it in
+ * them. A back end records what each range of bytes stands for (term.h) and who touched it in
  * which order (order.h), and compares the outputs with the arithmetic contract (contract.c).
  *
  * Work completes in a seeded random order, but the verdict does not rest on that: accesses that
@@ -29,6 +29,8 @@ enum verdict {
     VERDICT_UNMATCHED,   /* a send and its receive differ in size, or one is missing */
     VERDICT_LABEL,       /* two transfers have the same one */
     VERDICT_DEADLOCK,
+    VERDICT_EARLY,    /* a rank may finish before another has started */
+    VERDICT_MISMATCH, /* nodes make different calls, and a transfer of round 0 shows it */
     VERDICT_EXECUTOR, /* it did not keep the order that plan.h promises */
     VERDICT_COUNT
 };
@@ -41,6 +43,7 @@ enum tally {
     TALLY_PEER_COPIES,
     TALLY_RING_LAPS,     /* writes over a ring's earlier contents */
     TALLY_PIPELINE_LAPS, /* steps of a round that reuses an earlier one's scratch */
+    TALLY_WAVES,         /* steps of a wave after the first */
     TALLY_MUTATIONS,
     TALLY_COUNT
 };
@@ -53,7 +56,7 @@ struct outcome {
 
 void simulate(const struct scenario *scenario, struct outcome *outcome);
 
-/* Checks only the format of one node's plan, for calls that are too large to run. */
+/* Checks only the format and labels of one node's plans, for calls that are too large to run. */
 void inspect_node(const struct scenario *scenario, uint32_t node, struct outcome *outcome);
 
 const char *verdict_name(enum verdict verdict);

@@ -48,21 +48,22 @@ static void assert_layout(const struct shm *shm)
         assert_ptr_equal(bounce_buffers_end, shm->stats);
     }
     const char *logs = shm_has_kernel_logs(shm) ? shm->kernel_logs : (char *)shm->sync_points;
-    const void *bounds[] = {shm->header,
-                            shm->header + 1,
-                            logs,
-                            logs + (shm_has_kernel_logs(shm) ? shm->members * KERNEL_LOG_BYTES : 0),
-                            shm_sync_point(shm, 0, 0),
-                            shm_sync_point(shm, last, SHM_SYNC_POINTS - 1) + 1,
-                            shm->rank_blocks,
-                            shm->rank_blocks + shm->members,
-                            shm_queue_head(shm, 0, 0),
-                            shm_queue_head(shm, last, op_queue_count(shm->size) - 1) + 1,
-                            shm_envelopes(shm, 0, 0),
-                            last_envelope + 1,
-                            bounce_buffers,
-                            bounce_buffers_end,
-                            (const char *)shm->header + shm->bytes};
+    const void *bounds[] = {
+        shm->header,
+        shm->header + 1,
+        logs,
+        logs + (shm_has_kernel_logs(shm) ? shm->members * shm_kernel_log_bytes(shm->size) : 0),
+        shm_sync_point(shm, 0, 0),
+        shm_sync_point(shm, last, SHM_SYNC_POINTS - 1) + 1,
+        shm->rank_blocks,
+        shm->rank_blocks + shm->members,
+        shm_queue_head(shm, 0, 0),
+        shm_queue_head(shm, last, op_queue_count(shm->size) - 1) + 1,
+        shm_envelopes(shm, 0, 0),
+        last_envelope + 1,
+        bounce_buffers,
+        bounce_buffers_end,
+        (const char *)shm->header + shm->bytes};
     for (size_t i = 1; i < ARRAY_SIZE(bounds); i++) {
         assert_true((uintptr_t)bounds[i - 1] <= (uintptr_t)bounds[i]);
         if (i % 2 == 0)

@@ -17,9 +17,24 @@ class Placement(enum.Enum):
     OWN = "a GPU for each rank"
     SHARED = "one GPU under MPS"
     SHARED_NO_MPS = "one GPU without MPS"
+    NODES = "two nodes"
+    NODES_TUNED = "two nodes, with more sockets for NCCL"
+
+    @property
+    def has_nodes(self) -> bool:
+        return self in (Placement.NODES, Placement.NODES_TUNED)
+
+    @property
+    def has_own_gpus(self) -> bool:
+        return self is Placement.OWN or self.has_nodes
 
 
-PLACEMENTS = {"shared": Placement.SHARED, "shared-no-mps": Placement.SHARED_NO_MPS}
+PLACEMENTS = {
+    "shared": Placement.SHARED,
+    "shared-no-mps": Placement.SHARED_NO_MPS,
+    "nodes": Placement.NODES,
+    "nodes-tuned": Placement.NODES_TUNED,
+}
 # Once a communicator has been captured, its plain calls must also be ordered against replays.
 APART_FROM_GRAPHS = ("stream", "pause", "groups")
 
@@ -74,6 +89,10 @@ def collective_cells(options: Options, case: str, ranks: int, collective: str) -
         case "shared-no-mps":  # where a call waits for time slices of milliseconds
             for size in options.sizes:
                 yield Cell(case, ranks, "stream", collective, size, calls=2, samples=3)
+        case "nodes" | "nodes-tuned":
+            for size in options.sizes:
+                calls = 20 if size <= MIB else 2
+                yield Cell(case, ranks, "stream", collective, size, calls=calls, samples=3)
         case "registered":
             yield Cell(case, ranks, case, collective, largest, calls=max(4, calls_for(largest)))
         case "stream":
@@ -92,7 +111,7 @@ def case_cells(options: Options, case: str, ranks: int) -> Iterator[Cell]:
         yield Cell(case, ranks, case, "allreduce", options.sizes[-1], calls=20, samples=3)
     elif case == "registered":
         yield Cell("copy", ranks, "copy", "allreduce", options.sizes[-1], calls=20)
-    usual = ("allreduce", "alltoall") if case in PLACEMENTS else COLLECTIVES
+    usual = ("allreduce", "alltoall") if case.startswith("shared") else COLLECTIVES
     for collective in options.collective or usual:
         yield from collective_cells(options, case, ranks, collective)
 

@@ -15,6 +15,11 @@ from .cells import COLLD, KIB, MIB, NCCL, Placement
 from .options import Options
 
 MPS_CONTROL = "nvidia-cuda-mps-control"
+# NCCL takes ranks with different host ids for different nodes, and talks by TCP between them.
+ACROSS_NODES = (
+    *("--nodes", "2", "--bind", "none", "--set", "trusted_interfaces=lo", "--"),
+    *("sh", "-c", 'exec env "NCCL_HOSTID=node$COLL_NODE" "$@"', "sh"),
+)
 START_FACTOR = 6  # of --timeout, since the driver may have to compile the kernels
 
 
@@ -30,6 +35,7 @@ class Launch:
     library: Path
     own_gpus: bool = False
     mps: bool = False
+    has_nodes: bool = False
     environment: dict[str, str] = field(default_factory=dict)  # of the daemon and the ranks
     rank_environment: dict[str, str] = field(default_factory=dict)
 
@@ -47,13 +53,16 @@ class Machine:
         self.gpus = int(count)
 
     def launch(self, library: str, placement: Placement, ranks: int) -> Launch:
-        launch = Launch(ranks, self.libraries[library])
+        launch = Launch(ranks, self.libraries[library], has_nodes=placement.has_nodes)
         settings = {"NCCL_SOCKET_IFNAME": "lo"}
-        launch.own_gpus = placement is Placement.OWN and ranks <= self.gpus
+        if library == NCCL and placement is Placement.NODES_TUNED:
+            settings["NCCL_SOCKET_NTHREADS"] = str(max(1, 8 // ranks))
+            settings["NCCL_NSOCKS_PERTHREAD"] = "2"
+        launch.own_gpus = placement.has_own_gpus and ranks <= self.gpus
         if not launch.own_gpus:
             launch.mps = placement is not Placement.SHARED_NO_MPS
             first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-            hidden = library == NCCL or placement is Placement.OWN
+            hidden = library == NCCL or placement.has_own_gpus
             launch.environment["CUDA_VISIBLE_DEVICES"] = "" if hidden else first
             launch.rank_environment["CUDA_VISIBLE_DEVICES"] = first
             if library == NCCL:
@@ -68,7 +77,8 @@ class Machine:
         capacity = max(options.sizes[-1] + KIB, options.groups[-1] * KIB, MIB)
         capacity += -capacity % (2 * MIB)  # as caching allocators do, so that it has large pages
         words = [
-            *(self.programs / "colld-run", "-n", launch.ranks, "--private", "--", "env"),
+            *(self.programs / "colld-run", "-n", launch.ranks, "--private"),
+            *(ACROSS_NODES if launch.has_nodes else ("--", "env")),
             *(f"{name}={value}" for name, value in launch.rank_environment.items()),
             *(self.programs / "gpu-race", launch.library, options.cublas, f"{folder}/meeting"),
             *("own" if launch.own_gpus else "shared", capacity),

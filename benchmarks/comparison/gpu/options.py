@@ -11,6 +11,7 @@ CASES = (
     *("graph", "registered", "stream", "pause", "groups"),
     *("communicator", "product", "shared", "shared-no-mps"),
 )
+CASES_ACROSS_NODES = ("nodes", "nodes-tuned")
 
 DESCRIPTION = """\
 Races colld's NCCL library against a real one on NVIDIA GPUs, and prints Markdown tables.
@@ -30,8 +31,10 @@ cases:
   product        how much cuBLAS is slowed by allreduces of the largest size on another stream
   shared         each size on a stream; the ranks and the daemon share one GPU under MPS
   shared-no-mps  the same without MPS
+  nodes          each size on a stream, with the ranks on two nodes that talk by TCP on loopback
+  nodes-tuned    the same, with NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD raised
 
-  But for the last two, each rank has a GPU. With too few GPUs that is imitated: the ranks share the
+  Unless it is shared, each rank has a GPU. With too few GPUs that is imitated: the ranks share the
   first one under MPS, and the daemon sees none. The race starts its own daemons and MPS server.
   Ranks that share a GPU need NCCL 2.30 or later. NCCL_* and COLL_* variables reach the ranks.
 
@@ -98,7 +101,8 @@ def parse(arguments: list[str]) -> Options:
         add(name, type=positive, default=default, metavar=metavar, help=text)
 
     add_list("-n", "--ranks", default="2,4,8", what="")
-    add("--cases", type=list_of(*CASES), default="all", metavar="LIST", help="(default: all)")
+    cases, usual = list_of(*CASES, *CASES_ACROSS_NODES), "(default: those on one node)"
+    add("--cases", type=cases, default=",".join(CASES), metavar="LIST", help=usual)
     which = f"{', '.join(COLLECTIVES)} or all (default: all; if shared, allreduce and alltoall)"
     add("--collective", type=list_of(*COLLECTIVES), metavar="LIST", help=which)
     add_list("--sizes", default="1K,64K,1M,16M,256M", what="")
@@ -112,5 +116,7 @@ def parse(arguments: list[str]) -> Options:
     options = parser.parse_args(arguments, Options())
     if not options.cases or options.collective == []:
         parser.error("--cases and --collective cannot be none")
+    if set(options.cases) & set(CASES_ACROSS_NODES) and 1 in options.ranks:
+        parser.error("two nodes need at least two ranks")
     options.cublas = options.cublas or find_cublas()
     return options

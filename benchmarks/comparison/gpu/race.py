@@ -4,7 +4,7 @@ import datetime
 
 from ..colld import find_programs
 from ..process import CompareError, note
-from .cells import NCCL, Placement, plan
+from .cells import NCCL, plan
 from .jobs import Machine
 from .measuring import Race
 from .options import parse
@@ -17,7 +17,7 @@ def describe(race: Race) -> str:
     if code := race.versions.get(NCCL):
         text += f", NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
     text += f", on {datetime.date.today().isoformat()}."
-    own = {cell.ranks for cell in race.cells if cell.placement is Placement.OWN}
+    own = {cell.ranks for cell in race.cells if cell.placement.has_own_gpus}
     if imitated := sorted(ranks for ranks in own if ranks > machine.gpus):
         text += (
             f" For {', '.join(map(str, imitated))} ranks, a GPU for each is imitated:"

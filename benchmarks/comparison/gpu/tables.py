@@ -20,6 +20,8 @@ TITLES = {
     ("stream", "pause", "groups"): "1 KiB on a stream",
     ("shared",): "On a stream, sharing a GPU with the daemon under MPS",
     ("shared-no-mps",): "On a stream, sharing a GPU with the daemon without MPS",
+    ("nodes",): "On a stream, on two nodes over TCP",
+    ("nodes-tuned",): "On a stream, on two nodes over TCP, with more sockets for NCCL",
 }
 HEADINGS = {"stream": "Back to back", "pause": "After 10 ms"}
 

@@ -149,7 +149,8 @@ static void work_add(struct work_list *list, const struct job *job, uint32_t ran
     uint32_t op_queue =
         pair ? op_queue_with(receives ? ROOT : RANKS - 1, receives) : COLLECTIVE_OP_QUEUE;
     work_list_open(list,
-                   (struct device_batch){job->ranks[rank].comm, .op_queue = (uint8_t)op_queue});
+                   (struct device_batch){job->ranks[rank].comm, .op_queue = (uint16_t)op_queue,
+                                         .peer = (uint8_t)op_queue_peer(op_queue)});
     work_list_add(list, &listed);
     work_list_close(list, &job->layout, CHANNELS, false);
 }

@@ -6,11 +6,11 @@
 #define COURTESY_LINGERS (2 * MILLISECOND)
 #define COURTEOUS_ROUNDS 1
 
-void link_share_adjust(struct engine_runner *runner)
+void link_share_adjust(struct engine_operation *operation)
 {
     static uint64_t heaviest, seen, short_comm, short_seen;
-    struct executor *executor = &runner->executor;
-    const struct rank_map *rank_map = runner->queue->comm->rank_map;
+    struct executor *executor = &operation->executor;
+    const struct rank_map *rank_map = operation->queue->comm->rank_map;
     uint64_t weight = rank_map->weight, now = clock_now();
     if (executor->rounds == 1) {
         short_comm = rank_map->id;

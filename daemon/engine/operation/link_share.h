@@ -8,5 +8,6 @@
 
 #include "daemon/engine/operation/private.h"
 
-/* Sets how many rounds the runner may have in flight. Call it whenever the runner has moved. */
-void link_share_adjust(struct engine_runner *runner);
+/* Sets how many rounds the operation may have in flight. Call it whenever the operation has moved.
+ */
+void link_share_adjust(struct engine_operation *operation);

@@ -1,10 +1,6 @@
 /*
  * An operation carries out the calls that all of an engine queue's members have admitted. The queue
  * owns it. On the engine's thread.
- *
- * Across nodes, the signature check runs beside the data, so it costs no latency, and the operation
- * succeeds only when both are through. Calls with private counts need the check first, because it
- * tells how many rounds there are.
  */
 #pragma once
 

@@ -3,24 +3,12 @@
 #include "daemon/device/gpu.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
-#include "daemon/engine/operation/engine_runner.h"
+#include "daemon/engine/operation/backend.h"
 #include "daemon/engine/state/failure.h"
-#include "plan/node/node.h"
 
 /* A round that stays on GPUs. Each costs a time slice there, yet none should hog the GPU. */
 #define GPU_ROUND_BYTES (1024 * MIB)
-
-static const struct request *first_request(const struct engine_operation *operation)
-{
-    return &operation->queue->member_queues[0].current->request;
-}
-
-void operation_bind(struct engine_operation *operation, uint32_t index, enum side side,
-                    struct view view)
-{
-    operation->views[index].of[BUFFER_SHOWN_INPUT + side] = view;
-    operation->devices[side][index] = view.device;
-}
+#define ROUNDS_IN_FLIGHT 4
 
 static struct view call_view(const struct engine_call *call, enum side side)
 {
@@ -34,34 +22,33 @@ static struct view call_view(const struct engine_call *call, enum side side)
                          .device = (int16_t)(place ? place->device->number : PLAN_HOST)};
 }
 
-bool operation_plan(struct engine_operation *operation, enum runner_purpose purpose,
-                    const struct signature *signature, const struct execution *execution)
+/* Returns the elements of the longest block. */
+static uint64_t operation_bind(struct engine_operation *operation)
 {
     const struct engine_queue *queue = operation->queue;
-    struct node_shape shape = {
-        .placement = queue->placement,
-        .self = queue->self,
-        .root = signature->root,
-        .collective = signature->collective,
-        .algorithm = node_choose(&queue->comm->rank_map->tuning, signature->collective,
-                                 queue->placement, execution->count * dtype_size(signature->dtype)),
-        .hip_gpus = gpus_of_vendor(GPU_HIP),
-        .no_peer_access = queue->comm->rank_map->no_peer_access,
-        .wide_partials = arithmetic_widens_partials(&execution->arithmetic),
-        .scaled_inputs = arithmetic_scales_inputs(&execution->arithmetic),
-        .devices = {operation->devices[SIDE_INPUT], operation->devices[SIDE_OUTPUT]}};
-    return plan_node(&operation->runners[purpose].plan, &shape);
+    uint64_t longest = 0;
+    operation->devices.hip_gpus = gpus_of_vendor(GPU_HIP);
+    operation->devices.no_peer_access = queue->comm->rank_map->no_peer_access;
+    for (uint32_t index = 0; index < queue->member_queue_count; index++) {
+        const struct engine_call *call = queue->member_queues[index].current;
+        operation->factors[index] = call->factor;
+        longest = max_u64(longest, shapes_longest(call->shapes));
+        for (int side = 0; side < SIDE_COUNT; side++) {
+            struct view view = call_view(call, side);
+            operation->views[index].of[BUFFER_SHOWN_INPUT + side] = view;
+            operation->devices.of[side][index] = view.device;
+        }
+    }
+    return longest;
 }
 
 /* Rounds may be as long as the members' slots allow if the plan involves only GPUs. */
-static uint64_t operation_chunk_bytes(const struct engine_operation *operation)
+static uint64_t operation_chunk_bytes(const struct engine_operation *operation, uint64_t usual)
 {
     const struct engine_queue *queue = operation->queue;
-    const struct signature *signature = &first_request(operation)->signature;
-    uint64_t usual = plan_chunk_bytes(signature, queue->placement->size,
-                                      round_bytes(&queue->comm->rank_map->placement));
-    uint64_t longest = plan_chunk_bytes(signature, queue->placement->size, GPU_ROUND_BYTES);
-    if (queue->placement->node_count > 1 || operation->runners[PURPOSE_DATA].plan.scratch_blocks)
+    uint64_t longest =
+        plan_chunk_bytes(operation_signature(operation), queue->placement->size, GPU_ROUND_BYTES);
+    if (operation->plan.units[0])
         return usual;
     for (uint32_t index = 0; index < queue->member_queue_count; index++) {
         for (int side = 0; side < SIDE_COUNT; side++) {
@@ -75,78 +62,62 @@ static uint64_t operation_chunk_bytes(const struct engine_operation *operation)
     return longest;
 }
 
-static uint64_t operation_cost(const struct engine_operation *operation)
+static bool operation_prepare(struct engine_operation *operation)
 {
-    uint64_t bytes = sizeof *operation;
-    for (const struct engine_runner *runner = operation->runners;
-         runner < operation->runners + PURPOSE_COUNT; runner++)
-        if (runner->started)
-            bytes += (runner->user.scratch ? runner->user.scratch->bytes : 0) +
-                     runner->plan.step_count * sizeof(struct step) +
-                     runner->plan.ref_count * sizeof(struct ref);
-    return bytes;
+    const struct engine_queue *queue = operation->queue;
+    const struct rank_map *rank_map = queue->comm->rank_map;
+    const struct signature *signature = operation_signature(operation);
+    uint64_t longest = operation_bind(operation);
+    struct node_call call =
+        node_call_of(signature, queue->placement, queue->self, &rank_map->tuning,
+                     flags_allow_narrow_partials(rank_map->flags));
+    call.shape.devices = &operation->devices;
+    call.arithmetic.factors = operation->factors;
+    operation->eager = call.method.eager;
+    if (!plan_node(&operation->plan, &call.shape))
+        return false;
+    struct call_size size = {signature->collective, queue->placement->size,
+                             queue->placement->node_count, longest * dtype_size(signature->dtype)};
+    operation->executor.execution = (struct execution){
+        .plan = &operation->plan,
+        .views = operation->views,
+        .arithmetic = call.arithmetic,
+        .count = longest,
+        .chunk_bytes = operation_chunk_bytes(operation, call.method.chunk_bytes),
+        .streaming = tuning_switches(&rank_map->tuning, SWITCH_LARGE_OUTPUT, &size),
+        .depth = ROUNDS_IN_FLIGHT,
+        .pending = operation->pending,
+        .backend = backend_start,
+        .context = operation};
+    executor_start(&operation->executor);
+    return true;
 }
 
 /*
- * The quota may be charged after the start, because scratch gets its pages only when a step uses
- * it, and no step starts after a failure.
+ * The quota may be charged after scratch is taken, because that gets its pages only when a step
+ * uses it, and no step starts after a failure.
  */
-void operation_start_runner(struct engine_operation *operation, enum runner_purpose purpose,
-                            bool planned, const struct execution *execution)
+void operation_plan(struct engine_operation *operation)
 {
     struct engine_comm *comm = operation->queue->comm;
-    struct engine_runner *runner = &operation->runners[purpose];
-    engine_runner_start(runner, operation->queue, purpose, planned, execution);
-    runner->user.allowance = &comm->schedule.allowance;
+    struct device_user *user = &operation->user;
+    *user =
+        (struct device_user){.finished = backend_finished, .allowance = &comm->schedule.allowance};
+    bool planned = operation_prepare(operation);
+    size_t bytes = planned ? executor_bytes(&operation->executor, BUFFER_SCRATCH) : 0;
+    if (!planned || (bytes && !(user->scratch = scratch_take(bytes)))) {
+        engine_comm_fail_with(comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
+        return;
+    }
+    operation->views[0].of[BUFFER_SCRATCH] =
+        (struct view){.base = bytes ? user->scratch->base : NULL, .device = PLAN_HOST};
+    operation->started = true;
     struct error err;
     if (charge_take(&operation->charge, comm->rank_map->account, QUOTA_HOST_MEMORY,
-                    operation_cost(operation), &err))
+                    sizeof *operation + (bytes ? user->scratch->bytes : 0) +
+                        operation->plan.step_count * sizeof(struct step) +
+                        operation->plan.ref_count * sizeof(struct ref),
+                    &err))
         engine_comm_fail_with(comm, err.status, "\"%s\": no working memory for a call: %s",
                               comm->rank_map->name, err.text);
-}
-
-void operation_start_data(struct engine_operation *operation, uint64_t longest)
-{
-    struct engine_queue *queue = operation->queue;
-    const struct request *request = first_request(operation);
-    const struct signature *signature = &request->signature;
-    for (uint32_t index = 0; index < queue->member_queue_count; index++) {
-        const struct engine_call *call = queue->member_queues[index].current;
-        operation->factors[index] = call->factor;
-        for (int side = 0; side < SIDE_COUNT; side++)
-            operation_bind(operation, index, side, call_view(call, side));
-    }
-    struct call_size size = {signature->collective, queue->placement->size,
-                             queue->placement->node_count, longest * dtype_size(signature->dtype)};
-    struct execution execution = {
-        .views = operation->views,
-        .arithmetic = {.dtype = signature->dtype,
-                       .op = signature->op,
-                       .ranks = queue->placement->size,
-                       .narrow_partials = flags_allow_narrow_partials(queue->comm->rank_map->flags),
-                       .factors = operation->factors},
-        .count = longest,
-        .streaming = size.nodes == 1 &&
-                     tuning_switches(&queue->comm->rank_map->tuning, SWITCH_LARGE_OUTPUT, &size)};
-    plan_reset(&operation->runners[PURPOSE_DATA].plan);
-    bool planned =
-        !execution.count || operation_plan(operation, PURPOSE_DATA, signature, &execution);
-    execution.chunk_bytes = operation_chunk_bytes(operation);
-    operation_start_runner(operation, PURPOSE_DATA, planned, &execution);
-}
-
-void operation_start_signature_check(struct engine_operation *operation)
-{
-    struct engine_queue *queue = operation->queue;
-    struct engine_runner *runner = &operation->runners[PURPOSE_SIGNATURE_CHECK];
-    struct view *views = operation->signature_check_views.of;
-    views[BUFFER_SHOWN_INPUT] = host_view(&operation->own, 1, sizeof operation->own);
-    views[BUFFER_SHOWN_OUTPUT] = host_view(&operation->all, 1, sizeof operation->all);
-    struct execution execution = {.views = &operation->signature_check_views,
-                                  .arithmetic = {.dtype = COLL_UINT8},
-                                  .count = sizeof operation->own,
-                                  .chunk_bytes = round_bytes(&queue->comm->rank_map->placement)};
-    operation_start_runner(
-        operation, PURPOSE_SIGNATURE_CHECK,
-        plan_signature_check(&runner->plan, queue->placement->node_count, queue->self), &execution);
 }

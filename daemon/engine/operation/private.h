@@ -1,47 +1,31 @@
-/* The structs that this folder's modules share. They belong to the engine's thread. */
+/* The struct that this folder's modules share. It belongs to the engine's thread. */
 #pragma once
 
-#include "daemon/engine/operation/signature_check.h"
 #include "daemon/engine/state/state.h"
-
-/* An operation may have one runner for each. Their transfers have labels that never match. */
-enum runner_purpose { PURPOSE_DATA, PURPOSE_SIGNATURE_CHECK, PURPOSE_AUDIT, PURPOSE_COUNT };
-
-/* See engine_runner.h. */
-struct engine_runner {
-    struct engine_queue *queue;
-    enum runner_purpose purpose;
-    bool started;
-    bool broken;          /* a transfer was not delivered */
-    uint32_t outstanding; /* transfers and device work */
-    struct plan plan;
-    struct pipeline pipeline;
-    struct executor executor;
-    struct device_user user;
-};
+#include "plan/node/call.h"
 
 /* See operation.h. */
 struct engine_operation {
     struct engine_queue *queue;
     struct engine_operation *next_spare;
-    struct signature_summary own, all; /* of this node, and of all nodes */
-    bool agreed;                       /* the signature check has passed */
+    bool started;
+    bool broken;          /* a transfer was not delivered */
+    bool eager;           /* see node_method */
+    uint64_t seq;         /* in all lanes */
+    uint32_t outstanding; /* transfers and device work */
     struct charge charge;
-    struct engine_runner runners[PURPOSE_COUNT];
-    struct views signature_check_views;
-    uint64_t *audit; /* [member queue][side][rank] */
+    struct device_user user;
+    struct plan plan;
+    struct executor executor;
+    uint32_t pending[EXECUTOR_MAX_COUNTERS];
 
     /* By member queue. */
-    int16_t devices[SIDE_COUNT][MAX_LOCAL_RANKS];
+    struct node_devices devices;
     uint64_t factors[MAX_LOCAL_RANKS];
     struct views views[MAX_LOCAL_RANKS];
 };
 
-/* Where an operand of the runner's plan lies. */
-static inline int16_t engine_runner_device(const struct engine_runner *runner,
-                                           const struct ref *ref)
+static inline const struct signature *operation_signature(const struct engine_operation *operation)
 {
-    if (ref->buffer == BUFFER_SCRATCH)
-        return PLAN_HOST;
-    return runner->executor.execution.views[ref->member].of[ref->buffer].device;
+    return &operation->queue->member_queues[0].current->request.signature;
 }

@@ -61,8 +61,9 @@ static bool report_signatures(const struct engine_queue *queue)
     return mismatch_end(queue, text);
 }
 
-uint64_t member_queue_count_with(const struct engine_queue *queue, uint32_t index, enum side side,
-                                 uint32_t other)
+/* The elements that a member queue's call sends to, or expects from, another rank of the queue. */
+static uint64_t member_queue_count_with(const struct engine_queue *queue, uint32_t index,
+                                        enum side side, uint32_t other)
 {
     const struct signature *signature = signature_at(queue, index);
     const struct collective_traits *traits = signature_traits(signature);
@@ -72,8 +73,8 @@ uint64_t member_queue_count_with(const struct engine_queue *queue, uint32_t inde
     return shape_count(shape, collective_block(traits, side, other));
 }
 
-bool member_queue_expects(const struct engine_queue *queue, uint32_t index, uint32_t sender,
-                          uint64_t count)
+static bool member_queue_expects(const struct engine_queue *queue, uint32_t index, uint32_t sender,
+                                 uint64_t count)
 {
     unsigned long long expected = member_queue_count_with(queue, index, SIDE_OUTPUT, sender);
     if (expected == count)
@@ -112,63 +113,11 @@ static bool counts_match(const struct engine_queue *queue)
     return true;
 }
 
-static uint64_t member_queue_balance(const struct engine_queue *queue, uint32_t index)
-{
-    uint64_t balance = 0, own = engine_queue_rank(queue, index);
-    for (uint64_t other = 0; other < queue->placement->size; other++) {
-        balance += hash_mix(hash_mix(0, own << 32 | other),
-                            member_queue_count_with(queue, index, SIDE_INPUT, (uint32_t)other));
-        balance -= hash_mix(hash_mix(0, other << 32 | own),
-                            member_queue_count_with(queue, index, SIDE_OUTPUT, (uint32_t)other));
-    }
-    return balance;
-}
-
-bool signature_check_begin(struct signature_summary *summary, const struct engine_queue *queue)
+bool signature_check(const struct engine_queue *queue)
 {
     const struct signature *signature = signature_at(queue, 0);
     for (uint32_t i = 1; i < queue->member_queue_count; i++)
         if (!signature_equal(signature, signature_at(queue, i)))
             return report_signatures(queue);
-    enum counts counts = signature_traits(signature)->counts;
-    if (counts != COUNTS_UNIFORM && !counts_match(queue))
-        return false;
-    *summary = (struct signature_summary){
-        .first = {*signature, queue->member_queues[0].member->rank, true}};
-    for (uint32_t i = 0; i < queue->member_queue_count; i++) {
-        summary->longest =
-            max_u64(summary->longest, shapes_longest(queue->member_queues[i].current->shapes));
-        if (counts == COUNTS_PRIVATE)
-            summary->balance += member_queue_balance(queue, i);
-    }
-    return true;
-}
-
-void signature_check_merge(struct signature_summary *merged, const struct signature_summary *left,
-                           const struct signature_summary *right)
-{
-    struct signature_summary result = *left;
-    if (!left->other.present)
-        result.other = signature_equal(&left->first.signature, &right->first.signature)
-                           ? right->other
-                           : right->first;
-    result.longest = max_u64(left->longest, right->longest);
-    result.balance += right->balance;
-    *merged = result;
-}
-
-bool signature_check_conclude(const struct signature_summary *summary,
-                              const struct engine_queue *queue)
-{
-    if (!summary->other.present)
-        return true;
-    char text[ERROR_TEXT_SIZE];
-    mismatch_begin(queue, text);
-    const struct rank_signature *signatures[] = {&summary->first, &summary->other};
-    for (size_t i = 0; i < ARRAY_SIZE(signatures); i++) {
-        uint32_t rank = (uint32_t)min_u64(signatures[i]->rank, queue->comm->shm->size - 1);
-        text_append(text, sizeof text, "%s", i ? "; " : "");
-        describe_ranks(queue, &rank, 1, &signatures[i]->signature, text);
-    }
-    return mismatch_end(queue, text);
+    return signature_traits(signature)->counts == COUNTS_UNIFORM || counts_match(queue);
 }

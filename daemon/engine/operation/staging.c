@@ -19,11 +19,11 @@ static uint64_t call_slots_before(const struct engine_call *call, uint64_t bytes
     return begun ? divide_up(bytes, slot) : bytes / slot;
 }
 
-bool staging_is_filled(const struct engine_runner *runner, uint64_t round)
+bool staging_is_filled(const struct engine_operation *operation, uint64_t chunks)
 {
-    uint64_t end = (round + 1) * runner->executor.execution.chunk_bytes;
-    for (uint32_t i = 0; i < runner->queue->member_queue_count; i++) {
-        const struct engine_call *call = runner->queue->member_queues[i].current;
+    uint64_t end = chunks * operation->executor.execution.chunk_bytes;
+    for (uint32_t i = 0; i < operation->queue->member_queue_count; i++) {
+        const struct engine_call *call = operation->queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, true);
         if (slots && atomic_load_explicit(&call->sync_point->filled, memory_order_acquire) < slots)
             return false;
@@ -31,12 +31,12 @@ bool staging_is_filled(const struct engine_runner *runner, uint64_t round)
     return true;
 }
 
-void staging_signal_done(const struct engine_runner *runner, uint64_t round)
+void staging_signal_done(const struct engine_operation *operation, uint64_t chunks)
 {
-    uint64_t end = (round + 1) * runner->executor.execution.chunk_bytes;
+    uint64_t end = chunks * operation->executor.execution.chunk_bytes;
     uint32_t members = 0;
-    for (uint32_t i = 0; i < runner->queue->member_queue_count; i++) {
-        const struct engine_call *call = runner->queue->member_queues[i].current;
+    for (uint32_t i = 0; i < operation->queue->member_queue_count; i++) {
+        const struct engine_call *call = operation->queue->member_queues[i].current;
         uint64_t slots = call_slots_before(call, end, false);
         if (!slots)
             continue;
@@ -45,5 +45,5 @@ void staging_signal_done(const struct engine_runner *runner, uint64_t round)
         members |= member_bit(call->member->index);
     }
     if (members)
-        shm_wake(runner->queue->comm->shm, members);
+        shm_wake(operation->queue->comm->shm, members);
 }

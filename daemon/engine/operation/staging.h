@@ -7,8 +7,9 @@
 
 #include "daemon/engine/operation/private.h"
 
-/* Whether every member that stages has filled its slots for this round. */
-bool staging_is_filled(const struct engine_runner *runner, uint64_t round);
+/* Whether every member that stages has filled its slots for so many chunks. */
+bool staging_is_filled(const struct engine_operation *operation, uint64_t chunks);
 
-/* Tells those members which slots the daemon has finished with, now that this round is over. */
-void staging_signal_done(const struct engine_runner *runner, uint64_t round);
+/* Tells those members which slots the daemon has finished with, now that so many chunks are done.
+ */
+void staging_signal_done(const struct engine_operation *operation, uint64_t chunks);

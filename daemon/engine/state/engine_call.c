@@ -132,7 +132,7 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
             slot < plan_chunk_bytes(&request->signature, size,
-                                    round_bytes(&call->member->comm->rank_map->placement)) ||
+                                    node_round_bytes(&call->member->comm->rank_map->placement)) ||
             (other_slot && other_slot != slot))
             return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;

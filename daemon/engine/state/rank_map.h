@@ -7,8 +7,7 @@
 #include "base/text.h"
 #include "daemon/core/quota.h"
 #include "daemon/net/net.h"
-#include "plan/placement.h"
-#include "plan/tuning.h"
+#include "plan/node/node.h"
 #include "proto/limits.h"
 #include "proto/shm.h"
 
@@ -48,20 +47,17 @@ static inline bool rank_map_is_local(const struct rank_map *rank_map, uint32_t r
     return rank_map->placement.node_of[rank] == rank_map->self;
 }
 
-/*
- * The bytes of a buffer that one round of the daemon lane covers, over all its blocks.
- * Nodes must agree on it.
- * Across nodes it grows with the ranks, or a large job's transfers would be tiny.
- */
-static inline uint64_t round_bytes(const struct placement *placement)
-{
-    uint64_t wanted = placement->node_count > 1 ? 64 * KIB * placement->size : 0;
-    return power_of_two_floor(min_u64(max_u64(wanted, MIB), 16 * MIB));
-}
-
 /* Appends "rank 3 (node b, pid 4711)". */
 void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size);
 
 /* Appends `allreduce #12 on "train"`, or `send #3 to rank 1 on "train"`. */
 void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
                             char *text, size_t size);
+
+/*
+ * The verdict on a rank's call that differs from a peer's. With private counts, the two counts are
+ * those of the block that the peer sends the rank.
+ */
+void rank_map_mismatch(const struct rank_map *rank_map, const struct call_record *call,
+                       uint32_t rank, const struct signature *theirs, uint32_t peer,
+                       struct error *err);

@@ -64,8 +64,7 @@ struct engine_queue {
     const struct placement *placement;
     uint32_t self; /* this node */
     bool is_pair;
-    uint32_t pair[2];    /* the sender's and the receiver's rank in the communicator */
-    uint64_t operations; /* started so far */
+    uint32_t pair[2]; /* the sender's and the receiver's rank in the communicator */
     struct engine_operation *operation; /* under way, or NULL */
     uint64_t unmaps_awaited;            /* before the operation's calls may end; see region.h */
     uint32_t member_queue_count;

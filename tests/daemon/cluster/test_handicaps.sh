@@ -78,7 +78,7 @@ on b ip link set eth1 down
 why="cannot register [0-9]+ bytes with eth0: Cannot allocate memory; colld may lock only 64 KiB"
 eventually shows b "No communicators"
 job_start small@10.1.0.1 "a b a"
-job_ends small COLL_ERR_NETWORK "node b $why"
+job_ends small COLL_ERR_NETWORK "node b: $why"
 reports b "(: |^  )colld may lock only 64 KiB: raise"
 ping_fails a 10.1.0.2 open "node b says: $why"
 

@@ -129,7 +129,7 @@ static void job_form(void)
         assert_true(rendezvous_join(&nodes[rank / RANKS_PER_NODE].node_conn, &request));
     }
     for (uint32_t node = 0; node < NODES; node++)
-        node_say(node, PEER_BODY(PREPARED), NULL);
+        node_say(node, PEER_BODY(PREPARED), &(Colld__Peer__Prepared)COLLD__PEER__PREPARED__INIT);
     for (uint32_t node = 0; node < NODES; node++)
         assert_true(nodes[node].started);
 }

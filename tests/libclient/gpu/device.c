@@ -58,11 +58,11 @@ bool gpu_is_shared(const struct test_rank *self)
 
 bool kernels_run_calls(const struct test_rank *self)
 {
-    bool one_node = true;
+    int members = 0;
     for (int rank = 0; rank < self->size; rank++)
-        one_node &= self->nodes[rank] == self->nodes[0];
-    return one_node && (!gpu_is_shared(self) ||
-                        (device.concurrent && !suite_setting("COLLD_TEST_HIP_EVERY", 0)));
+        members += self->nodes[rank] == self->nodes[self->rank];
+    return members == 1 || !gpu_is_shared(self) ||
+           (device.concurrent && !suite_setting("COLLD_TEST_HIP_EVERY", 0));
 }
 
 static void doze(void *milliseconds)

@@ -461,7 +461,7 @@ const struct test fault_tests[] = {
     {"output-elsewhere-is-poisoned", test_output_elsewhere_is_poisoned, "aa AA", TEST_UNJOINED},
     {"requests-are-poisoned", test_requests_are_poisoned, "aa ab", 0},
     {"results-are-whole", test_results_are_whole, "aaa aab", TEST_UNJOINED},
-    {"released-stream-spares-a-send", test_released_stream_spares_a_send, "ab", TEST_UNJOINED},
+    {"released-stream-spares-a-send", test_released_stream_spares_a_send, "AB", TEST_UNJOINED},
     {"pinned-pages-stay", test_pinned_pages_stay, "ab", 0},
     {"held-streams", test_held_streams, "aa AA ab", TEST_UNJOINED},
     {"daemon-stalls-in-a-call", test_daemon_stalls_in_a_call, "AA ab", 0},

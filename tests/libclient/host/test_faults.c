@@ -87,7 +87,13 @@ static void test_mismatched_arrays(struct test_rank *self)
     static const enum operation choices[] = {ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV};
     for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
         CHECK_OK(rank_join(self, operations[choices[i]].name, NULL));
-        CHECK_FAILS(varying_call(self, choices[i]), COLL_ERR_MISMATCH, operations[choices[i]].name);
+        coll_status status = varying_call(self, choices[i]);
+        /* Across nodes, only the receiver of the block is sure to find that its count differs. */
+        int receiver = choices[i] == GATHERV ? 0 : 1;
+        if (!status && choices[i] != ALLGATHERV && self->rank != receiver &&
+            layout_spans_nodes(world->layout))
+            status = coll_barrier(self->comm, NULL);
+        CHECK_FAILS(status, COLL_ERR_MISMATCH, operations[choices[i]].name);
         rank_leave(self);
     }
 }

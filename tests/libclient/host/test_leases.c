@@ -198,7 +198,10 @@ static void stall_check(struct test_rank *self, int stopped, int quitter)
         CHECK(tries < 20);
         struct test_rank brief = rank_join_another(self, "stall", NULL);
         int *values = values_allocate(self, LONG_COUNT, 0);
-        interrupted = transfer_interrupt(&brief, values, stopped, quitter) && !is_shared(values);
+        /* Only a buffer that was lent to the stopped daemon has to be revoked. */
+        bool lends = layout_forces_daemon_lane(world->layout, self->rank) && stopped == quitter;
+        interrupted =
+            transfer_interrupt(&brief, values, stopped, quitter) && is_shared(values) != lends;
         rank_leave(&brief);
         CHECK_OK(coll_mem_free(self->client, values));
         CHECK_OK(sum(self, &interrupted, 1, NULL));
@@ -252,9 +255,9 @@ static const struct test tests[] = {
     {"rank-stalls-in-a-step", test_rank_stalls_in_a_step, "aa", 0},
     {"rank-dies-in-a-step", test_rank_dies_in_a_step, "aa", 0},
     {"neighbour-of-a-revoked-buffer", test_neighbour_of_a_revoked_buffer, "aa", 0},
-    {"own-daemon-stalls-while-writing", test_own_daemon_stalls_while_writing, "AA ab", 0},
-    {"own-daemon-stalls-while-reading", test_own_daemon_stalls_while_reading, "ba", 0},
-    {"sending-daemon-stalls", test_sending_daemon_stalls, "ba", 0},
+    {"own-daemon-stalls-while-writing", test_own_daemon_stalls_while_writing, "AA ab AB", 0},
+    {"own-daemon-stalls-while-reading", test_own_daemon_stalls_while_reading, "ba BA", 0},
+    {"sending-daemon-stalls", test_sending_daemon_stalls, "ba BA", 0},
     {0},
 };
 

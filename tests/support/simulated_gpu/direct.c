@@ -40,7 +40,7 @@ static void table_translate(struct device_table *table, int device)
                 direct_translate(table->inboxes[rank], inbox_bytes(&table->layout), device);
     if (!arena_contains(table->log))
         return;
-    uint32_t op_queues = 1 + 2 * table->layout.size;
+    uint32_t op_queues = 1 + 2 * table->layout.ranks;
     table->log = direct_translate(table->log, sizeof *table->log, device);
     table->heads = direct_translate(table->heads, op_queues * sizeof *table->heads, device);
     table->replay_fences = direct_translate(table->replay_fences, op_queues * sizeof(u32), device);
@@ -51,8 +51,8 @@ static uint64_t call_span(const struct device_call *call, const u64 *words,
 {
     bool per_rank = call->flags & (side ? CALL_OUTPUT_PER_RANK : CALL_INPUT_PER_RANK);
     uint64_t span =
-        call->extents[side] ? 0 : call->bytes[side] * (per_rank ? table->layout.size : 1);
-    for (uint32_t rank = 0; call->extents[side] && rank < table->layout.size; rank++) {
+        call->extents[side] ? 0 : call->bytes[side] * (per_rank ? table->layout.ranks : 1);
+    for (uint32_t rank = 0; call->extents[side] && rank < table->layout.ranks; rank++) {
         const u64 *extent = &words[call->extents[side] + 2 * rank];
         span = max_u64(span, extent[1] ? extent[0] + extent[1] : 0);
     }
@@ -116,14 +116,19 @@ static u64 *work_translate(struct direct_work *work, int device)
     return list;
 }
 
-/* An empty segment may start at the end of its allocation, and is never read. */
-static char *import_translate(void *device, u64 address)
+static char *host_translate(void *device, uint64_t address)
 {
     pthread_mutex_lock(&simulator_lock);
     char *backing = region_translate((void *)(uintptr_t)address, 1, *(int *)device);
     pthread_mutex_unlock(&simulator_lock);
-    imports_read++;
     return backing;
+}
+
+/* An empty segment may start at the end of its allocation, and is never read. */
+static char *import_translate(void *device, u64 address)
+{
+    imports_read++;
+    return host_translate(device, address);
 }
 
 void direct_run(struct work *work, int device)
@@ -142,6 +147,6 @@ void direct_run(struct work *work, int device)
     direct_emulate(&argument, &(struct emulation){work->launch.blocks <= MOST_THREADED_BLOCKS
                                                       ? machine.direct_threads
                                                       : 1,
-                                                  NULL, import_translate, &device});
+                                                  NULL, import_translate, &device, host_translate});
     pthread_mutex_lock(&simulator_lock);
 }

@@ -52,6 +52,8 @@ static void thread_pause(void)
     (running->emulation->import_translate                                                          \
          ? running->emulation->import_translate(running->emulation->context, address)              \
          : (char *)(address))
+#define HOST_ADDRESS(address)                                                                      \
+    (running->emulation->host_translate(running->emulation->context, address))
 
 /* GCC warns of loops that it cannot annotate. */
 #undef NOT_UNROLLED

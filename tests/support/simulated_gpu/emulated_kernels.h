@@ -18,6 +18,7 @@ struct emulation {
     void (*touched)(void *context, const char *address, unsigned bytes, bool written);
     char *(*import_translate)(void *context, u64 address);
     void *context;
+    char *(*host_translate)(void *context, __UINT64_TYPE__ address); /* for calls across nodes */
 };
 
 void direct_emulate(const struct direct_work *work, const struct emulation *emulation);

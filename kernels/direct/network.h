@@ -1,0 +1,246 @@
+/*
+ * Calls across nodes. A block takes every n-th round of the rank's plan (plan/node/node.h), and
+ * runs its stages one after another; the blocks together keep the network busy. In each stage the
+ * workers copy and reduce. Meanwhile the signallers hand chunks to the daemon through the net
+ * queue (proto/net_queue.h), meet the node's other ranks, and wait for what is due.
+ */
+#pragma once
+
+#include "kernels/direct/bulk.h"
+#include "kernels/direct/log.h"
+#include "kernels/direct/steps.h"
+#include "proto/net_queue.h"
+
+/* A poll of host memory takes many times as long as one of the GPU's. */
+#define LOOK_BETWEEN_HOST_POLLS (LOOK_OFTEN > 16 ? LOOK_OFTEN / 16 : LOOK_OFTEN)
+
+INLINE u32 berth_counter(u32 stage)
+{
+    return state()->network.berth * BERTH_COUNTER_BYTES + stage * (u32)sizeof(u64);
+}
+
+/* Returns the command's number, once its entry is free. */
+INLINE u32 command_reserve(const struct net_queue *queue)
+{
+    struct device_comm *comm = state()->batch.comm;
+    u32 number = RELAXED_ADD(&comm->net_commands, 1), accepted = RELAXED_LOAD(&comm->net_accepted);
+    if (number - accepted < NET_QUEUE_COMMANDS)
+        return number;
+    for (u32 polls = 0;
+         number - (accepted = RELAXED_LOAD(&queue->accepted)) >= NET_QUEUE_COMMANDS &&
+         wait_goes_on(&polls, LOOK_BETWEEN_HOST_POLLS);)
+        continue;
+    RELAXED_STORE(&comm->net_accepted, accepted);
+    return number;
+}
+
+/* The fence before the last word also covers the chunk, which the workers wrote before a barrier.
+ */
+OUT_OF_LINE void command_post(const struct step *step, u32 index, u32 number, u32 chunk)
+{
+    struct block_state *s = state();
+    const struct device_plan *plan = current_plan();
+    struct round round = round_find(chunk);
+    u64 block_count = step_block_count(step);
+    u32 count = (u32)measure_count(&step->measure, &round, block_count);
+    if (!count && !step_runs_empty(step, &round))
+        return;
+    u32 pair = s->batch.op_queue;
+    u32 peer = pair ? (pair - 1) / 2 : step->peer;
+    u32 bytes = count << (step_arithmetic(step) & ARITHMETIC_WIDE_OUTPUTS ? 2 : element_shift());
+    u32 offset = (s->network.berth - plan->first_berth) * plan->berth_bytes +
+                 (u32)(ref_start(step_ref(step, 0), &round) << element_shift());
+    u32 flags = (step->kind == STEP_RECEIVE ? NET_RECEIVE : 0) | (pair ? NET_TRANSFER : 0) |
+                (plan->eager && !chunk ? NET_MAY_BE_EAGER : 0);
+    struct net_queue *queue = (struct net_queue *)HOST_ADDRESS(plan->queue);
+    u32 place = command_reserve(queue);
+    if (block_has_failed())
+        return;
+    u64 *words = (u64 *)&queue->commands[place % NET_QUEUE_COMMANDS];
+    log_write(&words[0], current_call()->flags & CALL_PRIVATE_COUNTS ? block_count : header_word(0),
+              header_word(1));
+    log_write(&words[2], header_word(2), call_seq(index));
+    log_write(&words[4], number | (u64)step->tag << 32, offset | (u64)bytes << 32);
+    RELAXED_STORE(&words[6], berth_counter(step->due) | (u64)plan->data.index << 32 |
+                                 (u64)plan->counters.index << 40 | (u64)peer << 48);
+    RELAXED_ADD(&s->network.expected[step->due], 1);
+    fence(0);
+    RELAXED_STORE(&words[7], flags | (u64)(place + 1) << 32);
+}
+
+_Static_assert(__builtin_offsetof(struct net_command, seq) == 24 &&
+                   __builtin_offsetof(struct net_command, round) == 32 &&
+                   __builtin_offsetof(struct net_command, offset) == 40 &&
+                   __builtin_offsetof(struct net_command, pool) == 52 &&
+                   __builtin_offsetof(struct net_command, peer) == 54 &&
+                   __builtin_offsetof(struct net_command, number) == 60,
+               "a command is written in words");
+
+/* The counter is zero again for the berth's next round. */
+OUT_OF_LINE void stage_await(u32 stage)
+{
+    u32 *expected = &state()->network.expected[stage];
+    u64 *counter = (u64 *)(HOST_ADDRESS(current_plan()->counters.address) + berth_counter(stage));
+    if (!*expected)
+        return;
+    for (u32 polls = 0; load_acquire(counter, 0) < *expected;)
+        if (!wait_goes_on(&polls, LOOK_BETWEEN_HOST_POLLS))
+            return;
+    RELAXED_STORE(counter, 0);
+    *expected = 0;
+}
+
+/* `met` says that the ranks have just met, by their headers. */
+INLINE _Bool round_run(u32 index, u32 number, _Bool met)
+{
+    struct block_state *s = state();
+    const struct device_plan *plan = current_plan();
+    u32 waves = plan->layout.waves, chunk = waves > 1 ? number / waves : number;
+    const u32 *wave = &plan->waves[number - chunk * waves];
+    NOT_UNROLLED
+    for (u32 at = wave[0] + (met && s->table.layout.size > 1); at < wave[1]; at++) {
+        struct device_stage stage =
+            ((const struct device_stage *)((const char *)plan + plan->stages_at))[at];
+        if (THREAD_IS_WORKER && stage.moves)
+            stage_move(stage.first + stage.transfers, stage.moves, chunk);
+        FOR_EACH_SIGNALLER(i, stage.transfers)
+            command_post(plan_step(stage.first + i), index, number, chunk);
+        if (stage.flags & STAGE_MEETS && THREAD_IS_CONTROL)
+            channel_meet(s->network.meetings + 1);
+        if (stage.flags & STAGE_AWAITS && THREAD_IS_CONTROL) {
+            WARP_BARRIER();
+            FOR_EACH_SIGNALLER(first, 1)
+                stage_await(stage.number);
+        }
+        if (!(stage.flags & STAGE_BARRIER))
+            continue;
+        BLOCK_BARRIER();
+        _Bool failed = block_has_failed();
+        FOR_EACH_LOGGER(first, stage.flags & STAGE_MEETS)
+            s->network.meetings++;
+        BLOCK_BARRIER();
+        if (failed)
+            return 0;
+    }
+    return 1;
+}
+
+/* Before a barrier. */
+INLINE void plan_load(void)
+{
+    struct network_state *network = &state()->network;
+    const struct device_call *call = current_call();
+    const char *plan = HOST_ADDRESS(call->plan);
+    _Bool fits = call->plan_bytes <= sizeof network->plan_copy;
+    FOR_EACH_WORKER(pack, fits ? call->plan_bytes / VECTOR_BYTES : 0)
+        aligned_store(&network->plan_copy[pack * VECTOR_BYTES],
+                      inbox_load(plan + (u64)pack * VECTOR_BYTES, 1));
+    FOR_EACH_LOGGER(stage, PLAN_MAX_STAGES)
+        network->expected[stage] = 0;
+    FOR_EACH_LOGGER(first, 1) {
+        network->plan = (const struct device_plan *)(fits ? network->plan_copy : plan);
+        network->longest = call->header[HEADER_COUNT];
+    }
+}
+
+/* By one thread, between barriers. */
+INLINE void berth_enter(u32 berth)
+{
+    struct network_state *network = &state()->network;
+    const struct device_plan *plan = current_plan();
+    network->berth = plan->first_berth + berth;
+    network->scratch = HOST_ADDRESS(plan->data.address) + (u64)berth * plan->berth_bytes;
+}
+
+/* With private counts, the node has as many rounds as its ranks' longest block needs. */
+INLINE u32 collective_rounds(void)
+{
+    const struct device_call *call = current_call();
+    if (!(call->flags & CALL_PRIVATE_COUNTS))
+        return call->rounds;
+    u64 chunks = (state()->network.longest + call->chunk - 1) >> __builtin_ctz(call->chunk);
+    return (chunks ? (u32)chunks : 1) * current_plan()->layout.waves;
+}
+
+OUT_OF_LINE _Bool channel_run_plan(u32 index, u32 half)
+{
+    struct block_state *s = state();
+    struct channel channel = channel_of(index, half);
+    if (THREAD_IS_CONTROL)
+        bulk_headers_send(index, half);
+    plan_load();
+    if (THREAD_IS_CONTROL)
+        bulk_headers_receive(index, half);
+    BLOCK_BARRIER();
+    _Bool failed = block_has_failed();
+    FOR_EACH_LOGGER(first, 1) {
+        berth_enter(channel.number);
+        s->network.inbox_offset = inbox_scratch(&s->table.layout, channel.number);
+        s->network.meetings = RELAXED_LOAD(&s->batch.comm->steps[channel.number]);
+        if (channel.call->flags & CALL_PRIVATE_COUNTS)
+            s->network.longest = longest_heard() >> element_shift();
+    }
+    BLOCK_BARRIER();
+    if (failed)
+        return 0;
+    batch_note_meeting(index);
+    NOT_UNROLLED
+    for (u32 number = channel.place; number < collective_rounds(); number += channel.call->channels)
+        if (!round_run(index, number, number == channel.place))
+            return 0;
+    FOR_EACH_LOGGER(first, 1)
+        s->batch.comm->steps[channel.number] = s->network.meetings;
+    return 1;
+}
+
+/* Takes any free berth of the plan's kind, so that memory follows the transfers under way. */
+OUT_OF_LINE void berth_take(void)
+{
+    u32 *taken = &state()->batch.comm->berths_taken[current_plan()->first_berth];
+    u32 berth = BLOCK_INDEX % TRANSFER_BERTHS;
+    for (u32 polls = 0; __atomic_exchange_n(&taken[berth], 1, __ATOMIC_RELAXED) &&
+                        wait_goes_on(&polls, LOOK_OFTEN);)
+        berth = (berth + 1) % TRANSFER_BERTHS;
+    fence(1);
+    berth_enter(berth);
+}
+
+/* Runs every n-th round of a send or a receive, from `first` on. */
+OUT_OF_LINE _Bool transfer_run_plan(u32 index, u32 first, u32 blocks)
+{
+    struct block_state *s = state();
+    plan_load();
+    BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(one, 1)
+        berth_take();
+    if (!block_goes_on())
+        return 0;
+    NOT_UNROLLED
+    for (u32 number = first; number < current_call()->rounds; number += blocks) {
+        if (!round_run(index, number, 0))
+            return 0;
+        batch_note_meeting(index + number - first);
+    }
+    FOR_EACH_SIGNALLER(one, 1) {
+        fence(0);
+        RELAXED_STORE(&s->batch.comm->berths_taken[s->network.berth], 0);
+    }
+    return 1;
+}
+
+/* The blocks take the batch's rounds in turn. */
+OUT_OF_LINE void batch_run_remote_transfers(void)
+{
+    const struct block_state *s = state();
+    u32 blocks = s->batch.width, next = s->block;
+    NOT_UNROLLED
+    for (u32 index = 0; s->block < blocks && index < s->batch.call_count; index++) {
+        u32 rounds = CALL_FIELD(index, rounds);
+        if (next < rounds) {
+            call_select(index);
+            if (!transfer_run_plan(index, next, blocks))
+                return;
+        }
+        next = (next + blocks - rounds % blocks) % blocks;
+    }
+}
