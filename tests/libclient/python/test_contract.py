@@ -8,11 +8,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from colld.pytorch.batch import Batch
+from colld.pytorch.join import join
+from colld.pytorch.options import Options
 from ranks import LAST, RANK, SIZE, await_true, raises, run
 from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
@@ -197,6 +200,19 @@ def test_coalescing_with_a_device() -> None:
         assert any(result is first or torch.equal(result, first) for result in future.wait())
 
 
+def test_a_batch_starts_together() -> None:
+    if HAS_PYTHON_BACKENDS:
+        raise SkipTest("PyTorch sees to that")
+    world, got = dist.group.WORLD, [poison(), poison()]
+    steps = [dist.P2POp(dist.irecv, one, BEFORE) for one in got]
+    steps += [dist.P2POp(dist.isend, data(RANK), AFTER)] * 2
+    settle(world, data(0))
+    with mock.patch.object(Batch, "end", autospec=True, side_effect=Batch.end) as end:
+        wait(dist.batch_isend_irecv(steps))
+    assert [len(call.args[0].result()) for call in end.call_args_list] == [len(steps)]
+    same(got, [data(BEFORE)] * 2)
+
+
 def test_beside_gloo() -> None:
     group = dist.new_group(backend="cpu:gloo,cuda:colld")
     for tensor in (data(RANK), data(RANK).cpu()):
@@ -209,8 +225,6 @@ def test_beside_gloo() -> None:
 
 
 def test_options_and_sequence_numbers() -> None:
-    from colld.pytorch.options import Options
-
     group = dist.new_group(timeout=timedelta(seconds=77), pg_options=Options(True))
     backend = group._get_backend(DEVICE)
     options = backend.options
@@ -286,8 +300,6 @@ def test_the_flight_recorder() -> None:
 
 
 def test_ctrl_c_ends_any_wait() -> None:
-    from colld.pytorch.join import join
-
     signal.signal(signal.SIGINT, signal.default_int_handler)
     waits: list[Callable[[Any], object]] = [
         lambda group: dist.all_reduce(full(0), group=group),

@@ -33,6 +33,7 @@ _OPERATORS = {
     "send": "send",
     "barrier": "barrier",
 }
+_BATCH_DEPTH = 8  # frames between batch_isend_irecv() and the backend, at most
 
 
 class _Kernel(modes.TorchDispatchMode):
@@ -69,6 +70,17 @@ def _arguments(op: Any, group: dist.ProcessGroup, given: list[Any]) -> list[obje
     return [named[a.name] if a.name in named else next(rest) for a in op._schema.arguments]
 
 
+def _batch_length() -> int:
+    """Of the batch_isend_irecv() that is making this call, or 0."""
+    frame: Any = sys._getframe()
+    for _ in range(_BATCH_DEPTH):
+        if not (frame := frame.f_back):
+            break
+        if frame.f_code.co_name == "batch_isend_irecv" and "p2p_op_list" in frame.f_locals:
+            return len(frame.f_locals["p2p_op_list"])
+    return 0
+
+
 @never_compiled
 class ProcessGroup(Collectives, dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, options: Options) -> None:
@@ -76,6 +88,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
         Collectives.__init__(self, store, rank, options)
         self._store = store
         self._description = "undefined"
+        self._rest_of_batch = 0
 
     def _show(self, name: str, run: Callable[[], Work], given: list[Any]) -> Work:
         """Passes the call through the dispatch modes, such as CommDebugMode."""
@@ -94,6 +107,19 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
                 pushed.callback(modes._pop_mode)
             op(*arguments)
         return kernel.work or run()
+
+    def _transfer(self, tensors: list[torch.Tensor], peer: int, tag: int, *, sends: bool) -> Work:
+        """Older releases make a batch's calls one by one, which may deadlock on streams."""
+        if not self._batch:
+            self._rest_of_batch = _batch_length()
+            if self._rest_of_batch:
+                self.start_coalescing()
+        rest, self._rest_of_batch = self._rest_of_batch, 0  # An exception ends the batch.
+        work = Collectives._transfer(self, tensors, peer, tag, sends=sends)
+        self._rest_of_batch = max(rest - 1, 0)
+        if rest == 1:
+            self.end_coalescing()
+        return work
 
     def getGroupName(self) -> str:
         return str(self.options.group_name)
