@@ -151,7 +151,7 @@ static void rank_init(uint32_t number, struct net_member *member, int doorbell)
 
 static void node_join(uint32_t node)
 {
-    static const struct net_listener listener = {on_failed, on_closed, on_counted};
+    static const struct net_listener listener = {on_failed, on_closed, on_counted, NULL};
     static struct net_member all[2][MOST_MEMBERS];
     struct net_address addresses[] = {*net_address(nets[0]), *net_address(nets[1])};
     struct net_comm_options options = {.id = 1,

@@ -169,6 +169,8 @@ struct net_listener {
     void (*closed)(void *context);
     /* On a progress thread, after it has added to a member's counter. */
     void (*counted)(void *context, uint32_t member);
+    /* On one, if set: a member's pending chunks need so much memory now. Any error refuses it. */
+    coll_status (*charge)(void *context, uint32_t member, uint64_t bytes, struct error *err);
 };
 
 /* The listener and the arrays, but for the addresses, must last until closed(). */

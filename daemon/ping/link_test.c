@@ -230,7 +230,7 @@ static void on_done(struct net_transfer *transfer, bool delivered)
 static void run_open(struct message *message)
 {
     struct link_test *test = CONTAINER_OF(message, struct link_test, open);
-    static const struct net_listener listener = {on_failed, on_closed, NULL};
+    static const struct net_listener listener = {.failed = on_failed, .closed = on_closed};
     static const uint32_t node_of[] = {0, 1}, member_of[] = {0, 0};
     struct net_comm_options options = {.id = test->id,
                                        .addresses = test->net_addresses,

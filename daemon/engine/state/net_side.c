@@ -74,12 +74,21 @@ static void on_closed(void *context)
 {
     struct engine_comm *comm = context;
     comm->net_holds = false;
+    for (uint32_t member = 0; member < comm->member_count; member++)
+        charge_refund(&comm->members[member].shared.net_charge);
     engine_thread_wake(comm);
 }
 
 static void on_counted(void *context, uint32_t member)
 {
     shm_wake(((const struct engine_comm *)context)->shm, member_bit(member));
+}
+
+static coll_status on_charge(void *context, uint32_t member, uint64_t bytes, struct error *err)
+{
+    struct engine_comm *comm = context;
+    return charge_take(&comm->members[member].shared.net_charge, comm->rank_map->account,
+                       QUOTA_HOST_MEMORY, bytes, err);
 }
 
 /* If some node's net address was refused, rewords the error with both nodes' names. The net does
@@ -98,7 +107,7 @@ static void error_name_nodes(const struct rank_map *rank_map, struct error *err)
 
 bool engine_comm_open_net(struct engine_comm *comm)
 {
-    static const struct net_listener listener = {on_failed, on_closed, on_counted};
+    static const struct net_listener listener = {on_failed, on_closed, on_counted, on_charge};
     const struct rank_map *rank_map = comm->rank_map;
     struct net_comm_options options = {.id = rank_map->id,
                                        .addresses = rank_map->net_addresses,

@@ -248,6 +248,10 @@ static void connected_reap(struct connected_port *port)
         if (is_last)
             break;
     }
+    /* A card may drop the completions of an endpoint that is closed, and their receives with them.
+     */
+    if (port->shared)
+        connected_fill_shared(port);
 }
 
 static bool connected_poll(struct link_port *base)
@@ -313,7 +317,7 @@ static int connected_share_receives(struct connected_port *port)
     struct fi_info *info = port->fabric.info;
     struct fi_rx_attr attributes = *info->rx_attr;
     struct fid_ep *queue = NULL;
-    attributes.size = SHARED_RECEIVES;
+    attributes.size = SHARED_RECEIVES - 1; /* cards add one, and round up to a power of two */
     if (!(info->mode & FI_RX_CQ_DATA) && !(info->rx_attr->mode & FI_RX_CQ_DATA))
         return 0;
     if (!info->domain_attr->max_ep_srx_ctx ||
@@ -327,7 +331,8 @@ static int connected_share_receives(struct connected_port *port)
     port->shared->endpoint = queue;
     list_remove(&port->shared->in_port);
     connection_mark_up(port->shared);
-    return connection_start_receiving(port->shared, SHARED_RECEIVES);
+    connected_fill_shared(port);
+    return list_empty(&port->shared->posted) ? -FI_ENOMEM : 0;
 }
 
 static int connected_listen(struct connected_port *port)

@@ -9,7 +9,7 @@
 #include "daemon/net/ofi/fabric.h"
 #include "daemon/net/ofi/port.h"
 
-#define RECEIVES_PER_LINK 8
+#define RECEIVES_PER_LINK 4
 #define SHARED_RECEIVES 256
 #define TRANSMITS_PER_LINK 128
 
@@ -70,6 +70,7 @@ void connection_fail(struct msg_connection *connection, int error);
 
 /* connected_io.c */
 int connection_start_receiving(struct msg_connection *connection, size_t count);
+void connected_fill_shared(struct connected_port *port);
 void connection_drop_operations(struct msg_connection *connection);
 bool connected_retry(struct connected_port *port);
 bool connected_read_completions(struct connected_port *port);

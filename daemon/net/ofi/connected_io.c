@@ -147,9 +147,33 @@ static bool connection_issue(struct msg_connection *connection, struct list *wai
     return issued;
 }
 
+/* Returns false if the shared queue is full. */
+static bool receive_share(struct msg_operation *receive)
+{
+    if (receive->connection->ended || operation_issue(receive)) {
+        operation_recycle(receive);
+        return false;
+    }
+    list_remove(&receive->in_list);
+    list_append(&receive->connection->posted, &receive->in_list);
+    return true;
+}
+
+void connected_fill_shared(struct connected_port *port)
+{
+    struct msg_operation *receive = NULL;
+    for (size_t i = 0; i < SHARED_RECEIVES; i++)
+        if (!(receive = packet_take(port->shared, OPERATION_RECEIVE)) || !receive_share(receive))
+            return;
+}
+
 static void operation_submit(struct msg_operation *operation)
 {
     struct msg_connection *connection = operation->connection;
+    if (connection == connection->port->shared) {
+        receive_share(operation);
+        return;
+    }
     struct list *waiting = operation->kind == OPERATION_RECEIVE ? &connection->waiting_receives
                                                                 : &connection->waiting_transmits;
     list_remove(&operation->in_list);
@@ -286,7 +310,8 @@ static struct msg_operation *completion_operation(const struct connected_port *p
 static void connected_complete(struct connected_port *port, const struct fi_cq_data_entry *entry)
 {
     struct msg_operation *operation = completion_operation(port, entry->flags, entry->op_context);
-    if (entry->flags & FI_REMOTE_WRITE) {
+    /* With shared receives, verbs 1.17 shows a write's notice as a message that has such data. */
+    if (entry->flags & (FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA)) {
         if (entry->flags & FI_REMOTE_CQ_DATA)
             port->events->written(port->context, (uint32_t)entry->data);
         if (operation)

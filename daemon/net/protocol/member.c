@@ -10,6 +10,7 @@
 
 /* So that no rank keeps the thread from the others. */
 #define COMMANDS_PER_TURN 32
+#define OPS_PER_CHARGE 1024
 #define KNOWN_FLAGS (NET_RECEIVE | NET_TRANSFER | NET_MAY_BE_EAGER)
 
 _Static_assert(sizeof(struct signature) == sizeof(((struct net_command *)0)->signature),
@@ -83,6 +84,22 @@ static struct net_chunk command_chunk(const struct net_command *command, uint32_
     return chunk;
 }
 
+static bool member_make_room(struct member_state *member)
+{
+    const struct net_comm_options *options = &member->net_comm->options;
+    struct error err = {COLL_ERR_LIMIT, "the limit is reached"};
+    if (member->holds <= member->paid_ops)
+        return true;
+    member->paid_ops += OPS_PER_CHARGE;
+    if (member->paid_ops <= NET_QUEUE_KINDS * NET_MAX_PENDING &&
+        (!options->listener->charge ||
+         !options->listener->charge(options->context, member->index,
+                                    member->paid_ops * sizeof(struct op), &err)))
+        return true;
+    member_fail(member, err.status, "has too many chunks under way: %s", err.text);
+    return false;
+}
+
 static void command_run(struct member_state *member, const struct net_command *command)
 {
     struct net_pool *pool = member_pool(member, command->pool);
@@ -92,13 +109,12 @@ static void command_run(struct member_state *member, const struct net_command *c
         member_fail(member, COLL_ERR_INVALID, "posted a command that %s", flaw);
         return;
     }
+    if (!member_make_room(member))
+        return;
     struct net_chunk chunk = command_chunk(command, member->shown->rank);
-    bool has_room = member->holds <= NET_QUEUE_KINDS * NET_MAX_PENDING;
-    struct op *op =
-        has_room ? op_new(command->flags & NET_RECEIVE ? OP_RECEIVE : OP_SEND, member, &chunk, 0)
-                 : NULL;
+    struct op *op = op_new(command->flags & NET_RECEIVE ? OP_RECEIVE : OP_SEND, member, &chunk, 0);
     if (!op) {
-        member_fail(member, COLL_ERR_LIMIT, "has more chunks under way than colld can hold");
+        member_fail(member, COLL_ERR_NO_MEMORY, "made colld run out of memory");
         return;
     }
     op->pool = chunk.bytes ? pool : NULL;

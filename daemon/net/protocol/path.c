@@ -98,7 +98,7 @@ void paths_explain(const struct peer *peer, char *text, size_t size)
             text_append(item, sizeof(item), " from %s",
                         peer->net->rails.info.rails[shown.rail].name);
         text_append(item, sizeof(item), ")");
-        if (shown.state == NET_PATH_SPARE || strstr(text, item))
+        if (shown.state == NET_PATH_SPARE || shown.state == NET_PATH_ENDED || strstr(text, item))
             continue;
         text_append(text, size, "%s%s", separator, item);
         separator = "; ";

@@ -187,6 +187,7 @@ struct member_state {
     /* Its home thread's. */
     struct list in_awake;
     uint32_t accepted[NET_QUEUE_KINDS];
+    uint32_t paid_ops; /* how many it may have before it is charged again */
     unsigned idle_ticks;
     bool is_served;
 

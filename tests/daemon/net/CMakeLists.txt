@@ -20,7 +20,7 @@ net_test_over(rxm "tcp;ofi_rxm" "" processes protocol)
 net_test_over(shm shm "" processes)
 net_test_over(like-verbs tcp verbs options)
 net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
-net_test_over(like-cxi "tcp;ofi_rxm" cxi faults)
+net_test_over(like-cxi "tcp;ofi_rxm" cxi faults queues)
 
 add_library(colld_strict_fabric MODULE strict_library.c strict.c
             "${PROJECT_SOURCE_DIR}/daemon/net/ofi/fabric.c")

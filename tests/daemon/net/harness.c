@@ -286,6 +286,14 @@ static void end_counted(void *context, UNUSED uint32_t member)
     ((struct end *)context)->counted++;
 }
 
+static coll_status end_charge(void *context, UNUSED uint32_t member, uint64_t bytes,
+                              struct error *err)
+{
+    const struct end *end = context;
+    return end->quota && bytes > end->quota ? error_set(err, COLL_ERR_LIMIT, "over quota")
+                                            : COLL_OK;
+}
+
 struct end *end_new(uint32_t self)
 {
     assert_true(end_count < ARRAY_SIZE(ends));
@@ -296,7 +304,7 @@ struct end *end_new(uint32_t self)
 coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int doorbell,
                          struct error *err)
 {
-    static const struct net_listener listener = {end_failed, end_closed, end_counted};
+    static const struct net_listener listener = {end_failed, end_closed, end_counted, end_charge};
     static const uint32_t node_of[NODES] = {0, 1, 2}, member_of[NODES];
     struct net_comm_options options = {.id = id,
                                        .addresses = net_addresses,

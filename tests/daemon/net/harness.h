@@ -35,6 +35,7 @@ struct end {
     unsigned fault_count, closed_count;
     struct net_fault fault;
     _Atomic unsigned counted;
+    _Atomic uint64_t quota; /* for its pending chunks; 0 for none */
 };
 
 /* A NULL net is not polled. */

@@ -9,18 +9,23 @@
 #define ADDRESS_MASK (((uint64_t)1 << 48) - 1)
 #define require(condition) ((condition) ? (void)0 : refuse(#condition))
 
+/*
+ * The modes are those of the providers' sources. Messages are far shorter than theirs, so that
+ * writes take several steps, and keys are long enough to hold an address. cxi's writes carry no
+ * data by default.
+ */
 static const struct manner {
     const char *name;
     int memory_mode;
-    size_t key_bytes, message_bytes, inject_bytes;
+    size_t message_bytes, inject_bytes, write_data_bytes;
     bool unordered;
-} manners[] =
-    {
-        {"verbs", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY, 8, 100 * KIB, 0, false},
-        {"efa", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY, 8, MIB, 32, true},
-        {"cxi", FI_MR_ENDPOINT, 4, 48 * KIB, 64, true},
-},
-  *manner;
+} manners[] = {
+    {"verbs", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 100 * KIB, 0, 4,
+     false},
+    {"efa", FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, MIB, 512, 4, true},
+    {"cxi", FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY, 48 * KIB, 192, 0, true},
+};
+static const struct manner *manner;
 
 /* The provider's own, and ours in their place. All its objects of one kind have the same. */
 static struct tables {
@@ -128,13 +133,10 @@ static int region_open(struct fid *domain, const struct fi_mr_attr *attributes, 
         return -FI_ENOSYS;
     require(device_of((void *)base) ==
             (attributes->iface == FI_HMEM_CUDA ? attributes->device.cuda : -1));
-    require(manner->key_bytes == 8 || attributes->requested_key >> 8 * manner->key_bytes == 0);
 
     struct iovec range = {host_address((void *)base), attributes->mr_iov->iov_len};
     struct fi_mr_attr plain = {.mr_iov = &range, .iov_count = 1, .access = attributes->access};
-    plain.requested_key = manner->memory_mode & FI_MR_PROV_KEY
-                              ? (serial++ & INT16_MAX) << 48 | (base & ADDRESS_MASK)
-                              : attributes->requested_key;
+    plain.requested_key = (serial++ & INT16_MAX) << 48 | (base & ADDRESS_MASK);
     struct fid_mr *registered = NULL;
     int error = real.memory.regattr(domain, &plain, flags, &registered);
     struct region *region = error ? NULL : malloc(sizeof(*region));
@@ -196,6 +198,7 @@ static ssize_t strict_write_message(struct fid_ep *endpoint, const struct fi_msg
 {
     struct iovec range = *message->msg_iov;
     struct fi_rma_iov target = *message->rma_iov;
+    require(manner->write_data_bytes || !(flags & FI_REMOTE_CQ_DATA));
     if (!operation_check(endpoint, range.iov_base, range.iov_len, *message->desc, FI_WRITE,
                          message->context))
         return -FI_EAGAIN;
@@ -228,7 +231,6 @@ static ssize_t strict_write_data(struct fid_ep *endpoint, const void *data, size
                                  void *region, uint64_t imm_data, UNUSED fi_addr_t to,
                                  uint64_t address, uint64_t key, void *context)
 {
-    require(!manner->unordered);
     return write_with(endpoint, (struct iovec){(void *)data, bytes}, region, (uint32_t)imm_data,
                       (struct fi_rma_iov){address, bytes, key}, context, FI_REMOTE_CQ_DATA);
 }
@@ -343,8 +345,8 @@ static int strict_get_info(uint32_t version, const char *node, const char *servi
         real_domain = *info->domain_attr;
         info->caps |= hints->caps & FI_HMEM;
         info->domain_attr->mr_mode = memory_mode;
-        info->domain_attr->mr_key_size = manner->key_bytes;
-        info->domain_attr->cq_data_size = manner->unordered ? 0 : sizeof(uint32_t);
+        info->domain_attr->mr_key_size = sizeof(uint64_t);
+        info->domain_attr->cq_data_size = manner->write_data_bytes;
         info->ep_attr->max_msg_size = manner->message_bytes;
         info->tx_attr->inject_size = manner->inject_bytes;
     }

@@ -1,5 +1,5 @@
 /*
- * Makes a software provider demand what hardware ones do, as their man pages tell, and aborts when
+ * Makes a software provider demand what hardware ones do, as their sources tell, and aborts when
  * it is not given: memory modes, contexts, size limits, -FI_EAGAIN and completions out of order.
  * It shows that we keep those rules, not that the hardware works.
  */

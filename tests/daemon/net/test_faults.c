@@ -134,6 +134,7 @@ static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **stat
     expect_undelivered(receive);
     expect_lost(zero, 1, "the link ended: the test cut it");
     assert_true(receive->transfer.pool->exposed);
+    poll_until(net_rail_faults(nets[1], 0) >= net_rail_faults(nets[0], 0));
     expect_working(other_zero, other_one);
 }
 

@@ -246,6 +246,60 @@ static void a_piece_beyond_its_chunk_cuts_the_link(UNUSED void **state)
     assert_true(parcel_is_untouched(receive));
 }
 
+/* Fields are drawn from few values, so that frames meet each other and what node 0 has posted. */
+static size_t frame_draw(uint64_t bits, uint64_t net_comm, uint8_t *packet, size_t room)
+{
+    static const uint8_t data[100];
+    uint8_t type = 1 + bits % (FRAME_FAREWELL - 1);
+    bool for_sender = type == FRAME_CTS || type == FRAME_DONE;
+    bool is_eager = type == FRAME_EAGER || (bits >> 8 & 1);
+    struct frame frame = {
+        .type = type,
+        .net_comm = net_comm,
+        .link = bits >> 9 & 7,
+        .chunk = {.label = {.seq = 2 * (bits >> 12 & 3) + is_eager,
+                            .sender = for_sender ? 0 : 2,
+                            .receiver = for_sender ? 2 : 0},
+                  .bytes = sizeof(data),
+                  .eager = is_eager},
+        .cts.target.imm_data = bits >> 16 & 3,
+        .number = type == FRAME_CREDIT ? 2 : mock.last.cts.target.imm_data - (bits >> 20 & 3),
+        .bytes = (bits >> 24 & 1) ? sizeof(data) : bits >> 25 & 63,
+        .data = data};
+    size_t length = frame_encode(&frame, packet, room);
+    if ((bits >> 32 & 31) == 0)
+        packet[(bits >> 40) % length] ^= 1 << (bits >> 37 & 7);
+    return length;
+}
+
+/* The teardown checks that every transfer ends once, and a sanitizer checks the rest. */
+static void random_frames_harm_no_other_peer(UNUSED void **state)
+{
+    struct end *zero = end_open(0, 2, 0), *one = end_open(0, 2, 1);
+    nets[0]->limits.linger_time = 0;
+    for (uint64_t id = 1; id <= (getenv("COLLD_THOROUGH") ? 900 : 40); id++) {
+        struct end *end = mock_link(id);
+        uint8_t packet[8 * KIB];
+        size_t bytes = 0;
+        for (uint64_t label = 0; label < 16; label++) {
+            struct parcel *parcel = parcel_new(end, 2, label / 2, 100, label % 2);
+            parcel->transfer.chunk.eager = label / 2 % 2;
+            parcel_post(parcel);
+        }
+        mock.frames = 0;
+        mock_until(mock.frames >= 8);
+        for (uint64_t i = 0; i < 32; i++)
+            bytes += frame_draw(hash_mix(id, i), id, packet + bytes, sizeof(packet) - bytes);
+        bytes += frame_encode(&(struct frame){.type = FRAME_FAREWELL}, packet + bytes, 1);
+        mock_send(packet, bytes);
+        mock_until(!mock.link);
+        end_close(end);
+        poll_until(end->closed_count);
+        harness_forget_parcels();
+    }
+    expect_working(zero, one);
+}
+
 static void other_versions_are_refused(UNUSED void **state)
 {
     mock_call(WIRE_VERSION + 1, 1);
@@ -348,6 +402,7 @@ int main(UNUSED int argc, char **argv)
         mock_test(malformed_frames_cut_only_that_link),
         mock_test(malformed_messages_end_only_that_virtual_conn),
         mock_test(a_piece_beyond_its_chunk_cuts_the_link),
+        mock_test(random_frames_harm_no_other_peer),
         mock_test(other_versions_are_refused),
         mock_test(busy_callee_is_called_again_until_time_is_up),
         net_test(stray_connections_disturb_nothing),

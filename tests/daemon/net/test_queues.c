@@ -148,12 +148,30 @@ static void a_bad_command_fails_only_its_net_comm(UNUSED void **state)
     expect_working(zero, one);
 }
 
+static void pending_chunks_are_charged(UNUSED void **state)
+{
+    struct rank *zero = rank_open(1, 0);
+    end_open(1, 2, 1);
+    zero->end->quota = MIB;
+    for (uint32_t round = 0; !zero->end->fault_count; round++) {
+        struct net_command *command = command_of(zero, NET_RECEIVE, 0, 0);
+        command->round = round;
+        assert_true(round <= MIB / sizeof(struct op) + NET_QUEUE_COMMANDS);
+        poll_until(zero->end->fault_count ||
+                   round - load(&zero->queues[NET_QUEUE_HOST].accepted) < NET_QUEUE_COMMANDS);
+        if (!zero->end->fault_count)
+            post(zero, NET_QUEUE_HOST, command);
+    }
+    assert_string_equal(zero->end->fault.err.text, "has too many chunks under way: over quota");
+}
+
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         net_test(chunks_pass_and_are_counted),
         net_test(a_queue_meets_a_transfer),
         net_test(the_doorbell_wakes_and_polling_needs_none),
+        net_test(pending_chunks_are_charged),
         net_test(a_bad_command_fails_only_its_net_comm),
     };
     doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
