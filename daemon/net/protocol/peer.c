@@ -319,6 +319,9 @@ void peer_note_ended(struct path *path, const char *why)
     path_note(path, "has ended: ", why);
     peer_choose_paths(peer, path->thread);
     peer_revoke_link(peer, path->name);
+    list_for_each(struct path, other, &peer->paths, in_peer)
+        if (other->live && !other->name && other->deadline == NEVER)
+            path_schedule(other, 0);
     if (peer->usable)
         return;
     peer->recovering = true;
@@ -371,6 +374,12 @@ void peer_note_down(struct path *path, const char *why, uint8_t refusal)
                                                                : NET_PATH_UNANSWERED;
     if (why && path_try_again(path, refusal))
         return;
+    /* The other side's link stands in for it, and peer_note_ended() calls it back. */
+    if (path->has_worked && !path->incoming && peer->usable && !peer->departed &&
+        !peer->net->closing) {
+        path->deadline = NEVER;
+        return;
+    }
     bool was_called = path->incoming && !peer->recovering && !peer->net->closing;
     path_retire(path);
     /* The other side's call has won, or that side will call again. */

@@ -4,8 +4,11 @@
  * A chunk that had a CTS starts over: its receiver sends a new one, and its sender waits for that.
  * Frames that matter beyond their link are *retained* until a packet from the other side
  * acknowledges theirs. When the link ends, they stay behind in a *remnant*, and each side tells the
- * other in an ENDED frame how many of its packets had arrived. What came later is sent again. ENDED
- * frames are retained too, so a further fault in the middle of this changes nothing.
+ * other in an ENDED frame how many of its packets had arrived. What came later is sent again.
+ *
+ * An ENDED frame may be lost with its own link, and two remnants could each hold the one that the
+ * other waits for. So these are sent again at once, and may arrive twice. A remnant therefore stays
+ * until its own has been acknowledged, so that the second is not taken for one of an unknown link.
  */
 #include "daemon/net/protocol/state.h"
 
@@ -15,6 +18,8 @@ struct remnant {
     struct list in_peer;
     uint64_t link;
     struct list retained;
+    bool is_settled;          /* the other side has told its count */
+    _Atomic uint16_t unheard; /* 1 until our own ENDED frame is acknowledged */
 };
 
 static bool frame_outlives_link(enum frame_type type)
@@ -135,22 +140,25 @@ static void remnant_free(struct remnant *remnant)
     free(remnant);
 }
 
-static void retained_resend(struct peer *peer, struct list *retained, uint32_t packets)
+static void remnant_settle(struct peer *peer, struct remnant *remnant, uint32_t packets)
 {
-    retained_release(retained, packets);
-    op_for_each(op, retained) {
+    remnant->is_settled = true;
+    retained_release(&remnant->retained, packets);
+    op_for_each(op, &remnant->retained) {
         list_remove(&op->message.node);
         peer_park(peer, op);
     }
 }
 
-static void ended_tell(struct peer *peer, uint64_t link, uint32_t packets, bool is_answer)
+/* Without a remnant, it answers for a link that is not known here. */
+static void ended_tell(struct peer *peer, uint64_t link, uint32_t packets, struct remnant *remnant)
 {
     struct op *ended = op_new_control(FRAME_ENDED, packets);
     if (!ended)
         return;
     ended->link = link;
-    ended->amount = is_answer;
+    ended->amount = !remnant;
+    ended->load = remnant ? &remnant->unheard : NULL;
     peer_park(peer, ended);
 }
 
@@ -158,42 +166,50 @@ static void ended_tell(struct peer *peer, uint64_t link, uint32_t packets, bool 
 void resend_frames(struct path *path)
 {
     struct peer *peer = path->peer;
-    struct remnant *remnant = path->far_end.has_ended ? NULL : malloc(sizeof(*remnant));
-    ended_tell(peer, path->name, path->flow.received, path->far_end.has_ended);
-    if (remnant) {
-        remnant->link = path->name;
-        list_append(&path->retained, &remnant->retained); /* It takes the old head's place. */
-        list_remove(&path->retained);
-        list_append(&peer->remnants, &remnant->in_peer);
-    } else if (path->far_end.has_ended) {
-        retained_resend(peer, &path->retained, path->far_end.received);
-    } else {
-        retained_give_up(peer, &path->retained, "this daemon ran out of memory");
+    op_for_each(op, &path->retained) {
+        if (op->frame_type == FRAME_ENDED) {
+            list_remove(&op->message.node);
+            peer_park(peer, op);
+        }
     }
+    struct remnant *remnant = malloc(sizeof(*remnant));
+    if (!remnant) {
+        retained_give_up(peer, &path->retained, "this daemon ran out of memory");
+        return;
+    }
+    *remnant = (struct remnant){.link = path->name, .unheard = 1};
+    list_append(&path->retained, &remnant->retained); /* It takes the old head's place. */
+    list_remove(&path->retained);
+    list_append(&peer->remnants, &remnant->in_peer);
+    ended_tell(peer, path->name, path->flow.received, remnant);
+    if (path->far_end.has_ended)
+        remnant_settle(peer, remnant, path->far_end.received);
 }
 
 /*
- * A link that is not known here never came up here, so nothing arrived. Or it was forgotten with
- * all net comms that it could matter to.
+ * A link that is not known here never came up here, so nothing arrived. Or it was forgotten, and
+ * the answer can matter to no net comm.
  */
 void resend_note_ended(struct peer *peer, const struct frame *frame)
 {
     list_for_each(struct remnant, remnant, &peer->remnants, in_peer) {
         if (remnant->link == frame->link) {
-            retained_resend(peer, &remnant->retained, frame->number);
-            remnant_free(remnant);
+            remnant_settle(peer, remnant, frame->number);
             return;
         }
+        if (remnant->is_settled && !remnant->unheard)
+            remnant_free(remnant);
     }
     list_for_each(struct path, path, &peer->paths, in_peer) {
         if (path->live && path->name == frame->link) {
-            path->far_end = (struct far_end){true, frame->number};
+            if (!path->far_end.has_ended)
+                path->far_end = (struct far_end){true, frame->number};
             path_schedule(path, 0);
             return;
         }
     }
     if (!frame->bytes)
-        ended_tell(peer, frame->link, 0, true);
+        ended_tell(peer, frame->link, 0, NULL);
 }
 
 bool resend_is_pending(const struct peer *peer)
@@ -210,9 +226,9 @@ bool resend_is_pending(const struct peer *peer)
 /* Drops all that waits for a link. Without a reason, no net comm fails for its retained frames. */
 void resend_give_up(struct peer *peer, const char *why)
 {
+    retained_give_up(peer, &peer->parked, why);
     list_for_each(struct remnant, remnant, &peer->remnants, in_peer) {
         retained_give_up(peer, &remnant->retained, why);
         remnant_free(remnant);
     }
-    retained_give_up(peer, &peer->parked, why);
 }

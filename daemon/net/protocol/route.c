@@ -178,7 +178,7 @@ static uint32_t member_choose_rail(struct member_state *member, uint32_t rails)
 void route_release(struct op *op)
 {
     if (op->load)
-        atomic_fetch_sub_explicit(op->load, 1, memory_order_relaxed);
+        atomic_fetch_sub_explicit(op->load, 1, memory_order_release);
     op->load = NULL;
 }
 

@@ -260,7 +260,7 @@ struct op {
     _Atomic uint32_t *counter;
     struct hash_node in_awaited;
     uint32_t moved;               /* bytes, in pieces */
-    _Atomic uint16_t *load;       /* that counts it, once its rail has been chosen */
+    _Atomic uint16_t *load;       /* counts it until it is over: its rail's load, or its remnant */
     bool has_cts, writing, acked; /* of a send */
 
     /* A control frame. */

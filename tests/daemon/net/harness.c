@@ -103,14 +103,20 @@ void node_freeze(uint32_t node)
     }
 }
 
+void node_thaw_rail(uint32_t node, uint32_t rail)
+{
+    struct freeze *freeze = &freezes[node][rail];
+    if (!freeze->is_on)
+        return;
+    freeze->is_on = false;
+    sem_post(&freeze->released);
+    sem_wait(&freeze->held);
+}
+
 void node_thaw(uint32_t node)
 {
-    for (struct freeze *freeze = freezes[node];
-         freeze < freezes[node] + NET_MAX_RAILS && freeze->is_on; freeze++) {
-        freeze->is_on = false;
-        sem_post(&freeze->released);
-        sem_wait(&freeze->held);
-    }
+    for (uint32_t rail = 0; rail < NET_MAX_RAILS; rail++)
+        node_thaw_rail(node, rail);
 }
 
 void node_set_heartbeat(uint32_t node, uint64_t time)

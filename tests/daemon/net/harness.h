@@ -74,6 +74,7 @@ bool provider_is(const char *name);
 /* Holds a net's progress threads between two polls, as if its process had been stopped. */
 void node_freeze(uint32_t node);
 void node_thaw(uint32_t node);
+void node_thaw_rail(uint32_t node, uint32_t rail);
 
 /* Makes a connectionless net send heartbeats that often, and expect them from its peers. */
 void node_set_heartbeat(uint32_t node, uint64_t time);

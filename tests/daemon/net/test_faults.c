@@ -122,6 +122,57 @@ static void traffic_moves_to_other_paths_and_back(UNUSED void **state)
     traffic_survives_cuts(3, 2000000);
 }
 
+static bool rail_retains(uint32_t node, uint32_t rail, enum frame_type type)
+{
+    bool found = false;
+    node_freeze(node);
+    list_for_each(struct path, path, &nets[node]->threads[rail].open, in_open)
+        op_for_each(op, &path->retained)
+            found |= op->frame_type == type;
+    node_thaw(node);
+    return found;
+}
+
+/* While the other is frozen, the node cuts one link, says so on the second, and cuts that too. */
+static void cut_both_in_turn(uint32_t node, uint32_t first)
+{
+    node_cut(node, 1U << first);
+    poll_until(rail_retains(node, !first, FRAME_ENDED));
+    node_cut(node, 1U << !first);
+}
+
+static void ends_may_be_lost_crosswise(UNUSED void **state)
+{
+    if (!provider_is("tcp"))
+        skip();
+    node_options.tcp_streams = 2;
+    node_open(0, loopback());
+    node_open(1, loopback());
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    const struct peer *far = one->net_comm->comm_peers[0].peer;
+    poll_until(zero->net_comm->comm_peers[1].peer->usable == 3 && far->usable == 3);
+    node_freeze(1);
+    for (uint32_t rail = 0; rail < 2; rail++) /* so that it reads nothing more */
+        far->by_rail[rail]->is_cut = true;
+    expect_delivered(send_to(zero, 1, 1, 8));
+    cut_both_in_turn(0, 1);
+    poll_until(!zero->net_comm->comm_peers[1].peer->usable);
+    node_freeze(0);
+    path_cut(far->by_rail[0], "the test cut it");
+    node_thaw_rail(1, 0);
+    for (bool is_queued = false; !is_queued; harness_poll()) {
+        pthread_mutex_lock(&nets[1]->lock);
+        peer_unpark(far->by_rail[1]);
+        is_queued = !list_empty(&far->by_rail[1]->frames);
+        pthread_mutex_unlock(&nets[1]->lock);
+    }
+    node_thaw(1);
+    poll_until(!far->usable);
+    node_thaw(0);
+    expect_delivered(receive_from(one, 0, 1, 8));
+    sockets_left_by_provider = 10;
+}
+
 static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **state)
 {
     if (links_can_be_cut())
@@ -211,6 +262,7 @@ int main(UNUSED int argc, char **argv)
         net_test(closing_the_net_completes_everything),
         net_test(one_path_is_made_again),
         net_test(traffic_moves_to_other_paths_and_back),
+        bare_test(ends_may_be_lost_crosswise),
         net_test(a_write_that_cannot_be_stopped_fails_its_net_comm),
         net_test(wrong_auth_token_is_refused),
         net_test(transfers_with_wrong_ranks_fail_their_net_comm),
