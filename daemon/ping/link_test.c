@@ -15,12 +15,8 @@
 #define CHUNK_BYTES (512 * KIB)
 
 /* The data has a part for each chunk. */
-enum link_test_part {
-    PART_SIZE,
-    PART_RECEIPT,
-    PART_DATA,
-    PART_COUNT = PART_DATA + LINK_TEST_MOST_BYTES / CHUNK_BYTES
-};
+enum link_test_part { PART_SIZE, PART_RECEIPT, PART_DATA };
+#define PART_COUNT (PART_DATA + LINK_TEST_MOST_BYTES / CHUNK_BYTES)
 
 struct link_test_transfer {
     struct net_transfer base;

@@ -170,7 +170,7 @@ void connected_fill_shared(struct connected_port *port)
 static void operation_submit(struct msg_operation *operation)
 {
     struct msg_connection *connection = operation->connection;
-    if (connection == connection->port->shared) {
+    if (operation->kind == OPERATION_RECEIVE && connection == connection->port->shared) {
         receive_share(operation);
         return;
     }

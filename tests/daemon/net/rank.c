@@ -118,7 +118,7 @@ static void exchange_between_gpus(void)
 
 int main(int argc, char **argv)
 {
-    coll_client *client;
+    coll_client *client = NULL;
     bool on_gpu = argc == 2 && !strcmp(argv[1], "gpu");
     coll_comm_options options = {
         .size = sizeof options, .flags = COLL_ON_DEVICE, .device = on_gpu ? 0 : COLL_HOST};

@@ -140,12 +140,12 @@ static void killed_peer_fails_those_who_need_it(UNUSED void **state)
     struct end *ends[CHILD_NET_COMMS];
     child_start(ends, CHILD_STAYS);
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
+    child_stop();
     struct parcel *pending[] = {send_to(ends[1], 1, 1, ENORMOUS), send_to(ends[1], 1, 2, LARGE),
                                 receive_from(ends[1], 1, 3, LARGE), receive_from(ends[1], 1, 4, 8)};
     bool connected = net_info(nets[0])->connected;
     if (!connected) /* so nobody refuses a call */
         nets[0]->limits.connect_time = 50 * MILLISECOND;
-    child_stop();
     settle();
     child_kill();
     node_set_heartbeat(0, QUICK_HEARTBEAT);
