@@ -25,6 +25,11 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
+def rank_name(global_ranks: Sequence[int], rank: int) -> str:
+    """As in the library's messages."""
+    return f"rank {rank}" if global_ranks[rank] == rank else f"global rank {global_ranks[rank]}"
+
+
 def _blocking(
     method: Callable[Concatenate[_Handle, _Parameters], _Result],
 ) -> Callable[Concatenate[_Handle, _Parameters], _Result]:
@@ -75,6 +80,7 @@ class Handle:
         self._client = client
         self.rank: int = library().coll_comm_rank(handle)
         self.size: int = library().coll_comm_size(handle)
+        self._global_ranks: Sequence[int] = range(self.size)  # for the backend's messages
         self._handle = handle
         self._lock = threading.RLock()  # the library takes one thread at a time
         self._handle_lock = threading.Lock()  # keeps the handle valid in abort() and check()
@@ -181,6 +187,9 @@ class Handle:
             check(status)
         for request in waits if outer is None else ():
             request.wait()
+
+    def _rank_name(self, rank: int) -> str:
+        return rank_name(self._global_ranks, rank)
 
     def _discard(self) -> None:
         """For a rank that has given its join up: the others must not wait for it."""

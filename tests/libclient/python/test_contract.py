@@ -185,6 +185,22 @@ def test_errors_use_the_jobs_names() -> None:
     dist.barrier()
 
 
+def test_the_backends_own_errors_use_global_ranks() -> None:
+    group = dist.new_group([LAST - 1, LAST])
+    first, last = (f"{'global ' * (SIZE > 2)}rank {rank}" for rank in (LAST - 1, LAST))
+    if RANK >= LAST - 1:
+        with raises(ValueError, f"^{last}'s sparse.* but {first}'s"):
+            dist.all_reduce(data(0, 6 + RANK).to_sparse(), group=group)
+    if RANK == LAST:
+        dist.send(full(0, 4), LAST - 1, group)
+    if RANK == LAST - 1:
+        with raises(DistBackendError, f": {last} sent 16 bytes"):
+            dist.recv(full(0), LAST, group)
+        with raises(RuntimeError, "Rank 1 failed.* 50 ms" + rf" \({last}\)" * (SIZE > 2)):
+            group.monitored_barrier(timedelta(seconds=0.05))
+    dist.barrier()
+
+
 def test_coalescing_with_a_device() -> None:
     for async_ops in (False, True):
         sums, first, received = [data(RANK), spread(data(RANK))], data(RANK), spread(poison())
@@ -213,15 +229,38 @@ def test_a_batch_starts_together() -> None:
     same(got, [data(BEFORE)] * 2)
 
 
+def calls_on(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Some come from Python, and some from C++."""
+    own, every = data(RANK).to(device), everyone().to(device)
+    dist.all_reduce(total := own.clone(), group=group)
+    dist.all_gather(parts := list(0 * every), own, group)
+    dist.all_gather_into_tensor(whole := 0 * every.flatten(0, 1), own, group)
+    same([total, parts, whole], [every.sum(0), list(every), every.flatten(0, 1)])
+    same(functional.all_reduce(own, "max", group) + 0, every.amax(0))
+    same(functional.all_gather_tensor(own, 0, group) + 0, whole)
+    steps = [(dist.isend, own, AFTER), (dist.irecv, total, BEFORE)]
+    wait(dist.batch_isend_irecv([dist.P2POp(*step, group) for step in steps]))
+    same(total, every[BEFORE])
+    model = DistributedDataParallel(torch.nn.Linear(5, 1, device=device), process_group=group)
+    model(own).sum().backward()
+    torch.testing.assert_close(model.module.weight.grad[0], every.sum(1).mean(0))
+    dist.barrier(group)
+
+
 def test_beside_gloo() -> None:
-    group = dist.new_group(backend="cpu:gloo,cuda:colld")
-    for tensor in (data(RANK), data(RANK).cpu()):
-        dist.all_reduce(tensor, group=group)
-        same(tensor.cpu(), everyone().sum(0).cpu())
-    assert group._get_backend(torch.device("cuda")).getBackendName() == "colld"
-    if HAS_PYTHON_BACKENDS:
+    for backends in ("cpu:gloo,cuda:colld", "cuda:colld,cpu:gloo"):
+        group = dist.new_group(backend=backends)
+        group.set_timeout(timedelta(seconds=30))
+        ours = group._get_backend(torch.device("cuda"))
         assert isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
-    dist.destroy_process_group(group)
+        for device in (torch.device("cpu"), DEVICE):
+            calls_on(group, device)
+            assert (ours._get_sequence_number_for_group() > 0) == (device.type == "cuda")
+        group.monitored_barrier(timedelta(seconds=30))
+        dist.destroy_process_group(group)
+    if not HAS_PYTHON_BACKENDS:
+        with raises(ValueError, '"cpu:colld,cuda:gloo" needs PyTorch 2.16'):
+            dist.new_group(backend="cpu:colld,cuda:gloo")
 
 
 def test_options_and_sequence_numbers() -> None:
@@ -301,6 +340,7 @@ def test_the_flight_recorder() -> None:
 
 def test_ctrl_c_ends_any_wait() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    alone: Any = {"timeout": 20, "global_ranks": [0, 1]}
     waits: list[Callable[[Any], object]] = [
         lambda group: dist.all_reduce(full(0), group=group),
         lambda group: dist.all_reduce(data(0), group=group),  # a GPU's first
@@ -310,7 +350,7 @@ def test_ctrl_c_ends_any_wait() -> None:
         lambda group: dist.recv(full(0), 1, group),
         lambda group: dist.recv(full(0), group=group),
         lambda group: (dist.barrier(group, async_op=True), group.shutdown()),
-        lambda group: join(dist.PrefixStore("alone", store), 0, 2, {"timeout": 20}),
+        lambda group: join(dist.PrefixStore("alone", store), 0, alone),
     ]
     for waits_for_good in waits:
         group = dist.new_group()

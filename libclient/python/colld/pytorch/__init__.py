@@ -5,7 +5,7 @@ quick, must not fail, and cannot import torch at its top.
 
 The backend is Python alone, and so does not depend on PyTorch's C++ ABI. `collectives` has the
 operations and `core` the group. `backend` makes a c10d Backend of them, and `legacy` a whole
-ProcessGroup for earlier releases.
+ProcessGroup for earlier releases, which `mixed` shares with Gloo.
 """
 
 from typing import Any
@@ -16,11 +16,14 @@ def _create(group: Any, given: object) -> object:  # noqa: ANN401
 
     from colld.pytorch.options import Options
 
+    arguments = group.store, group.group_rank, Options.of_new_group(group, given)
     if torch.__version__ >= (2, 16):
-        from colld.pytorch.backend import Backend as Group
-    else:
-        from colld.pytorch.legacy import ProcessGroup as Group
-    return Group(group.store, group.group_rank, Options.of_new_group(group, given))
+        from colld.pytorch.backend import Backend
+
+        return Backend(*arguments)
+    from colld.pytorch.mixed import group_class
+
+    return group_class()(*arguments)
 
 
 def register() -> None:

@@ -44,7 +44,7 @@ class Host:
         ranks, self.timeout = options.global_ranks_in_group, options._timeout.total_seconds()
         how: colld.JoinOptions = {"device": colld.HOST, "timeout": self.timeout}
         how |= {"description": options.description, "global_ranks": ranks}
-        self.comm, identity = join(store, rank, len(ranks), how)
+        self.comm, identity = join(store, rank, how)
         self.on_failure = on_failure
         self.backlog = Backlog(on_failure)
         own_keys = dist.PrefixStore(f"colld-{hashlib.sha256(identity).hexdigest()[:16]}", store)

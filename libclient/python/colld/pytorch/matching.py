@@ -219,7 +219,8 @@ class Matcher:
             if message.size > room:
                 if not message.request:
                     self._buffer(message, receive.timeout)
-                text = f"rank {message.peer} sent {message.size} bytes to a tensor of {room}"
+                sender = self._comm._rank_name(message.peer)
+                text = f"{sender} sent {message.size} bytes to a tensor of {room}"
                 raise colld.Error(text, colld.Status.MISMATCH)
             request = message.request or self._comm.recv(
                 _bytes(receive.tensor, message.size),

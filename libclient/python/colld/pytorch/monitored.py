@@ -17,6 +17,13 @@ def _transfer(host: Host, peer: int, *, sends: bool) -> Work:
         return host.transfer(torch.empty(0, device="cpu"), peer, _TAG, sends=sends)
 
 
+def _in_the_job(host: Host, ranks: list[int]) -> str:
+    """Gloo's words have the group's ranks, so the job's follow them."""
+    numbers = [host.comm._global_ranks[rank] for rank in ranks]
+    listed = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, numbers))}"
+    return "" if numbers == ranks else f" (global {listed})"
+
+
 def _await_all(host: Host, timeout: timedelta, wait_all_ranks: bool) -> None:
     deadline = time.monotonic() + timeout.total_seconds()
     limit = f"{timeout // timedelta(milliseconds=1)} ms"
@@ -28,13 +35,13 @@ def _await_all(host: Host, timeout: timedelta, wait_all_ranks: bool) -> None:
         try:
             work.wait(timedelta(seconds=max(deadline - time.monotonic(), 1e-3)))
         except dist.DistBackendError as error:
-            late.append(str(peer))
+            late.append(peer)
             cause = cause or error
             if not wait_all_ranks:
                 break
     if late:
-        who = f"{'Ranks' if wait_all_ranks else 'Rank'} {', '.join(late)}"
-        text = f"[Rank 0]: {who} failed to pass monitoredBarrier in {limit}"
+        who = f"{'Ranks' if wait_all_ranks else 'Rank'} {', '.join(map(str, late))}"
+        text = f"[Rank 0]: {who} failed to pass monitoredBarrier in {limit}{_in_the_job(host, late)}"
         raise dist.DistBackendError(f"{text}\n Original exception: \n{cause}") from cause
 
 
@@ -55,5 +62,5 @@ def monitored_barrier(host: Host, timeout: timedelta, wait_all_ranks: bool) -> N
         raise dist.DistBackendError(
             f"Rank {host.comm.rank} successfully reached monitoredBarrier, but received errors "
             "while waiting for send/recv from rank 0. Please check rank 0 logs for faulty rank."
-            f"\n Original exception: \n{error}"
+            f"{_in_the_job(host, [0])}\n Original exception: \n{error}"
         ) from error

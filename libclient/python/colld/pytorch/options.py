@@ -11,14 +11,13 @@ from colld.pytorch.watchdog import switch
 _LONGEST = 240  # bytes of a description; the library takes a few more
 
 
-def _description(group: object) -> str:
-    """PyTorch before 2.16 tells a backend only after it has joined. Its caller knows already."""
-    text = getattr(group, "group_desc", None)
+def of_creator(name: str) -> Any:  # noqa: ANN401
+    """A variable of the function that is making a group. Before 2.16, PyTorch passes few on."""
     frame: Any = sys._getframe()
-    while text is None and (frame := frame.f_back):
+    while frame := frame.f_back:
         if frame.f_code.co_name == "_new_process_group_helper":
-            text = frame.f_locals.get("group_desc")
-    return text or ""
+            return frame.f_locals.get(name)
+    return None
 
 
 class Options(torch._C._distributed_c10d.Backend.Options):
@@ -42,7 +41,8 @@ class Options(torch._C._distributed_c10d.Backend.Options):
     @classmethod
     def of_new_group(cls, group: Any, given: object) -> Self:  # noqa: ANN401
         ranks = group.global_ranks_in_group or list(range(group.group_size))
-        options = cls.of(given, group.timeout, ranks, _description(group))
+        description = getattr(group, "group_desc", None) or of_creator("group_desc") or ""
+        options = cls.of(given, group.timeout, ranks, description)
         options.group_name = group.group_id
         return options
 

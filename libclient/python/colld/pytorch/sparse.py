@@ -26,9 +26,10 @@ def allreduce(host: Host, tensor: torch.Tensor) -> None:
     headers = _concatenate(host, header, [1] * host.comm.size).tolist()
     for rank, (_, *shape) in enumerate(headers):
         if shape != headers[0][1:]:
+            other, first = host.comm._rank_name(rank), host.comm._rank_name(0)
             raise ValueError(
-                f"rank {rank}'s sparse tensor has the shape {shape[1:]} with {shape[0]} sparse "
-                f"dimensions, but rank 0's has {headers[0][2:]} with {headers[0][1]}"
+                f"{other}'s sparse tensor has the shape {shape[1:]} with {shape[0]} sparse "
+                f"dimensions, but {first}'s has {headers[0][2:]} with {headers[0][1]}"
             )
     rows = [header[0] for header in headers]
     indices = _concatenate(host, own.indices().t(), rows).t()

@@ -74,7 +74,8 @@ def warn(text: str) -> None:
 
 
 def give_up(comm: colld.Communicator) -> None:
-    warn(f"rank {comm.rank} destroys its group: operations that have not ended have no result")
+    own = comm._rank_name(comm.rank)
+    warn(f"{own} destroys its group: operations that have not ended have no result")
     comm.abort()
 
 
@@ -95,6 +96,7 @@ class Watchdog:
         options.flags |= HOLD_STREAMS * self.policy.ends_process
         comm = parent._split(0, 0, options)
         assert comm
+        comm._global_ranks = parent._global_ranks
         self.comm = comm
         self.timeout = timeout  # of the calls
         self._on_failure = on_failure
@@ -199,7 +201,7 @@ class Watchdog:
                 self._reports.popleft()[1](failure)
 
     def _handle(self, error: colld.Error) -> None:
-        warn(f"rank {self.comm.rank}'s GPU communicator has failed: {error}")
+        warn(f"{self.comm._rank_name(self.comm.rank)}'s GPU communicator has failed: {error}")
         # A rank with no call under way goes on, say with its checkpoint. Its next call raises.
         if self._ends_process and not self._calls_have_ended() and self._ends_process:
             warn(
