@@ -133,6 +133,12 @@ static bool communicator_contest(uint64_t id, const struct error *err)
     return true;
 }
 
+static struct rank_name request_rank_name(const Colld__Peer__JoinRequest *request)
+{
+    uint32_t rank = request->rank;
+    return rank_name(rank, rank < request->n_global_ranks ? request->global_ranks[rank] : rank);
+}
+
 static coll_status rendezvous_check_guards(const struct rendezvous *rendezvous,
                                            const struct node_conn *node_conn,
                                            const Colld__Peer__JoinRequest *request,
@@ -141,9 +147,10 @@ static coll_status rendezvous_check_guards(const struct rendezvous *rendezvous,
     coll_status status = COLL_OK;
     for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, request));) {
         error_format(err, COLL_ERR_INVALID,
-                     "join \"%s\": duplicate rank %u, wanted by pid %u on node %s just after other "
+                     "join \"%s\": duplicate %s, wanted by pid %u on node %s just after other "
                      "processes had joined, whose results may mix two jobs; " TWO_JOBS_ADVICE,
-                     rendezvous->shown, request->rank, request->pid, node_conn->conn.name);
+                     rendezvous->shown, request_rank_name(request).text, request->pid,
+                     node_conn->conn.name);
         status = communicator_contest(id, err) ? err->status : status;
     }
     return status;
@@ -154,25 +161,24 @@ static coll_status rendezvous_check(const struct rendezvous *rendezvous,
                                     const Colld__Peer__JoinRequest *request, struct error *err)
 {
     if (request->size != rendezvous->size || request->vacancies != rendezvous->vacancies)
-        return error_set(
-            err, COLL_ERR_MISMATCH,
-            "join \"%s\": rank %u passed size %u, but rank %u passed size %u; " TWO_JOBS_ADVICE,
-            rendezvous->shown, request->rank, request->size, rendezvous->first_rank,
-            rendezvous->size);
+        return error_set(err, COLL_ERR_MISMATCH,
+                         "join \"%s\": %s passed size %u, but %s passed size %u; " TWO_JOBS_ADVICE,
+                         rendezvous->shown, request_rank_name(request).text, request->size,
+                         RANK_NAME(rendezvous->global_ranks, rendezvous->first_rank),
+                         rendezvous->size);
     if (request->flags != rendezvous->flags)
-        return error_set(
-            err, COLL_ERR_MISMATCH,
-            "join \"%s\": rank %u passed flags %#x, but rank %u passed flags %#x; " FLAGS_ADVICE,
-            rendezvous->shown, request->rank, request->flags, rendezvous->first_rank,
-            rendezvous->flags);
+        return error_set(err, COLL_ERR_MISMATCH,
+                         "join \"%s\": %s passed flags %#x, but %s passed flags %#x; " FLAGS_ADVICE,
+                         rendezvous->shown, request_rank_name(request).text, request->flags,
+                         RANK_NAME(rendezvous->global_ranks, rendezvous->first_rank),
+                         rendezvous->flags);
     const struct joiner *holder = &rendezvous->joiners[request->rank];
     if (holder->node_conn)
-        return error_set(
-            err, COLL_ERR_INVALID,
-            "join \"%s\": duplicate rank %u, wanted by pid %u on node %s and by pid %u "
-            "on node %s; " TWO_JOBS_ADVICE,
-            rendezvous->shown, request->rank, holder->pid, holder->node_conn->conn.name,
-            request->pid, node_conn->conn.name);
+        return error_set(err, COLL_ERR_INVALID,
+                         "join \"%s\": duplicate %s, wanted by pid %u on node %s and by pid %u "
+                         "on node %s; " TWO_JOBS_ADVICE,
+                         rendezvous->shown, request_rank_name(request).text, holder->pid,
+                         holder->node_conn->conn.name, request->pid, node_conn->conn.name);
     if (request->spare || (rendezvous->exclusive && request->together))
         return COLL_OK;
     return rendezvous_check_guards(rendezvous, node_conn, request, err);

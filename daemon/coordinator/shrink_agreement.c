@@ -168,8 +168,11 @@ static void vote_count(struct vote *vote, const struct shrink_agreement *agreeme
 static coll_status vote_refuse(const struct vote *vote, const struct shrink_agreement *agreement,
                                struct vote_tally tally, struct error *err)
 {
+    static uint32_t global_ranks[MAX_RANKS];
+    for (uint32_t i = 0; i < vote->count; i++)
+        global_ranks[vote->survivors[i]] = agreement->voters[vote->survivors[i]].global_rank;
     char ranks[160] = "";
-    text_append_ranks(ranks, sizeof ranks, vote->survivors, vote->count);
+    text_append_global_ranks(ranks, sizeof ranks, global_ranks, vote->survivors, vote->count);
     error_format(err, COLL_ERR_NO_QUORUM,
                  "shrink of \"%s\": only %u of the %u ranks that may be alive took part (%s)",
                  agreement->name, vote->count, tally.alive, ranks);
@@ -225,7 +228,8 @@ static void shrink_agreement_decide(struct shrink_agreement *agreement, struct v
             continue;
         if (vote->excluded[rank])
             error_format(&left_out, COLL_ERR_NO_QUORUM,
-                         "shrink of \"%s\": another rank excluded rank %u", agreement->name, rank);
+                         "shrink of \"%s\": another rank excluded %s", agreement->name,
+                         rank_name(rank, voter->global_rank).text);
         if (refused || vote->excluded[rank])
             node_conn_refuse(voter->voting_node->node_conn, voter->join_id,
                              vote->excluded[rank] ? &left_out : &err);

@@ -40,8 +40,9 @@ static void member_keep_persistent(struct member *member, struct engine_call *ca
     engine_call_free(call);
     if (kept)
         engine_comm_fail_with(member->comm, COLL_ERR_INVALID,
-                              "\"%s\": rank %u captured two calls under one id",
-                              member->comm->rank_map->name, member->rank);
+                              "\"%s\": %s captured two calls under one id",
+                              member->comm->rank_map->name,
+                              RANK_NAME(member->comm->rank_map->global_ranks, member->rank));
     else
         engine_comm_fail_with(member->comm, COLL_ERR_NO_MEMORY, "colld is out of memory");
 }
@@ -56,9 +57,9 @@ void member_intake(struct member *member, struct engine_call *call)
         engine_call_free(call);
         /* A dead rank's memory may go before its last request is read; its death says more. */
         if (!member->shared.died)
-            engine_comm_fail_with(comm, err.status,
-                                  "\"%s\": colld refused a request of rank %u: %s",
-                                  comm->rank_map->name, member->rank, err.text);
+            engine_comm_fail_with(comm, err.status, "\"%s\": colld refused a request of %s: %s",
+                                  comm->rank_map->name,
+                                  RANK_NAME(comm->rank_map->global_ranks, member->rank), err.text);
     } else if (call->request.flags & REQUEST_PERSISTENT) {
         member_keep_persistent(member, call);
     } else {
@@ -74,8 +75,9 @@ static bool member_read_shm(struct member *member)
         return false;
     if (submitted - member->accepted > SHM_QUEUE)
         engine_comm_fail_with(member->comm, COLL_ERR_INVALID,
-                              "\"%s\": rank %u overwrote its shared memory",
-                              member->comm->rank_map->name, member->rank);
+                              "\"%s\": %s overwrote its shared memory",
+                              member->comm->rank_map->name,
+                              RANK_NAME(member->comm->rank_map->global_ranks, member->rank));
     while (member->accepted != submitted && !member->comm->failed) {
         struct error err;
         struct engine_call *call = list_first(&member->spare_calls, struct engine_call, in_list);

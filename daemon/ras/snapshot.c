@@ -12,7 +12,7 @@ const char *lane_name(uint32_t lane)
 uint32_t record_global_peer(const struct call_record *record, const struct rank_map *rank_map)
 {
     return record->op_queue == COLLECTIVE_OP_QUEUE
-               ? 0
+               ? rank_map_global_root(rank_map, &record->signature)
                : global_rank(rank_map->global_ranks, op_queue_peer(record->op_queue));
 }
 
@@ -82,14 +82,15 @@ json_t *snapshot_describe_call(const struct call_record *record, uint32_t global
     const struct signature *signature = &record->signature;
     const struct collective_traits *traits = signature_traits(signature);
     bool transfer = record->op_queue != COLLECTIVE_OP_QUEUE;
+    bool rooted = !transfer && collective_is_rooted(traits);
     const char *direction = op_queue_receives(record->op_queue) ? "recv" : "send";
     return json_pack(
-        "{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:o, s:s?}", "collective",
+        "{s:s, s:I, s:I, s:s?, s:s?, s:o, s:o, s:o, s:o, s:s?}", "collective",
         transfer ? direction : traits->name, "number", json_count(record->seq + signature->refused),
         "count", json_count(signature->count), "type", dtype_name(signature->dtype), "op",
         traits->reduces ? op_name(signature->op) : NULL, "root",
-        json_count_if(!transfer && collective_is_rooted(traits), signature->root), "peer",
-        json_count_if(transfer, op_queue_peer(record->op_queue)), "global_peer",
+        json_count_if(rooted, signature->root), "global_root", json_count_if(rooted, global_peer),
+        "peer", json_count_if(transfer, op_queue_peer(record->op_queue)), "global_peer",
         json_count_if(transfer, global_peer), "lane", lane_name(record->lane));
 }
 

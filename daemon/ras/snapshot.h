@@ -37,7 +37,7 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
 json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);
 json_t *snapshot_describe_call(const struct call_record *record, uint32_t global_peer);
 
-/* The global rank at the other end of a send or a receive; 0 for a collective. */
+/* The global rank at the other end of a send or a receive, or of a collective's root. */
 uint32_t record_global_peer(const struct call_record *record, const struct rank_map *rank_map);
 
 /* Adds the description and the job to the object, and returns it. */

@@ -110,9 +110,9 @@ static void call_describe(const struct call *call, char *text, size_t size)
         snprintf(text, size, "call %u (%s on \"%.60s\")", place,
                  signature_traits(&call->spec.signature)->name, call->comm->name);
     else
-        snprintf(text, size, "call %u (%s rank %u on \"%.60s\")", place,
-                 op_queue_receives(number) ? "recv from" : "send to", op_queue_peer(number),
-                 call->comm->name);
+        snprintf(text, size, "call %u (%s %s on \"%.60s\")", place,
+                 op_queue_receives(number) ? "recv from" : "send to",
+                 RANK_NAME(call->comm->global_ranks, op_queue_peer(number)), call->comm->name);
 }
 
 static coll_status race_report(const struct use *writer, const struct use *other, struct error *err)

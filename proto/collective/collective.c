@@ -90,7 +90,8 @@ coll_status signature_validate(const struct signature *signature, uint32_t size,
     return COLL_OK;
 }
 
-void signature_describe(const struct signature *signature, char *text, size_t size)
+void signature_describe(const struct signature *signature, uint32_t global_root, char *text,
+                        size_t size)
 {
     struct error ignored;
     if (signature_validate(signature, MAX_RANKS, &ignored)) {
@@ -112,8 +113,11 @@ void signature_describe(const struct signature *signature, char *text, size_t si
         text_append(text, size, " fused from a group (digest %08x)", signature->digest);
     if (traits->reduces)
         text_append(text, size, ", op %s", op_name(signature->op));
-    if (collective_is_rooted(traits) && signature->collective != COLLECTIVE_TRANSFER)
+    if (collective_is_rooted(traits) && signature->collective != COLLECTIVE_TRANSFER) {
         text_append(text, size, ", root %u", signature->root);
+        if (global_root != signature->root)
+            text_append(text, size, " (global rank %u)", global_root);
+    }
     if (signature->refused)
         text_append(text, size, ", after %u refused call%s", signature->refused,
                     signature->refused == 1 ? "" : "s");

@@ -145,8 +145,9 @@ uint64_t shape_span(const struct shape *shape, coll_dtype dtype);
 /* Checks the type, the op and the root, for a communicator of size ranks. */
 coll_status signature_validate(const struct signature *signature, uint32_t size, struct error *err);
 
-/* "called allreduce with 512 float32, op sum" */
-void signature_describe(const struct signature *signature, char *text, size_t size);
+/* "called allreduce with 512 float32, op sum". `global_root` is the root's number in its job. */
+void signature_describe(const struct signature *signature, uint32_t global_root, char *text,
+                        size_t size);
 
 const char *dtype_name(unsigned dtype);
 const char *op_name(unsigned op);

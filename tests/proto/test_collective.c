@@ -96,7 +96,7 @@ static void descriptions_give_what_must_agree(void **state UNUSED)
     };
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         char text[128] = "";
-        signature_describe(&cases[i].signature, text, sizeof text);
+        signature_describe(&cases[i].signature, cases[i].signature.root, text, sizeof text);
         assert_string_equal(text, cases[i].text);
     }
 }

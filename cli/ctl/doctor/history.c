@@ -50,7 +50,7 @@ static void show_calls(const json_t *calls)
         text_table_add(&table, "%lld", count_at(call, "count"));
         text_table_add(&table, "%s", count_at(call, "count") ? text_at(call, "type") : "-");
         text_table_add(&table, "%s", text_at(call, "op"));
-        text_table_add(&table, "%s", format_count_at(call, "root").text);
+        text_table_add(&table, "%s", format_count_at(call, "global_root").text);
         text_table_add(&table, "%s", text_at(call, "lane"));
         text_table_add(&table, "%s", is_set_at(call, "finished") ? "done" : "unfinished");
         text_table_style(&table, is_set_at(call, "finished") ? STYLE_PLAIN : STYLE_WARNING);

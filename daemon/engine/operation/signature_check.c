@@ -33,7 +33,8 @@ static void describe_ranks(const struct engine_queue *queue, const uint32_t *ran
         text_append_global_ranks(text, ERROR_TEXT_SIZE, queue->comm->rank_map->global_ranks, ranks,
                                  count);
     text_append(text, ERROR_TEXT_SIZE, " ");
-    signature_describe(signature, text, ERROR_TEXT_SIZE);
+    signature_describe(signature, rank_map_global_root(queue->comm->rank_map, signature), text,
+                       ERROR_TEXT_SIZE);
 }
 
 static bool report_signatures(const struct engine_queue *queue)

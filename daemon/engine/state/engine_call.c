@@ -19,8 +19,8 @@ struct engine_call *engine_call_new(struct member *member, size_t extent_count, 
     if (!call) {
         atomic_fetch_sub(&member->shared.call_bytes, cost);
         error_format(err, allowed ? COLL_ERR_NO_MEMORY : COLL_ERR_LIMIT,
-                     "\"%s\": colld has no room for more calls of rank %u",
-                     member->comm->rank_map->name, member->rank);
+                     "\"%s\": colld has no room for more calls of %s", member->comm->rank_map->name,
+                     RANK_NAME(member->comm->rank_map->global_ranks, member->rank));
         return NULL;
     }
     *call = (struct engine_call){.member = member};

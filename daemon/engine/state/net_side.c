@@ -10,8 +10,9 @@ static void describe_loss(const struct rank_map *rank_map, const struct net_faul
                           struct error *err)
 {
     char ranks[128] = "";
-    text_append_ranks(ranks, sizeof ranks, placement_ranks(&rank_map->placement, fault->node),
-                      placement_members(&rank_map->placement, fault->node));
+    text_append_global_ranks(ranks, sizeof ranks, rank_map->global_ranks,
+                             placement_ranks(&rank_map->placement, fault->node),
+                             placement_members(&rank_map->placement, fault->node));
     error_format(err, COLL_ERR_PEER_LOST, "\"%s\": node %s lost the link to node %s, with %s: %s",
                  rank_map->name, rank_map->nodes[rank_map->self].name,
                  rank_map->nodes[fault->node].name, ranks, fault->err.text);
@@ -24,7 +25,8 @@ static void describe_end(const struct rank_map *rank_map, const struct net_fault
     rank_map_describe(rank_map, sends ? chunk->label.sender : chunk->label.receiver, err->text,
                       sizeof err->text);
     text_append(err->text, sizeof err->text, " ");
-    signature_describe(&chunk->signature, err->text, sizeof err->text);
+    signature_describe(&chunk->signature, rank_map_global_root(rank_map, &chunk->signature),
+                       err->text, sizeof err->text);
     if (signature_equal(&fault->send.signature, &fault->receive.signature))
         text_append(err->text, sizeof err->text, ", and %s %u bytes%s in round %u",
                     sends ? "sends" : "expects", chunk->bytes,

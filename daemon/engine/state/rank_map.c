@@ -6,6 +6,12 @@ void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *tex
                 rank_map->nodes[rank_map->placement.node_of[rank]].name, rank_map->pids[rank]);
 }
 
+uint32_t rank_map_global_root(const struct rank_map *rank_map, const struct signature *signature)
+{
+    uint32_t root = signature->root;
+    return root < rank_map->placement.size ? global_rank(rank_map->global_ranks, root) : root;
+}
+
 void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
                             char *text, size_t size)
 {
@@ -46,6 +52,7 @@ void rank_map_mismatch(const struct rank_map *rank_map, const struct call_record
         text_append(err->text, sizeof err->text, "%s", i ? "; " : "");
         rank_map_describe(rank_map, is_peer ? peer : rank, err->text, sizeof err->text);
         text_append(err->text, sizeof err->text, " ");
-        signature_describe(signatures[is_peer], err->text, sizeof err->text);
+        signature_describe(signatures[is_peer], rank_map_global_root(rank_map, signatures[is_peer]),
+                           err->text, sizeof err->text);
     }
 }

@@ -50,6 +50,9 @@ static inline bool rank_map_is_local(const struct rank_map *rank_map, uint32_t r
 /* Appends "rank 3 (node b, pid 4711)". */
 void rank_map_describe(const struct rank_map *rank_map, uint32_t rank, char *text, size_t size);
 
+/* A rank may have written the signature, so a root that is out of range stays as it is. */
+uint32_t rank_map_global_root(const struct rank_map *rank_map, const struct signature *signature);
+
 /* Appends `allreduce #12 on "train"`, or `send #3 to rank 1 on "train"`. */
 void rank_map_describe_call(const struct rank_map *rank_map, const struct call_record *call,
                             char *text, size_t size);

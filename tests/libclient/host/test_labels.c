@@ -35,6 +35,39 @@ static void test_missing_ranks(struct test_rank *self)
                     "global ranks 10-11, 17 of");
 }
 
+static void test_join_mismatch(struct test_rank *self)
+{
+    coll_comm_options options = labelled;
+    options.flags = self->rank ? COLL_ORDER_ANY : 0;
+    CHECK_FAILS(rank_join(self, "x", &options), COLL_ERR_MISMATCH, "global rank 10 passed flags",
+                "global rank 11 passed flags");
+}
+
+static void test_roots_and_peers(struct test_rank *self)
+{
+    float values[2] = {0};
+    int peer = 1 - self->rank;
+    coll_comm *comm = rank_join_another(self, "x", &labelled).comm;
+    coll_group_start();
+    coll_recv(comm, values, 2, COLL_FLOAT32, peer, NULL);
+    coll_recv(comm, values, 1, COLL_FLOAT32, self->rank, NULL);
+    CHECK_FAILS(coll_group_end(), COLL_ERR_INVALID, "from global rank 10", "from global rank 11");
+    CHECK_FAILS(coll_reduce(comm, values, values, 1, COLL_FLOAT32, COLL_SUM, self->rank, NULL),
+                COLL_ERR_MISMATCH, "root 0 (global rank 10)", "root 1 (global rank 11)");
+    coll_comm_leave(comm);
+}
+
+static void test_shrink_without_quorum(struct test_rank *self)
+{
+    coll_comm *survivors;
+    coll_shrink_options options = {.size = sizeof options, .timeout_ms = 100};
+    CHECK_OK(rank_join(self, "x", &labelled));
+    if (self->rank == 2)
+        CHECK_FAILS(coll_comm_shrink(self->comm, &options, &survivors), COLL_ERR_NO_QUORUM,
+                    "took part (global rank 14)");
+    rank_meet(self);
+}
+
 static void test_split(struct test_rank *self)
 {
     coll_comm *part;
@@ -79,6 +112,9 @@ static void test_bad_labels(struct test_rank *self)
 static const struct test tests[] = {
     {"join", test_join, "aaaa aabb", TEST_UNJOINED},
     {"missing-ranks", test_missing_ranks, "aabb", TEST_UNJOINED},
+    {"join-mismatch", test_join_mismatch, "ab", TEST_UNJOINED},
+    {"roots-and-peers", test_roots_and_peers, "aa ab", TEST_UNJOINED},
+    {"shrink-without-quorum", test_shrink_without_quorum, "aabb", TEST_UNJOINED},
     {"split", test_split, "abab", TEST_UNJOINED},
     {"shrink-and-grow", test_shrink_and_grow, "aabb", TEST_UNJOINED},
     {"bad-labels", test_bad_labels, "a", TEST_UNJOINED},
