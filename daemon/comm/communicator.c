@@ -43,6 +43,8 @@ void communicator_free(struct communicator *communicator)
     free(rank_map->pids);
     free(rank_map->global_ranks);
     free(rank_map->owners);
+    free(communicator->takeover.left);
+    free(communicator->takeover.leaves);
     free(communicator);
 }
 
@@ -76,6 +78,12 @@ void communicator_fail(struct communicator *communicator, const struct error *er
 
 void communicator_lose_coord_conn(struct communicator *communicator, const struct error *err)
 {
+    list_remove(&communicator->of_coord_conn);
+    communicator->coord_conn = NULL;
+    if (takeover_is_possible(communicator)) {
+        takeover_begin(communicator);
+        return;
+    }
     const struct rank_map *rank_map = &communicator->rank_map;
     struct error own;
     error_format(&own, err->status, "\"%s\": %s", rank_map->name, err->text);
@@ -87,9 +95,8 @@ void communicator_lose_coord_conn(struct communicator *communicator, const struc
             placement_ranks(&rank_map->placement, communicator->coordinator_node),
             placement_members(&rank_map->placement, communicator->coordinator_node));
     }
-    list_remove(&communicator->of_coord_conn);
-    communicator->coord_conn = NULL;
     communicator_fail(communicator, &own, false);
+    takeover_end(communicator);
 }
 
 void error_exited_while_joining(struct error *err, const struct rank_map *rank_map, uint32_t member)
@@ -144,18 +151,20 @@ static void on_stalled(void *context, uint32_t member, uint32_t op_queue, uint64
     stall_time_out(context, member, op_queue, timeout_ms);
 }
 
-static void on_departed(void *context, const struct leave_event *leave_event)
+void communicator_tell_leave(struct communicator *communicator,
+                             const struct leave_event *leave_event)
 {
-    struct communicator *communicator = context;
-    if (leave_event && communicator->rank_map.placement.node_count > 1) {
-        Colld__Peer__LeaveEvent message = COLLD__PEER__LEAVE_EVENT__INIT;
-        message.rank = leave_event->rank;
-        message.died = leave_event->died;
-        message.n_op_queues = message.n_finished = leave_event->count;
-        message.op_queues = leave_event->op_queues;
-        message.finished = leave_event->finished;
-        communicator_tell(communicator, PEER_BODY(LEAVE_EVENT), &message);
-    }
+    Colld__Peer__LeaveEvent message = COLLD__PEER__LEAVE_EVENT__INIT;
+    message.rank = leave_event->rank;
+    message.died = leave_event->died;
+    message.n_op_queues = message.n_finished = leave_event->count;
+    message.op_queues = leave_event->op_queues;
+    message.finished = leave_event->finished;
+    communicator_tell(communicator, PEER_BODY(LEAVE_EVENT), &message);
+}
+
+void communicator_release(struct communicator *communicator)
+{
     if (--communicator->staying)
         return;
     communicator_tell(communicator, PEER_BODY(CLOSED),
@@ -168,6 +177,17 @@ static void on_departed(void *context, const struct leave_event *leave_event)
     shrink_client_free(communicator->shrink_client);
     communicator->shrink_client = NULL;
     engine_comm_post_close(communicator->engine_comm);
+}
+
+static void on_departed(void *context, const struct leave_event *leave_event)
+{
+    struct communicator *communicator = context;
+    const struct placement *placement = &communicator->rank_map.placement;
+    if (leave_event && placement->node_count > 1) {
+        communicator->takeover.leaves[placement->member_of[leave_event->rank]] = leave_event;
+        communicator_tell_leave(communicator, leave_event);
+    }
+    communicator_release(communicator);
 }
 
 static void on_closed(void *context)
@@ -225,8 +245,9 @@ static bool communicator_note_leave_event(struct communicator *communicator,
     const struct rank_map *rank_map = &communicator->rank_map;
     if (message->rank >= rank_map->placement.size || message->n_op_queues != message->n_finished)
         return false;
-    if (rank_map_is_local(rank_map, message->rank))
+    if (rank_map_is_local(rank_map, message->rank) || communicator->takeover.left[message->rank])
         return true;
+    communicator->takeover.left[message->rank] = true;
     struct leave_event *leave_event = leave_event_new(message->n_op_queues);
     if (!leave_event) {
         communicator_fail(communicator, &out_of_memory, true);
@@ -248,11 +269,13 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
     switch (message->body_case) {
     case PEER_BODY(START):
         communicator_start(communicator, message->start);
+        takeover_end(communicator);
         return true;
     case PEER_BODY(FAILURE):
         error_from_peer(&err, message->failure->status, message->failure->text);
         communicator->cancelled = !communicator->started && !communicator->err.status;
         communicator_fail(communicator, &err, false);
+        takeover_end(communicator);
         return true;
     case PEER_BODY(LEAVE_EVENTS):
         for (size_t i = 0; i < message->leave_events->n_events; i++)
@@ -322,8 +345,10 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     communicator->shrink_client = shrink_client_new(communicator, form);
-    if (rank_map->doorbell < 0 || !communicator_add_net_members(communicator) ||
-        !communicator->shrink_client ||
+    communicator->takeover.left = calloc(size, sizeof(bool));
+    communicator->takeover.leaves = calloc(members, sizeof(struct leave_event *));
+    if (rank_map->doorbell < 0 || !communicator->takeover.left || !communicator->takeover.leaves ||
+        !communicator_add_net_members(communicator) || !communicator->shrink_client ||
         !(communicator->engine_comm = engine_comm_open(rank_map, &listener, communicator)))
         return error_set(err, COLL_ERR_NO_MEMORY,
                          "colld on node %s cannot hold another communicator: %s", service.node,

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "daemon/comm/membership.h"
+#include "daemon/comm/takeover.h"
 #include "daemon/engine/engine_comm.h"
 
 struct communicator {
@@ -16,6 +17,7 @@ struct communicator {
     struct rank_map rank_map;
     struct engine_comm *engine_comm;
     struct shrink_client *shrink_client;
+    struct takeover takeover;
     struct list pools;             /* see pools.h */
     char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
     struct labels labels;          /* only the texts; the rank map has the global ranks */
@@ -26,7 +28,7 @@ struct communicator {
     bool cancelled; /* by its coordinator, so it has started nowhere */
     struct communicator_notes notes;
     struct error err;                 /* the verdict; COLL_OK until it fails */
-    uint32_t staying;                 /* members whose leaving the engine has not yet confirmed */
+    uint32_t staying;                 /* members that the engine has not let go, and a takeover */
     struct membership *memberships[]; /* [member]; NULL once gone */
 };
 
@@ -49,11 +51,16 @@ void communicator_fail(struct communicator *communicator, const struct error *er
 void communicator_lose_coord_conn(struct communicator *communicator, const struct error *err);
 void communicator_remove(struct communicator *communicator, uint32_t member, bool died);
 
+/* One that was staying has gone. The last closes it. */
+void communicator_release(struct communicator *communicator);
+
 const struct list *communicators_all(void);
 
 /* Sends to the coordinator, unless that is lost. */
 void communicator_tell(struct communicator *communicator, Colld__Peer__Message__BodyCase body_case,
                        const void *body);
+void communicator_tell_leave(struct communicator *communicator,
+                             const struct leave_event *leave_event);
 
 void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
                                 uint32_t member);

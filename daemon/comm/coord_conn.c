@@ -61,7 +61,7 @@ static void coord_conn_free(struct coord_conn *coord_conn, const struct error *e
         shrink_client_move_on(
             list_first(&coord_conn->shrink_clients, struct shrink_client, of_coord_conn));
     list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
-        membership_refuse(membership, err);
+        membership_lose_coord_conn(membership, err);
     list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)
         communicator_lose_coord_conn(communicator, err);
     free(coord_conn->coordinator);
@@ -76,8 +76,10 @@ static void on_network(struct network_waiter *waiter, const struct error *err)
     if (err || coord_conn->was_ready)
         return;
     coord_conn->was_ready = true;
-    list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients, of_coord_conn)
+    list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients, of_coord_conn) {
         shrink_client_send(shrink_client);
+        takeover_continue(shrink_client->communicator);
+    }
 }
 
 void coord_conn_send_joins(struct coord_conn *coord_conn)
@@ -100,8 +102,10 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
         list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
             membership_attach(membership, other);
         list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients,
-                      of_coord_conn)
+                      of_coord_conn) {
             shrink_client_attach(shrink_client, other);
+            takeover_continue(shrink_client->communicator);
+        }
         coord_conn_free(coord_conn, NULL);
         return true;
     }

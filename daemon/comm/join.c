@@ -119,17 +119,19 @@ void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *joi
 {
     static uint64_t last_handle;
     struct error err = out_of_memory;
-    struct coord_conn *coord_conn = NULL;
+    const struct membership *parent = join->shrink ? NULL : membership_find(session, join->parent);
+    struct coord_conn *coord_conn = join->vacancies ? NULL : membership_split_coord_conn(parent);
     struct charge charge = {0};
-    bool restricted = join_is_restricted(session, join);
+    bool restricted = !coord_conn && join_is_restricted(session, join);
     char *unreached = NULL;
     /* A split follows its parent's coordinator, which a shrink may have moved to any daemon. */
-    bool valid = !join_check(session, join, &err) &&
-                 (!restricted || coord_conn_is_known(join->coordinator) ||
-                  !egress_check(join->coordinator, &err)) &&
-                 (!restricted || (unreached = strdup(join->coordinator))) &&
-                 !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &err) &&
-                 (join->shrink || (coord_conn = coord_conn_get(join->coordinator, &err)));
+    bool valid =
+        !join_check(session, join, &err) &&
+        (!restricted || coord_conn_is_known(join->coordinator) ||
+         !egress_check(join->coordinator, &err)) &&
+        (!restricted || (unreached = strdup(join->coordinator))) &&
+        !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &err) &&
+        (join->shrink || coord_conn || (coord_conn = coord_conn_get(join->coordinator, &err)));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
         comm_observer->join_failed(session->user, err.status);
@@ -148,7 +150,6 @@ void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *joi
     session->membership_count++;
     membership_start_timer(membership);
     list_init(&membership->join.of_coord_conn);
-    const struct membership *parent = membership_find(session, membership->join.parent);
     if (parent && join->vacancies)
         labels_extend(&membership->labels, parent->communicator->rank_map.global_ranks,
                       parent->size, join->size);

@@ -233,6 +233,26 @@ void membership_take_refusal(struct membership *membership, const Colld__Peer__R
         membership_withdraw(membership, membership->timeout_ms);
 }
 
+struct coord_conn *membership_split_coord_conn(const struct membership *parent)
+{
+    const struct communicator *communicator = parent ? parent->communicator : NULL;
+    return communicator && !communicator->err.status && takeover_is_possible(communicator)
+               ? communicator->shrink_client->coord_conn
+               : NULL;
+}
+
+void membership_lose_coord_conn(struct membership *membership, const struct error *err)
+{
+    struct coord_conn *next =
+        membership_split_coord_conn(membership_find(membership->session, membership->join.parent));
+    if (!next || membership->join.vacancies || membership->join.withdrawn) {
+        membership_refuse(membership, err);
+        return;
+    }
+    membership->join.sent = false;
+    membership_attach(membership, next);
+}
+
 void membership_miss_coordinator(struct membership *membership, const struct error *err)
 {
     if (membership->join.unreached)

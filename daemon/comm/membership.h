@@ -103,6 +103,12 @@ void membership_bind(struct membership *membership, struct communicator *communi
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[3]);
 void membership_refuse(struct membership *membership, const struct error *err);
 
+/* Where a split of it meets: at its coordinator, or the one that takes over. NULL if it fails. */
+struct coord_conn *membership_split_coord_conn(const struct membership *parent);
+
+/* Refuses its join, unless that is a split that can follow its parent. */
+void membership_lose_coord_conn(struct membership *membership, const struct error *err);
+
 /* No colld has answered. A restricted client hears of that only when its time is up. */
 void membership_miss_coordinator(struct membership *membership, const struct error *err);
 

@@ -91,14 +91,13 @@ void shrink_client_attach(struct shrink_client *client, struct coord_conn *coord
 /* Tries each node that listens, and in the end this daemon's own coordinator. */
 static struct coord_conn *shrink_client_next_coord_conn(struct shrink_client *client)
 {
-    const struct communicator *communicator = client->communicator;
     struct coord_conn *coord_conn = NULL;
     struct error ignored;
     while (!coord_conn && client->next <= client->node_count) {
         uint32_t node = client->host = client->next++;
         if (node == client->node_count)
             coord_conn = coord_conn_get("", &ignored);
-        else if (node != communicator->coordinator_node && *client->candidates[node].address)
+        else if (!client->candidates[node].lost && *client->candidates[node].address)
             coord_conn = coord_conn_get(client->candidates[node].address, &ignored);
     }
     return coord_conn;
@@ -110,6 +109,7 @@ void shrink_client_move_on(struct shrink_client *client)
         client->candidates[client->host].lost = true;
     list_remove(&client->of_coord_conn);
     shrink_client_attach(client, service.stopping ? NULL : shrink_client_next_coord_conn(client));
+    takeover_continue(client->communicator);
 }
 
 static void on_successor(void *context, uint32_t node, bool vouched)

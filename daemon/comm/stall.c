@@ -99,6 +99,7 @@ void stall_time_out(struct communicator *communicator, uint32_t member, uint32_t
                     uint64_t timeout_ms)
 {
     bool valid = op_queue < op_queue_count(communicator->rank_map.placement.size);
+    communicator->takeover.timeout = (struct call_timeout){member, op_queue, timeout_ms};
     stall_report(communicator, member, valid ? op_queue : COLLECTIVE_OP_QUEUE, timeout_ms, false);
 }
 

@@ -18,12 +18,13 @@ void coord_comm_tell(struct coord_comm *comm, const struct comm_node *except,
 
 void coord_comm_fail(struct coord_comm *comm, const struct error *err)
 {
-    for (uint32_t node = 0; !comm->failed && node < comm->placement.node_count; node++)
+    if (comm->verdict.status)
+        return;
+    comm->verdict = *err;
+    for (uint32_t node = 0; node < comm->placement.node_count; node++)
         if (comm->comm_nodes[node].node_conn)
             control_conn_send_failure(&comm->comm_nodes[node].node_conn->conn, comm->id, err);
-    if (!comm->failed)
-        job_open_by_communicator(comm->id);
-    comm->failed = true;
+    job_open_by_communicator(comm->id);
 }
 
 void coord_comm_drop_leaves(struct coord_comm *comm)
@@ -36,19 +37,15 @@ void coord_comm_drop_leaves(struct coord_comm *comm)
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, stragglers.timer);
+    struct coord_comm *comm = handle->data;
+    if (--comm->open_timers)
+        return;
     placement_clear(&comm->placement);
     free(comm->global_ranks);
     free(comm->stragglers.current);
     coord_comm_drop_leaves(comm);
     free(comm->leaves.gathered.events);
     free(comm);
-}
-
-static void on_first_closed(uv_handle_t *handle)
-{
-    struct coord_comm *comm = CONTAINER_OF(handle, struct coord_comm, leaves.timer);
-    uv_close((uv_handle_t *)&comm->stragglers.timer, on_closed);
 }
 
 void comm_node_leave(struct comm_node *comm_node)
@@ -60,16 +57,40 @@ void comm_node_leave(struct comm_node *comm_node)
         return;
     name_guard_free(comm->name_guard);
     list_remove(&comm->node);
-    uv_timer_stop(&comm->stragglers.timer);
-    uv_close((uv_handle_t *)&comm->leaves.timer, on_first_closed);
+    uv_close((uv_handle_t *)&comm->stragglers.timer, on_closed);
+    uv_close((uv_handle_t *)&comm->leaves.timer, on_closed);
+    uv_close((uv_handle_t *)&comm->adoption_timer, on_closed);
 }
 
-void coord_comm_open(struct coord_comm *comm)
+void coord_comm_open(struct coord_comm *comm, const uint32_t *global_ranks)
 {
-    uv_timer_init(&service.loop, &comm->stragglers.timer);
-    uv_timer_init(&service.loop, &comm->leaves.timer);
+    uv_timer_t *timers[] = {&comm->stragglers.timer, &comm->leaves.timer, &comm->adoption_timer};
+    for (; comm->open_timers < ARRAY_SIZE(timers); comm->open_timers++) {
+        uv_timer_init(&service.loop, timers[comm->open_timers]);
+        timers[comm->open_timers]->data = comm;
+    }
+    if (global_ranks && (comm->global_ranks = calloc(comm->placement.size, sizeof(uint32_t))))
+        memcpy(comm->global_ranks, global_ranks, comm->placement.size * sizeof(uint32_t));
     colld__peer__leave_events__init(&comm->leaves.gathered);
     list_append(&coord_comms, &comm->node);
+}
+
+struct comm_node *coord_comm_add_node(struct coord_comm *comm, uint32_t node,
+                                      struct node_conn *node_conn)
+{
+    struct comm_node *comm_node = &comm->comm_nodes[node];
+    *comm_node = (struct comm_node){.node_conn = node_conn, .coord_comm = comm};
+    list_append(&node_conn->comm_nodes, &comm_node->of_node_conn);
+    comm->present++;
+    return comm_node;
+}
+
+void coord_comm_describe_ranks(const struct coord_comm *comm, uint32_t node, char *text,
+                               size_t size)
+{
+    text_append_global_ranks(text, size, comm->global_ranks,
+                             placement_ranks(&comm->placement, node),
+                             placement_members(&comm->placement, node));
 }
 
 struct coord_comm *coord_comm_find(uint64_t id)
@@ -93,9 +114,7 @@ void coord_comms_lose(struct node_conn *node_conn, const char *why)
         struct coord_comm *comm = comm_node->coord_comm;
         uint32_t node = (uint32_t)(comm_node - comm->comm_nodes);
         char ranks[160] = "";
-        text_append_global_ranks(ranks, sizeof ranks, comm->global_ranks,
-                                 placement_ranks(&comm->placement, node),
-                                 placement_members(&comm->placement, node));
+        coord_comm_describe_ranks(comm, node, ranks, sizeof ranks);
         struct error err;
         error_format(&err, COLL_ERR_PEER_LOST, "\"%s\": lost the daemon on node %s, with %s: %s",
                      comm->name, node_conn->conn.name, ranks, why);

@@ -1,7 +1,7 @@
 /*
  * A formed communicator, as its coordinator sees it: which nodes take part, and whether it has
- * failed. A proposal creates it, and it frees itself when its last node has left or is lost. It
- * runs on the control loop.
+ * failed. A proposal or an adoption creates it, and it frees itself when its last node has left or
+ * is lost. It runs on the control loop.
  */
 #pragma once
 
@@ -14,7 +14,8 @@ struct comm_node {
     struct node_conn *node_conn; /* NULL once the node has left */
     struct coord_comm *coord_comm;
     bool prepared;
-    bool counted; /* the straggler query does not wait for it */
+    bool expected; /* by an adoption */
+    bool counted;  /* the straggler query does not wait for it */
 };
 
 struct coord_comm {
@@ -25,7 +26,9 @@ struct coord_comm {
     uint32_t *global_ranks; /* [rank], or NULL; see base/text.h */
     bool has_gpus;
     uint32_t present, prepared; /* counts of nodes */
-    bool failed;
+    struct error verdict;       /* COLL_OK until it fails */
+    uv_timer_t adoption_timer;
+    unsigned open_timers;
     struct name_guard *name_guard; /* or NULL */
     struct {
         uv_timer_t timer;
@@ -43,8 +46,14 @@ struct coord_comm {
     struct comm_node comm_nodes[]; /* [node] */
 };
 
-/* Takes over a coord comm from calloc(). The caller must then add its nodes. */
-void coord_comm_open(struct coord_comm *comm);
+/* Takes one from calloc(), with its placement. The caller must then add a node. */
+void coord_comm_open(struct coord_comm *comm, const uint32_t *global_ranks);
+struct comm_node *coord_comm_add_node(struct coord_comm *comm, uint32_t node,
+                                      struct node_conn *node_conn);
+
+/* Appends the node's ranks. */
+void coord_comm_describe_ranks(const struct coord_comm *comm, uint32_t node, char *text,
+                               size_t size);
 
 /* Sends to all nodes that have not left, other than `except`, which may be NULL. */
 void coord_comm_tell(struct coord_comm *comm, const struct comm_node *except,

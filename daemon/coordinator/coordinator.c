@@ -1,6 +1,7 @@
 #include "daemon/coordinator/coordinator.h"
 
 #include "daemon/cluster/successor.h"
+#include "daemon/coordinator/adoption.h"
 #include "daemon/coordinator/coord_comm.h"
 #include "daemon/coordinator/job.h"
 #include "daemon/coordinator/relay.h"
@@ -73,6 +74,8 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
         return ping_server_start(&node_conn->ping_server, conn, message);
     case PEER_BODY(SHRINK_STATE):
         return shrink_agreement_receive(node_conn, message->communicator, message->shrink_state);
+    case PEER_BODY(ADOPT):
+        return adoption_receive(node_conn, message->communicator, message->adopt);
     case PEER_BODY(VOUCH):
         successor_answer(conn, message);
         return true;

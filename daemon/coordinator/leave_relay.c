@@ -8,7 +8,7 @@
 
 static void leave_relay_send(struct coord_comm *comm, bool promptly)
 {
-    bool any = comm->leaves.gathered.n_events && !comm->failed;
+    bool any = comm->leaves.gathered.n_events && !comm->verdict.status;
     for (uint32_t node = 0; any && node < comm->placement.node_count; node++) {
         struct node_conn *node_conn = comm->comm_nodes[node].node_conn;
         if (node_conn)

@@ -43,10 +43,7 @@ static void proposal_add_node(struct coord_comm *comm, struct form_draft *draft,
                               const struct proposal *proposal, uint32_t node)
 {
     const struct placement *placement = &comm->placement;
-    struct comm_node *comm_node = &comm->comm_nodes[node];
-    *comm_node = (struct comm_node){.node_conn = draft->node_conns[node], .coord_comm = comm};
-    list_append(&comm_node->node_conn->comm_nodes, &comm_node->of_node_conn);
-    comm->present++;
+    struct comm_node *comm_node = coord_comm_add_node(comm, node, draft->node_conns[node]);
 
     uint64_t join_ids[MAX_LOCAL_RANKS];
     Colld__Peer__Form form = COLLD__PEER__FORM__INIT;
@@ -94,9 +91,7 @@ coll_status proposal_form(const struct proposal *proposal, struct error *err)
         free(comm);
         return error_set(err, COLL_ERR_NO_MEMORY, "the coordinator is out of memory");
     }
-    coord_comm_open(comm);
-    if (proposal->global_ranks && (comm->global_ranks = calloc(proposal->size, sizeof(uint32_t))))
-        memcpy(comm->global_ranks, proposal->global_ranks, proposal->size * sizeof(uint32_t));
+    coord_comm_open(comm, proposal->global_ranks);
     snprintf(comm->name, sizeof comm->name, "%s", proposal->name);
     for (uint32_t node = 0; node < draft.node_count; node++)
         proposal_add_node(comm, &draft, proposal, node);

@@ -37,7 +37,8 @@ static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Me
     switch (message->body_case) {
     case PEER_BODY(PREPARED):
         start.has_gpus = comm->has_gpus |= message->prepared->has_gpus;
-        if (!comm_node->prepared && ++comm->prepared == placement->node_count && !comm->failed)
+        if (!comm_node->prepared && ++comm->prepared == placement->node_count &&
+            !comm->verdict.status)
             coord_comm_tell(comm, NULL, PEER_BODY(START), &start);
         comm_node->prepared = true;
         return true;

@@ -127,7 +127,7 @@ static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struc
 static bool communicator_contest(uint64_t id, const struct error *err)
 {
     struct coord_comm *coord_comm = coord_comm_find(id);
-    if (!coord_comm || coord_comm->failed || !shrink_agreement_contest(id))
+    if (!coord_comm || coord_comm->verdict.status || !shrink_agreement_contest(id))
         return false;
     coord_comm_fail(coord_comm, err);
     return true;

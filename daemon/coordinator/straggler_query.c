@@ -73,7 +73,7 @@ static void straggler_query_conclude(uv_timer_t *timer)
 /* A time-out displaces a warning. All ranks report a stalled collective, and one is enough. */
 static bool straggler_query_is_wanted(struct coord_comm *comm, const Colld__Peer__Stalled *stalled)
 {
-    if (comm->failed ||
+    if (comm->verdict.status ||
         (comm->stragglers.current && (stalled->warning || !comm->stragglers.current->warning)))
         return false;
     if (!stalled->warning || stalled->op_queue != COLLECTIVE_OP_QUEUE)

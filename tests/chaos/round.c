@@ -178,8 +178,8 @@ static void round_pause(struct round *round, pid_t pid)
 static unsigned round_part(struct round *round)
 {
     unsigned apart = round_processes_on(round, round->node);
-    bool noticed = apart != round->everyone || round->coordinator != round->node;
-    round->excluded = noticed ? apart : 0;
+    round->excluded = apart != round->everyone ? apart : 0;
+    round->flawless = !apart;
     return round->everyone & ~apart;
 }
 

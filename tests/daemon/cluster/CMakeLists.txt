@@ -22,7 +22,7 @@ set_target_properties(colld_faulty_verbs PROPERTIES OUTPUT_NAME fabric SUFFIX .s
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/faulty-verbs")
 add_dependencies(test-cluster-rank colld_faulty_verbs)
 
-foreach(name rendezvous trust namespaces handicaps launchers slurm elastic quorum resume two-jobs users)
+foreach(name rendezvous trust namespaces handicaps launchers slurm elastic quorum resume takeover two-jobs users)
   string(REPLACE "-" "_" file ${name})
   colld_shell_test(cluster-${name} test_${file}.sh)
 endforeach()

@@ -88,11 +88,12 @@ job_succeeds early
 scenario "a stopped daemon fails its jobs, as a node and as the coordinator, and no others"
 loop_start "bystander@${address[h]}" "a h"
 loop_start "node@${address[h]}" "b h f"
-loop_start "coordinator@${address[f]}" "h h"
+loop_start "coordinator@${address[f]}" "h f"
 kill -STOP "${daemon_pid[f]}"
-job_ends coordinator COLL_ERR_PEER_LOST "coordinating daemon on node f .*stopped answering"
+eventually grep -q "coordinating daemon on node f .*stopped answering" coordinator.out
 eventually grep -q COLL_ERR node.out
 kill -CONT "${daemon_pid[f]}"
+job_ends coordinator COLL_ERR_PEER_LOST
 job_ends node COLL_ERR_PEER_LOST
 holds last "node f, with rank 2: it has stopped answering"
 

@@ -107,6 +107,48 @@ static void test_coordinator_dies(struct test_rank *self)
     node_loss_check(self, 0);
 }
 
+static void test_coordinator_without_ranks_dies(struct test_rank *self)
+{
+    coll_comm *part = NULL, *comm = NULL;
+    rank_meet(self);
+    if (!self->rank) {
+        world->daemon_signals[0] = SIGKILL;
+        CHECK(kill(world->daemons[0].pid, SIGKILL) == 0);
+    }
+    rank_meet(self);
+    CHECK_OK(coll_comm_split(self->comm, 0, 0, NULL, &part));
+    survivors_check(self, part, 0);
+    CHECK_OK(coll_comm_leave(part));
+    trial_run(self, &small);
+    rank_meet(self);
+    if (self->rank == 1)
+        rank_die(self);
+    CHECK_FAILS(coll_barrier(self->comm, NULL), COLL_ERR_PEER_LOST, "rank 1");
+    CHECK_OK(coll_comm_shrink(self->comm, NULL, &comm));
+    survivors_check(self, comm, BIT(1));
+    CHECK_OK(coll_comm_leave(comm));
+}
+
+/* A join through the coordinator shows that it has passed on rank 0's leave. */
+static void test_coordinator_dies_after_its_rank_left(struct test_rank *self)
+{
+    if (!self->rank) {
+        rank_leave(self);
+        CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 0);
+    }
+    struct test_rank later = rank_join_another(self, "later", NULL);
+    rank_leave(&later);
+    rank_meet(self);
+    if (!self->rank)
+        rank_kill_daemon(self, SIGKILL);
+    rank_meet(self);
+    if (self->rank == 2)
+        rank_die(self);
+    if (self->rank == 1)
+        CHECK_FAILS(coll_recv(self->comm, &(int){0}, 1, COLL_INT32, 2, NULL), COLL_ERR_PEER_LOST,
+                    "was killed");
+}
+
 static void test_other_node_dies(struct test_rank *self)
 {
     node_loss_check(self, 1);
@@ -392,6 +434,8 @@ static const struct test tests[] = {
     {"one-dies-after-another", test_one_dies_after_another, "aaaa AAA abcab", 0},
     {"death-meanwhile", test_death_meanwhile, "aaaa abca abbc", 0},
     {"coordinator-dies", test_coordinator_dies, "ba abbc bacb", 0},
+    {"coordinator-without-ranks-dies", test_coordinator_without_ranks_dies, "bb cbdb", 0},
+    {"coordinator-dies-after-its-rank-left", test_coordinator_dies_after_its_rank_left, "abcc", 0},
     {"other-node-dies", test_other_node_dies, "ab abbc", 0},
     {"stuck-rank-is-excluded", test_stuck_rank_is_excluded, "aa aaa abc", 0},
     {"stuck-rank-is-outwaited", test_stuck_rank_is_outwaited, "aab", 0},
