@@ -1,11 +1,11 @@
 # Every build compiles the targets, so that they keep up. Only one that ./run configures links them.
-add_library(colld_fuzzing OBJECT message.c rig.c ../daemon/untrusted/raw_client.c)
+add_library(colld_fuzzing OBJECT message.c rig.c talk.c ../daemon/untrusted/raw_client.c)
 target_link_libraries(colld_fuzzing PUBLIC colld_daemon colld_harness)
 foreach(name connector_start net_comm_open mmap munmap sigfillset _exit)
   target_link_options(colld_fuzzing INTERFACE LINKER:--wrap=${name})
 endforeach()
 
-foreach(name client config peer shm)
+foreach(name client config peer resume shm)
   if(COLLD_SANITIZE MATCHES fuzzer)
     add_executable(fuzz-${name} ${name}.c)
     target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)

@@ -114,6 +114,7 @@ const struct daemon *rig_daemon(void)
                                                       {"listen", "127.0.0.1:0"},
                                                       {"interfaces", "lo"},
                                                       {"provider", "tcp"},
+                                                      {"peer_timeout", "1h"},
                                                       {"log_level", "error"},
                                                       {"memory_limit", "256M"}}};
     while (*rig.source.overrides[rig.source.override_count].name)
