@@ -13,7 +13,7 @@ colld_layer(daemon/session USES daemon/cluster)
 colld_layer(daemon/ping USES daemon/cluster)
 colld_layer(daemon/coordinator USES daemon/ping)
 colld_layer(daemon/comm USES daemon/session daemon/coordinator)
-colld_layer(daemon/ras USES daemon/comm)
+colld_layer(daemon/ras USES daemon/comm LINKS colld_history_protocol)
 
 if(MICROHTTPD_FOUND)
   colld_summarize(http "in: metrics, by libmicrohttpd ${MICROHTTPD_VERSION}")

@@ -4,6 +4,7 @@
 #include "daemon/comm/observer.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
+#include "daemon/core/state_folder.h"
 #include "daemon/core/worker.h"
 #include "daemon/device/idle_gpus.h"
 #include "daemon/dispatch.h"
@@ -134,6 +135,7 @@ static void on_join_failed(uid_t user, coll_status status)
 static void on_communicator_failed(const struct communicator *communicator)
 {
     metrics_count_error(communicator->user, ERROR_IN_COMMUNICATOR, communicator->err.status);
+    history_note_failure(communicator);
 }
 
 static void on_communicator_ended(const struct communicator *communicator)
@@ -219,7 +221,9 @@ static coll_status lifecycle_listen(struct error *err)
         (*config->metrics_listen && http_open(config->metrics_listen, err)) ||
         lifecycle_listen_locally(err))
         return err->status;
+    state_folders_init(!service.clients.owns_path);
     journal_open();
+    history_load(0);
     if (*config->listen)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
     else
@@ -247,6 +251,7 @@ int lifecycle_run(const struct config *config, const struct config_source *sourc
 
     history_clear();
     journal_close();
+    state_folders_clear();
     engine_stop();
     worker_stop();
     service_clear();

@@ -1,8 +1,8 @@
 set(generated "${PROJECT_BINARY_DIR}/generated/proto")
 file(MAKE_DIRECTORY "${generated}")
 
-# The two protocols are separate libraries: clients carry only their own.
-foreach(name client peer)
+# Each is a separate library: clients carry only their own.
+foreach(name client peer history)
   add_custom_command(
     OUTPUT "${generated}/${name}.pb-c.c" "${generated}/${name}.pb-c.h"
     COMMAND "${PROTOC_C}" "--c_out=${generated}" ${name}.proto

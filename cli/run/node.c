@@ -3,8 +3,8 @@
 #include "base/program.h"
 #include "cli/run/process.h"
 #include "proto/admin/cluster_key.h"
-#include <dirent.h>
 #include <errno.h>
+#include <ftw.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -43,16 +43,15 @@ bool node_folder_create(char folder[SOCKET_PATH_SIZE])
     return program_fail("cannot create a folder in %s: %s; set TMPDIR", parent, strerror(errno));
 }
 
+static int entry_remove(const char *path, UNUSED const struct stat *status, UNUSED int kind,
+                        UNUSED struct FTW *walk)
+{
+    return remove(path);
+}
+
 void node_folder_remove(const char *folder)
 {
-    DIR *entries = opendir(folder);
-    if (!entries)
-        return;
-    int fd = dirfd(entries);
-    for (struct dirent *entry; fd >= 0 && (entry = readdir(entries));)
-        unlinkat(fd, entry->d_name, 0);
-    closedir(entries);
-    if (rmdir(folder) < 0)
+    if (nftw(folder, entry_remove, 4, FTW_DEPTH | FTW_PHYS) && errno != ENOENT)
         program_complain("cannot remove %s: %s", folder, strerror(errno));
 }
 

@@ -1,19 +1,20 @@
 /*
- * A file that a daemon leaves for its successor, the daemon that is started in its place. There is
- * one for the process, used on the control loop.
+ * A file that a daemon leaves in the state folder for its successor, the daemon that is started in
+ * its place. There is one for the process, used on the control loop.
  *
  * When a daemon ends, its ranks cannot simply count as dead in a shrink (shrink_agreement.h),
  * because they may already have voted for a group that lives on elsewhere. So each daemon lists the
- * communicators in which none of its ranks has done that, and holds a lock on the file. A daemon
- * that gets the lock knows that the writer has ended, and vouches for the entries that it finds.
- * Any trouble with the file only loses entries, and those ranks then count as alive.
+ * communicators in which none of its ranks has done that, and holds a lock on its file until it
+ * exits. A daemon that gets the lock knows that the writer has ended, and vouches for the entries
+ * that it finds. It never does so for a process that still serves its jobs after an upgrade. Any
+ * trouble with the file only loses entries, and those ranks then count as alive.
  */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Reads what earlier daemons on this one's socket have left. */
+/* The files of all but the last 64 daemons that have ended are removed. */
 void journal_open(void);
 void journal_close(void);
 

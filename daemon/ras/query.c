@@ -383,7 +383,7 @@ void ras_query_stack(struct session *session, uint64_t rpc_id, const char *argum
 static bool ras_query_covers_snapshot(const struct ras_query *query, const char *selector,
                                       const struct snapshot *snapshot)
 {
-    return session_may_see(query->base.session, snapshot->user) &&
+    return !snapshot->provisional && session_may_see(query->base.session, snapshot->user) &&
            selector_matches(selector, snapshot->name, &snapshot->labels, snapshot->id);
 }
 

@@ -37,6 +37,18 @@ static void snapshot_copy_calls(struct snapshot_rank *rank, const struct rank_ma
     }
 }
 
+struct snapshot *snapshot_new(uint32_t members, size_t calls)
+{
+    size_t bytes = sizeof(struct snapshot) + members * sizeof(struct snapshot_rank) +
+                   calls * sizeof(struct snapshot_call);
+    struct snapshot *snapshot = calloc(1, bytes);
+    if (snapshot) {
+        snapshot->bytes = bytes;
+        snapshot->members = members;
+    }
+    return snapshot;
+}
+
 struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t most_calls)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
@@ -45,12 +57,11 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
     for (uint32_t member = 0; member < members; member++)
         total += wanted[member] = min_u64(shm_calls_started(&rank_map->shm, member),
                                           min_u64(most_calls, SHM_RECORDER_CALLS));
-    size_t bytes = sizeof(struct snapshot) + members * sizeof(struct snapshot_rank) +
-                   total * sizeof(struct snapshot_call);
-    struct snapshot *snapshot = malloc(bytes);
+    struct snapshot *snapshot = snapshot_new(members, total);
     if (!snapshot)
         return NULL;
-    *snapshot = (struct snapshot){.bytes = bytes,
+    *snapshot = (struct snapshot){.bytes = snapshot->bytes,
+                                  .daemon = service.id,
                                   .id = rank_map->id,
                                   .user = communicator->user,
                                   .labels = communicator->labels,
@@ -129,6 +140,6 @@ json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls)
                   json_count(snapshot->node_count), "state", snapshot_state(snapshot), "error",
                   json_text(snapshot->err.status ? snapshot->err.text : NULL), "ended_seconds_ago",
                   json_count_if(snapshot->ended, (clock_now() - snapshot->ended) / SECOND), "node",
-                  service.node, "daemon", id_format(daemon, service.id), "ranks", ranks);
+                  service.node, "daemon", id_format(daemon, snapshot->daemon), "ranks", ranks);
     return describe_labels(described, &snapshot->labels);
 }

@@ -11,7 +11,7 @@
 struct snapshot {
     struct list node;
     size_t bytes;
-    uint64_t id;
+    uint64_t id, daemon;
     uint64_t ended; /* 0 while the communicator exists */
     uid_t user;
     char name[MAX_NAME_BYTES + 1];
@@ -19,6 +19,9 @@ struct snapshot {
     uint32_t size, node_count, members;
     bool started, troubled; /* it has failed, or a rank died */
     struct error err;
+    /* For the history. */
+    bool provisional;         /* its communicator has failed, but not ended */
+    bool has_file, is_stored; /* the second if that file is up to date */
     struct snapshot_rank {
         uint32_t rank, global_rank, pid;
         bool left, died;
@@ -31,7 +34,10 @@ struct snapshot {
     } ranks[];
 };
 
-/* One block for free(), with so many calls of each rank. NULL if memory runs out. */
+/* One zeroed block for free(), with room for so many calls after its ranks; or NULL. */
+struct snapshot *snapshot_new(uint32_t members, size_t calls);
+
+/* One such block, with so many calls of each rank. NULL if memory runs out. */
 struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t most_calls);
 
 json_t *snapshot_describe(const struct snapshot *snapshot, uint32_t most_calls);

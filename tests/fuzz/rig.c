@@ -2,6 +2,7 @@
 
 #include "daemon/cluster/conn/connector.h"
 #include "daemon/core/service.h"
+#include "daemon/core/state_folder.h"
 #include "daemon/lifecycle.h"
 #include "daemon/net/net.h"
 
@@ -80,11 +81,15 @@ static void *rig_serve(UNUSED void *argument)
     return NULL;
 }
 
+static void state_file_remove(int folder, const char *name, UNUSED void *context)
+{
+    unlinkat(folder, name, 0);
+}
+
 static void rig_remove(void)
 {
-    char journal[PATH_MAX];
-    snprintf(journal, sizeof journal, "%s.journal", rig.daemon.socket);
-    unlink(journal);
+    state_folder_visit(STATE_LASTING, "", state_file_remove, NULL);
+    state_folders_clear();
     unlink(rig.daemon.socket);
     rmdir(rig.folder);
 }
