@@ -42,10 +42,13 @@ static coll_status proxy_share(struct call *call, enum side side, bool *staged, 
 
 static enum ring_kind proxy_ring_kind(const struct call *call)
 {
+    const struct signature *signature = &call->spec.signature;
+    if (signature->collective == COLLECTIVE_TRANSFER &&
+        signature->count * dtype_size(signature->dtype) <= TINY_SLOT_BYTES)
+        return call->device ? RING_GPU_TINY : RING_HOST_TINY;
     if (!call->device)
         return RING_HOST;
-    /* A group's transfers advance in step, for which their slots must have one size. */
-    const struct signature *signature = &call->spec.signature;
+    /* A group's longer transfers advance in step, for which their slots must have one size. */
     bool small = call->op_queue->number == COLLECTIVE_OP_QUEUE &&
                  shapes_longest(call->spec.shapes) * dtype_size(signature->dtype) <=
                      plan_chunk_bytes(signature, call->op_queue->size, call->comm->round_bytes);

@@ -11,10 +11,13 @@
 static uint64_t ring_slot_bytes(const struct coll_comm *comm, uint32_t op_queue,
                                 enum ring_kind kind, const struct client_device *device)
 {
+    if (kind == RING_HOST_TINY || kind == RING_GPU_TINY)
+        return TINY_SLOT_BYTES;
+    if (op_queue != COLLECTIVE_OP_QUEUE)
+        return kind == RING_GPU_LARGE ? TRANSFER_SLOT_BYTES
+                                      : node_round_bytes(placement_of_pair(true));
     uint64_t bytes = kind == RING_GPU_SMALL ? SMALL_SLOT_BYTES : 0;
-    if (kind == RING_GPU_LARGE && op_queue != COLLECTIVE_OP_QUEUE)
-        bytes = TRANSFER_SLOT_BYTES;
-    else if (kind == RING_GPU_LARGE)
+    if (kind == RING_GPU_LARGE)
         bytes = device && device->closed ? LARGE_PINNED_SLOT_BYTES : LARGE_SLOT_BYTES;
     return max_u64(bytes, comm->round_bytes);
 }

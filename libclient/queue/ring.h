@@ -15,7 +15,17 @@ struct ring {
     struct client_device *pinned_for;
 };
 
-enum ring_kind { RING_HOST, RING_GPU_SMALL, RING_GPU_LARGE, RING_KIND_COUNT };
+/* A rank may have thousands of peers, so its small sends and receives have tiny rings. */
+enum ring_kind {
+    RING_HOST,
+    RING_HOST_TINY,
+    RING_GPU_TINY,
+    RING_GPU_SMALL,
+    RING_GPU_LARGE,
+    RING_KIND_COUNT
+};
+
+#define TINY_SLOT_BYTES (4 * KIB)
 
 /*
  * If the daemon cannot use the GPU, the ring lies in pinned host memory. It must be cleared after

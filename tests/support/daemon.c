@@ -19,8 +19,9 @@ static _Noreturn void daemon_exec(const struct daemon *daemon, const char *notif
         putenv(strdup(setting));
     setenv("NOTIFY_SOCKET", notify, 1);
     char path[PATH_MAX];
+    const char *trusted = getenv("COLLD_TEST_TRUSTED") ? "--set=trusted_interfaces=*" : NULL;
     execl(process_locate(path, "bin/colld"), "colld", "--quiet", "--socket", daemon->socket,
-          "--listen", "127.0.0.1:0", NULL);
+          "--listen", "127.0.0.1:0", trusted, NULL);
     perror(path);
     _exit(EXIT_FAILURE);
 }

@@ -9,6 +9,7 @@
  *                           a final $ matches the name's end
  *     COLLD_TEST_LAYOUT     n runs only each test's n-th layout, counted round and round
  *     COLLD_TEST_SEED       changes all random choices and data
+ *     COLLD_TEST_TRUSTED    if set, the daemons trust their interfaces
  *     COLLD_TEST_SECONDS    how long one test may take; 60
  */
 #pragma once

@@ -122,6 +122,16 @@ static coll_status call_check_shape(struct engine_call *call, enum side side, ui
     return COLL_OK;
 }
 
+/* A slot must hold a round's chunk of a block. */
+static uint64_t call_least_slot(const struct engine_call *call, uint32_t size, uint64_t span)
+{
+    const struct signature *signature = &call->request.signature;
+    if (signature->collective == COLLECTIVE_TRANSFER)
+        return min_u64(span, node_round_bytes(placement_of_pair(true)));
+    return plan_chunk_bytes(signature, size,
+                            node_round_bytes(&call->member->comm->rank_map->placement));
+}
+
 static coll_status call_check_buffer(struct engine_call *call, enum side side, uint32_t size,
                                      struct error *err)
 {
@@ -131,9 +141,7 @@ static coll_status call_check_buffer(struct engine_call *call, enum side side, u
     uint64_t slot = buffer->slot_bytes, other_slot = request->buffers[!side].slot_bytes;
     if (slot) {
         if (slot != power_of_two_floor(slot) || slot > 1024 * MIB || !span ||
-            slot < plan_chunk_bytes(&request->signature, size,
-                                    node_round_bytes(&call->member->comm->rank_map->placement)) ||
-            (other_slot && other_slot != slot))
+            slot < call_least_slot(call, size, span) || (other_slot && other_slot != slot))
             return error_set(err, COLL_ERR_INVALID, "a ring's slots have a wrong size");
         span = slot * RING_SLOTS * call->shapes[side].blocks;
     }

@@ -1,7 +1,7 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
                    test_kernel_waits.c test_kernels.c test_memory.c test_overlap.c test_streams.c)
-add_dependencies(test-gpu colld colld_simulated_cuda)
+add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
 
 # These depend only on the lane. shared-gpu runs them in the daemon's, and mixed-vendors in kernels.
 set(same_anywhere
@@ -10,7 +10,7 @@ set(same_anywhere
     -kernels-threads -known-results -many-graphs -more-calls -narrow-partials -released-stream
     -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
-set(same_kernels -inputs-in-place -kernels-beside -kernels-small -kernels-zero-copy -order-of-issue
+set(same_kernels -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue
                  -results-are-whole)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
@@ -29,6 +29,9 @@ colld_gpu_topology(no-peer-access "${same_anywhere};${same_kernels}"
                    SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
 colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
+colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=4 COLLD_TEST_TRUSTED=1
+                   COLLD_TEST_GPU_POOLS=1
+                   "COLLD_TEST_DAEMON_ENV=LD_LIBRARY_PATH=${COLLD_SIMULATED_DIRECTORY}:${PROJECT_BINARY_DIR}/strict")
 # Short, for ThreadSanitizer.
 colld_gpu_topology(gpu-threads "kernels-threads;kernels-registered/aa$" SIMULATED_GPUS=2)
 

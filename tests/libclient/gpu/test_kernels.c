@@ -1,6 +1,7 @@
 /* The gpu-direct lane. Where the placement has no such lane, the daemon makes these calls. */
 #include "kernels/reduce.h"
 #include "tests/libclient/gpu/graph.h"
+#include "tests/support/ctl.h"
 #include "tests/support/process.h"
 
 #include <collclient_private.h>
@@ -63,7 +64,8 @@ static void test_one_launch(struct test_rank *self)
                                            .root = 1, .mode = &mode_stream,
                                            .factor_memory = &memory_device,
                                            .memory = {&memory_device, &memory_pooled}});
-        bool stops = self->rank == 0 && kernels_run_calls(self);
+        bool stops =
+            self->rank == 0 && kernels_run_calls(self) && !layout_spans_nodes(world->layout);
         long before = simulator_count(self, "simulated_direct_launches");
         rank_meet(self);
         if (stops)
@@ -364,20 +366,34 @@ static void test_sizes_in_turn(struct test_rank *self)
     graph_destroy(&graph);
 }
 
+/* Large chunks lie in GPU memory exactly where the daemons' provider reaches that. */
+static void test_gpu_pools(struct test_rank *self)
+{
+    kernels_join(self);
+    large_run(self, &on_streams);
+    sweep_random(self, &on_streams, 10, MIB);
+    CHECK(ctl_run(rank_daemon(self), LIST("topology", "--json")) == 0);
+    CHECK(strstr(ctl_output, "\"gpu_pool_bytes\": ") != NULL);
+    bool has_none = strstr(ctl_output, "\"gpu_pool_bytes\": 0,");
+    CHECK(has_none == !getenv("COLLD_TEST_GPU_POOLS"));
+    rank_meet(self);
+}
+
 const struct test kernel_tests[] = {
+    {"kernels-gpu-pools", test_gpu_pools, "aab", TEST_UNJOINED},
     {"kernels-small", test_small, "aaa aaaaa", TEST_UNJOINED},
-    {"kernels-one-launch", test_one_launch, "aa aaaa", TEST_UNJOINED},
-    {"kernels-root-leaves-at-once", test_root_leaves_at_once, "aaa", TEST_UNJOINED},
-    {"kernels-quick-sums", test_quick_sums, "aa aaaaa", TEST_UNJOINED},
-    {"kernels-large", test_large, "aa aaa", TEST_UNJOINED},
+    {"kernels-one-launch", test_one_launch, "aa aaaa aab", TEST_UNJOINED},
+    {"kernels-root-leaves-at-once", test_root_leaves_at_once, "aaa aab", TEST_UNJOINED},
+    {"kernels-quick-sums", test_quick_sums, "aa aaaaa aabc", TEST_UNJOINED},
+    {"kernels-large", test_large, "aa aaa aab", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy-among-messages", test_offers_among_messages, "aa", TEST_UNJOINED},
-    {"kernels-long-list", test_long_list, "aa", TEST_UNJOINED},
+    {"kernels-long-list", test_long_list, "aa ab", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
     {"kernels-deregistered-during-a-call", test_deregistered_during_a_call, "aa", TEST_UNJOINED},
     {"kernels-threads", test_threads, "aa", TEST_UNJOINED},
     {"kernels-beside-a-blocking-rank", test_beside_a_blocking_rank, "aa", TEST_UNJOINED},
-    {"kernels-skew", test_skew, "aa aaa aaaaaaaa", TEST_UNJOINED},
-    {"kernels-in-turn", test_sizes_in_turn, "aa aaaa", TEST_UNJOINED},
+    {"kernels-skew", test_skew, "aa aaa aaaaaaaa aabb", TEST_UNJOINED},
+    {"kernels-in-turn", test_sizes_in_turn, "aa aaaa aabb", TEST_UNJOINED},
     {0},
 };

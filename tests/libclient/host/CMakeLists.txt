@@ -8,3 +8,8 @@ endforeach()
 colld_test(adaptive-copy
            SOURCES test_adaptive_copy.c "${PROJECT_SOURCE_DIR}/libclient/queue/adaptive_copy.c"
            LIBRARIES colld_kernels_cpu LABEL unit)
+
+add_executable(test-wide-job ../wide_job.c)
+target_link_libraries(test-wide-job PRIVATE collclient colld_gpu)
+add_dependencies(test-wide-job colld colld-run colld-ctl colld_simulated_cuda)
+colld_shell_test(wide ../test_wide.sh)
