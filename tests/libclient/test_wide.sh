@@ -14,6 +14,12 @@ expect() {
 
 expect 64 2 host 1 8
 COLL_LANE=daemon expect 64 2 host 0 8
-# Each rank has more peers on other nodes than one launch serves.
 unset CUDA_VISIBLE_DEVICES
-LD_LIBRARY_PATH=$build/simulated SIMULATED_GPUS=7 SIMULATED_BLOCK_THREADS=1 expect 42 6 gpu 1 80
+export LD_LIBRARY_PATH=$build/simulated SIMULATED_GPUS=7 SIMULATED_BLOCK_THREADS=1
+expect 8 4 gpu 1 24
+# Each rank has more peers on other nodes than one launch serves. Simulating that is slow.
+if [[ ${COLLD_THOROUGH:-} ]]; then
+    expect 42 6 gpu 1 80
+else
+    echo "skipped: 42 ranks on GPUs, which need COLLD_THOROUGH=1"
+fi
