@@ -56,7 +56,7 @@ uint64_t switch_measure(enum switch_point point, const struct call_size *call)
     uint64_t bytes = call->block_bytes;
     switch (point) {
     case SWITCH_LARGE_REDUCE:
-        /* Two nodes that swap their partials move no more bytes than two that divide the work. */
+        /* Two nodes gain little by dividing the work: only that results travel narrow. */
         return bytes /
                (call->collective == COLLECTIVE_ALLREDUCE && call->nodes == 2 ? 8 : call->nodes);
     case SWITCH_LARGE_BROADCAST:

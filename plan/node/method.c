@@ -19,7 +19,7 @@
  */
 static uint64_t shard_bytes(const struct placement *placement)
 {
-    bool large = placement->most_members <= 2 || placement->node_count > 64;
+    bool large = placement->most_members <= 4 || placement->node_count > 64;
     return max_u64(large ? 512 * KIB : 256 * KIB,
                    sizeof(double) * placement->node_count * placement->most_members);
 }
@@ -144,7 +144,10 @@ struct node_method node_choose(const struct tuning *tuning, const struct signatu
     struct node_method method = {NODE_SCALABLE, 1, placement->node_count, false, most};
     if (placement->node_count == 1)
         return method;
-    if (!tuning_switches(tuning, switch_between_nodes(signature->collective), &call))
+    /* Two nodes that swap their partials move as few bytes as two that divide the work. */
+    bool swaps = signature->collective == COLLECTIVE_ALLREDUCE && placement->node_count == 2 &&
+                 (widening == 1 || placement->size == 2);
+    if (swaps || !tuning_switches(tuning, switch_between_nodes(signature->collective), &call))
         method.algorithm = NODE_SMALL;
     bool per_rank = traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT];
     if (signature->collective == COLLECTIVE_TRANSFER) {

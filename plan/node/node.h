@@ -75,4 +75,4 @@ uint64_t node_round_bytes(const struct placement *placement);
 uint64_t node_most_bytes(const struct placement *placement, uint32_t node, enum plan_buffer buffer);
 
 /* The most that a round of a send covers. */
-#define NODE_TRANSFER_BYTES (256 * KIB)
+#define NODE_TRANSFER_BYTES (512 * KIB)

@@ -135,6 +135,18 @@ static uint32_t rails_deal(uint32_t rails, uint32_t taker, uint32_t takers)
     return share;
 }
 
+/* An interface's rails are TCP streams on one cable, so whoever has one may use them all. */
+static uint32_t rails_with_streams(const struct rails *rails, uint32_t some)
+{
+    uint32_t all = some;
+    for (; some && rails->use_ip; some &= some - 1)
+        for (uint32_t i = 0; i < rails->info.rail_count; i++)
+            all |= (uint32_t)host_equal(&rails->of[i].interface.host,
+                                        &rails->of[__builtin_ctz(some)].interface.host)
+                   << i;
+    return all;
+}
+
 /* Members share out the rails nearest to their GPUs, and then those that are near to none. */
 void route_share(struct net_comm *net_comm)
 {
@@ -160,6 +172,7 @@ void route_share(struct net_comm *net_comm)
         member->home = &net->threads[nth_bit(near[i], before)];
         if (unclaimed)
             member->rails |= rails_deal(unclaimed, i, options->member_count);
+        member->rails = rails_with_streams(&net->rails, member->rails);
     }
 }
 
