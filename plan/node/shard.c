@@ -131,7 +131,10 @@ struct sum shard_swap(const struct shard *shard, const struct sum *sum, uint32_t
     struct value own = sum_take(shard, sum, given, true);
     value_send(b, own, shard_label(shard, partner, level));
     builder_follow_send(b);
-    if (kept.first != given.first || kept.end != given.end)
+    /* A GPU reads its input faster than the copy that it sent, which may lie in host memory. */
+    bool rereads =
+        sum->of_inputs && node_passes_input(b, b->self) && b->shape->actor == NODE_GPU_RANK;
+    if (rereads || kept.first != given.first || kept.end != given.end)
         own = sum_take(shard, sum, kept, false);
     struct value other = shard_receive(shard, kept, partner, level,
                                        !height && !tree_pairs_node(&shard->tree, partner));
