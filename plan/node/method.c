@@ -146,7 +146,7 @@ struct node_method node_choose(const struct tuning *tuning, const struct signatu
         return method;
     /* Two nodes that swap their partials move as few bytes as two that divide the work. */
     bool swaps = signature->collective == COLLECTIVE_ALLREDUCE && placement->node_count == 2 &&
-                 (widening == 1 || placement->size == 2);
+                 widening == 1;
     if (swaps || !tuning_switches(tuning, switch_between_nodes(signature->collective), &call))
         method.algorithm = NODE_SMALL;
     bool per_rank = traits->per_rank[SIDE_INPUT] || traits->per_rank[SIDE_OUTPUT];

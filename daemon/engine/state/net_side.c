@@ -18,41 +18,23 @@ static void describe_loss(const struct rank_map *rank_map, const struct net_faul
                  rank_map->nodes[fault->node].name, ranks, fault->err.text);
 }
 
-static void describe_end(const struct rank_map *rank_map, const struct net_fault *fault, bool sends,
-                         struct error *err)
-{
-    const struct net_chunk *chunk = sends ? &fault->send : &fault->receive;
-    rank_map_describe(rank_map, sends ? chunk->label.sender : chunk->label.receiver, err->text,
-                      sizeof err->text);
-    text_append(err->text, sizeof err->text, " ");
-    signature_describe(&chunk->signature, rank_map_global_root(rank_map, &chunk->signature),
-                       err->text, sizeof err->text);
-    if (signature_equal(&fault->send.signature, &fault->receive.signature))
-        text_append(err->text, sizeof err->text, ", and %s %u bytes%s in round %u",
-                    sends ? "sends" : "expects", chunk->bytes,
-                    chunk->eager && fault->send.bytes == fault->receive.bytes ? " eagerly" : "",
-                    chunk->label.round);
-}
-
 /* The text is the same on whichever of the two nodes it is found. */
 static void describe_mismatch(const struct rank_map *rank_map, const struct net_fault *fault,
                               struct error *err)
 {
     const struct net_label *label = &fault->send.label;
-    bool sender_first = label->is_transfer || label->sender < label->receiver;
-    struct call_record call = {
-        .signature = sender_first ? fault->send.signature : fault->receive.signature,
-        .seq = label->seq,
-        .op_queue =
-            label->is_transfer ? op_queue_with(label->receiver, false) : COLLECTIVE_OP_QUEUE};
+    struct call_record call = {.signature = fault->receive.signature,
+                               .seq = label->seq,
+                               .op_queue = label->is_transfer ? op_queue_with(label->sender, true)
+                                                              : COLLECTIVE_OP_QUEUE};
     if (call.signature.collective >= COLLECTIVE_COUNT)
         call.signature.collective = COLLECTIVE_TRANSFER;
-    *err = (struct error){.status = COLL_ERR_MISMATCH};
-    rank_map_describe_call(rank_map, &call, err->text, sizeof err->text);
-    text_append(err->text, sizeof err->text, ": ");
-    describe_end(rank_map, fault, sender_first, err);
-    text_append(err->text, sizeof err->text, "; ");
-    describe_end(rank_map, fault, !sender_first, err);
+    rank_map_mismatch(rank_map, &call, label->receiver, &fault->send.signature, label->sender, err);
+    if (signature_equal(&fault->send.signature, &fault->receive.signature))
+        text_append(err->text, sizeof err->text,
+                    "; but in round %u, %u bytes are sent%s and %u expected%s", label->round,
+                    fault->send.bytes, fault->send.eager ? " eagerly" : "", fault->receive.bytes,
+                    fault->receive.eager ? " eagerly" : "");
 }
 
 static void on_failed(void *context, const struct net_fault *fault)
