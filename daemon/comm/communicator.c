@@ -58,6 +58,7 @@ void communicator_fail(struct communicator *communicator, const struct error *er
     log_about(LOG_NOTICE, &subject, "%s", err->text);
     comm_observer->failed(communicator);
     engine_comm_post_failure(communicator->engine_comm, err);
+    communicator->takeover.failure_sent = spread;
     if (spread && communicator->coord_conn)
         control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id, err);
     uint32_t members = communicator->rank_map.shm.members;
@@ -187,6 +188,8 @@ static void on_departed(void *context, const struct leave_event *leave_event)
         communicator->takeover.leaves[placement->member_of[leave_event->rank]] = leave_event;
         communicator_tell_leave(communicator, leave_event);
     }
+    if (communicator->staying == 1)
+        takeover_linger(communicator);
     communicator_release(communicator);
 }
 
@@ -245,9 +248,10 @@ static bool communicator_note_leave_event(struct communicator *communicator,
     const struct rank_map *rank_map = &communicator->rank_map;
     if (message->rank >= rank_map->placement.size || message->n_op_queues != message->n_finished)
         return false;
-    if (rank_map_is_local(rank_map, message->rank) || communicator->takeover.left[message->rank])
-        return true;
+    bool known = communicator->takeover.left[message->rank];
     communicator->takeover.left[message->rank] = true;
+    if (known || rank_map_is_local(rank_map, message->rank))
+        return true;
     struct leave_event *leave_event = leave_event_new(message->n_op_queues);
     if (!leave_event) {
         communicator_fail(communicator, &out_of_memory, true);
@@ -273,6 +277,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
         return true;
     case PEER_BODY(FAILURE):
         error_from_peer(&err, message->failure->status, message->failure->text);
+        communicator->takeover.failure_heard = true;
         communicator->cancelled = !communicator->started && !communicator->err.status;
         communicator_fail(communicator, &err, false);
         takeover_end(communicator);
@@ -281,6 +286,7 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
         for (size_t i = 0; i < message->leave_events->n_events; i++)
             if (!communicator_note_leave_event(communicator, message->leave_events->events[i]))
                 return false;
+        takeover_note_leaves(communicator);
         return true;
     case PEER_BODY(STRAGGLER_QUERY):
         stall_answer_straggler_query(communicator, message->straggler_query);

@@ -87,6 +87,37 @@ void takeover_continue(struct communicator *communicator)
         takeover_ask(communicator);
 }
 
+/* Whether the coordinator may not yet have told the other nodes all that this one has told it. */
+static bool takeover_has_news(const struct communicator *communicator)
+{
+    const struct takeover *takeover = &communicator->takeover;
+    bool any = takeover->failure_sent;
+    for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
+        any |= takeover->leaves[member] && !takeover->left[takeover->leaves[member]->rank];
+    return any && !takeover->failure_heard;
+}
+
+void takeover_linger(struct communicator *communicator)
+{
+    const struct rank_map *rank_map = &communicator->rank_map;
+    if (!communicator->coord_conn || !communicator->started || !takeover_has_news(communicator) ||
+        node_has_ranks(communicator, communicator->coordinator_node))
+        return;
+    for (uint32_t node = 0; node < rank_map->placement.node_count; node++) {
+        if (node != rank_map->self && node_has_ranks(communicator, node)) {
+            communicator->takeover.phase = TAKEOVER_LINGERING;
+            communicator->staying++;
+            return;
+        }
+    }
+}
+
+void takeover_note_leaves(struct communicator *communicator)
+{
+    if (communicator->takeover.phase == TAKEOVER_LINGERING && !takeover_has_news(communicator))
+        takeover_end(communicator);
+}
+
 void takeover_begin(struct communicator *communicator)
 {
     communicator->staying += communicator->takeover.phase == TAKEOVER_NONE;
@@ -99,11 +130,12 @@ void takeover_end(struct communicator *communicator)
     struct takeover *takeover = &communicator->takeover;
     if (takeover->phase == TAKEOVER_NONE)
         return;
+    bool repeats = takeover->phase == TAKEOVER_ASKED;
     takeover->phase = TAKEOVER_NONE;
     for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
-        if (takeover->leaves[member])
+        if (repeats && takeover->leaves[member])
             communicator_tell_leave(communicator, takeover->leaves[member]);
-    if (takeover->timeout.ms && !communicator->err.status)
+    if (repeats && takeover->timeout.ms && !communicator->err.status)
         stall_time_out(communicator, takeover->timeout.member, takeover->timeout.op_queue,
                        takeover->timeout.ms);
     communicator_release(communicator);

@@ -25,6 +25,7 @@ static void on_overdue(uv_timer_t *timer)
                  "%s, which took its place",
                  comm->name, ranks, service.node);
     coord_comm_fail(comm, &err);
+    coord_comm_close_if_unused(comm);
 }
 
 static bool adopt_is_valid(const Colld__Peer__Adopt *adopt, const struct placement *placement)
@@ -67,6 +68,7 @@ static void adoption_review(struct coord_comm *comm)
                         &(Colld__Peer__Start)COLLD__PEER__START__INIT);
     } else if (!uv_is_active((uv_handle_t *)&comm->adoption_timer)) {
         uv_timer_start(&comm->adoption_timer, on_overdue, 2 * service.config.peer_timeout, 0);
+        uv_unref((uv_handle_t *)&comm->adoption_timer);
     }
 }
 
@@ -81,7 +83,6 @@ bool adoption_receive(struct node_conn *node_conn, uint64_t id, const Colld__Pee
         comm->comm_nodes[adopt->staying[i]].expected = true;
     if (comm->verdict.status)
         control_conn_send_failure(&node_conn->conn, id, &comm->verdict);
-    else
-        adoption_review(comm);
+    adoption_review(comm);
     return true;
 }

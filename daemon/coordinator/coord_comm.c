@@ -52,8 +52,13 @@ void comm_node_leave(struct comm_node *comm_node)
 {
     list_remove(&comm_node->of_node_conn);
     comm_node->node_conn = NULL;
-    struct coord_comm *comm = comm_node->coord_comm;
-    if (--comm->present)
+    comm_node->coord_comm->present--;
+    coord_comm_close_if_unused(comm_node->coord_comm);
+}
+
+void coord_comm_close_if_unused(struct coord_comm *comm)
+{
+    if (comm->present || uv_is_active((uv_handle_t *)&comm->adoption_timer))
         return;
     name_guard_free(comm->name_guard);
     list_remove(&comm->node);

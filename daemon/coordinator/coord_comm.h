@@ -72,5 +72,8 @@ struct coord_comm *coord_comm_find(uint64_t id);
 
 void comm_node_leave(struct comm_node *comm_node);
 
+/* An adoption keeps it for the nodes that are still to come, so that they hear its verdict. */
+void coord_comm_close_if_unused(struct coord_comm *comm);
+
 /* Fails every communicator in which the node has a rank. */
 void coord_comms_lose(struct node_conn *node_conn, const char *why);

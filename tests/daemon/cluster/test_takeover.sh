@@ -28,14 +28,14 @@ loop_start "mixed@${address[g]}" "deaf b"
 loop_start "lone@${address[g]}" "deaf deaf"
 loop_start "unheard@${address[g]}" "deaf mute"
 survivor_start 0 b
-survivor_start 1 a
+survivor_start 1 b
 survivor_start 2 a
 victim=$!
 for rank in 0 1 2; do
     eventually grep -q "size 3" $rank.out
 done
 
-scenario "a death that the stopped coordinator has not passed on reaches the other node"
+scenario "the death of a node's only rank, which the stopped coordinator has not passed on"
 kill -STOP "${daemon_pid[g]}"
 kill -KILL $victim
 eventually grep -q "size 2" 0.out
