@@ -11,7 +11,7 @@ endfunction()
 
 colld_require(PROTOBUF_C libprotobuf-c libprotobuf-c-dev)
 if(SKBUILD AND NOT COLLD_CLIENT_ONLY) # pip leaves the programs out if it cannot build them.
-  pkg_check_modules(PROGRAMS QUIET libuv libfabric libsystemd hwloc jansson libsodium)
+  pkg_check_modules(PROGRAMS QUIET libuv libfabric libsystemd hwloc jansson libsodium libcrypto)
   if(NOT PROGRAMS_FOUND)
     message(WARNING "Building without the daemon and the tools: see docs/pytorch.md")
     set(COLLD_CLIENT_ONLY ON)

@@ -44,6 +44,7 @@ class Options(torch._C._distributed_c10d.Backend.Options):
         description = getattr(group, "group_desc", None) or of_creator("group_desc") or ""
         options = cls.of(given, group.timeout, ranks, description)
         options.group_name = group.group_id
+        options.description = options.description or f"group {group.group_id}"
         return options
 
     def __copy__(self) -> Self:
