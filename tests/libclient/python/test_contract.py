@@ -156,6 +156,8 @@ def test_monitored_barrier() -> None:
 
 
 def test_split_group() -> None:
+    if (2, 12) <= torch.__version__ < (2, 15) and not torch.cuda.is_available():
+        raise SkipTest("this release splits no group without a GPU")
     world = dist.group.WORLD
     world.bound_device_id = torch.device("cuda", DEVICE.index or 0)  # Older releases insist.
     try:
@@ -245,6 +247,16 @@ def calls_on(group: dist.ProcessGroup, device: torch.device) -> None:
     model(own).sum().backward()
     torch.testing.assert_close(model.module.weight.grad[0], every.sum(1).mean(0))
     dist.barrier(group)
+
+
+def test_all_gather_into_a_given_tensor() -> None:
+    """Only torch.compile makes this call."""
+    gather = torch.ops._c10d_functional.all_gather_into_tensor_out
+    for backend, device in (("colld", DEVICE), ("gloo", "cpu"), ("cpu:gloo,cuda:colld", "cpu")):
+        group, got = dist.new_group(backend=backend), poison(6 * SIZE).to(device)
+        functional.wait_tensor(gather(data(RANK).to(device), SIZE, group.group_name, out=got))
+        same(got, everyone().flatten(0, 1).to(device))
+        dist.destroy_process_group(group)
 
 
 def test_beside_gloo() -> None:
@@ -422,6 +434,25 @@ def test_a_late_future_does_not_wait_for_later_work() -> None:
         dist.all_reduce(late)
     dist.barrier()
     same([early.cpu(), late.cpu()], [expected] * 2)
+
+
+def test_a_device_id_connects_groups_at_once() -> None:
+    """The last test, since it replaces the default group."""
+    needs_gpu()
+    dist.destroy_process_group()
+    own = dist.PrefixStore("device_id", store)
+    dist.init_process_group("colld", store=own, rank=RANK, world_size=SIZE, device_id=DEVICE)
+    mesh = dist.init_device_mesh("cuda", (1, SIZE))
+    for number, group in enumerate((dist.group.WORLD, dist.new_group(), mesh.get_group(1))):
+        got, values = poison(), data(0)
+        if RANK == 0:
+            dist.irecv(got, 1, group).wait()
+            store.set(f"has returned {number}", "yes")
+        if RANK == 1:
+            store.wait([f"has returned {number}"])
+            dist.send(values, 0, group)
+        same(got, poison() if RANK else values)
+    dist.destroy_process_group()
 
 
 run(globals())

@@ -172,3 +172,20 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         self._monitored_barrier(timeout, wait_all_ranks)
+
+
+def _all_gather_out(tensor: torch.Tensor, size: int, name: Any, *, out: torch.Tensor) -> object:  # noqa: ANN401
+    """torch.compile emits it. PyTorch's own kernel does not reach a group in Python."""
+    c10d = torch._C._distributed_c10d
+    group = c10d._resolve_process_group(name) if isinstance(name, str) else name
+    if not isinstance(group, ProcessGroup):
+        op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+        return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, tensor, size, name, out=out)
+    c10d._register_work(out, group._allgather_base(out, tensor, c10d.AllgatherOptions()))
+    return out
+
+
+if torch.__version__ < (2, 14):
+    _kernels = torch.library.Library("_c10d_functional", "IMPL")
+    for _key in ("CPU", "CUDA"):
+        _kernels.impl("all_gather_into_tensor_out", _all_gather_out, _key)

@@ -41,7 +41,8 @@ def _await_all(host: Host, timeout: timedelta, wait_all_ranks: bool) -> None:
                 break
     if late:
         who = f"{'Ranks' if wait_all_ranks else 'Rank'} {', '.join(map(str, late))}"
-        text = f"[Rank 0]: {who} failed to pass monitoredBarrier in {limit}{_in_the_job(host, late)}"
+        text = f"[Rank 0]: {who} failed to pass monitoredBarrier in {limit}"
+        text += _in_the_job(host, late)
         raise dist.DistBackendError(f"{text}\n Original exception: \n{cause}") from cause
 
 
