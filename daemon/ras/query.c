@@ -250,7 +250,10 @@ static void join_add_details(json_t *join, const struct membership *membership)
     const struct membership *old = membership->shrink.from;
     const uint32_t *global_ranks =
         old ? old->communicator->rank_map.global_ranks : membership->labels.global_ranks;
+    const struct coord_conn *coord_conn = membership->join.coord_conn;
     describe_labels(join, &membership->labels);
+    if (coord_conn && !*coord_conn->coordinator && !service.nodes.accepted)
+        json_object_set_new(join, "one_node", json_true());
     json_object_set_new(join, "waited_ms",
                         json_integer(json_count(membership_stalled_for(membership) / MILLISECOND)));
     if (global_ranks)

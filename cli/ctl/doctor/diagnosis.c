@@ -109,6 +109,8 @@ static void join_report(const json_t *join, const json_t *missing, json_t *findi
         say(text, " of %u; %s", size,
             shrink ? "it ends when they call it or die, or at its time-out"
                    : "all ranks need the same user, name and token");
+        if (!shrink && is_set_at(join, "one_node"))
+            say(text, ", and must be on this node, whose colld does not listen for others");
     } else {
         say(text, ": %s", text_at(join, "obstacle"));
     }

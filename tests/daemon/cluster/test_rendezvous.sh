@@ -35,6 +35,13 @@ job_ends maker COLL_ERR_TIMEOUT "must be on this node, whose colld does not list
 rank_start taker 1 2 stray id lone.bytes
 job_ends taker COLL_ERR_NETWORK "do not form a cluster: .* on node lone .* on node stray .*keygen"
 job_run near "lone lone" id near.bytes
+rank_start waiter 0 2 lone id waiter.bytes
+doctor_explains() {
+    ctl lone doctor | grep "waits for rank 1 of 2.* must be on this node, whose colld does not listen"
+}
+eventually doctor_explains
+rank_start waiter 1 2 lone id waiter.bytes
+job_succeeds waiter
 join_fails stray "${address[a]}" COLL_ERR_NETWORK "key"
 
 scenario "the topology and ping"
