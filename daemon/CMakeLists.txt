@@ -2,7 +2,8 @@
 
 add_subdirectory(net)
 colld_layer(daemon/config USES daemon/net/interfaces plan proto/admin)
-colld_layer(daemon/core USES daemon/config LINKS PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
+colld_layer(daemon/core USES daemon/config
+            LINKS colld_sibling_protocol PkgConfig::UV PkgConfig::SYSTEMD PkgConfig::JANSSON)
 colld_layer(daemon/device USES daemon/core daemon/net/protocol gpu plan/executor)
 colld_layer(daemon/engine/state USES daemon/device proto plan/node)
 colld_layer(daemon/engine/operation USES daemon/engine/state)
@@ -25,7 +26,8 @@ endif()
 colld_layer(daemon/telemetry USES daemon/ras LINKS PkgConfig::HWLOC EXCLUDE ${unused_http})
 target_include_directories(colld_daemon_telemetry SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIRS})
 
-colld_layer(daemon USES daemon/telemetry EXCLUDE main.c)
+colld_layer(daemon/upgrade USES daemon/telemetry)
+colld_layer(daemon USES daemon/upgrade EXCLUDE main.c)
 
 add_executable(colld main.c)
 target_link_libraries(colld PRIVATE colld_daemon)

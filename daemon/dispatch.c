@@ -5,6 +5,7 @@
 #include "daemon/comm/pools.h"
 #include "daemon/comm/rank_rpc.h"
 #include "daemon/comm/stall.h"
+#include "daemon/core/sibling.h"
 #include "daemon/ping/ping.h"
 #include "daemon/ras/abort.h"
 #include "daemon/ras/query.h"
@@ -16,6 +17,8 @@
 #include "daemon/telemetry/status.h"
 #include "daemon/telemetry/topology.h"
 #include "daemon/telemetry/trace.h"
+#include "daemon/upgrade/upgrade.h"
+#include "proto/release.h"
 
 #include <string.h>
 
@@ -69,6 +72,7 @@ static const struct {
     {"origin", origin_query},
     {"ping", ping_query},
     {"drain", drain_query},
+    {"upgrade", upgrade_query},
     {"metrics", metrics_query},
     {"trace", trace_query},
     {"heartbeat", stall_heartbeat},
@@ -119,27 +123,54 @@ static void dispatch_query(struct session *session, const Colld__Rpc *rpc)
     account->query_time += thread_time() - start;
 }
 
-static void refuse_protocol(struct session *session, uint64_t rpc_id)
+static void refuse_protocol(struct session *session, uint64_t rpc_id, struct release release)
 {
     struct error err;
     error_format(&err, COLL_ERR_UNSUPPORTED,
-                 "libcollclient speaks protocol %u, and the running colld %s protocol %d: %s",
-                 session->protocol, COLLD_VERSION, CLIENT_PROTOCOL,
-                 session->protocol < CLIENT_PROTOCOL
+                 "libcollclient speaks protocol %u, and the running colld %s protocol %u: %s",
+                 session->protocol, release.version, release.client_protocol,
+                 session->protocol < release.client_protocol
                      ? "upgrade the program's libcollclient to the daemon's release"
-                     : "upgrade colld to the library's release, and restart it");
+                     : "upgrade colld to the library's release");
     session_refuse(session, rpc_id, &err);
+}
+
+static bool ranks_wait_for(uid_t user, const char *name)
+{
+    list_for_each(struct session, session, sessions_all(), node)
+        list_for_each(struct membership, membership, &session->memberships, of_session)
+            if (session->user == user && !membership->communicator &&
+                !strcmp(membership->name, name))
+                return true;
+    return false;
+}
+
+/* A process with the old library may complete a job of a retired process, but start none. */
+static void dispatch_join(struct session *session, uint64_t rpc_id, const Colld__Join *join)
+{
+    const struct sibling *current = session->is_outdated ? sibling_newer(0) : NULL;
+    if (current && !join->spare && !ranks_wait_for(session->user, join->name)) {
+        refuse_protocol(
+            session, rpc_id,
+            (struct release){current->report->version, current->report->client_protocol, 0});
+        return;
+    }
+    session->is_outdated = false;
+    join_start(session, rpc_id, join);
 }
 
 void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
 {
-    if (session->protocol != CLIENT_PROTOCOL && rpc->body_case != COLLD__RPC__BODY_QUERY) {
-        refuse_protocol(session, rpc->id);
+    if (session->protocol != this_release.client_protocol &&
+        rpc->body_case != COLLD__RPC__BODY_QUERY) {
+        refuse_protocol(session, rpc->id, this_release);
         return;
     }
+    if (rpc->body_case != COLLD__RPC__BODY_SUBMIT)
+        siblings_touch();
     switch (rpc->body_case) {
     case COLLD__RPC__BODY_JOIN:
-        join_start(session, rpc->id, rpc->join);
+        dispatch_join(session, rpc->id, rpc->join);
         break;
     case COLLD__RPC__BODY_LEAVE:
         rank_rpc_leave(session, rpc->id, rpc->leave);

@@ -4,6 +4,7 @@
 #include "daemon/comm/observer.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
 #include "daemon/core/state_folder.h"
 #include "daemon/core/worker.h"
 #include "daemon/device/idle_gpus.h"
@@ -15,13 +16,19 @@
 #include "daemon/ras/query.h"
 #include "daemon/ras/stack.h"
 #include "daemon/restart.h"
+#include "daemon/session/drain.h"
 #include "daemon/session/memory.h"
 #include "daemon/telemetry/http.h"
 #include "daemon/telemetry/metrics.h"
 #include "daemon/telemetry/recording.h"
 #include "daemon/telemetry/trace.h"
 #include "daemon/telemetry/trace_part.h"
+#include "daemon/upgrade/inheritance.h"
+#include "daemon/upgrade/overlap.h"
+#include "daemon/upgrade/router.h"
+#include "daemon/upgrade/upgrade.h"
 #include "daemon/watchdog.h"
+#include "proto/release.h"
 
 #include <errno.h>
 #include <sodium.h>
@@ -40,6 +47,9 @@ static void lifecycle_stop(void)
 {
     service.stopping = true;
     alarm(SECONDS_TO_STOP);
+    upgrade_close();
+    siblings_close();
+    router_close();
     listener_close(&service.clients);
     listener_close(&service.admins);
     listener_close(&service.nodes);
@@ -54,7 +64,7 @@ static void lifecycle_stop(void)
 
 static void lifecycle_restart(void)
 {
-    exit_status = service.clients.owns_path ? RESTART_BY_EXEC : RESTART_BY_SYSTEMD;
+    exit_status = service.activated ? RESTART_BY_SYSTEMD : RESTART_BY_EXEC;
     lifecycle_stop();
 }
 
@@ -95,13 +105,18 @@ static void on_signal(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int even
     if (read(signal_fd, &signal, sizeof signal) != sizeof signal || service.stopping)
         return;
     if (signal.ssi_signo == SIGHUP) {
-        sd_notifyf(false, "RELOADING=1\nMONOTONIC_USEC=%llu",
-                   (unsigned long long)(clock_now() / MICROSECOND));
+        char state[64];
+        snprintf(state, sizeof state, "RELOADING=1\nMONOTONIC_USEC=%llu",
+                 (unsigned long long)(clock_now() / MICROSECOND));
+        watchdog_notify(state);
         lifecycle_reload();
-        sd_notify(false, "READY=1");
+        siblings_signal(SIGHUP);
+        watchdog_notify("READY=1");
         return;
     }
-    sd_notify(false, "STOPPING=1");
+    watchdog_notify("STOPPING=1");
+    siblings_signal(SIGTERM);
+    siblings_signal(SIGCONT);
     log_line(LOG_INFO, "stopping");
     lifecycle_stop();
 }
@@ -143,6 +158,7 @@ static void on_communicator_ended(const struct communicator *communicator)
     history_add(communicator);
     metrics_retire(communicator);
     recordings_retire(communicator);
+    siblings_touch();
 }
 
 static void on_communicator_opened(const struct communicator *communicator)
@@ -191,45 +207,106 @@ static bool lifecycle_start(const struct config *config)
     return true;
 }
 
-static coll_status lifecycle_listen_locally(struct error *err)
+/* A socket that is -1 is made anew, if its setting asks for one. */
+struct given_sockets {
+    struct inherited_sockets local;
+    int nodes, metrics;
+};
+
+static coll_status sockets_find(struct given_sockets *given, struct error *err)
 {
     const struct config *config = &service.config;
-    uv_loop_t *loop = &service.loop;
-    struct inherited_sockets passed;
-    if (listener_find_inherited(&passed, err) ||
-        (passed.admins >= 0 &&
-         listener_inherit(&service.admins, loop, passed.admins, session_accept_admin, err)))
+    *given = (struct given_sockets){.nodes = -1, .metrics = -1};
+    if (!inheritance_is_open()) {
+        coll_status status = listener_find_inherited(&given->local, err);
+        service.activated = given->local.clients >= 0;
+        return status;
+    }
+    service.activated = inheritance_is_activated();
+    if (inheritance_take("socket", config->socket, &given->local.clients, err) ||
+        inheritance_take("admin_socket", config->admin_socket, &given->local.admins, err) ||
+        inheritance_take("listen", config->listen, &given->nodes, err) ||
+        inheritance_take("metrics_listen", config->metrics_listen, &given->metrics, err))
         return err->status;
-    if (passed.clients >= 0)
-        return listener_inherit(&service.clients, loop, passed.clients, session_accept, err);
-    /* Every user may connect; the folder's permissions decide who gets that far. */
-    if (listener_open_unix(&service.clients, loop, config->socket, 0666, session_accept, err))
-        return err->status;
-    if (!*config->admin_socket)
-        return COLL_OK;
-    return listener_open_unix(&service.admins, loop, config->admin_socket, 0600,
-                              session_accept_admin, err);
+    return COLL_OK;
+}
+
+static coll_status listen_locally(struct listener *listener, int given, const char *path,
+                                  mode_t mode, void (*accepted)(int socket), struct error *err)
+{
+    if (given >= 0)
+        return listener_inherit(listener, &service.loop, given, accepted, err);
+    return *path && !service.activated
+               ? listener_open_unix(listener, &service.loop, path, mode, accepted, err)
+               : COLL_OK;
+}
+
+static coll_status listen_for_nodes(int given, struct error *err)
+{
+    const struct config *config = &service.config;
+    if (given >= 0)
+        return listener_inherit(&service.nodes, &service.loop, given, router_accept_node, err);
+    return *config->listen ? listener_open_tcp(&service.nodes, &service.loop, config->listen,
+                                               config->key.present, router_accept_node, err)
+                           : COLL_OK;
 }
 
 static coll_status lifecycle_listen(struct error *err)
 {
     const struct config *config = &service.config;
-    /* The Unix sockets come last: whoever sees them may take the daemon for ready. */
-    if ((*config->listen &&
-         listener_open_tcp(&service.nodes, &service.loop, config->listen, config->key.present,
-                           coordinator_accept_remote, err)) ||
-        (*config->metrics_listen && http_open(config->metrics_listen, err)) ||
-        lifecycle_listen_locally(err))
+    struct given_sockets given;
+    /*
+     * The Unix sockets come last: whoever sees them may take the daemon for ready. Every user may
+     * connect to the first; the folder's permissions decide who gets that far.
+     */
+    if (sockets_find(&given, err) || listen_for_nodes(given.nodes, err) ||
+        (*config->metrics_listen && http_open(config->metrics_listen, given.metrics, err)) ||
+        listen_locally(&service.clients, given.local.clients, config->socket, 0666,
+                       router_accept_client, err) ||
+        listen_locally(&service.admins, given.local.admins, config->admin_socket, 0600,
+                       router_accept_admin, err))
         return err->status;
-    state_folders_init(!service.clients.owns_path);
-    journal_open();
-    history_load(0);
-    if (*config->listen)
+    return COLL_OK;
+}
+
+/* The siblings read the settings again, since they must have the same cluster key and quotas. */
+static coll_status lifecycle_succeed(struct error *err)
+{
+    bool draining;
+    if (inheritance_conclude(&draining, err))
+        return err->status;
+    service.clients.owns_path = !service.activated;
+    service.admins.owns_path = !service.activated && service.admins.accepted;
+    drain_set(draining);
+    siblings_signal(SIGHUP);
+    return COLL_OK;
+}
+
+static void lifecycle_announce(void)
+{
+    bool listens = service.nodes.accepted;
+    if (http_listener())
+        log_line(LOG_INFO, "serving metrics at http://%s/metrics", http_listener()->name);
+    if (listens)
         sd_notifyf(false, "READY=1\nX_COLLD_LISTEN=%s", service.nodes.name);
     else
         sd_notify(false, "READY=1");
-    log_line(LOG_INFO, "version %s is ready on %s%s%s", COLLD_VERSION, service.clients.name,
-             *config->listen ? " and " : "", service.nodes.name);
+    log_line(LOG_INFO, "version %s is ready on %s%s%s", this_release.version, service.clients.name,
+             listens ? " and " : "", service.nodes.name);
+}
+
+static coll_status lifecycle_open(struct error *err)
+{
+    if (lifecycle_listen(err))
+        return err->status;
+    state_folders_init();
+    journal_open();
+    overlap_open(watchdog_retire, lifecycle_stop);
+    history_load(0);
+    if (inheritance_is_open() && lifecycle_succeed(err))
+        return err->status;
+    overlap_become_current();
+    lifecycle_announce();
     watchdog_start();
     return COLL_OK;
 }
@@ -242,7 +319,7 @@ int lifecycle_run(const struct config *config, const struct config_source *sourc
         return EXIT_FAILURE;
     }
     struct error err;
-    coll_status status = lifecycle_listen(&err);
+    coll_status status = lifecycle_open(&err);
     if (status) {
         log_line(LOG_ERR, "%s", err.text);
         lifecycle_stop();

@@ -6,8 +6,11 @@
 #include "daemon/core/log.h"
 #include "daemon/lifecycle.h"
 #include "daemon/preflight.h"
+#include "daemon/upgrade/inheritance.h"
+#include "daemon/upgrade/launch.h"
 #include "kernels/launch/launch.h"
 #include "proto/limits.h"
+#include "proto/release.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -86,8 +89,8 @@ static void version_print(void)
     bool hip = false;
     for (unsigned module = 0; kernel_architecture(module); module++)
         hip |= !strncmp(kernel_architecture(module), "gfx", strlen("gfx"));
-    printf("colld %s\nback ends: host%s%s\n", COLLD_VERSION, kernel_image("ptx") ? " cuda" : "",
-           hip ? " hip" : "");
+    printf("colld %s\nback ends: host%s%s\n", this_release.version,
+           kernel_image("ptx") ? " cuda" : "", hip ? " hip" : "");
 }
 
 static void limit_raise(int resource)
@@ -117,12 +120,10 @@ static void prepare_process(void)
 }
 
 /* Cancels the alarm that limits the shut-down, which would survive exec. */
-static int daemon_run_again(char **argv)
+static int daemon_run_again(void)
 {
-    char path[PATH_MAX] = "";
     alarm(0);
-    if (readlink("/proc/self/exe", path, sizeof path - 1) > 0)
-        execv(path, argv);
+    launch_in_place();
     log_line(LOG_ERR, "cannot restart: %s", strerror(errno));
     return RESTART_BY_SYSTEMD;
 }
@@ -132,20 +133,36 @@ static void problem_log(int priority, const char *text)
     log_line(priority, "%s", text);
 }
 
-static int daemon_run(const struct config_source *source, bool only_check)
+static bool settings_work_here(const struct config *config)
+{
+    struct problems problems = {.report = problem_log};
+    preflight_check(config, &problems);
+    return !problems.errors;
+}
+
+static int settings_check(const struct config_source *source)
 {
     struct config config;
-    log_init();
     coll_status status = config_load(&config, source, &(struct error){0});
-    prepare_process();
-    if (!only_check)
-        return status ? EXIT_FAILURE : lifecycle_run(&config, source);
-    struct problems problems = {.report = problem_log};
-    preflight_check(&config, &problems);
-    if (status || problems.errors)
+    if (!settings_work_here(&config) || status)
         return EXIT_FAILURE;
     config_print(&config, stdout);
     return fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+/* An upgrade checks first what would otherwise fail only the next job across nodes. */
+static int daemon_run(const struct config_source *source)
+{
+    struct config config;
+    struct error err;
+    if (inheritance_open(&err)) {
+        log_line(LOG_ERR, "%s", err.text);
+        return EXIT_FAILURE;
+    }
+    if (config_load(&config, source, &err) ||
+        (inheritance_is_open() && !settings_work_here(&config)))
+        return EXIT_FAILURE;
+    return lifecycle_run(&config, source);
 }
 
 int main(int argc, char **argv)
@@ -171,6 +188,9 @@ int main(int argc, char **argv)
         return EXIT_USAGE;
     }
     source.system |= source.file != NULL;
-    int status = daemon_run(&source, only_check);
-    return status == RESTART_BY_EXEC ? daemon_run_again(argv) : status;
+    launch_remember(argv);
+    log_init();
+    prepare_process();
+    int status = (only_check ? settings_check : daemon_run)(&source);
+    return status == RESTART_BY_EXEC ? daemon_run_again() : status;
 }

@@ -2,6 +2,7 @@
 
 #include "daemon/cluster/conn/control_conn.h"
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
 #include "daemon/device/gpu.h"
 #include "daemon/session/drain.h"
 
@@ -26,7 +27,7 @@ static bool daemon_is_needed(void)
 static void on_tick(UNUSED uv_timer_t *handle)
 {
     /* A restart would end the drain. */
-    if (service.stopping || drain_is_on() || daemon_is_needed())
+    if (service.stopping || service.retired || drain_is_on() || daemon_is_needed())
         return;
     log_line(LOG_NOTICE, "restarting, to use the failed GPU again");
     restart_daemon();
@@ -40,7 +41,7 @@ static void on_failure(UNUSED struct message *message)
 
 static void on_idle_tick(UNUSED uv_timer_t *handle)
 {
-    if (service.stopping || daemon_is_needed()) {
+    if (service.stopping || service.retired || siblings_exist() || daemon_is_needed()) {
         needed_at = uv_now(&service.loop);
     } else if (uv_now(&service.loop) - needed_at >= service.config.exit_when_idle) {
         log_line(LOG_INFO, "stopping, as exit_when_idle asks");

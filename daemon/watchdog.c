@@ -2,15 +2,18 @@
 
 #include "daemon/comm/communicator.h"
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
 #include "daemon/engine/engine.h"
 #include "daemon/session/drain.h"
 
+#include <signal.h>
 #include <systemd/sd-daemon.h>
 
 #define STATUS_INTERVAL_MS 2000
 #define FEEDS_PER_TIMEOUT 4
 
 static uv_timer_t status_timer, watchdog_timer;
+static uint64_t timeout_us;
 
 /*
  * The watchdog is fed when this message has been through the engine and back, so systemd notices if
@@ -21,10 +24,37 @@ static struct {
     bool away, missed;
 } probe;
 
+void watchdog_notify(const char *state)
+{
+    if (!service.retired)
+        sd_notify(false, state);
+}
+
+/* SIGKILL also ends a process that is stopped. */
+static void kill_timer_restart(void)
+{
+    static timer_t timer;
+    static bool exists;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    if ((exists = exists || !timer_create(CLOCK_MONOTONIC, &event, &timer)))
+        timer_settime(timer, 0,
+                      &(struct itimerspec){.it_value = timespec_from(timeout_us * MICROSECOND)},
+                      NULL);
+}
+
+void watchdog_retire(void)
+{
+    uv_timer_stop(&status_timer);
+    if (timeout_us)
+        kill_timer_restart();
+}
+
 static void probe_return(UNUSED struct message *message)
 {
     probe.away = probe.missed = false;
-    sd_notify(false, "WATCHDOG=1");
+    if (service.retired)
+        kill_timer_restart();
+    watchdog_notify("WATCHDOG=1");
     service_release();
 }
 
@@ -58,6 +88,8 @@ static void on_status_due(uv_timer_t *timer)
     snprintf(line, sizeof line, "STATUS=%s: %zu communicator%s (%zu failed), %zu rank%s",
              drain_is_on() ? "Draining" : "Serving", communicators, communicators == 1 ? "" : "s",
              failed, ranks, ranks == 1 ? "" : "s");
+    if (siblings_exist())
+        text_append(line, sizeof line, ", and jobs from before an upgrade");
     if (strcmp(line, last) != 0 && sd_notify(false, line) <= 0)
         uv_timer_stop(timer);
     memcpy(last, line, sizeof last);
@@ -72,9 +104,8 @@ static void timer_start(uv_timer_t *timer, uv_timer_cb due, uint64_t interval_ms
 
 void watchdog_start(void)
 {
-    uint64_t microseconds;
     timer_start(&status_timer, on_status_due, STATUS_INTERVAL_MS);
-    if (sd_watchdog_enabled(false, &microseconds) > 0)
+    if (sd_watchdog_enabled(false, &timeout_us) > 0)
         timer_start(&watchdog_timer, on_watchdog_due,
-                    max_u64(microseconds / 1000 / FEEDS_PER_TIMEOUT, 1));
+                    max_u64(timeout_us / 1000 / FEEDS_PER_TIMEOUT, 1));
 }

@@ -2,7 +2,7 @@ set(generated "${PROJECT_BINARY_DIR}/generated/proto")
 file(MAKE_DIRECTORY "${generated}")
 
 # Each is a separate library: clients carry only their own.
-foreach(name client peer history)
+foreach(name client peer history sibling)
   add_custom_command(
     OUTPUT "${generated}/${name}.pb-c.c" "${generated}/${name}.pb-c.h"
     COMMAND "${PROTOC_C}" "--c_out=${generated}" ${name}.proto

@@ -12,6 +12,8 @@
 #define CLIENT_PROTOCOL 2 /* client.proto, the shm layout, and the direct lane's plans */
 #define PEER_PROTOCOL 2   /* peer.proto, and the plans between nodes */
 
+#define MOVED_ID UINT64_MAX /* see Reply in client.proto */
+
 /* How well a join tells its job from the same user's others. */
 enum identity {
     IDENTITY_UNIQUE,    /* by a token, an id, a parent or a launcher's job id */

@@ -2,8 +2,10 @@
 
 #include "base/variable.h"
 #include "proto/limits.h"
+#include "proto/release.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -142,6 +144,9 @@ static coll_status rpc_read_for_all(struct rpc_client *rpc, uint64_t deadline, s
     pthread_mutex_lock(&rpc->lock);
     rpc->reading = false;
     rpc->heartbeat_sent &= !response.reply;
+    if (response.reply && response.reply->id == MOVED_ID && rpc->daemon >= 0 &&
+        dup3(response.fds[0], rpc->daemon, O_CLOEXEC) < 0)
+        status = rpc_break(rpc, err);
     pthread_cond_broadcast(&rpc->changed);
     list_for_each(struct caller, caller, &rpc->callers, node) {
         /* A reply without an id is the daemon's last word, such as why it turns us away. */
@@ -286,7 +291,8 @@ static coll_status rpc_configure_heartbeat(struct rpc_client *rpc, struct error 
     return COLL_OK;
 }
 
-coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err)
+static coll_status rpc_greet(struct rpc_client *rpc, const char *path, Colld__Hello hello,
+                             struct rpc_reply *response, struct error *err)
 {
     *rpc = (struct rpc_client){.socket = -1,
                                .daemon = -1,
@@ -306,18 +312,31 @@ coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err
     if (rpc_configure_heartbeat(rpc, err) || rpc_connect(rpc, err))
         return err->status;
 
-    Colld__Hello hello = COLLD__HELLO__INIT;
-    hello.protocol = CLIENT_PROTOCOL;
-    hello.version = COLLD_VERSION;
+    hello.protocol = this_release.client_protocol;
+    hello.version = (char *)this_release.version;
     Colld__Rpc message = COLLD__RPC__INIT;
     message.body_case = COLLD__RPC__BODY_HELLO;
     message.hello = &hello;
-    CLEANUP(rpc_reply_clear) struct rpc_reply response = RPC_REPLY_INIT;
     coll_status status =
-        rpc_call(rpc, &message, RPC_TIMEOUT, COLLD__REPLY__BODY_HELLO, &response, err);
-    rpc->daemon = response.fds[0];
-    response.fds[0] = -1;
+        rpc_call(rpc, &message, RPC_TIMEOUT, COLLD__REPLY__BODY_HELLO, response, err);
+    rpc->daemon = response->fds[0];
+    response->fds[0] = -1;
     return status;
+}
+
+coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err)
+{
+    CLEANUP(rpc_reply_clear) struct rpc_reply response = RPC_REPLY_INIT;
+    return rpc_greet(rpc, path, (Colld__Hello)COLLD__HELLO__INIT, &response, err);
+}
+
+coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint64_t daemon,
+                                 struct rpc_reply *response, struct error *err)
+{
+    Colld__Hello hello = COLLD__HELLO__INIT;
+    hello.only_queries = true;
+    hello.daemon = daemon;
+    return rpc_greet(rpc, path, hello, response, err);
 }
 
 bool rpc_daemon_has_exited(const struct rpc_client *rpc)

@@ -50,6 +50,10 @@ struct rpc_client {
 coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err);
 void rpc_close(struct rpc_client *rpc);
 
+/* The same, for that process of the daemon or for the current one. The response is its Hello. */
+coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint64_t daemon,
+                                 struct rpc_reply *response, struct error *err);
+
 /* Sends a message that has no reply. */
 coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err);
 

@@ -12,9 +12,9 @@
 #include <string.h>
 
 static const struct command *const commands[] = {
-    &status_command, &top_command,     &doctor_command, &history_command,
-    &abort_command,  &metrics_command, &trace_command,  &topology_command,
-    &ping_command,   &drain_command,   &keygen_command, &selftest_command,
+    &status_command,  &top_command,    &doctor_command,   &history_command, &abort_command,
+    &metrics_command, &trace_command,  &topology_command, &ping_command,    &drain_command,
+    &upgrade_command, &keygen_command, &selftest_command,
 };
 
 static const char usage_end[] =
@@ -120,6 +120,8 @@ int main(int argc, char **argv)
 {
     setlocale(LC_CTYPE, "C.UTF-8"); /* for the widths of characters */
     int status = run(argc, argv);
+    if (!status && command_missed_a_process())
+        status = EXIT_NO_DAEMON;
     if (!fflush(stdout) && !ferror(stdout))
         return status;
     program_complain("cannot write the output: %s", strerror(errno));

@@ -71,7 +71,8 @@ static void job_daemon_ended(struct run_job *job, unsigned index, int wait_statu
     struct node *node = &job->nodes[index];
     char how[PROCESS_END_SIZE];
     bool starting = node->notify >= 0;
-    if (!job->stopping || (wait_status && !starting)) {
+    bool upgraded = !wait_status && !starting && !node_probe(node->socket);
+    if ((!job->stopping && !upgraded) || (wait_status && !starting)) {
         program_complain("the daemon of node %u (pid %d) %s%s", index, node->pid,
                          process_end_describe(how, wait_status),
                          starting ? " before it was ready" : "");

@@ -99,6 +99,7 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
         if (other == coord_conn || !other->conn.authenticated || !other->conn.remote ||
             other->conn.daemon != coord_conn->conn.daemon)
             continue;
+        other->is_superseded &= coord_conn->callee != 0;
         list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
             membership_attach(membership, other);
         list_for_each(struct shrink_client, shrink_client, &coord_conn->shrink_clients,
@@ -183,9 +184,10 @@ static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool
 static void coord_conn_hand_over(struct coord_conn *coord_conn)
 {
     struct error ignored;
-    if (!coord_conn->woken ||
-        clock_now() - coord_conn->woken > service.config.peer_timeout * MILLISECOND ||
-        !list_empty(&coord_conn->communicators) || !list_empty(&coord_conn->shrink_clients))
+    bool was_idle = coord_conn->woken &&
+                    clock_now() - coord_conn->woken <= service.config.peer_timeout * MILLISECOND;
+    if ((!was_idle && !coord_conn->is_superseded) || !list_empty(&coord_conn->communicators) ||
+        !list_empty(&coord_conn->shrink_clients))
         return;
     list_remove(&coord_conn->node);
     list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn) {
@@ -221,7 +223,7 @@ static void on_connected(void *context, const struct connect_result *result)
     coord_conn->connector = NULL;
     if (result->socket < 0)
         coord_conn_fail(coord_conn, result->why, result->tried);
-    else if (!control_conn_open(&coord_conn->conn, result->socket, &handler))
+    else if (!control_conn_open_to(&coord_conn->conn, result->socket, &handler, coord_conn->callee))
         coord_conn_free(coord_conn, &out_of_memory);
 }
 
@@ -253,10 +255,24 @@ static bool coord_conns_make_room(void)
     return false;
 }
 
+static bool coord_conn_suits(const struct coord_conn *coord_conn, const char *coordinator,
+                             uint64_t callee)
+{
+    if (strcmp(coord_conn->coordinator, coordinator) != 0)
+        return false;
+    return callee ? coord_conn->callee == callee || coord_conn->conn.daemon == callee
+                  : !coord_conn->is_superseded;
+}
+
 struct coord_conn *coord_conn_get(const char *coordinator, struct error *err)
 {
+    return coord_conn_get_to(coordinator, 0, err);
+}
+
+struct coord_conn *coord_conn_get_to(const char *coordinator, uint64_t callee, struct error *err)
+{
     list_for_each(struct coord_conn, coord_conn, &coord_conns, node) {
-        if (strcmp(coord_conn->coordinator, coordinator) != 0)
+        if (!coord_conn_suits(coord_conn, coordinator, callee))
             continue;
         if (list_empty(&coord_conn->memberships))
             connector_renew(coord_conn->connector);
@@ -275,6 +291,7 @@ struct coord_conn *coord_conn_get(const char *coordinator, struct error *err)
         *err = out_of_memory;
         return NULL;
     }
+    coord_conn->callee = callee;
     list_init(&coord_conn->waiter.node);
     list_init(&coord_conn->memberships);
     list_init(&coord_conn->communicators);

@@ -16,12 +16,17 @@ struct coord_conn {
     uint64_t woken; /* when a join last found it unused */
     struct network_waiter waiter;
     bool was_ready;
+    uint64_t callee;         /* the process that it asks for, or 0 */
+    bool is_superseded;      /* it leads to a retired process, and its address to a newer one */
     struct list memberships; /* that are still joining */
     struct list communicators, shrink_clients;
 };
 
 /* Finds or starts one. Join requests are sent once it is ready, or else refused. */
 struct coord_conn *coord_conn_get(const char *coordinator, struct error *err);
+
+/* The same, to that process of the daemon for as long as it is there. */
+struct coord_conn *coord_conn_get_to(const char *coordinator, uint64_t callee, struct error *err);
 
 /* Whether a daemon has proved itself at that address, and is still connected. */
 bool coord_conn_is_known(const char *coordinator);

@@ -2,9 +2,12 @@
 
 #include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
+#include "daemon/core/sibling.h"
 #include "daemon/session/drain.h"
 
 #include <string.h>
+
+#define MOST_KEPT_BYTES (64 * KIB)
 
 static bool join_is_restricted(const struct session *session, const Colld__Join *join)
 {
@@ -115,7 +118,23 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
     }
 }
 
+/* An upgrade may come while it waits, and move it to another process. */
+static void membership_keep_request(struct membership *membership, const Colld__Join *join)
+{
+    size_t size = colld__join__get_packed_size(join);
+    uint8_t *bytes = size <= MOST_KEPT_BYTES ? malloc(size) : NULL;
+    if (bytes)
+        membership->join.request = (ProtobufCBinaryData){colld__join__pack(join, bytes), bytes};
+    membership->join.hold.is_on = siblings_exist();
+}
+
 void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *join)
+{
+    join_start_within(session, rpc_id, join, UINT64_MAX);
+}
+
+void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Join *join,
+                       uint64_t left_ms)
 {
     static uint64_t last_handle;
     struct error err = out_of_memory;
@@ -148,7 +167,9 @@ void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *joi
     membership->join.unreached = unreached;
     list_append(&session->memberships, &membership->of_session);
     session->membership_count++;
-    membership_start_timer(membership);
+    membership_start_timer(membership, min_u64(left_ms, membership->timeout_ms));
+    if (!join->shrink && !membership_is_split(membership))
+        membership_keep_request(membership, join);
     list_init(&membership->join.of_coord_conn);
     if (parent && join->vacancies)
         labels_extend(&membership->labels, parent->communicator->rank_map.global_ranks,

@@ -8,3 +8,7 @@
 #include "daemon/session/session.h"
 
 void join_start(struct session *session, uint64_t rpc_id, const Colld__Join *join);
+
+/* The same, with at most so much of its time-out left. */
+void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Join *join,
+                       uint64_t left_ms);

@@ -5,6 +5,7 @@
 #include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
 #define EXPLAIN_MS 3000
@@ -17,6 +18,7 @@ static void on_closed(uv_handle_t *handle)
     labels_clear(&membership->labels);
     free(membership->shrink.exclude);
     free(membership->join.unreached);
+    free(membership->join.request.data);
     free(membership->join.parent_error);
     free(membership);
 }
@@ -158,6 +160,8 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
 {
     uv_timer_stop(&membership->join.timer);
     membership->joined = true;
+    free(membership->join.request.data);
+    membership->join.request.data = NULL;
     membership_conclude(membership);
     joined->handle = membership->handle;
     joined->rank = membership->rank;
@@ -167,10 +171,38 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
     session_reply(membership->session, membership->join.rpc_id, &reply, fds, fds[2] < 0 ? 2 : 3);
 }
 
+void membership_recall(struct membership *membership)
+{
+    Colld__Peer__Withdraw withdraw = COLLD__PEER__WITHDRAW__INIT;
+    withdraw.join_id = membership->handle;
+    withdraw.again = true;
+    if (membership->join.sent && !membership->join.hold.is_on)
+        control_conn_send(&membership->join.coord_conn->conn, 0, PEER_BODY(WITHDRAW), &withdraw);
+    membership->join.hold.is_on = true;
+}
+
+static bool session_has_communicator(const struct session *session)
+{
+    list_for_each(struct membership, membership, &session->memberships, of_session)
+        if (membership->joined)
+            return true;
+    return false;
+}
+
+static bool process_has_communicator(const struct session *session)
+{
+    if (session_has_communicator(session))
+        return true;
+    list_for_each(struct session, other, sessions_all(), node)
+        if (session->pid && other->pid == session->pid && session_has_communicator(other))
+            return true;
+    return false;
+}
+
 void membership_send_join(struct membership *membership, const struct error *network_err)
 {
     struct coord_conn *coord_conn = membership->join.coord_conn;
-    if (membership->join.sent)
+    if (membership->join.sent || membership->join.hold.is_on)
         return;
     membership->join.sent = true;
     Colld__Peer__JoinRequest request = COLLD__PEER__JOIN_REQUEST__INIT;
@@ -190,6 +222,9 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.size = membership->size;
     request.flags = membership->flags;
     request.pid = (uint32_t)membership->session->pid;
+    request.is_split = membership_is_split(membership);
+    request.is_running = coord_conn->conn.remote &&
+                         (service.retired || process_has_communicator(membership->session));
     request.spare = membership->join.spare;
     request.vacancies = membership->join.vacancies;
     request.tuning = membership->join.tuning.from;
@@ -212,6 +247,7 @@ void membership_attach(struct membership *membership, struct coord_conn *coord_c
 {
     list_remove(&membership->join.of_coord_conn);
     membership->join.coord_conn = coord_conn;
+    siblings_touch();
     if (!coord_conn)
         return;
     list_append(&coord_conn->memberships, &membership->join.of_coord_conn);
@@ -220,17 +256,28 @@ void membership_attach(struct membership *membership, struct coord_conn *coord_c
 
 void membership_take_refusal(struct membership *membership, const Colld__Peer__Refuse *refuse)
 {
+    struct coord_conn *coord_conn = membership->join.coord_conn;
+    struct error err;
     if (refuse->status || membership->shrink.from) {
-        struct error err;
         error_from_peer(&err, refuse->status, refuse->text);
+        membership_refuse(membership, &err);
+        return;
+    }
+    coord_conn->is_superseded |= refuse->superseded;
+    if (refuse->superseded && !membership_is_split(membership) &&
+        !(coord_conn = coord_conn_get(coord_conn->coordinator, &err))) {
         membership_refuse(membership, &err);
         return;
     }
     bool timed_out = membership->join.withdrawn;
     membership->join.sent = membership->join.withdrawn = false;
-    membership_send_join(membership, NULL);
-    if (timed_out)
+    if (coord_conn == membership->join.coord_conn)
+        membership_send_join(membership, NULL);
+    else
+        membership_attach(membership, coord_conn);
+    if (timed_out && membership->join.sent)
         membership_withdraw(membership, membership->timeout_ms);
+    siblings_touch();
 }
 
 struct coord_conn *membership_split_coord_conn(const struct membership *parent)
@@ -326,15 +373,15 @@ static void on_connect_timeout(uv_timer_t *timer)
     uv_timer_start(timer, on_timeout, max_u64(membership->join.deadline, now) - now, EXPLAIN_MS);
 }
 
-void membership_start_timer(struct membership *membership)
+void membership_start_timer(struct membership *membership, uint64_t left_ms)
 {
     uv_timer_init(&service.loop, &membership->join.timer);
-    membership->join.deadline = uv_now(&service.loop) + membership->timeout_ms;
-    if (membership->join.unreached && service.config.connect_timeout < membership->timeout_ms)
+    membership->join.deadline = uv_now(&service.loop) + left_ms;
+    if (membership->join.unreached && service.config.connect_timeout < left_ms)
         uv_timer_start(&membership->join.timer, on_connect_timeout, service.config.connect_timeout,
                        0);
     else
-        uv_timer_start(&membership->join.timer, on_timeout, membership->timeout_ms, EXPLAIN_MS);
+        uv_timer_start(&membership->join.timer, on_timeout, left_ms, EXPLAIN_MS);
 }
 
 void membership_orphan_joins(const struct membership *parent)

@@ -33,6 +33,14 @@ struct membership_join {
     struct coord_conn *coord_conn; /* until the communicator has formed */
     struct list of_coord_conn;
     bool sent, withdrawn;
+
+    /* For moving to another process of the daemon (daemon/upgrade/migration.h). */
+    ProtobufCBinaryData request; /* the client's Join, packed; or none */
+    struct join_hold {
+        bool is_on; /* so it is not sent, or not again */
+        uint64_t since, serial;
+    } hold;
+
     /* For a restricted client (egress.h): the coordinator, until a colld has answered there. */
     char *unreached;
 };
@@ -84,8 +92,16 @@ static inline const char *membership_title(const struct membership *membership)
     return *membership->labels.description ? membership->labels.description : membership->name;
 }
 
+static inline bool membership_is_split(const struct membership *membership)
+{
+    return membership->join.parent && !membership->join.vacancies;
+}
+
 /* Starts the time-out of its join. */
-void membership_start_timer(struct membership *membership);
+void membership_start_timer(struct membership *membership, uint64_t left_ms);
+
+/* Asks the coordinator to give its join request back, and holds that from then on. */
+void membership_recall(struct membership *membership);
 
 /* Moves it to the connection, and sends its join request if that is ready. NULL detaches it. */
 void membership_attach(struct membership *membership, struct coord_conn *coord_conn);

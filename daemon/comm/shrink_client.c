@@ -26,6 +26,7 @@ struct shrink_client *shrink_client_new(struct communicator *communicator,
         client->left_out[client->left_out_count] = form->left_out[client->left_out_count];
     for (; client->node_count < form->n_nodes; client->node_count++) {
         uint32_t node = client->node_count;
+        client->candidates[node].daemon = form->nodes[node]->daemon;
         if (!(client->candidates[node].address = strdup(form->nodes[node]->address))) {
             shrink_client_free(client);
             return NULL;
@@ -98,7 +99,8 @@ static struct coord_conn *shrink_client_next_coord_conn(struct shrink_client *cl
         if (node == client->node_count)
             coord_conn = coord_conn_get("", &ignored);
         else if (!client->candidates[node].lost && *client->candidates[node].address)
-            coord_conn = coord_conn_get(client->candidates[node].address, &ignored);
+            coord_conn = coord_conn_get_to(client->candidates[node].address,
+                                           client->candidates[node].daemon, &ignored);
     }
     return coord_conn;
 }

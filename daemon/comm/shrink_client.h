@@ -28,6 +28,7 @@ struct shrink_client {
     uint32_t node_count;
     struct shrink_candidate {
         char *address;
+        uint64_t daemon;
         bool lost, dead;
         struct successor_query *query;
     } candidates[];

@@ -2,6 +2,8 @@
 
 #include "daemon/cluster/conn/redial.h"
 #include "daemon/cluster/network.h"
+#include "daemon/core/sibling.h"
+#include "proto/release.h"
 
 struct node_conn *node_conn_find(uint64_t daemon)
 {
@@ -23,11 +25,17 @@ bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryD
                (int)sizeof node_conn->address;
 }
 
+bool node_conn_is_superseded(const struct node_conn *node_conn)
+{
+    return node_conn->conn.remote && sibling_newer(this_release.peer_protocol);
+}
+
 void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err)
 {
     Colld__Peer__Refuse message = COLLD__PEER__REFUSE__INIT;
     message.join_id = join_id;
     message.status = err->status;
     message.text = (char *)err->text;
+    message.superseded = node_conn_is_superseded(node_conn);
     control_conn_send(&node_conn->conn, 0, PEER_BODY(REFUSE), &message);
 }

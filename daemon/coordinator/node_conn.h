@@ -28,5 +28,8 @@ struct node_conn *node_conn_find(uint64_t daemon);
 bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
                              const char *address);
 
+/* Whether the node would reach a newer process, if it called this one's address again. */
+bool node_conn_is_superseded(const struct node_conn *node_conn);
+
 /* Refuses one of the node's join requests. With COLL_OK, the node is to send it again. */
 void node_conn_refuse(struct node_conn *node_conn, uint64_t join_id, const struct error *err);

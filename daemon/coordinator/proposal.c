@@ -30,6 +30,7 @@ static void draft_fill(struct form_draft *draft, const struct joiner *joiners, u
             if (node_conn->conn.daemon == service.id)
                 draft->own_node = node - 1;
             colld__peer__node__init(entry);
+            entry->daemon = node_conn->conn.daemon;
             entry->name = node_conn->conn.name;
             entry->address = node_conn->address;
             entry->net_address = net_address_to_wire(&node_conn->net_address);

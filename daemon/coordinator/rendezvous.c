@@ -6,6 +6,8 @@
 #include "daemon/coordinator/name_guard.h"
 #include "daemon/coordinator/proposal.h"
 #include "daemon/coordinator/shrink_agreement.h"
+#include "daemon/core/sibling.h"
+#include "proto/release.h"
 
 #define MAX_JOINERS_PER_NODE 65536
 /* The sum of the sizes of all incomplete communicators, which bounds their memory. */
@@ -42,6 +44,7 @@ struct rendezvous {
 
 static struct list all_rendezvous = {&all_rendezvous, &all_rendezvous};
 static uint64_t awaited_ranks;
+static const struct error ask_again = {COLL_OK, ""};
 
 /* With an error, all who wait are refused. */
 static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *err)
@@ -316,7 +319,7 @@ static void on_rival_check(uv_timer_t *timer)
         job_open(rendezvous->job);
     job_call_roll(rendezvous->job);
     if (!job_roster(rendezvous->job))
-        rendezvous_free(rendezvous, &(struct error){COLL_OK, ""});
+        rendezvous_free(rendezvous, &ask_again);
 }
 
 static void rendezvous_note_job(struct rendezvous *rendezvous, struct job_identity job,
@@ -360,6 +363,35 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
         rendezvous_complete(rendezvous);
 }
 
+/*
+ * Ranks meet at the newest process that speaks their nodes' protocol, so that it does not matter
+ * when each node first called. A split meets where its parent is.
+ */
+static bool rendezvous_send_away(struct node_conn *node_conn,
+                                 const Colld__Peer__JoinRequest *request)
+{
+    const struct sibling *current = node_conn->conn.remote ? sibling_newer(0) : NULL;
+    struct error err = ask_again;
+    if (!current || request->is_split)
+        return false;
+    if (!node_conn_is_superseded(node_conn)) {
+        if (request->is_running || request->spare)
+            return false;
+        error_format(&err, COLL_ERR_NETWORK, PROTOCOLS_DIFFER, service.node,
+                     current->report->peer_protocol, node_conn->conn.name,
+                     this_release.peer_protocol);
+    }
+    node_conn_refuse(node_conn, request->join_id, &err);
+    return true;
+}
+
+void rendezvous_send_all_away(void)
+{
+    list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
+        if (rendezvous->key.remote)
+            rendezvous_free(rendezvous, &ask_again);
+}
+
 bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *request)
 {
     if (request->size > MAX_RANKS || request->identity > IDENTITY_AMBIGUOUS ||
@@ -370,6 +402,8 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
         (!request->failure &&
          !node_conn_set_addresses(node_conn, &request->net_address, request->address)))
         return false;
+    if (rendezvous_send_away(node_conn, request))
+        return true;
 
     static const struct error too_many = {COLL_ERR_LIMIT,
                                           "the coordinator has too many joins waiting"};
@@ -455,7 +489,9 @@ void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdra
         if (joiner->join_id != withdraw->join_id)
             continue;
         struct error err;
-        if (withdraw->failure) {
+        if (withdraw->again) {
+            rendezvous_free(joiner->rendezvous, &ask_again);
+        } else if (withdraw->failure) {
             error_from_peer(&err, withdraw->failure->status, withdraw->failure->text);
             rendezvous_free(joiner->rendezvous, &err);
         } else if (withdraw->timeout_ms && !joiner->rendezvous->spare &&

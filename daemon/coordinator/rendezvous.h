@@ -15,5 +15,8 @@ void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdra
 /* Tells a RAS query which ranks a join or a shrink still waits for. */
 void rendezvous_answer(struct node_conn *node_conn, const Colld__Peer__Question *question);
 
+/* A newer process has taken the address, so the ranks that have come by it are to meet there. */
+void rendezvous_send_all_away(void);
+
 /* Fails every rendezvous in which the node has a rank. */
 void rendezvous_lose_node(struct node_conn *node_conn, const char *why);

@@ -31,6 +31,7 @@ struct framed_socket {
     size_t frame_limit;
     uint8_t *input;
     size_t input_used, input_room;
+    int fds[FRAME_MAX_FDS]; /* of the frame that is being read */
     struct list unsent;
     size_t unsent_cost;
 };
@@ -105,6 +106,22 @@ static void framed_socket_lose(struct framed_socket *framed, const char *why)
     framed->handler->lost(framed->context, framed->broken ? framed->broken : why);
 }
 
+int framed_socket_take_fd(struct framed_socket *framed)
+{
+    int fd = -1;
+    for (int i = 0; fd < 0 && i < FRAME_MAX_FDS; i++) {
+        fd = framed->fds[i];
+        framed->fds[i] = -1;
+    }
+    return fd;
+}
+
+static void framed_socket_drop_fds(struct framed_socket *framed)
+{
+    for (int i = 0; i < FRAME_MAX_FDS; i++)
+        close_fd(&framed->fds[i]);
+}
+
 /* Returns the size of the frame that is still incomplete, as far as it is known. */
 static size_t framed_socket_dispatch(struct framed_socket *framed)
 {
@@ -126,6 +143,7 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
         }
         framed->handler->message(framed->context, message);
         protobuf_c_message_free_unpacked(message, NULL);
+        framed_socket_drop_fds(framed);
         done += size;
         size = 0;
     }
@@ -134,11 +152,20 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
     return size;
 }
 
+/* Where descriptors may come, it reads no further than the current frame, whose they then are. */
+static ssize_t framed_socket_receive(struct framed_socket *framed)
+{
+    size_t used = framed->input_used, end = FRAME_HEADER_BYTES;
+    if (!framed->handler->takes_fds)
+        return recv(framed->socket, framed->input + used, framed->input_room - used, MSG_DONTWAIT);
+    end += used < FRAME_HEADER_BYTES ? 0 : frame_payload_size(framed->input);
+    return frame_receive(framed->socket, framed->input + used, end - used, framed->fds);
+}
+
 static void framed_socket_read(struct framed_socket *framed, int reads)
 {
     while (framed->handler && reads--) {
-        ssize_t got = recv(framed->socket, framed->input + framed->input_used,
-                           framed->input_room - framed->input_used, MSG_DONTWAIT);
+        ssize_t got = framed_socket_receive(framed);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             return;
         if (got <= 0 || framed->broken) {
@@ -168,6 +195,16 @@ void framed_socket_drain(struct framed_socket *framed)
 bool framed_socket_is_behind(const struct framed_socket *framed)
 {
     return !list_empty(&framed->unsent);
+}
+
+bool framed_socket_is_idle(const struct framed_socket *framed)
+{
+    return !framed->input_used && !framed->broken && list_empty(&framed->unsent);
+}
+
+int framed_socket_fd(const struct framed_socket *framed)
+{
+    return framed->socket;
 }
 
 void framed_socket_pump(struct framed_socket *framed)
@@ -211,6 +248,7 @@ struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
     framed->frame_limit = MAX_GREETING_BYTES;
     framed->input = input;
     framed->input_room = READ_BYTES;
+    memset(framed->fds, -1, sizeof framed->fds);
     list_init(&framed->unsent);
     uv_poll_start(&framed->poll, UV_READABLE, on_ready);
     return framed;
@@ -231,6 +269,7 @@ static void on_closed(uv_handle_t *handle)
     struct framed_socket *framed = CONTAINER_OF(handle, struct framed_socket, poll);
     list_for_each(struct unsent, unsent, &framed->unsent, node)
         unsent_free(framed, unsent);
+    framed_socket_drop_fds(framed);
     free(framed->input);
     free(framed);
 }

@@ -1,7 +1,7 @@
 /*
  * Sends and receives length-prefixed protobuf messages on a non-blocking stream socket, and queues
- * what cannot be sent yet. It can send file descriptors, but never accepts any. A session or a
- * control connection owns it, and it runs on the control loop.
+ * what cannot be sent yet. It can send file descriptors, but accepts them only from a sibling. A
+ * session, a control connection or a sibling owns it, and it runs on the control loop.
  */
 #pragma once
 
@@ -17,6 +17,7 @@ struct framed_socket_handler {
     /* why is NULL if the other end just hung up. The handler must close the connection. */
     void (*lost)(void *context, const char *why);
     size_t most_unsent; /* an end that lets more pile up is cut off */
+    bool takes_fds;
 };
 
 /* Takes the socket, also if it returns NULL. Frames are limited to MAX_GREETING_BYTES at first. */
@@ -37,6 +38,13 @@ void framed_socket_drain(struct framed_socket *framed);
 
 /* Whether something has yet to be sent. */
 bool framed_socket_is_behind(const struct framed_socket *framed);
+
+/* Whether the socket is between frames in both directions, so that another process can go on. */
+bool framed_socket_is_idle(const struct framed_socket *framed);
+int framed_socket_fd(const struct framed_socket *framed);
+
+/* The next descriptor of the message that is being handled, or -1. The caller owns it. */
+int framed_socket_take_fd(struct framed_socket *framed);
 
 /* Sends what the socket takes now, and then drains. */
 void framed_socket_pump(struct framed_socket *framed);

@@ -80,9 +80,13 @@ coll_status listener_inherit(struct listener *listener, uv_loop_t *loop, int soc
                              void (*accepted)(int socket), struct error *err)
 {
     *listener = (struct listener){.socket = socket};
-    struct sockaddr_un address = {0};
-    getsockname(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address - 1});
-    memcpy(listener->name, address.sun_path, sizeof address.sun_path);
+    struct sockaddr_storage *address = &listener->address;
+    getsockname(socket, (struct sockaddr *)address, &(socklen_t){sizeof *address - 1});
+    if (address->ss_family == AF_UNIX)
+        memcpy(listener->name, ((struct sockaddr_un *)address)->sun_path,
+               sizeof((struct sockaddr_un *)address)->sun_path);
+    else
+        address_format(listener->name, (struct sockaddr *)address);
     return listener_start(listener, loop, accepted, err);
 }
 
@@ -172,14 +176,39 @@ coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const 
     return why ? listener_fail(listener, why, err) : listener_start(listener, loop, accepted, err);
 }
 
-void listener_close(struct listener *listener)
+static void listener_stop(struct listener *listener, uv_close_cb closed)
 {
-    if (!listener->accepted)
-        return;
-    listener->accepted = NULL;
     if (listener->owns_path)
         unlink(listener->name);
-    uv_close((uv_handle_t *)&listener->poll, NULL);
+    listener->owns_path = false;
+    if (!listener->accepted || listener->socket < 0)
+        return;
+    uv_close((uv_handle_t *)&listener->poll, closed);
     close_fd(&listener->socket);
     close_fd(&spare_fd);
+}
+
+void listener_hand_over(struct listener *listener)
+{
+    listener->owns_path = false;
+    listener_stop(listener, NULL);
+}
+
+void listener_close(struct listener *listener)
+{
+    listener_stop(listener, NULL);
+    listener->accepted = NULL;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(CONTAINER_OF(handle, struct listener, poll));
+}
+
+void listener_free(struct listener *listener)
+{
+    if (listener && listener->accepted)
+        listener_stop(listener, on_closed);
+    else
+        free(listener);
 }

@@ -1,6 +1,6 @@
 /*
- * A listening socket: Unix, TCP, or inherited from systemd. The caller owns the struct. The control
- * loop accepts connections, and hands each new socket to a callback.
+ * A listening socket: Unix, TCP, or inherited from systemd or in an upgrade. The caller owns the
+ * struct. The control loop accepts connections, and hands each new socket to a callback.
  */
 #pragma once
 
@@ -11,7 +11,7 @@
 struct listener {
     uv_poll_t poll;
     int socket;
-    void (*accepted)(int socket); /* NULL unless it is listening */
+    void (*accepted)(int socket); /* NULL unless the daemon listens, in this or a newer process */
     char name[112];
     struct sockaddr_storage address; /* of a TCP socket */
     bool owns_path;
@@ -35,4 +35,10 @@ coll_status listener_open_tcp(struct listener *listener, uv_loop_t *loop, const 
                               bool beyond_loopback, void (*accepted)(int socket),
                               struct error *err);
 
+/* Lets go of a socket that a newer process has too. Its name and address stay. */
+void listener_hand_over(struct listener *listener);
+
 void listener_close(struct listener *listener);
+
+/* Closes one from calloc(), and frees it once the loop is done with it. Takes NULL. */
+void listener_free(struct listener *listener);

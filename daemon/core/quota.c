@@ -40,6 +40,34 @@ struct account *account_of(uid_t user)
     return account;
 }
 
+struct visitor {
+    void (*visit)(struct account *account, void *context);
+    void *context;
+};
+
+static void account_visit(const void *node, VISIT order, void *closure)
+{
+    const struct visitor *visitor = closure;
+    if (order == postorder || order == leaf)
+        visitor->visit(*(struct account *const *)node, visitor->context);
+}
+
+void accounts_visit(void (*visit)(struct account *account, void *context), void *context)
+{
+    twalk_r(accounts, account_visit, &(struct visitor){visit, context});
+}
+
+const char *quota_setting(enum quota quota)
+{
+    return names[quota].setting;
+}
+
+void charge_adopt(struct charge *charge, struct account *account, enum quota quota, uint64_t amount)
+{
+    atomic_fetch_add(&account->used[quota], amount);
+    *charge = (struct charge){&account->used[quota], amount};
+}
+
 coll_status charge_take(struct charge *charge, struct account *account, enum quota quota,
                         uint64_t amount, struct error *err)
 {
@@ -47,13 +75,14 @@ coll_status charge_take(struct charge *charge, struct account *account, enum quo
     if (!account)
         return COLL_OK;
     uint64_t limit = limits[quota], used = account->used[quota];
+    uint64_t elsewhere = account->used_by_siblings[quota];
     do {
-        if (limit && !range_fits(used, amount, limit))
+        if (limit && !range_fits(used + elsewhere, amount, limit))
             return error_set(err, COLL_ERR_LIMIT,
                              "user %u holds %" PRIu64 " %s and needs %" PRIu64
                              " more, but colld's %s is %" PRIu64,
-                             account->user, used, names[quota].things, amount, names[quota].setting,
-                             limit);
+                             account->user, used + elsewhere, names[quota].things, amount,
+                             names[quota].setting, limit);
     } while (!atomic_compare_exchange_weak(&account->used[quota], &used, used + amount));
     *charge = (struct charge){&account->used[quota], amount};
     return COLL_OK;

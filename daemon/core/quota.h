@@ -22,6 +22,7 @@ enum quota {
 struct account {
     uid_t user;
     _Atomic uint64_t used[QUOTA_COUNT];
+    _Atomic uint64_t used_by_siblings[QUOTA_COUNT]; /* as they last reported (sibling.h) */
     /* Control loop only: the CPU time of the user's queries in the iteration at that loop time. */
     uint64_t query_time, query_loop_time;
 };
@@ -37,8 +38,15 @@ void quota_set(enum quota quota, uint64_t limit);
 
 /* On the control loop. Accounts are small, and last for ever. NULL if memory runs out. */
 struct account *account_of(uid_t user);
+void accounts_visit(void (*visit)(struct account *account, void *context), void *context);
+
+const char *quota_setting(enum quota quota);
 
 /* Refunds what the charge held, and then takes the amount. Without an account it does not fail. */
 coll_status charge_take(struct charge *charge, struct account *account, enum quota quota,
                         uint64_t amount, struct error *err);
 void charge_refund(struct charge *charge);
+
+/* For what a sibling has granted already. The charge must hold nothing. */
+void charge_adopt(struct charge *charge, struct account *account, enum quota quota,
+                  uint64_t amount);

@@ -22,6 +22,8 @@ struct service {
     uint64_t started;
     char node[SHOWN_NAME_SIZE]; /* this node's name; constant, so any thread may read it */
     struct listener clients, admins, nodes;
+    bool activated; /* systemd made the Unix sockets */
+    bool retired;   /* an upgrade has given them all to a newer process (sibling.h) */
     bool stopping;
 };
 

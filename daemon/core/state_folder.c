@@ -17,10 +17,10 @@ static bool in_one_folder(const char *first, const char *second)
     return basename(second) == second + length && !strncmp(first, second, length);
 }
 
-void state_folders_init(bool activated)
+void state_folders_init(void)
 {
     const struct config *config = &service.config;
-    const char *runtime = activated ? getenv("RUNTIME_DIRECTORY") : NULL;
+    const char *runtime = service.activated ? getenv("RUNTIME_DIRECTORY") : NULL;
     const char *lasting = runtime ? getenv("STATE_DIRECTORY") : NULL;
     /* Containers are given the client socket's folder, so the other one is better. */
     bool apart = *config->admin_socket && !in_one_folder(config->socket, config->admin_socket);
@@ -34,7 +34,7 @@ void state_folders_init(bool activated)
 
 void state_folders_clear(void)
 {
-    if (is_own)
+    if (is_own && !service.retired)
         rmdir(paths[STATE_LASTING]);
 }
 

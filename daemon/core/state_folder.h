@@ -11,8 +11,8 @@
 
 enum state_folder { STATE_UNTIL_REBOOT, STATE_LASTING, STATE_FOLDER_COUNT };
 
-/* `activated` is whether systemd made the daemon's sockets. */
-void state_folders_init(bool activated);
+/* Once the daemon has its sockets. */
+void state_folders_init(void);
 
 /* Removes the daemon's own folder, if that is empty. */
 void state_folders_clear(void);

@@ -87,6 +87,11 @@ coll_status host_allocate(struct region *region, size_t bytes, struct error *err
     bytes = round_up(bytes, page);
     if (host_create_file("colld-memory", bytes, &region->fd, err))
         return err->status;
+    return host_map(region, bytes, err);
+}
+
+coll_status host_map(struct region *region, size_t bytes, struct error *err)
+{
     void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->fd, 0);
     if (base == MAP_FAILED)
         return error_set(err, COLL_ERR_NO_MEMORY, "colld cannot map %zu bytes: %s", bytes,

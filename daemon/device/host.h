@@ -13,3 +13,6 @@ coll_status host_create_file(const char *name, size_t bytes, int *fd, struct err
 
 /* Fills in the region's memory. */
 coll_status host_allocate(struct region *region, size_t bytes, struct error *err);
+
+/* The same, from the memfd that the region has. */
+coll_status host_map(struct region *region, size_t bytes, struct error *err);

@@ -3,15 +3,12 @@
 #include "daemon/core/worker.h"
 #include "daemon/device/host.h"
 
-/* An id is a slot in the table, under a serial number that never repeats. */
-#define SLOT_BITS 20
-#define SLOT_MASK ((1U << SLOT_BITS) - 1)
+#define MOST_REGIONS (1U << 19)
 
 static struct {
     pthread_mutex_t lock;
-    struct region **slots;
-    uint32_t room, used, next;
-    uint64_t serial;
+    struct hash_table regions;
+    uint64_t last_id;
     struct region_totals totals;
 } table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -34,57 +31,46 @@ static uint64_t *total_bytes(const struct region *region)
     return region->device == &host_device ? &table.totals.host_bytes : &table.totals.gpu_bytes;
 }
 
-/* Keeps the table at most half full, so that a free slot is near. */
-static bool table_make_room(void)
-{
-    if (2 * table.used < table.room)
-        return true;
-    uint32_t room = table.room ? 2 * table.room : 256;
-    struct region **slots =
-        room <= SLOT_MASK + 1 ? reallocarray(table.slots, room, sizeof(struct region *)) : NULL;
-    if (!slots)
-        return false;
-    memset(slots + table.room, 0, (room - table.room) * sizeof(struct region *));
-    table.slots = slots;
-    table.room = room;
-    return true;
-}
-
+/* Ids follow the clock, so that those of a client that has come from a sibling stay unique. */
 coll_status region_publish(struct region *region, struct error *err)
 {
     pthread_mutex_lock(&table.lock);
-    if (table_make_room()) {
-        while (table.slots[table.next])
-            table.next = (table.next + 1) % table.room;
-        table.slots[table.next] = region;
-        table.used++;
-        region->id = ++table.serial << SLOT_BITS | table.next;
+    region->is_published = (table.regions.buckets || hash_table_init(&table.regions)) &&
+                           table.regions.node_count < MOST_REGIONS;
+    if (region->is_published) {
+        table.last_id = max_u64(table.last_id + 1, clock_now());
+        region->id = region->id ? region->id : table.last_id;
+        hash_table_insert(&table.regions, &region->in_table, hash_mix(region->owner, region->id));
         table.totals.regions++;
         *total_bytes(region) += region->bytes;
     }
     pthread_mutex_unlock(&table.lock);
-    return region->id ? COLL_OK
-                      : error_set(err, COLL_ERR_LIMIT, "colld holds too many memory regions");
+    return region->is_published
+               ? COLL_OK
+               : error_set(err, COLL_ERR_LIMIT, "colld holds too many memory regions");
 }
 
 void region_withdraw(struct region *region)
 {
     pthread_mutex_lock(&table.lock);
-    table.slots[region->id & SLOT_MASK] = NULL;
-    table.used--;
+    hash_table_remove(&table.regions, &region->in_table);
     pthread_mutex_unlock(&table.lock);
 }
 
 struct region *region_find(uint64_t id, uint64_t owner)
 {
+    struct region *found = NULL;
     pthread_mutex_lock(&table.lock);
-    struct region *region = (id & SLOT_MASK) < table.room ? table.slots[id & SLOT_MASK] : NULL;
-    if (region && region->id == id && region->owner == owner)
-        atomic_fetch_add(&region->holders, 1);
-    else
-        region = NULL;
+    for (struct hash_node *node = NULL;
+         !found && table.regions.buckets &&
+         (node = hash_table_find(&table.regions, hash_mix(owner, id), node));) {
+        struct region *region = CONTAINER_OF(node, struct region, in_table);
+        found = region->id == id && region->owner == owner ? region : NULL;
+    }
+    if (found)
+        atomic_fetch_add(&found->holders, 1);
     pthread_mutex_unlock(&table.lock);
-    return region;
+    return found;
 }
 
 static void region_release(struct message *message)
@@ -95,7 +81,7 @@ static void region_release(struct message *message)
     close_fd(&region->fd);
     charge_refund(&region->for_itself);
     charge_refund(&region->for_bytes);
-    if (region->id) {
+    if (region->is_published) {
         pthread_mutex_lock(&table.lock);
         table.totals.regions--;
         *total_bytes(region) -= region->bytes;

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/hash_table.h"
 #include "base/mailbox.h"
 #include "daemon/core/quota.h"
 
@@ -17,6 +18,8 @@ struct region {
     bool is_own;  /* GPU memory that the daemon has allocated */
 
     uint64_t id, owner;
+    struct hash_node in_table;
+    bool is_published;
     struct charge for_itself, for_bytes;
     _Atomic uint32_t holders;
     struct list of_owner;
@@ -30,7 +33,7 @@ struct region_totals {
 /* The caller holds it. NULL if memory runs out. */
 struct region *region_new(uint64_t owner);
 
-/* Gives the region an id by which it can be found, until it is withdrawn. */
+/* From now on it is found by its id, until it is withdrawn. It gets one if it has none. */
 coll_status region_publish(struct region *region, struct error *err);
 void region_withdraw(struct region *region);
 

@@ -191,7 +191,7 @@ static void on_connected(void *context, const struct connect_result *result)
         return;
     if (result->socket < 0)
         ping_finish(ping, NULL, result->why);
-    else if (!control_conn_open(&ping->conn, result->socket, &handler))
+    else if (!control_conn_open_to(&ping->conn, result->socket, &handler, CURRENT_PROCESS))
         ping_finish(ping, NULL, out_of_memory.text);
     else
         ping->step = STEP_AUTHENTICATE;

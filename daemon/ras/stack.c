@@ -24,18 +24,35 @@ static struct stack_socket *stack_socket_find(uint64_t client)
     return NULL;
 }
 
+int stack_socket_fd(const struct session *session)
+{
+    const struct stack_socket *own = stack_socket_find(session->id);
+    return own ? own->socket : -1;
+}
+
+bool stack_socket_adopt(const struct session *session, int socket)
+{
+    struct stack_socket *own = socket < 0 ? NULL : malloc(sizeof *own);
+    if (!own) {
+        close_fd(&socket);
+        return false;
+    }
+    *own = (struct stack_socket){.session = session, .socket = socket};
+    list_append(&stack_sockets, &own->node);
+    return true;
+}
+
 void stack_socket_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
     static const struct error refusal = {COLL_ERR_LIMIT, "the client can have no stack socket"};
-    int ends[2];
-    struct stack_socket *own = stack_socket_find(session->id) ? NULL : malloc(sizeof *own);
-    if (!own || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) {
-        free(own);
+    int ends[2] = {-1, -1};
+    if (stack_socket_find(session->id) ||
+        socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) ||
+        !stack_socket_adopt(session, ends[0])) {
+        close_fd(&ends[1]);
         session_refuse(session, rpc_id, &refusal);
         return;
     }
-    *own = (struct stack_socket){.session = session, .socket = ends[0]};
-    list_append(&stack_sockets, &own->node);
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JSON;
     reply.json = "";

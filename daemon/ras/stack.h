@@ -12,6 +12,10 @@
 void stack_socket_query(struct session *session, uint64_t rpc_id, const char *argument);
 void stack_socket_close(const struct session *session);
 
+/* The daemon's end, or -1. The second takes it, also if it fails. */
+int stack_socket_fd(const struct session *session);
+bool stack_socket_adopt(const struct session *session, int socket);
+
 /*
  * Gives {"lines": [...]} if that user's client has answered within the last `age_ms`. Otherwise it
  * asks, and the lines are null. NULL if there is no such client, or it offers no stacks.

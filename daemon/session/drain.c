@@ -3,6 +3,7 @@
 #include "daemon/cluster/conn/control_conn.h"
 #include "daemon/core/json.h"
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
 
 #define NOT_DRAINING UINT64_MAX
 
@@ -15,7 +16,7 @@ bool drain_is_on(void)
 
 coll_status drain_admit(const struct session *session, struct error *err)
 {
-    if (session->id <= last_admitted || session->membership_count)
+    if (session->id <= last_admitted || session->membership_count || session->is_adopted)
         return COLL_OK;
     list_for_each(struct session, other, sessions_all(), node)
         if (other->id <= last_admitted && session->pid && other->pid == session->pid)
@@ -27,16 +28,17 @@ coll_status drain_admit(const struct session *session, struct error *err)
 }
 
 /* A client between two communicators counts too, since a restart would break it. */
-static size_t clients_left(void)
+size_t drain_clients_left(void)
 {
     size_t count = 0;
     list_for_each(struct session, session, sessions_all(), node)
-        count += session->membership_count || (!session->admin && session->id <= last_admitted);
+        count += session->membership_count || session->is_adopted ||
+                 (!session->admin && session->id <= last_admitted);
     return count;
 }
 
 /* A daemon may coordinate a job that has no rank on its node. */
-static size_t control_conns_left(void)
+size_t drain_peers_left(void)
 {
     size_t count = 0;
     list_for_each(struct control_conn, conn, control_conns_all(), node)
@@ -45,31 +47,51 @@ static size_t control_conns_left(void)
     return count;
 }
 
+struct users {
+    uint64_t clients, peers;
+};
+
+static struct users users_left(void)
+{
+    struct users users = {drain_clients_left(), drain_peers_left()};
+    list_for_each(struct sibling, sibling, siblings_all(), node) {
+        users.clients += sibling->report->clients;
+        users.peers += sibling->report->peers;
+    }
+    return users;
+}
+
+void drain_set(bool on)
+{
+    if (on != drain_is_on())
+        last_admitted = on ? sessions_last_id() : NOT_DRAINING;
+    siblings_touch();
+}
+
 static void drain_start(const struct session *asker)
 {
-    if (drain_is_on())
-        return;
-    last_admitted = CONTAINER_OF(sessions_all()->previous, struct session, node)->id;
-    log_line(LOG_NOTICE, "draining, as user %u asked: new jobs are refused", asker->user);
+    if (!drain_is_on())
+        log_line(LOG_NOTICE, "draining, as user %u asked: new jobs are refused", asker->user);
+    drain_set(true);
 }
 
 static void drain_cancel(const struct session *asker)
 {
     if (drain_is_on())
         log_line(LOG_NOTICE, "taking jobs again, as user %u asked", asker->user);
-    last_admitted = NOT_DRAINING;
+    drain_set(false);
 }
 
 static coll_status drain_apply(const struct session *asker, const char *action, struct error *err)
 {
     if (!asker->admin)
-        return error_set(err, COLL_ERR_INVALID,
-                         "only an administrator may drain colld: that takes access to its "
-                         "administration socket, as root has on the host");
+        return error_set(err, COLL_ERR_INVALID, ONLY_ADMINISTRATORS("drain"));
+    if (service.retired && *action)
+        return error_set(err, COLL_ERR_INVALID, "colld was upgraded just now: try again");
     if (!strcmp(action, "cancel")) {
         drain_cancel(asker);
     } else if (!strcmp(action, "if-idle")) {
-        if (!clients_left() && !control_conns_left())
+        if (!users_left().clients && !users_left().peers)
             drain_start(asker);
     } else if (!strcmp(action, "start")) {
         drain_start(asker);
@@ -88,6 +110,6 @@ void drain_query(struct session *session, uint64_t rpc_id, const char *argument)
     }
     session_reply_json(session, rpc_id,
                        json_pack("{s:i, s:b, s:I, s:I}", "format", JSON_FORMAT, "draining",
-                                 drain_is_on(), "clients", json_count(clients_left()), "peers",
-                                 json_count(control_conns_left())));
+                                 drain_is_on(), "clients", json_count(users_left().clients),
+                                 "peers", json_count(users_left().peers)));
 }

@@ -1,5 +1,6 @@
 #include "daemon/session/memory.h"
 
+#include "daemon/core/sibling.h"
 #include "daemon/device/gpu.h"
 #include "daemon/device/host.h"
 #include "daemon/device/idle_gpus.h"
@@ -51,6 +52,8 @@ static void memory_conclude(struct session *session, uint64_t rpc_id, struct reg
 static struct region *region_allocate(struct session *session, uint64_t bytes, struct error *err)
 {
     uint64_t limit = service.config.memory_limit, used = region_totals().host_bytes;
+    list_for_each(struct sibling, sibling, siblings_all(), node)
+        used += sibling->report->host_bytes;
     if (limit && !range_fits(used, bytes, limit)) {
         error_format(
             err, COLL_ERR_LIMIT,
@@ -147,6 +150,18 @@ void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import
     memcpy(import->uuid, message->gpu->uuid.data, GPU_UUID_BYTES);
     memcpy(import->handle, message->ipc_handle.data, GPU_HANDLE_BYTES);
     work_item_start(&import->base.work_item, import_run, import_done);
+}
+
+void memory_adopt(struct session *session, struct region *region)
+{
+    region->owner = session->id;
+    if (region_publish(region, &(struct error){0}))
+        return;
+    charge_adopt(&region->for_itself, session->account, QUOTA_REGIONS, 1);
+    charge_adopt(&region->for_bytes, session->account, QUOTA_HOST_MEMORY, region->bytes);
+    list_remove(&region->of_owner);
+    list_append(&session->regions, &region->of_owner);
+    session->region_count++;
 }
 
 static void memory_drop(struct session *session, struct region *region)

@@ -12,6 +12,9 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message);
 void memory_release(struct session *session, uint64_t rpc_id, const Colld__Release *release);
 
+/* Moves a host region that has come from a sibling from its list to the session's, if it can. */
+void memory_adopt(struct session *session, struct region *region);
+
 /* Ends the session's hold on a region, if it has one of that id. */
 void memory_withdraw(struct session *session, uint64_t id);
 

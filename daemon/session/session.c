@@ -1,6 +1,8 @@
 #include "daemon/session/session.h"
 
 #include "daemon/core/log.h"
+#include "daemon/core/sibling.h"
+#include "proto/release.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
@@ -9,6 +11,7 @@
 
 static struct list sessions = {&sessions, &sessions};
 static size_t session_count;
+static uint64_t last_id;
 static const struct session_handler *session_handler;
 /* Sent to each client, which polls it to learn that the daemon has ended. */
 static int own_process = -1;
@@ -34,6 +37,11 @@ size_t sessions_count(void)
     return session_count;
 }
 
+uint64_t sessions_last_id(void)
+{
+    return last_id;
+}
+
 void session_hold(struct session *session)
 {
     session->holders++;
@@ -52,13 +60,14 @@ static void on_watch_closed(uv_handle_t *handle)
     session_release(session);
 }
 
-static void session_end(struct session *session)
+void session_end(struct session *session)
 {
     framed_socket_close(session->connection);
     session->connection = NULL;
     session_handler->ended(session);
     list_remove(&session->node);
     session_count--;
+    siblings_touch();
     charge_refund(&session->charge);
     if (session->pidfd >= 0)
         uv_close((uv_handle_t *)&session->exit_watch, on_watch_closed);
@@ -123,22 +132,32 @@ void session_expel(struct session *session, coll_status status, const char *why)
     session_end(session);
 }
 
-static void session_greet(struct session *session, const Colld__Rpc *rpc)
+static void session_welcome(struct session *session, uint64_t rpc_id, uint32_t protocol)
 {
-    if (rpc->body_case != COLLD__RPC__BODY_HELLO) {
-        session_expel(session, COLL_ERR_INVALID, "its first message must be a hello");
-        return;
-    }
+    uint64_t siblings[64];
     session->greeted = true;
-    session->protocol = rpc->hello->protocol;
+    session->protocol = protocol;
     framed_socket_allow(session->connection, MAX_MESSAGE_BYTES);
     Colld__Hello hello = COLLD__HELLO__INIT;
-    hello.protocol = CLIENT_PROTOCOL;
-    hello.version = COLLD_VERSION;
+    hello.protocol = this_release.client_protocol;
+    hello.version = (char *)this_release.version;
+    hello.daemon = service.id;
+    hello.siblings = siblings;
+    list_for_each(struct sibling, sibling, siblings_all(), node)
+        if (sibling_serves(sibling) && hello.n_siblings < ARRAY_SIZE(siblings))
+            siblings[hello.n_siblings++] = sibling->report->daemon;
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_HELLO;
     reply.hello = &hello;
-    session_reply(session, rpc->id, &reply, &own_process, 1);
+    session_reply(session, rpc_id, &reply, &own_process, 1);
+}
+
+static void session_greet(struct session *session, const Colld__Rpc *rpc)
+{
+    if (rpc->body_case == COLLD__RPC__BODY_HELLO)
+        session_welcome(session, rpc->id, rpc->hello->protocol);
+    else
+        session_expel(session, COLL_ERR_INVALID, "its first message must be a hello");
 }
 
 static void on_message(void *context, const ProtobufCMessage *message)
@@ -173,18 +192,17 @@ static void session_watch_process(struct session *session)
         uv_poll_start(&session->exit_watch, UV_READABLE, on_process_exit);
 }
 
-static void session_open(int socket, bool admin)
+static struct session *session_new(int socket, bool admin)
 {
     static const struct framed_socket_handler handler = {&colld__rpc__descriptor, on_message,
-                                                         on_lost, 16 * MIB};
-    static uint64_t last_id;
+                                                         on_lost, 16 * MIB, false};
     struct ucred credentials;
     struct session *session = calloc(1, sizeof *session);
     if (!session || getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials,
                                &(socklen_t){sizeof credentials})) {
         free(session);
         close(socket);
-        return;
+        return NULL;
     }
     *session = (struct session){.id = ++last_id,
                                 .user = credentials.uid,
@@ -195,27 +213,55 @@ static void session_open(int socket, bool admin)
     session->connection = framed_socket_new(&service.loop, socket, &handler, session);
     if (!session->connection) {
         free(session);
-        return;
+        return NULL;
     }
     list_init(&session->memberships);
     list_init(&session->regions);
     list_append(&sessions, &session->node);
     session_watch_process(session);
+    session_count++;
+    siblings_touch();
+    if (session->account)
+        return session;
+    session_expel(session, out_of_memory.status, out_of_memory.text);
+    return NULL;
+}
+
+static void session_admit(int socket, bool is_outdated)
+{
     struct error err;
-    if (++session_count > MAX_SESSIONS && !admin)
+    struct session *session = session_new(socket, false);
+    if (!session)
+        return;
+    session->is_outdated = is_outdated;
+    if (session_count > MAX_SESSIONS)
         session_expel(session, COLL_ERR_LIMIT, "there are too many clients");
-    else if (!session->account)
-        session_expel(session, out_of_memory.status, out_of_memory.text);
-    else if (!admin && charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &err))
+    else if (charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &err))
         session_expel(session, err.status, err.text);
 }
 
 void session_accept(int socket)
 {
-    session_open(socket, false);
+    session_admit(socket, false);
+}
+
+void session_accept_outdated(int socket)
+{
+    session_admit(socket, true);
 }
 
 void session_accept_admin(int socket)
 {
-    session_open(socket, true);
+    session_new(socket, true);
+}
+
+struct session *session_adopt(int socket)
+{
+    struct session *session = session_new(socket, false);
+    if (!session)
+        return NULL;
+    session->is_adopted = true;
+    charge_adopt(&session->charge, session->account, QUOTA_CONNECTIONS, 1);
+    session_welcome(session, MOVED_ID, this_release.client_protocol);
+    return session;
 }

@@ -25,12 +25,18 @@ struct session {
     struct framed_socket *connection; /* NULL once it has ended */
     bool greeted;                     /* it has sent its Hello */
     uint32_t protocol;                /* the client's */
+    bool is_adopted;                  /* a sibling has admitted it, and passed it on */
+    bool is_outdated; /* it is here only because the current process has another protocol */
     uv_poll_t exit_watch;
     int pidfd;
     struct list memberships, regions;
     uint32_t membership_count, region_count, pending_count;
     unsigned holders; /* of its memory: itself until it ends, and its pending RPCs */
 };
+
+#define ONLY_ADMINISTRATORS(verb)                                                                  \
+    "only an administrator may " verb " colld: that takes access to its administration socket, "   \
+    "as root has on the host"
 
 /* How the layers above serve a session. */
 struct session_handler {
@@ -41,7 +47,14 @@ struct session_handler {
 bool sessions_init(const struct session_handler *handler);
 void session_accept(int socket);
 void session_accept_admin(int socket);
+void session_accept_outdated(int socket);
+
+/* Takes the socket of a client that a sibling has served so far. NULL if that fails. */
+struct session *session_adopt(int socket);
+
+void session_end(struct session *session);
 void sessions_close(void);
+uint64_t sessions_last_id(void);
 size_t sessions_count(void);
 const struct list *sessions_all(void);
 

@@ -1,7 +1,6 @@
 /* libmicrohttpd is loaded only when it is needed, since it brings a TLS library with it. */
 #include "daemon/telemetry/http.h"
 
-#include "daemon/core/log.h"
 #include "daemon/telemetry/metrics.h"
 #include "proto/admin/prometheus.h"
 
@@ -117,7 +116,7 @@ coll_status http_load(struct error *err)
     return COLL_OK;
 }
 
-coll_status http_open(const char *address, struct error *err)
+coll_status http_open(const char *address, int socket, struct error *err)
 {
     static char refusal[] = "There is only GET /metrics.\n";
     if (http_load(err))
@@ -134,10 +133,16 @@ coll_status http_open(const char *address, struct error *err)
     http.daemon = daemon;
     uv_timer_init(&service.loop, &http.timer);
     uv_poll_start(&http.poll, UV_READABLE, on_ready);
-    if (listener_open_tcp(&http.listener, &service.loop, address, true, on_accepted, err))
+    if (socket < 0
+            ? listener_open_tcp(&http.listener, &service.loop, address, true, on_accepted, err)
+            : listener_inherit(&http.listener, &service.loop, socket, on_accepted, err))
         return err->status;
-    log_line(LOG_INFO, "serving metrics at http://%s/metrics", http.listener.name);
     return COLL_OK;
+}
+
+const struct listener *http_listener(void)
+{
+    return http.daemon ? &http.listener : NULL;
 }
 
 void http_close(void)

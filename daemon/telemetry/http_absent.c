@@ -7,11 +7,16 @@ coll_status http_load(struct error *err)
                      "cannot serve metrics: this colld was built without libmicrohttpd");
 }
 
-coll_status http_open(UNUSED const char *address, struct error *err)
+coll_status http_open(UNUSED const char *address, UNUSED int socket, struct error *err)
 {
     return http_load(err);
 }
 
 void http_close(void)
 {
+}
+
+const struct listener *http_listener(void)
+{
+    return NULL;
 }

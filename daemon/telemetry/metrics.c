@@ -1,10 +1,13 @@
 #include "daemon/telemetry/metrics.h"
 
 #include "daemon/core/json.h"
+#include "daemon/core/sibling.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "daemon/ras/activity.h"
 #include "daemon/session/drain.h"
+#include "daemon/telemetry/metrics_sum.h"
+#include "proto/release.h"
 
 #define MAX_USERS 1024
 #define OTHER_USERS ((uid_t) - 1) /* share the last entry */
@@ -116,16 +119,21 @@ static void network_metrics_add(json_t *metrics)
 
 static void describe_daemon(json_t *metrics)
 {
-    json_auto_t *labels = json_pack("{s:s, s:s}", "version", COLLD_VERSION, "node", service.node);
+    json_auto_t *labels =
+        json_pack("{s:s, s:s}", "version", this_release.version, "node", service.node);
     sample_add(metric_add(metrics, "colld_info", "gauge", "The daemon's version and node."), labels,
                json_whole(1));
-    size_t resident = 0, communicators = 0;
+    size_t resident = 0, communicators = 0, processes = 1;
+    list_for_each(struct sibling, sibling, siblings_all(), node)
+        processes += sibling_serves(sibling);
     uv_resident_set_memory(&resident);
     list_for_each(struct communicator, communicator, communicators_all(), node)
         communicators++;
     struct region_totals regions = region_totals();
     gauge_add(metrics, "colld_uptime_seconds", (clock_now() - service.started) / SECOND,
               "Time since the daemon started.");
+    gauge_add(metrics, "colld_processes", processes,
+              "Above 1 while jobs from before an upgrade run.");
     gauge_add(metrics, "colld_draining", drain_is_on(), "1 while new jobs are refused.");
     gauge_add(metrics, "colld_clients", sessions_count(), "Open connections of clients.");
     gauge_add(metrics, "colld_communicators", communicators, "Communicators on this node.");
@@ -223,7 +231,7 @@ static json_t *describe_rank_labels(const struct communicator *communicator, uin
                      json_label(communicator->labels.job, named));
 }
 
-static void describe_ranks(json_t *metrics, const struct session *session)
+static void describe_ranks(json_t *metrics, const struct session *session, bool named)
 {
     json_t *calls = metric_add(metrics, "colld_rank_calls_total", "counter",
                                "Calls that a rank of a live communicator has finished.");
@@ -238,8 +246,7 @@ static void describe_ranks(json_t *metrics, const struct session *session)
         if (!is_visible(session, communicator->user))
             continue;
         for (uint32_t member = 0; member < shm->members; member++) {
-            json_auto_t *labels = describe_rank_labels(communicator, member,
-                                                       session || service.config.metrics_labels);
+            json_auto_t *labels = describe_rank_labels(communicator, member, named);
             struct call_sums totals = member_totals(shm, member);
             sample_add(calls, labels, json_whole(totals.calls));
             sample_add(waits, labels, json_seconds(totals.nanoseconds_waited));
@@ -262,16 +269,30 @@ static void describe_joins(json_t *metrics, const struct session *session)
     }
 }
 
-json_t *metrics_describe(const struct session *session)
+static json_t *describe_process(const struct session *session, bool named)
 {
     json_t *metrics = json_array();
     usages_update();
     describe_daemon(metrics);
     describe_calls(metrics, session);
     describe_errors(metrics, session);
-    describe_ranks(metrics, session);
+    describe_ranks(metrics, session, named);
     describe_joins(metrics, session);
+    metrics_sum_add_kept(metrics, session);
     return json_pack("{s:i, s:o}", "format", JSON_FORMAT, "metrics", metrics);
+}
+
+json_t *metrics_describe_own(void)
+{
+    return describe_process(NULL, true);
+}
+
+json_t *metrics_describe(const struct session *session)
+{
+    bool named = session || service.config.metrics_labels;
+    json_t *document = describe_process(session, named);
+    metrics_sum_add_siblings(json_object_get(document, "metrics"), session, named);
+    return document;
 }
 
 void metrics_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)

@@ -20,5 +20,8 @@ void metrics_retire(const struct communicator *communicator);
  * metrics_labels. */
 json_t *metrics_describe(const struct session *session);
 
+/* All figures, without those of the siblings that still run. */
+json_t *metrics_describe_own(void);
+
 /* The topic "metrics". */
 void metrics_query(struct session *session, uint64_t rpc_id, const char *argument);

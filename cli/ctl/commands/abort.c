@@ -1,6 +1,8 @@
 /* `colld-ctl abort`: fails a communicator on all its nodes. */
+#include "base/text.h"
 #include "cli/ctl/commands/commands.h"
 #include "proto/limits.h"
+#include "proto/rpc.h"
 
 static void show(const json_t *result)
 {
@@ -14,10 +16,41 @@ static void show(const json_t *result)
     putchar('\n');
 }
 
+/* No process of the daemon knows whether another has a communicator of the same name. */
+static int id_find(const struct invocation *invocation, json_t *ids)
+{
+    json_auto_t *status = NULL, *history = NULL;
+    int result = command_query(invocation, "status", RPC_TIMEOUT, &status);
+    if (result || !json_array_size(json_object_get(status, "retired")) ||
+        !*invocation->arguments[0] ||
+        (result = command_query_selected(invocation, "history", 1, &history)))
+        return result;
+    char all[ERROR_TEXT_SIZE] = "";
+    size_t i;
+    const json_t *snapshot;
+    json_array_foreach(json_object_get(history, "charts"), i, snapshot) {
+        const char *id = text_at(snapshot, "id");
+        if (is_set_at(snapshot, "ended_seconds_ago") || json_object_get(ids, id))
+            continue;
+        json_object_set_new(ids, id, json_true());
+        text_append(all, sizeof all, " %s", id);
+    }
+    if (json_object_size(ids) <= 1)
+        return EXIT_SUCCESS;
+    program_complain("several communicators have that name; give an id:%s", all);
+    return EXIT_FAILURE;
+}
+
 static int run(const struct invocation *invocation)
 {
+    json_auto_t *ids = json_object();
+    int status = id_find(invocation, ids);
+    if (status)
+        return status;
     char topic[2 * MAX_NAME_BYTES];
-    snprintf(topic, sizeof topic, "abort %s", invocation->arguments[0]);
+    snprintf(topic, sizeof topic, "abort %s",
+             json_object_size(ids) ? json_object_iter_key(json_object_iter(ids))
+                                   : invocation->arguments[0]);
     return command_show(invocation, topic, show);
 }
 

@@ -12,3 +12,4 @@ extern const struct command status_command;
 extern const struct command top_command;
 extern const struct command topology_command;
 extern const struct command trace_command;
+extern const struct command upgrade_command;

@@ -43,6 +43,23 @@ static void show_daemon(const json_t *daemon, const json_t *memory)
     putchar('\n');
 }
 
+static void show_retired(const json_t *processes)
+{
+    struct text_table table = {.headings = {">PID", "VERSION", ">UP", ">CLIENTS", ">PEERS"}};
+    size_t i;
+    const json_t *process;
+    json_array_foreach(processes, i, process) {
+        text_table_add(&table, "%lld", count_at(process, "pid"));
+        text_table_add(&table, "%s", text_at(process, "version"));
+        text_table_add(&table, "%s", format_seconds(count_at(process, "uptime_seconds")).text);
+        text_table_add(&table, "%lld", count_at(process, "clients"));
+        text_table_add(&table, "%lld", count_at(process, "peers"));
+    }
+    if (table.count)
+        output_heading("Retired processes, which end with their last job");
+    text_table_finish(&table);
+}
+
 static void show_gpus(const json_t *gpus)
 {
     struct text_table table = {.headings = {"UUID", "VENDOR", "NAME", "KERNELS", "STATE"}};
@@ -145,6 +162,8 @@ static void show_communicator(const json_t *communicator)
     output_text(STYLE_PLAIN, "user %s, %lld rank%s on %lld node%s, id %s",
                 format_user(count_at(communicator, "user")).text, size, size == 1 ? "" : "s", nodes,
                 nodes == 1 ? "" : "s", text_at(communicator, "id"));
+    if (is_set_at(communicator, "retired_pid"))
+        printf(", served by pid %lld", count_at(communicator, "retired_pid"));
     putchar('\n');
     if (failed) {
         output_text(STYLE_BAD, "    %s", text_at(communicator, "error"));
@@ -176,6 +195,7 @@ static void show_joining(const json_t *joining)
 static void show(const json_t *status)
 {
     show_daemon(json_object_get(status, "daemon"), json_object_get(status, "memory"));
+    show_retired(json_object_get(status, "retired"));
     show_gpus(json_object_get(status, "gpus"));
     status_show_peers(json_object_get(status, "peers"));
     const json_t *communicators = json_object_get(status, "communicators"), *communicator;

@@ -1,6 +1,7 @@
 #include "cli/ctl/common/command.h"
 
 #include "base/quantity.h"
+#include "cli/ctl/common/merge.h"
 #include "proto/admin/admin.h"
 #include "proto/rpc.h"
 
@@ -15,9 +16,23 @@ static bool has_same_owner(const char *admin_socket, const char *client_socket)
            admin.st_uid == client.st_uid;
 }
 
+/* A query to one process of the daemon. */
+struct inquiry {
+    const char *socket, *topic;
+    uint64_t daemon, timeout; /* the first is 0 for the current process */
+    pthread_t thread;
+    struct rpc_client rpc;
+    struct rpc_reply hello;
+    struct error err;
+    json_t *answer;
+};
+
 /* Prefers the administration socket, if this user may connect to it. */
-static coll_status command_connect(struct rpc_client *rpc, const char *socket, struct error *err)
+static coll_status inquiry_connect(struct inquiry *inquiry)
 {
+    struct rpc_client *rpc = &inquiry->rpc;
+    const char *socket = inquiry->socket;
+    inquiry->hello = (struct rpc_reply)RPC_REPLY_INIT;
     if (!socket) {
         socket = getenv("COLLD_SOCKET");
         socket = socket && *socket ? socket : DEFAULT_SOCKET;
@@ -25,38 +40,102 @@ static coll_status command_connect(struct rpc_client *rpc, const char *socket, s
     char admin_socket[SOCKET_PATH_SIZE];
     admin_socket_for(admin_socket, socket);
     if (has_same_owner(admin_socket, socket)) {
-        coll_status status = rpc_open(rpc, admin_socket, err);
+        coll_status status = rpc_open_for_queries(rpc, admin_socket, inquiry->daemon,
+                                                  &inquiry->hello, &inquiry->err);
         struct sockaddr_un peer;
         if (!getpeername(rpc->socket, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}))
             return status;
         rpc_close(rpc);
     }
-    return rpc_open(rpc, socket, err);
+    return rpc_open_for_queries(rpc, socket, inquiry->daemon, &inquiry->hello, &inquiry->err);
+}
+
+static void inquiry_ask(struct inquiry *inquiry)
+{
+    Colld__Query query = COLLD__QUERY__INIT;
+    query.topic = (char *)inquiry->topic;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = COLLD__RPC__BODY_QUERY;
+    message.query = &query;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    json_error_t error;
+    if (!rpc_call(&inquiry->rpc, &message, inquiry->timeout, COLLD__REPLY__BODY_JSON, &reply,
+                  &inquiry->err) &&
+        !(inquiry->answer = json_loads(reply.reply->json, 0, &error)))
+        error_format(&inquiry->err, COLL_ERR_INVALID, "cannot read the answer of colld at %s: %s",
+                     inquiry->rpc.path, error.text);
+}
+
+static void inquiry_close(struct inquiry *inquiry)
+{
+    rpc_close(&inquiry->rpc);
+    rpc_reply_clear(&inquiry->hello);
+}
+
+/* If that process has ended meanwhile, the current one answers the Hello. */
+static void *inquiry_run(void *context)
+{
+    struct inquiry *inquiry = context;
+    if (!inquiry_connect(inquiry) && inquiry->hello.reply->hello->daemon == inquiry->daemon)
+        inquiry_ask(inquiry);
+    inquiry_close(inquiry);
+    return NULL;
+}
+
+static bool some_process_is_silent;
+
+static void inquiry_merge(struct inquiry *current, struct inquiry *retired, answer_merger *merge)
+{
+    pthread_join(retired->thread, NULL);
+    if (retired->answer)
+        merge(&current->answer, retired->answer);
+    json_decref(retired->answer);
+    some_process_is_silent |= retired->rpc.silent;
+    if (retired->rpc.silent)
+        program_complain("a process of colld from before an upgrade does not answer, so its jobs "
+                         "are left out");
+    else if (!retired->answer && retired->err.status == COLL_ERR_LIMIT)
+        program_complain("jobs from before an upgrade are left out: %s", retired->err.text);
+}
+
+/* All at once, since a trace must cover the same time in each. */
+static void inquiry_ask_all(struct inquiry *current, answer_merger *merge)
+{
+    const Colld__Hello *hello = current->hello.reply->hello;
+    size_t count = merge ? hello->n_siblings : 0;
+    CLEANUP(free_pointer) struct inquiry *retired = calloc_or_exit(count + 1, sizeof *retired);
+    json_object_seed(0);
+    for (size_t i = 0; i < count; i++) {
+        retired[i] = (struct inquiry){.socket = current->socket,
+                                      .topic = current->topic,
+                                      .daemon = hello->siblings[i],
+                                      .timeout = current->timeout};
+        if (pthread_create(&retired[i].thread, NULL, inquiry_run, &retired[i])) {
+            program_complain("cannot start a thread");
+            exit(EXIT_FAILURE);
+        }
+    }
+    inquiry_ask(current);
+    for (size_t i = 0; i < count; i++)
+        inquiry_merge(current, &retired[i], merge);
 }
 
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
                   json_t **document)
 {
-    Colld__Query query = COLLD__QUERY__INIT;
-    query.topic = (char *)topic;
-    Colld__Rpc message = COLLD__RPC__INIT;
-    message.body_case = COLLD__RPC__BODY_QUERY;
-    message.query = &query;
-
-    struct error err;
-    CLEANUP(rpc_close) struct rpc_client rpc;
-    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    if (command_connect(&rpc, invocation->socket, &err) ||
-        rpc_call(&rpc, &message, timeout, COLLD__REPLY__BODY_JSON, &reply, &err)) {
-        program_complain("%s", err.text);
-        return err.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
-    }
-    json_error_t error;
-    *document = json_loads(reply.reply->json, 0, &error);
-    if (*document)
+    CLEANUP(inquiry_close)
+    struct inquiry current = {.socket = invocation->socket, .topic = topic, .timeout = timeout};
+    if (!inquiry_connect(&current))
+        inquiry_ask_all(&current, merger_for(topic));
+    if ((*document = current.answer))
         return EXIT_SUCCESS;
-    program_complain("cannot read the answer of colld at %s: %s", rpc.path, error.text);
-    return EXIT_FAILURE;
+    program_complain("%s", current.err.text);
+    return current.err.status == COLL_ERR_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE;
+}
+
+bool command_missed_a_process(void)
+{
+    return some_process_is_silent;
 }
 
 int command_show(const struct invocation *invocation, const char *topic,

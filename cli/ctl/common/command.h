@@ -31,9 +31,15 @@ struct command {
     int (*run)(const struct invocation *invocation); /* returns the exit status */
 };
 
-/* Queries the daemon. Returns 0 and the document, or complains and returns the exit status. */
+/*
+ * Queries the daemon, in all of its processes where that matters (merge.h). Returns 0 and the
+ * document, or complains and returns the exit status.
+ */
 int command_query(const struct invocation *invocation, const char *topic, uint64_t timeout,
                   json_t **document);
+
+/* Whether a query has had to leave out a retired process that did not answer. */
+bool command_missed_a_process(void);
 
 /* Prints the daemon's reply, as JSON or through show(). Returns the exit status. */
 int command_show(const struct invocation *invocation, const char *topic,

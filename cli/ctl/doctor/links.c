@@ -1,5 +1,6 @@
 #include "cli/ctl/doctor/links.h"
 
+#include "base/text.h"
 #include "cli/ctl/doctor/finding.h"
 #include "proto/rpc.h"
 
@@ -10,13 +11,13 @@
 #define MOST_DETAILS 8
 
 /* By daemon: the node's name, address and ranks. */
-static json_t *other_nodes(const struct comm_view *comm, const char *own_daemon)
+static json_t *other_nodes(const struct comm_view *comm, const char *own_daemons)
 {
     json_t *nodes = json_object();
     for (uint32_t rank = 0; rank < comm->size; rank++) {
         const json_t *snapshot = comm->ranks[rank].snapshot;
         const char *daemon = text_at(snapshot, "daemon");
-        if (!snapshot || !strcmp(daemon, own_daemon))
+        if (!snapshot || text_is_among(daemon, own_daemons))
             continue;
         if (!json_object_get(nodes, daemon))
             json_object_set_new(nodes, daemon,
@@ -89,9 +90,9 @@ static void links_report(const json_t *links, size_t left_out, const struct comm
 }
 
 static void comm_measure(const struct invocation *invocation, const struct comm_view *comm,
-                         const char *own_daemon, json_t *finding, json_t *findings)
+                         const char *own_daemons, json_t *finding, json_t *findings)
 {
-    json_auto_t *nodes = other_nodes(comm, own_daemon), *links = json_array();
+    json_auto_t *nodes = other_nodes(comm, own_daemons), *links = json_array();
     uint64_t deadline = clock_now() + LINKS_TIME;
     const char *daemon;
     json_t *link;
@@ -113,14 +114,14 @@ static bool finding_blames_network(const json_t *finding)
 }
 
 void links_measure(const struct invocation *invocation, const struct snapshot_index *index,
-                   const char *own_daemon, json_t *findings)
+                   const char *own_daemons, json_t *findings)
 {
     size_t i;
     json_t *finding;
     json_array_foreach(findings, i, finding) {
         const struct comm_view *comm = snapshot_index_find(index, text_at(finding, "id"));
         if (comm && count_at(comm->snapshot, "nodes") > 1 && finding_blames_network(finding)) {
-            comm_measure(invocation, comm, own_daemon, finding, findings);
+            comm_measure(invocation, comm, own_daemons, finding, findings);
             return;
         }
     }

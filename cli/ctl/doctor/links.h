@@ -9,4 +9,4 @@
 
 /* Adds the rates to the first such finding, and a finding for each slow link. */
 void links_measure(const struct invocation *invocation, const struct snapshot_index *index,
-                   const char *own_daemon, json_t *findings);
+                   const char *own_daemons, json_t *findings);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/cluster/conn/redial.h"
 #include "daemon/core/log.h"
+#include "proto/release.h"
 
 #include <netinet/tcp.h>
 
@@ -143,6 +144,7 @@ static coll_status control_conn_check_hello(struct control_conn *conn,
         return error_set(err, COLL_ERR_NETWORK, "it is not a colld");
     const Colld__Peer__Hello *hello = message->hello;
     conn->is_daemon = true;
+    conn->is_other_release = hello->protocol != this_release.peer_protocol;
     text_escape(conn->name, sizeof conn->name, hello->node);
     return handshake_check(&conn->handshake, hello, conn->name, err);
 }
@@ -337,8 +339,14 @@ static void socket_tune(int socket)
 bool control_conn_open(struct control_conn *conn, int socket,
                        const struct control_conn_handler *handler)
 {
+    return control_conn_open_to(conn, socket, handler, 0);
+}
+
+bool control_conn_open_to(struct control_conn *conn, int socket,
+                          const struct control_conn_handler *handler, uint64_t callee)
+{
     static const struct framed_socket_handler frames = {&colld__peer__message__descriptor,
-                                                        on_message, on_lost, 256 * MIB};
+                                                        on_message, on_lost, 256 * MIB, false};
     struct sockaddr_storage address = {0};
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
     *conn = (struct control_conn){.handler = handler, .remote = address.ss_family != AF_UNIX};
@@ -362,6 +370,7 @@ bool control_conn_open(struct control_conn *conn, int socket,
         return false;
     }
     Colld__Peer__Hello hello = handshake_hello(&conn->handshake, &conn->cipher);
+    hello.callee = callee;
     control_conn_send_plain(conn, PEER_BODY(HELLO), &hello);
     return true;
 }

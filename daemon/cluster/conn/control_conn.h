@@ -44,9 +44,10 @@ struct control_conn {
     bool remote; /* over TCP, and not this daemon's own socket pair */
 
     /* How far the handshake has come. */
-    bool is_daemon;     /* the other end has sent a Hello, acceptable or not */
-    bool encrypted;     /* the keys are agreed */
-    bool authenticated; /* it has proved that it holds the cluster key */
+    bool is_daemon;        /* the other end has sent a Hello, acceptable or not */
+    bool is_other_release; /* and that names another protocol */
+    bool encrypted;        /* the keys are agreed */
+    bool authenticated;    /* it has proved that it holds the cluster key */
 
     /* For resuming. */
     uint64_t id_part, id; /* the id is 0 unless both ends can */
@@ -72,6 +73,11 @@ const struct list *control_conns_all(void);
 bool control_conn_open(struct control_conn *conn, int socket,
                        const struct control_conn_handler *handler);
 void control_conn_close(struct control_conn *conn);
+
+/* Opens one to that process of the daemon, if it is still there, and else to the current one. */
+bool control_conn_open_to(struct control_conn *conn, int socket,
+                          const struct control_conn_handler *handler, uint64_t callee);
+#define CURRENT_PROCESS 2 /* no daemon has an even id */
 
 /* These two are for its redial. The reason must stay valid, and the first one counts. */
 void control_conn_drop_socket(struct control_conn *conn, const char *why);

@@ -2,6 +2,7 @@
 
 #include "daemon/cluster/conn/owner.h"
 #include "daemon/core/service.h"
+#include "proto/release.h"
 
 bool handshake_begin(struct handshake *handshake, struct cipher *cipher, bool caller, bool remote)
 {
@@ -21,7 +22,7 @@ void handshake_end(struct handshake *handshake)
 Colld__Peer__Hello handshake_hello(const struct handshake *handshake, struct cipher *cipher)
 {
     Colld__Peer__Hello hello = COLLD__PEER__HELLO__INIT;
-    hello.protocol = PEER_PROTOCOL;
+    hello.protocol = this_release.peer_protocol;
     hello.daemon = service.id;
     hello.node = service.node;
     hello.offer = (ProtobufCBinaryData){sizeof cipher->offer, cipher->offer};
@@ -32,11 +33,9 @@ Colld__Peer__Hello handshake_hello(const struct handshake *handshake, struct cip
 coll_status handshake_check(const struct handshake *handshake, const Colld__Peer__Hello *hello,
                             const char *node, struct error *err)
 {
-    if (hello->protocol != PEER_PROTOCOL)
-        return error_set(err, COLL_ERR_NETWORK,
-                         "node %s speaks protocol %u, and node %s protocol %d: run the same "
-                         "release of colld on all nodes",
-                         node, hello->protocol, service.node, PEER_PROTOCOL);
+    if (hello->protocol != this_release.peer_protocol)
+        return error_set(err, COLL_ERR_NETWORK, PROTOCOLS_DIFFER, node, hello->protocol,
+                         service.node, this_release.peer_protocol);
     if (!hello->has_key != !handshake->has_key)
         return error_set(
             err, COLL_ERR_NETWORK, "node %s has a cluster key, and node %s has none; copy it there",

@@ -12,6 +12,10 @@
 #include "daemon/cluster/conn/cipher.h"
 #include "proto/peer.pb-c.h"
 
+#define PROTOCOLS_DIFFER                                                                           \
+    "node %s speaks protocol %u, and node %s protocol %u: run the same release of colld on all "   \
+    "nodes"
+
 struct handshake {
     bool has_key;     /* this daemon had a cluster key when the connection opened */
     int owner_socket; /* see owner.h; or -1 */

@@ -80,7 +80,8 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
 
 static void on_lost(struct control_conn *conn, UNUSED const char *why)
 {
-    redial_retry(CONTAINER_OF(conn, struct redial, conn));
+    (conn->is_other_release ? redial_give_up
+                            : redial_retry)(CONTAINER_OF(conn, struct redial, conn));
 }
 
 static bool in_use(UNUSED const struct control_conn *conn)
@@ -96,7 +97,8 @@ static void on_connected(void *context, const struct connect_result *result)
     redial->connector = NULL;
     if (result->refused)
         redial_give_up(redial);
-    else if (result->socket < 0 || !control_conn_open(&redial->conn, result->socket, &handler))
+    else if (result->socket < 0 ||
+             !control_conn_open_to(&redial->conn, result->socket, &handler, redial->owner->daemon))
         redial_retry(redial);
     else
         uv_timer_start(&redial->timer, on_timer, HANDSHAKE_ATTEMPTS * attempt_ms(), 0);

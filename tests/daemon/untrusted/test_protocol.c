@@ -23,7 +23,7 @@ static void bytes_randomize(struct test_rank *self, void *bytes, size_t size)
 static int greeted_connect(const struct test_rank *self, uint32_t protocol)
 {
     int socket = raw_connect(rank_daemon(self));
-    CHECK(raw_send_message(socket, RPC(HELLO, hello, MESSAGE(Hello, hello, protocol, "test"))));
+    CHECK(raw_send_message(socket, RPC(HELLO, hello, MESSAGE(Hello, hello, .protocol = protocol))));
     return socket;
 }
 
@@ -65,7 +65,7 @@ static void test_out_of_order(struct test_rank *self)
     raw_check_dropped(early, "hello");
 
     CLEANUP(close_fd) int twice = greeted_connect(self, CLIENT_PROTOCOL);
-    CHECK(raw_send_message(twice, RPC(HELLO, hello, MESSAGE(Hello, hello, 1, "test"))));
+    CHECK(raw_send_message(twice, RPC(HELLO, hello, MESSAGE(Hello, hello, .protocol = 1))));
     raw_check_dropped(twice, "twice");
     bystander_check(self);
 }
