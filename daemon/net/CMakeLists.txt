@@ -5,5 +5,7 @@ target_include_directories(colld_fabric_headers SYSTEM INTERFACE ${FABRIC_INCLUD
 colld_layer(daemon/net USES proto)
 colld_layer(daemon/net/interfaces USES daemon/net)
 colld_layer(daemon/net/ofi USES daemon/net LINKS colld_fabric_headers ${CMAKE_DL_LIBS})
-colld_layer(daemon/net/rails USES daemon/net/interfaces daemon/net/ofi LINKS PkgConfig::HWLOC)
+colld_layer(daemon/net/tcp USES daemon/net)
+colld_layer(daemon/net/rails USES daemon/net/interfaces daemon/net/ofi daemon/net/tcp
+            LINKS PkgConfig::HWLOC)
 colld_layer(daemon/net/protocol USES daemon/net/rails LINKS PkgConfig::SODIUM PkgConfig::CRYPTO)

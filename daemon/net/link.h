@@ -1,5 +1,5 @@
 /*
- * What the protocol needs of a network, as a table of functions. The folder ofi/ implements it.
+ * What the protocol needs of a network, as a table of functions. ofi/ and tcp/ implement it.
  *
  * A *port* is this daemon's endpoint on one rail. A *link* joins it to one other port. It reliably
  * carries packets, in order, and RDMA writes to registered memory. Whether the provider has
@@ -57,6 +57,8 @@ struct link_events {
      * itself must tell its link, which need not be up yet, or may have been cut.
      */
     void (*received)(void *context, void *owner, uint8_t *packet, size_t bytes);
+    /* Without a fabric: where a write goes that has begun to arrive. False if none is awaited. */
+    bool (*locate)(void *owner, uint32_t imm_data, struct iovec *target);
     /* A write has landed, over whichever link. */
     void (*written)(void *context, uint32_t imm_data);
     /*
@@ -74,7 +76,7 @@ struct link_events {
 
 struct link_port {
     const struct link_functions *functions;
-    struct fabric *fabric;
+    struct fabric *fabric; /* NULL if no memory needs registering */
     struct link_address address;
     struct fid_ep *endpoint; /* of all links, if there are no connections */
     int fd;                  /* readable when poll() has work, if may_sleep() was the last call */

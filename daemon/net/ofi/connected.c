@@ -8,8 +8,6 @@
  */
 #include "daemon/net/ofi/connected.h"
 
-#include "daemon/net/ofi/listener.h"
-
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -361,7 +359,6 @@ static int connected_listen(struct connected_port *port)
     port->base.address.length = (uint16_t)length;
     port->base.fabric = fabric;
     port->base.fd = fabric->fd;
-    listener_guard(&port->base.address);
     return 0;
 }
 

@@ -1,7 +1,5 @@
 #include "daemon/net/ofi/endpoint.h"
 
-#include "daemon/net/ofi/listener.h"
-
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -36,7 +34,6 @@ int rdm_endpoint_open(struct rdm_endpoint *rdm, struct fabric *fabric)
     if (error)
         return error;
     rdm->address.length = (uint16_t)length;
-    listener_guard(&rdm->address);
     return 0;
 }
 

@@ -124,6 +124,12 @@ bool provider_has_write_data(const struct fi_info *info)
            text_is_among(info->fabric_attr->prov_name, "efa tcp;ofi_rxm verbs;ofi_rxm");
 }
 
+bool provider_is_plain_tcp(const struct fi_info *info)
+{
+    return !strcmp(info->fabric_attr->prov_name, "tcp") && info->ep_attr->type == FI_EP_MSG &&
+           !(info->domain_attr->mr_mode & FI_MR_LOCAL);
+}
+
 bool provider_suits(const struct fi_info *info)
 {
     if (info->nic && info->nic->link_attr && info->nic->link_attr->state == FI_LINK_DOWN)

@@ -30,5 +30,8 @@ struct fi_info *provider_query(const struct provider *provider, const char *sour
 /* Whether a connectionless write can tell its receiver by itself that it has landed. */
 bool provider_has_write_data(const struct fi_info *info);
 
+/* Whether it offers no more than a socket does. One that registers its buffers has hardware. */
+bool provider_is_plain_tcp(const struct fi_info *info);
+
 /* Whether links can use this one of them. */
 bool provider_suits(const struct fi_info *info);

@@ -61,6 +61,16 @@ static void receive_complete(struct op *receive, uint32_t number)
     op_finish(receive, receive_flush(receive));
 }
 
+bool arrival_locate(void *owner, uint32_t imm_data, struct iovec *target)
+{
+    const struct path *path = owner;
+    const struct op *receive = awaited_find(path->thread, imm_data);
+    if (!receive || receive->path != path || !receive->cts.writable)
+        return false;
+    *target = (struct iovec){receive->data, receive->chunk.bytes};
+    return true;
+}
+
 void arrival_written(void *context, uint32_t imm_data)
 {
     const struct rail *rail = context;

@@ -287,6 +287,7 @@ const struct link_events path_events = {
     .connect_requested = path_on_connect_request,
     .up = path_on_up,
     .received = arrival_packet,
+    .locate = arrival_locate,
     .written = arrival_written,
     .sent = path_on_sent,
     .wrote = transmit_wrote,
@@ -309,9 +310,9 @@ static void path_connect(struct path *path)
     struct link_address address = peer->profile.rails[path->far_rail].address;
     uint64_t began = clock_now(), soon = began + RETRY_TIME + 4 * path->pause;
     path->state = NET_PATH_TRYING;
-    path->deadline = peer->recovering   ? min_u64(soon, peer->give_up_time)
-                     : path->has_worked ? soon
-                                        : peer->give_up_time;
+    path->deadline = peer->recovering ? min_u64(soon, peer->give_up_time)
+                     : path->has_worked || (peer->usable && path->pause) ? soon
+                                                                         : peer->give_up_time;
     pthread_mutex_unlock(&net->lock);
     private_data_encode(&request, encoded);
     seal_sign_request(encoded, token);

@@ -19,10 +19,14 @@
 
 #define SHORTEST_PAUSE (20 * MILLISECOND)
 #define LONGEST_PAUSE (1 * SECOND)
-#define PAUSE_WHILE_UNWANTED (10 * SECOND)
+#define IDLE_PAUSE                                                                                 \
+    (10 * SECOND) /* for a peer that no job needs, or a path that has never worked                 \
+                   */
 /* Of one peer. Someone who repeats its requests gets no further. */
 #define MOST_HANDSHAKES (2 * NET_MAX_RAILS)
 #define INSIST_TIME (1 * SECOND)
+/* A refusal is not authenticated, and may answer a request that was damaged on its way. */
+#define REFUSALS_TO_BELIEVE 4
 
 static void handicap_append(char *text, size_t size, const char *node,
                             const struct node_profile *profile)
@@ -255,7 +259,10 @@ bool peer_needs_path(const struct path *path)
         if (twin->state == NET_PATH_UP && twin->thread == path->thread &&
             twin->far_rail == path->far_rail)
             return false;
-    return path->has_worked || (path->state == NET_PATH_TRYING && !path->pause);
+    if (path->has_worked || (path->state == NET_PATH_TRYING && !path->pause))
+        return true;
+    return path->refusals ? path->refusals < REFUSALS_TO_BELIEVE
+                          : path->state == NET_PATH_UNANSWERED;
 }
 
 /* For a connection request. */
@@ -294,7 +301,7 @@ void peer_note_up(struct path *path)
     path->state = NET_PATH_UP;
     path->has_worked = true;
     path->sealed = path->seal.is_on;
-    path->pause = 0;
+    path->pause = path->refusals = 0;
     path->why[0] = '\0';
     if (!peer->net->closing && !path->far_end.has_ended)
         path->deadline = NEVER;
@@ -347,17 +354,21 @@ static const char *refusal_explain(uint8_t refusal, const char *why)
     return refusal == REFUSAL_BUSY ? "it answered that it is busy" : why;
 }
 
-/* Any refusal but as busy means that the daemon which we knew is not there. */
+/* Refusals, unless as busy, mean that the daemon which we knew is not there. */
 static bool path_try_again(struct path *path, uint8_t refusal)
 {
     struct peer *peer = path->peer;
-    bool is_hopeful = refusal == REFUSAL_BUSY || (peer->usable && path->has_worked) ||
-                      (peer->recovering && !refusal);
+    if (!refusal || refusal == REFUSAL_BUSY)
+        path->refusals = 0;
+    else
+        path->refusals += refusal == LINK_NO_LISTENER ? REFUSALS_TO_BELIEVE : 1;
+    bool is_hopeful = path->refusals < REFUSALS_TO_BELIEVE || (peer->usable && path->has_worked);
+    bool is_dead_end = peer->usable && !path->has_worked && path->pause >= LONGEST_PAUSE;
     uint64_t pause = path->pause, now = clock_now();
     path->pause = min_u64(max_u64(2 * pause, SHORTEST_PAUSE), LONGEST_PAUSE);
     if (!is_hopeful || !peer_needs_path(path))
         return false;
-    pause = !peer_is_wanted(peer) ? PAUSE_WHILE_UNWANTED : refusal ? path->pause : pause;
+    pause = !peer_is_wanted(peer) || is_dead_end ? IDLE_PAUSE : refusal ? path->pause : pause;
     path_schedule(path, min_u64(now + pause, peer->usable ? NEVER : peer->give_up_time));
     return true;
 }

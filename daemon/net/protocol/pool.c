@@ -66,6 +66,8 @@ bool net_pool_destroy(struct net_pool *pool)
 static int pool_register(struct net_pool *pool, const struct link_port *port,
                          struct pool_rail *rail)
 {
+    if (!port->fabric)
+        return pool->buffer.memory == NET_MEMORY_HOST ? 0 : -FI_EOPNOTSUPP;
     int error = fabric_register(port->fabric, port->endpoint, &pool->buffer,
                                 FI_WRITE | FI_REMOTE_WRITE, &rail->region);
     if (error)

@@ -132,6 +132,7 @@ struct path {
     uint64_t name;     /* of its link; only its thread writes this */
     uint64_t deadline; /* without a link, to connect; with one, to cut it */
     uint64_t pause;    /* before the next attempt */
+    unsigned refusals; /* in a row, other than as busy */
     struct far_end far_end;
     char why[NET_WHY_BYTES];
 
@@ -409,6 +410,7 @@ void transmit_acknowledge(struct path *path);
 
 /* arrival.c */
 void arrival_packet(void *context, void *owner, uint8_t *packet, size_t bytes);
+bool arrival_locate(void *owner, uint32_t imm_data, struct iovec *target);
 void arrival_written(void *context, uint32_t imm_data);
 void arrival_await(struct path *path, struct op *receive);
 void arrival_forget(struct op *receive);

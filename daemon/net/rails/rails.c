@@ -5,6 +5,7 @@
 #include "daemon/net/ofi/port.h"
 #include "daemon/net/ofi/provider.h"
 #include "daemon/net/rails/hardware.h"
+#include "daemon/net/tcp/tcp.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -100,6 +101,18 @@ static void rail_describe(const struct rails *rails, const struct rail *rail,
     }
 }
 
+coll_status rail_open_port(const struct rail *rail, const struct link_events *events, void *context,
+                           struct link_port **port, struct error *err)
+{
+    const struct fi_info *info = rail->offer;
+    if (!info)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a network port");
+    if (provider_is_plain_tcp(info))
+        return tcp_open(info->src_addr, (socklen_t)info->src_addrlen, events, context, port, err);
+    link_opener *open = info->ep_attr->type == FI_EP_MSG ? connected_open : connectionless_open;
+    return open(info, events, context, port, err);
+}
+
 static void search_open(struct search *search, const struct fi_info *info,
                         const struct interface *interface, uint32_t twins)
 {
@@ -115,13 +128,15 @@ static void search_open(struct search *search, const struct fi_info *info,
         return;
     }
     struct rail *rail = &rails->of[all->rail_count];
-    *rail = (struct rail){search->context, all->rail_count, NULL, *interface, twins};
+    *rail = (struct rail){search->context, all->rail_count, NULL,
+                          *interface,      twins,           libfabric.copy_info(info)};
     all->connected = info->ep_attr->type == FI_EP_MSG;
-    link_opener *open = all->connected ? connected_open : connectionless_open;
-    if (open(info, search->events, rail, &rail->port, &search->err) != COLL_OK)
+    if (rail_open_port(rail, search->events, rail, &rail->port, &search->err) != COLL_OK) {
+        libfabric.free_info(rail->offer);
         return;
+    }
     snprintf(all->provider, sizeof(all->provider), "%s", provider);
-    all->gpu_memory = info->caps & FI_HMEM;
+    all->gpu_memory = rail->port->fabric && (info->caps & FI_HMEM);
     rails->use_ip = info_uses_ip(info);
     enum interface_choice trust =
         interface_list_choose(search->trusted, info->domain_attr->name, interface);
@@ -154,7 +169,7 @@ static void search_add_streams(struct search *search)
         for (uint32_t i = 0; i < first_count && rails->info.rail_count < NET_MAX_RAILS; i++)
             if (!rails->of[i].twins &&
                 stream < search_count_streams(search, &rails->info.rails[i], max_u64(nics, 1)))
-                search_open(search, rails->of[i].port->fabric->info, &rails->of[i].interface, 0);
+                search_open(search, rails->of[i].offer, &rails->of[i].interface, 0);
 }
 
 static bool search_wants(const struct search *search, const struct fi_info *info,
@@ -366,8 +381,9 @@ coll_status rails_open(struct rails *rails, const struct net_options *options,
 void rails_close(struct rails *rails)
 {
     while (rails->info.rail_count > 0) {
-        struct link_port *port = rails->of[--rails->info.rail_count].port;
-        port->functions->close(port);
+        struct rail *rail = &rails->of[--rails->info.rail_count];
+        rail->port->functions->close(rail->port);
+        libfabric.free_info(rail->offer);
     }
 }
 

@@ -12,6 +12,7 @@ struct rail {
     struct interface interface;
     /* As bits: the rails that this one stands in for, on its interface in the other IP family. */
     uint32_t twins;
+    struct fi_info *offer; /* as libfabric lists it */
 };
 
 struct rails {
@@ -24,6 +25,10 @@ struct rails {
 coll_status rails_open(struct rails *rails, const struct net_options *options,
                        const struct link_events *events, void *context, struct error *err);
 void rails_close(struct rails *rails);
+
+/* Opens a port on the rail's NIC, with the back end that suits it. */
+coll_status rail_open_port(const struct rail *rail, const struct link_events *events, void *context,
+                           struct link_port **port, struct error *err);
 
 /* For an address of any node with this provider. */
 struct host rails_host(const struct rails *rails, const struct link_address *address);

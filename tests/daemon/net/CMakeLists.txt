@@ -18,7 +18,7 @@ net_test_over(sealed tcp "" transfers faults)
 set_property(TEST net-transfers-sealed net-faults-sealed APPEND PROPERTY ENVIRONMENT COLLD_TEST_SEALED=1)
 net_test_over(rxm "tcp;ofi_rxm" "" processes protocol)
 net_test_over(shm shm "" processes)
-net_test_over(like-verbs tcp verbs options)
+net_test_over(like-verbs tcp verbs options faults)
 net_test_over(like-efa "tcp;ofi_rxm" efa transfers options)
 net_test_over(like-cxi "tcp;ofi_rxm" cxi faults queues)
 

@@ -5,7 +5,6 @@
 
 #include <poll.h>
 #include <string.h>
-#include <sys/wait.h>
 
 /* A bare port that stands in for node 2, and sends to node 0 whatever a test likes. */
 static struct mock {
@@ -80,9 +79,7 @@ static void mock_call(uint16_t version, uint64_t id)
                                               .down = mock_down};
     static uint64_t links;
     struct error err;
-    link_opener *open = net_info(nets[0])->connected ? connected_open : connectionless_open;
-    if (!mock.port &&
-        open(nets[0]->rails.of[0].port->fabric->info, &events, NULL, &mock.port, &err))
+    if (!mock.port && rail_open_port(&nets[0]->rails.of[0], &events, NULL, &mock.port, &err))
         abort();
 
     struct private_data private_data = {.version = version, .id = id, .link = mock.name = ++links};
@@ -321,9 +318,6 @@ static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
     expect_lost(end, 1, "cannot link");
 }
 
-/* The tcp provider's own connection request, with the length of what follows in bytes 2 and 3. */
-enum { REQUEST_BYTES = 32, REQUEST_VERSION = 3 };
-
 static int stray_connect(const void *bytes, size_t length)
 {
     const struct link_address *address = &nets[0]->profile.rails[0].address;
@@ -338,11 +332,10 @@ static int stray_connect(const void *bytes, size_t length)
 
 static void stray_connections_disturb_nothing(UNUSED void **state)
 {
-    static const uint8_t empty[REQUEST_BYTES] = {REQUEST_VERSION};
-    static const uint8_t zeros[2 * REQUEST_BYTES] = {REQUEST_VERSION, 0, 0, REQUEST_BYTES};
+    static const uint8_t zeros[2 * LINK_PRIVATE_DATA_BYTES];
     static const char junk[] = "GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n";
-    if (provider_is("shm"))
-        skip(); /* it has no sockets */
+    if (nets[0]->rails.of[0].port->fabric)
+        skip(); /* its sockets, if it has any, are the provider's */
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     expect_working(zero, one);
     settle();
@@ -352,7 +345,8 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     close(stray_connect(junk, 3));
     int silent = stray_connect("", 0);
     int talkers[] = {stray_connect(junk, 3), stray_connect(junk, sizeof(junk)),
-                     stray_connect(empty, sizeof(empty)), stray_connect(zeros, sizeof(zeros))};
+                     stray_connect(zeros, LINK_PRIVATE_DATA_BYTES - 1),
+                     stray_connect(zeros, sizeof(zeros))};
     expect_working(zero, one);
     for (size_t i = 0; i < ARRAY_SIZE(talkers); i++) {
         poll_until(poll(&(struct pollfd){.fd = talkers[i], .events = POLLRDHUP}, 1, 0) == 1);
@@ -367,33 +361,6 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     settle();
 }
 
-/* In a child, since a failure may be a hang. */
-static void unfinished_requests_are_turned_away(UNUSED void **state)
-{
-    if (provider_is("shm"))
-        skip();
-    pid_t child = fork();
-    if (child == 0) {
-        alarm(20);
-        setenv("CMOCKA_TEST_ABORT", "1", 1);
-        memset((void *)nets, 0, sizeof(nets));
-        node_open(0, "127.0.0.1");
-        node_open(1, "127.0.0.1");
-        size_t before = descriptor_count();
-        for (size_t bytes = REQUEST_BYTES - 1; bytes <= REQUEST_BYTES + 1; bytes++) {
-            int fd = stray_connect((uint8_t[2 *REQUEST_BYTES]){REQUEST_VERSION, 0, 0, 32}, bytes);
-            poll_until(poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) == 1);
-            close(fd);
-        }
-        poll_until(descriptor_count() == before);
-        expect_working(end_open(1, 2, 0), end_open(1, 2, 1));
-        _exit(0);
-    }
-    int status = -1;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_int_equal(status, 0);
-}
-
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -406,7 +373,6 @@ int main(UNUSED int argc, char **argv)
         mock_test(other_versions_are_refused),
         mock_test(busy_callee_is_called_again_until_time_is_up),
         net_test(stray_connections_disturb_nothing),
-        bare_test(unfinished_requests_are_turned_away),
     };
     return harness_run(tests, argv);
 }

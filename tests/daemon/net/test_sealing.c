@@ -8,14 +8,14 @@
 #include <string.h>
 
 #define MOST_SOCKETS 1024
-#define PROVIDER_HEADER_BYTES 16
+#define RECORD_HEADER_BYTES 8
 
 static struct {
     struct pollfd fds[MOST_SOCKETS]; /* a listener for each node, and then pairs */
     size_t count;
     uint8_t seen[4 * MIB];
     size_t seen_bytes;
-    size_t flip_in, flip_at; /* the next packet of that length, if it comes by itself */
+    size_t flip_in, flip_at; /* the next record of that length, if it comes by itself */
 } relay;
 
 static const struct sockaddr *address_of(uint32_t node)
@@ -59,8 +59,8 @@ static void relay_forward(size_t from)
     uint8_t *data = relay.seen + relay.seen_bytes;
     assert_true(relay.seen_bytes + 64 * KIB < sizeof(relay.seen));
     ssize_t bytes = read(relay.fds[from].fd, data, 64 * KIB);
-    if (relay.flip_in && (size_t)bytes == PROVIDER_HEADER_BYTES + relay.flip_in) {
-        data[PROVIDER_HEADER_BYTES + relay.flip_at] ^= 1 << relay.flip_at % 8;
+    if (relay.flip_in && (size_t)bytes == relay.flip_in) {
+        data[relay.flip_at] ^= 1 << relay.flip_at % 8;
         relay.flip_in = 0;
     }
     relay.seen_bytes += bytes > 0 ? (size_t)bytes : 0;
@@ -160,10 +160,13 @@ static void a_path_that_both_trust_is_plain(UNUSED void **state)
     expect_readable(true);
 }
 
-/* libfabric's own header is not sealed, and is left alone. */
 static void a_flipped_bit_costs_only_the_link(UNUSED void **state)
 {
-    enum { AROUND = WIRE_PACKET_HEADER_BYTES + SEAL_TAG_BYTES, LAST_PIECE = 30000 };
+    enum { GREETING = RECORD_HEADER_BYTES + WIRE_LINK_BYTES };
+    enum {
+        AROUND = RECORD_HEADER_BYTES + WIRE_PACKET_HEADER_BYTES + SEAL_TAG_BYTES,
+        LAST_PIECE = 30000
+    };
     static const struct {
         size_t packet_bytes, step, chunk_bytes;
         bool at_start;
@@ -172,8 +175,9 @@ static void a_flipped_bit_costs_only_the_link(UNUSED void **state)
         {AROUND + 79, 7, LARGE, false},            /* a CTS */
         {AROUND + 62, 7, LARGE, false},            /* DONE */
         {AROUND + 9 + LAST_PIECE, 3001, 0, false}, /* a piece */
-        {WIRE_LINK_BYTES + SEAL_HELLO_BYTES, 4, 8, true},
-        {WIRE_LINK_BYTES + SEAL_PROOF_BYTES, 13, 8, true},
+        {LINK_PRIVATE_DATA_BYTES, 5, 8, true},
+        {GREETING + SEAL_HELLO_BYTES, 4, 8, true},
+        {GREETING + SEAL_PROOF_BYTES, 13, 8, true},
     };
     uint64_t label = 0, flips = 0;
     nodes_start(NULL, NULL);
