@@ -122,6 +122,9 @@ coll_status coll_mem_free(coll_client *client, void *ptr);
  */
 #define COLL_HOLD_STREAMS 0x100u
 
+/* A spare takes only the place of the global rank that .global_ranks points to. */
+#define COLL_CLAIM_GLOBAL_RANK 0x200u
+
 typedef struct coll_comm_options {
     size_t size;
     uint32_t flags;
@@ -201,12 +204,22 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *options
                              coll_comm **survivors);
 
 /*
+ * Mends comm in place, and clears its error. The survivors call it, under the rules of a shrink,
+ * and so do ranks whose daemon has been restarted. Spares that wait under `name` take the lost
+ * ranks' numbers; it may be NULL if no rank was lost. Captured graphs stay valid. Calls that are
+ * under way fail. After an error, comm can still be repaired or shrunk.
+ */
+coll_status coll_comm_repair(coll_comm *comm, const char *name, const coll_shrink_options *options);
+
+/*
  * All ranks call this to get a communicator with `spares` more ranks after their own. Spares wait
  * under the same name and token, and are taken oldest first. name is as for coll_comm_join(). NULL
  * options inherit comm's. comm must still be left.
  */
 coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
                            const coll_comm_options *options, coll_comm **grown);
+
+/* Waits until a grow or a repair takes this rank; coll_comm_rank() then says which it is. */
 coll_status coll_comm_join_spare(coll_client *client, const char *name,
                                  const coll_comm_options *options, coll_comm **comm);
 

@@ -339,6 +339,37 @@ coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint6
     return rpc_greet(rpc, path, hello, response, err);
 }
 
+static void rpc_drop_frame(struct rpc_client *rpc)
+{
+    for (int i = 0; i < FRAME_MAX_FDS; i++)
+        close_fd(&rpc->fds[i]);
+    free(rpc->payload);
+    rpc->payload = NULL;
+    rpc->received = 0;
+}
+
+coll_status rpc_replace(struct rpc_client *rpc, const struct rpc_client *fresh, struct error *err)
+{
+    pthread_mutex_lock(&rpc->lock);
+    while (rpc->reading || !list_empty(&rpc->callers)) {
+        pthread_mutex_unlock(&rpc->lock);
+        sched_yield();
+        pthread_mutex_lock(&rpc->lock);
+    }
+    pthread_mutex_lock(&rpc->write_lock);
+    rpc_drop_frame(rpc);
+    rpc->silent = rpc->heartbeat_sent = false;
+    /* Other threads poll these two without a lock, so their numbers stay. */
+    coll_status status =
+        dup3(fresh->daemon, rpc->daemon, O_CLOEXEC) < 0 ||
+                dup3(fresh->socket, rpc->socket, O_CLOEXEC) < 0
+            ? error_set(err, COLL_ERR_NO_MEMORY, "cannot connect again: %s", strerror(errno))
+            : COLL_OK;
+    pthread_mutex_unlock(&rpc->write_lock);
+    pthread_mutex_unlock(&rpc->lock);
+    return status;
+}
+
 bool rpc_daemon_has_exited(const struct rpc_client *rpc)
 {
     return poll(&(struct pollfd){.fd = rpc->daemon, .events = POLLIN}, 1, 0) > 0;
@@ -348,8 +379,5 @@ void rpc_close(struct rpc_client *rpc)
 {
     close_fd(&rpc->socket);
     close_fd(&rpc->daemon);
-    for (int i = 0; i < FRAME_MAX_FDS; i++)
-        close_fd(&rpc->fds[i]);
-    free(rpc->payload);
-    rpc->payload = NULL;
+    rpc_drop_frame(rpc);
 }

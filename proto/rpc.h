@@ -54,6 +54,12 @@ void rpc_close(struct rpc_client *rpc);
 coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint64_t daemon,
                                  struct rpc_reply *response, struct error *err);
 
+/*
+ * Gives a broken one the connection of a fresh one, under its threads. Their calls have failed;
+ * those that they make from now on go to the new daemon. The fresh one must still be closed.
+ */
+coll_status rpc_replace(struct rpc_client *rpc, const struct rpc_client *fresh, struct error *err);
+
 /* Sends a message that has no reply. */
 coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err);
 

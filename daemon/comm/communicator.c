@@ -199,6 +199,16 @@ static void on_closed(void *context)
     service_release();
 }
 
+static char *communicator_home(const struct communicator *communicator)
+{
+    const struct shrink_client *client = communicator->shrink_client;
+    for (uint32_t node = 0; *communicator->coord_conn->coordinator && node < client->node_count;
+         node++)
+        if (*client->candidates[node].address)
+            return client->candidates[node].address;
+    return communicator->coord_conn->coordinator;
+}
+
 static void communicator_start(struct communicator *communicator, const Colld__Peer__Start *start)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
@@ -221,6 +231,8 @@ static void communicator_start(struct communicator *communicator, const Colld__P
     joined.n_tuning = SWITCH_COUNT;
     joined.tuning = (uint64_t *)rank_map->tuning.from;
     joined.coordinator = communicator->coord_conn->coordinator;
+    joined.home = communicator_home(communicator);
+    joined.orphans = communicator->shrink_client->orphans;
     joined.has_gpus = start->has_gpus;
     joined.direct = joined.all_on_gpus = true;
     for (uint32_t member = 0; member < members; member++) {

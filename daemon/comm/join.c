@@ -14,6 +14,24 @@ static bool join_is_restricted(const struct session *session, const Colld__Join 
     return !join->shrink && *join->coordinator && session_is_restricted(session);
 }
 
+static bool repair_is_valid(const Colld__Join *join)
+{
+    const Colld__Repair *repair = join->repair;
+    for (size_t rank = 0; rank < repair->n_node_of; rank++)
+        if (repair->node_of[rank] >= join->size)
+            return false;
+    return !join->spare && !join->shrink && join->vacancies < join->size &&
+
+           (!repair->n_node_of || repair->n_node_of == join->size);
+}
+
+/* NULL if memory runs out. */
+static Colld__Repair *repair_copy(const Colld__Repair *repair)
+{
+    CLEANUP(free_pointer) uint8_t *packed = malloc(colld__repair__get_packed_size(repair) + 1);
+    return packed ? colld__repair__unpack(NULL, colld__repair__pack(repair, packed), packed) : NULL;
+}
+
 static coll_status join_check(const struct session *session, const Colld__Join *join,
                               struct error *err)
 {
@@ -28,7 +46,10 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (join->rank >= join->size)
         return error_set(err, COLL_ERR_INVALID, "rank %d is out of range for size %u",
                          (int)join->rank, join->size);
-    if (join->vacancies > join->size - 1 - join->rank || (join->spare && join->size != 1))
+    if (join->repair && !repair_is_valid(join))
+        return error_set(err, COLL_ERR_INVALID, "the request for a repair is invalid");
+    if ((!join->repair && join->vacancies > join->size - 1 - join->rank) ||
+        (join->spare && join->size != 1))
         return error_set(err, COLL_ERR_INVALID, "rank %u of %u leaves no %u vacancies", join->rank,
                          join->size, join->vacancies);
     if (join->flags & ~SHARED_COMM_FLAGS)
@@ -96,7 +117,7 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
             join->timeout_ms ? min_u64(join->timeout_ms, MAX_TIMEOUT_MS) : DEFAULT_TIMEOUT_MS,
         .direct = join->direct,
         .no_peer_access = join->no_peer_access,
-        .origin = join->vacancies ? join->parent : 0,
+        .origin = join->vacancies || join->repair ? join->parent : 0,
         .join = {.identity = join->identity,
                  .launch = join->launch,
                  .together = join->together,
@@ -171,13 +192,15 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
     if (!join->shrink && !membership_is_split(membership))
         membership_keep_request(membership, join);
     list_init(&membership->join.of_coord_conn);
-    if (parent && join->vacancies)
+    if (parent && join->vacancies && !join->repair)
         labels_extend(&membership->labels, parent->communicator->rank_map.global_ranks,
                       parent->size, join->size);
     if (parent && parent->communicator->err.status)
         membership_orphan_joins(parent);
     if (join->shrink)
         shrink_start(membership, join->shrink);
+    else if (join->repair && !(membership->join.repair = repair_copy(join->repair)))
+        membership_refuse(membership, &out_of_memory);
     else
         membership_attach(membership, coord_conn);
 }

@@ -19,6 +19,8 @@ static void on_closed(uv_handle_t *handle)
     free(membership->shrink.exclude);
     free(membership->join.unreached);
     free(membership->join.request.data);
+    if (membership->join.repair)
+        colld__repair__free_unpacked(membership->join.repair, NULL);
     free(membership->join.parent_error);
     free(membership);
 }
@@ -199,6 +201,20 @@ static bool process_has_communicator(const struct session *session)
     return false;
 }
 
+static void request_add_repair(Colld__Peer__JoinRequest *request, Colld__Peer__Repair *message,
+                               const struct membership *membership)
+{
+    const Colld__Repair *repair = membership->join.repair;
+    message->survivors = repair->survivors;
+    message->orphans = repair->orphans;
+    message->daemon_exited = repair->daemon_exited;
+    message->n_node_of = repair->n_node_of;
+    message->node_of = repair->node_of;
+    message->keeps_placement = repair->keeps_placement;
+    request->repair = message;
+    request->n_tuning = SWITCH_COUNT; /* Rank 0 may be a spare. */
+}
+
 void membership_send_join(struct membership *membership, const struct error *network_err)
 {
     struct coord_conn *coord_conn = membership->join.coord_conn;
@@ -229,6 +245,9 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.vacancies = membership->join.vacancies;
     request.tuning = membership->join.tuning.from;
     request.n_tuning = membership->rank == 0 ? SWITCH_COUNT : 0;
+    Colld__Peer__Repair repair = COLLD__PEER__REPAIR__INIT;
+    if (membership->join.repair)
+        request_add_repair(&request, &repair, membership);
     char address[HOST_PORT_TEXT_SIZE];
     request.address = (char *)advertised_address(address);
     Colld__Peer__Failure failure = COLLD__PEER__FAILURE__INIT;

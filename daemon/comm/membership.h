@@ -25,6 +25,7 @@ struct membership_join {
     uint64_t launch, together, part_of;
     struct tuning tuning;
     bool spare;
+    Colld__Repair *repair; /* or NULL */
 
     bool takes_any_rank;        /* the coordinator chooses its rank and size */
     uint64_t parent;            /* the handle that it splits or grows from, or 0 */

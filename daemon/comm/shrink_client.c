@@ -15,6 +15,7 @@ struct shrink_client *shrink_client_new(struct communicator *communicator,
     list_init(&client->of_coord_conn);
     client->communicator = communicator;
     client->host = form->coordinator;
+    client->orphans = form->orphans;
     client->passed_over = calloc(form->n_node_of_rank, sizeof *client->passed_over);
     client->left_out = calloc(form->n_left_out + 1, sizeof *client->left_out);
     client->members = calloc(form->n_join_ids, sizeof *client->members);

@@ -25,6 +25,7 @@ struct shrink_client {
     uint32_t spares;
     uint32_t *left_out; /* by the shrink that made this communicator, as ranks of the old one */
     size_t left_out_count;
+    uint32_t orphans; /* among those */
     uint32_t node_count;
     struct shrink_candidate {
         char *address;

@@ -61,6 +61,7 @@ static void proposal_add_node(struct coord_comm *comm, struct form_draft *draft,
     form.coordinator = draft->own_node;
     form.n_left_out = proposal->left_out_count;
     form.left_out = proposal->left_out;
+    form.orphans = proposal->orphans;
     form.n_join_ids = placement_members(placement, node);
     form.join_ids = join_ids;
     for (size_t member = 0; member < form.n_join_ids; member++)

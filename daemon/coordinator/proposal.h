@@ -17,6 +17,7 @@ struct proposal {
     struct tuning tuning; /* what rank 0 asked for */
     uint32_t *left_out;   /* by a shrink, as ranks of the old communicator */
     size_t left_out_count;
+    uint32_t orphans;                     /* those of them whose daemon was lost */
     const struct rendezvous_key *guarded; /* see name_guard.h; NULL if they are surely one job */
 };
 

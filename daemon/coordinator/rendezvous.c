@@ -5,7 +5,9 @@
 #include "daemon/coordinator/job.h"
 #include "daemon/coordinator/name_guard.h"
 #include "daemon/coordinator/proposal.h"
+#include "daemon/coordinator/repair.h"
 #include "daemon/coordinator/shrink_agreement.h"
+#include "daemon/coordinator/vacancies.h"
 #include "daemon/core/sibling.h"
 #include "proto/release.h"
 
@@ -22,7 +24,8 @@
 #define FLAGS_ADVICE "give all the same flags and COLL_ORDER"
 
 struct rendezvous {
-    uv_timer_t timer; /* runs while it is exclusive, in the grace period, and after a conflict */
+    uv_timer_t timer; /* runs while it is exclusive or awaits orphans, in the grace period, and
+                         after a conflict */
     struct list node;
     struct rendezvous_key key;
     bool spare; /* it holds one spare, and is never complete */
@@ -38,6 +41,7 @@ struct rendezvous {
     struct error conflict;   /* if set, it is empty and refuses all who come */
     struct error failure;    /* if set, a rank's node has no network; all are refused with this */
     struct tuning tuning;
+    struct repair *repair;   /* or NULL */
     uint32_t *global_ranks;  /* [rank], from the first rank that has them; or NULL */
     struct joiner joiners[]; /* [rank] */
 };
@@ -73,6 +77,7 @@ static void rendezvous_free(struct rendezvous *rendezvous, const struct error *e
 {
     rendezvous_empty(rendezvous, err);
     free(rendezvous->global_ranks);
+    free(rendezvous->repair);
     awaited_ranks -= rendezvous->size;
     list_remove(&rendezvous->node);
     uv_close((uv_handle_t *)&rendezvous->timer, on_closed);
@@ -85,8 +90,10 @@ static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
         return NULL;
     struct rendezvous *rendezvous =
         calloc(1, sizeof *rendezvous + request->size * sizeof *rendezvous->joiners);
-    if (!rendezvous)
+    if (!rendezvous || (request->repair && !(rendezvous->repair = repair_new(request)))) {
+        free(rendezvous);
         return NULL;
+    }
     uv_timer_init(&service.loop, &rendezvous->timer);
     rendezvous->key = *key;
     text_escape(rendezvous->shown, sizeof rendezvous->shown,
@@ -94,7 +101,7 @@ static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
     rendezvous->size = request->size;
     rendezvous->flags = request->flags;
     rendezvous->spare = request->spare;
-    rendezvous->vacancies = request->vacancies;
+    rendezvous->vacancies = request->repair ? 0 : request->vacancies;
     rendezvous->first_rank = request->rank;
     rendezvous->part_of = request->part_of;
     awaited_ranks += request->size;
@@ -120,7 +127,8 @@ static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struc
                                          const Colld__Peer__JoinRequest *request)
 {
     list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
-        if (!request->spare && !rendezvous->spare && rendezvous_key_equal(&rendezvous->key, key) &&
+        if (!request->spare && !rendezvous->spare && !request->repair == !rendezvous->repair &&
+            rendezvous_key_equal(&rendezvous->key, key) &&
             rendezvous_is_for(rendezvous, job, request))
             return rendezvous;
     return rendezvous_new(key, request);
@@ -163,7 +171,8 @@ static coll_status rendezvous_check(const struct rendezvous *rendezvous,
                                     const struct node_conn *node_conn,
                                     const Colld__Peer__JoinRequest *request, struct error *err)
 {
-    if (request->size != rendezvous->size || request->vacancies != rendezvous->vacancies)
+    if (request->size != rendezvous->size ||
+        (!request->repair && request->vacancies != rendezvous->vacancies))
         return error_set(err, COLL_ERR_MISMATCH,
                          "join \"%s\": %s passed size %u, but %s passed size %u; " TWO_JOBS_ADVICE,
                          rendezvous->shown, request_rank_name(request).text, request->size,
@@ -182,6 +191,9 @@ static coll_status rendezvous_check(const struct rendezvous *rendezvous,
                          "on node %s; " TWO_JOBS_ADVICE,
                          rendezvous->shown, request_rank_name(request).text, holder->pid,
                          holder->node_conn->conn.name, request->pid, node_conn->conn.name);
+    if (request->repair && !repair_admit(rendezvous->repair, request))
+        return error_set(err, COLL_ERR_PEER_LOST, "repair of \"%s\": a rank was lost meanwhile",
+                         rendezvous->shown);
     if (request->spare || (rendezvous->exclusive && request->together))
         return COLL_OK;
     return rendezvous_check_guards(rendezvous, node_conn, request, err);
@@ -247,41 +259,101 @@ static void on_grace_over(uv_timer_t *timer)
 
 static bool rendezvous_wants_spares(const struct rendezvous *rendezvous)
 {
+    const struct repair *repair = rendezvous->repair;
     return rendezvous->arrived < rendezvous->size &&
-           rendezvous->arrived >= rendezvous->size - rendezvous->vacancies;
+           (repair ? repair_has_quorum(repair) && !repair_awaits_orphans(repair)
+                   : rendezvous->arrived >= rendezvous->size - rendezvous->vacancies);
 }
 
-/* The oldest spare for a rendezvous, or the oldest rendezvous for a spare. */
-static struct rendezvous *rendezvous_partner(const struct rendezvous *rendezvous)
+static void spare_refuse(struct rendezvous *spare, const struct rendezvous *rendezvous)
 {
-    list_for_each(struct rendezvous, other, &all_rendezvous, node)
-        if ((rendezvous->spare ? rendezvous_wants_spares(other) : other->spare) &&
-            rendezvous_key_equal_but_for_launch(&other->key, &rendezvous->key))
-            return other;
-    return NULL;
+    struct error err;
+    error_format(&err, COLL_ERR_MISMATCH,
+                 "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
+                 "%#x; " FLAGS_ADVICE,
+                 spare->shown, spare->flags, rendezvous->flags);
+    rendezvous_free(spare, &err);
 }
 
-/* Spares are taken only once all others are there, so that a failed attempt costs them nothing. */
-static void rendezvous_complete(struct rendezvous *rendezvous)
+/* Lists the oldest of those that wait for it, and returns how many. */
+static size_t rendezvous_find_spares(const struct rendezvous *rendezvous,
+                                     struct rendezvous *found[MAX_RANKS])
 {
-    for (struct rendezvous *spare;
-         rendezvous_wants_spares(rendezvous) && (spare = rendezvous_partner(rendezvous));) {
-        bool suits = spare->flags == rendezvous->flags;
-        if (suits)
-            rendezvous_place(rendezvous, rendezvous->arrived, spare->joiners[0]);
-        struct error err;
-        error_format(&err, COLL_ERR_MISMATCH,
-                     "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
-                     "%#x; " FLAGS_ADVICE,
-                     spare->shown, spare->flags, rendezvous->flags);
-        rendezvous_free(spare, suits ? NULL : &err);
+    size_t count = 0;
+    list_for_each(struct rendezvous, spare, &all_rendezvous, node) {
+        if (!spare->spare || !rendezvous_key_equal_but_for_launch(&spare->key, &rendezvous->key))
+            continue;
+        if (spare->flags != rendezvous->flags)
+            spare_refuse(spare, rendezvous);
+        else if (count < MAX_RANKS)
+            found[count++] = spare;
     }
-    if (rendezvous->arrived < rendezvous->size)
+    return count;
+}
+
+/* Spares are taken only if that completes it, so that a failed attempt costs them nothing. */
+static void rendezvous_take_spares(struct rendezvous *rendezvous)
+{
+    static struct rendezvous *found[MAX_RANKS];
+    static struct spare spares[MAX_RANKS];
+    const struct repair *repair = rendezvous->repair;
+    struct vacancies vacancies = {rendezvous->joiners, rendezvous->global_ranks,
+                                  repair ? repair->node_of : NULL, rendezvous->size};
+    size_t count = rendezvous_find_spares(rendezvous, found);
+    if (count < rendezvous->size - rendezvous->arrived)
         return;
+    for (size_t i = 0; i < count; i++)
+        spares[i] = (struct spare){found[i]->joiners[0].node_conn, found[i]->global_ranks, 0};
+    bool filled = vacancies_fill(&vacancies, spares, count);
+    vacancies.node_of = NULL;
+    if (!filled &&
+        (!repair || repair->keeps_placement || !vacancies_fill(&vacancies, spares, count)))
+        return;
+    for (size_t i = 0; i < count; i++) {
+        if (spares[i].rank == NO_VACANCY)
+            continue;
+        rendezvous_place(rendezvous, spares[i].rank, found[i]->joiners[0]);
+        rendezvous_free(found[i], NULL);
+    }
+}
+
+static void on_orphans_late(uv_timer_t *timer);
+
+/* Returns whether it is complete, and so may be gone. */
+static bool rendezvous_complete(struct rendezvous *rendezvous)
+{
+    if (rendezvous_wants_spares(rendezvous))
+        rendezvous_take_spares(rendezvous);
+    if (rendezvous->arrived < rendezvous->size) {
+        if (rendezvous->repair && repair_has_quorum(rendezvous->repair) &&
+            repair_awaits_orphans(rendezvous->repair) &&
+            !uv_is_active((uv_handle_t *)&rendezvous->timer))
+            uv_timer_start(&rendezvous->timer, on_orphans_late, service.config.peer_timeout, 0);
+        return false;
+    }
     if (rendezvous_needs_grace(rendezvous))
         uv_timer_start(&rendezvous->timer, on_grace_over, GRACE_MS, 0);
     else
         rendezvous_form(rendezvous);
+    return true;
+}
+
+static void on_orphans_late(uv_timer_t *timer)
+{
+    struct rendezvous *rendezvous = CONTAINER_OF(timer, struct rendezvous, timer);
+    rendezvous->repair->impatient = true;
+    rendezvous_complete(rendezvous);
+}
+
+/* Takes a copy of the key, since the spare may go. The oldest rendezvous has the first choice. */
+static void spare_offer(struct rendezvous_key key)
+{
+    for (struct list *node = all_rendezvous.next; node != &all_rendezvous; node = node->next) {
+        struct rendezvous *other = CONTAINER_OF(node, struct rendezvous, node);
+        if (rendezvous_wants_spares(other) &&
+            rendezvous_key_equal_but_for_launch(&other->key, &key) && rendezvous_complete(other))
+            return;
+    }
 }
 
 static void rendezvous_number(struct rendezvous *rendezvous,
@@ -357,9 +429,11 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
         error_from_peer(&rendezvous->failure, request->failure->status, request->failure->text);
     /* Refused any sooner, the ranks that come later would wait for these until their time-out. */
     if (rendezvous->failure.status &&
-        rendezvous->arrived >= rendezvous->size - rendezvous->vacancies)
+        (rendezvous->arrived == rendezvous->size || rendezvous_wants_spares(rendezvous)))
         rendezvous_free(rendezvous, &rendezvous->failure);
-    else if (!rendezvous->spare || (rendezvous = rendezvous_partner(rendezvous)))
+    else if (rendezvous->spare)
+        spare_offer(rendezvous->key);
+    else
         rendezvous_complete(rendezvous);
 }
 
@@ -396,7 +470,8 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
 {
     if (request->size > MAX_RANKS || request->identity > IDENTITY_AMBIGUOUS ||
         request->vacancies >= request->size ||
-        request->rank >= request->size - request->vacancies ||
+        (request->repair ? !repair_request_is_valid(request)
+                         : request->rank >= request->size - request->vacancies) ||
         (request->spare && request->size != 1) || strlen(request->name) > MAX_NAME_BYTES ||
         strlen(request->token) > MAX_NAME_BYTES ||
         (!request->failure &&
@@ -447,6 +522,24 @@ void rendezvous_answer(struct node_conn *node_conn, const Colld__Peer__Question 
     control_conn_send(&node_conn->conn, 0, PEER_BODY(ANSWER), &answer);
 }
 
+static void repair_explain(const struct rendezvous *rendezvous, const char *missing,
+                           uint64_t timeout_ms, struct error *err)
+{
+    const struct repair *repair = rendezvous->repair;
+    error_format(err, COLL_ERR_TIMEOUT,
+                 "repair of \"%s\" timed out after %llu ms: ", rendezvous->shown,
+                 (unsigned long long)timeout_ms);
+    if (!repair_has_quorum(repair))
+        text_append(err->text, sizeof err->text, "%s did not come; %s", missing,
+                    repair->survivors ? "all need the same name"
+                                      : "they may have gone on without this rank");
+    else
+        text_append(err->text, sizeof err->text, "nobody took the place of %s%s", missing,
+                    repair->keeps_placement ? "; with captured graphs, a spare must be on the lost "
+                                              "rank's node, or on a new one that replaces all of it"
+                                            : "");
+}
+
 static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_ms)
 {
     size_t count;
@@ -468,6 +561,8 @@ static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_
         error_format(&err, COLL_ERR_TIMEOUT,
                      "join \"%s\" timed out after %llu ms: no communicator grew by this spare",
                      rendezvous->shown, (unsigned long long)timeout_ms);
+    if (rendezvous->repair)
+        repair_explain(rendezvous, ranks, timeout_ms, &err);
     rendezvous_free(rendezvous, &err);
 }
 

@@ -15,6 +15,7 @@ struct voter {
     enum presence presence;
     bool moved, abandoned, passed_over, allow_minority, impatient;
     bool numbered;
+    bool vouched; /* it is gone by the word of its daemon's successor */
     uint32_t pid, global_rank, descendant_size;
     uint64_t descendant;
     uint64_t join_id, answered; /* it asks while these differ */
@@ -186,6 +187,15 @@ static coll_status vote_refuse(const struct vote *vote, const struct shrink_agre
     return err->status;
 }
 
+static uint32_t vote_orphans(const struct vote *vote, const struct shrink_agreement *agreement)
+{
+    uint32_t orphans = 0;
+    for (uint32_t rank = 0; rank < agreement->size; rank++)
+        orphans += !vote->excluded[rank] &&
+                   (voter_is_missing(&agreement->voters[rank]) || agreement->voters[rank].vouched);
+    return orphans;
+}
+
 static coll_status vote_conclude(struct vote *vote, const struct shrink_agreement *agreement,
                                  struct error *err)
 {
@@ -214,7 +224,8 @@ static coll_status vote_conclude(struct vote *vote, const struct shrink_agreemen
                                             .global_ranks = numbered ? global_ranks : NULL,
                                             .size = vote->count,
                                             .left_out = vote->left_out,
-                                            .left_out_count = vote->left_out_count},
+                                            .left_out_count = vote->left_out_count,
+                                            .orphans = vote_orphans(vote, agreement)},
                          err);
 }
 
@@ -493,9 +504,11 @@ static bool shrink_agreement_take_news(struct shrink_agreement *agreement,
     for (size_t i = 0; i < state->n_lost; i++)
         if (agreement->voters[state->lost[i]].presence == RANK_UNHEARD)
             agreement->voters[state->lost[i]].presence = RANK_CUT_OFF;
-    for (size_t i = 0; i < state->n_dead; i++)
-        if (voter_is_missing(&agreement->voters[state->dead[i]]))
-            agreement->voters[state->dead[i]].presence = RANK_GONE;
+    for (size_t i = 0; i < state->n_dead; i++) {
+        struct voter *voter = &agreement->voters[state->dead[i]];
+        voter->vouched |= voter_is_missing(voter);
+        voter->presence = voter_is_missing(voter) ? RANK_GONE : voter->presence;
+    }
     for (size_t i = 0; i < state->n_passed_over; i++)
         agreement->voters[state->passed_over[i]].passed_over = true;
     agreement->spares = (uint32_t)max_u64(agreement->spares, state->spares);

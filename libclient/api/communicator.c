@@ -5,6 +5,8 @@
 #include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
 
+#include <sched.h>
+
 int coll_comm_rank(const coll_comm *comm)
 {
     return comm ? (int)comm->rank : -1;
@@ -20,11 +22,19 @@ int coll_comm_node_count(const coll_comm *comm)
     return comm ? (int)comm->nodes : -1;
 }
 
+static void comm_enter(struct coll_comm *comm)
+{
+    for (comm->other_threads++; comm->shuts_out_threads; comm->other_threads++) {
+        comm->other_threads--;
+        sched_yield();
+    }
+}
+
 coll_status coll_comm_error(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_error"))
         return COLL_ERR_INVALID;
-    comm->other_threads++;
+    comm_enter(comm);
     coll_status status =
         shm_halted(&comm->shm) ? comm_verdict(comm, last_error_of_thread()) : COLL_OK;
     comm->other_threads--;
@@ -35,7 +45,7 @@ coll_status coll_comm_abort(coll_comm *comm)
 {
     if (comm_check(comm, "coll_comm_abort"))
         return COLL_ERR_INVALID;
-    comm->other_threads++;
+    comm_enter(comm);
     /* After a failure, another node might hear of the abort first and give it as the cause. */
     if (!shm_halted(&comm->shm))
         comm_report_failure(comm, "",

@@ -16,8 +16,9 @@ int colld_stream_marks(coll_comm *comm, struct stream_marks *marks)
         return true;
     comm_lock(comm);
     *marks = (struct stream_marks){comm->streams.calls_enqueued, comm->streams.calls_captured};
+    bool halted = shm_halted(&comm->shm);
     comm_unlock(comm);
-    return shm_halted(&comm->shm);
+    return halted;
 }
 
 int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
@@ -25,7 +26,8 @@ int colld_streams_passed(coll_comm *comm, uint64_t after, uint64_t until)
     if (comm_check(comm, "a call on a stream"))
         return false;
     comm_lock(comm);
-    bool passed = sync_points_passed(comm, after, until) && (!comm->p2p || p2p_passed(comm, until));
+    bool passed = sync_points_passed(comm, after, until) &&
+                  (!comm->p2p || p2p_passed(comm, until)) && !shm_halted(&comm->shm);
     comm_unlock(comm);
-    return passed && !shm_halted(&comm->shm);
+    return passed;
 }

@@ -18,6 +18,9 @@ struct coll_client {
     bool daemon_lane_only; /* COLL_LANE=daemon */
     struct rpc_client rpc;
     _Atomic bool lost; /* the daemon has closed the connection */
+    /* Counts the connections that a repair has made. Handles and regions die with their own. */
+    _Atomic uint32_t generation;
+    pthread_mutex_t reconnect_lock; /* taken first */
 
     pthread_mutex_t comms_lock; /* taken before any communicator's */
     struct list comms;

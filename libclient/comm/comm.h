@@ -27,7 +27,7 @@ struct join_params {
 };
 
 struct coll_comm {
-    /* Set while it is joined, and constant afterwards. */
+    /* Set while it is joined, and constant until a repair. */
     struct coll_client *client;
     struct shm shm;
     struct rank_block *rank_block; /* this rank's */
@@ -35,9 +35,13 @@ struct coll_comm {
     bool direct;      /* the members may run plans themselves */
     bool gpus_shared; /* by some members */
     bool has_gpus;    /* on any node */
+    bool all_on_gpus; /* on this one */
     struct tuning tuning;
-    uint64_t handle; /* by which the daemon knows this rank's membership */
-    uint64_t id;     /* the same on all ranks */
+    uint64_t handle;     /* by which the daemon knows this rank's membership */
+    uint64_t id;         /* the same on all ranks */
+    uint32_t generation; /* of the client, when it joined */
+    uint32_t orphans;    /* these two as in Joined */
+    char home[MAX_NAME_BYTES + 1];
     uint64_t round_bytes;
     uint32_t *local_ranks;  /* [member], ascending */
     uint32_t *global_ranks; /* [rank], or NULL; see base/text.h */
@@ -99,7 +103,9 @@ struct coll_comm {
         _Atomic bool released, aborted;
     } failure;
     _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
+    _Atomic bool shuts_out_threads; /* for the moment in which a repair changes it */
 
+    bool daemon_exited;          /* for an orphan; as in Repair */
     bool departed;               /* the daemon has been told that this rank has left */
     void *saved_inbox;           /* while it is suspended; see p2p/suspend.h */
     struct list node;            /* among the client's */
@@ -114,6 +120,17 @@ static inline coll_status comm_check(const struct coll_comm *comm, const char *f
     if (!comm)
         return last_error_null(function, "comm");
     return comm->client->inherited ? client_check(comm->client, function) : COLL_OK;
+}
+
+static inline bool comm_is_orphaned(const struct coll_comm *comm)
+{
+    return comm->generation != comm->client->generation;
+}
+
+/* For messages to the daemon. A new daemon may have given an orphan's handle to another. */
+static inline uint64_t comm_handle(const struct coll_comm *comm)
+{
+    return comm_is_orphaned(comm) ? 0 : comm->handle;
 }
 
 void comm_lock(struct coll_comm *comm);

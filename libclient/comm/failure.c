@@ -45,14 +45,14 @@ uint64_t comm_halted_for(struct coll_comm *comm)
 bool comm_daemon_has_let_go(const struct coll_comm *comm, enum daemon_use use)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    return !atomic_load(&comm->shm.header->in_use[use]) ||
+    return !atomic_load(&comm->shm.header->in_use[use]) || comm_is_orphaned(comm) ||
            rpc_daemon_has_exited(&comm->client->rpc);
 }
 
 void comm_send_report(struct coll_comm *comm, struct error *err)
 {
     Colld__Report report = COLLD__REPORT__INIT;
-    report.handle = comm->handle;
+    report.handle = comm_handle(comm);
     report.status = err->status;
     report.text = err->text;
     client_send(comm->client, RPC(REPORT), &report, NULL);
@@ -113,7 +113,7 @@ void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t tim
     }
     comm->failure.verdict_by = clock_now() + VERDICT_TIME;
     Colld__Report report = COLLD__REPORT__INIT;
-    report.handle = comm->handle;
+    report.handle = comm_handle(comm);
     report.status = COLL_ERR_TIMEOUT;
     report.op_queue = op_queue;
     report.timeout_ms = timeout_ms;

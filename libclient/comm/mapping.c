@@ -43,7 +43,7 @@ static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint
                                    struct error *err)
 {
     Colld__MapPeer map = COLLD__MAP_PEER__INIT;
-    map.handle = comm->handle;
+    map.handle = comm_handle(comm);
     map.member = member;
     map.region = region;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
@@ -78,4 +78,5 @@ void mappings_clear(struct coll_comm *comm)
 {
     list_for_each(struct mapping, mapping, &comm->mappings.list, node)
         mapping_free(mapping);
+    comm->mappings.idle = 0;
 }

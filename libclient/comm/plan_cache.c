@@ -34,4 +34,5 @@ struct cached_plan *plan_cache_get(struct plan_cache *cache, const struct node_s
 void plan_cache_clear(struct plan_cache *cache)
 {
     tdestroy(cache->by_shape, cached_plan_free);
+    *cache = (struct plan_cache){0};
 }

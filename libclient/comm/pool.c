@@ -4,7 +4,7 @@ coll_status pool_add(struct coll_comm *comm, const struct allocation *allocation
                      struct error *err)
 {
     Colld__AddPool add = COLLD__ADD_POOL__INIT;
-    add.handle = comm->handle;
+    add.handle = comm_handle(comm);
     add.region = allocation->region;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     if (client_call(comm->client, RPC(ADD_POOL), &add, RPC_TIMEOUT, REPLY(POOL), &reply, err))
@@ -17,7 +17,7 @@ coll_status pool_add_gpu(struct coll_comm *comm, size_t bytes, struct gpu_pool *
                          struct error *err)
 {
     Colld__AddPool add = COLLD__ADD_POOL__INIT;
-    add.handle = comm->handle;
+    add.handle = comm_handle(comm);
     add.gpu_bytes = bytes;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     *pool = (struct gpu_pool){0};

@@ -75,8 +75,9 @@ static void poison_request_carry_out(struct coll_comm *comm, uint32_t sync_point
 static bool poison_request_is_orphaned(const struct coll_comm *comm, uint32_t state)
 {
     if (state == POISON_BY_DAEMON)
-        return rpc_daemon_has_exited(&comm->client->rpc);
-    return state == POISON_REFUSED || (state == POISON_DUE && comm->client->lost);
+        return comm_is_orphaned(comm) || rpc_daemon_has_exited(&comm->client->rpc);
+    return state == POISON_REFUSED ||
+           (state == POISON_DUE && (comm->client->lost || comm_is_orphaned(comm)));
 }
 
 /*

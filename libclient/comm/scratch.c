@@ -115,4 +115,6 @@ void scratch_pools_clear(struct coll_comm *comm)
 {
     list_for_each(struct host_pool, pool, &comm->scratch_pools.list, node)
         host_pool_free(comm, pool);
+    comm->scratch_pools = (struct scratch_pools){0};
+    list_init(&comm->scratch_pools.list);
 }

@@ -19,10 +19,6 @@ struct captured_op_queue {
     void *passed_on;
 };
 
-struct captured_request {
-    uint32_t sync_point, id;
-};
-
 /* Spares a sweep from walking all graphs while none has gone. */
 static _Atomic uint64_t graphs_released;
 
@@ -63,6 +59,8 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
         free(entry);
     }
     comm->streams.calls_in_graphs -= capture->calls;
+    for (uint32_t i = 0; i < capture->request_count; i++)
+        free(capture->requests[i].extents);
     free(capture->requests);
     tdelete(capture, &comm->streams.captures_by_id, capture_compare);
     list_remove(&capture->node);
@@ -80,9 +78,9 @@ void captures_sweep(struct coll_comm *comm)
             continue;
         for (uint32_t i = 0; i < capture->request_count; i++) {
             Colld__Forget forget = COLLD__FORGET__INIT;
-            forget.handle = comm->handle;
-            forget.sync_point = capture->requests[i].sync_point;
-            forget.id = capture->requests[i].id;
+            forget.handle = comm_handle(comm);
+            forget.sync_point = capture->requests[i].request.sync_point;
+            forget.id = capture->requests[i].request.id;
             client_send(comm->client, RPC(FORGET), &forget, NULL);
         }
         capture_close(comm, capture);
@@ -211,6 +209,25 @@ static void *array_grow(void *array, uint32_t count, size_t size)
     return count & (count - 1) ? array : reallocarray(array, max_u64(2 * (uint64_t)count, 1), size);
 }
 
+static bool captured_request_fill(struct captured_request *kept, const struct call *call)
+{
+    const struct shape *shapes = call->spec.shapes;
+    *kept = (struct captured_request){.request = call->proxy.request, .ring = call->ring};
+    if ((shapes[SIDE_INPUT].extents || shapes[SIDE_OUTPUT].extents) &&
+        !(kept->extents = calloc((size_t)shapes[SIDE_INPUT].blocks + shapes[SIDE_OUTPUT].blocks,
+                                 sizeof *kept->extents)))
+        return false;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        kept->operands[side] = call->spec.operands[side];
+        kept->shapes[side] = shapes[side];
+        if (shapes[side].extents)
+            kept->shapes[side].extents =
+                memcpy(kept->extents + (side ? shapes[SIDE_INPUT].blocks : 0), shapes[side].extents,
+                       shapes[side].blocks * sizeof *kept->extents);
+    }
+    return true;
+}
+
 coll_status capture_keep(struct call *call, struct error *err)
 {
     struct capture *capture = call->stream.capture;
@@ -222,13 +239,13 @@ coll_status capture_keep(struct call *call, struct error *err)
         array_grow(capture->requests, capture->request_count, sizeof *requests);
     order->sync_points = sync_points ? sync_points : order->sync_points;
     capture->requests = requests ? requests : capture->requests;
-    if (!sync_points || !requests)
+    if (!sync_points || !requests ||
+        !captured_request_fill(&requests[capture->request_count], call))
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     if (capture_find_op_queue(capture, call->op_queue)->sync_points_taken++ ==
         order->sync_point_count)
         sync_points[order->sync_point_count++] = request->sync_point;
-    requests[capture->request_count++] =
-        (struct captured_request){request->sync_point, request->id};
+    capture->request_count++;
     return COLL_OK;
 }
 

@@ -17,6 +17,15 @@
 
 #include "libclient/call/call.h"
 
+/* What it takes to submit a call again, after a repair. */
+struct captured_request {
+    struct request request;
+    struct shape shapes[SIDE_COUNT];
+    struct extent *extents; /* that those point into, or NULL */
+    struct operand operands[SIDE_COUNT];
+    const struct ring *ring; /* if it stages a buffer */
+};
+
 struct capture {
     struct list node;
     uint64_t id;

@@ -120,7 +120,7 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
 {
     if (sync_points_create(comm, err))
         return err->status;
-    if (comm->streams.sync_points->pinned_for)
+    if (comm->streams.mapped_sync_points)
         return COLL_OK;
     void *mapped;
     int error = device->driver->host_register(shm_sync_point(&comm->shm, comm->member, 0),
@@ -171,16 +171,37 @@ bool sync_points_await_streams(struct coll_comm *comm, uint64_t deadline)
 }
 
 /* Unpinning waits for the streams, so none may still wait here. */
-void sync_points_clear(struct coll_comm *comm)
+void sync_points_unpin(struct coll_comm *comm)
 {
     struct sync_points *sync_points = comm->streams.sync_points;
-    if (sync_points && sync_points->pinned_for) {
-        struct sync_point *first = shm_sync_point(&comm->shm, comm->member, 0);
-        for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)
-            atomic_store(&first[sync_point].go.failed, 1);
-        DEVICE_GUARD(guard, sync_points->pinned_for);
-        if (!guard.error)
-            guard.driver->host_unregister(first);
-    }
-    free(sync_points);
+    if (!sync_points || !comm->streams.mapped_sync_points)
+        return;
+    struct sync_point *first = shm_sync_point(&comm->shm, comm->member, 0);
+    for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)
+        atomic_store(&first[sync_point].go.failed, 1);
+    DEVICE_GUARD(guard, sync_points->pinned_for);
+    if (!guard.error)
+        guard.driver->host_unregister(first);
+    comm->streams.mapped_sync_points = NULL;
+}
+
+coll_status sync_points_renew(struct coll_comm *comm, struct error *err)
+{
+    struct sync_points *sync_points = comm->streams.sync_points;
+    for (uint32_t sync_point = 0; sync_point < sync_points->used; sync_point++)
+        sync_point_return(comm, sync_point);
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        for (uint32_t i = 0; i < op_queue->replay_order.sync_point_count; i++)
+            list_remove(&sync_points->enqueued[op_queue->replay_order.sync_points[i]].node);
+    atomic_store(&comm->rank_block->sync_points_used, sync_points->used);
+    DEVICE_GUARD(guard, sync_points->pinned_for);
+    return guard.error ? device_check(sync_points->pinned_for, guard.error, "use the GPU", err)
+                       : sync_points_map(comm, sync_points->pinned_for, err);
+}
+
+void sync_points_clear(struct coll_comm *comm)
+{
+    sync_points_unpin(comm);
+    free(comm->streams.sync_points);
+    comm->streams.sync_points = NULL;
 }

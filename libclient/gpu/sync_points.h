@@ -44,4 +44,8 @@ bool sync_points_hold_a_stream(const struct coll_comm *comm);
 /* Waits until the streams have passed all their sync points. Gives up as comm_await() does. */
 bool sync_points_await_streams(struct coll_comm *comm, uint64_t deadline);
 
+/* Before and after a repair replaces the shm segment. Graphs keep their sync points. */
+void sync_points_unpin(struct coll_comm *comm);
+coll_status sync_points_renew(struct coll_comm *comm, struct error *err);
+
 void sync_points_clear(struct coll_comm *comm);

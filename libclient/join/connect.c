@@ -58,7 +58,8 @@ coll_status coll_connect(const char *socket_path, coll_client **result)
     struct coll_client *client = malloc(sizeof *client);
     if (!client)
         return last_error_set(COLL_ERR_NO_MEMORY, "coll_connect: out of memory");
-    *client = (struct coll_client){.comms_lock = PTHREAD_MUTEX_INITIALIZER,
+    *client = (struct coll_client){.reconnect_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .comms_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .memory_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .devices_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .progress_thread.wakeup = -1,

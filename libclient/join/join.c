@@ -21,6 +21,7 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
     if (!comm)
         return NULL;
     *comm = (struct coll_comm){.client = client,
+                               .generation = client->generation,
                                .rank = (uint32_t)params->rank,
                                .size = (uint32_t)params->size,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -63,6 +64,7 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.no_peer_access = (params->options.flags & COMM_NO_PEER_ACCESS) != 0;
     join.timeout_ms = params->options.join_timeout_ms;
     join.shrink = join_mode.shrink;
+    join.repair = join_mode.repair;
     join.spare = join_mode.spare;
     join.vacancies = join_mode.vacancies;
     join.parent = join_mode.parent;
@@ -88,6 +90,9 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     comm->params.rank = (int)comm->rank;
     comm->params.size = (int)comm->size;
     snprintf(comm->params.coordinator, sizeof comm->params.coordinator, "%s", joined->coordinator);
+    snprintf(comm->home, sizeof comm->home, "%s", joined->home);
+    comm->orphans = joined->orphans;
+    comm->all_on_gpus = joined->all_on_gpus;
     comm->id = joined->communicator;
     comm->streams.last_request_id = COUNTER_START;
     comm->round_bytes = joined->round_bytes;
@@ -112,33 +117,40 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
+    return COLL_OK;
+}
+
+coll_status comm_enlist(struct coll_comm *comm, struct error *err)
+{
+    struct coll_client *client = comm->client;
     comm->failure.holding = !comm_poisons(comm);
     if (comm->failure.holding)
         release_add_hold(comm);
-
-    struct coll_client *client = comm->client;
     pthread_mutex_lock(&client->comms_lock);
     list_append(&client->comms, &comm->node);
+    bool lost = client->lost || comm_is_orphaned(comm);
     pthread_mutex_unlock(&client->comms_lock);
-    if (client->lost)
-        return rpc_lost(&client->rpc, err);
-    if (!joined->all_on_gpus)
-        return COLL_OK;
+    return lost ? rpc_lost(&client->rpc, err) : COLL_OK;
+}
+
+static coll_status comm_set_up_gpu(struct coll_comm *comm, struct error *err)
+{
     comm_lock(comm); /* Other threads find it in the list. */
     coll_status status = p2p_set_up(comm, err);
-    if (status)
-        p2p_clear(comm);
     comm_unlock(comm);
     /* Others may have joined already. If a peer died, this rank needs a handle too, to shrink. */
     return status == COLL_ERR_PEER_LOST ? COLL_OK : status;
 }
 
 /* The others have been told that all joined, so they must hear that this one could not. */
-static void comm_report_failed_join(struct coll_comm *comm, const struct error *err)
+static coll_status comm_abandon(struct coll_comm *comm, const struct error *err)
 {
     struct error said;
     error_format(&said, err->status, "could not join: %s", err->text);
-    comm_send_report(comm, &said);
+    if (comm->handle)
+        comm_send_report(comm, &said);
+    comm_free(comm);
+    return err->status;
 }
 
 /* Loading kernels may wait for the GPU's streams, so it is not left to the first call on one. */
@@ -155,7 +167,7 @@ static coll_status comm_open_device(struct coll_comm *comm, struct error *err)
     return COLL_OK;
 }
 
-coll_status comm_join(struct coll_client *client, const struct join_params *params,
+coll_status comm_form(struct coll_client *client, const struct join_params *params,
                       struct join_mode join_mode, struct coll_comm **result, struct error *err)
 {
     struct coll_comm *comm = comm_new(client, params);
@@ -163,12 +175,20 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     if (comm_open_device(comm, err) || comm_request_join(comm, join_mode, &reply, err) ||
-        comm_attach(comm, &reply, err)) {
-        if (comm->handle)
-            comm_report_failed_join(comm, err);
-        comm_free(comm);
+        comm_attach(comm, &reply, err))
+        return comm_abandon(comm, err);
+    *result = comm;
+    return COLL_OK;
+}
+
+coll_status comm_join(struct coll_client *client, const struct join_params *params,
+                      struct join_mode join_mode, struct coll_comm **result, struct error *err)
+{
+    struct coll_comm *comm;
+    if (comm_form(client, params, join_mode, &comm, err))
         return err->status;
-    }
+    if (comm_enlist(comm, err) || comm_set_up_gpu(comm, err))
+        return comm_abandon(comm, err);
     comm->params.options.join_timeout_ms =
         comm->params.options.timeout_ms; /* for a later split or shrink */
     *result = comm;
@@ -208,8 +228,13 @@ static coll_status join_by_name(coll_client *client, const char *name, int rank,
         return last_error_publish(&err);
     params.rank = rank;
     params.size = size;
-    if (spare)
+    bool claims = params.options.flags & COLL_CLAIM_GLOBAL_RANK;
+    if (claims && !(spare && params.options.global_ranks))
+        return last_error_set(COLL_ERR_INVALID,
+                              "COLL_CLAIM_GLOBAL_RANK is for a spare with options->global_ranks");
+    if (spare && !claims)
         params.options.global_ranks = NULL;
+    params.options.flags &= ~COLL_CLAIM_GLOBAL_RANK;
     struct join_mode join_mode = {.spare = spare};
     if (!spare && !params.token_is_given)
         join_mode_identify(&join_mode, size);

@@ -8,9 +8,10 @@
 
 #include "libclient/comm/comm.h"
 
-/* What makes a join a split, a shrink or a grow. Zero for an ordinary one. */
+/* What makes a join a split, a shrink, a grow or a repair. Zero for an ordinary one. */
 struct join_mode {
     Colld__Shrink *shrink;
+    Colld__Repair *repair;
     bool spare;
     uint32_t vacancies;
     uint64_t parent;        /* the handle of the communicator that is split or grown */
@@ -21,3 +22,13 @@ struct join_mode {
 
 coll_status comm_join(struct coll_client *client, const struct join_params *params,
                       struct join_mode join_mode, struct coll_comm **comm, struct error *err);
+
+/*
+ * The first half of that, for a repair: the communicator has formed, but it is not the client's
+ * yet, and has no gpu-direct lane.
+ */
+coll_status comm_form(struct coll_client *client, const struct join_params *params,
+                      struct join_mode join_mode, struct coll_comm **comm, struct error *err);
+
+/* Gives it to the client, and so to the progress thread. It fails if the daemon has been lost. */
+coll_status comm_enlist(struct coll_comm *comm, struct error *err);

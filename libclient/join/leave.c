@@ -20,18 +20,43 @@
 #define RETIRE_TIME (50 * MILLISECOND)
 #define QUIET_POLL_US 2000
 
+void comm_delist(struct coll_comm *comm)
+{
+    pthread_mutex_lock(&comm->client->comms_lock);
+    list_remove(&comm->node);
+    pthread_mutex_unlock(&comm->client->comms_lock);
+}
+
 static void comm_depart(struct coll_comm *comm)
 {
     if (comm->departed)
         return;
     comm->departed = true;
-    pthread_mutex_lock(&comm->client->comms_lock);
-    list_remove(&comm->node);
-    pthread_mutex_unlock(&comm->client->comms_lock);
+    comm_delist(comm);
     Colld__Leave leave = COLLD__LEAVE__INIT;
-    leave.handle = comm->handle;
-    if (comm->handle)
+    leave.handle = comm_handle(comm);
+    if (leave.handle)
         client_send(comm->client, RPC(LEAVE), &leave, NULL);
+}
+
+void comm_strip(struct coll_comm *comm, bool keeps_graphs)
+{
+    if (comm->p2p) /* A replay that starts now must end, since freeing waits for it. */
+        shm_release_streams(&comm->shm, comm->member);
+    if (keeps_graphs) {
+        p2p_disconnect(comm);
+        sync_points_unpin(comm);
+    } else {
+        captures_clear(comm);
+        p2p_clear(comm);
+        sync_points_clear(comm);
+        side_streams_clear(&comm->streams.side_streams);
+        replay_orders_clear(comm);
+        op_queues_clear(comm);
+        plan_cache_clear(&comm->plans);
+    }
+    scratch_pools_clear(comm);
+    mappings_clear(comm);
 }
 
 void comm_free(struct coll_comm *comm)
@@ -40,22 +65,13 @@ void comm_free(struct coll_comm *comm)
         sched_yield();
     comm_depart(comm);
     calls_clear(comm);
-    captures_clear(comm);
-    if (comm->p2p) /* A replay that starts now must end, since freeing waits for it. */
-        shm_release_streams(&comm->shm, comm->member);
-    p2p_clear(comm);
-    sync_points_clear(comm);
-    side_streams_clear(&comm->streams.side_streams);
-    replay_orders_clear(comm);
-    op_queues_clear(comm);
-    scratch_pools_clear(comm);
-    mappings_clear(comm);
+    comm_strip(comm, false);
     shm_unmap(&comm->shm);
     close_fd(&comm->doorbell);
     close_fd(&comm->net_doorbell);
     placement_clear(&comm->placement);
+    free(comm->op_queues.by_number);
     free(comm->saved_inbox);
-    plan_cache_clear(&comm->plans);
     free(comm->local_ranks);
     free(comm->global_ranks);
     free(comm);
@@ -67,7 +83,7 @@ static bool launches_have_ended(void *context)
     return (!comm->p2p || (!p2p_watch(comm) && p2p_is_idle(comm))) && replay_orders_are_idle(comm);
 }
 
-static void comm_flush(struct coll_comm *comm)
+void comm_flush(struct coll_comm *comm)
 {
     if (comm->departed)
         return;
@@ -119,7 +135,7 @@ int colld_comm_depart(coll_comm *comm, int is_exiting)
     return finished;
 }
 
-static bool comm_keeps_gpu_waiting(struct coll_comm *comm)
+bool comm_keeps_gpu_waiting(struct coll_comm *comm)
 {
     if (!comm->streams.mapped_sync_points || comm->failure.released)
         return false;

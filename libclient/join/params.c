@@ -43,7 +43,7 @@ coll_status join_params_init(struct join_params *params, const coll_comm_options
         labels_read(params, err))
         return err->status;
     if (options->flags & ~(SHARED_COMM_FLAGS | COLL_ON_DEVICE | COLL_HOLD_STREAMS |
-                           COMM_NO_PEER_ACCESS | COMM_CHANNELS) ||
+                           COLL_CLAIM_GLOBAL_RANK | COMM_NO_PEER_ACCESS | COMM_CHANNELS) ||
         options->reserved)
         return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);

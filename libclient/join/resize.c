@@ -1,8 +1,7 @@
-/*
- * Shrinking and growing. Both are joins, for which the daemons decide who takes part: the survivors
- * of a shrink, or the old ranks and some spares.
- */
+#include "libclient/join/resize.h"
+
 #include "libclient/client/options.h"
+#include "libclient/comm/failure.h"
 #include "libclient/comm/wait.h"
 #include "libclient/join/join.h"
 #include "libclient/join/params.h"
@@ -11,8 +10,8 @@
 
 #define FIRST_OPTIONS_SIZE (offsetof(coll_shrink_options, timeout_ms) + sizeof(uint64_t))
 
-static coll_status shrink_read(const coll_shrink_options *given, coll_shrink_options *options,
-                               struct error *err)
+coll_status shrink_read(const coll_shrink_options *given, coll_shrink_options *options,
+                        struct error *err)
 {
     if (options_read(options, sizeof *options, FIRST_OPTIONS_SIZE, given, "options", err))
         return err->status;
@@ -22,6 +21,35 @@ static coll_status shrink_read(const coll_shrink_options *given, coll_shrink_opt
     if (options->exclude_count > MAX_RANKS || (options->exclude_count && !options->exclude))
         return error_set(err, COLL_ERR_INVALID, "options->exclude does not hold %zu ranks",
                          options->exclude_count);
+    return COLL_OK;
+}
+
+coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *options, int device,
+                        struct coll_comm **survivors, struct error *err)
+{
+    if (comm_is_orphaned(comm))
+        return comm_verdict(comm, err);
+    Colld__Shrink shrink = COLLD__SHRINK__INIT;
+    shrink.handle = comm->handle;
+    shrink.n_exclude = options->exclude_count;
+    shrink.exclude = (uint32_t *)options->exclude;
+    shrink.allow_minority = (options->flags & COLL_ALLOW_MINORITY) != 0;
+    struct join_params params = comm->params;
+    params.options.device = device;
+    if (options->flags & COMM_CHANNELS)
+        params.options.flags =
+            (params.options.flags & ~COMM_CHANNELS) | (options->flags & COMM_CHANNELS);
+    uint64_t *timeout_ms = &params.options.join_timeout_ms;
+    *timeout_ms = shrink_timeout_ms(comm, options);
+    uint64_t deadline = deadline_after(*timeout_ms);
+    /* A rank or a node that is lost while the survivors form calls for another round. */
+    while (
+        comm_join(comm->client, &params, (struct join_mode){.shrink = &shrink}, survivors, err)) {
+        uint64_t now = clock_now();
+        if (err->status != COLL_ERR_PEER_LOST || now >= deadline)
+            return err->status;
+        *timeout_ms = divide_up(deadline - now, MILLISECOND);
+    }
     return COLL_OK;
 }
 
@@ -35,28 +63,9 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *given,
     *survivors = NULL;
     struct error err;
     coll_shrink_options options;
-    if (shrink_read(given, &options, &err))
+    if (shrink_read(given, &options, &err) ||
+        comm_shrink(comm, &options, comm->params.options.device, survivors, &err))
         return last_error_publish(&err);
-    Colld__Shrink shrink = COLLD__SHRINK__INIT;
-    shrink.handle = comm->handle;
-    shrink.n_exclude = options.exclude_count;
-    shrink.exclude = (uint32_t *)options.exclude;
-    shrink.allow_minority = (options.flags & COLL_ALLOW_MINORITY) != 0;
-    struct join_params params = comm->params;
-    if (options.flags & COMM_CHANNELS)
-        params.options.flags =
-            (params.options.flags & ~COMM_CHANNELS) | (options.flags & COMM_CHANNELS);
-    uint64_t *timeout_ms = &params.options.join_timeout_ms;
-    *timeout_ms = options.timeout_ms ? min_u64(options.timeout_ms, MAX_TIMEOUT_MS) : *timeout_ms;
-    uint64_t deadline = deadline_after(*timeout_ms);
-    /* A rank or a node that is lost while the survivors form calls for another round. */
-    while (
-        comm_join(comm->client, &params, (struct join_mode){.shrink = &shrink}, survivors, &err)) {
-        uint64_t now = clock_now();
-        if (err.status != COLL_ERR_PEER_LOST || now >= deadline)
-            return last_error_publish(&err);
-        *timeout_ms = divide_up(deadline - now, MILLISECOND);
-    }
     return COLL_OK;
 }
 
@@ -88,7 +97,7 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     params.rank = (int)comm->rank;
     params.size = (int)comm->size + spares;
     struct join_mode join_mode = {
-        .vacancies = (uint32_t)spares, .parent = comm->handle, .launch = comm->id};
+        .vacancies = (uint32_t)spares, .parent = comm_handle(comm), .launch = comm->id};
     return comm_join(comm->client, &params, join_mode, grown, &err) ? last_error_publish(&err)
                                                                     : COLL_OK;
 }

@@ -57,6 +57,7 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
         return COLL_OK;
     Colld__GpuId id = device_id(device);
     Colld__Import import = COLLD__IMPORT__INIT;
+    allocation->generation = client->generation;
     import.gpu = &id;
     import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
@@ -96,6 +97,7 @@ static coll_status allocation_create_on_host(struct coll_client *client,
 {
     Colld__Allocate allocate = COLLD__ALLOCATE__INIT;
     allocate.bytes = allocation->bytes;
+    allocation->generation = client->generation;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &reply, err))
         return err->status;
@@ -145,6 +147,8 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
         if (!guard.error)
             guard.driver->memory_free(allocation->base);
     }
+    if (allocation_is_orphaned(client, allocation))
+        allocation->region = 0;
     if (allocation->device && allocation->owner == OWNER_MEM_ALLOC && allocation->region)
         region_release_and_wait(client, allocation->region);
     else

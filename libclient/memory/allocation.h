@@ -13,6 +13,7 @@ struct allocation {
     char *base;
     size_t bytes;
     uint64_t region;              /* 0 while the daemon has no import of it */
+    uint32_t generation;          /* of the client, when it got that */
     struct client_device *device; /* NULL for host memory */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
@@ -22,6 +23,13 @@ struct allocation {
     } uses;
     struct revocation revocation; /* for host memory from coll_mem_alloc() */
 };
+
+/* Whether its region was that of a daemon that the client has lost. */
+static inline bool allocation_is_orphaned(const struct coll_client *client,
+                                          const struct allocation *allocation)
+{
+    return allocation->generation != client->generation;
+}
 
 /* Zeroed memory, known to the daemon if it can be. It is not entered in the client's table. */
 coll_status allocation_create(struct coll_client *client, struct client_device *device,

@@ -66,6 +66,7 @@ static coll_status table_add(struct coll_client *client, struct allocation *allo
     if (old) {
         if (!old->region) {
             old->region = spare.region;
+            old->generation = spare.generation;
             old->uses = spare.uses;
             spare.region = 0;
         }
@@ -278,6 +279,16 @@ void memory_sweep(struct coll_client *client, uint64_t drained)
     allocations_destroy(client, &taken);
     while (count)
         region_release(client, regions[--count]);
+}
+
+void memory_forget_daemon(struct coll_client *client)
+{
+    pthread_mutex_lock(&client->memory_lock);
+    list_for_each(struct allocation, allocation, &client->allocations, node) {
+        allocation->region = 0;
+        allocation->uses.refused = false;
+    }
+    pthread_mutex_unlock(&client->memory_lock);
 }
 
 void memory_clear(struct coll_client *client)

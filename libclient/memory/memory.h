@@ -46,4 +46,7 @@ coll_status memory_probe(struct coll_client *client, struct client_device *devic
  * last use was well before `drained`: a time by which all earlier calls had ended, or 0.
  */
 void memory_sweep(struct coll_client *client, uint64_t drained);
+
+/* GPU memory will be imported again. Host memory cannot be, and is staged from now on. */
+void memory_forget_daemon(struct coll_client *client);
 void memory_clear(struct coll_client *client);

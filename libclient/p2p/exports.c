@@ -65,19 +65,30 @@ static struct gpu_export *export_find(const struct coll_comm *comm, const struct
     return NULL;
 }
 
-static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_pointer *where)
+static bool export_publish(const struct coll_comm *comm, const struct gpu_export *shown)
 {
-    struct gpu_export *shown = export_find(comm, &(struct gpu_pointer){0});
     uint64_t handle[EXPORT_HANDLE_WORDS];
     DEVICE_GUARD(guard, comm->device);
-    if (!shown || guard.error || guard.driver->ipc_export(where->base, (uint8_t *)handle))
-        return NULL;
-    *shown = (struct gpu_export){.base = where->base, .buffer_id = where->id};
+    if (guard.error || guard.driver->ipc_export(shown->base, (uint8_t *)handle))
+        return false;
     struct export_entry *entry = entry_of(comm, shown);
-    entry->address = (uintptr_t)where->base;
+    entry->address = (uintptr_t)shown->base;
     for (size_t i = 0; i < ARRAY_SIZE(handle); i++)
         entry->handle[i] = handle[i];
     export_announce(comm, shown);
+    return true;
+}
+
+static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_pointer *where)
+{
+    struct gpu_export *shown = export_find(comm, &(struct gpu_pointer){0});
+    if (!shown)
+        return NULL;
+    *shown = (struct gpu_export){.base = where->base, .buffer_id = where->id};
+    if (!export_publish(comm, shown)) {
+        *shown = (struct gpu_export){0};
+        return NULL;
+    }
     imports_follow(comm); /* Every member answers, this one too. */
     return shown;
 }
@@ -195,15 +206,41 @@ void exports_withdraw(struct coll_comm *comm, const void *address)
     exports_release(comm, address, true);
 }
 
+static bool export_was_freed(const struct coll_comm *comm, const struct gpu_export *shown)
+{
+    struct gpu_pointer where;
+    comm->device->driver->pointer_describe(shown->base, &where);
+    return where.memory != GPU_MEMORY_DEVICE || where.id != shown->buffer_id;
+}
+
+void exports_announce_all(struct coll_comm *comm)
+{
+    struct gpu_export *exports = comm->p2p->exports;
+    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
+        if (shown->base && (export_was_freed(comm, shown) || !export_publish(comm, shown)))
+            *shown = (struct gpu_export){0};
+}
+
+coll_status exports_await_captured(struct coll_comm *comm, struct error *err)
+{
+    struct gpu_export *exports = comm->p2p->exports;
+    uint64_t deadline = deadline_after(comm->params.options.join_timeout_ms);
+    for (const struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++) {
+        if (!shown->captured)
+            continue;
+        comm_await(comm, change_is_followed, &(struct export_change){comm, shown}, deadline, false);
+        if (!members_have_followed(comm, shown, true))
+            return error_set(err, COLL_ERR_DEVICE,
+                             "a peer could not map a graph's zero-copy buffer");
+    }
+    return COLL_OK;
+}
+
 void exports_sweep(struct coll_comm *comm, bool all)
 {
     struct p2p *p2p = comm->p2p;
-    for (struct gpu_export *shown = p2p->exports; shown < p2p->exports + KERNEL_EXPORTS; shown++) {
-        struct gpu_pointer where = {0};
-        if (shown->base && !all)
-            comm->device->driver->pointer_describe(shown->base, &where);
-        if (shown->base && (where.memory != GPU_MEMORY_DEVICE || where.id != shown->buffer_id ||
+    for (struct gpu_export *shown = p2p->exports; shown < p2p->exports + KERNEL_EXPORTS; shown++)
+        if (shown->base && (all || export_was_freed(comm, shown) ||
                             (export_is_unwanted(shown) && kernels_are_idle(comm))))
             export_remove(comm, shown);
-    }
 }

@@ -19,6 +19,10 @@ void exports_deregister(struct coll_comm *comm, const void *address);
  * peers to unmap it. */
 void exports_withdraw(struct coll_comm *comm, const void *address);
 
+/* After a repair: before the members vote, and then to wait for what graphs offer. */
+void exports_announce_all(struct coll_comm *comm);
+coll_status exports_await_captured(struct coll_comm *comm, struct error *err);
+
 /* Withdraws what the application has freed without saying so or deregistered during a call, or all.
  */
 void exports_sweep(struct coll_comm *comm, bool all);

@@ -192,9 +192,9 @@ bool device_comm_create(struct coll_comm *comm)
     CLEANUP(free_pointer) struct device_comm *image = calloc(1, bytes);
     if (guard.error || !image)
         return false;
-    /* It is there already if only other members failed to import the inboxes in GPU memory. */
-    if (!comm->device_comm &&
-        (!table_fill(comm) || guard.driver->memory_alloc(bytes, (void **)&comm->device_comm)))
+    /* Either may be there from an attempt with inboxes in GPU memory, or from before a repair. */
+    if ((!comm->p2p->table.replay_fences && !table_fill(comm)) ||
+        (!comm->device_comm && guard.driver->memory_alloc(bytes, (void **)&comm->device_comm)))
         return false;
     comm->p2p->table.layout = comm->p2p->layout;
     image->table = comm->p2p->table;
@@ -222,12 +222,11 @@ void inboxes_clear(struct coll_comm *comm)
 {
     struct p2p *p2p = comm->p2p;
     DEVICE_GUARD(guard, comm->device);
-    if (!guard.error && comm->device_comm)
-        guard.driver->memory_free(comm->device_comm);
-    comm->device_comm = NULL;
     while (!guard.error && p2p->registered_count)
         guard.driver->host_unregister(p2p->registered[--p2p->registered_count]);
     inboxes_unmap(comm);
     if (p2p->host_inbox.base)
         allocation_destroy(comm->client, &p2p->host_inbox);
+    p2p->table = (struct device_table){0};
+    memset(p2p->mappings, 0, sizeof p2p->mappings);
 }

@@ -7,6 +7,13 @@
 /* A rank whose calls are all small needs only small berths. */
 #define SMALL_BERTH_BYTES (64 * KIB)
 
+/* In pinned memory, just before a device plan. */
+struct kept_plan {
+    _Alignas(128) struct kept_plan *next;
+    uint32_t op_queue;
+    enum berth_size size;
+};
+
 static struct net_queue *kernel_queue(const struct coll_comm *comm)
 {
     return shm_net_queue(&comm->shm, comm->member, NET_QUEUE_KERNELS);
@@ -50,11 +57,11 @@ static bool pool_provide_on_gpu(struct coll_comm *comm, uint32_t kind, uint64_t 
 }
 
 /* Sets where the plan's berths are. */
-static coll_status berths_provide(const struct call *call, enum berth_size size,
-                                  struct device_plan *plan, struct error *err)
+static coll_status berths_provide(struct coll_comm *comm, struct kept_plan *kept, struct error *err)
 {
-    struct coll_comm *comm = call->comm;
-    uint32_t number = call->op_queue->number, berths = comm->p2p->layout.channels;
+    struct device_plan *plan = (struct device_plan *)(kept + 1);
+    enum berth_size size = kept->size;
+    uint32_t number = kept->op_queue, berths = comm->p2p->layout.channels;
     uint32_t small = size == BERTH_SMALL, kind = POOL_COLLECTIVES + small;
     uint64_t large_bytes = node_most_bytes(&comm->placement, 0, BUFFER_SCRATCH);
     if (number != COLLECTIVE_OP_QUEUE) {
@@ -84,16 +91,21 @@ static coll_status plan_publish(const struct call *call, const struct plan *plan
 {
     struct coll_comm *comm = call->comm;
     size_t bytes = device_plan_bytes(plan);
-    struct device_plan *device;
+    struct kept_plan *kept;
     void *mapped;
     DEVICE_GUARD(guard, comm->device);
-    int error = guard.error ? guard.error : staging_keep(call, bytes, (void **)&device, &mapped);
+    int error = guard.error ? guard.error
+                            : staging_keep(call, sizeof *kept + bytes, (void **)&kept, &mapped);
     if (error)
         return device_check(comm->device, error, "pin memory for a plan", err);
+    struct device_plan *device = (struct device_plan *)(kept + 1);
+    *kept = (struct kept_plan){comm->p2p->kept_plans, call->op_queue->number, size};
     device_plan_fill(device, plan, size != BERTH_LARGE);
-    if (berths_provide(call, size, device, err))
+    if (berths_provide(comm, kept, err))
         return err->status;
-    *published = (struct kernel_plan){(uintptr_t)mapped, (uint32_t)bytes, device->berth_bytes};
+    comm->p2p->kept_plans = kept;
+    *published = (struct kernel_plan){(uintptr_t)mapped + sizeof *kept, (uint32_t)bytes,
+                                      device->berth_bytes};
     return COLL_OK;
 }
 
@@ -145,6 +157,17 @@ coll_status network_prepare_kernel(struct call *call, struct error *err)
     return COLL_OK;
 }
 
+coll_status network_renew_plans(struct coll_comm *comm, struct error *err)
+{
+    DEVICE_GUARD(guard, comm->device);
+    for (struct kept_plan *kept = comm->p2p->kept_plans; kept; kept = kept->next)
+        if (berths_provide(comm, kept, err))
+            return err->status;
+    if (comm->p2p->kept_plans)
+        polling_request(comm);
+    return COLL_OK;
+}
+
 void network_rest(struct coll_comm *comm)
 {
     if (comm->nodes > 1 && shm_read(&kernel_queue(comm)->wants_polling) && !comm_is_busy(comm) &&
@@ -165,4 +188,6 @@ void network_pools_clear(struct coll_comm *comm)
     }
     if (p2p->net_queue)
         comm->device->driver->host_unregister(kernel_queue(comm));
+    memset(p2p->pools, 0, sizeof p2p->pools);
+    p2p->net_queue = p2p->gpu_pools_refused = 0;
 }

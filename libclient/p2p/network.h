@@ -11,6 +11,9 @@
 /* For a call on an op queue that crosses nodes, before it is launched. */
 coll_status network_prepare_kernel(struct call *call, struct error *err);
 
+/* After a repair, points all plans at new pools. */
+coll_status network_renew_plans(struct coll_comm *comm, struct error *err);
+
 /* Lets the daemon stop polling for this rank's kernels, if none can run. */
 void network_rest(struct coll_comm *comm);
 

@@ -156,36 +156,109 @@ static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine 
     return COLL_OK;
 }
 
-coll_status p2p_set_up(struct coll_comm *comm, struct error *err)
+/* Sets *connected, on all members or on none, if they are to use the lane. */
+static coll_status p2p_open(struct coll_comm *comm, bool *connected, struct error *err)
 {
     struct gpu_machine machine;
     uint64_t most_bytes = 0;
-    if (!comm->direct || !shm_has_kernel_logs(&comm->shm))
+    if (!comm->all_on_gpus || !comm->direct || !shm_has_kernel_logs(&comm->shm))
         return COLL_OK;
     coll_status status = p2p_decide(comm, &machine, &most_bytes, err);
     if (status || !most_bytes)
         return status;
-    if (!(comm->p2p = calloc(1, sizeof *comm->p2p)))
-        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    list_init(&comm->p2p->marks);
+    if (!comm->p2p) {
+        if (!(comm->p2p = calloc(1, sizeof *comm->p2p)))
+            return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+        list_init(&comm->p2p->marks);
+    }
     comm->p2p->most_bytes = most_bytes;
-    bool connected = false;
-    if (!machine.pinned && p2p_connect(comm, &machine, &connected, err))
+    if (!machine.pinned && p2p_connect(comm, &machine, connected, err))
         return err->status;
     machine.pinned = true;
-    if (!connected && p2p_connect(comm, &machine, &connected, err))
+    if (!*connected && p2p_connect(comm, &machine, connected, err))
         return err->status;
-    if (!connected) {
-        p2p_clear(comm);
+    if (!*connected)
         return COLL_OK;
-    }
     /* AMD's ordinary memory is not coherent between GPUs while kernels run. */
     comm->p2p->reads_peers =
         !comm->p2p->pinned && comm->shm.members > 1 && comm->device->driver->vendor == GPU_CUDA;
     comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
         most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;
+    imports_follow(comm);
     return COLL_OK;
+}
+
+coll_status p2p_set_up(struct coll_comm *comm, struct error *err)
+{
+    bool connected = false;
+    coll_status status = p2p_open(comm, &connected, err);
+    if (!connected)
+        p2p_clear(comm);
+    return status;
+}
+
+void p2p_disconnect(struct coll_comm *comm)
+{
+    if (!comm->p2p)
+        return;
+    imports_clear(comm);
+    inboxes_clear(comm);
+    DEVICE_GUARD(guard, comm->device);
+    network_pools_clear(comm);
+}
+
+/* What a captured launch takes for granted. */
+struct p2p_terms {
+    struct inbox_layout layout;
+    uint64_t most_bytes;
+    bool reads_peers, has_transfers;
+};
+
+static bool terms_hold(const struct coll_comm *comm, const struct p2p_terms *terms)
+{
+    return !memcmp(&terms->layout, &comm->p2p->layout, sizeof terms->layout) &&
+           terms->most_bytes == comm->p2p->most_bytes &&
+           terms->reads_peers == comm->p2p->reads_peers &&
+           terms->has_transfers == comm->has_kernel_transfers;
+}
+
+static coll_status gpus_differ(struct error *err)
+{
+    return error_set(
+        err, COLL_ERR_UNSUPPORTED,
+        "its graphs were captured for other GPUs: a spare needs a GPU of the lost rank's kind, "
+        "shared in the same way");
+}
+
+coll_status p2p_reconnect(struct coll_comm *comm, struct error *err)
+{
+    struct p2p *p2p = comm->p2p;
+    if (!p2p)
+        return p2p_set_up(comm, err) ? err->status : comm->p2p ? gpus_differ(err) : COLL_OK;
+    struct p2p_terms terms = {p2p->layout, p2p->most_bytes, p2p->reads_peers,
+                              comm->has_kernel_transfers};
+    bool connected = false;
+    p2p->importer = (struct importer){0};
+    exports_announce_all(comm);
+    coll_status status = p2p_open(comm, &connected, err);
+    if (!status && !(connected && terms_hold(comm, &terms)))
+        status = gpus_differ(err);
+    if (!status && !network_renew_plans(comm, err) && !exports_await_captured(comm, err))
+        return COLL_OK;
+    p2p->layout = terms.layout;
+    p2p->most_bytes = terms.most_bytes;
+    p2p->reads_peers = terms.reads_peers;
+    comm->has_kernel_transfers = terms.has_transfers;
+    return err->status;
+}
+
+void p2p_fail_graphs(struct coll_comm *comm)
+{
+    if (!comm->p2p)
+        return;
+    comm->p2p->table.failed = 1;
+    device_comm_create(comm);
 }
 
 void p2p_clear(struct coll_comm *comm)
@@ -194,10 +267,12 @@ void p2p_clear(struct coll_comm *comm)
         return;
     exports_sweep(comm, true);
     imports_clear(comm);
-    inboxes_clear(comm);
     DEVICE_GUARD(guard, comm->device);
+    if (!guard.error && comm->device_comm)
+        guard.driver->memory_free(comm->device_comm);
+    comm->device_comm = NULL;
+    p2p_disconnect(comm);
     p2p_marks_clear(comm);
-    network_pools_clear(comm);
     staging_clear(comm);
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
         if (op_queue->kernels.stream)

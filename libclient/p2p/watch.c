@@ -21,7 +21,7 @@ void p2p_watch_call(const struct call *call)
 static void op_queue_ask_daemon(struct coll_comm *comm, const struct op_queue *op_queue)
 {
     Colld__Report report = COLLD__REPORT__INIT;
-    report.handle = comm->handle;
+    report.handle = comm_handle(comm);
     report.op_queue = op_queue->number;
     client_send(comm->client, RPC(REPORT), &report, NULL);
     rpc_heartbeat(&comm->client->rpc);

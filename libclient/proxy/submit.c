@@ -103,6 +103,15 @@ coll_status proxy_prepare(struct call *call, struct error *err)
     return status;
 }
 
+static coll_status request_send(struct coll_comm *comm, const struct request *request,
+                                const struct shape shapes[SIDE_COUNT], struct error *err)
+{
+    struct request_message message;
+    request_encode(&message, request, shapes);
+    message.submit.handle = comm_handle(comm);
+    return client_send(comm->client, RPC(SUBMIT), &message.submit, err);
+}
+
 coll_status proxy_submit(struct call *call, struct error *err)
 {
     struct coll_comm *comm = call->comm;
@@ -121,9 +130,39 @@ coll_status proxy_submit(struct call *call, struct error *err)
         comm_wake_daemon(comm);
         return COLL_OK;
     }
-    struct request_message message;
-    request_encode(&message, request, shapes);
+    coll_status status = request_send(comm, request, shapes, err);
     request->flags &= ~REQUEST_RELEASES; /* That is now up to the daemon. */
-    message.submit.handle = comm->handle;
-    return client_send(comm->client, RPC(SUBMIT), &message.submit, err);
+    return status;
+}
+
+/* A graph whose memory has been freed cannot run again, and needs no request. */
+static coll_status request_resubmit(struct coll_comm *comm, struct captured_request *kept,
+                                    struct error *err)
+{
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        struct placed_buffer *buffer = &kept->request.buffers[side];
+        const struct operand *operand = &kept->operands[side];
+        struct gpu_pointer where;
+        if (buffer->slot_bytes)
+            buffer->region = kept->ring->memory.region;
+        if (buffer->slot_bytes || !operand->span)
+            continue;
+        operand->device->driver->pointer_describe(operand->base, &where);
+        if (where.memory != GPU_MEMORY_DEVICE || where.id != operand->where.id)
+            return COLL_OK;
+        if (memory_import(comm->client, operand->device, &where, &buffer->region, NULL, err))
+            return err->status;
+        if (!buffer->region)
+            return error_set(err, COLL_ERR_DEVICE, "colld can no longer use a graph's buffer");
+    }
+    return request_send(comm, &kept->request, kept->shapes, err);
+}
+
+coll_status proxy_resubmit_graphs(struct coll_comm *comm, struct error *err)
+{
+    list_for_each(struct capture, capture, &comm->streams.captures, node)
+        for (uint32_t i = 0; i < capture->request_count; i++)
+            if (request_resubmit(comm, &capture->requests[i], err))
+                return err->status;
+    return COLL_OK;
 }

@@ -14,3 +14,6 @@ coll_status proxy_prepare(struct call *call, struct error *err);
 
 /* Through the rank block's queue if the request fits there, else over the socket. */
 coll_status proxy_submit(struct call *call, struct error *err);
+
+/* Gives a repaired communicator's daemon the requests of all captured calls. */
+coll_status proxy_resubmit_graphs(struct coll_comm *comm, struct error *err);

@@ -33,6 +33,13 @@ static void envelopes_init(struct envelope envelopes[2])
     pthread_mutexattr_destroy(&attributes);
 }
 
+static void op_queue_begin(const struct coll_comm *comm, struct op_queue *op_queue)
+{
+    op_queue->tickets = op_queue->head->retired;
+    if (op_queue->peers && comm->direct)
+        envelopes_init(op_queue->peers[op_queue->local_self].envelopes);
+}
+
 static void op_queue_free(struct coll_comm *comm, struct op_queue *op_queue)
 {
     for (int kind = 0; kind < RING_KIND_COUNT; kind++)
@@ -53,7 +60,6 @@ struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
     op_queue->size = pair ? 2 : comm->size;
     op_queue->self = pair ? op_queue_receives(number) : comm->rank;
     op_queue->head = shm_queue_head(&comm->shm, comm->member, number);
-    op_queue->tickets = op_queue->head->retired;
     list_init(&op_queue->calls);
     list_init(&op_queue->in_active);
     if (!op_queue_find_peers(comm, op_queue) ||
@@ -62,17 +68,38 @@ struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number)
         op_queue_free(comm, op_queue);
         return NULL;
     }
-    if (op_queue->peers && comm->direct)
-        envelopes_init(op_queue->peers[op_queue->local_self].envelopes);
+    op_queue_begin(comm, op_queue);
     list_append(&comm->op_queues.all, &op_queue->in_comm);
     return comm->op_queues.by_number[number] = op_queue;
 }
 
+void op_queue_restart(const struct coll_comm *comm, struct op_queue *op_queue)
+{
+    op_queue_begin(comm, op_queue);
+    op_queue->has_follower = false;
+    op_queue->scratch = (struct scratch){0};
+    op_queue->kernels.serial = op_queue->kernels.host_events = 0;
+    op_queue->kernels.watch = (struct kernel_watch){0};
+    for (uint32_t peer = 0; op_queue->peers && peer < op_queue->locals; peer++)
+        memset(op_queue->peers[peer].mappings, 0, sizeof op_queue->peers[peer].mappings);
+}
+
+coll_status op_queue_renew_rings(struct coll_comm *comm, struct op_queue *op_queue,
+                                 struct error *err)
+{
+    for (int kind = 0; kind < RING_KIND_COUNT; kind++)
+        if (ring_renew(comm->client, &op_queue->rings[kind], err))
+            return err->status;
+    return COLL_OK;
+}
+
 void op_queues_clear(struct coll_comm *comm)
 {
-    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm) {
+        comm->op_queues.by_number[op_queue->number] = NULL;
         op_queue_free(comm, op_queue);
-    free(comm->op_queues.by_number);
+    }
+    list_init(&comm->op_queues.all);
 }
 
 struct node_call op_queue_node_call(const struct coll_comm *comm, const struct op_queue *op_queue,

@@ -75,6 +75,10 @@ struct op_queue {
 };
 
 struct op_queue *op_queue_create(struct coll_comm *comm, uint32_t number);
+/* Starts it over in a new shm segment, which lies where the old one did. */
+void op_queue_restart(const struct coll_comm *comm, struct op_queue *op_queue);
+coll_status op_queue_renew_rings(struct coll_comm *comm, struct op_queue *op_queue,
+                                 struct error *err);
 void op_queues_clear(struct coll_comm *comm);
 
 /* NULL if memory runs out. */

@@ -2,6 +2,8 @@
 
 #include "libclient/memory/memory.h"
 
+#include <sys/mman.h>
+
 /* On a shared GPU a round costs a time slice of every process, so large calls get large slots. */
 #define SMALL_SLOT_BYTES (1 * MIB)
 #define LARGE_SLOT_BYTES (32 * MIB)
@@ -48,13 +50,54 @@ coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kin
     return device && !place ? ring_pin(ring, device, err) : COLL_OK;
 }
 
+static void ring_unpin(struct ring *ring)
+{
+    if (!ring->pinned_for)
+        return;
+    DEVICE_GUARD(guard, ring->pinned_for);
+    if (!guard.error)
+        guard.driver->host_unregister(ring->memory.base);
+    ring->pinned_for = NULL;
+}
+
+/* Only a daemon makes host memory that it can share, so new pages take the place of the old. */
+static coll_status ring_replace_pages(struct coll_client *client, struct ring *ring,
+                                      struct error *err)
+{
+    struct client_device *device = ring->pinned_for;
+    struct allocation fresh;
+    if (allocation_create(client, NULL, ring->memory.bytes, &fresh, err))
+        return err->status;
+    ring_unpin(ring);
+    if (mremap(fresh.base, fresh.bytes, fresh.bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
+               ring->memory.base) == MAP_FAILED) {
+        allocation_destroy(client, &fresh);
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
+    }
+    fresh.base = ring->memory.base;
+    ring->memory = fresh;
+    return ring_pin(ring, device, err);
+}
+
+coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err)
+{
+    if (!ring->memory.device && !ring->pinned_for)
+        ring_clear(client, ring);
+    if (!ring->slot_bytes ||
+        (ring->memory.region && !allocation_is_orphaned(client, &ring->memory)))
+        return COLL_OK;
+    if (ring->pinned_for)
+        return ring_replace_pages(client, ring, err);
+    ring->memory.region = 0;
+    if (allocation_export(client, &ring->memory, err))
+        return err->status;
+    return ring->memory.region ? COLL_OK
+                               : error_set(err, COLL_ERR_DEVICE, "colld can no longer use the GPU");
+}
+
 void ring_clear(struct coll_client *client, struct ring *ring)
 {
-    if (ring->pinned_for) {
-        DEVICE_GUARD(guard, ring->pinned_for);
-        if (!guard.error)
-            guard.driver->host_unregister(ring->memory.base);
-    }
+    ring_unpin(ring);
     allocation_destroy(client, &ring->memory);
     *ring = (struct ring){0};
 }

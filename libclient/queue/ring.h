@@ -33,6 +33,8 @@ enum ring_kind {
  */
 coll_status ring_create(struct coll_comm *comm, uint32_t op_queue, enum ring_kind kind,
                         struct client_device *device, struct ring *ring, struct error *err);
+/* After a repair. One that a graph may use keeps its address, and any other is cleared. */
+coll_status ring_renew(struct coll_client *client, struct ring *ring, struct error *err);
 void ring_clear(struct coll_client *client, struct ring *ring);
 
 static inline uint64_t ring_offset(const struct ring *ring, enum side side)

@@ -21,7 +21,7 @@ static _Noreturn void daemon_exec(const struct daemon *daemon, const char *notif
     char path[PATH_MAX];
     const char *trusted = getenv("COLLD_TEST_TRUSTED") ? "--set=trusted_interfaces=*" : NULL;
     execl(process_locate(path, "bin/colld"), "colld", "--quiet", "--socket", daemon->socket,
-          "--listen", "127.0.0.1:0", trusted, NULL);
+          "--listen", *daemon->address ? daemon->address : "127.0.0.1:0", trusted, NULL);
     perror(path);
     _exit(EXIT_FAILURE);
 }
@@ -61,6 +61,11 @@ static bool daemon_await_ready(struct daemon *daemon, int notify)
 bool daemon_start(struct daemon *daemon, const char *folder, char name)
 {
     *daemon = (struct daemon){0};
+    return daemon_restart(daemon, folder, name);
+}
+
+bool daemon_restart(struct daemon *daemon, const char *folder, char name)
+{
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(daemon->socket, sizeof daemon->socket, "%s/%c.sock", folder, name);
     snprintf(address.sun_path, sizeof address.sun_path, "%s/%c.notify", folder, name);

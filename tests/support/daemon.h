@@ -15,6 +15,9 @@ struct daemon {
 /* Returns once it is ready. $COLLD_TEST_DAEMON_ENV, as NAME=VALUE, is set for it alone. */
 bool daemon_start(struct daemon *daemon, const char *folder, char name);
 
+/* For one that has ended: at the same socket and address. */
+bool daemon_restart(struct daemon *daemon, const char *folder, char name);
+
 /* It must exit with 0, which it does not after a sanitizer's finding. */
 bool daemon_stop(struct daemon *daemon);
 

@@ -94,11 +94,27 @@ static enum outcome rank_poll(int rank)
     return OUTCOME_FAILED;
 }
 
+static bool daemons_restart(void)
+{
+    for (int node = 0; node < MAX_NODES; node++) {
+        if (!world->daemon_restarts[node])
+            continue;
+        process_kill(world->daemons[node].pid);
+        if (!daemon_restart(&world->daemons[node], world->folder, (char)('a' + node)))
+            return false;
+        world->daemon_signals[node] = 0;
+        world->daemon_restarts[node] = false;
+    }
+    return true;
+}
+
 static enum outcome job_wait(int size, uint64_t timeout)
 {
     for (uint64_t deadline = clock_now() + timeout; clock_now() < deadline && !interrupted;) {
         int done = 0;
         usleep(2000);
+        if (!daemons_restart())
+            return OUTCOME_FAILED;
         for (int rank = 0; rank < size; rank++) {
             enum outcome outcome = rank_poll(rank);
             if (outcome != OUTCOME_PASSED)

@@ -109,3 +109,36 @@ void rank_kill_daemon(const struct test_rank *self, int signal_number)
     atomic_store(&world->daemon_signals[self->nodes[self->rank]], signal_number);
     CHECK(kill(rank_daemon(self)->pid, signal_number) == 0);
 }
+
+void rank_restart_daemon(const struct test_rank *self)
+{
+    world->daemon_restarts[self->nodes[self->rank]] = true;
+    CHECK_EVENTUALLY(!world->daemon_restarts[self->nodes[self->rank]]);
+}
+
+struct test_rank rank_join_first(struct test_rank *self, int size, const coll_comm_options *options)
+{
+    struct test_rank part = *self;
+    part.size = size;
+    part.flags = options ? options->flags : 0;
+    if (self->rank < size)
+        CHECK_OK(rank_join(&part, "first", options));
+    return part;
+}
+
+void rank_repair(const struct test_rank *self, struct test_rank *part,
+                 const coll_comm_options *options, coll_shrink_options shrink)
+{
+    char name[COMM_NAME_SIZE];
+    check_case("repairing");
+    comm_name_for(name, "spares");
+    if (part->comm)
+        CHECK_OK(coll_comm_repair(part->comm, name, &shrink));
+    else
+        CHECK_OK(coll_comm_join_spare(part->client, name, options, &part->comm));
+    CHECK(coll_comm_size(part->comm) == part->size);
+    CHECK(part->rank >= part->size || coll_comm_rank(part->comm) == part->rank);
+    part->rank = coll_comm_rank(part->comm);
+    CHECK_OK(
+        coll_allgather(part->comm, &self->nodes[self->rank], part->nodes, 1, COLL_INT32, NULL));
+}

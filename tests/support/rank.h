@@ -43,6 +43,14 @@ struct test_rank rank_join_another(struct test_rank *self, const char *label,
                                    const coll_comm_options *options);
 void rank_leave(struct test_rank *self);
 
+/* Joins a communicator of the first ranks. The others are its spares, and get no handle yet. */
+struct test_rank rank_join_first(struct test_rank *self, int size,
+                                 const coll_comm_options *options);
+
+/* Repairs that communicator, or waits as its spare with these options. */
+void rank_repair(const struct test_rank *self, struct test_rank *part,
+                 const coll_comm_options *options, coll_shrink_options shrink);
+
 const struct daemon *rank_daemon(const struct test_rank *self);
 
 /* What the status of the rank's daemon says of it under key. It must be in one communicator. */
@@ -58,3 +66,6 @@ _Noreturn void rank_exit(const struct test_rank *self);
 _Noreturn void rank_die(const struct test_rank *self);
 
 void rank_kill_daemon(const struct test_rank *self, int signal_number);
+
+/* Kills it if it runs, and returns when its successor is ready. */
+void rank_restart_daemon(const struct test_rank *self);

@@ -25,7 +25,8 @@ struct world_rank {
 struct world {
     char folder[64];
     struct daemon daemons[MAX_NODES];
-    atomic_int daemon_signals[MAX_NODES]; /* what a test has ended each with */
+    atomic_int daemon_signals[MAX_NODES];   /* what a test has ended each with */
+    atomic_bool daemon_restarts[MAX_NODES]; /* that a test waits for */
     struct world_rank ranks[MAX_PROCESSES];
 
     const struct test *test; /* NULL tells a rank process to exit */

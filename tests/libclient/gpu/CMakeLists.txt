@@ -1,6 +1,7 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
            SOURCES device.c graph.c main.c memory.c test_collectives.c test_faults.c test_graphs.c
-                   test_kernel_waits.c test_kernels.c test_memory.c test_overlap.c test_streams.c)
+                   test_kernel_waits.c test_kernels.c test_memory.c test_overlap.c test_repair.c
+                   test_streams.c)
 add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
 
 # These depend only on the lane. shared-gpu runs them in the daemon's, and mixed-vendors in kernels.
@@ -8,7 +9,7 @@ set(same_anywhere
     -arithmetic/ -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
     -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
     -kernels-threads -known-results -many-graphs -more-calls -narrow-partials -released-stream
-    -same-bits -timeout-starts)
+    -repair-held -repair-other -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
 set(same_kernels -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue
                  -results-are-whole)

@@ -1,4 +1,4 @@
-foreach(name collectives results huge requests communicators recovery after-error leases faults
+foreach(name collectives results huge requests communicators recovery repair after-error leases faults
         input resources warm labels)
   string(REPLACE "-" "_" file ${name})
   colld_test(host-${name} SOURCES test_${file}.c LIBRARIES colld_harness LABEL e2e)

@@ -190,7 +190,25 @@ static bool pages_touch(void *pointer, size_t bytes)
     return !madvise((void *)((uintptr_t)pointer - skew), bytes + skew, MADV_POPULATE_WRITE);
 }
 
-/* The GPU's address differs from the host's, as it may on real hardware. */
+/* The latest registrations that have ended. */
+static struct {
+    const void *pointer;
+    size_t offset;
+} unregistered[64];
+static size_t unregistered_count;
+
+static size_t former_offset(const void *pointer)
+{
+    for (size_t back = 1; back <= min_u64(unregistered_count, ARRAY_SIZE(unregistered)); back++)
+        if (unregistered[(unregistered_count - back) % ARRAY_SIZE(unregistered)].pointer == pointer)
+            return unregistered[(unregistered_count - back) % ARRAY_SIZE(unregistered)].offset;
+    return 0;
+}
+
+/*
+ * The GPU's address differs from the host's, as it may on real hardware. But a range that is
+ * registered again gets the same one if that is still free, as it does where the two are equal.
+ */
 int cuMemHostRegister_v2(void *pointer, size_t bytes, UNUSED unsigned flags)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
@@ -202,7 +220,8 @@ int cuMemHostRegister_v2(void *pointer, size_t bytes, UNUSED unsigned flags)
         if (other->backing < start + bytes && start < other->backing + other->bytes)
             return API_ALREADY_REGISTERED;
     size_t skew = (uintptr_t)pointer % (size_t)getpagesize();
-    struct region *region = region_create(REGION_REGISTERED, bytes + skew, 0);
+    struct region *region =
+        region_create_from(former_offset(pointer), REGION_REGISTERED, bytes + skew, 0);
     if (!region)
         return API_OUT_OF_MEMORY;
     region->address += skew;
@@ -228,6 +247,8 @@ int cuMemHostUnregister(void *pointer)
     const struct region *region = region_find_any(pointer);
     if (!region || region->kind != REGION_REGISTERED || region->backing != pointer)
         return CUDA_NOT_REGISTERED;
+    unregistered[unregistered_count % ARRAY_SIZE(unregistered)].pointer = pointer;
+    unregistered[unregistered_count++ % ARRAY_SIZE(unregistered)].offset = region->offset;
     return memory_free(REGION_REGISTERED, region->address);
 }
 

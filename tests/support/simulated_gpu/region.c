@@ -57,17 +57,22 @@ static struct region *region_insert(struct list *before, enum region_kind kind, 
 
 struct region *region_create(enum region_kind kind, size_t bytes, size_t alignment)
 {
+    return region_create_from(0, kind, bytes, alignment);
+}
+
+struct region *region_create_from(size_t offset, enum region_kind kind, size_t bytes,
+                                  size_t alignment)
+{
     size_t gap = (size_t)getpagesize(); /* so that an overrun meets nothing */
     alignment = max_u64(alignment, gap);
     if (bytes > ARENA_BYTES)
         return NULL;
-    size_t offset = 0;
     list_for_each(struct region, region, &regions, node) {
         if (region->kind == REGION_MAPPED)
             continue;
         if (offset + bytes + gap <= region->offset)
             return region_insert(&region->node, kind, offset, bytes);
-        offset = round_up(region->offset + region->bytes + gap, alignment);
+        offset = max_u64(offset, round_up(region->offset + region->bytes + gap, alignment));
     }
     bool fits = range_fits(offset, bytes, ARENA_BYTES);
     return fits ? region_insert(&regions, kind, offset, bytes) : NULL;

@@ -110,6 +110,8 @@ bool arena_create(void);
 bool arena_contains(const void *address);
 /* Takes the lowest free addresses, for the current device. NULL if there are none. */
 struct region *region_create(enum region_kind kind, size_t bytes, size_t alignment);
+struct region *region_create_from(size_t offset, enum region_kind kind, size_t bytes,
+                                  size_t alignment);
 struct region *region_create_within(struct region *reservation, char *address, size_t bytes);
 bool region_back(struct region *region, int fd);
 void region_destroy(struct region *region);

@@ -1,0 +1,244 @@
+/* coll_comm_repair(). The last processes of a layout are often spares. */
+#include "tests/support/suite.h"
+#include "tests/support/sweep.h"
+
+#include <signal.h>
+
+#define SHARED_COUNT (64 * KIB)
+#define SOON_MS 200
+
+static const coll_shrink_options defaults;
+
+static void part_check(struct test_rank *part, uint64_t round)
+{
+    part->common = hash_mix(world->seed, round);
+    CHECK_OK(coll_comm_error(part->comm));
+    sweep_random(part, &host_palette, 3, 600 * KIB);
+    sweep_transfers(part, &host_palette, 20 * KIB);
+}
+
+static void shared_sum_check(const struct test_rank *part, int *values)
+{
+    for (size_t i = 0; i < SHARED_COUNT; i++)
+        values[i] = part->rank + 1;
+    CHECK_OK(coll_allreduce(part->comm, values, values, SHARED_COUNT, COLL_INT32, COLL_SUM, NULL));
+    for (size_t i = 0; i < SHARED_COUNT; i++)
+        CHECK(values[i] == part->size * (part->size + 1) / 2);
+}
+
+static int *shared_allocate(const struct test_rank *self)
+{
+    int *values = NULL;
+    CHECK_OK(
+        coll_mem_alloc(self->client, SHARED_COUNT * sizeof *values, COLL_HOST, (void **)&values));
+    return values;
+}
+
+static void victim_dies(const struct test_rank *self, const struct test_rank *part, int victim)
+{
+    rank_meet(self);
+    if (part->comm && part->rank == victim)
+        rank_die(self);
+    if (part->comm)
+        CHECK_FAILS(coll_barrier(part->comm, NULL), COLL_ERR_PEER_LOST, "rank");
+}
+
+/* A spare of the first repair survives the second, and a request outlives both. */
+static void test_spares_in_turn(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size - 2, NULL);
+    int *values = shared_allocate(self);
+    coll_request *request = NULL;
+    if (part.comm) {
+        shared_sum_check(&part, values);
+        part_check(&part, 0);
+    }
+    if (self->rank == 2)
+        CHECK_OK(coll_recv(part.comm, &(int){0}, 1, COLL_INT32, 1,
+                           &(coll_call){sizeof(coll_call), .request = &request}));
+    for (int round = 0; round < 2; round++) {
+        victim_dies(self, &part, 1 - round);
+        if (self->rank > part.size + round)
+            continue;
+        rank_repair(self, &part, NULL, defaults);
+        CHECK(self->rank != part.size + round || part.rank == 1 - round);
+        shared_sum_check(&part, values);
+        part_check(&part, 1 + (uint64_t)round);
+    }
+    if (request)
+        CHECK_FAILS(coll_request_wait(request), COLL_ERR_PEER_LOST, "rank 1");
+    rank_leave(&part);
+}
+
+/* One rank's repair ends the call in which the others wait. */
+static void test_nobody_lost(struct test_rank *self)
+{
+    for (uint64_t round = 0; round < 3; round++) {
+        rank_meet(self);
+        if (self->rank != 1)
+            CHECK_FAILS(coll_barrier(self->comm, NULL), COLL_ERR_ABORTED, "began a repair");
+        CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+        part_check(self, round);
+    }
+}
+
+static void test_no_spare(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    coll_comm *survivors = NULL;
+    victim_dies(self, self, 1);
+    CHECK_FAILS(coll_comm_repair(self->comm, NULL, NULL), COLL_ERR_INVALID, "spares wait");
+    rank_meet(self);
+    CHECK_FAILS(coll_comm_repair(self->comm, comm_name_for(name, "none"),
+                                 &(coll_shrink_options){.timeout_ms = 3 * SOON_MS}),
+                COLL_ERR_TIMEOUT, "took the place of rank 1");
+    CHECK_FAILS(coll_comm_error(self->comm), COLL_ERR_PEER_LOST, "rank 1");
+    CHECK_OK(coll_comm_shrink(self->comm, NULL, &survivors));
+    CHECK(coll_comm_size(survivors) == self->size - 1);
+    CHECK_OK(coll_barrier(survivors, NULL));
+    CHECK_OK(coll_comm_leave(survivors));
+}
+
+/* Rank 1 sleeps through its replacement, and then tries everything. */
+static void test_replaced_rank_is_harmless(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    struct test_rank part = rank_join_first(self, self->size - 1, NULL);
+    int *values = shared_allocate(self);
+    if (part.comm)
+        shared_sum_check(&part, values);
+    rank_meet(self);
+    if (self->rank != 1)
+        rank_repair(self, &part, NULL,
+                    (coll_shrink_options){.exclude = &(int){1}, .exclude_count = 1});
+    rank_meet(self);
+    if (self->rank == 1) {
+        CHECK(coll_allreduce(part.comm, values, values, SHARED_COUNT, COLL_INT32, COLL_SUM, NULL));
+        CHECK_OK(coll_comm_abort(part.comm));
+        CHECK_FAILS(coll_comm_repair(part.comm, comm_name_for(name, "spares"),
+                                     &(coll_shrink_options){.timeout_ms = SOON_MS}),
+                    COLL_ERR_NO_QUORUM, "may have gone on");
+    }
+    rank_meet(self);
+    if (self->rank != 1)
+        shared_sum_check(&part, values);
+    rank_leave(&part);
+}
+
+static bool rank_is_first_of_node(const struct test_rank *self)
+{
+    for (int rank = 0; rank < self->rank; rank++)
+        if (self->nodes[rank] == self->nodes[self->rank])
+            return false;
+    return true;
+}
+
+/* Each node in turn, and then all at once. The second communicator finds the client connected. */
+static void test_daemon_restarts(struct test_rank *self)
+{
+    struct test_rank other = rank_join_another(self, "other", NULL);
+    int *values = shared_allocate(self), nodes = coll_comm_node_count(self->comm);
+    for (int node = 0; node <= nodes; node++) {
+        rank_meet(self);
+        if (rank_is_first_of_node(self) && (node == nodes || self->nodes[self->rank] == node))
+            rank_restart_daemon(self);
+        rank_meet(self);
+        CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+        shared_sum_check(self, values);
+        CHECK_OK(coll_comm_repair(other.comm, NULL, NULL));
+        part_check(&other, (uint64_t)node);
+    }
+    CHECK_OK(coll_mem_free(self->client, values));
+    rank_leave(&other);
+}
+
+/* The spare's daemon is the coordinator and the only one, and takes rank 1 with it. */
+static void test_daemon_and_rank_die(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size - 1, NULL);
+    rank_meet(self);
+    if (self->rank == 1) {
+        rank_restart_daemon(self);
+        rank_die(self);
+    }
+    rank_meet(self);
+    if (!part.comm) {
+        coll_disconnect(self->client);
+        rank_connect(self, self->rank);
+        part.client = self->client;
+    }
+    rank_repair(self, &part, NULL, defaults);
+    part_check(&part, 0);
+    rank_leave(&part);
+}
+
+/* Its daemon is back, but the rank is no majority. */
+static void test_lone_orphan(struct test_rank *self)
+{
+    rank_meet(self);
+    if (self->rank == 0)
+        rank_restart_daemon(self);
+    rank_meet(self);
+    if (self->rank == 1)
+        CHECK_FAILS(
+            coll_comm_repair(self->comm, NULL, &(coll_shrink_options){.timeout_ms = SOON_MS}),
+            COLL_ERR_TIMEOUT, self->size == 2 ? "may have gone on" : "timed out");
+    rank_meet(self);
+}
+
+/* Two spares must each take the same process's place in the job and in its part of a split. */
+static void test_splits(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    struct test_rank job = rank_join_first(self, self->size - 2, NULL);
+    coll_comm *half = NULL;
+    if (job.comm)
+        CHECK_OK(coll_comm_split(job.comm, job.rank % 2, 0, NULL, &half));
+    rank_meet(self);
+    if (self->rank == 1 || self->rank == 2)
+        rank_die(self);
+    rank_repair(self, &job, NULL, defaults);
+    comm_name_for(name, "halves");
+    if (half)
+        CHECK_OK(coll_comm_repair(half, name, NULL));
+    else
+        CHECK_OK(coll_comm_join_spare(self->client, name,
+                                      &(coll_comm_options){sizeof(coll_comm_options),
+                                                           COLL_CLAIM_GLOBAL_RANK,
+                                                           .global_ranks = &job.rank},
+                                      &half));
+    int ranks[2];
+    CHECK_OK(coll_allgather(half, &job.rank, ranks, 1, COLL_INT32, NULL));
+    CHECK(ranks[0] == job.rank % 2 && ranks[1] == ranks[0] + 2);
+    CHECK_OK(coll_comm_leave(half));
+    CHECK_OK(coll_comm_split(job.comm, 0, 0, NULL, &half));
+    CHECK_OK(coll_barrier(half, NULL));
+    CHECK_OK(coll_comm_leave(half));
+    rank_leave(&job);
+}
+
+static void test_in_a_group(struct test_rank *self)
+{
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_barrier(self->comm, NULL));
+    CHECK_FAILS(coll_comm_repair(self->comm, NULL, NULL), COLL_ERR_INVALID, "a group");
+    CHECK_OK(coll_group_end());
+}
+
+static const struct test tests[] = {
+    {"spares-in-turn", test_spares_in_turn, "aaaaa AAAAA abbba abcdd aaabb", TEST_UNJOINED},
+    {"nobody-lost", test_nobody_lost, "aa abb bc", 0},
+    {"no-spare", test_no_spare, "aaa abb", 0},
+    {"replaced-rank-is-harmless", test_replaced_rank_is_harmless, "aaaa abab", TEST_UNJOINED},
+    {"daemon-restarts", test_daemon_restarts, "aaa aab abc", 0},
+    {"daemon-and-rank-die", test_daemon_and_rank_die, "aaaa", TEST_UNJOINED},
+    {"lone-orphan", test_lone_orphan, "aa aab", 0},
+    {"splits", test_splits, "aaaaaa aabbab", TEST_UNJOINED},
+    {"in-a-group", test_in_a_group, "aa", 0},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return tests_main(tests, argc, argv);
+}
