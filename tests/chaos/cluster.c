@@ -34,6 +34,8 @@ static void settings_write(const struct cluster *cluster, int node, const char *
             cluster_address(cluster, node), CONNECTIONS, COMMUNICATORS, REGIONS, HOST_MIB);
     if (cluster->hasty)
         fprintf(file, "peer_timeout = %d ms\n", PEER_TIMEOUT_MS);
+    if (cluster->has_rails)
+        fprintf(file, "interfaces = rail*\ntcp_streams = %d\n", STREAMS_PER_RAIL);
     CHECK(fclose(file) == 0);
 }
 
@@ -67,7 +69,7 @@ void cluster_start(const struct cluster *cluster, int node)
 /* One of them waits for TCP, whose back-off grows with the outage. */
 #define COMMAND_WITHIN (60 * SECOND)
 
-PRINTF_LIKE(1) static void command_run(const char *format, ...)
+void command_run(const char *format, ...)
 {
     char command[256];
     va_list arguments;

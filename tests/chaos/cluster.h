@@ -5,12 +5,17 @@
 #include "tests/chaos/shared.h"
 
 #define PEER_TIMEOUT_MS 1000
+#define STREAMS_PER_RAIL 2
 
 struct cluster {
     struct shared_state *shared;
     char *const *holders; /* [node]: a pid in its namespaces; NULL if all share loopback */
     bool hasty;           /* it has PEER_TIMEOUT_MS, not the default */
+    bool has_rails;       /* data takes the cables of rail_switch.h */
 };
+
+/* A shell command, which must succeed. */
+void command_run(const char *format, ...) PRINTF_LIKE(1);
 
 void cluster_start(const struct cluster *cluster, int node);
 void cluster_link(int node, bool up);

@@ -4,12 +4,16 @@
  *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
  *     COLLD_CHAOS_FAULTS         how many; the first 12 are set, and the rest come at random
  *     COLLD_CHAOS_ONLY           the name of one kind
+ *     COLLD_CHAOS_LINK_FAULTS    how many strike each job of the kind `links`; 20
  *     COLLD_CHAOS_MEASURE        1 for small calls and colld's default time-outs
  *     COLLD_TEST_SEED            chooses placements, calls, faults and delays
  */
+#include "tests/chaos/link_faults.h"
+#include "tests/chaos/rail_switch.h"
 #include "tests/chaos/round.h"
 #include "tests/support/suite.h"
 
+#include <net/if.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -38,6 +42,8 @@ static struct kind {
     [STALL_RANK] = {"stall-rank", .percent = 6},
     [STALL_DAEMON] = {"stall-daemon", .percent = 6},
     [STALL_LINK] = {"stall-link", .percent = 6},
+    [LINKS] = {"links"},
+    [FAILOVER] = {"failover"},
 };
 
 static const enum fault_kind first_faults[] = {
@@ -117,6 +123,7 @@ static void faults_run(const struct cluster *cluster)
         kind->timed += result.to_learn != 0;
     }
     kinds_print();
+    link_faults_print();
     printf("%llu calls of a rank gave the right result, and %llu an error\n",
            (unsigned long long)steps, (unsigned long long)errors);
 }
@@ -132,8 +139,12 @@ int main(int argc, char **argv)
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);
     shared->most_bytes = measures ? KIB : 256 * KIB;
-    struct cluster cluster = {shared, argc > 1 ? argv + 1 : NULL, !measures};
-    if (!measures)
+    bool has_rails = argc > 1 && if_nametoindex("a-rail0");
+    struct cluster cluster = {shared, argc > 1 ? argv + 1 : NULL, !measures && !has_rails,
+                              has_rails};
+    if (has_rails)
+        rail_switch_start();
+    if (cluster.hasty)
         setenv("COLL_DAEMON_TIMEOUT_MS", "1500", 1);
     for (int node = 0; node < NODES; node++)
         cluster_start(&cluster, node);
@@ -144,7 +155,8 @@ int main(int argc, char **argv)
     faults_run(&cluster);
     check_case("counting descriptors");
     cluster_warm_up(&cluster);
-    int most = fds + NODES - 1; /* Two daemons that link at the same moment may keep both links. */
+    /* Two daemons that link at the same moment may keep both links. */
+    int most = fds + (NODES - 1) * (has_rails ? RAILS * STREAMS_PER_RAIL : 1);
     for (uint64_t deadline = clock_now() + 60 * SECOND; process_count_fds(first, "") > most;
          usleep(10000))
         CHECK_THAT(clock_now() < deadline, "daemon a went from %d descriptors to %d", fds,
@@ -156,5 +168,7 @@ int main(int argc, char **argv)
     cluster_check_quotas(&cluster, 0);
     for (int node = 0; node < NODES; node++)
         CHECK(daemon_stop(&shared->daemons[node]));
+    if (has_rails)
+        rail_switch_stop();
     return EXIT_SUCCESS;
 }

@@ -1,5 +1,7 @@
 #include "tests/chaos/round.h"
 
+#include "tests/chaos/link_faults.h"
+
 #include <signal.h>
 #include <string.h>
 
@@ -67,6 +69,9 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
         shared->processes[index].node = plain ? index : (int)random_below(&round->random, nodes);
         shared->processes[index].daemon_lane = daemon_lane;
     }
+    for (int index = 0; index < shared->size && round->cluster->has_rails; index++)
+        if (kind == FAILOVER || (kind == LINKS && index < 2))
+            shared->processes[index].node = (round->coordinator + index % 2) % NODES;
     round->victim = (int)random_below(&round->random, (uint64_t)shared->size);
     round->node = shared->processes[round->victim].node;
     if (kind == KILL_DAEMON && round->node == 0)
@@ -288,6 +293,15 @@ static void round_stall_link(struct round *round)
     round->open = true;
 }
 
+static void round_await_progress(void *context)
+{
+    struct round *round = context;
+    round_settle(round);
+    for_each_process(round, process)
+        if (process->errors || !process->pid)
+            round_fail(round, "a call failed");
+}
+
 static void round_strike(struct round *round, enum fault_kind kind)
 {
     round->struck = clock_now();
@@ -339,6 +353,12 @@ static void round_strike(struct round *round, enum fault_kind kind)
         break;
     case STALL_LINK:
         round_stall_link(round);
+        break;
+    case LINKS:
+    case FAILOVER:
+        (kind == LINKS ? link_faults_play : link_faults_time_failover)(
+            &(struct link_job){round->cluster, &round->random, round_await_progress, round});
+        round->flawless = true;
         break;
     case NO_FAULT:
         break;

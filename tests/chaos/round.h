@@ -21,6 +21,8 @@ enum fault_kind {
     STALL_RANK, /* these three strike in mid-transfer, and end after the buffers are reused */
     STALL_DAEMON,
     STALL_LINK, /* it crawls, and a rank dies */
+    LINKS,      /* these two need rails; see link_faults.h */
+    FAILOVER,
     NO_FAULT
 };
 
