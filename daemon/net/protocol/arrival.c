@@ -160,6 +160,11 @@ static bool arrival_frame(struct path *path, const struct frame *frame)
         return arrival_answer(path, frame);
     case FRAME_DONE:
         return transmit_done(path, frame) || arrival_for_net_comm(path, frame);
+    case FRAME_REST:
+        pace_rest(path, frame->number * MILLISECOND);
+        return true;
+    case FRAME_PROBE:
+        return true;
     case FRAME_ENDED:
     case FRAME_FAREWELL:
         arrival_for_peer(path, frame);

@@ -12,6 +12,7 @@ static const struct net_limits default_limits = {
     .spare_time = 250 * MILLISECOND,
     .watch_time = 50 * MILLISECOND,
     .silence_time = 1500 * MILLISECOND,
+    .sample_time = 20 * MILLISECOND,
     .linger_time = 500 * MILLISECOND,
     .eager_bytes = 64 * MIB,
 };

@@ -237,8 +237,9 @@ static void path_on_down(void *owner, const char *why, uint8_t refusal)
         resend_frames(path);
     path->link = NULL;
     path->name = 0;
-    path->has_greeted = path->is_cut = false;
+    path->has_greeted = path->is_cut = path->is_resting = false;
     path->flow = (struct flow){0};
+    path->pace = (struct pace){0};
     path->far_end = (struct far_end){0};
     peer_note_down(path, why, refusal);
     pthread_mutex_unlock(&thread->net->lock);

@@ -52,6 +52,8 @@ static void progress_keep_time(struct progress_thread *thread, bool moved)
     uint64_t now = thread->now = clock_now();
     if (thread->paths_changed || thread->next_deadline <= now)
         paths_attend(thread);
+    if (thread->must_probe)
+        watch_probe(thread);
     if (thread->next_watch <= now)
         watch_tick(thread);
     if (thread->parked && now - thread->last_doorbells >= DOORBELL_INTERVAL)

@@ -24,7 +24,8 @@ struct remnant {
 
 static bool frame_outlives_link(enum frame_type type)
 {
-    return type != FRAME_CANCEL && type != FRAME_REVOKE;
+    return type != FRAME_CANCEL && type != FRAME_REVOKE && type != FRAME_REST &&
+           type != FRAME_PROBE;
 }
 
 static void retained_release(struct list *retained, uint32_t packets)

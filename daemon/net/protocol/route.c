@@ -108,14 +108,20 @@ void route_plan(struct peer *peer)
     }
 }
 
-uint32_t route_usable(const struct peer *peer)
+static uint32_t peer_rate_paths(const struct peer *peer, bool resting)
 {
     struct route routes[NET_MAX_RAILS];
     uint32_t count = 0;
     for (uint32_t rail = 0; rail < peer->net->rails.info.rail_count; rail++)
-        if (peer->by_rail[rail])
+        if (peer->by_rail[rail] && peer->by_rail[rail]->is_resting == resting)
             routes[count++] = (struct route){rail, peer->by_rail[rail]->megabits, true, false};
     return routes_rate(&peer->net->rails, routes, count);
+}
+
+uint32_t route_usable(const struct peer *peer)
+{
+    uint32_t usable = peer_rate_paths(peer, false);
+    return usable ? usable : peer_rate_paths(peer, true);
 }
 
 /* Counts round and round. */
@@ -136,7 +142,7 @@ static uint32_t rails_deal(uint32_t rails, uint32_t taker, uint32_t takers)
 }
 
 /* An interface's rails are TCP streams on one cable, so whoever has one may use them all. */
-static uint32_t rails_with_streams(const struct rails *rails, uint32_t some)
+uint32_t route_with_streams(const struct rails *rails, uint32_t some)
 {
     uint32_t all = some;
     for (; some && rails->use_ip; some &= some - 1)
@@ -172,7 +178,7 @@ void route_share(struct net_comm *net_comm)
         member->home = &net->threads[nth_bit(near[i], before)];
         if (unclaimed)
             member->rails |= rails_deal(unclaimed, i, options->member_count);
-        member->rails = rails_with_streams(&net->rails, member->rails);
+        member->rails = route_with_streams(&net->rails, member->rails);
     }
 }
 

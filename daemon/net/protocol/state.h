@@ -37,6 +37,7 @@ struct net_limits {
     uint64_t spare_time;   /* for the fast paths to come up, before the slow ones are tried */
     uint64_t watch_time;   /* between looks at a link that has something under way */
     uint64_t silence_time; /* for any sign of life on it */
+    uint64_t sample_time;  /* of sending, over which a link's speed is taken */
     uint64_t linger_time;  /* for the last data to get through a link that is ending */
     uint64_t eager_bytes;  /* that one net comm holds for all other nodes; alike on all */
 };
@@ -44,6 +45,7 @@ struct net_limits {
 struct progress_thread {
     struct handoff handoff;
     _Atomic bool paths_changed; /* one of them has a new deadline */
+    _Atomic bool must_probe;    /* see watch.c */
     _Atomic uint64_t faults;    /* links that have ended unasked */
     struct list paths;          /* that are live; under the net's lock */
 
@@ -110,6 +112,16 @@ struct flow {
     unsigned lazy_frames; /* since the last packet */
 };
 
+/* How fast a link that is up has sent; see pace.c. */
+struct pace {
+    struct sample {
+        uint64_t bytes, time;
+    } sample, last;
+    uint64_t since; /* from when the time counts for the next chunk */
+    uint64_t rest, rest_end;
+    unsigned slow_samples;
+};
+
 /* What the other side has said of a link, on another. */
 struct far_end {
     bool has_ended;
@@ -128,6 +140,7 @@ struct path {
     struct list in_peer, in_thread;
     bool live, sealed;
     bool has_worked; /* so it is tried again whenever it fails */
+    bool is_resting; /* only its thread writes this */
     enum net_path_state state;
     uint64_t name;     /* of its link; only its thread writes this */
     uint64_t deadline; /* without a link, to connect; with one, to cut it */
@@ -147,6 +160,7 @@ struct path {
     struct list unacked;  /* sends that are under way */
     struct list awaited;  /* receives whose CTS has left */
     struct flow flow;
+    struct pace pace;
     struct seal seal;
     _Atomic uint64_t bytes_written;
 };
@@ -154,6 +168,9 @@ struct path {
 struct peer {
     _Atomic uint32_t usable;             /* as bits: the rails whose paths are worth using */
     struct path *by_rail[NET_MAX_RAILS]; /* one that is up; only that rail's thread writes it */
+    struct measured {
+        _Atomic uint64_t speed, time; /* in bytes a millisecond, and when that was found */
+    } measured[NET_MAX_RAILS];
 
     /* Under the net's lock. */
     struct net *net;
@@ -388,9 +405,17 @@ void resend_give_up(struct peer *peer, const char *why);
 
 /* watch.c */
 void watch_start(struct path *path);
+void watch_probe(struct progress_thread *thread);
 void watch_tick(struct progress_thread *thread);
 
+/* pace.c */
+void pace_note_start(struct path *path); /* before a send joins its bulk */
+void pace_note_done(struct path *path, size_t bytes);
+void pace_rest(struct path *path, uint64_t time);
+bool pace_keeps_resting(struct path *path);
+
 /* route.c */
+uint32_t route_with_streams(const struct rails *rails, uint32_t some);
 void route_release(struct op *op);
 void route_plan(struct peer *peer);
 uint32_t route_usable(const struct peer *peer);

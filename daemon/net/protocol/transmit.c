@@ -55,9 +55,11 @@ void transmit_hurry(struct progress_thread *thread)
 
 void transmit_queue(struct path *path, struct op *op)
 {
+    bool is_bulk = op->kind == OP_SEND && op->has_cts;
+    if (is_bulk)
+        pace_note_start(path);
     op->path = path;
-    list_append(op->kind == OP_SEND && op->has_cts ? &path->bulk : &path->frames,
-                &op->message.node);
+    list_append(is_bulk ? &path->bulk : &path->frames, &op->message.node);
     if (op->frame_type == FRAME_DONE || op->frame_type == FRAME_CREDIT)
         transmit_mark_lazy(path);
     else
@@ -297,6 +299,7 @@ bool transmit_done(struct path *path, const struct frame *frame)
             !label_equal(&send->chunk.label, &frame->chunk.label))
             continue;
         send->acked = true;
+        pace_note_done(path, send->chunk.bytes);
         if (!send->writing)
             op_finish(send, true);
         return true;

@@ -2,6 +2,10 @@
  * Watches the links that have something under way: it sees that packets are acknowledged even if
  * nothing flows the other way, and cuts a link that has fallen silent. An idle link costs nothing.
  * Silence is counted in ticks, so a stall of this daemon's own is not held against its peers.
+ *
+ * A NIC that dies takes many links with it. If each were found out only when traffic moved to it,
+ * their times would add up. So once a link is in *doubt*, all idle ones are probed, and those that
+ * stay silent end together with it.
  */
 #include "daemon/net/protocol/state.h"
 
@@ -42,23 +46,56 @@ static uint64_t path_patience(const struct path *path)
     return path->thread->net->limits.silence_time + largest * SECOND / SLOWEST_RATE_PER_SECOND;
 }
 
-static void path_watch(struct path *path, const struct net_limits *limits)
+static uint64_t doubt_time(const struct net *net)
+{
+    return net->limits.silence_time / 3;
+}
+
+void watch_probe(struct progress_thread *thread)
+{
+    thread->must_probe = false;
+    list_for_each(struct path, path, &thread->open, in_open) {
+        if (path_expects_answer(path) || path->flow.farewell_said)
+            continue;
+        transmit_control(path, FRAME_PROBE, 0);
+        watch_start(path);
+        path->flow.has_heard = false;
+        path->flow.silent_time = doubt_time(thread->net);
+    }
+    transmit_flush(thread);
+}
+
+/* Links without connections have heartbeats. */
+static void net_doubt(struct net *net)
+{
+    for (uint32_t i = 0; i < net->rails.info.rail_count && net->rails.info.connected; i++) {
+        net->threads[i].must_probe = true;
+        handoff_alert(&net->threads[i].handoff);
+    }
+}
+
+static void path_watch(struct path *path, struct net *net)
 {
     struct flow *flow = &path->flow;
     if (flow->owes_acknowledgement)
         transmit_acknowledge(path);
-    flow->silent_time = flow->has_heard ? 0 : flow->silent_time + limits->watch_time;
+    bool expects = path_expects_answer(path), was_in_doubt = flow->silent_time >= doubt_time(net);
+    flow->silent_time =
+        flow->has_heard || !expects ? 0 : flow->silent_time + net->limits.watch_time;
     flow->has_heard = false;
-    if (!path_expects_answer(path))
+    if (!was_in_doubt && flow->silent_time >= doubt_time(net))
+        net_doubt(net);
+    if (!pace_keeps_resting(path) && !expects)
         list_remove(&path->in_watched);
-    else if (flow->silent_time > limits->silence_time && flow->silent_time > path_patience(path))
+    else if (flow->silent_time > net->limits.silence_time &&
+             flow->silent_time > path_patience(path))
         path_cut(path, "it has fallen silent");
 }
 
 void watch_tick(struct progress_thread *thread)
 {
     list_for_each(struct path, path, &thread->watched, in_watched)
-        path_watch(path, &thread->net->limits);
+        path_watch(path, thread->net);
     thread->next_watch =
         list_empty(&thread->watched) ? NEVER : thread->now + thread->net->limits.watch_time;
 }

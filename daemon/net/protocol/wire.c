@@ -109,6 +109,7 @@ static size_t serialize_frame(struct serializer *serializer, struct frame *frame
         serialize_number(serializer, frame->bytes);
         break;
     case FRAME_CANCEL:
+    case FRAME_REST:
         serialize_number(serializer, frame->number);
         break;
     case FRAME_CREDIT:
@@ -119,6 +120,7 @@ static size_t serialize_frame(struct serializer *serializer, struct frame *frame
     case FRAME_REVOKE:
         serialize_number(serializer, frame->net_comm);
         break;
+    case FRAME_PROBE:
     case FRAME_FAREWELL:
         break;
     default:

@@ -16,6 +16,8 @@
  *     ended       link:8 packets received:4 is an answer:4
  *     credit      net comm:8 node:4 bytes:4
  *     revoke      net comm:8
+ *     rest        milliseconds:4
+ *     probe
  *     farewell
  *   chunk         seq:8 round:4 tag:4 sender:2 receiver:2 flags:1 signature:24 bytes:4
  */
@@ -24,7 +26,7 @@
 #include "daemon/net/link.h"
 #include "daemon/net/net.h"
 
-#define WIRE_VERSION 2
+#define WIRE_VERSION 3
 #define WIRE_AUTH_TOKEN_BYTES 16
 #define WIRE_SIGNATURE_BYTES 16
 #define WIRE_LINK_BYTES 8
@@ -76,6 +78,8 @@ enum frame_type {
     FRAME_CREDIT,   /* so much eager data has met its receives */
     FRAME_REVOKE,   /* cancel every CTS of this net comm that came on this link */
     FRAME_ENDED,    /* that other link has ended, and so many of its packets had arrived */
+    FRAME_REST,     /* this link is slow: give it no chunks for so long */
+    FRAME_PROBE,    /* only to be acknowledged */
     FRAME_FAREWELL, /* nothing follows on this link: cut it */
 };
 

@@ -54,6 +54,7 @@ void node_open_with(uint32_t node, const struct net_options *options)
     node_close(node);
     if (net_create(options, &nets[node], &err) != COLL_OK)
         fail_msg("%s", err.text);
+    nets[node]->limits.sample_time = NEVER; /* or a busy machine could decide where chunks go */
     net_addresses[node] = (struct net_address){0};
     memcpy(&net_addresses[node], net_address(nets[node]),
            net_address_length(net_address(nets[node])));

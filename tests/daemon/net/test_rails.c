@@ -21,8 +21,8 @@ static void enter(uint32_t node)
         abort();
 }
 
-/* Runs commands of `ip`, one a line. */
-static bool try_ip(uint32_t node, const char *commands)
+/* Runs commands of `ip` or `tc`, one a line. */
+static bool try_batch(const char *program, uint32_t node, const char *commands)
 {
     int fds[2], status = -1;
     enter(node);
@@ -32,8 +32,9 @@ static bool try_ip(uint32_t node, const char *commands)
     pid_t child = fork();
     if (child == 0) {
         dup2(fds[0], STDIN_FILENO);
-        execlp("ip", "ip", "-batch", "-", NULL);
-        execl("/sbin/ip", "ip", "-batch", "-", NULL);
+        execlp(program, program, "-batch", "-", NULL);
+        if (!chdir("/sbin"))
+            execl(program, program, "-batch", "-", NULL);
         _exit(1);
     }
     close(fds[0]);
@@ -47,7 +48,7 @@ PRINTF_LIKE(2) static void ip(uint32_t node, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(commands, sizeof(commands), format, arguments);
     va_end(arguments);
-    assert_true(try_ip(node, commands));
+    assert_true(try_batch("ip", node, commands));
 }
 
 static bool namespaces_renew(void)
@@ -56,7 +57,7 @@ static bool namespaces_renew(void)
         close_fd(&namespaces[node]);
         if (unshare(CLONE_NEWNET) < 0 ||
             (namespaces[node] = open("/proc/thread-self/ns/net", O_RDONLY)) < 0 ||
-            !try_ip(node, "link set lo up\n"))
+            !try_batch("ip", node, "link set lo up\n"))
             return false;
     }
     return true;
@@ -435,6 +436,60 @@ static void a_cable_that_falls_silent_is_left_and_taken_again(UNUSED void **stat
     expect_shares(pair, 4, 4);
 }
 
+static void a_cable_that_is_plugged_in_late_is_taken(UNUSED void **state)
+{
+    two_cables();
+    for (uint32_t node = 0; node < 2; node++)
+        node_open(node, NULL);
+    ip(0, "route add unreachable 10.2.0.2\n");
+    ip(1, "route add unreachable 10.2.0.1\n");
+    struct pair pair = pair_open(1);
+    poll_until(paths_in(pair.zero, NET_PATH_UP) && paths_in(pair.one, NET_PATH_UP));
+    ip(0, "route del 10.2.0.2\n");
+    ip(1, "route del 10.2.0.1\n");
+    expect_paths_up(pair, 2);
+}
+
+/* Small chunks stay on one rail, so only a probe can find the others out. */
+static void idle_links_end_with_the_one_in_use(UNUSED void **state)
+{
+    two_cables();
+    node_options.tcp_streams = 3;
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, 6);
+    uint32_t home = pair.zero->net_comm->members->home->rail->index;
+    const char *name = net_info(nets[0])->rails[home].name;
+    nets[0]->limits.silence_time = 300 * MILLISECOND;
+    ip(0, "neighbour replace 10.%d.0.2 lladdr 02:00:00:00:00:09 dev %s\n", *name - 'a' + 1, name);
+    expect_delivered(send_to(pair.zero, 1, 1, 8));
+    expect_delivered(receive_from(pair.one, 0, 1, 8));
+    poll_until(paths_in(pair.zero, NET_PATH_UP) == 3);
+}
+
+static void pass_until_usable(struct pair pair, uint32_t rails)
+{
+    for (uint64_t label = 0; pair.one->net_comm->comm_peers[0].peer->usable != rails; label++) {
+        struct parcel *receive = receive_from(pair.one, 0, label, LARGE);
+        expect_delivered(send_to(pair.zero, 1, label, LARGE));
+        expect_delivered(receive);
+        settle();
+    }
+}
+
+/* The receiver chooses, though only the sender can tell. */
+static void a_slow_cable_rests_and_is_tried_again(UNUSED void **state)
+{
+    two_cables();
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, 2);
+    if (!try_batch("tc", 0, "qdisc add dev b root tbf rate 20mbit burst 32k latency 1s\n"))
+        skip();
+    nets[0]->limits.sample_time = 20 * MILLISECOND;
+    pass_until_usable(pair, 1U << rail_named(1, "a"));
+    nets[0]->limits.sample_time = NEVER;
+    pass_until_usable(pair, 3);
+}
+
 static void the_only_cable_may_be_pulled_for_a_while(UNUSED void **state)
 {
     cable("a", "10.1.0.1/24", "10.1.0.2/24");
@@ -468,13 +523,16 @@ int main(UNUSED int argc, char **argv)
         rails_test(a_second_family_serves_when_the_first_is_silent),
         rails_test(slow_rails_are_only_spares),
         rails_test(a_cable_that_falls_silent_is_left_and_taken_again),
+        rails_test(a_cable_that_is_plugged_in_late_is_taken),
+        rails_test(idle_links_end_with_the_one_in_use),
+        rails_test(a_slow_cable_rests_and_is_tried_again),
         rails_test(the_only_cable_may_be_pulled_for_a_while),
     };
     if (provider_is("shm")) {
         puts("skipped: shm has no interfaces");
         return EXIT_SKIPPED;
     }
-    if (!namespaces_renew() || !try_ip(0, "link add type veth\n")) {
+    if (!namespaces_renew() || !try_batch("ip", 0, "link add type veth\n")) {
         puts("skipped: cannot make network namespaces with veth; that takes root and iproute2");
         return EXIT_SKIPPED;
     }
