@@ -217,6 +217,7 @@ static void peer_call(struct peer *peer)
     list_for_each(struct path, path, &peer->paths, in_peer) {
         if (path->state == NET_PATH_NO_ROUTE || path->incoming || (path->live && path->name))
             continue;
+        path->refusals = 0;
         path_schedule(path,
                       path->state == NET_PATH_SPARE ? now + peer->net->limits.spare_time : now);
     }

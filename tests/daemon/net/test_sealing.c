@@ -120,7 +120,8 @@ static struct parcel *pass(uint64_t label, size_t bytes, bool may_be_eager)
     parcel_post(receive);
     parcel_post(send);
     relay_until((send->done_count && receive->done_count) || zero->fault_count || one->fault_count);
-    assert_int_equal(zero->fault_count + one->fault_count, 0);
+    if (zero->fault_count || one->fault_count)
+        fail_msg("%s%s", zero->fault.err.text, one->fault.err.text);
     expect_delivered(send);
     expect_delivered(receive);
     return receive;
