@@ -11,7 +11,7 @@ endfunction()
 
 colld_require(PROTOBUF_C libprotobuf-c libprotobuf-c-dev)
 if(SKBUILD AND NOT COLLD_CLIENT_ONLY) # pip leaves the programs out if it cannot build them.
-  pkg_check_modules(PROGRAMS QUIET libuv libfabric libsystemd hwloc jansson libsodium libcrypto)
+  pkg_check_modules(PROGRAMS QUIET libuv libfabric libsystemd hwloc jansson libsodium libgcrypt)
   if(NOT PROGRAMS_FOUND)
     message(WARNING "Building without the daemon and the tools: see docs/pytorch.md")
     set(COLLD_CLIENT_ONLY ON)
@@ -24,7 +24,7 @@ if(NOT COLLD_CLIENT_ONLY)
   colld_require(HWLOC hwloc libhwloc-dev)
   colld_require(JANSSON jansson libjansson-dev)
   colld_require(SODIUM libsodium libsodium-dev)
-  colld_require(CRYPTO libcrypto libssl-dev)
+  colld_require(GCRYPT libgcrypt libgcrypt20-dev)
   pkg_check_modules(MICROHTTPD QUIET libmicrohttpd>=0.9.71) # optional, and loaded at run time
 endif()
 if(BUILD_TESTING)

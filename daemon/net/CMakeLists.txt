@@ -8,4 +8,4 @@ colld_layer(daemon/net/ofi USES daemon/net LINKS colld_fabric_headers ${CMAKE_DL
 colld_layer(daemon/net/tcp USES daemon/net)
 colld_layer(daemon/net/rails USES daemon/net/interfaces daemon/net/ofi daemon/net/tcp
             LINKS PkgConfig::HWLOC)
-colld_layer(daemon/net/protocol USES daemon/net/rails LINKS PkgConfig::SODIUM PkgConfig::CRYPTO)
+colld_layer(daemon/net/protocol USES daemon/net/rails LINKS PkgConfig::SODIUM PkgConfig::GCRYPT)

@@ -1,17 +1,29 @@
 #include "daemon/net/protocol/seal.h"
 
 #include <endian.h>
-#include <openssl/evp.h>
+#include <gcrypt.h>
+#include <pthread.h>
 #include <sodium.h>
 #include <string.h>
 
+#define CIPHER_KEY_BYTES 16
 #define NONCE_BYTES 12
 #define SIGNED_BYTES (LINK_PRIVATE_DATA_BYTES - WIRE_SIGNATURE_BYTES)
-/* At most 64 GiB, which is well within what AES-GCM is good for. */
+/* At most 64 GiB, which is well within what AES-OCB is good for. */
 #define PACKETS_PER_KEY (1U << 20)
+
+/* Its secure memory would be locked, and is too small for many links. */
+static void gcrypt_start(void)
+{
+    gcry_check_version(NULL);
+    gcry_control(GCRYCTL_DISABLE_SECMEM, 0);
+    gcry_control(GCRYCTL_INITIALIZATION_FINISHED, 0);
+}
 
 bool seal_load(void)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, gcrypt_start);
     return sodium_init() >= 0;
 }
 
@@ -61,10 +73,9 @@ static void seal_derive(const struct seal *seal, const uint8_t *far_hello,
     sodium_memzero(both, sizeof(both));
 }
 
-static bool stream_open(struct seal_stream *stream, bool encrypts)
+static bool stream_open(struct seal_stream *stream)
 {
-    return (stream->cipher = EVP_CIPHER_CTX_new()) &&
-           EVP_CipherInit_ex(stream->cipher, EVP_aes_128_gcm(), NULL, NULL, NULL, encrypts);
+    return !gcry_cipher_open(&stream->cipher, GCRY_CIPHER_AES128, GCRY_CIPHER_MODE_OCB, 0);
 }
 
 bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes)
@@ -78,7 +89,7 @@ bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes)
     seal_derive(seal, far_hello, &seal->in, seal->far_proof);
     seal->has_keys = true;
     seal->is_on = !seal->hello[SEAL_KEY_BYTES] || !far_hello[SEAL_KEY_BYTES];
-    return !seal->is_on || (stream_open(&seal->out, true) && stream_open(&seal->in, false));
+    return !seal->is_on || (stream_open(&seal->out) && stream_open(&seal->in));
 }
 
 bool seal_is_proven(const struct seal *seal, const uint8_t *far_proof, size_t bytes)
@@ -88,21 +99,13 @@ bool seal_is_proven(const struct seal *seal, const uint8_t *far_proof, size_t by
 
 void seal_clear(struct seal *seal)
 {
-    EVP_CIPHER_CTX_free(seal->out.cipher);
-    EVP_CIPHER_CTX_free(seal->in.cipher);
+    gcry_cipher_close(seal->out.cipher);
+    gcry_cipher_close(seal->in.cipher);
     sodium_memzero(seal, sizeof(*seal));
 }
 
-/* A cipher that fails is dropped, so that nothing can pass after it. */
-static void stream_check(struct seal_stream *stream, bool worked)
-{
-    if (worked)
-        return;
-    EVP_CIPHER_CTX_free(stream->cipher);
-    stream->cipher = NULL;
-}
-
-static void stream_begin(struct seal_stream *stream)
+/* The next packet is all that the cipher gets under this nonce. */
+static bool stream_begin(struct seal_stream *stream)
 {
     uint8_t nonce[NONCE_BYTES] = {0}, next[SEAL_KEY_BYTES];
     bool renews = stream->packets % PACKETS_PER_KEY == 0;
@@ -112,41 +115,20 @@ static void stream_begin(struct seal_stream *stream)
         crypto_generichash(next, sizeof(next), NULL, 0, stream->key, sizeof(stream->key));
         memcpy(stream->key, next, sizeof(next));
     }
-    stream_check(stream,
-                 stream->cipher && EVP_CipherInit_ex(stream->cipher, NULL, NULL,
-                                                     renews ? stream->key : NULL, nonce, -1));
+    return (!renews || !gcry_cipher_setkey(stream->cipher, stream->key, CIPHER_KEY_BYTES)) &&
+           !gcry_cipher_setiv(stream->cipher, nonce, sizeof(nonce)) &&
+           !gcry_cipher_final(stream->cipher);
 }
 
-static void stream_add(struct seal_stream *stream, uint8_t *to, const uint8_t *from, size_t bytes)
+bool seal_close(struct seal *seal, uint8_t *data, size_t bytes)
 {
-    stream_check(stream,
-                 stream->cipher &&
-                     (!bytes || EVP_CipherUpdate(stream->cipher, to, &(int){0}, from, (int)bytes)));
-}
-
-void seal_begin(struct seal *seal)
-{
-    stream_begin(&seal->out);
-}
-
-void seal_add(struct seal *seal, uint8_t *to, const uint8_t *from, size_t bytes)
-{
-    stream_add(&seal->out, to, from, bytes);
-}
-
-bool seal_end(struct seal *seal, uint8_t tag[SEAL_TAG_BYTES])
-{
-    EVP_CIPHER_CTX *cipher = seal->out.cipher;
-    return cipher && EVP_CipherFinal_ex(cipher, tag, &(int){0}) &&
-           EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_AEAD_GET_TAG, SEAL_TAG_BYTES, tag) > 0;
+    return stream_begin(&seal->out) &&
+           !gcry_cipher_encrypt(seal->out.cipher, data, bytes, NULL, 0) &&
+           !gcry_cipher_gettag(seal->out.cipher, data + bytes, SEAL_TAG_BYTES);
 }
 
 bool seal_open(struct seal *seal, uint8_t *data, size_t bytes)
 {
-    stream_begin(&seal->in);
-    stream_add(&seal->in, data, data, bytes);
-    EVP_CIPHER_CTX *cipher = seal->in.cipher;
-    return cipher &&
-           EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_AEAD_SET_TAG, SEAL_TAG_BYTES, data + bytes) > 0 &&
-           EVP_CipherFinal_ex(cipher, data + bytes, &(int){0}) > 0;
+    return stream_begin(&seal->in) && !gcry_cipher_decrypt(seal->in.cipher, data, bytes, NULL, 0) &&
+           !gcry_cipher_checktag(seal->in.cipher, data + bytes, SEAL_TAG_BYTES);
 }

@@ -7,8 +7,8 @@
  * never crosses a link.
  *
  * Unless both hellos say that the path is trusted, every later packet is *sealed*: encrypted and
- * authenticated with AES-128-GCM. Its nonce is its place in the stream, so none can be repeated,
- * dropped or moved.
+ * authenticated with AES-128-OCB (RFC 7253). Its nonce is its place in the stream, so none can be
+ * repeated, dropped or moved.
  */
 #pragma once
 
@@ -20,7 +20,7 @@
 #define SEAL_TAG_BYTES 16
 
 struct seal_stream {
-    struct evp_cipher_ctx_st *cipher;
+    struct gcry_cipher_handle *cipher;
     uint8_t key[SEAL_KEY_BYTES];
     uint64_t packets;
 };
@@ -50,11 +50,11 @@ bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes);
 bool seal_is_proven(const struct seal *seal, const uint8_t *far_proof, size_t bytes);
 void seal_clear(struct seal *seal);
 
-/* A packet is sealed in parts, in place or on the way into it. seal_end() is false after an error.
+/*
+ * Encrypts in place, and appends the tag. The cipher may read its input twice, so no client may be
+ * able to change that. After false the link must end.
  */
-void seal_begin(struct seal *seal);
-void seal_add(struct seal *seal, uint8_t *to, const uint8_t *from, size_t bytes);
-bool seal_end(struct seal *seal, uint8_t tag[SEAL_TAG_BYTES]);
+bool seal_close(struct seal *seal, uint8_t *data, size_t bytes);
 
 /* Decrypts in place the bytes that the tag follows. If this is false, they mean nothing. */
 bool seal_open(struct seal *seal, uint8_t *data, size_t bytes);

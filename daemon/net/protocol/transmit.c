@@ -11,18 +11,15 @@
 
 #define MOST_LAZY_FRAMES 8
 #define SMALLEST_PIECE (4 * KIB)
-
-/* From this size on, data is encrypted on its way into the packet, and not copied first. */
-#define SMALLEST_SEALED_APART KIB
 #define PACKET_ROOM (LINK_PACKET_BYTES - SEAL_TAG_BYTES - WIRE_HEADER_BYTES)
 
 _Static_assert(WIRE_PACKET_HEADER_BYTES + NET_EAGER_BYTES <= PACKET_ROOM, "a frame fits a packet");
 
 struct packet {
     struct path *path;
-    uint8_t *data;        /* NULL until a frame needs it */
-    size_t bytes, sealed; /* in it, and how many of them need no more work */
-    struct list ops;      /* that are in it; they are retained once it has left */
+    uint8_t *data; /* NULL until a frame needs it */
+    size_t bytes;
+    struct list ops; /* that are in it; they are retained once it has left */
 };
 
 void transmit_mark_busy(struct path *path)
@@ -82,13 +79,6 @@ void transmit_acknowledge(struct path *path)
     transmit_mark_busy(path);
 }
 
-static void packet_seal_up_to(struct packet *packet, size_t end)
-{
-    uint8_t *start = packet->data + packet->sealed;
-    seal_add(&packet->path->seal, start, start, end - packet->sealed);
-    packet->sealed = end;
-}
-
 static void packet_send(struct packet *packet)
 {
     struct path *path = packet->path;
@@ -98,9 +88,8 @@ static void packet_send(struct packet *packet)
         path->flow.last_with_frames = path->flow.sent;
         watch_start(path);
     }
-    if (path->seal.is_on)
-        packet_seal_up_to(packet, packet->bytes);
-    if (path->seal.is_on && !seal_end(&path->seal, packet->data + packet->bytes))
+    if (path->seal.is_on &&
+        !seal_close(&path->seal, packet->data + WIRE_LINK_BYTES, packet->bytes - WIRE_LINK_BYTES))
         path_cut(path, "the cipher failed");
     else
         path->thread->net->link->send(path->link,
@@ -121,11 +110,8 @@ static bool packet_start(struct packet *packet)
     memcpy(packet->data, &name, sizeof(name));
     memcpy(packet->data + WIRE_LINK_BYTES, &received, sizeof(received));
     packet->bytes = WIRE_PACKET_HEADER_BYTES;
-    packet->sealed = WIRE_LINK_BYTES;
     path->flow.sent++;
     path->flow.owes_acknowledgement = path->flow.acknowledges_now = false;
-    if (path->seal.is_on)
-        seal_begin(&path->seal);
     return true;
 }
 
@@ -137,18 +123,10 @@ static ssize_t packet_reserve(struct packet *packet, size_t bytes)
     return packet->data || packet_start(packet) ? (ssize_t)(PACKET_ROOM - packet->bytes) : -1;
 }
 
-static void packet_add(struct packet *packet, struct frame *frame, const uint8_t *data,
-                       size_t bytes)
+static void packet_add(struct packet *packet, const struct frame *frame)
 {
-    bool apart = packet->path->seal.is_on && bytes >= SMALLEST_SEALED_APART;
-    frame->data = apart || !bytes ? NULL : data;
     packet->bytes +=
         frame_encode(frame, packet->data + packet->bytes, LINK_PACKET_BYTES - packet->bytes);
-    if (!apart)
-        return;
-    packet_seal_up_to(packet, packet->bytes - bytes);
-    seal_add(&packet->path->seal, packet->data + packet->sealed, data, bytes);
-    packet->sealed = packet->bytes;
 }
 
 static struct frame op_frame(const struct op *op)
@@ -160,7 +138,8 @@ static struct frame op_frame(const struct op *op)
                           .cts = op->cts,
                           .number = op->number,
                           .bytes = op->amount,
-                          .link = op->link};
+                          .link = op->link,
+                          .data = op->data};
     if (op->kind != OP_CONTROL)
         frame.type = op->kind == OP_SEND ? FRAME_EAGER : FRAME_CTS;
     return frame;
@@ -180,7 +159,7 @@ static void transmit_pack_frames(struct path *path, struct packet *packet)
             list_append(&packet->ops, &op->message.node);
         }
         struct frame frame = op_frame(op);
-        packet_add(packet, &frame, op->data, bytes);
+        packet_add(packet, &frame);
     }
 }
 
@@ -200,8 +179,9 @@ static bool send_in_pieces(struct op *send, struct packet *packet)
             return false;
         struct frame frame = {.type = FRAME_PIECE,
                               .number = send_number(send),
-                              .bytes = (uint32_t)min_u64(left, (uint64_t)room)};
-        packet_add(packet, &frame, left ? send->data + send->moved : NULL, frame.bytes);
+                              .bytes = (uint32_t)min_u64(left, (uint64_t)room),
+                              .data = left ? send->data + send->moved : NULL};
+        packet_add(packet, &frame);
         send->moved += frame.bytes;
     } while (send->moved < send->chunk.bytes);
     return true;
@@ -255,7 +235,7 @@ static void transmit_flush_path(struct path *path)
         packet_reserve(&packet, 0);
     if (path->thread->stopping && !path->flow.farewell_said && list_empty(&path->frames) &&
         packet_reserve(&packet, 0) >= 0) {
-        packet_add(&packet, &(struct frame){.type = FRAME_FAREWELL}, NULL, 0);
+        packet_add(&packet, &(struct frame){.type = FRAME_FAREWELL});
         path->flow.farewell_said = true;
     }
     packet_send(&packet);

@@ -67,7 +67,7 @@ static void serialize_data(struct serializer *serializer, struct frame *frame, s
         return;
     if (serializer->input)
         frame->data = serializer->input + at;
-    else if (frame->data)
+    else if (bytes)
         memcpy(serializer->output + at, frame->data, bytes);
 }
 

@@ -94,7 +94,7 @@ struct frame {
     struct net_chunk chunk;
     struct cts cts;
     uint32_t number, bytes; /* the last two fields of a piece, of credit or of an end */
-    const void *data;       /* if it is NULL, encoding leaves room for it */
+    const void *data;
 };
 
 /* Returns false if it has too many rails to fit. */

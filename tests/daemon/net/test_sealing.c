@@ -208,9 +208,8 @@ static void handshake(struct seal seals[2], const uint8_t *token, const uint8_t 
 
 static void packet_seal(struct seal *seal, uint8_t packet[1 + SEAL_TAG_BYTES])
 {
-    seal_begin(seal);
-    seal_add(seal, packet, (const uint8_t *)"x", 1);
-    assert_true(seal_end(seal, packet + 1));
+    *packet = 'x';
+    assert_true(seal_close(seal, packet, 1));
 }
 
 static void keys_are_fresh_and_packets_keep_their_places(UNUSED void **state)
