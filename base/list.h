@@ -32,6 +32,18 @@ static inline void list_remove(struct list *node)
     list_init(node);
 }
 
+/* Moves all of the other list's nodes to the end. */
+static inline void list_splice(struct list *list, struct list *other)
+{
+    if (list_empty(other))
+        return;
+    other->next->previous = list->previous;
+    list->previous->next = other->next;
+    other->previous->next = list;
+    list->previous = other->previous;
+    list_init(other);
+}
+
 /* The item after node, whose own node lies at offset within it; NULL at the end. */
 static inline void *list_after(const struct list *list, const struct list *node, size_t offset)
 {

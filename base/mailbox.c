@@ -7,7 +7,8 @@ bool mailbox_init(struct mailbox *mailbox)
 {
     *mailbox = (struct mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,
                                 .fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    list_init(&mailbox->messages);
+    mailbox_share_init(&mailbox->own);
+    list_init(&mailbox->turns);
     return mailbox->fd >= 0;
 }
 
@@ -16,32 +17,78 @@ void mailbox_clear(struct mailbox *mailbox)
     close_fd(&mailbox->fd);
 }
 
-void mailbox_post(struct mailbox *mailbox, struct message *message, void (*run)(struct message *))
+void mailbox_share_init(struct mailbox_share *share)
 {
-    message->run = run;
-    pthread_mutex_lock(&mailbox->lock);
-    list_append(&mailbox->messages, &message->node);
-    if (!atomic_exchange(&mailbox->full, true))
-        eventfd_write(mailbox->fd, 1);
+    list_init(&share->in_turns);
+    list_init(&share->messages);
+    share->is_held = false;
+}
+
+/* Takes note of a change to the share, and unlocks. */
+static void mailbox_settle(struct mailbox *mailbox, struct mailbox_share *share)
+{
+    if (share->is_held || list_empty(&share->messages))
+        list_remove(&share->in_turns);
+    else if (list_empty(&share->in_turns))
+        list_append(share == &mailbox->own ? mailbox->turns.next : &mailbox->turns,
+                    &share->in_turns);
+    bool full = !list_empty(&mailbox->turns);
+    if (atomic_exchange(&mailbox->full, full) != full)
+        full ? eventfd_write(mailbox->fd, 1) : eventfd_read(mailbox->fd, &(eventfd_t){0});
     pthread_mutex_unlock(&mailbox->lock);
 }
 
-bool mailbox_drain(struct mailbox *mailbox)
+void mailbox_post_to(struct mailbox *mailbox, struct mailbox_share *share, struct message *message,
+                     void (*run)(struct message *))
+{
+    share = share ? share : &mailbox->own;
+    message->run = run;
+    pthread_mutex_lock(&mailbox->lock);
+    list_append(&share->messages, &message->node);
+    mailbox_settle(mailbox, share);
+}
+
+void mailbox_post(struct mailbox *mailbox, struct message *message, void (*run)(struct message *))
+{
+    mailbox_post_to(mailbox, NULL, message, run);
+}
+
+void mailbox_repeat(struct mailbox *mailbox, struct mailbox_share *share, struct message *message)
+{
+    pthread_mutex_lock(&mailbox->lock);
+    list_append(share->messages.next, &message->node);
+    mailbox_settle(mailbox, share);
+}
+
+void mailbox_hold(struct mailbox *mailbox, struct mailbox_share *share, bool is_held)
+{
+    pthread_mutex_lock(&mailbox->lock);
+    share->is_held = is_held;
+    mailbox_settle(mailbox, share);
+}
+
+static struct message *mailbox_take(struct mailbox *mailbox)
 {
     if (!atomic_load_explicit(&mailbox->full, memory_order_relaxed))
-        return false;
-    struct list batch;
-    eventfd_t ignored;
+        return NULL;
     pthread_mutex_lock(&mailbox->lock);
-    list_append(&mailbox->messages, &batch); /* It takes the old head's place. */
-    list_remove(&mailbox->messages);
-    atomic_store(&mailbox->full, false);
-    eventfd_read(mailbox->fd, &ignored);
-    pthread_mutex_unlock(&mailbox->lock);
-    list_for_each(struct message, message, &batch, node) {
-        list_remove(&message->node);
+    struct mailbox_share *share = CONTAINER_OF(mailbox->turns.next, struct mailbox_share, in_turns);
+    struct message *message = CONTAINER_OF(share->messages.next, struct message, node);
+    list_remove(&message->node);
+    list_remove(&share->in_turns);
+    mailbox_settle(mailbox, share);
+    return message;
+}
+
+bool mailbox_drain(struct mailbox *mailbox, uint64_t nanoseconds)
+{
+    struct message *message = mailbox_take(mailbox);
+    if (!message)
+        return false;
+    uint64_t start = clock_now();
+    do
         message->run(message);
-    }
+    while (clock_now() - start < nanoseconds && (message = mailbox_take(mailbox)));
     return true;
 }
 

@@ -22,9 +22,6 @@
 
 #include <string.h>
 
-/* What one user's queries may take of one iteration of the loop: heartbeats must get through. */
-#define MOST_QUERY_TIME (100 * MILLISECOND)
-
 /* Plain text, so that the library needs no JSON parser. */
 static void coordinator_query(struct session *session, uint64_t rpc_id, UNUSED const char *argument)
 {
@@ -95,32 +92,6 @@ static void dispatch_topic(struct session *session, uint64_t rpc_id, const Colld
     }
     session_refuse(session, rpc_id,
                    &(struct error){COLL_ERR_UNSUPPORTED, "colld does not know this topic"});
-}
-
-static uint64_t thread_time(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
-}
-
-/* Limits each user's time, since a query costs little to send and milliseconds to answer. */
-static void dispatch_query(struct session *session, const Colld__Rpc *rpc)
-{
-    static const struct error too_many = {COLL_ERR_LIMIT,
-                                          "this user has sent colld too many queries at once"};
-    struct account *account = session->account;
-    if (account->query_loop_time != uv_now(&service.loop)) {
-        account->query_loop_time = uv_now(&service.loop);
-        account->query_time = 0;
-    }
-    if (account->query_time > MOST_QUERY_TIME && !session->admin) {
-        session_refuse(session, rpc->id, &too_many);
-        return;
-    }
-    uint64_t start = thread_time();
-    dispatch_topic(session, rpc->id, rpc->query);
-    account->query_time += thread_time() - start;
 }
 
 static void refuse_protocol(struct session *session, uint64_t rpc_id, struct release release)
@@ -200,7 +171,7 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
         pools_add(session, rpc->id, rpc->add_pool);
         break;
     case COLLD__RPC__BODY_QUERY:
-        dispatch_query(session, rpc);
+        dispatch_topic(session, rpc->id, rpc->query);
         break;
     case COLLD__RPC__BODY_HELLO:
         session_expel(session, COLL_ERR_INVALID, "it said hello twice");

@@ -71,6 +71,7 @@ static void lifecycle_restart(void)
 static void settings_apply(const struct config *config)
 {
     log_set_level((int)config->log_level);
+    quotas_read_system_limits();
     quota_set(QUOTA_CONNECTIONS, config->user_connections);
     quota_set(QUOTA_COMMUNICATORS, config->user_communicators);
     quota_set(QUOTA_REGIONS, config->user_regions);
@@ -179,16 +180,17 @@ static void on_answer(uint64_t communicator, const Colld__Peer__Answer *answer)
     traces_take_answer(answer);
 }
 
-static void on_session_ended(struct session *session)
+static bool session_shed(struct session *session)
 {
-    memberships_end(session);
-    memory_clear(session);
+    if (memberships_end_newest(session) || memory_drop_some(session))
+        return true;
     stack_socket_close(session);
+    return false;
 }
 
 static bool lifecycle_start(const struct config *config)
 {
-    static const struct session_handler handler = {dispatch_rpc, on_session_ended};
+    static const struct session_handler handler = {dispatch_rpc, session_shed};
     static const struct comm_observer observer = {.join_failed = on_join_failed,
                                                   .opened = on_communicator_opened,
                                                   .failed = on_communicator_failed,

@@ -10,10 +10,15 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #define MOST_SAMPLES (4 * MIB)
 #define IDLE_CLIENTS 1000
 #define IDLE_REPEATS 5
+#define OTHER_USER 54321
+#define BUSY_BYTES (4 * MIB)
+#define MOST_BUSY 32
+#define DOOMED_COMMUNICATORS 4000
 
 struct load {
     uint64_t bytes; /* 0 for no job */
@@ -180,10 +185,116 @@ static void bench_idle(struct test_rank *self)
                quantile(rates[idle], IDLE_REPEATS, 0.5));
 }
 
+/* Ranks 2 and 3 get a client of another user. The first join makes the coordinator known. */
+static struct test_rank job_of_user(struct test_rank *self)
+{
+    struct test_rank job = {.client = self->client, .rank = self->rank % 2, .size = 2};
+    if (geteuid())
+        check_skip("only root can act as two users");
+    CHECK(chmod(world->folder, 0711) == 0);
+    if (self->rank < 2)
+        return job;
+    CHECK(seteuid(OTHER_USER) == 0);
+    CHECK_OK(coll_connect(rank_daemon(self)->socket, &job.client));
+    CHECK(seteuid(0) == 0);
+    return job;
+}
+
+/* Keeps so many communicators busy until the other job has been measured. Returns its own GB/s. */
+static double crowd_run(struct test_rank *self, struct test_rank job, int count)
+{
+    coll_comm *comms[MOST_BUSY];
+    coll_request *requests[MOST_BUSY] = {0};
+    int32_t *buffers[MOST_BUSY];
+    for (int i = 0; i < count; i++) {
+        CHECK_OK(rank_join(&job, "crowd", NULL));
+        comms[i] = job.comm;
+        CHECK_OK(coll_mem_alloc(job.client, BUSY_BYTES, COLL_HOST, (void **)&buffers[i]));
+        CHECK_OK(coll_allreduce(comms[i], buffers[i], buffers[i], BUSY_BYTES / 4, COLL_INT32,
+                                COLL_MAX, NULL));
+    }
+    rank_meet(self);
+    uint64_t start = clock_now(), calls = 0;
+    for (int i = 0, left = count; left; i = (i + 1) % count) {
+        coll_call call = {.size = sizeof call, .request = &requests[i]};
+        if (!comms[i])
+            continue;
+        if (requests[i])
+            CHECK_OK(coll_request_wait(requests[i]));
+        if (*buffers[i]) {
+            CHECK_OK(coll_comm_leave(comms[i]));
+            CHECK_OK(coll_mem_free(job.client, buffers[i]));
+            comms[i] = NULL;
+            left--;
+            continue;
+        }
+        *buffers[i] = !shared->measuring;
+        calls++;
+        CHECK_OK(coll_allreduce(comms[i], buffers[i], buffers[i], BUSY_BYTES / 4, COLL_INT32,
+                                COLL_MAX, &call));
+    }
+    return (double)(calls * BUSY_BYTES) / (double)(clock_now() - start);
+}
+
+static void bench_crowd(struct test_rank *self)
+{
+    struct test_rank job = job_of_user(self);
+    for (int row = 0; row < 4; row++) {
+        int count = row % 2 ? MOST_BUSY : 1;
+        uint64_t bytes = row < 2 ? KIB : BUSY_BYTES;
+        if (self->rank < 2)
+            job_run(self, (struct load){bytes, 1});
+        else
+            shared->results[1].gigabytes_per_second = crowd_run(self, job, count);
+        rank_meet(self);
+        if (!self->rank)
+            printf("  %4lu KiB: median %7.1f us, p99 %7.1f us, %5.2f GB/s; beside another user's "
+                   "%2d at %.2f GB/s\n",
+                   bytes / KIB, shared->results[0].median, shared->results[0].p99,
+                   shared->results[0].gigabytes_per_second, count,
+                   shared->results[1].gigabytes_per_second);
+        rank_meet(self);
+    }
+    if (self->rank >= 2)
+        coll_disconnect(job.client);
+}
+
+/* Each step is a job's whole life, and so needs every thread of the daemon. */
+static void steps_measure(struct test_rank *job)
+{
+    uint64_t start = clock_now(), longest = 0, steps = 0;
+    for (bool over = false; !over; steps++) {
+        uint64_t before = clock_now();
+        float *buffer;
+        CHECK_OK(rank_join(job, "step", NULL));
+        CHECK_OK(coll_mem_alloc(job->client, KIB, COLL_HOST, (void **)&buffer));
+        over = job_call(job, buffer, buffer + 2, 2, before - start > duration);
+        CHECK_OK(coll_mem_free(job->client, buffer));
+        rank_leave(job);
+        longest = max_u64(longest, clock_now() - before);
+    }
+    if (!job->rank)
+        printf("  beside the death of %d communicators: %lu short jobs, the longest %.1f ms\n",
+               DOOMED_COMMUNICATORS, steps, (double)longest / MILLISECOND);
+}
+
+static void bench_death(struct test_rank *self)
+{
+    struct test_rank job = job_of_user(self);
+    for (int i = 0; self->rank >= 2 && i < DOOMED_COMMUNICATORS; i++)
+        CHECK_OK(rank_join(&job, "doomed", NULL));
+    rank_meet(self);
+    if (self->rank >= 2)
+        rank_die(self);
+    steps_measure(&job);
+}
+
 static const struct test benchmarks[] = {
     {"bulk", bench_bulk, "AAAA abab", TEST_UNJOINED},
     {"small", bench_small, "AAAA abab", TEST_UNJOINED},
     {"idle", bench_idle, "AAAA abab", TEST_UNJOINED},
+    {"crowd", bench_crowd, "AAAA abab", 0},
+    {"death", bench_death, "AAAA abab", 0},
     {0},
 };
 

@@ -6,16 +6,31 @@
 #include "daemon/comm/shrink_client.h"
 #include "daemon/comm/stall.h"
 #include "daemon/core/log.h"
+#include "daemon/core/worker.h"
 #include "daemon/device/host.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>
 
+/* What the daemon holds for each member, and touches of its part of the shm segment, at least. */
+#define MEMBER_BYTES (48 * KIB)
+#define BYTES_PER_RANK 48 /* in the rank map, and for shrinks and leaves */
+
 static struct list communicators = {&communicators, &communicators};
+static struct hash_table by_id; /* made with the first */
 
 const struct list *communicators_all(void)
 {
     return &communicators;
+}
+
+struct communicator *communicator_find(const struct coord_conn *coord_conn, uint64_t id)
+{
+    for (struct hash_node *node = NULL;
+         by_id.buckets && (node = hash_table_find(&by_id, id, node));)
+        if (CONTAINER_OF(node, struct communicator, by_id)->coord_conn == coord_conn)
+            return CONTAINER_OF(node, struct communicator, by_id);
+    return NULL;
 }
 
 void communicator_tell(struct communicator *communicator, Colld__Peer__Message__BodyCase body_case,
@@ -26,16 +41,18 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
                           body);
 }
 
-void communicator_free(struct communicator *communicator)
+/* On the worker thread, since the shm segment's pages may go with it. */
+static void communicator_destroy(struct message *message)
 {
+    struct communicator *communicator = CONTAINER_OF(message, struct communicator, release);
     struct rank_map *rank_map = &communicator->rank_map;
-    shrink_client_free(communicator->shrink_client);
-    network_release(&communicator->network_hold);
     shm_unmap(&rank_map->shm);
     close_fd(&communicator->shm_fd);
     close_fd(&rank_map->doorbell);
     close_fd(&rank_map->net_doorbell);
-    pools_clear(&communicator->pools);
+    charge_refund(&communicator->for_memory);
+    charge_refund(&communicator->for_fds);
+    charge_refund(&communicator->for_mapping);
     free(rank_map->net_members);
     placement_clear(&rank_map->placement);
     free(rank_map->nodes);
@@ -46,6 +63,14 @@ void communicator_free(struct communicator *communicator)
     free(communicator->takeover.left);
     free(communicator->takeover.leaves);
     free(communicator);
+}
+
+void communicator_free(struct communicator *communicator)
+{
+    shrink_client_free(communicator->shrink_client);
+    network_release(&communicator->network_hold);
+    pools_clear(&communicator->pools);
+    worker_post_for(communicator->rank_map.account, &communicator->release, communicator_destroy);
 }
 
 void communicator_fail(struct communicator *communicator, const struct error *err, bool spread)
@@ -172,6 +197,7 @@ void communicator_release(struct communicator *communicator)
                       &(Colld__Peer__Closed)COLLD__PEER__CLOSED__INIT);
     list_remove(&communicator->of_coord_conn);
     list_remove(&communicator->node);
+    hash_table_remove(&by_id, &communicator->by_id);
     comm_observer->ended(communicator);
     communicator->coord_conn = NULL;
     communicator->closing = true;
@@ -207,6 +233,11 @@ static char *communicator_home(const struct communicator *communicator)
         if (*client->candidates[node].address)
             return client->candidates[node].address;
     return communicator->coord_conn->coordinator;
+}
+
+static uint32_t doorbell_count(const struct rank_map *rank_map)
+{
+    return rank_map->placement.node_count > 1 ? 2 : 1;
 }
 
 static void communicator_start(struct communicator *communicator, const Colld__Peer__Start *start)
@@ -252,6 +283,9 @@ static void communicator_start(struct communicator *communicator, const Colld__P
                 communicator->memberships[member], &joined,
                 (int[]){communicator->shm_fd, rank_map->doorbell, rank_map->net_doorbell});
     close_fd(&communicator->shm_fd);
+    charge_refund(&communicator->for_fds);
+    charge_adopt(&communicator->for_fds, rank_map->account, QUOTA_DESCRIPTORS,
+                 doorbell_count(rank_map));
 }
 
 static bool communicator_note_leave_event(struct communicator *communicator,
@@ -351,6 +385,23 @@ static bool communicator_add_net_members(struct communicator *communicator)
     return rank_map->net_doorbell >= 0 && rank_map->net_members;
 }
 
+static coll_status communicator_charge(struct communicator *communicator, struct error *err)
+{
+    const struct rank_map *rank_map = &communicator->rank_map;
+    const struct placement *placement = &rank_map->placement;
+    uint64_t for_queues = op_queue_count(placement->size) *
+                          (sizeof(struct queue_head) + sizeof(struct kernel_progress));
+    uint64_t bytes =
+        placement_members(placement, rank_map->self) * (MEMBER_BYTES + for_queues) +
+        (uint64_t)placement->size * BYTES_PER_RANK +
+        placement->node_count * (sizeof(struct rank_map_node) + sizeof(struct net_address));
+    if (charge_take(&communicator->for_memory, rank_map->account, QUOTA_HOST_MEMORY, bytes, err) ||
+        charge_take(&communicator->for_fds, rank_map->account, QUOTA_DESCRIPTORS,
+                    1 + doorbell_count(rank_map), err))
+        return err->status;
+    return charge_take(&communicator->for_mapping, rank_map->account, QUOTA_MAPPINGS, 1, err);
+}
+
 coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
                               struct error *err)
 {
@@ -358,14 +409,16 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
                                                          on_departed, on_closed};
     struct rank_map *rank_map = &communicator->rank_map;
     uint32_t members = (uint32_t)form->n_join_ids, size = (uint32_t)form->n_node_of_rank;
-    if (host_create_file("colld-shm", shm_bytes(members, size), &communicator->shm_fd, err) ||
+    if (communicator_charge(communicator, err) ||
+        host_create_file("colld-shm", shm_bytes(members, size), &communicator->shm_fd, err) ||
         shm_map(&rank_map->shm, communicator->shm_fd, members, size, err))
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     communicator->shrink_client = shrink_client_new(communicator, form);
     communicator->takeover.left = calloc(size, sizeof(bool));
     communicator->takeover.leaves = calloc(members, sizeof(struct leave_event *));
-    if (rank_map->doorbell < 0 || !communicator->takeover.left || !communicator->takeover.leaves ||
+    if (rank_map->doorbell < 0 || (!by_id.buckets && !hash_table_init(&by_id)) ||
+        !communicator->takeover.left || !communicator->takeover.leaves ||
         !communicator_add_net_members(communicator) || !communicator->shrink_client ||
         !(communicator->engine_comm = engine_comm_open(rank_map, &listener, communicator)))
         return error_set(err, COLL_ERR_NO_MEMORY,
@@ -376,6 +429,7 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
     service_hold();
     communicator->staying = members;
     list_append(&communicators, &communicator->node);
+    hash_table_insert(&by_id, &communicator->by_id, rank_map->id);
     comm_observer->opened(communicator);
     list_append(&communicator->coord_conn->communicators, &communicator->of_coord_conn);
     for (uint32_t member = 0; member < members; member++)

@@ -6,12 +6,14 @@
  */
 #pragma once
 
+#include "base/hash_table.h"
 #include "daemon/comm/membership.h"
 #include "daemon/comm/takeover.h"
 #include "daemon/engine/engine_comm.h"
 
 struct communicator {
     struct list node, of_coord_conn;
+    struct hash_node by_id;
     struct coord_conn *coord_conn; /* NULL once that is lost */
     struct network_hold network_hold;
     struct rank_map rank_map;
@@ -22,6 +24,8 @@ struct communicator {
     char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
     struct labels labels;          /* only the texts; the rank map has the global ranks */
     uid_t user;
+    struct charge for_memory, for_fds, for_mapping;
+    struct message release;
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int shm_fd;                /* until the members have it */
     bool prepared, started, closing;
@@ -55,6 +59,9 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
 void communicator_release(struct communicator *communicator);
 
 const struct list *communicators_all(void);
+
+/* NULL if there is none, or its last rank has gone. */
+struct communicator *communicator_find(const struct coord_conn *coord_conn, uint64_t id);
 
 /* Sends to the coordinator, unless that is lost. */
 void communicator_tell(struct communicator *communicator, Colld__Peer__Message__BodyCase body_case,

@@ -50,8 +50,15 @@ void coord_conn_explain(const struct coord_conn *coord_conn, char *text, size_t 
                     *coord_conn->coordinator ? coord_conn->coordinator : service.node);
 }
 
+static void coord_conn_refund(struct coord_conn *coord_conn)
+{
+    charge_refund(&coord_conn->for_call);
+    charge_refund(&coord_conn->for_fd);
+}
+
 static void coord_conn_free(struct coord_conn *coord_conn, const struct error *err)
 {
+    coord_conn_refund(coord_conn);
     control_conn_close(&coord_conn->conn);
     connector_cancel(coord_conn->connector);
     list_remove(&coord_conn->waiter.node);
@@ -116,6 +123,7 @@ static bool coord_conn_merge(struct coord_conn *coord_conn)
 static void on_authenticated(struct control_conn *conn)
 {
     struct coord_conn *coord_conn = CONTAINER_OF(conn, struct coord_conn, conn);
+    coord_conn_refund(coord_conn);
     if (!conn->remote || !coord_conn_merge(coord_conn))
         coord_conn_send_joins(coord_conn);
 }
@@ -156,10 +164,8 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
         roll_call_answer(conn, message->roll_call);
         return true;
     }
-    list_for_each(struct communicator, communicator, &coord_conn->communicators, of_coord_conn)
-        if (communicator->rank_map.id == message->communicator)
-            return communicator_receive(communicator, message);
-    return true;
+    struct communicator *communicator = communicator_find(coord_conn, message->communicator);
+    return !communicator || communicator_receive(communicator, message);
 }
 
 /* `tried` is false if no packet was sent, so that the reason tells nothing of the network. */
@@ -172,8 +178,10 @@ static void coord_conn_fail(struct coord_conn *coord_conn, const char *why, bool
     else
         error_format(&err, COLL_ERR_NETWORK, "cannot reach the coordinator at %s: %s",
                      coord_conn->coordinator, why);
-    if (!list_empty(&coord_conn->memberships)) /* Communicators log their own failures. */
-        log_line(LOG_NOTICE, "%s", err.text);
+    const struct membership *first =
+        list_first(&coord_conn->memberships, struct membership, join.of_coord_conn);
+    if (first) /* Communicators log their own failures. */
+        log_for(first->session->user, LOG_NOTICE, "%s", err.text);
     list_for_each(struct membership, membership, &coord_conn->memberships, join.of_coord_conn)
         if (tried && !coord_conn->conn.is_daemon && !membership->shrink.from)
             membership_miss_coordinator(membership, &err);
@@ -302,6 +310,17 @@ struct coord_conn *coord_conn_get_to(const char *coordinator, uint64_t callee, s
         return coord_conn;
     coord_conn_free(coord_conn, err);
     return NULL;
+}
+
+coll_status coord_conn_charge(struct coord_conn *coord_conn, struct account *account,
+                              struct error *err)
+{
+    if (!coord_conn->connector || coord_conn->for_fd.account || in_use(&coord_conn->conn) ||
+        (!charge_take(&coord_conn->for_call, account, QUOTA_CALLS_OUT, 1, err) &&
+         !charge_take(&coord_conn->for_fd, account, QUOTA_DESCRIPTORS, 1, err)))
+        return COLL_OK;
+    coord_conn_free(coord_conn, err);
+    return err->status;
 }
 
 void coord_conns_close(void)

@@ -13,7 +13,8 @@ struct coord_conn {
     struct list node;
     char *coordinator; /* as a client wrote it; empty for this daemon's own */
     struct connector *connector;
-    uint64_t woken; /* when a join last found it unused */
+    struct charge for_call, for_fd; /* to the first user who asked, until a daemon answers */
+    uint64_t woken;                 /* when a join last found it unused */
     struct network_waiter waiter;
     bool was_ready;
     uint64_t callee;         /* the process that it asks for, or 0 */
@@ -27,6 +28,10 @@ struct coord_conn *coord_conn_get(const char *coordinator, struct error *err);
 
 /* The same, to that process of the daemon for as long as it is there. */
 struct coord_conn *coord_conn_get_to(const char *coordinator, uint64_t callee, struct error *err);
+
+/* For a join that is about to use it. If this fails, it may be gone. */
+coll_status coord_conn_charge(struct coord_conn *coord_conn, struct account *account,
+                              struct error *err);
 
 /* Whether a daemon has proved itself at that address, and is still connected. */
 bool coord_conn_is_known(const char *coordinator);

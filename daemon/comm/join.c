@@ -159,7 +159,7 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
 {
     static uint64_t last_handle;
     struct error err = out_of_memory;
-    const struct membership *parent = join->shrink ? NULL : membership_find(session, join->parent);
+    struct membership *parent = join->shrink ? NULL : membership_find(session, join->parent);
     struct coord_conn *coord_conn = join->vacancies ? NULL : membership_split_coord_conn(parent);
     struct charge charge = {0};
     bool restricted = !coord_conn && join_is_restricted(session, join);
@@ -171,7 +171,8 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
          !egress_check(join->coordinator, &err)) &&
         (!restricted || (unreached = strdup(join->coordinator))) &&
         !charge_take(&charge, session->account, QUOTA_COMMUNICATORS, 1, &err) &&
-        (join->shrink || coord_conn || (coord_conn = coord_conn_get(join->coordinator, &err)));
+        (join->shrink || coord_conn || (coord_conn = coord_conn_get(join->coordinator, &err))) &&
+        (!coord_conn || !coord_conn_charge(coord_conn, session->account, &err));
     struct membership *membership = valid ? malloc(sizeof *membership) : NULL;
     if (!membership) {
         comm_observer->join_failed(session->user, err.status);
@@ -192,6 +193,8 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
     if (!join->shrink && !membership_is_split(membership))
         membership_keep_request(membership, join);
     list_init(&membership->join.of_coord_conn);
+    if (parent)
+        parent->is_parent = true;
     if (parent && join->vacancies && !join->repair)
         labels_extend(&membership->labels, parent->communicator->rank_map.global_ranks,
                       parent->size, join->size);

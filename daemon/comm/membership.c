@@ -76,9 +76,10 @@ void membership_bind(struct membership *membership, struct communicator *communi
     membership_attach(membership, NULL);
     membership->communicator = communicator;
     membership->member = member;
-    const struct membership *origin = membership_origin(membership);
+    struct membership *origin = membership_origin(membership);
     if (!origin)
         return;
+    origin->is_fallback = true;
     membership->fallback = origin->communicator->err.status ? origin->handle : origin->fallback;
     shrink_client_note_proposal(origin->communicator->shrink_client);
     list_for_each(struct membership, earlier, &membership->session->memberships, of_session)
@@ -103,9 +104,10 @@ static void membership_close(struct membership *membership, bool died)
     else if (!died && membership->communicator &&
              (membership_origin(membership) || membership->fallback))
         membership_note_move(membership); /* It may go on from an old one. */
-    list_for_each(struct membership, later, &membership->session->memberships, of_session)
-        if (later->fallback == membership->handle)
-            later->fallback = membership->fallback;
+    if (membership->is_fallback)
+        list_for_each(struct membership, later, &membership->session->memberships, of_session)
+            if (later->fallback == membership->handle)
+                later->fallback = membership->fallback;
     membership_withdraw(membership, 0);
     membership_attach(membership, NULL);
     list_remove(&membership->of_session);
@@ -129,11 +131,13 @@ void membership_end(struct membership *membership, bool died)
  * Ending one membership may refuse, and so end, others. The newest goes first, because the one that
  * it grows from must tell its shrink agreement what has become of it.
  */
-void memberships_end(struct session *session)
+bool memberships_end_newest(struct session *session)
 {
-    while (!list_empty(&session->memberships))
-        membership_end(CONTAINER_OF(session->memberships.previous, struct membership, of_session),
-                       true);
+    if (list_empty(&session->memberships))
+        return false;
+    membership_end(CONTAINER_OF(session->memberships.previous, struct membership, of_session),
+                   true);
+    return true;
 }
 
 /* It has not joined, so it cannot be shrinking to another. */
@@ -380,7 +384,7 @@ static void on_connect_timeout(uv_timer_t *timer)
         if (membership->join.coord_conn) { /* One that has failed has logged why. */
             char cause[ERROR_TEXT_SIZE] = "";
             coord_conn_explain(membership->join.coord_conn, cause, sizeof cause);
-            log_line(LOG_NOTICE, "%s", cause);
+            log_for(membership->session->user, LOG_NOTICE, "%s", cause);
         }
         membership_explain(membership, err.text, sizeof err.text);
         membership_refuse(membership, &err);
@@ -405,6 +409,8 @@ void membership_start_timer(struct membership *membership, uint64_t left_ms)
 
 void membership_orphan_joins(const struct membership *parent)
 {
+    if (!parent->is_parent)
+        return;
     list_for_each(struct membership, child, &parent->session->memberships, of_session) {
         if (child->join.parent != parent->handle || child->communicator ||
             child->join.parent_error ||
@@ -418,6 +424,8 @@ void membership_orphan_joins(const struct membership *parent)
 
 struct membership *membership_find(const struct session *session, uint64_t handle)
 {
+    if (!handle)
+        return NULL;
     list_for_each(struct membership, membership, &session->memberships, of_session)
         if (membership->handle == handle && membership->joined)
             return membership;

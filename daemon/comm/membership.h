@@ -74,7 +74,8 @@ struct membership {
     char gpu_pci_address[NET_PCI_BYTES];
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
     /* Of the communicators that this one descends from, the last that had failed by then; or 0. */
-    uint64_t fallback; /* a handle */
+    uint64_t fallback;           /* a handle */
+    bool is_parent, is_fallback; /* another has named it so; this only saves searches */
     struct member_notes notes;
 
     struct membership_join join;
@@ -149,8 +150,8 @@ void membership_orphan_joins(const struct membership *parent);
 
 void membership_end(struct membership *membership, bool died);
 
-/* The session has ended, so all its ranks count as dead. */
-void memberships_end(struct session *session);
+/* The session has ended, so its ranks count as dead. Returns false if none was left. */
+bool memberships_end_newest(struct session *session);
 
 /* The first finds only those that have joined; the second only those that wait. */
 struct membership *membership_find(const struct session *session, uint64_t handle);

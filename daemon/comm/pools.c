@@ -18,6 +18,7 @@ struct pool {
     struct region *region; /* which pays for the memory */
     void *mapping;         /* of its own, since the net may keep the addresses */
     struct net_pool *registered;
+    struct charge for_mapping;
     struct message release;
 };
 
@@ -37,8 +38,11 @@ static void pool_release(struct message *message)
 {
     struct pool *pool = CONTAINER_OF(message, struct pool, release);
     bool is_quiet = net_pool_destroy(pool->registered);
-    if (is_quiet && pool->mapping)
+    if (is_quiet && pool->mapping) {
+        host_empty_mapping(pool->mapping, pool->region->bytes);
         munmap(pool->mapping, pool->region->bytes);
+    }
+    charge_refund(&pool->for_mapping);
     if (is_quiet || pool->mapping)
         region_drop(pool->region);
     free(pool);
@@ -70,10 +74,15 @@ static void pool_register(struct work_item *work_item)
 
 /* --- On the control loop --- */
 
+static void pool_drop(struct pool *pool)
+{
+    worker_post_for(region_account(pool->region), &pool->release, pool_release);
+}
+
 void pools_clear(struct list *pools)
 {
     list_for_each(struct pool, pool, pools, in_communicator)
-        worker_post(&pool->release, pool_release);
+        pool_drop(pool);
     list_init(pools);
 }
 
@@ -127,7 +136,7 @@ static void pool_conclude(struct work_item *work_item)
         if (communicator)
             error_format(&err, request->err.status, "node %s: %s", service.node, request->err.text);
         session_refuse(request->base.session, request->base.rpc_id, &err);
-        worker_post(&pool->release, pool_release);
+        pool_drop(pool);
     }
     if (request->on_gpu) {
         network_note_gpu_attempt(request->err.status ? request->err.text : "");
@@ -193,12 +202,15 @@ static struct pool *pool_new(struct session *session, const Colld__AddPool *add,
         add->gpu_bytes ? region_for_gpu(membership_find(session, add->handle), add->gpu_bytes, err)
                        : region_on_host(session, add->region, err);
     struct pool *pool = region ? calloc(1, sizeof *pool) : NULL;
-    if (pool)
+    if (pool && !charge_take(&pool->for_mapping, session->account, QUOTA_MAPPINGS, 1, err)) {
         pool->region = region;
-    else if (region)
+        return pool;
+    }
+    if (region && !pool)
         *err = out_of_memory;
-    region_drop(pool ? NULL : region);
-    return pool;
+    region_drop(region);
+    free(pool);
+    return NULL;
 }
 
 void pools_add(struct session *session, uint64_t rpc_id, const Colld__AddPool *add)
@@ -211,7 +223,7 @@ void pools_add(struct session *session, uint64_t rpc_id, const Colld__AddPool *a
     }
     struct pool_request *request = pending_rpc_new(session, rpc_id, sizeof *request);
     if (!request) {
-        worker_post(&pool->release, pool_release);
+        pool_drop(pool);
         return;
     }
     const struct membership *membership = membership_find(session, add->handle);

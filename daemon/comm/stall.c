@@ -137,10 +137,11 @@ static void membership_look_at_join(struct membership *membership, uint64_t now)
     notes->since = notes->since ? notes->since : now;
     uint64_t waited_ms = (now - notes->since) / MILLISECOND;
     if (!membership->join.spare && membership_is_overdue(membership, waited_ms))
-        log_line(LOG_WARNING, "%s \"%s\" has stalled for %llu ms on %s: see `colld-ctl doctor`",
-                 membership->shrink.from ? "shrink of" : "join", membership_title(membership),
-                 (unsigned long long)waited_ms,
-                 RANK_NAME(membership->labels.global_ranks, membership->rank));
+        log_for(membership->session->user, LOG_WARNING,
+                "%s \"%s\" has stalled for %llu ms on %s: see `colld-ctl doctor`",
+                membership->shrink.from ? "shrink of" : "join", membership_title(membership),
+                (unsigned long long)waited_ms,
+                RANK_NAME(membership->labels.global_ranks, membership->rank));
 }
 
 static void membership_look(struct membership *membership, uint64_t now)

@@ -51,6 +51,7 @@ static void on_closed(uv_handle_t *handle)
 void comm_node_leave(struct comm_node *comm_node)
 {
     list_remove(&comm_node->of_node_conn);
+    hash_table_remove(&comm_node->node_conn->comm_nodes_by_id, &comm_node->by_id);
     comm_node->node_conn = NULL;
     comm_node->coord_comm->present--;
     coord_comm_close_if_unused(comm_node->coord_comm);
@@ -86,6 +87,7 @@ struct comm_node *coord_comm_add_node(struct coord_comm *comm, uint32_t node,
     struct comm_node *comm_node = &comm->comm_nodes[node];
     *comm_node = (struct comm_node){.node_conn = node_conn, .coord_comm = comm};
     list_append(&node_conn->comm_nodes, &comm_node->of_node_conn);
+    hash_table_insert(&node_conn->comm_nodes_by_id, &comm_node->by_id, comm->id);
     comm->present++;
     return comm_node;
 }

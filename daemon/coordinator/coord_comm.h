@@ -11,6 +11,7 @@
 /* One node's part in a coord comm. */
 struct comm_node {
     struct list of_node_conn;
+    struct hash_node by_id;
     struct node_conn *node_conn; /* NULL once the node has left */
     struct coord_comm *coord_comm;
     bool prepared;

@@ -38,6 +38,7 @@ static void node_conn_free(struct node_conn *node_conn, const char *why)
     coord_comms_lose(node_conn, why);
     shrink_agreements_lose(node_conn);
     list_remove(&node_conn->node);
+    node_conn_clear(node_conn);
     free(node_conn);
 }
 
@@ -109,16 +110,16 @@ bool coordinator_accept(int socket)
     static const struct control_conn_handler handler = {
         "node", false, on_authenticated, on_message, on_lost, in_use, true};
     struct node_conn *node_conn = calloc(1, sizeof *node_conn);
-    if (!node_conn)
+    bool made = node_conn && node_conn_init(node_conn);
+    if (!made)
         close(socket);
-    if (!node_conn || !control_conn_open(&node_conn->conn, socket, &handler)) {
+    if (!made || !control_conn_open(&node_conn->conn, socket, &handler)) {
+        if (node_conn)
+            node_conn_clear(node_conn);
         free(node_conn);
         return false;
     }
     node_conn->route = random_id();
-    list_init(&node_conn->joiners);
-    list_init(&node_conn->comm_nodes);
-    list_init(&node_conn->voting_nodes);
     list_append(&node_conns, &node_conn->node);
     list_init(&node_conn->stranger);
     if (node_conn->conn.remote) {

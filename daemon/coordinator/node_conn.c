@@ -5,6 +5,21 @@
 #include "daemon/core/sibling.h"
 #include "proto/release.h"
 
+bool node_conn_init(struct node_conn *node_conn)
+{
+    list_init(&node_conn->joiners);
+    list_init(&node_conn->comm_nodes);
+    list_init(&node_conn->voting_nodes);
+    return hash_table_init(&node_conn->comm_nodes_by_id) &&
+           hash_table_init(&node_conn->voting_nodes_by_id);
+}
+
+void node_conn_clear(struct node_conn *node_conn)
+{
+    hash_table_destroy(&node_conn->comm_nodes_by_id);
+    hash_table_destroy(&node_conn->voting_nodes_by_id);
+}
+
 struct node_conn *node_conn_find(uint64_t daemon)
 {
     list_for_each(struct control_conn, conn, control_conns_all(), node) {

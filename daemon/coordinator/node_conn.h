@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/hash_table.h"
 #include "daemon/cluster/conn/control_conn.h"
 #include "daemon/net/net.h"
 
@@ -14,12 +15,17 @@ struct node_conn {
     uint64_t route;       /* a number of its own, by which late answers find it */
     struct list stranger; /* on the list of connections that are not authenticated yet */
     struct list joiners, comm_nodes, voting_nodes;
+    struct hash_table comm_nodes_by_id, voting_nodes_by_id;
     size_t joiner_count;
     bool has_joined; /* unlike the connection of a ping */
     struct net_address net_address;
     char address[HOST_PORT_TEXT_SIZE]; /* where the node would coordinate */
     struct ping_server *ping_server;   /* if the connection serves a ping */
 };
+
+/* For a zeroed one. Call node_conn_clear() whether or not it succeeds. */
+bool node_conn_init(struct node_conn *node_conn);
+void node_conn_clear(struct node_conn *node_conn);
 
 /* A connection on which that daemon has joined ranks, or NULL. */
 struct node_conn *node_conn_find(uint64_t daemon);

@@ -73,8 +73,7 @@ static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Me
 
 bool relay_receive(struct node_conn *node_conn, const Colld__Peer__Message *message)
 {
-    list_for_each(struct comm_node, comm_node, &node_conn->comm_nodes, of_node_conn)
-        if (comm_node->coord_comm->id == message->communicator)
-            return comm_node_receive(comm_node, message);
-    return true;
+    struct hash_node *found =
+        hash_table_find(&node_conn->comm_nodes_by_id, message->communicator, NULL);
+    return !found || comm_node_receive(CONTAINER_OF(found, struct comm_node, by_id), message);
 }

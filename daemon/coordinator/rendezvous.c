@@ -12,8 +12,6 @@
 #include "proto/release.h"
 
 #define MAX_JOINERS_PER_NODE 65536
-/* The sum of the sizes of all incomplete communicators, which bounds their memory. */
-#define MAX_AWAITED_RANKS (4 * MIB)
 
 /* How long a complete rendezvous of ambiguous ranks waits for a second job to show itself. */
 #define GRACE_MS 2000
@@ -28,6 +26,7 @@ struct rendezvous {
                          after a conflict */
     struct list node;
     struct rendezvous_key key;
+    struct charge charge;
     bool spare; /* it holds one spare, and is never complete */
     char shown[SHOWN_NAME_SIZE];
     uint32_t size, flags, vacancies, first_rank, arrived;
@@ -47,7 +46,6 @@ struct rendezvous {
 };
 
 static struct list all_rendezvous = {&all_rendezvous, &all_rendezvous};
-static uint64_t awaited_ranks;
 static const struct error ask_again = {COLL_OK, ""};
 
 /* With an error, all who wait are refused. */
@@ -78,7 +76,7 @@ static void rendezvous_free(struct rendezvous *rendezvous, const struct error *e
     rendezvous_empty(rendezvous, err);
     free(rendezvous->global_ranks);
     free(rendezvous->repair);
-    awaited_ranks -= rendezvous->size;
+    charge_refund(&rendezvous->charge);
     list_remove(&rendezvous->node);
     uv_close((uv_handle_t *)&rendezvous->timer, on_closed);
 }
@@ -86,11 +84,14 @@ static void rendezvous_free(struct rendezvous *rendezvous, const struct error *e
 static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
                                          const Colld__Peer__JoinRequest *request)
 {
-    if (awaited_ranks + request->size > MAX_AWAITED_RANKS)
-        return NULL;
     struct rendezvous *rendezvous =
         calloc(1, sizeof *rendezvous + request->size * sizeof *rendezvous->joiners);
-    if (!rendezvous || (request->repair && !(rendezvous->repair = repair_new(request)))) {
+    if (!rendezvous ||
+        charge_take(&rendezvous->charge, account_of(key->user), QUOTA_AWAITED_RANKS, request->size,
+                    &(struct error){0}) ||
+        (request->repair && !(rendezvous->repair = repair_new(request)))) {
+        if (rendezvous)
+            charge_refund(&rendezvous->charge);
         free(rendezvous);
         return NULL;
     }
@@ -104,7 +105,6 @@ static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
     rendezvous->vacancies = request->repair ? 0 : request->vacancies;
     rendezvous->first_rank = request->rank;
     rendezvous->part_of = request->part_of;
-    awaited_ranks += request->size;
     list_append(&all_rendezvous, &rendezvous->node);
     return rendezvous;
 }

@@ -26,6 +26,7 @@ struct voter {
 /* A node with ranks that are present. */
 struct voting_node {
     struct list of_node_conn;
+    struct hash_node by_id;
     struct node_conn *node_conn;
     struct shrink_agreement *agreement;
 };
@@ -346,20 +347,18 @@ bool shrink_agreement_contest(uint64_t id)
 
 static struct voting_node *voting_node_find(const struct node_conn *node_conn, uint64_t id)
 {
-    list_for_each(struct voting_node, voting_node, &node_conn->voting_nodes, of_node_conn)
-        if (voting_node->agreement->id == id)
-            return voting_node;
-    return NULL;
+    struct hash_node *found = hash_table_find(&node_conn->voting_nodes_by_id, id, NULL);
+    return found ? CONTAINER_OF(found, struct voting_node, by_id) : NULL;
 }
 
-/* The newest comes first, where forming looks for it. */
 static struct voting_node *voting_node_new(struct node_conn *node_conn,
                                            struct shrink_agreement *agreement)
 {
     struct voting_node *voting_node = malloc(sizeof *voting_node);
     if (voting_node) {
         *voting_node = (struct voting_node){.node_conn = node_conn, .agreement = agreement};
-        list_append(node_conn->voting_nodes.next, &voting_node->of_node_conn);
+        list_append(&node_conn->voting_nodes, &voting_node->of_node_conn);
+        hash_table_insert(&node_conn->voting_nodes_by_id, &voting_node->by_id, agreement->id);
         agreement->voting_nodes++;
     }
     return voting_node;
@@ -380,6 +379,7 @@ static void voting_node_free(struct voting_node *voting_node, enum presence pres
         if (agreement->voters[rank].voting_node == voting_node)
             voter_depart(agreement, &agreement->voters[rank], presence);
     list_remove(&voting_node->of_node_conn);
+    hash_table_remove(&voting_node->node_conn->voting_nodes_by_id, &voting_node->by_id);
     free(voting_node);
     if (--agreement->voting_nodes)
         shrink_agreement_review(agreement);
@@ -417,10 +417,8 @@ bool shrink_agreement_create(uint64_t id, const struct joiner *joiners, uint32_t
     struct shrink_agreement *agreement = shrink_agreement_new(id, size);
     for (uint32_t rank = 0; agreement && rank < size; rank++) {
         struct node_conn *node_conn = joiners[rank].node_conn;
-        struct voting_node *voting_node =
-            CONTAINER_OF(node_conn->voting_nodes.next, struct voting_node, of_node_conn);
-        if ((list_empty(&node_conn->voting_nodes) || voting_node->agreement != agreement) &&
-            !(voting_node = voting_node_new(node_conn, agreement))) {
+        struct voting_node *voting_node = voting_node_find(node_conn, id);
+        if (!voting_node && !(voting_node = voting_node_new(node_conn, agreement))) {
             if (!rank)
                 shrink_agreement_close(agreement);
             while (rank--)

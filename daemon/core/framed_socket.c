@@ -5,7 +5,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #define READ_BYTES (4 * KIB)
@@ -14,6 +16,9 @@
 #define READS_TO_DRAIN 4096
 /* What an unsent descriptor counts as, against most_unsent. */
 #define FD_COST (16 * KIB)
+/* So much is never refused, so that a user who has reached a limit can be told. */
+#define FREE_BYTES (16 * KIB)
+#define FREE_FDS 8
 
 struct unsent {
     struct list node;
@@ -34,9 +39,48 @@ struct framed_socket {
     int fds[FRAME_MAX_FDS]; /* of the frame that is being read */
     struct list unsent;
     size_t unsent_cost;
+    bool paused;
+    struct account *account;
+    struct charge for_bytes, for_fds;
 };
 
 static void on_ready(uv_poll_t *poll, int status, int events);
+
+static void framed_socket_watch(struct framed_socket *framed)
+{
+    uv_poll_start(&framed->poll,
+                  (framed->paused ? 0 : UV_READABLE) |
+                      (list_empty(&framed->unsent) ? 0 : UV_WRITABLE),
+                  on_ready);
+}
+
+static bool framed_socket_pay_for_bytes(struct framed_socket *framed, size_t input_room)
+{
+    size_t bytes = input_room + framed->unsent_cost;
+    charge_refund(&framed->for_bytes);
+    if (bytes <= FREE_BYTES ||
+        !charge_take(&framed->for_bytes, framed->account, QUOTA_BUFFERS, bytes, &(struct error){0}))
+        return true;
+    framed_socket_break(framed, "its user has too many bytes in unfinished messages");
+    return false;
+}
+
+/* The kernel counts a descriptor against the sender's limit until the other end has read it. */
+static void framed_socket_pay_for_fds(struct framed_socket *framed, size_t more)
+{
+    int unread = 1;
+    if (framed->for_fds.amount && list_empty(&framed->unsent))
+        ioctl(framed->socket, SIOCOUTQ, &unread);
+    uint64_t count = (unread ? framed->for_fds.amount : 0) + more;
+    charge_refund(&framed->for_fds);
+    if (!framed->account || !count)
+        return;
+    if (count <= FREE_FDS || !more)
+        charge_adopt(&framed->for_fds, framed->account, QUOTA_DESCRIPTORS, count);
+    else if (charge_take(&framed->for_fds, framed->account, QUOTA_DESCRIPTORS, count,
+                         &(struct error){0}))
+        framed_socket_break(framed, "it does not read the descriptors that it is sent");
+}
 
 static void unsent_free(struct framed_socket *framed, struct unsent *unsent)
 {
@@ -74,6 +118,8 @@ static void framed_socket_flush(struct framed_socket *framed)
 void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *message,
                         const int *fds, size_t fd_count)
 {
+    if (fd_count)
+        framed_socket_pay_for_fds(framed, fd_count);
     if (framed->broken)
         return;
     if (framed->unsent_cost > framed->handler->most_unsent) {
@@ -94,11 +140,13 @@ void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *me
     bool first = list_empty(&framed->unsent);
     list_append(&framed->unsent, &unsent->node);
     framed->unsent_cost += unsent->cost;
-    if (!first || framed->broken)
+    if (first && !framed->broken)
+        framed_socket_flush(framed);
+    if (list_empty(&framed->unsent))
         return;
-    framed_socket_flush(framed);
-    if (!list_empty(&framed->unsent))
-        uv_poll_start(&framed->poll, UV_READABLE | UV_WRITABLE, on_ready);
+    framed_socket_pay_for_bytes(framed, framed->input_room);
+    if (first)
+        framed_socket_watch(framed);
 }
 
 static void framed_socket_lose(struct framed_socket *framed, const char *why)
@@ -134,6 +182,12 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
         }
         if (size > framed->input_used - done)
             break;
+        if (framed->handler->admits && !framed->handler->admits(framed->context)) {
+            framed->paused = true;
+            framed_socket_watch(framed);
+            break;
+        }
+        framed_socket_pay_for_fds(framed, 0);
         ProtobufCMessage *message =
             protobuf_c_message_unpack(framed->handler->type, NULL, size - FRAME_HEADER_BYTES,
                                       framed->input + done + FRAME_HEADER_BYTES);
@@ -162,9 +216,24 @@ static ssize_t framed_socket_receive(struct framed_socket *framed)
     return frame_receive(framed->socket, framed->input + used, end - used, framed->fds);
 }
 
+static void framed_socket_take_input(struct framed_socket *framed)
+{
+    size_t room = max_u64(framed_socket_dispatch(framed), READ_BYTES);
+    if (!framed->handler || framed->paused || room == framed->input_room)
+        return;
+    uint8_t *input =
+        framed_socket_pay_for_bytes(framed, room) ? realloc(framed->input, room) : NULL;
+    if (!input) {
+        framed_socket_lose(framed, "colld is out of memory");
+        return;
+    }
+    framed->input = input;
+    framed->input_room = room;
+}
+
 static void framed_socket_read(struct framed_socket *framed, int reads)
 {
-    while (framed->handler && reads--) {
+    while (framed->handler && !framed->paused && reads--) {
         ssize_t got = framed_socket_receive(framed);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             return;
@@ -174,17 +243,21 @@ static void framed_socket_read(struct framed_socket *framed, int reads)
             return;
         }
         framed->input_used += (size_t)got;
-        size_t room = max_u64(framed_socket_dispatch(framed), READ_BYTES);
-        if (!framed->handler || room == framed->input_room)
-            continue;
-        uint8_t *input = realloc(framed->input, room);
-        if (!input) {
-            framed_socket_lose(framed, "colld is out of memory");
-            return;
-        }
-        framed->input = input;
-        framed->input_room = room;
+        framed_socket_take_input(framed);
     }
+}
+
+void framed_socket_resume(struct framed_socket *framed)
+{
+    framed->paused = false;
+    framed_socket_take_input(framed);
+    if (framed->handler && !framed->paused)
+        framed_socket_watch(framed);
+}
+
+void framed_socket_stop_input(struct framed_socket *framed)
+{
+    shutdown(framed->socket, SHUT_RD);
 }
 
 void framed_socket_drain(struct framed_socket *framed)
@@ -218,14 +291,15 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     struct framed_socket *framed = CONTAINER_OF(poll, struct framed_socket, poll);
     if (status < 0) { /* libuv has stopped polling. */
         framed_socket_drain(framed);
-        if (framed->handler)
+        if (framed->handler && !framed->paused)
             framed_socket_lose(framed, NULL);
         return;
     }
     if (events & UV_WRITABLE) {
         framed_socket_flush(framed);
+        framed_socket_pay_for_bytes(framed, framed->input_room);
         if (list_empty(&framed->unsent))
-            uv_poll_start(poll, UV_READABLE, on_ready);
+            framed_socket_watch(framed);
     }
     if (events & UV_READABLE)
         framed_socket_read(framed, READS_PER_ITERATION);
@@ -250,13 +324,18 @@ struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
     framed->input_room = READ_BYTES;
     memset(framed->fds, -1, sizeof framed->fds);
     list_init(&framed->unsent);
-    uv_poll_start(&framed->poll, UV_READABLE, on_ready);
+    framed_socket_watch(framed);
     return framed;
 }
 
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes)
 {
     framed->frame_limit = frame_bytes;
+}
+
+void framed_socket_charge(struct framed_socket *framed, struct account *account)
+{
+    framed->account = account;
 }
 
 void framed_socket_set_context(struct framed_socket *framed, void *context)
@@ -270,6 +349,8 @@ static void on_closed(uv_handle_t *handle)
     list_for_each(struct unsent, unsent, &framed->unsent, node)
         unsent_free(framed, unsent);
     framed_socket_drop_fds(framed);
+    charge_refund(&framed->for_bytes);
+    charge_refund(&framed->for_fds);
     free(framed->input);
     free(framed);
 }

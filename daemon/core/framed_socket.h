@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "daemon/core/quota.h"
 #include "proto/frame.h"
 
 #include <uv.h>
@@ -18,6 +19,8 @@ struct framed_socket_handler {
     void (*lost)(void *context, const char *why);
     size_t most_unsent; /* an end that lets more pile up is cut off */
     bool takes_fds;
+    /* If set, asked before each message. After a no, nothing is read until it is resumed. */
+    bool (*admits)(void *context);
 };
 
 /* Takes the socket, also if it returns NULL. Frames are limited to MAX_GREETING_BYTES at first. */
@@ -25,6 +28,16 @@ struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context);
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes);
 void framed_socket_set_context(struct framed_socket *framed, void *context);
+
+/* From now on the account pays for long messages, and for descriptors that have not been read. */
+void framed_socket_charge(struct framed_socket *framed, struct account *account);
+
+/* Goes on with the message that was not admitted. The handler may close the connection meanwhile.
+ */
+void framed_socket_resume(struct framed_socket *framed);
+
+/* The other end can send no more. lost() follows what it has sent. */
+void framed_socket_stop_input(struct framed_socket *framed);
 
 /* Never calls the handler: a failure is reported later, from the loop. */
 void framed_socket_send(struct framed_socket *framed, const ProtobufCMessage *message,

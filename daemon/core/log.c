@@ -1,6 +1,7 @@
 #include "daemon/core/log.h"
 
 #include "base/text.h"
+#include "daemon/core/quota.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,12 +12,14 @@
 #include <systemd/sd-journal.h>
 
 #define LINE_SIZE 1024
-#define LINES_PER_SECOND 100
+#define BURST_LINES 1000
+#define LINE_INTERVAL (100 * MILLISECOND)
+#define NOTICE_INTERVAL (10 * SECOND)
 
 static struct {
     int least_urgent;
     bool journal;
-    uint64_t second, lines;
+    struct log_allowance own;
 } state = {.least_urgent = LOG_INFO};
 
 void log_set_level(int least_urgent)
@@ -50,23 +53,11 @@ static bool journal_write(int priority, const struct log_subject *subject, const
                             text_escape(job, sizeof job, subject->job), NULL);
 }
 
-__attribute__((format(printf, 3, 0))) static void
-log_write(int priority, const struct log_subject *subject, const char *format, va_list arguments)
+static void log_emit(int priority, const struct log_subject *subject, char line[LINE_SIZE])
 {
-    if (priority > state.least_urgent)
-        return;
-    uint64_t second = clock_now() / SECOND;
-    state.lines = second == state.second ? state.lines + 1 : 1;
-    state.second = second;
-    if (state.lines > LINES_PER_SECOND + 1)
-        return;
-    char line[LINE_SIZE] = "too many messages; dropping the rest of this second's", safe[LINE_SIZE];
-    if (state.lines <= LINES_PER_SECOND)
-        vsnprintf(line, sizeof line, format, arguments);
-    else
-        subject = NULL;
+    char safe[LINE_SIZE];
     if (subject && *subject->job)
-        text_append(line, sizeof line, " (job %s)", subject->job);
+        text_append(line, LINE_SIZE, " (job %s)", subject->job);
     text_escape(safe, sizeof safe, line);
     if (!state.journal)
         fprintf(stderr, "colld: %s\n", safe);
@@ -74,11 +65,49 @@ log_write(int priority, const struct log_subject *subject, const char *format, v
         fprintf(stderr, "<%d>%s\n", priority, safe);
 }
 
+static bool log_admit(struct account *account)
+{
+    struct log_allowance *allowance = account ? &account->control.log : &state.own;
+    uint64_t now = clock_now();
+    if (rate_allows(&allowance->lines, now, BURST_LINES * LINE_INTERVAL)) {
+        rate_spend(&allowance->lines, now, LINE_INTERVAL);
+        return true;
+    }
+    if (!rate_allows(&allowance->notices, now, 1))
+        return false;
+    rate_spend(&allowance->notices, now, NOTICE_INTERVAL);
+    char line[LINE_SIZE] = "dropping messages, as there are too many";
+    if (account)
+        text_append(line, sizeof line, " about user %u", account->user);
+    if (LOG_NOTICE <= state.least_urgent)
+        log_emit(LOG_NOTICE, NULL, line);
+    return false;
+}
+
+__attribute__((format(printf, 4, 0))) static void log_write(struct account *account, int priority,
+                                                            const struct log_subject *subject,
+                                                            const char *format, va_list arguments)
+{
+    if (priority > state.least_urgent || !log_admit(account))
+        return;
+    char line[LINE_SIZE];
+    vsnprintf(line, sizeof line, format, arguments);
+    log_emit(priority, subject, line);
+}
+
+void log_for(uid_t user, int priority, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_write(account_of(user), priority, NULL, format, arguments);
+    va_end(arguments);
+}
+
 void log_line(int priority, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    log_write(priority, NULL, format, arguments);
+    log_write(NULL, priority, NULL, format, arguments);
     va_end(arguments);
 }
 
@@ -86,6 +115,6 @@ void log_about(int priority, const struct log_subject *subject, const char *form
 {
     va_list arguments;
     va_start(arguments, format);
-    log_write(priority, subject, format, arguments);
+    log_write(account_of(subject->user), priority, subject, format, arguments);
     va_end(arguments);
 }

@@ -11,8 +11,11 @@
 void log_init(void);
 void log_set_level(int least_urgent);
 
-/* Escapes the whole line, so users' text may be passed as it is. Drops lines past 100 a second. */
+/* Escapes the whole line, so users' text may be passed as it is. */
 void log_line(int priority, const char *format, ...) PRINTF_LIKE(2);
+
+/* For a line that a user has caused. Each user's lines have a limited rate, as have the rest. */
+void log_for(uid_t user, int priority, const char *format, ...) PRINTF_LIKE(3);
 
 /* The job that a line is about. In the journal these become fields, to filter by. */
 struct log_subject {

@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 
+#define MAIL_TIME (500 * MICROSECOND) /* of one iteration of the loop */
+
 struct service service;
 const struct error out_of_memory = {COLL_ERR_NO_MEMORY, "colld is out of memory"};
 
@@ -10,7 +12,7 @@ static unsigned holds;
 
 static void on_mail(UNUSED uv_poll_t *poll, UNUSED int status, UNUSED int events)
 {
-    mailbox_drain(&service.mailbox);
+    mailbox_drain(&service.mailbox, MAIL_TIME);
 }
 
 bool service_init(const struct config *config)

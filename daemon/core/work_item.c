@@ -14,7 +14,8 @@ static void work_item_run(struct message *message)
 {
     struct work_item *item = CONTAINER_OF(message, struct work_item, message);
     item->run(item);
-    mailbox_post(&service.mailbox, message, work_item_return);
+    mailbox_post_to(&service.mailbox, account_share(item->account, THREAD_CONTROL), message,
+                    work_item_return);
 }
 
 void work_item_start(struct work_item *item, void (*run)(struct work_item *),
@@ -23,5 +24,5 @@ void work_item_start(struct work_item *item, void (*run)(struct work_item *),
     item->run = run;
     item->done = done;
     service_hold();
-    worker_post(&item->message, work_item_run);
+    worker_post_for(item->account, &item->message, work_item_run);
 }

@@ -4,10 +4,11 @@
  */
 #pragma once
 
-#include "base/mailbox.h"
+#include "daemon/core/quota.h"
 
 struct work_item {
     struct message message;
+    struct account *account; /* in whose turn it runs, or NULL */
     void (*run)(struct work_item *item);
     void (*done)(struct work_item *item);
 };

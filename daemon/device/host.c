@@ -8,6 +8,7 @@
 
 /* In elements. Slices keep the operands' alignment, and are long enough to run at full speed. */
 #define SLICE_UNIT 1024
+#define UNMAP_SLICE (64 * MIB)
 
 /* Runs the elements after the first `done`, as far as the allowance goes. Returns those left. */
 static uint64_t host_run_slice(const struct work *work, uint64_t *done, int64_t *allowance)
@@ -53,11 +54,18 @@ static enum device_start host_start(UNUSED struct device *device, const struct w
     return DEVICE_DONE;
 }
 
+void host_empty_mapping(void *base, size_t bytes)
+{
+    for (size_t done = 0; bytes > UNMAP_SLICE && done < bytes; done += UNMAP_SLICE)
+        madvise((char *)base + done, min_u64(bytes - done, UNMAP_SLICE), MADV_DONTNEED);
+}
+
 static void host_unmap(UNUSED struct device *device, struct region *region)
 {
     /* Other ranks may still map it. Only memory that its owner gave up is taken from under them. */
     if (region->discard)
         fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
+    host_empty_mapping(region->base, region->bytes);
     munmap(region->base, region->bytes);
 }
 

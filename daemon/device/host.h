@@ -11,6 +11,9 @@ extern struct device host_device;
 /* Creates a sealed memfd of zeroes. Its size is fixed, so no client can make a mapping fault. */
 coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err);
 
+/* Before unmapping shared memory, during which no other thread can map. The contents stay. */
+void host_empty_mapping(void *base, size_t bytes);
+
 /* Fills in the region's memory. */
 coll_status host_allocate(struct region *region, size_t bytes, struct error *err);
 

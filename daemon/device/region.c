@@ -12,8 +12,6 @@ static struct {
     struct region_totals totals;
 } table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static _Atomic uint64_t dropped_count, unmapped_count;
-
 struct region *region_new(uint64_t owner)
 {
     struct region *region = calloc(1, sizeof *region);
@@ -73,14 +71,17 @@ struct region *region_find(uint64_t id, uint64_t owner)
     return found;
 }
 
-static void region_release(struct message *message)
+static void region_free(struct message *message)
 {
     struct region *region = CONTAINER_OF(message, struct region, release);
+    struct account *account = region_account(region);
     if (region->device)
         region->device->ops->unmap(region->device, region);
     close_fd(&region->fd);
     charge_refund(&region->for_itself);
     charge_refund(&region->for_bytes);
+    charge_refund(&region->for_fd);
+    charge_refund(&region->for_mapping);
     if (region->is_published) {
         pthread_mutex_lock(&table.lock);
         table.totals.regions--;
@@ -88,25 +89,25 @@ static void region_release(struct message *message)
         pthread_mutex_unlock(&table.lock);
     }
     free(region);
-    unmapped_count++;
+    if (account)
+        account->regions_unmapped++;
+}
+
+static void region_release(struct message *message)
+{
+    struct region *region = CONTAINER_OF(message, struct region, release);
+    worker_finish_freeing(region_account(region),
+                          region->device == &host_device ? region->bytes : 0, message, region_free);
 }
 
 void region_drop(struct region *region)
 {
     if (!region || atomic_fetch_sub(&region->holders, 1) > 1)
         return;
-    dropped_count++;
-    worker_post(&region->release, region_release);
-}
-
-uint64_t regions_dropped(void)
-{
-    return dropped_count;
-}
-
-bool regions_are_unmapped(uint64_t dropped)
-{
-    return unmapped_count >= dropped;
+    struct account *account = region_account(region);
+    if (account)
+        account->regions_dropped++;
+    worker_post_for(account, &region->release, region_release);
 }
 
 struct region_totals region_totals(void)

@@ -20,7 +20,7 @@ struct region {
     uint64_t id, owner;
     struct hash_node in_table;
     bool is_published;
-    struct charge for_itself, for_bytes;
+    struct charge for_itself, for_bytes, for_fd, for_mapping;
     _Atomic uint32_t holders;
     struct list of_owner;
     struct message release;
@@ -43,8 +43,10 @@ struct region *region_find(uint64_t id, uint64_t owner);
 /* The last to let go has it unmapped on the worker thread. Takes NULL. */
 void region_drop(struct region *region);
 
-/* Counts the regions that the worker has been given to unmap, and says if it has done so many. */
-uint64_t regions_dropped(void);
-bool regions_are_unmapped(uint64_t dropped);
+/* Who pays for it. The account counts its regions that are dropped, and those that are unmapped. */
+static inline struct account *region_account(const struct region *region)
+{
+    return region->for_itself.account ? region->for_itself.account : region->for_bytes.account;
+}
 
 struct region_totals region_totals(void);

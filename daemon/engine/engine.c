@@ -5,9 +5,10 @@
  * comm that waits for one stays awake, and the thread only naps, for a fraction of the time that it
  * has already waited.
  *
- * Engine comms share the thread by deficit round robin over the bytes that it reads and writes for
- * them. Of those that used up their last turn, the one with the greatest weight gets a whole turn
- * and the others a part of one. So no weight and no size of message makes a turn long.
+ * The thread is shared by deficit round robin over the bytes that it reads and writes. In each
+ * pass, every user may spend one whole turn, and its engine comms take turns at that. Of those that
+ * used up their last turn, the one with the greatest weight gets a whole turn and the others a part
+ * of one. So no weight, no size of message and no number of communicators makes a pass long.
  */
 #include "daemon/engine/engine.h"
 
@@ -23,8 +24,11 @@
 #include <sys/prctl.h>
 
 #define TURN_BYTES ((int64_t)(512 * KIB))
+#define TURNS_PER_PASS 64 /* of one user, however little they move */
+#define LEAST_COST (TURN_BYTES / TURNS_PER_PASS)
 #define SWEEP_INTERVAL (20 * MICROSECOND)
-#define SWEEPS_BEFORE_PARKING 64
+#define IDLE_BEFORE_PARKING (1300 * MICROSECOND)
+#define MAIL_TIME (50 * MICROSECOND) /* of one pass */
 #define NAP_FRACTION 16
 #define SHORTEST_NAP (100 * MICROSECOND)
 #define LONGEST_NAP (1 * MILLISECOND)
@@ -32,8 +36,8 @@
 static struct {
     pthread_t thread;
     struct net *offered_net;
-    uint32_t heaviest; /* the greatest weight that used up its turn in this pass */
-    uint64_t swept;
+    uint64_t pass, now, swept;
+    uint64_t restless_until; /* the pass by which all have had a turn since the thread slept */
     bool stopping;
 } engine;
 
@@ -64,7 +68,7 @@ static bool engine_park(struct engine_comm *comm)
         return false;
     if (progress == PROGRESS_SOME || comm->schedule.polling) {
         atomic_store(&comm->shm->header->daemon_asleep, 0);
-        comm->schedule.idle_for = 0;
+        comm->schedule.idle_since = 0;
         return false;
     }
     engine_thread.parked++;
@@ -80,27 +84,36 @@ static void engine_answer_doorbells(void)
         engine_thread_wake(events[i].data.ptr);
 }
 
-/* While some engine comms keep the engine busy, the others must still be woken and parked. */
-static void engine_sweep(uint64_t now)
+/* While some engine comms keep the engine busy, the others must still be woken. */
+static void engine_sweep(void)
 {
-    if (now - engine.swept < SWEEP_INTERVAL)
+    if (engine.now - engine.swept < SWEEP_INTERVAL)
         return;
-    engine.swept = now;
+    engine.swept = engine.now;
     if (engine_thread.parked)
         engine_answer_doorbells();
-    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake)
-        if (++comm->schedule.idle_for > SWEEPS_BEFORE_PARKING)
-            engine_park(comm);
-    scratch_trim(now);
+    scratch_trim(engine.now);
 }
 
-static bool engine_give_turn(struct engine_comm *comm, uint32_t heaviest)
+static void account_note_weight(struct account *account, const struct rank_map *rank_map,
+                                bool is_busy)
 {
-    uint32_t weight = comm->rank_map->weight;
+    if (is_busy && rank_map->weight >= account->engine.heaviest) {
+        account->engine.heaviest = rank_map->weight;
+        account->engine.heaviest_id = rank_map->id;
+    } else if (account->engine.heaviest_id == rank_map->id) {
+        account->engine.heaviest = 0;
+    }
+}
+
+static bool engine_give_turn(struct engine_comm *comm, struct account *account)
+{
+    uint32_t weight = comm->rank_map->weight, heaviest = account->engine.heaviest;
     comm->schedule.allowance += weight >= heaviest ? TURN_BYTES : TURN_BYTES * weight / heaviest;
     comm->schedule.allowance =
         comm->schedule.allowance < TURN_BYTES ? comm->schedule.allowance : TURN_BYTES;
     int64_t before = comm->schedule.allowance;
+    account->engine.allowance -= LEAST_COST;
     enum comm_progress progress = engine_comm_progress(comm);
     /* A round that ended within the turn leaves some of it for the next round. */
     if (progress == PROGRESS_SOME && comm->schedule.allowance > 0 &&
@@ -108,21 +121,52 @@ static bool engine_give_turn(struct engine_comm *comm, uint32_t heaviest)
         progress = engine_comm_progress(comm) == PROGRESS_CLOSED ? PROGRESS_CLOSED : PROGRESS_SOME;
     if (progress == PROGRESS_CLOSED)
         return true;
-    if (comm->schedule.allowance <= 0)
-        engine.heaviest = (uint32_t)max_u64(engine.heaviest, weight);
-    else if (progress == PROGRESS_NONE)
-        return false;
-    comm->schedule.idle_for = 0;
-    return true;
+    account->engine.allowance -= before - comm->schedule.allowance;
+    account_note_weight(account, comm->rank_map, comm->schedule.allowance <= 0);
+    bool moved = progress == PROGRESS_SOME || comm->schedule.allowance <= 0;
+    if (moved || !comm->schedule.idle_since)
+        comm->schedule.idle_since = engine.now;
+    else if (engine.now - comm->schedule.idle_since > IDLE_BEFORE_PARKING)
+        return !engine_park(comm);
+    return moved;
+}
+
+/* Whether the user has any of this pass left. What it overdraws comes off its next. */
+static bool account_may_go_on(struct account *account)
+{
+    if (account->engine.pass != engine.pass) {
+        account->engine.pass = engine.pass;
+        account->engine.allowance =
+            TURN_BYTES + (account->engine.allowance < 0 ? account->engine.allowance : 0);
+    }
+    return account->engine.allowance > 0;
+}
+
+/* Those that had a turn go to the back, so that those that were passed over come first next time.
+ */
+static bool engine_pass(void)
+{
+    bool moved = false;
+    struct list served;
+    list_init(&served);
+    engine.pass++;
+    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake) {
+        if (!account_may_go_on(comm->schedule.account)) {
+            moved |= comm->schedule.allowance <= 0; /* It has work, and must not be parked. */
+            continue;
+        }
+        list_remove(&comm->schedule.in_awake);
+        list_append(&served, &comm->schedule.in_awake);
+        moved |= engine_give_turn(comm, comm->schedule.account);
+    }
+    list_splice(&engine_thread.awake, &served);
+    return moved;
 }
 
 static bool engine_work(void)
 {
-    bool moved = mailbox_drain(&engine_thread.mailbox);
-    uint32_t heaviest = engine.heaviest;
-    engine.heaviest = 0;
-    list_for_each(struct engine_comm, comm, &engine_thread.awake, schedule.in_awake)
-        moved |= engine_give_turn(comm, heaviest);
+    bool moved = mailbox_drain(&engine_thread.mailbox, MAIL_TIME);
+    moved |= engine_pass();
     moved |= gpus_poll();
     return (engine_thread.net && net_poll(engine_thread.net)) || moved;
 }
@@ -146,6 +190,8 @@ static void engine_sleep(uint64_t now, uint64_t idle)
         {.fd = engine_thread.net ? net_fd(engine_thread.net) : -1, .events = POLLIN}};
     struct timespec duration = timespec_from(timeout);
     ppoll(fds, ARRAY_SIZE(fds), timeout == UINT64_MAX ? NULL : &duration, NULL);
+    engine.restless_until =
+        engine.pass + divide_up(engine_thread.comm_count - engine_thread.parked, TURNS_PER_PASS);
     if (fds[0].revents)
         engine_answer_doorbells();
 }
@@ -157,12 +203,12 @@ static void *engine_run(UNUSED void *argument)
     uint64_t last_moved = 0;
     while (!engine.stopping || engine_thread.comm_count) {
         bool moved = engine_work();
-        uint64_t now = clock_now();
-        engine_sweep(now);
+        uint64_t now = engine.now = clock_now();
+        engine_sweep();
         if (moved) {
             backoff = (struct backoff){0};
             last_moved = now;
-        } else if (!backoff_pause(&backoff)) {
+        } else if (engine.pass >= engine.restless_until && !backoff_pause(&backoff)) {
             engine_sleep(now, now - last_moved);
         }
     }

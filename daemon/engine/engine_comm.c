@@ -1,6 +1,5 @@
 #include "daemon/engine/engine_comm.h"
 
-#include "daemon/engine/engine.h"
 #include "daemon/engine/intake.h"
 #include "daemon/engine/leave.h"
 #include "daemon/engine/progress.h"
@@ -74,6 +73,13 @@ static void handle_posted(struct message *message)
 
 /* --- On the control loop --- */
 
+static void engine_comm_send(const struct engine_comm *comm, struct message *message,
+                             void (*run)(struct message *))
+{
+    mailbox_post_to(&engine_thread.mailbox, account_share(comm->rank_map->account, THREAD_ENGINE),
+                    message, run);
+}
+
 struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
                                      const struct engine_comm_listener *listener, void *context)
 {
@@ -100,7 +106,7 @@ struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
         list_init(&member->watches);
         list_init(&member->spare_calls);
     }
-    engine_post(&comm->to_engine.open, handle_open);
+    engine_comm_send(comm, &comm->to_engine.open, handle_open);
     return comm;
 }
 
@@ -110,7 +116,7 @@ void engine_comm_post_failure(struct engine_comm *comm, const struct error *err)
         return;
     comm->control.failure_posted = true;
     comm->to_engine.err = *err;
-    engine_post(&comm->to_engine.fail, handle_fail);
+    engine_comm_send(comm, &comm->to_engine.fail, handle_fail);
 }
 
 /* For when a message could not be posted. */
@@ -134,7 +140,7 @@ struct engine_call *engine_comm_decode_call(struct engine_comm *comm, uint32_t m
 
 void engine_comm_post_call(struct engine_call *call)
 {
-    engine_post(&call->message, handle_submit);
+    engine_comm_send(call->member->comm, &call->message, handle_submit);
 }
 
 static void engine_comm_post(struct posted_message posted)
@@ -147,7 +153,7 @@ static void engine_comm_post(struct posted_message posted)
         return;
     }
     *copy = posted;
-    engine_post(&copy->message, handle_posted);
+    engine_comm_send(posted.comm, &copy->message, handle_posted);
 }
 
 void engine_comm_post_forget(struct engine_comm *comm, uint32_t member, uint32_t sync_point,
@@ -165,7 +171,7 @@ void engine_comm_post_leave_event(struct engine_comm *comm, struct leave_event *
 void engine_comm_post_leave(struct engine_comm *comm, uint32_t member, bool died)
 {
     comm->members[member].shared.died = died;
-    engine_post(&comm->members[member].to_engine.leave, handle_leave);
+    engine_comm_send(comm, &comm->members[member].to_engine.leave, handle_leave);
 }
 
 bool engine_comm_first_timeout(struct engine_comm *comm, uint32_t member)
@@ -177,5 +183,5 @@ bool engine_comm_first_timeout(struct engine_comm *comm, uint32_t member)
 
 void engine_comm_post_close(struct engine_comm *comm)
 {
-    engine_post(&comm->to_engine.close, handle_close);
+    engine_comm_send(comm, &comm->to_engine.close, handle_close);
 }

@@ -250,6 +250,7 @@ static bool member_queue_progress(struct member_queue *member_queue)
 /* Returns whether the regions that the calls release are unmapped, so that a free takes effect. */
 static bool queue_release_regions(struct engine_queue *queue)
 {
+    const struct account *account = queue->comm->rank_map->account;
     for (uint32_t i = 0; i < queue->member_queue_count; i++) {
         struct engine_call *call = queue->member_queues[i].current;
         for (int side = 0; side < SIDE_COUNT; side++) {
@@ -257,10 +258,10 @@ static bool queue_release_regions(struct engine_queue *queue)
                 continue;
             region_drop(call->regions[side]);
             call->regions[side] = NULL;
-            queue->unmaps_awaited = regions_dropped();
+            queue->unmaps_awaited = account->regions_dropped;
         }
     }
-    bool unmapped = regions_are_unmapped(queue->unmaps_awaited);
+    bool unmapped = account->regions_unmapped >= queue->unmaps_awaited;
     queue->comm->schedule.polling |= !unmapped;
     return unmapped;
 }

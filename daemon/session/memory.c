@@ -63,7 +63,9 @@ static struct region *region_allocate(struct session *session, uint64_t bytes, s
     }
     struct region *region = region_for(session, err);
     if (!region ||
-        (!host_allocate(region, max_u64(bytes, 1), err) &&
+        (!charge_take(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1, err) &&
+         !charge_take(&region->for_mapping, session->account, QUOTA_MAPPINGS, 1, err) &&
+         !host_allocate(region, max_u64(bytes, 1), err) &&
          !charge_take(&region->for_bytes, session->account, QUOTA_HOST_MEMORY, region->bytes, err)))
         return region;
     region_drop(region);
@@ -159,6 +161,8 @@ void memory_adopt(struct session *session, struct region *region)
         return;
     charge_adopt(&region->for_itself, session->account, QUOTA_REGIONS, 1);
     charge_adopt(&region->for_bytes, session->account, QUOTA_HOST_MEMORY, region->bytes);
+    charge_adopt(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1);
+    charge_adopt(&region->for_mapping, session->account, QUOTA_MAPPINGS, 1);
     list_remove(&region->of_owner);
     list_append(&session->regions, &region->of_owner);
     session->region_count++;
@@ -197,8 +201,10 @@ void memory_release(struct session *session, uint64_t rpc_id, const Colld__Relea
         work_item_start(&pending->work_item, await_worker, release_done);
 }
 
-void memory_clear(struct session *session)
+bool memory_drop_some(struct session *session)
 {
-    list_for_each(struct region, region, &session->regions, of_owner)
+    struct region *region = list_first(&session->regions, struct region, of_owner);
+    if (region)
         memory_drop(session, region);
+    return region;
 }

@@ -18,8 +18,8 @@ void memory_adopt(struct session *session, struct region *region);
 /* Ends the session's hold on a region, if it has one of that id. */
 void memory_withdraw(struct session *session, uint64_t id);
 
-/* Releases all of the session's regions. */
-void memory_clear(struct session *session);
+/* Releases one of the session's regions. Returns false if none was left. */
+bool memory_drop_some(struct session *session);
 
 /* Replies with the region, and with its file descriptor if it has one. */
 void memory_reply(struct session *session, uint64_t rpc_id, const struct region *region);

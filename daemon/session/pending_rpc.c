@@ -11,6 +11,7 @@ void *pending_rpc_new(struct session *session, uint64_t rpc_id, size_t size)
         session_refuse(session, rpc_id, allowed ? &out_of_memory : &too_many);
         return NULL;
     }
+    pending->work_item.account = session->account;
     pending->session = session;
     pending->rpc_id = rpc_id;
     session->pending_count++;

@@ -2,15 +2,20 @@
 
 #include "daemon/core/log.h"
 #include "daemon/core/sibling.h"
+#include "daemon/session/pacing.h"
 #include "proto/release.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
 
 #define MAX_SESSIONS 32768
+#define SESSION_FDS 3 /* its socket, its process and its stack socket */
+#define THROTTLE_MS 10
 
 static struct list sessions = {&sessions, &sessions};
-static size_t session_count;
+static size_t session_count;                             /* with those that are still ending */
+static struct list throttled = {&throttled, &throttled}; /* the turns of those beyond the rate */
+static uv_timer_t throttle_timer;
 static uint64_t last_id;
 static const struct session_handler *session_handler;
 /* Sent to each client, which polls it to learn that the daemon has ended. */
@@ -20,6 +25,7 @@ static int own_process = -1;
 bool sessions_init(const struct session_handler *handler)
 {
     session_handler = handler;
+    uv_timer_init(&service.loop, &throttle_timer);
     int ends[2];
     own_process = (int)syscall(SYS_pidfd_open, getpid(), 0);
     if (own_process < 0 && !pipe2(ends, O_CLOEXEC))
@@ -60,19 +66,53 @@ static void on_watch_closed(uv_handle_t *handle)
     session_release(session);
 }
 
-void session_end(struct session *session)
+/* Returns whether there may be more to free. */
+static bool session_shed(struct session *session)
 {
-    framed_socket_close(session->connection);
-    session->connection = NULL;
-    session_handler->ended(session);
-    list_remove(&session->node);
+    if (session_handler->shed(session))
+        return true;
     session_count--;
     siblings_touch();
     charge_refund(&session->charge);
+    charge_refund(&session->for_fds);
     if (session->pidfd >= 0)
         uv_close((uv_handle_t *)&session->exit_watch, on_watch_closed);
     else
         session_release(session);
+    return false;
+}
+
+static void on_ending_turn(struct message *message)
+{
+    struct session *session = CONTAINER_OF(message, struct session, ending);
+    struct account *account = session->account;
+    if (session_shed(session)) {
+        mailbox_repeat(&service.mailbox, account_share(account, THREAD_CONTROL), message);
+        return;
+    }
+    account->control.ending--;
+    service_release();
+}
+
+void session_end(struct session *session)
+{
+    struct account *account = session->account;
+    framed_socket_close(session->connection);
+    session->connection = NULL;
+    list_remove(&session->node);
+    if (session->pidfd >= 0)
+        uv_poll_stop(&session->exit_watch);
+    while (service.stopping || pacing_allows(account)) {
+        uint64_t start = clock_now();
+        bool more = session_shed(session);
+        pacing_note_work(account, start);
+        if (!more)
+            return;
+    }
+    account->control.ending++;
+    service_hold();
+    mailbox_post_to(&service.mailbox, account_share(account, THREAD_CONTROL), &session->ending,
+                    on_ending_turn);
 }
 
 void sessions_close(void)
@@ -126,7 +166,7 @@ void session_expel(struct session *session, coll_status status, const char *why)
 {
     struct error err;
     error_format(&err, status, "colld dropped the client with pid %d: %s", session->pid, why);
-    log_line(LOG_NOTICE, "%s", err.text + strlen("colld "));
+    log_for(session->user, LOG_NOTICE, "%s", err.text + strlen("colld "));
     Colld__Reply reply = refusal(&err);
     framed_socket_send(session->connection, &reply.base, NULL, 0);
     session_end(session);
@@ -163,7 +203,62 @@ static void session_greet(struct session *session, const Colld__Rpc *rpc)
 static void on_message(void *context, const ProtobufCMessage *message)
 {
     struct session *session = context;
-    (session->greeted ? session_handler->rpc : session_greet)(session, (const void *)message);
+    struct account *account = session->account;
+    const Colld__Rpc *rpc = (const void *)message;
+    bool counts = !session->admin && rpc->body_case != COLLD__RPC__BODY_SUBMIT;
+    uint64_t start = clock_now();
+    (session->greeted ? session_handler->rpc : session_greet)(session, rpc);
+    pacing_note_work(account, start);
+    if (counts)
+        pacing_note_request(account, start, rpc->body_case == COLLD__RPC__BODY_QUERY);
+}
+
+static void on_turn(struct message *message)
+{
+    struct session *session = CONTAINER_OF(message, struct session, turn);
+    session->has_turn = true;
+    if (session->connection)
+        framed_socket_resume(session->connection);
+    session_release(session);
+    service_release();
+}
+
+static void session_await_turn(struct session *session)
+{
+    mailbox_post_to(&service.mailbox, account_share(session->account, THREAD_CONTROL),
+                    &session->turn, on_turn);
+}
+
+static void on_throttle_over(UNUSED uv_timer_t *timer)
+{
+    list_for_each(struct session, session, &throttled, turn.node) {
+        if (service.stopping || pacing_allows_request(session->account)) {
+            list_remove(&session->turn.node);
+            session_await_turn(session);
+        }
+    }
+    if (list_empty(&throttled))
+        uv_timer_stop(&throttle_timer);
+}
+
+static bool session_admits(void *context)
+{
+    struct session *session = context;
+    bool has_turn = session->has_turn;
+    bool within_rate = session->admin || pacing_allows_request(session->account);
+    session->has_turn = false;
+    if (within_rate && (has_turn || pacing_allows(session->account)))
+        return true;
+    session_hold(session);
+    service_hold();
+    if (within_rate) {
+        session_await_turn(session);
+        return false;
+    }
+    if (list_empty(&throttled))
+        uv_timer_start(&throttle_timer, on_throttle_over, THROTTLE_MS, THROTTLE_MS);
+    list_append(&throttled, &session->turn.node);
+    return false;
 }
 
 static void on_lost(void *context, const char *why)
@@ -178,9 +273,8 @@ static void on_lost(void *context, const char *why)
 static void on_process_exit(uv_poll_t *poll, UNUSED int status, UNUSED int events)
 {
     struct session *session = CONTAINER_OF(poll, struct session, exit_watch);
-    framed_socket_drain(session->connection);
-    if (session->connection)
-        session_end(session);
+    uv_poll_stop(poll);
+    framed_socket_stop_input(session->connection);
 }
 
 static void session_watch_process(struct session *session)
@@ -195,7 +289,8 @@ static void session_watch_process(struct session *session)
 static struct session *session_new(int socket, bool admin)
 {
     static const struct framed_socket_handler handler = {&colld__rpc__descriptor, on_message,
-                                                         on_lost, 16 * MIB, false};
+                                                         on_lost, .most_unsent = 16 * MIB,
+                                                         .admits = session_admits};
     struct ucred credentials;
     struct session *session = calloc(1, sizeof *session);
     if (!session || getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials,
@@ -210,21 +305,22 @@ static struct session *session_new(int socket, bool admin)
                                 .admin = admin,
                                 .holders = 1};
     session->account = account_of(credentials.uid);
-    session->connection = framed_socket_new(&service.loop, socket, &handler, session);
+    if (session->account)
+        session->connection = framed_socket_new(&service.loop, socket, &handler, session);
+    else
+        close(socket);
     if (!session->connection) {
         free(session);
         return NULL;
     }
+    framed_socket_charge(session->connection, admin ? NULL : session->account);
     list_init(&session->memberships);
     list_init(&session->regions);
     list_append(&sessions, &session->node);
     session_watch_process(session);
     session_count++;
     siblings_touch();
-    if (session->account)
-        return session;
-    session_expel(session, out_of_memory.status, out_of_memory.text);
-    return NULL;
+    return session;
 }
 
 static void session_admit(int socket, bool is_outdated)
@@ -236,7 +332,9 @@ static void session_admit(int socket, bool is_outdated)
     session->is_outdated = is_outdated;
     if (session_count > MAX_SESSIONS)
         session_expel(session, COLL_ERR_LIMIT, "there are too many clients");
-    else if (charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &err))
+    else if ((charge_take(&session->charge, session->account, QUOTA_CONNECTIONS, 1, &err) ||
+              charge_take(&session->for_fds, session->account, QUOTA_DESCRIPTORS, SESSION_FDS,
+                          &err)))
         session_expel(session, err.status, err.text);
 }
 
@@ -262,6 +360,7 @@ struct session *session_adopt(int socket)
         return NULL;
     session->is_adopted = true;
     charge_adopt(&session->charge, session->account, QUOTA_CONNECTIONS, 1);
+    charge_adopt(&session->for_fds, session->account, QUOTA_DESCRIPTORS, SESSION_FDS);
     session_welcome(session, MOVED_ID, this_release.client_protocol);
     return session;
 }

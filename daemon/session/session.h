@@ -20,13 +20,15 @@ struct session {
     uid_t user; /* from the socket, never from the client */
     pid_t pid;
     struct account *account;
-    struct charge charge;
+    struct charge charge, for_fds;
     bool admin;                       /* it came through the administration socket */
     struct framed_socket *connection; /* NULL once it has ended */
     bool greeted;                     /* it has sent its Hello */
     uint32_t protocol;                /* the client's */
     bool is_adopted;                  /* a sibling has admitted it, and passed it on */
     bool is_outdated; /* it is here only because the current process has another protocol */
+    bool has_turn;    /* for its next request; see pacing.h */
+    struct message turn, ending;
     uv_poll_t exit_watch;
     int pidfd;
     struct list memberships, regions;
@@ -41,7 +43,8 @@ struct session {
 /* How the layers above serve a session. */
 struct session_handler {
     void (*rpc)(struct session *session, const Colld__Rpc *rpc); /* each one after the Hello */
-    void (*ended)(struct session *session); /* must free its memberships and regions */
+    /* Frees a little of what an ended session holds. Returns false once nothing was left. */
+    bool (*shed)(struct session *session);
 };
 
 bool sessions_init(const struct session_handler *handler);

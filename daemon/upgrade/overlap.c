@@ -35,7 +35,7 @@ struct usages {
 static void usages_add(struct account *account, void *context)
 {
     struct usages *usages = context;
-    for (int quota = 0; quota < QUOTA_COUNT; quota++) {
+    for (int quota = 0; quota < QUOTAS_WITH_SETTINGS; quota++) {
         Colld__Sibling__Usage usage = COLLD__SIBLING__USAGE__INIT, *all;
         usage.user = account->user;
         usage.setting = (char *)quota_setting(quota);
@@ -180,7 +180,7 @@ static void on_review(void)
 
 static void account_count_siblings(struct account *account, UNUSED void *context)
 {
-    for (int quota = 0; quota < QUOTA_COUNT; quota++) {
+    for (int quota = 0; quota < QUOTAS_WITH_SETTINGS; quota++) {
         uint64_t amount = 0;
         list_for_each(struct sibling, sibling, siblings_all(), node) {
             for (size_t i = 0; i < sibling->report->n_usages; i++) {

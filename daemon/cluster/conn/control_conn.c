@@ -345,8 +345,8 @@ bool control_conn_open(struct control_conn *conn, int socket,
 bool control_conn_open_to(struct control_conn *conn, int socket,
                           const struct control_conn_handler *handler, uint64_t callee)
 {
-    static const struct framed_socket_handler frames = {&colld__peer__message__descriptor,
-                                                        on_message, on_lost, 256 * MIB, false};
+    static const struct framed_socket_handler frames = {
+        &colld__peer__message__descriptor, on_message, on_lost, .most_unsent = 256 * MIB};
     struct sockaddr_storage address = {0};
     getpeername(socket, (struct sockaddr *)&address, &(socklen_t){sizeof address});
     *conn = (struct control_conn){.handler = handler, .remote = address.ss_family != AF_UNIX};

@@ -46,24 +46,31 @@ static void deliver_closed(struct message *message)
 
 /* --- On the engine's thread --- */
 
+static void engine_comm_tell(const struct engine_comm *comm, struct message *message,
+                             void (*run)(struct message *))
+{
+    mailbox_post_to(engine_thread.control, account_share(comm->rank_map->account, THREAD_CONTROL),
+                    message, run);
+}
+
 void engine_comm_tell_opened(struct engine_comm *comm)
 {
-    mailbox_post(engine_thread.control, &comm->to_control.opened, deliver_opened);
+    engine_comm_tell(comm, &comm->to_control.opened, deliver_opened);
 }
 
 void engine_comm_tell_failed(struct engine_comm *comm)
 {
-    mailbox_post(engine_thread.control, &comm->to_control.failed, deliver_failed);
+    engine_comm_tell(comm, &comm->to_control.failed, deliver_failed);
 }
 
 void engine_comm_tell_closed(struct engine_comm *comm)
 {
-    mailbox_post(engine_thread.control, &comm->to_control.closed, deliver_closed);
+    engine_comm_tell(comm, &comm->to_control.closed, deliver_closed);
 }
 
 void member_tell_left(struct member *member)
 {
-    mailbox_post(engine_thread.control, &member->to_control.left, deliver_left);
+    engine_comm_tell(member->comm, &member->to_control.left, deliver_left);
 }
 
 void engine_comm_tell_stalled(struct engine_comm *comm, const struct engine_call *call)
@@ -74,5 +81,5 @@ void engine_comm_tell_stalled(struct engine_comm *comm, const struct engine_call
     comm->to_control.stall.member = call->member->index;
     comm->to_control.stall.op_queue = call->request.op_queue;
     comm->to_control.stall.timeout_ms = call->request.timeout_ms;
-    mailbox_post(engine_thread.control, &comm->to_control.stalled, deliver_stalled);
+    engine_comm_tell(comm, &comm->to_control.stalled, deliver_stalled);
 }

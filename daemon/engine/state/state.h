@@ -118,10 +118,11 @@ struct member {
 /* How the engine's thread shares its time with an engine comm. See engine.c. */
 struct comm_schedule {
     struct list in_awake;
-    bool polling;      /* it awaits something that rings no doorbell */
-    bool arriving;     /* replays still come in, so their order is not yet known */
-    int64_t allowance; /* see struct device_user */
-    uint64_t idle_for; /* the engine's sweeps since it last moved */
+    struct account *account; /* the rank map's, at hand */
+    bool polling;            /* it awaits something that rings no doorbell */
+    bool arriving;           /* replays still come in, so their order is not yet known */
+    int64_t allowance;       /* see struct device_user */
+    uint64_t idle_since;     /* 0 if it has just moved, or been woken */
 };
 
 /* The ranks that have left or died, on any node. */

@@ -7,6 +7,7 @@ struct engine_thread engine_thread;
 bool engine_thread_add(struct engine_comm *comm)
 {
     engine_thread.comm_count++;
+    comm->schedule.account = comm->rank_map->account;
     list_append(&engine_thread.awake, &comm->schedule.in_awake);
     /* Edge-triggered and never read, so no client can make the engine block on it. */
     struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = comm};
@@ -15,6 +16,9 @@ bool engine_thread_add(struct engine_comm *comm)
 
 void engine_thread_remove(struct engine_comm *comm)
 {
+    struct account *account = comm->rank_map->account;
+    if (account->engine.heaviest_id == comm->rank_map->id)
+        account->engine.heaviest = 0;
     engine_thread.comm_count--;
     list_remove(&comm->schedule.in_awake);
     epoll_ctl(engine_thread.doorbells, EPOLL_CTL_DEL, comm->rank_map->doorbell, NULL);
@@ -22,7 +26,7 @@ void engine_thread_remove(struct engine_comm *comm)
 
 void engine_thread_wake(struct engine_comm *comm)
 {
-    comm->schedule.idle_for = 0;
+    comm->schedule.idle_since = 0;
     if (!list_empty(&comm->schedule.in_awake))
         return;
     engine_thread.parked--;

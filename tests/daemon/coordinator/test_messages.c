@@ -113,12 +113,11 @@ static void job_form(void)
     messages = 0;
     timer.handle = NULL;
     for (struct played_node *node = nodes; node < nodes + NODES; node++) {
+        node_conn_clear(&node->node_conn);
         *node = (struct played_node){
             .node_conn.conn = {
                 .open = true, .remote = true, .connection = (struct framed_socket *)node}};
-        list_init(&node->node_conn.joiners);
-        list_init(&node->node_conn.comm_nodes);
-        list_init(&node->node_conn.voting_nodes);
+        assert_true(node_conn_init(&node->node_conn));
     }
     for (uint32_t rank = 0; rank < RANKS; rank++, messages++) {
         Colld__Peer__JoinRequest request = COLLD__PEER__JOIN_REQUEST__INIT;

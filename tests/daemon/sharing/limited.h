@@ -4,6 +4,16 @@
 #include "tests/support/suite.h"
 
 #include <stdio.h>
+#include <sys/stat.h>
+
+#define OTHER_USER 54321
+
+static inline void users_check_possible(void)
+{
+    if (seteuid(OTHER_USER) || seteuid(0))
+        check_skip("only root can act as two users");
+    CHECK(chmod(world->folder, 0711) == 0);
+}
 
 static inline void limited_start(struct daemon *daemon, const char *setting)
 {
@@ -12,8 +22,8 @@ static inline void limited_start(struct daemon *daemon, const char *setting)
     pid_t pid = process_fork();
     if (!pid) {
         char path[PATH_MAX];
-        execl(process_locate(path, "bin/colld"), "colld", "--quiet", "--socket", daemon->socket,
-              "--set", setting, NULL);
+        execl(process_locate(path, "bin/colld"), "colld", "--socket", daemon->socket, "--set",
+              "log_level=error", "--set", setting, NULL);
         _exit(EXIT_FAILURE);
     }
     daemon->pid = pid;

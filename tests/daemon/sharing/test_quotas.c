@@ -4,10 +4,8 @@
 #include "tests/support/trial.h"
 
 #include <string.h>
-#include <sys/stat.h>
 
 #define MOST 4
-#define OTHER_USER 54321
 
 /* Takes one more of a kind, of which the setting allows MOST. */
 struct kind {
@@ -118,18 +116,11 @@ static void test_working_memory(struct test_rank *self)
     CHECK_OK(coll_mem_alloc(own.client, MIB, COLL_HOST, (void **)&buffer));
     for (int round = 0; round < 100; round++)
         CHECK_OK(coll_allreduce(own.comm, buffer, buffer + 8, 1, COLL_INT32, COLL_SUM, NULL));
-    CHECK_OK(coll_mem_alloc(own.client, MIB - 16 * KIB, COLL_HOST, (void **)&rest));
+    CHECK_OK(coll_mem_alloc(own.client, MIB - 64 * KIB, COLL_HOST, (void **)&rest));
     CHECK_FAILS(coll_allreduce(own.comm, buffer, buffer + 8, 1, COLL_INT32, COLL_SUM, NULL),
                 COLL_ERR_LIMIT, "user_host_memory");
     coll_disconnect(own.client);
     CHECK(daemon_stop(&daemon));
-}
-
-static void users_check_possible(void)
-{
-    if (seteuid(OTHER_USER) || seteuid(0))
-        check_skip("only root can act as two users");
-    CHECK(chmod(world->folder, 0711) == 0);
 }
 
 /* The daemon goes by the effective user of the moment of connecting. */

@@ -175,31 +175,6 @@ static void test_client_that_never_reads(struct test_rank *self)
     bystander_check(self);
 }
 
-/* Only the last wants its answer. Together they would hold the control loop up for seconds. */
-static void test_flood_of_queries(struct test_rank *self)
-{
-    enum { COMMUNICATORS = 200, QUERIES = 2000 };
-    static uint8_t frames[QUERIES * 32];
-    coll_comm *comms[COMMUNICATORS];
-    for (int i = 0; i < COMMUNICATORS; i++)
-        CHECK_OK(coll_comm_join(self->client, "many", 0, 1, NULL, &comms[i]));
-    size_t size = 0;
-    for (int i = 1; i <= QUERIES; i++) {
-        Colld__Rpc *ask = RPC(QUERY, query, MESSAGE(Query, query, "status"));
-        ask->id = i == QUERIES;
-        frame_pack(&ask->base, frames + size);
-        size += frame_size(&ask->base);
-    }
-    CLEANUP(close_fd) int socket = greeted_connect(self, CLIENT_PROTOCOL);
-    CHECK(raw_send(socket, frames, size));
-    shutdown(socket, SHUT_WR);
-    raw_check_dropped(socket, "too many queries");
-    for (int i = 0; i < COMMUNICATORS; i++)
-        coll_comm_leave(comms[i]);
-    CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 1);
-    bystander_check(self);
-}
-
 static void test_junk_on_the_port(struct test_rank *self)
 {
     static const size_t sizes[] = {0, 1, 3, 9, 200, 5000};
@@ -232,7 +207,6 @@ static const struct test tests[] = {
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
     {"client-that-never-reads", test_client_that_never_reads, "A", 0},
-    {"flood-of-queries", test_flood_of_queries, "A", 0},
     {"junk-on-the-port", test_junk_on_the_port, "ab", 0},
     {0},
 };

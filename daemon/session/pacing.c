@@ -1,0 +1,36 @@
+#include "daemon/session/pacing.h"
+
+#include "daemon/core/service.h"
+
+#define TIME_PER_ITERATION (500 * MICROSECOND)
+#define REQUEST_INTERVAL (10 * MICROSECOND)
+#define REQUEST_BURST (1 * SECOND)
+#define QUERY_SHARE 2 /* a user's queries get one part in so many of the loop's time */
+/* A query that seems to take longer may have been stopped, with the daemon. */
+#define LONGEST_QUERY (250 * MILLISECOND)
+
+bool pacing_allows(struct account *account)
+{
+    if (account->control.loop_time != uv_now(&service.loop)) {
+        account->control.loop_time = uv_now(&service.loop);
+        account->control.spent = 0;
+    }
+    return account->control.spent < TIME_PER_ITERATION && !account->control.ending;
+}
+
+void pacing_note_work(struct account *account, uint64_t start)
+{
+    account->control.spent += clock_now() - start;
+}
+
+bool pacing_allows_request(const struct account *account)
+{
+    return rate_allows(&account->control.requests, clock_now(), REQUEST_BURST);
+}
+
+void pacing_note_request(struct account *account, uint64_t start, bool is_query)
+{
+    uint64_t now = clock_now();
+    uint64_t cost = is_query ? QUERY_SHARE * min_u64(now - start, LONGEST_QUERY) : 0;
+    rate_spend(&account->control.requests, now, max_u64(cost, REQUEST_INTERVAL));
+}
