@@ -127,21 +127,9 @@ class Handle:
     def leave(self) -> None:
         """Waits for this rank's operations, and frees the communicator, failed or not."""
         with self._lock:
-            if not self._handle:
-                return
-            if self._deferred is not None:
-                raise Error("cannot leave a communicator inside its group()")
-            if status := library().coll_comm_flush(self._handle):
-                self._last_error = _library.last_error(status)
-            for request in self._requests:
-                request.done()
-            self._requests.clear()
-            with self._handle_lock:
-                check(library().coll_comm_leave(self._handle))
-                self._handle = c_void_p()
-            self._held.clear()
-            _joined.discard(self)
-            self._client.release()
+            if handle := self._detach():
+                check(library().coll_comm_leave(handle))
+                self._release()
 
     @collective
     def split(self, color: int | None, key: int = 0) -> Self | None:
@@ -187,6 +175,39 @@ class Handle:
             check(status)
         for request in waits if outer is None else ():
             request.wait()
+
+    @_blocking
+    def _leave_first(self, run: Callable[[Callable[[], None]], None]) -> None:
+        """Gives the freeing to `run`, since that waits for other communicators' GPU calls."""
+
+        def free() -> None:
+            library().colld_comm_discard(handle)
+            self._release()
+
+        if handle := self._detach():
+            library().colld_comm_depart(handle, False)
+            run(free)
+
+    def _detach(self) -> c_void_p | None:
+        """Waits for this rank's operations. The caller must then free the handle."""
+        with self._lock:
+            if not self._handle:
+                return None
+            if self._deferred is not None:
+                raise Error("cannot leave a communicator inside its group()")
+            if status := library().coll_comm_flush(self._handle):
+                self._last_error = _library.last_error(status)
+            for request in self._requests:
+                request.done()
+            self._requests.clear()
+            _joined.discard(self)
+            with self._handle_lock:
+                handle, self._handle = self._handle, c_void_p()
+            return handle
+
+    def _release(self) -> None:
+        self._held.clear()
+        self._client.release()
 
     def _rank_name(self, rank: int) -> str:
         return rank_name(self._global_ranks, rank)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from colld import Communicator
-from colld.pytorch import shortcut, shutdown
+from colld.pytorch import shortcut, shutdown, threads
 from colld.pytorch.batch import Batch
 from colld.pytorch.gpu import Gpu
 from colld.pytorch.host import Host
@@ -163,6 +163,23 @@ def test_an_asynchronous_barrier_follows_the_stream() -> None:
     store.set("has returned", "yes")
     work.wait()
     same(tensor, torch.full((8,), 2.0))
+
+
+def test_destroying_a_group_waits_for_no_other() -> None:
+    """Freeing GPU memory would wait for the receive."""
+    running = len(threads._running)
+    other_host = Host(torch.distributed.PrefixStore("other", store), RANK, options, lambda: None)
+    other, tensor = Gpu(other_host, gpu.device, options), torch.full((8,), float(RANK))
+    other.barrier(other_host, 30).wait()
+    if RANK == 1:
+        store.wait(["has destroyed"])
+    work = gpu.transfer(transfer(tensor, sends=RANK == 1), PEER, sends=RANK == 1)
+    shutdown.shut_down(other_host, other)
+    other.comm.check()
+    store.set("has destroyed", "yes")
+    work.wait(timedelta(seconds=30))
+    same(tensor, torch.ones(8))
+    await_true(lambda: len(threads._running) <= running)
 
 
 run(globals())

@@ -1,8 +1,11 @@
 """How a group ends: after its operations, or without them if the program has given them up."""
 
 import contextlib
+import functools
+import operator
 import sys
 import threading
+from collections.abc import Callable
 
 import colld
 from colld.pytorch import threads
@@ -59,11 +62,19 @@ def _flushes_soon(comm: colld.Communicator) -> bool:
 
 
 def _leave(host: Host, gpu: Gpu | None, timeout: float | None) -> None:
-    """Freeing GPU memory waits for every stream, and the next group to be aborted may hold one."""
     host.backlog.drain(receives=True)
     host.close()
     for comm in [host.comm, gpu.comm] if gpu else [host.comm]:
         if timeout is None:
-            comm.leave()
+            comm._leave_first(_free_soon)
         else:
-            threads.start(comm.leave).join(timeout)
+            threads.start(functools.partial(comm._leave_first, operator.call)).join(timeout)
+
+
+def _free_soon(free: Callable[[], None]) -> None:
+    """Freeing GPU memory waits for every stream, and another group's receive may hold one."""
+    try:
+        thread = threads.start(free)
+    except RuntimeError:  # Python is ending.
+        return free()
+    return thread.join(_GRACE_SECONDS)

@@ -28,7 +28,7 @@ def start(job: Callable[[], None], stop: Callable[[], None] | None = None) -> th
 
 
 @atexit.register
-def _await_all() -> None:
+def await_all() -> None:
     """A thread that is still in PyTorch's C++ when Python ends would abort the process."""
     running = _running.copy()
     for stop in filter(None, running.values()):

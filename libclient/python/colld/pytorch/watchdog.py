@@ -25,6 +25,7 @@ from typing import Self
 import colld
 from colld._join import comm_options
 from colld._library import HOLD_STREAMS, library
+from colld.pytorch import threads
 from colld.pytorch.heartbeat import Heartbeat
 
 _TICK_SECONDS = 0.1
@@ -246,3 +247,4 @@ def _stop_all() -> None:
             watchdog.comm.abort()
         else:
             watchdog.finish()
+    threads.await_all()  # Those that free destroyed groups have waited for these streams.
