@@ -235,9 +235,8 @@ coll_status coll_comm_error(coll_comm *comm);
 coll_status coll_comm_abort(coll_comm *comm);
 
 /*
- * Waits for this rank's calls in flight, on streams too, but not for a graph's replay that has yet
- * to reach its call. After a failure, it waits until the daemon has let go of their GPU memory.
- * Returns as coll_comm_error() does.
+ * Waits for this rank's calls in flight, on streams and in launched graphs too. After a failure, it
+ * waits until the daemon has let go of their GPU memory. Returns as coll_comm_error() does.
  */
 coll_status coll_comm_flush(coll_comm *comm);
 

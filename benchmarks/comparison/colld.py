@@ -31,6 +31,8 @@ def contenders(options: Options, programs: Path, collective: str) -> list[Conten
     # The peers have no other form, and would have to add a copy at the root.
     command += ["--in-place"] if collective == "broadcast" else []
     command += ["--nodes", str(options.ranks if options.tcp else 1)]
+    # The peers do not encrypt either.
+    command += ["--set", "trusted_interfaces=lo"] if options.tcp else []
     return [
         Contender(
             Series("colld", MEMORY_NAMES[memory], lane),

@@ -33,12 +33,12 @@ static struct parameter {
 } parameters[PARAMETERS] = {
     [NIC_RATE] = {"nic_rate", 50, "GB/s of a NIC, each way"},
     [NVLINK_RATE] = {"nvlink_rate", 360, "GB/s between a GPU and all others of its node, each way"},
-    [BLOCK_RATE] = {"block_rate", 25, "GB/s at which one thread block copies"},
-    [MESSAGE_COST] = {"message_cost", 300, "ns of a NIC's progress thread, to send or to receive"},
+    [BLOCK_RATE] = {"block_rate", 27, "GB/s at which one thread block copies"},
+    [MESSAGE_COST] = {"message_cost", 1700, "ns of a NIC's progress thread, to send or to receive"},
     [MOVE_COST] = {"move_cost", 100, "ns of a thread block for each copy or reduction"},
-    [HOP_LATENCY] = {"hop_latency", 8000, "ns from one kernel's send to another's receive"},
-    [MEETING_LATENCY] = {"meeting_latency", 2000, "ns for the kernels of a node to meet"},
-    [LAUNCH_LATENCY] = {"launch_latency", 5000, "ns to launch a kernel"},
+    [HOP_LATENCY] = {"hop_latency", 12000, "ns from one kernel's sum to another's"},
+    [MEETING_LATENCY] = {"meeting_latency", 1700, "ns for the kernels of a node to meet"},
+    [LAUNCH_LATENCY] = {"launch_latency", 8700, "ns to launch a kernel"},
     [ROUNDS_IN_FLIGHT] = {"rounds_in_flight", GPU_ROUNDS_IN_FLIGHT, "each on one thread block"},
 };
 

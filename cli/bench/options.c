@@ -23,7 +23,7 @@ static const char usage[] =
     "\n"
     "Ranks (without -n: those of the launcher that started it, else one):\n"
     "  -n, --ranks N          start N ranks with colld-run\n"
-    "      --nodes K, --private, --bind POLICY\n"
+    "      --nodes K, --private, --bind POLICY, --set NAME=VALUE\n"
     "                         with -n, as for colld-run\n"
     "Sizes, in bytes of a rank's larger buffer; K, M and G are powers of 1024:\n"
     "  -b, --min SIZE         the first (default: 8)\n"
@@ -226,6 +226,7 @@ static const struct option_spec option_specs[] = {
     {"--nodes", 0, true, NULL, 0, 0, 0},
     {"--private", 0, false, NULL, 0, 0, 0},
     {"--bind", 0, true, NULL, 0, 0, 0},
+    {"--set", 0, true, NULL, 0, 0, 0},
     {"--min", 'b', true, apply_size, FIELD(min), 1, 0},
     {"--max", 'e', true, apply_size, FIELD(max), 1, 0},
     {"--factor", 'f', true, apply_number, FIELD(factor), 2, MIB},
