@@ -20,8 +20,8 @@ static bool repair_is_valid(const Colld__Join *join)
     for (size_t rank = 0; rank < repair->n_node_of; rank++)
         if (repair->node_of[rank] >= join->size)
             return false;
-    return !join->spare && !join->shrink && join->vacancies < join->size &&
-
+    return !join->spare && !join->shrink && join->vacancies < join->size && !join->identity &&
+           !join->together && !join->part_of &&
            (!repair->n_node_of || repair->n_node_of == join->size);
 }
 

@@ -215,6 +215,7 @@ static void request_add_repair(Colld__Peer__JoinRequest *request, Colld__Peer__R
     message->n_node_of = repair->n_node_of;
     message->node_of = repair->node_of;
     message->keeps_placement = repair->keeps_placement;
+    message->in_doubt = repair->in_doubt;
     request->repair = message;
     request->n_tuning = SWITCH_COUNT; /* Rank 0 may be a spare. */
 }
@@ -417,8 +418,9 @@ void membership_orphan_joins(const struct membership *parent)
             !(child->join.parent_error = malloc(sizeof *child->join.parent_error)))
             continue;
         *child->join.parent_error = parent->communicator->err;
+        uint64_t grace_ms = child->join.repair ? 0 : ORPHAN_MS; /* A repair has only one part. */
         uv_timer_start(&child->join.timer, on_timeout,
-                       min_u64(uv_timer_get_due_in(&child->join.timer), ORPHAN_MS), EXPLAIN_MS);
+                       min_u64(uv_timer_get_due_in(&child->join.timer), grace_ms), EXPLAIN_MS);
     }
 }
 

@@ -4,6 +4,7 @@
 #include "daemon/coordinator/adoption.h"
 #include "daemon/coordinator/coord_comm.h"
 #include "daemon/coordinator/job.h"
+#include "daemon/coordinator/latecomers.h"
 #include "daemon/coordinator/relay.h"
 #include "daemon/coordinator/rendezvous.h"
 #include "daemon/coordinator/shrink_agreement.h"

@@ -2,12 +2,11 @@
 
 #include "base/text.h"
 #include "daemon/coordinator/coord_comm.h"
-#include "daemon/coordinator/job.h"
+#include "daemon/coordinator/latecomers.h"
 #include "daemon/coordinator/name_guard.h"
 #include "daemon/coordinator/proposal.h"
-#include "daemon/coordinator/repair.h"
 #include "daemon/coordinator/shrink_agreement.h"
-#include "daemon/coordinator/vacancies.h"
+#include "daemon/coordinator/spares.h"
 #include "daemon/core/sibling.h"
 #include "proto/release.h"
 
@@ -19,95 +18,8 @@
 
 #define TWO_JOBS_ADVICE                                                                            \
     "if two jobs use this name, or an earlier run still does, give each its own COLL_TOKEN"
-#define FLAGS_ADVICE "give all the same flags and COLL_ORDER"
 
-struct rendezvous {
-    uv_timer_t timer; /* runs while it is exclusive or awaits orphans, in the grace period, and
-                         after a conflict */
-    struct list node;
-    struct rendezvous_key key;
-    struct charge charge;
-    bool spare; /* it holds one spare, and is never complete */
-    char shown[SHOWN_NAME_SIZE];
-    uint32_t size, flags, vacancies, first_rank, arrived;
-    uint32_t identity;       /* the weakest among its ranks */
-    struct job_identity job; /* of the ranks that are known to have one */
-    bool has_newcomers;      /* it has ranks whose job is not known */
-    bool has_first_joins;    /* some are ambiguous, and have joined nothing before */
-    bool exclusive;          /* its job was whole, so first joins wait in a rival rendezvous */
-    uint64_t part_of;        /* as in its first JoinRequest */
-    bool spans_jobs;         /* another differs in that */
-    struct error conflict;   /* if set, it is empty and refuses all who come */
-    struct error failure;    /* if set, a rank's node has no network; all are refused with this */
-    struct tuning tuning;
-    struct repair *repair;   /* or NULL */
-    uint32_t *global_ranks;  /* [rank], from the first rank that has them; or NULL */
-    struct joiner joiners[]; /* [rank] */
-};
-
-static struct list all_rendezvous = {&all_rendezvous, &all_rendezvous};
 static const struct error ask_again = {COLL_OK, ""};
-
-/* With an error, all who wait are refused. */
-static void rendezvous_empty(struct rendezvous *rendezvous, const struct error *err)
-{
-    if (err && rendezvous->failure.status)
-        err = &rendezvous->failure;
-    for (uint32_t rank = 0; rank < rendezvous->size; rank++) {
-        struct joiner *joiner = &rendezvous->joiners[rank];
-        if (!joiner->node_conn)
-            continue;
-        if (err)
-            node_conn_refuse(joiner->node_conn, joiner->join_id, err);
-        joiner->node_conn->joiner_count--;
-        list_remove(&joiner->of_node_conn);
-        joiner->node_conn = NULL;
-    }
-    rendezvous->arrived = 0;
-}
-
-static void on_closed(uv_handle_t *handle)
-{
-    free(CONTAINER_OF(handle, struct rendezvous, timer));
-}
-
-static void rendezvous_free(struct rendezvous *rendezvous, const struct error *err)
-{
-    rendezvous_empty(rendezvous, err);
-    free(rendezvous->global_ranks);
-    free(rendezvous->repair);
-    charge_refund(&rendezvous->charge);
-    list_remove(&rendezvous->node);
-    uv_close((uv_handle_t *)&rendezvous->timer, on_closed);
-}
-
-static struct rendezvous *rendezvous_new(const struct rendezvous_key *key,
-                                         const Colld__Peer__JoinRequest *request)
-{
-    struct rendezvous *rendezvous =
-        calloc(1, sizeof *rendezvous + request->size * sizeof *rendezvous->joiners);
-    if (!rendezvous ||
-        charge_take(&rendezvous->charge, account_of(key->user), QUOTA_AWAITED_RANKS, request->size,
-                    &(struct error){0}) ||
-        (request->repair && !(rendezvous->repair = repair_new(request)))) {
-        if (rendezvous)
-            charge_refund(&rendezvous->charge);
-        free(rendezvous);
-        return NULL;
-    }
-    uv_timer_init(&service.loop, &rendezvous->timer);
-    rendezvous->key = *key;
-    text_escape(rendezvous->shown, sizeof rendezvous->shown,
-                *request->description ? request->description : request->name);
-    rendezvous->size = request->size;
-    rendezvous->flags = request->flags;
-    rendezvous->spare = request->spare;
-    rendezvous->vacancies = request->repair ? 0 : request->vacancies;
-    rendezvous->first_rank = request->rank;
-    rendezvous->part_of = request->part_of;
-    list_append(&all_rendezvous, &rendezvous->node);
-    return rendezvous;
-}
 
 static bool join_is_first(const Colld__Peer__JoinRequest *request)
 {
@@ -126,7 +38,7 @@ static bool rendezvous_is_for(const struct rendezvous *rendezvous, struct job_id
 static struct rendezvous *rendezvous_for(const struct rendezvous_key *key, struct job_identity job,
                                          const Colld__Peer__JoinRequest *request)
 {
-    list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
+    list_for_each(struct rendezvous, rendezvous, rendezvous_all(), node)
         if (!request->spare && !rendezvous->spare && !request->repair == !rendezvous->repair &&
             rendezvous_key_equal(&rendezvous->key, key) &&
             rendezvous_is_for(rendezvous, job, request))
@@ -217,16 +129,6 @@ static void rendezvous_fail(struct rendezvous *rendezvous, const struct error *e
     uv_unref((uv_handle_t *)&rendezvous->timer);
 }
 
-static void rendezvous_place(struct rendezvous *rendezvous, uint32_t rank, struct joiner arrival)
-{
-    struct joiner *joiner = &rendezvous->joiners[rank];
-    *joiner = arrival;
-    joiner->rendezvous = rendezvous;
-    list_append(&arrival.node_conn->joiners, &joiner->of_node_conn);
-    arrival.node_conn->joiner_count++;
-    rendezvous->arrived++;
-}
-
 /* Whether its ranks are so likely to be of two jobs that it waits for more to show up. */
 static bool rendezvous_needs_grace(const struct rendezvous *rendezvous)
 {
@@ -257,67 +159,15 @@ static void on_grace_over(uv_timer_t *timer)
     rendezvous_form(CONTAINER_OF(timer, struct rendezvous, timer));
 }
 
-static bool rendezvous_wants_spares(const struct rendezvous *rendezvous)
-{
-    const struct repair *repair = rendezvous->repair;
-    return rendezvous->arrived < rendezvous->size &&
-           (repair ? repair_has_quorum(repair) && !repair_awaits_orphans(repair)
-                   : rendezvous->arrived >= rendezvous->size - rendezvous->vacancies);
-}
-
-static void spare_refuse(struct rendezvous *spare, const struct rendezvous *rendezvous)
-{
-    struct error err;
-    error_format(&err, COLL_ERR_MISMATCH,
-                 "join \"%s\": this spare passed flags %#x, but the ranks passed flags "
-                 "%#x; " FLAGS_ADVICE,
-                 spare->shown, spare->flags, rendezvous->flags);
-    rendezvous_free(spare, &err);
-}
-
-/* Lists the oldest of those that wait for it, and returns how many. */
-static size_t rendezvous_find_spares(const struct rendezvous *rendezvous,
-                                     struct rendezvous *found[MAX_RANKS])
-{
-    size_t count = 0;
-    list_for_each(struct rendezvous, spare, &all_rendezvous, node) {
-        if (!spare->spare || !rendezvous_key_equal_but_for_launch(&spare->key, &rendezvous->key))
-            continue;
-        if (spare->flags != rendezvous->flags)
-            spare_refuse(spare, rendezvous);
-        else if (count < MAX_RANKS)
-            found[count++] = spare;
-    }
-    return count;
-}
-
-/* Spares are taken only if that completes it, so that a failed attempt costs them nothing. */
-static void rendezvous_take_spares(struct rendezvous *rendezvous)
-{
-    static struct rendezvous *found[MAX_RANKS];
-    static struct spare spares[MAX_RANKS];
-    const struct repair *repair = rendezvous->repair;
-    struct vacancies vacancies = {rendezvous->joiners, rendezvous->global_ranks,
-                                  repair ? repair->node_of : NULL, rendezvous->size};
-    size_t count = rendezvous_find_spares(rendezvous, found);
-    if (count < rendezvous->size - rendezvous->arrived)
-        return;
-    for (size_t i = 0; i < count; i++)
-        spares[i] = (struct spare){found[i]->joiners[0].node_conn, found[i]->global_ranks, 0};
-    bool filled = vacancies_fill(&vacancies, spares, count);
-    vacancies.node_of = NULL;
-    if (!filled &&
-        (!repair || repair->keeps_placement || !vacancies_fill(&vacancies, spares, count)))
-        return;
-    for (size_t i = 0; i < count; i++) {
-        if (spares[i].rank == NO_VACANCY)
-            continue;
-        rendezvous_place(rendezvous, spares[i].rank, found[i]->joiners[0]);
-        rendezvous_free(found[i], NULL);
-    }
-}
-
 static void on_orphans_late(uv_timer_t *timer);
+
+static void rendezvous_await_orphans(struct rendezvous *rendezvous)
+{
+    if (rendezvous->repair && repair_has_quorum(rendezvous->repair) &&
+        repair_awaits_orphans(rendezvous->repair) &&
+        !uv_is_active((uv_handle_t *)&rendezvous->timer))
+        uv_timer_start(&rendezvous->timer, on_orphans_late, service.config.peer_timeout, 0);
+}
 
 /* Returns whether it is complete, and so may be gone. */
 static bool rendezvous_complete(struct rendezvous *rendezvous)
@@ -325,10 +175,7 @@ static bool rendezvous_complete(struct rendezvous *rendezvous)
     if (rendezvous_wants_spares(rendezvous))
         rendezvous_take_spares(rendezvous);
     if (rendezvous->arrived < rendezvous->size) {
-        if (rendezvous->repair && repair_has_quorum(rendezvous->repair) &&
-            repair_awaits_orphans(rendezvous->repair) &&
-            !uv_is_active((uv_handle_t *)&rendezvous->timer))
-            uv_timer_start(&rendezvous->timer, on_orphans_late, service.config.peer_timeout, 0);
+        rendezvous_await_orphans(rendezvous);
         return false;
     }
     if (rendezvous_needs_grace(rendezvous))
@@ -348,7 +195,7 @@ static void on_orphans_late(uv_timer_t *timer)
 /* Takes a copy of the key, since the spare may go. The oldest rendezvous has the first choice. */
 static void spare_offer(struct rendezvous_key key)
 {
-    for (struct list *node = all_rendezvous.next; node != &all_rendezvous; node = node->next) {
+    for (struct list *node = rendezvous_all()->next; node != rendezvous_all(); node = node->next) {
         struct rendezvous *other = CONTAINER_OF(node, struct rendezvous, node);
         if (rendezvous_wants_spares(other) &&
             rendezvous_key_equal_but_for_launch(&other->key, &key) && rendezvous_complete(other))
@@ -369,7 +216,7 @@ static void rendezvous_number(struct rendezvous *rendezvous,
 
 static const struct rendezvous *rendezvous_rival(const struct rendezvous *rendezvous)
 {
-    list_for_each(struct rendezvous, other, &all_rendezvous, node)
+    list_for_each(struct rendezvous, other, rendezvous_all(), node)
         if (other->has_first_joins && !other->exclusive &&
             rendezvous_key_equal(&other->key, &rendezvous->key))
             return other;
@@ -461,7 +308,7 @@ static bool rendezvous_send_away(struct node_conn *node_conn,
 
 void rendezvous_send_all_away(void)
 {
-    list_for_each(struct rendezvous, rendezvous, &all_rendezvous, node)
+    list_for_each(struct rendezvous, rendezvous, rendezvous_all(), node)
         if (rendezvous->key.remote)
             rendezvous_free(rendezvous, &ask_again);
 }
@@ -498,72 +345,17 @@ bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest
     return true;
 }
 
-/* Valid until the next call. */
-static uint32_t *rendezvous_missing(const struct rendezvous *rendezvous, size_t *count)
+/* An orphan that gives up costs the others nothing, since a spare may take its place. */
+static void joiner_give_up(struct joiner *joiner, const struct error *err)
 {
-    static uint32_t missing[MAX_RANKS];
-    *count = 0;
-    for (uint32_t rank = 0; rank < rendezvous->size; rank++)
-        if (!rendezvous->joiners[rank].node_conn)
-            missing[(*count)++] = rank;
-    return missing;
-}
-
-void rendezvous_answer(struct node_conn *node_conn, const Colld__Peer__Question *question)
-{
-    Colld__Peer__Answer answer = COLLD__PEER__ANSWER__INIT;
-    answer.id = question->id;
-    answer.join_id = question->join_id;
-    if (question->shrinks)
-        answer.missing = shrink_agreement_awaited(node_conn, question->shrinks, &answer.n_missing);
-    list_for_each(struct joiner, joiner, &node_conn->joiners, of_node_conn)
-        if (joiner->join_id == question->join_id)
-            answer.missing = rendezvous_missing(joiner->rendezvous, &answer.n_missing);
-    control_conn_send(&node_conn->conn, 0, PEER_BODY(ANSWER), &answer);
-}
-
-static void repair_explain(const struct rendezvous *rendezvous, const char *missing,
-                           uint64_t timeout_ms, struct error *err)
-{
-    const struct repair *repair = rendezvous->repair;
-    error_format(err, COLL_ERR_TIMEOUT,
-                 "repair of \"%s\" timed out after %llu ms: ", rendezvous->shown,
-                 (unsigned long long)timeout_ms);
-    if (!repair_has_quorum(repair))
-        text_append(err->text, sizeof err->text, "%s did not come; %s", missing,
-                    repair->survivors ? "all need the same name"
-                                      : "they may have gone on without this rank");
-    else
-        text_append(err->text, sizeof err->text, "nobody took the place of %s%s", missing,
-                    repair->keeps_placement ? "; with captured graphs, a spare must be on the lost "
-                                              "rank's node, or on a new one that replaces all of it"
-                                            : "");
-}
-
-static void rendezvous_time_out(struct rendezvous *rendezvous, uint64_t timeout_ms)
-{
-    size_t count;
-    const uint32_t *missing = rendezvous_missing(rendezvous, &count);
-    char ranks[160] = "";
-    text_append_global_ranks(ranks, sizeof ranks, rendezvous->global_ranks, missing, count);
-    struct error err;
-    error_format(&err, COLL_ERR_TIMEOUT,
-                 "join \"%s\" timed out after %llu ms: %s of %u never joined; all ranks need the "
-                 "same user, name and token",
-                 rendezvous->shown, (unsigned long long)timeout_ms, ranks, rendezvous->size);
-    if (rendezvous->job.id || rendezvous->has_first_joins)
-        text_append(err.text, sizeof err.text,
-                    "; ranks whose first joins were not the same may need COLL_TOKEN to meet");
-    if (!rendezvous->key.remote && !service.nodes.accepted)
-        text_append(err.text, sizeof err.text,
-                    "; all must be on this node, whose colld does not listen for others");
-    if (rendezvous->spare)
-        error_format(&err, COLL_ERR_TIMEOUT,
-                     "join \"%s\" timed out after %llu ms: no communicator grew by this spare",
-                     rendezvous->shown, (unsigned long long)timeout_ms);
-    if (rendezvous->repair)
-        repair_explain(rendezvous, ranks, timeout_ms, &err);
-    rendezvous_free(rendezvous, &err);
+    struct rendezvous *rendezvous = joiner->rendezvous;
+    if (!rendezvous->repair || rendezvous->arrived == 1 ||
+        !repair_dismiss_orphan(rendezvous->repair, (uint32_t)(joiner - rendezvous->joiners))) {
+        rendezvous_free(rendezvous, err);
+        return;
+    }
+    joiner_remove(joiner, err);
+    rendezvous_await_orphans(rendezvous);
 }
 
 static void joiner_lose(struct joiner *joiner, const char *how, const char *why)
@@ -574,7 +366,7 @@ static void joiner_lose(struct joiner *joiner, const char *how, const char *why)
                  rendezvous->shown,
                  RANK_NAME(rendezvous->global_ranks, (uint32_t)(joiner - rendezvous->joiners)),
                  joiner->node_conn->conn.name, joiner->pid, how, why);
-    rendezvous_free(rendezvous, &err);
+    joiner_give_up(joiner, &err);
 }
 
 /* An unknown join id is no error: its rendezvous may just have ended. */
@@ -593,7 +385,8 @@ void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdra
                    joiner->rendezvous->arrived == joiner->rendezvous->size) {
             rendezvous_form(joiner->rendezvous); /* A short time-out cuts the grace period short. */
         } else if (withdraw->timeout_ms) {
-            rendezvous_time_out(joiner->rendezvous, withdraw->timeout_ms);
+            rendezvous_explain_timeout(joiner->rendezvous, withdraw->timeout_ms, &err);
+            joiner_give_up(joiner, &err);
         } else {
             joiner_lose(joiner, "exited while it waited", "");
         }

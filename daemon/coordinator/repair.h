@@ -8,7 +8,9 @@
  * - Spares take the other places, once the orphans have had peer_timeout to come.
  *
  * Without survivors, the orphans go ahead if all of them are there. A majority will do if the
- * communicator had only one daemon and that has exited, since then nobody can shrink it.
+ * communicator had only one daemon and that has exited, since then nobody can shrink it. If it
+ * exited during an earlier repair, that may have reached only some ranks. Those who were in it then
+ * vote apart from the others, whose numbers spares may have by now.
  *
  * The rendezvous owns the struct, on the control loop.
  */
@@ -17,13 +19,22 @@
 #include "base/error.h"
 #include "proto/peer.pb-c.h"
 
+enum repair_role {
+    ROLE_ABSENT,
+    ROLE_SURVIVOR,
+    ROLE_ORPHAN, /* the next two are orphans with a vote */
+    ROLE_VOTER,
+    ROLE_VOTER_IN_DOUBT,
+    ROLE_COUNT
+};
+
 struct repair {
     uint64_t survivors; /* their communicator; 0 until one has come */
     uint32_t size, vacancies, orphans;
-    uint32_t survivors_come, orphans_come, votes;
-    bool lowest_votes;
+    uint32_t come[ROLE_COUNT];
     bool keeps_placement;
     bool impatient; /* the orphans' time is up */
+    uint8_t *roles; /* [rank], in the same block */
     uint32_t node_of[];
 };
 
@@ -35,10 +46,10 @@ struct repair *repair_new(const Colld__Peer__JoinRequest *request);
 /* Returns false if the rank survived another shrink than the others. */
 bool repair_admit(struct repair *repair, const Colld__Peer__JoinRequest *request);
 
+/* Returns false, and does nothing, if the rank is a survivor. */
+bool repair_dismiss_orphan(struct repair *repair, uint32_t rank);
+
 /* Whether those who have come may go on without the rest. */
 bool repair_has_quorum(const struct repair *repair);
 
-static inline bool repair_awaits_orphans(const struct repair *repair)
-{
-    return !repair->impatient && (!repair->survivors || repair->orphans_come < repair->orphans);
-}
+bool repair_awaits_orphans(const struct repair *repair);

@@ -107,8 +107,12 @@ static struct vote_tally vote_tally(const struct vote *vote,
         tally.has_lowest |= votes && !tally.alive;
         tally.alive += !dead || voter->moved;
     }
-    tally.alive =
-        (uint32_t)max_u64(tally.alive + agreement->spares, leader ? leader->descendant_size : 0);
+    tally.alive += agreement->spares;
+    if (leader && leader->descendant_size > tally.alive) {
+        /* A repair may have given a spare the lowest rank there. */
+        tally.has_lowest &= voter_may_vote(agreement->voters, vote->excluded[0]);
+        tally.alive = leader->descendant_size;
+    }
     return tally;
 }
 

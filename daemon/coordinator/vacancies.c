@@ -6,6 +6,7 @@ struct choice {
     const struct vacancies *vacancies;
     struct spare *spares, *end;
     const struct node_conn *hosts[MAX_RANKS]; /* [node]: NULL while it has no rank */
+    uint32_t lost[MAX_RANKS];                 /* [node]: its vacancies */
 };
 
 static uint32_t choice_node(const struct choice *choice, uint32_t rank)
@@ -69,29 +70,48 @@ static bool node_replace(struct choice *choice, uint32_t first)
     return false;
 }
 
+/* The largest come first, so that a small node does not take the only host that has enough. */
+static int ranks_compare(const void *first, const void *second, void *context)
+{
+    const struct choice *choice = context;
+    uint32_t a = *(const uint32_t *)first, b = *(const uint32_t *)second;
+    uint32_t of_a = choice->lost[choice_node(choice, a)],
+             of_b = choice->lost[choice_node(choice, b)];
+    return of_a != of_b ? (int)of_b - (int)of_a : (int)a - (int)b;
+}
+
+/* Lists the first vacancy of each node that has any, and returns how many. */
+static uint32_t choice_survey(struct choice *choice, uint32_t *firsts)
+{
+    const struct vacancies *vacancies = choice->vacancies;
+    uint32_t count = 0;
+    memset(choice->hosts, 0, vacancies->size * sizeof(struct node_conn *));
+    memset(choice->lost, 0, vacancies->size * sizeof *choice->lost);
+    for (uint32_t rank = 0; rank < vacancies->size; rank++) {
+        const struct node_conn *host = vacancies->joiners[rank].node_conn;
+        if (host && vacancies->node_of)
+            choice->hosts[vacancies->node_of[rank]] = host;
+        if (!host && !choice->lost[choice_node(choice, rank)]++)
+            firsts[count++] = rank;
+    }
+    qsort_r(firsts, count, sizeof *firsts, ranks_compare, choice);
+    return count;
+}
+
 bool vacancies_fill(const struct vacancies *vacancies, struct spare *spares, size_t count)
 {
     static struct choice choice;
-    static bool filled[MAX_RANKS]; /* [node] */
+    static uint32_t firsts[MAX_RANKS];
     choice.vacancies = vacancies;
     choice.spares = spares;
     choice.end = spares + count;
-    memset(choice.hosts, 0, vacancies->size * sizeof(struct node_conn *));
-    memset(filled, 0, vacancies->size);
     for (size_t i = 0; i < count; i++)
         spares[i].rank = NO_VACANCY;
-    for (uint32_t rank = 0; vacancies->node_of && rank < vacancies->size; rank++)
-        if (vacancies->joiners[rank].node_conn)
-            choice.hosts[vacancies->node_of[rank]] = vacancies->joiners[rank].node_conn;
-    for (uint32_t rank = 0; rank < vacancies->size; rank++) {
-        uint32_t node = choice_node(&choice, rank);
-        if (vacancies->joiners[rank].node_conn || filled[node])
-            continue;
-        filled[node] = vacancies->node_of && !choice.hosts[node]
-                           ? node_replace(&choice, rank)
-                           : node_fill(&choice, rank, choice.hosts[node]);
-        if (!filled[node])
-            return false;
+    bool filled = true;
+    for (uint32_t i = 0, nodes = choice_survey(&choice, firsts); filled && i < nodes; i++) {
+        const struct node_conn *host = choice.hosts[choice_node(&choice, firsts[i])];
+        filled = vacancies->node_of && !host ? node_replace(&choice, firsts[i])
+                                             : node_fill(&choice, firsts[i], host);
     }
-    return true;
+    return filled;
 }

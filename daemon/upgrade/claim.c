@@ -49,7 +49,8 @@ static void claims_add_session(struct claims *own, Colld__Sibling__Claim *room,
         if (!membership_seeks_ranks(membership) || membership->join.spare)
             continue;
         pinned = pinned < 0 ? session_is_pinned(session) : pinned;
-        for (int of_spares = 0; of_spares <= (membership->join.vacancies > 0); of_spares++) {
+        bool takes_spares = membership->join.vacancies || membership->join.repair;
+        for (int of_spares = 0; of_spares <= takes_spares; of_spares++) {
             room[own->count] = claim_for(membership, of_spares);
             room[own->count].pinned = pinned;
             own->claims[own->count] = &room[own->count];

@@ -51,6 +51,7 @@ coll_status coll_comm_abort(coll_comm *comm)
         comm_report_failure(comm, "",
                             &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
     comm->failure.aborted = true;
+    comm->failure.aborts++;
     release_end_hold(comm);
     comm->other_threads--;
     return COLL_OK;

@@ -101,17 +101,18 @@ struct coll_comm {
         uint64_t verdict_by;  /* set once a time-out is reported, under the communicator's lock */
         _Atomic bool holding; /* COLL_HOLD_STREAMS, until it is aborted or left */
         _Atomic bool released, aborted;
+        _Atomic uint32_t aborts; /* over all repairs */
     } failure;
     _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
     _Atomic bool shuts_out_threads; /* for the moment in which a repair changes it */
 
-    bool daemon_exited;          /* for an orphan; as in Repair */
-    bool departed;               /* the daemon has been told that this rank has left */
-    void *saved_inbox;           /* while it is suspended; see p2p/suspend.h */
-    struct list node;            /* among the client's */
-    uint64_t splits;             /* so far */
-    struct join_params params;   /* which a split, a shrink or a grow inherits */
-    char name[SHOWN_NAME_BYTES]; /* or its description; safe to print */
+    bool daemon_exited, in_doubt; /* for an orphan; as in Repair */
+    bool departed;                /* the daemon has been told that this rank has left */
+    void *saved_inbox;            /* while it is suspended; see p2p/suspend.h */
+    struct list node;             /* among the client's */
+    uint64_t splits;              /* so far */
+    struct join_params params;    /* which a split, a shrink or a grow inherits */
+    char name[SHOWN_NAME_BYTES];  /* or its description; safe to print */
 };
 
 /* Sets the thread's error unless the communicator can be used. */

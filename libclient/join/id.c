@@ -79,10 +79,10 @@ coll_status coll_comm_join_id(coll_client *client, const coll_id *id, int rank, 
         join_params_address(&params, id->opaque + strlen(ID_PREFIX), &err) ||
         id_check_origin(client, id, &err))
         return last_error_publish(&err);
-    /* The id is unique already, and its ranks may come from different launchers. */
-    params.token[0] = '\0';
     params.rank = rank;
     params.size = size;
-    return comm_join(client, &params, (struct join_mode){0}, comm, &err) ? last_error_publish(&err)
-                                                                         : COLL_OK;
+    /* The id is unique already, and its ranks may come from different launchers. */
+    return comm_join(client, &params, (struct join_mode){.token = ""}, comm, &err)
+               ? last_error_publish(&err)
+               : COLL_OK;
 }

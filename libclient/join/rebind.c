@@ -71,6 +71,7 @@ static void memberships_swap(struct coll_comm *comm, struct coll_comm *formed)
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
     comm->calls.refused = comm->net_commands = 0;
     comm->splits = 0;
+    comm->in_doubt = false;
     comm->failure.err.status = COLL_OK;
     comm->failure.halted_at = comm->failure.verdict_by = 0;
     comm->failure.released = comm->failure.aborted = false;

@@ -22,16 +22,10 @@
 
 struct repair {
     struct coll_comm *comm;
-    struct join_params spares; /* where they wait; the name is empty without any */
-    coll_shrink_options options;
-    uint64_t deadline;
+    struct join_params spares;   /* where they wait; the name is empty without any */
+    coll_shrink_options options; /* its time-out holds for each phase */
+    uint32_t aborts;             /* of the communicator, when the repair began */
 };
-
-static uint64_t repair_left_ms(const struct repair *repair)
-{
-    uint64_t now = clock_now();
-    return now < repair->deadline ? divide_up(repair->deadline - now, MILLISECOND) : 1;
-}
 
 /* Freeing GPU memory waits for every stream, and nothing but an abort would end that wait. */
 static coll_status client_check_holds(const struct coll_comm *comm, struct error *err)
@@ -78,9 +72,10 @@ static coll_status repair_drain(const struct repair *repair, struct error *err)
     comm_flush(comm);
     comm_lock(comm);
     struct comm_wait wait = {0};
+    uint64_t deadline = deadline_after(repair->options.timeout_ms);
     bool drained;
-    while (!(drained = comm_has_drained(comm)) && clock_now() < repair->deadline)
-        comm_pause(comm, &wait, repair->deadline, false);
+    while (!(drained = comm_has_drained(comm)) && clock_now() < deadline)
+        comm_pause(comm, &wait, deadline, false);
     comm_unlock(comm);
     if (!drained)
         return error_set(
@@ -106,10 +101,11 @@ static void repair_describe(const struct repair *repair, const struct coll_comm 
         memcpy(params->name, repair->spares.name, sizeof params->name);
     params->tuning = comm->tuning;
     params->options.global_ranks = (const int *)comm->global_ranks;
-    params->options.join_timeout_ms = repair_left_ms(repair);
+    params->options.join_timeout_ms = repair->options.timeout_ms;
     message->survivors = survivors ? survivors->id : 0;
     message->orphans = survivors ? survivors->orphans : 0;
     message->daemon_exited = comm->daemon_exited;
+    message->in_doubt = comm->in_doubt;
     message->n_node_of = comm->nodes > 1 ? comm->size : 0;
     message->node_of = comm->placement.node_of;
     message->keeps_placement = comm_has_graphs(comm);
@@ -132,14 +128,17 @@ static coll_status repair_meet(const struct repair *repair, const struct coll_co
     struct join_mode join_mode = {.repair = &message,
                                   .vacancies = vacancies,
                                   .parent = survivors ? survivors->handle : 0,
-                                  .launch = comm->id};
-    return comm_form(comm->client, &params, join_mode, formed, err);
+                                  .launch = comm->id,
+                                  /* Ranks that joined by an id may differ in their tokens. */
+                                  .token = *repair->spares.name ? NULL : ""};
+    coll_status status = comm_form(comm->client, &params, join_mode, formed, err);
+    comm->in_doubt |= status == COLL_ERR_DAEMON && vacancies;
+    return status;
 }
 
 static coll_status repair_attempt(struct repair *repair, struct error *err)
 {
     struct coll_comm *comm = repair->comm, *survivors = NULL, *formed = NULL;
-    repair->options.timeout_ms = repair_left_ms(repair);
     if (repair_drain(repair, err) || client_reconnect(comm->client, err) ||
         (!comm_is_orphaned(comm) &&
          comm_shrink(comm, &repair->options, COLL_HOST, &survivors, err)))
@@ -155,22 +154,37 @@ static coll_status repair_attempt(struct repair *repair, struct error *err)
     return status ? status : comm_rebind(comm, formed, err);
 }
 
+static bool repair_is_aborted(const struct repair *repair)
+{
+    return repair->comm->failure.aborts != repair->aborts;
+}
+
+static coll_status repair_run(struct repair *repair, struct error *err)
+{
+    uint64_t deadline = deadline_after(repair->options.timeout_ms);
+    while (repair_attempt(repair, err)) {
+        bool may_pass = err->status == COLL_ERR_PEER_LOST || err->status == COLL_ERR_DAEMON ||
+                        err->status == COLL_ERR_NETWORK;
+        if (!may_pass || repair_is_aborted(repair) || clock_now() >= deadline)
+            return err->status;
+        usleep(RETRY_PAUSE_US);
+    }
+    /* Another thread's abort may have met the old communicator, and must not be lost with it. */
+    if (!repair_is_aborted(repair))
+        return COLL_OK;
+    coll_comm_abort(repair->comm);
+    return comm_verdict(repair->comm, err);
+}
+
 coll_status coll_comm_repair(coll_comm *comm, const char *name, const coll_shrink_options *given)
 {
     if (comm_check(comm, "coll_comm_repair"))
         return COLL_ERR_INVALID;
     struct error err;
-    struct repair repair = {.comm = comm};
+    struct repair repair = {.comm = comm, .aborts = comm->failure.aborts};
     if (shrink_read(given, &repair.options, &err) || comm_check_repairable(comm, &err) ||
         (name && join_params_address(&repair.spares, name, &err)))
         return last_error_publish(&err);
-    repair.deadline = deadline_after(shrink_timeout_ms(comm, &repair.options));
-    while (repair_attempt(&repair, &err)) {
-        bool may_pass = err.status == COLL_ERR_PEER_LOST || err.status == COLL_ERR_DAEMON ||
-                        err.status == COLL_ERR_NETWORK;
-        if (!may_pass || clock_now() >= repair.deadline)
-            return last_error_publish(&err);
-        usleep(RETRY_PAUSE_US);
-    }
-    return COLL_OK;
+    repair.options.timeout_ms = shrink_timeout_ms(comm, &repair.options);
+    return repair_run(&repair, &err) ? last_error_publish(&err) : COLL_OK;
 }

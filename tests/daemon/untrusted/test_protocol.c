@@ -124,6 +124,31 @@ static void test_bad_joins(struct test_rank *self)
     bystander_check(self);
 }
 
+/* The coordinator would take any of these for a broken node, and drop all of its jobs. */
+static void test_bad_repairs(struct test_rank *self)
+{
+    Colld__Repair plain = COLLD__REPAIR__INIT, short_map = plain, far_node = plain;
+    short_map.node_of = far_node.node_of = (uint32_t[]){0, 2};
+    short_map.n_node_of = 1;
+    far_node.n_node_of = 2;
+    Colld__Join joins[6];
+    for (size_t i = 0; i < ARRAY_SIZE(joins); i++) {
+        joins[i] = raw_join_message("job", 0, 2);
+        joins[i].repair = &plain;
+    }
+    joins[0].repair = &short_map;
+    joins[1].repair = &far_node;
+    joins[2].vacancies = 2;
+    joins[3].spare = true;
+    joins[4].identity = IDENTITY_AMBIGUOUS;
+    joins[5].together = 1;
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, rank_daemon(self));
+    for (size_t i = 0; i < ARRAY_SIZE(joins); i++)
+        refusal_check(&rpc, RPC(JOIN, join, &joins[i]), "repair is invalid");
+    bystander_check(self);
+}
+
 /* Handles and regions are numbered from 1 in a new daemon, so these are the bystander's. */
 static void test_what_is_not_its_own(struct test_rank *self)
 {
@@ -204,6 +229,7 @@ static const struct test tests[] = {
     {"out-of-order", test_out_of_order, "AA", 0},
     {"other-releases", test_other_releases, "A", 0},
     {"bad-joins", test_bad_joins, "AA", 0},
+    {"bad-repairs", test_bad_repairs, "AA", 0},
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
     {"client-that-never-reads", test_client_that_never_reads, "A", 0},

@@ -2,7 +2,7 @@
 #include "tests/support/suite.h"
 #include "tests/support/sweep.h"
 
-#include <signal.h>
+#include <pthread.h>
 
 #define SHARED_COUNT (64 * KIB)
 #define SOON_MS 200
@@ -125,6 +125,94 @@ static void test_replaced_rank_is_harmless(struct test_rank *self)
     rank_leave(&part);
 }
 
+/* The shrink takes its whole time-out, and the spare comes later still. */
+static void test_stuck_rank(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size - 1, NULL);
+    if (!part.comm)
+        usleep(5 * SOON_MS * 1000);
+    if (self->rank != 1) {
+        rank_repair(self, &part, NULL, (coll_shrink_options){.timeout_ms = 4 * SOON_MS});
+        part_check(&part, 0);
+    }
+    rank_meet(self);
+    rank_leave(&part);
+}
+
+/* Ranks 0 and 1 leave in turn, and each is the next spare. */
+static void test_no_leaks(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size - 1, NULL);
+    int *values = shared_allocate(self), fds = 0, mappings = 0, daemon_fds = 0;
+    for (int round = 0; round < 30; round++) {
+        if (part.comm && part.rank == round % 2)
+            rank_leave(&part);
+        else
+            rank_repair(self, &part, NULL, defaults);
+        if (part.comm)
+            shared_sum_check(&part, values);
+        else
+            part.rank = part.size;
+        rank_meet(self);
+        if (round == 3) {
+            fds = process_count_fds(getpid(), "");
+            mappings = process_count_mappings(getpid(), "memfd:");
+            daemon_fds = process_count_fds(rank_daemon(self)->pid, "");
+        }
+    }
+    if (self->rank == 2) {
+        CHECK(process_count_fds(getpid(), "") == fds);
+        CHECK(process_count_mappings(getpid(), "memfd:") == mappings);
+        CHECK_EVENTUALLY(process_count_fds(rank_daemon(self)->pid, "") <= daemon_fds + 2);
+        CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 1);
+    }
+    rank_meet(self);
+    rank_leave(&part);
+}
+
+static void *abort_during_repair(void *context)
+{
+    const struct test_rank *self = context;
+    CHECK_EVENTUALLY(coll_comm_error(self->comm));
+    CHECK_OK(coll_comm_abort(self->comm));
+    rank_meet(self);
+    return NULL;
+}
+
+/* Rank 1 comes to the repair only after the abort. */
+static void test_abort_is_not_lost(struct test_rank *self)
+{
+    pthread_t thread;
+    if (self->rank == 0) {
+        CHECK(!pthread_create(&thread, NULL, abort_during_repair, self));
+        CHECK_FAILS(coll_comm_repair(self->comm, NULL, NULL), COLL_ERR_ABORTED, "rank 0");
+        CHECK(!pthread_join(thread, NULL));
+        return;
+    }
+    rank_meet(self);
+    coll_status status = coll_comm_repair(self->comm, NULL, NULL);
+    CHECK_FAILS(status ? status : coll_barrier(self->comm, NULL), COLL_ERR_ABORTED, "rank 0");
+}
+
+/* The spare has the process's token, which a join by id does not use. */
+static void test_joined_by_id(struct test_rank *self)
+{
+    coll_id id;
+    coll_comm_options options = {sizeof options, .token = "the launcher's"};
+    struct test_rank part = *self;
+    part.comm = NULL;
+    part.size = self->size - 1;
+    CHECK_OK(coll_id_create(self->client, &id));
+    CHECK_OK(coll_broadcast(self->comm, &id, &id, sizeof id, COLL_UINT8, 0, NULL));
+    if (self->rank < part.size)
+        CHECK_OK(coll_comm_join_id(self->client, &id, self->rank, part.size, &options, &part.comm));
+    if (self->rank == 1)
+        rank_leave(&part);
+    else
+        rank_repair(self, &part, &options, defaults);
+    rank_leave(&part);
+}
+
 static bool rank_is_first_of_node(const struct test_rank *self)
 {
     for (int rank = 0; rank < self->rank; rank++)
@@ -186,6 +274,25 @@ static void test_lone_orphan(struct test_rank *self)
     rank_meet(self);
 }
 
+/* Ranks 2 and 3 lose their daemon. The time-out of the first must not end the others' wait. */
+static void test_orphan_gives_up(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    struct test_rank part = rank_join_first(self, 4, NULL);
+    rank_meet(self);
+    if (self->rank == 2)
+        rank_restart_daemon(self);
+    rank_meet(self);
+    if (self->rank == 2)
+        CHECK_FAILS(coll_comm_repair(part.comm, comm_name_for(name, "spares"),
+                                     &(coll_shrink_options){.timeout_ms = SOON_MS}),
+                    COLL_ERR_TIMEOUT, "timed out");
+    if (self->rank == 3)
+        usleep(3 * SOON_MS * 1000);
+    rank_repair(self, &part, NULL, defaults);
+    rank_leave(&part);
+}
+
 /* Two spares must each take the same process's place in the job and in its part of a split. */
 static void test_splits(struct test_rank *self)
 {
@@ -230,6 +337,11 @@ static const struct test tests[] = {
     {"nobody-lost", test_nobody_lost, "aa abb bc", 0},
     {"no-spare", test_no_spare, "aaa abb", 0},
     {"replaced-rank-is-harmless", test_replaced_rank_is_harmless, "aaaa abab", TEST_UNJOINED},
+    {"stuck-rank", test_stuck_rank, "aaaa", TEST_UNJOINED},
+    {"no-leaks", test_no_leaks, "aaaa aaba", TEST_UNJOINED},
+    {"abort-is-not-lost", test_abort_is_not_lost, "aa", 0},
+    {"joined-by-id", test_joined_by_id, "aaaa", 0},
+    {"orphan-gives-up", test_orphan_gives_up, "aabb", TEST_UNJOINED},
     {"daemon-restarts", test_daemon_restarts, "aaa aab abc", 0},
     {"daemon-and-rank-die", test_daemon_and_rank_die, "aaaa", TEST_UNJOINED},
     {"lone-orphan", test_lone_orphan, "aa aab", 0},
