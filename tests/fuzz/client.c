@@ -9,8 +9,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     Colld__Join join = raw_join_message("job", 0, 1);
     raw_rank_join(&raw, rig_daemon(), &join);
     const struct hint hints[] = {{"handle", .number = raw.handle},
+                                 {"parent", .number = raw.handle},
                                  {"region", .number = raw.region},
-                                 {"size", .number = 1},
+                                 {"size", .number = 1 + input_byte(&input) % 3},
                                  {"count", .number = 100},
                                  {"collective", .number = COLLECTIVE_ALLREDUCE},
                                  {"name", .text = "other"},
