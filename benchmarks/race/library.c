@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 struct library nccl;
+struct colld_library colld;
 
 static void *function_find(void *library, const char *name)
 {
@@ -19,6 +20,12 @@ void library_load(const char *path)
     REQUIRE(library, "%s", dlerror());
 #define X(name) nccl.name = (__typeof__(nccl.name))function_find(library, "nccl" #name);
     LIBRARY_FUNCTIONS(X)
+#undef X
+#define X(name) nccl.name = (__typeof__(nccl.name))dlsym(library, "nccl" #name);
+    LATER_FUNCTIONS(X)
+#undef X
+#define X(name) colld.name = (__typeof__(colld.name))dlsym(library, "coll_" #name);
+    COLLD_FUNCTIONS(X)
 #undef X
 }
 

@@ -3,8 +3,8 @@
  * Rank 0 reads orders from the standard input and answers each with a line, so that one start of
  * the ranks serves many measurements, and two libraries' ranks can take turns.
  */
+#include "benchmarks/race/replacement.h"
 #include "benchmarks/race/require.h"
-#include "benchmarks/race/timing.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -16,15 +16,20 @@ static const char usage[] =
     "       gpu-race --gpus\n"
     "Ranks have a GPU of their own, or share the first. Each line of the input is an order:\n"
     "  WAY COLLECTIVE BYTES GROUP_SIZE CALLS_IN_A_SAMPLE SAMPLES PAUSE_MICROSECONDS\n"
-    "WAY is stream, graph, registered, gap, copy, communicator or product.\n";
+    "WAY is stream, graph, registered, gap, copy, communicator, product or replacement.\n";
 
 static const struct {
     const char *name;
     void (*run)(struct timing *timing);
 } ways[] = {
-    {"stream", timing_stream},   {"graph", timing_graph}, {"registered", timing_registered},
-    {"gap", timing_gap},         {"copy", timing_copy},   {"communicator", timing_communicator},
+    {"stream", timing_stream},
+    {"graph", timing_graph},
+    {"registered", timing_registered},
+    {"gap", timing_gap},
+    {"copy", timing_copy},
+    {"communicator", timing_communicator},
     {"product", timing_product},
+    {"replacement", timing_replacement},
 };
 
 static uint64_t number_parse(const char *name, const char *text, uint64_t least, uint64_t most)

@@ -63,7 +63,7 @@ class RaceTest(unittest.TestCase):
 
     def test_every_case_with_a_gpu_for_each_rank(self) -> None:
         os.environ.update(SIMULATED_GPUS="2", SIMULATED_MPS="0")
-        cases = "graph,registered,stream,pause,groups,communicator,product"
+        cases = "graph,registered,stream,pause,groups,communicator,replacement,product"
         output = self.race(f"--cases {cases} --sizes 1K,68K --groups 3")
         cells = read_cells(output)
         headings = "1 KiB;68 KiB;68 KiB, registered;Back to back;After 10 ms;Group of 3"
@@ -75,6 +75,8 @@ class RaceTest(unittest.TestCase):
         self.assertRegex(cells["allreduce", "2", "Its MiB a rank"], r"^[1-9]\d* / [1-9]\d*$")
         self.assertRegex(cells["allreduce", "2", "A product's time over alone"], r"^[\d.]+ / \d")
         self.assertRegex(cells["allreduce", "2", "68 KiB beside"], RACED)
+        self.assertRegex(cells["allreduce", "2", "Shrink and grow, ms"], RACED)
+        self.assertGreater(float(cells["allreduce", "2", "colld's repair, ms"].replace(",", "")), 0)
         self.assertNotIn("imitated", output)
         self.assertFalse(self.mps_log.exists())
 

@@ -12,7 +12,7 @@ static void talk_freely(struct talk *talk, struct input *input)
                                      {"join_id", .number = talk->join_id},
                                      {"join_ids", .number = talk->join_id},
                                      {"protocol", .number = PEER_PROTOCOL},
-                                     {"size", .number = 1 + input_byte(input) % 3}, 
+                                     {"size", .number = 1 + input_byte(input) % 3},
                                      {"name", .text = "job"},
                                      {"net_address", .text = "address"},
                                      {0}};

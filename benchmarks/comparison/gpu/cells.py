@@ -105,7 +105,7 @@ def collective_cells(options: Options, case: str, ranks: int, collective: str) -
 
 
 def case_cells(options: Options, case: str, ranks: int) -> Iterator[Cell]:
-    if case == "communicator":
+    if case in ("communicator", "replacement"):
         yield Cell(case, ranks, case, "allreduce", MIB, samples=1)
     elif case == "product":
         yield Cell(case, ranks, case, "allreduce", options.sizes[-1], calls=20, samples=3)

@@ -9,7 +9,7 @@ from ..options import COLLECTIVES, list_of, positive, size_list
 
 CASES = (
     *("graph", "registered", "stream", "pause", "groups"),
-    *("communicator", "product", "shared", "shared-no-mps"),
+    *("communicator", "replacement", "product", "shared", "shared-no-mps"),
 )
 CASES_ACROSS_NODES = ("nodes", "nodes-tuned")
 
@@ -28,6 +28,7 @@ cases:
   pause          1 KiB between two kernels of 10 ms, by the GPU's clock
   groups         groups of 1 KiB calls between two kernels of 1 ms, by the GPU's clock
   communicator   a second communicator with its first allreduce of 1 MiB, and its GPU memory
+  replacement    ncclCommShrink, ncclCommGrow and that allreduce; for colld also coll_comm_repair()
   product        how much cuBLAS is slowed by allreduces of the largest size on another stream
   shared         each size on a stream; the ranks and the daemon share one GPU under MPS
   shared-no-mps  the same without MPS

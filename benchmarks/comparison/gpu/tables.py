@@ -18,6 +18,7 @@ LEGEND_ALONE = "Times are colld's µs: the slowest rank's median, and the median
 TITLES = {
     ("graph", "registered"): "From a graph",
     ("stream", "pause", "groups"): "1 KiB on a stream",
+    ("replacement",): "Replacing a rank, up to the end of the next allreduce of 1 MiB",
     ("shared",): "On a stream, sharing a GPU with the daemon under MPS",
     ("shared-no-mps",): "On a stream, sharing a GPU with the daemon without MPS",
     ("nodes",): "On a stream, on two nodes over TCP",
@@ -71,6 +72,10 @@ class Tables:
                 # The most, since a library may keep what the first turn freed.
                 memory = self.both(cell, lambda outcome: f"{max(outcome.extras):,.0f}")
                 return {"Second communicator, ms": self.times(cell, 1000), "Its MiB a rank": memory}
+            case "replacement":
+                ours = cell.outcomes[COLLD]
+                repair = ours.fault or format_time(statistics.median(ours.extras) / 1000)
+                return {"Shrink and grow, ms": self.times(cell, 1000), "colld's repair, ms": repair}
             case "product":
                 slowed = self.both(cell, lambda each: f"{statistics.median(each.extras):.2f}")
                 return {"A product's time over alone": slowed, f"{size} beside": self.times(cell)}
