@@ -2,8 +2,11 @@
 add_executable(kernel-speed kernel_speed.c)
 target_link_libraries(kernel-speed PRIVATE colld_kernels_cpu colld_kernels_launch colld_reference)
 
-add_executable(net-speed net_speed.c null_fabric.c)
+add_executable(net-speed net_speed.c null_fabric.c unacknowledged.c)
 target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
+foreach(name resend_retain transmit_queue transmit_flush)
+  target_link_options(net-speed PRIVATE LINKER:--wrap=${name})
+endforeach()
 
 add_executable(plan-costs plan_costs.c)
 target_link_libraries(plan-costs PRIVATE colld_cost m)

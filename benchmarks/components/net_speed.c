@@ -2,13 +2,15 @@
  * Measures the network layer alone: two nets in this process, on loopback, and a thread for each
  * rank, which exchanges chunks with its partner through its net queue.
  *
- *     net-speed sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]
+ *     net-speed [--acks] sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]
  *
  * FI_PROVIDER chooses the provider, but `ceiling` uses one that moves no bulk data (null_fabric.h).
+ * --acks finds what acknowledgements cost, by taking turns with and without (unacknowledged.h).
  */
 #include "base/backoff.h"
 #include "base/text.h"
 #include "benchmarks/components/null_fabric.h"
+#include "benchmarks/components/unacknowledged.h"
 #include "daemon/net/net.h"
 
 #include <sched.h>
@@ -22,8 +24,9 @@
 #define LARGEST_CHUNK (512 * KIB)
 #define COUNTER_OFFSET (2 * LARGEST_CHUNK * IN_FLIGHT)
 #define POOL_BYTES (COUNTER_OFFSET + 4 * KIB)
-#define USAGE "usage: net-speed sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]"
+#define USAGE "usage: net-speed [--acks] sealed|trusted|ceiling [RANKS-A-NODE [RAILS]]"
 #define TIME_PER_TRIAL (500 * MILLISECOND)
+#define TURNS 41
 #define LINKING_MICROSECONDS 200000
 #define TIMEOUT_SECONDS 120
 
@@ -48,6 +51,7 @@ static struct rank {
 static uint32_t members = 1, node_of[2 * MOST_MEMBERS], member_of[2 * MOST_MEMBERS];
 static struct net *nets[2];
 static pthread_barrier_t barrier;
+static bool weighs_acks;
 
 _Noreturn static void give_up(const char *why)
 {
@@ -104,16 +108,41 @@ static uint64_t rank_time(struct rank *rank, const struct trial *trial, uint32_t
     return took;
 }
 
+static int cost_compare(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static void rank_weigh_acks(struct rank *rank, const struct trial *trial, uint32_t chunks)
+{
+    double costs[TURNS], took[2];
+    for (int turn = 0; turn < TURNS; turn++) {
+        for (int half = 0; half < 2; half++) {
+            unacknowledged = (turn + half) % 2;
+            took[(turn + half) % 2] = (double)rank_time(rank, trial, chunks);
+        }
+        costs[turn] = 100 * (took[false] / took[true] - 1);
+    }
+    qsort(costs, TURNS, sizeof(*costs), cost_compare);
+    if (rank == ranks)
+        printf("%7u B, %2u in flight: acknowledgements add %5.1f%% (quartiles %.1f and %.1f)\n",
+               trial->bytes, trial->in_flight, costs[TURNS / 2], costs[TURNS / 4],
+               costs[3 * TURNS / 4]);
+}
+
 static void *rank_run(void *argument)
 {
     struct rank *rank = argument;
     for (const struct trial *trial = trials; trial < trials + ARRAY_SIZE(trials); trial++) {
         uint32_t chunks = IN_FLIGHT;
         uint64_t took = 0;
-        while ((took = rank_time(rank, trial, chunks)) < TIME_PER_TRIAL / 2)
+        while ((took = rank_time(rank, trial, chunks)) <
+               TIME_PER_TRIAL / (weighs_acks ? 2 * TURNS : 2))
             chunks *= 2;
         double each = (double)took / chunks;
-        if (rank == ranks)
+        if (weighs_acks)
+            rank_weigh_acks(rank, trial, chunks);
+        else if (rank == ranks)
             printf("%7u B, %2u in flight: %8.2f us a chunk, %7.2f GB/s each way\n", trial->bytes,
                    trial->in_flight, each / MICROSECOND, members * (double)trial->bytes / each);
     }
@@ -198,7 +227,8 @@ int main(int argc, char **argv)
 {
     struct error err;
     setenv("IPATH_NO_BACKTRACE", "1", 1);
-    struct net_options options = options_parse(argc, argv);
+    weighs_acks = argc > 1 && !strcmp(argv[1], "--acks");
+    struct net_options options = options_parse(argc - weighs_acks, argv + weighs_acks);
     setlinebuf(stdout);
     alarm(TIMEOUT_SECONDS);
     for (uint32_t rank = 0; rank < 2 * members; rank++) {
