@@ -398,7 +398,8 @@ static struct round_result round_judge(const struct round *round)
 
 struct round_result round_run(const struct cluster *cluster, enum fault_kind kind, uint64_t seed)
 {
-    struct round round = {.cluster = cluster, .shared = cluster->shared, .random = seed};
+    /* The seeds of rounds are themselves a sequence of random_next(), which this must not share. */
+    struct round round = {.cluster = cluster, .shared = cluster->shared, .random = ~seed};
     round_cast(&round, kind, seed);
     if (kind != KILL_JOINING_RANK)
         round_settle(&round);

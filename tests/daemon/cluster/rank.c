@@ -3,6 +3,7 @@
  *
  *     check      reduces a few sizes and checks every element
  *     loop       does so again and again, until some rank gets SIGTERM
+ *     load       the same, with a large message
  *     id FILE    checks a communicator whose id rank 0 passes on in FILE
  *     form N     forms N more communicators, and prints the median time
  *     steps ...  checks, and then joins more communicators: see steps()
@@ -67,13 +68,13 @@ static void check(coll_comm *comm)
     check_count(comm, 3, MOST_ELEMENTS);
 }
 
-static void loop(coll_comm *comm)
+static void loop(coll_comm *comm, size_t count)
 {
     signal(SIGTERM, on_term);
     check(comm);
     puts("running");
     for (int32_t stop = 0, round = 0; !stop; round++) {
-        check_count(comm, (uint64_t)round, 1001);
+        check_count(comm, (uint64_t)round, count);
         usleep(10000);
         stop = terminated;
         must(coll_allreduce(comm, &stop, &stop, 1, COLL_INT32, COLL_MAX, NULL));
@@ -187,8 +188,8 @@ int main(int argc, char **argv)
         comm = join_by_id(client, argument);
     else
         must(coll_comm_join_env(client, NULL, NULL, &comm));
-    if (!strcmp(mode, "loop"))
-        loop(comm);
+    if (!strcmp(mode, "loop") || !strcmp(mode, "load"))
+        loop(comm, strcmp(mode, "load") ? 1001 : MOST_ELEMENTS);
     else if (!strcmp(mode, "form"))
         form(client, comm, strtoul(argument, NULL, 10));
     else

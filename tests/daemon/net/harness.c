@@ -19,7 +19,6 @@
 struct net *nets[NODES];
 struct net_address net_addresses[NODES];
 void (*node_enter)(uint32_t node);
-size_t sockets_left_by_provider;
 struct net_options node_options;
 
 static struct parcel *parcels[1 << 17];
@@ -27,7 +26,7 @@ static struct end ends[1 << 10];
 static struct net_pool *pools[1 << 17];
 static size_t pool_count, parcel_count, end_count, descriptors_before;
 static uint64_t deadline;
-static bool keep_shm_mapped;
+static bool keep_shm_mapped, provider_leaks_sockets;
 
 static uint8_t *data_of(const struct net_transfer *transfer)
 {
@@ -171,6 +170,8 @@ void harness_start(const char *pattern)
     print_message("libfabric %u.%u, provider %s\n", info->fabric_major, info->fabric_minor,
                   info->provider);
     assert_true(provider_is(info->provider));
+    /* libfabric's tcp does, of calls that it has taken but not read when it closes. */
+    provider_leaks_sockets = nets[0]->rails.of[0].port->fabric && !strncmp(info->provider, "tcp", 3);
     node_close(0);
 }
 
@@ -197,7 +198,6 @@ int harness_setup_bare(UNUSED void **state)
     node_options = (struct net_options){
         .trusted_interfaces = getenv("COLLD_TEST_SEALED") ? NULL : "*", .tcp_streams = 1};
     descriptors_before = descriptor_count();
-    sockets_left_by_provider = 0;
     deadline = clock_now() + TIMEOUT;
     return 0;
 }
@@ -214,21 +214,6 @@ static void *close_net(void *net)
 {
     net_close(net);
     return NULL;
-}
-
-static bool nets_are_linking(void)
-{
-    bool linking = false;
-    for (size_t node = 0; node < NODES; node++) {
-        if (!nets[node])
-            continue;
-        pthread_mutex_lock(&nets[node]->lock);
-        for (uint32_t i = 0; i < net_info(nets[node])->rail_count; i++)
-            list_for_each(struct path, path, &nets[node]->threads[i].paths, in_thread)
-                linking |= path->state == NET_PATH_TRYING;
-        pthread_mutex_unlock(&nets[node]->lock);
-    }
-    return linking;
 }
 
 void harness_forget_parcels(void)
@@ -250,9 +235,6 @@ int harness_teardown(UNUSED void **state)
 {
     for (uint32_t node = 0; node < NODES; node++)
         node_thaw(node);
-    /* Or the provider would leave their sockets. */
-    for (uint64_t end = clock_now() + 200 * MILLISECOND; nets_are_linking() && clock_now() < end;)
-        harness_poll();
     settle();
 
     /* All at once, since each waits for the others to answer its farewell. */
@@ -272,7 +254,8 @@ int harness_teardown(UNUSED void **state)
     }
     assert_int_equal(net_pooled_bytes(NET_MEMORY_HOST), 0);
     assert_int_equal(not_done_once, 0);
-    assert_in_range(descriptor_count() - descriptors_before, 0, sockets_left_by_provider);
+    if (!provider_leaks_sockets)
+        assert_int_equal(descriptor_count(), descriptors_before);
     return 0;
 }
 
@@ -443,10 +426,10 @@ bool parcel_is_untouched(const struct parcel *parcel)
     return data[0] == POISON && memcmp(data, data + 1, parcel->transfer.chunk.bytes - 1) == 0;
 }
 
-bool harness_poll(void)
+bool harness_poll_for(const char *goal, const char *function)
 {
     if (clock_now() > deadline)
-        fail_msg("the test is stuck");
+        fail_msg("the test is stuck in %s(), waiting for %s", function, goal);
     bool active = false;
     for (uint32_t node = 0; node < NODES; node++)
         active |= nets[node] && net_poll(net_of(node));

@@ -83,9 +83,6 @@ void node_set_heartbeat(uint32_t node, uint64_t time);
 void node_cut(uint32_t node, uint32_t rails);
 size_t descriptor_count(void);
 
-/* The tcp provider leaks the socket of a call that it has taken, but not read, when it closes. */
-extern size_t sockets_left_by_provider;
-
 struct end *end_new(uint32_t self);
 coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int doorbell,
                          struct error *err);
@@ -107,10 +104,11 @@ bool parcel_is_intact(const struct parcel *parcel);
 bool parcel_is_untouched(const struct parcel *parcel);
 
 /* Polls every net once, and fails the test if that has gone on for too long. */
-bool harness_poll(void);
+bool harness_poll_for(const char *goal, const char *function);
+#define harness_poll() harness_poll_for("the next step", __func__)
 #define poll_until(condition)                                                                      \
     while (!(condition))                                                                           \
-    harness_poll()
+    harness_poll_for(#condition, __func__)
 
 /* Gives the progress threads a moment. No test may depend on its being long enough. */
 void settle(void);

@@ -1,6 +1,8 @@
 /* Links that fail, and callers who pass nonsense. */
 #include "tests/daemon/net/harness.h"
 
+#include "daemon/net/ofi/connectionless.h"
+
 #include <string.h>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -15,22 +17,29 @@ __attribute__((visibility("default"))) const char *__lsan_default_suppressions(v
 }
 #endif
 
+/* Otherwise both nodes might call, and keep two links. */
+static void await_link(const struct end *zero, const struct end *one)
+{
+    poll_until(zero->net_comm->comm_peers[1].peer->usable &&
+               one->net_comm->comm_peers[0].peer->usable);
+}
+
 /* Nor is the time in which a daemon itself did not run held against its peers. */
 static void idle_links_stay_up(UNUSED void **state)
 {
+    if (net_info(nets[0])->connected)
+        skip(); /* it has no heartbeats */
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    await_link(zero, one);
+    for (uint32_t stall = 0; stall < 6 * SILENT_HEARTBEATS; stall++) {
+        node_freeze(stall % 2);
+        struct link_port *port = nets[stall % 2]->rails.of[0].port;
+        connectionless_port_of(port)->last_tick -= 2 * port->heartbeat_time * SILENT_HEARTBEATS;
+        node_thaw(stall % 2);
+        settle();
+    }
     expect_working(zero, one);
-    node_set_heartbeat(0, QUICK_HEARTBEAT);
-    node_set_heartbeat(1, QUICK_HEARTBEAT);
-    node_freeze(0);
-    node_freeze(1);
-    usleep(12 * QUICK_HEARTBEAT / MICROSECOND);
-    node_thaw(0);
-    node_thaw(1);
-    usleep(15 * QUICK_HEARTBEAT / MICROSECOND);
-    node_set_heartbeat(0, SECOND);
-    node_set_heartbeat(1, SECOND);
-    expect_working(zero, one);
+    assert_int_equal(net_rail_faults(nets[0], 0) + net_rail_faults(nets[1], 0), 0);
 }
 
 static void closing_the_net_completes_everything(UNUSED void **state)
@@ -99,7 +108,6 @@ static void traffic_survives_cuts(uint32_t streams, uint64_t seed)
     uint32_t all_rails = (1U << net_info(nets[0])->rail_count) - 1;
     poll_until(ends[0]->net_comm->comm_peers[1].peer->usable == all_rails);
     assert_true(net_rail_faults(nets[0], 0) > 0);
-    sockets_left_by_provider = 1000;
 }
 
 /* Without connections, only if no write can be under way. */
@@ -170,7 +178,6 @@ static void ends_may_be_lost_crosswise(UNUSED void **state)
     poll_until(!far->usable);
     node_thaw(0);
     expect_delivered(receive_from(one, 0, 1, 8));
-    sockets_left_by_provider = 10;
 }
 
 static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **state)
@@ -179,13 +186,14 @@ static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **stat
         skip();
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
     struct end *other_zero = end_open(2, 2, 0), *other_one = end_open(2, 2, 1);
+    await_link(zero, one);
     struct parcel *receive = receive_from(zero, 1, 1, LARGE);
     poll_until(ops_listed(one) == 1);
     node_cut(0, 1);
     expect_undelivered(receive);
     expect_lost(zero, 1, "the link ended: the test cut it");
     assert_true(receive->transfer.pool->exposed);
-    poll_until(net_rail_faults(nets[1], 0) >= net_rail_faults(nets[0], 0));
+    poll_until(net_rail_faults(nets[1], 0) > 0);
     expect_working(other_zero, other_one);
 }
 

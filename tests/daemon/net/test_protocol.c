@@ -314,7 +314,6 @@ static void busy_callee_is_called_again_until_time_is_up(UNUSED void **state)
     struct parcel *send = send_to(end, 1, 1, 8);
     mock_until(send->done_count > 0);
     assert_true(mock.calls > 1);
-    sockets_left_by_provider = 1;
     expect_lost(end, 1, "cannot link");
 }
 

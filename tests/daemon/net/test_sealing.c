@@ -106,7 +106,6 @@ static int teardown(void **state)
 {
     for (size_t i = 0; i < relay.count; i++)
         close_fd(&relay.fds[i].fd);
-    sockets_left_by_provider = MOST_SOCKETS;
     return harness_teardown(state);
 }
 

@@ -180,7 +180,6 @@ static void calls_may_cross(UNUSED void **state)
         node_open(1, loopback());
         expect_working(end_open(id, 2, 0), end_open(id, 2, 1));
     }
-    sockets_left_by_provider = 20;
 }
 
 static void ipv6_works(UNUSED void **state)
