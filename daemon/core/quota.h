@@ -54,7 +54,10 @@ struct account {
         uint64_t pass;
         int64_t allowance; /* for that pass */
         uint64_t heaviest_id;
-        uint32_t heaviest; /* the weight of that communicator */
+        uint32_t heaviest;   /* the weight of that communicator */
+        struct link_rivals { /* see daemon/engine/operation/link_share.h */
+            uint64_t heaviest, seen, short_comm, short_seen;
+        } links;
     } engine;
 };
 

@@ -162,6 +162,18 @@ struct net_fault {
     struct error err;               /* why, unless it is a mismatch */
 };
 
+/* What a member makes the net hold. */
+enum net_cost {
+    NET_COST_PENDING, /* its own chunks that are under way */
+    NET_COST_HELD,    /* what other nodes have sent it before it asked */
+    NET_COSTS
+};
+
+/* Users have equal shares of each path and thread. Weights, from 1, divide one user's. */
+struct net_sharer {
+    uint32_t user, weight;
+};
+
 struct net_listener {
     /* At most once, and not after net_comm_close(). A node that closes its end is not lost. */
     void (*failed)(void *context, const struct net_fault *fault);
@@ -169,8 +181,9 @@ struct net_listener {
     void (*closed)(void *context);
     /* On a progress thread, after it has added to a member's counter. */
     void (*counted)(void *context, uint32_t member);
-    /* On one, if set: a member's pending chunks need so much memory now. Any error refuses it. */
-    coll_status (*charge)(void *context, uint32_t member, uint64_t bytes, struct error *err);
+    /* On one, if set: a member needs so much memory now. Any error refuses it. */
+    coll_status (*charge)(void *context, uint32_t member, enum net_cost cost, uint64_t bytes,
+                          struct error *err);
 };
 
 /* The listener and the arrays, but for the addresses, must last until closed(). */
@@ -182,6 +195,7 @@ struct net_comm_options {
     struct net_member *members;
     uint32_t member_count;
     int doorbell; /* an eventfd, or -1 without queues */
+    struct net_sharer sharer;
     const struct net_listener *listener;
     void *context;
 };

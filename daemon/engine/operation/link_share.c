@@ -8,21 +8,22 @@
 
 void link_share_adjust(struct engine_operation *operation)
 {
-    static uint64_t heaviest, seen, short_comm, short_seen;
     struct executor *executor = &operation->executor;
     const struct rank_map *rank_map = operation->queue->comm->rank_map;
+    struct link_rivals *rivals = &rank_map->account->engine.links;
     uint64_t weight = rank_map->weight, now = clock_now();
     if (executor->rounds == 1) {
-        short_comm = rank_map->id;
-        short_seen = now;
+        rivals->short_comm = rank_map->id;
+        rivals->short_seen = now;
         return;
     }
-    if (weight >= heaviest || now - seen > WEIGHT_LINGERS) {
-        heaviest = weight;
-        seen = now;
+    if (weight >= rivals->heaviest || now - rivals->seen > WEIGHT_LINGERS) {
+        rivals->heaviest = weight;
+        rivals->seen = now;
     }
-    bool courteous = short_comm != rank_map->id && now - short_seen < COURTESY_LINGERS;
+    bool courteous =
+        rivals->short_comm != rank_map->id && now - rivals->short_seen < COURTESY_LINGERS;
     uint64_t part = (courteous ? COURTEOUS_ROUNDS : executor->depth) * weight;
-    executor->most_in_flight =
-        (uint32_t)max_u64((executor->oldest * part % heaviest + part) / heaviest, 1);
+    executor->most_in_flight = (uint32_t)max_u64(
+        (executor->oldest * part % rivals->heaviest + part) / rivals->heaviest, 1);
 }

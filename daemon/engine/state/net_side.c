@@ -59,7 +59,8 @@ static void on_closed(void *context)
     struct engine_comm *comm = context;
     comm->net_holds = false;
     for (uint32_t member = 0; member < comm->member_count; member++)
-        charge_refund(&comm->members[member].shared.net_charge);
+        for (int cost = 0; cost < NET_COSTS; cost++)
+            charge_refund(&comm->members[member].shared.net_charges[cost]);
     engine_thread_wake(comm);
 }
 
@@ -68,10 +69,11 @@ static void on_counted(void *context, uint32_t member)
     shm_wake(((const struct engine_comm *)context)->shm, member_bit(member));
 }
 
-static coll_status on_charge(void *context, uint32_t member, uint64_t bytes, struct error *err)
+static coll_status on_charge(void *context, uint32_t member, enum net_cost cost, uint64_t bytes,
+                             struct error *err)
 {
     struct engine_comm *comm = context;
-    return charge_take(&comm->members[member].shared.net_charge, comm->rank_map->account,
+    return charge_take(&comm->members[member].shared.net_charges[cost], comm->rank_map->account,
                        QUOTA_HOST_MEMORY, bytes, err);
 }
 
@@ -103,6 +105,7 @@ bool engine_comm_open_net(struct engine_comm *comm)
                                        .members = rank_map->net_members,
                                        .member_count = comm->member_count,
                                        .doorbell = rank_map->net_doorbell,
+                                       .sharer = {rank_map->account->user, rank_map->weight},
                                        .listener = &listener,
                                        .context = comm};
     struct error err;

@@ -97,8 +97,8 @@ struct member {
 
     struct {
         _Atomic size_t call_bytes; /* what its calls cost the daemon; both threads create calls */
-        struct charge net_charge;  /* for its pending chunks; a progress thread takes it */
-        _Atomic bool died;         /* set by the control loop */
+        struct charge net_charges[NET_COSTS]; /* progress threads take them */
+        _Atomic bool died;                    /* set by the control loop */
     } shared;
 
     struct {

@@ -53,6 +53,8 @@ static bool path_forsake_sends(struct path *path, const struct net_comm *net_com
 void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm)
 {
     list_for_each(struct path, path, &thread->open, in_open) {
+        bool was_shared = !list_empty(&path->shares);
+        shares_release(path);
         op_for_each(op, &path->frames)
             if (op_belongs(op, net_comm))
                 op_abandon(op, NULL);
@@ -61,5 +63,8 @@ void paths_forsake(struct progress_thread *thread, const struct net_comm *net_co
         path->flow.may_have_orphans |= waits;
         if (waits)
             watch_start(path);
+        shares_gather(path);
+        if (was_shared)
+            transmit_mark_busy(path);
     }
 }

@@ -5,6 +5,7 @@
 
 /* Credit is reported once this part of it has been repaid. */
 #define WINDOW_PARTS 4
+#define HELD_BYTES_PER_CHARGE (64 * KIB)
 #define HELD_OVERHEAD 320
 
 _Static_assert(sizeof(struct op) <= HELD_OVERHEAD, "credit covers what holding a chunk costs");
@@ -36,15 +37,22 @@ static struct op *table_find(const struct member_state *member, const struct net
     return NULL;
 }
 
+static uint64_t held_cost(const struct op *op)
+{
+    return op->member ? 0 : HELD_OVERHEAD + (op->kind == OP_HELD_DATA ? op->chunk.bytes : 0);
+}
+
 static void table_add(struct member_state *member, struct op *op)
 {
     op->listed = true;
+    member->held_bytes += held_cost(op);
     hash_table_insert(&member->table, &op->in_table, label_hash(member, &op->chunk.label));
 }
 
 static void table_remove(struct member_state *member, struct op *op)
 {
     op->listed = false;
+    member->held_bytes -= held_cost(op);
     hash_table_remove(&member->table, &op->in_table);
     if (op->kind == OP_SEND)
         list_remove(&op->message.node);
@@ -67,6 +75,14 @@ static bool chunks_agree(struct member_state *member, const struct net_chunk *se
     return false;
 }
 
+static void table_pay(struct member_state *member)
+{
+    struct error err;
+    member->paid_bytes = round_up(member->held_bytes, HELD_BYTES_PER_CHARGE);
+    if (!member_charge(member, NET_COST_HELD, member->paid_bytes, &err))
+        member_fail(member, err.status, "was sent too much before it asked: %s", err.text);
+}
+
 /* Returns NULL after failing the net comm. */
 static struct op *table_hold(struct member_state *member, enum op_kind kind,
                              const struct net_chunk *chunk, const void *data)
@@ -80,6 +96,8 @@ static struct op *table_hold(struct member_state *member, enum op_kind kind,
     if (bytes)
         memcpy(held->held_data, data, bytes);
     table_add(member, held);
+    if (member->held_bytes > member->paid_bytes)
+        table_pay(member);
     return held;
 }
 

@@ -84,17 +84,22 @@ static struct net_chunk command_chunk(const struct net_command *command, uint32_
     return chunk;
 }
 
-static bool member_make_room(struct member_state *member)
+bool member_charge(struct member_state *member, enum net_cost cost, uint64_t bytes,
+                   struct error *err)
 {
     const struct net_comm_options *options = &member->net_comm->options;
+    return !options->listener->charge ||
+           !options->listener->charge(options->context, member->index, cost, bytes, err);
+}
+
+static bool member_make_room(struct member_state *member)
+{
     struct error err = {COLL_ERR_LIMIT, "the limit is reached"};
     if (member->holds <= member->paid_ops)
         return true;
     member->paid_ops += OPS_PER_CHARGE;
     if (member->paid_ops <= NET_QUEUE_KINDS * NET_MAX_PENDING &&
-        (!options->listener->charge ||
-         !options->listener->charge(options->context, member->index,
-                                    member->paid_ops * sizeof(struct op), &err)))
+        member_charge(member, NET_COST_PENDING, member->paid_ops * sizeof(struct op), &err))
         return true;
     member_fail(member, err.status, "has too many chunks under way: %s", err.text);
     return false;
@@ -129,7 +134,8 @@ static const struct net_command *queue_next(const struct net_queue *queue, uint3
     return __atomic_load_n(&entry->number, __ATOMIC_ACQUIRE) == accepted + 1 ? entry : NULL;
 }
 
-static bool queue_serve(struct member_state *member, struct net_queue *queue, uint32_t *accepted)
+static unsigned queue_serve(struct member_state *member, struct net_queue *queue,
+                            uint32_t *accepted)
 {
     unsigned count = 0;
     for (const struct net_command *entry; count < COMMANDS_PER_TURN && !member->net_comm->failed &&
@@ -140,7 +146,7 @@ static bool queue_serve(struct member_state *member, struct net_queue *queue, ui
         __atomic_store_n(&queue->accepted, ++*accepted, __ATOMIC_RELEASE);
         command_run(member, &command);
     }
-    return count > 0;
+    return count;
 }
 
 static bool queue_wants_polling(const struct member_state *member, const struct net_queue *queue)
@@ -148,20 +154,20 @@ static bool queue_wants_polling(const struct member_state *member, const struct 
     return __atomic_load_n(&queue->wants_polling, __ATOMIC_RELAXED) && !member->net_comm->failed;
 }
 
-/* Returns whether there were commands. */
-bool member_serve(struct member_state *member)
+/* Returns how many commands there were. */
+unsigned member_serve(struct member_state *member)
 {
-    bool moved = false;
+    unsigned count = 0;
     for (int kind = 0; kind < NET_QUEUE_KINDS; kind++) {
         struct net_queue *queue = member->shown->queues[kind];
         if (!queue)
             continue;
-        moved |= queue_serve(member, queue, &member->accepted[kind]);
+        count += queue_serve(member, queue, &member->accepted[kind]);
         member->home->polling += queue_wants_polling(member, queue);
     }
-    if (moved)
+    if (count)
         member->idle_ticks = 0;
-    return moved;
+    return count;
 }
 
 static void member_show_asleep(const struct member_state *member, uint32_t asleep)

@@ -29,9 +29,9 @@ struct path *path_new(struct peer *peer, struct progress_thread *thread, uint8_t
     path->far_rail = far_rail;
     path->megabits = megabits;
     path->deadline = NEVER;
-    struct list *lists[] = {&path->in_thread, &path->in_open,    &path->in_busy,
-                            &path->frames,    &path->bulk,       &path->unacked,
-                            &path->awaited,   &path->in_watched, &path->retained};
+    struct list *lists[] = {&path->in_thread, &path->in_open, &path->in_busy, &path->frames,
+                            &path->bulk,      &path->unacked, &path->awaited, &path->in_watched,
+                            &path->retained,  &path->shares};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     list_append(&peer->paths, &path->in_peer);
@@ -203,7 +203,7 @@ static void path_on_sent(void *owner, const char *error)
         snprintf(path->why, sizeof(path->why), "%s", error);
         path_schedule(path, min_u64(path->deadline, clock_now() + net->limits.linger_time));
         pthread_mutex_unlock(&net->lock);
-    } else if (!list_empty(&path->bulk) || path->thread->stopping ||
+    } else if (!list_empty(&path->bulk) || !list_empty(&path->shares) || path->thread->stopping ||
                (!list_empty(&path->frames) && list_empty(&path->in_busy))) {
         transmit_mark_busy(path);
     }

@@ -13,6 +13,8 @@
 #include <sys/prctl.h>
 
 #define TICK (2 * MILLISECOND)
+#define COMMANDS_PER_USER 256 /* in one pass; looking at a member counts as one */
+#define USER_BUCKETS 61       /* users in one bucket have one share */
 #define TICKS_BEFORE_PARKING 2
 #define DOORBELL_INTERVAL (20 * MICROSECOND)
 #define LONGEST_LAZINESS (100 * MICROSECOND)
@@ -64,12 +66,34 @@ static void progress_keep_time(struct progress_thread *thread, bool moved)
         transmit_hurry(thread);
 }
 
+/* If a user's members cost too much, the next pass starts at the first that was passed over. */
+static bool progress_serve_members(struct progress_thread *thread)
+{
+    uint16_t spent[USER_BUCKETS] = {0};
+    struct member_state *passed_over = NULL;
+    bool moved = false;
+    thread->polling = 0;
+    list_for_each(struct member_state, member, &thread->awake, in_awake) {
+        uint16_t *own = &spent[member->net_comm->options.sharer.user % USER_BUCKETS];
+        if (*own >= COMMANDS_PER_USER) {
+            passed_over = passed_over ? passed_over : member;
+            continue;
+        }
+        unsigned count = member_serve(member);
+        *own += 1 + count;
+        moved |= count > 0;
+    }
+    if (passed_over) {
+        list_remove(&thread->awake);
+        list_append(&passed_over->in_awake, &thread->awake);
+    }
+    return moved;
+}
+
 static bool progress_work(struct progress_thread *thread)
 {
     bool moved = handoff_drain(&thread->handoff);
-    thread->polling = 0;
-    list_for_each(struct member_state, member, &thread->awake, in_awake)
-        moved |= member_serve(member);
+    moved |= progress_serve_members(thread);
     moved |= transmit_flush(thread);
     moved |= thread->net->link->poll(thread->rail->port);
     moved |= transmit_flush(thread);

@@ -103,6 +103,7 @@ static void send_start_over(struct op *send, const char *why)
 /* For a path whose link is down, and which no op is routed to any more. */
 void resend_chunks(struct path *path, const char *why)
 {
+    shares_release(path);
     op_for_each(receive, &path->awaited)
         receive_start_over(receive, why);
     op_for_each(send, &path->unacked)

@@ -159,6 +159,9 @@ struct path {
     struct list bulk;     /* sends that have their CTS */
     struct list unacked;  /* sends that are under way */
     struct list awaited;  /* receives whose CTS has left */
+    struct list shares;   /* see share.c */
+    struct net_sharer last_sharer;
+    uint64_t rivals_until;
     struct flow flow;
     struct pace pace;
     struct seal seal;
@@ -213,6 +216,7 @@ struct member_state {
     struct hash_table table; /* ops, by label */
     struct list unannounced; /* sends in it, for which no RTS has left */
     bool closed;
+    uint64_t held_bytes, paid_bytes;       /* of the ops in it that are held */
     _Atomic uint32_t turn;                 /* equally loaded rails are taken in turn */
     _Atomic uint16_t loads[NET_MAX_RAILS]; /* the chunks that it awaits on each */
     _Atomic uint32_t holds; /* one for each op that names it, and one until it is closed */
@@ -353,7 +357,9 @@ void member_fail(struct member_state *member, coll_status status, const char *fo
 void member_release(struct member_state *member);
 void member_wake(struct member_state *member);
 bool member_park(struct member_state *member);
-bool member_serve(struct member_state *member);
+unsigned member_serve(struct member_state *member);
+bool member_charge(struct member_state *member, enum net_cost cost, uint64_t bytes,
+                   struct error *err);
 
 /* net_comm.c */
 struct net_comm *net_comm_find(struct progress_thread *thread, uint64_t id);
@@ -402,6 +408,12 @@ void resend_frames(struct path *path);
 void resend_note_ended(struct peer *peer, const struct frame *frame);
 bool resend_is_pending(const struct peer *peer);
 void resend_give_up(struct peer *peer, const char *why);
+
+/* share.c */
+void shares_note(struct path *path, struct op *op, bool is_bulk); /* one that was just queued */
+bool shares_admit(struct path *path);   /* returns whether the path's lists have got more */
+void shares_release(struct path *path); /* puts all that waits on those lists */
+void shares_gather(struct path *path);  /* takes it back, if there are rivals */
 
 /* watch.c */
 void watch_start(struct path *path);

@@ -57,6 +57,8 @@ void transmit_queue(struct path *path, struct op *op)
         pace_note_start(path);
     op->path = path;
     list_append(is_bulk ? &path->bulk : &path->frames, &op->message.node);
+    if (op->member)
+        shares_note(path, op, is_bulk);
     if (op->frame_type == FRAME_DONE || op->frame_type == FRAME_CREDIT)
         transmit_mark_lazy(path);
     else
@@ -229,8 +231,11 @@ static void transmit_flush_path(struct path *path)
     list_init(&packet.ops);
     list_remove(&path->in_busy);
     path->flow.lazy_frames = 0;
-    transmit_pack_frames(path, &packet);
-    transmit_send_bulk(path, &packet);
+    shares_admit(path);
+    do {
+        transmit_pack_frames(path, &packet);
+        transmit_send_bulk(path, &packet);
+    } while (shares_admit(path));
     if (path->flow.acknowledges_now)
         packet_reserve(&packet, 0);
     if (path->thread->stopping && !path->flow.farewell_said && list_empty(&path->frames) &&
@@ -279,6 +284,8 @@ bool transmit_done(struct path *path, const struct frame *frame)
             !label_equal(&send->chunk.label, &frame->chunk.label))
             continue;
         send->acked = true;
+        if (!list_empty(&path->shares))
+            transmit_mark_busy(path);
         pace_note_done(path, send->chunk.bytes);
         if (!send->writing)
             op_finish(send, true);

@@ -276,8 +276,8 @@ static void end_counted(void *context, UNUSED uint32_t member)
     ((struct end *)context)->counted++;
 }
 
-static coll_status end_charge(void *context, UNUSED uint32_t member, uint64_t bytes,
-                              struct error *err)
+static coll_status end_charge(void *context, UNUSED uint32_t member, UNUSED enum net_cost cost,
+                              uint64_t bytes, struct error *err)
 {
     const struct end *end = context;
     return end->quota && bytes > end->quota ? error_set(err, COLL_ERR_LIMIT, "over quota")
@@ -306,6 +306,7 @@ coll_status end_try_open(struct end *end, uint64_t id, uint32_t node_count, int 
                                        .members = &end->member,
                                        .member_count = 1,
                                        .doorbell = doorbell,
+                                       .sharer = end->sharer,
                                        .listener = &listener,
                                        .context = end};
     return net_comm_open(net_of(end->self % NODES), &options, &end->net_comm, err);
@@ -351,7 +352,9 @@ void parcel_poison(struct parcel *parcel)
 static void parcel_done(struct net_transfer *transfer, bool delivered)
 {
     struct parcel *parcel = CONTAINER_OF(transfer, struct parcel, transfer);
+    static unsigned order;
     parcel->done_count++;
+    parcel->done_order = ++order;
     parcel->delivered = delivered;
     if (parcel->is_send)
         parcel_poison(parcel);

@@ -23,7 +23,7 @@ struct parcel {
     struct net_transfer transfer;
     struct end *end;
     bool is_send;
-    unsigned done_count;
+    unsigned done_count, done_order;
     bool delivered;
 };
 
@@ -32,10 +32,11 @@ struct end {
     struct net_comm *net_comm;
     uint32_t self;
     struct net_member member;
+    struct net_sharer sharer;
     unsigned fault_count, closed_count;
     struct net_fault fault;
     _Atomic unsigned counted;
-    _Atomic uint64_t quota; /* for its pending chunks; 0 for none */
+    _Atomic uint64_t quota; /* for each of its costs; 0 for none */
 };
 
 /* A NULL net is not polled. */
