@@ -6,6 +6,7 @@
 #include "tests/daemon/sharing/limited.h"
 #include "tests/daemon/untrusted/raw_client.h"
 
+#include <netinet/in.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -227,6 +228,61 @@ static void test_communicators_cost_memory(UNUSED struct test_rank *self)
     CHECK(daemon_stop(&colld));
 }
 
+/* Joins that wait, each with a number in its name. Only the last is answered, with a refusal. */
+static void joins_fill(struct rpc_client *rpc, int count, uint32_t size,
+                       void (*coordinator)(char address[64]), const char *word)
+{
+    char name[16] = "", address[64];
+    struct error err;
+    Colld__Join join = raw_join_message(name, 0, size);
+    join.coordinator = address;
+    for (int i = 0; i <= count; i++) {
+        snprintf(name, sizeof name, "job %d", i);
+        coordinator(address);
+        Colld__Rpc *request = RPC(JOIN, join, &join);
+        request->id = 0;
+        if (i < count)
+            CHECK(!rpc_send(rpc, request, &err));
+        else
+            CHECK(rpc_call(rpc, request, RPC_TIMEOUT, COLLD__REPLY__BODY_JOINED, NULL, &err) ==
+                  COLL_ERR_LIMIT);
+    }
+    CHECK_THAT(strstr(err.text, word), "%s", err.text);
+}
+
+static void own_coordinator(char address[64])
+{
+    memcpy(address, world->daemons[0].address, 64);
+}
+
+/* A new listener that never answers. It lasts until the test ends. */
+static void silent_coordinator(char address[64])
+{
+    struct sockaddr_in bound = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    CHECK(listener >= 0 && !bind(listener, (struct sockaddr *)&bound, sizeof bound) &&
+          !listen(listener, 1) &&
+          !getsockname(listener, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}));
+    snprintf(address, 64, "127.0.0.1:%u", ntohs(bound.sin_port));
+}
+
+static void test_waiting_joins(struct test_rank *self)
+{
+    char name[80];
+    struct rpc_client rpc;
+    coll_comm *comm;
+    users_check_possible();
+    colld = *rank_daemon(self);
+    rpc_open_as(&rpc, 0);
+    joins_fill(&rpc, 4 * MIB / MAX_RANKS * 7 / 8, MAX_RANKS, own_coordinator, "too many joins");
+    coll_client *client = connect_as(OTHER_USER);
+    snprintf(name, sizeof name, "modest@%s", colld.address);
+    CHECK_OK(coll_comm_join(client, name, 0, 1, NULL, &comm));
+    coll_disconnect(client);
+    joins_fill(&rpc, 512 * 7 / 8, 2, silent_coordinator, "attempts to reach a coordinator");
+    rpc_close(&rpc);
+}
+
 static int count_hung_up(struct rpc_client *rpcs, int count)
 {
     int found = 0;
@@ -291,6 +347,7 @@ int main(int argc, char **argv)
         {"descriptors", test_descriptors, "a", TEST_UNJOINED},
         {"communicators-cost-memory", test_communicators_cost_memory, "a", TEST_UNJOINED},
         {"unfinished-messages", test_unfinished_messages, "a", TEST_UNJOINED},
+        {"waiting-joins", test_waiting_joins, "a", TEST_UNJOINED | TEST_FRESH_DAEMONS},
         {"log-lines", test_log_lines, "a", TEST_UNJOINED},
         {0},
     };

@@ -42,6 +42,13 @@ static coll_status take_memory(UNUSED const struct daemon *daemon, coll_client *
     return coll_mem_alloc(client, 2 * MIB, COLL_HOST, thing);
 }
 
+/* So large that another thread frees it. */
+static coll_status take_much_memory(UNUSED const struct daemon *daemon, coll_client *client,
+                                    void **thing)
+{
+    return coll_mem_alloc(client, 64 * MIB, COLL_HOST, thing);
+}
+
 static void give_memory(coll_client *client, void *thing)
 {
     CHECK_OK(coll_mem_free(client, thing));
@@ -53,6 +60,7 @@ static const struct kind kinds[] = {
     {"user_communicators=4", "user_communicators", take_communicator, give_communicator},
     {"user_regions=4", "user_regions", take_memory, give_memory},
     {"user_host_memory=8M", "user_host_memory", take_memory, give_memory},
+    {"user_host_memory=256M", "user_host_memory", take_much_memory, give_memory},
 };
 
 struct holder {
