@@ -18,8 +18,7 @@ enum quota {
     QUOTA_REGIONS,
     QUOTA_HOST_MEMORY,
     QUOTA_GPU_MEMORY,
-    QUOTAS_WITH_SETTINGS,
-    QUOTA_BUFFERS = QUOTAS_WITH_SETTINGS, /* of connections */
+    QUOTA_BUFFERS, /* of connections */
     /* These limits are for all users together, and no user may take the last of one. */
     QUOTA_DESCRIPTORS,
     QUOTA_MAPPINGS,
@@ -27,6 +26,8 @@ enum quota {
     QUOTA_CALLS_OUT,     /* coordinators that have not answered yet */
     QUOTA_COUNT
 };
+
+#define QUOTAS_WITH_SETTINGS QUOTA_BUFFERS /* the first so many */
 
 enum shared_thread { THREAD_CONTROL, THREAD_ENGINE, THREAD_WORKER, SHARED_THREADS };
 

@@ -105,7 +105,7 @@ void talk_greet(struct talk *talk, bool caller)
 void talk_connect(struct talk *talk, bool caller)
 {
     talk->socket = caller ? raw_connect_to_port(rig_daemon())
-                          : TEMP_FAILURE_RETRY(accept(rig_listener(), NULL, NULL));
+                          : (int)TEMP_FAILURE_RETRY(accept(rig_listener(), NULL, NULL));
     talk->owner_socket = -1;
     talk->encrypted = false;
     CHECK(!setsockopt(talk->socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
