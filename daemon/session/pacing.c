@@ -6,7 +6,7 @@
 #define REQUEST_INTERVAL (10 * MICROSECOND)
 #define REQUEST_BURST (1 * SECOND)
 #define QUERY_SHARE 2 /* a user's queries get one part in so many of the loop's time */
-/* A query that seems to take longer may have been stopped, with the daemon. */
+/* None counts for more, so that the user's ranks never take the daemon for stopped. */
 #define LONGEST_QUERY (250 * MILLISECOND)
 
 bool pacing_allows(struct account *account)
@@ -28,9 +28,15 @@ bool pacing_allows_request(const struct account *account)
     return rate_allows(&account->control.requests, clock_now(), REQUEST_BURST);
 }
 
-void pacing_note_request(struct account *account, uint64_t start, bool is_query)
+uint64_t pacing_thread_time(void)
 {
-    uint64_t now = clock_now();
-    uint64_t cost = is_query ? QUERY_SHARE * min_u64(now - start, LONGEST_QUERY) : 0;
-    rate_spend(&account->control.requests, now, max_u64(cost, REQUEST_INTERVAL));
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+void pacing_note_request(struct account *account, uint64_t query_time)
+{
+    uint64_t cost = QUERY_SHARE * min_u64(query_time, LONGEST_QUERY);
+    rate_spend(&account->control.requests, clock_now(), max_u64(cost, REQUEST_INTERVAL));
 }

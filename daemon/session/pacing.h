@@ -18,5 +18,8 @@ void pacing_note_work(struct account *account, uint64_t start);
 /* Whether the user is within the rate of requests. */
 bool pacing_allows_request(const struct account *account);
 
-/* A query counts for more if it takes long. */
-void pacing_note_request(struct account *account, uint64_t start, bool is_query);
+/* The processor time that this thread has had. */
+uint64_t pacing_thread_time(void);
+
+/* A query counts for more if it has taken much of that time; pass 0 for other requests. */
+void pacing_note_request(struct account *account, uint64_t query_time);

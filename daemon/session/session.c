@@ -206,11 +206,12 @@ static void on_message(void *context, const ProtobufCMessage *message)
     struct account *account = session->account;
     const Colld__Rpc *rpc = (const void *)message;
     bool counts = !session->admin && rpc->body_case != COLLD__RPC__BODY_SUBMIT;
-    uint64_t start = clock_now();
+    bool is_query = rpc->body_case == COLLD__RPC__BODY_QUERY;
+    uint64_t start = clock_now(), used = is_query ? pacing_thread_time() : 0;
     (session->greeted ? session_handler->rpc : session_greet)(session, rpc);
     pacing_note_work(account, start);
     if (counts)
-        pacing_note_request(account, start, rpc->body_case == COLLD__RPC__BODY_QUERY);
+        pacing_note_request(account, is_query ? pacing_thread_time() - used : 0);
 }
 
 static void on_turn(struct message *message)

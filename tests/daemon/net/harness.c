@@ -171,7 +171,8 @@ void harness_start(const char *pattern)
                   info->provider);
     assert_true(provider_is(info->provider));
     /* libfabric's tcp does, of calls that it has taken but not read when it closes. */
-    provider_leaks_sockets = nets[0]->rails.of[0].port->fabric && !strncmp(info->provider, "tcp", 3);
+    provider_leaks_sockets =
+        nets[0]->rails.of[0].port->fabric && !strncmp(info->provider, "tcp", 3);
     node_close(0);
 }
 
