@@ -34,6 +34,10 @@ runs_other_than() {
     [[ $(property ActiveState) == active && $(property MainPID) != "$1" ]]
 }
 
+watchdog_was_fed_after() {
+    (($(property WatchdogTimestampMonotonic) > $1))
+}
+
 example_runs() {
     "${user[@]}" colld-run -n 3 --socket /run/colld/colld.sock -- ./allreduce | sort >example.out
     printf 'rank %d of 3: 3 3 5\n' 0 1 2 | diff - example.out
@@ -56,7 +60,10 @@ upgrade() {
 
 scenario "the packages install, and the service starts under its own user"
 dpkg --install --no-triggers /payload/*.deb >dpkg.out
-systemctl start colld
+mkdir /etc/systemd/system/colld.service.d
+printf '[Service]\nWatchdogSec=4\nLimitCORE=0\n' >/etc/systemd/system/colld.service.d/hasty.conf
+systemctl daemon-reload
+systemctl restart colld
 daemon=$(property MainPID)
 [[ $(stat -c %U "/proc/$daemon") == colld ]]
 grep -q . "/proc/$daemon/root/proc/kallsyms" # where verbs looks for GPUDirect
@@ -87,27 +94,58 @@ says "only an administrator" "${user[@]}" colld-ctl drain
 [[ $(ls mounted) == colld.sock ]]
 eventually says "Serving: 1 communicator .* 2 ranks" property StatusText
 
-scenario "a reload and an upgrade leave the job alone"
+scenario "a reload and three upgrades of the package leave the job alone"
 echo "peer_timeout = 7s" >/etc/colld/colld.conf
 systemctl reload colld
 eventually says "reloaded the settings" journalctl -u colld
-says "colld is in use" upgrade
-[[ $(property MainPID) == "$daemon" ]]
-example_runs
+for _ in 1 2 3; do
+    before=$(property MainPID)
+    says "serves new jobs" upgrade
+    eventually runs_other_than "$before"
+    says "pid $(property MainPID)," colld-ctl status
+    [[ /proc/$(property MainPID)/exe -ef /usr/bin/colld ]]
+    example_runs
+done
+says "\"train\" running.* served by pid $daemon" "${user[@]}" colld-ctl status
+says "is ready" journalctl "_PID=$(property MainPID)" _TRANSPORT=journal
 
-scenario "a failure is in the journal, with fields"
+scenario "bad settings fail the upgrade, but not the installation"
+before=$(property MainPID)
+echo "peer_timeout = soon" >/etc/colld/colld.conf
+upgrade &>dpkg.out
+grep "not upgraded.*peer_timeout takes" dpkg.out
+echo "peer_timeout = 7s" >/etc/colld/colld.conf
+[[ $(property MainPID) == "$before" ]]
+
+scenario "the new process feeds the watchdog, and the job outlasts its hang"
+fed=$(property WatchdogTimestampMonotonic)
+eventually watchdog_was_fed_after "$fed"
+kill -STOP "$before"
+eventually runs_other_than "$before"
+says "Watchdog timeout" journalctl -u colld
+says "\"train\" running.* served by pid $daemon" colld-ctl status
+if journalctl -u colld | grep -E "not our child|only permitted for main"; then
+    false
+fi
+
+scenario "a failure is in the journal, with fields, and its history outlasts a restart"
 kill -KILL "${ranks[1]}"
 wait "${ranks[@]}" 2>/dev/null || true
 eventually says "rank 1" journalctl COLLD_COMMUNICATOR=train COLLD_STATUS=COLL_ERR_PEER_LOST \
     COLLD_USER="$(id -u nobody)"
-
-scenario "an upgrade keeps a drain, and otherwise restarts an idle daemon"
-colld-ctl drain
-says "colld is in use" upgrade
-colld-ctl drain --cancel
+eventually test ! -e "/proc/$daemon"
 colld-ctl keygen >keygen.out
+systemctl restart colld
+says '"train" failed' "${user[@]}" colld-ctl history
+says "Permission denied" "${user[@]}" ls /var/lib/colld/
+
+scenario "an upgrade keeps a drain, the key and the port"
+daemon=$(property MainPID)
+colld-ctl drain
 upgrade >dpkg.out
-runs_other_than "$daemon"
+eventually runs_other_than "$daemon"
+says "draining" colld-ctl status
+colld-ctl drain --cancel
 says "listens on .*, key " colld-ctl status
 says "authenticate +ok" "${user[@]}" colld-ctl ping 127.0.0.1
 
@@ -121,8 +159,9 @@ eventually runs_other_than "$daemon"
 example_runs
 says "^colld " colld-ctl --socket mounted/colld.sock status
 
-scenario "a stop tells the clients, and the next client starts it again"
+scenario "a stop tells the clients of all processes, and the next client starts it again"
 job_start stopped
+colld-ctl upgrade >upgrade.out
 systemctl stop colld 2>/dev/null
 wait "${ranks[@]}" || true
 grep COLL_ERR_DAEMON rank0.out
