@@ -137,6 +137,10 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
         refuse_protocol(session, rpc->id, this_release);
         return;
     }
+    if (session->only_queries && rpc->body_case != COLLD__RPC__BODY_QUERY) {
+        session_expel(session, COLL_ERR_INVALID, "it said that it would send only queries");
+        return;
+    }
     if (rpc->body_case != COLLD__RPC__BODY_SUBMIT)
         siblings_touch();
     switch (rpc->body_case) {

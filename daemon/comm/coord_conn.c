@@ -155,6 +155,7 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
         return true;
     }
     if (message->body_case == PEER_BODY(REFUSE)) {
+        coord_conn->is_superseded |= message->refuse->superseded;
         struct membership *membership = membership_find_join(coord_conn, message->refuse->join_id);
         if (membership)
             membership_take_refusal(membership, message->refuse);

@@ -287,7 +287,6 @@ void membership_take_refusal(struct membership *membership, const Colld__Peer__R
         membership_refuse(membership, &err);
         return;
     }
-    coord_conn->is_superseded |= refuse->superseded;
     if (refuse->superseded && !membership_is_split(membership) &&
         !(coord_conn = coord_conn_get(coord_conn->coordinator, &err))) {
         membership_refuse(membership, &err);

@@ -25,9 +25,25 @@ static void node_conn_unlist_stranger(struct node_conn *node_conn)
     list_remove(&node_conn->stranger);
 }
 
+/* This process may end before the node's next request arrives, which must then be sent again. */
+static void node_conn_warn_if_superseded(struct node_conn *node_conn)
+{
+    if (node_conn->conn.authenticated && node_conn_is_superseded(node_conn))
+        node_conn_refuse(node_conn, 0, &(struct error){COLL_OK, ""});
+}
+
+void coordinator_step_aside(void)
+{
+    list_for_each(struct node_conn, node_conn, &node_conns, node)
+        node_conn_warn_if_superseded(node_conn);
+    rendezvous_send_all_away();
+}
+
 static void on_authenticated(struct control_conn *conn)
 {
-    node_conn_unlist_stranger(CONTAINER_OF(conn, struct node_conn, conn));
+    struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
+    node_conn_unlist_stranger(node_conn);
+    node_conn_warn_if_superseded(node_conn);
 }
 
 static void node_conn_free(struct node_conn *node_conn, const char *why)

@@ -15,5 +15,8 @@
 bool coordinator_accept(int socket);
 void coordinator_accept_remote(int socket);
 
+/* A newer process has taken the address, so ranks that come by it are to meet there. */
+void coordinator_step_aside(void);
+
 /* Closes all connections, which ends all that this daemon coordinates. */
 void coordinator_close(void);

@@ -12,7 +12,7 @@
 bool rendezvous_join(struct node_conn *node_conn, const Colld__Peer__JoinRequest *request);
 void rendezvous_withdraw(struct node_conn *node_conn, const Colld__Peer__Withdraw *withdraw);
 
-/* A newer process has taken the address, so the ranks that have come by it are to meet there. */
+/* Has all ranks that have come over the network ask again. */
 void rendezvous_send_all_away(void);
 
 /* Fails every rendezvous in which the node has a rank. */

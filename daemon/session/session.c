@@ -194,10 +194,12 @@ static void session_welcome(struct session *session, uint64_t rpc_id, uint32_t p
 
 static void session_greet(struct session *session, const Colld__Rpc *rpc)
 {
-    if (rpc->body_case == COLLD__RPC__BODY_HELLO)
-        session_welcome(session, rpc->id, rpc->hello->protocol);
-    else
+    if (rpc->body_case != COLLD__RPC__BODY_HELLO) {
         session_expel(session, COLL_ERR_INVALID, "its first message must be a hello");
+        return;
+    }
+    session->only_queries = rpc->hello->only_queries;
+    session_welcome(session, rpc->id, rpc->hello->protocol);
 }
 
 static void on_message(void *context, const ProtobufCMessage *message)

@@ -1,6 +1,6 @@
 #include "daemon/upgrade/overlap.h"
 
-#include "daemon/coordinator/rendezvous.h"
+#include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
 #include "daemon/device/region.h"
 #include "daemon/ras/history.h"
@@ -103,7 +103,7 @@ static void report_publish(const struct claims *own)
         pointers[report.n_usages] = &usages.all[report.n_usages];
     report.pids = pids;
     list_for_each(struct session, session, sessions_all(), node)
-        if (session->pid && !session->admin && !session->is_outdated)
+        if (session->pid && !session->only_queries && !session->is_outdated)
             pids[report.n_pids++] = (uint32_t)session->pid;
     report.claims = own->claims;
     report.n_claims = own->count;
@@ -199,7 +199,7 @@ static void siblings_apply(void)
     bool was_superseded = overlap.is_superseded;
     overlap.is_superseded = sibling_newer(this_release.peer_protocol);
     if (overlap.is_superseded && !was_superseded && !service.stopping)
-        rendezvous_send_all_away();
+        coordinator_step_aside();
 }
 
 static void on_reported(struct sibling *sibling)

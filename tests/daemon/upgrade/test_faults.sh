@@ -54,6 +54,10 @@ script "exit 7"
 is_refused "ended before it was ready, with exit status 7"
 script 'echo "libfoo.so is missing" >&2' "exit 127"
 is_refused "ended before it was ready: libfoo.so is missing"
+if [[ ${COLLD_THOROUGH-} == 1 ]]; then
+    script "exec sleep 60"
+    is_refused "did not get ready in time"
+fi
 install a colld
 is_refused_with peer_timeout=soon "a.conf.*peer_timeout takes a time"
 is_refused_with provider=nonsense "provider: "

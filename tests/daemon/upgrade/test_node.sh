@@ -156,3 +156,9 @@ job_ends divided COLL_ERR_DAEMON "colld was upgraded, and its processes"
 
 nodes_stop
 [[ ! -e a.sock && ! -e a.sock.admin ]] || fail "the sockets are left"
+
+scenario "colld-run takes the upgrade of its private daemon for no failure, and ends the new one"
+colld-run -n 1 --private -- sh -c "colld-ctl upgrade --json >upgrade.out &&
+    while [ -e /proc/\$(jq .old_pid upgrade.out) ]; do sleep 0.01; done && $rank join" >run.out 2>&1
+holds run.out "size 1 is right"
+is_gone "$(jq .pid upgrade.out)" || fail "the new process still runs"
