@@ -25,7 +25,7 @@ struct session {
     struct framed_socket *connection; /* NULL once it has ended */
     bool greeted;                     /* it has sent its Hello */
     uint32_t protocol;                /* the client's */
-    bool only_queries; /* it has said so, and may have chosen a retired process */
+    bool only_queries;                /* it has said so, and may have chosen a retired process */
     bool is_adopted;                  /* a sibling has admitted it, and passed it on */
     bool is_outdated; /* it is here only because the current process has another protocol */
     bool has_turn;    /* for its next request; see pacing.h */

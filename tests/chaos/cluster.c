@@ -84,6 +84,30 @@ void command_run(const char *format, ...)
     CHECK_THAT(process_wait(pid, COMMAND_WITHIN) == 0, "%s failed", command);
 }
 
+pid_t cluster_upgrade(const struct cluster *cluster, int node)
+{
+    char path[PATH_MAX];
+    pid_t pid = process_fork();
+    if (pid)
+        return pid;
+    CHECK(freopen("upgrades.out", "a", stdout) && dup2(STDOUT_FILENO, STDERR_FILENO) >= 0);
+    execl(process_locate(path, "bin/colld-ctl"), "colld-ctl", "--socket",
+          cluster->shared->daemons[node].socket, "upgrade", NULL);
+    FAIL("cannot run %s", path);
+}
+
+bool cluster_await_upgrade(const struct cluster *cluster, int node, pid_t command)
+{
+    struct daemon *daemon = &cluster->shared->daemons[node];
+    CHECK(process_wait(command, COMMAND_WITHIN) != PROCESS_RUNNING);
+    json_auto_t *status = daemon_status(daemon);
+    pid_t pid =
+        (pid_t)json_integer_value(json_object_get(json_object_get(status, "daemon"), "pid"));
+    bool is_new = pid && pid != daemon->pid;
+    daemon->pid = is_new ? pid : daemon->pid;
+    return is_new;
+}
+
 /* Off the switch, its packets vanish: neither end sees the link go down. */
 void cluster_link(int node, bool up)
 {

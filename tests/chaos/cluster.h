@@ -18,6 +18,11 @@ struct cluster {
 void command_run(const char *format, ...) PRINTF_LIKE(1);
 
 void cluster_start(const struct cluster *cluster, int node);
+
+/* Starts `colld-ctl upgrade`. The second waits for it, and returns whether a new process serves. */
+pid_t cluster_upgrade(const struct cluster *cluster, int node);
+bool cluster_await_upgrade(const struct cluster *cluster, int node, pid_t command);
+
 void cluster_link(int node, bool up);
 
 /* Lets only a trickle through to each node, or everything again. */

@@ -2,7 +2,7 @@
  * Runs rounds of faults, and prints what came of them. The scripts beside this run it.
  *
  *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
- *     COLLD_CHAOS_FAULTS         how many; the first 12 are set, and the rest come at random
+ *     COLLD_CHAOS_FAULTS         how many; the first 13 are set, and the rest come at random
  *     COLLD_CHAOS_ONLY           the name of one kind
  *     COLLD_CHAOS_LINK_FAULTS    how many strike each job of the kind `links`; 20
  *     COLLD_CHAOS_MEASURE        1 for small calls and colld's default time-outs
@@ -16,6 +16,7 @@
 #include <net/if.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 
 #define MOST_FAULTS 100000
 
@@ -25,10 +26,10 @@ static struct kind {
     unsigned rounds, with_errors, went_on, timed;
     uint64_t *to_learn, *to_shrink;
 } kinds[FAULT_KINDS] = {
-    [KILL_RANK] = {"kill-rank", .percent = 12},
-    [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 10},
+    [KILL_RANK] = {"kill-rank", .percent = 8},
+    [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 7},
     [KILL_JOINING_RANK] = {"kill-joining-rank", .percent = 4},
-    [KILL_DAEMON] = {"kill-daemon", .percent = 8},
+    [KILL_DAEMON] = {"kill-daemon", .percent = 6},
     [PAUSE_RANK] = {"pause-rank", .percent = 4},
     [PAUSE_DAEMON] = {"pause-daemon", .percent = 4},
     [PAUSE_LINK] = {"pause-link", .percent = 4},
@@ -44,11 +45,14 @@ static struct kind {
     [STALL_LINK] = {"stall-link", .percent = 6},
     [LINKS] = {"links"},
     [FAILOVER] = {"failover"},
+    [UPGRADE] = {"upgrade", .percent = 3},
+    [UPGRADE_AND_KILL_RANK] = {"upgrade-kill-rank", .percent = 3},
+    [UPGRADE_AND_KILL_DAEMON] = {"upgrade-kill-old", .percent = 3},
 };
 
 static const enum fault_kind first_faults[] = {
-    KILL_RANK,   KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON, PAUSE_LINK,   CUT_LINK,
-    FREEZE_NODE, RESET_CONTROL,  RESET_DATA,  STALL_RANK,   STALL_DAEMON, STALL_LINK};
+    KILL_RANK,     KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON, PAUSE_LINK, CUT_LINK, FREEZE_NODE,
+    RESET_CONTROL, RESET_DATA,     STALL_RANK,  STALL_DAEMON, STALL_LINK, UPGRADE};
 
 static enum fault_kind kind_choose(const char *name, uint64_t number, uint64_t seed)
 {
@@ -134,6 +138,7 @@ int main(int argc, char **argv)
     bool measures = suite_setting("COLLD_CHAOS_MEASURE", 0);
     setlinebuf(stdout);
     check_bind(-1, case_text);
+    CHECK(!prctl(PR_SET_CHILD_SUBREAPER, 1)); /* for the daemons that upgrades start */
     CHECK_THAT(argc == 1 + NODES || (argc == 1 && measures), "cutting links needs %d nodes", NODES);
     struct shared_state *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -12,6 +12,7 @@
 #define LONGEST_STALL_US (1400 * 1000)
 /* For a write that is on its way to land. */
 #define LANDING_US (100 * 1000)
+#define LONGEST_UPGRADE_US (150 * 1000)
 #define STEPS_TO_SETTLE 3
 #define SETTLE_WITHIN (60 * SECOND)
 
@@ -26,6 +27,7 @@ struct round {
     bool open;
     bool flawless; /* no call may fail */
     uint64_t struck;
+    pid_t retired[NODES]; /* they must end with the job */
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): process is a declarator
@@ -74,7 +76,7 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
             shared->processes[index].node = (round->coordinator + index % 2) % NODES;
     round->victim = (int)random_below(&round->random, (uint64_t)shared->size);
     round->node = shared->processes[round->victim].node;
-    if (kind == KILL_DAEMON && round->node == 0)
+    if ((kind == KILL_DAEMON || (kind >= UPGRADE && !plain)) && round->node == 0)
         round->node = round->coordinator ? round->coordinator : 1;
     if (kind == RESET_CONTROL && round->node == round->coordinator)
         round->coordinator = (round->node + 1) % NODES;
@@ -302,6 +304,34 @@ static void round_await_progress(void *context)
             round_fail(round, "a call failed");
 }
 
+static void round_upgrade(struct round *round, enum fault_kind kind)
+{
+    pid_t commands[NODES] = {0};
+    bool both = kind != UPGRADE_AND_KILL_DAEMON && random_below(&round->random, 2);
+    for (int node = 1; node < NODES; node++) {
+        if (both || node == round->node) {
+            round->retired[node] = round->shared->daemons[node].pid;
+            commands[node] = cluster_upgrade(round->cluster, node);
+        }
+    }
+    round_doze(round, LONGEST_UPGRADE_US);
+    round->flawless = kind == UPGRADE;
+    if (kind == UPGRADE_AND_KILL_RANK)
+        round_kill(round, round->victim);
+    for (int node = 1; kind != UPGRADE_AND_KILL_DAEMON && node < NODES; node++)
+        CHECK(!commands[node] || cluster_await_upgrade(round->cluster, node, commands[node]));
+    if (kind != UPGRADE_AND_KILL_DAEMON)
+        return;
+    process_kill(round->retired[round->node]);
+    round->retired[round->node] = 0;
+    round->expected = round_part(round);
+    round->open = true; /* Without a quorum, that depends on how soon a successor vouches. */
+    if (cluster_await_upgrade(round->cluster, round->node, commands[round->node]))
+        return;
+    usleep(LANDING_US); /* A new process that gives up closes its sockets one by one. */
+    cluster_start(round->cluster, round->node);
+}
+
 static void round_strike(struct round *round, enum fault_kind kind)
 {
     round->struck = clock_now();
@@ -360,6 +390,11 @@ static void round_strike(struct round *round, enum fault_kind kind)
             &(struct link_job){round->cluster, &round->random, round_await_progress, round});
         round->flawless = true;
         break;
+    case UPGRADE:
+    case UPGRADE_AND_KILL_RANK:
+    case UPGRADE_AND_KILL_DAEMON:
+        round_upgrade(round, kind);
+        break;
     case NO_FAULT:
         break;
     }
@@ -401,7 +436,7 @@ struct round_result round_run(const struct cluster *cluster, enum fault_kind kin
     /* The seeds of rounds are themselves a sequence of random_next(), which this must not share. */
     struct round round = {.cluster = cluster, .shared = cluster->shared, .random = ~seed};
     round_cast(&round, kind, seed);
-    if (kind != KILL_JOINING_RANK)
+    if (kind != KILL_JOINING_RANK && !(kind == UPGRADE && seed % 2))
         round_settle(&round);
     if (kind == STOP_RANK || kind == STALL_RANK) {
         round.shared->timeout_ms = SHORT_TIMEOUT_MS;
@@ -417,6 +452,8 @@ struct round_result round_run(const struct cluster *cluster, enum fault_kind kin
     usleep(round.shared->busy ? LANDING_US : 0);
     round.shared->dismiss = true;
     round_settle(&round);
+    for (int node = 0; node < NODES; node++)
+        CHECK(!round.retired[node] || process_wait(round.retired[node], SETTLE_WITHIN) == 0);
     cluster_check_empty(cluster);
     cluster_await_links(cluster);
     return round_judge(&round);
