@@ -120,7 +120,7 @@ static bool ranks_wait_for(uid_t user, const char *name)
 static void dispatch_join(struct session *session, uint64_t rpc_id, const Colld__Join *join)
 {
     const struct sibling *current = session->is_outdated ? sibling_newer(0) : NULL;
-    if (current && !join->spare && !ranks_wait_for(session->user, join->name)) {
+    if (current && !join->spare && !join->repair && !ranks_wait_for(session->user, join->name)) {
         refuse_protocol(
             session, rpc_id,
             (struct release){current->report->version, current->report->client_protocol, 0});

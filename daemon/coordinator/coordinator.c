@@ -25,10 +25,13 @@ static void node_conn_unlist_stranger(struct node_conn *node_conn)
     list_remove(&node_conn->stranger);
 }
 
-/* This process may end before the node's next request arrives, which must then be sent again. */
+/*
+ * This process may end before the node's next request arrives, which must then be sent again. Only
+ * a connection that carries joins has an id.
+ */
 static void node_conn_warn_if_superseded(struct node_conn *node_conn)
 {
-    if (node_conn->conn.authenticated && node_conn_is_superseded(node_conn))
+    if (node_conn->conn.id && node_conn_is_superseded(node_conn))
         node_conn_refuse(node_conn, 0, &(struct error){COLL_OK, ""});
 }
 

@@ -296,7 +296,7 @@ static bool rendezvous_send_away(struct node_conn *node_conn,
     if (!current || request->is_split)
         return false;
     if (!node_conn_is_superseded(node_conn)) {
-        if (request->is_running || request->spare)
+        if (request->is_running || request->spare || request->repair)
             return false;
         error_format(&err, COLL_ERR_NETWORK, PROTOCOLS_DIFFER, service.node,
                      current->report->peer_protocol, node_conn->conn.name,

@@ -27,6 +27,7 @@ static Colld__Sibling__Claim claim_for(const struct membership *membership, bool
 {
     Colld__Sibling__Claim claim = COLLD__SIBLING__CLAIM__INIT;
     uint64_t kind = (uint64_t)of_spares << 1 | !*membership->join.coord_conn->coordinator;
+    claim.job = membership->join.together;
     claim.user = membership->session->user;
     claim.key = hash_mix(hash_text(hash_text(kind, membership->name), membership->join.token),
                          of_spares ? 0 : membership->join.launch);
@@ -124,7 +125,8 @@ const struct sibling *claims_find_rival(const struct claims *own,
     const Colld__Sibling__Claim *claim = claim_find(own->claims, own->count, membership);
     list_for_each(struct sibling, sibling, siblings_all(), node) {
         const Colld__Sibling__Claim *other = sibling_claim(sibling, membership);
-        if (claim && claim->pinned && other && other->pinned)
+        if (claim && claim->pinned && other && other->pinned &&
+            (!claim->job || !other->job || claim->job == other->job))
             return sibling;
     }
     return NULL;

@@ -1,6 +1,7 @@
 /*
  * How this process was started, so that it can start the installed program in the same way. The
- * path keeps its symbolic links, since an installation may switch one. For the main thread.
+ * path keeps its symbolic links, since an installation may switch one. One thread at a time may use
+ * it.
  */
 #pragma once
 

@@ -3,6 +3,7 @@
 #include "daemon/core/json.h"
 #include "daemon/core/log.h"
 #include "daemon/core/sibling.h"
+#include "daemon/core/state_folder.h"
 #include "daemon/session/drain.h"
 #include "daemon/session/pending_rpc.h"
 #include "daemon/telemetry/http.h"
@@ -22,6 +23,9 @@
 
 struct upgrade {
     struct pending_rpc base;
+    uv_work_t launch;
+    struct error err; /* of the launch */
+    bool is_launched;
     uv_poll_t poll;
     uv_timer_t timer;
     int socket, output; /* the second is the new process's standard error */
@@ -44,10 +48,14 @@ static void on_poll_closed(uv_handle_t *handle)
 static void upgrade_free(struct upgrade *upgrade)
 {
     under_way = NULL;
-    uv_timer_stop(&upgrade->timer);
-    uv_close((uv_handle_t *)&upgrade->poll, on_poll_closed);
+    if (upgrade->is_launched) {
+        uv_timer_stop(&upgrade->timer);
+        uv_close((uv_handle_t *)&upgrade->poll, on_poll_closed);
+    }
     close_fd(&upgrade->socket);
     close_fd(&upgrade->output);
+    if (!upgrade->is_launched)
+        pending_rpc_free(&upgrade->base);
 }
 
 /* Returns its wait status. */
@@ -149,6 +157,7 @@ static void upgrade_commit(struct upgrade *upgrade, const char *version)
     listener_hand_over(&service.admins);
     listener_hand_over(&service.nodes);
     http_close();
+    overlap_retire();
     log_line(LOG_NOTICE, "upgraded to version %s, in process %d; process %d serves its last jobs",
              version, upgrade->pid, getpid());
     session_reply_json(upgrade->base.session, upgrade->base.rpc_id,
@@ -158,7 +167,6 @@ static void upgrade_commit(struct upgrade *upgrade, const char *version)
                                  json_count(drain_clients_left()), "old_peers",
                                  json_count(drain_peers_left())));
     upgrade_free(upgrade);
-    overlap_retire();
 }
 
 static void on_readable(uv_poll_t *poll, UNUSED int status, UNUSED int events)
@@ -175,28 +183,45 @@ static void on_readable(uv_poll_t *poll, UNUSED int status, UNUSED int events)
         upgrade_commit(upgrade, line.argument);
 }
 
-/* Returns an errno. */
-static int upgrade_launch(struct upgrade *upgrade)
+/* On a thread of its own: it waits for the disk, and running jobs wait for the control loop. */
+static void upgrade_launch(uv_work_t *work)
 {
+    struct upgrade *upgrade = CONTAINER_OF(work, struct upgrade, launch);
     int pair[2] = {-1, -1}, output[2] = {-1, -1};
-    int error = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) ||
+    CLEANUP(close_fd) int folder = state_folder_open(STATE_UNTIL_REBOOT, true, &upgrade->err);
+    int error = 0;
+    if (folder >= 0)
+        error = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) ||
                         pipe2(output, O_CLOEXEC | O_NONBLOCK)
                     ? errno
                     : launch_beside(pair[1], output[1], &upgrade->child);
+    if (error)
+        error_format(&upgrade->err, COLL_ERR_INVALID, "cannot run %s: %s", launch_path(),
+                     strerrordesc_np(error));
     close_fd(&pair[1]);
     close_fd(&output[1]);
     upgrade->socket = pair[0];
     upgrade->output = output[0];
-    if (error || (error = -uv_poll_init(&service.loop, &upgrade->poll, upgrade->socket))) {
-        upgrade_reap_child(upgrade);
-        close_fd(&upgrade->socket);
-        close_fd(&upgrade->output);
-        return error;
+}
+
+static void on_launched(uv_work_t *work, UNUSED int status)
+{
+    struct upgrade *upgrade = CONTAINER_OF(work, struct upgrade, launch);
+    struct error err = upgrade->err;
+    if (!err.status && !service.stopping && !siblings_listen(&err)) {
+        upgrade->is_launched = !uv_poll_init(&service.loop, &upgrade->poll, upgrade->socket);
+        err = out_of_memory;
     }
-    uv_poll_start(&upgrade->poll, UV_READABLE, on_readable);
-    uv_timer_init(&service.loop, &upgrade->timer);
-    uv_timer_start(&upgrade->timer, on_timeout, HANDOVER_TIMEOUT_MS, 0);
-    return 0;
+    if (upgrade->is_launched) {
+        uv_poll_start(&upgrade->poll, UV_READABLE, on_readable);
+        uv_timer_init(&service.loop, &upgrade->timer);
+        uv_timer_start(&upgrade->timer, on_timeout, HANDOVER_TIMEOUT_MS, 0);
+        return;
+    }
+    upgrade_reap_child(upgrade);
+    upgrade_refuse(upgrade->base.session, upgrade->base.rpc_id, err.text);
+    siblings_stop_listening();
+    upgrade_free(upgrade);
 }
 
 static coll_status upgrade_check(const struct session *session, struct error *err)
@@ -228,24 +253,12 @@ void upgrade_query(struct session *session, uint64_t rpc_id, UNUSED const char *
         session_refuse(session, rpc_id, &err);
         return;
     }
-    struct upgrade *upgrade = pending_rpc_new(session, rpc_id, sizeof *upgrade);
-    if (!upgrade)
-        return;
-    if (!siblings_listen(&err)) {
-        int error = upgrade_launch(upgrade);
-        if (!error) {
-            under_way = upgrade;
-            return;
-        }
-        error_format(&err, COLL_ERR_INVALID, "cannot run %s: %s", launch_path(), strerror(error));
-        siblings_stop_listening();
-    }
-    upgrade_refuse(session, rpc_id, err.text);
-    pending_rpc_free(&upgrade->base);
+    if ((under_way = pending_rpc_new(session, rpc_id, sizeof *under_way)))
+        uv_queue_work(&service.loop, &under_way->launch, upgrade_launch, on_launched);
 }
 
 void upgrade_close(void)
 {
-    if (under_way)
+    if (under_way && under_way->is_launched)
         upgrade_fail(under_way, "was not ready before colld was stopped");
 }

@@ -2,7 +2,7 @@
  * `colld-ctl upgrade`, as the old process does it. It starts the installed program, gives it the
  * listening sockets (handover.h), and retires once that is ready. Nothing changes before then, so
  * a bad program or bad settings only fail the command. One upgrade runs at a time, on the control
- * loop, which it never blocks.
+ * loop.
  */
 #pragma once
 

@@ -23,7 +23,7 @@ enum fault_kind {
     STALL_LINK, /* it crawls, and a rank dies */
     LINKS,      /* these two need rails; see link_faults.h */
     FAILOVER,
-    UPGRADE,    /* while the job forms or runs; these three spare the first node too */
+    UPGRADE, /* while the job forms or runs; these three spare the first node too */
     UPGRADE_AND_KILL_RANK,
     UPGRADE_AND_KILL_DAEMON, /* the old process, before or after it retires */
     NO_FAULT

@@ -12,6 +12,7 @@
  *     hold=BYTES  allocates, and does not free
  *     split, allocate, grow=NAME
  *     shrink      says "running", waits for a failure, and shrinks
+ *     repair=NAME likewise, but repairs
  */
 #include "base/util.h"
 
@@ -74,12 +75,11 @@ static void loop(const char *file, bool rests)
         printf("longest round: %.2f ms\n", (double)longest / MILLISECOND);
 }
 
-static void shrink(void)
+static void failure_await(void)
 {
     puts("running");
     while (!coll_comm_error(comm))
         usleep(2000);
-    must(coll_comm_shrink(comm, NULL, &comm));
 }
 
 static void step_take(const char *step, char *argument)
@@ -110,7 +110,11 @@ static void step_take(const char *step, char *argument)
     } else if (!strcmp(step, "grow")) {
         must(coll_comm_grow(comm, argument, 1, NULL, &comm));
     } else if (!strcmp(step, "shrink")) {
-        shrink();
+        failure_await();
+        must(coll_comm_shrink(comm, NULL, &comm));
+    } else if (!strcmp(step, "repair")) {
+        failure_await();
+        must(coll_comm_repair(comm, argument, NULL));
     } else {
         puts("an unknown step");
         exit(EXIT_FAILURE);

@@ -53,6 +53,24 @@ touch grown.go
 job_ends grown "size 3 is right"
 job_ends spare "size 3 is right"
 
+scenario "so does one for a repair, and the ranks of a killed process come back through the new one"
+all mended"$at" "a b b" join repair="pool$at" repair="pool$at" loop=mended.go
+eventually has_run mended 3
+upgrade a
+upgrade b
+one spare 0 1 b spare="pool$at" repair="pool$at" loop=mended.go
+eventually shows b "Waiting to join"
+kill -KILL "${job_pids[mended]##* }"
+job_pids[mended]=${job_pids[mended]% *}
+eventually has_run mended 5
+eventually has_run spare 1
+eventually status_is b ".communicators | map([.nodes, .retired_pid]) == [[2, $old]]"
+kill -KILL "$old"
+eventually has_run mended 7
+touch mended.go
+job_ends mended "size 3 is right"
+job_ends spare "size 3 is right"
+
 scenario "a control connection that is cut again and again is resumed with the process that had it"
 node_start d
 relay_start chop

@@ -12,7 +12,7 @@ settings=(listen=none user_host_memory=64M)
 node_start a "${settings[@]}"
 
 scenario "jobs run through three upgrades, the last two between releases with other layouts"
-steps=(split allocate join=again connect join=further)
+steps=(split allocate join connect join)
 all first "a a" hold=20000000 join loop=go "${steps[@]}"
 eventually has_run first 2
 upgrade a
@@ -135,6 +135,23 @@ one spare 0 1 a spare=pool
 job_ends elastic "size 4 is right"
 job_ends spare "size 4 is right"
 upgrade a
+
+scenario "a job is repaired with a later spare, and again when its retired process is killed"
+all mended "a a a" join repair=pool repair=pool loop=mended.go
+eventually has_run mended 3
+upgrade a
+one spare 0 1 a spare=pool repair=pool loop=mended.go
+kill -KILL "${job_pids[mended]##* }"
+job_pids[mended]=${job_pids[mended]% *}
+eventually has_run mended 5
+eventually has_run spare 1
+served a pool "$old"
+kill -KILL "$old"
+eventually has_run mended 7
+served a pool null
+touch mended.go
+job_ends mended "size 3 is right"
+job_ends spare "size 3 is right"
 
 scenario "a spare that waited before the upgrade serves a new job"
 one spare 0 1 a spare=pool loop=young.go
