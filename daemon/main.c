@@ -16,7 +16,11 @@
 #include <getopt.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
+
+#define CHECK_NICENESS 7 /* a sixth of a busy core */
 
 static const char usage[] =
     "Usage: colld [OPTION...]\n"
@@ -115,6 +119,7 @@ static void prepare_process(void)
     /* hwloc's plug-ins would load GPU and X11 libraries; sysfs tells all that is shown. */
     setenv("HWLOC_PLUGINS_PATH", "", 0);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGCHLD, SIG_DFL); /* An upgrade needs the exit status of children. */
     limit_raise(RLIMIT_NOFILE);
     limit_raise(RLIMIT_MEMLOCK);
 }
@@ -150,7 +155,24 @@ static int settings_check(const struct config_source *source)
     return fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
-/* An upgrade checks first what would otherwise fail only the next job across nodes. */
+/*
+ * An upgrade checks first what would otherwise fail only the next job across nodes. Loading
+ * libfabric takes a core from the running jobs, so a child does it at a low priority.
+ */
+static bool settings_work_for_upgrade(const struct config *config)
+{
+    int status = -1;
+    pid_t child = fork();
+    if (!child) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + CHECK_NICENESS);
+        _exit(settings_work_here(config) ? EXIT_SUCCESS : EXIT_FAILURE);
+    }
+    if (child < 0 || waitpid(child, &status, 0) < 0 || WIFSIGNALED(status))
+        log_line(LOG_ERR, "the check of the settings did not finish");
+    return !status;
+}
+
 static int daemon_run(const struct config_source *source)
 {
     struct config config;
@@ -160,7 +182,7 @@ static int daemon_run(const struct config_source *source)
         return EXIT_FAILURE;
     }
     if (config_load(&config, source, &err) ||
-        (inheritance_is_open() && !settings_work_here(&config)))
+        (inheritance_is_open() && !settings_work_for_upgrade(&config)))
         return EXIT_FAILURE;
     return lifecycle_run(&config, source);
 }
