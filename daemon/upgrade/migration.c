@@ -46,8 +46,9 @@ static void session_send(struct session *session, struct sibling *to)
     int fds[] = {framed_socket_fd(session->connection), stack_socket_fd(session)};
     regions_send(session, to);
     sibling_send(to, &message, fds, fds[1] < 0 ? 1 : 2);
-    log_line(LOG_INFO, "passed the client with pid %d to process %d, which has its job",
-             session->pid, to->pid);
+    log_for(session->user, LOG_INFO,
+            "passed the client with pid %d to process %d, which has its job", session->pid,
+            to->pid);
     session_end(session);
 }
 
