@@ -19,6 +19,9 @@ static void job_open(struct job *job, uint64_t id, struct net_sharer sharer, siz
         job->ends[node]->sharer = sharer;
         assert_int_equal(end_try_open(job->ends[node], id, 2, -1, &(struct error){0}), COLL_OK);
     }
+    /* Posting sooner could make a second link, and each link has shares of its own. */
+    for (uint32_t node = 0; node < 2; node++)
+        poll_until(job->ends[node]->net_comm->comm_peers[!node].peer->usable);
     expect_delivered(send_to(job->ends[0], 1, CHUNKS, 0));
     expect_delivered(receive_from(job->ends[1], 0, CHUNKS, 0));
     for (size_t i = 0; i < count; i++)
