@@ -4,4 +4,5 @@ add_dependencies(test-chaos colld colld-ctl test-cluster-rank)
 
 colld_shell_test(chaos test_chaos.sh)
 colld_shell_test(chaos-links test_links.sh)
+colld_shell_test(chaos-repairs test_repairs.sh)
 colld_shell_test(stalls test_stalls.sh)

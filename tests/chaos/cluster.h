@@ -9,9 +9,10 @@
 
 struct cluster {
     struct shared_state *shared;
-    char *const *holders; /* [node]: a pid in its namespaces; NULL if all share loopback */
-    bool hasty;           /* it has PEER_TIMEOUT_MS, not the default */
-    bool has_rails;       /* data takes the cables of rail_switch.h */
+    char *const *holders;   /* [node]: a pid in its namespaces; NULL if all share loopback */
+    bool hasty;             /* it has PEER_TIMEOUT_MS, not the default */
+    bool has_rails;         /* data takes the cables of rail_switch.h */
+    bool repairs, one_node; /* of its jobs */
 };
 
 /* A shell command, which must succeed. */

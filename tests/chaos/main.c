@@ -5,6 +5,8 @@
  *     COLLD_CHAOS_FAULTS         how many; the first 13 are set, and the rest come at random
  *     COLLD_CHAOS_ONLY           the name of one kind
  *     COLLD_CHAOS_LINK_FAULTS    how many strike each job of the kind `links`; 20
+ *     COLLD_CHAOS_REPAIRS        1 for jobs that repair, with spares; half get a second fault
+ *     COLLD_CHAOS_ONE_NODE       1 for jobs on one node alone
  *     COLLD_CHAOS_MEASURE        1 for small calls and colld's default time-outs
  *     COLLD_TEST_SEED            chooses placements, calls, faults and delays
  */
@@ -81,7 +83,7 @@ static void times_print(uint64_t *times, size_t count)
 static void kinds_print(void)
 {
     printf("%-18s %6s %6s %7s %10s %8s %10s %8s\n", "fault", "rounds", "errors", "went on",
-           "learn, ms", "worst", "shrink, ms", "worst");
+           "learn, ms", "worst", "mend, ms", "worst");
     for (struct kind *kind = kinds; kind < kinds + FAULT_KINDS; kind++) {
         if (!kind->rounds)
             continue;
@@ -145,8 +147,12 @@ int main(int argc, char **argv)
     CHECK(shared != MAP_FAILED);
     shared->most_bytes = measures ? KIB : 256 * KIB;
     bool has_rails = argc > 1 && if_nametoindex("a-rail0");
-    struct cluster cluster = {shared, argc > 1 ? argv + 1 : NULL, !measures && !has_rails,
-                              has_rails};
+    struct cluster cluster = {shared,
+                              argc > 1 ? argv + 1 : NULL,
+                              !measures && !has_rails,
+                              has_rails,
+                              suite_setting("COLLD_CHAOS_REPAIRS", 0),
+                              suite_setting("COLLD_CHAOS_ONE_NODE", 0)};
     if (has_rails)
         rail_switch_start();
     if (cluster.hasty)

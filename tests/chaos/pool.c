@@ -6,7 +6,7 @@
 #define IDLE 0x3c
 
 static struct slot {
-    uint8_t *base;
+    uint8_t *base, *from_heap;
     size_t used; /* by its last call */
 } slots[SLOTS];
 static size_t slot_bytes, next_slot;
@@ -27,13 +27,22 @@ void pool_open(coll_client *client, size_t bytes_each)
     slot_bytes = bytes_each;
     for (struct slot *slot = slots; slot < slots + SLOTS; slot++)
         if (coll_mem_alloc(client, slot_bytes, COLL_HOST, (void **)&slot->base))
-            CHECK((slot->base = malloc(slot_bytes)));
+            CHECK((slot->base = slot->from_heap = malloc(slot_bytes)));
 }
 
 void pool_check(void)
 {
     for (const struct slot *slot = slots; slot < slots + SLOTS; slot++)
         slot_check(slot);
+}
+
+void pool_close(void)
+{
+    pool_check();
+    for (struct slot *slot = slots; slot < slots + SLOTS; slot++) {
+        free(slot->from_heap);
+        *slot = (struct slot){0};
+    }
 }
 
 static void reused_allocate(struct buffer *buffer)

@@ -14,3 +14,6 @@ void pool_open(coll_client *client, size_t bytes_each);
 
 /* Fails if anything has written to an idle buffer. */
 void pool_check(void);
+
+/* Checks it for the last time, before its client disconnects. */
+void pool_close(void);

@@ -13,6 +13,8 @@
 /* For a write that is on its way to land. */
 #define LANDING_US (100 * 1000)
 #define LONGEST_UPGRADE_US (150 * 1000)
+/* A job that repairs may need the fault to end, so the fault lasts this long at most. */
+#define LONGEST_OUTAGE (2500 * MILLISECOND)
 #define STEPS_TO_SETTLE 3
 #define SETTLE_WITHIN (60 * SECOND)
 
@@ -28,12 +30,13 @@ struct round {
     bool flawless; /* no call may fail */
     uint64_t struck;
     pid_t retired[NODES]; /* they must end with the job */
+    bool striking;
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): process is a declarator
 #define for_each_process(round, process)                                                           \
     for (struct rank_process *process = (round)->shared->processes;                                \
-         (process) < (round)->shared->processes + (round)->shared->size; (process)++)
+         (process) < (round)->shared->processes + (round)->shared->count; (process)++)
 // NOLINTEND(bugprone-macro-parentheses)
 
 static unsigned process_bit(const struct round *round, const struct rank_process *process)
@@ -53,6 +56,17 @@ static _Noreturn void round_fail(const struct round *round, const char *why)
     FAIL("%s", why);
 }
 
+/* A job of one node moves to the second, whose daemon may be killed. */
+static void round_add_spares(struct round *round, uint64_t nodes)
+{
+    struct shared_state *shared = round->shared;
+    shared->count += SPARES;
+    for (int index = nodes == 1 ? 0 : shared->size; index < shared->count; index++) {
+        shared->processes[index].node = nodes == 1 ? 1 : (int)random_below(&round->random, nodes);
+        shared->processes[index].daemon_lane = shared->processes[0].daemon_lane;
+    }
+}
+
 static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
 {
     struct shared_state *shared = round->shared;
@@ -62,6 +76,7 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     round->everyone = round->expected = (1U << shared->size) - 1;
     memset(shared->processes, 0, sizeof shared->processes);
     uint64_t nodes = plain || random_below(&round->random, 6) ? NODES : 1;
+    nodes = plain || !round->cluster->one_node ? nodes : 1;
     bool daemon_lane = !random_below(&round->random, 3);
     if (kind == STALL_RANK) { /* Only in the direct lane do ranks use each other's memory. */
         nodes = 1;
@@ -74,6 +89,12 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     for (int index = 0; index < shared->size && round->cluster->has_rails; index++)
         if (kind == FAILOVER || (kind == LINKS && index < 2))
             shared->processes[index].node = (round->coordinator + index % 2) % NODES;
+    shared->count = shared->size;
+    shared->repairs = round->cluster->repairs && !plain;
+    shared->epoch = 0;
+    memset(shared->epoch_processes, 0, sizeof shared->epoch_processes);
+    if (shared->repairs)
+        round_add_spares(round, nodes);
     round->victim = (int)random_below(&round->random, (uint64_t)shared->size);
     round->node = shared->processes[round->victim].node;
     if ((kind == KILL_DAEMON || (kind >= UPGRADE && !plain)) && round->node == 0)
@@ -82,13 +103,15 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
         round->coordinator = (round->node + 1) % NODES;
     snprintf(shared->name, sizeof shared->name, "chaos-%llx@%s", (unsigned long long)seed,
              cluster_address(round->cluster, round->coordinator));
+    if (nodes == 1 && shared->repairs && (round->cluster->one_node || seed % 2))
+        *strchr(shared->name, '@') = '\0';
     shared->seed = random_next(&round->random);
     shared->timeout_ms = LONG_TIMEOUT_MS;
     shared->join_timeout_ms = kind == KILL_JOINING_RANK ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
     shared->finish = shared->dismiss = false;
     shared->busy = kind == STALL_RANK || kind == STALL_DAEMON || kind == STALL_LINK;
     shared->impatient = kind == STALL_DAEMON;
-    for (int index = 0; index < shared->size; index++) {
+    for (int index = 0; index < shared->count; index++) {
         pid_t pid = process_fork();
         if (!pid)
             rank_process_run(shared, index);
@@ -116,9 +139,51 @@ static bool round_is_whole(const struct round *round)
     return true;
 }
 
+/* Whether all ranks of the latest epoch are at work, or nobody is left to repair anything. */
+static bool repairs_have_settled(const struct round *round, unsigned *goal, unsigned *goal_epoch)
+{
+    const struct shared_state *shared = round->shared;
+    unsigned epoch = shared->epoch, members = shared->epoch_processes[epoch];
+    bool whole = epoch > (round->excluded && round->striking) && !(members & round->killed);
+    bool lost = true;
+    for_each_process(round, process) {
+        unsigned *steps = &goal[process - shared->processes];
+        if (epoch != *goal_epoch)
+            *steps = process->steps + (shared->busy ? 2 : STEPS_TO_SETTLE);
+        if (members & process_bit(round, process))
+            whole &= process->steps >= *steps;
+        else if (!round->struck)
+            whole &= process->spare;
+        lost &= !process->pid || (!shared->dismiss && (process->spare || process->idle));
+    }
+    *goal_epoch = epoch;
+    return lost || (whole && !shared->finish);
+}
+
+static void round_settle_repairs(struct round *round)
+{
+    unsigned goal[MAX_JOB_SIZE + SPARES] = {0}, goal_epoch = 0;
+    uint64_t deadline =
+        clock_now() +
+        (round->striking ? random_below(&round->random, LONGEST_OUTAGE) : SETTLE_WITHIN);
+    /* A spare that has just been taken may not have said so yet. */
+    for (int calm = 0; calm < (round->struck ? 10 : 1); usleep(1000)) {
+        round_reap(round);
+        calm = repairs_have_settled(round, goal, &goal_epoch) ? calm + 1 : 0;
+        if (clock_now() > deadline && round->striking)
+            return;
+        if (clock_now() > deadline)
+            round_fail(round, "a process hangs");
+    }
+}
+
 /* Waits until each process that can has ended, or unless the job is to finish, is at work again. */
 static void round_settle(struct round *round)
 {
+    if (round->shared->repairs) {
+        round_settle_repairs(round);
+        return;
+    }
     unsigned goal[MAX_JOB_SIZE] = {0};
     for (uint64_t deadline = clock_now() + SETTLE_WITHIN;; usleep(1000)) {
         bool settled = true;
@@ -148,7 +213,7 @@ static unsigned round_processes_on(const struct round *round, int node)
     unsigned processes = 0;
     for_each_process(round, process)
         processes |= process->node == node ? process_bit(round, process) : 0;
-    return processes;
+    return processes & round->everyone;
 }
 
 /* The side if it has a quorum among all processes, else nobody. */
@@ -194,7 +259,7 @@ static void round_kill_daemon(struct round *round)
 {
     process_kill(round->shared->daemons[round->node].pid);
     unsigned others = round_part(round);
-    round->expected = round_quorum(round, others);
+    round->expected = round->shared->repairs ? round->everyone : round_quorum(round, others);
     round->frozen = round->everyone & ~others;
     round_settle(round);
     cluster_start(round->cluster, round->node);
@@ -335,6 +400,7 @@ static void round_upgrade(struct round *round, enum fault_kind kind)
 static void round_strike(struct round *round, enum fault_kind kind)
 {
     round->struck = clock_now();
+    round->striking = true;
     switch (kind) {
     case KILL_RANK:
     case KILL_JOINING_RANK:
@@ -399,6 +465,31 @@ static void round_strike(struct round *round, enum fault_kind kind)
         break;
     }
     round->frozen = 0;
+    round->striking = false;
+}
+
+/* This one often meets the repair of the first. Two faults may well leave no quorum. */
+static void round_strike_again(struct round *round)
+{
+    static const enum fault_kind kinds[] = {
+        KILL_RANK,    KILL_RANK, KILL_DAEMON,           KILL_DAEMON,
+        PAUSE_DAEMON, UPGRADE,   UPGRADE_AND_KILL_RANK, UPGRADE_AND_KILL_DAEMON};
+    enum fault_kind kind = kinds[random_below(&round->random, ARRAY_SIZE(kinds))];
+    do
+        round->victim = (int)random_below(&round->random, (uint64_t)round->shared->count);
+    while (round->killed & 1U << round->victim);
+    round->node = 1 + (int)random_below(&round->random, NODES - 1);
+    round_doze(round, 1000U << random_below(&round->random, 6));
+    round_strike(round, kind);
+    round->open = true;
+    round->flawless = false;
+}
+
+/* With spares, a job that keeps a quorum must get all its ranks back. */
+static void round_judge_repairs(const struct round *round, unsigned finished)
+{
+    if (!round->open && round->expected && __builtin_popcount(finished) != round->shared->size)
+        round_fail(round, "the job was not repaired");
 }
 
 /* Those who finish must be one communicator, which is the rule for partitions. */
@@ -419,7 +510,9 @@ static struct round_result round_judge(const struct round *round)
     for_each_process(round, process)
         if (process->finished && process->comm_processes != finished)
             round_fail(round, "two parts of the job went on");
-    if (!round->open && finished != round->expected)
+    if (round->shared->repairs)
+        round_judge_repairs(round, finished);
+    else if (!round->open && finished != round->expected)
         round_fail(round, "the wrong processes went on");
     if (round->flawless && result.errors)
         round_fail(round, "a call failed");
@@ -446,6 +539,8 @@ struct round_result round_run(const struct cluster *cluster, enum fault_kind kin
         round_fail(&round, "a process ended before the fault");
     round_doze(&round, round.shared->busy ? 50000 : 5000);
     round_strike(&round, kind);
+    if (round.shared->repairs && cluster->hasty && random_below(&round.random, 2))
+        round_strike_again(&round);
     round_settle(&round);
     round.shared->finish = true;
     round_settle(&round);
