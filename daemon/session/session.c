@@ -6,6 +6,7 @@
 #include "proto/release.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/syscall.h>
 
 #define MAX_SESSIONS 32768
@@ -328,6 +329,11 @@ static struct session *session_new(int socket, bool admin)
 
 static void session_admit(int socket, bool is_outdated)
 {
+    /* Callers that gave up on a stopped daemon must not use up the quota of those that wait. */
+    if (poll(&(struct pollfd){.fd = socket}, 1, 0) > 0) {
+        close(socket);
+        return;
+    }
     struct error err;
     struct session *session = session_new(socket, false);
     if (!session)

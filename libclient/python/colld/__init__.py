@@ -9,7 +9,7 @@ Installing the package also gives PyTorch the backend "colld".
 from colld import _library
 from colld._buffer import Buffer
 from colld._communicator import CallOptions, Communicator
-from colld._join import JoinOptions, allocate, create_id, join, join_env, join_id
+from colld._join import JoinOptions, allocate, create_id, join, join_env, join_id, join_spare
 from colld._library import HOST, Error, Status
 from colld._request import Request
 
@@ -27,6 +27,7 @@ __all__ = [
     "join",
     "join_env",
     "join_id",
+    "join_spare",
 ]
 
 

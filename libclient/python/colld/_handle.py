@@ -15,7 +15,7 @@ from colld import _library
 from colld._client import Client
 from colld._held import HeldArrays
 from colld._interrupt import interruptibly
-from colld._library import Call, Error, Status, check, fitted, library, milliseconds
+from colld._library import Call, Error, Status, check, encoded, fitted, library, milliseconds
 from colld._request import Request
 
 _EXIT_WAIT_SECONDS = 1.0
@@ -47,6 +47,18 @@ def _blocking(
             raise
 
     return call
+
+
+def _shrink_options(
+    exclude: Sequence[int], allow_minority: bool, timeout: float | None
+) -> _library.ShrinkOptions:
+    return _library.ShrinkOptions(
+        size=ctypes.sizeof(_library.ShrinkOptions),
+        flags=_library.ALLOW_MINORITY * allow_minority,
+        exclude=(c_int * len(exclude))(*(fitted(c_int, rank) for rank in exclude)),
+        exclude_count=len(exclude),
+        timeout_ms=milliseconds(timeout),
+    )
 
 
 def _discard_any(result: object) -> None:
@@ -145,17 +157,33 @@ class Handle:
         timeout: float | None = None,
     ) -> Self:
         """A communicator of the ranks that are alive and not excluded."""
-        options = _library.ShrinkOptions(
-            size=ctypes.sizeof(_library.ShrinkOptions),
-            flags=_library.ALLOW_MINORITY * allow_minority,
-            exclude=(c_int * len(exclude))(*(fitted(c_int, rank) for rank in exclude)),
-            exclude_count=len(exclude),
-            timeout_ms=milliseconds(timeout),
-        )
-        survivors = c_void_p()
+        options, survivors = _shrink_options(exclude, allow_minority, timeout), c_void_p()
         with self._lock:
             check(library().coll_comm_shrink(self._open(), byref(options), byref(survivors)))
             return type(self)(survivors, self._client)
+
+    @_blocking
+    def repair(
+        self,
+        name: str | None = None,
+        exclude: Sequence[int] = (),
+        *,
+        allow_minority: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Mends it in place. Spares that wait under `name` take the lost ranks' numbers."""
+        options = _shrink_options(exclude, allow_minority, timeout)
+        with self._lock:
+            check(library().coll_comm_repair(self._open(), encoded(name), byref(options)))
+            self._held.release_enqueued()
+
+    @_blocking
+    def grow(self, name: str, spares: int = 1) -> Self:
+        """A communicator with so many more ranks, which wait under `name`."""
+        grown = c_void_p()
+        with self._lock:
+            check(library().coll_comm_grow(self._open(), encoded(name), spares, None, byref(grown)))
+            return type(self)(grown, self._client)
 
     @contextlib.contextmanager
     def group(self) -> Iterator[None]:

@@ -58,6 +58,10 @@ class HeldArrays:
                 self._enqueued.rotate(-1)
                 most_unfinished = most_unfinished and most_unfinished - 1
 
+    def release_enqueued(self) -> None:
+        """For when the streams have passed all calls, failed ones too."""
+        self._enqueued.clear()
+
     def clear(self) -> None:
         self._enqueued.clear()
         self._captured.clear()

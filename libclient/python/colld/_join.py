@@ -10,7 +10,7 @@ from colld import _library
 from colld._client import Client, connected
 from colld._communicator import Communicator
 from colld._interrupt import interruptibly
-from colld._library import CommOptions, check, fitted, library
+from colld._library import CommOptions, check, encoded, fitted, library
 
 
 class JoinOptions(TypedDict, total=False):
@@ -26,12 +26,6 @@ class JoinOptions(TypedDict, total=False):
     global_ranks: Sequence[int]
 
 
-def _text(text: str | None) -> bytes | None:
-    if text and "\0" in text:
-        raise ValueError(f"{text!r} has a null character")
-    return None if text is None else text.encode()
-
-
 def comm_options(options: JoinOptions) -> CommOptions:
     if unknown := options.keys() - JoinOptions.__optional_keys__:
         raise TypeError(f"there is no option {unknown.pop()!r}")
@@ -43,21 +37,24 @@ def comm_options(options: JoinOptions) -> CommOptions:
         | _library.ON_DEVICE * ("device" in options),
         device=fitted(c_int, options.get("device", 0)),
         timeout_ms=_library.milliseconds(options.get("timeout")),
-        token=_text(options.get("token")),
+        token=encoded(options.get("token")),
         weight=fitted(c_uint32, options.get("weight", 0)),
         join_timeout_ms=_library.milliseconds(options.get("join_timeout")),
-        description=_text(options.get("description")),
-        job=_text(options.get("job")),
+        description=encoded(options.get("description")),
+        job=encoded(options.get("job")),
         global_ranks=(c_int * len(ranks))(*ranks) if ranks else None,
     )
 
 
-def _join(function: str, options: JoinOptions, size: int, *arguments: object) -> Communicator:
+def _join(
+    function: str, options: JoinOptions, size: int, *arguments: object, flags: int = 0
+) -> Communicator:
     if "device" not in options:  # Another thread may join.
         options["device"] = library().colld_current_device()
     if (ranks := options.get("global_ranks")) and len(ranks) != size:
         raise ValueError(f"there are {len(ranks)} global ranks for {size} ranks")
     handle, given = c_void_p(), comm_options(options)
+    given.flags |= flags
 
     def call() -> Communicator:
         with connected() as client:
@@ -70,14 +67,27 @@ def _join(function: str, options: JoinOptions, size: int, *arguments: object) ->
 
 def join(name: str, rank: int, size: int, **options: Unpack[JoinOptions]) -> Communicator:
     """Returns once all ranks have joined "job", or "job@host[:port]" across nodes."""
-    return _join("coll_comm_join", options, size, _text(name), rank, size)
+    return _join("coll_comm_join", options, size, encoded(name), rank, size)
 
 
 def join_env(name: str | None = None, **options: Unpack[JoinOptions]) -> Communicator:
     """Joins as the rank that colld-run, torchrun, mpirun or srun has made this process."""
     size = c_int()
     check(library().coll_env_place(None, byref(size), None))
-    return _join("coll_comm_join_env", options, size.value, _text(name))
+    return _join("coll_comm_join_env", options, size.value, encoded(name))
+
+
+def join_spare(name: str, **options: Unpack[JoinOptions]) -> Communicator:
+    """Waits until a repair or a grow takes this rank.
+
+    With `global_ranks`, which then has one element, it takes only the place of that rank.
+    """
+    return join_spare_with(0, name, options)
+
+
+def join_spare_with(flags: int, name: str, options: JoinOptions) -> Communicator:
+    flags |= _library.CLAIM_GLOBAL_RANK * bool(options.get("global_ranks"))
+    return _join("coll_comm_join_spare", options, 1, encoded(name), flags=flags)
 
 
 def create_id() -> bytes:

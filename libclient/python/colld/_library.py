@@ -13,7 +13,7 @@ HOST = -1
 NO_COLOR = -1
 ID_BYTES = 128
 ORDER_ANY, FLOAT32_PARTIALS, ON_DEVICE = 1, 2, 4
-HOLD_STREAMS = 1 << 8
+HOLD_STREAMS, CLAIM_GLOBAL_RANK = 1 << 8, 1 << 9
 ON_STREAM, SPINS = 1, 1 << 30
 ALLOW_MINORITY = 1
 
@@ -99,6 +99,12 @@ def fitted(kind: Any, value: int) -> Any:  # noqa: ANN401
     return converted
 
 
+def encoded(text: str | None) -> bytes | None:
+    if text and "\0" in text:
+        raise ValueError(f"{text!r} has a null character")
+    return None if text is None else text.encode()
+
+
 def _checked(kind: type) -> type:
     from_param = functools.partial(fitted, kind)
     return type(kind.__name__, (), {"from_param": staticmethod(from_param)})
@@ -116,6 +122,9 @@ _FUNCTIONS = {
     "comm_join_id": "ppiipp",
     "comm_split": "piipp",
     "comm_shrink": "ppp",
+    "comm_repair": "ppp",
+    "comm_grow": "ppipp",
+    "comm_join_spare": "pppp",
     "comm_rank": "p",
     "comm_size": "p",
     "comm_error": "p",

@@ -380,6 +380,30 @@ def test_read_only_inputs_on_a_stream() -> None:
             part.allreduce(OnlyCopies(data(0)), poison(12), stream=stream.value)
 
 
+def test_repair_and_grow() -> None:
+    """The last rank is replaced by itself, and then joins once more."""
+    with another() as part:
+        stale = part.recv(poison(1), LAST, wait=False) if RANK == 0 else None
+        comm.barrier()
+        if RANK == LAST:
+            mended = colld.join_spare("spares", global_ranks=[LAST], device=colld.HOST)
+        else:
+            (mended := part).repair("spares", [LAST])
+        with mended:
+            assert (mended.rank, mended.size) == (RANK, SIZE)
+            mended.allreduce(got := data(RANK))
+            same(got, everyone().sum(0))
+        if stale:
+            with raises(colld.Error, "began a repair"):
+                stale.wait()
+    first = comm.split(None if RANK == LAST else 0)
+    with first.grow("more") if first else colld.join_spare("more", device=colld.HOST) as grown:
+        grown.allreduce(got := data(grown.rank))
+        same(got, everyone().sum(0))
+    if first:
+        first.leave()
+
+
 def test_death_and_shrink() -> None:
     comm.barrier()
     if RANK == LAST:

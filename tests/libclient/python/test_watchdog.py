@@ -50,7 +50,8 @@ class DriverJob:
         assert not cuda.cuCtxPushCurrent_v2(context)
         assert not cuda.cuStreamCreate(byref(self.stream), 1)
         assert not cuda.cuMemAlloc_v2(byref(self.memory), c_size_t(4))
-        self.watchdog = Watchdog(colld.join_env(path.name, device=colld.HOST), 0, timeout)
+        self.host = colld.join_env(path.name, device=colld.HOST)
+        self.watchdog = Watchdog(self.host, 0, timeout)
         self.comm = self.watchdog.comm
         self.watchdog.note_stream(0, lambda: not cuda.cuStreamQuery(self.stream), receives=False)
 
@@ -297,6 +298,37 @@ def test_bad_settings() -> None:
     for name, value in ((MODE, "4"), (MODE, "on"), ("TORCH_NCCL_BLOCKING_WAIT", "2")):
         with mock.patch.dict(os.environ, {name: value}), raises(ValueError, f"{name} is '{value}'"):
             Policy.from_environment()
+
+
+def test_it_watches_again_after_a_repair() -> None:
+    """The last rank takes its own place. This comes last, since later forks could use no GPU."""
+    if ON_GPU:
+        raise SkipTest("test_elastic.py has this for the backend")
+    os.environ[MODE] = "2"
+    try:
+        job = DriverJob(Path("repaired"), 30)
+    except SystemExit:
+        raise SkipTest("it needs a CUDA driver, real or simulated") from None
+    job.call()
+    assert job.result() == SIZE
+    replay = job.capture()
+    job.host.barrier()
+    job.watchdog.dismiss()
+    failed = threading.Event()
+    if RANK == LAST:
+        job.comm.leave()
+        job.watchdog = Watchdog(job.host, 0, 30, spares="spares")
+        job.comm, replay = job.watchdog.comm, job.call
+    else:
+        job.comm.repair("spares")
+        job.watchdog.start()
+    job.watchdog._on_failure = failed.set
+    replay()
+    assert job.result() == SIZE
+    job.host.barrier()
+    job.comm.abort()
+    assert failed.wait(30)
+    job.watchdog.dismiss()
 
 
 run(globals())

@@ -5,7 +5,8 @@ quick, must not fail, and cannot import torch at its top.
 
 The backend is Python alone, and so does not depend on PyTorch's C++ ABI. `collectives` has the
 operations and `core` the group. `backend` makes a c10d Backend of them, and `legacy` a whole
-ProcessGroup for earlier releases, which `mixed` shares with Gloo.
+ProcessGroup for earlier releases, which `mixed` shares with Gloo. Programs import `elastic` to
+repair or shrink a job.
 """
 
 from typing import Any

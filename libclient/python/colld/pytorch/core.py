@@ -19,12 +19,13 @@ import torch.distributed as dist
 import colld
 from colld.pytorch import shutdown
 from colld.pytorch.batch import Batch
+from colld.pytorch.epoch import Epoch
 from colld.pytorch.gpu import Gpu
 from colld.pytorch.host import Host
 from colld.pytorch.monitored import monitored_barrier
 from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.operation import Operation
-from colld.pytorch.options import Options
+from colld.pytorch.options import Options, of_creator
 from colld.pytorch.shortcut import Shortcut
 from colld.pytorch.work import Work, backend_errors
 
@@ -90,6 +91,9 @@ class Core:
         self._host_driven: collections.Counter[tuple[int, bool]] = collections.Counter()
         with backend_errors():
             self._host = Host(store, rank, options, self._note_failure)
+            if (epoch := options.epoch) and (options.place or options.key in epoch.vacant):
+                epoch.vacant.discard(options.key)
+                self._resume(epoch, is_new=True)
 
     # --- What PyTorch expects of a backend, under its C++ and its Python names ---
 
@@ -171,6 +175,38 @@ class Core:
         if self._gpu:
             part.eager_connect_single_device(self._gpu.device)
         return part
+
+    # --- Repairs and shrinks ---
+
+    def _halt(self) -> None:
+        """Fails its operations on all ranks, and lets the streams go on."""
+        if self._gpu:
+            self._gpu.watchdog.dismiss()
+        for comm in self._comms():
+            comm.abort()
+        self._host.backlog.drain(receives=True)
+
+    def _resume(self, epoch: Epoch, *, is_new: bool = False) -> None:
+        """A collective call, once the host's communicator has been repaired."""
+        key, gpu = self._options.key, self._gpu
+        self._options.epoch, self._options.place = epoch, None
+        self._host.restart(epoch.identity_of(key))
+        self._host_driven.clear()
+        self._sequence_number, self._batch = 0, None
+        # The failure may have come while the GPUs were connecting, and have reached only some.
+        connected = array.array("b", [is_new or gpu is not None])
+        self._host.comm.allreduce(connected, op="min")
+        spares = epoch.spares_of(f"{key}/gpu")
+        if connected[0] and gpu:
+            gpu.comm.repair(spares)
+            gpu.watchdog.start()
+        elif connected[0]:
+            index = getattr(of_creator("device_id"), "index", None)
+            device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+            self._gpu = Gpu(self._host, device, self._options, spares)
+        elif gpu:
+            self._gpu = None
+            gpu.comm.leave()
 
     # --- Refusals, failures and instruments ---
 

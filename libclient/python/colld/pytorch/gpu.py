@@ -63,10 +63,14 @@ class Stream:
 class Gpu:
     """Making it is a collective call on the host's communicator."""
 
-    def __init__(self, host: Host, device: torch.device, options: Options) -> None:
+    def __init__(
+        self, host: Host, device: torch.device, options: Options, spares: str | None = None
+    ) -> None:
         seconds, description = options._timeout.total_seconds(), options.description
         description = description and f"{description}/gpu"
-        self.watchdog = Watchdog(host.comm, device.index, seconds, description, host.on_failure)
+        self.watchdog = Watchdog(
+            host.comm, device.index, seconds, description, host.on_failure, spares
+        )
         self.comm = self.watchdog.comm
         self.comm._holds_arrays = False  # PyTorch reuses memory in stream order.
         self.device = device

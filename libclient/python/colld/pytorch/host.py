@@ -12,7 +12,7 @@ import torch.distributed as dist
 import colld
 from colld._library import SPINS, Call, last_error, milliseconds, unchecked
 from colld.pytorch.backlog import Backlog, Pending
-from colld.pytorch.join import join
+from colld.pytorch.join import join, join_in_epoch
 from colld.pytorch.matching import Matcher, Transfer
 from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.operation import Operation, copy
@@ -44,11 +44,16 @@ class Host:
         ranks, self.timeout = options.global_ranks_in_group, options._timeout.total_seconds()
         how: colld.JoinOptions = {"device": colld.HOST, "timeout": self.timeout}
         how |= {"description": options.description, "global_ranks": ranks}
-        self.comm, identity = join(store, rank, how)
+        if epoch := options.epoch:
+            self.comm = options.place or join_in_epoch(epoch, options.key, rank, how)
+            identity = epoch.identity_of(options.key)
+        else:
+            self.comm, identity = join(store, rank, how)
+        self.comm._global_ranks = ranks
         self.on_failure = on_failure
         self.backlog = Backlog(on_failure)
-        own_keys = dist.PrefixStore(f"colld-{hashlib.sha256(identity).hexdigest()[:16]}", store)
-        self._matcher = Matcher(self.comm, own_keys)
+        self._store = store
+        self._matcher = self._new_matcher(identity)
         # For shortcuts, under the communicator's lock.
         self._request, self._done = c_void_p(), c_int()
         self._call = Call(ctypes.sizeof(Call), request=ctypes.pointer(self._request))
@@ -62,6 +67,15 @@ class Host:
     def close(self) -> None:
         self.backlog.close()
         self._matcher.close()
+
+    def restart(self, identity: bytes) -> None:
+        """After a repair. Messages that had been read ahead are dropped."""
+        self._matcher.close()
+        self._matcher = self._new_matcher(identity)
+
+    def _new_matcher(self, identity: bytes) -> Matcher:
+        prefix = f"colld-{hashlib.sha256(identity).hexdigest()[:16]}"
+        return Matcher(self.comm, dist.PrefixStore(prefix, self._store))
 
     def run_shortcut(
         self, shortcut: Shortcut, output: torch.Tensor, tensor: torch.Tensor, is_async: bool

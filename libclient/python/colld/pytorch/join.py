@@ -1,4 +1,7 @@
-"""How a group's ranks meet: rank 0 creates an id, and the others read it from the store."""
+"""How a group's ranks meet: rank 0 creates an id, and the others read it from the store.
+
+After a repair or a shrink, they get it from the epoch instead.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ import torch.distributed as dist
 import colld
 from colld._handle import rank_name
 from colld._interrupt import interruptibly
+from colld.pytorch.epoch import Epoch
 
 
 def _exchange_id(store: dist.Store, rank: int, ranks: Sequence[int]) -> bytes:
@@ -67,5 +71,15 @@ def join(
                 store.delete_key("colld")
         comm.barrier()
         on_failure.pop_all()
-    comm._global_ranks = ranks
     return comm, identity
+
+
+def join_in_epoch(
+    epoch: Epoch, key: str, rank: int, options: colld.JoinOptions
+) -> colld.Communicator:
+    """A spare takes its place in a group that the others are repairing."""
+    ranks = options["global_ranks"]
+    if key in epoch.vacant:
+        options["global_ranks"] = [ranks[rank]]
+        return colld.join_spare(epoch.spares_of(key), **options)
+    return colld.join_id(epoch.identity_of(key), rank, len(ranks), **options)

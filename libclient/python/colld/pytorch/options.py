@@ -5,7 +5,11 @@ from datetime import timedelta
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 
+import colld
+from colld.pytorch.epoch import Epoch
+from colld.pytorch.groups import core_of
 from colld.pytorch.watchdog import switch
 
 _LONGEST = 240  # bytes of a description; the library takes a few more
@@ -27,6 +31,15 @@ class Options(torch._C._distributed_c10d.Backend.Options):
         super().__init__("colld")
         self.is_high_priority_stream = is_high_priority_stream
         self.description = ""
+        self.is_subgroup = dist.is_initialized()
+        self.epoch: Epoch | None = None  # if the job has been repaired or shrunk
+        self.place: colld.Communicator | None = None  # that a spare has got in the default group
+
+    @property
+    def key(self) -> str:
+        """Tells a job's groups apart. Those without common ranks may have one name."""
+        name = self.group_name if self.is_subgroup else ""
+        return f"{name!r} of {self.global_ranks_in_group[0]}"
 
     @classmethod
     def of(cls, given: object, timeout: timedelta, ranks: list[int], description: str) -> Self:
@@ -34,6 +47,8 @@ class Options(torch._C._distributed_c10d.Backend.Options):
         options = cls(is_high or switch("TORCH_NCCL_HIGH_PRIORITY", False))
         options._timeout = timeout
         options.global_ranks_in_group = ranks
+        default = core_of(dist.group.WORLD)
+        options.epoch = default.options.epoch if default else getattr(given, "epoch", None)
         if description != "undefined":
             options.description = description.encode()[:_LONGEST].decode(errors="ignore")
         return options
@@ -44,6 +59,7 @@ class Options(torch._C._distributed_c10d.Backend.Options):
         description = getattr(group, "group_desc", None) or of_creator("group_desc") or ""
         options = cls.of(given, group.timeout, ranks, description)
         options.group_name = group.group_id
+        options.place = getattr(given, "place", None)
         options.description = options.description or f"group {group.group_id}"
         return options
 

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import colld
-from colld._join import comm_options
+from colld._join import comm_options, join_spare_with
 from colld._library import HOLD_STREAMS, library
 from colld.pytorch import threads
 from colld.pytorch.heartbeat import Heartbeat
@@ -90,21 +90,36 @@ class Watchdog:
         timeout: float,
         description: str = "",
         on_failure: Callable[[], None] = lambda: None,
+        spares: str | None = None,
     ) -> None:
-        """Splits the communicator that it watches off the parent, which is a collective call."""
+        """Splits the communicator that it watches off the parent, which is a collective call.
+
+        With the name of `spares`, it takes this rank's place in one that the others repair.
+        """
         self.policy = Policy.from_environment()
-        options = comm_options({"device": device, "timeout": timeout, "description": description})
-        options.flags |= HOLD_STREAMS * self.policy.ends_process
-        comm = parent._split(0, 0, options)
+        flags = HOLD_STREAMS * self.policy.ends_process
+        how: colld.JoinOptions = {"device": device, "timeout": timeout, "description": description}
+        comm: colld.Communicator | None
+        if spares:
+            how["global_ranks"] = [parent._global_ranks[parent.rank]]
+            comm = join_spare_with(flags, spares, how)
+        else:
+            options = comm_options(how)
+            options.flags |= flags
+            comm = parent._split(0, 0, options)
         assert comm
         comm._global_ranks = parent._global_ranks
         self.comm = comm
         self.timeout = timeout  # of the calls
         self._on_failure = on_failure
-        self._ends_process = self.policy.ends_process
         self._streams: dict[int, tuple[Callable[[], bool], bool]] = {}
-        self._passed = 0  # so many calls are known to have ended
         self._reports: collections.deque[tuple[int, _Report]] = collections.deque()
+        self.start()
+
+    def start(self) -> None:
+        """Again after a repair, before which it must have been dismissed."""
+        self._ends_process = self.policy.ends_process
+        self._passed = self._marks()[0]  # so many calls are known to have ended
         self._stopping = threading.Event()
         self._heartbeat = Heartbeat()
         self._thread = threading.Thread(target=self._run, name="colld watchdog", daemon=True)
