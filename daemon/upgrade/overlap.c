@@ -47,19 +47,22 @@ static void usages_add(struct account *account, void *context)
     }
 }
 
-static void report_send(Colld__Sibling__Report *report)
+/* Raises the serial if the report differs from the last. */
+static void report_compare(const Colld__Sibling__Report *report)
 {
     size_t size = colld__sibling__report__get_packed_size(report);
-    CLEANUP(free_pointer) uint8_t *bytes = malloc(size);
-    if (!bytes)
-        return;
-    colld__sibling__report__pack(report, bytes);
-    if (size != overlap.last.len || memcmp(bytes, overlap.last.data, size) != 0) {
-        uint8_t *old = overlap.last.data;
-        overlap.last = (ProtobufCBinaryData){size, bytes};
-        bytes = old;
-        overlap.serial++;
-    }
+    uint8_t *bytes = malloc(size);
+    if (bytes)
+        colld__sibling__report__pack(report, bytes);
+    overlap.serial += !bytes || !overlap.last.data || size != overlap.last.len ||
+                      memcmp(bytes, overlap.last.data, size) != 0;
+    free(overlap.last.data);
+    overlap.last = (ProtobufCBinaryData){size, bytes};
+}
+
+static void report_send(Colld__Sibling__Report *report)
+{
+    report_compare(report);
     report->serial = overlap.serial;
     Colld__Sibling__Message message = COLLD__SIBLING__MESSAGE__INIT;
     message.body_case = SIBLING_BODY(REPORT);
