@@ -29,7 +29,7 @@ class Trainer:
         self.device = device
         self.model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 1)).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
-        self.step = -1  # the next to take; a spare has none yet
+        self.step = -1  # the next to take, once this rank has the job's state
 
     def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
         """It depends only on the step and the rank, so whoever has the rank gets the same."""
@@ -51,11 +51,12 @@ class Trainer:
             model, optimizer = torch.load(io.BytesIO(sent[0]), map_location="cpu")
             self.model.load_state_dict(model)
             self.optimizer.load_state_dict(optimizer)
-            self.step = latest
+        self.step = max(latest, 0)
 
     def train(self, steps: int) -> None:
         self.catch_up()
-        # A failed step leaves DDP's reducer halfway, so all ranks take a new one.
+        # A failed step leaves DDP's reducer halfway, so all ranks take a new one. It must not
+        # broadcast, since a failure on a GPU would then leave NaN in the weights.
         ddp = DistributedDataParallel(self.model, init_sync=False)
         try:
             while self.step < steps:
@@ -85,7 +86,7 @@ def main() -> None:
         elastic.init_spare(arguments.spares, device_id=gpu)
     else:
         dist.init_process_group("colld", device_id=gpu)
-        trainer.step = 0
+        trainer.step = 0 if dist.get_rank() == 0 else -1
     while True:
         try:
             trainer.train(arguments.steps)

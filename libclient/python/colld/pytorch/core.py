@@ -186,7 +186,7 @@ class Core:
             comm.abort()
         self._host.backlog.drain(receives=True)
 
-    def _resume(self, epoch: Epoch, *, is_new: bool = False) -> None:
+    def _resume(self, epoch: Epoch, timeout: float | None = None, *, is_new: bool = False) -> None:
         """A collective call, once the host's communicator has been repaired."""
         key, gpu = self._options.key, self._gpu
         self._options.epoch, self._options.place = epoch, None
@@ -198,7 +198,7 @@ class Core:
         self._host.comm.allreduce(connected, op="min")
         spares = epoch.spares_of(f"{key}/gpu")
         if connected[0] and gpu:
-            gpu.comm.repair(spares)
+            gpu.comm.repair(spares, timeout=timeout)
             gpu.watchdog.start()
         elif connected[0]:
             index = getattr(of_creator("device_id"), "index", None)

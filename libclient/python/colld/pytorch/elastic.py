@@ -46,10 +46,10 @@ def _repair_once(spares: str | None, exclude: Sequence[int], timeout: float | No
     default, *others = _halt_all()
     default._host.comm.repair(spares, exclude, timeout=timeout)
     epoch = Epoch.begin(default._host.comm, (core.options.key for core in others))
-    default._resume(epoch)
+    default._resume(epoch, timeout)
     for core in others:
-        core._host.comm.repair(epoch.spares_of(core.options.key))
-        core._resume(epoch)
+        core._host.comm.repair(epoch.spares_of(core.options.key), timeout=timeout)
+        core._resume(epoch, timeout)
 
 
 def repair(

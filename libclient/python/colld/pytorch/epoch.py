@@ -1,6 +1,6 @@
 """What a job's ranks agree on at a repair or a shrink, and how its groups meet from then on.
 
-PyTorch's store often lives in rank 0, which may be the rank that was lost. So nothing here needs it.
+PyTorch's store often lives in rank 0, which may be the lost one. So nothing here needs it.
 """
 
 import array
