@@ -55,15 +55,25 @@ static _Noreturn void daemon_exec(const struct cluster *cluster, int node)
     FAIL("cannot run %s", path);
 }
 
+/* As systemd, it tries again: the new process of a broken upgrade may still have the port. */
+static bool daemon_keep_started(const struct cluster *cluster, int node)
+{
+    struct daemon *daemon = &cluster->shared->daemons[node];
+    if (!daemon->pid || process_wait(daemon->pid, 0) != PROCESS_RUNNING) {
+        pid_t pid = process_fork();
+        if (!pid)
+            daemon_exec(cluster, node);
+        daemon->pid = pid;
+    }
+    return daemon_communicators(daemon) >= 0;
+}
+
 void cluster_start(const struct cluster *cluster, int node)
 {
     struct daemon *daemon = &cluster->shared->daemons[node];
     snprintf(daemon->socket, sizeof daemon->socket, "%c.sock", node_letter(node));
-    pid_t pid = process_fork();
-    if (!pid)
-        daemon_exec(cluster, node);
-    daemon->pid = pid;
-    CHECK_EVENTUALLY(daemon_communicators(daemon) >= 0);
+    daemon->pid = 0;
+    CHECK_EVENTUALLY(daemon_keep_started(cluster, node));
 }
 
 /* One of them waits for TCP, whose back-off grows with the outage. */

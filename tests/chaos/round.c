@@ -393,7 +393,6 @@ static void round_upgrade(struct round *round, enum fault_kind kind)
     round->open = true; /* Without a quorum, that depends on how soon a successor vouches. */
     if (cluster_await_upgrade(round->cluster, round->node, commands[round->node]))
         return;
-    usleep(LANDING_US); /* A new process that gives up closes its sockets one by one. */
     cluster_start(round->cluster, round->node);
 }
 
