@@ -52,10 +52,12 @@ static coll_status rank_claim_epoch(struct rank_state *state, unsigned comm_proc
 {
     struct shared_state *shared = state->shared;
     coll_call call = call_timed(state);
-    int32_t last;
+    int32_t own[] = {state->epoch, (int32_t)shared->epoch}, last[2];
     coll_status status =
-        coll_allreduce(state->self.comm, &state->epoch, &last, 1, COLL_INT32, COLL_MAX, &call);
-    state->epoch = status ? state->epoch : last + 1;
+        coll_allreduce(state->self.comm, own, last, 2, COLL_INT32, COLL_MAX, &call);
+    if (!status) /* Spares know none, and the last rank that did may have died before it told them.
+                  */
+        state->epoch = 1 + (last[0] ? last[0] : last[1]);
     if (status || (status = coll_barrier(state->self.comm, &call)))
         return status;
     unsigned other = 0, epoch = (unsigned)state->epoch;
@@ -166,7 +168,7 @@ static bool rank_is_replaced(const struct rank_state *state)
 {
     const struct shared_state *shared = state->shared;
     unsigned epoch = shared->epoch;
-    return epoch > (unsigned)state->epoch &&
+    return state->epoch && epoch > (unsigned)state->epoch &&
            !(shared->epoch_processes[epoch] & 1U << (state->process - shared->processes));
 }
 
@@ -211,6 +213,7 @@ static bool rank_await_place(struct rank_state *state)
     coll_comm_options options = {.size = sizeof options, .join_timeout_ms = SPARE_WAIT_MS};
     check_case("waiting as a spare");
     rank_leave(self);
+    state->epoch = 0;
     state->process->spare = true;
     while (!self->comm && !state->shared->dismiss) {
         coll_status status = self->client ? coll_comm_join_spare(self->client, state->shared->name,
