@@ -43,6 +43,8 @@ class Trainer:
         dist.all_gather(steps, torch.tensor([self.step]))
         source = int(torch.cat(steps).argmax())
         latest, saved = int(steps[source]), io.BytesIO()
+        if latest < 0:
+            raise SystemExit("all ranks that had the state are lost: start from a checkpoint")
         if dist.get_rank() == source:
             torch.save([self.model.state_dict(), self.optimizer.state_dict()], saved)
         sent = [saved.getvalue()]
@@ -51,7 +53,7 @@ class Trainer:
             model, optimizer = torch.load(io.BytesIO(sent[0]), map_location="cpu")
             self.model.load_state_dict(model)
             self.optimizer.load_state_dict(optimizer)
-        self.step = max(latest, 0)
+            self.step = latest
 
     def train(self, steps: int) -> None:
         self.catch_up()
