@@ -12,7 +12,7 @@ struct gpu_program {
     struct module {
         void *handle;
         void *functions[KERNEL_MAX_COUNT];
-    } kernels, direct;
+    } kernels, direct, experts;
     bool launches_early; /* the gpu-direct lane's kernel */
 };
 
@@ -100,6 +100,7 @@ void gpu_program_free(struct gpu_program *program)
         return;
     program->driver->module_unload(program->kernels.handle);
     program->driver->module_unload(program->direct.handle);
+    program->driver->module_unload(program->experts.handle);
     free(program);
 }
 
@@ -142,6 +143,22 @@ int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t
         while (batches[work.batch_count].blocks > 1U << work.shift)
             work.shift++;
     return error ? error : direct_launch(program, &work, words, room ? 0 : count, early, stream);
+}
+
+int gpu_program_load_experts(struct gpu_program *program, const struct gpu_info *info)
+{
+    return program->experts.handle ? 0
+                                   : module_load(&program->experts, program->driver, info,
+                                                 "experts_", "ptx", experts_kernel_name);
+}
+
+int gpu_program_run_experts(struct gpu_program *program, enum experts_kernel kernel,
+                            struct experts_job *job, void *stream)
+{
+    return program->driver->launch(program->experts.functions[kernel],
+                                   (unsigned)divide_up(job->threads, EXPERTS_BLOCK_THREADS),
+                                   (unsigned)min_u64(job->threads, EXPERTS_BLOCK_THREADS), job,
+                                   sizeof *job, stream);
 }
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream)

@@ -6,6 +6,7 @@
 
 #include "gpu/gpu.h"
 #include "kernels/direct/work.h"
+#include "kernels/experts/job.h"
 #include "kernels/launch/launch.h"
 
 struct gpu_program;
@@ -27,6 +28,13 @@ int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *
  */
 int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t count,
                            uint32_t batch_count, u64 *room, void *stream);
+
+/* Adds the kernels of dispatch and combine, unless it has those. As slow. */
+int gpu_program_load_experts(struct gpu_program *program, const struct gpu_info *info);
+
+/* Launches one on job->threads threads: whole blocks, or part of one. */
+int gpu_program_run_experts(struct gpu_program *program, enum experts_kernel kernel,
+                            struct experts_job *job, void *stream);
 
 int gpu_program_launch(struct gpu_program *program, struct kernel_launch *launch, void *stream);
 

@@ -25,6 +25,7 @@ extern "C" {
 
 typedef struct coll_client coll_client;
 typedef struct coll_comm coll_comm;
+typedef struct coll_experts coll_experts;
 typedef struct coll_request coll_request;
 
 typedef enum coll_status {
@@ -357,6 +358,96 @@ coll_status coll_recv(coll_comm *comm, void *buf, size_t count, coll_dtype dtype
                       const coll_call *call);
 
 coll_status coll_barrier(coll_comm *comm, const coll_call *call);
+
+/*
+ * --- Mixture of experts ---
+ *
+ * Dispatch and combine are collective calls. They block or go on a stream, and take no request and
+ * no group. Their buffers must not overlap, and all lie on the communicator's GPU, or all in host
+ * memory. No send or receive may be waiting for its other half meanwhile. See experts.md.
+ */
+
+/* coll_experts_options.flags: the buffers are in host memory, though the communicator has a GPU. */
+#define COLL_EXPERTS_ON_HOST 0x1u
+
+/* All ranks must agree on these, but for row_multiple. */
+typedef struct coll_experts_options {
+    size_t size;
+    uint32_t flags;
+    uint32_t reserved;
+    size_t expert_count; /* a multiple of the ranks; rank 0 has the first ones, and so on */
+    size_t top_k;        /* expert ids of a token */
+    size_t hidden;       /* elements of a token */
+    size_t max_tokens;   /* that a rank may dispatch in one call */
+    size_t row_multiple; /* each expert's rows are padded with zeros to a multiple; default: 1 */
+} coll_experts_options;
+
+/*
+ * Allocates the buffers that the calls share. It may wait until the node's other ranks have created
+ * one too. Leaving the communicator destroys it.
+ */
+coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *options,
+                                coll_experts **experts);
+
+/*
+ * A collective call, which first waits as coll_comm_flush() does. Graphs with its calls must not
+ * run afterwards. Takes NULL.
+ */
+void coll_experts_destroy(coll_experts *experts);
+
+/*
+ * A handle is so many bytes of the caller's memory, at a multiple of 16. Dispatch writes the
+ * routing there, and nothing else refers to it. 0 for NULL.
+ */
+size_t coll_experts_handle_bytes(const coll_experts *experts);
+
+/*
+ * Flags of both calls. With COLL_SEND_ONLY the call only starts, and its buffers stay in use until
+ * coll_experts_receive(). Up to 8 such calls may be under way, each with its own handle.
+ */
+#define COLL_SEND_ONLY 0x1u
+#define COLL_REUSE_ROUTING 0x2u /* dispatch reads the handle, and ignores ids */
+
+typedef struct coll_dispatch_args {
+    size_t size;
+    uint32_t flags;
+    uint32_t reserved;
+    coll_dtype dtype;    /* of tokens and rows: float32, or a narrower float */
+    coll_dtype id_dtype; /* COLL_INT32 or COLL_INT64 */
+    size_t token_count;  /* may be 0 */
+    size_t row_capacity; /* more rows than this, padding included, fail the communicator */
+    size_t scale_count;  /* of each token; may be 0 */
+    const void *tokens;  /* [token_count][hidden] */
+    const float *scales; /* [token_count][scale_count] */
+    const void *ids;     /* [token_count][top_k]; -1 is no expert */
+    void *handle;
+    /* By expert, then by the rank, token and id that they come from. Later rows are left alone. */
+    void *rows;        /* [row_capacity][hidden] */
+    float *row_scales; /* [row_capacity][scale_count] */
+    int32_t *counts;   /* [this rank's experts]: rows, without padding; or NULL */
+    int32_t *origins;  /* [row_capacity]: (rank * max_tokens + token) * top_k + k, or -1; or NULL */
+} coll_dispatch_args;
+
+coll_status coll_dispatch(coll_experts *experts, const coll_dispatch_args *args,
+                          const coll_call *call);
+
+typedef struct coll_combine_args {
+    size_t size;
+    uint32_t flags;
+    coll_dtype dtype;   /* of rows and tokens: float32, float16 or bfloat16 */
+    size_t token_count; /* as in the dispatch */
+    size_t row_capacity;
+    const void *rows;     /* [row_capacity][hidden], laid out as by the dispatch */
+    const float *weights; /* [token_count][top_k]; or NULL, for all 1 */
+    const void *handle;
+    void *tokens; /* [token_count][hidden]: each the weighted sum of its rows, made in float32 */
+} coll_combine_args;
+
+coll_status coll_combine(coll_experts *experts, const coll_combine_args *args,
+                         const coll_call *call);
+
+/* Ends the call that was started with this handle. All ranks must end theirs in the same order. */
+coll_status coll_experts_receive(coll_experts *experts, const void *handle, const coll_call *call);
 
 #if defined(__GNUC__)
 #pragma GCC visibility pop

@@ -16,9 +16,11 @@ colld_layer(libclient/progress USES libclient/direct)
 colld_layer(libclient/stream USES libclient/progress)
 colld_layer(libclient/api USES libclient/stream)
 colld_layer(libclient/join USES libclient/api libclient/stack)
+colld_layer(libclient/experts USES libclient/join)
 
 add_library(collclient SHARED)
-foreach(layer client stack memory comm queue call gpu p2p proxy direct progress stream api join)
+foreach(layer client stack memory comm queue call gpu p2p proxy direct progress stream api join
+              experts)
   target_sources(collclient PRIVATE $<TARGET_OBJECTS:colld_libclient_${layer}>)
 endforeach()
 add_library(collclient::collclient ALIAS collclient)

@@ -38,15 +38,15 @@ static bool always(void)
 
 static const struct cpu_variant variants[] = {
 #ifdef HAVE_VARIANT_avx512
-    {"avx512", has_avx512, reduce_with_avx512},
+    {"avx512", has_avx512, reduce_with_avx512, experts_with_avx512},
 #endif
 #ifdef HAVE_VARIANT_avx2
-    {"avx2", has_avx2, reduce_with_avx2},
+    {"avx2", has_avx2, reduce_with_avx2, experts_with_avx2},
 #endif
 #ifdef HAVE_VARIANT_neon
-    {"neon", always, reduce_with_neon},
+    {"neon", always, reduce_with_neon, experts_with_neon},
 #endif
-    {"portable", always, reduce_with_portable},
+    {"portable", always, reduce_with_portable, experts_with_portable},
 };
 
 const struct cpu_variant *cpu_variant_at(unsigned index)
@@ -120,6 +120,15 @@ void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input,
             if (outputs[i] != input)
                 memmove((char *)outputs[i] + done, (const char *)input + done,
                         min_u64(block, bytes - done));
+}
+
+void experts_on_cpu(enum experts_kernel kernel, const struct experts_job *job)
+{
+    float_mode saved;
+    bool changed = float_mode_reset(&saved);
+    cpu_variant_best()->experts(kernel, job);
+    if (changed)
+        float_mode_restore(&saved);
 }
 
 const char *reduce_cpu_name(void)

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "kernels/experts/job.h"
 #include "kernels/reduce.h"
 
 /* Runs the job in the calling thread, whatever its floating-point mode, which is preserved. */
@@ -12,6 +13,9 @@ void reduce_on_cpu(const struct reduce_job *job);
 /* Copies input to each output, with the same meaning of streaming. */
 void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input, size_t bytes,
                  bool streaming);
+
+/* Runs a kernel of dispatch or combine, whatever the floating-point mode. */
+void experts_on_cpu(enum experts_kernel kernel, const struct experts_job *job);
 
 /* The instruction set that was chosen at run time: "avx512", "avx2", "neon" or "portable". */
 const char *reduce_cpu_name(void);
@@ -22,6 +26,7 @@ struct cpu_variant {
     const char *name;
     bool (*is_supported)(void);
     void (*reduce)(const struct reduce_job *job); /* needs the default floating-point mode */
+    void (*experts)(enum experts_kernel kernel, const struct experts_job *job); /* likewise */
 };
 
 /* The variants in this build, fastest first; NULL past the last, which runs anywhere. */
@@ -34,3 +39,7 @@ void reduce_with_avx512(const struct reduce_job *job);
 void reduce_with_avx2(const struct reduce_job *job);
 void reduce_with_neon(const struct reduce_job *job);
 void reduce_with_portable(const struct reduce_job *job);
+void experts_with_avx512(enum experts_kernel kernel, const struct experts_job *job);
+void experts_with_avx2(enum experts_kernel kernel, const struct experts_job *job);
+void experts_with_neon(enum experts_kernel kernel, const struct experts_job *job);
+void experts_with_portable(enum experts_kernel kernel, const struct experts_job *job);

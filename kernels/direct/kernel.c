@@ -182,6 +182,8 @@ OUT_OF_LINE void batch_run(void)
         if (THREAD_INDEX == 0)
             wait_for_release();
     } else {
+        if (SELDOM(s->batch.call_count && s->call.flags & CALL_MEASURED))
+            transfer_measure();
         if (s->block == 0)
             log_start();
         if (!s->batch.op_queue)

@@ -248,6 +248,26 @@ OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
 
 /* --- A batch --- */
 
+/* Shortens the call to its length. Both ends keep the chunks that its capacity gave them. */
+OUT_OF_LINE void transfer_measure(void)
+{
+    struct block_state *s = state();
+    BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(first, 1) {
+        struct device_call *call = &s->call;
+        u64 bytes = RELAXED_LOAD((const u64 *)HOST_ADDRESS(call->header[HEADER_LENGTH]));
+        bytes = bytes < call->bytes[0] ? bytes : call->bytes[0];
+        call->header[HEADER_COUNT] = call->bytes[0] = call->bytes[1] = bytes;
+        call->rounds = bytes ? (u32)((bytes - 1) / call->chunk) + 1 : 1;
+        struct call_entry entry = entry_unpack(s->words[batch_entries(&s->batch)], 0);
+        NOT_UNROLLED
+        for (u32 word = 0; word < CALL_WORDS; word++)
+            s->words[entry_word(entry, word)] = ((any_word *)call)[word];
+        ((struct tally *)&s->words[batch_entries(&s->batch) - 1])->bytes = bytes;
+    }
+    BLOCK_BARRIER();
+}
+
 /* Takes the block's share of the call's chunks, whose first is the batch's `before`-th. */
 INLINE _Bool transfer_run(u32 index, u32 before, u32 rounds)
 {

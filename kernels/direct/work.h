@@ -50,6 +50,7 @@ enum device_call_flag {
     CALL_FACTOR_IS_ADDRESS = 1 << 9,
     CALL_PLAIN_SUM = 1 << 10, /* of a format that has loops of its own */
     CALL_OFFERS = 1 << 11,    /* its peers have mapped the buffers that they would read */
+    CALL_MEASURED = 1 << 12,  /* a batch's only send or receive, with a HEADER_LENGTH */
 };
 
 #define NO_RANK 0xffff
@@ -66,6 +67,7 @@ enum header_word {
     HEADER_REFUSED = 1,
     HEADER_EXTRA = 3,  /* the factor; with private counts, the rank's longest block */
     HEADER_OFFERS = 4, /* for the input and the output: OFFER, an export's number and an offset */
+    HEADER_LENGTH = HEADER_OFFERS, /* instead: where its bytes are found when it runs */
     HEADER_WORDS = HEADER_OFFERS + 2,
 };
 
@@ -117,7 +119,7 @@ INLINE u32 entry_word(struct call_entry entry, u32 word)
 }
 
 /* What a batch adds to one of the kernel log's totals. */
-struct tally {
+struct __attribute__((may_alias)) tally {
     u64 totals : 8, calls : 8, bytes : 48;
 };
 

@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "kernels/describe.h"
 #include "kernels/direct/work.h"
+#include "kernels/experts/job.h"
 #include "kernels/gpu/job.h"
 #include <string.h>
 
@@ -30,6 +31,13 @@ const char *kernel_name(unsigned kernel)
 const char *direct_kernel_name(unsigned kernel)
 {
     return kernel ? NULL : DIRECT_KERNEL;
+}
+
+const char *experts_kernel_name(unsigned kernel)
+{
+#define EXPERTS_KERNEL_NAME(name, function) #name,
+    static const char *const names[] = {FOR_EACH_EXPERTS_KERNEL(EXPERTS_KERNEL_NAME)};
+    return kernel < EXPERTS_KERNELS ? names[kernel] : NULL;
 }
 
 static bool job_is_copy(const struct reduce_job *job)

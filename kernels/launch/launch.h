@@ -9,7 +9,7 @@
 /*
  * The module for "ptx" (a NUL-terminated text for any NVIDIA GPU from sm_70 on) or for an
  * architecture such as "gfx942" or "sm_90". NULL if this build has none. For NVIDIA's there is also
- * one for the gpu-direct lane, under "direct_ptx" and so on.
+ * one for the gpu-direct lane, under "direct_ptx" and so on, and one under "experts_ptx".
  */
 const void *kernel_image(const char *architecture);
 
@@ -21,6 +21,9 @@ const char *kernel_name(unsigned kernel);
 
 /* The same for the gpu-direct lane's kernels. */
 const char *direct_kernel_name(unsigned kernel);
+
+/* And for those of dispatch and combine. */
+const char *experts_kernel_name(unsigned kernel);
 
 struct kernel_launch {
     unsigned kernel;

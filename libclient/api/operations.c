@@ -3,6 +3,8 @@
  * Otherwise it makes a struct call, and adds that to the open group or starts it: as a blocking
  * call, as a request, or on a stream. The caller's thread holds the communicator's lock meanwhile.
  */
+#include "libclient/api/operations.h"
+
 #include "libclient/api/group.h"
 #include "libclient/call/arguments.h"
 #include "libclient/comm/failure.h"
@@ -261,4 +263,12 @@ coll_status coll_recv(coll_comm *comm, void *buf, size_t count, coll_dtype dtype
 {
     return OPERATE(TRANSFER, .buffers = {NULL, buf}, .count = count, .dtype = dtype, .root = peer,
                    .receives = true);
+}
+
+coll_status transfer_measured(coll_comm *comm, void *buf, size_t capacity, const uint64_t *length,
+                              uint32_t peer, bool receives, const coll_call *call)
+{
+    return OPERATE(TRANSFER, .buffers = {receives ? NULL : buf, receives ? buf : NULL},
+                   .count = capacity, .dtype = COLL_UINT8, .root = (int)peer, .receives = receives,
+                   .length = length);
 }

@@ -273,6 +273,7 @@ coll_status arguments_read(const struct arguments *arguments, struct call *call,
                            coll_request ***request, struct error *err)
 {
     const struct gpu_driver *driver = gpu_driver_in_use();
+    call->spec.length = arguments->length;
     if (read_signature(arguments, call, err) ||
         read_options(arguments->options, call, driver, request, err) ||
         read_shapes(arguments, call, err) ||

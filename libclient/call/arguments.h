@@ -17,6 +17,7 @@ struct arguments {
     int root; /* or the peer */
     bool receives;
     const coll_call *options;
+    const uint64_t *length; /* see transfer_measured() */
 };
 
 /* Unchecked, and without the count. */

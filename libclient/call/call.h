@@ -41,6 +41,7 @@ struct call_spec {
     uint64_t factor, timeout_ms;
     const void *device_factor; /* instead of factor */
     struct client_device *factor_device;
+    const uint64_t *length; /* see transfer_measured() */
     enum call_mode mode;
     void *stream;
     bool may_swap; /* see CALL_MAY_SWAP */

@@ -26,6 +26,13 @@ struct join_params {
     struct tuning tuning;      /* the switch points that the options ask for */
 };
 
+/* Something that a higher layer has built on a communicator, and that ends with it. */
+struct attachment {
+    struct list node;
+    void (*watch)(struct attachment *attachment); /* by the progress thread, without the lock */
+    void (*destroy)(struct attachment *attachment);
+};
+
 struct coll_comm {
     /* Set while it is joined, and constant until a repair. */
     struct coll_client *client;
@@ -74,6 +81,7 @@ struct coll_comm {
     struct {
         struct sync_points *sync_points; /* on demand; the host's calls use them too */
         _Atomic(struct sync_point *) mapped_sync_points; /* for GPUs; read without the lock */
+        uint32_t *mapped_halted;                         /* see halted_map() */
         struct side_streams side_streams;
         struct list captures, untied_captures; /* see gpu/capture.h */
         void *captures_by_id;                  /* a tsearch() tree */
@@ -110,6 +118,7 @@ struct coll_comm {
     bool departed;                /* the daemon has been told that this rank has left */
     void *saved_inbox;            /* while it is suspended; see p2p/suspend.h */
     struct list node;             /* among the client's */
+    struct list attachments;      /* guarded by the client's comms_lock */
     uint64_t splits;              /* so far */
     struct join_params params;    /* which a split, a shrink or a grow inherits */
     char name[SHOWN_NAME_BYTES];  /* or its description; safe to print */

@@ -12,7 +12,7 @@ static void mapping_free(struct mapping *mapping)
     free(mapping);
 }
 
-static void mapping_let_go(struct coll_comm *comm, struct mapping *held)
+void mapping_let_go(struct coll_comm *comm, struct mapping *held)
 {
     if (!held || --held->holders || ++comm->mappings.idle <= MAX_IDLE_MAPPINGS)
         return;

@@ -26,4 +26,7 @@ static inline coll_status mapping_hold(struct coll_comm *comm, uint32_t member, 
     return mapping_replace(comm, member, region, held, err);
 }
 
+/* Takes NULL. */
+void mapping_let_go(struct coll_comm *comm, struct mapping *held);
+
 void mappings_clear(struct coll_comm *comm);

@@ -132,6 +132,20 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
     return COLL_OK;
 }
 
+coll_status halted_map(struct coll_comm *comm, struct client_device *device, struct error *err)
+{
+    if (comm->streams.mapped_halted)
+        return COLL_OK;
+    if (sync_points_map(comm, device, err))
+        return err->status;
+    struct shm_header *mapped;
+    int error =
+        device->driver->host_register(comm->shm.header, (size_t)getpagesize(), (void **)&mapped);
+    if (!error)
+        comm->streams.mapped_halted = (uint32_t *)&mapped->halted;
+    return device_check(device, error, "pin the communicator's shared memory", err);
+}
+
 static bool sync_points_have_arrival(const struct coll_comm *comm)
 {
     for (uint32_t sync_point = 0; sync_point < comm->streams.sync_points->used; sync_point++)
@@ -182,7 +196,10 @@ void sync_points_unpin(struct coll_comm *comm)
     DEVICE_GUARD(guard, sync_points->pinned_for);
     if (!guard.error)
         guard.driver->host_unregister(first);
+    if (!guard.error && comm->streams.mapped_halted)
+        guard.driver->host_unregister(comm->shm.header);
     comm->streams.mapped_sync_points = NULL;
+    comm->streams.mapped_halted = NULL;
 }
 
 coll_status sync_points_renew(struct coll_comm *comm, struct error *err)

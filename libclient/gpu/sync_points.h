@@ -49,3 +49,6 @@ void sync_points_unpin(struct coll_comm *comm);
 coll_status sync_points_renew(struct coll_comm *comm, struct error *err);
 
 void sync_points_clear(struct coll_comm *comm);
+
+/* As sync_points_map(), and lets kernels read the shm segment's `halted` too. */
+coll_status halted_map(struct coll_comm *comm, struct client_device *device, struct error *err);

@@ -32,7 +32,8 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
     struct list *lists[] = {
         &comm->op_queues.all,    &comm->op_queues.active,        &comm->calls.live,
         &comm->calls.spare,      &comm->mappings.list,           &comm->scratch_pools.list,
-        &comm->streams.captures, &comm->streams.untied_captures, &comm->node};
+        &comm->streams.captures, &comm->streams.untied_captures, &comm->node,
+        &comm->attachments};
     for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
         list_init(lists[i]);
     text_escape(comm->name, sizeof comm->name,

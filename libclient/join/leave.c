@@ -64,6 +64,8 @@ void comm_free(struct coll_comm *comm)
     while (comm->other_threads) /* such as one whose abort made this thread leave */
         sched_yield();
     comm_depart(comm);
+    list_for_each(struct attachment, attachment, &comm->attachments, node)
+        attachment->destroy(attachment);
     calls_clear(comm);
     comm_strip(comm, false);
     shm_unmap(&comm->shm);

@@ -90,11 +90,13 @@ static bool membership_take(struct coll_comm *comm, struct coll_comm *formed, bo
 }
 
 static coll_status graphs_restore(struct coll_comm *comm, const void *sync_points,
-                                  struct error *err)
+                                  const void *halted, struct error *err)
 {
-    if (sync_points_renew(comm, err))
+    if (sync_points_renew(comm, err) || (halted && halted_map(comm, comm->device, err)))
         return err->status;
-    if (comm->streams.mapped_sync_points != sync_points && !list_empty(&comm->streams.captures))
+    if ((comm->streams.mapped_sync_points != sync_points ||
+         comm->streams.mapped_halted != halted) &&
+        !list_empty(&comm->streams.captures))
         return error_set(err, COLL_ERR_UNSUPPORTED,
                          "the driver has moved pinned memory that graphs use; destroy them");
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
@@ -113,7 +115,8 @@ coll_status comm_rebind(struct coll_comm *comm, struct coll_comm *formed, struct
         comm_free(formed);
         return err->status;
     }
-    const void *sync_points = comm->streams.mapped_sync_points;
+    const void *sync_points = comm->streams.mapped_sync_points,
+               *halted = comm->streams.mapped_halted;
     comm_delist(comm);
     comm_lock(comm);
     comm_strip(comm, graphs);
@@ -128,7 +131,8 @@ coll_status comm_rebind(struct coll_comm *comm, struct coll_comm *formed, struct
     if (comm_enlist(comm, &lost))
         comm_halt(comm, &lost);
     comm_lock(comm);
-    if (!status && (graphs ? graphs_restore(comm, sync_points, err) : p2p_set_up(comm, err)))
+    if (!status &&
+        (graphs ? graphs_restore(comm, sync_points, halted, err) : p2p_set_up(comm, err)))
         status = comm_fail(comm, err);
     if (status && graphs)
         p2p_fail_graphs(comm);

@@ -138,7 +138,7 @@ void exports_offer(struct call *call)
     uint64_t *offers = call->kernel.offers;
     bool read[SIDE_COUNT];
     offers[SIDE_INPUT] = offers[SIDE_OUTPUT] = 0;
-    if (spec->overwrites || !plan_pulls(&p2p->layout, &spec->signature, read))
+    if (spec->overwrites || spec->length || !plan_pulls(&p2p->layout, &spec->signature, read))
         return;
     if (call->op_queue->number == op_queue_with(call->comm->rank, false)) {
         const struct operand *input = &spec->operands[SIDE_INPUT];
@@ -175,6 +175,26 @@ void exports_register(struct coll_comm *comm, const void *address)
         shown->registrations++;
 }
 
+coll_status exports_keep(struct coll_comm *comm, const void *address, uint64_t *number,
+                         struct error *err)
+{
+    struct gpu_pointer where;
+    struct gpu_export *shown = NULL;
+    if (address_suits(comm, address, &where) && !(shown = export_find(comm, &where)))
+        shown = export_add(comm, &where);
+    if (!shown)
+        return error_set(err, COLL_ERR_DEVICE,
+                         "cannot export GPU memory to the node's other ranks");
+    shown->captured = true;
+    *number = (uint64_t)(shown - comm->p2p->exports);
+    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
+               deadline_after(comm->params.options.timeout_ms), false);
+    return members_have_followed(comm, shown, true)
+               ? COLL_OK
+               : error_set(err, COLL_ERR_DEVICE,
+                           "a rank of this node has not mapped its GPU memory");
+}
+
 static bool kernels_are_idle(struct coll_comm *comm)
 {
     return p2p_passed(comm, UINT64_MAX) && replay_orders_are_idle(comm) && !comm_is_busy(comm);
@@ -204,6 +224,18 @@ void exports_deregister(struct coll_comm *comm, const void *address)
 void exports_withdraw(struct coll_comm *comm, const void *address)
 {
     exports_release(comm, address, true);
+}
+
+void exports_end(struct coll_comm *comm, const void *address)
+{
+    struct gpu_pointer where;
+    struct gpu_export *shown =
+        address_suits(comm, address, &where) ? export_find(comm, &where) : NULL;
+    if (!shown)
+        return;
+    export_remove(comm, shown);
+    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
+               deadline_after(comm->params.options.timeout_ms), false);
 }
 
 static bool export_was_freed(const struct coll_comm *comm, const struct gpu_export *shown)

@@ -15,6 +15,13 @@ void exports_offer(struct call *call);
 void exports_register(struct coll_comm *comm, const void *address);
 void exports_deregister(struct coll_comm *comm, const void *address);
 
+/* Exports it until it is ended, and waits until every member has mapped it under *number. */
+coll_status exports_keep(struct coll_comm *comm, const void *address, uint64_t *number,
+                         struct error *err);
+
+/* Ends that, and waits until the members have unmapped it. No call that offers it is under way. */
+void exports_end(struct coll_comm *comm, const void *address);
+
 /* For memory that is about to be freed. Unless calls are under way, it waits a short while for the
  * peers to unmap it. */
 void exports_withdraw(struct coll_comm *comm, const void *address);

@@ -11,8 +11,12 @@ struct imports {
     void *bases[KERNEL_MAX_RANKS][KERNEL_EXPORTS];
 };
 
-static void import_close(const struct coll_comm *comm, uint32_t member, void **base)
+/* Closing waits for the kernels that have been launched, and later ones find no address. */
+static void import_close(const struct coll_comm *comm, uint32_t member, uint32_t number,
+                         void **base)
 {
+    if (*base)
+        p2p_copy(comm, &comm->device_comm->imports[member][number], &(u64){0}, sizeof(u64));
     if (*base && !member_shares_process(comm, member))
         comm->device->driver->ipc_close(*base);
     *base = NULL;
@@ -46,7 +50,7 @@ static void imports_update(const struct coll_comm *comm, struct imports *imports
         void **base = &imports->bases[member][number];
         if (!ending && (*followed | 1) == 2 * generation + 1)
             continue;
-        import_close(comm, member, base);
+        import_close(comm, member, number, base);
         *followed = 2 * generation + (!ending && generation % 2 &&
                                       import_open(comm, member, number, generation, base));
     }

@@ -62,6 +62,12 @@ static void call_describe(const struct call *call, struct device_call *described
         header[HEADER_EXTRA] = max_u64(described->bytes[SIDE_INPUT], described->bytes[SIDE_OUTPUT]);
     if (number != COLLECTIVE_OP_QUEUE)
         header[HEADER_EXTRA] = op_queue_receives(number) ? 0 : header[HEADER_OFFERS];
+    if (!spec->length)
+        return;
+    described->flags |= CALL_MEASURED;
+    header[HEADER_LENGTH] = (uintptr_t)spec->length;
+    if (described->algorithm != ALGORITHM_PLAN)
+        described->pulled_chunk = 0;
 }
 
 static uint32_t op_queue_peer_member(const struct op_queue *op_queue)

@@ -38,6 +38,8 @@ static enum load progress_thread_work(struct coll_client *client, bool upkeep, b
         unfinished++;
         if (!release_progress(comm, true))
             load = (enum load)max_u64(load, LOAD_WAITING);
+        list_for_each(struct attachment, attachment, &comm->attachments, node)
+            attachment->watch(attachment);
         if (!(comm->needs_progress_thread || upkeep || watch) || !comm_try_lock(comm))
             continue;
         if (upkeep)

@@ -129,7 +129,7 @@ static void needs_add(struct queue_needs *needs, const struct device_batch *batc
     needs->chunks += call->rounds;
     needs->channels = (uint32_t)max_u64(needs->channels, call->channels);
     needs->span = (uint32_t)max_u64(needs->span, batch->call_count + call->channels);
-    needs->has_bulk |= !(call->flags & CALL_LINES);
+    needs->has_bulk |= !(call->flags & CALL_LINES) || call->flags & CALL_MEASURED;
     needs->may_pull |= pulls;
     needs->only_offers &= pulls && call->header[HEADER_EXTRA];
 }

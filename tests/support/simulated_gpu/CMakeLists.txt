@@ -1,4 +1,4 @@
-add_library(colld_kernels_emulated STATIC emulated_direct.c emulated_kernels.c)
+add_library(colld_kernels_emulated STATIC emulated_direct.c emulated_experts.c emulated_kernels.c)
 target_compile_options(colld_kernels_emulated PRIVATE -O2 -g1 -fno-fast-math -ffp-contract=off)
 if(COLLD_SANITIZE MATCHES "address")
   # As for the CPU variants, but alignment stays checked: a GPU would fault.

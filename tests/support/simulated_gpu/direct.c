@@ -1,4 +1,5 @@
-/* The gpu-direct lane's kernel, on fewer threads than the launch asks for. */
+/* The gpu-direct lane's kernel, on fewer threads than the launch asks for, and those of dispatch
+ * and combine. */
 #include "tests/support/simulated_gpu/emulated_kernels.h"
 #include "tests/support/simulated_gpu/simulator.h"
 
@@ -148,5 +149,24 @@ void direct_run(struct work *work, int device)
                                                       ? machine.direct_threads
                                                       : 1,
                                                   NULL, import_translate, &device, host_translate});
+    pthread_mutex_lock(&simulator_lock);
+}
+
+void experts_run(const char *name, struct work *work, int device)
+{
+    struct experts_job job;
+    memcpy(&job, work->launch.argument, sizeof job);
+    if (work->launch.blocks * work->launch.threads != job.threads)
+        simulator_trap("%s has %u blocks of %u threads", name, work->launch.blocks,
+                       work->launch.threads);
+    for (size_t i = 0; i < EXPERTS_BUFFERS; i++)
+        if (job.at[i])
+            job.at[i] = direct_translate(
+                job.at[i], max_u64(i < CALLER_BUFFERS ? job.result_bytes[i] : 0, 1), device);
+    if (sticky_error)
+        return;
+    pthread_mutex_unlock(&simulator_lock);
+    experts_emulate(name, &job,
+                    &(struct emulation){.import_translate = import_translate, .context = &device});
     pthread_mutex_lock(&simulator_lock);
 }

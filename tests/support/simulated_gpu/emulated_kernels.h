@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/direct/work.h"
+#include "kernels/experts/job.h"
 
 #include <stdbool.h>
 
@@ -22,3 +23,7 @@ struct emulation {
 };
 
 void direct_emulate(const struct direct_work *work, const struct emulation *emulation);
+
+/* Runs a launch of a kernel of dispatch or combine, one thread after another. */
+void experts_emulate(const char *name, const struct experts_job *job,
+                     const struct emulation *emulation);

@@ -13,13 +13,15 @@
 
 #define LIST_KERNEL(name, function, format) {#name, format, sizeof(struct gpu_job), false},
 #define LIST_DIRECT_KERNEL {DIRECT_KERNEL, FORMAT_INT8, sizeof(struct direct_work), true},
+#define LIST_EXPERTS_KERNEL(name, function) {#name, FORMAT_INT8, sizeof(struct experts_job), false},
 #define SPIN_KERNEL {SPIN_NAME, FORMAT_INT8, sizeof(struct spin_argument), false}
 static const struct kernel {
     const char *name;
     enum format format;
     size_t argument_bytes;
     bool is_direct;
-} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) LIST_DIRECT_KERNEL SPIN_KERNEL};
+} kernels[] = {FOR_EACH_KERNEL(LIST_KERNEL) FOR_EACH_EXPERTS_KERNEL(LIST_EXPERTS_KERNEL)
+                   LIST_DIRECT_KERNEL SPIN_KERNEL};
 
 struct function {
     struct context *context; /* NULL if the module lacks it */
@@ -203,6 +205,10 @@ void kernel_run(struct work *work, int device)
     if (kernel->is_direct) {
         direct_run(work, device);
         defect_strike_direct(&work->launch, device);
+        return;
+    }
+    if (strstr(kernel->name, "_experts_")) {
+        experts_run(kernel->name, work, device);
         return;
     }
     if (strcmp(kernel->name, SPIN_NAME) == 0) {

@@ -212,6 +212,7 @@ struct event {
 void work_run(struct work *work, int device);
 void kernel_run(struct work *work, int device);
 void direct_run(struct work *work, int device);
+void experts_run(const char *name, struct work *work, int device);
 
 /* capture.c */
 

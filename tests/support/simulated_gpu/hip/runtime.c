@@ -376,14 +376,20 @@ static bool image_suits(const void *image)
     return memmem(image, header->e_shoff, target, (size_t)length);
 }
 
+static bool image_has(const void *image, const char *kernel)
+{
+    return memmem(image, ((const Elf64_Ehdr *)image)->e_shoff, kernel, strlen(kernel));
+}
+
 /* Takes only this architecture's code object, and runs the PTX of the same source in its place. */
 int hipModuleLoadData(void **module, const void *image)
 {
     if (!image_suits(image) || !kernel_image("ptx"))
         return error_keep(HIP_NO_BINARY_FOR_GPU);
-    const char *kernel = direct_kernel_name(0);
-    bool direct = memmem(image, ((const Elf64_Ehdr *)image)->e_shoff, kernel, strlen(kernel));
-    RETURN_ON_DEVICE(platform.module_load(module, kernel_image(direct ? "direct_ptx" : "ptx")));
+    const char *ptx = image_has(image, direct_kernel_name(0))    ? "direct_ptx"
+                      : image_has(image, experts_kernel_name(0)) ? "experts_ptx"
+                                                                 : "ptx";
+    RETURN_ON_DEVICE(platform.module_load(module, kernel_image(ptx)));
 }
 
 int hipModuleLaunchKernel(void *function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,

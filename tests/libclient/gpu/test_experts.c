@@ -1,0 +1,103 @@
+/* Dispatch and combine on streams and in graphs. */
+#include "tests/libclient/gpu/device.h"
+#include "tests/support/layer.h"
+
+static coll_status streams_finish(struct test_rank *self)
+{
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[1]));
+    return coll_comm_error(self->comm);
+}
+
+static struct layer_mode on_streams(void)
+{
+    return (struct layer_mode){&memory_device,
+                               {sizeof(coll_call), COLL_ON_STREAM, .stream = device.streams[0]},
+                               {sizeof(coll_call), COLL_ON_STREAM, .stream = device.streams[1]},
+                               streams_finish};
+}
+
+static void test_results(struct test_rank *self)
+{
+    struct layer_mode mode = on_streams();
+    layers_check_results(self, &mode);
+    layers_check_overlap(self, &mode);
+}
+
+static void test_narrow_partials(struct test_rank *self)
+{
+    struct layer_mode mode = on_streams();
+    layers_check_narrow_partials(self, &mode);
+}
+
+static void test_faults(struct test_rank *self)
+{
+    struct layer_mode mode = on_streams();
+    layers_check_faults(self, &mode);
+}
+
+static void *layer_capture(struct layer *layer)
+{
+    coll_call call = on_streams().call;
+    void *graph;
+    *layer = layer_small(layer->self, &memory_device);
+    layer->full = true;
+    layer_open(layer);
+    layer_load(layer, ROUTING_EVEN, 1);
+    layer->dispatch.flags = COLL_SEND_ONLY;
+    CHECK_GPU(device.driver->capture_begin(call.stream));
+    CHECK_OK(coll_dispatch(layer->experts, &layer->dispatch, &call));
+    CHECK_OK(coll_experts_receive(layer->experts, layer->dispatch.handle, &call));
+    CHECK_OK(coll_combine(layer->experts, &layer->combine, &call));
+    CHECK_GPU(device.driver->capture_end(call.stream, &graph));
+    layer->dispatch.flags = 0;
+    return graph;
+}
+
+static void replay_check(struct layer *layer, void *graph, enum routing routing)
+{
+    layer_load(layer, routing, world->seed + routing);
+    CHECK_GPU(device.driver->graph_launch(graph, device.streams[0]));
+    CHECK_OK(streams_finish(layer->self));
+    layer_check_dispatch(layer);
+    layer_check_combine(layer);
+}
+
+/* One graph serves every routing. Then rank 1 has a bad id, and a spare takes its place. */
+static void test_graph(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size - 1, NULL);
+    struct layer layer = {.self = &part};
+    void *graph = part.comm ? layer_capture(&layer) : NULL;
+    for (enum routing routing = 0; graph && routing < ROUTINGS; routing++)
+        replay_check(&layer, graph, routing);
+    rank_meet(self);
+    if (graph) {
+        layer_load(&layer, ROUTING_EVEN, 1);
+        layer_set_id(&layer, 0, self->rank == 1 ? -2 : 0);
+        CHECK_GPU(device.driver->graph_launch(graph, device.streams[0]));
+        CHECK_FAILS(streams_finish(&part), COLL_ERR_INVALID, "rank 1", "expert id -2");
+        layer_check_poisoned(&layer, LAYER_COUNTS);
+        layer_check_poisoned(&layer, LAYER_SUMS);
+    }
+    if (self->rank != 1) {
+        rank_repair(self, &part, NULL,
+                    (coll_shrink_options){.exclude = &(int){1}, .exclude_count = 1});
+        graph = graph ? graph : layer_capture(&layer);
+        replay_check(&layer, graph, ROUTING_EVEN);
+        layer_load(&layer, ROUTING_SKEWED, 1);
+        CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
+        layer_check_dispatch(&layer);
+    }
+    CHECK_GPU(device.driver->graph_destroy(graph));
+    layer_close(&layer);
+    rank_leave(&part);
+}
+
+const struct test experts_tests[] = {
+    {"experts-results", test_results, "a aaa aabb aaaa aabc AAb", 0},
+    {"experts-narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
+    {"experts-faults", test_faults, "aaa abb", 0},
+    {"experts-graph", test_graph, "aaaa aaba", TEST_UNJOINED},
+    {0},
+};
