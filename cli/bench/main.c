@@ -1,6 +1,6 @@
 /* colld-bench: times a collective over a range of sizes, and checks every size's result. */
 #include "base/program.h"
-#include "cli/bench/report.h"
+#include "cli/bench/experts.h"
 #include "cli/bench/trial.h"
 #include "cli/bench/tune.h"
 #include <errno.h>
@@ -31,8 +31,13 @@ static int ranks_launch(const struct bench_options *options)
     return EXIT_FAILURE;
 }
 
-static bool options_suit(const struct bench_options *options, int ranks)
+static bool options_suit(struct bench_options *options, int ranks)
 {
+    if (!options->collective && !options->tune) {
+        options->experts = options->experts ? options->experts : round_up(256, (uint64_t)ranks);
+        return options->experts % (uint64_t)ranks == 0 ||
+               program_fail("--experts is no multiple of the %d ranks", ranks);
+    }
     if (options->root >= (uint64_t)ranks)
         return program_fail("--root is %" PRIu64 ", but the last rank is %d", options->root,
                             ranks - 1);
@@ -66,8 +71,10 @@ static bool bench_run(const struct bench_options *options, const struct rank *ra
 {
     CLEANUP(report_release) struct report report = {.options = options, .rank = rank};
     CLEANUP(trial_release) struct trial trial = {0};
-    if (peak_bandwidth_measure(&report.peak, rank) && trial_prepare(&trial, options, rank) &&
-        report_begin(&report) && sizes_sweep(&trial, &report) && report_end(&report))
+    if (peak_bandwidth_measure(&report.peak, rank) &&
+        (!options->collective || trial_prepare(&trial, options, rank)) && report_begin(&report) &&
+        (options->collective ? sizes_sweep(&trial, &report) : experts_sweep(&report)) &&
+        report_end(&report))
         return report.wrong == 0;
     /* Calls may still be on the stream, and freeing their buffers would wait for them. */
     coll_comm_abort(rank->comm);

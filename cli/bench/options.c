@@ -19,7 +19,7 @@ static const char usage[] =
     "\n"
     "Collectives: allreduce, reduce, broadcast, allgather, reduce-scatter, alltoall, gather,\n"
     "scatter; allgatherv, reduce-scatterv, alltoallv, gatherv, scatterv (blocks in the ratio\n"
-    "1:2:3); sendrecv (a ring); barrier.\n"
+    "1:2:3); sendrecv (a ring); barrier; experts (a dispatch and a combine).\n"
     "\n"
     "Ranks (without -n: those of the launcher that started it, else one):\n"
     "  -n, --ranks N          start N ranks with colld-run\n"
@@ -45,6 +45,11 @@ static const char usage[] =
     "      --graph            GPU: capture the call once, and replay it\n"
     "      --kernel-between   GPU: put a tiny fill on the stream before each call\n"
     "      --busy-stream      GPU: keep other streams busy with large fills meanwhile\n"
+    "For experts, whose size is that of top-k rows for each token:\n"
+    "      --tokens LIST      each rank's tokens, in place of sizes, such as 128,4096\n"
+    "      --experts N        on all ranks together (default: 256, rounded up to whole ranks)\n"
+    "      --top-k N          experts of a token (default: 8)\n"
+    "      --hidden N         elements of a token (default: 7168)\n"
     "The measurement:\n"
     "      --time MS          how long to time each size (default: 200)\n"
     "      --iterations N     time N calls instead, rounded up to whole batches\n"
@@ -174,6 +179,7 @@ static bool apply_sizes(struct bench_options *options, const struct option_spec 
 {
     CLEANUP(free_pointer) char *list = strdup(optarg);
     options->size_count = 0;
+    options->counts_tokens = spec->field;
     for (char *rest = list, *item; (item = strsep(&rest, ","));) {
         if (options->size_count == MOST_SIZES)
             return program_fail("%s takes at most %d sizes", spec->name, MOST_SIZES);
@@ -231,6 +237,10 @@ static const struct option_spec option_specs[] = {
     {"--max", 'e', true, apply_size, FIELD(max), 1, 0},
     {"--factor", 'f', true, apply_number, FIELD(factor), 2, MIB},
     {"--sizes", 0, true, apply_sizes, 0, 0, 0},
+    {"--tokens", 0, true, apply_sizes, FIELD(counts_tokens), 0, 0},
+    {"--experts", 0, true, apply_number, FIELD(experts), 1, INT_MAX},
+    {"--top-k", 0, true, apply_number, FIELD(top_k), 1, MOST_TOP_K},
+    {"--hidden", 0, true, apply_number, FIELD(hidden), 1, INT_MAX},
     {"--type", 0, true, apply_type, 0, 0, 0},
     {"--op", 0, true, apply_op, 0, 0, 0},
     {"--order", 0, true, apply_order, 0, 0, 0},
@@ -288,16 +298,43 @@ static bool tuning_check(const struct bench_options *options, char **operands)
            program_fail("--tune chooses its own calls and sizes, and prints no JSON: see --help");
 }
 
+static bool experts_check(struct bench_options *options)
+{
+    int gpu_kinds = bench_options_gpu_ranks(options, (int)options->memory_count);
+    options->top_k = options->top_k ? options->top_k : 8;
+    options->hidden = options->hidden ? options->hidden : 7168;
+    if (options->in_place || options->offset || options->fresh || options->kernel_between ||
+        options->busy_stream)
+        return program_fail("experts takes none of --in-place, --offset, --fresh, --kernel-between "
+                            "and --busy-stream");
+    if (gpu_kinds && (size_t)gpu_kinds < options->memory_count)
+        return program_fail("experts needs all ranks on GPUs, or all on the host");
+    if (options->dtype != COLL_FLOAT32 && options->dtype != COLL_FLOAT16 &&
+        options->dtype != COLL_BFLOAT16)
+        return program_fail("experts takes --type float32, float16 or bfloat16");
+    return !options->experts || options->top_k <= options->experts ||
+           program_fail("--top-k is more than --experts");
+}
+
+static bool collective_check(struct bench_options *options, const char *name)
+{
+    if (!(options->collective = bench_collective_find(name)))
+        return false;
+    if (options->experts || options->top_k || options->hidden || options->counts_tokens)
+        return program_fail("--tokens, --experts, --top-k and --hidden are only for experts");
+    return !options->in_place || options->collective->flags & BENCH_IN_PLACE ||
+           program_fail("%s has no in-place form", options->collective->name);
+}
+
 static bool collective_choose(struct bench_options *options, char **operands)
 {
     if (!operands[0])
         return program_fail("name a collective, such as allreduce: see --help");
     if (operands[1])
         return program_fail("unexpected argument \"%s\": see --help", operands[1]);
-    if (!(options->collective = bench_collective_find(operands[0])))
+    if (!(names_match(operands[0], "experts") ? experts_check(options)
+                                              : collective_check(options, operands[0])))
         return false;
-    if (options->in_place && !(options->collective->flags & BENCH_IN_PLACE))
-        return program_fail("%s has no in-place form", options->collective->name);
     if ((options->graph || options->kernel_between || options->busy_stream) &&
         !bench_options_gpu_ranks(options, (int)options->memory_count))
         return program_fail(
@@ -309,7 +346,7 @@ static bool sizes_choose(struct bench_options *options)
 {
     if (options->size_count && (options->min || options->max || options->factor))
         return program_fail("give either --sizes or --min, --max and --factor");
-    if (options->collective->send == SHAPE_NONE) {
+    if (options->collective && options->collective->send == SHAPE_NONE) {
         options->sizes[0] = 0;
         options->size_count = 1;
     }
@@ -322,6 +359,19 @@ static bool sizes_choose(struct bench_options *options)
     for (uint64_t bytes = min; bytes <= max; bytes *= factor)
         options->sizes[options->size_count++] = bytes;
     return true;
+}
+
+/* Small sizes may round to the same. */
+static void tokens_choose(struct bench_options *options)
+{
+    uint64_t token = options->top_k * options->hidden * coll_dtype_size(options->dtype);
+    size_t count = 0;
+    for (size_t i = 0; i < options->size_count; i++) {
+        uint64_t size = options->sizes[i];
+        options->sizes[count] = options->counts_tokens ? size : max_u64(size / token, size > 0);
+        count += !count || options->sizes[count] != options->sizes[count - 1];
+    }
+    options->size_count = count;
 }
 
 int bench_options_gpu_ranks(const struct bench_options *options, int ranks)
@@ -359,5 +409,9 @@ bool bench_options_parse(struct bench_options *options, int argc, char **argv, i
         return program_fail("%s", err.text);
     if (options->tune)
         return tuning_check(options, argv + optind);
-    return collective_choose(options, argv + optind) && sizes_choose(options);
+    if (!collective_choose(options, argv + optind) || !sizes_choose(options))
+        return false;
+    if (!options->collective)
+        tokens_choose(options);
+    return true;
 }

@@ -9,6 +9,7 @@
 
 #define MOST_SIZES 1024
 #define MOST_MEMORY_KINDS 64
+#define MOST_TOP_K 32
 
 enum memory_kind { MEMORY_MALLOC, MEMORY_SHARED, MEMORY_GPU, MEMORY_GPU_SHARED };
 
@@ -26,7 +27,9 @@ struct argument_list {
 };
 
 struct bench_options {
-    const struct bench_collective *collective;
+    const struct bench_collective *collective; /* NULL for experts */
+    uint64_t experts, top_k, hidden;
+    bool counts_tokens; /* they were given; for experts, the sizes become numbers of tokens */
     uint64_t min, max, factor; /* of the sweep that gives the sizes, unless they are listed */
     uint64_t sizes[MOST_SIZES];
     size_t size_count;

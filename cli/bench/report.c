@@ -17,12 +17,29 @@
 struct result_row {
     size_t bytes, count;
     double algorithm_rate, bus_rate, percent_of_copy;
+    const char *call; /* of experts, whose count is that of the tokens */
 };
 
-/* On one GPU an allreduce must at least read every input and write every output. */
+/* On one GPU a call must at least read every input and write every output. */
 static bool report_compares_with_peak(const struct report *report)
 {
-    return report->peak.one_gpu && strcmp(report->options->collective->name, "allreduce") == 0;
+    const struct bench_collective *collective = report->options->collective;
+    return report->peak.one_gpu && (!collective || strcmp(collective->name, "allreduce") == 0);
+}
+
+static const char *report_subject(const struct report *report)
+{
+    return report->options->collective ? report->options->collective->name : "experts";
+}
+
+static bool report_has_op(const struct report *report)
+{
+    return report->options->collective && bench_collective_reduces(report->options->collective);
+}
+
+static bool report_has_root(const struct report *report)
+{
+    return report->options->collective && bench_collective_has_root(report->options->collective);
 }
 
 static const char *lane_name(char lane[32])
@@ -42,11 +59,14 @@ static bool output_flush(void)
 static void table_describe(const struct report *report)
 {
     const struct bench_options *options = report->options;
-    printf("# colld-bench %s: %s, %d rank%s", COLLD_VERSION, options->collective->name,
+    printf("# colld-bench %s: %s, %d rank%s", COLLD_VERSION, report_subject(report),
            report->rank->count, report->rank->count == 1 ? "" : "s");
-    if (bench_collective_reduces(options->collective))
+    if (!options->collective)
+        printf(", top %" PRIu64 " of %" PRIu64 ", hidden %" PRIu64 "%s", options->top_k,
+               options->experts, options->hidden, options->any_order ? ", in any order" : "");
+    if (report_has_op(report))
         printf(", %s%s", coll_op_name(options->op), options->any_order ? " in any order" : "");
-    if (bench_collective_has_root(options->collective))
+    if (report_has_root(report))
         printf(", root %" PRIu64, options->root);
     for (size_t i = 0; i < options->memory_count; i++)
         printf("%s%s", i ? "," : ", memory ", memory_kind_name(options->memory[i]));
@@ -68,8 +88,9 @@ static void table_begin(const struct report *report)
     table_describe(report);
     printf("# %10s %11s %11s %11s %11s %11s %8s %8s %6s%s\n", "size", "count", "type", "median",
            "p99", "mean", "algbw", "busbw", "wrong", peak ? "  traffic" : "");
-    printf("# %10s %11s %11s %11s %11s %11s %8s %8s%s\n", "(B)", "(elements)", "", "(us)", "(us)",
-           "(us)", "(GB/s)", "(GB/s)", peak ? "     (% of copy)" : "");
+    printf("# %10s %11s %11s %11s %11s %11s %8s %8s%s\n", "(B)",
+           report->options->collective ? "(elements)" : "(tokens)", "", "(us)", "(us)", "(us)",
+           "(GB/s)", "(GB/s)", peak ? "     (% of copy)" : "");
 }
 
 static void table_add(const struct report *report, const struct result_row *row,
@@ -80,7 +101,7 @@ static void table_add(const struct report *report, const struct result_row *row,
            measurement->mean, row->algorithm_rate, row->bus_rate, measurement->wrong);
     if (report_compares_with_peak(report))
         printf(" %8.1f", row->percent_of_copy);
-    putchar('\n');
+    printf("%s%s\n", row->call ? "  " : "", row->call ? row->call : "");
 }
 
 /* --- JSON --- */
@@ -89,7 +110,8 @@ static json_t *row_to_json(const struct report *report, const struct result_row 
                            const struct measurement *measurement)
 {
     // clang-format off
-    return json_pack("{sI sI sf sf sf sf sf so sI sI sI}",
+    return json_pack("{ss? sI sI sf sf sf sf sf so sI sI sI}",
+        "call", row->call,
         "bytes", (json_int_t)row->bytes,
         "count", (json_int_t)row->count,
         "median_us", measurement->median,
@@ -119,22 +141,27 @@ static json_t *gpu_to_json(const struct report *report)
 static json_t *report_to_json(const struct report *report)
 {
     const struct bench_options *options = report->options;
-    const struct bench_collective *collective = options->collective;
+    json_t *layer =
+        options->collective
+            ? json_null()
+            : json_pack("{sI sI sI}", "count", (json_int_t)options->experts, "top_k",
+                        (json_int_t)options->top_k, "hidden", (json_int_t)options->hidden);
     json_t *memory = json_array();
     for (int rank = 0; rank < report->rank->count; rank++)
         json_array_append_new(memory,
                               json_string(memory_kind_name(bench_options_memory(options, rank))));
     char lane[32];
     // clang-format off
-    return json_pack("{si ss ss si ss ss? ss so so ss sb sI sb sb sb sb sI so sI sO}",
+    return json_pack("{si ss ss so si ss ss? ss so so ss sb sI sb sb sb sb sI so sI sO}",
         "version", JSON_VERSION,
         "library", coll_version(),
-        "collective", collective->name,
+        "collective", report_subject(report),
+        "experts", layer,
         "ranks", report->rank->count,
         "type", coll_dtype_name(options->dtype),
-        "op", bench_collective_reduces(collective) ? coll_op_name(options->op) : NULL,
+        "op", report_has_op(report) ? coll_op_name(options->op) : NULL,
         "order", options->any_order ? "any" : "fixed",
-        "root", bench_collective_has_root(collective) ? json_integer((int)options->root) : json_null(),
+        "root", report_has_root(report) ? json_integer((int)options->root) : json_null(),
         "memory", memory,
         "lane", lane_name(lane),
         "in_place", options->in_place,
@@ -162,27 +189,45 @@ bool report_begin(struct report *report)
     return output_flush();
 }
 
-bool report_add(struct report *report, const struct bench_operation *operation,
-                const struct measurement *measurement)
+/* `touched` is the bytes of a rank's input and output. */
+static bool row_add(struct report *report, struct result_row row, double bus_factor, size_t touched,
+                    const struct measurement *measurement)
 {
     report->wrong += measurement->wrong;
     if (report->rank->index != 0)
         return true;
-    struct result_row row = {.bytes = operation->total * coll_dtype_size(operation->dtype),
-                             .count = operation->count};
-    if (measurement->median > 0)
-        row.algorithm_rate = (double)row.bytes / (measurement->median * MICROSECOND);
-    row.bus_rate =
-        row.algorithm_rate * bench_collective_bus_factor(operation->collective, operation->ranks);
+    double per_byte = measurement->median > 0 ? 1 / (measurement->median * MICROSECOND) : 0;
+    row.algorithm_rate = (double)row.bytes * per_byte;
+    row.bus_rate = row.algorithm_rate * bus_factor;
     if (report_compares_with_peak(report))
         row.percent_of_copy =
-            100 * (2 * operation->ranks * row.algorithm_rate) / report->peak.copy_rate;
+            100 * report->rank->count * (double)touched * per_byte / report->peak.copy_rate;
     if (report->options->json)
         return json_array_append_new(report->results, row_to_json(report, &row, measurement)) ==
                    0 ||
                program_fail("out of memory");
     table_add(report, &row, measurement);
     return output_flush();
+}
+
+bool report_add(struct report *report, const struct bench_operation *operation,
+                const struct measurement *measurement)
+{
+    struct result_row row = {.bytes = operation->total * coll_dtype_size(operation->dtype),
+                             .count = operation->count};
+    return row_add(report, row,
+                   bench_collective_bus_factor(operation->collective, operation->ranks),
+                   2 * row.bytes, measurement);
+}
+
+/* The bus bandwidth is that of an alltoall of all rows. */
+bool report_add_experts(struct report *report, const char *call, size_t tokens,
+                        const struct measurement *measurement)
+{
+    const struct bench_options *options = report->options;
+    size_t bytes = tokens * options->hidden * coll_dtype_size(options->dtype);
+    struct result_row row = {.bytes = options->top_k * bytes, .count = tokens, .call = call};
+    return row_add(report, row, 1 - 1.0 / report->rank->count, row.bytes + bytes, measurement);
 }
 
 bool report_end(struct report *report)

@@ -17,5 +17,7 @@ struct report {
 bool report_begin(struct report *report);
 bool report_add(struct report *report, const struct bench_operation *operation,
                 const struct measurement *measurement);
+bool report_add_experts(struct report *report, const char *call, size_t tokens,
+                        const struct measurement *measurement);
 bool report_end(struct report *report);
 void report_release(struct report *report);

@@ -69,6 +69,20 @@ static void every_collective_is_right(void **state)
     }
 }
 
+static void experts_are_timed_and_checked(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              "colld-bench experts -n 4 --nodes 2 --type bfloat16 --hidden 300 --sizes 0,96000 "
+              "--json " QUICK);
+    json_t *report = report_parse(shell), *last = result_at(report, 3);
+    assert_int_equal(number_at(report, "wrong"), 0);
+    assert_int_equal(number_at(json_object_get(report, "experts"), "count"), 256);
+    assert_string_equal(json_string_value(json_object_get(last, "call")), "combine");
+    assert_int_equal(number_at(last, "count"), 20);
+    shell_run(shell, 2, "colld-bench allreduce --tokens 4");
+}
+
 static void either_order_is_checked_across_nodes(void **state)
 {
     static const char *const orders[] = {"fixed", "any"};
@@ -265,6 +279,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         shell_test(every_collective_is_right),
         shell_test(either_order_is_checked_across_nodes),
+        shell_test(experts_are_timed_and_checked),
         shell_test(a_barrier_has_one_row),
         shell_test(json_describes_the_run),
         shell_test(alone_it_is_one_rank),
