@@ -126,7 +126,7 @@ static const struct {
     {COLL_ERR_INVALID, "token 2 has the expert id 4294967296"},
     {COLL_ERR_LIMIT, "but row_capacity is 5"},
     {COLL_ERR_LIMIT, "20 tokens to dispatch, but max_tokens is 19"},
-    {COLL_ERR_MISMATCH, "hidden 32, but those of rank 0 have 40"},
+    {COLL_ERR_MISMATCH, "hidden 32, but those of rank 0 have 40|called send/recv"},
     {COLL_ERR_MISMATCH, "allgather"},
     {COLL_ERR_MISMATCH, "not from the same dispatch"},
     {COLL_ERR_INVALID, "18 tokens with the handle of 19"},

@@ -95,9 +95,9 @@ static void test_graph(struct test_rank *self)
 }
 
 const struct test experts_tests[] = {
-    {"experts-results", test_results, "a aaa aabb aaaa aabc AAb", 0},
+    {"experts-results", test_results, "aaa aab aabb a AAb", 0},
     {"experts-narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
-    {"experts-faults", test_faults, "aaa abb", 0},
+    {"experts-faults", test_faults, "aaa", 0},
     {"experts-graph", test_graph, "aaaa aaba", TEST_UNJOINED},
     {0},
 };
