@@ -151,6 +151,12 @@ _FUNCTIONS = {
     "send": "ppziip",
     "recv": "ppziip",
     "barrier": "pp",
+    "experts_create": "ppp",
+    "experts_destroy": "p",
+    "experts_handle_bytes": "p",
+    "experts_receive": "ppp",
+    "dispatch": "ppp",
+    "combine": "ppp",
 }
 
 
@@ -164,6 +170,7 @@ def library() -> ctypes.CDLL:
     loaded.colld_stream_marks.argtypes = [c_void_p, c_void_p]
     loaded.colld_streams_passed.argtypes = [c_void_p, c_uint64, c_uint64]
     loaded.coll_last_error.restype = loaded.coll_version.restype = c_char_p
+    loaded.coll_experts_handle_bytes.restype = c_size_t
     return loaded
 
 

@@ -1,0 +1,86 @@
+"""The C API of dispatch and combine, for ctypes. colld.pytorch.experts is built on it."""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
+
+from colld._communicator import Communicator
+from colld._interrupt import interruptibly
+from colld._library import ON_STREAM, Call, check, fitted, library
+
+ON_HOST = 1
+SEND_ONLY, REUSE_ROUTING = 1, 2
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *_fields(c_uint32, "flags reserved"),
+        *_fields(c_size_t, "expert_count top_k hidden max_tokens row_multiple"),
+    )
+
+
+class DispatchArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *_fields(c_uint32, "flags reserved"),
+        *_fields(c_int, "dtype id_dtype"),
+        *_fields(c_size_t, "token_count row_capacity scale_count"),
+        *_fields(c_void_p, "tokens scales ids handle rows row_scales counts origins"),
+    )
+
+
+class CombineArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("flags", c_uint32),
+        ("dtype", c_int),
+        *_fields(c_size_t, "token_count row_capacity"),
+        *_fields(c_void_p, "rows weights handle tokens"),
+    )
+
+
+class RawExperts:
+    """A coll_experts. A stream of None means host memory, where calls block."""
+
+    def __init__(self, comm: Communicator, on_host: bool, *sizes: int) -> None:
+        self.comm, self._handle = comm, c_void_p()
+        fitting = (fitted(c_size_t, size) for size in sizes)
+        options = _Options(ctypes.sizeof(_Options), ON_HOST * on_host, 0, *fitting)
+        with comm._lock:
+            check(library().coll_experts_create(comm._open(), byref(options), byref(self._handle)))
+        self.handle_bytes: int = library().coll_experts_handle_bytes(self._handle)
+
+    def run(self, args: DispatchArgs | CombineArgs, stream: int | None) -> None:
+        args.size = ctypes.sizeof(args)
+        name = "coll_dispatch" if isinstance(args, DispatchArgs) else "coll_combine"
+        self._call(name, byref(args), stream)
+
+    def receive(self, handle: int, stream: int | None) -> None:
+        self._call("coll_experts_receive", handle, stream)
+
+    def close(self) -> None:
+        with self.comm._lock:
+            handle, self._handle = self._handle, c_void_p()
+            if self.comm._handle:  # Leaving has destroyed it otherwise.
+                library().coll_experts_destroy(handle)
+
+    def _call(self, name: str, argument: object, stream: int | None) -> None:
+        def call() -> None:
+            how = Call(ctypes.sizeof(Call), ON_STREAM * (stream is not None), stream=stream)
+            with self.comm._lock:
+                self.comm._open()
+                self.comm._places += name != "coll_experts_receive"
+                check(getattr(library(), name)(self._handle, argument, byref(how)))
+
+        if stream is not None or self.comm._lock._is_owned():  # type: ignore[attr-defined]
+            return call()
+        try:
+            return interruptibly(call, lambda _: None)
+        except KeyboardInterrupt:
+            self.comm.abort()
+            self.comm.flush()  # It waits for the call, which still uses its tensors.
+            raise
