@@ -17,9 +17,11 @@ static _Noreturn void observed_exec(const char *setting)
     _exit(EXIT_FAILURE);
 }
 
+/* Each has a socket of its own, or it would show the history that the last one stored. */
 void observed_start(struct test_rank *self, const char *setting)
 {
-    snprintf(observed.socket, sizeof observed.socket, "%s/observed.sock", world->folder);
+    snprintf(observed.socket, sizeof observed.socket, "%s/observed-%u.sock", world->folder,
+             world->serial);
     snprintf(log_path, sizeof log_path, "%s/observed.log", world->folder);
     if (is_last(self)) {
         if (!(observed.pid = process_fork()))
