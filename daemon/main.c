@@ -110,8 +110,6 @@ static void prepare_process(void)
 {
     /* Keeps libraries that libfabric loads from installing their own signal handlers. */
     setenv("IPATH_NO_BACKTRACE", "1", 1);
-    /* The tcp provider would otherwise reserve room for 65,536 receives on each link. */
-    setenv("FI_TCP_MAX_RX_SIZE", "128", 0);
     /* No two daemons share a node, and with its shared memory efa cannot wake a thread. */
     setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", 0);
     /* Pools are registered once. A provider's cache would only keep them pinned after their job. */

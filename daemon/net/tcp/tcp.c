@@ -7,6 +7,8 @@
  */
 #include "daemon/net/tcp/connection.h"
 
+#include "base/text.h"
+
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -38,7 +40,8 @@ static void option_set(int fd, int level, int name, int value)
 }
 
 /* Accepted sockets inherit these options. */
-static int socket_open(const struct sockaddr *address, socklen_t length, bool listens)
+static int socket_open(const struct sockaddr *address, socklen_t length, in_port_t number,
+                       bool listens)
 {
     int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
@@ -47,12 +50,15 @@ static int socket_open(const struct sockaddr *address, socklen_t length, bool li
     option_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, MOST_UNSENT_BYTES);
     option_set(fd, SOL_SOCKET, SO_KEEPALIVE, true);
     option_set(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_SECONDS);
+    option_set(fd, SOL_SOCKET, SO_REUSEADDR, number != 0);
     option_set(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, !listens);
-    _Alignas(struct sockaddr_storage) uint8_t any_port[sizeof(struct sockaddr_storage)] = {0};
-    memcpy(any_port, address, min_u64(length, sizeof(any_port)));
-    memset(any_port + offsetof(struct sockaddr_in, sin_port), 0,
-           sizeof(in_port_t)); /* IPv6's too */
-    int error = bind(fd, (struct sockaddr *)any_port, length) ? errno : 0;
+    _Alignas(struct sockaddr_storage) uint8_t name[sizeof(struct sockaddr_storage)] = {0};
+    memcpy(name, address, min_u64(length, sizeof(name)));
+    /* IPv6 has its port in the same place. */
+    memcpy(name + offsetof(struct sockaddr_in, sin_port), &(in_port_t){htons(number)},
+           sizeof(number));
+    int error =
+        bind(fd, (struct sockaddr *)name, length) || (listens && listen(fd, SOMAXCONN)) ? errno : 0;
     if (error)
         close(fd);
     return error ? -error : fd;
@@ -142,7 +148,7 @@ static int connection_dial(struct tcp_connection *connection, const struct link_
     memcpy(&to, address->bytes, address->length);
     if (address->length != own->length || to.ss_family != from.ss_family)
         return EAFNOSUPPORT;
-    int fd = socket_open((struct sockaddr *)&from, own->length, false);
+    int fd = socket_open((struct sockaddr *)&from, own->length, 0, false);
     if (fd < 0)
         return -fd;
     connection->fd = fd;
@@ -370,15 +376,29 @@ static const struct link_functions tcp_functions = {
     .close = tcp_close,
 };
 
+/* For firewalls, as libfabric's provider has it. Port 0 leaves the choice to the kernel. */
+static int listener_open(const struct sockaddr *address, socklen_t length)
+{
+    const char *low = getenv("FI_TCP_PORT_LOW_RANGE"), *high = getenv("FI_TCP_PORT_HIGH_RANGE");
+    uint64_t number = 0, last = 0;
+    if ((low || high) && !(low && high && text_to_number(high, UINT16_MAX, &last) &&
+                           text_to_number(low, last, &number)))
+        return -ERANGE;
+    int fd = -EADDRINUSE;
+    for (; fd == -EADDRINUSE && number <= last; number++)
+        fd = socket_open(address, length, (in_port_t)number, true);
+    return fd;
+}
+
 static int port_listen(struct tcp_port *port, const struct sockaddr *address, socklen_t length)
 {
-    int fd = socket_open(address, length, true);
+    int fd = listener_open(address, length);
     if (fd < 0)
         return -fd;
     port->listener = fd;
     option_set(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, SILENT_CALLER_SECONDS);
     length = sizeof(port->base.address.bytes);
-    if (listen(fd, SOMAXCONN) || getsockname(fd, (void *)port->base.address.bytes, &length) ||
+    if (getsockname(fd, (void *)port->base.address.bytes, &length) ||
         (port->base.fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         epoll_ctl(port->base.fd, EPOLL_CTL_ADD, fd,
                   &(struct epoll_event){.events = EPOLLIN | EPOLLET}))
@@ -406,7 +426,11 @@ coll_status tcp_open(const struct sockaddr *address, socklen_t length,
     int error = port_listen(opened, address, length);
     if (error) {
         tcp_close(&opened->base);
-        return error_set(err, COLL_ERR_NETWORK, "cannot listen for TCP links: %s", strerror(error));
+        return error_set(err, COLL_ERR_NETWORK, "cannot listen for TCP links: %s%s",
+                         strerror(error),
+                         error == ERANGE || error == EADDRINUSE
+                             ? "; check FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE"
+                             : "");
     }
     *port = &opened->base;
     return COLL_OK;

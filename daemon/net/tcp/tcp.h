@@ -8,7 +8,7 @@
 
 #include "daemon/net/link.h"
 
-/* Listens on any free port of that IP address. */
+/* Listens on a free port of that IP address. */
 coll_status tcp_open(const struct sockaddr *address, socklen_t length,
                      const struct link_events *events, void *context, struct link_port **port,
                      struct error *err);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
@@ -272,6 +273,28 @@ static void loopback_serves_when_there_is_nothing_else(UNUSED void **state)
     assert_string_equal(net_info(nets[0])->rails[0].name, "lo");
 }
 
+static void tcp_ports_can_be_kept_to_a_range(UNUSED void **state)
+{
+    struct error err;
+    node_open(0, "127.0.0.1");
+    if (nets[0]->rails.of[0].port->fabric)
+        skip(); /* the provider reads these variables only once */
+    setenv("FI_TCP_PORT_LOW_RANGE", "7500", 1);
+    setenv("FI_TCP_PORT_HIGH_RANGE", "7501", 1);
+    node_options.tcp_streams = 2;
+    node_open(0, "127.0.0.1");
+    coll_status status = net_create(&node_options, &nets[1], &err);
+    unsetenv("FI_TCP_PORT_LOW_RANGE");
+    unsetenv("FI_TCP_PORT_HIGH_RANGE");
+    for (uint32_t rail = 0; rail < 2; rail++) {
+        struct sockaddr_in address;
+        memcpy(&address, nets[0]->profile.rails[rail].address.bytes, sizeof(address));
+        assert_int_equal(ntohs(address.sin_port), 7500 + rail);
+    }
+    assert_int_equal(status, COLL_ERR_NETWORK);
+    assert_non_null(strstr(err.text, "in use; check FI_TCP_PORT_LOW_RANGE"));
+}
+
 /* One dead end has the same address on both nodes, one seems to be a shared subnet. */
 static void add_dead_ends(void)
 {
@@ -513,6 +536,7 @@ int main(UNUSED int argc, char **argv)
         rails_test(the_most_rails_all_carry_data),
         rails_test(interfaces_that_are_not_used_are_named),
         rails_test(loopback_serves_when_there_is_nothing_else),
+        rails_test(tcp_ports_can_be_kept_to_a_range),
         rails_test(dead_ends_are_skipped),
         rails_test(the_error_names_all_that_was_tried),
         rails_test(routes_are_followed_between_subnets),
