@@ -18,13 +18,13 @@ static struct {
     const char *name;
     unsigned per_mille, first, second;
 } kinds[KINDS] = {
-    [FLIP] = {"flip", 420},
-    [RESET] = {"reset", 300},
-    [BRIEF_HOLE] = {"brief-hole", 120},
-    [FLAP] = {"flap", 80},
-    [SLOW_CABLE] = {"slow-cable", 55},
-    [LASTING_HOLE] = {"lasting-hole", 20},
-    [OUTAGE] = {"outage", 5},
+    [FLIP] = {"flip", .per_mille = 420},
+    [RESET] = {"reset", .per_mille = 300},
+    [BRIEF_HOLE] = {"brief-hole", .per_mille = 120},
+    [FLAP] = {"flap", .per_mille = 80},
+    [SLOW_CABLE] = {"slow-cable", .per_mille = 55},
+    [LASTING_HOLE] = {"lasting-hole", .per_mille = 20},
+    [OUTAGE] = {"outage", .per_mille = 5},
 };
 
 static uint64_t job_draw(const struct link_job *job, uint64_t bound)
