@@ -69,6 +69,8 @@ struct layer_mode {
 
 void layers_check_results(struct test_rank *self, const struct layer_mode *mode);
 void layers_check_overlap(struct test_rank *self, const struct layer_mode *mode);
+/* Rank 0 is on another node than the last. */
+void layers_check_traffic(struct test_rank *self, const struct layer_mode *mode);
 /* These join communicators of their own. */
 void layers_check_faults(struct test_rank *self, const struct layer_mode *mode);
 void layers_check_narrow_partials(struct test_rank *self, const struct layer_mode *mode);

@@ -97,6 +97,31 @@ void layers_check_overlap(struct test_rank *self, const struct layer_mode *mode)
     layer_close(&pair[0]);
 }
 
+static size_t first_rank_bytes(const struct test_rank *self)
+{
+    json_auto_t *status = daemon_status(rank_daemon(self));
+    json_int_t bytes = 0;
+    CHECK(!json_unpack(status, "{s[{s[{sI}]}]}", "communicators", "ranks", "bytes", &bytes));
+    return (size_t)bytes;
+}
+
+/* Rank 0's tokens leave once, though they have four ids, and come back as one sum. No others come.
+ */
+void layers_check_traffic(struct test_rank *self, const struct layer_mode *mode)
+{
+    struct layer layer = layer_small(self, mode->memory);
+    layer.options.hidden = 512;
+    layer.full = true;
+    layer_open(&layer);
+    layer_run(&layer, mode, ROUTING_ONE);
+    size_t rows = layer.options.max_tokens * layer.options.hidden * (2 + sizeof(float));
+    if (self->rank == 0) {
+        CHECK_EVENTUALLY(first_rank_bytes(self) > rows);
+        CHECK(first_rank_bytes(self) < rows + 2 * coll_experts_handle_bytes(layer.experts));
+    }
+    layer_close(&layer);
+}
+
 void layers_check_narrow_partials(struct test_rank *self, const struct layer_mode *mode)
 {
     CHECK_OK(rank_join(self, "narrow", &(coll_comm_options){.flags = COLL_ORDER_ANY}));

@@ -1,6 +1,7 @@
 """The C API of dispatch and combine, for ctypes. colld.pytorch.experts is built on it."""
 
 import ctypes
+import mmap
 from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
 
 from colld._communicator import Communicator
@@ -9,6 +10,16 @@ from colld._library import ON_STREAM, Call, check, fitted, library
 
 ON_HOST = 1
 SEND_ONLY, REUSE_ROUTING = 1, 2
+
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_int)(("madvise", ctypes.CDLL(None)))
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Faults on a new result's small pages would take longer than the call that fills it."""
+    skipped = -address % _HUGE_PAGE
+    if size - skipped >= _HUGE_PAGE:
+        _madvise(address + skipped, (size - skipped) & -_HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:

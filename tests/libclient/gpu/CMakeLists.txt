@@ -6,7 +6,7 @@ add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
 
 # These depend only on the lane. shared-gpu runs them in the daemon's, and mixed-vendors in kernels.
 set(same_anywhere
-    -experts-faults -experts-narrow
+    -experts-faults -experts-narrow -experts-on-host -experts-traffic
     -arithmetic/ -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
     -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
     -kernels-threads -known-results -many-graphs -more-calls -narrow-partials -released-stream

@@ -24,6 +24,33 @@ static void test_results(struct test_rank *self)
     layers_check_overlap(self, &mode);
 }
 
+static void test_traffic(struct test_rank *self)
+{
+    struct layer_mode mode = on_streams();
+    layers_check_traffic(self, &mode);
+}
+
+/* A communicator with GPUs serves host memory too, but not both in one call. */
+static void test_on_host(struct test_rank *self)
+{
+    struct layer host = layer_small(self, &memory_heap), gpu = layer_small(self, &memory_device);
+    host.options.flags = COLL_EXPERTS_ON_HOST;
+    layer_open(&host);
+    layer_open(&gpu);
+    layer_load(&host, ROUTING_EVEN, 1);
+    layer_load(&gpu, ROUTING_EVEN, 1);
+    CHECK_FAILS(coll_dispatch(gpu.experts, &host.dispatch, NULL), COLL_ERR_INVALID,
+                "not on device");
+    CHECK_FAILS(coll_dispatch(host.experts, &gpu.dispatch, NULL), COLL_ERR_INVALID, "not in host");
+    CHECK_OK(coll_dispatch(host.experts, &host.dispatch, NULL));
+    layer_check_dispatch(&host);
+    rank_meet(self);
+    struct layer *own = self->rank ? &host : &gpu;
+    CHECK_FAILS(coll_dispatch(own->experts, &own->dispatch, NULL), COLL_ERR_MISMATCH, "rank 1");
+    layer_close(&host);
+    layer_close(&gpu);
+}
+
 static void test_narrow_partials(struct test_rank *self)
 {
     struct layer_mode mode = on_streams();
@@ -96,6 +123,8 @@ static void test_graph(struct test_rank *self)
 
 const struct test experts_tests[] = {
     {"experts-results", test_results, "aaa aab aabb a AAb", 0},
+    {"experts-traffic", test_traffic, "ab", 0},
+    {"experts-on-host", test_on_host, "aa", 0},
     {"experts-narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
     {"experts-faults", test_faults, "aaa", 0},
     {"experts-graph", test_graph, "aaaa aaba", TEST_UNJOINED},

@@ -19,6 +19,11 @@ static void test_overlap(struct test_rank *self)
     layers_check_overlap(self, &blocking);
 }
 
+static void test_traffic(struct test_rank *self)
+{
+    layers_check_traffic(self, &blocking);
+}
+
 static void test_narrow_partials(struct test_rank *self)
 {
     layers_check_narrow_partials(self, &blocking);
@@ -107,6 +112,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         {"results", test_results, "a aaaa aAa abab abcaab", 0},
         {"overlap", test_overlap, "aaa AA aabb", 0},
+        {"traffic", test_traffic, "aabb", 0},
         {"narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
         {"faults", test_faults, "aaa abb", 0},
         {"refusals", test_refusals, "aa", 0},

@@ -9,7 +9,14 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 import colld
-from colld._experts import REUSE_ROUTING, SEND_ONLY, CombineArgs, DispatchArgs, RawExperts
+from colld._experts import (
+    REUSE_ROUTING,
+    SEND_ONLY,
+    CombineArgs,
+    DispatchArgs,
+    RawExperts,
+    ask_for_huge_pages,
+)
 from colld._library import DTYPES
 from colld.pytorch.no_compile import never_compiled
 
@@ -165,7 +172,10 @@ class Experts:
         return tensor.contiguous()
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        if tensor.is_cpu:
+            ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def _stream(self) -> int | None:
         is_gpu = self.device.type == "cuda"
