@@ -120,7 +120,8 @@ static bool ranks_wait_for(uid_t user, const char *name)
 static void dispatch_join(struct session *session, uint64_t rpc_id, const Colld__Join *join)
 {
     const struct sibling *current = session->is_outdated ? sibling_newer(0) : NULL;
-    if (current && !join->spare && !join->repair && !ranks_wait_for(session->user, join->name)) {
+    if (current && !join->spare && !join->repair && !join->reattach &&
+        !ranks_wait_for(session->user, join->name)) {
         refuse_protocol(
             session, rpc_id,
             (struct release){current->report->version, current->report->client_protocol, 0});
@@ -161,6 +162,9 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
         break;
     case COLLD__RPC__BODY_ALLOCATE:
         memory_allocate(session, rpc->id, rpc->allocate);
+        break;
+    case COLLD__RPC__BODY_RESTORE:
+        memory_restore(session, rpc->id, rpc->restore);
         break;
     case COLLD__RPC__BODY_IMPORT:
         memory_import(session, rpc->id, rpc->import);

@@ -42,34 +42,25 @@ ssize_t frame_send(int socket, const uint8_t *bytes, size_t size, const int *fds
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static void keep_fd(int fds[FRAME_MAX_FDS], int fd)
-{
-    for (int i = 0; i < FRAME_MAX_FDS; i++) {
-        if (fds[i] < 0) {
-            fds[i] = fd;
-            return;
-        }
-    }
-    close(fd);
-}
-
 // NOLINTNEXTLINE(readability-non-const-parameter): written through the iovec
 ssize_t frame_receive(int socket, uint8_t *bytes, size_t size, int fds[FRAME_MAX_FDS])
 {
+    size_t room = 0;
+    for (int i = 0; i < FRAME_MAX_FDS; i++)
+        room += fds[i] < 0;
     union control control;
     struct iovec vector = {bytes, size};
     struct msghdr message = {.msg_iov = &vector,
                              .msg_iovlen = 1,
                              .msg_control = control.bytes,
-                             .msg_controllen = sizeof control.bytes};
+                             .msg_controllen = CMSG_LEN(room * sizeof(int))};
     ssize_t received = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     struct cmsghdr *header = received > 0 ? CMSG_FIRSTHDR(&message) : NULL;
     if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
         return received;
-    for (size_t i = 0; i < (header->cmsg_len - CMSG_LEN(0)) / sizeof(int); i++) {
-        int fd;
-        memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
-        keep_fd(fds, fd);
-    }
+    size_t count = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    for (size_t i = 0, taken = 0; i < FRAME_MAX_FDS && taken < count; i++)
+        if (fds[i] < 0)
+            memcpy(&fds[i], CMSG_DATA(header) + taken++ * sizeof(int), sizeof(int));
     return received;
 }

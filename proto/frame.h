@@ -21,7 +21,8 @@ size_t frame_payload_size(const uint8_t header[FRAME_HEADER_BYTES]);
 
 /*
  * Like send() and recv(), without blocking or raising SIGPIPE. Descriptors travel with the first
- * byte of their frame. Those received fill the entries of fds that are negative.
+ * byte of their frame. Those received fill the entries of fds that are negative, and the kernel
+ * drops any more.
  */
 ssize_t frame_send(int socket, const uint8_t *bytes, size_t size, const int *fds, size_t fd_count);
 ssize_t frame_receive(int socket, uint8_t *bytes, size_t size, int fds[FRAME_MAX_FDS]);

@@ -62,12 +62,12 @@ static coll_status rpc_wait(struct rpc_client *rpc, short events, uint64_t deadl
     return COLL_OK;
 }
 
-static coll_status rpc_write(struct rpc_client *rpc, const uint8_t *frame, size_t size,
+static coll_status rpc_write(struct rpc_client *rpc, const uint8_t *frame, size_t size, int fd,
                              struct error *err)
 {
     uint64_t missed = 0;
     for (size_t sent = 0; sent < size;) {
-        ssize_t result = frame_send(rpc->socket, frame + sent, size - sent, NULL, 0);
+        ssize_t result = frame_send(rpc->socket, frame + sent, size - sent, &fd, fd >= 0 && !sent);
         if (result >= 0) {
             sent += (size_t)result;
             missed = 0;
@@ -86,7 +86,8 @@ static coll_status rpc_write(struct rpc_client *rpc, const uint8_t *frame, size_
     return COLL_OK;
 }
 
-coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err)
+static coll_status rpc_send_with_fd(struct rpc_client *rpc, const Colld__Rpc *message, int fd,
+                                    struct error *err)
 {
     uint8_t small[512];
     size_t size = frame_size(&message->base);
@@ -95,9 +96,14 @@ coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct e
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory for a message to colld");
     frame_pack(&message->base, large ? large : small);
     pthread_mutex_lock(&rpc->write_lock);
-    coll_status status = rpc_write(rpc, large ? large : small, size, err);
+    coll_status status = rpc_write(rpc, large ? large : small, size, fd, err);
     pthread_mutex_unlock(&rpc->write_lock);
     return status;
+}
+
+coll_status rpc_send(struct rpc_client *rpc, const Colld__Rpc *message, struct error *err)
+{
+    return rpc_send_with_fd(rpc, message, -1, err);
 }
 
 /* Reads no further than the current frame, so that descriptors stay with theirs. */
@@ -123,6 +129,7 @@ static coll_status rpc_read(struct rpc_client *rpc, uint64_t deadline, struct rp
         else if (rpc_wait(rpc, POLLIN, deadline, err))
             return err->status;
     }
+    response->generation = rpc->generation;
     response->reply = colld__reply__unpack(NULL, rpc->received - FRAME_HEADER_BYTES, rpc->payload);
     for (int i = 0; i < FRAME_MAX_FDS; i++) {
         response->fds[i] = rpc->fds[i];
@@ -193,6 +200,8 @@ static void rpc_heartbeat_if_due(struct rpc_client *rpc)
     struct error ignored;
     while (!rpc->reading && !rpc_read_for_all(rpc, 0, &ignored))
         continue;
+    if (rpc_is_broken(rpc)) /* That daemon is not silent, but gone. */
+        return;
     rpc->missed_heartbeats = rpc->heartbeat_sent ? rpc->missed_heartbeats + 1 : 0;
     if (rpc->missed_heartbeats < rpc->heartbeats_allowed) {
         rpc->heartbeat_sent = true;
@@ -230,8 +239,9 @@ static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint
     return COLL_OK;
 }
 
-coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
-                     Colld__Reply__BodyCase expected, struct rpc_reply *response, struct error *err)
+static coll_status rpc_exchange(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+                                uint64_t timeout, Colld__Reply__BodyCase expected,
+                                struct rpc_reply *response, struct error *err)
 {
     struct caller caller = {.response = RPC_REPLY_INIT};
     pthread_mutex_lock(&rpc->lock);
@@ -239,7 +249,7 @@ coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeo
     list_append(&rpc->callers, &caller.node);
     pthread_mutex_unlock(&rpc->lock);
 
-    coll_status status = rpc_send(rpc, message, err);
+    coll_status status = rpc_send_with_fd(rpc, message, fd, err);
 
     pthread_mutex_lock(&rpc->lock);
     if (status != COLL_ERR_NO_MEMORY) /* A daemon that hung up may have said why first. */
@@ -257,6 +267,19 @@ coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeo
     else
         rpc_reply_clear(&caller.response);
     return status;
+}
+
+coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
+                     Colld__Reply__BodyCase expected, struct rpc_reply *response, struct error *err)
+{
+    return rpc_exchange(rpc, message, -1, timeout, expected, response, err);
+}
+
+coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+                             Colld__Reply__BodyCase expected, struct rpc_reply *response,
+                             struct error *err)
+{
+    return rpc_exchange(rpc, message, fd, RPC_TIMEOUT, expected, response, err);
 }
 
 static coll_status rpc_connect(struct rpc_client *rpc, struct error *err)
@@ -291,8 +314,12 @@ static coll_status rpc_configure_heartbeat(struct rpc_client *rpc, struct error 
     return COLL_OK;
 }
 
-static coll_status rpc_greet(struct rpc_client *rpc, const char *path, Colld__Hello hello,
-                             struct rpc_reply *response, struct error *err)
+uint64_t rpc_patience(const struct rpc_client *rpc)
+{
+    return (rpc->heartbeats_allowed + 2) * rpc->heartbeat_interval;
+}
+
+static coll_status rpc_init(struct rpc_client *rpc, const char *path, struct error *err)
 {
     *rpc = (struct rpc_client){.socket = -1,
                                .daemon = -1,
@@ -309,9 +336,12 @@ static coll_status rpc_greet(struct rpc_client *rpc, const char *path, Colld__He
         return error_set(err, COLL_ERR_INVALID, "the socket path must have 1 to %zu bytes: '%s'",
                          sizeof rpc->path - 1, path);
     memcpy(rpc->path, path, strlen(path) + 1);
-    if (rpc_configure_heartbeat(rpc, err) || rpc_connect(rpc, err))
-        return err->status;
+    return COLL_OK;
+}
 
+static coll_status rpc_say_hello(struct rpc_client *rpc, Colld__Hello hello,
+                                 struct rpc_reply *response, struct error *err)
+{
     hello.protocol = this_release.client_protocol;
     hello.version = (char *)this_release.version;
     Colld__Rpc message = COLLD__RPC__INIT;
@@ -322,6 +352,14 @@ static coll_status rpc_greet(struct rpc_client *rpc, const char *path, Colld__He
     rpc->daemon = response->fds[0];
     response->fds[0] = -1;
     return status;
+}
+
+static coll_status rpc_greet(struct rpc_client *rpc, const char *path, Colld__Hello hello,
+                             struct rpc_reply *response, struct error *err)
+{
+    if (rpc_init(rpc, path, err) || rpc_configure_heartbeat(rpc, err) || rpc_connect(rpc, err))
+        return err->status;
+    return rpc_say_hello(rpc, hello, response, err);
 }
 
 coll_status rpc_open(struct rpc_client *rpc, const char *path, struct error *err)
@@ -337,6 +375,37 @@ coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint6
     hello.only_queries = true;
     hello.daemon = daemon;
     return rpc_greet(rpc, path, hello, response, err);
+}
+
+static uid_t rpc_listening_user(const struct rpc_client *rpc)
+{
+    struct ucred peer = {.uid = (uid_t)-1};
+    getsockopt(rpc->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    return peer.uid;
+}
+
+/* It reads no variable, since the application's threads may be setting others. */
+coll_status rpc_open_again(struct rpc_client *fresh, const struct rpc_client *broken,
+                           uint64_t daemon, struct error *err)
+{
+    if (rpc_init(fresh, broken->path, err) || rpc_connect(fresh, err))
+        return err->status;
+    fresh->heartbeat_interval = broken->heartbeat_interval;
+    fresh->heartbeats_allowed = broken->heartbeats_allowed;
+    uid_t user = rpc_listening_user(fresh);
+    if (user && user != geteuid() && user != rpc_listening_user(broken))
+        return error_set(err, COLL_ERR_UNSUPPORTED, "another user (%u) now listens at %s", user,
+                         fresh->path);
+    Colld__Hello hello = COLLD__HELLO__INIT;
+    hello.returns = true;
+    hello.daemon = daemon;
+    CLEANUP(rpc_reply_clear) struct rpc_reply response = RPC_REPLY_INIT;
+    coll_status status = rpc_say_hello(fresh, hello, &response, err);
+    if (status || response.reply->hello->protocol == this_release.client_protocol)
+        return status;
+    return error_set(err, COLL_ERR_UNSUPPORTED,
+                     "colld at %s is now of release %.32s, which cannot serve this library's %s",
+                     fresh->path, response.reply->hello->version, this_release.version);
 }
 
 static void rpc_drop_frame(struct rpc_client *rpc)
@@ -359,6 +428,7 @@ coll_status rpc_replace(struct rpc_client *rpc, const struct rpc_client *fresh, 
     pthread_mutex_lock(&rpc->write_lock);
     rpc_drop_frame(rpc);
     rpc->silent = rpc->heartbeat_sent = false;
+    rpc->generation++;
     /* Other threads poll these two without a lock, so their numbers stay. */
     coll_status status =
         dup3(fresh->daemon, rpc->daemon, O_CLOEXEC) < 0 ||
@@ -368,6 +438,11 @@ coll_status rpc_replace(struct rpc_client *rpc, const struct rpc_client *fresh, 
     pthread_mutex_unlock(&rpc->write_lock);
     pthread_mutex_unlock(&rpc->lock);
     return status;
+}
+
+bool rpc_is_broken(const struct rpc_client *rpc)
+{
+    return poll(&(struct pollfd){.fd = rpc->socket, .events = POLLRDHUP}, 1, 0) > 0;
 }
 
 bool rpc_daemon_has_exited(const struct rpc_client *rpc)

@@ -20,14 +20,16 @@
 struct rpc_reply {
     Colld__Reply *reply;
     int fds[FRAME_MAX_FDS];
+    uint32_t generation; /* of the connection that it came on */
 };
 
-#define RPC_REPLY_INIT {NULL, FRAME_NO_FDS}
+#define RPC_REPLY_INIT {NULL, FRAME_NO_FDS, 0}
 
 struct rpc_client {
     int socket;
     int daemon; /* readable once that process has exited */
     char path[sizeof((struct sockaddr_un *)0)->sun_path];
+    _Atomic uint32_t generation; /* counts rpc_replace() */
     pthread_mutex_t write_lock;
 
     pthread_mutex_t lock;
@@ -55,6 +57,13 @@ coll_status rpc_open_for_queries(struct rpc_client *rpc, const char *path, uint6
                                  struct rpc_reply *response, struct error *err);
 
 /*
+ * Opens a fresh one for a client that has lost its daemon, to that process if it is there. It
+ * refuses a daemon of another protocol, or of a user that the client has had no reason to trust.
+ */
+coll_status rpc_open_again(struct rpc_client *fresh, const struct rpc_client *broken,
+                           uint64_t daemon, struct error *err);
+
+/*
  * Gives a broken one the connection of a fresh one, under its threads. Their calls have failed;
  * those that they make from now on go to the new daemon. The fresh one must still be closed.
  */
@@ -68,12 +77,22 @@ coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeo
                      Colld__Reply__BodyCase expected, struct rpc_reply *response,
                      struct error *err);
 
+/* The same within RPC_TIMEOUT, for a message that comes with a descriptor. */
+coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+                             Colld__Reply__BodyCase expected, struct rpc_reply *response,
+                             struct error *err);
+
 /*
  * A stopped daemon closes no socket. So whoever has waited for heartbeat_interval, on anything,
  * calls this, and again at that interval. It waits for no reply, and breaks the connection if the
  * daemon stays silent for $COLL_DAEMON_TIMEOUT_MS.
  */
 void rpc_heartbeat(struct rpc_client *rpc);
+
+/* How long a daemon may be silent, or away: $COLL_DAEMON_TIMEOUT_MS. */
+uint64_t rpc_patience(const struct rpc_client *rpc);
+
+bool rpc_is_broken(const struct rpc_client *rpc);
 
 /* Unlike a closed socket, this proves that the daemon touches no memory any more. */
 bool rpc_daemon_has_exited(const struct rpc_client *rpc);

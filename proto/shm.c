@@ -4,6 +4,7 @@
 #include "proto/stats.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -16,7 +17,7 @@
 _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &&
                    sizeof(struct sync_point) == 64 && sizeof(struct queue_head) == 64 &&
                    sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 36480 &&
-                   sizeof(struct shm_header) == 896 &&
+                   sizeof(struct shm_header) == 1536 &&
                    sizeof(struct kernel_log) <= KERNEL_LOG_BYTES &&
                    sizeof(struct net_queue) <= NET_QUEUE_STRIDE,
                "a new layout needs a new CLIENT_PROTOCOL");
@@ -92,6 +93,51 @@ void shm_unmap(struct shm *shm)
     if (shm->header)
         munmap(shm->header, shm->bytes);
     shm->header = NULL;
+}
+
+static struct flock member_lock(uint32_t member)
+{
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = member, .l_len = 1};
+}
+
+bool shm_lock_member(int fd, uint32_t member)
+{
+    struct flock lock = member_lock(member);
+    return !fcntl(fd, F_SETLK, &lock);
+}
+
+bool shm_member_is_locked(int fd, uint32_t member, uint32_t *pid)
+{
+    struct flock lock = member_lock(member);
+    bool locked = fcntl(fd, F_GETLK, &lock) || lock.l_type != F_UNLCK;
+    *pid = locked && lock.l_pid > 0 ? (uint32_t)lock.l_pid : 0;
+    return locked;
+}
+
+void shm_post_error(const struct shm *shm, const struct error *err)
+{
+    struct shm_header *header = shm->header;
+    if (atomic_exchange(&header->first_error.claimed, 1))
+        return;
+    memcpy(header->first_error.text, err->text, strlen(err->text) + 1);
+    atomic_store(&header->first_error.status, err->status);
+}
+
+bool shm_read_error(const struct shm *shm, bool from_ranks, struct error *err)
+{
+    const struct shm_header *header = shm->header;
+    const char *text = header->text;
+    uint32_t status = atomic_load(&header->status);
+    if (!status && from_ranks) {
+        status = atomic_load(&header->first_error.status);
+        text = header->first_error.text;
+    }
+    if (!status)
+        return false;
+    err->status = (coll_status)status;
+    memcpy(err->text, text, ERROR_TEXT_SIZE - 1);
+    err->text[ERROR_TEXT_SIZE - 1] = '\0';
+    return true;
 }
 
 /* Readers copy an entry and check the copy, since another process may be writing it anyway. */

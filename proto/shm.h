@@ -18,7 +18,8 @@
  *   5. For any other call, the rank has put a request in its rank block or sent it over the socket.
  *      The rank or its stream waits at a *sync point* until the daemon releases it.
  *
- * A failure *halts* the segment for good; see struct shm_header.
+ * A failure *halts* the segment for good; see struct shm_header. The segment of a communicator of
+ * one node can outlive its daemon; see daemon/comm/reattach.h.
  *
  * Members can write anywhere in it, so they must trust each other, as the ranks of one job do. The
  * daemon trusts none of it: it copies what it reads, checks the copy, and keeps its own indices
@@ -184,6 +185,14 @@ struct peer_info {
     uint8_t handle[64];
 };
 
+/* What the next daemon must know of a member's shrinks, as in a RankState (peer.proto). */
+enum standing {
+    STANDING_MOVED = 1 << 0,
+    STANDING_PASSED_OVER = 1 << 1,
+    STANDING_DERIVED = 1 << 2, /* it came from another communicator, to which it may go back */
+    STANDING_ARRIVED = 1 << 3, /* by the rank: its join has succeeded */
+};
+
 /* One member's state, its flight recorder, and its ring of requests to the daemon. */
 struct rank_block {
     APART _Atomic uint32_t left;        /* it has left or died */
@@ -192,6 +201,8 @@ struct rank_block {
     _Atomic uint32_t asks_about_leaves; /* whether one of its calls waits for a rank that left */
     _Atomic uint32_t holds; /* reasons not to release the member's streams after a failure */
     struct peer_info peer_info;
+    _Atomic uint32_t departed; /* by the rank, whether or not a daemon hears of it */
+    _Atomic uint32_t pid, standing;
 
     APART _Atomic uint64_t calls; /* started, on all op queues; indexes the recorder */
     _Atomic uint64_t bytes;
@@ -200,6 +211,7 @@ struct rank_block {
 
     APART _Atomic uint32_t submitted; /* by the rank: requests written */
     APART _Atomic uint32_t accepted;  /* by the daemon: requests copied out */
+    _Atomic uint32_t served;          /* by the daemon: requests completed, replays aside */
     struct request queue[SHM_QUEUE];
 };
 
@@ -229,6 +241,14 @@ struct shm_header {
     APART _Atomic uint32_t in_use[USE_COUNT];
 
     APART char text[ERROR_TEXT_SIZE]; /* of the verdict */
+
+    _Atomic uint64_t daemon; /* the id of the last process that served it */
+    _Atomic uint32_t final;  /* by that: ranks are not to bring it to another */
+    /* Of the first rank that failed. It stands in for the verdict if the daemon is lost. */
+    struct {
+        _Atomic uint32_t claimed, status;
+        char text[ERROR_TEXT_SIZE];
+    } first_error;
 };
 
 /* One process's mapping of a shm segment. */
@@ -253,6 +273,18 @@ struct shm {
 size_t shm_bytes(uint32_t members, uint32_t size);
 coll_status shm_map(struct shm *shm, int fd, uint32_t members, uint32_t size, struct error *err);
 void shm_unmap(struct shm *shm);
+
+/* A member locks its byte of the segment's file. The kernel unlocks that when the process ends. */
+bool shm_lock_member(int fd, uint32_t member);
+
+/* Whether another process has that lock. *pid is 0 if the caller cannot see that process. */
+bool shm_member_is_locked(int fd, uint32_t member, uint32_t *pid);
+
+/* Only the first counts. */
+void shm_post_error(const struct shm *shm, const struct error *err);
+
+/* Copies the verdict, or else the ranks' first error if that will do. Returns false without one. */
+bool shm_read_error(const struct shm *shm, bool from_ranks, struct error *err);
 
 static inline struct sync_point *shm_sync_point(const struct shm *shm, uint32_t member,
                                                 uint32_t sync_point)

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "daemon/comm/observer.h"
 #include "daemon/comm/pools.h"
+#include "daemon/comm/reattach.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/comm/stall.h"
 #include "daemon/core/log.h"
@@ -136,6 +137,8 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
 {
     communicator->memberships[member] = NULL;
     communicator->notes.died[member] = died;
+    if (service.stopping) /* A stop ends the jobs, and no rank is to start the daemon again. */
+        communicator->rank_map.shm.header->final = true;
     if (!communicator->started) {
         struct error err;
         error_exited_while_joining(&err, &communicator->rank_map, member);
@@ -150,6 +153,11 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
     engine_comm_post_leave(communicator->engine_comm, member, died);
 }
 
+bool communicator_lacks(const struct communicator *communicator, uint32_t member)
+{
+    return !communicator->memberships[member] && !reattach_awaits(communicator, member);
+}
+
 bool communicator_has_gpus(const struct communicator *communicator)
 {
     for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
@@ -162,6 +170,8 @@ static void on_opened(void *context)
 {
     struct communicator *communicator = context;
     communicator->prepared = true;
+    if (communicator->started) /* under an earlier daemon */
+        return;
     Colld__Peer__Prepared prepared = COLLD__PEER__PREPARED__INIT;
     prepared.has_gpus = communicator_has_gpus(communicator);
     communicator_tell(communicator, PEER_BODY(PREPARED), &prepared);
@@ -402,6 +412,24 @@ static coll_status communicator_charge(struct communicator *communicator, struct
     return charge_take(&communicator->for_mapping, rank_map->account, QUOTA_MAPPINGS, 1, err);
 }
 
+static coll_status segment_create(struct communicator *communicator, uint32_t members,
+                                  uint32_t size, struct error *err)
+{
+    struct rank_map *rank_map = &communicator->rank_map;
+    if (host_create_file("colld-shm", shm_bytes(members, size), &communicator->shm_fd, err) ||
+        shm_map(&rank_map->shm, communicator->shm_fd, members, size, err))
+        return err->status;
+    rank_map->shm.header->futex = COUNTER_START;
+    rank_map->shm.header->daemon = service.id;
+    for (uint32_t member = 0; member < members; member++) {
+        struct rank_block *rank_block = &rank_map->shm.rank_blocks[member];
+        rank_block->submitted = rank_block->accepted = COUNTER_START;
+        rank_block->pid = rank_map->pids[rank_map_rank(rank_map, member)];
+        rank_block->standing = communicator->memberships[member]->origin ? STANDING_DERIVED : 0;
+    }
+    return COLL_OK;
+}
+
 coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
                               struct error *err)
 {
@@ -410,8 +438,7 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
     struct rank_map *rank_map = &communicator->rank_map;
     uint32_t members = (uint32_t)form->n_join_ids, size = (uint32_t)form->n_node_of_rank;
     if (communicator_charge(communicator, err) ||
-        host_create_file("colld-shm", shm_bytes(members, size), &communicator->shm_fd, err) ||
-        shm_map(&rank_map->shm, communicator->shm_fd, members, size, err))
+        (communicator->shm_fd < 0 && segment_create(communicator, members, size, err)))
         return err->status;
     rank_map->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     communicator->shrink_client = shrink_client_new(communicator, form);
@@ -433,7 +460,8 @@ coll_status communicator_open(struct communicator *communicator, const Colld__Pe
     comm_observer->opened(communicator);
     list_append(&communicator->coord_conn->communicators, &communicator->of_coord_conn);
     for (uint32_t member = 0; member < members; member++)
-        membership_bind(communicator->memberships[member], communicator, member);
+        if (communicator->memberships[member])
+            membership_bind(communicator->memberships[member], communicator, member);
     shrink_client_attach(communicator->shrink_client, communicator->coord_conn);
     return COLL_OK;
 }

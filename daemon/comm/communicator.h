@@ -20,9 +20,10 @@ struct communicator {
     struct engine_comm *engine_comm;
     struct shrink_client *shrink_client;
     struct takeover takeover;
-    struct list pools;             /* see pools.h */
-    char name[MAX_NAME_BYTES + 1]; /* as the user wrote it */
-    struct labels labels;          /* only the texts; the rank map has the global ranks */
+    struct reattachment *reattachment; /* while it awaits members; see reattach.h */
+    struct list pools;                 /* see pools.h */
+    char name[MAX_NAME_BYTES + 1];     /* as the user wrote it */
+    struct labels labels;              /* only the texts; the rank map has the global ranks */
     uid_t user;
     struct charge for_memory, for_fds, for_mapping;
     struct message release;
@@ -33,14 +34,15 @@ struct communicator {
     struct communicator_notes notes;
     struct error err;                 /* the verdict; COLL_OK until it fails */
     uint32_t staying;                 /* members that the engine has not let go, and a takeover */
-    struct membership *memberships[]; /* [member]; NULL once gone */
+    struct membership *memberships[]; /* [member]; NULL once gone, or while awaited */
 };
 
 /* NULL if memory runs out. The caller fills in the rank map and the memberships, and opens it. */
 struct communicator *communicator_new(struct coord_conn *coord_conn, uint64_t id,
                                       const Colld__Peer__Form *form);
 
-/* Creates the shm segment and the engine comm. If this succeeds, it frees itself in the end. */
+/* Creates the engine comm, and the shm segment unless shm_fd is set. If this succeeds, it frees
+ * itself in the end. */
 coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
                               struct error *err);
 
@@ -57,6 +59,9 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
 
 /* One that was staying has gone. The last closes it. */
 void communicator_release(struct communicator *communicator);
+
+/* Whether the member has left or died. */
+bool communicator_lacks(const struct communicator *communicator, uint32_t member);
 
 const struct list *communicators_all(void);
 

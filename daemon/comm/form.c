@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-static coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__Form *form,
-                                 struct error *err)
+coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__Form *form,
+                          struct error *err)
 {
     uint32_t size = (uint32_t)form->n_node_of_rank;
     rank_map->self = form->self;
@@ -33,6 +33,20 @@ static coll_status rank_map_fill(struct rank_map *rank_map, const Colld__Peer__F
     return COLL_OK;
 }
 
+void communicator_label(struct communicator *communicator, const struct membership *membership)
+{
+    struct rank_map *rank_map = &communicator->rank_map;
+    text_escape(rank_map->name, sizeof rank_map->name, membership_title(membership));
+    communicator->labels = membership->labels;
+    communicator->labels.global_ranks = NULL;
+    memcpy(communicator->name, membership->name, sizeof communicator->name);
+    communicator->user = membership->session->user;
+    rank_map->account = membership->session->account;
+    rank_map->flags = membership->flags;
+    rank_map->no_peer_access |= membership->no_peer_access;
+    rank_map->weight = (uint32_t)max_u64(rank_map->weight, membership->weight);
+}
+
 static coll_status form_match_members(struct communicator *communicator,
                                       const Colld__Peer__Form *form, struct error *err)
 {
@@ -50,16 +64,8 @@ static coll_status form_match_members(struct communicator *communicator,
             error_exited_while_joining(err, rank_map, member);
             return err->status;
         }
-        text_escape(rank_map->name, sizeof rank_map->name, membership_title(membership));
-        communicator->labels = membership->labels;
-        communicator->labels.global_ranks = NULL;
-        memcpy(communicator->name, membership->name, sizeof communicator->name);
-        communicator->user = membership->session->user;
+        communicator_label(communicator, membership);
         rank_map->owners[member] = membership->session->id;
-        rank_map->account = membership->session->account;
-        rank_map->flags = membership->flags;
-        rank_map->no_peer_access |= membership->no_peer_access;
-        rank_map->weight = (uint32_t)max_u64(rank_map->weight, membership->weight);
     }
     return COLL_OK;
 }

@@ -1,6 +1,7 @@
 #include "daemon/comm/join.h"
 
 #include "daemon/comm/observer.h"
+#include "daemon/comm/reattach.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/core/sibling.h"
 #include "daemon/session/drain.h"
@@ -63,7 +64,9 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (session->membership_count >= MAX_COMMUNICATORS)
         return error_set(err, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
                          MAX_COMMUNICATORS);
-    return labels_check(join, err) ? err->status : drain_admit(session, err);
+    if (labels_check(join, err))
+        return err->status;
+    return join->reattach ? reattach_check(session, join, err) : drain_admit(session, err);
 }
 
 static coll_status shrink_check(const struct membership *old, const Colld__Shrink *shrink,
@@ -182,7 +185,8 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
         return;
     }
     membership_init(membership, join);
-    membership->handle = ++last_handle;
+    last_handle = max_u64(last_handle + 1, join->reattach); /* A client's handles stay unique. */
+    membership->handle = join->reattach ? join->reattach : last_handle;
     membership->session = session;
     membership->charge = charge;
     membership->join.rpc_id = rpc_id;
@@ -190,7 +194,7 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
     list_append(&session->memberships, &membership->of_session);
     session->membership_count++;
     membership_start_timer(membership, min_u64(left_ms, membership->timeout_ms));
-    if (!join->shrink && !membership_is_split(membership))
+    if (!join->shrink && !join->reattach && !membership_is_split(membership))
         membership_keep_request(membership, join);
     list_init(&membership->join.of_coord_conn);
     if (parent)
@@ -200,7 +204,9 @@ void join_start_within(struct session *session, uint64_t rpc_id, const Colld__Jo
                       parent->size, join->size);
     if (parent && parent->communicator->err.status)
         membership_orphan_joins(parent);
-    if (join->shrink)
+    if (join->reattach)
+        reattach_start(membership, coord_conn);
+    else if (join->shrink)
         shrink_start(membership, join->shrink);
     else if (join->repair && !(membership->join.repair = repair_copy(join->repair)))
         membership_refuse(membership, &out_of_memory);

@@ -102,7 +102,7 @@ static void membership_close(struct membership *membership, bool died)
     if (!membership->joined)
         membership_conclude(membership);
     else if (!died && membership->communicator &&
-             (membership_origin(membership) || membership->fallback))
+             (membership_origin(membership) || membership->fallback || membership->is_derived))
         membership_note_move(membership); /* It may go on from an old one. */
     if (membership->is_fallback)
         list_for_each(struct membership, later, &membership->session->memberships, of_session)
@@ -174,7 +174,8 @@ void membership_accept(struct membership *membership, Colld__Joined *joined, con
     Colld__Reply reply = COLLD__REPLY__INIT;
     reply.body_case = COLLD__REPLY__BODY_JOINED;
     reply.joined = joined;
-    session_reply(membership->session, membership->join.rpc_id, &reply, fds, fds[2] < 0 ? 2 : 3);
+    session_reply(membership->session, membership->join.rpc_id, &reply, fds,
+                  1U + (fds[1] >= 0) + (fds[2] >= 0));
 }
 
 void membership_recall(struct membership *membership)

@@ -72,6 +72,7 @@ struct membership {
     uint8_t gpu[GPU_UUID_BYTES];
     uint32_t gpu_vendor;
     char gpu_pci_address[NET_PCI_BYTES];
+    bool is_derived; /* it had an origin under an earlier daemon */
     uint64_t origin; /* the handle that it shrinks or grows from, or 0 */
     /* Of the communicators that this one descends from, the last that had failed by then; or 0. */
     uint64_t fallback;           /* a handle */

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "daemon/comm/kernel_check.h"
+#include "daemon/comm/reattach.h"
 #include "daemon/comm/stall.h"
 #include "daemon/session/memory.h"
 
@@ -96,6 +97,10 @@ void rank_rpc_map_peer(struct session *session, uint64_t rpc_id, const Colld__Ma
         region = region_find(map->region, rank_map->owners[map->member]);
     if (region && region->fd >= 0)
         memory_reply(session, rpc_id, region);
+    else if (rank_map && map->member < rank_map->shm.members &&
+             reattach_awaits(membership->communicator, map->member))
+        session_refuse(session, rpc_id,
+                       &(struct error){COLL_ERR_TIMEOUT, "its owner has not reattached yet"});
     else
         session_refuse(session, rpc_id,
                        &(struct error){COLL_ERR_PEER_LOST, "another rank's buffer is gone"});

@@ -157,6 +157,7 @@ void shrink_client_note_move(struct shrink_client *client, uint32_t member)
 {
     shrink_client_note_proposal(client);
     client->members[member].moved = true;
+    client->communicator->rank_map.shm.rank_blocks[member].standing |= STANDING_MOVED;
     client->members[member].abandoned |= client->communicator->err.status != COLL_OK;
 }
 
@@ -169,13 +170,18 @@ void shrink_client_note_descendant(struct shrink_client *client, uint32_t member
 
 void shrink_client_note_rival(struct shrink_client *client, const struct shrink_client *rival)
 {
-    uint32_t size = client->communicator->rank_map.placement.size;
+    const struct shm *shm = &client->communicator->rank_map.shm;
+    uint32_t size = shm->size;
     uint32_t rival_size = rival->communicator->rank_map.placement.size;
     for (size_t i = 0; i < rival->left_out_count; i++)
         if (rival->left_out[i] < size)
             client->passed_over[rival->left_out[i]] = true;
     if (rival_size > size + client->spares)
         client->spares = rival_size - size;
+    /* The next daemon would not know who may still vote in this one. */
+    for (uint32_t rank = 0; client->node_count == 1 && rank < size; rank++)
+        shm->rank_blocks[rank].standing |= client->passed_over[rank] ? STANDING_PASSED_OVER : 0;
+    shm->header->final = true;
 }
 
 static bool rank_state_fill(Colld__Peer__RankState *rank_state, const struct shrink_client *client,
@@ -188,7 +194,7 @@ static bool rank_state_fill(Colld__Peer__RankState *rank_state, const struct shr
     rank_state->pid = communicator->rank_map.pids[rank_state->rank];
     rank_state->numbered = communicator->rank_map.global_ranks != NULL;
     rank_state->global_rank = global_rank(communicator->rank_map.global_ranks, rank_state->rank);
-    rank_state->gone = !communicator->memberships[member];
+    rank_state->gone = communicator_lacks(communicator, member);
     rank_state->moved = client->members[member].moved;
     rank_state->abandoned = client->members[member].abandoned;
     rank_state->descendant = client->members[member].descendant;

@@ -8,7 +8,8 @@
  * - Spares take the other places, once the orphans have had peer_timeout to come.
  *
  * Without survivors, the orphans go ahead if all of them are there. A majority will do if the
- * communicator had only one daemon and that has exited, since then nobody can shrink it. If it
+ * communicator had only one daemon and that has exited, and no rank can reattach it
+ * (daemon/comm/reattach.h), since then nobody can shrink it. If that daemon
  * exited during an earlier repair, that may have reached only some ranks. Those who were in it then
  * vote apart from the others, whose numbers spares may have by now.
  *

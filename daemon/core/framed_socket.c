@@ -39,7 +39,7 @@ struct framed_socket {
     int fds[FRAME_MAX_FDS]; /* of the frame that is being read */
     struct list unsent;
     size_t unsent_cost;
-    bool paused;
+    bool paused, takes_memfds;
     struct account *account;
     struct charge for_bytes, for_fds;
 };
@@ -206,14 +206,49 @@ static size_t framed_socket_dispatch(struct framed_socket *framed)
     return size;
 }
 
+struct stray_fd {
+    int fd;
+    struct charge charge;
+};
+
+static void *stray_fd_close(void *argument)
+{
+    CLEANUP(free_pointer) struct stray_fd *stray = argument;
+    close(stray->fd);
+    charge_refund(&stray->charge);
+    return NULL;
+}
+
+/* Closing a client's file may wait for the client, as with FUSE. That costs it a connection. */
+static void framed_socket_reject_fd(struct framed_socket *framed, int *fd)
+{
+    pthread_t thread;
+    struct stray_fd *stray = calloc(1, sizeof *stray);
+    framed->broken = "it sent a descriptor that is not of shared memory";
+    if (stray) {
+        stray->fd = *fd;
+        if (framed->account)
+            charge_adopt(&stray->charge, framed->account, QUOTA_CONNECTIONS, 1);
+        if (thread_start(&thread, "colld-close", stray_fd_close, stray))
+            stray_fd_close(stray);
+        else
+            pthread_detach(thread);
+        *fd = -1;
+    }
+}
+
 /* Where descriptors may come, it reads no further than the current frame, whose they then are. */
 static ssize_t framed_socket_receive(struct framed_socket *framed)
 {
     size_t used = framed->input_used, end = FRAME_HEADER_BYTES;
-    if (!framed->handler->takes_fds)
+    if (!framed->handler->takes_fds && !framed->takes_memfds)
         return recv(framed->socket, framed->input + used, framed->input_room - used, MSG_DONTWAIT);
     end += used < FRAME_HEADER_BYTES ? 0 : frame_payload_size(framed->input);
-    return frame_receive(framed->socket, framed->input + used, end - used, framed->fds);
+    ssize_t got = frame_receive(framed->socket, framed->input + used, end - used, framed->fds);
+    for (int i = 0; got > 0 && framed->takes_memfds && i < FRAME_MAX_FDS; i++)
+        if (framed->fds[i] >= 0 && fcntl(framed->fds[i], F_GET_SEALS) < 0)
+            framed_socket_reject_fd(framed, &framed->fds[i]);
+    return got;
 }
 
 static void framed_socket_take_input(struct framed_socket *framed)
@@ -331,6 +366,11 @@ struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes)
 {
     framed->frame_limit = frame_bytes;
+}
+
+void framed_socket_allow_memfds(struct framed_socket *framed)
+{
+    framed->takes_memfds = true;
 }
 
 void framed_socket_charge(struct framed_socket *framed, struct account *account)

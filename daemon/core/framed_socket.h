@@ -1,6 +1,7 @@
 /*
  * Sends and receives length-prefixed protobuf messages on a non-blocking stream socket, and queues
- * what cannot be sent yet. It can send file descriptors, but accepts them only from a sibling. A
+ * what cannot be sent yet. It can send file descriptors, but accepts them only from a sibling, and
+ * memfds from a client that returns. A
  * session, a control connection or a sibling owns it, and it runs on the control loop.
  */
 #pragma once
@@ -27,6 +28,8 @@ struct framed_socket_handler {
 struct framed_socket *framed_socket_new(uv_loop_t *loop, int socket,
                                         const struct framed_socket_handler *handler, void *context);
 void framed_socket_allow(struct framed_socket *framed, size_t frame_bytes);
+/* From now on it accepts memfds. Any other descriptor ends the connection. */
+void framed_socket_allow_memfds(struct framed_socket *framed);
 void framed_socket_set_context(struct framed_socket *framed, void *context);
 
 /* From now on the account pays for long messages, and for descriptors that have not been read. */

@@ -4,10 +4,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 
 /* In elements. Slices keep the operands' alignment, and are long enough to run at full speed. */
 #define SLICE_UNIT 1024
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 #define UNMAP_SLICE (64 * MIB)
 
 /* Runs the elements after the first `done`, as far as the allowance goes. Returns those left. */
@@ -75,13 +79,25 @@ struct device host_device = {.ops = &host_ops, .number = PLAN_HOST};
 coll_status host_create_file(const char *name, size_t bytes, int *fd, struct error *err)
 {
     *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (*fd >= 0 && !ftruncate(*fd, (off_t)bytes) &&
-        !fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+    if (*fd >= 0 && !ftruncate(*fd, (off_t)bytes) && !fcntl(*fd, F_ADD_SEALS, SEALS))
         return COLL_OK;
     error_format(err, COLL_ERR_NO_MEMORY, "colld cannot create %zu bytes of shared memory: %s",
                  bytes, strerror(errno));
     close_fd(fd);
     return COLL_ERR_NO_MEMORY;
+}
+
+/* A mapping of huge pages could fault, when there are none left. */
+coll_status host_check_file(int fd, size_t bytes, struct error *err)
+{
+    struct stat file;
+    struct statfs system;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & SEALS) != SEALS || fstatfs(fd, &system) ||
+        system.f_type != TMPFS_MAGIC || fstat(fd, &file) || (uint64_t)file.st_size != bytes)
+        return error_set(err, COLL_ERR_INVALID, "colld was not given a sealed memfd of %zu bytes",
+                         bytes);
+    return COLL_OK;
 }
 
 coll_status host_allocate(struct region *region, size_t bytes, struct error *err)
@@ -93,7 +109,8 @@ coll_status host_allocate(struct region *region, size_t bytes, struct error *err
                          "cannot allocate %zu bytes: this node has %zu bytes of memory", bytes,
                          all);
     bytes = round_up(bytes, page);
-    if (host_create_file("colld-memory", bytes, &region->fd, err))
+    if (region->fd >= 0 ? host_check_file(region->fd, bytes, err)
+                        : host_create_file("colld-memory", bytes, &region->fd, err))
         return err->status;
     return host_map(region, bytes, err);
 }

@@ -92,7 +92,6 @@ struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
     comm->control.listener = listener;
     comm->control.context = context;
     comm->member_count = count;
-    comm->shm->header->futex = COUNTER_START;
     list_init(&comm->queues);
     list_init(&comm->active_queues);
     for (uint32_t index = 0; index < count; index++) {
@@ -101,8 +100,7 @@ struct engine_comm *engine_comm_open(const struct rank_map *rank_map,
         member->index = index;
         member->rank = rank_map_rank(rank_map, index);
         member->rank_block = &rank_map->shm.rank_blocks[index];
-        member->rank_block->submitted = member->rank_block->accepted = member->accepted =
-            COUNTER_START;
+        member->accepted = member->rank_block->accepted;
         list_init(&member->watches);
         list_init(&member->spare_calls);
     }

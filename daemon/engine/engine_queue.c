@@ -199,6 +199,9 @@ static void member_queue_retire(struct member_queue *member_queue)
     struct engine_call *call = member_queue->current;
     if (call_is(call, REQUEST_ON_STREAM))
         queue_head_release(member_queue->head, call_ticket(call));
+    if (!call_is(call, REQUEST_PERSISTENT))
+        atomic_fetch_add_explicit(&member_queue->member->rank_block->served, 1,
+                                  memory_order_release);
     struct call_record record = call_record(call);
     stats_record(member_queue->member->comm->shm, member_queue->member->index, &record,
                  shapes_bytes(call->shapes, record.signature.dtype), member_queue->timing);

@@ -141,7 +141,7 @@ static bool member_poll_watches(struct member *member)
 
 bool member_progress(struct member *member)
 {
-    if (member->gone)
+    if (member->gone || !member->comm->rank_map->owners[member->index])
         return false;
     bool moved = member_read_shm(member);
     /* A group arrives at several sync points in turn; looking again keeps its calls in order. */

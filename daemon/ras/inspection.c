@@ -100,6 +100,13 @@ static json_t *describe_member(const struct membership *membership)
                      json_count(sums.bytes));
 }
 
+/* One that has not reattached yet. */
+static json_t *describe_awaited(const struct rank_map *rank_map, uint32_t member)
+{
+    return json_pack("{s:s?, s:I}", "process", process_state(rank_map->pids[member]), "turn",
+                     json_count(shm_seq_started(&rank_map->shm, member, COLLECTIVE_OP_QUEUE)));
+}
+
 static void communicator_watch(struct communicator *communicator, uint64_t watch_ms)
 {
     uint64_t until = clock_now() + min_u64(watch_ms, MAX_WATCH_SECONDS * 1000) * MILLISECOND;
@@ -114,9 +121,11 @@ json_t *inspection_run(struct communicator *communicator, uint64_t watch_ms, boo
     CLEANUP(free_pointer) struct snapshot *snapshot = snapshot_take(communicator, 1);
     json_t *described = snapshot ? snapshot_describe(snapshot, 1) : NULL;
     for (uint32_t member = 0; described && member < snapshot->members; member++)
-        if (communicator->memberships[member])
+        if (!communicator_lacks(communicator, member))
             json_object_update_new(json_array_get(json_object_get(described, "ranks"), member),
-                                   describe_member(communicator->memberships[member]));
+                                   communicator->memberships[member]
+                                       ? describe_member(communicator->memberships[member])
+                                       : describe_awaited(rank_map, member));
     char address[HOST_PORT_TEXT_SIZE];
     if (rank_map->placement.node_count > 1)
         json_object_set_new(described, "address", json_text(advertised_address(address)));

@@ -79,7 +79,7 @@ struct snapshot *snapshot_take(const struct communicator *communicator, uint32_t
             (struct snapshot_rank){.rank = rank,
                                    .global_rank = global_rank(rank_map->global_ranks, rank),
                                    .pid = rank_map->pids[rank],
-                                   .left = !communicator->memberships[member],
+                                   .left = communicator_lacks(communicator, member),
                                    .died = communicator->notes.died[member],
                                    .calls = room};
         snapshot->troubled |= snapshot->ranks[member].died;

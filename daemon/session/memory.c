@@ -49,7 +49,9 @@ static void memory_conclude(struct session *session, uint64_t rpc_id, struct reg
     memory_reply(session, rpc_id, region);
 }
 
-static struct region *region_allocate(struct session *session, uint64_t bytes, struct error *err)
+/* It takes *fd, unless it fails early. Without one, the memory is new. */
+static struct region *region_allocate(struct session *session, uint64_t bytes, int *fd,
+                                      struct error *err)
 {
     uint64_t limit = service.config.memory_limit, used = region_totals().host_bytes;
     list_for_each(struct sibling, sibling, siblings_all(), node)
@@ -62,6 +64,10 @@ static struct region *region_allocate(struct session *session, uint64_t bytes, s
         return NULL;
     }
     struct region *region = region_for(session, err);
+    if (region && fd) {
+        region->fd = *fd;
+        *fd = -1;
+    }
     if (!region ||
         (!charge_take(&region->for_fd, session->account, QUOTA_DESCRIPTORS, 1, err) &&
          !charge_take(&region->for_mapping, session->account, QUOTA_MAPPINGS, 1, err) &&
@@ -85,7 +91,7 @@ static void retry_done(struct work_item *work_item)
 {
     struct retry *retry = CONTAINER_OF(work_item, struct retry, base.work_item);
     struct error err;
-    struct region *region = region_allocate(retry->base.session, retry->bytes, &err);
+    struct region *region = region_allocate(retry->base.session, retry->bytes, NULL, &err);
     memory_conclude(retry->base.session, retry->base.rpc_id, region, &err);
     pending_rpc_free(&retry->base);
 }
@@ -93,7 +99,7 @@ static void retry_done(struct work_item *work_item)
 void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate)
 {
     struct error err;
-    struct region *region = region_allocate(session, allocate->bytes, &err);
+    struct region *region = region_allocate(session, allocate->bytes, NULL, &err);
     if (region || err.status != COLL_ERR_LIMIT) {
         memory_conclude(session, rpc_id, region, &err);
         return;
@@ -104,6 +110,20 @@ void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allo
         return;
     retry->bytes = allocate->bytes;
     work_item_start(&retry->base.work_item, await_worker, retry_done);
+}
+
+/* It keeps its id, by which peers know it. Ids follow the clock, so no later region gets that. */
+void memory_restore(struct session *session, uint64_t rpc_id, const Colld__Region *message)
+{
+    struct error err = {COLL_ERR_INVALID, "the region lacks its memfd, or its id is not free"};
+    CLEANUP(close_fd) int fd = framed_socket_take_fd(session->connection);
+    struct region *known = region_find(message->id, session->id), *region = NULL;
+    if (fd >= 0 && !known && message->id < clock_now())
+        region = region_allocate(session, message->bytes, &fd, &err);
+    if (region)
+        region->id = message->id;
+    region_drop(known);
+    memory_conclude(session, rpc_id, region, &err);
 }
 
 struct import {

@@ -9,6 +9,7 @@
 #include "daemon/session/session.h"
 
 void memory_allocate(struct session *session, uint64_t rpc_id, const Colld__Allocate *allocate);
+void memory_restore(struct session *session, uint64_t rpc_id, const Colld__Region *message);
 void memory_import(struct session *session, uint64_t rpc_id, const Colld__Import *message);
 void memory_release(struct session *session, uint64_t rpc_id, const Colld__Release *release);
 

@@ -200,6 +200,8 @@ static void session_greet(struct session *session, const Colld__Rpc *rpc)
         return;
     }
     session->only_queries = rpc->hello->only_queries;
+    if (rpc->hello->returns)
+        framed_socket_allow_memfds(session->connection);
     session_welcome(session, rpc->id, rpc->hello->protocol);
 }
 

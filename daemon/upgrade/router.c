@@ -106,6 +106,9 @@ static struct sibling *sibling_for_client(struct caller *caller, const Colld__Rp
         return NULL;
     if (rpc->hello->only_queries || caller->kind == KIND(ADMIN))
         return sibling_named(rpc->hello->daemon);
+    if (rpc->hello->returns &&
+        (rpc->hello->daemon == service.id || sibling_named(rpc->hello->daemon)))
+        return sibling_named(rpc->hello->daemon);
     getsockopt(caller->socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     uint32_t protocol = rpc->hello->protocol;
     struct sibling *sibling = peer.pid ? sibling_speaking(false, protocol, peer.pid) : NULL;

@@ -112,6 +112,7 @@ struct call {
     /* If the daemon takes part. */
     struct {
         struct request request;
+        uint32_t generation;           /* of the connection whose regions that names */
         struct sync_point *sync_point; /* for a call on a stream, as the GPU sees it */
     } proxy;
 

@@ -17,13 +17,25 @@ struct coll_client {
     bool inherited;        /* through fork(), and so void */
     bool daemon_lane_only; /* COLL_LANE=daemon */
     struct rpc_client rpc;
-    _Atomic bool lost; /* the daemon has closed the connection */
-    /* Counts the connections that a repair has made. Handles and regions die with their own. */
-    _Atomic uint32_t generation;
+    _Atomic bool lost;              /* the connection has ended, and there is no new one yet */
     pthread_mutex_t reconnect_lock; /* taken first */
 
     pthread_mutex_t comms_lock; /* taken before any communicator's */
-    struct list comms;
+    struct list comms;          /* changes under that lock and the next, so either will do */
+
+    /* See join/reconnect.h. Whoever holds the other locks may be waiting for a daemon. */
+    struct {
+        pthread_mutex_t lock; /* taken after any communicator's */
+        struct list memfds;   /* see memory/memfd.h */
+        size_t memfd_count;
+        _Atomic uint32_t comms;             /* that would reattach */
+        _Atomic uint64_t lost_at, tried_at; /* the end of the last attempt that failed */
+        struct error obstacle;              /* in that, other than that no daemon was there */
+        pthread_t thread;
+        int wakeup; /* an eventfd */
+        bool running;
+        _Atomic bool stopping;
+    } reattach;
 
     pthread_mutex_t memory_lock; /* taken last */
     void *allocation_tree;
@@ -47,19 +59,33 @@ struct coll_client {
         pthread_t thread;
         int socket; /* -1 without a reporter */
         pid_t connecting_thread;
+        bool refused; /* COLL_STACKS=off */
     } stack_reporter;
 };
 
 /* Sets the thread's error unless the client can be used. */
 coll_status client_check(const struct coll_client *client, const char *function);
 
-/* For messages without a reply. err may be NULL: the progress thread notices a lost daemon too. */
+/* For messages without a reply. err may be NULL: the watcher notices a lost daemon too. */
 coll_status client_send(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         struct error *err);
 
+/* If the daemon is lost and the client would reattach, the first asks the next daemon instead. */
 coll_status client_call(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
                         uint64_t timeout, Colld__Reply__BodyCase expected, struct rpc_reply *reply,
                         struct error *err);
+coll_status client_call_once(struct coll_client *client, Colld__Rpc__BodyCase body_case, void *body,
+                             uint64_t timeout, Colld__Reply__BodyCase expected,
+                             struct rpc_reply *reply, struct error *err);
+
+/* Returns at once unless the daemon is lost. It waits for the next if the client would reattach. */
+coll_status client_await_daemon(struct coll_client *client, struct error *err);
+
+/* Whether the daemon has been away for too long, for one who has waited since then. */
+bool client_is_overdue(const struct coll_client *client, uint64_t since);
+
+/* Sets the error for a daemon that has gone, and says why no other has taken its place. */
+coll_status client_lost(struct coll_client *client, struct error *err);
 
 #define RPC(name) COLLD__RPC__BODY_##name
 #define REPLY(name) COLLD__REPLY__BODY_##name

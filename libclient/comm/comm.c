@@ -2,6 +2,12 @@
 
 #include <sys/eventfd.h>
 
+void comm_set_reattaches(struct coll_comm *comm, bool reattaches)
+{
+    comm->client->reattach.comms += (uint32_t)reattaches - comm->reattaches;
+    comm->reattaches = reattaches;
+}
+
 void comm_lock(struct coll_comm *comm)
 {
     if (!pthread_mutex_trylock(&comm->lock))

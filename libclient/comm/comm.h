@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "libclient/client/device.h"
 #include "libclient/comm/plan_cache.h"
+#include "libclient/comm/presence.h"
 #include "libclient/comm/scratch.h"
 #include "libclient/comm/side_streams.h"
 #include "proto/shm.h"
@@ -44,10 +45,11 @@ struct coll_comm {
     bool has_gpus;    /* on any node */
     bool all_on_gpus; /* on this one */
     struct tuning tuning;
-    uint64_t handle;     /* by which the daemon knows this rank's membership */
-    uint64_t id;         /* the same on all ranks */
-    uint32_t generation; /* of the client, when it joined */
-    uint32_t orphans;    /* these two as in Joined */
+    uint64_t handle;             /* by which the daemon knows this rank's membership */
+    uint64_t id;                 /* the same on all ranks */
+    _Atomic uint32_t generation; /* of the connection on which it joined, or reattached */
+    struct presence *presence;   /* if it is of a kind that can reattach */
+    uint32_t orphans;            /* these two as in Joined */
     char home[MAX_NAME_BYTES + 1];
     uint64_t round_bytes;
     uint32_t *local_ranks;  /* [member], ascending */
@@ -107,12 +109,17 @@ struct coll_comm {
         struct error err;
         _Atomic uint64_t halted_at; /* when this rank first saw it */
         uint64_t verdict_by;  /* set once a time-out is reported, under the communicator's lock */
+        uint32_t reported_on; /* the connection's generation then */
         _Atomic bool holding; /* COLL_HOLD_STREAMS, until it is aborted or left */
         _Atomic bool released, aborted;
         _Atomic uint32_t aborts; /* over all repairs */
     } failure;
     _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
     _Atomic bool shuts_out_threads; /* for the moment in which a repair changes it */
+
+    /* See join/reconnect.h. */
+    _Atomic bool reattaches;                        /* changes under the client's reattach lock */
+    _Atomic uint32_t requests, persistent_requests; /* made so far; and held by graphs */
 
     bool daemon_exited, in_doubt; /* for an orphan; as in Repair */
     bool departed;                /* the daemon has been told that this rank has left */
@@ -132,16 +139,20 @@ static inline coll_status comm_check(const struct coll_comm *comm, const char *f
     return comm->client->inherited ? client_check(comm->client, function) : COLL_OK;
 }
 
+/* Whether the client has a new daemon, which does not know it. */
 static inline bool comm_is_orphaned(const struct coll_comm *comm)
 {
-    return comm->generation != comm->client->generation;
+    return !comm->reattaches && comm->generation != comm->client->rpc.generation;
 }
 
-/* For messages to the daemon. A new daemon may have given an orphan's handle to another. */
+/* For messages to the daemon. */
 static inline uint64_t comm_handle(const struct coll_comm *comm)
 {
     return comm_is_orphaned(comm) ? 0 : comm->handle;
 }
+
+/* With the client's reattach lock. */
+void comm_set_reattaches(struct coll_comm *comm, bool reattaches);
 
 void comm_lock(struct coll_comm *comm);
 /* For the progress thread. It also fails if the application's thread waits for the lock. */

@@ -9,13 +9,11 @@
 static coll_status comm_settle_error(struct coll_comm *comm, const struct error *proposal,
                                      struct error *err)
 {
-    const struct shm_header *header = comm->shm.header;
     pthread_mutex_lock(&comm->failure.lock);
-    coll_status status = atomic_load(&header->status);
     bool settled = comm->failure.err.status;
-    if (!settled && status)
-        error_format(&comm->failure.err, status, "%.*s", ERROR_TEXT_SIZE - 1, header->text);
-    else if (!settled && proposal)
+    if (!settled &&
+        !shm_read_error(&comm->shm, comm->client->lost && !proposal, &comm->failure.err) &&
+        proposal)
         comm->failure.err = *proposal;
     char job[SHOWN_NAME_BYTES];
     if (!settled && comm->failure.err.status && *comm->params.job)
@@ -30,6 +28,7 @@ void comm_halt(struct coll_comm *comm, const struct error *err)
 {
     struct error settled;
     comm_settle_error(comm, err, &settled);
+    shm_post_error(&comm->shm, err);
     atomic_store(&comm->shm.header->halted, 1);
     shm_wake(&comm->shm, EVERY_MEMBER);
 }
@@ -85,6 +84,14 @@ static void comm_give_up_on_daemon(struct coll_comm *comm)
     comm_halt(comm, &err);
 }
 
+void comm_watch_daemon(struct coll_comm *comm, uint64_t since)
+{
+    struct error err;
+    rpc_heartbeat(&comm->client->rpc);
+    if (client_is_overdue(comm->client, since) && client_lost(comm->client, &err))
+        comm_halt(comm, &err);
+}
+
 bool comm_has_verdict(struct coll_comm *comm)
 {
     struct error err;
@@ -106,12 +113,14 @@ coll_status comm_verdict(struct coll_comm *comm, struct error *err)
 
 void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms)
 {
-    if (comm->failure.verdict_by) {
+    uint32_t generation = comm->client->rpc.generation;
+    if (comm->failure.verdict_by && comm->failure.reported_on == generation) {
         if (clock_now() > comm->failure.verdict_by)
             comm_give_up_on_daemon(comm);
         return;
     }
     comm->failure.verdict_by = clock_now() + VERDICT_TIME;
+    comm->failure.reported_on = generation;
     Colld__Report report = COLLD__REPORT__INIT;
     report.handle = comm_handle(comm);
     report.status = COLL_ERR_TIMEOUT;

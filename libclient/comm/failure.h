@@ -26,6 +26,12 @@ void comm_halt(struct coll_comm *comm, const struct error *err);
  */
 void comm_report_timeout(struct coll_comm *comm, uint32_t op_queue, uint64_t timeout_ms);
 
+/*
+ * For a call that has waited since then, for anything. It finds out whether the daemon is stopped,
+ * and halts the communicator if there has been none for too long.
+ */
+void comm_watch_daemon(struct coll_comm *comm, uint64_t since);
+
 /* The rest are for a halted communicator. */
 
 bool comm_has_verdict(struct coll_comm *comm);

@@ -1,9 +1,13 @@
 #include "libclient/comm/mapping.h"
 
+#include "libclient/comm/failure.h"
+#include "libclient/comm/wait.h"
+
 #include <sys/mman.h>
 
 /* The daemon empties a region that its owner frees, so a stale mapping costs only addresses. */
 #define MAX_IDLE_MAPPINGS 1024
+#define RETRY_PAUSE_US 2000
 
 static void mapping_free(struct mapping *mapping)
 {
@@ -58,6 +62,9 @@ static struct mapping *mapping_new(struct coll_comm *comm, uint32_t member, uint
     if (err->status == COLL_ERR_PEER_LOST)
         error_format(err, COLL_ERR_PEER_LOST, "%s exited, or freed its buffer, in mid-call",
                      RANK_NAME(comm->global_ranks, comm->local_ranks[member]));
+    if (err->status == COLL_ERR_TIMEOUT)
+        error_format(err, COLL_ERR_TIMEOUT, "%s has not come to the restarted colld",
+                     RANK_NAME(comm->global_ranks, comm->local_ranks[member]));
     return NULL;
 }
 
@@ -72,6 +79,20 @@ coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t re
     mapping_let_go(comm, *held);
     *held = mapping;
     return COLL_OK;
+}
+
+coll_status mapping_await(struct coll_comm *comm, uint32_t member, uint64_t region,
+                          struct mapping **held, struct error *err)
+{
+    uint64_t deadline = deadline_after(comm->params.options.timeout_ms);
+    coll_status status;
+    while ((status = mapping_hold(comm, member, region, held, err)) == COLL_ERR_TIMEOUT &&
+           clock_now() < deadline) {
+        if (shm_halted(&comm->shm))
+            return comm_verdict(comm, err);
+        usleep(RETRY_PAUSE_US);
+    }
+    return status;
 }
 
 void mappings_clear(struct coll_comm *comm)

@@ -17,7 +17,7 @@ struct mapping {
 coll_status mapping_replace(struct coll_comm *comm, uint32_t member, uint64_t region,
                             struct mapping **held, struct error *err);
 
-/* Makes *held, which may be NULL, a mapping of the region. */
+/* Makes *held, which may be NULL, a mapping of the region. After COLL_ERR_TIMEOUT, try again. */
 static inline coll_status mapping_hold(struct coll_comm *comm, uint32_t member, uint64_t region,
                                        struct mapping **held, struct error *err)
 {
@@ -28,5 +28,9 @@ static inline coll_status mapping_hold(struct coll_comm *comm, uint32_t member, 
 
 /* Takes NULL. */
 void mapping_let_go(struct coll_comm *comm, struct mapping *held);
+
+/* The same for a caller that may block. It waits for an owner that has yet to reattach. */
+coll_status mapping_await(struct coll_comm *comm, uint32_t member, uint64_t region,
+                          struct mapping **held, struct error *err);
 
 void mappings_clear(struct coll_comm *comm);

@@ -331,7 +331,10 @@ static enum call_progress phase_envelopes(struct call *call)
     struct error err;
     if (!direct_prepare(call, &err))
         return call_enter(call, phase_run);
-    comm_fail(call->comm, &err);
+    if (err.status == COLL_ERR_TIMEOUT) /* A peer has yet to bring its buffer to a new daemon. */
+        call->host.will_be_woken = false;
+    else
+        comm_fail(call->comm, &err);
     return PROGRESS_NONE;
 }
 

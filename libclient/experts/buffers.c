@@ -237,7 +237,7 @@ coll_status buffers_map_windows(struct coll_experts *experts, const struct exper
     for (uint32_t member = 0; !status && member < job->members; member++) {
         struct mapping **window = &experts->windows[member];
         if (member != job->member &&
-            !(status = mapping_hold(
+            !(status = mapping_await(
                   comm, member, job_header(job, comm->local_ranks[member])->window, window, err)))
             ((u64 *)job->at[AT_PEERS])[member] = (uintptr_t)(*window)->memory.base;
     }

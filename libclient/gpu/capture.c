@@ -59,6 +59,7 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
         free(entry);
     }
     comm->streams.calls_in_graphs -= capture->calls;
+    comm->persistent_requests -= capture->request_count;
     for (uint32_t i = 0; i < capture->request_count; i++)
         free(capture->requests[i].extents);
     free(capture->requests);
@@ -246,6 +247,7 @@ coll_status capture_keep(struct call *call, struct error *err)
         order->sync_point_count)
         sync_points[order->sync_point_count++] = request->sync_point;
     capture->request_count++;
+    call->comm->persistent_requests++;
     return COLL_OK;
 }
 

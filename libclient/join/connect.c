@@ -1,6 +1,7 @@
 /* coll_connect() and coll_disconnect(), and what fork() does to the clients of a process. */
 #include "base/variable.h"
 #include "libclient/join/leave.h"
+#include "libclient/join/reconnect.h"
 #include "libclient/memory/memory.h"
 #include "libclient/progress/thread.h"
 #include "libclient/stack/reporter.h"
@@ -25,6 +26,7 @@ static void fork_in_child(void)
         client->inherited = true;
         close_fd(&client->rpc.socket);
         close_fd(&client->progress_thread.wakeup);
+        close_fd(&client->reattach.wakeup);
         close_fd(&client->stack_reporter.socket);
     }
     pthread_mutex_unlock(&clients_lock);
@@ -37,6 +39,7 @@ static void watch_forks(void)
 
 static void client_free(struct coll_client *client)
 {
+    watcher_stop(client);
     stack_reporter_stop(client);
     progress_thread_stop(client);
     memory_clear(client);
@@ -62,15 +65,18 @@ coll_status coll_connect(const char *socket_path, coll_client **result)
                                    .comms_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .memory_lock = PTHREAD_MUTEX_INITIALIZER,
                                    .devices_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .reattach = {.lock = PTHREAD_MUTEX_INITIALIZER, .wakeup = -1},
                                    .progress_thread.wakeup = -1,
                                    .stack_reporter.socket = -1};
     list_init(&client->node);
     list_init(&client->comms);
+    list_init(&client->reattach.memfds);
     list_init(&client->allocations);
     struct error err;
     if (rpc_open(&client->rpc, socket_path, &err) ||
         variable_switch("COLL_LANE", "auto direct", "daemon", &client->daemon_lane_only, &err) ||
-        progress_thread_start(client, &err) || stack_reporter_start(client, &err)) {
+        progress_thread_start(client, &err) || stack_reporter_start(client, &err) ||
+        watcher_start(client, &err)) {
         client_free(client);
         return last_error_publish(&err);
     }

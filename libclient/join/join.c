@@ -10,6 +10,7 @@
 #include "libclient/p2p/setup.h"
 
 #include <collclient_private.h>
+#include <fcntl.h>
 #include <stdio.h>
 
 /* The daemon times a join, and then needs a moment to say who is missing. */
@@ -21,7 +22,7 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
     if (!comm)
         return NULL;
     *comm = (struct coll_comm){.client = client,
-                               .generation = client->generation,
+                               .generation = client->rpc.generation,
                                .rank = (uint32_t)params->rank,
                                .size = (uint32_t)params->size,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -41,28 +42,39 @@ static struct coll_comm *comm_new(struct coll_client *client, const struct join_
     return comm;
 }
 
+/* A Join with what it says of the rank itself. The caller fills in the labels. */
+static Colld__Join comm_describe(struct coll_comm *comm, Colld__GpuId *gpu, Colld__Labels *labels)
+{
+    struct join_params *params = &comm->params;
+    Colld__Join join = COLLD__JOIN__INIT;
+    if (comm->device) {
+        *gpu = device_id(comm->device);
+        join.gpu = gpu;
+    }
+    join.labels = labels;
+    join.name = params->name;
+    join.rank = comm->rank;
+    join.size = comm->size;
+    join.flags = params->options.flags & SHARED_COMM_FLAGS;
+    join.no_peer_access = (params->options.flags & COMM_NO_PEER_ACCESS) != 0;
+    join.weight = params->options.weight;
+    join.n_tuning = SWITCH_COUNT;
+    join.direct = !comm->client->daemon_lane_only;
+    return join;
+}
+
 static coll_status comm_request_join(struct coll_comm *comm, struct join_mode join_mode,
                                      struct rpc_reply *reply, struct error *err)
 {
     struct join_params *params = &comm->params;
     Colld__GpuId gpu;
-    Colld__Join join = COLLD__JOIN__INIT;
-    if (comm->device) {
-        gpu = device_id(comm->device);
-        join.gpu = &gpu;
-    }
     Colld__Labels labels;
-    coll_status status = labels_describe(params, &labels, err);
-    if (status)
-        return status;
-    join.labels = &labels;
-    join.name = params->name;
+    Colld__Join join = comm_describe(comm, &gpu, &labels);
+    if (labels_describe(params, &labels, err) ||
+        (comm->client->reattach.comms && client_await_daemon(comm->client, err)))
+        return err->status;
     join.coordinator = params->coordinator;
     join.token = join_mode.token ? join_mode.token : params->token;
-    join.rank = comm->rank;
-    join.size = comm->size;
-    join.flags = params->options.flags & SHARED_COMM_FLAGS;
-    join.no_peer_access = (params->options.flags & COMM_NO_PEER_ACCESS) != 0;
     join.timeout_ms = params->options.join_timeout_ms;
     join.shrink = join_mode.shrink;
     join.repair = join_mode.repair;
@@ -73,12 +85,34 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.launch = join_mode.launch;
     join.together = join_mode.together;
     join.part_of = join_mode.part_of;
-    join.weight = params->options.weight;
-    join.n_tuning = SWITCH_COUNT;
     join.tuning = params->tuning.from;
-    join.direct = !comm->client->daemon_lane_only;
-    return client_call(comm->client, RPC(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE,
-                       REPLY(JOINED), reply, err);
+    return (join_mode.persists ? client_call : client_call_once)(
+        comm->client, RPC(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE, REPLY(JOINED),
+        reply, err);
+}
+
+coll_status comm_reattach(struct coll_comm *comm, struct rpc_client *fresh, struct error *err)
+{
+    Colld__GpuId gpu;
+    Colld__Labels labels = COLLD__LABELS__INIT;
+    labels.description = comm->params.description;
+    labels.job = comm->params.job;
+    labels.global_ranks = comm->global_ranks;
+    labels.n_global_ranks = comm->global_ranks ? comm->size : 0;
+    Colld__Join join = comm_describe(comm, &gpu, &labels);
+    join.reattach = comm->handle;
+    join.timeout_ms = comm->params.options.timeout_ms;
+    join.tuning = comm->tuning.from;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = RPC(JOIN);
+    message.join = &join;
+    CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
+    if (rpc_call_with_fd(fresh, &message, comm->presence->fd, REPLY(JOINED), &reply, err))
+        return err->status;
+    /* Other threads ring it without a lock, so its number stays. */
+    if (dup3(reply.fds[0], comm->doorbell, O_CLOEXEC) < 0)
+        return error_set(err, COLL_ERR_NO_MEMORY, "out of file descriptors");
+    return COLL_OK;
 }
 
 static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, struct error *err)
@@ -86,6 +120,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     const Colld__Joined *joined = reply->reply->joined;
     uint32_t members = (uint32_t)joined->n_local_ranks;
     comm->handle = joined->handle;
+    comm->generation = reply->generation;
     comm->rank = joined->rank;
     comm->size = joined->size;
     comm->params.rank = (int)comm->rank;
@@ -118,7 +153,9 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    return COLL_OK;
+    if (comm->nodes > 1 || !comm->direct)
+        return COLL_OK;
+    return presence_begin(&comm->presence, &reply->fds[0], comm->id, comm->member, err);
 }
 
 coll_status comm_enlist(struct coll_comm *comm, struct error *err)
@@ -128,8 +165,15 @@ coll_status comm_enlist(struct coll_comm *comm, struct error *err)
     if (comm->failure.holding)
         release_add_hold(comm);
     pthread_mutex_lock(&client->comms_lock);
+    pthread_mutex_lock(&client->reattach.lock);
     list_append(&client->comms, &comm->node);
     bool lost = client->lost || comm_is_orphaned(comm);
+    comm_set_reattaches(comm, comm->presence && !lost);
+    if (lost) /* The next daemon must not await it. */
+        comm->rank_block->departed = true;
+    else
+        comm->rank_block->standing |= STANDING_ARRIVED;
+    pthread_mutex_unlock(&client->reattach.lock);
     pthread_mutex_unlock(&client->comms_lock);
     return lost ? rpc_lost(&client->rpc, err) : COLL_OK;
 }

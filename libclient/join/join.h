@@ -14,7 +14,8 @@ struct join_mode {
     Colld__Repair *repair;
     bool spare;
     uint32_t vacancies;
-    uint64_t parent;        /* the handle of the communicator that is split or grown */
+    uint64_t parent; /* the handle of the communicator that is split or grown */
+    bool persists;   /* it comes of a communicator that reattaches, so all its ranks ask again */
     enum identity identity; /* these four as in peer.proto */
     uint64_t launch, together, part_of;
     char *token; /* for this join alone: a later grow needs the job's own */
@@ -29,6 +30,9 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
  */
 coll_status comm_form(struct coll_client *client, const struct join_params *params,
                       struct join_mode join_mode, struct coll_comm **comm, struct error *err);
+
+/* Brings it to a new daemon, with the client's reattach lock. */
+coll_status comm_reattach(struct coll_comm *comm, struct rpc_client *fresh, struct error *err);
 
 /* Gives it to the client, and so to the progress thread. It fails if the daemon has been lost. */
 coll_status comm_enlist(struct coll_comm *comm, struct error *err);

@@ -23,7 +23,12 @@
 void comm_delist(struct coll_comm *comm)
 {
     pthread_mutex_lock(&comm->client->comms_lock);
+    pthread_mutex_lock(&comm->client->reattach.lock);
     list_remove(&comm->node);
+    comm_set_reattaches(comm, false);
+    if (comm->rank_block)
+        comm->rank_block->departed = true;
+    pthread_mutex_unlock(&comm->client->reattach.lock);
     pthread_mutex_unlock(&comm->client->comms_lock);
 }
 
@@ -69,6 +74,7 @@ void comm_free(struct coll_comm *comm)
     calls_clear(comm);
     comm_strip(comm, false);
     shm_unmap(&comm->shm);
+    presence_end(comm->presence);
     close_fd(&comm->doorbell);
     close_fd(&comm->net_doorbell);
     placement_clear(&comm->placement);

@@ -49,7 +49,8 @@ static void memberships_swap(struct coll_comm *comm, struct coll_comm *formed)
 {
     SWAP(handle);
     SWAP(id);
-    SWAP(generation);
+    comm->generation = atomic_exchange(&formed->generation, comm->generation);
+    SWAP(presence);
     SWAP(member);
     SWAP(nodes);
     SWAP(placement);
@@ -69,7 +70,8 @@ static void memberships_swap(struct coll_comm *comm, struct coll_comm *formed)
     if (formed->shm.header)
         SWAP(shm);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    comm->calls.refused = comm->net_commands = 0;
+    comm->calls.refused = comm->net_commands = comm->requests = 0;
+    formed->rank_block = NULL; /* The old segment may be gone. */
     comm->splits = 0;
     comm->in_doubt = false;
     comm->failure.err.status = COLL_OK;

@@ -43,9 +43,12 @@ coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *optio
     *timeout_ms = shrink_timeout_ms(comm, options);
     uint64_t deadline = deadline_after(*timeout_ms);
     /* A rank or a node that is lost while the survivors form calls for another round. */
-    while (
-        comm_join(comm->client, &params, (struct join_mode){.shrink = &shrink}, survivors, err)) {
+    while (comm_join(comm->client, &params,
+                     (struct join_mode){.shrink = &shrink, .persists = comm->reattaches}, survivors,
+                     err)) {
         uint64_t now = clock_now();
+        if (comm_is_orphaned(comm))
+            return comm_verdict(comm, err);
         if (err->status != COLL_ERR_PEER_LOST || now >= deadline)
             return err->status;
         *timeout_ms = divide_up(deadline - now, MILLISECOND);
@@ -96,8 +99,10 @@ coll_status coll_comm_grow(coll_comm *comm, const char *name, int spares,
     params.options.global_ranks = NULL; /* The daemon passes on the parent's. */
     params.rank = (int)comm->rank;
     params.size = (int)comm->size + spares;
-    struct join_mode join_mode = {
-        .vacancies = (uint32_t)spares, .parent = comm_handle(comm), .launch = comm->id};
+    struct join_mode join_mode = {.vacancies = (uint32_t)spares,
+                                  .parent = comm_handle(comm),
+                                  .persists = comm->reattaches,
+                                  .launch = comm->id};
     return comm_join(comm->client, &params, join_mode, grown, &err) ? last_error_publish(&err)
                                                                     : COLL_OK;
 }

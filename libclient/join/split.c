@@ -84,7 +84,8 @@ coll_status coll_comm_split(coll_comm *comm, int color, int key, const coll_comm
     char token[64];
     snprintf(token, sizeof token, "split %llu of %016llx", (unsigned long long)comm->splits,
              (unsigned long long)comm->id);
-    struct join_mode join_mode = {.parent = comm_handle(comm), .token = token};
+    struct join_mode join_mode = {
+        .parent = comm_handle(comm), .persists = comm->reattaches, .token = token};
     return comm_join(comm->client, &params, join_mode, part, &err) ? last_error_publish(&err)
                                                                    : COLL_OK;
 }

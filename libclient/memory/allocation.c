@@ -21,8 +21,8 @@ static void region_release_and_wait(struct coll_client *client, uint64_t region)
     release.region = region;
     struct error ignored;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
-    client_call(client, RPC(RELEASE), &release, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET, &reply,
-                &ignored);
+    client_call_once(client, RPC(RELEASE), &release, RPC_TIMEOUT, COLLD__REPLY__BODY__NOT_SET,
+                     &reply, &ignored);
 }
 
 static coll_status allocation_unmappable(const struct allocation *allocation, struct error *err)
@@ -37,6 +37,7 @@ coll_status allocation_map(struct allocation *allocation, const struct rpc_reply
     const Colld__Region *region = reply->reply->region;
     allocation->bytes = region->bytes;
     allocation->region = region->id;
+    allocation->generation = reply->generation;
     if (reply->fds[0] < 0)
         return error_set(err, COLL_ERR_NO_MEMORY,
                          "shared memory did not arrive: out of file descriptors?");
@@ -57,13 +58,13 @@ coll_status allocation_export(struct coll_client *client, struct allocation *all
         return COLL_OK;
     Colld__GpuId id = device_id(device);
     Colld__Import import = COLLD__IMPORT__INIT;
-    allocation->generation = client->generation;
     import.gpu = &id;
     import.ipc_handle = (ProtobufCBinaryData){sizeof handle, handle};
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     if (client_call(client, RPC(IMPORT), &import, RPC_TIMEOUT, REPLY(REGION), &reply, err))
         return err->status == COLL_ERR_DAEMON ? err->status : COLL_OK;
     allocation->region = reply.reply->region->id;
+    allocation->generation = reply.generation;
     device->daemon_concurrent = reply.reply->region->concurrent;
     return COLL_OK;
 }
@@ -97,7 +98,6 @@ static coll_status allocation_create_on_host(struct coll_client *client,
 {
     Colld__Allocate allocate = COLLD__ALLOCATE__INIT;
     allocate.bytes = allocation->bytes;
-    allocation->generation = client->generation;
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     if (client_call(client, RPC(ALLOCATE), &allocate, RPC_TIMEOUT, REPLY(REGION), &reply, err))
         return err->status;
@@ -106,6 +106,8 @@ static coll_status allocation_create_on_host(struct coll_client *client,
     if (allocation->owner == OWNER_MEM_ALLOC &&
         !revocation_init(&allocation->revocation, reply.fds[0], allocation->bytes))
         return allocation_unmappable(allocation, err);
+    if (!memfd_keep(client, &reply, &allocation->memfd))
+        allocation->region = 0;
     return COLL_OK;
 }
 
@@ -114,6 +116,13 @@ coll_status allocation_fill(struct coll_client *client, struct allocation *alloc
 {
     coll_status status = allocation->device ? allocation_create_on_gpu(allocation, err)
                                             : allocation_create_on_host(client, allocation, err);
+    /* The daemon that made it has just been replaced. */
+    while (!status && !allocation->device && !allocation->region) {
+        struct allocation wanted = {.bytes = allocation->bytes, .owner = allocation->owner};
+        allocation_destroy(client, allocation);
+        *allocation = wanted;
+        status = allocation_create_on_host(client, allocation, err);
+    }
     if (status)
         allocation_destroy(client, allocation);
     return status;
@@ -149,6 +158,7 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
     }
     if (allocation_is_orphaned(client, allocation))
         allocation->region = 0;
+    memfd_free(client, allocation->memfd);
     if (allocation->device && allocation->owner == OWNER_MEM_ALLOC && allocation->region)
         region_release_and_wait(client, allocation->region);
     else

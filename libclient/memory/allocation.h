@@ -6,6 +6,7 @@
 #pragma once
 
 #include "libclient/client/device.h"
+#include "libclient/memory/memfd.h"
 #include "libclient/memory/revocation.h"
 
 struct allocation {
@@ -13,7 +14,8 @@ struct allocation {
     char *base;
     size_t bytes;
     uint64_t region;              /* 0 while the daemon has no import of it */
-    uint32_t generation;          /* of the client, when it got that */
+    uint32_t generation;          /* of the connection that gave it that */
+    struct memfd *memfd;          /* of host memory, or NULL */
     struct client_device *device; /* NULL for host memory */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
@@ -28,7 +30,8 @@ struct allocation {
 static inline bool allocation_is_orphaned(const struct coll_client *client,
                                           const struct allocation *allocation)
 {
-    return allocation->generation != client->generation;
+    return allocation->memfd ? allocation->memfd->refused
+                             : allocation->generation != client->rpc.generation;
 }
 
 /* Zeroed memory, known to the daemon if it can be. It is not entered in the client's table. */

@@ -285,7 +285,8 @@ void memory_forget_daemon(struct coll_client *client)
 {
     pthread_mutex_lock(&client->memory_lock);
     list_for_each(struct allocation, allocation, &client->allocations, node) {
-        allocation->region = 0;
+        if (allocation_is_orphaned(client, allocation))
+            allocation->region = 0;
         allocation->uses.refused = false;
     }
     pthread_mutex_unlock(&client->memory_lock);

@@ -47,6 +47,6 @@ coll_status memory_probe(struct coll_client *client, struct client_device *devic
  */
 void memory_sweep(struct coll_client *client, uint64_t drained);
 
-/* GPU memory will be imported again. Host memory cannot be, and is staged from now on. */
+/* GPU memory will be imported again. Host memory that was not restored is staged from now on. */
 void memory_forget_daemon(struct coll_client *client);
 void memory_clear(struct coll_client *client);

@@ -130,8 +130,8 @@ static void *inbox_import_pinned(struct coll_comm *comm, uint32_t member)
     struct error ignored;
     const struct allocation *memory = &p2p->host_inbox;
     if (member != comm->member) {
-        if (mapping_hold(comm, member, comm->shm.rank_blocks[member].peer_info.region,
-                         &p2p->mappings[member], &ignored))
+        if (mapping_await(comm, member, comm->shm.rank_blocks[member].peer_info.region,
+                          &p2p->mappings[member], &ignored))
             return NULL;
         memory = &p2p->mappings[member]->memory;
     }

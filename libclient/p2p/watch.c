@@ -24,7 +24,7 @@ static void op_queue_ask_daemon(struct coll_comm *comm, const struct op_queue *o
     report.handle = comm_handle(comm);
     report.op_queue = op_queue->number;
     client_send(comm->client, RPC(REPORT), &report, NULL);
-    rpc_heartbeat(&comm->client->rpc);
+    comm_watch_daemon(comm, op_queue->kernels.watch.since);
 }
 
 /* The shortest of the calls that started together. Other op queues may overwrite their records. */

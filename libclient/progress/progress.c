@@ -95,7 +95,7 @@ uint64_t comm_watch_deadlines(struct coll_comm *comm)
             call->host.deadline = now + call->spec.timeout_ms * MILLISECOND;
         uint64_t began = call->host.deadline - call->spec.timeout_ms * MILLISECOND;
         if (now - began >= comm->client->rpc.heartbeat_interval)
-            rpc_heartbeat(&comm->client->rpc);
+            comm_watch_daemon(comm, began);
         if (now > call->host.deadline)
             comm_report_timeout(comm, op_queue->number, call->spec.timeout_ms);
         next = min_u64(next,

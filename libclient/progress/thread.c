@@ -1,7 +1,6 @@
 #include "libclient/progress/thread.h"
 
 #include "base/mailbox.h"
-#include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/sync_points.h"
@@ -13,17 +12,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-
-static void progress_thread_lose_daemon(struct coll_client *client)
-{
-    struct error err;
-    rpc_lost(&client->rpc, &err);
-    pthread_mutex_lock(&client->comms_lock);
-    client->lost = true;
-    list_for_each(struct coll_comm, comm, &client->comms, node)
-        comm_halt(comm, &err);
-    pthread_mutex_unlock(&client->comms_lock);
-}
 
 enum load { LOAD_NONE, LOAD_WAITING, LOAD_MOVING };
 
@@ -67,14 +55,10 @@ static enum load progress_thread_work(struct coll_client *client, bool upkeep, b
 
 static void progress_thread_sleep(struct coll_client *client, uint64_t duration)
 {
-    struct pollfd fds[] = {{.fd = client->progress_thread.wakeup, .events = POLLIN},
-                           {.fd = client->lost ? -1 : client->rpc.socket, .events = POLLRDHUP}};
+    struct pollfd wakeup = {.fd = client->progress_thread.wakeup, .events = POLLIN};
     struct timespec timeout = timespec_from(duration);
-    ppoll(fds, ARRAY_SIZE(fds), duration == UINT64_MAX ? NULL : &timeout, NULL);
-    if (fds[0].revents)
+    if (ppoll(&wakeup, 1, duration == UINT64_MAX ? NULL : &timeout, NULL) > 0)
         eventfd_read(client->progress_thread.wakeup, &(eventfd_t){0});
-    if (fds[1].revents)
-        progress_thread_lose_daemon(client);
 }
 
 static void *progress_thread_run(void *argument)

@@ -1,6 +1,6 @@
 /*
  * The progress thread, of which each client has one. It drives requests while their caller is
- * outside the library, notices that the daemon has died or is silent, and tells the daemon to drop
+ * outside the library, notices that the daemon is silent, and tells the daemon to drop
  * GPU memory and graphs that the application has freed. It never waits for a communicator's lock.
  */
 #pragma once

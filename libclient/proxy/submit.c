@@ -91,6 +91,10 @@ static void proxy_publish_placement(const struct call *call)
 coll_status proxy_prepare(struct call *call, struct error *err)
 {
     const struct call_spec *spec = &call->spec;
+    struct coll_client *client = call->comm->client;
+    if (client->lost && call->comm->reattaches && client_await_daemon(client, err))
+        return err->status;
+    call->proxy.generation = client->rpc.generation;
     call->proxy.request = (struct request){.signature = spec->signature,
                                            .ticket = call->host.ticket,
                                            .timeout_ms = spec->timeout_ms,
@@ -121,6 +125,10 @@ coll_status proxy_submit(struct call *call, struct error *err)
     struct request *request = &call->proxy.request;
     if (request->flags & REQUEST_PERSISTENT && capture_keep(call, err))
         return err->status;
+    /* Whoever loses the daemon says so and then reads the counts, so one sees the other. */
+    comm->requests += !(request->flags & REQUEST_PERSISTENT);
+    if (comm->client->lost || call->proxy.generation != comm->client->rpc.generation)
+        return rpc_lost(&comm->client->rpc, err);
     if (!comm->client->daemon_lane_only && !shapes[SIDE_INPUT].extents &&
         !shapes[SIDE_OUTPUT].extents &&
         !(request->flags & (REQUEST_PERSISTENT | REQUEST_RELEASES)) &&

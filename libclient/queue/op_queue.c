@@ -129,6 +129,9 @@ coll_status op_queue_ring(struct coll_comm *comm, struct op_queue *op_queue, enu
                           struct client_device *device, struct ring **ring, struct error *err)
 {
     *ring = &op_queue->rings[kind];
+    if ((*ring)->slot_bytes && allocation_is_orphaned(comm->client, &(*ring)->memory) &&
+        ring_renew(comm->client, *ring, err))
+        return err->status;
     if ((*ring)->slot_bytes || !ring_create(comm, op_queue->number, kind, device, *ring, err))
         return COLL_OK;
     ring_clear(comm->client, *ring);

@@ -36,23 +36,28 @@ static void *stack_reporter_run(void *argument)
 
 coll_status stack_reporter_start(struct coll_client *client, struct error *err)
 {
-    bool refused = false;
-    if (variable_switch("COLL_STACKS", "on", "off", &refused, err))
+    if (variable_switch("COLL_STACKS", "on", "off", &client->stack_reporter.refused, err))
         return err->status;
+    client->stack_reporter.connecting_thread = gettid();
+    stack_reporter_restart(client);
+    return COLL_OK;
+}
+
+void stack_reporter_restart(struct coll_client *client)
+{
+    stack_reporter_stop(client);
     Colld__Query query = COLLD__QUERY__INIT;
     query.topic = "stack-socket";
     CLEANUP(rpc_reply_clear) struct rpc_reply reply = RPC_REPLY_INIT;
     struct error ignored;
-    if (refused ||
-        client_call(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &reply, &ignored))
-        return COLL_OK;
-    client->stack_reporter.connecting_thread = gettid();
+    if (client->stack_reporter.refused ||
+        client_call_once(client, RPC(QUERY), &query, RPC_TIMEOUT, REPLY(JSON), &reply, &ignored))
+        return;
     client->stack_reporter.socket = reply.fds[0];
     reply.fds[0] = -1;
     if (client->stack_reporter.socket >= 0 &&
         thread_start(&client->stack_reporter.thread, "collclient-ras", stack_reporter_run, client))
         close_fd(&client->stack_reporter.socket);
-    return COLL_OK;
 }
 
 void stack_reporter_stop(struct coll_client *client)

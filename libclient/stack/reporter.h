@@ -10,3 +10,6 @@
 /* Fails only for a bad $COLL_STACKS. A client that cannot have a reporter works without. */
 coll_status stack_reporter_start(struct coll_client *client, struct error *err);
 void stack_reporter_stop(struct coll_client *client);
+
+/* For a new daemon. */
+void stack_reporter_restart(struct coll_client *client);

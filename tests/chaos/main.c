@@ -2,7 +2,7 @@
  * Runs rounds of faults, and prints what came of them. The scripts beside this run it.
  *
  *     test-chaos [PID PID PID]   a process on each node; without them, all daemons share loopback
- *     COLLD_CHAOS_FAULTS         how many; the first 13 are set, and the rest come at random
+ *     COLLD_CHAOS_FAULTS         how many; the first 14 are set, and the rest come at random
  *     COLLD_CHAOS_ONLY           the name of one kind
  *     COLLD_CHAOS_LINK_FAULTS    how many strike each job of the kind `links`; 20
  *     COLLD_CHAOS_REPAIRS        1 for jobs that repair, with spares; half get a second fault
@@ -31,7 +31,8 @@ static struct kind {
     [KILL_RANK] = {"kill-rank", .percent = 8},
     [KILL_TWO_RANKS] = {"kill-two-ranks", .percent = 7},
     [KILL_JOINING_RANK] = {"kill-joining-rank", .percent = 4},
-    [KILL_DAEMON] = {"kill-daemon", .percent = 6},
+    [KILL_DAEMON] = {"kill-daemon", .percent = 4},
+    [CRASH_DAEMON] = {"crash-daemon", .percent = 2},
     [PAUSE_RANK] = {"pause-rank", .percent = 4},
     [PAUSE_DAEMON] = {"pause-daemon", .percent = 4},
     [PAUSE_LINK] = {"pause-link", .percent = 4},
@@ -54,7 +55,7 @@ static struct kind {
 
 static const enum fault_kind first_faults[] = {
     KILL_RANK,     KILL_TWO_RANKS, KILL_DAEMON, PAUSE_DAEMON, PAUSE_LINK, CUT_LINK, FREEZE_NODE,
-    RESET_CONTROL, RESET_DATA,     STALL_RANK,  STALL_DAEMON, STALL_LINK, UPGRADE};
+    RESET_CONTROL, RESET_DATA,     STALL_RANK,  STALL_DAEMON, STALL_LINK, UPGRADE,  CRASH_DAEMON};
 
 static enum fault_kind kind_choose(const char *name, uint64_t number, uint64_t seed)
 {

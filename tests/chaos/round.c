@@ -78,7 +78,8 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     uint64_t nodes = plain || random_below(&round->random, 6) ? NODES : 1;
     nodes = plain || !round->cluster->one_node ? nodes : 1;
     bool daemon_lane = !random_below(&round->random, 3);
-    if (kind == STALL_RANK) { /* Only in the direct lane do ranks use each other's memory. */
+    /* Only in the direct lane do ranks use each other's memory, and do without a daemon. */
+    if (kind == STALL_RANK || kind == CRASH_DAEMON) {
         nodes = 1;
         daemon_lane = false;
     }
@@ -89,6 +90,8 @@ static void round_cast(struct round *round, enum fault_kind kind, uint64_t seed)
     for (int index = 0; index < shared->size && round->cluster->has_rails; index++)
         if (kind == FAILOVER || (kind == LINKS && index < 2))
             shared->processes[index].node = (round->coordinator + index % 2) % NODES;
+    for (int index = 0; index < shared->size && kind == CRASH_DAEMON; index++)
+        shared->processes[index].node = 1;
     shared->count = shared->size;
     shared->repairs = round->cluster->repairs && !plain;
     shared->epoch = 0;
@@ -255,8 +258,29 @@ static unsigned round_part(struct round *round)
     return round->everyone & ~apart;
 }
 
+/* A kill may strike while ranks attach, and one of them may be stopped throughout. */
+static void round_crash_daemon(struct round *round)
+{
+    pid_t late = round->shared->processes[round->victim].pid;
+    if (random_below(&round->random, 2))
+        signal_send(late, SIGSTOP);
+    for (uint64_t left = 1 + random_below(&round->random, 4); left; left--) {
+        process_kill(round->shared->daemons[round->node].pid);
+        round_doze(round, 10000);
+        cluster_start(round->cluster, round->node);
+        round_doze(round, 10000);
+    }
+    signal_send(late, SIGCONT);
+    round->flawless = true;
+}
+
 static void round_kill_daemon(struct round *round)
 {
+    if (round_processes_on(round, round->node) == round->everyone &&
+        !round->shared->processes[0].daemon_lane) {
+        round_crash_daemon(round);
+        return;
+    }
     process_kill(round->shared->daemons[round->node].pid);
     unsigned others = round_part(round);
     round->expected = round->shared->repairs ? round->everyone : round_quorum(round, others);
@@ -412,6 +436,7 @@ static void round_strike(struct round *round, enum fault_kind kind)
         round_kill(round, (round->victim + 1) % round->shared->size);
         break;
     case KILL_DAEMON:
+    case CRASH_DAEMON:
         round_kill_daemon(round);
         break;
     case PAUSE_RANK:

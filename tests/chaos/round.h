@@ -7,8 +7,9 @@ enum fault_kind {
     KILL_RANK,
     KILL_TWO_RANKS, /* the second about when the others shrink */
     KILL_JOINING_RANK,
-    KILL_DAEMON, /* never the first node's, so that its leaks add up */
-    PAUSE_RANK,  /* these three end before any time-out */
+    KILL_DAEMON,  /* never the first node's, so that its leaks add up */
+    CRASH_DAEMON, /* over and over, under a job of one node, which must not notice */
+    PAUSE_RANK,   /* these three end before any time-out */
     PAUSE_DAEMON,
     PAUSE_LINK,
     STOP_RANK, /* and these only once the others have decided what to do */

@@ -23,6 +23,14 @@ void rank_connect(struct test_rank *self, int rank)
     CHECK_OK(coll_connect(rank_daemon(self)->socket, &self->client));
 }
 
+void rank_connect_impatiently(struct test_rank *self, const char *milliseconds)
+{
+    setenv("COLL_DAEMON_TIMEOUT_MS", milliseconds, 1);
+    coll_disconnect(self->client);
+    rank_connect(self, self->rank);
+    unsetenv("COLL_DAEMON_TIMEOUT_MS");
+}
+
 const char *comm_name_for(char name[COMM_NAME_SIZE], const char *label)
 {
     bool spans = layout_spans_nodes(world->layout);
@@ -108,6 +116,17 @@ void rank_kill_daemon(const struct test_rank *self, int signal_number)
 {
     atomic_store(&world->daemon_signals[self->nodes[self->rank]], signal_number);
     CHECK(kill(rank_daemon(self)->pid, signal_number) == 0);
+}
+
+void ranks_lose_daemon(const struct test_rank *self)
+{
+    rank_meet(self);
+    if (self->rank == 0) {
+        rank_kill_daemon(self, SIGKILL);
+        CHECK_EVENTUALLY(process_figure(rank_daemon(self)->pid, "Threads") <= 1 &&
+                         process_count_fds(rank_daemon(self)->pid, "") <= 0);
+    }
+    rank_meet(self);
 }
 
 void rank_restart_daemon(const struct test_rank *self)

@@ -32,6 +32,9 @@ static inline uint64_t random_below(uint64_t *state, uint64_t limit)
 /* Connects as this rank of the world's layout. */
 void rank_connect(struct test_rank *self, int rank);
 
+/* Connects anew, with this COLL_DAEMON_TIMEOUT_MS. */
+void rank_connect_impatiently(struct test_rank *self, const char *milliseconds);
+
 /* The name to join, which is unique to the label and this run of the test. */
 const char *comm_name_for(char name[COMM_NAME_SIZE], const char *label);
 
@@ -66,6 +69,9 @@ _Noreturn void rank_exit(const struct test_rank *self);
 _Noreturn void rank_die(const struct test_rank *self);
 
 void rank_kill_daemon(const struct test_rank *self, int signal_number);
+
+/* Every rank calls this. The first kills their daemon, and all return once it has exited. */
+void ranks_lose_daemon(const struct test_rank *self);
 
 /* Kills it if it runs, and returns when its successor is ready. */
 void rank_restart_daemon(const struct test_rank *self);

@@ -1,6 +1,6 @@
 /*
  * A rank map says who is in a communicator, and where. The control loop fills it in and owns it. It
- * does not change while its engine comm exists, so both threads read it.
+ * does not change while its engine comm exists, but for the owners, so both threads read it.
  */
 #pragma once
 
@@ -28,7 +28,8 @@ struct rank_map {
     struct net_address *net_addresses; /* [node] */
     uint32_t *pids;                    /* [rank] */
     uint32_t *global_ranks;            /* [rank], or NULL; see base/text.h */
-    uint64_t *owners;                  /* [member]: whose regions it may name */
+    /* [member]: whose regions it may name. It is 0 until a member has reattached. */
+    _Atomic uint64_t *owners;
     struct shm shm;
     int doorbell; /* the eventfd by which ranks wake the engine */
 

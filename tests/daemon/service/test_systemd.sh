@@ -149,13 +149,14 @@ colld-ctl drain --cancel
 says "listens on .*, key " colld-ctl status
 says "authenticate +ok" "${user[@]}" colld-ctl ping 127.0.0.1
 
-scenario "a killed daemon comes back, and a mounted socket still reaches it"
+scenario "a killed daemon comes back and finds its job, and a mounted socket still reaches it"
 daemon=$(property MainPID)
 job_start killed
 kill -KILL "$daemon"
-wait "${ranks[@]}" || true
-grep COLL_ERR_DAEMON rank0.out
 eventually runs_other_than "$daemon"
+eventually colld-ctl abort killed
+wait "${ranks[@]}" || true
+grep COLL_ERR_ABORTED rank0.out
 example_runs
 says "^colld " colld-ctl --socket mounted/colld.sock status
 

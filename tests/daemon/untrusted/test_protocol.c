@@ -6,7 +6,9 @@
 #include "tests/support/suite.h"
 #include "tests/support/trial.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 static void bystander_check(struct test_rank *self)
@@ -187,6 +189,62 @@ static void test_descriptors_are_not_kept(struct test_rank *self)
     bystander_check(self);
 }
 
+static int memfd_make(size_t bytes, bool sealed)
+{
+    int fd = memfd_create("test", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    CHECK(fd >= 0 && !ftruncate(fd, (off_t)bytes));
+    CHECK(!sealed || !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL));
+    return fd;
+}
+
+/* Without a word, it must be accepted. */
+static void descriptor_check(struct rpc_client *rpc, Colld__Rpc *ask, int fd, const char *word)
+{
+    struct error err = {0};
+    coll_status status =
+        rpc_call_with_fd(rpc, ask, fd,
+                         ask->body_case == COLLD__RPC__BODY_JOIN ? COLLD__REPLY__BODY_JOINED
+                                                                 : COLLD__REPLY__BODY_REGION,
+                         NULL, &err);
+    CHECK_THAT(word ? status && strstr(err.text, word) : !status, "for \"%s\" it gave %s: %s",
+               word ? word : "", coll_status_name(status), err.text);
+}
+
+static void test_what_a_client_brings_back(struct test_rank *self)
+{
+    struct error err;
+    CLEANUP(rpc_close) struct rpc_client first, rpc;
+    raw_rpc(&first, rank_daemon(self));
+    CHECK(!rpc_open_again(&rpc, &first, 0, &err));
+    CLEANUP(close_fd)
+    int loose = memfd_make(shm_bytes(2, 2), false), region = memfd_make(MIB, true),
+        segment = memfd_make(shm_bytes(2, 2), true);
+    Colld__Rpc *restore =
+        RPC(RESTORE, restore, MESSAGE(Region, region, .id = 7, .bytes = shm_bytes(2, 2)));
+    descriptor_check(&rpc, restore, loose, "sealed");
+    descriptor_check(&rpc, restore, region, "sealed");
+    restore->restore->bytes = MIB;
+    descriptor_check(&rpc, restore, -1, "lacks its memfd");
+    descriptor_check(&rpc, restore, region, NULL);
+    descriptor_check(&rpc, restore, region, "not free");
+
+    Colld__Join join = raw_join_message("job", 0, 2);
+    Colld__Rpc *reattach = RPC(JOIN, join, &join);
+    join.reattach = UINT64_MAX;
+    descriptor_check(&rpc, reattach, segment, "invalid");
+    join.reattach = 1;
+    descriptor_check(&rpc, reattach, -1, "sealed");
+    descriptor_check(&rpc, reattach, loose, "sealed");
+    descriptor_check(&rpc, reattach, region, "sealed");
+    CHECK(shm_lock_member(segment, 1));
+    descriptor_check(&rpc, reattach, segment, NULL);
+    descriptor_check(&rpc, reattach, segment, "invalid");
+    join.reattach = 2;
+    descriptor_check(&rpc, reattach, segment, "without this one");
+    descriptor_check(&rpc, reattach, first.socket, "lost colld");
+    bystander_check(self);
+}
+
 static void test_client_that_never_reads(struct test_rank *self)
 {
     CLEANUP(close_fd) int silent = raw_connect(rank_daemon(self));
@@ -232,6 +290,7 @@ static const struct test tests[] = {
     {"bad-repairs", test_bad_repairs, "AA", 0},
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
+    {"what-a-client-brings-back", test_what_a_client_brings_back, "A", 0},
     {"client-that-never-reads", test_client_that_never_reads, "A", 0},
     {"junk-on-the-port", test_junk_on_the_port, "ab", 0},
     {0},

@@ -103,6 +103,20 @@ kill -KILL "$old"
 job_pids[minority]=${job_pids[minority]##* }
 job_ends minority "size 1 is right"
 
+scenario "ranks reattach to one process, with an upgrade between them"
+all crashed "a a" join loop=resume
+eventually has_run crashed 2
+read -ra ranks <<<"${job_pids[crashed]}"
+kill -STOP "${ranks[1]}"
+upgrade a
+kill -KILL "$old"
+served a crashed null
+upgrade a
+kill -CONT "${ranks[1]}"
+touch resume
+job_succeeds crashed
+eventually is_gone "$old"
+
 scenario "status says so if a retired process does not answer"
 all frozen "a a" join loop=never
 eventually has_run frozen 2

@@ -56,4 +56,4 @@ extern const struct palette mixed_palette;  /* every kind, on the host too */
 
 extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
     graph_tests[], kernel_tests[], kernel_wait_tests[], experts_tests[], repair_tests[],
-    fault_tests[];
+    reattach_tests[], fault_tests[];

@@ -165,6 +165,8 @@ static void test_killed_rank(struct test_rank *self)
 static void test_killed_daemon(struct test_rank *self)
 {
     bool local = self->nodes[self->rank] == self->nodes[1];
+    rank_connect_impatiently(self, "1000"); /* Kernels wait that long for the next daemon. */
+    CHECK_OK(rank_join(self, "killed", NULL));
     harm_check(self, harm_daemon, local ? COLL_ERR_DAEMON : COLL_ERR_PEER_LOST,
                local ? "colld" : "rank");
 }
@@ -172,10 +174,7 @@ static void test_killed_daemon(struct test_rank *self)
 /* No thread of the waiting ranks is in the library: only their streams wait. */
 static void test_frozen_daemon(struct test_rank *self)
 {
-    setenv("COLL_DAEMON_TIMEOUT_MS", "1000", 1);
-    coll_disconnect(self->client);
-    rank_connect(self, self->rank);
-    unsetenv("COLL_DAEMON_TIMEOUT_MS");
+    rank_connect_impatiently(self, "1000");
     CHECK_OK(rank_join(self, "frozen", NULL));
     harm_check(self, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
 }
@@ -470,7 +469,7 @@ const struct test fault_tests[] = {
     {"timeout", test_timeout, "aa aba", 0},
     {"abort", test_abort, "aaa", 0},
     {"killed-rank", test_killed_rank, "aa aab", 0},
-    {"killed-daemon", test_killed_daemon, "abb aa", 0},
+    {"killed-daemon", test_killed_daemon, "abb aa", TEST_UNJOINED},
     {"frozen-daemon", test_frozen_daemon, "aa", TEST_UNJOINED},
     {0},
 };

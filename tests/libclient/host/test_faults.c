@@ -469,7 +469,7 @@ static const struct test tests[] = {
     {"starved-while-joining", test_starved_while_joining, "aaa aba", TEST_UNJOINED},
     {"forked-child", test_forked_child, "aa AA", 0},
     {"child-outlives-rank", test_child_outlives_rank, "aa ab", 0},
-    {"daemon-killed", test_daemon_killed, "aabb bbaa aaa AAA", 0},
+    {"daemon-killed", test_daemon_killed, "aabb bbaa AAA", 0},
     {"daemon-stopped", test_daemon_stopped, "aaa aab", 0},
     {"daemon-frozen", test_daemon_frozen, "aaaa AAAA", TEST_UNJOINED},
     {"patient-client", test_patient_client, "aa", TEST_UNJOINED},

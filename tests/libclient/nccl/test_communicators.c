@@ -273,6 +273,10 @@ static void test_daemon_restart(UNUSED struct test_rank *self)
     CHECK_NCCL(ncclMemAlloc((void **)&kept, sizeof *kept));
     *kept = 7;
     process_kill(daemon.pid);
+    CHECK(daemon_start(&daemon, world->folder, 'r'));
+    CHECK_EVENTUALLY(daemon_communicators(&daemon) == 1);
+    fixture_check(old, 0, 1);
+    CHECK(daemon_stop(&daemon));
     CHECK_GIVES(ncclCommInitAll(&comm, 1, NULL), ncclSystemError, "colld");
 
     CHECK(daemon_start(&daemon, world->folder, 'r'));

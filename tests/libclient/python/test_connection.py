@@ -6,6 +6,7 @@ The tests start daemons of their own, so colld and colld-ctl must be in PATH.
 import array
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -23,7 +24,7 @@ def ctl(*arguments: str) -> bool:
 
 
 @contextlib.contextmanager
-def daemon() -> Iterator[None]:
+def daemon(end: signal.Signals = signal.SIGKILL) -> Iterator[None]:
     command = ["colld", "--quiet", "--socket", SOCKET, "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command) as process:
         try:
@@ -32,7 +33,7 @@ def daemon() -> Iterator[None]:
                 time.sleep(0.01)
             yield
         finally:
-            process.kill()
+            process.send_signal(end)
 
 
 def alone(name: str) -> colld.Communicator:
@@ -60,8 +61,19 @@ def test_an_idle_process_lets_go() -> None:
         assert ctl("drain", "--timeout", "5s")
 
 
-def test_a_restart() -> None:
+def test_a_crash() -> None:
     with daemon():
+        old = alone("old")
+    old.barrier()
+    with daemon(), old, alone("new") as comm:
+        while not ctl("doctor", "old", "--watch", "100ms"):
+            time.sleep(0.01)
+        old.barrier()
+        comm.barrier()
+
+
+def test_a_restart() -> None:
+    with daemon(signal.SIGTERM):
         old, kept = alone("old"), colld.allocate(1)
         kept[0] = 7
     with raises(colld.Error, "colld"):
