@@ -204,6 +204,7 @@ static struct pool *pool_new(struct session *session, const Colld__AddPool *add,
     struct pool *pool = region ? calloc(1, sizeof *pool) : NULL;
     if (pool && !charge_take(&pool->for_mapping, session->account, QUOTA_MAPPINGS, 1, err)) {
         pool->region = region;
+        region->is_pool = true;
         return pool;
     }
     if (region && !pool)

@@ -67,7 +67,7 @@ void host_empty_mapping(void *base, size_t bytes)
 static void host_unmap(UNUSED struct device *device, struct region *region)
 {
     /* Other ranks may still map it. Only memory that its owner gave up is taken from under them. */
-    if (region->discard)
+    if (region->discard && !region->is_pool)
         fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
     host_empty_mapping(region->base, region->bytes);
     munmap(region->base, region->bytes);

@@ -15,6 +15,7 @@ struct region {
     size_t bytes;
     int fd;       /* of host memory */
     bool discard; /* its owner has freed it */
+    bool is_pool; /* so its owner's peers may read it until their call ends */
     bool is_own;  /* GPU memory that the daemon has allocated */
 
     uint64_t id, owner;

@@ -250,6 +250,27 @@ static void test_queued_call_spares_an_input(struct test_rank *self)
     }
 }
 
+/* Rank 1 is still copying from rank 0's pool when that rank has left, and their daemon stops. */
+static void test_pool_outlasts_its_daemon(struct test_rank *self)
+{
+    const size_t count = 4 * KIB;
+    int *all = values_allocate(self, COUNT, 7 * (self->rank == 2)), *values = all + COUNT * 3 / 4;
+    if (self->rank == 1)
+        trap_set(self, all, false);
+    CHECK_OK(coll_broadcast(self->comm, values, values, count, COLL_INT32, 2, NULL));
+    values_check(values, count, 7);
+    if (self->rank == 1)
+        return;
+    rank_meet(self);
+    if (self->rank == 0) {
+        rank_leave(self);
+        values_allocate(self, 1, 0); /* The daemon answers in order. */
+        rank_kill_daemon(self, SIGTERM);
+        CHECK_EVENTUALLY(process_figure(rank_daemon(self)->pid, "VmRSS") < 0);
+    }
+    rank_meet(self);
+}
+
 static const struct test tests[] = {
     {"queued-call-spares-an-input", test_queued_call_spares_an_input, "ab", 0},
     {"rank-stalls-in-a-step", test_rank_stalls_in_a_step, "aa", 0},
@@ -258,6 +279,7 @@ static const struct test tests[] = {
     {"own-daemon-stalls-while-writing", test_own_daemon_stalls_while_writing, "AA ab AB", 0},
     {"own-daemon-stalls-while-reading", test_own_daemon_stalls_while_reading, "ba BA", 0},
     {"sending-daemon-stalls", test_sending_daemon_stalls, "ba BA", 0},
+    {"pool-outlasts-its-daemon", test_pool_outlasts_its_daemon, "aab", 0},
     {0},
 };
 
