@@ -14,7 +14,12 @@ static size_t queue_length(struct call *const *calls, size_t count)
     return length;
 }
 
-/* Two launches' sends or receives across nodes must find berths, all at once. */
+/*
+ * A block that sends or receives across nodes holds a berth while it waits, and may need the other
+ * blocks of its op queue to have theirs. So a launch takes few in each direction: enough to keep
+ * the rank's NIC busy, or one for each peer.
+ */
+#define REMOTE_BLOCKS (TRANSFER_BERTHS / 8)
 #define MOST_REMOTE_PEERS (TRANSFER_BERTHS / 2)
 
 size_t launch_capacity(struct call *const *calls, size_t count)
@@ -112,6 +117,7 @@ static void queue_add(struct work_list *list, struct call *const *calls, size_t 
 struct launch_census {
     uint32_t queues;
     uint32_t offering; /* op queues with nothing but offered sends, which need one block */
+    uint32_t remote[STRAND_COUNT]; /* op queues whose peer is on another node */
     size_t extents;
 };
 
@@ -129,18 +135,21 @@ static struct launch_census launch_count(struct call *const *calls, size_t count
         }
         census.queues++;
         census.offering += offers;
+        census.remote[call_strand(calls[first])] += !calls[first]->op_queue->peers;
     }
     return census;
 }
 
 /* Sends and receives share as many blocks as a collective has channels. */
-static uint32_t transfer_share(const struct coll_comm *comm, struct launch_census census,
+static uint32_t transfer_share(const struct call *call, struct launch_census census,
                                enum launch_kind kind)
 {
-    uint32_t blocks = comm->p2p->layout.channels / (kind == LAUNCH_ONE_DIRECTION ? 2 : 1);
+    uint32_t blocks = call->comm->p2p->layout.channels / (kind == LAUNCH_ONE_DIRECTION ? 2 : 1);
     if (blocks <= census.queues || census.offering == census.queues)
         return 1;
-    return (blocks - census.offering) / (census.queues - census.offering);
+    uint32_t share = (blocks - census.offering) / (census.queues - census.offering);
+    uint32_t remote = call->op_queue->peers ? 0 : census.remote[call_strand(call)];
+    return remote ? (uint32_t)min_u64(share, max_u64(REMOTE_BLOCKS / remote, 1)) : share;
 }
 
 int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind, void *stream)
@@ -155,7 +164,7 @@ int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind,
         work_list_open(&list, batch_begin(calls[first]));
         if (kind != LAUNCH_ONLY_WAITS)
             queue_add(&list, calls + first, length);
-        work_list_close(&list, &comm->p2p->layout, transfer_share(comm, census, kind),
+        work_list_close(&list, &comm->p2p->layout, transfer_share(calls[first], census, kind),
                         shm_export_table(&comm->shm, comm->member)->bell ||
                             calls[first]->op_queue->number == op_queue_with(comm->rank, true));
     }

@@ -9,7 +9,7 @@ set(same_anywhere
     -experts-faults -experts-narrow -experts-on-host -experts-traffic
     -arithmetic/ -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
     -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
-    -kernels-threads -known-results -many-graphs -more-calls -narrow-partials -released-stream
+    -kernels-threads -kernels-waiting -known-results -many-graphs -more-calls -narrow-partials -released-stream
     -repair-held -repair-other -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
 set(same_kernels -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue

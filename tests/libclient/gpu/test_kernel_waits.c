@@ -50,6 +50,49 @@ static void test_senders_depend_on_each_other(struct test_rank *self)
     }
 }
 
+#define MANY_ROUNDS_BYTES (8 * MIB)
+
+static void receives_run_side_by_side(struct test_rank *self)
+{
+    struct buffer buffers[MAX_PROCESSES];
+    void *streams[MAX_PROCESSES];
+    for (int peer = 1; peer < self->size; peer++) {
+        buffer_allocate(&buffers[peer], &memory_device, self->client, MANY_ROUNDS_BYTES);
+        CHECK_GPU(device.driver->stream_create(&streams[peer]));
+    }
+    stream_delay(streams[1], 200);
+    for (int peer = 1; peer < self->size; peer++)
+        CHECK_OK(
+            coll_recv(self->comm, buffers[peer].base, MANY_ROUNDS_BYTES, COLL_UINT8, peer,
+                      &(coll_call){sizeof(coll_call), COLL_ON_STREAM, .stream = streams[peer]}));
+    rank_meet(self);
+    CHECK_OK(coll_comm_flush(self->comm));
+    for (int peer = 1; peer < self->size; peer++) {
+        buffer_read(&buffers[peer]);
+        const uint8_t *got = buffers[peer].image;
+        CHECK(*got == peer && !memcmp(got, got + 1, MANY_ROUNDS_BYTES - 1));
+        buffer_release(&buffers[peer]);
+        device.driver->stream_destroy(streams[peer]);
+    }
+}
+
+/* Rank 1 sends first, but its receive starts when the others' already wait in their berths. */
+static void test_waiting_receives_leave_berths(struct test_rank *self)
+{
+    if (self->rank == 0) {
+        receives_run_side_by_side(self);
+        return;
+    }
+    CLEANUP(free_pointer) uint8_t *data = malloc(MANY_ROUNDS_BYTES);
+    CHECK(data);
+    memset(data, self->rank, MANY_ROUNDS_BYTES);
+    if (self->rank > 1)
+        rank_meet(self);
+    CHECK_OK(coll_send(self->comm, data, MANY_ROUNDS_BYTES, COLL_UINT8, 0, NULL));
+    if (self->rank == 1)
+        rank_meet(self);
+}
+
 /* It has more op queues than a collective has channels. */
 static void test_wide_group(struct test_rank *self)
 {
@@ -224,6 +267,7 @@ static void test_request_precedes_with_one_queue(struct test_rank *self)
 const struct test kernel_wait_tests[] = {
     {"kernels-group-reuses-a-buffer", test_group_reuses_a_buffer, "aa", 0},
     {"kernels-dependent-senders", test_senders_depend_on_each_other, "aaa abc", 0},
+    {"kernels-waiting-receives", test_waiting_receives_leave_berths, "abbbbb", 0},
     {"kernels-wide-group", test_wide_group, "aaa aaaaaaaa aabc", 0},
     {"kernels-long-group", test_long_group_meets_single_calls, "aa", 0},
     {"kernels-long-group-fails", test_long_group_fails, "aa ab", 0},
