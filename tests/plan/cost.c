@@ -315,6 +315,6 @@ uint64_t cost_node_bytes(const struct cost_case *call, enum node_actor actor,
         raise_to(most, plan_round_bytes(&subject.plan, buffer, subject.arithmetic.dtype,
                                         subject.count, subject.chunk_bytes));
     }
-    return most * min_u64(subject.chunks * subject.plan.layout.waves, EXECUTOR_MAX_DEPTH) *
+    return most * min_u64(subject.chunks * subject.plan.layout.waves, HOST_ROUNDS_IN_FLIGHT) *
            (actor == NODE_DAEMON ? 1 : call->ranks_per_node);
 }

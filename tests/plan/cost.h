@@ -12,6 +12,8 @@
 
 /* How many rounds of a call a GPU rank has room for. */
 #define GPU_ROUNDS_IN_FLIGHT 32
+/* And the daemon, or a host rank on a node of more than two. */
+#define HOST_ROUNDS_IN_FLIGHT 4
 
 struct cost_case {
     enum collective collective;
