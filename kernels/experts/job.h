@@ -114,11 +114,10 @@ enum experts_buffer {
     AT_COUNTS,
     AT_ORIGINS,
     AT_HANDLE,
-    CALLER_BUFFERS,
 
-    AT_PLACES = CALLER_BUFFERS, /* struct rank_place [rank] */
-    AT_LINKS,                   /* struct experts_link [link] */
-    AT_LENGTHS,                 /* u64 [link]: the bytes that cross it in this call */
+    AT_PLACES,  /* struct rank_place [rank] */
+    AT_LINKS,   /* struct experts_link [link] */
+    AT_LENGTHS, /* u64 [link]: the bytes that cross it in this call */
     AT_FLAGS,
     AT_SEGMENTS,    /* u32 [segment][key] */
     AT_FIRST_SLOTS, /* u32 [source][member]: in the link from the source's holder to that */
@@ -133,6 +132,8 @@ enum experts_buffer {
     AT_FAILED, /* of the device comm */
     EXPERTS_BUFFERS
 };
+
+#define CALLER_BUFFERS AT_PLACES
 
 /* The kernels' one parameter. */
 struct experts_job {

@@ -43,7 +43,7 @@ INLINE u32 *record_counts(const struct experts_job *job, u32 rank)
 
 INLINE _Bool job_is_halted(const struct experts_job *job)
 {
-    return *AT(volatile u32, AT_HALTED);
+    return __atomic_load_n(AT(u32, AT_HALTED), __ATOMIC_RELAXED);
 }
 
 /* Only a call's first fault is reported. */

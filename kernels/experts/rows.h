@@ -49,12 +49,12 @@ INLINE char *window_of(const struct experts_job *job, u32 member, u32 rank)
 INLINE struct branch slot_branch(const struct experts_job *job, u32 link, u32 slot, _Bool writes)
 {
     struct experts_link other = AT(const struct experts_link, AT_LINKS)[link];
-    char *start = link_memory(job, link, writes);
-    if (!writes && job->exports && link < job->first_link[LINK_TO_RELAY]) {
-        if (!(start = window_of(job, link % job->members, other.rank)))
-            return (struct branch){0};
-        start += slots_are_shared(job) ? 0 : job->member * job->member_bytes;
-    }
+    _Bool in_place = !writes && job->exports && link < job->first_link[LINK_TO_RELAY];
+    char *start =
+        in_place ? window_of(job, link % job->members, other.rank) : link_memory(job, link, writes);
+    if (!start)
+        return (struct branch){0};
+    start += in_place && !slots_are_shared(job) ? job->member * job->member_bytes : 0;
     start += (u64)lesser(slot, other.slots - 1) * job->slot_bytes;
     u32 scales = (job->row_bytes + SLOT_ALIGNMENT - 1) & -SLOT_ALIGNMENT;
     return (struct branch){{start, start + scales}, 1, (u16)link, 1};

@@ -9,7 +9,7 @@
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 
-#define PER_THREAD_STREAM ((void *)2) /* for both vendors */
+#define PER_THREAD_STREAM 2 /* for both vendors */
 
 static struct started *started_find(struct coll_experts *experts, const void *handle)
 {
@@ -59,7 +59,7 @@ static int stream_prepare(struct coll_experts *experts, void **stream, bool only
         error =
             side_streams_fork(&streams->side, experts->device, experts->device, SIDE_SENDS, stream);
     if (!error && streams->event && streams->capture == capture &&
-        (streams->stream != *stream || *stream == PER_THREAD_STREAM))
+        (streams->stream != *stream || (uintptr_t)*stream == PER_THREAD_STREAM))
         error = driver->stream_wait_event(*stream, streams->event);
     streams->capture = capture;
     streams->stream = *stream;
@@ -93,11 +93,26 @@ static coll_status gpu_wait(struct coll_experts *experts, struct error *err)
     return shm_halted(&experts->comm->shm) ? comm_verdict(experts->comm, err) : COLL_OK;
 }
 
+/* A call that has failed gets no receive, so the caller's stream follows it at once. */
+static coll_status gpu_enqueue(struct coll_experts *experts, struct experts_run *run,
+                               struct started *started, struct error *err)
+{
+    const struct gpu_driver *driver = experts->device->driver;
+    struct experts_streams *streams;
+    void *own = run->call.stream;
+    if (gpu_check(experts, stream_prepare(experts, &run->call.stream, started, &streams), err))
+        return err->status;
+    coll_status status = steps_run(experts, run, err);
+    int error = event_record(driver, &streams->event, run->call.stream);
+    if (!error && started)
+        error = status ? driver->stream_wait_event(own, streams->event)
+                       : event_record(driver, &started->event, run->call.stream);
+    return status ? status : gpu_check(experts, error, err);
+}
+
 static coll_status gpu_run(struct coll_experts *experts, struct experts_run *run,
                            struct started *started, struct error *err)
 {
-    struct experts_streams *streams;
-    struct error ignored;
     bool blocks = !(run->call.flags & COLL_ON_STREAM);
     run->call.flags = COLL_ON_STREAM;
     DEVICE_GUARD(guard, experts->device);
@@ -105,17 +120,8 @@ static coll_status gpu_run(struct coll_experts *experts, struct experts_run *run
         return err->status;
     if (gpu_prepare(experts, &run->job, err))
         return comm_fail(experts->comm, err);
-    void *own = run->call.stream;
-    if (gpu_check(experts, stream_prepare(experts, &run->call.stream, started, &streams), err))
-        return err->status;
-    coll_status status = steps_run(experts, run, err);
-    int error = event_record(guard.driver, &streams->event, run->call.stream);
-    if (!error && started)
-        error = status ? guard.driver->stream_wait_event(own, streams->event)
-                       : event_record(guard.driver, &started->event, run->call.stream);
-    if (status && blocks)
-        gpu_wait(experts, &ignored);
-    return status ?: gpu_check(experts, error, err) ?: blocks && !started ? gpu_wait(experts, err) : COLL_OK;
+    coll_status status = gpu_enqueue(experts, run, started, err);
+    return blocks && (status || !started) ? gpu_wait(experts, err) : status;
 }
 
 static coll_status gpu_receive(struct coll_experts *experts, const struct started *started,
@@ -134,7 +140,7 @@ static coll_status gpu_receive(struct coll_experts *experts, const struct starte
 static coll_status stream_check(const struct coll_experts *experts, void *stream, struct error *err)
 {
     int ordinal;
-    if (!experts->device || (uintptr_t)stream <= (uintptr_t)PER_THREAD_STREAM ||
+    if (!experts->device || (uintptr_t)stream <= PER_THREAD_STREAM ||
         (!experts->device->driver->stream_device(stream, &ordinal) &&
          ordinal == experts->device->ordinal))
         return COLL_OK;

@@ -145,8 +145,9 @@ coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *opt
     *experts = NULL;
     if (comm_check(comm, __func__))
         return COLL_ERR_INVALID;
-    if (!coll_comm_error(comm) && !experts_new(comm, options, experts, &err))
-        return COLL_OK;
+    coll_status status = coll_comm_error(comm);
+    if (status || !experts_new(comm, options, experts, &err))
+        return status;
     return coll_comm_error(comm) ?: last_error_set(err.status, "%s: %s", __func__, err.text);
 }
 

@@ -266,6 +266,7 @@ static size_t group_of(const struct layer *layer, enum level level, size_t origi
 }
 
 /* Of the token's ids that have their bit set. Groups are added in the order of their first ids. */
+// NOLINTNEXTLINE(misc-no-recursion): three levels
 static float sum_of(const struct layer *layer, enum level level, size_t first, uint32_t ids,
                     size_t element)
 {

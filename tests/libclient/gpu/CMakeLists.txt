@@ -12,7 +12,8 @@ set(same_anywhere
     -kernels-threads -kernels-waiting -known-results -many-graphs -more-calls -narrow-partials -released-stream
     -repair-held -repair-other -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
-set(same_kernels -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue
+set(same_kernels -experts-graph
+                 -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue
                  -results-are-whole)
 
 # The same program on a simulated machine, where a skip is a failure. The first runs every layout,
@@ -29,7 +30,7 @@ colld_gpu_topology(peer-access "${same_anywhere}"
                    SIMULATED_GPUS=8 COLLD_TEST_ROTATE_GPUS=8 COLLD_TEST_LAYOUT=3)
 colld_gpu_topology(no-peer-access "${same_anywhere};${same_kernels}"
                    SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
-colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-"
+colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-;-experts-graph"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
 colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=4 COLLD_TEST_TRUSTED=1
                    COLLD_TEST_GPU_POOLS=1

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from colld._experts import (
 from colld._library import DTYPES
 from colld.pytorch.no_compile import never_compiled
 
-Tokens = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # alone, or with their scales
+_Tokens = TypeVar("_Tokens", bound=torch.Tensor | tuple[torch.Tensor, torch.Tensor])  # with scales
 
 _DTYPES = {
     **{getattr(torch, name): DTYPES[name] for name in ("float32", "float16", "bfloat16")},
@@ -116,8 +116,8 @@ class Experts:
             self.comm.leave()
 
     def dispatch(
-        self, x: Tokens, topk_idx: torch.Tensor, *, wait: bool = True
-    ) -> tuple[Tokens, torch.Tensor, Handle]:
+        self, x: _Tokens, topk_idx: torch.Tensor, *, wait: bool = True
+    ) -> tuple[_Tokens, torch.Tensor, Handle]:
         """Returns this rank's rows, how many each of its experts has, and the handle."""
         with self._refusing():
             tokens, scales = x if isinstance(x, tuple) else (x, None)
@@ -129,8 +129,7 @@ class Experts:
         if scales is None:
             return _Dispatch.apply(tokens, self, handle, ids, wait), handle.counts, handle
         rows, row_scales = self._dispatch(tokens, handle, self.max_rows, ids, scales, wait)
-        assert row_scales is not None
-        return (rows, row_scales), handle.counts, handle
+        return cast(_Tokens, (rows, row_scales)), handle.counts, handle
 
     def combine(
         self,
@@ -256,7 +255,7 @@ class _Dispatch(torch.autograd.Function):
         return experts._dispatch(tokens, handle, experts.max_rows, ids, wait=wait)[0]
 
     @staticmethod
-    @once_differentiable
+    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
         return ctx.experts._combine(gradient.contiguous(), ctx.handle, None), None, None, None, None
 
@@ -276,7 +275,7 @@ class _Combine(torch.autograd.Function):
         return experts._combine(rows, handle, weights, wait)
 
     @staticmethod
-    @once_differentiable
+    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
         experts, handle, (rows, weights) = ctx.experts, ctx.handle, ctx.saved_tensors
         of_rows = experts._dispatch(gradient.contiguous(), handle, ctx.row_count)[0]
