@@ -4,7 +4,6 @@
 #include "tests/daemon/net/strict.h"
 
 #include <dirent.h>
-#include <pthread.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <string.h>
@@ -211,12 +210,6 @@ int harness_setup(void **state)
     return 0;
 }
 
-static void *close_net(void *net)
-{
-    net_close(net);
-    return NULL;
-}
-
 void harness_forget_parcels(void)
 {
     size_t not_done_once = 0;
@@ -238,14 +231,9 @@ int harness_teardown(UNUSED void **state)
         node_thaw(node);
     settle();
 
-    /* All at once, since each waits for the others to answer its farewell. */
-    pthread_t threads[NODES];
-    for (size_t node = 0; node < NODES; node++)
-        assert_int_equal(pthread_create(&threads[node], NULL, close_net, nets[node]), 0);
-    for (size_t node = 0; node < NODES; node++) {
-        pthread_join(threads[node], NULL);
-        nets[node] = NULL;
-    }
+    /* In turn, so that no last messages cross. ofi_rxm 1.17 uses freed memory if one is unread. */
+    for (uint32_t node = 0; node < NODES; node++)
+        node_close(node);
 
     size_t not_done_once = 0;
     harness_forget_parcels();
