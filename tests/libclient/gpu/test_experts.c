@@ -121,6 +121,28 @@ static void test_graph(struct test_rank *self)
     rank_leave(&part);
 }
 
+/* The graph outlives the daemon, and then finds that rank 1 has died between calls. */
+static void test_deaths(struct test_rank *self)
+{
+    struct layer layer = {.self = self};
+    void *graph = layer_capture(&layer);
+    replay_check(&layer, graph, ROUTING_EVEN);
+    rank_meet(self);
+    if (self->rank == 0)
+        rank_restart_daemon(self);
+    rank_meet(self);
+    CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+    replay_check(&layer, graph, ROUTING_SKEWED);
+    rank_meet(self);
+    if (self->rank == 1)
+        rank_die(self);
+    CHECK_GPU(device.driver->graph_launch(graph, device.streams[0]));
+    CHECK_FAILS(streams_finish(self), COLL_ERR_PEER_LOST, "rank 1");
+    layer_check_poisoned(&layer, LAYER_SUMS);
+    CHECK_GPU(device.driver->graph_destroy(graph));
+    layer_close(&layer);
+}
+
 const struct test experts_tests[] = {
     {"experts-results", test_results, "aaa aab aabb a AAb", 0},
     {"experts-traffic", test_traffic, "ab", 0},
@@ -128,5 +150,6 @@ const struct test experts_tests[] = {
     {"experts-narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
     {"experts-faults", test_faults, "aaa", 0},
     {"experts-graph", test_graph, "aaaa aaba", TEST_UNJOINED},
+    {"experts-graph-deaths", test_deaths, "aaa", 0},
     {0},
 };

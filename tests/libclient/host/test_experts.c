@@ -107,6 +107,27 @@ static void test_repair(struct test_rank *self)
     rank_leave(&part);
 }
 
+static void test_daemon_restart(struct test_rank *self)
+{
+    struct layer layer = layer_small(self, &memory_heap);
+    layer_open(&layer);
+    layer_load(&layer, ROUTING_EVEN, 1);
+    layer.dispatch.flags = COLL_SEND_ONLY;
+    CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
+    rank_meet(self);
+    if (self->rank == 0)
+        rank_restart_daemon(self);
+    rank_meet(self);
+    CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+    CHECK(coll_experts_receive(layer.experts, layer.dispatch.handle, NULL) != COLL_OK);
+    layer_check_poisoned(&layer, LAYER_ROWS);
+    layer_load(&layer, ROUTING_SKEWED, 2);
+    CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
+    CHECK_OK(coll_experts_receive(layer.experts, layer.dispatch.handle, NULL));
+    layer_check_dispatch(&layer);
+    layer_close(&layer);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -117,6 +138,7 @@ int main(int argc, char **argv)
         {"faults", test_faults, "aaa abb", 0},
         {"refusals", test_refusals, "aa", 0},
         {"repair", test_repair, "aaaa aabb", TEST_UNJOINED},
+        {"daemon-restart", test_daemon_restart, "aa", 0},
         {0},
     };
     return tests_main(tests, argc, argv);
