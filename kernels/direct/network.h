@@ -34,38 +34,51 @@ INLINE u32 command_reserve(const struct net_queue *queue)
     return number;
 }
 
-/* The fence before the last word also covers the chunk, which the workers wrote before a barrier.
- */
-OUT_OF_LINE void command_post(const struct step *step, u32 index, u32 number, u32 chunk)
+INLINE struct draft *own_draft(void)
+{
+    return &state()->network.drafts[TEAM_PLACE(DIRECT_WORKERS)];
+}
+
+OUT_OF_LINE void command_draft(const struct step *step, u32 index, u32 number, u32 chunk)
 {
     struct block_state *s = state();
     const struct device_plan *plan = current_plan();
     struct round round = round_find(chunk);
     u64 block_count = step_block_count(step);
     u32 count = (u32)measure_count(&step->measure, &round, block_count);
-    if (!count && !step_runs_empty(step, &round))
-        return;
     u32 pair = s->batch.op_queue;
     u32 peer = pair ? (pair - 1) / 2 : step->peer;
     u32 bytes = count << (step_arithmetic(step) & ARITHMETIC_WIDE_OUTPUTS ? 2 : element_shift());
     u32 offset = (s->network.berth - plan->first_berth) * plan->berth_bytes +
                  (u32)(ref_start(step_ref(step, 0), &round) << element_shift());
-    u32 flags = (step->kind == STEP_RECEIVE ? NET_RECEIVE : 0) | (pair ? NET_TRANSFER : 0) |
-                (plan->eager && !chunk ? NET_MAY_BE_EAGER : 0);
-    struct net_queue *queue = (struct net_queue *)HOST_ADDRESS(plan->queue);
+    *own_draft() = (struct draft){
+        {current_call()->flags & CALL_PRIVATE_COUNTS ? block_count : header_word(0), header_word(1),
+         header_word(2), call_seq(index), number | (u64)step->tag << 32, offset | (u64)bytes << 32,
+         berth_counter(step->due) | (u64)plan->data.index << 32 | (u64)plan->counters.index << 40 |
+             (u64)peer << 48},
+        (step->kind == STEP_RECEIVE ? NET_RECEIVE : 0) | (pair ? NET_TRANSFER : 0) |
+            (plan->eager && !chunk ? NET_MAY_BE_EAGER : 0),
+        count || step_runs_empty(step, &round) ? step->due : NO_COMMAND};
+}
+
+/* The fence also covers the chunk, which the workers wrote before a barrier. */
+OUT_OF_LINE void command_post(void)
+{
+    const struct draft *draft = own_draft();
+    if (draft->due == NO_COMMAND)
+        return;
+    struct net_queue *queue = (struct net_queue *)HOST_ADDRESS(current_plan()->queue);
     u32 place = command_reserve(queue);
     if (block_has_failed())
         return;
     u64 *words = (u64 *)&queue->commands[place % NET_QUEUE_COMMANDS];
-    log_write(&words[0], current_call()->flags & CALL_PRIVATE_COUNTS ? block_count : header_word(0),
-              header_word(1));
-    log_write(&words[2], header_word(2), call_seq(index));
-    log_write(&words[4], number | (u64)step->tag << 32, offset | (u64)bytes << 32);
-    RELAXED_STORE(&words[6], berth_counter(step->due) | (u64)plan->data.index << 32 |
-                                 (u64)plan->counters.index << 40 | (u64)peer << 48);
-    RELAXED_ADD(&s->network.expected[step->due], 1);
+    UNROLLED
+    for (int i = 0; i < 6; i += 2)
+        log_write(&words[i], draft->words[i], draft->words[i + 1]);
+    RELAXED_STORE(&words[6], draft->words[6]);
+    RELAXED_ADD(&state()->network.expected[draft->due], 1);
     fence(0);
-    RELAXED_STORE(&words[7], flags | (u64)(place + 1) << 32);
+    RELAXED_STORE(&words[7], draft->flags | (u64)(place + 1) << 32);
 }
 
 _Static_assert(__builtin_offsetof(struct net_command, seq) == 24 &&
@@ -90,23 +103,51 @@ OUT_OF_LINE void stage_await(u32 stage)
     *expected = 0;
 }
 
-/* `met` says that the ranks have just met, by their headers. */
+/* Past the round's end, it is an empty one. */
+INLINE struct device_stage plan_stage(u32 at, u32 end)
+{
+    const struct device_plan *plan = current_plan();
+    return at < end ? ((const struct device_stage *)((const char *)plan + plan->stages_at))[at]
+                    : (struct device_stage){0};
+}
+
+INLINE void stage_draft(struct device_stage stage, u32 index, u32 number, u32 chunk)
+{
+    FOR_EACH_SIGNALLER(i, min32(stage.transfers, LOGGERS))
+        command_draft(plan_step(stage.first + i), index, number, chunk);
+}
+
+/*
+ * `met` says that the ranks have just met, by their headers. Working out a stage takes longer than
+ * a small call's copies, so each team does that for the next while it would be idle.
+ */
 INLINE _Bool round_run(u32 index, u32 number, _Bool met)
 {
     struct block_state *s = state();
     const struct device_plan *plan = current_plan();
     u32 waves = plan->layout.waves, chunk = waves > 1 ? number / waves : number;
     const u32 *wave = &plan->waves[number - chunk * waves];
+    u32 at = wave[0] + (met && s->table.layout.size > 1), end = wave[1];
+    struct share share = {0};
+    _Bool prepared = 0;
+    stage_draft(plan_stage(at, end), index, number, chunk);
     NOT_UNROLLED
-    for (u32 at = wave[0] + (met && s->table.layout.size > 1); at < wave[1]; at++) {
-        struct device_stage stage =
-            ((const struct device_stage *)((const char *)plan + plan->stages_at))[at];
+    for (; at < end; at++) {
+        struct device_stage stage = plan_stage(at, end), next = plan_stage(at + 1, end);
         if (THREAD_IS_WORKER && stage.moves)
-            stage_move(stage.first + stage.transfers, stage.moves, chunk);
-        FOR_EACH_SIGNALLER(i, stage.transfers)
-            command_post(plan_step(stage.first + i), index, number, chunk);
+            stage_move(stage.first + stage.transfers, stage.moves, chunk,
+                       prepared ? share : stage_prepare(stage, chunk));
+        prepared = next.moves && stage.flags & (STAGE_MEETS | STAGE_AWAITS);
+        if (THREAD_IS_WORKER && prepared)
+            share = stage_prepare(next, chunk);
+        FOR_EACH_SIGNALLER(i, stage.transfers) {
+            if (SELDOM(i >= LOGGERS))
+                command_draft(plan_step(stage.first + i), index, number, chunk);
+            command_post();
+        }
         if (stage.flags & STAGE_MEETS && THREAD_IS_CONTROL)
             channel_meet(s->network.meetings + 1);
+        stage_draft(next, index, number, chunk);
         if (stage.flags & STAGE_AWAITS && THREAD_IS_CONTROL) {
             WARP_BARRIER();
             FOR_EACH_SIGNALLER(first, 1)

@@ -54,6 +54,8 @@ struct operands {
     void *outputs[KERNEL_MAX_RANKS + 1];
 };
 
+#define NO_COMMAND PLAN_MAX_STAGES
+
 /* How a block runs a plan across nodes. */
 struct network_state {
     const struct device_plan *plan;
@@ -63,7 +65,11 @@ struct network_state {
     u32 berth, inbox_offset;
     u32 expected[PLAN_MAX_STAGES];                 /* transfers that are due in each */
     struct operands operands[DIRECT_WORKERS / 32]; /* of each warp's step */
-    _Alignas(16) char plan_copy[24 * 1024];
+    struct draft {
+        u64 words[7];
+        u32 flags, due; /* NO_COMMAND if the step is skipped */
+    } drafts[32];       /* of each signaller's next command */
+    _Alignas(16) char plan_copy[22 * 1024];
 };
 
 struct block_state {

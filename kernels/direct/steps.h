@@ -228,10 +228,20 @@ OUT_OF_LINE void tiles_sum_quads(struct tiles tiles, struct fold_job job, u32 co
     }
 }
 
-INLINE void step_run(const struct step *step, const struct round *round, u32 count,
-                     struct tiles tiles)
+/* A warp's next piece of a stage, whose operands it has found. */
+struct share {
+    u32 index; /* of its step, among the stage's moves; past them if there is no more */
+    u32 count;
+    u8 first_tile, tile_stride;
+    u8 turn; /* the warp's place in line for the next step */
+    _Bool aligned;
+};
+
+INLINE void step_run(const struct step *step, struct share share)
 {
-    _Bool aligned = operands_find(step, round);
+    struct tiles tiles = {share.first_tile, share.tile_stride};
+    _Bool aligned = share.aligned;
+    u32 count = share.count;
     u32 bytes = count << element_shift(), quick = 0;
     if (step->kind == STEP_COPY) {
         quick = aligned ? bytes - bytes % VECTOR_BYTES : 0;
@@ -254,21 +264,49 @@ INLINE void step_run(const struct step *step, const struct round *round, u32 cou
                    tiles.stride * WARP_BYTES, bytes);
 }
 
-/* For the workers. A step's first tile goes to the warp after the last one's last. */
-OUT_OF_LINE void stage_move(u32 first, u32 moves, u32 chunk)
+INLINE _Bool steps_are_shared(u32 moves)
+{
+    return moves <= 2 * WARPS;
+}
+
+/* Looks from that step on. A step's first tile goes to the warp after the last one's last. */
+OUT_OF_LINE struct share share_find(u32 first, u32 moves, u32 chunk, u32 index, u32 turn)
 {
     struct round round = round_find(chunk);
-    _Bool shared = moves <= 2 * WARPS;
-    u32 turn = THREAD_INDEX / WARP;
+    _Bool shared = steps_are_shared(moves);
     NOT_UNROLLED
-    for (u32 i = shared ? 0 : turn; i < moves; i += shared ? 1 : WARPS) {
-        const struct step *step = plan_step(first + i);
+    for (; index < moves; index += shared ? 1 : WARPS) {
+        const struct step *step = plan_step(first + index);
         u32 count = (u32)measure_count(&step->measure, &round, step_block_count(step));
         /* A step of a few tiles may as well take the smallest kind. */
-        u32 tiles = ((count << element_shift()) + WARP_BYTES - 1) / WARP_BYTES;
-        if (count && (!shared || turn < tiles))
-            step_run(step, &round, count,
-                     shared ? (struct tiles){turn, WARPS} : (struct tiles){0, 1});
+        u32 tiles = ((count << element_shift()) + WARP_BYTES - 1) / WARP_BYTES, place = turn;
         turn = (turn + WARPS - (tiles + TILE_DEPTH - 1) / TILE_DEPTH % WARPS) % WARPS;
+        if (count && (!shared || place < tiles))
+            return (struct share){index,
+                                  count,
+                                  (u8)(shared ? place : 0),
+                                  shared ? (u8)WARPS : 1,
+                                  (u8)turn,
+                                  operands_find(step, &round)};
+    }
+    return (struct share){.index = moves};
+}
+
+/* These two are for the workers. The first needs none of the stage's data, and so may run early. */
+INLINE struct share stage_prepare(struct device_stage stage, u32 chunk)
+{
+    u32 warp = THREAD_INDEX / WARP;
+    return share_find(stage.first + stage.transfers, stage.moves, chunk,
+                      steps_are_shared(stage.moves) ? 0 : warp, warp);
+}
+
+OUT_OF_LINE void stage_move(u32 first, u32 moves, u32 chunk, struct share share)
+{
+    NOT_UNROLLED
+    while (share.index < moves) {
+        step_run(plan_step(first + share.index), share);
+        share.index += steps_are_shared(moves) ? 1 : WARPS;
+        if (share.index < moves)
+            share = share_find(first, moves, chunk, share.index, share.turn);
     }
 }
