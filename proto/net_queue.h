@@ -4,10 +4,10 @@
  * in the shm segment: one for its host threads, and one for its kernels.
  *
  * Chunks lie in *pools*: memory that the daemon owns and has registered with the NICs. A rank asks
- * for its pools over the socket, and they last until it leaves. A send meets the receive that has
- * the same two ranks, NET_TRANSFER flag, seq, round and tag, whichever is posted first. If their
- * signatures or sizes differ, neither completes, and the communicator fails with a mismatch. No
- * command ever completes with an error: after a failure the rank just stops waiting.
+ * for its pools over the socket, and they last until its node's last rank leaves. A send meets the
+ * receive that has the same two ranks, NET_TRANSFER flag, seq, round and tag, whichever is posted
+ * first. If their signatures or sizes differ, neither completes, and the communicator fails with a
+ * mismatch. No command ever completes with an error: after a failure the rank just stops waiting.
  *
  * This header includes no other, since GPU compilers get no system headers.
  */

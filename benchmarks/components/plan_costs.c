@@ -34,7 +34,7 @@ static struct parameter {
     [NIC_RATE] = {"nic_rate", 50, "GB/s of a NIC, each way"},
     [NVLINK_RATE] = {"nvlink_rate", 360, "GB/s between a GPU and all others of its node, each way"},
     [BLOCK_RATE] = {"block_rate", 27, "GB/s at which one thread block copies"},
-    [MESSAGE_COST] = {"message_cost", 1700, "ns of a NIC's progress thread, to send or to receive"},
+    [MESSAGE_COST] = {"message_cost", 850, "ns of a NIC's progress thread, to send or to receive"},
     [MOVE_COST] = {"move_cost", 100, "ns of a thread block for each copy or reduction"},
     [HOP_LATENCY] = {"hop_latency", 12000, "ns from one kernel's sum to another's"},
     [MEETING_LATENCY] = {"meeting_latency", 1700, "ns for the kernels of a node to meet"},
