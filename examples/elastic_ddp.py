@@ -23,6 +23,11 @@ from torch.nn.parallel import DistributedDataParallel
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
 
 
+def log(line: str) -> None:
+    """In one write, so that the ranks' lines do not mix."""
+    print(f"{line}\n", end="", flush=True)
+
+
 class Trainer:
     def __init__(self, device: torch.device) -> None:
         torch.manual_seed(0)
@@ -68,7 +73,7 @@ class Trainer:
                 loss.backward()
                 dist.barrier()  # It raises if a GPU collective has failed, before that does harm.
                 self.optimizer.step()
-                print(f"step {self.step} rank {dist.get_rank()} loss {loss.item()}", flush=True)
+                log(f"step {self.step} rank {dist.get_rank()} loss {loss.item()}")
                 self.step += 1
         finally:
             ddp._remove_autograd_hooks()
@@ -97,7 +102,7 @@ def main() -> None:
         except RuntimeError as error:
             if not elastic.has_failed():
                 raise
-            print(f"repairing after: {error}", flush=True)
+            log(f"repairing after: {error}")
         elastic.repair(arguments.spares)
     dist.destroy_process_group()
 
