@@ -382,12 +382,15 @@ typedef struct coll_experts_options {
     size_t row_multiple; /* each expert's rows are padded with zeros to a multiple; default: 1 */
 } coll_experts_options;
 
-/*
- * Allocates the buffers that the calls share. It may wait until the node's other ranks have created
- * one too. Leaving the communicator destroys it.
- */
+/* A collective call. Allocates the buffers that the calls share. Leaving comm destroys them. */
 coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *options,
                                 coll_experts **experts);
+
+/*
+ * After coll_comm_repair(), and before any other call or replay: the survivors call this where the
+ * spares call coll_experts_create(). Graphs stay valid. Handles do not, and calls under way end.
+ */
+coll_status coll_experts_repair(coll_experts *experts);
 
 /*
  * A collective call, which first waits as coll_comm_flush() does. Graphs with its calls must not

@@ -24,7 +24,6 @@
 #define EXPERTS_MOST_HIDDEN (1U << 20)
 #define EXPERTS_MOST_MULTIPLE 1024
 #define EXPERTS_BLOCK_THREADS 256
-#define SEGMENT_TOKENS 16 /* that one thread counts for one key */
 #define SLOT_ALIGNMENT 16
 
 /* X(name, function). The build reads the names from here. */
@@ -33,6 +32,7 @@
     X(colld_experts_record, record_write)                                                          \
     X(colld_experts_note, note_write)                                                              \
     X(colld_experts_layout, layout_find)                                                           \
+    X(colld_experts_starts, starts_find)                                                           \
     X(colld_experts_spread, rows_spread)                                                           \
     X(colld_experts_sum, rows_sum)                                                                 \
     X(colld_experts_poison, results_poison)
@@ -121,7 +121,9 @@ enum experts_buffer {
     AT_FLAGS,
     AT_SEGMENTS,    /* u32 [segment][key] */
     AT_FIRST_SLOTS, /* u32 [source][member]: in the link from the source's holder to that */
-    AT_FIRST_ROWS,  /* u32 [source, and the end][own expert] */
+    AT_FIRST_ROWS,  /* u32 [source, and the end][own expert]: among that expert's */
+    AT_PADDED_ROWS, /* u32 [own expert] */
+    AT_STARTS,      /* u32 [own expert]: its first row */
     AT_NOTES,
     AT_LANDING, /* [member]: what it has sent, unless that is read in place */
     AT_NETWORK, /* [link across nodes] */
@@ -147,6 +149,7 @@ struct experts_job {
     u32 first_link[LINK_KINDS + 1];
     u32 exports; /* of each member in AT_PEERS; a power of two */
     u32 own_experts, row_multiple, row_capacity;
+    u32 segment_tokens; /* that one thread counts for one key */
     u32 record_bytes, note_bytes;
     u32 row_bytes, slot_bytes;
     u32 fork, items, lanes; /* so many threads share a token */
@@ -155,15 +158,15 @@ struct experts_job {
     _Bool routes, wide_ids, wide_partials;
 };
 
-/* Keys are the experts, then the ranks, then the nodes. */
+/* Keys are the experts, then the ranks, then the nodes if there are several. */
 INLINE u32 job_keys(const struct experts_job *job)
 {
-    return job->terms[TERM_EXPERTS] + job->size + job->nodes;
+    return job->terms[TERM_EXPERTS] + job->size + (job->nodes > 1 ? job->nodes : 0);
 }
 
 INLINE u32 job_segments(const struct experts_job *job)
 {
-    return (job->terms[TERM_MAX_TOKENS] + SEGMENT_TOKENS - 1) / SEGMENT_TOKENS;
+    return (job->terms[TERM_MAX_TOKENS] + job->segment_tokens - 1) / job->segment_tokens;
 }
 
 INLINE u32 job_entries(const struct experts_job *job)

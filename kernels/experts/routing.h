@@ -8,6 +8,7 @@
 #include "kernels/arithmetic/vector.h"
 #include "kernels/experts/job.h"
 
+#define LOADS_AT_ONCE 8
 #define AT(type, buffer) ((type *)job->at[buffer])
 
 /* A kernel's n-th loop starts at its n-th block, so that short ones run side by side. */
@@ -24,6 +25,22 @@ INLINE u32 share_start(const struct experts_job *job, u32 thread, u32 n)
 INLINE u32 lesser(u32 a, u32 b)
 {
     return a < b ? a : b;
+}
+
+/* Of every `stride`-th number before `end`. A GPU would otherwise wait for each load in turn. */
+INLINE u32 numbers_sum(const u32 *numbers, u32 first, u32 end, u32 stride)
+{
+    u32 sum = 0;
+    for (u32 at = first; at < end; at += LOADS_AT_ONCE * stride) {
+        u32 held[LOADS_AT_ONCE];
+        UNROLLED
+        for (u32 i = 0; i < LOADS_AT_ONCE; i++)
+            held[i] = numbers[lesser(at + i * stride, end - 1)];
+        UNROLLED
+        for (u32 i = 0; i < LOADS_AT_ONCE; i++)
+            sum += at + i * stride < end ? held[i] : 0;
+    }
+    return sum;
 }
 
 INLINE struct experts_header *record_of(const struct experts_job *job, u32 rank)
@@ -105,7 +122,8 @@ INLINE u32 destination_walk(const struct experts_job *job, u32 first, u32 end, u
 INLINE u32 segment_walk(const struct experts_job *job, u32 segment, u32 key, u32 count,
                         struct experts_entry *entries)
 {
-    u32 first = segment * SEGMENT_TOKENS, end = lesser(first + SEGMENT_TOKENS, job->token_count);
+    u32 first = segment * job->segment_tokens,
+        end = lesser(first + job->segment_tokens, job->token_count);
     u32 experts = job->terms[TERM_EXPERTS];
     return key < experts ? expert_walk(job, first, end, key, count, entries)
                          : destination_walk(job, first, end, key - experts, count, entries);
@@ -151,11 +169,10 @@ INLINE void record_write(const struct experts_job *job, u32 thread)
     u32 keys = job_keys(job), segments = job_segments(job);
     FOR_EACH_SHARE(0, i, segments * keys)
     {
-        u32 segment = i / keys, key = i % keys, before = 0;
+        u32 segment = i / keys, key = i % keys;
         if (!counts[i] && segment + 1 < segments)
             continue;
-        for (u32 earlier = key; earlier < i; earlier += keys)
-            before += counts[earlier];
+        u32 before = numbers_sum(counts, key, i, keys);
         if (segment + 1 == segments)
             record_counts(job, job->rank)[key] = before + counts[i];
         segment_walk(job, segment, key, before, entries);
@@ -218,25 +235,29 @@ INLINE void rows_check(const struct experts_job *job, u32 rows)
     fault_raise(job, FAULT_ROWS, 0, rows, job->row_capacity);
 }
 
-/* The rows of this rank's n-th expert follow the padded ones of those before it. */
+/* For this rank's n-th expert. */
 INLINE void expert_lay_out(const struct experts_job *job, u32 n)
 {
-    u32 key = job->rank * job->own_experts, row = 0;
-    for (u32 earlier = 0; earlier < n; earlier++, key++) {
-        for (u32 source = 0; source < job->size; source++)
-            row += record_counts(job, source)[key];
-        row = rows_padded(job, row);
-    }
-    u32 start = row, *first_rows = AT(u32, AT_FIRST_ROWS) + n;
-    for (u32 source = 0; source < job->size; source++, first_rows += job->own_experts) {
-        *first_rows = row;
-        row += record_counts(job, source)[key];
+    u32 row = 0, *first_rows = AT(u32, AT_FIRST_ROWS) + n;
+    for (u32 first = 0; first < job->size; first += LOADS_AT_ONCE) {
+        u32 counts[LOADS_AT_ONCE];
+        UNROLLED
+        for (u32 i = 0; i < LOADS_AT_ONCE; i++)
+            counts[i] = record_counts(
+                job, lesser(first + i, job->size - 1))[job->rank * job->own_experts + n];
+        UNROLLED
+        for (u32 i = 0; i < LOADS_AT_ONCE; i++) {
+            if (first + i < job->size) {
+                *first_rows = row;
+                first_rows += job->own_experts;
+                row += counts[i];
+            }
+        }
     }
     *first_rows = row;
+    AT(u32, AT_PADDED_ROWS)[n] = rows_padded(job, row);
     if (job->at[AT_COUNTS])
-        AT(u32, AT_COUNTS)[n] = row - start;
-    if (n + 1 == job->own_experts)
-        rows_check(job, rows_padded(job, row));
+        AT(u32, AT_COUNTS)[n] = row;
 }
 
 /* Lays out a link within the node, and returns how many slots it fills. */
@@ -280,4 +301,15 @@ INLINE void layout_find(const struct experts_job *job, u32 thread)
     link_lay_out(job, link);
     FOR_EACH_SHARE(3, row, job->at[AT_ORIGINS] ? job->row_capacity : 0)
     AT(int, AT_ORIGINS)[row] = -1;
+}
+
+INLINE void starts_find(const struct experts_job *job, u32 thread)
+{
+    FOR_EACH_SHARE(0, n, job->own_experts)
+    {
+        u32 start = numbers_sum(AT(const u32, AT_PADDED_ROWS), 0, n, 1);
+        AT(u32, AT_STARTS)[n] = start;
+        if (n + 1 == job->own_experts)
+            rows_check(job, start + AT(const u32, AT_PADDED_ROWS)[n]);
+    }
 }

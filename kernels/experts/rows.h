@@ -136,9 +136,9 @@ INLINE struct branch *link_branch_add(const struct experts_job *job, struct toke
 INLINE struct branch *row_branch_add(const struct experts_job *job, struct token_fork *fork,
                                      u32 source, struct experts_entry entry, u32 origin)
 {
-    u32 own = job->own_experts;
-    u32 row = AT(const u32, AT_FIRST_ROWS)[source * own + entry.expert - job->rank * own] +
-              entry.in_expert;
+    u32 n = entry.expert - job->rank * job->own_experts;
+    u32 row = AT(const u32, AT_STARTS)[n] +
+              AT(const u32, AT_FIRST_ROWS)[source * job->own_experts + n] + entry.in_expert;
     if (row >= job->row_capacity)
         return 0;
     if (job->at[AT_ORIGINS])
@@ -193,7 +193,9 @@ INLINE void branches_fill(const struct token_fork *fork, enum piece piece, u32 b
 /* The items after the tokens are the rows that may pad each expert's. */
 INLINE _Bool padding_find(const struct experts_job *job, u32 n, struct token_fork *fork)
 {
-    u32 end = AT(const u32, AT_FIRST_ROWS)[job->size * job->own_experts + n / job->row_multiple];
+    u32 expert = n / job->row_multiple;
+    u32 end = AT(const u32, AT_STARTS)[expert] +
+              AT(const u32, AT_FIRST_ROWS)[job->size * job->own_experts + expert];
     u32 row = end + n % job->row_multiple;
     if (row >= lesser(rows_padded(job, end), job->row_capacity))
         return 0;

@@ -4,6 +4,9 @@
 #include "libclient/p2p/exports.h"
 
 #define BUFFER_ALIGNMENT 256
+/* A thread walks one segment, and adds up the counts of those before it. Both should be short. */
+#define SEGMENTS 64
+#define MOST_SEGMENT_TOKENS 16
 
 /* A source's relay has its member number where it can, so a token stays on one rail. */
 static struct rank_place rank_place(const struct coll_comm *comm, uint32_t rank)
@@ -78,6 +81,8 @@ static void job_describe(struct coll_experts *experts)
                              .members = comm->shm.members,
                              .exports = exports_per_member(experts),
                              .own_experts = (u32)options->expert_count / comm->size,
+                             .segment_tokens = (u32)min_u64(
+                                 divide_up(options->max_tokens, SEGMENTS), MOST_SEGMENT_TOKENS),
                              .row_multiple = (u32)options->row_multiple,
                              .wide_partials = !(comm->params.options.flags & COLL_ORDER_ANY) ||
                                               comm->params.options.flags & COLL_FLOAT32_PARTIALS};
@@ -107,6 +112,8 @@ static coll_status memory_allocate(struct coll_experts *experts, struct error *e
         [AT_SEGMENTS] = (uint64_t)job_segments(job) * job_keys(job) * sizeof(u32),
         [AT_FIRST_SLOTS] = size * job->members * sizeof(u32),
         [AT_FIRST_ROWS] = (size + 1) * job->own_experts * sizeof(u32),
+        [AT_PADDED_ROWS] = job->own_experts * sizeof(u32),
+        [AT_STARTS] = job->own_experts * sizeof(u32),
         [AT_NOTES] = size * job->note_bytes,
         [AT_LANDING] = job->exports || job->members == 1 ? 0 : window,
         [AT_NETWORK] = (links - job->first_link[LINK_TO_RELAY]) * job->network_bytes,
@@ -159,10 +166,12 @@ static coll_status buffers_create(struct coll_experts *experts, struct error *er
     return COLL_OK;
 }
 
-/* Graphs name GPU memory, and a repair lets them live only if this holds. */
+/* Graphs name GPU memory, and a repair lets them live only if this holds. Host memory may have been
+ * revoked. */
 static bool buffers_outlast_repair(const struct coll_experts *experts)
 {
-    if (!experts->device || !experts->memory || experts->job.exports != exports_per_member(experts))
+    if (!experts->memory || (!experts->device && experts->comm_id != experts->comm->id) ||
+        experts->job.exports != exports_per_member(experts))
         return false;
     for (uint32_t rank = 0; rank < experts->comm->size; rank++)
         if (experts->places[rank].node != rank_place(experts->comm, rank).node)
@@ -194,8 +203,6 @@ static coll_status window_show(struct coll_experts *experts, struct error *err)
 
 coll_status buffers_provide(struct coll_experts *experts, struct error *err)
 {
-    if (experts->memory && experts->comm_id == experts->comm->id)
-        return COLL_OK;
     bool kept = buffers_outlast_repair(experts);
     if (!kept)
         buffers_clear(experts);

@@ -4,7 +4,6 @@
  */
 #include "libclient/comm/failure.h"
 #include "libclient/experts/arguments.h"
-#include "libclient/experts/buffers.h"
 #include "libclient/experts/steps.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
@@ -174,7 +173,11 @@ static coll_status experts_ready(struct coll_experts *experts, struct error *err
         return err->status;
     if (shm_halted(&experts->comm->shm))
         return comm_verdict(experts->comm, err);
-    return buffers_provide(experts, err) ? comm_fail(experts->comm, err) : COLL_OK;
+    if (experts->memory && experts->comm_id == experts->comm->id)
+        return COLL_OK;
+    error_format(err, COLL_ERR_INVALID,
+                 "it did not call coll_experts_repair() after coll_comm_repair()");
+    return comm_fail(experts->comm, err);
 }
 
 static coll_status experts_call(struct coll_experts *experts, const char *name,

@@ -1,9 +1,10 @@
-/* Creates and destroys a struct coll_experts. */
+/* Creates, repairs and destroys a struct coll_experts. */
 #include "libclient/experts/experts.h"
 
 #include "libclient/client/options.h"
 #include "libclient/experts/buffers.h"
 #include "libclient/experts/steps.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/watch.h"
 
@@ -136,6 +137,21 @@ static coll_status experts_new(struct coll_comm *comm, const coll_experts_option
     return COLL_OK;
 }
 
+/*
+ * The driver may not let a rank map a peer's window while one of its kernels waits. So no rank goes
+ * on before all have mapped all. `status` says whether this rank's is ready.
+ */
+static coll_status ranks_meet(struct coll_comm *comm, const char *function, coll_status status,
+                              const struct error *err)
+{
+    if (!status)
+        return coll_barrier(comm, NULL);
+    comm_lock(comm);
+    refusal_count(comm, COLLECTIVE_OP_QUEUE);
+    comm_unlock(comm);
+    return coll_comm_error(comm) ?: last_error_set(status, "%s: %s", function, err->text);
+}
+
 coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *options,
                                 coll_experts **experts)
 {
@@ -146,9 +162,30 @@ coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *opt
     if (comm_check(comm, __func__))
         return COLL_ERR_INVALID;
     coll_status status = coll_comm_error(comm);
-    if (status || !experts_new(comm, options, experts, &err))
+    if (status)
         return status;
-    return coll_comm_error(comm) ?: last_error_set(err.status, "%s: %s", __func__, err.text);
+    status = ranks_meet(comm, __func__, experts_new(comm, options, experts, &err), &err);
+    if (status && *experts) {
+        experts_free(&(*experts)->attachment);
+        *experts = NULL;
+    }
+    return status;
+}
+
+coll_status coll_experts_repair(coll_experts *experts)
+{
+    struct error err;
+    if (!experts)
+        return last_error_null(__func__, "experts");
+    struct coll_comm *comm = experts->comm;
+    coll_status status = comm_check(comm, __func__) ?: coll_comm_error(comm);
+    if (status)
+        return status;
+    if (experts->request_count)
+        steps_run(experts, &experts->paused, &err);
+    for (size_t i = 0; i < MOST_STARTED; i++)
+        experts->started[i].handle = NULL;
+    return ranks_meet(comm, __func__, buffers_provide(experts, &err), &err);
 }
 
 /*

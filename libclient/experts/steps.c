@@ -9,7 +9,7 @@
 #define MOST_LANES 256
 #define LANE_BYTES 64 /* that a thread has in flight */
 /* Threads that keep a GPU's memory busy. With fewer tokens, more warps share each. */
-#define BUSY_THREADS (256 * 1024)
+#define BUSY_THREADS (64 * 1024)
 #define MOST_THREADS (1U << 26)
 #define LAYOUT_THREADS (4 * EXPERTS_BLOCK_THREADS)
 
@@ -122,7 +122,9 @@ static coll_status step_gather(struct coll_experts *experts, struct experts_run 
                               &run->call),
                err) ||
         kernel_run(experts, run, KERNEL_colld_experts_layout,
-                   LAYOUT_THREADS + (job->at[AT_ORIGINS] ? job->row_capacity / 4 : 0), err))
+                   LAYOUT_THREADS + (job->at[AT_ORIGINS] ? job->row_capacity / 4 : 0), err) ||
+        kernel_run(experts, run, KERNEL_colld_experts_starts,
+                   round_up(job->own_experts, EXPERTS_BLOCK_THREADS), err))
         return err->status;
     if (experts->device || !job->exports || ((struct experts_flags *)job->at[AT_FLAGS])->spoiled)
         return COLL_OK;

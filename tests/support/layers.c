@@ -32,7 +32,7 @@ void layers_check_results(struct test_rank *self, const struct layer_mode *mode)
         {.options = {.expert_count = 5 * ranks,
                      .top_k = 8,
                      .hidden = 37,
-                     .max_tokens = 35,
+                     .max_tokens = 67,
                      .row_multiple = 8},
          .dtype = COLL_FLOAT16,
          .misaligned = true,

@@ -73,6 +73,11 @@ class RawExperts:
     def receive(self, handle: int, stream: int | None) -> None:
         self._call("coll_experts_receive", handle, stream)
 
+    def repair(self) -> None:
+        with self.comm._lock:
+            self.comm._open()
+            check(library().coll_experts_repair(self._handle))
+
     def close(self) -> None:
         with self.comm._lock:
             handle, self._handle = self._handle, c_void_p()

@@ -152,6 +152,7 @@ _FUNCTIONS = {
     "recv": "ppziip",
     "barrier": "pp",
     "experts_create": "ppp",
+    "experts_repair": "p",
     "experts_destroy": "p",
     "experts_handle_bytes": "p",
     "experts_receive": "ppp",

@@ -110,7 +110,10 @@ static void test_graph(struct test_rank *self)
     if (self->rank != 1) {
         rank_repair(self, &part, NULL,
                     (coll_shrink_options){.exclude = &(int){1}, .exclude_count = 1});
-        graph = graph ? graph : layer_capture(&layer);
+        if (graph)
+            CHECK_OK(coll_experts_repair(layer.experts));
+        else
+            graph = layer_capture(&layer);
         replay_check(&layer, graph, ROUTING_EVEN);
         layer_load(&layer, ROUTING_SKEWED, 1);
         CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
@@ -132,6 +135,7 @@ static void test_deaths(struct test_rank *self)
         rank_restart_daemon(self);
     rank_meet(self);
     CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+    CHECK_OK(coll_experts_repair(layer.experts));
     replay_check(&layer, graph, ROUTING_SKEWED);
     rank_meet(self);
     if (self->rank == 1)

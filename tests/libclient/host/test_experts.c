@@ -94,7 +94,9 @@ static void test_repair(struct test_rank *self)
         CHECK_FAILS(coll_combine(layer.experts, &layer.combine, NULL), COLL_ERR_PEER_LOST,
                     "rank 1");
     rank_repair(self, &part, NULL, (coll_shrink_options){0});
-    if (!layer.experts) {
+    if (layer.experts) {
+        CHECK_OK(coll_experts_repair(layer.experts));
+    } else {
         layer = layer_small(&part, &memory_heap);
         layer_open(&layer);
     }
@@ -121,6 +123,7 @@ static void test_daemon_restart(struct test_rank *self)
     CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
     CHECK(coll_experts_receive(layer.experts, layer.dispatch.handle, NULL) != COLL_OK);
     layer_check_poisoned(&layer, LAYER_ROWS);
+    CHECK_OK(coll_experts_repair(layer.experts));
     layer_load(&layer, ROUTING_SKEWED, 2);
     CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
     CHECK_OK(coll_experts_receive(layer.experts, layer.dispatch.handle, NULL));

@@ -100,7 +100,7 @@ def test_one_graph_serves_any_routing() -> None:
             assert torch.equal(output, expected(*static))
 
 
-def test_errors() -> None:
+def test_errors_and_repair() -> None:
     x, ids, _ = batch(RANK)
     with create() as experts:
         with raises(ValueError, r"topk_idx has the shape \[10, 2\], not \[10, 3\]"):
@@ -112,6 +112,11 @@ def test_errors() -> None:
             _, counts, _ = experts.dispatch(x, ids)
             assert counts.tolist() == [-1] * 3
             experts.comm.check()
+        experts.comm.repair()
+        experts.repair()
+        x, ids, weights = batch(RANK)
+        rows, _, handle = experts.dispatch(x, ids)
+        assert torch.equal(experts.combine(rows, handle, weights), expected(x, ids, weights))
 
 
 run(globals())

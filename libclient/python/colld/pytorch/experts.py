@@ -108,6 +108,11 @@ class Experts:
             self.comm.abort()
         self.close()
 
+    def repair(self) -> None:
+        """After comm.repair(), the survivors call this where the spares create their Experts."""
+        self._raw.repair()
+        self._started.clear()
+
     def close(self) -> None:
         """A collective call, which frees the buffers."""
         self._raw.close()
