@@ -70,9 +70,11 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     Colld__GpuId gpu;
     Colld__Labels labels;
     Colld__Join join = comm_describe(comm, &gpu, &labels);
-    if (labels_describe(params, &labels, err) ||
-        (comm->client->reattach.comms && client_await_daemon(comm->client, err)))
-        return err->status;
+    coll_status status = labels_describe(params, &labels, err);
+    if (!status && comm->client->reattach.comms)
+        status = client_await_daemon(comm->client, err);
+    if (status)
+        return status;
     join.coordinator = params->coordinator;
     join.token = join_mode.token ? join_mode.token : params->token;
     join.timeout_ms = params->options.join_timeout_ms;
@@ -230,8 +232,9 @@ coll_status comm_join(struct coll_client *client, const struct join_params *para
                       struct join_mode join_mode, struct coll_comm **result, struct error *err)
 {
     struct coll_comm *comm;
-    if (comm_form(client, params, join_mode, &comm, err))
-        return err->status;
+    coll_status status = comm_form(client, params, join_mode, &comm, err);
+    if (status)
+        return status;
     if (comm_enlist(comm, err) || comm_set_up_gpu(comm, err))
         return comm_abandon(comm, err);
     comm->params.options.join_timeout_ms =

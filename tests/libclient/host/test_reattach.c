@@ -2,6 +2,7 @@
 #include "proto/client.pb-c.h"
 #include "proto/frame.h"
 #include "tests/support/ctl.h"
+#include "tests/support/layer.h"
 #include "tests/support/suite.h"
 #include "tests/support/sweep.h"
 
@@ -87,6 +88,19 @@ static void test_goes_on(struct test_rank *self)
     }
     ctl_expect(rank_daemon(self), LIST("history"), LIST("allreduce", "allgather"));
     rank_meet(self);
+}
+
+/* Dispatch maps the other ranks' windows when it is first called. */
+static void test_experts(struct test_rank *self)
+{
+    struct layer layer = layer_small(self, &memory_heap);
+    layer_open(&layer);
+    layer_load(&layer, ROUTING_EVEN, world->seed);
+    ranks_lose_daemon(self);
+    daemon_return_later(self);
+    CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
+    layer_check_dispatch(&layer);
+    layer_close(&layer);
 }
 
 static void test_never_returns(struct test_rank *self)
@@ -372,6 +386,7 @@ static void test_few_descriptors(struct test_rank *self)
 
 static const struct test tests[] = {
     {"goes-on", test_goes_on, "aaa", 0},
+    {"experts", test_experts, "aaa", 0},
     {"never-returns", test_never_returns, "aaa", TEST_UNJOINED},
     {"other-release", test_other_release, "a", TEST_UNJOINED},
     {"mismatch", test_mismatch, "aaa", 0},
