@@ -7,6 +7,7 @@
 #include "tests/support/check.h"
 
 #include <endian.h>
+#include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <semaphore.h>
@@ -82,10 +83,15 @@ static void link_open(struct far_link *link, bool trusts)
     CHECK(link->fd >= 0);
     setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &(struct linger){true, 0}, sizeof(struct linger));
     setsockopt(link->fd, IPPROTO_TCP, TCP_NODELAY, &(int){true}, sizeof(int));
-    CHECK(!connect(link->fd, (const void *)address->bytes, address->length));
+    /* libFuzzer's timer interrupts system calls. */
+    CHECK_THAT(
+        !TEMP_FAILURE_RETRY(connect(link->fd, (const void *)address->bytes, address->length)) ||
+            errno == EISCONN,
+        "cannot connect: %s", strerror(errno));
     CHECK(write(link->fd, request, sizeof request) == sizeof request);
     for (ssize_t have = 0, bytes = 0; have < (ssize_t)sizeof answer; have += bytes)
-        CHECK((bytes = read(link->fd, answer + have, sizeof answer - (size_t)have)) > 0);
+        CHECK((bytes = TEMP_FAILURE_RETRY(
+                   read(link->fd, answer + have, sizeof answer - (size_t)have))) > 0);
     CHECK(seal_agree(&link->seal, answer + sizeof answer - SEAL_HELLO_BYTES, SEAL_HELLO_BYTES));
     greeting_send(link, link->seal.hello, SEAL_HELLO_BYTES);
     greeting_send(link, link->seal.proof, SEAL_PROOF_BYTES);
