@@ -70,13 +70,16 @@ static void memberships_swap(struct coll_comm *comm, struct coll_comm *formed)
     if (formed->shm.header)
         SWAP(shm);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    comm->calls.refused = comm->net_commands = comm->requests = 0;
+    comm->calls.refused = comm->net_commands = 0;
+    comm->requests = 0;
     formed->rank_block = NULL; /* The old segment may be gone. */
     comm->splits = 0;
     comm->in_doubt = false;
     comm->failure.err.status = COLL_OK;
-    comm->failure.halted_at = comm->failure.verdict_by = 0;
-    comm->failure.released = comm->failure.aborted = false;
+    comm->failure.halted_at = 0;
+    comm->failure.verdict_by = 0;
+    comm->failure.released = false;
+    comm->failure.aborted = false;
 }
 
 static bool membership_take(struct coll_comm *comm, struct coll_comm *formed, bool in_place)

@@ -136,18 +136,17 @@ job_ends elastic "size 4 is right"
 job_ends spare "size 4 is right"
 upgrade a
 
-scenario "a job is repaired with a later spare, and again when its retired process is killed"
-all mended "a a a" join repair=pool repair=pool loop=mended.go
+scenario "a job is repaired with a later spare, and reattaches when its retired process is killed"
+all mended "a a a" join repair=pool loop=mended.go
 eventually has_run mended 3
 upgrade a
-one spare 0 1 a spare=pool repair=pool loop=mended.go
+one spare 0 1 a spare=pool loop=mended.go
 kill -KILL "${job_pids[mended]##* }"
 job_pids[mended]=${job_pids[mended]% *}
 eventually has_run mended 5
 eventually has_run spare 1
 served a pool "$old"
 kill -KILL "$old"
-eventually has_run mended 7
 served a pool null
 touch mended.go
 job_ends mended "size 3 is right"

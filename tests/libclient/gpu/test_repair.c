@@ -134,7 +134,7 @@ static void test_daemon_restarts(struct test_rank *self)
 
 const struct test repair_tests[] = {
     {"repair-graphs", test_graphs, "aaaa aaba abc", TEST_UNJOINED},
-    {"repair-held-streams", test_held_streams, "aaa", TEST_UNJOINED},
+    {"repair-held-streams", test_held_streams, "aaaa", TEST_UNJOINED},
     {"repair-other-node", test_other_node, "aab", TEST_UNJOINED},
     {"repair-daemon-restarts", test_daemon_restarts, "aa aab", 0},
     {0},
