@@ -133,13 +133,13 @@ INLINE _Bool round_run(u32 index, u32 number, _Bool met)
     stage_draft(plan_stage(at, end), index, number, chunk);
     NOT_UNROLLED
     for (; at < end; at++) {
-        struct device_stage stage = plan_stage(at, end), next = plan_stage(at + 1, end);
+        struct device_stage stage = plan_stage(at, end);
         if (THREAD_IS_WORKER && stage.moves)
             stage_move(stage.first + stage.transfers, stage.moves, chunk,
                        prepared ? share : stage_prepare(stage, chunk));
-        prepared = next.moves && stage.flags & (STAGE_MEETS | STAGE_AWAITS);
+        prepared = plan_stage(at + 1, end).moves && stage.flags & (STAGE_MEETS | STAGE_AWAITS);
         if (THREAD_IS_WORKER && prepared)
-            share = stage_prepare(next, chunk);
+            share = stage_prepare(plan_stage(at + 1, end), chunk);
         FOR_EACH_SIGNALLER(i, stage.transfers) {
             if (SELDOM(i >= LOGGERS))
                 command_draft(plan_step(stage.first + i), index, number, chunk);
@@ -147,7 +147,7 @@ INLINE _Bool round_run(u32 index, u32 number, _Bool met)
         }
         if (stage.flags & STAGE_MEETS && THREAD_IS_CONTROL)
             channel_meet(s->network.meetings + 1);
-        stage_draft(next, index, number, chunk);
+        stage_draft(plan_stage(at + 1, end), index, number, chunk);
         if (stage.flags & STAGE_AWAITS && THREAD_IS_CONTROL) {
             WARP_BARRIER();
             FOR_EACH_SIGNALLER(first, 1)
