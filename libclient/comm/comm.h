@@ -32,6 +32,7 @@ struct attachment {
     struct list node;
     void (*watch)(struct attachment *attachment); /* by the progress thread, without the lock */
     void (*destroy)(struct attachment *attachment);
+    void *event; /* after its last work on the communicator's GPU, or NULL */
 };
 
 struct coll_comm {

@@ -106,16 +106,24 @@ int replay_order_fence(struct call *call)
                : call_record_event(call, CALL_REPLAYS, replay_order->device, replay_order->stream);
 }
 
+static bool event_is_pending(const struct client_device *device, void *event)
+{
+    if (!event)
+        return false;
+    DEVICE_GUARD(guard, device);
+    return !guard.error && guard.driver->event_query(event) == GPU_NOT_READY;
+}
+
 bool replay_orders_are_idle(struct coll_comm *comm)
 {
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm) {
         const struct replay_order *replay_order = &op_queue->replay_order;
-        if (!replay_order->graphs || !replay_order->event)
-            continue;
-        DEVICE_GUARD(guard, replay_order->device);
-        if (!guard.error && guard.driver->event_query(replay_order->event) == GPU_NOT_READY)
+        if (replay_order->graphs && event_is_pending(replay_order->device, replay_order->event))
             return false;
     }
+    list_for_each(struct attachment, attachment, &comm->attachments, node)
+        if (event_is_pending(comm->device, attachment->event))
+            return false;
     return true;
 }
 

@@ -38,7 +38,10 @@ int replay_order_note_host(struct coll_comm *comm, struct op_queue *op_queue);
  */
 void refusal_count(struct coll_comm *comm, uint32_t number);
 
-/* Whether every replay that was launched has passed the communicator's calls. It is locked. */
+/*
+ * Whether every replay that was launched has passed the communicator's calls, and its attachments'
+ * work has ended. It is locked.
+ */
 bool replay_orders_are_idle(struct coll_comm *comm);
 
 /* Of all op queues, before those are freed. */
