@@ -55,6 +55,7 @@ static int machine_start(void)
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);
+    machine.mapping_waits = setting("SIMULATED_MAPPING_WAITS", 0, 1);
     machine.memory_bytes = setting("SIMULATED_MEMORY_MIB", 16384, 65536) * MIB;
     const char *name = getenv("SIMULATED_MACHINE");
     snprintf(machine.name, sizeof machine.name, "%s", name ? name : "");

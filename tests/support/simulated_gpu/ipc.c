@@ -71,6 +71,7 @@ static int handle_import(const struct handle *handle, api_address *base)
 int cuIpcOpenMemHandle_v2(api_address *base, api_ipc_handle exported, unsigned flags)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    mapping_wait();
     struct handle handle;
     memcpy(&handle, &exported, sizeof handle);
     int device = context_current()->device;

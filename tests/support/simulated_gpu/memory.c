@@ -124,6 +124,7 @@ static int memory_free(enum region_kind kind, const void *address)
 int cuMemAlloc_v2(api_address *address, size_t bytes)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    mapping_wait();
     return memory_alloc(REGION_DEVICE, bytes, address);
 }
 
@@ -212,6 +213,7 @@ static size_t former_offset(const void *pointer)
 int cuMemHostRegister_v2(void *pointer, size_t bytes, UNUSED unsigned flags)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    mapping_wait();
     bool can_tell = pages_touch(&bytes, 1); /* whether pages are writable; from Linux 5.14 */
     if (!bytes || arena_contains(pointer) || (can_tell && !pages_touch(pointer, bytes)))
         return API_INVALID_VALUE;

@@ -31,7 +31,7 @@ struct machine {
     int device_count;
     unsigned direct_threads;
     int physical_ids[MAX_GPUS]; /* by ordinal: the number that all processes know the GPU by */
-    bool mps, peer_access, refuse_context;
+    bool mps, peer_access, refuse_context, mapping_waits;
     uint32_t enabled_peers[MAX_GPUS]; /* bit n: this process lets the device use memory of n */
     uint64_t memory_bytes;
     char name[64];
@@ -196,6 +196,9 @@ bool mark_reached(struct mark mark);
 /* These give up the lock while they wait, and return the sticky error. */
 int mark_wait(struct mark mark);
 int device_wait(int device);
+
+/* For calls that map new memory. */
+void mapping_wait(void);
 
 /* event.c */
 

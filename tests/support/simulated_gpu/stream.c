@@ -167,6 +167,12 @@ int device_wait(int device)
     return sticky_error;
 }
 
+void mapping_wait(void)
+{
+    if (machine.mapping_waits)
+        device_wait(context_current()->device);
+}
+
 int cuStreamCreate(api_stream *stream, unsigned flags)
 {
     ENTER(NEEDS_CONTEXT);
