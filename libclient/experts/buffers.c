@@ -67,25 +67,24 @@ static void job_describe(struct coll_experts *experts)
     const struct coll_comm *comm = experts->comm;
     const coll_experts_options *options = &experts->options;
     struct experts_job *job = &experts->job;
-    *job =
-        (struct experts_job){.terms = {[TERM_ON_GPU] = experts->device != NULL,
-                                       [TERM_EXPERTS] = (u32)options->expert_count,
-                                       [TERM_TOP_K] = (u32)options->top_k,
-                                       [TERM_HIDDEN] = (u32)options->hidden,
-                                       [TERM_MAX_TOKENS] = (u32)options->max_tokens},
-                             .rank = comm->rank,
-                             .size = comm->size,
-                             .node = experts->places[comm->rank].node,
-                             .nodes = comm->nodes,
-                             .member = comm->member,
-                             .members = comm->shm.members,
-                             .exports = exports_per_member(experts),
-                             .own_experts = (u32)options->expert_count / comm->size,
-                             .segment_tokens = (u32)min_u64(
-                                 divide_up(options->max_tokens, SEGMENTS), MOST_SEGMENT_TOKENS),
-                             .row_multiple = (u32)options->row_multiple,
-                             .wide_partials = !(comm->params.options.flags & COLL_ORDER_ANY) ||
-                                              comm->params.options.flags & COLL_FLOAT32_PARTIALS};
+    *job = (struct experts_job){
+        .terms = {[TERM_ON_GPU] = experts->device != NULL,
+                  [TERM_EXPERTS] = (u32)options->expert_count,
+                  [TERM_TOP_K] = (u32)options->top_k,
+                  [TERM_HIDDEN] = (u32)options->hidden,
+                  [TERM_MAX_TOKENS] = (u32)options->max_tokens},
+        .rank = comm->rank,
+        .size = comm->size,
+        .node = experts->places[comm->rank].node,
+        .nodes = comm->nodes,
+        .member = comm->member,
+        .members = comm->shm.members,
+        .exports = exports_per_member(experts),
+        .own_experts = (u32)options->expert_count / comm->size,
+        .segment_tokens =
+            (u32)min_u64(divide_up(options->max_tokens, SEGMENTS), MOST_SEGMENT_TOKENS),
+        .row_multiple = (u32)options->row_multiple,
+        .wide_partials = !flags_allow_narrow_partials(comm->params.options.flags)};
     size_t header = sizeof(struct experts_header), entries = job_entries(job);
     /* It has room for as many nodes as ranks, so a handle's size outlasts a repair. */
     size_t counts = (options->expert_count + 2 * (size_t)comm->size) * sizeof(u32);

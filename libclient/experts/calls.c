@@ -5,7 +5,6 @@
 #include "libclient/comm/failure.h"
 #include "libclient/experts/arguments.h"
 #include "libclient/experts/steps.h"
-#include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 
 #define PER_THREAD_STREAM 2 /* for both vendors */
@@ -45,24 +44,49 @@ static int event_record(const struct gpu_driver *driver, void **event, void *str
     return (*event ? 0 : driver->event_create(event)) ?: driver->event_record(*event, stream);
 }
 
-/* Calls share the buffers, so each follows the last one that is in the same graph, or in none. */
-static int stream_prepare(struct coll_experts *experts, void **stream, bool only_sends,
-                          struct experts_streams **used)
+static int side_stream_take(struct coll_experts *experts, struct side_streams *side, void **stream)
+{
+    return side_streams_fork(side, experts->device, experts->device, SIDE_SENDS, stream);
+}
+
+/* Calls share the buffers, so each follows the last one, which may have been in a replay. */
+static int plain_call_begin(struct coll_experts *experts, void **stream, bool only_sends)
 {
     const struct gpu_driver *driver = experts->device->driver;
-    uint64_t capture = 0;
-    void *graph;
-    int error = driver->capture_describe(*stream, &capture, &graph);
-    struct experts_streams *streams = *used = &experts->streams[capture != 0];
+    int error = only_sends ? side_stream_take(experts, &experts->side, stream) : 0;
+    uint64_t last = experts->last_stream;
+    experts->last_stream = driver->stream_identify(*stream);
+    if (error || (last && last == experts->last_stream && !experts->capture.id))
+        return error;
+    return driver->stream_wait_event(*stream, experts->attachment.event);
+}
+
+static int captured_call_begin(struct coll_experts *experts, uint64_t id, void **stream,
+                               bool only_sends)
+{
+    const struct gpu_driver *driver = experts->device->driver;
+    struct experts_capture *capture = &experts->capture;
+    bool is_first = capture->id != id;
+    int error = is_first ? driver->capture_wait_event(*stream, experts->attachment.event) : 0;
     if (!error && only_sends)
-        error =
-            side_streams_fork(&streams->side, experts->device, experts->device, SIDE_SENDS, stream);
-    if (!error && streams->event && streams->capture == capture &&
-        (streams->stream != *stream || (uintptr_t)*stream == PER_THREAD_STREAM))
-        error = driver->stream_wait_event(*stream, streams->event);
-    streams->capture = capture;
-    streams->stream = *stream;
+        error = side_stream_take(experts, &capture->side, stream);
+    if (!error && !is_first &&
+        (capture->stream != *stream || (uintptr_t)*stream == PER_THREAD_STREAM))
+        error = driver->stream_wait_event(*stream, capture->event);
+    capture->record = is_first ? (struct gpu_record_node){0} : capture->record;
+    capture->id = id;
+    capture->stream = *stream;
     return error;
+}
+
+static int call_end(struct coll_experts *experts, void *stream, bool captured)
+{
+    const struct gpu_driver *driver = experts->device->driver;
+    struct experts_capture *capture = &experts->capture;
+    if (!captured)
+        return driver->event_record(experts->attachment.event, stream);
+    return driver->capture_record_event(stream, experts->attachment.event, &capture->record)
+               ?: event_record(driver, &capture->event, stream);
 }
 
 static coll_status gpu_prepare(struct coll_experts *experts, struct experts_job *job,
@@ -97,15 +121,19 @@ static coll_status gpu_enqueue(struct coll_experts *experts, struct experts_run 
                                struct started *started, struct error *err)
 {
     const struct gpu_driver *driver = experts->device->driver;
-    struct experts_streams *streams;
-    void *own = run->call.stream;
-    if (gpu_check(experts, stream_prepare(experts, &run->call.stream, started, &streams), err))
+    void *own = run->call.stream, **stream = &run->call.stream;
+    uint64_t capture;
+    int error = driver->capture_describe(own, &capture, NULL)
+                    ?: capture ? captured_call_begin(experts, capture, stream, started)
+                               : plain_call_begin(experts, stream, started);
+    if (gpu_check(experts, error, err))
         return err->status;
     coll_status status = steps_run(experts, run, err);
-    int error = event_record(driver, &streams->event, run->call.stream);
+    error = call_end(experts, *stream, capture);
     if (!error && started)
-        error = status ? driver->stream_wait_event(own, streams->event)
-                       : event_record(driver, &started->event, run->call.stream);
+        error = event_record(driver, &started->event, *stream);
+    if (!error && started && status)
+        error = driver->stream_wait_event(own, started->event);
     return status ? status : gpu_check(experts, error, err);
 }
 
@@ -159,14 +187,6 @@ static coll_status handle_check(struct coll_experts *experts, const void *handle
     return COLL_OK;
 }
 
-static coll_status refuse(struct coll_comm *comm, const char *name, const struct error *err)
-{
-    comm_lock(comm);
-    refusal_count(comm, COLLECTIVE_OP_QUEUE);
-    comm_unlock(comm);
-    return last_error_set(err->status, "%s on \"%s\": %s", name, comm->name, err->text);
-}
-
 static coll_status experts_ready(struct coll_experts *experts, struct error *err)
 {
     if (host_resume(experts, err))
@@ -192,13 +212,13 @@ static coll_status experts_call(struct coll_experts *experts, const char *name,
     struct experts_run run = {0};
     struct experts_request request;
     if (call_read(experts, call, &run.call, &err) || stream_check(experts, run.call.stream, &err))
-        return refuse(experts->comm, name, &err);
+        return experts_refuse(experts->comm, name, &err);
     if (experts_ready(experts, &err))
         return last_error_publish(&err);
     run.job = experts->job;
     if (read(experts, args, &run.job, &request, &err) ||
         handle_check(experts, run.job.at[AT_HANDLE], request.flags, &err))
-        return refuse(experts->comm, name, &err);
+        return experts_refuse(experts->comm, name, &err);
     if (request.token_count > experts->options.max_tokens) {
         error_format(&err, COLL_ERR_LIMIT, "it passed %zu tokens to %s, but max_tokens is %zu",
                      request.token_count, name, experts->options.max_tokens);
@@ -206,7 +226,7 @@ static coll_status experts_call(struct coll_experts *experts, const char *name,
         return last_error_publish(&err);
     }
     run.job.token_count = (u32)request.token_count;
-    run.job.number = experts->routings += run.job.routes;
+    run.job.number = experts->routing += run.job.routes;
     struct started *started = request.flags & COLL_SEND_ONLY ? started_find(experts, NULL) : NULL;
     if (experts->device ? gpu_run(experts, &run, started, &err)
                         : host_run(experts, &run, started, &err))

@@ -1,7 +1,9 @@
 /* Creates, repairs and destroys a struct coll_experts. */
 #include "libclient/experts/experts.h"
 
+#include "libclient/api/group.h"
 #include "libclient/client/options.h"
+#include "libclient/comm/failure.h"
 #include "libclient/experts/buffers.h"
 #include "libclient/experts/steps.h"
 #include "libclient/gpu/replay_order.h"
@@ -18,9 +20,12 @@ static coll_status limit_check(const char *name, size_t value, size_t most, stru
                      "%s is %zu, and must be from 1 to %zu", name, value, most);
 }
 
-static coll_status options_check(const coll_experts_options *options, uint32_t ranks,
-                                 struct error *err)
+static coll_status options_take(coll_experts_options *options, const coll_experts_options *given,
+                                uint32_t ranks, struct error *err)
 {
+    if (options_read(options, sizeof *options, sizeof *options, given, "options", err))
+        return err->status;
+    options->row_multiple = options->row_multiple ?: 1;
     if (options->flags & ~COLL_EXPERTS_ON_HOST || options->reserved)
         return error_set(err, COLL_ERR_INVALID, "options->flags %#x or ->reserved is unknown",
                          options->flags);
@@ -41,6 +46,12 @@ static coll_status options_check(const coll_experts_options *options, uint32_t r
     return COLL_OK;
 }
 
+static struct client_device *experts_device(const struct coll_comm *comm,
+                                            const coll_experts_options *options)
+{
+    return options->flags & COLL_EXPERTS_ON_HOST ? NULL : comm->device;
+}
+
 static void experts_watch(struct attachment *attachment)
 {
     struct coll_experts *experts = CONTAINER_OF(attachment, struct coll_experts, attachment);
@@ -51,13 +62,15 @@ static void experts_watch(struct attachment *attachment)
 static void gpu_state_clear(struct coll_experts *experts)
 {
     DEVICE_GUARD(guard, experts->device);
-    for (size_t i = 0; !guard.error && i < MOST_STARTED; i++)
+    side_streams_clear(&experts->side);
+    side_streams_clear(&experts->capture.side);
+    if (guard.error)
+        return;
+    for (size_t i = 0; i < MOST_STARTED; i++)
         guard.driver->event_destroy(experts->started[i].event);
-    for (size_t i = 0; !guard.error && i < ARRAY_SIZE(experts->streams); i++) {
-        guard.driver->event_destroy(experts->streams[i].event);
-        side_streams_clear(&experts->streams[i].side);
-    }
-    if (!guard.error && experts->mapped_fault)
+    guard.driver->event_destroy(experts->attachment.event);
+    guard.driver->event_destroy(experts->capture.event);
+    if (experts->mapped_fault)
         guard.driver->host_unregister(experts->fault);
 }
 
@@ -89,6 +102,8 @@ static coll_status gpu_state_create(struct coll_experts *experts, struct error *
     pthread_mutex_unlock(&client->devices_lock);
     p2p_begin_watching(experts->comm);
     return device_check(device, error, "load the GPU kernels", err)
+               ?: device_check(device, guard.driver->event_create(&experts->attachment.event),
+                               "create an event", err)
                ?: device_check(device,
                                guard.driver->host_register(experts->fault, (size_t)getpagesize(),
                                                            &experts->mapped_fault),
@@ -111,23 +126,18 @@ static coll_status experts_set_up(struct coll_experts *experts, struct error *er
     return COLL_OK;
 }
 
-static coll_status experts_new(struct coll_comm *comm, const coll_experts_options *given,
+static coll_status experts_new(struct coll_comm *comm, const coll_experts_options *options,
                                coll_experts **result, struct error *err)
 {
-    coll_experts_options options;
-    if (options_read(&options, sizeof options, sizeof options, given, "options", err))
-        return err->status;
-    options.row_multiple = options.row_multiple ?: 1;
-    if (options_check(&options, comm->size, err))
-        return err->status;
     struct coll_experts *experts = malloc(sizeof *experts);
     if (!experts)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
     *experts =
         (struct coll_experts){.attachment = {.watch = experts_watch, .destroy = experts_free},
                               .comm = comm,
-                              .device = options.flags & COLL_EXPERTS_ON_HOST ? NULL : comm->device,
-                              .options = options};
+                              .device = experts_device(comm, options),
+                              .options = *options,
+                              .routing = (uint32_t)hash_mix(comm->id, clock_now())};
     list_init(&experts->attachment.node);
     if (experts_set_up(experts, err)) {
         experts_free(&experts->attachment);
@@ -137,34 +147,68 @@ static coll_status experts_new(struct coll_comm *comm, const coll_experts_option
     return COLL_OK;
 }
 
+coll_status experts_refuse(struct coll_comm *comm, const char *name, const struct error *err)
+{
+    comm_lock(comm);
+    refusal_count(comm, COLLECTIVE_OP_QUEUE);
+    comm_unlock(comm);
+    return last_error_set(err->status, "%s on \"%s\": %s", name, comm->name, err->text);
+}
+
+/* The first of the two calls that set a coll_experts up. A rank that differs names itself. */
+static coll_status ranks_agree(struct coll_comm *comm, const char *function,
+                               const coll_experts_options *options)
+{
+    static const char *const names[] = {"expert_count", "top_k", "hidden", "max_tokens"};
+    const uint64_t own[] = {options->expert_count, options->top_k, options->hidden,
+                            options->max_tokens, experts_device(comm, options) != NULL};
+    uint64_t first[ARRAY_SIZE(own)];
+    struct error err = {COLL_ERR_INVALID, "it cannot be in a group"};
+    if (group_is_open())
+        return experts_refuse(comm, function, &err);
+    coll_status status = coll_broadcast(comm, own, first, ARRAY_SIZE(own), COLL_UINT64, 0, NULL);
+    if (status || !memcmp(own, first, sizeof own))
+        return status;
+    size_t i = 0;
+    while (own[i] == first[i])
+        i++;
+    if (i < ARRAY_SIZE(names))
+        error_format(&err, COLL_ERR_MISMATCH,
+                     "its experts have %s %zu, but those of rank 0 have %zu", names[i],
+                     (size_t)own[i], (size_t)first[i]);
+    else
+        error_format(&err, COLL_ERR_MISMATCH, "its experts are %s, but those of rank 0 are not",
+                     own[i] ? "on a GPU" : "in host memory");
+    comm_fail(comm, &err);
+    return last_error_publish(&err);
+}
+
 /*
- * The driver may not let a rank map a peer's window while one of its kernels waits. So no rank goes
- * on before all have mapped all. `status` says whether this rank's is ready.
+ * The second. The driver may not let a rank map a peer's window while one of its kernels waits. So
+ * no rank goes on before all have mapped all. `status` says whether this rank's is ready.
  */
 static coll_status ranks_meet(struct coll_comm *comm, const char *function, coll_status status,
                               const struct error *err)
 {
-    if (!status)
-        return coll_barrier(comm, NULL);
-    comm_lock(comm);
-    refusal_count(comm, COLLECTIVE_OP_QUEUE);
-    comm_unlock(comm);
-    return coll_comm_error(comm) ?: last_error_set(status, "%s: %s", function, err->text);
+    return !status ? coll_barrier(comm, NULL)
+                   : coll_comm_error(comm) ?: experts_refuse(comm, function, err);
 }
 
-coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *options,
+coll_status coll_experts_create(coll_comm *comm, const coll_experts_options *given,
                                 coll_experts **experts)
 {
     struct error err;
+    coll_experts_options options;
     if (!experts)
         return last_error_null(__func__, "experts");
     *experts = NULL;
     if (comm_check(comm, __func__))
         return COLL_ERR_INVALID;
-    coll_status status = coll_comm_error(comm);
-    if (status)
-        return status;
-    status = ranks_meet(comm, __func__, experts_new(comm, options, experts, &err), &err);
+    if (options_take(&options, given, comm->size, &err))
+        return experts_refuse(comm, __func__, &err);
+    coll_status status =
+        ranks_agree(comm, __func__, &options)
+            ?: ranks_meet(comm, __func__, experts_new(comm, &options, experts, &err), &err);
     if (status && *experts) {
         experts_free(&(*experts)->attachment);
         *experts = NULL;
@@ -179,7 +223,7 @@ coll_status coll_experts_repair(coll_experts *experts)
         return last_error_null(__func__, "experts");
     struct coll_comm *comm = experts->comm;
     coll_status status = comm_check(comm, __func__) ?: coll_comm_error(comm);
-    if (status)
+    if (status || (status = ranks_agree(comm, __func__, &experts->options)))
         return status;
     if (experts->request_count)
         steps_run(experts, &experts->paused, &err);

@@ -22,11 +22,12 @@ struct experts_run {
     bool pauses;    /* on the host: it stops once it has started an exchange */
 };
 
-/* The streams and events for plain calls, or for those that are captured. */
-struct experts_streams {
+/* The graph that the last captured call went into. */
+struct experts_capture {
+    uint64_t id; /* 0 if there has been none */
     struct side_streams side;
-    void *event, *stream; /* after the last call */
-    uint64_t capture;
+    void *event, *stream;          /* after its last call */
+    struct gpu_record_node record; /* of the attachment's event */
 };
 
 struct coll_experts {
@@ -34,7 +35,7 @@ struct coll_experts {
     struct coll_comm *comm;
     struct client_device *device; /* NULL on the host */
     coll_experts_options options;
-    uint32_t routings; /* so far */
+    uint32_t routing; /* the last one's number; each coll_experts counts from another */
     struct experts_fault *fault;
     void *mapped_fault;
 
@@ -55,5 +56,11 @@ struct coll_experts {
     coll_request **requests; /* of that; one for each link */
     uint32_t request_count;
 
-    struct experts_streams streams[2];
+    /* Plain calls and graphs wait for the attachment's event, and record it; see replay_order.h. */
+    struct side_streams side;
+    uint64_t last_stream; /* the id of the last plain call's */
+    struct experts_capture capture;
 };
+
+/* Counts a call that this rank refuses, and makes `err` the thread's last error. */
+coll_status experts_refuse(struct coll_comm *comm, const char *name, const struct error *err);

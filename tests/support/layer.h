@@ -67,6 +67,9 @@ struct layer_mode {
     coll_status (*finish)(struct test_rank *self);
 };
 
+/* Loads, dispatches, combines and checks. */
+void layer_run(struct layer *layer, const struct layer_mode *mode, enum routing routing);
+
 void layers_check_results(struct test_rank *self, const struct layer_mode *mode);
 void layers_check_overlap(struct test_rank *self, const struct layer_mode *mode);
 /* Rank 0 is on another node than the last. */

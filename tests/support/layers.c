@@ -12,7 +12,7 @@ struct layer layer_small(struct test_rank *self, const struct memory *memory)
         .dtype = COLL_BFLOAT16};
 }
 
-static void layer_run(struct layer *layer, const struct layer_mode *mode, enum routing routing)
+void layer_run(struct layer *layer, const struct layer_mode *mode, enum routing routing)
 {
     layer_load(layer, routing, random_next(&layer->self->common));
     CHECK_OK(coll_dispatch(layer->experts, &layer->dispatch, &mode->call));
@@ -140,6 +140,7 @@ enum fault {
     OTHER_HIDDEN,
     OTHER_TOP_K,
     OTHER_HANDLE,
+    OTHER_EXPERTS, /* made its handle, in their first dispatch too */
     OTHER_COUNT,
     FAULTS
 };
@@ -154,6 +155,7 @@ static const struct {
     {COLL_ERR_MISMATCH, "hidden 32, but those of rank 0 have 40|called send/recv"},
     {COLL_ERR_MISMATCH, "allgather"},
     {COLL_ERR_MISMATCH, "not from the same dispatch"},
+    {COLL_ERR_MISMATCH, "not from the same dispatch"},
     {COLL_ERR_INVALID, "18 tokens with the handle of 19"},
 };
 
@@ -161,18 +163,33 @@ static coll_status combine_spoil(struct layer *layer, const struct layer_mode *m
                                  enum fault fault, bool culprit)
 {
     struct layer other = *layer;
+    other.experts = fault == OTHER_EXPERTS ? NULL : layer->experts;
     layer_open(&other);
     layer_load(&other, layer->routing, layer->seed);
     CHECK_OK(coll_dispatch(layer->experts, &layer->dispatch, NULL));
-    CHECK_OK(coll_dispatch(layer->experts, &other.dispatch, NULL));
+    CHECK_OK(coll_dispatch(other.experts, &other.dispatch, NULL));
     rank_meet(layer->self);
     layer->combine.token_count -= culprit && fault == OTHER_COUNT;
-    if (culprit && fault == OTHER_HANDLE)
+    if (culprit && fault != OTHER_COUNT)
         layer->combine.handle = other.combine.handle;
     coll_status status = coll_combine(layer->experts, &layer->combine, &mode->call);
     mode->finish(layer->self);
     layer_close(&other);
     return status;
+}
+
+/* All ranks create both kinds, and the culprit uses the wrong one. */
+static void layer_open_wrongly(struct layer *layer, enum fault fault, bool culprit)
+{
+    coll_experts_options options[2] = {layer->options, layer->options};
+    coll_experts *experts[2]; /* which leaving destroys */
+    options[1].hidden = fault == OTHER_HIDDEN ? 32 : options[1].hidden;
+    options[1].top_k -= fault == OTHER_TOP_K;
+    for (size_t i = 0; i < 2; i++)
+        CHECK_OK(coll_experts_create(layer->self->comm, &options[i], &experts[i]));
+    layer->options = options[culprit];
+    layer->experts = experts[culprit];
+    layer_open(layer);
 }
 
 /* Only the culprit is sure to have started its call before the failure. */
@@ -185,9 +202,10 @@ static void fault_check(struct test_rank *self, const struct layer_mode *mode, e
     struct test_rank part = rank_join_another(self, label, NULL);
     struct layer layer = layer_small(&part, mode->memory);
     layer.full = layer.wide_ids = true;
-    layer.options.hidden = culprit && fault == OTHER_HIDDEN ? 32 : layer.options.hidden;
-    layer.options.top_k -= culprit && fault == OTHER_TOP_K;
-    layer_open(&layer);
+    if (fault == OTHER_HIDDEN || fault == OTHER_TOP_K)
+        layer_open_wrongly(&layer, fault, culprit);
+    else
+        layer_open(&layer);
     layer_load(&layer, ROUTING_EVEN, 1);
     if (culprit && fault == BAD_ID)
         layer_set_id(&layer, 2 * layer.options.top_k + 1, (int64_t)1 << 32);
@@ -209,4 +227,11 @@ void layers_check_faults(struct test_rank *self, const struct layer_mode *mode)
 {
     for (enum fault fault = 0; fault < FAULTS; fault++)
         fault_check(self, mode, fault);
+    coll_experts *experts;
+    coll_experts_options options = layer_small(self, NULL).options;
+    options.top_k -= self->rank == 1;
+    rank_meet(self);
+    CHECK_FAILS(coll_experts_create(self->comm, &options, &experts), COLL_ERR_MISMATCH, "rank 1",
+                "top_k 3, but those of rank 0 have 4");
+    CHECK(!experts);
 }

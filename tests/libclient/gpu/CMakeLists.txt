@@ -6,13 +6,13 @@ add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
 
 # These depend only on the lane. shared-gpu runs them in the daemon's, and mixed-vendors in kernels.
 set(same_anywhere
-    -experts-faults -experts-narrow -experts-on-host -experts-traffic
+    -experts-faults -experts-flush -experts-late -experts-narrow -experts-on-host -experts-traffic
     -arithmetic/ -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
     -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
     -kernels-threads -kernels-waiting -known-results -many-graphs -more-calls -narrow-partials -released-stream
     -repair-held -repair-other -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
-set(same_kernels -experts-graph
+set(same_kernels -experts-graph -experts-replay
                  -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue
                  -results-are-whole)
 
@@ -30,11 +30,12 @@ colld_gpu_topology(peer-access "${same_anywhere}"
                    SIMULATED_GPUS=8 COLLD_TEST_ROTATE_GPUS=8 COLLD_TEST_LAYOUT=3)
 colld_gpu_topology(no-peer-access "${same_anywhere};${same_kernels}"
                    SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
-colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-;-experts-graph"
+colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-;-experts-graph;-experts-replay"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
 colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=4 COLLD_TEST_TRUSTED=1
                    COLLD_TEST_GPU_POOLS=1
                    "COLLD_TEST_DAEMON_ENV=LD_LIBRARY_PATH=${COLLD_SIMULATED_DIRECTORY}:${PROJECT_BINARY_DIR}/strict")
+colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
 # Short, for ThreadSanitizer.
 colld_gpu_topology(gpu-threads "kernels-threads;kernels-registered/aa$" SIMULATED_GPUS=2)
 

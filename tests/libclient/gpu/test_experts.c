@@ -47,6 +47,11 @@ static void test_on_host(struct test_rank *self)
     rank_meet(self);
     struct layer *own = self->rank ? &host : &gpu;
     CHECK_FAILS(coll_dispatch(own->experts, &own->dispatch, NULL), COLL_ERR_MISMATCH, "rank 1");
+    struct test_rank part = rank_join_another(self, "mixed", NULL);
+    coll_experts *experts;
+    CHECK_FAILS(coll_experts_create(part.comm, &own->options, &experts), COLL_ERR_MISMATCH,
+                "rank 1", "in host memory");
+    rank_leave(&part);
     layer_close(&host);
     layer_close(&gpu);
 }
@@ -124,6 +129,70 @@ static void test_graph(struct test_rank *self)
     rank_leave(&part);
 }
 
+/* Rank 0 must not start a kernel that waits for the others while it has yet to map their windows.
+ */
+static void test_late_create(struct test_rank *self)
+{
+    struct layer_mode mode = on_streams();
+    struct layer layers[2] = {layer_small(self, &memory_device), layer_small(self, &memory_device)};
+    for (struct layer *layer = layers; layer < layers + 2; layer++) {
+        usleep(self->rank && layer > layers ? 50000 : 0);
+        layer_open(layer);
+        layer_run(layer, &mode, ROUTING_EVEN);
+    }
+    layer_close(&layers[0]);
+    layer_close(&layers[1]);
+}
+
+/* A replay shares the buffers with a plain call before it and one after it, on another stream. */
+static void test_replay_order(struct test_rank *self)
+{
+    coll_call other = on_streams().other_call;
+    struct layer replayed = {.self = self};
+    void *graph = layer_capture(&replayed);
+    struct layer plain = replayed;
+    layer_open(&plain);
+    for (int late = 0; late < 2; late++) {
+        layer_load(&replayed, ROUTING_EVEN, 2);
+        layer_load(&plain, ROUTING_SKEWED, 3);
+        stream_delay(device.streams[late], 20);
+        if (late)
+            CHECK_OK(coll_dispatch(plain.experts, &plain.dispatch, &other));
+        CHECK_GPU(device.driver->graph_launch(graph, device.streams[0]));
+        if (!late)
+            CHECK_OK(coll_dispatch(plain.experts, &plain.dispatch, &other));
+        CHECK_OK(streams_finish(self));
+        layer_check_dispatch(&plain);
+        layer_check_dispatch(&replayed);
+        layer_check_combine(&replayed);
+    }
+    CHECK_GPU(device.driver->graph_destroy(graph));
+    layer_close(&plain);
+    layer_close(&replayed);
+}
+
+/* The last kernel comes after the communicator's last call, and has the most work. */
+static void test_flush(struct test_rank *self)
+{
+    coll_call call = on_streams().call;
+    struct layer layer = layer_small(self, &memory_device);
+    void *graph;
+    layer.options.hidden = 600;
+    layer_open(&layer);
+    layer_load(&layer, ROUTING_EVEN, 1);
+    CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, &call));
+    CHECK_OK(coll_comm_flush(self->comm));
+    CHECK_GPU(device.driver->stream_query(call.stream));
+    CHECK_GPU(device.driver->capture_begin(call.stream));
+    CHECK_OK(coll_combine(layer.experts, &layer.combine, &call));
+    CHECK_GPU(device.driver->capture_end(call.stream, &graph));
+    CHECK_GPU(device.driver->graph_launch(graph, call.stream));
+    CHECK_OK(coll_comm_flush(self->comm));
+    layer_check_combine(&layer);
+    CHECK_GPU(device.driver->graph_destroy(graph));
+    layer_close(&layer);
+}
+
 /* The graph outlives the daemon, and then finds that rank 1 has died between calls. */
 static void test_deaths(struct test_rank *self)
 {
@@ -153,6 +222,9 @@ const struct test experts_tests[] = {
     {"experts-on-host", test_on_host, "aa", 0},
     {"experts-narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
     {"experts-faults", test_faults, "aaa", 0},
+    {"experts-late-create", test_late_create, "aaa", 0},
+    {"experts-replay-order", test_replay_order, "aa", 0},
+    {"experts-flush", test_flush, "ab", 0},
     {"experts-graph", test_graph, "aaaa aaba", TEST_UNJOINED},
     {"experts-graph-deaths", test_deaths, "aaa", 0},
     {0},

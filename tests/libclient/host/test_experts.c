@@ -56,6 +56,9 @@ static void test_refusals(struct test_rank *self)
                    "no multiple");
     options_refuse(self, (coll_experts_options){0, 0, 0, 2, 33, 1, 1, 0}, COLL_ERR_LIMIT,
                    "top_k is 33");
+    coll_group_start();
+    options_refuse(self, (coll_experts_options){0, 0, 0, 2, 1, 1, 1, 0}, COLL_ERR_INVALID, "group");
+    CHECK_OK(coll_group_end());
     struct layer layer = layer_small(self, &memory_heap);
     layer.full = true;
     layer_open(&layer);
