@@ -31,6 +31,7 @@
 #define NET_HANDICAP_BYTES 256
 #define NET_WHY_BYTES 128
 #define NET_PCI_BYTES 16
+#define NET_MAX_FAULTY_PATHS 256
 
 struct net;
 struct net_comm;
@@ -87,6 +88,12 @@ struct net_path {
     char why[NET_WHY_BYTES];      /* if it failed */
     bool sealed;                  /* if it has been up */
     uint64_t bytes_written;       /* by this node, eager data aside */
+};
+
+struct net_faulty_path {
+    uint32_t rail;
+    char address[NET_NAME_BYTES];
+    uint64_t faults;
 };
 
 enum net_memory { NET_MEMORY_HOST, NET_MEMORY_CUDA, NET_MEMORY_HIP };
@@ -226,6 +233,12 @@ bool net_address_is_trusted(const struct net_address *address);
 
 /* How many of a rail's links have ended unasked. On any thread. */
 uint64_t net_rail_faults(const struct net *net, uint32_t rail);
+
+/* The same for each of the first paths that have had any. Returns how many there are. */
+uint32_t net_faulty_paths(struct net *net, struct net_faulty_path paths[NET_MAX_FAULTY_PATHS]);
+
+/* Finds a path that is sealed only because its other end does not trust it. On any thread. */
+bool net_find_distrusted_path(struct net *net, struct net_path *found);
 
 /* Registers memory with every trusted rail. Slow; for any thread but a progress thread. */
 coll_status net_pool_create(struct net *net, const struct net_buffer *buffer,

@@ -102,6 +102,20 @@ static void gauge_add(json_t *metrics, const char *name, uint64_t value, const c
     sample_add(metric_add(metrics, name, "gauge", help), labels, json_whole(value));
 }
 
+static void faulty_paths_add(json_t *metrics)
+{
+    static struct net_faulty_path paths[NET_MAX_FAULTY_PATHS];
+    uint32_t count = network_net() ? net_faulty_paths(network_net(), paths) : 0;
+    json_t *samples = metric_add(metrics, "colld_path_faults_total", "counter",
+                                 "Such links, by the address at their other end.");
+    for (const struct net_faulty_path *path = paths; path < paths + count; path++) {
+        json_auto_t *labels = json_pack("{s:o, s:o, s:s}", "interface",
+                                        json_text(network_info()->rails[path->rail].name), "rail",
+                                        json_sprintf("%u", path->rail), "peer", path->address);
+        sample_add(samples, labels, json_whole(path->faults));
+    }
+}
+
 static void network_metrics_add(json_t *metrics)
 {
     const struct net_info *info = network_info();
@@ -112,6 +126,7 @@ static void network_metrics_add(json_t *metrics)
                                         "rail", json_sprintf("%u", i));
         sample_add(samples, labels, json_whole(net_rail_faults(network_net(), i)));
     }
+    faulty_paths_add(metrics);
     gauge_add(metrics, "colld_pool_bytes",
               net_pooled_bytes(NET_MEMORY_HOST) + net_pooled_bytes(NET_MEMORY_CUDA),
               "Memory for chunks on their way between nodes.");

@@ -54,6 +54,12 @@ json_t *peers_describe_network(void)
         json_array_append_new(warnings, json_text(info->handicap));
     if (*info->warning)
         json_array_append_new(warnings, json_text(info->warning));
+    struct net_path path;
+    if (net_find_distrusted_path(network_net(), &path))
+        json_array_append_new(warnings,
+                              json_sprintf("the path from %s to %s is sealed, since its other end "
+                                           "does not list it in `trusted_interfaces`",
+                                           info->rails[path.rail].name, path.address));
     return json_pack(
         "{s:o, s:s, s:b, s:s, s:o, s:I, s:I, s:o, s:o}", "libfabric",
         json_sprintf("%u.%u", info->fabric_major, info->fabric_minor), "endpoints",

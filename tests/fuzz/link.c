@@ -74,7 +74,7 @@ static void link_open(struct far_link *link, bool trusts)
 {
     const struct link_address *address = &net->profile.rails[0].address;
     uint8_t request[LINK_PRIVATE_DATA_BYTES];
-    uint8_t answer[1 + RECORD_HEADER_BYTES + WIRE_LINK_BYTES + SEAL_HELLO_BYTES];
+    uint8_t answer[1 + RECORD_HEADER_BYTES + WIRE_LINK_BYTES + WIRE_PADDED_HELLO_BYTES];
     *link = (struct far_link){.fd = socket(AF_INET, SOCK_STREAM, 0), .name = ++last_name};
     private_data_encode(
         &(struct private_data){.version = WIRE_VERSION, .id = id, .link = link->name}, request);
@@ -92,7 +92,8 @@ static void link_open(struct far_link *link, bool trusts)
     for (ssize_t have = 0, bytes = 0; have < (ssize_t)sizeof answer; have += bytes)
         CHECK((bytes = TEMP_FAILURE_RETRY(
                    read(link->fd, answer + have, sizeof answer - (size_t)have))) > 0);
-    CHECK(seal_agree(&link->seal, answer + sizeof answer - SEAL_HELLO_BYTES, SEAL_HELLO_BYTES));
+    CHECK(seal_agree(&link->seal, answer + sizeof answer - WIRE_PADDED_HELLO_BYTES,
+                     SEAL_HELLO_BYTES));
     greeting_send(link, link->seal.hello, SEAL_HELLO_BYTES);
     greeting_send(link, link->seal.proof, SEAL_PROOF_BYTES);
 }

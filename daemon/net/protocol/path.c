@@ -4,8 +4,6 @@
  */
 #include "daemon/net/protocol/state.h"
 
-#include "base/text.h"
-
 #include <endian.h>
 #include <stdio.h>
 #include <string.h>
@@ -59,68 +57,6 @@ void path_retire(struct path *path)
     list_remove(&path->in_thread);
 }
 
-static void path_describe(const struct path *path, struct net_path *shown)
-{
-    const struct peer *peer = path->peer;
-    *shown = (struct net_path){.state = path->state,
-                               .rail = path->thread->rail->index,
-                               .sealed = path->sealed,
-                               .bytes_written = path->bytes_written};
-    rails_show(&peer->net->rails, &peer->profile.rails[path->far_rail].address, shown->address);
-    snprintf(shown->why, sizeof(shown->why), "%s",
-             path->state == NET_PATH_NO_ROUTE ? "no rail of this node leads there" : path->why);
-}
-
-/* For the log. `why` may be empty. */
-void path_note(const struct path *path, const char *what, const char *why)
-{
-    const struct net *net = path->peer->net;
-    struct net_path shown;
-    char text[2 * NET_NAME_BYTES + 2 * NET_WHY_BYTES];
-    if (!net->note || net->closing || path->peer->departed || list_empty(&path->peer->comm_peers))
-        return;
-    path_describe(path, &shown);
-    snprintf(text, sizeof(text), "the link from %s to %s %s%s",
-             net->rails.info.rails[shown.rail].name, shown.address, what, why);
-    net->note(text);
-}
-
-/* Appends what became of each path. */
-void paths_explain(const struct peer *peer, char *text, size_t size)
-{
-    const char *separator = "";
-    list_for_each(struct path, path, &peer->paths, in_peer) {
-        struct net_path shown;
-        char item[NET_WHY_BYTES + 2 * NET_NAME_BYTES] = "";
-        path_describe(path, &shown);
-        text_append(item, sizeof(item), "%s (%s", shown.why, shown.address);
-        if (shown.state != NET_PATH_NO_ROUTE)
-            text_append(item, sizeof(item), " from %s",
-                        peer->net->rails.info.rails[shown.rail].name);
-        text_append(item, sizeof(item), ")");
-        if (shown.state == NET_PATH_SPARE || shown.state == NET_PATH_ENDED || strstr(text, item))
-            continue;
-        text_append(text, size, "%s%s", separator, item);
-        separator = "; ";
-    }
-}
-
-uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
-                        struct net_path paths[NET_MAX_RAILS])
-{
-    struct peer *peer =
-        node < net_comm->options.node_count ? net_comm->comm_peers[node].peer : NULL;
-    uint32_t count = 0;
-    if (!peer)
-        return 0;
-    pthread_mutex_lock(&peer->net->lock);
-    list_for_each(struct path, path, &peer->paths, in_peer)
-        if (count < NET_MAX_RAILS)
-            path_describe(path, &paths[count++]);
-    pthread_mutex_unlock(&peer->net->lock);
-    return count;
-}
-
 /* --- On the path's thread --- */
 
 /* Changes no op: they are settled when the link reports that it is down. */
@@ -146,7 +82,8 @@ static void path_take_link(struct path *path, struct link *link, const uint8_t *
                thread->net->rails.info.rails[thread->rail->index].trusted, token, request);
 }
 
-static void path_send_greeting(struct path *path, const uint8_t *greeting, size_t bytes)
+static void path_send_greeting(struct path *path, const uint8_t *greeting, size_t bytes,
+                               size_t padded_bytes)
 {
     const struct link_functions *link = path->thread->net->link;
     uint8_t *packet = link->acquire_packet(path->link);
@@ -155,7 +92,13 @@ static void path_send_greeting(struct path *path, const uint8_t *greeting, size_
         return; /* the link has ended */
     memcpy(packet, &name, sizeof(name));
     memcpy(packet + WIRE_LINK_BYTES, greeting, bytes);
-    link->send(path->link, WIRE_LINK_BYTES + bytes);
+    memset(packet + WIRE_LINK_BYTES + bytes, 0, padded_bytes - bytes);
+    link->send(path->link, WIRE_LINK_BYTES + padded_bytes);
+}
+
+static void path_send_proof(struct path *path)
+{
+    path_send_greeting(path, path->seal.proof, SEAL_PROOF_BYTES, SEAL_PROOF_BYTES);
 }
 
 /* The other side's hello may have overtaken this event. */
@@ -163,9 +106,9 @@ static void path_on_up(void *owner)
 {
     struct path *path = owner;
     path->has_greeted = true;
-    path_send_greeting(path, path->seal.hello, sizeof(path->seal.hello));
+    path_send_greeting(path, path->seal.hello, SEAL_HELLO_BYTES, WIRE_PADDED_HELLO_BYTES);
     if (path->seal.has_keys)
-        path_send_greeting(path, path->seal.proof, sizeof(path->seal.proof));
+        path_send_proof(path);
 }
 
 static void path_open(struct path *path)
@@ -188,7 +131,7 @@ void path_greet(struct path *path, const uint8_t *greeting, size_t bytes)
     else if (seal->has_keys || !seal_agree(seal, greeting, bytes))
         path_cut(path, "the handshake failed");
     else if (path->has_greeted)
-        path_send_greeting(path, seal->proof, sizeof(seal->proof));
+        path_send_proof(path);
 }
 
 /* After an error, what the other side has sent gets a moment to arrive. */
@@ -328,14 +271,23 @@ static void path_connect(struct path *path)
         peer_note_down(path, "this daemon ran out of memory", REFUSAL_NONE);
 }
 
+static const char *path_why_overdue(const struct path *path)
+{
+    if (path_is_up(path) && *path->why)
+        return path->why;
+    if (path->far_end.has_ended)
+        return "the other node gave it up";
+    if (path->has_greeted && !path_is_up(path) && path->thread->net->rails.info.connected)
+        return "it connects, but large packets get no answer in time: check the MTU";
+    return "no answer in time";
+}
+
 /* With the net's lock. May free the path. */
 static void path_expire(struct path *path)
 {
     path->deadline = NEVER;
-    if (path->link && path_is_up(path) && *path->why)
-        path_cut(path, path->why);
-    else if (path->link)
-        path_cut(path, path->far_end.has_ended ? "the other node gave it up" : "no answer in time");
+    if (path->link)
+        path_cut(path, path_why_overdue(path));
     else if (!peer_needs_path(path))
         peer_note_down(path, NULL, REFUSAL_NONE);
     else if (path->state == NET_PATH_SPARE)

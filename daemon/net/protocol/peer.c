@@ -323,7 +323,8 @@ void peer_note_ended(struct path *path, const char *why)
 {
     struct peer *peer = path->peer;
     path->state = NET_PATH_ENDED;
-    path->thread->faults += !peer->departed && !peer->net->closing;
+    if (!peer->departed && !peer->net->closing)
+        path_count_fault(path);
     path_note(path, "has ended: ", why);
     peer_choose_paths(peer, path->thread);
     peer_revoke_link(peer, path->name);

@@ -142,10 +142,12 @@ static void remnant_free(struct remnant *remnant)
     free(remnant);
 }
 
-static void remnant_settle(struct peer *peer, struct remnant *remnant, uint32_t packets)
+/* Counts wrap around, so an answer's zero must not be compared with ours. */
+static void remnant_settle(struct peer *peer, struct remnant *remnant, struct far_end far_end)
 {
     remnant->is_settled = true;
-    retained_release(&remnant->retained, packets);
+    if (far_end.has_count)
+        retained_release(&remnant->retained, far_end.received);
     op_for_each(op, &remnant->retained) {
         list_remove(&op->message.node);
         peer_park(peer, op);
@@ -185,18 +187,19 @@ void resend_frames(struct path *path)
     list_append(&peer->remnants, &remnant->in_peer);
     ended_tell(peer, path->name, path->flow.received, remnant);
     if (path->far_end.has_ended)
-        remnant_settle(peer, remnant, path->far_end.received);
+        remnant_settle(peer, remnant, path->far_end);
 }
 
 /*
  * A link that is not known here never came up here, so nothing arrived. Or it was forgotten, and
- * the answer can matter to no net comm.
+ * what had arrived can matter to no net comm.
  */
 void resend_note_ended(struct peer *peer, const struct frame *frame)
 {
+    struct far_end far_end = {true, !frame->bytes, frame->number};
     list_for_each(struct remnant, remnant, &peer->remnants, in_peer) {
         if (remnant->link == frame->link) {
-            remnant_settle(peer, remnant, frame->number);
+            remnant_settle(peer, remnant, far_end);
             return;
         }
         if (remnant->is_settled && !remnant->unheard)
@@ -205,7 +208,7 @@ void resend_note_ended(struct peer *peer, const struct frame *frame)
     list_for_each(struct path, path, &peer->paths, in_peer) {
         if (path->live && path->name == frame->link) {
             if (!path->far_end.has_ended)
-                path->far_end = (struct far_end){true, frame->number};
+                path->far_end = far_end;
             path_schedule(path, 0);
             return;
         }

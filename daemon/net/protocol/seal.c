@@ -80,7 +80,7 @@ static bool stream_open(struct seal_stream *stream)
 
 bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes)
 {
-    if (bytes != SEAL_HELLO_BYTES ||
+    if (bytes < SEAL_HELLO_BYTES ||
         (seal->calls ? crypto_kx_client_session_keys : crypto_kx_server_session_keys)(
             seal->in.key, seal->out.key, seal->hello, seal->secret, far_hello))
         return false;

@@ -45,7 +45,8 @@ bool seal_request_is_signed(const uint8_t request[LINK_PRIVATE_DATA_BYTES], cons
 void seal_start(struct seal *seal, bool calls, bool trusts, const uint8_t *token,
                 const uint8_t request[LINK_PRIVATE_DATA_BYTES]);
 
-/* Makes the keys and the proof. False if the hello is invalid, or memory runs out. */
+/* Makes the keys and the proof, and ignores padding. False if the hello is invalid, or memory runs
+ * out. */
 bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes);
 bool seal_is_proven(const struct seal *seal, const uint8_t *far_proof, size_t bytes);
 void seal_clear(struct seal *seal);

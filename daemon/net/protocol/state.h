@@ -84,6 +84,8 @@ struct net {
     pthread_mutex_t lock;
     bool closing;
     struct hash_table peers, net_comms; /* by id */
+    struct net_faulty_path faulty_paths[NET_MAX_FAULTY_PATHS];
+    uint32_t faulty_path_count;
 
     struct progress_thread threads[NET_MAX_RAILS];
 };
@@ -125,6 +127,7 @@ struct pace {
 /* What the other side has said of a link, on another. */
 struct far_end {
     bool has_ended;
+    bool has_count; /* or else it does not know the link */
     uint32_t received;
 };
 
@@ -390,11 +393,14 @@ struct path *path_new(struct peer *peer, struct progress_thread *thread, uint8_t
                       uint32_t megabits);
 void path_schedule(struct path *path, uint64_t deadline);
 void path_retire(struct path *path);
-void path_note(const struct path *path, const char *what, const char *why);
 void path_cut(struct path *path, const char *why);
 void path_greet(struct path *path, const uint8_t *greeting, size_t bytes);
 struct path *path_find(const struct progress_thread *thread, uint64_t link);
 void paths_attend(struct progress_thread *thread);
+
+/* report.c */
+void path_note(const struct path *path, const char *what, const char *why);
+void path_count_fault(const struct path *path);
 void paths_explain(const struct peer *peer, char *text, size_t size);
 
 /* forsake.c */

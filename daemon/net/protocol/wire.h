@@ -4,7 +4,7 @@
  *   net address   magic:4 version:2 id:8 auth token:16 provider:24 rails:1, then for each rail
  *                 megabits:4 trusted:1 address length:1 address, and last handicap:256
  *   private data  magic:4 version:2 own id:8 link:8 megabits:4 rail:1 zero:5 signature:16
- *   packet        link:8, and then a hello or a proof (see seal.h), or else
+ *   packet        link:8, and then a hello with zeros after it, or a proof (see seal.h), or else
  *                 packets received:4, any number of frames, and if it is sealed tag:16
  *   frame         type:1, and then
  *     eager       net comm:8 chunk data
@@ -26,11 +26,13 @@
 #include "daemon/net/link.h"
 #include "daemon/net/net.h"
 
-#define WIRE_VERSION 3
+#define WIRE_VERSION 4
 #define WIRE_AUTH_TOKEN_BYTES 16
 #define WIRE_SIGNATURE_BYTES 16
 #define WIRE_LINK_BYTES 8
 #define WIRE_PACKET_HEADER_BYTES 12
+/* More than a jumbo frame, so that no link comes up on a path that loses its largest packets. */
+#define WIRE_PADDED_HELLO_BYTES (10 * KIB)
 #define WIRE_PROVIDER_BYTES 24
 #define WIRE_HEADER_BYTES 80 /* the longest frame, data aside */
 

@@ -180,6 +180,35 @@ static void ends_may_be_lost_crosswise(UNUSED void **state)
     expect_delivered(receive_from(one, 0, 1, 8));
 }
 
+/* A node without jobs forgets a link that ends, and later answers that nothing has arrived. */
+static void a_forgotten_link_loses_nothing_however_old(UNUSED void **state)
+{
+    if (!provider_is("tcp"))
+        skip();
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1), *later = end_open(2, 2, 0);
+    nets[0]->limits.silence_time = 1000 * SECOND;
+    await_link(zero, one);
+    node_freeze(0);
+    node_freeze(1);
+    one->net_comm->comm_peers[0].peer->by_rail[0]->is_cut = true; /* so that it reads nothing */
+    zero->net_comm->comm_peers[1].peer->by_rail[0]->flow.sent += 3U << 30;
+    node_thaw(1);
+    node_thaw(0);
+    end_close(one);
+    expect_delivered(send_to(later, 1, 1, 8));
+    poll_until(one->closed_count);
+    node_freeze(0);
+    node_cut(1, 1);
+    for (bool is_known = true; is_known; harness_poll()) {
+        pthread_mutex_lock(&nets[1]->lock);
+        is_known = nets[1]->peers.node_count;
+        pthread_mutex_unlock(&nets[1]->lock);
+    }
+    one = end_open(2, 2, 1);
+    node_thaw(0);
+    expect_delivered(receive_from(one, 0, 1, 8));
+}
+
 static void a_write_that_cannot_be_stopped_fails_its_net_comm(UNUSED void **state)
 {
     if (links_can_be_cut())
@@ -271,6 +300,7 @@ int main(UNUSED int argc, char **argv)
         net_test(one_path_is_made_again),
         net_test(traffic_moves_to_other_paths_and_back),
         bare_test(ends_may_be_lost_crosswise),
+        net_test(a_forgotten_link_loses_nothing_however_old),
         net_test(a_write_that_cannot_be_stopped_fails_its_net_comm),
         net_test(wrong_auth_token_is_refused),
         net_test(transfers_with_wrong_ranks_fail_their_net_comm),

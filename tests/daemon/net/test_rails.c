@@ -513,6 +513,25 @@ static void a_slow_cable_rests_and_is_tried_again(UNUSED void **state)
     pass_until_usable(pair, 3);
 }
 
+/* As with a switch whose MTU is too small. Such a link would come up and fall silent for ever. */
+static void a_cable_that_loses_large_packets_gets_no_link(UNUSED void **state)
+{
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    ip(0, "link set dev a mtu 9000\n");
+    ip(1, "link set dev a mtu 9000\n");
+    if (!try_batch("tc", 0, "qdisc add dev a root tbf rate 1gbit burst 8k latency 1s\n"))
+        skip();
+    node_open(0, NULL);
+    node_open(1, NULL);
+    struct end *zero = NULL;
+    for (uint64_t id = 1; !zero || !strstr(zero->fault.err.text, "check the MTU"); id++) {
+        nets[0]->limits.connect_time = id * 100 * MILLISECOND; /* a busy machine needs longer */
+        zero = end_open(id, 2, 0);
+        send_to(zero, 1, 1, 8);
+        expect_lost(zero, 1, "(10.1.0.2 from a)");
+    }
+}
+
 static void the_only_cable_may_be_pulled_for_a_while(UNUSED void **state)
 {
     cable("a", "10.1.0.1/24", "10.1.0.2/24");
@@ -550,6 +569,7 @@ int main(UNUSED int argc, char **argv)
         rails_test(a_cable_that_is_plugged_in_late_is_taken),
         rails_test(idle_links_end_with_the_one_in_use),
         rails_test(a_slow_cable_rests_and_is_tried_again),
+        rails_test(a_cable_that_loses_large_packets_gets_no_link),
         rails_test(the_only_cable_may_be_pulled_for_a_while),
     };
     if (provider_is("shm")) {

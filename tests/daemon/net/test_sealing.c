@@ -138,6 +138,9 @@ static void expect_readable(bool readable)
     assert_int_equal(was_seen(pass(2, LARGE, false)->transfer.data, 16), readable);
     assert_int_equal(net_comm_paths(zero->net_comm, 1, paths), 1);
     assert_int_equal(paths[0].sealed, !readable);
+    assert_int_equal(net_find_distrusted_path(nets[0], paths),
+                     !readable && net_info(nets[0])->rails[0].trusted);
+    assert_false(net_find_distrusted_path(nets[1], paths));
     for (uint32_t node = 0; node < 2; node++)
         assert_false(was_seen(nets[node]->profile.auth_token, WIRE_AUTH_TOKEN_BYTES));
 }
@@ -183,7 +186,10 @@ static void a_flipped_bit_costs_only_the_link(UNUSED void **state)
     nodes_start(NULL, NULL);
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         for (relay.flip_at = 0; relay.flip_at < cases[i].packet_bytes; flips++) {
-            for (relay.flip_in = cases[i].packet_bytes; relay.flip_in; relay.seen_bytes = 0) {
+            relay.flip_in = cases[i].packet_bytes == GREETING + SEAL_HELLO_BYTES
+                                ? GREETING + WIRE_PADDED_HELLO_BYTES
+                                : cases[i].packet_bytes;
+            for (; relay.flip_in; relay.seen_bytes = 0) {
                 if (cases[i].at_start)
                     node_cut(0, 1);
                 pass(label++, cases[i].chunk_bytes ? cases[i].chunk_bytes : LAST_PIECE,
@@ -232,7 +238,10 @@ static void keys_are_fresh_and_packets_keep_their_places(UNUSED void **state)
     first[0].out.packets = first[1].in.packets = UINT32_MAX; /* just before the key is renewed */
     for (int i = 0; i < 2; i++) {
         packet_seal(&first[0], packet);
+        uint8_t key[SEAL_KEY_BYTES];
+        memcpy(key, first[1].in.key, sizeof(key));
         assert_true(seal_open(&first[1], packet, 1));
+        assert_int_equal(memcmp(key, first[1].in.key, sizeof(key)) != 0, i);
     }
     for (int side = 0; side < 2; side++) {
         seal_clear(&first[side]);
