@@ -1,5 +1,7 @@
 #include "daemon/coordinator/coordinator.h"
 
+#include "daemon/cluster/advertise.h"
+#include "daemon/cluster/conn/redial.h"
 #include "daemon/cluster/successor.h"
 #include "daemon/coordinator/adoption.h"
 #include "daemon/coordinator/coord_comm.h"
@@ -45,7 +47,10 @@ void coordinator_step_aside(void)
 static void on_authenticated(struct control_conn *conn)
 {
     struct node_conn *node_conn = CONTAINER_OF(conn, struct node_conn, conn);
+    char address[HOST_PORT_TEXT_SIZE];
     node_conn_unlist_stranger(node_conn);
+    if (conn->id)
+        redial_offer_detours(conn, advertised_address(address));
     node_conn_warn_if_superseded(node_conn);
 }
 

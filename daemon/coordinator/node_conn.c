@@ -33,7 +33,7 @@ struct node_conn *node_conn_find(uint64_t daemon)
 bool node_conn_set_addresses(struct node_conn *node_conn, const ProtobufCBinaryData *net_address,
                              const char *address)
 {
-    redial_set_way_back(&node_conn->conn, address);
+    redial_set_advertised(&node_conn->conn, address);
     return (net_address->len != 0) == node_conn->conn.remote &&
            net_address_from_wire(&node_conn->net_address, net_address) &&
            snprintf(node_conn->address, sizeof node_conn->address, "%s", address) <

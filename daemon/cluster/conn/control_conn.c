@@ -32,14 +32,22 @@ static bool heartbeat_is_watched(const struct heartbeat *heartbeat)
     return conn->remote && (!conn->authenticated || conn->broken || conn->handler->in_use(conn));
 }
 
+/* The socket may yet work, so it stays until a redial has found another. */
+static void control_conn_doubt(struct control_conn *conn)
+{
+    if (conn->id && conn->handler->calls && !conn->redial)
+        conn->redial = redial_new(conn);
+}
+
 static void heartbeat_probe(struct heartbeat *heartbeat, bool overdue)
 {
     struct control_conn *conn = CONTAINER_OF(heartbeat, struct control_conn, heartbeat);
+    Colld__Peer__Heartbeat probe = COLLD__PEER__HEARTBEAT__INIT;
+    probe.overdue = overdue;
     if (conn->authenticated)
-        control_conn_send(conn, 0, PEER_BODY(HEARTBEAT),
-                          &(Colld__Peer__Heartbeat)COLLD__PEER__HEARTBEAT__INIT);
-    if (overdue && conn->id && conn->handler->calls && !conn->redial)
-        conn->redial = redial_new(conn);
+        control_conn_send(conn, 0, PEER_BODY(HEARTBEAT), &probe);
+    if (overdue)
+        control_conn_doubt(conn);
 }
 
 static void heartbeat_expired(struct heartbeat *heartbeat)
@@ -218,6 +226,7 @@ bool control_conn_resume(struct control_conn *conn, struct control_conn *fresh, 
     if (!conn->id || !outbox_acknowledge(&conn->outbox, received))
         return false;
     control_conn_drop_socket(conn, "it has called again");
+    memcpy(conn->address, fresh->address, sizeof conn->address);
     log_line(LOG_NOTICE, "resumed the connection with node %s (%s): %s", conn->name, conn->address,
              conn->broken);
     conn->broken = NULL;
@@ -241,6 +250,8 @@ static void control_conn_take_one(struct control_conn *conn, const Colld__Peer__
     conn->received += message_counts(message->body_case);
     if (message->body_case == PEER_BODY(RESUME) && !conn->handler->calls) {
         redial_answer(conn, message->resume);
+    } else if (message->body_case == PEER_BODY(DETOURS) && conn->handler->calls) {
+        redial_set_advertised(conn, message->detours->addresses);
     } else if (message->body_case != PEER_BODY(HEARTBEAT)) {
         if (!conn->handler->message(conn, message))
             conn->handler->lost(conn, "it sent an invalid message");
@@ -248,6 +259,8 @@ static void control_conn_take_one(struct control_conn *conn, const Colld__Peer__
         Colld__Peer__Heartbeat heartbeat = COLLD__PEER__HEARTBEAT__INIT;
         heartbeat.answer = true;
         control_conn_send(conn, 0, PEER_BODY(HEARTBEAT), &heartbeat);
+        if (message->heartbeat->overdue) /* A damaged length blocks only one direction. */
+            control_conn_doubt(conn);
     }
 }
 
@@ -354,7 +367,6 @@ bool control_conn_open_to(struct control_conn *conn, int socket,
         address_format(conn->address, (struct sockaddr *)&address);
         socket_tune(socket);
         conn->id_part = handler->resumes ? random_id() : 0;
-        redial_set_way_back(conn, handler->calls ? conn->address : "");
     }
     conn->connection = framed_socket_new(&service.loop, socket, &frames, conn);
     if (!conn->connection)

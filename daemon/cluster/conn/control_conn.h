@@ -54,7 +54,7 @@ struct control_conn {
     uint64_t received, attempts;
     const char *broken; /* why it has no socket */
     struct redial *redial;
-    char way_back[HOST_PORT_TEXT_SIZE]; /* where the other end listens, if that is known */
+    char advertised[HOST_PORT_TEXT_SIZE]; /* where the other end says that it listens, if it has */
 
     /* The other end. Its name cannot be trusted until it is authenticated. */
     uint64_t daemon;

@@ -16,6 +16,9 @@ struct redial {
     struct connector *connector;
     struct control_conn conn;
     uint64_t pause_ms;
+    struct redial *twin; /* the detour, or the redial whose detour this is */
+    bool is_detour;
+    const char *next_address; /* of a detour, in its owner's list */
 };
 
 static void on_timer(uv_timer_t *timer);
@@ -40,10 +43,10 @@ static void redial_retry(struct redial *redial)
     redial->pause_ms = min_u64(2 * redial->pause_ms, attempt_ms());
 }
 
-/* While the old socket is only silent, it may yet work. */
+/* While the old socket is only silent, it may yet work. A detour may lead to another host. */
 static void redial_give_up(struct redial *redial)
 {
-    if (redial->owner->connection)
+    if (redial->owner->connection || redial->is_detour)
         redial_retry(redial);
     else
         redial->owner->handler->lost(redial->owner, redial->owner->broken);
@@ -56,6 +59,10 @@ static void on_authenticated(struct control_conn *conn)
     if (conn->daemon != owner->daemon) {
         redial_give_up(redial);
         return;
+    }
+    if (redial->twin) { /* If both were answered, each end might keep another socket. */
+        redial_end_attempt(redial->twin);
+        uv_timer_start(&redial->twin->timer, on_timer, HANDSHAKE_ATTEMPTS * attempt_ms(), 0);
     }
     control_conn_drop_socket(owner, control_conn_silent); /* so that the count stays true */
     Colld__Peer__Resume question = COLLD__PEER__RESUME__INIT;
@@ -104,17 +111,43 @@ static void on_connected(void *context, const struct connect_result *result)
         uv_timer_start(&redial->timer, on_timer, HANDSHAKE_ATTEMPTS * attempt_ms(), 0);
 }
 
+/* A node that lists its addresses listens on all, and the one that it called from has worked. */
+static void control_conn_way_back(const struct control_conn *conn, char text[HOST_PORT_TEXT_SIZE])
+{
+    const char *last = strrchr(conn->advertised, ',');
+    struct host_port listed, caller;
+    snprintf(text, HOST_PORT_TEXT_SIZE, "%s",
+             conn->handler->calls ? conn->address : conn->advertised);
+    if (!conn->handler->calls && last && !host_port_parse(&listed, last + 1, &(struct error){0}) &&
+        !host_port_parse(&caller, conn->address, &(struct error){0})) {
+        memcpy(caller.port, listed.port, sizeof caller.port);
+        host_port_format(text, &caller);
+    }
+}
+
+static void detour_take_address(struct redial *detour, char text[HOST_PORT_TEXT_SIZE])
+{
+    const char *address = detour->next_address ? detour->next_address : detour->owner->advertised;
+    size_t length = strcspn(address, ",");
+    snprintf(text, HOST_PORT_TEXT_SIZE, "%.*s", (int)length, address);
+    detour->next_address = address[length] ? address + length + 1 : NULL;
+}
+
 static void on_timer(uv_timer_t *timer)
 {
     struct redial *redial = CONTAINER_OF(timer, struct redial, timer);
+    char address[HOST_PORT_TEXT_SIZE];
     redial_end_attempt(redial);
     uv_timer_start(timer, on_timer, attempt_ms(), 0);
-    if (connector_start(&redial->connector, redial->owner->way_back, 0, on_connected, redial,
-                        &(struct error){0}))
+    if (redial->is_detour)
+        detour_take_address(redial, address);
+    else
+        control_conn_way_back(redial->owner, address);
+    if (connector_start(&redial->connector, address, 0, on_connected, redial, &(struct error){0}))
         redial_give_up(redial);
 }
 
-struct redial *redial_new(struct control_conn *owner)
+static struct redial *redial_create(struct control_conn *owner)
 {
     struct redial *redial = calloc(1, sizeof *redial);
     if (!redial)
@@ -122,8 +155,28 @@ struct redial *redial_new(struct control_conn *owner)
     redial->owner = owner;
     redial->pause_ms = FIRST_PAUSE_MS;
     uv_timer_init(&service.loop, &redial->timer);
-    if (*owner->way_back || owner->handler->in_use(owner))
-        uv_timer_start(&redial->timer, on_timer, *owner->way_back ? 0 : CALL_BACK_MS, 0);
+    return redial;
+}
+
+/* The address that has worked gets the first attempt to itself. */
+static void redial_add_detour(struct redial *redial)
+{
+    struct redial *detour = redial->twin = redial_create(redial->owner);
+    if (!detour)
+        return;
+    detour->twin = redial;
+    detour->is_detour = true;
+    uv_timer_start(&detour->timer, on_timer, attempt_ms(), 0);
+}
+
+struct redial *redial_new(struct control_conn *owner)
+{
+    struct redial *redial = redial_create(owner);
+    bool can_call = owner->handler->calls || *owner->advertised;
+    if (redial && (can_call || owner->handler->in_use(owner)))
+        uv_timer_start(&redial->timer, on_timer, can_call ? 0 : CALL_BACK_MS, 0);
+    if (redial && owner->handler->calls && *owner->advertised)
+        redial_add_detour(redial);
     return redial;
 }
 
@@ -134,25 +187,24 @@ static void on_closed(uv_handle_t *handle)
 
 void redial_free(struct redial *redial)
 {
-    if (!redial)
-        return;
-    redial_end_attempt(redial);
-    uv_close((uv_handle_t *)&redial->timer, on_closed);
+    struct redial *both[] = {redial, redial ? redial->twin : NULL};
+    for (size_t i = 0; i < ARRAY_SIZE(both) && both[i]; i++) {
+        redial_end_attempt(both[i]);
+        uv_close((uv_handle_t *)&both[i]->timer, on_closed);
+    }
 }
 
-/* A node that lists its addresses listens on all, and the one that it called from is known to work.
- */
-void redial_set_way_back(struct control_conn *conn, const char *advertised)
+void redial_set_advertised(struct control_conn *conn, const char *advertised)
 {
-    const char *last = strrchr(advertised, ',');
-    struct host_port listed, caller;
-    if (last && !host_port_parse(&listed, last + 1, &(struct error){0}) &&
-        !host_port_parse(&caller, conn->address, &(struct error){0})) {
-        memcpy(caller.port, listed.port, sizeof caller.port);
-        host_port_format(conn->way_back, &caller);
-    } else {
-        snprintf(conn->way_back, sizeof conn->way_back, "%s", advertised);
-    }
+    snprintf(conn->advertised, sizeof conn->advertised, "%s", advertised);
+}
+
+void redial_offer_detours(struct control_conn *conn, const char *advertised)
+{
+    Colld__Peer__Detours detours = COLLD__PEER__DETOURS__INIT;
+    detours.addresses = (char *)advertised;
+    if (strchr(advertised, ','))
+        control_conn_send(conn, 0, PEER_BODY(DETOURS), &detours);
 }
 
 /* A daemon that calls itself holds both ends under one id. */

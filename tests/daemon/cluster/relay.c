@@ -7,7 +7,8 @@
  * count.
  *
  * With the fault "chop" it relays any number of connections, one at a time, and ends each by
- * swallowing a frame from either end.
+ * swallowing a frame from either end. With "lengthen" it relays any number at once, and flips a bit
+ * in the length of the first caller's answer to that message.
  */
 #include "proto/frame.h"
 #include "proto/peer.pb-c.h"
@@ -131,6 +132,10 @@ static void frames_relay(const char *fault, uint64_t count)
         end_read(ready[0].revents ? &caller : &callee);
         if (!count--)
             exit(EXIT_SUCCESS);
+        if (ready[0].revents && !strcmp(fault, "lengthen") && callee.frames >= FIRST_MESSAGE) {
+            caller.frame[2] ^= 1;
+            fault = "none";
+        }
         if (ready[0].revents)
             end_pass(&caller, &callee);
         else
@@ -143,17 +148,21 @@ int main(int argc, char **argv)
     if (argc != 3)
         errx(EXIT_FAILURE, "usage: test-cluster-relay FAULT PORT");
     int listener = listener_open();
-    bool chops = !strcmp(argv[1], "chop");
+    bool chops = !strcmp(argv[1], "chop"), lengthens = !strcmp(argv[1], "lengthen");
     for (uint64_t number = 1;; number++) {
         ends_open(listener, (uint16_t)strtoul(argv[2], NULL, 10));
-        if (!chops)
+        if (!chops && !lengthens)
             frames_relay(argv[1], UINT64_MAX);
-        if (!fork()) /* Only the first handshake is sure to get through. */
+        bool is_child = !fork();
+        if (is_child && lengthens)
+            frames_relay(number == 1 ? argv[1] : "none", UINT64_MAX);
+        if (is_child) /* Only the first handshake is sure to get through. */
             frames_relay("none", (number == 1) * FRAMES_TO_RESUME +
                                      hash_mix(number, 1) % (4 * FRAMES_TO_RESUME));
         int *fds[] = {&caller.socket, &callee.socket, &caller.record, &callee.record};
         for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
             close_fd(fds[i]);
-        wait(NULL);
+        if (chops)
+            wait(NULL);
     }
 }

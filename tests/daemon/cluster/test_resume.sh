@@ -17,6 +17,20 @@ job_succeeds chopped
 daemons_stop
 kill "$relay"
 
+scenario "a flipped bit in a length makes the coordinator wait, while the node still hears it"
+daemon_start a peer_timeout=2s
+daemon_start b
+relay_start lengthen
+rank_start "flipped@$relayed" 0 2 b
+rank_start "flipped@${address[a]}" 1 2 a
+job_succeeds flipped
+holds b.log "resumed the connection with node a"
+if grep -q "dropped node" a.log; then
+    fail "a gave b up"
+fi
+daemons_stop
+kill "$relay"
+
 switch_create switch
 switch_create nowhere
 number=1
@@ -38,6 +52,8 @@ for node in b a; do
     job_run "after@10.1.0.1" "a b c"
 done
 loop_finish outage
+ctl c metrics >metrics.out
+holds metrics.out '^colld_path_faults_total.*interface="eth0".*peer="10.1.0.[12]".* [1-9]'
 daemons_stop
 
 # killed_is_noticed VICTIM OTHER [SETTING]: the job is idle, so no data link shows it.
@@ -61,3 +77,21 @@ scenario "nobody waits for a killed coordinator, a killed node, or one that did 
 killed_is_noticed a b
 killed_is_noticed b a
 killed_is_noticed b a listen=none
+
+scenario "a control connection moves to another NIC"
+switch_create second
+plug a eth1 second 10.2.0.1
+plug b eth1 second 10.2.0.2
+daemon_start a listen=auto peer_timeout=3s interfaces=eth1 trusted_interfaces=eth1
+daemon_start b listen=auto peer_timeout=3s interfaces=eth1
+loop_start detour@10.1.0.1 "a b"
+ip link set a-eth0 nomaster
+eventually grep -qE "resumed the connection|dropped node" a.log
+holds a.log "resumed the connection with node b .10.2.0.2"
+job_run after@10.1.0.1 "a b"
+
+scenario "a path that only one end trusts is pointed out there"
+ctl a topology >topology.out
+holds topology.out "the path from eth1 to 10.2.0.2 is sealed, since its other end"
+loop_finish detour
+daemons_stop
