@@ -34,7 +34,8 @@ scrape_configs:
       - { targets: ["$(metrics_address a)"], labels: { instance: a } }
       - { targets: ["$(metrics_address b)"], labels: { instance: b } }
 END
-prometheus --config.file prometheus.yml --web.listen-address 127.0.0.1:0 2>prometheus.log &
+prometheus --config.file prometheus.yml --storage.tsdb.path data --web.listen-address 127.0.0.1:0 \
+    2>prometheus.log &
 prometheus=$!
 eventually prometheus_address
 url=http://$(prometheus_address)
