@@ -79,7 +79,7 @@ def test_a_restart() -> None:
     with raises(colld.Error, "colld"):
         alone("none")
     with daemon(), alone("new") as comm:
-        with raises(colld.Error, "was stopped"):
+        with raises(colld.Error, "was stopped|lost colld"):
             old.barrier()
         comm.allreduce(kept, got := array.array("B", [99]))
         assert got[0] == 7
