@@ -18,6 +18,8 @@
 struct caller {
     struct list node;
     uint64_t id;
+    int fd;                        /* to send, or -1 */
+    const _Atomic bool *cancelled; /* or NULL */
     struct rpc_reply response;
 };
 
@@ -239,17 +241,34 @@ static coll_status rpc_await(struct rpc_client *rpc, struct caller *caller, uint
     return COLL_OK;
 }
 
-static coll_status rpc_exchange(struct rpc_client *rpc, Colld__Rpc *message, int fd,
+void rpc_cancel(struct rpc_client *rpc, const _Atomic bool *cancelled)
+{
+    Colld__Cancel cancel = COLLD__CANCEL__INIT;
+    pthread_mutex_lock(&rpc->lock);
+    list_for_each(struct caller, caller, &rpc->callers, node)
+        if (caller->cancelled == cancelled)
+            cancel.id = caller->id;
+    pthread_mutex_unlock(&rpc->lock);
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = COLLD__RPC__BODY_CANCEL;
+    message.cancel = &cancel;
+    if (cancel.id)
+        rpc_send(rpc, &message, &(struct error){0});
+}
+
+static coll_status rpc_exchange(struct rpc_client *rpc, Colld__Rpc *message, struct caller caller,
                                 uint64_t timeout, Colld__Reply__BodyCase expected,
                                 struct rpc_reply *response, struct error *err)
 {
-    struct caller caller = {.response = RPC_REPLY_INIT};
+    caller.response = (struct rpc_reply)RPC_REPLY_INIT;
     pthread_mutex_lock(&rpc->lock);
     message->id = caller.id = ++rpc->last_id;
     list_append(&rpc->callers, &caller.node);
     pthread_mutex_unlock(&rpc->lock);
 
-    coll_status status = rpc_send_with_fd(rpc, message, fd, err);
+    coll_status status = rpc_send_with_fd(rpc, message, caller.fd, err);
+    if (caller.cancelled && *caller.cancelled) /* The other thread may have been too early. */
+        rpc_cancel(rpc, caller.cancelled);
 
     pthread_mutex_lock(&rpc->lock);
     if (status != COLL_ERR_NO_MEMORY) /* A daemon that hung up may have said why first. */
@@ -272,14 +291,23 @@ static coll_status rpc_exchange(struct rpc_client *rpc, Colld__Rpc *message, int
 coll_status rpc_call(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
                      Colld__Reply__BodyCase expected, struct rpc_reply *response, struct error *err)
 {
-    return rpc_exchange(rpc, message, -1, timeout, expected, response, err);
+    return rpc_call_cancellable(rpc, message, timeout, NULL, expected, response, err);
+}
+
+coll_status rpc_call_cancellable(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
+                                 const _Atomic bool *cancelled, Colld__Reply__BodyCase expected,
+                                 struct rpc_reply *response, struct error *err)
+{
+    return rpc_exchange(rpc, message, (struct caller){.fd = -1, .cancelled = cancelled}, timeout,
+                        expected, response, err);
 }
 
 coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd,
                              Colld__Reply__BodyCase expected, struct rpc_reply *response,
                              struct error *err)
 {
-    return rpc_exchange(rpc, message, fd, RPC_TIMEOUT, expected, response, err);
+    return rpc_exchange(rpc, message, (struct caller){.fd = fd}, RPC_TIMEOUT, expected, response,
+                        err);
 }
 
 static coll_status rpc_connect(struct rpc_client *rpc, struct error *err)

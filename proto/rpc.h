@@ -83,6 +83,15 @@ coll_status rpc_call_with_fd(struct rpc_client *rpc, Colld__Rpc *message, int fd
                              struct error *err);
 
 /*
+ * As rpc_call(), but any thread may set *cancelled and then call rpc_cancel(), at any time. That
+ * asks the daemon for its answer now, which may still be a success.
+ */
+coll_status rpc_call_cancellable(struct rpc_client *rpc, Colld__Rpc *message, uint64_t timeout,
+                                 const _Atomic bool *cancelled, Colld__Reply__BodyCase expected,
+                                 struct rpc_reply *response, struct error *err);
+void rpc_cancel(struct rpc_client *rpc, const _Atomic bool *cancelled);
+
+/*
  * A stopped daemon closes no socket. So whoever has waited for heartbeat_interval, on anything,
  * calls this, and again at that interval. It waits for no reply, and breaks the connection if the
  * daemon stays silent for $COLL_DAEMON_TIMEOUT_MS.
