@@ -15,6 +15,19 @@ static bool join_is_restricted(const struct session *session, const Colld__Join 
     return !join->shrink && *join->coordinator && session_is_restricted(session);
 }
 
+static coll_status exclude_check(const uint32_t *exclude, size_t count, uint32_t rank,
+                                 uint32_t size, struct error *err)
+{
+    if (count > MAX_RANKS)
+        return error_set(err, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
+    for (size_t i = 0; i < count; i++)
+        if (exclude[i] >= size || exclude[i] == rank)
+            return error_set(err, COLL_ERR_INVALID,
+                             "exclude has %d, which is not another rank from 0 to %u",
+                             (int)exclude[i], size - 1);
+    return COLL_OK;
+}
+
 static bool repair_is_valid(const Colld__Join *join)
 {
     const Colld__Repair *repair = join->repair;
@@ -64,7 +77,9 @@ static coll_status join_check(const struct session *session, const Colld__Join *
     if (session->membership_count >= MAX_COMMUNICATORS)
         return error_set(err, COLL_ERR_LIMIT, "a client may be in at most %d communicators",
                          MAX_COMMUNICATORS);
-    if (labels_check(join, err))
+    if (labels_check(join, err) ||
+        (join->repair && exclude_check(join->repair->exclude, join->repair->n_exclude, join->rank,
+                                       join->size, err)))
         return err->status;
     return join->reattach ? reattach_check(session, join, err) : drain_admit(session, err);
 }
@@ -74,14 +89,7 @@ static coll_status shrink_check(const struct membership *old, const Colld__Shrin
 {
     if (!old || old->shrinking_to)
         return error_set(err, COLL_ERR_INVALID, "the client has no such communicator to shrink");
-    if (shrink->n_exclude > MAX_RANKS)
-        return error_set(err, COLL_ERR_INVALID, "exclude has more than %d ranks", MAX_RANKS);
-    for (size_t i = 0; i < shrink->n_exclude; i++)
-        if (shrink->exclude[i] >= old->size || shrink->exclude[i] == old->rank)
-            return error_set(err, COLL_ERR_INVALID,
-                             "exclude has %d, which is not another rank from 0 to %u",
-                             (int)shrink->exclude[i], old->size - 1);
-    return COLL_OK;
+    return exclude_check(shrink->exclude, shrink->n_exclude, old->rank, old->size, err);
 }
 
 /* The old communicator's shrink client carries the request, so no JoinRequest is ever sent. */

@@ -169,9 +169,23 @@ static void rendezvous_await_orphans(struct rendezvous *rendezvous)
         uv_timer_start(&rendezvous->timer, on_orphans_late, service.config.peer_timeout, 0);
 }
 
+static void rendezvous_drop_excluded(struct rendezvous *rendezvous)
+{
+    struct repair *repair = rendezvous->repair;
+    for (uint32_t rank = 0; repair && rank < repair->size && rendezvous->arrived > 1; rank++) {
+        if (!repair_excludes(repair, rank) || !repair_dismiss_orphan(repair, rank))
+            continue;
+        struct error err;
+        error_format(&err, COLL_ERR_NO_QUORUM, "repair of \"%s\": another rank excluded %s",
+                     rendezvous->shown, RANK_NAME(rendezvous->global_ranks, rank));
+        joiner_remove(&rendezvous->joiners[rank], &err);
+    }
+}
+
 /* Returns whether it is complete, and so may be gone. */
 static bool rendezvous_complete(struct rendezvous *rendezvous)
 {
+    rendezvous_drop_excluded(rendezvous);
     if (rendezvous_wants_spares(rendezvous))
         rendezvous_take_spares(rendezvous);
     if (rendezvous->arrived < rendezvous->size) {

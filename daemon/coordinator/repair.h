@@ -4,7 +4,7 @@
  *
  * - *Survivors* have shrunk the communicator, and so are the only side that may go on.
  * - *Orphans* have lost their daemon, and come back through its successor. They count as dead in
- *   the shrink, and take their own places here unless spares have.
+ *   the shrink, and take their own places here unless spares have, or they are excluded.
  * - Spares take the other places, once the orphans have had peer_timeout to come.
  *
  * Without survivors, the orphans go ahead if all of them are there. A majority will do if the
@@ -36,6 +36,10 @@ struct repair {
     bool keeps_placement;
     bool impatient; /* the orphans' time is up */
     uint8_t *roles; /* [rank], in the same block */
+    struct exclusion {
+        uint32_t count;
+        bool *has; /* [rank], likewise */
+    } by_survivors, by_orphans;
     uint32_t node_of[];
 };
 
@@ -49,6 +53,9 @@ bool repair_admit(struct repair *repair, const Colld__Peer__JoinRequest *request
 
 /* Returns false, and does nothing, if the rank is a survivor. */
 bool repair_dismiss_orphan(struct repair *repair, uint32_t rank);
+
+/* The orphans have a say in that only if they go ahead without survivors. */
+bool repair_excludes(const struct repair *repair, uint32_t rank);
 
 /* Whether those who have come may go on without the rest. */
 bool repair_has_quorum(const struct repair *repair);
