@@ -109,7 +109,7 @@ bool shm_lock_member(int fd, uint32_t member)
 bool shm_member_is_locked(int fd, uint32_t member, uint32_t *pid)
 {
     struct flock lock = member_lock(member);
-    bool locked = fcntl(fd, F_GETLK, &lock) || lock.l_type != F_UNLCK;
+    bool locked = fcntl(fd, F_GETLK, &lock) || (lock.l_type != F_UNLCK && lock.l_pid != -1);
     *pid = locked && lock.l_pid > 0 ? (uint32_t)lock.l_pid : 0;
     return locked;
 }

@@ -277,7 +277,10 @@ void shm_unmap(struct shm *shm);
 /* A member locks its byte of the segment's file. The kernel unlocks that when the process ends. */
 bool shm_lock_member(int fd, uint32_t member);
 
-/* Whether another process has that lock. *pid is 0 if the caller cannot see that process. */
+/*
+ * Whether another process has that lock. *pid is 0 if the caller cannot see that process. A lock of
+ * the open file does not count, since the caller's own descriptor would keep it for ever.
+ */
 bool shm_member_is_locked(int fd, uint32_t member, uint32_t *pid);
 
 /* Only the first counts. */
