@@ -16,11 +16,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
+import colld
 import torch
 import torch.distributed as dist
 from colld.pytorch import elastic
+from colld.pytorch.core import Core
+from colld.pytorch.epoch import Epoch
 from ranks import await_true, die, raises, run
 
 DEVICE = torch.device(os.getenv("COLLD_TEST_DEVICE", "cpu").replace("cuda", "cuda:0"))
@@ -163,6 +166,61 @@ def test_a_repair_mends_all_groups_without_the_store() -> None:
         sending = dist.isend(torch.tensor([1.0 + rank]), (rank - 1) % SIZE, tag=5)
         dist.recv(got, (rank + 1) % SIZE, tag=5)
         assert sending.wait() and got.item() == 1 + (rank + 1) % SIZE
+        dist.destroy_process_group()
+
+    with new_job() as job:
+        job.start_ranks(play)
+        job.start(lambda: play(is_spare=True))
+        job.finish(killed=1)
+
+
+def test_a_stuck_rank_is_replaced_where_it_is_half_of_a_group() -> None:
+    def play(is_spare: bool = False) -> None:
+        start(is_spare)
+        pair = dist.new_group([1, 2])
+        if not is_spare:
+            check_sum([1, 2], pair)
+            check_sum([0, 1, 2])
+            dist.broadcast(stuck := torch.tensor([os.getpid()]), 1)
+            with contextlib.suppress(dist.DistBackendError):
+                dist.barrier()
+            if dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            elastic.repair("spares", exclude=[1])
+        check_sum([1, 2], pair)
+        check_sum([0, 1, 2])
+        if dist.get_rank() == 2:
+            os.kill(int(stuck.item()), signal.SIGKILL)
+        dist.destroy_process_group()
+
+    with new_job() as job:
+        job.start_ranks(play)
+        job.start(lambda: play(is_spare=True))
+        job.finish(killed=1)
+
+
+def test_a_second_round_keeps_the_spare_of_an_excluded_rank() -> None:
+    resume = Core._resume
+
+    def resume_and_fail(core: Core, epoch: Epoch, timeout: float | None) -> None:
+        resume(core, epoch, timeout)
+        with contextlib.suppress(dist.DistBackendError):
+            dist.barrier()
+        raise colld.Error("as if another rank had died", colld.Status.PEER_LOST)
+
+    def play(is_spare: bool = False) -> None:
+        start(is_spare)
+        if is_spare:
+            with contextlib.suppress(dist.DistBackendError):
+                dist.barrier()
+            await_true(elastic.has_failed)
+            elastic.repair("spares")
+        else:
+            lose(2)
+            rounds = iter([resume_and_fail, resume])
+            with mock.patch.object(Core, "_resume", lambda *given: next(rounds)(*given)):
+                elastic.repair("spares", exclude=[2])
+        check_sum([0, 1, 2])
         dist.destroy_process_group()
 
     with new_job() as job:

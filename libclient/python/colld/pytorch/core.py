@@ -37,6 +37,7 @@ _Method = Callable[Concatenate[_Group, _Parameters], Work]
 
 _GPU_TAG = -(2**32)  # NCCL ignores tags, and programs' have 32 bits.
 _NO_TIMEOUT = timedelta()
+_NEW = 2  # a spare's answer, where the others say whether they have a GPU's communicator
 _is_profiled = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -194,13 +195,14 @@ class Core:
         self._host_driven.clear()
         self._sequence_number, self._batch = 0, None
         # The failure may have come while the GPUs were connecting, and have reached only some.
-        connected = array.array("b", [is_new or gpu is not None])
-        self._host.comm.allreduce(connected, op="min")
+        states = array.array("b", [0] * self._size)
+        self._host.comm.allgather(array.array("b", [_NEW if is_new else gpu is not None]), states)
         spares = epoch.spares_of(f"{key}/gpu")
-        if connected[0] and gpu:
-            gpu.comm.repair(spares, timeout=timeout)
+        if all(states) and gpu:
+            replaced = [rank for rank, state in enumerate(states) if state == _NEW]
+            gpu.comm.repair(spares, replaced, allow_minority=True, timeout=timeout)
             gpu.watchdog.start()
-        elif connected[0]:
+        elif all(states):
             index = getattr(of_creator("device_id"), "index", None)
             device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
             self._gpu = Gpu(self._host, device, self._options, spares)

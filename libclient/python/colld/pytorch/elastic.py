@@ -42,13 +42,17 @@ def _halt_all() -> list[Core]:
     return halted
 
 
-def _repair_once(spares: str | None, exclude: Sequence[int], timeout: float | None) -> None:
+def _repair_once(spares: str | None, exclude: list[int], timeout: float | None) -> None:
     default, *others = _halt_all()
     default._host.comm.repair(spares, exclude, timeout=timeout)
+    exclude.clear()  # Spares have those numbers now, if there is another round.
     epoch = Epoch.begin(default._host.comm, (core.options.key for core in others))
     default._resume(epoch, timeout)
     for core in others:
-        core._host.comm.repair(epoch.spares_of(core.options.key), timeout=timeout)
+        # The default group has decided who goes on, so the others need no quorum of their own.
+        key = core.options.key
+        replaced = epoch.newcomers(key, core.options.global_ranks_in_group)
+        core._host.comm.repair(epoch.spares_of(key), replaced, allow_minority=True, timeout=timeout)
         core._resume(epoch, timeout)
 
 
@@ -56,10 +60,11 @@ def repair(
     spares: str | None = None, *, exclude: Sequence[int] = (), timeout: timedelta | None = None
 ) -> None:
     """Mends all groups in place. Every rank that is alive and not excluded calls it."""
+    unwanted = list(exclude)
     with backend_errors():
         while True:
             try:
-                return _repair_once(spares, exclude, timeout.total_seconds() if timeout else None)
+                return _repair_once(spares, unwanted, timeout.total_seconds() if timeout else None)
             except colld.Error as error:
                 if error.status not in _PASSING:
                     raise

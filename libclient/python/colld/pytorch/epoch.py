@@ -27,14 +27,22 @@ class Epoch:
 
     identity: bytes  # from rank 0
     vacant: set[str]  # the keys of the groups that other ranks have, and this one has yet to make
+    held: set[str]  # "RANK KEY" for each group that a rank had
 
     @classmethod
     def begin(cls, comm: colld.Communicator, keys: Iterable[str] = ()) -> Self:
         """A collective call. `keys` are those of this rank's groups."""
-        lines = [colld.create_id().hex() if comm.rank == 0 else "", *(own := set(keys))]
+        own = set(keys)
+        lines = [colld.create_id().hex() if comm.rank == 0 else ""]
+        lines += (f"{comm.rank} {key}" for key in own)
         identity, *theirs = _gather(comm, "".join(f"{line}\n" for line in lines).encode())
-        vacant = {key.decode() for key in theirs if key} - own
-        return cls(bytes.fromhex(identity.decode()), vacant)
+        held = {line.decode() for line in theirs if line}
+        vacant = {line.split(" ", 1)[1] for line in held} - own
+        return cls(bytes.fromhex(identity.decode()), vacant, held)
+
+    def newcomers(self, key: str, global_ranks: Iterable[int]) -> list[int]:
+        """The ranks of a group that spares have taken."""
+        return [i for i, rank in enumerate(global_ranks) if f"{rank} {key}" not in self.held]
 
     def identity_of(self, key: str) -> bytes:
         """An id is a prefix, a space and a name, of which only the random number changes here."""
