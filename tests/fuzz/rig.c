@@ -156,6 +156,17 @@ bool rig_await(struct rpc_client *rpc)
                      COLLD__REPLY__BODY__NOT_SET, NULL, &err);
 }
 
+void rig_scribble(const struct shm *shm, struct input *input)
+{
+    struct rank_block *last = &shm->rank_blocks[shm->members - 1];
+    void *const parts[] = {shm->header,    shm->sync_points,     shm->rank_blocks,     shm->heads,
+                           shm->envelopes, shm->poison_requests, &shm->header->daemon, last,
+                           &last->departed};
+    uint32_t *part = parts[input_byte(input) % ARRAY_SIZE(parts)];
+    size_t word = input_number(input, input_byte(input) % 8) % (64 * KIB / sizeof *part);
+    part[word] = (uint32_t)input_number(input, 0);
+}
+
 void rig_finish(int socket, const struct input *input)
 {
     send(socket, input->bytes, input->size, MSG_NOSIGNAL | MSG_DONTWAIT);

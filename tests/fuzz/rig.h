@@ -21,5 +21,8 @@ void rig_admit_rank(uint64_t id);
 /* Returns once the daemon has read all that came before, or has hung up. */
 bool rig_await(struct rpc_client *rpc);
 
+/* Writes over one word. */
+void rig_scribble(const struct shm *shm, struct input *input);
+
 /* Sends the rest of the input as it is, and waits for the daemon to hang up. */
 void rig_finish(int socket, const struct input *input);

@@ -109,16 +109,6 @@ static void job_call(struct job *job, struct input *input)
     }
 }
 
-static void job_scribble(struct job *job, struct input *input)
-{
-    const struct shm *shm = &job->raw.shm;
-    void *const parts[] = {shm->header, shm->sync_points, shm->rank_blocks, shm->heads,
-                           shm->envelopes};
-    uint32_t *part = parts[input_byte(input) % ARRAY_SIZE(parts)];
-    size_t word = input_number(input, 0) % (64 * KIB / sizeof *part);
-    part[word] = (uint32_t)input_number(input, 0);
-}
-
 /* The input may have spoilt whatever would show that the engine is through, so just give it time.
  */
 static void job_settle(struct job *job)
@@ -133,7 +123,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     struct job job = {.size = 1 + input_byte(&input) % MOST_MEMBERS};
     job_join(&job);
     for (int step = 0; step < MOST_STEPS && input.size && !shm_halted(&job.raw.shm); step++) {
-        (input_byte(&input) % 4 == 3 ? job_scribble : job_call)(&job, &input);
+        if (input_byte(&input) % 4 == 3)
+            rig_scribble(&job.raw.shm, &input);
+        else
+            job_call(&job, &input);
         job_settle(&job);
     }
     rig_finish(job.raw.rpc.socket, &(struct input){bytes, 0});
