@@ -148,6 +148,9 @@ void dispatch_rpc(struct session *session, const Colld__Rpc *rpc)
     case COLLD__RPC__BODY_JOIN:
         dispatch_join(session, rpc->id, rpc->join);
         break;
+    case COLLD__RPC__BODY_CANCEL:
+        memberships_give_up(session, rpc->cancel->id);
+        break;
     case COLLD__RPC__BODY_LEAVE:
         rank_rpc_leave(session, rpc->id, rpc->leave);
         break;

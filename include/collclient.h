@@ -208,7 +208,8 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *options
  * Mends comm in place, and clears its error. The survivors call it, under the rules of a shrink,
  * and so do ranks whose daemon has been restarted. Spares that wait under `name` take the lost
  * ranks' numbers; it may be NULL if no rank was lost. Captured graphs stay valid. Calls that are
- * under way fail. After an error, comm can still be repaired or shrunk.
+ * under way fail, and coll_comm_abort() ends the wait. After an error, comm can be repaired again
+ * or, unless its daemon was lost, shrunk.
  */
 coll_status coll_comm_repair(coll_comm *comm, const char *name, const coll_shrink_options *options);
 

@@ -250,6 +250,23 @@ static uint32_t doorbell_count(const struct rank_map *rank_map)
     return rank_map->placement.node_count > 1 ? 2 : 1;
 }
 
+/*
+ * Spares hear last. If this daemon is killed halfway, the ranks that have not heard go on from
+ * their old communicator. They must not be a majority there while others are one here, with the
+ * spares.
+ */
+static void communicator_accept(struct communicator *communicator, Colld__Joined *joined,
+                                bool spares)
+{
+    const struct rank_map *rank_map = &communicator->rank_map;
+    const int fds[] = {communicator->shm_fd, rank_map->doorbell, rank_map->net_doorbell};
+    for (uint32_t member = 0; member < rank_map->shm.members; member++) {
+        struct membership *membership = communicator->memberships[member];
+        if (membership && membership->join.spare == spares)
+            membership_accept(membership, joined, fds);
+    }
+}
+
 static void communicator_start(struct communicator *communicator, const Colld__Peer__Start *start)
 {
     const struct rank_map *rank_map = &communicator->rank_map;
@@ -287,11 +304,8 @@ static void communicator_start(struct communicator *communicator, const Colld__P
                 communicator->memberships[other] &&
                 !memcmp(communicator->memberships[other]->gpu, membership->gpu, GPU_UUID_BYTES);
     }
-    for (uint32_t member = 0; member < members; member++)
-        if (communicator->memberships[member])
-            membership_accept(
-                communicator->memberships[member], &joined,
-                (int[]){communicator->shm_fd, rank_map->doorbell, rank_map->net_doorbell});
+    communicator_accept(communicator, &joined, false);
+    communicator_accept(communicator, &joined, true);
     close_fd(&communicator->shm_fd);
     charge_refund(&communicator->for_fds);
     charge_adopt(&communicator->for_fds, rank_map->account, QUOTA_DESCRIPTORS,

@@ -162,6 +162,17 @@ void membership_cancel(struct membership *membership, const struct error *err)
     membership_refuse(membership, err);
 }
 
+void memberships_give_up(struct session *session, uint64_t rpc_id)
+{
+    list_for_each(struct membership, membership, &session->memberships, of_session) {
+        if (membership->join.rpc_id != rpc_id || membership->communicator)
+            continue;
+        membership_withdraw(membership, 0);
+        membership_refuse(membership, &(struct error){COLL_ERR_ABORTED, "the join was cancelled"});
+        return;
+    }
+}
+
 void membership_accept(struct membership *membership, Colld__Joined *joined, const int fds[3])
 {
     uv_timer_stop(&membership->join.timer);
@@ -217,6 +228,8 @@ static void request_add_repair(Colld__Peer__JoinRequest *request, Colld__Peer__R
     message->node_of = repair->node_of;
     message->keeps_placement = repair->keeps_placement;
     message->in_doubt = repair->in_doubt;
+    message->n_exclude = repair->n_exclude;
+    message->exclude = repair->exclude;
     request->repair = message;
     request->n_tuning = SWITCH_COUNT; /* Rank 0 may be a spare. */
 }

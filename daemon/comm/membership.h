@@ -146,6 +146,9 @@ void membership_explain(const struct membership *membership, char *text, size_t 
 /* Refuses a join that is still in its rendezvous, and all others that wait with it. */
 void membership_cancel(struct membership *membership, const struct error *err);
 
+/* Refuses the Join with this id, and no other rank's, unless its communicator is forming. */
+void memberships_give_up(struct session *session, uint64_t rpc_id);
+
 /* Its communicator has failed, so the joins that split or grow it must not wait for long. */
 void membership_orphan_joins(const struct membership *parent);
 

@@ -51,7 +51,8 @@ coll_status coll_comm_abort(coll_comm *comm)
         comm_report_failure(comm, "",
                             &(struct error){COLL_ERR_ABORTED, "aborted the communicator"});
     comm->failure.aborted = true;
-    comm->failure.aborts++;
+    comm->failure.ends_repair = true;
+    rpc_cancel(&comm->client->rpc, &comm->failure.ends_repair);
     release_end_hold(comm);
     comm->other_threads--;
     return COLL_OK;

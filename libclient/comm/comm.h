@@ -113,7 +113,7 @@ struct coll_comm {
         uint32_t reported_on; /* the connection's generation then */
         _Atomic bool holding; /* COLL_HOLD_STREAMS, until it is aborted or left */
         _Atomic bool released, aborted;
-        _Atomic uint32_t aborts; /* over all repairs */
+        _Atomic bool ends_repair; /* it has been aborted since the last repair began */
     } failure;
     _Atomic uint32_t other_threads; /* in coll_comm_error() or coll_comm_abort(); leaving waits */
     _Atomic bool shuts_out_threads; /* for the moment in which a repair changes it */

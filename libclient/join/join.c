@@ -63,6 +63,22 @@ static Colld__Join comm_describe(struct coll_comm *comm, Colld__GpuId *gpu, Coll
     return join;
 }
 
+static coll_status join_send(struct coll_client *client, Colld__Join *join,
+                             struct join_mode join_mode, struct rpc_reply *reply, struct error *err)
+{
+    uint64_t timeout = join->timeout_ms * MILLISECOND + JOIN_GRACE;
+    Colld__Rpc message = COLLD__RPC__INIT;
+    message.body_case = RPC(JOIN);
+    message.join = join;
+    if (join_mode.cancelled)
+        return rpc_call_cancellable(&client->rpc, &message, timeout, join_mode.cancelled,
+                                    REPLY(JOINED), reply, err);
+    if (client->reattach.comms && client_await_daemon(client, err))
+        return err->status;
+    return (join_mode.persists ? client_call : client_call_once)(client, RPC(JOIN), join, timeout,
+                                                                 REPLY(JOINED), reply, err);
+}
+
 static coll_status comm_request_join(struct coll_comm *comm, struct join_mode join_mode,
                                      struct rpc_reply *reply, struct error *err)
 {
@@ -70,11 +86,8 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     Colld__GpuId gpu;
     Colld__Labels labels;
     Colld__Join join = comm_describe(comm, &gpu, &labels);
-    coll_status status = labels_describe(params, &labels, err);
-    if (!status && comm->client->reattach.comms)
-        status = client_await_daemon(comm->client, err);
-    if (status)
-        return status;
+    if (labels_describe(params, &labels, err))
+        return err->status;
     join.coordinator = params->coordinator;
     join.token = join_mode.token ? join_mode.token : params->token;
     join.timeout_ms = params->options.join_timeout_ms;
@@ -88,9 +101,7 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.together = join_mode.together;
     join.part_of = join_mode.part_of;
     join.tuning = params->tuning.from;
-    return (join_mode.persists ? client_call : client_call_once)(
-        comm->client, RPC(JOIN), &join, join.timeout_ms * MILLISECOND + JOIN_GRACE, REPLY(JOINED),
-        reply, err);
+    return join_send(comm->client, &join, join_mode, reply, err);
 }
 
 coll_status comm_reattach(struct coll_comm *comm, struct rpc_client *fresh, struct error *err)

@@ -16,7 +16,8 @@ struct join_mode {
     uint32_t vacancies;
     uint64_t parent; /* the handle of the communicator that is split or grown */
     bool persists;   /* it comes of a communicator that reattaches, so all its ranks ask again */
-    enum identity identity; /* these four as in peer.proto */
+    const _Atomic bool *cancelled; /* see rpc_cancel(); the caller itself awaits a lost daemon */
+    enum identity identity;        /* these four as in peer.proto */
     uint64_t launch, together, part_of;
     char *token; /* for this join alone: a later grow needs the job's own */
 };

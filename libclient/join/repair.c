@@ -24,7 +24,6 @@ struct repair {
     struct coll_comm *comm;
     struct join_params spares;   /* where they wait; the name is empty without any */
     coll_shrink_options options; /* its time-out holds for each phase */
-    uint32_t aborts;             /* of the communicator, when the repair began */
 };
 
 /* Freeing GPU memory waits for every stream, and nothing but an abort would end that wait. */
@@ -74,7 +73,8 @@ static coll_status repair_drain(const struct repair *repair, struct error *err)
     struct comm_wait wait = {0};
     uint64_t deadline = deadline_after(repair->options.timeout_ms);
     bool drained;
-    while (!(drained = comm_has_drained(comm)) && clock_now() < deadline)
+    while (!(drained = comm_has_drained(comm)) && clock_now() < deadline &&
+           !comm->failure.ends_repair)
         comm_pause(comm, &wait, deadline, false);
     comm_unlock(comm);
     if (!drained)
@@ -109,6 +109,8 @@ static void repair_describe(const struct repair *repair, const struct coll_comm 
     message->n_node_of = comm->nodes > 1 ? comm->size : 0;
     message->node_of = comm->placement.node_of;
     message->keeps_placement = comm_has_graphs(comm);
+    message->n_exclude = repair->options.exclude_count;
+    message->exclude = (uint32_t *)repair->options.exclude;
 }
 
 /* `survivors` is NULL for an orphan. */
@@ -129,6 +131,7 @@ static coll_status repair_meet(const struct repair *repair, const struct coll_co
                                   .vacancies = vacancies,
                                   .parent = survivors ? survivors->handle : 0,
                                   .launch = comm->id,
+                                  .cancelled = &comm->failure.ends_repair,
                                   /* Ranks that joined by an id may differ in their tokens. */
                                   .token = *repair->spares.name ? NULL : ""};
     coll_status status = comm_form(comm->client, &params, join_mode, formed, err);
@@ -138,15 +141,16 @@ static coll_status repair_meet(const struct repair *repair, const struct coll_co
 
 static coll_status repair_attempt(struct repair *repair, struct error *err)
 {
+    static const struct error gave_up = {COLL_ERR_PEER_LOST, "its repair was aborted"};
     struct coll_comm *comm = repair->comm, *survivors = NULL, *formed = NULL;
-    if (repair_drain(repair, err) || client_reconnect(comm->client, err) ||
-        (!comm_is_orphaned(comm) &&
-         comm_shrink(comm, &repair->options, COLL_HOST, &survivors, err)))
+    if (repair_drain(repair, err) || client_reconnect(comm->client, err))
         return err->status;
+    if (!comm_is_orphaned(comm) && comm_shrink(comm, &repair->options, true, &survivors, err))
+        return comm_is_orphaned(comm) ? rpc_lost(&comm->client->rpc, err) : err->status;
     coll_status status = repair_meet(repair, survivors, &formed, err);
     /* The others may be waiting for this rank. */
     if (status && status != COLL_ERR_INVALID && status != COLL_ERR_TIMEOUT && survivors) {
-        struct error said = *err;
+        struct error said = comm->failure.ends_repair ? gave_up : *err;
         comm_fail(survivors, &said);
     }
     if (survivors)
@@ -154,26 +158,30 @@ static coll_status repair_attempt(struct repair *repair, struct error *err)
     return status ? status : comm_rebind(comm, formed, err);
 }
 
-static bool repair_is_aborted(const struct repair *repair)
+static bool repair_may_pass(coll_status status)
 {
-    return repair->comm->failure.aborts != repair->aborts;
+    return status == COLL_ERR_PEER_LOST || status == COLL_ERR_DAEMON || status == COLL_ERR_NETWORK;
 }
 
 static coll_status repair_run(struct repair *repair, struct error *err)
 {
-    uint64_t deadline = deadline_after(repair->options.timeout_ms);
+    struct coll_comm *comm = repair->comm;
+    uint64_t deadline = deadline_after(repair->options.timeout_ms), id = comm->id;
     while (repair_attempt(repair, err)) {
-        bool may_pass = err->status == COLL_ERR_PEER_LOST || err->status == COLL_ERR_DAEMON ||
-                        err->status == COLL_ERR_NETWORK;
-        if (!may_pass || repair_is_aborted(repair) || clock_now() >= deadline)
+        if (comm->failure.ends_repair)
+            return error_set(err, COLL_ERR_ABORTED, "repair of \"%s\": %s aborted the communicator",
+                             comm->name, RANK_NAME(comm->global_ranks, comm->rank));
+        if (!repair_may_pass(err->status) || clock_now() >= deadline)
             return err->status;
+        if (comm->id != id) /* Spares have the excluded ranks' numbers by now. */
+            repair->options.exclude_count = 0;
         usleep(RETRY_PAUSE_US);
     }
     /* Another thread's abort may have met the old communicator, and must not be lost with it. */
-    if (!repair_is_aborted(repair))
+    if (!comm->failure.ends_repair)
         return COLL_OK;
-    coll_comm_abort(repair->comm);
-    return comm_verdict(repair->comm, err);
+    coll_comm_abort(comm);
+    return comm_verdict(comm, err);
 }
 
 coll_status coll_comm_repair(coll_comm *comm, const char *name, const coll_shrink_options *given)
@@ -181,7 +189,8 @@ coll_status coll_comm_repair(coll_comm *comm, const char *name, const coll_shrin
     if (comm_check(comm, "coll_comm_repair"))
         return COLL_ERR_INVALID;
     struct error err;
-    struct repair repair = {.comm = comm, .aborts = comm->failure.aborts};
+    struct repair repair = {.comm = comm};
+    comm->failure.ends_repair = false;
     if (shrink_read(given, &repair.options, &err) || comm_check_repairable(comm, &err) ||
         (name && join_params_address(&repair.spares, name, &err)))
         return last_error_publish(&err);

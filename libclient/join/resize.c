@@ -24,7 +24,7 @@ coll_status shrink_read(const coll_shrink_options *given, coll_shrink_options *o
     return COLL_OK;
 }
 
-coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *options, int device,
+coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *options, bool for_repair,
                         struct coll_comm **survivors, struct error *err)
 {
     if (comm_is_orphaned(comm))
@@ -35,7 +35,11 @@ coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *optio
     shrink.exclude = (uint32_t *)options->exclude;
     shrink.allow_minority = (options->flags & COLL_ALLOW_MINORITY) != 0;
     struct join_params params = comm->params;
-    params.options.device = device;
+    struct join_mode join_mode = {.shrink = &shrink, .persists = comm->reattaches};
+    if (for_repair) {
+        params.options.device = COLL_HOST;
+        join_mode.cancelled = &comm->failure.ends_repair;
+    }
     if (options->flags & COMM_CHANNELS)
         params.options.flags =
             (params.options.flags & ~COMM_CHANNELS) | (options->flags & COMM_CHANNELS);
@@ -43,9 +47,7 @@ coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *optio
     *timeout_ms = shrink_timeout_ms(comm, options);
     uint64_t deadline = deadline_after(*timeout_ms);
     /* A rank or a node that is lost while the survivors form calls for another round. */
-    while (comm_join(comm->client, &params,
-                     (struct join_mode){.shrink = &shrink, .persists = comm->reattaches}, survivors,
-                     err)) {
+    while (comm_join(comm->client, &params, join_mode, survivors, err)) {
         uint64_t now = clock_now();
         if (comm_is_orphaned(comm))
             return comm_verdict(comm, err);
@@ -66,8 +68,7 @@ coll_status coll_comm_shrink(coll_comm *comm, const coll_shrink_options *given,
     *survivors = NULL;
     struct error err;
     coll_shrink_options options;
-    if (shrink_read(given, &options, &err) ||
-        comm_shrink(comm, &options, comm->params.options.device, survivors, &err))
+    if (shrink_read(given, &options, &err) || comm_shrink(comm, &options, false, survivors, &err))
         return last_error_publish(&err);
     return COLL_OK;
 }

@@ -16,6 +16,6 @@ static inline uint64_t shrink_timeout_ms(const struct coll_comm *comm,
                                : comm->params.options.join_timeout_ms;
 }
 
-/* `device` is this rank's in the new communicator. */
-coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *options, int device,
+/* For a repair, the new communicator has no GPU, and an abort of the old one ends the wait. */
+coll_status comm_shrink(struct coll_comm *comm, const coll_shrink_options *options, bool for_repair,
                         struct coll_comm **survivors, struct error *err);

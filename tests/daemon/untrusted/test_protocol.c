@@ -245,6 +245,49 @@ static void test_what_a_client_brings_back(struct test_rank *self)
     bystander_check(self);
 }
 
+/* Such a lock lasts while the daemon has the file, so the rank would be awaited for ever. */
+static void test_lock_without_a_process(struct test_rank *self)
+{
+    struct error err;
+    CLEANUP(rpc_close) struct rpc_client first, rpc;
+    raw_rpc(&first, rank_daemon(self));
+    CHECK(!rpc_open_again(&rpc, &first, 0, &err));
+    CLEANUP(close_fd) int segment = memfd_make(shm_bytes(2, 2), true);
+    CHECK(!fcntl(segment, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}));
+    Colld__Join join = raw_join_message("job", 0, 2);
+    join.reattach = 1;
+    descriptor_check(&rpc, RPC(JOIN, join, &join), segment, NULL);
+    rpc_close(&rpc);
+    CHECK_EVENTUALLY(daemon_communicators(rank_daemon(self)) == 1);
+}
+
+/* One client is a spare and two orphans, so that the order of the replies shows. */
+static void test_spares_hear_last(struct test_rank *self)
+{
+    struct error err;
+    CLEANUP(rpc_close) struct rpc_client rpc;
+    raw_rpc(&rpc, rank_daemon(self));
+    Colld__Repair repair = COLLD__REPAIR__INIT;
+    repair.daemon_exited = true;
+    repair.exclude = &(uint32_t){0};
+    repair.n_exclude = 1;
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        Colld__Join join = raw_join_message("spares", rank, rank ? 3 : 1);
+        join.spare = !rank;
+        join.repair = rank ? &repair : NULL;
+        CHECK(!rpc_send(&rpc, RPC(JOIN, join, &join), &err));
+    }
+    for (uint32_t heard = 1; heard <= 3; heard++) {
+        uint8_t frame[1024];
+        CHECK(recv(rpc.socket, frame, FRAME_HEADER_BYTES, MSG_WAITALL) == FRAME_HEADER_BYTES);
+        size_t size = frame_payload_size(frame);
+        CHECK(size <= sizeof frame && recv(rpc.socket, frame, size, MSG_WAITALL) == (ssize_t)size);
+        Colld__Reply *reply = colld__reply__unpack(NULL, size, frame);
+        CHECK(reply && !reply->status && reply->joined->rank == heard % 3);
+        colld__reply__free_unpacked(reply, NULL);
+    }
+}
+
 static void test_client_that_never_reads(struct test_rank *self)
 {
     CLEANUP(close_fd) int silent = raw_connect(rank_daemon(self));
@@ -291,6 +334,8 @@ static const struct test tests[] = {
     {"what-is-not-its-own", test_what_is_not_its_own, "AA", TEST_FRESH_DAEMONS},
     {"descriptors-are-not-kept", test_descriptors_are_not_kept, "A", 0},
     {"what-a-client-brings-back", test_what_a_client_brings_back, "A", 0},
+    {"lock-without-a-process", test_lock_without_a_process, "A", 0},
+    {"spares-hear-last", test_spares_hear_last, "A", 0},
     {"client-that-never-reads", test_client_that_never_reads, "A", 0},
     {"junk-on-the-port", test_junk_on_the_port, "ab", 0},
     {0},

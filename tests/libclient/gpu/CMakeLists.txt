@@ -10,7 +10,7 @@ set(same_anywhere
     -arithmetic/ -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
     -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
     -kernels-threads -kernels-waiting -known-results -many-graphs -more-calls -narrow-partials -released-stream
-    -repair-held -repair-other -same-bits -timeout-starts)
+    -repair-held -repair-other -repair-spare -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
 set(same_kernels -experts-graph -experts-replay
                  -inputs-in-place -kernels-beside -kernels-gpu-pools -kernels-small -kernels-zero-copy -order-of-issue

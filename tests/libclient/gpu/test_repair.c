@@ -1,6 +1,8 @@
 /* Graphs that were captured before a repair. The last process of a layout is often a spare. */
 #include "tests/libclient/gpu/graph.h"
 
+#include <signal.h>
+
 static const struct palette on_streams = {MEMORIES(&memory_device, &memory_pooled),
                                           MODES(&mode_stream)};
 
@@ -118,6 +120,49 @@ static void test_other_node(struct test_rank *self)
     rank_leave(&part);
 }
 
+static size_t joins_waiting(const struct test_rank *self)
+{
+    json_auto_t *status = daemon_status(rank_daemon(self));
+    return json_array_size(json_object_get(status, "joining"));
+}
+
+/*
+ * Processes 3 and 2 become ranks 1 and 2, and the second dies while they set up their GPUs. The
+ * repair goes on with another spare, and must not exclude the new rank 1.
+ */
+static void test_spare_dies(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, 3, NULL);
+    part.rank = self->rank ? part.size : 0;
+    rank_meet(self);
+    if (self->rank == 2) {
+        rank_leave(&part);
+        CHECK_EVENTUALLY(joins_waiting(self) == 1);
+    }
+    if (self->rank == 0) {
+        CHECK_EVENTUALLY(joins_waiting(self) == 2);
+        process_stop(world->ranks[2].pid);
+    }
+    if (self->rank < 2)
+        rank_meet(self);
+    else
+        world->ranks[self->rank].meetings++;
+    if (self->rank == 1) {
+        CHECK_EVENTUALLY(process_count_mappings(world->ranks[3].pid, "colld-shm") > 0);
+        world->ranks[2].departs = true;
+        CHECK(!kill(world->ranks[2].pid, SIGKILL));
+        rank_leave(&part);
+    }
+    char name[COMM_NAME_SIZE];
+    if (self->rank == 3)
+        CHECK_OK(
+            coll_comm_join_spare(self->client, comm_name_for(name, "spares"), NULL, &part.comm));
+    rank_repair(self, &part, NULL,
+                (coll_shrink_options){.exclude = &(int){1}, .exclude_count = !self->rank});
+    CHECK(part.rank == (self->rank == 3 ? 1 : 2 * self->rank));
+    rank_leave(&part);
+}
+
 static void test_daemon_restarts(struct test_rank *self)
 {
     struct graph graph = graph_first(self);
@@ -136,6 +181,7 @@ const struct test repair_tests[] = {
     {"repair-graphs", test_graphs, "aaaa aaba abc", TEST_UNJOINED},
     {"repair-held-streams", test_held_streams, "aaaa", TEST_UNJOINED},
     {"repair-other-node", test_other_node, "aab", TEST_UNJOINED},
+    {"repair-spare-dies", test_spare_dies, "aaaa", TEST_UNJOINED},
     {"repair-daemon-restarts", test_daemon_restarts, "aa aab", 0},
     {0},
 };

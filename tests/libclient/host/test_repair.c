@@ -6,6 +6,7 @@
 
 #define SHARED_COUNT (64 * KIB)
 #define SOON_MS 200
+#define DOZE_US (30 * 1000)
 
 static const coll_shrink_options defaults;
 
@@ -170,28 +171,69 @@ static void test_no_leaks(struct test_rank *self)
     rank_leave(&part);
 }
 
-static void *abort_during_repair(void *context)
+struct aborter {
+    coll_comm *comm;
+    _Atomic bool done;
+};
+
+/* More than once, since a repair mends what was aborted before it began. */
+static void *aborter_run(void *context)
 {
-    const struct test_rank *self = context;
-    CHECK_EVENTUALLY(coll_comm_error(self->comm));
-    CHECK_OK(coll_comm_abort(self->comm));
-    rank_meet(self);
+    struct aborter *aborter = context;
+    while (!aborter->done) {
+        usleep(DOZE_US);
+        CHECK_OK(coll_comm_abort(aborter->comm));
+    }
     return NULL;
 }
 
-/* Rank 1 comes to the repair only after the abort. */
-static void test_abort_is_not_lost(struct test_rank *self)
+/* The repair would wait for 10 minutes. */
+static void repair_abort(coll_comm *comm)
 {
+    char name[COMM_NAME_SIZE];
     pthread_t thread;
-    if (self->rank == 0) {
-        CHECK(!pthread_create(&thread, NULL, abort_during_repair, self));
-        CHECK_FAILS(coll_comm_repair(self->comm, NULL, NULL), COLL_ERR_ABORTED, "rank 0");
-        CHECK(!pthread_join(thread, NULL));
-        return;
+    struct aborter aborter = {comm, false};
+    CHECK(!pthread_create(&thread, NULL, aborter_run, &aborter));
+    CHECK_FAILS(coll_comm_repair(comm, comm_name_for(name, "spares"),
+                                 &(coll_shrink_options){.timeout_ms = 600000}),
+                COLL_ERR_ABORTED, "repair of", "aborted");
+    aborter.done = true;
+    CHECK(!pthread_join(thread, NULL));
+}
+
+/* Rank 0 waits for the others, and then for a spare. Rank 2's one repair outlasts that. */
+static void test_abort_ends_waits(struct test_rank *self)
+{
+    struct test_rank part = rank_join_first(self, self->size, NULL);
+    rank_meet(self);
+    if (self->rank == 0)
+        repair_abort(part.comm);
+    if (self->rank == 1)
+        rank_leave(&part);
+    rank_meet(self);
+    if (self->rank == 0)
+        repair_abort(part.comm);
+    if (self->rank == 2) /* It holds up nobody at the meeting. */
+        world->ranks[2].meetings++;
+    else
+        rank_meet(self);
+    rank_repair(self, &part, NULL, defaults);
+    part_check(&part, 0);
+    rank_leave(&part);
+}
+
+/* It waits for a daemon, and then for the other orphan. */
+static void test_abort_ends_orphans_waits(struct test_rank *self)
+{
+    ranks_lose_daemon(self);
+    if (self->rank == 1) {
+        repair_abort(self->comm);
+        rank_restart_daemon(self);
+        repair_abort(self->comm);
     }
     rank_meet(self);
-    coll_status status = coll_comm_repair(self->comm, NULL, NULL);
-    CHECK_FAILS(status ? status : coll_barrier(self->comm, NULL), COLL_ERR_ABORTED, "rank 0");
+    CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
+    part_check(self, 0);
 }
 
 /* The spare has the process's token, which a join by id does not use. */
@@ -293,6 +335,27 @@ static void test_orphan_gives_up(struct test_rank *self)
     rank_leave(&part);
 }
 
+/* Rank 2 is back before any spare. Once it has been refused, it is the spare. */
+static void test_excluded_orphan(struct test_rank *self)
+{
+    char name[COMM_NAME_SIZE];
+    struct test_rank part = rank_join_first(self, self->size, NULL);
+    coll_shrink_options without_2 = {.exclude = &(int){2}, .exclude_count = 1};
+    rank_meet(self);
+    if (self->rank == 2)
+        rank_restart_daemon(self);
+    rank_meet(self);
+    if (self->rank == 2) {
+        comm_name_for(name, "spares");
+        CHECK_FAILS(coll_comm_repair(part.comm, name, &without_2), COLL_ERR_INVALID, "exclude");
+        CHECK_FAILS(coll_comm_repair(part.comm, name, NULL), COLL_ERR_NO_QUORUM, "excluded rank 2");
+        rank_leave(&part);
+    }
+    rank_repair(self, &part, NULL, self->rank == 1 ? without_2 : defaults);
+    part_check(&part, 0);
+    rank_leave(&part);
+}
+
 /* Two spares must each take the same process's place in the job and in its part of a split. */
 static void test_splits(struct test_rank *self)
 {
@@ -339,9 +402,11 @@ static const struct test tests[] = {
     {"replaced-rank-is-harmless", test_replaced_rank_is_harmless, "aaaa abab", TEST_UNJOINED},
     {"stuck-rank", test_stuck_rank, "aaaa", TEST_UNJOINED},
     {"no-leaks", test_no_leaks, "aaaa aaba", TEST_UNJOINED},
-    {"abort-is-not-lost", test_abort_is_not_lost, "aa", 0},
+    {"abort-ends-waits", test_abort_ends_waits, "aaa abb", TEST_UNJOINED},
+    {"abort-ends-orphans-waits", test_abort_ends_orphans_waits, "AA", 0},
     {"joined-by-id", test_joined_by_id, "aaaa", 0},
     {"orphan-gives-up", test_orphan_gives_up, "aabb", TEST_UNJOINED},
+    {"excluded-orphan", test_excluded_orphan, "AAA aab", TEST_UNJOINED},
     {"daemon-restarts", test_daemon_restarts, "aaa AA aab abc", 0},
     {"daemon-and-rank-die", test_daemon_and_rank_die, "aaaa AAAA", TEST_UNJOINED},
     {"lone-orphan", test_lone_orphan, "AA aab", 0},
