@@ -260,8 +260,9 @@ coll_status coll_experts_receive(coll_experts *experts, const void *handle, cons
         return last_error_set(err.status, "%s: %s", __func__, err.text);
     struct started *started = handle ? started_find(experts, handle) : NULL;
     if (!started)
-        return last_error_set(COLL_ERR_INVALID, "%s: no call with this handle is under way",
-                              __func__);
+        return coll_comm_error(experts->comm)
+                   ?: last_error_set(COLL_ERR_INVALID, "%s: no call with this handle is under way",
+                                     __func__);
     started->handle = NULL;
     if (experts->device ? gpu_receive(experts, started, &options, &err)
                         : experts->paused.job.at[AT_HANDLE] == handle && host_resume(experts, &err))

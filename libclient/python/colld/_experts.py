@@ -2,11 +2,12 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
 
 from colld._communicator import Communicator
 from colld._interrupt import interruptibly
-from colld._library import ON_STREAM, Call, check, fitted, library
+from colld._library import ON_STREAM, Call, Error, check, fitted, library
 
 ON_HOST = 1
 SEND_ONLY, REUSE_ROUTING = 1, 2
@@ -61,8 +62,8 @@ class RawExperts:
         self.comm, self._handle = comm, c_void_p()
         fitting = (fitted(c_size_t, size) for size in sizes)
         options = _Options(ctypes.sizeof(_Options), ON_HOST * on_host, 0, *fitting)
-        with comm._lock:
-            check(library().coll_experts_create(comm._open(), byref(options), byref(self._handle)))
+        create = library().coll_experts_create
+        self._block(lambda: check(create(comm._open(), byref(options), byref(self._handle))))
         self.handle_bytes: int = library().coll_experts_handle_bytes(self._handle)
 
     def run(self, args: DispatchArgs | CombineArgs, stream: int | None) -> None:
@@ -74,28 +75,45 @@ class RawExperts:
         self._call("coll_experts_receive", handle, stream)
 
     def repair(self) -> None:
-        with self.comm._lock:
-            self.comm._open()
-            check(library().coll_experts_repair(self._handle))
+        self._block(lambda: check(library().coll_experts_repair(self._open())))
 
     def close(self) -> None:
-        with self.comm._lock:
+        def destroy() -> None:
             handle, self._handle = self._handle, c_void_p()
             if self.comm._handle:  # Leaving has destroyed it otherwise.
                 library().coll_experts_destroy(handle)
 
+        self._block(destroy)
+
+    def _open(self) -> c_void_p:
+        self.comm._open()
+        if not self._handle:
+            raise Error("these Experts are closed")
+        return self._handle
+
     def _call(self, name: str, argument: object, stream: int | None) -> None:
         def call() -> None:
             how = Call(ctypes.sizeof(Call), ON_STREAM * (stream is not None), stream=stream)
-            with self.comm._lock:
-                self.comm._open()
-                self.comm._places += name != "coll_experts_receive"
-                check(getattr(library(), name)(self._handle, argument, byref(how)))
+            handle = self._open()
+            self.comm._places += name != "coll_experts_receive"
+            check(getattr(library(), name)(handle, argument, byref(how)))
 
-        if stream is not None or self.comm._lock._is_owned():  # type: ignore[attr-defined]
+        if stream is None:
+            return self._block(call)
+        with self.comm._lock:
             return call()
+
+    def _block(self, job: Callable[[], None]) -> None:
+        """Runs it with the lock. Ctrl-C aborts the communicator."""
+
+        def locked() -> None:
+            with self.comm._lock:
+                job()
+
+        if self.comm._lock._is_owned():  # type: ignore[attr-defined]
+            return job()
         try:
-            return interruptibly(call, lambda _: None)
+            return interruptibly(locked, lambda _: None)
         except KeyboardInterrupt:
             self.comm.abort()
             self.comm.flush()  # It waits for the call, which still uses its tensors.

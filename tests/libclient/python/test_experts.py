@@ -1,12 +1,18 @@
 """Dispatch and combine from PyTorch, against the same sums in one process."""
 
+import os
 import runpy
+import signal
+import threading
 from pathlib import Path
+from unittest import SkipTest, mock
 
 import colld
 import torch
+import torch.distributed as dist
 from colld.pytorch.experts import Experts
 from ranks import LAST, RANK, SIZE, raises, run
+from torch.utils.checkpoint import checkpoint
 from torch_job import DEVICE, needs_gpu
 
 COUNT, TOP_K, HIDDEN, TOKENS = 3 * SIZE, 3, 48, 10
@@ -57,6 +63,58 @@ def test_gradients_ignore_padding_and_unused_rows() -> None:
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
+def test_backward_under_autocast() -> None:
+    x, ids, weights = batch(RANK)
+    x = x * 5  # Some of the gradients then need more bits than bfloat16 has.
+    with create() as experts, torch.autocast(DEVICE.type, torch.bfloat16):
+        rows, _, handle = experts.dispatch(x, ids)
+        experts.combine(rows, handle, weights.requires_grad_()).backward(x)
+    assert weights.grad is not None
+    assert torch.equal(weights.grad, x.float().square().sum(1, keepdim=True) * (ids >= 0))
+
+
+def test_checkpoint_abandons_calls() -> None:
+    """A recomputation stops at the last tensor that it saves, which is before handle.wait()."""
+    x, ids, weights = batch(RANK)
+
+    def layer(x: torch.Tensor) -> torch.Tensor:
+        rows, _, handle = experts.dispatch(x, ids)
+        output = experts.combine(rows, handle, weights, wait=False)
+        handle.wait()
+        return output
+
+    with create() as experts:
+        for _ in range(10):
+            output = checkpoint(layer, x.requires_grad_(), use_reentrant=False)
+            assert torch.equal(torch.autograd.grad(output, x, x)[0], expected(x, ids, weights))
+
+
+def test_tensors_outlast_other_streams() -> None:
+    """The allocator must hear of each stream but the first. Host calls ignore their stream."""
+    if DEVICE.type != "cpu":
+        raise SkipTest("its streams are not real")
+    x, ids, weights = batch(RANK)
+    stream, heard = [1], set()
+
+    def hear(tensor: torch.Tensor, stream: int) -> None:
+        heard.add((tensor.data_ptr(), stream))
+
+    with (
+        create() as experts,
+        mock.patch.object(experts, "_stream", lambda: stream[0]),
+        mock.patch("torch.cuda.current_stream", lambda _: stream[0]),
+        mock.patch("torch.Tensor.record_stream", hear),
+    ):
+        rows, counts, handle = experts.dispatch(x, ids, wait=False)
+        assert not heard
+        stream[0] = 2
+        handle.wait()
+        stream[0] = 3
+        experts.combine(rows, handle, weights)
+    assert heard >= {(tensor.data_ptr(), 2) for tensor in (x, ids, rows, counts, handle._memory)}
+    assert heard >= {(tensor.data_ptr(), 3) for tensor in (handle.origins, handle._memory)}
+
+
 def test_float8_with_scales() -> None:
     batches = [batch(rank) for rank in range(SIZE)]
     everyones = torch.cat([x for x, _, _ in batches])
@@ -100,6 +158,31 @@ def test_one_graph_serves_any_routing() -> None:
             assert torch.equal(output, expected(*static))
 
 
+def test_call_without_memory_keeps_its_place() -> None:
+    """Rank 0 skips a batch, so its next must not meet the others' first."""
+    x, ids, _ = batch(RANK)
+    with create() as experts:
+        if RANK == 0:
+            with mock.patch.object(experts, "hidden", 1 << 50), raises(RuntimeError, "alloc"):
+                experts.dispatch(x.new_empty(0, experts.hidden), ids[:0])
+        with raises(colld.Error, "refused"):
+            experts.dispatch(x, ids)
+            experts.comm.flush()
+            experts.comm.check()
+        dist.barrier()
+
+
+def test_interrupted_creation() -> None:
+    with create() as experts:
+        options = {"num_experts": SIZE, "top_k": 1, "hidden": 1, "max_tokens": 1, "device": DEVICE}
+        dist.barrier()
+        if RANK == 0:
+            with raises(KeyboardInterrupt, ""):
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                Experts(experts.comm, **options)
+        dist.barrier()
+
+
 def test_errors_and_repair() -> None:
     x, ids, _ = batch(RANK)
     with create() as experts:
@@ -107,6 +190,10 @@ def test_errors_and_repair() -> None:
             experts.dispatch(x, ids[:, :2])
         with raises(TypeError, "x is torch.float64"):
             experts.dispatch(x.double(), ids)
+        with create() as others:
+            rows, _, handle = others.dispatch(x, ids)
+        with raises(ValueError, "another Experts"):
+            experts.combine(rows, handle)
         ids[4, 0] = COUNT if RANK == LAST else 0
         with raises(colld.Error, f"rank {LAST}.* token 4 has the expert id {COUNT}"):
             _, counts, _ = experts.dispatch(x, ids)

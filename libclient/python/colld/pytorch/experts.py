@@ -1,8 +1,9 @@
 """Dispatch and combine for mixture-of-experts layers, with autograd. See docs/experts.md."""
 
 import contextlib
-from collections.abc import Collection, Iterator
-from typing import Any, Self, TypeVar, cast
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -50,23 +51,29 @@ def _join(group: dist.ProcessGroup | None, device: torch.device) -> colld.Commun
     )
 
 
+@never_compiled
 class Handle:
     """A dispatch's routing. `origins` has (rank * max_tokens + token) * top_k + k for each row."""
 
     def __init__(self, experts: "Experts", token_count: int) -> None:
         self._experts, self._token_count = experts, token_count
+        self._stream = experts._stream()  # whose memory its tensors have
         self._memory = experts._empty(torch.uint8, experts._raw.handle_bytes)
         self.counts = experts._empty(torch.int32, experts.num_local_experts)
         self.origins = experts._empty(torch.int32, experts.max_rows)
 
     def wait(self) -> None:
         """Ends the call that had wait=False. On a GPU, only the current stream waits."""
-        experts = self._experts
-        if self in experts._started:
-            try:
-                experts._raw.receive(self._memory.data_ptr(), experts._stream())
-            finally:
-                del experts._started[self]
+        if (address := self._memory.data_ptr()) in self._experts._started:
+            self._experts._end(address)
+
+
+class _Started(NamedTuple):
+    """A call with wait=False. Its tensors are detached, since their graph holds the handle."""
+
+    handle: weakref.ref[Handle]
+    stream: int | None
+    tensors: list[torch.Tensor]  # that it still uses
 
 
 @never_compiled
@@ -86,6 +93,8 @@ class Experts:
         row_multiple: int = 1,
     ) -> None:
         self.device = torch.empty(0, device=device).device
+        if self.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"the device is {self.device}, not a CPU or a CUDA or ROCm GPU")
         self.top_k, self.hidden, self.max_tokens = top_k, hidden, max_tokens
         self._owns_comm = not isinstance(group, colld.Communicator)
         self.comm = group if isinstance(group, colld.Communicator) else _join(group, self.device)
@@ -96,9 +105,9 @@ class Experts:
             self._raw = RawExperts(self.comm, self.device.type != "cuda", *sizes)
             undo.pop_all()
         self.num_local_experts = own = num_experts // self.comm.size
-        most = self.comm.size * max_tokens * min(top_k, own) + own * (row_multiple - 1)
+        most = self.comm.size * max_tokens * min(top_k, own) + own * max(row_multiple - 1, 0)
         self.max_rows = most if max_rows is None else max_rows
-        self._started: dict[Handle, object] = {}  # with the tensors that each call still uses
+        self._started: dict[int, _Started] = {}  # by the address of the handle's memory
 
     def __enter__(self) -> Self:
         return self
@@ -131,9 +140,9 @@ class Experts:
             if scales is not None:
                 scales = self._checked("the scales", scales, (torch.float32,), len(tokens), None)
             handle = Handle(self, len(tokens))
-        if scales is None:
-            return _Dispatch.apply(tokens, self, handle, ids, wait), handle.counts, handle
-        rows, row_scales = self._dispatch(tokens, handle, self.max_rows, ids, scales, wait)
+            if scales is None:
+                return _Dispatch.apply(tokens, self, handle, ids, wait), handle.counts, handle
+            rows, row_scales = self._dispatch(tokens, handle, self.max_rows, ids, scales, wait)
         return cast(_Tokens, (rows, row_scales)), handle.counts, handle
 
     def combine(
@@ -146,20 +155,24 @@ class Experts:
     ) -> torch.Tensor:
         """Returns each token's weighted sum of its rows."""
         with self._refusing():
+            if handle._experts is not self:
+                raise ValueError("the handle is from a dispatch of another Experts")
             rows = self._checked("rows", rows, _DTYPES, None, self.hidden)
             if topk_weights is not None:
                 shape = handle._token_count, self.top_k
                 topk_weights = self._checked("topk_weights", topk_weights, _DTYPES, *shape).float()
-        combined: torch.Tensor = _Combine.apply(rows, topk_weights, self, handle, wait)
+            combined: torch.Tensor = _Combine.apply(rows, topk_weights, self, handle, wait)
         return combined
 
     @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refusing(self, calls: int = 1) -> Iterator[None]:
         """A call that ends before it reaches the library still takes its place in the order."""
+        end = self.comm._places + calls
         try:
             yield
         except BaseException:
-            self.comm._count_refusal()
+            if self.comm._places < end:
+                self.comm._count_refusal()
             raise
 
     def _checked(
@@ -185,14 +198,41 @@ class Experts:
         is_gpu = self.device.type == "cuda"
         return torch._C._cuda_getCurrentRawStream(self.device.index) if is_gpu else None
 
+    def _record_stream(self, tensors: Iterable[torch.Tensor], home: int | None) -> None:
+        """The allocator would otherwise reuse them as soon as their own stream could."""
+        if self._stream() != home:
+            for tensor in tensors:
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+
+    def _end(self, address: int) -> None:
+        self._raw.receive(address, self._stream())
+        started = self._started.pop(address)
+        self._record_stream(started.tensors, started.stream)
+
+    def _end_abandoned(self) -> None:
+        """A checkpoint's recomputation may stop between a call and its wait()."""
+        for address, started in list(self._started.items()):
+            if not started.handle() and not (
+                self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            ):
+                self._end(address)
+
     def _run(
-        self, args: DispatchArgs | CombineArgs, handle: Handle, wait: bool, *used: object
+        self,
+        args: DispatchArgs | CombineArgs,
+        handle: Handle,
+        wait: bool,
+        *used: torch.Tensor | None,
     ) -> None:
+        self._end_abandoned()
+        own, stream = (handle._memory, handle.counts, handle.origins), self._stream()
+        self._record_stream(own, handle._stream)
         args.flags |= SEND_ONLY * (not wait)
         args.token_count, args.handle = handle._token_count, handle._memory.data_ptr()
-        self._raw.run(args, self._stream())
+        self._raw.run(args, stream)
         if not wait:
-            self._started[handle] = used
+            kept = [tensor.detach() for tensor in (*own, *used) if tensor is not None]
+            self._started[handle._memory.data_ptr()] = _Started(weakref.ref(handle), stream, kept)
 
     def _dispatch(
         self,
@@ -262,7 +302,9 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
-        return ctx.experts._combine(gradient.contiguous(), ctx.handle, None), None, None, None, None
+        with ctx.experts._refusing():
+            of_tokens = ctx.experts._combine(gradient.contiguous(), ctx.handle, None)
+        return of_tokens, None, None, None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -283,14 +325,16 @@ class _Combine(torch.autograd.Function):
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
         experts, handle, (rows, weights) = ctx.experts, ctx.handle, ctx.saved_tensors
-        of_rows = experts._dispatch(gradient.contiguous(), handle, ctx.row_count)[0]
-        origins = handle.origins[: ctx.row_count]  # -1 picks the last 0, for rows that have none.
-        extra = (0, ctx.row_count - len(origins))
-        origins, of_weights = torch.nn.functional.pad(origins.long(), extra, value=-1), None
-        of_rows.masked_fill_(origins[:, None] < 0, 0)
-        if rows is not None:
-            products = torch.linalg.vecdot(of_rows.float(), rows.float())
-            of_weights = experts._to_sources(products, origins)[: len(gradient)]
-        if weights is not None:
-            of_rows *= experts._everyones(weights)[origins][:, None]
+        with experts._refusing(1 + (rows is not None) + (weights is not None)):
+            of_rows = experts._dispatch(gradient.contiguous(), handle, ctx.row_count)[0]
+            origins = handle.origins[: ctx.row_count]  # -1 is no origin, and picks the last 0.
+            extra = (0, ctx.row_count - len(origins))
+            origins, of_weights = torch.nn.functional.pad(origins.long(), extra, value=-1), None
+            of_rows.masked_fill_(origins[:, None] < 0, 0)
+            if rows is not None:
+                # Autocast would narrow a dot product.
+                products = of_rows.to(torch.float32, copy=True).mul_(rows).sum(1)
+                of_weights = experts._to_sources(products, origins)[: len(gradient)]
+            if weights is not None:
+                of_rows *= experts._everyones(weights)[origins][:, None]
         return of_rows, of_weights, None, None, None
