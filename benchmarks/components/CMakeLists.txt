@@ -4,7 +4,7 @@ target_link_libraries(kernel-speed PRIVATE colld_kernels_cpu colld_kernels_launc
 
 add_executable(net-speed net_speed.c null_fabric.c unacknowledged.c)
 target_link_libraries(net-speed PRIVATE colld_daemon_net_protocol)
-foreach(name resend_retain transmit_queue transmit_flush)
+foreach(name resend_copies_first resend_retain transmit_queue transmit_flush)
   target_link_options(net-speed PRIVATE LINKER:--wrap=${name})
 endforeach()
 

@@ -5,9 +5,15 @@
 atomic_bool unacknowledged;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
+__typeof__(resend_copies_first) __real_resend_copies_first, __wrap_resend_copies_first;
 __typeof__(resend_retain) __real_resend_retain, __wrap_resend_retain;
 __typeof__(transmit_queue) __real_transmit_queue, __wrap_transmit_queue;
 __typeof__(transmit_flush) __real_transmit_flush, __wrap_transmit_flush;
+
+bool __wrap_resend_copies_first(const struct path *path, const struct op *op)
+{
+    return !unacknowledged && __real_resend_copies_first(path, op);
+}
 
 void __wrap_resend_retain(struct path *path, struct op *op)
 {

@@ -14,6 +14,8 @@
 
 #include <string.h>
 
+#define SMALLEST_COPIED_FIRST (8 * KIB)
+
 struct remnant {
     struct list in_peer;
     uint64_t link;
@@ -39,18 +41,15 @@ static void retained_release(struct list *retained, uint32_t packets)
 
 /* --- On the path's thread --- */
 
-/* Takes an op that has gone into a packet. An eager send is over once there is a copy of it. */
-void resend_retain(struct path *path, struct op *op)
+/* A sealed packet needs a private copy of the data anyway, so the cipher can read this one. */
+bool resend_copies_first(const struct path *path, const struct op *op)
 {
-    if (op->kind == OP_CONTROL && !frame_outlives_link(op->frame_type)) {
-        op_finish(op, true);
-        return;
-    }
-    list_remove(&op->message.node);
-    if (!op->member) {
-        list_append(&path->retained, &op->message.node);
-        return;
-    }
+    return op->kind == OP_SEND && op->chunk.bytes >= SMALLEST_COPIED_FIRST && path->seal.is_on;
+}
+
+/* Ends a member's op, and returns a frame that outlasts it; or NULL after failing its net comm. */
+struct op *resend_copy(struct op *op)
+{
     size_t bytes = op->kind == OP_SEND ? op->chunk.bytes : 0;
     struct op *copy = op_new(OP_CONTROL, NULL, &op->chunk, bytes);
     if (copy) {
@@ -60,11 +59,24 @@ void resend_retain(struct path *path, struct op *op)
         copy->amount = op->amount;
         copy->packet = op->packet;
         copy->data = bytes ? memcpy(copy->held_data, op->data, bytes) : NULL;
-        list_append(&path->retained, &copy->message.node);
     } else {
         member_fail(op->member, COLL_ERR_NO_MEMORY, "made colld run out of memory");
     }
     op_finish(op, copy);
+    return copy;
+}
+
+/* Takes an op that has gone into a packet. An eager send is over once there is a copy of it. */
+void resend_retain(struct path *path, struct op *op)
+{
+    if (op->kind == OP_CONTROL && !frame_outlives_link(op->frame_type)) {
+        op_finish(op, true);
+        return;
+    }
+    list_remove(&op->message.node);
+    struct op *frame = op->member ? resend_copy(op) : op;
+    if (frame)
+        list_append(&path->retained, &frame->message.node);
 }
 
 void resend_acknowledge(struct path *path, uint32_t packets)

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define CIPHER_KEY_BYTES 16
+#define BLOCK_BYTES 16
 #define NONCE_BYTES 12
 #define SIGNED_BYTES (LINK_PRIVATE_DATA_BYTES - WIRE_SIGNATURE_BYTES)
 /* At most 64 GiB, which is well within what AES-OCB is good for. */
@@ -116,19 +117,44 @@ static bool stream_begin(struct seal_stream *stream)
         memcpy(stream->key, next, sizeof(next));
     }
     return (!renews || !gcry_cipher_setkey(stream->cipher, stream->key, CIPHER_KEY_BYTES)) &&
-           !gcry_cipher_setiv(stream->cipher, nonce, sizeof(nonce)) &&
-           !gcry_cipher_final(stream->cipher);
+           !gcry_cipher_setiv(stream->cipher, nonce, sizeof(nonce));
+}
+
+/* For the part of a packet that is left. */
+static bool stream_finish(struct seal_stream *stream, uint8_t *data, size_t bytes)
+{
+    return !gcry_cipher_final(stream->cipher) &&
+           !gcry_cipher_encrypt(stream->cipher, data, bytes, NULL, 0) &&
+           !gcry_cipher_gettag(stream->cipher, data + bytes, SEAL_TAG_BYTES);
 }
 
 bool seal_close(struct seal *seal, uint8_t *data, size_t bytes)
 {
+    return stream_begin(&seal->out) && stream_finish(&seal->out, data, bytes);
+}
+
+/* Only the last part may end within a block, so the gap's edges are copied. */
+bool seal_close_gap(struct seal *seal, uint8_t *data, size_t bytes, struct seal_gap gap)
+{
+    size_t start = round_up(gap.at, BLOCK_BYTES), past = gap.at + gap.bytes;
+    size_t end = past - past % BLOCK_BYTES;
+    if (start >= end) {
+        if (gap.bytes)
+            memcpy(data + gap.at, gap.data, gap.bytes);
+        return seal_close(seal, data, bytes);
+    }
+    memcpy(data + gap.at, gap.data, start - gap.at);
+    memcpy(data + end, gap.data + (end - gap.at), past - end);
     return stream_begin(&seal->out) &&
-           !gcry_cipher_encrypt(seal->out.cipher, data, bytes, NULL, 0) &&
-           !gcry_cipher_gettag(seal->out.cipher, data + bytes, SEAL_TAG_BYTES);
+           !gcry_cipher_encrypt(seal->out.cipher, data, start, NULL, 0) &&
+           !gcry_cipher_encrypt(seal->out.cipher, data + start, end - start,
+                                gap.data + (start - gap.at), end - start) &&
+           stream_finish(&seal->out, data + end, bytes - end);
 }
 
 bool seal_open(struct seal *seal, uint8_t *data, size_t bytes)
 {
-    return stream_begin(&seal->in) && !gcry_cipher_decrypt(seal->in.cipher, data, bytes, NULL, 0) &&
+    return stream_begin(&seal->in) && !gcry_cipher_final(seal->in.cipher) &&
+           !gcry_cipher_decrypt(seal->in.cipher, data, bytes, NULL, 0) &&
            !gcry_cipher_checktag(seal->in.cipher, data + bytes, SEAL_TAG_BYTES);
 }

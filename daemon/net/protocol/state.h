@@ -407,6 +407,8 @@ void paths_explain(const struct peer *peer, char *text, size_t size);
 void paths_forsake(struct progress_thread *thread, const struct net_comm *net_comm);
 
 /* resend.c */
+bool resend_copies_first(const struct path *path, const struct op *op);
+struct op *resend_copy(struct op *op);
 void resend_retain(struct path *path, struct op *op);
 void resend_acknowledge(struct path *path, uint32_t packets);
 void resend_chunks(struct path *path, const char *why);

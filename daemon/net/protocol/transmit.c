@@ -19,6 +19,7 @@ struct packet {
     struct path *path;
     uint8_t *data; /* NULL until a frame needs it */
     size_t bytes;
+    struct seal_gap gap;
     struct list ops; /* that are in it; they are retained once it has left */
 };
 
@@ -90,13 +91,14 @@ static void packet_send(struct packet *packet)
         path->flow.last_with_frames = path->flow.sent;
         watch_start(path);
     }
-    if (path->seal.is_on &&
-        !seal_close(&path->seal, packet->data + WIRE_LINK_BYTES, packet->bytes - WIRE_LINK_BYTES))
+    if (path->seal.is_on && !seal_close_gap(&path->seal, packet->data + WIRE_LINK_BYTES,
+                                            packet->bytes - WIRE_LINK_BYTES, packet->gap))
         path_cut(path, "the cipher failed");
     else
         path->thread->net->link->send(path->link,
                                       packet->bytes + (path->seal.is_on ? SEAL_TAG_BYTES : 0));
     packet->data = NULL;
+    packet->gap = (struct seal_gap){0};
     op_for_each(op, &packet->ops)
         resend_retain(path, op);
 }
@@ -147,19 +149,40 @@ static struct frame op_frame(const struct op *op)
     return frame;
 }
 
+static void packet_keep(struct packet *packet, struct op *op)
+{
+    op->packet = packet->path->flow.sent;
+    list_remove(&op->message.node);
+    list_append(&packet->ops, &op->message.node);
+}
+
+static void packet_add_as_gap(struct packet *packet, struct op *send)
+{
+    struct op *copy = resend_copy(send);
+    if (!copy)
+        return;
+    struct frame frame = op_frame(copy);
+    frame.data = NULL;
+    packet_keep(packet, copy);
+    packet_add(packet, &frame);
+    packet->gap = (struct seal_gap){packet->bytes - WIRE_LINK_BYTES - copy->chunk.bytes,
+                                    copy->chunk.bytes, copy->data};
+}
+
 static void transmit_pack_frames(struct path *path, struct packet *packet)
 {
     op_for_each(op, &path->frames) {
         size_t bytes = op->kind == OP_SEND || op->frame_type == FRAME_EAGER ? op->chunk.bytes : 0;
         if (packet_reserve(packet, bytes) < 0)
             return;
-        if (op->kind == OP_RECEIVE) {
-            arrival_await(path, op);
-        } else {
-            op->packet = path->flow.sent;
-            list_remove(&op->message.node);
-            list_append(&packet->ops, &op->message.node);
+        if (!packet->gap.bytes && resend_copies_first(path, op)) {
+            packet_add_as_gap(packet, op);
+            continue;
         }
+        if (op->kind == OP_RECEIVE)
+            arrival_await(path, op);
+        else
+            packet_keep(packet, op);
         struct frame frame = op_frame(op);
         packet_add(packet, &frame);
     }

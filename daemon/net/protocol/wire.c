@@ -59,7 +59,7 @@ static void serialize_chunk(struct serializer *serializer, struct frame *frame)
         serializer->failed = true;
 }
 
-/* Data is decoded in place. */
+/* Data is decoded in place. Without data, encoding leaves a gap for it. */
 static void serialize_data(struct serializer *serializer, struct frame *frame, size_t bytes)
 {
     size_t at = serializer->at;
@@ -67,7 +67,7 @@ static void serialize_data(struct serializer *serializer, struct frame *frame, s
         return;
     if (serializer->input)
         frame->data = serializer->input + at;
-    else if (bytes)
+    else if (bytes && frame->data)
         memcpy(serializer->output + at, frame->data, bytes);
 }
 

@@ -135,6 +135,7 @@ static void expect_readable(bool readable)
 {
     struct net_path paths[NET_MAX_RAILS];
     assert_int_equal(was_seen(pass(1, 32, true)->transfer.data, 16), readable);
+    assert_int_equal(was_seen(pass(3, 20000, true)->transfer.data, 16), readable);
     assert_int_equal(was_seen(pass(2, LARGE, false)->transfer.data, 16), readable);
     assert_int_equal(net_comm_paths(zero->net_comm, 1, paths), 1);
     assert_int_equal(paths[0].sealed, !readable);
@@ -250,6 +251,29 @@ static void keys_are_fresh_and_packets_keep_their_places(UNUSED void **state)
     }
 }
 
+static void a_gap_is_sealed_as_if_it_were_filled(UNUSED void **state)
+{
+    static const uint8_t token[WIRE_AUTH_TOKEN_BYTES];
+    struct seal seals[2] = {0};
+    uint8_t plain[KIB], packet[sizeof(plain) + SEAL_TAG_BYTES];
+    handshake(seals, token, token);
+    for (size_t i = 0; i < sizeof(plain); i++)
+        plain[i] = (uint8_t)hash_mix(0, i);
+    for (size_t at = 0; at < 34; at++) {
+        for (size_t bytes = 0; bytes < 900; bytes += bytes < 50 ? 1 : 97) {
+            size_t length = at + bytes + at % 3 * 9;
+            memcpy(packet, plain, length);
+            memset(packet + at, 0, bytes);
+            assert_true(seal_close_gap(&seals[0], packet, length,
+                                       (struct seal_gap){at, bytes, plain + at}));
+            assert_true(seal_open(&seals[1], packet, length));
+            assert_int_equal(memcmp(packet, plain, length), 0);
+        }
+    }
+    seal_clear(&seals[0]);
+    seal_clear(&seals[1]);
+}
+
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -258,6 +282,7 @@ int main(UNUSED int argc, char **argv)
         relay_test(a_path_that_both_trust_is_plain),
         relay_test(a_flipped_bit_costs_only_the_link),
         cmocka_unit_test(keys_are_fresh_and_packets_keep_their_places),
+        cmocka_unit_test(a_gap_is_sealed_as_if_it_were_filled),
     };
     return harness_run(tests, argv);
 }
