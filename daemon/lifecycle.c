@@ -1,6 +1,7 @@
 #include "daemon/lifecycle.h"
 
 #include "daemon/cluster/journal.h"
+#include "daemon/cluster/network.h"
 #include "daemon/comm/observer.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
@@ -95,6 +96,7 @@ static void lifecycle_reload(void)
     char ignored[256];
     config_update(&service.config, &fresh, ignored, sizeof ignored);
     settings_apply(&service.config);
+    network_apply_settings();
     log_line(LOG_INFO, "reloaded the settings");
     if (*ignored)
         log_line(LOG_WARNING, "these settings change only at a restart: %s", ignored);

@@ -114,11 +114,18 @@ static void network_open(UNUSED struct work_item *work_item)
     network.info = *net_info(network.net);
 }
 
+void network_apply_settings(void)
+{
+    if (network.state == NETWORK_OPEN)
+        net_outlast(network.net, 2 * service.config.peer_timeout * MILLISECOND);
+}
+
 static void network_opened(UNUSED struct work_item *work_item)
 {
     struct error err = {COLL_OK, ""};
     network.state = network.net ? NETWORK_OPEN : NETWORK_CLOSED;
     if (network.net) {
+        network_apply_settings();
         engine_adopt_net(network.net);
         log_line(LOG_INFO, "opened the network: provider %s, %u rail%s", network.info.provider,
                  network.info.rail_count, network.info.rail_count == 1 ? "" : "s");
@@ -164,8 +171,7 @@ struct net_options network_options(const struct config *config, bool on_loopback
                                   .trusted_interfaces = config->trusted_interfaces,
                                   .tcp_streams = (uint32_t)config->tcp_streams,
                                   .gpu_memory = config->gpu_transfers != GPU_TRANSFERS_STAGED &&
-                                                *config->trusted_interfaces,
-                                  .outage_time = 2 * config->peer_timeout * MILLISECOND};
+                                                *config->trusted_interfaces};
     if (!config->key.present || (on_loopback && !options.interfaces))
         options.interfaces = "lo";
     return options;

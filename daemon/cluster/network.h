@@ -37,6 +37,9 @@ const struct net_address *network_address(void);
 const struct net_info *network_info(void);
 struct net *network_net(void); /* for what any thread may do with it, while it is held */
 
+/* After a reload. */
+void network_apply_settings(void);
+
 /* Why the last attempt to open it failed, or NULL. */
 const char *network_error(void);
 

@@ -46,7 +46,6 @@ struct net_options {
     const char *trusted_interfaces; /* in the same syntax. Else none. */
     uint32_t tcp_streams; /* rails for each interface; else as its speed and the cores allow */
     bool gpu_memory;      /* ask the provider for FI_HMEM, and do without if it has none */
-    uint64_t outage_time; /* nanoseconds, if it is to outlast one of more than 10 s */
     void (*note)(const char *text); /* for the log, on any thread */
 };
 
@@ -215,6 +214,9 @@ coll_status net_create(const struct net_options *options, struct net **net, stru
  * closes the net comms that are still open, and deregisters the pools that remain. Takes NULL.
  */
 void net_close(struct net *net);
+
+/* Makes it wait so many nanoseconds for later outages, and at least 10 s. On any thread. */
+void net_outlast(struct net *net, uint64_t outage_time);
 
 const struct net_address *net_address(const struct net *net);
 size_t net_address_length(const struct net_address *address);

@@ -78,6 +78,13 @@ static int net_start_threads(struct net *net)
     return error;
 }
 
+void net_outlast(struct net *net, uint64_t outage_time)
+{
+    net->limits.connect_time = max_u64(default_limits.connect_time, outage_time);
+    if (!net->rails.info.connected) /* There, cutting a link may cost its jobs; see resend.c. */
+        net->limits.silence_time = net->limits.connect_time;
+}
+
 static coll_status net_start(struct net *net, const struct net_options *options, struct error *err)
 {
     if (!random_fill(&net->seed, sizeof(net->seed)) || !seal_load())
@@ -87,9 +94,7 @@ static coll_status net_start(struct net *net, const struct net_options *options,
         return status;
     net->link = net->rails.of[0].port->functions;
     net->note = options->note;
-    net->limits.connect_time = max_u64(net->limits.connect_time, options->outage_time);
-    if (!net->rails.info.connected) /* There, cutting a link may cost its jobs; see resend.c. */
-        net->limits.silence_time = net->limits.connect_time;
+    net_outlast(net, 0);
     net->topology = locality_load(&net->rails.info);
     net_fill_profile(net);
     int error = net_start_threads(net);

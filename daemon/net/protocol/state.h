@@ -33,13 +33,13 @@
 #define OWN_LINE _Alignas(64)
 
 struct net_limits {
-    uint64_t connect_time; /* to make a link, at first or after an outage */
-    uint64_t spare_time;   /* for the fast paths to come up, before the slow ones are tried */
-    uint64_t watch_time;   /* between looks at a link that has something under way */
-    uint64_t silence_time; /* for any sign of life on it */
-    uint64_t sample_time;  /* of sending, over which a link's speed is taken */
-    uint64_t linger_time;  /* for the last data to get through a link that is ending */
-    uint64_t eager_bytes;  /* that one net comm holds for all other nodes; alike on all */
+    _Atomic uint64_t connect_time; /* to make a link, at first or after an outage */
+    _Atomic uint64_t silence_time; /* for any sign of life on one */
+    uint64_t spare_time;  /* for the fast paths to come up, before the slow ones are tried */
+    uint64_t watch_time;  /* between looks at a link that has something under way */
+    uint64_t sample_time; /* of sending, over which a link's speed is taken */
+    uint64_t linger_time; /* for the last data to get through a link that is ending */
+    uint64_t eager_bytes; /* that one net comm holds for all other nodes; alike on all */
 };
 
 struct progress_thread {

@@ -63,6 +63,22 @@ static void closing_the_net_completes_everything(UNUSED void **state)
     expect_lost(one, 0, "the link ended");
 }
 
+static void a_running_net_can_be_told_to_outlast_more(UNUSED void **state)
+{
+    struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    await_link(zero, one);
+    const struct peer *peer = zero->net_comm->comm_peers[1].peer;
+    net_outlast(nets[0], 1000 * SECOND);
+    node_cut(0, UINT32_MAX);
+    for (bool waits_long = false; !waits_long; harness_poll()) {
+        pthread_mutex_lock(&nets[0]->lock);
+        waits_long = peer->give_up_time > clock_now() + 500 * SECOND;
+        pthread_mutex_unlock(&nets[0]->lock);
+    }
+    expect_delivered(send_to(zero, 1, 1, 8));
+    expect_delivered(receive_from(one, 0, 1, 8));
+}
+
 static uint64_t draw(uint64_t *seed, uint64_t bound)
 {
     return hash_mix(0, ++*seed) % bound;
@@ -297,6 +313,7 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         net_test(idle_links_stay_up),
         net_test(closing_the_net_completes_everything),
+        net_test(a_running_net_can_be_told_to_outlast_more),
         net_test(one_path_is_made_again),
         net_test(traffic_moves_to_other_paths_and_back),
         bare_test(ends_may_be_lost_crosswise),
