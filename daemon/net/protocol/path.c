@@ -203,7 +203,9 @@ static struct path *path_accept(struct progress_thread *thread, const struct pri
     }
     path->incoming = true;
     path->name = request->link;
-    path_schedule(path, clock_now() + net->limits.connect_time);
+    /* Calls that keep failing must not put off the end of our own attempts. */
+    path_schedule(path,
+                  peer->is_calling ? peer->give_up_time : clock_now() + net->limits.connect_time);
     return path;
 }
 

@@ -180,7 +180,7 @@ static void peer_give_up(struct peer *peer)
         if (op->member)
             op_abandon(op, why);
     resend_give_up(peer, peer->departed ? NULL : why);
-    peer->recovering = peer->departed = false;
+    peer->is_calling = peer->recovering = peer->departed = false;
 }
 
 /* For a frame that belongs to no member. */
@@ -211,6 +211,7 @@ void peer_unpark(struct path *path)
 static void peer_call(struct peer *peer)
 {
     uint64_t now = clock_now();
+    peer->is_calling = true;
     peer->give_up_time = now + peer->net->limits.connect_time;
     peer_forget_records(peer);
     route_plan(peer);
@@ -306,7 +307,7 @@ void peer_note_up(struct path *path)
     path->why[0] = '\0';
     if (!peer->net->closing && !path->far_end.has_ended)
         path->deadline = NEVER;
-    peer->recovering = false;
+    peer->is_calling = peer->recovering = false;
     peer_choose_paths(peer, path->thread);
     peer_unpark(path);
 }
@@ -393,14 +394,15 @@ void peer_note_down(struct path *path, const char *why, uint8_t refusal)
         path->deadline = NEVER;
         return;
     }
-    bool was_called = path->incoming && !peer->recovering && !peer->net->closing;
+    bool must_call = path->incoming && !peer->usable && !peer->is_calling && !peer->recovering &&
+                     !peer->net->closing;
     path_retire(path);
     /* The other side's call has won, or that side will call again. */
     if (peer->usable && (path->state == NET_PATH_REFUSED || path->incoming))
         path_free(path);
     if (why && peer_has_only_spares(peer))
         peer_try_spares(peer);
-    if (peer->live_paths == 0 && was_called && peer_is_wanted(peer))
+    if (must_call && peer_is_wanted(peer))
         peer_call(peer);
     if (peer->live_paths > 0)
         return;

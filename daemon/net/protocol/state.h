@@ -185,6 +185,7 @@ struct peer {
     struct list parked; /* ops that wait for any path */
     uint32_t live_paths;
     uint64_t give_up_time;
+    bool is_calling;             /* it has no link, and tries until that time */
     bool recovering;             /* it had a link, and has none now */
     bool departed;               /* it has said farewell */
     char why[NET_WHY_BYTES];     /* the last link ended */

@@ -329,6 +329,40 @@ static int stray_connect(const void *bytes, size_t length)
     return fd;
 }
 
+static int half_call(uint64_t id, uint64_t link)
+{
+    uint8_t request[LINK_PRIVATE_DATA_BYTES];
+    private_data_encode(&(struct private_data){.version = WIRE_VERSION, .id = id, .link = link},
+                        request);
+    seal_sign_request(request, nets[0]->profile.auth_token);
+    int fd = stray_connect(request, sizeof(request));
+    poll_until(poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1);
+    return fd;
+}
+
+/* As from a node whose large packets are lost, and which still trusts in a dead link. */
+static void handshakes_that_never_end_do_not_prolong_the_wait(UNUSED void **state)
+{
+    if (nets[0]->rails.of[0].port->fabric)
+        skip();
+    struct node_profile profile = nets[1]->profile;
+    profile.id = 0;
+    profile.auth_token[0] ^= 1;
+    node_profile_encode(&profile, &net_addresses[1]);
+    nets[0]->limits.connect_time = 100 * MILLISECOND;
+    struct end *end = end_open(1, 2, 0);
+    int older = half_call(profile.id, 1);
+    send_to(end, 1, 1, 8);
+    for (uint64_t link = 2; !end->fault_count; link++) {
+        int newer = half_call(profile.id, link);
+        close(older);
+        older = newer;
+        settle();
+    }
+    close(older);
+    expect_lost(end, 1, "cannot link");
+}
+
 static void stray_connections_disturb_nothing(UNUSED void **state)
 {
     static const uint8_t zeros[2 * LINK_PRIVATE_DATA_BYTES];
@@ -336,6 +370,8 @@ static void stray_connections_disturb_nothing(UNUSED void **state)
     if (nets[0]->rails.of[0].port->fabric)
         skip(); /* its sockets, if it has any, are the provider's */
     struct end *zero = end_open(1, 2, 0), *one = end_open(1, 2, 1);
+    poll_until(zero->net_comm->comm_peers[1].peer->usable && /* or both might call */
+               one->net_comm->comm_peers[0].peer->usable);
     expect_working(zero, one);
     settle();
     size_t before = descriptor_count();
@@ -371,6 +407,7 @@ int main(UNUSED int argc, char **argv)
         mock_test(random_frames_harm_no_other_peer),
         mock_test(other_versions_are_refused),
         mock_test(busy_callee_is_called_again_until_time_is_up),
+        net_test(handshakes_that_never_end_do_not_prolong_the_wait),
         net_test(stray_connections_disturb_nothing),
     };
     return harness_run(tests, argv);
