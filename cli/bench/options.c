@@ -56,6 +56,7 @@ static const char usage[] =
     "      --warmup N         calls before those that size the batches (default: 1)\n"
     "      --seed N           of the random data (default: 1)\n"
     "      --json             print one JSON object instead of the table\n"
+    "      --json-lines       print one after each size instead, with only that size's result\n"
     "      --tune             find the sizes at which algorithms and lanes should switch for "
     "these\n"
     "                         ranks and their memory, and print a tuning file for colld\n"
@@ -257,6 +258,7 @@ static const struct option_spec option_specs[] = {
     {"--warmup", 0, true, apply_number, FIELD(warmup), 0, 100000000},
     {"--seed", 0, true, apply_number, FIELD(seed), 0, INT64_MAX},
     {"--json", 0, false, apply_flag, FIELD(json), 0, 0},
+    {"--json-lines", 0, false, apply_flag, FIELD(json_lines), 0, 0},
     {"--tune", 0, false, apply_flag, FIELD(tune), 0, 0},
 };
 
@@ -294,7 +296,8 @@ const struct bench_collective *bench_collective_find(const char *name)
 static bool tuning_check(const struct bench_options *options, char **operands)
 {
     return !(operands[0] || options->size_count || options->min || options->max ||
-             options->factor || options->json || options->in_place || options->graph) ||
+             options->factor || options->json || options->json_lines || options->in_place ||
+             options->graph) ||
            program_fail("--tune chooses its own calls and sizes, and prints no JSON: see --help");
 }
 

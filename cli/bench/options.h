@@ -40,7 +40,7 @@ struct bench_options {
     enum memory_kind memory[MOST_MEMORY_KINDS]; /* by rank, repeating */
     size_t memory_count;
     uint64_t seed, milliseconds, iterations, warmup;
-    bool in_place, fresh, graph, kernel_between, busy_stream, json, tune;
+    bool in_place, fresh, graph, kernel_between, busy_stream, json, json_lines, tune;
 
     struct argument_list for_launcher, for_ranks; /* the arguments, sorted by who needs them */
 };

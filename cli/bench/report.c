@@ -179,9 +179,19 @@ static json_t *report_to_json(const struct report *report)
 
 /* --- The report --- */
 
+static bool line_print(json_t *row)
+{
+    json_auto_t *object = json_pack("{s[o]}", "results", row);
+    if (!object)
+        return program_fail("out of memory");
+    json_dumpf(object, stdout, JSON_REAL_PRECISION(6));
+    putchar('\n');
+    return output_flush();
+}
+
 bool report_begin(struct report *report)
 {
-    if (report->rank->index != 0)
+    if (report->rank->index != 0 || report->options->json_lines)
         return true;
     if (report->options->json)
         return (report->results = json_array()) || program_fail("out of memory");
@@ -202,6 +212,8 @@ static bool row_add(struct report *report, struct result_row row, double bus_fac
     if (report_compares_with_peak(report))
         row.percent_of_copy =
             100 * report->rank->count * (double)touched * per_byte / report->peak.copy_rate;
+    if (report->options->json_lines)
+        return line_print(row_to_json(report, &row, measurement));
     if (report->options->json)
         return json_array_append_new(report->results, row_to_json(report, &row, measurement)) ==
                    0 ||
@@ -232,7 +244,7 @@ bool report_add_experts(struct report *report, const char *call, size_t tokens,
 
 bool report_end(struct report *report)
 {
-    if (report->rank->index != 0)
+    if (report->rank->index != 0 || report->options->json_lines)
         return true;
     if (report->options->json) {
         json_auto_t *object = report_to_json(report);
