@@ -65,8 +65,6 @@ def load_all(options: Options) -> list[Comparison]:
 
 
 def compare(options: Options, command: str) -> None:
-    if options.plot:
-        plot.install(options.cache)
     comparisons: list[Comparison] = []
     # Each is printed and saved as it ends, so that a later failure loses nothing.
     for comparison in load_all(options) if options.load else measure_all(options, command):

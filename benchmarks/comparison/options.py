@@ -179,8 +179,8 @@ def parse(arguments: list[str]) -> Options:
         parser.error("give both --mpicc and --mpirun, or neither")
     if options.plot_times and not options.plot:
         parser.error("--plot-times needs --plot")
-    if options.plot and options.plot.suffix not in (".svg", ".png"):
-        parser.error("--plot takes a name that ends in .svg or .png")
+    if options.plot and options.plot.suffix != ".svg":
+        parser.error("--plot takes a name that ends in .svg")
     options.sizes = options.sizes or size_list(SIZES)
     options.cache = options.cache.resolve()
     return options

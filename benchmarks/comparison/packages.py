@@ -37,11 +37,13 @@ def from_conda(prefix: Path, requirement: str) -> Path:
     return install(prefix, f"{requirement} from conda-forge", fill)
 
 
-def from_pypi(prefix: Path, requirements: list[str], dependencies: bool) -> Path:
+def from_pypi(prefix: Path, requirements: list[str]) -> Path:
+    """Installs none of their dependencies."""
+
     def fill() -> None:
         run([sys.executable, "-m", "venv", prefix], TIMEOUT)
         pip = [str(prefix / "bin/pip"), "install", "--quiet", "--only-binary", ":all:"]
-        run([*pip, *([] if dependencies else ["--no-deps"]), *requirements], TIMEOUT)
+        run([*pip, "--no-deps", *requirements], TIMEOUT)
 
     return install(prefix, f"{', '.join(requirements)} from PyPI", fill)
 

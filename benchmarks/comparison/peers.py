@@ -215,7 +215,7 @@ ONECCL_ALGORITHMS = {
 
 
 def oneccl(options: Options, builder: Builder) -> tuple[str, list[Configuration]]:
-    prefix = packages.from_pypi(options.cache / f"oneccl-{ONECCL}", ONECCL_PACKAGES, False)
+    prefix = packages.from_pypi(options.cache / f"oneccl-{ONECCL}", ONECCL_PACKAGES)
     flags = ["-std=c++17", "-isystem", str(prefix / "include"), *library_flags(prefix / "lib")]
     flags += [str(prefix / "lib/ccl/cpu/lib/libccl.a"), "-l:libintlc.so.5", "-lhwloc", "-pthread"]
     program = builder.build("oneccl", CXX, "oneccl.cc", flags)

@@ -14,7 +14,7 @@ UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def format_size(size: int) -> str:
-    unit = max((unit for unit in UNITS if size % UNITS[unit] == 0), key=UNITS.__getitem__)
+    unit = max((unit for unit in UNITS if (size or 1) % UNITS[unit] == 0), key=UNITS.__getitem__)
     return f"{size // UNITS[unit]} {unit}{'iB' if unit else 'B'}"
 
 
@@ -68,7 +68,7 @@ class Comparison:
 
     @property
     def sizes(self) -> list[int]:
-        return [times.bytes for times in self.ours[0].results]
+        return sorted({times.bytes for series in self.ours for times in series.results})
 
     @property
     def rivals(self) -> list[Series]:
@@ -102,8 +102,10 @@ class Spread:
     @staticmethod
     def of_ratio(peer: Times, ours: Times) -> "Spread":
         """The range is over the repeats, each of which compares two runs close in time."""
-        ratios = [a / b for a, b in zip(peer.median_us, ours.median_us, strict=True)]
-        return Spread(peer.typical / ours.typical, min(ratios), max(ratios))
+        middle = peer.typical / ours.typical
+        # A slow library may have had fewer turns.
+        ratios = [middle, *(a / b for a, b in zip(peer.median_us, ours.median_us, strict=False))]
+        return Spread(middle, min(ratios), max(ratios))
 
 
 def is_time(value: object) -> bool:
