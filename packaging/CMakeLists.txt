@@ -1,4 +1,4 @@
-foreach(program colld colld-bench colld-ctl colld-run)
+foreach(program colld colld-bench colld-ctl colld-report colld-run)
   install(FILES completion.bash DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions"
           RENAME ${program})
 endforeach()

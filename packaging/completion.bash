@@ -26,4 +26,4 @@ _colld() {
     mapfile -t COMPREPLY < <(compgen -W "${words-}" -- "$current")
 }
 
-complete -o default -F _colld colld colld-bench colld-ctl colld-run
+complete -o default -F _colld colld colld-bench colld-ctl colld-report colld-run

@@ -33,6 +33,12 @@ class Builder:
     programs: Path  # colld's
     work: Path
 
+    @property
+    def libraries(self) -> Path:
+        prefix, name = self.programs.parent, "libcollclient.so.1"
+        found = [*prefix.glob(f"lib*/{name}"), *prefix.glob(f"lib/*/{name}")]
+        return found[0].parent if found else prefix / "lib"
+
     @functools.cached_property
     def objects(self) -> list[Path]:
         sources = [ROOT / source for source in SOURCES]
@@ -44,7 +50,7 @@ class Builder:
         program = self.work / name
         if not program.exists():
             inputs = [ROOT / "benchmarks/peers" / backend, *self.objects]
-            colld = [*library_flags(self.programs.parent / "lib"), "-l:libcollclient.so.1"]
+            colld = [*library_flags(self.libraries), "-l:libcollclient.so.1"]
             # conda's MPI wrappers would look for conda's compiler.
             compilers = {"OMPI_CC": CC, "MPICH_CC": CC}
             run([compiler, *FLAGS, *inputs, *flags, *colld, "-o", program], TIMEOUT, compilers)

@@ -6,22 +6,21 @@ import re
 import shlex
 import tempfile
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from .process import CompareError, OverdueError, note, run
+from .process import CompareError, OverdueError, assignments, note, run
 from .results import Series, Times, format_size, is_time
 
 # For every contender: keep freed memory, so that temporary buffers do not fault on each call, and
 # send on loopback.
-COMMON_ENVIRONMENT = {
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000",
-    "UCX_NET_DEVICES": "lo",
-    "FI_TCP_IFACE": "lo",
-}
+KEEP_MEMORY = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000"}
+COMMON_ENVIRONMENT = KEEP_MEMORY | {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 STATISTICS = ("median_us", "p99_us", "mean_us")
 
 # In a command, this stands for a folder that is new for each run.
 FOLDER = "FOLDER"
+
+Anyone = TypeVar("Anyone")
 
 
 @dataclass(eq=False)
@@ -48,9 +47,8 @@ def parse_rows(output: str) -> list[dict[str, Any]]:
 def run_once(contender: Contender, timeout: float) -> list[dict[str, Any]]:
     """A peer that runs out of time keeps the sizes that it finished, and tries no others again."""
     environment = COMMON_ENVIRONMENT | contender.environment
-    settings = [f"{name}={value}" for name, value in environment.items()]
     command = contender.command + [str(size) for size in contender.sizes]
-    contender.series.command = shlex.join(settings + command)
+    contender.series.command = shlex.join(assignments(environment) + command)
     with tempfile.TemporaryDirectory(prefix="colld-compare.") as folder:
         try:
             output = run([folder if w == FOLDER else w for w in command], timeout, environment)
@@ -81,12 +79,15 @@ def record(contender: Contender, rows: list[dict[str, Any]]) -> None:
             getattr(times, key).append(row[key])
 
 
-def measure(ours: list[Contender], peers: list[Contender], repeats: int, timeout: float) -> None:
+def in_turn(everyone: list[Anyone], repeat: int, repeats: int) -> list[Anyone]:
     """Changes who goes first in each repeat, so that the machine's drift favours nobody."""
-    everyone = ours + peers
+    first = repeat * len(everyone) // repeats
+    return everyone[first:] + everyone[:first]
+
+
+def measure(ours: list[Contender], peers: list[Contender], repeats: int, timeout: float) -> None:
     for repeat in range(repeats):
-        first = repeat * len(everyone) // repeats
-        for contender in everyone[first:] + everyone[:first]:
+        for contender in in_turn(ours + peers, repeat, repeats):
             series = contender.series
             if series.left_out:
                 continue

@@ -6,6 +6,7 @@
  * Usage: PROGRAM FOLDER COLLECTIVE reused|fresh MILLISECONDS BYTES...
  *
  * PEER_CPUS, if set, lists the CPU of each rank. If PEER_TCP is set, the data must cross loopback.
+ * PEER_RANKS, if set, is the number of ranks that were started.
  */
 #include "base/program.h"
 #include "benchmarks/peers/backend.h"
@@ -236,6 +237,17 @@ static bool rank_bind(void)
            program_fail("cannot bind rank %" PRIu64 ": %s", rank, strerror(errno));
 }
 
+/* Under a launcher that does not suit it, each rank of an MPI is a job of its own, and very fast.
+ */
+static bool ranks_are_together(int ranks)
+{
+    const char *started = getenv("PEER_RANKS");
+    return !started || strtol(started, NULL, 10) == ranks ||
+           program_fail("%s ranks were started, but this one is in a job of %d: use the library's "
+                        "own launcher, or give srun the right --mpi",
+                        started, ranks);
+}
+
 int main(int argc, char **argv)
 {
     static struct peer peer = {.operation = {.dtype = COLL_FLOAT32, .op = COLL_SUM},
@@ -247,6 +259,8 @@ int main(int argc, char **argv)
         return EXIT_FAILURE;
     int rank, ranks;
     backend_start(argv[1], &rank, &ranks);
+    if (!ranks_are_together(ranks))
+        return EXIT_FAILURE;
     peer.operation.rank = rank;
     peer.operation.ranks = peer.pattern.ranks = ranks;
     peer.call.next = (rank + 1) % ranks;

@@ -1,8 +1,9 @@
 /*
- * One rank of `benchmarks/compare --gpu`. It calls NCCL's API in whichever library it is given.
+ * One rank of `benchmarks/compare --gpu` and of colld-report. It calls NCCL's API in any library.
  * Rank 0 reads orders from the standard input and answers each with a line, so that one start of
  * the ranks serves many measurements, and two libraries' ranks can take turns.
  */
+#include "base/text.h"
 #include "benchmarks/race/replacement.h"
 #include "benchmarks/race/require.h"
 
@@ -12,9 +13,10 @@
 #define MAX_NUMBER ((uint64_t)1 << 40)
 
 static const char usage[] =
-    "Usage: colld-run -n N -- gpu-race LIBNCCL LIBCUBLAS NEW_FILE own|shared BUFFER_BYTES\n"
+    "Usage: colld-run -n N -- gpu-race LIBNCCL LIBCUBLAS HOST PORT own|local|shared BUFFER_BYTES\n"
     "       gpu-race --gpus\n"
-    "Ranks have a GPU of their own, or share the first. Each line of the input is an order:\n"
+    "The ranks meet at PORT of rank 0's HOST, and must have the same RACE_TOKEN. Each takes the\n"
+    "GPU of its rank, that of its local rank, or the first. Each line of the input is an order:\n"
     "  WAY COLLECTIVE BYTES GROUP_SIZE CALLS_IN_A_SAMPLE SAMPLES PAUSE_MICROSECONDS\n"
     "WAY is stream, graph, registered, gap, copy, communicator, product or replacement.\n";
 
@@ -113,17 +115,20 @@ int main(int argc, char **argv)
         gpus_print();
         return EXIT_SUCCESS;
     }
-    if (argc != 6 || (strcmp(argv[4], "own") != 0 && strcmp(argv[4], "shared") != 0)) {
+    if (argc != 7 || !text_is_among(argv[5], "own local shared")) {
         fputs(usage, stderr);
         return EXIT_USAGE;
     }
-    struct race_rank rank = {.has_own_gpu = strcmp(argv[4], "own") == 0, .cublas_path = argv[2]};
+    struct race_rank rank = {.has_own_gpu = strcmp(argv[5], "shared") != 0, .cublas_path = argv[2]};
     rank.count = (int)number_parse("COLL_SIZE", getenv("COLL_SIZE"), 1, MEETING_MAX_RANKS);
     rank.index = (int)number_parse("COLL_RANK", getenv("COLL_RANK"), 0, rank.count - 1);
-    rank.capacity = number_parse("BUFFER_BYTES", argv[5], 1, MAX_NUMBER);
+    rank.device = rank.has_own_gpu ? rank.index : 0;
+    if (strcmp(argv[5], "local") == 0)
+        rank.device = (int)number_parse("COLL_LOCAL_RANK", getenv("COLL_LOCAL_RANK"), 0, INT_MAX);
+    rank.capacity = number_parse("BUFFER_BYTES", argv[6], 1, MAX_NUMBER);
     library_load(argv[1]);
     race_rank_open_gpu(&rank);
-    meeting_open(&rank.meeting, argv[3], rank.index, rank.count);
+    meeting_open(&rank.meeting, argv[3], argv[4], rank.index, rank.count);
     rank.comm = race_rank_join(&rank);
 
     int version;

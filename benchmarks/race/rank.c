@@ -12,7 +12,7 @@ void race_rank_require(const struct race_rank *rank, int error, const char *acti
 void race_rank_open_gpu(struct race_rank *rank)
 {
     struct error err;
-    int device = rank->has_own_gpu ? rank->index : 0;
+    int device = rank->device;
     rank->gpu = gpu_driver_load(GPU_CUDA, &err);
     REQUIRE(rank->gpu, "%s", err.text);
     GPU_CALL(rank, device_describe, device, &rank->gpu_info);

@@ -16,7 +16,7 @@ struct buffers {
 };
 
 struct race_rank {
-    int index, count;
+    int index, count, device;
     bool has_own_gpu; /* or else all ranks share the first */
     size_t capacity;  /* of each buffer, in bytes */
     const char *cublas_path;

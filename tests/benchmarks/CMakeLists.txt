@@ -9,3 +9,7 @@ add_dependencies(test-race-stand-in gpu-race colld colld-run colld_simulated_cud
 colld_shell_test(compare-gpu run)
 set_tests_properties(compare-gpu PROPERTIES ENVIRONMENT TEST_FILE=test_race.py)
 colld_test_simulated(compare-gpu)
+
+colld_shell_test(report run)
+set_tests_properties(report PROPERTIES ENVIRONMENT TEST_FILE=test_report.py)
+colld_test_simulated(report SIMULATED_GPUS=2)

@@ -187,6 +187,12 @@ class CompareTest(unittest.TestCase):
         for defect in defects:
             self.assertRegex(output, rf"Peer, {defect} failed: \d+ wrong values at 8 B")
 
+    def test_the_driver_refuses_to_run_without_the_other_ranks(self) -> None:
+        peer = self.lone_peer("sound")
+        peer.environment["PEER_RANKS"] = "2"
+        self.compare(f"{self.REAL} -n 1", peer, status=1)
+        self.assertIn("2 ranks were started, but this one is in a job of 1", self.errors)
+
 
 if __name__ == "__main__":
     unittest.main()

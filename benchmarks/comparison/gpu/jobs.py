@@ -1,16 +1,18 @@
 """The processes of the race: each library's ranks, and the MPS server. They wait between orders."""
 
 import contextlib
+import functools
 import os
-import select
+import secrets
+import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..process import CompareError, note, run, started
+from ..process import CompareError, Dialogue, Talk, assignments, note, reserve_port, run
 from .cells import COLLD, KIB, MIB, NCCL, Placement
 from .options import Options
 
@@ -31,6 +33,7 @@ class HungError(CompareError):
 class Launch:
     """How ranks are started. Those that run already serve for as long as this stays the same."""
 
+    name: str
     ranks: int
     library: Path
     own_gpus: bool = False
@@ -41,19 +44,31 @@ class Launch:
 
 
 class Machine:
-    def __init__(self, options: Options, programs: Path) -> None:
-        self.options, self.programs = options, programs
+    """This machine, where colld-run starts the ranks and their daemons."""
+
+    def __init__(self, options: Options, programs: Path, settings: Sequence[str] = ()) -> None:
+        self.options, self.programs, self.settings = options, programs, settings
         ours = sorted(programs.parent.glob("lib*/colld/libnccl.so.2"))
         ours += programs.parent.glob("lib/*/colld/libnccl.so.2")
         if not ours:
             raise CompareError(f"there is no lib/colld/libnccl.so.2 in {programs.parent}")
         self.libraries = ({NCCL: options.nccl} if options.nccl else {}) | {COLLD: ours[0]}
-        found = run([programs / "gpu-race", "--gpus"], START_FACTOR * options.timeout)
-        count, self.gpu_name = found.strip().split(" ", 1)
-        self.gpus = int(count)
+        installed = ours[0].with_name("gpu-race")
+        self.program = installed if installed.exists() else programs / "gpu-race"
+        self.commands: dict[str, str] = {}  # the last that started each library's ranks
+
+    @functools.cached_property
+    def inventory(self) -> list[str]:
+        """The number of GPUs, and the first one's name."""
+        found = run([self.program, "--gpus"], START_FACTOR * self.options.timeout)
+        return found.strip().split(" ", 1)
+
+    @property
+    def gpus(self) -> int:
+        return int(self.inventory[0])
 
     def launch(self, library: str, placement: Placement, ranks: int) -> Launch:
-        launch = Launch(ranks, self.libraries[library], has_nodes=placement.has_nodes)
+        launch = Launch(library, ranks, self.libraries[library], has_nodes=placement.has_nodes)
         settings = {"NCCL_SOCKET_IFNAME": "lo"}
         if library == NCCL and placement is Placement.NODES_TUNED:
             settings["NCCL_SOCKET_NTHREADS"] = str(max(1, 8 // ranks))
@@ -72,18 +87,29 @@ class Machine:
         launch.rank_environment |= {k: v for k, v in settings.items() if k not in os.environ}
         return launch
 
-    def command(self, launch: Launch, folder: str) -> list[str]:
+    def rank_command(self, launch: Launch, host: str, port: int, gpu: str) -> list[str]:
         options = self.options
         capacity = max(options.sizes[-1] + KIB, options.groups[-1] * KIB, MIB)
         capacity += -capacity % (2 * MIB)  # as caching allocators do, so that it has large pages
-        words = [
-            *(self.programs / "colld-run", "-n", launch.ranks, "--private"),
+        words = (self.program, launch.library, options.cublas, host, port, gpu, capacity)
+        return [str(word) for word in words]
+
+    def start(self, launch: Launch, mps_folder: str | None, stack: contextlib.ExitStack) -> Talk:
+        """Puts on the stack what must last as long as the ranks."""
+        environment = launch.environment | {"RACE_TOKEN": secrets.token_hex(16)}
+        if not launch.own_gpus:  # A folder with no server keeps the machine's own MPS out.
+            empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="colld-compare."))
+            environment["CUDA_MPS_PIPE_DIRECTORY"] = mps_folder or empty
+        port = stack.enter_context(reserve_port()).getsockname()[1]
+        command = [
+            *(str(self.programs / "colld-run"), "-n", str(launch.ranks), "--private"),
+            *(f"--set={setting}" for setting in self.settings),
             *(ACROSS_NODES if launch.has_nodes else ("--", "env")),
             *(f"{name}={value}" for name, value in launch.rank_environment.items()),
-            *(self.programs / "gpu-race", launch.library, options.cublas, f"{folder}/meeting"),
-            *("own" if launch.own_gpus else "shared", capacity),
+            *self.rank_command(launch, "127.0.0.1", port, "own" if launch.own_gpus else "shared"),
         ]
-        return [str(word) for word in words]
+        self.commands[launch.name] = shlex.join([*assignments(launch.environment), *command])
+        return Dialogue(command, environment)
 
 
 @contextlib.contextmanager
@@ -127,34 +153,15 @@ class Job:
         self.launch = launch
         self.version = 0  # known once the ranks are ready
         self.orders = 0
-        self.unread = b""
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="colld-compare."))
-            environment = dict(launch.environment)
-            if not launch.own_gpus:  # A folder with no server keeps the machine's own MPS out.
-                environment["CUDA_MPS_PIPE_DIRECTORY"] = mps_folder or folder
-            command = machine.command(launch, folder)
-            self.process = stack.enter_context(started(command, environment, dialogue=True))
+            self.talk = machine.start(launch, mps_folder, stack)
             self.stack = stack.pop_all()
-
-    def read_line(self, deadline: float) -> str:
-        assert self.process.stdout
-        output = self.process.stdout.fileno()
-        while b"\n" not in self.unread:
-            left = deadline - time.monotonic()
-            if left <= 0 or not select.select([output], [], [], left)[0]:
-                raise TimeoutError
-            if not (more := os.read(output, 1 << 16)):
-                raise EOFError
-            self.unread += more
-        line, self.unread = self.unread.split(b"\n", 1)
-        return line.decode(errors="replace").strip()
 
     def read_answer(self, timeout: float) -> str:
         """Other lines are the library's or colld-run's, and the last may explain a failure."""
         deadline, last = time.monotonic() + timeout, ""
         try:
-            while not (line := self.read_line(deadline)).startswith("= "):
+            while not (line := self.talk.read_line(deadline)).startswith("= "):
                 if line.startswith("gpu-race: "):
                     raise CompareError(line.removeprefix("gpu-race: "))
                 last = line or last
@@ -171,18 +178,10 @@ class Job:
         self.version = int(version)
 
     def ask(self, order: str, timeout: float) -> str:
-        assert self.process.stdin
         self.orders += 1
-        with contextlib.suppress(BrokenPipeError):  # Their output says why they ended.
-            os.write(self.process.stdin.fileno(), f"{order}\n".encode())
+        self.talk.send(order)
         return self.read_answer(timeout)
 
-    def dismiss(self) -> None:
-        """Ranks that wait for an order now end by themselves."""
-        assert self.process.stdin
-        self.process.stdin.close()
-
     def stop(self, patience: float) -> None:
-        self.dismiss()
-        with self.stack, contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
+        with self.stack:
+            self.talk.stop(patience)

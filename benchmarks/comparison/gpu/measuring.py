@@ -39,7 +39,7 @@ class Race:
         with contextlib.ExitStack() as stack:
             for job in map(self.jobs.pop, libraries):
                 stack.callback(job.stop, patience=5)
-                job.dismiss()
+                job.talk.dismiss()
 
     def stop_all(self) -> None:
         with self.mps:

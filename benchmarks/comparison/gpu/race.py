@@ -11,11 +11,15 @@ from .options import parse
 from .tables import Tables
 
 
+def format_version(code: int) -> str:
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+
+
 def describe(race: Race) -> str:
     machine = race.machine
-    text = f"{machine.gpus} x {machine.gpu_name}"
+    text = f"{machine.gpus} x {machine.inventory[1]}"
     if code := race.versions.get(NCCL):
-        text += f", NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
+        text += f", NCCL {format_version(code)}"
     text += f", on {datetime.date.today().isoformat()}."
     own = {cell.ranks for cell in race.cells if cell.placement.has_own_gpus}
     if imitated := sorted(ranks for ranks in own if ranks > machine.gpus):
@@ -29,12 +33,13 @@ def describe(race: Race) -> str:
 def run(arguments: list[str], command: str) -> None:
     options = parse(arguments)
     machine = Machine(options, find_programs(options.bin, "gpu-race"))
+    gpus = machine.gpus  # Without one, it ends here.
     race = Race(machine, plan(options))
     try:
         race.run()
     finally:
         note(f"ended after {race.elapsed:.0f} s")
-        tables = Tables(race.cells, list(machine.libraries), machine.gpus)
+        tables = Tables(race.cells, list(machine.libraries), gpus)
         print(describe(race), f"    {command}", *tables.parts(), sep="\n\n", flush=True)
     faults = {outcome.fault for cell in race.cells for outcome in cell.outcomes.values()}
     if faults - {"", "skipped"}:
