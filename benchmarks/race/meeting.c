@@ -67,7 +67,7 @@ static int listener_try(const char *host, const char *port)
     struct addrinfo *address = addresses_find(host, port);
     int fd = socket_create(address->ai_family), off = 0;
     setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, MEETING_MAX_RANKS))
+    if (fd >= 0 && (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, SOMAXCONN)))
         close_fd(&fd);
     freeaddrinfo(address);
     return fd;
@@ -120,7 +120,7 @@ static int first_rank_call(const char *host, const char *port)
     uint64_t end = clock_now() + OPEN_SECONDS * SECOND;
     for (struct addrinfo *at = addresses;; at = at->ai_next ? at->ai_next : addresses) {
         int fd = socket_create(at->ai_family);
-        if (!connect(fd, at->ai_addr, at->ai_addrlen)) {
+        if (fd >= 0 && !connect(fd, at->ai_addr, at->ai_addrlen)) {
             freeaddrinfo(addresses);
             return fd;
         }

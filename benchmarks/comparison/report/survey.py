@@ -47,6 +47,12 @@ def check_links(cluster: Cluster, findings: Findings) -> None:
             check.detail = figures.format_map(ping)
 
 
+def usable_gpus(topology: dict[str, Any]) -> list[dict[str, Any]]:
+    """Only the first vendor's, as colld-bench takes them."""
+    gpus = [gpu for gpu in topology["gpus"] if not gpu["error"]]
+    return [gpu for gpu in gpus if gpu["vendor"] == gpus[0]["vendor"]]
+
+
 def describe_nodes(cluster: Cluster) -> None:
     for flags in (["--json"], []):
         commands = ask_daemons(cluster, cluster.nodes, "topology", *flags)
@@ -55,7 +61,7 @@ def describe_nodes(cluster: Cluster) -> None:
                 cause = output or "no answer in time"
                 raise CompareError(f"colld-ctl topology failed on {node.name}: {cause}")
             if flags:
-                node.gpus = [gpu for gpu in parse_object(output)["gpus"] if not gpu["error"]]
+                node.gpus = usable_gpus(parse_object(output))
             else:
                 node.topology = output
 
