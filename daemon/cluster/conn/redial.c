@@ -17,7 +17,7 @@ struct redial {
     struct control_conn conn;
     uint64_t pause_ms;
     struct redial *twin; /* the detour, or the redial whose detour this is */
-    bool is_detour;
+    bool is_detour, met_other_release;
     const char *next_address; /* of a detour, in its owner's list */
 };
 
@@ -85,10 +85,13 @@ static bool on_message(struct control_conn *conn, const Colld__Peer__Message *me
     return true;
 }
 
+/* A first Hello is not authenticated, and may have been damaged on its way. */
 static void on_lost(struct control_conn *conn, UNUSED const char *why)
 {
-    (conn->is_other_release ? redial_give_up
-                            : redial_retry)(CONTAINER_OF(conn, struct redial, conn));
+    struct redial *redial = CONTAINER_OF(conn, struct redial, conn);
+    bool is_certain = redial->met_other_release && conn->is_other_release;
+    redial->met_other_release = conn->is_other_release;
+    (is_certain ? redial_give_up : redial_retry)(redial);
 }
 
 static bool in_use(UNUSED const struct control_conn *conn)

@@ -7,8 +7,9 @@
  * count.
  *
  * With the fault "chop" it relays any number of connections, one at a time, and ends each by
- * swallowing a frame from either end. With "lengthen" it relays any number at once, and flips a bit
- * in the length of the first caller's answer to that message.
+ * swallowing a frame from either end. The third also gets the fault "version". With "lengthen" it
+ * relays any number at once, and flips a bit in the length of the first caller's answer to the
+ * first real message.
  */
 #include "proto/frame.h"
 #include "proto/peer.pb-c.h"
@@ -157,8 +158,9 @@ int main(int argc, char **argv)
         if (is_child && lengthens)
             frames_relay(number == 1 ? argv[1] : "none", UINT64_MAX);
         if (is_child) /* Only the first handshake is sure to get through. */
-            frames_relay("none", (number == 1) * FRAMES_TO_RESUME +
-                                     hash_mix(number, 1) % (4 * FRAMES_TO_RESUME));
+            frames_relay(number == 3 ? "version" : "none",
+                         (number == 1) * FRAMES_TO_RESUME +
+                             hash_mix(number, 1) % (4 * FRAMES_TO_RESUME));
         int *fds[] = {&caller.socket, &callee.socket, &caller.record, &callee.record};
         for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
             close_fd(fds[i]);
