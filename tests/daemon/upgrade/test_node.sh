@@ -7,6 +7,12 @@ metric() {
     ctl a metrics --json | jq "[.metrics[] | select(.name == \"$1\").samples[].value] | add"
 }
 
+# On a busy machine, a job may make no call in so short a time.
+trace_has_all() {
+    ctl a trace trace.json --time 200ms &&
+        jq -e '[.traceEvents[] | select(.name == "process_name")] | length == 4' trace.json
+}
+
 settings=(listen=none user_host_memory=64M)
 [[ ! ${HAS_HTTP-} =~ 1|TRUE ]] || settings+=(metrics_listen=127.0.0.1:0)
 node_start a "${settings[@]}"
@@ -47,8 +53,7 @@ holds command.out 'rank 1 of "third" is stopped'
 kill -CONT "${stopped[1]}"
 ctl a top --count 1 --interval 100ms --json >top.out
 is top.out "(.communicators | map(.name) | sort) == $names"
-ctl a trace trace.json --time 200ms >/dev/null
-is trace.json '[.traceEvents[] | select(.name == "process_name")] | length == 4'
+eventually trace_has_all
 [[ $(metric colld_communicators) == 4 && $(metric colld_processes) == 4 ]] || fail "wrong metrics"
 if [[ ${HAS_HTTP-} =~ 1|TRUE ]]; then
     port=$(sed -n 's/.*serving metrics at .*:\([0-9]*\)\/.*/\1/p' a.log | uniq)
