@@ -73,8 +73,9 @@ static coll_status join_send(struct coll_client *client, Colld__Join *join,
     if (join_mode.cancelled)
         return rpc_call_cancellable(&client->rpc, &message, timeout, join_mode.cancelled,
                                     REPLY(JOINED), reply, err);
-    if (client->reattach.comms && client_await_daemon(client, err))
-        return err->status;
+    coll_status status = client->reattach.comms ? client_await_daemon(client, err) : COLL_OK;
+    if (status)
+        return status;
     return (join_mode.persists ? client_call : client_call_once)(client, RPC(JOIN), join, timeout,
                                                                  REPLY(JOINED), reply, err);
 }
@@ -86,8 +87,9 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     Colld__GpuId gpu;
     Colld__Labels labels;
     Colld__Join join = comm_describe(comm, &gpu, &labels);
-    if (labels_describe(params, &labels, err))
-        return err->status;
+    coll_status status = labels_describe(params, &labels, err);
+    if (status)
+        return status;
     join.coordinator = params->coordinator;
     join.token = join_mode.token ? join_mode.token : params->token;
     join.timeout_ms = params->options.join_timeout_ms;

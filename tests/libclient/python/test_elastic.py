@@ -217,7 +217,7 @@ def test_a_second_round_keeps_the_spare_of_an_excluded_rank() -> None:
             elastic.repair("spares")
         else:
             lose(2)
-            rounds = iter([resume_and_fail, resume])
+            rounds: Iterator[Callable[..., None]] = iter([resume_and_fail, resume])
             with mock.patch.object(Core, "_resume", lambda *given: next(rounds)(*given)):
                 elastic.repair("spares", exclude=[2])
         check_sum([0, 1, 2])
