@@ -1,5 +1,7 @@
 #include "base/backoff.h"
 
+#include "base/cpu_quota.h"
+
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -13,6 +15,8 @@
 #define SHORTEST_BAN (2 * MILLISECOND)
 #define LONGEST_BAN (512 * MILLISECOND)
 #define SPIN_WHILE_BANNED (20 * MICROSECOND)
+#define QUOTA_PERIOD (100 * MILLISECOND) /* the kernel's default */
+#define QUOTA_BAN (5 * SECOND)
 #define NAP_FRACTION 16
 #define LONGEST_NAP (1 * MILLISECOND)
 
@@ -24,6 +28,8 @@ static _Thread_local struct {
     uint64_t banned_until; /* a busy process takes the core when we yield */
     uint64_t ban;
     uint64_t awake_until; /* a thread that this one woke may take so long to come */
+    uint64_t quota_review_at, throttlings;
+    uint64_t thrifty_until; /* spinning has used up a quota that the work needs */
 } core;
 
 static void relax(void)
@@ -44,6 +50,15 @@ static void core_review(uint64_t now)
     core.shared = usage.ru_nivcsw != core.switches;
     core.switches = usage.ru_nivcsw;
     core.review_at = now + REVIEW_PERIOD;
+}
+
+static void quota_review(uint64_t now)
+{
+    uint64_t throttlings = cpu_quota_throttlings();
+    if (core.quota_review_at && throttlings != core.throttlings)
+        core.thrifty_until = now + QUOTA_BAN;
+    core.throttlings = throttlings;
+    core.quota_review_at = now + QUOTA_PERIOD;
 }
 
 static void yield(struct backoff *backoff)
@@ -74,6 +89,10 @@ bool backoff_pause(struct backoff *backoff)
     if (!backoff->since)
         backoff->since = backoff->now;
     uint64_t waited = backoff->now - backoff->since;
+    if (waited >= SPIN_WHILE_BANNED && backoff->now >= core.quota_review_at)
+        quota_review(backoff->now);
+    if (backoff->now < core.thrifty_until && waited >= SPIN_WHILE_BANNED)
+        return false;
     if (backoff->now < core.banned_until) {
         relax();
         return waited < SPIN_WHILE_BANNED;

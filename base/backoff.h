@@ -1,7 +1,8 @@
 /*
  * How a thread waits for memory that another process writes: spin briefly, yield while yields
  * return quickly, then sleep. Pure spinning costs a time slice per call when processes outnumber
- * cores; pure yielding costs one beside a busy process.
+ * cores; pure yielding costs one beside a busy process. Both use up a cgroup's CPU quota, so a
+ * thread that has been throttled sleeps early for a while.
  */
 #pragma once
 

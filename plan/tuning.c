@@ -68,6 +68,8 @@ uint64_t switch_measure(enum switch_point point, const struct call_size *call)
     }
     case SWITCH_LARGE_POST: /* roughly the extra bytes that a rank reads if each reduces all */
         return call->ranks > 2 ? bytes * (call->ranks - 2) : bytes / 4;
+    case SWITCH_SINGLE_COPY:
+        return bytes;
     case SWITCH_LARGE_OUTPUT:
         return traits->per_rank[SIDE_OUTPUT] ? bytes * call->ranks : bytes;
     default: /* the larger buffer */

@@ -14,7 +14,8 @@
     X(LARGE_POST, large_post, 33 * KIB)                                                            \
     X(LARGE_OUTPUT, large_output, 8 * MIB)                                                         \
     X(DAEMON_LANE_HOST, daemon_lane_host, SWITCH_NEVER)                                            \
-    X(DAEMON_LANE_GPU, daemon_lane_gpu, 5 * MIB)
+    X(DAEMON_LANE_GPU, daemon_lane_gpu, 5 * MIB)                                                   \
+    X(SINGLE_COPY, single_copy, 32 * KIB)
 
 #define SWITCH_NEVER ((uint64_t)1 << 50)
 

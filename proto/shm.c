@@ -16,7 +16,7 @@
 
 _Static_assert(sizeof(struct signature) == 24 && sizeof(struct request) == 128 &&
                    sizeof(struct sync_point) == 64 && sizeof(struct queue_head) == 64 &&
-                   sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 36480 &&
+                   sizeof(struct envelope) == 17024 && sizeof(struct rank_block) == 36608 &&
                    sizeof(struct shm_header) == 1536 &&
                    sizeof(struct kernel_log) <= KERNEL_LOG_BYTES &&
                    sizeof(struct net_queue) <= NET_QUEUE_STRIDE,

@@ -152,7 +152,9 @@ struct envelope {
     struct signature signature;
     uint64_t factor;
     uint16_t lane;         /* the one that this member would like */
-    uint16_t bounced;      /* its input, if any, is in its bounce buffer too */
+    bool bounced : 1;      /* its input, if any, is in its bounce buffer too */
+    bool single_copy : 1;  /* its input is private, and lies at the address in its `offset` */
+    bool stages_next : 1;  /* by the root: the way of the next call like this one */
     uint32_t kernel_calls; /* that came before it on the op queue, in the gpu-direct lane */
     union {
         _Alignas(16) uint8_t input[EAGER_BYTES]; /* of a small call */
@@ -193,6 +195,14 @@ enum standing {
     STANDING_ARRIVED = 1 << 3, /* by the rank: its join has succeeded */
 };
 
+/* See libclient/direct/single_copy.h. */
+struct shown_anchor {
+    _Atomic int32_t thread; /* written last */
+    uint64_t address, nonce;
+    _Atomic uint64_t readers[MAX_LOCAL_RANKS / 64],
+        refused[MAX_LOCAL_RANKS / 64]; /* by the members */
+};
+
 /* One member's state, its flight recorder, and its ring of requests to the daemon. */
 struct rank_block {
     APART _Atomic uint32_t left;        /* it has left or died */
@@ -203,6 +213,7 @@ struct rank_block {
     struct peer_info peer_info;
     _Atomic uint32_t departed; /* by the rank, whether or not a daemon hears of it */
     _Atomic uint32_t pid, standing;
+    APART struct shown_anchor anchor;
 
     APART _Atomic uint64_t calls; /* started, on all op queues; indexes the recorder */
     _Atomic uint64_t bytes;

@@ -19,10 +19,11 @@ struct call *call_new(struct coll_comm *comm)
     list_init(&call->in_queue);
     list_init(&call->pieces);
     call->comm = comm;
-    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = false;
+    call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = call->host.single_copy = false;
     call->started = call->done = call->gpu_work.lacks_event = false;
     call->host.failure = FAILURE_FRESH;
     call->host.deadline = 0;
+    call->host.way = NULL;
     call->device = NULL;
     call->proxy.sync_point = call->host.held_sync_point = NULL;
     call->stream.in_kernel = call->kernel.launched = false;

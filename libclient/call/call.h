@@ -75,7 +75,9 @@ struct call {
         uint64_t bytes;
         struct call_record *record; /* its entry in the flight recorder */
         struct timing timing;
-        bool leased[SIDE_COUNT], holds_streams; /* see lease.h */
+        struct single_copy_way *way; /* if it may take either; see direct/single_copy.h */
+        uint64_t moving_time;        /* for that */
+        bool leased[SIDE_COUNT], single_copy, holds_streams; /* see lease.h */
         struct sync_point *held_sync_point; /* where a stream waits for it, if it was made on one */
         enum { FAILURE_FRESH, FAILURE_DRAINING, FAILURE_POISONING } failure;
     } host;

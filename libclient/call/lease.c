@@ -16,19 +16,29 @@ static bool range_is_pinned(struct byte_range range)
     return first.memory == GPU_MEMORY_PINNED || last.memory == GPU_MEMORY_PINNED;
 }
 
-bool lease_open(struct call *call, enum side side)
+static bool lease_begin(struct call *call)
 {
-    struct byte_range range = operand_range(call, side);
-    call->host.leased[side] = call->spec.operands[side].region &&
-                              (call->spec.mode != MODE_STREAM || call->host.held_sync_point) &&
-                              !memory_is_revoked(call->comm->client, range) &&
-                              !range_is_pinned(range);
+    if (call->spec.mode == MODE_STREAM && !call->host.held_sync_point)
+        return false;
     /* A later call on a stream may write to this buffer as soon as a failure releases it. */
-    if (call->host.leased[side] && call->spec.mode == MODE_REQUEST && !call->host.holds_streams) {
+    if (call->spec.mode == MODE_REQUEST && !call->host.holds_streams) {
         call->host.holds_streams = true;
         release_add_hold(call->comm);
     }
-    return call->host.leased[side];
+    return true;
+}
+
+bool lease_open(struct call *call, enum side side)
+{
+    struct byte_range range = operand_range(call, side);
+    return call->host.leased[side] = call->spec.operands[side].region &&
+                                     !memory_is_revoked(call->comm->client, range) &&
+                                     !range_is_pinned(range) && lease_begin(call);
+}
+
+bool lease_open_private(struct call *call)
+{
+    return call->host.single_copy = lease_begin(call);
 }
 
 void lease_close(struct call *call)

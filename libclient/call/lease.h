@@ -11,6 +11,9 @@
 /* Returns false if the buffer must be staged instead. */
 bool lease_open(struct call *call, enum side side);
 
+/* The same for an input that others only read, through the anchor (direct/single_copy.h). */
+bool lease_open_private(struct call *call);
+
 /* Once nobody uses the buffers any more. */
 void lease_close(struct call *call);
 

@@ -15,6 +15,8 @@
 #include "libclient/comm/side_streams.h"
 #include "proto/shm.h"
 
+#include <semaphore.h>
+
 #define SHOWN_NAME_BYTES 96
 
 /* Where, and as whom, to join. */
@@ -98,6 +100,13 @@ struct coll_comm {
         struct list list;
         uint32_t idle;
     } mappings;
+
+    struct { /* see direct/single_copy.h */
+        bool tried, is_open;
+        uint64_t nonce;
+        pthread_t thread;
+        sem_t closed;
+    } anchor;
 
     /* For calls across nodes. */
     struct plan_cache plans;

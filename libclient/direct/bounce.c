@@ -31,9 +31,9 @@ bool bounce_offer(struct call *call, const struct envelope *envelope)
     uint64_t own = per_rank ? input->span / op_queue->size : 0;
     uint64_t before = own * op_queue->self, after = before + own;
     if (before)
-        adaptive_copy_run(&op_queue->adaptive_copy, bounce, input->base, before);
+        adaptive_copy_run(&op_queue->streaming, bounce, input->base, before);
     if (after < input->span)
-        adaptive_copy_run(&op_queue->adaptive_copy, bounce + after, input->base + after,
+        adaptive_copy_run(&op_queue->streaming, bounce + after, input->base + after,
                           input->span - after);
     return true;
 }

@@ -6,6 +6,7 @@
 #include "libclient/direct/bounce.h"
 #include "libclient/direct/eager.h"
 #include "libclient/direct/network.h"
+#include "libclient/direct/single_copy.h"
 #include "libclient/proxy/proxy.h"
 
 #include <errno.h>
@@ -74,9 +75,14 @@ coll_status direct_offer(struct call *call, struct envelope *envelope, struct er
                    spec->operands[SIDE_INPUT].span);
         return COLL_OK;
     }
-    envelope->bounced = bounce_offer(call, envelope);
+    envelope->single_copy = single_copy_offer(call, envelope);
+    envelope->bounced = !envelope->single_copy && bounce_offer(call, envelope);
+    if (call->host.way)
+        single_copy_note_offered(call);
     shapes_offer(call, envelope);
-    for (int side = 0; side < SIDE_COUNT; side++) {
+    if (envelope->single_copy)
+        envelope->buffers[SIDE_INPUT].offset = (uintptr_t)spec->operands[SIDE_INPUT].base;
+    for (int side = 0; !envelope->single_copy && side < SIDE_COUNT; side++) {
         const struct operand *operand = &spec->operands[side];
         struct placed_buffer *buffer = &envelope->buffers[side];
         if (!operand->span || (side == SIDE_OUTPUT && call_pulls(call)))
@@ -102,13 +108,19 @@ static struct envelope *envelope_of(const struct call *call, uint32_t peer)
     return op_queue_envelope(call->op_queue, peer, call->host.seq);
 }
 
-static void direct_move(struct call *call, const struct work *work)
+static bool direct_move(struct call *call, const struct work *work)
 {
+    struct op_queue *op_queue = call->op_queue;
+    const struct ref *input = step_inputs(&op_queue->on_host.plan, work->step);
     /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
-    if (call->op_queue->on_host.planned.algorithm == DIRECT_PULL)
-        op_queue_run_work(call->op_queue, work);
-    else
+    if (op_queue->on_host.planned.algorithm != DIRECT_PULL)
         work_run_on_cpu(work);
+    else if (op_queue->on_host.planned.access != ACCESS_EAGER &&
+             input->buffer == BUFFER_SHOWN_INPUT && envelope_of(call, input->member)->single_copy)
+        return single_copy_read(call, op_queue->peers[input->member].member, work);
+    else
+        op_queue_run_work(op_queue, work);
+    return true;
 }
 
 /* A rank that has failed halts the shm segment and then tries the lock, so one sees the other. */
@@ -117,11 +129,9 @@ static bool direct_move_borrowed(struct call *call, const struct work *work)
     pthread_mutex_t *access = &envelope_of(call, call->op_queue->self)->access;
     if (pthread_mutex_trylock(access))
         return false;
-    bool allowed = !shm_halted(&call->comm->shm);
-    if (allowed)
-        direct_move(call, work);
+    bool moved = !shm_halted(&call->comm->shm) && direct_move(call, work);
     pthread_mutex_unlock(access);
-    return allowed;
+    return moved;
 }
 
 /* A peer that has yet to publish its envelope will find the shm segment halted. */
@@ -155,8 +165,7 @@ static bool direct_step(void *context, const struct work *work)
         enum direct_access access = call->op_queue->on_host.planned.access;
         if (access == ACCESS_SHARED || access == ACCESS_STAGED)
             return direct_move_borrowed(call, work);
-        direct_move(call, work);
-        return true;
+        return direct_move(call, work);
     }
     /* A rank that failed may have changed what this one has just read. */
     atomic_thread_fence(memory_order_acquire);
@@ -172,7 +181,11 @@ static enum call_progress phase_run(struct call *call)
 {
     struct executor *executor = &call->op_queue->on_host.executor;
     bool moved = executor_advance(executor);
-    return executor_done(executor) ? PROGRESS_DONE : (enum call_progress)moved;
+    if (!executor_done(executor))
+        return (enum call_progress)moved;
+    if (call->host.way)
+        single_copy_note_done(call);
+    return PROGRESS_DONE;
 }
 
 static struct shape envelope_shape(const struct call *call, uint32_t peer, enum side side)
@@ -222,6 +235,8 @@ static coll_status bind_shown(struct call *call, uint32_t peer, enum side side, 
     if (peer == call->op_queue->self) {
         view->base = buffer->slot_bytes ? call->ring->memory.base + buffer->offset
                                         : call->spec.operands[side].base;
+    } else if (side == SIDE_INPUT && envelope_of(call, peer)->single_copy) {
+        view->base = (char *)(buffer->offset | REMOTE_ADDRESS);
     } else if (buffer->region && call_uses_buffer_of(call, peer)) {
         struct local_peer *other = &call->op_queue->peers[peer];
         if (mapping_hold(call->comm, other->member, buffer->region, &other->mappings[side], err))
@@ -241,7 +256,8 @@ static coll_status bind_buffers(struct call *call, struct direct_shape *shape, s
                 return err->status;
             const struct placed_buffer *buffer = &envelope_of(call, peer)->buffers[side];
             any_ring |= buffer->slot_bytes != 0;
-            any_buffer |= buffer->region && !buffer->slot_bytes;
+            any_buffer |=
+                (buffer->region && !buffer->slot_bytes) || envelope_of(call, peer)->single_copy;
         }
     }
     shape->access = !any_ring ? ACCESS_SHARED : any_buffer ? ACCESS_STAGED : ACCESS_RINGS;
@@ -262,6 +278,8 @@ static coll_status direct_prepare(struct call *call, struct error *err)
                                  0};
     uint64_t count = shapes_longest(call->spec.shapes);
     uint64_t bytes = count * dtype_size(signature->dtype);
+    if (call->host.way)
+        single_copy_note_met(call);
     if (call_is_eager(call))
         eager_bind(op_queue, call->host.seq, signature->count);
     else if (!bounce_bind(call) && bind_buffers(call, &shape, err))

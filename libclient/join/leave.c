@@ -4,6 +4,7 @@
 #include "libclient/comm/mapping.h"
 #include "libclient/comm/release.h"
 #include "libclient/comm/wait.h"
+#include "libclient/direct/single_copy.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
@@ -60,6 +61,8 @@ void comm_strip(struct coll_comm *comm, bool keeps_graphs)
         op_queues_clear(comm);
         plan_cache_clear(&comm->plans);
     }
+    anchor_close(comm);
+    comm->anchor.tried = false;
     scratch_pools_clear(comm);
     mappings_clear(comm);
 }

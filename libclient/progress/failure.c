@@ -4,6 +4,7 @@
 #include "libclient/call/lease.h"
 #include "libclient/comm/failure.h"
 #include "libclient/direct/direct.h"
+#include "libclient/direct/single_copy.h"
 #include "libclient/gpu/poison.h"
 #include "libclient/memory/memory.h"
 #include "libclient/p2p/host.h"
@@ -21,7 +22,10 @@ static bool borrowers_have_let_go(struct call *call)
 /* Returns whether the leased buffers are the caller's again. */
 static bool lease_reclaim(struct call *call)
 {
-    if (!(call->host.leased[SIDE_INPUT] || call->host.leased[SIDE_OUTPUT]) ||
+    if (call->host.single_copy)
+        anchor_close(call->comm);
+    if (!(call->host.leased[SIDE_INPUT] || call->host.leased[SIDE_OUTPUT] ||
+          call->host.single_copy) ||
         borrowers_have_let_go(call))
         return true;
     if (comm_halted_for(call->comm) < REVOKE_AFTER)

@@ -47,6 +47,7 @@ static void op_queue_free(struct coll_comm *comm, struct op_queue *op_queue)
     runner_clear(&op_queue->on_host);
     runner_clear(&op_queue->on_stream);
     free(op_queue->peers);
+    free(op_queue->ways);
     free(op_queue);
 }
 
@@ -119,7 +120,7 @@ void op_queue_run_work(struct op_queue *op_queue, const struct work *work)
 {
     if (work->step->kind == STEP_COPY &&
         step_outputs(&op_queue->on_host.plan, work->step)->buffer == BUFFER_SHOWN_INPUT)
-        adaptive_copy_run(&op_queue->adaptive_copy, work->job.outputs[0], work->job.inputs[0],
+        adaptive_copy_run(&op_queue->streaming, work->job.outputs[0], work->job.inputs[0],
                           work->bytes);
     else
         work_run_on_cpu(work);

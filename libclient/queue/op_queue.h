@@ -69,7 +69,8 @@ struct op_queue {
     struct scratch scratch;   /* of its last call across nodes */
     struct runner on_host, on_stream;
     struct ring rings[RING_KIND_COUNT];
-    struct adaptive_copy adaptive_copy;
+    struct choice streaming;      /* of adaptive_copy_run() */
+    struct single_copy_way *ways; /* see direct/single_copy.h */
     struct replay_order replay_order;
     struct queue_kernels kernels;
 };

@@ -8,9 +8,17 @@ static bool switching;
 static long switches;
 static uint64_t yield_time = 5 * MICROSECOND;
 static unsigned yields;
+static uint64_t throttlings;
 
 int __wrap_sched_yield(void);
 int __wrap_getrusage(int who, struct rusage *usage);
+
+uint64_t __wrap_cpu_quota_throttlings(void);
+
+uint64_t __wrap_cpu_quota_throttlings(void)
+{
+    return throttlings;
+}
 
 int __wrap_sched_yield(void)
 {
@@ -80,12 +88,26 @@ static void a_slow_yield_without_a_switch_is_no_reason_to_sleep(void **state UNU
     yield_time = 5 * MICROSECOND;
 }
 
+/* Alone on its core, it would yield in every wait. */
+static void a_throttled_thread_sleeps_early(void **state UNUSED)
+{
+    settle_alone();
+    throttlings++;
+    usleep(101000);
+    wait_out_backoff();
+    yields = 0;
+    for (int waits = 0; waits < 20; waits++)
+        wait_out_backoff();
+    assert_int_equal(yields, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_switches_keep_a_core_shared),
         cmocka_unit_test(a_thread_outwaits_one_that_it_woke),
         cmocka_unit_test(a_slow_yield_without_a_switch_is_no_reason_to_sleep),
+        cmocka_unit_test(a_throttled_thread_sleeps_early),
     };
     return cmocka_run_group_tests_name("backoff", tests, NULL, NULL);
 }

@@ -1,13 +1,12 @@
 foreach(name collectives results huge requests communicators recovery repair reattach after-error leases
-        faults input resources warm labels experts)
+        faults input resources single-copy warm labels experts)
   string(REPLACE "-" "_" file ${name})
   colld_test(host-${name} SOURCES test_${file}.c LIBRARIES colld_harness LABEL e2e)
   add_dependencies(test-host-${name} colld)
 endforeach()
 
-colld_test(adaptive-copy
-           SOURCES test_adaptive_copy.c "${PROJECT_SOURCE_DIR}/libclient/queue/adaptive_copy.c"
-           LIBRARIES colld_kernels_cpu LABEL unit)
+colld_test(choice SOURCES test_choice.c "${PROJECT_SOURCE_DIR}/libclient/queue/choice.c"
+           LIBRARIES colld_base LABEL unit)
 
 add_executable(test-wide-job ../wide_job.c)
 target_link_libraries(test-wide-job PRIVATE collclient colld_gpu)

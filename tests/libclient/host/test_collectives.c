@@ -127,7 +127,8 @@ static void test_lane_shown(struct test_rank *self)
 static void test_tuning(struct test_rank *self)
 {
     static const char *const tunings[] = {
-        "large_reduce=1,large_broadcast=1,large_exchange=1,large_post=1,large_output=1",
+        "large_reduce=1,large_broadcast=1,large_exchange=1,large_post=1,large_output=1,"
+        "single_copy=1",
         "large_reduce=9999999999,large_exchange=9999999999,large_post=9999999999"};
     const size_t bytes[] = {1, 500, 8 * KIB, (2 * MIB + 999) / (size_t)self->size};
     for (size_t i = 0; i < ARRAY_SIZE(tunings); i++) {

@@ -1,5 +1,5 @@
-/* How the adaptive copy chooses between cached and non-temporal stores, on made-up times. */
-#include "libclient/queue/adaptive_copy.h"
+/* The choice between two ways, here cached and non-temporal stores, on made-up times. */
+#include "libclient/queue/choice.h"
 #include "tests/support/unit.h"
 
 #define FILL_BYTES (128 * KIB)
@@ -8,13 +8,12 @@
 static const uint64_t near[] = {4000, 6000}, far[] = {45000, 6000};
 
 /* Returns how many of them streamed. */
-static unsigned fills_run(struct adaptive_copy *adaptive_copy, const uint64_t times[2],
-                          unsigned count)
+static unsigned fills_run(struct choice *choice, const uint64_t times[2], unsigned count)
 {
     unsigned streamed = 0;
     for (unsigned i = 0; i < count; i++) {
-        bool streams = adaptive_copy_streams(adaptive_copy);
-        adaptive_copy_learn(adaptive_copy, FILL_BYTES, times[streams]);
+        bool streams = choice_make(choice, (struct choice_rules){128, 1, 300});
+        choice_learn(choice, streams, FILL_BYTES, times[streams]);
         streamed += streams;
     }
     return streamed;
@@ -22,19 +21,19 @@ static unsigned fills_run(struct adaptive_copy *adaptive_copy, const uint64_t ti
 
 static void it_follows_the_cores_as_they_move(void **state UNUSED)
 {
-    struct adaptive_copy adaptive_copy = {0};
+    struct choice choice = {0};
     for (int move = 0; move < 3; move++) {
-        fills_run(&adaptive_copy, far, 200);
-        assert_in_range(fills_run(&adaptive_copy, far, 1000), 990, 999);
-        fills_run(&adaptive_copy, near, 200);
-        assert_in_range(fills_run(&adaptive_copy, near, 1000), 1, 10);
+        fills_run(&choice, far, 200);
+        assert_in_range(fills_run(&choice, far, 1000), 990, 999);
+        fills_run(&choice, near, 200);
+        assert_in_range(fills_run(&choice, near, 1000), 1, 10);
     }
 }
 
 static void an_interrupted_fill_changes_nothing(void **state UNUSED)
 {
     static const uint64_t interrupted[] = {5 * MILLISECOND, 5 * MILLISECOND};
-    struct adaptive_copy on_near = {0}, on_far = {0};
+    struct choice on_near = {0}, on_far = {0};
     fills_run(&on_near, near, 300);
     fills_run(&on_near, interrupted, 1);
     assert_int_equal(fills_run(&on_near, near, 20), 0);
@@ -45,11 +44,11 @@ static void an_interrupted_fill_changes_nothing(void **state UNUSED)
 
 static void a_coarse_clock_does_no_harm(void **state UNUSED)
 {
-    struct adaptive_copy adaptive_copy = {0};
-    assert_in_range(fills_run(&adaptive_copy, (const uint64_t[]){0, 0}, 1000), 1, 10);
-    fills_run(&adaptive_copy, far, 200);
-    fills_run(&adaptive_copy, near, 4000);
-    assert_in_range(fills_run(&adaptive_copy, near, 1000), 1, 10);
+    struct choice choice = {0};
+    assert_in_range(fills_run(&choice, (const uint64_t[]){0, 0}, 1000), 1, 10);
+    fills_run(&choice, far, 200);
+    fills_run(&choice, near, 4000);
+    assert_in_range(fills_run(&choice, near, 1000), 1, 10);
 }
 
 int main(void)
@@ -59,5 +58,5 @@ int main(void)
         cmocka_unit_test(an_interrupted_fill_changes_nothing),
         cmocka_unit_test(a_coarse_clock_does_no_harm),
     };
-    return cmocka_run_group_tests_name("adaptive-copy", tests, NULL, NULL);
+    return cmocka_run_group_tests_name("choice", tests, NULL, NULL);
 }
