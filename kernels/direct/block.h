@@ -19,12 +19,6 @@ struct line {
 };
 
 #if defined(__NVPTX__) || defined(__AMDGCN__)
-/* Gives the address of the block's own object of that type. */
-#define BLOCK_SHARED(type)                                                                         \
-    ({                                                                                             \
-        static __attribute__((address_space(3), loader_uninitialized)) type object;                \
-        (type *)&object;                                                                           \
-    })
 /* So many threads in a row access memory in a row. */
 #define WARP 32
 #define WORKERS DIRECT_WORKERS
@@ -61,7 +55,6 @@ struct line {
 
 #if defined(__NVPTX__)
 #define BLOCK_BARRIER() __nvvm_bar_sync(0)
-#define WARP_BARRIER() __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory")
 #define BLOCK_PAUSE() __asm__ volatile("nanosleep.u32 100;")
 
 /* clang 19 has no ordered atomics for PTX, but there a volatile access is a relaxed atomic one. */
@@ -214,9 +207,6 @@ INLINE void stream_await(void)
 #else
 #define WAIT_FOR_STORES() __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent")
 #endif
-#define WARP_BARRIER()                                                                             \
-    (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"), __builtin_amdgcn_wave_barrier(),       \
-     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront"))
 #define BLOCK_PAUSE() __builtin_amdgcn_s_sleep(2)
 
 /* The counter runs at 100 MHz. */

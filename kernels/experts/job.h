@@ -24,6 +24,7 @@
 #define EXPERTS_MOST_HIDDEN (1U << 20)
 #define EXPERTS_MOST_MULTIPLE 1024
 #define EXPERTS_BLOCK_THREADS 256
+#define EXPERTS_WARP 32
 #define SLOT_ALIGNMENT 16
 
 /* X(name, function). The build reads the names from here. */
@@ -89,7 +90,7 @@ struct experts_link {
 /* The kinds of link, by the way that a dispatch goes. */
 enum link_kind { LINK_TO_MEMBER, LINK_FROM_MEMBER, LINK_TO_RELAY, LINK_FROM_SOURCE, LINK_KINDS };
 
-enum fault_kind { FAULT_NONE, FAULT_ID, FAULT_ROWS, FAULT_TERM, FAULT_TOKEN_COUNT };
+enum fault_kind { FAULT_NONE, FAULT_ID, FAULT_ROWS, FAULT_TERM, FAULT_HANDLE, FAULT_TOKEN_COUNT };
 
 /* Why a kernel wants the communicator failed. It is in host memory. */
 struct experts_fault {

@@ -207,6 +207,14 @@ INLINE u32 header_difference(const struct experts_job *job, u32 rank)
     return first;
 }
 
+INLINE _Bool handle_fits(const struct experts_job *job)
+{
+    const u32 *terms = record_of(job, job->rank)->terms;
+    return (terms[TERM_EXPERTS] == job->terms[TERM_EXPERTS]) &
+           (terms[TERM_TOP_K] == job->terms[TERM_TOP_K]) &
+           (terms[TERM_MAX_TOKENS] == job->terms[TERM_MAX_TOKENS]);
+}
+
 /* Each rank reports only itself. The others then wait for it, as for any late rank. */
 INLINE void header_check(const struct experts_job *job, u32 rank)
 {
@@ -216,6 +224,8 @@ INLINE void header_check(const struct experts_job *job, u32 rank)
     if (rank == job->rank && term < TERM_COUNT)
         fault_raise(job, FAULT_TERM, term, job_header(job, rank)->terms[term],
                     job_header(job, 0)->terms[term]);
+    else if (rank == job->rank && !handle_fits(job))
+        fault_raise(job, FAULT_HANDLE, 0, 0, 0);
     else if (rank == job->rank && routed != job->token_count)
         fault_raise(job, FAULT_TOKEN_COUNT, 0, job->token_count, routed);
 }

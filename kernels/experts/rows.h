@@ -27,6 +27,7 @@ struct branch {
 struct token_fork {
     struct branch stem;
     u32 count;
+    _Bool is_passed;
     struct branch branches[EXPERTS_MOST_TOP_K];
 };
 
@@ -210,18 +211,47 @@ INLINE u32 job_shares(const struct experts_job *job)
     return AT(const struct experts_flags, AT_FLAGS)->spoiled ? 0 : job->items * job->lanes;
 }
 
+INLINE void share_find(const struct experts_job *job, u32 share, struct token_fork *fork)
+{
+    u32 item = share / job->lanes, tokens = job->size * job->terms[TERM_MAX_TOKENS];
+    fork->is_passed =
+        item < tokens ? fork_find(job, item, fork) : padding_find(job, item - tokens, fork);
+}
+
+/*
+ * Returns the share's fork, or NULL if nothing passes it. A warp's threads all have the same one,
+ * and keep it in shared memory: the rows would push copies of their own out of the cache.
+ */
+INLINE const struct token_fork *share_fork(const struct experts_job *job, u32 share,
+                                           struct token_fork *fork)
+{
+#ifdef WARP_BARRIER
+    struct block_forks {
+        struct token_fork of[EXPERTS_BLOCK_THREADS / EXPERTS_WARP];
+    };
+    fork = &BLOCK_SHARED(struct block_forks)->of[THREAD_INDEX / EXPERTS_WARP];
+    WARP_BARRIER();
+    if (THREAD_INDEX % EXPERTS_WARP == 0)
+        share_find(job, share, fork);
+    WARP_BARRIER();
+#else
+    share_find(job, share, fork);
+#endif
+    return fork->is_passed ? fork : 0;
+}
+
 INLINE void rows_spread(const struct experts_job *job, u32 thread)
 {
-    u32 tokens = job->size * job->terms[TERM_MAX_TOKENS], shares = job_shares(job);
+    u32 shares = job_shares(job);
     for (u32 share = thread; share < shares; share += job->threads) {
-        struct token_fork fork;
-        u32 item = share / job->lanes, lane = share % job->lanes;
-        if (!(item < tokens ? fork_find(job, item, &fork)
-                            : padding_find(job, item - tokens, &fork)))
+        struct token_fork own;
+        const struct token_fork *fork = share_fork(job, share, &own);
+        u32 lane = share % job->lanes;
+        if (!fork)
             continue;
-        branches_fill(&fork, PIECE_VALUES, job->row_bytes, lane, job->lanes);
+        branches_fill(fork, PIECE_VALUES, job->row_bytes, lane, job->lanes);
         if (job->terms[TERM_SCALE_COUNT])
-            branches_fill(&fork, PIECE_SCALES, job->terms[TERM_SCALE_COUNT] * sizeof(float), lane,
+            branches_fill(fork, PIECE_SCALES, job->terms[TERM_SCALE_COUNT] * sizeof(float), lane,
                           job->lanes);
     }
 }
@@ -336,14 +366,15 @@ INLINE void rows_sum(const struct experts_job *job, u32 thread)
 {
     u32 shares = job_shares(job);
     for (u32 share = thread; share < shares; share += job->threads) {
-        struct token_fork fork;
-        if (!fork_find(job, share / job->lanes, &fork))
+        struct token_fork own;
+        const struct token_fork *fork = share_fork(job, share, &own);
+        if (!fork)
             continue;
         if (job->format == FORMAT_BFLOAT16)
-            fork_sum(job, FORMAT_BFLOAT16, &fork, share % job->lanes);
+            fork_sum(job, FORMAT_BFLOAT16, fork, share % job->lanes);
         else if (job->format == FORMAT_FLOAT16)
-            fork_sum(job, FORMAT_FLOAT16, &fork, share % job->lanes);
+            fork_sum(job, FORMAT_FLOAT16, fork, share % job->lanes);
         else
-            fork_sum(job, FORMAT_FLOAT32, &fork, share % job->lanes);
+            fork_sum(job, FORMAT_FLOAT32, fork, share % job->lanes);
     }
 }

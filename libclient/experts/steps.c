@@ -5,7 +5,6 @@
 #include "libclient/comm/failure.h"
 #include "libclient/experts/buffers.h"
 
-#define WARP_THREADS 32
 #define MOST_LANES 256
 #define LANE_BYTES 64 /* that a thread has in flight */
 /* Threads that keep a GPU's memory busy. With fewer tokens, more warps share each. */
@@ -50,6 +49,8 @@ static void fault_describe(struct experts_fault fault, struct error *err)
         error_format(err, COLL_ERR_LIMIT,
                      "its experts have %lld rows with their padding, but row_capacity is %lld",
                      found, allowed);
+    else if (fault.kind == FAULT_HANDLE)
+        error_format(err, COLL_ERR_INVALID, "its handle is not from a dispatch of these experts");
     else if (fault.kind == FAULT_TOKEN_COUNT)
         error_format(err, COLL_ERR_INVALID, "it passed %lld tokens with the handle of %lld", found,
                      allowed);
@@ -73,8 +74,8 @@ static coll_status kernel_run(struct coll_experts *experts, struct experts_run *
 {
     if (experts->device) {
         run->job.threads =
-            threads == WARP_THREADS
-                ? WARP_THREADS
+            threads == EXPERTS_WARP
+                ? EXPERTS_WARP
                 : (u32)min_u64(round_up(threads, EXPERTS_BLOCK_THREADS), MOST_THREADS);
         return device_check(
             experts->device,
@@ -141,7 +142,7 @@ static coll_status fork_run(struct coll_experts *experts, struct experts_run *ru
     uint64_t lanes = min_u64(BUSY_THREADS / max_u64(busy, 1), job->row_bytes / LANE_BYTES);
     job->fork = fork;
     job->items = items;
-    job->lanes = (u32)min_u64(round_up(max_u64(lanes, 1), WARP_THREADS), MOST_LANES);
+    job->lanes = (u32)min_u64(round_up(max_u64(lanes, 1), EXPERTS_WARP), MOST_LANES);
     if (!items)
         return COLL_OK;
     return kernel_run(experts, run,
@@ -195,7 +196,8 @@ static void link_transfer(struct coll_experts *experts, const struct experts_run
     const struct experts_job *job = &run->job;
     struct experts_link link = experts->links[number];
     const uint64_t *length = (const uint64_t *)job->at[AT_LENGTHS] + number;
-    if (link.rank == job->rank)
+    /* An empty transfer to itself makes a lone member pause at the same step as the others. */
+    if (link.rank == job->rank && !(empty && run->pauses))
         return;
     coll_call call = call_next(experts, run);
     if (empty)
@@ -292,7 +294,7 @@ coll_status steps_run(struct coll_experts *experts, struct experts_run *run, str
     }
     if ((!status && !experts->device) || !comm_poisons(experts->comm))
         return status;
-    if (kernel_run(experts, run, KERNEL_colld_experts_poison, WARP_THREADS,
+    if (kernel_run(experts, run, KERNEL_colld_experts_poison, EXPERTS_WARP,
                    status ? &ignored : err) &&
         !status)
         return comm_fail(experts->comm, err);

@@ -1,6 +1,7 @@
 #include "libclient/p2p/imports.h"
 
 #include "base/mailbox.h"
+#include "libclient/comm/wait.h"
 #include "proto/export_table.h"
 
 #include <linux/futex.h>
@@ -82,6 +83,25 @@ void imports_follow(struct coll_comm *comm)
     if (!importer->running && !importer->stopping &&
         shm_export_table(&comm->shm, comm->member)->bell)
         importer->running = !thread_start(&importer->thread, "collclient-ipc", imports_run, comm);
+}
+
+static bool imports_are_current(void *context)
+{
+    struct coll_comm *comm = context;
+    imports_follow(comm);
+    for (uint32_t i = 0; i < comm->shm.members * KERNEL_EXPORTS; i++) {
+        uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
+        if ((shm_export_table(&comm->shm, comm->member)->followed[member][number] | 1) !=
+            2 * shm_export_table(&comm->shm, member)->entries[number].generation + 1)
+            return false;
+    }
+    return true;
+}
+
+void imports_await(struct coll_comm *comm)
+{
+    comm_await(comm, imports_are_current, comm,
+               deadline_after(comm->params.options.join_timeout_ms), false);
 }
 
 void imports_clear(struct coll_comm *comm)

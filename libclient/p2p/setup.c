@@ -244,8 +244,10 @@ coll_status p2p_reconnect(struct coll_comm *comm, struct error *err)
     coll_status status = p2p_open(comm, &connected, err);
     if (!status && !(connected && terms_hold(comm, &terms)))
         status = gpus_differ(err);
-    if (!status && !network_renew_plans(comm, err) && !exports_await_captured(comm, err))
+    if (!status && !network_renew_plans(comm, err) && !exports_await_captured(comm, err)) {
+        imports_await(comm);
         return COLL_OK;
+    }
     p2p->layout = terms.layout;
     p2p->most_bytes = terms.most_bytes;
     p2p->reads_peers = terms.reads_peers;

@@ -142,6 +142,7 @@ enum fault {
     OTHER_HANDLE,
     OTHER_EXPERTS, /* made its handle, in their first dispatch too */
     OTHER_COUNT,
+    OTHER_SHAPE, /* of the experts that made the handles of all ranks */
     FAULTS
 };
 
@@ -157,20 +158,22 @@ static const struct {
     {COLL_ERR_MISMATCH, "not from the same dispatch"},
     {COLL_ERR_MISMATCH, "not from the same dispatch"},
     {COLL_ERR_INVALID, "18 tokens with the handle of 19"},
+    {COLL_ERR_INVALID, "not from a dispatch of these experts"},
 };
 
 static coll_status combine_spoil(struct layer *layer, const struct layer_mode *mode,
                                  enum fault fault, bool culprit)
 {
     struct layer other = *layer;
-    other.experts = fault == OTHER_EXPERTS ? NULL : layer->experts;
+    other.experts = fault == OTHER_EXPERTS || fault == OTHER_SHAPE ? NULL : layer->experts;
+    other.options.expert_count *= 1 + (fault == OTHER_SHAPE);
     layer_open(&other);
     layer_load(&other, layer->routing, layer->seed);
     CHECK_OK(coll_dispatch(layer->experts, &layer->dispatch, NULL));
     CHECK_OK(coll_dispatch(other.experts, &other.dispatch, NULL));
     rank_meet(layer->self);
     layer->combine.token_count -= culprit && fault == OTHER_COUNT;
-    if (culprit && fault != OTHER_COUNT)
+    if (fault == OTHER_SHAPE || (culprit && fault != OTHER_COUNT))
         layer->combine.handle = other.combine.handle;
     coll_status status = coll_combine(layer->experts, &layer->combine, &mode->call);
     mode->finish(layer->self);
@@ -198,7 +201,7 @@ static void fault_check(struct test_rank *self, const struct layer_mode *mode, e
     char label[32], name[32];
     bool culprit = self->rank == self->size - 1;
     snprintf(label, sizeof label, "fault-%d", fault);
-    snprintf(name, sizeof name, "rank %d", self->size - 1);
+    snprintf(name, sizeof name, fault == OTHER_SHAPE ? "rank " : "rank %d", self->size - 1);
     struct test_rank part = rank_join_another(self, label, NULL);
     struct layer layer = layer_small(&part, mode->memory);
     layer.full = layer.wide_ids = true;
@@ -217,7 +220,7 @@ static void fault_check(struct test_rank *self, const struct layer_mode *mode, e
                              : coll_dispatch(layer.experts, &layer.dispatch, &mode->call);
     CHECK(status || mode->call.flags & COLL_ON_STREAM);
     CHECK_FAILS(mode->finish(&part), verdicts[fault].status, name, verdicts[fault].text);
-    if (culprit ? fault != MANY_TOKENS : !status)
+    if (culprit && fault != OTHER_SHAPE ? fault != MANY_TOKENS : !status)
         layer_check_poisoned(&layer, fault >= OTHER_HANDLE ? LAYER_SUMS : LAYER_ROWS);
     layer_close(&layer);
     rank_leave(&part);

@@ -19,6 +19,27 @@ static void test_overlap(struct test_rank *self)
     layers_check_overlap(self, &blocking);
 }
 
+/* A node with one rank has no exchange of its own, but must pause at the same step as the others.
+ */
+static void test_transfer_in_between(struct test_rank *self)
+{
+    struct layer layer = layer_small(self, &memory_heap);
+    int word = self->rank ? 0 : 7;
+    layer_open(&layer);
+    layer_load(&layer, ROUTING_EVEN, 1);
+    CHECK_OK(coll_dispatch(layer.experts, &layer.dispatch, NULL));
+    layer.combine.flags = COLL_SEND_ONLY;
+    CHECK_OK(coll_combine(layer.experts, &layer.combine, NULL));
+    if (self->rank < 2) {
+        CHECK_OK(self->rank ? coll_recv(self->comm, &word, 1, COLL_INT32, 0, NULL)
+                            : coll_send(self->comm, &word, 1, COLL_INT32, 1, NULL));
+        CHECK(word == 7);
+    }
+    CHECK_OK(coll_experts_receive(layer.experts, layer.combine.handle, NULL));
+    layer_check_combine(&layer);
+    layer_close(&layer);
+}
+
 static void test_traffic(struct test_rank *self)
 {
     layers_check_traffic(self, &blocking);
@@ -139,6 +160,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         {"results", test_results, "a aaaa aAa abab abcaab", 0},
         {"overlap", test_overlap, "aaa AA aabb", 0},
+        {"transfer-in-between", test_transfer_in_between, "abb", 0},
         {"traffic", test_traffic, "aabb", 0},
         {"narrow-partials", test_narrow_partials, "aabb", TEST_UNJOINED},
         {"faults", test_faults, "aaa abb", 0},
