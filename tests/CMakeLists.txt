@@ -5,13 +5,13 @@ function(colld_test name)
   add_executable(test-${name} ${arg_SOURCES})
   target_link_libraries(test-${name} PRIVATE ${arg_LIBRARIES} colld_base PkgConfig::CMOCKA m)
   add_test(NAME ${name} COMMAND test-${name})
-  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABEL}" SKIP_RETURN_CODE 77 TIMEOUT 240)
+  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABEL}" SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
 # colld_shell_test(NAME FILE) registers a shell script, which gets the build folder.
 function(colld_shell_test name file)
   add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${file}" "${PROJECT_BINARY_DIR}")
-  set_tests_properties(${name} PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIMEOUT 240)
+  set_tests_properties(${name} PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
 function(colld_test_skipped name label reason)

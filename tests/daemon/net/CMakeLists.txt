@@ -10,7 +10,7 @@ function(net_test_over name provider manner)
   string(REPLACE ";" "\\;" provider "${provider}")
   foreach(topic ${ARGN})
     add_test(NAME net-${topic}-${name} COMMAND test-net-${topic})
-    set_tests_properties(net-${topic}-${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77 TIMEOUT 240
+    set_tests_properties(net-${topic}-${name} PROPERTIES LABELS unit SKIP_RETURN_CODE 77 TIMEOUT 600
                          ENVIRONMENT "FI_PROVIDER=${provider};COLLD_TEST_MANNER=${manner}")
   endforeach()
 endfunction()

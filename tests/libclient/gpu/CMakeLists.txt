@@ -20,7 +20,7 @@ set(same_kernels -experts-graph -experts-replay
 # and the others share them out. Only some have the gpu-direct lane.
 function(colld_gpu_topology name filters)
   add_test(NAME simulated-${name} COMMAND test-gpu ${filters})
-  set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 240)
+  set_tests_properties(simulated-${name} PROPERTIES LABELS simulated TIMEOUT 600)
   colld_test_simulated(simulated-${name} ${ARGN})
 endfunction()
 

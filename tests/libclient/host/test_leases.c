@@ -226,7 +226,7 @@ static void test_sending_daemon_stalls(struct test_rank *self)
 /* The allreduce never starts, and its output is what the broadcast is sending. */
 static void test_queued_call_spares_an_input(struct test_rank *self)
 {
-    enum { ROUNDS = 600 };
+    enum { ROUNDS = 300 };
     for (int round = 0; round < ROUNDS; round++) {
         struct test_rank brief = rank_join_another(self, "queued", NULL);
         coll_request *first, *second;

@@ -48,14 +48,14 @@ static void victim_dies(const struct test_rank *self, const struct test_rank *pa
 static void test_spares_in_turn(struct test_rank *self)
 {
     struct test_rank part = rank_join_first(self, self->size - 2, NULL);
-    int *values = shared_allocate(self);
+    int *values = shared_allocate(self), received;
     coll_request *request = NULL;
     if (part.comm) {
         shared_sum_check(&part, values);
         part_check(&part, 0);
     }
     if (self->rank == 2)
-        CHECK_OK(coll_recv(part.comm, &(int){0}, 1, COLL_INT32, 1,
+        CHECK_OK(coll_recv(part.comm, &received, 1, COLL_INT32, 1,
                            &(coll_call){sizeof(coll_call), .request = &request}));
     for (int round = 0; round < 2; round++) {
         victim_dies(self, &part, 1 - round);

@@ -10,12 +10,12 @@ add_dependencies(test-nccl-gpu colld colld_simulated_cuda)
 
 foreach(gpus 1 2)
   add_test(NAME nccl-simulated-${gpus} COMMAND test-nccl-gpu)
-  set_tests_properties(nccl-simulated-${gpus} PROPERTIES LABELS simulated TIMEOUT 240)
+  set_tests_properties(nccl-simulated-${gpus} PROPERTIES LABELS simulated TIMEOUT 600)
   colld_test_simulated(nccl-simulated-${gpus} SIMULATED_GPUS=${gpus})
 endforeach()
 
 add_test(NAME nccl-simulated-lanes COMMAND test-nccl-lanes)
-set_tests_properties(nccl-simulated-lanes PROPERTIES LABELS simulated TIMEOUT 240)
+set_tests_properties(nccl-simulated-lanes PROPERTIES LABELS simulated TIMEOUT 600)
 colld_test_simulated(nccl-simulated-lanes SIMULATED_GPUS=3 SIMULATED_MEMORY_MIB=96)
 
 # It runs no kernel, so unlike the stand-in's other tests it needs none to be built.

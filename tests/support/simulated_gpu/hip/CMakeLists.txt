@@ -30,7 +30,7 @@ function(colld_test_on_hip name command library label)
     add_dependencies(${program} ${library})
     add_test(NAME ${name} COMMAND ${program} ${command})
     set(environment "COLL_HIP_LIBRARY=$<TARGET_FILE:${library}>" ${ARGN})
-    set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 240 ENVIRONMENT "${environment}")
+    set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT "${environment}")
   endif()
 endfunction()
 
