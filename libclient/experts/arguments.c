@@ -125,9 +125,9 @@ coll_status dispatch_read(const struct coll_experts *experts, const void *given,
     uint64_t scales = args.scale_count * sizeof(float);
     uint32_t element = (uint32_t)dtype_size(args.dtype), id = job->wide_ids ? 8 : 4;
     const struct buffer_argument buffers[CALLER_BUFFERS] = {
-        [AT_IDS] = {"ids", args.ids, job->routes ? tokens * job->terms[TERM_TOP_K] * id : 0, id},
-        [AT_TOKENS] = {"tokens", args.tokens, tokens * job->row_bytes, element},
-        [AT_TOKEN_SCALES] = {"scales", args.scales, tokens * scales, 4},
+        [AT_IDS] = {"ids", args.ids, job->routes ? tokens * job->terms[TERM_TOP_K] * id : 0, id, false},
+        [AT_TOKENS] = {"tokens", args.tokens, tokens * job->row_bytes, element, false},
+        [AT_TOKEN_SCALES] = {"scales", args.scales, tokens * scales, 4, false},
         [AT_ROWS] = {"rows", args.rows, rows * job->row_bytes, element, true},
         [AT_ROW_SCALES] = {"row_scales", args.row_scales, rows * scales, 4, true},
         [AT_COUNTS] = {"counts", args.counts, args.counts ? job->own_experts * 4 : 0, 4, true},
@@ -155,10 +155,10 @@ coll_status combine_read(const struct coll_experts *experts, const void *given,
     uint32_t element = (uint32_t)dtype_size(args.dtype);
     const struct buffer_argument buffers[CALLER_BUFFERS] = {
         [AT_WEIGHTS] = {"weights", args.weights,
-                        args.weights ? tokens * job->terms[TERM_TOP_K] * 4 : 0, 4},
+                        args.weights ? tokens * job->terms[TERM_TOP_K] * 4 : 0, 4, false},
         [AT_TOKENS] = {"tokens", args.tokens, tokens * job->row_bytes, element, true},
-        [AT_ROWS] = {"rows", args.rows, args.row_capacity * job->row_bytes, element},
-        [AT_HANDLE] = {"handle", args.handle, coll_experts_handle_bytes(experts), 16}};
+        [AT_ROWS] = {"rows", args.rows, args.row_capacity * job->row_bytes, element, false},
+        [AT_HANDLE] = {"handle", args.handle, coll_experts_handle_bytes(experts), 16, false}};
     return buffers_read(experts, buffers, job, err);
 }
 

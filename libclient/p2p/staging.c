@@ -75,7 +75,7 @@ static int area_reserve(const struct call *call, struct staging_area **place, en
         area->used = 0;
         return 0;
     }
-    bytes = round_up(max_u64(bytes, area ? 2 * area->bytes : 0), SMALLEST_AREA);
+    bytes = max_u64(round_up(bytes, SMALLEST_AREA), area ? 2 * area->bytes : SMALLEST_AREA);
     if (!(area = calloc(1, sizeof *area)))
         return API_OUT_OF_MEMORY;
     area->bytes = bytes;

@@ -49,9 +49,9 @@ static void wave_fill(struct device_stage **stage, struct step **to, const struc
     const struct step *last = plan->steps + wave_start(plan->steps, plan->step_count, wave + 1);
     const struct step *unposted = first;
     bool due[PLAN_MAX_STAGES] = {false};
-    for (uint16_t number = 0; number < plan->layout.stages; number++) {
+    for (uint32_t number = 0; number < plan->layout.stages; number++) {
         const struct step *end = first;
-        struct device_stage added = {.first = (uint32_t)(*to - start), .number = number};
+        struct device_stage added = {.first = (uint32_t)(*to - start), .number = (uint16_t)number};
         bool posts = !eager;
         for (; end < last && end->stage == number; end++) {
             due[end->due] |= step_is_transfer(end);

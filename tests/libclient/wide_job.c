@@ -38,7 +38,7 @@ static void numbers_exchange_on_gpu(const struct gpu_driver *driver, coll_comm *
                                     int32_t numbers[2 * MOST_RANKS], int rank, int size)
 {
     size_t bytes = sizeof *numbers * 2 * MOST_RANKS;
-    void *stream, *copy;
+    void *stream, *copy = NULL;
     require(!driver->stream_create(&stream) && !driver->memory_alloc(bytes, &copy) &&
                 !driver->stream_copy(stream, copy, numbers, bytes),
             "prepare the GPU");
@@ -53,7 +53,7 @@ static void numbers_exchange_on_gpu(const struct gpu_driver *driver, coll_comm *
 
 int main(int argc, char **argv)
 {
-    int rank, size, local_rank, status = 0;
+    int rank = 0, size = 0, local_rank, status = 0;
     int32_t numbers[2 * MOST_RANKS] = {0};
     struct error err;
     coll_client *client;

@@ -19,10 +19,11 @@ class Placement(enum.Enum):
     SHARED_NO_MPS = "one GPU without MPS"
     NODES = "two nodes"
     NODES_TUNED = "two nodes, with more sockets for NCCL"
+    NODES_SEALED = "two nodes, with a sealed path for colld"
 
     @property
     def has_nodes(self) -> bool:
-        return self in (Placement.NODES, Placement.NODES_TUNED)
+        return self in (Placement.NODES, Placement.NODES_TUNED, Placement.NODES_SEALED)
 
     @property
     def has_own_gpus(self) -> bool:
@@ -34,6 +35,7 @@ PLACEMENTS = {
     "shared-no-mps": Placement.SHARED_NO_MPS,
     "nodes": Placement.NODES,
     "nodes-tuned": Placement.NODES_TUNED,
+    "nodes-sealed": Placement.NODES_SEALED,
 }
 # Once a communicator has been captured, its plain calls must also be ordered against replays.
 APART_FROM_GRAPHS = ("stream", "pause", "groups")
@@ -89,7 +91,7 @@ def collective_cells(options: Options, case: str, ranks: int, collective: str) -
         case "shared-no-mps":  # where a call waits for time slices of milliseconds
             for size in options.sizes:
                 yield Cell(case, ranks, "stream", collective, size, calls=2, samples=3)
-        case "nodes" | "nodes-tuned":
+        case "nodes" | "nodes-tuned" | "nodes-sealed":
             for size in options.sizes:
                 calls = 20 if size <= MIB else 2
                 yield Cell(case, ranks, "stream", collective, size, calls=calls, samples=3)

@@ -19,7 +19,7 @@ from .options import Options
 MPS_CONTROL = "nvidia-cuda-mps-control"
 # NCCL takes ranks with different host ids for different nodes, and talks by TCP between them.
 ACROSS_NODES = (
-    *("--nodes", "2", "--bind", "none", "--set", "trusted_interfaces=lo", "--"),
+    *("--nodes", "2", "--bind", "none", "--"),
     *("sh", "-c", 'exec env "NCCL_HOSTID=node$COLL_NODE" "$@"', "sh"),
 )
 START_FACTOR = 6  # of --timeout, since the driver may have to compile the kernels
@@ -39,6 +39,7 @@ class Launch:
     own_gpus: bool = False
     mps: bool = False
     has_nodes: bool = False
+    trusted: bool = False
     environment: dict[str, str] = field(default_factory=dict)  # of the daemon and the ranks
     rank_environment: dict[str, str] = field(default_factory=dict)
 
@@ -69,6 +70,7 @@ class Machine:
 
     def launch(self, library: str, placement: Placement, ranks: int) -> Launch:
         launch = Launch(library, ranks, self.libraries[library], has_nodes=placement.has_nodes)
+        launch.trusted = launch.has_nodes and placement is not Placement.NODES_SEALED
         settings = {"NCCL_SOCKET_IFNAME": "lo"}
         if library == NCCL and placement is Placement.NODES_TUNED:
             settings["NCCL_SOCKET_NTHREADS"] = str(max(1, 8 // ranks))
@@ -104,6 +106,7 @@ class Machine:
         command = [
             *(str(self.programs / "colld-run"), "-n", str(launch.ranks), "--private"),
             *(f"--set={setting}" for setting in self.settings),
+            *(["--set=trusted_interfaces=lo"] if launch.trusted else []),
             *(ACROSS_NODES if launch.has_nodes else ("--", "env")),
             *(f"{name}={value}" for name, value in launch.rank_environment.items()),
             *self.rank_command(launch, "127.0.0.1", port, "own" if launch.own_gpus else "shared"),

@@ -11,7 +11,7 @@ CASES = (
     *("graph", "registered", "stream", "pause", "groups"),
     *("communicator", "replacement", "product", "shared", "shared-no-mps"),
 )
-CASES_ACROSS_NODES = ("nodes", "nodes-tuned")
+CASES_ACROSS_NODES = ("nodes", "nodes-tuned", "nodes-sealed")
 
 DESCRIPTION = """\
 Races colld's NCCL library against a real one on NVIDIA GPUs, and prints Markdown tables.
@@ -34,6 +34,7 @@ cases:
   shared-no-mps  the same without MPS
   nodes          each size on a stream, with the ranks on two nodes that talk by TCP on loopback
   nodes-tuned    the same, with NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD raised
+  nodes-sealed   as nodes, but colld encrypts, as it does by default
 
   Unless it is shared, each rank has a GPU. With too few GPUs that is imitated: the ranks share the
   first one under MPS, and the daemon sees none. The race starts its own daemons and MPS server.
