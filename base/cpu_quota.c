@@ -1,31 +1,33 @@
 #include "base/cpu_quota.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
-static char limited[PATH_MAX]; /* the cgroup's folder */
+#define TEXT_BYTES 2048
 
-/* Returns the number after the key, in the file's first line that starts with that, or 0. */
-static int64_t number_read(const char *folder, const char *name, const char *key)
+static char limited[TEXT_BYTES + 32]; /* the cgroup's folder */
+
+/* Gives an empty text if there is no such file. Not stdio, since a call's wait allocates nothing.
+ */
+static char *text_read(const char *folder, const char *name, char text[TEXT_BYTES])
 {
-    char path[PATH_MAX + 32], line[128];
-    bool found = false;
+    char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    while (file && !found && fgets(line, sizeof line, file))
-        found = strncmp(line, key, strlen(key)) == 0;
-    if (file)
-        fclose(file);
-    return found ? strtoll(line + strlen(key), NULL, 10) : 0;
+    CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t bytes = fd < 0 ? 0 : read(fd, text, TEXT_BYTES - 1);
+    text[bytes < 0 ? 0 : bytes] = '\0';
+    return text;
 }
 
 static void ancestors_search(const char *mount, const char *path, const char *quota)
 {
+    char text[TEXT_BYTES];
     snprintf(limited, sizeof limited, "%s%s", mount, path);
     while (strlen(limited) >= strlen(mount)) {
-        if (number_read(limited, quota, "") > 0)
+        if (strtoll(text_read(limited, quota, text), NULL, 10) > 0)
             return;
         *strrchr(limited, '/') = '\0';
     }
@@ -34,22 +36,21 @@ static void ancestors_search(const char *mount, const char *path, const char *qu
 
 static void limited_find(void)
 {
-    char line[PATH_MAX / 2], path[sizeof line];
-    FILE *file = fopen("/proc/self/cgroup", "re");
-    while (file && !*limited && fgets(line, sizeof line, file)) {
-        if (sscanf(line, "0::%[^\n]", path) == 1)
-            ancestors_search("/sys/fs/cgroup", path, "cpu.max");
-        else if ((strstr(line, ":cpu:") || strstr(line, ":cpu,")) &&
-                 sscanf(line, "%*[^/]%[^\n]", path) == 1)
-            ancestors_search("/sys/fs/cgroup/cpu", path, "cpu.cfs_quota_us");
+    char text[TEXT_BYTES], *rest = text_read("/proc/self", "cgroup", text);
+    for (char *line; !*limited && (line = strsep(&rest, "\n")) && strchr(line, '/');) {
+        if (strncmp(line, "0::", 3) == 0)
+            ancestors_search("/sys/fs/cgroup", strchr(line, '/'), "cpu.max");
+        else if (strstr(line, ":cpu:") || strstr(line, ":cpu,"))
+            ancestors_search("/sys/fs/cgroup/cpu", strchr(line, '/'), "cpu.cfs_quota_us");
     }
-    if (file)
-        fclose(file);
 }
 
 uint64_t cpu_quota_throttlings(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static const char key[] = "nr_throttled ";
+    char text[TEXT_BYTES];
     pthread_once(&once, limited_find);
-    return *limited ? (uint64_t)number_read(limited, "cpu.stat", "nr_throttled ") : 0;
+    const char *line = *limited ? strstr(text_read(limited, "cpu.stat", text), key) : NULL;
+    return line ? strtoull(line + strlen(key), NULL, 10) : 0;
 }

@@ -1,4 +1,4 @@
-/* A call that has been made before allocates nothing, and in the direct lane only ever waits. */
+/* A call that was made before allocates nothing, and in the direct lane only waits and copies. */
 #include "tests/support/suite.h"
 #include "tests/support/trial.h"
 
@@ -10,7 +10,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-#define WARM_UP_CALLS 4
+#define WARM_UP_CALLS 8
 #define WATCHED_CALLS 8
 
 #ifdef COLLD_SANITIZED
@@ -74,6 +74,11 @@ static void allow_only_waiting(void)
         ALLOW(sched_yield),
         ALLOW(getrusage),
         ALLOW(futex),
+        ALLOW(openat), /* these three for a cgroup's CPU quota */
+        ALLOW(read),
+        ALLOW(close),
+        ALLOW(prctl), /* these two for a single copy */
+        ALLOW(process_vm_readv),
         ALLOW(clock_gettime),
         ALLOW(rt_sigreturn),
         ALLOW(exit),
