@@ -125,7 +125,8 @@ coll_status dispatch_read(const struct coll_experts *experts, const void *given,
     uint64_t scales = args.scale_count * sizeof(float);
     uint32_t element = (uint32_t)dtype_size(args.dtype), id = job->wide_ids ? 8 : 4;
     const struct buffer_argument buffers[CALLER_BUFFERS] = {
-        [AT_IDS] = {"ids", args.ids, job->routes ? tokens * job->terms[TERM_TOP_K] * id : 0, id, false},
+        [AT_IDS] = {"ids", args.ids, job->routes ? tokens * job->terms[TERM_TOP_K] * id : 0, id,
+                    false},
         [AT_TOKENS] = {"tokens", args.tokens, tokens * job->row_bytes, element, false},
         [AT_TOKEN_SCALES] = {"scales", args.scales, tokens * scales, 4, false},
         [AT_ROWS] = {"rows", args.rows, rows * job->row_bytes, element, true},
