@@ -72,8 +72,8 @@ void backend_stop(void)
 template <typename Attributes> static Attributes attributes_create(const backend_call &c)
 {
     auto attributes = ccl::create_operation_attr<Attributes>();
-    attributes.template set<ccl::bench_operation_attr_id::to_cache>(true);
-    attributes.template set<ccl::bench_operation_attr_id::match_id>(
+    attributes.template set<ccl::operation_attr_id::to_cache>(true);
+    attributes.template set<ccl::operation_attr_id::match_id>(
         ccl::string_class(std::to_string(c.count)));
     return attributes;
 }
