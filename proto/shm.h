@@ -158,7 +158,10 @@ struct envelope {
     uint32_t kernel_calls; /* that came before it on the op queue, in the gpu-direct lane */
     union {
         _Alignas(16) uint8_t input[EAGER_BYTES]; /* of a small call */
-        struct placed_buffer buffers[SIDE_COUNT];
+        struct {
+            struct placed_buffer buffers[SIDE_COUNT];
+            uint64_t offered_at; /* or 0, if it could not take a single copy */
+        };
     };
     struct counters counters;
     /* Held while the member uses the others' buffers. It is robust, so a death lets go of it. */

@@ -78,7 +78,7 @@ coll_status direct_offer(struct call *call, struct envelope *envelope, struct er
     envelope->single_copy = single_copy_offer(call, envelope);
     envelope->bounced = !envelope->single_copy && bounce_offer(call, envelope);
     if (call->host.way)
-        single_copy_note_offered(call);
+        single_copy_note_offered(call, envelope);
     shapes_offer(call, envelope);
     if (envelope->single_copy)
         envelope->buffers[SIDE_INPUT].offset = (uintptr_t)spec->operands[SIDE_INPUT].base;

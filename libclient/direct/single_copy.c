@@ -15,8 +15,9 @@
 
 #define SIZE_CLASSES 32
 
-/* The first turns of a trial find cold caches. */
-static const struct choice_rules rules = {.period = 1024, .trial = 4, .handicap = 100};
+/* The first turns of a trial find cold caches, and the very first ones a ring without pages. */
+static const struct choice_rules rules = {
+    .period = 1024, .trial = 4, .warm_up = 32, .handicap = 100};
 
 struct single_copy_way {
     struct choice choice; /* as a root */
@@ -125,6 +126,7 @@ bool single_copy_offer(struct call *call, struct envelope *envelope)
 {
     struct op_queue *op_queue = call->op_queue;
     envelope->stages_next = true;
+    envelope->offered_at = 0;
     if (!single_copy_suits(call) ||
         !(op_queue->ways || (op_queue->ways = calloc((size_t)COLLECTIVE_COUNT * SIZE_CLASSES,
                                                      sizeof *op_queue->ways))))
@@ -138,9 +140,10 @@ bool single_copy_offer(struct call *call, struct envelope *envelope)
     return !way->stages && input_lease(call);
 }
 
-void single_copy_note_offered(struct call *call)
+void single_copy_note_offered(struct call *call, struct envelope *envelope)
 {
-    call->host.moving_time += clock_now();
+    envelope->offered_at = clock_now();
+    call->host.moving_time += envelope->offered_at;
 }
 
 static void anchors_probe(const struct call *call)
@@ -159,12 +162,23 @@ static void anchors_probe(const struct call *call)
     }
 }
 
+/* This thread may have been busy with another call since the last rank came. */
+static uint64_t meeting_time(const struct call *call)
+{
+    uint64_t latest = 0;
+    for (uint32_t peer = 0; peer < call->op_queue->size; peer++)
+        latest =
+            max_u64(latest, op_queue_envelope(call->op_queue, peer, call->host.seq)->offered_at);
+    return min_u64(latest, clock_now());
+}
+
 void single_copy_note_met(struct call *call)
 {
     anchors_probe(call);
     call->host.way->stages =
         op_queue_envelope(call->op_queue, call->spec.signature.root, call->host.seq)->stages_next;
-    call->host.moving_time -= clock_now();
+    if (is_root(call))
+        call->host.moving_time -= meeting_time(call);
 }
 
 void single_copy_note_done(struct call *call)

@@ -21,7 +21,7 @@
 bool single_copy_offer(struct call *call, struct envelope *envelope);
 
 /* For a call that has a `way`: after its offer, once all envelopes are there, and at its end. */
-void single_copy_note_offered(struct call *call);
+void single_copy_note_offered(struct call *call, struct envelope *envelope);
 void single_copy_note_met(struct call *call);
 void single_copy_note_done(struct call *call);
 

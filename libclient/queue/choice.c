@@ -3,7 +3,7 @@
 bool choice_make(struct choice *choice, struct choice_rules rules)
 {
     uint32_t turn = choice->turns++ % rules.period;
-    if (turn < 2 * rules.trial)
+    if (turn < 2 * rules.trial || choice->turns <= rules.warm_up)
         return turn < rules.trial;
     return choice->costs[true] &&
            (uint64_t)choice->costs[true] * rules.handicap < (uint64_t)choice->costs[false] * 100;

@@ -15,6 +15,7 @@ struct choice {
 /* Each period starts with a trial of the other way, and then one of the usual way. */
 struct choice_rules {
     uint32_t period, trial; /* in turns */
+    uint32_t warm_up;       /* the first trial of the usual way lasts until this turn */
     uint32_t handicap;      /* the other way's cost counts so many percent */
 };
 
