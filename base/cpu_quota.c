@@ -40,7 +40,7 @@ static void limited_find(void)
     for (char *line; !*limited && (line = strsep(&rest, "\n")) && strchr(line, '/');) {
         if (strncmp(line, "0::", 3) == 0)
             ancestors_search("/sys/fs/cgroup", strchr(line, '/'), "cpu.max");
-        else if (strstr(line, ":cpu:") || strstr(line, ":cpu,"))
+        else if (strstr(line, ":cpu:") || strstr(line, ":cpu,") || strstr(line, ",cpu:"))
             ancestors_search("/sys/fs/cgroup/cpu", strchr(line, '/'), "cpu.cfs_quota_us");
     }
 }

@@ -200,7 +200,8 @@ enum standing {
 
 /* See libclient/direct/single_copy.h. */
 struct shown_anchor {
-    _Atomic int32_t thread; /* written last */
+    _Atomic int32_t thread;  /* written last */
+    _Atomic int32_t reading; /* the member's thread that is reading another's input, or 0 */
     uint64_t address, nonce;
     _Atomic uint64_t readers[MAX_LOCAL_RANKS / 64],
         refused[MAX_LOCAL_RANKS / 64]; /* by the members */

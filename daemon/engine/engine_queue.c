@@ -155,7 +155,9 @@ static struct call_record call_record(const struct engine_call *call)
 static bool member_queue_acquire_head(struct member_queue *member_queue, struct engine_call *call)
 {
     struct request *request = &call->request;
+    /* After a halt, streams run past their calls, and a false mismatch would hide the cause. */
     if (atomic_load_explicit(&call->sync_point->arrived, memory_order_acquire) != request->id ||
+        shm_halted(call->member->comm->shm) ||
         atomic_load_explicit(&member_queue->head->retired, memory_order_acquire) <
             request->ticket ||
         !(call->seq = queue_head_acquire(member_queue->head, call_ticket(call))))

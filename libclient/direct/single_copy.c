@@ -5,8 +5,10 @@
 #include "libclient/comm/failure.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -192,8 +194,12 @@ void single_copy_note_done(struct call *call)
 bool single_copy_read(struct call *call, uint32_t member, const struct work *work)
 {
     struct coll_comm *comm = call->comm;
-    if (anchor_read(&comm->shm.rank_blocks[member].anchor, work->job.outputs[0],
-                    (const void *)((uintptr_t)work->job.inputs[0] & ~REMOTE_ADDRESS), work->bytes))
+    comm->rank_block->anchor.reading = gettid();
+    bool copied =
+        anchor_read(&comm->shm.rank_blocks[member].anchor, work->job.outputs[0],
+                    (const void *)((uintptr_t)work->job.inputs[0] & ~REMOTE_ADDRESS), work->bytes);
+    comm->rank_block->anchor.reading = 0;
+    if (copied)
         return true;
     if (errno != ESRCH) {
         struct error err;
@@ -202,6 +208,28 @@ bool single_copy_read(struct call *call, uint32_t member, const struct work *wor
             "cannot read the input of %s (%s); the switch point single_copy turns that off",
             RANK_NAME(comm->global_ranks, comm->local_ranks[member]), strerror(errno));
         comm_fail(comm, &err);
+    }
+    return false;
+}
+
+/* A thread that is stopped or dead has left the system call. */
+static bool thread_may_be_reading(pid_t thread)
+{
+    char text[128];
+    snprintf(text, sizeof text, "/proc/%d/task/%d/stat", thread, thread);
+    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t bytes = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    const char *name_end = bytes > 0 ? memrchr(text, ')', (size_t)bytes) : NULL;
+    return name_end && !strchr("TtZX", name_end[2]);
+}
+
+bool single_copy_is_being_read(const struct call *call)
+{
+    for (uint32_t peer = 0; peer < call->op_queue->size; peer++) {
+        pid_t thread =
+            call->comm->shm.rank_blocks[call->op_queue->peers[peer].member].anchor.reading;
+        if (thread && thread_may_be_reading(thread))
+            return true;
     }
     return false;
 }

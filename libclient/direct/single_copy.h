@@ -28,5 +28,8 @@ void single_copy_note_done(struct call *call);
 /* Carries out a copy from a member's memory. If it returns false, the communicator will fail. */
 bool single_copy_read(struct call *call, uint32_t member, const struct work *work);
 
+/* After anchor_close(): whether a read that began earlier may still go on. */
+bool single_copy_is_being_read(const struct call *call);
+
 /* No read starts after this. Takes a communicator without an anchor. */
 void anchor_close(struct coll_comm *comm);

@@ -28,7 +28,8 @@ static bool lease_reclaim(struct call *call)
           call->host.single_copy) ||
         borrowers_have_let_go(call))
         return true;
-    if (comm_halted_for(call->comm) < REVOKE_AFTER)
+    if (comm_halted_for(call->comm) < REVOKE_AFTER ||
+        (call->host.single_copy && single_copy_is_being_read(call)))
         return false;
     for (int side = 0; side < SIDE_COUNT; side++)
         if (call->host.leased[side] &&

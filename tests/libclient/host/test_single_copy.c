@@ -4,12 +4,17 @@
 #include "tests/support/sweep.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -102,10 +107,59 @@ static void test_failure_closes_the_anchor(struct test_rank *self)
     CHECK(anchors_count() == 1);
 }
 
+struct stall {
+    struct test_rank *self;
+    int faults;
+};
+
+/* Outlasts the second after which a stopped reader would be given up. */
+static void *stall_run(void *context)
+{
+    struct stall *stall = context;
+    struct uffd_msg fault;
+    CHECK(read(stall->faults, &fault, sizeof fault) == sizeof fault);
+    rank_meet(stall->self);
+    usleep(1500 * 1000);
+    atomic_fetch_add(&world->ranks[stall->self->rank].meetings, 1);
+    close(stall->faults);
+    return NULL;
+}
+
+static void test_failure_outwaits_a_read(struct test_rank *self)
+{
+    struct stall stall = {self, (int)syscall(SYS_userfaultfd, O_CLOEXEC)};
+    if (stall.faults < 0)
+        check_skip("this user may not stall the kernel's page faults");
+    char *data = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    coll_request *request;
+    anchors_start(self);
+    if (self->rank == 0) {
+        CHECK_OK(coll_broadcast(self->comm, data, data, MIB, COLL_INT8, 0,
+                                &(coll_call){sizeof(coll_call), .request = &request}));
+        rank_meet(self);
+        CHECK_OK(coll_comm_abort(self->comm));
+        CHECK_FAILS(coll_request_wait(request), COLL_ERR_ABORTED, "aborted");
+        CHECK(atomic_fetch_add(&world->ranks[0].meetings, 1) < world->ranks[1].meetings);
+        close(stall.faults);
+    } else {
+        pthread_t thread;
+        CHECK(!ioctl(stall.faults, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}) &&
+              !ioctl(stall.faults, UFFDIO_REGISTER,
+                     &(struct uffdio_register){.range = {(uintptr_t)data, MIB},
+                                               .mode = UFFDIO_REGISTER_MODE_MISSING}) &&
+              !pthread_create(&thread, NULL, stall_run, &stall));
+        CHECK_FAILS(coll_broadcast(self->comm, data, data, MIB, COLL_INT8, 0, NULL),
+                    COLL_ERR_ABORTED, "aborted");
+        pthread_join(thread, NULL);
+    }
+    munmap(data, MIB);
+}
+
 static const struct test tests[] = {
     {"some-may-not-read", test_some_may_not_read, "aa aaa", 0},
     {"access-is-withdrawn", test_access_is_withdrawn, "aa", 0},
     {"failure-closes-the-anchor", test_failure_closes_the_anchor, "aa", 0},
+    {"failure-outwaits-a-read", test_failure_outwaits_a_read, "aa", 0},
     {0},
 };
 
