@@ -86,7 +86,9 @@ bool daemon_stop(struct daemon *daemon)
 {
     if (!daemon->pid)
         return true;
-    kill(daemon->pid, SIGCONT);
+    /* If it is exiting already, a SIGCONT would cancel the stop that LeakSanitizer awaits. */
+    if (process_is_stopped(daemon->pid))
+        kill(daemon->pid, SIGCONT);
     kill(daemon->pid, SIGTERM);
     int status = process_wait(daemon->pid, DAEMON_TIMEOUT);
     if (status)

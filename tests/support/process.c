@@ -144,14 +144,15 @@ int process_count_mappings(pid_t pid, const char *text)
     return count;
 }
 
-static bool process_is_stopped(pid_t pid)
+bool process_is_stopped(pid_t pid)
 {
     char path[32], line[256] = "";
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
     FILE *file = fopen(path, "re");
-    CHECK(file && fgets(line, sizeof line, file));
-    fclose(file);
-    return strstr(line, ") T ");
+    bool stopped = file && fgets(line, sizeof line, file) && strstr(line, ") T ");
+    if (file)
+        fclose(file);
+    return stopped;
 }
 
 /* Each of its threads stops only once it runs. */

@@ -32,5 +32,7 @@ uint64_t process_cpu_time(pid_t pid);
 int process_count_fds(pid_t pid, const char *text);
 int process_count_mappings(pid_t pid, const char *text);
 
+bool process_is_stopped(pid_t pid);
+
 /* Returns once SIGSTOP has taken effect. */
 void process_stop(pid_t pid);

@@ -354,16 +354,6 @@ static void test_patient_client(struct test_rank *self)
     trial_run(self, &small);
 }
 
-static bool process_is_stopped(pid_t pid)
-{
-    char line[512];
-    snprintf(line, sizeof line, "/proc/%d/stat", pid);
-    FILE *file = fopen(line, "re");
-    CHECK(file && fgets(line, sizeof line, file));
-    fclose(file);
-    return strstr(line, ") T ");
-}
-
 static void test_stopped_rank_times_out(struct test_rank *self)
 {
     coll_call call = {.size = sizeof call, .timeout_ms = SHORT_TIMEOUT_MS};
