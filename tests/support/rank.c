@@ -1,5 +1,7 @@
 #include "tests/support/rank.h"
 
+#include "libclient/client/client.h"
+
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -126,6 +128,8 @@ void ranks_lose_daemon(const struct test_rank *self)
         CHECK_EVENTUALLY(process_figure(rank_daemon(self)->pid, "Threads") <= 1 &&
                          process_count_fds(rank_daemon(self)->pid, "") <= 0);
     }
+    /* Until its watcher has run, a client takes a new call for one that was under way. */
+    CHECK_EVENTUALLY(self->client->lost || !self->client->reattach.running);
     rank_meet(self);
 }
 

@@ -70,7 +70,7 @@ _Noreturn void rank_die(const struct test_rank *self);
 
 void rank_kill_daemon(const struct test_rank *self, int signal_number);
 
-/* Every rank calls this. The first kills their daemon, and all return once it has exited. */
+/* Every rank calls this. The first kills their daemon, and all return once they know of it. */
 void ranks_lose_daemon(const struct test_rank *self);
 
 /* Kills it if it runs, and returns when its successor is ready. */

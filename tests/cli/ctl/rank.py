@@ -7,7 +7,7 @@ import time
 
 
 def load_batch() -> None:
-    print("running", flush=True)
+    os.write(1, b"running\n")
     if sys.argv[2] == "holds":  # A PyDLL keeps the GIL during its calls.
         ctypes.PyDLL(None).open(b"go", os.O_RDONLY)
     while not os.access("go", os.F_OK):
@@ -21,6 +21,6 @@ assert not library.coll_comm_join_env(client, None, None, ctypes.byref(comm))
 if library.coll_comm_rank(comm):
     load_batch()
 else:
-    print("running", flush=True)
+    os.write(1, b"running\n")
 assert not library.coll_barrier(comm, None)
-print("its end is right")
+os.write(1, b"its end is right\n")  # One write: the ranks share the file.
