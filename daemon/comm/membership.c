@@ -253,6 +253,8 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.launch = membership->join.launch;
     request.together = membership->join.together;
     request.part_of = membership->join.part_of;
+    request.parent_pid = membership->join.parent_pid;
+    request.timeout_ms = membership->timeout_ms;
     request.rank = membership->rank;
     request.size = membership->size;
     request.flags = membership->flags;

@@ -33,6 +33,6 @@ struct joiner {
     struct list of_node_conn;
     struct node_conn *node_conn; /* NULL until the rank has asked to join */
     struct rendezvous *rendezvous;
-    uint64_t join_id;
-    uint32_t pid;
+    uint64_t join_id, timeout_ms;
+    uint32_t pid, parent_pid;
 };

@@ -2,16 +2,32 @@
 
 #include "daemon/coordinator/roster.h"
 
-#define NAME_GUARD_MS 5000
+/* Jobs that start within this time are not told apart by their parents, or by a short time-out. */
+#define SAME_START_MS 5000
 
 struct name_guard {
     struct list node;
-    uint64_t communicator, expires;
+    uint64_t communicator, formed, expires;
+    struct holder parent; /* of all its processes, or with no pid */
     struct rendezvous_key key;
     struct roster *roster;
 };
 
 static struct list guarded = {&guarded, &guarded}; /* the recent ones */
+
+static bool guard_has_parent(const struct name_guard *guard, const struct node_conn *node_conn,
+                             uint32_t pid)
+{
+    return guard->parent.daemon == node_conn->conn.daemon && guard->parent.pid == pid;
+}
+
+/* A process that has started all ranks of a communicator has started one whole job. */
+static bool guard_concerns(const struct name_guard *guard, const struct node_conn *node_conn,
+                           const Colld__Peer__JoinRequest *request)
+{
+    return !guard->parent.pid || guard_has_parent(guard, node_conn, request->parent_pid) ||
+           uv_now(&service.loop) < guard->formed + SAME_START_MS;
+}
 
 struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
                                   const struct joiner *joiners, uint32_t size)
@@ -22,7 +38,14 @@ struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous
         return NULL;
     }
     guard->communicator = communicator;
-    guard->expires = uv_now(&service.loop) + NAME_GUARD_MS;
+    guard->formed = uv_now(&service.loop);
+    guard->expires = guard->formed + SAME_START_MS;
+    guard->parent = (struct holder){joiners->node_conn->conn.daemon, joiners->parent_pid};
+    for (const struct joiner *joiner = joiners; joiner < joiners + size; joiner++) {
+        guard->expires = max_u64(guard->expires, guard->formed + joiner->timeout_ms);
+        if (!guard_has_parent(guard, joiner->node_conn, joiner->parent_pid))
+            guard->parent.pid = 0;
+    }
     guard->key = *key;
     list_append(&guarded, &guard->node);
     return guard;
@@ -54,6 +77,7 @@ uint64_t name_guard_contested(const struct rendezvous_key *key, const struct nod
         if (uv_now(&service.loop) >= guard->expires) {
             list_remove(&guard->node);
         } else if (guard->roster->size == request->size && rendezvous_key_equal(&guard->key, key) &&
+                   guard_concerns(guard, node_conn, request) &&
                    !roster_includes(guard->roster, process, request->rank)) {
             list_remove(&guard->node);
             return guard->communicator;

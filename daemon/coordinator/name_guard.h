@@ -1,8 +1,8 @@
 /*
- * Detects two jobs that use the same communicator name at once. A guard remembers for a few seconds
- * which processes took the ranks of a communicator that has no job id. If another process asks for
- * one of those ranks meanwhile, the communicator may hold ranks of both jobs. A coord comm owns its
- * guard, on the control loop.
+ * Detects two jobs that use the same communicator name at once. A guard remembers which processes
+ * took the ranks of a communicator that has no job id, for as long as they would have waited for
+ * another. If one asks for one of those ranks meanwhile, the communicator may hold ranks of both
+ * jobs. A coord comm owns its guard, on the control loop.
  */
 #pragma once
 

@@ -70,7 +70,7 @@ static coll_status rendezvous_check_guards(const struct rendezvous *rendezvous,
     coll_status status = COLL_OK;
     for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, request));) {
         error_format(err, COLL_ERR_INVALID,
-                     "join \"%s\": duplicate %s, wanted by pid %u on node %s just after other "
+                     "join \"%s\": duplicate %s, wanted by pid %u on node %s after other "
                      "processes had joined, whose results may mix two jobs; " TWO_JOBS_ADVICE,
                      rendezvous->shown, request_rank_name(request).text, request->pid,
                      node_conn->conn.name);
@@ -283,9 +283,12 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
     }
     rendezvous_number(rendezvous, request);
     tuning_complete(&rendezvous->tuning, request->tuning, request->n_tuning);
-    rendezvous_place(
-        rendezvous, request->rank,
-        (struct joiner){.node_conn = node_conn, .join_id = request->join_id, .pid = request->pid});
+    rendezvous_place(rendezvous, request->rank,
+                     (struct joiner){.node_conn = node_conn,
+                                     .join_id = request->join_id,
+                                     .timeout_ms = min_u64(request->timeout_ms, MAX_TIMEOUT_MS),
+                                     .pid = request->pid,
+                                     .parent_pid = request->parent_pid});
     if (request->failure && !rendezvous->failure.status)
         error_from_peer(&rendezvous->failure, request->failure->status, request->failure->text);
     /* Refused any sooner, the ranks that come later would wait for these until their time-out. */

@@ -8,9 +8,10 @@ daemon_start a
 export COLLD_SOCKET=$folder/a.sock
 
 # script_start OUTPUT PORT RANK [ARGUMENT...]: a rank of two, with torchrun's variables set by hand.
+# With own_parent set, it is no child of this shell.
 script_start() {
     MASTER_ADDR=localhost MASTER_PORT=$2 RANK=$3 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 \
-        test-cluster-rank "${@:4}" >>"$1.out" 2>&1 &
+        ${own_parent:+timeout 120} test-cluster-rank "${@:4}" >>"$1.out" 2>&1 &
     job_pids[$1]+=" $!"
 }
 
@@ -50,17 +51,29 @@ awaiting() {
 }
 
 scenario "jobs that formed apart stay apart in later joins"
+for rank in 0 1; do # for the next scenario
+    script_start slow 29510 $rank loop
+    own_parent=1 script_start strangers 29511 $rank loop
+done
 TEST_JOB=1 script_start apart 29503 0 steps early second:0:2
 TEST_JOB=1 script_start apart 29503 1 steps late second:1:2
 eventually awaiting apart 2
-sleep 5 # until the first job's claim to the name is over
-TEST_JOB=2 script_start apart 29503 0 steps late second:0:2
-TEST_JOB=2 script_start apart 29503 1 steps early second:1:2
+eventually job_is_running slow
+eventually job_is_running strangers
+sleep 5 # From now on, another parent means another job.
+own_parent=1 TEST_JOB=2 script_start apart 29503 0 steps late second:0:2
+own_parent=1 TEST_JOB=2 script_start apart 29503 1 steps early second:1:2
 eventually awaiting apart 4
 touch early
 sleep 3 # longer than the grace period
 touch late
 job_succeeds apart
+
+scenario "a mixture is found out as long as its ranks would have waited for the late one"
+script_start slow 29510 0 loop
+job_ends slow COLL_ERR_INVALID "duplicate rank 0, .* may mix two jobs"
+own_parent=1 script_start strangers 29511 1 loop
+job_ends strangers COLL_ERR_INVALID "duplicate rank 1, .* may mix two jobs"
 
 scenario "a job's first join does not meet another job's later one"
 daemon_start b
