@@ -114,7 +114,7 @@ static void pull_copy(const struct builder *b, bool rings)
 
 static void plan_pull(const struct builder *b)
 {
-    bool rings = b->shape->access != ACCESS_EAGER && b->shape->access != ACCESS_SHARED;
+    bool rings = b->shape->access != ACCESS_SHARED;
     bool sends = has(b, SIDE_INPUT, b->self), receives = has(b, SIDE_OUTPUT, b->self);
     if (sends && rings)
         pull_fill(b);
@@ -122,8 +122,6 @@ static void plan_pull(const struct builder *b)
         pull_reduce(b, rings);
     else if (receives)
         pull_copy(b, rings);
-    if (b->shape->access == ACCESS_EAGER)
-        return;
     if (receives)
         add_signal(b->plan, COUNTER_DONE);
     for (uint32_t i = 1; sends && i < b->shape->members; i++) {
@@ -219,7 +217,7 @@ bool plan_direct(struct plan *plan, const struct direct_shape *shape)
 enum direct_algorithm direct_choose(enum collective collective, enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    if (!divides || access == ACCESS_EAGER)
+    if (!divides)
         return DIRECT_PULL;
     bool staged = access == ACCESS_STAGED || access == ACCESS_RINGS;
     return staged && collective == COLLECTIVE_ALLREDUCE ? DIRECT_SPLIT : DIRECT_PUSH;

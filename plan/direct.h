@@ -7,22 +7,19 @@
 #include "plan/plan.h"
 
 enum direct_algorithm {
-    /* Each rank computes its own output from what the senders show. Any collective. */
+    /* Each rank computes its own output from what the senders show. All but those of PUSH. */
     DIRECT_PULL,
-    /* Each rank reduces one part and writes it to every receiver. allreduce and reduce. */
+    /* Each rank reduces one part and writes it to every receiver. allreduce and reduce, which may
+       be in place. */
     DIRECT_PUSH,
-    /*
-     * Each rank reduces one part and the others fetch it, so less is staged. allreduce only, and
-     * not with ACCESS_EAGER.
-     */
+    /* Each rank reduces one part and the others fetch it, so less is staged. allreduce only. */
     DIRECT_SPLIT,
 };
 
 /* What the ranks show each other. A ring is a staging ring, not a ring of ranks. */
 enum direct_access {
-    ACCESS_EAGER,  /* copies of their whole inputs, which outlive the call; only for DIRECT_PULL */
-    ACCESS_SHARED, /* their buffers; allreduce and reduce may be in place, so must not pull */
-    ACCESS_STAGED, /* a ring or its buffer, as each rank can; pulling is restricted as above */
+    ACCESS_SHARED, /* their buffers */
+    ACCESS_STAGED, /* a ring or its buffer, as each rank can */
     ACCESS_RINGS,  /* the same, when all use rings */
 };
 

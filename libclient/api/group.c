@@ -2,6 +2,7 @@
 
 #include "libclient/api/overlap.h"
 #include "libclient/comm/failure.h"
+#include "libclient/direct/eager.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/phases.h"
@@ -137,6 +138,20 @@ static coll_status group_abandon(struct error *err)
     return err->status;
 }
 
+static bool group_try_eager(void)
+{
+    struct coll_comm *comm = list_first(&group.calls, struct call, in_queue)->comm;
+    comm_lock(comm);
+    bool done = eager_try_group(comm, &group.calls);
+    while (done && !list_empty(&group.calls)) {
+        struct call *call = list_first(&group.calls, struct call, in_queue);
+        call->done = true;
+        call_free(call);
+    }
+    comm_unlock(comm);
+    return done;
+}
+
 static coll_status group_launch(struct error *err)
 {
     void *few[3 * 32];
@@ -144,6 +159,8 @@ static coll_status group_launch(struct error *err)
     CLEANUP(free_pointer) void **many = NULL;
     if (count > 1 && overlaps_check(&group.calls, err))
         return group_abandon(err);
+    if (list_empty(&group.calls) || group_try_eager())
+        return COLL_OK;
     if (3 * count > ARRAY_SIZE(few) && !(many = calloc(3 * count, sizeof *many))) {
         error_format(err, COLL_ERR_NO_MEMORY, "out of memory");
         return group_abandon(err);

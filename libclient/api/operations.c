@@ -104,10 +104,8 @@ static coll_status resume(struct coll_comm *comm, const struct arguments *argume
         comm_fail(comm, &err);
         return last_error_publish(&err);
     }
-    call->started = true;
-    call_resume(call, started);
-    comm_drive(comm, &call->done);
-    return call_collect(call);
+    call->host.early = *started;
+    return start_alone(call);
 }
 
 static coll_status operate_locked(struct coll_comm *comm, const struct arguments *arguments)
@@ -215,41 +213,44 @@ coll_status coll_alltoall(coll_comm *comm, const void *send, void *recv, size_t 
 coll_status coll_allgatherv(coll_comm *comm, const void *send, void *recv, const size_t *counts,
                             const size_t *offsets, coll_dtype dtype, const coll_call *call)
 {
-    return OPERATE(ALLGATHERV, .buffers = {send, recv}, .counts = counts, .offsets = offsets,
-                   .dtype = dtype);
+    return OPERATE(ALLGATHERV, .buffers = {send, recv},
+                   .blocks = &(struct block_counts){counts, offsets}, .dtype = dtype);
 }
 
 coll_status coll_reduce_scatterv(coll_comm *comm, const void *send, void *recv,
                                  const size_t *counts, const size_t *offsets, coll_dtype dtype,
                                  coll_op op, const coll_call *call)
 {
-    return OPERATE(REDUCE_SCATTERV, .buffers = {send, recv}, .counts = counts, .offsets = offsets,
-                   .dtype = dtype, .op = op);
+    return OPERATE(REDUCE_SCATTERV, .buffers = {send, recv},
+                   .blocks = &(struct block_counts){counts, offsets}, .dtype = dtype, .op = op);
 }
 
 coll_status coll_gatherv(coll_comm *comm, const void *send, size_t send_count, void *recv,
                          const size_t *recv_counts, const size_t *recv_offsets, coll_dtype dtype,
                          int root, const coll_call *call)
 {
-    return OPERATE(GATHERV, .buffers = {send, recv}, .count = send_count, .counts = recv_counts,
-                   .offsets = recv_offsets, .dtype = dtype, .root = root);
+    return OPERATE(GATHERV, .buffers = {send, recv}, .count = send_count,
+                   .blocks = &(struct block_counts){recv_counts, recv_offsets}, .dtype = dtype,
+                   .root = root);
 }
 
 coll_status coll_scatterv(coll_comm *comm, const void *send, const size_t *send_counts,
                           const size_t *send_offsets, void *recv, size_t recv_count,
                           coll_dtype dtype, int root, const coll_call *call)
 {
-    return OPERATE(SCATTERV, .buffers = {send, recv}, .count = recv_count, .counts = send_counts,
-                   .offsets = send_offsets, .dtype = dtype, .root = root);
+    return OPERATE(SCATTERV, .buffers = {send, recv}, .count = recv_count,
+                   .blocks = &(struct block_counts){send_counts, send_offsets}, .dtype = dtype,
+                   .root = root);
 }
 
 coll_status coll_alltoallv(coll_comm *comm, const void *send, const size_t *send_counts,
                            const size_t *send_offsets, void *recv, const size_t *recv_counts,
                            const size_t *recv_offsets, coll_dtype dtype, const coll_call *call)
 {
-    return OPERATE(ALLTOALLV, .buffers = {send, recv}, .counts = send_counts,
-                   .offsets = send_offsets, .recv_counts = recv_counts,
-                   .recv_offsets = recv_offsets, .dtype = dtype);
+    return OPERATE(
+        ALLTOALLV, .buffers = {send, recv},
+        .blocks = (struct block_counts[]){{send_counts, send_offsets}, {recv_counts, recv_offsets}},
+        .dtype = dtype);
 }
 
 coll_status coll_send(coll_comm *comm, const void *buf, size_t count, coll_dtype dtype, int peer,

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#define FEW_CALLS 8
+
 struct use {
     uintptr_t start, end;
     struct call *call;
@@ -167,8 +169,34 @@ static void uses_order(struct uses *uses)
     }
 }
 
+static bool output_meets(const struct call *writer, const struct call *other)
+{
+    const struct operand *output = &writer->spec.operands[SIDE_OUTPUT];
+    uintptr_t start = (uintptr_t)output->base;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const struct operand *used = &other->spec.operands[side];
+        if (max_u64(start, (uintptr_t)used->base) <
+            min_u64(start + output->span, (uintptr_t)used->base + used->span))
+            return true;
+    }
+    return other->spec.device_factor;
+}
+
+/* For a few calls, comparing each with each is quicker than sorting. */
+static bool few_calls_are_apart(struct list *calls)
+{
+    list_for_each(struct call, writer, calls, in_queue) {
+        list_for_each(struct call, other, calls, in_queue)
+            if (other->spec.place > FEW_CALLS || (other != writer && output_meets(writer, other)))
+                return false;
+    }
+    return true;
+}
+
 coll_status overlaps_check(struct list *calls, struct error *err)
 {
+    if (few_calls_are_apart(calls))
+        return COLL_OK;
     size_t most = 0;
     list_for_each(struct call, call, calls, in_queue)
         most += call_most_uses(call);

@@ -84,22 +84,19 @@ static coll_status read_signature(const struct arguments *arguments, struct call
     if (pair && (uint32_t)arguments->root >= comm->size)
         return error_set(err, COLL_ERR_INVALID, "peer %d is not a rank from 0 to %u",
                          arguments->root, comm->size - 1);
-    call->spec.signature = arguments_signature(arguments, comm);
-    if (signature_validate(&call->spec.signature, comm->size, err))
-        return err->status;
     call->op_queue =
         op_queue_get(comm, pair ? op_queue_with((uint32_t)arguments->root, arguments->receives)
                                 : COLLECTIVE_OP_QUEUE);
     if (!call->op_queue)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    if (pair)
-        call->spec.signature.refused = atomic_load(&call->op_queue->head->refused);
-    return COLL_OK;
+    call->spec.signature = arguments_signature(arguments, comm, call->op_queue);
+    return signature_validate(&call->spec.signature, comm->size, err);
 }
 
-static coll_status read_extents(struct call *call, enum side side, const size_t *counts,
-                                const size_t *offsets, struct error *err)
+static coll_status read_extents(struct call *call, enum side side, struct block_counts blocks,
+                                struct error *err)
 {
+    const size_t *counts = blocks.counts, *offsets = blocks.offsets;
     struct shape *shape = &call->spec.shapes[side];
     if (!counts)
         return error_set(err, COLL_ERR_INVALID, "the array of counts is NULL");
@@ -130,8 +127,7 @@ static coll_status read_shapes(const struct arguments *arguments, struct call *c
         *shape = (struct shape){blocks, blocks ? arguments->count : 0, NULL};
         bool second = side == SIDE_OUTPUT && traits->per_rank[SIDE_INPUT];
         if (traits->counts != COUNTS_UNIFORM && traits->per_rank[side] && blocks &&
-            read_extents(call, side, second ? arguments->recv_counts : arguments->counts,
-                         second ? arguments->recv_offsets : arguments->offsets, err))
+            read_extents(call, side, arguments->blocks[second], err))
             return err->status;
     }
     if (traits->counts == COUNTS_UNIFORM)
@@ -140,10 +136,10 @@ static coll_status read_shapes(const struct arguments *arguments, struct call *c
         enum side divided = traits->per_rank[SIDE_INPUT] ? SIDE_INPUT : SIDE_OUTPUT;
         uint64_t digest = 0;
         for (uint32_t rank = 0; rank < op_queue->size; rank++)
-            digest = hash_mix(digest, arguments->counts[rank]);
+            digest = hash_mix(digest, arguments->blocks->counts[rank]);
         signature->digest = (uint32_t)digest;
         signature->count = call->spec.shapes[divided].count;
-        call->spec.shapes[!divided].count = arguments->counts[op_queue->self];
+        call->spec.shapes[!divided].count = arguments->blocks->counts[op_queue->self];
     }
     return COLL_OK;
 }

@@ -6,26 +6,31 @@
 
 #include "libclient/call/call.h"
 
+struct block_counts {
+    const size_t *counts, *offsets;
+};
+
+/* It is kept small: compilers clear a larger struct with an instruction that is slow to start. */
 struct arguments {
     enum collective collective;
+    bool receives;
     const void *buffers[SIDE_COUNT];
     size_t count; /* of every block; in a variable-count form, of the buffer that has only one */
-    const size_t *counts, *offsets;           /* of the buffer with a block per rank */
-    const size_t *recv_counts, *recv_offsets; /* of alltoallv's second */
+    const struct block_counts *blocks; /* of each buffer that has a block per rank, in that form */
     coll_dtype dtype;
     coll_op op;
     int root; /* or the peer */
-    bool receives;
     const coll_call *options;
     const uint64_t *length; /* see transfer_measured() */
 };
 
 /* Unchecked, and without the count. */
 static inline struct signature arguments_signature(const struct arguments *arguments,
-                                                   const struct coll_comm *comm)
+                                                   const struct coll_comm *comm,
+                                                   const struct op_queue *op_queue)
 {
     bool pair = arguments->collective == COLLECTIVE_TRANSFER;
-    return (struct signature){.refused = pair ? 0 : comm->calls.refused,
+    return (struct signature){.refused = pair ? op_queue->head->refused : comm->calls.refused,
                               .root = pair ? 0 : (uint32_t)arguments->root,
                               .collective = (uint8_t)arguments->collective,
                               .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),

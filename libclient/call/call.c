@@ -22,7 +22,7 @@ struct call *call_new(struct coll_comm *comm)
     call->host.leased[SIDE_INPUT] = call->host.leased[SIDE_OUTPUT] = call->host.single_copy = false;
     call->started = call->done = call->gpu_work.lacks_event = false;
     call->host.failure = FAILURE_FRESH;
-    call->host.deadline = 0;
+    call->host.deadline = call->host.early.seq = 0;
     call->host.way = NULL;
     call->device = NULL;
     call->proxy.sync_point = call->host.held_sync_point = NULL;

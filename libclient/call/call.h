@@ -50,6 +50,13 @@ struct call_spec {
     uint32_t place, after;
 };
 
+/* A call that has published its envelope on the fast path (direct/eager.h). */
+struct started_call {
+    uint64_t seq; /* 0 if it has not even begun */
+    struct call_record *record;
+    uint64_t waited_since;
+};
+
 struct call {
     struct coll_comm *comm;
     struct op_queue *op_queue;
@@ -75,6 +82,7 @@ struct call {
         uint64_t bytes;
         struct call_record *record; /* its entry in the flight recorder */
         struct timing timing;
+        struct started_call early;
         struct single_copy_way *way; /* if it may take either; see direct/single_copy.h */
         uint64_t moving_time;        /* for that */
         bool leased[SIDE_COUNT], single_copy, holds_streams; /* see lease.h */

@@ -81,6 +81,10 @@ struct coll_comm {
         uint32_t refused;       /* collectives so far */
         bool owes_wake;         /* one wrote something that another member may sleep on */
         bool in_starting_group; /* which has taken the lock */
+        struct checked_range {  /* that held the last buffer of the fast path (direct/eager.c) */
+            uintptr_t start;
+            uint64_t bytes, additions; /* the client's allocation_additions then */
+        } checked[SIDE_COUNT];
     } calls;
 
     struct {

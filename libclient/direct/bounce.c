@@ -38,16 +38,10 @@ bool bounce_offer(struct call *call, const struct envelope *envelope)
     return true;
 }
 
-bool bounce_bind(struct call *call)
+bool all_have_bounced(const struct call *call)
 {
-    struct op_queue *op_queue = call->op_queue;
-    for (uint32_t peer = 0; peer < op_queue->size; peer++) {
-        const struct envelope *envelope = op_queue_envelope(op_queue, peer, call->host.seq);
-        if (!envelope->bounced)
+    for (uint32_t peer = 0; peer < call->op_queue->size; peer++)
+        if (!op_queue_envelope(call->op_queue, peer, call->host.seq)->bounced)
             return false;
-        op_queue->on_host.views[peer].of[BUFFER_SHOWN_INPUT] =
-            (struct view){.base = shm_bounce_buffer(&call->comm->shm, envelope),
-                          .shape = {.count = call->spec.signature.count}};
-    }
     return true;
 }

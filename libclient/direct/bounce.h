@@ -11,5 +11,4 @@
 /* Copies the input to the envelope's bounce buffer, if that pays. Returns whether it did. */
 bool bounce_offer(struct call *call, const struct envelope *envelope);
 
-/* Points the op queue's host runner at the ranks' bounce buffers, if all have used theirs. */
-bool bounce_bind(struct call *call);
+bool all_have_bounced(const struct call *call);

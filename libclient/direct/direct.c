@@ -115,8 +115,7 @@ static bool direct_move(struct call *call, const struct work *work)
     /* The other algorithms pass each line to and fro, so streaming gains them nothing. */
     if (op_queue->on_host.planned.algorithm != DIRECT_PULL)
         work_run_on_cpu(work);
-    else if (op_queue->on_host.planned.access != ACCESS_EAGER &&
-             input->buffer == BUFFER_SHOWN_INPUT && envelope_of(call, input->member)->single_copy)
+    else if (input->buffer == BUFFER_SHOWN_INPUT && envelope_of(call, input->member)->single_copy)
         return single_copy_read(call, op_queue->peers[input->member].member, work);
     else
         op_queue_run_work(op_queue, work);
@@ -177,15 +176,18 @@ static bool direct_step(void *context, const struct work *work)
     return true;
 }
 
+static enum call_progress direct_end(struct call *call)
+{
+    if (call->host.way)
+        single_copy_note_done(call);
+    return PROGRESS_DONE;
+}
+
 static enum call_progress phase_run(struct call *call)
 {
     struct executor *executor = &call->op_queue->on_host.executor;
     bool moved = executor_advance(executor);
-    if (!executor_done(executor))
-        return (enum call_progress)moved;
-    if (call->host.way)
-        single_copy_note_done(call);
-    return PROGRESS_DONE;
+    return executor_done(executor) ? direct_end(call) : (enum call_progress)moved;
 }
 
 static struct shape envelope_shape(const struct call *call, uint32_t peer, enum side side)
@@ -269,20 +271,11 @@ static coll_status direct_prepare(struct call *call, struct error *err)
     struct op_queue *op_queue = call->op_queue;
     struct runner *runner = &op_queue->on_host;
     const struct signature *signature = &call->spec.signature;
-    struct direct_shape shape = {op_queue->size,
-                                 op_queue->self,
-                                 signature->root,
-                                 signature->collective,
-                                 DIRECT_PULL,
-                                 ACCESS_EAGER,
-                                 0};
+    struct direct_shape shape = {op_queue->size, op_queue->self, signature->root,
+                                 .collective = signature->collective};
     uint64_t count = shapes_longest(call->spec.shapes);
     uint64_t bytes = count * dtype_size(signature->dtype);
-    if (call->host.way)
-        single_copy_note_met(call);
-    if (call_is_eager(call))
-        eager_bind(op_queue, call->host.seq, signature->count);
-    else if (!bounce_bind(call) && bind_buffers(call, &shape, err))
+    if (bind_buffers(call, &shape, err))
         return err->status;
     for (int side = 0; side < SIDE_COUNT; side++)
         runner->views[op_queue->self].of[side] = call_own_view(call, side);
@@ -344,8 +337,13 @@ static enum call_progress phase_envelopes(struct call *call)
     call->host.direct = true;
     if (call->host.timing.started)
         call->host.timing.met = clock_now();
-    if (signature->collective == COLLECTIVE_BARRIER)
-        return PROGRESS_DONE;
+    if (call->host.way)
+        single_copy_note_met(call);
+    bool eager = call_is_eager(call);
+    if (eager || all_have_bounced(call)) {
+        eager_deliver(call, !eager);
+        return direct_end(call);
+    }
     struct error err;
     if (!direct_prepare(call, &err))
         return call_enter(call, phase_run);

@@ -1,47 +1,252 @@
 #include "libclient/direct/eager.h"
 
+#include "kernels/cpu/cpu.h"
 #include "libclient/memory/memory.h"
 
 #define CACHE_LINE 64
+/* A send to and a receive from each of so many neighbours. */
+#define MOST_GROUPED (2 * 16)
+
+/* The steps of the fast path are inlined, so that a single call has no loops. */
+#define FAST_STEP static inline __attribute__((always_inline))
 
 struct attempt {
-    struct coll_comm *comm;
     struct op_queue *op_queue;
-    struct signature signature;
+    const struct signature *signature;
+    const char *input;
+    char *output;
     uint64_t spans[SIDE_COUNT];
-    uint64_t seq;
-    uint32_t envelopes_seen;
-    struct backoff backoff;
+    struct started_call *started;
 };
 
-void eager_bind(struct op_queue *op_queue, uint64_t seq, uint64_t count)
+static struct attempt attempt_of(const struct call *call, struct started_call *started)
 {
-    for (uint32_t peer = 0; peer < op_queue->size; peer++)
-        op_queue->on_host.views[peer].of[BUFFER_SHOWN_INPUT] =
-            (struct view){.base = (char *)op_queue_envelope(op_queue, peer, seq)->input,
-                          .shape = {.count = count}};
+    const struct operand *operands = call->spec.operands;
+    return (struct attempt){call->op_queue,
+                            &call->spec.signature,
+                            operands[SIDE_INPUT].base,
+                            operands[SIDE_OUTPUT].base,
+                            {operands[SIDE_INPUT].span, operands[SIDE_OUTPUT].span},
+                            started};
 }
 
-static bool buffer_is_plain(struct coll_client *client, const char *base, uint64_t span)
+/* --- The output --- */
+
+/* `bounces` is NULL for inputs in the envelopes. */
+FAST_STEP const char *attempt_input(const struct attempt *attempt, const struct shm *bounces,
+                                    uint32_t peer)
 {
+    const struct envelope *envelope =
+        op_queue_envelope(attempt->op_queue, peer, attempt->started->seq);
+    if (peer == attempt->op_queue->self)
+        return attempt->input;
+    return bounces ? shm_bounce_buffer(bounces, envelope) : (const char *)envelope->input;
+}
+
+FAST_STEP void attempt_reduce(const struct attempt *attempt, const struct shm *bounces,
+                              uint64_t offset)
+{
+    const struct signature *signature = attempt->signature;
+    uint32_t size = attempt->op_queue->size;
+    const void *inputs[MAX_LOCAL_RANKS];
+    uint64_t factors[MAX_LOCAL_RANKS];
+    void *output = attempt->output;
+    for (uint32_t peer = 0; peer < size; peer++) {
+        inputs[peer] = attempt_input(attempt, bounces, peer) + offset;
+        factors[peer] = op_queue_envelope(attempt->op_queue, peer, attempt->started->seq)->factor;
+    }
+    struct reduce_job job = {inputs, &output, size, 1, .count = signature->count};
+    job_set_arithmetic(
+        &job, &(struct arithmetic){signature->dtype, signature->op, size, false, factors}, 0);
+    reduce_on_cpu(&job);
+}
+
+FAST_STEP void attempt_deliver(const struct attempt *attempt, const struct shm *bounces)
+{
+    const struct signature *signature = attempt->signature;
+    const struct collective_traits *traits = signature_traits(signature);
+    uint32_t self = attempt->op_queue->self, size = attempt->op_queue->size;
+    uint64_t block = signature->count * dtype_size(signature->dtype);
+    uint64_t offset = block * collective_block(traits, SIDE_INPUT, self);
+    if (!attempt->spans[SIDE_OUTPUT])
+        return;
+    if (traits->reduces) {
+        attempt_reduce(attempt, bounces, offset);
+        return;
+    }
+    for (uint32_t i = 0; i < size; i++) {
+        uint32_t sender = self + i - (self + i < size ? 0 : size);
+        if (!party_includes(traits->party[SIDE_INPUT], sender, signature->root))
+            continue;
+        const char *from = attempt_input(attempt, bounces, sender) + offset;
+        char *to = attempt->output + block * collective_block(traits, SIDE_OUTPUT, sender);
+        if (to != from)
+            memcpy(to, from, block);
+    }
+}
+
+void eager_deliver(const struct call *call, bool bounced)
+{
+    struct started_call started = {.seq = call->host.seq};
+    struct attempt attempt = attempt_of(call, &started);
+    attempt_deliver(&attempt, bounced ? &call->comm->shm : NULL);
+}
+
+/* --- The fast path --- */
+
+FAST_STEP bool op_queue_is_plain(const struct coll_comm *comm, const struct op_queue *op_queue,
+                                 const struct signature *signature)
+{
+    return !op_queue_crosses_nodes(op_queue) && signature->op != COLL_PREMUL_SUM &&
+           eager_suits(comm, signature, op_queue->size) &&
+           !comm_reaches_switch_point(comm, SWITCH_DAEMON_LANE_HOST, signature, op_queue->size);
+}
+
+FAST_STEP bool comm_is_plain(const struct coll_comm *comm)
+{
+    return comm->direct && !comm->p2p && !comm_is_busy(comm) && !shm_is_traced(&comm->shm);
+}
+
+FAST_STEP struct call_record attempt_record(const struct attempt *attempt)
+{
+    return (struct call_record){*attempt->signature, attempt->started->seq,
+                                attempt->op_queue->number, LANE_DIRECT, 0};
+}
+
+FAST_STEP uint64_t attempt_bytes(const struct attempt *attempt)
+{
+    return max_u64(attempt->spans[SIDE_INPUT], attempt->spans[SIDE_OUTPUT]);
+}
+
+FAST_STEP void attempt_publish(const struct attempt *attempt)
+{
+    uint64_t seq = attempt->started->seq;
+    struct envelope *envelope = op_queue_envelope(attempt->op_queue, attempt->op_queue->self, seq);
+    if (attempt->spans[SIDE_INPUT])
+        memcpy(envelope->input, attempt->input, attempt->spans[SIDE_INPUT]);
+    envelope_publish(envelope, seq, attempt->signature, 0, LANE_DIRECT);
+}
+
+/* It looks at all envelopes each time, so that their cache lines travel together. */
+FAST_STEP bool attempts_have_met(const struct attempt *attempts, size_t count)
+{
+    bool met = true;
+    for (const struct attempt *attempt = attempts; attempt < attempts + count; attempt++) {
+        uint64_t seq = attempt->started->seq;
+        for (uint32_t peer = 0; peer < attempt->op_queue->size; peer++)
+            met &= atomic_load_explicit(&op_queue_envelope(attempt->op_queue, peer, seq)->seq,
+                                        memory_order_acquire) == seq;
+    }
+    return met;
+}
+
+FAST_STEP bool attempt_is_agreed(const struct attempt *attempt)
+{
+    for (uint32_t peer = 0; peer < attempt->op_queue->size; peer++) {
+        const struct envelope *envelope =
+            op_queue_envelope(attempt->op_queue, peer, attempt->started->seq);
+        if (envelope->lane != LANE_DIRECT ||
+            !signature_equal(&envelope->signature, attempt->signature))
+            return false;
+    }
+    return true;
+}
+
+/*
+ * All ranks have read the previous call's envelope, which the next call will overwrite. Fetching
+ * its cache lines now spares that call the wait. If there are several, the peers will poll the
+ * first before it is written, and take it back.
+ */
+FAST_STEP void attempt_reclaim_envelope(const struct attempt *attempt)
+{
+    const struct envelope *next =
+        op_queue_envelope(attempt->op_queue, attempt->op_queue->self, attempt->started->seq + 1);
+    size_t end = offsetof(struct envelope, input) + attempt->spans[SIDE_INPUT];
+    for (size_t at = end > CACHE_LINE ? CACHE_LINE : 0; at < end; at += CACHE_LINE)
+        prefetch_for_writing((const char *)next + at);
+}
+
+/* Each atomic operation waits for the stores before it, so none lies between two envelopes. */
+FAST_STEP bool attempts_start(struct coll_comm *comm, const struct attempt *attempts, size_t count)
+{
+    size_t taken = 0;
+    for (; taken < count; taken++) {
+        const struct op_queue *op_queue = attempts[taken].op_queue;
+        if (!(attempts[taken].started->seq = queue_head_acquire(op_queue->head, op_queue->tickets)))
+            break;
+    }
+    for (size_t i = 0; i < taken; i++)
+        attempt_publish(&attempts[i]);
+    for (size_t i = 0; i < taken; i++) {
+        struct call_record record = attempt_record(&attempts[i]);
+        attempts[i].started->record =
+            rank_block_record(comm->rank_block, &record, attempt_bytes(&attempts[i]));
+    }
+    shm_wake(&comm->shm, EVERY_MEMBER);
+    return taken == count;
+}
+
+/* Returns false if a rank wants something else, or takes so long that this one should sleep. */
+FAST_STEP bool attempts_run(struct coll_comm *comm, const struct attempt *attempts, size_t count)
+{
+    struct backoff backoff = {0};
+    bool agreed = attempts_start(comm, attempts, count);
+    while (agreed && !attempts_have_met(attempts, count))
+        agreed = backoff_pause(&backoff);
+    for (size_t i = 0; i < count; i++) {
+        attempts[i].started->waited_since = backoff.since;
+        agreed = agreed && attempt_is_agreed(&attempts[i]);
+    }
+    for (size_t i = 0; agreed && i < count; i++) {
+        const struct attempt *attempt = &attempts[i];
+        attempt_deliver(attempt, NULL);
+        attempt_reclaim_envelope(attempt);
+        queue_head_release(attempt->op_queue->head, attempt->op_queue->tickets++);
+        struct call_record record = attempt_record(attempt);
+        stats_record(&comm->shm, comm->member, &record, attempt_bytes(attempt),
+                     (struct timing){backoff.since, backoff.now});
+    }
+    return agreed;
+}
+
+/* Inlined behind so many checks, it would be taken for rare, and compiled for size. */
+__attribute__((noinline)) static bool attempt_run(struct coll_comm *comm,
+                                                  const struct attempt *attempt)
+{
+    return attempts_run(comm, attempt, 1);
+}
+
+/* Whether it is no NULL, and ends within its allocation if that is colld's. */
+FAST_STEP bool buffer_is_plain(struct coll_comm *comm, enum side side, const char *base,
+                               uint64_t span)
+{
+    struct checked_range *last = &comm->calls.checked[side];
+    uint64_t additions = comm->client->allocation_additions;
+    if (!span || (last->additions == additions &&
+                  range_fits((uintptr_t)base - last->start, span, last->bytes)))
+        return true;
+    if (!base || span > UINTPTR_MAX - (uintptr_t)base)
+        return false;
     struct allocation allocation;
-    return !span || (base && span <= UINTPTR_MAX - (uintptr_t)base &&
-                     (!memory_find_host(client, base, &allocation) ||
-                      span <= (uint64_t)(allocation.base + allocation.bytes - base)));
+    *last = memory_find_host(comm->client, base, &allocation)
+                ? (struct checked_range){(uintptr_t)allocation.base, allocation.bytes, additions}
+                : (struct checked_range){(uintptr_t)base, span, additions};
+    return range_fits((uintptr_t)base - last->start, span, last->bytes);
 }
 
-static bool buffers_are_plain(struct attempt *attempt, const struct arguments *arguments)
+FAST_STEP bool buffers_are_plain(struct coll_comm *comm, struct attempt *attempt)
 {
-    const struct signature *signature = &attempt->signature;
+    const struct signature *signature = attempt->signature;
     const struct op_queue *op_queue = attempt->op_queue;
     const struct collective_traits *traits = signature_traits(signature);
     uint64_t block = signature->count * dtype_size(signature->dtype), *spans = attempt->spans;
     uintptr_t starts[SIDE_COUNT], own[SIDE_COUNT];
     for (int side = 0; side < SIDE_COUNT; side++) {
+        const char *base = side == SIDE_INPUT ? attempt->input : attempt->output;
         spans[side] = block * signature_blocks(signature, side, op_queue->self, op_queue->size);
-        starts[side] = (uintptr_t)arguments->buffers[side];
+        starts[side] = (uintptr_t)base;
         own[side] = starts[side] + block * collective_block(traits, side, op_queue->self);
-        if (!buffer_is_plain(attempt->comm->client, arguments->buffers[side], spans[side]))
+        if (!buffer_is_plain(comm, side, base, spans[side]))
             return false;
     }
     bool in_place = own[SIDE_INPUT] == own[SIDE_OUTPUT] &&
@@ -50,114 +255,50 @@ static bool buffers_are_plain(struct attempt *attempt, const struct arguments *a
            starts[SIDE_OUTPUT] + spans[SIDE_OUTPUT] <= starts[SIDE_INPUT];
 }
 
-static bool attempt_is_plain(struct attempt *attempt, const struct arguments *arguments)
+/* NULL unless it is in use already. A blocking call to the rank itself needs more checks. */
+FAST_STEP struct op_queue *op_queue_named(const struct coll_comm *comm,
+                                          const struct arguments *arguments)
 {
-    const struct coll_comm *comm = attempt->comm;
-    const struct signature *signature = &attempt->signature;
-    struct error ignored;
-    if (signature->count > EAGER_BYTES || signature->dtype >= DTYPE_COUNT ||
-        signature->op == COLL_PREMUL_SUM || signature_validate(signature, comm->size, &ignored))
-        return false;
-    return eager_suits(comm, signature, comm->size) &&
-           !comm_reaches_switch_point(comm, SWITCH_DAEMON_LANE_HOST, signature, comm->size) &&
-           !shm_is_traced(&comm->shm) && !gpu_driver_in_use() &&
-           buffers_are_plain(attempt, arguments);
-}
-
-/* Returns false if a rank wants something else, or takes so long that this one should sleep. */
-static bool attempt_meet(struct attempt *attempt)
-{
-    for (; attempt->envelopes_seen < attempt->op_queue->size; attempt->envelopes_seen++) {
-        const struct envelope *envelope =
-            op_queue_envelope(attempt->op_queue, attempt->envelopes_seen, attempt->seq);
-        while (atomic_load_explicit(&envelope->seq, memory_order_acquire) != attempt->seq)
-            if (!backoff_pause(&attempt->backoff))
-                return false;
-        if (envelope->lane != LANE_DIRECT ||
-            !signature_equal(&envelope->signature, &attempt->signature))
-            return false;
-    }
-    return true;
-}
-
-/*
- * All ranks have read the previous call's envelope, which the next call will overwrite. Fetching
- * its cache lines now spares that call the wait.
- */
-static void attempt_reclaim_envelope(const struct attempt *attempt)
-{
-    const struct envelope *next =
-        op_queue_envelope(attempt->op_queue, attempt->op_queue->self, attempt->seq + 1);
-    for (size_t at = 0; at < offsetof(struct envelope, input) + attempt->spans[SIDE_INPUT];
-         at += CACHE_LINE)
-        prefetch_for_writing((const char *)next + at);
-}
-
-/* It waits only here, so that the executor is set up while the envelopes are on their way. */
-static bool attempt_step(void *context, const struct work *work)
-{
-    if (!attempt_meet(context))
-        return false;
-    work_run_on_cpu(work);
-    return true;
-}
-
-static bool attempt_run(struct attempt *attempt, const struct arguments *arguments)
-{
-    const struct signature *signature = &attempt->signature;
-    struct op_queue *op_queue = attempt->op_queue;
-    struct runner *runner = &op_queue->on_host;
-    if (!runner_plan(runner,
-                     &(struct direct_shape){op_queue->size, op_queue->self, signature->root,
-                                            signature->collective, DIRECT_PULL, ACCESS_EAGER, 0}))
-        return false;
-    eager_bind(op_queue, attempt->seq, signature->count);
-    for (int side = 0; side < SIDE_COUNT; side++)
-        runner->views[op_queue->self].of[side] = (struct view){
-            .base = (char *)arguments->buffers[side], .shape = {.count = signature->count}};
-    runner->executor.execution = (struct execution){
-        .plan = &runner->plan,
-        .views = runner->views,
-        .arithmetic = {signature->dtype, signature->op, op_queue->size, false, NULL},
-        .count = signature->count,
-        .chunk_bytes = EAGER_BYTES,
-        .backend = attempt_step,
-        .context = attempt};
-    executor_start(&runner->executor);
-    executor_advance(&runner->executor);
-    return executor_done(&runner->executor) && attempt_meet(attempt);
+    uint32_t peer = (uint32_t)arguments->root;
+    if (arguments->collective != COLLECTIVE_TRANSFER)
+        return comm->op_queues.by_number[COLLECTIVE_OP_QUEUE];
+    return peer < comm->size && peer != comm->rank
+               ? comm->op_queues.by_number[op_queue_with(peer, arguments->receives)]
+               : NULL;
 }
 
 bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
                struct started_call *started)
 {
-    struct op_queue *op_queue = comm->op_queues.by_number[COLLECTIVE_OP_QUEUE];
-    if (arguments->options || arguments->collective == COLLECTIVE_TRANSFER || !comm->direct ||
-        !op_queue || comm->nodes > 1 || comm_is_busy(comm))
+    struct op_queue *op_queue = op_queue_named(comm, arguments);
+    if (arguments->options || arguments->length || arguments->count > EAGER_BYTES || !op_queue ||
+        !comm_is_plain(comm))
         return false;
-    struct attempt attempt = {comm, op_queue, .signature = arguments_signature(arguments, comm)};
-    attempt.signature.count = arguments->count;
-    if (!attempt_is_plain(&attempt, arguments) ||
-        !(attempt.seq = queue_head_acquire(op_queue->head, op_queue->tickets)))
-        return false;
+    struct signature signature = arguments_signature(arguments, comm, op_queue);
+    signature.count = arguments->count;
+    struct attempt attempt = {op_queue, &signature, arguments->buffers[SIDE_INPUT],
+                              (char *)arguments->buffers[SIDE_OUTPUT], .started = started};
+    struct error ignored;
+    return !signature_validate(&signature, comm->size, &ignored) &&
+           op_queue_is_plain(comm, op_queue, &signature) && !gpu_driver_in_use() &&
+           buffers_are_plain(comm, &attempt) && attempt_run(comm, &attempt);
+}
 
-    struct envelope *envelope = op_queue_envelope(op_queue, op_queue->self, attempt.seq);
-    if (attempt.spans[SIDE_INPUT])
-        memcpy(envelope->input, arguments->buffers[SIDE_INPUT], attempt.spans[SIDE_INPUT]);
-    envelope_publish(envelope, attempt.seq, &attempt.signature, 0, LANE_DIRECT);
-    struct call_record record = {attempt.signature, attempt.seq, COLLECTIVE_OP_QUEUE, LANE_DIRECT,
-                                 0};
-    uint64_t bytes = max_u64(attempt.spans[SIDE_INPUT], attempt.spans[SIDE_OUTPUT]);
-    struct call_record *entry = rank_block_record(comm->rank_block, &record, bytes);
-    shm_wake(&comm->shm, EVERY_MEMBER);
-
-    if (!attempt_run(&attempt, arguments)) {
-        *started = (struct started_call){attempt.seq, entry, attempt.backoff.since};
+bool eager_try_group(struct coll_comm *comm, struct list *calls)
+{
+    struct attempt attempts[MOST_GROUPED];
+    size_t count = 0;
+    if (!comm_is_plain(comm) || shm_halted(&comm->shm))
         return false;
+    list_for_each(struct call, call, calls, in_queue) {
+        if (count == MOST_GROUPED || call->comm != comm || call->spec.mode != MODE_BLOCKING ||
+            call->spec.length || call_touches_gpu(call) || call->op_queue->replay_order.graphs ||
+            !op_queue_is_plain(comm, call->op_queue, &call->spec.signature))
+            return false;
+        for (size_t i = 0; i < count; i++)
+            if (attempts[i].op_queue == call->op_queue)
+                return false;
+        attempts[count++] = attempt_of(call, &call->host.early);
     }
-    attempt_reclaim_envelope(&attempt);
-    queue_head_release(op_queue->head, op_queue->tickets++);
-    stats_record(&comm->shm, comm->member, &record, bytes,
-                 (struct timing){attempt.backoff.since, attempt.backoff.now});
-    return true;
+    return attempts_run(comm, attempts, count);
 }

@@ -1,7 +1,8 @@
 /*
- * The direct lane's small calls, whose inputs travel in the envelopes, and the fast path that makes
- * such a call without a struct call. This path sets the latency of a small host collective. The
- * caller's thread runs it, with the communicator locked.
+ * The direct lane's small calls, whose inputs travel in the envelopes, and the fast path that runs
+ * blocking ones from start to end without queueing them, which would take longer than all the rest.
+ * This path sets the latency of a small host call. The caller's thread runs it, with the
+ * communicator locked.
  */
 #pragma once
 
@@ -22,20 +23,18 @@ static inline bool eager_suits(const struct coll_comm *comm, const struct signat
               comm_reaches_switch_point(comm, SWITCH_LARGE_POST, signature, size)));
 }
 
-/* Points the op queue's host runner at the inputs in the ranks' envelopes. */
-void eager_bind(struct op_queue *op_queue, uint64_t seq, uint64_t count);
-
-/* A call that has published its envelope on the fast path, but has not finished there. */
-struct started_call {
-    uint64_t seq; /* 0 if it has not even begun */
-    struct call_record *record;
-    uint64_t waited_since;
-};
+/* Makes the call's output from the peers' inputs, in their envelopes or else their bounce buffers.
+ */
+void eager_deliver(const struct call *call, bool bounced);
 
 /*
- * Makes a plain blocking collective from start to end, if nothing about it is unusual and the other
- * ranks come soon. Queueing it would take longer than all the rest. Returns whether it succeeded;
- * if not, the caller takes the general path, which resumes *started and finds any error.
+ * These two succeed if nothing is unusual and the other ranks come soon. Otherwise the caller takes
+ * the general path, which resumes the calls that have started and finds any error.
  */
+
+/* A call that is in no group, and needs no struct call. */
 bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
                struct started_call *started);
+
+/* All of a group's calls, on one communicator. Sets each one's host.early. */
+bool eager_try_group(struct coll_comm *comm, struct list *calls);

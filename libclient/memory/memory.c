@@ -76,6 +76,7 @@ static coll_status table_add(struct coll_client *client, struct allocation *allo
         if ((added = tsearch(entry, &client->allocation_tree, allocation_compare))) {
             list_append(&client->allocations, &entry->node);
             client->allocation_count++;
+            client->allocation_additions++;
         }
     }
     pthread_mutex_unlock(&client->memory_lock);

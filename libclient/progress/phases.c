@@ -141,6 +141,17 @@ static enum call_progress phase_stream_arrival(struct call *call)
     return call_enter(call, phase_queue_head);
 }
 
+static void call_resume(struct call *call)
+{
+    const struct started_call *early = &call->host.early;
+    call->host.phase = direct_begin;
+    call->host.seq = early->seq;
+    call->host.record = early->record;
+    call->host.bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
+    call->host.direct = false;
+    call->host.timing = (struct timing){.started = early->waited_since};
+}
+
 void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
@@ -154,7 +165,9 @@ void call_start(struct call *call)
     if (call->host.after_serial)
         call->host.phase = phase_earlier_work;
     struct error err;
-    if (shm_halted(&comm->shm)) {
+    if (call->host.early.seq) {
+        call_resume(call);
+    } else if (shm_halted(&comm->shm)) {
         comm_verdict(comm, &err);
         call_complete(call, &err);
         return;
@@ -163,17 +176,6 @@ void call_start(struct call *call)
     list_append(&op_queue->calls, &call->in_queue);
     if (list_empty(&op_queue->in_active))
         list_append(&comm->op_queues.active, &op_queue->in_active);
-}
-
-void call_resume(struct call *call, const struct started_call *started)
-{
-    call_start(call);
-    call->host.phase = direct_begin;
-    call->host.seq = started->seq;
-    call->host.record = started->record;
-    call->host.bytes = shapes_bytes(call->spec.shapes, call->spec.signature.dtype);
-    call->host.direct = false;
-    call->host.timing = (struct timing){.started = started->waited_since};
 }
 
 bool call_can_time_out(const struct call *call)

@@ -5,13 +5,10 @@
  */
 #pragma once
 
-#include "libclient/direct/eager.h"
+#include "libclient/call/call.h"
 
 /* Gives the call its place in its op queue. It completes exactly once, if only as failed. */
 void call_start(struct call *call);
-
-/* The same for one that took the queue head on the fast path. */
-void call_resume(struct call *call, const struct started_call *started);
 
 /* False while it waits for this rank's own GPU work, and once it has failed. */
 bool call_can_time_out(const struct call *call);

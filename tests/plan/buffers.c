@@ -50,8 +50,7 @@ static struct region region_for(const struct world *world, const struct rank *ra
 static void add_buffer(struct world *world, struct rank *rank, enum side side)
 {
     const struct scenario *scenario = world->scenario;
-    bool hidden = scenario->subject == SUBJECT_DIRECT ? scenario->access == ACCESS_EAGER
-                                                      : !rank->node->daemon;
+    bool hidden = scenario->subject != SUBJECT_DIRECT && !rank->node->daemon;
     struct view *view = &rank->views->of[side];
     struct region region =
         region_for(world, rank, view, side == SIDE_INPUT ? "input of rank" : "output of rank");
@@ -109,14 +108,6 @@ static void show_rings(struct world *world, struct rank *rank, enum side side, u
     view->ring_bytes = memory_region(world, view->base)->ring_bytes = ring_bytes;
 }
 
-static void show_eager_input(struct world *world, struct rank *rank)
-{
-    struct view *view = &rank->views->of[BUFFER_SHOWN_INPUT];
-    struct region region = region_for(world, rank, view, "envelope of rank");
-    view->base = memory_add(world, &region, NULL);
-    fill_input(world, rank, view);
-}
-
 void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_bytes)
 {
     const struct scenario *scenario = rank->node->call;
@@ -130,9 +121,7 @@ void rank_make_buffers(struct world *world, struct rank *rank, uint64_t slot_byt
 
     views[BUFFER_SHOWN_INPUT] = views[BUFFER_INPUT];
     views[BUFFER_SHOWN_OUTPUT] = views[BUFFER_OUTPUT];
-    if (direct && scenario->access == ACCESS_EAGER)
-        show_eager_input(world, rank);
-    else if (rank->staged[SIDE_INPUT])
+    if (rank->staged[SIDE_INPUT])
         show_rings(world, rank, SIDE_INPUT, slot_bytes);
     /* Nobody looks at the output of a rank that pulls. */
     if (rank->staged[SIDE_OUTPUT] && !(direct && scenario->algorithm == DIRECT_PULL))

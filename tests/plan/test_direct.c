@@ -6,16 +6,12 @@
 #define METHOD_COUNT ((DIRECT_SPLIT + 1) * ACCESS_COUNT)
 
 /* The rules in direct.h. */
-static bool is_legal(enum collective collective, enum direct_algorithm algorithm,
-                     enum direct_access access)
+static bool is_legal(enum collective collective, enum direct_algorithm algorithm)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
-    bool shows_buffers = access != ACCESS_EAGER;
-    if (algorithm == DIRECT_PULL)
-        return !(divides && shows_buffers);
-    if (algorithm == DIRECT_PUSH)
-        return divides && access != ACCESS_EAGER;
-    return collective == COLLECTIVE_ALLREDUCE && shows_buffers;
+    if (algorithm == DIRECT_SPLIT)
+        return collective == COLLECTIVE_ALLREDUCE;
+    return divides == (algorithm == DIRECT_PUSH);
 }
 
 /* A variant numbers the combinations of in_place and staged. Does nothing if it is illegal. */
@@ -30,7 +26,7 @@ static void prove(struct sweep *sweep, enum collective collective, uint32_t size
                                 .in_place = variant % SHARE_COUNT,
                                 .staged = SHARE_SOME - variant / SHARE_COUNT % SHARE_COUNT,
                                 .seed = sweep_seed(sweep)};
-    if (!is_legal(collective, scenario.algorithm, scenario.access) ||
+    if (!is_legal(collective, scenario.algorithm) ||
         (collective == COLLECTIVE_TRANSFER && size != 2))
         return;
     scenario_draw_call(&scenario);
@@ -74,7 +70,7 @@ static void only_legal_algorithms_are_chosen(void **state UNUSED)
 {
     for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
         for (int access = 0; access < ACCESS_COUNT; access++)
-            assert_true(is_legal(collective, direct_choose(collective, access), access));
+            assert_true(is_legal(collective, direct_choose(collective, access)));
 }
 
 int main(void)

@@ -51,7 +51,8 @@ static const struct scenario two_roots = {CALL(SCATTER, 4, 200), .layout = LAYOU
 static const struct scenario rings = {CALL(BROADCAST, 2, 2000), DIRECT(DIRECT_PULL, ACCESS_RINGS)};
 static const struct scenario push = {CALL(ALLREDUCE, 2, 2000), DIRECT(DIRECT_PUSH, ACCESS_RINGS)};
 static const struct scenario shared = {CALL(BROADCAST, 2, 200), DIRECT(DIRECT_PULL, ACCESS_SHARED)};
-static const struct scenario posted = {CALL(ALLREDUCE, 2, 200), DIRECT(DIRECT_PULL, ACCESS_EAGER)};
+static const struct scenario pull = {CALL(REDUCE_SCATTER, 2, 200),
+                                     DIRECT(DIRECT_PULL, ACCESS_RINGS)};
 
 #define ON(role, index, kind, nth, change, value)                                                  \
     {ROLE_##role, index, STEP_##kind, nth, CHANGE_##change, value}
@@ -67,7 +68,7 @@ static const struct trial {
 } trials[] = {
     {"swap two ranks", &one_node, ON(DAEMON, 0, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"swap two nodes", &four_nodes, ON(DAEMON, 2, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
-    {"swap two envelopes", &posted, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
+    {"swap two rings", &pull, ON(RANK, 1, REDUCE, 0, SWAP_INPUTS, 0), GETS(ORDER)},
     {"count a rank twice", &one_node, ON(DAEMON, 0, REDUCE, 0, REPEAT_INPUT, 0),
      GETS(CONTRIBUTIONS)},
     {"leave a rank out", &one_node, ON(DAEMON, 0, REDUCE, 0, DROP_INPUT, 0), GETS(CONTRIBUTIONS)},
@@ -137,7 +138,7 @@ static const struct trial {
     {"leave before the check is through", &ranks_barrier, ON(RANK, 1, WAIT, 2, DROP, 0),
      GETS(EARLY)},
     {"send no probe", &two_roots, ON(DAEMON, 2, SEND, 0, DROP, 0), GETS(DEADLOCK)},
-    {"read a peer's private input", &posted, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
+    {"read a peer's private input", &pull, ON(RANK, 1, REDUCE, 0, INPUT_BUFFER, BUFFER_INPUT),
      GETS(UNREACHABLE)},
     {"drop the wait for filled rings", &push, ON(RANK, 0, WAIT, 0, DROP, 0), UNORDERED},
     {"drop the wait for reduced parts", &push, ON(RANK, 0, WAIT, 1, DROP, 0), UNORDERED},

@@ -151,6 +151,23 @@ static void test_bad_memory_calls(struct test_rank *self)
     REFUSED(coll_mem_free(self->client, pointer), "coll_mem_alloc");
 }
 
+/* The fast path remembers the range that held its last buffer. */
+static void test_allocation_replaced(struct test_rank *self)
+{
+    char *large = NULL, *small[16];
+    CHECK_OK(coll_barrier(self->comm, NULL));
+    CHECK_OK(coll_mem_alloc(self->client, MIB, COLL_HOST, (void **)&large));
+    CHECK_OK(coll_allreduce(self->comm, large, out, 2, F32, COLL_SUM, NULL));
+    CHECK_OK(coll_mem_free(self->client, large));
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        CHECK_OK(coll_mem_alloc(self->client, 64 * KIB, COLL_HOST, (void **)&small[i]));
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++) {
+        REFUSED(coll_allreduce(self->comm, small[i] + 64 * KIB - 4, out, 2, F32, COLL_SUM, NULL),
+                "send");
+        CHECK_OK(coll_mem_free(self->client, small[i]));
+    }
+}
+
 static void test_null_buffers(struct test_rank *self)
 {
     coll_comm *comm = self->comm;
@@ -305,6 +322,7 @@ static const struct test tests[] = {
     {"conflicting-joins", test_conflicting_joins, "aa ab", 0},
     {"no-coordinator", test_no_coordinator, "a", TEST_UNJOINED},
     {"bad-memory-calls", test_bad_memory_calls, "a", 0},
+    {"allocation-replaced", test_allocation_replaced, "aa", 0},
     {"null-buffers", test_null_buffers, "aa AA ab", 0},
     {"bad-roots-and-peers", test_bad_roots_and_peers, "aaa AA ab", 0},
     {"bad-types-and-ops", test_bad_types_and_ops, "aa AA", 0},

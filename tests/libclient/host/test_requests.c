@@ -37,6 +37,31 @@ static void test_pending_until_peers_arrive(struct test_rank *self)
     }
 }
 
+/* Some ranks leave the fast path, since a peer is late, and some never take it. */
+static void test_group_of_small_blocking_calls(struct test_rank *self)
+{
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate((size_t)self->size);
+    for (int round = 0; round < 6 * OPERATION_COUNT; round++) {
+        int turn = round / OPERATION_COUNT;
+        bool odd_one = self->rank == round % self->size;
+        for (int i = 0; i < self->size; i++)
+            trial_prepare(&trials[i], self,
+                          &(struct recipe){i ? SHIFT : round % OPERATION_COUNT, COLL_INT32,
+                                           .count = (size_t)(round * round % 300), .root = i,
+                                           .mode = odd_one && turn == 5 ? &mode_request : NULL,
+                                           .in_place = turn % 2});
+        rank_meet(self);
+        if (odd_one && turn / 2 == 1)
+            usleep(1000);
+        CHECK_OK(coll_group_start());
+        for (int i = 0; i < self->size; i++)
+            CHECK_OK(trial_start(&trials[i]));
+        CHECK_OK(coll_group_end());
+        for (int i = 0; i < self->size; i++)
+            trial_finish(&trials[i]);
+    }
+}
+
 /* Rank 0 stays out of the library until the others have finished their blocking calls. */
 static void test_progress_without_the_caller(struct test_rank *self)
 {
@@ -235,6 +260,7 @@ static const struct test tests[] = {
     {"group-across-communicators", test_group_across_communicators, "aaa AA abc", 0},
     {"group-of-transfers", test_group_of_transfers, "a aa aaaa AAA abab abc", 0},
     {"group-of-small-allreduces", test_group_of_small_allreduces, "a aaa AA aab", 0},
+    {"group-of-small-blocking-calls", test_group_of_small_blocking_calls, "a aa aaaa aAa aab", 0},
     {"group-runs-collectives-in-order", test_group_runs_collectives_in_order, "aaa AA ab", 0},
     {"group-refuses-races", test_group_refuses_races, "aa AA ab", 0},
     {"groups-nest", test_groups_nest, "aa ab", 0},
