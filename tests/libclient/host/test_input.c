@@ -161,11 +161,16 @@ static void test_allocation_replaced(struct test_rank *self)
     CHECK_OK(coll_mem_free(self->client, large));
     for (size_t i = 0; i < ARRAY_SIZE(small); i++)
         CHECK_OK(coll_mem_alloc(self->client, 64 * KIB, COLL_HOST, (void **)&small[i]));
-    for (size_t i = 0; i < ARRAY_SIZE(small); i++) {
-        REFUSED(coll_allreduce(self->comm, small[i] + 64 * KIB - 4, out, 2, F32, COLL_SUM, NULL),
-                "send");
+    char *last = NULL; /* element of an allocation that ends where the large one went on */
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        if ((uintptr_t)small[i] - (uintptr_t)large < MIB - 64 * KIB)
+            last = small[i] + 64 * KIB - 4;
+    if (last)
+        REFUSED(coll_allreduce(self->comm, last, out, 2, F32, COLL_SUM, NULL), "send");
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
         CHECK_OK(coll_mem_free(self->client, small[i]));
-    }
+    if (!last)
+        check_skip("the kernel did not use the addresses again");
 }
 
 static void test_null_buffers(struct test_rank *self)
@@ -322,7 +327,7 @@ static const struct test tests[] = {
     {"conflicting-joins", test_conflicting_joins, "aa ab", 0},
     {"no-coordinator", test_no_coordinator, "a", TEST_UNJOINED},
     {"bad-memory-calls", test_bad_memory_calls, "a", 0},
-    {"allocation-replaced", test_allocation_replaced, "aa", 0},
+    {"allocation-replaced", test_allocation_replaced, "a", 0},
     {"null-buffers", test_null_buffers, "aa AA ab", 0},
     {"bad-roots-and-peers", test_bad_roots_and_peers, "aaa AA ab", 0},
     {"bad-types-and-ops", test_bad_types_and_ops, "aa AA", 0},
