@@ -1,33 +1,19 @@
 #include "base/cpu_quota.h"
 
-#include <fcntl.h>
-#include <limits.h>
+#include "base/kernel_file.h"
+
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
-#define TEXT_BYTES 2048
-
-static char limited[TEXT_BYTES + 32]; /* the cgroup's folder */
-
-/* Gives an empty text if there is no such file. Not stdio, since a call's wait allocates nothing.
- */
-static char *text_read(const char *folder, const char *name, char text[TEXT_BYTES])
-{
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t bytes = fd < 0 ? 0 : read(fd, text, TEXT_BYTES - 1);
-    text[bytes < 0 ? 0 : bytes] = '\0';
-    return text;
-}
+static char limited[KERNEL_FILE_BYTES + 32]; /* the cgroup's folder */
 
 static void ancestors_search(const char *mount, const char *path, const char *quota)
 {
-    char text[TEXT_BYTES];
+    char text[KERNEL_FILE_BYTES];
     snprintf(limited, sizeof limited, "%s%s", mount, path);
     while (strlen(limited) >= strlen(mount)) {
-        if (strtoll(text_read(limited, quota, text), NULL, 10) > 0)
+        if (strtoll(kernel_file_read(text, "%s/%s", limited, quota), NULL, 10) > 0)
             return;
         *strrchr(limited, '/') = '\0';
     }
@@ -36,7 +22,7 @@ static void ancestors_search(const char *mount, const char *path, const char *qu
 
 static void limited_find(void)
 {
-    char text[TEXT_BYTES], *rest = text_read("/proc/self", "cgroup", text);
+    char text[KERNEL_FILE_BYTES], *rest = kernel_file_read(text, "/proc/self/cgroup");
     for (char *line; !*limited && (line = strsep(&rest, "\n")) && strchr(line, '/');) {
         if (strncmp(line, "0::", 3) == 0)
             ancestors_search("/sys/fs/cgroup", strchr(line, '/'), "cpu.max");
@@ -49,8 +35,9 @@ uint64_t cpu_quota_throttlings(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     static const char key[] = "nr_throttled ";
-    char text[TEXT_BYTES];
+    char text[KERNEL_FILE_BYTES];
     pthread_once(&once, limited_find);
-    const char *line = *limited ? strstr(text_read(limited, "cpu.stat", text), key) : NULL;
+    const char *line =
+        *limited ? strstr(kernel_file_read(text, "%s/cpu.stat", limited), key) : NULL;
     return line ? strtoull(line + strlen(key), NULL, 10) : 0;
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/numa.h"
 #include "gpu/program.h"
 #include "libclient/client/client.h"
 
@@ -55,6 +56,12 @@ static inline coll_status device_check(const struct client_device *device, int e
                                        const char *action, struct error *err)
 {
     return error ? gpu_error(err, device->driver, error, action) : COLL_OK;
+}
+
+/* For new host memory that the GPU will use, before anybody pins it. */
+static inline void device_draw_near(const struct client_device *device, void *base, size_t bytes)
+{
+    numa_place_near(device->info.pci_address, base, bytes);
 }
 
 static inline Colld__GpuId device_id(struct client_device *device)

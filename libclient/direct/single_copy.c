@@ -1,14 +1,13 @@
 #include "libclient/direct/single_copy.h"
 
+#include "base/kernel_file.h"
 #include "base/mailbox.h"
 #include "libclient/call/lease.h"
 #include "libclient/comm/failure.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -215,11 +214,9 @@ bool single_copy_read(struct call *call, uint32_t member, const struct work *wor
 /* A thread that is stopped or dead has left the system call. */
 static bool thread_may_be_reading(pid_t thread)
 {
-    char text[128];
-    snprintf(text, sizeof text, "/proc/%d/task/%d/stat", thread, thread);
-    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t bytes = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    const char *name_end = bytes > 0 ? memrchr(text, ')', (size_t)bytes) : NULL;
+    char text[KERNEL_FILE_BYTES];
+    const char *name_end =
+        strrchr(kernel_file_read(text, "/proc/%d/task/%d/stat", thread, thread), ')');
     return name_end && !strchr("TtZX", name_end[2]);
 }
 

@@ -40,6 +40,12 @@ static bool import_open(const struct coll_comm *comm, uint32_t member, uint32_t 
     return p2p_copy(comm, &comm->device_comm->imports[member][number], base, sizeof *base);
 }
 
+/* `followed` is twice the export's generation, plus 1 if it is mapped. */
+static bool import_is_current(uint32_t followed, uint32_t generation)
+{
+    return (followed | 1) == 2 * generation + 1;
+}
+
 static void imports_update(const struct coll_comm *comm, struct imports *imports, bool ending)
 {
     DEVICE_GUARD(guard, comm->device);
@@ -49,7 +55,7 @@ static void imports_update(const struct coll_comm *comm, struct imports *imports
             &shm_export_table(&comm->shm, comm->member)->followed[member][number];
         uint32_t generation = shm_export_table(&comm->shm, member)->entries[number].generation;
         void **base = &imports->bases[member][number];
-        if (!ending && (*followed | 1) == 2 * generation + 1)
+        if (!ending && import_is_current(*followed, generation))
             continue;
         import_close(comm, member, number, base);
         *followed = 2 * generation + (!ending && generation % 2 &&
@@ -91,8 +97,8 @@ static bool imports_are_current(void *context)
     imports_follow(comm);
     for (uint32_t i = 0; i < comm->shm.members * KERNEL_EXPORTS; i++) {
         uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
-        if ((shm_export_table(&comm->shm, comm->member)->followed[member][number] | 1) !=
-            2 * shm_export_table(&comm->shm, member)->entries[number].generation + 1)
+        if (!import_is_current(shm_export_table(&comm->shm, comm->member)->followed[member][number],
+                               shm_export_table(&comm->shm, member)->entries[number].generation))
             return false;
     }
     return true;

@@ -110,6 +110,7 @@ bool inbox_export(struct coll_comm *comm)
     if (allocation_create(comm->client, NULL, inbox_bytes(&p2p->layout), &p2p->host_inbox,
                           &ignored))
         return false;
+    device_draw_near(comm->device, p2p->host_inbox.base, p2p->host_inbox.bytes);
     comm->rank_block->peer_info.region = p2p->host_inbox.region;
     return true;
 }

@@ -34,8 +34,10 @@ static coll_status pool_provide(struct coll_comm *comm, uint32_t kind, uint64_t 
     struct kernel_pool *pool = &comm->p2p->pools[kind];
     uint8_t index;
     if (!pool->device.address) {
-        if (allocation_create(comm->client, NULL, bytes, &pool->memory, err) ||
-            pool_add(comm, &pool->memory, &index, err) ||
+        if (allocation_create(comm->client, NULL, bytes, &pool->memory, err))
+            return err->status;
+        device_draw_near(comm->device, pool->memory.base, bytes);
+        if (pool_add(comm, &pool->memory, &index, err) ||
             host_pin(comm, pool->memory.base, bytes, &pool->device.address, err))
             return err->status;
         pool->device.index = index;

@@ -54,12 +54,13 @@ static struct staging_area **area_of(const struct call *call, enum area_kind kin
     return &call->op_queue->kernels.staging[call->stream.in_kernel][kind];
 }
 
-static int area_pin(struct staging_area *area, const struct gpu_driver *driver)
+static int area_pin(struct staging_area *area, const struct client_device *device)
 {
     area->host = mmap(NULL, area->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (area->host == MAP_FAILED)
         return API_OUT_OF_MEMORY;
-    int error = driver->host_register(area->host, area->bytes, (void **)&area->base);
+    device_draw_near(device, area->host, area->bytes);
+    int error = device->driver->host_register(area->host, area->bytes, (void **)&area->base);
     if (error)
         munmap(area->host, area->bytes);
     return error;
@@ -79,7 +80,7 @@ static int area_reserve(const struct call *call, struct staging_area **place, en
     if (!(area = calloc(1, sizeof *area)))
         return API_OUT_OF_MEMORY;
     area->bytes = bytes;
-    int error = kind == AREA_PINNED ? area_pin(area, driver)
+    int error = kind == AREA_PINNED ? area_pin(area, call->comm->device)
                                     : driver->memory_alloc(bytes, (void **)&area->base);
     if (error) {
         free(area);

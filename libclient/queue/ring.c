@@ -27,6 +27,7 @@ static uint64_t ring_slot_bytes(const struct coll_comm *comm, uint32_t op_queue,
 static coll_status ring_pin(struct ring *ring, struct client_device *device, struct error *err)
 {
     void *mapped;
+    device_draw_near(device, ring->memory.base, ring->memory.bytes);
     DEVICE_GUARD(guard, device);
     int error = guard.error;
     if (!error)
