@@ -170,6 +170,27 @@ static void plan_push(const struct builder *b)
         copy_parts(b, BUFFER_SHOWN_OUTPUT, BUFFER_OUTPUT);
 }
 
+static void plan_push_broadcast(const struct builder *b)
+{
+    uint32_t root = b->shape->root, count = 0;
+    struct ref output = own(b, BUFFER_OUTPUT, 0), outputs[MAX_LOCAL_RANKS];
+    struct ref input = ref_to(b->self == root ? BUFFER_INPUT : BUFFER_SHOWN_INPUT, root, 0);
+    for (uint32_t i = 0; i < b->shape->members; i++)
+        if (other(b, i) != root)
+            outputs[count++] =
+                ref_part(ref_to(i ? BUFFER_SHOWN_OUTPUT : BUFFER_OUTPUT, other(b, i), 0), b->self);
+    struct step step = {.kind = STEP_COPY,
+                        .input_count = 1,
+                        .output_count = (uint16_t)count,
+                        .measure = measure_parts(output, b->self, 1)};
+    if (count)
+        plan_add(b->plan, &step, (struct ref[]){ref_part(input, b->self)}, outputs);
+    if (b->self == root)
+        add_copy(b->plan, input, output, measure_whole(output), 0);
+    add_signal(b->plan, COUNTER_DONE);
+    wait_for_all(b, COUNTER_DONE, output);
+}
+
 /*
  * Where a rank leaves its part for the others. Overwriting what it has just read is several times
  * faster than writing lines that other cores still cache, but only a ring may be overwritten.
@@ -207,6 +228,8 @@ bool plan_direct(struct plan *plan, const struct direct_shape *shape)
     plan->layout.parts = shape->members;
     if (shape->algorithm == DIRECT_PULL)
         plan_pull(&b);
+    else if (shape->collective == COLLECTIVE_BROADCAST)
+        plan_push_broadcast(&b);
     else if (shape->algorithm == DIRECT_PUSH)
         plan_push(&b);
     else

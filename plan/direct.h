@@ -7,10 +7,12 @@
 #include "plan/plan.h"
 
 enum direct_algorithm {
-    /* Each rank computes its own output from what the senders show. All but those of PUSH. */
+    /* Each rank computes its own output from what the senders show. Not allreduce or reduce. */
     DIRECT_PULL,
-    /* Each rank reduces one part and writes it to every receiver. allreduce and reduce, which may
-       be in place. */
+    /*
+     * Each rank computes one part and writes it to every receiver. allreduce and reduce, which may
+     * be in place; and a broadcast with ACCESS_SHARED, whose root does not show its output.
+     */
     DIRECT_PUSH,
     /* Each rank reduces one part and the others fetch it, so less is staged. allreduce only. */
     DIRECT_SPLIT,
@@ -34,7 +36,7 @@ struct direct_shape {
  */
 bool plan_direct(struct plan *plan, const struct direct_shape *shape);
 
-/* Chooses the algorithm for a call in which a rank that pulls would fetch so many bytes. */
+/* Whether a broadcast is pushed instead is up to the caller. */
 enum direct_algorithm direct_choose(enum collective collective, enum direct_access access);
 
 /*

@@ -154,6 +154,7 @@ struct envelope {
     uint16_t lane;         /* the one that this member would like */
     bool bounced : 1;      /* its input, if any, is in its bounce buffer too */
     bool single_copy : 1;  /* its input is private, and lies at the address in its `offset` */
+    bool may_push : 1;     /* a broadcast, as far as this member's buffer goes */
     bool stages_next : 1;  /* by the root: the way of the next call like this one */
     uint32_t kernel_calls; /* that came before it on the op queue, in the gpu-direct lane */
     union {

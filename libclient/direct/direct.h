@@ -8,9 +8,6 @@
 
 #include "libclient/call/call.h"
 
-/* Fills in the envelope, but for what envelope_publish() writes. */
-coll_status direct_offer(struct call *call, struct envelope *envelope, struct error *err);
-
 /* After a halt: whether the other ranks have stopped using the call's buffers for good. */
 bool direct_peers_have_let_go(struct call *call);
 

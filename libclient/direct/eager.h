@@ -23,6 +23,11 @@ static inline bool eager_suits(const struct coll_comm *comm, const struct signat
               comm_reaches_switch_point(comm, SWITCH_LARGE_POST, signature, size)));
 }
 
+static inline bool call_is_eager(const struct call *call)
+{
+    return eager_suits(call->comm, &call->spec.signature, call->op_queue->size);
+}
+
 /* Makes the call's output from the peers' inputs, in their envelopes or else their bounce buffers.
  */
 void eager_deliver(const struct call *call, bool bounced);

@@ -3,6 +3,7 @@
 #include "libclient/call/gpu_work.h"
 #include "libclient/comm/failure.h"
 #include "libclient/direct/direct.h"
+#include "libclient/direct/shown.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/p2p/host.h"
 #include "libclient/progress/fusion.h"
@@ -60,7 +61,7 @@ static enum call_progress phase_queue_head(struct call *call)
     if (op_queue->peers) {
         struct envelope *envelope =
             op_queue_envelope(op_queue, op_queue->local_self, call->host.seq);
-        if (lane == LANE_DIRECT && direct_offer(call, envelope, &err)) {
+        if (lane == LANE_DIRECT && shown_offer(call, envelope, &err)) {
             comm_fail(call->comm, &err);
             return PROGRESS_NONE;
         }

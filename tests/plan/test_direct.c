@@ -6,11 +6,14 @@
 #define METHOD_COUNT ((DIRECT_SPLIT + 1) * ACCESS_COUNT)
 
 /* The rules in direct.h. */
-static bool is_legal(enum collective collective, enum direct_algorithm algorithm)
+static bool is_legal(enum collective collective, enum direct_algorithm algorithm,
+                     enum direct_access access)
 {
     bool divides = collective == COLLECTIVE_ALLREDUCE || collective == COLLECTIVE_REDUCE;
     if (algorithm == DIRECT_SPLIT)
         return collective == COLLECTIVE_ALLREDUCE;
+    if (collective == COLLECTIVE_BROADCAST && access == ACCESS_SHARED)
+        return true;
     return divides == (algorithm == DIRECT_PUSH);
 }
 
@@ -26,7 +29,7 @@ static void prove(struct sweep *sweep, enum collective collective, uint32_t size
                                 .in_place = variant % SHARE_COUNT,
                                 .staged = SHARE_SOME - variant / SHARE_COUNT % SHARE_COUNT,
                                 .seed = sweep_seed(sweep)};
-    if (!is_legal(collective, scenario.algorithm) ||
+    if (!is_legal(collective, scenario.algorithm, scenario.access) ||
         (collective == COLLECTIVE_TRANSFER && size != 2))
         return;
     scenario_draw_call(&scenario);
@@ -70,7 +73,7 @@ static void only_legal_algorithms_are_chosen(void **state UNUSED)
 {
     for (int collective = 0; collective < COLLECTIVE_COUNT; collective++)
         for (int access = 0; access < ACCESS_COUNT; access++)
-            assert_true(is_legal(collective, direct_choose(collective, access)));
+            assert_true(is_legal(collective, direct_choose(collective, access), access));
 }
 
 int main(void)

@@ -71,6 +71,30 @@ static void test_late_peer_writes_nothing(struct test_rank *self)
         CHECK(values[i] == -5);
 }
 
+/* The same for the root of a broadcast that is pushed. */
+static void test_late_root_writes_nothing(struct test_rank *self)
+{
+    CHECK_OK(rank_join(self, "pushed", &(coll_comm_options){.tuning = "large_output=1"}));
+    int *values = ones_allocate(self);
+    coll_request *request = NULL;
+    coll_call call = {.request = &request, .timeout_ms = self->rank ? 0 : 50};
+    CHECK_OK(coll_broadcast(self->comm, values, values, COUNT, COLL_INT32, 1, NULL));
+    if (self->rank == 0) {
+        rank_meet(self);
+        process_stop(world->ranks[1].pid);
+    }
+    CHECK_OK(coll_broadcast(self->comm, values, values, COUNT, COLL_INT32, 1, &call));
+    if (self->rank == 1)
+        rank_meet(self);
+    CHECK_FAILS(coll_request_wait(request), COLL_ERR_TIMEOUT, "timed out");
+    for (size_t i = 0; self->rank == 0 && i < COUNT; i++)
+        values[i] = -5;
+    CHECK(self->rank || kill(world->ranks[1].pid, SIGCONT) == 0);
+    rank_meet(self);
+    for (size_t i = 0; i < COUNT; i++)
+        CHECK(values[i] == (self->rank ? 1 : -5));
+}
+
 /* The last rank never makes the call. */
 static void test_outputs_are_poisoned(struct test_rank *self)
 {
@@ -118,6 +142,7 @@ static void test_leave_while_abort_returns(struct test_rank *self)
 static const struct test tests[] = {
     {"reused-input-reaches-nobody", test_reused_input_reaches_nobody, "ba", 0},
     {"late-peer-writes-nothing", test_late_peer_writes_nothing, "aa", 0},
+    {"late-root-writes-nothing", test_late_root_writes_nothing, "aa", TEST_UNJOINED},
     {"outputs-are-poisoned", test_outputs_are_poisoned, "aaa AAA aab", TEST_UNJOINED},
     {"leave-while-abort-returns", test_leave_while_abort_returns, "a", TEST_UNJOINED},
     {0},

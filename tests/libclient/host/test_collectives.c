@@ -143,6 +143,27 @@ static void test_tuning(struct test_rank *self)
     }
 }
 
+/* It is pushed if the root is in place and all memory is zero-copy. Only then does a root map any.
+ */
+static void test_pushed_broadcast(struct test_rank *self)
+{
+    CHECK_OK(rank_join(self, "pushed", &(coll_comm_options){.tuning = "large_output=1"}));
+    for (int round = 0; round < 3 * self->size; round++) {
+        int root = round / 3, kind = round % 3;
+        bool private = kind == 1 && self->rank == (root + 1) % self->size;
+        const struct memory *memory = private ? &memory_heap : &memory_shared;
+        struct trial trial;
+        trial_prepare(&trial, self,
+                      &(struct recipe){BROADCAST, COLL_INT32, .count = 70001 + (size_t)round,
+                                       .root = root, .memory = {memory, memory}, .in_place = kind});
+        int before = process_count_mappings(getpid(), "colld-memory");
+        CHECK_OK(trial_start(&trial));
+        int mapped = process_count_mappings(getpid(), "colld-memory") - before;
+        CHECK(self->rank != root || round > 2 || mapped == (kind == 2 ? self->size - 1 : 0));
+        trial_finish(&trial);
+    }
+}
+
 static void test_lane_switch(struct test_rank *self)
 {
     const char *tuning = self->rank == 0 ? "daemon_lane_host=4000" : "daemon_lane_host=1";
@@ -183,6 +204,7 @@ static const struct test tests[] = {
     {"no-pause-between-calls", test_no_pause_between_calls, "aa aaaa", 0},
     {"lane-shown", test_lane_shown, "aa AA aA", 0},
     {"tuning", test_tuning, "aaa abcab edcbaabc", TEST_UNJOINED},
+    {"pushed-broadcast", test_pushed_broadcast, "aa aaaaa", TEST_UNJOINED},
     {"lane-switch", test_lane_switch, "aa", TEST_UNJOINED},
     {"random", test_random, "aa aaaa AAA aAa ab abab AABC", 0},
     {0},
