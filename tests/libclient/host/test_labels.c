@@ -9,13 +9,18 @@ static const coll_comm_options labelled = {.size = sizeof labelled,
                                            .job = "4711",
                                            .global_ranks = global_ranks};
 
-/* The last rank of `comm` stays away from a barrier. */
+/* The last rank of `comm` stays away from a barrier. Rank 0 has the time-out, so it calls last. */
 static void check_blame(struct test_rank *self, coll_comm *comm, const char *on, const char *who)
 {
     coll_call call = {.size = sizeof call, .timeout_ms = 100};
+    coll_request *request = NULL;
+    int rank = coll_comm_rank(comm);
+    if (rank > 0 && rank < coll_comm_size(comm) - 1)
+        CHECK_OK(coll_barrier(comm, &(coll_call){sizeof(coll_call), .request = &request}));
     rank_meet(self);
-    if (comm && coll_comm_rank(comm) < coll_comm_size(comm) - 1)
-        CHECK_FAILS(coll_barrier(comm, &call), COLL_ERR_TIMEOUT, on, who, "(job 4711)");
+    if (rank == 0 || request)
+        CHECK_FAILS(request ? coll_request_wait(request) : coll_barrier(comm, &call),
+                    COLL_ERR_TIMEOUT, on, who, "(job 4711)");
     rank_meet(self);
     coll_comm_leave(comm);
 }
