@@ -124,6 +124,14 @@ static bool kernels_read_peers(void)
     return suite_setting("SIMULATED_PEER_ACCESS", 1) && !suite_setting("COLLD_TEST_HIP_EVERY", 0);
 }
 
+/* A capture waits only briefly for its peers, and they start mapping at their own first call. */
+static void graph_record_together(struct graph *graph, const struct test_rank *self)
+{
+    rank_meet(self);
+    graph_record(graph, false);
+    trial_check_untouched(graph->trials);
+}
+
 /* A capture waits until the peers have mapped its buffers. The last rank may have other memory. */
 static void test_zero_copy(struct test_rank *self)
 {
@@ -148,7 +156,8 @@ static void test_zero_copy(struct test_rank *self)
                                 .misalignment = {i == 3 ? 4 * (unsigned)self->rank : 0}};
         struct graph graph;
         long before = simulator_count(self, "simulated_imports_read");
-        graph_capture(&graph, self, &recipe, 1, false);
+        graph_prepare(&graph, self, &recipe, 1);
+        graph_record_together(&graph, self);
         graph_launch(&graph);
         graph_check(&graph);
         bool is_passive = chosen[i] == BROADCAST || (chosen[i] == REDUCE && self->size > 2);
@@ -223,7 +232,7 @@ static void test_registered(struct test_rank *self)
     kernels_join(self);
     graph_prepare(&graph, self, &recipe, 1);
     colld_comm_register(self->comm, trial_pointer(graph.trials, SEND));
-    graph_record(&graph, false);
+    graph_record_together(&graph, self);
     colld_comm_deregister(self->comm, trial_pointer(graph.trials, SEND));
     for (int round = 0; round < 3; round++) {
         struct trial trial;
