@@ -177,10 +177,12 @@ static void receive_bury(struct test_rank *self, struct buffer *buffer, uint64_t
     CHECK_OK(coll_recv(self->comm, buffer->base, 1, COLL_INT32, 1, &waiting));
     CHECK_OK(coll_group_start());
     for (int i = 0; i <= KERNEL_RECORDS / 2; i++) {
-        CHECK_OK(coll_send(self->comm, NULL, 0, COLL_INT32, 0, &others));
-        CHECK_OK(coll_recv(self->comm, NULL, 0, COLL_INT32, 0, &others));
+        coll_status status = coll_send(self->comm, NULL, 0, COLL_INT32, 0, &others);
+        status = status ? status : coll_recv(self->comm, NULL, 0, COLL_INT32, 0, &others);
+        /* The first receive may time out at any point from here on. */
+        CHECK_OK(timeout_ms && status == COLL_ERR_TIMEOUT ? COLL_OK : status);
     }
-    coll_group_end(); /* The receive may have failed by now. */
+    coll_group_end();
     CHECK_GPU(device.driver->stream_synchronize(others.stream));
 }
 
