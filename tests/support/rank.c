@@ -1,6 +1,7 @@
 #include "tests/support/rank.h"
 
 #include "libclient/client/client.h"
+#include "libclient/comm/comm.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -71,6 +72,11 @@ void rank_leave(struct test_rank *self)
 const struct daemon *rank_daemon(const struct test_rank *self)
 {
     return &world->daemons[self->nodes[self->rank]];
+}
+
+bool rank_lends_gpu(const struct test_rank *self)
+{
+    return atomic_load(&self->comm->shm.header->in_use[USE_GPU]);
 }
 
 void rank_check_shown(const struct test_rank *self, const char *key, const char *expected)

@@ -145,8 +145,10 @@ static void harm_daemon(struct test_rank *self)
     rank_kill_daemon(self, SIGKILL);
 }
 
+/* A daemon that is stopped before it has let go of the last call keeps the streams waiting. */
 static void harm_freeze(struct test_rank *self)
 {
+    CHECK_EVENTUALLY(!rank_lends_gpu(self));
     CHECK(kill(rank_daemon(self)->pid, SIGSTOP) == 0);
     CHECK_EVENTUALLY(atomic_load(&world->ranks[0].meetings) > 2);
     CHECK(kill(rank_daemon(self)->pid, SIGCONT) == 0);
