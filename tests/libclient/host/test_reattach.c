@@ -225,12 +225,13 @@ static void test_peer_leaves(struct test_rank *self)
         rank_leave(self);
     rank_meet(self);
     daemon_return_later(self);
-    if (self->rank == 2)
-        return;
     static char bytes[600 * KIB];
-    CHECK_OK(self->rank ? coll_recv(self->comm, bytes, sizeof bytes, COLL_INT8, 0, NULL)
-                        : coll_send(self->comm, bytes, sizeof bytes, COLL_INT8, 1, NULL));
-    CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_PEER_LOST, "rank 2", "left");
+    if (self->comm)
+        CHECK_OK(self->rank ? coll_recv(self->comm, bytes, sizeof bytes, COLL_INT8, 0, NULL)
+                            : coll_send(self->comm, bytes, sizeof bytes, COLL_INT8, 1, NULL));
+    rank_meet(self); /* The failure must not overtake the slower half of the transfer. */
+    if (self->comm)
+        CHECK_FAILS(trial_attempt(self, &small), COLL_ERR_PEER_LOST, "rank 2", "left");
 }
 
 /* Rank 1 is stopped in a call whose buffer rank 0 has never mapped, and over two daemons. */

@@ -309,6 +309,7 @@ static void test_lone_orphan(struct test_rank *self)
     if (self->rank == 0)
         rank_restart_daemon(self);
     rank_meet(self);
+    CHECK_EVENTUALLY(coll_comm_error(self->comm)); /* Noticing must not use up the time-out. */
     if (self->rank == 1)
         CHECK_FAILS(
             coll_comm_repair(self->comm, NULL, &(coll_shrink_options){.timeout_ms = SOON_MS}),
@@ -325,12 +326,16 @@ static void test_orphan_gives_up(struct test_rank *self)
     if (self->rank == 2)
         rank_restart_daemon(self);
     rank_meet(self);
-    if (self->rank == 2)
+    if (self->rank == 2) {
+        CHECK_EVENTUALLY(coll_comm_error(part.comm)); /* Noticing must not use up the time-out. */
         CHECK_FAILS(coll_comm_repair(part.comm, comm_name_for(name, "spares"),
                                      &(coll_shrink_options){.timeout_ms = SOON_MS}),
                     COLL_ERR_TIMEOUT, "timed out");
-    if (self->rank == 3)
-        usleep(3 * SOON_MS * 1000);
+    }
+    if (self->rank < 2) /* They wait in the repair, and only rank 3 at the meeting. */
+        world->ranks[self->rank].meetings++;
+    else
+        rank_meet(self);
     rank_repair(self, &part, NULL, defaults);
     rank_leave(&part);
 }

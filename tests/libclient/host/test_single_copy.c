@@ -95,7 +95,7 @@ static void test_failure_closes_the_anchor(struct test_rank *self)
         CHECK_FAILS(coll_broadcast(self->comm, data, data, MIB, COLL_INT8, 0,
                                    &(coll_call){.timeout_ms = 50}),
                     COLL_ERR_TIMEOUT, "timed out");
-        CHECK(anchors_count() == 0);
+        CHECK_EVENTUALLY(anchors_count() == 0); /* /proc may still list a joined thread. */
         CHECK(kill(world->ranks[1].pid, SIGCONT) == 0);
     } else {
         CHECK_FAILS(coll_request_wait(request), COLL_ERR_TIMEOUT, "timed out");
@@ -104,7 +104,7 @@ static void test_failure_closes_the_anchor(struct test_rank *self)
     CHECK_OK(coll_comm_repair(self->comm, NULL, NULL));
     for (int call = 0; call < 2; call++)
         trial_run(self, &large);
-    CHECK(anchors_count() == 1);
+    CHECK_EVENTUALLY(anchors_count() == 1);
 }
 
 struct stall {
