@@ -133,7 +133,6 @@ static void membership_init(struct membership *membership, const Colld__Join *jo
                  .launch = join->launch,
                  .together = join->together,
                  .part_of = join->part_of,
-                 .parent_pid = join->parent_pid,
                  .spare = join->spare,
                  .takes_any_rank = join->spare,
                  .vacancies = join->vacancies,

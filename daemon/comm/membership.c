@@ -5,6 +5,7 @@
 #include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/core/log.h"
+#include "daemon/core/process.h"
 #include "daemon/core/sibling.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */
@@ -253,12 +254,12 @@ void membership_send_join(struct membership *membership, const struct error *net
     request.launch = membership->join.launch;
     request.together = membership->join.together;
     request.part_of = membership->join.part_of;
-    request.parent_pid = membership->join.parent_pid;
     request.timeout_ms = membership->timeout_ms;
     request.rank = membership->rank;
     request.size = membership->size;
     request.flags = membership->flags;
     request.pid = (uint32_t)membership->session->pid;
+    request.parent_pid = request.identity == IDENTITY_UNIQUE ? 0 : process_parent(request.pid);
     request.is_split = membership_is_split(membership);
     request.is_running = coord_conn->conn.remote &&
                          (service.retired || process_has_communicator(membership->session));

@@ -21,7 +21,7 @@ struct membership_join {
 
     /* These go into the JoinRequest, and proto/peer.proto explains them. */
     char token[MAX_NAME_BYTES + 1];
-    uint32_t identity, vacancies, parent_pid;
+    uint32_t identity, vacancies;
     uint64_t launch, together, part_of;
     struct tuning tuning;
     bool spare;

@@ -29,6 +29,25 @@ static bool guard_concerns(const struct name_guard *guard, const struct node_con
            uv_now(&service.loop) < guard->formed + SAME_START_MS;
 }
 
+/* Whether that process holds a rank, and has started the others that do. */
+static bool ranks_are_family_of(const struct joiner *joiners, uint32_t size, uint32_t pid)
+{
+    bool holds_one = false;
+    for (const struct joiner *joiner = joiners; joiner < joiners + size; joiner++) {
+        if (joiner->node_conn->conn.daemon != joiners->node_conn->conn.daemon ||
+            (joiner->pid != pid && joiner->parent_pid != pid))
+            return false;
+        holds_one |= joiner->pid == pid;
+    }
+    return pid && holds_one;
+}
+
+bool name_guard_is_needless(const struct joiner *joiners, uint32_t size)
+{
+    return ranks_are_family_of(joiners, size, joiners->pid) ||
+           ranks_are_family_of(joiners, size, joiners->parent_pid);
+}
+
 struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
                                   const struct joiner *joiners, uint32_t size)
 {

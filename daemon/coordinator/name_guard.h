@@ -10,6 +10,9 @@
 
 struct name_guard;
 
+/* Whether the ranks are surely one job, since one of their processes has started the rest. */
+bool name_guard_is_needless(const struct joiner *joiners, uint32_t size);
+
 /* NULL if memory runs out. */
 struct name_guard *name_guard_new(uint64_t communicator, const struct rendezvous_key *key,
                                   const struct joiner *joiners, uint32_t size);

@@ -68,6 +68,8 @@ static coll_status rendezvous_check_guards(const struct rendezvous *rendezvous,
                                            struct error *err)
 {
     coll_status status = COLL_OK;
+    if (request->spare || (rendezvous->exclusive && request->together))
+        return COLL_OK;
     for (uint64_t id; (id = name_guard_contested(&rendezvous->key, node_conn, request));) {
         error_format(err, COLL_ERR_INVALID,
                      "join \"%s\": duplicate %s, wanted by pid %u on node %s after other "
@@ -106,9 +108,7 @@ static coll_status rendezvous_check(const struct rendezvous *rendezvous,
     if (request->repair && !repair_admit(rendezvous->repair, request))
         return error_set(err, COLL_ERR_PEER_LOST, "repair of \"%s\": a rank was lost meanwhile",
                          rendezvous->shown);
-    if (request->spare || (rendezvous->exclusive && request->together))
-        return COLL_OK;
-    return rendezvous_check_guards(rendezvous, node_conn, request, err);
+    return COLL_OK;
 }
 
 static void on_conflict_over(uv_timer_t *timer)
@@ -116,10 +116,11 @@ static void on_conflict_over(uv_timer_t *timer)
     rendezvous_free(CONTAINER_OF(timer, struct rendezvous, timer), NULL);
 }
 
-/* Nobody can tell which of its ranks are right, so all are refused. */
-static void rendezvous_fail(struct rendezvous *rendezvous, const struct error *err)
+/* Nobody can tell which of its ranks are right, so all are refused; with a second job, those on
+ * their way too. */
+static void rendezvous_fail(struct rendezvous *rendezvous, bool second_job, const struct error *err)
 {
-    if (rendezvous->identity != IDENTITY_AMBIGUOUS && !rendezvous->spans_jobs) {
+    if (!second_job && rendezvous->identity != IDENTITY_AMBIGUOUS && !rendezvous->spans_jobs) {
         rendezvous_free(rendezvous, err);
         return;
     }
@@ -139,9 +140,10 @@ static bool rendezvous_needs_grace(const struct rendezvous *rendezvous)
 static void rendezvous_form(struct rendezvous *rendezvous)
 {
     struct error err;
-    bool sure = !rendezvous_needs_grace(rendezvous) &&
-                (rendezvous->identity != IDENTITY_NAMED || !rendezvous->has_newcomers ||
-                 rendezvous->part_of || rendezvous->size == 1);
+    bool sure = (!rendezvous_needs_grace(rendezvous) &&
+                 (rendezvous->identity != IDENTITY_NAMED || !rendezvous->has_newcomers ||
+                  rendezvous->part_of || rendezvous->size == 1)) ||
+                name_guard_is_needless(rendezvous->joiners, rendezvous->size);
     struct proposal proposal = {.id = random_id(),
                                 .name = rendezvous->shown,
                                 .joiners = rendezvous->joiners,
@@ -276,9 +278,10 @@ static void rendezvous_admit(struct rendezvous *rendezvous, struct node_conn *no
 {
     struct error err;
     rendezvous_note_job(rendezvous, job, request);
-    if (rendezvous_check(rendezvous, node_conn, request, &err)) {
+    bool agrees = !rendezvous_check(rendezvous, node_conn, request, &err);
+    if (!agrees || rendezvous_check_guards(rendezvous, node_conn, request, &err)) {
         node_conn_refuse(node_conn, request->join_id, &err);
-        rendezvous_fail(rendezvous, &err);
+        rendezvous_fail(rendezvous, agrees, &err);
         return;
     }
     rendezvous_number(rendezvous, request);

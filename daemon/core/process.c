@@ -1,26 +1,32 @@
 #include "daemon/core/process.h"
 
+#include "base/kernel_file.h"
 #include "base/util.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 
 static const char zombie[] = "zombie";
 
+/* Empty if it cannot be seen. Unlike "stat", this file takes no lock that a hung process could
+ * hold. */
+static const char *status_find(char text[KERNEL_FILE_BYTES], uint32_t pid, const char *key)
+{
+    const char *line = strstr(kernel_file_read(text, "/proc/%u/status", pid), key);
+    return line ? line + strlen(key) : "";
+}
+
+uint32_t process_parent(uint32_t pid)
+{
+    char text[KERNEL_FILE_BYTES];
+    return (uint32_t)strtoul(status_find(text, pid, "\nPPid:\t"), NULL, 10);
+}
+
 const char *process_state(uint32_t pid)
 {
-    static const char key[] = "\nState:\t";
-    char text[256];
-    /* Unlike "stat", this file takes no lock that a hung process could hold. */
-    snprintf(text, sizeof text, "/proc/%u/status", pid);
-    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    text[length > 0 ? length : 0] = '\0';
-    const char *line = strstr(text, key);
-    switch (line ? line[sizeof key - 1] : '\0') {
+    char text[KERNEL_FILE_BYTES];
+    switch (*status_find(text, pid, "\nState:\t")) {
     case '\0':
         return NULL;
     case 'T':

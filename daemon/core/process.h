@@ -7,5 +7,8 @@
 /* "running", "stopped", "traced", "uninterruptible" or "zombie"; NULL if it cannot be seen. */
 const char *process_state(uint32_t pid);
 
+/* 0 if it cannot be seen. */
+uint32_t process_parent(uint32_t pid);
+
 /* False for a zombie, and for pid 0, which stands for a process outside the daemon's namespace. */
 bool process_is_alive(uint32_t pid);

@@ -41,10 +41,12 @@ static void abort_joins(struct session *session, uint64_t rpc_id, const char *na
         session_refuse(session, rpc_id, &err);
         return;
     }
+    json_t *reply =
+        describe_labels(abort_describe(name, NULL, session->user, NULL), &membership->labels);
     error_aborted(&err, session, name);
     for (; membership; membership = join_find(session, name))
         membership_cancel(membership, &err);
-    session_reply_json(session, rpc_id, abort_describe(name, NULL, session->user, NULL));
+    session_reply_json(session, rpc_id, reply);
 }
 
 void abort_query(struct session *session, uint64_t rpc_id, const char *selector)

@@ -102,7 +102,6 @@ static coll_status comm_request_join(struct coll_comm *comm, struct join_mode jo
     join.launch = join_mode.launch;
     join.together = join_mode.together;
     join.part_of = join_mode.part_of;
-    join.parent_pid = (uint32_t)getppid();
     join.tuning = params->tuning.from;
     return join_send(comm->client, &join, join_mode, reply, err);
 }

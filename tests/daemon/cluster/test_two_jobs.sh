@@ -139,10 +139,23 @@ for rank in 0 1; do
     job_pids[named]+=" $!"
 done
 eventually awk 'END { exit NR < 2 }' named.out
-rank_start named 1 2 a
+job_start named "a a"
 job_ends named COLL_ERR
-holds last "INVALID: .*duplicate rank 1, .* own COLL_TOKEN"
+! grep -q TIMEOUT last || fail "a rank of the second job was left waiting"
+holds last "INVALID: .*duplicate rank [01], .* own COLL_TOKEN"
 (($(grep -c "NO_QUORUM: .* two jobs" last) == 2)) || fail "the mixture could shrink"
+
+scenario "but not if one of its ranks has started the other"
+(
+    rank_start family 1 2 a loop
+    COLL_JOB=family COLL_RANK=0 COLL_SIZE=2 exec test-cluster-rank loop >>family.out
+) &
+head=$!
+eventually awk 'END { exit NR < 2 }' family.out
+mv family.out first-family.out
+job_run family "a a"
+kill $head
+wait $head || fail "the first job failed"
 
 scenario "a restart is no second job"
 loop_start restarted "a a"
