@@ -46,6 +46,27 @@ def await_clients(count: int) -> None:
     raise AssertionError(f"the process does not have {count} connections")
 
 
+def signal_when_blocked(number: int) -> None:
+    """Signals the main thread once it waits. A timer could strike before its call has begun."""
+    main = threading.main_thread()
+
+    def place() -> object:
+        frame = sys._current_frames()[main.ident or 0]
+        return frame.f_code, frame.f_lasti
+
+    def is_blocked() -> bool:
+        before = place()
+        time.sleep(0.02)
+        state = Path(f"/proc/self/task/{main.native_id}/stat").read_text().rpartition(") ")[2]
+        return state.startswith("S") and place() == before
+
+    def send() -> None:
+        await_true(is_blocked)
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=send).start()
+
+
 @contextlib.contextmanager
 def raises(kind: type[BaseException], pattern: str) -> Iterator[None]:
     try:

@@ -18,7 +18,7 @@ from unittest import SkipTest
 
 import colld
 import numpy as np
-from ranks import LAST, RANK, SIZE, allow_death, die, raises, run
+from ranks import LAST, RANK, SIZE, allow_death, die, raises, run, signal_when_blocked
 
 allow_death()
 comm = colld.join_env(device=colld.HOST, timeout=30)
@@ -275,7 +275,7 @@ def test_an_interrupted_wait_takes_no_second_place() -> None:
         if RANK == 0:
             signal.signal(signal.SIGALRM, interrupt)
             with raises(RuntimeError, "an alarm"):
-                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                signal_when_blocked(signal.SIGALRM)
                 part.barrier()
         comm.barrier()
         if RANK != 0:

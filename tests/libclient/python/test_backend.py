@@ -335,6 +335,7 @@ def test_refusals() -> None:
     with raises(ValueError, "recv has 30 elements"):
         dist.all_gather_into_tensor(poison(), data(0))
     settle(group := dist.new_group(), data(0))
+    dist.barrier()  # or the mismatch could fail a peer that is still in the first call
     if RANK == LAST:
         with raises(TypeError, "bool has no AVG"):
             dist.all_reduce(data(0).bool(), ReduceOp.AVG, group)
@@ -397,7 +398,11 @@ def test_mismatch() -> None:
 
 def test_timeout() -> None:
     settle(group := dist.new_group(), data(0))
-    group.set_timeout(timedelta(seconds=0.2))
+    if 0 < RANK < LAST:  # They arrive before rank 0's time starts, so only the last is late.
+        dist.all_reduce(data(0), group=group, async_op=True)
+    dist.barrier()
+    if RANK == 0:
+        group.set_timeout(timedelta(seconds=0.2))
     if RANK != LAST:
         with raises(DistBackendError, f"rank {LAST}"):
             settle(group, data(0))
@@ -493,8 +498,10 @@ def test_death_under_ddp() -> None:
     for _ in range(2):  # After the first step, DDP agrees on its buckets.
         model(data(RANK)).sum().backward()
     dist.barrier()
+    store.set(f"rank {RANK} has passed", "yes")  # The death could fail a slow rank's barrier.
     if RANK == LAST:
-        time.sleep(0.05)
+        store.wait([f"rank {rank} has passed" for rank in range(SIZE)])
+        time.sleep(0.05)  # so that the others are likely to be in a call
         die()
     start = time.monotonic()
     with raises(RuntimeError, f"rank {LAST}"):

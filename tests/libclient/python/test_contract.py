@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch.distributed._functional_collectives as functional
 from colld.pytorch.batch import Batch
 from colld.pytorch.join import join
 from colld.pytorch.options import Options
-from ranks import LAST, RANK, SIZE, await_true, raises, run
+from ranks import LAST, RANK, SIZE, await_true, raises, run, signal_when_blocked
 from torch.distributed import DistBackendError
 from torch.nn.parallel import DistributedDataParallel
 from torch_job import (
@@ -137,8 +136,9 @@ def test_sparse_allreduce() -> None:
 def test_monitored_barrier() -> None:
     """The words are Gloo's, which programs and their tests look for."""
     everybody = ", ".join(map(str, range(1, SIZE)))
+    ms = 1000 if SIZE > 2 else 100  # The ranks before the last must be in time.
     cases = [
-        ([LAST], 0.3, False, f"Rank {LAST} failed to pass monitoredBarrier in 300 ms"),
+        ([LAST], ms / 1000, False, f"Rank {LAST} failed to pass monitoredBarrier in {ms} ms"),
         (range(1, SIZE), 0.1, True, f"Ranks {everybody} failed to pass monitoredBarrier"),
         ([], 0, False, "Rank 0 timed out in monitoredBarrier after 0 ms"),
     ]
@@ -180,6 +180,7 @@ def test_errors_use_the_jobs_names() -> None:
     if RANK >= LAST - 1:
         settle(group, data(0))
         group.set_timeout(timedelta(seconds=0.1))
+    dist.barrier()  # or the time-out could fail a peer that is still in the first call
     if RANK == LAST - 1:
         with raises(DistBackendError, f'"tensor_parallel.*rank {LAST} never arrived'):
             settle(group, data(0))
@@ -198,6 +199,8 @@ def test_the_backends_own_errors_use_global_ranks() -> None:
     if RANK == LAST - 1:
         with raises(DistBackendError, f": {last} sent 16 bytes"):
             dist.recv(full(0), LAST, group)
+    dist.barrier()  # The send must end before the monitored barrier aborts the group.
+    if RANK == LAST - 1:
         with raises(RuntimeError, "Rank 1 failed.* 50 ms" + rf" \({last}\)" * (SIZE > 2)):
             group.monitored_barrier(timedelta(seconds=0.05))
     dist.barrier()
@@ -367,8 +370,8 @@ def test_ctrl_c_ends_any_wait() -> None:
     for waits_for_good in waits:
         group = dist.new_group()
         if RANK == 0:
-            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
             with raises(KeyboardInterrupt, ""):
+                signal_when_blocked(signal.SIGINT)
                 waits_for_good(group)
         dist.barrier()
         group.abort()

@@ -1,9 +1,7 @@
 """Dispatch and combine from PyTorch, against the same sums in one process."""
 
-import os
 import runpy
 import signal
-import threading
 from pathlib import Path
 from unittest import SkipTest, mock
 
@@ -11,7 +9,7 @@ import colld
 import torch
 import torch.distributed as dist
 from colld.pytorch.experts import Experts
-from ranks import LAST, RANK, SIZE, raises, run
+from ranks import LAST, RANK, SIZE, raises, run, signal_when_blocked
 from torch.utils.checkpoint import checkpoint
 from torch_job import DEVICE, needs_gpu
 
@@ -178,7 +176,7 @@ def test_interrupted_creation() -> None:
         dist.barrier()
         if RANK == 0:
             with raises(KeyboardInterrupt, ""):
-                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                signal_when_blocked(signal.SIGINT)
                 Experts(experts.comm, **options)
         dist.barrier()
 

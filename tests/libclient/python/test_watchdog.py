@@ -23,6 +23,7 @@ from pathlib import Path
 from unittest import SkipTest, mock
 
 import colld
+from colld.pytorch.heartbeat import Heartbeat
 from colld.pytorch.watchdog import Policy, Watchdog
 from ranks import LAST, RANK, SIZE, await_true, raises, run
 
@@ -275,7 +276,8 @@ def test_a_receive_posted_ahead_is_given_up() -> None:
 def test_a_thread_that_blocks_with_the_gil() -> None:
     def scenario(job: Job, *_: object) -> None:
         job.set_timeout(0.2)
-        time.sleep(0.3)  # for the next beat
+        with mock.patch.object(Heartbeat, "beat", autospec=True, side_effect=Heartbeat.beat) as spy:
+            await_true(lambda: spy.call_count > 1)  # One beat with the new time-out has returned.
         ctypes.PyDLL(None).sleep(c_uint(30))
 
     check(scenario, -signal.SIGABRT, TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="1")
