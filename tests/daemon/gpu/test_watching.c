@@ -33,7 +33,9 @@ static void issue_begin(void)
 static void issue_end(void)
 {
     void *graph;
-    CHECK_OK(coll_group_end());
+    coll_status status = coll_group_end();
+    if (status != COLL_ERR_MISMATCH) /* That may be found so soon, and finish() reports it too. */
+        CHECK_OK(status);
     if (!replays)
         return;
     CHECK_GPU(device.driver->capture_end(device.streams[0], &graph));
@@ -131,7 +133,12 @@ static void mismatch(struct test_rank *self)
     job_start(self);
     allreduces(self, 1, COUNT);
     CHECK_OK(finish(self));
-    allreduces(self, 1, self->rank == 1 ? COUNT + 1 : COUNT);
+    /* Two ranks are enough for the failure, which would refuse the call of a slow third. */
+    if (self->rank != 1)
+        allreduces(self, 1, COUNT);
+    rank_meet(self);
+    if (self->rank == 1)
+        allreduces(self, 1, COUNT + 1);
     CHECK_FAILS(finish(self), COLL_ERR_MISMATCH, "allreduce #2", "rank 1", "257 int32",
                 "256 int32");
     if (is_last(self)) {
