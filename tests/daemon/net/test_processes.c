@@ -184,11 +184,12 @@ static void stopped_peer_cannot_hold_a_closed_net_comm(UNUSED void **state)
     child_start(ends, CHILD_STAYS);
     expect_delivered(receive_from(ends[0], 1, CHILD_SENDS - 1, NET_EAGER_BYTES));
     child_stop();
-    nets[0]->limits.silence_time = nets[0]->limits.connect_time = 50 * MILLISECOND;
     struct parcel *cts_sent = receive_from(ends[1], 1, 2, LARGE);
     struct parcel *bystander = receive_from(ends[2], 1, 1, 8);
     poll_until(nets[0]->threads[0].awaited.node_count > 0);
     end_close(ends[1]);
+    /* Not sooner, or the link could end before the CTS has gone out. */
+    nets[0]->limits.silence_time = nets[0]->limits.connect_time = 50 * MILLISECOND;
     expect_undelivered(cts_sent);
     expect_undelivered(bystander);
     expect_lost(ends[2], 1, "it has fallen silent; cannot link again");

@@ -320,7 +320,7 @@ static void the_error_names_all_that_was_tried(UNUSED void **state)
     dead_end(1, "island", "10.8.0.2/24");
     node_open(0, NULL);
     node_open(1, NULL);
-    nets[0]->limits.connect_time = 100 * MILLISECOND;
+    nets[0]->limits.connect_time = 600 * MILLISECOND; /* for each rail's thread to try at all */
     struct end *zero = end_open(1, 2, 0);
     send_to(zero, 1, 1, 8);
     expect_lost(zero, 1, "(172.17.0.1 from dock)");
@@ -453,9 +453,9 @@ static void a_cable_that_falls_silent_is_left_and_taken_again(UNUSED void **stat
     nets[0]->limits.silence_time = nets[1]->limits.silence_time = 100 * MILLISECOND;
     ip(0, "neighbour replace 10.2.0.2 lladdr 02:00:00:00:00:09 dev b\n");
     expect_shares(pair, 8, 0);
+    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 1000 * SECOND;
     ip(0, "neighbour del 10.2.0.2 dev b\n");
     expect_paths_up(pair, 2);
-    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 1000 * SECOND;
     expect_shares(pair, 4, 4);
 }
 
