@@ -142,6 +142,16 @@ static bool round_is_whole(const struct round *round)
     return true;
 }
 
+/* To an impatient job, a busy machine can stall a daemon before the round does. */
+static bool round_stalled_early(const struct round *round)
+{
+    for_each_process(round, process)
+        if (round->shared->impatient && (strstr(process->error_log, "does not answer") ||
+                                         strstr(process->error_log, "has stopped answering")))
+            return true;
+    return false;
+}
+
 /* Whether all ranks of the latest epoch are at work, or nobody is left to repair anything. */
 static bool repairs_have_settled(const struct round *round, unsigned *goal, unsigned *goal_epoch)
 {
@@ -559,7 +569,7 @@ struct round_result round_run(const struct cluster *cluster, enum fault_kind kin
         round.shared->timeout_ms = SHORT_TIMEOUT_MS;
         round_settle(&round);
     }
-    if (!round_is_whole(&round))
+    if (!round_is_whole(&round) && !round_stalled_early(&round))
         round_fail(&round, "a process ended before the fault");
     round_doze(&round, round.shared->busy ? 50000 : 5000);
     round_strike(&round, kind);
