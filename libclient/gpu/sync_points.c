@@ -159,6 +159,22 @@ bool sync_points_hold_a_stream(const struct coll_comm *comm)
     return comm->streams.sync_points && !shm_halted(&comm->shm) && sync_points_have_arrival(comm);
 }
 
+static bool sync_points_have_release(const struct coll_comm *comm)
+{
+    for (uint32_t sync_point = 0; sync_point < comm->streams.sync_points->used; sync_point++)
+        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->go.value))
+            return true;
+    return false;
+}
+
+static bool queue_head_is_taken(const struct coll_comm *comm)
+{
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        if (atomic_load(&op_queue->head->taken))
+            return true;
+    return false;
+}
+
 /*
  * A replay is visible only once it has arrived: first at its sync point, then in its queue head,
  * and then at its sync point again. The checks go in that order, so that they cannot miss it.
@@ -169,13 +185,14 @@ static bool streams_have_passed(void *context)
     sync_points_reap(comm, false);
     if (!list_empty(&comm->streams.sync_points->in_use) || sync_points_have_arrival(comm))
         return false;
-    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
-        if (atomic_load(&op_queue->head->taken))
-            return false;
-    for (uint32_t sync_point = 0; sync_point < comm->streams.sync_points->used; sync_point++)
-        if (atomic_load(&shm_sync_point(&comm->shm, comm->member, sync_point)->go.value))
-            return false;
-    return true;
+    return !queue_head_is_taken(comm) && !sync_points_have_release(comm);
+}
+
+bool sync_points_await_only_daemon(const struct coll_comm *comm)
+{
+    return comm->streams.mapped_sync_points && !shm_halted(&comm->shm) &&
+           !sync_points_have_arrival(comm) && queue_head_is_taken(comm) &&
+           !sync_points_have_release(comm);
 }
 
 bool sync_points_await_streams(struct coll_comm *comm, uint64_t deadline)

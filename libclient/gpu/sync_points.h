@@ -41,6 +41,9 @@ coll_status sync_points_map(struct coll_comm *comm, struct client_device *device
 /* Whether a stream has arrived at a sync point that the daemon has yet to release. */
 bool sync_points_hold_a_stream(const struct coll_comm *comm);
 
+/* Whether a stream has moved on from a call that the daemon has yet to retire, and none waits. */
+bool sync_points_await_only_daemon(const struct coll_comm *comm);
+
 /* Waits until the streams have passed all their sync points. Gives up as comm_await() does. */
 bool sync_points_await_streams(struct coll_comm *comm, uint64_t deadline);
 

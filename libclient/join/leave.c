@@ -17,8 +17,7 @@
 #include <collclient_private.h>
 #include <sched.h>
 
-/* The daemon retires a call a moment after its stream has moved on. */
-#define RETIRE_TIME (50 * MILLISECOND)
+#define RETIRE_POLL (50 * MILLISECOND)
 #define QUIET_POLL_US 2000
 
 void comm_delist(struct coll_comm *comm)
@@ -130,6 +129,18 @@ coll_status coll_comm_leave(coll_comm *comm)
     return COLL_OK;
 }
 
+/* The daemon retires a call after its stream has moved on, which a busy one may be slow to do. */
+static bool streams_have_finished(struct coll_comm *comm)
+{
+    uint64_t deadline = clock_now() + rpc_patience(&comm->client->rpc);
+    for (bool retiring = true; retiring && clock_now() < deadline;) {
+        retiring = sync_points_await_only_daemon(comm);
+        if (sync_points_await_streams(comm, clock_now() + RETIRE_POLL))
+            return true;
+    }
+    return false;
+}
+
 /* The driver is asked last, since another thread may hold it up while a stream is stuck. */
 int colld_comm_depart(coll_comm *comm, int is_exiting)
 {
@@ -137,8 +148,7 @@ int colld_comm_depart(coll_comm *comm, int is_exiting)
         return false;
     comm_lock(comm);
     bool finished = (!comm->p2p || (p2p_passed(comm, UINT64_MAX) && !p2p_watch(comm))) &&
-                    !comm_is_busy(comm) &&
-                    sync_points_await_streams(comm, clock_now() + RETIRE_TIME) &&
+                    !comm_is_busy(comm) && streams_have_finished(comm) &&
                     (is_exiting || replay_orders_are_idle(comm));
     comm_unlock(comm);
     if (finished)

@@ -79,6 +79,11 @@ bool rank_lends_gpu(const struct test_rank *self)
     return atomic_load(&self->comm->shm.header->in_use[USE_GPU]);
 }
 
+struct queue_head *rank_queue_head(const struct test_rank *self)
+{
+    return shm_queue_head(&self->comm->shm, self->comm->member, COLLECTIVE_OP_QUEUE);
+}
+
 void rank_check_shown(const struct test_rank *self, const char *key, const char *expected)
 {
     json_auto_t *status = daemon_status(rank_daemon(self));

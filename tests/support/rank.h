@@ -59,6 +59,9 @@ const struct daemon *rank_daemon(const struct test_rank *self);
 /* Whether that daemon may still use GPU memory, or streams, of the rank's communicator. */
 bool rank_lends_gpu(const struct test_rank *self);
 
+/* Of its collectives. */
+struct queue_head *rank_queue_head(const struct test_rank *self);
+
 /* What the status of the rank's daemon says of it under key. It must be in one communicator. */
 void rank_check_shown(const struct test_rank *self, const char *key, const char *expected);
 

@@ -1,8 +1,10 @@
 /* Whatever fails, a stream that waits is released, and finds the error set and its output poisoned.
  */
+#include "proto/shm.h"
 #include "tests/libclient/gpu/graph.h"
 #include "tests/support/process.h"
 
+#include <collclient_private.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -179,6 +181,26 @@ static void test_frozen_daemon(struct test_rank *self)
     rank_connect_impatiently(self, "1000");
     CHECK_OK(rank_join(self, "frozen", NULL));
     harm_check(self, harm_freeze, COLL_ERR_DAEMON, "stopped answering");
+}
+
+static void *retire_late(void *head)
+{
+    usleep(5 * DOZE_US);
+    queue_head_release(head, NO_TICKET);
+    return NULL;
+}
+
+/* The test holds the queue head, as a daemon does that has yet to retire the call. */
+static void test_slow_retiring(struct test_rank *self)
+{
+    pthread_t thread;
+    trial_run(self, &usual);
+    CHECK_OK(coll_comm_flush(self->comm));
+    struct queue_head *head = rank_queue_head(self);
+    CHECK(queue_head_acquire(head, NO_TICKET));
+    CHECK(!pthread_create(&thread, NULL, retire_late, head));
+    CHECK(colld_comm_depart(self->comm, false));
+    pthread_join(thread, NULL);
 }
 
 static const struct palette unblocking = {
@@ -472,6 +494,7 @@ const struct test fault_tests[] = {
     {"abort", test_abort, "aaa", 0},
     {"killed-rank", test_killed_rank, "aa aab", 0},
     {"killed-daemon", test_killed_daemon, "abb aa", TEST_UNJOINED},
+    {"slow-retiring", test_slow_retiring, "AA", 0},
     {"frozen-daemon", test_frozen_daemon, "aa", TEST_UNJOINED},
     {0},
 };
