@@ -67,13 +67,17 @@ shows() {
     ctl "$1" status >status.out && grep -qE -- "$2" status.out
 }
 
+is_ready_or_gone() {
+    grep -q "is ready" "$1.log" || ! kill -0 "${daemon_pid[$1]}"
+}
+
 # daemon_start NAME [SETTING=VALUE...]: by default with the file "key", on a free loopback port.
 daemon_start() {
     local name=$1 settings=(key_file=key listen=127.0.0.1:0 "node_name=$1" "${@:2}")
     : >"$name.log"
     ${enter[$name]-} colld --socket "$folder/$name.sock" "${settings[@]/#/--set=}" 2>"$name.log" &
     daemon_pid[$name]=$!
-    eventually test -s "$name.log"
+    eventually is_ready_or_gone "$name"
     holds "$name.log" "is ready"
     # shellcheck disable=SC2034 # for the tests
     address[$name]=$(sed -n 's/.* is ready on .* and //p' "$name.log")
