@@ -14,7 +14,7 @@ loop_start "apart@${address[a]}" "a b"
 rank_start lonely 0 2 a
 jobs=(direct relayed apart)
 for job in "${jobs[@]}"; do
-    kill -STOP "${job_pids[$job]##* }"
+    freeze "${job_pids[$job]##* }"
 done
 for job in "${jobs[@]}"; do
     eventually grep -E "on \"$job\" has stalled for .*rank 1 .* is stopped" a.log

@@ -59,6 +59,19 @@ is() {
     jq -e "$2" "$1" >/dev/null || fail "$1 does not satisfy: $2"
 }
 
+is_frozen() {
+    [[ -z $(grep -L '^State:.[TZ]' "/proc/$1"/task/*/status) ]]
+}
+
+# freeze PID...: SIGSTOP stops each thread only when that next runs.
+freeze() {
+    local pid
+    kill -STOP "$@"
+    for pid in "$@"; do
+        eventually is_frozen "$pid"
+    done
+}
+
 ctl() {
     colld-ctl --socket "$1.sock" "${@:2}"
 }

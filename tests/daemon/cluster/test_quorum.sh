@@ -93,7 +93,7 @@ lost_and_restarted() {
     survivor_start 1 3 "$1" "${address[a]}"
     survivor_start 2 3 "$2" "${address[a]}"
     all_say "size 3" 0 1 2
-    kill -STOP "${rank_pid[2]}" # However long the restarts take, the shrink comes after them.
+    freeze "${rank_pid[2]}" # However long the restarts take, the shrink comes after them.
     "$3" "$1"
     node_start "$1"
     "$3" "$1"
@@ -113,7 +113,7 @@ survivor_start 0 3 c "$relayed"
 survivor_start 1 3 a "${address[a]}"
 survivor_start 2 3 b "${address[a]}" keep
 all_say "size 3" 0 1 2
-kill -STOP "${rank_pid[0]}"
+freeze "${rank_pid[0]}"
 kill "$relay"
 all_say "size 2" 1 2
 node_kill b

@@ -96,7 +96,7 @@ scenario "a stopped daemon fails its jobs, as a node and as the coordinator, and
 loop_start "bystander@${address[h]}" "a h"
 loop_start "node@${address[h]}" "b h f"
 loop_start "coordinator@${address[f]}" "h f"
-kill -STOP "${daemon_pid[f]}"
+freeze "${daemon_pid[f]}"
 eventually grep -q "coordinating daemon on node f .*stopped answering" coordinator.out
 eventually grep -q COLL_ERR node.out
 kill -CONT "${daemon_pid[f]}"

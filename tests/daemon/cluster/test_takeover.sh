@@ -36,7 +36,7 @@ for rank in 0 1 2; do
 done
 
 scenario "the death of a node's only rank, which the stopped coordinator has not passed on"
-kill -STOP "${daemon_pid[g]}"
+freeze "${daemon_pid[g]}"
 kill -KILL $victim
 eventually grep -q "size 2" 0.out
 eventually grep -q "size 2" 1.out
@@ -63,7 +63,7 @@ survivor_start 1 c
 survivor_start 2 a
 loop_start "last@${address[g]}" "c b"
 eventually grep -q "size 3" 0.out
-kill -STOP "${daemon_pid[g]}" "${daemon_pid[c]}"
+freeze "${daemon_pid[g]}" "${daemon_pid[c]}"
 node_kill g
 eventually grep -q "size 2" 0.out
 holds a.log "the node with rank 1 has not come to node a"

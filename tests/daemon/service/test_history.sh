@@ -50,7 +50,7 @@ is kept.out '.ranks[0] | .rank == 1 and .global_rank == 9 and .pid == 42 and .le
 scenario "a job whose ranks are still there outlasts a kill, and one that a stop ends is stored"
 loop_start held "a a"
 read -ra ranks <<<"${job_pids[held]}"
-kill -STOP "${ranks[@]}"
+freeze "${ranks[@]}"
 ctl a abort held >/dev/null
 eventually files_are 3
 eventually test ! -e a.sock.state/*.new

@@ -7,8 +7,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/../service/common.sh"
 upgraded=() # processes that are not this shell's children
 rank=test-upgrade-rank
 
+# A zombie's other threads may still hold its sockets.
 is_gone() {
-    [[ ! -e /proc/$1 ]] || grep -q '^State:.Z' "/proc/$1/status"
+    [[ ! -e /proc/$1 ]] || grep -qzP '(?s)State:\tZ.*Threads:\t1\n' "/proc/$1/status"
 }
 
 # A pid may have been used again, so only those that still run in this folder are killed.

@@ -90,7 +90,7 @@ scenario "nobody vouches for the end of a retired process that hangs, until the 
 all halves@"${address[b]}" "a a b" join shrink
 eventually has_run halves 3
 upgrade a
-kill -STOP "$old"
+freeze "$old"
 job_pids[halves]=${job_pids[halves]##* }
 job_ends halves COLL_ERR_NO_QUORUM
 eventually is_gone "$old"
@@ -107,7 +107,7 @@ scenario "ranks reattach to one process, with an upgrade between them"
 all crashed "a a" join loop=resume
 eventually has_run crashed 2
 read -ra ranks <<<"${job_pids[crashed]}"
-kill -STOP "${ranks[1]}"
+freeze "${ranks[1]}"
 upgrade a
 kill -KILL "$old"
 served a crashed null
@@ -121,7 +121,7 @@ scenario "status says so if a retired process does not answer"
 all frozen "a a" join loop=never
 eventually has_run frozen 2
 upgrade a
-kill -STOP "$old"
+freeze "$old"
 COLL_DAEMON_TIMEOUT_MS=500 exits 3 ctl a status
 kill -CONT "$old"
 holds command.out "does not answer, so its jobs are left out" "^colld .* pid ${daemon_pid[a]}"

@@ -47,7 +47,7 @@ names='["first", "fourth", "second", "third"]'
 ctl a history --json >history.out
 is history.out ".communicators | (map(.name) | sort) == $names and all(.ranks | length == 2)"
 read -ra stopped <<<"${job_pids[third]}"
-kill -STOP "${stopped[1]}"
+freeze "${stopped[1]}"
 exits 4 ctl a doctor --check --watch 100ms
 holds command.out 'rank 1 of "third" is stopped'
 kill -CONT "${stopped[1]}"
