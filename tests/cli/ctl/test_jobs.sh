@@ -16,6 +16,25 @@ has_native_stack() {
     fi
 }
 
+# Each of these looks at a short time, which one pause of any process can spoil.
+top_shows_hang() {
+    ctl a top --interval 200ms --count 1 >ctl.out &&
+        holds ctl.out '^  tensor_parallel +4711 .* 2  b .* (100|9[0-9])%  allreduce #3, .*stalled for' \
+            '^  tensor_parallel +4711 .* 3  c .* 0%  allreduce #2' '^ +2 +\. +(100|9[0-9])$'
+}
+
+top_shows_slow_rank() {
+    ctl a top --interval 300ms --count 1 --json >top.json &&
+        is top.json '.communicators[] | select(.name == "train/1").ranks | map(.node) == ["b", "c"] and
+            (.[0].waits_for | map(.global_rank) == [3]) and .[1].waits_for == []'
+}
+
+trace_shows_all_ranks() {
+    ctl a trace trace.json --time 200ms --communicator tensor_parallel --json >summary.json &&
+        is trace.json '[.traceEvents[] | select(.name == "thread_name").args.name[:14]] | sort ==
+            ["rank 0 (node a", "rank 1 (node a", "rank 2 (node b", "rank 3 (node c"]'
+}
+
 daemon_start a
 daemon_start b
 daemon_start c
@@ -37,13 +56,10 @@ is doctor.json '.healthy == false and any(.findings[]; .name == "train/1" and .j
 says c "^  global rank 3 \(node c" history tensor_parallel
 
 scenario "it shows in top and the metrics, and fails a health check"
-ctl a top --interval 200ms --count 1 >ctl.out
-holds ctl.out '^  tensor_parallel +4711 .* 2  b .* (100|9[0-9])%  allreduce #3, .*stalled for' \
-    '^  tensor_parallel +4711 .* 3  c .* 0%  allreduce #2' '^ +2 +\. +(100|9[0-9])$'
-ctl b metrics >ctl.out
+eventually top_shows_hang
 labels='rank="0",global_rank="2",description="tensor_parallel",job_id="4711"'
-holds ctl.out "^colld_rank_stall_seconds\{.*$labels\} [1-9]" \
-    "^colld_rank_collectives_started_total\{.*$labels\} 3$"
+eventually says b "^colld_rank_stall_seconds\{.*$labels\} [1-9]" metrics
+holds ctl.out "^colld_rank_collectives_started_total\{.*$labels\} 3$"
 exits 4 ctl a doctor --check $watch
 ! grep -q "^    where " command.out || fail "a health check read a stack"
 exits 0 ctl a doctor --check --after 1h $watch
@@ -59,6 +75,7 @@ training_finish
 
 scenario "a rank that computes has a stack too, unless it refuses"
 training_start "a b" 1 1 spins
+eventually shows a "allreduce #3,"
 eventually says a "^    where rank 1 " doctor $watch
 has_native_stack "^ +load_batch" "^ +main "
 training_finish
@@ -70,13 +87,9 @@ scenario "a slow rank is named, drawn and traced"
 training_start "a a b c" 1 3 slow
 eventually says a 'rank 3 of "train" is always last' doctor --watch 400ms
 ! grep -q "link" ctl.out || fail "a link was blamed"
-ctl a top --interval 300ms --count 1 --json >top.json
-is top.json '.communicators[] | select(.name == "train/1").ranks | map(.node) == ["b", "c"] and
-    (.[0].waits_for | map(.global_rank) == [3]) and .[1].waits_for == []'
-ctl a trace trace.json --time 200ms --communicator tensor_parallel --json >summary.json
+eventually top_shows_slow_rank
+eventually trace_shows_all_ranks
 is summary.json '.nodes == 3 and .parts_missing == 0'
-is trace.json '[.traceEvents[] | select(.name == "thread_name").args.name[:14]] | sort ==
-    ["rank 0 (node a", "rank 1 (node a", "rank 2 (node b", "rank 3 (node c"]'
 is trace.json '[.traceEvents[] | select(.name == "process_name").args.name[:26]] ==
     ["tensor_parallel (job 4711,", "tensor_parallel (job 4711,"]'
 

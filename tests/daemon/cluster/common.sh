@@ -38,9 +38,10 @@ skip() {
     exit 77
 }
 
+# The command runs in a subshell, so it may use `holds` and `is`.
 eventually() {
     local deadline=$((SECONDS + 60))
-    until "$@" &>/dev/null; do
+    until ("$@") &>"$folder/eventually.out"; do
         ((SECONDS < deadline)) || fail "this never succeeded: $*"
         sleep 0.02
     done

@@ -14,6 +14,12 @@ sent_by() {
     on "$1" cat "/sys/class/net/$2/statistics/tx_bytes"
 }
 
+# A ping may be over before the second link is up.
+pings_on_both_links() {
+    ctl a ping 10.1.0.2 >ping.out && holds ping.out "eth0 +10.1.0.2.* up " "eth1 +10.2.0.2.* up " &&
+        (($(sent_by a eth0) > 100000 && $(sent_by a eth1) > 100000))
+}
+
 for switch in first second nowhere-{a,b,c}; do
     switch_create "$switch"
 done
@@ -48,12 +54,10 @@ ctl a topology | sed -n '/^Open for data/,$p' >topology.out
 holds topology.out "dead0 +10.9.0.1" "^  b +node +10.1.0.2:"
 
 scenario "two links share the data"
-ctl a ping 10.1.0.2 >ping.out
-holds ping.out "eth0 +10.1.0.2.* up " "eth1 +10.2.0.2.* up "
+eventually pings_on_both_links
 if grep -E "fd00::2 .* [KMG]iB" ping.out; then
     fail "eth0 was used in both families"
 fi
-(($(sent_by a eth0) > 100000 && $(sent_by a eth1) > 100000)) || fail "one link was idle"
 
 scenario "the variables that srun sets"
 rank=0

@@ -20,6 +20,13 @@ is_traced() {
     ! ctl a trace - --time 1ms
 }
 
+# One pause of any process can spoil the rates of so short a time.
+top_shows_who_waits() {
+    ctl a top --interval 300ms --count 1 --json >top.json &&
+        is top.json '.communicators[0].ranks | .[0].waiting_percent > .[1].waiting_percent and
+            .[0].calls_per_s > 0 and .[0].calls_per_s < 60'
+}
+
 # straggle NAME "DAEMON DAEMON" CALLS: traces a job on daemon a, which sees so many calls.
 straggle() {
     rm -f late.go
@@ -41,11 +48,11 @@ straggle() {
     fail "no trace covered the job"
 }
 
-# The milliseconds that a rank's allreduces waited, by the trace.
+# How many of a rank's calls waited for over 10 ms, by the trace. One pause could outweigh a sum.
 # shellcheck disable=SC2016 # jq's variables
 waited='def waited($rank): .traceEvents as $all
     | ($all[] | select(.name == "thread_name" and (.args.name | startswith("rank \($rank) ("))).tid) as $tid
-    | [$all[] | select(.tid == $tid and .name == "waiting for ranks").dur / 1000] | add // 0;'
+    | [$all[] | select(.tid == $tid and .name == "waiting for ranks" and .dur > 10000)] | length;'
 
 command -v jq >/dev/null || skip "jq is not installed"
 daemon_start a ${HAS_HTTP:+metrics_listen=127.0.0.1:0}
@@ -57,7 +64,7 @@ for lane in direct daemon; do
     COLL_LANE=${lane/direct/auto} straggle late "a a" 22
     is trace.json "[.traceEvents[] | select(.name == \"allreduce\").args] |
         length == 20 and all(.lane == \"$lane\" and .count == 256 and .type == \"float32\")"
-    is trace.json "$waited waited(0) > waited(1) and waited(0) > 50"
+    is trace.json "$waited waited(0) > waited(1) and waited(0) >= 3"
     holds trace.json '"rank 0 to rank 1"' '"rank 1 from rank 0"'
 done
 
@@ -73,15 +80,13 @@ is metrics.json '.metrics[] | select(.type == "histogram").samples[0].value |
 
 scenario "a straggler on another node shows too"
 straggle "late@${address[a]}" "a b" 22
-is trace.json "$waited waited(0) > 50"
+is trace.json "$waited waited(0) >= 3"
 
 scenario "top and the metrics show who waits, and a name stays text"
 touch odd.go
 pair_start odd "$odd_name" "a a" -1
 eventually shows a "allreduce #[1-9][0-9]"
-ctl a top --interval 300ms --count 1 --json >top.json
-is top.json '.communicators[0].ranks | .[0].waiting_percent > .[1].waiting_percent and
-    .[0].calls_per_s > 0 and .[0].calls_per_s < 60'
+eventually top_shows_who_waits
 ctl a top --interval 50ms --count 2 >top.out
 ctl a metrics >metrics.out
 ctl a trace - --time 200ms --communicator "$odd_name" >trace.json

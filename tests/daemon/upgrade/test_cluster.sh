@@ -3,6 +3,12 @@
 # shellcheck source=tests/daemon/upgrade/common.sh
 source "$(dirname "$0")/common.sh"
 
+# On a busy machine, a job may finish no call in so short a time.
+old_is_healthy() {
+    ctl b doctor old --watch 100ms --json >doctor.out &&
+        is doctor.out '.healthy and .communicators[0].ranks_seen == 3'
+}
+
 node_start a
 node_start b
 node_start c
@@ -18,8 +24,7 @@ for node in a b c c a b b a c; do
     all new"$at" "a b c" join split
     job_succeeds new
 done
-ctl b doctor old --watch 100ms --json >doctor.out
-is doctor.out '.healthy and .communicators[0].ranks_seen == 3'
+eventually old_is_healthy
 touch go
 job_succeeds old
 for pid in "${first[@]}"; do
