@@ -66,6 +66,7 @@ loop_finish early
 eventually shows b "No communicators"
 job_run unaddressed@10.1.0.2 b
 reports b "libfabric does not offer mlx5_0; give it an IP address"
+eventually shows b "No communicators"
 touch card
 plug b eth1 first 10.2.0.2
 job_run late@10.1.0.1 "a b"

@@ -14,8 +14,8 @@ rank_start "chopped@${address[a]}" 1 3 a form 100
 rank_start "chopped@$relayed" 2 3 b form 100
 job_succeeds chopped
 (($(grep -c "resumed the connection with node a" b.log) > 20)) || fail "too few cuts"
+kill "$relay" # It would end by itself if b called while a is gone.
 daemons_stop
-kill "$relay"
 
 scenario "a flipped bit in a length makes the coordinator wait, while the node still hears it"
 daemon_start a peer_timeout=2s
@@ -28,8 +28,8 @@ holds b.log "resumed the connection with node a"
 if grep -q "dropped node" a.log; then
     fail "a gave b up"
 fi
-daemons_stop
 kill "$relay"
+daemons_stop
 
 switch_create switch
 switch_create nowhere

@@ -59,11 +59,12 @@ relay_start silence
 join_fails hasty "$relayed" COLL_ERR_NETWORK "$relayed: .*stays silent"
 port_open hasty
 timeout 60 cat <&"$socket" >/dev/null
-holds hasty.log "dropped a connection from 127.0.0.1:.*stays silent"
+eventually holds hasty.log "dropped a connection from 127.0.0.1:.*stays silent"
 
 scenario "stray connections"
 port_open a
-printf 'GET / HTTP/1.1\r\n\r\n' >&"$socket"
+# Bash's own printf writes each line apart, and the daemon hangs up after the first.
+env printf 'GET / HTTP/1.1\r\n\r\n' >&"$socket"
 eventually grep -q "dropped a connection from .*oversized" a.log
 port_open a
 printf '\x10\0\0\0ab' >&"$socket"

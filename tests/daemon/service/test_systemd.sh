@@ -47,6 +47,7 @@ example_runs() {
 job_start() {
     local rank
     ranks=()
+    rm -f rank{0,1}.out # The last job's "running" must not count.
     for rank in 0 1; do
         COLL_JOB=$1 COLL_RANK=$rank COLL_SIZE=2 "${user[@]}" ./rank loop >"rank$rank.out" &
         ranks+=($!)
@@ -107,7 +108,7 @@ for _ in 1 2 3; do
     example_runs
 done
 says "\"train\" running.* served by pid $daemon" "${user[@]}" colld-ctl status
-says "is ready" journalctl "_PID=$(property MainPID)" _TRANSPORT=journal
+eventually says "is ready" journalctl "_PID=$(property MainPID)" _TRANSPORT=journal
 
 scenario "bad settings fail the upgrade, but not the installation"
 before=$(property MainPID)
@@ -122,7 +123,7 @@ fed=$(property WatchdogTimestampMonotonic)
 eventually watchdog_was_fed_after "$fed"
 kill -STOP "$before"
 eventually runs_other_than "$before"
-says "Watchdog timeout" journalctl -u colld
+eventually says "Watchdog timeout" journalctl -u colld
 says "\"train\" running.* served by pid $daemon" colld-ctl status
 if journalctl -u colld | grep -E "not our child|only permitted for main"; then
     false
