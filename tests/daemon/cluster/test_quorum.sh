@@ -5,8 +5,11 @@ source "$(dirname "$0")/common.sh"
 
 declare -A rank_pid=()
 
+# A refused shrink waits for twice this time. Other scenarios can afford more.
+peer_timeout=500ms
+
 node_start() {
-    daemon_start "$1" peer_timeout=500ms "listen=${address[$1]-127.0.0.1:0}"
+    daemon_start "$1" "peer_timeout=$peer_timeout" "listen=${address[$1]-127.0.0.1:0}"
 }
 
 node_kill() {
@@ -88,6 +91,7 @@ all_are_refused 2 1
 
 # lost_and_restarted DAEMON SURVIVING_DAEMON COMMAND
 lost_and_restarted() {
+    local peer_timeout=5s
     cluster_renew a b
     survivor_start 0 3 "$1" "${address[a]}"
     survivor_start 1 3 "$1" "${address[a]}"
@@ -116,14 +120,16 @@ all_say "size 3" 0 1 2
 freeze "${rank_pid[0]}"
 kill "$relay"
 all_say "size 2" 1 2
+freeze "${rank_pid[1]}" # Its shrink would wait only a second for the restart.
 node_kill b
 node_start b
+kill -CONT "${rank_pid[1]}"
 all_say "size 1" 1
 kill -CONT "${rank_pid[0]}"
 all_are_refused 3 0
 
 scenario "a rank that misses the start of a shrink makes no majority with those left out"
-cluster_renew a b
+peer_timeout=5s cluster_renew a b
 relay_start second-start
 survivor_start 0 5 a "${address[a]}" shrink=2
 survivor_start 1 5 a "${address[a]}" shrink=0

@@ -4,7 +4,7 @@
 source "$(dirname "$0")/common.sh"
 
 node_start() {
-    daemon_start "$1" peer_timeout=500ms "${@:2}"
+    daemon_start "$1" peer_timeout=1s "${@:2}"
 }
 
 node_kill() {

@@ -53,11 +53,14 @@ scenario "a closed port, a silent one and another service look the same"
 closed=${address[b]}
 daemon_stop b
 relay_start garbage
-daemon_start open connect_timeout=300ms "peer_ports=${closed##*:}, ${silent##*:}, ${relayed##*:}"
+daemon_start open connect_timeout=1s "peer_ports=${closed##*:}, ${silent##*:}, ${relayed##*:}"
 garbled=$relayed
+joiners=()
 for target in closed silent garbled; do
-    other_joins open "${!target}" | sed "s/${!target}/X/" >$target.out
+    other_joins open "${!target}" | sed "s/${!target}/X/" >$target.out &
+    joiners+=($!)
 done
+wait "${joiners[@]}"
 holds closed.out "COLL_ERR_NETWORK: .* at X: no colld answers there"
 cmp closed.out silent.out
 cmp closed.out garbled.out

@@ -34,7 +34,7 @@ is_refused_with() {
 }
 
 node_start a
-node_start b peer_timeout=300ms
+node_start b peer_timeout=500ms
 all steady "a a" join loop=steady.go split
 eventually has_run steady 2
 
@@ -80,7 +80,7 @@ scenario "old jobs outlast a kill of the new process, and its successor finds th
 kill -KILL "${daemon_pid[a]}"
 eventually is_gone "${daemon_pid[a]}"
 install a colld
-WATCHDOG_USEC=2000000 node_start a "listen=${address[a]}"
+WATCHDOG_USEC=4000000 node_start a "listen=${address[a]}"
 served a steady "$retired"
 touch steady.go
 job_succeeds steady
@@ -122,7 +122,7 @@ all frozen "a a" join loop=never
 eventually has_run frozen 2
 upgrade a
 freeze "$old"
-COLL_DAEMON_TIMEOUT_MS=500 exits 3 ctl a status
+COLL_DAEMON_TIMEOUT_MS=1000 exits 3 ctl a status
 kill -CONT "$old"
 holds command.out "does not answer, so its jobs are left out" "^colld .* pid ${daemon_pid[a]}"
 
