@@ -61,7 +61,7 @@ is() {
 }
 
 is_frozen() {
-    [[ -z $(grep -L '^State:.[TZ]' "/proc/$1"/task/*/status) ]]
+    ! grep -q '^State:.[^TZ]' "/proc/$1"/task/*/status
 }
 
 # freeze PID...: SIGSTOP stops each thread only when that next runs.
