@@ -23,6 +23,7 @@ struct run_job {
     char name[128];
     struct binding *binding;
     pid_t group;  /* the front process's, which the ranks join; 0 if this process stayed in it */
+    pid_t holder; /* of that group */
     int front;    /* the pipe from the front process */
     int children; /* a signalfd for SIGCHLD */
 
@@ -312,8 +313,10 @@ static bool job_prepare(struct run_job *job)
     /* Leave the process group, to outlive a SIGKILL sent to it. getpgrp() gives 0 for a group
      * outside the pid namespace. */
     job->group = getpgrp();
-    if (job->group)
+    if (job->group) {
         setpgid(0, 0);
+        job->holder = process_hold_group(job->group);
+    }
     return binding_new(options->binding, options->ranks, &job->binding);
 }
 
@@ -321,15 +324,15 @@ int job_run(const struct run_options *options, const char *folder, int front)
 {
     CLEANUP(job_release)
     struct run_job job = {.options = options, .front = front, .children = -1, .grace_end = NEVER};
-    if (!job_prepare(&job))
-        return EXIT_FAILURE;
-    if (job_start_daemons(&job, folder)) {
+    if (job_prepare(&job) && job_start_daemons(&job, folder)) {
         job_start_ranks(&job);
         job_await_ranks(&job);
     } else {
         job_fail(&job, EXIT_FAILURE, 0);
     }
     job_stop_daemons(&job);
+    process_kill_descendants(&(struct process_list){1, {job.holder}});
+    process_release_group(job.holder);
     process_kill_descendants(NULL);
     return job.status;
 }

@@ -53,6 +53,26 @@ pid_t process_start(const struct process_spec *spec)
     return pid;
 }
 
+pid_t process_hold_group(pid_t group)
+{
+    pid_t parent = getpid(), holder = fork();
+    if (holder > 0)
+        setpgid(holder, group);
+    if (holder)
+        return holder;
+    sigset_t all;
+    sigfillset(&all);
+    while (!prctl(PR_SET_PDEATHSIG, SIGKILL) && getppid() == parent)
+        sigsuspend(&all);
+    _exit(EXIT_FAILURE);
+}
+
+void process_release_group(pid_t holder)
+{
+    if (holder > 0)
+        setpgid(holder, holder);
+}
+
 int process_exit_status(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);

@@ -15,6 +15,15 @@ struct process_spec {
 /* Returns the pid once the command runs, or -1 with errno set. */
 pid_t process_start(const struct process_spec *spec);
 
+/*
+ * A group whose only tie to its session is a member's parent is orphaned when that member exits,
+ * and the kernel then hangs the group up if a process in it is stopped. A holder is an idle child
+ * that keeps such a tie until it is released, which orphans the group without a signal. Returns
+ * its pid, or -1. It ends with the other descendants.
+ */
+pid_t process_hold_group(pid_t group);
+void process_release_group(pid_t holder);
+
 /* A wait status as a shell gives it, and in words: "was killed by SIGSEGV". */
 #define PROCESS_END_SIZE 64
 int process_exit_status(int wait_status);

@@ -176,6 +176,15 @@ static void detached_descendants_end_with_the_job(void **state)
     shell_run(*state, 0, "colld-run -n 2 --private bash -c '" DETACH "'");
 }
 
+/* A batch script leads its session, so its process group is orphaned. */
+static void the_callers_stopped_processes_are_left_alone(void **state)
+{
+    shell_run(*state, 0,
+              "setsid -w bash -ec 'sleep 600 & trap \"kill -KILL $!\" EXIT; kill -STOP $!\n"
+              "until grep -q ^State:.T /proc/$!/status; do sleep 0.01; done\n"
+              "colld-run -n 2 --private true; grep -q ^State:.T /proc/$!/status'");
+}
+
 static void job_kill(struct shell *shell, bool whole_group)
 {
     shell_start(shell, "exec colld-run -n 2 --nodes 2 bash -c '" DETACH "; sleep 600'");
@@ -283,6 +292,7 @@ int main(void)
         shell_test(a_command_that_cannot_run_is_named),
         shell_test(signals_are_passed_on),
         shell_test(detached_descendants_end_with_the_job),
+        shell_test(the_callers_stopped_processes_are_left_alone),
         shell_test(nothing_outlives_a_killed_launcher),
         shell_test(nothing_outlives_a_killed_process_group),
         shell_test(nothing_outlives_a_killed_supervisor),
