@@ -180,7 +180,7 @@ static void detached_descendants_end_with_the_job(void **state)
 static void the_callers_stopped_processes_are_left_alone(void **state)
 {
     shell_run(*state, 0,
-              "setsid -w bash -ec 'sleep 600 & trap \"kill -KILL $!\" EXIT; kill -STOP $!\n"
+              "setsid -w bash -ec 'sleep 600 & trap \"kill -KILL $!; wait\" EXIT; kill -STOP $!\n"
               "until grep -q ^State:.T /proc/$!/status; do sleep 0.01; done\n"
               "colld-run -n 2 --private true; grep -q ^State:.T /proc/$!/status'");
 }
