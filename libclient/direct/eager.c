@@ -279,7 +279,7 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
     struct attempt attempt = {op_queue, &signature, arguments->buffers[SIDE_INPUT],
                               (char *)arguments->buffers[SIDE_OUTPUT], .started = started};
     struct error ignored;
-    return !signature_validate(&signature, comm->size, &ignored) &&
+    return signature.dtype < DTYPE_COUNT && !signature_validate(&signature, comm->size, &ignored) &&
            op_queue_is_plain(comm, op_queue, &signature) && !gpu_driver_in_use() &&
            buffers_are_plain(comm, &attempt) && attempt_run(comm, &attempt);
 }
