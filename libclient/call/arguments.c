@@ -84,13 +84,17 @@ static coll_status read_signature(const struct arguments *arguments, struct call
     if (pair && (uint32_t)arguments->root >= comm->size)
         return error_set(err, COLL_ERR_INVALID, "peer %d is not a rank from 0 to %u",
                          arguments->root, comm->size - 1);
+    call->spec.signature = arguments_signature(arguments, comm);
+    if (signature_validate(&call->spec.signature, comm->size, err))
+        return err->status;
     call->op_queue =
         op_queue_get(comm, pair ? op_queue_with((uint32_t)arguments->root, arguments->receives)
                                 : COLLECTIVE_OP_QUEUE);
     if (!call->op_queue)
         return error_set(err, COLL_ERR_NO_MEMORY, "out of memory");
-    call->spec.signature = arguments_signature(arguments, comm, call->op_queue);
-    return signature_validate(&call->spec.signature, comm->size, err);
+    if (pair)
+        call->spec.signature.refused = atomic_load(&call->op_queue->head->refused);
+    return COLL_OK;
 }
 
 static coll_status read_extents(struct call *call, enum side side, struct block_counts blocks,

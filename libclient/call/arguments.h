@@ -24,13 +24,12 @@ struct arguments {
     const uint64_t *length; /* see transfer_measured() */
 };
 
-/* Unchecked, and without the count. */
+/* Unchecked, and without the count or a pair's refusals. */
 static inline struct signature arguments_signature(const struct arguments *arguments,
-                                                   const struct coll_comm *comm,
-                                                   const struct op_queue *op_queue)
+                                                   const struct coll_comm *comm)
 {
     bool pair = arguments->collective == COLLECTIVE_TRANSFER;
-    return (struct signature){.refused = pair ? op_queue->head->refused : comm->calls.refused,
+    return (struct signature){.refused = pair ? 0 : comm->calls.refused,
                               .root = pair ? 0 : (uint32_t)arguments->root,
                               .collective = (uint8_t)arguments->collective,
                               .dtype = (uint8_t)min_u64((unsigned)arguments->dtype, UINT8_MAX),

@@ -274,7 +274,9 @@ bool eager_try(struct coll_comm *comm, const struct arguments *arguments,
     if (arguments->options || arguments->length || arguments->count > EAGER_BYTES || !op_queue ||
         !comm_is_plain(comm))
         return false;
-    struct signature signature = arguments_signature(arguments, comm, op_queue);
+    struct signature signature = arguments_signature(arguments, comm);
+    if (arguments->collective == COLLECTIVE_TRANSFER)
+        signature.refused = op_queue->head->refused;
     signature.count = arguments->count;
     struct attempt attempt = {op_queue, &signature, arguments->buffers[SIDE_INPUT],
                               (char *)arguments->buffers[SIDE_OUTPUT], .started = started};
