@@ -1,5 +1,6 @@
 #include "cli/run/process.h"
 
+#include "base/kernel_file.h"
 #include "base/program.h"
 #include "base/text.h"
 #include <dirent.h>
@@ -92,14 +93,8 @@ const char *process_end_describe(char text[PROCESS_END_SIZE], int wait_status)
 
 static pid_t parent_of(pid_t pid)
 {
-    char text[256];
-    snprintf(text, sizeof text, "/proc/%d/stat", pid);
-    CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    if (length <= 0)
-        return -1;
-    text[length] = '\0';
-    const char *rest = strrchr(text, ')'); /* "pid (any name) S parent ..." */
+    char text[KERNEL_FILE_BYTES]; /* "pid (any name) S parent ..." */
+    const char *rest = strrchr(kernel_file_read(text, "/proc/%d/stat", pid), ')');
     return rest && strlen(rest) > 4 ? (pid_t)strtol(rest + 4, NULL, 10) : -1;
 }
 

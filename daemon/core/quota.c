@@ -1,6 +1,7 @@
 #include "daemon/core/quota.h"
 
-#include <fcntl.h>
+#include "base/kernel_file.h"
+
 #include <inttypes.h>
 #include <search.h>
 
@@ -32,9 +33,8 @@ static uint64_t limit_for_users(uint64_t limit)
 
 void quotas_read_system_limits(void)
 {
-    char text[24] = "";
-    CLEANUP(close_fd) int fd = open("/proc/sys/vm/max_map_count", O_RDONLY | O_CLOEXEC);
-    if (fd >= 0 && read(fd, text, sizeof text - 1) > 0)
+    char text[KERNEL_FILE_BYTES];
+    if (*kernel_file_read(text, "/proc/sys/vm/max_map_count"))
         limits[QUOTA_MAPPINGS] = limit_for_users(strtoull(text, NULL, 10));
     limits[QUOTA_DESCRIPTORS] = limit_for_users((uint64_t)getdtablesize());
 }

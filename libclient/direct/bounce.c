@@ -1,5 +1,6 @@
 #include "libclient/direct/bounce.h"
 
+#include "libclient/direct/shown.h"
 #include "plan/direct.h"
 
 /* A signal costs about so much more when its reader has to wait for a core. */
@@ -41,7 +42,7 @@ bool bounce_offer(struct call *call, const struct envelope *envelope)
 bool all_have_bounced(const struct call *call)
 {
     for (uint32_t peer = 0; peer < call->op_queue->size; peer++)
-        if (!op_queue_envelope(call->op_queue, peer, call->host.seq)->bounced)
+        if (!envelope_of(call, peer)->bounced)
             return false;
     return true;
 }

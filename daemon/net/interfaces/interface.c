@@ -1,5 +1,6 @@
 #include "daemon/net/interfaces/interface.h"
 
+#include "base/kernel_file.h"
 #include "base/text.h"
 
 #include <arpa/inet.h>
@@ -99,14 +100,9 @@ bool interface_has_neighbour(const struct interface *interface, const struct hos
 
 uint32_t interface_read_speed(const char *name)
 {
-    char path[PATH_MAX], text[32] = "";
-    snprintf(path, sizeof(path), "/sys/class/net/%s/speed", name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    if (fgets(text, sizeof(text), file))
-        text[strcspn(text, "\n")] = '\0';
-    fclose(file);
+    char text[KERNEL_FILE_BYTES];
+    kernel_file_read(text, "/sys/class/net/%s/speed", name);
+    text[strcspn(text, "\n")] = '\0';
     uint64_t megabits = 0;
     return text_to_number(text, INT32_MAX, &megabits) ? (uint32_t)megabits : 0;
 }
