@@ -193,6 +193,12 @@ void shm_release_sync_point(const struct shm *shm, uint32_t member, uint32_t syn
     atomic_store(&shm_poison_request(shm, member, sync_point)->state, POISON_NONE);
 }
 
+void shm_note_exit(const struct shm *shm, uint32_t member)
+{
+    for (uint32_t other = 0; shm_has_kernel_logs(shm) && other < shm->members; other++)
+        __atomic_fetch_or(&shm_kernel_log(shm, other)->exited, 1U << member, __ATOMIC_RELAXED);
+}
+
 void shm_release_streams(const struct shm *shm, uint32_t member)
 {
     uint32_t used = shm_sync_points_used(shm, member);

@@ -448,5 +448,8 @@ void shm_wake(const struct shm *shm, uint32_t member_bits);
  */
 void shm_release_streams(const struct shm *shm, uint32_t member);
 
+/* Failed kernels then wait no longer for that member's to let go of their buffers. */
+void shm_note_exit(const struct shm *shm, uint32_t member);
+
 /* Releases a sync point whose poison request has been carried out, or given up. */
 void shm_release_sync_point(const struct shm *shm, uint32_t member, uint32_t sync_point);

@@ -69,6 +69,22 @@ INLINE void fence(_Bool one_gpu)
         __asm__ volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+/* It also keeps a store ahead of a later load. */
+INLINE void fence_in_total_order(_Bool one_gpu)
+{
+    if (one_gpu)
+        __asm__ volatile("fence.sc.gpu;" ::: "memory");
+    else
+        __asm__ volatile("fence.sc.sys;" ::: "memory");
+}
+
+/* For a word that other GPUs read. */
+INLINE void shared_add(u32 *word, u32 amount)
+{
+    __asm__ volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount)
+                     : "memory");
+}
+
 INLINE u64 load_acquire(const u64 *word, _Bool one_gpu)
 {
     u64 value;
@@ -150,6 +166,9 @@ INLINE void fence(_Bool one_gpu)
     __builtin_amdgcn_s_waitcnt(0); /* clang 19 drops the wait for the cache's write-back */
 #endif
 }
+
+#define fence_in_total_order fence
+#define shared_add RELAXED_ADD
 
 INLINE u64 load_acquire(const u64 *word, _Bool one_gpu)
 {

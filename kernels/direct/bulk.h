@@ -17,6 +17,7 @@
 #pragma once
 
 #include "kernels/direct/channel.h"
+#include "kernels/direct/lease.h"
 #include "kernels/direct/reduce.h"
 
 enum stage { STAGE_SEND, STAGE_COMBINE, STAGE_COLLECT, STAGE_COUNT };
@@ -411,9 +412,12 @@ INLINE _Bool bulk_run_steps(void)
         if (step == 0)
             batch_note_meeting(schedule->index);
     }
-    FOR_EACH_LOGGER(first, 1)
+    FOR_EACH_LOGGER(first, 1) {
         s->batch.comm->steps[channel_of(0, 0).number] =
             schedule->first + schedule->rounds + BULK_SLOTS;
+        if (s->borrows)
+            borrow_end();
+    }
     return 1;
 }
 
@@ -423,6 +427,10 @@ OUT_OF_LINE _Bool channel_run_bulk(u32 index, u32 half)
     if (THREAD_IS_CONTROL)
         bulk_headers_send(index, half);
     if (call_needs_headers(call)) {
+        FOR_EACH_LOGGER(first, call->flags & CALL_OFFERS ? 1 : 0) {
+            state()->lends = 1;
+            borrow_begin();
+        }
         bulk_headers_receive(index, half);
         if (!block_goes_on())
             return 0;

@@ -194,6 +194,11 @@ OUT_OF_LINE void batch_run(void)
             chunks = batch_run_transfers();
     }
     BLOCK_BARRIER();
+    if (SELDOM(s->failed && s->borrows | s->lends)) {
+        BLOCK_BARRIER();
+        leases_settle();
+        BLOCK_BARRIER();
+    }
     batch_end(chunks);
 }
 
@@ -228,7 +233,7 @@ INLINE void batch_begin(const struct device_batch *batch, u32 block)
                                          batch->call_count, batch->tally_count, batch->blocks,
                                          batch->width,      batch->peer,        batch->flags};
         s->block = block;
-        s->failed = 0;
+        s->failed = s->borrows = s->lends = 0;
     }
     FOR_EACH_LOGGER(first, 1) {
         stream_await();

@@ -79,10 +79,21 @@ INLINE u32 inbox_slot(const struct inbox_layout *layout, u32 sender, u32 slot)
     return layout->rings_start + (sender * layout->slots + slot) * layout->slot_bytes;
 }
 
+/* See lease.h. */
+struct leases {
+    u32 borrowers; /* the rank's blocks that may be reading offered buffers */
+    u32 revoked;   /* by any peer */
+};
+
+INLINE u32 inbox_leases(const struct inbox_layout *layout)
+{
+    return inbox_slot(layout, layout->size, 0);
+}
+
 /* What carries on from call to call. The channels' scratch follows it. */
 INLINE u32 inbox_state_bytes(const struct inbox_layout *layout)
 {
-    return inbox_slot(layout, layout->size, 0);
+    return inbox_leases(layout) + COUNTER_BYTES;
 }
 
 INLINE u32 inbox_scratch(const struct inbox_layout *layout, u32 channel)

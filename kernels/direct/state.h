@@ -1,6 +1,7 @@
 /*
  * A block's shared memory, and its waits. A wait ends when the host releases a failed
- * communicator's kernels. The block then sets `failed`, skips its remaining work and poisons.
+ * communicator's kernels, or a peer revokes what the block borrows. The block then sets `failed`,
+ * skips its remaining work and poisons.
  */
 #pragma once
 
@@ -78,6 +79,7 @@ struct block_state {
     struct device_queue queue;
     u32 block; /* its index within the batch */
     u32 failed;
+    u16 borrows, lends; /* now; in any of the batch's calls so far (see lease.h) */
     enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
     u64 words[BATCH_MOST_WORDS];
@@ -147,15 +149,31 @@ INLINE _Bool block_goes_on(void)
     return !failed;
 }
 
+INLINE struct leases *leases_of(u32 member)
+{
+    const struct device_table *table = &state()->table;
+    return (struct leases *)(table->inboxes[member] + inbox_leases(&table->layout));
+}
+
+INLINE _Bool batch_is_released(void)
+{
+    const struct kernel_log *log = state()->table.log;
+    return RELAXED_LOAD(state()->batch.flags & BATCH_OF_HOST ? &log->host_calls_released
+                                                             : &log->streams_released);
+}
+
+INLINE _Bool wait_is_over(void)
+{
+    const struct block_state *s = state();
+    return batch_is_released() ||
+           (RELAXED_LOAD(&s->borrows) && RELAXED_LOAD(&leases_of(s->table.rank)->revoked));
+}
+
 INLINE _Bool wait_pause(u32 polls, u32 look_every)
 {
-    struct block_state *s = state();
-    const struct kernel_log *log = s->table.log;
     BLOCK_PAUSE();
-    if ((polls & (look_every - 1)) == 0 &&
-        RELAXED_LOAD(s->batch.flags & BATCH_OF_HOST ? &log->host_calls_released
-                                                    : &log->streams_released))
-        RELAXED_STORE(&s->failed, 1);
+    if ((polls & (look_every - 1)) == 0 && wait_is_over())
+        RELAXED_STORE(&state()->failed, 1);
     return !block_has_failed();
 }
 

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/direct/header.h"
+#include "kernels/direct/lease.h"
 #include "kernels/direct/move.h"
 
 struct chunk {
@@ -165,6 +166,8 @@ OUT_OF_LINE _Bool transfer_run_bulk(u32 index, u32 k, u32 before)
 OUT_OF_LINE _Bool offer_send(u32 n)
 {
     struct chunk first = chunk_find(n), second = chunk_find(n + 1);
+    FOR_EACH_LOGGER(one, 1)
+        state()->lends = 1;
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
         if (wait_for_counter(first.local, first.lap, LOOK_OFTEN))
             chunk_tell(first, word);
@@ -228,10 +231,13 @@ OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
     struct block_state *s = state();
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
         chunk_listen(chunk_find(n), index, word);
+    FOR_EACH_LOGGER(first, 1)
+        borrow_begin();
     if (!block_goes_on())
         return 0;
     offer_read();
     FOR_EACH_SIGNALLER(first, 1) {
+        borrow_end();
         u32 readers = RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->readers, 1) + 1;
         if (readers % s->batch.blocks)
             continue;

@@ -51,7 +51,7 @@ struct coll_comm {
     uint64_t handle;             /* by which the daemon knows this rank's membership */
     uint64_t id;                 /* the same on all ranks */
     _Atomic uint32_t generation; /* of the connection on which it joined, or reattached */
-    struct presence *presence;   /* if it is of a kind that can reattach */
+    struct presence *presence;   /* if it can reattach, or has kernels */
     uint32_t orphans;            /* these two as in Joined */
     char home[MAX_NAME_BYTES + 1];
     uint64_t round_bytes;
@@ -208,3 +208,13 @@ void comm_ask_about_leaves(struct coll_comm *comm, uint32_t *seen);
 
 /* UINT32_MAX for a rank on another node. */
 uint32_t comm_member_of(const struct coll_comm *comm, uint32_t rank);
+
+static inline bool member_shares_process(const struct coll_comm *comm, uint32_t member)
+{
+    return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
+}
+
+static inline bool comm_can_reattach(const struct coll_comm *comm)
+{
+    return comm->presence && comm->nodes == 1;
+}

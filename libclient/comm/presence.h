@@ -1,8 +1,9 @@
 /*
- * A rank's descriptor of its shm segment, with the lock by which a later daemon can tell that the
- * rank lives (daemon/comm/reattach.h). A forked child does not inherit such a lock. But a process
- * loses all its locks on a file when it closes any descriptor of it, so those of ranks in one
- * process are closed together. The communicator owns the struct. Any thread may call these.
+ * A rank's descriptor of its shm segment, with the lock by which its peers and a later daemon
+ * (daemon/comm/reattach.h) can tell that the rank lives. A forked child does not inherit such a
+ * lock. But a process loses all its locks on a file when it closes any descriptor of it, so those
+ * of ranks in one process are closed together. The communicator owns the struct. Any thread may
+ * call these.
  */
 #pragma once
 

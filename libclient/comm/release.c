@@ -1,6 +1,7 @@
 #include "libclient/comm/release.h"
 
 #include "libclient/comm/failure.h"
+#include "libclient/comm/presence.h"
 #include "libclient/comm/wait.h"
 
 /* An idle hardware queue answers much sooner. */
@@ -106,8 +107,19 @@ static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
     return done;
 }
 
+/* The daemon does the same, but it may be gone. */
+static void exits_note(const struct coll_comm *comm)
+{
+    for (uint32_t member = 0; comm->presence && member < comm->shm.members; member++)
+        if (!member_shares_process(comm, member) &&
+            !shm_member_is_locked(comm->presence->fd, member, &(uint32_t){0}))
+            shm_note_exit(&comm->shm, member);
+}
+
 bool release_progress(struct coll_comm *comm, bool may_block)
 {
+    if (may_block && shm_halted(&comm->shm) && comm->rank_block->gpu_placement)
+        exits_note(comm);
     if (!shm_halted(&comm->shm) || comm->failure.released ||
         atomic_load(&comm->rank_block->holds) || !comm->streams.mapped_sync_points)
         return true;

@@ -168,7 +168,7 @@ static coll_status comm_attach(struct coll_comm *comm, struct rpc_reply *reply, 
     memcpy(comm->local_ranks, joined->local_ranks, members * sizeof *comm->local_ranks);
     comm->member = comm_member_of(comm, comm->rank);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    if (comm->nodes > 1 || !comm->direct)
+    if (!comm->direct || (comm->nodes > 1 && !comm->all_on_gpus))
         return COLL_OK;
     return presence_begin(&comm->presence, &reply->fds[0], comm->id, comm->member, err);
 }
@@ -183,7 +183,7 @@ coll_status comm_enlist(struct coll_comm *comm, struct error *err)
     pthread_mutex_lock(&client->reattach.lock);
     list_append(&client->comms, &comm->node);
     bool lost = client->lost || comm_is_orphaned(comm);
-    comm_set_reattaches(comm, comm->presence && !lost);
+    comm_set_reattaches(comm, comm_can_reattach(comm) && !lost);
     if (lost) /* The next daemon must not await it. */
         comm->rank_block->departed = true;
     else

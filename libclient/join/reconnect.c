@@ -36,8 +36,9 @@ static void orphan_note_vote(struct coll_comm *comm, bool daemon_exited)
 {
     struct rank_block *rank_block = comm->rank_block;
     comm->daemon_exited =
-        daemon_exited && (!comm->presence || (comm->shm.header->final &&
-                                              !(rank_block->standing & STANDING_PASSED_OVER)));
+        daemon_exited &&
+        (!comm_can_reattach(comm) ||
+         (comm->shm.header->final && !(rank_block->standing & STANDING_PASSED_OVER)));
     if (comm->daemon_exited)
         rank_block->standing |= STANDING_MOVED;
 }

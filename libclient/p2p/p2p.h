@@ -88,11 +88,6 @@ static inline bool p2p_copy(const struct coll_comm *comm, void *to, const void *
            !guard.driver->stream_synchronize(comm->device->stream);
 }
 
-static inline bool member_shares_process(const struct coll_comm *comm, uint32_t member)
-{
-    return comm->shm.rank_blocks[member].peer_info.process == comm->rank_block->peer_info.process;
-}
-
 static inline const struct kernel_progress *p2p_progress(const struct call *call)
 {
     return log_progress(shm_kernel_log(&call->comm->shm, call->comm->member),

@@ -13,5 +13,9 @@ target_compile_definitions(test-kernels-emulated PRIVATE "GPU_ARCHITECTURES=\"${
 colld_test(kernels-gpu SOURCES test_gpu.c LIBRARIES colld_kernel_suite colld_gpu colld_kernels_cpu colld_kernels_launch
            LABEL gpu)
 
-colld_test(kernels-direct SOURCES test_direct.c
-           LIBRARIES colld_kernels_emulated colld_plan_gpu Threads::Threads LABEL unit)
+add_library(colld_direct_node STATIC direct_node.c)
+target_link_libraries(colld_direct_node PUBLIC colld_kernels_emulated colld_plan_gpu PkgConfig::CMOCKA
+                      Threads::Threads)
+
+colld_test(kernels-direct SOURCES test_direct.c LIBRARIES colld_direct_node LABEL unit)
+colld_test(kernels-leases SOURCES test_leases.c LIBRARIES colld_direct_node LABEL unit)

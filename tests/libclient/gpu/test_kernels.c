@@ -15,11 +15,11 @@
 static const struct palette on_streams = {MEMORIES(&memory_device, &memory_pooled, &memory_mapped),
                                           MODES(&mode_stream)};
 
-/* That number means never. */
+#define ONLY_KERNELS "daemon_lane_gpu=1125899906842624" /* that means never */
+
 static void kernels_join(struct test_rank *self)
 {
-    CHECK_OK(rank_join(self, "kernels",
-                       &(coll_comm_options){.tuning = "daemon_lane_gpu=1125899906842624"}));
+    CHECK_OK(rank_join(self, "kernels", &(coll_comm_options){.tuning = ONLY_KERNELS}));
 }
 
 /* Only the simulator counts. Returns -1 elsewhere, and where the daemon makes the calls. */
@@ -281,6 +281,71 @@ static void test_deregistered_during_a_call(struct test_rank *self)
     trial_release(&trial);
 }
 
+static void zero_copy_capture(struct graph *graph, struct test_rank *self, enum operation operation,
+                              uint32_t flags)
+{
+    CHECK_OK(rank_join(self, "lent", &(coll_comm_options){.flags = flags, .tuning = ONLY_KERNELS}));
+    graph_prepare(graph, self,
+                  &(struct recipe){operation, COLL_INT32, .count = 2 * MIB,
+                                   .root = operation == SHIFT, .mode = &mode_stream,
+                                   .memory = {&memory_shared_gpu, &memory_shared_gpu}},
+                  1);
+    graph_record_together(graph, self);
+}
+
+/* Rank 1's kernel starts when rank 0's has given up. It is held, so no poison hides what it read.
+ */
+static void test_late_kernel_reads_nothing(struct test_rank *self)
+{
+    static const enum operation chosen[] = {BROADCAST, ALLREDUCE, SHIFT};
+    for (size_t i = 0; i < ARRAY_SIZE(chosen); i++) {
+        struct graph graph;
+        zero_copy_capture(&graph, self, chosen[i], COLL_HOLD_STREAMS);
+        bool lends = kernels_run_calls(self) && kernels_read_peers();
+        for (int turn = 0; lends && turn < 2; turn++) {
+            if (self->rank == turn) {
+                graph_launch(&graph);
+                usleep(50 * 1000);
+                CHECK(device.driver->stream_query(device.streams[0]) == GPU_NOT_READY);
+                coll_comm_abort(self->comm);
+                CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+                trial_check_untouched(graph.trials);
+            }
+            rank_meet(self);
+        }
+        graph_destroy(&graph);
+        rank_leave(self);
+    }
+}
+
+/* Rank 1 dies in the call, for which rank 2 never comes. That may harm a real GPU under MPS. */
+static void test_borrower_dies(struct test_rank *self)
+{
+    struct graph graph;
+    bool kills_daemon = self->size > 3;
+    rank_connect_impatiently(self, "300");
+    zero_copy_capture(&graph, self, ALLREDUCE, 0);
+    bool simulated = simulator_count(self, "simulated_imports_read") >= 0;
+    if (!simulated && self->rank == 0)
+        puts("skipped: only a simulated kernel is killed");
+    if (simulated && self->rank < 2)
+        graph_launch(&graph);
+    rank_meet(self);
+    if (simulated && self->rank == 1) {
+        usleep(50 * 1000);
+        if (kills_daemon)
+            rank_kill_daemon(self, SIGKILL);
+        rank_die(self);
+    }
+    if (simulated && self->rank == 0) {
+        CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+        CHECK(coll_comm_error(self->comm) != COLL_OK);
+        trial_check_poisoned(graph.trials);
+    }
+    rank_meet(self);
+    graph_destroy(&graph);
+}
+
 struct churn {
     coll_client *client;
     _Atomic bool ends;
@@ -396,6 +461,8 @@ const struct test kernel_tests[] = {
     {"kernels-quick-sums", test_quick_sums, "aa aaaaa aabc", TEST_UNJOINED},
     {"kernels-large", test_large, "aa aaa aab", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
+    {"kernels-zero-copy-late", test_late_kernel_reads_nothing, "aa", TEST_UNJOINED},
+    {"kernels-zero-copy-borrower-dies", test_borrower_dies, "aaa aaaa", TEST_UNJOINED},
     {"kernels-zero-copy-among-messages", test_offers_among_messages, "aa", TEST_UNJOINED},
     {"kernels-long-list", test_long_list, "aa ab", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
