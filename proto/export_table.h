@@ -1,5 +1,5 @@
 /*
- * How ranks in the gpu-direct lane show each other the GPU allocations that kernels read in place.
+ * How ranks in the gpu-direct lane show each other the GPU allocations that kernels use in place.
  * Each member writes its own table, which follows its kernel log. The daemon never reads it.
  */
 #pragma once

@@ -115,3 +115,21 @@ OUT_OF_LINE void channel_clean(u32 index, u32 half)
             lines_clean(channel_header(channel, peer, table->rank), table->layout.line_data,
                         channel.tag);
 }
+
+/* Tells the peers that the channel's steps before that number are done, and waits for theirs. */
+INLINE void channel_meet(u64 number)
+{
+    const struct device_table *table = &state()->table;
+    struct channel channel = channel_of(0, 0);
+    FOR_EACH_SIGNALLER(peer, table->layout.size) {
+        if (peer == table->rank)
+            continue;
+        fence(table->layout.one_gpu);
+        RELAXED_STORE((u64 *)channel_mailbox(channel, table->rank, peer), number);
+    }
+    FOR_EACH_SIGNALLER(peer, table->layout.size) {
+        const char *counter = channel_mailbox(channel, peer, table->rank);
+        if (peer != table->rank && wait_for_counter(counter, number, LOOK_OFTEN))
+            load_acquire((const u64 *)counter, table->layout.one_gpu);
+    }
+}

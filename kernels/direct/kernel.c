@@ -194,11 +194,8 @@ OUT_OF_LINE void batch_run(void)
             chunks = batch_run_transfers();
     }
     BLOCK_BARRIER();
-    if (SELDOM(s->failed && s->borrows | s->lends)) {
-        BLOCK_BARRIER();
-        leases_settle();
-        BLOCK_BARRIER();
-    }
+    if (SELDOM(s->failed && !s->table.failed))
+        leases_revoke();
     batch_end(chunks);
 }
 
@@ -233,7 +230,7 @@ INLINE void batch_begin(const struct device_batch *batch, u32 block)
                                          batch->call_count, batch->tally_count, batch->blocks,
                                          batch->width,      batch->peer,        batch->flags};
         s->block = block;
-        s->failed = s->borrows = s->lends = 0;
+        s->failed = 0;
     }
     FOR_EACH_LOGGER(first, 1) {
         stream_await();

@@ -6,7 +6,6 @@
  */
 #pragma once
 
-#include "kernels/direct/bulk.h"
 #include "kernels/direct/log.h"
 #include "kernels/direct/steps.h"
 #include "proto/net_queue.h"

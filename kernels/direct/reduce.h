@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/direct/move.h"
+#include "kernels/direct/segments.h"
 
 #define FOR_EACH_SUMMED_FORMAT(X)                                                                  \
     X(float32, FORMAT_FLOAT32) X(float16, FORMAT_FLOAT16) X(bfloat16, FORMAT_BFLOAT16)
@@ -186,4 +187,66 @@ OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
     if (THREAD_IS_WORKER)
         packs_fold(&s->operands[turn], job, start + THREAD_INDEX * VECTOR_BYTES,
                    WORKERS * VECTOR_BYTES, bytes);
+}
+
+/* --- In rounds --- */
+
+/* Finds the operands for a round. Their buffer alternates, as the one before is in use. */
+INLINE void operands_advance(u32 round)
+{
+    struct block_state *s = state();
+    FOR_EACH_LOGGER(i, s->schedule.reduced_bytes ? s->table.layout.size : 0) {
+        struct operands *operands = &s->operands[round % 2];
+        operands->inputs[i] =
+            (const char *)s->first_operands.inputs[i] + round_offset(round, i == s->table.rank);
+        if (i < s->schedule.outputs)
+            operands->outputs[i] = (char *)s->first_operands.outputs[i] +
+                                   round_offset(round, !i && s->schedule.has_own_output);
+    }
+}
+
+/* Chunks lie whole packs apart, so the first round tells. */
+OUT_OF_LINE void reduction_choose_loop(void)
+{
+    struct block_state *s = state();
+    u64 all = (u64)s->first_operands.inputs[s->table.rank] | (u64)s->first_operands.outputs[0];
+    NOT_UNROLLED
+    for (u32 i = 0; i < (s->schedule.is_zero_copy ? s->table.layout.size : 0); i++)
+        all |= (u64)s->first_operands.inputs[i] |
+               (i < s->schedule.outputs ? (u64)s->first_operands.outputs[i] : 0);
+    s->schedule.sums = current_call()->flags & CALL_PLAIN_SUM && all % VECTOR_BYTES == 0;
+}
+
+OUT_OF_LINE void round_reduce(u32 round)
+{
+    const struct schedule *schedule = &state()->schedule;
+    u32 bytes = bytes_within(schedule->reduced_bytes, round_offset(round, 1), schedule->chunk);
+    u32 quick = schedule->sums ? bytes - bytes % VECTOR_BYTES : 0;
+    if (quick < bytes)
+        block_fold(round % 2, quick, bytes);
+#define SUM_BULK_IF(name, which)                                                                   \
+    if (quick && current_call()->format == (which)) {                                              \
+        bulk_sum_##name(round % 2, quick);                                                         \
+        return;                                                                                    \
+    }
+    FOR_EACH_SUMMED_FORMAT(SUM_BULK_IF)
+}
+
+/*
+ * A thread's part in setting out the first round: that of one peer. `input` and `output` are the
+ * peer's, and `outputs` has a bit for each rank that gets the result.
+ */
+INLINE void reduction_plan(u32 peer, const char *input, char *output, u32 outputs, u64 bytes)
+{
+    struct block_state *s = state();
+    u32 rank = s->table.rank, own = outputs >> rank & 1;
+    s->first_operands.inputs[peer] = input;
+    if (outputs >> peer & 1)
+        s->first_operands.outputs[peer == rank ? 0 : bits_place(outputs, rank, peer) + own] =
+            output;
+    if (peer != rank)
+        return;
+    s->schedule.reduced_bytes = outputs ? bytes : 0;
+    s->schedule.outputs = (u8)bits_count(outputs);
+    s->schedule.has_own_output = own;
 }

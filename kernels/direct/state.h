@@ -1,7 +1,6 @@
 /*
  * A block's shared memory, and its waits. A wait ends when the host releases a failed
- * communicator's kernels, or a peer revokes what the block borrows. The block then sets `failed`,
- * skips its remaining work and poisons.
+ * communicator's kernels. The block then sets `failed`, skips its remaining work and poisons.
  */
 #pragma once
 
@@ -26,28 +25,30 @@ struct segment {
 /* A series of copies, one chunk in each step from step `lag` on. */
 struct route {
     const char *from;
-    char *to;
+    char *to; /* in a buffer, or NULL */
     u64 bytes;
+    u32 targets; /* a bit for each of the block's that gets it too */
     u8 lag;
-    _Bool from_inbox, to_inbox;
+    _Bool from_own; /* from this rank's buffer */
+    _Bool is_aligned;
 };
 
 /* How a block moves a call's bulk data. */
 struct schedule {
     u32 index, half; /* the call's */
     u32 chunk, rounds;
-    u32 lag;          /* of the last stage */
-    u32 stride;       /* from one of the block's chunks to the next, in a buffer */
-    u32 slot_stride;  /* and in an inbox */
-    u64 first;        /* the number of its first chunk, among all of the channel's */
-    u8 stage_ends[3]; /* in the routes */
-    _Bool pulls;      /* it reads the peers' buffers */
+    u32 lag;            /* of the last stage */
+    u32 stride;         /* from one of the block's chunks to the next, in a buffer */
+    u32 slot_stride;    /* and in an inbox */
+    u64 first;          /* the number of its first chunk, among all of the channel's */
+    u8 stage_ends[3];   /* in the routes */
+    _Bool is_zero_copy; /* it uses the peers' buffers, and no inbox */
 
     /* A reduction of all ranks' inputs. */
     u64 reduced_bytes;
     u8 outputs;
     _Bool sums;           /* in tiles */
-    _Bool has_own_output; /* as the first; the others are in inboxes */
+    _Bool has_own_output; /* as the first */
 };
 
 struct operands {
@@ -79,7 +80,6 @@ struct block_state {
     struct device_queue queue;
     u32 block; /* its index within the batch */
     u32 failed;
-    u16 borrows, lends; /* now; in any of the batch's calls so far (see lease.h) */
     enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
     u64 words[BATCH_MOST_WORDS];
@@ -90,7 +90,8 @@ struct block_state {
     u64 heard[HEADER_WORDS - HEADER_EXTRA][KERNEL_MAX_RANKS]; /* the ends of the ranks' headers */
     _Bool is_offered;
     struct schedule schedule;
-    struct route routes[3 * KERNEL_MAX_RANKS];
+    struct route routes[2 * KERNEL_MAX_RANKS];
+    char *targets[KERNEL_MAX_RANKS];             /* where routes lead in the peers' memory */
     struct operands first_operands, operands[2]; /* of the first round, and of steps in turn */
     union {
         _Alignas(16) char line_buffer[LINE_BUFFER_BYTES];
@@ -149,31 +150,15 @@ INLINE _Bool block_goes_on(void)
     return !failed;
 }
 
-INLINE struct leases *leases_of(u32 member)
-{
-    const struct device_table *table = &state()->table;
-    return (struct leases *)(table->inboxes[member] + inbox_leases(&table->layout));
-}
-
-INLINE _Bool batch_is_released(void)
-{
-    const struct kernel_log *log = state()->table.log;
-    return RELAXED_LOAD(state()->batch.flags & BATCH_OF_HOST ? &log->host_calls_released
-                                                             : &log->streams_released);
-}
-
-INLINE _Bool wait_is_over(void)
-{
-    const struct block_state *s = state();
-    return batch_is_released() ||
-           (RELAXED_LOAD(&s->borrows) && RELAXED_LOAD(&leases_of(s->table.rank)->revoked));
-}
-
 INLINE _Bool wait_pause(u32 polls, u32 look_every)
 {
+    struct block_state *s = state();
+    const struct kernel_log *log = s->table.log;
     BLOCK_PAUSE();
-    if ((polls & (look_every - 1)) == 0 && wait_is_over())
-        RELAXED_STORE(&state()->failed, 1);
+    if ((polls & (look_every - 1)) == 0 &&
+        RELAXED_LOAD(s->batch.flags & BATCH_OF_HOST ? &log->host_calls_released
+                                                    : &log->streams_released))
+        RELAXED_STORE(&s->failed, 1);
     return !block_has_failed();
 }
 

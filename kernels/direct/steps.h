@@ -7,7 +7,6 @@
 #include "kernels/direct/channel.h"
 #include "kernels/direct/reduce.h"
 
-#define WARPS (WORKERS / WARP)
 /* A thread sums in quads of four float32, which are whole transactions at either width. */
 #define QUADS 4
 #define SUM_TILE (QUADS * WARP * 4)
@@ -106,18 +105,11 @@ OUT_OF_LINE void tiles_spread(struct tiles tiles, u32 outputs, u32 bytes)
     for (u32 at = tiles.first * TILE_BYTES + THREAD_INDEX % WARP * VECTOR_BYTES; at < bytes;
          at += tiles.stride * TILE_BYTES) {
         int left = (int)(bytes - at);
-        vector held[TILE_DEPTH];
-        UNROLLED
-        for (int k = 0; k < TILE_BYTES; k += WARP_BYTES)
-            held[k / WARP_BYTES] = inbox_load((const char *)operands->inputs[0] + at + k, k < left);
+        struct tile tile = tile_load((const char *)operands->inputs[0] + at, left, 0);
         NOT_UNROLLED
-        for (u32 i = 0; i < outputs; i++) {
-            int wanted = operands->outputs[i] == operands->inputs[0] ? 0 : left;
-            UNROLLED
-            for (int k = 0; k < TILE_BYTES; k += WARP_BYTES)
-                inbox_store((char *)operands->outputs[i] + at + k, held[k / WARP_BYTES],
-                            k < wanted);
-        }
+        for (u32 i = 0; i < outputs; i++)
+            tile_store((char *)operands->outputs[i] + at, &tile,
+                       operands->outputs[i] == operands->inputs[0] ? 0 : left, 0);
     }
 }
 

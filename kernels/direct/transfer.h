@@ -4,10 +4,9 @@
  * chunks in turn, and the two sides need not have the same number of blocks. A send is done once
  * its last chunk is in the ring.
  *
- * A send that offers its buffer takes just two chunks, which are only headers. At the first, all of
- * the receiver's blocks read the buffer, even those that do not serve the ring, and the last of
- * them frees the slot. The second follows that, and so tells the receiver that the send was still
- * under way when it had read all.
+ * A send that offers its buffer (see lease.h) takes one chunk, which is only a header. All of the
+ * receiver's blocks then read the buffer, even those that do not serve the ring, and the last of
+ * them frees the slot.
  */
 #pragma once
 
@@ -113,10 +112,11 @@ INLINE void chunk_prepare(u32 index, u32 k, u32 n, u32 turn)
             continue;
         u64 at = (u64)k * call->chunk, bytes = bytes_within(call->bytes[0], at, call->chunk);
         if (batch_receives()) {
-            s->routes[turn] = (struct route){chunk.local + bulk, call->output + at, bytes, 0, 0, 0};
+            s->routes[turn] = route_make(chunk.local + bulk, call->output + at, 0, bytes, 0);
         } else {
             wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN);
-            s->routes[turn] = (struct route){call->input + at, chunk.remote + bulk, bytes, 0, 0, 1};
+            s->targets[turn] = chunk.remote + bulk;
+            s->routes[turn] = route_make(call->input + at, 0, 1U << turn, bytes, 1);
         }
     }
 }
@@ -162,19 +162,15 @@ OUT_OF_LINE _Bool transfer_run_bulk(u32 index, u32 k, u32 before)
 
 /* --- Offered sends --- */
 
-/* One block does this. Its first chunk is the batch's n-th. */
+/* One block does this. Its chunk is the batch's n-th. */
 OUT_OF_LINE _Bool offer_send(u32 n)
 {
-    struct chunk first = chunk_find(n), second = chunk_find(n + 1);
-    FOR_EACH_LOGGER(one, 1)
-        state()->lends = 1;
+    struct chunk chunk = chunk_find(n);
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
-        if (wait_for_counter(first.local, first.lap, LOOK_OFTEN))
-            chunk_tell(first, word);
-    FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
-        if (wait_for_counter(first.local, first.lap + 1, LOOK_OFTEN) &&
-            wait_for_counter(second.local, second.lap, LOOK_OFTEN))
-            chunk_tell(second, word);
+        if (wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN))
+            chunk_tell(chunk, word);
+    FOR_EACH_SIGNALLER(first, 1)
+        wait_for_counter(chunk.local, chunk.lap + 1, LOOK_OFTEN);
     _Bool goes_on = block_goes_on();
     batch_note_meeting(n);
     return goes_on;
@@ -202,28 +198,19 @@ OUT_OF_LINE _Bool offer_await(u32 n)
     return s->is_offered;
 }
 
-INLINE void offer_read(void)
+/* Each block takes an equal share, in rounds if that is long. */
+INLINE void offer_plan(void)
 {
     struct block_state *s = state();
     const struct device_call *call = current_call();
-    u64 start = (u64)s->block * call->pulled_chunk;
-    FOR_EACH_SIGNALLER(first, 1) {
-        fence(s->table.layout.one_gpu);
-        s->schedule = (struct schedule){.stride = s->batch.blocks * call->pulled_chunk};
-        s->routes[0] =
-            (struct route){offer_address(batch_peer(), s->heard[0][batch_peer()]) + start,
-                           call->output + start,
-                           call->bytes[0] - start,
-                           0,
-                           0,
-                           0};
-    }
-    BLOCK_BARRIER();
-    NOT_UNROLLED
-    for (u32 round = 0; THREAD_IS_WORKER && start + round_offset(round, 0) < call->bytes[0];
-         round++)
-        block_copy(0, 1, round, call->pulled_chunk);
-    BLOCK_BARRIER();
+    u64 bytes = call->bytes[0];
+    u32 tiles = (u32)(bytes / TILE_BYTES) / s->batch.blocks + 1;
+    u32 chunk = min32(tiles, call->offered_chunk / TILE_BYTES) * TILE_BYTES;
+    u64 start = (u64)s->block * chunk;
+    s->schedule =
+        (struct schedule){.chunk = chunk, .stride = s->batch.blocks * chunk, .is_zero_copy = 1};
+    s->routes[0] = route_make(offer_address(batch_peer(), s->heard[0][batch_peer()]) + start,
+                              call->output + start, 0, start < bytes ? bytes - start : 0, 0);
 }
 
 OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
@@ -231,25 +218,27 @@ OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
     struct block_state *s = state();
     FOR_EACH_SIGNALLER(word, HEADER_OFFERS)
         chunk_listen(chunk_find(n), index, word);
-    FOR_EACH_LOGGER(first, 1)
-        borrow_begin();
     if (!block_goes_on())
         return 0;
-    offer_read();
+    FOR_EACH_SIGNALLER(first, 1)
+        borrow_begin();
+    FOR_EACH_LOGGER(first, 1)
+        offer_plan();
+    if (!block_goes_on())
+        return 0;
+    NOT_UNROLLED
+    for (u32 round = 0; THREAD_IS_WORKER && round_offset(round, 1) < s->routes[0].bytes; round++)
+        block_copy(0, 1, round, s->schedule.chunk);
+    BLOCK_BARRIER();
     FOR_EACH_SIGNALLER(first, 1) {
         borrow_end();
         u32 readers = RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->readers, 1) + 1;
-        if (readers % s->batch.blocks)
-            continue;
-        fence(s->table.layout.one_gpu);
-        chunk_release(chunk_find(n));
-        NOT_UNROLLED
-        for (u32 word = 0; word < HEADER_OFFERS; word++)
-            chunk_listen(chunk_find(n + 1), index, word);
-        if (!block_has_failed())
-            chunk_release(chunk_find(n + 1));
+        if (readers % s->batch.blocks == 0) {
+            fence(s->table.layout.one_gpu);
+            chunk_release(chunk_find(n));
+        }
     }
-    return block_goes_on();
+    return 1;
 }
 
 /* --- A batch --- */
@@ -305,9 +294,9 @@ OUT_OF_LINE u32 batch_run_transfers(void)
     u32 before = 0;
     NOT_UNROLLED
     for (u32 index = 0; index < state()->batch.call_count; index++) {
-        _Bool offered = CALL_FIELD(index, pulled_chunk) &&
+        _Bool offered = CALL_FIELD(index, offered_chunk) &&
                         (batch_receives() ? offer_await(before) : call_word(index, HEADER_EXTRA));
-        u32 rounds = offered ? OFFER_CHUNKS : CALL_FIELD(index, rounds);
+        u32 rounds = offered ? 1 : CALL_FIELD(index, rounds);
         if (!(offered ? offer_run(index, before) : transfer_run(index, before, rounds)))
             return 0;
         before += rounds;

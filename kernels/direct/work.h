@@ -49,7 +49,7 @@ enum device_call_flag {
     CALL_HAS_FACTOR = 1 << 8,
     CALL_FACTOR_IS_ADDRESS = 1 << 9,
     CALL_PLAIN_SUM = 1 << 10, /* of a format that has loops of its own */
-    CALL_OFFERS = 1 << 11,    /* its peers have mapped the buffers that they would read */
+    CALL_OFFERS = 1 << 11,    /* its peers have mapped the buffers that they would use */
     CALL_MEASURED = 1 << 12,  /* a batch's only send or receive, with a HEADER_LENGTH */
 };
 
@@ -73,7 +73,6 @@ enum header_word {
 
 #define OFFER ((u64)1 << 63)
 #define OFFER_SHIFT 48
-#define OFFER_CHUNKS 2 /* that a send with an offer takes */
 
 struct device_call {
     u64 header[HEADER_WORDS]; /* the factor may be given by its address */
@@ -89,7 +88,7 @@ struct device_call {
     u32 chunk, rounds; /* bytes of a block that a channel moves in one step; and such steps */
     union {
         struct {
-            u32 pulled_chunk, pulled_rounds;
+            u32 offered_chunk, offered_rounds; /* if it is zero-copy; 0 if it cannot be */
         };
         struct {
             u32 plan_bytes, arithmetic; /* see enum step_arithmetic */

@@ -58,7 +58,7 @@ static uint32_t exports_per_member(const struct coll_experts *experts)
 {
     const struct coll_comm *comm = experts->comm;
     if (experts->device)
-        return comm->p2p && comm->p2p->reads_peers ? KERNEL_EXPORTS : 0;
+        return comm->p2p && comm->p2p->uses_exports ? KERNEL_EXPORTS : 0;
     return comm->direct && comm->shm.members > 1;
 }
 

@@ -101,7 +101,7 @@ static void export_remove(const struct coll_comm *comm, struct gpu_export *shown
 
 static bool memory_suits(const struct coll_comm *comm, const struct gpu_pointer *where)
 {
-    return comm->p2p && comm->p2p->reads_peers && where->memory == GPU_MEMORY_DEVICE &&
+    return comm->p2p && comm->p2p->uses_exports && where->memory == GPU_MEMORY_DEVICE &&
            where->exportable && where->device == comm->device->ordinal;
 }
 
@@ -136,9 +136,9 @@ void exports_offer(struct call *call)
     struct p2p *p2p = call->comm->p2p;
     const struct call_spec *spec = &call->spec;
     uint64_t *offers = call->kernel.offers;
-    bool read[SIDE_COUNT];
+    bool used[SIDE_COUNT];
     offers[SIDE_INPUT] = offers[SIDE_OUTPUT] = 0;
-    if (spec->overwrites || spec->length || !plan_pulls(&p2p->layout, &spec->signature, read))
+    if (spec->overwrites || spec->length || !plan_offers(&p2p->layout, &spec->signature, used))
         return;
     if (call->op_queue->number == op_queue_with(call->comm->rank, false)) {
         const struct operand *input = &spec->operands[SIDE_INPUT];
@@ -146,10 +146,10 @@ void exports_offer(struct call *call)
             input->device == call->comm->device ? OFFER | (uintptr_t)input->base : 0;
         return;
     }
-    if (!p2p->reads_peers || op_queue_crosses_nodes(call->op_queue))
+    if (!p2p->uses_exports || op_queue_crosses_nodes(call->op_queue))
         return;
     for (int side = 0; side < SIDE_COUNT; side++)
-        offers[side] = read[side] && spec->operands[side].span
+        offers[side] = used[side] && spec->operands[side].span
                            ? operand_offer(call, &spec->operands[side])
                            : OFFER;
     if (!offers[SIDE_INPUT] || !offers[SIDE_OUTPUT])

@@ -1,5 +1,5 @@
 /*
- * The allocations that a rank lets its peers' kernels read in place: those of coll_mem_alloc(),
+ * The allocations that a rank lets its peers' kernels use in place: those of coll_mem_alloc(),
  * from their first large call on, and registered ones. A call offers a buffer only once every peer
  * has mapped it, and goes through the inboxes until then. The communicator is locked.
  */
@@ -7,7 +7,7 @@
 
 #include "libclient/p2p/p2p.h"
 
-/* Sets call->kernel.offers, to 0 unless all that its peers would read is mapped. A send to the rank
+/* Sets call->kernel.offers, to 0 unless all that its peers would use is mapped. A send to the rank
  * itself needs no export. */
 void exports_offer(struct call *call);
 

@@ -72,7 +72,7 @@ static void call_describe(const struct call *call, struct device_call *described
     described->flags |= CALL_MEASURED;
     header[HEADER_LENGTH] = (uintptr_t)spec->length;
     if (described->algorithm != ALGORITHM_PLAN)
-        described->pulled_chunk = 0;
+        described->offered_chunk = 0;
 }
 
 static uint32_t op_queue_peer_member(const struct op_queue *op_queue)

@@ -31,7 +31,7 @@ struct p2p {
     struct inbox_layout layout;
     uint64_t most_bytes; /* larger collectives are faster in the daemon's one kernel */
     bool pinned;         /* the inboxes are in host memory */
-    bool reads_peers;    /* kernels may read the peers' exports */
+    bool uses_exports;   /* kernels may read and write those of the peers */
     struct device_table table;
 
     /* What inbox.c must give back. */

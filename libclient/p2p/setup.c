@@ -180,7 +180,7 @@ static coll_status p2p_open(struct coll_comm *comm, bool *connected, struct erro
     if (!*connected)
         return COLL_OK;
     /* AMD's ordinary memory is not coherent between GPUs while kernels run. */
-    comm->p2p->reads_peers =
+    comm->p2p->uses_exports =
         !comm->p2p->pinned && comm->shm.members > 1 && comm->device->driver->vendor == GPU_CUDA;
     comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
@@ -212,14 +212,14 @@ void p2p_disconnect(struct coll_comm *comm)
 struct p2p_terms {
     struct inbox_layout layout;
     uint64_t most_bytes;
-    bool reads_peers, has_transfers;
+    bool uses_exports, has_transfers;
 };
 
 static bool terms_hold(const struct coll_comm *comm, const struct p2p_terms *terms)
 {
     return !memcmp(&terms->layout, &comm->p2p->layout, sizeof terms->layout) &&
            terms->most_bytes == comm->p2p->most_bytes &&
-           terms->reads_peers == comm->p2p->reads_peers &&
+           terms->uses_exports == comm->p2p->uses_exports &&
            terms->has_transfers == comm->has_kernel_transfers;
 }
 
@@ -236,7 +236,7 @@ coll_status p2p_reconnect(struct coll_comm *comm, struct error *err)
     struct p2p *p2p = comm->p2p;
     if (!p2p)
         return p2p_set_up(comm, err) ? err->status : comm->p2p ? gpus_differ(err) : COLL_OK;
-    struct p2p_terms terms = {p2p->layout, p2p->most_bytes, p2p->reads_peers,
+    struct p2p_terms terms = {p2p->layout, p2p->most_bytes, p2p->uses_exports,
                               comm->has_kernel_transfers};
     bool connected = false;
     p2p->importer = (struct importer){0};
@@ -250,7 +250,7 @@ coll_status p2p_reconnect(struct coll_comm *comm, struct error *err)
     }
     p2p->layout = terms.layout;
     p2p->most_bytes = terms.most_bytes;
-    p2p->reads_peers = terms.reads_peers;
+    p2p->uses_exports = terms.uses_exports;
     comm->has_kernel_transfers = terms.has_transfers;
     return err->status;
 }

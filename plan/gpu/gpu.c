@@ -16,7 +16,7 @@
 #define PASS_BYTES (56 * KIB)
 #define LONGEST_CHUNK PASS_BYTES
 #define LONGEST_SLOT_CHUNK (2 * PASS_BYTES)
-#define PULLED_CHUNK PASS_BYTES
+#define OFFERED_CHUNK (4 * MIB)
 /* With less, another channel costs more than it saves. */
 #define SHORTEST_CHUNK (2 * KIB)
 #define SHORTEST_SLOT_CHUNK (PASS_BYTES / 2)
@@ -147,7 +147,7 @@ static void plan_transfer(struct device_call *call, const struct inbox_layout *l
         call->chunk = layout->slot_line_data;
     }
     call->rounds = (uint32_t)max_u64(divide_up(bytes, call->chunk), 1);
-    call->pulled_chunk = bytes >= LARGE_BYTES ? PULLED_CHUNK : 0;
+    call->offered_chunk = bytes >= LARGE_BYTES ? OFFERED_CHUNK : 0;
 }
 
 /* A block takes at least what its threads have in flight at once. */
@@ -206,11 +206,9 @@ static void plan_bulk(struct device_call *call, const struct inbox_layout *layou
         most = min_u64(most, (all ? 1 : 2) * (uint64_t)layout->cached_chunk);
     call->rounds = rounds_plan(bytes, layout->channels, chunks * most, &call->chunk);
     call->channels = (uint8_t)min_u64(divide_up(bytes, call->chunk), layout->channels);
-    if (!call_is_large(signature, layout->size))
-        return;
-    /* A reduce's results go through slots. */
-    most = call->part && !all && call->flags & CALL_REDUCES ? layout->chunk : chunks * PULLED_CHUNK;
-    call->pulled_rounds = rounds_plan(bytes, call->channels, most, &call->pulled_chunk);
+    if (call_is_large(signature, layout->size))
+        call->offered_rounds =
+            rounds_plan(bytes, call->channels, OFFERED_CHUNK, &call->offered_chunk);
 }
 
 /* A bit for each member. `ranks` is NULL if members and ranks are the same. */
@@ -270,12 +268,14 @@ void plan_device_call_across(struct device_call *call, const struct inbox_layout
                                                     : min_u64(call->rounds, layout->channels));
 }
 
-bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,
-                bool read[SIDE_COUNT])
+bool plan_offers(const struct inbox_layout *layout, const struct signature *signature,
+                 bool used[SIDE_COUNT])
 {
-    read[SIDE_INPUT] = true;
-    read[SIDE_OUTPUT] = signature->collective != COLLECTIVE_TRANSFER &&
-                        signature_traits(signature)->party[SIDE_OUTPUT] == PARTY_ALL &&
-                        bulk_is_split(signature, layout->size);
+    bool is_read =
+        signature->collective == COLLECTIVE_TRANSFER || signature_traits(signature)->reduces;
+    bool is_split =
+        signature->collective != COLLECTIVE_TRANSFER && bulk_is_split(signature, layout->size);
+    used[SIDE_INPUT] = is_read || is_split;
+    used[SIDE_OUTPUT] = !is_read || is_split;
     return call_is_large(signature, layout->size);
 }

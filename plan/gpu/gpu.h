@@ -40,6 +40,6 @@ void plan_device_call_across(struct device_call *call, const struct inbox_layout
                              const struct signature *signature, const uint32_t *local_ranks,
                              const struct call_across *across);
 
-/* Whether a call is to read its peers' buffers if all offer them, and which those are. */
-bool plan_pulls(const struct inbox_layout *layout, const struct signature *signature,
-                bool read[SIDE_COUNT]);
+/* Whether a call is zero-copy if all ranks offer their buffers, and which of those peers use. */
+bool plan_offers(const struct inbox_layout *layout, const struct signature *signature,
+                 bool used[SIDE_COUNT]);

@@ -125,7 +125,7 @@ static void tally_add(struct work_list *list, const struct listed_call *listed)
 static void needs_add(struct queue_needs *needs, const struct device_batch *batch,
                       const struct device_call *call)
 {
-    bool pulls = call->algorithm != ALGORITHM_PLAN && call->pulled_chunk;
+    bool pulls = call->algorithm != ALGORITHM_PLAN && call->offered_chunk;
     needs->chunks += call->rounds;
     needs->channels = (uint32_t)max_u64(needs->channels, call->channels);
     needs->span = (uint32_t)max_u64(needs->span, batch->call_count + call->channels);

@@ -45,8 +45,8 @@ static void link_count(void *context, const char *address, unsigned bytes, bool 
     struct gpu *other = &node->gpus[(size_t)(address - node->memory) / GPU_BYTES];
     if (other == own)
         return;
-    if (!written && node->before_reading)
-        node->before_reading(own, other);
+    if (node->before_using && address < other->comm.table.inboxes[other->comm.table.rank])
+        node->before_using(own, other);
     (written ? own : other)->sent += bytes;
     (written ? other : own)->received += bytes;
 }
@@ -75,7 +75,7 @@ void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_q
              i < signature_blocks(signature, side, rank, layout->size) * signature->count; i++)
             gpu->buffers[side][i] = side == SIDE_INPUT ? input_at(rank, i) : -1;
     plan_device_call(&call, layout, signature);
-    call.flags |= gpu->node->offers && call.pulled_chunk ? CALL_OFFERS : 0;
+    call.flags |= gpu->node->offers && call.offered_chunk ? CALL_OFFERS : 0;
     call.header[HEADER_OFFERS + SIDE_INPUT] = OFFER;
     call.header[HEADER_OFFERS + SIDE_OUTPUT] = OFFER | BUFFER_BYTES;
     if (op_queue != COLLECTIVE_OP_QUEUE && !op_queue_receives(op_queue))

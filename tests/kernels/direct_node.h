@@ -27,7 +27,7 @@ struct node {
     struct inbox_layout layout;
     char *memory;
     bool offers;
-    void (*before_reading)(struct gpu *own, struct gpu *other); /* its buffers; or NULL */
+    void (*before_using)(struct gpu *own, struct gpu *other); /* its buffers; or NULL */
     struct gpu gpus[];
 };
 

@@ -1,7 +1,7 @@
 #include "tests/support/rank.h"
 
 #include "libclient/client/client.h"
-#include "libclient/comm/comm.h"
+#include "libclient/p2p/p2p.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -77,6 +77,13 @@ const struct daemon *rank_daemon(const struct test_rank *self)
 bool rank_lends_gpu(const struct test_rank *self)
 {
     return atomic_load(&self->comm->shm.header->in_use[USE_GPU]);
+}
+
+void *rank_borrowers(const struct test_rank *self)
+{
+    const struct p2p *p2p = self->comm->p2p;
+    return p2p->table.inboxes[self->comm->member] + inbox_leases(&p2p->layout) +
+           offsetof(struct leases, borrowers);
 }
 
 struct queue_head *rank_queue_head(const struct test_rank *self)

@@ -62,6 +62,9 @@ bool rank_lends_gpu(const struct test_rank *self);
 /* Of its collectives. */
 struct queue_head *rank_queue_head(const struct test_rank *self);
 
+/* In its GPU's memory; see kernels/direct/lease.h. */
+void *rank_borrowers(const struct test_rank *self);
+
 /* What the status of the rank's daemon says of it under key. It must be in one communicator. */
 void rank_check_shown(const struct test_rank *self, const char *key, const char *expected);
 

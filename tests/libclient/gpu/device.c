@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 
+#include <dlfcn.h>
+
 struct device device;
 
 void check_driver(const char *file, int line, const char *call, int error)
@@ -92,3 +94,18 @@ static coll_status stream_wait(struct trial *trial)
 const struct mode mode_stream = {"on a stream", stream_fill, stream_wait};
 const struct mode mode_second_stream = {"on a second stream", stream_fill, stream_wait};
 const struct mode mode_default_stream = {"on the default stream", stream_fill, stream_wait};
+
+/* That number means never. */
+void kernels_join_with(struct test_rank *self, uint32_t flags)
+{
+    CHECK_OK(rank_join(
+        self, "kernels",
+        &(coll_comm_options){.flags = flags, .tuning = "daemon_lane_gpu=1125899906842624"}));
+}
+
+long simulator_count(const struct test_rank *self, const char *function)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    unsigned (*ask)(void) = driver ? dlsym(driver, function) : NULL;
+    return ask && kernels_run_calls(self) ? (long)ask() : -1;
+}

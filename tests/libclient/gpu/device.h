@@ -31,6 +31,17 @@ bool gpu_is_shared(const struct test_rank *self);
 /* Whether the job's first communicator has the gpu-direct lane. */
 bool kernels_run_calls(const struct test_rank *self);
 
+/* Joins so that the daemon lane gets no call that kernels could run. */
+void kernels_join_with(struct test_rank *self, uint32_t flags);
+
+static inline void kernels_join(struct test_rank *self)
+{
+    kernels_join_with(self, 0);
+}
+
+/* Only the simulator counts. Returns -1 elsewhere, and where the daemon makes the calls. */
+long simulator_count(const struct test_rank *self, const char *function);
+
 /* Holds up the stream's later work. */
 void stream_delay(void *stream, unsigned milliseconds);
 
@@ -55,5 +66,5 @@ extern const struct palette staged_palette; /* GPU memory that it cannot */
 extern const struct palette mixed_palette;  /* every kind, on the host too */
 
 extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
-    graph_tests[], kernel_tests[], kernel_wait_tests[], experts_tests[], repair_tests[],
-    reattach_tests[], fault_tests[];
+    graph_tests[], kernel_tests[], kernel_wait_tests[], zero_copy_tests[], experts_tests[],
+    repair_tests[], reattach_tests[], fault_tests[];
