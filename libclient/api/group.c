@@ -14,6 +14,7 @@ static _Thread_local struct {
     uint32_t depth, count;
     coll_status refusal;
     struct list calls;
+    struct gpu_pointer known[SIDE_COUNT];
 } group;
 
 bool group_is_open(void)
@@ -27,6 +28,16 @@ const struct call *group_last_call(void)
                                       : NULL;
 }
 
+struct gpu_pointer *group_known_memory(void)
+{
+    return group.known;
+}
+
+static void group_forget_memory(void)
+{
+    group.known[SIDE_INPUT].exportable = group.known[SIDE_OUTPUT].exportable = false;
+}
+
 coll_status group_add(struct call *call, struct error *err)
 {
     if (call && group.count < MAX_GROUP_CALLS) {
@@ -37,6 +48,7 @@ coll_status group_add(struct call *call, struct error *err)
     }
     if (call)
         error_format(err, COLL_ERR_LIMIT, "a group may have at most %d calls", MAX_GROUP_CALLS);
+    group_forget_memory(); /* A refused call's buffers may be freed at once. */
     group.refusal = group.refusal ? group.refusal : err->status;
     return err->status;
 }
@@ -47,6 +59,7 @@ coll_status coll_group_start(void)
         group.count = 0;
         group.refusal = COLL_OK;
         list_init(&group.calls);
+        group_forget_memory();
     }
     return COLL_OK;
 }

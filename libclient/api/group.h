@@ -13,3 +13,6 @@ const struct call *group_last_call(void);
 
 /* Takes note of a call, or if that is NULL, of a refusal. */
 coll_status group_add(struct call *call, struct error *err);
+
+/* For arguments_read(). */
+struct gpu_pointer *group_known_memory(void);

@@ -98,7 +98,7 @@ static coll_status resume(struct coll_comm *comm, const struct arguments *argume
     struct error err = {COLL_ERR_NO_MEMORY, "out of memory"};
     struct call *call = call_new(comm);
     coll_request **request;
-    if (!call || arguments_read(arguments, call, &request, &err)) {
+    if (!call || arguments_read(arguments, call, NULL, &request, &err)) {
         if (call)
             call_free(call);
         comm_fail(comm, &err);
@@ -127,7 +127,7 @@ static coll_status operate_locked(struct coll_comm *comm, const struct arguments
     if (!call)
         return refuse(comm, arguments, &(struct error){COLL_ERR_NO_MEMORY, "out of memory"});
     coll_request **request = NULL;
-    if (arguments_read(arguments, call, &request, &err) ||
+    if (arguments_read(arguments, call, grouped ? group_known_memory() : NULL, &request, &err) ||
         (call->spec.mode == MODE_STREAM && stream_check(call, group_last_call(), &err)) ||
         (grouped ? group_add(call, &err) : check_self_transfer(call, &err))) {
         call_free(call);

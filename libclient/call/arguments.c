@@ -164,8 +164,26 @@ static size_t gpu_room(struct operand *operand)
     return room;
 }
 
+/* Only an allocation that can be exported is alike throughout. */
+static coll_status operand_locate(struct coll_client *client, const struct gpu_driver *driver,
+                                  struct operand *operand, struct gpu_pointer *known,
+                                  struct error *err)
+{
+    if (known && known->exportable &&
+        (uintptr_t)operand->base - (uintptr_t)known->base < known->bytes) {
+        operand->where = *known;
+        return device_get(client, known->device, &operand->device, err);
+    }
+    coll_status status =
+        pointer_locate(client, driver, operand->base, &operand->where, &operand->device, err);
+    if (known && operand->device)
+        *known = operand->where;
+    return status;
+}
+
 static coll_status read_operand(const struct arguments *arguments, struct call *call,
-                                enum side side, const struct gpu_driver *driver, struct error *err)
+                                enum side side, const struct gpu_driver *driver,
+                                struct gpu_pointer *known, struct error *err)
 {
     struct operand *operand = &call->spec.operands[side];
     const char *name = buffer_name(arguments, side);
@@ -187,8 +205,8 @@ static coll_status read_operand(const struct arguments *arguments, struct call *
         operand->region = allocation.region;
         operand->offset = (uint64_t)(operand->base - allocation.base);
         room = allocation.bytes - operand->offset;
-    } else if (pointer_locate(call->comm->client, driver, operand->base, &operand->where,
-                              &operand->device, err)) {
+    } else if (operand_locate(call->comm->client, driver, operand, known ? &known[side] : NULL,
+                              err)) {
         return err->status;
     } else if (operand->device) {
         room = gpu_room(operand);
@@ -270,15 +288,16 @@ static bool output_blocks_overlap(const struct call_spec *spec)
 }
 
 coll_status arguments_read(const struct arguments *arguments, struct call *call,
-                           coll_request ***request, struct error *err)
+                           struct gpu_pointer known[SIDE_COUNT], coll_request ***request,
+                           struct error *err)
 {
     const struct gpu_driver *driver = gpu_driver_in_use();
     call->spec.length = arguments->length;
     if (read_signature(arguments, call, err) ||
         read_options(arguments->options, call, driver, request, err) ||
         read_shapes(arguments, call, err) ||
-        read_operand(arguments, call, SIDE_INPUT, driver, err) ||
-        read_operand(arguments, call, SIDE_OUTPUT, driver, err))
+        read_operand(arguments, call, SIDE_INPUT, driver, known, err) ||
+        read_operand(arguments, call, SIDE_OUTPUT, driver, known, err))
         return err->status;
     if (buffers_overlap_illegally(call))
         return error_set(err, COLL_ERR_INVALID,

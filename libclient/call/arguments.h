@@ -36,6 +36,11 @@ static inline struct signature arguments_signature(const struct arguments *argum
                               .op = (uint8_t)min_u64((unsigned)arguments->op, UINT8_MAX)};
 }
 
-/* Sets the call's op queue and spec, and where the caller wants a request, if at all. */
+/*
+ * Sets the call's op queue and spec, and where the caller wants a request, if at all. `known` is
+ * NULL, or spares questions to the driver: it keeps the allocations of earlier calls, which must
+ * still be alive.
+ */
 coll_status arguments_read(const struct arguments *arguments, struct call *call,
-                           coll_request ***request, struct error *err);
+                           struct gpu_pointer known[SIDE_COUNT], coll_request ***request,
+                           struct error *err);

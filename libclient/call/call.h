@@ -117,6 +117,7 @@ struct call {
         uint64_t count; /* in the kernel log, once a call that the host drives is done */
         bool follows_host, launched;
         struct call_across across;
+        struct call *previous, *last; /* of its run, while a group is sorted */
     } kernel;
 
     /* If the daemon takes part. */

@@ -83,6 +83,26 @@ static int compare_calls(const void *left, const void *right)
                ?: compare_numbers(a->stream.wave, b->stream.wave);
 }
 
+/* A large group has few op queues. So it sorts only the first calls of their runs in one graph. */
+static void calls_sort(struct call **calls, size_t count)
+{
+    size_t runs = 0, end = count;
+    for (size_t i = 0; i < count; i++) {
+        struct call *call = calls[i], *latest = call->stream.wave ? call->op_queue->latest : NULL;
+        call->kernel.previous = call->kernel.last = NULL;
+        if (latest && call_graph(latest) == call_graph(call)) {
+            call->kernel.previous = latest->kernel.last;
+            latest->kernel.last = call;
+        } else {
+            calls[runs++] = call->op_queue->latest = call->kernel.last = call;
+        }
+    }
+    qsort(calls, runs, sizeof(struct call *), compare_calls);
+    while (runs)
+        for (struct call *call = calls[--runs]->kernel.last; call; call = call->kernel.previous)
+            calls[--end] = call;
+}
+
 /*
  * Waits for the op queue's last launch, unless `waited` says that the stream has just done so. A
  * wait for the stream's own event would keep the next kernel from starting early.
@@ -318,7 +338,7 @@ void p2p_enqueue(struct call **calls, size_t count)
 {
     calls_number_waves(calls, count);
     if (count > 1)
-        qsort(calls, count, sizeof(struct call *), compare_calls);
+        calls_sort(calls, count);
     for (size_t first = 0, end = 1; first < count; first = end++) {
         while (end < count && calls[end]->comm->device == calls[first]->comm->device &&
                call_graph(calls[end]) == call_graph(calls[first]))

@@ -61,7 +61,7 @@ struct op_queue {
     bool has_follower; /* a stream waits behind a call in the queue: see stream/hardware_queues.h */
     void *follower;
     uint32_t waves; /* these three only while a group starts */
-    const struct call *latest;
+    struct call *latest;
     struct call *open_run; /* the call that the next may be fused with */
     struct list calls;     /* that the host drives */
     struct list in_active, in_comm;

@@ -89,21 +89,32 @@ static void entries_clear(void)
     }
 }
 
+/* The first receive from itself, of that communicator or any, which no send has met yet. */
+static struct group_entry *entry_find_receive(struct list *from, ncclComm_t comm)
+{
+    for (; from != &group.entries; from = from->next) {
+        struct group_entry *entry = CONTAINER_OF(from, struct group_entry, node);
+        if (!entry->paired && (!comm || entry->operation.comm == comm) &&
+            operation_is_with_self(&entry->operation, KIND_RECV))
+            return entry;
+    }
+    return NULL;
+}
+
 /* NCCL skips a send to oneself whose receive has its buffer, so other calls may use that. */
 static void entries_skip_copies_in_place(void)
 {
+    struct group_entry *first = entry_find_receive(group.entries.next, NULL);
     list_for_each(struct group_entry, send, &group.entries, node) {
-        if (!operation_is_with_self(&send->operation, KIND_SEND))
+        struct group_entry *receive = first && operation_is_with_self(&send->operation, KIND_SEND)
+                                          ? entry_find_receive(&first->node, send->operation.comm)
+                                          : NULL;
+        if (!receive)
             continue;
-        list_for_each(struct group_entry, receive, &group.entries, node) {
-            if (receive->paired || receive->operation.comm != send->operation.comm ||
-                !operation_is_with_self(&receive->operation, KIND_RECV))
-                continue;
-            receive->paired = true;
-            send->skipped = receive->skipped = send->operation.send == receive->operation.recv &&
-                                               send->operation.count == receive->operation.count;
-            break;
-        }
+        receive->paired = true;
+        send->skipped = receive->skipped = send->operation.send == receive->operation.recv &&
+                                           send->operation.count == receive->operation.count;
+        first = entry_find_receive(&first->node, NULL);
     }
 }
 
