@@ -39,6 +39,12 @@ struct link_target {
     uint32_t imm_data;
 };
 
+/* A part of a packet that has not been filled in, and whose bytes lie elsewhere. */
+struct packet_gap {
+    size_t at, bytes;
+    const uint8_t *data;
+};
+
 struct link {
     void *owner; /* passed to the events; NULL silences a link that is cut */
 };
@@ -94,6 +100,8 @@ struct link_functions {
     /* LINK_PACKET_BYTES to fill for a send() now, or NULL until sent() or down() has run. */
     uint8_t *(*acquire_packet)(struct link *link);
     void (*send)(struct link *link, size_t bytes);
+    /* The same, and it is done with the gap's data at once. NULL if that would spare no copy. */
+    void (*send_with_gap)(struct link *link, size_t bytes, struct packet_gap gap);
     /* -EAGAIN until wrote() or down() has run. Packets may overtake a write. */
     int (*write)(struct link *link, const struct link_source *source,
                  const struct link_target *target, void *cookie);

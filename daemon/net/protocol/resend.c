@@ -41,10 +41,11 @@ static void retained_release(struct list *retained, uint32_t packets)
 
 /* --- On the path's thread --- */
 
-/* A sealed packet needs a private copy of the data anyway, so the cipher can read this one. */
+/* The cipher or the link can then read that copy, and the packet needs none of its own. */
 bool resend_copies_first(const struct path *path, const struct op *op)
 {
-    return op->kind == OP_SEND && op->chunk.bytes >= SMALLEST_COPIED_FIRST && path->seal.is_on;
+    return op->kind == OP_SEND && op->chunk.bytes >= SMALLEST_COPIED_FIRST &&
+           (path->seal.is_on || path->thread->net->link->send_with_gap);
 }
 
 /* Ends a member's op, and returns a frame that outlasts it; or NULL after failing its net comm. */

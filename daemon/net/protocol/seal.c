@@ -134,7 +134,7 @@ bool seal_close(struct seal *seal, uint8_t *data, size_t bytes)
 }
 
 /* Only the last part may end within a block, so the gap's edges are copied. */
-bool seal_close_gap(struct seal *seal, uint8_t *data, size_t bytes, struct seal_gap gap)
+bool seal_close_gap(struct seal *seal, uint8_t *data, size_t bytes, struct packet_gap gap)
 {
     size_t start = round_up(gap.at, BLOCK_BYTES), past = gap.at + gap.bytes;
     size_t end = past - past % BLOCK_BYTES;

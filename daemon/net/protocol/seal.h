@@ -51,18 +51,12 @@ bool seal_agree(struct seal *seal, const uint8_t *far_hello, size_t bytes);
 bool seal_is_proven(const struct seal *seal, const uint8_t *far_proof, size_t bytes);
 void seal_clear(struct seal *seal);
 
-/* A part of a packet that has not been filled in, and whose bytes lie elsewhere. */
-struct seal_gap {
-    size_t at, bytes;
-    const uint8_t *data;
-};
-
 /*
  * These encrypt in place, and append the tag. The cipher may read its input twice, so no client may
  * be able to change that. After false the link must end.
  */
 bool seal_close(struct seal *seal, uint8_t *data, size_t bytes);
-bool seal_close_gap(struct seal *seal, uint8_t *data, size_t bytes, struct seal_gap gap);
+bool seal_close_gap(struct seal *seal, uint8_t *data, size_t bytes, struct packet_gap gap);
 
 /* Decrypts in place the bytes that the tag follows. If this is false, they mean nothing. */
 bool seal_open(struct seal *seal, uint8_t *data, size_t bytes);

@@ -19,7 +19,7 @@ struct packet {
     struct path *path;
     uint8_t *data; /* NULL until a frame needs it */
     size_t bytes;
-    struct seal_gap gap;
+    struct packet_gap gap;
     struct list ops; /* that are in it; they are retained once it has left */
 };
 
@@ -82,6 +82,18 @@ void transmit_acknowledge(struct path *path)
     transmit_mark_busy(path);
 }
 
+static void packet_send_sealed(struct packet *packet)
+{
+    struct path *path = packet->path;
+    struct packet_gap gap = packet->gap;
+    gap.at -= gap.bytes ? WIRE_LINK_BYTES : 0;
+    if (seal_close_gap(&path->seal, packet->data + WIRE_LINK_BYTES, packet->bytes - WIRE_LINK_BYTES,
+                       gap))
+        path->thread->net->link->send(path->link, packet->bytes + SEAL_TAG_BYTES);
+    else
+        path_cut(path, "the cipher failed");
+}
+
 static void packet_send(struct packet *packet)
 {
     struct path *path = packet->path;
@@ -91,14 +103,14 @@ static void packet_send(struct packet *packet)
         path->flow.last_with_frames = path->flow.sent;
         watch_start(path);
     }
-    if (path->seal.is_on && !seal_close_gap(&path->seal, packet->data + WIRE_LINK_BYTES,
-                                            packet->bytes - WIRE_LINK_BYTES, packet->gap))
-        path_cut(path, "the cipher failed");
+    if (path->seal.is_on)
+        packet_send_sealed(packet);
+    else if (packet->gap.bytes)
+        path->thread->net->link->send_with_gap(path->link, packet->bytes, packet->gap);
     else
-        path->thread->net->link->send(path->link,
-                                      packet->bytes + (path->seal.is_on ? SEAL_TAG_BYTES : 0));
+        path->thread->net->link->send(path->link, packet->bytes);
     packet->data = NULL;
-    packet->gap = (struct seal_gap){0};
+    packet->gap = (struct packet_gap){0};
     op_for_each(op, &packet->ops)
         resend_retain(path, op);
 }
@@ -165,8 +177,8 @@ static void packet_add_as_gap(struct packet *packet, struct op *send)
     frame.data = NULL;
     packet_keep(packet, copy);
     packet_add(packet, &frame);
-    packet->gap = (struct seal_gap){packet->bytes - WIRE_LINK_BYTES - copy->chunk.bytes,
-                                    copy->chunk.bytes, copy->data};
+    packet->gap =
+        (struct packet_gap){packet->bytes - copy->chunk.bytes, copy->chunk.bytes, copy->data};
 }
 
 static void transmit_pack_frames(struct path *path, struct packet *packet)

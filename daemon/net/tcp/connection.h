@@ -71,6 +71,7 @@ void tcp_await_room(struct tcp_connection *connection, bool awaits);
 /* stream.c; those that return bool say whether any bytes moved */
 uint8_t *stream_acquire_packet(struct link *link);
 void stream_send(struct link *link, size_t bytes);
+void stream_send_with_gap(struct link *link, size_t bytes, struct packet_gap gap);
 int stream_write(struct link *link, const struct link_source *source,
                  const struct link_target *target, void *cookie);
 bool stream_flush(struct tcp_connection *connection);

@@ -84,14 +84,26 @@ uint8_t *stream_acquire_packet(struct link *link)
     return connection->acquired ? connection->acquired->buffer + HEADER_BYTES : NULL;
 }
 
+static ssize_t packet_send(int fd, struct tcp_record *packet, struct packet_gap gap)
+{
+    if (!gap.bytes)
+        return send(fd, packet->buffer, packet->bytes, MSG_NOSIGNAL);
+    size_t start = HEADER_BYTES + gap.at, end = start + gap.bytes;
+    struct iovec parts[] = {{packet->buffer, start},
+                            {(void *)gap.data, gap.bytes},
+                            {packet->buffer + end, packet->bytes - end}};
+    return sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = ARRAY_SIZE(parts)},
+                   MSG_NOSIGNAL);
+}
+
 /* The first packet since the last poll leaves at once. Those after it share a system call. */
-void stream_send(struct link *link, size_t bytes)
+void stream_send_with_gap(struct link *link, size_t bytes, struct packet_gap gap)
 {
     struct tcp_connection *connection = tcp_connection_of(link);
     struct tcp_record *packet = connection->acquired;
     header_write(packet, (uint32_t)bytes, ~(uint32_t)bytes);
     if (list_empty(&connection->in_sending) && list_empty(&connection->queue)) {
-        ssize_t sent = send(connection->fd, packet->buffer, packet->bytes, MSG_NOSIGNAL);
+        ssize_t sent = packet_send(connection->fd, packet, gap);
         packet->sent = sent > 0 ? (size_t)sent : 0;
     }
     stream_mark_sending(connection);
@@ -99,9 +111,16 @@ void stream_send(struct link *link, size_t bytes)
         buffer_return(connection->port, &connection->acquired);
         return;
     }
+    if (gap.bytes)
+        memcpy(packet->buffer + HEADER_BYTES + gap.at, gap.data, gap.bytes);
     list_append(&connection->queue, &packet->in_list);
     connection->acquired = NULL;
     connection->packets++;
+}
+
+void stream_send(struct link *link, size_t bytes)
+{
+    stream_send_with_gap(link, bytes, (struct packet_gap){0});
 }
 
 int stream_write(struct link *link, const struct link_source *source,

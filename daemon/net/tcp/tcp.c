@@ -370,6 +370,7 @@ static const struct link_functions tcp_functions = {
     .cut = tcp_cut,
     .acquire_packet = stream_acquire_packet,
     .send = stream_send,
+    .send_with_gap = stream_send_with_gap,
     .write = stream_write,
     .poll = tcp_poll,
     .may_sleep = tcp_may_sleep,

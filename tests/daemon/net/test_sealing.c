@@ -265,7 +265,7 @@ static void a_gap_is_sealed_as_if_it_were_filled(UNUSED void **state)
             memcpy(packet, plain, length);
             memset(packet + at, 0, bytes);
             assert_true(seal_close_gap(&seals[0], packet, length,
-                                       (struct seal_gap){at, bytes, plain + at}));
+                                       (struct packet_gap){at, bytes, plain + at}));
             assert_true(seal_open(&seals[1], packet, length));
             assert_int_equal(memcmp(packet, plain, length), 0);
         }
