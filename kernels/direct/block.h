@@ -55,6 +55,7 @@ struct line {
 
 #if defined(__NVPTX__)
 #define BLOCK_BARRIER() __nvvm_bar_sync(0)
+#define BLOCK_BARRIER_ANY(condition) __nvvm_bar0_or(condition)
 #define BLOCK_PAUSE() __asm__ volatile("nanosleep.u32 100;")
 
 /* clang 19 has no ordered atomics for PTX, but there a volatile access is a relaxed atomic one. */

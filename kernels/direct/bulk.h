@@ -134,7 +134,7 @@ INLINE _Bool stage_has_chunk(enum stage stage, u32 step)
 }
 
 /* The stages that have a chunk in a step are next to each other. */
-INLINE void step_move(u32 step)
+OUT_OF_LINE void bulk_advance(u32 step)
 {
     const struct schedule *schedule = &state()->schedule;
     const u8 *ends = schedule->stage_ends;
@@ -145,10 +145,8 @@ INLINE void step_move(u32 step)
               : combines                           ? ends[STAGE_COMBINE]
               : sends                              ? ends[STAGE_SEND]
                                                    : first;
-    if (first < end)
-        block_copy(first, end - first, step, schedule->chunk);
-    if (schedule->reduced_bytes && stage_has_chunk(STAGE_COMBINE, step))
-        round_reduce(step - stage_lag(STAGE_COMBINE));
+    copies_advance(step, first, end - first);
+    reduction_advance(step, step - stage_lag(STAGE_COMBINE));
 }
 
 /*
@@ -160,7 +158,8 @@ OUT_OF_LINE void step_prepare_next(u32 step)
     const struct schedule *schedule = &state()->schedule;
     u32 working = schedule->rounds + schedule->lag;
     _Bool next_has_work = step + 1 < working && (schedule->rounds > 1 || step % BULK_LAG);
-    operands_advance(step + 1 - stage_lag(STAGE_COMBINE));
+    FOR_EACH_LOGGER(each, step + 1 < working ? LOGGERS : 0)
+        bulk_advance(step + 1);
     if (step && next_has_work)
         channel_meet(schedule->first + step);
 }
@@ -179,7 +178,7 @@ INLINE _Bool bulk_run_steps(void)
         if (THREAD_IS_CONTROL)
             step_prepare_next(step);
         if (THREAD_IS_WORKER)
-            step_move(step);
+            bulk_step_run(step);
         if (step == 0 && !call_needs_headers(current_call()) && THREAD_IS_CONTROL)
             bulk_headers_receive(schedule->index, schedule->half);
         if (!block_goes_on())
@@ -206,6 +205,9 @@ OUT_OF_LINE _Bool channel_run_bulk(u32 index, u32 half)
     if (call->flags & CALL_OFFERS && all_ranks_offer())
         return channel_run_zero_copy(index, half);
     bulk_plan(index, half);
+    BLOCK_BARRIER();
+    FOR_EACH_LOGGER(each, LOGGERS)
+        bulk_advance(0);
     BLOCK_BARRIER();
     FOR_EACH_LOGGER(first, state()->schedule.reduced_bytes > 0)
         reduction_choose_loop();

@@ -84,14 +84,13 @@ OUT_OF_LINE void batch_poison(void)
 }
 
 /* The last block to finish moves the op queue on. */
-INLINE enum ending batch_finish(u32 chunks)
+INLINE enum ending batch_finish(u32 chunks, _Bool is_hasty)
 {
     struct block_state *s = state();
     struct device_queue *queue = device_queue(s->batch.comm, s->batch.op_queue);
     u64 others = 0,
         own = (s->failed ? FAILED_BLOCK + 1 : 1) + (s->block ? 0 : s->first_record << RECORD_SHIFT);
-    /* This block's output must not overtake the poison, or a later call that the host starts. */
-    if (s->batch.blocks > 1 || s->batch.serial)
+    if (!is_hasty)
         fence(1);
     if (s->batch.blocks > 1)
         others = RELAXED_ADD(&queue->blocks_done, own);
@@ -108,6 +107,7 @@ INLINE enum ending batch_finish(u32 chunks)
     queue->refused = s->queue.refused;
     queue->blocks_done = 0;
     queue->readers = 0;
+    queue->hasty_blocks = s->queue.hasty_blocks += is_hasty ? s->batch.blocks - 1U : 0;
     if (!(s->batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
     struct kernel_progress *progress = log_progress(s->table.log, s->batch.op_queue);
@@ -118,23 +118,45 @@ INLINE enum ending batch_finish(u32 chunks)
     return failed ? ENDING_FAILURE : ENDING_SUCCESS;
 }
 
-/* After a barrier behind the block's last wait. Its output need not be complete. */
+OUT_OF_LINE void hasty_blocks_await(void)
+{
+    const struct block_state *s = state();
+    FOR_EACH_SIGNALLER(first, 1) {
+        while (RELAXED_LOAD(&device_queue(s->batch.comm, s->batch.op_queue)->flushed_blocks) !=
+               s->queue.hasty_blocks)
+            BLOCK_PAUSE();
+        fence(1);
+    }
+    BLOCK_BARRIER();
+}
+
+/*
+ * After a barrier behind the block's last wait. Its output need not be complete, but must overtake
+ * neither the poison nor a later call that the host starts. Without a serial the host starts none.
+ * So a block can then be *hasty*: it says that it is done, and only afterwards that it has flushed.
+ */
 INLINE void batch_end(u32 chunks)
 {
     struct block_state *s = state();
-    _Bool shared = s->batch.blocks > 1, failed = s->failed;
-    if (shared || s->batch.serial)
+    _Bool shared = s->batch.blocks > 1, failed = s->failed, is_hasty = !s->batch.serial;
+    if (!is_hasty)
         BLOCK_BARRIER();
     FOR_EACH_SIGNALLER(first, 1)
-        s->ending = batch_finish(chunks);
+        s->ending = batch_finish(chunks, is_hasty);
     struct batch_timing timing = log_time();
     if (shared)
         BLOCK_BARRIER();
     enum ending ending = shared ? s->ending : failed ? ENDING_FAILURE : ENDING_SUCCESS;
+    FOR_EACH_SIGNALLER(first, is_hasty && ending == ENDING_NOT_LAST) {
+        fence(1);
+        RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->flushed_blocks, 1);
+    }
     if (ending == ENDING_SUCCESS)
         log_end(timing);
-    if (SELDOM(ending == ENDING_FAILURE && s->batch.flags & BATCH_POISONS))
+    if (SELDOM(ending == ENDING_FAILURE && s->batch.flags & BATCH_POISONS)) {
+        hasty_blocks_await();
         batch_poison();
+    }
 }
 
 INLINE void channel_end(u32 number, u32 next_half)

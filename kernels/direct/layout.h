@@ -127,7 +127,8 @@ struct device_queue {
     u32 stale; /* the host has changed the last two since a kernel read them; a stream sets this */
     u64 blocks_done;
     u32 meetings; /* how often its blocks have met between batches, and how many have come since */
-    u32 readers;  /* blocks that have read their share of one of the batch's offered sends */
+    u32 hasty_blocks, flushed_blocks; /* ever; see batch_end() */
+    u32 readers; /* blocks that have read their share of one of the batch's offered sends */
 };
 
 /* What a block needs first. Only `failed` and `halves` change. */

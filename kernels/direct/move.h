@@ -49,79 +49,101 @@ INLINE u64 round_offset(u32 round, _Bool is_own)
                : (u64)(((u32)schedule->first + round) % BULK_SLOTS * schedule->slot_stride);
 }
 
-/* A route's chunk in one round. */
-struct chunk_route {
-    const char *from;
-    char *to;
-    u64 offset; /* in the targets */
-    u32 targets;
-};
+/* --- Setting a step out --- */
 
-INLINE struct chunk_route route_in_round(const struct route *route, u32 round)
+INLINE struct leg leg_of(struct route route, u64 own_offset, u64 peer_offset, u32 chunk)
 {
-    return (struct chunk_route){route->from + round_offset(round, route->from_own),
-                                route->to ? route->to + round_offset(round, 1) : 0,
-                                round_offset(round, 0), route->targets};
+    u32 bytes = bytes_within(route.bytes, own_offset, chunk);
+    return (struct leg){route.from + (route.from_own ? own_offset : peer_offset),
+                        route.to ? route.to + own_offset : 0,
+                        peer_offset,
+                        route.targets,
+                        route.is_aligned ? bytes - bytes % VECTOR_BYTES : 0,
+                        bytes,
+                        route.from_own};
 }
 
-INLINE char *route_target(const struct chunk_route *route, u32 rest)
+INLINE void step_count_tiles(struct bulk_step *step, u32 leg_count, u32 chunk)
 {
-    return state()->targets[__builtin_ctz(rest)] + route->offset;
+    step->tiles = leg_count * ((chunk + TILE_BYTES - 1) / TILE_BYTES);
+    step->leg_count = leg_count;
+    step->reciprocal = leg_count ? ((1U << 31) - 1) / leg_count + 1 : 0;
 }
 
-/* The warp's tiles from `at` on. */
-INLINE void tiles_copy(struct chunk_route route, u32 at, u32 bytes, _Bool from_own)
+/* The loggers set out the copies of `count` routes. Steps use two buffers in turn. */
+INLINE void copies_advance(u32 number, u32 first, u32 count)
+{
+    struct block_state *s = state();
+    struct bulk_step *step = &s->steps[number % 2];
+    FOR_EACH_LOGGER(i, count) {
+        struct route route = s->routes[first + i];
+        u32 round = number - route.lag;
+        step->legs[i] =
+            leg_of(route, round_offset(round, 1), round_offset(round, 0), s->schedule.chunk);
+    }
+    FOR_EACH_LOGGER(one, 1)
+        step_count_tiles(step, count, s->schedule.chunk);
+}
+
+/* --- Copying --- */
+
+INLINE char *leg_target(const struct leg *leg, u32 rest)
+{
+    return state()->targets[__builtin_ctz(rest)] + leg->offset;
+}
+
+INLINE void tile_copy(const struct leg *leg, u32 at, int left, _Bool from_own)
+{
+    struct tile tile = tile_load(leg->from + at, left, from_own);
+    NOT_UNROLLED
+    for (u32 rest = leg->targets; rest; rest &= rest - 1)
+        tile_store(leg_target(leg, rest) + at, &tile, left, 0);
+    if (leg->to)
+        tile_store(leg->to + at, &tile, left, 1);
+}
+
+OUT_OF_LINE void packs_copy(const struct leg *leg, u32 start, u32 end)
 {
     NOT_UNROLLED
-    for (at += THREAD_INDEX % WARP * VECTOR_BYTES; at < bytes; at += WARPS * TILE_BYTES) {
-        int left = (int)(bytes - at);
-        struct tile tile = tile_load(route.from + at, left, from_own);
+    for (u32 at = start + THREAD_INDEX % WARP * VECTOR_BYTES; at < end; at += WARP_BYTES) {
+        u32 size = min32(end - at, VECTOR_BYTES);
+        vector pack = pack_load(leg->from + at, size);
         NOT_UNROLLED
-        for (u32 rest = route.targets; rest; rest &= rest - 1)
-            tile_store(route_target(&route, rest) + at, &tile, left, 0);
-        if (route.to)
-            tile_store(route.to + at, &tile, left, 1);
+        for (u32 rest = leg->targets; rest; rest &= rest - 1)
+            pack_store(leg_target(leg, rest) + at, size, pack, 0);
+        if (leg->to)
+            pack_store(leg->to + at, size, pack, 0);
     }
 }
 
-/* The same at any alignment, but nothing before `start`. */
-OUT_OF_LINE void tiles_copy_ragged(const struct route *whole, u32 round, u32 tile, u32 start,
-                                   u32 bytes)
+/* For a tile that is short or misaligned. */
+OUT_OF_LINE void tile_copy_part(u32 turn, u32 which, u32 start)
 {
-    struct chunk_route route = route_in_round(whole, round);
-    NOT_UNROLLED
-    for (; tile < bytes; tile += WARPS * TILE_BYTES) {
-        NOT_UNROLLED
-        for (u32 at = (tile < start ? start : tile) + THREAD_INDEX % WARP * VECTOR_BYTES;
-             at < min32(bytes, tile + TILE_BYTES); at += WARP_BYTES) {
-            u32 size = min32(bytes - at, VECTOR_BYTES);
-            vector pack = pack_load(route.from + at, size);
-            NOT_UNROLLED
-            for (u32 rest = route.targets; rest; rest &= rest - 1)
-                pack_store(route_target(&route, rest) + at, size, pack, 0);
-            if (route.to)
-                pack_store(route.to + at, size, pack, 0);
-        }
-    }
+    const struct leg *leg = &state()->steps[turn].legs[which];
+    u32 at = start + THREAD_INDEX % WARP * VECTOR_BYTES, aligned = leg->aligned_bytes;
+    if (start < aligned)
+        tile_copy(leg, at, (int)(aligned - at), 0);
+    if (SELDOM(aligned < leg->bytes))
+        packs_copy(leg, start < aligned ? aligned : start, min32(leg->bytes, start + TILE_BYTES));
 }
 
-/* The workers copy a step's chunks on `count` routes. Tiles go to the warps from the last down. */
-OUT_OF_LINE void block_copy(u32 first, u32 count, u32 step, u32 chunk)
+/* The workers make a step's copies. Tiles go to the warps from the last down. */
+OUT_OF_LINE void block_copy(u32 turn)
 {
-    u32 each = (chunk + TILE_BYTES - 1) / TILE_BYTES;
+    const struct bulk_step *step = &state()->steps[turn];
     NOT_UNROLLED
-    for (u32 tile = (WORKERS - 1 - THREAD_INDEX) / WARP; tile < count * each;) {
-        const struct route *whole = &state()->routes[first + tile / each];
-        u32 round = step - whole->lag, place = tile % each;
-        u32 bytes = bytes_within(whole->bytes, round_offset(round, 1), chunk);
-        u32 quick = whole->is_aligned ? bytes - bytes % VECTOR_BYTES : 0;
-        tile += (each - place + WARPS - 1) / WARPS * WARPS;
-        if (whole->from_own)
-            tiles_copy(route_in_round(whole, round), place * TILE_BYTES, quick, 1);
-        else
-            tiles_copy(route_in_round(whole, round), place * TILE_BYTES, quick, 0);
-        if (SELDOM(quick < bytes))
-            tiles_copy_ragged(whole, round, place * TILE_BYTES, quick, bytes);
+    for (u32 tile = (WORKERS - 1 - THREAD_INDEX) / WARP; tile < step->tiles; tile += WARPS) {
+        u32 place = (u32)((u64)tile * step->reciprocal >> 31), start = place * TILE_BYTES;
+        u32 which = tile - place * step->leg_count;
+        const struct leg *leg = &step->legs[which];
+        u32 at = start + THREAD_INDEX % WARP * VECTOR_BYTES;
+        _Bool is_whole = start + TILE_BYTES <= leg->aligned_bytes;
+        if (is_whole && leg->from_own)
+            tile_copy(leg, at, TILE_BYTES, 1);
+        else if (is_whole)
+            tile_copy(leg, at, TILE_BYTES, 0);
+        else if (start < leg->bytes)
+            tile_copy_part(turn, which, start);
     }
 }
 

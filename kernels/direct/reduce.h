@@ -54,9 +54,12 @@ INLINE u32 tile_arrival(const vector held[TILE_DEPTH], u32 outputs)
     return all & outputs / (2 * KERNEL_MAX_RANKS); /* a zero that the compiler cannot see */
 }
 
-/* A tile is TILE_DEPTH loads: of `width` inputs, and of as many packs as that leaves. */
+/*
+ * A tile is TILE_DEPTH loads: of `width` inputs, and of as many packs as that leaves. None is
+ * skipped, which would take many more instructions, so the list of inputs is padded.
+ */
 INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
-                     const struct operands *operands, u32 at, int left)
+                     const struct operands *operands, u32 at)
 {
     u32 size = recipe->input_count, depth = TILE_DEPTH / width, first = 0;
     vector held[TILE_DEPTH];
@@ -68,8 +71,7 @@ INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
             const char *from = *(const char *const volatile *)&operands->inputs[first + i] + at;
             UNROLLED
             for (u32 k = 0; k < depth; k++)
-                held[k * width + i] = inbox_load(from + (u64)(k * WARP_BYTES),
-                                                 first + i < size && (int)(k * WARP_BYTES) < left);
+                held[k * width + i] = inbox_load(from + (u64)(k * WARP_BYTES), 1);
         }
         u32 zero = tile_arrival(held, recipe->output_count);
         UNROLLED
@@ -78,7 +80,7 @@ INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
             UNROLLED
             for (u32 i = 0; i < width; i++) {
                 struct parts value = pack_widen(format, held[k * width + i]);
-                if (first + i < size)
+                if ((depth > 1 && i <= width / 2) || first + i < size)
                     sum = first + i ? parts_add(format, sum, value) : value;
             }
             if (depth > 1)
@@ -89,45 +91,43 @@ INLINE void tile_sum(enum format format, u32 width, const struct recipe *recipe,
         held[0] = sum_finish(format, recipe, sum);
     u32 own = state()->schedule.has_own_output;
     UNROLLED
-    for (u32 k = 0; k < depth; k++)
-        buffer_store((char *)operands->outputs[0] + at + (u64)(k * WARP_BYTES), held[k],
-                     own && (int)(k * WARP_BYTES) < left);
+    for (u32 k = 0; own && k < depth; k++)
+        buffer_store((char *)operands->outputs[0] + at + (u64)(k * WARP_BYTES), held[k], 1);
     NOT_UNROLLED
     for (u32 i = own; i < recipe->output_count; i++) {
+        char *to = (char *)operands->outputs[i] + at;
         UNROLLED
         for (u32 k = 0; k < depth; k++)
-            inbox_store((char *)operands->outputs[i] + at + (u64)(k * WARP_BYTES), held[k],
-                        (int)(k * WARP_BYTES) < left);
+            inbox_store(to + (u64)(k * WARP_BYTES), held[k], 1);
     }
 }
 
 INLINE void tiles_sum(enum format format, u32 width, const struct recipe *recipe,
-                      const struct operands *operands, u32 bytes)
+                      const struct operands *operands, u32 start, u32 end)
 {
     u32 tile = TILE_BYTES / width;
     NOT_UNROLLED
-    for (u32 at = THREAD_INDEX / WARP * tile + THREAD_INDEX % WARP * VECTOR_BYTES; at < bytes;
-         at += WORKERS / WARP * tile)
-        tile_sum(format, width, recipe, operands, at, (int)(bytes - at));
+    for (u32 at = start + THREAD_INDEX / WARP * tile + THREAD_INDEX % WARP * VECTOR_BYTES; at < end;
+         at += WARPS * tile)
+        tile_sum(format, width, recipe, operands, at);
 }
 
-/* Sums whole, aligned packs. */
-INLINE void bulk_sum(enum format format, const struct device_call *call,
-                     const struct operands *operands, u32 bytes)
+/* Sums whole, aligned packs. The widest tiles can end at any pack, and so take the rest. */
+INLINE void bulk_sum(enum format format, const struct bulk_step *step)
 {
-    struct recipe recipe = call_recipe(call, state()->schedule.outputs);
-    if (recipe.input_count <= 2)
-        tiles_sum(format, 2, &recipe, operands, bytes);
-    else if (recipe.input_count <= 4)
-        tiles_sum(format, 4, &recipe, operands, bytes);
-    else
-        tiles_sum(format, TILE_DEPTH, &recipe, operands, bytes);
+    struct recipe recipe = call_recipe(current_call(), state()->schedule.outputs);
+    u32 bytes = step->summed_bytes, deep = 0;
+    if (recipe.input_count == 2)
+        tiles_sum(format, 2, &recipe, &step->operands, 0, deep = bytes - bytes % (TILE_BYTES / 2));
+    else if (recipe.input_count - 3 < 2)
+        tiles_sum(format, 4, &recipe, &step->operands, 0, deep = bytes - bytes % (TILE_BYTES / 4));
+    tiles_sum(format, TILE_DEPTH, &recipe, &step->operands, deep, bytes);
 }
 
 #define DEFINE_BULK_SUM(name, format)                                                              \
-    OUT_OF_LINE void bulk_sum_##name(u32 turn, u32 bytes)                                          \
+    OUT_OF_LINE void bulk_sum_##name(u32 turn)                                                     \
     {                                                                                              \
-        bulk_sum(format, current_call(), &state()->operands[turn], bytes);                         \
+        bulk_sum(format, &state()->steps[turn]);                                                   \
     }
 FOR_EACH_SUMMED_FORMAT(DEFINE_BULK_SUM)
 
@@ -174,8 +174,8 @@ OUT_OF_LINE void packs_fold(const struct operands *operands, struct fold_job job
         fold_##name(operands, job, at, step, bytes);
     FOR_EACH_FORMAT(FOLD_IF)}
 
-/* Reduces operands[turn], which are all ranks' inputs, from byte `start` on. */
-OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
+/* Reduces all ranks' inputs, from byte `start` on. */
+OUT_OF_LINE void block_fold(const struct operands *operands, u32 start, u32 bytes)
 {
     const struct block_state *s = state();
     u32 flags = current_call()->flags;
@@ -185,27 +185,37 @@ OUT_OF_LINE void block_fold(u32 turn, u32 start, u32 bytes)
                                (flags & CALL_SATURATES ? ARITHMETIC_SATURATES : 0),
                            0};
     if (THREAD_IS_WORKER)
-        packs_fold(&s->operands[turn], job, start + THREAD_INDEX * VECTOR_BYTES,
-                   WORKERS * VECTOR_BYTES, bytes);
+        packs_fold(operands, job, start + THREAD_INDEX * VECTOR_BYTES, WORKERS * VECTOR_BYTES,
+                   bytes);
 }
 
 /* --- In rounds --- */
 
-/* Finds the operands for a round. Their buffer alternates, as the one before is in use. */
-INLINE void operands_advance(u32 round)
+/* The loggers set out that round of the reduction for a step; or none, past the last. */
+INLINE void reduction_advance(u32 number, u32 round)
 {
     struct block_state *s = state();
-    FOR_EACH_LOGGER(i, s->schedule.reduced_bytes ? s->table.layout.size : 0) {
-        struct operands *operands = &s->operands[round % 2];
-        operands->inputs[i] =
-            (const char *)s->first_operands.inputs[i] + round_offset(round, i == s->table.rank);
-        if (i < s->schedule.outputs)
-            operands->outputs[i] = (char *)s->first_operands.outputs[i] +
-                                   round_offset(round, !i && s->schedule.has_own_output);
+    const struct schedule *schedule = &s->schedule;
+    struct bulk_step *step = &s->steps[number % 2];
+    u32 size = s->table.layout.size, rank = s->table.rank;
+    u32 bytes = round < schedule->rounds
+                    ? bytes_within(schedule->reduced_bytes, round_offset(round, 1), schedule->chunk)
+                    : 0;
+    FOR_EACH_LOGGER(i, bytes ? (size + TILE_DEPTH - 1) / TILE_DEPTH * TILE_DEPTH : 0) {
+        u32 input = i < size ? i : rank;
+        step->operands.inputs[i] =
+            (const char *)s->first_operands.inputs[input] + round_offset(round, input == rank);
+        if (i < schedule->outputs)
+            step->operands.outputs[i] = (char *)s->first_operands.outputs[i] +
+                                        round_offset(round, !i && schedule->has_own_output);
+    }
+    FOR_EACH_LOGGER(first, 1) {
+        step->reduced_bytes = bytes;
+        step->summed_bytes = schedule->sums ? bytes - bytes % VECTOR_BYTES : 0;
     }
 }
 
-/* Chunks lie whole packs apart, so the first round tells. */
+/* By the first logger. Chunks lie whole packs apart, so the first round tells. */
 OUT_OF_LINE void reduction_choose_loop(void)
 {
     struct block_state *s = state();
@@ -217,19 +227,25 @@ OUT_OF_LINE void reduction_choose_loop(void)
     s->schedule.sums = current_call()->flags & CALL_PLAIN_SUM && all % VECTOR_BYTES == 0;
 }
 
-OUT_OF_LINE void round_reduce(u32 round)
+OUT_OF_LINE void step_fold(u32 turn)
 {
-    const struct schedule *schedule = &state()->schedule;
-    u32 bytes = bytes_within(schedule->reduced_bytes, round_offset(round, 1), schedule->chunk);
-    u32 quick = schedule->sums ? bytes - bytes % VECTOR_BYTES : 0;
-    if (quick < bytes)
-        block_fold(round % 2, quick, bytes);
+    const struct bulk_step *step = &state()->steps[turn];
+    block_fold(&step->operands, step->summed_bytes, step->reduced_bytes);
+}
+
+/* For the workers. */
+INLINE void bulk_step_run(u32 number)
+{
+    u32 turn = number % 2;
+    const struct bulk_step *step = &state()->steps[turn];
+    if (step->tiles)
+        block_copy(turn);
 #define SUM_BULK_IF(name, which)                                                                   \
-    if (quick && current_call()->format == (which)) {                                              \
-        bulk_sum_##name(round % 2, quick);                                                         \
-        return;                                                                                    \
-    }
+    if (step->summed_bytes && current_call()->format == (which))                                   \
+        bulk_sum_##name(turn);
     FOR_EACH_SUMMED_FORMAT(SUM_BULK_IF)
+    if (step->summed_bytes < step->reduced_bytes)
+        step_fold(turn);
 }
 
 /*

@@ -53,14 +53,14 @@ OUT_OF_LINE void small_fold(char *output, u32 bytes)
 {
     struct block_state *s = state();
     FOR_EACH_WORKER(peer, s->table.layout.size) {
-        s->operands[0].inputs[peer] = &s->line_buffer[(u64)peer * current_call()->chunk];
+        s->first_operands.inputs[peer] = &s->line_buffer[(u64)peer * current_call()->chunk];
         if (peer == 0) {
-            s->operands[0].outputs[0] = output;
+            s->first_operands.outputs[0] = output;
             s->schedule.outputs = 1;
         }
     }
     BLOCK_BARRIER();
-    block_fold(0, 0, bytes);
+    block_fold(&s->first_operands, 0, bytes);
 }
 
 INLINE void small_reduce(struct channel channel)

@@ -33,6 +33,16 @@ struct route {
     _Bool is_aligned;
 };
 
+/* A route's copy in one step. */
+struct leg {
+    _Alignas(16) const char *from;
+    char *to;
+    u64 offset; /* in the targets */
+    u32 targets;
+    u32 aligned_bytes, bytes;
+    u32 from_own;
+};
+
 /* How a block moves a call's bulk data. */
 struct schedule {
     u32 index, half; /* the call's */
@@ -54,6 +64,15 @@ struct schedule {
 struct operands {
     const void *inputs[KERNEL_MAX_RANKS];
     void *outputs[KERNEL_MAX_RANKS + 1];
+};
+
+/* What the workers do in one step. Others set it out meanwhile, since instructions set the pace. */
+struct bulk_step {
+    _Alignas(16) u32 tiles;
+    u32 leg_count, reciprocal; /* a tile's place in its leg is its number * reciprocal >> 31 */
+    u32 reduced_bytes, summed_bytes; /* of the operands; the latter in tiles */
+    struct operands operands;
+    struct leg legs[2 * KERNEL_MAX_RANKS];
 };
 
 #define NO_COMMAND PLAN_MAX_STAGES
@@ -91,9 +110,10 @@ struct block_state {
     _Bool is_offered;
     struct schedule schedule;
     struct route routes[2 * KERNEL_MAX_RANKS];
-    char *targets[KERNEL_MAX_RANKS];             /* where routes lead in the peers' memory */
-    struct operands first_operands, operands[2]; /* of the first round, and of steps in turn */
+    char *targets[KERNEL_MAX_RANKS]; /* where routes lead in the peers' memory */
+    struct operands first_operands;  /* of the first round, or of a small call */
     union {
+        struct bulk_step steps[2]; /* in turn */
         _Alignas(16) char line_buffer[LINE_BUFFER_BYTES];
         struct network_state network;
     };
@@ -141,13 +161,17 @@ INLINE _Bool block_has_failed(void)
     return RELAXED_LOAD(&state()->failed);
 }
 
-/* A barrier after waits. The second keeps a later wait from changing a slow thread's answer. */
+/* A barrier after waits. */
 INLINE _Bool block_goes_on(void)
 {
+#ifdef BLOCK_BARRIER_ANY
+    return !BLOCK_BARRIER_ANY(block_has_failed());
+#else
     BLOCK_BARRIER();
     _Bool failed = block_has_failed();
-    BLOCK_BARRIER();
+    BLOCK_BARRIER(); /* A later wait must not change a slow thread's answer. */
     return !failed;
+#endif
 }
 
 INLINE _Bool wait_pause(u32 polls, u32 look_every)

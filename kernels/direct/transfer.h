@@ -11,8 +11,7 @@
 #pragma once
 
 #include "kernels/direct/header.h"
-#include "kernels/direct/lease.h"
-#include "kernels/direct/move.h"
+#include "kernels/direct/zero_copy.h"
 
 struct chunk {
     u64 lap;      /* of the ring, from 0 */
@@ -95,29 +94,28 @@ INLINE _Bool chunk_run_lines(u32 index, u32 k, u32 n)
     return 1;
 }
 
-/* The signallers wait until the chunk can move, and set out its route. */
+/* The signallers wait until the chunk can move, and a logger sets out its copy. */
 INLINE void chunk_prepare(u32 index, u32 k, u32 n, u32 turn)
 {
     struct block_state *s = state();
     const struct device_call *call = current_call();
     struct chunk chunk = chunk_find(n);
-    u32 bulk = slot_bulk(&s->table.layout);
-    FOR_EACH_SIGNALLER(word, HEADER_OFFERS) {
-        if (batch_receives()) {
-            chunk_listen(chunk, index, word);
-            load_acquire((const u64 *)(chunk.local + COUNTER_BYTES + (u64)word * LINE_BYTES),
-                         s->table.layout.one_gpu);
-        }
-        if (word != HEADER_EXTRA)
-            continue;
+    FOR_EACH_SIGNALLER(word, batch_receives() ? HEADER_OFFERS : 0) {
+        chunk_listen(chunk, index, word);
+        load_acquire((const u64 *)(chunk.local + COUNTER_BYTES + (u64)word * LINE_BYTES),
+                     s->table.layout.one_gpu);
+    }
+    FOR_EACH_SIGNALLER(first, !batch_receives())
+        wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN);
+    FOR_EACH_LOGGER(first, 1) {
+        u32 bulk = slot_bulk(&s->table.layout);
         u64 at = (u64)k * call->chunk, bytes = bytes_within(call->bytes[0], at, call->chunk);
-        if (batch_receives()) {
-            s->routes[turn] = route_make(chunk.local + bulk, call->output + at, 0, bytes, 0);
-        } else {
-            wait_for_counter(chunk.local, chunk.lap, LOOK_OFTEN);
-            s->targets[turn] = chunk.remote + bulk;
-            s->routes[turn] = route_make(call->input + at, 0, 1U << turn, bytes, 1);
-        }
+        struct route route = batch_receives()
+                                 ? route_make(chunk.local + bulk, call->output + at, 0, bytes, 0)
+                                 : route_make(call->input + at, 0, 1U << turn, bytes, 1);
+        s->targets[turn] = chunk.remote + bulk;
+        s->steps[turn].legs[0] = leg_of(route, 0, 0, call->chunk);
+        step_count_tiles(&s->steps[turn], 1, call->chunk);
     }
 }
 
@@ -142,16 +140,14 @@ OUT_OF_LINE _Bool transfer_run_bulk(u32 index, u32 k, u32 before)
 {
     struct block_state *s = state();
     u32 blocks = s->batch.width, own = (current_call()->rounds - k + blocks - 1) / blocks;
-    FOR_EACH_LOGGER(first, 1)
-        s->schedule = (struct schedule){0};
     NOT_UNROLLED
     for (u32 step = 0; step < own + 2; step++, k += blocks) {
-        if (step >= 2)
+        if (step >= 2 && THREAD_IS_CONTROL)
             chunk_signal(before + k - 2 * blocks);
-        if (step < own)
+        if (step < own && THREAD_IS_CONTROL)
             chunk_prepare(index, k, before + k, step % 2);
         if (step - 1 < own && THREAD_IS_WORKER)
-            block_copy((step - 1) % 2, 1, 0, (u32)s->routes[(step - 1) % 2].bytes);
+            block_copy((step - 1) % 2);
         if (!block_goes_on())
             return 0;
         if (step == 0)
@@ -205,10 +201,11 @@ INLINE void offer_plan(void)
     const struct device_call *call = current_call();
     u64 bytes = call->bytes[0];
     u32 tiles = (u32)(bytes / TILE_BYTES) / s->batch.blocks + 1;
-    u32 chunk = min32(tiles, call->offered_chunk / TILE_BYTES) * TILE_BYTES;
+    u32 rounds = tiles / (call->offered_chunk / TILE_BYTES) + 1;
+    u32 chunk = (tiles + rounds - 1) / rounds * TILE_BYTES;
     u64 start = (u64)s->block * chunk;
-    s->schedule =
-        (struct schedule){.chunk = chunk, .stride = s->batch.blocks * chunk, .is_zero_copy = 1};
+    s->schedule = (struct schedule){
+        .chunk = chunk, .rounds = rounds, .stride = s->batch.blocks * chunk, .is_zero_copy = 1};
     s->routes[0] = route_make(offer_address(batch_peer(), s->heard[0][batch_peer()]) + start,
                               call->output + start, 0, start < bytes ? bytes - start : 0, 0);
 }
@@ -226,10 +223,7 @@ OUT_OF_LINE _Bool offer_receive(u32 index, u32 n)
         offer_plan();
     if (!block_goes_on())
         return 0;
-    NOT_UNROLLED
-    for (u32 round = 0; THREAD_IS_WORKER && round_offset(round, 1) < s->routes[0].bytes; round++)
-        block_copy(0, 1, round, s->schedule.chunk);
-    BLOCK_BARRIER();
+    zero_copy_run(1);
     FOR_EACH_SIGNALLER(first, 1) {
         borrow_end();
         u32 readers = RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->readers, 1) + 1;

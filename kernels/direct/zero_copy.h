@@ -85,17 +85,32 @@ OUT_OF_LINE _Bool zero_copy_begin(u32 index, u32 half)
     FOR_EACH_LOGGER(first, 1) {
         s->schedule.first = RELAXED_LOAD(&s->batch.comm->steps[channel.number]);
         s->schedule.is_zero_copy = 1;
+        s->schedule.rounds = call->offered_rounds;
         s->schedule.chunk = call->offered_chunk;
         s->schedule.stride = call->channels * call->offered_chunk;
     }
     if (!block_goes_on())
         return 0;
     batch_note_meeting(index);
-    FOR_EACH_WORKER(first, zero_copy_routes(call) && !(call->flags & CALL_INPUT_PER_RANK))
+    FOR_EACH_LOGGER(first, zero_copy_routes(call) && !(call->flags & CALL_INPUT_PER_RANK))
         zero_copy_plan_fan(channel);
-    FOR_EACH_SIGNALLER(first, s->schedule.reduced_bytes > 0)
+    FOR_EACH_LOGGER(first, s->schedule.reduced_bytes > 0)
         reduction_choose_loop();
     return 1;
+}
+
+/* Runs the schedule's rounds, which wait for nobody. The first logger has set the first route. */
+OUT_OF_LINE void zero_copy_run(u32 routes)
+{
+    NOT_UNROLLED
+    for (u32 round = 0; round < state()->schedule.rounds; round++) {
+        copies_advance(round, 0, routes);
+        reduction_advance(round, round);
+        BLOCK_BARRIER();
+        if (THREAD_IS_WORKER)
+            bulk_step_run(round);
+    }
+    BLOCK_BARRIER();
 }
 
 /* After the headers. */
@@ -104,16 +119,7 @@ OUT_OF_LINE _Bool channel_run_zero_copy(u32 index, u32 half)
     struct block_state *s = state();
     if (!zero_copy_begin(index, half))
         return 0;
-    NOT_UNROLLED
-    for (u32 round = 0; round < current_call()->offered_rounds; round++) {
-        operands_advance(round);
-        BLOCK_BARRIER();
-        if (THREAD_IS_WORKER && s->schedule.reduced_bytes)
-            round_reduce(round);
-        else if (THREAD_IS_WORKER)
-            block_copy(0, zero_copy_routes(current_call()), round, s->schedule.chunk);
-    }
-    BLOCK_BARRIER();
+    zero_copy_run(zero_copy_routes(current_call()));
     FOR_EACH_LOGGER(first, 1) {
         borrow_end();
         s->batch.comm->steps[channel_of(0, 0).number] = s->schedule.first + 1;

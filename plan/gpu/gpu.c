@@ -10,7 +10,7 @@
 #define RING_BYTES (9 * MIB)
 #define PINNED_BYTES (4 * MIB)
 /* Of a GPU's cache, for the inboxes of all ranks on it. */
-#define CACHED_BYTES (25 * MIB)
+#define CACHED_BYTES (28 * MIB)
 #define LONGEST_CACHED_CHUNK (12 * KIB)
 /* A block's workers have so much in flight. */
 #define PASS_BYTES (56 * KIB)
@@ -29,6 +29,7 @@
 /* Of the larger buffer: from here, fewer copies are worth more signals. */
 #define LARGE_BYTES (4 * MIB)
 #define CHUNK_UNIT 512
+#define TILE_UNIT (4 * KIB) /* Whole tiles take the fewest instructions. */
 
 static uint64_t power_of_two_ceiling(uint64_t value)
 {
@@ -53,7 +54,8 @@ static uint32_t machine_channels(const struct gpu_machine *machine)
 
 static uint32_t chunk_within(uint64_t bytes, uint64_t most)
 {
-    return (uint32_t)max_u64(min_u64(bytes, most) / CHUNK_UNIT * CHUNK_UNIT, KIB);
+    uint64_t chunk = min_u64(bytes, most), unit = chunk >= 2 * TILE_UNIT ? TILE_UNIT : CHUNK_UNIT;
+    return (uint32_t)max_u64(chunk / unit * unit, KIB);
 }
 
 static void plan_mailboxes(struct inbox_layout *layout, const struct gpu_machine *machine)
@@ -140,7 +142,7 @@ static void plan_arithmetic(struct device_call *call, const struct signature *si
 static void plan_transfer(struct device_call *call, const struct inbox_layout *layout,
                           uint64_t bytes)
 {
-    uint64_t share = round_up(divide_up(bytes, layout->slots), CHUNK_UNIT);
+    uint64_t share = round_up(divide_up(bytes, layout->slots), TILE_UNIT);
     call->chunk = (uint32_t)min_u64(max_u64(share, SHORTEST_SLOT_CHUNK), layout->slot_chunk);
     if (bytes <= MOST_TRANSFER_LINE_BYTES) {
         call->flags |= CALL_LINES;
@@ -168,7 +170,8 @@ static bool plan_lines(struct device_call *call, const struct inbox_layout *layo
 static uint32_t rounds_plan(uint64_t bytes, uint32_t channels, uint64_t most, uint32_t *chunk)
 {
     uint64_t rounds = divide_up(bytes, channels * most);
-    uint64_t share = round_up(divide_up(bytes, channels * rounds), CHUNK_UNIT);
+    uint64_t share = divide_up(bytes, channels * rounds);
+    share = round_up(share, share > TILE_UNIT ? TILE_UNIT : CHUNK_UNIT);
     *chunk = (uint32_t)min_u64(max_u64(share, SHORTEST_CHUNK), most);
     return (uint32_t)divide_up(bytes, (uint64_t)channels * *chunk);
 }
