@@ -214,6 +214,16 @@ class StreamWork(Work):
             raise backend_error(error) from error
         return True
 
+    def get_future(self) -> Future:
+        """DDP asks for each bucket's. Unless it could fail, it needs no chain of two."""
+        if self._future is None and not self._gpu.blocks and self._stream.last is self._event:
+            with contextlib.suppress(colld.Error):
+                self._gpu.comm.check()
+                self._future = Future(devices=self._devices)
+                with torch.cuda.stream(self._stream.torch):
+                    self._future.set_result(self._results)
+        return Work.get_future(self)
+
     def _end(self) -> torch.cuda.Event:
         if self._event is None:
             self._event = self._stream.torch.record_event()
