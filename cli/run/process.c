@@ -1,6 +1,6 @@
 #include "cli/run/process.h"
 
-#include "base/kernel_file.h"
+#include "base/process.h"
 #include "base/program.h"
 #include "base/text.h"
 #include <dirent.h>
@@ -91,13 +91,6 @@ const char *process_end_describe(char text[PROCESS_END_SIZE], int wait_status)
     return text;
 }
 
-static pid_t parent_of(pid_t pid)
-{
-    char text[KERNEL_FILE_BYTES]; /* "pid (any name) S parent ..." */
-    const char *rest = strrchr(kernel_file_read(text, "/proc/%d/stat", pid), ')');
-    return rest && strlen(rest) > 4 ? (pid_t)strtol(rest + 4, NULL, 10) : -1;
-}
-
 /* Scans /proc, since not every kernel has /proc/self/task/TID/children. */
 void process_list_children(struct process_list *children)
 {
@@ -112,7 +105,8 @@ void process_list_children(struct process_list *children)
     for (struct dirent *entry;
          children->count < ARRAY_SIZE(children->pids) && (entry = readdir(proc));) {
         uint64_t pid;
-        if (text_to_number(entry->d_name, INT_MAX, &pid) && parent_of((pid_t)pid) == self)
+        if (text_to_number(entry->d_name, INT_MAX, &pid) &&
+            (pid_t)process_parent((uint32_t)pid) == self)
             children->pids[children->count++] = (pid_t)pid;
     }
     closedir(proc);

@@ -1,5 +1,6 @@
 #include "daemon/comm/coord_conn.h"
 
+#include "base/process.h"
 #include "base/text.h"
 #include "daemon/cluster/conn/connector.h"
 #include "daemon/comm/form.h"
@@ -7,7 +8,6 @@
 #include "daemon/comm/shrink_client.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/core/log.h"
-#include "daemon/core/process.h"
 
 #include <errno.h>
 

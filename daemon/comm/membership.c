@@ -1,11 +1,11 @@
 #include "daemon/comm/membership.h"
 
+#include "base/process.h"
 #include "base/text.h"
 #include "daemon/cluster/advertise.h"
 #include "daemon/comm/observer.h"
 #include "daemon/comm/shrink_client.h"
 #include "daemon/core/log.h"
-#include "daemon/core/process.h"
 #include "daemon/core/sibling.h"
 
 /* How long the coordinator has to say who is missing, once a join has timed out. */

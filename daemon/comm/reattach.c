@@ -1,8 +1,8 @@
 #include "daemon/comm/reattach.h"
 
+#include "base/process.h"
 #include "daemon/comm/form.h"
 #include "daemon/comm/shrink_client.h"
-#include "daemon/core/process.h"
 #include "daemon/core/sibling.h"
 #include "daemon/device/host.h"
 #include "daemon/session/pacing.h"

@@ -1,8 +1,8 @@
 #include "daemon/comm/stall.h"
 
+#include "base/process.h"
 #include "base/text.h"
 #include "daemon/core/log.h"
-#include "daemon/core/process.h"
 
 #define LATEST_WARNING_MS 30000
 #define WARNING_FRACTION 4 /* of the communicator's time-out */

@@ -216,6 +216,8 @@ static void member_queue_finish(struct member_queue *member_queue)
 {
     struct engine_call *call = member_queue->current;
     struct sync_point *sync_point = call->sync_point;
+    if (!call_is(call, REQUEST_PERSISTENT)) /* The rank may free its buffers at once. */
+        engine_call_drop_regions(call);
     /* A replay may come back to the sync point at once, so reset it before releasing it. */
     atomic_store_explicit(&sync_point->arrived, 0, memory_order_relaxed);
     atomic_store_explicit(&sync_point->filled, 0, memory_order_relaxed);

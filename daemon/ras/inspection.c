@@ -1,8 +1,8 @@
 #include "daemon/ras/inspection.h"
 
+#include "base/process.h"
 #include "daemon/cluster/advertise.h"
 #include "daemon/core/json.h"
-#include "daemon/core/process.h"
 #include "daemon/ras/activity.h"
 
 #define MOST_PENDING 64

@@ -171,14 +171,10 @@ static void uses_order(struct uses *uses)
 
 static bool output_meets(const struct call *writer, const struct call *other)
 {
-    const struct operand *output = &writer->spec.operands[SIDE_OUTPUT];
-    uintptr_t start = (uintptr_t)output->base;
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        const struct operand *used = &other->spec.operands[side];
-        if (max_u64(start, (uintptr_t)used->base) <
-            min_u64(start + output->span, (uintptr_t)used->base + used->span))
+    struct address_range output = operand_addresses(&writer->spec.operands[SIDE_OUTPUT]);
+    for (int side = 0; side < SIDE_COUNT; side++)
+        if (ranges_overlap(output, operand_addresses(&other->spec.operands[side])))
             return true;
-    }
     return other->spec.device_factor;
 }
 

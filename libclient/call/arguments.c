@@ -220,10 +220,6 @@ static coll_status read_operand(const struct arguments *arguments, struct call *
 
 /* --- Overlaps --- */
 
-struct address_range {
-    uintptr_t start, end;
-};
-
 static struct address_range block_range(const struct call_spec *spec, enum side side,
                                         uint32_t block)
 {
@@ -233,21 +229,13 @@ static struct address_range block_range(const struct call_spec *spec, enum side 
     return (struct address_range){start, start + shape_count(&spec->shapes[side], block) * element};
 }
 
-static bool ranges_overlap(struct address_range a, struct address_range b)
-{
-    return max_u64(a.start, b.start) < min_u64(a.end, b.end);
-}
-
 /* Also notes how the call is in place. */
 static bool buffers_overlap_illegally(struct call *call)
 {
     struct call_spec *spec = &call->spec;
     const struct collective_traits *traits = signature_traits(&spec->signature);
-    struct address_range spans[SIDE_COUNT];
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        spans[side].start = (uintptr_t)spec->operands[side].base;
-        spans[side].end = spans[side].start + spec->operands[side].span;
-    }
+    struct address_range spans[] = {operand_addresses(&spec->operands[SIDE_INPUT]),
+                                    operand_addresses(&spec->operands[SIDE_OUTPUT])};
     spec->overwrites = spec->signature.collective == COLLECTIVE_ALLTOALL &&
                        spans[SIDE_INPUT].start == spans[SIDE_OUTPUT].start;
     spec->kept = spec->overwrites ? call->op_queue->self : NO_BLOCK;

@@ -28,6 +28,21 @@ struct operand {
     uint64_t region, offset;      /* 0 unless the daemon can reach it */
 };
 
+struct address_range {
+    uintptr_t start, end;
+};
+
+static inline struct address_range operand_addresses(const struct operand *operand)
+{
+    return (struct address_range){(uintptr_t)operand->base,
+                                  (uintptr_t)operand->base + operand->span};
+}
+
+static inline bool ranges_overlap(struct address_range a, struct address_range b)
+{
+    return max_u64(a.start, b.start) < min_u64(a.end, b.end);
+}
+
 /* Events by which it follows the default streams of both buffers and the factor, and replays. */
 enum { CALL_DEFAULT_STREAMS = 3, CALL_REPLAYS = 3, CALL_EVENTS = 4 };
 

@@ -1,7 +1,6 @@
 #include "libclient/direct/bounce.h"
 
 #include "libclient/direct/shown.h"
-#include "plan/direct.h"
 
 /* A signal costs about so much more when its reader has to wait for a core. */
 #define SHARED_CORE_FACTOR 4
@@ -13,7 +12,7 @@ static bool bounce_suits(const struct call *call)
     if (!call->comm->shm.bounce_buffers || signature_traits(signature)->counts != COUNTS_UNIFORM ||
         input->span > BOUNCE_BYTES || (input->span && input->region && !call->spec.overwrites))
         return false;
-    if (direct_choose(signature->collective, ACCESS_STAGED) == DIRECT_PULL)
+    if (call_pulls(call))
         return true;
     struct call_size size = {signature->collective, call->op_queue->size, 1,
                              input->span / (backoff_core_is_shared() ? SHARED_CORE_FACTOR : 1)};

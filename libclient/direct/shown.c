@@ -18,11 +18,6 @@ uint64_t staged_chunk_bytes(const struct call *call)
                             min_u64(STAGED_BYTES_PER_RANK * size, call->comm->round_bytes));
 }
 
-static bool call_pulls(const struct call *call)
-{
-    return direct_choose(call->spec.signature.collective, ACCESS_STAGED) == DIRECT_PULL;
-}
-
 /*
  * Writing lines that a reader still caches is slow. An input that is pulled has the whole ring to
  * itself, so it goes round all of that, and the next call starts where this one ends.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "libclient/call/call.h"
+#include "plan/direct.h"
 
 /* Fills in the envelope, but for what envelope_publish() writes. */
 coll_status shown_offer(struct call *call, struct envelope *envelope, struct error *err);
@@ -25,3 +26,8 @@ uint64_t staged_chunk_bytes(const struct call *call);
 
 /* Whether its outputs bypass the cache. */
 bool call_streams(const struct call *call);
+
+static inline bool call_pulls(const struct call *call)
+{
+    return direct_choose(call->spec.signature.collective, ACCESS_STAGED) == DIRECT_PULL;
+}

@@ -1,5 +1,6 @@
 #include "libclient/join/launcher.h"
 
+#include "base/process.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "libclient/client/last_error.h"
@@ -117,9 +118,9 @@ static const struct launcher launchers[] = {
 };
 
 /* Returns how many bytes it read, and ends them with a zero. */
-static size_t process_read(pid_t pid, const char *file, char *text, size_t size)
+static size_t command_line_read(pid_t pid, char *text, size_t size)
 {
-    snprintf(text, size, "/proc/%d/%s", pid, file);
+    snprintf(text, size, "/proc/%d/cmdline", pid);
     CLEANUP(close_fd) int fd = open(text, O_RDONLY | O_CLOEXEC);
     ssize_t got = fd < 0 ? 0 : read(fd, text, size - 1);
     size_t bytes = got > 0 ? (size_t)got : 0;
@@ -134,16 +135,13 @@ static size_t process_read(pid_t pid, const char *file, char *text, size_t size)
 static const char *hydra_control_find(void)
 {
     static _Thread_local char text[512];
-    static const char parent_key[] = "\nPPid:";
     pid_t pid = getppid();
     for (int wrappers = 0; pid > 0 && wrappers <= MOST_WRAPPERS; wrappers++) {
-        size_t bytes = process_read(pid, "cmdline", text, sizeof text);
+        size_t bytes = command_line_read(pid, text, sizeof text);
         const char *option = memmem(text, bytes, hydra_control, sizeof hydra_control);
         if (option && strstr(text, "hydra_pmi_proxy"))
             return option + sizeof hydra_control;
-        process_read(pid, "status", text, sizeof text);
-        const char *parent = strstr(text, parent_key);
-        pid = parent ? (pid_t)strtol(parent + strlen(parent_key), NULL, 10) : 0;
+        pid = (pid_t)process_parent((uint32_t)pid);
     }
     return NULL;
 }

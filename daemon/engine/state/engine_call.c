@@ -62,14 +62,19 @@ struct engine_call *engine_call_decode(struct member *member, const Colld__Submi
     return call;
 }
 
-static void call_drop_references(struct engine_call *call)
+void engine_call_drop_regions(struct engine_call *call)
 {
-    list_remove(&call->in_list);
-    call->watch = NULL;
     for (int side = 0; side < SIDE_COUNT; side++) {
         region_drop(call->regions[side]);
         call->regions[side] = NULL;
     }
+}
+
+static void call_drop_references(struct engine_call *call)
+{
+    list_remove(&call->in_list);
+    call->watch = NULL;
+    engine_call_drop_regions(call);
 }
 
 void engine_call_destroy(struct engine_call *call)

@@ -19,5 +19,7 @@ coll_status engine_call_check(struct engine_call *call, struct error *err);
 void engine_call_free(struct engine_call *call);
 void engine_call_destroy(struct engine_call *call);
 
+void engine_call_drop_regions(struct engine_call *call);
+
 /* As rank_map_describe_call(). */
 void engine_call_describe(const struct engine_call *call, char *text, size_t size);

@@ -10,5 +10,5 @@ const char *process_state(uint32_t pid);
 /* 0 if it cannot be seen. */
 uint32_t process_parent(uint32_t pid);
 
-/* False for a zombie, and for pid 0, which stands for a process outside the daemon's namespace. */
+/* False for a zombie, and for pid 0, which stands for a process outside the caller's namespace. */
 bool process_is_alive(uint32_t pid);

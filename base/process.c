@@ -1,4 +1,4 @@
-#include "daemon/core/process.h"
+#include "base/process.h"
 
 #include "base/kernel_file.h"
 #include "base/util.h"
