@@ -243,6 +243,14 @@ INLINE u64 clock_read(void)
 
 #define RELAXED_ADD(word, amount) __atomic_fetch_add(word, amount, __ATOMIC_RELAXED)
 
+/* Unless it knows the address space, an atomic operation is waited for even without a result. */
+#if defined(__NVPTX__) || defined(__AMDGCN__)
+#define IN_GLOBAL_MEMORY(word) ((__attribute__((address_space(1))) __typeof__(*(word)) *)(word))
+#else
+#define IN_GLOBAL_MEMORY(word) (word)
+#endif
+#define GLOBAL_ADD(word, amount) RELAXED_ADD(IN_GLOBAL_MEMORY(word), amount)
+
 INLINE u32 min32(u32 a, u32 b)
 {
     return a < b ? a : b;

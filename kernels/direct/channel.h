@@ -70,6 +70,22 @@ INLINE char *channel_header(struct channel channel, u32 sender, u32 receiver)
            mailbox_half(&state()->table.layout, channel.half);
 }
 
+/* Both words are read, so that the loads need not wait for the number. */
+INLINE u32 channel_half(const struct device_table *table, u32 number)
+{
+    u64 low = RELAXED_LOAD(&table->halves[0]), high = RELAXED_LOAD(&table->halves[1]);
+    return (number < 64 ? low : high) >> number % 64 & 1;
+}
+
+INLINE void channel_end(u32 number, u32 next_half)
+{
+    const struct block_state *s = state();
+    FOR_EACH_LOGGER(first, 1)
+        __atomic_fetch_xor(IN_GLOBAL_MEMORY(&s->batch.comm->table.halves[number / 64]),
+                           (u64)(next_half ^ channel_half(&s->table, number)) << number % 64,
+                           __ATOMIC_RELAXED);
+}
+
 OUT_OF_LINE u64 factor_load(void)
 {
     const struct device_call *call = current_call();
@@ -101,9 +117,14 @@ INLINE void channel_listen(struct channel channel, u32 peer, u32 word, u64 count
 }
 
 /* A channel has used both of its halves by the time that all channels have had two turns. */
+INLINE _Bool tag_needs_cleaning(const struct inbox_layout *layout, u32 tag)
+{
+    return tag % TAG_CLEANING < 2 * layout->channels;
+}
+
 INLINE _Bool channel_needs_cleaning(struct channel channel)
 {
-    return channel.tag % TAG_CLEANING < 2 * state()->table.layout.channels;
+    return tag_needs_cleaning(&state()->table.layout, channel.tag);
 }
 
 OUT_OF_LINE void channel_clean(u32 index, u32 half)

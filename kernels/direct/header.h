@@ -4,15 +4,16 @@
 #include "kernels/direct/lines.h"
 
 /* A replay takes the count of refused calls from the host, since that changes after the capture. */
-INLINE u64 header_refresh(u32 word, u64 value)
+INLINE u64 header_refreshed(u32 flags, u32 refused, u32 word, u64 value)
 {
-    _Bool stale = word == HEADER_REFUSED && state()->batch.flags & BATCH_CAPTURED;
-    return stale ? (u32)value | (u64)state()->queue.refused << 32 : value;
+    u64 fresh = (u32)value | (u64)refused << 32;
+    return word == HEADER_REFUSED && flags & BATCH_CAPTURED ? fresh : value;
 }
 
 INLINE u64 header_word(u32 word)
 {
-    return header_refresh(word, current_call()->header[word]);
+    return header_refreshed(state()->batch.flags, state()->queue.refused, word,
+                            current_call()->header[word]);
 }
 
 INLINE u64 call_seq(u32 index)

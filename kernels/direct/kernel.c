@@ -6,7 +6,7 @@
 #include "kernels/direct/bulk.h"
 #include "kernels/direct/log.h"
 #include "kernels/direct/network.h"
-#include "kernels/direct/small.h"
+#include "kernels/direct/quick.h"
 #include "kernels/direct/transfer.h"
 #include "kernels/gpu/poison.h"
 
@@ -15,9 +15,6 @@
 #define RECORD_SHIFT 32
 /* In meetings: a count of blocks, and one of meetings. */
 #define MEETING 0x10000U
-
-#define WORD_BYTES 8
-#define WORDS_OF(type) ((u32)(sizeof(type) / WORD_BYTES))
 
 #define WORDS_LOAD(first, size, to, from, count)                                                   \
     FOR_EACH_IN(first, size, i, count)                                                             \
@@ -87,34 +84,38 @@ OUT_OF_LINE void batch_poison(void)
 INLINE enum ending batch_finish(u32 chunks, _Bool is_hasty)
 {
     struct block_state *s = state();
-    struct device_queue *queue = device_queue(s->batch.comm, s->batch.op_queue);
-    u64 others = 0,
+    /* Copies, since each store might change the originals for all that the compiler knows. */
+    const struct device_batch batch = s->batch;
+    const struct device_queue before = s->queue;
+    struct device_queue *queue = device_queue(batch.comm, batch.op_queue);
+    struct kernel_progress *progress = log_progress(s->table.log, batch.op_queue);
+    u64 others = 0, calls = before.calls + batch.call_count,
         own = (s->failed ? FAILED_BLOCK + 1 : 1) + (s->block ? 0 : s->first_record << RECORD_SHIFT);
     if (!is_hasty)
         fence(1);
-    if (s->batch.blocks > 1)
-        others = RELAXED_ADD(&queue->blocks_done, own);
-    if (others % FAILED_BLOCK != s->batch.blocks - 1U)
+    if (batch.blocks > 1)
+        others = GLOBAL_ADD(&queue->blocks_done, own);
+    if (others % FAILED_BLOCK != batch.blocks - 1U)
         return ENDING_NOT_LAST;
+    _Bool failed = (u32)(own + others) >= FAILED_BLOCK;
     if (s->block)
         s->first_record = others >> RECORD_SHIFT;
-    _Bool failed = s->failed || (u32)others >= FAILED_BLOCK;
-    if (failed)
-        RELAXED_STORE(&s->batch.comm->table.failed, 1);
-    queue->calls = s->queue.calls + s->batch.call_count;
-    queue->chunks = s->queue.chunks + chunks;
-    queue->host_calls = s->queue.host_calls;
-    queue->refused = s->queue.refused;
+    queue->hasty_blocks = s->queue.hasty_blocks =
+        before.hasty_blocks + (is_hasty ? batch.blocks - 1U : 0);
+    queue->calls = calls;
+    queue->chunks = before.chunks + chunks;
+    queue->host_calls = before.host_calls;
+    queue->refused = before.refused;
     queue->blocks_done = 0;
     queue->readers = 0;
-    queue->hasty_blocks = s->queue.hasty_blocks += is_hasty ? s->batch.blocks - 1U : 0;
-    if (!(s->batch.flags & BATCH_OF_HOST))
+    if (!(batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
-    struct kernel_progress *progress = log_progress(s->table.log, s->batch.op_queue);
-    if (!failed && s->batch.serial)
-        log_write(&progress->finished, queue->calls, s->batch.serial);
-    else if (!failed)
-        RELAXED_STORE(&progress->finished, queue->calls);
+    if (SELDOM(failed))
+        RELAXED_STORE(&batch.comm->table.failed, 1);
+    else if (batch.serial)
+        log_write(&progress->finished, calls, batch.serial);
+    else
+        RELAXED_STORE(&progress->finished, calls);
     return failed ? ENDING_FAILURE : ENDING_SUCCESS;
 }
 
@@ -143,37 +144,33 @@ INLINE void batch_end(u32 chunks)
         BLOCK_BARRIER();
     FOR_EACH_SIGNALLER(first, 1)
         s->ending = batch_finish(chunks, is_hasty);
-    struct batch_timing timing = log_time();
+    log_prepare();
     if (shared)
         BLOCK_BARRIER();
     enum ending ending = shared ? s->ending : failed ? ENDING_FAILURE : ENDING_SUCCESS;
     FOR_EACH_SIGNALLER(first, is_hasty && ending == ENDING_NOT_LAST) {
         fence(1);
-        RELAXED_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->flushed_blocks, 1);
+        GLOBAL_ADD(&device_queue(s->batch.comm, s->batch.op_queue)->flushed_blocks, 1);
     }
     if (ending == ENDING_SUCCESS)
-        log_end(timing);
+        log_end();
     if (SELDOM(ending == ENDING_FAILURE && s->batch.flags & BATCH_POISONS)) {
         hasty_blocks_await();
         batch_poison();
     }
 }
 
-INLINE void channel_end(u32 number, u32 next_half)
-{
-    FOR_EACH_LOGGER(first, 1)
-        state()->batch.comm->table.halves[number] = (u8)next_half;
-}
-
 OUT_OF_LINE _Bool call_run_small(u32 index, u32 half)
 {
-    return channel_run_small(channel_of(index, half));
+    struct channel channel = channel_of(index, half);
+    small_exchange(channel);
+    return small_finish(channel);
 }
 
 OUT_OF_LINE void batch_run_collectives(void)
 {
     const struct block_state *s = state();
-    u32 half = s->table.halves[channel_of(0, 0).number];
+    u32 half = channel_half(&s->table, channel_of(0, 0).number);
     NOT_UNROLLED
     for (u32 index = 0; index < s->batch.call_count; index++) {
         u32 place = channel_of(index, half).place;
@@ -222,7 +219,7 @@ OUT_OF_LINE void batch_run(void)
 }
 
 /* The same steps without the loops and the calls, which would take a third of its time. */
-INLINE _Bool batch_run_simple(void)
+INLINE _Bool batch_run_simple(const struct quick_work *work)
 {
     const struct block_state *s = state();
     struct channel channel = channel_of(s->block < s->batch.call_count ? s->block : 0, 0);
@@ -234,9 +231,13 @@ INLINE _Bool batch_run_simple(void)
     if (s->batch.op_queue) {
         chunk_run_lines(0, s->block, s->block);
     } else {
-        channel.half = s->table.halves[channel.number];
-        channel_run_small(channel);
+        channel.half = channel_half(&s->table, channel.number);
+        if (work->batch.flags & BATCH_IS_QUICK)
+            quick_exchange(work, channel);
+        else
+            small_exchange(channel);
         channel_end(channel.number, channel.half ^ 1);
+        small_finish(channel);
     }
     batch_end(s->batch.op_queue ? s->batch.blocks : 0);
     return 1;
@@ -258,7 +259,7 @@ INLINE void batch_begin(const struct device_batch *batch, u32 block)
         stream_await();
         s->started = s->met = clock_read();
         if (block == 0)
-            s->first_record = RELAXED_ADD(&batch->comm->records, batch->call_count);
+            s->first_record = GLOBAL_ADD(&batch->comm->records, batch->call_count);
     }
 }
 
@@ -323,9 +324,15 @@ KERNEL void colld_direct(struct direct_work work)
             work.list[i] = work.words[i];
         if (work.batch_count)
             list_run(work.list, work.batch_count, which, block);
-    } else if (block < batch->blocks) {
-        batch_load(work.words, work.batch_count, batch, block);
-        if (!batch_run_simple())
-            batch_run();
+        return;
     }
+    const struct quick_work *quick = (const struct quick_work *)work.words;
+    if (block >= batch->blocks)
+        return;
+    if (quick->batch.flags & BATCH_IS_QUICK)
+        quick_begin(quick);
+    else
+        batch_load(work.words, work.batch_count, batch, block);
+    if (!batch_run_simple(quick))
+        batch_run();
 }

@@ -36,8 +36,6 @@
 struct inbox_layout {
     u32 size, ranks; /* on this node, where they go by their member numbers; and on all */
     u32 one_gpu;     /* all ranks are on it, so that fences need not reach further */
-    /* Each rank's lines get so many threads. A thread's rank is its index * reciprocal >> 20. */
-    u32 line_threads, line_reciprocal;
 
     /*
      * For collectives, each channel has a mailbox for each other rank. A mailbox is a counter, two
@@ -140,7 +138,7 @@ struct device_table {
     const u32 *replay_fences;       /* [op queue] */
     char *inboxes[KERNEL_MAX_RANKS];
     u64 latency_bounds[KERNEL_BUCKETS];
-    u8 halves[MAX_CHANNELS]; /* that each channel's next call uses */
+    u64 halves[MAX_CHANNELS / 64]; /* a bit for each channel: that which its next call uses */
 };
 
 struct device_comm {

@@ -10,9 +10,14 @@ INLINE struct line line_make(u64 data, u32 tag)
     return (struct line){{(u32)data | (u64)tag << 32, data >> 32 | (u64)tag << 32}};
 }
 
+INLINE u32 line_differences(struct line line, u32 tag)
+{
+    return ((u32)(line.words[0] >> 32) ^ tag) | ((u32)(line.words[1] >> 32) ^ tag);
+}
+
 INLINE _Bool line_has_tag(struct line line, u32 tag)
 {
-    return line.words[0] >> 32 == tag && line.words[1] >> 32 == tag;
+    return !line_differences(line, tag);
 }
 
 INLINE _Bool line_is_older(struct line line, u32 tag)
@@ -78,27 +83,52 @@ OUT_OF_LINE void lines_send_ragged(const char *from, char *to, u32 bytes, u32 at
     }
 }
 
+struct lines_held {
+    u64 data[LINE_DEPTH];
+};
+
+/* These two take whole lines, and the thread has at least one. With fewer, it reads that again. */
+INLINE struct lines_held lines_fetch(const char *from, u32 bytes, struct line_share share)
+{
+    struct lines_held held;
+    UNROLLED
+    for (u32 k = 0, at = share.at; k < LINE_DEPTH; k++, at += share.step)
+        held.data[k] = RELAXED_LOAD((const any_word *)(from + (at < bytes ? at : share.at)));
+    return held;
+}
+
+INLINE void lines_put(const struct lines_held *held, char *to, u32 bytes, struct line_share share,
+                      u64 tag)
+{
+    if (tag == NO_TAG) {
+        UNROLLED
+        for (u32 k = 0, at = share.at; k < LINE_DEPTH; k++, at += share.step)
+            if (at < bytes)
+                *(any_word *)(to + at) = held->data[k];
+        return;
+    }
+    UNROLLED
+    for (u32 k = 0, at = share.at; k < LINE_DEPTH; k++, at += share.step)
+        if (at < bytes)
+            line_store(to + (u64)(2 * at), line_make(held->data[k], (u32)tag));
+}
+
+INLINE void lines_send_whole(const char *from, char *to, u32 bytes, struct line_share share,
+                             u64 tag)
+{
+    NOT_UNROLLED
+    for (; share.at < bytes; share.at += LINE_DEPTH * share.step) {
+        struct lines_held held = lines_fetch(from, bytes, share);
+        lines_put(&held, to, bytes, share, tag);
+    }
+}
+
 INLINE void lines_send(const char *from, char *to, u32 bytes, struct line_share share, u64 tag)
 {
-    u32 quick = whole_lines(from, whole_lines(to, bytes));
-    NOT_UNROLLED
-    for (u32 at = share.at; at < quick; at += LINE_DEPTH * share.step) {
-        u64 held[LINE_DEPTH] = {0};
-        UNROLLED
-        for (u32 k = 0; k < LINE_DEPTH; k++)
-            if (at + k * share.step < quick)
-                held[k] = *(const any_word *)(from + (at + k * share.step));
-        UNROLLED
-        for (u32 k = 0; k < LINE_DEPTH; k++) {
-            u32 offset = at + k * share.step;
-            if (offset < quick && tag == NO_TAG)
-                *(any_word *)(to + offset) = held[k];
-            else if (offset < quick)
-                line_store(to + (u64)(2 * offset), line_make(held[k], (u32)tag));
-        }
-    }
-    if (SELDOM(quick < bytes))
-        lines_send_ragged(from, to, bytes, quick + share.at, share.step, tag);
+    u32 whole = whole_lines(from, whole_lines(to, bytes));
+    lines_send_whole(from, to, whole, share, tag);
+    if (SELDOM(whole < bytes))
+        lines_send_ragged(from, to, bytes, whole + share.at, share.step, tag);
 }
 
 OUT_OF_LINE void lines_receive_ragged(const char *from, char *to, u32 bytes, u32 at, u32 step,
@@ -110,32 +140,41 @@ OUT_OF_LINE void lines_receive_ragged(const char *from, char *to, u32 bytes, u32
                    line_await(from + (u64)(2 * at), tag, LOOK_SELDOM));
 }
 
-/* A thread gets the same bytes as it would send from that buffer, so the two may be one. */
-INLINE void lines_receive(const char *from, char *to, u32 bytes, struct line_share share, u32 tag)
+INLINE void lines_receive_whole(const char *from, char *to, u32 bytes, struct line_share share,
+                                u32 tag)
 {
-    u32 quick = whole_lines(to, bytes), polls = 0;
     NOT_UNROLLED
-    for (u32 at = share.at; at < quick;) {
+    for (u32 at = share.at; at < bytes; at += LINE_DEPTH * share.step) {
+        const char *lines[LINE_DEPTH];
         struct line held[LINE_DEPTH];
-        _Bool complete = 1;
+        u32 polls = 0, differences;
         /* A thread with fewer lines reads its first again, which spares it a branch. */
         UNROLLED
         for (u32 k = 0; k < LINE_DEPTH; k++)
-            held[k] = line_load(
-                from + (u64)(2 * (at + k * share.step < quick ? at + k * share.step : at)));
+            lines[k] = from + (u64)(2 * (at + k * share.step < bytes ? at + k * share.step : at));
+        do {
+            UNROLLED
+            for (u32 k = 0; k < LINE_DEPTH; k++)
+                held[k] = line_load(lines[k]);
+            differences = 0;
+            UNROLLED
+            for (u32 k = LINE_DEPTH; k--;)
+                differences |= line_differences(held[k], tag);
+        } while (differences && wait_goes_on(&polls, LOOK_SELDOM));
         UNROLLED
         for (u32 k = 0; k < LINE_DEPTH; k++)
-            complete &= line_has_tag(held[k], tag);
-        if (!complete && wait_goes_on(&polls, LOOK_SELDOM))
-            continue;
-        UNROLLED
-        for (u32 k = 0; k < LINE_DEPTH; k++)
-            if (at + k * share.step < quick)
+            if (at + k * share.step < bytes)
                 *(any_word *)(to + (at + k * share.step)) = line_data(held[k]);
-        at += LINE_DEPTH * share.step;
     }
-    if (SELDOM(quick < bytes))
-        lines_receive_ragged(from, to, bytes, quick + share.at, share.step, tag);
+}
+
+/* A thread gets the same bytes as it would send from that buffer, so the two may be one. */
+INLINE void lines_receive(const char *from, char *to, u32 bytes, struct line_share share, u32 tag)
+{
+    u32 whole = whole_lines(to, bytes);
+    lines_receive_whole(from, to, whole, share, tag);
+    if (SELDOM(whole < bytes))
+        lines_receive_ragged(from, to, bytes, whole + share.at, share.step, tag);
 }
 
 /*

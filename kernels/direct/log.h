@@ -19,69 +19,83 @@ INLINE void log_start(void)
 {
     const struct block_state *s = state();
     u32 count = s->batch.call_count;
-    FOR_EACH_LOGGER(i, 4 * count + 1) {
-        u32 index = i / 4, piece = i % 4;
-        if (index == count) {
-            log_write(log_progress(s->table.log, s->batch.op_queue), s->queue.calls + count,
-                      s->first_record + count);
-            continue;
-        }
-        u64 first = piece == 0   ? call_word(index, 0)
-                    : piece == 1 ? call_word(index, 2)
-                    : piece == 2 ? s->batch.op_queue | (u64)CALL_FIELD(index, timeout_ms) << 32
-                                 : s->started;
-        u64 second = piece == 0   ? header_refresh(HEADER_REFUSED, call_word(index, HEADER_REFUSED))
-                     : piece == 1 ? call_seq(index)
-                     : piece == 2 ? s->first_record + index + 1
-                                  : 0;
-        log_write((char *)batch_record(index) + 16 * (u64)piece, first, second);
+    FOR_EACH_LOGGER(first, 1)
+        log_write(log_progress(s->table.log, s->batch.op_queue), s->queue.calls + count,
+                  s->first_record + count);
+    FOR_EACH_LOGGER(i, 4 * count) {
+        u32 index = i / 4, piece = i % 4; /* All pieces take the same way, with no branch. */
+        u64 word = call_word(index, piece < 2 ? 2 * piece : WORD_OF(timeout_ms));
+        u64 refused = header_refreshed(s->batch.flags, s->queue.refused, HEADER_REFUSED,
+                                       call_word(index, HEADER_REFUSED));
+        u64 seq = call_seq(index), number = s->first_record + index + 1, started = s->started;
+        u64 timeout = word << 32 | s->batch.op_queue;
+        log_write((char *)batch_record(index) + 16 * (u64)piece,
+                  piece < 2    ? word
+                  : piece == 2 ? timeout
+                               : started,
+                  piece < 2 ? (piece ? seq : refused) : (piece == 2 ? number : 0));
     }
 }
+
+_Static_assert(__builtin_offsetof(struct device_call, timeout_ms) % 8 == 0, "it starts a word");
 
 /* Totals are written whole, since that takes one transaction on the bus. */
 #define TOTAL_WORDS (KERNEL_BUCKETS + 3)
 
-struct batch_timing {
-    u64 waited, ran;
-    u32 bucket;
-};
-
-/* Every block takes the time, while it finds out whether it is the last. */
-INLINE struct batch_timing log_time(void)
+INLINE struct tally batch_tally(u32 index)
 {
-    const struct block_state *s = state();
-    struct batch_timing timing = {0};
-    FOR_EACH_LOGGER(each, LOGGERS) {
-        timing = (struct batch_timing){s->met - s->started, clock_read() - s->started + 1, 0};
-        NOT_UNROLLED
-        while (timing.ran > s->table.latency_bounds[timing.bucket])
-            timing.bucket++;
-    }
-    return timing;
+    struct tally tally;
+    __builtin_memcpy(&tally, &state()->words[batch_entries(&state()->batch) - 1 - index],
+                     sizeof tally);
+    return tally;
 }
 
-INLINE void log_end(struct batch_timing timing)
+INLINE u64 *tally_totals(struct tally tally)
+{
+    return (u64 *)&state()->totals[state()->batch.op_queue ? 0 : tally.totals];
+}
+
+/* Op queues then share their totals. */
+INLINE _Bool totals_are_shared(void)
+{
+    return SELDOM(state()->table.layout.ranks > KERNEL_MAX_RANKS);
+}
+
+/* Every block works out the new totals, while it finds out whether it is the last. */
+INLINE void log_prepare(void)
+{
+    struct block_state *s = state();
+    FOR_EACH_LOGGER(each, LOGGERS) {
+        u64 waited = s->met - s->started, ran = clock_read() - s->started + 1;
+        u64 limit = ~0U; /* over 4 s */
+        s->timing = (waited < limit ? waited : limit) | (ran < limit ? ran : limit) << 32;
+        FOR_EACH_LOGGER(i, TOTAL_WORDS * s->batch.tally_count) {
+            struct tally tally = batch_tally(i / TOTAL_WORDS);
+            u32 at = i % TOTAL_WORDS, bucket = min32(at, KERNEL_BUCKETS - 1);
+            u64 below = s->table.latency_bounds[bucket - (bucket > 0)];
+            _Bool counts = (!bucket | (ran > below)) & (ran <= s->table.latency_bounds[bucket]);
+            u64 share = at < KERNEL_BUCKETS ? counts : at == KERNEL_BUCKETS + 1 ? ran : waited;
+            u64 *total = tally_totals(tally) + at;
+            *total = (at == KERNEL_BUCKETS ? tally.bytes : share * tally.calls) +
+                     (totals_are_shared() ? 0 : *total);
+        }
+    }
+}
+
+INLINE void log_end(void)
 {
     const struct block_state *s = state();
-    u64 limit = ~0U; /* over 4 s */
     FOR_EACH_LOGGER(index, s->batch.call_count)
-        RELAXED_STORE((u64 *)&batch_record(index)->met,
-                      (timing.waited < limit ? timing.waited : limit) |
-                          (timing.ran < limit ? timing.ran : limit) << 32);
+        RELAXED_STORE((u64 *)&batch_record(index)->met, s->timing);
     FOR_EACH_LOGGER(i, TOTAL_WORDS * s->batch.tally_count) {
+        struct tally tally = batch_tally(i / TOTAL_WORDS);
         u32 at = i % TOTAL_WORDS;
-        struct tally tally;
-        __builtin_memcpy(&tally, &s->words[batch_entries(&s->batch) - 1 - i / TOTAL_WORDS],
-                         sizeof tally);
-        u64 each = at < KERNEL_BUCKETS        ? at == timing.bucket
-                   : at == KERNEL_BUCKETS + 1 ? timing.ran
-                                              : timing.waited;
-        u64 total = at == KERNEL_BUCKETS ? tally.bytes : each * tally.calls;
-        u64 *kept = (u64 *)&s->batch.comm->totals[tally.totals] + at;
-        if (SELDOM(s->table.layout.ranks > KERNEL_MAX_RANKS)) /* Op queues share their totals. */
+        u64 total = tally_totals(tally)[at],
+            *kept = (u64 *)&s->batch.comm->totals[tally.totals] + at;
+        if (totals_are_shared())
             total += RELAXED_ADD(kept, total);
         else
-            *kept = total += ((const u64 *)&s->totals[s->batch.op_queue ? 0 : tally.totals])[at];
+            *kept = total;
         RELAXED_STORE((u64 *)&s->table.log->totals[tally.totals] + at, total);
     }
 }

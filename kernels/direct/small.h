@@ -16,18 +16,17 @@ INLINE struct segment small_destination(struct channel channel, u32 peer)
                             bytes_within(output.bytes, start, call->chunk)};
 }
 
-INLINE struct line_share worker_share(u32 worker, u32 *peer)
+INLINE struct line_share worker_share(struct line_spread spread, u32 worker, u32 *peer)
 {
-    const struct inbox_layout *layout = &state()->table.layout;
-    *peer = worker * layout->line_reciprocal >> 20;
-    return (struct line_share){(worker - *peer * layout->line_threads) * LINE_DATA,
-                               layout->line_threads * LINE_DATA};
+    *peer = worker * spread.reciprocal >> 20;
+    return (struct line_share){(worker - *peer * spread.workers) * LINE_DATA,
+                               spread.workers * LINE_DATA};
 }
 
 INLINE void small_send(struct channel channel, u32 worker)
 {
     u32 rank = state()->table.rank, peer, start = channel.place * channel.call->chunk;
-    struct line_share share = worker_share(worker, &peer);
+    struct line_share share = worker_share(channel.call->spread, worker, &peer);
     if (!(call_sends_to(channel.call) >> peer & 1))
         return;
     struct segment input = call_block(channel.call, 0, peer);
@@ -41,7 +40,7 @@ INLINE void small_send(struct channel channel, u32 worker)
 INLINE void small_receive(struct channel channel, u32 worker)
 {
     u32 rank = state()->table.rank, peer;
-    struct line_share share = worker_share(worker, &peer);
+    struct line_share share = worker_share(channel.call->spread, worker, &peer);
     if (peer == rank || !(call_receives_from(channel.call) >> peer & 1))
         return;
     struct segment to = small_destination(channel, peer);
@@ -79,19 +78,15 @@ INLINE void small_reduce(struct channel channel)
     FOR_EACH_SUMMED_FORMAT(SUM_LINES_IF)
 }
 
-INLINE _Bool channel_run_small(struct channel channel)
+INLINE void small_listen(struct channel channel)
 {
-    const struct inbox_layout *layout = &state()->table.layout;
-    FOR_EACH_SIGNALLER(i, layout->size * HEADER_OFFERS)
-        channel_tell(channel, i / HEADER_OFFERS, i % HEADER_OFFERS,
-                     channel_word(channel, i % HEADER_OFFERS));
-    FOR_EACH_WORKER(worker, layout->size * layout->line_threads)
-        small_send(channel, worker);
-    FOR_EACH_SIGNALLER(i, layout->size * HEADER_OFFERS)
+    FOR_EACH_SIGNALLER(i, state()->table.layout.size * HEADER_OFFERS)
         channel_listen(channel, i / HEADER_OFFERS, i % HEADER_OFFERS,
                        channel.call->header[HEADER_COUNT]);
-    FOR_EACH_WORKER(worker, layout->size * layout->line_threads)
-        small_receive(channel, worker);
+}
+
+INLINE _Bool small_finish(struct channel channel)
+{
     BLOCK_BARRIER();
     if (block_has_failed())
         return 0;
@@ -99,4 +94,17 @@ INLINE _Bool channel_run_small(struct channel channel)
     if (channel.call->flags & CALL_REDUCES && call_receives_from(channel.call))
         small_reduce(channel);
     return 1;
+}
+
+INLINE void small_exchange(struct channel channel)
+{
+    struct line_spread spread = channel.call->spread;
+    FOR_EACH_SIGNALLER(i, (u32)spread.members * HEADER_OFFERS)
+        channel_tell(channel, i / HEADER_OFFERS, i % HEADER_OFFERS,
+                     channel_word(channel, i % HEADER_OFFERS));
+    FOR_EACH_WORKER(worker, (u32)spread.members * spread.workers)
+        small_send(channel, worker);
+    small_listen(channel);
+    FOR_EACH_WORKER(worker, (u32)spread.members * spread.workers)
+        small_receive(channel, worker);
 }

@@ -101,6 +101,7 @@ struct block_state {
     u32 failed;
     enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
+    u64 timing; /* the end of a kernel_record */
     u64 words[BATCH_MOST_WORDS];
     struct kernel_totals totals[KERNEL_COLLECTIVES];
 
@@ -126,6 +127,8 @@ INLINE struct block_state *state(void)
 
 typedef __attribute__((may_alias)) u64 any_word;
 
+#define WORDS_OF(type) ((u32)(sizeof(type) / (sizeof(u64))))
+
 INLINE const struct device_call *current_call(void)
 {
     return &state()->call;
@@ -139,10 +142,9 @@ INLINE u64 call_word(u32 index, u32 word)
     return s->words[entry_word(entry_unpack(pair, index), word)];
 }
 
+#define WORD_OF(field) ((u32) __builtin_offsetof(struct device_call, field) / 8)
 #define CALL_FIELD(index, field)                                                                   \
-    ((__typeof__(current_call()->field))(call_word(index,                                          \
-                                                   __builtin_offsetof(struct device_call, field) / \
-                                                       8) >>                                       \
+    ((__typeof__(current_call()->field))(call_word(index, WORD_OF(field)) >>                       \
                                          __builtin_offsetof(struct device_call, field) % 8 * 8))
 
 /* Makes it the current call. A batch's only call is that from the start. */

@@ -74,13 +74,20 @@ enum header_word {
 #define OFFER ((u64)1 << 63)
 #define OFFER_SHIFT 48
 
+/* Each member's lines get so many workers. A worker's member is its index * reciprocal >> 20. */
+struct line_spread {
+    u32 reciprocal;
+    u16 workers, members;
+};
+
 struct device_call {
     u64 header[HEADER_WORDS]; /* the factor may be given by its address */
     char *input, *output;
     u64 bytes[2]; /* of each block, or the longest, of the input and of the output */
     union {
-        u64 part; /* bytes that each worker combines, if it is split */
-        u64 plan; /* the address of its struct device_plan */
+        u64 part;                  /* bytes that each worker combines, if it is split */
+        struct line_spread spread; /* of a collective in lines */
+        u64 plan;                  /* the address of its struct device_plan */
     };
     u32 senders, receivers; /* of a collective: a bit for each rank with an input, an output */
     u32 timeout_ms;
@@ -129,6 +136,7 @@ enum device_batch_flag {
     BATCH_POISONS = 1 << 3,
     BATCH_IS_SIMPLE = 1 << 4, /* lines, with a block for each chunk of one call, or each call */
     BATCH_CONTINUES = 1 << 5, /* another follows its words, and starts when it is done */
+    BATCH_IS_QUICK = 1 << 6,  /* see quick.h */
 };
 
 struct __attribute__((may_alias)) device_batch {
@@ -142,7 +150,7 @@ struct __attribute__((may_alias)) device_batch {
     u8 call_count, tally_count;
     u8 blocks;
     u8 width; /* the most channels of one collective, or the blocks that serve the ring */
-    u8 peer;  /* of sends or receives: a member, or REMOTE_PEER */
+    u8 peer;  /* of sends or receives: a member, or REMOTE_PEER; of collectives, the rank's own */
     u8 flags;
 };
 

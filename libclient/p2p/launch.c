@@ -75,10 +75,11 @@ static void call_describe(const struct call *call, struct device_call *described
         described->offered_chunk = 0;
 }
 
-static uint32_t op_queue_peer_member(const struct op_queue *op_queue)
+static uint32_t call_peer_member(const struct call *call)
 {
+    const struct op_queue *op_queue = call->op_queue;
     if (op_queue->number == COLLECTIVE_OP_QUEUE)
-        return 0;
+        return call->comm->member;
     return op_queue->peers ? op_queue->peers[!op_queue->self].member : REMOTE_PEER;
 }
 
@@ -92,7 +93,7 @@ static struct device_batch batch_begin(const struct call *call)
     return (struct device_batch){.comm = call->comm->device_comm,
                                  .ticket = (uint32_t)call->kernel.ticket,
                                  .op_queue = (uint16_t)call->op_queue->number,
-                                 .peer = (uint8_t)op_queue_peer_member(call->op_queue),
+                                 .peer = (uint8_t)call_peer_member(call),
                                  .flags = flags};
 }
 

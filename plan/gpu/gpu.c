@@ -91,12 +91,9 @@ static void plan_rings(struct inbox_layout *layout, const struct gpu_machine *ma
 
 struct inbox_layout plan_inbox(const struct gpu_machine *machine)
 {
-    uint32_t line_threads = DIRECT_WORKERS / machine->size;
     struct inbox_layout layout = {.size = machine->size,
                                   .ranks = machine->size,
-                                  .one_gpu = machine->sharers == machine->size && !machine->pinned,
-                                  .line_threads = line_threads,
-                                  .line_reciprocal = (1U << 20) / line_threads + 1};
+                                  .one_gpu = machine->sharers == machine->size && !machine->pinned};
     plan_mailboxes(&layout, machine);
     plan_rings(&layout, machine);
     return layout;
@@ -155,12 +152,14 @@ static void plan_transfer(struct device_call *call, const struct inbox_layout *l
 /* A block takes at least what its threads have in flight at once. */
 static bool plan_lines(struct device_call *call, const struct inbox_layout *layout, uint64_t bytes)
 {
-    uint64_t pass = (uint64_t)layout->line_threads * LINE_DEPTH * LINE_DATA;
+    uint32_t workers = DIRECT_WORKERS / layout->size;
+    uint64_t pass = (uint64_t)workers * LINE_DEPTH * LINE_DATA;
     uint64_t chunk =
         min_u64(max_u64(round_up(divide_up(bytes, layout->channels), 16), pass), layout->line_data);
     if (bytes > layout->channels * chunk || bytes * (layout->size - 1) > MOST_LINE_BYTES)
         return false;
     call->flags |= CALL_LINES;
+    call->spread = (struct line_spread){(1U << 20) / workers + 1, (u16)workers, (u16)layout->size};
     call->chunk = (uint32_t)chunk;
     call->channels = (uint8_t)max_u64(divide_up(bytes, chunk), 1);
     return true;

@@ -156,6 +156,19 @@ static uint64_t ring_blocks(const struct queue_needs *needs, const struct inbox_
     return needs->chunks <= layout->slots ? needs->chunks : layout->slots * 3 / 8;
 }
 
+/* For a simple batch. See kernels/direct/quick.h. */
+static bool batch_is_quick(const struct work_list *list, const struct device_batch *batch)
+{
+    struct device_call call;
+    memcpy(&call, list->base, sizeof call);
+    return list->base == list->words + BATCH_WORDS && batch->op_queue == COLLECTIVE_OP_QUEUE &&
+           batch->call_count == 1 && !call.extents[SIDE_INPUT] && !call.extents[SIDE_OUTPUT] &&
+           call.bytes[SIDE_INPUT] && call.bytes[SIDE_INPUT] == call.bytes[SIDE_OUTPUT] &&
+           !(call.flags & CALL_FACTOR_IS_ADDRESS) &&
+           ((uintptr_t)call.input | (uintptr_t)call.output | call.bytes[SIDE_INPUT]) % LINE_DATA ==
+               0;
+}
+
 void work_list_close(struct work_list *list, const struct inbox_layout *layout, uint32_t share,
                      bool expects_offers)
 {
@@ -173,7 +186,7 @@ void work_list_close(struct work_list *list, const struct inbox_layout *layout, 
     batch_close(list);
     if (one_each && !needs->has_bulk && batch->call_count &&
         !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
-        batch->flags |= BATCH_IS_SIMPLE;
+        batch->flags |= BATCH_IS_SIMPLE | (batch_is_quick(list, batch) ? BATCH_IS_QUICK : 0);
     for (;; batch = (struct device_batch *)&list->words[batch->first_word + batch->word_count]) {
         batch->blocks = (u8)max_u64(blocks, 1);
         batch->width = (u8)max_u64(width, 1);

@@ -84,9 +84,10 @@ void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_q
     call.output = (char *)gpu->buffers[SIDE_OUTPUT];
     CLEANUP(work_list_clear) struct work_list list;
     assert_true(work_list_init(&list, 1, 1, 0));
-    work_list_open(&list, (struct device_batch){.comm = &gpu->comm,
-                                                .op_queue = (u16)op_queue,
-                                                .peer = (u8)op_queue_peer(op_queue)});
+    work_list_open(&list,
+                   (struct device_batch){.comm = &gpu->comm,
+                                         .op_queue = (u16)op_queue,
+                                         .peer = (u8)(op_queue ? op_queue_peer(op_queue) : rank)});
     work_list_add(
         &list, &(struct listed_call){call, signature, .shapes = (struct shape[SIDE_COUNT]){{0}}});
     work_list_close(&list, layout, CHANNELS, gpu->node->offers);

@@ -150,7 +150,7 @@ static void work_add(struct work_list *list, const struct job *job, uint32_t ran
         pair ? op_queue_with(receives ? ROOT : RANKS - 1, receives) : COLLECTIVE_OP_QUEUE;
     work_list_open(list,
                    (struct device_batch){job->ranks[rank].comm, .op_queue = (uint16_t)op_queue,
-                                         .peer = (uint8_t)op_queue_peer(op_queue)});
+                                         .peer = (uint8_t)(pair ? op_queue_peer(op_queue) : rank)});
     work_list_add(list, &listed);
     work_list_close(list, &job->layout, CHANNELS, false);
 }
