@@ -45,6 +45,7 @@ int replay_order_note_host(struct coll_comm *comm, struct op_queue *op_queue)
     if (!error)
         error = guard.driver->stream_write32(
             replay_order->stream, &device_queue(comm->device_comm, op_queue->number)->stale, 1);
+    replay_order->has_note = true;
     return error ? error : guard.driver->event_record(replay_order->event, replay_order->stream);
 }
 
@@ -83,6 +84,7 @@ int replay_order_follow(struct call *call)
     uint32_t retired = (uint32_t)atomic_load(&call->op_queue->head->retired);
     if ((int32_t)(fence - retired) < 0)
         atomic_compare_exchange_strong(replay_fence_of(call), &fence, retired);
+    call->op_queue->replay_order.has_note = false;
     return call->device->driver->stream_wait_event(call->spec.stream,
                                                    call->op_queue->replay_order.event);
 }
@@ -118,7 +120,8 @@ bool replay_orders_are_idle(struct coll_comm *comm)
 {
     list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm) {
         const struct replay_order *replay_order = &op_queue->replay_order;
-        if (replay_order->graphs && event_is_pending(replay_order->device, replay_order->event))
+        if (replay_order_is_needed(replay_order) &&
+            event_is_pending(replay_order->device, replay_order->event))
             return false;
     }
     list_for_each(struct attachment, attachment, &comm->attachments, node)

@@ -14,6 +14,11 @@
 
 #include "libclient/call/call.h"
 
+static inline bool replay_order_is_needed(const struct replay_order *replay_order)
+{
+    return replay_order->graphs || replay_order->has_note;
+}
+
 /* These return the driver's error. */
 
 /* For a graph's first call on the op queue. The call's GPU is current. */

@@ -23,7 +23,8 @@ struct replay_order {
     uint32_t graphs; /* that are alive, and have calls on the op queue */
     struct client_device *device;
     void *event;
-    void *stream; /* writes the replay fence; it waits only for the event */
+    void *stream;  /* writes the replay fence; it waits only for the event */
+    bool has_note; /* that stream may yet mark the device queue as stale, under a running kernel */
     uint32_t *sync_points, sync_point_count; /* that its graphs share; see gpu/capture.h */
 };
 

@@ -3,6 +3,7 @@
 #include "libclient/comm/failure.h"
 #include "libclient/comm/release.h"
 #include "libclient/gpu/poison.h"
+#include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 #include "libclient/p2p/enqueue.h"
 #include "libclient/progress/phases.h"
@@ -163,8 +164,8 @@ struct call *stream_start(struct call *call, const struct call *previous)
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);
     call->stream.enqueues = !shm_halted(&comm->shm);
-    call->stream.follows_replays =
-        call->stream.enqueues && !call->stream.capture && call->op_queue->replay_order.graphs;
+    call->stream.follows_replays = call->stream.enqueues && !call->stream.capture &&
+                                   replay_order_is_needed(&call->op_queue->replay_order);
     if (!call->stream.enqueues && call->proxy.sync_point)
         atomic_store(
             &shm_poison_request(&comm->shm, comm->member, call->proxy.request.sync_point)->state,

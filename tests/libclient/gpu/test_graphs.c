@@ -97,6 +97,33 @@ static void test_replay_meets_eager_call(struct test_rank *self)
 }
 
 /*
+ * A side stream tells replays of a refusal, which must not happen under a later call's kernel. The
+ * library learns of a graph's end only if it has a call in the daemon lane, as this one may.
+ */
+static void test_refusal_outlives_graph(struct test_rank *self)
+{
+    struct recipe recipe = {
+        ALLREDUCE, COLL_INT32,           .count = 2 * MIB,
+        .root = 1, .mode = &mode_stream, .memory = {&memory_device, &memory_device}};
+    struct trial trial;
+    struct graph graph;
+    graph_capture(&graph, self, &recipe, 1, false);
+    CHECK(coll_allreduce(self->comm, NULL, NULL, 1, COLL_INT32, COLL_SUM, NULL) ==
+          COLL_ERR_INVALID);
+    graph_destroy(&graph);
+    recipe.count = 100;
+    trial_prepare(&trial, self, &recipe);
+    usleep(20 * 1000);
+    recipe.operation = SHIFT; /* Its capture makes the library notice that the other has gone. */
+    graph_capture(&graph, self, &recipe, 1, false);
+    long before = simulator_count(self, "simulated_event_waits");
+    CHECK_OK(trial_start(&trial));
+    CHECK(before < 0 || simulator_count(self, "simulated_event_waits") > before);
+    trial_finish(&trial);
+    graph_destroy(&graph);
+}
+
+/*
  * A replay and another call have the same signature, and are issued in one order. On one rank the
  * first of them is held up, and on the other the second.
  */
@@ -263,6 +290,7 @@ const struct test graph_tests[] = {
     {"two-graphs-mixed", test_two_graphs_mixed, "aaa ab", 0},
     {"graphs-made-again", test_graphs_made_again, "aa aab", 0},
     {"replay-meets-eager-call", test_replay_meets_eager_call, "aa ab", 0},
+    {"refusal-outlives-graph", test_refusal_outlives_graph, "aa", 0},
     {"order-of-issue", test_order_of_issue, "aa AA ab", 0},
     {"order-of-replays", test_order_of_replays, "aa ab", 0},
     {"factors", test_factors, "aa aab", 0},

@@ -1,6 +1,15 @@
 /* Events: each remembers a point in a stream, or in a capture. */
 #include "tests/support/simulated_gpu/simulator.h"
 
+static _Atomic unsigned waits;
+
+/* For tests. */
+__attribute__((visibility("default"))) unsigned simulated_event_waits(void);
+unsigned simulated_event_waits(void)
+{
+    return waits;
+}
+
 int cuEventCreate(api_event *handle, UNUSED unsigned flags)
 {
     ENTER(NEEDS_CONTEXT);
@@ -41,6 +50,7 @@ int cuStreamWaitEvent(api_stream stream_handle, api_event handle, unsigned flags
     const struct event *event = handle;
     struct stream *stream = NULL;
     int error = flags ? API_INVALID_VALUE : stream_resolve(stream_handle, &stream);
+    waits++;
     if (error || (!event->capture && !event->mark.stream)) /* never recorded */
         return error;
     if (event->capture)
