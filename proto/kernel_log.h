@@ -52,7 +52,7 @@ struct kernel_log {
     /* Written by hosts, after a failure. Each ends the waits of one kind of launch. */
     _Alignas(128) log_u32 streams_released;
     log_u32 host_calls_released;
-    log_u32 exited; /* a bit for each member whose kernels are gone with its process */
+    log_u32 exited; /* a bit for each member that has left, or whose process has exited */
 
     _Alignas(128) struct kernel_mismatch mismatch;
     /* One for each collective. Sends and receives have the rest, by their op queues in turn. */

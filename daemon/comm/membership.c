@@ -116,8 +116,6 @@ static void membership_close(struct membership *membership, bool died)
     network_release(&membership->network_hold);
     charge_refund(&membership->charge);
     uv_close((uv_handle_t *)&membership->join.timer, on_closed);
-    if (membership->communicator && membership->session->client_is_gone)
-        shm_note_exit(&membership->communicator->rank_map.shm, membership->member);
     if (membership->communicator)
         communicator_remove(membership->communicator, membership->member, died);
 }

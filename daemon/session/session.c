@@ -267,18 +267,12 @@ static bool session_admits(void *context)
     return false;
 }
 
-static void session_lose_client(struct session *session)
-{
-    session->client_is_gone = true;
-    session_end(session);
-}
-
 static void on_lost(void *context, const char *why)
 {
     if (why)
         session_expel(context, COLL_ERR_INVALID, why);
     else
-        session_lose_client(context);
+        session_end(context);
 }
 
 /* A forked child may keep the socket open after the client itself has gone. */

@@ -27,9 +27,8 @@ struct session {
     uint32_t protocol;                /* the client's */
     bool only_queries;                /* it has said so, and may have chosen a retired process */
     bool is_adopted;                  /* a sibling has admitted it, and passed it on */
-    bool is_outdated;    /* it is here only because the current process has another protocol */
-    bool client_is_gone; /* it has hung up or exited, and was not dropped */
-    bool has_turn;       /* for its next request; see pacing.h */
+    bool is_outdated; /* it is here only because the current process has another protocol */
+    bool has_turn;    /* for its next request; see pacing.h */
     struct message turn, ending;
     uv_poll_t exit_watch;
     int pidfd;

@@ -9,6 +9,9 @@
 
 #include "kernels/direct/state.h"
 
+/* A kernel outlives its process until the driver stops it, and then leaves its count behind. */
+#define EXIT_GRACE_NS 2000000000ULL
+
 INLINE struct leases *leases_of(u32 member)
 {
     const struct device_table *table = &state()->table;
@@ -40,8 +43,10 @@ INLINE void lease_revoke(u32 member)
     struct leases *leases = leases_of(member);
     RELAXED_STORE(&leases->revoked, 1);
     fence_in_total_order(table->layout.one_gpu);
-    for (u32 polls = 0; RELAXED_LOAD(&leases->borrowers); polls++) {
-        if (polls % LOOK_OFTEN == 0 && RELAXED_LOAD(&table->log->exited) >> member & 1)
+    for (u64 polls = 0, alive = clock_read(); RELAXED_LOAD(&leases->borrowers); polls++) {
+        if (polls % LOOK_OFTEN == 0 && !(RELAXED_LOAD(&table->log->exited) >> member & 1))
+            alive = clock_read();
+        else if (polls % LOOK_OFTEN == 0 && clock_read() - alive > EXIT_GRACE_NS)
             break;
         BLOCK_PAUSE();
     }

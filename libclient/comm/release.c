@@ -107,7 +107,7 @@ static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
     return done;
 }
 
-/* The daemon does the same, but it may be gone. */
+/* Only the lock shows an exit: a rank that has hung up on the daemon may live on. */
 static void exits_note(const struct coll_comm *comm)
 {
     for (uint32_t member = 0; comm->presence && member < comm->shm.members; member++)

@@ -46,8 +46,11 @@ static void comm_depart(struct coll_comm *comm)
 
 void comm_strip(struct coll_comm *comm, bool keeps_graphs)
 {
-    if (comm->p2p) /* A replay that starts now must end, since freeing waits for it. */
+    if (comm->p2p) {
+        /* A replay that starts now must end, since freeing waits for it. */
         shm_release_streams(&comm->shm, comm->member);
+        shm_note_exit(&comm->shm, comm->member); /* No lock tells the ranks of this process. */
+    }
     if (keeps_graphs) {
         p2p_disconnect(comm);
         sync_points_unpin(comm);

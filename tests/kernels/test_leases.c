@@ -99,11 +99,13 @@ static void a_borrower_is_waited_for(UNUSED void **state)
     }
 }
 
-static void unless_its_process_has_exited(UNUSED void **state)
+static void unless_its_process_exited_a_while_ago(UNUSED void **state)
 {
     struct node *node = borrower_stall(COLLECTIVE_ALLREDUCE);
+    uint64_t exited = clock_now();
     __atomic_store_n(&node->gpus[0].log.exited, 1U << 1, __ATOMIC_SEQ_CST);
     pthread_join(node->gpus[0].thread, NULL);
+    assert_true(clock_now() - exited > SECOND);
     assert_true(node->gpus[0].comm.table.failed);
     stalls = false;
     gpu_release(&node->gpus[1]);
@@ -116,7 +118,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_late_kernel_touches_nothing),
         cmocka_unit_test(a_borrower_is_waited_for),
-        cmocka_unit_test(unless_its_process_has_exited),
+        cmocka_unit_test(unless_its_process_exited_a_while_ago),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
