@@ -75,7 +75,7 @@ struct comm_memory {
 struct comm_memory colld_comm_memory(coll_comm *comm);
 
 /*
- * Lets the peers' kernels read the GPU allocation at that address in place, where they can. Calls
+ * Lets the peers' kernels use the GPU allocation at that address in place, where they can. Calls
  * give the same results either way.
  */
 void colld_comm_register(coll_comm *comm, const void *address);

@@ -1,10 +1,10 @@
 /*
  * The memory of the gpu-direct lane, as the host and the kernel both see it.
  *
- * Each rank has an inbox, which its peers write and only it reads. So every access to another GPU
- * is a store, and every poll is local. Each rank also has a device comm, which is private: the
- * table of inboxes, and the counters that carry on from call to call. A launch names only that, so
- * a graph holds no state of its own.
+ * Each rank has an inbox, which its peers write and it reads. So a call stores to other GPUs, and
+ * polls only its own until it fails. Each rank also has a device comm, which is private: the table
+ * of inboxes, and the counters that carry on from call to call. A launch names only that, so a
+ * graph holds no state of its own.
  */
 #pragma once
 
@@ -79,7 +79,7 @@ INLINE u32 inbox_slot(const struct inbox_layout *layout, u32 sender, u32 slot)
 
 /* See lease.h. */
 struct leases {
-    u32 borrowers; /* the rank's blocks that may be reading offered buffers */
+    u32 borrowers; /* the rank's blocks that may be using offered buffers */
     u32 revoked;   /* by any peer */
 };
 
