@@ -82,6 +82,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def setting(text: str) -> str:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return text
+
+
 def size_list(text: str) -> list[int]:
     sizes = set()
     for item in text.split(","):

@@ -18,13 +18,14 @@ static const char usage[] =
     "The ranks meet at PORT of rank 0's HOST, and must have the same RACE_TOKEN. Each takes the\n"
     "GPU of its rank, that of its local rank, or the first. Each line of the input is an order:\n"
     "  WAY COLLECTIVE BYTES GROUP_SIZE CALLS_IN_A_SAMPLE SAMPLES PAUSE_MICROSECONDS\n"
-    "WAY is stream, graph, registered, gap, copy, communicator, product or replacement.\n";
+    "WAY is stream, asleep, graph, registered, gap, copy, communicator, product or replacement.\n";
 
 static const struct {
     const char *name;
     void (*run)(struct timing *timing);
 } ways[] = {
     {"stream", timing_stream},
+    {"asleep", timing_asleep},
     {"graph", timing_graph},
     {"registered", timing_registered},
     {"gap", timing_gap},

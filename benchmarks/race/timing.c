@@ -6,6 +6,8 @@
 
 #include <stdio.h>
 
+#define NAP_MICROSECONDS 50
+
 static double microseconds_since(uint64_t start)
 {
     return (double)(clock_now() - start) / MICROSECOND;
@@ -73,6 +75,8 @@ static void samples_take(struct timing *timing, void (*enqueue)(const struct tim
             enqueue(timing);
         else
             GPU_CALL(rank, graph_launch, graph, rank->stream);
+        while (timing->sleeps && rank->gpu->stream_query(rank->stream) == GPU_NOT_READY)
+            usleep(NAP_MICROSECONDS);
         GPU_CALL(rank, stream_synchronize, rank->stream);
         samples[i] = microseconds_since(start) / (double)timing->calls;
     }
@@ -92,6 +96,12 @@ void timing_stream(struct timing *timing)
 {
     calls_prepare(timing);
     calls_time(timing, NULL);
+}
+
+void timing_asleep(struct timing *timing)
+{
+    timing->sleeps = true;
+    timing_stream(timing);
 }
 
 void timing_graph(struct timing *timing)

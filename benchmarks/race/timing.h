@@ -8,6 +8,7 @@ struct timing {
     struct race_call call;
     size_t calls, samples; /* in a sample; besides one that warms up */
     uint64_t pause;        /* nanoseconds */
+    bool sleeps;           /* while it waits for a sample's end */
 
     /* This rank's results. */
     double microseconds, extra;
@@ -17,6 +18,7 @@ struct timing {
 
 /* By the host's clock, with a small kernel before each call. */
 void timing_stream(struct timing *timing);
+void timing_asleep(struct timing *timing); /* on a stream; leaves the cores to the network */
 void timing_graph(struct timing *timing);
 void timing_registered(struct timing *timing); /* from a graph */
 

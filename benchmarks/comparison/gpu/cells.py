@@ -93,8 +93,8 @@ def collective_cells(options: Options, case: str, ranks: int, collective: str) -
                 yield Cell(case, ranks, "stream", collective, size, calls=2, samples=3)
         case "nodes" | "nodes-tuned" | "nodes-sealed":
             for size in options.sizes:
-                calls = 20 if size <= MIB else 2
-                yield Cell(case, ranks, "stream", collective, size, calls=calls, samples=3)
+                way, calls = ("stream", 20) if size <= MIB else ("asleep", 2)
+                yield Cell(case, ranks, way, collective, size, calls=calls, samples=3)
         case "registered":
             yield Cell(case, ranks, case, collective, largest, calls=max(4, calls_for(largest)))
         case "stream":

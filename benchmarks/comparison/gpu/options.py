@@ -5,7 +5,7 @@ import ctypes.util
 import os
 from pathlib import Path
 
-from ..options import COLLECTIVES, list_of, positive, size_list
+from ..options import COLLECTIVES, list_of, positive, setting, size_list
 
 CASES = (
     *("graph", "registered", "stream", "pause", "groups"),
@@ -36,6 +36,9 @@ cases:
   nodes-tuned    the same, with NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD raised
   nodes-sealed   as nodes, but colld encrypts, as it does by default
 
+  Across nodes, ranks sleep while they wait for calls above 1 MiB, so that the network's threads get
+  the cores.
+
   Unless it is shared, each rank has a GPU. With too few GPUs that is imitated: the ranks share the
   first one under MPS, and the daemon sees none. The race starts its own daemons and MPS server.
   Ranks that share a GPU need NCCL 2.30 or later. NCCL_* and COLL_* variables reach the ranks.
@@ -62,6 +65,7 @@ class Options(argparse.Namespace):
     limit: int
     bin: Path | None
     cublas: str
+    set: list[str]
 
 
 def number_list(text: str) -> list[int]:
@@ -112,6 +116,7 @@ def parse(arguments: list[str]) -> Options:
     add_number("--repeats", 3, "N", "turns at each cell; fewer, once 0.2 s have been timed")
     add_number("--timeout", 10, "SECONDS", "for a turn; 6 times that where ranks or cuBLAS start")
     add_number("--limit", 300, "SECONDS", "for the whole run, after which no turn starts")
+    add("--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="for colld")
     add("--bin", type=Path, metavar="FOLDER", help="colld's programs (default: build them)")
     add("--cublas", metavar="FILE", help="(default: the CUDA toolkit's, or the system's)")
 

@@ -32,7 +32,7 @@ def describe(race: Race) -> str:
 
 def run(arguments: list[str], command: str) -> None:
     options = parse(arguments)
-    machine = Machine(options, find_programs(options.bin, "gpu-race"))
+    machine = Machine(options, find_programs(options.bin, "gpu-race"), options.set)
     gpus = machine.gpus  # Without one, it ends here.
     race = Race(machine, plan(options))
     try:

@@ -7,7 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
-from ..options import COLLECTIVES, list_of, output_path, positive, size_list
+from ..options import COLLECTIVES, list_of, output_path, positive, setting, size_list
 from ..process import ROOT
 
 CHECKED = (
@@ -84,12 +84,6 @@ def command_words(text: str) -> list[str]:
     if words := shlex.split(text):
         return words
     raise argparse.ArgumentTypeError("it is empty")
-
-
-def setting(text: str) -> str:
-    if "=" not in text:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    return text
 
 
 def add_nodes(parser: argparse.ArgumentParser) -> None:
