@@ -12,7 +12,6 @@ from datetime import timedelta
 from unittest import mock
 
 import torch
-from colld import Communicator
 from colld.pytorch import shortcut, shutdown, threads
 from colld.pytorch.batch import Batch
 from colld.pytorch.gpu import Gpu
@@ -93,9 +92,7 @@ def allreduce(tensor: torch.Tensor, is_async: bool) -> Work:
 
 
 def transfer(tensor: torch.Tensor, *, sends: bool) -> Operation:
-    operation = Operation(tensor.device, [tensor])
-    operation.call(Communicator.send if sends else Communicator.recv, operation.input(tensor), PEER)
-    return operation
+    return gpu.prepare_transfer(tensor, PEER, sends=sends)
 
 
 @contextlib.contextmanager

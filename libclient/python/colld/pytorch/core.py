@@ -318,11 +318,8 @@ class Core:
         return self._add(work)
 
     def _transfer_on_stream(self, tensor: torch.Tensor, peer: int, *, sends: bool) -> Work:
-        gpu, operation = self._on_gpu(tensor.device), Operation(tensor.device, [tensor])
-        if sends:
-            operation.call(colld.Communicator.send, operation.input(tensor), peer)
-        else:
-            operation.call(colld.Communicator.recv, operation.output(tensor), peer)
+        gpu = self._on_gpu(tensor.device)
+        operation = gpu.prepare_transfer(tensor, peer, sends=sends)
         if self._batch:
             return self._batch.defer(operation, is_async=True)
         return gpu.transfer(operation, peer, sends=sends)

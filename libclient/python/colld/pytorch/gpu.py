@@ -15,7 +15,8 @@ import torch
 from torch.futures import Future
 
 import colld
-from colld._library import ON_STREAM, Call, last_error, milliseconds
+from colld._library import ON_STREAM, Call, check, last_error, milliseconds
+from colld.pytorch import shortcut
 from colld.pytorch.host import Host
 from colld.pytorch.no_compile import never_compiled
 from colld.pytorch.operation import Operation, copy
@@ -98,12 +99,12 @@ class Gpu:
             _poll(lambda: all(stream.query() for stream in streams), self.comm.check, None)
 
     def run_shortcut(
-        self, shortcut: Shortcut, output: torch.Tensor, tensor: torch.Tensor, is_async: bool
+        self, bare: Shortcut, output: torch.Tensor, tensor: torch.Tensor, is_async: bool
     ) -> Work:
         comm, stream = self.comm, self._collective_stream(is_async)
         with comm._lock:
             comm._places += 1
-            if status := shortcut[0](comm._handle, *shortcut[1], stream.call_address):
+            if status := bare[0](comm._handle, *bare[1], stream.call_address):
                 error = last_error(status)
                 raise backend_error(error) from error
         if not is_async:
@@ -115,6 +116,17 @@ class Gpu:
 
     def run(self, operation: Operation, is_async: bool, timeout: float | None = None) -> Work:
         return self._run_on(self._collective_stream(is_async), operation, timeout)
+
+    def prepare_transfer(self, tensor: torch.Tensor, peer: int, *, sends: bool) -> Operation:
+        operation = Operation(tensor.device, [tensor])
+        if bare := shortcut.transfer(tensor, peer, sends=sends):
+            operation.in_place.append(tensor)
+            operation.call(self._start_bare_transfer, bare)
+        elif sends:
+            operation.call(colld.Communicator.send, operation.input(tensor), peer)
+        else:
+            operation.call(colld.Communicator.recv, operation.output(tensor), peer)
+        return operation
 
     def transfer(self, operation: Operation, peer: int, *, sends: bool) -> Work:
         if peer not in self._of_peers:
@@ -129,12 +141,23 @@ class Gpu:
         host.comm.barrier(stream=stream.torch.cuda_stream, timeout=timeout)
         return BarrierWork(self, stream, host)
 
+    def _start_bare_transfer(
+        self, comm: colld.Communicator, bare: Shortcut, stream: int, timeout: float
+    ) -> colld.Request:
+        """A transfer has the group's time-out, which the stream's coll_call holds already."""
+        with comm._lock:
+            handle = comm._open()
+            comm._take_places(1, is_transfer=True)
+            check(bare[0](handle, *bare[1], self._streams[stream].call_address))
+        return colld.Request(comm._lock, None)
+
     def _run_on(self, stream: Stream, operation: Operation, timeout: float | None) -> Work:
         is_aside = stream is not self.current()
         how: colld.CallOptions = {"stream": stream.torch.cuda_stream}
         how["timeout"] = timeout or self.watchdog.timeout
+        copies = operation.copies_in or operation.copies_out
         try:
-            with torch.cuda.stream(stream.torch):
+            with torch.cuda.stream(stream.torch) if copies else contextlib.nullcontext():
                 operation.start(self.comm, how)
                 copy(operation.copies_out)
         finally:  # A refusal may come after copies, or after some calls of a coalesced one.

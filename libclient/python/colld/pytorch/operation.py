@@ -63,7 +63,7 @@ class Operation:
         self._calls: list[tuple[Callable[..., colld.Request], Any, Any]] = []
 
     def call(self, method: Callable[..., colld.Request], *args: object, **kwargs: Any) -> None:  # noqa: ANN401
-        """Adds a call of one of Communicator's methods."""
+        """Adds a call of one of Communicator's methods, or of a function like them."""
         if getattr(kwargs.get("factor"), "is_cuda", False):  # It is read when the call runs.
             self.in_place.append(kwargs["factor"])
         self._calls.append((method, args, kwargs))

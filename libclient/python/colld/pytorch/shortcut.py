@@ -1,4 +1,4 @@
-"""The collectives whose latency matters, as bare calls of the library, where no copy is needed.
+"""The calls whose latency matters, as bare calls of the library, where no copy is needed.
 
 The general way, through Operation and Communicator, takes several times as long as the call itself.
 Each function here returns None for anything unusual or wrong, and leaves that to the general way.
@@ -24,6 +24,7 @@ _OPS = {
 }
 _allreduce, _broadcast = unchecked("allreduce"), unchecked("broadcast")
 _allgather, _reduce_scatter = unchecked("allgather"), unchecked("reduce_scatter")
+_send, _recv = unchecked("send"), unchecked("recv")
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -79,4 +80,10 @@ def reduce_scatter(
     send, recv, op = _address(whole), _address(part), _op(opts)
     if send and recv and op is not None and _is_share(part, whole, size):
         return _reduce_scatter, (send, recv, part.numel(), _DTYPES[part.dtype], op)
+    return None
+
+
+def transfer(tensor: torch.Tensor, peer: int, *, sends: bool) -> Shortcut | None:
+    if address := _address(tensor):
+        return _send if sends else _recv, (address, tensor.numel(), _DTYPES[tensor.dtype], peer)
     return None
