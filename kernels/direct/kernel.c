@@ -247,14 +247,8 @@ INLINE _Bool batch_run_simple(const struct quick_work *work)
 INLINE void batch_begin(const struct device_batch *batch, u32 block)
 {
     struct block_state *s = state();
-    FOR_EACH_SIGNALLER(first, 1) {
-        s->batch = (struct device_batch){batch->comm,       batch->serial,      batch->op_queue,
-                                         batch->ticket,     batch->first_word,  batch->word_count,
-                                         batch->call_count, batch->tally_count, batch->blocks,
-                                         batch->width,      batch->peer,        batch->flags};
-        s->block = block;
-        s->failed = 0;
-    }
+    FOR_EACH_SIGNALLER(first, 1)
+        state_begin(batch, block);
     FOR_EACH_LOGGER(first, 1) {
         stream_await();
         s->started = s->met = clock_read();

@@ -106,9 +106,7 @@ INLINE void quick_load(const struct quick_work *work, u32 lane)
     u64 queue = RELAXED_LOAD((const any_word *)device_queue(comm, 0) + in_queue);
     u64 total = RELAXED_LOAD((const any_word *)&comm->totals[work->tally.totals] + in_totals);
     if (lane == 0) {
-        s->batch = work->batch;
-        s->block = BLOCK_INDEX;
-        s->failed = 0;
+        state_begin(&work->batch, BLOCK_INDEX);
         s->started = s->met = clock_read();
     }
     s->words[in_words] = given[BATCH_WORDS + in_words];

@@ -129,6 +129,18 @@ typedef __attribute__((may_alias)) u64 any_word;
 
 #define WORDS_OF(type) ((u32)(sizeof(type) / (sizeof(u64))))
 
+/* Member by member, since a memcpy from the parameter would make each thread copy all of that. */
+INLINE void state_begin(const struct device_batch *batch, u32 block)
+{
+    struct block_state *s = state();
+    s->batch = (struct device_batch){batch->comm,       batch->serial,      batch->op_queue,
+                                     batch->ticket,     batch->first_word,  batch->word_count,
+                                     batch->call_count, batch->tally_count, batch->blocks,
+                                     batch->width,      batch->peer,        batch->flags};
+    s->block = block;
+    s->failed = 0;
+}
+
 INLINE const struct device_call *current_call(void)
 {
     return &state()->call;

@@ -174,6 +174,13 @@ static void ptx_check_entry(const char *ptx, const char *name, size_t bytes, con
     assert_non_null(strstr(ptx, entry));
 }
 
+/* A copy of the parameter in each thread makes a small call seven times as slow. */
+static void ptx_check_stack(const char *ptx)
+{
+    for (const char *at = ptx; (at = strstr(at, ".local .align")); at++)
+        assert_in_range(strtoul(strchr(at, '[') + 1, NULL, 10), 1, 256);
+}
+
 static void test_ptx_keeps_the_contract(UNUSED void **state)
 {
     const char *ptx = kernel_image("ptx"), *direct = kernel_image("direct_ptx");
@@ -188,6 +195,8 @@ static void test_ptx_keeps_the_contract(UNUSED void **state)
     ptx_check_entry(direct, DIRECT_KERNEL, sizeof(struct direct_work),
                     "\n.maxntid 512, 1, 1\n.minnctapersm 2");
     ptx_check_arithmetic(kernel_image("direct_ptx90"));
+    ptx_check_stack(direct);
+    ptx_check_stack(kernel_image("direct_ptx90"));
     assert_non_null(strstr(kernel_image("direct_ptx90"), "griddepcontrol.wait"));
 }
 
