@@ -141,6 +141,19 @@ class Gpu:
         host.comm.barrier(stream=stream.torch.cuda_stream, timeout=timeout)
         return BarrierWork(self, stream, host)
 
+    def future_of(self, results: list[torch.Tensor], stream: Stream) -> Future:
+        """A future waits for the current stream. torch.cuda.stream() takes longer than the rest."""
+        future, current = Future(devices=[self.device]), self.current()
+        device = torch._C._cuda_getDevice()
+        torch.cuda.set_stream(stream.torch)
+        try:
+            future.set_result(results)
+        finally:
+            torch.cuda.set_stream(current.torch)
+            if device != self.index:
+                torch.cuda.set_device(device)
+        return future
+
     def _start_bare_transfer(
         self, comm: colld.Communicator, bare: Shortcut, stream: int, timeout: float
     ) -> colld.Request:
@@ -242,9 +255,7 @@ class StreamWork(Work):
         if self._future is None and not self._gpu.blocks and self._stream.last is self._event:
             with contextlib.suppress(colld.Error):
                 self._gpu.comm.check()
-                self._future = Future(devices=self._devices)
-                with torch.cuda.stream(self._stream.torch):
-                    self._future.set_result(self._results)
+                self._future = self._gpu.future_of(self._results, self._stream)
         return Work.get_future(self)
 
     def _end(self) -> torch.cuda.Event:
