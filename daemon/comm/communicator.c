@@ -133,6 +133,18 @@ void error_exited_while_joining(struct error *err, const struct rank_map *rank_m
     text_append(err->text, sizeof err->text, " exited while it waited");
 }
 
+/* Once prepared, only the coordinator decides, so that all nodes start or none does. */
+static void communicator_report(struct communicator *communicator, const struct error *err,
+                                bool spread)
+{
+    if (communicator->started || !communicator->prepared || !communicator->coord_conn) {
+        communicator_fail(communicator, err, spread);
+    } else if (!communicator->reported.status) {
+        communicator->reported = *err;
+        control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id, err);
+    }
+}
+
 void communicator_remove(struct communicator *communicator, uint32_t member, bool died)
 {
     communicator->memberships[member] = NULL;
@@ -142,12 +154,7 @@ void communicator_remove(struct communicator *communicator, uint32_t member, boo
     if (!communicator->started) {
         struct error err;
         error_exited_while_joining(&err, &communicator->rank_map, member);
-        /* Once prepared, only the coordinator decides, so that all nodes start or none does. */
-        if (communicator->prepared && communicator->coord_conn)
-            control_conn_send_failure(&communicator->coord_conn->conn, communicator->rank_map.id,
-                                      &err);
-        else
-            communicator_fail(communicator, &err, true);
+        communicator_report(communicator, &err, true);
     }
     shrink_client_send(communicator->shrink_client);
     engine_comm_post_leave(communicator->engine_comm, member, died);
@@ -179,7 +186,7 @@ static void on_opened(void *context)
 
 static void on_failed(void *context, const struct error *err, bool spread)
 {
-    communicator_fail(context, err, spread);
+    communicator_report(context, err, spread);
 }
 
 static void on_stalled(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms)
@@ -310,6 +317,8 @@ static void communicator_start(struct communicator *communicator, const Colld__P
     charge_refund(&communicator->for_fds);
     charge_adopt(&communicator->for_fds, rank_map->account, QUOTA_DESCRIPTORS,
                  doorbell_count(rank_map));
+    if (communicator->reported.status)
+        communicator_fail(communicator, &communicator->reported, true);
 }
 
 static bool communicator_note_leave_event(struct communicator *communicator,

@@ -33,6 +33,7 @@ struct communicator {
     bool cancelled; /* by its coordinator, so it has started nowhere */
     struct communicator_notes notes;
     struct error err;                 /* the verdict; COLL_OK until it fails */
+    struct error reported;            /* to the coordinator, which may yet start it */
     uint32_t staying;                 /* members that the engine has not let go, and a takeover */
     struct membership *memberships[]; /* [member]; NULL once gone, or while awaited */
 };

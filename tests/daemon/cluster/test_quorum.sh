@@ -139,6 +139,29 @@ survivor_start 4 5 b "$relayed"
 all_say "size 2" 0 1
 all_are_refused 5 2 3 4
 
+# The pauses only make the race likely: a has told all to start, and b has not heard it yet.
+scenario "a rank dies as its communicator starts, and all nodes start or none does"
+peer_timeout=10s cluster_renew a b c
+survivor_start 3 4 c "${address[a]}"
+survivor_start 0 4 a "${address[a]}"
+survivor_start 1 4 b "${address[a]}"
+join_lacks_one() {
+    ctl c doctor --watch 100ms | grep "waits for rank 2 of 4"
+}
+eventually join_lacks_one
+freeze "${daemon_pid[c]}"
+survivor_start 2 4 b "${address[a]}"
+sleep 0.3
+freeze "${daemon_pid[a]}"
+kill -CONT "${daemon_pid[c]}"
+sleep 0.1
+kill -KILL "${rank_pid[2]}"
+wait "${rank_pid[2]}" 2>/dev/null || true
+sleep 0.1
+kill -CONT "${daemon_pid[a]}"
+all_say "^(size 3|COLL_ERR)" 0 1 3
+[[ $(tail -qn 1 {0,1,3}.out | cut -d ' ' -f 1 | uniq | wc -l) == 1 ]] || fail "only some started"
+
 scenario "ranks that miss the start of a grow count its spares"
 cluster_renew a b
 relay_start second-start
