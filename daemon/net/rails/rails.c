@@ -12,9 +12,10 @@
 #include <string.h>
 
 #define BITS_PER_MEGABIT 1000000
-/* One thread moves about this much over TCP, sealed. */
+/* One thread moves at least this much over TCP. */
 #define MEGABITS_PER_STREAM 12500
-#define USUAL_STREAMS 4 /* where the speed is unknown */
+#define MEGABITS_PER_SEALED_STREAM 8500
+#define USUAL_MEGABITS 50000 /* where the speed is unknown */
 #define MOST_STREAMS 8
 #define CORES_PER_STREAM 4
 #define NAMES_BYTES 160
@@ -151,8 +152,8 @@ static uint32_t search_count_streams(const struct search *search, const struct n
     cpu_set_t cores;
     if (search->streams || sched_getaffinity(0, sizeof(cores), &cores))
         return search->streams;
-    uint64_t wanted =
-        rail->megabits ? divide_up(rail->megabits, MEGABITS_PER_STREAM) : USUAL_STREAMS;
+    uint64_t wanted = divide_up(rail->megabits ? rail->megabits : USUAL_MEGABITS,
+                                rail->trusted ? MEGABITS_PER_STREAM : MEGABITS_PER_SEALED_STREAM);
     return (uint32_t)min_u64(min_u64(wanted, MOST_STREAMS),
                              (uint64_t)CPU_COUNT(&cores) / CORES_PER_STREAM / nics);
 }
