@@ -108,8 +108,10 @@ static bool poison_requests_progress(struct coll_comm *comm, bool may_block)
 }
 
 /* Only the lock shows an exit: a rank that has hung up on the daemon may live on. */
-static void exits_note(const struct coll_comm *comm)
+void release_note_exits(const struct coll_comm *comm)
 {
+    if (!shm_halted(&comm->shm) || !comm->rank_block->gpu_placement)
+        return;
     for (uint32_t member = 0; comm->presence && member < comm->shm.members; member++)
         if (!member_shares_process(comm, member) &&
             !shm_member_is_locked(comm->presence->fd, member, &(uint32_t){0}))
@@ -118,8 +120,8 @@ static void exits_note(const struct coll_comm *comm)
 
 bool release_progress(struct coll_comm *comm, bool may_block)
 {
-    if (may_block && shm_halted(&comm->shm) && comm->rank_block->gpu_placement)
-        exits_note(comm);
+    if (may_block)
+        release_note_exits(comm);
     if (!shm_halted(&comm->shm) || comm->failure.released ||
         atomic_load(&comm->rank_block->holds) || !comm->streams.mapped_sync_points)
         return true;

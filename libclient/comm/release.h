@@ -22,5 +22,8 @@ void release_end_hold(struct coll_comm *comm);
  */
 bool release_progress(struct coll_comm *comm, bool may_block);
 
+/* After a failure, tells the kernels which peers they need no longer wait for; see lease.h. */
+void release_note_exits(const struct coll_comm *comm);
+
 /* Waits for the release, unless the streams are held. */
 void release_await(struct coll_comm *comm);

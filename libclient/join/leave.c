@@ -44,13 +44,25 @@ static void comm_depart(struct coll_comm *comm)
         client_send(comm->client, RPC(LEAVE), &leave, NULL);
 }
 
+static bool gpu_is_idle(struct coll_comm *comm)
+{
+    return (!comm->p2p || p2p_is_idle(comm)) && replay_orders_are_idle(comm);
+}
+
+/* Freeing would wait for the kernels too, but could not tell a failed one that a peer has exited.
+ */
+static void kernels_end(struct coll_comm *comm)
+{
+    shm_release_streams(&comm->shm, comm->member); /* for a replay that starts now */
+    for (; shm_halted(&comm->shm) && !gpu_is_idle(comm); usleep(QUIET_POLL_US))
+        release_note_exits(comm);
+    shm_note_exit(&comm->shm, comm->member); /* No lock tells the ranks of this process. */
+}
+
 void comm_strip(struct coll_comm *comm, bool keeps_graphs)
 {
-    if (comm->p2p) {
-        /* A replay that starts now must end, since freeing waits for it. */
-        shm_release_streams(&comm->shm, comm->member);
-        shm_note_exit(&comm->shm, comm->member); /* No lock tells the ranks of this process. */
-    }
+    if (comm->p2p)
+        kernels_end(comm);
     if (keeps_graphs) {
         p2p_disconnect(comm);
         sync_points_unpin(comm);
@@ -93,7 +105,7 @@ void comm_free(struct coll_comm *comm)
 static bool launches_have_ended(void *context)
 {
     struct coll_comm *comm = context;
-    return (!comm->p2p || (!p2p_watch(comm) && p2p_is_idle(comm))) && replay_orders_are_idle(comm);
+    return (!comm->p2p || !p2p_watch(comm)) && gpu_is_idle(comm);
 }
 
 void comm_flush(struct coll_comm *comm)
@@ -189,7 +201,9 @@ void colld_comm_discard(coll_comm *comm)
     release_end_hold(comm);
     comm_flush(comm);
     comm_depart(comm);
-    while (comm->streams.mapped_sync_points && client_keeps_gpu_waiting(comm->client))
+    while (comm->streams.mapped_sync_points && client_keeps_gpu_waiting(comm->client)) {
+        release_note_exits(comm);
         usleep(QUIET_POLL_US);
+    }
     comm_free(comm);
 }

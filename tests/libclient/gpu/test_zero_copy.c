@@ -213,19 +213,18 @@ static void test_late_kernel_touches_nothing(struct test_rank *self)
     }
 }
 
-/* Rank 1 leaves the count of a kernel that was killed in its peers' buffers, and dies. */
-static void test_borrower_dies(struct test_rank *self)
+/* Rank 1 leaves the count of a kernel that was killed in its peers' buffers, and then aborts. */
+static bool borrower_stall(struct test_rank *self, struct graph *graph)
 {
-    struct graph graph;
     rank_connect_impatiently(self, "300");
-    zero_copy_capture(&graph, self, ALLREDUCE, 0);
+    zero_copy_capture(graph, self, ALLREDUCE, 0);
     bool lends = kernels_run_calls(self) && kernels_use_exports();
     if (lends && self->rank == 1) {
         CHECK_GPU(device.driver->memory_fill(rank_borrowers(self), 1, 1, device.own_stream));
         CHECK_GPU(device.driver->stream_synchronize(device.own_stream));
     }
     if (lends && self->rank == 0)
-        graph_launch(&graph);
+        graph_launch(graph);
     rank_meet(self);
     if (lends && self->rank == 1) {
         if (self->size > 2)
@@ -237,6 +236,13 @@ static void test_borrower_dies(struct test_rank *self)
     if (lends && self->rank == 0)
         CHECK(device.driver->stream_query(device.streams[0]) == GPU_NOT_READY);
     rank_meet(self);
+    return lends;
+}
+
+static void test_borrower_dies(struct test_rank *self)
+{
+    struct graph graph;
+    bool lends = borrower_stall(self, &graph);
     if (self->rank == 1)
         rank_die(self);
     if (lends && self->rank == 0) {
@@ -244,6 +250,21 @@ static void test_borrower_dies(struct test_rank *self)
         trial_check_poisoned(graph.trials);
     }
     rank_meet(self);
+    graph_destroy(&graph);
+}
+
+static void test_borrower_dies_during_a_leave(struct test_rank *self)
+{
+    struct graph graph;
+    bool lends = borrower_stall(self, &graph);
+    if (self->rank == 1) {
+        usleep(200 * 1000);
+        rank_die(self);
+    }
+    rank_leave(self);
+    CHECK_GPU(device.driver->stream_synchronize(device.streams[0]));
+    if (lends)
+        trial_check_poisoned(graph.trials);
     graph_destroy(&graph);
 }
 
@@ -293,6 +314,7 @@ const struct test zero_copy_tests[] = {
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy-late", test_late_kernel_touches_nothing, "aa", TEST_UNJOINED},
     {"kernels-zero-copy-borrower-dies", test_borrower_dies, "aa aaa", TEST_UNJOINED},
+    {"kernels-zero-copy-leave", test_borrower_dies_during_a_leave, "aa", TEST_UNJOINED},
     {"kernels-zero-copy-among-messages", test_offers_among_messages, "aa", TEST_UNJOINED},
     {"kernels-registered", test_registered, "aa aaaa", TEST_UNJOINED},
     {"kernels-deregistered-during-a-call", test_deregistered_during_a_call, "aa", TEST_UNJOINED},
