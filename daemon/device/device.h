@@ -9,6 +9,7 @@
 
 #include <stdatomic.h>
 
+struct account;
 struct device;
 struct region;
 struct scratch;
@@ -18,6 +19,7 @@ struct device_user {
     /* Work that was left pending has ended. err is NULL unless the device failed. */
     void (*finished)(struct device_user *user, const struct error *err);
     struct scratch *scratch; /* that its work may name */
+    const struct account *account;
 
     /*
      * The bytes that the CPU may still read and write in this turn of the engine. It may overdraw a

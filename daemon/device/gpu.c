@@ -6,6 +6,7 @@
 #include "daemon/device/gpu.h"
 
 #include "daemon/core/worker.h"
+#include "daemon/device/gpu_queue.h"
 #include "daemon/device/region.h"
 #include "daemon/device/scratch.h"
 #include "gpu/program.h"
@@ -14,8 +15,9 @@
 #include <sys/mman.h>
 
 #define MAX_GPUS 64
-/* Below the depth at which a driver's own queue blocks the caller. */
-#define QUEUE_DEPTH 256
+/* Of each user, read and written: a millisecond or less on the GPU's memory, and on its bus. */
+#define KERNEL_WINDOW_BYTES (1024 * MIB)
+#define COPY_WINDOW_BYTES (64 * MIB)
 #define COUNTS_BYTES (64 * KIB)
 #define HEALTH_INTERVAL (10 * MILLISECOND)
 
@@ -23,15 +25,6 @@ enum { QUEUE_KERNELS, QUEUE_TO_HOST, QUEUE_FROM_HOST, QUEUE_COUNT };
 
 struct done_count {
     _Alignas(128) _Atomic uint32_t value;
-};
-
-struct gpu_queue {
-    void *stream;
-    uint32_t started, marked, reported;
-    struct pending_work {
-        struct device_user *user;
-        uint32_t *pending;
-    } entries[QUEUE_DEPTH];
 };
 
 struct peer_access {
@@ -202,9 +195,12 @@ static int gpu_enqueue(struct gpu *gpu, struct gpu_queue *queue, const struct wo
     return error;
 }
 
-static bool queue_is_full(const struct gpu_queue *queue)
+static uint64_t work_traffic(const struct work *work)
 {
-    return queue->started - queue->reported == QUEUE_DEPTH;
+    const struct reduce_job *job = &work->job;
+    uint64_t bytes =
+        work->step->kind == STEP_COPY ? work->bytes : job->count * dtype_size(job->dtype);
+    return bytes * (job->input_count + job->output_count);
 }
 
 static void queue_add(struct gpu *gpu, struct gpu_queue *queue, struct pending_work entry)
@@ -223,7 +219,8 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         queue = &gpu->queues[QUEUE_TO_HOST];
     else if (work->step->kind == STEP_COPY && in_scratch(user->scratch, work->job.inputs[0]))
         queue = &gpu->queues[QUEUE_FROM_HOST];
-    if (queue_is_full(queue))
+    bool copies = queue != &gpu->queues[QUEUE_KERNELS];
+    if (!gpu_queue_admits(queue, user->account, copies ? COPY_WINDOW_BYTES : KERNEL_WINDOW_BYTES))
         return DEVICE_FULL;
     int error = gpu->error ? gpu->error : gpu_enqueue(gpu, queue, work, user->scratch);
     if (error) {
@@ -231,7 +228,7 @@ static enum device_start gpu_start(struct device *device, const struct work *wor
         gpu_failure(gpu, error, err);
         return DEVICE_FAILED;
     }
-    queue_add(gpu, queue, (struct pending_work){user, work->pending});
+    queue_add(gpu, queue, (struct pending_work){user, work->pending, work_traffic(work)});
     return DEVICE_PENDING;
 }
 
@@ -241,12 +238,12 @@ bool gpu_device_poison(struct device *device, char *start, size_t bytes, struct 
     struct gpu *gpu = gpu_of(device);
     struct gpu_queue *queue = &gpu->queues[QUEUE_KERNELS];
     struct gpu_scope scope;
-    if (gpu->error || queue_is_full(queue) || gpu->driver->enter(gpu->ordinal, &scope))
+    if (gpu->error || gpu_queue_is_full(queue) || gpu->driver->enter(gpu->ordinal, &scope))
         return false;
     int error = gpu->driver->memory_fill(start, UINT8_MAX, bytes, queue->stream);
     gpu->driver->leave(&scope);
     if (!error)
-        queue_add(gpu, queue, (struct pending_work){user, pending});
+        queue_add(gpu, queue, (struct pending_work){user, pending, bytes});
     return !error;
 }
 

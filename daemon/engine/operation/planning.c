@@ -101,8 +101,9 @@ void operation_plan(struct engine_operation *operation)
 {
     struct engine_comm *comm = operation->queue->comm;
     struct device_user *user = &operation->user;
-    *user =
-        (struct device_user){.finished = backend_finished, .allowance = &comm->schedule.allowance};
+    *user = (struct device_user){.finished = backend_finished,
+                                 .account = comm->schedule.account,
+                                 .allowance = &comm->schedule.allowance};
     bool planned = operation_prepare(operation);
     size_t bytes = planned ? executor_bytes(&operation->executor, BUFFER_SCRATCH) : 0;
     if (!planned || (bytes && !(user->scratch = scratch_take(bytes)))) {

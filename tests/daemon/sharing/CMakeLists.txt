@@ -10,3 +10,5 @@ set_tests_properties(sharing-users PROPERTIES LABELS e2e SKIP_RETURN_CODE 77 TIM
 colld_test(sharing-neighbours SOURCES test_neighbours.c ../untrusted/raw_client.c
            LIBRARIES colld_harness LABEL e2e)
 add_dependencies(test-sharing-neighbours colld)
+
+colld_test(sharing-gpu-queue SOURCES test_gpu_queue.c LIBRARIES colld_daemon_device LABEL unit)
