@@ -55,6 +55,8 @@ holds topology.out "^  e +partner +127.0.0.1$"
 loop_finish wide
 ctl b ping "localhost:$port" >ping.out
 holds ping.out "^Node a at" "measure +ok" " up " "[0-9] us round trip, [0-9.]+ GB/s"
+ctl b ping "localhost:$port" --json >ping.json
+is ping.json '[.paths[] | select(.state == "up") | .sealed] | length > 0 and all'
 ctl a ping "${address[a]}" >ping.out
 holds ping.out "this daemon"
 

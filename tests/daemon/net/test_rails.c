@@ -547,6 +547,36 @@ static void the_only_cable_may_be_pulled_for_a_while(UNUSED void **state)
         expect_delivered(all[i]);
 }
 
+/* As a firewall does that has forgotten an idle connection: it drops only that one's packets. */
+static void a_forgotten_link_is_renewed(UNUSED void **state)
+{
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    struct pair pair = nodes_start(NULL);
+    if (!provider_is("tcp"))
+        skip(); /* The provider would own the sockets. */
+    expect_paths_up(pair, 1);
+    nets[0]->limits.silence_time = nets[1]->limits.silence_time = 100 * MILLISECOND;
+    uint32_t forgotten = 0;
+    for (int fd = 0; fd < 1024; fd++) {
+        struct sockaddr_in own = {0}, far = {0};
+        int keeps_alive = 0;
+        if (getsockname(fd, (void *)&own, &(socklen_t){sizeof(own)}) || own.sin_family != AF_INET ||
+            getpeername(fd, (void *)&far, &(socklen_t){sizeof(far)}))
+            continue;
+        getsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &keeps_alive, &(socklen_t){sizeof(int)});
+        assert_true(keeps_alive);
+        ip(ntohl(own.sin_addr.s_addr) % 256 - 1,
+           "rule add ipproto tcp sport %u dport %u blackhole\n", ntohs(own.sin_port),
+           ntohs(far.sin_port));
+        forgotten++;
+    }
+    assert_true(forgotten >= 2);
+    struct parcel *send = send_to(pair.zero, 1, 1, LARGE);
+    expect_delivered(receive_from(pair.one, 0, 1, LARGE));
+    expect_delivered(send);
+    assert_true(net_rail_faults(nets[0], 0) + net_rail_faults(nets[1], 0) > 0);
+}
+
 int main(UNUSED int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -571,6 +601,7 @@ int main(UNUSED int argc, char **argv)
         rails_test(a_slow_cable_rests_and_is_tried_again),
         rails_test(a_cable_that_loses_large_packets_gets_no_link),
         rails_test(the_only_cable_may_be_pulled_for_a_while),
+        rails_test(a_forgotten_link_is_renewed),
     };
     if (provider_is("shm")) {
         puts("skipped: shm has no interfaces");

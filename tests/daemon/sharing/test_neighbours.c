@@ -122,6 +122,29 @@ static void test_requests_are_served_in_turns(UNUSED struct test_rank *self)
     CHECK(daemon_stop(&colld));
 }
 
+/* A burst of 100,000 is free, and each further one waits for 10 us. */
+static void test_requests_have_a_rate(UNUSED struct test_rank *self)
+{
+    enum { REQUESTS = 10000, BATCHES = 18 };
+    static uint8_t frames[REQUESTS * 16];
+    struct rpc_client greedy;
+    colld_start("log_level=error");
+    rpc_open_as(&greedy, GREEDY);
+    Colld__Rpc *request = RPC(LEAVE, leave, MESSAGE(Leave, leave, 1));
+    request->id = 0;
+    size_t size = frame_size(&request->base);
+    for (size_t i = 0; i < REQUESTS; i++)
+        frame_pack(&request->base, frames + i * size);
+    uint64_t start = clock_now();
+    for (int batch = 0; batch < BATCHES; batch++)
+        CHECK(raw_send(greedy.socket, frames, REQUESTS * size));
+    ask(&greedy, "status");
+    CHECK(answer_after(&greedy, "\"regions\":") == 0);
+    CHECK(clock_now() - start >= 790 * MILLISECOND);
+    rpc_close(&greedy);
+    CHECK(daemon_stop(&colld));
+}
+
 /* The request lies in the shm segment, but the daemon has not been told. */
 static void copier_open(struct raw_rank *raw, uid_t user, uint64_t bytes)
 {
@@ -343,6 +366,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         {"a-death-is-cleared-in-turns", test_a_death_is_cleared_in_turns, "a", TEST_UNJOINED},
         {"requests-are-served-in-turns", test_requests_are_served_in_turns, "a", TEST_UNJOINED},
+        {"requests-have-a-rate", test_requests_have_a_rate, "a", TEST_UNJOINED},
         {"the-engine-is-shared-by-user", test_the_engine_is_shared_by_user, "a", TEST_UNJOINED},
         {"descriptors", test_descriptors, "a", TEST_UNJOINED},
         {"communicators-cost-memory", test_communicators_cost_memory, "a", TEST_UNJOINED},
