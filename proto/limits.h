@@ -47,12 +47,18 @@ enum identity {
 #define MAX_REPLY_BYTES (64 * MIB)
 
 /*
+ * Smaller allocations share a page. A process cannot import one where it still has the import of a
+ * freed one, so what must be imported gets a page of its own.
+ */
+#define GPU_PAGE_BYTES (2 * MIB)
+
+/*
  * An importer gets large pages only for an allocation that is a whole number of them. With small
  * ones, a kernel over more than half a gigabyte runs at half speed.
  */
 static inline uint64_t gpu_allocation_size(uint64_t bytes)
 {
-    return bytes > MIB ? round_up(bytes, 2 * MIB) : bytes;
+    return bytes > MIB ? round_up(bytes, GPU_PAGE_BYTES) : bytes;
 }
 
 /* The flags that all ranks of a communicator must agree on. */

@@ -120,6 +120,8 @@ static coll_status memory_allocate(struct coll_experts *experts, struct error *e
     uint64_t offsets[EXPERTS_BUFFERS];
     for (size_t i = 0; i < EXPERTS_BUFFERS; end += round_up(bytes[i++], BUFFER_ALIGNMENT))
         offsets[i] = end;
+    if (experts->device && job->exports)
+        end = round_up(end, GPU_PAGE_BYTES);
     if (coll_mem_alloc(experts->comm->client, end,
                        experts->device ? experts->device->ordinal : COLL_HOST,
                        (void **)&experts->memory))

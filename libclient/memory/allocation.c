@@ -128,6 +128,20 @@ coll_status allocation_fill(struct coll_client *client, struct allocation *alloc
     return status;
 }
 
+/* See GPU_PAGE_BYTES. Freeing the first try now would wait for the streams. */
+static coll_status allocation_move_to_own_page(struct coll_client *client,
+                                               struct allocation *allocation, struct error *err)
+{
+    struct allocation whole = {
+        .bytes = GPU_PAGE_BYTES, .device = allocation->device, .owner = OWNER_LIBRARY};
+    if (allocation_fill(client, &whole, &(struct error){0}))
+        return COLL_OK;
+    whole.rejected = allocation->base;
+    *allocation = whole;
+    err->status = COLL_OK;
+    return allocation_export(client, allocation, err);
+}
+
 coll_status allocation_create(struct coll_client *client, struct client_device *device,
                               size_t bytes, struct allocation *allocation, struct error *err)
 {
@@ -136,7 +150,9 @@ coll_status allocation_create(struct coll_client *client, struct client_device *
     if (status || !device)
         return status;
     err->status = COLL_OK;
-    if (allocation_export(client, allocation, err)) {
+    if (allocation_export(client, allocation, err) ||
+        (err->status == COLL_ERR_DEVICE && allocation->bytes < GPU_PAGE_BYTES &&
+         allocation_move_to_own_page(client, allocation, err))) {
         allocation_destroy(client, allocation);
         return err->status;
     }
@@ -155,6 +171,8 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
         DEVICE_GUARD(guard, allocation->device);
         if (!guard.error)
             guard.driver->memory_free(allocation->base);
+        if (!guard.error && allocation->rejected)
+            guard.driver->memory_free(allocation->rejected);
     }
     if (allocation_is_orphaned(client, allocation))
         allocation->region = 0;

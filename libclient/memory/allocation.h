@@ -17,6 +17,7 @@ struct allocation {
     uint32_t generation;          /* of the connection that gave it that */
     struct memfd *memfd;          /* of host memory, or NULL */
     struct client_device *device; /* NULL for host memory */
+    char *rejected;               /* GPU memory that was tried first, and is freed with this */
     uint64_t buffer_id;           /* the driver's, for GPU memory */
     enum { OWNER_APPLICATION, OWNER_MEM_ALLOC, OWNER_LIBRARY } owner;
     struct allocation_uses {

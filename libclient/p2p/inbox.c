@@ -83,7 +83,7 @@ static bool inbox_export_gpu(struct coll_comm *comm, size_t bytes)
     const struct gpu_driver *driver = comm->device->driver;
     struct peer_info *own = &comm->rank_block->peer_info;
     struct gpu_inbox *inbox = calloc(1, sizeof *inbox);
-    if (!inbox || driver->memory_alloc_coherent(gpu_allocation_size(bytes), &inbox->base)) {
+    if (!inbox || driver->memory_alloc_coherent(round_up(bytes, GPU_PAGE_BYTES), &inbox->base)) {
         free(inbox);
         return false;
     }

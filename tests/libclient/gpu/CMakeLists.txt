@@ -38,6 +38,7 @@ colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=
                    COLLD_TEST_GPU_POOLS=1
                    "COLLD_TEST_DAEMON_ENV=LD_LIBRARY_PATH=${COLLD_SIMULATED_DIRECTORY}:${PROJECT_BINARY_DIR}/strict")
 colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
+colld_gpu_topology(stale-imports kernels-small/aaa$ SIMULATED_STALE_IMPORTS=1)
 # Short, for ThreadSanitizer.
 colld_gpu_topology(gpu-threads "kernels-threads;kernels-registered/aa$" SIMULATED_GPUS=2)
 

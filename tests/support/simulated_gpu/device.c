@@ -54,6 +54,7 @@ static int machine_start(void)
         (unsigned)power_of_two_floor(max_u64(setting("SIMULATED_BLOCK_THREADS", 2, 512), 1));
     machine.mps = setting("SIMULATED_MPS", 0, 1);
     machine.peer_access = setting("SIMULATED_PEER_ACCESS", 1, 1);
+    machine.stale_imports = setting("SIMULATED_STALE_IMPORTS", 0, 1);
     machine.refuse_context = setting("SIMULATED_REFUSE_CONTEXT", 0, 1);
     machine.mapping_waits = setting("SIMULATED_MAPPING_WAITS", 0, 1);
     machine.memory_bytes = setting("SIMULATED_MEMORY_MIB", 16384, 65536) * MIB;
@@ -96,6 +97,7 @@ int cuGetErrorName(int error, const char **name)
         {API_INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE"},
         {CUDA_INVALID_IMAGE, "CUDA_ERROR_INVALID_IMAGE"},
         {CUDA_INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"},
+        {CUDA_ALREADY_MAPPED, "CUDA_ERROR_ALREADY_MAPPED"},
         {CUDA_PEER_ACCESS_UNSUPPORTED, "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"},
         {CUDA_INVALID_HANDLE, "CUDA_ERROR_INVALID_HANDLE"},
         {CUDA_ILLEGAL_STATE, "CUDA_ERROR_ILLEGAL_STATE"},

@@ -54,6 +54,8 @@ static int handle_import(const struct handle *handle, api_address *base)
     CLEANUP(close_fd) int fd = handle_open(handle, &bytes);
     if (fd < 0)
         return CUDA_INVALID_HANDLE;
+    if (machine.stale_imports && bytes > KIB && bytes <= MIB)
+        return CUDA_ALREADY_MAPPED;
     struct region *region = region_create(REGION_IMPORTED, bytes, 0);
     if (!region || !region_back(region, fd)) {
         region_destroy(region);
