@@ -57,7 +57,7 @@ struct schedule {
     /* A reduction of all ranks' inputs. */
     u64 reduced_bytes;
     u8 outputs;
-    _Bool sums;           /* in tiles */
+    u8 sums; /* in tiles, by its low bit; unset, and of no effect, if nothing is reduced */
     _Bool has_own_output; /* as the first */
 };
 
@@ -127,7 +127,8 @@ INLINE struct block_state *state(void)
 
 typedef __attribute__((may_alias)) u64 any_word;
 
-#define WORDS_OF(type) ((u32)(sizeof(type) / (sizeof(u64))))
+#define WORD_BYTES 8
+#define WORDS_OF(type) ((u32)(sizeof(type) / WORD_BYTES))
 
 /* Member by member, since a memcpy from the parameter would make each thread copy all of that. */
 INLINE void state_begin(const struct device_batch *batch, u32 block)
