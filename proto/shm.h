@@ -183,7 +183,7 @@ struct call_record {
 /* What ranks on GPUs tell each other while they join, to set up their inboxes. */
 struct peer_info {
     _Atomic uint32_t answers[PEER_INFO_STAGES];
-    uint64_t process; /* random */
+    _Atomic uint64_t process; /* random */
     uint16_t vendor, ordinal, processors, most_channels;
     uint8_t uuid[16];
     uint64_t address; /* by which members in the same process find the inbox */
