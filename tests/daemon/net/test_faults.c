@@ -60,6 +60,7 @@ static void closing_the_net_completes_everything(UNUSED void **state)
     nets[1]->limits.connect_time = 200 * MILLISECOND;
     node_thaw(1);
     node_set_heartbeat(1, QUICK_HEARTBEAT);
+    receive_from(one, 0, 5, LARGE); /* The first may have been cancelled in time. */
     expect_lost(one, 0, "the link ended");
 }
 
