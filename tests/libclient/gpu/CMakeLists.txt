@@ -32,7 +32,7 @@ colld_gpu_topology(no-peer-access "${same_anywhere};${same_kernels}"
                    SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
 colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-;-experts-graph;-experts-replay"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
-set_property(TEST simulated-mps simulated-no-peer-access simulated-closed-gpu
+set_property(TEST simulated-mps simulated-peer-access simulated-no-peer-access simulated-closed-gpu
              APPEND PROPERTY LABELS topologies)
 colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=4 COLLD_TEST_TRUSTED=1
                    COLLD_TEST_GPU_POOLS=1
