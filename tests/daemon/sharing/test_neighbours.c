@@ -97,21 +97,27 @@ static void test_a_death_is_cleared_in_turns(UNUSED struct test_rank *self)
     CHECK(daemon_stop(&colld));
 }
 
+/* Sends a request so many times in one write, and asks for no answers. */
+static void request_repeat(const struct rpc_client *rpc, Colld__Rpc *request, size_t count)
+{
+    request->id = 0;
+    size_t size = frame_size(&request->base);
+    CLEANUP(free_pointer) uint8_t *frames = calloc(count, size);
+    CHECK(frames);
+    for (size_t i = 0; i < count; i++)
+        frame_pack(&request->base, frames + i * size);
+    CHECK(raw_send(rpc->socket, frames, count * size));
+}
+
 static void test_requests_are_served_in_turns(UNUSED struct test_rank *self)
 {
     enum { REQUESTS = 600 };
-    static uint8_t frames[REQUESTS * 16];
     struct rpc_client greedy, modest;
     colld_start("log_level=error");
     rpc_open_as(&modest, MODEST);
     rpc_open_as(&greedy, GREEDY);
-    Colld__Rpc *request = RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, 1));
-    request->id = 0;
-    size_t size = frame_size(&request->base);
-    for (size_t i = 0; i < REQUESTS; i++)
-        frame_pack(&request->base, frames + i * size);
     colld_pause();
-    CHECK(raw_send(greedy.socket, frames, REQUESTS * size));
+    request_repeat(&greedy, RPC(ALLOCATE, allocate, MESSAGE(Allocate, allocate, 1)), REQUESTS);
     ask(&greedy, "status");
     ask(&modest, "status");
     colld_continue();
@@ -126,18 +132,12 @@ static void test_requests_are_served_in_turns(UNUSED struct test_rank *self)
 static void test_requests_have_a_rate(UNUSED struct test_rank *self)
 {
     enum { REQUESTS = 10000, BATCHES = 18 };
-    static uint8_t frames[REQUESTS * 16];
     struct rpc_client greedy;
     colld_start("log_level=error");
     rpc_open_as(&greedy, GREEDY);
-    Colld__Rpc *request = RPC(LEAVE, leave, MESSAGE(Leave, leave, 1));
-    request->id = 0;
-    size_t size = frame_size(&request->base);
-    for (size_t i = 0; i < REQUESTS; i++)
-        frame_pack(&request->base, frames + i * size);
     uint64_t start = clock_now();
     for (int batch = 0; batch < BATCHES; batch++)
-        CHECK(raw_send(greedy.socket, frames, REQUESTS * size));
+        request_repeat(&greedy, RPC(LEAVE, leave, MESSAGE(Leave, leave, 1)), REQUESTS);
     ask(&greedy, "status");
     CHECK(answer_after(&greedy, "\"regions\":") == 0);
     CHECK(clock_now() - start >= 790 * MILLISECOND);
