@@ -10,6 +10,8 @@
 static const struct net_limits default_limits = {
     .connect_time = 10 * SECOND,
     .spare_time = 250 * MILLISECOND,
+    .revive_time = 1 * SECOND,
+    .idle_pause = 10 * SECOND,
     .watch_time = 50 * MILLISECOND,
     .silence_time = 1500 * MILLISECOND,
     .sample_time = 20 * MILLISECOND,

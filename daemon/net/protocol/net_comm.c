@@ -183,11 +183,13 @@ static coll_status net_comm_enter(struct net_comm *net_comm, struct error *err)
         }
     route_share(net_comm);
     hash_table_insert(&net->net_comms, &net_comm->in_table, hash);
-    for (uint32_t node = 0; node < options->node_count && options->node_count <= FEW_NODES;
-         node++) {
+    for (uint32_t node = 0; node < options->node_count; node++) {
         struct peer *peer = net_comm->comm_peers[node].peer;
-        if (peer && net->profile.id < peer->profile.id)
+        if (!peer)
+            continue;
+        if (options->node_count <= FEW_NODES && net->profile.id < peer->profile.id)
             peer_demand(peer);
+        peer_complete(peer);
     }
     return COLL_OK;
 }

@@ -8,6 +8,9 @@
  * The side that made a link makes it again when it fails, with growing pauses, for as long as any
  * other is up. When the last one fails, both sides *recover*: they try all paths again, until a
  * link is up, their time is over, or it is clear that the other daemon is gone.
+ *
+ * A side forgets its paths when no job needs them, and the other cannot know that. So each looks
+ * for rails without a link when it gets its first one, and when a net comm opens.
  */
 #include "daemon/net/protocol/state.h"
 
@@ -19,9 +22,6 @@
 
 #define SHORTEST_PAUSE (20 * MILLISECOND)
 #define LONGEST_PAUSE (1 * SECOND)
-#define IDLE_PAUSE                                                                                 \
-    (10 * SECOND) /* for a peer that no job needs, or a path that has never worked                 \
-                   */
 /* Of one peer. Someone who repeats its requests gets no further. */
 #define MOST_HANDSHAKES (2 * NET_MAX_RAILS)
 #define INSIST_TIME (1 * SECOND)
@@ -249,6 +249,16 @@ static bool peer_is_wanted(const struct peer *peer)
     return !list_empty(&peer->comm_peers) || resend_is_pending(peer);
 }
 
+/* Whether a link joins the same two rails. */
+bool peer_has_twin(const struct path *path)
+{
+    list_for_each(struct path, twin, &path->peer->paths, in_peer)
+        if (twin->state == NET_PATH_UP && twin->thread == path->thread &&
+            twin->far_rail == path->far_rail)
+            return true;
+    return false;
+}
+
 /* Whether a path without a link should try to get one. */
 bool peer_needs_path(const struct path *path)
 {
@@ -257,14 +267,39 @@ bool peer_needs_path(const struct path *path)
         return false;
     if (!peer->usable)
         return peer_is_wanted(peer) && clock_now() < peer->give_up_time;
-    list_for_each(struct path, twin, &peer->paths, in_peer)
-        if (twin->state == NET_PATH_UP && twin->thread == path->thread &&
-            twin->far_rail == path->far_rail)
-            return false;
+    if (peer_has_twin(path))
+        return false;
     if (path->has_worked || (path->state == NET_PATH_TRYING && !path->pause))
         return true;
     return path->refusals ? path->refusals < REFUSALS_TO_BELIEVE
                           : path->state == NET_PATH_UNANSWERED;
+}
+
+/* Gives a record one more try, late enough for the other side's call to come first. */
+static void path_revive(struct path *path)
+{
+    if (path->state == NET_PATH_SPARE)
+        path->state = NET_PATH_TRYING;
+    path->refusals = REFUSALS_TO_BELIEVE - 1;
+    path->pause = SHORTEST_PAUSE;
+    path_schedule(path, clock_now() + path->peer->net->limits.revive_time);
+}
+
+/* Beside the links that are up, calls on every other path that is worth using. */
+void peer_complete(struct peer *peer)
+{
+    if (!peer->usable || !peer_is_wanted(peer) || peer->departed || peer->net->closing)
+        return;
+    route_plan(peer);
+    list_for_each(struct path, path, &peer->paths, in_peer) {
+        if (path->incoming || path->name || peer_has_twin(path))
+            continue;
+        if (path->live && path->is_idle)
+            path_schedule(path, 0);
+        else if (!path->live && path->is_worthy)
+            path_revive(path);
+        path->is_idle = false;
+    }
 }
 
 /* For a connection request. */
@@ -308,7 +343,10 @@ void peer_note_up(struct path *path)
     if (!peer->net->closing && !path->far_end.has_ended)
         path->deadline = NEVER;
     peer->is_calling = peer->recovering = false;
+    bool is_first = !peer->usable;
     peer_choose_paths(peer, path->thread);
+    if (is_first)
+        peer_complete(peer);
     peer_unpark(path);
 }
 
@@ -371,7 +409,11 @@ static bool path_try_again(struct path *path, uint8_t refusal)
     path->pause = min_u64(max_u64(2 * pause, SHORTEST_PAUSE), LONGEST_PAUSE);
     if (!is_hopeful || !peer_needs_path(path))
         return false;
-    pause = !peer_is_wanted(peer) || is_dead_end ? IDLE_PAUSE : refusal ? path->pause : pause;
+    path->is_idle = !peer_is_wanted(peer);
+    if (path->is_idle || is_dead_end)
+        pause = peer->net->limits.idle_pause;
+    else if (refusal)
+        pause = path->pause;
     path_schedule(path, min_u64(now + pause, peer->usable ? NEVER : peer->give_up_time));
     return true;
 }
@@ -398,7 +440,7 @@ void peer_note_down(struct path *path, const char *why, uint8_t refusal)
                      !peer->net->closing;
     path_retire(path);
     /* The other side's call has won, or that side will call again. */
-    if (peer->usable && (path->state == NET_PATH_REFUSED || path->incoming))
+    if (peer->usable && (refusal == REFUSAL_BUSY || path->incoming))
         path_free(path);
     if (why && peer_has_only_spares(peer))
         peer_try_spares(peer);

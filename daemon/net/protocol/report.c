@@ -65,7 +65,7 @@ uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
         return 0;
     pthread_mutex_lock(&peer->net->lock);
     list_for_each(struct path, path, &peer->paths, in_peer)
-        if (count < NET_MAX_RAILS)
+        if (count < NET_MAX_RAILS && (path->state == NET_PATH_UP || !peer_has_twin(path)))
             path_describe(path, &paths[count++]);
     pthread_mutex_unlock(&peer->net->lock);
     return count;

@@ -92,20 +92,24 @@ static uint32_t routes_find(const struct peer *peer, struct route routes[NET_MAX
     return routes_rate(&net->rails, routes, count);
 }
 
-/* Adds a path to each of the peer's rails that has none: one to try, a spare, or one with no route.
- */
+/* Adds a record for each of the peer's rails that has no path: to try, spare, or with no route. */
 void route_plan(struct peer *peer)
 {
     struct route routes[NET_MAX_RAILS];
     uint32_t tried = 0;
     list_for_each(struct path, path, &peer->paths, in_peer)
         tried |= (uint32_t)!path->incoming << path->far_rail;
+    if (__builtin_popcount(tried) == peer->profile.rail_count)
+        return;
     routes_find(peer, routes);
     for (uint8_t i = 0; i < peer->profile.rail_count; i++) {
         struct path *path = tried >> i & 1 ? NULL
                                            : path_new(peer, &peer->net->threads[routes[i].rail], i,
                                                       routes[i].megabits);
-        if (path && !routes[i].worthy)
+        if (!path)
+            continue;
+        path->is_worthy = routes[i].worthy;
+        if (!routes[i].worthy || peer_has_twin(path))
             path->state = routes[i].exists ? NET_PATH_SPARE : NET_PATH_NO_ROUTE;
     }
 }

@@ -36,6 +36,8 @@ struct net_limits {
     _Atomic uint64_t connect_time; /* to make a link, at first or after an outage */
     _Atomic uint64_t silence_time; /* for any sign of life on one */
     uint64_t spare_time;  /* for the fast paths to come up, before the slow ones are tried */
+    uint64_t revive_time; /* for the other side to link a rail, before this one tries */
+    uint64_t idle_pause;  /* between calls on a path that no job needs, or that never worked */
     uint64_t watch_time;  /* between looks at a link that has something under way */
     uint64_t sample_time; /* of sending, over which a link's speed is taken */
     uint64_t linger_time; /* for the last data to get through a link that is ending */
@@ -137,12 +139,14 @@ struct path {
     struct progress_thread *thread;
     uint8_t far_rail; /* in the peer's profile */
     bool incoming;
+    bool is_worthy; /* of use beside the others, and so no spare */
     uint32_t megabits;
 
     /* Under the net's lock. A path that is not live is only a record of how it fared. */
     struct list in_peer, in_thread;
     bool live, sealed;
     bool has_worked; /* so it is tried again whenever it fails */
+    bool is_idle;    /* it pauses for long, since no job needed it */
     bool is_resting; /* only its thread writes this */
     enum net_path_state state;
     uint64_t name;     /* of its link; only its thread writes this */
@@ -384,6 +388,8 @@ void peer_release(struct peer *peer);
 void peer_park(struct peer *peer, struct op *op);
 void peer_unpark(struct path *path);
 void peer_demand(struct peer *peer);
+void peer_complete(struct peer *peer);
+bool peer_has_twin(const struct path *path);
 void peer_try_spares(struct peer *peer);
 bool peer_needs_path(const struct path *path);
 bool peer_admits(struct peer *peer);

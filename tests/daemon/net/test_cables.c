@@ -34,6 +34,71 @@ static void a_cable_that_is_plugged_in_late_is_taken(UNUSED void **state)
     expect_paths_up(pair, 2);
 }
 
+/* Of both nodes: the paths that have no link, and will be tried within that time. */
+static unsigned calls_due(struct peer *const peers[2], uint64_t within)
+{
+    unsigned due = 0;
+    for (uint32_t node = 0; node < 2; node++) {
+        pthread_mutex_lock(&nets[node]->lock);
+        list_for_each(struct path, path, &peers[node]->paths, in_peer)
+            due += path->live && path->state != NET_PATH_UP &&
+                   (path->name || path->deadline < clock_now() + within);
+        pthread_mutex_unlock(&nets[node]->lock);
+    }
+    return due;
+}
+
+/* A call on cable b reaches the caller's own host, which refuses it. */
+static void cable_b_refuse(const char *verb)
+{
+    ip(0, "address %s 10.2.0.2/32 dev lo\n", verb);
+    ip(1, "address %s 10.2.0.1/32 dev lo\n", verb);
+}
+
+static void expect_new_job_to_take_cable_b(struct pair old)
+{
+    struct peer *peers[] = {old.zero->net_comm->comm_peers[1].peer,
+                            old.one->net_comm->comm_peers[0].peer};
+    poll_until(paths_in(old.zero, NET_PATH_UP) == 1 && paths_in(old.one, NET_PATH_UP) == 1);
+    end_close(old.zero);
+    end_close(old.one);
+    poll_until(old.zero->closed_count && old.one->closed_count && !calls_due(peers, 100 * SECOND));
+    cable_b_refuse("del");
+    struct pair pair = pair_open(2);
+    expect_paths_up(pair, 2);
+    expect_shares(pair, 4, 4);
+}
+
+static void nodes_open_patient(void)
+{
+    if (!provider_is("tcp"))
+        skip(); /* Others do not tell a refusal from silence. */
+    two_cables();
+    for (uint32_t node = 0; node < 2; node++) {
+        node_open(node, NULL);
+        nets[node]->limits.idle_pause = 1000 * SECOND;
+        nets[node]->limits.revive_time = 200 * MILLISECOND;
+    }
+}
+
+static void a_new_job_ends_the_pause_of_an_idle_path(UNUSED void **state)
+{
+    nodes_open_patient();
+    struct pair pair = pair_open(1);
+    expect_paths_up(pair, 2);
+    cable_b_refuse("add");
+    for (uint32_t node = 0; node < 2; node++)
+        node_cut(node, 1U << rail_named(node, "b"));
+    expect_new_job_to_take_cable_b(pair);
+}
+
+static void a_new_job_tries_a_path_that_was_given_up(UNUSED void **state)
+{
+    nodes_open_patient();
+    cable_b_refuse("add");
+    expect_new_job_to_take_cable_b(pair_open(1));
+}
+
 /* Small chunks stay on one rail, so only a probe can find the others out. */
 static void idle_links_end_with_the_one_in_use(UNUSED void **state)
 {
@@ -147,6 +212,8 @@ int main(UNUSED int argc, char **argv)
     const struct CMUnitTest tests[] = {
         namespace_test(a_cable_that_falls_silent_is_left_and_taken_again),
         namespace_test(a_cable_that_is_plugged_in_late_is_taken),
+        namespace_test(a_new_job_ends_the_pause_of_an_idle_path),
+        namespace_test(a_new_job_tries_a_path_that_was_given_up),
         namespace_test(idle_links_end_with_the_one_in_use),
         namespace_test(a_slow_cable_rests_and_is_tried_again),
         namespace_test(a_cable_that_loses_large_packets_gets_no_link),

@@ -226,7 +226,8 @@ static void a_second_family_is_only_a_spare(UNUSED void **state)
 {
     struct pair pair = dual_stack_start(1000 * SECOND);
     expect_paths_up(pair, 2);
-    assert_int_equal(paths_in(pair.zero, NET_PATH_SPARE) + paths_in(pair.one, NET_PATH_SPARE), 1);
+    assert_int_equal(paths_in(pair.zero, NET_PATH_SPARE), 1);
+    assert_int_equal(paths_in(pair.one, NET_PATH_SPARE), 1);
     expect_shares(pair, 4, 4);
 }
 
