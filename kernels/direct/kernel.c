@@ -232,6 +232,18 @@ OUT_OF_LINE void batch_run_script(u32 index)
     batch_end(0);
 }
 
+/* The blocks take one call's chunks, or else calls of one chunk. Returns how many there are. */
+INLINE u32 batch_run_small_transfers(void)
+{
+    const struct block_state *s = state();
+    u32 calls = s->batch.call_count, blocks = s->batch.blocks, chunks = calls > 1 ? calls : blocks;
+    NOT_UNROLLED
+    for (u32 n = s->block; chunk_run_lines(calls > 1 ? n : 0, calls > 1 ? 0 : n, n) &&
+                           SELDOM((n += blocks) < chunks);)
+        call_select(n);
+    return chunks;
+}
+
 /* The same steps without the loops and the calls, which would take a third of its time. */
 INLINE _Bool batch_run_simple(const struct quick_work *work)
 {
@@ -246,8 +258,9 @@ INLINE _Bool batch_run_simple(const struct quick_work *work)
         batch_run_script(channel.index);
         return 1;
     }
+    u32 chunks = 0;
     if (s->batch.op_queue) {
-        chunk_run_lines(0, s->block, s->block);
+        chunks = batch_run_small_transfers();
     } else {
         channel.half = channel_half(&s->table, channel.number);
         if (work->batch.flags & BATCH_IS_QUICK)
@@ -257,7 +270,7 @@ INLINE _Bool batch_run_simple(const struct quick_work *work)
         channel_end(channel.number, channel.half ^ 1);
         small_finish(channel);
     }
-    batch_end(s->batch.op_queue ? s->batch.blocks : 0);
+    batch_end(chunks);
     return 1;
 }
 

@@ -163,7 +163,7 @@ enum device_batch_flag {
     BATCH_FOLLOWS_HOST = 1 << 1, /* calls in other lanes came since the last batch */
     BATCH_OF_HOST = 1 << 2,      /* a host thread drives it, and holds its place in the op queue */
     BATCH_POISONS = 1 << 3,
-    BATCH_IS_SIMPLE = 1 << 4,   /* small, with a block for each chunk of one call, or each call */
+    BATCH_IS_SIMPLE = 1 << 4,   /* small: one call with a block for each chunk, or calls of one */
     BATCH_CONTINUES = 1 << 5,   /* another follows its words, and starts when it is done */
     BATCH_IS_QUICK = 1 << 6,    /* see quick.h */
     BATCH_IS_SCRIPTED = 1 << 7, /* it is simple, and has scripts instead of lines */

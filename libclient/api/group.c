@@ -43,8 +43,9 @@ bool group_is_open(void)
 
 const struct call *group_last_call(void)
 {
-    return group.depth && group.count ? CONTAINER_OF(group.calls.previous, struct call, in_queue)
-                                      : NULL;
+    const struct group *own = group_locate();
+    return own->depth && own->count ? CONTAINER_OF(own->calls.previous, struct call, in_queue)
+                                    : NULL;
 }
 
 struct gpu_pointer *group_known_memory(void)
@@ -59,16 +60,17 @@ static void group_forget_memory(struct group *own)
 
 coll_status group_add(struct call *call, struct error *err)
 {
-    if (call && group.count < MAX_GROUP_CALLS) {
-        call->spec.place = ++group.count;
+    struct group *own = group_locate();
+    if (call && own->count < MAX_GROUP_CALLS) {
+        call->spec.place = ++own->count;
         call->spec.after = 0;
-        list_append(&group.calls, &call->in_queue);
+        list_append(&own->calls, &call->in_queue);
         return COLL_OK;
     }
     if (call)
         error_format(err, COLL_ERR_LIMIT, "a group may have at most %d calls", MAX_GROUP_CALLS);
-    group_forget_memory(&group); /* A refused call's buffers may be freed at once. */
-    group.refusal = group.refusal ? group.refusal : err->status;
+    group_forget_memory(own); /* A refused call's buffers may be freed at once. */
+    own->refusal = own->refusal ? own->refusal : err->status;
     return err->status;
 }
 
@@ -118,7 +120,8 @@ enum deferral group_defer(struct coll_comm *comm, const struct arguments *argume
         return DEFERRAL_NO_GROUP;
     if (!own->count && deferred_add(&own->deferred, comm, arguments))
         return DEFERRAL_DONE;
-    deferred_settle(&own->deferred, false);
+    if (own->deferred.count)
+        deferred_settle(&own->deferred, false);
     return DEFERRAL_DECLINED;
 }
 

@@ -189,9 +189,30 @@ static bool few_calls_are_apart(struct list *calls)
     return true;
 }
 
+static void hull_extend(struct address_range *hull, struct address_range range)
+{
+    if (range.start != range.end)
+        *hull = (struct address_range){min_u64(hull->start, range.start),
+                                       max_u64(hull->end, range.end)};
+}
+
+/* So it is for an alltoall from one buffer to another, whose calls come in the blocks' order. */
+static bool outputs_ascend_apart(struct list *calls)
+{
+    struct address_range inputs = {UINTPTR_MAX, 0}, outputs = inputs;
+    list_for_each(struct call, call, calls, in_queue) {
+        struct address_range output = operand_addresses(&call->spec.operands[SIDE_OUTPUT]);
+        if (call->spec.device_factor || (output.start != output.end && output.start < outputs.end))
+            return false;
+        hull_extend(&inputs, operand_addresses(&call->spec.operands[SIDE_INPUT]));
+        hull_extend(&outputs, output);
+    }
+    return !ranges_overlap(inputs, outputs);
+}
+
 coll_status overlaps_check(struct list *calls, struct error *err)
 {
-    if (few_calls_are_apart(calls))
+    if (outputs_ascend_apart(calls) || few_calls_are_apart(calls))
         return COLL_OK;
     size_t most = 0;
     list_for_each(struct call, call, calls, in_queue)

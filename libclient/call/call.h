@@ -135,8 +135,10 @@ struct call {
         uint64_t offers[SIDE_COUNT]; /* see p2p/exports.h */
         uint64_t ticket, serial;     /* as in struct device_batch */
         uint64_t count; /* in the kernel log, once a call that the host drives is done */
+        bool is_staged; /* see p2p/staging.h */
         bool follows_host, launched;
         struct call_across across;
+        uint32_t distance; /* to its peer round the ring of ranks, from 1; 0 for a collective */
         struct call *previous, *last; /* of its run, while a group is sorted */
     } kernel;
 

@@ -21,6 +21,16 @@ static void serial_catch_up(const struct call *call)
                          __ATOMIC_RELAXED);
 }
 
+static uint32_t call_distance(const struct call *call)
+{
+    const struct coll_comm *comm = call->comm;
+    uint32_t number = call->op_queue->number, peer = op_queue_peer(number);
+    if (number == COLLECTIVE_OP_QUEUE)
+        return 0;
+    uint32_t ahead = op_queue_receives(number) ? comm->rank - peer : peer - comm->rank;
+    return 1 + (ahead < comm->size ? ahead : ahead + comm->size);
+}
+
 coll_status p2p_start(struct call *call, struct error *err)
 {
     struct op_queue *op_queue = call->op_queue;
@@ -28,8 +38,10 @@ coll_status p2p_start(struct call *call, struct error *err)
         return err->status;
     call->stream.in_kernel = true;
     call->kernel.ticket = op_queue->tickets;
+    call->kernel.distance = call_distance(call);
     call->kernel.follows_host = false;
     call->kernel.serial = 0;
+    staging_decide(call);
     exports_offer(call);
     p2p_watch_call(call);
     if (call->stream.capture)
@@ -53,26 +65,17 @@ static int compare_numbers(uint64_t a, uint64_t b)
     return (a > b) - (a < b);
 }
 
-/* Transfers go by their distance round the ring of ranks, and collectives come last. */
-static uint32_t call_distance(const struct call *call)
-{
-    const struct coll_comm *comm = call->comm;
-    uint32_t number = call->op_queue->number, peer = op_queue_peer(number);
-    if (number == COLLECTIVE_OP_QUEUE)
-        return 0;
-    uint32_t ahead = op_queue_receives(number) ? comm->rank - peer : peer - comm->rank;
-    return ahead < comm->size ? ahead : ahead + comm->size;
-}
-
-/* Launches that follow each other on a stream cannot deadlock if all ranks cut the same order. */
+/*
+ * Launches that follow each other on a stream cannot deadlock if all ranks cut the same order.
+ * Transfers go by their distance, and collectives come last.
+ */
 static int compare_partners(const struct call *a, const struct call *b)
 {
     return compare_numbers((uintptr_t)a->comm->device, (uintptr_t)b->comm->device)
                ?: compare_numbers(call_graph(a), call_graph(b))
-               ?: compare_numbers(a->op_queue->number == COLLECTIVE_OP_QUEUE,
-                                  b->op_queue->number == COLLECTIVE_OP_QUEUE)
+               ?: compare_numbers(!a->kernel.distance, !b->kernel.distance)
                ?: compare_numbers(a->comm->id, b->comm->id)
-               ?: compare_numbers(call_distance(a), call_distance(b));
+               ?: compare_numbers(a->kernel.distance, b->kernel.distance);
 }
 
 static int compare_calls(const void *left, const void *right)
@@ -241,6 +244,8 @@ static int calls_precede(struct call *const *calls, size_t count, uint64_t strea
 static int calls_reserve_staging(struct call *const *calls, size_t count)
 {
     int error = 0;
+    if (!calls_are_staged(calls, count))
+        return 0;
     for (size_t i = 0; !error && i < count; i++)
         error = calls[i]->stream.wave ? 0 : staging_reserve(calls + i, count - i);
     return error;
@@ -261,16 +266,15 @@ static int call_finish_staged(struct call *call, void *stream)
 static int calls_launch(struct call *const *calls, size_t count, enum launch_kind kind,
                         void *stream)
 {
-    bool staged = false;
-    for (size_t i = 0; i < count; i++)
-        staged |= call_is_staged(calls[i]);
+    if (!calls_are_staged(calls, count))
+        return launch_calls(calls, count, kind, stream);
     /* An earlier call in another lane may still have to write the input. */
-    int error = staged ? launch_calls(calls, count, LAUNCH_ONLY_WAITS, stream) : 0;
+    int error = launch_calls(calls, count, LAUNCH_ONLY_WAITS, stream);
     for (size_t i = 0; !error && i < count; i++)
         error = staging_copy_in(calls[i], stream);
     if (!error)
         error = launch_calls(calls, count, kind, stream);
-    for (size_t i = 0; !error && staged && i < count; i++)
+    for (size_t i = 0; !error && i < count; i++)
         error = call_finish_staged(calls[i], stream);
     return error;
 }

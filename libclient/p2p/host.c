@@ -63,7 +63,7 @@ static enum call_progress phase_kernel(struct call *call)
 {
     if (!stream_has_drained(call) || shm_read(&p2p_progress(call)->finished) < call->kernel.count)
         return PROGRESS_NONE;
-    if (!call_is_staged(call))
+    if (!call->kernel.is_staged)
         return PROGRESS_DONE;
     DEVICE_GUARD(guard, call->comm->device);
     int error = guard.error ? guard.error : staging_copy_out(call, call->op_queue->kernels.stream);
@@ -92,6 +92,7 @@ enum call_progress p2p_begin(struct call *call)
     }
     call->kernel.count = shm_read(&p2p_progress(call)->finished) + 1;
     call_withdraw(call);
+    staging_decide(call);
     exports_offer(call);
     p2p_watch_call(call);
     DEVICE_GUARD(guard, call->comm->device);

@@ -27,7 +27,7 @@ size_t launch_capacity(struct call *const *calls, size_t count)
             first_staged = NULL;
         if (first_staged && call->spec.after >= first_staged->spec.place)
             return index;
-        if (!first_staged && call_is_staged(call))
+        if (!first_staged && call->kernel.is_staged)
             first_staged = call;
     }
     return count;
@@ -102,18 +102,18 @@ static struct device_batch batch_begin(const struct call *call)
 
 static void queue_add(struct work_list *list, struct call *const *calls, size_t count)
 {
-    bool staged = false;
-    for (size_t i = 0; i < count; i++)
-        staged |= call_is_staged(calls[i]);
+    bool staged = calls_are_staged(calls, count);
     uint32_t waited = calls[0]->spec.place; /* The calls before this place are done by now. */
     for (size_t i = 0; i < count; i++) {
         const struct call_spec *spec = &calls[i]->spec;
-        struct listed_call listed = {.signature = &spec->signature,
+        struct device_call described;
+        struct listed_call listed = {.call = &described,
+                                     .signature = &spec->signature,
                                      .shapes = spec->shapes,
                                      .serial = staged ? 0 : calls[i]->kernel.serial,
                                      .waits = i && spec->after >= waited};
         waited = listed.waits ? spec->place : waited;
-        call_describe(calls[i], &listed.call);
+        call_describe(calls[i], &described);
         work_list_add(list, &listed);
     }
 }

@@ -32,10 +32,14 @@ static bool factor_is_staged(const struct call *call)
            call->spec.factor_device != call->comm->device;
 }
 
-bool call_is_staged(const struct call *call)
+void staging_decide(struct call *call)
 {
-    return side_area(call, SIDE_INPUT) != AREA_NONE || side_area(call, SIDE_OUTPUT) != AREA_NONE ||
-           factor_is_staged(call);
+    call->kernel.factor = call->stream.in_kernel ? call->spec.device_factor : NULL;
+    call->kernel.is_staged = factor_is_staged(call);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        call->kernel.buffers[side] = call->spec.operands[side].base;
+        call->kernel.is_staged |= side_area(call, side) != AREA_NONE;
+    }
 }
 
 static struct staging_area **area_of(const struct call *call, enum area_kind kind)
@@ -160,11 +164,9 @@ int staging_copy_in(struct call *call, void *stream)
     const struct call_spec *spec = &call->spec;
     for (int side = 0; side < SIDE_COUNT; side++) {
         enum area_kind kind = side_area(call, side);
-        call->kernel.buffers[side] = kind == AREA_NONE
-                                         ? spec->operands[side].base
-                                         : area_take(call, kind, spec->operands[side].span);
+        if (kind != AREA_NONE)
+            call->kernel.buffers[side] = area_take(call, kind, spec->operands[side].span);
     }
-    call->kernel.factor = call->stream.in_kernel ? spec->device_factor : NULL;
     int error = 0;
     if (factor_is_staged(call)) {
         char *staged = area_take(call, AREA_GPU, ALIGNMENT);

@@ -12,7 +12,16 @@
 
 #include "libclient/p2p/p2p.h"
 
-bool call_is_staged(const struct call *call);
+/* Finds out whether the call is staged, and else the addresses that the kernel is to use. */
+void staging_decide(struct call *call);
+
+static inline bool calls_are_staged(struct call *const *calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (calls[i]->kernel.is_staged)
+            return true;
+    return false;
+}
 
 /* Makes room for those of the calls that are on the first one's op queue, and hands it out anew. */
 int staging_reserve(struct call *const *calls, size_t count);
@@ -23,7 +32,7 @@ int staging_reserve_list(const struct call *call, size_t bytes, u64 **room);
 /* Zeroed, pinned memory that lasts until the leave. The communicator is locked. */
 int staging_keep(const struct call *call, size_t bytes, void **host, void **mapped);
 
-/* Sets the addresses that the kernel is to use, and enqueues the copies that precede it. */
+/* Gives the call its room, and enqueues the copies that precede the kernel. */
 int staging_copy_in(struct call *call, void *stream);
 /* For a call that the host drives, the kernel has ended. */
 int staging_copy_out(struct call *call, void *stream);

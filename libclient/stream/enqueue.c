@@ -173,7 +173,6 @@ static void stream_join(struct call *call)
 static void stream_finish(struct call *call)
 {
     struct coll_comm *comm = call->comm;
-    comm_lock(comm);
     if (call->stream.enqueues && call->stream.capture) {
         DEVICE_GUARD(guard, call->device);
         stream_ok(call, guard.error ? guard.error : capture_leave(call, call->stream.capture));
@@ -193,7 +192,6 @@ static void stream_finish(struct call *call)
         call_free(piece);
     free(call->stream.poison);
     call_free(call);
-    comm_unlock(comm);
 }
 
 /* The first calls are in the daemon lane, and the rest in kernels. */
@@ -246,7 +244,10 @@ static void calls_number_stages(struct call **calls, size_t count)
 
 static void stream_add_stages(struct call **calls, size_t count)
 {
-    if (count > 1)
+    size_t sorted = 1;
+    while (sorted < count && compare_stages(&calls[sorted - 1], &calls[sorted]) < 0)
+        sorted++;
+    if (sorted < count)
         qsort(calls, count, sizeof(struct call *), compare_stages);
     for (size_t first = 0, end; first < count; first = end) {
         size_t in_kernels = 0;
@@ -271,9 +272,12 @@ static coll_status stream_add_together(struct call **calls, size_t count, struct
         if (calls[i]->stream.on_side_stream)
             stream_join(calls[i]);
     coll_status status = COLL_OK;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count;) {
         struct coll_comm *comm = calls[i]->comm;
-        stream_finish(calls[i]);
+        comm_lock(comm);
+        while (i < count && calls[i]->comm == comm)
+            stream_finish(calls[i++]);
+        comm_unlock(comm);
         if (!status && shm_halted(&comm->shm))
             status = comm_verdict(comm, err);
     }

@@ -5,6 +5,8 @@
 #define EXTENT_WORDS (sizeof(struct device_extent) / sizeof(u64))
 /* At worst, a call has a batch, a tally and an entry's word to itself. */
 #define CALL_MOST_WORDS (BATCH_WORDS + CALL_WORDS + 2)
+/* Of a batch of small receives. More must be able to exit early (kernels/direct/early_exit.h). */
+#define MOST_SIMPLE_BLOCKS 8
 
 bool work_list_init(struct work_list *list, uint32_t queues, size_t calls, size_t extents)
 {
@@ -92,18 +94,21 @@ static u16 extents_add(struct work_list *list, const struct shape *shape, size_t
 
 static void entry_add(struct work_list *list, const struct device_call *call)
 {
-    u64 words[CALL_WORDS];
+    u64 words[CALL_WORDS], *next = &list->words[list->count];
+    const u64 *base = list->base;
     uint32_t entry = batch_end(list) << 16;
     memcpy(words, call, sizeof words);
     if (!list->has_base)
         memcpy(list->base, words, sizeof words);
     list->has_base = true;
+#pragma GCC unroll 16
     for (uint32_t word = 0; word < CALL_WORDS; word++) {
-        if (words[word] == list->base[word])
+        if (words[word] == base[word])
             continue;
-        list->words[list->count++] = words[word];
+        *next++ = words[word];
         entry |= 1U << word;
     }
+    list->count = (size_t)(next - list->words);
     list->entries[list->last->call_count++] = entry;
 }
 
@@ -138,14 +143,14 @@ static void needs_add(struct queue_needs *needs, const struct device_batch *batc
 
 void work_list_add(struct work_list *list, const struct listed_call *listed)
 {
-    struct device_call call = listed->call;
+    struct device_call *call = listed->call;
     if (listed->waits || !batch_has_room(list, listed))
         batch_continue(list);
     for (int side = 0; side < SIDE_COUNT; side++)
-        call.extents[side] =
+        call->extents[side] =
             extents_add(list, &listed->shapes[side], dtype_size(listed->signature->dtype));
-    needs_add(&list->needs, list->last, &call);
-    entry_add(list, &call);
+    needs_add(&list->needs, list->last, call);
+    entry_add(list, call);
     tally_add(list, listed);
     list->last->serial = listed->serial;
 }
@@ -177,16 +182,19 @@ void work_list_close(struct work_list *list, const struct inbox_layout *layout, 
     const struct queue_needs *needs = &list->needs;
     struct device_batch *batch = list->first;
     uint64_t width = needs->channels, blocks = min_u64(needs->span, layout->channels);
-    bool one_each = blocks == needs->span && (batch->call_count == 1 || width == 1);
+    bool is_simple = blocks == needs->span && (batch->call_count == 1 || width == 1);
     if (batch->op_queue != COLLECTIVE_OP_QUEUE) {
         bool pulls = expects_offers && needs->may_pull && op_queue_receives(batch->op_queue);
         width =
             min_u64(batch->peer == REMOTE_PEER ? needs->chunks : ring_blocks(needs, layout), share);
         blocks = pulls ? share : width;
-        one_each = blocks == needs->chunks && batch->call_count == 1;
+        is_simple = batch->call_count == 1
+                        ? blocks == needs->chunks
+                        : batch->call_count == needs->chunks && batch->peer != REMOTE_PEER &&
+                              blocks <= MOST_SIMPLE_BLOCKS;
     }
     batch_close(list);
-    if (one_each && !needs->has_bulk && batch->call_count &&
+    if (is_simple && !needs->has_bulk && batch->call_count &&
         !(batch->flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)))
         batch->flags |= BATCH_IS_SIMPLE | (needs->has_scripts            ? BATCH_IS_SCRIPTED
                                            : batch_is_quick(list, batch) ? BATCH_IS_QUICK

@@ -7,7 +7,7 @@
 #include "plan/gpu/gpu.h"
 
 struct listed_call {
-    struct device_call call;
+    struct device_call *call; /* the list sets its extents */
     const struct signature *signature;
     const struct shape *shapes; /* [side] */
     uint64_t serial;

@@ -89,7 +89,7 @@ void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_q
                                          .op_queue = (u16)op_queue,
                                          .peer = (u8)(op_queue ? op_queue_peer(op_queue) : rank)});
     work_list_add(
-        &list, &(struct listed_call){call, signature, .shapes = (struct shape[SIDE_COUNT]){{0}}});
+        &list, &(struct listed_call){&call, signature, .shapes = (struct shape[SIDE_COUNT]){{0}}});
     work_list_close(&list, layout, CHANNELS, gpu->node->offers);
     gpu->ended = false;
     gpu->work = (struct direct_work){.batch_count = 1, .shift = __builtin_ctz(CHANNELS)};

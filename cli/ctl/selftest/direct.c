@@ -133,8 +133,8 @@ static void work_add(struct work_list *list, const struct job *job, uint32_t ran
                                   .op = COLL_SUM};
     struct extent extents[RANKS];
     struct shape shapes[SIDE_COUNT] = {{0}};
-    struct listed_call listed = {.signature = &signature, .shapes = shapes};
-    struct device_call *call = &listed.call;
+    struct device_call described, *call = &described;
+    struct listed_call listed = {call, &signature, .shapes = shapes};
     plan_device_call(call, &job->layout, &signature);
     call->input = job->ranks[rank].buffers[SIDE_INPUT];
     call->output = job->ranks[rank].buffers[SIDE_OUTPUT];

@@ -5,18 +5,20 @@
 
 #include <string.h>
 
+#define FEWEST_ENTRIES 16
+
 struct group_entry {
-    struct list node;
     struct nccl_operation operation;
     bool paired, skipped; /* of a send to this rank, or its receive */
-    size_t arrays[];      /* copies of the operation's */
+    size_t *arrays;       /* copies of the operation's, or NULL */
 };
 
-static _Thread_local struct {
-    unsigned depth, count;
+static _Thread_local struct group {
+    unsigned depth, count, capacity;
     bool has_aborts;
     ncclResult_t result;
-    struct list entries, tasks;
+    struct group_entry *entries;
+    struct list tasks;
 } group;
 
 bool group_is_open(void)
@@ -47,32 +49,41 @@ void group_await_reapers(void)
         reapers_await();
 }
 
-static struct group_entry *entry_new(const struct nccl_operation *operation)
+static bool entries_grow(struct group *own)
+{
+    unsigned capacity = own->capacity ? 2 * own->capacity : FEWEST_ENTRIES;
+    struct group_entry *entries = reallocarray(own->entries, capacity, sizeof *entries);
+    if (!entries)
+        return false;
+    own->entries = entries;
+    own->capacity = capacity;
+    return true;
+}
+
+static bool entries_add(struct group *own, const struct nccl_operation *operation)
 {
     size_t ranks = operation->arrays[0] ? (size_t)coll_comm_size(operation->comm->joined) : 0;
-    struct group_entry *entry = malloc(sizeof *entry + ARRAY_COUNT * ranks * sizeof(size_t));
-    if (!entry)
-        return NULL;
-    entry->operation = *operation;
-    entry->paired = entry->skipped = false;
-    communicator_hold(operation->comm)->calls++;
+    if (own->count == own->capacity && !entries_grow(own))
+        return false;
+    struct group_entry *entry = &own->entries[own->count];
+    *entry = (struct group_entry){.operation = *operation};
+    if (ranks && !(entry->arrays = calloc(ARRAY_COUNT * ranks, sizeof(size_t))))
+        return false;
     for (size_t i = 0; ranks && i < ARRAY_COUNT; i++)
         if (operation->arrays[i])
             entry->operation.arrays[i] =
                 memcpy(entry->arrays + i * ranks, operation->arrays[i], ranks * sizeof(size_t));
-    return entry;
+    communicator_hold(operation->comm)->calls++;
+    own->count++;
+    return true;
 }
 
 ncclResult_t group_add_operation(const struct nccl_operation *operation)
 {
     if (!group.depth)
         return operation_start(operation);
-    struct group_entry *entry = group.count < MAX_GROUP_CALLS ? entry_new(operation) : NULL;
-    if (entry) {
-        group.count++;
-        list_append(&group.entries, &entry->node);
+    if (group.count < MAX_GROUP_CALLS && entries_add(&group, operation))
         return ncclSuccess;
-    }
     /* Its peers would wait for the call, or pair it with the next. */
     coll_comm_abort(operation->comm->joined);
     if (group.count < MAX_GROUP_CALLS)
@@ -82,48 +93,52 @@ ncclResult_t group_add_operation(const struct nccl_operation *operation)
 
 static void entries_clear(void)
 {
-    list_for_each(struct group_entry, entry, &group.entries, node) {
-        entry->operation.comm->calls--;
-        communicator_drop(&entry->operation.comm);
-        free(entry);
+    struct group_entry *entries = group.entries;
+    for (unsigned i = 0, count = group.count; i < count; i++) {
+        entries[i].operation.comm->calls--;
+        communicator_drop(&entries[i].operation.comm);
+        free(entries[i].arrays);
     }
+    free(entries);
+    group.entries = NULL;
+    group.count = group.capacity = 0;
 }
 
 /* The first receive from itself, of that communicator or any, which no send has met yet. */
-static struct group_entry *entry_find_receive(struct list *from, ncclComm_t comm)
+static struct group_entry *entry_find_receive(struct group_entry *from,
+                                              const struct group_entry *end, ncclComm_t comm)
 {
-    for (; from != &group.entries; from = from->next) {
-        struct group_entry *entry = CONTAINER_OF(from, struct group_entry, node);
+    for (struct group_entry *entry = from; entry < end; entry++)
         if (!entry->paired && (!comm || entry->operation.comm == comm) &&
             operation_is_with_self(&entry->operation, KIND_RECV))
             return entry;
-    }
     return NULL;
 }
 
 /* NCCL skips a send to oneself whose receive has its buffer, so other calls may use that. */
-static void entries_skip_copies_in_place(void)
+static void entries_skip_copies_in_place(struct group_entry *entries, const struct group_entry *end)
 {
-    struct group_entry *first = entry_find_receive(group.entries.next, NULL);
-    list_for_each(struct group_entry, send, &group.entries, node) {
-        struct group_entry *receive = first && operation_is_with_self(&send->operation, KIND_SEND)
-                                          ? entry_find_receive(&first->node, send->operation.comm)
+    struct group_entry *first = entry_find_receive(entries, end, NULL);
+    for (struct group_entry *send = entries; first && send < end; send++) {
+        struct group_entry *receive = operation_is_with_self(&send->operation, KIND_SEND)
+                                          ? entry_find_receive(first, end, send->operation.comm)
                                           : NULL;
         if (!receive)
             continue;
         receive->paired = true;
         send->skipped = receive->skipped = send->operation.send == receive->operation.recv &&
                                            send->operation.count == receive->operation.count;
-        first = entry_find_receive(&first->node, NULL);
+        first = entry_find_receive(first, end, NULL);
     }
 }
 
 static ncclResult_t entries_start(void)
 {
+    struct group_entry *entries = group.entries, *end = entries + group.count;
     ncclResult_t first = ncclSuccess;
-    entries_skip_copies_in_place();
+    entries_skip_copies_in_place(entries, end);
     coll_group_start();
-    list_for_each(struct group_entry, entry, &group.entries, node) {
+    for (const struct group_entry *entry = entries; entry < end; entry++) {
         ncclResult_t result = entry->skipped ? ncclSuccess : operation_start(&entry->operation);
         first = first ? first : result;
     }
@@ -135,10 +150,8 @@ static ncclResult_t entries_start(void)
 ncclResult_t ncclGroupStart(void)
 {
     if (!group.depth++) {
-        group.count = 0;
         group.has_aborts = false;
         group.result = ncclSuccess;
-        list_init(&group.entries);
         list_init(&group.tasks);
     }
     return ncclSuccess;
