@@ -28,6 +28,13 @@ uint64_t shm_seq_started(const struct shm *shm, uint32_t member, uint32_t op_que
     return in_kernels + atomic_load(&shm_queue_head(shm, member, op_queue)->seq);
 }
 
+uint64_t shm_calls_finished(const struct shm *shm, uint32_t member, uint32_t op_queue)
+{
+    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
+    uint64_t seq = atomic_load(&head->seq);
+    return seq - (seq && atomic_load(&head->taken)) + shm_kernels_finished(shm, member, op_queue);
+}
+
 uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue)
 {
     const struct queue_head *head = shm_queue_head(shm, member, op_queue);

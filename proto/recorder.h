@@ -14,7 +14,10 @@ uint64_t shm_kernels_finished(const struct shm *shm, uint32_t member, uint32_t o
 /* The sequence number of the last call that the member has started, in any lane. */
 uint64_t shm_seq_started(const struct shm *shm, uint32_t member, uint32_t op_queue);
 
-/* That of the first call that it has started and not finished, or 0. */
+/* How many calls it has finished, in all lanes. */
+uint64_t shm_calls_finished(const struct shm *shm, uint32_t member, uint32_t op_queue);
+
+/* The sequence number of the first call that it has started and not finished, or 0. */
 uint64_t shm_seq_under_way(const struct shm *shm, uint32_t member, uint32_t op_queue);
 
 /*

@@ -200,10 +200,27 @@ void communicator_tell_leave(struct communicator *communicator,
     Colld__Peer__LeaveEvent message = COLLD__PEER__LEAVE_EVENT__INIT;
     message.rank = leave_event->rank;
     message.died = leave_event->died;
+    message.exited_well = leave_event->exited_well;
     message.n_op_queues = message.n_finished = leave_event->count;
     message.op_queues = leave_event->op_queues;
     message.finished = leave_event->finished;
     communicator_tell(communicator, PEER_BODY(LEAVE_EVENT), &message);
+}
+
+void communicator_tell_passed(struct communicator *communicator, bool found)
+{
+    Colld__Peer__Backlog backlog = COLLD__PEER__BACKLOG__INIT;
+    backlog.found = found;
+    communicator_tell(communicator, PEER_BODY(BACKLOG), &backlog);
+}
+
+/* A coordinator that is taking over does not yet have all nodes. It is told once it has. */
+static void on_passed(void *context, bool found)
+{
+    struct communicator *communicator = context;
+    communicator->has_passed = true;
+    if (communicator->takeover.phase != TAKEOVER_ASKED)
+        communicator_tell_passed(communicator, found);
 }
 
 void communicator_release(struct communicator *communicator)
@@ -338,6 +355,7 @@ static bool communicator_note_leave_event(struct communicator *communicator,
     }
     leave_event->rank = message->rank;
     leave_event->died = message->died;
+    leave_event->exited_well = message->exited_well;
     for (size_t i = 0; i < leave_event->count; i++) {
         leave_event->op_queues[i] = message->op_queues[i];
         leave_event->finished[i] = message->finished[i];
@@ -366,6 +384,11 @@ bool communicator_receive(struct communicator *communicator, const Colld__Peer__
             if (!communicator_note_leave_event(communicator, message->leave_events->events[i]))
                 return false;
         takeover_note_leaves(communicator);
+        return true;
+    case PEER_BODY(BACKLOG):
+        if (communicator->has_passed)
+            engine_comm_post_passed(communicator->engine_comm, message->backlog->found);
+        communicator->has_passed = false;
         return true;
     case PEER_BODY(STRAGGLER_QUERY):
         stall_answer_straggler_query(communicator, message->straggler_query);
@@ -456,8 +479,8 @@ static coll_status segment_create(struct communicator *communicator, uint32_t me
 coll_status communicator_open(struct communicator *communicator, const Colld__Peer__Form *form,
                               struct error *err)
 {
-    static const struct engine_comm_listener listener = {on_opened, on_failed, on_stalled,
-                                                         on_departed, on_closed};
+    static const struct engine_comm_listener listener = {on_opened,   on_failed, on_stalled,
+                                                         on_departed, on_passed, on_closed};
     struct rank_map *rank_map = &communicator->rank_map;
     uint32_t members = (uint32_t)form->n_join_ids, size = (uint32_t)form->n_node_of_rank;
     if (communicator_charge(communicator, err) ||

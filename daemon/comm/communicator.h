@@ -30,7 +30,8 @@ struct communicator {
     uint32_t coordinator_node; /* past the last if the coordinator has no ranks */
     int shm_fd;                /* until the members have it */
     bool prepared, started, closing;
-    bool cancelled; /* by its coordinator, so it has started nowhere */
+    bool cancelled;  /* by its coordinator, so it has started nowhere */
+    bool has_passed; /* over its backlog, and the coordinator has yet to answer */
     struct communicator_notes notes;
     struct error err;                 /* the verdict; COLL_OK until it fails */
     struct error reported;            /* to the coordinator, which may yet start it */
@@ -74,6 +75,7 @@ void communicator_tell(struct communicator *communicator, Colld__Peer__Message__
                        const void *body);
 void communicator_tell_leave(struct communicator *communicator,
                              const struct leave_event *leave_event);
+void communicator_tell_passed(struct communicator *communicator, bool found);
 
 void error_exited_while_joining(struct error *err, const struct rank_map *rank_map,
                                 uint32_t member);

@@ -135,6 +135,8 @@ void takeover_end(struct communicator *communicator)
     for (uint32_t member = 0; member < communicator->rank_map.shm.members; member++)
         if (repeats && takeover->leaves[member])
             communicator_tell_leave(communicator, takeover->leaves[member]);
+    if (repeats && communicator->has_passed) /* What the other nodes found is lost. */
+        communicator_tell_passed(communicator, true);
     if (repeats && takeover->timeout.ms && !communicator->err.status)
         stall_time_out(communicator, takeover->timeout.member, takeover->timeout.op_queue,
                        takeover->timeout.ms);

@@ -2,9 +2,9 @@
  * Keeps a communicator running when it loses a coordinator that has none of its ranks. The node
  * follows its shrink client to the daemon at which all nodes meet, and asks that one to take over
  * (daemon/coordinator/adoption.h). Then it repeats what the old coordinator may not have passed on:
- * a failure, a time-out, and its ranks' leave events. So the communicator stays open without ranks
- * until then, and lingers until such a coordinator has passed them on. The state lives in
- * the communicator, on the control loop.
+ * a failure, a time-out, its ranks' leave events, and the end of a pass over the backlog. So the
+ * communicator stays open without ranks until then, and lingers until such a coordinator has passed
+ * them on. The state lives in the communicator, on the control loop.
  */
 #pragma once
 

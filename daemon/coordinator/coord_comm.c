@@ -1,6 +1,7 @@
 #include "daemon/coordinator/coord_comm.h"
 
 #include "base/text.h"
+#include "daemon/coordinator/backlog_relay.h"
 #include "daemon/coordinator/job.h"
 #include "daemon/coordinator/name_guard.h"
 
@@ -54,6 +55,8 @@ void comm_node_leave(struct comm_node *comm_node)
     hash_table_remove(&comm_node->node_conn->comm_nodes_by_id, &comm_node->by_id);
     comm_node->node_conn = NULL;
     comm_node->coord_comm->present--;
+    comm_node->coord_comm->backlog.passed -= comm_node->has_passed;
+    backlog_relay_review(comm_node->coord_comm);
     coord_comm_close_if_unused(comm_node->coord_comm);
 }
 

@@ -15,8 +15,9 @@ struct comm_node {
     struct node_conn *node_conn; /* NULL once the node has left */
     struct coord_comm *coord_comm;
     bool prepared;
-    bool expected; /* by an adoption */
-    bool counted;  /* the straggler query does not wait for it */
+    bool expected;   /* by an adoption */
+    bool counted;    /* the straggler query does not wait for it */
+    bool has_passed; /* see backlog_relay.h */
 };
 
 struct coord_comm {
@@ -42,8 +43,13 @@ struct coord_comm {
         Colld__Peer__LeaveEvents gathered;
         size_t bytes;
         uint64_t pause_ms, batches;
-        bool has_dead;
-    } leaves;                      /* see leave_relay.h */
+        bool has_dead, has_crashed;
+    } leaves; /* see leave_relay.h */
+    struct {
+        uint32_t passes; /* that have been repeated */
+        uint32_t passed; /* nodes that have ended this one, and have not left */
+        bool found;
+    } backlog;                     /* see backlog_relay.h */
     struct comm_node comm_nodes[]; /* [node] */
 };
 

@@ -56,11 +56,13 @@ void leave_relay_add(struct coord_comm *comm, const Colld__Peer__LeaveEvent *eve
     }
     gathered->n_events++;
     comm->leaves.bytes += bytes;
-    if (event->died && !comm->leaves.has_dead)
+    bool crashed = event->died && !event->exited_well;
+    if ((event->died && !comm->leaves.has_dead) || (crashed && !comm->leaves.has_crashed))
         leave_relay_send(comm, true);
     else if (!uv_is_active((uv_handle_t *)&comm->leaves.timer))
         on_pause_over(&comm->leaves.timer);
     else if (comm->leaves.bytes > MOST_GATHERED_BYTES || gathered->n_events == comm->placement.size)
         leave_relay_flush(comm);
     comm->leaves.has_dead |= event->died;
+    comm->leaves.has_crashed |= crashed;
 }

@@ -1,5 +1,6 @@
 #include "daemon/coordinator/relay.h"
 
+#include "daemon/coordinator/backlog_relay.h"
 #include "daemon/coordinator/leave_relay.h"
 #include "daemon/coordinator/straggler_query.h"
 
@@ -52,6 +53,9 @@ static bool comm_node_receive(struct comm_node *comm_node, const Colld__Peer__Me
             message->leave_event->n_op_queues != message->leave_event->n_finished)
             return false;
         leave_relay_add(comm, message->leave_event);
+        return true;
+    case PEER_BODY(BACKLOG):
+        backlog_relay_add(comm_node, message->backlog->found);
         return true;
     case PEER_BODY(STALLED):
         leave_relay_flush(comm); /* It may wait for a rank that has left. */

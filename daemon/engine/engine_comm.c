@@ -1,5 +1,6 @@
 #include "daemon/engine/engine_comm.h"
 
+#include "daemon/engine/backlog.h"
 #include "daemon/engine/intake.h"
 #include "daemon/engine/leave.h"
 #include "daemon/engine/progress.h"
@@ -35,6 +36,13 @@ static void handle_leave(struct message *message)
     engine_comm_progress(member->comm); /* Its stream may have just passed its last sync point. */
     member_leave(member);
     member_tell_left(member);
+}
+
+static void handle_passed(struct message *message)
+{
+    struct engine_comm *comm = COMM_OF(message, to_engine.passed);
+    engine_thread_wake(comm);
+    backlog_end_pass(comm, comm->to_engine.again);
 }
 
 static void handle_fail(struct message *message)
@@ -170,6 +178,12 @@ void engine_comm_post_leave(struct engine_comm *comm, uint32_t member, bool died
 {
     comm->members[member].shared.died = died;
     engine_comm_send(comm, &comm->members[member].to_engine.leave, handle_leave);
+}
+
+void engine_comm_post_passed(struct engine_comm *comm, bool again)
+{
+    comm->to_engine.again = again;
+    engine_comm_send(comm, &comm->to_engine.passed, handle_passed);
 }
 
 bool engine_comm_first_timeout(struct engine_comm *comm, uint32_t member)

@@ -32,6 +32,9 @@ void engine_comm_post_leave(struct engine_comm *comm, uint32_t member, bool died
 /* For a rank on another node. The engine comm takes over the event. */
 void engine_comm_post_leave_event(struct engine_comm *comm, struct leave_event *event);
 
+/* Answers the listener's passed(), once all nodes have ended their pass. */
+void engine_comm_post_passed(struct engine_comm *comm, bool again);
+
 /* Fails the communicator. Only the first failure counts. */
 void engine_comm_post_failure(struct engine_comm *comm, const struct error *err);
 

@@ -1,19 +1,12 @@
 #include "daemon/engine/leave.h"
 
 #include "base/text.h"
+#include "daemon/engine/backlog.h"
 #include "daemon/engine/state/engine_call.h"
 #include "daemon/engine/state/failure.h"
 #include "proto/recorder.h"
 
 #define LAST_CALLS_GRACE (1 * SECOND)
-
-/* In all lanes. */
-static uint64_t calls_finished(const struct shm *shm, uint32_t member, uint32_t op_queue)
-{
-    const struct queue_head *head = shm_queue_head(shm, member, op_queue);
-    uint64_t seq = atomic_load(&head->seq);
-    return seq - (seq && atomic_load(&head->taken)) + shm_kernels_finished(shm, member, op_queue);
-}
 
 static void engine_comm_fail_for(struct engine_comm *comm, const struct leave_event *event,
                                  char *text, size_t size)
@@ -73,54 +66,47 @@ static bool member_has_caught_up(const struct member *member, const struct leave
             continue;
         uint32_t own =
             op_queue == COLLECTIVE_OP_QUEUE ? op_queue : op_queue_opposite(op_queue, event->rank);
-        if (calls_finished(member->comm->shm, member->index, own) < event->finished[i])
+        if (shm_calls_finished(member->comm->shm, member->index, own) < event->finished[i])
             return false;
     }
     return true;
 }
 
-static bool member_has_left_messages(const struct member *sender)
+static bool members_have_caught_up(const struct engine_comm *comm, const struct leave_event *event)
 {
-    const struct engine_comm *comm = sender->comm;
-    for (const struct member *receiver = comm->members;
-         receiver < comm->members + comm->member_count; receiver++)
-        if (!receiver->gone &&
-            shm_seq_started(comm->shm, receiver->index, op_queue_with(sender->rank, true)) <
-                calls_finished(comm->shm, sender->index, op_queue_with(receiver->rank, false)))
-            return true;
-    return false;
+    for (uint32_t member = 0; event && member < comm->member_count; member++)
+        if (!member_has_caught_up(&comm->members[member], event))
+            return false;
+    return true;
 }
 
-/* A rank that exits without leaving has died, but its messages still wait for their receivers. */
-static bool engine_comm_holds_messages(const struct engine_comm *comm)
+/* A call that has met its peers in the direct lane does not ask whether they have gone since. */
+static void members_check_calls_with(const struct member *dead)
 {
+    const struct engine_comm *comm = dead->comm;
+    const uint32_t op_queues[] = {COLLECTIVE_OP_QUEUE, op_queue_with(dead->rank, false),
+                                  op_queue_with(dead->rank, true)};
     for (uint32_t member = 0; member < comm->member_count; member++)
-        if (comm->members[member].gone && member_has_left_messages(&comm->members[member]))
-            return true;
-    return false;
+        for (size_t i = 0; !comm->members[member].gone && i < ARRAY_SIZE(op_queues); i++)
+            member_check_leaves(&comm->members[member], op_queues[i]);
 }
 
 void engine_comm_check_dead(struct engine_comm *comm)
 {
+    const struct comm_leaves *leaves = &comm->leaves;
     comm->schedule.polling = true;
-    if (!comm->leaves.crashed && engine_comm_holds_messages(comm)) {
-        comm->leaves.fail_by = clock_now() + LAST_CALLS_GRACE;
+    bool caught_up =
+        members_have_caught_up(comm, leaves->dead) && members_have_caught_up(comm, leaves->crashed);
+    if (comm->failed || (!caught_up && clock_now() <= leaves->grace_ends))
+        return;
+    if (leaves->crashed || backlog_advance(comm)) {
+        comm->to_control.failure_is_local = true;
+        engine_comm_fail_without_call(comm, leaves->crashed ? leaves->crashed : leaves->dead);
         return;
     }
-    bool caught_up = true;
-    for (uint32_t member = 0; caught_up && member < comm->member_count; member++)
-        caught_up = member_has_caught_up(&comm->members[member], comm->leaves.dead);
-    if (!comm->failed && (caught_up || clock_now() > comm->leaves.fail_by)) {
-        comm->to_control.failure_is_local = true;
-        engine_comm_fail_without_call(comm, comm->leaves.dead);
-    }
-}
-
-static bool rank_exits_well(const struct engine_comm *comm, uint32_t rank)
-{
-    return rank_map_is_local(comm->rank_map, rank) &&
-           atomic_load(
-               &comm->members[comm->rank_map->placement.member_of[rank]].rank_block->exits_well);
+    for (uint32_t member = 0; member < comm->member_count; member++)
+        if (comm->members[member].gone && comm->members[member].shared.died)
+            members_check_calls_with(&comm->members[member]);
 }
 
 void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
@@ -137,11 +123,12 @@ void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event)
         leave_event_finished(event, COLLECTIVE_OP_QUEUE) <
             leave_event_finished(comm->leaves.first_gone, COLLECTIVE_OP_QUEUE))
         comm->leaves.first_gone = event;
-    if (event->died && !comm->leaves.dead) {
+    if (event->died && !comm->leaves.dead)
         comm->leaves.dead = event;
-        comm->leaves.fail_by = clock_now() + LAST_CALLS_GRACE;
-    }
-    comm->leaves.crashed |= event->died && !rank_exits_well(comm, event->rank);
+    if (event->died && !event->exited_well && !comm->leaves.crashed)
+        comm->leaves.crashed = event;
+    if (event == comm->leaves.dead || event == comm->leaves.crashed)
+        comm->leaves.grace_ends = clock_now() + LAST_CALLS_GRACE;
     atomic_fetch_add(&comm->shm->header->leaves, 1);
     shm_wake(comm->shm, EVERY_MEMBER);
 }
@@ -151,14 +138,14 @@ static struct leave_event *member_count_calls(const struct member *member)
     const struct shm *shm = member->comm->shm;
     size_t used = 0;
     for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size); op_queue++)
-        used += calls_finished(shm, member->index, op_queue) > 0;
+        used += shm_calls_finished(shm, member->index, op_queue) > 0;
     struct leave_event *event = leave_event_new(used);
     if (!event)
         return NULL;
     event->count = 0;
     for (uint32_t op_queue = 0; op_queue < op_queue_count(shm->size) && event->count < used;
          op_queue++) {
-        uint64_t finished = calls_finished(shm, member->index, op_queue);
+        uint64_t finished = shm_calls_finished(shm, member->index, op_queue);
         event->op_queues[event->count] = op_queue;
         event->finished[event->count] = finished;
         event->count += finished > 0;
@@ -181,6 +168,7 @@ void member_leave(struct member *member)
     }
     event->rank = brief.rank;
     event->died = brief.died;
+    event->exited_well = brief.died && atomic_load(&member->rank_block->exits_well);
     engine_comm_note_leave(comm, event);
     if (!comm->failed)
         member->to_control.event = event;

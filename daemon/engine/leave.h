@@ -1,7 +1,8 @@
 /*
  * Ranks that leave or die. Either way, the calls that the rank had finished still complete on the
  * other ranks, and a call that needs more of it fails at once. A death also fails the communicator
- * without any such call, as soon as the finished ones are through. On the engine's thread.
+ * without any such call, as soon as the finished ones are through. After an exit with status 0,
+ * that also waits for all buffered messages (backlog.h). On the engine's thread.
  */
 #pragma once
 
@@ -13,7 +14,7 @@ void member_leave(struct member *member);
 /* For a rank on any node. Takes over the event. */
 void engine_comm_note_leave(struct engine_comm *comm, struct leave_event *event);
 
-/* Once a rank has died: fails the engine comm if its members have caught up, or time is up. */
+/* Once a rank has died: fails the engine comm if there is nothing more to wait for. */
 void engine_comm_check_dead(struct engine_comm *comm);
 
 /*

@@ -273,6 +273,9 @@ void net_comm_close(struct net_comm *net_comm);
 uint32_t net_comm_paths(const struct net_comm *net_comm, uint32_t node,
                         struct net_path paths[NET_MAX_RAILS]);
 
+/* Raises last[sender] to the seq of each send whose data waits here for that member's receive. */
+void net_comm_held_sends(struct net_comm *net_comm, uint32_t member, uint64_t last[]);
+
 /* Never fail and never block. After failed(), done() may wait until the net comm is closed. */
 void net_send(struct net_comm *net_comm, struct net_transfer *transfer);
 void net_receive(struct net_comm *net_comm, struct net_transfer *transfer);

@@ -28,6 +28,12 @@ static void deliver_stalled(struct message *message)
                                     comm->to_control.stall.timeout_ms);
 }
 
+static void deliver_passed(struct message *message)
+{
+    struct engine_comm *comm = COMM_OF(message, to_control.passed);
+    comm->control.listener->passed(comm->control.context, comm->to_control.found);
+}
+
 static void deliver_left(struct message *message)
 {
     struct member *member = CONTAINER_OF(message, struct member, to_control.left);
@@ -40,6 +46,7 @@ static void deliver_closed(struct message *message)
     for (uint32_t rank = 0; comm->leaves.of_rank && rank < comm->shm->size; rank++)
         free(comm->leaves.of_rank[rank]);
     free(comm->leaves.of_rank);
+    free(comm->backlog.sent);
     comm->control.listener->closed(comm->control.context);
     free(comm);
 }
@@ -66,6 +73,12 @@ void engine_comm_tell_failed(struct engine_comm *comm)
 void engine_comm_tell_closed(struct engine_comm *comm)
 {
     engine_comm_tell(comm, &comm->to_control.closed, deliver_closed);
+}
+
+void engine_comm_tell_passed(struct engine_comm *comm, bool found)
+{
+    comm->to_control.found = found;
+    engine_comm_tell(comm, &comm->to_control.passed, deliver_passed);
 }
 
 void member_tell_left(struct member *member)

@@ -10,6 +10,7 @@
 struct leave_event {
     uint32_t rank;
     bool died;
+    bool exited_well; /* it died by an exit with status 0 */
     size_t count;
     uint32_t *op_queues; /* [count] */
     uint64_t *finished;  /* [count] */

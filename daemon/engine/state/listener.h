@@ -12,6 +12,8 @@ struct engine_comm_listener {
     void (*stalled)(void *context, uint32_t member, uint32_t op_queue, uint64_t timeout_ms);
     /* Once after each engine_comm_post_leave(). The event is NULL if the engine comm has failed. */
     void (*left)(void *context, const struct leave_event *event);
+    /* Across nodes: it has ended a pass over the backlog, and awaits engine_comm_post_passed(). */
+    void (*passed)(void *context, bool found);
     /* The last: the engine comm is gone, and the rank map may be freed. */
     void (*closed)(void *context);
 };

@@ -132,8 +132,18 @@ struct comm_leaves {
     struct leave_event **of_rank;         /* [rank], once there is one */
     const struct leave_event *first_gone; /* with the fewest collectives finished */
     const struct leave_event *dead;       /* the first that died */
-    bool crashed;     /* one died, and is not known to have exited with status 0 */
-    uint64_t fail_by; /* when that death fails the communicator at the latest */
+    const struct leave_event *crashed;    /* the first not known to have exited with status 0 */
+    uint64_t grace_ends;                  /* for the calls that those two had finished */
+};
+
+/* How far the wait for buffered messages has come. See backlog.h. */
+struct backlog {
+    enum { BACKLOG_IN_PASS, BACKLOG_AWAITS_NODES, BACKLOG_OVER } phase;
+    uint32_t passes;           /* that have ended */
+    uint32_t receiver, sender; /* the member whose turn it is, and the rank */
+    uint64_t *sent;            /* [rank]: sends to that member, once `counted` */
+    bool counted;
+    bool found; /* this pass has had to wait */
 };
 
 /* The control loop's own part of an engine comm. */
@@ -144,18 +154,21 @@ struct comm_control {
 };
 
 /*
- * The messages between the two threads, with what they carry. Each is posted at most once, so none
- * can fail for want of memory, and the sender writes its data only before posting it.
+ * The messages between the two threads, with what they carry. Each is posted at most once, or
+ * for `passed` once until it is answered. So none can fail for want of memory, and the sender
+ * writes its data only before posting it.
  */
 struct comm_to_engine {
-    struct message open, fail, close;
+    struct message open, fail, passed, close;
     struct error err; /* with `fail` */
+    bool again;       /* with `passed` */
 };
 
 struct comm_to_control {
-    struct message opened, failed, stalled, closed;
+    struct message opened, failed, stalled, passed, closed;
     struct error err;      /* with `failed` */
     bool failure_is_local; /* with `failed`: each node fails by itself, so none need be told */
+    bool found;            /* with `passed` */
     struct {
         uint32_t member, op_queue;
         uint64_t timeout_ms;
@@ -176,6 +189,7 @@ struct engine_comm {
     uint32_t uses[USE_COUNT]; /* see engine_comm_begin_use() */
     struct comm_schedule schedule;
     struct comm_leaves leaves;
+    struct backlog backlog;
 
     struct comm_control control;
     struct comm_to_engine to_engine;

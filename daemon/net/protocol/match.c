@@ -374,6 +374,19 @@ bool match_waits_for(struct member_state *member, const struct comm_peer *comm_p
     return waits;
 }
 
+void net_comm_held_sends(struct net_comm *net_comm, uint32_t member, uint64_t last[])
+{
+    struct member_state *receiver = &net_comm->members[member];
+    pthread_mutex_lock(&receiver->lock);
+    table_for_each(op, receiver) {
+        const struct net_label *label = &op->chunk.label;
+        if (op->kind == OP_HELD_DATA && label->is_transfer &&
+            label->sender < net_comm->options.size)
+            last[label->sender] = max_u64(last[label->sender], label->seq);
+    }
+    pthread_mutex_unlock(&receiver->lock);
+}
+
 void match_close(struct member_state *member)
 {
     pthread_mutex_lock(&member->lock);

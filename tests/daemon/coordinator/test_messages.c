@@ -21,7 +21,8 @@
 
 static struct played_node {
     struct node_conn node_conn;
-    uint32_t leaves_heard;
+    uint32_t leaves_heard, passes_ended;
+    bool passes_again;
     bool started;
 } nodes[NODES];
 static uint64_t messages, id, now_ms;
@@ -38,6 +39,10 @@ static void node_hear(struct played_node *node, const Colld__Peer__Message *mess
     node->started |= message->body_case == PEER_BODY(START);
     if (message->body_case == PEER_BODY(LEAVE_EVENTS))
         node->leaves_heard += message->leave_events->n_events;
+    if (message->body_case == PEER_BODY(BACKLOG)) {
+        node->passes_ended++;
+        node->passes_again = message->backlog->found;
+    }
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
@@ -202,6 +207,37 @@ static void the_first_leave_and_the_first_death_do_not_wait(UNUSED void **state)
     job_close();
 }
 
+static void nor_does_a_crash_that_follows_an_exit(UNUSED void **state)
+{
+    Colld__Peer__LeaveEvent event = COLLD__PEER__LEAVE_EVENT__INIT;
+    event.died = event.exited_well = true;
+    job_form();
+    for (; event.rank < 3; event.rank++)
+        node_say(0, PEER_BODY(LEAVE_EVENT), &event);
+    assert_in_range(nodes[NODES - 1].leaves_heard, 1, 2);
+    rank_leave(3, true);
+    assert_int_equal(nodes[NODES - 1].leaves_heard, 4);
+    job_close();
+}
+
+static void a_pass_over_the_backlog_ends_with_the_last_node(UNUSED void **state)
+{
+    Colld__Peer__Backlog backlog = COLLD__PEER__BACKLOG__INIT;
+    job_form();
+    messages = 0;
+    for (uint32_t pass = 0; pass < 2; pass++) {
+        for (uint32_t node = 0; node < NODES; node++) {
+            assert_int_equal(nodes[0].passes_ended, pass);
+            backlog.found = !pass && node == 7;
+            node_say(node, PEER_BODY(BACKLOG), &backlog);
+        }
+        assert_int_equal(nodes[0].passes_ended, pass + 1);
+        assert_int_equal(nodes[0].passes_again, !pass);
+    }
+    assert_int_equal(messages, 4 * NODES);
+    job_close();
+}
+
 int main(void)
 {
     static const struct config config;
@@ -209,6 +245,8 @@ int main(void)
         cmocka_unit_test(a_job_costs_few_messages_for_each_node),
         cmocka_unit_test(so_does_one_whose_ranks_leave_for_hours),
         cmocka_unit_test(the_first_leave_and_the_first_death_do_not_wait),
+        cmocka_unit_test(nor_does_a_crash_that_follows_an_exit),
+        cmocka_unit_test(a_pass_over_the_backlog_ends_with_the_last_node),
     };
     if (!service_init(&config))
         return EXIT_FAILURE;
