@@ -84,10 +84,17 @@ static coll_status attempt_resume(struct coll_comm *comm, const struct attempt *
     return call ? start_alone(call) : err.status;
 }
 
+static bool operation_outlasts_failure(struct coll_comm *comm, const struct arguments *arguments)
+{
+    return arguments->receives &&
+           !(arguments->options && arguments->options->flags & COLL_ON_STREAM) &&
+           eager_outlasts_failure(comm, (uint32_t)arguments->root);
+}
+
 static coll_status operate_locked(struct coll_comm *comm, const struct arguments *arguments)
 {
     struct error err;
-    if (shm_halted(&comm->shm)) {
+    if (shm_halted(&comm->shm) && !operation_outlasts_failure(comm, arguments)) {
         comm_verdict(comm, &err);
         if (group_is_open())
             group_add(NULL, &err);

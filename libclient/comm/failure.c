@@ -103,6 +103,18 @@ bool comm_has_verdict(struct coll_comm *comm)
     return true;
 }
 
+bool comm_loss_is_untold(struct coll_comm *comm)
+{
+    const struct shm_header *header = comm->shm.header;
+    pthread_mutex_lock(&comm->failure.lock);
+    bool told = comm->failure.err.status;
+    pthread_mutex_unlock(&comm->failure.lock);
+    /* If no rank has halted it, the daemon is just writing its verdict. */
+    uint32_t status = atomic_load(&header->status);
+    return !told &&
+           (status ? status == COLL_ERR_PEER_LOST : !atomic_load(&header->first_error.claimed));
+}
+
 coll_status comm_verdict(struct coll_comm *comm, struct error *err)
 {
     struct comm_wait wait = {0};

@@ -1,8 +1,9 @@
 /*
  * How a communicator fails. Whoever notices first, a rank or the daemon, halts the shm segment, and
- * no call starts after that. The daemon then publishes its verdict, the error that all ranks
- * return. A rank that gets none in time uses its own. Any thread may call these without the
- * communicator's lock, except where it says otherwise.
+ * no call starts after that, but for the receive of a buffered message (direct/eager.h). The daemon
+ * then publishes its verdict, the error that all ranks return. A rank that gets none in time uses
+ * its own. Any thread may call these without the communicator's lock, except where it says
+ * otherwise.
  */
 #pragma once
 
@@ -35,6 +36,9 @@ void comm_watch_daemon(struct coll_comm *comm, uint64_t since);
 /* The rest are for a halted communicator. */
 
 bool comm_has_verdict(struct coll_comm *comm);
+
+/* Whether it has failed for a lost peer, as far as is known, and this rank has yet to find out. */
+bool comm_loss_is_untold(struct coll_comm *comm);
 
 /* Waits for the verdict. */
 coll_status comm_verdict(struct coll_comm *comm, struct error *err);

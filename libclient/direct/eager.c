@@ -1,6 +1,7 @@
 #include "libclient/direct/eager.h"
 
 #include "kernels/cpu/cpu.h"
+#include "libclient/comm/failure.h"
 #include "libclient/memory/memory.h"
 
 #define CACHE_LINE 64
@@ -81,6 +82,19 @@ void eager_deliver(const struct call *call, bool bounced)
                               {operands[SIDE_INPUT].span, operands[SIDE_OUTPUT].span},
                               .started = {.seq = call->host.seq}};
     attempt_deliver(&attempt, bounced ? &call->comm->shm : NULL);
+}
+
+bool eager_outlasts_failure(struct coll_comm *comm, uint32_t sender)
+{
+    if (!comm->direct || comm->p2p || comm_member_of(comm, sender) == UINT32_MAX ||
+        !comm_loss_is_untold(comm))
+        return false;
+    const struct op_queue *op_queue = op_queue_get(comm, op_queue_with(sender, true));
+    if (!op_queue)
+        return false;
+    uint64_t seq = atomic_load(&op_queue->head->seq) + 1;
+    const struct envelope *envelope = op_queue_envelope(op_queue, PAIR_SENDER, seq);
+    return atomic_load(&envelope->seq) == seq && envelope->buffered;
 }
 
 /* --- The fast path --- */

@@ -36,6 +36,13 @@ static inline bool call_is_buffered(const struct call *call)
            call_is_eager(call);
 }
 
+/*
+ * For a halted communicator, which is locked: whether the next receive from that rank may still
+ * start. It may if its message is buffered, and the rank has not been told that a peer is lost. To
+ * the program the loss then comes after the receive, and the error stays sticky.
+ */
+bool eager_outlasts_failure(struct coll_comm *comm, uint32_t sender);
+
 /* Makes the call's output from the peers' inputs, in their envelopes or else their bounce buffers.
  */
 void eager_deliver(const struct call *call, bool bounced);

@@ -162,6 +162,13 @@ static void call_resume(struct call *call)
     call->host.timing = (struct timing){.started = early->waited_since};
 }
 
+static bool call_outlasts_failure(const struct call *call)
+{
+    return call_strand(call) == STRAND_RECEIVES && call->spec.mode != MODE_STREAM &&
+           !call_touches_gpu(call) &&
+           eager_outlasts_failure(call->comm, op_queue_peer(call->op_queue->number));
+}
+
 void call_start(struct call *call)
 {
     struct coll_comm *comm = call->comm;
@@ -177,7 +184,7 @@ void call_start(struct call *call)
     struct error err;
     if (call->host.early.seq) {
         call_resume(call);
-    } else if (shm_halted(&comm->shm)) {
+    } else if (shm_halted(&comm->shm) && !call_outlasts_failure(call)) {
         comm_verdict(comm, &err);
         call_complete(call, &err);
         return;
