@@ -367,8 +367,17 @@ OUT_OF_LINE void list_run(const u64 *list, u32 batches, u32 which, u32 block)
  */
 KERNEL void colld_direct(struct direct_work work)
 {
-    u32 which = BLOCK_INDEX >> work.shift, block = BLOCK_INDEX - (which << work.shift);
-    const struct device_batch *batch = (const struct device_batch *)work.words + which;
+    const struct device_batch *batches = (const struct device_batch *)work.words;
+    u32 which = 0, block = BLOCK_INDEX;
+    if (SELDOM(work.shift == PACKED_BLOCKS)) {
+        NOT_UNROLLED
+        while (block >= batches[which].blocks)
+            block -= batches[which++].blocks;
+    } else {
+        which = block >> work.shift;
+        block -= which << work.shift;
+    }
+    const struct device_batch *batch = batches + which;
     if (SELDOM(work.list)) {
         stream_await();
         FOR_EACH_WORKER(i, work.batch_count ? 0 : work.word_count)

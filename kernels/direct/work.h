@@ -198,6 +198,9 @@ INLINE struct call_entry entry_unpack(u64 pair, u32 index)
     return (struct call_entry){(u16)half, (u16)(half >> 16)};
 }
 
+/* As a shift: the batches' blocks lie end to end. Only for a list in the parameter. */
+#define PACKED_BLOCKS 0xff
+
 /* The kernel's parameter. A launch passes only the words in use. */
 struct direct_work {
     u64 *list;            /* in GPU memory, or NULL if the list is below */
@@ -214,8 +217,18 @@ INLINE u32 list_word(const struct device_batch *batch, u32 batch_count, u32 word
                                      : batch->first_word - (u32)CALL_WORDS);
 }
 
+INLINE u32 batches_blocks(const struct device_batch *batches, u32 count)
+{
+    u32 blocks = 0;
+    while (count)
+        blocks += batches[--count].blocks;
+    return blocks;
+}
+
 INLINE u32 direct_blocks(const struct direct_work *work)
 {
+    if (work->shift == PACKED_BLOCKS)
+        return batches_blocks((const struct device_batch *)work->words, work->batch_count);
     return work->batch_count ? (u32)work->batch_count << work->shift : 1;
 }
 
