@@ -12,7 +12,7 @@ thorough() {
 build_packages=(
     build-essential cmake ninja-build pkg-config clang-19 lld-19 protobuf-c-compiler
     libuv1-dev libprotobuf-c-dev libfabric-dev libsystemd-dev libhwloc-dev libjansson-dev
-    libsodium-dev libgcrypt20-dev libmicrohttpd-dev libcmocka-dev help2man iproute2 jq
+    libsodium-dev libgcrypt20-dev libmicrohttpd-dev libdw1 libcmocka-dev help2man iproute2 jq
 )
 
 heading() {
