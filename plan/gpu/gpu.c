@@ -11,11 +11,13 @@
 #define PINNED_BYTES (4 * MIB)
 /* Of a GPU's cache, for the inboxes of all ranks on it. */
 #define CACHED_BYTES (28 * MIB)
-#define LONGEST_CACHED_CHUNK (12 * KIB)
+#define LONGEST_CACHED_CHUNK (16 * KIB)
 /* A block's workers have so much in flight. */
 #define PASS_BYTES (56 * KIB)
 #define LONGEST_CHUNK PASS_BYTES
 #define LONGEST_SLOT_CHUNK (2 * PASS_BYTES)
+/* And of each input, while they sum those of over four ranks. */
+#define SUM_PASS_BYTES (PASS_BYTES / 8)
 #define OFFERED_CHUNK (4 * MIB)
 /* With less, another channel costs more than it saves. */
 #define SHORTEST_CHUNK (2 * KIB)
@@ -206,7 +208,12 @@ static void plan_bulk(struct device_call *call, const struct inbox_layout *layou
     uint64_t most = layout->chunk;
     if (bytes > chunks * most * layout->channels * BULK_LAG)
         most = min_u64(most, (all ? 1 : 2) * (uint64_t)layout->cached_chunk);
-    call->rounds = rounds_plan(bytes, layout->channels, chunks * most, &call->chunk);
+    most *= chunks;
+    /* A last pass that only a few warps make takes as long as a full one. */
+    if (call->flags & CALL_REDUCES && layout->size > 4 && bytes > most * layout->channels &&
+        most > SUM_PASS_BYTES && most % SUM_PASS_BYTES <= SUM_PASS_BYTES / 4)
+        most -= most % SUM_PASS_BYTES;
+    call->rounds = rounds_plan(bytes, layout->channels, most, &call->chunk);
     call->channels = (uint8_t)min_u64(divide_up(bytes, call->chunk), layout->channels);
     if (call_is_large(signature, layout->size))
         call->offered_rounds =
