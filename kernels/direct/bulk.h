@@ -84,12 +84,12 @@ INLINE void first_step_plan(struct channel channel, u32 peer)
 {
     struct block_state *s = state();
     struct bulk_step *step = &s->steps[0];
-    u32 slot = (u32)RELAXED_LOAD(&s->batch.comm->steps[channel.number]) % BULK_SLOTS;
+    u32 slot = slot_offset(RELAXED_LOAD(&s->batch.comm->steps[channel.number]));
     u32 peers = stage_peers(channel.call, STAGE_SEND);
     if (peers >> peer & 1) {
         u32 place = bits_place(peers, s->table.rank, peer);
         struct route route = s->routes[place] = route_find(channel, STAGE_SEND, peer);
-        step->legs[place] = leg_of(route, 0, slot * 2 * s->table.layout.chunk, channel.call->chunk);
+        step->legs[place] = leg_of(route, 0, slot, channel.call->chunk);
     }
 }
 
@@ -145,7 +145,6 @@ OUT_OF_LINE void bulk_plan(u32 index, u32 half)
         schedule->is_zero_copy = 0;
         schedule->chunk = call->chunk;
         schedule->stride = call->channels * call->chunk;
-        schedule->slot_stride = 2 * s->table.layout.chunk;
         schedule->lag = stage_lag(call_workers(call) ? STAGE_COLLECT : STAGE_COMBINE);
         schedule->rounds =
             call->flags & CALL_PRIVATE_COUNTS ? private_rounds(schedule->stride) : call->rounds;

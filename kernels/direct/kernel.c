@@ -232,6 +232,12 @@ OUT_OF_LINE void batch_run_script(u32 index)
     batch_end(0);
 }
 
+/* Whether only the general path knows what to do. It takes no branch. */
+INLINE u32 state_is_unusual(struct channel channel)
+{
+    return state()->queue.stale | state()->table.failed | channel_needs_cleaning(channel);
+}
+
 /* The blocks take one call's chunks, or else calls of one chunk. Returns how many there are. */
 INLINE u32 batch_run_small_transfers(void)
 {
@@ -249,8 +255,7 @@ INLINE _Bool batch_run_simple(const struct quick_work *work)
 {
     const struct block_state *s = state();
     struct channel channel = channel_of(s->block < s->batch.call_count ? s->block : 0, 0);
-    if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | s->queue.stale | s->table.failed |
-               channel_needs_cleaning(channel)))
+    if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | state_is_unusual(channel)))
         return 0;
     if (s->block == 0)
         log_start();
@@ -292,8 +297,8 @@ INLINE _Bool batch_is_lone(void)
 {
     const struct block_state *s = state();
     return !((s->batch.call_count ^ 1) | s->batch.op_queue | (s->call.flags & CALL_LINES) |
-             (s->batch.flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)) | s->queue.stale |
-             s->table.failed | channel_needs_cleaning(channel_of(0, 0)));
+             (s->batch.flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)) |
+             state_is_unusual(channel_of(0, 0)));
 }
 
 /* The control warps' part of starting a batch. */
@@ -363,8 +368,7 @@ OUT_OF_LINE void list_run(const u64 *list, u32 batches, u32 which, u32 block)
     }
 }
 
-/* Only the kernel itself, and what it inlines, can read its parameter without a copy of all of it.
- */
+/* Only the kernel itself, and what it inlines, can read its parameter without copying it all. */
 KERNEL void colld_direct(struct direct_work work)
 {
     const struct device_batch *batches = (const struct device_batch *)work.words;

@@ -40,13 +40,18 @@ INLINE void tile_store(char *to, const struct tile *tile, int left, _Bool is_own
 }
 // NOLINTEND(bugprone-branch-clone)
 
+/* Of the channel's chunk of that number, from its first slot. */
+INLINE u32 slot_offset(u64 number)
+{
+    return (u32)number % BULK_SLOTS * 2 * state()->table.layout.chunk;
+}
+
 /* How far a round's chunk lies from the first: in this rank's buffers, or where peers meet it. */
 INLINE u64 round_offset(u32 round, _Bool is_own)
 {
     const struct schedule *schedule = &state()->schedule;
-    return is_own || schedule->is_zero_copy
-               ? (u64)round * schedule->stride
-               : (u64)(((u32)schedule->first + round) % BULK_SLOTS * schedule->slot_stride);
+    return is_own || schedule->is_zero_copy ? (u64)round * schedule->stride
+                                            : slot_offset(schedule->first + round);
 }
 
 /* --- Setting a step out --- */

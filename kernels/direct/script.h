@@ -26,6 +26,7 @@ INLINE void script_load(u64 script)
     }
 }
 
+/* A peer that runs the plan waits for whole headers. This is the quickest way to send them. */
 INLINE void script_meet(struct channel channel)
 {
     FOR_EACH_SIGNALLER(i, state()->table.layout.size * HEADER_WORDS) {

@@ -49,7 +49,6 @@ struct schedule {
     u32 chunk, rounds;
     u32 lag;            /* of the last stage */
     u32 stride;         /* from one of the block's chunks to the next, in a buffer */
-    u32 slot_stride;    /* and in an inbox */
     u64 first;          /* the number of its first chunk, among all of the channel's */
     u8 stage_ends[3];   /* in the routes */
     _Bool is_zero_copy; /* it uses the peers' buffers, and no inbox */

@@ -1,9 +1,9 @@
 #include "libclient/gpu/host_copies.h"
 
 #include "gpu/api.h"
+#include "libclient/gpu/capture.h"
 
 struct host_copies {
-    struct host_copies *next;
     bool captured; /* so it may run again */
     size_t count, room;
     struct host_copy {
@@ -45,20 +45,12 @@ int host_copies_enqueue(struct host_copies **copies, const struct call *call, vo
     if (!all)
         return 0;
     *copies = NULL;
-    bool captured = all->captured = call->stream.capture;
-    if (captured)
-        all->next = atomic_exchange(&call->comm->streams.captured_copies, all);
-    int error = call->device->driver->stream_call(stream, host_copies_run, all);
-    if (error && !captured)
+    const struct gpu_driver *driver = call->device->driver;
+    const struct capture *capture = call->stream.capture;
+    all->captured = capture;
+    int error = capture ? driver->graph_on_release(capture->graph, free, all)
+                        : driver->stream_call(stream, host_copies_run, all);
+    if (error)
         free(all);
-    return error;
-}
-
-void host_copies_clear(struct coll_comm *comm)
-{
-    struct host_copies *all = atomic_exchange(&comm->streams.captured_copies, NULL);
-    for (struct host_copies *next; all; all = next) {
-        next = all->next;
-        free(all);
-    }
+    return error || !capture ? error : driver->stream_call(stream, host_copies_run, all);
 }

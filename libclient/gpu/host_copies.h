@@ -1,6 +1,6 @@
 /*
  * Copies within host memory that the CPU makes in a stream's order, in one function that the driver
- * calls. Those of a graph last until the leave. The thread that enqueues the call runs these, and
+ * calls. A graph owns those that it has captured. The thread that enqueues the call runs these, and
  * they return the driver's error.
  */
 #pragma once
@@ -12,5 +12,3 @@ int host_copies_add(struct host_copies **copies, void *to, const void *from, siz
 
 /* Takes the copies over, if there are any. The call's GPU is current. */
 int host_copies_enqueue(struct host_copies **copies, const struct call *call, void *stream);
-
-void host_copies_clear(struct coll_comm *comm);

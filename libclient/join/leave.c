@@ -6,7 +6,6 @@
 #include "libclient/comm/wait.h"
 #include "libclient/direct/single_copy.h"
 #include "libclient/gpu/capture.h"
-#include "libclient/gpu/host_copies.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
 #include "libclient/gpu/whole.h"
@@ -75,7 +74,6 @@ void comm_strip(struct coll_comm *comm, bool keeps_graphs)
         side_streams_clear(&comm->streams.side_streams);
         replay_orders_clear(comm);
         whole_clear(comm);
-        host_copies_clear(comm);
         op_queues_clear(comm);
         plan_cache_clear(&comm->plans);
     }

@@ -18,7 +18,7 @@
 #define LONGEST_SLOT_CHUNK (2 * PASS_BYTES)
 /* And of each input, while they sum those of over four ranks. */
 #define SUM_PASS_BYTES (PASS_BYTES / 8)
-#define OFFERED_CHUNK (4 * MIB)
+#define OFFERED_CHUNK (20 * PASS_BYTES)
 /* With less, another channel costs more than it saves. */
 #define SHORTEST_CHUNK (2 * KIB)
 #define SHORTEST_SLOT_CHUNK (PASS_BYTES / 2)
