@@ -13,14 +13,18 @@
 #define MOST_READERS 4 /* that may be left waiting for the GIL */
 #define PY_FILE_INPUT 257
 
-/* It imports nothing that is not loaded, since the rank may hang with the import lock held. */
+/*
+ * It imports nothing that is not loaded, since the rank may hang with the import lock held. CPython
+ * lists its oldest thread last.
+ */
 static const char program[] =
     "def describe():\n"
     "    import sys\n"
     "    frames, lines = sys._current_frames(), []\n"
     "    threading = sys.modules.get('threading')\n"
     "    names = {t.ident: t.name for t in threading.enumerate()} if threading else {}\n"
-    "    main = threading.main_thread().ident if threading else None\n"
+    "    main = threading.main_thread().ident if threading else [*frames][-1]\n"
+    "    names.setdefault(main, 'MainThread')\n"
     "    for ident in sorted(frames, key=lambda ident: ident != main):\n"
     "        frame, name = frames[ident], names.get(ident, ident)\n"
     "        if frame.f_globals is globals() or str(name).startswith('colld'):\n"

@@ -107,7 +107,7 @@ python_start() {
     local rank daemons=(a b)
     for rank in 0 1; do
         COLLD_SOCKET=${daemons[rank]}.sock COLL_JOB=python@${address[a]} COLL_RANK=$rank COLL_SIZE=2 \
-            python3 "$here/rank.py" "$library" "$1" >>python.out 2>&1 &
+            python3 -S "$here/rank.py" "$library" "$1" >>python.out 2>&1 &
         job_pids[python]+=" $!"
     done
     eventually job_is_running python

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Nodes with networks of their own. Sourcing this runs the test again inside private namespaces, so
 # that nothing in it can reach, or be reached from, outside.
+PATH+=:/usr/sbin:/sbin # for iproute2, which is not all on an ordinary user's path
 isolate=(unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc)
 if (($$ != 1)); then
     command -v ip >/dev/null && "${isolate[@]}" ip link add type veth &&

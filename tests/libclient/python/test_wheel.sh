@@ -18,7 +18,7 @@ fail() {
 
 mount -t tmpfs none /run
 for library in $(PATH=$PATH:/sbin ldconfig -p |
-    grep -oE '/\S+/lib(fabric|uv|hwloc|jansson|sodium|protobuf-c|systemd)\.so\.[0-9]+$'); do
+    grep -oE '/\S+/lib(fabric|uv|hwloc|jansson|sodium|protobuf-c|systemd|atomic)\.so\.[0-9]+$'); do
     mount --bind /dev/null "$library"
 done
 export PATH=$site/bin:/usr/bin:/bin PYTHONPATH=$site TMPDIR=/run
