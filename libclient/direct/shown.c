@@ -44,13 +44,14 @@ bool call_streams(const struct call *call)
 }
 
 /*
- * Outputs that bypass the cache can be written by any rank. If each writes a part of all of them,
- * the input is read once, and a root that is in place does its share.
+ * If each rank writes a part of all outputs, the input is read once, and a root that is in place
+ * does its share. That halves the time of two ranks. More gain only if outputs bypass the cache.
  */
 static bool push_offer(struct call *call, struct envelope *envelope)
 {
     const struct call_spec *spec = &call->spec;
-    if (spec->signature.collective != COLLECTIVE_BROADCAST || !call_streams(call))
+    if (spec->signature.collective != COLLECTIVE_BROADCAST ||
+        (call->op_queue->size != 2 && !call_streams(call)))
         return false;
     if (call->op_queue->self == spec->signature.root)
         return spec->kept != NO_BLOCK && call->host.leased[SIDE_INPUT] && !envelope->single_copy;
