@@ -81,9 +81,10 @@ function(colld_gpu_flags architecture)
   elseif(architecture STREQUAL "ptx90")
     list(APPEND flags ${ptx_flags} -march=sm_90 --cuda-feature=+ptx78 -DLAUNCHED_EARLY)
   else()
-    # Version 4 is the newest that ROCm 5 loads.
+    # Version 4 is the newest that ROCm 5 loads. With the matrix registers, clang takes the most of
+    # each kind over all functions, and their sum may leave no room for two blocks.
     list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -nogpulib
-                      -mcode-object-version=4)
+                      -mcode-object-version=4 -Xclang -target-feature -Xclang -mai-insts)
   endif()
   set(flags "${flags}" PARENT_SCOPE)
 endfunction()

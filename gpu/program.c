@@ -139,13 +139,8 @@ int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t
     }
     work.list = room;
     work.word_count = (u32)count;
-    for (; work.batch_count < batch_count; work.batch_count++)
-        while (batches[work.batch_count].blocks > 1U << work.shift)
-            work.shift++;
-    /* Blocks that end at once leave processors empty, while those that work have to share others.
-     */
-    if (!room && 3 * batches_blocks(batches, batch_count) <= 2 * direct_blocks(&work))
-        work.shift = PACKED_BLOCKS;
+    work.batch_count = batch_count;
+    work.shift = direct_shift(batches, batch_count, !room);
     return error ? error : direct_launch(program, &work, words, room ? 0 : count, early, stream);
 }
 

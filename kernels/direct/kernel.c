@@ -232,22 +232,30 @@ OUT_OF_LINE void batch_run_script(u32 index)
     batch_end(0);
 }
 
-/* Whether only the general path knows what to do. It takes no branch. */
+/*
+ * Whether only the general path knows what to do. Rings clean their own tags, and a receive's
+ * blocks must all answer alike, since some may exit early there. It takes no branch.
+ */
 INLINE u32 state_is_unusual(struct channel channel)
 {
-    return state()->queue.stale | state()->table.failed | channel_needs_cleaning(channel);
+    const struct block_state *s = state();
+    return s->queue.stale | s->table.failed |
+           (channel_needs_cleaning(channel) & !s->batch.op_queue);
 }
 
-/* The blocks take one call's chunks, or else calls of one chunk. Returns how many there are. */
+/* Returns how many chunks the batch has. */
 INLINE u32 batch_run_small_transfers(void)
 {
     const struct block_state *s = state();
     u32 calls = s->batch.call_count, blocks = s->batch.blocks, chunks = calls > 1 ? calls : blocks;
     NOT_UNROLLED
-    for (u32 n = s->block; chunk_run_lines(calls > 1 ? n : 0, calls > 1 ? 0 : n, n) &&
-                           SELDOM((n += blocks) < chunks);)
-        call_select(n);
-    return chunks;
+    for (u32 n = s->block;; call_select(n)) {
+        u32 index = calls > 1 ? n : 0;
+        _Bool goes_on = chunk_run_lines(index, n - index, n);
+        n += blocks;
+        if (!SELDOM(goes_on && n < chunks))
+            return chunks;
+    }
 }
 
 /* The same steps without the loops and the calls, which would take a third of its time. */

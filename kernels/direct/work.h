@@ -163,9 +163,9 @@ enum device_batch_flag {
     BATCH_FOLLOWS_HOST = 1 << 1, /* calls in other lanes came since the last batch */
     BATCH_OF_HOST = 1 << 2,      /* a host thread drives it, and holds its place in the op queue */
     BATCH_POISONS = 1 << 3,
-    BATCH_IS_SIMPLE = 1 << 4,   /* small: one call with a block for each chunk, or calls of one */
-    BATCH_CONTINUES = 1 << 5,   /* another follows its words, and starts when it is done */
-    BATCH_IS_QUICK = 1 << 6,    /* see quick.h */
+    BATCH_IS_SIMPLE = 1 << 4, /* small: one call with a block for each chunk, or one-chunk calls */
+    BATCH_CONTINUES = 1 << 5, /* another follows its words, and starts when it is done */
+    BATCH_IS_QUICK = 1 << 6,  /* see quick.h */
     BATCH_IS_SCRIPTED = 1 << 7, /* it is simple, and has scripts instead of lines */
 };
 
@@ -223,6 +223,17 @@ INLINE u32 batches_blocks(const struct device_batch *batches, u32 count)
     while (count)
         blocks += batches[--count].blocks;
     return blocks;
+}
+
+/* Blocks that end at once leave processors empty, while those that work have to share others. */
+INLINE u8 direct_shift(const struct device_batch *batches, u32 count, _Bool may_pack)
+{
+    u8 shift = 0;
+    for (u32 i = 0; i < count; i++)
+        while (batches[i].blocks > 1U << shift)
+            shift++;
+    return may_pack && 3 * batches_blocks(batches, count) <= 2 * count << shift ? PACKED_BLOCKS
+                                                                                : shift;
 }
 
 INLINE u32 direct_blocks(const struct direct_work *work)

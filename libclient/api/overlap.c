@@ -196,7 +196,7 @@ static void hull_extend(struct address_range *hull, struct address_range range)
                                        max_u64(hull->end, range.end)};
 }
 
-/* So it is for an alltoall from one buffer to another, whose calls come in the blocks' order. */
+/* Whether outputs ascend, all apart from the inputs, as in an alltoall between two buffers. */
 static bool outputs_ascend_apart(struct list *calls)
 {
     struct address_range inputs = {UINTPTR_MAX, 0}, outputs = inputs;

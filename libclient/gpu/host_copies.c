@@ -1,10 +1,9 @@
 #include "libclient/gpu/host_copies.h"
 
 #include "gpu/api.h"
-#include "libclient/gpu/capture.h"
+#include "libclient/gpu/host_function.h"
 
 struct host_copies {
-    bool captured; /* so it may run again */
     size_t count, room;
     struct host_copy {
         void *to;
@@ -35,22 +34,11 @@ static void host_copies_run(void *argument)
     struct host_copies *all = argument;
     for (size_t i = 0; i < all->count; i++)
         memcpy(all->copies[i].to, all->copies[i].from, all->copies[i].bytes);
-    if (!all->captured)
-        free(all);
 }
 
 int host_copies_enqueue(struct host_copies **copies, const struct call *call, void *stream)
 {
     struct host_copies *all = *copies;
-    if (!all)
-        return 0;
     *copies = NULL;
-    const struct gpu_driver *driver = call->device->driver;
-    const struct capture *capture = call->stream.capture;
-    all->captured = capture;
-    int error = capture ? driver->graph_on_release(capture->graph, free, all)
-                        : driver->stream_call(stream, host_copies_run, all);
-    if (error)
-        free(all);
-    return error || !capture ? error : driver->stream_call(stream, host_copies_run, all);
+    return all ? host_function_enqueue(call, stream, host_copies_run, all) : 0;
 }

@@ -3,6 +3,7 @@
 #include "libclient/call/gpu_work.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/copy.h"
+#include "libclient/gpu/host_function.h"
 
 /* The rank needs a queue of its own to carry out a poison request that the daemon leaves. */
 #define FEWEST_QUEUES_FOR_REQUESTS 4
@@ -115,26 +116,6 @@ static void poison_on_host(void *argument)
             memset(poison->targets[i].range.start, UINT8_MAX, poison->targets[i].range.bytes);
 }
 
-static void poison_on_host_once(void *argument)
-{
-    poison_on_host(argument);
-    free(argument);
-}
-
-/* Takes the poison over. */
-static int poison_enqueue_on_host(struct call *call, struct poison *poison)
-{
-    const struct gpu_driver *driver = call->device->driver;
-    void *stream = call->spec.stream;
-    int error = call->stream.capture
-                    ? driver->graph_on_release(call->stream.capture->graph, free, poison)
-                    : driver->stream_call(stream, poison_on_host_once, poison);
-    if (error)
-        free(poison);
-    return error || !call->stream.capture ? error
-                                          : driver->stream_call(stream, poison_on_host, poison);
-}
-
 int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *mapped_word,
                    uint32_t least)
 {
@@ -162,5 +143,5 @@ int poison_enqueue(struct call *call, const _Atomic uint32_t *word, const void *
     call->stream.poison = NULL;
     poison->word = word;
     poison->least = least;
-    return poison_enqueue_on_host(call, poison);
+    return host_function_enqueue(call, call->spec.stream, poison_on_host, poison);
 }

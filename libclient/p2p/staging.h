@@ -12,7 +12,7 @@
 
 #include "libclient/p2p/p2p.h"
 
-/* Finds out whether the call is staged, and else the addresses that the kernel is to use. */
+/* Finds out whether the call is staged. Until it gets room, its kernel is to use its buffers. */
 void staging_decide(struct call *call);
 
 static inline bool calls_are_staged(struct call *const *calls, size_t count)

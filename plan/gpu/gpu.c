@@ -14,10 +14,10 @@
 #define LONGEST_CACHED_CHUNK (16 * KIB)
 /* A block's workers have so much in flight. */
 #define PASS_BYTES (56 * KIB)
+/* What they have in flight of each input, when they sum those of over four ranks. */
+#define SUM_PASS_BYTES (PASS_BYTES / 8)
 #define LONGEST_CHUNK PASS_BYTES
 #define LONGEST_SLOT_CHUNK (2 * PASS_BYTES)
-/* And of each input, while they sum those of over four ranks. */
-#define SUM_PASS_BYTES (PASS_BYTES / 8)
 #define OFFERED_CHUNK (20 * PASS_BYTES)
 /* With less, another channel costs more than it saves. */
 #define SHORTEST_CHUNK (2 * KIB)

@@ -5,7 +5,7 @@
 #define EXTENT_WORDS (sizeof(struct device_extent) / sizeof(u64))
 /* At worst, a call has a batch, a tally and an entry's word to itself. */
 #define CALL_MOST_WORDS (BATCH_WORDS + CALL_WORDS + 2)
-/* Of a batch of small receives. More must be able to exit early (kernels/direct/early_exit.h). */
+/* Of a batch of small messages. With more it takes the long path, where waiting ones exit early. */
 #define MOST_SIMPLE_BLOCKS 8
 
 bool work_list_init(struct work_list *list, uint32_t queues, size_t calls, size_t extents)

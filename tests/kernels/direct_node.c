@@ -65,6 +65,15 @@ static float input_at(uint32_t rank, uint64_t index)
     return (float)(hash_mix(rank, index) % 100000);
 }
 
+static void gpu_launch(struct gpu *gpu, const struct work_list *list)
+{
+    gpu->ended = false;
+    gpu->work = (struct direct_work){.batch_count = 1};
+    memcpy(gpu->work.words, list->words, list->count * sizeof *list->words);
+    gpu->work.shift = direct_shift((const struct device_batch *)list->words, 1, false);
+    assert_int_equal(pthread_create(&gpu->thread, NULL, gpu_run, gpu), 0);
+}
+
 void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_queue)
 {
     const struct inbox_layout *layout = &gpu->node->layout;
@@ -91,10 +100,29 @@ void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_q
     work_list_add(
         &list, &(struct listed_call){&call, signature, .shapes = (struct shape[SIDE_COUNT]){{0}}});
     work_list_close(&list, layout, CHANNELS, gpu->node->offers);
-    gpu->ended = false;
-    gpu->work = (struct direct_work){.batch_count = 1, .shift = __builtin_ctz(CHANNELS)};
-    memcpy(gpu->work.words, list.words, list.count * sizeof *list.words);
-    assert_int_equal(pthread_create(&gpu->thread, NULL, gpu_run, gpu), 0);
+    gpu_launch(gpu, &list);
+}
+
+void gpu_start_messages(struct gpu *gpu, uint32_t op_queue, uint32_t count, uint32_t blocks)
+{
+    struct signature signature = {1, .collective = COLLECTIVE_TRANSFER, .dtype = COLL_FLOAT32};
+    CLEANUP(work_list_clear) struct work_list list;
+    assert_true(work_list_init(&list, 1, count, 0));
+    work_list_open(&list, (struct device_batch){.comm = &gpu->comm,
+                                                .op_queue = (u16)op_queue,
+                                                .peer = (u8)op_queue_peer(op_queue),
+                                                .flags = BATCH_POISONS});
+    for (uint32_t i = 0; i < count; i++) {
+        struct device_call call;
+        plan_device_call(&call, &gpu->node->layout, &signature);
+        call.input = (char *)&gpu->buffers[SIDE_INPUT][i];
+        call.output = (char *)&gpu->buffers[SIDE_OUTPUT][i];
+        work_list_add(&list, &(struct listed_call){&call, &signature,
+                                                   .shapes = (struct shape[SIDE_COUNT]){{0}}});
+    }
+    work_list_close(&list, &gpu->node->layout, blocks, false);
+    assert_true(list.first->flags & BATCH_IS_SIMPLE);
+    gpu_launch(gpu, &list);
 }
 
 void gpu_check_output(const struct gpu *gpu, const struct signature *signature)

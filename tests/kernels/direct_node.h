@@ -37,4 +37,7 @@ void node_free(struct node *node);
 /* Fills the buffers and launches the call, on a thread that is then to be joined. */
 void gpu_start(struct gpu *gpu, const struct signature *signature, uint32_t op_queue);
 
+/* The same for a group of sends or receives, each of one element, on the kernel's short path. */
+void gpu_start_messages(struct gpu *gpu, uint32_t op_queue, uint32_t count, uint32_t blocks);
+
 void gpu_check_output(const struct gpu *gpu, const struct signature *signature);

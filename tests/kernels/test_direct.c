@@ -90,6 +90,54 @@ static void small_calls_take_one_hop(UNUSED void **state)
     }
 }
 
+enum { MESSAGES = 7, MESSAGE_BLOCKS = 4 };
+
+/* A block that took the long path there would exit early, and leave its messages to nobody. */
+static void late_messages_arrive_where_tags_are_cleaned(UNUSED void **state)
+{
+    for (uint64_t first = TAG_CLEANING / 2 - MESSAGE_BLOCKS; first <= TAG_CLEANING / 2; first++) {
+        struct node *node = node_create(2);
+        float *inputs = node->gpus[0].buffers[SIDE_INPUT];
+        for (int i = 0; i < MESSAGES; i++)
+            inputs[i] = (float)i + 1;
+        for (uint32_t rank = 2; rank--; usleep(10 * 1000)) {
+            device_queue(&node->gpus[rank].comm, op_queue_with(!rank, rank))->calls = first;
+            gpu_start_messages(&node->gpus[rank], op_queue_with(!rank, rank), MESSAGES,
+                               MESSAGE_BLOCKS);
+        }
+        for (uint32_t rank = 0; rank < 2; rank++)
+            pthread_join(node->gpus[rank].thread, NULL);
+        assert_memory_equal(node->gpus[1].buffers[SIDE_OUTPUT], inputs, MESSAGES * sizeof *inputs);
+        assert_int_equal(device_queue(&node->gpus[1].comm, op_queue_with(0, true))->calls,
+                         first + MESSAGES);
+        node_free(node);
+    }
+}
+
+static void messages_that_never_come_are_poisoned(UNUSED void **state)
+{
+    struct node *node = node_create(2);
+    struct gpu *gpu = &node->gpus[1];
+    gpu->log.streams_released = 1;
+    gpu_start_messages(gpu, op_queue_with(0, true), MESSAGES, MESSAGE_BLOCKS);
+    pthread_join(gpu->thread, NULL);
+    for (size_t i = 0; i <= MESSAGES * sizeof(float); i++)
+        assert_int_equal(((uint8_t *)gpu->buffers[SIDE_OUTPUT])[i],
+                         i < MESSAGES * sizeof(float) ? UINT8_MAX : 0);
+    node_free(node);
+}
+
+/* As for an offered send beside a receive. */
+static void uneven_batches_launch_no_idle_blocks(UNUSED void **state)
+{
+    struct direct_work work = {.batch_count = 2};
+    struct device_batch *batches = (struct device_batch *)work.words;
+    batches[0].blocks = 1;
+    batches[1].blocks = 31;
+    work.shift = direct_shift(batches, work.batch_count, true);
+    assert_int_equal(direct_blocks(&work), 32);
+}
+
 static void inboxes_stay_small(UNUSED void **state)
 {
     for (uint32_t size = 1; size <= 8; size++) {
@@ -117,9 +165,15 @@ static void two_calls_fit_a_shared_gpu(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(links_carry_the_least),   cmocka_unit_test(so_they_do_without_copies),
-        cmocka_unit_test(stale_lines_are_cleaned), cmocka_unit_test(small_calls_take_one_hop),
-        cmocka_unit_test(inboxes_stay_small),      cmocka_unit_test(two_calls_fit_a_shared_gpu),
+        cmocka_unit_test(links_carry_the_least),
+        cmocka_unit_test(so_they_do_without_copies),
+        cmocka_unit_test(stale_lines_are_cleaned),
+        cmocka_unit_test(small_calls_take_one_hop),
+        cmocka_unit_test(inboxes_stay_small),
+        cmocka_unit_test(two_calls_fit_a_shared_gpu),
+        cmocka_unit_test(late_messages_arrive_where_tags_are_cleaned),
+        cmocka_unit_test(messages_that_never_come_are_poisoned),
+        cmocka_unit_test(uneven_batches_launch_no_idle_blocks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

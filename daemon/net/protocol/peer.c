@@ -275,14 +275,16 @@ bool peer_needs_path(const struct path *path)
                           : path->state == NET_PATH_UNANSWERED;
 }
 
-/* Gives a record one more try, late enough for the other side's call to come first. */
+/* Gives a record one more try. A call under way comes first, and then that of the lower id. */
 static void path_revive(struct path *path)
 {
+    const struct net *net = path->peer->net;
+    uint64_t turns = net->profile.id < path->peer->profile.id ? 1 : 2;
     if (path->state == NET_PATH_SPARE)
         path->state = NET_PATH_TRYING;
     path->refusals = REFUSALS_TO_BELIEVE - 1;
     path->pause = SHORTEST_PAUSE;
-    path_schedule(path, clock_now() + path->peer->net->limits.revive_time);
+    path_schedule(path, clock_now() + turns * net->limits.revive_time);
 }
 
 /* Beside the links that are up, calls on every other path that is worth using. */
@@ -290,6 +292,9 @@ void peer_complete(struct peer *peer)
 {
     if (!peer->usable || !peer_is_wanted(peer) || peer->departed || peer->net->closing)
         return;
+    list_for_each(struct path, path, &peer->paths, in_peer)
+        if (path->state == NET_PATH_NO_ROUTE) /* There may be one by now. */
+            path_free(path);
     route_plan(peer);
     list_for_each(struct path, path, &peer->paths, in_peer) {
         if (path->incoming || path->name || peer_has_twin(path))
@@ -368,7 +373,7 @@ void peer_note_ended(struct path *path, const char *why)
     peer_choose_paths(peer, path->thread);
     peer_revoke_link(peer, path->name);
     list_for_each(struct path, other, &peer->paths, in_peer)
-        if (other->live && !other->name && other->deadline == NEVER)
+        if (other->live && !other->name && (other->deadline == NEVER || peer->departed))
             path_schedule(other, 0);
     if (peer->usable)
         return;

@@ -77,7 +77,7 @@ static void nodes_open_patient(void)
     for (uint32_t node = 0; node < 2; node++) {
         node_open(node, NULL);
         nets[node]->limits.idle_pause = 1000 * SECOND;
-        nets[node]->limits.revive_time = 200 * MILLISECOND;
+        nets[node]->limits.revive_time = 500 * MILLISECOND;
     }
 }
 
@@ -97,6 +97,17 @@ static void a_new_job_tries_a_path_that_was_given_up(UNUSED void **state)
     nodes_open_patient();
     cable_b_refuse("add");
     expect_new_job_to_take_cable_b(pair_open(1));
+}
+
+static void a_new_job_takes_a_route_that_was_added(UNUSED void **state)
+{
+    cable("a", "10.1.0.1/24", "10.1.0.2/24");
+    cable("b", "10.2.0.1/24", "10.3.0.2/24");
+    struct pair pair = nodes_start(NULL);
+    expect_paths_up(pair, 1);
+    ip(0, "route add 10.3.0.0/24 dev b\n");
+    ip(1, "route add 10.2.0.0/24 dev b\n");
+    expect_paths_up(pair_open(2), 2);
 }
 
 /* Small chunks stay on one rail, so only a probe can find the others out. */
@@ -214,6 +225,7 @@ int main(UNUSED int argc, char **argv)
         namespace_test(a_cable_that_is_plugged_in_late_is_taken),
         namespace_test(a_new_job_ends_the_pause_of_an_idle_path),
         namespace_test(a_new_job_tries_a_path_that_was_given_up),
+        namespace_test(a_new_job_takes_a_route_that_was_added),
         namespace_test(idle_links_end_with_the_one_in_use),
         namespace_test(a_slow_cable_rests_and_is_tried_again),
         namespace_test(a_cable_that_loses_large_packets_gets_no_link),
