@@ -14,3 +14,6 @@ target_link_libraries(plan-costs PRIVATE colld_cost m)
 add_executable(sharing-benchmark sharing.c)
 target_link_libraries(sharing-benchmark PRIVATE colld_harness)
 add_dependencies(sharing-benchmark colld)
+
+add_executable(proxy-floor proxy_floor.c)
+target_link_libraries(proxy-floor PRIVATE colld_kernels_cpu colld_base)
