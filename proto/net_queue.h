@@ -27,6 +27,8 @@ enum net_command_flag {
      * posted. Both ends of a matching call set it alike.
      */
     NET_MAY_BE_EAGER = 1 << 2,
+    /* The rank posts the eager call's rounds one by one, so their reader must not start sending. */
+    NET_IN_SERIES = 1 << 3,
 };
 
 struct net_command {

@@ -37,6 +37,7 @@ static bool command_post(struct call *call, const struct work *work)
     command->pool = command->counter_pool = pool->index;
     command->peer = (uint16_t)(pair ? op_queue_peer(op_queue->number) : work->step->peer);
     command->flags = (sends ? 0 : NET_RECEIVE) | (pair ? NET_TRANSFER : 0) |
+                     (op_queue->on_host.executor.rounds > 1 ? NET_IN_SERIES : 0) |
                      (work->round < call->host.eager_rounds ? NET_MAY_BE_EAGER : 0);
     /* The daemon's addition brings it back to 0. */
     __atomic_fetch_sub(work->pending, 1, __ATOMIC_RELAXED);

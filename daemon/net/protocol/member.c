@@ -11,7 +11,7 @@
 /* So that no rank keeps the thread from the others. */
 #define COMMANDS_PER_TURN 32
 #define OPS_PER_CHARGE 1024
-#define KNOWN_FLAGS (NET_RECEIVE | NET_TRANSFER | NET_MAY_BE_EAGER)
+#define KNOWN_FLAGS (NET_RECEIVE | NET_TRANSFER | NET_MAY_BE_EAGER | NET_IN_SERIES)
 
 _Static_assert(sizeof(struct signature) == sizeof(((struct net_command *)0)->signature),
                "a command holds a signature");
@@ -122,6 +122,7 @@ static void command_run(struct member_state *member, const struct net_command *c
         member_fail(member, COLL_ERR_NO_MEMORY, "made colld run out of memory");
         return;
     }
+    op->is_in_series = command->flags & NET_IN_SERIES;
     op->pool = chunk.bytes ? pool : NULL;
     op->data = chunk.bytes ? pool->buffer.data + command->offset : NULL;
     op->counter = (_Atomic uint32_t *)(counters->buffer.data + command->counter);

@@ -208,8 +208,9 @@ void route_release(struct op *op)
 }
 
 /*
- * The later rounds of an eager call take the member's other rails. Their threads may have gone to
- * sleep after a pause, and waking them would take longer than the call.
+ * The rounds of an eager call take the member's rails in turn. In a series its own comes last,
+ * since that thread reads no command while it sends. The others may have gone to sleep after a
+ * pause, and waking them would take longer than the call.
  */
 static uint32_t member_spread_eager(struct member_state *member, const struct op *send,
                                     uint32_t rails)
@@ -220,7 +221,8 @@ static uint32_t member_spread_eager(struct member_state *member, const struct op
         member->last_eager_call = home->now;
     }
     uint32_t place = (uint32_t)__builtin_popcount(rails & (thread_bit(home) - 1));
-    return nth_bit(rails, place + (member->is_in_burst ? send->chunk.label.round : 0));
+    return nth_bit(
+        rails, place + (member->is_in_burst ? send->chunk.label.round + send->is_in_series : 0));
 }
 
 /* The receiver's choice counts for a chunk that is not eager, since the CTS names the path. */

@@ -294,6 +294,7 @@ struct op {
     uint32_t moved;               /* bytes, in pieces */
     _Atomic uint32_t *load;       /* counts it until it is over: its rail's load, or its remnant */
     bool has_cts, writing, acked; /* of a send */
+    bool is_in_series;            /* see NET_IN_SERIES */
     bool is_exposed;              /* a receive: to a write on a link that has ended */
 
     /* A control frame. */

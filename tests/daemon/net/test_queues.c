@@ -122,7 +122,7 @@ static void a_bad_command_fails_only_its_net_comm(UNUSED void **state)
         struct net_command command;
         const char *why;
     } cases[] = {
-        {{.peer = 1, .flags = 8}, "unknown flags"},
+        {{.peer = 1, .flags = 16}, "unknown flags"},
         {{.peer = 0}, "no rank on another node"},
         {{.peer = 2}, "no rank on another node"},
         {{.peer = 1, .pool = DATA, .bytes = NET_MAX_CHUNK_BYTES + 1}, "too large"},

@@ -73,6 +73,10 @@ static void the_rounds_of_an_eager_call_spread_only_in_a_burst(UNUSED void **sta
         send.chunk.label.round = 1;
         assert_int_equal(route_choose(&send, 3, member->home) != member->home, call);
     }
+    send.is_in_series = true;
+    assert_ptr_equal(route_choose(&send, 3, member->home), member->home);
+    send.chunk.label.round = 0;
+    assert_ptr_not_equal(route_choose(&send, 3, member->home), member->home);
     node_thaw(0);
 }
 
