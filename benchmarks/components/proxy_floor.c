@@ -110,6 +110,7 @@ static void parts_connect(struct part *caller, struct part *callee)
     struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     CLEANUP(close_fd) int listener = socket(AF_INET, SOCK_STREAM, 0);
     caller->fd = socket(AF_INET, SOCK_STREAM, 0);
+    require(listener >= 0 && caller->fd >= 0, "make a socket");
     require(!bind(listener, (void *)&address, sizeof address) && !listen(listener, 1) &&
                 !getsockname(listener, (void *)&address, &(socklen_t){sizeof address}) &&
                 !connect(caller->fd, (void *)&address, sizeof address) &&
