@@ -16,4 +16,4 @@ target_link_libraries(sharing-benchmark PRIVATE colld_harness)
 add_dependencies(sharing-benchmark colld)
 
 add_executable(proxy-floor proxy_floor.c)
-target_link_libraries(proxy-floor PRIVATE colld_kernels_cpu colld_base)
+target_link_libraries(proxy-floor PRIVATE colld_cli_bench_method colld_kernels_cpu colld_base)

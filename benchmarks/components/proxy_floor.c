@@ -4,6 +4,8 @@
  * Those send from a pool and receive straight into it, with no header, matching or resending.
  */
 #include "base/mailbox.h"
+#include "benchmarks/race/require.h"
+#include "cli/bench/method/measure.h"
 #include "kernels/cpu/cpu.h"
 
 #include <errno.h>
@@ -33,16 +35,13 @@ static struct node {
     struct part parts[MOST_PROXIES];
     _Alignas(128) char input[MOST_BYTES], output[MOST_BYTES];
     unsigned proxies;
-    uint64_t samples[SAMPLES];
+    double samples[SAMPLES]; /* microseconds per call */
     pthread_t thread;
 } nodes[2];
 
 static void require(bool holds, const char *what)
 {
-    if (holds)
-        return;
-    fprintf(stderr, "proxy-floor: cannot %s: %s\n", what, strerror(errno));
-    _exit(EXIT_FAILURE);
+    REQUIRE(holds, "cannot %s: %s", what, strerror(errno));
 }
 
 static size_t bytes_moved(ssize_t result)
@@ -100,7 +99,7 @@ static void *rank_run(void *argument)
         uint64_t start = clock_now();
         for (int i = 0; i < CALLS_IN_SAMPLE; i++)
             node_call(node, ++call);
-        node->samples[sample] = clock_now() - start;
+        node->samples[sample] = (double)(clock_now() - start) / CALLS_IN_SAMPLE / MICROSECOND;
     }
     return NULL;
 }
@@ -132,12 +131,6 @@ static void node_start(struct node *node, size_t bytes, unsigned proxies)
     require(!(errno = thread_start(&node->thread, "rank", rank_run, node)), "start a thread");
 }
 
-static int sample_compare(const void *left, const void *right)
-{
-    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
-    return (a > b) - (a < b);
-}
-
 static void trial_run(size_t bytes, unsigned proxies)
 {
     printf("%6zu B, %u proxies on a node: ", bytes, proxies);
@@ -152,9 +145,9 @@ static void trial_run(size_t bytes, unsigned proxies)
         for (unsigned proxy = 0; proxy < proxies; proxy++)
             pthread_join(nodes[i].parts[proxy].thread, NULL);
     }
-    qsort(nodes->samples, SAMPLES, sizeof *nodes->samples, sample_compare);
-    uint64_t median = nodes->samples[SAMPLES / 2];
-    printf("%.2f us\n", (double)median / CALLS_IN_SAMPLE / MICROSECOND);
+    struct measurement measurement;
+    measurement_summarize(&measurement, nodes->samples, SAMPLES);
+    printf("%.2f us\n", measurement.median);
 }
 
 int main(void)
