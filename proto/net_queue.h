@@ -27,7 +27,7 @@ enum net_command_flag {
      * posted. Both ends of a matching call set it alike.
      */
     NET_MAY_BE_EAGER = 1 << 2,
-    /* The rank posts the eager call's rounds one by one, so their reader must not start sending. */
+    /* The rank posts the call's rounds one by one. It sets which rails eager rounds take first. */
     NET_IN_SERIES = 1 << 3,
 };
 
