@@ -5,6 +5,12 @@
 #include <search.h>
 
 #define PROBE_BYTES 256
+/* On one GPU. NCCL takes more for each communicator, so what fits beside that fits beside this. */
+#define MOST_KEPT (576 * MIB)
+/* Up to here, two more copies cost less than an import. */
+#define MOST_STAGED (64 * MIB)
+/* A GPU with less to spare is not asked for a staging ring. */
+#define ROOM_TO_STAGE (1024 * MIB)
 /* An allocation of this size is imported anew for each of its first few calls. */
 #define LARGE_ALLOCATION (64 * MIB)
 #define BRIEF_IMPORTS 2
@@ -171,14 +177,22 @@ static bool allocation_is_large(const struct allocation *allocation)
     return allocation->owner == OWNER_APPLICATION && allocation->bytes >= LARGE_ALLOCATION;
 }
 
+struct kept_bytes {
+    uint64_t all, large;
+};
+
 /* The table is locked. */
-static uint64_t table_large_imports(struct coll_client *client, const struct client_device *device)
+static struct kept_bytes table_kept(struct coll_client *client, const struct client_device *device)
 {
-    uint64_t bytes = 0;
-    list_for_each(struct allocation, allocation, &client->allocations, node)
-        if (allocation->device == device && allocation->region && allocation_is_large(allocation))
-            bytes += allocation->bytes;
-    return bytes;
+    struct kept_bytes kept = {0};
+    list_for_each(struct allocation, allocation, &client->allocations, node) {
+        if (allocation->device != device || !allocation->region ||
+            allocation->owner != OWNER_APPLICATION)
+            continue;
+        kept.all += allocation->bytes;
+        kept.large += allocation_is_large(allocation) ? allocation->bytes : 0;
+    }
+    return kept;
 }
 
 /* Whether the application could not replace so much memory while the daemon held it. */
@@ -189,42 +203,58 @@ static bool device_lacks(struct client_device *device, uint64_t bytes)
     return !guard.error && !guard.driver->memory_available(&available) && available < bytes;
 }
 
-static bool import_is_brief(struct coll_client *client, const struct allocation *allocation)
+enum import_term { IMPORT_NONE, IMPORT_BRIEF, IMPORT_KEPT };
+
+/* Large allocations leave some room to small ones, whose calls an import would slow the most. */
+static enum import_term import_choose(struct coll_client *client,
+                                      const struct allocation *allocation, struct import_use use)
 {
-    if (!allocation_is_large(allocation))
-        return false;
+    if (allocation->owner != OWNER_APPLICATION || use.user == IMPORT_FOR_OLD_GRAPH)
+        return IMPORT_KEPT;
     pthread_mutex_lock(&client->memory_lock);
-    uint64_t kept = table_large_imports(client, allocation->device);
+    struct kept_bytes kept = table_kept(client, allocation->device);
     pthread_mutex_unlock(&client->memory_lock);
-    return allocation->uses.count <= BRIEF_IMPORTS ||
-           device_lacks(allocation->device, kept + allocation->bytes);
+    bool is_large = allocation_is_large(allocation);
+    bool fits = kept.all + allocation->bytes <= MOST_KEPT &&
+                (!is_large || kept.large + allocation->bytes <= MOST_KEPT - LARGE_ALLOCATION);
+    if (use.user == IMPORT_FOR_GRAPH)
+        return fits ? IMPORT_KEPT : IMPORT_NONE;
+    if (!fits)
+        return use.bytes > MOST_STAGED || device_lacks(allocation->device, ROOM_TO_STAGE)
+                   ? IMPORT_BRIEF
+                   : IMPORT_NONE;
+    return is_large && (allocation->uses.count <= BRIEF_IMPORTS ||
+                        device_lacks(allocation->device, kept.large + allocation->bytes))
+               ? IMPORT_BRIEF
+               : IMPORT_KEPT;
 }
 
-coll_status memory_import(struct coll_client *client, struct client_device *device,
-                          const struct gpu_pointer *where, uint64_t *region, bool *brief,
-                          struct error *err)
+coll_status memory_import(struct coll_client *client, const struct gpu_pointer *where,
+                          struct import_use use, struct import *import, struct error *err)
 {
     struct allocation allocation = {
-        .base = where->base, .bytes = where->bytes, .device = device, .buffer_id = where->id};
-    *region = 0;
-    if (!where->exportable || device->closed)
+        .base = where->base, .bytes = where->bytes, .device = use.device, .buffer_id = where->id};
+    *import = (struct import){0};
+    if (!where->exportable || use.device->closed)
         return COLL_OK;
     table_note_use(client, &allocation);
-    *region = allocation.region;
+    import->region = allocation.region;
     if (allocation.region || allocation.uses.refused)
+        return COLL_OK;
+    enum import_term term = import_choose(client, &allocation, use);
+    if (term == IMPORT_NONE)
         return COLL_OK;
     if (allocation_export(client, &allocation, err))
         return err->status;
     allocation.uses.refused = !allocation.region;
-    if (brief && allocation.region && import_is_brief(client, &allocation)) {
-        *brief = true;
-        *region = allocation.region;
+    if (allocation.region && term == IMPORT_BRIEF) {
+        *import = (struct import){allocation.region, true};
         allocation.region = 0;
     }
     allocation.owner = OWNER_APPLICATION; /* of this copy, which is not to free the memory */
     if (table_add(client, &allocation, err))
         return err->status;
-    *region = *region ? *region : allocation.region;
+    import->region = import->region ? import->region : allocation.region;
     return COLL_OK;
 }
 
@@ -259,7 +289,7 @@ static bool import_should_end(struct coll_client *client, const struct allocatio
         return false;
     return drained - uses->last > max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause) ||
            (allocation_is_large(allocation) &&
-            device_lacks(allocation->device, table_large_imports(client, allocation->device)));
+            device_lacks(allocation->device, table_kept(client, allocation->device).large));
 }
 
 /* Those out of use keep their entries, so that a slow loop is known by its pauses. */

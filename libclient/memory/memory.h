@@ -4,9 +4,9 @@
  * look-up returns a copy. Any thread may call these.
  *
  * An import keeps GPU memory allocated after its owner has freed it, and no driver reports a free.
- * But importing for every call would slow a training loop. So an import is kept only while calls
- * come back to it: a large allocation's first imports end with their calls, and a sweep releases
- * those that have fallen out of use. Nor is a large one kept on a GPU that is nearly full.
+ * But importing for every call would slow a training loop. So imports are kept up to a fixed total,
+ * and other memory is staged or imported for one call. Within that total, an import is kept only
+ * while calls come back to it, and a large one not on a GPU that is nearly full.
  */
 #pragma once
 
@@ -28,14 +28,21 @@ coll_status memory_free(struct coll_client *client, void *ptr);
 bool memory_revoke(struct coll_client *client, struct byte_range range);
 bool memory_is_revoked(struct coll_client *client, struct byte_range range);
 
-/*
- * Finds or makes an import of the allocation. *region is 0 if the memory must be staged instead. If
- * *brief is set on return, the import serves one call, and the caller releases it. Pass NULL to
- * rule that out.
- */
-coll_status memory_import(struct coll_client *client, struct client_device *device,
-                          const struct gpu_pointer *where, uint64_t *region, bool *brief,
-                          struct error *err);
+struct import_use {
+    struct client_device *device;
+    /* A graph's import cannot be brief, and once it has been captured it cannot stage either. */
+    enum { IMPORT_FOR_CALL, IMPORT_FOR_GRAPH, IMPORT_FOR_OLD_GRAPH } user;
+    uint64_t bytes; /* of the call's larger buffer */
+};
+
+struct import {
+    uint64_t region; /* 0 if the memory must be staged instead */
+    bool is_brief;   /* it serves one call, and the caller releases it */
+};
+
+/* Finds or makes an import of the allocation. */
+coll_status memory_import(struct coll_client *client, const struct gpu_pointer *where,
+                          struct import_use use, struct import *import, struct error *err);
 
 /* Finds out whether the daemon can use the GPU, and sets device->closed if not. */
 coll_status memory_probe(struct coll_client *client, struct client_device *device,

@@ -11,19 +11,17 @@ static coll_status proxy_import(struct call *call, enum side side, struct error 
     struct operand *operand = &call->spec.operands[side];
     const struct operand *input = &call->spec.operands[SIDE_INPUT];
     struct request *request = &call->proxy.request;
-    bool captured = call->spec.mode == MODE_STREAM && call->stream.capture, brief = false;
-    coll_status status = COLL_OK;
+    bool captured = call->spec.mode == MODE_STREAM && call->stream.capture;
+    struct import_use use = {operand->device, captured ? IMPORT_FOR_GRAPH : IMPORT_FOR_CALL,
+                             max_u64(input->span, call->spec.operands[SIDE_OUTPUT].span)};
+    struct import import = {input->region, request->flags & REQUEST_RELEASES_INPUT};
+    bool in_input = side == SIDE_OUTPUT && request->buffers[SIDE_INPUT].region && input->device &&
+                    input->where.id == operand->where.id;
+    coll_status status =
+        in_input ? COLL_OK : memory_import(call->comm->client, &operand->where, use, &import, err);
     operand->offset = (uint64_t)(operand->base - operand->where.base);
-    if (side == SIDE_OUTPUT && request->buffers[SIDE_INPUT].region && input->device &&
-        input->where.id == operand->where.id) {
-        operand->region = input->region;
-        brief = request->flags & REQUEST_RELEASES_INPUT;
-    } else {
-        status = memory_import(call->comm->client, operand->device, &operand->where,
-                               &operand->region, captured ? NULL : &brief, err);
-    }
-    request->flags |= brief ? request_releases(side) : 0;
-    request->buffers[side].region = operand->region;
+    request->buffers[side].region = operand->region = import.region;
+    request->flags |= import.is_brief ? request_releases(side) : 0;
     return status;
 }
 
@@ -165,9 +163,11 @@ static coll_status request_resubmit(struct coll_comm *comm, struct captured_requ
         operand->device->driver->pointer_describe(operand->base, &where);
         if (where.memory != GPU_MEMORY_DEVICE || where.id != operand->where.id)
             return COLL_OK;
-        if (memory_import(comm->client, operand->device, &where, &buffer->region, NULL, err))
+        struct import_use use = {operand->device, IMPORT_FOR_OLD_GRAPH, operand->span};
+        struct import import;
+        if (memory_import(comm->client, &where, use, &import, err))
             return err->status;
-        if (!buffer->region)
+        if (!(buffer->region = import.region))
             return error_set(err, COLL_ERR_DEVICE, "colld can no longer use a graph's buffer");
     }
     return request_send(comm, &kept->request, kept->shapes, err);

@@ -1,5 +1,5 @@
 /* Every kind of memory, and what becomes of it when it is freed. */
-#include "tests/libclient/gpu/device.h"
+#include "tests/libclient/gpu/graph.h"
 
 static const struct memory *const kinds[] = {&memory_device, &memory_middle, &memory_shared_gpu,
                                              &memory_pooled, &memory_mapped, &memory_managed,
@@ -136,6 +136,54 @@ static void test_first_imports_end_with_their_calls(struct test_rank *self)
     }
 }
 
+/* Whatever the program frees at any moment, the daemon holds no more of it than this. */
+static void imports_check_bounded(struct test_rank *self)
+{
+    enum { MOST_KEPT = 576 * MIB, RINGS = 5 * MIB };
+    rank_meet(self);
+    CHECK(daemon_memory(rank_daemon(self), "gpu_bytes") <= self->size * (MOST_KEPT + RINGS));
+    rank_meet(self);
+}
+
+static void test_kept_imports_are_bounded(struct test_rank *self)
+{
+    enum { CALLS = 6 };
+    struct recipe recipes[CALLS];
+    struct graph graph;
+    for (int i = 0; i < CALLS; i++)
+        recipes[i] = (struct recipe){i % 2 ? ALLGATHER : ALLREDUCE, COLL_INT32, .count = 1000,
+                                     .memory = {&memory_in_large, &memory_in_large}};
+    graph_prepare(&graph, self, recipes, CALLS);
+    for (int i = 0; i < 4 * CALLS; i++) {
+        struct trial *trial = &graph.trials[i % CALLS];
+        trial_refill(trial);
+        CHECK_OK(trial_start(trial));
+        CHECK_OK(trial_wait(trial));
+        trial_check(trial);
+    }
+    CHECK(daemon_holds_large(self) == daemon_opens_gpus());
+    imports_check_bounded(self);
+    graph_refill(&graph);
+    graph_record(&graph, false);
+    graph_launch(&graph);
+    graph_check(&graph);
+    imports_check_bounded(self);
+    graph_destroy(&graph);
+}
+
+/* It is too long to be staged, in an allocation too large to be kept. */
+static void test_huge_imports_end_with_their_calls(struct test_rank *self)
+{
+    void *memory = NULL;
+    CHECK_GPU(device.driver->memory_alloc(514 * MIB, &memory));
+    for (int call = 0; call < 4; call++) {
+        CHECK_OK(coll_broadcast(self->comm, memory, memory, LARGE_BYTES + 1, COLL_UINT8, 0, NULL));
+        CHECK(!daemon_holds_large(self));
+        rank_meet(self);
+    }
+    CHECK_GPU(device.driver->memory_free(memory));
+}
+
 static void test_free_waits_for_the_daemon(struct test_rank *self)
 {
     void *memory = NULL;
@@ -267,6 +315,8 @@ const struct test memory_tests[] = {
     {"freed-memory-is-dropped", test_freed_memory_is_dropped, "AA", 0},
     {"unused-memory-is-dropped", test_unused_memory_is_dropped, "AA", 0},
     {"first-imports-end-with-their-calls", test_first_imports_end_with_their_calls, "AA ab", 0},
+    {"kept-imports-are-bounded", test_kept_imports_are_bounded, "AA", 0},
+    {"huge-imports-end-with-their-calls", test_huge_imports_end_with_their_calls, "AA", 0},
     {"free-waits-for-the-daemon", test_free_waits_for_the_daemon, "AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},
     {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
