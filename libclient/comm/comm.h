@@ -118,6 +118,7 @@ struct coll_comm {
     struct plan_cache plans;
     struct scratch_pools scratch_pools;
     uint32_t net_commands; /* posted by its threads */
+    uint32_t net_accepted; /* of those, as last seen */
 
     /* For any thread. See failure.h and release.h. */
     struct {

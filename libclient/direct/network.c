@@ -15,18 +15,29 @@ static struct envelope *envelope_of(const struct call *call, uint32_t peer)
     return op_queue_envelope(call->op_queue, peer, call->host.seq);
 }
 
+/* Looks only when it must, since that takes a cache line from the daemon. */
+static bool queue_has_room(struct coll_comm *comm, const struct net_queue *queue)
+{
+    if (comm->net_commands - comm->net_accepted >= NET_QUEUE_COMMANDS)
+        comm->net_accepted = shm_read(&queue->accepted);
+    return comm->net_commands - comm->net_accepted < NET_QUEUE_COMMANDS;
+}
+
 static bool command_post(struct call *call, const struct work *work)
 {
     struct coll_comm *comm = call->comm;
     const struct op_queue *op_queue = call->op_queue;
     const struct host_pool *pool = op_queue->scratch.pool;
     struct net_queue *queue = shm_net_queue(&comm->shm, comm->member, NET_QUEUE_HOST);
-    if (comm->net_commands - shm_read(&queue->accepted) >= NET_QUEUE_COMMANDS)
+    if (!queue_has_room(comm, queue))
         return call->host.will_be_woken = false;
     bool sends = work->step->kind == STEP_SEND, pair = op_queue->number != COLLECTIVE_OP_QUEUE;
     const char *data = sends ? work->job.inputs[0] : work->job.outputs[0];
     struct signature signature = work_signature(work, call->spec.signature);
     struct net_command *command = &queue->commands[comm->net_commands++ % NET_QUEUE_COMMANDS];
+    /* The daemon's addition brings it back to 0. It polls the entry, so nothing may stall there. */
+    __atomic_fetch_sub(work->pending, 1, __ATOMIC_RELAXED);
+    prefetch_for_writing(&queue->commands[comm->net_commands % NET_QUEUE_COMMANDS]);
     memcpy(command->signature, &signature, sizeof signature);
     command->seq = call->host.all_lanes_seq;
     command->round = (uint32_t)work->round;
@@ -39,8 +50,6 @@ static bool command_post(struct call *call, const struct work *work)
     command->flags = (sends ? 0 : NET_RECEIVE) | (pair ? NET_TRANSFER : 0) |
                      (op_queue->on_host.executor.rounds > 1 ? NET_IN_SERIES : 0) |
                      (work->round < call->host.eager_rounds ? NET_MAY_BE_EAGER : 0);
-    /* The daemon's addition brings it back to 0. */
-    __atomic_fetch_sub(work->pending, 1, __ATOMIC_RELAXED);
     __atomic_store_n(&command->number, comm->net_commands, __ATOMIC_RELEASE);
     comm_wake_network(comm, queue);
     return true;
@@ -109,8 +118,12 @@ static enum call_progress phase_run(struct call *call)
         return (enum call_progress)moved;
     }
     /* After a collective, the peers may read it until they come to the next. */
-    if (op_queue->locals == 1)
+    if (op_queue->locals == 1) {
+        /* The next call will probably begin by writing these, which the daemon now shares. */
+        prefetch_for_writing(scratch_base(&op_queue->scratch));
+        prefetch_for_writing(op_queue->on_host.views[op_queue->local_self].of[BUFFER_SCRATCH].base);
         scratch_return(call->comm, &op_queue->scratch);
+    }
     return PROGRESS_DONE;
 }
 

@@ -71,7 +71,7 @@ static void memberships_swap(struct coll_comm *comm, struct coll_comm *formed)
     if (formed->shm.header)
         SWAP(shm);
     comm->rank_block = &comm->shm.rank_blocks[comm->member];
-    comm->calls.refused = comm->net_commands = 0;
+    comm->calls.refused = comm->net_commands = comm->net_accepted = 0;
     comm->requests = 0;
     formed->rank_block = NULL; /* The old segment may be gone. */
     comm->splits = 0;

@@ -114,6 +114,11 @@ static void command_run(struct member_state *member, const struct net_command *c
         member_fail(member, COLL_ERR_INVALID, "posted a command that %s", flaw);
         return;
     }
+    /* The rank has these lines, and a small chunk would wait for each in turn. */
+    if (command->bytes && command->flags & NET_RECEIVE)
+        prefetch_for_writing(pool->buffer.data + command->offset);
+    else if (command->bytes)
+        __builtin_prefetch(pool->buffer.data + command->offset);
     if (!member_make_room(member))
         return;
     struct net_chunk chunk = command_chunk(command, member->shown->rank);

@@ -173,13 +173,16 @@ bool private_data_decode(const uint8_t encoded[LINK_PRIVATE_DATA_BYTES],
     return !serializer.failed;
 }
 
-size_t frame_encode(const struct frame *frame, uint8_t *packet, size_t room)
+/* Inlining settles the direction, and keeps the serializer in registers. */
+__attribute__((flatten)) size_t frame_encode(const struct frame *frame, uint8_t *packet,
+                                             size_t room)
 {
     struct frame copy = *frame;
     return serialize_frame(&(struct serializer){.output = packet, .size = room}, &copy);
 }
 
-size_t frame_decode(const uint8_t *packet, size_t bytes, struct frame *frame)
+__attribute__((flatten)) size_t frame_decode(const uint8_t *packet, size_t bytes,
+                                             struct frame *frame)
 {
     *frame = (struct frame){0};
     return serialize_frame(&(struct serializer){.input = packet, .size = bytes}, frame);
