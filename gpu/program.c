@@ -2,6 +2,7 @@
 
 #include "gpu/api.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -13,7 +14,8 @@ struct gpu_program {
         void *handle;
         void *functions[KERNEL_MAX_COUNT];
     } kernels, direct, experts;
-    bool launches_early; /* the gpu-direct lane's kernel */
+    _Atomic uint32_t room; /* as in its parameter */
+    bool launches_early;   /* the gpu-direct lane's kernel */
 };
 
 static bool is_nvidia(const struct gpu_info *info)
@@ -113,6 +115,14 @@ int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *
                        info->launches_early ? "ptx90" : "ptx", direct_kernel_name);
 }
 
+void gpu_program_share(struct gpu_program *program, uint32_t room)
+{
+    room = (uint32_t)min_u64(max_u64(room, 1), MOST_ROOM);
+    for (uint32_t old = 0;
+         !atomic_compare_exchange_strong(&program->room, &old, room) && room < old;)
+        continue;
+}
+
 static int direct_launch(struct gpu_program *program, struct direct_work *work, const u64 *words,
                          size_t count, bool early, void *stream)
 {
@@ -124,7 +134,7 @@ static int direct_launch(struct gpu_program *program, struct direct_work *work, 
 }
 
 int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t count,
-                           uint32_t batch_count, u64 *room, void *stream)
+                           uint32_t batch_count, u64 *list, void *stream)
 {
     const struct device_batch *batches = (const struct device_batch *)words;
     /* In a graph, kernels follow each other faster without that. */
@@ -132,16 +142,17 @@ int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t
     struct direct_work work;
     int error = 0;
     work.batch_count = work.shift = 0;
-    for (size_t at = 0; !error && room && at < count; at += WORK_WORDS) {
-        work.list = room + at;
+    work.room = program->room;
+    for (size_t at = 0; !error && list && at < count; at += WORK_WORDS) {
+        work.list = list + at;
         work.word_count = (u32)min_u64(count - at, WORK_WORDS);
         error = direct_launch(program, &work, words + at, work.word_count, early, stream);
     }
-    work.list = room;
+    work.list = list;
     work.word_count = (u32)count;
     work.batch_count = batch_count;
-    work.shift = direct_shift(batches, batch_count, !room);
-    return error ? error : direct_launch(program, &work, words, room ? 0 : count, early, stream);
+    work.shift = direct_shift(batches, batch_count, !list);
+    return error ? error : direct_launch(program, &work, words, list ? 0 : count, early, stream);
 }
 
 int gpu_program_load_experts(struct gpu_program *program, const struct gpu_info *info)

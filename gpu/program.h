@@ -22,12 +22,15 @@ void gpu_program_free(struct gpu_program *program);
 /* Adds the gpu-direct lane's kernel, unless it has that. As slow. */
 int gpu_program_load_direct(struct gpu_program *program, const struct gpu_info *info);
 
+/* Says that other processes use the GPU, and leave this one room for so many blocks at most. */
+void gpu_program_share(struct gpu_program *program, uint32_t room);
+
 /*
- * Launches it on a work list. With `room`, the list is first uploaded to that GPU memory. Without,
- * it has at most WORK_WORDS, and no batch that continues.
+ * Launches it on a work list. With `list`, the words are first uploaded to that GPU memory.
+ * Without, it has at most WORK_WORDS, and no batch that continues.
  */
 int gpu_program_run_direct(struct gpu_program *program, const u64 *words, size_t count,
-                           uint32_t batch_count, u64 *room, void *stream);
+                           uint32_t batch_count, u64 *list, void *stream);
 
 /* Adds the kernels of dispatch and combine, unless it has those. As slow. */
 int gpu_program_load_experts(struct gpu_program *program, const struct gpu_info *info);

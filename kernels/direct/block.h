@@ -246,8 +246,12 @@ INLINE u64 clock_read(void)
 
 /* Unless it knows the address space, an atomic operation is waited for even without a result. */
 #if defined(__NVPTX__) || defined(__AMDGCN__)
+#define MODULE_VARIABLE static __attribute__((address_space(1)))
+#define SIBLING_PAUSE() ((void)0)
 #define IN_GLOBAL_MEMORY(word) ((__attribute__((address_space(1))) __typeof__(*(word)) *)(word))
 #else
+#define MODULE_VARIABLE static
+#define SIBLING_PAUSE() BLOCK_PAUSE() /* in a wait that takes a GPU no time */
 #define IN_GLOBAL_MEMORY(word) (word)
 #endif
 #define GLOBAL_ADD(word, amount) RELAXED_ADD(IN_GLOBAL_MEMORY(word), amount)

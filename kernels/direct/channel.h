@@ -44,15 +44,25 @@ INLINE u32 call_receives_from(const struct device_call *call)
     return call->receivers >> state()->table.rank & 1 ? call->senders : 0;
 }
 
-/* The block of this rank's input (side 0) or output that concerns the peer. */
-INLINE struct segment call_block(const struct device_call *call, u32 side, u32 peer)
+INLINE struct segment block_find(const struct device_call *call, u32 side, u32 peer,
+                                 const u64 *extents)
 {
     char *base = side ? call->output : call->input;
-    if (SELDOM(call->extents[side])) {
-        const u64 *extent = &state()->words[call->extents[side] + 2 * peer];
-        return (struct segment){base + extent[0], extent[1]};
-    }
+    if (SELDOM(call->extents[side]))
+        return (struct segment){base + extents[2 * (u64)peer], extents[2 * (u64)peer + 1]};
     return (struct segment){base + call_block_offset(call, side, peer), call->bytes[side]};
+}
+
+/* The block of this rank's input (side 0) or output that concerns the peer, within one node. */
+INLINE struct segment call_block(const struct device_call *call, u32 side, u32 peer)
+{
+    return block_find(call, side, peer, &state()->words[call->extents[side]]);
+}
+
+/* The same for a call of any number of ranks. */
+INLINE struct segment any_call_block(const struct device_call *call, u32 side, u32 peer)
+{
+    return block_find(call, side, peer, call_extents(call, side, state()->words, state()->list));
 }
 
 /* What `sender` writes for `receiver`, of which one is this rank. */

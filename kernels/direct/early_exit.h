@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "kernels/direct/grant.h"
 #include "kernels/direct/log.h"
 #include "kernels/direct/transfer.h"
 
@@ -78,10 +79,12 @@ OUT_OF_LINE _Bool transfers_begin(void)
         return 1;
     BLOCK_BARRIER(); /* All have read the number of blocks. */
     FOR_EACH_SIGNALLER(first, 1) {
-        if (sender_await())
+        if (sender_await()) {
             early_exits_stop();
-        else
+        } else {
             s->batch.blocks = 0;
+            grant_return(1);
+        }
     }
     BLOCK_BARRIER();
     return s->batch.blocks;

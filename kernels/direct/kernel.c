@@ -73,7 +73,7 @@ OUT_OF_LINE void batch_poison(void)
             s->batch.op_queue ? batch_receives() : call->receivers >> s->table.rank & 1;
         NOT_UNROLLED
         for (u32 block = 0; receives && block < blocks; block++) {
-            struct segment output = call_block(call, 1, block);
+            struct segment output = any_call_block(call, 1, block);
             if (block != call->kept && THREAD_IS_WORKER)
                 bytes_poison(output.start, output.bytes, THREAD_INDEX, WORKERS);
         }
@@ -108,6 +108,7 @@ INLINE enum ending batch_finish(u32 chunks, _Bool is_hasty)
     queue->refused = before.refused;
     queue->blocks_done = 0;
     queue->readers = queue->early_exits = 0;
+    grant_end(&batch);
     if (!(batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
     if (SELDOM(failed))
@@ -167,6 +168,19 @@ OUT_OF_LINE _Bool call_run_small(u32 index, u32 half)
     return small_finish(channel);
 }
 
+/* Runs the block's channel of the current call. */
+INLINE _Bool channel_run(u32 index, u32 half)
+{
+    const struct device_call *call = current_call();
+    if (!(call->flags & CALL_LINES            ? call_run_small(index, half)
+          : call->algorithm == ALGORITHM_PLAN ? channel_run_plan(index, half)
+                                              : channel_run_bulk(index, half)))
+        return 0;
+    if (SELDOM(channel_needs_cleaning(channel_of(index, half))))
+        channel_clean(index, half);
+    return 1;
+}
+
 OUT_OF_LINE void batch_run_collectives(void)
 {
     const struct block_state *s = state();
@@ -179,16 +193,58 @@ OUT_OF_LINE void batch_run_collectives(void)
         if (place >= s->batch.width || place >= CALL_FIELD(index, channels))
             continue;
         call_select(index);
-        const struct device_call *call = current_call();
-        if (!(call->flags & CALL_LINES            ? call_run_small(index, half)
-              : call->algorithm == ALGORITHM_PLAN ? channel_run_plan(index, half)
-                                                  : channel_run_bulk(index, half)))
+        if (!channel_run(index, half))
             return;
-        if (SELDOM(channel_needs_cleaning(channel_of(index, half))))
-            channel_clean(index, half);
         half ^= 1;
     }
     channel_end(channel_of(0, 0).number, half);
+}
+
+/* The block then stands for that one of the launch. */
+INLINE void block_become(u32 block)
+{
+    BLOCK_BARRIER();
+    FOR_EACH_SIGNALLER(first, 1)
+        state()->block = block;
+    BLOCK_BARRIER();
+}
+
+/* A call has a turn for each of its channels, and across nodes for each further round. */
+OUT_OF_LINE _Bool call_run_turn(u32 index, u32 turn)
+{
+    struct block_state *s = state();
+    block_become(index + turn % current_call()->channels);
+    if (turn >= current_call()->channels)
+        return channel_run_round(index, turn);
+    u32 number = channel_of(0, 0).number, half = channel_half(&s->table, number);
+    if (!channel_run(index, half))
+        return 0;
+    channel_end(number, half ^ 1);
+    BLOCK_BARRIER();
+    FOR_EACH_LOGGER(first, 1)
+        s->table.halves[number / 64] ^= (u64)1 << number % 64;
+    return 1;
+}
+
+/* Each block takes its turns in order. So the earliest of all can always run, on every rank. */
+OUT_OF_LINE void batch_run_narrow_collectives(void)
+{
+    const struct block_state *s = state();
+    const struct device_call *call = current_call();
+    u32 block = s->block, blocks = s->batch.blocks;
+    _Bool goes_on = 1;
+    NOT_UNROLLED
+    for (u32 index = 0; goes_on && index < s->batch.call_count; index++) {
+        call_select(index);
+        u32 first = (block - index) & (blocks - 1);
+        NOT_UNROLLED
+        for (u32 turn = first; goes_on && (turn < call->channels ||
+                                           (turn > first && call->algorithm == ALGORITHM_PLAN &&
+                                            turn < collective_rounds()));
+             turn += blocks)
+            goes_on = call_run_turn(index, turn);
+    }
+    block_become(block);
 }
 
 OUT_OF_LINE void batch_run(void)
@@ -207,7 +263,9 @@ OUT_OF_LINE void batch_run(void)
             transfer_measure();
         if (s->block == 0)
             log_start();
-        if (!s->batch.op_queue)
+        if (SELDOM(!s->batch.width))
+            batch_run_narrow_collectives();
+        else if (!s->batch.op_queue)
             batch_run_collectives();
         else if (s->batch.peer == REMOTE_PEER)
             batch_run_remote_transfers();
@@ -305,7 +363,7 @@ INLINE _Bool batch_is_lone(void)
 {
     const struct block_state *s = state();
     return !((s->batch.call_count ^ 1) | s->batch.op_queue | (s->call.flags & CALL_LINES) |
-             (s->batch.flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)) |
+             !s->batch.width | (s->batch.flags & (BATCH_FOLLOWS_HOST | BATCH_OF_HOST)) |
              state_is_unusual(channel_of(0, 0)));
 }
 
@@ -330,7 +388,7 @@ INLINE u64 list_call_word(const u64 *list, u32 batches, const struct device_batc
     return list[list_word(batch, batches, entry_word(entry_unpack(pair, index), word))];
 }
 
-/* It also selects the call that batch_run_simple() would run. */
+/* Before a barrier. It also selects the call that batch_run_simple() would run. */
 INLINE void batch_load(const u64 *list, u32 batches, const struct device_batch *batch, u32 block)
 {
     struct block_state *s = state();
@@ -342,7 +400,6 @@ INLINE void batch_load(const u64 *list, u32 batches, const struct device_batch *
     batch_begin(batch, block);
     stream_await();
     state_load(batch->comm, batch->op_queue);
-    BLOCK_BARRIER();
 }
 
 /* A barrier for all of a batch's blocks. It needs no way out, since all of their waits have one. */
@@ -363,11 +420,23 @@ INLINE void blocks_meet(void)
     BLOCK_BARRIER();
 }
 
-OUT_OF_LINE void list_run(const u64 *list, u32 batches, u32 which, u32 block)
+/* An op queue's later batches keep the grant of its first. */
+OUT_OF_LINE _Bool list_load(const u64 *list, u32 batches, const struct device_batch *batch,
+                            u32 block, u32 room)
+{
+    batch_load(list, batches, batch, block);
+    FOR_EACH_SIGNALLER(first, batch < (const struct device_batch *)list + batches) {
+        state()->list = list;
+        grant_obtain(batch, block, room);
+    }
+    BLOCK_BARRIER();
+    return !batch_is_narrow() || batch_narrow();
+}
+
+OUT_OF_LINE void list_run(const u64 *list, u32 batches, u32 which, u32 block, u32 room)
 {
     const struct device_batch *batch = (const struct device_batch *)list + which;
-    while (block < batch->blocks) {
-        batch_load(list, batches, batch, block);
+    while (block < batch->blocks && list_load(list, batches, batch, block, room)) {
         batch_run();
         if (!(batch->flags & BATCH_CONTINUES))
             return;
@@ -395,7 +464,7 @@ KERNEL void colld_direct(struct direct_work work)
         FOR_EACH_WORKER(i, work.batch_count ? 0 : work.word_count)
             work.list[i] = work.words[i];
         if (work.batch_count)
-            list_run(work.list, work.batch_count, which, block);
+            list_run(work.list, work.batch_count, which, block, work.room);
         return;
     }
     const struct quick_work *quick = (const struct quick_work *)work.words;
@@ -404,10 +473,16 @@ KERNEL void colld_direct(struct direct_work work)
     if (SELDOM(batch->flags & BATCH_IS_SCRIPTED))
         script_load(list_call_word(work.words, work.batch_count, batch,
                                    block < batch->call_count ? block : 0, HEADER_SCRIPT));
-    if (quick->batch.flags & BATCH_IS_QUICK)
-        quick_begin(quick);
-    else
+    if (quick->batch.flags & BATCH_IS_QUICK) {
+        quick_begin(quick, work.room);
+    } else {
         batch_load(work.words, work.batch_count, batch, block);
+        FOR_EACH_SIGNALLER(first, 1)
+            grant_obtain(batch, block, work.room);
+        BLOCK_BARRIER();
+    }
+    if (SELDOM(batch_is_narrow()) && !batch_narrow())
+        return;
     if (batch_run_simple(quick))
         return;
     if (batch_is_lone())

@@ -133,7 +133,7 @@ struct device_queue {
     u32 hasty_blocks, flushed_blocks; /* ever; see batch_end() */
     u32 readers;     /* blocks that have read their share of one of the batch's offered sends */
     u32 early_exits; /* of blocks; see early_exit.h */
-    u32 unused;
+    u32 grant;       /* see grant.h */
 };
 
 /* What a block needs first. Only `failed` and `halves` change. */

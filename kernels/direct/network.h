@@ -230,6 +230,22 @@ INLINE u32 collective_rounds(void)
     return (chunks ? (u32)chunks : 1) * current_plan()->layout.waves;
 }
 
+/* By one thread, between barriers. */
+INLINE void channel_enter(struct channel channel)
+{
+    struct block_state *s = state();
+    berth_enter(current_plan(), channel.number);
+    s->network.inbox_offset = inbox_scratch(&s->table.layout, channel.number);
+    s->network.meetings = RELAXED_LOAD(&s->batch.comm->steps[channel.number]);
+}
+
+INLINE void channel_leave(struct channel channel)
+{
+    FOR_EACH_LOGGER(first, 1)
+        state()->batch.comm->steps[channel.number] = state()->network.meetings;
+}
+
+/* In a narrow batch it runs only the channel's first round. */
 OUT_OF_LINE _Bool channel_run_plan(u32 index, u32 half)
 {
     struct block_state *s = state();
@@ -242,9 +258,7 @@ OUT_OF_LINE _Bool channel_run_plan(u32 index, u32 half)
     BLOCK_BARRIER();
     _Bool failed = block_has_failed();
     FOR_EACH_LOGGER(first, 1) {
-        berth_enter(current_plan(), channel.number);
-        s->network.inbox_offset = inbox_scratch(&s->table.layout, channel.number);
-        s->network.meetings = RELAXED_LOAD(&s->batch.comm->steps[channel.number]);
+        channel_enter(channel);
         if (channel.call->flags & CALL_PRIVATE_COUNTS)
             s->network.longest = longest_heard() >> element_shift();
     }
@@ -253,11 +267,26 @@ OUT_OF_LINE _Bool channel_run_plan(u32 index, u32 half)
         return 0;
     batch_note_meeting(index);
     NOT_UNROLLED
-    for (u32 number = channel.place; number < collective_rounds(); number += channel.call->channels)
+    for (u32 number = channel.place; number < collective_rounds();
+         number += channel.call->channels) {
         if (!round_run(index, number, number == channel.place))
             return 0;
+        if (SELDOM(!s->batch.width))
+            break;
+    }
+    channel_leave(channel);
+    return 1;
+}
+
+/* A later round of a narrow batch. Its block takes them in order, as other nodes may expect. */
+OUT_OF_LINE _Bool channel_run_round(u32 index, u32 number)
+{
     FOR_EACH_LOGGER(first, 1)
-        s->batch.comm->steps[channel.number] = s->network.meetings;
+        channel_enter(channel_of(index, 0));
+    BLOCK_BARRIER();
+    if (!round_run(index, number, 0))
+        return 0;
+    channel_leave(channel_of(index, 0));
     return 1;
 }
 

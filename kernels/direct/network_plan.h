@@ -17,9 +17,6 @@
 #define TRANSFER_BERTHS 64
 #define BERTHS (COLLECTIVE_BERTHS + 4 * TRANSFER_BERTHS)
 
-/* Counts for each rank travel in the kernel's parameter, which has room for so many. */
-#define MOST_COUNTED_RANKS 96
-
 enum device_stage_flag {
     STAGE_MEETS = 1 << 0,
     STAGE_AWAITS = 1 << 1,  /* transfers are due in it */

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "kernels/direct/grant.h"
 #include "kernels/direct/small.h"
 
 /* How the kernel's parameter begins. */
@@ -93,7 +94,7 @@ INLINE void quick_tell(const struct quick_work *work, u32 peer, u32 word)
 }
 
 /* As batch_load(), with all loads in flight together. */
-INLINE void quick_load(const struct quick_work *work, u32 lane)
+INLINE void quick_load(const struct quick_work *work, u32 room, u32 lane)
 {
     struct block_state *s = state();
     struct device_comm *comm = work->batch.comm;
@@ -111,6 +112,8 @@ INLINE void quick_load(const struct quick_work *work, u32 lane)
     }
     s->words[in_words] = given[BATCH_WORDS + in_words];
     ((any_word *)&s->call)[lane % CALL_WORDS] = given[BATCH_WORDS + lane % CALL_WORDS];
+    if (lane == 0)
+        grant_obtain(&work->batch, BLOCK_INDEX, room);
     if (lane == 0 && BLOCK_INDEX == 0)
         s->first_record = GLOBAL_ADD(&comm->records, 1);
     ((any_word *)&s->table)[lane] = table[0];
@@ -124,7 +127,7 @@ _Static_assert(sizeof(struct device_table) >= 32 * sizeof(u64) &&
                "32 loggers load it in two words each");
 
 /* It loads the block's state, and sends unless that is unusual. */
-INLINE void quick_begin(const struct quick_work *work)
+INLINE void quick_begin(const struct quick_work *work, u32 room)
 {
     stream_await();
     FOR_EACH_WORKER(worker, DIRECT_WORKERS)
@@ -132,7 +135,7 @@ INLINE void quick_begin(const struct quick_work *work)
     FOR_EACH_SIGNALLER(i, (u32)work->call.spread.members * HEADER_OFFERS)
         quick_tell(work, i / HEADER_OFFERS, i % HEADER_OFFERS);
     FOR_EACH_LOGGER(lane, 32)
-        quick_load(work, lane);
+        quick_load(work, room, lane);
     BLOCK_BARRIER();
 }
 

@@ -66,7 +66,7 @@ INLINE u64 bulk_count(const struct device_call *call, u32 side, u32 peer)
     const struct block_state *s = state();
     u32 rank = call->algorithm == ALGORITHM_PLAN ? s->batch.comm->ranks[peer] : peer;
     return partners >> peer & 1
-               ? call_block(call, side, rank).bytes >> __builtin_ctz(format_size(call->format))
+               ? any_call_block(call, side, rank).bytes >> __builtin_ctz(format_size(call->format))
                : 0;
 }
 

@@ -99,10 +99,12 @@ struct block_state {
     struct device_table table;
     struct device_queue queue;
     u32 block; /* its index within the batch */
+    u32 grant; /* or 0 if it has needed none */
     u32 failed;
     enum ending { ENDING_NOT_LAST, ENDING_SUCCESS, ENDING_FAILURE } ending;
     u64 started, met, first_record;
-    u64 timing; /* the end of a kernel_record */
+    u64 timing;      /* the end of a kernel_record */
+    const u64 *list; /* if it was uploaded */
     u64 words[BATCH_MOST_WORDS];
     struct kernel_totals totals[KERNEL_COLLECTIVES];
 

@@ -39,7 +39,7 @@ INLINE u64 step_block_count(const struct step *step)
     const struct ref *ref = &step->measure.ref;
     if (ref->buffer >= BUFFER_COUNT)
         return ref->buffer == BUFFER_LONGEST ? state()->network.longest : 0;
-    return call_block(current_call(), ref->buffer & 1, ref->block).bytes >> element_shift();
+    return any_call_block(current_call(), ref->buffer & 1, ref->block).bytes >> element_shift();
 }
 
 INLINE char *ref_address(const struct ref *ref, const struct round *round)
@@ -48,7 +48,7 @@ INLINE char *ref_address(const struct ref *ref, const struct round *round)
     char *base = ref->buffer == BUFFER_SCRATCH ? s->network.scratch
                  : ref->buffer == BUFFER_INBOX
                      ? s->table.inboxes[ref->member] + s->network.inbox_offset
-                     : call_block(current_call(), ref->buffer & 1, ref->block).start;
+                     : any_call_block(current_call(), ref->buffer & 1, ref->block).start;
     return base + (ref_start(ref, round) << element_shift());
 }
 

@@ -53,6 +53,9 @@ enum device_call_flag {
     CALL_OFFERS = 1 << 11,    /* its peers have mapped the buffers that they would use */
     CALL_MEASURED = 1 << 12,  /* a batch's only send or receive, with a HEADER_LENGTH */
     CALL_HAS_SCRIPT = 1 << 13,
+    /* Too many for a block to keep. Where they would begin, a word gives their place in the list.
+     */
+    CALL_LISTS_EXTENTS = 1 << 14,
 };
 
 #define NO_RANK 0xffff
@@ -121,6 +124,14 @@ INLINE u64 call_block_offset(const struct device_call *call, u32 side, u32 peer)
     return per_rank ? peer * call->bytes[side] : 0;
 }
 
+/* `words` are those of its batch. */
+INLINE const u64 *call_extents(const struct device_call *call, u32 side, const u64 *words,
+                               const u64 *list)
+{
+    const u64 *first = &words[call->extents[side]];
+    return call->flags & CALL_LISTS_EXTENTS && call->extents[side] ? &list[*first] : first;
+}
+
 /* What the step sends or receives in the round of that number, where it has so many elements. */
 INLINE struct device_transfer step_transfer(const struct device_plan *plan,
                                             const struct device_call *call, const struct step *step,
@@ -179,7 +190,8 @@ struct __attribute__((may_alias)) device_batch {
     u16 word_count;
     u8 call_count, tally_count;
     u8 blocks;
-    u8 width; /* the most channels of one collective, or the blocks that serve the ring */
+    u8 width; /* the blocks that serve the ring; or the most channels of one collective, 0 if narrow
+               */
     u8 peer;  /* of sends or receives: a member, or REMOTE_PEER; of collectives, the rank's own */
     u8 flags;
 };
@@ -199,14 +211,17 @@ INLINE struct call_entry entry_unpack(u64 pair, u32 index)
 }
 
 /* As a shift: the batches' blocks lie end to end. Only for a list in the parameter. */
-#define PACKED_BLOCKS 0xff
+#define PACKED_BLOCKS 0xf
+
+#define MOST_ROOM 1023
 
 /* The kernel's parameter. A launch passes only the words in use. */
 struct direct_work {
     u64 *list;            /* in GPU memory, or NULL if the list is below */
     u32 word_count;       /* of the list, or of the upload */
-    u32 batch_count : 24; /* or 0 to upload the words below to `list` */
-    u32 shift : 8; /* each batch gets 1 << shift blocks; those that it cannot use end at once */
+    u32 batch_count : 18; /* or 0 to upload the words below to `list` */
+    u32 room : 10;        /* see grant.h; 0 if the process has the GPU to itself */
+    u32 shift : 4; /* each batch gets 1 << shift blocks; those that it cannot use end at once */
     u64 words[WORK_WORDS];
 };
 

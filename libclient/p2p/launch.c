@@ -172,11 +172,11 @@ int launch_calls(struct call *const *calls, size_t count, enum launch_kind kind,
                         shm_export_table(&comm->shm, comm->member)->bell ||
                             calls[first]->op_queue->number == op_queue_with(comm->rank, true));
     }
-    u64 *room = NULL;
+    u64 *uploaded = NULL;
     int error = work_list_needs_upload(&list)
-                    ? staging_reserve_list(calls[0], list.count * sizeof *room, &room)
+                    ? staging_reserve_list(calls[0], list.count * sizeof *uploaded, &uploaded)
                     : 0;
     return error ? error
                  : gpu_program_run_direct(calls[0]->comm->device->program, list.words, list.count,
-                                          census.queues, room, stream);
+                                          census.queues, uploaded, stream);
 }

@@ -73,9 +73,6 @@ static inline bool p2p_suits(const struct call *call)
         return false;
     if (signature->collective == COLLECTIVE_TRANSFER)
         return true;
-    if (signature_traits(signature)->counts != COUNTS_UNIFORM &&
-        call->op_queue->size > MOST_COUNTED_RANKS)
-        return false;
     if (signature_traits(signature)->counts == COUNTS_PRIVATE)
         return p2p->most_bytes == UINT64_MAX;
     uint64_t blocks = signature_most_blocks(signature, call->op_queue->size);

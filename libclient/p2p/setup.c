@@ -182,6 +182,8 @@ static coll_status p2p_open(struct coll_comm *comm, bool *connected, struct erro
     /* AMD's ordinary memory is not coherent between GPUs while kernels run. */
     comm->p2p->uses_exports =
         !comm->p2p->pinned && comm->shm.members > 1 && comm->device->driver->vendor == GPU_CUDA;
+    if (machine.sharers > 1)
+        gpu_program_share(comm->device->program, plan_room(&machine));
     comm->has_kernel_transfers = plan_allows_transfers(&machine);
     comm->rank_block->gpu_placement =
         most_bytes == UINT64_MAX ? GPU_PLACEMENT_RANKS : GPU_PLACEMENT_RANKS_SMALL;

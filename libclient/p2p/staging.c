@@ -104,7 +104,7 @@ int staging_reserve(struct call *const *calls, size_t count)
 
 int staging_reserve_list(const struct call *call, size_t bytes, u64 **room)
 {
-    struct staging_area **place = &call->op_queue->kernels.work_list;
+    struct staging_area **place = &call->op_queue->kernels.work_list[call->stream.in_kernel];
     int error = area_reserve(call, place, AREA_GPU, bytes);
     *room = error ? NULL : (u64 *)(*place)->base;
     return error;

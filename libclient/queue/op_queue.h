@@ -42,9 +42,9 @@ struct queue_kernels {
     uint64_t serial;                    /* of its last call on a stream, graphs aside */
     uint64_t host_events;               /* tickets and refusals by then */
     struct staging_area *staging[2][2]; /* by whether the call is on a stream */
-    struct staging_area *work_list;
-    void *stream;                /* for calls that the host drives */
-    uint64_t longest_timeout_ms; /* of all its calls, for one whose record is lost */
+    struct staging_area *work_list[2];  /* likewise */
+    void *stream;                       /* for calls that the host drives */
+    uint64_t longest_timeout_ms;        /* of all its calls, for one whose record is lost */
     struct kernel_watch {
         uint64_t started; /* the count in the kernel log, which names the launch */
         uint64_t since, ask_at, timeout_ms;

@@ -38,9 +38,13 @@ static uint64_t power_of_two_ceiling(uint64_t value)
     return power_of_two_floor(2 * value - 1);
 }
 
+uint32_t plan_room(const struct gpu_machine *machine)
+{
+    return machine->processors * DIRECT_BLOCKS_PER_PROCESSOR / machine->sharers;
+}
+
 /*
- * Blocks wait for other ranks' blocks, so on a shared GPU they must not keep those off it. Two
- * calls of all ranks fit together. And a call that lacks one rank leaves some multiprocessors
+ * A call takes at most half of the room. And one that lacks a rank leaves some multiprocessors
  * empty, since that rank may be in a kernel that needs whole ones.
  */
 static uint32_t machine_channels(const struct gpu_machine *machine)
@@ -49,7 +53,7 @@ static uint32_t machine_channels(const struct gpu_machine *machine)
     if (machine->sharers > 1)
         most = min_u64(machine->processors * 7 / 8 / (machine->sharers - 1), MAX_CHANNELS);
     most = min_u64(most, MOST_MAILBOXES / max_u64(machine->size - 1, 1));
-    most = min_u64(most, machine->processors * DIRECT_BLOCKS_PER_PROCESSOR / 2 / machine->sharers);
+    most = min_u64(most, plan_room(machine) / 2);
     most = min_u64(most, machine->most_channels ? machine->most_channels : MAX_CHANNELS);
     return (uint32_t)power_of_two_floor(max_u64(most, 1));
 }
@@ -118,8 +122,7 @@ struct inbox_layout plan_inbox_across(const struct gpu_machine *machine, uint32_
 
 bool plan_allows_transfers(const struct gpu_machine *machine)
 {
-    return 2 * machine->size * machine->sharers <=
-           machine->processors * DIRECT_BLOCKS_PER_PROCESSOR;
+    return 2 * machine->size <= plan_room(machine);
 }
 
 static void plan_arithmetic(struct device_call *call, const struct signature *signature)

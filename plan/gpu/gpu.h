@@ -16,6 +16,9 @@ struct gpu_machine {
     bool pinned; /* the inboxes are in host memory */
 };
 
+/* A rank's share of the blocks that its GPU holds. */
+uint32_t plan_room(const struct gpu_machine *machine);
+
 struct inbox_layout plan_inbox(const struct gpu_machine *machine);
 
 /* The same for a communicator of so many ranks across nodes. See node_most_bytes(). */

@@ -3,15 +3,17 @@
 #include "proto/request.h"
 
 #define EXTENT_WORDS (sizeof(struct device_extent) / sizeof(u64))
-/* At worst, a call has a batch, a tally and an entry's word to itself. */
-#define CALL_MOST_WORDS (BATCH_WORDS + CALL_WORDS + 2)
+/* At worst, a call has a batch, a tally, an entry's word and its extents' places to itself. */
+#define CALL_MOST_WORDS (BATCH_WORDS + CALL_WORDS + 2 + SIDE_COUNT)
+/* Of one call, within a batch. */
+#define MOST_EXTENT_WORDS (BATCH_MOST_WORDS * 3 / 4)
 /* Of a batch of small messages. With more it takes the long path, where waiting ones exit early. */
 #define MOST_SIMPLE_BLOCKS 8
 
 bool work_list_init(struct work_list *list, uint32_t queues, size_t calls, size_t extents)
 {
     list->count = CALL_WORDS + queues * BATCH_WORDS;
-    list->has_base = list->continues = false;
+    list->has_base = list->stays = false;
     list->opened = 0;
     size_t most = list->count + calls * CALL_MOST_WORDS + extents * EXTENT_WORDS;
     list->words = most <= ARRAY_SIZE(list->few) ? list->few : malloc(most * sizeof(u64));
@@ -66,30 +68,60 @@ static void batch_continue(struct work_list *list)
     struct device_batch like = *list->last;
     batch_close(list);
     list->last->flags |= BATCH_CONTINUES;
-    list->continues = true;
+    list->stays = true;
     like.flags &= ~BATCH_FOLLOWS_HOST;
     list->count += BATCH_WORDS;
     batch_open(list, list->count - BATCH_WORDS, &like);
 }
 
-static bool batch_has_room(const struct work_list *list, const struct listed_call *listed)
+static size_t extent_words(const struct listed_call *listed)
+{
+    size_t words = 0;
+    for (int side = 0; side < SIDE_COUNT; side++)
+        words += listed->shapes[side].extents ? listed->shapes[side].blocks * EXTENT_WORDS : 0;
+    return words;
+}
+
+static bool batch_has_room(const struct work_list *list, size_t extent_words)
 {
     const struct device_batch *batch = list->last;
     size_t words = batch_end(list) + CALL_WORDS + batch->tally_count + batch->call_count / 2 + 2;
-    for (int side = 0; side < SIDE_COUNT; side++)
-        words += listed->shapes[side].extents ? listed->shapes[side].blocks * EXTENT_WORDS : 0;
-    return words <= BATCH_MOST_WORDS && batch->call_count < BATCH_MOST_CALLS;
+    return words + extent_words <= BATCH_MOST_WORDS && batch->call_count < BATCH_MOST_CALLS;
 }
 
-/* Returns the word at which they begin, or 0 if there are none. */
-static u16 extents_add(struct work_list *list, const struct shape *shape, size_t element)
+/* Returns the word of the list at which they begin, or 0 if there are none. */
+static size_t extents_write(struct work_list *list, const struct listed_call *listed, int side)
 {
-    uint32_t first = batch_end(list);
+    const struct shape *shape = &listed->shapes[side];
+    size_t first = list->count, element = dtype_size(listed->signature->dtype);
     for (uint32_t block = 0; shape->extents && block < shape->blocks; block++) {
         list->words[list->count++] = shape->extents[block].offset * element;
         list->words[list->count++] = shape->extents[block].count * element;
     }
-    return (u16)(first < batch_end(list) ? first : 0);
+    return first < list->count ? first : 0;
+}
+
+static void extents_add_to_batch(struct work_list *list, const struct listed_call *listed)
+{
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        uint32_t first = batch_end(list);
+        listed->call->extents[side] = (u16)(extents_write(list, listed, side) ? first : 0);
+    }
+}
+
+/* They precede the words of the last batch, which has none yet. */
+static void extents_add_to_list(struct work_list *list, const struct listed_call *listed)
+{
+    size_t places[SIDE_COUNT];
+    for (int side = 0; side < SIDE_COUNT; side++)
+        places[side] = extents_write(list, listed, side);
+    list->last->first_word = (u32)list->count;
+    list->stays = true;
+    listed->call->flags |= CALL_LISTS_EXTENTS;
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        listed->call->extents[side] = (u16)(places[side] ? batch_end(list) : 0);
+        list->words[list->count++] = places[side];
+    }
 }
 
 static void entry_add(struct work_list *list, const struct device_call *call)
@@ -144,11 +176,14 @@ static void needs_add(struct queue_needs *needs, const struct device_batch *batc
 void work_list_add(struct work_list *list, const struct listed_call *listed)
 {
     struct device_call *call = listed->call;
-    if (listed->waits || !batch_has_room(list, listed))
+    size_t extents = extent_words(listed);
+    bool fit = extents <= MOST_EXTENT_WORDS;
+    if (listed->waits || (fit ? !batch_has_room(list, extents) : list->last->call_count))
         batch_continue(list);
-    for (int side = 0; side < SIDE_COUNT; side++)
-        call->extents[side] =
-            extents_add(list, &listed->shapes[side], dtype_size(listed->signature->dtype));
+    if (fit)
+        extents_add_to_batch(list, listed);
+    else
+        extents_add_to_list(list, listed);
     needs_add(&list->needs, list->last, call);
     entry_add(list, call);
     tally_add(list, listed);

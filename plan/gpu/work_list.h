@@ -17,7 +17,8 @@ struct listed_call {
 struct work_list {
     u64 *words, *base;
     size_t count;
-    bool has_base, continues;
+    bool has_base;
+    bool stays;      /* blocks come back to it, so it must be in GPU memory */
     uint32_t opened; /* op queues */
 
     /* Of the open op queue. */
@@ -50,5 +51,5 @@ void work_list_close(struct work_list *list, const struct inbox_layout *layout, 
 
 static inline bool work_list_needs_upload(const struct work_list *list)
 {
-    return list->count > WORK_WORDS || list->continues;
+    return list->count > WORK_WORDS || list->stays;
 }

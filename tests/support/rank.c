@@ -125,6 +125,12 @@ void rank_exit(const struct test_rank *self)
     _exit(EXIT_SUCCESS);
 }
 
+void rank_exit_well(const struct test_rank *self)
+{
+    atomic_store(&world->ranks[self->rank].departs, true);
+    exit(EXIT_SUCCESS);
+}
+
 void rank_die(const struct test_rank *self)
 {
     atomic_store(&world->ranks[self->rank].departs, true);

@@ -75,6 +75,7 @@ void rank_meet(const struct test_rank *self);
 
 /* End the process without leaving or disconnecting. */
 _Noreturn void rank_exit(const struct test_rank *self);
+_Noreturn void rank_exit_well(const struct test_rank *self); /* The library notes the status. */
 _Noreturn void rank_die(const struct test_rank *self);
 
 void rank_kill_daemon(const struct test_rank *self, int signal_number);

@@ -197,6 +197,20 @@ static void host_and_gpu_ranks_mix(void **state)
     assert_contains(shell->out, "# All values are right.");
 }
 
+/* Their counts are too many for a kernel's parameter. Two of the nodes have GPUs. */
+static void kernels_take_counts_for_a_hundred_ranks(void **state)
+{
+    struct shell *shell = *state;
+    shell_run(shell, 0,
+              ON_SIMULATED_GPU
+              "kinds=$(printf gpu,%%.0s $(seq 5); printf malloc,%%.0s $(seq 44))malloc\n"
+              "SIMULATED_GPUS=8 SIMULATED_LOG=$PWD/log colld-bench alltoallv -n 100 --nodes 20 "
+              "--memory $kinds --sizes 4000 --iterations 1 --warmup 0 --set tcp_streams=1 &&\n"
+              "echo $(grep -c 'opens GPU' log) processes opened a GPU");
+    assert_contains(shell->out, "# All values are right.");
+    assert_contains(shell->out, "\n10 processes opened a GPU"); /* so no daemon did */
+}
+
 static void wrong_values_fail_the_run(void **state)
 {
     static const char *const cases[][2] = {
@@ -289,6 +303,7 @@ int main(void)
         shell_test(gpu_runs_are_held_against_the_copy_rate),
         shell_test(a_busy_stream_changes_no_result),
         shell_test(host_and_gpu_ranks_mix),
+        shell_test(kernels_take_counts_for_a_hundred_ranks),
         shell_test(any_launcher_can_start_it),
         shell_test(the_daemon_loads_what_tuning_prints),
     };

@@ -1,6 +1,6 @@
 colld_test(gpu LABEL gpu LIBRARIES colld_harness colld_gpu
-           SOURCES device.c graph.c main.c memory.c test_collectives.c test_experts.c test_faults.c
-                   test_graphs.c test_kernel_waits.c test_kernels.c test_memory.c test_overlap.c
+           SOURCES device.c graph.c main.c memory.c test_collectives.c test_crowds.c test_experts.c
+                   test_faults.c test_graphs.c test_kernel_waits.c test_kernels.c test_memory.c test_overlap.c
                    test_queues.c test_reattach.c test_repair.c test_small_remote.c test_streams.c
                    test_zero_copy.c)
 add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
@@ -8,8 +8,8 @@ add_dependencies(test-gpu colld colld-ctl colld_simulated_cuda)
 # These depend only on the lane. shared-gpu runs them in the daemon's, and mixed-vendors in kernels.
 set(same_anywhere
     -experts-faults -experts-flush -experts-late -experts-narrow -experts-on-host -experts-traffic
-    -arithmetic/ -copies- -daemon-stalls -first-imports -flush- -free-waits -frozen-daemon -group-meets-single
-    -host-rank/ -is-dropped -kernels-buried -kernels-group-reuses -kernels-leave -kernels-request
+    -arithmetic/ -copies- -daemon-stalls -imports- -flush- -free-waits -frozen-daemon -group-meets-single
+    -host-rank/ -is-dropped -kernels-buried -kernels-crowd -kernels-group-reuses -kernels-leave -kernels-request
     -kernels-threads -kernels-waiting -known-results -many-graphs -more-calls -narrow-partials -queue- -released-stream
     -repair-held -repair-other -repair-spare -same-bits -timeout-starts)
 # These are left to the topologies with CUDA's kernels on inboxes in GPU memory.
@@ -44,6 +44,7 @@ colld_gpu_topology(two-queues "queue-;copies-;group-meets-single" SIMULATED_MPS=
 colld_gpu_topology(closed-gpu-queues "queue-group-meets-any-order/aa;copies-"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1)
 colld_gpu_topology(small-gpu "queue-group-needs-room;queue-graphs-share-room" SIMULATED_MEMORY_MIB=64)
+colld_gpu_topology(crowds kernels-crowd SIMULATED_MPS=1)
 colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
 colld_gpu_topology(stale-imports kernels-small/aaa$ SIMULATED_STALE_IMPORTS=1)
 # Short, for ThreadSanitizer.
@@ -54,6 +55,6 @@ colld_test_on_standin(gpu-hip test-gpu COLLD_TEST_HIP_EVERY=1)
 colld_test_on_standin(gpu-mixed-vendors test-gpu COLLD_TEST_HIP_EVERY=2)
 colld_test_on_simulated_hip(simulated-hip "test-gpu;${same_anywhere};${same_kernels};-are-poisoned"
                             COLLD_TEST_HIP_EVERY=1 SIMULATED_GPUS=2 COLLD_TEST_LAYOUT=1)
-colld_test_on_simulated_hip(simulated-mixed-vendors "test-gpu;-queue-"
+colld_test_on_simulated_hip(simulated-mixed-vendors "test-gpu;-queue-;-kernels-crowd;-imports-"
                             COLLD_TEST_HIP_EVERY=2 COLLD_TEST_LAYOUT=1)
 set_property(TEST simulated-mixed-vendors APPEND PROPERTY LABELS topologies)

@@ -95,12 +95,10 @@ const struct mode mode_stream = {"on a stream", stream_fill, stream_wait};
 const struct mode mode_second_stream = {"on a second stream", stream_fill, stream_wait};
 const struct mode mode_default_stream = {"on the default stream", stream_fill, stream_wait};
 
-/* That number means never. */
 void kernels_join_with(struct test_rank *self, uint32_t flags)
 {
-    CHECK_OK(rank_join(
-        self, "kernels",
-        &(coll_comm_options){.flags = flags, .tuning = "daemon_lane_gpu=1125899906842624"}));
+    CHECK_OK(
+        rank_join(self, "kernels", &(coll_comm_options){.flags = flags, .tuning = ONLY_KERNELS}));
 }
 
 long simulator_count(const struct test_rank *self, const char *function)

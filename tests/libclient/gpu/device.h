@@ -31,6 +31,9 @@ bool gpu_is_shared(const struct test_rank *self);
 /* Whether the job's first communicator has the gpu-direct lane. */
 bool kernels_run_calls(const struct test_rank *self);
 
+/* A tuning, in which that number means never. */
+#define ONLY_KERNELS "daemon_lane_gpu=1125899906842624"
+
 /* Joins so that the daemon lane gets no call that kernels could run. */
 void kernels_join_with(struct test_rank *self, uint32_t flags);
 
@@ -66,5 +69,6 @@ extern const struct palette staged_palette; /* GPU memory that it cannot */
 extern const struct palette mixed_palette;  /* every kind, on the host too */
 
 extern const struct test collective_tests[], memory_tests[], stream_tests[], overlap_tests[],
-    queue_tests[], graph_tests[], kernel_tests[], kernel_wait_tests[], small_remote_tests[],
-    zero_copy_tests[], experts_tests[], repair_tests[], reattach_tests[], fault_tests[];
+    queue_tests[], graph_tests[], kernel_tests[], kernel_wait_tests[], crowd_tests[],
+    small_remote_tests[], zero_copy_tests[], experts_tests[], repair_tests[], reattach_tests[],
+    fault_tests[];

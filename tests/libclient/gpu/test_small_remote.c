@@ -37,6 +37,41 @@ static void test_buffered_sends(struct test_rank *self)
     }
 }
 
+/*
+ * Rank 2 exits while rank 1's messages wait for rank 0. The error comes once those are taken. The
+ * daemon lane buffers no send, so ranks without kernels use the host.
+ */
+static void test_backlog_outlasts_an_exit(struct test_rank *self)
+{
+    coll_call on_stream = {sizeof on_stream, COLL_ON_STREAM, .stream = device.streams[0]};
+    const coll_call *call = kernels_run_calls(self) ? &on_stream : NULL;
+    struct buffer buffer;
+    kernels_join_with(self, COMM_BUFFERS_SENDS);
+    sweep_transfers(self, &on_streams, KIB);
+    buffer_allocate(&buffer, call ? &memory_device : &memory_heap, self->client, 2);
+    buffer_begin_writing(&buffer);
+    memcpy(buffer.image, self->rank ? "ok" : "no", 2);
+    buffer_end_writing(&buffer);
+    for (int i = 0; self->rank == 1 && i < 2; i++)
+        CHECK_OK(coll_send(self->comm, buffer.base + i, 1, COLL_UINT8, 0, call));
+    CHECK_OK(coll_comm_flush(self->comm));
+    rank_meet(self);
+    if (self->rank == 2)
+        rank_exit_well(self);
+    rank_meet(self);
+    for (int i = 0; self->rank == 0 && i < 2; i++) {
+        usleep(100 * 1000);
+        CHECK_OK(coll_comm_error(self->comm));
+        CHECK_OK(coll_recv(self->comm, buffer.base + i, 1, COLL_UINT8, 1, call));
+        CHECK_GPU(device.driver->stream_synchronize(on_stream.stream));
+    }
+    buffer_read(&buffer);
+    CHECK(!memcmp(buffer.image, "ok", 2));
+    CHECK_EVENTUALLY(coll_comm_error(self->comm) == COLL_ERR_PEER_LOST);
+    rank_meet(self);
+    buffer_release(&buffer);
+}
+
 static bool trial_is_scripted(struct test_rank *self, enum operation operation, size_t count)
 {
     long before = simulator_count(self, "simulated_scripted_batches");
@@ -91,5 +126,7 @@ const struct test small_remote_tests[] = {
     {"kernels-scripts", test_scripts, "ab aabb aabc", TEST_UNJOINED},
     {"kernels-scripts-run-out", test_scripts_run_out, "aab", TEST_UNJOINED},
     {"kernels-buffered-sends", test_buffered_sends, "ab", TEST_UNJOINED},
+    {"kernels-buffered-sends-outlast-an-exit", test_backlog_outlasts_an_exit, "aaa aab aba abc",
+     TEST_UNJOINED},
     {0},
 };

@@ -152,18 +152,11 @@ static void test_sender_leaves(struct test_rank *self)
                 "rank 0");
 }
 
-/* Unlike rank_exit(), this lets the library note the status. */
-static _Noreturn void exit_well(const struct test_rank *self)
-{
-    atomic_store(&world->ranks[self->rank].departs, true);
-    exit(EXIT_SUCCESS);
-}
-
 static void test_senders_exit(struct test_rank *self)
 {
     if (self->rank) {
         send_lead(self, 0);
-        exit_well(self);
+        rank_exit_well(self);
     }
     rank_meet(self);
     for (int sender = 1; sender < self->size; sender++) {
@@ -222,7 +215,7 @@ static void check_rank_2_is_missed(const struct test_rank *self)
 
 static void test_bystander_exits(struct test_rank *self)
 {
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     if (self->rank == 1) {
         CHECK_OK(coll_comm_error(self->comm));
         receive_lead(self, 0);
@@ -236,7 +229,7 @@ static void test_bystander_exits(struct test_rank *self)
  */
 static void test_receiver_needs_others_first(struct test_rank *self)
 {
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     if (self->rank == 3) {
         CHECK_OK(send_filled(self, 4, 8, 4));
         CHECK_OK(send_filled(self, 1, 30 * KIB, 1));
@@ -255,7 +248,7 @@ static void test_receiver_needs_others_first(struct test_rank *self)
 
 static void test_bystander_exits_and_coordinator_dies(struct test_rank *self)
 {
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     if (self->rank == 1) {
         world->daemon_signals[0] = SIGKILL;
         CHECK(kill(world->daemons[0].pid, SIGKILL) == 0);
@@ -268,7 +261,7 @@ static void test_bystander_exits_and_coordinator_dies(struct test_rank *self)
 
 static void test_receiver_leaves_its_messages(struct test_rank *self)
 {
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     if (self->rank == 1)
         rank_leave(self);
     else
@@ -277,7 +270,7 @@ static void test_receiver_leaves_its_messages(struct test_rank *self)
 
 static void test_crash_follows_exit(struct test_rank *self)
 {
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     if (self->rank == 3)
         rank_die(self);
     CHECK_EVENTUALLY(coll_comm_error(self->comm) == COLL_ERR_PEER_LOST);
@@ -293,7 +286,7 @@ static void exit_in_mid_call(const struct test_rank *self)
 {
     coll_request *request;
     CHECK_OK(reduce_in_rounds(self, &(coll_call){.size = sizeof(coll_call), .request = &request}));
-    exit_well(self);
+    rank_exit_well(self);
 }
 
 static void test_exit_fails_calls_that_need_it(struct test_rank *self)
@@ -307,7 +300,7 @@ static void test_exit_fails_calls_that_need_it(struct test_rank *self)
 static void test_steady_sends_learn_of_exit(struct test_rank *self)
 {
     coll_status status = COLL_OK;
-    bystander_go(self, exit_well);
+    bystander_go(self, rank_exit_well);
     for (int i = 0; !status; i++) {
         usleep(self->rank ? 1000 : 0);
         status = self->rank ? coll_recv(self->comm, message, small_size(i), COLL_UINT8, 0, NULL)
@@ -388,7 +381,7 @@ static void test_remote_sender_exits(struct test_rank *self)
     join_buffering(self);
     if (self->rank == 0) {
         send_lead(self, 1);
-        exit_well(self);
+        rank_exit_well(self);
     }
     rank_meet(self);
     if (self->rank == 1) {

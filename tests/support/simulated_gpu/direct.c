@@ -53,14 +53,14 @@ static void table_translate(struct device_table *table, int device)
     table->replay_fences = direct_translate(table->replay_fences, op_queues * sizeof(u32), device);
 }
 
-static uint64_t call_span(const struct device_call *call, const u64 *words,
+static uint64_t call_span(const struct device_call *call, const u64 *words, const u64 *list,
                           const struct device_table *table, int op_queue, int side)
 {
     bool per_rank = call->flags & (side ? CALL_OUTPUT_PER_RANK : CALL_INPUT_PER_RANK);
     uint64_t span =
         call->extents[side] ? 0 : call->bytes[side] * (per_rank ? table->layout.ranks : 1);
     for (uint32_t rank = 0; call->extents[side] && rank < table->layout.ranks; rank++) {
-        const u64 *extent = &words[call->extents[side] + 2 * rank];
+        const u64 *extent = call_extents(call, (u32)side, words, list) + 2 * (u64)rank;
         span = max_u64(span, extent[1] ? extent[0] + extent[1] : 0);
     }
     if (op_queue)
@@ -81,7 +81,7 @@ static void call_translate(const struct device_batch *batch, uint32_t batches, u
         memcpy((u64 *)&call + word, &given[places[word]], sizeof *given);
     }
     for (int side = 0; side < 2; side++) {
-        uint64_t span = call_span(&call, words, &batch->comm->table, batch->op_queue, side);
+        uint64_t span = call_span(&call, words, given, &batch->comm->table, batch->op_queue, side);
         if (span)
             list[places[offsetof(struct device_call, input) / sizeof *list + side]] =
                 (uintptr_t)direct_translate(side ? call.output : call.input, span, device);

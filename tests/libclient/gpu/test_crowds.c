@@ -1,0 +1,211 @@
+/* Many calls wait at once on a shared GPU, so that later ones get few blocks. */
+#include "tests/libclient/gpu/graph.h"
+
+#include <collclient_private.h>
+
+#define MOST_WAITING 8
+
+static void own_stream_fill(struct trial *trial, UNUSED enum role role, coll_call *call)
+{
+    call->flags = COLL_ON_STREAM;
+    call->stream = trial->stream;
+}
+
+static coll_status own_stream_wait(struct trial *trial)
+{
+    return mode_stream.wait(trial);
+}
+
+static const struct mode mode_own_stream = {"on its own stream", own_stream_fill, own_stream_wait};
+
+/* Calls among a node's ranks, with a communicator and a stream each. */
+struct crowd {
+    struct test_rank ranks[MOST_WAITING];
+    struct trial trials[MOST_WAITING];
+    void *executables[MOST_WAITING];
+    int count;
+};
+
+static struct test_rank rank_within_node(const struct test_rank *self)
+{
+    struct test_rank local = *self;
+    local.rank = local.size = 0;
+    for (int rank = 0; rank < self->size; rank++) {
+        local.nodes[rank] = self->nodes[self->rank];
+        local.rank += self->nodes[rank] == local.nodes[rank] && rank < self->rank;
+        local.size += self->nodes[rank] == local.nodes[rank];
+    }
+    return local;
+}
+
+static struct crowd *crowd_gather(struct test_rank *self, int count, struct recipe recipe)
+{
+    struct crowd *crowd = calloc(1, sizeof *crowd);
+    struct test_rank local = rank_within_node(self);
+    CHECK(crowd);
+    recipe.mode = &mode_own_stream;
+    recipe.memory[SEND] = recipe.memory[RECV] = &memory_device;
+    for (crowd->count = 0; crowd->count < count; crowd->count++) {
+        struct trial *trial = &crowd->trials[crowd->count];
+        struct test_rank *rank = &crowd->ranks[crowd->count];
+        *rank = rank_join_another(
+            &local, (char[]){(char)('a' + *local.nodes), (char)('0' + crowd->count), 0},
+            &(coll_comm_options){.tuning = ONLY_KERNELS});
+        trial_prepare(trial, rank, &recipe);
+        CHECK_GPU(device.driver->stream_create(&trial->stream));
+    }
+    return crowd;
+}
+
+static void trial_start_as_group(struct trial *trial)
+{
+    CHECK_OK(coll_group_start());
+    CHECK_OK(trial_start(trial));
+    CHECK_OK(coll_group_end());
+}
+
+static void crowd_capture(struct crowd *crowd)
+{
+    for (int i = 0; i < crowd->count; i++) {
+        CHECK_GPU(device.driver->capture_begin(crowd->trials[i].stream));
+        trial_start_as_group(&crowd->trials[i]);
+        CHECK_GPU(device.driver->capture_end(crowd->trials[i].stream, &crowd->executables[i]));
+    }
+}
+
+static void crowd_start(struct crowd *crowd, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (crowd->executables[i])
+            CHECK_GPU(device.driver->graph_launch(crowd->executables[i], crowd->trials[i].stream));
+        else
+            trial_start_as_group(&crowd->trials[i]);
+    }
+}
+
+static void crowd_wait(struct crowd *crowd, int count)
+{
+    for (int i = 0; i < count; i++)
+        CHECK_OK(trial_wait(&crowd->trials[i]));
+}
+
+static void crowd_disperse(struct crowd *crowd)
+{
+    for (int i = 0; i < crowd->count; i++) {
+        trial_check(&crowd->trials[i]);
+        CHECK_GPU(crowd->executables[i] ? device.driver->graph_destroy(crowd->executables[i]) : 0);
+        CHECK_GPU(device.driver->stream_destroy(crowd->trials[i].stream));
+        trial_release(&crowd->trials[i]);
+        rank_leave(&crowd->ranks[i]);
+    }
+    free(crowd);
+}
+
+/* A rank's share of the GPU, whose processors hold two blocks each. */
+static long gpu_room(const struct test_rank *self)
+{
+    struct gpu_info info;
+    CHECK_GPU(device.driver->device_describe(device.ordinal, &info));
+    return 2L * info.processors / self->size;
+}
+
+/* The simulator's GPU is never full, so there the blocks are counted. */
+static void calls_leave_room(struct test_rank *self, struct recipe recipe, bool replayed)
+{
+    struct crowd *crowd = crowd_gather(self, MOST_WAITING, recipe);
+    bool is_late = self->rank == self->size - 1;
+    if (replayed)
+        crowd_capture(crowd);
+    long launches = simulator_count(self, "simulated_direct_launches");
+    rank_meet(self);
+    if (!is_late)
+        crowd_start(crowd, crowd->count);
+    if (!is_late && launches >= 0 && gpu_is_shared(self)) {
+        CHECK_EVENTUALLY(simulator_count(self, "simulated_direct_launches") ==
+                         launches + MOST_WAITING);
+        usleep(50 * 1000);
+        CHECK_EVENTUALLY(simulator_count(self, "simulated_running_blocks") <=
+                         gpu_room(self) + 2L * MOST_WAITING);
+    }
+    rank_meet(self);
+    usleep(20 * 1000);
+    if (is_late)
+        crowd_start(crowd, crowd->count);
+    crowd_wait(crowd, crowd->count);
+    crowd_disperse(crowd);
+}
+
+static const struct recipe large = {ALLREDUCE, COLL_INT32, .count = MIB / 4 + 100};
+
+static void test_waiting_calls_leave_room(struct test_rank *self)
+{
+    calls_leave_room(self, large, false);
+}
+
+static void test_waiting_replays_leave_room(struct test_rank *self)
+{
+    calls_leave_room(self, (struct recipe){ALLTOALL, COLL_INT32, .count = 64 * KIB}, true);
+}
+
+/* More than a ring holds. */
+static void test_waiting_sends_leave_room(struct test_rank *self)
+{
+    calls_leave_room(self, (struct recipe){SHIFT, COLL_INT64, .count = 5 * MIB / 8, .root = 1},
+                     false);
+}
+
+/* Nothing is freed while the crowd waits, since that would wait for it. */
+static void trials_pass(struct trial *trials, size_t count, bool grouped)
+{
+    CHECK_OK(grouped ? coll_group_start() : COLL_OK);
+    for (size_t i = 0; i < count; i++)
+        trial_start_as_group(&trials[i]);
+    if (count % 2) /* It must wait for its first run, so it gets a further batch. */
+        trial_start_as_group(&trials[0]);
+    CHECK_OK(grouped ? coll_group_end() : COLL_OK);
+    for (size_t i = 0; i < count; i++)
+        CHECK_OK(trial_wait(&trials[i]));
+}
+
+/* One rank of each node is not crowded, so narrow batches meet whole ones. */
+static void test_narrow_batches(struct test_rank *self)
+{
+    enum { MOST_CALLS = 8 };
+    static const enum operation firsts[] = {ALLREDUCE, ALLTOALLV, SHIFT, REDUCE_SCATTER, BROADCAST};
+    const struct palette palette = {MEMORIES(&memory_device, &memory_shared_gpu),
+                                    MODES(&mode_stream)};
+    uint64_t stress = suite_setting("COLLD_TEST_STRESS", 1);
+    CLEANUP(free_pointer) struct trial *trials = trials_allocate(MOST_CALLS);
+    struct crowd *crowd = crowd_gather(self, 6, large);
+    /* Across nodes, few channels give each several rounds. */
+    kernels_join_with(self, layout_spans_nodes(world->layout) ? 4U << COMM_CHANNELS_SHIFT : 0);
+    for (uint64_t round = 0; round < 6 * stress; round++) {
+        size_t count = 1 + random_below(&self->common, MOST_CALLS);
+        int waiting = crowd->count - (int)(round % (uint64_t)crowd->count);
+        bool is_late = (int)round % crowd->ranks->size == crowd->ranks->rank;
+        for (size_t i = 0; i < count; i++) {
+            size_t most = 16 * KIB << random_below(&self->common, stress > 1 ? 10 : 7);
+            struct recipe recipe =
+                i ? recipe_any(self, &palette, most)
+                  : recipe_random(self, &palette, firsts[round % ARRAY_SIZE(firsts)], 1100 * KIB);
+            recipe.in_place &= i > 0;
+            trial_prepare(&trials[i], self, &recipe);
+        }
+        crowd_start(crowd, is_late ? 0 : waiting);
+        usleep(2000);
+        trials_pass(trials, count, random_below(&self->common, 2));
+        crowd_start(crowd, is_late ? waiting : 0);
+        crowd_wait(crowd, waiting);
+        for (size_t i = 0; i < count; i++)
+            trial_finish(&trials[i]);
+    }
+    crowd_disperse(crowd);
+}
+
+const struct test crowd_tests[] = {
+    {"kernels-crowd-of-calls", test_waiting_calls_leave_room, "aa aaaa", TEST_UNJOINED},
+    {"kernels-crowd-of-replays", test_waiting_replays_leave_room, "aaa", TEST_UNJOINED},
+    {"kernels-crowd-of-sends", test_waiting_sends_leave_room, "aa", TEST_UNJOINED},
+    {"kernels-crowd-narrows", test_narrow_batches, "aa aaa aabb", TEST_UNJOINED},
+    {0},
+};
