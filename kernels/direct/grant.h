@@ -10,8 +10,9 @@
 
 #include "kernels/direct/state.h"
 
-/* So few blocks need no grant, which spares the smallest calls a trip to memory. */
+/* So few blocks, or such a part of the room, need no grant. That spares a trip to memory. */
 #define FREE_BLOCKS 2
+#define FREE_PART 16
 
 /* In each half of a queue's `grant`: the blocks granted, and a count of those that have exited. */
 #define GRANT_EXIT 0x100U
@@ -51,7 +52,7 @@ INLINE u32 grant_make(const struct device_batch *batch, u32 room)
 INLINE void grant_obtain(const struct device_batch *batch, u32 block, u32 room)
 {
     u32 grant = 0;
-    if (SELDOM(room && batch->blocks > FREE_BLOCKS)) {
+    if (SELDOM(room && batch->blocks > FREE_BLOCKS && batch->blocks > room / FREE_PART)) {
         grant = block ? 0 : grant_make(batch, room);
         while (!grant) {
             grant = grant_read(batch) % GRANT_EXIT;

@@ -138,15 +138,16 @@ void exports_offer(struct call *call)
     uint64_t *offers = call->kernel.offers;
     bool used[SIDE_COUNT];
     offers[SIDE_INPUT] = offers[SIDE_OUTPUT] = 0;
-    if (spec->overwrites || spec->length || !plan_offers(&p2p->layout, &spec->signature, used))
+    if (spec->overwrites || spec->length)
         return;
     if (call->op_queue->number == op_queue_with(call->comm->rank, false)) {
         const struct operand *input = &spec->operands[SIDE_INPUT];
-        offers[SIDE_INPUT] =
-            input->device == call->comm->device ? OFFER | (uintptr_t)input->base : 0;
+        if (input->device == call->comm->device && plan_offers_own(&spec->signature))
+            offers[SIDE_INPUT] = OFFER | (uintptr_t)input->base;
         return;
     }
-    if (!p2p->uses_exports || op_queue_crosses_nodes(call->op_queue))
+    if (!p2p->uses_exports || op_queue_crosses_nodes(call->op_queue) ||
+        !plan_offers(&p2p->layout, &spec->signature, used))
         return;
     for (int side = 0; side < SIDE_COUNT; side++)
         offers[side] = used[side] && spec->operands[side].span

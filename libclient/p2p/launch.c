@@ -42,6 +42,8 @@ static void call_describe(const struct call *call, struct device_call *described
     if (op_queue_crosses_nodes(call->op_queue))
         plan_device_call_across(described, &comm->p2p->layout, &spec->signature, comm->local_ranks,
                                 &call->kernel.across);
+    else if (number != COLLECTIVE_OP_QUEUE && op_queue_peer(number) == comm->rank)
+        plan_own_transfer(described, &comm->p2p->layout, &spec->signature);
     else
         plan_device_call(described, &comm->p2p->layout, &spec->signature);
     described->input = call->kernel.buffers[SIDE_INPUT];

@@ -30,6 +30,7 @@
 #define SLOT_LINE_DATA (8 * KIB)
 /* Of the larger buffer: from here, fewer copies are worth more signals. */
 #define LARGE_BYTES (4 * MIB)
+#define LARGE_OWN_BYTES (256 * KIB) /* of a send to the rank itself */
 #define CHUNK_UNIT 512
 #define TILE_UNIT (4 * KIB) /* Whole tiles take the fewest instructions. */
 
@@ -262,6 +263,18 @@ void plan_device_call(struct device_call *call, const struct inbox_layout *layou
     } else if (!plan_lines(call, layout, call->bytes[SIDE_INPUT])) {
         plan_bulk(call, layout, signature);
     }
+}
+
+bool plan_offers_own(const struct signature *signature)
+{
+    return signature->count * dtype_size(signature->dtype) >= LARGE_OWN_BYTES;
+}
+
+void plan_own_transfer(struct device_call *call, const struct inbox_layout *layout,
+                       const struct signature *signature)
+{
+    plan_device_call(call, layout, signature);
+    call->offered_chunk = plan_offers_own(signature) ? OFFERED_CHUNK : 0;
 }
 
 void plan_device_call_across(struct device_call *call, const struct inbox_layout *layout,

@@ -79,6 +79,11 @@ bool rank_lends_gpu(const struct test_rank *self)
     return atomic_load(&self->comm->shm.header->in_use[USE_GPU]);
 }
 
+bool rank_has_kernels(const struct test_rank *self)
+{
+    return self->comm->has_kernel_transfers;
+}
+
 void *rank_borrowers(const struct test_rank *self)
 {
     const struct p2p *p2p = self->comm->p2p;

@@ -62,6 +62,9 @@ bool rank_lends_gpu(const struct test_rank *self);
 /* Of its collectives. */
 struct queue_head *rank_queue_head(const struct test_rank *self);
 
+/* Whether its sends and receives on streams run in the gpu-direct lane. */
+bool rank_has_kernels(const struct test_rank *self);
+
 /* In its GPU's memory; see kernels/direct/lease.h. */
 void *rank_borrowers(const struct test_rank *self);
 

@@ -33,7 +33,9 @@ colld_gpu_topology(no-peer-access "${same_anywhere};${same_kernels}"
                    SIMULATED_GPUS=8 SIMULATED_PEER_ACCESS=0 COLLD_TEST_LAYOUT=2)
 colld_gpu_topology(closed-gpu "${same_anywhere};-kernels-;-experts-graph;-experts-replay"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1 COLLD_TEST_LAYOUT=5)
+colld_gpu_topology(crowds kernels-crowd SIMULATED_MPS=1)
 set_property(TEST simulated-mps simulated-peer-access simulated-no-peer-access simulated-closed-gpu
+                  simulated-crowds
              APPEND PROPERTY LABELS topologies)
 colld_gpu_topology(gpu-pools "kernels-gpu-pools;two-graphs/aabc" SIMULATED_GPUS=4 COLLD_TEST_TRUSTED=1
                    COLLD_TEST_GPU_POOLS=1
@@ -44,7 +46,6 @@ colld_gpu_topology(two-queues "queue-;copies-;group-meets-single" SIMULATED_MPS=
 colld_gpu_topology(closed-gpu-queues "queue-group-meets-any-order/aa;copies-"
                    COLLD_TEST_DAEMON_ENV=SIMULATED_REFUSE_CONTEXT=1)
 colld_gpu_topology(small-gpu "queue-group-needs-room;queue-graphs-share-room" SIMULATED_MEMORY_MIB=64)
-colld_gpu_topology(crowds kernels-crowd SIMULATED_MPS=1)
 colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
 colld_gpu_topology(stale-imports kernels-small/aaa$ SIMULATED_STALE_IMPORTS=1)
 # Short, for ThreadSanitizer.

@@ -87,12 +87,13 @@ static void crowd_wait(struct crowd *crowd, int count)
 {
     for (int i = 0; i < count; i++)
         CHECK_OK(trial_wait(&crowd->trials[i]));
+    for (int i = 0; i < count; i++)
+        trial_check(&crowd->trials[i]);
 }
 
 static void crowd_disperse(struct crowd *crowd)
 {
     for (int i = 0; i < crowd->count; i++) {
-        trial_check(&crowd->trials[i]);
         CHECK_GPU(crowd->executables[i] ? device.driver->graph_destroy(crowd->executables[i]) : 0);
         CHECK_GPU(device.driver->stream_destroy(crowd->trials[i].stream));
         trial_release(&crowd->trials[i]);
@@ -167,7 +168,7 @@ static void trials_pass(struct trial *trials, size_t count, bool grouped)
         CHECK_OK(trial_wait(&trials[i]));
 }
 
-/* One rank of each node is not crowded, so narrow batches meet whole ones. */
+/* One rank is not crowded, so narrow batches meet whole ones. */
 static void test_narrow_batches(struct test_rank *self)
 {
     enum { MOST_CALLS = 8 };
@@ -181,7 +182,9 @@ static void test_narrow_batches(struct test_rank *self)
     kernels_join_with(self, layout_spans_nodes(world->layout) ? 4U << COMM_CHANNELS_SHIFT : 0);
     for (uint64_t round = 0; round < 6 * stress; round++) {
         size_t count = 1 + random_below(&self->common, MOST_CALLS);
-        int waiting = crowd->count - (int)(round % (uint64_t)crowd->count);
+        /* A second node's ranks may be on the same GPU, though colld cannot tell. */
+        int waiting =
+            self->nodes[self->rank] ? 0 : crowd->count - (int)(round % (uint64_t)crowd->count);
         bool is_late = (int)round % crowd->ranks->size == crowd->ranks->rank;
         for (size_t i = 0; i < count; i++) {
             size_t most = 16 * KIB << random_below(&self->common, stress > 1 ? 10 : 7);
@@ -203,7 +206,7 @@ static void test_narrow_batches(struct test_rank *self)
 }
 
 const struct test crowd_tests[] = {
-    {"kernels-crowd-of-calls", test_waiting_calls_leave_room, "aa aaaa", TEST_UNJOINED},
+    {"kernels-crowd-of-calls", test_waiting_calls_leave_room, "aa aaaaaaaa", TEST_UNJOINED},
     {"kernels-crowd-of-replays", test_waiting_replays_leave_room, "aaa", TEST_UNJOINED},
     {"kernels-crowd-of-sends", test_waiting_sends_leave_room, "aa", TEST_UNJOINED},
     {"kernels-crowd-narrows", test_narrow_batches, "aa aaa aabb", TEST_UNJOINED},

@@ -44,9 +44,9 @@ static void test_buffered_sends(struct test_rank *self)
 static void test_backlog_outlasts_an_exit(struct test_rank *self)
 {
     coll_call on_stream = {sizeof on_stream, COLL_ON_STREAM, .stream = device.streams[0]};
-    const coll_call *call = kernels_run_calls(self) ? &on_stream : NULL;
     struct buffer buffer;
     kernels_join_with(self, COMM_BUFFERS_SENDS);
+    const coll_call *call = rank_has_kernels(self) ? &on_stream : NULL;
     sweep_transfers(self, &on_streams, KIB);
     buffer_allocate(&buffer, call ? &memory_device : &memory_heap, self->client, 2);
     buffer_begin_writing(&buffer);
