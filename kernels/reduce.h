@@ -26,7 +26,8 @@ struct reduce_job {
     const uint64_t *factors;
     uint32_t divisor;               /* COLL_SUM only, or 0: divides the sum before it is rounded */
     bool wide_inputs, wide_outputs; /* narrow types only: these operands hold float32 */
-    bool saturate;    /* float16 only: a finite result rounds to 65504 at most, not to infinity */
-    bool streaming;   /* a hint: nobody reads the outputs soon, so bypass the cache */
-    bool prefetching; /* a hint: ask for the outputs' lines well before writing them */
+    bool saturate;     /* float16 only: a finite result rounds to 65504 at most, not to infinity */
+    bool streaming;    /* a hint: nobody reads the outputs soon, so bypass the cache */
+    bool prefetching;  /* a hint: ask for the outputs' lines well before writing them */
+    bool interleaving; /* a hint, only for a copy of bytes: work at several places in turn */
 };

@@ -77,15 +77,25 @@ void cpu_variant_reduce(const struct cpu_variant *variant, const struct reduce_j
         float_mode_restore(&saved);
 }
 
+static bool cpu_is_intel(void)
+{
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 /* Intel's cores gain from prefetching the outputs; Skylake's family more so than from streaming. */
-static void job_suit_to_cpu(UNUSED struct reduce_job *job)
+static void job_suit_to_cpu(struct reduce_job *job)
 {
 #if defined(__x86_64__)
     __builtin_cpu_init();
     job->streaming &= !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
                       !__builtin_cpu_is("cooperlake");
-    job->prefetching = !job->streaming && __builtin_cpu_is("intel");
 #endif
+    job->prefetching = !job->streaming && cpu_is_intel();
 }
 
 void reduce_on_cpu(const struct reduce_job *job)
@@ -99,10 +109,12 @@ void reduce_on_cpu(const struct reduce_job *job)
     cpu_variant_reduce(cpu_variant_best(), job);
 }
 
+/* Where a copy misses the cache, Intel's cores gain from interleaving, and AMD's lose. */
 void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input, size_t bytes,
-                 bool streaming)
+                 enum copy_kind kind)
 {
-    if (streaming) {
+    bool interleaving = kind != COPY_PLAIN && bytes >= LEAST_PREFETCHING_BYTES && cpu_is_intel();
+    if (kind == COPY_STREAMING || interleaving) {
         reduce_on_cpu(&(struct reduce_job){.inputs = &input,
                                            .outputs = outputs,
                                            .input_count = 1,
@@ -110,7 +122,8 @@ void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input,
                                            .count = bytes,
                                            .dtype = COLL_UINT8,
                                            .op = COLL_SUM,
-                                           .streaming = true});
+                                           .streaming = kind == COPY_STREAMING,
+                                           .interleaving = interleaving});
         return;
     }
 

@@ -10,9 +10,15 @@
 /* Runs the job in the calling thread, whatever its floating-point mode, which is preserved. */
 void reduce_on_cpu(const struct reduce_job *job);
 
-/* Copies input to each output, with the same meaning of streaming. */
+enum copy_kind {
+    COPY_PLAIN,
+    COPY_TO_SHARED, /* other cores have probably cached the outputs' lines */
+    COPY_STREAMING, /* as in a job */
+};
+
+/* Copies input to each output. */
 void copy_on_cpu(void *const *outputs, uint32_t output_count, const void *input, size_t bytes,
-                 bool streaming);
+                 enum copy_kind kind);
 
 /* Runs a kernel of dispatch or combine, whatever the floating-point mode. */
 void experts_on_cpu(enum experts_kernel kernel, const struct experts_job *job);

@@ -14,6 +14,7 @@
 #define MAX_TILE_PACKS 4
 #define WORTH_ALIGNING_BYTES 4096
 #define PREFETCH_AHEAD_BYTES 2048
+#define INTERLEAVED_RUNS 4
 
 /* Streaming parts of lines to more outputs than this exhausts the write-combining buffers. */
 #define MAX_PARTIAL_STREAMS 2
@@ -314,13 +315,41 @@ static size_t job_head(const struct reduce_job *job)
     return -(uintptr_t)job->outputs[0] % CACHE_LINE / size;
 }
 
+/*
+ * The hardware prefetches only so far ahead of each place that is read. Runs have an odd number of
+ * tiles, so that they fall in different cache sets. Returns the next byte.
+ */
+static size_t runs_copy(const struct reduce_job *job, size_t first)
+{
+    const enum format format = FORMAT_INT8;
+    struct fold fold = job_fold(job);
+    size_t bytes = tile_packs(format) * VECTOR_BYTES;
+    size_t tiles = (job->count - first) / INTERLEAVED_RUNS / bytes;
+    size_t run = tiles ? ((tiles - 1) | 1) * bytes : 0;
+    for (size_t start = first; start < first + run; start += bytes) {
+        for (size_t offset = start; offset < first + INTERLEAVED_RUNS * run; offset += run) {
+            vector packs[MAX_TILE_PACKS];
+            if (fold.recipe.prefetching &&
+                start + PREFETCH_AHEAD_BYTES / INTERLEAVED_RUNS < first + run)
+                tile_prefetch(format, &fold, offset + PREFETCH_AHEAD_BYTES / INTERLEAVED_RUNS);
+            UNROLLED
+            for (size_t p = 0; p < tile_packs(format); p++)
+                packs[p] = pack_load((const char *)fold.inputs[0] + offset + p * VECTOR_BYTES,
+                                     VECTOR_BYTES);
+            for (u32 i = 0; i < fold.recipe.output_count; i++)
+                tile_store(format, &fold.recipe, (char *)fold.outputs[i] + offset, packs);
+        }
+    }
+    return first + INTERLEAVED_RUNS * run;
+}
+
 static __attribute__((noinline)) void long_job_run(const struct loops *loops,
                                                    const struct reduce_job *job)
 {
     size_t head = job_head(job);
     if (head)
         packs_run(loops, job, 0, head);
-    size_t done = loops->tiles(job, head);
+    size_t done = loops->tiles(job, job->interleaving ? runs_copy(job, head) : head);
     if (done < job->count)
         packs_run(loops, job, done, job->count);
 }

@@ -12,11 +12,11 @@ static const struct choice_rules rules = {
 void adaptive_copy_run(struct choice *streaming, void *to, const void *from, size_t bytes)
 {
     if (bytes < LEAST_BYTES) {
-        copy_on_cpu(&to, 1, from, bytes, false);
+        copy_on_cpu(&to, 1, from, bytes, COPY_TO_SHARED);
         return;
     }
     bool streams = choice_make(streaming, rules);
     uint64_t start = clock_now();
-    copy_on_cpu(&to, 1, from, bytes, streams);
+    copy_on_cpu(&to, 1, from, bytes, streams ? COPY_STREAMING : COPY_TO_SHARED);
     choice_learn(streaming, streams, bytes, clock_now() - start);
 }

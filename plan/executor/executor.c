@@ -219,5 +219,6 @@ void work_run_on_cpu(const struct work *work)
     if (work->step->kind == STEP_REDUCE)
         reduce_on_cpu(job);
     else
-        copy_on_cpu(job->outputs, job->output_count, job->inputs[0], work->bytes, job->streaming);
+        copy_on_cpu(job->outputs, job->output_count, job->inputs[0], work->bytes,
+                    job->streaming ? COPY_STREAMING : COPY_PLAIN);
 }

@@ -101,28 +101,48 @@ static void test_the_best_variant_is_chosen(UNUSED void **state)
     assert_string_equal(reduce_cpu_name(), cpu_variant_at(best)->name);
 }
 
+static enum copy_kind cached_kind;
+
 static void copy_run(const struct reduce_job *job, UNUSED char *arena, UNUSED size_t bytes)
 {
-    copy_on_cpu(job->outputs, job->output_count, job->inputs[0], job->count, job->streaming);
+    copy_on_cpu(job->outputs, job->output_count, job->inputs[0], job->count,
+                job->streaming ? COPY_STREAMING : cached_kind);
 }
 
-static void test_copy(UNUSED void **state)
+static void copies_try(struct runner *copier, bool interleaving)
 {
-    static const size_t sizes[] = {0, 1, 63, 4099, 16384, 40001};
+    static const size_t sizes[] = {0, 1, 63, 1100, 4099, 16384, 40001};
     static char data[40001];
     reference_fill(data, sizeof data, COLL_UINT8, 1);
-    struct runner copier = {"copy_on_cpu", REDUCE_MAX_OPERANDS, copy_run};
-    struct reduce_job job = {
-        .inputs = (const void *[]){data}, .input_count = 1, .dtype = COLL_UINT8, .op = COLL_BOR};
+    struct reduce_job job = {.inputs = (const void *[]){data},
+                             .input_count = 1,
+                             .dtype = COLL_UINT8,
+                             .op = COLL_BOR,
+                             .interleaving = interleaving};
     for (size_t size = 0; size < ARRAY_SIZE(sizes); size++) {
         for (unsigned shape = 0; shape < 32; shape++) {
             job.count = sizes[size];
             job.output_count = shape & 1 ? 3 : 1;
             job.streaming = shape & 2;
-            trial_run(&copier, &job,
+            job.prefetching = interleaving && !job.streaming;
+            trial_run(copier, &job,
                       (struct placement){shape & 4 ? 5 : 0, shape & 8 ? 16 : 0, shape & 16});
         }
     }
+}
+
+static void test_copy(UNUSED void **state)
+{
+    for (cached_kind = COPY_PLAIN; cached_kind <= COPY_TO_SHARED; cached_kind++)
+        copies_try(&(struct runner){"copy_on_cpu", REDUCE_MAX_OPERANDS, copy_run}, false);
+}
+
+/* Only some processors would choose it. */
+static void test_interleaved_copy(UNUSED void **state)
+{
+    for (unsigned i = 0; (variant = cpu_variant_at(i)); i++)
+        if (variant->is_supported())
+            copies_try(&(struct runner){variant->name, REDUCE_MAX_OPERANDS, variant_run}, true);
 }
 
 int main(void)
@@ -130,6 +150,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_best_variant_is_chosen),
         cmocka_unit_test(test_copy),
+        cmocka_unit_test(test_interleaved_copy),
     };
     int failures = cmocka_run_group_tests_name("cpu", tests, NULL, NULL);
     for (unsigned i = 0; (variant = cpu_variant_at(i)); i++)
