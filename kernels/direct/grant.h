@@ -1,7 +1,7 @@
 /*
  * Blocks wait for other ranks' blocks, so on a shared GPU they must not keep those off it. Each
- * process therefore has *room* for so many. A batch's first block asks for a *grant*, and gets at
- * most half of the room that is left. Blocks beyond the grant exit at once, and the batch is then
+ * client therefore has *room* for so many. A batch's first block asks for a *grant*, and gets a
+ * part of the room that is left. Blocks beyond the grant exit at once, and the batch is then
  * *narrow*: the others do their work too. It never waits for room, so calls may come in any order.
  *
  * This is settled on the GPU, since the host does not see which graphs run together.
@@ -10,15 +10,11 @@
 
 #include "kernels/direct/state.h"
 
-/* So few blocks, or such a part of the room, need no grant. That spares a trip to memory. */
-#define FREE_BLOCKS 2
-#define FREE_PART 16
-
 /* In each half of a queue's `grant`: the blocks granted, and a count of those that have exited. */
 #define GRANT_EXIT 0x100U
 #define GRANT_HALF 0xffffU
 
-MODULE_VARIABLE u32 granted_blocks; /* of all the process's kernels on this GPU */
+MODULE_VARIABLE u32 granted_blocks; /* of all the client's kernels on this GPU */
 
 INLINE u32 *grant_word(const struct device_batch *batch)
 {
@@ -36,14 +32,11 @@ INLINE u32 grant_read(const struct device_batch *batch)
     return RELAXED_LOAD(grant_word(batch)) >> grant_shift(batch) & GRANT_HALF;
 }
 
-/* A narrow batch has a power of two, so that each channel stays with one block. */
 INLINE u32 grant_make(const struct device_batch *batch, u32 room)
 {
-    u32 taken = RELAXED_ADD(&granted_blocks, batch->blocks), grant = batch->blocks;
-    if (SELDOM(taken + 2 * grant > room)) {
-        grant = taken + 2 > room ? 1 : 1U << (30 - __builtin_clz(room - taken));
+    u32 grant = grant_size(batch->blocks, RELAXED_ADD(&granted_blocks, batch->blocks), room);
+    if (SELDOM(grant < batch->blocks))
         RELAXED_ADD(&granted_blocks, grant - batch->blocks);
-    }
     GLOBAL_ADD(grant_word(batch), grant << grant_shift(batch));
     return grant;
 }
@@ -52,7 +45,7 @@ INLINE u32 grant_make(const struct device_batch *batch, u32 room)
 INLINE void grant_obtain(const struct device_batch *batch, u32 block, u32 room)
 {
     u32 grant = 0;
-    if (SELDOM(room && batch->blocks > FREE_BLOCKS && batch->blocks > room / FREE_PART)) {
+    if (SELDOM(grant_is_needed(batch->blocks, room))) {
         grant = block ? 0 : grant_make(batch, room);
         while (!grant) {
             grant = grant_read(batch) % GRANT_EXIT;

@@ -215,6 +215,22 @@ INLINE struct call_entry entry_unpack(u64 pair, u32 index)
 
 #define MOST_ROOM 1023
 
+/* See grant.h. A small part of a large room needs none, which spares a trip to memory. */
+INLINE _Bool grant_is_needed(u32 blocks, u32 room)
+{
+    return room && blocks > (room >= 64 ? room / 16 : 1);
+}
+
+/*
+ * An eighth of the room is kept for the smallest grants, and a batch gets at most two thirds of the
+ * rest. A narrow one gets a power of two, so that each channel stays with one block.
+ */
+INLINE u32 grant_size(u32 blocks, u32 taken, u32 room)
+{
+    u32 open = room - room / 8, most = open > taken + 1 ? (open - taken) * 2 / 3 : 1;
+    return blocks <= most ? blocks : 1U << (31 - __builtin_clz(most));
+}
+
 /* The kernel's parameter. A launch passes only the words in use. */
 struct direct_work {
     u64 *list;            /* in GPU memory, or NULL if the list is below */

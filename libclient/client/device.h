@@ -14,9 +14,10 @@ struct client_device {
     struct gpu_info info;
     void *stream; /* for calls that the host drives; it never waits, so it always drains */
     _Atomic(struct gpu_program *) program;
-    _Atomic bool closed;            /* the daemon cannot use this GPU */
-    _Atomic bool daemon_concurrent; /* known once it has imported something */
-    _Atomic(void *) probe;          /* see memory_probe() */
+    _Atomic bool closed;                           /* the daemon cannot use this GPU */
+    _Atomic bool daemon_concurrent;                /* known once it has imported something */
+    _Atomic(void *) probe;                         /* see memory_probe() */
+    _Atomic uint64_t kept_bytes, kept_large_bytes; /* see memory/charge.h */
 };
 
 /* Loads a driver if the application has not. */

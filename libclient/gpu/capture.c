@@ -3,6 +3,7 @@
 #include "gpu/api.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/gpu/sync_points.h"
+#include "libclient/memory/import.h"
 
 #include <search.h>
 
@@ -61,8 +62,11 @@ static void capture_close(struct coll_comm *comm, struct capture *capture)
     }
     comm->streams.calls_in_graphs -= capture->calls;
     comm->persistent_requests -= capture->request_count;
-    for (uint32_t i = 0; i < capture->request_count; i++)
+    for (uint32_t i = 0; i < capture->request_count; i++) {
         free(capture->requests[i].extents);
+        for (int side = 0; side < SIDE_COUNT; side++)
+            import_charge_drop(capture->requests[i].charges[side]);
+    }
     free(capture->requests);
     tdelete(capture, &comm->streams.captures_by_id, capture_compare);
     list_remove(&capture->node);
@@ -237,6 +241,8 @@ static bool captured_request_fill(struct captured_request *kept, const struct ca
     for (int side = 0; side < SIDE_COUNT; side++) {
         kept->operands[side] = call->spec.operands[side];
         kept->shapes[side] = shapes[side];
+        if (kept->operands[side].region)
+            kept->charges[side] = memory_hold_charge(call->comm->client, kept->operands[side].base);
         if (shapes[side].extents)
             kept->shapes[side].extents =
                 memcpy(kept->extents + (side ? shapes[SIDE_INPUT].blocks : 0), shapes[side].extents,

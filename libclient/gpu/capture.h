@@ -23,6 +23,7 @@ struct captured_request {
     struct shape shapes[SIDE_COUNT];
     struct extent *extents; /* that those point into, or NULL */
     struct operand operands[SIDE_COUNT];
+    struct import_charge *charges[SIDE_COUNT];
     const struct ring *ring; /* if it stages a buffer */
     bool whole;              /* see whole.h */
 };

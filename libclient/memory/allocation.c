@@ -183,5 +183,6 @@ void allocation_destroy(struct coll_client *client, struct allocation *allocatio
         region_release_and_wait(client, allocation->region);
     else
         region_release(client, allocation->region);
+    import_charge_drop(allocation->charge);
     *allocation = (struct allocation){0};
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "libclient/client/device.h"
+#include "libclient/memory/charge.h"
 #include "libclient/memory/memfd.h"
 #include "libclient/memory/revocation.h"
 
@@ -24,6 +24,7 @@ struct allocation {
         uint64_t count, last, longest_pause; /* by calls in the daemon lane */
         bool refused;                        /* the daemon could not import it */
     } uses;
+    struct import_charge *charge; /* while the application's own is kept imported */
     struct revocation revocation; /* for host memory from coll_mem_alloc() */
 };
 

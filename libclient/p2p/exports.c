@@ -142,7 +142,11 @@ void exports_offer(struct call *call)
         return;
     if (call->op_queue->number == op_queue_with(call->comm->rank, false)) {
         const struct operand *input = &spec->operands[SIDE_INPUT];
-        if (input->device == call->comm->device && plan_offers_own(&spec->signature))
+        /* An offer waits for its receive, which a lone send may be expected not to. */
+        bool offers_own = call->stream.shares_group
+                              ? plan_offers_own(&spec->signature)
+                              : plan_offers(&p2p->layout, &spec->signature, used);
+        if (input->device == call->comm->device && offers_own)
             offers[SIDE_INPUT] = OFFER | (uintptr_t)input->base;
         return;
     }

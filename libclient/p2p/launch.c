@@ -146,11 +146,10 @@ static struct launch_census launch_count(struct call *const *calls, size_t count
     return census;
 }
 
-/* Sends and receives share as many blocks as a collective has channels. */
 static uint32_t transfer_share(const struct call *call, struct launch_census census,
                                enum launch_kind kind)
 {
-    uint32_t blocks = call->comm->p2p->layout.channels / (kind == LAUNCH_ONE_DIRECTION ? 2 : 1);
+    uint32_t blocks = call->comm->p2p->transfer_blocks / (kind == LAUNCH_ONE_DIRECTION ? 2 : 1);
     if (blocks <= census.queues || census.offering == census.queues)
         return 1;
     uint32_t share = (blocks - census.offering) / (census.queues - census.offering);

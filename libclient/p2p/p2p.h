@@ -30,9 +30,10 @@ struct kernel_pool {
 
 struct p2p {
     struct inbox_layout layout;
-    uint64_t most_bytes; /* larger collectives are faster in the daemon's one kernel */
-    bool pinned;         /* the inboxes are in host memory */
-    bool uses_exports;   /* kernels may read and write those of the peers */
+    uint64_t most_bytes;      /* larger collectives are faster in the daemon's one kernel */
+    uint32_t transfer_blocks; /* that a launch's sends and receives share */
+    bool pinned;              /* the inboxes are in host memory */
+    bool uses_exports;        /* kernels may read and write those of the peers */
     struct device_table table;
 
     /* What inbox.c must give back. */

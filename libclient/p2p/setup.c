@@ -146,6 +146,7 @@ static coll_status p2p_connect(struct coll_comm *comm, const struct gpu_machine 
             : plan_inbox_across(machine, comm->size,
                                 node_most_bytes(&comm->placement,
                                                 comm->placement.node_of[comm->rank], BUFFER_INBOX));
+    comm->p2p->transfer_blocks = plan_inbox(machine).channels;
     comm->p2p->pinned = machine->pinned;
     if (p2p_vote(comm, stage, inbox_export(comm), false, &all, err))
         return err->status;

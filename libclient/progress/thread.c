@@ -4,7 +4,7 @@
 #include "libclient/comm/release.h"
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/sync_points.h"
-#include "libclient/memory/memory.h"
+#include "libclient/memory/import.h"
 #include "libclient/p2p/exports.h"
 #include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"

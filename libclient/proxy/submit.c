@@ -4,7 +4,7 @@
 #include "libclient/gpu/capture.h"
 #include "libclient/gpu/copy.h"
 #include "libclient/gpu/whole.h"
-#include "libclient/memory/memory.h"
+#include "libclient/memory/import.h"
 
 static coll_status proxy_import(struct call *call, enum side side, struct error *err)
 {
@@ -12,7 +12,7 @@ static coll_status proxy_import(struct call *call, enum side side, struct error 
     const struct operand *input = &call->spec.operands[SIDE_INPUT];
     struct request *request = &call->proxy.request;
     bool captured = call->spec.mode == MODE_STREAM && call->stream.capture;
-    struct import_use use = {operand->device, captured ? IMPORT_FOR_GRAPH : IMPORT_FOR_CALL,
+    struct import_use use = {operand->device, captured, call->stream.shares_group,
                              max_u64(input->span, call->spec.operands[SIDE_OUTPUT].span)};
     struct import import = {input->region, request->flags & REQUEST_RELEASES_INPUT};
     bool in_input = side == SIDE_OUTPUT && request->buffers[SIDE_INPUT].region && input->device &&
@@ -163,7 +163,7 @@ static coll_status request_resubmit(struct coll_comm *comm, struct captured_requ
         operand->device->driver->pointer_describe(operand->base, &where);
         if (where.memory != GPU_MEMORY_DEVICE || where.id != operand->where.id)
             return COLL_OK;
-        struct import_use use = {operand->device, IMPORT_FOR_OLD_GRAPH, operand->span};
+        struct import_use use = {operand->device, .is_captured = true, .stages_whole = true};
         struct import import;
         if (memory_import(comm->client, &where, use, &import, err))
             return err->status;

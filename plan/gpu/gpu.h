@@ -32,7 +32,7 @@ bool plan_allows_transfers(const struct gpu_machine *machine);
 void plan_device_call(struct device_call *call, const struct inbox_layout *layout,
                       const struct signature *signature);
 
-/* The same for a rank's send to itself, or its receive; and whether that send offers its buffer. */
+/* The same for a rank's send to itself, or its receive; and whether it may offer in a group. */
 void plan_own_transfer(struct device_call *call, const struct inbox_layout *layout,
                        const struct signature *signature);
 bool plan_offers_own(const struct signature *signature);

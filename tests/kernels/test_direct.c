@@ -149,15 +149,38 @@ static void inboxes_stay_small(UNUSED void **state)
     }
 }
 
-/* Blocks wait for each other, so those of two calls of all ranks must fit the GPU together. */
-static void two_calls_fit_a_shared_gpu(UNUSED void **state)
+/* The most blocks that so many more calls, of any sizes, can bring a rank to hold. */
+static uint32_t most_held(uint32_t room, uint32_t channels, uint32_t taken, int calls)
+{
+    uint32_t most = 0;
+    for (uint32_t blocks = channels; calls && blocks;
+         blocks = blocks > 8 ? blocks / 2 : blocks - 1) {
+        bool asks = grant_is_needed(blocks, room);
+        uint32_t held = asks ? grant_size(blocks, taken, room) : blocks;
+        most =
+            max_u64(most, held + most_held(room, channels, taken + (asks ? held : 0), calls - 1));
+        if (!asks)
+            break;
+    }
+    return most;
+}
+
+static void eight_calls_leave_room_for_a_late_rank(UNUSED void **state)
+{
+    for (uint32_t size = 2; size <= 8; size++) {
+        struct gpu_machine machine = {size, size, 132, 0, false};
+        uint32_t room = plan_room(&machine), channels = plan_inbox(&machine).channels;
+        assert_in_range((size - 1) * most_held(room, channels, 0, 8) + channels, 1, size * room);
+    }
+}
+
+static void a_lone_call_is_never_narrow(UNUSED void **state)
 {
     for (uint32_t processors = KERNEL_MAX_RANKS; processors <= 304; processors++) {
-        for (uint32_t size = 1; size <= KERNEL_MAX_RANKS; size++) {
-            struct inbox_layout layout =
-                plan_inbox(&(struct gpu_machine){size, size, processors, 0, false});
-            assert_in_range(2 * size * layout.channels, 1,
-                            processors * DIRECT_BLOCKS_PER_PROCESSOR);
+        for (uint32_t size = 2; size <= KERNEL_MAX_RANKS; size++) {
+            struct gpu_machine machine = {size, size, processors, 0, false};
+            uint32_t channels = plan_inbox(&machine).channels;
+            assert_int_equal(grant_size(channels, 0, plan_room(&machine)), channels);
         }
     }
 }
@@ -170,7 +193,8 @@ int main(void)
         cmocka_unit_test(stale_lines_are_cleaned),
         cmocka_unit_test(small_calls_take_one_hop),
         cmocka_unit_test(inboxes_stay_small),
-        cmocka_unit_test(two_calls_fit_a_shared_gpu),
+        cmocka_unit_test(eight_calls_leave_room_for_a_late_rank),
+        cmocka_unit_test(a_lone_call_is_never_narrow),
         cmocka_unit_test(late_messages_arrive_where_tags_are_cleaned),
         cmocka_unit_test(messages_that_never_come_are_poisoned),
         cmocka_unit_test(uneven_batches_launch_no_idle_blocks),

@@ -93,6 +93,7 @@ static void crowd_wait(struct crowd *crowd, int count)
 
 static void crowd_disperse(struct crowd *crowd)
 {
+    CHECK(simulator_count(crowd->ranks, "simulated_granted_blocks") <= 0);
     for (int i = 0; i < crowd->count; i++) {
         CHECK_GPU(crowd->executables[i] ? device.driver->graph_destroy(crowd->executables[i]) : 0);
         CHECK_GPU(device.driver->stream_destroy(crowd->trials[i].stream));
@@ -126,7 +127,7 @@ static void calls_leave_room(struct test_rank *self, struct recipe recipe, bool 
                          launches + MOST_WAITING);
         usleep(50 * 1000);
         CHECK_EVENTUALLY(simulator_count(self, "simulated_running_blocks") <=
-                         gpu_room(self) + 2L * MOST_WAITING);
+                         gpu_room(self) + MOST_WAITING);
     }
     rank_meet(self);
     usleep(20 * 1000);
@@ -161,47 +162,102 @@ static void trials_pass(struct trial *trials, size_t count, bool grouped)
     CHECK_OK(grouped ? coll_group_start() : COLL_OK);
     for (size_t i = 0; i < count; i++)
         trial_start_as_group(&trials[i]);
-    if (count % 2) /* It must wait for its first run, so it gets a further batch. */
+    if (grouped && count % 2 &&
+        !trials->recipe.in_place) /* It must wait for its first run, so it gets a further batch. */
         trial_start_as_group(&trials[0]);
     CHECK_OK(grouped ? coll_group_end() : COLL_OK);
     for (size_t i = 0; i < count; i++)
         CHECK_OK(trial_wait(&trials[i]));
 }
 
-/* One rank is not crowded, so narrow batches meet whole ones. */
-static void test_narrow_batches(struct test_rank *self)
+/*
+ * The last rank is not crowded, so narrow batches meet whole ones. Nor is a second node, whose
+ * ranks may be on the same GPU though colld cannot tell.
+ */
+static void trials_pass_a_crowd(struct test_rank *self, struct crowd *crowd, int waiting,
+                                struct trial *trials, size_t count, bool grouped)
+{
+    bool is_late = crowd->ranks->rank == crowd->ranks->size - 1;
+    waiting = self->nodes[self->rank] ? 0 : waiting;
+    crowd_start(crowd, is_late ? 0 : waiting);
+    usleep(3000);
+    trials_pass(trials, count, grouped);
+    crowd_start(crowd, is_late ? waiting : 0);
+    crowd_wait(crowd, waiting);
+    for (size_t i = 0; i < count; i++)
+        trial_check(&trials[i]);
+}
+
+/* Each takes another path through the kernel. */
+static void test_narrow_paths(struct test_rank *self)
+{
+    static const struct recipe recipes[] = {
+        {ALLTOALL, COLL_INT32, .count = 8 * KIB, .in_place = true}, /* quick, or a script */
+        {ALLREDUCE, COLL_FLOAT32, .count = 24 * KIB},
+        {ALLREDUCE, COLL_BFLOAT16, .count = 1100 * KIB}, /* more rounds than channels */
+        {ALLTOALLV, COLL_INT32, .count = 300 * KIB},
+        {SHIFT, COLL_INT64, .count = 5 * KIB, .root = 1},
+        {SHIFT, COLL_INT64, .count = 300 * KIB, .root = 1},
+        {ALLGATHER, COLL_INT64, .count = 256 * KIB,
+         .memory = {&memory_shared_gpu, &memory_shared_gpu}},
+    };
+    struct crowd *crowd = crowd_gather(self, 4, large);
+    kernels_join_with(self, layout_spans_nodes(world->layout) ? 4U << COMM_CHANNELS_SHIFT : 0);
+    for (size_t i = 0; i < ARRAY_SIZE(recipes); i++) {
+        struct recipe recipe = recipes[i];
+        struct trial trial;
+        recipe.mode = &mode_stream;
+        if (!recipe.memory[SEND])
+            recipe.memory[SEND] = recipe.memory[RECV] = &memory_device;
+        trial_prepare(&trial, self, &recipe);
+        for (int turn = 0; turn < 3; turn++) {
+            /* After the first, the peers map zero-copy memory. */
+            usleep(turn == 1 && recipes[i].memory[SEND] ? 100 * 1000 : 0);
+            trial_refill(&trial);
+            trials_pass_a_crowd(self, crowd, 2 + turn, &trial, 1, turn == 2);
+        }
+        trial_release(&trial);
+    }
+    crowd_disperse(crowd);
+}
+
+static void test_narrow_at_random(struct test_rank *self)
 {
     enum { MOST_CALLS = 8 };
-    static const enum operation firsts[] = {ALLREDUCE, ALLTOALLV, SHIFT, REDUCE_SCATTER, BROADCAST};
     const struct palette palette = {MEMORIES(&memory_device, &memory_shared_gpu),
                                     MODES(&mode_stream)};
     uint64_t stress = suite_setting("COLLD_TEST_STRESS", 1);
     CLEANUP(free_pointer) struct trial *trials = trials_allocate(MOST_CALLS);
-    struct crowd *crowd = crowd_gather(self, 6, large);
-    /* Across nodes, few channels give each several rounds. */
-    kernels_join_with(self, layout_spans_nodes(world->layout) ? 4U << COMM_CHANNELS_SHIFT : 0);
-    for (uint64_t round = 0; round < 6 * stress; round++) {
+    struct crowd *crowd = crowd_gather(self, 4, large);
+    kernels_join(self);
+    for (uint64_t round = 0; round < 4 * stress; round++) {
         size_t count = 1 + random_below(&self->common, MOST_CALLS);
-        /* A second node's ranks may be on the same GPU, though colld cannot tell. */
-        int waiting =
-            self->nodes[self->rank] ? 0 : crowd->count - (int)(round % (uint64_t)crowd->count);
-        bool is_late = (int)round % crowd->ranks->size == crowd->ranks->rank;
         for (size_t i = 0; i < count; i++) {
             size_t most = 16 * KIB << random_below(&self->common, stress > 1 ? 10 : 7);
-            struct recipe recipe =
-                i ? recipe_any(self, &palette, most)
-                  : recipe_random(self, &palette, firsts[round % ARRAY_SIZE(firsts)], 1100 * KIB);
+            struct recipe recipe = recipe_any(self, &palette, most);
             recipe.in_place &= i > 0;
             trial_prepare(&trials[i], self, &recipe);
         }
-        crowd_start(crowd, is_late ? 0 : waiting);
-        usleep(2000);
-        trials_pass(trials, count, random_below(&self->common, 2));
-        crowd_start(crowd, is_late ? waiting : 0);
-        crowd_wait(crowd, waiting);
+        trials_pass_a_crowd(self, crowd, 1 + (int)round % crowd->count, trials, count,
+                            random_below(&self->common, 2));
         for (size_t i = 0; i < count; i++)
-            trial_finish(&trials[i]);
+            trial_release(&trials[i]);
     }
+    crowd_disperse(crowd);
+}
+
+static void test_aborts_return_room(struct test_rank *self)
+{
+    struct crowd *crowd = crowd_gather(self, 4, large);
+    crowd_start(crowd, self->rank ? 0 : crowd->count);
+    usleep(20 * 1000);
+    rank_meet(self);
+    for (int i = 0; i < crowd->count; i++)
+        coll_comm_abort(crowd->ranks[i].comm);
+    for (int i = 0; self->rank == 0 && i < crowd->count; i++)
+        CHECK(trial_wait(&crowd->trials[i]) == COLL_ERR_ABORTED);
+    for (int i = 0; self->rank == 0 && i < crowd->count; i++)
+        trial_check_poisoned(&crowd->trials[i]);
     crowd_disperse(crowd);
 }
 
@@ -209,6 +265,8 @@ const struct test crowd_tests[] = {
     {"kernels-crowd-of-calls", test_waiting_calls_leave_room, "aa aaaaaaaa", TEST_UNJOINED},
     {"kernels-crowd-of-replays", test_waiting_replays_leave_room, "aaa", TEST_UNJOINED},
     {"kernels-crowd-of-sends", test_waiting_sends_leave_room, "aa", TEST_UNJOINED},
-    {"kernels-crowd-narrows", test_narrow_batches, "aa aaa aabb", TEST_UNJOINED},
+    {"kernels-crowd-paths", test_narrow_paths, "aa aabb", TEST_UNJOINED},
+    {"kernels-crowd-at-random", test_narrow_at_random, "aa aaa aab", TEST_UNJOINED},
+    {"kernels-crowd-aborted", test_aborts_return_room, "aa", TEST_UNJOINED},
     {0},
 };

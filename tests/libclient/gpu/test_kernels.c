@@ -205,6 +205,7 @@ static void test_blocks_exit_early(struct test_rank *self)
         if (self->rank == 1)
             CHECK_OK(coll_recv(self->comm, recv, trial.recipe.count, COLL_UINT8, 0, &call));
         CHECK_GPU(device.driver->stream_synchronize(call.stream));
+        CHECK(simulator_count(self, "simulated_granted_blocks") <= 0);
         trial_check(&trial);
         trial_release(&trial);
     }

@@ -171,16 +171,44 @@ static void test_kept_imports_are_bounded(struct test_rank *self)
     graph_destroy(&graph);
 }
 
+/* Replays are no uses, and the daemon holds a live graph's import even after the free. */
+static void test_graphs_count_against_kept_imports(struct test_rank *self)
+{
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    void *memory, *graphs[2];
+    for (size_t i = 0; i < ARRAY_SIZE(graphs); i++) {
+        CHECK_GPU(device.driver->memory_alloc(300 * MIB, &memory));
+        CHECK_GPU(device.driver->capture_begin(call.stream));
+        CHECK_OK(coll_allreduce(self->comm, memory, memory, 1000, COLL_INT32, COLL_SUM, &call));
+        CHECK_GPU(device.driver->capture_end(call.stream, &graphs[i]));
+        imports_check_bounded(self);
+        CHECK_GPU(device.driver->memory_free(memory));
+        usleep(i ? 0 : 600 * 1000); /* A sweep notices the free. */
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(graphs); i++)
+        CHECK_GPU(device.driver->graph_destroy(graphs[i]));
+}
+
 /* It is too long to be staged, in an allocation too large to be kept. */
 static void test_huge_imports_end_with_their_calls(struct test_rank *self)
 {
     void *memory = NULL;
     CHECK_GPU(device.driver->memory_alloc(514 * MIB, &memory));
-    for (int call = 0; call < 4; call++) {
+    for (int i = 0; i < 4; i++) {
         CHECK_OK(coll_broadcast(self->comm, memory, memory, LARGE_BYTES + 1, COLL_UINT8, 0, NULL));
         CHECK(!daemon_holds_large(self));
         rank_meet(self);
     }
+    /* Staging a group's messages whole would keep as much memory. */
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_send(self->comm, memory, LARGE_BYTES, COLL_UINT8, !self->rank, &call));
+    CHECK_OK(coll_recv(self->comm, (char *)memory + LARGE_BYTES, LARGE_BYTES, COLL_UINT8,
+                       !self->rank, &call));
+    CHECK_OK(coll_group_end());
+    CHECK_OK(coll_comm_flush(self->comm));
+    rank_meet(self);
+    CHECK(!daemon_holds_large(self));
     CHECK_GPU(device.driver->memory_free(memory));
 }
 
@@ -316,6 +344,7 @@ const struct test memory_tests[] = {
     {"unused-memory-is-dropped", test_unused_memory_is_dropped, "AA", 0},
     {"first-imports-end-with-their-calls", test_first_imports_end_with_their_calls, "AA ab", 0},
     {"kept-imports-are-bounded", test_kept_imports_are_bounded, "AA", 0},
+    {"graphs-imports-are-counted", test_graphs_count_against_kept_imports, "AA", 0},
     {"huge-imports-end-with-their-calls", test_huge_imports_end_with_their_calls, "AA", 0},
     {"free-waits-for-the-daemon", test_free_waits_for_the_daemon, "AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},

@@ -71,6 +71,12 @@ static void thread_pause(void)
 // NOLINTNEXTLINE(bugprone-suspicious-include): the point is to run that very source
 #include "kernels/direct/kernel.c"
 
+__attribute__((visibility("default"))) unsigned simulated_granted_blocks(void);
+unsigned simulated_granted_blocks(void)
+{
+    return RELAXED_LOAD(&granted_blocks);
+}
+
 static void *thread_run(void *argument)
 {
     running = argument;
