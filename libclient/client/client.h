@@ -44,6 +44,8 @@ struct coll_client {
     _Atomic uint64_t allocation_changes;
     _Atomic bool has_revoked; /* set before any range is */
 
+    _Atomic int quiet_holders; /* see p2p/quiet.h */
+
     pthread_mutex_t devices_lock;
     _Atomic(struct client_device *) devices[MAX_DEVICES];
 

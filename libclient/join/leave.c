@@ -10,16 +10,15 @@
 #include "libclient/gpu/sync_points.h"
 #include "libclient/gpu/whole.h"
 #include "libclient/p2p/enqueue.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/p2p/setup.h"
 #include "libclient/p2p/watch.h"
 #include "libclient/progress/progress.h"
-#include "proto/recorder.h"
 
 #include <collclient_private.h>
 #include <sched.h>
 
 #define RETIRE_POLL (50 * MILLISECOND)
-#define QUIET_POLL_US 2000
 
 void comm_delist(struct coll_comm *comm)
 {
@@ -55,7 +54,7 @@ static bool gpu_is_idle(struct coll_comm *comm)
 static void kernels_end(struct coll_comm *comm)
 {
     shm_release_streams(&comm->shm, comm->member); /* for a replay that starts now */
-    for (; shm_halted(&comm->shm) && !gpu_is_idle(comm); usleep(QUIET_POLL_US))
+    for (; shm_halted(&comm->shm) && !gpu_is_idle(comm); usleep(QUIET_POLL / MICROSECOND))
         release_note_exits(comm);
     shm_note_exit(&comm->shm, comm->member); /* No lock tells the ranks of this process. */
 }
@@ -173,29 +172,6 @@ int colld_comm_depart(coll_comm *comm, int is_exiting)
     return finished;
 }
 
-bool comm_keeps_gpu_waiting(struct coll_comm *comm)
-{
-    if (!comm->streams.mapped_sync_points || comm->failure.released)
-        return false;
-    if (!comm_try_lock(comm))
-        return true;
-    bool waiting = false;
-    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
-        waiting |= shm_seq_under_way(&comm->shm, comm->member, op_queue->number) != 0;
-    comm_unlock(comm);
-    return waiting;
-}
-
-static bool client_keeps_gpu_waiting(struct coll_client *client)
-{
-    bool waiting = false;
-    pthread_mutex_lock(&client->comms_lock);
-    list_for_each(struct coll_comm, comm, &client->comms, node)
-        waiting = waiting || comm_keeps_gpu_waiting(comm);
-    pthread_mutex_unlock(&client->comms_lock);
-    return waiting;
-}
-
 void colld_comm_discard(coll_comm *comm)
 {
     if (!comm || comm->client->inherited)
@@ -203,9 +179,12 @@ void colld_comm_discard(coll_comm *comm)
     release_end_hold(comm);
     comm_flush(comm);
     comm_depart(comm);
-    while (comm->streams.mapped_sync_points && client_keeps_gpu_waiting(comm->client)) {
+    struct coll_client *client = comm->client;
+    struct quiet_wait wait = {0};
+    while ((comm->p2p || comm->streams.mapped_sync_points) && !quiet_reach(client, &wait)) {
         release_note_exits(comm);
-        usleep(QUIET_POLL_US);
+        usleep(QUIET_POLL / MICROSECOND);
     }
     comm_free(comm);
+    quiet_end(client, &wait);
 }

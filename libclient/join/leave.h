@@ -8,9 +8,6 @@
 
 void comm_flush(struct coll_comm *comm);
 
-/* Whether a stream may be waiting at one of its calls. */
-bool comm_keeps_gpu_waiting(struct coll_comm *comm);
-
 /* Takes it from the client, and so from the progress thread. */
 void comm_delist(struct coll_comm *comm);
 

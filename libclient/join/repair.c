@@ -15,6 +15,7 @@
 #include "libclient/join/reconnect.h"
 #include "libclient/join/resize.h"
 #include "libclient/p2p/enqueue.h"
+#include "proto/recorder.h"
 
 #include <stdio.h>
 
@@ -25,6 +26,20 @@ struct repair {
     struct join_params spares;   /* where they wait; the name is empty without any */
     coll_shrink_options options; /* its time-out holds for each phase */
 };
+
+/* Whether a stream may be waiting at one of its calls. */
+static bool comm_keeps_gpu_waiting(struct coll_comm *comm)
+{
+    if (!comm->streams.mapped_sync_points || comm->failure.released)
+        return false;
+    if (!comm_try_lock(comm))
+        return true;
+    bool waiting = false;
+    list_for_each(struct op_queue, op_queue, &comm->op_queues.all, in_comm)
+        waiting |= shm_seq_under_way(&comm->shm, comm->member, op_queue->number) != 0;
+    comm_unlock(comm);
+    return waiting;
+}
 
 /* Freeing GPU memory waits for every stream, and nothing but an abort would end that wait. */
 static coll_status client_check_holds(const struct coll_comm *comm, struct error *err)

@@ -5,6 +5,7 @@
 #include "libclient/memory/memory.h"
 #include "libclient/p2p/enqueue.h"
 #include "libclient/p2p/imports.h"
+#include "libclient/p2p/quiet.h"
 #include "proto/export_table.h"
 
 /* Longer than a peer takes to notice its first export; see watch.h. */
@@ -52,15 +53,26 @@ static bool change_is_followed(void *context)
 
 static void peers_await(struct coll_comm *comm, const struct gpu_export *shown)
 {
-    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
-               clock_now() + LONGEST_WAIT, false);
+    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
+                clock_now() + LONGEST_WAIT);
 }
 
 static struct gpu_export *export_find(const struct coll_comm *comm, const struct gpu_pointer *where)
 {
     struct gpu_export *exports = comm->p2p->exports;
     for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
-        if (shown->base == where->base && (!where->base || shown->buffer_id == where->id))
+        if (shown->base == where->base && shown->buffer_id == where->id)
+            return shown;
+    return NULL;
+}
+
+/* A peer that has yet to unmap an entry's last allocation could not map the next. */
+static struct gpu_export *export_find_free(const struct coll_comm *comm)
+{
+    struct gpu_export *exports = comm->p2p->exports;
+    for (struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++)
+        if (!shown->base &&
+            (!entry_of(comm, shown)->generation || members_have_followed(comm, shown, false)))
             return shown;
     return NULL;
 }
@@ -81,7 +93,7 @@ static bool export_publish(const struct coll_comm *comm, const struct gpu_export
 
 static struct gpu_export *export_add(struct coll_comm *comm, const struct gpu_pointer *where)
 {
-    struct gpu_export *shown = export_find(comm, &(struct gpu_pointer){0});
+    struct gpu_export *shown = export_find_free(comm);
     if (!shown)
         return NULL;
     *shown = (struct gpu_export){.base = where->base, .buffer_id = where->id};
@@ -192,8 +204,8 @@ coll_status exports_keep(struct coll_comm *comm, const void *address, uint64_t *
                          "cannot export GPU memory to the node's other ranks");
     shown->captured = true;
     *number = (uint64_t)(shown - comm->p2p->exports);
-    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
-               deadline_after(comm->params.options.timeout_ms), false);
+    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
+                deadline_after(comm->params.options.timeout_ms));
     return members_have_followed(comm, shown, true)
                ? COLL_OK
                : error_set(err, COLL_ERR_DEVICE,
@@ -239,8 +251,8 @@ void exports_end(struct coll_comm *comm, const void *address)
     if (!shown)
         return;
     export_remove(comm, shown);
-    comm_await(comm, change_is_followed, &(struct export_change){comm, shown},
-               deadline_after(comm->params.options.timeout_ms), false);
+    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
+                deadline_after(comm->params.options.timeout_ms));
 }
 
 static bool export_was_freed(const struct coll_comm *comm, const struct gpu_export *shown)
@@ -265,7 +277,7 @@ coll_status exports_await_captured(struct coll_comm *comm, struct error *err)
     for (const struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++) {
         if (!shown->captured)
             continue;
-        comm_await(comm, change_is_followed, &(struct export_change){comm, shown}, deadline, false);
+        quiet_await(comm, change_is_followed, &(struct export_change){comm, shown}, deadline);
         if (!members_have_followed(comm, shown, true))
             return error_set(err, COLL_ERR_DEVICE,
                              "a peer could not map a graph's zero-copy buffer");

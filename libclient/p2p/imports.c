@@ -2,6 +2,7 @@
 
 #include "base/mailbox.h"
 #include "libclient/comm/wait.h"
+#include "libclient/p2p/quiet.h"
 #include "proto/export_table.h"
 
 #include <linux/futex.h>
@@ -12,7 +13,7 @@ struct imports {
     void *bases[KERNEL_MAX_RANKS][KERNEL_EXPORTS];
 };
 
-/* Closing waits for the kernels that have been launched, and later ones find no address. */
+/* Later kernels find no address. */
 static void import_close(const struct coll_comm *comm, uint32_t member, uint32_t number,
                          void **base)
 {
@@ -46,8 +47,13 @@ static bool import_is_current(uint32_t followed, uint32_t generation)
     return (followed | 1) == 2 * generation + 1;
 }
 
-static void imports_update(const struct coll_comm *comm, struct imports *imports, bool ending)
+enum update { UPDATE_OPENS, UPDATE_ALL, UPDATE_ENDS };
+
+/* Returns false if something is left to close. */
+static bool imports_update(const struct coll_comm *comm, struct imports *imports,
+                           enum update update)
 {
+    bool ending = update == UPDATE_ENDS, is_done = true;
     DEVICE_GUARD(guard, comm->device);
     for (uint32_t i = 0; !guard.error && i < comm->shm.members * KERNEL_EXPORTS; i++) {
         uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
@@ -57,10 +63,15 @@ static void imports_update(const struct coll_comm *comm, struct imports *imports
         void **base = &imports->bases[member][number];
         if (!ending && import_is_current(*followed, generation))
             continue;
+        if (update == UPDATE_OPENS && *base && !member_shares_process(comm, member)) {
+            is_done = false;
+            continue;
+        }
         import_close(comm, member, number, base);
         *followed = 2 * generation + (!ending && generation % 2 &&
                                       import_open(comm, member, number, generation, base));
     }
+    return is_done;
 }
 
 static void *imports_run(void *argument)
@@ -68,11 +79,18 @@ static void *imports_run(void *argument)
     struct coll_comm *comm = argument;
     _Atomic uint32_t *bell = &shm_export_table(&comm->shm, comm->member)->bell;
     struct imports imports = {0};
+    struct quiet_wait wait = {0};
+    struct timespec poll = timespec_from(QUIET_POLL);
     for (uint32_t seen; seen = *bell, !comm->p2p->importer.stopping;) {
-        imports_update(comm, &imports, false);
-        syscall(SYS_futex, bell, FUTEX_WAIT, seen, NULL, NULL, 0);
+        bool is_done = imports_update(comm, &imports, UPDATE_OPENS);
+        if (!is_done && quiet_reach(comm->client, &wait))
+            is_done = imports_update(comm, &imports, UPDATE_ALL);
+        if (is_done)
+            quiet_end(comm->client, &wait);
+        syscall(SYS_futex, bell, FUTEX_WAIT, seen, is_done ? NULL : &poll, NULL, 0);
     }
-    imports_update(comm, &imports, true);
+    quiet_end(comm->client, &wait);
+    imports_update(comm, &imports, UPDATE_ENDS);
     return NULL;
 }
 

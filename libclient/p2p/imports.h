@@ -1,6 +1,7 @@
 /*
- * Maps what the peers export, and unmaps it again. Unmapping waits for the GPU's streams, so a
- * thread of its own does this. A communicator has one only once a rank has exported something.
+ * Maps what the peers export, and unmaps it again. Unmapping waits until the client is quiet
+ * (quiet.h), so a thread of its own does this. A communicator has one only once a rank has exported
+ * something.
  */
 #pragma once
 

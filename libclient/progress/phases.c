@@ -7,6 +7,7 @@
 #include "libclient/direct/shown.h"
 #include "libclient/gpu/replay_order.h"
 #include "libclient/p2p/host.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/proxy/proxy.h"
 #include "proto/recorder.h"
@@ -45,7 +46,7 @@ static enum call_progress phase_choose_lane(struct call *call)
     case LANE_DAEMON:
         return proxy_begin(call);
     case LANE_GPU_DIRECT:
-        return p2p_begin(call);
+        return quiet_is_held(call->comm->client) ? PROGRESS_NONE : p2p_begin(call);
     default:
         return PROGRESS_NONE;
     }

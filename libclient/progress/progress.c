@@ -3,6 +3,7 @@
 #include "libclient/call/lease.h"
 #include "libclient/comm/failure.h"
 #include "libclient/comm/wait.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/p2p/watch.h"
 #include "libclient/progress/failure.h"
 #include "libclient/progress/fusion.h"
@@ -121,6 +122,14 @@ static void comm_note_wait(struct coll_comm *comm, uint64_t since)
     }
 }
 
+static void comm_sleep(struct coll_comm *comm, struct comm_wait *wait)
+{
+    uint64_t until = comm_watch_deadlines(comm);
+    quiet_rest(comm);
+    comm_pause(comm, wait, until, comm_will_be_woken(comm));
+    quiet_end_rest(comm);
+}
+
 void comm_drive(struct coll_comm *comm, const bool *done)
 {
     struct comm_wait wait = {0};
@@ -128,7 +137,7 @@ void comm_drive(struct coll_comm *comm, const bool *done)
         if (comm_progress(comm))
             wait = (struct comm_wait){0};
         else if (wait.prepared)
-            comm_pause(comm, &wait, comm_watch_deadlines(comm), comm_will_be_woken(comm));
+            comm_sleep(comm, &wait);
         else
             comm_pause(comm, &wait, 0, true);
         if (wait.backoff.since)

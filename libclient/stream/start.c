@@ -8,6 +8,7 @@
 #include "libclient/gpu/sync_points.h"
 #include "libclient/gpu/whole.h"
 #include "libclient/p2p/enqueue.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/progress/phases.h"
 #include "libclient/proxy/submit.h"
 #include "libclient/stream/hardware_queues.h"
@@ -194,6 +195,8 @@ struct call *stream_start(struct call *call, const struct call *previous)
     struct error err;
     call->stream.poison = NULL;
     call->stream.home.device = NULL;
+    if (!previous || previous->comm != comm)
+        quiet_respect(comm);
     if (!shm_halted(&comm->shm) && stream_submit(&call, previous, &err))
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);

@@ -150,6 +150,7 @@ static void inboxes_stay_small(UNUSED void **state)
 }
 
 /* The most blocks that so many more calls, of any sizes, can bring a rank to hold. */
+// NOLINTNEXTLINE(misc-no-recursion): it is as deep as there are calls
 static uint32_t most_held(uint32_t room, uint32_t channels, uint32_t taken, int calls)
 {
     uint32_t most = 0;

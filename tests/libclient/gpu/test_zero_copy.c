@@ -310,7 +310,45 @@ static void test_threads(struct test_rank *self)
     CHECK(pthread_join(thread, NULL) == 0);
 }
 
+/*
+ * Rank 1 frees zero-copy memory while rank 0 has a receive waiting. That needs rank 0's next send,
+ * which an unmapping would hold up. The memory goes once they are done.
+ */
+static void test_free_beside_a_waiting_receive(struct test_rank *self)
+{
+    coll_call first = {sizeof first, COLL_ON_STREAM, .stream = device.streams[0]};
+    coll_call second = {sizeof second, COLL_ON_STREAM, .stream = device.streams[1]};
+    struct graph graph;
+    struct buffer buffer;
+    kernels_join(self);
+    buffer_allocate(&buffer, &memory_device, self->client, 2);
+    graph_prepare(&graph, self,
+                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB,
+                                   .memory = {&memory_shared_gpu, &memory_shared_gpu}},
+                  1);
+    graph_record_together(&graph, self);
+    long imports = simulator_count(self, "simulated_open_imports");
+    if (self->rank == 0)
+        CHECK_OK(coll_recv(self->comm, buffer.base, 1, COLL_UINT8, 1, &first));
+    rank_meet(self);
+    if (self->rank == 1)
+        graph_destroy(&graph);
+    rank_meet(self);
+    if (self->rank == 1)
+        CHECK_OK(coll_recv(self->comm, buffer.base, 1, COLL_UINT8, 0, &second));
+    CHECK_OK(coll_send(self->comm, buffer.base + 1, 1, COLL_UINT8, !self->rank, &second));
+    CHECK_OK(coll_comm_flush(self->comm));
+    if (self->rank == 0 && imports >= 0 && kernels_use_exports())
+        CHECK_EVENTUALLY(simulator_count(self, "simulated_open_imports") == imports - 2);
+    rank_meet(self);
+    if (self->rank == 0)
+        graph_destroy(&graph);
+    buffer_release(&buffer);
+}
+
 const struct test zero_copy_tests[] = {
+    {"kernels-zero-copy-freed-beside-a-receive", test_free_beside_a_waiting_receive, "aa",
+     TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy-late", test_late_kernel_touches_nothing, "aa", TEST_UNJOINED},
     {"kernels-zero-copy-borrower-dies", test_borrower_dies, "aa aaa", TEST_UNJOINED},

@@ -172,6 +172,7 @@ static void executable_replay(struct executable *executable, struct stream *stre
 int cuGraphLaunch(api_executable executable, api_stream handle)
 {
     ENTER(NEEDS_CONTEXT);
+    launch_wait();
     struct stream *stream = NULL;
     int error = executable ? stream_resolve(handle, &stream) : API_INVALID_VALUE;
     if (!error)

@@ -96,11 +96,23 @@ int cuIpcOpenMemHandle_v2(api_address *base, api_ipc_handle exported, unsigned f
 int cuIpcCloseMemHandle(api_address base)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
-    int error = device_wait(context_current()->device);
+    int error = device_wait_to_unmap(context_current()->device);
     struct region *region = region_at(REGION_IMPORTED, base);
     if (!region || region->access != 1U << context_current()->device)
         return API_INVALID_VALUE;
     if (!--region->opens)
         region_destroy(region);
     return error;
+}
+
+/* For tests. */
+__attribute__((visibility("default"))) unsigned simulated_open_imports(void);
+unsigned simulated_open_imports(void)
+{
+    unsigned count = 0;
+    pthread_mutex_lock(&simulator_lock);
+    list_for_each(struct region, region, &regions, node)
+        count += region->kind == REGION_IMPORTED;
+    pthread_mutex_unlock(&simulator_lock);
+    return count;
 }

@@ -116,7 +116,7 @@ static int memory_free(enum region_kind kind, const void *address)
 {
     if (!region_at(kind, address))
         return API_INVALID_VALUE;
-    int error = device_wait(region_at(kind, address)->device);
+    int error = device_wait_to_unmap(region_at(kind, address)->device);
     region_destroy(region_at(kind, address));
     return error;
 }

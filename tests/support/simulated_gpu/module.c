@@ -103,6 +103,7 @@ int cuLaunchKernel(api_function handle, unsigned blocks_x, unsigned blocks_y, un
                    unsigned shared_bytes, api_stream stream_handle, void **parameters, void **extra)
 {
     ENTER(NEEDS_CONTEXT);
+    launch_wait();
     const struct function *function = handle;
     struct stream *stream = NULL;
     if (!function || stream_resolve(stream_handle, &stream) || stream->context != function->context)

@@ -201,6 +201,9 @@ bool mark_reached(struct mark mark);
 /* These give up the lock while they wait, and return the sticky error. */
 int mark_wait(struct mark mark);
 int device_wait(int device);
+/* The first holds up the second, as the real driver does. */
+int device_wait_to_unmap(int device);
+void launch_wait(void);
 
 /* For calls that map new memory. */
 void mapping_wait(void);

@@ -192,6 +192,23 @@ int device_wait(int device)
     return sticky_error;
 }
 
+static unsigned unmappers[MAX_GPUS];
+
+int device_wait_to_unmap(int device)
+{
+    unmappers[device]++;
+    int error = device_wait(device);
+    unmappers[device]--;
+    pthread_cond_broadcast(&progress);
+    return error;
+}
+
+void launch_wait(void)
+{
+    while (unmappers[context_current()->device])
+        pthread_cond_wait(&progress, &simulator_lock);
+}
+
 void mapping_wait(void)
 {
     if (machine.mapping_waits)
