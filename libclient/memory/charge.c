@@ -2,10 +2,10 @@
 
 #include "proto/limits.h"
 
-/* NCCL takes more for each communicator, so what fits beside that fits beside this. */
-#define MOST_KEPT (576 * MIB)
+/* NCCL takes as much for each communicator, so what fits beside that fits beside this. */
+#define MOST_KEPT (1152 * MIB)
 /* Large allocations leave some room to small ones, whose calls an import would slow the most. */
-#define MOST_KEPT_LARGE (512 * MIB)
+#define MOST_KEPT_LARGE (1088 * MIB)
 
 static uint64_t charge_large_bytes(const struct import_charge *charge)
 {

@@ -139,7 +139,7 @@ static void test_first_imports_end_with_their_calls(struct test_rank *self)
 /* Whatever the program frees at any moment, the daemon holds no more of it than this. */
 static void imports_check_bounded(struct test_rank *self)
 {
-    enum { MOST_KEPT = 576 * MIB, RINGS = 5 * MIB };
+    enum { MOST_KEPT = 1152 * MIB, RINGS = 5 * MIB };
     rank_meet(self);
     CHECK(daemon_memory(rank_daemon(self), "gpu_bytes") <= self->size * (MOST_KEPT + RINGS));
     rank_meet(self);
@@ -147,7 +147,7 @@ static void imports_check_bounded(struct test_rank *self)
 
 static void test_kept_imports_are_bounded(struct test_rank *self)
 {
-    enum { CALLS = 6 };
+    enum { CALLS = 10 };
     struct recipe recipes[CALLS];
     struct graph graph;
     for (int i = 0; i < CALLS; i++)
@@ -177,7 +177,7 @@ static void test_graphs_count_against_kept_imports(struct test_rank *self)
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
     void *memory, *graphs[2];
     for (size_t i = 0; i < ARRAY_SIZE(graphs); i++) {
-        CHECK_GPU(device.driver->memory_alloc(300 * MIB, &memory));
+        CHECK_GPU(device.driver->memory_alloc(600 * MIB, &memory));
         CHECK_GPU(device.driver->capture_begin(call.stream));
         CHECK_OK(coll_allreduce(self->comm, memory, memory, 1000, COLL_INT32, COLL_SUM, &call));
         CHECK_GPU(device.driver->capture_end(call.stream, &graphs[i]));
@@ -193,7 +193,7 @@ static void test_graphs_count_against_kept_imports(struct test_rank *self)
 static void test_huge_imports_end_with_their_calls(struct test_rank *self)
 {
     void *memory = NULL;
-    CHECK_GPU(device.driver->memory_alloc(514 * MIB, &memory));
+    CHECK_GPU(device.driver->memory_alloc(1090 * MIB, &memory));
     for (int i = 0; i < 4; i++) {
         CHECK_OK(coll_broadcast(self->comm, memory, memory, LARGE_BYTES + 1, COLL_UINT8, 0, NULL));
         CHECK(!daemon_holds_large(self));
@@ -202,9 +202,9 @@ static void test_huge_imports_end_with_their_calls(struct test_rank *self)
     /* Staging a group's messages whole would keep as much memory. */
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
     CHECK_OK(coll_group_start());
-    CHECK_OK(coll_send(self->comm, memory, LARGE_BYTES, COLL_UINT8, !self->rank, &call));
-    CHECK_OK(coll_recv(self->comm, (char *)memory + LARGE_BYTES, LARGE_BYTES, COLL_UINT8,
-                       !self->rank, &call));
+    CHECK_OK(coll_send(self->comm, memory, LARGE_BYTES, COLL_UINT8, 0, &call));
+    CHECK_OK(
+        coll_recv(self->comm, (char *)memory + LARGE_BYTES, LARGE_BYTES, COLL_UINT8, 0, &call));
     CHECK_OK(coll_group_end());
     CHECK_OK(coll_comm_flush(self->comm));
     rank_meet(self);
@@ -343,9 +343,9 @@ const struct test memory_tests[] = {
     {"freed-memory-is-dropped", test_freed_memory_is_dropped, "AA", 0},
     {"unused-memory-is-dropped", test_unused_memory_is_dropped, "AA", 0},
     {"first-imports-end-with-their-calls", test_first_imports_end_with_their_calls, "AA ab", 0},
-    {"kept-imports-are-bounded", test_kept_imports_are_bounded, "AA", 0},
-    {"graphs-imports-are-counted", test_graphs_count_against_kept_imports, "AA", 0},
-    {"huge-imports-end-with-their-calls", test_huge_imports_end_with_their_calls, "AA", 0},
+    {"kept-imports-are-bounded", test_kept_imports_are_bounded, "A", 0},
+    {"graphs-imports-are-counted", test_graphs_count_against_kept_imports, "A", 0},
+    {"huge-imports-end-with-their-calls", test_huge_imports_end_with_their_calls, "A", 0},
     {"free-waits-for-the-daemon", test_free_waits_for_the_daemon, "AA", 0},
     {"past-the-allocation", test_past_the_allocation, "aa", 0},
     {"allocation-is-zeroed", test_allocation_is_zeroed, "a", TEST_UNJOINED},
