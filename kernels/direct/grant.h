@@ -45,7 +45,7 @@ INLINE u32 grant_make(const struct device_batch *batch, u32 room)
 INLINE void grant_obtain(const struct device_batch *batch, u32 block, u32 room)
 {
     u32 grant = 0;
-    if (SELDOM(grant_is_needed(batch->blocks, room))) {
+    if (SELDOM(batch->blocks > 1) && grant_is_needed(batch->blocks, room)) {
         grant = block ? 0 : grant_make(batch, room);
         while (!grant) {
             grant = grant_read(batch) % GRANT_EXIT;
@@ -80,7 +80,6 @@ OUT_OF_LINE _Bool batch_narrow(void)
             BLOCK_PAUSE();
         fence(0);
         batch->blocks = (u8)s->grant;
-        batch->flags &= ~BATCH_IS_SIMPLE;
         batch->width = (u8)(batch->op_queue ? min32(batch->width, s->grant) : 0);
     }
     BLOCK_BARRIER();

@@ -108,7 +108,6 @@ INLINE enum ending batch_finish(u32 chunks, _Bool is_hasty)
     queue->refused = before.refused;
     queue->blocks_done = 0;
     queue->readers = queue->early_exits = 0;
-    grant_end(&batch);
     if (!(batch.flags & BATCH_OF_HOST))
         queue->stale = 0;
     if (SELDOM(failed))
@@ -117,6 +116,7 @@ INLINE enum ending batch_finish(u32 chunks, _Bool is_hasty)
         log_write(&progress->finished, calls, batch.serial);
     else
         RELAXED_STORE(&progress->finished, calls);
+    grant_end(&batch);
     return failed ? ENDING_FAILURE : ENDING_SUCCESS;
 }
 
@@ -235,7 +235,7 @@ INLINE _Bool batch_run_simple(const struct quick_work *work)
 {
     const struct block_state *s = state();
     struct channel channel = channel_of(s->block < s->batch.call_count ? s->block : 0, 0);
-    if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | state_is_unusual(channel)))
+    if (SELDOM((~s->batch.flags & BATCH_IS_SIMPLE) | state_is_unusual(channel) | batch_is_narrow()))
         return 0;
     if (s->block == 0)
         log_start();
@@ -395,9 +395,7 @@ KERNEL void colld_direct(struct direct_work work)
             grant_obtain(batch, block, work.room);
         BLOCK_BARRIER();
     }
-    if (SELDOM(batch_is_narrow()) && !batch_narrow())
-        return;
-    if (batch_run_simple(quick))
+    if (batch_run_simple(quick) || (SELDOM(batch_is_narrow()) && !batch_narrow()))
         return;
     if (batch_is_lone())
         batch_run_lone();
