@@ -62,9 +62,10 @@ int colld_comm_depart(coll_comm *comm, int is_exiting);
 
 /*
  * As coll_comm_leave(), for a thread that nobody waits for. Freeing GPU memory may block other
- * threads in the driver, so it first waits until no communicator of the client keeps a GPU waiting.
+ * threads in the driver, so it first waits until no communicator keeps a GPU waiting. That still
+ * holds while it calls free_more().
  */
-void colld_comm_discard(coll_comm *comm);
+void colld_comm_discard(coll_comm *comm, void (*free_more)(void *context), void *context);
 
 /*
  * Collective calls that give back the GPU memory of the inboxes, and get it again. No call or

@@ -4,6 +4,7 @@
 #include "libclient/api/overlap.h"
 #include "libclient/comm/failure.h"
 #include "libclient/gpu/replay_order.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/progress/fusion.h"
 #include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
@@ -148,6 +149,7 @@ struct group_launch {
 
 static void launch_collect(struct group_launch *launch)
 {
+    bool uses_streams = false;
     list_for_each(struct call, call, &group.calls, in_queue) {
         if (!call->comm->calls.in_starting_group) {
             comm_lock(call->comm);
@@ -157,7 +159,10 @@ static void launch_collect(struct group_launch *launch)
         call->started = true;
         if (call->spec.mode == MODE_BLOCKING)
             launch->blocking[launch->blocking_count++] = call;
+        uses_streams |= call->spec.mode == MODE_STREAM;
     }
+    if (uses_streams)
+        quiet_respect(launch->comms, launch->comm_count);
 }
 
 static void launch_start(struct group_launch *launch)

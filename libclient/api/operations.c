@@ -8,6 +8,7 @@
 #include "libclient/api/admission.h"
 #include "libclient/api/group.h"
 #include "libclient/comm/failure.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/progress/phases.h"
 #include "libclient/progress/progress.h"
 #include "libclient/stream/enqueue.h"
@@ -58,6 +59,7 @@ static coll_status start_alone(struct call *call)
     call->started = true;
     if (call->spec.mode == MODE_STREAM) {
         struct error err;
+        quiet_respect(&comm, 1);
         call = stream_start(call, NULL);
         comm_unlock(comm);
         coll_status status = stream_enqueue(&call, 1, &err) ? last_error_publish(&err) : COLL_OK;

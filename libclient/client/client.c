@@ -7,6 +7,9 @@
 
 #define AWAIT_POLL_US 500
 
+pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
+struct list clients = {&clients, &clients};
+
 uint64_t process_identity(void)
 {
     /* The kernel's random bytes seed the stack guard, so they are folded until they tell little. */

@@ -44,8 +44,6 @@ struct coll_client {
     _Atomic uint64_t allocation_changes;
     _Atomic bool has_revoked; /* set before any range is */
 
-    _Atomic int quiet_holders; /* see p2p/quiet.h */
-
     pthread_mutex_t devices_lock;
     _Atomic(struct client_device *) devices[MAX_DEVICES];
 
@@ -65,6 +63,9 @@ struct coll_client {
         bool refused; /* COLL_STACKS=off */
     } stack_reporter;
 };
+
+extern pthread_mutex_t clients_lock; /* taken before a client's `reattach.lock` */
+extern struct list clients;
 
 /* Sets the thread's error unless the client can be used. */
 coll_status client_check(const struct coll_client *client, const char *function);

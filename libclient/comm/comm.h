@@ -99,6 +99,7 @@ struct coll_comm {
         void *captures_by_id;                  /* a tsearch() tree */
         uint64_t captures_swept;               /* see gpu/capture.c */
         uint32_t calls_in_graphs;              /* that are still alive */
+        uint32_t calls_starting; /* that are being put on their streams, without the lock */
         uint32_t last_request_id;
         uint64_t calls_enqueued, calls_captured; /* see collclient_private.h */
     } streams;

@@ -3,11 +3,9 @@
 #include "libclient/join/leave.h"
 #include "libclient/join/reconnect.h"
 #include "libclient/memory/memory.h"
+#include "libclient/p2p/quiet.h"
 #include "libclient/progress/thread.h"
 #include "libclient/stack/reporter.h"
-
-static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list clients = {&clients, &clients};
 
 static void fork_prepare(void)
 {
@@ -29,6 +27,7 @@ static void fork_in_child(void)
         close_fd(&client->reattach.wakeup);
         close_fd(&client->stack_reporter.socket);
     }
+    quiet_holders = 0;
     pthread_mutex_unlock(&clients_lock);
 }
 

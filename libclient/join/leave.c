@@ -172,19 +172,26 @@ int colld_comm_depart(coll_comm *comm, int is_exiting)
     return finished;
 }
 
-void colld_comm_discard(coll_comm *comm)
+/* Its own kernels may be behind other work for long, so nothing is held back until they end. */
+static void comm_discard(struct coll_comm *comm, struct quiet_wait *wait)
 {
-    if (!comm || comm->client->inherited)
-        return;
     release_end_hold(comm);
     comm_flush(comm);
     comm_depart(comm);
-    struct coll_client *client = comm->client;
-    struct quiet_wait wait = {0};
-    while ((comm->p2p || comm->streams.mapped_sync_points) && !quiet_reach(client, &wait)) {
+    if (comm->p2p)
+        kernels_end(comm);
+    while ((comm->p2p || comm->streams.mapped_sync_points) && !quiet_reach(wait)) {
         release_note_exits(comm);
         usleep(QUIET_POLL / MICROSECOND);
     }
     comm_free(comm);
-    quiet_end(client, &wait);
+}
+
+void colld_comm_discard(coll_comm *comm, void (*free_more)(void *context), void *context)
+{
+    struct quiet_wait wait = {0};
+    if (comm && !comm->client->inherited)
+        comm_discard(comm, &wait);
+    free_more(context);
+    quiet_end(&wait);
 }

@@ -18,10 +18,11 @@ struct import_charge *import_charge_take(struct client_device *device, uint64_t 
     struct import_charge *charge = malloc(sizeof *charge);
     if (!charge)
         return NULL;
-    *charge = (struct import_charge){1, device, round_up(bytes, GPU_PAGE_BYTES)};
+    *charge = (struct import_charge){1, device, round_up(bytes, GPU_PAGE_BYTES), false};
     uint64_t all = device->kept_bytes += charge->bytes;
     uint64_t large = device->kept_large_bytes += charge_large_bytes(charge);
-    if (must || (all <= MOST_KEPT && large <= MOST_KEPT_LARGE))
+    charge->is_excess = all > MOST_KEPT || large > MOST_KEPT_LARGE;
+    if (must || !charge->is_excess)
         return charge;
     import_charge_drop(charge);
     return NULL;

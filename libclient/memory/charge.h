@@ -13,6 +13,7 @@ struct import_charge {
     _Atomic uint32_t holders;
     struct client_device *device;
     uint64_t bytes;
+    bool is_excess; /* It passed the total, so only graphs may keep it. */
 };
 
 /* NULL if memory runs out, or if it would pass the total and need not be taken. */

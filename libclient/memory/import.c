@@ -135,7 +135,8 @@ static bool import_should_end(const struct allocation *allocation, uint64_t drai
     const struct allocation_uses *uses = &allocation->uses;
     if (!allocation->charge || allocation->charge->holders > 1 || drained <= uses->last)
         return false;
-    return drained - uses->last > max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause) ||
+    return allocation->charge->is_excess ||
+           drained - uses->last > max_u64(SHORTEST_KEEP, PAUSES_KEPT * uses->longest_pause) ||
            (allocation_is_large(allocation) &&
             device_lacks(allocation->device, allocation->device->kept_large_bytes));
 }

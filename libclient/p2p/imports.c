@@ -47,13 +47,11 @@ static bool import_is_current(uint32_t followed, uint32_t generation)
     return (followed | 1) == 2 * generation + 1;
 }
 
-enum update { UPDATE_OPENS, UPDATE_ALL, UPDATE_ENDS };
-
-/* Returns false if something is left to close. */
+/* Returns false if something is left to close. Without a wait, it closes everything at once. */
 static bool imports_update(const struct coll_comm *comm, struct imports *imports,
-                           enum update update)
+                           struct quiet_wait *wait)
 {
-    bool ending = update == UPDATE_ENDS, is_done = true;
+    bool ending = !wait, is_done = true;
     DEVICE_GUARD(guard, comm->device);
     for (uint32_t i = 0; !guard.error && i < comm->shm.members * KERNEL_EXPORTS; i++) {
         uint32_t member = i / KERNEL_EXPORTS, number = i % KERNEL_EXPORTS;
@@ -63,7 +61,8 @@ static bool imports_update(const struct coll_comm *comm, struct imports *imports
         void **base = &imports->bases[member][number];
         if (!ending && import_is_current(*followed, generation))
             continue;
-        if (update == UPDATE_OPENS && *base && !member_shares_process(comm, member)) {
+        if (!ending && *base && !member_shares_process(comm, member) &&
+            !(is_done && quiet_reach(wait))) {
             is_done = false;
             continue;
         }
@@ -82,15 +81,13 @@ static void *imports_run(void *argument)
     struct quiet_wait wait = {0};
     struct timespec poll = timespec_from(QUIET_POLL);
     for (uint32_t seen; seen = *bell, !comm->p2p->importer.stopping;) {
-        bool is_done = imports_update(comm, &imports, UPDATE_OPENS);
-        if (!is_done && quiet_reach(comm->client, &wait))
-            is_done = imports_update(comm, &imports, UPDATE_ALL);
+        bool is_done = imports_update(comm, &imports, &wait);
         if (is_done)
-            quiet_end(comm->client, &wait);
+            quiet_end(&wait);
         syscall(SYS_futex, bell, FUTEX_WAIT, seen, is_done ? NULL : &poll, NULL, 0);
     }
-    quiet_end(comm->client, &wait);
-    imports_update(comm, &imports, UPDATE_ENDS);
+    quiet_end(&wait);
+    imports_update(comm, &imports, NULL);
     return NULL;
 }
 
@@ -124,8 +121,8 @@ static bool imports_are_current(void *context)
 
 void imports_await(struct coll_comm *comm)
 {
-    comm_await(comm, imports_are_current, comm,
-               deadline_after(comm->params.options.join_timeout_ms), false);
+    quiet_await(comm, imports_are_current, comm,
+                deadline_after(comm->params.options.join_timeout_ms));
 }
 
 void imports_clear(struct coll_comm *comm)

@@ -8,6 +8,9 @@
 #define FIRST_PATIENCE (5 * MILLISECOND)
 #define LONGEST_PATIENCE (5 * SECOND)
 #define PAUSE_OVER_PATIENCE 100
+#define LAUNCH_US 200
+
+_Atomic int quiet_holders;
 
 static bool host_has_launched(const struct coll_comm *comm)
 {
@@ -25,6 +28,8 @@ static bool comm_uses_gpu(const struct coll_comm *comm)
 /* It is locked. A failed kernel writes no serial. */
 static bool comm_is_quiet(struct coll_comm *comm)
 {
+    if (comm->streams.calls_starting)
+        return false;
     if (comm->p2p && (host_has_launched(comm) || !p2p_is_idle(comm) ||
                       !(shm_halted(&comm->shm) || p2p_passed(comm, UINT64_MAX))))
         return false;
@@ -53,30 +58,41 @@ static bool client_is_quiet(struct coll_client *client)
     return is_quiet;
 }
 
-static void quiet_hold(struct coll_client *client, struct quiet_wait *wait, bool holds)
+static bool process_is_quiet(void)
 {
-    client->quiet_holders += holds - wait->holds;
+    bool is_quiet = true;
+    pthread_mutex_lock(&clients_lock);
+    list_for_each(struct coll_client, client, &clients, node)
+        is_quiet = is_quiet && (client->inherited || client_is_quiet(client));
+    pthread_mutex_unlock(&clients_lock);
+    return is_quiet;
+}
+
+static void quiet_hold(struct quiet_wait *wait, bool holds)
+{
+    quiet_holders += holds - wait->holds;
     wait->holds = holds;
 }
 
 /* Calls are held back before it looks, so none starts behind its back. */
-bool quiet_reach(struct coll_client *client, struct quiet_wait *wait)
+bool quiet_reach(struct quiet_wait *wait)
 {
+    if (wait->has_reached) /* The last unmapping may have held up a graph's launch. */
+        usleep(LAUNCH_US);
     uint64_t now = clock_now();
     if (now >= wait->hold_at + wait->patience) {
         wait->patience = min_u64(max_u64(2 * wait->patience, FIRST_PATIENCE), LONGEST_PATIENCE);
         wait->hold_at = now + PAUSE_OVER_PATIENCE * wait->patience;
     }
-    quiet_hold(client, wait, true);
-    if (client_is_quiet(client))
-        return true;
-    quiet_hold(client, wait, now >= wait->hold_at);
-    return false;
+    quiet_hold(wait, true);
+    wait->has_reached = process_is_quiet();
+    quiet_hold(wait, wait->has_reached || now >= wait->hold_at);
+    return wait->has_reached;
 }
 
-void quiet_end(struct coll_client *client, struct quiet_wait *wait)
+void quiet_end(struct quiet_wait *wait)
 {
-    quiet_hold(client, wait, false);
+    quiet_hold(wait, false);
     *wait = (struct quiet_wait){0};
 }
 
@@ -86,7 +102,8 @@ void quiet_rest(struct coll_comm *comm)
 }
 
 struct rest {
-    struct coll_comm *comm;
+    struct coll_comm *const *comms;
+    size_t count;
     bool (*holds)(void *context);
     void *context;
 };
@@ -94,24 +111,35 @@ struct rest {
 static bool rest_is_over(void *context)
 {
     const struct rest *rest = context;
-    quiet_rest(rest->comm);
+    for (size_t i = 0; i < rest->count; i++)
+        quiet_rest(rest->comms[i]);
     return rest->holds(rest->context);
+}
+
+static void rest_take(struct rest *rest, struct coll_comm *awaited, uint64_t deadline)
+{
+    comm_await(awaited, rest_is_over, rest, deadline, false);
+    for (size_t i = 0; i < rest->count; i++)
+        quiet_end_rest(rest->comms[i]);
 }
 
 void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
                  uint64_t deadline)
 {
-    comm_await(comm, rest_is_over, &(struct rest){comm, holds, context}, deadline, false);
-    quiet_end_rest(comm);
+    rest_take(&(struct rest){&comm, 1, holds, context}, comm, deadline);
 }
 
-static bool nobody_holds(void *client)
+static bool nobody_holds(UNUSED void *context)
 {
-    return !quiet_is_held(client);
+    return !quiet_is_held();
 }
 
-void quiet_respect(struct coll_comm *comm)
+void quiet_respect(struct coll_comm *const *comms, size_t count)
 {
-    while (quiet_is_held(comm->client) && !shm_halted(&comm->shm))
-        quiet_await(comm, nobody_holds, comm->client, UINT64_MAX);
+    for (size_t i = 0; i < count && quiet_is_held();) {
+        if (shm_halted(&comms[i]->shm))
+            i++;
+        else
+            rest_take(&(struct rest){comms, count, nobody_holds, NULL}, comms[i], UINT64_MAX);
+    }
 }

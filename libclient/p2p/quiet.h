@@ -1,10 +1,10 @@
 /*
  * Unmapping or freeing GPU memory waits for the process's streams, and the driver holds up every
  * launch meanwhile. A call that waits for a peer may need a later launch, as a pipeline's receive
- * does. So the library's own threads do such work only while the client is *quiet*: no call is on a
- * GPU, and none can start.
+ * does. So the library's own threads do such work only while the process is *quiet*: no call is on
+ * a GPU, and none can start.
  *
- * A busy client may never be quiet by itself. So now and then new calls are held back for a while,
+ * A busy process may never be quiet by itself. So now and then new calls are held back for a while,
  * to let the earlier ones end. That takes ever longer, but only a hundredth of the time. A graph
  * cannot be held back, and counts from its launch.
  */
@@ -18,16 +18,22 @@
 struct quiet_wait {
     uint64_t patience, hold_at;
     bool holds; /* new calls back */
+    bool has_reached;
 };
 
-/* Poll it with no communicator locked. Once it is true, the client stays quiet until the end. */
-bool quiet_reach(struct coll_client *client, struct quiet_wait *wait);
-void quiet_end(struct coll_client *client, struct quiet_wait *wait);
+extern _Atomic int quiet_holders;
+
+/*
+ * Poll it with no communicator locked. Once it is true, calls are held back until the next poll or
+ * the end. Poll it again before each further unmapping.
+ */
+bool quiet_reach(struct quiet_wait *wait);
+void quiet_end(struct quiet_wait *wait);
 
 /* No call may then be put on a GPU. */
-static inline bool quiet_is_held(const struct coll_client *client)
+static inline bool quiet_is_held(void)
 {
-    return client->quiet_holders;
+    return quiet_holders;
 }
 
 /* The rest are for a thread that has the communicator locked, and so keeps others from looking. */
@@ -43,5 +49,6 @@ static inline void quiet_end_rest(struct coll_comm *comm)
 void quiet_await(struct coll_comm *comm, bool (*holds)(void *context), void *context,
                  uint64_t deadline);
 
-/* Returns once the quiet is not held, or the communicator has failed. */
-void quiet_respect(struct coll_comm *comm);
+/* Returns once the quiet is not held, or all have failed. They are all that the thread has locked.
+ */
+void quiet_respect(struct coll_comm *const *comms, size_t count);

@@ -46,7 +46,7 @@ static enum call_progress phase_choose_lane(struct call *call)
     case LANE_DAEMON:
         return proxy_begin(call);
     case LANE_GPU_DIRECT:
-        return quiet_is_held(call->comm->client) ? PROGRESS_NONE : p2p_begin(call);
+        return quiet_is_held() ? PROGRESS_NONE : p2p_begin(call);
     default:
         return PROGRESS_NONE;
     }

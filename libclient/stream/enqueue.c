@@ -173,6 +173,7 @@ static void stream_join(struct call *call)
 static void stream_finish(struct call *call)
 {
     struct coll_comm *comm = call->comm;
+    comm->streams.calls_starting--;
     if (call->stream.enqueues && call->stream.capture) {
         DEVICE_GUARD(guard, call->device);
         stream_ok(call, guard.error ? guard.error : capture_leave(call, call->stream.capture));

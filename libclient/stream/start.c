@@ -8,7 +8,6 @@
 #include "libclient/gpu/sync_points.h"
 #include "libclient/gpu/whole.h"
 #include "libclient/p2p/enqueue.h"
-#include "libclient/p2p/quiet.h"
 #include "libclient/progress/phases.h"
 #include "libclient/proxy/submit.h"
 #include "libclient/stream/hardware_queues.h"
@@ -195,8 +194,6 @@ struct call *stream_start(struct call *call, const struct call *previous)
     struct error err;
     call->stream.poison = NULL;
     call->stream.home.device = NULL;
-    if (!previous || previous->comm != comm)
-        quiet_respect(comm);
     if (!shm_halted(&comm->shm) && stream_submit(&call, previous, &err))
         comm_fail(comm, &err);
     atomic_thread_fence(memory_order_seq_cst);
@@ -208,5 +205,6 @@ struct call *stream_start(struct call *call, const struct call *previous)
             &shm_poison_request(&comm->shm, comm->member, call->proxy.request.sync_point)->state,
             POISON_NONE);
     hardware_queues_note(call);
+    comm->streams.calls_starting++;
     return call;
 }

@@ -15,11 +15,15 @@ struct reaper {
 
 static atomic_uint running;
 
+static void reaper_disconnect(void *connection)
+{
+    connection_drop(connection);
+}
+
 static void *reaper_run(void *argument)
 {
     struct reaper *reaper = argument;
-    colld_comm_discard(reaper->joined);
-    connection_drop(&reaper->connection);
+    colld_comm_discard(reaper->joined, reaper_disconnect, &reaper->connection);
     free(reaper);
     running--;
     return NULL;

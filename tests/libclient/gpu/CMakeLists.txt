@@ -49,7 +49,7 @@ colld_gpu_topology(small-gpu "queue-group-needs-room;queue-graphs-share-room" SI
 colld_gpu_topology(mapping-waits experts-late SIMULATED_MPS=1 SIMULATED_MAPPING_WAITS=1)
 colld_gpu_topology(stale-imports kernels-small/aaa$ SIMULATED_STALE_IMPORTS=1)
 # Short, for ThreadSanitizer.
-colld_gpu_topology(gpu-threads "kernels-threads;kernels-registered/aa$" SIMULATED_GPUS=2)
+colld_gpu_topology(gpu-threads "kernels-threads;kernels-registered/aa$;freed-beside" SIMULATED_GPUS=2)
 
 # Through the HIP back end, and with CUDA and HIP ranks in turn.
 colld_test_on_standin(gpu-hip test-gpu COLLD_TEST_HIP_EVERY=1)

@@ -189,10 +189,18 @@ static void test_graphs_count_against_kept_imports(struct test_rank *self)
         CHECK_GPU(device.driver->graph_destroy(graphs[i]));
 }
 
+static void halves_copy(struct test_rank *self, char *memory, const coll_call *call)
+{
+    CHECK_OK(coll_group_start());
+    CHECK_OK(coll_send(self->comm, memory, LARGE_BYTES, COLL_UINT8, 0, call));
+    CHECK_OK(coll_recv(self->comm, memory + LARGE_BYTES, LARGE_BYTES, COLL_UINT8, 0, call));
+    CHECK_OK(coll_group_end());
+}
+
 /* It is too long to be staged, in an allocation too large to be kept. */
 static void test_huge_imports_end_with_their_calls(struct test_rank *self)
 {
-    void *memory = NULL;
+    void *memory = NULL, *graph;
     CHECK_GPU(device.driver->memory_alloc(1090 * MIB, &memory));
     for (int i = 0; i < 4; i++) {
         CHECK_OK(coll_broadcast(self->comm, memory, memory, LARGE_BYTES + 1, COLL_UINT8, 0, NULL));
@@ -201,14 +209,17 @@ static void test_huge_imports_end_with_their_calls(struct test_rank *self)
     }
     /* Staging a group's messages whole would keep as much memory. */
     coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
-    CHECK_OK(coll_group_start());
-    CHECK_OK(coll_send(self->comm, memory, LARGE_BYTES, COLL_UINT8, 0, &call));
-    CHECK_OK(
-        coll_recv(self->comm, (char *)memory + LARGE_BYTES, LARGE_BYTES, COLL_UINT8, 0, &call));
-    CHECK_OK(coll_group_end());
+    halves_copy(self, memory, &call);
     CHECK_OK(coll_comm_flush(self->comm));
     rank_meet(self);
     CHECK(!daemon_holds_large(self));
+    check_case("after its graph, though calls go on");
+    CHECK_GPU(device.driver->capture_begin(call.stream));
+    halves_copy(self, memory, &call);
+    CHECK_GPU(device.driver->capture_end(call.stream, &graph));
+    CHECK_GPU(device.driver->graph_destroy(graph));
+    CHECK_EVENTUALLY(!coll_broadcast(self->comm, memory, memory, 1, COLL_UINT8, 0, NULL) &&
+                     !daemon_holds_large(self));
     CHECK_GPU(device.driver->memory_free(memory));
 }
 

@@ -310,45 +310,111 @@ static void test_threads(struct test_rank *self)
     CHECK(pthread_join(thread, NULL) == 0);
 }
 
+/* Gives the peer two imports. Returns how many this rank then has, or -1 if that is unknown. */
+static long imports_make(struct graph *graph, struct test_rank *self)
+{
+    graph_prepare(graph, self,
+                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB,
+                                   .memory = {&memory_shared_gpu, &memory_shared_gpu}},
+                  1);
+    graph_record_together(graph, self);
+    return kernels_use_exports() ? simulator_count(self, "simulated_open_imports") : -1;
+}
+
+static bool imports_are_closed(const struct test_rank *self, long before)
+{
+    return before < 0 || simulator_count(self, "simulated_open_imports") == before - 2;
+}
+
 /*
  * Rank 1 frees zero-copy memory while rank 0 has a receive waiting. That needs rank 0's next send,
  * which an unmapping would hold up. The memory goes once they are done.
  */
-static void test_free_beside_a_waiting_receive(struct test_rank *self)
+static void free_beside_a_waiting_receive(struct test_rank *self, coll_comm *comm)
 {
     coll_call first = {sizeof first, COLL_ON_STREAM, .stream = device.streams[0]};
     coll_call second = {sizeof second, COLL_ON_STREAM, .stream = device.streams[1]};
     struct graph graph;
     struct buffer buffer;
-    kernels_join(self);
     buffer_allocate(&buffer, &memory_device, self->client, 2);
-    graph_prepare(&graph, self,
-                  &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB,
-                                   .memory = {&memory_shared_gpu, &memory_shared_gpu}},
-                  1);
-    graph_record_together(&graph, self);
-    long imports = simulator_count(self, "simulated_open_imports");
+    long imports = imports_make(&graph, self);
     if (self->rank == 0)
-        CHECK_OK(coll_recv(self->comm, buffer.base, 1, COLL_UINT8, 1, &first));
+        CHECK_OK(coll_recv(comm, buffer.base, 1, COLL_UINT8, 1, &first));
     rank_meet(self);
     if (self->rank == 1)
         graph_destroy(&graph);
     rank_meet(self);
     if (self->rank == 1)
-        CHECK_OK(coll_recv(self->comm, buffer.base, 1, COLL_UINT8, 0, &second));
-    CHECK_OK(coll_send(self->comm, buffer.base + 1, 1, COLL_UINT8, !self->rank, &second));
-    CHECK_OK(coll_comm_flush(self->comm));
-    if (self->rank == 0 && imports >= 0 && kernels_use_exports())
-        CHECK_EVENTUALLY(simulator_count(self, "simulated_open_imports") == imports - 2);
+        CHECK_OK(coll_recv(comm, buffer.base, 1, COLL_UINT8, 0, &second));
+    CHECK_OK(coll_send(comm, buffer.base + 1, 1, COLL_UINT8, !self->rank, &second));
+    CHECK_OK(coll_comm_flush(comm));
+    if (self->rank == 0)
+        CHECK_EVENTUALLY(imports_are_closed(self, imports));
     rank_meet(self);
     if (self->rank == 0)
         graph_destroy(&graph);
     buffer_release(&buffer);
 }
 
+static void test_free_beside_a_waiting_receive(struct test_rank *self)
+{
+    struct test_rank other = *self;
+    kernels_join(self);
+    free_beside_a_waiting_receive(self, self->comm);
+    check_case("of another client");
+    CHECK_OK(coll_connect(rank_daemon(self)->socket, &other.client));
+    CHECK_OK(rank_join(&other, "other", &(coll_comm_options){.tuning = ONLY_KERNELS}));
+    free_beside_a_waiting_receive(self, other.comm);
+    coll_disconnect(other.client);
+}
+
+/* Rank 0 makes a group over both communicators, which the next always follows before it has ended.
+ */
+static void group_keep_busy(coll_comm *const comms[2], char *memory, void *event,
+                            unsigned milliseconds)
+{
+    coll_call call = {sizeof call, COLL_ON_STREAM, .stream = device.streams[0]};
+    CHECK_GPU(device.driver->event_record(event, call.stream));
+    stream_delay(call.stream, milliseconds);
+    CHECK_OK(coll_group_start());
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(coll_send(comms[i], memory, 1, COLL_UINT8, 0, &call));
+        CHECK_OK(coll_recv(comms[i], memory + 1 + i, 1, COLL_UINT8, 0, &call));
+    }
+    CHECK_OK(coll_group_end());
+    while (device.driver->event_query(event) == GPU_NOT_READY)
+        usleep(50);
+}
+
+static void test_free_beside_busy_groups(struct test_rank *self)
+{
+    struct graph graph;
+    void *memory, *event;
+    kernels_join(self);
+    coll_comm *comms[2] = {self->comm};
+    CHECK_OK(coll_comm_split(self->comm, 0, 0, NULL, &comms[1]));
+    CHECK_GPU(device.driver->memory_alloc(3, &memory));
+    CHECK_GPU(device.driver->event_create(&event));
+    long imports = imports_make(&graph, self);
+    if (self->rank == 0)
+        group_keep_busy(comms, memory, event, 200);
+    rank_meet(self);
+    if (self->rank == 1)
+        graph_destroy(&graph);
+    while (self->rank == 0 && !imports_are_closed(self, imports))
+        group_keep_busy(comms, memory, event, 2);
+    CHECK_OK(coll_comm_leave(comms[1]));
+    rank_meet(self);
+    if (self->rank == 0)
+        graph_destroy(&graph);
+    CHECK_GPU(device.driver->event_destroy(event));
+    CHECK_GPU(device.driver->memory_free(memory));
+}
+
 const struct test zero_copy_tests[] = {
     {"kernels-zero-copy-freed-beside-a-receive", test_free_beside_a_waiting_receive, "aa",
      TEST_UNJOINED},
+    {"kernels-zero-copy-freed-beside-groups", test_free_beside_busy_groups, "aa", TEST_UNJOINED},
     {"kernels-zero-copy", test_zero_copy, "aa aaa", TEST_UNJOINED},
     {"kernels-zero-copy-late", test_late_kernel_touches_nothing, "aa", TEST_UNJOINED},
     {"kernels-zero-copy-borrower-dies", test_borrower_dies, "aa aaa", TEST_UNJOINED},

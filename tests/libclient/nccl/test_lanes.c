@@ -246,6 +246,31 @@ static void test_aborts(struct test_rank *self)
     }
 }
 
+static void gate_wait(void *is_open)
+{
+    while (!atomic_load((atomic_bool *)is_open))
+        usleep(1000);
+}
+
+/* The aborted kernel is behind other work, which ends only after another communicator's call. */
+static void test_abort_holds_up_no_other(struct test_rank *self)
+{
+    ncclComm_t aborted = fixture_join(self), healthy = fixture_join(self);
+    atomic_bool is_open = false;
+    sum_check(healthy, SMALL, NULL);
+    if (has_inbox(self, aborted)) {
+        CHECK(!api.stream_call(streams[1], gate_wait, &is_open));
+        sum_start(aborted, 1, SMALL);
+        rank_meet(self);
+    }
+    CHECK_NCCL(ncclCommAbort(aborted));
+    sum_check(healthy, SMALL, NULL);
+    is_open = true;
+    CHECK(!driver->stream_synchronize(streams[1]));
+    CHECK_NCCL(ncclCommDestroy(healthy));
+    CHECK_EVENTUALLY(!fixture_is_connected());
+}
+
 /* Where a send need not wait, the receive starts only after the sender has gone. */
 static void test_finished_rank_ends(struct test_rank *self)
 {
@@ -349,6 +374,7 @@ int main(int argc, char **argv)
         {"resume-without-memory", test_resume_without_memory, "aa", 0},
         {"limits", test_limits, "aaa", 0},
         {"aborts", test_aborts, "aa AA ab", 0},
+        {"abort-holds-up-no-other", test_abort_holds_up_no_other, "aa", 0},
         {"finished-rank-ends", test_finished_rank_ends, "aa AA ab", 0},
         {"group-beside-plain-calls", test_group_beside_plain_calls, "aa AA", 0},
         {"one-rank-needs-no-daemon", test_one_rank_needs_no_daemon, "a", 0},
