@@ -63,7 +63,7 @@ int colld_comm_depart(coll_comm *comm, int is_exiting);
 /*
  * As coll_comm_leave(), for a thread that nobody waits for. Freeing GPU memory may block other
  * threads in the driver, so it first waits until no communicator keeps a GPU waiting. That still
- * holds while it calls free_more().
+ * holds while it calls free_more(), which may be NULL, and must start no call.
  */
 void colld_comm_discard(coll_comm *comm, void (*free_more)(void *context), void *context);
 

@@ -192,6 +192,7 @@ void colld_comm_discard(coll_comm *comm, void (*free_more)(void *context), void 
     struct quiet_wait wait = {0};
     if (comm && !comm->client->inherited)
         comm_discard(comm, &wait);
-    free_more(context);
+    if (free_more)
+        free_more(context);
     quiet_end(&wait);
 }

@@ -209,7 +209,7 @@ class Handle:
         """Gives the freeing to `run`, since that waits for other communicators' GPU calls."""
 
         def free() -> None:
-            library().colld_comm_discard(handle)
+            library().colld_comm_discard(handle, None, None)
             self._release()
 
         if handle := self._detach():
