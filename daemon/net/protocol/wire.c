@@ -65,7 +65,7 @@ static void serialize_data(struct serializer *serializer, struct frame *frame, s
     size_t at = serializer->at;
     if (!serialize_advance(serializer, bytes))
         return;
-    if (serializer->input)
+    if (!serializer->output)
         frame->data = serializer->input + at;
     else if (bytes && frame->data)
         memcpy(serializer->output + at, frame->data, bytes);
