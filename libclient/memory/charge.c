@@ -19,9 +19,10 @@ struct import_charge *import_charge_take(struct client_device *device, uint64_t 
     if (!charge)
         return NULL;
     *charge = (struct import_charge){1, device, round_up(bytes, GPU_PAGE_BYTES), false};
-    uint64_t all = device->kept_bytes += charge->bytes;
-    uint64_t large = device->kept_large_bytes += charge_large_bytes(charge);
-    charge->is_excess = all > MOST_KEPT || large > MOST_KEPT_LARGE;
+    device->kept_bytes += charge->bytes;
+    device->kept_large_bytes += charge_large_bytes(charge);
+    charge->is_excess =
+        device->kept_bytes > MOST_KEPT || device->kept_large_bytes > MOST_KEPT_LARGE;
     if (must || !charge->is_excess)
         return charge;
     import_charge_drop(charge);
