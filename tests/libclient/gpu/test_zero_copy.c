@@ -310,20 +310,22 @@ static void test_threads(struct test_rank *self)
     CHECK(pthread_join(thread, NULL) == 0);
 }
 
-/* Gives the peer two imports. Returns how many this rank then has, or -1 if that is unknown. */
+/* Gives each rank two imports. Returns how many this one had before, or -1 if that is unknown. */
 static long imports_make(struct graph *graph, struct test_rank *self)
 {
     graph_prepare(graph, self,
                   &(struct recipe){ALLREDUCE, COLL_INT32, .count = MIB,
                                    .memory = {&memory_shared_gpu, &memory_shared_gpu}},
                   1);
+    long before = kernels_use_exports() ? simulator_count(self, "simulated_open_imports") : -1;
     graph_record_together(graph, self);
-    return kernels_use_exports() ? simulator_count(self, "simulated_open_imports") : -1;
+    CHECK_EVENTUALLY(before < 0 || simulator_count(self, "simulated_open_imports") == before + 2);
+    return before;
 }
 
 static bool imports_are_closed(const struct test_rank *self, long before)
 {
-    return before < 0 || simulator_count(self, "simulated_open_imports") == before - 2;
+    return before < 0 || simulator_count(self, "simulated_open_imports") == before;
 }
 
 /*
@@ -353,6 +355,7 @@ static void free_beside_a_waiting_receive(struct test_rank *self, coll_comm *com
     rank_meet(self);
     if (self->rank == 0)
         graph_destroy(&graph);
+    CHECK_EVENTUALLY(imports_are_closed(self, imports));
     buffer_release(&buffer);
 }
 
