@@ -51,10 +51,9 @@ static bool change_is_followed(void *context)
     return members_have_followed(change->comm, change->shown, false);
 }
 
-static void peers_await(struct coll_comm *comm, const struct gpu_export *shown)
+static void peers_await(struct coll_comm *comm, const struct gpu_export *shown, uint64_t deadline)
 {
-    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
-                clock_now() + LONGEST_WAIT);
+    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown}, deadline);
 }
 
 static struct gpu_export *export_find(const struct coll_comm *comm, const struct gpu_pointer *where)
@@ -135,7 +134,7 @@ static uint64_t operand_offer(struct call *call, const struct operand *operand)
         return 0;
     if (call->stream.in_kernel && call->stream.capture && !shown->captured) {
         shown->captured = true;
-        peers_await(comm, shown);
+        peers_await(comm, shown, clock_now() + LONGEST_WAIT);
     }
     if (!members_have_followed(comm, shown, true))
         return 0;
@@ -204,8 +203,7 @@ coll_status exports_keep(struct coll_comm *comm, const void *address, uint64_t *
                          "cannot export GPU memory to the node's other ranks");
     shown->captured = true;
     *number = (uint64_t)(shown - comm->p2p->exports);
-    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
-                deadline_after(comm->params.options.timeout_ms));
+    peers_await(comm, shown, deadline_after(comm->params.options.timeout_ms));
     return members_have_followed(comm, shown, true)
                ? COLL_OK
                : error_set(err, COLL_ERR_DEVICE,
@@ -229,7 +227,7 @@ static void exports_release(struct coll_comm *comm, const void *address, bool fr
     shown->deregistered |= !frees;
     if ((frees || export_is_unwanted(shown)) && kernels_are_idle(comm)) {
         export_remove(comm, shown);
-        peers_await(comm, shown);
+        peers_await(comm, shown, clock_now() + LONGEST_WAIT);
     }
 }
 
@@ -251,8 +249,7 @@ void exports_end(struct coll_comm *comm, const void *address)
     if (!shown)
         return;
     export_remove(comm, shown);
-    quiet_await(comm, change_is_followed, &(struct export_change){comm, shown},
-                deadline_after(comm->params.options.timeout_ms));
+    peers_await(comm, shown, deadline_after(comm->params.options.timeout_ms));
 }
 
 static bool export_was_freed(const struct coll_comm *comm, const struct gpu_export *shown)
@@ -277,7 +274,7 @@ coll_status exports_await_captured(struct coll_comm *comm, struct error *err)
     for (const struct gpu_export *shown = exports; shown < exports + KERNEL_EXPORTS; shown++) {
         if (!shown->captured)
             continue;
-        quiet_await(comm, change_is_followed, &(struct export_change){comm, shown}, deadline);
+        peers_await(comm, shown, deadline);
         if (!members_have_followed(comm, shown, true))
             return error_set(err, COLL_ERR_DEVICE,
                              "a peer could not map a graph's zero-copy buffer");

@@ -1,5 +1,5 @@
 /*
- * Maps what the peers export, and unmaps it again. Unmapping waits until the client is quiet
+ * Maps what the peers export, and unmaps it again. Unmapping waits until the process is quiet
  * (quiet.h), so a thread of its own does this. A communicator has one only once a rank has exported
  * something.
  */

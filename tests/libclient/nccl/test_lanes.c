@@ -282,9 +282,8 @@ static void test_finished_rank_ends(struct test_rank *self)
         if (self->rank) {
             CHECK_NCCL(ncclSend(values[0], SMALL, ncclInt32, 0, comm, streams[0]));
             CHECK(!driver->stream_synchronize(streams[0]));
-            atomic_store(&world->ranks[self->rank].departs, exits);
             if (exits)
-                exit(EXIT_SUCCESS);
+                rank_exit_well(self);
             CHECK_NCCL(ncclCommAbort(comm));
             rank_meet(self);
             continue;
