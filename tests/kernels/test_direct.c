@@ -175,6 +175,18 @@ static void eight_calls_leave_room_for_a_late_rank(UNUSED void **state)
     }
 }
 
+static void two_calls_fit_a_shared_gpu(UNUSED void **state)
+{
+    for (uint32_t processors = KERNEL_MAX_RANKS; processors <= 304; processors++) {
+        for (uint32_t size = 1; size <= KERNEL_MAX_RANKS; size++) {
+            struct inbox_layout layout =
+                plan_inbox(&(struct gpu_machine){size, size, processors, 0, false});
+            assert_in_range(2 * size * layout.channels, 1,
+                            processors * DIRECT_BLOCKS_PER_PROCESSOR);
+        }
+    }
+}
+
 static void a_lone_call_is_never_narrow(UNUSED void **state)
 {
     for (uint32_t processors = KERNEL_MAX_RANKS; processors <= 304; processors++) {
@@ -195,6 +207,7 @@ int main(void)
         cmocka_unit_test(small_calls_take_one_hop),
         cmocka_unit_test(inboxes_stay_small),
         cmocka_unit_test(eight_calls_leave_room_for_a_late_rank),
+        cmocka_unit_test(two_calls_fit_a_shared_gpu),
         cmocka_unit_test(a_lone_call_is_never_narrow),
         cmocka_unit_test(late_messages_arrive_where_tags_are_cleaned),
         cmocka_unit_test(messages_that_never_come_are_poisoned),
