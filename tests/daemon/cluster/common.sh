@@ -131,7 +131,8 @@ job_start() {
 job_ends() {
     local pid pattern ranks=0 failures=0
     for pid in ${job_pids[$1]}; do
-        wait "$pid" || failures=$((failures + 1))
+        # Bash forgets a status once it has seen that pid again. The last line still tells.
+        wait "$pid" || (($? == 127)) || failures=$((failures + 1))
         ranks=$((ranks + 1))
     done
     for pattern in "${@:2}"; do
